@@ -1,0 +1,1 @@
+"""The objects that the agent reads and writes, as typed data."""

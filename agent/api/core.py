@@ -1,0 +1,125 @@
+"""Objects of Kubernetes and k0s, cut down to the fields that the agent reads."""
+
+from datetime import datetime
+
+from agent.api.meta import Data, Json, Metadata, Object, Owner, Selector
+
+
+class _Condition(Data, frozen=True):
+    type: str
+    status: str
+
+
+def _is_ready(conditions: tuple[_Condition, ...]) -> bool:
+    return any(each.type == "Ready" and each.status == "True" for each in conditions)
+
+
+class NodeSpec(Data, frozen=True, rename={"provider_id": "providerID"}):
+    unschedulable: bool = False
+    provider_id: str = ""
+
+
+class NodeAddress(Data, frozen=True):
+    type: str
+    address: str
+
+
+class NodeInfo(Data, frozen=True):
+    kubelet_version: str = ""
+    architecture: str = ""
+
+
+class NodeStatus(Data, frozen=True):
+    conditions: tuple[_Condition, ...] = ()
+    addresses: tuple[NodeAddress, ...] = ()
+    node_info: NodeInfo = NodeInfo()
+
+
+class Node(Object, frozen=True):
+    spec: NodeSpec = NodeSpec()
+    status: NodeStatus = NodeStatus()
+
+    @property
+    def ready(self) -> bool:
+        return _is_ready(self.status.conditions)
+
+
+class PodSpec(Data, frozen=True):
+    node_name: str = ""
+
+
+class PodStatus(Data, frozen=True):
+    phase: str = ""
+    conditions: tuple[_Condition, ...] = ()
+
+
+class Pod(Object, frozen=True):
+    spec: PodSpec = PodSpec()
+    status: PodStatus = PodStatus()
+
+    @property
+    def ready(self) -> bool:
+        return self.metadata.deletion_timestamp is None and _is_ready(self.status.conditions)
+
+    @property
+    def owner(self) -> Owner | None:
+        return next((owner for owner in self.metadata.owner_references if owner.controller), None)
+
+
+class ScaleSpec(Data, frozen=True):
+    replicas: int = 1
+
+
+class PodOwner(Object, frozen=True):
+    """A ReplicaSet, a StatefulSet or a DaemonSet, which counts as one pod on each Node."""
+
+    spec: ScaleSpec = ScaleSpec()
+
+
+class BudgetSpec(Data, frozen=True):
+    selector: Selector | None = None
+
+
+class BudgetStatus(Data, frozen=True):
+    disruptions_allowed: int = 0
+
+
+class DisruptionBudget(Object, frozen=True):
+    spec: BudgetSpec = BudgetSpec()
+    status: BudgetStatus = BudgetStatus()
+
+
+class LeaseSpec(Data, frozen=True):
+    holder_identity: str | None = None
+    lease_duration_seconds: int | None = None
+    renew_time: datetime | None = None
+
+
+class Lease(Object, frozen=True):
+    spec: LeaseSpec = LeaseSpec()
+
+
+class ConfigMap(Object, frozen=True):
+    data: dict[str, str] = {}
+
+
+class RbacRole(Object, frozen=True):
+    rules: tuple[Json, ...] | None = None
+
+
+class FieldManager(Data, frozen=True):
+    manager: str = ""
+    operation: str = ""
+    fields_v1: Json = {}
+
+
+class ManagedMetadata(Metadata, frozen=True):
+    managed_fields: tuple[FieldManager, ...] = ()
+
+
+class Untyped(Object, frozen=True):
+    """One of k0s's own objects: a ClusterConfig, a Chart or an Autopilot Plan."""
+
+    metadata: ManagedMetadata = ManagedMetadata()
+    spec: Json = {}
+    status: Json = {}

@@ -1,0 +1,220 @@
+"""The Host: what the coordinator asks of one machine, and what that machine has seen."""
+
+from datetime import datetime
+from enum import StrEnum
+
+from agent.api.meta import Data, Json, Object
+from agent.api.slots import Mark
+from agent.api.upgrade import Directory
+from agent.api.waits import Wait
+
+
+class Role(StrEnum):
+    CONTROLLER = "controller"
+    CONTROLLER_WORKER = "controller+worker"
+    SINGLE = "single"
+    WORKER = "worker"
+
+    @property
+    def controls(self) -> bool:
+        return self is not Role.WORKER
+
+    @property
+    def runs_kubelet(self) -> bool:
+        return self is not Role.CONTROLLER
+
+
+class State(StrEnum):
+    NO_AGENT = "NoAgent"
+    IDLE = "Idle"
+    STAGING = "Staging"
+    BLOCKED = "Blocked"
+    PREPARED = "Prepared"
+    SWITCHING = "Switching"
+    VERIFYING = "Verifying"
+    PROBATION = "Probation"
+    ROLLING_BACK = "RollingBack"
+    ROLLED_BACK = "RolledBack"
+    STRANDED = "Stranded"
+
+    @property
+    def in_flight(self) -> bool:
+        """Whether k0s may be restarted yet, or is down for want of a person."""
+        return self in (State.SWITCHING, State.VERIFYING, State.PROBATION, State.ROLLING_BACK, State.STRANDED)
+
+
+class Source(Data, frozen=True):
+    """A binary to download, with its checksum or the address of a file that lists it."""
+
+    url: str
+    sha256: str = ""
+    checksums_url: str = ""
+
+
+class Step(Data, frozen=True):
+    """One fully resolved change to one host."""
+
+    hash: str
+    upgrade: str
+    run: int
+    version: str = ""
+    binary: Source | None = None
+    # Fields of the ClusterConfig's `spec`. With dynamic config only the node-local ones go into the file.
+    config: Json | None = None
+    # Capabilities without which an agent must refuse the step.
+    needs: tuple[str, ...] = ()
+
+
+class Order(Data, frozen=True):
+    """Leave to restart k0s once, for one step."""
+
+    id: int = 0
+    closed: bool = True
+    step: str = ""
+    health_timeout: float = 300.0
+    probation: float = 0.0
+    # When it was opened or closed.
+    at: datetime | None = None
+    # Set on closing, if the run must halt.
+    failure: str = ""
+
+    @property
+    def mark(self) -> Mark:
+        return Mark(self.id, self.closed)
+
+
+class DirectorySet(Data, frozen=True):
+    """The directories of one Upgrade. They are kept in place whether or not a run is under way."""
+
+    upgrade: str
+    hash: str
+    directories: tuple[Directory, ...]
+
+
+class HostSpec(Data, frozen=True):
+    # In the spec, because a worker can write its own status, and must not pass for a controller.
+    controller: bool = False
+    step: Step | None = None
+    order: Order = Order()
+    directories: tuple[DirectorySet, ...] = ()
+    # Every controller's API server, as URLs.
+    endpoints: tuple[str, ...] = ()
+    # The Kubernetes minor of the oldest controller, such as "1.33". A change makes deferred checks run again.
+    control_plane: str = ""
+
+
+class Result(StrEnum):
+    PASS = "Pass"
+    WARN = "Warn"
+    # Cannot be known until the controllers are upgraded. It gates this host's slot, and not the run.
+    DEFERRED = "Deferred"
+    FAIL = "Fail"
+
+
+class Finding(Data, frozen=True):
+    """What one preflight check found."""
+
+    name: str
+    result: Result
+    finding: str
+    remedy: str = ""
+
+
+class StepStatus(Data, frozen=True):
+    hash: str
+    version: str = ""
+    # Whether the running k0s already is what the step asks for.
+    done: bool = False
+    # Of the staged binary.
+    sha256: str = ""
+    kubernetes: str = ""
+    # A fault in the Upgrade itself, such as a wrong checksum. It halts the run.
+    fault: str = ""
+    checks: tuple[Finding, ...] = ()
+
+
+class Outcome(StrEnum):
+    ACCEPTED = "Accepted"
+    SUCCEEDED = "Succeeded"
+    # The last preflight failed. k0s was not touched, and the host may have another turn.
+    REFUSED = "Refused"
+    # k0s was not touched, but the run must halt.
+    FAILED = "Failed"
+    ROLLED_BACK = "RolledBack"
+    STRANDED = "Stranded"
+
+
+class OrderStatus(Data, frozen=True):
+    id: int
+    outcome: Outcome
+    step: str = ""
+    message: str = ""
+    # The last lines that a failed k0s logged.
+    log: tuple[str, ...] = ()
+
+
+class DirectoryStatus(Data, frozen=True):
+    upgrade: str
+    hash: str
+    ready: bool
+    finding: str = ""
+    remedy: str = ""
+
+
+class AgentInfo(Data, frozen=True):
+    version: str
+    capabilities: tuple[str, ...] = ()
+
+
+class Machine(Data, frozen=True):
+    hostname: str
+    # As k0s names it: amd64, arm64 or arm.
+    arch: str
+    init: str = ""
+    role: Role | None = None
+    # Other names and addresses that it goes by: ControlNode, etcd member, API address.
+    aliases: tuple[str, ...] = ()
+    dynamic_config: bool = False
+    # On a controller, the URL at which other hosts reach its API server.
+    endpoint: str = ""
+
+
+class EtcdStatus(Data, frozen=True):
+    member: str
+    leader: bool
+    members: tuple[str, ...]
+
+
+class HostStatus(Data, frozen=True):
+    phase: State = State.NO_AGENT
+    message: str = ""
+    wait: Wait | None = None
+    agent: AgentInfo | None = None
+    machine: Machine | None = None
+    # The k0s version seen running. Empty while none runs.
+    version: str = ""
+    healthy: bool = False
+    # Why it is not healthy.
+    problem: str = ""
+    etcd: EtcdStatus | None = None
+    step: StepStatus | None = None
+    order: OrderStatus | None = None
+    # The highest order that the journal has begun.
+    journal: int = 0
+    directories: tuple[DirectoryStatus, ...] = ()
+
+
+class Host(Object, frozen=True):
+    spec: HostSpec = HostSpec()
+    status: HostStatus = HostStatus()
+
+
+class Report(Data, frozen=True):
+    """What `agentctl status` learns of this host, from the local socket or else from disk."""
+
+    name: str
+    status: HostStatus
+    at: datetime
+    # Why the cluster cannot be reached. Empty if it can.
+    api_problem: str = ""
+    coordinator: bool = False

@@ -1,0 +1,48 @@
+"""Where each kind of object lives in the API."""
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+from urllib.parse import quote
+
+from agent.api import core
+from agent.api.host import Host
+from agent.api.meta import API_VERSION, Object
+from agent.api.upgrade import Upgrade
+
+T_co = TypeVar("T_co", bound=Object, covariant=True)
+
+
+@dataclass(frozen=True)
+class Kind(Generic[T_co]):
+    api_version: str
+    name: str
+    plural: str
+    type: type[T_co]
+
+    def path(self, namespace: str = "", name: str = "") -> str:
+        parts = ["/api" if self.api_version == "v1" else "/apis", self.api_version]
+        parts += ["namespaces", quote(namespace, safe="")] if namespace else []
+        parts += [self.plural, quote(name, safe=":")] if name else [self.plural]
+        return "/".join(parts)
+
+
+_RBAC = "rbac.authorization.k8s.io/v1"
+
+UPGRADE = Kind(API_VERSION, "Upgrade", "upgrades", Upgrade)
+HOST = Kind(API_VERSION, "Host", "hosts", Host)
+NODE = Kind("v1", "Node", "nodes", core.Node)
+POD = Kind("v1", "Pod", "pods", core.Pod)
+CONFIG_MAP = Kind("v1", "ConfigMap", "configmaps", core.ConfigMap)
+EVENT = Kind("v1", "Event", "events", Object)
+NAMESPACE_KIND = Kind("v1", "Namespace", "namespaces", Object)
+LEASE = Kind("coordination.k8s.io/v1", "Lease", "leases", core.Lease)
+REPLICA_SET = Kind("apps/v1", "ReplicaSet", "replicasets", core.PodOwner)
+STATEFUL_SET = Kind("apps/v1", "StatefulSet", "statefulsets", core.PodOwner)
+DAEMON_SET = Kind("apps/v1", "DaemonSet", "daemonsets", core.PodOwner)
+BUDGET = Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets", core.DisruptionBudget)
+ROLE = Kind(_RBAC, "Role", "roles", core.RbacRole)
+ROLE_BINDING = Kind(_RBAC, "RoleBinding", "rolebindings", Object)
+CRD = Kind("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions", Object)
+CLUSTER_CONFIG = Kind("k0s.k0sproject.io/v1beta1", "ClusterConfig", "clusterconfigs", core.Untyped)
+CHART = Kind("helm.k0sproject.io/v1beta1", "Chart", "charts", core.Untyped)
+AUTOPILOT_PLAN = Kind("autopilot.k0sproject.io/v1beta2", "Plan", "plans", core.Untyped)

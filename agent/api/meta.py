@@ -1,0 +1,113 @@
+"""What all objects share: names, metadata, selectors, and their form on the wire."""
+
+import hashlib
+from datetime import datetime
+from typing import Any, Literal
+
+import msgspec
+
+GROUP = "k0s-agent.dev"
+API_VERSION = f"{GROUP}/v1alpha1"
+NAMESPACE = "k0s-agent"
+MANAGED_BY = "app.kubernetes.io/managed-by"
+MANAGER = "k0s-agent"
+PREPARED_LABEL_PREFIX = f"prepared.{GROUP}/"
+
+Json = dict[str, Any]
+
+
+class Data(msgspec.Struct, frozen=True, rename="camel"):
+    """Immutable, with camelCase names on the wire. Fields of a newer writer are ignored."""
+
+
+class Owner(Data, frozen=True):
+    kind: str
+    name: str
+    uid: str = ""
+    controller: bool = False
+
+
+class Metadata(Data, frozen=True, omit_defaults=True):
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = ""
+    generation: int = 0
+    creation_timestamp: datetime | None = None
+    deletion_timestamp: datetime | None = None
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    owner_references: tuple[Owner, ...] = ()
+
+
+class Object(Data, frozen=True):
+    metadata: Metadata = Metadata()
+
+    @property
+    def name(self) -> str:
+        return self.metadata.name
+
+    @property
+    def key(self) -> str:
+        """`namespace/name`, or the name alone for an object of the cluster."""
+        return f"{self.metadata.namespace}/{self.name}" if self.metadata.namespace else self.name
+
+
+class Requirement(Data, frozen=True):
+    key: str
+    operator: Literal["In", "NotIn", "Exists", "DoesNotExist"]
+    values: tuple[str, ...] = ()
+
+    def matches(self, labels: dict[str, str]) -> bool:
+        found = labels.get(self.key) in self.values if self.operator.endswith("In") else self.key in labels
+        return found == (self.operator in ("In", "Exists"))
+
+
+class Selector(Data, frozen=True):
+    match_labels: dict[str, str] = {}
+    match_expressions: tuple[Requirement, ...] = ()
+
+    def matches(self, labels: dict[str, str]) -> bool:
+        return self.match_labels.items() <= labels.items() and all(
+            requirement.matches(labels) for requirement in self.match_expressions
+        )
+
+
+def to_json(value: object) -> Any:
+    """Plain JSON data, with no nulls: the API server would drop them, and a merge patch reads them as removal."""
+    return _without_nulls(msgspec.to_builtins(value))
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list | tuple):
+        return [_without_nulls(item) for item in value]
+    return value
+
+
+def merge_patch(old: Json, new: Json) -> Json:
+    """The JSON merge patch that turns `old` into `new`, naming only what differs."""
+    patch: Json = dict.fromkeys(old.keys() - new.keys())
+    for key, value in new.items():
+        if isinstance(value, dict) and isinstance(old.get(key), dict):
+            if inner := merge_patch(old[key], value):
+                patch[key] = inner
+        elif key not in old or old[key] != value:
+            patch[key] = value
+    return patch
+
+
+def digest(*values: object) -> str:
+    """A short hash of the values. Empty fields do not count, so a new optional field changes no stored hash."""
+    canonical = msgspec.json.encode([_without_empties(to_json(value)) for value in values], order="sorted")
+    return hashlib.sha256(canonical).hexdigest()[:16]
+
+
+def _without_empties(value: Any) -> Any:
+    if isinstance(value, dict):
+        kept = {key: _without_empties(item) for key, item in value.items()}
+        return {key: item for key, item in kept.items() if item not in ("", [], {})}
+    if isinstance(value, list):
+        return [_without_empties(item) for item in value]
+    return value

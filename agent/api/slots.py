@@ -1,0 +1,105 @@
+"""What the slot protocol stores on the Lease and on Nodes."""
+
+import re
+from datetime import datetime
+from typing import NamedTuple
+
+import msgspec
+
+from agent.api.core import Lease, Node
+from agent.api.errors import AgentError
+from agent.api.meta import GROUP, Data
+
+LEASE_NAME = "coordinator"
+# On the Lease: `Ledger` as JSON.
+SLOTS_ANNOTATION = f"{GROUP}/slots"
+LEDGER_FORMAT = 1
+# On a Node: its mark, whether its cordon is ours, and `Workload`s as JSON.
+MARK_ANNOTATION = f"{GROUP}/mark"
+CORDON_ANNOTATION = f"{GROUP}/cordoned"
+WORKLOADS_ANNOTATION = f"{GROUP}/workloads"
+
+
+class Mark(NamedTuple):
+    """It only rises: open 1 < closed 1 < open 2."""
+
+    id: int
+    closed: bool
+
+    def __str__(self) -> str:
+        return f"{'closed' if self.closed else 'open'} {self.id}"
+
+
+def node_mark(node: Node) -> Mark:
+    found = re.fullmatch(r"(open|closed) ([0-9]{1,9})", node.metadata.annotations.get(MARK_ANNOTATION, ""))
+    return Mark(int(found[2]), found[1] == "closed") if found else Mark(0, True)
+
+
+class Slot(Data, frozen=True):
+    """Leave for one host to be down. It holds all that is needed to see it through without its Upgrade."""
+
+    host: str
+    id: int
+    upgrade: str
+    # `run_key` of the run that it belongs to.
+    run: str
+    step: str
+    since: datetime
+    has_node: bool
+    probation: float
+    health_timeout: float
+    drain_timeout: float
+
+    @property
+    def open(self) -> Mark:
+        return Mark(self.id, False)
+
+    @property
+    def closed(self) -> Mark:
+        return Mark(self.id, True)
+
+
+class Halt(Data, frozen=True):
+    run: str
+    message: str
+
+
+class Ledger(Data, frozen=True):
+    format: int = LEDGER_FORMAT
+    slots: tuple[Slot, ...] = ()
+    # The latest halts. They stand here too, so that a stale read of an Upgrade cannot win a slot.
+    halts: tuple[Halt, ...] = ()
+
+
+def read_ledger(lease: Lease) -> Ledger:
+    text = lease.metadata.annotations.get(SLOTS_ANNOTATION, "{}")
+    try:
+        stored = msgspec.json.decode(text, type=dict[str, object]).get("format", LEDGER_FORMAT)
+        if stored != LEDGER_FORMAT:
+            raise AgentError(
+                f"the Lease's slots have format {stored}, and this agent knows only {LEDGER_FORMAT}",
+                "Upgrade k0s-agent on this host.",
+            )
+        return msgspec.json.decode(text, type=Ledger)
+    except msgspec.DecodeError as error:
+        raise AgentError(
+            f"the annotation {SLOTS_ANNOTATION} on the Lease cannot be read: {error}",
+            "Make sure that no host is restarting, then remove the annotation.",
+        ) from error
+
+
+class Workload(Data, frozen=True):
+    """An owner of pods on a Node, and how many of its pods were Ready when the Node was cordoned."""
+
+    kind: str
+    name: str
+    uid: str
+    ready: int
+
+
+def node_workloads(node: Node) -> tuple[Workload, ...]:
+    try:
+        text = node.metadata.annotations.get(WORKLOADS_ANNOTATION, "[]")
+        return msgspec.json.decode(text, type=tuple[Workload, ...])
+    except msgspec.DecodeError:
+        return ()

@@ -1,0 +1,33 @@
+"""Durations and lists, as people write and read them."""
+
+import re
+from collections.abc import Iterable
+
+from agent.api.errors import BadInput
+
+DURATION_PATTERN = r"^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$"
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+
+
+def seconds(duration: str) -> float:
+    """The length of a duration such as `90s` or `1h30m`."""
+    if not re.fullmatch(DURATION_PATTERN, duration):
+        raise BadInput(
+            f"{duration!r} is not a duration", "Write a number with a unit, such as 90s, 5m or 1h30m."
+        )
+    return sum(float(count) * _SECONDS[unit] for count, unit in re.findall(r"([0-9.]+)(ms|s|m|h)", duration))
+
+
+def spoken(length: float) -> str:
+    """A number of seconds, as `45s`, `3m20s` or `2h5m`."""
+    minutes, rest = divmod(round(length), 60)
+    hours, minutes = divmod(minutes, 60)
+    parts = [(hours, "h"), (minutes, "m")] if hours else [(minutes, "m"), (rest, "s")]
+    return "".join(f"{count}{unit}" for count, unit in parts if count) or "0s"
+
+
+def some(names: Iterable[str], most: int = 5) -> str:
+    """The first few names, and how many more there are."""
+    listed = list(names)
+    shown = ", ".join(listed[:most])
+    return f"{shown} and {len(listed) - most} more" if len(listed) > most else shown

@@ -1,0 +1,70 @@
+"""Every reason for which the agent waits. docs/troubleshooting.md explains each code."""
+
+from datetime import datetime, timedelta
+from enum import StrEnum
+
+from msgspec.structs import replace
+
+from agent.api.meta import Data
+
+
+class Code(StrEnum):
+    """A short fixed name for a wait, fit to be a metric's label."""
+
+    # On a host.
+    NO_K0S = "NoK0s"
+    K0S_DOWN = "K0sDown"
+    NO_API = "NoApi"
+    NOT_REGISTERED = "NotRegistered"
+    UNSUPPORTED = "Unsupported"
+    JOURNAL_FAULT = "JournalFault"
+    DOWNLOADING = "Downloading"
+    STAGING_FAILED = "StagingFailed"
+    DIRECTORIES = "Directories"
+    CHECKING = "Checking"
+    CHECK_FAILED = "CheckFailed"
+    CHECK_DEFERRED = "CheckDeferred"
+    TURN = "Turn"
+    SNAPSHOT = "Snapshot"
+    STOPPING = "Stopping"
+    STARTING = "Starting"
+    VERIFYING = "Verifying"
+    PROBATION = "Probation"
+    STRANDED = "Stranded"
+    # In a run.
+    OTHER_RUN = "OtherRun"
+    SLOT_HELD = "SlotHeld"
+    PAUSED = "Paused"
+    NO_AGENT = "NoAgent"
+    AGENT_SILENT = "AgentSilent"
+    UNKNOWN_CONTROLLER = "UnknownController"
+    AUTOPILOT = "Autopilot"
+    VERSION_SKEW = "VersionSkew"
+    CONTROLLER_UNHEALTHY = "ControllerUnhealthy"
+    HOST_UNHEALTHY = "HostUnhealthy"
+    BUDGET = "Budget"
+    DRAINING = "Draining"
+    UNCONFIRMED = "Unconfirmed"
+    WORKLOADS = "Workloads"
+    CONFIG = "Config"
+    CHART = "Chart"
+
+
+class Wait(Data, frozen=True):
+    """Why nothing moves, what a person can do about it, and when it becomes overdue."""
+
+    code: str
+    reason: str
+    remedy: str
+    host: str = ""
+    since: datetime | None = None
+    deadline: datetime | None = None
+
+    def dated(self, earlier: "Wait | None", now: datetime, patience: float) -> "Wait":
+        """This wait with its times filled in. It began when `earlier` did, if that is the same wait."""
+        same = earlier is not None and (earlier.code, earlier.host) == (self.code, self.host)
+        since = self.since or (earlier.since if earlier and same else None) or now.replace(microsecond=0)
+        return replace(self, since=since, deadline=self.deadline or since + timedelta(seconds=patience))
+
+    def overdue(self, now: datetime) -> bool:
+        return self.deadline is not None and now >= self.deadline

@@ -1,0 +1,1 @@
+"""The `agentctl` and `k0s-agent` commands."""

@@ -1,0 +1,1 @@
+"""The half that holds the Lease and touches only the cluster."""

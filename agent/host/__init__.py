@@ -1,0 +1,1 @@
+"""The half that runs everywhere and touches only its own host."""

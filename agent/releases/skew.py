@@ -1,0 +1,31 @@
+"""Which moves between versions the Kubernetes skew policy allows."""
+
+from agent.releases.version import Minor, Version
+
+KUBELET_MAY_LAG = 3
+
+
+def refused_move(running: Version, target: Version, controller: bool) -> str:
+    """Why a host cannot go from one version to the other in one step, with the remedy. Empty if it can."""
+    if target < running:
+        return (
+            f"{running} to {target} is a downgrade, which k0s does not support. Ask for {running} or later."
+        )
+    if target.minor.major != running.minor.major:
+        return f"{running} to {target} changes the major version, which this agent cannot do."
+    if controller and target.minor.minor - running.minor.minor > 1:
+        minors = range(running.minor.minor, target.minor.minor + 1)
+        path = " -> ".join(str(Minor(target.minor.major, minor)) for minor in minors)
+        return (
+            f"{running} to {target} skips a minor version, which no controller may. Go {path}, one run each."
+        )
+    return ""
+
+
+def kubelet_fits(kubelet: Minor, api_server: Minor) -> bool:
+    """A kubelet may lag an API server, and never lead it."""
+    return kubelet.major == api_server.major and 0 <= api_server.minor - kubelet.minor <= KUBELET_MAY_LAG
+
+
+def controllers_fit(one: Minor, other: Minor) -> bool:
+    return one.major == other.major and abs(one.minor - other.minor) <= 1

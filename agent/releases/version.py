@@ -1,0 +1,52 @@
+"""k0s versions and their order."""
+
+import re
+from typing import NamedTuple
+
+from agent.api.errors import BadInput
+
+
+class Minor(NamedTuple):
+    major: int
+    minor: int
+
+    @classmethod
+    def of(cls, text: str) -> "Minor | None":
+        """The minor of any dotted version, such as a kubelet's or etcd's. None if it is not one."""
+        found = re.match(r"v?([0-9]{1,9})\.([0-9]{1,9})", text)
+        return cls(int(found[1]), int(found[2])) if found else None
+
+    def __str__(self) -> str:
+        return f"{self.major}.{self.minor}"
+
+
+_STAGES = ("alpha", "beta", "rc", "")
+_NUMBER = "([0-9]{1,9})"
+_VERSION = re.compile(rf"v?{_NUMBER}\.{_NUMBER}\.{_NUMBER}(?:-(alpha|beta|rc)\.{_NUMBER})?\+k0s\.{_NUMBER}")
+
+
+class Version(NamedTuple):
+    """Such as v1.33.4+k0s.0. Unlike in semantic versioning, the build number counts in the order."""
+
+    minor: Minor
+    patch: int
+    # An index into _STAGES and a number, so that a release sorts after its release candidates.
+    stage: tuple[int, int]
+    build: int
+
+    @classmethod
+    def of(cls, text: str) -> "Version | None":
+        if not (found := _VERSION.fullmatch(text)):
+            return None
+        stage = (_STAGES.index(found[4] or ""), int(found[5] or 0))
+        return cls(Minor(int(found[1]), int(found[2])), int(found[3]), stage, int(found[6]))
+
+    @classmethod
+    def parse(cls, text: str) -> "Version":
+        if version := cls.of(text):
+            return version
+        raise BadInput(f"{text!r} is not a k0s version", "Write it in full, such as v1.34.3+k0s.0.")
+
+    def __str__(self) -> str:
+        name = _STAGES[self.stage[0]]
+        return f"v{self.minor}.{self.patch}{f'-{name}.{self.stage[1]}' if name else ''}+k0s.{self.build}"
