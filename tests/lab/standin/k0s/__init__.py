@@ -1,0 +1,1 @@
+"""A stand-in for k0s that supervises real etcd, Kubernetes and containerd on a lab host."""
