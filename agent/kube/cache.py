@@ -1,0 +1,149 @@
+"""A local copy of some objects, kept current by a thread that lists and then watches."""
+
+import logging
+import threading
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import msgspec
+
+from agent.api.errors import AgentError
+from agent.api.kinds import Kind
+from agent.api.meta import Object
+from agent.kube.client import ApiError, Client, decode
+
+T = TypeVar("T", bound=Object)
+
+log = logging.getLogger(__name__)
+
+FIRST_RETRY = 0.1
+LONGEST_RETRY = 2.0
+
+
+class _Event(msgspec.Struct):
+    type: str
+    object: msgspec.Raw
+
+
+class Cache(Generic[T]):
+    """It may be stale, so whoever writes on the strength of it uses a compare-and-swap."""
+
+    def __init__(
+        self,
+        client: Client,
+        kind: Kind[T],
+        wake: Callable[[], None],
+        namespace: str = "",
+        labels: str = "",
+        fields: str = "",
+        *,
+        optional: bool = False,
+    ) -> None:
+        """An `optional` kind counts as empty while the cluster does not have it."""
+        self.kind = kind
+        self.synced = False
+        # Why the copy is not being kept current. Empty if it is.
+        self.problem = ""
+        # The HTTP status behind that problem, if a server answered.
+        self.refused = 0
+        self._client = client
+        self._wake = wake
+        self._scope = (namespace, labels, fields)
+        self._optional = optional
+        self._items: dict[str, T] = {}
+        self._lock = threading.Lock()
+        self._stopped = threading.Event()
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, name=f"watch-{self.kind.plural}", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._client.end_watches(stopped=self._stopped)
+
+    def items(self) -> dict[str, T]:
+        with self._lock:
+            return dict(self._items)
+
+    def put(self, item: T) -> None:
+        """Take in a version of an object, unless a later one is here. A writer passes on its reply."""
+        with self._lock:
+            held = self._items.get(item.key)
+            if held is None or not _is_later(held, item):
+                self._items[item.key] = item
+
+    def drop(self, key: str) -> None:
+        with self._lock:
+            self._items.pop(key, None)
+
+    def _run(self) -> None:
+        retry = FIRST_RETRY
+        while not self._stopped.is_set():
+            try:
+                version = self._list()
+                self._report("", 0)
+                while version and not self._stopped.is_set():
+                    version = self._watch(version)
+                    retry = FIRST_RETRY
+                    # A server that is shutting down ends each new watch at once.
+                    self._stopped.wait(FIRST_RETRY)
+                continue
+            except ApiError as error:
+                if error.status == 404 and self._optional:
+                    self._replace({})
+                    self._report("", 0)
+                else:
+                    self._report(str(error), error.status)
+            except AgentError as error:
+                self._report(str(error), 0)
+            except Exception as error:
+                # A dead thread would leave a copy that looks current for ever.
+                log.exception("watching %s failed", self.kind.plural)
+                self._report(f"watching {self.kind.plural} failed: {error}", 0)
+            self._stopped.wait(retry)
+            retry = min(retry * 2, LONGEST_RETRY)
+
+    def _report(self, problem: str, refused: int) -> None:
+        self.problem, self.refused = problem, refused
+        self._wake()
+
+    def _list(self) -> str:
+        items, version = {}, ""
+        for page in self._client.pages(self.kind, *self._scope):
+            version = page.metadata.version
+            for raw in page.items or ():
+                item = decode(self.kind, raw)
+                items[item.key] = item
+        self._replace(items)
+        return version
+
+    def _replace(self, items: dict[str, T]) -> None:
+        # Wholesale, since a datastore that was restored gives out lower versions again.
+        with self._lock:
+            self._items = items
+        self.synced = True
+
+    def _watch(self, version: str) -> str:
+        """Follow one watch to its end. Returns the version to go on from, or nothing if a list is needed."""
+        namespace, labels, fields = self._scope
+        params = {"resourceVersion": version, "labelSelector": labels, "fieldSelector": fields}
+        for line in self._client.watch(self.kind.path(namespace), params, self._stopped):
+            event = msgspec.json.decode(line, type=_Event)
+            if event.type == "ERROR":
+                return ""
+            if event.type == "BOOKMARK":
+                version = msgspec.json.decode(event.object, type=Object).metadata.resource_version
+                continue
+            item = decode(self.kind, event.object)
+            version = item.metadata.resource_version
+            if event.type == "DELETED":
+                self.drop(item.key)
+            else:
+                self.put(item)
+            self._wake()
+        return version
+
+
+def _is_later(one: Object, other: Object) -> bool:
+    first, second = one.metadata.resource_version, other.metadata.resource_version
+    return first.isdigit() and second.isdigit() and int(first) > int(second)

@@ -1,0 +1,260 @@
+"""The few verbs that the agent needs, with failover among API servers."""
+
+import contextlib
+import random
+import socket
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Generic, Self, TypeVar
+
+import httpx
+import msgspec
+
+from agent import __version__
+from agent.api.errors import AgentError
+from agent.api.kinds import Kind
+from agent.api.meta import MANAGER, Json, Object
+from agent.kube.kubeconfig import Kubeconfig, load_kubeconfig
+
+T = TypeVar("T", bound=Object)
+Item = TypeVar("Item")
+
+PAGE = 500
+CONNECT_TIMEOUT = 2.0
+# A server that loses power says no goodbye. Probes find that out on an idle watch in about 11 s.
+_KEEPALIVE = [
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 5),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 2),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3),
+]
+
+
+class ApiError(AgentError):
+    """An API server answered, and refused."""
+
+    def __init__(self, status: int, cause: str) -> None:
+        super().__init__(cause)
+        self.status = status
+
+
+class Unreachable(AgentError):
+    """No API server answered. A write may have landed all the same."""
+
+
+class _PageMeta(msgspec.Struct, rename={"version": "resourceVersion", "more": "continue"}):
+    version: str = ""
+    more: str = ""
+
+
+class Page(msgspec.Struct, Generic[Item]):
+    metadata: _PageMeta = msgspec.field(default_factory=_PageMeta)
+    items: list[Item] | None = None
+
+
+class Client:
+    """Safe to share among threads. It re-reads its kubeconfig and certificates when they change.
+
+    Any request may be sent to a second server after the first fell silent, so every write must be safe
+    to repeat: a create, or a compare-and-swap.
+    """
+
+    def __init__(
+        self,
+        kubeconfig: Path | Kubeconfig,
+        others: Callable[[], Iterable[str]] = tuple,
+        *,
+        only: str = "",
+        timeout: float = 5,
+        manager: str = MANAGER,
+    ) -> None:
+        self._source = kubeconfig
+        self._others = others
+        self._only = only
+        self._timeout = timeout
+        self._manager = manager
+        self._lock = threading.Lock()
+        self._loaded: tuple[Kubeconfig, object, httpx.Client] | None = None
+        self._preferred = ""
+        self._watches: dict[socket.socket, tuple[str, threading.Event]] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        with self._lock:
+            if self._loaded:
+                self._loaded[2].close()
+            self._loaded = None
+
+    def get(self, kind: Kind[T], name: str, namespace: str = "") -> T | None:
+        try:
+            return decode(kind, self.request("GET", kind.path(namespace, name)))
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    def pages(
+        self, kind: Kind[T], namespace: str = "", labels: str = "", fields: str = ""
+    ) -> Iterator[Page[msgspec.Raw]]:
+        params = {"limit": str(PAGE), "labelSelector": labels, "fieldSelector": fields}
+        while True:
+            body = self.request("GET", kind.path(namespace), params=params)
+            try:
+                page = msgspec.json.decode(body, type=Page[msgspec.Raw])
+            except msgspec.DecodeError as error:
+                raise AgentError(f"the list of {kind.plural} cannot be read: {error}") from error
+            yield page
+            if not page.metadata.more:
+                return
+            params["continue"] = page.metadata.more
+
+    def list(self, kind: Kind[T], namespace: str = "", labels: str = "", fields: str = "") -> list[T]:
+        pages = self.pages(kind, namespace, labels, fields)
+        return [decode(kind, item) for page in pages for item in page.items or ()]
+
+    def create(self, kind: Kind[T], body: Json, namespace: str = "") -> T:
+        whole = {"apiVersion": kind.api_version, "kind": kind.name, **body}
+        return decode(
+            kind, self.request("POST", kind.path(namespace), whole, {"fieldManager": self._manager})
+        )
+
+    def patch(self, kind: Kind[T], name: str, body: Json, namespace: str = "", subresource: str = "") -> T:
+        """A JSON merge patch. With `metadata.resourceVersion` in it, a compare-and-swap."""
+        path = kind.path(namespace, name) + (f"/{subresource}" if subresource else "")
+        return decode(kind, self.request("PATCH", path, body, {"fieldManager": self._manager}))
+
+    def delete(self, kind: Kind[T], name: str, namespace: str = "", version: str = "") -> None:
+        body = {"preconditions": {"resourceVersion": version}} if version else None
+        self.request("DELETE", kind.path(namespace, name), body)
+
+    def request(
+        self, method: str, path: str, body: Json | None = None, params: dict[str, str] | None = None
+    ) -> bytes:
+        with self._answer(method, path, body, params or {}, self._timeout, stream=False) as response:
+            return response.content
+
+    def watch(self, path: str, params: dict[str, str], stopped: threading.Event) -> Iterator[bytes]:
+        """The events of one watch, until the server ends it or `end_watches` is called for `stopped`."""
+        lifetime = random.randint(240, 300)
+        params = {**params, "watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(lifetime)}
+        with self._answer("GET", path, None, params, lifetime + 15, stream=True) as response:
+            connection = response.extensions["network_stream"].get_extra_info("socket")
+            with self._lock:
+                self._watches[connection] = (str(response.url), stopped)
+            try:
+                rest = b""
+                for chunk in () if stopped.is_set() else response.iter_bytes():
+                    *lines, rest = (rest + chunk).split(b"\n")
+                    yield from filter(None, lines)
+            except (httpx.HTTPError, OSError) as error:
+                raise Unreachable(f"the watch at {response.url.host} broke: {error}") from error
+            finally:
+                with self._lock:
+                    del self._watches[connection]
+
+    def end_watches(self, *, stopped: threading.Event | None = None, server: str = "") -> None:
+        with self._lock:
+            for connection, (url, event) in self._watches.items():
+                if event is stopped or (server and url.startswith(f"{server}/")):
+                    # The plain socket's method: the TLS one would pull the session from under its reader.
+                    with contextlib.suppress(OSError):
+                        socket.socket.shutdown(connection, socket.SHUT_RDWR)
+
+    @contextlib.contextmanager
+    def _answer(
+        self, method: str, path: str, body: Json | None, params: dict[str, str], timeout: float, stream: bool
+    ) -> Iterator[httpx.Response]:
+        config, session = self._session()
+        content = None if body is None else msgspec.json.encode(body)
+        media = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        failures = []
+        refusal = None
+        for server in self._servers(config):
+            named = config.server_name if server == config.server.rstrip("/") else None
+            try:
+                request = session.build_request(
+                    method,
+                    server + path,
+                    content=content,
+                    params={key: value for key, value in params.items() if value},
+                    headers={"Content-Type": media} if content else None,
+                    timeout=httpx.Timeout(timeout, connect=min(timeout, CONNECT_TIMEOUT)),
+                    extensions={"sni_hostname": named} if named else None,
+                )
+                response = session.send(request, stream=stream)
+                if not response.is_success:
+                    response.read()
+            except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
+                failures.append(f"{server}: {str(error) or type(error).__name__}")
+                self.end_watches(server=server)
+                continue
+            if response.status_code >= 500:
+                # It may be starting, stopping, or cut off from etcd, while another is well.
+                refusal = _refusal(response)
+                continue
+            self._preferred = server
+            if not response.is_success:
+                raise _refusal(response)
+            with contextlib.closing(response):
+                yield response
+            return
+        raise refusal or Unreachable(f"no API server answers ({'; '.join(sorted(failures))})")
+
+    def _servers(self, config: Kubeconfig) -> tuple[str, ...]:
+        if self._only:
+            return (self._only.rstrip("/"),)
+        known = dict.fromkeys(url.rstrip("/") for url in (config.server, *self._others()))
+        return tuple(sorted(known, key=lambda server: server != self._preferred))
+
+    def _session(self) -> tuple[Kubeconfig, httpx.Client]:
+        with self._lock:
+            if self._loaded is None or self._loaded[1] != _stamp(self._loaded[0].files):
+                try:
+                    config = load_kubeconfig(self._source) if isinstance(self._source, Path) else self._source
+                except AgentError:
+                    # k0s rewrites these files as it starts. What was read before may still serve.
+                    if self._loaded is None:
+                        raise
+                else:
+                    # The session that this replaces may carry watches, so it is left to the collector.
+                    self._loaded = (config, _stamp(config.files), _new_session(config))
+            assert self._loaded is not None
+            return self._loaded[0], self._loaded[2]
+
+
+def decode(kind: Kind[T], body: bytes | msgspec.Raw) -> T:
+    try:
+        return msgspec.json.decode(body, type=kind.type)
+    except msgspec.DecodeError as error:
+        raise AgentError(
+            f"a {kind.name} cannot be read: {error}", "If a newer k0s-agent wrote it, upgrade this one."
+        ) from error
+
+
+def _new_session(config: Kubeconfig) -> httpx.Client:
+    transport = httpx.HTTPTransport(verify=config.tls, socket_options=_KEEPALIVE)
+    headers = {"User-Agent": f"k0s-agent/{__version__}", "Accept": "application/json, */*", **config.headers}
+    return httpx.Client(transport=transport, headers=headers, trust_env=False)
+
+
+def _stamp(files: Iterable[Path]) -> object:
+    try:
+        return [(found.st_ino, found.st_mtime_ns) for found in (path.stat() for path in files)]
+    except OSError:
+        return None
+
+
+def _refusal(response: httpx.Response) -> ApiError:
+    try:
+        message = str(response.json()["message"])
+    except (ValueError, KeyError, TypeError):
+        # Such as /readyz, which lists every check and marks those that fail.
+        failed = [line for line in response.text.splitlines() if line.startswith("[-]")]
+        message = "; ".join(failed) or response.text.strip()
+    return ApiError(response.status_code, f"{message[:1000]} (HTTP {response.status_code})")
