@@ -1,0 +1,106 @@
+"""`k0s-agent install`: the service file for this host's init system."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import agent
+from agent.api.errors import AgentError, BadInput
+from agent.files import write_durably
+
+# What the shipped service files run.
+_PACKAGED_PATH = "/usr/bin/k0s-agent"
+_PATIENCE = 120
+
+
+@dataclass(frozen=True)
+class Init:
+    # Exists while this init system runs.
+    sign: str
+    shipped: str
+    installed: str
+    mode: int
+    activate: tuple[str, ...]
+    restart: str
+    log: str
+
+
+INITS = {
+    "systemd": Init(
+        sign="run/systemd/system",
+        shipped="systemd/k0s-agent.service",
+        installed="etc/systemd/system/k0s-agent.service",
+        mode=0o644,
+        activate=("systemctl daemon-reload", "systemctl enable k0s-agent"),
+        restart="systemctl restart k0s-agent",
+        log="journalctl -u k0s-agent",
+    ),
+    "openrc": Init(
+        sign="run/openrc",
+        shipped="openrc/k0s-agent",
+        installed="etc/init.d/k0s-agent",
+        mode=0o755,
+        activate=("rc-update add k0s-agent default",),
+        restart="rc-service k0s-agent restart",
+        log="tail /var/log/k0s-agent/agent.log",
+    ),
+}
+
+
+def running_init(root: Path = Path("/")) -> Init | None:
+    return next((init for init in INITS.values() if (root / init.sign).is_dir()), None)
+
+
+def install(root: Path | None, init_name: str | None) -> str:
+    """Write the service file and, unless it is under another root, start the service. Says what was done."""
+    init = INITS[init_name] if init_name else running_init()
+    if init is None:
+        raise AgentError(
+            "neither systemd nor OpenRC runs here",
+            "To write the service file into an image, give --root DIR and --init.",
+        )
+    if root is not None and not root.is_dir():
+        raise BadInput(f"--root {root} is not a directory")
+    text = _shipped(init.shipped).replace(_PACKAGED_PATH, _this_executable())
+    path = (root or Path("/")) / init.installed
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_durably(path, text.encode(), mode=init.mode)
+    if root is not None:
+        return f"Wrote {path}."
+    for command in (*init.activate, init.restart):
+        _run(command, init)
+    return f"Wrote {path}; k0s-agent is enabled and started. See `agentctl status`."
+
+
+def _shipped(name: str) -> str:
+    package = Path(agent.__file__).parent
+    in_wheel = package / "data" / name
+    return (in_wheel if in_wheel.exists() else package.parent / name).read_text()
+
+
+def _this_executable() -> str:
+    found = shutil.which(sys.argv[0])
+    if found is None:
+        raise AgentError(f"{sys.argv[0]} is not an executable", "Run the installed `k0s-agent` command.")
+    path = os.path.realpath(found)
+    # systemd expands % and $, and OpenRC passes its command through `eval`.
+    if not re.fullmatch(r"[\w@+.,:=~/-]+", path):
+        raise BadInput(
+            f"a service file cannot safely name {path!r}",
+            "Install k0s-agent under a path with no spaces or shell characters.",
+        )
+    return path
+
+
+def _run(command: str, init: Init) -> None:
+    try:
+        # No pipes: a supervisor that kept one open would hold this command for ever.
+        subprocess.run(command.split(), stdin=subprocess.DEVNULL, check=True, timeout=_PATIENCE)
+    except subprocess.CalledProcessError as error:
+        raise AgentError(f"`{command}` exited with {error.returncode}", f"See `{init.log}`.") from error
+    except subprocess.TimeoutExpired as error:
+        raise AgentError(f"`{command}` did not end in {_PATIENCE}s", f"See `{init.log}`.") from error

@@ -1,0 +1,116 @@
+"""What both commands print, and how they end. Every line passes through here, to be made safe for a terminal."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from datetime import UTC, datetime
+
+import msgspec
+
+from agent.api.errors import AgentError, BadInput
+from agent.api.units import spoken
+from agent.api.waits import Wait
+
+FAILED = 1
+BAD_INPUT = 2
+# As a shell reports SIGINT and SIGPIPE.
+INTERRUPTED = 130
+BROKEN_PIPE = 141
+
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
+_COLOURS = {"red": 31, "green": 32, "yellow": 33}
+
+Row = tuple[str, str]
+
+
+def clean(text: str) -> str:
+    """One line, with nothing that a terminal would obey. A worker writes its own status, so none is trusted."""
+    plain = _COLOUR_CODE.sub("", text)
+    return "".join(each if each.isprintable() else " " if each.isspace() else "" for each in plain)
+
+
+def say(*lines: str, colour: str = "") -> None:
+    painted = colour and sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    for line in map(clean, lines):
+        print(f"\x1b[{_COLOURS[colour]}m{line}\x1b[0m" if painted else line, flush=True)
+
+
+def note(*lines: str) -> None:
+    """Print on stderr, which leaves stdout to the result."""
+    for line in lines:
+        print(clean(line), file=sys.stderr, flush=True)
+
+
+def say_json(value: object) -> None:
+    text = msgspec.json.format(msgspec.json.encode(value), indent=2).decode()
+    # JSON allows some control characters unescaped.
+    print(re.sub("[\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", text), flush=True)
+
+
+def labelled(rows: Iterable[Row]) -> list[str]:
+    """A label and its text on each line. An empty label continues the one above; an empty text is left out."""
+    return [f"{label + ':' if label else '':<13}{text}" for label, text in rows if text]
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    cells = [[clean(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+def moment(at: datetime, current: datetime) -> str:
+    """A time, and how far it is from the current one."""
+    at = at.astimezone(UTC)
+    clock = at.strftime("%H:%M:%S UTC" if at.date() == current.date() else "%Y-%m-%d %H:%M UTC")
+    past = (current - at).total_seconds()
+    return f"{clock} ({spoken(past)} ago)" if past >= 0 else f"{clock} (in {spoken(-past)})"
+
+
+def wait_rows(wait: Wait, current: datetime) -> list[Row]:
+    deadline = moment(wait.deadline.astimezone(UTC), current) if wait.deadline else ""
+    overdue = wait.deadline is not None and wait.deadline.astimezone(UTC) <= current
+    named = not wait.host or wait.reason.startswith(wait.host)
+    return [
+        ("Waiting", f"{wait.reason if named else f'{wait.host}: {wait.reason}'} [{wait.code}]"),
+        ("  since", moment(wait.since, current) if wait.since else ""),
+        ("  deadline", f"{deadline}, OVERDUE" if overdue else deadline),
+        ("  remedy", wait.remedy),
+    ]
+
+
+def guarded(program: str, command: Callable[[], int], as_json: bool = False) -> int:
+    """Run a command, and turn whatever ends it into a message and an exit status."""
+    try:
+        try:
+            return command()
+        except BrokenPipeError:
+            raise
+        except KeyboardInterrupt as interrupt:
+            return _fail(program, AgentError(str(interrupt) or "interrupted"), INTERRUPTED, as_json)
+        except AgentError as error:
+            return _fail(program, error, BAD_INPUT if isinstance(error, BadInput) else FAILED, as_json)
+        except OSError as error:
+            remedy = "Run it as root." if isinstance(error, PermissionError) and os.geteuid() else ""
+            cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+            return _fail(program, AgentError(cause, remedy), FAILED, as_json)
+        except Exception as error:
+            if os.environ.get("K0S_AGENT_TRACEBACK"):
+                raise
+            remedy = "This is a bug. Run it again with K0S_AGENT_TRACEBACK=1, and report what it prints."
+            return _fail(program, AgentError(f"{type(error).__name__}: {error}", remedy), FAILED, as_json)
+    except BrokenPipeError:
+        # Python flushes stdout as it exits, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return BROKEN_PIPE
+
+
+def _fail(program: str, error: AgentError, status: int, as_json: bool) -> int:
+    note(*f"{program}: {error}".split("\n"))
+    if as_json:
+        say_json({"error": error.cause, "remedy": error.remedy})
+    return status

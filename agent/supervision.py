@@ -1,0 +1,119 @@
+"""How the daemon speaks to whatever runs it: logs, readiness, the watchdog and a line of status."""
+
+import logging
+import os
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+log = logging.getLogger(__name__)
+
+_NOTIFY_SOCKET = "NOTIFY_SOCKET"
+_MOST_STATUS = 1000
+
+
+def start_logging() -> None:
+    """Log to the journal, with priorities, where that is possible; else to stderr, with times."""
+    logging.basicConfig(level=logging.INFO, handlers=[_journal_handler() or _stderr_handler()], force=True)
+    for talkative in ("httpx", "httpcore"):
+        logging.getLogger(talkative).setLevel(logging.WARNING)
+
+
+def _journal_handler() -> logging.Handler | None:
+    if not _stderr_is_journal():
+        return None
+    try:
+        from systemd.journal import JournalHandler
+    except ImportError:
+        return None
+    handler: logging.Handler = JournalHandler(SYSLOG_IDENTIFIER="k0s-agent")
+    handler.setFormatter(logging.Formatter("%(message)s"))
+    return handler
+
+
+def _stderr_is_journal() -> bool:
+    # The variable outlives a redirection, so systemd puts the stream's identity in it.
+    try:
+        stream = os.fstat(sys.stderr.fileno())
+    except (OSError, ValueError):
+        return False
+    return os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
+
+
+def _stderr_handler() -> logging.Handler:
+    formatter = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%SZ")
+    formatter.converter = time.gmtime
+    handler = logging.StreamHandler()
+    handler.setFormatter(formatter)
+    return handler
+
+
+class Supervisor:
+    """systemd's notifications. Under any other supervisor they do nothing.
+
+    Make one, before any child is started: it takes the socket's address out of the environment.
+    """
+
+    def __init__(self) -> None:
+        # `systemctl` and k0s would otherwise send notifications of their own.
+        self._address = os.environ.pop(_NOTIFY_SOCKET, "")
+        os.environ.pop("WATCHDOG_USEC", None)
+        os.environ.pop("WATCHDOG_PID", None)
+        self._sd_notify = _load_sd_notify() if self._address else None
+        self._lock = threading.Lock()
+        self._status = ""
+
+    def ready(self) -> None:
+        self._notify("READY=1")
+
+    def alive(self) -> None:
+        self._notify("WATCHDOG=1")
+
+    def status(self, text: str) -> None:
+        """Set the line that `systemctl status` shows."""
+        # A line break would begin another command, and the text may come from the cluster.
+        line = " ".join("".join(each if each.isprintable() else " " for each in text).split())[:_MOST_STATUS]
+        if line != self._status and self._notify(f"STATUS={line}"):
+            self._status = line
+
+    def stopping(self) -> None:
+        self._notify("STOPPING=1")
+
+    def _notify(self, message: str) -> bool:
+        if not self._address:
+            return False
+        try:
+            if self._sd_notify:
+                self._lend_address(self._sd_notify, message)
+            else:
+                self._send_datagram(message)
+        except OSError as error:
+            log.warning("cannot notify systemd: %s", error)
+            return False
+        return True
+
+    def _lend_address(self, sd_notify: Callable[[str], object], message: str) -> None:
+        # libsystemd takes the address from the environment only.
+        with self._lock:
+            os.putenv(_NOTIFY_SOCKET, self._address)
+            try:
+                sd_notify(message)
+            finally:
+                os.unsetenv(_NOTIFY_SOCKET)
+
+    def _send_datagram(self, message: str) -> None:
+        address = "\0" + self._address[1:] if self._address.startswith("@") else self._address
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
+            channel.settimeout(1)
+            channel.sendto(message.encode(), address)
+
+
+def _load_sd_notify() -> Callable[[str], object] | None:
+    try:
+        from systemd.daemon import notify
+    except ImportError:
+        return None
+    found: Callable[[str], object] = notify
+    return found
