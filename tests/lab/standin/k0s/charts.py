@@ -9,6 +9,7 @@ from . import config
 from .common import write
 from .kube import Client
 from .layout import Layout
+from .release import since
 
 KIND = ("helm.k0sproject.io/v1beta1", "Chart")
 PATH = "/apis/helm.k0sproject.io/v1beta1/namespaces/kube-system/charts"
@@ -65,9 +66,9 @@ def _next_status(spec: dict, status: dict) -> dict:
         "version": spec.get("version") or "0.1.0",
         "valuesHash": values_hash,
     }
-    # As in k0s, a spec that returns to what is installed does not clear an earlier error.
     if wanted.items() <= status.items():
-        return status
+        # In later releases, a spec that returns to what is installed does not clear an earlier error.
+        return status if since("1.33") else {key: value for key, value in status.items() if key != "error"}
     if problem := _problem(spec):
         return status | {"error": problem, "valuesHash": values_hash}
     return wanted | {"appVersion": wanted["version"], "revision": status.get("revision", 0) + 1}

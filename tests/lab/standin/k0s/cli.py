@@ -9,6 +9,8 @@ from .common import Failure
 from .flags import CONFIG, CONTROLLER, WORKER, Flags
 from .release import since
 
+# `install` does not take this flag, so a service gets it only by being edited.
+_START = {"ignore-pre-flight-checks": False}
 _INSTALL = {"env": [], "force": False}
 _SYSINFO = {"controller": True, "worker": True, **({"output": "text"} if since("1.32") else {})}
 
@@ -17,7 +19,7 @@ COMMANDS = {
     "backup": ("backup.backup", {"save-path": ""}),
     "config create": ("config.create", {}),
     "config validate": ("config.validate_command", CONFIG),
-    "controller": ("controller.run", CONTROLLER),
+    "controller": ("controller.run", CONTROLLER | _START),
     "etcd member-list": ("etcd.member_list", {}),
     "install controller": ("service.install_controller", CONTROLLER | _INSTALL),
     "install worker": ("service.install_worker", WORKER | _INSTALL),
@@ -28,7 +30,7 @@ COMMANDS = {
     "stop": ("service.stop", {}),
     "sysinfo": ("sysinfo.show", _SYSINFO),
     "token create": ("tokens.create_command", CONFIG | {"role": "worker", "expiry": "0s", "wait": False}),
-    "worker": ("worker.run", WORKER),
+    "worker": ("worker.run", WORKER | _START),
 }
 
 

@@ -19,6 +19,8 @@ from .layout import DEFAULT_CONFIG, Layout
 from .release import since
 
 API_VERSION = "k0s.k0sproject.io/v1beta1"
+_PULL_POLICIES = ("Always", "IfNotPresent", "Never")
+_LOCKED_IN_PROFILES = {"apiVersion", "kind", "clusterDNS", "clusterDomain", "staticPodURL"}
 
 
 def host_addresses() -> list[str]:
@@ -99,11 +101,8 @@ def _invalid_values(spec: dict):
         if not (profile or {}).get("name"):
             yield "workerProfiles: name: Required value"
             continue
-        for field in {"apiVersion", "kind", "staticPodURL"} & set(profile.get("values") or {}):
+        for field in _LOCKED_IN_PROFILES & set(profile.get("values") or {}):
             yield f"workerProfiles: field `{field}` is prohibited to override in worker profile"
-
-
-_PULL_POLICIES = ("Always", "IfNotPresent", "Never")
 
 
 def load(path: str, single: bool = False) -> dict:
@@ -173,6 +172,7 @@ def running(flags: Flags) -> tuple[Layout, dict]:
     current = runtime(Layout(flags))
     flags.given.setdefault("data-dir", current["k0sVars"]["DataDir"])
     flags.given.setdefault("config", current["k0sVars"]["StartupConfigPath"])
+    flags.given["single"] = current["k0sVars"]["DefaultStorageType"] == "kine"
     return Layout(flags), current["nodeConfig"]["spec"]
 
 

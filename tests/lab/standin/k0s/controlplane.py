@@ -44,24 +44,24 @@ def api_server(layout: Layout, spec: dict) -> Child:
     return _child(layout, "kube-apiserver", options, api)
 
 
-def _elected(layout: Layout, kubeconfig: str, spec: dict) -> dict:
+def _elected(layout: Layout, kubeconfig: str) -> dict:
     return {
         "kubeconfig": layout.pki / kubeconfig,
         "secure-port": 0,
-        "leader-elect": str(etcd.joinable(spec)).lower(),
+        "leader-elect": str(not layout.single).lower(),
         # The Lease keeps its 15 s, or a busy lab would lose it. A clean stop releases it instead.
         "leader-elect-retry-period": "1s",
     }
 
 
 def scheduler(layout: Layout, spec: dict) -> Child:
-    return _child(layout, "kube-scheduler", _elected(layout, "scheduler.conf", spec), spec["scheduler"])
+    return _child(layout, "kube-scheduler", _elected(layout, "scheduler.conf"), spec["scheduler"])
 
 
 def controller_manager(layout: Layout, spec: dict, flags: Flags) -> Child:
     pki = layout.pki
     options = {
-        **_elected(layout, "ccm.conf", spec),
+        **_elected(layout, "ccm.conf"),
         "allocate-node-cidrs": "true",
         "cluster-cidr": spec["network"]["podCIDR"],
         "service-cluster-ip-range": spec["network"]["serviceCIDR"],

@@ -11,7 +11,6 @@ CONFIG = {"config": ""}
 WORKER = {
     "cri-socket": "",
     "enable-cloud-provider": False,
-    "ignore-pre-flight-checks": False,
     "iptables-mode": "",
     "kubelet-extra-args": "",
     "labels": [],

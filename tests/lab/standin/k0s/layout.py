@@ -13,6 +13,7 @@ class Layout:
     def __init__(self, flags: Flags) -> None:
         self.invocation = os.urandom(16).hex()
         self.config = flags["config"] or DEFAULT_CONFIG
+        self.single = bool(flags["single"])
         self.data = Path(flags["data-dir"]).absolute()
         self.run = Path("/run/k0s") if os.geteuid() == 0 else self.data / "run"
         self.pki = self.data / "pki"
@@ -33,6 +34,7 @@ class Layout:
             "BinDir": self.data / "bin",
             "CertRootDir": self.pki,
             "DataDir": self.data,
+            "DefaultStorageType": "kine" if self.single else "etcd",
             "EtcdCertDir": self.pki / "etcd",
             "EtcdDataDir": self.etcd,
             "KubeletAuthConfigPath": self.kubelet_conf,

@@ -27,7 +27,7 @@ def _from(version: str, fields: dict) -> dict:
 _IMAGE = _strings("image version")
 _ARGS = {"extraArgs": ARGS, **_from("1.34", {"rawArgs": [str]})}
 _CA = _from("1.33", {"ca": _strings("expiresAfter certificatesExpireAfter")})
-_CHART_OPTIONS = {"order": int, **_from("1.30", {"forceUpgrade": bool})}
+_CHART_OPTIONS = {"order": int, **_from("1.31", {"forceUpgrade": bool})}
 
 CLUSTER_SPEC = {
     "api": {

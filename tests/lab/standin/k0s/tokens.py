@@ -43,6 +43,8 @@ def create_command(flags: Flags) -> None:
     if role not in _USERS:
         raise Failure(f'unsupported role "{role}"; supported roles are "controller" and "worker"')
     layout, spec = config.running(flags)
+    if layout.single:
+        raise Failure("refusing to create token: cannot join into a single node cluster")
     if role == "controller" and not etcd.joinable(spec):
         raise Failure("refusing to create token: cannot join controller into current storage")
     text = wait_for(

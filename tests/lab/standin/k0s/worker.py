@@ -11,7 +11,7 @@ from . import config, containerd, faults, kube, supervisor, sysinfo, tokens, wor
 from .common import Failure, log, merged, require_lab_host, stopping, wait_for, write
 from .flags import Flags, extra_args
 from .layout import Layout
-from .release import FAULT, VERSION
+from .release import FAULT, VERSION, since
 from .status import StatusSocket
 
 _REQUESTS = "/apis/certificates.k8s.io/v1/certificatesigningrequests"
@@ -106,8 +106,6 @@ def ensure_credentials(layout: Layout, flags: Flags, bootstrap: Callable[[], str
     current = pem.with_name("kubelet-client-current.pem")
     current.unlink(missing_ok=True)
     current.symlink_to(pem)
-    if not (layout.pki / "ca.crt").exists():
-        write(layout.pki / "ca.crt", api.ca)
     write(layout.kubelet_conf, _kubeconfig(layout, api), 0o600)
     (layout.data / "kubelet-bootstrap.conf").unlink(missing_ok=True)
 
@@ -124,9 +122,11 @@ def start(stack: ExitStack, layout: Layout, flags: Flags, kubeconfig: Path, prof
     if FAULT == "no-kubelet":
         return
 
+    ca = layout.run / "kubelet/ca.crt" if since("1.33") else layout.pki / "ca.crt"
+    write(ca, kube.from_kubeconfig(kubeconfig).ca)
     local = {
         "containerRuntimeEndpoint": endpoint,
-        "authentication": {"x509": {"clientCAFile": str(layout.pki / "ca.crt")}},
+        "authentication": {"x509": {"clientCAFile": str(ca)}},
     }
     settings = layout.run / "kubelet/config.yaml"
     write(settings, config.dump(merged(_LAB_KUBELET | local, profile.get("kubeletConfiguration", {}))))
