@@ -1,0 +1,313 @@
+"""Putting a new binary and config in place, and the old ones back.
+
+A file is only ever replaced by a rename from `.k0s-agent/` beside it, which is on the same file
+system, so its path always holds a whole file. Every function is safe to repeat and to cut anywhere.
+"""
+
+import errno
+import fcntl
+import os
+import re
+import shutil
+import stat
+import struct
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from agent.api.errors import AgentError
+from agent.api.meta import Data
+from agent.files import sha256_of, sync_folder
+
+_PREVIOUS = ".previous"
+# A second name for the previous file, made in advance, so that a rollback needs nothing but a rename.
+_SPARE = ".spare"
+_NEXT = ".next"
+_RESERVE = ".k0s-agent-reserve"
+_STORES = ("/nix/store", "/gnu/store")
+_ACCESS_ATTRIBUTES = ("security.selinux", "system.posix_acl_access")
+_FS_IOC_GETFLAGS = 0x80006601 | struct.calcsize("l") << 16
+_IMMUTABLE_OR_APPEND_ONLY = 0x10 | 0x20
+
+
+class Kept(Data, frozen=True):
+    """What a rollback needs."""
+
+    sha256: str
+    binary: str
+    # Both are empty if the config is not changed, or had no file.
+    config_sha256: str = ""
+    config: str = ""
+    # The change makes the config file, so a rollback removes it.
+    config_was_missing: bool = False
+
+
+def staging_folder(binary: Path) -> Path:
+    return binary.parent / ".k0s-agent"
+
+
+def make_staging_folder(binary: Path) -> Path:
+    folder = staging_folder(binary)
+    with suppress(FileExistsError):
+        folder.mkdir(0o755)
+        sync_folder(folder.parent)
+    status = folder.lstat()
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o022:
+        raise AgentError(f"{folder} is not a directory that only the agent can write to", "Remove it.")
+    return folder
+
+
+def cannot_replace(binary: Path) -> AgentError | None:
+    """Why a rename over this file would fail or be wrong. It changes nothing."""
+    folder = Path(os.path.realpath(binary.parent))
+    managed = "Upgrade k0s through the operating system, or run it from a writable directory."
+    for store in _STORES:
+        if folder.is_relative_to(store) or Path(os.path.realpath(binary)).is_relative_to(store):
+            return AgentError(f"{binary} is in {store}, so the operating system manages it", managed)
+    try:
+        flags = os.statvfs(folder).f_flag
+    except OSError as error:
+        return AgentError(f"cannot use {binary.parent}: {error.strerror}", "Restore that directory.")
+    if flags & os.ST_RDONLY:
+        return AgentError(f"{binary} is on a read-only mount, so the operating system manages it", managed)
+    if flags & os.ST_NOEXEC and binary.is_symlink():
+        return AgentError(
+            f"{binary} is a symlink on a noexec mount, so a binary in its place could not run",
+            "Have the service run the symlink's target.",
+        )
+    if _is_mount_point(folder / binary.name):
+        return AgentError(
+            f"{binary} is a bind mount, which cannot be replaced",
+            "Mount the directory that holds it, or change it where it is mounted from.",
+        )
+    for path in (folder / binary.name, folder):
+        if _is_immutable(path):
+            return AgentError(f"{path} is immutable or append-only", f"Run `chattr -ia {path}`.")
+    return None
+
+
+def _is_mount_point(path: Path) -> bool:
+    # A bind mount from the same file system has the same device number, so stat cannot tell.
+    escaped = re.sub(rb"[ \t\n\\]", lambda found: b"\\%03o" % found[0][0], bytes(path))
+    with suppress(OSError), open("/proc/self/mountinfo", "rb") as mounts:
+        return any(line.split(b" ")[4] == escaped for line in mounts)
+    return False
+
+
+def _is_immutable(path: Path) -> bool:
+    # A symlink has no such flags, and neither have some file systems.
+    with suppress(OSError), _opened(path, os.O_NOFOLLOW | os.O_NONBLOCK) as descriptor:
+        (flags,) = struct.unpack_from("i", fcntl.ioctl(descriptor, _FS_IOC_GETFLAGS, bytes(8)))
+        return bool(flags & _IMMUTABLE_OR_APPEND_ONLY)
+    return False
+
+
+def keep(binary: Path, running_exe: Path, config_file: Path | None) -> Kept:
+    """Keep the k0s that runs now, and the config if it is going to change. Call it before stopping k0s."""
+    with _explained(f"keep {binary} for a rollback"):
+        make_staging_folder(binary)
+        sha256 = sha256_of(running_exe)
+        if binary.exists() and sha256_of(binary) == sha256:
+            _link(binary, _beside(binary, _NEXT))
+        else:
+            _copy(running_exe, _beside(binary, _NEXT))
+        previous = str(_keep_next(binary))
+    if config_file is None:
+        return Kept(sha256, previous)
+    config = _real(config_file)
+    if not config.exists():
+        return Kept(sha256, previous, config_was_missing=True)
+    if error := cannot_replace(config):
+        raise error
+    with _explained(f"keep {config} for a rollback"):
+        make_staging_folder(config)
+        # A copy, because editors write in place, and would change a hard link too.
+        _copy(config, _beside(config, _NEXT))
+        previous_config = _keep_next(config)
+        return Kept(sha256, previous, sha256_of(previous_config), str(previous_config))
+
+
+def _keep_next(path: Path) -> Path:
+    previous = _beside(path, _PREVIOUS)
+    _beside(path, _SPARE).unlink(missing_ok=True)
+    _rename(_beside(path, _NEXT), previous)
+    _link(previous, _beside(path, _SPARE))
+    sync_folder(previous.parent)
+    return previous
+
+
+def install(binary: Path, staged: Path | None, config_file: Path | None, config_text: str | None) -> None:
+    """Put the staged binary and the new config in place. The staged file stays, for another attempt."""
+    if staged is not None:
+        with _explained(f"install {staged} as {binary}"):
+            make_staging_folder(binary)
+            _set_own_mtime(staged, (binary, _beside(binary, _PREVIOUS)))
+            copy_access(binary, staged, default_mode=0o755)
+            _link(staged, _beside(binary, _NEXT))
+            _rename(_beside(binary, _NEXT), binary)
+    if config_file is not None and config_text is not None:
+        config = _real(config_file)
+        with _explained(f"write {config}"):
+            config.parent.mkdir(0o755, parents=True, exist_ok=True)
+            make_staging_folder(config)
+            new = _beside(config, _NEXT)
+            with open(_create(new), "wb") as file:
+                file.write(config_text.encode())
+            copy_access(config, new, default_mode=0o600)
+            _rename(new, config)
+
+
+def _set_own_mtime(staged: Path, others: Collection[Path]) -> None:
+    # k0s takes an extracted component for its own if the size is right and the mtime is that of its binary.
+    # Whole seconds are compared, since the data directory's file system may store no more.
+    taken = {int(other.stat().st_mtime) for other in others if other.exists() and not other.samefile(staged)}
+    mtime = int(staged.stat().st_mtime)
+    if mtime in taken:
+        os.utime(staged, (max(taken) + 1, max(taken) + 1))
+
+
+def restore(binary: Path, config_file: Path | None, kept: Kept) -> None:
+    """Put back what `keep` kept. It needs no free space, and the kept files stay."""
+    with _explained(f"restore {binary}"):
+        _put_back(binary, Path(kept.binary), kept.sha256)
+    if config_file is not None:
+        config = _real(config_file)
+        with _explained(f"restore {config}"):
+            if kept.config:
+                _put_back(config, Path(kept.config), kept.config_sha256)
+            elif kept.config_was_missing and config.exists():
+                config.unlink()
+                sync_folder(config.parent)
+
+
+def _put_back(path: Path, previous: Path, sha256: str) -> None:
+    if path.exists() and sha256_of(path) == sha256:
+        sync_folder(path.parent)
+        return
+    # A relative symlink means what it meant where it came from.
+    content = path.parent / previous.readlink() if previous.is_symlink() else previous
+    if not content.exists() or sha256_of(content) != sha256:
+        raise AgentError(
+            f"cannot restore {path}: {content} is gone or was changed",
+            f"Put the file with SHA-256 {sha256} at {path}.",
+        )
+    spare = previous.with_suffix(_SPARE)
+    if not (os.path.lexists(spare) and os.path.samestat(spare.lstat(), previous.lstat())):
+        _link(previous, spare)
+    _rename(spare, path)
+
+
+def reserve(data_dir: Path, size: int) -> None:
+    """Hold the room that the old k0s needs to extract its components again."""
+    try:
+        with _opened(data_dir / _RESERVE, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW) as descriptor:
+            if size > 0:
+                os.posix_fallocate(descriptor, 0, size)
+            os.ftruncate(descriptor, size)
+    except OSError as error:
+        release_reserve(data_dir)
+        raise AgentError(
+            f"cannot reserve {size >> 20} MiB in {data_dir} for a rollback: {error.strerror}",
+            "Free some space there.",
+        ) from error
+
+
+def release_reserve(data_dir: Path) -> None:
+    with suppress(OSError):
+        (data_dir / _RESERVE).unlink()
+
+
+def prune(binary: Path, keep: Collection[str]) -> None:
+    """Remove staged and partial files but for these paths. What a rollback needs stays."""
+    folder = staging_folder(binary)
+    if folder.is_symlink():
+        return
+    with suppress(OSError):
+        for path in list(folder.iterdir()):
+            if str(path) not in keep and path.suffix not in (_PREVIOUS, _SPARE):
+                with suppress(OSError):
+                    path.unlink()
+        folder.rmdir()
+
+
+def copy_access(model: Path, path: Path, default_mode: int) -> None:
+    """Give `path` the owner, mode, ACL and SELinux label of `model`, if that exists, and sync it."""
+    with _opened(path, os.O_NOFOLLOW) as descriptor:
+        if model.exists():
+            status = model.stat()
+            os.fchown(descriptor, status.st_uid, status.st_gid)
+            os.fchmod(descriptor, stat.S_IMODE(status.st_mode))
+            for name in _ACCESS_ATTRIBUTES:
+                # Where the label comes from a mount option it cannot be set, and is the same already.
+                if (value := _attribute(model, name)) and value != _attribute(path, name):
+                    os.setxattr(descriptor, name, value)
+        else:
+            os.fchmod(descriptor, default_mode)
+        os.fsync(descriptor)
+
+
+def _attribute(path: Path, name: str) -> bytes:
+    try:
+        return os.getxattr(path, name)
+    except OSError as error:
+        if error.errno in (errno.ENODATA, errno.ENOTSUP):
+            return b""
+        raise
+
+
+def _real(config_file: Path) -> Path:
+    """Unlike the binary, a config is edited behind its symlink, as an editor would."""
+    return Path(os.path.realpath(config_file))
+
+
+def _beside(path: Path, suffix: str) -> Path:
+    return staging_folder(path) / f"{path.name}{suffix}"
+
+
+def _create(path: Path) -> int:
+    # A leftover may be a hard link to a file in use, so it is never written to.
+    path.unlink(missing_ok=True)
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+
+
+def _copy(source: Path, target: Path) -> None:
+    try:
+        with open(source, "rb") as old, open(_create(target), "wb") as new:
+            shutil.copyfileobj(old, new)
+            status = os.fstat(old.fileno())
+        os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
+        copy_access(source, target, default_mode=0o700)
+    except OSError:
+        target.unlink(missing_ok=True)
+        raise
+
+
+def _link(source: Path, target: Path) -> None:
+    target.unlink(missing_ok=True)
+    os.link(source, target, follow_symlinks=False)
+
+
+def _rename(source: Path, target: Path) -> None:
+    os.replace(source, target)
+    # Between two names of one file, a rename does nothing and leaves both.
+    source.unlink(missing_ok=True)
+    sync_folder(target.parent)
+
+
+@contextmanager
+def _opened(path: Path, flags: int) -> Iterator[int]:
+    descriptor = os.open(path, flags, 0o600)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _explained(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        remedy = "Free some space there." if full else "Check that file and its file system."
+        raise AgentError(f"cannot {action}: {error.strerror}", remedy) from error
