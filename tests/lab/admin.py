@@ -1,0 +1,74 @@
+"""The cluster as its admin reaches it from the bridge: kubeconfigs, and which API server answers."""
+
+import base64
+import http.client
+import json
+import re
+import ssl
+from pathlib import Path
+from typing import Any
+
+from . import network
+from .host import Host
+
+_PORT = 6443
+
+
+def kubeconfig(host: Host) -> Path:
+    return host.directory / "admin.conf"
+
+
+def save_credentials(host: Host) -> bool:
+    """Copy a controller's admin kubeconfig, pointed at its address. False until k0s has written it."""
+    try:
+        text = (host.directory / "data/pki/admin.conf").read_text()
+    except FileNotFoundError:
+        return False
+    keys = ("client-certificate-data", "client-key-data", "certificate-authority-data")
+    found = [re.search(rf'{key}"?: *"?([\w+/=]+)', text) for key in keys]
+    if not all(found):
+        return False
+    pem = b"\n".join(base64.b64decode(match[1]) for match in found if match)
+    pointed = re.sub(r"https://[\w.]+(?=:\d)", f"https://{host.address}", text)
+    for path, content in ((host.directory / "admin.pem", pem), (kubeconfig(host), pointed.encode())):
+        path.touch(0o600)
+        path.write_bytes(content)
+    return True
+
+
+def get(host: Host, path: str, timeout: float = 2) -> bytes | None:
+    """One API server's answer, or None if it gives no 200."""
+    pem = host.directory / "admin.pem"
+    if not (host.is_on and pem.exists()):
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.load_verify_locations(pem)
+    context.load_cert_chain(pem)
+    found = re.search(r"https://[\w.]+:(\d+)", kubeconfig(host).read_text())
+    port = int(found[1]) if found else _PORT
+    connection = http.client.HTTPConnection(host.address, port)
+    try:
+        plain = network.connect(host.address, port, timeout)
+        connection.sock = context.wrap_socket(plain, server_hostname=host.address)
+        connection.request("GET", path)
+        response = connection.getresponse()
+        return response.read() if response.status == 200 else None
+    except (OSError, http.client.HTTPException):
+        return None
+    finally:
+        connection.close()
+
+
+def is_ready(host: Host) -> bool:
+    return get(host, "/readyz") is not None
+
+
+def live(controllers: list[Host]) -> Host:
+    """A controller whose API server is ready; failing that, one that is on, so the client says why."""
+    powered = [host for host in controllers if host.is_on] or controllers
+    return next((host for host in powered if len(powered) == 1 or is_ready(host)), powered[0])
+
+
+def items(host: Host, path: str) -> list[dict[str, Any]]:
+    """A list of objects, which is empty while the API server or the resource is missing."""
+    return json.loads(get(host, path) or "{}").get("items", [])

@@ -1,0 +1,74 @@
+"""The checkout's agent: built as a wheel, and installed into a venv for the hosts' Python."""
+
+import os
+import shutil
+import time
+import tomllib
+from pathlib import Path
+
+from .base import CHECKOUT, SHARE, on_host, run
+from .cache import cached, digest, digest_of_files, tools_python
+from .rootfs import PYTHON, rootfs, run_inside
+
+_SOURCES = ("agent", "openrc", "packaging", "pyproject.toml", "systemd")
+_PIP = "/usr/share/python-wheels/pip-*.whl/pip"
+_KEEP_SECONDS = 24 * 3600
+
+
+def venv() -> Path:
+    """A venv with the agent as the checkout has it now."""
+    dependencies = _dependencies()
+
+    def build(path: Path) -> None:
+        run(tools_python(), "-m", "hatchling", "build", "-t", "wheel", "-d", path / "wheel", cwd=CHECKOUT)
+        run("cp", "-al", dependencies / "lib", dependencies / "pyvenv.cfg", path)
+        (path / "bin").mkdir(mode=0o755)
+        (path / "bin/python").symlink_to(f"/usr/bin/{PYTHON}")
+        _install(path, "--no-deps")
+
+    name = digest(dependencies.name, digest_of_files(*(CHECKOUT / source for source in _SOURCES)))
+    path = cached(SHARE / "agent" / name, build, "building the agent")
+    os.utime(path)
+    return path
+
+
+def prune() -> None:
+    """Forget old builds: each edit of the agent makes one. Safe only while no host runs."""
+    for path in SHARE.glob("agent/*"):
+        if path.stat().st_mtime < time.time() - _KEEP_SECONDS:
+            shutil.rmtree(path)
+
+
+def on_machine(path: Path, script: str) -> list[str]:
+    """A command that runs one of a venv's scripts outside any host, so with this machine's files."""
+    root = rootfs()
+    libraries = next(root.glob("usr/lib/*-linux-gnu"))
+    loader = next(libraries.glob("ld-linux*"))
+    packages = path / "lib" / PYTHON / "site-packages"
+    return [
+        *("env", f"PYTHONHOME={root}/usr", f"PYTHONPATH={packages}", "PYTHONUTF8=1"),
+        *(str(loader), "--library-path", str(libraries), f"{root}/usr/bin/{PYTHON}", "-BS"),
+        str(path / "bin" / script),
+    ]
+
+
+def _dependencies() -> Path:
+    """A venv with the dependencies alone, which change seldom and take most of the time."""
+    wanted = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["dependencies"]
+    pins = CHECKOUT / "requirements-dev.txt"
+
+    def build(path: Path) -> None:
+        target = ("--only-binary=:all:", f"--python-version={PYTHON.removeprefix('python')}")
+        run(tools_python(), "-m", "pip", "download", *target, "-c", pins, "-d", path / "wheel", *wanted)
+        # System site packages give the agent Debian's python3-systemd, which has no wheel.
+        run_inside(f"python3 -m venv --without-pip --system-site-packages {on_host(path)}")
+        _install(path, "--no-deps --ignore-installed")
+        shutil.rmtree(path / "wheel")
+
+    name = digest(PYTHON, pins.read_bytes(), *wanted)
+    return cached(SHARE / "agent-dependencies" / name, build, "installing the agent's dependencies (once)")
+
+
+def _install(path: Path, flags: str) -> None:
+    inside = on_host(path)
+    run_inside(f"{inside}/bin/python {_PIP} install --no-index --no-cache-dir {flags} {inside}/wheel/*.whl")

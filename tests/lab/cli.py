@@ -1,0 +1,95 @@
+"""The `lab` command."""
+
+import argparse
+import json
+import os
+import signal
+import time
+
+from .base import LabError, say
+from .cluster import DEFAULT_VERSION, Lab
+
+# Their arguments belong to another program, so argparse must not see them.
+_PASSED_ON = {
+    "on": "HOST CMD...: run a command on a host",
+    "kubectl": "run kubectl as the cluster's admin",
+    "agentctl": "run agentctl as the cluster's admin",
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="lab", description="A k0s cluster of real hosts on this machine.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    up = commands.add_parser("up", help="start a cluster, and wait until it is ready")
+    up.add_argument("--controllers", type=int, default=1, metavar="N", help="default 1")
+    up.add_argument("--workers", type=int, metavar="N", help="default 1, or 0 with --single")
+    up.add_argument("--enable-worker", action="store_true", help="controllers run pods too")
+    up.add_argument("--single", action="store_true", help="one host, installed with --single")
+    up.add_argument("--openrc", default="", metavar="HOST,...", help="hosts that boot OpenRC, or all")
+    up.add_argument("--version", default=DEFAULT_VERSION, metavar="V", help="default %(default)s")
+    up.add_argument("--k0s", metavar="DIR", help="run the real k0s in DIR/k0s-<version>-<arch>")
+    up.add_argument("--dynamic-config", action="store_true", help="use k0s's dynamic configuration")
+    up.add_argument("--no-agent", default="", metavar="HOST,...", help="hosts with no agent, or all")
+
+    for name, text in _PASSED_ON.items():
+        commands.add_parser(name, help=text)
+    release = commands.add_parser("release", help="serve a k0s to the hosts, and print where")
+    release.add_argument("version")
+    release.add_argument("--fault", metavar="F", help="such as exit, no-kubelet or late-crash")
+    for name, text in {
+        "cut": "power a host off at once",
+        "boot": "power a host on",
+        "logs": "print a host's logs of k0s and of the agent",
+        "install-agent": "install the agent on a host that has none",
+    }.items():
+        commands.add_parser(name, help=text).add_argument("host")
+    commands.add_parser("reinstall-agent", help="rebuild the agent, and restart it on the hosts")
+    commands.add_parser("down", help="remove the lab")
+    return parser
+
+
+def _pass_on(name: str, words: list[str]) -> None:
+    lab = Lab.attach()
+    if name != "on":
+        command = lab.command(name, *words)
+    elif len(words) < 2:
+        raise LabError("usage: lab on HOST CMD...")
+    else:
+        command = lab.layout.host(words[0]).command(*words[1:])
+    # Python ignores SIGPIPE, and the command would inherit that.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    os.execvp(command[0], command)
+
+
+def _run(options: dict[str, object]) -> None:
+    match options.pop("command"):
+        case "up":
+            # So that an `up` that is told to stop cleans up after itself.
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
+            began = time.monotonic()
+            lab = Lab.up(**options)
+            took = time.monotonic() - began
+            kind = "real k0s" if lab.real else "the stand-in for k0s"
+            say(f"{', '.join(lab.hosts)} up in {took:.0f} s, on {kind} {lab.layout.version}")
+        case "down":
+            Lab.down()
+        case "release":
+            print(json.dumps(Lab.attach().release(**options)))
+        case "logs":
+            print(Lab.attach().logs(**options), end="")
+        case name:
+            getattr(Lab.attach(), str(name).replace("-", "_"))(**options)
+
+
+def main(argv: list[str]) -> int:
+    try:
+        if argv and argv[0] in _PASSED_ON:
+            _pass_on(argv[0], argv[1:])
+        _run(vars(_parser().parse_args(argv)))
+    except LabError as error:
+        say(str(error))
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

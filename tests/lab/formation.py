@@ -1,0 +1,133 @@
+"""From nothing to a ready cluster, with the commands that an operator would use."""
+
+import functools
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from . import admin, agent_build, images, kubernetes, releases
+from .base import LabError, on_host, together, wait_for
+from .host import Host
+from .layout import DEFAULT_VERSION, Layout
+from .provision import TOKEN_FILE, ignore_pre_flight_checks, install_arguments, provision
+from .rootfs import rootfs
+
+_TIMEOUT = 180
+_HOSTS = "/apis/k0s-agent.dev/v1alpha1/namespaces/k0s-agent/hosts"
+
+
+def kubectl(layout: Layout) -> Path:
+    # An official release brings its own Kubernetes, which the lab need not have.
+    version = kubernetes.nearest(layout.version) or kubernetes.nearest(DEFAULT_VERSION)
+    assert version
+    return kubernetes.programs(version) / "kubectl"
+
+
+def gather(layout: Layout) -> None:
+    """Fill the caches. On a new machine the downloads overlap."""
+    if layout.real:
+        releases.executable(layout.version, None, layout.real)
+    together([rootfs, lambda: kubectl(layout)])
+    images.bundle()
+
+
+def form(layout: Layout) -> None:
+    k0s = releases.executable(layout.version, None, layout.real)
+    first, *others = layout.hosts
+    failed = threading.Event()
+
+    def wait(what: str, probe: Callable[[], object]) -> None:
+        wait_for(what, lambda: failed.is_set() or probe(), _TIMEOUT)
+        if failed.is_set():
+            raise _Abandoned
+
+    started = {host.name: threading.Event() for host in layout.hosts}
+
+    def bring_up(host: Host, after: Host | None) -> None:
+        provision(layout, host, k0s, kubectl(layout))
+        host.boot()
+        if after:
+            wait(f"k0s on {after.name}", started[after.name].is_set)
+            role = "controller" if host.is_controller else "worker"
+            token = first.run("k0s", "token", "create", f"--role={role}").stdout
+            host.run("sh", "-c", f"umask 077; mkdir -p /etc/k0s; cat >{TOKEN_FILE}", input=token)
+        host.run("k0s", "install", *install_arguments(layout, host))
+        ignore_pre_flight_checks(host)
+        if host.init == "openrc" and not host.is_controller:
+            # `k0s start` asks about k0scontroller first, and takes OpenRC's "no such service" for an error.
+            host.run("rc-service", host.service, "start")
+        else:
+            host.run("k0s", "start")
+        if host.is_controller:
+            wait(f"the admin kubeconfig on {host.name}", lambda: admin.save_credentials(host))
+            wait(f"the API server on {host.name}", lambda: admin.is_ready(host))
+        wait(f"the status socket on {host.name}", lambda: host.exists("/run/k0s/status.sock"))
+        started[host.name].set()
+        if host in layout.agents:
+            install_agent(host, agent_build.venv())
+
+    def guarded(job: Callable[[], object]) -> None:
+        try:
+            job()
+        except _Abandoned:
+            pass
+        except BaseException:
+            failed.set()
+            raise
+
+    # etcd admits one new member at a time, so controllers join in a chain. Workers need only the first.
+    jobs = [functools.partial(bring_up, first, None)]
+    for previous, host in zip(layout.hosts, others, strict=False):
+        jobs.append(functools.partial(bring_up, host, previous if host.is_controller else first))
+    if layout.agents:
+        jobs.append(agent_build.venv)
+    together((functools.partial(guarded, job) for job in jobs), interrupted=failed.set)
+
+    nodes = [layout.node_name(host) for host in layout.hosts if layout.has_kubelet(host)]
+    _wait_for_all(first, "/api/v1/nodes", nodes, _takes_pods, "a Ready Node")
+    accounts = "/api/v1/namespaces/default/serviceaccounts"
+    _wait_for_all(first, accounts, ["default"], bool, "the service account")
+    reporters = [layout.node_name(host) for host in layout.agents]
+    _wait_for_all(first, _HOSTS, reporters, _has_reported, "a report from the agent")
+
+
+def install_agent(host: Host, venv: Path) -> None:
+    """Install the agent, or replace it. It is running when this returns."""
+    was_installed = host.exists("/usr/local/bin/k0s-agent")
+    scripts = [on_host(venv) / "bin" / name for name in ("k0s-agent", "agentctl")]
+    host.run("ln", "-sf", *scripts, "/usr/local/bin")
+    host.run("k0s-agent", "install")
+    if was_installed and host.init == "openrc":
+        host.run("rc-service", "k0s-agent", "restart")
+    elif was_installed:
+        host.run("systemctl", "restart", "k0s-agent")
+
+
+class _Abandoned(Exception):
+    """Another host failed, and its error is the one to show."""
+
+
+def _wait_for_all(
+    controller: Host, path: str, names: list[str], good: Callable[[dict[str, Any]], bool], what: str
+) -> None:
+    missing = set(names)
+
+    def all_there() -> bool:
+        missing.difference_update(o["metadata"]["name"] for o in admin.items(controller, path) if good(o))
+        return not missing
+
+    try:
+        wait_for(what, lambda: not missing or all_there(), _TIMEOUT / 2)
+    except LabError as error:
+        raise LabError(f"{error}: {', '.join(sorted(missing))}") from None
+
+
+def _takes_pods(node: dict[str, Any]) -> bool:
+    conditions = {c["type"]: c["status"] for c in node.get("status", {}).get("conditions", [])}
+    taints = {taint["key"] for taint in node["spec"].get("taints", [])}
+    return conditions.get("Ready") == "True" and "node.kubernetes.io/not-ready" not in taints
+
+
+def _has_reported(host: dict[str, Any]) -> bool:
+    return bool(((host.get("status") or {}).get("agent") or {}).get("version"))

@@ -1,0 +1,204 @@
+"""One host: its disk, its power switch, and a way to run commands on it."""
+
+import contextlib
+import os
+import signal
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import network
+from .base import HERE, ID_COUNT, ROOT_ID, SHARE, STATE, SYSTEM_PATH, CommandError, LabError, wait_for
+from .rootfs import rootfs
+
+Result = subprocess.CompletedProcess[str]
+
+
+def capture(
+    command: list[str],
+    shown: list[str],
+    *,
+    input: str | None = None,
+    check: bool = True,
+    timeout: float | None = None,
+    env: dict[str, str] | None = None,
+) -> Result:
+    """Like subprocess.run, but errors name the command as `shown`, and a timeout ends its children too."""
+    pipe = subprocess.PIPE
+    with subprocess.Popen(
+        command,
+        stdin=pipe,
+        stdout=pipe,
+        stderr=pipe,
+        env=env,
+        text=True,
+        errors="replace",
+        start_new_session=True,
+    ) as process:
+        try:
+            stdout, stderr = process.communicate(input, timeout)
+        except BaseException as error:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            if isinstance(error, subprocess.TimeoutExpired):
+                error.cmd = shown
+            raise
+    result = subprocess.CompletedProcess(shown, process.returncode, stdout, stderr)
+    if check and result.returncode:
+        raise CommandError(result)
+    return result
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    init: str
+
+    @property
+    def is_controller(self) -> bool:
+        return self.name.startswith("c")
+
+    @property
+    def service(self) -> str:
+        return "k0scontroller" if self.is_controller else "k0sworker"
+
+    @property
+    def number(self) -> int:
+        return int(self.name[1:]) + (10 if self.is_controller else 100)
+
+    @property
+    def address(self) -> str:
+        return f"{network.SUBNET}.{self.number}"
+
+    @property
+    def pod_subnet(self) -> str:
+        return f"10.244.{self.number}.0/24"
+
+    @property
+    def directory(self) -> Path:
+        return STATE / "hosts" / self.name
+
+    @property
+    def cgroup(self) -> Path:
+        return network.cgroup() / self.name
+
+    @property
+    def is_on(self) -> bool:
+        return network.is_populated(self.cgroup)
+
+    def place(self, path: str) -> Path:
+        """Where to write one of the host's files before its first boot."""
+        if path.startswith("/var/lib/k0s/"):
+            # Outside the overlay, since containerd's snapshots cannot live on one.
+            target = self.directory / "data" / path.removeprefix("/var/lib/k0s/")
+        else:
+            target = self.directory / "upper" / path.lstrip("/")
+        _own_directory(target.parent)
+        return target
+
+    def write(self, path: str, content: str | bytes, mode: int = 0o644) -> None:
+        target = self.place(path)
+        target.write_bytes(content.encode() if isinstance(content, str) else content)
+        os.chown(target, ROOT_ID, ROOT_ID)
+        target.chmod(mode)
+
+    def link(self, path: str, to: object) -> None:
+        target = self.place(path)
+        target.symlink_to(str(to))
+        os.lchown(target, ROOT_ID, ROOT_ID)
+
+    def boot(self) -> None:
+        """Power on, and return when the init system takes commands."""
+        if self.is_on:
+            raise LabError(f"{self.name} is already on")
+        mapping = Path(f"/proc/{network.holder()}/uid_map").read_text().split()
+        if mapping != ["0", str(ROOT_ID), str(ID_COUNT)]:
+            raise LabError("refusing to boot a host: the lab's user namespace does not map root away")
+        self.cut()
+        for part in ("upper", "work", "root", "data"):
+            _own_directory(self.directory / part)
+        self.cgroup.mkdir()
+        for path in (self.cgroup, *self.cgroup.glob("cgroup.*")):
+            os.chown(path, ROOT_ID, ROOT_ID)
+
+        # Passed as text: the host's ids may not be able to read the checkout.
+        script = (HERE / "guest/boot.sh").read_text()
+        places = (rootfs(), self.directory, SHARE, network.RELEASES)
+        command = network.in_cgroup(
+            self.cgroup,
+            *("nsenter", f"--user=/proc/{network.holder()}/ns/user", "--setuid=0", "--setgid=0"),
+            *("unshare", "--net", "--mount", "--uts", "--ipc", "--pid", "--cgroup", "--kill-child"),
+            *("sh", "-c", script, "boot", *places, self.name, self.address, network.BRIDGE, self.init),
+        )
+        process = network.detach(command, self.directory / "console.log", container="lxc")
+
+        def check_alive() -> None:
+            if process.poll() is not None:
+                raise LabError(f"{self.name} did not boot:\n{(self.directory / 'console.log').read_text()}")
+
+        pid = wait_for(f"{self.name} to start", lambda: check_alive() or self._first_process(), every=0.005)
+        (self.directory / "pid").write_text(str(pid))
+        mac = f"02:00:00:00:01:{self.number:02x}"
+        network.ip(
+            f"link add {self.name} type veth peer name eth0 address {mac} netns {pid}",
+            f"link set {self.name} master br0 up",
+            f"route replace {self.pod_subnet} via {self.address}",
+        )
+        assert process.stdin
+        process.stdin.write(b"\n")
+        process.stdin.close()
+        wait_for(f"{self.init} on {self.name}", lambda: check_alive() or self._has_booted(pid), every=0.02)
+
+    def cut(self) -> None:
+        """Power off at once."""
+        network.remove_cgroup(self.cgroup)
+        # The kernel frees a dead namespace's links late, and the next boot needs the name.
+        with contextlib.suppress(CommandError):
+            network.ip(f"link delete {self.name}")
+
+    def command(self, *words: object) -> list[str]:
+        if not self.is_on:
+            raise LabError(f"{self.name} is off; `lab boot {self.name}` powers it on")
+        pid = (self.directory / "pid").read_text()
+        # Joining the cgroup of PID 1 keeps the command inside the host's cgroup namespace.
+        group = Path(f"/proc/{pid}/cgroup").read_text().rpartition("0::/")[2].strip()
+        return network.in_cgroup(
+            network.cgroup_mount() / group,
+            *("nsenter", f"--target={pid}", "-U", "-n", "-m", "-u", "-i", "-p", "-C", "-S0", "-G0"),
+            *("env", "-i", f"PATH={SYSTEM_PATH}", "HOME=/root", "LANG=C.UTF-8"),
+            *([f"TERM={os.environ['TERM']}"] if "TERM" in os.environ else []),
+            *words,
+        )
+
+    def run(
+        self, *words: object, input: str | None = None, check: bool = True, timeout: float | None = 120
+    ) -> Result:
+        shown = ["on", self.name, *map(str, words)]
+        return capture(self.command(*words), shown, input=input, check=check, timeout=timeout)
+
+    def exists(self, path: str) -> bool:
+        """Whether the running host has a file. Cheap enough to poll."""
+        return os.path.lexists(f"/proc/{(self.directory / 'pid').read_text()}/root{path}")
+
+    def _first_process(self) -> int | None:
+        for pid in (self.cgroup / "cgroup.procs").read_text().split():
+            with contextlib.suppress(OSError):
+                if f"\t{pid}\t1\n" in Path(f"/proc/{pid}/status").read_text():
+                    return int(pid)
+        return None
+
+    def _has_booted(self, pid: int) -> bool:
+        # Until then, the process's root may still be the machine's.
+        if Path(f"/proc/{pid}/comm").read_text().strip() not in ("systemd", "openrc-init"):
+            return False
+        if self.init == "openrc":
+            return self.exists("/run/openrc/started/net")
+        return self.run("systemctl", "is-active", "basic.target", check=False).returncode == 0
+
+
+def _own_directory(path: Path) -> None:
+    if not path.exists():
+        _own_directory(path.parent)
+        path.mkdir(exist_ok=True)
+        path.chmod(0o755)
+        os.chown(path, ROOT_ID, ROOT_ID)

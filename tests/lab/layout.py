@@ -1,0 +1,60 @@
+"""What a lab is made of. It is saved at `up`, so that later commands can attach."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .base import LabError
+from .host import Host
+
+DEFAULT_VERSION = "v1.33.4+k0s.0"
+_MOST_HOSTS = 80
+
+
+@dataclass(frozen=True)
+class Layout:
+    controllers: int
+    workers: int
+    enable_worker: bool = False
+    single: bool = False
+    openrc: list[str] = field(default_factory=list)
+    version: str = DEFAULT_VERSION
+    k0s: str | None = None
+    dynamic_config: bool = False
+    no_agent: list[str] = field(default_factory=list)
+    names: dict[str, str] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not (1 <= self.controllers <= _MOST_HOSTS and 0 <= self.workers <= _MOST_HOSTS):
+            raise LabError(f"a lab has 1 to {_MOST_HOSTS} controllers and 0 to {_MOST_HOSTS} workers")
+        if self.single and (self.controllers, self.workers) != (1, 0):
+            raise LabError("nothing can join a --single cluster: it has one controller and no workers")
+        for name in {*self.openrc, *self.no_agent, *self.names} - {"all"}:
+            self.host(name)
+
+    @property
+    def real(self) -> Path | None:
+        return Path(self.k0s) if self.k0s else None
+
+    @property
+    def hosts(self) -> list[Host]:
+        names = [f"c{n + 1}" for n in range(self.controllers)] + [f"w{n + 1}" for n in range(self.workers)]
+        return [Host(name, "openrc" if {name, "all"} & {*self.openrc} else "systemd") for name in names]
+
+    @property
+    def agents(self) -> list[Host]:
+        return [host for host in self.hosts if not {host.name, "all"} & {*self.no_agent}]
+
+    def host(self, name: str) -> Host:
+        for host in self.hosts:
+            if host.name == name:
+                return host
+        raise LabError(f"no host is named {name!r}; the lab has {', '.join(h.name for h in self.hosts)}")
+
+    def has_kubelet(self, host: Host) -> bool:
+        return not host.is_controller or self.enable_worker or self.single
+
+    def node_name(self, host: Host) -> str:
+        """The name of a host's Node, or its hostname if it has none."""
+        return self.names.get(host.name, host.name).lower() if self.has_kubelet(host) else host.name

@@ -1,0 +1,101 @@
+"""The k0s executables that the lab serves: stand-ins or real ones, sound or with a fault."""
+
+import hashlib
+import importlib
+import mmap
+import os
+import shutil
+import zipfile
+from pathlib import Path
+
+from . import kubernetes, network
+from .base import ARCH, CACHE, HERE, LabError, run
+from .cache import cached, digest, digest_of_files, public_directory
+from .guest.saboteur import MARK_OFFSET, MARKS
+from .rootfs import package_version
+
+REAL_FAULTS = ("exit", *MARKS)
+_ON_HOSTS = "/opt/lab-releases"
+
+
+def executable(version: str, fault: str | None, real: Path | None) -> Path:
+    """The k0s of one version. The Kubernetes that it needs is fetched too."""
+    runs = kubernetes.nearest(version)
+    path = _real(version, fault, real) if real else _stand_in(version, fault, runs)
+    if runs:
+        kubernetes.programs(runs)
+    return path
+
+
+def publish(version: str, fault: str | None, real: Path | None) -> dict[str, str]:
+    source = executable(version, fault, real)
+    name = f"{fault}/" * bool(fault) + _file_name(version)
+    served = network.RELEASES / name
+    public_directory(served.parent)
+    if not served.exists():
+        served.symlink_to(source)
+    with served.open("rb") as file:
+        return {"arch": ARCH, "url": _url(name), "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+
+
+def serve(name: str, content: bytes) -> str:
+    path = network.RELEASES / name
+    if ".." in path.parts or not path.is_relative_to(network.RELEASES):
+        raise LabError(f"{name!r} is not a relative path inside the release server")
+    public_directory(path.parent)
+    # Replaced, not rewritten: the name may be a link to a release in the user's directory.
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_bytes(content)
+    partial.replace(path)
+    return _url(name)
+
+
+def embeds(k0s: Path, program: str) -> bool:
+    """Whether a real k0s carries a program, as official releases do."""
+    if zipfile.is_zipfile(k0s):
+        with zipfile.ZipFile(k0s) as archive:
+            return any(Path(name).name == program for name in archive.namelist())
+    with k0s.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content.find(f"bin/{program}.gz".encode()) >= 0
+
+
+def _file_name(version: str) -> str:
+    return f"k0s-{version}-{ARCH}"
+
+
+def _url(name: str) -> str:
+    return f"http://{network.BRIDGE}:{network.RELEASE_PORT}/{name}"
+
+
+def _stand_in(version: str, fault: str | None, runs: str | None) -> Path:
+    if not runs:
+        raise LabError(f"the lab has no Kubernetes for {version}; it has {', '.join(kubernetes.VERSIONS)}")
+    builder = importlib.import_module(".standin.build", __package__)
+    if fault and fault not in builder.FAULTS:
+        raise LabError(f"no fault is named {fault!r}; the stand-in has {', '.join(builder.FAULTS)}")
+    etcd = package_version("etcd-server")
+    name = digest(digest_of_files(HERE / "standin"), version, runs, etcd, fault or "")
+    path = CACHE / "stand-ins" / name
+    return cached(path, lambda path: builder.build(version, runs, etcd, fault, path / "k0s")) / "k0s"
+
+
+def _real(version: str, fault: str | None, directory: Path) -> Path:
+    sound = directory / _file_name(version)
+    if not sound.is_file():
+        raise LabError(f"{sound} does not exist; download that release, and keep its name")
+    if not fault:
+        return sound
+    if fault not in REAL_FAULTS:
+        raise LabError(f"real k0s cannot have the fault {fault!r}, only {', '.join(REAL_FAULTS)}")
+
+    def build(path: Path) -> None:
+        shutil.copyfile(sound, path / "k0s")
+        if fault == "exit":
+            (path / "k0s").rename(path / "real").chmod(0o755)
+            real = f'-DREAL="{_ON_HOSTS}/{path.relative_to(network.RELEASES)}/real"'
+            run("gcc", "-static", "-Os", "-s", real, "-o", path / "k0s", HERE / "guest/launcher.c")
+        else:
+            with (path / "k0s").open("r+b") as file:
+                os.pwrite(file.fileno(), MARKS[fault], MARK_OFFSET)
+
+    return cached(network.RELEASES / ".faulty" / f"{version}-{fault}", build) / "k0s"
