@@ -1,0 +1,33 @@
+"""What an API server says of itself."""
+
+import msgspec
+
+from agent.api.errors import AgentError
+from agent.api.meta import Data
+from agent.kube.client import Client
+from agent.releases.version import Minor
+
+
+class _VersionInfo(Data, frozen=True):
+    git_version: str
+
+
+def served_minor(client: Client) -> Minor:
+    try:
+        minor = Minor.of(
+            msgspec.json.decode(client.request("GET", "/version"), type=_VersionInfo).git_version
+        )
+    except msgspec.DecodeError:
+        minor = None
+    if minor is None:
+        raise AgentError("the answer to /version is not that of a Kubernetes API server")
+    return minor
+
+
+def unready(client: Client) -> str:
+    """Why the server is not ready. Empty if it is."""
+    try:
+        client.request("GET", "/readyz")
+    except AgentError as error:
+        return error.cause
+    return ""

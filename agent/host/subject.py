@@ -1,0 +1,27 @@
+"""What a preflight is asked, and what it answers. Apart from the checks, which are too heavy for the daemon."""
+
+from agent.api.host import Finding
+from agent.api.meta import Data, Json
+from agent.host.k0s.commands import Components
+from agent.host.k0s.install import Install
+from agent.host.stage import Staged
+
+
+class Subject(Data, frozen=True):
+    """The next start of k0s on this host."""
+
+    install: Install
+    # Empty for a restart of the version that runs.
+    version: str = ""
+    staged: Staged | None = None
+    # Fields of the ClusterConfig's `spec` that will change.
+    config: Json | None = None
+    # Every controller's API server, as URLs.
+    endpoints: tuple[str, ...] = ()
+
+
+class Preflight(Data, frozen=True):
+    findings: tuple[Finding, ...]
+    # Of the kubelet's client certificate, in Unix time.
+    certificate_expiry: float | None = None
+    running: Components | None = None
