@@ -2,30 +2,49 @@
 
 from datetime import datetime
 from enum import StrEnum
-from typing import Literal
+from typing import Annotated, Literal
 
+from msgspec import Meta
+
+from agent.api import constraints as c
 from agent.api.meta import Data, Json, Object, Selector
 from agent.api.waits import Wait
+
+
+def _about(description: str, schema: Json | None = None) -> Meta:
+    """For the CRD alone. Decoding enforces none of it, so that one bad Upgrade cannot hide the others."""
+    return Meta(description=description, extra_json_schema=schema)
 
 
 class Binary(Data, frozen=True):
     """Where the k0s for one architecture comes from."""
 
-    arch: str
-    url: str
-    sha256: str = ""
+    arch: Annotated[str, _about("amd64, arm64 or arm.", c.ARCH.schema)]
+    url: Annotated[str, _about("An https, http or file URL.", c.URL.schema)]
+    sha256: Annotated[
+        str, _about("Needed unless the URL is that of the official release.", c.SHA256.schema)
+    ] = ""
 
 
 class HostSelection(Data, frozen=True):
     """The hosts that `names` names, together with those that `selector` matches."""
 
-    names: tuple[str, ...] | None = None
-    selector: Selector | None = None
+    names: Annotated[
+        tuple[str, ...] | None,
+        _about("Node names, hostnames, Machine names, provider IDs or addresses.", c.NAMES_SCHEMA),
+    ] = None
+    selector: Annotated[
+        Selector | None, _about("Matches the labels of a Host together with its Node's.", c.SELECTOR_SCHEMA)
+    ] = None
 
 
 class Workers(Data, frozen=True):
-    max_unavailable: int | str = 1
-    probation: str = "0s"
+    max_unavailable: Annotated[
+        int | str, _about("How many may be down at once: a count, or a percentage.", c.BUDGET_SCHEMA)
+    ] = 1
+    probation: Annotated[
+        str, _about("How long each worker after the canary must stay healthy.", c.PERIOD_SCHEMA)
+    ] = "0s"
 
     def budget(self, workers: int) -> int:
         """How many of that many workers may be down at once."""
@@ -35,40 +54,62 @@ class Workers(Data, frozen=True):
 
 
 class Drain(Data, frozen=True):
-    enabled: bool = True
-    timeout: str = "10m"
+    enabled: Annotated[bool, _about("Whether to evict a Node's pods before its restart.")] = True
+    timeout: Annotated[str, _about("How long a drain may take before the run halts.", c.TIMEOUT_SCHEMA)] = (
+        "10m"
+    )
     # Containers outlive a restart of k0s, and nothing would bring back an evicted pod that has no owner.
-    force: bool = False
-    only_node: bool = False
+    force: Annotated[bool, _about("Also evict pods that have no owner.")] = False
+    only_node: Annotated[bool, _about("Drain even a cluster's only Node.")] = False
 
 
 class Directory(Data, frozen=True):
-    path: str
-    mode: str = "0755"
-    owner: str = "root"
-    must_contain: tuple[str, ...] = ()
+    path: Annotated[str, _about("An absolute path that the host allows.", c.PATH_SCHEMA)]
+    mode: Annotated[str, _about("Octal, in quotes. Used only if the directory is made.", c.MODE.schema)] = (
+        "0755"
+    )
+    owner: Annotated[
+        str, _about("user or user:group. Used only if the directory is made.", c.OWNER.schema)
+    ] = "root"
+    must_contain: Annotated[
+        tuple[str, ...], _about("Files without which the host is not ready.", c.MUST_CONTAIN_SCHEMA)
+    ] = ()
 
 
 class ConfigChange(Data, frozen=True):
     """The fields of k0s's ClusterConfig to change. Charts merge by name."""
 
-    spec: Json
-    # Change a field even if another manager declares it.
-    force: bool = False
+    spec: Annotated[
+        Json, _about("Fields of the ClusterConfig's spec. All others stay as they are.", c.CONFIG_SCHEMA)
+    ]
+    force: Annotated[bool, _about("Change a field even if another manager declares it.")] = False
 
 
 class UpgradeSpec(Data, frozen=True):
-    version: str | None = None
-    binaries: tuple[Binary, ...] = ()
-    hosts: HostSelection | None = None
-    workers: Workers = Workers()
-    probation: str = "90s"
-    health_timeout: str = "5m"
-    prepare_timeout: str = "10m"
-    drain: Drain = Drain()
-    paused: bool = False
-    directories: tuple[Directory, ...] = ()
-    config: ConfigChange | None = None
+    version: Annotated[str | None, _about("The k0s to run, such as v1.34.3+k0s.0.", c.VERSION.schema)] = None
+    binaries: Annotated[
+        tuple[Binary, ...],
+        _about("Where to download it, if not from the official release.", c.BINARIES_SCHEMA),
+    ] = ()
+    hosts: Annotated[
+        HostSelection | None, _about("The hosts to change. If absent, every host.", c.HOSTS_SCHEMA)
+    ] = None
+    workers: Annotated[Workers, _about("The pace for hosts that are not controllers.")] = Workers()
+    probation: Annotated[
+        str, _about("How long each controller and the canary must stay healthy.", c.PERIOD_SCHEMA)
+    ] = "90s"
+    health_timeout: Annotated[
+        str, _about("How long k0s has to become healthy before it is rolled back.", c.TIMEOUT_SCHEMA)
+    ] = "5m"
+    prepare_timeout: Annotated[
+        str, _about("How long hosts may take to get ready before the run is Stalled.", c.TIMEOUT_SCHEMA)
+    ] = "10m"
+    drain: Annotated[Drain, _about("How pods leave a Node before its restart.")] = Drain()
+    paused: Annotated[bool, _about("Stage and check, but restart nothing.")] = False
+    directories: Annotated[
+        tuple[Directory, ...], _about("Directories to keep in place on the hosts.", c.DIRECTORIES_SCHEMA)
+    ] = ()
+    config: Annotated[ConfigChange | None, _about("A change to k0s's configuration.")] = None
 
 
 class Phase(StrEnum):
@@ -84,16 +125,14 @@ class Run(Data, frozen=True):
     """One attempt to make the cluster match the spec."""
 
     id: int
-    # A hash of the fields whose change starts a run.
-    inputs: str
+    inputs: Annotated[str, _about("A hash of the fields whose change starts a run.")]
     started: datetime
     version: str = ""
-    # The hosts selected when it started.
-    hosts: tuple[str, ...] = ()
-    # The SHA-256 of the binary for each architecture.
-    digests: dict[str, str] = {}
-    # When every host had been ready at once, so that restarts could begin.
-    ready: datetime | None = None
+    hosts: Annotated[tuple[str, ...], _about("The hosts selected when it started.")] = ()
+    digests: Annotated[dict[str, str], _about("The SHA-256 of the binary for each architecture.")] = {}
+    ready: Annotated[
+        datetime | None, _about("When every host had been ready at once, so that restarts could begin.")
+    ] = None
     ended: datetime | None = None
     result: Literal["", "Complete", "Halted", "Superseded"] = ""
     message: str = ""
@@ -114,23 +153,26 @@ class UpgradeStatus(Data, frozen=True):
     message: str = ""
     conditions: tuple[Condition, ...] = ()
     run: Run | None = None
-    # "3/5": hosts of the run that are seen done, of all.
-    progress: str = ""
-    # The version that every host of the run is seen running. Empty while they differ.
-    version: str = ""
-    # How many hosts of the run are seen running each version.
-    versions: dict[str, int] = {}
+    progress: Annotated[str, _about("Hosts of the run that are seen done, of all, such as 3/5.")] = ""
+    version: Annotated[
+        str, _about("The version that every host of the run is seen running. Empty while they differ.")
+    ] = ""
+    versions: Annotated[
+        dict[str, int], _about("How many hosts of the run are seen running each version.")
+    ] = {}
     waits: tuple[Wait, ...] = ()
-    # Hosts of the run that are not done.
-    behind: tuple[str, ...] = ()
-    skipped: tuple[str, ...] = ()
-    # Hosts that the spec selects and that differ from it, but that no run is going to change.
-    drift: tuple[str, ...] = ()
+    behind: Annotated[tuple[str, ...], _about("Hosts of the run that are not done.")] = ()
+    skipped: Annotated[tuple[str, ...], _about("Hosts that a person took out of the run.")] = ()
+    drift: Annotated[
+        tuple[str, ...],
+        _about("Hosts that the spec selects and that differ from it, but that no run is going to change."),
+    ] = ()
     warnings: tuple[str, ...] = ()
-    # Earlier runs, newest first, without their hosts.
-    history: tuple[Run, ...] = ()
+    history: Annotated[tuple[Run, ...], _about("Earlier runs, newest first, without their hosts.")] = ()
 
 
 class Upgrade(Object, frozen=True):
-    spec: UpgradeSpec = UpgradeSpec()
-    status: UpgradeStatus = UpgradeStatus()
+    """A k0s version, directories or configuration that the hosts of the cluster should have."""
+
+    spec: Annotated[UpgradeSpec, _about("What is asked for.", c.SPEC_SCHEMA)] = UpgradeSpec()
+    status: Annotated[UpgradeStatus, _about("What has been seen.")] = UpgradeStatus()

@@ -1,0 +1,189 @@
+"""The CustomResourceDefinitions, generated from the types. `python -m agent.api.schema DIR` writes them."""
+
+import sys
+from dataclasses import dataclass
+from inspect import cleandoc
+from pathlib import Path
+from typing import Any
+
+from msgspec import inspect
+
+from agent import __version__
+from agent.api import constraints, kinds
+from agent.api.documents import dump_yaml
+from agent.api.meta import GROUP, MANAGED_BY, MANAGER, Json, Object
+
+AGENT_VERSION_ANNOTATION = f"{GROUP}/agent-version"
+
+# A worker writes its own status, so that has bounds. They are far above anything that an agent writes.
+_LOOSE_BOUNDS: dict[str, Json] = {"string": {"maxLength": 256 << 10}, "array": {"maxItems": 10_000}}
+_SCALARS: dict[type[inspect.Type], Json] = {
+    inspect.StrType: {"type": "string"},
+    inspect.BoolType: {"type": "boolean"},
+    inspect.IntType: {"type": "integer", "format": "int64"},
+    inspect.FloatType: {"type": "number"},
+    inspect.DateTimeType: {"type": "string", "format": "date-time"},
+}
+_AGE = {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}
+
+
+def crds() -> list[Json]:
+    return [_upgrade_crd(), _host_crd()]
+
+
+def _upgrade_crd() -> Json:
+    schema = _Generator(constrained=True).root(kinds.UPGRADE.type)
+    schema["required"] = ["spec"]
+    # The name becomes part of a label's key.
+    schema["properties"]["metadata"]["properties"] = {
+        "name": {"type": "string", "maxLength": constraints.NAME.longest}
+    }
+    # Flux and other users of kstatus take an object with no status for ready.
+    schema["properties"]["status"]["default"] = {"observedGeneration": -1}
+    columns = [
+        _column("Target", ".spec.version"),
+        _column("Running", ".status.version"),
+        _column("Phase", ".status.phase"),
+        _column("Progress", ".status.progress"),
+        _column("Message", ".status.message"),
+        _AGE,
+    ]
+    return _crd(kinds.UPGRADE, "Cluster", schema, columns)
+
+
+def _host_crd() -> Json:
+    # No constraints: a Host holds parts of an Upgrade that has passed them already.
+    schema = _Generator(constrained=False).root(kinds.HOST.type)
+    schema["description"] = "One machine: what the coordinator asks of it, and what its agent has seen."
+    _bound(schema["properties"]["status"])
+    columns = [
+        _column("Role", ".status.machine.role"),
+        _column("Version", ".status.version"),
+        _column("Target", ".spec.step.version"),
+        _column("Phase", ".status.phase"),
+        _column("Healthy", ".status.healthy") | {"type": "boolean"},
+        _column("Message", ".status.message"),
+        _column("Agent", ".status.agent.version") | {"priority": 1},
+    ]
+    return _crd(kinds.HOST, "Namespaced", schema, columns)
+
+
+def _column(name: str, path: str) -> Json:
+    return {"name": name, "type": "string", "jsonPath": path}
+
+
+def _crd(kind: kinds.Kind[Object], scope: str, schema: Json, columns: list[Json]) -> Json:
+    return {
+        "apiVersion": kinds.CRD.api_version,
+        "kind": kinds.CRD.name,
+        "metadata": {
+            "name": f"{kind.plural}.{GROUP}",
+            "labels": {MANAGED_BY: MANAGER},
+            "annotations": {AGENT_VERSION_ANNOTATION: __version__},
+        },
+        "spec": {
+            "group": GROUP,
+            "scope": scope,
+            "names": {
+                "kind": kind.name,
+                "listKind": f"{kind.name}List",
+                "plural": kind.plural,
+                "singular": kind.name.lower(),
+                "categories": [MANAGER],
+            },
+            "versions": [
+                {
+                    "name": kind.api_version.removeprefix(f"{GROUP}/"),
+                    "served": True,
+                    "storage": True,
+                    "subresources": {"status": {}},
+                    "additionalPrinterColumns": columns,
+                    "schema": {"openAPIV3Schema": schema},
+                }
+            ],
+        },
+    }
+
+
+@dataclass(frozen=True)
+class _Generator:
+    """Structural schemas. msgspec's own use `$ref` and `anyOf`, which Kubernetes does not take."""
+
+    constrained: bool
+
+    def root(self, type: type[Object]) -> Json:
+        schema = self._schema(inspect.type_info(type))
+        known = {"apiVersion": {"type": "string"}, "kind": {"type": "string"}, "metadata": {"type": "object"}}
+        return schema | {"properties": known | {key: schema["properties"][key] for key in ("spec", "status")}}
+
+    def _schema(self, info: inspect.Type) -> Json:
+        match info:
+            case inspect.Metadata():
+                extra = info.extra_json_schema or {}
+                kept = {
+                    key: value for key, value in extra.items() if self.constrained or key == "description"
+                }
+                return _overlaid(self._schema(info.type), kept)
+            case inspect.UnionType():
+                options = [each for each in info.types if not isinstance(each, inspect.NoneType)]
+                if {type(each) for each in options} == {inspect.IntType, inspect.StrType}:
+                    return {"x-kubernetes-int-or-string": True}
+                (only,) = options
+                return self._schema(only)
+            case inspect.StructType():
+                return self._struct(info)
+            case inspect.DictType() if isinstance(info.value_type, inspect.AnyType):
+                return {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+            case inspect.DictType():
+                return {"type": "object", "additionalProperties": self._schema(info.value_type)}
+            case inspect.CollectionType():
+                return {"type": "array", "items": self._schema(info.item_type)}
+            case inspect.EnumType():
+                return {"type": "string", "enum": [member.value for member in info.cls]}
+            case inspect.LiteralType():
+                return {"type": "string", "enum": sorted(map(str, info.values))}
+        return dict(_SCALARS[type(info)])
+
+    def _struct(self, info: inspect.StructType) -> Json:
+        schema: Json = (
+            {"description": " ".join(cleandoc(info.cls.__doc__).split())} if info.cls.__doc__ else {}
+        )
+        schema["type"] = "object"
+        if required := [field.encode_name for field in info.fields if field.required]:
+            schema["required"] = required
+        schema["properties"] = {field.encode_name: self._field(field) for field in info.fields}
+        return schema
+
+    def _field(self, field: inspect.Field) -> Json:
+        schema = self._schema(field.type)
+        # Described, not stored: a default that the server wrote into a list would show as drift in GitOps.
+        if "description" in schema and isinstance(field.default, str | int) and field.default != "":
+            schema["description"] += f" Default: {str(field.default).lower()}."
+        return schema
+
+
+def _overlaid(base: Any, extra: Any) -> Any:
+    if not isinstance(extra, dict):
+        return extra
+    base = base or {}
+    return base | {key: _overlaid(base.get(key), value) for key, value in extra.items()}
+
+
+def _bound(schema: Json) -> None:
+    if "enum" not in schema and "format" not in schema:
+        schema |= _LOOSE_BOUNDS.get(schema["type"], {})
+    for inner in [schema["items"]] if "items" in schema else schema.get("properties", {}).values():
+        _bound(inner)
+
+
+def write_crds(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for crd in crds():
+        header = "# Generated by `python -m agent.api.schema packaging/crds`. Do not edit.\n"
+        (folder / f"{crd['spec']['names']['plural']}.yaml").write_text(header + dump_yaml(crd))
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit("usage: python -m agent.api.schema DIR")
+    write_crds(Path(sys.argv[1]))

@@ -1,0 +1,297 @@
+"""Turns a kubeconfig into what an HTTP client needs: a server, a TLS context and headers."""
+
+import base64
+import os
+import re
+import ssl
+import subprocess
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import msgspec
+
+from agent.api.documents import convert, load_written, read_text
+from agent.api.errors import AgentError, BadInput
+from agent.api.meta import Data, Json
+from agent.api.units import some
+
+T = TypeVar("T")
+
+# Long enough for a person to log in through a browser.
+_PLUGIN_TIMEOUT = 120
+_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
+# To ignore one of these would be to connect in another way, or as someone else, than kubectl does.
+_UNSUPPORTED = ("proxy-url", "auth-provider", "username", "as", "as-groups")
+
+
+@dataclass(frozen=True)
+class Kubeconfig:
+    server: str
+    tls: ssl.SSLContext
+    server_name: str | None = None
+    headers: dict[str, str] = field(default_factory=dict, repr=False)
+    # All that were read. When one changes, load the kubeconfig again.
+    files: tuple[Path, ...] = ()
+    # PEM, without the key. Empty if there is none.
+    client_certificate: bytes = b""
+
+
+class _Section(msgspec.Struct, frozen=True, rename="kebab"):
+    pass
+
+
+class _File(_Section, frozen=True):
+    current_context: str = ""
+    contexts: tuple[Json, ...] = ()
+    clusters: tuple[Json, ...] = ()
+    users: tuple[Json, ...] = ()
+
+
+class _Named(_Section, frozen=True):
+    name: str = ""
+
+
+class _Context(_Section, frozen=True):
+    cluster: str
+    user: str = ""
+
+
+class _Cluster(_Section, frozen=True):
+    server: str
+    certificate_authority: str = ""
+    certificate_authority_data: str = ""
+    tls_server_name: str = ""
+    insecure_skip_tls_verify: bool = False
+
+
+class _Variable(Data, frozen=True):
+    name: str
+    value: str = ""
+
+
+class _Plugin(Data, frozen=True):
+    command: str
+    api_version: str = "client.authentication.k8s.io/v1"
+    args: tuple[str, ...] = ()
+    env: tuple[_Variable, ...] = ()
+    install_hint: str = ""
+    provide_cluster_info: bool = False
+
+
+class _User(_Section, frozen=True):
+    client_certificate: str = ""
+    client_certificate_data: str = ""
+    client_key: str = ""
+    client_key_data: str = ""
+    token: str = ""
+    token_file: str = msgspec.field(default="", name="tokenFile")
+    exec: _Plugin | None = None
+
+
+class _Credentials(Data, frozen=True):
+    """In the shape of an ExecCredential's status."""
+
+    token: str = ""
+    client_certificate_data: str = ""
+    client_key_data: str = ""
+
+
+class _ExecCredential(Data, frozen=True):
+    status: _Credentials
+
+
+def load_kubeconfig(path: Path) -> Kubeconfig:
+    return _Reader(str(path), path.absolute().parent, [path]).read(read_text(path))
+
+
+def parse_kubeconfig(text: str, source: str, base: Path) -> Kubeconfig:
+    """Relative paths in the text start at `base`."""
+    return _Reader(source, base, []).read(text)
+
+
+@dataclass
+class _Reader:
+    source: str
+    base: Path
+    files: list[Path]
+
+    def read(self, text: str) -> Kubeconfig:
+        cluster, user = self._current(text)
+        server = self._server(cluster)
+        authority = self._pem(
+            "certificate-authority", cluster.certificate_authority_data, cluster.certificate_authority
+        )
+        credentials = self._credentials(user, cluster, authority)
+        tls = self._trust(cluster, authority)
+        # kubelet-client-current.pem holds the key too, which must go no further.
+        chain = "".join(f"{each}\n" for each in _CERTIFICATE.findall(credentials.client_certificate_data))
+        if credentials.client_certificate_data or credentials.client_key_data:
+            self._present(tls, chain, credentials.client_key_data or credentials.client_certificate_data)
+        token = credentials.token.strip()
+        # An HTTP library would refuse it too, and quote it.
+        if not re.fullmatch(r"[ -~]*", token):
+            raise self._fault("the token has a line break or another character that no token has")
+        return Kubeconfig(
+            server=server,
+            tls=tls,
+            server_name=cluster.tls_server_name or None,
+            headers={"Authorization": f"Bearer {token}"} if token else {},
+            files=tuple(dict.fromkeys(self.files)),
+            client_certificate=chain.encode(),
+        )
+
+    def _current(self, text: str) -> tuple[_Cluster, _User]:
+        documents = load_written(text, self.source)
+        if len(documents) > 1:
+            raise self._fault(f"a kubeconfig is one YAML document, and this has {len(documents)}")
+        document = documents[0] if documents else {}
+        file = convert(document, _File, self.source, ignore_unknown=True)
+        if not file.clusters:
+            raise self._fault("it has no clusters, so it is not a kubeconfig")
+        if not file.current_context and len(file.contexts) != 1:
+            raise self._fault("current-context is not set", "Choose one with `kubectl config use-context`.")
+        name = file.current_context or self._name(document["contexts"][0])
+        context = self._entry(document, "context", name, _Context)
+        cluster = self._entry(document, "cluster", context.cluster, _Cluster)
+        return cluster, self._entry(document, "user", context.user, _User) if context.user else _User()
+
+    def _name(self, entry: Any) -> str:
+        return convert(entry, _Named, self.source, ignore_unknown=True).name
+
+    def _entry(self, document: Json, kind: str, name: str, type: type[T]) -> T:
+        """Only the entries in use are converted, so that a fault in another does no harm."""
+        entries = document.get(f"{kind}s") or []
+        found = [entry for entry in entries if self._name(entry) == name]
+        if not found:
+            known = some(map(self._name, entries)) or "none"
+            raise self._fault(f"there is no {kind} named {name!r} (it has: {known})")
+        if len(found) > 1:
+            raise self._fault(f"{len(found)} {kind}s are named {name!r}", "Keep one of them.")
+        body = found[0].get(kind) or {}
+        converted = convert(body, type, f"{self.source}, {kind} {name!r}", ignore_unknown=True)
+        if unsupported := [key for key in _UNSUPPORTED if body.get(key)]:
+            raise self._fault(
+                f"the {kind} {name!r} uses {unsupported[0]}, which k0s-agent does not support",
+                "Connect directly, with a client certificate, a token or an exec plugin.",
+            )
+        return converted
+
+    def _server(self, cluster: _Cluster) -> str:
+        server = cluster.server.strip().rstrip("/")
+        server = server if "://" in server else f"https://{server}"
+        try:
+            url = urlsplit(server)
+            valid = url.scheme in ("https", "http") and url.hostname and url.port != 0
+        except ValueError:
+            valid = False
+        # With no password in it, the URL is safe to log.
+        if not valid or not re.fullmatch(r"[!-~]+", server) or "@" in server:
+            raise self._fault("the cluster's server is not a URL such as https://192.0.2.1:6443")
+        return server
+
+    def _pem(self, key: str, inline: str, path: str) -> str:
+        if not inline:
+            return self._file(key, path) if path else ""
+        try:
+            return base64.b64decode("".join(inline.split()), validate=True).decode(errors="replace")
+        except ValueError:
+            raise self._fault(
+                f"{key}-data is not base64", "If it came from `kubectl config view`, add --raw."
+            ) from None
+
+    def _file(self, key: str, name: str) -> str:
+        self.files.append(path := self.base / name)
+        try:
+            text = read_text(path)
+        except BadInput as error:
+            raise self._fault(f"{key}: {error.cause}", error.remedy) from error
+        if not text.strip():
+            raise self._fault(f"{key}: {path} is empty")
+        return text
+
+    def _credentials(self, user: _User, cluster: _Cluster, authority: str) -> _Credentials:
+        own = _Credentials(
+            self._file("tokenFile", user.token_file) if user.token_file else user.token,
+            self._pem("client-certificate", user.client_certificate_data, user.client_certificate),
+            self._pem("client-key", user.client_key_data, user.client_key),
+        )
+        return self._ask(user.exec, cluster, authority) if user.exec and own == _Credentials() else own
+
+    def _ask(self, plugin: _Plugin, cluster: _Cluster, authority: str) -> _Credentials:
+        interactive = os.isatty(0)
+        spec: Json = {"interactive": interactive}
+        if plugin.provide_cluster_info:
+            spec["cluster"] = {
+                "server": cluster.server,
+                "tls-server-name": cluster.tls_server_name,
+                "insecure-skip-tls-verify": cluster.insecure_skip_tls_verify,
+                "certificate-authority-data": authority.encode(),
+            }
+        request = {"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": spec}
+        env = os.environ | {each.name: each.value for each in plugin.env}
+        env["KUBERNETES_EXEC_INFO"] = msgspec.json.encode(request).decode()
+        command = str(self.base / plugin.command) if "/" in plugin.command else plugin.command
+        name = f"{self.source}: the exec plugin {plugin.command}"
+        try:
+            # Its stderr stays the user's: that is where it asks them to log in.
+            done = subprocess.run(
+                [command, *plugin.args],
+                env=env,
+                stdin=None if interactive else subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                timeout=_PLUGIN_TIMEOUT,
+            )
+        except (OSError, ValueError) as error:
+            raise BadInput(f"{name} cannot be run: {error}", plugin.install_hint.strip()) from error
+        except subprocess.TimeoutExpired:
+            raise AgentError(f"{name} gave no answer in {_PLUGIN_TIMEOUT}s") from None
+        if done.returncode:
+            raise AgentError(f"{name} failed with exit status {done.returncode}", "Check that kubectl works.")
+        try:
+            credentials = msgspec.json.decode(done.stdout, type=_ExecCredential).status
+        except (msgspec.DecodeError, UnicodeError):
+            credentials = _Credentials()
+        if credentials == _Credentials():
+            raise AgentError(f"{name} did not print an ExecCredential with a token or a certificate")
+        return credentials
+
+    def _trust(self, cluster: _Cluster, authority: str) -> ssl.SSLContext:
+        # Not create_default_context: since Python 3.13 it demands extensions that Go does not, and that
+        # the certificates of a k0s cluster may lack.
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        # Like Go, trust the given CA even if it is not a root.
+        tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+        if cluster.insecure_skip_tls_verify:
+            if authority:
+                raise self._fault("it has both a certificate-authority and insecure-skip-tls-verify")
+            tls.check_hostname = False
+            tls.verify_mode = ssl.CERT_NONE
+        elif authority:
+            try:
+                tls.load_verify_locations(cadata="\n".join(_CERTIFICATE.findall(authority)))
+            except (ssl.SSLError, ValueError, TypeError):
+                raise self._fault("certificate-authority is not a PEM certificate") from None
+        else:
+            tls.load_default_certs()
+        return tls
+
+    def _present(self, tls: ssl.SSLContext, chain: str, key: str) -> None:
+        if not chain:
+            raise self._fault("client-certificate is missing, or is not a PEM certificate")
+        if "PRIVATE KEY-----" not in key:
+            raise self._fault("client-key is missing, or is not a PEM private key")
+        # The ssl module loads keys only from a path. This one leads to memory.
+        with open(os.memfd_create("client-key"), "wb", buffering=0) as file:
+            file.write((chain + _CERTIFICATE.sub("", key)).encode())
+            try:
+                # With no password given, OpenSSL would ask the terminal for one.
+                tls.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password="")
+            except OSError:
+                raise self._fault(
+                    "client-key does not belong to client-certificate, or one is damaged or encrypted"
+                ) from None
+
+    def _fault(self, cause: str, remedy: str = "") -> BadInput:
+        return BadInput(f"{self.source}: {cause}", remedy)
