@@ -62,8 +62,8 @@ def controller_manager(layout: Layout, spec: dict, flags: Flags) -> Child:
     pki = layout.pki
     options = {
         **_elected(layout, "ccm.conf"),
-        "allocate-node-cidrs": "true",
-        "cluster-cidr": spec["network"]["podCIDR"],
+        # The lab routes pods itself, and in 1.29 the allocator can hold every controller up for 10 s.
+        "allocate-node-cidrs": "false",
         "service-cluster-ip-range": spec["network"]["serviceCIDR"],
         "cluster-signing-cert-file": pki / "ca.crt",
         "cluster-signing-key-file": pki / "ca.key",

@@ -3,7 +3,7 @@
 import json
 
 from . import config, supervisor
-from .common import Failure, write
+from .common import Failure, background, wait_for, write
 from .flags import Flags
 from .kube import Client
 from .layout import Layout
@@ -74,7 +74,9 @@ def child(layout: Layout, spec: dict, initial_cluster: list[str]) -> supervisor.
 
 
 def healthy(etcd: Client) -> bool:
-    return etcd.call("GET", "/health", timeout=2)["health"] == "true"
+    if etcd.call("GET", "/health", timeout=2)["health"] != "true":
+        return False
+    return not etcd.call("POST", "/v3/maintenance/status", {}, timeout=2).get("isLearner")
 
 
 def _members(etcd: Client) -> list[dict]:
@@ -82,14 +84,28 @@ def _members(etcd: Client) -> list[dict]:
 
 
 def add_member(etcd: Client, name: str, url: str) -> list[str]:
-    """Add a member, unless an earlier try did, and return its initial cluster."""
-    others = [member for member in _members(etcd) if url not in member["peerURLs"]]
+    """Add a member, unless an earlier try did, and return its initial cluster.
+
+    k0s adds a voter at once. That costs a cluster of one its leader, and the join some 8 s,
+    so here the member starts as a learner.
+    """
+    members = _members(etcd)
+    others = [member for member in members if url not in member["peerURLs"]]
     # A member gets its name when it first starts.
-    if not all(member.get("name") for member in others):
+    if any(member.get("isLearner") or not member.get("name") for member in others):
         raise Failure("another member is still joining")
-    if len(others) == len(_members(etcd)):
-        etcd.call("POST", "/v3/cluster/member/add", {"peerURLs": [url]})
+    if others == members:
+        etcd.call("POST", "/v3/cluster/member/add", {"peerURLs": [url], "isLearner": True})
+    background(wait_for, f"failed to promote {name}", lambda: _promote(etcd, url))
     return [f"{name}={url}", *(f"{member['name']}={member['peerURLs'][0]}" for member in others)]
+
+
+def _promote(etcd: Client, url: str) -> bool:
+    """Make the learner a voter. etcd refuses until it has caught up."""
+    for member in _members(etcd):
+        if url in member["peerURLs"] and member.get("isLearner"):
+            etcd.call("POST", "/v3/cluster/member/promote", {"ID": member["ID"]})
+    return True
 
 
 def member_list(flags: Flags) -> None:

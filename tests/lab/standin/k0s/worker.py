@@ -129,7 +129,11 @@ def start(stack: ExitStack, layout: Layout, flags: Flags, kubeconfig: Path, prof
         "authentication": {"x509": {"clientCAFile": str(ca)}},
     }
     settings = layout.run / "kubelet/config.yaml"
-    write(settings, config.dump(merged(_LAB_KUBELET | local, profile.get("kubeletConfiguration", {}))))
+    values = merged(_LAB_KUBELET | local, profile.get("kubeletConfiguration", {}))
+    # Without QoS cgroups, a 1.29 kubelet refuses even ["none"].
+    if values["enforceNodeAllocatable"] == ["none"]:
+        values["enforceNodeAllocatable"] = []
+    write(settings, config.dump(values))
     options = {
         "config": settings,
         "kubeconfig": kubeconfig,
