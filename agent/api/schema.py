@@ -4,7 +4,6 @@ import sys
 from dataclasses import dataclass
 from inspect import cleandoc
 from pathlib import Path
-from typing import Any
 
 from msgspec import inspect
 
@@ -162,11 +161,11 @@ class _Generator:
         return schema
 
 
-def _overlaid(base: Any, extra: Any) -> Any:
-    if not isinstance(extra, dict):
-        return extra
-    base = base or {}
-    return base | {key: _overlaid(base.get(key), value) for key, value in extra.items()}
+def _overlaid(base: Json, extra: Json) -> Json:
+    return base | {
+        key: _overlaid(base.get(key, {}), value) if isinstance(value, dict) else value
+        for key, value in extra.items()
+    }
 
 
 def _bound(schema: Json) -> None:

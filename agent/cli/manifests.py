@@ -42,7 +42,7 @@ class _Manifest(Data, frozen=True):
 
 
 def load_upgrades(path: str) -> list[Upgrade]:
-    """The Upgrades in a file, or in standard input for `-`, checked. Objects of other kinds are passed over."""
+    """The Upgrades in a file, or in standard input for `-`, checked. Other kinds are passed over."""
     source, objects = load_objects(path)
     ours = [each for each in objects if _meant_as_upgrade(each)]
     if not ours:
