@@ -1,0 +1,15 @@
+"""systemd and OpenRC behind one interface."""
+
+from functools import cache
+
+from agent.host.init.openrc import OpenrcService
+from agent.host.init.service import Service, ServiceState
+from agent.host.init.systemd import SystemdService
+
+__all__ = ["Service", "ServiceState", "service_for"]
+
+
+# Cached, because a Service remembers the start or stop that it has under way.
+@cache
+def service_for(init: str, name: str) -> Service:
+    return SystemdService(name) if init == "systemd" else OpenrcService(name)

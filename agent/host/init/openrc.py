@@ -1,0 +1,184 @@
+"""Starts and stops a service through rc-service, and watches it through OpenRC's files in /run."""
+
+import fcntl
+import os
+import subprocess
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from agent.api.errors import AgentError
+from agent.host.init.procfs import read_pid_file, read_stat
+from agent.host.init.programs import clean_environment, describe_exit, tail
+from agent.host.init.redact import last_lines
+from agent.host.init.script import log_files
+from agent.host.init.service import ServiceState
+from agent.host.init.tree import Tree
+
+# As the kernel cuts it.
+_SUPERVISOR = "supervise-daemon"[:15]
+# rc-service returns before the supervisor has written its pid and its child's. It gets this many seconds.
+_PID_GRACE = 5
+_LOG_TAIL = 128 << 10
+
+
+@dataclass(frozen=True)
+class _Seen:
+    # An rc-service, ours or another's, is at work.
+    busy: bool
+    # OpenRC holds it to be anything but stopped.
+    marked: bool
+    failed: bool
+    # What OpenRC started is there: the supervisor or, if the script has none, the service itself.
+    running: bool
+    child: int | None
+
+
+class OpenrcService:
+    def __init__(self, name: str, root: Path = Path("/")) -> None:
+        self._name = name
+        self._root = root
+        self._lock = threading.Lock()
+        # "start" or "stop", until the thread takes it up.
+        self._wanted = ""
+        self._working = False
+        self._failure = ""
+
+    def state(self) -> ServiceState:
+        # Read first: if the thread ends meanwhile, what is seen below may be from before its work.
+        working = self._working
+        seen = self._look()
+        stat = read_stat(seen.child) if seen.child else None
+        return ServiceState(
+            active=seen.running,
+            changing=working or seen.busy,
+            # Between fork and exec the child is still a copy of its supervisor.
+            pid=seen.child if stat and stat.name != _SUPERVISOR else None,
+            exit=self._failure or _exit_of(seen),
+        )
+
+    def start(self) -> None:
+        self._want("start")
+
+    def stop(self) -> None:
+        self._want("stop")
+
+    def last_log(self, lines: int) -> tuple[str, ...]:
+        tree = Tree(self._root)
+        text = ""
+        for path in log_files(tree, self._name):
+            with suppress(OSError, AgentError):
+                if (found := tree.resolve(path)).is_file():
+                    with found.open("rb") as file:
+                        text += "\n".join(last_lines(tail(file, _LOG_TAIL), lines)) + "\n"
+        return last_lines(text, lines)
+
+    def _want(self, verb: str) -> None:
+        with self._lock:
+            self._wanted = verb
+            if not self._working:
+                self._working = True
+                threading.Thread(target=self._work, name="rc-service", daemon=True).start()
+
+    def _work(self) -> None:
+        """rc-service blocks, and drops a request that comes during another, so requests wait here."""
+        while True:
+            while (seen := self._look()).busy:
+                time.sleep(0.05)
+            with self._lock:
+                verb, self._wanted = self._wanted, ""
+                if not verb:
+                    self._working = False
+                    return
+            for step in _steps(verb, seen):
+                self._failure = self._rc_service(step)
+
+    def _rc_service(self, verb: str) -> str:
+        """Returns what went wrong, if anything."""
+        # Without --nodeps a stop takes down the services that need this one, and no start brings them back.
+        argv = ["rc-service", *(["--nodeps"] if verb == "stop" else []), self._name, verb]
+        null = subprocess.DEVNULL
+        try:
+            # In a session of its own, it finishes even if the agent is killed.
+            status = subprocess.call(
+                argv, stdin=null, stdout=null, stderr=null, env=clean_environment(), start_new_session=True
+            )
+        except OSError as error:
+            return f"cannot run rc-service: {error.strerror}"
+        return f"`{' '.join(argv)}` failed: {describe_exit(status)}" if status else ""
+
+    def _look(self) -> _Seen:
+        moving = self._has("starting") or self._has("stopping")
+        busy = moving and self._locked()
+        options = self._path("options")
+        child = read_pid_file(options / "child_pid")
+        main = read_pid_file(self._pid_file())
+        stat = read_stat(main) if main else None
+        if stat and stat.name == _SUPERVISOR:
+            running, settled = True, child is not None
+            child_stat = read_stat(child) if child else None
+            child = child if child_stat and child_stat.parent == main else None
+        else:
+            # If there was a supervisor, its pid has gone to a stranger, which `stop` would signal.
+            running = stat is not None and child is None and self._has("started")
+            settled = main is not None
+            child = main if running else None
+        return _Seen(
+            busy=busy or (not settled and self._just_started()),
+            marked=moving or self._has("started") or self._has("inactive"),
+            failed=self._has("failed"),
+            running=running,
+            child=child,
+        )
+
+    def _pid_file(self) -> Path:
+        try:
+            recorded = (self._path("options") / "pidfile").read_text(errors="replace").strip()
+        except OSError:
+            recorded = ""
+        return self._root / (recorded.lstrip("/") or f"run/supervise-{self._name}.pid")
+
+    def _locked(self) -> bool:
+        """An rc-service that was killed leaves its mark behind, but not its lock."""
+        try:
+            with self._path("exclusive").open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError)
+        return False
+
+    def _just_started(self) -> bool:
+        try:
+            return abs(time.time() - self._path("started").lstat().st_mtime) < _PID_GRACE
+        except OSError:
+            return False
+
+    def _has(self, mark: str) -> bool:
+        return os.path.lexists(self._path(mark))
+
+    def _path(self, folder: str) -> Path:
+        return self._root / "run/openrc" / folder / self._name
+
+
+def _steps(verb: str, seen: _Seen) -> list[str]:
+    if not seen.running:
+        # OpenRC will not start what it holds to be started already.
+        reset = ["zap"] if seen.marked or seen.failed else []
+        return [*reset, "start"] if verb == "start" else reset
+    if verb == "stop":
+        return ["stop"]
+    # With no child, the supervisor is sitting out respawn_delay.
+    return [] if seen.child else ["stop", "start"]
+
+
+def _exit_of(seen: _Seen) -> str:
+    """supervise-daemon tells the exit status to syslog alone."""
+    if seen.busy or seen.child:
+        return ""
+    if seen.running:
+        return "exited, and supervise-daemon is about to respawn it"
+    if seen.failed:
+        return "failed to start, or exited so often that supervise-daemon gave up"
+    return "crashed" if seen.marked else ""

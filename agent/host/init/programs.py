@@ -1,0 +1,66 @@
+"""Runs a short-lived program, with a deadline and a clean environment."""
+
+import os
+import subprocess
+from dataclasses import dataclass
+from typing import IO
+
+from agent.api.errors import AgentError
+from agent.host.init.redact import last_lines
+
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_LARGEST_OUTPUT = 1 << 20
+
+
+@dataclass(frozen=True)
+class Finished:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def complaint(self) -> str:
+        return " ".join(last_lines(self.err or self.out, 10)) or describe_exit(self.status)
+
+
+def describe_exit(status: int) -> str:
+    """Negative for a signal, as in `subprocess`."""
+    return f"killed by signal {-status}" if status < 0 else f"exit status {status}"
+
+
+def clean_environment() -> dict[str, str]:
+    """The agent's own NOTIFY_SOCKET, RC_SVCNAME and proxies must not reach what it starts."""
+    return {"PATH": os.environ.get("PATH") or SYSTEM_PATH, "LC_ALL": "C"}
+
+
+def run(*argv: str, timeout: float, stdin: str = "") -> Finished:
+    # Files in memory: unlike pipes, a grandchild that keeps them open holds nobody up, and no disk is needed.
+    with _memory_file() as source, _memory_file() as out, _memory_file() as err:
+        source.write(stdin.encode())
+        source.seek(0)
+        try:
+            status = subprocess.call(
+                argv, stdin=source, stdout=out, stderr=err, env=clean_environment(), timeout=timeout
+            )
+        except subprocess.TimeoutExpired:
+            raise AgentError(
+                f"`{' '.join(argv)}` did not finish in {timeout:g} s", "Run it by hand to see why."
+            ) from None
+        except OSError as error:
+            raise AgentError(
+                f"Cannot run {argv[0]}: {error.strerror}",
+                "Check that it is a program for this machine, on a file system that is not mounted noexec.",
+            ) from None
+        return Finished(status, tail(out, _LARGEST_OUTPUT), tail(err, _LARGEST_OUTPUT))
+
+
+def tail(file: IO[bytes], size: int) -> str:
+    """The whole lines within the last `size` bytes. Half a line could hold half a secret, unrecognised."""
+    start = max(0, file.seek(0, os.SEEK_END) - size)
+    file.seek(start)
+    text = file.read(size).decode(errors="replace")
+    return text.partition("\n")[2] if start else text
+
+
+def _memory_file() -> IO[bytes]:
+    return open(os.memfd_create("k0s-agent"), "w+b")

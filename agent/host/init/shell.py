@@ -1,0 +1,228 @@
+"""Follows a shell script without running it, to learn its variables and what it would exec.
+
+It follows assignments, sourced files and simple tests. Whatever depends on more than that becomes UNKNOWN.
+"""
+
+import os
+import re
+from dataclasses import dataclass
+
+from agent.api.errors import AgentError
+from agent.host.init.launch import UNKNOWN
+from agent.host.init.shellsyntax import Command, Expander, commands
+from agent.host.init.tree import Tree
+
+_ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)(\+?)=(.*)", re.DOTALL)
+_KEYWORDS = {"if", "then", "elif", "else", "fi", "while", "until", "do", "done", "esac", "{", "}"}
+# OpenRC calls none of these on the way to starting a service.
+_NOT_BEFORE_START = {"depend", "start_post", "stop_pre", "stop", "stop_post", "status", "reload"}
+_MOST_FILES = 100
+
+# Yes, no, or None if only running the script would tell.
+Maybe = bool | None
+
+
+def _all(*values: Maybe) -> Maybe:
+    return False if False in values else None if None in values else True
+
+
+def _not(value: Maybe) -> Maybe:
+    return None if value is None else not value
+
+
+@dataclass
+class _Block:
+    runs: Maybe
+    kind: str = ""
+    # In an `if`: whether every earlier branch was passed over.
+    open: Maybe = True
+
+
+class Shell:
+    def __init__(self, tree: Tree, env: dict[str, str], arguments: tuple[str, ...] = ()) -> None:
+        # Some shells set these by themselves, and some do not.
+        self.variables = dict.fromkeys(("HOSTNAME", "HOME", "PWD", "RANDOM"), UNKNOWN) | env
+        # Where each variable was last assigned.
+        self.sources: dict[str, str] = {}
+        self.functions: set[str] = set()
+        # The program and arguments of the `exec` that ends the script.
+        self.exec: list[str] | None = None
+        # Where `cd` has led, from where the script began.
+        self.directory = ""
+        self._tree = tree
+        self._arguments = arguments
+        self._exported = set(env)
+        self._export_all = False
+        self._set_in_functions: set[str] = set()
+        self._blocks: list[_Block] = []
+        self._status: Maybe = True
+        self._files = 0
+
+    @property
+    def env(self) -> dict[str, str]:
+        return {name: value for name, value in self.variables.items() if name in self._exported}
+
+    def source(self, path: str) -> None:
+        self._files += 1
+        if self._files > _MOST_FILES:
+            raise AgentError(f"{path} is sourced in a loop", "Remove the line that sources it again.")
+        self.follow(self._tree.read(path), path)
+
+    def follow(self, text: str, path: str) -> None:
+        depth = len(self._blocks)
+        before, function = "\n", ""
+        for command in commands(text, path):
+            words = list(command.words)
+            while words and words[0] in _KEYWORDS:
+                self._keyword(words.pop(0), function)
+                function = ""
+            if command.end == "()" and words:
+                function = words[-1]
+                self.functions.add(function)
+            elif words:
+                self._step(command._replace(words=words), before)
+            if command.end == "(":
+                # What a subshell assigns is lost with it.
+                self._blocks.append(_Block(False, "subshell"))
+            elif command.end == ")" and self._blocks and self._blocks[-1].kind == "subshell":
+                self._blocks.pop()
+                self._status = None
+            # A line may break after && or ||.
+            if command.words or command.end != "\n":
+                before = command.end
+        if len(self._blocks) != depth:
+            raise AgentError(f"{path} has a block that is never closed", f"Check it with `sh -n {path}`.")
+
+    def split(self, text: str, source: str) -> list[str] | None:
+        """The words that `eval` makes of an unquoted variable. None if they are more than one command."""
+        first, *others = commands(re.sub(r"[ \t\n]+", " ", text), source)
+        if first.end != "\n" or any(each.words for each in others):
+            return None
+        return Expander(dict(self.variables)).fields(first.words)
+
+    def _keyword(self, word: str, function: str) -> None:
+        block = self._blocks[-1] if self._blocks else _Block(True)
+        match word:
+            case "{" if function:
+                self._blocks.append(_Block(False if function in _NOT_BEFORE_START else None, "function"))
+            case "if" | "{":
+                self._blocks.append(_Block(True))
+            case "while" | "until":
+                self._blocks.append(_Block(None))
+            case "then":
+                block.runs, block.open = _all(block.open, self._status), _all(block.open, _not(self._status))
+            case "elif" | "else":
+                block.runs = block.open
+            case "fi" | "done" | "esac" | "}":
+                del self._blocks[-1:]
+                self._status = None
+
+    def _step(self, command: Command, before: str) -> None:
+        chained = {"&&": self._status, "||": _not(self._status), "|": False}.get(before, True)
+        if command.words[0] in ("for", "case"):
+            self._blocks.append(_Block(None))
+            if command.words[0] == "for" and command.words[1:]:
+                self.variables[command.words[1]] = UNKNOWN
+            return
+        runs = _all(chained, self.exec is None, *(block.runs for block in self._blocks))
+        if runs is not False:
+            status = self._run(command, certain=runs is True)
+            self._status = status if chained else None
+
+    def _run(self, command: Command, *, certain: bool) -> Maybe:
+        expanded = dict(self.variables)
+        expander = Expander(expanded, self._arguments)
+        words = command.words
+        declares = words[0] in ("export", "readonly")
+        own: list[str] = []
+        while words and (found := _ASSIGNMENT.fullmatch(words[0])):
+            name, append, word = found.groups()
+            expanded[name] = (expanded.get(name, "") if append else "") + expander.value(word)
+            # One of bash's arrays.
+            if command.end == "(":
+                expanded[name] = UNKNOWN
+            own.append(name)
+            words = words[1:]
+        if declares:
+            # An assignment after `export` is not split, unlike any other argument.
+            fields = [
+                each
+                for word in words[1:]
+                for each in ([expander.value(word)] if _ASSIGNMENT.match(word) else expander.fields([word]))
+            ]
+            if any(UNKNOWN in field.partition("=")[0] for field in fields):
+                raise _cannot_follow(command)
+            expanded |= {name: value for name, equals, value in (f.partition("=") for f in fields) if equals}
+            if words[0] == "export":
+                self._exported |= {field.partition("=")[0] for field in fields}
+        argv = [] if declares else expander.fields(words)
+        if argv[:1] == ["exec"] or self._export_all:
+            self._exported.update(own)
+        # Before any other command, an assignment holds for that command alone.
+        passing = own if argv and argv[0] not in ("exec", ":", ".") else []
+        for name, value in expanded.items():
+            if name not in passing and value != self.variables.get(name):
+                self._assign(name, value if certain else UNKNOWN, command.source)
+        return self._builtin(argv, command, certain)
+
+    def _assign(self, name: str, value: str, source: str) -> None:
+        # A function runs after the whole script was read, so no later line can undo what it may set.
+        if name not in self._set_in_functions:
+            self.variables[name], self.sources[name] = value, source
+        if self._in_function():
+            self._set_in_functions.add(name)
+
+    def _in_function(self) -> bool:
+        return any(block.kind == "function" for block in self._blocks)
+
+    def _builtin(self, argv: list[str], command: Command, certain: bool) -> Maybe:
+        match argv:
+            case ["." | "source", path, *_]:
+                if UNKNOWN in path or not path.startswith("/"):
+                    raise _cannot_follow(command)
+                if certain and not self._tree.is_file(path):
+                    raise AgentError(
+                        f"{command.source} sources {path}, which is missing", "Restore the file."
+                    )
+                self._blocks.append(_Block(certain or None))
+                self.source(path)
+                del self._blocks[-1:]
+            case ["eval" | "shift", *_] | ["set", "--", *_] if not self._in_function():
+                raise _cannot_follow(command)
+            case ["set", "-o" | "+o" as switch, "allexport"]:
+                self._export_all = switch == "-o"
+            case ["set", switch, *_] if "a" in switch:
+                self._export_all = switch.startswith("-")
+            case ["unset" | "read" as verb, *names]:
+                for name in names:
+                    self._assign(name, UNKNOWN, command.source)
+                    if certain and verb == "unset":
+                        del self.variables[name]
+            case ["cd", path]:
+                self.directory = os.path.join(self.directory, path) if certain else UNKNOWN
+            case ["exec", _, *_]:
+                self.exec = argv[1:] if certain else [UNKNOWN]
+            case ["[", *test, "]"] | ["test", *test]:
+                return self._test(test)
+        return None
+
+    def _test(self, words: list[str]) -> Maybe:
+        if any(UNKNOWN in word for word in words):
+            return None
+        match words:
+            case ["!", *rest]:
+                return _not(self._test(rest))
+            case ["-f" | "-r" | "-e" as kind, path] if path.startswith("/"):
+                return self._tree.is_file(path) if kind == "-f" else os.path.exists(self._tree.resolve(path))
+            case ["-n" | "-z" as kind, text]:
+                return bool(text) == (kind == "-n")
+            case [left, "=" | "!=" as kind, right]:
+                return (left == right) == (kind == "=")
+        return None
+
+
+def _cannot_follow(command: Command) -> AgentError:
+    return AgentError(
+        f"{command.source} does something that cannot be followed without running the script",
+        "Use plain assignments, and source files by their full paths.",
+    )

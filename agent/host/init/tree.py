@@ -1,0 +1,99 @@
+"""A host's files, live or copied into a folder. Paths are as that host would write them."""
+
+import fnmatch
+import os
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+
+from agent.api.errors import AgentError
+
+_LARGEST_FILE = 1 << 20
+_MOST_LINKS = 40
+
+
+@dataclass(frozen=True)
+class Tree:
+    root: Path
+
+    @property
+    def live(self) -> bool:
+        return self.root.resolve() == Path("/")
+
+    def real(self, path: str) -> str:
+        """Follows symlinks as the host would: an absolute one starts again at the root, and none leaves it."""
+        done: list[str] = []
+        todo = path.split("/")[::-1]
+        links = 0
+        while todo:
+            part = todo.pop()
+            if part == "..":
+                del done[-1:]
+            elif part not in ("", "."):
+                try:
+                    target = os.readlink(self.root.joinpath(*done, part))
+                except OSError:
+                    done.append(part)
+                    continue
+                if (links := links + 1) > _MOST_LINKS:
+                    raise AgentError(f"{path} is a loop of symbolic links", "Point it at a real file.")
+                if target.startswith("/"):
+                    done.clear()
+                todo += target.split("/")[::-1]
+        return "/" + "/".join(done)
+
+    def resolve(self, path: str) -> Path:
+        return self.root / self.real(path)[1:]
+
+    def has(self, path: str) -> bool:
+        """Whether the name is there, be it as a link that leads nowhere."""
+        folder, name = os.path.split(path)
+        return os.path.lexists(self.resolve(folder) / name)
+
+    def is_file(self, path: str) -> bool:
+        return os.path.isfile(self.resolve(path))
+
+    def glob(self, pattern: str) -> list[str]:
+        """Sorted, and without hidden files."""
+        folder, name = os.path.split(pattern)
+        if not set("*?[") & set(pattern):
+            return [pattern] if self.has(pattern) else []
+        found = []
+        for parent in self.glob(folder):
+            try:
+                names = sorted(fnmatch.filter(os.listdir(self.resolve(parent)), name))
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            except OSError as error:
+                raise _unreadable(parent, error) from None
+            found += [os.path.join(parent, each) for each in names if not each.startswith(".")]
+        return found
+
+    def head(self, path: str, size: int) -> bytes:
+        """Empty if it is not a regular file, since reading a pipe or a device may never end."""
+        if not self.is_file(path):
+            return b""
+        try:
+            with self.resolve(path).open("rb") as file:
+                return file.read(size)
+        except OSError as error:
+            raise _unreadable(path, error) from None
+
+    def read(self, path: str) -> str:
+        data = self.head(path, _LARGEST_FILE + 1)
+        if len(data) > _LARGEST_FILE:
+            raise AgentError(f"{path} is larger than 1 MiB", "Check that it is the right file.")
+        if b"\0" in data:
+            raise AgentError(f"{path} is not UTF-8 text", "If it is UTF-16, save it as UTF-8.")
+        return data.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
+
+    def hostname(self) -> str:
+        """Empty if a copied tree does not say."""
+        if self.live:
+            return socket.gethostname()
+        lines = (line.strip() for line in self.read("/etc/hostname").splitlines())
+        return next((line for line in lines if line and not line.startswith("#")), "")
+
+
+def _unreadable(path: str, error: OSError) -> AgentError:
+    return AgentError(f"Cannot read {path}: {error.strerror}", "Run this as root.")

@@ -1,0 +1,186 @@
+"""Works out what systemd would run for a service, from its unit, drop-ins and environment files."""
+
+import os
+import re
+from collections import defaultdict
+
+from agent.api.errors import AgentError
+from agent.host.init.launch import UNKNOWN, Launch
+from agent.host.init.tree import Tree
+from agent.host.init.unitsyntax import (
+    Setting,
+    parse_environment_file,
+    service_settings,
+    split_words,
+    with_specifiers,
+    with_variables,
+)
+
+# The first that has a file wins.
+_FOLDERS = (
+    "/etc/systemd/system.control",
+    "/run/systemd/system.control",
+    "/run/systemd/transient",
+    "/run/systemd/generator.early",
+    "/etc/systemd/system",
+    "/etc/systemd/system.attached",
+    "/run/systemd/system",
+    "/run/systemd/system.attached",
+    "/run/systemd/generator",
+    "/usr/local/lib/systemd/system",
+    "/lib/systemd/system",
+    "/usr/lib/systemd/system",
+    "/run/systemd/generator.late",
+)
+_FIXED_SPECIFIERS = {
+    **{"%": "%", "i": "", "I": "", "u": "root", "g": "root", "U": "0", "G": "0", "h": "/root"},
+    **{"C": "/var/cache", "E": "/etc", "L": "/var/log", "S": "/var/lib", "t": "/run"},
+    **{"T": "/tmp", "V": "/var/tmp"},
+}
+
+
+def unit_path(tree: Tree, name: str) -> str | None:
+    return next((path for folder in _FOLDERS if tree.has(path := f"{folder}/{name}.service")), None)
+
+
+def is_masked(tree: Tree, path: str) -> bool:
+    return tree.real(path) == "/dev/null" or (tree.is_file(path) and not tree.head(path, 1))
+
+
+def is_enabled(tree: Tree, name: str) -> bool:
+    return any(
+        tree.has(f"{wants}/{name}.service")
+        for folder in _FOLDERS
+        for kind in ("wants", "requires")
+        for wants in tree.glob(f"{folder}/*.{kind}")
+    )
+
+
+def read_unit(tree: Tree, name: str, path: str) -> Launch:
+    settings = _settings(tree, name, path)
+    specifiers = _specifiers(tree, name)
+
+    def last(key: str) -> str:
+        return with_specifiers(settings[key][-1].value, specifiers) if settings[key] else ""
+
+    for setting in settings["RootDirectory"] + settings["RootImage"]:
+        raise AgentError(
+            f"{setting.source} runs k0s in another root with {setting.key}=", "Run k0s on the host itself."
+        )
+    start = _only_start(settings["ExecStart"], path)
+    env = _environment(tree, settings, specifiers)
+    argv, unset = _command(start, specifiers, env)
+    directory = last("WorkingDirectory").removeprefix("-") or "/"
+    user = last("User")
+    if directory == "~":
+        directory = "/root" if user in ("", "root", "0") else UNKNOWN
+    warnings = tuple(f"{start.source} uses ${each}, which the unit does not set" for each in unset)
+    return Launch(start.source, argv, env, directory, user, warnings)
+
+
+def _settings(tree: Tree, name: str, path: str) -> defaultdict[str, list[Setting]]:
+    drop_ins: dict[str, str] = {}
+    for unit in (f"{name}.service", "service"):
+        for folder in _FOLDERS:
+            for found in tree.glob(f"{folder}/{unit}.d/*.conf"):
+                # It hides later ones of the same name, even if it is empty or leads to /dev/null.
+                drop_ins.setdefault(os.path.basename(found), found)
+    settings: defaultdict[str, list[Setting]] = defaultdict(list)
+    for file in [path, *(drop_ins[each] for each in sorted(drop_ins))]:
+        for setting in service_settings(tree.read(file), file):
+            if setting.value:
+                settings[setting.key].append(setting)
+            else:
+                settings[setting.key].clear()
+    return settings
+
+
+def _specifiers(tree: Tree, name: str) -> dict[str, str]:
+    hostname = tree.hostname() or UNKNOWN
+    return {
+        **_FIXED_SPECIFIERS,
+        **dict.fromkeys("NpPjJ", name),
+        "n": f"{name}.service",
+        "d": f"/run/credentials/{name}.service",
+        "H": hostname,
+        "l": hostname.partition(".")[0],
+        "m": tree.read("/etc/machine-id").strip() or UNKNOWN,
+    }
+
+
+def _only_start(starts: list[Setting], path: str) -> Setting:
+    if not starts:
+        raise AgentError(
+            f"{path} and its drop-ins leave no ExecStart= under [Service]", "Add the line that runs k0s."
+        )
+    if len(starts) > 1:
+        raise AgentError(
+            f"ExecStart= is set more than once, at {' and '.join(each.source for each in starts)}",
+            "To replace the command, put an empty ExecStart= before the new one.",
+        )
+    return starts[0]
+
+
+def _environment(
+    tree: Tree, settings: defaultdict[str, list[Setting]], specifiers: dict[str, str]
+) -> dict[str, str]:
+    def words(key: str) -> list[str]:
+        split = (word for each in settings[key] for word in split_words(each.value, each.source))
+        return [with_specifiers(word, specifiers) for word in split]
+
+    env = {name: value for name, equals, value in (w.partition("=") for w in words("Environment")) if equals}
+    # Files win over Environment=, whatever the order of the lines.
+    for setting in settings["EnvironmentFile"]:
+        pattern = with_specifiers(setting.value, specifiers).removeprefix("-")
+        if UNKNOWN in pattern:
+            raise _unknown_specifier(setting)
+        # systemd ignores a relative path.
+        if not pattern.startswith("/"):
+            continue
+        files = [file for file in tree.glob(pattern) if tree.is_file(file)]
+        if not files and not setting.value.startswith("-"):
+            raise AgentError(
+                f"{setting.source} needs {pattern}, which is missing, so the service cannot start",
+                "Restore the file, or make it optional with a leading `-`.",
+            )
+        for file in files:
+            env |= parse_environment_file(tree.read(file))
+    unset = words("UnsetEnvironment")
+    return {name: value for name, value in env.items() if not {name, f"{name}={value}"} & set(unset)}
+
+
+def _command(
+    start: Setting, specifiers: dict[str, str], env: dict[str, str]
+) -> tuple[tuple[str, ...], list[str]]:
+    """The program with its arguments, and the variables in them that are not set."""
+    if start.value.endswith("\\"):
+        raise AgentError(
+            f"{start.source}: a backslash with spaces after it does not continue ExecStart=",
+            "Remove the spaces at the end of the line.",
+        )
+    first, *words = [with_specifiers(word, specifiers) for word in split_words(start.value, start.source)]
+    program = first.lstrip("-@:+!")
+    prefixes = first.removesuffix(program)
+    if ";" in words or program.startswith(("|", "$")):
+        raise AgentError(
+            f"{start.source}: ExecStart= is not one command that begins with a program's path",
+            "Write it as ExecStart=/path/to/k0s with its arguments.",
+        )
+    if "@" in prefixes:
+        # The first word is only the name that the process goes by.
+        del words[:1]
+    unset = []
+    if ":" not in prefixes:
+        used = (m for word in words for m in re.finditer(r"\$\$|^\$(\w+)$|\$\{(\w+)\}", word))
+        unset = sorted({name for m in used if (name := m[1] or m[2]) and name not in env})
+        words = [each for word in words for each in with_variables(word, env, start.source)]
+    if any(UNKNOWN in word for word in (program, *words)):
+        raise _unknown_specifier(start)
+    return (program, *words), unset
+
+
+def _unknown_specifier(setting: Setting) -> AgentError:
+    return AgentError(
+        f"{setting.source}: {setting.key}= depends on a % specifier that the files do not resolve",
+        "Write the value out, or %% for a percent sign. In a copied tree, %H needs etc/hostname.",
+    )

@@ -1,0 +1,117 @@
+"""The syntax of systemd's files: settings, words, variables and environment files. Pure."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from agent.api.errors import AgentError
+from agent.host.init.launch import UNKNOWN
+
+_ESCAPE = re.compile(
+    r"\\(?:x(?!00)([0-9a-fA-F]{2})|(?!000)([0-3][0-7]{2})|"
+    r"u(?!0000|[dD][89a-fA-F])([0-9a-fA-F]{4})|U(?!0000)(000[0-9a-fA-F]{5})|(.?))",
+    re.DOTALL,
+)
+_LETTERS = dict(zip("abfnrtvs\\\"'", "\a\b\f\n\r\t\v \\\"'", strict=True))
+_ENV_LINE = re.compile(
+    r"""[ \t]*(?:[#;][^\n]*|([^=\n]*)=[ \t]*((?:(?:'[^']*'|"(?:\\.|[^"\\])*")[ \t]*)*)((?:\\.|[^\n\\])*)|[^\n]*)""",
+    re.DOTALL,
+)
+_QUOTED = re.compile(r"""'([^']*)'|"((?:\\.|[^"\\])*)\"""", re.DOTALL)
+
+
+class Setting(NamedTuple):
+    key: str
+    value: str
+    # The file and the line.
+    source: str
+
+
+def service_settings(text: str, path: str) -> Iterator[Setting]:
+    section = ""
+    for number, line in _logical_lines(text):
+        key, equals, value = line.partition("=")
+        if line.startswith("["):
+            if not line.endswith("]"):
+                raise AgentError(f"{path}:{number} is not a valid section header", "Write it as [Service].")
+            section = line
+        elif equals and section == "[Service]":
+            yield Setting(key.strip(), value.strip(), f"{path}:{number}")
+
+
+def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
+    joined, first = "", 0
+    for number, line in enumerate([*text.split("\n"), ""], 1):
+        # A comment is dropped even inside a continued line, and is never continued itself.
+        if line.lstrip().startswith(("#", ";")):
+            continue
+        first = first or number
+        if (len(line) - len(line.rstrip("\\"))) % 2:
+            joined += line[:-1] + " "
+        else:
+            yield first, (joined + line).strip()
+            joined, first = "", 0
+
+
+def split_words(text: str, source: str, *, c_escapes: bool = True) -> list[str]:
+    """Splits first and decodes after, so that `\\x20` is a space inside a word."""
+    words: list[bytearray] = []
+    quote, inside, at = "", False, 0
+    while at < len(text):
+        char = text[at]
+        at += 1
+        if not quote and char in " \t\n\r":
+            inside = False
+            continue
+        if not inside:
+            words.append(bytearray())
+            inside = True
+        if escape := _ESCAPE.match(text, at - 1) if c_escapes else None:
+            words[-1] += _unescaped(escape)
+            at = escape.end()
+        elif char == "\\":
+            words[-1] += text[at : at + 1].encode()
+            at += 1
+        elif char == quote:
+            quote = ""
+        elif not quote and char in "\"'":
+            quote = char
+        else:
+            words[-1] += char.encode()
+    if quote:
+        raise AgentError(f"{source} has a quote that is never closed", "Close it.")
+    return [word.decode(errors="replace") for word in words]
+
+
+def _unescaped(escape: re.Match[str]) -> bytes:
+    byte, octal, short, long, letter = escape.groups()
+    if byte or octal:
+        return bytes([int(byte, 16) if byte else int(octal, 8)])
+    if short or long:
+        return chr(int(short or long, 16)).encode()
+    # systemd keeps an escape that it does not know, backslash and all.
+    return _LETTERS.get(letter, escape[0]).encode()
+
+
+def with_specifiers(text: str, specifiers: Mapping[str, str]) -> str:
+    return re.sub(r"%([%A-Za-z0-9])", lambda found: specifiers.get(found[1], UNKNOWN), text)
+
+
+def with_variables(word: str, env: Mapping[str, str], source: str) -> list[str]:
+    """`$NAME` counts only as a whole word, and is split. `${NAME}` counts anywhere, and is not."""
+    if word.startswith("$") and word[1:2] not in ("{", "$"):
+        return split_words(env.get(word[1:], ""), f"{word} in {source}", c_escapes=False)
+    return [re.sub(r"\$\$|\$\{([^}:]*)\}", lambda m: "$" if m[1] is None else env.get(m[1], ""), word)]
+
+
+def parse_environment_file(text: str) -> dict[str, str]:
+    """Like a shell's, but nothing is expanded, `export` is not known, and a comment needs its own line."""
+    env = {}
+    for name, quoted, bare in _ENV_LINE.findall(text):
+        if name.strip().isidentifier():
+            parts = [
+                single or re.sub(r'\\(?:\n|(["\\`$]))', r"\1", double)
+                for single, double in _QUOTED.findall(quoted)
+            ]
+            env[name.strip()] = "".join(parts) + re.sub(r"\\(?:\n|(.))", r"\1", bare.rstrip())
+    return env

@@ -1,0 +1,111 @@
+"""Sees through `env`, `sh -c` and wrapper scripts, to the program that a service really runs."""
+
+import os
+import re
+from dataclasses import replace
+
+from agent.api.errors import AgentError
+from agent.host.init.launch import UNKNOWN, Launch
+from agent.host.init.programs import SYSTEM_PATH
+from agent.host.init.shell import Shell
+from agent.host.init.shellsyntax import commands
+from agent.host.init.tree import Tree
+
+_SHELLS = ("sh", "ash", "bash", "dash")
+_SHEBANG = re.compile(rb"#![^\n]*[/ ](?:a|ba|da)?sh\b")
+_MOST_WRAPPERS = 5
+
+
+def unwrapped(tree: Tree, launch: Launch) -> Launch:
+    """The same launch with no wrapper, and with the program's full path."""
+    # systemd looks for the first program in fixed folders, whatever the unit's PATH says.
+    search = SYSTEM_PATH
+    for _ in range(_MOST_WRAPPERS):
+        if not launch.argv or any(UNKNOWN in word for word in (*launch.argv, launch.directory)):
+            break
+        name = os.path.basename(launch.argv[0])
+        if name == "env":
+            launch = _through_env(launch)
+        elif name in _SHELLS:
+            launch = _through_shell(tree, launch)
+        else:
+            program = _located(tree, launch, search)
+            if not _is_wrapper(tree, program):
+                return replace(launch, argv=(program, *launch.argv[1:]))
+            launch = _follow(tree, launch, tree.read(program), program, launch.argv[1:])
+        search = launch.env.get("PATH", SYSTEM_PATH)
+    raise _opaque(launch.source)
+
+
+def _is_wrapper(tree: Tree, program: str) -> bool:
+    if not _SHEBANG.match(tree.head(program, 128)):
+        return program.endswith(".sh")
+    # In a copied tree, a script that does next to nothing may stand in for the binary.
+    return tree.live or os.path.basename(program) != "k0s" or "exec " in tree.read(program)
+
+
+def _located(tree: Tree, launch: Launch, search: str) -> str:
+    program = launch.argv[0]
+    if "/" in program:
+        return os.path.normpath(os.path.join(launch.directory, program))
+    if UNKNOWN in search:
+        raise _opaque(launch.source)
+    for folder in search.split(":"):
+        if tree.is_file(path := os.path.normpath(os.path.join(launch.directory, folder, program))):
+            return path
+    raise AgentError(
+        f"{launch.source} names its program without a path, and it is in none of {search}",
+        "Give the full path of k0s.",
+    )
+
+
+def _through_env(launch: Launch) -> Launch:
+    env, words = dict(launch.env), list(launch.argv[1:])
+    while words and (words[0].startswith("-") or "=" in words[0]):
+        word = words.pop(0)
+        if word in ("-", "-i", "--ignore-environment"):
+            env.clear()
+        elif word in ("-u", "--unset") and words:
+            env.pop(words.pop(0), None)
+        elif not word.startswith("-"):
+            name, _, value = word.partition("=")
+            env[name] = value
+        elif word != "--":
+            raise _opaque(launch.source)
+    return replace(launch, argv=tuple(words), env=env)
+
+
+def _through_shell(tree: Tree, launch: Launch) -> Launch:
+    words, options = list(launch.argv[1:]), ""
+    while words and words[0].startswith("-"):
+        options += words.pop(0)
+    # A login shell reads profiles, which may set anything.
+    if not words or set(options) - set("-ceux"):
+        raise _opaque(launch.source)
+    if "c" not in options:
+        script = os.path.join(launch.directory, words[0])
+        return _follow(tree, launch, tree.read(script), script, tuple(words[1:]))
+    text = words[0]
+    found = [command for command in commands(text, launch.source) if command.words]
+    if len(found) == 1 and found[0].end == "\n" and "exec" not in found[0].words:
+        # Most shells exec a lone command by themselves.
+        text = f"exec env {text.strip()}"
+        warning = f"{launch.source} runs k0s through a shell without `exec`, so a stop may not reach k0s"
+        launch = replace(launch, warnings=(*launch.warnings, warning))
+    return _follow(tree, launch, text, launch.source, tuple(words[2:]))
+
+
+def _follow(tree: Tree, launch: Launch, text: str, source: str, arguments: tuple[str, ...]) -> Launch:
+    shell = Shell(tree, {"PATH": SYSTEM_PATH} | launch.env, arguments)
+    shell.follow(text, source)
+    if shell.exec is None:
+        raise _opaque(source)
+    directory = os.path.join(launch.directory, shell.directory)
+    return replace(launch, source=source, argv=tuple(shell.exec), env=shell.env, directory=directory)
+
+
+def _opaque(source: str) -> AgentError:
+    return AgentError(
+        f"{source} starts k0s through a wrapper that cannot be followed without running it",
+        "Have the service run k0s itself, or end the wrapper with a plain `exec /path/to/k0s` and its flags.",
+    )

@@ -1,0 +1,31 @@
+"""One small HTTP request with a JSON answer, for k0s's status socket and for etcd."""
+
+from typing import TypeVar
+
+import httpx
+import msgspec
+
+from agent.api.errors import AgentError
+
+T = TypeVar("T")
+_LARGEST_ANSWER = 4 << 20
+
+
+def ask(client: httpx.Client, method: str, url: str, type: type[T], also: int = 200) -> T:
+    """`also` is a further status that comes with a proper answer. The caller adds who was asked."""
+    body = bytearray()
+    try:
+        with client.stream(method, url, content=b"{}" if method == "POST" else None) as response:
+            if response.status_code not in (200, also):
+                raise AgentError(f"HTTP status {response.status_code}")
+            for chunk in response.iter_bytes():
+                body += chunk
+                if len(body) > _LARGEST_ANSWER:
+                    raise AgentError("the answer is larger than 4 MiB")
+        return msgspec.json.decode(body, type=type)
+    except httpx.TimeoutException:
+        raise AgentError("no answer in time") from None
+    except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
+        raise AgentError(str(error) or "the connection was lost") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise AgentError(f"the answer is not as expected ({error})") from None

@@ -1,0 +1,85 @@
+"""Asks a k0s binary for its versions, its opinion of a config and of this host, and for a backup."""
+
+import re
+from pathlib import Path
+
+import msgspec
+
+from agent.api.errors import AgentError
+from agent.api.meta import Data
+from agent.host.init.programs import run
+from agent.host.init.redact import last_lines
+from agent.host.k0s.install import Install
+
+# The first run of a binary reads it from a disk that may be slow and busy.
+_TIMEOUT = 60
+_BACKUP_TIMEOUT = 1800
+_REJECTION = re.compile(r"\(rejected(: .*)?\)$|: error(: |$)")
+
+
+class Components(Data, frozen=True):
+    """Versions as the binary writes them. Empty where it does not say."""
+
+    k0s: str
+    kubernetes: str = ""
+    etcd: str = ""
+    containerd: str = ""
+    kine: str = ""
+
+
+def components(binary: Path) -> Components:
+    finished = run(str(binary), "version", "--json", timeout=_TIMEOUT)
+    remedy = "Check that it is a k0s binary."
+    if finished.status:
+        raise AgentError(f"`{binary} version --json` failed: {finished.complaint}", remedy)
+    try:
+        return msgspec.json.decode(finished.out, type=Components)
+    except msgspec.DecodeError:
+        raise AgentError(f"`{binary} version --json` did not print k0s's versions", remedy) from None
+
+
+def validate_config(binary: Path, text: str) -> str:
+    """What the binary has against this k0s.yaml. Empty if it is valid."""
+    finished = run(str(binary), "config", "validate", "--config", "-", stdin=text, timeout=_TIMEOUT)
+    return finished.complaint.removeprefix("Error: ") if finished.status else ""
+
+
+def sysinfo(binary: Path, install: Install) -> list[str]:
+    """The binary's reasons not to start on this host."""
+    finished = run(
+        str(binary),
+        "sysinfo",
+        f"--controller={str(install.role.controls).lower()}",
+        f"--worker={str(install.role.runs_kubelet).lower()}",
+        f"--data-dir={install.data_dir}",
+        timeout=_TIMEOUT,
+    )
+    if not finished.status:
+        return []
+    # The text form, since JSON came only with 1.32.
+    rejections = [line.strip() for line in last_lines(finished.out, 1000) if _REJECTION.search(line)]
+    return rejections or [finished.complaint]
+
+
+def backup(binary: Path, install: Install, folder: Path) -> Path:
+    """Has the running controller write a backup into the folder, and returns the archive."""
+    remedy = f"Check that k0s runs, and that {folder} has room."
+    try:
+        # The archive holds the cluster's keys.
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise AgentError(f"Cannot create {folder}: {error.strerror}", remedy) from None
+    earlier = _archives(folder)
+    options = [f"--save-path={folder}", f"--data-dir={install.data_dir}"]
+    if install.flag("status-socket"):
+        options.append(f"--status-socket={install.status_socket}")
+    finished = run(str(binary), "backup", *options, timeout=_BACKUP_TIMEOUT)
+    if finished.status:
+        raise AgentError(f"`k0s backup` failed: {finished.complaint}", remedy)
+    if not (written := _archives(folder) - earlier):
+        raise AgentError(f"`k0s backup` wrote no archive into {folder}", remedy)
+    return max(written)[1]
+
+
+def _archives(folder: Path) -> set[tuple[int, Path]]:
+    return {(path.stat().st_mtime_ns, path) for path in folder.glob("k0s_backup_*.tar.gz")}

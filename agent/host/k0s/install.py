@@ -1,0 +1,171 @@
+"""How k0s is installed on a host: what its next start will run, and where that keeps its files."""
+
+import os
+from pathlib import Path
+
+from agent.api.errors import AgentError
+from agent.api.host import Role
+from agent.api.meta import Data
+from agent.host.init.installed import find_service
+from agent.host.init.launch import UNKNOWN, Launch
+from agent.host.init.redact import MASK
+from agent.host.init.tree import Tree
+from agent.host.k0s.flags import (
+    DEFAULT_CONFIG,
+    DEFAULT_DATA_DIR,
+    Flags,
+    masked,
+    parse_flags,
+    split_extra_args,
+)
+
+_SERVICES = ("k0scontroller", "k0sworker")
+
+
+class Install(Data, frozen=True):
+    init: str
+    service: str
+    role: Role
+    binary: str
+    # As written, without the binary. They may hold a join token, so people get `shown_args`.
+    args: tuple[str, ...]
+    data_dir: str
+    # None on a worker.
+    config_file: str | None
+    hostname: str
+    # None on a pure controller, and for a copied tree that does not name its host.
+    node_name: str | None
+    # AUTOPILOT_HOSTNAME, and K0S_TOKEN with its value masked.
+    env: dict[str, str] = {}
+    warnings: tuple[str, ...] = ()
+    # The working directory, where relative paths start.
+    directory: str = "/"
+    # It is under the data directory if k0s does not run as root.
+    run_directory: str = "/run/k0s"
+
+    def flag(self, name: str) -> str | None:
+        """None if it is not given. A boolean is "true" or "false", and a list is joined with commas."""
+        return parse_flags(self.args).values.get(name.lstrip("-"))
+
+    @property
+    def shown_args(self) -> tuple[str, ...]:
+        return masked(self.args)
+
+    @property
+    def name(self) -> str:
+        """The name of its Host."""
+        return self.node_name or self.hostname.lower()
+
+    @property
+    def profile(self) -> str:
+        return self.flag("profile") or "default"
+
+    @property
+    def dynamic_config(self) -> bool:
+        return self.flag("enable-dynamic-config") == "true"
+
+    @property
+    def run_dir(self) -> Path:
+        return Path(self.run_directory)
+
+    @property
+    def status_socket(self) -> Path:
+        return self._path(self.flag("status-socket")) or self.run_dir / "status.sock"
+
+    @property
+    def kubelet_root_dir(self) -> Path:
+        # The extra arguments override what k0s itself tells the kubelet.
+        extra = split_extra_args(self.flag("kubelet-extra-args") or "").get("--root-dir")
+        return self._path(extra or self.flag("kubelet-root-dir")) or Path(self.data_dir, "kubelet")
+
+    @property
+    def token_file(self) -> Path | None:
+        return self._path(self.flag("token-file"))
+
+    @property
+    def kubelet_kubeconfig(self) -> Path:
+        return Path(self.data_dir, "kubelet.conf")
+
+    @property
+    def admin_kubeconfig(self) -> Path:
+        return Path(self.data_dir, "pki/admin.conf")
+
+    @property
+    def kubeconfig(self) -> Path:
+        return self.admin_kubeconfig if self.role.controls else self.kubelet_kubeconfig
+
+    def _path(self, given: str | None) -> Path | None:
+        return Path(absolute(self.directory, given)) if given else None
+
+
+def absolute(directory: str, path: str) -> str:
+    return os.path.normpath(os.path.join(directory, path))
+
+
+def find_install(root: Path = Path("/")) -> Install:
+    tree = Tree(root)
+    service, others = find_service(tree, _SERVICES)
+    launch = service.launch(tree)
+    flags = _flags(launch)
+    role = _role(flags)
+    hostname = tree.hostname()
+    override = split_extra_args(flags.values.get("kubelet-extra-args", "")).get("--hostname-override")
+    data_dir = absolute(launch.directory, flags.values.get("data-dir") or DEFAULT_DATA_DIR)
+    config_file = absolute(launch.directory, flags.values.get("config") or DEFAULT_CONFIG)
+    warnings = [*others, *launch.warnings]
+    if not hostname:
+        warnings.append(f"{root / 'etc/hostname'} is missing or empty, so the host's name is not known")
+    if {"true", "false"} & set(flags.positional):
+        warnings.append(f"{launch.source}: a boolean flag takes a value only after `=`, as in --single=false")
+    return Install(
+        init=service.init,
+        service=service.name,
+        role=role,
+        binary=launch.argv[0],
+        args=launch.argv[1:],
+        data_dir=data_dir,
+        config_file=config_file if role.controls else None,
+        hostname=hostname,
+        node_name=((override or hostname).lower() or None) if role.runs_kubelet else None,
+        env=_env(launch),
+        warnings=tuple(warnings),
+        directory=os.path.normpath(launch.directory),
+        run_directory="/run/k0s" if launch.user in ("", "root", "0") else f"{data_dir}/run",
+    )
+
+
+def _flags(launch: Launch) -> Flags:
+    try:
+        flags = parse_flags(launch.argv[1:])
+    except AgentError as error:
+        raise AgentError(f"{launch.source}: {error.cause}", error.remedy) from None
+    if not flags.command:
+        raise AgentError(
+            f"{launch.source} runs {launch.argv[0]}, but not as `k0s controller` or `k0s worker`",
+            "Have the service run k0s itself, as `k0s install` does.",
+        )
+    if flags.command == "controller" and flags.values.get("config") == "-":
+        raise AgentError(
+            f"{launch.source} has k0s read its config from standard input", "Give --config a file."
+        )
+    return flags
+
+
+def _role(flags: Flags) -> Role:
+    if flags.command == "worker":
+        return Role.WORKER
+    if flags.values.get("single") == "true":
+        return Role.SINGLE
+    return Role.CONTROLLER_WORKER if flags.values.get("enable-worker") == "true" else Role.CONTROLLER
+
+
+def _env(launch: Launch) -> dict[str, str]:
+    env = {"K0S_TOKEN": MASK} if launch.env.get("K0S_TOKEN") else {}
+    if name := launch.env.get("AUTOPILOT_HOSTNAME"):
+        if UNKNOWN in name:
+            raise AgentError(
+                f"AUTOPILOT_HOSTNAME for {launch.source} cannot be known without running something",
+                "Write its value out.",
+            )
+        env["AUTOPILOT_HOSTNAME"] = name
+    return env

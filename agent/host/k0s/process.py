@@ -1,0 +1,135 @@
+"""Finds the running k0s and its children. A pid alone is never trusted, since pids are used again."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+from agent.api.errors import AgentError
+from agent.api.meta import Data
+from agent.host.init.procfs import read_pid_file, read_stat
+from agent.host.k0s.flags import DEFAULT_DATA_DIR, Flags, parse_flags
+from agent.host.k0s.install import Install, absolute
+
+
+class Process(Data, frozen=True):
+    pid: int
+    boot: str
+    # In seconds of CLOCK_BOOTTIME.
+    started: float
+
+    @property
+    def exe(self) -> Path:
+        """It opens the file that runs, even if that was replaced or deleted since."""
+        return Path(f"/proc/{self.pid}/exe")
+
+    def started_at(self) -> float:
+        return time.time() - (time.clock_gettime(time.CLOCK_BOOTTIME) - self.started)
+
+    def args(self) -> list[str]:
+        """The whole command line, with the binary first. Empty if the process has gone."""
+        try:
+            data = Path(f"/proc/{self.pid}/cmdline").read_bytes()
+        except OSError:
+            return []
+        return data.decode(errors="replace").removesuffix("\0").split("\0") if data else []
+
+
+@cache
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def alive(process: Process) -> bool:
+    return _process(process.pid) == process
+
+
+def kill(process: Process, number: signal.Signals = signal.SIGKILL) -> None:
+    with suppress(ProcessLookupError):
+        try:
+            handle = os.pidfd_open(process.pid)
+        except OSError:
+            # It has gone, or the kernel is older than 5.3.
+            if alive(process):
+                os.kill(process.pid, number)
+            return
+        try:
+            # Checked after opening, so that the handle is known to be this process's.
+            if alive(process):
+                signal.pidfd_send_signal(handle, number)
+        finally:
+            os.close(handle)
+
+
+def find_process(install: Install, pid: int | None) -> Process | None:
+    """The init system's `pid` if that is k0s, else a k0s of this install that the init system has lost."""
+    paths = {install.binary, os.path.realpath(install.binary)}
+    # The service may have been edited since it started, so its own process need not match it.
+    if pid and (process := _if_k0s(pid, paths)) and _flags(process).command:
+        return process
+    lost = [
+        process
+        for each in psutil.pids()
+        if (process := _if_k0s(each, paths)) and _belongs_to(process, install, paths)
+    ]
+    # Between fork and exec, a child of k0s looks just like it.
+    return min(lost, key=lambda each: (each.started, each.pid), default=None)
+
+
+def child(install: Install, k0s: Process, name: str) -> Process | None:
+    pid = read_pid_file(install.run_dir / f"{name}.pid")
+    if not pid or not (process := _process(pid)):
+        return None
+    if name not in map(os.path.basename, (_executable(pid), *process.args()[:1])):
+        return None
+    while stat := read_stat(pid):
+        if stat.parent == k0s.pid:
+            return process if alive(k0s) else None
+        pid = stat.parent
+    return None
+
+
+def _process(pid: int) -> Process | None:
+    stat = read_stat(pid)
+    return Process(pid, boot_id(), stat.started) if stat else None
+
+
+def _link(pid: int | str, name: str) -> str:
+    try:
+        return os.readlink(f"/proc/{pid}/{name}")
+    except OSError:
+        return ""
+
+
+def _executable(pid: int) -> str:
+    return _link(pid, "exe").removesuffix(" (deleted)")
+
+
+def _if_k0s(pid: int, paths: set[str]) -> Process | None:
+    executable = _executable(pid)
+    # A symlink may have been pointed elsewhere since the start, which leaves only the name to go by.
+    if executable not in paths and "k0s" not in os.path.basename(executable):
+        return None
+    # A pod may run a k0s of its own, under the very same path.
+    return _process(pid) if _link(pid, "ns/pid") == _link("self", "ns/pid") else None
+
+
+def _flags(process: Process) -> Flags:
+    try:
+        return parse_flags(process.args()[1:])
+    except AgentError:
+        return parse_flags(())
+
+
+def _belongs_to(process: Process, install: Install, paths: set[str]) -> bool:
+    flags = _flags(process)
+    data_dir = absolute(_link(process.pid, "cwd"), flags.values.get("data-dir") or DEFAULT_DATA_DIR)
+    return (
+        flags.command == ("controller" if install.role.controls else "worker")
+        and os.path.realpath(data_dir) == os.path.realpath(install.data_dir)
+        and not paths.isdisjoint((_executable(process.pid), *process.args()[:1]))
+    )

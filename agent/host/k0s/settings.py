@@ -1,0 +1,53 @@
+"""The config that a controller starts with."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from agent.api.documents import load_documents, read_text
+from agent.api.errors import AgentError
+from agent.api.host import Role
+from agent.api.meta import Json
+from agent.host.k0s.flags import DEFAULT_CONFIG
+from agent.host.k0s.install import Install
+
+
+def startup_config(install: Install) -> Json:
+    """The `spec` of k0s.yaml, without defaults."""
+    path = install.config_file
+    if path is None or (path == DEFAULT_CONFIG and not os.path.exists(path)):
+        return {}
+    try:
+        # k0s reads the first document, and ignores any others.
+        document = next(iter(load_documents(read_text(Path(path)), path)), {})
+    except AgentError as error:
+        # Not BadInput: the fault is this host's, and clears once the file is mended.
+        raise AgentError(error.cause, error.remedy) from None
+    if not isinstance(document, dict) or not isinstance(document.get("spec"), dict | None):
+        raise AgentError(f"{path} is not a ClusterConfig", "Check it with `k0s config validate`.")
+    return document.get("spec") or {}
+
+
+def setting(config: Any, *path: str) -> Any:
+    """None if it, or any section on the way to it, is missing."""
+    for key in path:
+        config = config.get(key) if isinstance(config, dict) else None
+    return config
+
+
+def uses_etcd(install: Install) -> bool:
+    """Whether this host runs a member of an etcd that k0s manages."""
+    return runs_etcd(install.role, startup_config(install))
+
+
+def runs_etcd(role: Role, spec: Json) -> bool:
+    storage = spec.get("storage")
+    if storage is None:
+        return role.controls and role is not Role.SINGLE
+    # Once there is a storage section, its type defaults to etcd even with --single.
+    managed = setting(storage, "etcd", "externalCluster") is None
+    return role.controls and setting(storage, "type") in (None, "etcd") and managed
+
+
+def etcd_member_name(install: Install, spec: Json) -> str:
+    return str(setting(spec, "storage", "etcd", "extraArgs", "name") or install.hostname)

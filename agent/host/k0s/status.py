@@ -1,0 +1,40 @@
+"""What the running k0s says of itself on its status socket."""
+
+import httpx
+import msgspec
+
+from agent.api.errors import AgentError
+from agent.api.meta import Json
+from agent.host.k0s.answers import ask
+from agent.host.k0s.install import Install
+
+
+class K0sStatus(msgspec.Struct, frozen=True, rename="pascal"):
+    """`args` and `cluster_config` can hold tokens and passwords."""
+
+    version: str
+    pid: int
+    # The whole command line, with the binary first.
+    args: tuple[str, ...] = ()
+    # Only ever "controller" or "worker".
+    role: str = ""
+    workloads: bool = False
+    single_node: bool = False
+    # The startup config with its defaults. None on a worker.
+    cluster_config: Json | None = None
+
+    def __repr__(self) -> str:
+        return f"K0sStatus(version={self.version!r}, pid={self.pid})"
+
+
+def read_status(install: Install, timeout: float = 3) -> K0sStatus:
+    # There is no TLS on the socket, and verify=False spares loading the system's certificates.
+    transport = httpx.HTTPTransport(uds=str(install.status_socket), verify=False, trust_env=False)
+    try:
+        with httpx.Client(transport=transport, timeout=timeout, trust_env=False) as client:
+            return ask(client, "GET", "http://localhost/status", K0sStatus)
+    except AgentError as error:
+        raise AgentError(
+            f"k0s gives no status on {install.status_socket}: {error.cause}",
+            f"If it is not just starting, see the log of {install.service}.",
+        ) from None
