@@ -12,6 +12,7 @@ import agent
 from agent.api.errors import AgentError, BadInput
 from agent.files import write_durably
 
+ROOT = Path("/")
 # What the shipped service files run.
 _PACKAGED_PATH = "/usr/bin/k0s-agent"
 _PATIENCE = 120
@@ -51,8 +52,13 @@ INITS = {
 }
 
 
-def running_init(root: Path = Path("/")) -> Init | None:
-    return next((init for init in INITS.values() if (root / init.sign).is_dir()), None)
+def running_init() -> Init | None:
+    return next((init for init in INITS.values() if (ROOT / init.sign).is_dir()), None)
+
+
+def is_installed() -> bool:
+    packaged = (f"{folder}/systemd/system/k0s-agent.service" for folder in ("usr/lib", "lib"))
+    return any((ROOT / path).exists() for path in (*(init.installed for init in INITS.values()), *packaged))
 
 
 def install(root: Path | None, init_name: str | None) -> str:
@@ -66,7 +72,7 @@ def install(root: Path | None, init_name: str | None) -> str:
     if root is not None and not root.is_dir():
         raise BadInput(f"--root {root} is not a directory")
     text = _shipped(init.shipped).replace(_PACKAGED_PATH, _this_executable())
-    path = (root or Path("/")) / init.installed
+    path = (root or ROOT) / init.installed
     path.parent.mkdir(parents=True, exist_ok=True)
     write_durably(path, text.encode(), mode=init.mode)
     if root is not None:

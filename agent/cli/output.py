@@ -48,6 +48,11 @@ def say_json(value: object) -> None:
     print(re.sub("[\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", text), flush=True)
 
 
+def say_objects(objects: Sequence[object]) -> None:
+    """One object as itself, and several as a List, as kubectl does."""
+    say_json(objects[0] if len(objects) == 1 else {"apiVersion": "v1", "kind": "List", "items": objects})
+
+
 def labelled(rows: Iterable[Row]) -> list[str]:
     """A label and its text on each line. An empty label continues the one above; an empty text is left out."""
     return [f"{label + ':' if label else '':<13}{text}" for label, text in rows if text]

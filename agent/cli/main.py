@@ -1,0 +1,214 @@
+"""`agentctl`: its arguments. Each command's module is imported only when it runs, so `status` stays quick."""
+
+import argparse
+import importlib
+import sys
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn, TypeAlias
+
+from agent import __version__
+from agent.api.errors import BadInput
+from agent.cli.output import guarded
+
+_Commands: TypeAlias = "argparse._SubParsersAction[_Parser]"
+
+_EPILOG = """\
+examples:
+  agentctl status
+  agentctl upgrade v1.34.3+k0s.0
+  agentctl why
+
+exit status: 0 success, 1 a failed check or run, 2 bad input"""
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise BadInput(message, f"See `{self.prog} --help`.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    as_json = _asks_for_json(words)
+    return guarded("agentctl", lambda: _run(words, as_json), as_json)
+
+
+def _asks_for_json(words: list[str]) -> bool:
+    """Known before the other arguments are, so that a fault in them is reported as JSON too."""
+    parser = _Parser(add_help=False)
+    _add_output(parser)
+    try:
+        return getattr(parser.parse_known_args(words)[0], "output", "") == "json"
+    except BadInput:
+        return False
+
+
+def _run(words: list[str], as_json: bool) -> int:
+    args = build_parser().parse_args(words, argparse.Namespace(json=as_json, kubeconfig=None))
+    module, function = args.act.split(":")
+    status: int = getattr(importlib.import_module(f"agent.cli.{module}"), function)(args)
+    return status
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="agentctl", description="Look at k0s upgrades, start them, steer them.", epilog=_EPILOG
+    )
+    parser.add_argument("--version", action="version", version=f"agentctl {__version__}")
+    _add_output(parser)
+    _add_kubeconfig(parser)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    _add_host_commands(commands)
+    _add_file_commands(commands)
+    _add_run_commands(commands)
+    _add_steering_commands(commands)
+    return parser
+
+
+# These two may stand before or after the command. A default would let the later place undo the earlier.
+def _add_output(parser: _Parser) -> None:
+    parser.add_argument(
+        "-o", "--output", choices=("text", "json"), default=argparse.SUPPRESS, help="default: text"
+    )
+
+
+def _add_kubeconfig(parser: _Parser) -> None:
+    parser.add_argument(
+        "--kubeconfig",
+        type=Path,
+        metavar="FILE",
+        default=argparse.SUPPRESS,
+        help="default: $KUBECONFIG, else this controller's admin.conf, else ~/.kube/config",
+    )
+
+
+def _command(commands: _Commands, act: str, summary: str, *examples: str, cluster: bool = False) -> _Parser:
+    """Add the command that its first example names. `act` is its `module:function`."""
+    parser = commands.add_parser(
+        examples[0].split()[0],
+        help=summary,
+        description=textwrap.fill(f"{summary[0].upper()}{summary[1:]}.", 78),
+        epilog="examples:\n" + "\n".join(f"  agentctl {example}" for example in examples),
+    )
+    parser.set_defaults(act=act)
+    _add_output(parser)
+    if cluster:
+        _add_kubeconfig(parser)
+    return parser
+
+
+def _add_host_commands(commands: _Commands) -> None:
+    status = _command(
+        commands,
+        "status:status",
+        "show this host, even with k0s, the API or the daemon down",
+        "status",
+        "status --cluster -o json",
+        cluster=True,
+    )
+    status.add_argument(
+        "--cluster",
+        action="store_const",
+        dest="act",
+        const="overview:overview",
+        help="show every Upgrade and host",
+    )
+    check = _command(
+        commands,
+        "check:check",
+        "run the preflight checks on this host, changing nothing",
+        "check",
+        "check --version v1.34.3+k0s.0",
+    )
+    check.add_argument("--version", metavar="VERSION", help="default: a restart of what runs now")
+    inspect = _command(
+        commands,
+        "inspection:inspect",
+        "show the k0s install, as read from its files",
+        "inspect",
+        "inspect --root /mnt/image -o json",
+    )
+    inspect.add_argument(
+        "--root", type=Path, metavar="DIR", default=Path("/"), help="read the files under DIR"
+    )
+
+
+def _add_file_commands(commands: _Commands) -> None:
+    validate = _command(
+        commands,
+        "offline:validate",
+        "check an Upgrade offline, and print it with its defaults",
+        "validate upgrade.yaml",
+    )
+    import_ = _command(
+        commands,
+        "offline:import_",
+        "print the Upgrade for an Autopilot Plan",
+        "import plan.yaml > upgrade.yaml",
+    )
+    for each in (validate, import_):
+        each.add_argument("file", metavar="FILE", help="YAML or JSON; - is standard input")
+
+
+def _add_run_commands(commands: _Commands) -> None:
+    upgrade = _command(
+        commands,
+        "start:upgrade",
+        "upgrade the cluster to a version, and follow the run",
+        "upgrade v1.34.3+k0s.0 --dry-run",
+        "upgrade v1.34.3+k0s.0 --max-unavailable 25%",
+        "upgrade v1.34.3+k0s.0 --url https://mirror.example/k0s --sha256 SUM",
+        cluster=True,
+    )
+    upgrade.add_argument("version", metavar="VERSION", help="such as v1.34.3+k0s.0")
+    upgrade.add_argument("--name", default="k0s", help="of the Upgrade to create or change (default: k0s)")
+    upgrade.add_argument("--url", help="of the binary (default: the official release)")
+    upgrade.add_argument("--sha256", metavar="SUM", help="of the binary")
+    upgrade.add_argument("--arch", help="that --url and --sha256 are for (default: this machine's)")
+    upgrade.add_argument("--hosts", metavar="NAME,...", action="append", help="only these hosts")
+    upgrade.add_argument(
+        "--max-unavailable", metavar="N", help="workers down at once: a count or a percentage"
+    )
+    upgrade.add_argument("--probation", metavar="TIME", help="of controllers and the canary, such as 90s")
+    apply = _command(
+        commands,
+        "start:apply",
+        "create or replace an Upgrade from a file, and follow the run",
+        "apply -f upgrade.yaml",
+        "apply -f upgrade.yaml --dry-run",
+        cluster=True,
+    )
+    apply.add_argument(
+        "-f", "--file", metavar="FILE", required=True, help="YAML or JSON; - is standard input"
+    )
+    for each in (upgrade, apply):
+        each.add_argument("--dry-run", action="store_true", help="print the plan, and change nothing")
+        each.add_argument("--no-wait", action="store_true", help="do not follow the run")
+    why = _command(commands, "why:why", "say what the run waits for, and what to do", "why", cluster=True)
+    history = _command(commands, "overview:history", "list the runs, newest first", "history", cluster=True)
+    for each in (why, history):
+        each.add_argument("--upgrade", metavar="NAME", help="only this Upgrade")
+
+
+def _add_steering_commands(commands: _Commands) -> None:
+    def steering(summary: str, *examples: str) -> _Parser:
+        parser = _command(commands, f"steer:{examples[0].split()[0]}", summary, *examples, cluster=True)
+        parser.add_argument("--upgrade", metavar="NAME", help="needed when more than one could be meant")
+        return parser
+
+    steering("start no more hosts; those in flight finish", "pause")
+    steering("go on after a pause", "resume")
+    steering("end the run; hosts in flight finish", "abort", "abort --upgrade k0s")
+    retry = steering("start a new run of the same spec, and follow it", "retry", "retry --no-wait")
+    retry.add_argument("--no-wait", action="store_true", help="do not follow the run")
+    skip = steering("let the run go on without a host", "skip w3")
+    release = steering(
+        "free the slot of a host that is off or beyond repair", "release w3", "release w3 --yes"
+    )
+    release.add_argument("-y", "--yes", action="store_true", help="do not ask")
+    for each in (skip, release):
+        each.add_argument("host", metavar="HOST", help="as `agentctl status --cluster` names it")

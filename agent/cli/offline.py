@@ -1,0 +1,27 @@
+"""`agentctl validate` and `agentctl import`: files in, manifests out, and no cluster."""
+
+import argparse
+
+from agent.api.meta import Json
+from agent.cli.autopilot import import_plan
+from agent.cli.manifests import dump_yaml, load_upgrades, manifest
+from agent.cli.output import note, say_objects
+
+
+def validate(args: argparse.Namespace) -> int:
+    _print([manifest(upgrade) for upgrade in load_upgrades(args.file)], args.json)
+    return 0
+
+
+def import_(args: argparse.Namespace) -> int:
+    upgrade, warnings = import_plan(args.file)
+    note(*(f"warning: {warning}" for warning in warnings))
+    _print([manifest(upgrade)], args.json)
+    return 0
+
+
+def _print(manifests: list[Json], as_json: bool) -> None:
+    if as_json:
+        say_objects(manifests)
+    else:
+        print("---\n".join(map(dump_yaml, manifests)), end="", flush=True)
