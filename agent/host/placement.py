@@ -50,6 +50,7 @@ def make_staging_folder(binary: Path) -> Path:
     folder = staging_folder(binary)
     with suppress(FileExistsError):
         folder.mkdir(0o755)
+        folder.chmod(0o755)
         sync_folder(folder.parent)
     status = folder.lstat()
     if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o022:

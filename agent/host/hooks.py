@@ -1,0 +1,101 @@
+"""Running the host's own hooks. They are local files: no command ever comes from the API."""
+
+import logging
+import os
+import signal
+import subprocess
+import threading
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+from agent.api.errors import AgentError
+from agent.api.units import spoken
+from agent.paths import CONFIG_FILE, HOOKS_DIR
+
+log = logging.getLogger(__name__)
+
+# What editors and package managers leave beside a file.
+_LEFTOVERS = ("~", ".dpkg-old", ".dpkg-new", ".dpkg-dist", ".rpmsave", ".rpmnew", ".apk-new")
+# With these, a hook could speak to systemd in the agent's name.
+_NOT_INHERITED = ("NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC")
+_LOGGED_LINES = 100
+
+
+def run_hooks(point: str, env: dict[str, str], timeout: float) -> None:
+    """Run the executables of `hooks.d/<point>/` in name order, each for at most `timeout` seconds."""
+    inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+    for hook in _hooks(HOOKS_DIR / point):
+        _run(hook, {**inherited, **env, "K0S_AGENT_HOOK": point}, timeout)
+
+
+def _hooks(folder: Path) -> list[Path]:
+    try:
+        hooks = [path for path in sorted(folder.iterdir()) if _is_hook(path)] if folder.exists() else []
+        # Whoever can write to a folder on the way can swap the hook.
+        for path in [*hooks, folder, folder.parent] if hooks else []:
+            status = path.stat()
+            if status.st_uid != 0 or status.st_mode & 0o022:
+                raise AgentError(
+                    f"no hook was run, because others than root can change {path}",
+                    f"Run `chown root {path}` and `chmod go-w {path}`.",
+                )
+    except OSError as error:
+        raise AgentError(
+            f"cannot read the hooks in {folder}: {error.strerror}", "Check that path."
+        ) from error
+    return hooks
+
+
+def _is_hook(path: Path) -> bool:
+    if path.name.startswith(".") or path.name.endswith(_LEFTOVERS) or not path.is_file():
+        return False
+    if not path.stat().st_mode & 0o111:
+        log.warning("%s is not executable, so it is not run", path)
+        return False
+    return True
+
+
+def _run(hook: Path, env: dict[str, str], timeout: float) -> None:
+    try:
+        process = subprocess.Popen(
+            [hook],
+            env=env,
+            cwd="/",
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            process_group=0,
+        )
+    except OSError as error:
+        raise AgentError(f"cannot run the hook {hook}: {error.strerror}", "Check its #! line.") from error
+    output: deque[bytes] = deque(maxlen=_LOGGED_LINES)
+    reader = threading.Thread(target=_collect, args=(process.stdout, output), daemon=True)
+    reader.start()
+    try:
+        code = process.wait(timeout)
+    except subprocess.TimeoutExpired:
+        raise AgentError(
+            f"the hook {hook} did not finish in {spoken(timeout)}, and was killed",
+            f"Its output is in the agent's log. Mend it, or raise hookTimeout in {CONFIG_FILE}.",
+        ) from None
+    finally:
+        if process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        # Something that the hook left running may hold the pipe open for ever.
+        reader.join(1)
+        # The output may hold secrets, so it stays on this host and out of the error.
+        for line in output.copy():
+            log.info("%s: %s", hook.name, line.decode(errors="replace").rstrip())
+    if code:
+        ending = f"exit status {code}" if code > 0 else f"signal {-code}"
+        raise AgentError(f"the hook {hook} failed with {ending}", "Its output is in the agent's log.")
+
+
+def _collect(pipe: IO[bytes], output: deque[bytes]) -> None:
+    with pipe:
+        while line := pipe.readline(1000):
+            output.append(line)
