@@ -1,5 +1,6 @@
 """`k0s controller`. Parts start in k0s's order, and the exit stack stops them in reverse."""
 
+import hashlib
 import os
 import socket
 from contextlib import ExitStack
@@ -82,11 +83,16 @@ def _start_api(stack: ExitStack, layout: Layout, flags: Flags, spec: dict) -> ku
     return api
 
 
+def _machine_id() -> str:
+    """Opaque, like the Lease holder of releases before 1.30, and the same at every start."""
+    return hashlib.sha256(socket.gethostname().encode()).hexdigest()
+
+
 def _start_leases(stack: ExitStack, api: kube.Client, layout: Layout, flags: Flags, spec: dict):
     """Returns the general leadership, and the one that writes the worker ConfigMaps."""
     if flags["single"] or not etcd.joinable(spec):
         return leases.Alone(), leases.Alone()
-    holder = layout.invocation if since("1.30") else socket.gethostname()
+    holder = layout.invocation if since("1.30") else _machine_id()
 
     def lease(name: str) -> leases.Lease:
         return stack.enter_context(leases.Lease(api, name, holder))
