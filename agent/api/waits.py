@@ -48,6 +48,7 @@ class Code(StrEnum):
     WORKLOADS = "Workloads"
     CONFIG = "Config"
     CHART = "Chart"
+    WRITE_REFUSED = "WriteRefused"
 
 
 class Wait(Data, frozen=True):

@@ -1,0 +1,56 @@
+"""Who holds the Lease.
+
+The slot protocol is safe even if two coordinators believe that they do. The election only keeps them from
+getting in each other's way.
+"""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from agent.api.core import Lease
+from agent.api.kinds import LEASE
+from agent.api.meta import NAMESPACE
+from agent.api.slots import LEASE_NAME
+from agent.plan.writes import Write, create, patch
+
+DURATION = 15
+RENEW_EVERY = 5
+
+
+@dataclass
+class Election:
+    # Unique to this process: cloned machines share their hostname and machine id.
+    identity: str
+    _seen: object = None
+    _seen_at: float = 0.0
+
+    def observe(self, lease: Lease | None, clock: float) -> None:
+        """Expiry is judged by how long the Lease has not changed on our own clock, never by another host's."""
+        seen = lease and lease.spec
+        if seen != self._seen:
+            self._seen, self._seen_at = seen, clock
+
+    def leads(self, lease: Lease | None, clock: float) -> bool:
+        return (
+            lease is not None
+            and lease.spec.holder_identity == self.identity
+            and clock < self._seen_at + DURATION
+        )
+
+    def due(self, lease: Lease | None, clock: float, now: datetime) -> Write | None:
+        """The write that takes or renews the Lease, if it is time for one."""
+        stamp = now.strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        renewal = {"holderIdentity": self.identity, "leaseDurationSeconds": DURATION, "renewTime": stamp}
+        if lease is None:
+            return create(LEASE, NAMESPACE, LEASE_NAME, {"spec": {**renewal, "acquireTime": stamp}})
+        unchanged_for = clock - self._seen_at
+        if lease.spec.holder_identity == self.identity:
+            return patch(LEASE, lease, {"spec": renewal}) if unchanged_for >= RENEW_EVERY else None
+        if lease.spec.holder_identity and unchanged_for < (lease.spec.lease_duration_seconds or DURATION):
+            return None
+        return patch(LEASE, lease, {"spec": {**renewal, "acquireTime": stamp}})
+
+    def resignation(self, lease: Lease | None) -> Write | None:
+        """Lets another take over at once. The slots stay."""
+        ours = lease is not None and lease.spec.holder_identity == self.identity
+        return patch(LEASE, lease, {"spec": {"holderIdentity": None}}) if lease and ours else None

@@ -1,0 +1,127 @@
+"""The coordinator's thread: hold the Lease, then observe, decide and write."""
+
+import contextlib
+import logging
+import socket
+import time
+import uuid
+from dataclasses import replace
+from datetime import UTC, datetime
+
+from agent.api.core import Lease
+from agent.api.errors import AgentError
+from agent.api.kinds import LEASE
+from agent.api.meta import NAMESPACE
+from agent.api.slots import LEASE_NAME
+from agent.coordinator.election import Election
+from agent.coordinator.install import install
+from agent.coordinator.view import View
+from agent.coordinator.writer import Writer
+from agent.kube.cache import Cache
+from agent.kube.client import Client
+from agent.loop import Loop
+from agent.plan.decide import decide
+from agent.plan.snapshot import Snapshot
+from agent.plan.writes import Write
+
+log = logging.getLogger(__name__)
+
+TICK = 1.0
+# After this long a pass stops writing and looks again, so that its decisions stay fresh and the Lease renewed.
+LONGEST_PASS = 1.0
+
+
+class Coordinator(Loop):
+    def __init__(self, client: Client, hosted: bool = False) -> None:
+        super().__init__("coordinator")
+        # The last snapshot, while this process holds the Lease.
+        self.snapshot: Snapshot | None = None
+        # Why it cannot do its work. Empty if it can.
+        self.problem = ""
+        self._client = client
+        self._hosted = hosted
+        self._election = Election(f"{socket.gethostname()}_{uuid.uuid4().hex[:12]}")
+        self._leases = Cache(client, LEASE, self.wake, NAMESPACE, fields=f"metadata.name={LEASE_NAME}")
+        self._writer = Writer(client)
+        self._view: View | None = None
+        self._installed = False
+        self._leases.start()
+
+    def once(self) -> float:
+        try:
+            delay = self._pass()
+        except AgentError as error:
+            if not self.problem:
+                log.warning("cannot coordinate: %s", error)
+            # The cause may be that someone deleted the namespace or a CRD.
+            self.problem, self._installed = str(error), False
+            self.rest(TICK / 4)
+            return TICK
+        if self.problem:
+            log.info("the cluster can be coordinated again")
+        self.problem = ""
+        return delay
+
+    def finish(self) -> None:
+        if resignation := self._election.resignation(self._lease()):
+            with contextlib.suppress(AgentError):
+                self._send(resignation)
+        self._step_down()
+        self._leases.stop()
+
+    def _pass(self) -> float:
+        if not self._election.leads(self._lease(), time.monotonic()):
+            self._step_down()
+        if self._leases.problem:
+            raise AgentError(self._leases.problem)
+        if not self._leases.synced:
+            return TICK
+        if not self._installed or self._lease() is None:
+            install(self._client)
+            self._installed = True
+        if renewal := self._election.due(self._lease(), time.monotonic(), datetime.now(UTC)):
+            self._send(renewal)
+        lease = self._lease()
+        if lease is None or not self._election.leads(lease, time.monotonic()):
+            return TICK
+        if self._view is None:
+            log.info("this host is the coordinator now")
+            self._view = View(self._client, self.wake, self._hosted)
+        if snapshot := self._view.snapshot(lease, datetime.now(UTC)):
+            self.snapshot = replace(snapshot, refusals=dict(self._writer.refusals))
+            return 0 if self._act(self.snapshot) else TICK
+        return TICK
+
+    def _act(self, snapshot: Snapshot) -> bool:
+        """Whether anything changed."""
+        began = time.monotonic()
+        writes = decide(snapshot)
+        thought = time.monotonic() - began
+        self._writer.keep_only(writes)
+        changed = False
+        for write in writes:
+            if self._send(write):
+                changed = True
+                if write.note:
+                    self._writer.record(write.note, snapshot.upgrades.get(write.note.upgrade))
+            if time.monotonic() - began > thought + LONGEST_PASS:
+                return True
+        if not changed:
+            # In a busy cluster events never stop. This holds deciding to a fifth of one core.
+            self.rest(4 * thought)
+        return changed
+
+    def _send(self, write: Write) -> bool:
+        cache = self._leases if write.kind is LEASE else self._view and self._view.cache(write.kind)
+        return self._writer.send(write, cache)
+
+    def _lease(self) -> Lease | None:
+        lease = next(iter(self._leases.items().values()), None)
+        self._election.observe(lease, time.monotonic())
+        return lease
+
+    def _step_down(self) -> None:
+        if self._view:
+            log.info("this host is no longer the coordinator")
+            self._view.close()
+        self._view = self.snapshot = None

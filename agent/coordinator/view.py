@@ -1,0 +1,149 @@
+"""The watches behind a snapshot. Only the Lease's holder keeps them."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import datetime, timedelta
+from typing import Any, TypeVar
+
+import msgspec
+
+from agent.api import kinds
+from agent.api.core import Lease
+from agent.api.errors import AgentError
+from agent.api.kinds import Kind
+from agent.api.meta import NAMESPACE, Object
+from agent.kube.cache import Cache
+from agent.kube.client import Client
+from agent.plan import bridge, clusterconfig
+from agent.plan.decide import needs_workloads
+from agent.plan.snapshot import Snapshot, Workloads
+from agent.plan.writes import OURS
+from agent.releases import workerconfig
+from agent.releases.version import Minor
+
+T = TypeVar("T", bound=Object)
+
+_CONTROLLER_LEASE = "k0s-ctrl-"
+_OWNERS = (kinds.REPLICA_SET, kinds.STATEFUL_SET, kinds.DAEMON_SET)
+
+
+def _selector(labels: dict[str, str]) -> str:
+    return ",".join(f"{key}={value}" for key, value in labels.items())
+
+
+_ALWAYS: dict[Kind[Object], dict[str, Any]] = {
+    kinds.UPGRADE: {},
+    kinds.HOST: {"namespace": NAMESPACE},
+    kinds.NODE: {},
+    kinds.ROLE: {"labels": _selector(OURS)},
+    kinds.ROLE_BINDING: {"labels": _selector(OURS)},
+    kinds.CONFIG_MAP: {"namespace": workerconfig.NAMESPACE, "labels": _selector(bridge.COMPONENT_LABEL)},
+}
+_DURING_A_RUN: dict[Kind[Object], dict[str, Any]] = {
+    kinds.POD: {"fields": "status.phase!=Succeeded,status.phase!=Failed"},
+    kinds.BUDGET: {},
+    **{kind: {} for kind in _OWNERS},
+    kinds.CLUSTER_CONFIG: {"namespace": clusterconfig.NAMESPACE, "optional": True},
+    kinds.CHART: {"namespace": clusterconfig.NAMESPACE, "optional": True},
+    kinds.AUTOPILOT_PLAN: {"optional": True},
+}
+
+
+class View:
+    def __init__(self, client: Client, wake: Callable[[], None], hosted: bool) -> None:
+        self._client = client
+        self._wake = wake
+        self._hosted = hosted
+        self._caches: dict[Kind[Object], Cache[Any]] = {}
+        self._control_plane: tuple[tuple[str, ...], Minor | None] = ((), None)
+        self._polled_at = float("-inf")
+        self._open(_ALWAYS)
+
+    def close(self) -> None:
+        for cache in self._caches.values():
+            cache.stop()
+
+    def cache(self, kind: Kind[Object]) -> Cache[Any] | None:
+        return self._caches.get(kind)
+
+    def snapshot(self, lease: Lease, now: datetime) -> Snapshot | None:
+        """None while a first list is on its way. Raises if a watch is broken, since health would be guesswork."""
+        if not self._current(_ALWAYS):
+            return None
+        snapshot = Snapshot(
+            now,
+            lease,
+            upgrades=self._named(kinds.UPGRADE),
+            hosts=self._named(kinds.HOST),
+            nodes=self._named(kinds.NODE),
+            roles=self._caches[kinds.ROLE].items(),
+            role_bindings=self._caches[kinds.ROLE_BINDING].items(),
+            worker_configs=self._named(kinds.CONFIG_MAP),
+        )
+        fresh = any(
+            each.status.observed_generation != each.metadata.generation for each in snapshot.upgrades.values()
+        )
+        active = needs_workloads(snapshot)
+        live, hosted = self._poll(now, 1 if fresh else 10 if active else 60)
+        snapshot = replace(snapshot, live_controllers=live, hosted=hosted)
+        if not active:
+            for kind in _DURING_A_RUN.keys() & self._caches.keys():
+                self._caches.pop(kind).stop()
+            return snapshot
+        self._open(_DURING_A_RUN)
+        if not self._current(_DURING_A_RUN):
+            return None
+        workloads = Workloads(
+            pods=self._all(kinds.POD),
+            owners={owner.metadata.uid: owner for kind in _OWNERS for owner in self._all(kind)},
+            budgets=self._all(kinds.BUDGET),
+        )
+        return replace(
+            snapshot,
+            workloads=workloads,
+            cluster_config=self._named(kinds.CLUSTER_CONFIG).get(clusterconfig.NAME),
+            charts=self._named(kinds.CHART),
+            autopilot_plan=self._named(kinds.AUTOPILOT_PLAN).get("autopilot"),
+        )
+
+    def _open(self, wanted: dict[Kind[Object], dict[str, Any]]) -> None:
+        for kind in wanted.keys() - self._caches.keys():
+            self._caches[kind] = Cache(self._client, kind, self._wake, **wanted[kind])
+            self._caches[kind].start()
+
+    def _current(self, wanted: dict[Kind[Object], dict[str, Any]]) -> bool:
+        for kind in wanted:
+            if problem := self._caches[kind].problem:
+                raise AgentError(f"cannot watch {kind.plural}: {problem}")
+        return all(self._caches[kind].synced for kind in wanted)
+
+    def _all(self, kind: Kind[T]) -> tuple[T, ...]:
+        return tuple(self._caches[kind].items().values())
+
+    def _named(self, kind: Kind[T]) -> dict[str, T]:
+        return {item.name: item for item in self._all(kind)}
+
+    def _poll(self, now: datetime, max_age: float) -> tuple[tuple[str, ...], Minor | None]:
+        """Not a watch: the controllers' Leases have no label, and would come with every kubelet's heartbeat."""
+        if time.monotonic() - self._polled_at < max_age:
+            return self._control_plane
+        if self._hosted:
+            version = msgspec.json.decode(self._client.request("GET", "/version"))["gitVersion"]
+            self._control_plane = ((), Minor.of(version))
+        else:
+            leases = self._client.list(kinds.LEASE, "kube-node-lease")
+            live = (
+                each.name
+                for each in leases
+                if each.name.startswith(_CONTROLLER_LEASE) and _is_live(each, now)
+            )
+            self._control_plane = (tuple(name.removeprefix(_CONTROLLER_LEASE) for name in live), None)
+        self._polled_at = time.monotonic()
+        return self._control_plane
+
+
+def _is_live(lease: Lease, now: datetime) -> bool:
+    spec = lease.spec
+    lasts = timedelta(seconds=spec.lease_duration_seconds or 0)
+    return bool(spec.holder_identity and spec.renew_time and spec.renew_time + lasts > now)

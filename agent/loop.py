@@ -1,0 +1,53 @@
+"""A thread that owns its state, and works whenever it is woken or its time is up."""
+
+import logging
+import threading
+import time
+from abc import ABC, abstractmethod
+
+log = logging.getLogger(__name__)
+
+
+class Loop(ABC):
+    def __init__(self, name: str) -> None:
+        self.name = name
+        # When it last came round, on the monotonic clock.
+        self.beat = time.monotonic()
+        self._woken = threading.Event()
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+
+    @abstractmethod
+    def once(self) -> float:
+        """Observe, decide and act. Returns how many seconds may pass before the next time."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Runs in the thread, last."""
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def rest(self, seconds: float) -> None:
+        """Pause, deaf to everything but `stop`."""
+        self._stopped.wait(seconds)
+
+    def stop(self, patience: float = 5) -> None:
+        self._stopped.set()
+        self.wake()
+        self._thread.join(patience)
+
+    def _run(self) -> None:
+        while not self._stopped.is_set():
+            self._woken.clear()
+            self.beat = time.monotonic()
+            try:
+                self._woken.wait(self.once())
+            except Exception:
+                # Every pass starts from what it observes, so the next one may well succeed.
+                log.exception("the %s loop failed, and goes on", self.name)
+                self.rest(2)
+        self.finish()

@@ -1,0 +1,91 @@
+"""Which pods must leave a Node, and whether their owners have recovered afterwards."""
+
+from datetime import timedelta
+
+from agent.api.core import Pod
+from agent.api.slots import Slot, Workload
+from agent.api.units import some
+from agent.api.upgrade import Drain
+from agent.plan.snapshot import Snapshot, Workloads
+
+# Their pods belong to the Node. A static pod's owner is the Node itself.
+_STAYING = ("DaemonSet", "Node")
+# Owners whose wanted count is known. Others, such as Jobs, owe no pod.
+_COUNTED = ("ReplicaSet", "StatefulSet", "DaemonSet")
+# How long past its own deadline a pod must have been terminating, when the slot opened, to count as broken.
+_STUCK = timedelta(seconds=30)
+
+
+def is_drained(drain: Drain, snapshot: Snapshot) -> bool:
+    """Whether Nodes are drained at all. The pods of a cluster's only Node have nowhere to go."""
+    return drain.enabled and (len(snapshot.nodes) > 1 or drain.only_node)
+
+
+def pods_to_move(slot: Slot, drain: Drain, workloads: Workloads) -> list[Pod]:
+    def moves(pod: Pod) -> bool:
+        if pod.status.phase in ("Succeeded", "Failed"):
+            return False
+        if pod.owner.kind in _STAYING if pod.owner else not drain.force:
+            return False
+        # A pod that was broken already loses nothing by staying, so it never holds a run up.
+        if gone_by := pod.metadata.deletion_timestamp:
+            return gone_by + _STUCK > slot.since
+        return pod.ready or pod.status.phase != "Running" or not blocking_budgets(pod, workloads)
+
+    return sorted(filter(moves, workloads.by_node.get(slot.host, ())), key=lambda pod: pod.key)
+
+
+def blocking_budgets(pod: Pod, workloads: Workloads) -> list[str]:
+    covering = [
+        budget
+        for budget in workloads.budgets
+        if budget.metadata.namespace == pod.metadata.namespace
+        and budget.spec.selector is not None
+        and budget.spec.selector.matches(pod.metadata.labels)
+    ]
+    # The API server evicts no pod that two budgets cover.
+    return [each.name for each in covering if len(covering) > 1 or each.status.disruptions_allowed < 1]
+
+
+def describe(pods: list[Pod], workloads: Workloads) -> str:
+    def one(pod: Pod) -> str:
+        if pod.metadata.deletion_timestamp:
+            return f"{pod.key} (terminating)"
+        budgets = blocking_budgets(pod, workloads)
+        return f"{pod.key} (held by disruption budget {' and '.join(budgets)})" if budgets else pod.key
+
+    return some(map(one, pods))
+
+
+def workloads_on(node: str, workloads: Workloads) -> tuple[Workload, ...]:
+    found = {}
+    for pod in workloads.by_node.get(node, ()):
+        if pod.ready and (owner := pod.owner) and owner.kind in _COUNTED:
+            name = f"{pod.metadata.namespace}/{owner.name}"
+            found[owner.uid] = Workload(
+                owner.kind, name, owner.uid, _ready(owner.kind, owner.uid, node, workloads)
+            )
+    return tuple(found[uid] for uid in sorted(found))
+
+
+def missing(before: tuple[Workload, ...], node: str, workloads: Workloads) -> list[str]:
+    """The owners that are less ready than they were, unless they were scaled down or deleted meanwhile."""
+    short = []
+    for workload in before:
+        owner = workloads.owners.get(workload.uid)
+        wanted = min(workload.ready, owner.spec.replicas) if owner else 0
+        if workload.kind == "DaemonSet" and not _has_pod(workload.uid, node, workloads):
+            # Nothing evicts a DaemonSet's pod, so its owner has stopped wanting one here.
+            continue
+        if (ready := _ready(workload.kind, workload.uid, node, workloads)) < wanted:
+            short.append(f"{workload.kind} {workload.name} ({ready} of {wanted} Ready)")
+    return short
+
+
+def _has_pod(uid: str, node: str, workloads: Workloads) -> bool:
+    return any(pod.owner and pod.owner.uid == uid for pod in workloads.by_node.get(node, ()))
+
+
+def _ready(kind: str, uid: str, node: str, workloads: Workloads) -> int:
+    pods = workloads.ready_by_owner.get(uid, ())
+    return sum(kind != "DaemonSet" or pod.spec.node_name == node for pod in pods)

@@ -1,0 +1,123 @@
+"""What must hold for a host to go down. Each gate is asked before the slot, and again before the order."""
+
+from collections.abc import Callable
+
+from agent.api.units import some
+from agent.api.waits import Code, Wait
+from agent.plan.inventory import strangers
+from agent.plan.readiness import or_skip
+from agent.plan.rollout import Rollout
+from agent.plan.snapshot import Member, Snapshot
+from agent.releases.skew import KUBELET_MAY_LAG, controllers_fit, kubelet_fits
+
+AUTOPILOT_REMEDY = "If it does not move, remove it with `kubectl delete plan autopilot`."
+
+
+def autopilot_state(snapshot: Snapshot) -> str | None:
+    return str(snapshot.autopilot_plan.status.get("state", "")) if snapshot.autopilot_plan else None
+
+
+def _autopilot(rollout: Rollout, member: Member) -> Wait | None:
+    state = autopilot_state(rollout.snapshot)
+    if state not in ("", "Schedulable", "SchedulableWait"):
+        return None
+    reason = f"the Autopilot Plan is busy ({state or 'not started'}), and may restart hosts itself"
+    return Wait(Code.AUTOPILOT, reason, AUTOPILOT_REMEDY)
+
+
+def _every_controller_known(rollout: Rollout, member: Member) -> Wait | None:
+    snapshot = rollout.snapshot
+    names = strangers(snapshot)
+    if not names:
+        return None
+    return Wait(
+        Code.UNKNOWN_CONTROLLER,
+        f"{some(names)}: an etcd member or a live controller, for which no agent has registered",
+        "Install k0s-agent there. If the machine is gone, remove it with `k0s etcd leave`.",
+    )
+
+
+def _skew(rollout: Rollout, member: Member) -> Wait | None:
+    snapshot, running = rollout.snapshot, member.version
+    if not rollout.target or (running and running.minor == rollout.target.minor):
+        return None
+    target = rollout.target.minor
+    servers = {each.name: each.version.minor if each.version else None for each in snapshot.controllers}
+    if snapshot.hosted:
+        servers["the hosted control plane"] = snapshot.hosted
+    if member.controller:
+        apart = {
+            name: minor for name, minor in servers.items() if minor and not controllers_fit(minor, target)
+        }
+        kubelets = {each.name: each.kubelet for each in snapshot.workers}
+        apart |= {
+            name: minor for name, minor in kubelets.items() if minor and not kubelet_fits(minor, target)
+        }
+        rule = (
+            f"Controllers stay within one minor of each other, and kubelets within {KUBELET_MAY_LAG} below."
+        )
+    else:
+        lagging = {
+            name: minor for name, minor in servers.items() if not (minor and kubelet_fits(target, minor))
+        }
+        apart = {name: minor for name, minor in lagging.items() if minor}
+        rule = "A kubelet may never be ahead of an API server."
+        if unknown := lagging.keys() - apart.keys():
+            reason = f"cannot go to {target} while no version is seen on {some(sorted(unknown))}"
+            return Wait(Code.VERSION_SKEW, reason, f"{rule} Start k0s and its agent there.", member.name)
+    if not apart:
+        return None
+    lag = some(f"{name} runs {minor}" for name, minor in apart.items())
+    return Wait(
+        Code.VERSION_SKEW, f"cannot go to {target} while {lag}", f"{rule} Upgrade that first.", member.name
+    )
+
+
+def _other_controllers(rollout: Rollout, member: Member) -> Wait | None:
+    # A skip does not count here: it cannot give etcd its quorum back.
+    for other in rollout.snapshot.controllers if member.controller else ():
+        if other.name != member.name and other.trouble:
+            return Wait(
+                Code.CONTROLLER_UNHEALTHY,
+                f"no other controller may restart while {other.trouble}",
+                f"Mend {other.name}. If it is gone for good, take it out of etcd with `k0s etcd leave`, and run "
+                f"`kubectl -n k0s-agent delete host {other.name}`.",
+                other.name,
+            )
+    return None
+
+
+def _budget(rollout: Rollout, member: Member) -> Wait | None:
+    if member.controller:
+        return None
+    snapshot = rollout.snapshot
+    excused = {member.name, *rollout.goal.requests.skip}
+    down = {each.name: each.trouble for each in snapshot.workers if each.trouble and each.name not in excused}
+    slots = {slot.host for slot in snapshot.ledger.slots}
+    strays = sorted(down.keys() - slots)
+    if not strays or len(slots | down.keys() | {member.name}) <= worker_budget(rollout):
+        return None
+    return Wait(
+        Code.BUDGET,
+        f"workers.maxUnavailable ({worker_budget(rollout)}) is used up: "
+        + some(f"{name} is down ({down[name]})" for name in strays),
+        or_skip("Mend it, or raise workers.maxUnavailable.", strays[0]),
+    )
+
+
+def worker_budget(rollout: Rollout) -> int:
+    """A percentage is of the workers that the run selected."""
+    return rollout.spec.workers.budget(sum(not member.controller for member in rollout.members))
+
+
+GATES: tuple[Callable[[Rollout, Member], Wait | None], ...] = (
+    _autopilot,
+    _every_controller_known,
+    _other_controllers,
+    _skew,
+    _budget,
+)
+
+
+def closed_gate(rollout: Rollout, member: Member) -> Wait | None:
+    return next((wait for gate in GATES if (wait := gate(rollout, member))), None)

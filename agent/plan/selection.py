@@ -1,0 +1,64 @@
+"""Which hosts an Upgrade means, by every name that a host goes by."""
+
+import difflib
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from agent.api.upgrade import UpgradeSpec
+from agent.plan.snapshot import Member
+
+MACHINE_ANNOTATION = "cluster.x-k8s.io/machine"
+
+
+@dataclass(frozen=True)
+class Selection:
+    hosts: tuple[str, ...]
+    # Set if a name matches no host or several, or if nothing is selected.
+    fault: str
+
+
+def names_of(member: Member) -> set[str]:
+    """In lower case."""
+    names = {member.name}
+    if machine := member.host.status.machine:
+        names |= {machine.hostname, *machine.aliases}
+    if node := member.node:
+        names |= {node.spec.provider_id, node.metadata.annotations.get(MACHINE_ANNOTATION, "")}
+        names |= {address.address for address in node.status.addresses}
+    return {name.lower() for name in names if name}
+
+
+def select(spec: UpgradeSpec, members: Collection[Member]) -> Selection:
+    chosen, faults = {member.name for member in members}, []
+    if spec.hosts:
+        chosen, faults = _named(spec.hosts.names or (), members)
+        if selector := spec.hosts.selector:
+            chosen |= {member.name for member in members if selector.matches(member.labels)}
+    if not chosen and not faults:
+        faults.append("spec.hosts selects no host. `kubectl get nodes --show-labels` shows what there is.")
+    if spec.config and not spec.version and not spec.directories:
+        # Only controllers read the config, so nothing is asked of a worker.
+        chosen &= {member.name for member in members if member.controller}
+    return Selection(tuple(sorted(chosen)), " ".join(faults[:5]))
+
+
+def _named(names: Collection[str], members: Collection[Member]) -> tuple[set[str], list[str]]:
+    index = defaultdict(list)
+    for member in members if names else ():
+        for name in names_of(member):
+            index[name].append(member.name)
+    chosen, faults = set(), []
+    for name in names:
+        match index.get(name.lower(), []):
+            case [host]:
+                chosen.add(host)
+            case []:
+                closest = ", ".join(difflib.get_close_matches(name.lower(), sorted(index), 3, cutoff=0))
+                faults.append(
+                    f"spec.hosts.names: {name!r} matches no host. The closest names: {closest or 'none'}."
+                )
+            case several:
+                hosts = " and ".join(several)
+                faults.append(f"spec.hosts.names: {name!r} matches {hosts}. Use a name that only one has.")
+    return chosen, faults

@@ -1,0 +1,207 @@
+"""The slot protocol, as the coordinator speaks it.
+
+A slot opens on the Lease, the Node, then the Host, and closes on the Host, the Node, then the Lease. The
+Host and the Node each carry a mark that only rises, and every write is a compare-and-swap. So a late writer
+either holds an old version and is refused, or holds a new one and sees that the mark has passed it.
+No read needs to be fresh, and no reply needs to arrive.
+"""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+import msgspec
+from msgspec.structs import replace
+
+from agent.api.core import Node
+from agent.api.host import Host, Order, Outcome
+from agent.api.kinds import HOST, LEASE, NODE
+from agent.api.meta import Json, to_json
+from agent.api.requests import RELEASED_ANNOTATION
+from agent.api.slots import (
+    CORDON_ANNOTATION,
+    MARK_ANNOTATION,
+    SLOTS_ANNOTATION,
+    WORKLOADS_ANNOTATION,
+    Halt,
+    Ledger,
+    Slot,
+    node_mark,
+    node_workloads,
+)
+from agent.api.units import some, spoken
+from agent.api.waits import Code, Wait
+from agent.plan import drain
+from agent.plan.faults import slot_failure
+from agent.plan.gates import closed_gate
+from agent.plan.readiness import relayed, unconfirmed
+from agent.plan.rollout import node_agrees
+from agent.plan.snapshot import Member, Snapshot, Workloads
+from agent.plan.turns import Turns
+from agent.plan.writes import Note, Write, evict, patch
+
+HALTS_KEPT = 8
+ACCEPT_PATIENCE = 60
+
+
+@dataclass(frozen=True)
+class Move:
+    """What to do about one slot now."""
+
+    writes: tuple[Write, ...] = ()
+    wait: Wait | None = None
+
+
+def grant(slot: Slot, snapshot: Snapshot) -> Write:
+    ledger = replace(snapshot.ledger, slots=(*snapshot.ledger.slots, slot))
+    return _write_ledger(
+        snapshot, ledger, Note(slot.upgrade, "SlotGranted", f"{slot.host} has slot {slot.id}")
+    )
+
+
+def advance(slot: Slot, snapshot: Snapshot, turns: Turns | None) -> Move:
+    host = snapshot.hosts.get(slot.host)
+    node = snapshot.nodes.get(slot.host) if slot.has_node else None
+    # No timer frees a slot, since a silent host may be mid-restart. These two are a person's word that it is off.
+    released = (slot.has_node and node is None) or (
+        host is not None and host.metadata.annotations.get(RELEASED_ANNOTATION) == str(slot.id)
+    )
+    if host is None and not released:
+        return Move(wait=_silent(slot, "its Host is gone, and is being made again", slot.since))
+    if host is not None and host.spec.order.mark < slot.closed:
+        if released:
+            return _close(slot, host, snapshot, "released", slot_failure(slot, host))
+        return _while_open(slot, Member(host, node), snapshot, turns)
+    if node is not None and node_mark(node) < slot.closed:
+        return Move((_uncordon(slot, node),))
+    short = (
+        drain.missing(node_workloads(node), node.name, snapshot.workloads) if node and not released else []
+    )
+    if host is not None and short:
+        remedy = f"Look at their pods. To go on without them: `agentctl release {slot.host}`."
+        deadline = (host.spec.order.at or slot.since) + timedelta(seconds=slot.health_timeout)
+        return Move(
+            wait=Wait(Code.WORKLOADS, f"waiting for {some(short)}", remedy, slot.host, None, deadline)
+        )
+    return Move((_free(slot, snapshot, slot_failure(slot, host)),))
+
+
+def _while_open(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns | None) -> Move:
+    host, status = member.host, member.host.status
+    reported = status.order if status.order and status.order.id == slot.id else None
+    ordered = host.spec.order.at or slot.since
+    if reported is None and status.agent is not None and not status.phase.in_flight:
+        if turns is None or not turns.still_wants(slot):
+            return _close(slot, host, snapshot, "withdrawn")
+        return _towards_order(slot, member, snapshot, turns)
+    # An accepted order is never withdrawn. Nor is one whose Host was made anew, until its agent has spoken.
+    if reported is None or reported.outcome in (Outcome.ACCEPTED, Outcome.STRANDED):
+        silent = _silent(slot, "it has not said how its restart went", ordered)
+        wait = relayed(host, silent)
+        if wait.overdue(snapshot.now - timedelta(seconds=ACCEPT_PATIENCE)) and wait.code != Code.STRANDED:
+            wait = replace(silent, reason=f"silent in its slot; it last said: {wait.reason}")
+        return Move(wait=wait)
+    if reported.outcome is Outcome.SUCCEEDED:
+        step = status.step if status.step and status.step.hash == slot.step else None
+        agrees = node_agrees(member, step.version if step else "", step.kubernetes if step else "")
+        if not agrees or (member.node and not member.node.ready):
+            return Move(wait=unconfirmed(member))
+    return _close(slot, host, snapshot, f"{reported.outcome}: {reported.message}", slot_failure(slot, host))
+
+
+def _towards_order(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns) -> Move:
+    host, node, workloads = member.host, member.node, snapshot.workloads
+    if node is not None and node_mark(node) < slot.open:
+        return Move((_cordon(slot, node, workloads),))
+    gate = closed_gate(turns.rollout, member)
+    if node is not None and (node_mark(node) != slot.open or not node.spec.unschedulable):
+        # Someone lifted the cordon, so pods may have come back. The next slot cordons and drains afresh.
+        return _close(slot, host, snapshot, "withdrawn: its Node is no longer cordoned")
+    if host.spec.order.mark == slot.open:
+        if gate:
+            return _close(slot, host, snapshot, f"withdrawn: {gate.reason}")
+        return Move(wait=_silent(slot, "it has not accepted its order", host.spec.order.at or slot.since))
+    deadline = slot.since + timedelta(seconds=slot.drain_timeout)
+    if gate:
+        late = snapshot.now >= deadline
+        return _close(slot, host, snapshot, f"withdrawn: {gate.reason}") if late else Move(wait=gate)
+    policy = turns.rollout.spec.drain
+    pods = drain.pods_to_move(slot, policy, workloads) if node and drain.is_drained(policy, snapshot) else []
+    if not pods:
+        order = Order(slot.id, False, slot.step, slot.health_timeout, slot.probation, _stamp(snapshot))
+        return Move(
+            (_write_order(host, order, Note(slot.upgrade, "Ordered", f"{slot.host} may restart k0s")),)
+        )
+    left = drain.describe(pods, workloads)
+    remedy = "Make room for them on other Nodes, or relax their disruption budgets"
+    if snapshot.now >= deadline:
+        # k0s is still untouched, so giving up costs only an uncordon.
+        failure = (
+            f"{slot.host} was not drained in {spoken(slot.drain_timeout)}: {left}. Its k0s was not touched. "
+            f"{remedy}, then run `agentctl retry`."
+        )
+        return _close(slot, host, snapshot, "drain timed out", failure)
+    evictions = tuple(evict(pod) for pod in pods if not pod.metadata.deletion_timestamp)
+    return Move(
+        evictions,
+        Wait(Code.DRAINING, f"waiting for {left} to leave", f"{remedy}.", slot.host, None, deadline),
+    )
+
+
+def _silent(slot: Slot, reason: str, since: datetime) -> Wait:
+    remedy = f"Run `agentctl status` there. If it is off for good, delete its Node or run `agentctl release {slot.host}`."
+    return Wait(
+        Code.AGENT_SILENT, reason, remedy, slot.host, None, since + timedelta(seconds=ACCEPT_PATIENCE)
+    )
+
+
+def _cordon(slot: Slot, node: Node, workloads: Workloads) -> Write:
+    ours = CORDON_ANNOTATION in node.metadata.annotations or not node.spec.unschedulable
+    annotations = {
+        MARK_ANNOTATION: str(slot.open),
+        CORDON_ANNOTATION: "true" if ours else None,
+        WORKLOADS_ANNOTATION: msgspec.json.encode(drain.workloads_on(node.name, workloads)).decode(),
+    }
+    body = {"metadata": {"annotations": annotations}, "spec": {"unschedulable": True}}
+    return patch(NODE, node, body, Note(slot.upgrade, "Cordoned", f"{node.name} is cordoned"))
+
+
+def _uncordon(slot: Slot, node: Node) -> Write:
+    body: Json = {"metadata": {"annotations": {MARK_ANNOTATION: str(slot.closed), CORDON_ANNOTATION: None}}}
+    if CORDON_ANNOTATION not in node.metadata.annotations:
+        return patch(NODE, node, body)
+    note = Note(slot.upgrade, "Uncordoned", f"{node.name} is schedulable again")
+    return patch(NODE, node, {**body, "spec": {"unschedulable": None}}, note)
+
+
+def _close(slot: Slot, host: Host, snapshot: Snapshot, why: str, failure: str = "") -> Move:
+    """Even if no order was written: one may still be on its way from a deposed coordinator."""
+    order = Order(slot.id, True, slot.step, slot.health_timeout, slot.probation, _stamp(snapshot), failure)
+    note = Note(
+        slot.upgrade,
+        "HostFailed" if failure else "SlotClosed",
+        failure or f"{slot.host}: {why}",
+        bool(failure),
+    )
+    return Move((_write_order(host, order, note),))
+
+
+def _free(slot: Slot, snapshot: Snapshot, failure: str) -> Write:
+    ledger = snapshot.ledger
+    halts = ledger.halts
+    if failure and all(halt.run != slot.run for halt in halts):
+        halts = (*halts, Halt(slot.run, failure[:4000]))[-HALTS_KEPT:]
+    slots = tuple(each for each in ledger.slots if each != slot)
+    return _write_ledger(snapshot, replace(ledger, slots=slots, halts=halts), None)
+
+
+def _write_order(host: Host, order: Order, note: Note) -> Write:
+    return patch(HOST, host, {"spec": {"order": to_json(order)}}, note)
+
+
+def _write_ledger(snapshot: Snapshot, ledger: Ledger, note: Note | None) -> Write:
+    annotations = {SLOTS_ANNOTATION: msgspec.json.encode(ledger).decode()}
+    return patch(LEASE, snapshot.lease, {"metadata": {"annotations": annotations}}, note)
+
+
+def _stamp(snapshot: Snapshot) -> datetime:
+    return snapshot.now.replace(microsecond=0)

@@ -1,0 +1,147 @@
+"""What the coordinator has seen of the cluster. Any part of it may be stale."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+
+from agent.api.core import ConfigMap, DisruptionBudget, Lease, Node, Pod, PodOwner, RbacRole, Untyped
+from agent.api.host import Host, Role
+from agent.api.meta import GROUP, Object
+from agent.api.slots import Ledger, read_ledger
+from agent.api.upgrade import Upgrade
+from agent.releases.version import Minor, Version
+
+ROLE_LABEL = f"{GROUP}/role"
+
+
+@dataclass(frozen=True)
+class Member:
+    """One machine: its Host, and its Node if it has one."""
+
+    host: Host
+    node: Node | None
+
+    @property
+    def name(self) -> str:
+        return self.host.name
+
+    @property
+    def controller(self) -> bool:
+        return self.host.spec.controller
+
+    @property
+    def role_label(self) -> str:
+        return "controller" if self.controller else "worker"
+
+    @property
+    def labels(self) -> dict[str, str]:
+        of_node = self.node.metadata.labels if self.node else {}
+        return {**of_node, **self.host.metadata.labels, ROLE_LABEL: self.role_label}
+
+    @property
+    def version(self) -> Version | None:
+        """The version that its agent sees running."""
+        return Version.of(self.host.status.version)
+
+    @property
+    def kubelet(self) -> Minor | None:
+        return Minor.of(self.node.status.node_info.kubelet_version) if self.node else None
+
+    @property
+    def arch(self) -> str:
+        machine = self.host.status.machine
+        return machine.arch if machine else ""
+
+    @property
+    def needs_node(self) -> bool:
+        machine = self.host.status.machine
+        return not self.controller or (machine is not None and machine.role not in (None, Role.CONTROLLER))
+
+    @property
+    def trouble(self) -> str:
+        """Why it counts as down. Empty if it does not."""
+        status = self.host.status
+        if status.phase.in_flight:
+            return f"it is {status.phase}"
+        if self.node and not self.node.ready:
+            return "its Node is not Ready"
+        if status.agent is None:
+            return "" if self.node and not self.controller else "it has no agent"
+        return "" if status.healthy else status.problem or "k0s is not healthy"
+
+
+@dataclass(frozen=True)
+class Workloads:
+    """Pods and what governs them. They are watched only while a run needs them."""
+
+    pods: tuple[Pod, ...] = ()
+    # By uid.
+    owners: dict[str, PodOwner] = field(default_factory=dict)
+    budgets: tuple[DisruptionBudget, ...] = ()
+
+    @cached_property
+    def by_node(self) -> dict[str, list[Pod]]:
+        found = defaultdict(list)
+        for pod in self.pods:
+            found[pod.spec.node_name].append(pod)
+        return dict(found)
+
+    @cached_property
+    def ready_by_owner(self) -> dict[str, list[Pod]]:
+        found = defaultdict(list)
+        for pod in self.pods:
+            if pod.ready and (owner := pod.owner):
+                found[owner.uid].append(pod)
+        return dict(found)
+
+
+@dataclass(frozen=True)
+class Refusal:
+    status: int
+    message: str
+
+    def __str__(self) -> str:
+        return self.message
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Objects are by name, unless it says otherwise."""
+
+    now: datetime
+    lease: Lease
+    upgrades: dict[str, Upgrade] = field(default_factory=dict)
+    hosts: dict[str, Host] = field(default_factory=dict)
+    nodes: dict[str, Node] = field(default_factory=dict)
+    # The Roles and RoleBindings that the agent made, by `namespace/name`.
+    roles: dict[str, RbacRole] = field(default_factory=dict)
+    role_bindings: dict[str, Object] = field(default_factory=dict)
+    worker_configs: dict[str, ConfigMap] = field(default_factory=dict)
+    # The names in the live Leases that k0s's controllers hold.
+    live_controllers: tuple[str, ...] = ()
+    # Set if the control plane is someone else's: the minor that its API server reports.
+    hosted: Minor | None = None
+    # This and all below it are read only while a run is unfinished or a slot is held.
+    workloads: Workloads = field(default_factory=Workloads)
+    cluster_config: Untyped | None = None
+    charts: dict[str, Untyped] = field(default_factory=dict)
+    autopilot_plan: Untyped | None = None
+    # What the API server said to writes that it refused, by `Write.key`.
+    refusals: dict[str, Refusal] = field(default_factory=dict)
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        return read_ledger(self.lease)
+
+    @cached_property
+    def members(self) -> dict[str, Member]:
+        return {name: Member(self.hosts[name], self.nodes.get(name)) for name in sorted(self.hosts)}
+
+    @cached_property
+    def controllers(self) -> list[Member]:
+        return [member for member in self.members.values() if member.controller]
+
+    @cached_property
+    def workers(self) -> list[Member]:
+        return [member for member in self.members.values() if not member.controller]

@@ -1,0 +1,207 @@
+"""An Upgrade's status: what is observed, summed up."""
+
+from collections import Counter
+from collections.abc import Iterable
+from datetime import datetime
+from itertools import islice
+
+from msgspec.structs import replace
+
+from agent.api.kinds import UPGRADE
+from agent.api.units import seconds, some
+from agent.api.upgrade import Condition, Phase, Run, UpgradeStatus
+from agent.api.waits import Code, Wait
+from agent.plan import notes
+from agent.plan.snapshot import Member, Snapshot
+from agent.plan.turns import Turns
+from agent.plan.upgrades import Goal
+from agent.plan.writes import Note, Write, difference, patch
+
+MOST_LISTED = 20
+RUNS_KEPT = 10
+PAUSE_PATIENCE = 24 * 3600
+
+
+def invalid(goal: Goal) -> UpgradeStatus:
+    return replace(goal.upgrade.status, phase=Phase.HALTED, message=goal.invalid, waits=())
+
+
+def pending(goal: Goal, waits: list[Wait], now: datetime) -> UpgradeStatus:
+    return _waiting(goal, goal.upgrade.status, Phase.PENDING, waits, now)
+
+
+def started(goal: Goal, now: datetime) -> UpgradeStatus:
+    status, now = goal.upgrade.status, now.replace(microsecond=0)
+    history = status.history
+    if last := status.run:
+        last = replace(last, hosts=(), ended=last.ended or now, result=last.result or "Superseded")
+        history = (last, *history)[:RUNS_KEPT]
+    hosts = goal.selection.hosts
+    digests = {binary.arch: binary.sha256 for binary in goal.spec.binaries if binary.sha256}
+    run = Run(last.id + 1 if last else 1, goal.inputs, now, goal.spec.version or "", hosts, digests)
+    fresh = UpgradeStatus(
+        conditions=status.conditions, history=history, progress=f"0/{len(hosts)}", behind=hosts
+    )
+    if goal.selection.fault:
+        return _ended(fresh, run, Phase.HALTED, goal.selection.fault, now)
+    return replace(fresh, phase=Phase.PREPARING, message=f"run {run.id} has started", run=run)
+
+
+def running(turns: Turns, waits: list[Wait], slots_moving: bool, busy: bool) -> UpgradeStatus:
+    """`slots_moving`: some slot of the run can end without a person. `busy`: a write for the run is due."""
+    rollout = turns.rollout
+    goal, now = rollout.goal, rollout.snapshot.now.replace(microsecond=0)
+    staged = {
+        each.arch: report.sha256
+        for each in rollout.members
+        if (report := rollout.report(each)) and report.sha256
+    }
+    run = replace(rollout.run, digests=staged | rollout.run.digests)
+    if not run.ready and not turns.preparing and not turns.fault:
+        run = replace(run, ready=now)
+    skipped = tuple(name for name in goal.requests.skip if name in run.hosts)
+    done = len(rollout.members) - len(rollout.behind)
+    status = replace(
+        goal.upgrade.status,
+        run=run,
+        progress=f"{done}/{len(rollout.members) + len(skipped)}",
+        behind=tuple(sorted(rollout.behind)),
+        skipped=skipped,
+        warnings=tuple(islice(notes.warnings(rollout), MOST_LISTED)),
+    )
+    # A halt is announced once the cordons are lifted, so that whoever reads Halted finds the cluster at rest.
+    if turns.fault and not slots_moving:
+        return _ended(status, run, Phase.HALTED, turns.fault, now)
+    if turns.fault:
+        return replace(_waiting(goal, status, Phase.ROLLING, waits, now), message=f"halting: {turns.fault}")
+    if not (waits or busy or rollout.behind or rollout.slots or turns.unready):
+        return _ended(status, run, Phase.COMPLETE, _completion(run, done, skipped), now)
+    if turns.preparing and not rollout.slots:
+        return _waiting(goal, status, Phase.PREPARING, waits, now)
+    if goal.paused and not rollout.slots:
+        remedy = "Set spec.paused to false." if goal.spec.paused else "Run `agentctl resume`."
+        return _waiting(
+            goal, status, Phase.PAUSED, [Wait(Code.PAUSED, "the run is paused", remedy), *waits], now
+        )
+    return _waiting(goal, status, Phase.ROLLING, waits, now)
+
+
+def at_rest(goal: Goal, run: Run, slot_waits: list[Wait], now: datetime) -> UpgradeStatus:
+    """For a run that has ended. A stranded host may still hold its slot."""
+    phase = Phase.COMPLETE if run.result == "Complete" else Phase.HALTED
+    return replace(_waiting(goal, goal.upgrade.status, phase, slot_waits, now), message=run.message)
+
+
+def _completion(run: Run, done: int, skipped: tuple[str, ...]) -> str:
+    hosts = f"{done} host{'' if done == 1 else 's'}"
+    message = f"{run.version} runs on {hosts}" if run.version else f"the change is in place on {hosts}"
+    return f"{message}; skipped: {some(skipped)}" if skipped else message
+
+
+def _ended(status: UpgradeStatus, run: Run, phase: Phase, message: str, now: datetime) -> UpgradeStatus:
+    run = replace(run, ended=now, result=phase.value, message=message)
+    return replace(status, phase=phase, message=message, run=run, waits=())
+
+
+def _waiting(
+    goal: Goal, status: UpgradeStatus, phase: Phase, waits: Iterable[Wait], now: datetime
+) -> UpgradeStatus:
+    earlier = {(wait.code, wait.host): wait for wait in goal.upgrade.status.waits}
+    patience = seconds(goal.spec.prepare_timeout)
+    dated = [
+        wait.dated(
+            earlier.get((wait.code, wait.host)), now, PAUSE_PATIENCE if wait.code == Code.PAUSED else patience
+        )
+        for wait in dict.fromkeys(waits)
+    ]
+    dated.sort(key=lambda wait: not _stalls(wait, now))
+    if not dated:
+        # Between two writes of the protocol. The last reason stands for that instant, rather than flicker.
+        same = status.phase is phase
+        return replace(
+            status, phase=phase, waits=(), message=status.message if same else "taking the next step"
+        )
+    more = f" (and {len(dated) - 1} more)" if len(dated) > 1 else ""
+    return replace(status, phase=phase, waits=tuple(dated[:MOST_LISTED]), message=_said(dated[0]) + more)
+
+
+def _said(wait: Wait) -> str:
+    return f"{wait.host}: {wait.reason}" if wait.host else wait.reason
+
+
+def _stalls(wait: Wait, now: datetime) -> bool:
+    return wait.code != Code.PAUSED and wait.overdue(now)
+
+
+def _differs(goal: Goal, member: Member) -> bool:
+    status, wanted = member.host.status, goal.directories
+    if status.agent is None:
+        return bool(goal.spec.version or wanted)
+    if wanted and any((each.upgrade, each.ready) == (goal.name, False) for each in status.directories):
+        return True
+    return bool(goal.spec.version and status.version and status.version != goal.spec.version)
+
+
+def _observed(goal: Goal, status: UpgradeStatus, snapshot: Snapshot) -> UpgradeStatus:
+    """Versions and drift are read afresh for as long as the Upgrade exists."""
+    run = status.run
+    members = [snapshot.members[name] for name in (run.hosts if run else ()) if name in snapshot.members]
+    seen = Counter(str(member.version) if member.version else "" for member in members)
+    # Hosts that the run is to change, or has failed to, are `behind`. Skipped ones are named as such.
+    accounted = set(status.skipped if status.phase is Phase.COMPLETE or run is None else run.hosts)
+    judged = () if status.phase is Phase.PENDING else goal.selection.hosts
+    drift = tuple(name for name in judged if name not in accounted and _differs(goal, snapshot.members[name]))
+    message = status.message
+    if drift and status.phase is Phase.COMPLETE:
+        message += (
+            f"; drift on {some(drift)}: `agentctl retry` starts a run that includes every selected host"
+        )
+    versions = {version: count for version, count in seen.items() if version}
+    version = next(iter(seen)) if len(seen) == 1 else ""
+    return replace(status, version=version, versions=versions, drift=drift, message=message)
+
+
+def _conditions(status: UpgradeStatus, now: datetime) -> tuple[Condition, ...]:
+    phase = status.phase
+    late = next((wait for wait in status.waits if _stalls(wait, now)), None)
+    complete, halted = phase is Phase.COMPLETE, phase is Phase.HALTED
+    stalled = halted or (late is not None and not complete)
+    summary = (str(phase), status.message)
+    stall = (late.code, f"{_said(late)}. {late.remedy}") if late and not halted else summary
+    wanted = [
+        ("Complete", complete, summary),
+        ("Failed", halted, summary),
+        ("Ready", complete, summary),
+        ("Reconciling", not (complete or stalled or phase is Phase.PAUSED), summary),
+        ("Stalled", stalled, stall),
+        ("Drifted", bool(status.drift), ("Drift" if status.drift else "NoDrift", some(status.drift))),
+    ]
+    since = {(each.type, each.status == "True"): each.last_transition_time for each in status.conditions}
+    return tuple(
+        Condition(
+            type=name,
+            status="True" if holds else "False",
+            reason=reason,
+            message=message if holds or name == "Ready" else "",
+            observed_generation=status.observed_generation,
+            last_transition_time=since.get((name, holds), now.replace(microsecond=0)),
+        )
+        for name, holds, (reason, message) in wanted
+    )
+
+
+def status_write(goal: Goal, status: UpgradeStatus, snapshot: Snapshot) -> Write | None:
+    upgrade = goal.upgrade
+    status = replace(_observed(goal, status, snapshot), observed_generation=upgrade.metadata.generation)
+    status = replace(status, conditions=_conditions(status, snapshot.now))
+    if status == upgrade.status:
+        return None
+    note = None
+    stalled = [each for each in status.conditions if each.type == "Stalled" and each.status == "True"]
+    if status.phase is not upgrade.status.phase or len(status.history) != len(upgrade.status.history):
+        note = Note(goal.name, str(status.phase), status.message, status.phase is Phase.HALTED)
+    elif stalled and not any(
+        (each.type, each.status) == ("Stalled", "True") for each in upgrade.status.conditions
+    ):
+        note = Note(goal.name, "Stalled", stalled[0].message, warning=True)
+    return patch(UPGRADE, upgrade, {"status": difference(upgrade.status, status)}, note, "status")

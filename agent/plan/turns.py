@@ -1,0 +1,108 @@
+"""Whose turn it is."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from agent.api.slots import Slot, node_mark
+from agent.api.units import seconds
+from agent.api.waits import Wait
+from agent.plan.faults import first_fault
+from agent.plan.gates import closed_gate, worker_budget
+from agent.plan.readiness import deferred, unready
+from agent.plan.rollout import Rollout
+from agent.plan.snapshot import Member
+
+
+@dataclass(frozen=True)
+class Turns:
+    rollout: Rollout
+
+    @cached_property
+    def fault(self) -> str:
+        return first_fault(self.rollout)
+
+    @cached_property
+    def unready(self) -> dict[str, Wait]:
+        """By host, for those that hold no slot."""
+        rollout = self.rollout
+        free = (member for member in rollout.members if member.name not in rollout.slots)
+        waits = {member.name: wait for member in free if (wait := unready(rollout, member))}
+        # Before the first restart there is one deadline for all, however often a host's reason changes.
+        # After it, each wait gets its own when it is first seen.
+        deadline = rollout.run.started + timedelta(seconds=seconds(rollout.spec.prepare_timeout))
+        return {
+            name: replace(wait, deadline=None if rollout.begun else deadline) for name, wait in waits.items()
+        }
+
+    @property
+    def preparing(self) -> bool:
+        """Nothing restarts until every host is ready."""
+        return bool(self.unready) and not self.rollout.begun
+
+    @property
+    def stopped(self) -> bool:
+        return bool(self.fault) or self.rollout.goal.paused
+
+    def still_wants(self, slot: Slot) -> bool:
+        """Whether a slot whose order is not accepted yet should go on, or be withdrawn."""
+        rollout = self.rollout
+        member, step = rollout.snapshot.members.get(slot.host), rollout.steps.get(slot.host)
+        return (
+            not self.stopped
+            and not self.preparing
+            and member is not None
+            and step is not None
+            and (slot.run, slot.step) == (rollout.key, step.hash)
+            and not rollout.switched(member)
+            and not (unready(rollout, member) or deferred(rollout, member))
+        )
+
+    @cached_property
+    def next(self) -> Slot | Wait | None:
+        """The slot to grant now, or else what the host that is next in line waits for, beyond being ready."""
+        rollout = self.rollout
+        held = rollout.snapshot.ledger.slots
+        if self.stopped or self.preparing or len(held) > len(rollout.slots):
+            return None
+        controllers = [member for member in rollout.pending if member.controller]
+        proven = any(
+            not each.controller
+            and each.name not in rollout.slots
+            and rollout.restarted(each)
+            and rollout.switched(each)
+            for each in rollout.members
+        )
+        if len(held) >= (worker_budget(rollout) if proven and not controllers else 1):
+            return None
+        first_wait = None
+        for member in controllers or rollout.pending:
+            if member.name in rollout.slots or member.name in self.unready:
+                continue
+            if gate := closed_gate(rollout, member):
+                return gate
+            if wait := deferred(rollout, member):
+                first_wait = first_wait or wait
+                continue
+            return self._slot(member, on_trial=member.controller or not proven)
+        return first_wait
+
+    def _slot(self, member: Member, on_trial: bool) -> Slot:
+        rollout, spec = self.rollout, self.rollout.spec
+        highest = max(member.host.spec.order.id, node_mark(member.node).id if member.node else 0)
+        probations = [spec.probation] if on_trial else []
+        probations += [] if member.controller else [spec.workers.probation]
+        return Slot(
+            host=member.name,
+            id=highest + 1,
+            upgrade=rollout.goal.name,
+            run=rollout.key,
+            step=rollout.steps[member.name].hash,
+            since=rollout.snapshot.now.replace(microsecond=0),
+            has_node=member.node is not None,
+            probation=max(map(seconds, probations)),
+            health_timeout=seconds(spec.health_timeout),
+            drain_timeout=seconds(spec.drain.timeout),
+        )
