@@ -8,12 +8,11 @@ from msgspec import field
 from agent.api import constraints
 from agent.api.documents import convert
 from agent.api.errors import BadInput
-from agent.api.meta import GROUP, Data, Json, Metadata, Requirement, Selector
+from agent.api.meta import Data, Json, Metadata, Requirement, Selector
 from agent.api.upgrade import Binary, HostSelection, Upgrade, UpgradeSpec, Workers
 from agent.api.validation import checked, lacks_checksum
 from agent.cli.manifests import found_instead, is_plan, load_objects
-
-ROLE_LABEL = f"{GROUP}/role"
+from agent.plan.snapshot import ROLE_LABEL
 
 _WORD = r"[^\s!=<>(),]"
 

@@ -1,0 +1,27 @@
+"""Holds a real API server, with the CRDs installed, to the same table as `agentctl validate`."""
+
+import json
+
+from tests.samples import BAD, BEYOND_SCHEMA, GOOD
+
+# A lost connection fails too, and must not pass for a refusal.
+REFUSALS = ("is invalid", "unknown field")
+
+
+def check_schema(kubectl):
+    def apply(manifest):
+        # Under a name of its own, so that it is not merged with an Upgrade that the cluster has.
+        if manifest["metadata"]["name"] == "k0s":
+            manifest = manifest | {"metadata": {"name": "schema-case"}}
+        return kubectl("apply", "--dry-run=server", "-f", "-", input=json.dumps(manifest), check=False)
+
+    wrong = []
+    for name, manifest in GOOD:
+        if (result := apply(manifest)).returncode:
+            wrong.append(f"{name} was refused: {result.stderr}")
+    for name, manifest in BAD:
+        if name not in BEYOND_SCHEMA:
+            result = apply(manifest)
+            if not (result.returncode and any(words in result.stderr for words in REFUSALS)):
+                wrong.append(f"{name} was not refused: {result.stdout}{result.stderr}")
+    assert not wrong, "\n".join(wrong)
