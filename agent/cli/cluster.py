@@ -122,7 +122,8 @@ def coordinator_problem(lease: Lease) -> str:
     if not spec.holder_identity or spec.renew_time is None:
         return "no agent holds the coordinator's Lease"
     if current - spec.renew_time > timedelta(seconds=(spec.lease_duration_seconds or 0) + _LEASE_SLACK):
-        return f"the coordinator, {spec.holder_identity}, last renewed its Lease at {moment(spec.renew_time, current)}"
+        renewed = moment(spec.renew_time, current)
+        return f"the coordinator, {spec.holder_identity}, last renewed its Lease at {renewed}"
     return ""
 
 

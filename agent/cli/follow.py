@@ -72,7 +72,7 @@ def whole(upgrade: Upgrade) -> Json:
 
 
 def speaks_of(upgrade: Upgrade, inputs: str, after_run: int) -> bool:
-    """Whether the status is about the run that is wanted. Just after a write it is still about the last one."""
+    """Whether the status is about the wanted run. Just after a write it is still about the last one."""
     status, run = upgrade.status, upgrade.status.run
     if status.phase is None or status.observed_generation != upgrade.metadata.generation:
         return False

@@ -1,4 +1,4 @@
-"""What both commands print, and how they end. Every line passes through here, to be made safe for a terminal."""
+"""What both commands print, made safe for a terminal, and how they end."""
 
 import os
 import re
@@ -25,7 +25,7 @@ Row = tuple[str, str]
 
 
 def clean(text: str) -> str:
-    """One line, with nothing that a terminal would obey. A worker writes its own status, so none is trusted."""
+    """One line, with nothing that a terminal would obey. A worker can write anything in its status."""
     plain = _COLOUR_CODE.sub("", text)
     return "".join(each if each.isprintable() else " " if each.isspace() else "" for each in plain)
 
@@ -54,7 +54,7 @@ def say_objects(objects: Sequence[object]) -> None:
 
 
 def labelled(rows: Iterable[Row]) -> list[str]:
-    """A label and its text on each line. An empty label continues the one above; an empty text is left out."""
+    """A label and its text on each line. An empty label continues the last; an empty text is left out."""
     return [f"{label + ':' if label else '':<13}{text}" for label, text in rows if text]
 
 

@@ -1,4 +1,4 @@
-"""What the daemon leaves on disk for agentctl. Any of it may be missing, cut short, or closed to this user."""
+"""What the daemon leaves on disk for agentctl. Any of it may be missing, or closed to this user."""
 
 from pathlib import Path
 from typing import TypeVar

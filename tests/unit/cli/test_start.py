@@ -1,0 +1,168 @@
+"""`upgrade` and `apply`: what they write."""
+
+import json
+
+import pytest
+
+from agent.api.requests import REQUESTS_ANNOTATION
+
+OLD, NEW = "v1.33.4+k0s.0", "v1.34.3+k0s.0"
+SUM, OTHER_SUM = "a" * 64, "b" * 64
+ARM = {"arch": "arm64", "url": "https://mirror.example/arm", "sha256": SUM}
+AMD = {"arch": "amd64", "url": "https://mirror.example/amd", "sha256": SUM}
+
+
+def spec_of(api, name="k0s"):
+    return api.objects["upgrades"][name]["spec"]
+
+
+@pytest.fixture
+def manifest(tmp_path):
+    def write(*specs, **metadata):
+        head = {"apiVersion": "k0s-agent.dev/v1alpha1", "kind": "Upgrade"}
+        named = zip(("k0s", "second"), specs, strict=False)
+        documents = [head | {"metadata": {"name": name, **metadata}, "spec": spec} for name, spec in named]
+        (tmp_path / "upgrade.yaml").write_text("\n---\n".join(map(json.dumps, documents)))
+        return tmp_path / "upgrade.yaml"
+
+    return write
+
+
+def test_upgrade_creates_the_upgrade_from_its_flags(api, agentctl):
+    flags = f"--url {ARM['url']} --sha256 {SUM.upper()} --arch aarch64 --hosts c1,w1 --hosts w2"
+    done = agentctl("upgrade", NEW[1:], *flags.split(), "--max-unavailable=2", "--probation=5s", "--no-wait")
+
+    assert (done.status, done.out) == (0, "Upgrade k0s created.\n")
+    spec = spec_of(api)
+    assert (spec["version"], spec["binaries"], spec["hosts"]) == (NEW, [ARM], {"names": ["c1", "w1", "w2"]})
+    assert (spec["workers"]["maxUnavailable"], spec["probation"]) == (2, "5s")
+
+
+def test_upgrade_changes_only_the_version_and_drops_the_earlier_binaries(api, agentctl):
+    kept = {"probation": "7s", "hosts": {"names": ["w1"]}, "directories": [{"path": "/opt/a"}]}
+    api.upgrade(version=OLD, binaries=[ARM], **kept)
+
+    done = agentctl("upgrade", NEW, "--no-wait")
+
+    assert spec_of(api) == {"version": NEW, "binaries": [], **kept}
+    assert "keeps its earlier choice of hosts (w1)" in done.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "binaries"),
+    [
+        ("", [AMD, ARM]),
+        (f"--arch x86_64 --sha256 {OTHER_SUM}", [AMD | {"sha256": OTHER_SUM}, ARM]),
+        ("--arch amd64 --url https://other.example/k0s", [AMD | {"url": "https://other.example/k0s"}, ARM]),
+        (
+            f"--arch arm --url file:///k0s --sha256 {SUM}",
+            [AMD, ARM, {"arch": "arm", "url": "file:///k0s", "sha256": SUM}],
+        ),
+    ],
+)
+def test_upgrade_to_the_same_version_keeps_its_binaries(api, agentctl, flags, binaries):
+    api.upgrade(binaries=[AMD, ARM])
+
+    assert agentctl("upgrade", NEW, *flags.split(), "--no-wait").status == 0
+    assert spec_of(api)["binaries"] == binaries
+
+
+def test_a_checksum_alone_pins_the_official_release(api, agentctl):
+    agentctl("upgrade", NEW, "--sha256", SUM, "--arch", "arm64", "--no-wait")
+
+    url = "https://github.com/k0sproject/k0s/releases/download/v1.34.3%2Bk0s.0/k0s-v1.34.3%2Bk0s.0-arm64"
+    assert spec_of(api)["binaries"] == [ARM | {"url": url}]
+
+
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        (["1.34.3"], f"did you mean {NEW}"),
+        ([NEW, "--url", "https://mirror.example/k0s"], "sha256 is missing"),
+        ([NEW, "--sha256", "abc"], "sha256"),
+        ([NEW, "--arch", "arm64"], "--arch"),
+        ([NEW, "--hosts", ""], "hosts.names is empty"),
+        ([NEW, "--max-unavailable", "0"], "maxUnavailable"),
+        ([NEW, "--probation", "soon"], "probation"),
+        ([NEW, "--name", "My Upgrade"], "--name"),
+    ],
+)
+def test_bad_flags_write_nothing(api, agentctl, words, named):
+    done = agentctl("upgrade", *words)
+
+    assert (done.status, api.writes) == (2, [])
+    assert named in done.err
+
+
+def test_apply_replaces_the_spec_and_keeps_annotations(api, agentctl, manifest):
+    api.upgrade(
+        version=OLD,
+        hosts={"names": ["w1"]},
+        probation="7s",
+        config={"spec": {"telemetry": {"enabled": False}}},
+    )
+    api.put("upgrades", "k0s", {"metadata": {"annotations": {REQUESTS_ANNOTATION: "{}"}}})
+
+    done = agentctl(
+        "apply", "-f", manifest({"version": NEW}, labels={"team": "a"}), "--no-wait", "-o", "json"
+    )
+
+    stored = api.objects["upgrades"]["k0s"]
+    assert stored["spec"] == {"version": NEW, "probation": "90s"}
+    assert stored["metadata"]["annotations"] == {REQUESTS_ANNOTATION: "{}"}
+    assert stored["metadata"]["labels"] == {"team": "a"}
+    assert (done.json()["kind"], done.json()["spec"]["version"]) == ("Upgrade", NEW)
+
+
+def test_applying_the_same_file_again_writes_nothing(api, agentctl, manifest):
+    file = manifest({"version": NEW})
+    agentctl("apply", "-f", file, "--no-wait")
+
+    assert agentctl("apply", "-f", file, "--no-wait").out == "Upgrade k0s unchanged.\n"
+    assert len(api.writes) == 1
+
+
+def test_several_upgrades_are_all_written_and_printed_as_a_list(api, agentctl, manifest):
+    file = manifest({"version": NEW}, {"directories": [{"path": "/opt/a"}]})
+
+    listed = agentctl("-o", "json", "apply", "-f", file, "--no-wait").json()
+
+    assert [each["metadata"]["name"] for each in listed["items"]] == ["k0s", "second"]
+
+
+@pytest.mark.parametrize("exists", [True, False])
+def test_an_edit_in_between_is_not_overwritten(api, agentctl, exists):
+    if exists:
+        api.upgrade(version=OLD)
+    api.before_write = [lambda: api.upgrade(version=OLD, binaries=[ARM], probation="7s")]
+
+    assert agentctl("upgrade", NEW, "--no-wait").status == 0
+    assert spec_of(api) == {"version": NEW, "binaries": [], "probation": "7s"}
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-wait"], ["--probation", "1s"]])
+def test_the_same_halted_spec_points_to_retry(api, agentctl, flags):
+    api.upgrade()
+    api.status("Halted", "w1 rolled back")
+
+    done = agentctl("upgrade", NEW, *flags)
+
+    assert done.status == 1
+    assert "already Halted with this spec: w1 rolled back" in done.err
+    assert "agentctl retry" in done.err
+
+
+def test_a_corrected_checksum_is_not_the_same_spec(api, agentctl):
+    api.upgrade("Halted", binaries=[ARM])
+
+    assert agentctl("upgrade", NEW, "--arch", "arm64", "--sha256", OTHER_SUM, "--no-wait").status == 0
+
+
+def test_dry_run_prints_the_order_and_writes_nothing(api, agentctl):
+    assert "Order:       c1, w1\n" in agentctl("upgrade", NEW, "--dry-run").out
+    assert agentctl("upgrade", NEW, "--dry-run", "-o", "json").json()["order"] == ["c1", "w1"]
+    assert api.writes == []
+
+
+def test_dry_run_refuses_a_downgrade(api, agentctl):
+    assert agentctl("upgrade", "v1.32.1+k0s.0", "--dry-run").status == 2

@@ -1,0 +1,149 @@
+"""Requests: each names the current run, and is stored with a compare-and-swap."""
+
+import io
+import json
+
+import pytest
+
+from agent.api.requests import RELEASED_ANNOTATION, REQUESTS_ANNOTATION
+
+
+def requests(api, name="k0s"):
+    return json.loads(api.objects["upgrades"][name]["metadata"]["annotations"][REQUESTS_ANNOTATION])
+
+
+def annotate(api, **stored):
+    api.put("upgrades", "k0s", {"metadata": {"annotations": {REQUESTS_ANNOTATION: json.dumps(stored)}}})
+
+
+@pytest.mark.parametrize(
+    ("before", "words", "after"),
+    [
+        ({"run": 1}, "pause", {"run": 1, "pause": True}),
+        ({"run": 1, "pause": True, "skip": ["w1"]}, "resume", {"run": 1, "skip": ["w1"]}),
+        ({"run": 1, "pause": True}, "abort", {"run": 1, "pause": True, "abort": True}),
+        ({"run": 1, "skip": ["c1"]}, "skip W1", {"run": 1, "skip": ["c1", "w1"]}),
+        ({"run": 1, "skip": ["w1"]}, "skip w1", {"run": 1, "skip": ["w1"]}),
+        ({"run": 0, "abort": True}, "pause", {"run": 1, "pause": True}),
+    ],
+)
+def test_a_request_joins_those_of_the_current_run(api, agentctl, before, words, after):
+    api.upgrade("Rolling")
+    annotate(api, **before)
+
+    done = agentctl(*words.split(), "-o", "json")
+
+    assert (done.status, requests(api)) == (0, after)
+    assert (done.json()["request"], done.json()["run"]) == (words.split()[0], 1)
+
+
+@pytest.mark.parametrize(
+    ("phase", "words", "status", "said"),
+    [
+        ("Complete", "pause", 1, "under way"),
+        ("Halted", "resume", 1, "under way"),
+        ("Halted", "abort", 1, "under way"),
+        (None, "pause", 1, "under way"),
+        ("Rolling", "retry", 1, "has ended"),
+        ("Rolling", "skip w11", 2, "The closest: w1"),
+        ("Rolling", "pause --upgrade k8s", 2, "The closest: k0s"),
+        ("Rolling", "release w1", 1, "w1 holds no slot"),
+    ],
+)
+def test_a_request_that_cannot_be_met_writes_nothing(api, agentctl, phase, words, status, said):
+    api.upgrade(phase)
+
+    done = agentctl(*words.split())
+
+    assert (done.status, api.writes) == (status, [])
+    assert said in done.err
+
+
+def test_resume_cannot_undo_the_spec(api, agentctl):
+    api.upgrade("Paused", paused=True)
+
+    done = agentctl("resume")
+
+    assert (done.status, api.writes) == (1, [])
+    assert "paused: false" in done.err
+
+
+def test_two_candidates_need_a_name(api, agentctl):
+    api.upgrade("Halted")
+    api.upgrade("Halted", name="other")
+
+    assert agentctl("retry", "--no-wait").status == 2
+    assert agentctl("retry", "--no-wait", "--upgrade", "other").status == 0
+    assert requests(api, "other") == {"run": 1, "retry": True}
+
+
+def test_retry_prefers_the_halted_upgrade(api, agentctl):
+    api.upgrade("Halted")
+    api.upgrade("Complete", name="other")
+
+    assert agentctl("retry", "--no-wait", "-o", "json").json()["upgrade"] == "k0s"
+
+
+def test_retry_follows_the_new_run_and_not_the_halted_one(api, agentctl):
+    api.upgrade("Halted")
+    api.script = [lambda: None, lambda: api.status("Complete", run={"id": 2})]
+
+    assert agentctl("retry").status == 0
+
+
+def test_a_request_made_in_between_is_kept(api, agentctl):
+    api.upgrade("Rolling")
+    api.before_write = [lambda: annotate(api, run=1, skip=["c1"])]
+
+    agentctl("pause")
+
+    assert requests(api) == {"run": 1, "pause": True, "skip": ["c1"]}
+
+
+def test_a_request_never_lands_on_a_later_run(api, agentctl):
+    api.upgrade("Rolling")
+    api.before_write = [lambda: api.status("Rolling", run={"id": 2})]
+
+    assert (agentctl("abort").status, api.writes) == (1, [])
+
+
+def test_a_request_with_no_coordinator_warns(api, agentctl):
+    api.upgrade("Rolling")
+    api.lease(renewed="2025-01-01T10:00:00Z")
+
+    assert "last renewed its Lease at 2025-01-01 10:00 UTC" in agentctl("pause").err
+
+
+def test_release_skips_the_host_before_it_frees_the_slot(api, agentctl):
+    api.upgrade("Rolling")
+    api.lease("w1")
+
+    assert agentctl("release", "W1", "--yes").status == 0
+    assert [write[:2] for write in api.writes] == [("upgrades", "k0s"), ("hosts", "w1")]
+    assert requests(api) == {"run": 1, "skip": ["w1"]}
+    assert api.objects["hosts"]["w1"]["metadata"]["annotations"] == {RELEASED_ANNOTATION: "7"}
+
+
+@pytest.mark.parametrize("phase", ["Halted", None])
+def test_release_works_after_the_run_or_its_upgrade_is_gone(api, agentctl, phase):
+    if phase:
+        api.upgrade(phase)
+    api.lease("w1")
+
+    assert agentctl("release", "w1", "--yes").status == 0
+    assert [write[:2] for write in api.writes] == [("hosts", "w1")]
+
+
+@pytest.mark.parametrize(
+    ("typed", "status", "writes"), [("y\n", 0, 2), ("\n", 1, 0), ("", 1, 0), ("no\n", 1, 0)]
+)
+def test_release_asks_on_a_terminal(api, agentctl, monkeypatch, typed, status, writes):
+    class Keyboard(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setattr("sys.stdin", Keyboard(typed))
+    api.upgrade("Rolling")
+    api.lease("w1")
+
+    assert (agentctl("release", "w1").status, len(api.writes)) == (status, writes)
