@@ -174,10 +174,7 @@ class Examiner:
         return ""
 
     def _etcd_problem(self) -> str:
-        if not uses_etcd(self._install):
-            return ""
-        view = etcd_view(self._install)
-        return "" if view.healthy else f"this host's etcd member is not healthy: {view.problem}"
+        return etcd_view(self._install).problem if uses_etcd(self._install) else ""
 
     def _kubelet_problem(self, k0s: Process) -> str:
         kubelet = child(self._install, k0s, "kubelet")
@@ -228,7 +225,7 @@ class Examiner:
 
     def _skew_hint(self) -> str:
         # From 1.34 k0s points a controller's kubelet at its own API server, through this file.
-        if Path(self._install.run_dir, "kubelet-direct.conf").exists():
+        if (self._install.run_dir / "kubelet-direct.conf").exists():
             return ""
         path = self._install.kubelet_kubeconfig
         try:

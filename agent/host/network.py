@@ -66,7 +66,7 @@ class Network(Data, frozen=True):
     def _may_move(self, address: Address) -> bool:
         if address.flags & _PASSING_FLAGS:
             return True
-        # A /32 or /128 beside the interface's own address is how kube-vip and its kin float one between hosts.
+        # A /32 or /128 beside the interface's own address is how kube-vip and its kin float one about.
         parsed = ip_interface(address.cidr)
         has_company = address.interface == "lo" or any(
             other != address
@@ -88,7 +88,7 @@ def read_network() -> Network:
     try:
         child = subprocess.run(
             [sys.executable, "-P", "-m", __name__],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=_TIMEOUT,

@@ -1,4 +1,4 @@
-"""What a preflight is asked, and what it answers. Apart from the checks, which are too heavy for the daemon."""
+"""What a preflight is asked and answers. The checks themselves are too heavy for the daemon."""
 
 from agent.api.host import Finding
 from agent.api.meta import Data, Json

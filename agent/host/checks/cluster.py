@@ -1,0 +1,114 @@
+"""Checks of what the next start needs from the rest of the cluster."""
+
+from agent.api.core import ConfigMap
+from agent.api.errors import AgentError
+from agent.api.host import Role
+from agent.api.kinds import CONFIG_MAP
+from agent.api.units import some
+from agent.host.apiserver import unready
+from agent.host.checks.context import Context
+from agent.host.checks.verdict import NotChecked, Verdict, deferred, failed, passed, warning
+from agent.host.k0s.etcd import etcd_view, silent_peers
+from agent.kube.client import ApiError
+from agent.releases.skew import refused_move
+from agent.releases.version import Minor
+from agent.releases.workerconfig import NAMESPACE, config_map_name, is_fixed
+
+_BUILT_IN_PROFILES = ("default", "default-windows")
+
+
+def api(context: Context) -> Verdict:
+    """The one check that fails when no API server can be used. Those that need one are then not made."""
+    servers = context.servers()
+    try:
+        context.client()
+    except NotChecked as reason:
+        causes = "; ".join(_located(url, answer) for url, answer in servers.items())
+        return failed(
+            f"{reason}: {causes}",
+            f"Check the controllers, the network to them, and {context.install.kubeconfig}.",
+        )
+    return passed("an API server answers")
+
+
+def _located(url: str, answer: object) -> str:
+    cause = answer.cause if isinstance(answer, AgentError) else str(answer)
+    # The client's words for a silent server hold its URL already.
+    cause = cause.removeprefix("no API server answers (").removesuffix(")") if url in cause else cause
+    return cause if url in cause else f"{url}: {cause}"
+
+
+def fetch_worker_config(context: Context, minor: Minor) -> ConfigMap | None:
+    """As k0s does at each start, with the kubelet's credentials."""
+    name = config_map_name(context.install.profile, minor)
+    try:
+        return context.kubelet_client().get(CONFIG_MAP, name, NAMESPACE)
+    except ApiError as error:
+        # The kubelet's Role names only the ConfigMaps that exist.
+        if error.status == 403:
+            return None
+        if error.status == 401:
+            raise NotChecked("the API refuses the kubelet's certificate") from error
+        raise
+
+
+def worker_config(context: Context) -> Verdict:
+    profile, running, target = context.install.profile, context.running().minor, context.target()
+    old, new = (f"{NAMESPACE}/{config_map_name(profile, minor)}" for minor in (running, target.minor))
+    remedy = (
+        f"See that the profile {profile} is `default` or in the controllers' spec.workerProfiles, "
+        f"and that a Role in {NAMESPACE} lets system:nodes get that ConfigMap."
+    )
+    if fetch_worker_config(context, running) is None:
+        return failed(f"the kubelet cannot fetch {old}, without which {running} cannot start again", remedy)
+    if target.minor == running or fetch_worker_config(context, target.minor):
+        return passed(f"the kubelet can fetch {' and '.join(dict.fromkeys((old, new)))}")
+    missing = f"the kubelet cannot fetch {new}"
+    if context.install.role is Role.WORKER:
+        if context.older_servers():
+            return deferred(f"{missing} until a controller runs {target.minor}")
+        return failed(f"{missing}, though the controllers run {target.minor} or later", remedy)
+    if profile not in _BUILT_IN_PROFILES and context.next_profile() is None:
+        return failed(f"nothing will write {new}: the config has no profile {profile}", remedy)
+    if is_fixed(target):
+        return passed(f"the kubelet can fetch {old}, and {target} writes {new} as it starts")
+    missing += f", which {target} writes only while it leads"
+    if context.subject.staged is None:
+        return warning(missing, "In a run, the coordinator creates it before the restart.")
+    return failed(missing, "The coordinator creates it. If this lasts, see `agentctl why`.")
+
+
+def skew(context: Context) -> Verdict:
+    running, target = context.running(), context.target()
+    if target == running:
+        return passed(f"the version stays {running}")
+    if refusal := refused_move(running, target, context.install.role.controls):
+        finding, _, remedy = refusal.partition(". ")
+        return failed(finding, remedy)
+    if context.install.role is Role.WORKER and (older := context.older_servers()):
+        return deferred(f"a {target.minor} kubelet would be ahead of the API server at {some(older)}")
+    return passed(f"{running} may go to {target}")
+
+
+def etcd(context: Context) -> Verdict:
+    context.process()
+    view = etcd_view(context.install)
+    if not view.healthy:
+        return failed(view.problem, "See etcd's lines in k0s's log.")
+    if silent := silent_peers(context.install, view.members):
+        return failed(
+            f"etcd members do not answer: {some(sorted(silent))}",
+            "A restart could cost the quorum. Start them, or remove any that are gone: `k0s etcd leave`.",
+        )
+    return passed("this host's etcd member is healthy, and no peer is silent")
+
+
+def controllers(context: Context) -> Verdict:
+    context.client()
+    answers = context.ask_each([context.kubeconfig().server, *context.subject.endpoints], unready)
+    if causes := [_located(url, cause) for url, cause in answers.items() if cause]:
+        return failed(
+            f"not every controller's API server is ready: {'; '.join(causes)}",
+            "Mend that controller first: one restarts only while all the others are healthy.",
+        )
+    return passed("every controller's API server is ready")

@@ -1,0 +1,60 @@
+"""The check of a controller's k0s.yaml."""
+
+from pathlib import Path
+
+from agent.api.configpatch import changed_fields, split
+from agent.api.documents import read_text
+from agent.api.units import some
+from agent.host.checks.context import Context
+from agent.host.checks.verdict import NotChecked, Verdict, combined, failed, passed, warning
+from agent.host.configfile import file_change, patched_text
+from agent.host.k0s.commands import validate_config
+from agent.host.k0s.settings import startup_config
+
+
+def config(context: Context) -> Verdict:
+    # It raises if k0s could not read the file at all.
+    startup_config(context.install)
+    path = Path(context.install.config_file or "")
+    current = read_text(path) if path.is_file() else None
+    change = file_change(context.install, context.subject.config or {})
+    patched = patched_text(path, change) if change else None
+    if (text := patched or current) is None:
+        return passed(f"there is no {path}, so k0s uses its defaults")
+
+    verdicts = []
+    old_binary, new_binary = context.process().exe, None
+    try:
+        new_binary = context.next_binary()
+        if complaint := validate_config(new_binary, text):
+            what = f"{path} with the Upgrade's spec.config" if patched else path
+            remedy = "Correct spec.config, or the file." if patched else "Correct the file."
+            verdicts.append(failed(f"{context.target()} rejects {what}: {complaint}", remedy))
+    except NotChecked as reason:
+        verdicts.append(warning(f"not checked under the new version: {reason}"))
+    if current and (old_binary, current) != (new_binary, text):
+        verdicts += _under_old_binary(context, path, current)
+    verdicts += _drift(context, path)
+    return combined(verdicts) if verdicts else passed(f"{context.target()} accepts {path}")
+
+
+def _under_old_binary(context: Context, path: Path, text: str) -> list[Verdict]:
+    if complaint := validate_config(context.process().exe, text):
+        finding = f"{context.running()} rejects {path}, so a rollback could not start: {complaint}"
+        return [
+            failed(finding, "Make the file valid for the version that runs; new fields go in spec.config.")
+        ]
+    return []
+
+
+def _drift(context: Context, path: Path) -> list[Verdict]:
+    try:
+        ruling = context.cluster_config()
+    except NotChecked as reason:
+        return [warning(f"not compared with the ClusterConfig: {reason}")]
+    _, cluster_wide = split(startup_config(context.install))
+    if ruling is None or not (fields := changed_fields(ruling, cluster_wide)):
+        return []
+    names = some(sorted(".".join(("spec", *field)) for field in fields))
+    finding = f"{path} differs from the ClusterConfig kube-system/k0s in {names}"
+    return [warning(finding, "With dynamic config the object rules these fields. A restart changes neither.")]

@@ -1,0 +1,181 @@
+"""The facts that several checks need, each read once."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import wraps
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from agent.api.configpatch import merged
+from agent.api.errors import AgentError
+from agent.api.kinds import CLUSTER_CONFIG
+from agent.api.meta import Json
+from agent.host.apiserver import served_minor
+from agent.host.checks.verdict import NotChecked
+from agent.host.init import ServiceState, service_for
+from agent.host.k0s.commands import Components, components
+from agent.host.k0s.identity import known_api_servers
+from agent.host.k0s.process import Process, find_process
+from agent.host.k0s.settings import startup_config
+from agent.host.k0s.status import K0sStatus, read_status
+from agent.host.subject import Subject
+from agent.kube.client import ApiError, Client
+from agent.kube.kubeconfig import Kubeconfig, load_kubeconfig
+from agent.releases.version import Minor, Version
+
+T = TypeVar("T")
+
+TIMEOUT = 3
+
+
+def _once(read: Callable[["Context"], T]) -> Callable[["Context"], T]:
+    """Keep the answer, or the error, for every thread that asks."""
+
+    @wraps(read)
+    def remembered(self: "Context") -> T:
+        with self.guard:
+            lock = self.locks[read]
+        with lock:
+            if read not in self.answers:
+                try:
+                    self.answers[read] = read(self)
+                except Exception as error:
+                    self.answers[read] = error
+        if isinstance(answer := self.answers[read], Exception):
+            raise answer
+        return cast(T, answer)
+
+    return remembered
+
+
+class Context:
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        self.install = subject.install
+        self.guard = threading.Lock()
+        self.locks: defaultdict[object, threading.Lock] = defaultdict(threading.Lock)
+        self.answers: dict[object, Any] = {}
+
+    def close(self) -> None:
+        for answer in self.answers.values():
+            if isinstance(answer, Client):
+                answer.close()
+
+    @_once
+    def service_state(self) -> ServiceState:
+        return service_for(self.install.init, self.install.service).state()
+
+    @_once
+    def found_process(self) -> Process | None:
+        return find_process(self.install, self.service_state().pid)
+
+    def process(self) -> Process:
+        if process := self.found_process():
+            return process
+        raise NotChecked("k0s is not running")
+
+    @_once
+    def status(self) -> K0sStatus:
+        return read_status(self.install, timeout=TIMEOUT)
+
+    @_once
+    def running_components(self) -> Components:
+        return components(self.process().exe)
+
+    def running(self) -> Version:
+        # From the executable, since a worker's status socket blocks while the API is away.
+        return Version.parse(self.running_components().k0s)
+
+    def target(self) -> Version:
+        return Version.parse(self.subject.version) if self.subject.version else self.running()
+
+    def target_components(self) -> Components | None:
+        if self.subject.staged:
+            return self.subject.staged.components
+        return self.running_components() if self.target() == self.running() else None
+
+    def next_binary(self) -> Path:
+        """The executable of the next start."""
+        if self.subject.staged:
+            return Path(self.subject.staged.path)
+        if self.target() != self.running():
+            raise NotChecked(f"the binary of {self.target()} is not staged")
+        return self.process().exe
+
+    def ignores_preflight(self) -> bool:
+        return self.install.flag("ignore-pre-flight-checks") == "true"
+
+    @_once
+    def cluster_config(self) -> Json | None:
+        """The `spec` of the ClusterConfig object, where that rules."""
+        if not self.install.dynamic_config:
+            return None
+        found = self.client().get(CLUSTER_CONFIG, "k0s", "kube-system")
+        return found.spec if found else None
+
+    def next_profile(self) -> Json | None:
+        """On a controller, the entry of `spec.workerProfiles` that its kubelet will use."""
+        spec = merged(self.cluster_config() or startup_config(self.install), self.subject.config or {})
+        profiles: list[Json] = spec.get("workerProfiles") or []
+        return next((each for each in profiles if each.get("name") == self.install.profile), None)
+
+    @_once
+    def kubeconfig(self) -> Kubeconfig:
+        return load_kubeconfig(self.install.kubeconfig)
+
+    @_once
+    def servers(self) -> dict[str, Minor | AgentError]:
+        """Every API server that this host knows of, with its version or why it gave none."""
+        urls = [self.kubeconfig().server, *self.subject.endpoints, *known_api_servers(self.install)]
+        return self.ask_each(urls, served_minor)
+
+    def ask_each(self, urls: Iterable[str], ask: Callable[[Client], T]) -> dict[str, T | AgentError]:
+        """All at once, so that silent servers cost one timeout between them."""
+
+        def attempt(url: str) -> T | AgentError:
+            try:
+                with Client(self.kubeconfig(), only=url, timeout=TIMEOUT) as client:
+                    return ask(client)
+            except AgentError as error:
+                return error
+
+        distinct = sorted({url.rstrip("/") for url in urls})
+        with ThreadPoolExecutor(16) as pool:
+            return dict(zip(distinct, pool.map(attempt, distinct), strict=True))
+
+    def answering(self) -> list[str]:
+        """The servers that are up, though they may refuse the credentials."""
+        try:
+            servers = self.servers()
+        except AgentError as error:
+            raise NotChecked(f"{self.install.kubeconfig} cannot be used") from error
+        urls = [url for url, answer in servers.items() if isinstance(answer, Minor) or _refused(answer)]
+        if not urls:
+            raise NotChecked("no API server answers")
+        return urls
+
+    def older_servers(self) -> list[str]:
+        """The API servers that the target's kubelet would be ahead of, each with its version."""
+        self.client()
+        target = self.target().minor
+        answers = self.servers().items()
+        return [f"{url} ({minor})" for url, minor in answers if isinstance(minor, Minor) and minor < target]
+
+    @_once
+    def client(self) -> Client:
+        """With the host's own credentials: the admin's on a controller, else the kubelet's."""
+        urls = self.answering()
+        if not any(isinstance(answer, Minor) for answer in self.servers().values()):
+            raise NotChecked(f"the API refuses the credentials of {self.install.kubeconfig}")
+        return Client(self.kubeconfig(), lambda: urls, timeout=TIMEOUT)
+
+    @_once
+    def kubelet_client(self) -> Client:
+        urls = self.answering()
+        return Client(self.install.kubelet_kubeconfig, lambda: urls, timeout=TIMEOUT)
+
+
+def _refused(error: AgentError) -> bool:
+    return isinstance(error, ApiError) and error.status in (401, 403)

@@ -1,0 +1,148 @@
+"""Checks that the service would start the k0s that runs now, from a file that can be replaced."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from agent.api.documents import load_documents, read_text
+from agent.api.errors import AgentError
+from agent.files import sha256_of
+from agent.host.checks.context import Context
+from agent.host.checks.verdict import NotChecked, Verdict, combined, failed, passed, warning
+from agent.host.k0s.commands import components
+from agent.host.k0s.flags import DEFAULT_DATA_DIR, differences, parse_flags, split_extra_args
+from agent.host.k0s.install import Install, absolute
+from agent.host.k0s.process import Process
+from agent.host.k0s.settings import setting
+from agent.host.placement import cannot_replace
+
+
+def service(context: Context) -> Verdict:
+    install = context.install
+    found = [_stale_pid(context), _not_running(context), _other_binary(context)]
+    verdicts = [*filter(None, found), *map(warning, install.warnings)]
+    return combined(verdicts) if verdicts else passed(f"{install.service} runs {install.binary}")
+
+
+def _not_running(context: Context) -> Verdict | None:
+    name, state, process = context.install.service, context.service_state(), context.found_process()
+    if process is None:
+        exited = f" (last: {state.exit})" if state.exit else ""
+        return failed(f"{name} runs no k0s{exited}", f"Start {name}. If it does not stay up, see its log.")
+    if state.changing:
+        return failed(f"{name} is being started or stopped", "Let that finish.")
+    if state.pid != process.pid:
+        return failed(
+            f"k0s runs as process {process.pid}, which {name} does not control",
+            f"Stop that process, and start {name}.",
+        )
+    try:
+        answers_as = context.status().pid
+    except AgentError as error:
+        if context.install.role.runs_kubelet:
+            try:
+                context.answering()
+            except NotChecked as reason:
+                # k0s calls the API, with no timeout, before it answers.
+                return warning(f"the status socket was not checked: {reason}")
+        return failed(error.cause, error.remedy)
+    if answers_as != process.pid:
+        return failed(
+            f"process {answers_as} answers on the status socket, but {name} runs process {process.pid}",
+            "Stop the other k0s.",
+        )
+    return None
+
+
+def _other_binary(context: Context) -> Verdict | None:
+    install, process, staged = context.install, context.found_process(), context.subject.staged
+    binary = Path(install.binary)
+    if not binary.is_file():
+        return failed(
+            f"{install.service} runs {binary}, which does not exist",
+            f"Put the binary that runs back, as with `cp {process.exe} {binary}`."
+            if process
+            else "Put the k0s binary there.",
+        )
+    if process is None or binary.samefile(process.exe):
+        return None
+    if context.service_state().needs_reload and process.args()[:1] != [install.binary]:
+        return failed(
+            f"{install.service} now names {binary}, but systemd would still start another file",
+            "Run `systemctl daemon-reload`.",
+        )
+    if sha256_of(binary) in (sha256_of(process.exe), staged and staged.sha256):
+        return None
+    if staged is None and context.subject.version and components(binary).k0s == context.subject.version:
+        return warning(f"{binary} is {context.subject.version} already, but that is not yet what runs")
+    return failed(
+        f"{binary} is not the binary that runs, so something else has changed it or the service",
+        f"Put the binary that runs back there, or restart {install.service} if the change is meant.",
+    )
+
+
+def _stale_pid(context: Context) -> Verdict | None:
+    """Up to 1.31, k0s will not start while any process has the pid in its runtime config."""
+    path = context.install.run_dir / "k0s.yaml"
+    process = context.found_process()
+    # Without the file, the pid or its process, nothing is in the way.
+    with suppress(AgentError, psutil.Error):
+        pid = setting(next(iter(load_documents(read_text(path), str(path))), None), "spec", "pid")
+        if isinstance(pid, int) and pid > 0 and not (process and process.pid == pid):
+            return failed(
+                f"{path} records process {pid}, which is now {psutil.Process(pid).name()}, "
+                "so k0s may claim to be running already",
+                f"Delete {path}. Leave that process alone.",
+            )
+    return None
+
+
+def flags(context: Context) -> Verdict:
+    install, process = context.install, context.process()
+    if not (args := process.args()):
+        raise NotChecked("k0s is not running")
+    changes = "; ".join(differences(install.args, args))
+    verdicts = []
+    if moved := _moved(install, process):
+        finding = f"a restart would change this host's {' and '.join(moved)}: {changes}"
+        verdicts.append(
+            failed(finding, f"Undo that edit of {install.service}, or restart it yourself first.")
+        )
+    elif changes:
+        finding = f"a restart would apply other flags: {changes}"
+        verdicts.append(warning(finding, f"If that is not meant, undo the edit of {install.service}."))
+    if context.service_state().needs_reload:
+        finding = (
+            f"systemd has not loaded the latest edit of {install.service}, and would start the older unit"
+        )
+        verdicts.append(warning(finding, "Run `systemctl daemon-reload`."))
+    return combined(verdicts) if verdicts else passed("k0s runs with the flags that the service has")
+
+
+def _moved(install: Install, process: Process) -> list[str]:
+    """What makes this host the member that it is, and would differ after a restart."""
+    unit, running = _identity(install, list(install.args)), _identity(install, process.args()[1:])
+    return [what for what in unit if unit[what] != running[what]]
+
+
+def _identity(install: Install, args: list[str]) -> dict[str, object]:
+    parsed = parse_flags(args)
+    single = parsed.values.get("single") == "true"
+    kubelet = parsed.command == "worker" or single or parsed.values.get("enable-worker") == "true"
+    data_dir = absolute(install.directory, parsed.values.get("data-dir") or DEFAULT_DATA_DIR)
+    override = split_extra_args(parsed.values.get("kubelet-extra-args", "")).get("--hostname-override")
+    return {
+        "role": (parsed.command, single, kubelet),
+        "data directory": os.path.realpath(data_dir),
+        "Node name": (override or install.hostname).lower() if install.role.runs_kubelet else "",
+    }
+
+
+def placement(context: Context) -> Verdict:
+    binary = Path(context.install.binary)
+    if obstacle := cannot_replace(binary):
+        # A mere restart leaves the binary where it is.
+        return (failed if context.subject.version else warning)(obstacle.cause, obstacle.remedy)
+    return passed(f"{binary} can be replaced")
