@@ -1,6 +1,7 @@
 """From nothing to a ready cluster, with the commands that an operator would use."""
 
 import functools
+import socket
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -62,8 +63,8 @@ def form(layout: Layout) -> None:
         if host.is_controller:
             wait(f"the admin kubeconfig on {host.name}", lambda: admin.save_credentials(host))
             wait(f"the API server on {host.name}", lambda: admin.is_ready(host))
-        wait(f"the status socket on {host.name}", lambda: host.exists("/run/k0s/status.sock"))
         started[host.name].set()
+        wait(f"the status socket on {host.name}", lambda: _status_answers(host))
         if host in layout.agents:
             install_agent(host, agent_build.venv())
 
@@ -94,14 +95,9 @@ def form(layout: Layout) -> None:
 
 def install_agent(host: Host, venv: Path) -> None:
     """Install the agent, or replace it. It is running when this returns."""
-    was_installed = host.exists("/usr/local/bin/k0s-agent")
     scripts = [on_host(venv) / "bin" / name for name in ("k0s-agent", "agentctl")]
     host.run("ln", "-sf", *scripts, "/usr/local/bin")
     host.run("k0s-agent", "install")
-    if was_installed and host.init == "openrc":
-        host.run("rc-service", "k0s-agent", "restart")
-    elif was_installed:
-        host.run("systemctl", "restart", "k0s-agent")
 
 
 class _Abandoned(Exception):
@@ -121,6 +117,19 @@ def _wait_for_all(
         wait_for(what, lambda: not missing or all_there(), _TIMEOUT / 2)
     except LabError as error:
         raise LabError(f"{error}: {', '.join(sorted(missing))}") from None
+
+
+def _status_answers(host: Host) -> bool:
+    # k0s listens long before it answers.
+    with socket.socket(socket.AF_UNIX) as status:
+        status.settimeout(2)
+        try:
+            status.connect(host.reach("/run/k0s/status.sock"))
+            status.sendall(b"GET /status HTTP/1.0\r\n\r\n")
+            with status.makefile("rb") as answer:
+                return b" 200 " in answer.read().partition(b"\n")[0]
+        except OSError:
+            return False
 
 
 def _takes_pods(node: dict[str, Any]) -> bool:

@@ -176,9 +176,13 @@ class Host:
         shown = ["on", self.name, *map(str, words)]
         return capture(self.command(*words), shown, input=input, check=check, timeout=timeout)
 
+    def reach(self, path: str) -> str:
+        """This machine's path to a file of the running host."""
+        return f"/proc/{(self.directory / 'pid').read_text()}/root{path}"
+
     def exists(self, path: str) -> bool:
         """Whether the running host has a file. Cheap enough to poll."""
-        return os.path.lexists(f"/proc/{(self.directory / 'pid').read_text()}/root{path}")
+        return os.path.lexists(self.reach(path))
 
     def _first_process(self) -> int | None:
         for pid in (self.cgroup / "cgroup.procs").read_text().split():

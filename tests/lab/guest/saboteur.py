@@ -51,14 +51,21 @@ def kill_kubelets(service: int) -> None:
         time.sleep(0.02)
 
 
+def status_answers() -> bool:
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as status:
+        status.settimeout(2)
+        status.connect("/run/k0s/status.sock")
+        status.sendall(b"GET /status HTTP/1.0\r\n\r\n")
+        return bool(status.recv(1))
+    return False
+
+
 def crash_late(service: int) -> None:
     deadline = None
     while os.path.exists(f"/proc/{service}"):
-        if deadline is None:
-            with socket.socket(socket.AF_UNIX) as status:
-                if status.connect_ex("/run/k0s/status.sock") == 0:
-                    deadline = time.monotonic() + CRASH_AFTER
-        elif time.monotonic() >= deadline:
+        if deadline is None and status_answers():
+            deadline = time.monotonic() + CRASH_AFTER
+        if deadline is not None and time.monotonic() >= deadline:
             kill(service)
         time.sleep(0.1)
 
