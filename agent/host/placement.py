@@ -108,7 +108,7 @@ def keep(binary: Path, running_exe: Path, config_file: Path | None) -> Kept:
     with _explained(f"keep {binary} for a rollback"):
         make_staging_folder(binary)
         sha256 = sha256_of(running_exe)
-        if binary.exists() and sha256_of(binary) == sha256:
+        if _holds(binary, sha256):
             _link(binary, _beside(binary, _NEXT))
         else:
             _copy(running_exe, _beside(binary, _NEXT))
@@ -182,12 +182,12 @@ def restore(binary: Path, config_file: Path | None, kept: Kept) -> None:
 
 
 def _put_back(path: Path, previous: Path, sha256: str) -> None:
-    if path.exists() and sha256_of(path) == sha256:
+    if _holds(path, sha256):
         sync_folder(path.parent)
         return
     # A relative symlink means what it meant where it came from.
     content = path.parent / previous.readlink() if previous.is_symlink() else previous
-    if not content.exists() or sha256_of(content) != sha256:
+    if not _holds(content, sha256):
         raise AgentError(
             f"cannot restore {path}: {content} is gone or was changed",
             f"Put the file with SHA-256 {sha256} at {path}.",
@@ -254,6 +254,13 @@ def _attribute(path: Path, name: str) -> bytes:
         if error.errno in (errno.ENODATA, errno.ENOTSUP):
             return b""
         raise
+
+
+def _holds(path: Path, sha256: str) -> bool:
+    # A new file that cannot even be read must not stand in the way of a rollback.
+    with suppress(OSError):
+        return sha256_of(path) == sha256
+    return False
 
 
 def _real(config_file: Path) -> Path:

@@ -1,23 +1,30 @@
 """Staging: get the new k0s onto the old one's file system, and prove that it is the one asked for."""
 
+import signal
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+
+import msgspec
 
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import Source
 from agent.api.meta import Data
 from agent.config import Config
 from agent.files import sha256_of, sync_folder
-from agent.host.k0s.commands import Components, components
+from agent.host.init.programs import run
+from agent.host.k0s.commands import Components
 from agent.host.k0s.identity import this_arch
 from agent.host.placement import cannot_replace, copy_access, make_staging_folder, staging_folder
 from agent.host.stage.checksums import expected_sha256
 from agent.host.stage.contents import check_architecture
-from agent.host.stage.download import download
+from agent.host.stage.download import fetch
 from agent.host.stage.remote import Remote
 from agent.host.stage.urls import check_allowed, shown
 from agent.releases.version import Version
+
+# The first run of a binary reads it from a disk that may be slow and busy.
+_FIRST_RUN_TIMEOUT = 60
 
 
 class Staged(Data, frozen=True):
@@ -51,7 +58,7 @@ def stage(
             check_signature(source.url, sha256, [Path(key) for key in config.trusted_keys], remote)
         make_staging_folder(binary)
         if not (path.is_file() and sha256_of(path) == sha256):
-            download(remote, source.url, sha256, partial, progress)
+            fetch(remote, source.url, sha256, partial, progress)
             check_architecture(partial, source.url, this_arch())
             copy_access(binary, partial, default_mode=0o755)
             partial.replace(path)
@@ -68,11 +75,26 @@ def stage(
         ) from error
     finally:
         with suppress(OSError):
+            if partial.stat().st_size == 0:
+                partial.unlink()
+        with suppress(OSError):
             folder.rmdir()
 
 
 def _components(path: Path, url: str, version: str) -> Components:
-    found = components(path)
+    """A file that runs and is not this k0s is the Upgrade's fault. If it cannot run, the host is at fault."""
+    finished = run(str(path), "version", "--json", timeout=_FIRST_RUN_TIMEOUT)
+    if finished.status == -signal.SIGKILL:
+        raise AgentError(
+            f"`{path} version --json` was killed", "Check this host's memory and security policy."
+        )
+    not_k0s, remedy = f"{shown(url)} is not a working k0s: `version --json`", "Check the binary's URL."
+    if finished.status:
+        raise BadInput(f"{not_k0s} failed: {finished.complaint}", remedy)
+    try:
+        found = msgspec.json.decode(finished.out, type=Components)
+    except msgspec.DecodeError:
+        raise BadInput(f"{not_k0s} did not print its version", remedy) from None
     if Version.of(found.k0s) != Version.parse(version):
         raise BadInput(
             f"{shown(url)} is k0s {found.k0s}, not {version}", "Correct the version, or the binary's URL."

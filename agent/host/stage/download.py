@@ -18,29 +18,23 @@ SIZE_LIMIT = 1 << 30
 _HEADROOM = 16 << 20
 
 
-def download(
-    remote: Remote, url: str, sha256: str, partial: Path, progress: Callable[[int, int], None]
-) -> None:
+def fetch(remote: Remote, url: str, sha256: str, partial: Path, progress: Callable[[int, int], None]) -> None:
     """Make `partial` a file with that hash, going on from whatever it holds. It is not executable."""
     descriptor = os.open(partial, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-    try:
-        with open(descriptor, "r+b") as file:
-            os.fchmod(descriptor, 0o600)
-            actual, resumed = _complete(file, remote, url, sha256, partial.parent, progress)
-            if actual != sha256 and resumed:
-                # The older part may be at fault: a power cut tore it, or the mirror has been mended since.
-                file.truncate(0)
-                actual, _ = _complete(file, remote, url, sha256, partial.parent, progress)
-            if actual != sha256:
-                file.seek(0)
-                page = " is an HTML page, not k0s. It" if is_html(file.read(1024)) else ""
-                raise BadInput(
-                    f"{shown(url)}{page} has SHA-256 {actual}, but the expected checksum is {sha256}",
-                    "Nothing was installed. Correct the checksum or the URL, or replace the file there.",
-                )
-    finally:
-        if partial.stat().st_size == 0:
-            partial.unlink()
+    with open(descriptor, "r+b") as file:
+        os.fchmod(descriptor, 0o600)
+        actual, resumed = _complete(file, remote, url, sha256, partial.parent, progress)
+        if actual != sha256 and resumed:
+            # The older part may be at fault: a power cut tore it, or the mirror has been mended since.
+            file.truncate(0)
+            actual, _ = _complete(file, remote, url, sha256, partial.parent, progress)
+        if actual != sha256:
+            file.seek(0)
+            page = " is an HTML page, not k0s. It" if is_html(file.read(1024)) else ""
+            raise BadInput(
+                f"{shown(url)}{page} has SHA-256 {actual}, but the expected checksum is {sha256}",
+                "Nothing was installed. Correct the checksum or the URL, or replace the file there.",
+            )
 
 
 def _complete(
@@ -80,6 +74,6 @@ def _check_room(folder: Path, size: int) -> None:
     free, needed = shutil.disk_usage(folder).free, size + _HEADROOM
     if free < needed:
         raise AgentError(
-            f"the download needs {needed >> 20} MiB of disk in {folder.parent}, which has {free >> 20} MiB free",
+            f"the download needs {needed >> 20} MiB of disk in {folder.parent}; {free >> 20} MiB is free",
             "Free some space there.",
         )

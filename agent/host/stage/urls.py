@@ -46,8 +46,11 @@ def _is_under(url: httpx.URL, prefix: httpx.URL) -> bool:
     # Plain dot segments are resolved by now. Encoded ones are not, and a server may resolve them.
     if any(segment.partition(";")[0] == ".." for segment in segments):
         return False
-    same_origin = (url.scheme, url.host, url.port) == (prefix.scheme, prefix.host, prefix.port)
-    return same_origin and segments[: len(wanted)] == wanted
+    return _origin(url) == _origin(prefix) and segments[: len(wanted)] == wanted
+
+
+def _origin(url: httpx.URL) -> tuple[str, str, int | None]:
+    return url.scheme, url.host, url.port or {"https": 443, "http": 80}.get(url.scheme)
 
 
 def _segments(url: httpx.URL) -> list[str]:
