@@ -16,6 +16,7 @@ _ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)(\+?)=(.*)", re.DOTALL)
 _KEYWORDS = {"if", "then", "elif", "else", "fi", "while", "until", "do", "done", "esac", "{", "}"}
 # OpenRC calls none of these on the way to starting a service.
 _NOT_BEFORE_START = {"depend", "start_post", "stop_pre", "stop", "stop_post", "status", "reload"}
+_BEYOND_FOLLOWING = {"eval", "shift", "return", "declare", "typeset", "function"}
 _MOST_FILES = 100
 
 # Yes, no, or None if only running the script would tell.
@@ -187,8 +188,9 @@ class Shell:
                 self._blocks.append(_Block(certain or None))
                 self.source(path)
                 del self._blocks[-1:]
-            case ["eval" | "shift", *_] | ["set", "--", *_] if not self._in_function():
-                raise _cannot_follow(command)
+            case [verb, *rest] if verb in _BEYOND_FOLLOWING or (verb == "set" and "--" in rest):
+                if not self._in_function():
+                    raise _cannot_follow(command)
             case ["set", "-o" | "+o" as switch, "allexport"]:
                 self._export_all = switch == "-o"
             case ["set", switch, *_] if "a" in switch:

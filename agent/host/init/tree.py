@@ -21,7 +21,7 @@ class Tree:
         return self.root.resolve() == Path("/")
 
     def real(self, path: str) -> str:
-        """Follows symlinks as the host would: an absolute one starts again at the root, and none leaves it."""
+        """Follows symlinks as the host would, so that none leads out of the root."""
         done: list[str] = []
         todo = path.split("/")[::-1]
         links = 0

@@ -33,9 +33,21 @@ _FOLDERS = (
     "/run/systemd/generator.late",
 )
 _FIXED_SPECIFIERS = {
-    **{"%": "%", "i": "", "I": "", "u": "root", "g": "root", "U": "0", "G": "0", "h": "/root"},
-    **{"C": "/var/cache", "E": "/etc", "L": "/var/log", "S": "/var/lib", "t": "/run"},
-    **{"T": "/tmp", "V": "/var/tmp"},
+    "%": "%",
+    "i": "",
+    "I": "",
+    "u": "root",
+    "g": "root",
+    "U": "0",
+    "G": "0",
+    "h": "/root",
+    "C": "/var/cache",
+    "E": "/etc",
+    "L": "/var/log",
+    "S": "/var/lib",
+    "t": "/run",
+    "T": "/tmp",
+    "V": "/var/tmp",
 }
 
 

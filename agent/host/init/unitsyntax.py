@@ -14,8 +14,13 @@ _ESCAPE = re.compile(
 )
 _LETTERS = dict(zip("abfnrtvs\\\"'", "\a\b\f\n\r\t\v \\\"'", strict=True))
 _ENV_LINE = re.compile(
-    r"""[ \t]*(?:[#;][^\n]*|([^=\n]*)=[ \t]*((?:(?:'[^']*'|"(?:\\.|[^"\\])*")[ \t]*)*)((?:\\.|[^\n\\])*)|[^\n]*)""",
-    re.DOTALL,
+    r"""[ \t]* (?: [#;][^\n]*                              # a comment
+        | ([^=\n]*) = [ \t]*                               # or a name,
+          ((?: (?:'[^']*' | "(?:\\.|[^"\\])*") [ \t]* )*)  # the value's quoted beginning
+          ((?: \\. | [^\n\\] )*)                           # and its bare rest
+        | [^\n]* )                                         # or a line that means nothing
+    """,
+    re.DOTALL | re.VERBOSE,
 )
 _QUOTED = re.compile(r"""'([^']*)'|"((?:\\.|[^"\\])*)\"""", re.DOTALL)
 

@@ -32,7 +32,9 @@ _TRUTH = {
 _PATHS = {"config", "data-dir", "status-socket", "token-file", "kubelet-root-dir"}
 _DEFAULTS = {
     **dict.fromkeys(_BOOLEANS, "false"),
-    **{"config": DEFAULT_CONFIG, "data-dir": DEFAULT_DATA_DIR, "status-socket": "/run/k0s/status.sock"},
+    "config": DEFAULT_CONFIG,
+    "data-dir": DEFAULT_DATA_DIR,
+    "status-socket": "/run/k0s/status.sock",
     "profile": "default",
 }
 

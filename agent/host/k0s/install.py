@@ -43,6 +43,9 @@ class Install(Data, frozen=True):
     # It is under the data directory if k0s does not run as root.
     run_directory: str = "/run/k0s"
 
+    def __repr__(self) -> str:
+        return f"Install({self.init} {self.service}: {self.binary} {' '.join(self.shown_args)})"
+
     def flag(self, name: str) -> str | None:
         """None if it is not given. A boolean is "true" or "false", and a list is joined with commas."""
         return parse_flags(self.args).values.get(name.lstrip("-"))

@@ -19,7 +19,7 @@ def startup_config(install: Install) -> Json:
         return {}
     try:
         # k0s reads the first document, and ignores any others.
-        document = next(iter(load_documents(read_text(Path(path)), path)), {})
+        document: Any = next(iter(load_documents(read_text(Path(path)), path)), {})
     except AgentError as error:
         # Not BadInput: the fault is this host's, and clears once the file is mended.
         raise AgentError(error.cause, error.remedy) from None

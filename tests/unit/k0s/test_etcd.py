@@ -1,0 +1,91 @@
+import ssl
+from datetime import UTC, datetime, timedelta
+from ipaddress import ip_address
+from socketserver import TCPServer
+
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from agent.host.k0s import etcd
+from agent.host.k0s.etcd import EtcdView, Member, cluster_version, etcd_view, silent_peers
+
+MEMBERS = (Member("ctl-1", "ff", "https://192.0.2.1:2380"), Member("10", "10", ""))
+
+
+@pytest.fixture
+def member(write, serve, tmp_path):
+    """Serves answers to clients with a certificate. One self-signed certificate plays every part."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    name, now = x509.Name.from_rfc4514_string("CN=etcd"), datetime.now(UTC)
+    certificate = (
+        x509.CertificateBuilder(name, name, key.public_key(), 1, now - timedelta(1), now + timedelta(1))
+        .add_extension(x509.SubjectAlternativeName([x509.IPAddress(ip_address("127.0.0.1"))]), critical=False)
+        .sign(key, hashes.SHA256())
+    )
+    pem = serialization.Encoding.PEM
+    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    for each in ("etcd/ca", "etcd/peer", "apiserver-etcd-client"):
+        write({f"data/pki/{each}.crt": certificate.public_bytes(pem), f"data/pki/{each}.key": secret})
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.verify_mode = ssl.CERT_REQUIRED
+    tls.load_verify_locations(tmp_path / "data/pki/etcd/ca.crt")
+    tls.load_cert_chain(tmp_path / "data/pki/etcd/ca.crt", tmp_path / "data/pki/etcd/ca.key")
+    return lambda answers: (
+        f"https://127.0.0.1:{serve(TCPServer, ('127.0.0.1', 0), answers, tls).server_address[1]}"
+    )
+
+
+@pytest.mark.parametrize(
+    ("leader", "health", "view"),
+    [
+        ({"leader": "255"}, (200, {"health": "true"}), EtcdView("ctl-1", True, MEMBERS, True)),
+        ({"leader": "16"}, (200, {"health": "true"}), EtcdView("ctl-1", False, MEMBERS, True)),
+        (
+            {},
+            (503, {"health": "false", "reason": "RAFT NO LEADER"}),
+            EtcdView("ctl-1", False, MEMBERS, False, "etcd is unhealthy: RAFT NO LEADER"),
+        ),
+    ],
+)
+def test_the_view_of_the_local_member(member, make_install, monkeypatch, leader, health, view):
+    listed = [{"ID": "255", "name": "ctl-1", "peerURLs": ["https://192.0.2.1:2380"]}, {"ID": "16"}]
+    answers = {
+        "/v3/maintenance/status": (200, {"header": {"member_id": "255"}, **leader}),
+        "/v3/cluster/member/list": (200, {"members": listed}),
+        "/health": health,
+    }
+    monkeypatch.setattr(etcd, "LOCAL_URL", member(answers))
+    assert etcd_view(make_install()) == view
+
+
+def test_missing_certificates_are_a_problem_and_not_a_crash(make_install):
+    view = etcd_view(make_install())
+    assert not view.healthy
+    assert "pki/etcd/ca.crt: No such file" in view.problem
+
+
+def saying(version):
+    return {"/version": (200, {"etcdcluster": version})} if version else {}
+
+
+def test_silent_peers(member, make_install):
+    members = [Member("a", "1", member(saying("3.5.0"))), Member("b", "2", member({})), Member("c", "3", "")]
+    assert silent_peers(make_install(), members) == ["b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("local", "peers", "version"),
+    [
+        ("3.5.0", [], "3.5.0"),
+        ("3.5.0", ["3.10.0", "3.6.0"], "3.10.0"),
+        (None, ["not_decided", "3.5.0"], "3.5.0"),
+        ("not_decided", [None], None),
+    ],
+)
+def test_the_cluster_s_version_is_the_highest_answer(
+    member, make_install, monkeypatch, local, peers, version
+):
+    monkeypatch.setattr(etcd, "LOCAL_URL", member(saying(local)))
+    assert cluster_version(make_install(), [member(saying(peer)) for peer in peers]) == version
