@@ -156,9 +156,12 @@ def _envelope_faults(found: _Manifest) -> Iterator[str]:
 
 def _ambiguities(spec: Json) -> Iterator[str]:
     """Faults that show only in how the spec was written."""
-    # Most likely its last name was commented out. To read that as absent would select every host.
+    # Most likely the last entry was commented out. To read the null as absent would select every host.
     if "hosts" in spec and spec["hosts"] is None:
         yield "spec.hosts is empty: give names or a selector, or leave it out for every host"
+    selector = (spec.get("hosts") or {}).get("selector")
+    if selector and all(value is None for value in selector.values()):
+        yield "spec.hosts.selector has nothing left in it: give it a label, or write {} for every host"
     for at, directory in enumerate(spec.get("directories") or ()):
         mode = directory.get("mode")
         # Kubernetes writes modes in decimal, so 504 may well be 0770. 750 is too large to be one of those.

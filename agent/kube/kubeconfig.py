@@ -194,12 +194,12 @@ class _Reader:
     def _pem(self, key: str, inline: str, path: str) -> str:
         if not inline:
             return self._file(key, path) if path else ""
+        if inline in ("DATA+OMITTED", "REDACTED"):
+            raise self._fault(f"{key}-data was left out by `kubectl config view`", "Run that with --raw.")
         try:
             return base64.b64decode("".join(inline.split()), validate=True).decode(errors="replace")
         except ValueError:
-            raise self._fault(
-                f"{key}-data is not base64", "If it came from `kubectl config view`, add --raw."
-            ) from None
+            raise self._fault(f"{key}-data is not base64") from None
 
     def _file(self, key: str, name: str) -> str:
         self.files.append(path := self.base / name)

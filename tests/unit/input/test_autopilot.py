@@ -1,0 +1,178 @@
+import json
+
+import pytest
+
+from agent.api.errors import BadInput
+from agent.api.meta import Requirement, Selector
+from agent.api.upgrade import Binary, HostSelection
+from agent.api.validation import checked
+from agent.cli.autopilot import import_plan
+from tests.samples import MIRROR, OFFICIAL, SHA, VERSION
+
+ROLE = "k0s-agent.dev/role"
+PLAN = """\
+apiVersion: autopilot.k0sproject.io/v1beta2
+kind: Plan
+metadata: {name: autopilot}
+spec:
+  commands:
+  - k0supdate:
+      version: v1.34.2+k0s.0
+      platforms:
+        linux-amd64: {url: "https://files.example.org/k0s"}
+      targets:
+        controllers: {discovery: {static: {nodes: [ctl-1]}}}
+        workers: {discovery: {static: {}}}
+"""
+NOBODY = {"discovery": {"static": {}}}
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text):
+        (tmp_path / "plan.yaml").write_text(text)
+        return import_plan(str(tmp_path / "plan.yaml"))
+
+    return load
+
+
+def selecting(**selector):
+    return {"discovery": {"selector": selector}}
+
+
+def naming(*nodes):
+    return {"discovery": {"static": {"nodes": nodes}}}
+
+
+def update(controllers=NOBODY, workers=NOBODY, **fields):
+    platforms = {"linux-amd64": {"url": MIRROR, "sha256": SHA}}
+    targets = {"controllers": controllers, "workers": workers}
+    return {"k0supdate": {"version": VERSION, "platforms": platforms, "targets": targets} | fields}
+
+
+def plan(*commands):
+    head = {
+        "apiVersion": "autopilot.k0sproject.io/v1beta2",
+        "kind": "Plan",
+        "metadata": {"name": "autopilot"},
+    }
+    return json.dumps(
+        head | {"spec": {"id": 1, "timestamp": "now", "commands": commands}, "status": {"a": 1}}
+    )
+
+
+@pytest.mark.parametrize("static", ["{}", "{nodes: []}", "{nodes: }"])
+def test_file_5_an_empty_static_list_selects_no_workers(load, static):
+    upgrade, _ = load(PLAN.replace("static: {}", f"static: {static}"))
+    assert (upgrade.name, upgrade.spec.version) == ("autopilot", "v1.34.2+k0s.0")
+    assert upgrade.spec.hosts == HostSelection(("ctl-1",))
+
+
+def test_file_6_an_empty_selector_selects_every_worker(load):
+    upgrade, _ = load(PLAN.replace("static: {}", "selector: {}"))
+    assert upgrade.spec.hosts == HostSelection(("ctl-1",), Selector({ROLE: "worker"}))
+
+
+def test_file_6_static_wins_over_a_selector(load):
+    upgrade, warnings = load(PLAN.replace("static: {}", "static: {}, selector: {}"))
+    assert upgrade.spec.hosts == HostSelection(("ctl-1",))
+    assert "selector is left out" in warnings[0]
+
+
+def test_file_7_a_mirror_without_checksum_imports_with_a_warning_and_installs_nothing(load):
+    upgrade, (warning,) = load(PLAN)
+    assert upgrade.spec.binaries == (Binary("amd64", "https://files.example.org/k0s"),)
+    assert "linux-amd64 has no sha256" in warning
+    with pytest.raises(BadInput, match="sha256 is missing"):
+        checked(upgrade.spec)
+
+
+def test_file_7_the_official_release_needs_no_checksum(load):
+    upgrade, warnings = load(plan(update(naming("c1"), platforms={"linux-amd64": {"url": OFFICIAL}})))
+    assert (checked(upgrade.spec), warnings) == (upgrade.spec, [])
+
+
+C1 = HostSelection(("c1",))
+CONTROLLERS = HostSelection(selector=Selector({ROLE: "controller"}))
+EXPRESSIONS = (
+    Requirement("b", "NotIn", ("2",)),
+    Requirement("c", "In", ("x", "y")),
+    Requirement("d", "NotIn", ("z",)),
+    Requirement("e", "Exists"),
+    Requirement("f", "DoesNotExist"),
+    Requirement("a", "In", ("3",)),
+)
+
+
+@pytest.mark.parametrize(
+    ("controllers", "workers", "hosts", "warning"),
+    [
+        (selecting(), selecting(), None, ""),
+        (naming("c1"), naming("w1", "c1", 7), HostSelection(("c1", "w1", "7")), ""),
+        (selecting(), naming("w1"), HostSelection(("w1",), CONTROLLERS.selector), ""),
+        (NOBODY, selecting(fields="metadata.name=w2"), HostSelection(("w2",)), ""),
+        (
+            NOBODY,
+            selecting(labels="a == 1,b!=2, c in (x, y),d notin (z),e,!f,a=3"),
+            HostSelection(selector=Selector({ROLE: "worker", "a": "1"}, EXPRESSIONS)),
+            "",
+        ),
+        (naming("c1"), None, C1, "no worker is selected"),
+        (
+            naming("c1"),
+            selecting(fields="metadata.name!=w2"),
+            C1,
+            "fields (metadata.name!=w2) is not carried",
+        ),
+        (naming("c1"), selecting(labels="a=1", fields="metadata.name=w2"), C1, "is not carried over"),
+        (naming("c1"), selecting(labels="a=1,cores>4"), C1, "(a=1,cores>4) is not understood"),
+        (selecting(), selecting(labels="a=1"), CONTROLLERS, "for the workers with a=1"),
+        (
+            selecting(labels="a=1"),
+            selecting(labels="a=1"),
+            HostSelection(None, Selector({"a": "1"})),
+            "ControlNodes",
+        ),
+        (naming("c1") | {"limits": {"concurrent": 2}}, NOBODY, C1, "controllers go one at a time"),
+    ],
+)
+def test_targets_never_select_more_hosts_in_silence(load, controllers, workers, hosts, warning):
+    upgrade, warnings = load(plan(update(controllers, workers)))
+    assert upgrade.spec.hosts == hosts
+    assert [warning in each for each in warnings] == ([True] if warning else [])
+
+
+def test_whatever_is_not_carried_over_is_named(load):
+    platforms = {"linux-arm64": {"url": MIRROR, "sha256": SHA.upper()}, "windows-amd64": {"url": MIRROR}}
+    workers = selecting() | {"limits": {"concurrent": 5}}
+    first = update(selecting(), workers, forceupdate=True, platforms=platforms, version=VERSION[1:])
+    upgrade, warnings = load(plan({"airgapupdate": {"version": VERSION}}, first, update()))
+    assert (upgrade.spec.version, upgrade.spec.workers.max_unavailable) == (VERSION, 5)
+    assert upgrade.spec.binaries == (Binary("arm64", MIRROR, SHA),)
+    assert [each.split()[0] for each in warnings] == [
+        "spec.commands[0].airgapupdate",
+        "spec.commands[2].k0supdate",
+        "forceupdate",
+        "platforms.windows-amd64",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (plan(update()), "selects no host"),
+        (
+            plan(update(workers=selecting(fields="spec.unschedulable=false"))),
+            "selects no host.*unschedulable",
+        ),
+        (plan({"airgapupdate": {}}), "no k0supdate command, and airgapupdate"),
+        (plan(update(naming("c1"), {"limits": {"concurrent": 0}})), "at least 1"),
+        (PLAN.replace("nodes", "node"), r"line 11.*did you mean nodes"),
+        (PLAN.replace("+k0s.0", ""), "a full k0s version"),
+        (PLAN.replace("autopilot.k0sproject.io", "upgrade.cattle.io"), "no Autopilot Plan, only Plan"),
+        (f"{PLAN}---\n{PLAN}", "2 Plans"),
+    ],
+)
+def test_a_plan_that_gives_no_upgrade_is_refused(load, text, cause):
+    with pytest.raises(BadInput, match=cause):
+        load(text)

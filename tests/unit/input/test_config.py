@@ -1,0 +1,74 @@
+import pytest
+
+from agent import paths
+from agent.api.errors import BadInput
+from agent.config import Config, Metrics, load_config
+
+
+@pytest.fixture
+def file(tmp_path, monkeypatch):
+    monkeypatch.setattr(paths, "CONFIG_FILE", tmp_path / "config.yaml")
+    return paths.CONFIG_FILE
+
+
+def test_only_the_default_file_may_be_missing(file):
+    assert load_config(None) == Config()
+    with pytest.raises(BadInput, match="No such file"):
+        load_config(file)
+    file.symlink_to("gone")
+    with pytest.raises(BadInput, match="No such file"):
+        load_config(None)
+
+
+@pytest.mark.parametrize("text", ["", "# nothing\r\n", "\ufeff---\nformat: 1\nmetrics:\nallowedUrls:\n---\n"])
+def test_a_file_that_sets_nothing_gives_the_defaults(file, text):
+    file.write_text(text)
+    assert load_config(None) == Config()
+
+
+def test_every_key_is_read_and_normalised(file):
+    file.write_text(
+        "metrics: {address: ':9000'}\n"
+        "allowedUrls: ['https://mirror.example', 'http://a:8080/k0s/', 'file:///srv/']\n"
+        "allowedDirectories: [/data/, //srv//a]\n"
+        "trustedKeys: [release.pem, /etc/a.pem]\n"
+        "hookTimeout: 30s\n"
+    )
+    assert load_config(file) == Config(
+        metrics=Metrics("0.0.0.0:9000"),
+        allowed_urls=("https://mirror.example/", "http://a:8080/k0s/", "file:///srv/"),
+        allowed_directories=("/data", "/srv/a"),
+        trusted_keys=(str(file.parent / "release.pem"), "/etc/a.pem"),
+        hook_timeout="30s",
+    )
+
+
+@pytest.mark.parametrize("address", ["", "[::]:9853", "localhost:1"])
+def test_metrics_may_be_off_or_on_any_address(file, address):
+    file.write_text(f"metrics: {{address: '{address}'}}")
+    assert load_config(file).metrics.address == address
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("allowedURLs: []", "did you mean allowedUrls"),
+        ("trusted_keys: []", "did you mean trustedKeys"),
+        ("format: 2\nnewKey: 1", "has format 2"),
+        ("- a", "must be a mapping"),
+        ("format: 1\n---\nformat: 1", "2 YAML documents"),
+        ("metrics: {address: 9853}", "host:port"),
+        ("metrics: {address: ':70000'}", "host:port"),
+        ("allowedUrls: https://a/", "must be a list"),
+        ("allowedUrls: [mirror.example]", "must start with https://"),
+        ("allowedUrls: ['https://*.example/']", "no wildcard"),
+        ("allowedDirectories: [/opt/..]", "absolute path"),
+        ("trustedKeys: ['-----BEGIN PUBLIC KEY-----']", "path of a file"),
+        ("hookTimeout: 30", "with a unit"),
+        ("hookTimeout: 0", "longer than zero"),
+    ],
+)
+def test_a_fault_is_named_with_its_file(file, text, cause):
+    file.write_text(text)
+    with pytest.raises(BadInput, match=f"^{file}.*{cause}"):
+        load_config(file)
