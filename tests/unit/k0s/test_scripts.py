@@ -47,7 +47,8 @@ def test_file_4_reads_the_script_without_running_it(inspect, tmp_path):
         'A=1\nif [ -z "$A" ]; then B=x; elif [ "$A" = 1 ]; then B=y; else B=z; fi\ncommand_args=$B',
         'command_args=a\n[ -n "$A" ] && command_args=b\n[ -n "$A" ] ||\n command_args="$command_args c"',
         "command_args=a\n(command_args=b)\ncommand_args=c true\nstop() { command_args=d; }",
-        "command_args=a\ncat >/dev/null <<-'E'\ncommand_args=it's\n\tE\nA=1; unset A; command_args=${A-b}$command_args",
+        "command_args=a\ncat >/dev/null <<-'E'\ncommand_args=it's\n\tE\n"
+        "A=1; unset A; command_args=${A-b}$command_args",
         'case $A in a|b) X=1;; esac\nfor i in 1; do X=3; done\nexport command_args="a b"',
         'A="it\'s"; B=${C:-$A}; command_args="\\"$B\\" ${D:-${E:-deep}}"',
     ],
