@@ -174,7 +174,11 @@ class Context:
     @_once
     def kubelet_client(self) -> Client:
         urls = self.answering()
-        return Client(self.install.kubelet_kubeconfig, lambda: urls, timeout=TIMEOUT)
+        try:
+            kubeconfig = load_kubeconfig(self.install.kubelet_kubeconfig)
+        except AgentError as error:
+            raise NotChecked(f"{self.install.kubelet_kubeconfig} cannot be used") from error
+        return Client(kubeconfig, lambda: urls, timeout=TIMEOUT)
 
 
 def _refused(error: AgentError) -> bool:

@@ -1,0 +1,237 @@
+"""A host in a temporary folder: real files and processes, a status socket, and API servers on loopback.
+
+Its k0s is a copy of the shell, which takes `version`, `config` or `worker` for the name of a script.
+"""
+
+import base64
+import json
+import os
+import shutil
+import signal
+import socketserver
+import ssl
+import subprocess
+import threading
+import time
+from contextlib import ExitStack
+from datetime import UTC, datetime, timedelta
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from ipaddress import ip_address
+from pathlib import Path
+
+import msgspec
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from agent.api.host import Role
+from agent.files import sha256_of
+from agent.host import health, selinux
+from agent.host.checks import cluster, context, hazards, machine, preflight
+from agent.host.init import ServiceState
+from agent.host.k0s.commands import components
+from agent.host.k0s.etcd import EtcdView
+from agent.host.k0s.install import Install
+from agent.host.k0s.process import child, find_process
+from agent.host.stage import Staged
+from agent.host.subject import Subject
+
+KEY = ec.generate_private_key(ec.SECP256R1())
+KEY_PEM = KEY.private_bytes(
+    serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+)
+SCRIPTS = {
+    "version": "tail -n 1 /proc/$$/exe",
+    "sysinfo": "! cat rejections 2>/dev/null",
+    # A line such as `# unknown to v1.34` stands for a field that this release rejects.
+    "config": 'if grep -q "unknown to $(tail -n 1 /proc/$$/exe | cut -c 10-14)"; '
+    'then echo "Error: unknown field" >&2; exit 1; fi',
+    "worker": "while :; do ./kubelet 600 & echo $! >run/kubelet.pid; wait; done",
+    "controller": ". ./worker",
+}
+ARGS = {
+    Role.WORKER: ("worker",),
+    Role.CONTROLLER: ("controller",),
+    Role.CONTROLLER_WORKER: ("controller", "--enable-worker"),
+    Role.SINGLE: ("controller", "--single"),
+}
+
+
+def certificate(name, days_left=300):
+    subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
+    end = datetime.now(UTC) + timedelta(days=days_left)
+    return (
+        x509.CertificateBuilder(subject, subject, KEY.public_key(), 1)
+        .not_valid_before(end - timedelta(days=365))
+        .not_valid_after(end)
+        .add_extension(x509.SubjectAlternativeName([x509.IPAddress(ip_address("127.0.0.1"))]), False)
+        .sign(KEY, hashes.SHA256())
+        .public_bytes(serialization.Encoding.PEM)
+    )
+
+
+SERVER_PEM = certificate("api")
+
+
+class Handler(BaseHTTPRequestHandler):
+    """Answers from `server.answers`, where a number is an HTTP status."""
+
+    def do_GET(self):
+        self.server.asked.append(self.path)
+        path = self.path.partition("?")[0]
+        answer = self.server.answers.get(path, 403 if "/configmaps/" in path else 404)
+        if self.headers.get("Authorization", "").removeprefix("Bearer ") in self.server.refused:
+            answer = 401
+        status, body = (answer, {"message": "no"}) if isinstance(answer, int) else (200, answer)
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+class FakeHost:
+    def __init__(self, folder, cleanup, role, version, flags, etcd):
+        self.folder, self._cleanup = folder, cleanup
+        self.etcd = EtcdView("node-1", healthy=True)
+        self.silent_peers = []
+        for name in ("run", "data/pki", "data/bin", "bin", "containerd.d", "cgroup"):
+            (folder / name).mkdir(parents=True)
+        for name, text in SCRIPTS.items():
+            (folder / name).write_text(text)
+        shutil.copy(shutil.which("sleep"), folder / "kubelet")
+        (folder / "server.pem").write_bytes(SERVER_PEM + KEY_PEM)
+        self.config = folder / "k0s.yaml"
+        self.config.write_text("apiVersion: k0s.k0sproject.io/v1beta1\nkind: ClusterConfig\nspec: {}\n")
+        self.binary = self.write_binary(folder / "bin/k0s", version, etcd)
+        self.install = Install(
+            init="systemd",
+            service="k0sworker" if role is Role.WORKER else "k0scontroller",
+            role=role,
+            binary=str(self.binary),
+            args=(*ARGS[role], f"--data-dir={folder}/data", *flags),
+            data_dir=f"{folder}/data",
+            config_file=str(self.config) if role.controls else None,
+            hostname="node-1",
+            node_name="node-1" if role.runs_kubelet else None,
+            run_directory=f"{folder}/run",
+        )
+        self.api = self.add_api_server(version)
+        self.write_kubeconfig(self.install.admin_kubeconfig, "admin", self.api)
+        self.write_kubeconfig(self.install.kubelet_kubeconfig, "kubelet", self.api)
+        self.issue_certificate("node-1")
+        self._k0s = subprocess.Popen([self.binary, *self.install.args], start_new_session=True)
+        cleanup.callback(self.stop)
+        self.service = ServiceState(active=True, changing=False, pid=self._k0s.pid, exit="")
+        self.process = find_process(self.install, self._k0s.pid)
+        self.kubelet = self.await_kubelet()
+        self.socket = self._serve(socketserver.UnixStreamServer("run/status.sock", Handler))
+        self.socket.answers["/status"] = {"Version": version, "Pid": self._k0s.pid}
+
+    def state(self):
+        return self.service
+
+    def stop(self):
+        if self._k0s.poll() is None:
+            os.killpg(self._k0s.pid, signal.SIGKILL)
+            self._k0s.wait()
+        self.service = ServiceState(active=False, changing=False, pid=None, exit="exit status 1")
+
+    def await_kubelet(self, other_than=None):
+        for _ in range(2000):
+            if (kubelet := child(self.install, self.process, "kubelet")) and kubelet != other_than:
+                return kubelet
+            time.sleep(0.005)
+        raise AssertionError("no kubelet started")
+
+    def edit_install(self, **fields):
+        self.install = msgspec.structs.replace(self.install, **fields)
+
+    def write_binary(self, path, version, etcd="3.5.27"):
+        names = {"k0s": version, "kubernetes": version.partition("+")[0], "etcd": etcd}
+        path.unlink(missing_ok=True)
+        path.write_bytes(Path("/bin/sh").read_bytes() + b"\n" + json.dumps(names).encode())
+        path.chmod(0o755)
+        return path
+
+    def issue_certificate(self, node, days_left=300):
+        (self.folder / "kubelet.pem").write_bytes(certificate(f"system:node:{node}", days_left) + KEY_PEM)
+
+    def kubeconfig(self, user, credentials, server):
+        authority = base64.b64encode(SERVER_PEM).decode()
+        reached = {"server": server.url, "certificate-authority-data": authority}
+        return json.dumps(
+            {
+                "current-context": "k0s",
+                "contexts": [{"name": "k0s", "context": {"cluster": "k0s", "user": user}}],
+                "clusters": [{"name": "k0s", "cluster": reached}],
+                "users": [{"name": user, "user": credentials}],
+            }
+        )
+
+    def write_kubeconfig(self, path, user, server):
+        # The token tells the servers who asks.
+        credentials = {"token": user}
+        if user == "kubelet":
+            credentials |= dict.fromkeys(("client-certificate", "client-key"), f"{self.folder}/kubelet.pem")
+        path.write_text(self.kubeconfig(user, credentials, server))
+
+    def add_api_server(self, version):
+        server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.load_cert_chain(self.folder / "server.pem")
+        server.socket = tls.wrap_socket(server.socket, server_side=True)
+        server.url = f"https://127.0.0.1:{server.server_port}"
+        self._serve(server).answers = {
+            "/version": {"gitVersion": version},
+            "/readyz": "ok",
+            "/api/v1/nodes/node-1": {},
+            "/api/v1/pods": {"items": []},
+        }
+        server.add_worker_config(version[1:5])
+        return server
+
+    def _serve(self, server):
+        server.answers, server.asked, server.refused = {}, [], set()
+        server.stop = lambda: (server.shutdown(), server.server_close())
+        server.add_worker_config = lambda minor, profile="default", **data: server.answers.update(
+            {f"/api/v1/namespaces/kube-system/configmaps/worker-config-{profile}-{minor}": {"data": data}}
+        )
+        threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
+        self._cleanup.callback(server.stop)
+        return server
+
+    def preflight(self, version="", *, stage=True, etcd="3.5.27", config=None, others=()):
+        staged = None
+        if version and stage:
+            path = self.write_binary(self.folder / "bin/staged", version, etcd)
+            staged = Staged(str(path), sha256_of(path), path.stat().st_size, components(path))
+        endpoints = tuple(server.url for server in (self.api, *others))
+        return preflight(Subject(self.install, version, staged, config, endpoints))
+
+    def findings(self, *args, **options):
+        return {finding.name: finding for finding in self.preflight(*args, **options).findings}
+
+
+@pytest.fixture
+def make_host(tmp_path_factory, monkeypatch):
+    # Short, as the path of a socket must be.
+    folder = tmp_path_factory.mktemp("h")
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(hazards, "CONTAINERD_DROP_INS", folder / "containerd.d")
+    monkeypatch.setattr(hazards, "CGROUP_ROOT", folder / "cgroup")
+    monkeypatch.setattr(machine, "BACKUPS_DIR", folder / "state/backups")
+    monkeypatch.setattr(selinux, "_ENFORCE", folder / "enforce")
+    with ExitStack() as cleanup:
+
+        def make(role=Role.WORKER, version="v1.33.4+k0s.0", flags=(), etcd="3.5.27"):
+            host = FakeHost(folder, cleanup, role, version, flags, etcd)
+            monkeypatch.setattr(context, "service_for", lambda *_: host)
+            monkeypatch.setattr(cluster, "etcd_view", lambda _: host.etcd)
+            monkeypatch.setattr(health, "etcd_view", lambda _: host.etcd)
+            monkeypatch.setattr(cluster, "silent_peers", lambda *_: host.silent_peers)
+            return host
+
+        yield make

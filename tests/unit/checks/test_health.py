@@ -1,0 +1,277 @@
+import os
+import signal
+import time
+from datetime import UTC, datetime
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+
+from agent.api.errors import AgentError
+from agent.api.host import Role
+from agent.host import health
+from agent.host.health import Baseline, Evidence, Examiner, routine_problem, take_baseline
+from agent.host.k0s.etcd import EtcdView
+from agent.host.network import Address, Network, Route
+from agent.kube.client import Client
+
+VERSION = "v1.33.4+k0s.0"
+NODE = "/api/v1/nodes/node-1"
+LEASE = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/node-1"
+HEALTHY = Evidence("", api_answers=True)
+
+
+def conditions(ready):
+    return [{"type": "Ready", "status": str(ready)}]
+
+
+def set_node(host, ready=True, kubelet="v1.33.4+k0s"):
+    status = {"conditions": conditions(ready), "nodeInfo": {"kubeletVersion": kubelet}}
+    host.api.answers[NODE] = {"status": status}
+
+
+def renew(host, at):
+    stamp = datetime.fromtimestamp(at, UTC).isoformat()
+    host.api.answers[LEASE] = {"spec": {"renewTime": stamp, "leaseDurationSeconds": 40}}
+
+
+def pod(name, ready=True, kind="DaemonSet", restarts=0):
+    owner = {"kind": kind, "name": name.partition("-")[0], "controller": True}
+    metadata = {"name": name, "namespace": "sys", "uid": name, "ownerReferences": [owner]}
+    if kind == "Node":
+        metadata["annotations"] = {"kubernetes.io/config.mirror": "x"}
+    status = {"conditions": conditions(ready), "containerStatuses": [{"restartCount": restarts}]}
+    return {"metadata": metadata, "status": status}
+
+
+def set_pods(host, *pods):
+    host.api.answers["/api/v1/pods"] = {"items": pods}
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Its `ahead` is how many seconds have passed, as the Examiner sees it."""
+    clock = SimpleNamespace(ahead=0)
+    clock.monotonic = lambda: 1000 + clock.ahead
+    clock.time = lambda: time.time() + clock.ahead
+    monkeypatch.setattr(health, "time", clock)
+    return clock
+
+
+@pytest.fixture
+def restarted(make_host, monkeypatch, clock):
+    """A healthy host, whose `examine` holds it against its state when `record` was last called."""
+
+    def make(role=Role.WORKER):
+        host = make_host(role)
+        host.network = Network((Address("eth0", "192.0.2.8/24"),), (Route("eth0", "192.0.2.1"),))
+        host.network_reads = 0
+
+        def read_network():
+            host.network_reads += 1
+            return host.network
+
+        def record(version=VERSION, others=()):
+            client = Client(host.install.kubeconfig, lambda: [server.url for server in others])
+            stored = msgspec.json.encode(take_baseline(host.install, client))
+            baseline = msgspec.json.decode(stored, type=Baseline)
+            examiner = Examiner(host.install, client, baseline, version, version.partition("+")[0])
+            host.examine = lambda: examiner.examine(host.process)
+
+        monkeypatch.setattr(health, "read_network", read_network)
+        set_node(host)
+        renew(host, time.time())
+        host.record = record
+        record()
+        return host
+
+    return make
+
+
+@pytest.mark.parametrize("role", Role)
+def test_a_healthy_host_passes_and_costly_probes_are_not_repeated(restarted, clock, role):
+    host = restarted(role)
+    set_pods(host, pod("proxy-a"))
+    host.record()
+    host.api.asked.clear()
+    host.network_reads = 0
+
+    for clock.ahead in (0, 0.5, 1, 1.5, 10):
+        assert host.examine() == HEALTHY
+
+    lists = [path for path in host.api.asked if path.startswith("/api/v1/pods")]
+    assert len(lists) == (3 if role.runs_kubelet else 0)
+    assert all("fieldSelector=spec.nodeName%3Dnode-1" in path for path in lists)
+    assert (host.socket.asked, host.network_reads) == (["/status"], 2)
+    assert routine_problem(host.install, host.process) == ""
+
+
+def test_out_1_another_build_of_the_same_kubernetes_is_told_apart(restarted):
+    host = restarted()
+    host.record("v1.33.4+k0s.1")
+
+    assert host.examine() == Evidence("k0s runs v1.33.4+k0s.0, not v1.33.4+k0s.1")
+
+
+def test_out_4_a_ready_node_needs_a_heartbeat_newer_than_its_kubelet(restarted, clock):
+    host = restarted()
+    renew(host, host.kubelet.started_at() - 1)
+    assert host.examine().problem == "the kubelet has not renewed the Lease of Node node-1 since it started"
+
+    renew(host, time.time())
+    assert host.examine() == HEALTHY
+
+    clock.ahead = 41
+    assert host.examine().problem == "the kubelet has stopped renewing the Lease of Node node-1"
+
+
+@pytest.mark.parametrize(
+    ("harm", "words"),
+    [
+        (lambda host: host.socket.stop(), "k0s gives no status"),
+        (lambda host: host.socket.answers["/status"].update(Pid=1), "belongs to process 1,"),
+        (lambda host: setattr(host, "etcd", EtcdView(problem="etcd is unhealthy")), "etcd is unhealthy"),
+        (lambda host: (host.folder / "run/kubelet.pid").write_text("1\n"), "k0s runs no kubelet"),
+        (lambda host: set_node(host, ready=False), "Node node-1 is not Ready"),
+        (lambda host: set_node(host, kubelet="v1.33.40+k0s"), "reports kubelet v1.33.40+k0s, not v1.33.4"),
+        (lambda host: host.api.answers.pop(NODE), "there is no Node node-1"),
+        (lambda host: host.api.answers.update({NODE: "garbage"}), "cannot be read"),
+        (lambda host: host.api.answers.update({LEASE: 403}), "HTTP 403"),
+        (lambda host: host.api.answers.pop(LEASE), "has not renewed"),
+        (lambda host: setattr(host, "etcd", None), "a health probe failed: AttributeError"),
+        (lambda host: host.api.stop(), "this controller's API server is not ready"),
+        (lambda host: setattr(host, "network", Network(host.network.addresses)), "lost its default route"),
+    ],
+)
+def test_bad_or_unreadable_evidence_is_a_problem(restarted, harm, words):
+    host = restarted(Role.CONTROLLER_WORKER)
+    harm(host)
+
+    evidence = host.examine()
+
+    assert words in evidence.problem
+    assert evidence.api_answers
+
+
+def test_after_1_another_controllers_api_does_not_stand_in_for_this_ones(restarted):
+    host = restarted(Role.CONTROLLER)
+    host.record(others=[host.add_api_server(VERSION)])
+    assert host.examine() == HEALTHY
+
+    host.api.answers["/readyz"] = 500
+
+    problem = "this controller's API server is not ready: no (HTTP 500)"
+    assert host.examine() == Evidence(problem)
+    assert routine_problem(host.install, host.process) == problem
+
+
+def test_a_kubelet_that_was_respawned_between_calls_is_a_problem(restarted):
+    host = restarted()
+    assert host.examine() == HEALTHY
+
+    os.kill(host.kubelet.pid, signal.SIGKILL)
+    host.await_kubelet(other_than=host.kubelet)
+    renew(host, time.time())
+
+    assert host.examine().problem == "the kubelet exited, and k0s started it again"
+    assert host.examine() == HEALTHY
+
+
+def test_after_3_only_pods_that_were_ready_and_are_still_here_count(restarted):
+    host = restarted()
+    web, broken = pod("web-a", kind="ReplicaSet"), pod("broken-a", ready=False)
+    set_pods(host, pod("cni-a"), pod("gone-a"), pod("proxy-a"), pod("nllb-node-1", kind="Node"), web, broken)
+    host.record()
+
+    crashing = [pod("cni-b", False), pod("nllb-node-1", False, "Node"), pod("web-a", False, "ReplicaSet")]
+    set_pods(host, *crashing, pod("proxy-a", ready=False), pod("proxy-b"), broken)
+
+    problem = "pods that were Ready before the restart are not: sys/cni-b, sys/nllb-node-1"
+    assert host.examine() == Evidence(problem)
+
+
+@pytest.mark.parametrize(
+    ("later", "healthy"),
+    [(pod("cni-b", False), True), (pod("cni-b", False, restarts=1), False), (pod("cni-a", False), False)],
+)
+def test_a_daemon_set_rolling_during_probation_is_no_fault_unless_it_crashes(
+    restarted, clock, later, healthy
+):
+    host = restarted()
+    set_pods(host, pod("cni-a"))
+    host.record()
+    assert host.examine() == HEALTHY
+
+    set_pods(host, later)
+    clock.ahead = 2
+
+    assert (host.examine() == HEALTHY) == healthy
+
+
+def test_a_worker_with_no_api_waits_unless_it_lost_its_own_address(restarted, clock):
+    host = restarted()
+    host.api.stop()
+    host.socket.stop()
+
+    evidence = host.examine()
+    assert evidence.problem.startswith("no API server answers")
+    assert not evidence.api_answers
+
+    host.network = Network(routes=host.network.routes)
+    clock.ahead = 10
+    assert host.examine() == Evidence("this host has lost its address 192.0.2.8", api_answers=True)
+
+
+def test_an_idle_worker_is_judged_without_the_api(restarted):
+    host = restarted()
+    host.api.asked.clear()
+    (host.folder / "run/kubelet.pid").unlink()
+
+    assert routine_problem(host.install, host.process) == "k0s runs no kubelet"
+    assert host.api.asked == []
+
+
+@pytest.mark.parametrize("enforcing", [True, False])
+def test_host_4_runtime_files_that_lost_their_label_are_named(restarted, monkeypatch, enforcing):
+    host = restarted()
+    folder = host.folder / "data/bin"
+    labels = dict.fromkeys(("containerd", "containerd-shim", "runc"), "container_runtime_exec_t")
+    labels |= {"containerd-stress": "var_lib_t", "kubelet": "var_lib_t"}
+    for name in labels:
+        (folder / name).touch()
+    (host.folder / "enforce").write_text(str(int(enforcing)))
+    monkeypatch.setattr(os, "getxattr", lambda path, _: f"system_u:object_r:{labels[path.name]}:s0".encode())
+    host.record()
+    assert host.examine() == HEALTHY
+
+    labels |= {"containerd": "var_lib_t", "runc": "var_lib_t"}
+
+    named = f"SELinux enforces, and {folder}/containerd, {folder}/runc" if enforcing else ""
+    assert host.examine().problem.partition(" lost the label")[0] == named
+
+
+@pytest.mark.parametrize(
+    ("balanced_to", "direct", "blamed"),
+    [("v1.32.8+k0s", False, True), ("v1.33.1+k0s", False, False), ("v1.32.8+k0s", True, False)],
+)
+def test_skew_2_an_older_server_behind_kubelet_conf_is_named_as_the_cause(
+    restarted, balanced_to, direct, blamed
+):
+    host = restarted(Role.CONTROLLER_WORKER)
+    host.write_kubeconfig(host.install.kubelet_kubeconfig, "kubelet", host.add_api_server(balanced_to))
+    if direct:
+        (host.folder / "run/kubelet-direct.conf").touch()
+    set_node(host, ready=False)
+
+    problem = host.examine().problem
+
+    assert problem.startswith("Node node-1 is not Ready")
+    assert ("runs Kubernetes 1.32, older than this 1.33 kubelet. Point that file at" in problem) == blamed
+
+
+def test_no_baseline_is_taken_without_the_pods(restarted):
+    host = restarted()
+    host.api.answers["/api/v1/pods"] = 403
+
+    with pytest.raises(AgentError, match="HTTP 403"):
+        host.record()
