@@ -58,6 +58,9 @@ def load_config(path: Path | None) -> Config:
             f"Upgrade k0s-agent, or write the file in format {FORMAT}.",
         )
     config = convert(document, Config, source)
+    # Someone who blanks the address may mean "off", and the default listens on every interface.
+    if (document.get("metrics") or {}).get("address", "") is None:
+        raise BadInput(f"{source}: metrics.address has no value", 'Write host:port, or "" for no metrics.')
     if faults := [fault for fault in _faults(config) if fault]:
         raise refusal(faults, source)
     address = config.metrics.address

@@ -26,6 +26,9 @@ MAX_VALUES = 200_000
 MAX_CHARACTERS = 16 << 20
 
 _TAG = "tag:yaml.org,2002:"
+# It comes with text copied from a web page, and looks like any other space.
+_HARD_SPACE = "\xa0"
+_HARD_SPACE_FAULT = "a no-break space (U+00A0) stands where YAML needs a space"
 _NULLS = ("", "~", "null", "Null", "NULL")
 _BOOLEANS = {
     spelling: value
@@ -72,8 +75,12 @@ def parse(text: str, source: str) -> list[Any]:
 def _syntax_error(error: MarkedYAMLError, text: str, source: str) -> BadInput:
     mark = error.problem_mark or error.context_mark
     place = f"{source}, line {mark.line + 1}"
-    line = "".join(text.split("\n")[mark.line : mark.line + 1])
-    if re.match(r" *\t", line):
+    lines = text.split("\n")[: mark.line + 1]
+    # The parser may stumble only on the line after.
+    for number, line in list(enumerate(lines, 1))[-2:]:
+        if _HARD_SPACE in line.partition("#")[0]:
+            return BadInput(f"{source}, line {number}: {_HARD_SPACE_FAULT}", "Type it again.")
+    if re.match(r" *\t", lines[-1]):
         return BadInput(f"{place}: a tab is used to indent, which YAML forbids", "Indent with spaces.")
     problem = error.problem or error.context
     if error.context and error.context_mark and error.context_mark.line != mark.line:
@@ -111,6 +118,8 @@ class _Builder:
             if not isinstance(key_node, ScalarNode):
                 raise self._fault(key_node, "a key must be text", "If this is a template, render it first.")
             key, value = self._text(key_node), self.build(value_node, depth + 1)
+            if _HARD_SPACE in key:
+                raise self._fault(key_node, _HARD_SPACE_FAULT, "Type it again.")
             if key_node.tag == f"{_TAG}merge":
                 inherited += value if isinstance(value, list) else [value]
             elif key in fields:

@@ -57,6 +57,7 @@ def test_metrics_may_be_off_or_on_any_address(file, address):
         ("format: 2\nnewKey: 1", "has format 2"),
         ("- a", "must be a mapping"),
         ("format: 1\n---\nformat: 1", "2 YAML documents"),
+        ("metrics: {address: }", "has no value"),
         ("metrics: {address: 9853}", "host:port"),
         ("metrics: {address: ':70000'}", "host:port"),
         ("allowedUrls: https://a/", "must be a list"),

@@ -81,6 +81,8 @@ def test_yaml_is_read_as_kubectl_reads_it(text, documents):
         ("a: 1\nb: \x1b[0m\n", "line 2: a control character"),
         ("a: {{ .Values.a }}\n", "render it first"),
         ("labels: !edge\n", "Put it in quotes"),
+        ("a:\xa01\nb: 2\n", "line 1: a no-break space"),
+        ("a:\n\xa0\xa0b: 2\n", "line 2: a no-break space"),
         ("a: *none\n", "undefined alias"),
         ("a: {<<: 1}\n", "only mappings"),
         ('a: "\\ud83d"\n', "half a character"),
