@@ -98,6 +98,15 @@ def merge_patch(old: Json, new: Json) -> Json:
     return patch
 
 
+def replacing_patch(old: Json, new: Json) -> Json:
+    """The same, but naming all of `new`. For a status, whose `old` was decoded with defaults that may not be stored."""
+    patch: Json = dict.fromkeys(old.keys() - new.keys())
+    for key, value in new.items():
+        nested = isinstance(value, dict) and isinstance(old.get(key), dict)
+        patch[key] = replacing_patch(old[key], value) if nested else value
+    return patch
+
+
 def digest(*values: object) -> str:
     """A short hash of the values. Empty fields do not count, so a new optional field changes no stored hash."""
     canonical = msgspec.json.encode([_without_empties(to_json(value)) for value in values], order="sorted")

@@ -112,8 +112,9 @@ class Coordinator(Loop):
         return changed
 
     def _send(self, write: Write) -> bool:
-        cache = self._leases if write.kind is LEASE else self._view and self._view.cache(write.kind)
-        return self._writer.send(write, cache)
+        if write.kind is LEASE:
+            return self._writer.send(write, self._leases)
+        return self._writer.send(write, self._view.cache(write.kind) if self._view else None)
 
     def _lease(self) -> Lease | None:
         lease = next(iter(self._leases.items().values()), None)

@@ -3,10 +3,11 @@
 import logging
 import time
 from datetime import UTC, datetime
+from typing import Any
 
 from agent.api.errors import AgentError
 from agent.api.kinds import EVENT, UPGRADE
-from agent.api.meta import API_VERSION, MANAGER, Json, Object
+from agent.api.meta import API_VERSION, MANAGER, Json
 from agent.api.upgrade import Upgrade
 from agent.kube.cache import Cache
 from agent.kube.client import ApiError, Client, decode
@@ -35,7 +36,7 @@ class Writer:
         self._sent = {key: sent for key, sent in self._sent.items() if key in keys}
         self.refusals = {key: refusal for key, refusal in self.refusals.items() if key in keys}
 
-    def send(self, write: Write, cache: Cache[Object] | None) -> bool:
+    def send(self, write: Write, cache: Cache[Any] | None) -> bool:
         """Whether it landed. Raises if no API server answers."""
         body, sent_at = self._sent.get(write.key, (None, 0.0))
         if (body == write.body or write.key in self.refusals) and time.monotonic() - sent_at < REPEAT_AFTER:

@@ -199,12 +199,20 @@ class Client:
                 refusal = _refusal(response)
                 continue
             self._preferred = server
+            if response.status_code == 401:
+                self._forget_credentials()
             if not response.is_success:
                 raise _refusal(response)
             with contextlib.closing(response):
                 yield response
             return
         raise refusal or Unreachable(f"no API server answers ({'; '.join(sorted(failures))})")
+
+    def _forget_credentials(self) -> None:
+        """A token from an exec plugin expires with no file changing, so the next request reads them anew."""
+        with self._lock:
+            if self._loaded:
+                self._loaded = (self._loaded[0], object(), self._loaded[2])
 
     def _servers(self, config: Kubeconfig) -> tuple[str, ...]:
         if self._only:

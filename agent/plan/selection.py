@@ -30,7 +30,8 @@ def names_of(member: Member) -> set[str]:
 
 
 def select(spec: UpgradeSpec, members: Collection[Member]) -> Selection:
-    chosen, faults = {member.name for member in members}, []
+    chosen = {member.name for member in members}
+    faults: list[str] = []
     if spec.hosts:
         chosen, faults = _named(spec.hosts.names or (), members)
         if selector := spec.hosts.selector:

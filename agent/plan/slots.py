@@ -148,7 +148,10 @@ def _towards_order(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns)
 
 
 def _silent(slot: Slot, reason: str, since: datetime) -> Wait:
-    remedy = f"Run `agentctl status` there. If it is off for good, delete its Node or run `agentctl release {slot.host}`."
+    remedy = (
+        "Run `agentctl status` there. "
+        f"If it is off for good, delete its Node or run `agentctl release {slot.host}`."
+    )
     return Wait(
         Code.AGENT_SILENT, reason, remedy, slot.host, None, since + timedelta(seconds=ACCEPT_PATIENCE)
     )

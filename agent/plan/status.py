@@ -8,6 +8,7 @@ from itertools import islice
 from msgspec.structs import replace
 
 from agent.api.kinds import UPGRADE
+from agent.api.meta import replacing_patch, to_json
 from agent.api.units import seconds, some
 from agent.api.upgrade import Condition, Phase, Run, UpgradeStatus
 from agent.api.waits import Code, Wait
@@ -15,7 +16,7 @@ from agent.plan import notes
 from agent.plan.snapshot import Member, Snapshot
 from agent.plan.turns import Turns
 from agent.plan.upgrades import Goal
-from agent.plan.writes import Note, Write, difference, patch
+from agent.plan.writes import Note, Write, patch
 
 MOST_LISTED = 20
 RUNS_KEPT = 10
@@ -204,4 +205,5 @@ def status_write(goal: Goal, status: UpgradeStatus, snapshot: Snapshot) -> Write
         (each.type, each.status) == ("Stalled", "True") for each in upgrade.status.conditions
     ):
         note = Note(goal.name, "Stalled", stalled[0].message, warning=True)
-    return patch(UPGRADE, upgrade, {"status": difference(upgrade.status, status)}, note, "status")
+    change = replacing_patch(to_json(upgrade.status), to_json(status))
+    return patch(UPGRADE, upgrade, {"status": change}, note, "status")

@@ -1,0 +1,79 @@
+"""The other end of `agent.host.jobs`: reads one task, does it, and prints the result."""
+
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+
+import msgspec
+
+from agent import paths
+from agent.api.errors import AgentError, BadInput
+from agent.host import tasks
+from agent.host.jobs import Line, kill_tree
+from agent.supervision import start_logging
+
+_told_at = 0.0
+
+
+def perform(task: tasks.Task) -> object:
+    # Each task imports only what it needs, since the last check runs while a host waits in its slot.
+    match task:
+        case tasks.Stage():
+            from agent.host.stage import stage
+
+            return stage(task.source, task.version, Path(task.binary), task.config, _tell_progress)
+        case tasks.Provide():
+            from agent.host.directories import provide
+
+            return provide(task.wanted, task.config, Path(task.data_dir))
+        case tasks.Check():
+            from agent.host.ready import check
+
+            return check(task.subject, task.reserve)
+        case tasks.LastCheck():
+            from agent.host.ready import last_check
+
+            return last_check(task.attempt, task.endpoints)
+        case tasks.Snapshot():
+            from agent.host.k0s.commands import backup
+
+            return str(backup(Path(task.install.binary), task.install, paths.BACKUPS_DIR))
+        case tasks.ReadExpiries():
+            from agent.host.certificates import expiries
+
+            return expiries(task.install)
+
+
+def _tell_progress(done: int, total: int) -> None:
+    global _told_at
+    if time.monotonic() - _told_at >= 0.5:
+        _told_at = time.monotonic()
+        _say(Line(progress=(done, total)))
+
+
+def _say(line: Line) -> None:
+    sys.stdout.buffer.write(msgspec.json.encode(line) + b"\n")
+    sys.stdout.buffer.flush()
+
+
+def _die_with_the_daemon(pipe: int) -> None:
+    os.read(pipe, 1)
+    kill_tree(os.getpid())
+
+
+def main() -> None:
+    start_logging()
+    task: tasks.Task = msgspec.json.decode(sys.stdin.buffer.readline(), type=tasks.Task)
+    threading.Thread(target=_die_with_the_daemon, args=(sys.stdin.fileno(),), daemon=True).start()
+    try:
+        _say(Line(result=msgspec.Raw(msgspec.json.encode(perform(task)))))
+    except AgentError as error:
+        _say(Line(error=(error.cause, error.remedy), bad_input=isinstance(error, BadInput)))
+    except OSError as error:
+        _say(Line(error=(str(error), "Check that file and its disk.")))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,129 @@
+"""What this host has begun. With it alone, and no API server, a switch can be finished or undone."""
+
+from enum import StrEnum
+from pathlib import Path
+
+import msgspec
+
+from agent.api.errors import AgentError
+from agent.api.host import OrderStatus, State, Step
+from agent.api.meta import Data
+from agent.files import write_durably
+from agent.host.health import Baseline
+from agent.host.k0s.commands import Components
+from agent.host.k0s.install import Install
+from agent.host.k0s.process import Process
+from agent.host.placement import Kept
+from agent.host.stage import Staged
+
+FORMAT = 1
+
+
+class Leg(StrEnum):
+    """The parts of a switch, in order. A rollback goes through Stop, Start and Verify again."""
+
+    CHECK = "Check"
+    SNAPSHOT = "Snapshot"
+    STOP = "Stop"
+    START = "Start"
+    VERIFY = "Verify"
+    PROBATION = "Probation"
+    STRANDED = "Stranded"
+
+
+class Before(Data, frozen=True):
+    """The host as it was just before the switch: what a rollback returns to."""
+
+    components: Components
+    process: Process
+    kept: Kept
+    baseline: Baseline
+    # The k0s.yaml to write, if it changes.
+    config_text: str | None = None
+    # Whether the step moves the datastore to a new minor, and whom to ask if it has.
+    migrates: bool = False
+    etcd_peers: tuple[str, ...] = ()
+
+
+class Attempt(Data, frozen=True):
+    """One order being carried out."""
+
+    step: Step
+    health_timeout: float
+    probation: float
+    install: Install
+    # None if the binary does not change.
+    staged: Staged | None
+    # Times are seconds since `boot`.
+    boot: str
+    leg_began: float
+    leg: Leg = Leg.CHECK
+    before: Before | None = None
+    backup: str = ""
+    # The process that must exit, and the one that is being judged.
+    outgoing: Process | None = None
+    incoming: Process | None = None
+    # Counted here, so that a loop of crashes ends.
+    starts: int = 0
+    boots: int = 0
+    # Why the new k0s was given up. While it is set, the legs lead back to the old one.
+    failure: str = ""
+    log: tuple[str, ...] = ()
+
+    @property
+    def state(self) -> State:
+        if self.leg is Leg.STRANDED:
+            return State.STRANDED
+        if self.failure:
+            return State.ROLLING_BACK
+        return {Leg.VERIFY: State.VERIFYING, Leg.PROBATION: State.PROBATION}.get(self.leg, State.SWITCHING)
+
+
+class Journal(Data, frozen=True):
+    format: int = FORMAT
+    # The highest order begun.
+    order_id: int = 0
+    # That order while it lasts, and its outcome afterwards.
+    attempt: Attempt | None = None
+    outcome: OrderStatus | None = None
+    # Whether the outcome is a rollback that no later step has replaced.
+    rolled_back: bool = False
+    rollbacks: int = 0
+
+    @property
+    def state(self) -> State:
+        return self.attempt.state if self.attempt else State.ROLLED_BACK if self.rolled_back else State.IDLE
+
+    @property
+    def message(self) -> str:
+        return self.attempt.failure if self.attempt else self.outcome.message if self.outcome else ""
+
+
+def load_journal(path: Path) -> Journal:
+    try:
+        data = path.read_bytes()
+        stored = msgspec.json.decode(data, type=dict[str, object]).get("format")
+        if stored != FORMAT:
+            raise AgentError(
+                f"{path} has format {stored}, and this agent knows only {FORMAT}",
+                "Install the k0s-agent that wrote it, or a later one.",
+            )
+        return msgspec.json.decode(data, type=Journal)
+    except FileNotFoundError:
+        return Journal()
+    except OSError as error:
+        raise AgentError(f"cannot read {path}: {error.strerror}", "Check that file and its disk.") from error
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise AgentError(
+            f"{path} is damaged: {error}",
+            "Make sure that k0s runs the version you want, then remove that file.",
+        ) from error
+
+
+def save_journal(path: Path, journal: Journal) -> None:
+    try:
+        write_durably(path, msgspec.json.encode(journal))
+    except OSError as error:
+        raise AgentError(
+            f"cannot write {path}: {error.strerror}", "Free some space there, or mend its disk."
+        ) from error

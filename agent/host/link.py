@@ -1,0 +1,118 @@
+"""This host's line to the cluster: it watches its Host, and writes that Host's status."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+
+import msgspec
+
+from agent import paths
+from agent.api.errors import AgentError
+from agent.api.host import Host, HostSpec, HostStatus
+from agent.api.kinds import HOST
+from agent.api.meta import NAMESPACE, replacing_patch, to_json
+from agent.api.waits import Code, Wait
+from agent.files import write_durably
+from agent.host.clock import uptime
+from agent.host.k0s.identity import known_api_servers
+from agent.host.k0s.install import Install
+from agent.kube.cache import Cache
+from agent.kube.client import ApiError, Client
+
+log = logging.getLogger(__name__)
+
+RETRY = 1.0
+
+
+class Link:
+    def __init__(self, install: Install, wake: Callable[[], None]) -> None:
+        self.name = install.name
+        self.install = install
+        self.endpoints = _saved_endpoints()
+        self._known = () if install.role.controls else tuple(known_api_servers(install))
+        self.client = Client(install.kubeconfig, self.servers, timeout=3)
+        self._cache = Cache(self.client, HOST, wake, NAMESPACE, fields=f"metadata.name={self.name}")
+        self._failure = ""
+        self._retry_at = 0.0
+        self._cache.start()
+
+    def servers(self) -> tuple[str, ...]:
+        return (*self.endpoints, *self._known)
+
+    def close(self) -> None:
+        self._cache.stop()
+
+    @property
+    def host(self) -> Host | None:
+        """As last seen."""
+        return self._cache.items().get(f"{NAMESPACE}/{self.name}")
+
+    @property
+    def current(self) -> bool:
+        return self._cache.synced and not self._cache.problem
+
+    @property
+    def wait(self) -> Wait | None:
+        """Why this host cannot hear orders or report. None if it can."""
+        cache = self._cache
+        if cache.refused in (403, 404) or (self.current and self.host is None):
+            remedy = (
+                "Check that k0s-agent runs on a controller, and that this host's Node exists. If this host used "
+                f"to be a controller, run `kubectl -n {NAMESPACE} delete host {self.name}`."
+            )
+            return Wait(
+                Code.NOT_REGISTERED, f"the cluster has no Host {self.name} for this agent yet", remedy
+            )
+        if problem := cache.problem or self._failure:
+            return Wait(
+                Code.NO_API, problem, "Check the controllers, the network, and `agentctl check` here."
+            )
+        return None
+
+    def sync(self, seen: Host | None, status: HostStatus) -> float | None:
+        """Write what differs, as a compare-and-swap on `seen`. Gives the time until a retry, if one is needed."""
+        if not self.current:
+            return None
+        if uptime() < self._retry_at:
+            return self._retry_at - uptime()
+        try:
+            written = self._write(seen, status)
+        except AgentError as error:
+            # After a conflict the watch brings the newer version, and wakes the loop.
+            lost_race = isinstance(error, ApiError) and error.status == 409
+            self._failure = "" if lost_race else f"cannot write Host {self.name}: {error.cause}"
+            self._retry_at = 0.0 if lost_race else uptime() + RETRY
+            return RETRY
+        self._failure = ""
+        if written:
+            self._cache.put(written)
+        if seen and seen.spec.endpoints and seen.spec.endpoints != self.endpoints:
+            self._keep(seen.spec.endpoints)
+        return 0.0 if written and (seen is None or written.metadata != seen.metadata) else None
+
+    def _write(self, seen: Host | None, status: HostStatus) -> Host | None:
+        controls = self.install.role.controls
+        if seen is None:
+            body = {"metadata": {"name": self.name}, "spec": to_json(HostSpec(controller=True))}
+            return self.client.create(HOST, body, NAMESPACE) if controls else None
+        version = {"metadata": {"resourceVersion": seen.metadata.resource_version}}
+        if controls and not seen.spec.controller:
+            return self.client.patch(HOST, self.name, {**version, "spec": {"controller": True}}, NAMESPACE)
+        if status == seen.status:
+            return None
+        change = replacing_patch(to_json(seen.status), to_json(status))
+        return self.client.patch(HOST, self.name, {**version, "status": change}, NAMESPACE, "status")
+
+    def _keep(self, endpoints: tuple[str, ...]) -> None:
+        """On disk, since after a reboot this host's usual API server may be the one that is down."""
+        self.endpoints = endpoints
+        try:
+            write_durably(paths.ENDPOINTS_FILE, msgspec.json.encode(endpoints), 0o644)
+        except OSError as error:
+            log.warning("cannot write %s: %s", paths.ENDPOINTS_FILE, error.strerror)
+
+
+def _saved_endpoints() -> tuple[str, ...]:
+    with contextlib.suppress(OSError, msgspec.DecodeError, UnicodeDecodeError):
+        return msgspec.json.decode(paths.ENDPOINTS_FILE.read_bytes(), type=tuple[str, ...])
+    return ()

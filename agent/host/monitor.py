@@ -1,0 +1,133 @@
+"""Keeps track of this host's k0s: how it is installed, what runs, and whether that is well."""
+
+import contextlib
+import os
+import select
+import threading
+from collections.abc import Callable
+
+from agent.api.errors import AgentError
+from agent.api.host import EtcdStatus, Machine
+from agent.host import tasks
+from agent.host.clock import uptime
+from agent.host.health import routine_problem
+from agent.host.init import service_for
+from agent.host.jobs import Job
+from agent.host.k0s.etcd import etcd_view
+from agent.host.k0s.identity import describe
+from agent.host.k0s.install import Install, find_install
+from agent.host.k0s.process import Process, alive, find_process
+from agent.host.k0s.settings import uses_etcd
+from agent.host.k0s.status import K0sStatus, read_status
+
+# Seconds between looks. An exit of k0s is seen at once.
+WHILE_ILL = 1
+WHILE_ABSENT = 3
+ON_A_CONTROLLER = 5
+ON_A_WORKER = 15
+REREAD_INSTALL = 60
+REREAD_EXPIRIES = 3600
+
+
+class Monitor:
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self.install: Install | None = None
+        self.machine: Machine | None = None
+        self.process: Process | None = None
+        self.etcd: EtcdStatus | None = None
+        # Why there is no install, or why k0s is not healthy.
+        self.problem: AgentError | None = None
+        self.expiries: dict[str, float] = {}
+        self._wake = wake
+        self._status: K0sStatus | None = None
+        self._due = self._install_due = self._expiries_due = 0.0
+        self._expiries_job: Job[dict[str, float]] | None = None
+
+    @property
+    def version(self) -> str:
+        """Only what the process that runs now has said of itself."""
+        return self._status.version if self._status else ""
+
+    def refresh(self, *, thorough: bool = False, quick: bool = False) -> float:
+        """Look if it is time to. A thorough look is made now, and a quick one only notices an exit.
+
+        Gives the time until the next look.
+        """
+        if self.process and not alive(self.process):
+            self.process, self._status, self._due = None, None, 0.0
+            self.problem = AgentError("k0s is not running", "Its init system should start it again.")
+        if quick:
+            return WHILE_ILL
+        if thorough:
+            self._due = self._install_due = 0.0
+        if uptime() >= self._due:
+            try:
+                self._look()
+                self.problem = None
+            except AgentError as error:
+                self.problem = error
+            well = ON_A_CONTROLLER if self.install and self.install.role.controls else ON_A_WORKER
+            self._due = uptime() + (well if not self.problem else WHILE_ILL if self.process else WHILE_ABSENT)
+        self._read_expiries()
+        return self._due - uptime()
+
+    def _look(self) -> None:
+        if self.install is None or self.process is None or uptime() >= self._install_due:
+            try:
+                self.install = find_install()
+            except AgentError:
+                self.process = self._status = None
+                raise
+            self._install_due = uptime() + REREAD_INSTALL
+            if self._status or self.machine is None:
+                self.machine = describe(self.install, self._status)
+        install = self.install
+        systemd = install.init == "systemd"
+        see_log = f"See k0s's log: {f'`journalctl -u {install.service}`' if systemd else '/var/log/k0s.log'}."
+        if self.process is None:
+            service = service_for(install.init, install.service).state()
+            self.process = find_process(install, service.pid)
+            if self.process is None:
+                start = (
+                    f"systemctl start {install.service}" if systemd else f"rc-service {install.service} start"
+                )
+                raise AgentError(
+                    "k0s is not running", see_log if service.active else f"Start it with `{start}`."
+                )
+            threading.Thread(target=self._await_exit, args=(self.process,), daemon=True).start()
+        if self._status is None:
+            # Once for each process, since every request makes k0s call the API.
+            status = read_status(install, timeout=1)
+            if status.pid != self.process.pid:
+                raise AgentError(
+                    f"the status socket belongs to process {status.pid}, not to the service", see_log
+                )
+            self._status, self._expiries_due = status, 0.0
+            self.machine = describe(install, status)
+        problem = routine_problem(install, self.process)
+        if uses_etcd(install):
+            view = etcd_view(install)
+            if view.members:
+                self.etcd = EtcdStatus(
+                    view.member, view.leader, tuple(sorted(each.name for each in view.members))
+                )
+            problem = problem or view.problem
+        if problem:
+            raise AgentError(problem, see_log)
+
+    def _await_exit(self, process: Process) -> None:
+        # A kernel with no pidfd leaves it to the next look.
+        with contextlib.suppress(OSError):
+            handle = os.pidfd_open(process.pid)
+            if alive(process):
+                select.select([handle], [], [])
+            os.close(handle)
+            self._wake()
+
+    def _read_expiries(self) -> None:
+        if self._expiries_job and (found := self._expiries_job.result()) is not None:
+            self.expiries = self.expiries if isinstance(found, AgentError) else found
+            self._expiries_job = None
+        if self.install and not self.problem and not self._expiries_job and uptime() >= self._expiries_due:
+            self._expiries_due = uptime() + REREAD_EXPIRIES
+            self._expiries_job = Job(tasks.ReadExpiries(self.install), dict[str, float], self._wake)

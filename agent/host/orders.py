@@ -1,0 +1,45 @@
+"""The slot protocol, as the host speaks it."""
+
+from enum import Enum, auto
+
+from agent.api.host import Host, OrderStatus, Outcome, State
+from agent.host.journal import Journal, Leg
+
+
+class Answer(Enum):
+    # Write `accepted id` on the version of the Host that carried the order.
+    ACCEPT = auto()
+    # That write is seen stored: journal the id, and act.
+    BEGIN = auto()
+    # It was accepted, but the host is no longer ready: journal the id, and touch nothing.
+    REFUSE = auto()
+
+
+def answer(host: Host, journal: Journal, state: State) -> Answer | None:
+    """`state` is how the host stands to the step in `host.spec`."""
+    order, step, stored = host.spec.order, host.spec.step, host.status.order
+    if order.closed or order.id <= journal.order_id or journal.attempt:
+        return None
+    ready = state is State.PREPARED and step is not None and step.hash == order.step
+    if stored is None or stored.id < order.id:
+        return Answer.ACCEPT if ready else None
+    if (stored.id, stored.outcome) != (order.id, Outcome.ACCEPTED) or state is State.STAGING:
+        return None
+    return Answer.BEGIN if ready else Answer.REFUSE
+
+
+def order_status(host: Host | None, journal: Journal, accepting: bool) -> OrderStatus | None:
+    """It never falls below what is stored, and has an outcome only when no restart remains."""
+    if host and accepting:
+        return OrderStatus(host.spec.order.id, Outcome.ACCEPTED, host.spec.order.step)
+    if host and host.status.order and host.status.order.id > journal.order_id:
+        return host.status.order
+    if attempt := journal.attempt:
+        outcome = Outcome.STRANDED if attempt.leg is Leg.STRANDED else Outcome.ACCEPTED
+        return OrderStatus(journal.order_id, outcome, attempt.step.hash, attempt.failure, attempt.log)
+    return journal.outcome
+
+
+def released(host: Host | None, journal: Journal) -> bool:
+    """Whether the slot of the order in the journal is gone. A Host that was made anew has a closed mark too."""
+    return host is not None and (host.spec.order.closed or host.spec.order.id > journal.order_id)

@@ -1,0 +1,1 @@
+"""Carrying out one order: switch, verify, probation, and the way back."""

@@ -1,0 +1,153 @@
+"""The decision of a switch, one function for each leg. Each looks at what runs, so any may be replayed."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from agent.api.errors import AgentError
+from agent.api.host import Outcome
+from agent.api.units import spoken
+from agent.api.waits import Code
+from agent.host.journal import Attempt, Before, Leg
+from agent.host.switch import verdict
+from agent.host.switch.moves import Effect, Facts, Hold, Move, Trial, enter, give_up, strand
+from agent.releases.version import Minor
+
+CHECK_TIMEOUT = 120
+SNAPSHOT_TIMEOUT = 1800
+# As long as k0s's own service files allow it.
+STOP_TIMEOUT = 90
+KILL_TIMEOUT = 30
+START_TIMEOUT = 120
+MOST_STARTS = 3
+MOST_BOOTS = 3
+
+_BY_ITSELF = "None needed: the host goes on, or back, by itself."
+
+
+def decide(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
+    if attempt.boot != facts.boot:
+        return _rebooted(attempt, facts)
+    return _LEGS[attempt.leg](attempt, trial, facts)
+
+
+def _rebooted(attempt: Attempt, facts: Facts) -> Move:
+    attempt = replace(attempt, boot=facts.boot, boots=attempt.boots + 1, starts=0, incoming=None)
+    if attempt.leg is Leg.STRANDED:
+        return Move(enter(attempt, Leg.STRANDED, facts))
+    if not attempt.failure and (attempt.before is None or (facts.old_files and not facts.new_files)):
+        # The host may have been off for days, and its slot released. It asks for a new turn.
+        message = "the host rebooted before anything was changed"
+        return Move(
+            attempt,
+            effect=None if facts.service.active else Effect.START,
+            outcome=Outcome.REFUSED,
+            message=message,
+        )
+    if attempt.boots > MOST_BOOTS:
+        return give_up(attempt, facts, f"the host rebooted {attempt.boots} times during the switch")
+    return Move(enter(attempt, Leg.STOP, facts))
+
+
+def _check(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
+    result, deadline = facts.result, attempt.leg_began + CHECK_TIMEOUT
+    if facts.released:
+        return Move(attempt, outcome=Outcome.REFUSED, message="its slot was released")
+    if isinstance(result, Before):
+        leg = Leg.SNAPSHOT if result.migrates and not attempt.backup else Leg.STOP
+        return Move(enter(replace(attempt, before=result, outgoing=result.process), leg, facts))
+    if result is not None or facts.now >= deadline:
+        return Move(
+            attempt, outcome=Outcome.REFUSED, message=str(result or "the last preflight did not finish")
+        )
+    hold = Hold(Code.CHECKING, "running the last preflight before the switch", _BY_ITSELF, deadline)
+    return Move(attempt, effect=Effect.CHECK, hold=hold)
+
+
+def _snapshot(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
+    result, deadline = facts.result, attempt.leg_began + SNAPSHOT_TIMEOUT
+    if isinstance(result, str):
+        # It may have taken minutes, so everything is checked again.
+        return Move(enter(replace(attempt, backup=result), Leg.CHECK, facts))
+    if isinstance(result, AgentError) or facts.now >= deadline:
+        message = f"the backup failed, so k0s was not touched: {result or 'it did not finish'}"
+        return Move(attempt, outcome=Outcome.FAILED, message=message)
+    hold = Hold(
+        Code.SNAPSHOT, "taking a backup, since this step migrates the datastore", _BY_ITSELF, deadline
+    )
+    return Move(attempt, effect=Effect.SNAPSHOT, hold=hold)
+
+
+def _stop(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
+    """Bring the wanted files into place. k0s reopens its own path, so that happens only while none runs."""
+    service, process, back = facts.service, facts.process, bool(attempt.failure)
+    if facts.tampered:
+        untouched = not back and process == attempt.outgoing and service.active and not service.changing
+        if untouched:
+            return Move(attempt, outcome=Outcome.FAILED, message=f"{facts.tampered}, so k0s was not touched")
+        return strand(attempt, facts, facts.tampered)
+    placed = facts.old_files if back else facts.new_files
+    if placed and not service.changing and (process is None or process != attempt.outgoing):
+        return Move(enter(attempt, Leg.START, facts))
+    if back and not placed and (danger := _no_way_back(attempt, facts)):
+        return strand(attempt, facts, danger)
+    if process is None and not service.active and not service.changing:
+        if facts.mishap:
+            return give_up(attempt, facts, facts.mishap)
+        return Move(attempt, effect=Effect.RESTORE if back else Effect.INSTALL)
+    # The agent itself may have been away for that long, so nothing is killed that was not first asked to stop.
+    asked = trial.stop_asked if trial.stop_asked is not None else facts.now
+    if facts.now - asked >= STOP_TIMEOUT + KILL_TIMEOUT:
+        return strand(
+            attempt, facts, f"k0s did not stop in {spoken(STOP_TIMEOUT + KILL_TIMEOUT)}, even for SIGKILL"
+        )
+    effect = None
+    if process and facts.now - asked >= STOP_TIMEOUT:
+        effect = Effect.KILL
+    elif not service.changing:
+        # A k0s that the init system has lost, or has given up waiting for, must be asked directly.
+        effect = Effect.STOP if service.active else Effect.TERMINATE if trial.stop_asked is None else None
+    reason = f"stopping k0s{': ' + facts.mishap if facts.mishap else ''}"
+    remedy = f"None needed: it is killed after {spoken(STOP_TIMEOUT)}."
+    hold = Hold(Code.STOPPING, reason, remedy, asked + STOP_TIMEOUT + KILL_TIMEOUT)
+    return Move(attempt, Trial(stop_asked=asked), effect, hold)
+
+
+def _no_way_back(attempt: Attempt, facts: Facts) -> str:
+    before = attempt.before
+    if before is None or not before.migrates:
+        return ""
+    if facts.datastore is None:
+        return "it was not put back, because no etcd member says whether the data has been migrated"
+    if Minor.of(facts.datastore) != Minor.of(before.components.etcd):
+        return (
+            f"it was not put back, because etcd has moved to {facts.datastore}, which the old k0s cannot open"
+        )
+    return ""
+
+
+def _start(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
+    service, deadline = facts.service, attempt.leg_began + START_TIMEOUT
+    # Under systemd a crashed service is still active. Only a start cuts its wait short.
+    if facts.process or (attempt.starts and service.active and not service.changing):
+        return Move(enter(replace(attempt, incoming=facts.process), Leg.VERIFY, facts))
+    hold = Hold(Code.STARTING, "starting k0s", _BY_ITSELF, deadline)
+    if service.changing and facts.now < deadline:
+        return Move(attempt, hold=hold)
+    if attempt.starts >= MOST_STARTS or (service.changing and attempt.starts):
+        said = facts.mishap or service.exit or "the init system gives no reason"
+        return give_up(attempt, facts, f"k0s did not start: {said}")
+    return Move(
+        enter(replace(attempt, starts=attempt.starts + 1), Leg.START, facts), effect=Effect.START, hold=hold
+    )
+
+
+_LEGS: dict[Leg, Callable[[Attempt, Trial, Facts], Move]] = {
+    Leg.CHECK: _check,
+    Leg.SNAPSHOT: _snapshot,
+    Leg.STOP: _stop,
+    Leg.START: _start,
+    Leg.VERIFY: verdict.judge,
+    Leg.PROBATION: verdict.judge,
+    Leg.STRANDED: verdict.stranded,
+}

@@ -1,0 +1,107 @@
+"""What a switch observes, and what it can decide to do."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from msgspec.structs import replace
+
+from agent.api.errors import AgentError
+from agent.api.host import Outcome
+from agent.api.waits import Code
+from agent.host.init.service import ServiceState
+from agent.host.journal import Attempt, Before, Leg
+from agent.host.k0s.process import Process
+
+
+@dataclass(frozen=True)
+class Facts:
+    # Seconds since `boot`.
+    now: float
+    boot: str
+    service: ServiceState
+    process: Process | None = None
+    # Whether the binary and config on disk are the old ones, or the new. Both hold if nothing differs.
+    old_files: bool = True
+    new_files: bool = False
+    # What someone else has changed. Empty if nothing.
+    tampered: str = ""
+    # The minor version that the datastore as a whole is on. Asked only on the way back from a migration.
+    datastore: str | None = None
+    # Why `process` is not healthy. Empty if it is.
+    problem: str = ""
+    # False on a worker that no API server answers.
+    api_answers: bool = True
+    # What this leg's child found: `Before`, or a backup's path. None while it works, or before it starts.
+    result: Before | str | AgentError | None = None
+    # Why the last effect failed.
+    mishap: str = ""
+    # Whether the order was closed, which for an accepted one means that a person released the slot.
+    released: bool = False
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What was seen within one leg. It is not journalled: evidence that nobody watched counts for nothing."""
+
+    stop_asked: float | None = None
+    healthy_since: float | None = None
+    failing_since: float | None = None
+    lapses: int = 0
+    # When an API server last failed to answer.
+    outage: float | None = None
+    # Whether k0s exited during that outage.
+    excused: bool = False
+
+
+class Effect(Enum):
+    CHECK = auto()
+    SNAPSHOT = auto()
+    STOP = auto()
+    TERMINATE = auto()
+    KILL = auto()
+    INSTALL = auto()
+    RESTORE = auto()
+    START = auto()
+
+
+@dataclass(frozen=True)
+class Hold:
+    code: Code
+    reason: str
+    remedy: str
+    # Seconds since boot.
+    deadline: float
+
+
+@dataclass(frozen=True)
+class Move:
+    """`attempt` is journalled before `effect` is done. With an `outcome` the attempt is over."""
+
+    attempt: Attempt
+    trial: Trial = Trial()
+    effect: Effect | None = None
+    hold: Hold | None = None
+    outcome: Outcome | None = None
+    message: str = ""
+
+
+def enter(attempt: Attempt, leg: Leg, facts: Facts) -> Attempt:
+    return replace(attempt, leg=leg, leg_began=facts.now)
+
+
+def give_up(attempt: Attempt, facts: Facts, cause: str) -> Move:
+    """Go back to the old k0s or, if that is what failed, stop trying."""
+    if attempt.failure:
+        return strand(attempt, facts, f"going back failed too: {cause}")
+    back = replace(attempt, failure=cause, outgoing=facts.process, incoming=None, starts=0, boots=0)
+    return Move(enter(back, Leg.STOP, facts))
+
+
+def strand(attempt: Attempt, facts: Facts, cause: str) -> Move:
+    """Change nothing more, and leave whatever is installed running, since it may yet come up."""
+    causes = [attempt.failure.rstrip("."), cause.rstrip(".")]
+    if attempt.backup:
+        causes.append(f"the backup from before the switch is {attempt.backup}")
+    stranded = replace(attempt, failure="; ".join(filter(None, causes)), incoming=None)
+    idle = facts.process is None and not facts.service.active and not facts.tampered
+    return Move(enter(stranded, Leg.STRANDED, facts), effect=Effect.START if idle else None)

@@ -1,0 +1,170 @@
+"""Keeps the journal, and does what the legs decide."""
+
+import logging
+import signal
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from msgspec import structs
+
+from agent.api.errors import AgentError
+from agent.api.host import Order, OrderStatus, Outcome, Step
+from agent.api.waits import Code
+from agent.host import placement, tasks
+from agent.host.clock import this_boot, uptime
+from agent.host.init import service_for
+from agent.host.jobs import Job
+from agent.host.journal import Attempt, Before, Journal, Leg, load_journal, save_journal
+from agent.host.k0s.install import Install
+from agent.host.k0s.process import kill
+from agent.host.stage import Staged
+from agent.host.switch.legs import decide
+from agent.host.switch.moves import Effect, Facts, Hold, Move, Trial, give_up
+from agent.host.switch.observe import Observer
+from agent.kube.client import Client
+
+log = logging.getLogger(__name__)
+
+LOG_LINES = 10
+# Seconds between looks.
+_PACE = {Leg.STOP: 0.05, Leg.START: 0.05, Leg.VERIFY: 0.25, Leg.PROBATION: 1.0, Leg.STRANDED: 3.0}
+
+
+class Runner:
+    def __init__(self, path: Path, wake: Callable[[], None]) -> None:
+        self.journal = load_journal(path)
+        self.hold: Hold | None = None
+        # What is on disk. It lags `journal` only while writes fail, and is all that may be reported.
+        self.saved = self.journal
+        self._path = path
+        self._wake = wake
+        self._observer: Observer | None = None
+        self._trial = Trial()
+        self._job: Job[Before] | Job[str] | None = None
+        self._mishap = ""
+        self._write_problem: AgentError | None = None
+
+    def begin(self, order: Order, step: Step, install: Install, staged: Staged | None) -> None:
+        attempt = Attempt(step, order.health_timeout, order.probation, install, staged, this_boot(), uptime())
+        self._commit(Journal(order_id=order.id, attempt=attempt, rollbacks=self.journal.rollbacks))
+
+    def refuse(self, order: Order, message: str) -> None:
+        outcome = OrderStatus(order.id, Outcome.REFUSED, order.step, message)
+        self._commit(Journal(order_id=order.id, outcome=outcome, rollbacks=self.journal.rollbacks))
+
+    def forget_rollback(self) -> None:
+        self._commit(structs.replace(self.journal, rolled_back=False))
+
+    def close(self) -> None:
+        if self._job:
+            self._job.kill()
+        self._job = None
+
+    @property
+    def problem(self) -> AgentError | None:
+        return self._write_problem
+
+    def advance(self, client: Client, endpoints: tuple[str, ...], released: bool) -> float | None:
+        """One round of observe, decide and act. Gives the time until the next, or None if there is no attempt."""
+        attempt = self.journal.attempt
+        if attempt is None:
+            self._observer = None
+            return None if self.saved == self.journal or self._commit(self.journal) else 1.0
+        self._observer = self._observer or Observer(client)
+        try:
+            facts = self._observer.facts(attempt, released)
+        except AgentError as error:
+            self.hold = Hold(
+                Code.K0S_DOWN, error.cause, error.remedy or "Check the init system.", attempt.leg_began
+            )
+            return 1.0
+        facts = replace(facts, result=self._job.result() if self._job else None, mishap=self._mishap)
+        move = self._record(attempt, decide(attempt, self._trial, facts), facts)
+        if move is None:
+            return 1.0
+        self._trial, self.hold = move.trial, move.hold
+        if move.outcome or move.attempt.state != attempt.state or move.attempt.leg != attempt.leg:
+            self.close()
+            self._mishap = ""
+        if move.effect:
+            self._do(move.effect, move.attempt, facts, endpoints)
+        return _PACE.get(move.attempt.leg, 1.0) if move.hold else 0.0
+
+    def _record(self, attempt: Attempt, move: Move, facts: Facts) -> Move | None:
+        """Journal the move. If that fails, what is returned is what may be done all the same."""
+        if move.attempt.failure and not attempt.failure:
+            # Read now, before the old k0s adds to it. And the old k0s may need the room.
+            lines = service_for(attempt.install.init, attempt.install.service).last_log(LOG_LINES)
+            move = replace(move, attempt=structs.replace(move.attempt, log=lines))
+            placement.release_reserve(Path(attempt.install.data_dir))
+        journal = self._after(move)
+        if self._commit(journal):
+            return move
+        if attempt.leg in (Leg.CHECK, Leg.SNAPSHOT):
+            return None
+        if not move.attempt.failure and not move.outcome:
+            return self._record(attempt, give_up(attempt, facts, str(self._write_problem)), facts)
+        # A failed write stops progress, and never a rollback.
+        self.journal = journal
+        return move
+
+    def _after(self, move: Move) -> Journal:
+        journal, attempt = self.journal, move.attempt
+        if move.outcome is None:
+            return structs.replace(journal, attempt=attempt)
+        back = move.outcome is Outcome.ROLLED_BACK
+        outcome = OrderStatus(journal.order_id, move.outcome, attempt.step.hash, move.message, attempt.log)
+        return Journal(
+            order_id=journal.order_id, outcome=outcome, rolled_back=back, rollbacks=journal.rollbacks + back
+        )
+
+    def _commit(self, journal: Journal) -> bool:
+        try:
+            if journal != self.saved:
+                save_journal(self._path, journal)
+        except AgentError as error:
+            self._write_problem = error
+            return False
+        self.journal = self.saved = journal
+        self._write_problem = None
+        return True
+
+    def _do(self, effect: Effect, attempt: Attempt, facts: Facts, endpoints: tuple[str, ...]) -> None:
+        install = attempt.install
+        service = service_for(install.init, install.service)
+        try:
+            match effect:
+                case Effect.CHECK:
+                    self._job = self._job or Job(tasks.LastCheck(attempt, endpoints), Before, self._wake)
+                case Effect.SNAPSHOT:
+                    self._job = self._job or Job(tasks.Snapshot(install), str, self._wake)
+                case Effect.STOP:
+                    service.stop()
+                case Effect.TERMINATE if facts.process:
+                    kill(facts.process, signal.SIGTERM)
+                case Effect.KILL if facts.process:
+                    log.warning("k0s has not stopped, so process %d is killed", facts.process.pid)
+                    kill(facts.process)
+                case Effect.INSTALL | Effect.RESTORE:
+                    _place(attempt)
+                case Effect.START:
+                    service.start()
+            self._mishap = ""
+        except (AgentError, OSError) as error:
+            self._mishap = str(error)
+
+
+def _place(attempt: Attempt) -> None:
+    install, before = attempt.install, attempt.before
+    assert before is not None
+    binary = Path(install.binary)
+    config = Path(install.config_file) if install.config_file and before.config_text is not None else None
+    # After an unclean exit k0s leaves its runtime config, which another version may take for a running k0s.
+    (install.run_dir / "k0s.yaml").unlink(missing_ok=True)
+    if attempt.failure:
+        placement.restore(binary, config, before.kept)
+    else:
+        placement.install(
+            binary, Path(attempt.staged.path) if attempt.staged else None, config, before.config_text
+        )

@@ -1,0 +1,126 @@
+"""Judging a restarted k0s over time."""
+
+import dataclasses
+
+from msgspec.structs import replace
+
+from agent.api.host import Outcome
+from agent.api.units import spoken
+from agent.api.waits import Code
+from agent.host.journal import Attempt, Leg
+from agent.host.switch.moves import Facts, Hold, Move, Trial, enter, give_up
+
+# An init system may take this long to produce the process of a service that it calls started.
+SPAWN_GRACE = 5
+# Past the deadline a problem must last this long, so that one lost probe ends no long probation.
+BLIP = 10
+MOST_LAPSES = 3
+# A worker waits this many health timeouts for an API server. The new k0s may be why none answers.
+OUTAGE_TIMEOUTS = 3
+# How long a stranded host must be healthy to count as mended.
+MENDED_AFTER = 60
+STRANDED_PATIENCE = 600
+
+
+def judge(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
+    now, process = facts.now, facts.process
+    last_chance = attempt.leg_began + OUTAGE_TIMEOUTS * attempt.health_timeout
+    if not facts.api_answers:
+        trial = dataclasses.replace(trial, outage=now)
+    exited = (
+        process != attempt.incoming if attempt.incoming else process is None and _never_came(attempt, facts)
+    )
+    if exited and (trial.excused or not facts.api_answers) and (now < last_chance or facts.api_answers):
+        # With no API server a worker cannot start on any version, so this exit says nothing of the release.
+        if facts.api_answers:
+            return Move(enter(replace(attempt, incoming=None, starts=0), Leg.START, facts))
+        trial = dataclasses.replace(trial, excused=True)
+    elif exited:
+        how = facts.service.exit or "the init system does not say how"
+        return give_up(attempt, facts, f"{_subject(attempt)} exited ({how})")
+    elif process and attempt.incoming is None:
+        return Move(replace(attempt, incoming=process), trial)
+    problem = "k0s is not running" if exited or process is None else facts.problem
+    return (
+        _unhealthy(attempt, trial, facts, problem, last_chance)
+        if problem
+        else _healthy(attempt, trial, facts)
+    )
+
+
+def _never_came(attempt: Attempt, facts: Facts) -> bool:
+    service = facts.service
+    late = facts.now - attempt.leg_began >= SPAWN_GRACE
+    return service.pid is None and not service.changing and (bool(service.exit) or late)
+
+
+def _subject(attempt: Attempt) -> str:
+    if attempt.failure:
+        return "the old k0s"
+    return f"k0s {attempt.step.version}" if attempt.staged else "k0s with the new config"
+
+
+def _unhealthy(attempt: Attempt, trial: Trial, facts: Facts, problem: str, last_chance: float) -> Move:
+    now = facts.now
+    lapsed = trial.healthy_since is not None and facts.api_answers
+    failing_since = now if trial.failing_since is None else trial.failing_since
+    trial = dataclasses.replace(
+        trial, healthy_since=None, failing_since=failing_since, lapses=trial.lapses + lapsed
+    )
+    if trial.lapses >= MOST_LAPSES:
+        return give_up(attempt, facts, f"{_subject(attempt)} keeps falling ill: {problem}")
+    deadline = attempt.leg_began + attempt.health_timeout
+    if trial.outage is not None:
+        deadline = (
+            last_chance if not facts.api_answers else min(trial.outage + attempt.health_timeout, last_chance)
+        )
+    deadline = max(deadline, failing_since + BLIP)
+    if now >= deadline:
+        cause = f"{_subject(attempt)} was not healthy after {spoken(now - attempt.leg_began)}: {problem}"
+        return give_up(attempt, facts, cause)
+    then = "waits for a person" if attempt.failure else "puts the old k0s back"
+    if not facts.api_answers:
+        reason = "no API server answers, and no worker can start without one"
+        return Move(
+            attempt,
+            trial,
+            hold=Hold(Code.NO_API, reason, f"Mend the API. At the deadline the host {then}.", deadline),
+        )
+    return Move(
+        attempt,
+        trial,
+        hold=Hold(Code.VERIFYING, problem, f"None needed: at the deadline the host {then}.", deadline),
+    )
+
+
+def _healthy(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
+    assert attempt.before is not None
+    if attempt.failure:
+        message = f"{attempt.failure.rstrip('.')}. {attempt.before.components.k0s} is running again."
+        return Move(attempt, outcome=Outcome.ROLLED_BACK, message=message)
+    since = facts.now if trial.healthy_since is None else trial.healthy_since
+    if facts.now >= since + attempt.probation:
+        return Move(attempt, outcome=Outcome.SUCCEEDED, message=f"{_subject(attempt)} is healthy")
+    trial = dataclasses.replace(trial, healthy_since=since, failing_since=None, excused=False)
+    if attempt.leg is Leg.VERIFY:
+        attempt = enter(attempt, Leg.PROBATION, facts)
+    reason = f"healthy, and on probation for {spoken(attempt.probation)}"
+    return Move(attempt, trial, hold=Hold(Code.PROBATION, reason, "None needed.", since + attempt.probation))
+
+
+def stranded(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
+    """It restarts nothing, but notices when k0s has been mended."""
+    assert attempt.before is not None
+    if facts.process != attempt.incoming:
+        return Move(replace(attempt, incoming=facts.process))
+    well = facts.process is not None and not facts.problem
+    since = (facts.now if trial.healthy_since is None else trial.healthy_since) if well else None
+    if since is not None and (facts.released or facts.now - since >= MENDED_AFTER):
+        outcome = Outcome.ROLLED_BACK if facts.old_files else Outcome.FAILED
+        return Move(attempt, outcome=outcome, message=f"{attempt.failure}. k0s has become healthy since.")
+    remedy = (
+        f"Mend k0s on this host: the old binary is {attempt.before.kept.binary}. The slot frees once k0s has been "
+        f"healthy for {spoken(MENDED_AFTER)}, or with `agentctl release {attempt.install.name}`."
+    )
+    hold = Hold(Code.STRANDED, attempt.failure, remedy, attempt.leg_began + STRANDED_PATIENCE)
+    return Move(attempt, Trial(healthy_since=since), hold=hold)
