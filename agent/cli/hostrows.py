@@ -34,6 +34,8 @@ def host_rows(hosts: Sequence[Host], upgrades: Sequence[Upgrade], slots: Sequenc
     for host in sorted(hosts, key=lambda host: (not host.spec.controller, host.name)):
         seen = host.status
         checks = seen.step.checks if seen.step else ()
+        # A host at rest only says which version runs.
+        message = seen.message if seen.wait or seen.phase is not State.IDLE else ""
         role = seen.machine.role if seen.machine else None
         rows.append(
             HostRow(
@@ -46,7 +48,7 @@ def host_rows(hosts: Sequence[Host], upgrades: Sequence[Upgrade], slots: Sequenc
                 slot=held.get(host.name),
                 drift=host.name in drift,
                 skipped=host.name in skipped,
-                message=waits.get(host.name) or seen.message or seen.problem,
+                message=waits.get(host.name) or message or seen.problem,
                 warnings=tuple(
                     f"{each.name}: {each.finding}" for each in checks if each.result is Result.WARN
                 ),

@@ -50,16 +50,16 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _serve(args: argparse.Namespace) -> int:
-    from agent import daemon
     from agent.config import load_config
+    from agent.daemon import run, run_coordinator
     from agent.supervision import start_logging
 
     config = load_config(args.config)
     start_logging()
     try:
         if args.command == "coordinator":
-            return daemon.run_coordinator(args.kubeconfig, config)
-        return daemon.run(config)
+            return run_coordinator(args.kubeconfig, config)
+        return run(config)
     except AgentError:
         raise
     except Exception:

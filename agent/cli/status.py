@@ -17,6 +17,7 @@ from agent import paths
 from agent.api.errors import AgentError
 from agent.api.host import DirectoryStatus, Finding, OrderStatus, Report, Result, State
 from agent.api.meta import Data
+from agent.api.units import spoken
 from agent.api.waits import Wait
 from agent.cli.output import FAILED, Row, labelled, moment, now, say, say_json, wait_rows
 from agent.cli.saved import MOST_BYTES, saved_report
@@ -24,8 +25,11 @@ from agent.cli.saved import MOST_BYTES, saved_report
 Daemon = Literal["up", "down", "hung", "absent"]
 
 PATIENCE = 2.0
+# The socket has a thread of its own, which goes on handing out the last report of a loop that is stuck.
+_STALE_AFTER = 90
 _LOG_LINES = 8
 _TROUBLE = (State.BLOCKED, State.ROLLED_BACK, State.STRANDED)
+_NOT_JOURNALED = (State.STAGING, State.BLOCKED, State.PREPARED)
 
 
 class Summary(Data, frozen=True):
@@ -97,7 +101,7 @@ def screen(summary: Summary, current: datetime) -> list[Row]:
     ]
     if summary.as_of and not live:
         rows.append(("Last known", f"what follows is as of {moment(summary.as_of, current)}"))
-    repeated = summary.wait is not None and summary.wait.reason == summary.message
+    repeated = summary.phase is State.IDLE or (summary.wait and summary.wait.reason == summary.message)
     if summary.phase is not State.NO_AGENT:
         rows.append(
             (
@@ -132,7 +136,7 @@ def _directory_rows(summary: Summary) -> list[Row]:
 def _outcome_rows(summary: Summary) -> list[Row]:
     if not (order := summary.outcome):
         return []
-    said = order.message in ("", summary.message)
+    said = not order.message or (order.message == summary.message and summary.phase is not State.IDLE)
     rows = [("Last order", order.outcome if said else f"{order.outcome}: {order.message}")]
     return rows + [("", f"| {line}") for line in order.log[-_LOG_LINES:]]
 
@@ -140,7 +144,7 @@ def _outcome_rows(summary: Summary) -> list[Row]:
 def summarise(report: Report) -> Summary:
     seen = report.status
     return Summary(
-        name=report.name,
+        name=report.name or socket.gethostname().lower(),
         role=(seen.machine.role or "") if seen.machine else "",
         init=seen.machine.init if seen.machine else "",
         phase=seen.phase,
@@ -154,7 +158,8 @@ def summarise(report: Report) -> Summary:
         outcome=seen.order,
         directories=seen.directories,
         agent_version=seen.agent.version if seen.agent else "",
-        api="down" if report.api_problem else "up",
+        # With no k0s the daemon has no name, and no cluster to try.
+        api="down" if report.api_problem else "up" if report.name else None,
         api_problem=report.api_problem,
         coordinator=report.coordinator,
         as_of=report.at,
@@ -163,7 +168,7 @@ def summarise(report: Report) -> Summary:
 
 def _look() -> Summary:
     try:
-        return summarise(msgspec.json.decode(_ask_daemon(), type=Report))
+        report = msgspec.json.decode(_ask_daemon(), type=Report)
     except PermissionError:
         raise AgentError(f"{paths.SOCKET} is closed to this user", "Run it as root.") from None
     except (FileNotFoundError, ConnectionError):
@@ -173,6 +178,9 @@ def _look() -> Summary:
         return _without_daemon("hung", f"gave no answer on {paths.SOCKET} in {PATIENCE:g}s")
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         return _without_daemon("hung", f"its answer cannot be read: {error}")
+    if (age := (now() - report.at).total_seconds()) > _STALE_AFTER:
+        return _without_daemon("hung", f"it answers, but has not looked at this host for {spoken(age)}")
+    return summarise(report)
 
 
 def _ask_daemon() -> bytes:
@@ -191,7 +199,9 @@ def _without_daemon(daemon: Daemon, problem: str) -> Summary:
     from agent.cli.installer import is_installed, running_init
 
     report = saved_report()
-    summary = _with_journal(summarise(report) if report else Summary(name=socket.gethostname().lower()))
+    summary = summarise(report) if report else Summary(name=socket.gethostname().lower())
+    # With nothing to wait for, the message says which k0s runs.
+    summary = _with_journal(summary if summary.wait else replace(summary, message=""))
     init = running_init()
     remedy = f"Run `{init.restart}`. Its log: `{init.log}`." if init else "Run `k0s-agent run`."
     if daemon == "down" and not is_installed():
@@ -221,13 +231,22 @@ def _with_journal(summary: Summary) -> Summary:
     if not paths.JOURNAL_FILE.exists():
         return summary
     written = datetime.fromtimestamp(int(paths.JOURNAL_FILE.stat().st_mtime), UTC)
+    summary = replace(summary, as_of=max(written, summary.as_of or written))
     try:
         journal = load_journal(paths.JOURNAL_FILE)
     except AgentError as error:
-        return replace(summary, phase=State.STRANDED, message=str(error), wait=None, as_of=written)
-    if journal.state is summary.phase:
+        return replace(summary, phase=State.BLOCKED, message=str(error), wait=None)
+    at_rest = journal.state is State.IDLE and journal.outcome == summary.outcome
+    if at_rest and summary.phase in _NOT_JOURNALED:
         return summary
-    return replace(summary, phase=journal.state, message=journal.message, wait=None, as_of=written)
+    return replace(
+        summary,
+        phase=journal.state,
+        message=journal.message,
+        wait=summary.wait if journal.state is summary.phase else None,
+        target=journal.attempt.step.version if journal.attempt else summary.target,
+        outcome=journal.outcome,
+    )
 
 
 def _with_k0s_now(summary: Summary) -> Summary:
