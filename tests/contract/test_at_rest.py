@@ -245,6 +245,14 @@ def test_etcd_tells_its_health_leader_and_cluster_version_on_loopback_only(lab: 
         lab.connect(lab.address("c2"), 2379)
 
 
+def test_etcd_peers_tell_their_version_to_the_peer_certificate(lab: Lab):
+    pki = f"{DATA}/pki/etcd"
+    tls = ("--cacert", f"{pki}/ca.crt", "--cert", f"{pki}/peer.crt", "--key", f"{pki}/peer.key")
+    answer = lab.on("c1", "curl", "-fsm5", *tls, f"https://{lab.address('c2')}:2380/version").stdout
+
+    assert json.loads(answer)["etcdserver"] == etcd(lab, "c2", "/version")["etcdserver"]
+
+
 def test_join_token_is_a_gzipped_kubeconfig_backed_by_a_secret(lab: Lab):
     token = lab.on("c1", K0S, "token", "create", "--role=worker", "--expiry=1h").stdout
     kubeconfig = gzip.decompress(base64.b64decode(token)).decode()

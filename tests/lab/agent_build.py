@@ -11,7 +11,7 @@ from .cache import cached, digest, digest_of_files, tools_python
 from .rootfs import PYTHON, rootfs, run_inside
 
 _SOURCES = ("agent", "openrc", "packaging", "pyproject.toml", "systemd")
-_PIP = "/usr/share/python-wheels/pip-*.whl/pip"
+_PIP = '"$(echo /usr/share/python-wheels/pip-*.whl)/pip"'
 _KEEP_SECONDS = 24 * 3600
 
 

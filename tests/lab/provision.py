@@ -98,8 +98,12 @@ def install_arguments(layout: Layout, host: Host) -> list[str]:
     words = ["controller" if host.is_controller else "worker"]
     if host.name != "c1":
         words.append(f"--token-file={TOKEN_FILE}")
-    if host.name in layout.names and layout.has_kubelet(host):
-        words.append(f"--kubelet-extra-args=--hostname-override={layout.names[host.name]}")
+    kubelet = [f"--hostname-override={layout.names[host.name]}"] if host.name in layout.names else []
+    if layout.real and layout.version.startswith(("v1.29.", "v1.30.")):
+        # These kubelets refuse "none", and k0s drops an empty list from a profile.
+        kubelet.append("--enforce-node-allocatable=")
+    if kubelet and layout.has_kubelet(host):
+        words.append(f"--kubelet-extra-args={' '.join(kubelet)}")
     if host.is_controller:
         words += ["--config=/etc/k0s/k0s.yaml", f"--disable-components={_DISABLED}"]
         # No flag turns off k0s's check for updates, so it is pointed at the lab.
