@@ -44,8 +44,14 @@ class Node(Object, frozen=True):
         return _is_ready(self.status.conditions)
 
 
+class Toleration(Data, frozen=True):
+    key: str = ""
+    effect: str = ""
+
+
 class PodSpec(Data, frozen=True):
     node_name: str = ""
+    tolerations: tuple[Toleration, ...] = ()
 
 
 class PodStatus(Data, frozen=True):
@@ -60,6 +66,13 @@ class Pod(Object, frozen=True):
     @property
     def ready(self) -> bool:
         return self.metadata.deletion_timestamp is None and _is_ready(self.status.conditions)
+
+    @property
+    def ignores_cordon(self) -> bool:
+        return any(
+            each.key in ("", "node.kubernetes.io/unschedulable") and each.effect in ("", "NoSchedule")
+            for each in self.spec.tolerations
+        )
 
     @property
     def owner(self) -> Owner | None:

@@ -49,6 +49,8 @@ class Slot(Data, frozen=True):
     probation: float
     health_timeout: float
     drain_timeout: float
+    # Whether the host refused its last order for this step.
+    again: bool = False
 
     @property
     def open(self) -> Mark:

@@ -26,6 +26,9 @@ def assignment_writes(snapshot: Snapshot, goals: list[Goal], turns: Turns | None
     by_name = {goal.name: goal for goal in goals}
     standing = {goal.name: set(goal.selection.hosts) for goal in goals if _hands_out(goal, turns)}
     in_run = {member.name for member in turns.rollout.members} if turns else set()
+    if turns and turns.rollout.goal.name in standing:
+        # The run waits for its own hosts, even one that the selector no longer matches.
+        standing[turns.rollout.goal.name] |= in_run
     for member in snapshot.members.values():
         host = member.host
         spec = replace(

@@ -6,7 +6,7 @@ from agent.api.waits import Code, Wait
 from agent.plan import clusterconfig, slots, status
 from agent.plan.assign import assignment_writes
 from agent.plan.bridge import bridge_writes
-from agent.plan.inventory import host_writes, rights_writes
+from agent.plan.inventory import missing_hosts, rights_writes, stale_hosts
 from agent.plan.rollout import Rollout
 from agent.plan.slots import Move
 from agent.plan.snapshot import Snapshot
@@ -26,62 +26,82 @@ def decide(snapshot: Snapshot) -> list[Write]:
     goals = goals_in_line(snapshot)
     first = goals[0] if goals else None
     turns = Turns(Rollout(first, first.run, snapshot)) if first and first.run and first.unfinished else None
+    if recovery := slots.recover(snapshot, turns):
+        return [recovery]
     moves = {slot: slots.advance(slot, snapshot, turns) for slot in snapshot.ledger.slots}
+    new_hosts = list(missing_hosts(snapshot))
+    statuses = _idle_statuses(snapshot, goals, turns, moves, new_hosts)
     writes = [write for move in moves.values() for write in move.writes]
-    new_hosts = list(host_writes(snapshot))
-
-    statuses = {}
     if turns:
-        statuses[turns.rollout.goal.name] = _run(turns, moves, writes)
-    # A run selects its hosts once, so it starts only when every machine has its Host.
-    may_start = turns is None and not snapshot.ledger.slots and not new_hosts
+        upcoming, statuses[turns.rollout.goal.name] = _run(turns, moves, new_hosts)
+        writes += upcoming
+    writes += bridge_writes(snapshot, turns.rollout.target if turns and not turns.fault else None)
+    for goal in goals:
+        if goal.name in statuses and (write := status.status_write(goal, statuses[goal.name], snapshot)):
+            writes.append(write)
+    writes += [*new_hosts, *stale_hosts(snapshot), *rights_writes(snapshot)]
+    writes += assignment_writes(snapshot, goals, turns)
+    first_of_each: dict[str, Write] = {}
+    for write in writes:
+        first_of_each.setdefault(write.key, write)
+    # Evictions go last: many that a budget refuses must not starve the status that says so.
+    return sorted(first_of_each.values(), key=lambda write: write.verb == "evict")
+
+
+def _run(turns: Turns, moves: dict[Slot, Move], new_hosts: list[Write]) -> tuple[list[Write], UpgradeStatus]:
+    """The next write of the run that may go, if one is due, and its status."""
+    rollout, snapshot = turns.rollout, turns.rollout.snapshot
+    waits = [move.wait for move in moves.values() if move.wait]
+    upcoming: Slot | Write | Wait | None = turns.next
+    if lost := next((write.name for write in new_hosts if write.name in rollout.run.hosts), None):
+        upcoming = Wait(Code.NO_AGENT, "its Host is gone, and is being made again", "None needed.", lost)
+    elif not (turns.fault or turns.unready or rollout.behind or rollout.slots):
+        upcoming = clusterconfig.settle(rollout)
+    writes = []
+    if isinstance(upcoming, Wait):
+        waits.append(upcoming)
+    elif isinstance(upcoming, Slot):
+        writes.append(slots.grant(upcoming, snapshot))
+    elif upcoming and not rollout.goal.paused:
+        writes.append(upcoming)
+        remedy = "If this lasts, look for a webhook or a controller that undoes the change."
+        waits.append(Wait(Code.CONFIG, "writing the ClusterConfig", remedy))
+    waits += [*turns.unready.values(), *_refusal(snapshot)]
+    ours = (moves[slot].wait for slot in rollout.slots.values())
+    moving = any(not wait or not (wait.code == Code.STRANDED or wait.overdue(snapshot.now)) for wait in ours)
+    return writes, status.running(turns, waits, moving, busy=upcoming is not None)
+
+
+def _idle_statuses(
+    snapshot: Snapshot,
+    goals: list[Goal],
+    turns: Turns | None,
+    moves: dict[Slot, Move],
+    new_hosts: list[Write],
+) -> dict[str, UpgradeStatus]:
+    """Of every Upgrade but the one whose run may go."""
+    statuses = {}
     ahead = turns.rollout.goal if turns else None
     for goal in goals:
-        if goal.name in statuses:
-            continue
         if goal.invalid:
             statuses[goal.name] = status.invalid(goal)
         elif goal.run and goal.run.ended:
             held = [move.wait for slot, move in moves.items() if move.wait and slot.upgrade == goal.name]
             statuses[goal.name] = status.at_rest(goal, goal.run, held, snapshot.now)
-        elif may_start:
-            statuses[goal.name], may_start, ahead = status.started(goal, snapshot.now), False, goal
-        elif waits := _in_line(ahead, moves):
-            statuses[goal.name] = status.pending(goal, waits, snapshot.now)
-
-    writes += bridge_writes(snapshot, turns.rollout.target if turns and not turns.fault else None)
-    updates = (
-        status.status_write(goal, statuses[goal.name], snapshot) for goal in goals if goal.name in statuses
-    )
-    writes += filter(None, updates)
-    writes += [*new_hosts, *rights_writes(snapshot), *assignment_writes(snapshot, goals, turns)]
-    first_of_each: dict[str, Write] = {}
-    for write in writes:
-        first_of_each.setdefault(write.key, write)
-    return list(first_of_each.values())
+        elif goal is ahead:
+            continue
+        elif ahead or moves or new_hosts:
+            # A run selects its hosts once, so it starts only when every machine has its Host.
+            if waits := _in_line(ahead, moves) or _refusal(snapshot):
+                statuses[goal.name] = status.pending(goal, waits, snapshot.now)
+        else:
+            statuses[goal.name], ahead = status.started(goal, snapshot.now), goal
+    return statuses
 
 
-def _run(turns: Turns, moves: dict[Slot, Move], writes: list[Write]) -> UpgradeStatus:
-    """Add the run's next write to `writes`, and give its status."""
-    rollout, snapshot = turns.rollout, turns.rollout.snapshot
-    waits = [move.wait for move in moves.values() if move.wait]
-    upcoming: Slot | Write | Wait | None = turns.next
-    if not (turns.fault or turns.unready or rollout.behind or rollout.slots):
-        upcoming = clusterconfig.settle(rollout)
-    if isinstance(upcoming, Wait):
-        waits.append(upcoming)
-    elif upcoming and not rollout.goal.paused:
-        writes.append(slots.grant(upcoming, snapshot) if isinstance(upcoming, Slot) else upcoming)
-    waits += turns.unready.values()
+def _refusal(snapshot: Snapshot) -> list[Wait]:
     remedy = "Look for an admission webhook or a policy that refuses it. It is tried again every second."
-    waits += [Wait(Code.WRITE_REFUSED, f"{key}: {said}", remedy) for key, said in snapshot.refusals.items()][
-        :1
-    ]
-    ours = (moves[slot].wait for slot in rollout.slots.values())
-    moving = any(
-        wait is None or not (wait.code == Code.STRANDED or wait.overdue(snapshot.now)) for wait in ours
-    )
-    return status.running(turns, waits, moving, busy=upcoming is not None)
+    return [Wait(Code.WRITE_REFUSED, f"{key}: {said}", remedy) for key, said in snapshot.refusals.items()][:1]
 
 
 def _in_line(ahead: Goal | None, moves: dict[Slot, Move]) -> list[Wait]:

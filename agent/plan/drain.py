@@ -27,6 +27,9 @@ def pods_to_move(slot: Slot, drain: Drain, workloads: Workloads) -> list[Pod]:
             return False
         if pod.owner.kind in _STAYING if pod.owner else not drain.force:
             return False
+        if pod.ignores_cordon and (created := pod.metadata.creation_timestamp) and created > slot.since:
+            # It came in spite of the cordon, and would come again after each eviction.
+            return False
         # A pod that was broken already loses nothing by staying, so it never holds a run up.
         if gone_by := pod.metadata.deletion_timestamp:
             return gone_by + _STUCK > slot.since

@@ -20,11 +20,22 @@ def slot_failure(slot: Slot, host: Host | None) -> str:
     reported = host.status.order
     if reported is None or reported.id != slot.id:
         return ""
-    if reported.outcome in _FAILURES:
+    if reported.outcome is Outcome.REFUSED and slot.again:
+        # Otherwise its Node would be drained for ever, with no wait ever growing overdue.
+        return (
+            f"{host.name} refused its order twice: {reported.message.rstrip('.')}. Its k0s was not touched. "
+            "Mend that, then run `agentctl retry`."
+        )
+    return _reported_failure(host)
+
+
+def _reported_failure(host: Host) -> str:
+    reported = host.status.order
+    if reported and reported.outcome in _FAILURES:
         return f"{host.name} {_FAILURES[reported.outcome]}: {reported.message}"
-    return (
-        f"{host.name} is rolling back: {reported.message}" if host.status.phase is State.ROLLING_BACK else ""
-    )
+    if reported and host.status.phase is State.ROLLING_BACK:
+        return f"{host.name} is rolling back: {reported.message}"
+    return ""
 
 
 def journal_ahead(host: Host) -> bool:
@@ -34,6 +45,12 @@ def journal_ahead(host: Host) -> bool:
 def _failed_slots(rollout: Rollout) -> Iterator[str]:
     yield from (halt.message for halt in rollout.snapshot.ledger.halts if halt.run == rollout.key)
     yield from (slot_failure(slot, rollout.snapshot.hosts.get(slot.host)) for slot in rollout.slots.values())
+    # A host whose slot was released goes on from its journal, and may fail afterwards.
+    everyone = (rollout.snapshot.hosts.get(name) for name in rollout.run.hosts)
+    hashes = {step.hash for step in rollout.steps.values()}
+    for host in everyone:
+        if host and host.status.order and host.status.order.step in hashes:
+            yield _reported_failure(host)
 
 
 def _abort(rollout: Rollout) -> Iterator[str]:

@@ -28,17 +28,25 @@ def strangers(snapshot: Snapshot) -> list[str]:
     return sorted(seen - known)
 
 
-def host_writes(snapshot: Snapshot) -> Iterator[Write]:
+def _wanted(snapshot: Snapshot) -> dict[str, bool]:
+    """The machines that need a Host, and whether each is known to be a controller."""
     wanted = {name: True for name in strangers(snapshot) if _OBJECT_NAME.fullmatch(name)}
     wanted |= {slot.host: not slot.has_node for slot in snapshot.ledger.slots}
-    wanted |= dict.fromkeys(snapshot.nodes, False)
-    for name, controller in wanted.items():
+    return wanted | dict.fromkeys(snapshot.nodes, False)
+
+
+def missing_hosts(snapshot: Snapshot) -> Iterator[Write]:
+    for name, controller in _wanted(snapshot).items():
         if name not in snapshot.hosts:
             yield create(HOST, NAMESPACE, name, {"spec": to_json(HostSpec(controller=controller))})
+
+
+def stale_hosts(snapshot: Snapshot) -> Iterator[Write]:
+    wanted = _wanted(snapshot)
     for name, host in snapshot.hosts.items():
         # A stopped controller and a removed one look alike, so only a person deletes one that registered.
         registered = host.spec.controller and (host.status.agent or MANAGED_BY not in host.metadata.labels)
-        if name not in wanted and not registered:
+        if name not in wanted and not registered and not host.metadata.deletion_timestamp:
             yield delete(HOST, host)
 
 

@@ -58,6 +58,37 @@ def grant(slot: Slot, snapshot: Snapshot) -> Write:
     )
 
 
+def recover(snapshot: Snapshot, turns: Turns | None) -> Write | None:
+    """A Lease that someone deleted is made anew with no slots. The marks that are still open say what they were."""
+    if SLOTS_ANNOTATION in snapshot.lease.metadata.annotations:
+        return None
+    found = []
+    for member in snapshot.members.values():
+        order, step = member.host.spec.order, member.host.spec.step
+        mark = max(order.mark, node_mark(member.node)) if member.node else order.mark
+        cordoned = member.node is not None and not node_mark(member.node).closed
+        if mark.closed and not cordoned:
+            continue
+        current = turns and turns.rollout.steps.get(member.name)
+        slot = Slot(
+            host=member.name,
+            id=mark.id,
+            upgrade=step.upgrade if step else "",
+            # With no run it is withdrawn, unless its order was accepted.
+            run=turns.rollout.key
+            if turns and current and order.mark == mark and order.step == current.hash
+            else "",
+            step=order.step,
+            since=_stamp(snapshot),
+            has_node=member.node is not None,
+            probation=order.probation,
+            health_timeout=order.health_timeout,
+            drain_timeout=0,
+        )
+        found.append(slot)
+    return _write_ledger(snapshot, Ledger(slots=tuple(found)), None) if found else None
+
+
 def advance(slot: Slot, snapshot: Snapshot, turns: Turns | None) -> Move:
     host = snapshot.hosts.get(slot.host)
     node = snapshot.nodes.get(slot.host) if slot.has_node else None
@@ -97,9 +128,14 @@ def _while_open(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns | N
     if reported is None or reported.outcome in (Outcome.ACCEPTED, Outcome.STRANDED):
         silent = _silent(slot, "it has not said how its restart went", ordered)
         wait = relayed(host, silent)
-        if wait.overdue(snapshot.now - timedelta(seconds=ACCEPT_PATIENCE)) and wait.code != Code.STRANDED:
-            wait = replace(silent, reason=f"silent in its slot; it last said: {wait.reason}")
-        return Move(wait=wait)
+        if wait is silent or wait.code == Code.STRANDED or wait.deadline is None:
+            return Move(wait=wait)
+        # At its deadline the host acts by itself, and it takes a moment to say so.
+        wait = replace(wait, deadline=wait.deadline + timedelta(seconds=ACCEPT_PATIENCE))
+        gone = replace(
+            silent, reason=f"silent in its slot; it last said: {wait.reason}", deadline=wait.deadline
+        )
+        return Move(wait=gone if wait.overdue(snapshot.now) else wait)
     if reported.outcome is Outcome.SUCCEEDED:
         step = status.step if status.step and status.step.hash == slot.step else None
         agrees = node_agrees(member, step.version if step else "", step.kubernetes if step else "")

@@ -68,6 +68,8 @@ class Member:
             return "its Node is not Ready"
         if status.agent is None:
             return "" if self.node and not self.controller else "it has no agent"
+        if self.node is None and self.needs_node:
+            return "it has no Node"
         return "" if status.healthy else status.problem or "k0s is not healthy"
 
 

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
+from agent.api.host import Outcome
 from agent.api.slots import Slot, node_mark
 from agent.api.units import seconds
 from agent.api.waits import Wait
@@ -94,15 +95,17 @@ class Turns:
         highest = max(member.host.spec.order.id, node_mark(member.node).id if member.node else 0)
         probations = [spec.probation] if on_trial else []
         probations += [] if member.controller else [spec.workers.probation]
+        step, last = rollout.steps[member.name].hash, member.host.status.order
         return Slot(
             host=member.name,
             id=highest + 1,
             upgrade=rollout.goal.name,
             run=rollout.key,
-            step=rollout.steps[member.name].hash,
+            step=step,
             since=rollout.snapshot.now.replace(microsecond=0),
             has_node=member.node is not None,
             probation=max(map(seconds, probations)),
             health_timeout=seconds(spec.health_timeout),
             drain_timeout=seconds(spec.drain.timeout),
+            again=last is not None and (last.step, last.outcome) == (step, Outcome.REFUSED),
         )

@@ -69,10 +69,6 @@ class Goal:
         return self.run is not None and self.run.ended is None
 
     @property
-    def needs_run(self) -> bool:
-        return not self.invalid and self.run is None
-
-    @property
     def paused(self) -> bool:
         return self.spec.paused or self.requests.pause
 
