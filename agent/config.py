@@ -5,13 +5,14 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from msgspec import field
 from msgspec.structs import replace
 
 from agent import paths
 from agent.api import constraints
 from agent.api.documents import convert, load_written, read_text, refusal
 from agent.api.errors import BadInput
-from agent.api.meta import Data
+from agent.api.meta import Data, Json
 from agent.api.units import seconds
 from agent.api.validation import text_fault
 
@@ -21,9 +22,19 @@ _ADDRESS = re.compile(r"(\[[0-9a-fA-F:.]+\]|[-A-Za-z0-9.]*):([0-9]{1,5})")
 _URL_PREFIX = re.compile(r"(https?://[^/\s?#@]+|file://(?=/))(/\S*)?")
 
 
+class Tls(Data, frozen=True):
+    """Paths of PEM files."""
+
+    certificate: str
+    key: str
+    # If set, a client needs a certificate that one of these authorities signed.
+    client_ca: str | None = field(default=None, name="clientCA")
+
+
 class Metrics(Data, frozen=True):
     # host:port, or "" for no metrics.
     address: str = "0.0.0.0:9853"
+    tls: Tls | None = None
 
 
 class Config(Data, frozen=True):
@@ -58,28 +69,47 @@ def load_config(path: Path | None) -> Config:
             f"Upgrade k0s-agent, or write the file in format {FORMAT}.",
         )
     config = convert(document, Config, source)
-    # Someone who blanks the address may mean "off", and the default listens on every interface.
-    if (document.get("metrics") or {}).get("address", "") is None:
-        raise BadInput(f"{source}: metrics.address has no value", 'Write host:port, or "" for no metrics.')
-    if faults := [fault for fault in _faults(config) if fault]:
+    if faults := [*_blanks(document.get("metrics") or {}), *_faults(config)]:
         raise refusal(faults, source)
-    address = config.metrics.address
+    folder = path.absolute().parent
     return replace(
         config,
-        metrics=Metrics(f"0.0.0.0{address}" if address.startswith(":") else address),
+        metrics=_normalised(config.metrics, folder),
         # Without its slash, https://mirror.example would also allow https://mirror.example.net.
         allowed_urls=tuple(url if url.count("/") > 2 else f"{url}/" for url in config.allowed_urls),
         allowed_directories=tuple(
             os.path.normpath(f"/{each.lstrip('/')}") for each in config.allowed_directories
         ),
-        trusted_keys=tuple(str(path.absolute().parent / key) for key in config.trusted_keys),
+        trusted_keys=tuple(str(folder / key) for key in config.trusted_keys),
     )
+
+
+def _normalised(metrics: Metrics, folder: Path) -> Metrics:
+    address, tls = metrics.address, metrics.tls
+    if tls:
+        client_ca = tls.client_ca and str(folder / tls.client_ca)
+        tls = Tls(str(folder / tls.certificate), str(folder / tls.key), client_ca)
+    return Metrics(f"0.0.0.0{address}" if address.startswith(":") else address, tls)
+
+
+def _blanks(metrics: Json) -> Iterator[str]:
+    """The defaults serve everyone on every interface, which whoever left these keys blank may not mean."""
+    if metrics.get("address", "") is None:
+        yield 'metrics.address has no value: write host:port, or "" for no metrics'
+    if metrics.get("tls", {}) is None:
+        yield "metrics.tls has no value: give it a certificate and a key, or remove it"
+    elif metrics.get("tls", {}).get("clientCA", "") is None:
+        yield "metrics.tls.clientCA has no value: give it a path, or remove it"
 
 
 def _faults(config: Config) -> Iterator[str]:
     address = _ADDRESS.fullmatch(config.metrics.address)
     if config.metrics.address and not (address and 0 < int(address[2]) < 65536):
         yield f'metrics.address must be host:port, or "" for no metrics, not {config.metrics.address!r}'
+    if tls := config.metrics.tls:
+        for name, file in (("certificate", tls.certificate), ("key", tls.key), ("clientCA", tls.client_ca)):
+            if file is not None and not _is_path(file):
+                yield f"metrics.tls.{name} must be the path of a PEM file"
     for at, url in enumerate(config.allowed_urls):
         if not _URL_PREFIX.fullmatch(url) or "*" in url:
             yield (
@@ -90,9 +120,14 @@ def _faults(config: Config) -> Iterator[str]:
         if not directory.startswith("/") or ".." in directory.split("/") or "*" in directory:
             yield f"allowedDirectories[{at}] must be an absolute path with no `..` or `*`, not {directory!r}"
     for at, key in enumerate(config.trusted_keys):
-        if not key or "-----" in key:
+        if not _is_path(key):
             yield f"trustedKeys[{at}] must be the path of a file that holds a PEM public key"
     if fault := text_fault(constraints.DURATION, config.hook_timeout, "hookTimeout"):
         yield fault
     elif config.hook_timeout == "0" or not 0 < seconds(config.hook_timeout) <= 24 * 3600:
         yield "hookTimeout must be longer than zero, and at most 24h"
+
+
+def _is_path(text: str) -> bool:
+    """As opposed to the PEM itself, pasted in."""
+    return bool(text) and "-----" not in text and "\0" not in text

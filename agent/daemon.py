@@ -110,7 +110,7 @@ def _supervise(supervisor: Supervisor, loops: Callable[[], list[Loop]]) -> int:
 def _serve_metrics(config: Config, readings: metrics.Readings) -> None:
     try:
         if config.metrics.address:
-            metrics.serve(config.metrics.address, readings)
+            metrics.serve(config.metrics, readings)
     except AgentError as error:
         # A taken port must not keep a host from rolling back.
         log.error("%s", error)
