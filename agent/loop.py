@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 class Loop(ABC):
     def __init__(self, name: str) -> None:
         self.name = name
-        # When it last came round, on the monotonic clock.
+        # When it last ended a pass, on the monotonic clock.
         self.beat = time.monotonic()
         self._woken = threading.Event()
         self._stopped = threading.Event()
@@ -43,9 +43,10 @@ class Loop(ABC):
     def _run(self) -> None:
         while not self._stopped.is_set():
             self._woken.clear()
-            self.beat = time.monotonic()
             try:
-                self._woken.wait(self.once())
+                delay = self.once()
+                self.beat = time.monotonic()
+                self._woken.wait(delay)
             except Exception:
                 # Every pass starts from what it observes, so the next one may well succeed.
                 log.exception("the %s loop failed, and goes on", self.name)

@@ -108,7 +108,7 @@ def replacing_patch(old: Json, new: Json) -> Json:
 
 
 def digest(*values: object) -> str:
-    """A short hash of the values. Empty fields do not count, so a new optional field changes no stored hash."""
+    """A short hash. Empty fields do not count, so a new field that is left empty changes no stored hash."""
     canonical = msgspec.json.encode([_without_empties(to_json(value)) for value in values], order="sorted")
     return hashlib.sha256(canonical).hexdigest()[:16]
 

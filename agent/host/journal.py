@@ -66,6 +66,7 @@ class Attempt(Data, frozen=True):
     # Counted here, so that a loop of crashes ends.
     starts: int = 0
     boots: int = 0
+    excuses: int = 0
     # Why the new k0s was given up. While it is set, the legs lead back to the old one.
     failure: str = ""
     log: tuple[str, ...] = ()

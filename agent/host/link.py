@@ -80,6 +80,8 @@ class Link:
         except AgentError as error:
             # After a conflict the watch brings the newer version, and wakes the loop.
             lost_race = isinstance(error, ApiError) and error.status == 409
+            if seen and isinstance(error, ApiError) and error.status == 404:
+                self._cache.drop(seen.key)
             self._failure = "" if lost_race else f"cannot write Host {self.name}: {error.cause}"
             self._retry_at = 0.0 if lost_race else uptime() + RETRY
             return RETRY

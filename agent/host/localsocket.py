@@ -1,6 +1,7 @@
 """Where `agentctl status` reads this host's report: the local socket, and a copy on disk."""
 
 import contextlib
+import logging
 import socket
 import threading
 
@@ -10,6 +11,8 @@ from agent import paths
 from agent.api.host import Report
 from agent.files import write_durably
 
+log = logging.getLogger(__name__)
+
 
 class Noticeboard:
     """It takes no commands. The report may quote k0s's log, so only root may read it."""
@@ -17,11 +20,16 @@ class Noticeboard:
     def __init__(self) -> None:
         self._report: Report | None = None
         self._posted = threading.Event()
-        paths.RUN_DIR.mkdir(0o755, parents=True, exist_ok=True)
-        paths.SOCKET.unlink(missing_ok=True)
         self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(str(paths.SOCKET))
-        paths.SOCKET.chmod(0o600)
+        try:
+            paths.RUN_DIR.mkdir(0o755, parents=True, exist_ok=True)
+            paths.SOCKET.unlink(missing_ok=True)
+            self._listener.bind(str(paths.SOCKET))
+            paths.SOCKET.chmod(0o600)
+        except OSError as error:
+            # A full /run must not keep a host from rolling back.
+            log.error("cannot listen on %s: %s", paths.SOCKET, error.strerror)
+            return
         self._listener.listen()
         threading.Thread(target=self._serve, name="socket", daemon=True).start()
 

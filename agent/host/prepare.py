@@ -69,7 +69,7 @@ class Preparation:
             self.findings = self.findings if switched and self.findings else ()
             return RECHECK
         if new_binary and self.staged and not Path(self.staged.path).exists():
-            self.staged = None
+            self.staged, self._due = None, 0.0
             self.recheck()
         if new_binary and self.staged is None:
             self._stage(running.install)

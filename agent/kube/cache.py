@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -82,12 +83,13 @@ class Cache(Generic[T]):
             try:
                 version = self._list()
                 self._report("", 0)
-                while version and not self._stopped.is_set():
-                    version = self._watch(version)
-                    retry = FIRST_RETRY
-                    # A server that is shutting down ends each new watch at once.
-                    self._stopped.wait(FIRST_RETRY)
-                continue
+                began = time.monotonic()
+                try:
+                    # A server that is shutting down ends each new watch at once, hence the pause.
+                    while (version := self._watch(version)) and not self._stopped.wait(FIRST_RETRY):
+                        pass
+                finally:
+                    retry = FIRST_RETRY if time.monotonic() - began > LONGEST_RETRY else retry
             except ApiError as error:
                 if error.status == 404 and self._optional:
                     self._replace({})

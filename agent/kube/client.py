@@ -174,6 +174,7 @@ class Client:
         content = None if body is None else msgspec.json.encode(body)
         media = "application/merge-patch+json" if method == "PATCH" else "application/json"
         failures = []
+        ailing = []
         refusal = None
         for server in self._servers(config):
             named = config.server_name if server == config.server.rstrip("/") else None
@@ -197,8 +198,11 @@ class Client:
             if response.status_code >= 500:
                 # It may be starting, stopping, or cut off from etcd, while another is well.
                 refusal = _refusal(response)
+                ailing.append(server)
                 continue
             self._preferred = server
+            for each in ailing:
+                self.end_watches(server=each)
             if response.status_code == 401:
                 self._forget_credentials()
             if not response.is_success:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from agent.api.errors import BadInput
 from agent.api.host import DirectorySet
-from agent.api.meta import digest
+from agent.api.meta import digest, to_json
 from agent.api.requests import Requests, requests_for
 from agent.api.upgrade import Run, Upgrade, UpgradeSpec
 from agent.api.validation import checked
@@ -14,8 +14,8 @@ from agent.plan.snapshot import Snapshot
 
 def inputs_hash(spec: UpgradeSpec) -> str:
     """Of the fields whose change starts a run. The others, such as timeouts, apply to the run under way."""
-    hosts = spec.hosts and (spec.hosts.names, spec.hosts.selector is not None, spec.hosts.selector)
-    # As text, because in a config an empty value means something.
+    # These two go in as text, because in a label or a config an empty value means something.
+    hosts = spec.hosts and repr(_sorted(to_json(spec.hosts)))
     config = spec.config and (repr(_sorted(spec.config.spec)), spec.config.force)
     return digest(spec.version, spec.binaries, hosts, spec.directories, config)
 

@@ -18,7 +18,9 @@ SNAPSHOT_TIMEOUT = 1800
 # As long as k0s's own service files allow it.
 STOP_TIMEOUT = 90
 KILL_TIMEOUT = 30
+DATASTORE_TIMEOUT = 30
 START_TIMEOUT = 120
+START_AGAIN = 2
 MOST_STARTS = 3
 MOST_BOOTS = 3
 
@@ -53,13 +55,12 @@ def _check(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     result, deadline = facts.result, attempt.leg_began + CHECK_TIMEOUT
     if facts.released:
         return Move(attempt, outcome=Outcome.REFUSED, message="its slot was released")
-    if isinstance(result, Before):
+    if isinstance(result, Before) and facts.now < deadline:
         leg = Leg.SNAPSHOT if result.migrates and not attempt.backup else Leg.STOP
         return Move(enter(replace(attempt, before=result, outgoing=result.process), leg, facts))
     if result is not None or facts.now >= deadline:
-        return Move(
-            attempt, outcome=Outcome.REFUSED, message=str(result or "the last preflight did not finish")
-        )
+        message = str(result) if isinstance(result, AgentError) else "the last preflight did not finish"
+        return Move(attempt, outcome=Outcome.REFUSED, message=message)
     hold = Hold(Code.CHECKING, "running the last preflight before the switch", _BY_ITSELF, deadline)
     return Move(attempt, effect=Effect.CHECK, hold=hold)
 
@@ -81,36 +82,57 @@ def _snapshot(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
 def _stop(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     """Bring the wanted files into place. k0s reopens its own path, so that happens only while none runs."""
     service, process, back = facts.service, facts.process, bool(attempt.failure)
+    undisturbed = trial.stop_asked is None and not service.changing
+    untouched = undisturbed and not back and process == attempt.outgoing and service.active
+    if untouched and facts.tampered:
+        return Move(attempt, outcome=Outcome.FAILED, message=f"{facts.tampered}, so k0s was not touched")
+    if untouched and (facts.released or facts.now >= attempt.leg_began + CHECK_TIMEOUT):
+        return Move(
+            attempt, outcome=Outcome.REFUSED, message="the agent was away before anything was changed"
+        )
     if facts.tampered:
-        untouched = not back and process == attempt.outgoing and service.active and not service.changing
-        if untouched:
-            return Move(attempt, outcome=Outcome.FAILED, message=f"{facts.tampered}, so k0s was not touched")
         return strand(attempt, facts, facts.tampered)
     placed = facts.old_files if back else facts.new_files
     if placed and not service.changing and (process is None or process != attempt.outgoing):
         return Move(enter(attempt, Leg.START, facts))
-    if back and not placed and (danger := _no_way_back(attempt, facts)):
+    down = process is None and not service.active and not service.changing
+    # Asked before the stop and again after it, since the last member to start may tip the datastore over.
+    if back and not placed and (down or undisturbed) and (danger := _no_way_back(attempt, facts)):
+        deadline = attempt.leg_began + DATASTORE_TIMEOUT
+        if facts.datastore is None and facts.now < deadline:
+            hold = Hold(Code.STOPPING, "asking etcd whether going back is safe", _BY_ITSELF, deadline)
+            return Move(attempt, trial, hold=hold)
         return strand(attempt, facts, danger)
-    if process is None and not service.active and not service.changing:
-        if facts.mishap:
-            return give_up(attempt, facts, facts.mishap)
-        return Move(attempt, effect=Effect.RESTORE if back else Effect.INSTALL)
-    # The agent itself may have been away for that long, so nothing is killed that was not first asked to stop.
-    asked = trial.stop_asked if trial.stop_asked is not None else facts.now
-    if facts.now - asked >= STOP_TIMEOUT + KILL_TIMEOUT:
+    if not down:
+        return _bring_down(attempt, trial, facts)
+    if trial.placing:
+        return give_up(attempt, facts, facts.mishap or "the files are not what was put in place")
+    return Move(attempt, Trial(placing=True), Effect.RESTORE if back else Effect.INSTALL)
+
+
+def _bring_down(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
+    # The agent itself may have been away for long, so nothing is killed that was not first asked to stop.
+    asked = facts.now if trial.stop_asked is None else trial.stop_asked
+    deadline, mishap = asked + STOP_TIMEOUT + KILL_TIMEOUT, f": {facts.mishap}" if facts.mishap else ""
+    if facts.now >= deadline:
         return strand(
-            attempt, facts, f"k0s did not stop in {spoken(STOP_TIMEOUT + KILL_TIMEOUT)}, even for SIGKILL"
+            attempt, facts, f"k0s did not stop in {spoken(deadline - asked)}, even for SIGKILL{mishap}"
         )
     effect = None
-    if process and facts.now - asked >= STOP_TIMEOUT:
+    if facts.process and facts.now - asked >= STOP_TIMEOUT:
         effect = Effect.KILL
-    elif not service.changing:
-        # A k0s that the init system has lost, or has given up waiting for, must be asked directly.
-        effect = Effect.STOP if service.active else Effect.TERMINATE if trial.stop_asked is None else None
-    reason = f"stopping k0s{': ' + facts.mishap if facts.mishap else ''}"
+    elif facts.service.active and not facts.service.changing:
+        effect = Effect.STOP
+    elif not facts.service.changing and trial.stop_asked is None:
+        # A k0s that the init system has lost must be asked directly.
+        effect = Effect.TERMINATE
     remedy = f"None needed: it is killed after {spoken(STOP_TIMEOUT)}."
-    hold = Hold(Code.STOPPING, reason, remedy, asked + STOP_TIMEOUT + KILL_TIMEOUT)
-    return Move(attempt, Trial(stop_asked=asked), effect, hold)
+    return Move(
+        attempt,
+        Trial(stop_asked=asked),
+        effect,
+        Hold(Code.STOPPING, f"stopping k0s{mishap}", remedy, deadline),
+    )
 
 
 def _no_way_back(attempt: Attempt, facts: Facts) -> str:
@@ -132,7 +154,8 @@ def _start(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     if facts.process or (attempt.starts and service.active and not service.changing):
         return Move(enter(replace(attempt, incoming=facts.process), Leg.VERIFY, facts))
     hold = Hold(Code.STARTING, "starting k0s", _BY_ITSELF, deadline)
-    if service.changing and facts.now < deadline:
+    refused = attempt.starts and facts.mishap and facts.now < attempt.leg_began + START_AGAIN
+    if refused or (service.changing and facts.now < deadline):
         return Move(attempt, hold=hold)
     if attempt.starts >= MOST_STARTS or (service.changing and attempt.starts):
         said = facts.mishap or service.exit or "the init system gives no reason"

@@ -44,6 +44,7 @@ class Trial:
     """What was seen within one leg. It is not journalled: evidence that nobody watched counts for nothing."""
 
     stop_asked: float | None = None
+    placing: bool = False
     healthy_since: float | None = None
     failing_since: float | None = None
     lapses: int = 0
@@ -93,7 +94,13 @@ def give_up(attempt: Attempt, facts: Facts, cause: str) -> Move:
     """Go back to the old k0s or, if that is what failed, stop trying."""
     if attempt.failure:
         return strand(attempt, facts, f"going back failed too: {cause}")
-    back = replace(attempt, failure=cause, outgoing=facts.process, incoming=None, starts=0, boots=0)
+    unstarted = attempt.leg is Leg.STOP or (attempt.leg is Leg.START and not attempt.starts)
+    if attempt.before and unstarted and not attempt.boots and facts.process is None:
+        # The new k0s never ran, so it has migrated nothing.
+        attempt = replace(attempt, before=replace(attempt.before, migrates=False))
+    back = replace(
+        attempt, failure=cause, outgoing=facts.process, incoming=None, starts=0, boots=0, excuses=0
+    )
     return Move(enter(back, Leg.STOP, facts))
 
 

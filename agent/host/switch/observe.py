@@ -87,7 +87,7 @@ def _with_files(facts: Facts, attempt: Attempt, before: Before) -> Facts:
 def _hash(path: str) -> str:
     try:
         return sha256_of(Path(path))
-    except FileNotFoundError:
+    except OSError:
         return ""
 
 

@@ -1,6 +1,5 @@
 """Keeps the journal, and does what the legs decide."""
 
-import logging
 import signal
 from collections.abc import Callable
 from dataclasses import replace
@@ -23,8 +22,6 @@ from agent.host.switch.legs import decide
 from agent.host.switch.moves import Effect, Facts, Hold, Move, Trial, give_up
 from agent.host.switch.observe import Observer
 from agent.kube.client import Client
-
-log = logging.getLogger(__name__)
 
 LOG_LINES = 10
 # Seconds between looks.
@@ -70,14 +67,13 @@ class Runner:
         attempt = self.journal.attempt
         if attempt is None:
             self._observer = None
-            return None if self.saved == self.journal or self._commit(self.journal) else 1.0
+            return None if self._commit(self.journal) else 1.0
         self._observer = self._observer or Observer(client)
         try:
             facts = self._observer.facts(attempt, released)
         except AgentError as error:
-            self.hold = Hold(
-                Code.K0S_DOWN, error.cause, error.remedy or "Check the init system.", attempt.leg_began
-            )
+            deadline = uptime() + attempt.health_timeout if self.hold is None else self.hold.deadline
+            self.hold = Hold(Code.K0S_DOWN, error.cause, error.remedy or "Check the init system.", deadline)
             return 1.0
         facts = replace(facts, result=self._job.result() if self._job else None, mishap=self._mishap)
         move = self._record(attempt, decide(attempt, self._trial, facts), facts)
@@ -121,7 +117,7 @@ class Runner:
 
     def _commit(self, journal: Journal) -> bool:
         try:
-            if journal != self.saved:
+            if journal != self.saved or self._write_problem:
                 save_journal(self._path, journal)
         except AgentError as error:
             self._write_problem = error
@@ -144,7 +140,6 @@ class Runner:
                 case Effect.TERMINATE if facts.process:
                     kill(facts.process, signal.SIGTERM)
                 case Effect.KILL if facts.process:
-                    log.warning("k0s has not stopped, so process %d is killed", facts.process.pid)
                     kill(facts.process)
                 case Effect.INSTALL | Effect.RESTORE:
                     _place(attempt)

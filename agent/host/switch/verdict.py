@@ -15,6 +15,7 @@ SPAWN_GRACE = 5
 # Past the deadline a problem must last this long, so that one lost probe ends no long probation.
 BLIP = 10
 MOST_LAPSES = 3
+MOST_EXCUSES = 3
 # A worker waits this many health timeouts for an API server. The new k0s may be why none answers.
 OUTAGE_TIMEOUTS = 3
 # How long a stranded host must be healthy to count as mended.
@@ -24,16 +25,20 @@ STRANDED_PATIENCE = 600
 
 def judge(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     now, process = facts.now, facts.process
-    last_chance = attempt.leg_began + OUTAGE_TIMEOUTS * attempt.health_timeout
+    ill_since = now if trial.failing_since is None else trial.failing_since
+    waiting_since = attempt.leg_began if attempt.leg is Leg.VERIFY else ill_since
+    last_chance = waiting_since + OUTAGE_TIMEOUTS * attempt.health_timeout
     if not facts.api_answers:
         trial = dataclasses.replace(trial, outage=now)
     exited = (
         process != attempt.incoming if attempt.incoming else process is None and _never_came(attempt, facts)
     )
-    if exited and (trial.excused or not facts.api_answers) and (now < last_chance or facts.api_answers):
+    excusable = trial.excused if facts.api_answers else now < last_chance
+    if exited and excusable and attempt.excuses < MOST_EXCUSES:
         # With no API server a worker cannot start on any version, so this exit says nothing of the release.
         if facts.api_answers:
-            return Move(enter(replace(attempt, incoming=None, starts=0), Leg.START, facts))
+            again = replace(attempt, incoming=None, starts=0, excuses=attempt.excuses + 1)
+            return Move(enter(again, Leg.START, facts))
         trial = dataclasses.replace(trial, excused=True)
     elif exited:
         how = facts.service.exit or "the init system does not say how"
@@ -101,7 +106,7 @@ def _healthy(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     since = facts.now if trial.healthy_since is None else trial.healthy_since
     if facts.now >= since + attempt.probation:
         return Move(attempt, outcome=Outcome.SUCCEEDED, message=f"{_subject(attempt)} is healthy")
-    trial = dataclasses.replace(trial, healthy_since=since, failing_since=None, excused=False)
+    trial = dataclasses.replace(trial, healthy_since=since, failing_since=None, outage=None, excused=False)
     if attempt.leg is Leg.VERIFY:
         attempt = enter(attempt, Leg.PROBATION, facts)
     reason = f"healthy, and on probation for {spoken(attempt.probation)}"
