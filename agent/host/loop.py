@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 # How long a wait with no deadline of its own may last before it is overdue.
 PATIENCE = 600
 PATIENCE_FOR_A_TURN = 24 * 3600
+# In one pass, before the status is written.
+MOST_MOVES = 8
 
 
 class HostLoop(Loop):
@@ -48,36 +50,46 @@ class HostLoop(Loop):
 
     def once(self) -> float:
         self._open_journal()
-        # While k0s is being stopped or started, nothing else may hold the loop up.
-        attempt = self.journal.attempt
-        delays = [self.monitor.refresh(quick=attempt is not None and attempt.leg in (Leg.STOP, Leg.START))]
         link, runner = self._connect(), self._runner
         host = link.host if link else None
-        if link and runner:
-            delay = runner.advance(
-                link.client, link.endpoints, link.current and orders.released(host, runner.journal)
-            )
-            if attempt and not runner.journal.attempt:
-                self._attempt_ended(runner.journal)
-            delays += [] if delay is None else [delay]
-            if host and not runner.saved.attempt:
-                delays += self._prepare(host.spec, runner)
+        delays = self._switch(link, runner, host) if link and runner else []
+        leg = self.journal.attempt.leg if self.journal.attempt else None
+        # While k0s is being stopped or started, nothing else may hold the loop up.
+        quick, unseen = leg in (Leg.STOP, Leg.START), leg is Leg.PROBATION and not self.monitor.version
+        delays.append(self.monitor.refresh(quick=quick, thorough=unseen))
+        if link is None and self._connect():
+            return 0.0
+        if host and runner and not runner.saved.attempt:
+            delays += self._prepare(host.spec, runner)
         state, wait = self._state(host)
         reply = (
             orders.answer(host, self.journal, state) if host and link and link.current and runner else None
         )
         if host and runner and reply in (Answer.BEGIN, Answer.REFUSE):
             self._take_order(host, runner, reply, wait)
+            if not runner.problem:
+                return 0.0
             state, wait = self._state(host)
-            delays.append(1.0 if runner.problem else 0.0)
+            delays.append(1.0)
         status = self._status(host, state, wait, accepting=reply is Answer.ACCEPT)
         if link and (retry := link.sync(host, status)) is not None:
             delays.append(retry)
-        trouble = link and link.wait
+        trouble = link.wait if link else None
         self._announce(
             Report(link.name if link else "", status, datetime.now(UTC), trouble.reason if trouble else "")
         )
         return max(min(delays), 0.0)
+
+    def _switch(self, link: Link, runner: Runner, host: Host | None) -> list[float]:
+        """Carry the journal's attempt on until it has to wait."""
+        began = runner.journal.attempt is not None
+        for _ in range(MOST_MOVES):
+            released = link.current and orders.released(host, runner.journal)
+            if (delay := runner.advance(link.client, link.endpoints, released)) != 0:
+                break
+        if began and not runner.journal.attempt:
+            self._attempt_ended(runner.journal)
+        return [] if delay is None else [delay]
 
     def finish(self) -> None:
         for part in (self._runner, self._preparation, self._keeper, self.link):

@@ -126,7 +126,7 @@ def _while_open(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns | N
         return _towards_order(slot, member, snapshot, turns)
     # An accepted order is never withdrawn. Nor is one whose Host was made anew, until its agent has spoken.
     if reported is None or reported.outcome in (Outcome.ACCEPTED, Outcome.STRANDED):
-        silent = _silent(slot, "it has not said how its restart went", ordered)
+        silent = _silent(slot, "its order is under way, and it has said no more", ordered)
         wait = relayed(host, silent)
         if wait is silent or wait.code == Code.STRANDED or wait.deadline is None:
             return Move(wait=wait)

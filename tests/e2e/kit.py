@@ -59,7 +59,12 @@ def create(lab, *objects):
 
 
 def manifest(spec, name="k0s"):
-    return {"apiVersion": "k0s-agent.dev/v1alpha1", "kind": "Upgrade", "metadata": {"name": name}, "spec": spec}
+    return {
+        "apiVersion": "k0s-agent.dev/v1alpha1",
+        "kind": "Upgrade",
+        "metadata": {"name": name},
+        "spec": spec,
+    }
 
 
 def release_spec(lab, version, fault=None, on=None, **more):
@@ -74,7 +79,9 @@ def start(lab, spec, name="k0s"):
 
 def run(lab, spec, name="k0s", expect=0):
     """Apply it and follow it to its end, as an operator does. Gives the Upgrade's status."""
-    done = lab.agentctl("apply", "-f", "-", "-o", "json", input=json.dumps(manifest(spec, name)), check=False, timeout=600)
+    done = lab.agentctl(
+        "apply", "-f", "-", "-o", "json", input=json.dumps(manifest(spec, name)), check=False, timeout=600
+    )
     assert done.returncode == expect, done.stderr
     return json.loads(done.stdout)["status"]
 
@@ -110,11 +117,17 @@ def conditions(found):
 
 def slots(lab):
     annotations = get(lab, "lease", "-n", "k0s-agent", "coordinator")["metadata"].get("annotations", {})
-    return [slot["host"] for slot in json.loads(annotations.get("k0s-agent.dev/slots", "{}")).get("slots", ())]
+    return [
+        slot["host"] for slot in json.loads(annotations.get("k0s-agent.dev/slots", "{}")).get("slots", ())
+    ]
 
 
 def coordinator(lab):
-    return get(lab, "lease", "-n", "k0s-agent", "coordinator")["spec"].get("holderIdentity", "").partition("_")[0]
+    return (
+        get(lab, "lease", "-n", "k0s-agent", "coordinator")["spec"]
+        .get("holderIdentity", "")
+        .partition("_")[0]
+    )
 
 
 def cordoned(lab):
@@ -169,7 +182,9 @@ def install_by_hand(lab, host, version):
     """What an upgrade with no agent does: rename over the binary, and restart."""
     url = lab.release(version)["url"]
     service(lab, host, "stop")
-    lab.on(host, "sh", "-ec", f"cd /usr/local/bin; curl -sSfo k0s.new '{url}'; chmod 755 k0s.new; mv k0s.new k0s")
+    lab.on(
+        host, "sh", "-ec", f"cd /usr/local/bin; curl -sSfo k0s.new '{url}'; chmod 755 k0s.new; mv k0s.new k0s"
+    )
     service(lab, host, "start")
     eventually(lambda: running(lab, host)[1] == version, f"{host} to run {version}")
 

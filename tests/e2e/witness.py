@@ -36,11 +36,16 @@ class Moment:
     @property
     def out(self):
         """The hosts that are cordoned, ordered to restart, or restarting."""
-        ordered = {name for name, host in self.hosts.items() if not host["spec"].get("order", {}).get("closed", True)}
+        ordered = {
+            name for name, host in self.hosts.items() if not host["spec"].get("order", {}).get("closed", True)
+        }
         return self.cordoned | ordered | {name for name, phase in self.phases.items() if phase in IN_FLIGHT}
 
     def ready(self, app):
-        return sum(pod["metadata"].get("labels", {}).get("app") == app and is_ready(pod) for pod in self.pods.values())
+        return sum(
+            pod["metadata"].get("labels", {}).get("app") == app and is_ready(pod)
+            for pod in self.pods.values()
+        )
 
 
 class Witness:
@@ -80,7 +85,9 @@ class Witness:
     def _open(self, host, path):
         address = self._lab.address(host)
         connection = http.client.HTTPConnection(address)
-        connection.sock = self._tls[host].wrap_socket(self._lab.connect(address, 6443), server_hostname=address)
+        connection.sock = self._tls[host].wrap_socket(
+            self._lab.connect(address, 6443), server_hostname=address
+        )
         connection.sock.settimeout(None)
         self._sockets.append(connection.sock)
         connection.request("GET", path)

@@ -3,7 +3,10 @@
 from tests.e2e.kit import by_name, create, eventually
 from tests.lab.images import BUSYBOX
 
-_ON_CONTROLLERS_TOO = [{"key": f"node-role.kubernetes.io/{role}"} | {"operator": "Exists"} for role in ("control-plane", "master")]
+_ON_CONTROLLERS_TOO = [
+    {"key": f"node-role.kubernetes.io/{role}"} | {"operator": "Exists"}
+    for role in ("control-plane", "master")
+]
 SERVE = "httpd -f -p 8080 -h /www"
 
 
@@ -19,14 +22,24 @@ def pod(name, script=SERVE, host_path=None, host_path_type="Directory", **spec):
     if host_path:
         container["volumeMounts"] = [{"name": "host", "mountPath": "/host"}]
         spec["volumes"] = [{"name": "host", "hostPath": {"path": host_path, "type": host_path_type}}]
-    spec = {"containers": [container], "terminationGracePeriodSeconds": 1, "tolerations": _ON_CONTROLLERS_TOO, **spec}
+    spec = {
+        "containers": [container],
+        "terminationGracePeriodSeconds": 1,
+        "tolerations": _ON_CONTROLLERS_TOO,
+        **spec,
+    }
     return {"metadata": {"labels": {"app": name}}, "spec": spec}
 
 
 def _owner(kind, template, **spec):
     labels = template["metadata"]["labels"]
     spec = {"selector": {"matchLabels": labels}, "template": template, **spec}
-    return {"apiVersion": "apps/v1", "kind": kind, "metadata": {"name": labels["app"], "labels": labels}, "spec": spec}
+    return {
+        "apiVersion": "apps/v1",
+        "kind": kind,
+        "metadata": {"name": labels["app"], "labels": labels},
+        "spec": spec,
+    }
 
 
 def deployment(template, replicas):
@@ -47,7 +60,9 @@ def budget(name, min_available):
 
 
 def is_ready(found):
-    ready = any((each["type"], each["status"]) == ("Ready", "True") for each in found["status"].get("conditions", ()))
+    ready = any(
+        (each["type"], each["status"]) == ("Ready", "True") for each in found["status"].get("conditions", ())
+    )
     return ready and "deletionTimestamp" not in found["metadata"]
 
 
@@ -67,7 +82,9 @@ def start_web(lab, replicas):
         "whenUnsatisfiable": "ScheduleAnyway",
         "labelSelector": {"matchLabels": {"app": "web"}},
     }
-    create(lab, deployment(pod("web", topologySpreadConstraints=[spread]), replicas), budget("web", replicas - 1))
+    create(
+        lab, deployment(pod("web", topologySpreadConstraints=[spread]), replicas), budget("web", replicas - 1)
+    )
     until_ready(lab, "web", replicas)
 
 

@@ -1,0 +1,47 @@
+# `make test`, `make e2e` and `make demo` need root on Debian, and install what they need.
+# With K0S=DIR the lab runs the real k0s releases in DIR, and not the stand-in.
+BIN := .venv/bin
+ARCH ?= $(shell dpkg --print-architecture)
+export K0S
+
+.PHONY: test quick lint e2e demo packages generate clean
+
+# All quick tests, and the most telling lab tests.
+test: quick
+	$(BIN)/pytest tests/packaging tests/monitoring
+	$(BIN)/pytest -v tests/contract
+	$(BIN)/pytest -v -m telling tests/e2e
+
+# What needs neither root nor the lab.
+quick: lint
+	$(BIN)/pytest tests/unit
+
+lint: .venv/ready
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Every lab test.
+e2e: .venv/ready
+	$(BIN)/pytest -v --durations=10 tests/contract tests/e2e
+
+demo: .venv/ready
+	$(BIN)/python -m tests.demo
+
+packages: .venv/ready
+	$(BIN)/python packaging/build.py --arch $(ARCH)
+
+# The files that are made from the types.
+generate: .venv/ready
+	$(BIN)/python -m agent.api.schema packaging/crds
+
+.venv/ready: requirements-dev.txt
+	python3 -c 'import ensurepip' 2>/dev/null && command -v gcc >/dev/null && command -v git >/dev/null || \
+		{ apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y python3-venv gcc libc6-dev git; }
+	python3 -m venv .venv
+	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	touch $@
+
+clean:
+	rm -rf .venv build dist
