@@ -64,7 +64,7 @@ def _code(wait: Wait) -> str:
     return wait.code if wait.code in list(Code) else "Other"
 
 
-@dataclass
+@dataclass(eq=False)
 class Readings(Collector):
     # Gives None unless this process is the coordinator.
     snapshot: Callable[[], Snapshot | None]
@@ -87,11 +87,7 @@ class Readings(Collector):
         yield _gauge("build_info", "The agent's own version.", ["version"], {(__version__,): 1})
         yield _gauge("coordinator", "1 if this process is the coordinator.", [], {(): snapshot is not None})
         if report:
-            # Not left to discovery, which knows a controller with no Node only by its address.
-            host = {"host": report.name or socket.gethostname().lower()}
-            for family in self._host(report):
-                family.samples = [each._replace(labels=host | each.labels) for each in family.samples]
-                yield family
+            yield from self._host(report)
         if snapshot:
             yield from _upgrades(snapshot)
             yield from _cluster(snapshot)
@@ -102,6 +98,9 @@ class Readings(Collector):
         age = time.monotonic() - self._entered
         target = (status.step and status.step.version) or status.version
         checks = status.step.checks if status.step else ()
+        # Not left to discovery, which knows a controller with no Node only by its address.
+        name = report.name or socket.gethostname().lower()
+        yield _gauge("host_info", "The name of this host's Host.", ["host"], {(name,): 1})
         yield _gauge(
             "running_version_info", "The k0s version seen running.", ["version"], _version(status.version)
         )
@@ -122,7 +121,7 @@ class Readings(Collector):
         overdue = wait is not None and wait.overdue(datetime.now(UTC))
         yield _gauge("wait_overdue", "1 if that wait is past its deadline.", [], {(): overdue})
         yield _counter("rollbacks", "Rollbacks on this host.", [], {(): self.rollbacks})
-        expiries = {(name,): expiry for name, expiry in self.expiries.items()}
+        expiries = {(certificate,): expiry for certificate, expiry in self.expiries.items()}
         yield _gauge(
             "certificate_expiry_timestamp_seconds",
             "When a client certificate expires.",
