@@ -209,13 +209,18 @@ class _Server(socketserver.ThreadingTCPServer):
         self.address_family = family
         super().__init__(address, MetricsHandler.factory(registry))
         self._tls = tls
-        self._room = threading.Semaphore(MOST_CLIENTS)
+        self._clients: set[object] = set()
         self._problem = ""
         if tls:
             self._context(tls)
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
-        return self._room.acquire(blocking=False)
+        self._clients.add(request)
+        return len(self._clients) <= MOST_CLIENTS
+
+    def shutdown_request(self, request: Any) -> None:
+        self._clients.discard(request)
+        super().shutdown_request(request)
 
     def finish_request(self, request: Any, client_address: Any) -> None:
         try:
@@ -227,8 +232,6 @@ class _Server(socketserver.ThreadingTCPServer):
                     super().finish_request(secured, client_address)
         except OSError as error:
             log.debug("a scrape from %s failed: %s", client_address[0], error)
-        finally:
-            self._room.release()
 
     def _context(self, tls: Tls) -> ssl.SSLContext | None:
         """Made for each connection, so that renewed files need no restart. None while they cannot be used."""

@@ -1,0 +1,162 @@
+# Made from ../alerts.yaml by `python -m tests.monitoring.shipped`.
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: k0s-agent
+spec:
+  # The coordinator's series move to another instance with the Lease, and are missing for a moment. Rules on
+  # them drop `instance` and look back two minutes, so that a handover neither ends an alert nor restarts its `for`.
+  # A host's own series get its name from k0s_agent_host_info.
+  groups:
+    - name: k0s-agent
+      rules:
+        - alert: K0sAgentRunHalted
+          expr: max by (upgrade) (max_over_time(k0s_agent_upgrade_phase{phase="Halted"}[2m])) == 1
+          labels:
+            severity: warning
+          annotations:
+            summary: The run of Upgrade {{ $labels.upgrade }} is halted.
+            description: It restarts no more hosts until someone acts. `agentctl why` gives the cause.
+            runbook_url: docs/troubleshooting.md#the-run-is-halted
+
+        # A host shows RolledBack until its next step, which may be months away, so the state alone will not do.
+        - alert: K0sAgentHostRolledBack
+          expr: |
+            max by (host) (
+              (
+                increase(k0s_agent_rollbacks_total[1h]) > 0
+                or
+                k0s_agent_state{state="RolledBack"} == 1
+                  and on () max_over_time(k0s_agent_upgrade_phase{phase="Halted"}[2m]) == 1
+              ) * on (instance) group_left (host) k0s_agent_host_info
+            )
+          labels:
+            severity: warning
+          annotations:
+            summary: Host {{ $labels.host }} rolled back.
+            description: The new k0s was not healthy, so the old one was put back. `agentctl status` there says why.
+            runbook_url: docs/troubleshooting.md#a-host-rolled-back
+
+        # Either may be the only one to know: the host may have no API, and discovery may have lost the host.
+        - alert: K0sAgentHostStranded
+          expr: |
+            max by (host) (
+              (k0s_agent_state{state="Stranded"} == 1) * on (instance) group_left (host) k0s_agent_host_info
+              or
+              max_over_time(k0s_agent_host_needs_attention{state="Stranded"}[2m])
+            )
+          labels:
+            severity: critical
+          annotations:
+            summary: Host {{ $labels.host }} is stranded.
+            description: Its k0s is not healthy, and the agent cannot go back. Run `agentctl status` there.
+            runbook_url: docs/troubleshooting.md#a-host-is-stranded
+
+        # Stranded has its own alert. Hosts wait long for their Turn only behind some other fault.
+        - alert: K0sAgentWaitOverdue
+          expr: |
+            max by (host, reason) (
+              (k0s_agent_wait{reason!~"Stranded|Turn"} and on (instance) k0s_agent_wait_overdue == 1)
+                * on (instance) group_left (host) k0s_agent_host_info
+              or
+              max_over_time(k0s_agent_upgrade_wait_overdue{reason!="Stranded"}[2m])
+            )
+          for: 5m
+          labels:
+            severity: warning
+          annotations:
+            summary: The wait {{ $labels.reason }}{{ with $labels.host }} on host {{ . }}{{ end }} is overdue.
+            description: Run `agentctl why`, or `agentctl status` on the host, for the remedy.
+            runbook_url: docs/troubleshooting.md#a-wait-is-overdue
+
+        - alert: K0sAgentNoCoordinator
+          expr: absent(k0s_agent_coordinator == 1)
+          for: 5m
+          labels:
+            severity: critical
+          annotations:
+            summary: No k0s-agent is the coordinator.
+            description: No run moves, and the alerts on runs are blind. Check the agents on the controllers, and the API.
+            runbook_url: docs/troubleshooting.md#there-is-no-coordinator
+
+        - alert: K0sAgentHostHasNoAgent
+          expr: max by (host) (max_over_time(k0s_agent_host_needs_attention{state="NoAgent"}[2m]))
+          for: 15m
+          labels:
+            severity: warning
+          annotations:
+            summary: Host {{ $labels.host }} has no agent.
+            description: A run that selects it cannot begin. Install and start k0s-agent there.
+            runbook_url: docs/troubleshooting.md#a-host-has-no-agent
+
+        # The Host of an agent that has died keeps its last status, so only the scrape tells.
+        - alert: K0sAgentDown
+          expr: max by (instance) (up{job="k0s-agent"}) == 0
+          for: 15m
+          labels:
+            severity: warning
+          annotations:
+            summary: No k0s-agent answers at {{ $labels.instance }}.
+            description: The agent is stopped or missing, the host is off, or the port is closed.
+            runbook_url: docs/troubleshooting.md#a-host-has-no-agent
+
+        - alert: K0sAgentHostLeftBehind
+          expr: max by (upgrade, host, reason) (max_over_time(k0s_agent_host_left_behind[2m]))
+          for: 15m
+          labels:
+            severity: warning
+          annotations:
+            summary: Upgrade {{ $labels.upgrade }} has left host {{ $labels.host }} behind ({{ $labels.reason }}).
+            description: The host is not as the Upgrade asks, and no run is moving it. See `agentctl status --cluster`.
+            runbook_url: docs/troubleshooting.md#a-host-was-left-behind
+
+        # For hosts that no Upgrade speaks for: it was deleted, or selects others.
+        - alert: K0sAgentVersionDrift
+          expr: |
+            max by (host, version) (k0s_agent_running_version_info * on (instance) group_left (host) k0s_agent_host_info)
+            unless on (version) (
+              k0s_agent_running_version_info and on (instance) max_over_time(k0s_agent_coordinator[2m]) == 1
+            )
+            and on () (
+              k0s_agent_running_version_info and on (instance) max_over_time(k0s_agent_coordinator[2m]) == 1
+            )
+            unless on () max_over_time(k0s_agent_upgrade_phase{phase=~"Preparing|Rolling|Paused|Halted"}[2m]) == 1
+            unless on (host) max_over_time(k0s_agent_host_left_behind[2m])
+          for: 1h
+          labels:
+            severity: warning
+          annotations:
+            summary: Host {{ $labels.host }} runs k0s {{ $labels.version }}, and the coordinator's host does not.
+            description: No run is going to change that. See `agentctl status --cluster`.
+            runbook_url: docs/troubleshooting.md#a-host-was-left-behind
+
+        # A kubelet renews a one-year certificate with 36 days or more to spare. The agent looks once an hour.
+        - alert: K0sAgentCertificateExpiring
+          expr: |
+            min by (host, certificate) (
+              k0s_agent_certificate_expiry_timestamp_seconds * on (instance) group_left (host) k0s_agent_host_info
+            ) - time() < 30 * 86400
+          for: 2h
+          labels:
+            severity: warning
+          annotations:
+            summary: The {{ $labels.certificate }} certificate of host {{ $labels.host }} has less than 30 days left.
+            description: Once it has expired, the host cannot log in to the cluster with it.
+            runbook_url: docs/troubleshooting.md#a-certificate-is-about-to-expire
+
+        # While one controller restarts, `controllers` and `etcd` rightly fail on all the others.
+        - alert: K0sAgentPreflightFailing
+          expr: |
+            max by (host, check) (
+              (k0s_agent_preflight{result="Fail"} == 1) * on (instance) group_left (host) k0s_agent_host_info
+              unless on (instance, check) (
+                k0s_agent_preflight{check=~"controllers|etcd"} and on () max_over_time(k0s_agent_slots[2m]) > 0
+              )
+            )
+          for: 5m
+          labels:
+            severity: warning
+          annotations:
+            summary: The check {{ $labels.check }} fails on host {{ $labels.host }}.
+            description: The host is not restarted until it passes. `agentctl check` there gives the remedy.
+            runbook_url: docs/troubleshooting.md#a-preflight-check-fails

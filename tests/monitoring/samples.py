@@ -1,0 +1,56 @@
+"""What a daemon has seen in the middle of a run that went wrong: enough to give every metric a sample."""
+
+from datetime import UTC, datetime, timedelta
+
+import msgspec
+
+from agent.api.core import Lease
+from agent.api.host import Finding, Host, HostStatus, Report, Result, State, StepStatus
+from agent.api.meta import Metadata
+from agent.api.slots import SLOTS_ANNOTATION, Ledger, Slot
+from agent.api.upgrade import Condition, Phase, Upgrade, UpgradeStatus
+from agent.api.waits import Code, Wait
+from agent.metrics import Readings
+from agent.plan.snapshot import Snapshot
+
+OLD = "v1.33.4+k0s.0"
+NEW = "v1.34.3+k0s.0"
+NOW = datetime(2020, 1, 1, tzinfo=UTC)
+STALLED = (Condition("Stalled", "True", "Halted", "", 1, NOW),)
+
+
+def wait(code=Code.CHECK_FAILED, host="", overdue=True):
+    return Wait(code, "why", "remedy", host, deadline=NOW + timedelta(days=-1 if overdue else 99999))
+
+
+def report(name="c1", api_problem="", **status):
+    return Report(name, HostStatus(**{"phase": State.IDLE, "version": OLD} | status), NOW, api_problem)
+
+
+def snapshot(states, slots="{}", **status):
+    """Of hosts in those states, and of the Upgrade `k0s` with that status."""
+    return Snapshot(
+        NOW,
+        Lease(metadata=Metadata(annotations={SLOTS_ANNOTATION: slots})),
+        upgrades={"k0s": Upgrade(Metadata("k0s"), status=UpgradeStatus(**status))},
+        hosts={name: Host(Metadata(name), status=HostStatus(state)) for name, state in states.items()},
+    )
+
+
+def troubled():
+    slot = Slot("w1", 1, "k0s", "run", "step", NOW, True, 0, 1, 1)
+    seen = snapshot(
+        {"c1": State.BLOCKED, "w1": State.STRANDED, "w2": State.NO_AGENT, "w3": State.IDLE, "w4": State.IDLE},
+        msgspec.json.encode(Ledger(slots=(slot,))).decode(),
+        phase=Phase.HALTED,
+        conditions=STALLED,
+        progress="1/4",
+        behind=("c1", "w1"),
+        skipped=("w2",),
+        drift=("w3",),
+        waits=(wait(Code.DRAINING, "w1"), wait(Code.DRAINING, "c1", overdue=False)),
+    )
+    step = StepStatus("step", NEW, checks=(Finding("disk", Result.FAIL, ""), Finding("api", Result.PASS, "")))
+    readings = Readings(lambda: seen)
+    readings.take(report(phase=State.BLOCKED, healthy=True, step=step, wait=wait()), 2, {"admin": 1e9})
+    return readings

@@ -1,0 +1,203 @@
+"""promtool's verdict on the metrics, the scrape configuration and the alert rules."""
+
+import json
+import re
+
+import pytest
+from prometheus_client import generate_latest
+
+from tests.monitoring import shipped
+from tests.monitoring.programs import promtool
+from tests.monitoring.samples import NEW, OLD, troubled
+
+DAY = 86400
+ALWAYS = "1x200"
+# The Lease moves from c1 to c2, and for minute 5 nobody holds it.
+UNTIL_HANDOVER, AFTER_HANDOVER = "1x4 stale", "_x6 1x200"
+
+
+def on(instance, metric, **labels):
+    pairs = ",".join(
+        f'{name}="{value}"' for name, value in {"instance": f"{instance}:9853", **labels}.items()
+    )
+    return f'{"" if metric == "up" else "k0s_agent_"}{metric}{{job="k0s-agent",{pairs}}}'
+
+
+def handed_over(metric, **labels):
+    return {on("c1", metric, **labels): UNTIL_HANDOVER, on("c2", metric, **labels): AFTER_HANDOVER}
+
+
+NAMES = {on(host, "host_info", host=host): ALWAYS for host in ("c1", "c2", "w1")}
+HALTED = handed_over("upgrade_phase", upgrade="k0s", phase="Halted")
+W1 = {"host": "w1"}
+BEHIND = {"upgrade": "k0s", "host": "w1", "reason": "drift"}
+VERSIONS = {
+    on("c1", "running_version_info", version=NEW): ALWAYS,
+    on("c2", "running_version_info", version=NEW): ALWAYS,
+    on("w1", "running_version_info", version=OLD): ALWAYS,
+}
+MIXED = VERSIONS | handed_over("coordinator")
+
+
+def waiting(reason, overdue=ALWAYS):
+    return {on("w1", "wait", reason=reason): ALWAYS, on("w1", "wait_overdue"): overdue}
+
+
+def failing(check, values=ALWAYS, result="Fail"):
+    return {on("c2", "preflight", check=check, result=result): values}
+
+
+def expiring(days):
+    return {on("w1", "certificate_expiry_timestamp_seconds", certificate="kubelet"): f"{days * DAY}x200"}
+
+
+# By alert, then by case: the series, a sample a minute; and by minute, the labels of what fires, or None.
+CASES = {
+    "RunHalted": {
+        "fires once, through a handover": (HALTED, {key: {"upgrade": "k0s"} for key in (0, 5, 6, 60)}),
+        "ends after a retry": (
+            {on("c1", "upgrade_phase", upgrade="k0s", phase="Halted"): "0 1 0x9"},
+            {0: None, 1: {"upgrade": "k0s"}, 4: None},
+        ),
+    },
+    "HostRolledBack": {
+        "for an hour": (
+            {on("w1", "rollbacks_total"): "3x4 4x200", on("w1", "state", state="RolledBack"): "0x4 1x200"},
+            {4: None, 5: W1, 60: W1, 70: None},
+        ),
+        "for as long as the run is halted": (
+            {on("w1", "state", state="RolledBack"): ALWAYS} | HALTED,
+            {99: W1},
+        ),
+        "not on other hosts": ({on("w1", "state", state="RolledBack"): "0x9"} | HALTED, {5: None}),
+    },
+    "HostStranded": {
+        "with no coordinator": ({on("w1", "state", state="Stranded"): "0 1 0"}, {0: None, 1: W1, 2: None}),
+        "though it is not scraped": (handed_over("host_needs_attention", state="Stranded", **W1), {5: W1}),
+        "once when both say so": (
+            {on("w1", "state", state="Stranded"): ALWAYS}
+            | handed_over("host_needs_attention", state="Stranded", **W1),
+            {6: W1},
+        ),
+        "not for a missing agent": (handed_over("host_needs_attention", state="NoAgent", **W1), {9: None}),
+    },
+    "WaitOverdue": {
+        "on a host": (waiting("K0sDown", "0x9 1x9"), {14: None, 15: W1 | {"reason": "K0sDown"}}),
+        "in a run": (
+            handed_over("upgrade_wait_overdue", upgrade="k0s", reason="Chart"),
+            {6: {"reason": "Chart"}},
+        ),
+        "once when both say so": (
+            waiting("CheckFailed")
+            | handed_over("upgrade_wait_overdue", upgrade="k0s", reason="CheckFailed", **W1),
+            {6: W1 | {"reason": "CheckFailed"}},
+        ),
+        "not for a turn": (waiting("Turn"), {9: None}),
+        "not for a stranded host": (
+            waiting("Stranded") | handed_over("upgrade_wait_overdue", upgrade="k0s", reason="Stranded", **W1),
+            {9: None},
+        ),
+    },
+    "NoCoordinator": {
+        "when nobody leads": ({on("c1", "coordinator"): "1 0x9"}, {5: None, 6: {}}),
+        "when nobody is scraped": ({}, {5: {}}),
+        "not in a handover": (handed_over("coordinator"), {5: None, 10: None}),
+    },
+    "HostHasNoAgent": {
+        "on time despite a handover": (
+            handed_over("host_needs_attention", state="NoAgent", **W1),
+            {14: None, 15: W1},
+        ),
+        "not for a host that is joining": (
+            {on("c1", "host_needs_attention", state="NoAgent", **W1): "1x9 stale"},
+            {15: None},
+        ),
+    },
+    "Down": {
+        "when it stays down": ({on("w1", "up"): "0x20"}, {14: None, 15: {"instance": "w1:9853"}}),
+        "not for a reboot": ({on("w1", "up"): "0x9 1x9"}, {15: None}),
+    },
+    "HostLeftBehind": {
+        "on time despite a handover": (handed_over("host_left_behind", **BEHIND), {14: None, 15: BEHIND}),
+        "not after a retry": ({on("c1", "host_left_behind", **BEHIND): "1x9 stale"}, {15: None}),
+    },
+    "VersionDrift": {
+        "names the odd host": (MIXED, {59: None, 60: W1 | {"version": OLD}}),
+        "not in a run": (MIXED | handed_over("upgrade_phase", upgrade="k0s", phase="Rolling"), {99: None}),
+        "not if it is named as left behind": (MIXED | handed_over("host_left_behind", **BEHIND), {99: None}),
+        "not with a coordinator that is no host": (VERSIONS | {on("pod", "coordinator"): ALWAYS}, {99: None}),
+    },
+    "CertificateExpiring": {
+        "with 29 days left": (expiring(29), {119: None, 120: W1 | {"certificate": "kubelet"}}),
+        "not with 31": (expiring(31), {199: None}),
+    },
+    "PreflightFailing": {
+        "even while a host restarts": (
+            failing("disk") | handed_over("slots"),
+            {4: None, 5: {"host": "c2", "check": "disk"}},
+        ),
+        "for etcd when no host restarts": (
+            failing("etcd") | {on("c1", "slots"): "0x9"},
+            {5: {"host": "c2", "check": "etcd"}},
+        ),
+        "not for a minute": (failing("controllers", "1x1 0x9"), {1: None, 5: None}),
+        "not while controllers restart": (
+            failing("etcd") | failing("controllers") | handed_over("slots"),
+            {5: None, 30: None},
+        ),
+        "not for a warning": (failing("disk", result="Warn") | failing("disk", "0x9"), {9: None}),
+    },
+}
+RULES = {rule["alert"].removeprefix("K0sAgent"): rule for rule in shipped.rules()}
+
+
+def assert_accepted(*args, **options):
+    result = promtool(*args, **options)
+    assert result.returncode == 0, result.stdout
+
+
+def expected(rule, labels):
+    def filled(text):
+        text = re.sub(
+            r"{{ with \$labels\.(\w+) }}(.*?){{ end }}",
+            lambda found: found[2].replace("{{ . }}", labels[found[1]]) if found[1] in labels else "",
+            text,
+        )
+        return re.sub(r"{{ \$labels\.(\w+) }}", lambda found: labels[found[1]], text)
+
+    annotations = {name: filled(text) for name, text in rule["annotations"].items()}
+    return {"exp_labels": labels | rule["labels"], "exp_annotations": annotations}
+
+
+def test_the_metrics_follow_the_conventions():
+    assert_accepted("check", "metrics", input=generate_latest(troubled()).decode())
+
+
+def test_the_configuration_and_its_rules_are_valid():
+    assert_accepted("check", "config", "--lint=all", "--lint-fatal", shipped.FOLDER / "prometheus.yaml")
+
+
+@pytest.mark.parametrize("alert", RULES)
+def test_an_alert_fires_when_it_should_and_only_then(tmp_path, alert):
+    rule = RULES[alert]
+    assert {each is None for _, seen in CASES[alert].values() for each in seen.values()} == {True, False}
+    tests = [
+        {
+            "name": name,
+            "interval": "1m",
+            "input_series": [{"series": key, "values": values} for key, values in (NAMES | series).items()],
+            "alert_rule_test": [
+                {
+                    "alertname": rule["alert"],
+                    "eval_time": f"{minute}m",
+                    "exp_alerts": [] if labels is None else [expected(rule, labels)],
+                }
+                for minute, labels in seen.items()
+            ],
+        }
+        for name, (series, seen) in CASES[alert].items()
+    ]
+    file = tmp_path / "tests.json"
+    file.write_text(json.dumps({"rule_files": [str(shipped.FOLDER / "alerts.yaml")], "tests": tests}))
+
+    assert_accepted("test", "rules", file)

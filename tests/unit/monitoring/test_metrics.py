@@ -1,0 +1,148 @@
+import re
+import socket
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from agent import __version__, metrics
+from agent.api.host import State, StepStatus
+from agent.api.upgrade import Phase
+from agent.api.waits import Code
+from agent.metrics import MOST_NAMED_HOSTS, Readings
+from tests.monitoring import shipped
+from tests.monitoring.samples import NEW, OLD, STALLED, report, snapshot, troubled, wait
+
+
+def scrape(readings):
+    """By metric, then by the values of the labels, joined with spaces."""
+    found = {}
+    for family in readings.collect():
+        for sample in family.samples:
+            series = found.setdefault(sample.name.removeprefix("k0s_agent_"), {})
+            series[" ".join(sample.labels.values())] = sample.value
+    return found
+
+
+def of_host(seen):
+    readings = Readings(lambda: None)
+    readings.take(seen, 0, {})
+    return scrape(readings)
+
+
+def of_cluster(seen):
+    return scrape(Readings(lambda: seen))
+
+
+def nonzero(series):
+    return {labels: value for labels, value in series.items() if value}
+
+
+def test_a_daemon_that_has_seen_nothing_claims_nothing():
+    assert scrape(Readings(lambda: None)) == {"build_info": {__version__: 1}, "coordinator": {"": 0}}
+
+
+def test_every_metric_of_a_run_that_went_wrong():
+    found = scrape(troubled())
+    del found["state_age_seconds"], found["state_seconds_total"]
+
+    assert {name: nonzero(series) for name, series in found.items()} == {
+        "build_info": {__version__: 1},
+        "coordinator": {"": 1},
+        "host_info": {"c1": 1},
+        "running_version_info": {OLD: 1},
+        "target_version_info": {NEW: 1},
+        "k0s_healthy": {"": 1},
+        "api_reachable": {"": 1},
+        "state": {"Blocked": 1},
+        "preflight": {"disk Fail": 1, "api Pass": 1},
+        "wait": {"CheckFailed": 1},
+        "wait_overdue": {"": 1},
+        "rollbacks_total": {"": 2},
+        "certificate_expiry_timestamp_seconds": {"admin": 1e9},
+        "upgrade_phase": {"k0s Halted": 1},
+        "upgrade_hosts": {"k0s done": 1, "k0s behind": 2, "k0s skipped": 1, "k0s drift": 1},
+        "upgrade_stalled": {"k0s": 1},
+        "upgrade_waits": {"k0s Draining": 2},
+        "upgrade_wait_overdue": {"k0s w1 Draining": 1},
+        "host_left_behind": {"k0s c1 behind": 1, "k0s w1 behind": 1, "k0s w2 skipped": 1, "k0s w3 drift": 1},
+        "hosts": {"Blocked": 1, "Stranded": 1, "NoAgent": 1, "Idle": 2},
+        "host_needs_attention": {"w1 Stranded": 1, "w2 NoAgent": 1},
+        "slots": {"": 1},
+    }
+
+
+def test_a_host_with_no_k0s_has_no_version_and_goes_by_its_hostname():
+    found = of_host(report("", "no API", version="", wait=wait(Code.NO_K0S, overdue=False)))
+
+    assert found["host_info"] == {socket.gethostname().lower(): 1}
+    assert not {"running_version_info", "target_version_info"} & found.keys()
+    assert found["k0s_healthy"] == found["api_reachable"] == found["wait_overdue"] == {"": 0}
+
+
+@pytest.mark.parametrize("step", [None, StepStatus("a change of config")])
+def test_with_no_new_version_to_go_to_the_target_is_what_runs(step):
+    assert of_host(report(step=step))["target_version_info"] == {OLD: 1}
+
+
+def test_time_is_counted_to_the_state_that_it_was_spent_in(monkeypatch):
+    readings = Readings(lambda: None)
+    clock = SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr(metrics, "time", clock)
+    now = 100
+    for state, seconds in ((State.IDLE, 5), (State.STAGING, 7), (State.IDLE, 1), (State.IDLE, 2)):
+        readings.take(report(phase=state), 0, {})
+        now += seconds
+
+    found = scrape(readings)
+
+    assert nonzero(found["state_seconds_total"]) == {"Idle": 8, "Staging": 7}
+    assert found["state_age_seconds"] == {"": 3}
+
+
+def test_hosts_that_wait_their_turn_in_a_moving_run_are_not_left_behind():
+    seen = snapshot({"w1": State.PREPARED}, phase=Phase.ROLLING, behind=("w1",))
+    assert "host_left_behind" not in of_cluster(seen)
+
+
+def test_a_host_that_has_left_the_cluster_is_not_left_behind():
+    assert "host_left_behind" not in of_cluster(snapshot({}, conditions=STALLED, behind=("w1",)))
+
+
+def test_a_large_cluster_is_counted_in_full_and_named_in_part():
+    states = {f"w{number}": State.NO_AGENT for number in range(1000)}
+    seen = snapshot(states | {"z": State.STRANDED}, conditions=STALLED, behind=tuple(states), drift=("z",))
+
+    found = of_cluster(seen)
+
+    assert found["hosts"]["NoAgent"] == found["upgrade_hosts"]["k0s behind"] == 1000
+    assert len(found["host_left_behind"]) == len(found["host_needs_attention"]) == MOST_NAMED_HOSTS + 1
+    assert found["host_left_behind"]["k0s z drift"] == found["host_needs_attention"]["z Stranded"] == 1
+
+
+@settings(derandomize=True, max_examples=30, deadline=None)
+@given(st.text().map(lambda text: f'"}}\n{text}'))
+def test_no_text_of_a_status_reaches_a_label(text):
+    # A run's waits are copied from the status that each worker writes for itself.
+    seen = snapshot({}, text, progress=text, waits=(wait(text, text),), drift=(text,))
+    readings = Readings(lambda: seen)
+    readings.take(report(version=text, message=text, step=StepStatus(text, text), wait=wait(text)), 0, {})
+
+    found = scrape(readings)
+
+    assert not [labels for series in found.values() for labels in series if text in labels]
+    assert (found["wait"], found["upgrade_wait_overdue"]) == ({"Other": 1}, {"k0s  Other": 1})
+    assert found["upgrade_hosts"]["k0s done"] == 0
+    assert "slots" not in found
+
+
+def test_the_manual_lists_every_metric_with_its_type_and_labels():
+    rows = re.findall(r"^\| `(k0s_agent_\w+)` \| (\w+) \|(.*?)\|", shipped.MANUAL.read_text(), re.MULTILINE)
+    served = {
+        sample.name: (family.type, list(sample.labels))
+        for family in troubled().collect()
+        for sample in [family.samples[0]]
+    }
+
+    assert {name: (kind, re.findall(r"`(\w+)`", labels)) for name, kind, labels in rows} == served

@@ -1,0 +1,79 @@
+"""The files of packaging/monitoring agree with the code, with the manual and with each other."""
+
+import json
+import re
+
+import pytest
+from msgspec import inspect
+
+from agent.api.host import State
+from agent.config import Config, Metrics
+from tests.monitoring import shipped
+from tests.monitoring.samples import troubled
+from tests.monitoring.shipped import CHECKOUT, FOLDER, MANUAL
+
+
+def test_rules_and_dashboard_ask_only_for_metrics_that_exist():
+    text = json.dumps([shipped.rules(), shipped.dashboard()])
+    served = {sample.name for family in troubled().collect() for sample in family.samples}
+    assert set(re.findall(r"k0s_agent_\w+", text)) <= served
+
+
+@pytest.mark.parametrize("rule", shipped.rules(), ids=lambda rule: rule["alert"])
+def test_each_alert_links_to_a_heading_that_exists(rule):
+    page, anchor = rule["annotations"]["runbook_url"].split("#")
+    headings = re.findall(r"^#+ (.*)", (CHECKOUT / page).read_text(), re.MULTILINE)
+    assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_manual_lists_every_alert_with_its_severity_delay_and_link():
+    rows = re.findall(r"^\| \[(K0s\w+)\]\((.*?)\) \| (\w+) \| (\w+) \|", MANUAL.read_text(), re.MULTILINE)
+    assert [(name, f"docs/{link}", severity, delay) for name, link, severity, delay in rows] == [
+        (rule["alert"], rule["annotations"]["runbook_url"], rule["labels"]["severity"], rule.get("for", "0"))
+        for rule in shipped.rules()
+    ]
+
+
+def test_the_manual_lists_every_key_of_the_config():
+    def keys(struct, prefix=""):
+        for field in struct.fields:
+            kind = field.type.types[0] if isinstance(field.type, inspect.UnionType) else field.type
+            name = prefix + field.encode_name
+            yield from keys(kind, f"{name}.") if isinstance(kind, inspect.StructType) else [name]
+
+    listed = re.findall(r"^\| `([\w.]+)` \|", (CHECKOUT / "docs/configuration.md").read_text(), re.MULTILINE)
+    assert listed == list(keys(inspect.type_info(Config)))
+
+
+def test_the_operator_gets_the_same_rules():
+    path = FOLDER / "operator/prometheusrule.yaml"
+    assert path.read_text() == shipped.prometheus_rule(), "run `python -m tests.monitoring.shipped`"
+    assert shipped.load(path)["spec"] == shipped.load(FOLDER / "alerts.yaml")
+
+
+def test_the_operator_gets_the_same_job_on_the_agents_port():
+    def folded(data):
+        return json.dumps(data).lower().replace("_label", "label")
+
+    (job,) = shipped.load(FOLDER / "prometheus.yaml")["scrape_configs"]
+    spec = shipped.load(FOLDER / "operator/scrapeconfig.yaml")["spec"]
+    named = {"replacement": job["job_name"], "target_label": "job"}
+
+    assert folded(spec["kubernetesSDConfigs"]) == folded(job["kubernetes_sd_configs"])
+    assert folded(spec["relabelings"]) == folded([*job["relabel_configs"], named])
+    assert job["relabel_configs"][0]["replacement"].endswith(Metrics().address.removeprefix("0.0.0.0"))
+
+
+def test_every_panel_uses_the_chosen_data_source():
+    panels = shipped.dashboard()["panels"]
+    users = [each for panel in panels for each in (panel, *panel["targets"])]
+    assert {each["datasource"]["uid"] for each in users} == {"${datasource}"}
+
+
+def test_the_timeline_shows_every_state_under_its_own_name():
+    (panel,) = (each for each in shipped.dashboard()["panels"] if each["type"] == "state-timeline")
+    numbers = dict(re.findall(r'state="(\w+)"} == 1\) \* (\d+)', panel["targets"][0]["expr"]))
+    (mapping,) = panel["fieldConfig"]["defaults"]["mappings"]
+
+    assert {shown["text"]: number for number, shown in mapping["options"].items()} == numbers
+    assert numbers.keys() == set(State) - {State.NO_AGENT}
