@@ -5,7 +5,14 @@ import json
 import tarfile
 
 VERSIONS = ("1.0.0", "1.1.0")
-_TEMPLATE = "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: '{{ .Release.Name }}'}\ndata: {version: '{{ .Chart.Version }}'}\n"
+_TEMPLATE = """\
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ .Release.Name }}
+data:
+  version: {{ .Chart.Version | quote }}
+"""
 
 
 def serve_repository(lab):

@@ -118,7 +118,7 @@ def test_after_4_a_migrated_datastore_strands_the_host_and_names_the_backup(lab)
 
     kit.service(lab, "c1", "stop")
     restore = (
-        "cp -p /usr/local/bin/.k0s-agent/k0s.previous /usr/local/bin/k0s.old; mv /usr/local/bin/k0s.old /usr/local/bin/k0s; "
+        "cd /usr/local/bin; cp -p .k0s-agent/k0s.previous k0s.old; mv k0s.old k0s; "
         f"mv /var/lib/k0s/etcd /var/lib/k0s/etcd.migrated; k0s restore --config-out /tmp/restored.yaml {backup}"
     )
     lab.on("c1", "sh", "-ec", restore)

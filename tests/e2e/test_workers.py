@@ -254,7 +254,7 @@ def test_a_power_cut_in_probation_ends_on_the_new_version(lab):
 
 def test_after_3_a_release_that_breaks_system_pods_is_rolled_back_and_names_them(lab, app):
     version = kit.next_build(lab)
-    script = "test ! -e /host/network-broken || exit 1; httpd -p 8080; until test -e /host/network-broken; do sleep 0.2; done; exit 1"
+    script = "works='test ! -e /host/network-broken'; $works && httpd -p 8080; while $works; do sleep 0.2; done; exit 1"
     kit.create(lab, workloads.daemon_set(workloads.pod(app, script, host_path="/run/k0s-lab")))
     workloads.until_ready(lab, app, 3)
     (victim,) = (

@@ -16,15 +16,16 @@ def build(version: str, kubernetes: str, etcd: str, fault: str | None, out: Path
     """Write the executable to `out`. The same arguments and sources give the same bytes.
 
     `kubernetes` and `etcd` are the versions that the lab really runs for this release.
-    With the `migrate` fault, the release names the etcd minor after `etcd`.
+    With the `migrate` fault, the release names a later etcd minor than `etcd`.
     """
     if not re.fullmatch(r"v\d+\.\d+\.\d+(-[\w.]+)?\+k0s\.\d+", version):
         raise ValueError(f"{version!r} is not a k0s version; write it like v1.33.4+k0s.0")
     if fault is not None and fault not in FAULTS:
         raise ValueError(f"unknown fault {fault!r}; choose from {', '.join(FAULTS)}")
     if fault == "migrate":
+        # Not the next one: the lab's etcd 3.5 is too old to go to 3.6, and preflight would rightly refuse.
         major, minor = etcd.split(".")[:2]
-        etcd = f"{major}.{int(minor) + 1}.0"
+        etcd = f"{major}.{int(minor) + 2}.0"
     versions = {
         "k0s": version,
         "runc": "1.1.15",

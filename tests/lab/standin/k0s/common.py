@@ -23,7 +23,9 @@ class Stopped(BaseException):
 def log(message: str, level: str = "info") -> None:
     if level != "debug" or debug.is_set():
         now = time.strftime("%Y-%m-%d %H:%M:%S")
-        sys.stderr.write(f'time="{now}" level={level} msg={json.dumps(message)}\n')
+        # k0s's services log to standard output, so that only the final error lands in OpenRC's .err file.
+        stream = sys.stdout if sys.argv[1:2] in (["controller"], ["worker"]) else sys.stderr
+        stream.write(f'time="{now}" level={level} msg={json.dumps(message)}\n')
 
 
 def timestamp(offset: float = 0) -> str:

@@ -123,7 +123,9 @@ def _start_worker(stack: ExitStack, api: kube.Client, layout: Layout, flags: Fla
         role = "control-plane" if since("1.33") else "master"
         flags.given["taints"] = [*flags["taints"], f"node-role.kubernetes.io/{role}=:NoSchedule"]
     try:
-        worker.ensure_credentials(layout, flags, lambda: tokens.create(api, spec, "worker", 300))
+        # Older releases send a controller's kubelet to the cluster's address, as they do any worker.
+        server = api.server if since("1.33") else ""
+        worker.ensure_credentials(layout, flags, lambda: tokens.create(api, spec, "worker", 300, server))
         kubeconfig = layout.kubelet_conf
         if since("1.34"):
             kubeconfig = worker.direct_kubeconfig(layout, api)

@@ -75,7 +75,11 @@ class Child:
 
     def _spawn(self) -> None:
         self._process = subprocess.Popen(
-            self._argv, stdin=subprocess.DEVNULL, env=os.environ | {_MARK: "yes"}, process_group=0
+            self._argv,
+            stdin=subprocess.DEVNULL,
+            stderr=subprocess.STDOUT,
+            env=os.environ | {_MARK: "yes"},
+            process_group=0,
         )
         write(self._pid_file, f"{self._process.pid}\n")
         log(f"Started {self._name}, pid {self._process.pid}")

@@ -24,7 +24,7 @@ def _random(length: int) -> str:
     return "".join(secrets.choice(string.ascii_lowercase + string.digits) for _ in range(length))
 
 
-def create(api: kube.Client, spec: dict, role: str, lifetime: float) -> str:
+def create(api: kube.Client, spec: dict, role: str, lifetime: float, server: str = "") -> str:
     """Store a new token, and return the kubeconfig that uses it."""
     name, secret = _random(6), _random(16)
     data = {"token-id": name, "token-secret": secret, _USAGES[role]: "true"}
@@ -34,7 +34,7 @@ def create(api: kube.Client, spec: dict, role: str, lifetime: float) -> str:
     metadata = {"name": f"bootstrap-token-{name}"}
     body = {"metadata": metadata, "type": "bootstrap.kubernetes.io/token", "stringData": data}
     api.call("POST", _SECRETS, body)
-    server = config.api_url(spec, "port" if role == "worker" else "k0sApiPort")
+    server = server or config.api_url(spec, "port" if role == "worker" else "k0sApiPort")
     return kube.kubeconfig(server, api.ca, _USERS[role], {"token": f"{name}.{secret}"})
 
 
