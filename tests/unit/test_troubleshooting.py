@@ -28,7 +28,7 @@ LINKED_FROM_ALERTS = [
 
 # What the page quotes for each function that can halt a run.
 HALTS = {
-    "_failed_slots": ["rolled back", "is stranded", "the backup failed", "was not drained in"],
+    "_failed_slots": ["rolled back", "is stranded", "refused its order twice", "was not drained in"],
     "_abort": ["Aborted on request"],
     "_lost_records": ["has carried out order"],
     "_impossible_moves": ["is a downgrade", "skips a minor version", "has no binary for that"],

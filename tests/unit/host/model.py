@@ -1,0 +1,235 @@
+"""A small host for the real Runner to work on: an init system, a k0s, two files, a disk and a clock."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from signal import SIGKILL
+from types import SimpleNamespace
+
+import msgspec
+
+from agent.api.errors import AgentError
+from agent.api.host import Order
+from agent.host import tasks
+from agent.host.init.service import ServiceState
+from agent.host.journal import Journal, Leg
+from agent.host.k0s.process import Process
+from agent.host.switch import runner
+from agent.host.switch.moves import Facts
+from tests.unit.host.kit import BEFORE, INSTALL, STAGED, STEP
+
+NEVER = float("inf")
+PROBATION = 20
+# The binary, and the config.
+OLD_FILES = ("old", "old")
+
+
+@dataclass(frozen=True)
+class Release:
+    """Seconds from its start, or from SIGTERM."""
+
+    healthy_after: float = 3
+    ill_after: float = NEVER
+    exits_after: float = NEVER
+    stops_in: float = 2
+    killable: bool = True
+
+
+GOOD = Release()
+
+
+class Interrupted(BaseException):
+    """The agent has died, with its intent journalled and not carried out, or carried out by half."""
+
+
+@dataclass
+class Model:
+    new: Release = GOOD
+    # How the old release does once it is started again.
+    old: Release = GOOD
+    init: str = "systemd"
+    new_files: tuple[str, str] = ("new", "new")
+    # "lone" migrates etcd as soon as the new k0s starts. With "peers" it stays on the old minor.
+    migration: str = ""
+
+    def __post_init__(self):
+        self.now, self.boots, self.pids, self.stops = 100.0, 0, 10, 0
+        self.files, self.etcd = OLD_FILES, "3.5.0"
+        self.process, self.runs, self.release = Process(10, "0", 0.0), OLD_FILES, Release(stops_in=2)
+        self.active, self.exit = True, ""
+        self.spawn_at = self.dies_at = NEVER
+        self.stopping_until = 0.0
+        self.disk_full = self.interrupt = False
+        self.reserved = True
+        self.stored = msgspec.json.encode(Journal())
+
+    def attach(self, patch):
+        """Put this model in the place of all that the Runner touches."""
+        files = SimpleNamespace(
+            install=lambda *_: self._place(self.new_files),
+            restore=lambda *_: self._place(OLD_FILES),
+            release_reserve=lambda _: setattr(self, "reserved", False),
+        )
+        for name, stand_in in {
+            "Observer": lambda _: self,
+            "service_for": lambda *_: self,
+            "placement": files,
+            "kill": self._kill,
+            "Job": self._job,
+            "load_journal": lambda _: self.journal,
+            "save_journal": self._save,
+            "uptime": lambda: self.now,
+            "this_boot": lambda: str(self.boots),
+        }.items():
+            patch.setattr(runner, name, stand_in)
+        self.restart_agent()
+        return self
+
+    def begin(self):
+        self.runner.begin(Order(1, False, STEP.hash, 30, PROBATION), STEP, INSTALL, STAGED)
+        return self
+
+    def restart_agent(self):
+        self.runner = runner.Runner(Path("/nonexistent/journal.json"), lambda: None)
+
+    def round(self):
+        """One pass of the agent, and the wait after it."""
+        try:
+            delay = self.runner.advance(None, (), released=False)
+        except Interrupted:
+            self.restart_agent()
+            delay = 2
+        if delay:
+            self.wait(1)
+        return delay
+
+    def run_to(self, leg):
+        while self.journal.attempt.leg is not leg:
+            self.round()
+
+    def run_out(self):
+        """Until the order has an outcome or the host is stranded, in the agent's own mind."""
+        unpaused = 0
+        for _ in range(1000):
+            attempt = self.runner.journal.attempt
+            if attempt is None or attempt.leg is Leg.STRANDED:
+                return self.runner.journal
+            unpaused = 0 if self.round() else unpaused + 1
+            assert unpaused < 10, "it spins"
+        raise AssertionError(f"it never ends: {self.runner.hold}")
+
+    def wait(self, seconds):
+        for _ in range(seconds):
+            self.now += 1
+            if self.process and self.now >= min(
+                self.dies_at, self.process.started + self.release.exits_after
+            ):
+                self.process, self.dies_at = None, NEVER
+                if self.active:
+                    self.exit, self.spawn_at = "exit status 1", self.now + 10
+            if self.now >= self.spawn_at and not self.process:
+                self._spawn()
+
+    def reboot(self, k0s_first):
+        self.boots += 1
+        self.now, self.process, self.dies_at, self.stopping_until, self.exit = 1.0, None, NEVER, 0.0, ""
+        # systemd has the start queued from the outset. OpenRC knows nothing of it until it gets there.
+        self.active, self.spawn_at = self.init == "systemd", self.now + 3
+        if k0s_first:
+            self.wait(3)
+        self.restart_agent()
+
+    @property
+    def journal(self):
+        return msgspec.json.decode(self.stored, type=Journal)
+
+    @property
+    def age(self):
+        return self.now - self.process.started
+
+    @property
+    def healthy(self):
+        if not self.process or (self.runs[0], self.etcd) == ("old", "3.6.0"):
+            return False
+        return self.release.healthy_after <= self.age < self.release.ill_after
+
+    # As the Observer.
+
+    def facts(self, attempt, released):
+        stopping = self.process is not None and self.now < self.stopping_until
+        starting = self.active and not self.process and not self.exit
+        service = ServiceState(
+            self.active, stopping or starting, self.process and self.process.pid, self.exit
+        )
+        # A process tells its version, and not which config it has read.
+        wanted = OLD_FILES if attempt.failure else self.new_files
+        return Facts(
+            self.now,
+            str(self.boots),
+            service,
+            self.process,
+            old_files=self.files == OLD_FILES,
+            new_files=self.files == self.new_files,
+            datastore=self.etcd if self.process or self.migration == "peers" else None,
+            problem="" if self.healthy and self.runs[0] == wanted[0] else "it is ill",
+        )
+
+    # As the Service.
+
+    def start(self):
+        self._may_die()
+        self.active, self.exit = True, ""
+        if not self.process:
+            self.spawn_at = self.now + 1
+
+    def stop(self):
+        self._may_die()
+        self.active, self.spawn_at = False, NEVER
+        if self.process:
+            self.stops += 1
+            self.dies_at = self.now + self.release.stops_in
+            # An older OpenRC script calls it stopped after five seconds, whatever k0s does.
+            self.stopping_until = NEVER if self.init == "systemd" else self.now + 5
+
+    def last_log(self, lines):
+        return (f"the log of {self.runs[0]}",)
+
+    def _spawn(self):
+        self.pids += 1
+        self.process, self.runs = Process(self.pids, str(self.boots), self.now), self.files
+        self.release = self.old if self.files == OLD_FILES else self.new
+        self.active, self.spawn_at, self.stopping_until = True, NEVER, 0.0
+        if self.migration == "lone" and self.runs[0] == "new":
+            self.etcd = "3.6.0"
+
+    def _kill(self, process, number=SIGKILL):
+        assert process == self.process
+        if number != SIGKILL:
+            self.dies_at = min(self.dies_at, self.now + self.release.stops_in)
+        elif self.release.killable:
+            self.dies_at = self.now
+
+    def _place(self, files):
+        assert self.process is None, "files changed under a running k0s"
+        assert (files[0], self.etcd) != ("old", "3.6.0"), "the old k0s was put back on migrated data"
+        self.files = (files[0], self.files[1])
+        self._may_die()
+        if self.disk_full and files[1] == "new":
+            raise AgentError("cannot write k0s.yaml: No space left on device")
+        self.files = files
+
+    def _job(self, task, kind, wake):
+        self._may_die()
+        before = msgspec.structs.replace(BEFORE, process=self.process, migrates=bool(self.migration))
+        found = before if self.process else AgentError("k0s has just stopped")
+        result = found if isinstance(task, tasks.LastCheck) else "/backups/one.tar.gz"
+        return SimpleNamespace(result=lambda: result, kill=lambda: None)
+
+    def _save(self, path, journal):
+        if self.disk_full:
+            raise AgentError(f"cannot write {path}: No space left on device")
+        self.stored = msgspec.json.encode(journal)
+
+    def _may_die(self):
+        if self.interrupt:
+            self.interrupt = False
+            raise Interrupted

@@ -1,0 +1,68 @@
+"""What a switch makes of the files on disk."""
+
+import hashlib
+from types import SimpleNamespace
+
+import pytest
+from msgspec.structs import replace
+
+from agent.host.clock import this_boot
+from agent.host.journal import Leg
+from agent.host.placement import Kept
+from agent.host.switch import observe
+from tests.unit.host.kit import BEFORE, DOWN, INSTALL, STAGED, at
+
+
+def sha256(text):
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+@pytest.fixture
+def look(tmp_path, monkeypatch):
+    install = replace(INSTALL, binary=str(tmp_path / "k0s"), config_file=str(tmp_path / "k0s.yaml"))
+    monkeypatch.setattr(observe, "service_for", lambda *_: SimpleNamespace(state=lambda: DOWN))
+    monkeypatch.setattr(observe, "find_process", lambda *_: None)
+
+    def look(binary="old", config="old", had_config=True, failure="", **edit):
+        for name, text in (("k0s", binary), ("k0s.yaml", config)):
+            if text == "unreadable":
+                (tmp_path / name).mkdir()
+            elif text:
+                (tmp_path / name).write_text(text)
+        monkeypatch.setattr(observe, "find_install", lambda: replace(install, **edit))
+        kept = Kept(sha256("old"), "", sha256("old") if had_config else "")
+        attempt = at(
+            Leg.STOP,
+            boot=this_boot(),
+            install=install,
+            staged=replace(STAGED, sha256=sha256("new")),
+            before=replace(BEFORE, kept=kept, config_text="new"),
+            failure=failure,
+        )
+        facts = observe.Observer(None).facts(attempt, released=False)
+        changed = facts.tampered.removeprefix("someone else has changed ").removeprefix(f"{tmp_path}/")
+        return facts.old_files, facts.new_files, changed
+
+    return look
+
+
+@pytest.mark.parametrize(
+    ("host", "expected"),
+    [
+        ({}, (True, False, "")),
+        ({"binary": "new", "config": "new"}, (False, True, "")),
+        ({"binary": "new"}, (False, False, "")),
+        ({"config": None, "had_config": False}, (True, False, "")),
+        # These can be put right, so they are not tampering.
+        ({"binary": None}, (False, False, "")),
+        ({"binary": "unreadable"}, (False, False, "")),
+        ({"binary": "third"}, (False, False, "k0s")),
+        ({"config": "edited"}, (False, False, "k0s.yaml")),
+        ({"args": ("worker", "--debug")}, (True, False, "the service k0sworker")),
+        ({"args": ("worker", "--debug"), "failure": "it exited"}, (True, False, "")),
+        ({"service": "k0scontroller", "failure": "it exited"}, (True, False, "the service k0sworker")),
+    ],
+    ids=str,
+)
+def test_files_are_old_new_or_someone_elses(look, host, expected):
+    assert look(**host) == expected

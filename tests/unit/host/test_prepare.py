@@ -1,0 +1,135 @@
+"""Getting ready for a step, with a clock and children that the test controls."""
+
+from types import SimpleNamespace
+
+import pytest
+from msgspec.structs import replace
+
+from agent.api.errors import AgentError, BadInput
+from agent.api.host import Finding, HostSpec, Result, State
+from agent.api.waits import Code
+from agent.config import Config
+from agent.host import prepare, tasks
+from agent.host.prepare import Preparation, Running
+from agent.host.subject import Preflight
+from tests.unit.host.kit import INSTALL, NEW, OLD, STAGED, STEP
+
+RUNNING = Running(INSTALL, OLD, "v1.33.8+k0s.1")
+PASSED = Preflight((Finding("disk", Result.PASS, "there is room"),))
+FAILED = Preflight((Finding("disk", Result.FAIL, "it is full", "Make room."),))
+DEFERRED = Preflight((Finding("skew", Result.DEFERRED, "the controllers lag"),))
+
+
+class Bench:
+    def __init__(self, patch, staged):
+        self.now, self.jobs, self.staged = 100.0, [], staged
+        self.running, self.spec = RUNNING, HostSpec(control_plane="1.33")
+        self.preparation = Preparation(STEP, Config(), lambda: None)
+        patch.setattr(prepare, "uptime", lambda: self.now)
+        patch.setattr(prepare, "Job", self._job)
+
+    def _job(self, task, kind, wake):
+        job = SimpleNamespace(task=task, progress=(0, 0), found=None, killed=False)
+        job.result, job.kill = lambda: job.found, lambda: setattr(job, "killed", True)
+        self.jobs.append(job)
+        return job
+
+    def look(self, after=0):
+        self.now += after
+        return self.preparation.advance(self.running, self.spec, switched=False)
+
+    def answer(self, *results):
+        for result in results:
+            self.look()
+            self.jobs[-1].found = result
+            delay = self.look()
+        return delay
+
+    @property
+    def state(self):
+        state, wait = self.preparation.state()
+        return state, wait and wait.code
+
+
+@pytest.fixture
+def bench(monkeypatch, tmp_path):
+    (tmp_path / "staged").touch()
+    return Bench(monkeypatch, replace(STAGED, path=str(tmp_path / "staged")))
+
+
+def test_it_stages_then_checks_then_waits_for_its_turn(bench):
+    bench.look()
+    bench.jobs[0].progress = (37 << 20, 100 << 20)
+    assert bench.preparation.state()[1].reason == "downloading v1.34.3+k0s.0: 30% of 100 MiB"
+    bench.answer(bench.staged)
+    assert bench.state == (State.STAGING, Code.CHECKING)
+    assert bench.answer(PASSED) == 60
+    assert bench.state == (State.PREPARED, Code.TURN)
+    assert not bench.preparation.status().done
+
+
+def test_it_stays_prepared_while_the_preflight_is_repeated(bench):
+    bench.answer(bench.staged, PASSED)
+    bench.look(60)
+    assert (len(bench.jobs), bench.state[0]) == (3, State.PREPARED)
+    bench.answer(FAILED)
+    assert bench.state == (State.BLOCKED, Code.CHECK_FAILED)
+
+
+def test_out_2_a_host_on_the_target_is_done_with_no_work(bench):
+    bench.running = Running(INSTALL, NEW, STEP.version)
+    bench.look()
+    assert (bench.state, bench.preparation.status().done, bench.jobs) == ((State.IDLE, None), True, [])
+
+
+@pytest.mark.parametrize("staging", [True, False])
+def test_a_failure_is_tried_again_ever_less_often(bench, staging):
+    if not staging:
+        bench.answer(bench.staged)
+    delays = []
+    for _ in range(6):
+        delays.append(bench.answer(AgentError("no route") if staging else FAILED))
+        assert bench.state[0] is State.BLOCKED
+        bench.now += delays[-1]
+    assert delays == [1, 2, 4, 8, 15, 15]
+
+
+def test_plan_2_a_fault_of_the_upgrade_is_reported_and_not_tried_again(bench):
+    bench.answer(BadInput("its SHA-256 is 1, not 2", "Correct it."))
+    assert bench.look(3600) > 0
+    assert (len(bench.jobs), bench.preparation.status().fault) == (1, "its SHA-256 is 1, not 2. Correct it.")
+
+
+def test_a_deferred_check_is_made_again_as_soon_as_the_controllers_have_moved(bench):
+    assert bench.answer(bench.staged, DEFERRED) == 60
+    bench.spec = HostSpec(control_plane="1.34")
+    assert bench.answer(DEFERRED) == 1
+
+
+def test_a_preflight_that_hangs_is_killed(bench):
+    bench.answer(bench.staged)
+    bench.look(120)
+    assert (bench.jobs[-1].killed, bench.state) == (True, (State.BLOCKED, Code.CHECK_FAILED))
+
+
+def test_findings_do_not_outlive_k0s(bench):
+    bench.answer(bench.staged, PASSED)
+    bench.running = None
+    bench.look()
+    bench.running = RUNNING
+    bench.look()
+    assert bench.state == (State.STAGING, Code.CHECKING)
+
+
+def test_a_staged_file_that_vanishes_is_fetched_again_at_once(bench, tmp_path):
+    bench.answer(bench.staged, PASSED)
+    (tmp_path / "staged").unlink()
+    bench.look()
+    assert isinstance(bench.jobs[-1].task, tasks.Stage)
+    assert bench.state == (State.STAGING, Code.DOWNLOADING)
+
+
+def test_a_step_that_needs_more_than_this_agent_has_is_refused(bench):
+    bench.preparation.step = replace(STEP, needs=("binary", "telepathy"))
+    bench.look()
+    assert (bench.state, bench.jobs) == ((State.BLOCKED, Code.UNSUPPORTED), [])
