@@ -33,7 +33,7 @@ from agent.api.waits import Code, Wait
 from agent.plan import drain
 from agent.plan.faults import slot_failure
 from agent.plan.gates import closed_gate
-from agent.plan.readiness import relayed, unconfirmed
+from agent.plan.readiness import or_skip, relayed, unconfirmed
 from agent.plan.rollout import node_agrees
 from agent.plan.snapshot import Member, Snapshot, Workloads
 from agent.plan.turns import Turns
@@ -155,7 +155,8 @@ def _towards_order(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns)
     if host.spec.order.mark == slot.open:
         if gate:
             return _close(slot, host, snapshot, f"withdrawn: {gate.reason}")
-        return Move(wait=_silent(slot, "it has not accepted its order", host.spec.order.at or slot.since))
+        unheard = _silent(slot, "it has not accepted its order", host.spec.order.at or slot.since)
+        return Move(wait=replace(unheard, remedy=or_skip("Run `agentctl status` there.", slot.host)))
     deadline = slot.since + timedelta(seconds=slot.drain_timeout)
     if gate:
         late = snapshot.now >= deadline

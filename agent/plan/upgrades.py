@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from agent.api.errors import BadInput
 from agent.api.host import DirectorySet
-from agent.api.meta import digest, to_json
+from agent.api.meta import PREPARED_LABEL_PREFIX, digest, to_json
 from agent.api.requests import Requests, requests_for
 from agent.api.upgrade import Run, Upgrade, UpgradeSpec
 from agent.api.validation import checked
@@ -47,6 +47,7 @@ class Goal:
     def of(cls, upgrade: Upgrade, snapshot: Snapshot) -> "Goal":
         try:
             spec = checked(upgrade.spec)
+            _refuse_own_label(upgrade.name, spec)
         except BadInput as error:
             return cls(upgrade, upgrade.spec, str(error), "", requests_for(upgrade), Selection((), ""))
         selection = select(spec, snapshot.members.values())
@@ -76,6 +77,15 @@ class Goal:
     def directories(self) -> DirectorySet | None:
         wanted = self.spec.directories
         return DirectorySet(self.name, digest(wanted), wanted) if wanted else None
+
+
+def _refuse_own_label(name: str, spec: UpgradeSpec) -> None:
+    """Setting the label would change the selection, and so take the label off again, for ever."""
+    selector, label = spec.hosts.selector if spec.hosts else None, PREPARED_LABEL_PREFIX + name
+    if selector and label in (*selector.match_labels, *(each.key for each in selector.match_expressions)):
+        raise BadInput(
+            f"spec.hosts.selector uses {label}, which this Upgrade itself sets", "Select by another label."
+        )
 
 
 def goals_in_line(snapshot: Snapshot) -> list[Goal]:

@@ -30,6 +30,10 @@ _BY_ITSELF = "None needed: the host goes on, or back, by itself."
 def decide(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     if attempt.boot != facts.boot:
         return _rebooted(attempt, facts)
+    unseen = attempt.leg in (Leg.START, Leg.VERIFY) and attempt.incoming is None
+    if unseen and not attempt.failure and not facts.new_files:
+        # A rollback that could not be journalled has been here.
+        return give_up(attempt, facts, "the new files are no longer in place")
     return _LEGS[attempt.leg](attempt, trial, facts)
 
 

@@ -30,7 +30,7 @@ class Observer:
         facts = Facts(uptime(), this_boot(), service, find_process(install, service.pid), released=released)
         if before is None:
             return facts
-        if attempt.leg in (Leg.STOP, Leg.STRANDED) or attempt.boot != facts.boot:
+        if attempt.leg in (Leg.STOP, Leg.STRANDED) or attempt.boot != facts.boot or attempt.incoming is None:
             facts = _with_files(facts, attempt, before)
         if attempt.leg is Leg.STOP and attempt.failure and before.migrates and not facts.old_files:
             facts = replace(facts, datastore=cluster_version(install, before.etcd_peers))
