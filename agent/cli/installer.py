@@ -24,9 +24,15 @@ class Init:
     sign: str
     shipped: str
     installed: str
+    # Where a package puts it.
+    packaged: tuple[str, ...]
+    # The link that starts it at boot.
+    enabled: str
     mode: int
-    activate: tuple[str, ...]
+    reload: str
+    enable: str
     restart: str
+    stop: str
     log: str
 
 
@@ -35,18 +41,26 @@ INITS = {
         sign="run/systemd/system",
         shipped="systemd/k0s-agent.service",
         installed="etc/systemd/system/k0s-agent.service",
+        packaged=("usr/lib/systemd/system/k0s-agent.service", "lib/systemd/system/k0s-agent.service"),
+        enabled="etc/systemd/system/multi-user.target.wants/k0s-agent.service",
         mode=0o644,
-        activate=("systemctl daemon-reload", "systemctl enable k0s-agent"),
+        reload="systemctl daemon-reload",
+        enable="systemctl enable k0s-agent",
         restart="systemctl restart k0s-agent",
+        stop="systemctl stop k0s-agent",
         log="journalctl -u k0s-agent",
     ),
     "openrc": Init(
         sign="run/openrc",
         shipped="openrc/k0s-agent",
         installed="etc/init.d/k0s-agent",
+        packaged=(),
+        enabled="etc/runlevels/default/k0s-agent",
         mode=0o755,
-        activate=("rc-update add k0s-agent default",),
+        reload="",
+        enable="rc-update add k0s-agent default",
         restart="rc-service k0s-agent restart",
+        stop="rc-service k0s-agent stop",
         log="tail /var/log/k0s-agent/agent.log",
     ),
 }
@@ -56,9 +70,12 @@ def running_init() -> Init | None:
     return next((init for init in INITS.values() if (ROOT / init.sign).is_dir()), None)
 
 
+def has_service(init: Init) -> bool:
+    return any((ROOT / path).exists() for path in (init.installed, *init.packaged))
+
+
 def is_installed() -> bool:
-    packaged = (f"{folder}/systemd/system/k0s-agent.service" for folder in ("usr/lib", "lib"))
-    return any((ROOT / path).exists() for path in (*(init.installed for init in INITS.values()), *packaged))
+    return any(map(has_service, INITS.values()))
 
 
 def install(root: Path | None, init_name: str | None) -> str:
@@ -77,8 +94,8 @@ def install(root: Path | None, init_name: str | None) -> str:
     write_durably(path, text.encode(), mode=init.mode)
     if root is not None:
         return f"Wrote {path}."
-    for command in (*init.activate, init.restart):
-        _run(command, init)
+    for command in filter(None, (init.reload, init.enable, init.restart)):
+        run(command, init)
     return f"Wrote {path}; k0s-agent is enabled and started. See `agentctl status`."
 
 
@@ -102,7 +119,7 @@ def _this_executable() -> str:
     return path
 
 
-def _run(command: str, init: Init) -> None:
+def run(command: str, init: Init) -> None:
     try:
         # No pipes: a supervisor that kept one open would hold this command for ever.
         subprocess.run(command.split(), stdin=subprocess.DEVNULL, check=True, timeout=_PATIENCE)

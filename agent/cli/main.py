@@ -10,6 +10,7 @@ from typing import Any, NoReturn, TypeAlias
 
 from agent import __version__
 from agent.api.errors import BadInput
+from agent.cli import completion
 from agent.cli.output import guarded
 
 _Commands: TypeAlias = "argparse._SubParsersAction[_Parser]"
@@ -66,6 +67,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_file_commands(commands)
     _add_run_commands(commands)
     _add_steering_commands(commands)
+    _add_setup_commands(commands, parser)
     return parser
 
 
@@ -212,3 +214,23 @@ def _add_steering_commands(commands: _Commands) -> None:
     release.add_argument("-y", "--yes", action="store_true", help="do not ask")
     for each in (skip, release):
         each.add_argument("host", metavar="HOST", help="as `agentctl status --cluster` names it")
+
+
+def _add_setup_commands(commands: _Commands, program: _Parser) -> None:
+    purge = _command(
+        commands,
+        "purge:purge",
+        "remove the agent's objects from a cluster, once the agents are gone",
+        "purge",
+        "purge --yes --kubeconfig admin.conf",
+        cluster=True,
+    )
+    purge.add_argument("-y", "--yes", action="store_true", help="do not ask")
+    purge.add_argument("--force", action="store_true", help="even though a slot is still held")
+    complete = _command(
+        commands,
+        "completion:print_script",
+        "print a shell's completion script",
+        "completion bash > ~/.local/share/bash-completion/completions/agentctl",
+    )
+    completion.add_arguments(complete, program)

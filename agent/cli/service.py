@@ -7,18 +7,20 @@ from pathlib import Path
 
 from agent import __version__, paths
 from agent.api.errors import AgentError
+from agent.cli import completion
 from agent.cli.output import FAILED, guarded, say
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    args = build_parser().parse_args(argv)
     return guarded("k0s-agent", lambda: args.act(args))
 
 
-def _parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="k0s-agent",
         description="The daemon that upgrades k0s on this host. Use agentctl to look at it and to steer it.",
+        epilog="example: sudo k0s-agent install",
     )
     parser.add_argument("--version", action="version", version=f"k0s-agent {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -44,8 +46,21 @@ def _parser() -> argparse.ArgumentParser:
     install.add_argument("--init", choices=("systemd", "openrc"), help="default: the one that runs")
     install.set_defaults(act=_install)
 
+    uninstall = command(
+        "uninstall",
+        "stop and remove the service and staged files, unless this host holds a slot",
+        "sudo k0s-agent uninstall --purge",
+    )
+    uninstall.add_argument("--purge", action="store_true", help="remove the journal, backups and config too")
+    uninstall.add_argument("--force", action="store_true", help="even though this host holds a slot")
+    uninstall.set_defaults(act=_uninstall)
+
     crds = command("crds", "print the CustomResourceDefinitions", "k0s-agent crds | kubectl apply -f -")
     crds.set_defaults(act=_print_crds)
+
+    complete = command("completion", "print a shell's completion script", "k0s-agent completion bash")
+    completion.add_arguments(complete, parser)
+    complete.set_defaults(act=completion.print_script, json=False)
     return parser
 
 
@@ -72,6 +87,13 @@ def _install(args: argparse.Namespace) -> int:
     from agent.cli.installer import install
 
     say(install(args.root, args.init))
+    return 0
+
+
+def _uninstall(args: argparse.Namespace) -> int:
+    from agent.cli.uninstaller import uninstall
+
+    say(uninstall(args.purge, args.force))
     return 0
 
 

@@ -1,0 +1,155 @@
+"""Takes out of a cluster all that coordinators have put in. Every step is safe to repeat."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from agent.api.core import ConfigMap, LeaseSpec, Node
+from agent.api.errors import AgentError
+from agent.api.kinds import (
+    CONFIG_MAP,
+    CRD,
+    EVENT,
+    HOST,
+    LEASE,
+    NAMESPACE_KIND,
+    NODE,
+    ROLE,
+    ROLE_BINDING,
+    UPGRADE,
+    Kind,
+)
+from agent.api.meta import API_VERSION, GROUP, MANAGED_BY, MANAGER, NAMESPACE, Json, Object
+from agent.api.slots import CORDON_ANNOTATION, LEASE_NAME, read_ledger
+from agent.api.units import some
+from agent.coordinator.election import DURATION, RENEW_EVERY
+from agent.kube.client import ApiError, Client
+from agent.releases import workerconfig
+from agent.releases.version import Minor
+
+_OURS = f"{MANAGED_BY}={MANAGER}"
+# What k0s has taken over carries its stack label, and is no longer ours.
+_OURS_ALONE = f"{_OURS},!k0s.k0sproject.io/stack"
+_CRDS = tuple(f"{kind.plural}.{GROUP}" for kind in (UPGRADE, HOST))
+_POLL = 0.5
+_PATIENCE = 120
+
+
+@dataclass(frozen=True)
+class Purged:
+    uncordoned: tuple[str, ...]
+    # Worker config that kubelets could not start without.
+    kept: tuple[str, ...]
+
+
+def slot_holders(client: Client) -> list[str]:
+    """The Hosts count too, since the Lease may have been deleted."""
+    lease = client.get(LEASE, LEASE_NAME, NAMESPACE)
+    holders = {slot.host for slot in read_ledger(lease).slots} if lease else set()
+    with _unless_gone():
+        holders |= {host.name for host in client.list(HOST, NAMESPACE) if not host.spec.order.closed}
+    return sorted(holders)
+
+
+def live_coordinator(client: Client) -> str:
+    """Who coordinates, if anyone. The Lease is watched, since this machine's clock may be wrong."""
+    first = _lease_spec(client)
+    # An agent that stands by takes a free Lease at once, and a dead holder's when it has run out.
+    deadline = time.monotonic() + RENEW_EVERY + (DURATION if first.holder_identity else 0)
+    while time.monotonic() < deadline:
+        time.sleep(_POLL)
+        if (latest := _lease_spec(client)) != first and latest.holder_identity:
+            return latest.holder_identity
+    return ""
+
+
+def _lease_spec(client: Client) -> LeaseSpec:
+    lease = client.get(LEASE, LEASE_NAME, NAMESPACE)
+    return lease.spec if lease else LeaseSpec()
+
+
+def purge(client: Client) -> Purged:
+    nodes = client.list(NODE)
+    for node in nodes:
+        if change := node_cleaning(node):
+            with _unless_gone():
+                client.patch(NODE, node.name, change)
+    kept = _remove_bridge(client, nodes)
+    for kind in (ROLE_BINDING, ROLE, LEASE):
+        _delete_all(client, kind, NAMESPACE, labelSelector=_OURS)
+    _delete_all(client, EVENT, "default", fieldSelector=f"involvedObject.apiVersion={API_VERSION}")
+
+    # Upgrades and Hosts go with their CRDs. A namespace that someone else made may hold more than ours.
+    last = [(CRD, name) for name in _CRDS]
+    namespace = client.get(NAMESPACE_KIND, NAMESPACE)
+    if namespace and namespace.metadata.labels.get(MANAGED_BY) == MANAGER:
+        last.append((NAMESPACE_KIND, NAMESPACE))
+    _delete_and_wait(client, last)
+    return Purged(tuple(node.name for node in nodes if CORDON_ANNOTATION in node.metadata.annotations), kept)
+
+
+def node_cleaning(node: Node) -> Json:
+    """The patch that takes off our labels and annotations, and the cordon if it is ours. Empty if none is due."""
+
+    def removals(entries: dict[str, str]) -> Json:
+        return {key: None for key in entries if "/" in key and f".{key.split('/')[0]}".endswith(f".{GROUP}")}
+
+    labels, annotations = removals(node.metadata.labels), removals(node.metadata.annotations)
+    if not labels and not annotations:
+        return {}
+    spec = {"spec": {"unschedulable": None}} if CORDON_ANNOTATION in annotations else {}
+    return {"metadata": {"labels": labels, "annotations": annotations}, **spec}
+
+
+def needed_configs(ours: list[ConfigMap], nodes: list[Node]) -> tuple[str, ...]:
+    """Those of the bridge's ConfigMaps that some kubelet would fetch at its next start."""
+    minors = {Minor.of(node.status.node_info.kubelet_version) for node in nodes}
+    patterns = [workerconfig.config_map_name("*", minor).split("*") for minor in minors if minor]
+    return tuple(
+        config.name
+        for config in ours
+        if any(config.name.startswith(start) and config.name.endswith(end) for start, end in patterns)
+    )
+
+
+def _remove_bridge(client: Client, nodes: list[Node]) -> tuple[str, ...]:
+    ours = client.list(CONFIG_MAP, workerconfig.NAMESPACE, labels=_OURS_ALONE)
+    needed = needed_configs(ours, nodes)
+    for config in ours:
+        if config.name not in needed:
+            with _unless_gone():
+                client.delete(CONFIG_MAP, config.name, workerconfig.NAMESPACE)
+    if not needed:
+        for kind in (ROLE_BINDING, ROLE):
+            _delete_all(client, kind, workerconfig.NAMESPACE, labelSelector=_OURS_ALONE)
+    return needed
+
+
+def _delete_all(client: Client, kind: Kind[Object], namespace: str, **selector: str) -> None:
+    client.request("DELETE", kind.path(namespace), params=selector)
+
+
+def _delete_and_wait(client: Client, objects: list[tuple[Kind[Object], str]]) -> None:
+    for kind, name in objects:
+        seen = client.get(kind, name)
+        if seen and not seen.metadata.deletion_timestamp:
+            with _unless_gone():
+                client.delete(kind, name)
+    deadline = time.monotonic() + _PATIENCE
+    while left := [f"{kind.name} {name}" for kind, name in objects if client.get(kind, name)]:
+        if time.monotonic() > deadline:
+            raise AgentError(
+                f"Kubernetes has not removed {some(left)} in {_PATIENCE}s",
+                "Look for finalizers in `kubectl get -o yaml`, and for an agent that still runs on a controller.",
+            )
+        time.sleep(_POLL)
+
+
+@contextlib.contextmanager
+def _unless_gone() -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        if error.status != 404:
+            raise

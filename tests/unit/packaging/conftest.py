@@ -1,0 +1,105 @@
+"""An API server on loopback that keeps objects by their path."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, urlsplit
+
+import pytest
+
+from agent import paths
+from agent.api.kinds import LEASE
+from agent.api.slots import SLOTS_ANNOTATION
+
+
+def _merged(old, patch):
+    if not isinstance(patch, dict):
+        return patch
+    both = {**(old or {}), **{key: _merged((old or {}).get(key), value) for key, value in patch.items()}}
+    return {key: value for key, value in both.items() if value is not None}
+
+
+def _selected(item, query):
+    labels = item["metadata"].get("labels", {})
+    for term in filter(None, query.get("labelSelector", "").split(",")):
+        key, _, value = term.partition("=")
+        if key[1:] in labels if key.startswith("!") else labels.get(key) != value:
+            return False
+    field, _, value = query.get("fieldSelector", "").partition("=")
+    return not field or item[field.split(".")[0]].get(field.split(".")[1]) == value
+
+
+class Api:
+    def __init__(self):
+        self.objects = {}
+        self.forbidden = ()
+        # Called before each answer.
+        self.meanwhile = lambda: None
+
+    def put(self, kind, name, namespace="", labels=None, annotations=None, **body):
+        metadata = {"name": name, "labels": labels or {}, "annotations": annotations or {}}
+        self.objects[kind.path(namespace, name)] = {"metadata": metadata, **body}
+
+    def lease(self, *hosts, **spec):
+        times = {"since": "2025-01-01T00:00:00Z", "probation": 0, "healthTimeout": 1, "drainTimeout": 1}
+        slot = {"id": 1, "upgrade": "k0s", "run": "r", "step": "s", "hasNode": True, **times}
+        annotations = {SLOTS_ANNOTATION: json.dumps({"slots": [{"host": host, **slot} for host in hosts]})}
+        labels = {"app.kubernetes.io/managed-by": "k0s-agent"}
+        self.put(LEASE, "coordinator", "k0s-agent", labels, annotations, spec=spec)
+
+    def answer(self, method, url, body):
+        self.meanwhile()
+        if any(part in url.path for part in self.forbidden):
+            return 403, {"message": "forbidden"}
+        query = dict(parse_qsl(url.query))
+        below = [
+            path
+            for path, item in self.objects.items()
+            if path.rpartition("/")[0] == url.path and _selected(item, query)
+        ]
+        if url.path not in self.objects and not query:
+            return 404, {"message": "not found"}
+        if method == "PATCH":
+            self.objects[url.path] = _merged(self.objects[url.path], body)
+        reply = self.objects.get(url.path) or {"items": [self.objects[path] for path in below]}
+        if method == "DELETE":
+            self.objects = {
+                path: item for path, item in self.objects.items() if path not in (url.path, *below)
+            }
+        return 200, reply
+
+
+@pytest.fixture
+def api(tmp_path, monkeypatch):
+    api = Api()
+
+    class Handler(BaseHTTPRequestHandler):
+        def answer(self):
+            body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
+            status, reply = api.answer(self.command, urlsplit(self.path), body)
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(reply).encode())
+
+        do_GET = do_PATCH = do_DELETE = answer
+
+        def log_message(self, *_):
+            pass
+
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
+    kubeconfig = {
+        "current-context": "test",
+        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+        "clusters": [{"name": "test", "cluster": {"server": f"http://127.0.0.1:{server.server_port}"}}],
+        "users": [{"name": "test", "user": {"token": "test"}}],
+    }
+    api.kubeconfig = tmp_path / "kubeconfig"
+    api.kubeconfig.write_text(json.dumps(kubeconfig))
+    monkeypatch.setattr(paths, "ENDPOINTS_FILE", tmp_path / "endpoints.json")
+    monkeypatch.setenv("K0S_AGENT_TRACEBACK", "1")
+    # Loading the system's certificates would take most of each test's time.
+    monkeypatch.setenv("SSL_CERT_FILE", "/dev/null")
+    yield api
+    server.shutdown()
+    server.server_close()
