@@ -23,6 +23,8 @@ class Facts:
     # Empty unless k0s runs etcd on this host.
     running_etcd: str = ""
     target_etcd: str = ""
+    # Set if the target's binary is not at hand, so that `target_etcd` is only what an official one has.
+    etcd_assumed: bool = False
     # Empty unless k0s runs and configures containerd on this host.
     target_containerd: str = ""
     # The text of each containerd drop-in, by path.
@@ -93,6 +95,15 @@ def _cgroup_v1(facts: Facts) -> str:
 
 
 def _etcd_too_old(facts: Facts) -> str:
+    return "" if facts.etcd_assumed else _unsafe_etcd(facts)
+
+
+def _etcd_likely_too_old(facts: Facts) -> str:
+    found = _unsafe_etcd(facts) if facts.etcd_assumed else ""
+    return found and f"{found}, so a run to the official {facts.target} will be refused"
+
+
+def _unsafe_etcd(facts: Facts) -> str:
     patch = re.match(r"v?3\.5\.([0-9]{1,9})", facts.running_etcd)
     if not patch or int(patch[1]) >= 26 or Minor.of(facts.target_etcd) != Minor(3, 6):
         return ""
@@ -121,6 +132,8 @@ def _unknown_release(facts: Facts) -> str:
     return f"{facts.target} is newer than {NEWEST_KNOWN}, the last release whose hazards this agent knows"
 
 
+_NEWER_ETCD = "Upgrade the controllers to v1.33.8+k0s.1 or a later 1.33 first."
+
 HAZARDS = (
     Hazard(
         Result.FAIL,
@@ -134,7 +147,8 @@ HAZARDS = (
         "Boot the host with cgroup v2. To stay on v1, give k0s --ignore-pre-flight-checks and set "
         "`failCgroupV1: false` in its worker profile.",
     ),
-    Hazard(Result.FAIL, _etcd_too_old, "Upgrade the controllers to v1.33.8+k0s.1 or a later 1.33 first."),
+    Hazard(Result.FAIL, _etcd_too_old, _NEWER_ETCD),
+    Hazard(Result.WARN, _etcd_likely_too_old, _NEWER_ETCD),
     Hazard(
         Result.WARN, _no_return, "The agent takes a backup first; after that point, going back is a restore."
     ),

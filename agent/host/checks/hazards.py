@@ -30,6 +30,7 @@ def hazards(context: Context) -> Verdict:
         role=install.role,
         running_etcd=running_etcd,
         target_etcd=target_etcd,
+        etcd_assumed=not (staged and staged.etcd),
         target_containerd=containerd if own_containerd else "",
         drop_ins=_drop_ins() if own_containerd else {},
         cgroup_v1=cgroup_v1,

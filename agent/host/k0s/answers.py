@@ -25,6 +25,9 @@ def ask(client: httpx.Client, method: str, url: str, type: type[T], also: int = 
         return msgspec.json.decode(body, type=type)
     except httpx.TimeoutException:
         raise AgentError("no answer in time") from None
+    except httpx.ConnectError as error:
+        absent = "No such file" in str(error) or "Connection refused" in str(error)
+        raise AgentError("nothing listens there" if absent else str(error)) from None
     except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
         raise AgentError(str(error) or "the connection was lost") from None
     except (msgspec.DecodeError, UnicodeError) as error:

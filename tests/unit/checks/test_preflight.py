@@ -59,7 +59,7 @@ def test_a_restart_is_judged_with_the_running_binary_and_changes_nothing(make_ho
 def test_with_no_staged_binary_only_what_needs_it_is_left_unchecked(make_host):
     findings = make_host(Role.CONTROLLER, etcd="3.5.21").findings(MINOR, stage=False)
 
-    assert faults(findings) == {"config": Result.WARN, "sysinfo": Result.WARN, "hazards": Result.FAIL}
+    assert faults(findings) == {"config": Result.WARN, "sysinfo": Result.WARN, "hazards": Result.WARN}
     assert findings["sysinfo"].finding == f"not checked: the binary of {MINOR} is not staged"
     assert findings["hazards"].finding.startswith("etcd 3.5.21 runs here")
 
