@@ -1,0 +1,258 @@
+"""Machines, an API server and a coordinator, with the verbs of an operator. The promises are checked throughout."""
+
+import dataclasses
+from datetime import timedelta
+from itertools import count
+
+import msgspec
+from msgspec.structs import replace
+
+from agent.api import kinds
+from agent.api.host import Role
+from agent.api.meta import NAMESPACE
+from agent.api.requests import RELEASED_ANNOTATION, REQUESTS_ANNOTATION, requests_for
+from agent.api.slots import CORDON_ANNOTATION, LEASE_NAME, read_ledger
+from agent.plan.decide import decide, needs_workloads
+from agent.plan.snapshot import Refusal, Snapshot, Workloads
+from tests.sim.api import Api, newest
+from tests.sim.machine import Machine
+from tests.sim.pods import Apps
+from tests.sim.promises import Promises, Violation
+
+OLD, NEW, NEWER = "v1.33.4+k0s.0", "v1.34.1+k0s.0", "v1.34.3+k0s.0"
+# A machine's role follows from the first letter of its name. `b` is for both.
+ROLES = {"c": Role.CONTROLLER, "b": Role.CONTROLLER_WORKER, "s": Role.SINGLE, "w": Role.WORKER}
+MOST_ROUNDS = 400
+
+
+class Cluster:
+    def __init__(self, names="c1 w1 w2", version=OLD, **versions):
+        self.api = Api()
+        self.apps = Apps(self.api)
+        self.promises = Promises(self)
+        self.machines = {}
+        self.uptime = 0.0
+        self.etcd_members = tuple(name for name in names.split() if ROLES[name[0]].controls)
+        self.etcd_leader = ""
+        # The parts of a snapshot that are not objects.
+        self.live_controllers, self.hosted = (), None
+        # The coordinator's writes that landed.
+        self.landed = []
+        self._refusals = {}
+        self._ledger = (None, ())
+        self.api.put(kinds.LEASE, LEASE_NAME, {}, NAMESPACE)
+        for name in names.split():
+            self.join(name, versions.get(name, version))
+        self.settle()
+
+    def __getitem__(self, name):
+        return self.machines[name]
+
+    # What there is to see.
+
+    def host(self, name):
+        return self.api.get(kinds.HOST, name, NAMESPACE)
+
+    def node(self, name):
+        return self.api.get(kinds.NODE, name)
+
+    def upgrade(self, name="k0s"):
+        return self.api.get(kinds.UPGRADE, name)
+
+    @property
+    def status(self):
+        return self.upgrade().status
+
+    @property
+    def waits(self):
+        return [(wait.code, wait.host) for wait in self.status.waits]
+
+    @property
+    def holding(self):
+        """The conditions that are True."""
+        return {each.type for each in self.status.conditions if each.status == "True"}
+
+    @property
+    def slots(self):
+        lease = self.api.get(kinds.LEASE, LEASE_NAME, NAMESPACE)
+        if lease is not self._ledger[0]:
+            self._ledger = (lease, read_ledger(lease).slots)
+        return self._ledger[1]
+
+    @property
+    def restarts(self):
+        return self.promises.restarts
+
+    @property
+    def at_rest(self):
+        """Whether no slot, open order or cordon of ours is left."""
+        nodes, hosts = self.api.list(kinds.NODE).values(), self.api.list(kinds.HOST).values()
+        return (
+            not self.slots
+            and all(host.spec.order.closed for host in hosts)
+            and not any(CORDON_ANNOTATION in node.metadata.annotations for node in nodes)
+            and all(node.name in self.promises.theirs for node in nodes if node.spec.unschedulable)
+        )
+
+    # What an operator does.
+
+    def join(self, name, version=OLD):
+        machine = self.machines[name] = Machine(self, name, ROLES[name[0]], version)
+        if machine.role.runs_kubelet:
+            self.api.put(kinds.NODE, name, {})
+        self.run_kubernetes()
+        return machine
+
+    def leave(self, name):
+        """Switch it off for good, and delete its Node."""
+        self.machines.pop(name)
+        self.promises.excused.add(name)
+        self.api.remove(kinds.NODE, name)
+
+    def apply(self, name="k0s", **spec):
+        """Create an Upgrade or change those fields of it. With no probation, a run needs no time to pass."""
+        first = {} if self.upgrade(name) else {"probation": "0s"}
+        self.api.put(kinds.UPGRADE, name, {"spec": first | spec})
+        return self
+
+    def request(self, name="k0s", **asked):
+        requests = msgspec.json.encode(replace(requests_for(self.upgrade(name)), **asked)).decode()
+        self.api.put(kinds.UPGRADE, name, {"metadata": {"annotations": {REQUESTS_ANNOTATION: requests}}})
+        return self
+
+    def release(self, name):
+        (slot,) = (each for each in self.slots if each.host == name)
+        self.promises.excused.add(name)
+        annotations = {RELEASED_ANNOTATION: str(slot.id)}
+        self.api.put(kinds.HOST, name, {"metadata": {"annotations": annotations}}, NAMESPACE)
+        return self
+
+    def cordon(self, name):
+        self.api.put(kinds.NODE, name, {"spec": {"unschedulable": True}})
+        self.promises.theirs.add(name)
+
+    def label(self, name, labels):
+        self.api.put(kinds.NODE, name, {"metadata": {"labels": labels}})
+
+    # How it moves.
+
+    def snapshot(self, pick=newest, skew=0.0):
+        """As the coordinator's view makes it. `pick` chooses among the versions of each object."""
+        api = self.api
+        snapshot = Snapshot(
+            api.now + timedelta(seconds=skew),
+            api.get(kinds.LEASE, LEASE_NAME, NAMESPACE, pick),
+            upgrades=api.list(kinds.UPGRADE, pick),
+            hosts=api.list(kinds.HOST, pick),
+            nodes=api.list(kinds.NODE, pick),
+            roles={each.key: each for each in api.list(kinds.ROLE, pick).values()},
+            role_bindings={each.key: each for each in api.list(kinds.ROLE_BINDING, pick).values()},
+            worker_configs=api.list(kinds.CONFIG_MAP, pick),
+            live_controllers=self.live_controllers,
+            hosted=self.hosted,
+            refusals=self._refusals,
+        )
+        if not needs_workloads(snapshot):
+            return snapshot
+        owners = (each for kind in (kinds.REPLICA_SET, kinds.DAEMON_SET) for each in api.list(kind).values())
+        workloads = Workloads(
+            tuple(api.list(kinds.POD, pick).values()),
+            {owner.metadata.uid: owner for owner in owners},
+            tuple(api.list(kinds.BUDGET, pick).values()),
+        )
+        return dataclasses.replace(
+            snapshot,
+            workloads=workloads,
+            cluster_config=api.list(kinds.CLUSTER_CONFIG).get("k0s"),
+            charts=api.list(kinds.CHART),
+            autopilot_plan=api.get(kinds.AUTOPILOT_PLAN, "autopilot"),
+        )
+
+    def decide(self, pick=newest, skew=0.0):
+        snapshot = self.snapshot(pick, skew)
+        writes = decide(snapshot)
+        self.promises.decided(snapshot, writes)
+        return writes
+
+    def send(self, write):
+        status = self.api.apply(write)
+        if status == 200:
+            self.promises.check()
+        return status
+
+    def coordinate(self):
+        answers = [(write, self.send(write)) for write in self.decide()]
+        self.landed += [write for write, status in answers if status == 200]
+        self._refusals = {
+            write.key: Refusal(status, f"refused with {status}")
+            for write, status in answers
+            if status not in (200, 404, 409, 429)
+        }
+
+    def run_agent(self, name, pick=newest):
+        """Gives its write, not yet sent."""
+        write = self[name].work(self.api.get(kinds.HOST, name, NAMESPACE, pick))
+        self.promises.check()
+        return write
+
+    def run_kubernetes(self):
+        for name, machine in self.machines.items():
+            node, kubelet = self.node(name), machine.version.removesuffix(".0")
+            if node is None:
+                continue
+            if node.ready != machine.healthy or kubelet not in ("", node.status.node_info.kubelet_version):
+                status = {"conditions": [{"type": "Ready", "status": str(machine.healthy)}]}
+                status |= {"nodeInfo": {"kubeletVersion": kubelet}} if kubelet else {}
+                self.api.put(kinds.NODE, name, {"status": status})
+        self.apps.reconcile()
+
+    def until(self, reached):
+        """Let everyone work in turn, with no time passing, and stop the moment that `reached()` holds."""
+        if not self._rounds(reached):
+            raise AssertionError(f"it came to rest first: {self.status.phase}: {self.status.message}")
+        return self
+
+    def settle(self):
+        """Let everyone work, with no time passing, until nothing changes any more."""
+        self._rounds(lambda: False)
+        return self
+
+    def work(self, turns):
+        """The same, but for at most that many turns."""
+        taken = count()
+        self._rounds(lambda: next(taken) >= turns)
+
+    def wait(self, seconds):
+        self.tick(seconds)
+        return self.settle()
+
+    def tick(self, seconds):
+        self.api.now += timedelta(seconds=seconds)
+        self.uptime += seconds
+
+    def _rounds(self, reached):
+        idle = 0
+        for _ in range(MOST_ROUNDS):
+            before = self._progress()
+            for name in self.machines:
+                self._work(name)
+                if reached():
+                    return True
+            self.run_kubernetes()
+            # With nothing new to read, the coordinator would decide the same again.
+            if idle == 0 or self.api.revision != before[0]:
+                self.coordinate()
+            if reached():
+                return True
+            idle = idle + 1 if self._progress() == before else 0
+            if idle == 3:
+                return False
+        raise Violation(f"rest: the writes never end: {[write.key for write in self.landed[-6:]]}")
+
+    def _work(self, name):
+        if write := self.run_agent(name):
+            self.send(write)
+
+    def _progress(self):
+        machines = [(each.journal, each.process, each.files) for each in self.machines.values()]
+        return self.api.revision, machines, self._refusals
