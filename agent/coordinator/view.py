@@ -6,13 +6,12 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any, TypeVar
 
-import msgspec
-
 from agent.api import kinds
 from agent.api.core import Lease
 from agent.api.errors import AgentError
 from agent.api.kinds import Kind
 from agent.api.meta import NAMESPACE, Object
+from agent.kube.apiserver import served_minor
 from agent.kube.cache import Cache
 from agent.kube.client import Client
 from agent.plan import bridge, clusterconfig
@@ -132,8 +131,7 @@ class View:
         if time.monotonic() - self._polled_at < max_age:
             return self._control_plane
         if self._hosted:
-            version = msgspec.json.decode(self._client.request("GET", "/version"))["gitVersion"]
-            self._control_plane = ((), Minor.of(version))
+            self._control_plane = ((), served_minor(self._client))
         else:
             leases = self._client.list(kinds.LEASE, "kube-node-lease")
             live = (

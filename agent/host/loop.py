@@ -12,8 +12,8 @@ from agent.api.waits import Code, Wait
 from agent.config import Config
 from agent.host import orders, placement
 from agent.host.clock import uptime
+from agent.host.directories.keeper import Keeper
 from agent.host.journal import Journal, Leg
-from agent.host.keeper import Keeper
 from agent.host.link import Link
 from agent.host.monitor import Monitor
 from agent.host.orders import Answer

@@ -22,6 +22,4 @@ class Subject(Data, frozen=True):
 
 class Preflight(Data, frozen=True):
     findings: tuple[Finding, ...]
-    # Of the kubelet's client certificate, in Unix time.
-    certificate_expiry: float | None = None
     running: Components | None = None

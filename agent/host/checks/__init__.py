@@ -60,16 +60,13 @@ CHECKS = {
 
 
 def preflight(subject: Subject) -> Preflight:
-    expiry = running = None
+    running = None
     with closing(Context(subject)) as context, ThreadPoolExecutor(len(CHECKS)) as pool:
         findings = tuple(filter(None, pool.map(lambda name: _finding(name, context), CHECKS)))
         # Where these cannot be read, a finding says why.
         with suppress(Exception):
             running = context.running_components()
-    if subject.install.role.runs_kubelet:
-        with suppress(AgentError):
-            expiry = credentials.read_certificate(subject.install).not_valid_after_utc.timestamp()
-    return Preflight(findings, expiry, running)
+    return Preflight(findings, running)
 
 
 def _finding(name: str, context: Context) -> Finding | None:

@@ -1,9 +1,11 @@
 """The check of a controller's k0s.yaml."""
 
+import json
 from pathlib import Path
 
-from agent.api.configpatch import changed_fields, split
+from agent.api.configpatch import changed_fields, merged, split
 from agent.api.documents import read_text
+from agent.api.kinds import CLUSTER_CONFIG
 from agent.api.units import some
 from agent.host.checks.context import Context
 from agent.host.checks.verdict import NotChecked, Verdict, combined, failed, passed, warning
@@ -19,10 +21,10 @@ def config(context: Context) -> Verdict:
     current = read_text(path) if path.is_file() else None
     change = file_change(context.install, context.subject.config or {})
     patched = patched_text(path, change) if change else None
+    verdicts = _as_cluster_config(context)
     if (text := patched or current) is None:
-        return passed(f"there is no {path}, so k0s uses its defaults")
+        return combined(verdicts) if verdicts else passed(f"there is no {path}, so k0s uses its defaults")
 
-    verdicts = []
     old_binary, new_binary = context.process().exe, None
     try:
         new_binary = context.next_binary()
@@ -36,6 +38,23 @@ def config(context: Context) -> Verdict:
         verdicts += _under_old_binary(context, path, current)
     verdicts += _drift(context, path)
     return combined(verdicts) if verdicts else passed(f"{context.target()} accepts {path}")
+
+
+def _as_cluster_config(context: Context) -> list[Verdict]:
+    """The API server checks only the ClusterConfig's shape, and nothing rolls a change to it back."""
+    change = context.subject.config or {}
+    if not (context.install.dynamic_config and split(change)[1]):
+        return []
+    try:
+        ruling, binary = context.cluster_config() or {}, context.next_binary()
+    except NotChecked as reason:
+        return [failed(f"spec.config cannot be validated: {reason}", "It is tried again by itself.")]
+    spec = merged(merged(split(startup_config(context.install))[0], split(ruling)[1]), change)
+    document = {"apiVersion": CLUSTER_CONFIG.api_version, "kind": CLUSTER_CONFIG.name, "spec": spec}
+    if complaint := validate_config(binary, json.dumps(document)):
+        finding = f"{context.target()} rejects the ClusterConfig with the Upgrade's spec.config: {complaint}"
+        return [failed(finding, "Correct spec.config.")]
+    return []
 
 
 def _under_old_binary(context: Context, path: Path, text: str) -> list[Verdict]:

@@ -12,7 +12,6 @@ from agent.api.configpatch import merged
 from agent.api.errors import AgentError
 from agent.api.kinds import CLUSTER_CONFIG
 from agent.api.meta import Json
-from agent.host.apiserver import served_minor
 from agent.host.checks.verdict import NotChecked
 from agent.host.init import ServiceState, service_for
 from agent.host.k0s.commands import Components, components
@@ -21,6 +20,7 @@ from agent.host.k0s.process import Process, find_process
 from agent.host.k0s.settings import startup_config
 from agent.host.k0s.status import K0sStatus, read_status
 from agent.host.subject import Subject
+from agent.kube.apiserver import served_minor
 from agent.kube.client import ApiError, Client
 from agent.kube.kubeconfig import Kubeconfig, load_kubeconfig
 from agent.releases.version import Minor, Version

@@ -76,12 +76,6 @@ class Install(Data, frozen=True):
         return self._path(self.flag("status-socket")) or self.run_dir / "status.sock"
 
     @property
-    def kubelet_root_dir(self) -> Path:
-        # The extra arguments override what k0s itself tells the kubelet.
-        extra = split_extra_args(self.flag("kubelet-extra-args") or "").get("--root-dir")
-        return self._path(extra or self.flag("kubelet-root-dir")) or Path(self.data_dir, "kubelet")
-
-    @property
     def token_file(self) -> Path | None:
         return self._path(self.flag("token-file"))
 

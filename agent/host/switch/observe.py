@@ -15,7 +15,8 @@ from agent.host.k0s.etcd import cluster_version
 from agent.host.k0s.install import find_install
 from agent.host.k0s.process import find_process
 from agent.host.switch.moves import Facts
-from agent.kube.client import ApiError, Client
+from agent.kube.apiserver import silence
+from agent.kube.client import Client
 
 
 class Observer:
@@ -41,7 +42,7 @@ class Observer:
     def _with_health(self, facts: Facts, attempt: Attempt, before: Before) -> Facts:
         install, process = attempt.install, facts.process
         if process is None or process != attempt.incoming:
-            return replace(facts, api_answers=install.role.controls or self._api_answers())
+            return replace(facts, api_answers=install.role.controls or not silence(self._client))
         if attempt.leg is Leg.STRANDED and facts.released:
             # A person has taken over, and may have installed any version.
             return replace(facts, problem=routine_problem(install, process))
@@ -53,13 +54,6 @@ class Observer:
             )
         evidence = self._examiners[wanted].examine(process)
         return replace(facts, now=uptime(), problem=evidence.problem, api_answers=evidence.api_answers)
-
-    def _api_answers(self) -> bool:
-        try:
-            self._client.request("GET", "/version")
-        except AgentError as error:
-            return isinstance(error, ApiError) and error.status < 500
-        return True
 
 
 def _with_files(facts: Facts, attempt: Attempt, before: Before) -> Facts:

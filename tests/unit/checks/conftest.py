@@ -27,8 +27,9 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from agent.api.host import Role
 from agent.files import sha256_of
-from agent.host import health, selinux
+from agent.host import health
 from agent.host.checks import cluster, context, hazards, machine, preflight
+from agent.host.health import selinux
 from agent.host.init import ServiceState
 from agent.host.k0s.commands import components
 from agent.host.k0s.etcd import EtcdView

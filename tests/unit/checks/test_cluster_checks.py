@@ -8,6 +8,7 @@ import time
 import pytest
 
 from agent.api.host import Result, Role
+from agent.host.certificates import expiries
 from agent.host.k0s.etcd import EtcdView
 
 OLD, MINOR = "v1.33.4+k0s.0", "v1.34.3+k0s.0"
@@ -83,7 +84,7 @@ def test_the_certificate_is_judged_by_what_is_left_of_its_life(make_host, days_l
     outcome = host.preflight()
 
     assert [each.result for each in outcome.findings if each.name == "kubelet-certificate"] == [result]
-    assert outcome.certificate_expiry == pytest.approx(time.time() + days_left * 86400, abs=600)
+    assert expiries(host.install)["kubelet"] == pytest.approx(time.time() + days_left * 86400, abs=600)
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ from agent.api.errors import AgentError
 from agent.api.host import Role
 from agent.host import health
 from agent.host.health import Baseline, Evidence, Examiner, routine_problem, take_baseline
+from agent.host.health.network import Address, Network, Route
 from agent.host.k0s.etcd import EtcdView
-from agent.host.network import Address, Network, Route
 from agent.kube.client import Client
 
 VERSION = "v1.33.4+k0s.0"

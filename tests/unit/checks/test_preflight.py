@@ -224,6 +224,15 @@ def test_a_config_file_that_is_gone_fails(make_host):
     assert str(host.config) in finding.finding
 
 
+def test_cfg_1_a_change_to_the_cluster_config_is_validated_though_the_file_stays(make_host):
+    host = make_host(Role.CONTROLLER, flags=["--enable-dynamic-config"])
+    host.api.answers[CLUSTER_CONFIG] = {"spec": {"telemetry": {"enabled": True}}}
+
+    assert host.findings(config={"images": {"repository": "mirror"}})["config"].result is Result.PASS
+    refused = host.findings(config={"images": {"repository": "unknown to v1.33"}})["config"]
+    assert (refused.result, refused.remedy) == (Result.FAIL, "Correct spec.config.")
+
+
 def test_cfg_2_only_cluster_wide_fields_are_compared_with_the_cluster_config(make_host):
     host = make_host(Role.CONTROLLER, flags=["--enable-dynamic-config"])
     host.config.write_text("spec:\n  api: {port: 7443}\n  telemetry: {enabled: false}\n")

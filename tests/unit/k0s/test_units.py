@@ -221,8 +221,8 @@ def test_relative_paths_start_at_the_working_directory(inspect):
     command = "/k0s server -ck0s.yaml --data-dir=../d/ --token-file t --status-socket s --kubelet-root-dir k"
     install = inspect({CONTROLLER: starts(command) + "WorkingDirectory=-/srv/a\nUser=k0s"})
     assert (install.config_file, install.data_dir) == ("/srv/a/k0s.yaml", "/srv/d")
-    paths = (install.token_file, install.status_socket, install.kubelet_root_dir, install.run_dir)
-    assert list(map(str, paths)) == ["/srv/a/t", "/srv/a/s", "/srv/a/k", "/srv/d/run"]
+    paths = (install.token_file, install.status_socket, install.run_dir)
+    assert list(map(str, paths)) == ["/srv/a/t", "/srv/a/s", "/srv/d/run"]
 
 
 def test_a_positional_token_survives_json_but_is_never_shown(inspect):

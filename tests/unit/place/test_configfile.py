@@ -9,7 +9,7 @@ from ruamel.yaml import YAML
 from agent.api.configpatch import merged, same
 from agent.api.errors import AgentError
 from agent.host.configfile import file_change, patched_text
-from agent.host.yamledit import edited
+from agent.host.configfile.edit import edited
 
 CONFIG = """\
 # Site config

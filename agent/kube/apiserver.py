@@ -4,7 +4,7 @@ import msgspec
 
 from agent.api.errors import AgentError
 from agent.api.meta import Data
-from agent.kube.client import Client
+from agent.kube.client import ApiError, Client
 from agent.releases.version import Minor
 
 
@@ -22,6 +22,15 @@ def served_minor(client: Client) -> Minor:
     if minor is None:
         raise AgentError("the answer to /version is not that of a Kubernetes API server")
     return minor
+
+
+def silence(client: Client) -> str:
+    """Why no server is up. Empty if one is, even if it refuses the credentials."""
+    try:
+        client.request("GET", "/version")
+    except AgentError as error:
+        return "" if isinstance(error, ApiError) and error.status < 500 else error.cause
+    return ""
 
 
 def unready(client: Client) -> str:

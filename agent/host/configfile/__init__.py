@@ -8,9 +8,9 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from agent.api.configpatch import changed_fields, merged, split
 from agent.api.errors import AgentError
 from agent.api.meta import Json
+from agent.host.configfile.edit import edited
+from agent.host.configfile.positions import read_tree
 from agent.host.k0s.install import Install
-from agent.host.yamledit import edited
-from agent.host.yamltree import read_tree
 
 _SIZE_LIMIT = 4 << 20
 _BOM = "\ufeff"

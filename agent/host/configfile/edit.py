@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from agent.api.configpatch import same
 from agent.api.meta import Json
-from agent.host.yamltree import Node, key_name, plain_value, read_tree
+from agent.host.configfile.positions import Node, key_name, plain_value, read_tree
 
 # A splice may change another value too, as through an alias. The next pass mends that.
 _MOST_PASSES = 10

@@ -13,15 +13,15 @@ from agent.api.host import Role
 from agent.api.kinds import LEASE, NODE
 from agent.api.meta import Data
 from agent.api.units import some
-from agent.host import pods, selinux
-from agent.host.apiserver import served_minor, unready
+from agent.host.health import pods, selinux
+from agent.host.health.network import read_network, virtual_ips
 from agent.host.k0s.etcd import etcd_view
 from agent.host.k0s.install import Install
 from agent.host.k0s.process import Process, child
 from agent.host.k0s.settings import startup_config, uses_etcd
 from agent.host.k0s.status import read_status
-from agent.host.network import read_network, virtual_ips
-from agent.kube.client import ApiError, Client, Unreachable
+from agent.kube.apiserver import served_minor, silence, unready
+from agent.kube.client import Client
 from agent.releases.version import Minor
 
 log = logging.getLogger(__name__)
@@ -140,10 +140,10 @@ class Examiner:
         if k0s != self._k0s:
             self._begin(k0s)
         problem = _attempt(lambda: self._first_problem(k0s))
-        if problem and self._install.role is Role.WORKER and (silence := _attempt(self._api_silence)):
+        if problem and self._install.role is Role.WORKER and (silent := silence(self._client)):
             # If this host cut itself off, waiting for the API would be waiting for ever.
             lost = self._network()
-            return Evidence(lost) if self._network_lost else Evidence(silence, api_answers=False)
+            return Evidence(lost) if self._network_lost else Evidence(silent, api_answers=False)
         # Wrong labels are named beside the symptom, as they may be its cause.
         problem = "; ".join(filter(None, (problem, _attempt(self._labels_problem)))) or self._network()
         self._was_healthy |= not problem
@@ -213,15 +213,6 @@ class Examiner:
             f"SELinux enforces, and {', '.join(wrong)} lost the label {selinux.RUNTIME_TYPE}: "
             f"run `restorecon -R {data_dir}/bin`, or use k0s 1.34.4 or later, which labels them"
         )
-
-    def _api_silence(self) -> str:
-        try:
-            self._client.request("GET", "/version")
-        except Unreachable as error:
-            return error.cause
-        except ApiError as error:
-            return error.cause if error.status >= 500 else ""
-        return ""
 
     def _skew_hint(self) -> str:
         # From 1.34 k0s points a controller's kubelet at its own API server, through this file.

@@ -12,8 +12,8 @@ from agent.api.host import DirectorySet, DirectoryStatus
 from agent.api.units import seconds, some
 from agent.api.upgrade import Directory
 from agent.config import Config
+from agent.host.directories.mkdir import Access, open_directory
 from agent.host.hooks import run_hooks
-from agent.host.mkdir import Access, open_directory
 from agent.paths import CONFIG_FILE, HOOKS_DIR, RUN_DIR, STATE_DIR
 
 DEFAULT_DATA_DIR = Path("/var/lib/k0s")
