@@ -39,6 +39,11 @@ class Link:
     def servers(self) -> tuple[str, ...]:
         return (*self.endpoints, *self._known)
 
+    def serves(self, install: Install) -> bool:
+        """A host that is renamed keeps the Host that it has, so that its preflight can name the fault."""
+        same = (install.role, install.kubeconfig) == (self.install.role, self.install.kubeconfig)
+        return same and (install.name == self.name or self.host is not None)
+
     def close(self) -> None:
         self._cache.stop()
 

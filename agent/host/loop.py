@@ -106,15 +106,10 @@ class HostLoop(Loop):
     def _connect(self) -> Link | None:
         attempt = self.journal.attempt
         install = attempt.install if attempt else self.monitor.install
-        if (
-            self.link
-            and install
-            and (install.role, install.kubeconfig) != (self.link.install.role, self.link.install.kubeconfig)
-        ):
+        if self.link and install and not self.link.serves(install):
             self.link.close()
             self.link = None
         if self.link is None and install:
-            # The name is then kept: a host that is renamed goes on reporting, and its preflight names the fault.
             self.link = Link(install, self.wake)
         return self.link
 
