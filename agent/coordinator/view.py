@@ -40,7 +40,7 @@ _ALWAYS: dict[Kind[Object], dict[str, Any]] = {
     kinds.CONFIG_MAP: {"namespace": workerconfig.NAMESPACE, "labels": _selector(bridge.COMPONENT_LABEL)},
 }
 _DURING_A_RUN: dict[Kind[Object], dict[str, Any]] = {
-    kinds.POD: {"fields": "status.phase!=Succeeded,status.phase!=Failed"},
+    kinds.POD: {},
     kinds.BUDGET: {},
     **{kind: {} for kind in _OWNERS},
     kinds.CLUSTER_CONFIG: {"namespace": clusterconfig.NAMESPACE, "optional": True},

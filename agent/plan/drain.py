@@ -23,7 +23,8 @@ def is_drained(drain: Drain, snapshot: Snapshot) -> bool:
 
 def pods_to_move(slot: Slot, drain: Drain, workloads: Workloads) -> list[Pod]:
     def moves(pod: Pod) -> bool:
-        if pod.status.phase in ("Succeeded", "Failed"):
+        # An evicted pod ends first, and is deleted once the kubelet has let go of its volumes.
+        if pod.status.phase in ("Succeeded", "Failed") and not pod.metadata.deletion_timestamp:
             return False
         if pod.owner.kind in _STAYING if pod.owner else not drain.force:
             return False
