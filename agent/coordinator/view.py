@@ -57,7 +57,6 @@ class View:
         self._caches: dict[Kind[Object], Cache[Any]] = {}
         self._control_plane: tuple[tuple[str, ...], Minor | None] = ((), None)
         self._polled_at = float("-inf")
-        self._healthy: list[str] = []
         self._open(_ALWAYS)
 
     def close(self) -> None:
@@ -85,9 +84,7 @@ class View:
             each.status.observed_generation != each.metadata.generation for each in snapshot.upgrades.values()
         )
         active = needs_workloads(snapshot)
-        healthy = [member.name for member in snapshot.controllers if member.host.status.healthy]
-        live, hosted = self._poll(now, 0 if healthy != self._healthy else 1 if fresh else 5 if active else 60)
-        self._healthy = healthy
+        live, hosted = self._poll(now, 1 if fresh else 10 if active else 60)
         snapshot = replace(snapshot, live_controllers=live, hosted=hosted)
         if not active:
             for kind in _DURING_A_RUN.keys() & self._caches.keys():

@@ -7,7 +7,6 @@ from agent.api.waits import Code, Wait
 from agent.plan.inventory import strangers
 from agent.plan.readiness import or_skip
 from agent.plan.rollout import Rollout
-from agent.plan.selection import names_of
 from agent.plan.snapshot import Member, Snapshot
 from agent.releases.skew import KUBELET_MAY_LAG, controllers_fit, kubelet_fits
 
@@ -75,17 +74,13 @@ def _skew(rollout: Rollout, member: Member) -> Wait | None:
 
 
 def _other_controllers(rollout: Rollout, member: Member) -> Wait | None:
-    live = {name.lower() for name in rollout.snapshot.live_controllers}
-    # A skip does not count here: it cannot give etcd its quorum back.
+    # A skip does not count here: it cannot give etcd its quorum back. A controller that lost power still claims
+    # to be healthy. The host's own preflight finds that out, by asking every API server and etcd peer.
     for other in rollout.snapshot.controllers if member.controller else ():
-        # A controller that lost power still claims to be healthy, but stops renewing its Lease.
-        silent = live and not live & names_of(other)
-        if other.name != member.name and (
-            trouble := other.trouble or ("its Lease has lapsed" if silent else "")
-        ):
+        if other.name != member.name and other.trouble:
             return Wait(
                 Code.CONTROLLER_UNHEALTHY,
-                f"no other controller may restart while {trouble}",
+                f"no other controller may restart while {other.trouble}",
                 f"Mend {other.name}. If it is gone for good, take it out of etcd with `k0s etcd leave`, and run "
                 f"`kubectl -n k0s-agent delete host {other.name}`.",
                 other.name,

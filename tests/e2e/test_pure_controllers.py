@@ -13,22 +13,23 @@ def lab(start_module_lab):
     return start_module_lab(controllers=3, workers=2, openrc=["c2"])
 
 
-def test_no_controller_restarts_while_another_is_down(lab):
-    kit.service(lab, "c3", "stop")
+def test_no_controller_restarts_while_another_has_lost_power_and_still_claims_health(lab):
+    lab.cut("c3")
     try:
         with Witness(lab) as witness:
             kit.start(lab, kit.release_spec(lab, NEW, on=["c1"]))
             blocked = kit.until_host(lab, "c1", "Blocked")
+            assert kit.host_status(lab, "c3")["healthy"]
     finally:
         lab.kubectl("delete", "upgrade", "k0s")
-        kit.service(lab, "c3", "start")
+        lab.boot("c3")
 
     witness.assert_nothing_was_taken_out()
     failed = {
         check["name"]: check["finding"] for check in blocked["step"]["checks"] if check["result"] == "Fail"
     }
     assert "c3" in failed["etcd"]
-    kit.eventually(lambda: kit.host_status(lab, "c3")["healthy"], "c3 to be back")
+    kit.eventually(lambda: lab.on("c3", "agentctl", "status"), "c3 to be back")
 
 
 def test_a_pure_controller_on_openrc_rolls_a_bad_release_back(lab):

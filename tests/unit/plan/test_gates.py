@@ -69,15 +69,6 @@ def test_no_controller_restarts_while_another_is_ill_even_if_that_one_is_skipped
     assert (cluster.waits, cluster.restarts) == ([("ControllerUnhealthy", "c3")], [])
 
 
-def test_a_controller_that_lost_power_counts_as_down_though_its_host_says_healthy():
-    cluster = Cluster("c1 c2 c3").apply(version=NEW, paused=True).settle()
-    cluster["c3"].power_off()
-    cluster.live_controllers = ("C1", "c2")
-    cluster.apply(paused=False).settle()
-
-    assert (cluster.waits, cluster.restarts) == ([("ControllerUnhealthy", "c3")], [])
-
-
 def test_health_is_asked_again_before_the_order():
     cluster = Cluster("b1 c2 c3").apply(version=NEW)
     cluster.until(lambda: cluster.slots)
