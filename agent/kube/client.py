@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import re
 import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -269,4 +270,6 @@ def _refusal(response: httpx.Response) -> ApiError:
         # Such as /readyz, which lists every check and marks those that fail.
         failed = [line for line in response.text.splitlines() if line.startswith("[-]")]
         message = "; ".join(failed) or response.text.strip()
+    # A refused patch is quoted whole, before the words that say what is wrong with it.
+    message = re.sub(r'Invalid value: "\{.*\}": ', "", message[: 1 << 20], count=1)
     return ApiError(response.status_code, f"{message[:1000]} (HTTP {response.status_code})")

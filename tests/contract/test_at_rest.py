@@ -214,6 +214,27 @@ def test_config_validate_needs_a_file_and_refuses_unknown_fields(lab: Lab):
     assert 'unknown field "nonsense"' in unknown.stderr
 
 
+@pytest.mark.parametrize(
+    ("section", "known"),
+    [("api", "port"), ("images", "repository"), ("network", "kubeProxy"), ("storage", "type")],
+)
+def test_config_validate_ignores_unknown_fields_in_some_sections_but_no_wrong_type(lab: Lab, section, known):
+    def accepts(field):
+        config = {
+            "apiVersion": "k0s.k0sproject.io/v1beta1",
+            "kind": "ClusterConfig",
+            "spec": {section: {field: [[True]]}},
+        }
+        return (
+            lab.on(
+                "c1", K0S, "config", "validate", "--config", "-", input=json.dumps(config), check=False
+            ).returncode
+            == 0
+        )
+
+    assert (accepts("nonsense"), accepts(known)) == (True, False)
+
+
 def test_backup_holds_the_datastore_the_keys_and_the_config(lab: Lab):
     directory = lab.on("c1", "mktemp", "-d").stdout.strip()
     lab.on("c1", K0S, "backup", f"--data-dir={DATA}", "--save-path", directory)

@@ -1,17 +1,23 @@
 """The check of a controller's k0s.yaml."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from agent.api.configpatch import changed_fields, merged, split
 from agent.api.documents import read_text
 from agent.api.kinds import CLUSTER_CONFIG
+from agent.api.meta import Json
 from agent.api.units import some
 from agent.host.checks.context import Context
 from agent.host.checks.verdict import NotChecked, Verdict, combined, failed, passed, warning
 from agent.host.configfile import file_change, patched_text
 from agent.host.k0s.commands import validate_config
 from agent.host.k0s.settings import startup_config
+
+# In these `k0s config validate` lets unknown fields pass.
+_LENIENT_SECTIONS = ("api", "images", "network", "storage")
 
 
 def config(context: Context) -> Verdict:
@@ -21,7 +27,7 @@ def config(context: Context) -> Verdict:
     current = read_text(path) if path.is_file() else None
     change = file_change(context.install, context.subject.config or {})
     patched = patched_text(path, change) if change else None
-    verdicts = _as_cluster_config(context)
+    verdicts = _as_cluster_config(context) + _ignored_fields(context)
     if (text := patched or current) is None:
         return combined(verdicts) if verdicts else passed(f"there is no {path}, so k0s uses its defaults")
 
@@ -50,11 +56,33 @@ def _as_cluster_config(context: Context) -> list[Verdict]:
     except NotChecked as reason:
         return [failed(f"spec.config cannot be validated: {reason}", "It is tried again by itself.")]
     spec = merged(merged(split(startup_config(context.install))[0], split(ruling)[1]), change)
-    document = {"apiVersion": CLUSTER_CONFIG.api_version, "kind": CLUSTER_CONFIG.name, "spec": spec}
-    if complaint := validate_config(binary, json.dumps(document)):
+    if complaint := validate_config(binary, _document(spec)):
         finding = f"{context.target()} rejects the ClusterConfig with the Upgrade's spec.config: {complaint}"
         return [failed(finding, "Correct spec.config.")]
     return []
+
+
+def _ignored_fields(context: Context) -> list[Verdict]:
+    """A misspelt field would be rolled out, do nothing, and be called complete.
+
+    k0s gives such a field away by accepting a value for it that fits no field at all.
+    """
+    ignored = []
+    for field in changed_fields({}, context.subject.config or {}):
+        probe: Any = [[True]]
+        for key in reversed(field):
+            probe = {key: probe}
+        with suppress(NotChecked):
+            if field[0] in _LENIENT_SECTIONS and not validate_config(context.next_binary(), _document(probe)):
+                ignored.append(".".join(("spec", *field)))
+    if not ignored:
+        return []
+    finding = f"{context.target()} does not know {some(ignored)}, and would ignore it"
+    return [failed(finding, "Correct spec.config.")]
+
+
+def _document(spec: Json) -> str:
+    return json.dumps({"apiVersion": CLUSTER_CONFIG.api_version, "kind": CLUSTER_CONFIG.name, "spec": spec})
 
 
 def _under_old_binary(context: Context, path: Path, text: str) -> list[Verdict]:

@@ -228,8 +228,8 @@ def test_cfg_1_a_change_to_the_cluster_config_is_validated_though_the_file_stays
     host = make_host(Role.CONTROLLER, flags=["--enable-dynamic-config"])
     host.api.answers[CLUSTER_CONFIG] = {"spec": {"telemetry": {"enabled": True}}}
 
-    assert host.findings(config={"images": {"repository": "mirror"}})["config"].result is Result.PASS
-    refused = host.findings(config={"images": {"repository": "unknown to v1.33"}})["config"]
+    assert host.findings(config={"telemetry": {"enabled": False}})["config"].result is Result.PASS
+    refused = host.findings(config={"x": "unknown to v1.33"})["config"]
     assert (refused.result, refused.remedy) == (Result.FAIL, "Correct spec.config.")
 
 

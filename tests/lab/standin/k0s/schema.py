@@ -97,6 +97,10 @@ CHART_STATUS = {
 }
 
 
+# k0s decodes these sections by hand, and so drops their unknown fields in silence.
+_LENIENT = (".spec.api.", ".spec.images.", ".spec.network.", ".spec.storage.")
+
+
 def problems(value, shape, path: str = ""):
     """Yield what a strict decoder would refuse."""
     if value is None:
@@ -106,13 +110,18 @@ def problems(value, shape, path: str = ""):
             if key in shape:
                 yield from problems(item, shape[key], f"{path}.{key}")
             # k0s forgives these two, which old releases had.
-            elif key not in ("interval", "podSecurityPolicy"):
+            elif key not in ("interval", "podSecurityPolicy") and not f"{path}.".startswith(_LENIENT):
                 yield f'unknown field "{key}"'
     elif isinstance(shape, list) and isinstance(value, list):
         for item in value:
             yield from problems(item, shape[0], path)
     elif shape == ARGS and isinstance(value, dict):
         yield from problems(list(value.values()), [str], path)
+    elif shape == ANY and isinstance(value, dict) and path.startswith(_LENIENT):
+        # Their fields are not listed here, but none of them is a list of lists.
+        for key, item in value.items():
+            if isinstance(item, dict) or (isinstance(item, list) and list in map(type, item)):
+                yield from problems(item, ANY, f"{path}.{key}")
     elif type(value) not in _accepted(shape):
         yield f"cannot unmarshal {type(value).__name__} into field {path.lstrip('.') or 'ClusterConfig'}"
 
