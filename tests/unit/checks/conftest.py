@@ -46,7 +46,8 @@ SCRIPTS = {
     "version": "tail -n 1 /proc/$$/exe",
     "sysinfo": "! cat rejections 2>/dev/null",
     # A line such as `# unknown to v1.34` stands for a field that this release rejects.
-    "config": 'if grep -q "unknown to $(tail -n 1 /proc/$$/exe | cut -c 10-14)"; '
+    # And `sans` is the one field of `api` whose type it checks.
+    "config": 'if grep -q -e "sans.: ..true" -e "unknown to $(tail -n 1 /proc/$$/exe | cut -c 10-14)"; '
     'then echo "Error: unknown field" >&2; exit 1; fi',
     "worker": "while :; do ./kubelet 600 & echo $! >run/kubelet.pid; wait; done",
     "controller": ". ./worker",

@@ -233,6 +233,13 @@ def test_cfg_1_a_change_to_the_cluster_config_is_validated_though_the_file_stays
     assert (refused.result, refused.remedy) == (Result.FAIL, "Correct spec.config.")
 
 
+def test_cfg_1_a_field_that_k0s_would_ignore_is_refused_by_name(make_host):
+    finding = make_host(Role.CONTROLLER).findings(config={"api": {"sans": ["a"], "snas": ["a"]}})["config"]
+
+    assert finding.result is Result.FAIL
+    assert finding.finding == "v1.33.4+k0s.0 does not know spec.api.snas, and would ignore it"
+
+
 def test_cfg_2_only_cluster_wide_fields_are_compared_with_the_cluster_config(make_host):
     host = make_host(Role.CONTROLLER, flags=["--enable-dynamic-config"])
     host.config.write_text("spec:\n  api: {port: 7443}\n  telemetry: {enabled: false}\n")
