@@ -100,8 +100,8 @@ def install_arguments(layout: Layout, host: Host) -> list[str]:
         words.append(f"--token-file={TOKEN_FILE}")
     kubelet = [f"--hostname-override={layout.names[host.name]}"] if host.name in layout.names else []
     if layout.real and layout.version.startswith(("v1.29.", "v1.30.")):
-        # These kubelets refuse "none", and k0s drops an empty list from a profile.
-        kubelet.append("--enforce-node-allocatable=")
+        # These kubelets refuse "none", and k0s drops an empty list from a profile and overrides cgroupsPerQOS.
+        kubelet.append("--cgroups-per-qos=false --enforce-node-allocatable=")
     if kubelet and layout.has_kubelet(host):
         words.append(f"--kubelet-extra-args={' '.join(kubelet)}")
     if host.is_controller:
