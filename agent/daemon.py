@@ -12,7 +12,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from agent import __version__, metrics, paths
+from agent import __version__, paths
 from agent.api.errors import AgentError
 from agent.api.host import Report
 from agent.config import Config
@@ -22,6 +22,8 @@ from agent.host.loop import HostLoop
 from agent.kube.client import Client
 from agent.kube.kubeconfig import load_kubeconfig
 from agent.loop import Loop
+from agent.metrics.readings import Readings
+from agent.metrics.server import serve
 from agent.supervision import Supervisor
 
 log = logging.getLogger(__name__)
@@ -45,7 +47,7 @@ def run_coordinator(kubeconfig: Path, config: Config) -> int:
     # Read once here, so that a wrong path is an error and not a retry.
     load_kubeconfig(kubeconfig)
     coordinator = Coordinator(Client(kubeconfig), hosted=True)
-    _serve_metrics(config, metrics.Readings(lambda: coordinator.snapshot))
+    _serve_metrics(config, Readings(lambda: coordinator.snapshot))
     coordinator.start()
     return _supervise(supervisor, lambda: [coordinator])
 
@@ -53,7 +55,7 @@ def run_coordinator(kubeconfig: Path, config: Config) -> int:
 class _Daemon:
     def __init__(self, config: Config, supervisor: Supervisor) -> None:
         self.host = HostLoop(config, self._heard)
-        self.readings = metrics.Readings(lambda: self._coordinator.snapshot if self._coordinator else None)
+        self.readings = Readings(lambda: self._coordinator.snapshot if self._coordinator else None)
         self._supervisor = supervisor
         self._noticeboard = Noticeboard()
         self._coordinator: Coordinator | None = None
@@ -107,10 +109,10 @@ def _supervise(supervisor: Supervisor, loops: Callable[[], list[Loop]]) -> int:
     return 0
 
 
-def _serve_metrics(config: Config, readings: metrics.Readings) -> None:
+def _serve_metrics(config: Config, readings: Readings) -> None:
     try:
         if config.metrics.address:
-            metrics.serve(config.metrics, readings)
+            serve(config.metrics, readings)
     except AgentError as error:
         # A taken port must not keep a host from rolling back.
         log.error("%s", error)

@@ -3,6 +3,7 @@
 import os
 import re
 import stat
+from collections.abc import Iterable
 from pathlib import Path
 
 from .base import CACHE, MOUNT, ROOT_ID, SHARE, SYSTEM_PATH, LabError, run
@@ -57,23 +58,29 @@ def run_inside(script: str) -> str:
     return run("unshare", "-mn", "sh", "-ec", enter, "-", rootfs(), SHARE, MOUNT, SYSTEM_PATH, script)
 
 
-def _build(path: Path) -> None:
+def bootstrap(root: Path, variant: str, packages: Iterable[str], *options: str) -> None:
+    """Put Debian packages into a new directory, from the mirror and through the proxies that apt uses."""
     # Debian 12's keyring knows the keys of Debian 13 only in its later updates.
     apt_install("debian-archive-keyring")
-    root = path / "root"
     proxies = [line for line in run("apt-config", "dump").splitlines() if "::proxy" in line.lower()]
     run(
         "mmdebstrap",
         "--mode=root",
-        "--variant=apt",
-        f"--include={','.join(PACKAGES)}",
+        f"--variant={variant}",
+        f"--include={','.join(packages)}",
         "--keyring=/usr/share/keyrings/debian-archive-keyring.gpg",
-        "--dpkgopt=path-exclude=/usr/share/man/*",
-        "--dpkgopt=path-exclude=/usr/share/locale/*",
+        *options,
         *(f"--aptopt={line}" for line in proxies),
         SUITE,
         root,
         f"deb {_mirror()} {SUITE} main",
+    )
+
+
+def _build(path: Path) -> None:
+    root = path / "root"
+    bootstrap(
+        root, "apt", PACKAGES, *(f"--dpkgopt=path-exclude=/usr/share/{each}/*" for each in ("man", "locale"))
     )
     _quieten(root)
     (root / MOUNT.relative_to("/")).mkdir()

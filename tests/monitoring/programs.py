@@ -4,9 +4,9 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from tests.lab.base import CACHE, run
-from tests.lab.cache import apt_install, cached, prepare_machine
-from tests.lab.rootfs import SUITE, _mirror
+from tests.lab.base import CACHE
+from tests.lab.cache import cached, prepare_machine
+from tests.lab.rootfs import SUITE, bootstrap
 
 _PROGRAMS = ("prometheus", "promtool")
 
@@ -22,20 +22,8 @@ def promtool(*args: object, input: str = "") -> subprocess.CompletedProcess[str]
 
 def _fetch(path: Path) -> None:
     prepare_machine()
-    apt_install("debian-archive-keyring")
-    proxies = [line for line in run("apt-config", "dump").splitlines() if "::proxy" in line.lower()]
     # Only unpacked: the package would start a service, and these programs need no more than a C library.
     with tempfile.TemporaryDirectory(dir=CACHE) as work:
-        run(
-            "mmdebstrap",
-            "--mode=root",
-            "--variant=extract",
-            f"--include={','.join(_PROGRAMS)}",
-            "--keyring=/usr/share/keyrings/debian-archive-keyring.gpg",
-            *(f"--aptopt={line}" for line in proxies),
-            SUITE,
-            Path(work, "root"),
-            f"deb {_mirror()} {SUITE} main",
-        )
+        bootstrap(Path(work, "root"), "extract", _PROGRAMS)
         for name in _PROGRAMS:
             Path(work, "root/usr/bin", name).rename(path / name)

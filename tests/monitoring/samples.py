@@ -10,7 +10,7 @@ from agent.api.meta import Metadata
 from agent.api.slots import SLOTS_ANNOTATION, Ledger, Slot
 from agent.api.upgrade import Condition, Phase, Upgrade, UpgradeStatus
 from agent.api.waits import Code, Wait
-from agent.metrics import Readings
+from agent.metrics.readings import Readings
 from agent.plan.snapshot import Snapshot
 
 OLD = "v1.33.4+k0s.0"

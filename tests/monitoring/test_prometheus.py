@@ -8,8 +8,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from agent import metrics
 from agent.config import Metrics
+from agent.metrics.readings import Readings
+from agent.metrics.server import serve
 from tests.lab.base import wait_for
 from tests.monitoring.prometheus import Prometheus, dashboard_queries
 from tests.monitoring.samples import troubled
@@ -74,9 +75,9 @@ def prometheus(tmp_path_factory):
     kubeconfig.write_text(
         json.dumps({"clusters": [cluster], "contexts": [context], "current-context": "mock"})
     )
-    idle = metrics.Readings(lambda: None)
+    idle = Readings(lambda: None)
     hosts = {PURE: troubled(), BOTH: idle, WORKER: idle, LISTED: idle}
-    servers = [api, *(metrics.serve(Metrics(f"{host}:9853"), readings) for host, readings in hosts.items())]
+    servers = [api, *(serve(Metrics(f"{host}:9853"), readings) for host, readings in hosts.items())]
     with Prometheus(Loopback(kubeconfig)) as prometheus:
         wait_for("scrapes", lambda: len(prometheus.query("up == 1")) >= 3)
         yield prometheus

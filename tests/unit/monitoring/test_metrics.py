@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agent import __version__, metrics
+from agent import __version__
 from agent.api.host import State, StepStatus
 from agent.api.upgrade import Phase
 from agent.api.waits import Code
-from agent.metrics import MOST_NAMED_HOSTS, Readings
+from agent.metrics.readings import MOST_NAMED_HOSTS, Readings
 from tests.monitoring import shipped
 from tests.monitoring.samples import NEW, OLD, STALLED, report, snapshot, troubled, wait
 
@@ -89,7 +89,7 @@ def test_with_no_new_version_to_go_to_the_target_is_what_runs(step):
 def test_time_is_counted_to_the_state_that_it_was_spent_in(monkeypatch):
     readings = Readings(lambda: None)
     clock = SimpleNamespace(monotonic=lambda: now)
-    monkeypatch.setattr(metrics, "time", clock)
+    monkeypatch.setattr("agent.metrics.readings.time", clock)
     now = 100
     for state, seconds in ((State.IDLE, 5), (State.STAGING, 7), (State.IDLE, 1), (State.IDLE, 2)):
         readings.take(report(phase=state), 0, {})

@@ -10,12 +10,14 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from agent import daemon, metrics
+from agent import daemon
 from agent.api.errors import BadInput
 from agent.config import Config, Metrics, Tls, load_config
+from agent.metrics import server as metrics
+from agent.metrics.readings import Readings
 from tests.lab.base import wait_for
 
-READINGS = metrics.Readings(lambda: None)
+READINGS = Readings(lambda: None)
 SAMPLE = "k0s_agent_coordinator 0.0"
 
 

@@ -1,14 +1,10 @@
-"""The Prometheus metrics, made at each scrape from what the daemon last saw, and their server.
+"""The Prometheus metrics, made at each scrape from what the daemon last saw.
 
 docs/monitoring.md lists them. No label holds free text: a worker writes its own Host's status.
 """
 
-import logging
 import re
 import socket
-import socketserver
-import ssl
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -17,7 +13,6 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
-from prometheus_client import CollectorRegistry, MetricsHandler
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -26,17 +21,11 @@ from agent.api.errors import AgentError
 from agent.api.host import Report, Result, State
 from agent.api.upgrade import Phase
 from agent.api.waits import Code, Wait
-from agent.config import Metrics, Tls
 from agent.plan.snapshot import Snapshot
 from agent.releases.version import Version
 
-log = logging.getLogger(__name__)
-
 # For each reason, so that no cluster, however large or broken, can give a metric unbounded labels.
 MOST_NAMED_HOSTS = 50
-# Each takes a thread of the daemon, until it has been silent for `CLIENT_TIMEOUT` seconds.
-MOST_CLIENTS = 32
-CLIENT_TIMEOUT = 10
 
 # From the values of the labels, as a tuple, to the value of the sample.
 Samples = Mapping[Any, float]
@@ -178,77 +167,3 @@ def _cluster(snapshot: Snapshot) -> Iterator[Metric]:
     # Slots that cannot be read must not fail the whole scrape. The coordinator logs why.
     with suppress(AgentError):
         yield _gauge("slots", "Hosts that may be down now.", [], {(): len(snapshot.ledger.slots)})
-
-
-def serve(settings: Metrics, readings: Readings) -> socketserver.TCPServer:
-    """Answer scrapes from a thread of its own."""
-    host, _, port = settings.address.rpartition(":")
-    registry = CollectorRegistry()
-    registry.register(readings)
-    try:
-        family, *_, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
-        server = _Server(family, address, registry, settings.tls)
-    except (OSError, UnicodeError) as error:
-        raise AgentError(
-            f"cannot serve metrics on {settings.address}: {getattr(error, 'strerror', error)}",
-            "Change metrics.address in the agent's config.",
-        ) from error
-    threading.Thread(target=server.serve_forever, name="metrics", daemon=True).start()
-    return server
-
-
-class _Server(socketserver.ThreadingTCPServer):
-    """prometheus_client's own shakes hands in the accepting thread, so one silent client stops every scrape."""
-
-    allow_reuse_address = daemon_threads = True
-    request_queue_size = MOST_CLIENTS
-
-    def __init__(
-        self, family: socket.AddressFamily, address: Any, registry: CollectorRegistry, tls: Tls | None
-    ) -> None:
-        self.address_family = family
-        super().__init__(address, MetricsHandler.factory(registry))
-        self._tls = tls
-        self._clients: set[object] = set()
-        self._problem = ""
-        if tls:
-            self._context(tls)
-
-    def verify_request(self, request: Any, client_address: Any) -> bool:
-        self._clients.add(request)
-        return len(self._clients) <= MOST_CLIENTS
-
-    def shutdown_request(self, request: Any) -> None:
-        self._clients.discard(request)
-        super().shutdown_request(request)
-
-    def finish_request(self, request: Any, client_address: Any) -> None:
-        try:
-            request.settimeout(CLIENT_TIMEOUT)
-            if self._tls is None:
-                super().finish_request(request, client_address)
-            elif context := self._context(self._tls):
-                with context.wrap_socket(request, server_side=True) as secured:
-                    super().finish_request(secured, client_address)
-        except OSError as error:
-            log.debug("a scrape from %s failed: %s", client_address[0], error)
-
-    def _context(self, tls: Tls) -> ssl.SSLContext | None:
-        """Made for each connection, so that renewed files need no restart. None while they cannot be used."""
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        files = f"{tls.certificate} with the key {tls.key}"
-        try:
-            # With no password given, OpenSSL would ask the terminal for an encrypted key's.
-            context.load_cert_chain(tls.certificate, tls.key, password="")
-            if tls.client_ca:
-                files = tls.client_ca
-                context.load_verify_locations(tls.client_ca)
-                context.verify_mode = ssl.CERT_REQUIRED
-        except OSError as error:
-            problem = f"cannot use {files}: {error.strerror}"
-            if problem != self._problem:
-                log.error("%s. No metrics are served until metrics.tls names unencrypted PEM files.", problem)
-            self._problem = problem
-            return None
-        self._problem = ""
-        return context
