@@ -269,7 +269,9 @@ def test_etcd_tells_its_health_leader_and_cluster_version_on_loopback_only(lab: 
 def test_etcd_peers_tell_their_version_to_the_peer_certificate(lab: Lab):
     pki = f"{DATA}/pki/etcd"
     tls = ("--cacert", f"{pki}/ca.crt", "--cert", f"{pki}/peer.crt", "--key", f"{pki}/peer.key")
-    answer = lab.on("c1", "curl", "-fsm5", *tls, f"https://{lab.address('c2')}:2380/version").stdout
+    # The peer port offers HTTP/2 in the handshake, and then does not speak it.
+    url = f"https://{lab.address('c2')}:2380/version"
+    answer = lab.on("c1", "curl", "-fsm5", "--http1.1", *tls, url).stdout
 
     assert json.loads(answer)["etcdserver"] == etcd(lab, "c2", "/version")["etcdserver"]
 
