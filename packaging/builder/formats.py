@@ -100,7 +100,8 @@ def rpm(bundle: Path, version: str, arch: str, dist: Path) -> Path:
 
 
 def tarball(bundle: Path, version: str, arch: str, dist: Path) -> Path:
-    root = bundle.parent / "tarball/k0s-agent"
+    # With the version in its name, so that it is never unpacked over the files of another.
+    root = bundle.parent / f"tarball/k0s-agent-{version}"
     root.parent.mkdir()
     run("cp", "-al", bundle, root)
     for name in ("install.sh", "uninstall.sh"):

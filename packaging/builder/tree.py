@@ -33,11 +33,6 @@ from {module} import {function}
 
 sys.exit({function}())
 """
-_IMPORT_EVERYTHING = """
-import agent, importlib, pkgutil, pyroute2, rich.live, systemd.daemon, systemd.journal
-for module in pkgutil.walk_packages(agent.__path__, "agent."):
-    importlib.import_module(module.name)
-"""
 
 
 def commands() -> dict[str, str]:
@@ -70,7 +65,7 @@ def bundle(work: Path, wheel: Path, arch: str) -> Path:
             write(root / "share" / place.format(name), _output(root, name, "completion", shell))
     run("chmod", "-R", "u+w,go-w,a+rX", root)
     if arch == NATIVE:
-        run(root / "bin/python", "-c", _IMPORT_EVERYTHING)
+        run(root / "bin/python", Path(__file__).with_name("selftest.py"))
     return root
 
 

@@ -17,5 +17,5 @@ runcmd:
       curl -fsSL --retry 5 -o agent.tar.gz "$url/k0s-agent-$version-linux-$arch.tar.gz"
       echo "$sha256  agent.tar.gz" | sha256sum -c -
       tar -xzf agent.tar.gz
-      sh k0s-agent/install.sh
+      sh "k0s-agent-$version/install.sh"
     )

@@ -28,7 +28,7 @@ spec:
               curl -fsSL --retry 5 -o agent.tar.gz https://mirror.example/k0s-agent/k0s-agent-0.1.0-linux-amd64.tar.gz
               echo 'SHA256_OF_THE_AMD64_TARBALL  agent.tar.gz' | sha256sum -c -
               tar -xzf agent.tar.gz
-              sh k0s-agent/install.sh
+              sh k0s-agent-0.1.0/install.sh
               rm -rf ../k0s-agent-download
     - role: worker
       ssh: {address: 192.0.2.20, user: root}
