@@ -32,9 +32,11 @@ demo: .venv/ready
 packages: .venv/ready
 	$(BIN)/python packaging/build.py --arch $(ARCH)
 
-# The files that are made from the types.
+# The files that are made from the types, and from the alert rules.
 generate: .venv/ready
 	$(BIN)/python -m agent.api.schema packaging/crds
+	PYTHONPATH=. $(BIN)/python packaging/schema/generate.py
+	$(BIN)/python -m tests.monitoring.shipped
 
 .venv/ready: requirements-dev.txt
 	python3 -c 'import ensurepip' 2>/dev/null && command -v gcc >/dev/null && command -v git >/dev/null || \
