@@ -6,12 +6,12 @@ import runpy
 from pathlib import Path
 
 import pytest
+from jsonschema.validators import validator_for
 
 from agent.api.documents import load_documents
 
 FOLDER = Path(__file__).parents[3] / "packaging/schema"
 SCHEMA = json.loads((FOLDER / "upgrade.json").read_text())
-TYPES = {"object": dict, "array": list, "string": str, "integer": int, "boolean": bool}
 HEAD = "apiVersion: k0s-agent.dev/v1alpha1\nkind: Upgrade\nmetadata: {name: k0s, labels: {a: b}}\n"
 SAMPLES = [
     ("spec: {version: v1.34.3+k0s.0}", []),
@@ -29,23 +29,11 @@ SAMPLES = [
 ]
 
 
-def faults(value, schema, name=""):
-    """The fields at fault, by the keywords that these samples need."""
-    kinds = schema.get("type", list(TYPES)) if schema else []
-    if (
-        type(value) not in [TYPES[kind] for kind in ([kinds] if isinstance(kinds, str) else kinds)]
-        or value not in schema.get("enum", [schema.get("const", value)])
-        or (isinstance(value, str) and not re.search(schema.get("pattern", ""), value))
-    ):
-        yield name
-    elif isinstance(value, list):
-        for item in value:
-            yield from faults(item, schema["items"], name)
-    elif isinstance(value, dict):
-        yield from (key for key in schema.get("required", ()) if key not in value)
-        for key, item in value.items():
-            inner = schema.get("properties", {}).get(key, schema.get("additionalProperties", True))
-            yield from () if inner is True else faults(item, inner, key)
+def faults(document):
+    """The fields at fault. An error about an object quotes the field that it lacks, or should not have."""
+    for error in validator_for(SCHEMA)(SCHEMA).iter_errors(document):
+        about_object = error.validator in ("required", "additionalProperties")
+        yield error.message.split("'")[1] if about_object else error.path[-1]
 
 
 def test_it_is_current():
@@ -58,7 +46,7 @@ def test_it_is_current():
 def test_samples(sample, at_fault):
     (document,) = load_documents(HEAD + sample, "sample")
 
-    assert list(faults(document, SCHEMA)) == at_fault
+    assert set(faults(document)) == set(at_fault)
 
 
 def test_it_has_nothing_that_an_editor_cannot_read():
