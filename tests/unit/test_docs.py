@@ -1,0 +1,50 @@
+"""The manual's links lead somewhere, its examples are valid, and its Host reference is whole."""
+
+import re
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from agent.api.host import HostSpec, HostStatus, State
+from agent.cli.manifests import load_upgrades
+
+ROOT = Path(__file__).parents[2]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+
+
+def _anchors(page):
+    headings = re.findall(r"^#+ (.*)$", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    broken = []
+    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", page.read_text()):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in _anchors(target)):
+            broken.append(link)
+
+    assert broken == []
+
+
+@pytest.mark.parametrize(("page", "count"), [("README.md", 1), ("docs/upgrade.md", 3)])
+def test_the_example_upgrades_are_valid(page, count, tmp_path):
+    examples = re.findall(r"```yaml\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+    for number, example in enumerate(examples):
+        (tmp_path / f"{number}.yaml").write_text(example)
+
+    assert [len(load_upgrades(str(path))) for path in tmp_path.iterdir()] == [1] * count
+
+
+def test_the_host_reference_has_every_field_and_state_and_no_other():
+    rows = re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs/host-reference.md").read_text(), re.MULTILINE)
+
+    parts = {"spec": HostSpec, "status": HostStatus}
+    fields = [
+        f"{name}.{each.encode_name}" for name, part in parts.items() for each in msgspec.structs.fields(part)
+    ]
+    assert sorted(rows) == sorted([*fields, *State])
