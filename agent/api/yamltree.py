@@ -118,7 +118,7 @@ class _Builder:
             if not isinstance(key_node, ScalarNode):
                 raise self._fault(key_node, "a key must be text", "If this is a template, render it first.")
             key, value = self._text(key_node), self.build(value_node, depth + 1)
-            if _HARD_SPACE in key:
+            if _HARD_SPACE in key and not key_node.style:
                 raise self._fault(key_node, _HARD_SPACE_FAULT, "Type it again.")
             if key_node.tag == f"{_TAG}merge":
                 inherited += value if isinstance(value, list) else [value]

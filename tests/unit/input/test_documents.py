@@ -131,7 +131,9 @@ def test_any_text_is_read_or_refused(text):
         assert None not in documents
 
 
-TRICKY = st.sampled_from(["no", "y", "0750", "0o7", "1e5", "1_0", "1:30", "~", "", "<<", "a\nb\n", " a"])
+TRICKY = st.sampled_from(
+    ["no", "y", "0750", "0o7", "1e5", "1_0", "1:30", "~", "", "<<", "a\nb\n", " a", "\xa0"]
+)
 TEXTS = TRICKY | st.text(max_size=8)
 DATA = st.recursive(
     TEXTS | st.booleans() | st.integers(-(10**9), 10**9) | st.floats(allow_nan=False, allow_infinity=False),
