@@ -41,7 +41,9 @@ def test_the_manual_lists_every_key_of_the_config():
             name = prefix + field.encode_name
             yield from keys(kind, f"{name}.") if isinstance(kind, inspect.StructType) else [name]
 
-    listed = re.findall(r"^\| `([\w.]+)` \|", (CHECKOUT / "docs/configuration.md").read_text(), re.MULTILINE)
+    listed = re.findall(
+        r"^\| `([a-z][\w.]+)` \|", (CHECKOUT / "docs/configuration.md").read_text(), re.MULTILINE
+    )
     assert listed == list(keys(inspect.type_info(Config)))
 
 
