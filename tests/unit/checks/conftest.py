@@ -127,7 +127,11 @@ class FakeHost:
         self._k0s = subprocess.Popen([self.binary, *self.install.args], start_new_session=True)
         cleanup.callback(self.stop)
         self.service = ServiceState(active=True, changing=False, pid=self._k0s.pid, exit="")
-        self.process = find_process(self.install, self._k0s.pid)
+        # Popen returns a moment before the kernel shows the new program's arguments.
+        while (process := find_process(self.install, self._k0s.pid)) is None:
+            assert self._k0s.poll() is None
+            time.sleep(0.005)
+        self.process = process
         self.kubelet = self.await_kubelet()
         self.socket = self._serve(socketserver.UnixStreamServer("run/status.sock", Handler))
         self.socket.answers["/status"] = {"Version": version, "Pid": self._k0s.pid}
