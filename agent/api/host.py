@@ -51,14 +51,26 @@ class Source(Data, frozen=True):
     checksums_url: str = ""
 
 
+class Spare(Data, frozen=True):
+    """A binary that a later step will ask for."""
+
+    version: str
+    binary: Source
+
+
 class Step(Data, frozen=True):
     """One fully resolved change to one host."""
 
     hash: str
     upgrade: str
     run: int
+    # One below the running version means the binary that the host has kept, and nothing is downloaded.
     version: str = ""
     binary: Source | None = None
+    # To download and verify now, and to keep for as long as a step names them.
+    spares: tuple[Spare, ...] = ()
+    # Image archives to import.
+    bundles: tuple[Source, ...] = ()
     # Fields of the ClusterConfig's `spec`. With dynamic config only the node-local ones go into the file.
     config: Json | None = None
     # Capabilities without which an agent must refuse the step.
@@ -77,6 +89,8 @@ class Order(Data, frozen=True):
     at: datetime | None = None
     # Set on closing, if the run must halt.
     failure: str = ""
+    # Whether a lone controller may go back to its backup, if the datastore has migrated.
+    restore: bool = False
 
     @property
     def mark(self) -> Mark:
@@ -101,6 +115,8 @@ class HostSpec(Data, frozen=True):
     endpoints: tuple[str, ...] = ()
     # The Kubernetes minor of the oldest controller, such as "1.33". A change makes deferred checks run again.
     control_plane: str = ""
+    # The last slot for which the host was asked to run its `before-drain` hooks.
+    draining: int = 0
 
 
 class Result(StrEnum):
@@ -185,6 +201,22 @@ class EtcdStatus(Data, frozen=True):
     members: tuple[str, ...]
 
 
+class KeptStatus(Data, frozen=True):
+    """The binary that ran before the running one."""
+
+    version: str
+    # Why going back to it would do harm. Empty if it would not.
+    danger: str = ""
+
+
+class DrainHooks(Data, frozen=True):
+    """Present on a host that has `before-drain` hooks."""
+
+    # The last slot for which they have ended, and why they failed.
+    id: int = 0
+    failure: str = ""
+
+
 class HostStatus(Data, frozen=True):
     phase: State = State.NO_AGENT
     message: str = ""
@@ -202,6 +234,10 @@ class HostStatus(Data, frozen=True):
     # The highest order that the journal has begun.
     journal: int = 0
     directories: tuple[DirectoryStatus, ...] = ()
+    kept: KeptStatus | None = None
+    drain_hooks: DrainHooks | None = None
+    # The etcd version that the running k0s names, on a controller that runs etcd.
+    etcd_version: str = ""
 
 
 class Host(Object, frozen=True):

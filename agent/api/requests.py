@@ -17,6 +17,8 @@ class Requests(Data, frozen=True, omit_defaults=True):
     abort: bool = False
     retry: bool = False
     skip: tuple[str, ...] = ()
+    # The host to take back to its kept binary.
+    rollback: str = ""
 
 
 def requests_for(upgrade: Upgrade) -> Requests:

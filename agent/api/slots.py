@@ -51,6 +51,7 @@ class Slot(Data, frozen=True):
     drain_timeout: float
     # Whether the host refused its last order for this step.
     again: bool = False
+    restore: bool = False
 
     @property
     def open(self) -> Mark:

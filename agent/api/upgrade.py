@@ -24,6 +24,17 @@ class Binary(Data, frozen=True):
     sha256: Annotated[
         str, _about("Needed unless the URL is that of the official release.", c.SHA256.schema)
     ] = ""
+    version: Annotated[
+        str | None, _about("For a stop on the way. If absent, spec.version.", c.VERSION.schema)
+    ] = None
+
+
+class Bundle(Data, frozen=True):
+    """An archive of container images, for the hosts of one architecture that run a kubelet."""
+
+    arch: Annotated[str, _about("amd64, arm64 or arm.", c.ARCH.schema)]
+    url: Annotated[str, _about("An https, http or file URL.", c.URL.schema)]
+    sha256: Annotated[str, _about("The archive's checksum.", c.SHA256.schema)]
 
 
 class HostSelection(Data, frozen=True):
@@ -45,6 +56,9 @@ class Workers(Data, frozen=True):
     probation: Annotated[
         str, _about("How long each worker after the canary must stay healthy.", c.PERIOD_SCHEMA)
     ] = "0s"
+    zone_order: Annotated[
+        tuple[str, ...], _about("Zones to upgrade first, in this order. The others follow by name.")
+    ] = ()
 
     def budget(self, workers: int) -> int:
         """How many of that many workers may be down at once."""
@@ -91,6 +105,10 @@ class UpgradeSpec(Data, frozen=True):
         tuple[Binary, ...],
         _about("Where to download it, if not from the official release.", c.BINARIES_SCHEMA),
     ] = ()
+    bundles: Annotated[tuple[Bundle, ...], _about("Images to import before the first restart.")] = ()
+    max_downloads: Annotated[
+        int | None, _about("How many hosts may download at once. If absent, all.", {"minimum": 1})
+    ] = None
     hosts: Annotated[
         HostSelection | None, _about("The hosts to change. If absent, every host.", c.HOSTS_SCHEMA)
     ] = None
@@ -105,6 +123,10 @@ class UpgradeSpec(Data, frozen=True):
         str, _about("How long hosts may take to get ready before the run is Stalled.", c.TIMEOUT_SCHEMA)
     ] = "10m"
     drain: Annotated[Drain, _about("How pods leave a Node before its restart.")] = Drain()
+    on_failure: Annotated[
+        Literal["Rollback", "Restore"],
+        _about("Restore lets a lone controller whose datastore has migrated go back to its backup."),
+    ] = "Rollback"
     paused: Annotated[bool, _about("Stage and check, but restart nothing.")] = False
     directories: Annotated[
         tuple[Directory, ...], _about("Directories to keep in place on the hosts.", c.DIRECTORIES_SCHEMA)
@@ -133,6 +155,11 @@ class Run(Data, frozen=True):
     ready: Annotated[
         datetime | None, _about("When every host had been ready at once, so that restarts could begin.")
     ] = None
+    path: Annotated[
+        tuple[str, ...], _about("The versions at which controllers stop on the way, in order.")
+    ] = ()
+    rollback: Annotated[bool, _about("Whether it only takes one host back, on request.")] = False
+    restarts: Annotated[int, _about("How many restarts of k0s it needed when it started.")] = 0
     ended: datetime | None = None
     result: Literal["", "Complete", "Halted", "Superseded"] = ""
     message: str = ""

@@ -87,7 +87,9 @@ class Rollout:
         config = self.spec.config.spec if self.spec.config and controller else None
         needs = tuple(name for name, part in (("binary", binary), ("config", config)) if part)
         fingerprint = digest(self.key, binary, config is not None)
-        return Step(fingerprint, self.goal.name, self.run.id, self.run.version, binary, config, needs)
+        return Step(
+            fingerprint, self.goal.name, self.run.id, self.run.version, binary, config=config, needs=needs
+        )
 
     def report(self, member: Member) -> StepStatus | None:
         """What the host says of its step in this run. What it says of any other step counts for nothing."""

@@ -164,7 +164,15 @@ def _towards_order(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns)
     policy = turns.rollout.spec.drain
     pods = drain.pods_to_move(slot, policy, workloads) if node and drain.is_drained(policy, snapshot) else []
     if not pods:
-        order = Order(slot.id, False, slot.step, slot.health_timeout, slot.probation, _stamp(snapshot))
+        order = Order(
+            slot.id,
+            False,
+            slot.step,
+            slot.health_timeout,
+            slot.probation,
+            _stamp(snapshot),
+            restore=slot.restore,
+        )
         return Move(
             (_write_order(host, order, Note(slot.upgrade, "Ordered", f"{slot.host} may restart k0s")),)
         )

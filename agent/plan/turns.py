@@ -108,4 +108,7 @@ class Turns:
             health_timeout=seconds(spec.health_timeout),
             drain_timeout=seconds(spec.drain.timeout),
             again=last is not None and (last.step, last.outcome) == (step, Outcome.REFUSED),
+            restore=spec.on_failure == "Restore"
+            and member.controller
+            and len(rollout.snapshot.controllers) == 1,
         )

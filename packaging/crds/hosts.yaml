@@ -90,6 +90,43 @@ spec:
                           type: string
                         checksumsUrl:
                           type: string
+                    spares:
+                      type: array
+                      items:
+                        description: A binary that a later step will ask for.
+                        type: object
+                        required:
+                          - version
+                          - binary
+                        properties:
+                          version:
+                            type: string
+                          binary:
+                            description: A binary to download, with its checksum or the address of a file that lists it.
+                            type: object
+                            required:
+                              - url
+                            properties:
+                              url:
+                                type: string
+                              sha256:
+                                type: string
+                              checksumsUrl:
+                                type: string
+                    bundles:
+                      type: array
+                      items:
+                        description: A binary to download, with its checksum or the address of a file that lists it.
+                        type: object
+                        required:
+                          - url
+                        properties:
+                          url:
+                            type: string
+                          sha256:
+                            type: string
+                          checksumsUrl:
+                            type: string
                     config:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
@@ -117,6 +154,8 @@ spec:
                       format: date-time
                     failure:
                       type: string
+                    restore:
+                      type: boolean
                 directories:
                   type: array
                   items:
@@ -158,6 +197,9 @@ spec:
                     type: string
                 controlPlane:
                   type: string
+                draining:
+                  type: integer
+                  format: int64
             status:
               type: object
               properties:
@@ -383,4 +425,29 @@ spec:
                         type: string
                         maxLength: 262144
                   maxItems: 10000
+                kept:
+                  description: The binary that ran before the running one.
+                  type: object
+                  required:
+                    - version
+                  properties:
+                    version:
+                      type: string
+                      maxLength: 262144
+                    danger:
+                      type: string
+                      maxLength: 262144
+                drainHooks:
+                  description: Present on a host that has `before-drain` hooks.
+                  type: object
+                  properties:
+                    id:
+                      type: integer
+                      format: int64
+                    failure:
+                      type: string
+                      maxLength: 262144
+                etcdVersion:
+                  type: string
+                  maxLength: 262144
           description: 'One machine: what the coordinator asks of it, and what its agent has seen.'

@@ -89,6 +89,11 @@ spec:
                         description: Needed unless the URL is that of the official release.
                         pattern: (?i)^((sha256:)?[0-9a-f]{64})?$
                         maxLength: 71
+                      version:
+                        type: string
+                        description: For a stop on the way. If absent, spec.version.
+                        pattern: ^v?[0-9]{1,9}\.[0-9]{1,9}\.[0-9]{1,9}(-(alpha|beta|rc)\.[0-9]{1,9})?\+k0s\.[0-9]{1,9}$
+                        maxLength: 64
                   description: Where to download it, if not from the official release.
                   maxItems: 3
                   x-kubernetes-validations:
@@ -98,6 +103,37 @@ spec:
                       message: arm64 is listed twice
                     - rule: size(self.filter(b, b.arch.lowerAscii() in ['arm', 'armv7', 'armv7l', 'armhf'])) <= 1
                       message: arm is listed twice
+                bundles:
+                  type: array
+                  items:
+                    description: An archive of container images, for the hosts of one architecture that run a kubelet.
+                    type: object
+                    required:
+                      - arch
+                      - url
+                      - sha256
+                    properties:
+                      arch:
+                        type: string
+                        description: amd64, arm64 or arm.
+                        pattern: (?i)^(amd64|x86_64|x86-64|x64|arm64|aarch64|arm|armv7|armv7l|armhf)$
+                        maxLength: 16
+                      url:
+                        type: string
+                        description: An https, http or file URL.
+                        pattern: (?i)^(https?://([^\x00-\x20\x7f/?#@]*@)?([a-z0-9_][-a-z0-9_.]*|\[[0-9a-f:.]+\])(:[0-9]{1,5})?([/?][^\x00-\x20\x7f]*)?|file://(localhost)?/[^\x00-\x20\x7f]+)$
+                        maxLength: 4096
+                      sha256:
+                        type: string
+                        description: The archive's checksum.
+                        pattern: (?i)^((sha256:)?[0-9a-f]{64})?$
+                        maxLength: 71
+                  description: Images to import before the first restart.
+                maxDownloads:
+                  type: integer
+                  format: int64
+                  description: How many hosts may download at once. If absent, all.
+                  minimum: 1
                 hosts:
                   description: The hosts to change. If absent, every host.
                   type: object
@@ -173,6 +209,11 @@ spec:
                       x-kubernetes-validations:
                         - rule: duration(self) <= duration('720h')
                           message: must be at most 720h
+                    zoneOrder:
+                      type: array
+                      items:
+                        type: string
+                      description: Zones to upgrade first, in this order. The others follow by name.
                   description: The pace for hosts that are not controllers.
                 probation:
                   type: string
@@ -225,6 +266,12 @@ spec:
                       type: boolean
                       description: "Drain even a cluster's only Node. Default: false."
                   description: How pods leave a Node before its restart.
+                onFailure:
+                  type: string
+                  enum:
+                    - Restore
+                    - Rollback
+                  description: 'Restore lets a lone controller whose datastore has migrated go back to its backup. Default: rollback.'
                 paused:
                   type: boolean
                   description: 'Stage and check, but restart nothing. Default: false.'
@@ -437,6 +484,18 @@ spec:
                       type: string
                       format: date-time
                       description: When every host had been ready at once, so that restarts could begin.
+                    path:
+                      type: array
+                      items:
+                        type: string
+                      description: The versions at which controllers stop on the way, in order.
+                    rollback:
+                      type: boolean
+                      description: 'Whether it only takes one host back, on request. Default: false.'
+                    restarts:
+                      type: integer
+                      format: int64
+                      description: 'How many restarts of k0s it needed when it started. Default: 0.'
                     ended:
                       type: string
                       format: date-time
@@ -539,6 +598,18 @@ spec:
                         type: string
                         format: date-time
                         description: When every host had been ready at once, so that restarts could begin.
+                      path:
+                        type: array
+                        items:
+                          type: string
+                        description: The versions at which controllers stop on the way, in order.
+                      rollback:
+                        type: boolean
+                        description: 'Whether it only takes one host back, on request. Default: false.'
+                      restarts:
+                        type: integer
+                        format: int64
+                        description: 'How many restarts of k0s it needed when it started. Default: 0.'
                       ended:
                         type: string
                         format: date-time
