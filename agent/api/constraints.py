@@ -34,8 +34,11 @@ ARCHITECTURES = {
 
 MOST_NAMES = 5000
 MOST_ITEMS = 64
+MOST_BINARIES = 48
+MOST_GATES = 16
 LONGEST_HOURS = 720
 MOST_UNAVAILABLE = 999_999
+DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
 # k0s cannot change these in a cluster that exists.
 FIXED_NETWORK_FIELDS = ("podCIDR", "provider")
 
@@ -65,6 +68,7 @@ URL = Text(
     "a URL with no spaces that starts with https://, http:// or file:///",
 )
 SHA256 = Text("(?i)^((sha256:)?[0-9a-f]{64})?$", 71, "a SHA-256 checksum of 64 hexadecimal digits")
+GIVEN_SHA256 = SHA256._replace(pattern="(?i)^(sha256:)?[0-9a-f]{64}$")
 HOST_NAME = Text(f"^[^{_BLANK},]+$", 512, "one name, with no spaces or commas")
 LABEL_KEY = Text(f"^({_DNS}/)?{_LABEL}$", 317, "a label key, such as example.com/pool")
 LABEL_VALUE = Text(f"^({_LABEL})?$", 63, "a label value, of letters, digits, `-`, `_` and `.`")
@@ -74,6 +78,27 @@ ABSOLUTE_PATH = Text(f"^/{_PATH}$", 1024, "an absolute path below /")
 RELATIVE_PATH = Text(rf"^(\.{_PATH}|[^/.\x00-\x1f][^\x00-\x1f]*)$", 255, "a path relative to the directory")
 MODE = Text("^(0o?)?[0-7]{3,4}$", 6, 'an octal mode, such as "0750"')
 OWNER = Text(f"^{_ACCOUNT}(:{_ACCOUNT})?$", 128, "`user` or `user:group`, as names or numbers")
+DAY = Text(f"(?i)^({'|'.join(f'{day[:3]}({day[3:]})?' for day in DAYS)})$", 9, "a day, such as Sat")
+START = Text("^([01]?[0-9]|2[0-3]):[0-5][0-9]$", 5, "a time of day, from 00:00 to 23:59")
+END = Text("^(([01]?[0-9]|2[0-3]):[0-5][0-9]|24:00)$", 5, "a time of day, from 00:00 to 24:00")
+# The capital keeps out `localtime`, which differs between controllers.
+TIME_ZONE = Text("^[A-Z][-+A-Za-z0-9_]*(/[-+A-Za-z0-9_]+)*$", 64, "an IANA time zone, such as Europe/Berlin")
+API_VERSION = Text(f"^({_DNS}/)?v[0-9][a-z0-9]*$", 317, "an API version, such as v1 or longhorn.io/v1beta2")
+KIND = Text("^[A-Z][A-Za-z0-9]*$", 63, "a kind, such as Volume")
+OBJECT_NAME = Text(f"^[^{_BLANK}/%.][^{_BLANK}/%]*$", 253, "the name of one object")
+CONDITION = Text(f"^[^{_BLANK}]+$", 316, "the type of a condition, such as Ready")
+_KEY = r"([-A-Za-z0-9_/]|\\\.)+(\[[0-9]{1,4}\])*"
+FIELD = Text(
+    rf"^\.?{_KEY}(\.{_KEY})*$", 512, "a path to one field, such as status.phase or status.disks[0].state"
+)
+VALUE = Text(r"^[^\x00-\x1f]*$", 256, "one line of text")
+SERVER_URL = Text(
+    rf"(?i)^https?://{_HOST}(/[^{_BLANK}?#]*)?$",
+    1024,
+    "a URL that starts with https:// or http://, with no query",
+)
+QUERY = Text(r"^\s*\S[\s\S]*$", 4096, "a PromQL query")
+CERTIFICATES = Text(r"^[\s\S]*-----BEGIN CERTIFICATE-----[\s\S]*$", 32768, "certificates in PEM form")
 
 
 def _rules(*rules: tuple[str, str]) -> Json:
@@ -94,14 +119,33 @@ def _named_list(**properties: Json) -> Json:
     return {"type": "array", "items": item} | _keyed_by("name")
 
 
-def _official(arch: str) -> str:
-    """CEL: whether the binary `b` is the official one of this architecture."""
+def _official(version: str) -> str:
+    """CEL: whether the binary `b` is the official one of its architecture and this version."""
     # With a `v` put before a version that has one, and taken off again, both spellings give the same URL.
-    url = f"'{RELEASES}/v' + self.version + '/k0s-v' + self.version + '-{arch}'"
-    return (
-        f"b.arch.lowerAscii() in {list(ARCHITECTURES[arch])} && "
-        f"b.url.replace('%2B', '+').replace('%2b', '+') == ({url}).replace('vv', 'v')"
+    start = f"'{RELEASES}/v' + {version} + '/k0s-v' + {version}"
+    return " || ".join(
+        f"({_is_arch('b', arch)} && "
+        f"b.url.replace('%2B', '+').replace('%2b', '+') == ({start} + '-{arch}').replace('vv', 'v'))"
+        for arch in ARCHITECTURES
     )
+
+
+def _is_arch(binary: str, arch: str) -> str:
+    return f"{binary}.arch.lowerAscii() in {list(ARCHITECTURES[arch])}"
+
+
+def _listed_once(arch: str) -> str:
+    """CEL: whether no version has two binaries of this architecture, as far as their spelling shows."""
+    return (
+        f"size(self.filter(b, !has(b.version) && {_is_arch('b', arch)})) <= 1 && "
+        f"self.all(a, !has(a.version) || !({_is_arch('a', arch)}) || "
+        f"self.exists_one(b, has(b.version) && b.version == a.version && {_is_arch('b', arch)}))"
+    )
+
+
+def _given(*fields: str) -> str:
+    """CEL: how many of these fields are given."""
+    return " + ".join(f"(has(self.{field}) ? 1 : 0)" for field in fields)
 
 
 _NO_PARENT = _rules(("!self.matches('(^|/)[.][.](/|$)')", "must not contain `..`"))
@@ -117,11 +161,36 @@ BUDGET_SCHEMA = BUDGET.schema | {"minimum": 1, "maximum": MOST_UNAVAILABLE}
 PATH_SCHEMA = ABSOLUTE_PATH.schema | _NO_PARENT
 MUST_CONTAIN_SCHEMA = {"maxItems": MOST_ITEMS, "items": RELATIVE_PATH.schema | _NO_PARENT}
 DIRECTORIES_SCHEMA = {"maxItems": MOST_ITEMS} | _keyed_by("path")
-BINARIES_SCHEMA = {"maxItems": len(ARCHITECTURES)} | _rules(
-    *(
-        (f"size(self.filter(b, b.arch.lowerAscii() in {list(names)})) <= 1", f"{arch} is listed twice")
-        for arch, names in ARCHITECTURES.items()
-    )
+BINARIES_SCHEMA = {"maxItems": MOST_BINARIES} | _rules(
+    *((_listed_once(arch), f"{arch} is listed twice") for arch in ARCHITECTURES)
+)
+BUNDLES_SCHEMA = {"maxItems": MOST_ITEMS}
+ZONES_SCHEMA = {"maxItems": MOST_ITEMS, "items": LABEL_VALUE.schema, "x-kubernetes-list-type": "set"}
+DAYS_SCHEMA = {"minItems": 1, "maxItems": len(DAYS), "items": DAY.schema}
+WINDOWS_SCHEMA = {
+    "maxItems": MOST_ITEMS,
+    "items": _rules(
+        (
+            "self.start != self.end && '0' + self.start != self.end && self.start != '0' + self.end",
+            "starts when it ends; a whole day is 00:00 to 24:00",
+        )
+    ),
+}
+GATES_SCHEMA = {
+    "maxItems": MOST_GATES,
+    "items": _rules(("has(self.resource) != has(self.prometheus)", "needs either resource or prometheus")),
+} | _keyed_by("name")
+VALUES_SCHEMA = {"minItems": 1, "maxItems": MOST_ITEMS, "items": VALUE.schema}
+# `in` is a keyword of CEL, and Kubernetes escapes it so.
+_COMPARISONS = _given("equals", "notEquals", "__in__")
+RESOURCE_SCHEMA = _rules(
+    ("!(self.apiVersion == 'v1' && self.kind == 'Secret')", "a gate may not read Secrets"),
+    ("!(has(self.name) && has(self.selector))", "takes a name or a selector, not both"),
+    ("has(self.condition) != has(self.field)", "needs either condition or field"),
+    (
+        f"{_COMPARISONS} == 1 || ({_COMPARISONS} == 0 && has(self.condition))",
+        "needs one of equals, notEquals and in",
+    ),
 )
 NAMES_SCHEMA = {"minItems": 1, "maxItems": MOST_NAMES, "items": HOST_NAME.schema}
 HOSTS_SCHEMA = _rules(
@@ -155,13 +224,15 @@ CONFIG_SCHEMA = {"minProperties": 1} | _open(
 )
 SPEC_SCHEMA = _rules(
     (
-        "has(self.version) || has(self.config) || (has(self.directories) && size(self.directories) > 0)",
-        "asks for nothing: give version, directories or config",
+        "has(self.version) || has(self.config) || (has(self.directories) && size(self.directories) > 0) || "
+        "(has(self.bundles) && size(self.bundles) > 0)",
+        "asks for nothing: give version, bundles, directories or config",
     ),
     (f"has(self.version) || !({_HAS_BINARIES})", "binaries need a version"),
     (
         f"!has(self.version) || !({_HAS_BINARIES}) || self.binaries.all(b, "
-        f"(has(b.sha256) && b.sha256 != '') || {' || '.join(f'({_official(a)})' for a in ARCHITECTURES)})",
+        f"(has(b.sha256) && b.sha256 != '') || "
+        f"(has(b.version) ? ({_official('b.version')}) : ({_official('self.version')})))",
         "a binary needs a sha256, unless its URL is that of the official release",
     ),
 )

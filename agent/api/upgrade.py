@@ -4,7 +4,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Annotated, Literal
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from agent.api import constraints as c
 from agent.api.meta import Data, Json, Object, Selector
@@ -34,7 +34,7 @@ class Bundle(Data, frozen=True):
 
     arch: Annotated[str, _about("amd64, arm64 or arm.", c.ARCH.schema)]
     url: Annotated[str, _about("An https, http or file URL.", c.URL.schema)]
-    sha256: Annotated[str, _about("The archive's checksum.", c.SHA256.schema)]
+    sha256: Annotated[str, _about("The archive's checksum.", c.GIVEN_SHA256.schema)]
 
 
 class HostSelection(Data, frozen=True):
@@ -57,7 +57,8 @@ class Workers(Data, frozen=True):
         str, _about("How long each worker after the canary must stay healthy.", c.PERIOD_SCHEMA)
     ] = "0s"
     zone_order: Annotated[
-        tuple[str, ...], _about("Zones to upgrade first, in this order. The others follow by name.")
+        tuple[str, ...],
+        _about("Zones to upgrade first, in this order. The others follow by name.", c.ZONES_SCHEMA),
     ] = ()
 
     def budget(self, workers: int) -> int:
@@ -75,6 +76,73 @@ class Drain(Data, frozen=True):
     # Containers outlive a restart of k0s, and nothing would bring back an evicted pod that has no owner.
     force: Annotated[bool, _about("Also evict pods that have no owner.")] = False
     only_node: Annotated[bool, _about("Drain even a cluster's only Node.")] = False
+    grace_period: Annotated[
+        str | None, _about("How long each pod has to end. If absent, the pod's own time.", c.TIMEOUT_SCHEMA)
+    ] = None
+    pod_selector: Annotated[
+        Selector | None, _about("Evict only the pods that match. If absent, all.", c.SELECTOR_SCHEMA)
+    ] = None
+    delete_empty_dir_data: Annotated[
+        bool, _about("If false, a pod with an emptyDir volume holds the drain up.")
+    ] = True
+    disable_eviction: Annotated[bool, _about("Delete pods, whatever their disruption budgets say.")] = False
+    skip_wait_for_delete_timeout: Annotated[
+        str | None, _about("Stop waiting for a pod this long after it should have ended.", c.TIMEOUT_SCHEMA)
+    ] = None
+    wait_for_volumes: Annotated[bool, _about("Wait until the evicted pods' volumes are detached.")] = True
+
+
+class Window(Data, frozen=True):
+    """A time of the week at which a host's turn may begin."""
+
+    start: Annotated[str, _about("When it opens, such as 22:00.", c.START.schema)]
+    end: Annotated[str, _about("When it closes. If before start, on the next day.", c.END.schema)]
+    days: Annotated[
+        tuple[str, ...] | None, _about("The days on which it opens. If absent, all.", c.DAYS_SCHEMA)
+    ] = None
+    time_zone: Annotated[str, _about("An IANA name, such as Europe/Berlin.", c.TIME_ZONE.schema)] = "UTC"
+
+
+class ResourceGate(Data, frozen=True):
+    api_version: Annotated[str, _about("Such as longhorn.io/v1beta2.", c.API_VERSION.schema)]
+    kind: Annotated[str, _about("Any kind but Secret.", c.KIND.schema)]
+    namespace: Annotated[str | None, _about("If absent, every namespace.", c.NAME.schema)] = None
+    name: Annotated[str | None, _about("Only the object of this name.", c.OBJECT_NAME.schema)] = None
+    selector: Annotated[Selector | None, _about("Only objects with these labels.", c.SELECTOR_SCHEMA)] = None
+    condition: Annotated[
+        str | None,
+        _about("The condition whose status is compared, by default with True.", c.CONDITION.schema),
+    ] = None
+    path: Annotated[
+        str | None, _about("The field that is compared, such as status.phase.", c.FIELD.schema)
+    ] = field(default=None, name="field")
+    equals: Annotated[str | None, _about("The value that it must have.", c.VALUE.schema)] = None
+    not_equals: Annotated[str | None, _about("A value that it must not have.", c.VALUE.schema)] = None
+    one_of: Annotated[tuple[str, ...] | None, _about("The values that it may have.", c.VALUES_SCHEMA)] = (
+        field(default=None, name="in")
+    )
+    allow_empty: Annotated[bool, _about("Whether the gate is open when no object matches.")] = False
+
+
+class PrometheusGate(Data, frozen=True):
+    url: Annotated[str, _about("The server, as the controllers reach it.", c.SERVER_URL.schema)]
+    query: Annotated[str, _about("Must return at least one sample, and 1 for each.", c.QUERY.schema)]
+    ca: Annotated[
+        str | None, _about("PEM certificates to trust in place of the system's.", c.CERTIFICATES.schema)
+    ] = None
+
+
+class Gate(Data, frozen=True):
+    """Something that must hold for a host's turn to begin. One that cannot be read is closed."""
+
+    name: Annotated[str, _about("Shown while the run waits for it.", c.NAME.schema)]
+    resource: Annotated[
+        ResourceGate | None, _about("A test that every matching object must pass.", c.RESOURCE_SCHEMA)
+    ] = None
+    prometheus: Annotated[PrometheusGate | None, _about("A PromQL query.")] = None
+    timeout: Annotated[
+        str, _about("How long it may stay closed before the run is Stalled.", c.TIMEOUT_SCHEMA)
+    ] = "30m"
 
 
 class Directory(Data, frozen=True):
@@ -105,7 +173,9 @@ class UpgradeSpec(Data, frozen=True):
         tuple[Binary, ...],
         _about("Where to download it, if not from the official release.", c.BINARIES_SCHEMA),
     ] = ()
-    bundles: Annotated[tuple[Bundle, ...], _about("Images to import before the first restart.")] = ()
+    bundles: Annotated[
+        tuple[Bundle, ...], _about("Images to import before the first restart.", c.BUNDLES_SCHEMA)
+    ] = ()
     max_downloads: Annotated[
         int | None, _about("How many hosts may download at once. If absent, all.", {"minimum": 1})
     ] = None
@@ -123,6 +193,10 @@ class UpgradeSpec(Data, frozen=True):
         str, _about("How long hosts may take to get ready before the run is Stalled.", c.TIMEOUT_SCHEMA)
     ] = "10m"
     drain: Annotated[Drain, _about("How pods leave a Node before its restart.")] = Drain()
+    windows: Annotated[
+        tuple[Window, ...], _about("When a host's turn may begin. If absent, at any time.", c.WINDOWS_SCHEMA)
+    ] = ()
+    gates: Annotated[tuple[Gate, ...], _about("What must hold before each turn.", c.GATES_SCHEMA)] = ()
     on_failure: Annotated[
         Literal["Rollback", "Restore"],
         _about("Restore lets a lone controller whose datastore has migrated go back to its backup."),

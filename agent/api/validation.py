@@ -1,17 +1,19 @@
 """Checks an Upgrade's spec, and gives each value its one spelling."""
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Sized
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
 from agent.api import constraints as c
+from agent.api.checker import Checker
+from agent.api.checker import text_fault as text_fault
 from agent.api.documents import nearest, refusal
-from agent.api.meta import Json, Selector
-from agent.api.units import seconds
-from agent.api.upgrade import Binary, Directory, HostSelection, UpgradeSpec
+from agent.api.gatechecker import GateChecker
+from agent.api.meta import Json
+from agent.api.upgrade import Binary, Bundle, Directory, Drain, HostSelection, UpgradeSpec, Workers
+
+_Source = TypeVar("_Source", Binary, Bundle)
 
 # The sections of a ClusterConfig's spec. A newer k0s may have more, so only near misses are refused.
 _SECTIONS = (
@@ -22,12 +24,12 @@ _SECTIONS = (
 
 def checked(spec: UpgradeSpec, *, need_checksums: bool = True) -> UpgradeSpec:
     """The spec, normalised. Raises BadInput naming every fault."""
-    checker = _Checker()
+    checker = _Checker([])
     normal = checker.spec(spec)
     if need_checksums and normal.version and c.VERSION.fits(normal.version):
         checker.faults += [
-            f"spec.binaries[{at}].sha256 is missing: only the official release of {normal.version} "
-            "is installed without a checksum, so add the file's, from `sha256sum`"
+            f"spec.binaries[{at}].sha256 is missing: only the official release of "
+            f"{binary.version or normal.version} is installed without a checksum, so add the file's, from `sha256sum`"
             for at, binary in enumerate(normal.binaries)
             if lacks_checksum(binary, normal.version)
         ]
@@ -38,89 +40,111 @@ def checked(spec: UpgradeSpec, *, need_checksums: bool = True) -> UpgradeSpec:
 
 def lacks_checksum(binary: Binary, version: str) -> bool:
     """Whether nothing could verify the binary. The official release has a checksum file beside it."""
+    version = binary.version or version
     official = f"{c.RELEASES}/{version}/k0s-{version}-{binary.arch}"
     return not binary.sha256 and re.sub("%2[Bb]", "+", binary.url) != official
 
 
-def text_fault(rule: c.Text, text: str, path: str) -> str:
-    """Why the text does not fit the rule. Empty if it does."""
-    if rule.fits(text):
-        return ""
-    if len(text) > rule.longest:
-        return f"{path} has {len(text)} characters, and must be {rule.wanted} (at most {rule.longest})"
-    # A URL may hold a password or a token.
-    return f"{path} must be {rule.wanted}" + ("" if rule is c.URL else f", not {text!r}")
+def _rank(version: str) -> tuple[int | str, ...]:
+    """Orders versions as agent.releases does, which this layer may not import. A test holds them equal."""
+    release, _, build = version.removeprefix("v").partition("+k0s.")
+    numbers, _, early = release.partition("-")
+    stage, _, count = early.partition(".")
+    return (*map(int, numbers.split(".")), not early, stage, int(count or 0), int(build))
 
 
-class _Checker:
-    """Each method notes the faults of one part, and returns that part normalised as far as it can be."""
-
-    def __init__(self) -> None:
-        self.faults: list[str] = []
-
+class _Checker(Checker):
     def spec(self, spec: UpgradeSpec) -> UpgradeSpec:
         if spec.version is None and spec.binaries:
             self.faults.append("spec.version is missing, and spec.binaries needs it")
-        elif spec.version is None and not spec.directories and spec.config is None:
-            self.faults.append("spec asks for nothing: give version, directories or config")
+        elif spec.version is None and not (spec.bundles or spec.directories) and spec.config is None:
+            self.faults.append("spec asks for nothing: give version, bundles, directories or config")
         if spec.config is not None:
             self._config(spec.config.spec)
+        if spec.max_downloads is not None and spec.max_downloads < 1:
+            self.faults.append("spec.maxDownloads must be at least 1, or left out for no limit")
+        version = None if spec.version is None else self._version(spec.version, "spec.version")
+        gating = GateChecker(self.faults)
         return replace(
             spec,
-            version=None if spec.version is None else self._version(spec.version),
-            binaries=self._binaries(spec.binaries),
+            version=version,
+            binaries=self._binaries(spec.binaries, version),
+            bundles=self._bundles(spec.bundles),
             hosts=None if spec.hosts is None else self._hosts(spec.hosts),
-            workers=replace(
-                spec.workers,
-                max_unavailable=self._budget(spec.workers.max_unavailable),
-                probation=self._duration(spec.workers.probation, "spec.workers.probation", may_be_zero=True),
-            ),
+            workers=self._workers(spec.workers),
             probation=self._duration(spec.probation, "spec.probation", may_be_zero=True),
             health_timeout=self._duration(spec.health_timeout, "spec.healthTimeout"),
             prepare_timeout=self._duration(spec.prepare_timeout, "spec.prepareTimeout"),
-            drain=replace(spec.drain, timeout=self._duration(spec.drain.timeout, "spec.drain.timeout")),
+            drain=self._drain(spec.drain),
+            windows=gating.windows(spec.windows),
+            gates=gating.gates(spec.gates),
             directories=self._directories(spec.directories),
         )
 
-    def _fits(self, rule: c.Text, text: str, path: str) -> bool:
-        if fault := text_fault(rule, text, path):
-            self.faults.append(fault)
-        return not fault
-
-    def _at_most(self, items: Sized, most: int, path: str) -> None:
-        if len(items) > most:
-            self.faults.append(f"{path} has {len(items)} entries, and may have {most}")
-
-    def _unique(self, keys: Iterable[str], path: str) -> None:
-        self.faults += [f"{path} lists {key} more than once" for key, n in Counter(keys).items() if n > 1]
-
-    def _version(self, version: str) -> str:
-        if self._fits(c.VERSION, version, "spec.version"):
+    def _version(self, version: str, path: str) -> str:
+        if self._fits(c.VERSION, version, path):
             return f"v{version.removeprefix('v')}"
         # A Kubernetes version, a Node's, or the tag of a k0s image.
         if found := re.fullmatch(r"[vV]?(\d+\.\d+\.\d+)(?:[-+ ]k0s(?:\.(\d+))?)?", version):
             self.faults[-1] += f": did you mean v{found[1]}+k0s.{found[2] or 0}?"
         return version
 
-    def _binaries(self, binaries: tuple[Binary, ...]) -> tuple[Binary, ...]:
+    def _binaries(self, binaries: tuple[Binary, ...], target: str | None) -> tuple[Binary, ...]:
+        self._at_most(binaries, c.MOST_BINARIES, "spec.binaries")
         normal = []
         for at, binary in enumerate(binaries):
             path = f"spec.binaries[{at}]"
-            self._fits(c.ARCH, binary.arch, f"{path}.arch")
-            self._fits(c.URL, binary.url, f"{path}.url")
-            self._fits(c.SHA256, binary.sha256, f"{path}.sha256")
-            known = (arch for arch, names in c.ARCHITECTURES.items() if binary.arch.lower() in names)
-            scheme, colon, rest = binary.url.partition(":")
-            normal.append(
-                replace(
-                    binary,
-                    arch=next(known, binary.arch),
-                    url=scheme.lower() + colon + rest,
-                    sha256=binary.sha256.lower().removeprefix("sha256:"),
-                )
-            )
-        self._unique((binary.arch for binary in normal), "spec.binaries")
+            stop = None if binary.version is None else self._version(binary.version, f"{path}.version")
+            if stop and target and all(map(c.VERSION.fits, (stop, target))) and _rank(stop) > _rank(target):
+                self.faults.append(f"{path}.version is above spec.version, so {stop} is not on the way")
+            source = self._source(binary, c.SHA256, path)
+            normal.append(replace(source, version=None if stop == target else stop))
+        keys = (f"{each.arch} for {each.version}" if each.version else each.arch for each in normal)
+        self._unique(keys, "spec.binaries")
         return tuple(normal)
+
+    def _bundles(self, bundles: tuple[Bundle, ...]) -> tuple[Bundle, ...]:
+        self._at_most(bundles, c.MOST_ITEMS, "spec.bundles")
+        normal = tuple(
+            self._source(each, c.GIVEN_SHA256, f"spec.bundles[{at}]") for at, each in enumerate(bundles)
+        )
+        self._unique((f"{each.sha256} for {each.arch}" for each in normal), "spec.bundles")
+        return normal
+
+    def _source(self, source: _Source, checksum: c.Text, path: str) -> _Source:
+        self._fits(c.ARCH, source.arch, f"{path}.arch")
+        self._fits(c.URL, source.url, f"{path}.url")
+        self._fits(checksum, source.sha256, f"{path}.sha256")
+        known = (arch for arch, names in c.ARCHITECTURES.items() if source.arch.lower() in names)
+        scheme, colon, rest = source.url.partition(":")
+        return replace(
+            source,
+            arch=next(known, source.arch),
+            url=scheme.lower() + colon + rest,
+            sha256=source.sha256.lower().removeprefix("sha256:"),
+        )
+
+    def _workers(self, workers: Workers) -> Workers:
+        self._at_most(workers.zone_order, c.MOST_ITEMS, "spec.workers.zoneOrder")
+        self._unique(workers.zone_order, "spec.workers.zoneOrder")
+        for at, zone in enumerate(workers.zone_order):
+            self._fits(c.LABEL_VALUE, zone, f"spec.workers.zoneOrder[{at}]")
+        return replace(
+            workers,
+            max_unavailable=self._budget(workers.max_unavailable),
+            probation=self._duration(workers.probation, "spec.workers.probation", may_be_zero=True),
+        )
+
+    def _drain(self, drain: Drain) -> Drain:
+        self._duration(drain.timeout, "spec.drain.timeout")
+        if drain.grace_period is not None:
+            # Zero would delete a pod from the API while its containers still run.
+            self._duration(drain.grace_period, "spec.drain.gracePeriod")
+        if drain.skip_wait_for_delete_timeout is not None:
+            self._duration(drain.skip_wait_for_delete_timeout, "spec.drain.skipWaitForDeleteTimeout")
+        if drain.pod_selector is not None:
+            self._selector(drain.pod_selector, "spec.drain.podSelector")
+        return drain
 
     def _hosts(self, hosts: HostSelection) -> HostSelection:
         if hosts.names == ():
@@ -136,22 +160,6 @@ class _Checker:
             self._selector(hosts.selector, "spec.hosts.selector")
         return hosts
 
-    def _selector(self, selector: Selector, path: str) -> None:
-        self._at_most(selector.match_labels, c.MOST_ITEMS, f"{path}.matchLabels")
-        self._at_most(selector.match_expressions, c.MOST_ITEMS, f"{path}.matchExpressions")
-        for key, value in selector.match_labels.items():
-            if self._fits(c.LABEL_KEY, key, f"a key of {path}.matchLabels"):
-                self._fits(c.LABEL_VALUE, value, f"{path}.matchLabels.{key}")
-        for at, requirement in enumerate(selector.match_expressions):
-            here = f"{path}.matchExpressions[{at}]"
-            self._fits(c.LABEL_KEY, requirement.key, f"{here}.key")
-            self._at_most(requirement.values, c.MOST_NAMES, f"{here}.values")
-            for value in requirement.values:
-                self._fits(c.LABEL_VALUE, value, f"{here}.values")
-            if requirement.operator.endswith("In") != bool(requirement.values):
-                need = "takes no" if requirement.values else "needs"
-                self.faults.append(f"{here}: the operator {requirement.operator} {need} values")
-
     def _budget(self, budget: int | str) -> int | str:
         text = str(budget)
         # Left as text, "2" would be taken for 2%.
@@ -160,16 +168,6 @@ class _Checker:
             if self._fits(c.BUDGET, text, "spec.workers.maxUnavailable") and "%" not in text
             else budget
         )
-
-    def _duration(self, duration: str, path: str, may_be_zero: bool = False) -> str:
-        if not self._fits(c.DURATION, duration, path):
-            return duration
-        duration = "0s" if duration == "0" else duration
-        if seconds(duration) > c.LONGEST_HOURS * 3600:
-            self.faults.append(f"{path} must be at most {c.LONGEST_HOURS}h")
-        elif not seconds(duration) and not may_be_zero:
-            self.faults.append(f"{path} must be longer than zero")
-        return duration
 
     def _directories(self, directories: tuple[Directory, ...]) -> tuple[Directory, ...]:
         self._at_most(directories, c.MOST_ITEMS, "spec.directories")

@@ -22,7 +22,7 @@ class Member:
     host: Host
     node: Node | None
 
-    @property
+    @cached_property
     def name(self) -> str:
         return self.host.name
 
@@ -39,7 +39,7 @@ class Member:
         of_node = self.node.metadata.labels if self.node else {}
         return {**of_node, **self.host.metadata.labels, ROLE_LABEL: self.role_label}
 
-    @property
+    @cached_property
     def version(self) -> Version | None:
         """The version that its agent sees running."""
         return Version.of(self.host.status.version)
@@ -58,7 +58,7 @@ class Member:
         machine = self.host.status.machine
         return not self.controller or (machine is not None and machine.role not in (None, Role.CONTROLLER))
 
-    @property
+    @cached_property
     def trouble(self) -> str:
         """Why it counts as down. Empty if it does not."""
         status = self.host.status

@@ -95,13 +95,13 @@ spec:
                         pattern: ^v?[0-9]{1,9}\.[0-9]{1,9}\.[0-9]{1,9}(-(alpha|beta|rc)\.[0-9]{1,9})?\+k0s\.[0-9]{1,9}$
                         maxLength: 64
                   description: Where to download it, if not from the official release.
-                  maxItems: 3
+                  maxItems: 48
                   x-kubernetes-validations:
-                    - rule: size(self.filter(b, b.arch.lowerAscii() in ['amd64', 'x86_64', 'x86-64', 'x64'])) <= 1
+                    - rule: size(self.filter(b, !has(b.version) && b.arch.lowerAscii() in ['amd64', 'x86_64', 'x86-64', 'x64'])) <= 1 && self.all(a, !has(a.version) || !(a.arch.lowerAscii() in ['amd64', 'x86_64', 'x86-64', 'x64']) || self.exists_one(b, has(b.version) && b.version == a.version && b.arch.lowerAscii() in ['amd64', 'x86_64', 'x86-64', 'x64']))
                       message: amd64 is listed twice
-                    - rule: size(self.filter(b, b.arch.lowerAscii() in ['arm64', 'aarch64'])) <= 1
+                    - rule: size(self.filter(b, !has(b.version) && b.arch.lowerAscii() in ['arm64', 'aarch64'])) <= 1 && self.all(a, !has(a.version) || !(a.arch.lowerAscii() in ['arm64', 'aarch64']) || self.exists_one(b, has(b.version) && b.version == a.version && b.arch.lowerAscii() in ['arm64', 'aarch64']))
                       message: arm64 is listed twice
-                    - rule: size(self.filter(b, b.arch.lowerAscii() in ['arm', 'armv7', 'armv7l', 'armhf'])) <= 1
+                    - rule: size(self.filter(b, !has(b.version) && b.arch.lowerAscii() in ['arm', 'armv7', 'armv7l', 'armhf'])) <= 1 && self.all(a, !has(a.version) || !(a.arch.lowerAscii() in ['arm', 'armv7', 'armv7l', 'armhf']) || self.exists_one(b, has(b.version) && b.version == a.version && b.arch.lowerAscii() in ['arm', 'armv7', 'armv7l', 'armhf']))
                       message: arm is listed twice
                 bundles:
                   type: array
@@ -126,9 +126,10 @@ spec:
                       sha256:
                         type: string
                         description: The archive's checksum.
-                        pattern: (?i)^((sha256:)?[0-9a-f]{64})?$
+                        pattern: (?i)^(sha256:)?[0-9a-f]{64}$
                         maxLength: 71
                   description: Images to import before the first restart.
+                  maxItems: 64
                 maxDownloads:
                   type: integer
                   format: int64
@@ -213,7 +214,11 @@ spec:
                       type: array
                       items:
                         type: string
+                        pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$
+                        maxLength: 63
                       description: Zones to upgrade first, in this order. The others follow by name.
+                      maxItems: 64
+                      x-kubernetes-list-type: set
                   description: The pace for hosts that are not controllers.
                 probation:
                   type: string
@@ -265,7 +270,277 @@ spec:
                     onlyNode:
                       type: boolean
                       description: "Drain even a cluster's only Node. Default: false."
+                    gracePeriod:
+                      type: string
+                      description: How long each pod has to end. If absent, the pod's own time.
+                      pattern: ^0$|^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
+                      maxLength: 32
+                      x-kubernetes-validations:
+                        - rule: duration(self) > duration('0s')
+                          message: must be longer than zero
+                        - rule: duration(self) <= duration('720h')
+                          message: must be at most 720h
+                    podSelector:
+                      type: object
+                      properties:
+                        matchLabels:
+                          type: object
+                          additionalProperties:
+                            type: string
+                            pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$
+                            maxLength: 63
+                          maxProperties: 64
+                        matchExpressions:
+                          type: array
+                          items:
+                            type: object
+                            required:
+                              - key
+                              - operator
+                            properties:
+                              key:
+                                type: string
+                                pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                                maxLength: 317
+                              operator:
+                                type: string
+                                enum:
+                                  - DoesNotExist
+                                  - Exists
+                                  - In
+                                  - NotIn
+                              values:
+                                type: array
+                                items:
+                                  type: string
+                                  pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$
+                                  maxLength: 63
+                                maxItems: 5000
+                            x-kubernetes-validations:
+                              - rule: (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)
+                                message: In and NotIn need values, and Exists and DoesNotExist take none
+                          maxItems: 64
+                      description: Evict only the pods that match. If absent, all.
+                    deleteEmptyDirData:
+                      type: boolean
+                      description: 'If false, a pod with an emptyDir volume holds the drain up. Default: true.'
+                    disableEviction:
+                      type: boolean
+                      description: 'Delete pods, whatever their disruption budgets say. Default: false.'
+                    skipWaitForDeleteTimeout:
+                      type: string
+                      description: Stop waiting for a pod this long after it should have ended.
+                      pattern: ^0$|^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
+                      maxLength: 32
+                      x-kubernetes-validations:
+                        - rule: duration(self) > duration('0s')
+                          message: must be longer than zero
+                        - rule: duration(self) <= duration('720h')
+                          message: must be at most 720h
+                    waitForVolumes:
+                      type: boolean
+                      description: "Wait until the evicted pods' volumes are detached. Default: true."
                   description: How pods leave a Node before its restart.
+                windows:
+                  type: array
+                  items:
+                    description: A time of the week at which a host's turn may begin.
+                    type: object
+                    required:
+                      - start
+                      - end
+                    properties:
+                      start:
+                        type: string
+                        description: When it opens, such as 22:00.
+                        pattern: ^([01]?[0-9]|2[0-3]):[0-5][0-9]$
+                        maxLength: 5
+                      end:
+                        type: string
+                        description: When it closes. If before start, on the next day.
+                        pattern: ^(([01]?[0-9]|2[0-3]):[0-5][0-9]|24:00)$
+                        maxLength: 5
+                      days:
+                        type: array
+                        items:
+                          type: string
+                          pattern: (?i)^(Mon(day)?|Tue(sday)?|Wed(nesday)?|Thu(rsday)?|Fri(day)?|Sat(urday)?|Sun(day)?)$
+                          maxLength: 9
+                        description: The days on which it opens. If absent, all.
+                        minItems: 1
+                        maxItems: 7
+                      timeZone:
+                        type: string
+                        description: 'An IANA name, such as Europe/Berlin. Default: utc.'
+                        pattern: ^[A-Z][-+A-Za-z0-9_]*(/[-+A-Za-z0-9_]+)*$
+                        maxLength: 64
+                    x-kubernetes-validations:
+                      - rule: self.start != self.end && '0' + self.start != self.end && self.start != '0' + self.end
+                        message: starts when it ends; a whole day is 00:00 to 24:00
+                  description: When a host's turn may begin. If absent, at any time.
+                  maxItems: 64
+                gates:
+                  type: array
+                  items:
+                    description: Something that must hold for a host's turn to begin. One that cannot be read is closed.
+                    type: object
+                    required:
+                      - name
+                    properties:
+                      name:
+                        type: string
+                        description: Shown while the run waits for it.
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        maxLength: 63
+                      resource:
+                        type: object
+                        required:
+                          - apiVersion
+                          - kind
+                        properties:
+                          apiVersion:
+                            type: string
+                            description: Such as longhorn.io/v1beta2.
+                            pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?v[0-9][a-z0-9]*$
+                            maxLength: 317
+                          kind:
+                            type: string
+                            description: Any kind but Secret.
+                            pattern: ^[A-Z][A-Za-z0-9]*$
+                            maxLength: 63
+                          namespace:
+                            type: string
+                            description: If absent, every namespace.
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                            maxLength: 63
+                          name:
+                            type: string
+                            description: Only the object of this name.
+                            pattern: ^[^\x00-\x20\x7f/%.][^\x00-\x20\x7f/%]*$
+                            maxLength: 253
+                          selector:
+                            type: object
+                            properties:
+                              matchLabels:
+                                type: object
+                                additionalProperties:
+                                  type: string
+                                  pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$
+                                  maxLength: 63
+                                maxProperties: 64
+                              matchExpressions:
+                                type: array
+                                items:
+                                  type: object
+                                  required:
+                                    - key
+                                    - operator
+                                  properties:
+                                    key:
+                                      type: string
+                                      pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                                      maxLength: 317
+                                    operator:
+                                      type: string
+                                      enum:
+                                        - DoesNotExist
+                                        - Exists
+                                        - In
+                                        - NotIn
+                                    values:
+                                      type: array
+                                      items:
+                                        type: string
+                                        pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$
+                                        maxLength: 63
+                                      maxItems: 5000
+                                  x-kubernetes-validations:
+                                    - rule: (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)
+                                      message: In and NotIn need values, and Exists and DoesNotExist take none
+                                maxItems: 64
+                            description: Only objects with these labels.
+                          condition:
+                            type: string
+                            description: The condition whose status is compared, by default with True.
+                            pattern: ^[^\x00-\x20\x7f]+$
+                            maxLength: 316
+                          field:
+                            type: string
+                            description: The field that is compared, such as status.phase.
+                            pattern: ^\.?([-A-Za-z0-9_/]|\\\.)+(\[[0-9]{1,4}\])*(\.([-A-Za-z0-9_/]|\\\.)+(\[[0-9]{1,4}\])*)*$
+                            maxLength: 512
+                          equals:
+                            type: string
+                            description: The value that it must have.
+                            pattern: ^[^\x00-\x1f]*$
+                            maxLength: 256
+                          notEquals:
+                            type: string
+                            description: A value that it must not have.
+                            pattern: ^[^\x00-\x1f]*$
+                            maxLength: 256
+                          in:
+                            type: array
+                            items:
+                              type: string
+                              pattern: ^[^\x00-\x1f]*$
+                              maxLength: 256
+                            description: The values that it may have.
+                            minItems: 1
+                            maxItems: 64
+                          allowEmpty:
+                            type: boolean
+                            description: 'Whether the gate is open when no object matches. Default: false.'
+                        description: A test that every matching object must pass.
+                        x-kubernetes-validations:
+                          - rule: "!(self.apiVersion == 'v1' && self.kind == 'Secret')"
+                            message: a gate may not read Secrets
+                          - rule: '!(has(self.name) && has(self.selector))'
+                            message: takes a name or a selector, not both
+                          - rule: has(self.condition) != has(self.field)
+                            message: needs either condition or field
+                          - rule: '(has(self.equals) ? 1 : 0) + (has(self.notEquals) ? 1 : 0) + (has(self.__in__) ? 1 : 0) == 1 || ((has(self.equals) ? 1 : 0) + (has(self.notEquals) ? 1 : 0) + (has(self.__in__) ? 1 : 0) == 0 && has(self.condition))'
+                            message: needs one of equals, notEquals and in
+                      prometheus:
+                        type: object
+                        required:
+                          - url
+                          - query
+                        properties:
+                          url:
+                            type: string
+                            description: The server, as the controllers reach it.
+                            pattern: (?i)^https?://([^\x00-\x20\x7f/?#@]*@)?([a-z0-9_][-a-z0-9_.]*|\[[0-9a-f:.]+\])(:[0-9]{1,5})?(/[^\x00-\x20\x7f?#]*)?$
+                            maxLength: 1024
+                          query:
+                            type: string
+                            description: Must return at least one sample, and 1 for each.
+                            pattern: ^\s*\S[\s\S]*$
+                            maxLength: 4096
+                          ca:
+                            type: string
+                            description: PEM certificates to trust in place of the system's.
+                            pattern: ^[\s\S]*-----BEGIN CERTIFICATE-----[\s\S]*$
+                            maxLength: 32768
+                        description: A PromQL query.
+                      timeout:
+                        type: string
+                        description: 'How long it may stay closed before the run is Stalled. Default: 30m.'
+                        pattern: ^0$|^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
+                        maxLength: 32
+                        x-kubernetes-validations:
+                          - rule: duration(self) > duration('0s')
+                            message: must be longer than zero
+                          - rule: duration(self) <= duration('720h')
+                            message: must be at most 720h
+                    x-kubernetes-validations:
+                      - rule: has(self.resource) != has(self.prometheus)
+                        message: needs either resource or prometheus
+                  description: What must hold before each turn.
+                  maxItems: 16
+                  x-kubernetes-list-type: map
+                  x-kubernetes-list-map-keys:
+                    - name
                 onFailure:
                   type: string
                   enum:
@@ -399,11 +674,11 @@ spec:
                       description: 'Change a field even if another manager declares it. Default: false.'
               description: What is asked for.
               x-kubernetes-validations:
-                - rule: has(self.version) || has(self.config) || (has(self.directories) && size(self.directories) > 0)
-                  message: 'asks for nothing: give version, directories or config'
+                - rule: has(self.version) || has(self.config) || (has(self.directories) && size(self.directories) > 0) || (has(self.bundles) && size(self.bundles) > 0)
+                  message: 'asks for nothing: give version, bundles, directories or config'
                 - rule: has(self.version) || !(has(self.binaries) && size(self.binaries) > 0)
                   message: binaries need a version
-                - rule: "!has(self.version) || !(has(self.binaries) && size(self.binaries) > 0) || self.binaries.all(b, (has(b.sha256) && b.sha256 != '') || (b.arch.lowerAscii() in ['amd64', 'x86_64', 'x86-64', 'x64'] && b.url.replace('%2B', '+').replace('%2b', '+') == ('https://github.com/k0sproject/k0s/releases/download/v' + self.version + '/k0s-v' + self.version + '-amd64').replace('vv', 'v')) || (b.arch.lowerAscii() in ['arm64', 'aarch64'] && b.url.replace('%2B', '+').replace('%2b', '+') == ('https://github.com/k0sproject/k0s/releases/download/v' + self.version + '/k0s-v' + self.version + '-arm64').replace('vv', 'v')) || (b.arch.lowerAscii() in ['arm', 'armv7', 'armv7l', 'armhf'] && b.url.replace('%2B', '+').replace('%2b', '+') == ('https://github.com/k0sproject/k0s/releases/download/v' + self.version + '/k0s-v' + self.version + '-arm').replace('vv', 'v')))"
+                - rule: "!has(self.version) || !(has(self.binaries) && size(self.binaries) > 0) || self.binaries.all(b, (has(b.sha256) && b.sha256 != '') || (has(b.version) ? ((b.arch.lowerAscii() in ['amd64', 'x86_64', 'x86-64', 'x64'] && b.url.replace('%2B', '+').replace('%2b', '+') == ('https://github.com/k0sproject/k0s/releases/download/v' + b.version + '/k0s-v' + b.version + '-amd64').replace('vv', 'v')) || (b.arch.lowerAscii() in ['arm64', 'aarch64'] && b.url.replace('%2B', '+').replace('%2b', '+') == ('https://github.com/k0sproject/k0s/releases/download/v' + b.version + '/k0s-v' + b.version + '-arm64').replace('vv', 'v')) || (b.arch.lowerAscii() in ['arm', 'armv7', 'armv7l', 'armhf'] && b.url.replace('%2B', '+').replace('%2b', '+') == ('https://github.com/k0sproject/k0s/releases/download/v' + b.version + '/k0s-v' + b.version + '-arm').replace('vv', 'v'))) : ((b.arch.lowerAscii() in ['amd64', 'x86_64', 'x86-64', 'x64'] && b.url.replace('%2B', '+').replace('%2b', '+') == ('https://github.com/k0sproject/k0s/releases/download/v' + self.version + '/k0s-v' + self.version + '-amd64').replace('vv', 'v')) || (b.arch.lowerAscii() in ['arm64', 'aarch64'] && b.url.replace('%2B', '+').replace('%2b', '+') == ('https://github.com/k0sproject/k0s/releases/download/v' + self.version + '/k0s-v' + self.version + '-arm64').replace('vv', 'v')) || (b.arch.lowerAscii() in ['arm', 'armv7', 'armv7l', 'armhf'] && b.url.replace('%2B', '+').replace('%2b', '+') == ('https://github.com/k0sproject/k0s/releases/download/v' + self.version + '/k0s-v' + self.version + '-arm').replace('vv', 'v')))))"
                   message: a binary needs a sha256, unless its URL is that of the official release
             status:
               type: object

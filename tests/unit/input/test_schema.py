@@ -63,7 +63,7 @@ def field_paths(info, prefix):
             yield from field_paths(info.types[0], prefix)
         case inspect.CollectionType() if isinstance(info.item_type, inspect.StructType):
             yield from field_paths(info.item_type, f"{prefix}[]")
-        case inspect.StructType() if not prefix.endswith("selector"):
+        case inspect.StructType() if not prefix.lower().endswith("selector"):
             for field in info.fields:
                 yield from field_paths(field.type, f"{prefix}.{field.encode_name}".lstrip("."))
         case _:

@@ -1,0 +1,65 @@
+"""The checks that all parts of a spec share."""
+
+from collections import Counter
+from collections.abc import Iterable, Sized
+
+from agent.api import constraints as c
+from agent.api.meta import Selector
+from agent.api.units import seconds
+
+
+def text_fault(rule: c.Text, text: str, path: str) -> str:
+    """Why the text does not fit the rule. Empty if it does."""
+    if rule.fits(text):
+        return ""
+    if len(text) > rule.longest:
+        return f"{path} has {len(text)} characters, and must be {rule.wanted} (at most {rule.longest})"
+    # A URL may hold a password or a token, and what is pasted for a certificate may be its key.
+    return f"{path} must be {rule.wanted}" + (
+        "" if rule in (c.URL, c.SERVER_URL, c.CERTIFICATES) else f", not {text!r}"
+    )
+
+
+class Checker:
+    """Each method notes the faults of one part, and returns that part normalised as far as it can be."""
+
+    def __init__(self, faults: list[str]) -> None:
+        self.faults = faults
+
+    def _fits(self, rule: c.Text, text: str, path: str) -> bool:
+        if fault := text_fault(rule, text, path):
+            self.faults.append(fault)
+        return not fault
+
+    def _at_most(self, items: Sized, most: int, path: str) -> None:
+        if len(items) > most:
+            self.faults.append(f"{path} has {len(items)} entries, and may have {most}")
+
+    def _unique(self, keys: Iterable[str], path: str) -> None:
+        self.faults += [f"{path} lists {key} more than once" for key, n in Counter(keys).items() if n > 1]
+
+    def _selector(self, selector: Selector, path: str) -> None:
+        self._at_most(selector.match_labels, c.MOST_ITEMS, f"{path}.matchLabels")
+        self._at_most(selector.match_expressions, c.MOST_ITEMS, f"{path}.matchExpressions")
+        for key, value in selector.match_labels.items():
+            if self._fits(c.LABEL_KEY, key, f"a key of {path}.matchLabels"):
+                self._fits(c.LABEL_VALUE, value, f"{path}.matchLabels.{key}")
+        for at, requirement in enumerate(selector.match_expressions):
+            here = f"{path}.matchExpressions[{at}]"
+            self._fits(c.LABEL_KEY, requirement.key, f"{here}.key")
+            self._at_most(requirement.values, c.MOST_NAMES, f"{here}.values")
+            for value in requirement.values:
+                self._fits(c.LABEL_VALUE, value, f"{here}.values")
+            if requirement.operator.endswith("In") != bool(requirement.values):
+                need = "takes no" if requirement.values else "needs"
+                self.faults.append(f"{here}: the operator {requirement.operator} {need} values")
+
+    def _duration(self, duration: str, path: str, may_be_zero: bool = False) -> str:
+        if not self._fits(c.DURATION, duration, path):
+            return duration
+        duration = "0s" if duration == "0" else duration
+        if seconds(duration) > c.LONGEST_HOURS * 3600:
+            self.faults.append(f"{path} must be at most {c.LONGEST_HOURS}h")
+        elif not seconds(duration) and not may_be_zero:
+            self.faults.append(f"{path} must be longer than zero")
+        return duration
