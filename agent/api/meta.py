@@ -2,6 +2,7 @@
 
 import hashlib
 from datetime import datetime
+from functools import lru_cache
 from typing import Any, Literal
 
 import msgspec
@@ -14,6 +15,7 @@ MANAGER = "k0s-agent"
 PREPARED_LABEL_PREFIX = f"prepared.{GROUP}/"
 
 Json = dict[str, Any]
+_NESTED = (dict, list, tuple)
 
 
 class Data(msgspec.Struct, frozen=True, rename="camel"):
@@ -79,10 +81,15 @@ def to_json(value: object) -> Any:
 
 
 def _without_nulls(value: Any) -> Any:
+    # Most values are leaves, and a call for each would be most of the cost of a status.
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list | tuple):
-        return [_without_nulls(item) for item in value]
+        return {
+            key: _without_nulls(item) if isinstance(item, _NESTED) else item
+            for key, item in value.items()
+            if item is not None
+        }
+    if isinstance(value, _NESTED):
+        return [_without_nulls(item) if isinstance(item, _NESTED) else item for item in value]
     return value
 
 
@@ -109,7 +116,13 @@ def replacing_patch(old: Json, new: Json) -> Json:
 
 def digest(*values: object) -> str:
     """A short hash. Empty fields do not count, so a new field that is left empty changes no stored hash."""
-    canonical = msgspec.json.encode([_without_empties(to_json(value)) for value in values], order="sorted")
+    return _digest(msgspec.json.encode(values))
+
+
+@lru_cache(maxsize=256)
+def _digest(encoded: bytes) -> str:
+    values = _without_nulls(msgspec.json.decode(encoded))
+    canonical = msgspec.json.encode(_without_empties(values), order="sorted")
     return hashlib.sha256(canonical).hexdigest()[:16]
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 
 from agent.api.errors import BadInput
 
@@ -9,6 +10,7 @@ DURATION_PATTERN = r"^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$"
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 
 
+@lru_cache(maxsize=64)
 def seconds(duration: str) -> float:
     """The length of a duration such as `90s` or `1h30m`."""
     if not re.fullmatch(DURATION_PATTERN, duration):

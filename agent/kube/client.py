@@ -140,6 +140,14 @@ class Client:
         with self._answer(method, path, body, params or {}, self._timeout, stream=False) as response:
             return response.content
 
+    def stream(self, path: str) -> Iterator[bytes]:
+        """An answer in pieces, for one too large to hold. The caller bounds how much it reads."""
+        with self._answer("GET", path, None, {}, self._timeout, stream=True) as response:
+            try:
+                yield from response.iter_bytes()
+            except (httpx.HTTPError, OSError) as error:
+                raise Unreachable(f"the answer of {response.url.host} broke off: {error}") from error
+
     def watch(self, path: str, params: dict[str, str], stopped: threading.Event) -> Iterator[bytes]:
         """The events of one watch, until the server ends it or `end_watches` is called for `stopped`."""
         lifetime = random.randint(240, 300)
