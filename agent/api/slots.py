@@ -2,6 +2,7 @@
 
 import re
 from datetime import datetime
+from functools import lru_cache
 from typing import NamedTuple
 
 import msgspec
@@ -18,6 +19,7 @@ LEDGER_FORMAT = 1
 MARK_ANNOTATION = f"{GROUP}/mark"
 CORDON_ANNOTATION = f"{GROUP}/cordoned"
 WORKLOADS_ANNOTATION = f"{GROUP}/workloads"
+_MARK = re.compile(r"(open|closed) ([0-9]{1,9})")
 
 
 class Mark(NamedTuple):
@@ -31,7 +33,7 @@ class Mark(NamedTuple):
 
 
 def node_mark(node: Node) -> Mark:
-    found = re.fullmatch(r"(open|closed) ([0-9]{1,9})", node.metadata.annotations.get(MARK_ANNOTATION, ""))
+    found = _MARK.fullmatch(node.metadata.annotations.get(MARK_ANNOTATION, ""))
     return Mark(int(found[2]), found[1] == "closed") if found else Mark(0, True)
 
 
@@ -75,7 +77,11 @@ class Ledger(Data, frozen=True):
 
 
 def read_ledger(lease: Lease) -> Ledger:
-    text = lease.metadata.annotations.get(SLOTS_ANNOTATION, "{}")
+    return _ledger(lease.metadata.annotations.get(SLOTS_ANNOTATION, "{}"))
+
+
+@lru_cache(maxsize=4)
+def _ledger(text: str) -> Ledger:
     try:
         stored = msgspec.json.decode(text, type=dict[str, object]).get("format", LEDGER_FORMAT)
         if stored != LEDGER_FORMAT:

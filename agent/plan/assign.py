@@ -55,7 +55,7 @@ def assignment_writes(snapshot: Snapshot, goals: list[Goal], turns: Turns | None
 
 
 def _step(member: Member, goals: dict[str, Goal], turns: Turns | None, in_run: bool) -> Step | None:
-    if turns and in_run and not turns.fault:
+    if turns and in_run and not turns.fault and member.name not in turns.queued:
         return turns.rollout.steps.get(member.name)
     step = member.host.spec.step
     goal = goals.get(step.upgrade) if step else None

@@ -13,6 +13,7 @@ from agent.plan.snapshot import Snapshot
 from agent.plan.turns import Turns
 from agent.plan.upgrades import Goal, goals_in_line
 from agent.plan.writes import Write
+from agent.releases.version import Version
 
 
 def needs_workloads(snapshot: Snapshot) -> bool:
@@ -35,7 +36,7 @@ def decide(snapshot: Snapshot) -> list[Write]:
     if turns:
         upcoming, statuses[turns.rollout.goal.name] = _run(turns, moves, new_hosts)
         writes += upcoming
-    writes += bridge_writes(snapshot, turns.rollout.target if turns and not turns.fault else None)
+    writes += bridge_writes(snapshot, _next_version(turns.rollout) if turns and not turns.fault else None)
     for goal in goals:
         if goal.name in statuses and (write := status.status_write(goal, statuses[goal.name], snapshot)):
             writes.append(write)
@@ -46,6 +47,10 @@ def decide(snapshot: Snapshot) -> list[Write]:
         first_of_each.setdefault(write.key, write)
     # Evictions go last: many that a budget refuses must not starve the status that says so.
     return sorted(first_of_each.values(), key=lambda write: write.verb == "evict")
+
+
+def _next_version(rollout: Rollout) -> Version | None:
+    return rollout.destination(rollout.wave[0]) if rollout.wave else rollout.target
 
 
 def _run(turns: Turns, moves: dict[Slot, Move], new_hosts: list[Write]) -> tuple[list[Write], UpgradeStatus]:
@@ -95,7 +100,7 @@ def _idle_statuses(
             if waits := _in_line(ahead, moves) or _refusal(snapshot):
                 statuses[goal.name] = status.pending(goal, waits, snapshot.now)
         else:
-            statuses[goal.name], ahead = status.started(goal, snapshot.now), goal
+            statuses[goal.name], ahead = status.started(goal, snapshot), goal
     return statuses
 
 

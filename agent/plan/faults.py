@@ -1,12 +1,16 @@
 """What halts a run. Each function gives its cause with the remedy, or nothing."""
 
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 
 from agent.api.host import Host, Outcome, State
 from agent.api.slots import Slot
+from agent.api.units import some
 from agent.plan import clusterconfig
-from agent.plan.rollout import Rollout
+from agent.plan.rollout import Rollout, source_for
+from agent.plan.route import refused_rollback
 from agent.releases.skew import refused_move
+from agent.releases.version import Minor
 
 _FAILURES = {Outcome.FAILED: "failed", Outcome.ROLLED_BACK: "rolled back", Outcome.STRANDED: "is stranded"}
 
@@ -33,7 +37,7 @@ def _reported_failure(host: Host) -> str:
     reported = host.status.order
     if reported and reported.outcome in _FAILURES:
         return f"{host.name} {_FAILURES[reported.outcome]}: {reported.message}"
-    if reported and host.status.phase is State.ROLLING_BACK:
+    if reported and reported.outcome is Outcome.ACCEPTED and host.status.phase is State.ROLLING_BACK:
         return f"{host.name} is rolling back: {reported.message}"
     return ""
 
@@ -47,9 +51,8 @@ def _failed_slots(rollout: Rollout) -> Iterator[str]:
     yield from (slot_failure(slot, rollout.snapshot.hosts.get(slot.host)) for slot in rollout.slots.values())
     # A host whose slot was released goes on from its journal, and may fail afterwards.
     everyone = (rollout.snapshot.hosts.get(name) for name in rollout.run.hosts)
-    hashes = {step.hash for step in rollout.steps.values()}
     for host in everyone:
-        if host and host.status.order and host.status.order.step in hashes:
+        if host and host.status.order and host.status.order.step in rollout.versions_by_hash:
             yield _reported_failure(host)
 
 
@@ -70,13 +73,52 @@ def _lost_records(rollout: Rollout) -> Iterator[str]:
 
 def _impossible_moves(rollout: Rollout) -> Iterator[str]:
     for member in rollout.members:
-        running, step = member.version, rollout.steps.get(member.name)
-        if not rollout.target or not running or running == rollout.target:
+        running, versions = member.version, rollout.routes[member.name]
+        if not running or running == rollout.target or rollout.goes_back(member):
             continue
-        if refusal := refused_move(running, rollout.target, member.controller):
-            yield f"{member.name}: {refusal}"
-        if step and not step.binary:
-            yield f"{member.name} is {member.arch}, and spec.binaries has no binary for that. Add one."
+        # In its slot a host may run the version of its step already.
+        for one, other in pairwise([running, *(each for each in versions if each > running)]):
+            if refusal := refused_move(one, other, member.controller):
+                yield f"{member.name}: {refusal}"
+            if member.arch and not source_for(rollout.spec, member.arch, str(other)):
+                yield (
+                    f"{member.name} is {member.arch}, and spec.binaries has no binary for that and {other}. "
+                    "Add one."
+                )
+
+
+def _no_way_back(rollout: Rollout) -> Iterator[str]:
+    """An older version is reached only by going back to the binary that a host has kept."""
+    target = rollout.target
+    for member in rollout.members if target else ():
+        running, status = member.version, member.host.status
+        if not (target and running and running > target) or status.phase.in_flight:
+            continue
+        if status.kept is None or status.kept.version != str(target):
+            kept = f", or for {status.kept.version}, which it has kept" if status.kept else ""
+            yield (
+                f"{member.name}: {running} to {target} is a downgrade, and the host has not kept that binary. "
+                f"Ask for {running} or later{kept}."
+            )
+        yield refused_rollback(member, member.name)
+        if member.controller and (ahead := _kept_ahead(rollout, target.minor)):
+            yield (
+                f"{member.name} cannot go back to {target}, since the kubelet of {some(ahead)} would be ahead "
+                "of it. Take the workers back first."
+            )
+
+
+def _kept_ahead(rollout: Rollout, minor: Minor) -> list[str]:
+    """The workers on a later minor that the run does not take back."""
+    workers = (each for each in rollout.snapshot.workers if each.name not in rollout.routes)
+    return [each.name for each in workers if each.kubelet and each.kubelet > minor]
+
+
+def _missing_bundles(rollout: Rollout) -> Iterator[str]:
+    for member in rollout.members if rollout.spec.bundles else ():
+        step = rollout.steps.get(member.name)
+        if step and member.needs_node and not step.bundles:
+            yield f"{member.name} is {member.arch}, and spec.bundles has no bundle for that. Add one."
 
 
 def _bad_binaries(rollout: Rollout) -> Iterator[str]:
@@ -85,7 +127,9 @@ def _bad_binaries(rollout: Rollout) -> Iterator[str]:
         report = rollout.report(member)
         if report and report.fault:
             yield f"{member.name}: {report.fault}"
-        if report and report.sha256 and digests.setdefault(member.arch, report.sha256) != report.sha256:
+        if report is None or report.version != rollout.run.version:
+            continue
+        if report.sha256 and digests.setdefault(member.arch, report.sha256) != report.sha256:
             yield (
                 f"{member.name} staged a binary with SHA-256 {report.sha256}, and another {member.arch} host "
                 f"one with {digests[member.arch]}. Give the right checksum in spec.binaries."
@@ -97,6 +141,8 @@ FAULTS: tuple[Callable[[Rollout], Iterator[str]], ...] = (
     _abort,
     _lost_records,
     _impossible_moves,
+    _no_way_back,
+    _missing_bundles,
     _bad_binaries,
     clusterconfig.faults,
 )

@@ -3,37 +3,43 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from agent.api.host import Outcome, Source, Step, StepStatus
-from agent.api.meta import digest
+from msgspec.structs import replace
+
+from agent.api.host import Outcome, Source, Spare, Step, StepStatus
+from agent.api.meta import Json, digest
 from agent.api.slots import Slot
 from agent.api.upgrade import Run, UpgradeSpec
 from agent.plan.snapshot import Member, Snapshot
 from agent.plan.upgrades import Goal, run_key
 from agent.releases.official import ARCHITECTURES, is_official, official_source
+from agent.releases.stops import official_stops, route
 from agent.releases.version import Version
 
 ZONE_LABEL = "topology.kubernetes.io/zone"
 
 
-def source_for(spec: UpgradeSpec, arch: str) -> Source | None:
-    if not spec.version:
-        return None
-    official = official_source(spec.version, arch) if arch in ARCHITECTURES else None
+def source_for(spec: UpgradeSpec, arch: str, version: str) -> Source | None:
+    official = official_source(version, arch) if arch in ARCHITECTURES else None
     if not spec.binaries:
         return official
     for binary in spec.binaries:
-        if binary.arch == arch:
-            unpinned = not binary.sha256 and is_official(binary.url, spec.version, arch)
+        if (binary.arch, binary.version or spec.version) == (arch, version):
+            unpinned = not binary.sha256 and is_official(binary.url, version, arch)
             return official if unpinned else Source(binary.url, binary.sha256)
     return None
 
 
-def turn_order(member: Member) -> tuple[int, str, str]:
+def zone_of(member: Member) -> str:
+    return member.labels.get(ZONE_LABEL, "")
+
+
+def turn_order(member: Member, zones: tuple[str, ...]) -> tuple[int, int, str, str]:
     """Controllers, with the etcd leader last so that it changes only once; then workers, zone by zone."""
     if member.controller:
         etcd = member.host.status.etcd
-        return int(etcd is not None and etcd.leader), "", member.name
-    return 2, member.labels.get(ZONE_LABEL, ""), member.name
+        return int(etcd is not None and etcd.leader), 0, "", member.name
+    zone = zone_of(member)
+    return 2, zones.index(zone) if zone in zones else len(zones), zone, member.name
 
 
 def node_agrees(member: Member, version: str, kubernetes: str) -> bool:
@@ -52,9 +58,13 @@ class Rollout:
     run: Run
     snapshot: Snapshot
 
-    @property
+    @cached_property
     def spec(self) -> UpgradeSpec:
-        return self.goal.spec
+        """As far as it concerns this run."""
+        spec = self.goal.spec
+        if self.run.rollback:
+            return replace(spec, version=self.run.version, binaries=(), bundles=(), config=None)
+        return spec
 
     @cached_property
     def key(self) -> str:
@@ -68,28 +78,118 @@ class Rollout:
     def members(self) -> list[Member]:
         """In the order of their turns, less those that were skipped or have left the cluster."""
         present = (self.snapshot.members.get(name) for name in self.run.hosts)
-        skipped = self.goal.requests.skip
-        return sorted((each for each in present if each and each.name not in skipped), key=turn_order)
+        skipped, zones = self.goal.requests.skip, self.spec.workers.zone_order
+        taking_part = (each for each in present if each and each.name not in skipped)
+        return sorted(taking_part, key=lambda member: turn_order(member, zones))
 
     @cached_property
     def slots(self) -> dict[str, Slot]:
         return {slot.host: slot for slot in self.snapshot.ledger.slots if slot.run == self.key}
 
     @cached_property
+    def stops(self) -> tuple[Version, ...]:
+        """The versions on the way to the target. They are settled once every host has been ready."""
+        recorded = tuple(filter(None, map(Version.of, self.run.path)))
+        seen = {(each.version, each.controller) for each in self.members}
+        starts = {(version, controller) for version, controller in seen if version}
+        if self.run.ready or self.target is None or not any(controller for _, controller in starts):
+            return recorded
+        offered = {Version.parse(binary.version) for binary in self.spec.binaries if binary.version}
+        if not self.spec.binaries:
+            for version, etcd in {(each.version, each.host.status.etcd_version) for each in self.members}:
+                offered.update(official_stops(version, self.target, etcd) if version else ())
+        used = {stop for each, controller in starts for stop in route(each, self.target, offered, controller)}
+        return tuple(sorted({*used, *recorded} - {self.target}))
+
+    @cached_property
+    def versions_by_hash(self) -> dict[str, Version | None]:
+        """Every step of the run, past or to come."""
+        return {fingerprint: version for (_, _, version), fingerprint in self._hashes.items()}
+
+    @cached_property
+    def _hashes(self) -> dict[tuple[str, bool, Version | None], str]:
+        return {
+            (arch, controller, version): digest(
+                self.key,
+                self._binary(arch, version),
+                self._config(controller, version) is not None,
+                *([] if version == self.target else [str(version)]),
+            )
+            for arch, controller in {(each.arch, each.controller) for each in self.members if each.arch}
+            for version in (*self.stops, self.target)
+        }
+
+    @cached_property
+    def routes(self) -> dict[str, tuple[Version, ...]]:
+        """By host: the version of its step, then those of its later steps."""
+        return {member.name: self._route(member) for member in self.members}
+
+    def _route(self, member: Member) -> tuple[Version, ...]:
+        target, running = self.target, member.version
+        if target is None or not self.stops:
+            return (target,) if target else ()
+        slot, given = self.slots.get(member.name), member.host.spec.step
+        # A host keeps its step until its slot is free, and for as long as nothing is seen running on it.
+        held = slot.step if slot else given.hash if given and running is None else ""
+        if current := self.versions_by_hash.get(held):
+            return tuple(dict.fromkeys([current, *route(current, target, self.stops, member.controller)]))
+        if running is None:
+            return (*self.stops, target) if member.controller else (target,)
+        return tuple(route(running, target, self.stops, member.controller))
+
+    def destination(self, member: Member) -> Version | None:
+        """The version of its step."""
+        return next(iter(self.routes.get(member.name, ())), self.target)
+
+    def goes_back(self, member: Member) -> bool:
+        if self.target is None:
+            return False
+        if member.version:
+            return member.version > self.target
+        return member.kubelet is not None and member.kubelet > self.target.minor
+
+    def rank(self, member: Member, version: Version | None) -> tuple[tuple[Version, ...], int]:
+        """Restarts of a lower rank all come first, so that no kubelet is ever ahead of an API server."""
+        return (version,) if version else (), 1 if member.controller else 0 if self.goes_back(member) else 2
+
+    @cached_property
     def steps(self) -> dict[str, Step]:
         """By host. One that has not named its architecture yet has none."""
-        kinds = {(member.arch, member.controller) for member in self.members if member.arch}
-        resolved = {kind: self._step(*kind) for kind in kinds}
-        return {each.name: resolved[each.arch, each.controller] for each in self.members if each.arch}
+        kinds = {
+            each.name: (each.arch, each.controller, each.needs_node, self.routes[each.name])
+            for each in self.members
+            if each.arch
+        }
+        resolved = {kind: self._step(*kind) for kind in set(kinds.values())}
+        return {name: resolved[kind] for name, kind in kinds.items()}
 
-    def _step(self, arch: str, controller: bool) -> Step:
-        binary = source_for(self.spec, arch)
-        config = self.spec.config.spec if self.spec.config and controller else None
-        needs = tuple(name for name, part in (("binary", binary), ("config", config)) if part)
-        fingerprint = digest(self.key, binary, config is not None)
-        return Step(
-            fingerprint, self.goal.name, self.run.id, self.run.version, binary, config=config, needs=needs
+    def _step(self, arch: str, controller: bool, kubelet: bool, versions: tuple[Version, ...]) -> Step:
+        version = versions[0] if versions else None
+        binary, config = self._binary(arch, version), self._config(controller, version)
+        later = ((str(each), self._binary(arch, each)) for each in versions[1:])
+        spares = tuple(Spare(name, source) for name, source in later if source)
+        bundles = tuple(
+            Source(each.url, each.sha256) for each in self.spec.bundles if kubelet and each.arch == arch
         )
+        parts = {"binary": binary, "spares": spares, "bundles": bundles, "config": config}
+        return Step(
+            hash=self._hashes[arch, controller, version],
+            upgrade=self.goal.name,
+            run=self.run.id,
+            version=str(version or ""),
+            binary=binary,
+            spares=spares,
+            bundles=bundles,
+            config=config,
+            needs=tuple(name for name, part in parts.items() if part),
+        )
+
+    def _binary(self, arch: str, version: Version | None) -> Source | None:
+        return source_for(self.spec, arch, str(version)) if version and not self.run.rollback else None
+
+    def _config(self, controller: bool, version: Version | None) -> Json | None:
+        """It is written for the target, and a stop on the way may not know its fields."""
+        return self.spec.config.spec if self.spec.config and controller and version == self.target else None
 
     def report(self, member: Member) -> StepStatus | None:
         """What the host says of its step in this run. What it says of any other step counts for nothing."""
@@ -104,20 +204,21 @@ class Rollout:
         )
 
     def switched(self, member: Member) -> bool:
-        """Whether it is seen running what the step asks for."""
+        """Whether it is seen running what its step asks for."""
         report, status = self.report(member), member.host.status
+        version = self.steps[member.name].version if report else ""
         return (
             report is not None
             and report.done
             and not status.phase.in_flight
-            and self.run.version in ("", status.version)
-            and node_agrees(member, self.run.version, report.kubernetes)
+            and version in ("", status.version)
+            and node_agrees(member, version, report.kubernetes)
         )
 
     def restarted(self, member: Member) -> bool:
         """Whether it took an order of this run, and got as far as touching k0s."""
-        step, order = self.steps.get(member.name), member.host.status.order
-        return bool(step and order and order.step == step.hash and order.outcome is not Outcome.REFUSED)
+        order = member.host.status.order
+        return bool(order and order.step in self.versions_by_hash and order.outcome is not Outcome.REFUSED)
 
     @cached_property
     def begun(self) -> bool:
@@ -127,6 +228,13 @@ class Rollout:
     def pending(self) -> list[Member]:
         """Those that still need a turn, or hold one."""
         return [each for each in self.members if each.name in self.slots or not self.switched(each)]
+
+    @cached_property
+    def wave(self) -> list[Member]:
+        """The pending hosts whose turns come before those of all others."""
+        ranks = [self.rank(member, self.destination(member)) for member in self.pending]
+        first = min(ranks, default=None)
+        return [member for member, rank in zip(self.pending, ranks, strict=True) if rank == first]
 
     @cached_property
     def behind(self) -> list[str]:

@@ -38,7 +38,7 @@ def select(spec: UpgradeSpec, members: Collection[Member]) -> Selection:
             chosen |= {member.name for member in members if selector.matches(member.labels)}
     if not chosen and not faults:
         faults.append("spec.hosts selects no host. `kubectl get nodes --show-labels` shows what there is.")
-    if spec.config and not spec.version and not spec.directories:
+    if spec.config and not spec.version and not spec.directories and not spec.bundles:
         # Only controllers read the config, so nothing is asked of a worker.
         chosen &= {member.name for member in members if member.controller}
     return Selection(tuple(sorted(chosen)), " ".join(faults[:5]))

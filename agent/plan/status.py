@@ -13,6 +13,7 @@ from agent.api.units import seconds, some
 from agent.api.upgrade import Condition, Phase, Run, UpgradeStatus
 from agent.api.waits import Code, Wait
 from agent.plan import notes
+from agent.plan.route import new_run, refused_start
 from agent.plan.snapshot import Member, Snapshot
 from agent.plan.turns import Turns
 from agent.plan.upgrades import Goal
@@ -31,20 +32,17 @@ def pending(goal: Goal, waits: list[Wait], now: datetime) -> UpgradeStatus:
     return _waiting(goal, goal.upgrade.status, Phase.PENDING, waits, now)
 
 
-def started(goal: Goal, now: datetime) -> UpgradeStatus:
-    status, now = goal.upgrade.status, now.replace(microsecond=0)
-    history = status.history
+def started(goal: Goal, snapshot: Snapshot) -> UpgradeStatus:
+    status, run = goal.upgrade.status, new_run(goal, snapshot)
+    history, hosts, now = status.history, run.hosts, run.started
     if last := status.run:
         last = replace(last, hosts=(), ended=last.ended or now, result=last.result or "Superseded")
         history = (last, *history)[:RUNS_KEPT]
-    hosts = goal.selection.hosts
-    digests = {binary.arch: binary.sha256 for binary in goal.spec.binaries if binary.sha256}
-    run = Run(last.id + 1 if last else 1, goal.inputs, now, goal.spec.version or "", hosts, digests)
     fresh = UpgradeStatus(
         conditions=status.conditions, history=history, progress=f"0/{len(hosts)}", behind=hosts
     )
-    if goal.selection.fault:
-        return _ended(fresh, run, Phase.HALTED, goal.selection.fault, now)
+    if fault := refused_start(goal, snapshot):
+        return _ended(fresh, run, Phase.HALTED, fault, now)
     return replace(fresh, phase=Phase.PREPARING, message=f"run {run.id} has started", run=run)
 
 
@@ -55,9 +53,9 @@ def running(turns: Turns, waits: list[Wait], slots_moving: bool, busy: bool) -> 
     staged = {
         each.arch: report.sha256
         for each in rollout.members
-        if (report := rollout.report(each)) and report.sha256
+        if (report := rollout.report(each)) and report.sha256 and report.version == rollout.run.version
     }
-    run = replace(rollout.run, digests=staged | rollout.run.digests)
+    run = replace(rollout.run, digests=staged | rollout.run.digests, path=tuple(map(str, rollout.stops)))
     if not run.ready and not turns.preparing and not turns.fault:
         run = replace(run, ready=now)
     skipped = tuple(name for name in goal.requests.skip if name in run.hosts)
@@ -89,11 +87,19 @@ def running(turns: Turns, waits: list[Wait], slots_moving: bool, busy: bool) -> 
 
 def at_rest(goal: Goal, run: Run, slot_waits: list[Wait], now: datetime) -> UpgradeStatus:
     """For a run that has ended. A stranded host may still hold its slot."""
-    phase = Phase.COMPLETE if run.result == "Complete" else Phase.HALTED
-    return replace(_waiting(goal, goal.upgrade.status, phase, slot_waits, now), message=run.message)
+    return replace(
+        _waiting(goal, goal.upgrade.status, _last_phase(run), slot_waits, now), message=run.message
+    )
+
+
+def _last_phase(run: Run) -> Phase:
+    """After a rollback on request the spec is not met, however well that went."""
+    return Phase.COMPLETE if run.result == "Complete" and not run.rollback else Phase.HALTED
 
 
 def _completion(run: Run, done: int, skipped: tuple[str, ...]) -> str:
+    if run.rollback and done:
+        return f"{some(run.hosts)} is back on {run.version}, on request. `agentctl retry` goes forward again."
     hosts = f"{done} host{'' if done == 1 else 's'}"
     message = f"{run.version} runs on {hosts}" if run.version else f"the change is in place on {hosts}"
     return f"{message}; skipped: {some(skipped)}" if skipped else message
@@ -101,7 +107,7 @@ def _completion(run: Run, done: int, skipped: tuple[str, ...]) -> str:
 
 def _ended(status: UpgradeStatus, run: Run, phase: Phase, message: str, now: datetime) -> UpgradeStatus:
     run = replace(run, ended=now, result=phase.value, message=message)
-    return replace(status, phase=phase, message=message, run=run, waits=())
+    return replace(status, phase=_last_phase(run), message=message, run=run, waits=())
 
 
 def _waiting(
@@ -146,10 +152,12 @@ def _differs(goal: Goal, member: Member) -> bool:
 def _observed(goal: Goal, status: UpgradeStatus, snapshot: Snapshot) -> UpgradeStatus:
     """Versions and drift are read afresh for as long as the Upgrade exists."""
     run = status.run
-    members = [snapshot.members[name] for name in (run.hosts if run else ()) if name in snapshot.members]
+    names = () if run is None else goal.selection.hosts if run.rollback else run.hosts
+    members = [snapshot.members[name] for name in names if name in snapshot.members]
     seen = Counter(str(member.version) if member.version else "" for member in members)
     # Hosts that the run is to change, or has failed to, are `behind`. Skipped ones are named as such.
     accounted = set(status.skipped if status.phase is Phase.COMPLETE or run is None else run.hosts)
+    accounted = set() if run and run.rollback and run.ended else accounted
     judged = () if status.phase is Phase.PENDING else goal.selection.hosts
     drift = tuple(name for name in judged if name not in accounted and _differs(goal, snapshot.members[name]))
     message = status.message

@@ -10,10 +10,11 @@ from agent.api.host import Outcome
 from agent.api.slots import Slot, node_mark
 from agent.api.units import seconds
 from agent.api.waits import Wait
+from agent.plan.downloads import queued
 from agent.plan.faults import first_fault
 from agent.plan.gates import closed_gate, worker_budget
 from agent.plan.readiness import deferred, unready
-from agent.plan.rollout import Rollout
+from agent.plan.rollout import Rollout, zone_of
 from agent.plan.snapshot import Member
 
 
@@ -26,11 +27,16 @@ class Turns:
         return first_fault(self.rollout)
 
     @cached_property
+    def queued(self) -> dict[str, Wait]:
+        return queued(self.rollout)
+
+    @cached_property
     def unready(self) -> dict[str, Wait]:
         """By host, for those that hold no slot."""
         rollout = self.rollout
         free = (member for member in rollout.members if member.name not in rollout.slots)
         waits = {member.name: wait for member in free if (wait := unready(rollout, member))}
+        waits |= self.queued
         # Before the first restart there is one deadline for all, however often a host's reason changes.
         # After it, each wait gets its own when it is first seen.
         deadline = rollout.run.started + timedelta(seconds=seconds(rollout.spec.prepare_timeout))
@@ -68,27 +74,40 @@ class Turns:
         held = rollout.snapshot.ledger.slots
         if self.stopped or self.preparing or len(held) > len(rollout.slots):
             return None
-        controllers = [member for member in rollout.pending if member.controller]
-        proven = any(
-            not each.controller
-            and each.name not in rollout.slots
-            and rollout.restarted(each)
-            and rollout.switched(each)
-            for each in rollout.members
-        )
-        if len(held) >= (worker_budget(rollout) if proven and not controllers else 1):
+        if not rollout.wave:
+            return None
+        out = [member for member in rollout.members if member.name in rollout.slots]
+        proven = self._proven(rollout.wave[0])
+        shared = proven and not any(member.controller for member in out)
+        if len(held) >= (worker_budget(rollout) if shared else 1):
             return None
         first_wait = None
-        for member in controllers or rollout.pending:
+        for member in rollout.wave:
             if member.name in rollout.slots or member.name in self.unready:
                 continue
+            if any(zone_of(other) != zone_of(member) for other in out):
+                # Replicas are spread over zones, so two zones are never down together.
+                break
             if gate := closed_gate(rollout, member):
                 return gate
             if wait := deferred(rollout, member):
                 first_wait = first_wait or wait
                 continue
-            return self._slot(member, on_trial=member.controller or not proven)
+            return self._slot(member, on_trial=not proven)
         return first_wait
+
+    def _proven(self, member: Member) -> bool:
+        """Whether a canary has shown that this worker's next version works."""
+        rollout = self.rollout
+        version = rollout.destination(member)
+        return not member.controller and any(
+            not each.controller
+            and each.name not in rollout.slots
+            and rollout.restarted(each)
+            and version in (None, each.version)
+            and (version != rollout.target or rollout.switched(each))
+            for each in rollout.members
+        )
 
     def _slot(self, member: Member, on_trial: bool) -> Slot:
         rollout, spec = self.rollout, self.rollout.spec

@@ -1,6 +1,9 @@
 """How an Upgrade stands to its run: whether it needs a new one, and which one may go."""
 
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import msgspec
 
 from agent.api.errors import BadInput
 from agent.api.host import DirectorySet
@@ -17,13 +20,20 @@ def inputs_hash(spec: UpgradeSpec) -> str:
     # These two go in as text, because in a label or a config an empty value means something.
     hosts = spec.hosts and repr(_sorted(to_json(spec.hosts)))
     config = spec.config and (repr(_sorted(spec.config.spec)), spec.config.force)
-    return digest(spec.version, spec.binaries, hosts, spec.directories, config)
+    return digest(spec.version, spec.binaries, hosts, spec.directories, config, *spec.bundles)
 
 
 def _sorted(value: object) -> object:
     if isinstance(value, dict):
         return {key: _sorted(value[key]) for key in sorted(value)}
     return [_sorted(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+@lru_cache(maxsize=32)
+def _checked(encoded: bytes) -> tuple[UpgradeSpec, str]:
+    """With its inputs' hash. Kept, since a spec is read on every pass and seldom changes."""
+    spec = checked(msgspec.json.decode(encoded, type=UpgradeSpec))
+    return spec, inputs_hash(spec)
 
 
 def run_key(upgrade: Upgrade, run: Run) -> str:
@@ -46,24 +56,30 @@ class Goal:
     @classmethod
     def of(cls, upgrade: Upgrade, snapshot: Snapshot) -> "Goal":
         try:
-            spec = checked(upgrade.spec)
+            spec, inputs = _checked(msgspec.json.encode(upgrade.spec))
             _refuse_own_label(upgrade.name, spec)
         except BadInput as error:
             return cls(upgrade, upgrade.spec, str(error), "", requests_for(upgrade), Selection((), ""))
         selection = select(spec, snapshot.members.values())
-        return cls(upgrade, spec, "", inputs_hash(spec), requests_for(upgrade), selection)
+        return cls(upgrade, spec, "", inputs, requests_for(upgrade), selection)
 
     @property
     def name(self) -> str:
         return self.upgrade.name
 
-    @property
+    @cached_property
     def run(self) -> Run | None:
         """The run that belongs to the spec as it is now. None if it needs a new one, or is invalid."""
         run = self.upgrade.status.run
-        if run is None or run.inputs != self.inputs or (run.ended and self.requests.retry):
+        if run is None or run.inputs != self.inputs or (run.ended and self.requests.retry) or self.rollback:
             return None
         return run
+
+    @property
+    def rollback(self) -> str:
+        """The host that a person wants taken back, for which a new run is due. An edit overrides that."""
+        run = self.upgrade.status.run
+        return self.requests.rollback if run and run.inputs == self.inputs else ""
 
     @property
     def unfinished(self) -> bool:
@@ -71,9 +87,9 @@ class Goal:
 
     @property
     def paused(self) -> bool:
-        return self.spec.paused or self.requests.pause
+        return self.requests.pause or (self.spec.paused and not (self.run and self.run.rollback))
 
-    @property
+    @cached_property
     def directories(self) -> DirectorySet | None:
         wanted = self.spec.directories
         return DirectorySet(self.name, digest(wanted), wanted) if wanted else None

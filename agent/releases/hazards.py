@@ -58,6 +58,11 @@ def point_of_no_return(running_etcd: str, target_etcd: str) -> bool:
     return running is not None and target is not None and running != target
 
 
+def etcd_needs_patch(running_etcd: str, target_etcd: str) -> bool:
+    patch = re.match(r"v?3\.5\.([0-9]{1,9})", running_etcd)
+    return patch is not None and int(patch[1]) < 26 and Minor.of(target_etcd) == Minor(3, 6)
+
+
 def always_reads_token(version: Version) -> bool:
     """Whether a pure worker decodes its join token at every start, long after it has joined."""
     return Version.parse("v1.35.1-rc.0+k0s.0") <= version <= Version.parse("v1.35.1+k0s.0")
@@ -100,12 +105,11 @@ def _etcd_too_old(facts: Facts) -> str:
 
 def _etcd_likely_too_old(facts: Facts) -> str:
     found = _unsafe_etcd(facts) if facts.etcd_assumed else ""
-    return found and f"{found}, so a run to the official {facts.target} will be refused"
+    return found and f"{found}, so a run to the official {facts.target} needs a stop at a later 1.33"
 
 
 def _unsafe_etcd(facts: Facts) -> str:
-    patch = re.match(r"v?3\.5\.([0-9]{1,9})", facts.running_etcd)
-    if not patch or int(patch[1]) >= 26 or Minor.of(facts.target_etcd) != Minor(3, 6):
+    if not etcd_needs_patch(facts.running_etcd, facts.target_etcd):
         return ""
     return f"etcd {facts.running_etcd} runs here, and only 3.5.26 or later upgrades safely to 3.6"
 
@@ -132,7 +136,7 @@ def _unknown_release(facts: Facts) -> str:
     return f"{facts.target} is newer than {NEWEST_KNOWN}, the last release whose hazards this agent knows"
 
 
-_NEWER_ETCD = "Upgrade the controllers to v1.33.8+k0s.1 or a later 1.33 first."
+_NEWER_ETCD = "Upgrade the controllers to v1.33.8+k0s.1 or a later 1.33 first, or list one in spec.binaries."
 
 HAZARDS = (
     Hazard(

@@ -1,6 +1,7 @@
 """k0s versions and their order."""
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from agent.api.errors import BadInput
@@ -11,6 +12,7 @@ class Minor(NamedTuple):
     minor: int
 
     @classmethod
+    @lru_cache(maxsize=256)
     def of(cls, text: str) -> "Minor | None":
         """The minor of any dotted version, such as a kubelet's or etcd's. None if it is not one."""
         found = re.match(r"v?([0-9]{1,9})\.([0-9]{1,9})", text)
@@ -35,6 +37,7 @@ class Version(NamedTuple):
     build: int
 
     @classmethod
+    @lru_cache(maxsize=256)
     def of(cls, text: str) -> "Version | None":
         if not (found := _VERSION.fullmatch(text)):
             return None

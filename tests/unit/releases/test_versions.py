@@ -85,7 +85,7 @@ def test_which_moves_are_refused(running, target, controller, refusal):
 
 
 def test_skew_3_a_refused_leap_prints_the_path():
-    assert "Go 1.32 -> 1.33 -> 1.34, one run each." in refused_move(
+    assert "Go 1.32 -> 1.33 -> 1.34: list a binary of each" in refused_move(
         release("1.32.4"), release("1.34.0"), True
     )
 

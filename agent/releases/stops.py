@@ -1,0 +1,35 @@
+"""The releases at which hosts stop on the way to a distant one."""
+
+from collections.abc import Iterable
+
+from agent.releases.hazards import etcd_needs_patch, usual_etcd
+from agent.releases.skew import KUBELET_MAY_LAG
+from agent.releases.version import Minor, Version
+
+# The newest official release of each minor that this agent knows to exist.
+_NEWEST = tuple(
+    Version.parse(f"v1.{rest}")
+    for rest in (
+        *("26.15+k0s.0", "27.16+k0s.0", "28.15+k0s.0", "29.15+k0s.0", "30.14+k0s.0", "31.14+k0s.0"),
+        *("32.13+k0s.0", "33.13+k0s.1", "34.10+k0s.0", "35.7+k0s.0", "36.3+k0s.2"),
+    )
+)
+
+
+def official_stops(running: Version, target: Version, etcd: str) -> list[Version]:
+    """A release of each minor in between, and a later patch of the running one if its `etcd` needs that."""
+    later = [each for each in _NEWEST if running < each and each.minor < target.minor]
+    between = [each for each in later if each.minor > running.minor]
+    return later if etcd_needs_patch(etcd, usual_etcd(next(iter(between), target))) else between
+
+
+def route(running: Version, target: Version, stops: Iterable[Version], controller: bool) -> list[Version]:
+    """Each version that a host starts, the target last. A worker stops only where the skew policy makes it."""
+    ahead = sorted(stop for stop in stops if running < stop < target)
+    if controller:
+        return [*ahead, target]
+    reach = Minor(running.minor.major, running.minor.minor + KUBELET_MAY_LAG)
+    within = [stop for stop in ahead if running.minor < stop.minor <= reach]
+    if target.minor <= reach or not within:
+        return [target]
+    return [within[-1], *route(within[-1], target, ahead, controller)]
