@@ -37,7 +37,11 @@ def save_credentials(host: Host) -> bool:
 
 
 def get(host: Host, path: str, timeout: float = 2) -> bytes | None:
-    """One API server's answer, or None if it gives no 200."""
+    return request(host, "GET", path, timeout=timeout)
+
+
+def request(host: Host, method: str, path: str, body: object = None, timeout: float = 2) -> bytes | None:
+    """One API server's answer, or None unless it is a success. A PATCH is a merge patch."""
     pem = host.directory / "admin.pem"
     if not (host.is_on and pem.exists()):
         return None
@@ -50,9 +54,10 @@ def get(host: Host, path: str, timeout: float = 2) -> bytes | None:
     try:
         plain = network.connect(host.address, port, timeout)
         connection.sock = context.wrap_socket(plain, server_hostname=host.address)
-        connection.request("GET", path)
+        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        connection.request(method, path, None if body is None else json.dumps(body), {"Content-Type": kind})
         response = connection.getresponse()
-        return response.read() if response.status == 200 else None
+        return response.read() if response.status < 300 else None
     except (OSError, http.client.HTTPException):
         return None
     finally:

@@ -57,24 +57,37 @@ class Lab:
             names=dict(names or {}),
             config=dict(config or {}),
         )
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(cls.empty())
+            _LAYOUT.write_text(json.dumps(dataclasses.asdict(layout)))
+            lab = cls.form(layout)
+            undo.pop_all()
+        return lab
+
+    @classmethod
+    def empty(cls) -> contextlib.ExitStack:
+        """A lab with no hosts yet, as a context that takes it down. `form` puts clusters in it."""
         _require_root()
         _claim()
-        lab = cls(layout)
-        try:
+        with contextlib.ExitStack() as undo:
+            undo.callback(cls.down)
             prepare_machine()
             agent_build.prune()
-            formation.gather(layout)
             shutil.rmtree(STATE, ignore_errors=True)
             public_directory(network.RELEASES)
             network.start()
-            _LAYOUT.write_text(json.dumps(dataclasses.asdict(layout)))
+            return undo.pop_all()
+
+    @classmethod
+    def form(cls, layout: Layout) -> Self:
+        """One more cluster, which shares only the bridge with the others. Threads may call it at once."""
+        lab = cls(layout)
+        try:
+            formation.gather(layout)
             formation.form(layout)
         except BaseException:
-            try:
-                if any(host.is_on for host in layout.hosts):
-                    say(f"the hosts' logs are in {lab.save_logs(LOGS / 'up')}")
-            finally:
-                cls.down()
+            if any(host.is_on for host in layout.hosts):
+                say(f"the hosts' logs are in {lab.save_logs(LOGS / 'up')}")
             raise
         return lab
 
@@ -175,6 +188,10 @@ class Lab:
         """A TCP connection to a host or a pod, for use in this process."""
         return network.connect(address, port, timeout)
 
+    def listen(self) -> socket.socket:
+        """A server socket on the bridge, at a free port, through which the hosts reach this process."""
+        return network.listen()
+
     def release(self, version: str, fault: str | None = None) -> dict[str, str]:
         """Serve a k0s to the hosts. The result is an entry for an Upgrade's `binaries`."""
         return releases.publish(version, fault, self.layout.real)
@@ -189,6 +206,13 @@ class Lab:
     def boot(self, host: str) -> None:
         """Power on. It returns when the init system runs, which is before k0s is ready."""
         self.layout.host(host).boot()
+
+    def partition(self, host: str) -> None:
+        """Drop all its traffic. It keeps its link, its address and its routes."""
+        network.ip(f"link set {self.layout.host(host).name} nomaster")
+
+    def heal(self, host: str) -> None:
+        network.ip(f"link set {self.layout.host(host).name} master br0")
 
     def install_agent(self, host: str) -> None:
         formation.install_agent(self.layout.host(host), agent_build.venv())

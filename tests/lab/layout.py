@@ -24,6 +24,8 @@ class Layout:
     no_agent: list[str] = field(default_factory=list)
     names: dict[str, str] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
+    # The number of its first controller and first worker. Clusters that share a lab each have their own.
+    first: int = 1
 
     def __post_init__(self) -> None:
         if not (1 <= self.controllers <= _MOST_HOSTS and 0 <= self.workers <= _MOST_HOSTS):
@@ -39,7 +41,8 @@ class Layout:
 
     @property
     def hosts(self) -> list[Host]:
-        names = [f"c{n + 1}" for n in range(self.controllers)] + [f"w{n + 1}" for n in range(self.workers)]
+        counts = {"c": self.controllers, "w": self.workers}
+        names = [f"{letter}{self.first + n}" for letter, count in counts.items() for n in range(count)]
         return [Host(name, "openrc" if {name, "all"} & {*self.openrc} else "systemd") for name in names]
 
     @property

@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from .base import HERE, ID_COUNT, ROOT_ID, STATE, SYSTEM_PATH, LabError, run, together, wait_for
@@ -112,12 +113,19 @@ def start() -> None:
 
 def connect(address: str, port: int, timeout: float = 2) -> socket.socket:
     """A TCP connection from the bridge."""
+    return _on_bridge(lambda: socket.create_connection((address, port), timeout))
 
+
+def listen() -> socket.socket:
+    return _on_bridge(lambda: socket.create_server((BRIDGE, 0)))
+
+
+def _on_bridge(make: Callable[[], socket.socket]) -> socket.socket:
     # setns moves only the calling thread, and a socket stays where it was made.
-    def from_bridge() -> socket.socket:
+    def there() -> socket.socket:
         with open(f"/proc/{holder()}/ns/net") as namespace:
             if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_NEWNET):
                 raise LabError(f"cannot enter the lab's network: {os.strerror(ctypes.get_errno())}")
-        return socket.create_connection((address, port), timeout)
+        return make()
 
-    return together([from_bridge])[0]
+    return together([there])[0]

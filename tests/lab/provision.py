@@ -96,7 +96,7 @@ def provision(layout: Layout, host: Host, k0s: Path, kubectl: Path) -> None:
 def install_arguments(layout: Layout, host: Host) -> list[str]:
     """What follows `k0s install`."""
     words = ["controller" if host.is_controller else "worker"]
-    if host.name != "c1":
+    if host != layout.hosts[0]:
         words.append(f"--token-file={TOKEN_FILE}")
     kubelet = [f"--hostname-override={layout.names[host.name]}"] if host.name in layout.names else []
     if layout.real and layout.version.startswith(("v1.29.", "v1.30.")):

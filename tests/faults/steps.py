@@ -1,0 +1,68 @@
+"""The steps at which a host is cut, made from the product's own lists of states and legs."""
+
+from dataclasses import dataclass
+
+from agent.api.host import State
+from agent.host.journal import Attempt, Leg
+
+KINDS = ("kill", "power")
+ROLES = ("controller", "single", "worker")
+INITS = ("systemd", "openrc")
+
+
+@dataclass(frozen=True)
+class Scene:
+    """A run that leads through certain steps."""
+
+    # Of the stand-in release.
+    fault: str | None
+    # The Host's phase at the end, unless the order is refused.
+    ends: State
+    steps: tuple[str, ...]
+    roles: tuple[str, ...] = ROLES
+
+
+UPGRADE = Scene(
+    None,
+    State.IDLE,
+    (
+        *("Blocked", "Staging", "Prepared", "Prepared+accepted"),
+        *("Check", "Stop", "Stop+swapped", "Start", "Verify", "Probation", "Idle"),
+    ),
+)
+ROLLBACK = Scene(
+    "exit", State.ROLLED_BACK, ("back/Stop", "back/Stop+swapped", "back/Start", "back/Verify", "RolledBack")
+)
+# Someone else replaces the binary as the rollback begins.
+STRANDING = Scene("exit", State.ROLLED_BACK, ("Stranded",))
+# A worker has no datastore.
+RESTORE = Scene("migrate", State.ROLLED_BACK, ("Snapshot",), roles=("controller", "single"))
+SCENES = (UPGRADE, ROLLBACK, STRANDING, RESTORE)
+
+# The sweep fails if it sees a host in one of these.
+EXCUSED = {
+    "NoAgent": "It is the phase of a Host that no agent has reported to, so there is nothing to cut.",
+    "back/Check": "A rollback runs no preflight.",
+    "back/Snapshot": "The backup is taken on the way forward.",
+    "back/Probation": "A rollback ends as soon as the old k0s is healthy.",
+}
+
+
+def _states():
+    states = {}
+    for failure in ("", "it failed"):
+        for leg in Leg:
+            state = Attempt(None, 0, 0, None, None, "", 0, leg=leg, failure=failure).state
+            states[f"back/{leg}" if failure and state is not State.STRANDED else str(leg)] = state
+    states |= {str(state): state for state in State if state not in states.values()}
+    # Moments within a step, at which the world is ahead of the journal.
+    moments = ("Prepared+accepted", "Stop+swapped", "back/Stop+swapped")
+    return states | {moment: states[moment.partition("+")[0]] for moment in moments}
+
+
+# Every step, and the Host's state during it.
+STATES = _states()
+
+
+def steps_of(role):
+    return [step for scene in SCENES if role in scene.roles for step in scene.steps]
