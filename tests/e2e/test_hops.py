@@ -1,0 +1,95 @@
+"""Several minors in one Upgrade, and the way back."""
+
+import json
+
+import pytest
+
+from tests.e2e import kit
+from tests.e2e.witness import Witness
+
+FIRST = "v1.30.1+k0s.0"
+STOPS = ["v1.30.2+k0s.0", "v1.31.4+k0s.0", "v1.32.3+k0s.0", kit.OLD]
+
+
+@pytest.fixture(scope="module")
+def lab(start_module_lab, request):
+    if request.config.getoption("k0s"):
+        pytest.skip("it needs a release of every minor")
+    return start_module_lab(workers=2, openrc=["w2"], version=FIRST)
+
+
+def far(lab, stops, **more):
+    spec = kit.release_spec(lab, kit.NEW, **more)
+    return {
+        **spec,
+        "binaries": [*spec["binaries"], *({**lab.release(each), "version": each} for each in stops)],
+    }
+
+
+def switches(witness):
+    """Each host that was ordered to restart, with the version that it was to start."""
+    orders = {}
+    for moment in witness.moments:
+        for name, host in moment.hosts.items():
+            order = host["spec"].get("order", {})
+            if not order.get("closed", True):
+                orders.setdefault((name, order["id"]), (name, host["spec"]["step"]["version"]))
+    return list(orders.values())
+
+
+def test_skew_3_a_missing_minor_halts_the_run_and_prints_the_path(lab):
+    with Witness(lab) as witness:
+        ended = kit.run(lab, far(lab, [STOPS[1], STOPS[3]]), expect=1)
+
+    assert "Go 1.31 -> 1.32 -> 1.33" in ended["message"]
+    witness.assert_nothing_was_taken_out()
+
+
+def test_a_bad_binary_for_a_later_stop_halts_the_run_before_the_first_restart(lab):
+    spec = far(lab, STOPS)
+    spec["binaries"][3]["sha256"] = "0" * 64
+
+    with Witness(lab) as witness:
+        ended = kit.run(lab, spec, expect=1)
+
+    assert "0" * 64 in ended["message"]
+    witness.assert_nothing_was_taken_out()
+
+
+def test_controllers_take_every_stop_workers_only_what_skew_needs_and_a_revert_goes_workers_first(lab):
+    spec = far(lab, STOPS, paused=True)
+    applied = json.dumps(kit.manifest(spec))
+    forecast = lab.agentctl("apply", "-f", "-", "--dry-run", input=applied).stdout
+    assert all(stop in forecast for stop in STOPS)
+
+    with Witness(lab) as forward:
+        kit.start(lab, spec)
+        assert kit.until_phase(lab, "Paused")["run"]["path"] == STOPS
+        # With the mirror out of reach, only what is staged by now can be started.
+        for host in lab.hosts:
+            lab.on(host, "ip", "route", "add", "prohibit", "10.77.0.1/32")
+        try:
+            ended = kit.run(lab, {**spec, "paused": False})
+        finally:
+            for host in lab.hosts:
+                lab.on(host, "ip", "route", "del", "prohibit", "10.77.0.1/32")
+    assert (ended["version"], ended["run"]["restarts"]) == (kit.NEW, 9)
+    assert switches(forward) == [
+        *(("c1", stop) for stop in STOPS),
+        *(("w1", kit.OLD), ("w2", kit.OLD)),
+        *(("c1", kit.NEW), ("w1", kit.NEW), ("w2", kit.NEW)),
+    ]
+    forward.assert_promises(lab.hosts)
+
+    with Witness(lab) as refused:
+        too_far = kit.run(lab, kit.release_spec(lab, STOPS[2]), expect=1)
+    assert f"{kit.OLD}, which it has kept" in too_far["message"]
+    refused.assert_nothing_was_taken_out()
+
+    # No mirror is named, and the official one cannot be reached.
+    with Witness(lab) as back:
+        kit.run(lab, {"version": kit.OLD, **kit.QUICK})
+    assert switches(back) == [("w1", kit.OLD), ("w2", kit.OLD), ("c1", kit.OLD)]
+    back.assert_promises(lab.hosts)
+    assert set(kit.versions(lab).values()) == {kit.OLD}
+    kit.assert_at_rest(lab)
