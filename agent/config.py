@@ -19,6 +19,8 @@ from agent.api.validation import text_fault
 FORMAT = 1
 
 _ADDRESS = re.compile(r"(\[[0-9a-fA-F:.]+\]|[-A-Za-z0-9.]*):([0-9]{1,5})")
+_PROXY = re.compile(r"https?://[^/\s?#@]+/?")
+_HOST = re.compile(r"[-A-Za-z0-9.:]+")
 _URL_PREFIX = re.compile(r"(https?://[^/\s?#@]+|file://(?=/))(/\S*)?")
 
 
@@ -37,14 +39,40 @@ class Metrics(Data, frozen=True):
     tls: Tls | None = None
 
 
+class Proxy(Data, frozen=True):
+    url: str
+    username: str = ""
+    password_file: str = ""
+    # Hosts, or with a leading dot whole domains, that are reached directly.
+    bypass: tuple[str, ...] = ()
+
+
+class Credential(Data, frozen=True):
+    """A login for the URLs under a prefix. Secrets stay in files, so that this config holds none."""
+
+    url: str
+    username: str = ""
+    password_file: str = ""
+    token_file: str = ""
+
+
+class Downloads(Data, frozen=True):
+    # It replaces any proxy in the environment.
+    proxy: Proxy | None = None
+    # Paths of PEM certificates, trusted as well as the system's.
+    ca_files: tuple[str, ...] = ()
+    credentials: tuple[Credential, ...] = ()
+
+
 class Config(Data, frozen=True):
     format: int = FORMAT
     metrics: Metrics = Metrics()
     # Prefixes. With none, any URL is allowed.
     allowed_urls: tuple[str, ...] = ()
     allowed_directories: tuple[str, ...] = ("/etc/kubernetes", "/var/lib", "/var/log", "/opt", "/srv", "/mnt")
-    # Paths of PEM public keys. With any, a binary needs a signature.
+    # Paths of PEM public keys. With any, a binary or a bundle needs a signature.
     trusted_keys: tuple[str, ...] = ()
+    downloads: Downloads = Downloads()
     # A duration, for `agent.api.units.seconds`.
     hook_timeout: str = "5m"
 
@@ -69,7 +97,11 @@ def load_config(path: Path | None) -> Config:
             f"Upgrade k0s-agent, or write the file in format {FORMAT}.",
         )
     config = convert(document, Config, source)
-    if faults := [*_blanks(document.get("metrics") or {}), *_faults(config)]:
+    if faults := [
+        *_blanks(document.get("metrics") or {}),
+        *_faults(config),
+        *_download_faults(config.downloads),
+    ]:
         raise refusal(faults, source)
     folder = path.absolute().parent
     return replace(
@@ -81,6 +113,22 @@ def load_config(path: Path | None) -> Config:
             os.path.normpath(f"/{each.lstrip('/')}") for each in config.allowed_directories
         ),
         trusted_keys=tuple(str(folder / key) for key in config.trusted_keys),
+        downloads=_located(config.downloads, folder),
+    )
+
+
+def _located(downloads: Downloads, folder: Path) -> Downloads:
+    def path(file: str) -> str:
+        return file and str(folder / file)
+
+    proxy = downloads.proxy
+    return Downloads(
+        proxy=proxy and replace(proxy, password_file=path(proxy.password_file)),
+        ca_files=tuple(map(path, downloads.ca_files)),
+        credentials=tuple(
+            replace(each, password_file=path(each.password_file), token_file=path(each.token_file))
+            for each in downloads.credentials
+        ),
     )
 
 
@@ -126,6 +174,30 @@ def _faults(config: Config) -> Iterator[str]:
         yield fault
     elif config.hook_timeout == "0" or not 0 < seconds(config.hook_timeout) <= 24 * 3600:
         yield "hookTimeout must be longer than zero, and at most 24h"
+
+
+def _download_faults(downloads: Downloads) -> Iterator[str]:
+    """No value is quoted, since one may be a secret in the wrong place."""
+    files = {f"downloads.caFiles[{at}]": file or "\0" for at, file in enumerate(downloads.ca_files)}
+    if proxy := downloads.proxy:
+        files["downloads.proxy.passwordFile"] = proxy.password_file
+        if not _PROXY.fullmatch(proxy.url):
+            yield "downloads.proxy.url must be http://host:port or https://host:port, with no password"
+        if bool(proxy.username) != bool(proxy.password_file):
+            yield "downloads.proxy needs both username and passwordFile, or neither"
+        for at, host in enumerate(proxy.bypass):
+            if not _HOST.fullmatch(host):
+                yield f"downloads.proxy.bypass[{at}] must be a host's name or address, or .domain"
+    for at, each in enumerate(downloads.credentials):
+        name = f"downloads.credentials[{at}]"
+        files |= {f"{name}.passwordFile": each.password_file, f"{name}.tokenFile": each.token_file}
+        if not (each.url.startswith("http") and _URL_PREFIX.fullmatch(each.url)) or "*" in each.url:
+            yield f"{name}.url must start with https:// or http://, and have no wildcard, space or password"
+        if not bool(each.username) == bool(each.password_file) != bool(each.token_file):
+            yield f"{name} needs either username and passwordFile, or tokenFile"
+    yield from (
+        f"{name} must be the path of a file" for name, file in files.items() if file and not _is_path(file)
+    )
 
 
 def _is_path(text: str) -> bool:

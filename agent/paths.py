@@ -12,5 +12,5 @@ REPORT_FILE = STATE_DIR / "report.json"
 ENDPOINTS_FILE = STATE_DIR / "endpoints.json"
 BACKUPS_DIR = STATE_DIR / "backups"
 RUN_DIR = Path("/run/k0s-agent")
-# It answers each connection with one `Report` as JSON.
+# It answers each connection with one `Report` as JSON, and takes one command: see `host.localcommand`.
 SOCKET = RUN_DIR / "agent.sock"

@@ -23,7 +23,19 @@ def perform(task: tasks.Task) -> object:
         case tasks.Stage():
             from agent.host.stage import stage
 
-            return stage(task.source, task.version, Path(task.binary), task.config, _tell_progress)
+            return stage(task.source, task.version, Path(task.binary), task.config, _tell_progress, task.run)
+        case tasks.StageKept():
+            from agent.host.stage.kept import stage_kept
+
+            return stage_kept(Path(task.binary), task.running, task.version, task.sha256)
+        case tasks.FetchBundle():
+            from agent.host.stage.bundles import fetch_bundle
+
+            return fetch_bundle(task.source, task.install, task.config, _tell_progress, task.run)
+        case tasks.ImportBundles():
+            from agent.host.stage.bundles import import_bundles
+
+            return import_bundles(task.bundles, task.version, task.install, Path(task.k0s), task.running)
         case tasks.Provide():
             from agent.host.directories import provide
 
@@ -44,6 +56,23 @@ def perform(task: tasks.Task) -> object:
             from agent.host.certificates import expiries
 
             return expiries(task.install)
+        case tasks.Hooks():
+            from agent.host.hooks import run_hooks
+
+            run_hooks(task.point, task.env, task.timeout)
+            return task.point
+        case tasks.RestoreBackup():
+            from agent.host.switch.datastore import restore
+
+            return str(restore(task.install, Path(task.backup)))
+        case tasks.WayBack():
+            from agent.host.ready import way_back
+
+            return way_back(task.install)
+        case tasks.ReadComponents():
+            from agent.host.k0s.commands import components
+
+            return components(Path(task.binary))
 
 
 def _tell_progress(done: int, total: int) -> None:

@@ -105,7 +105,7 @@ def _is_immutable(path: Path) -> bool:
 
 def keep(binary: Path, running_exe: Path, config_file: Path | None) -> Kept:
     """Keep the k0s that runs now, and the config if it is going to change. Call it before stopping k0s."""
-    with _explained(f"keep {binary} for a rollback"):
+    with explained(f"keep {binary} for a rollback"):
         make_staging_folder(binary)
         sha256 = sha256_of(running_exe)
         if _holds(binary, sha256):
@@ -120,7 +120,7 @@ def keep(binary: Path, running_exe: Path, config_file: Path | None) -> Kept:
         return Kept(sha256, previous, config_was_missing=True)
     if error := cannot_replace(config):
         raise error
-    with _explained(f"keep {config} for a rollback"):
+    with explained(f"keep {config} for a rollback"):
         make_staging_folder(config)
         # A copy, because editors write in place, and would change a hard link too.
         _copy(config, _beside(config, _NEXT))
@@ -140,7 +140,7 @@ def _keep_next(path: Path) -> Path:
 def install(binary: Path, staged: Path | None, config_file: Path | None, config_text: str | None) -> None:
     """Put the staged binary and the new config in place. The staged file stays, for another attempt."""
     if staged is not None:
-        with _explained(f"install {staged} as {binary}"):
+        with explained(f"install {staged} as {binary}"):
             make_staging_folder(binary)
             _set_own_mtime(staged, (binary, _beside(binary, _PREVIOUS)))
             copy_access(binary, staged, default_mode=0o755)
@@ -148,7 +148,7 @@ def install(binary: Path, staged: Path | None, config_file: Path | None, config_
             _rename(_beside(binary, _NEXT), binary)
     if config_file is not None and config_text is not None:
         config = _real(config_file)
-        with _explained(f"write {config}"):
+        with explained(f"write {config}"):
             config.parent.mkdir(0o755, parents=True, exist_ok=True)
             make_staging_folder(config)
             new = _beside(config, _NEXT)
@@ -169,11 +169,11 @@ def _set_own_mtime(staged: Path, others: Collection[Path]) -> None:
 
 def restore(binary: Path, config_file: Path | None, kept: Kept) -> None:
     """Put back what `keep` kept. It needs no free space, and the kept files stay."""
-    with _explained(f"restore {binary}"):
+    with explained(f"restore {binary}"):
         _put_back(binary, Path(kept.binary), kept.sha256)
     if config_file is not None:
         config = _real(config_file)
-        with _explained(f"restore {config}"):
+        with explained(f"restore {config}"):
             if kept.config:
                 _put_back(config, Path(kept.config), kept.config_sha256)
             elif kept.config_was_missing and config.exists():
@@ -290,6 +290,18 @@ def _copy(source: Path, target: Path) -> None:
         raise
 
 
+def add_name(source: Path, target: Path) -> None:
+    """Give a file in a staging folder a second name there, in one step."""
+    _link(source, target.with_suffix(_NEXT))
+    _rename(target.with_suffix(_NEXT), target)
+
+
+def add_copy(source: Path, target: Path) -> None:
+    """Copy a file into a staging folder, where it appears whole or not at all."""
+    _copy(source, target.with_suffix(_NEXT))
+    _rename(target.with_suffix(_NEXT), target)
+
+
 def _link(source: Path, target: Path) -> None:
     target.unlink(missing_ok=True)
     os.link(source, target, follow_symlinks=False)
@@ -312,7 +324,7 @@ def _opened(path: Path, flags: int) -> Iterator[int]:
 
 
 @contextmanager
-def _explained(action: str) -> Iterator[None]:
+def explained(action: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -1,13 +1,13 @@
-"""Getting ready for a step: stage the binary, then run the preflight, and keep running it.
+"""Getting ready for a step: get its supplies, then run the preflight, and keep running it.
 
-Nothing here is journalled. It changes nothing that k0s sees, so after a crash it simply starts again.
+Nothing here is journalled. k0s sees nothing of it but whole image bundles, so after a crash it starts again.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from agent.api.errors import AgentError, BadInput
+from agent.api.errors import AgentError
 from agent.api.host import Finding, HostSpec, Result, State, Step, StepStatus
 from agent.api.waits import Code, Wait
 from agent.config import Config
@@ -15,26 +15,19 @@ from agent.host import tasks
 from agent.host.clock import uptime
 from agent.host.configfile import file_change, patched_text
 from agent.host.jobs import Job
-from agent.host.k0s.install import Install
 from agent.host.k0s.process import Process
 from agent.host.stage import Staged
 from agent.host.subject import Preflight, Subject
+from agent.host.supplies import FIRST_RETRY, LONGEST_RETRY, Running, Supplies, needs_of
 from agent.releases.version import Minor
 
-CAPABILITIES = ("binary", "config", "directories")
+__all__ = ["CAPABILITIES", "Preparation", "Running"]
 
-# Seconds between preflights while all is well, and the first and the longest wait before a retry.
+CAPABILITIES = ("binary", "bundles", "config", "directories", "kept", "spares")
+
+# Seconds between preflights while all is well.
 RECHECK = 60
-FIRST_RETRY = 1
-LONGEST_RETRY = 15
 CHECK_TIMEOUT = 120
-
-
-@dataclass(frozen=True)
-class Running:
-    install: Install
-    process: Process
-    version: str
 
 
 @dataclass
@@ -48,39 +41,44 @@ class Preparation:
     findings: tuple[Finding, ...] | None = None
     # Whether the running k0s is what the step asks for. None while none runs.
     satisfied: bool | None = None
-    # Why staging failed. A `BadInput` is not tried again.
-    error: AgentError | None = None
-    _staging: Job[Staged] | None = None
+    _supplies: Supplies = field(init=False)
     _checking: Job[Preflight] | None = None
     _due: float = 0.0
     _retry: float = FIRST_RETRY
     # What the findings were made on. When it changes, they are made again at once.
     _basis: object = field(default=None)
 
+    def __post_init__(self) -> None:
+        self._supplies = Supplies(self.config, self.wake)
+
     def advance(self, running: Running | None, spec: HostSpec, switched: bool) -> float:
         """`switched`: the journal has this step as carried out. Gives the time until the next look."""
+        if spec.step and spec.step.hash == self.step.hash:
+            # The hash does not cover the spares.
+            self.step = spec.step
         self.satisfied = _satisfied(self.step, running, switched) if running else None
         if running is None or self._lacking:
             self.recheck()
             return RECHECK
         new_binary = self.step.version not in ("", running.version)
+        # All was at hand before the switch, and nothing is downloaded inside its slot.
+        needs = [] if self.satisfied and switched else needs_of(self.step, running.version)
+        delay = self._supplies.advance(self.step, running, needs)
+        if new_binary:
+            self.staged = self._supplies.staged(self.step.version)
+        if not self._supplies.complete:
+            self.recheck()
+            return RECHECK if delay is None else delay
         if self.satisfied and (switched or not self.step.config):
             self.close()
             self.findings = self.findings if switched and self.findings else ()
             return RECHECK
-        if new_binary and self.staged and not Path(self.staged.path).exists():
-            self.staged, self._due = None, 0.0
-            self.recheck()
-        if new_binary and self.staged is None:
-            self._stage(running.install)
-        if self.staged or not new_binary:
-            staged = self.staged if new_binary else None
-            subject = Subject(
-                running.install, self.step.version if staged else "", staged, self.step.config, spec.endpoints
-            )
-            self._check(subject, running.process, spec)
-        # A download's progress is shown each second.
-        return 1 if self._staging else max(self._due - uptime(), 0) if not self._stuck else RECHECK
+        staged = self.staged if new_binary else None
+        subject = Subject(
+            running.install, self.step.version if staged else "", staged, self.step.config, spec.endpoints
+        )
+        self._check(subject, running.process, spec)
+        return max(self._due - uptime(), 0)
 
     def recheck(self) -> None:
         """Forget the findings: the host is not Prepared until there are new ones."""
@@ -89,31 +87,14 @@ class Preparation:
         self.findings = self._checking = self._basis = None
 
     def close(self) -> None:
-        for job in (self._staging, self._checking):
-            if job:
-                job.kill()
-        self._staging = self._checking = None
+        self._supplies.close()
+        if self._checking:
+            self._checking.kill()
+        self._checking = None
 
     @property
     def _lacking(self) -> list[str]:
         return [need for need in self.step.needs if need not in CAPABILITIES]
-
-    @property
-    def _stuck(self) -> bool:
-        return isinstance(self.error, BadInput)
-
-    def _stage(self, install: Install) -> None:
-        if self._staging and (result := self._staging.result()) is not None:
-            self._staging = None
-            self.staged, self.error = (None, result) if isinstance(result, AgentError) else (result, None)
-            self._schedule(soon=self.error is not None)
-        elif self.step.binary is None:
-            self.error = BadInput(
-                f"the step names no binary for {self.step.version}", "Add one to spec.binaries."
-            )
-        elif not self._staging and not self._stuck and uptime() >= self._due:
-            task = tasks.Stage(self.step.binary, self.step.version, install.binary, self.config)
-            self._staging = Job(task, Staged, self.wake)
 
     def _check(self, subject: Subject, process: Process, spec: HostSpec) -> None:
         if self._checking is None:
@@ -161,7 +142,7 @@ class Preparation:
             done=self.done,
             sha256=self.staged.sha256 if self.staged else "",
             kubernetes=self.staged.components.kubernetes if self.staged else "",
-            fault=str(self.error) if self._stuck else "",
+            fault=self._supplies.fault,
             checks=self.findings or (),
         )
 
@@ -172,15 +153,8 @@ class Preparation:
             return State.BLOCKED, Wait(Code.UNSUPPORTED, reason, "Upgrade k0s-agent on this host.")
         if self.done:
             return State.IDLE, None
-        if self.error and not (self._staging and self._staging.progress[0]):
-            again = "Correct the Upgrade." if self._stuck else "It is tried again by itself."
-            return State.BLOCKED, Wait(Code.STAGING_FAILED, self.error.cause, self.error.remedy or again)
-        if self._staging:
-            done, total = self._staging.progress
-            # In tenths, since each change is a write to the API.
-            share = f": {done * 10 // total * 10}% of {total >> 20} MiB" if total else ""
-            remedy = "If it is slow, put the binary on a nearer mirror."
-            return State.STAGING, Wait(Code.DOWNLOADING, f"downloading {self.step.version}{share}", remedy)
+        if not self._supplies.complete:
+            return self._supplies.state()
         if self.findings is None:
             return State.STAGING, Wait(Code.CHECKING, "running the preflight", "Run `agentctl check` here.")
         if failed := self._failed:

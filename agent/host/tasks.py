@@ -5,6 +5,7 @@ from agent.api.meta import Data
 from agent.config import Config
 from agent.host.journal import Attempt
 from agent.host.k0s.install import Install
+from agent.host.stage import Bundle
 from agent.host.subject import Subject
 
 
@@ -13,6 +14,31 @@ class Stage(Data, frozen=True, tag=True):
     version: str
     binary: str
     config: Config
+    run: str = ""
+
+
+class StageKept(Data, frozen=True, tag=True):
+    binary: str
+    running: str
+    version: str
+    sha256: str
+
+
+class FetchBundle(Data, frozen=True, tag=True):
+    source: Source
+    install: Install
+    config: Config
+    run: str
+
+
+class ImportBundles(Data, frozen=True, tag=True):
+    bundles: tuple[Bundle, ...]
+    # The step's.
+    version: str
+    install: Install
+    # The executable and the version of the k0s that runs.
+    k0s: str
+    running: str
 
 
 class Provide(Data, frozen=True, tag=True):
@@ -42,4 +68,40 @@ class ReadExpiries(Data, frozen=True, tag=True):
     install: Install
 
 
-Task = Stage | Provide | Check | LastCheck | Snapshot | ReadExpiries
+class Hooks(Data, frozen=True, tag=True):
+    point: str
+    env: dict[str, str]
+    # For each hook.
+    timeout: float
+
+
+class RestoreBackup(Data, frozen=True, tag=True):
+    install: Install
+    backup: str
+
+
+class WayBack(Data, frozen=True, tag=True):
+    """What a local rollback would return to."""
+
+    install: Install
+
+
+class ReadComponents(Data, frozen=True, tag=True):
+    binary: str
+
+
+Task = (
+    Stage
+    | StageKept
+    | FetchBundle
+    | ImportBundles
+    | Provide
+    | Check
+    | LastCheck
+    | Snapshot
+    | ReadExpiries
+    | Hooks
+    | RestoreBackup
+    | WayBack
+    | ReadComponents
+)

@@ -8,6 +8,7 @@ from agent.api.units import some
 from agent.host.checks.context import Context
 from agent.host.checks.verdict import NotChecked, Verdict, deferred, failed, passed, warning
 from agent.host.k0s.etcd import etcd_view, silent_peers
+from agent.host.stage.kept import kept_status
 from agent.kube.apiserver import unready
 from agent.kube.client import ApiError
 from agent.releases.skew import refused_move
@@ -65,6 +66,10 @@ def worker_config(context: Context) -> Verdict:
         return passed(f"the kubelet can fetch {' and '.join(dict.fromkeys((old, new)))}")
     missing = f"the kubelet cannot fetch {new}"
     if context.install.role is Role.WORKER:
+        if target.minor < running:
+            return deferred(
+                f"{missing} yet", "The coordinator creates it. If this lasts, see `agentctl why`."
+            )
         if context.older_servers():
             return deferred(f"{missing} until a controller runs {target.minor}")
         return failed(f"{missing}, though the controllers run {target.minor} or later", remedy)
@@ -82,6 +87,14 @@ def skew(context: Context) -> Verdict:
     running, target = context.running(), context.target()
     if target == running:
         return passed(f"the version stays {running}")
+    kept = kept_status(context.install, str(running))
+    if kept and kept.version == str(target):
+        if kept.danger:
+            return failed(
+                f"{running} cannot go back to {target}: {kept.danger}",
+                f"Stay on {running}, or restore a backup from before the upgrade.",
+            )
+        return passed(f"{running} may go back to the kept {target}")
     if refusal := refused_move(running, target, context.install.role.controls):
         finding, _, remedy = refusal.partition(". ")
         return failed(finding, remedy)

@@ -42,8 +42,11 @@ def hazards(context: Context) -> Verdict:
 
 
 def etcd_versions(context: Context) -> tuple[str, str]:
-    """The one that runs and the next. Both are empty unless k0s runs etcd on this host."""
-    if not (context.install.role.controls and uses_etcd(context.install)):
+    """The one that runs and the next. Both are empty unless k0s runs etcd on this host, and goes forward.
+
+    Whether etcd allows going back is for the skew check to say.
+    """
+    if context.target() < context.running() or not uses_etcd(context.install):
         return "", ""
     staged = context.target_components()
     return (

@@ -27,8 +27,8 @@ def warning(finding: str, remedy: str = "") -> Verdict:
     return Verdict(Result.WARN, finding, remedy)
 
 
-def deferred(finding: str) -> Verdict:
-    return Verdict(Result.DEFERRED, finding, "This host goes on once every controller is upgraded.")
+def deferred(finding: str, remedy: str = "This host goes on once every controller is upgraded.") -> Verdict:
+    return Verdict(Result.DEFERRED, finding, remedy)
 
 
 def failed(finding: str, remedy: str) -> Verdict:

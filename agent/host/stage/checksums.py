@@ -9,6 +9,8 @@ from agent.host.stage.contents import is_html
 from agent.host.stage.remote import Remote
 from agent.host.stage.urls import parse, shown
 
+SIZE_LIMIT = 1 << 20
+
 _HASH = "(?P<hash>[0-9a-fA-F]{64})"
 _GNU = re.compile(rf"{_HASH}\s+\*?(?P<name>\S.*)")
 _BSD = re.compile(rf"(?i:SHA2?-?256) ?\((?P<name>.+)\) ?= ?{_HASH}")
@@ -21,7 +23,7 @@ def expected_sha256(source: Source, remote: Remote) -> str:
     if source.sha256 or not source.checksums_url:
         raise BadInput(f"{shown(source.url)} has no valid checksum", _REMEDY)
     name = parse(source.url).path.rpartition("/")[2]
-    return listed_sha256(remote.read(source.checksums_url), name, shown(source.checksums_url))
+    return listed_sha256(remote.read(source.checksums_url, SIZE_LIMIT), name, shown(source.checksums_url))
 
 
 def listed_sha256(data: bytes, name: str, origin: str) -> str:

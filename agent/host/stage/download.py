@@ -3,7 +3,9 @@
 import hashlib
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,68 +14,128 @@ from agent.host.stage.contents import is_html
 from agent.host.stage.remote import Remote
 from agent.host.stage.urls import shown
 
+
+@dataclass(frozen=True)
+class Cargo:
+    name: str
+    limit: int
+    # How many times its size it takes on disk.
+    copies: int
+
+
 # Four times the size of a k0s release.
-SIZE_LIMIT = 1 << 30
+BINARY = Cargo("k0s", 1 << 30, 1)
+# containerd stores what it imports a second time.
+BUNDLE = Cargo("an image bundle", 32 << 30, 2)
 # A download must not take the last of a disk that k0s is using.
 _HEADROOM = 16 << 20
 
+# It is told the bytes so far and in all, or 0 if the server does not say.
+Progress = Callable[[int, int], None]
 
-def fetch(remote: Remote, url: str, sha256: str, partial: Path, progress: Callable[[int, int], None]) -> None:
-    """Make `partial` a file with that hash, going on from whatever it holds. It is not executable."""
+
+def partial_file(path: Path) -> Path:
+    return path.with_name(f"{path.name}.partial")
+
+
+@contextmanager
+def arriving(path: Path) -> Iterator[Path]:
+    """Gives the partial file of `path`, and clears up after a failure all that a retry cannot use."""
+    partial = partial_file(path)
+    try:
+        yield partial
+    except BadInput:
+        _discard(path, partial)
+        raise
+    except OSError as error:
+        # On a full disk, k0s needs the room more than a later download does.
+        _discard(partial)
+        raise AgentError(
+            f"cannot stage a download in {path.parent}: {error.strerror}",
+            "Check that file system and its free space.",
+        ) from error
+    finally:
+        with suppress(OSError):
+            if partial.stat().st_size == 0:
+                partial.unlink()
+        with suppress(OSError):
+            path.parent.rmdir()
+
+
+def _discard(*paths: Path) -> None:
+    for path in paths:
+        with suppress(OSError):
+            path.unlink()
+
+
+def fetch(remote: Remote, url: str, sha256: str, partial: Path, progress: Progress, cargo: Cargo) -> None:
+    """Make `partial` a synced file with that hash, going on from whatever it holds. It is not executable."""
     descriptor = os.open(partial, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     with open(descriptor, "r+b") as file:
         os.fchmod(descriptor, 0o600)
-        actual, resumed = _complete(file, remote, url, sha256, partial.parent, progress)
+        download = _Download(file, remote, url, partial.parent, progress, cargo)
+        actual, resumed = download.complete(sha256)
         if actual != sha256 and resumed:
             # The older part may be at fault: a power cut tore it, or the mirror has been mended since.
             file.truncate(0)
-            actual, _ = _complete(file, remote, url, sha256, partial.parent, progress)
+            actual, _ = download.complete(sha256)
         if actual != sha256:
             file.seek(0)
-            page = " is an HTML page, not k0s. It" if is_html(file.read(1024)) else ""
+            page = f" is an HTML page, not {cargo.name}. It" if is_html(file.read(1024)) else ""
             raise BadInput(
                 f"{shown(url)}{page} has SHA-256 {actual}, but the expected checksum is {sha256}",
                 "Nothing was installed. Correct the checksum or the URL, or replace the file there.",
             )
+        file.flush()
+        os.fsync(descriptor)
 
 
-def _complete(
-    file: BinaryIO, remote: Remote, url: str, sha256: str, folder: Path, progress: Callable[[int, int], None]
-) -> tuple[str, bool]:
-    """Fetch the rest of the file. Returns its hash, and whether it has a part from before."""
-    file.seek(0)
-    digest = hashlib.sha256()
-    while chunk := file.read(1 << 20):
-        digest.update(chunk)
-    if digest.hexdigest() == sha256:
-        return sha256, True
-    with remote.open(url, file.tell()) as body:
-        if body.start == 0:
-            digest = hashlib.sha256()
-            file.seek(0)
-            file.truncate()
-        _check_size(url, body.size)
-        _check_room(folder, max(0, body.size - body.start))
-        progress(body.start, body.size)
-        for chunk in body.chunks:
-            _check_size(url, file.tell() + len(chunk))
-            file.write(chunk)
+@dataclass(frozen=True)
+class _Download:
+    file: BinaryIO
+    remote: Remote
+    url: str
+    folder: Path
+    progress: Progress
+    cargo: Cargo
+
+    def complete(self, sha256: str) -> tuple[str, bool]:
+        """Fetch the rest of the file. Returns its hash, and whether it has a part from before."""
+        file = self.file
+        file.seek(0)
+        digest = hashlib.sha256()
+        while chunk := file.read(1 << 20):
             digest.update(chunk)
-            progress(file.tell(), body.size)
-    return digest.hexdigest(), body.start > 0
+        if digest.hexdigest() == sha256:
+            return sha256, True
+        with self.remote.open(self.url, file.tell()) as body:
+            if body.start == 0:
+                digest = hashlib.sha256()
+                file.seek(0)
+                file.truncate()
+            self._check_size(body.size)
+            self._check_room(max(0, body.size * self.cargo.copies - body.start))
+            self.progress(body.start, body.size)
+            for chunk in body.chunks:
+                self._check_size(file.tell() + len(chunk))
+                if not body.size:
+                    self._check_room(len(chunk))
+                file.write(chunk)
+                digest.update(chunk)
+                self.progress(file.tell(), body.size)
+        return digest.hexdigest(), body.start > 0
 
+    def _check_size(self, size: int) -> None:
+        if size > self.cargo.limit:
+            raise BadInput(
+                f"{shown(self.url)} is larger than {self.cargo.limit >> 30} GiB, the limit for {self.cargo.name}",
+                "Check the URL.",
+            )
 
-def _check_size(url: str, size: int) -> None:
-    if size > SIZE_LIMIT:
-        raise BadInput(
-            f"{shown(url)} is larger than {SIZE_LIMIT >> 20} MiB, so it is not k0s", "Check the URL."
-        )
-
-
-def _check_room(folder: Path, size: int) -> None:
-    free, needed = shutil.disk_usage(folder).free, size + _HEADROOM
-    if free < needed:
-        raise AgentError(
-            f"the download needs {needed >> 20} MiB of disk in {folder.parent}; {free >> 20} MiB is free",
-            "Free some space there.",
-        )
+    def _check_room(self, size: int) -> None:
+        free, needed = shutil.disk_usage(self.folder).free, size + _HEADROOM
+        if free < needed:
+            raise AgentError(
+                f"the download needs {needed >> 20} MiB of disk in {self.folder.parent}; {free >> 20} MiB is free",
+                "Free some space there.",
+            )

@@ -3,32 +3,26 @@
 import logging
 import os
 import re
-import ssl
 import stat
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 import httpx
 
-from agent import __version__
 from agent.api.errors import AgentError, BadInput
 from agent.api.units import spoken
+from agent.config import Downloads
+from agent.host.stage.access import authorization, new_client
 from agent.host.stage.urls import check_allowed, parse, shown
+from agent.paths import CONFIG_FILE
 
 STALL_TIMEOUT = 30.0
 _MOST_REDIRECTS = 10
-_SMALL_FILE = 1 << 20
 # A proxy's refusal, a timeout and a rate limit: the 4xx answers that say nothing about the URL.
 _PASSING = (407, 408, 429)
-# A bundled Python looks for certificates under its own prefix, and not where the distribution keeps them.
-_SYSTEM_BUNDLES = (
-    "/etc/ssl/certs/ca-certificates.crt",
-    "/etc/pki/tls/certs/ca-bundle.crt",
-    "/etc/ssl/ca-bundle.pem",
-)
 
 # httpx logs each URL whole, with its password and query.
 logging.getLogger("httpx").setLevel(logging.WARNING)
@@ -46,15 +40,16 @@ class Body:
 @dataclass(frozen=True)
 class Remote:
     allowed: Sequence[str]
+    settings: Downloads
 
-    def read(self, url: str) -> bytes:
+    def read(self, url: str, limit: int) -> bytes:
         """A small file that vouches for a download, so it may not be redirected from https to http."""
         data = bytearray()
         with self.open(url, keep_tls=True) as body:
             for chunk in body.chunks:
                 data += chunk
-                if len(data) > _SMALL_FILE:
-                    raise BadInput(f"{shown(url)} is larger than {_SMALL_FILE >> 20} MiB", "Check the URL.")
+                if max(len(data), body.size) > limit:
+                    raise BadInput(f"{shown(url)} is larger than {limit >> 10} KiB", "Check the URL.")
         return bytes(data)
 
     @contextmanager
@@ -65,21 +60,37 @@ class Remote:
             with _open_file(Path(parsed.path)) as file:
                 yield Body(0, os.fstat(file.fileno()).st_size, iter(lambda: file.read(1 << 20), b""))
             return
-        with _explained(url), _client() as client:
+        with _explained(url), new_client(self.settings, STALL_TIMEOUT) as client:
             response = self._get(client, url, offset, keep_tls)
             if offset and response.status_code in (206, 416) and _range_start(response) != offset:
                 response.close()
                 response = self._get(client, url, 0, keep_tls)
             with closing(response):
+                self._check_login(response, url)
                 yield _body(response, url, offset)
+
+    def _check_login(self, response: httpx.Response, url: str) -> None:
+        """A login that is missing or refused is this host's fault, and is tried again."""
+        code, sent = response.status_code, authorization(response.request.url, self.settings)
+        if (code == 401 and not parse(url).userinfo) or (code in (401, 403) and sent):
+            verdict = "refuses this host's credentials" if sent else "needs credentials"
+            raise AgentError(
+                f"{shown(str(response.request.url))} answered {code}: it {verdict}",
+                f"Check downloads.credentials in {CONFIG_FILE}.",
+            )
 
     def _get(self, client: httpx.Client, url: str, offset: int, keep_tls: bool) -> httpx.Response:
         request = client.build_request("GET", url, headers={"Range": f"bytes={offset}-"} if offset else {})
         for _ in range(_MOST_REDIRECTS + 1):
+            if login := authorization(request.url, self.settings):
+                request.headers["Authorization"] = login
             response = client.send(request, stream=True)
             if (following := response.next_request) is None:
                 return response
             response.close()
+            if login:
+                # Each address gets the login of its own prefix. httpx would pass it on within a host.
+                following.headers.pop("Authorization", None)
             redirect = f"{shown(url)} redirects to {shown(str(following.url))}"
             schemes = ("https",) if keep_tls and request.url.scheme == "https" else ("https", "http")
             if following.url.scheme not in schemes:
@@ -102,24 +113,6 @@ def _open_file(path: Path) -> BinaryIO:
         raise BadInput(f"{path} does not exist on this host", "Copy it there, or correct the URL.") from None
     except OSError as error:
         raise AgentError(f"cannot read {path}: {error.strerror}", "Check that file.") from error
-
-
-def _client() -> httpx.Client:
-    tls = ssl.create_default_context()
-    # Python 3.13 would refuse many a company's CA that curl accepts.
-    tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
-    for bundle in _SYSTEM_BUNDLES:
-        with suppress(OSError):
-            tls.load_verify_locations(bundle)
-    headers = {"User-Agent": f"k0s-agent/{__version__}", "Accept-Encoding": "identity"}
-    try:
-        return httpx.Client(verify=tls, timeout=STALL_TIMEOUT, headers=headers)
-    except (ValueError, ImportError, httpx.InvalidURL):
-        # The error's own text may hold the proxy's password.
-        raise AgentError(
-            "the agent's proxy settings cannot be used",
-            "Check HTTPS_PROXY, HTTP_PROXY, ALL_PROXY and NO_PROXY. SOCKS is not supported.",
-        ) from None
 
 
 def _range_start(response: httpx.Response) -> int | None:
@@ -149,5 +142,7 @@ def _explained(url: str) -> Iterator[None]:
         raise AgentError(f"{shown(url)} sent nothing for {spoken(STALL_TIMEOUT)}", remedy) from None
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
-            remedy = "Add the server's CA to this host's trust store, or set SSL_CERT_FILE for the agent."
+            remedy = (
+                f"Add the server's CA to this host's trust store, or to downloads.caFiles in {CONFIG_FILE}."
+            )
         raise AgentError(f"cannot download {shown(url)}: {shown(str(error))}", remedy) from None

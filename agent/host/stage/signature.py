@@ -16,20 +16,21 @@ from agent.host.stage.remote import Remote
 from agent.host.stage.urls import parse, shown
 from agent.paths import CONFIG_FILE
 
+SIZE_LIMIT = 1 << 16
 _KEY_LIMIT = 1 << 16
 
 
-def check_signature(url: str, sha256: str, key_files: Sequence[Path], remote: Remote) -> None:
-    """Require that `<url>.sig` signs that digest with one of the keys."""
+def check_signature(url: str, sha256: str, key_files: Sequence[Path], remote: Remote, saved: bytes) -> bytes:
+    """A signature of that digest by one of the keys: the `saved` one, or else that at `<url>.sig`."""
     keys = [_load_key(path) for path in key_files]
+    if _signs(saved, sha256, keys):
+        return saved
     parsed = parse(url)
     path, mark, query = parsed.raw_path.partition(b"?")
     address = str(parsed.copy_with(raw_path=path + b".sig" + mark + query))
     signature = _fetch(address, remote)
-    for key in keys:
-        with suppress(InvalidSignature):
-            key.verify(signature, bytes.fromhex(sha256), ec.ECDSA(utils.Prehashed(hashes.SHA256())))
-            return
+    if _signs(signature, sha256, keys):
+        return signature
     raise BadInput(
         f"{shown(address)} is not a signature of the file with SHA-256 {sha256} "
         f"by a trusted key ({', '.join(map(str, key_files))})",
@@ -37,9 +38,17 @@ def check_signature(url: str, sha256: str, key_files: Sequence[Path], remote: Re
     )
 
 
+def _signs(signature: bytes, sha256: str, keys: Sequence[ec.EllipticCurvePublicKey]) -> bool:
+    for key in keys:
+        with suppress(InvalidSignature):
+            key.verify(signature, bytes.fromhex(sha256), ec.ECDSA(utils.Prehashed(hashes.SHA256())))
+            return True
+    return False
+
+
 def _fetch(address: str, remote: Remote) -> bytes:
     try:
-        text = remote.read(address)
+        text = remote.read(address, SIZE_LIMIT)
     except BadInput as error:
         raise BadInput(f"this host requires a signature, but {error.cause}", error.remedy) from None
     try:

@@ -34,14 +34,14 @@ def parse(url: str) -> httpx.URL:
 def check_allowed(url: str, prefixes: Sequence[str]) -> None:
     """Refuse a URL that is under none of the prefixes. With no prefixes, any will do."""
     parsed = parse(url)
-    if prefixes and not any(_is_under(parsed, parse(prefix)) for prefix in prefixes):
+    if prefixes and not any(is_under(parsed, parse(prefix)) for prefix in prefixes):
         raise BadInput(
             f"{shown(url)} is not among this host's allowed URLs ({', '.join(map(shown, prefixes))})",
             f"Use an allowed URL, or add this one to allowedUrls in {CONFIG_FILE}.",
         )
 
 
-def _is_under(url: httpx.URL, prefix: httpx.URL) -> bool:
+def is_under(url: httpx.URL, prefix: httpx.URL) -> bool:
     segments, wanted = _segments(url), _segments(prefix)
     # Plain dot segments are resolved by now. Encoded ones are not, and a server may resolve them.
     if any(segment.partition(";")[0] == ".." for segment in segments):

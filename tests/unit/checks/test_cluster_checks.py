@@ -202,7 +202,11 @@ def test_plan_5_an_unfixed_target_needs_its_worker_config_first(make_host, role)
     ("target", "finding", "remedy"),
     [
         ("v1.33.3+k0s.0", "is a downgrade", f"Ask for {OLD} or later."),
-        ("v1.35.2+k0s.0", "skips a minor version", "Go 1.33 -> 1.34 -> 1.35, one run each."),
+        (
+            "v1.35.2+k0s.0",
+            "skips a minor version",
+            "Go 1.33 -> 1.34 -> 1.35: list a binary of each in spec.binaries, with its version.",
+        ),
     ],
 )
 def test_skew_refuses_a_downgrade_and_a_skipped_minor(make_host, target, finding, remedy):

@@ -9,7 +9,7 @@ from agent.api.errors import AgentError, BadInput
 from agent.api.host import Finding, HostSpec, Result, State
 from agent.api.waits import Code
 from agent.config import Config
-from agent.host import prepare, tasks
+from agent.host import prepare, supplies, tasks
 from agent.host.prepare import Preparation, Running
 from agent.host.subject import Preflight
 from tests.unit.host.kit import INSTALL, NEW, OLD, STAGED, STEP
@@ -25,8 +25,9 @@ class Bench:
         self.now, self.jobs, self.staged = 100.0, [], staged
         self.running, self.spec = RUNNING, HostSpec(control_plane="1.33")
         self.preparation = Preparation(STEP, Config(), lambda: None)
-        patch.setattr(prepare, "uptime", lambda: self.now)
-        patch.setattr(prepare, "Job", self._job)
+        for module in (prepare, supplies):
+            patch.setattr(module, "uptime", lambda: self.now)
+            patch.setattr(module, "Job", self._job)
 
     def _job(self, task, kind, wake):
         job = SimpleNamespace(task=task, progress=(0, 0), found=None, killed=False)

@@ -23,7 +23,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import Source
 from agent.config import Config
-from agent.host.stage import download, remote, stage
+from agent.host.stage import access, download, remote, stage
 
 VERSION = "v1.34.3+k0s.0"
 PEM = serialization.Encoding.PEM
@@ -90,7 +90,7 @@ def start_mirror(k0s, monkeypatch):
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
     # Loading the system's certificates takes longer than the rest of a test.
-    monkeypatch.setattr(remote, "_SYSTEM_BUNDLES", ())
+    monkeypatch.setattr(access, "_SYSTEM_BUNDLES", ())
     monkeypatch.setenv("SSL_CERT_FILE", os.devnull)
     servers = []
 
@@ -268,7 +268,7 @@ def test_another_program_is_refused(host, mirror, program):
 
 @pytest.mark.parametrize("says_length", [True, False])
 def test_a_download_has_a_size_limit(host, mirror, monkeypatch, says_length):
-    monkeypatch.setattr(download, "SIZE_LIMIT", 1000)
+    monkeypatch.setattr("agent.host.stage.BINARY", download.Cargo("k0s", 1000, 1))
     mirror.says_length = says_length
 
     assert "is larger than" in host.refused()
@@ -353,7 +353,7 @@ def test_https_trusts_the_hosts_cas_and_no_others(host, tls_mirror, k0s, tmp_pat
     if store == "environment":
         monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
     else:
-        monkeypatch.setattr(remote, "_SYSTEM_BUNDLES", (tmp_path / "lost.pem", tmp_path / "ca.pem"))
+        monkeypatch.setattr(access, "_SYSTEM_BUNDLES", (tmp_path / "lost.pem", tmp_path / "ca.pem"))
 
     assert host.stage(f"{tls_mirror.url}/k0s").sha256 == sha256(k0s.data)
 

@@ -1,0 +1,61 @@
+"""The agent's own files in k0s's images folder, and which of them are still needed.
+
+The bundles of one step are a generation. A file's name is all the state there is. k0s imports the files
+in name order at each start, so where two generations give one tag to different images, the later wins.
+"""
+
+import re
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from agent.releases.version import Version
+
+_NAME = re.compile(r"k0s-agent-([0-9]{6})-(?:(v.+)-)?([0-9a-f]{64})\.tar")
+
+
+class Placed(NamedTuple):
+    generation: int
+    # Of the step that brought it. Empty if that had none.
+    version: str
+    sha256: str
+
+    @property
+    def name(self) -> str:
+        parts = ("k0s-agent", f"{self.generation:06}", self.version, self.sha256)
+        return f"{'-'.join(filter(None, parts))}.tar"
+
+
+def images_folder(data_dir: str) -> Path:
+    return Path(data_dir, "images")
+
+
+def placed_in(folder: Path) -> list[Placed]:
+    with suppress(OSError):
+        found = filter(None, (_NAME.fullmatch(path.name) for path in folder.iterdir()))
+        return sorted(Placed(int(each[1]), each[2] or "", each[3]) for each in found)
+    return []
+
+
+def places_for(wanted: Iterable[str], version: str, placed: Collection[Placed]) -> dict[str, Placed]:
+    """Where the bundles with these digests belong. It gives the same answer once some or all are there."""
+    newest = max((each.generation for each in placed), default=0)
+    current = {each.sha256: each for each in placed if each.generation == newest}
+    digests = set(wanted)
+    if not current or not (digests <= current.keys() or digests >= current.keys()):
+        newest, current = newest + 1, {}
+    return {sha256: current.get(sha256) or Placed(newest, version, sha256) for sha256 in sorted(digests)}
+
+
+def obsolete(placed: Collection[Placed], versions: Iterable[str]) -> list[Placed]:
+    """All but the last two generations, and the one that came with each of `versions` or last before it.
+
+    Without that exception, two bundles of an application would push out k0s's own images.
+    """
+    needed = set(sorted({each.generation for each in placed})[-2:])
+    dated = [(version, each.generation) for each in placed if (version := Version.of(each.version))]
+    for limit in filter(None, map(Version.of, versions)):
+        if earlier := [each for each in dated if each[0] <= limit]:
+            needed.add(max(earlier)[1])
+    return [each for each in placed if each.generation not in needed]
