@@ -10,7 +10,7 @@ from agent.api.host import HostSpec, HostStatus, State
 from agent.cli.manifests import load_upgrades
 
 ROOT = Path(__file__).parents[2]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 
 
 def _anchors(page):

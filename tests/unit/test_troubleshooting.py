@@ -31,7 +31,9 @@ HALTS = {
     "_failed_slots": ["rolled back", "is stranded", "refused its order twice", "was not drained in"],
     "_abort": ["Aborted on request"],
     "_lost_records": ["has carried out order"],
-    "_impossible_moves": ["is a downgrade", "skips a minor version", "has no binary for that"],
+    "_impossible_moves": ["skips a minor version", "has no binary for that"],
+    "_no_way_back": ["is a downgrade", "cannot go back to"],
+    "_missing_bundles": ["has no bundle for that"],
     "_bad_binaries": ["SHA-256"],
     "faults": ["the run has no controller", "The API server refused spec.config", "or set spec.config.force"],
 }
@@ -99,7 +101,7 @@ def test_every_link_leads_somewhere():
 
 
 def test_every_link_to_the_page_finds_its_heading():
-    files = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md"), *(ROOT / "packaging").rglob("*.y*ml")]
+    files = [*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md"), *(ROOT / "packaging").rglob("*.y*ml")]
     linked = {
         each for path in files for each in re.findall(r"troubleshooting\.md#([\w-]+)", path.read_text())
     }
