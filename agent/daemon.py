@@ -21,6 +21,7 @@ from agent.host.localsocket import Noticeboard
 from agent.host.loop import HostLoop
 from agent.kube.client import Client
 from agent.kube.kubeconfig import load_kubeconfig
+from agent.kube.serviceaccount import load_service_account
 from agent.loop import Loop
 from agent.metrics.readings import Readings
 from agent.metrics.server import serve
@@ -42,11 +43,15 @@ def run(config: Config) -> int:
         return _supervise(supervisor, daemon.loops)
 
 
-def run_coordinator(kubeconfig: Path, config: Config) -> int:
+def run_coordinator(kubeconfig: Path | None, config: Config) -> int:
+    """With no kubeconfig, it is its pod's service account."""
     supervisor = Supervisor()
     # Read once here, so that a wrong path is an error and not a retry.
-    load_kubeconfig(kubeconfig)
-    coordinator = Coordinator(Client(kubeconfig), hosted=True)
+    if kubeconfig:
+        load_kubeconfig(kubeconfig)
+    else:
+        load_service_account()
+    coordinator = Coordinator(Client(kubeconfig or load_service_account), hosted=True)
     _serve_metrics(config, Readings(lambda: coordinator.snapshot))
     coordinator.start()
     return _supervise(supervisor, lambda: [coordinator])
@@ -57,7 +62,7 @@ class _Daemon:
         self.host = HostLoop(config, self._heard)
         self.readings = Readings(lambda: self._coordinator.snapshot if self._coordinator else None)
         self._supervisor = supervisor
-        self._noticeboard = Noticeboard()
+        self._noticeboard = Noticeboard(self.host.local_rollback.ask)
         self._coordinator: Coordinator | None = None
         self._coordinating_on: object = None
         self._said = ("", "")

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from agent.api.errors import AgentError
+from agent.api.host import Step
 from agent.api.units import spoken
 from agent.paths import CONFIG_FILE, HOOKS_DIR
 
@@ -30,9 +31,30 @@ def run_hooks(point: str, env: dict[str, str], timeout: float) -> None:
         _run(hook, {**inherited, **env, "K0S_AGENT_HOOK": point}, timeout)
 
 
+def environment(host: str, role: str, step: Step | None) -> dict[str, str]:
+    """What every hook around a slot is told."""
+    return {
+        "K0S_AGENT_HOST": host,
+        "K0S_AGENT_ROLE": role,
+        "K0S_AGENT_UPGRADE": step.upgrade if step else "",
+        "K0S_AGENT_VERSION": step.version if step else "",
+    }
+
+
+def count_hooks(point: str) -> int:
+    """Quick and silent. A folder that cannot be read counts as one, so that running it reports the fault."""
+    try:
+        return sum(map(_is_executable, _files(HOOKS_DIR / point)))
+    except OSError:
+        return 1
+
+
 def _hooks(folder: Path) -> list[Path]:
     try:
-        hooks = [path for path in sorted(folder.iterdir()) if _is_hook(path)] if folder.exists() else []
+        files = _files(folder)
+        hooks = list(filter(_is_executable, files))
+        for path in sorted({*files} - {*hooks}):
+            log.warning("%s is not executable, so it is not run", path)
         # Whoever can write to a folder on the way can swap the hook.
         for path in [*hooks, folder, folder.parent] if hooks else []:
             status = path.stat()
@@ -48,13 +70,16 @@ def _hooks(folder: Path) -> list[Path]:
     return hooks
 
 
-def _is_hook(path: Path) -> bool:
-    if path.name.startswith(".") or path.name.endswith(_LEFTOVERS) or not path.is_file():
-        return False
-    if not path.stat().st_mode & 0o111:
-        log.warning("%s is not executable, so it is not run", path)
-        return False
-    return True
+def _files(folder: Path) -> list[Path]:
+    return [
+        path
+        for path in (sorted(folder.iterdir()) if folder.exists() else [])
+        if not path.name.startswith(".") and not path.name.endswith(_LEFTOVERS) and path.is_file()
+    ]
+
+
+def _is_executable(path: Path) -> bool:
+    return bool(path.stat().st_mode & 0o111)
 
 
 def _run(hook: Path, env: dict[str, str], timeout: float) -> None:

@@ -22,20 +22,40 @@ FORMAT = 1
 class Leg(StrEnum):
     """The parts of a switch, in order. A rollback goes through Stop, Start and Verify again."""
 
+    AFTER_DRAIN = "AfterDrain"
+    BEFORE_SWITCH = "BeforeSwitch"
     CHECK = "Check"
     SNAPSHOT = "Snapshot"
     STOP = "Stop"
     START = "Start"
     VERIFY = "Verify"
+    AFTER_SWITCH = "AfterSwitch"
     PROBATION = "Probation"
+    BEFORE_ROLLBACK = "BeforeRollback"
+    # Between a rollback's Stop and its Start.
+    RESTORE = "Restore"
+    AFTER_ROLLBACK = "AfterRollback"
     STRANDED = "Stranded"
+
+
+# The legs that run hooks, with their folders. Each is entered only if its folder has any.
+HOOK_POINTS = {
+    Leg.AFTER_DRAIN: "after-drain",
+    Leg.BEFORE_SWITCH: "before-switch",
+    Leg.AFTER_SWITCH: "after-switch",
+    Leg.BEFORE_ROLLBACK: "before-rollback",
+    Leg.AFTER_ROLLBACK: "after-rollback",
+}
+# In these legs k0s has not been touched.
+EARLY_LEGS = (Leg.AFTER_DRAIN, Leg.BEFORE_SWITCH, Leg.CHECK, Leg.SNAPSHOT)
 
 
 class Before(Data, frozen=True):
     """The host as it was just before the switch: what a rollback returns to."""
 
     components: Components
-    process: Process
+    # None only in a local rollback of a k0s that is down.
+    process: Process | None
     kept: Kept
     baseline: Baseline
     # The k0s.yaml to write, if it changes.
@@ -46,7 +66,7 @@ class Before(Data, frozen=True):
 
 
 class Attempt(Data, frozen=True):
-    """One order being carried out."""
+    """One order, or one local rollback, being carried out."""
 
     step: Step
     health_timeout: float
@@ -70,6 +90,22 @@ class Attempt(Data, frozen=True):
     # Why the new k0s was given up. While it is set, the legs lead back to the old one.
     failure: str = ""
     log: tuple[str, ...] = ()
+    # The hook legs that are still to come, with the seconds that each may take.
+    hooks: dict[Leg, float] = {}
+    hook_failures: tuple[str, ...] = ()
+    # Whether the order allows a return to the backup, and whether that has been decided on.
+    may_restore: bool = False
+    restoring: bool = False
+    # Where the data that the backup replaced is. Empty until it has been replaced.
+    set_aside: str = ""
+    # Whether a person on this host asked for the rollback, and whether there is no order behind it.
+    asked: bool = False
+    local: bool = False
+
+    @property
+    def restore_pending(self) -> bool:
+        """While it is, the old k0s must not be started."""
+        return self.restoring and not self.set_aside
 
     @property
     def state(self) -> State:
@@ -77,7 +113,21 @@ class Attempt(Data, frozen=True):
             return State.STRANDED
         if self.failure:
             return State.ROLLING_BACK
-        return {Leg.VERIFY: State.VERIFYING, Leg.PROBATION: State.PROBATION}.get(self.leg, State.SWITCHING)
+        if self.leg in (Leg.VERIFY, Leg.AFTER_SWITCH):
+            return State.VERIFYING
+        return State.PROBATION if self.leg is Leg.PROBATION else State.SWITCHING
+
+
+class Undone(Data, frozen=True):
+    """A local rollback. No order's outcome tells of it, so the steps of its run are reported as faulty."""
+
+    message: str
+    # As `run_of` names it. None until the cluster has been heard.
+    run: str | None = None
+
+
+def run_of(step: Step | None) -> str:
+    return f"{step.upgrade}/{step.run}" if step else ""
 
 
 class Journal(Data, frozen=True):
@@ -90,6 +140,8 @@ class Journal(Data, frozen=True):
     # Whether the outcome is a rollback that no later step has replaced.
     rolled_back: bool = False
     rollbacks: int = 0
+    # From the start of a local rollback until a later run replaces it.
+    undone: Undone | None = None
 
     @property
     def state(self) -> State:
@@ -97,7 +149,10 @@ class Journal(Data, frozen=True):
 
     @property
     def message(self) -> str:
-        return self.attempt.failure if self.attempt else self.outcome.message if self.outcome else ""
+        if self.attempt:
+            return self.attempt.failure
+        ended = self.undone or self.outcome
+        return ended.message if ended else ""
 
 
 def load_journal(path: Path) -> Journal:

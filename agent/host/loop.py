@@ -2,30 +2,33 @@
 
 import logging
 from collections.abc import Callable
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from pathlib import Path
 
 from agent import __version__, paths
 from agent.api.errors import AgentError
-from agent.api.host import AgentInfo, Host, HostSpec, HostStatus, Outcome, Report, State, StepStatus
-from agent.api.waits import Code, Wait
+from agent.api.host import AgentInfo, Host, Outcome, Report
+from agent.api.units import seconds
+from agent.api.waits import Wait
 from agent.config import Config
-from agent.host import orders, placement
+from agent.host import orders, placement, standing
 from agent.host.clock import uptime
 from agent.host.directories.keeper import Keeper
+from agent.host.drainhooks import BeforeDrain
 from agent.host.journal import Journal, Leg
 from agent.host.link import Link
+from agent.host.localrollback import LocalRollback
 from agent.host.monitor import Monitor
 from agent.host.orders import Answer
 from agent.host.prepare import CAPABILITIES, Preparation, Running
+from agent.host.stage.kept import kept_status
+from agent.host.stage.tidy import tidy
+from agent.host.standing import Preparing, Seen
 from agent.host.switch.runner import Runner
 from agent.loop import Loop
 
 log = logging.getLogger(__name__)
 
-# How long a wait with no deadline of its own may last before it is overdue.
-PATIENCE = 600
-PATIENCE_FOR_A_TURN = 24 * 3600
 # In one pass, before the status is written.
 MOST_MOVES = 8
 
@@ -35,7 +38,10 @@ class HostLoop(Loop):
         super().__init__("host")
         self.monitor = Monitor(self.wake)
         self.link: Link | None = None
+        self.local_rollback = LocalRollback(self.wake)
         self._config = config
+        self._hook_timeout = seconds(config.hook_timeout)
+        self._before_drain = BeforeDrain(self._hook_timeout, self.wake)
         self._announce = announce
         self._keeper = Keeper(config, self.wake)
         self._runner: Runner | None = None
@@ -59,26 +65,48 @@ class HostLoop(Loop):
         delays.append(self.monitor.refresh(quick=quick, thorough=unseen))
         if link is None and self._connect():
             return 0.0
-        if host and runner and not runner.saved.attempt:
-            delays += self._prepare(host.spec, runner)
-        state, wait = self._state(host)
-        reply = (
-            orders.answer(host, self.journal, state) if host and link and link.current and runner else None
-        )
+        delays += self._hear_request(link)
+        if host and link and runner:
+            delays += self._follow(host, link, runner)
+        seen = self._seen()
+        state, wait = standing.state(host, seen)
+        hears = link and link.current and runner and not self.local_rollback.pending
+        reply = orders.answer(host, self.journal, state) if host and hears else None
         if host and runner and reply in (Answer.BEGIN, Answer.REFUSE):
             self._take_order(host, runner, reply, wait)
             if not runner.problem:
                 return 0.0
-            state, wait = self._state(host)
+            seen = self._seen()
             delays.append(1.0)
-        status = self._status(host, state, wait, accepting=reply is Answer.ACCEPT)
+        status = standing.status(host, seen, accepting=reply is Answer.ACCEPT)
+        self._wait = status.wait
         if link and (retry := link.sync(host, status)) is not None:
             delays.append(retry)
         trouble = link.wait if link else None
         self._announce(
             Report(link.name if link else "", status, datetime.now(UTC), trouble.reason if trouble else "")
         )
+        self.local_rollback.deliver()
         return max(min(delays), 0.0)
+
+    def _hear_request(self, link: Link | None) -> list[float]:
+        runner = self._runner or self._unreadable
+        assert runner is not None
+        journal = self.journal
+        self.local_rollback.advance(runner, link)
+        if self.journal != journal:
+            return [0.0]
+        return [1.0] if self.local_rollback.pending else []
+
+    def _follow(self, host: Host, link: Link, runner: Runner) -> list[float]:
+        """Do what the Host's spec asks, short of an order."""
+        if link.current:
+            runner.catch_up(host)
+        if self._preparation and runner.journal.undone:
+            self._drop_preparation()
+        at_rest = runner.saved.attempt is None
+        self._before_drain.advance(host, link.install.role, may_start=at_rest and link.current)
+        return self._prepare(host, runner.journal) if at_rest else []
 
     def _switch(self, link: Link, runner: Runner, host: Host | None) -> list[float]:
         """Carry the journal's attempt on until it has to wait."""
@@ -92,14 +120,15 @@ class HostLoop(Loop):
         return [] if delay is None else [delay]
 
     def finish(self) -> None:
-        for part in (self._runner, self._preparation, self._keeper, self.link):
+        parts = (self._runner, self._preparation, self._keeper, self._before_drain, self.local_rollback)
+        for part in (*parts, self.link):
             if part:
                 part.close()
 
     def _open_journal(self) -> None:
         """While it cannot be read, nothing is known of what was begun, so nothing is touched."""
         try:
-            self._runner = self._runner or Runner(paths.JOURNAL_FILE, self.wake)
+            self._runner = self._runner or Runner(paths.JOURNAL_FILE, self.wake, self._hook_timeout)
         except AgentError as error:
             self._unreadable = error
 
@@ -115,38 +144,36 @@ class HostLoop(Loop):
 
     def _attempt_ended(self, journal: Journal) -> None:
         self.monitor.refresh(thorough=True)
-        if self._preparation and journal.outcome and journal.outcome.outcome is Outcome.REFUSED:
-            self._preparation.close()
-            self._preparation = None
+        if journal.outcome and journal.outcome.outcome is Outcome.REFUSED:
+            self._drop_preparation()
 
-    def _prepare(self, spec: HostSpec, runner: Runner) -> list[float]:
-        step, journal, monitor = spec.step, runner.journal, self.monitor
-        ended = (
-            journal.outcome.outcome
-            if step and journal.outcome and journal.outcome.step == step.hash
-            else None
-        )
-        if step and journal.rolled_back and not ended:
-            runner.forget_rollback()
-        if self._preparation and (step is None or step.hash != self._preparation.step.hash):
+    def _drop_preparation(self) -> None:
+        if self._preparation:
             self._preparation.close()
-            self._preparation = None
-        if step and self._preparation is None and ended not in (Outcome.ROLLED_BACK, Outcome.FAILED):
+        self._preparation = None
+
+    def _prepare(self, host: Host, journal: Journal) -> list[float]:
+        spec, step, monitor = host.spec, host.spec.step, self.monitor
+        wanted_step = standing.may_prepare(host, journal)
+        if self._preparation and (step is None or step.hash != self._preparation.step.hash):
+            self._drop_preparation()
+        if step and self._preparation is None and wanted_step:
             self._preparation, self._tidy = Preparation(step, self._config, self.wake), False
             monitor.refresh(thorough=True)
         if monitor.install is None:
             return []
         delays = []
         preparation = self._preparation
-        if preparation and ended not in (Outcome.ROLLED_BACK, Outcome.FAILED):
+        if preparation and wanted_step:
             running = (
                 Running(monitor.install, monitor.process, monitor.version)
                 if monitor.process and monitor.version
                 else None
             )
-            delays.append(preparation.advance(running, spec, switched=ended is Outcome.SUCCEEDED))
+            switched = orders.outcome_of_step(host, journal) is Outcome.SUCCEEDED
+            delays.append(preparation.advance(running, spec, switched))
         if not self._tidy and (step is None or (preparation and preparation.done)):
-            placement.prune(Path(monitor.install.binary), keep=())
+            tidy(monitor.install, step, monitor.version)
             placement.release_reserve(Path(monitor.install.data_dir))
             self._tidy = True
         # A binary that turns out to be bad leaves the host as it was, so its Upgrade's directories come after it.
@@ -170,67 +197,30 @@ class HostLoop(Loop):
         else:
             runner.refuse(host.spec.order, wait.reason if wait else "it has no such step")
 
-    def _state(self, host: Host | None) -> tuple[State, Wait | None]:
-        runner, journal, monitor = self._runner, self.journal, self.monitor
-        if fault := runner.problem if runner else self._unreadable:
-            return journal.state if journal.attempt else State.BLOCKED, Wait(
-                Code.JOURNAL_FAULT, fault.cause, fault.remedy
-            )
-        if runner and journal.attempt:
-            if (hold := runner.hold) is None:
-                return journal.state, self._wait if self._wait and self._wait.code != Code.TURN else None
-            deadline = (datetime.now(UTC) + timedelta(seconds=hold.deadline - uptime())).replace(
-                microsecond=0
-            )
-            # The two clocks drift apart by a little, which is not worth a write.
-            if (
-                self._wait
-                and self._wait.deadline
-                and abs((deadline - self._wait.deadline).total_seconds()) < 2
-            ):
-                deadline = self._wait.deadline
-            return journal.state, Wait(hold.code, hold.reason, hold.remedy, deadline=deadline)
-        step, preparation = host and host.spec.step, self._preparation
-        ill = None
-        if problem := monitor.problem:
-            ill = Wait(Code.K0S_DOWN if monitor.machine else Code.NO_K0S, problem.cause, problem.remedy)
-        missing = self._keeper.missing()
-        failed = journal.outcome if step and journal.outcome and journal.outcome.step == step.hash else None
-        if failed and failed.outcome is Outcome.FAILED:
-            return State.BLOCKED, Wait(
-                Code.CHECK_FAILED, failed.message, "Mend that, then run `agentctl retry`."
-            )
-        if preparation is None or journal.rolled_back:
-            return journal.state, ill or (self.link and self.link.wait) or missing
-        if preparation.satisfied is None:
-            return State.BLOCKED, ill
-        state, wait = preparation.state()
-        own = self._keeper.missing(preparation.step.upgrade)
-        if own and state in (State.IDLE, State.PREPARED):
-            return State.BLOCKED, own
-        return state, wait or ill or missing
-
-    def _status(self, host: Host | None, state: State, wait: Wait | None, accepting: bool) -> HostStatus:
-        journal, monitor, now = self.journal, self.monitor, datetime.now(UTC)
-        patience = PATIENCE_FOR_A_TURN if wait and wait.code == Code.TURN else PATIENCE
-        self._wait = wait and wait.dated(self._wait or (host.status.wait if host else None), now, patience)
-        step = journal.attempt.step if journal.attempt else host.spec.step if host else None
-        prepared = StepStatus(step.hash, step.version) if step else None
-        if self._preparation:
-            prepared = self._preparation.status()
-        running = f"k0s {monitor.version} is running" if monitor.version else "k0s is not running"
-        return HostStatus(
-            phase=state,
-            message=journal.message if state is State.ROLLED_BACK else wait.reason if wait else running,
-            wait=self._wait,
+    def _seen(self) -> Seen:
+        runner, monitor, preparation, keeper = self._runner, self.monitor, self._preparation, self._keeper
+        preparing = None
+        if preparation:
+            judged, missing = preparation.satisfied is not None, keeper.missing(preparation.step.upgrade)
+            preparing = Preparing(*preparation.state(), preparation.status(), judged, missing)
+        return Seen(
+            now=datetime.now(UTC),
+            uptime=uptime(),
             agent=AgentInfo(__version__, CAPABILITIES),
+            journal=self.journal,
+            journal_fault=runner.problem if runner else self._unreadable,
+            hold=runner.hold if runner else None,
+            last_wait=self._wait,
             machine=monitor.machine,
             version=monitor.version,
-            healthy=bool(monitor.version) and monitor.problem is None,
-            problem=monitor.problem.cause if monitor.problem else "",
+            problem=monitor.problem,
             etcd=monitor.etcd,
-            step=prepared,
-            order=orders.order_status(host, journal, accepting),
-            journal=journal.order_id,
-            directories=tuple(sorted(self._keeper.statuses.values(), key=lambda status: status.upgrade)),
+            etcd_version=monitor.etcd_version,
+            kept=kept_status(monitor.install, monitor.version) if monitor.install else None,
+            link_wait=self.link.wait if self.link else None,
+            preparing=preparing,
+            directories=tuple(keeper.statuses.values()),
+            missing=keeper.missing(),
+            drain_hooks=self._before_drain.status,
+            drain_hold=self._before_drain.hold,
         )

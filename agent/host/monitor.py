@@ -13,6 +13,7 @@ from agent.host.clock import uptime
 from agent.host.health import routine_problem
 from agent.host.init import service_for
 from agent.host.jobs import Job
+from agent.host.k0s.commands import Components
 from agent.host.k0s.etcd import etcd_view
 from agent.host.k0s.identity import describe
 from agent.host.k0s.install import Install, find_install
@@ -42,11 +43,19 @@ class Monitor:
         self._status: K0sStatus | None = None
         self._due = self._install_due = self._expiries_due = 0.0
         self._expiries_job: Job[dict[str, float]] | None = None
+        # The etcd that each k0s version names.
+        self._etcd_versions: dict[str, str] = {}
+        self._components_job: Job[Components] | None = None
+        self._components_due = 0.0
 
     @property
     def version(self) -> str:
         """Only what the process that runs now has said of itself."""
         return self._status.version if self._status else ""
+
+    @property
+    def etcd_version(self) -> str:
+        return self._etcd_versions.get(self.version, "") if self.etcd else ""
 
     def refresh(self, *, thorough: bool = False, quick: bool = False) -> float:
         """Look if it is time to. A thorough look is made now, and a quick one only notices an exit.
@@ -69,6 +78,7 @@ class Monitor:
             well = ON_A_CONTROLLER if self.install and self.install.role.controls else ON_A_WORKER
             self._due = uptime() + (well if not self.problem else WHILE_ILL if self.process else WHILE_ABSENT)
         self._read_expiries()
+        self._read_components()
         return self._due - uptime()
 
     def _look(self) -> None:
@@ -102,7 +112,7 @@ class Monitor:
                 raise AgentError(
                     f"the status socket belongs to process {status.pid}, not to the service", see_log
                 )
-            self._status, self._expiries_due = status, 0.0
+            self._status, self._expiries_due, self._components_due = status, 0.0, 0.0
             self.machine = describe(install, status)
         problem = routine_problem(install, self.process)
         if uses_etcd(install):
@@ -123,6 +133,16 @@ class Monitor:
                 select.select([handle], [], [])
             os.close(handle)
             self._wake()
+
+    def _read_components(self) -> None:
+        if self._components_job and (found := self._components_job.result()) is not None:
+            self._components_job = None
+            if isinstance(found, Components):
+                self._etcd_versions[found.k0s] = found.etcd
+        unknown = self.etcd and self.version and self.version not in self._etcd_versions
+        if self.process and unknown and not self._components_job and uptime() >= self._components_due:
+            self._components_due = uptime() + REREAD_INSTALL
+            self._components_job = Job(tasks.ReadComponents(str(self.process.exe)), Components, self._wake)
 
     def _read_expiries(self) -> None:
         if self._expiries_job and (found := self._expiries_job.result()) is not None:

@@ -2,8 +2,10 @@
 
 from enum import Enum, auto
 
+from msgspec.structs import replace
+
 from agent.api.host import Host, OrderStatus, Outcome, State
-from agent.host.journal import Journal, Leg
+from agent.host.journal import Journal, Leg, Undone, run_of
 
 
 class Answer(Enum):
@@ -34,10 +36,29 @@ def order_status(host: Host | None, journal: Journal, accepting: bool) -> OrderS
         return OrderStatus(host.spec.order.id, Outcome.ACCEPTED, host.spec.order.step)
     if host and host.status.order and host.status.order.id > journal.order_id:
         return host.status.order
-    if attempt := journal.attempt:
+    if (attempt := journal.attempt) and not attempt.local:
         outcome = Outcome.STRANDED if attempt.leg is Leg.STRANDED else Outcome.ACCEPTED
         return OrderStatus(journal.order_id, outcome, attempt.step.hash, attempt.failure, attempt.log)
     return journal.outcome
+
+
+def outcome_of_step(host: Host, journal: Journal) -> Outcome | None:
+    """How the last order ended, if it was for the step in `host.spec`."""
+    step, outcome = host.spec.step, journal.outcome
+    return outcome.outcome if step and outcome and outcome.step == step.hash else None
+
+
+def caught_up(host: Host, journal: Journal) -> Journal:
+    """The journal, once a current Host has been seen. A rollback is shown until another step comes."""
+    step, undone = host.spec.step, journal.undone
+    if undone and (undone.run is None or step is None):
+        # Whatever was asked while the host could not hear may be what the person wanted undone.
+        return replace(journal, undone=Undone(undone.message, run_of(step)))
+    if journal.attempt or step is None:
+        return journal
+    if undone:
+        return journal if undone.run == run_of(step) else replace(journal, undone=None, rolled_back=False)
+    return journal if outcome_of_step(host, journal) else replace(journal, rolled_back=False)
 
 
 def released(host: Host | None, journal: Journal) -> bool:

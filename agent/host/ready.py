@@ -4,21 +4,26 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from agent.api.documents import read_text
 from agent.api.errors import AgentError
 from agent.api.host import Finding, Result
 from agent.files import sha256_of
 from agent.host import placement
 from agent.host.checks import preflight
 from agent.host.configfile import file_change, patched_text
-from agent.host.health import take_baseline
+from agent.host.health import Baseline, take_baseline
 from agent.host.init import service_for
 from agent.host.journal import Attempt, Before
+from agent.host.k0s.commands import components, validate_config
 from agent.host.k0s.etcd import etcd_view
 from agent.host.k0s.identity import known_api_servers
 from agent.host.k0s.install import Install, find_install
 from agent.host.k0s.process import find_process
 from agent.host.k0s.settings import uses_etcd
+from agent.host.stage import Staged
+from agent.host.stage.kept import kept_status, remember, stage_kept
 from agent.host.subject import Preflight, Subject
+from agent.host.switch.onrequest import RESTORE_BY_HAND, WayBack
 from agent.kube.client import Client
 from agent.releases.hazards import point_of_no_return
 
@@ -63,12 +68,34 @@ def last_check(attempt: Attempt, endpoints: tuple[str, ...]) -> Before:
     )
     with Client(install.kubeconfig, lambda: (*endpoints, *known_api_servers(install))) as client:
         baseline = take_baseline(install, client)
+    kept = placement.keep(Path(install.binary), process.exe, config if text is not None else None)
+    remember(Path(install.binary), kept, found.running, staged.components if staged else None)
     return Before(
         components=found.running,
         process=process,
-        kept=placement.keep(Path(install.binary), process.exe, config if text is not None else None),
+        kept=kept,
         baseline=baseline,
         config_text=text,
         migrates=migrates,
         etcd_peers=tuple(member.peer_url for member in etcd_view(install).members) if migrates else (),
     )
+
+
+def way_back(install: Install) -> WayBack:
+    """The preflight of a local rollback. It asks no API, and k0s may be down."""
+    binary = Path(install.binary)
+    if problem := placement.cannot_replace(binary):
+        raise problem
+    present = Staged(install.binary, sha256_of(binary), binary.stat().st_size, components(binary))
+    kept = stage_kept(binary, present.components.k0s)
+    version, status = kept.components.k0s, kept_status(install, present.components.k0s)
+    if status and status.danger:
+        raise AgentError(f"going back to {version} is not safe: {status.danger}", RESTORE_BY_HAND)
+    # The config stays as it is, and may have gained fields since.
+    config = Path(install.config_file) if install.config_file else None
+    if config and config.exists() and (fault := validate_config(Path(kept.path), read_text(config))):
+        raise AgentError(f"{version} refuses {config}: {fault}", "Correct that file, and ask again.")
+    process = find_process(install, service_for(install.init, install.service).state().pid)
+    # No baseline: a host is rolled back by hand because what it has now is not worth holding on to.
+    before = Before(kept.components, process, placement.Kept(kept.sha256, kept.path), Baseline())
+    return WayBack(install, present, before)

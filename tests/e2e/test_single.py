@@ -129,3 +129,30 @@ def test_after_4_a_migrated_datastore_strands_the_host_and_names_the_backup(lab)
     assert kit.running(lab, "c1")[1] == old
     lab.kubectl("get", "configmap", "precious")
     kit.assert_at_rest(lab)
+
+
+def _objects(lab):
+    kinds = "namespaces,configmaps,secrets,serviceaccounts,deployments,pods,nodes,clusterroles,crds"
+    items = kit.get(lab, kinds, "--all-namespaces")["items"]
+    return {(each["kind"], each["metadata"]["name"], each["metadata"]["uid"]) for each in items}
+
+
+def test_with_restore_a_migrated_datastore_is_replaced_by_its_backup_and_every_object_is_back(lab):
+    old, binary = kit.running(lab, "c1")[1], kit.sha256(lab, "c1")
+    spec = kit.release_spec(lab, kit.next_build(lab), "migrate", onFailure="Restore")
+    lab.kubectl("create", "secret", "generic", "treasure", "--from-literal=gold=1")
+    before = _objects(lab)
+
+    ended = kit.run(lab, spec, expect=1)
+
+    assert ended["phase"] == "Halted"
+    assert "c1 rolled back" in ended["message"] and "writes since that backup are lost" in ended["message"]
+    assert before - _objects(lab) == set()
+    found, (pid, version) = kit.host_status(lab, "c1"), kit.running(lab, "c1")
+    assert (found["phase"], found["version"], found["healthy"]) == ("RolledBack", old, True)
+    assert (version, kit.sha256(lab, "c1")) == (old, binary)
+    assert found["etcdVersion"].startswith("3.")
+    aside = found["message"].rpartition(" ")[2].rstrip(".")
+    lab.on("c1", "test", "-s", f"{aside}/member/snap/db")
+    kit.assert_at_rest(lab)
+    kit.throughout(lambda: kit.running(lab, "c1")[0] == pid, "k0s is left alone", 3)

@@ -1,5 +1,6 @@
-"""Asks a k0s binary for its versions, its opinion of a config and of this host, and for a backup."""
+"""Asks a k0s binary for its versions, its opinion of a config and of this host, and to back up or restore."""
 
+import os
 import re
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import msgspec
 
 from agent.api.errors import AgentError
 from agent.api.meta import Data
+from agent.files import sync_folder
 from agent.host.init.programs import run
 from agent.host.init.redact import last_lines
 from agent.host.k0s.install import Install
@@ -14,6 +16,7 @@ from agent.host.k0s.install import Install
 # The first run of a binary reads it from a disk that may be slow and busy.
 _TIMEOUT = 60
 _BACKUP_TIMEOUT = 1800
+BACKUPS_KEPT = 3
 _REJECTION = re.compile(r"\(rejected(: .*)?\)$|: error(: |$)")
 
 
@@ -78,7 +81,25 @@ def backup(binary: Path, install: Install, folder: Path) -> Path:
         raise AgentError(f"`k0s backup` failed: {finished.complaint}", remedy)
     if not (written := _archives(folder) - earlier):
         raise AgentError(f"`k0s backup` wrote no archive into {folder}", remedy)
-    return max(written)[1]
+    archive = max(written)[1]
+    # k0s does not sync it, and it is about to be the only way back.
+    with archive.open("rb") as file:
+        os.fsync(file.fileno())
+    sync_folder(folder)
+    sync_folder(folder.parent)
+    # The new one is never judged by its time, since the clock may have been set back.
+    older = [path for _, path in sorted(_archives(folder), reverse=True) if path != archive]
+    for path in older[BACKUPS_KEPT - 1 :]:
+        path.unlink()
+    return archive
+
+
+def restore(binary: Path, archive: Path, data_dir: Path) -> None:
+    """Has a k0s that is down unpack the archive into a data directory that holds no etcd."""
+    options = (f"--data-dir={data_dir}", f"--config-out={data_dir / 'k0s.yaml'}")
+    finished = run(str(binary), "restore", *options, str(archive), timeout=_BACKUP_TIMEOUT)
+    if finished.status:
+        raise AgentError(f"`k0s restore` failed: {finished.complaint}")
 
 
 def _archives(folder: Path) -> set[tuple[int, Path]]:

@@ -1,5 +1,6 @@
 """The decision of a switch, one function for each leg. Each looks at what runs, so any may be replayed."""
 
+import dataclasses
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -8,13 +9,25 @@ from agent.api.errors import AgentError
 from agent.api.host import Outcome
 from agent.api.units import spoken
 from agent.api.waits import Code
-from agent.host.journal import Attempt, Before, Leg
-from agent.host.switch import verdict
-from agent.host.switch.moves import Effect, Facts, Hold, Move, Trial, enter, give_up, strand
-from agent.releases.version import Minor
+from agent.host.journal import HOOK_POINTS, Attempt, Before, Leg
+from agent.host.switch import hooklegs, verdict
+from agent.host.switch.moves import (
+    BY_ITSELF,
+    Effect,
+    Facts,
+    Hold,
+    Move,
+    Trial,
+    enter,
+    give_up,
+    no_way_back,
+    strand,
+)
 
 CHECK_TIMEOUT = 120
 SNAPSHOT_TIMEOUT = 1800
+RESTORE_TIMEOUT = 1800
+SHUTDOWN_TIMEOUT = 1800
 # As long as k0s's own service files allow it.
 STOP_TIMEOUT = 90
 KILL_TIMEOUT = 30
@@ -24,12 +37,24 @@ START_AGAIN = 2
 MOST_STARTS = 3
 MOST_BOOTS = 3
 
-_BY_ITSELF = "None needed: the host goes on, or back, by itself."
-
 
 def decide(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     if attempt.boot != facts.boot:
         return _rebooted(attempt, facts)
+    seen = facts.now if trial.shutdown_seen is None else trial.shutdown_seen
+    if facts.shutting_down and facts.now < seen + SHUTDOWN_TIMEOUT:
+        # The init system may stop k0s before the agent, which says nothing of the release.
+        remedy = "None needed: it goes on at the next boot."
+        hold = Hold(Code.STOPPING, "the host is shutting down", remedy, seen + SHUTDOWN_TIMEOUT)
+        return Move(attempt, dataclasses.replace(trial, shutdown_seen=seen), hold=hold)
+    move = _on_its_leg(attempt, trial, facts)
+    if facts.shutting_down:
+        # A shutdown that has hung is waited for only once.
+        return dataclasses.replace(move, trial=dataclasses.replace(move.trial, shutdown_seen=seen))
+    return move
+
+
+def _on_its_leg(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     unseen = attempt.leg in (Leg.START, Leg.VERIFY) and attempt.incoming is None
     if unseen and not attempt.failure and not facts.new_files:
         # A rollback that could not be journalled has been here.
@@ -65,7 +90,7 @@ def _check(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     if result is not None or facts.now >= deadline:
         message = str(result) if isinstance(result, AgentError) else "the last preflight did not finish"
         return Move(attempt, outcome=Outcome.REFUSED, message=message)
-    hold = Hold(Code.CHECKING, "running the last preflight before the switch", _BY_ITSELF, deadline)
+    hold = Hold(Code.CHECKING, "running the last preflight before the switch", BY_ITSELF, deadline)
     return Move(attempt, effect=Effect.CHECK, hold=hold)
 
 
@@ -77,9 +102,7 @@ def _snapshot(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     if isinstance(result, AgentError) or facts.now >= deadline:
         message = f"the backup failed, so k0s was not touched: {result or 'it did not finish'}"
         return Move(attempt, outcome=Outcome.FAILED, message=message)
-    hold = Hold(
-        Code.SNAPSHOT, "taking a backup, since this step migrates the datastore", _BY_ITSELF, deadline
-    )
+    hold = Hold(Code.SNAPSHOT, "taking a backup, since this step migrates the datastore", BY_ITSELF, deadline)
     return Move(attempt, effect=Effect.SNAPSHOT, hold=hold)
 
 
@@ -97,16 +120,24 @@ def _stop(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     if facts.tampered:
         return strand(attempt, facts, facts.tampered)
     placed = facts.old_files if back else facts.new_files
-    if placed and not service.changing and (process is None or process != attempt.outgoing):
-        return Move(enter(attempt, Leg.START, facts))
     down = process is None and not service.active and not service.changing
+    if attempt.restore_pending:
+        if placed and down:
+            return Move(enter(attempt, Leg.RESTORE, facts))
+    elif placed and not service.changing and (process is None or process != attempt.outgoing):
+        return Move(enter(attempt, Leg.START, facts))
     # Asked before the stop and again after it, since the last member to start may tip the datastore over.
-    if back and not placed and (down or undisturbed) and (danger := _no_way_back(attempt, facts)):
+    in_question = back and not placed and not attempt.restoring and (down or undisturbed)
+    if in_question and (danger := no_way_back(attempt.before, facts.datastore)):
         deadline = attempt.leg_began + DATASTORE_TIMEOUT
         if facts.datastore is None and facts.now < deadline:
-            hold = Hold(Code.STOPPING, "asking etcd whether going back is safe", _BY_ITSELF, deadline)
+            hold = Hold(Code.STOPPING, "asking etcd whether going back is safe", BY_ITSELF, deadline)
             return Move(attempt, trial, hold=hold)
-        return strand(attempt, facts, danger)
+        if attempt.may_restore and attempt.backup:
+            if _alone(attempt, facts):
+                return Move(replace(attempt, restoring=True))
+            danger += ", and the backup was not restored, because this is not etcd's only member"
+        return strand(attempt, facts, f"it was not put back, because {danger}")
     if not down:
         return _bring_down(attempt, trial, facts)
     if trial.placing:
@@ -139,17 +170,22 @@ def _bring_down(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     )
 
 
-def _no_way_back(attempt: Attempt, facts: Facts) -> str:
-    before = attempt.before
-    if before is None or not before.migrates:
-        return ""
-    if facts.datastore is None:
-        return "it was not put back, because no etcd member says whether the data has been migrated"
-    if Minor.of(facts.datastore) != Minor.of(before.components.etcd):
-        return (
-            f"it was not put back, because etcd has moved to {facts.datastore}, which the old k0s cannot open"
-        )
-    return ""
+def _alone(attempt: Attempt, facts: Facts) -> bool:
+    """A restore founds a cluster of one, which any other member would be cut off from."""
+    return attempt.before is not None and len(attempt.before.etcd_peers) == 1 and facts.members in (None, 1)
+
+
+def _restore(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
+    result, deadline = facts.result, attempt.leg_began + RESTORE_TIMEOUT
+    if isinstance(result, str):
+        return Move(enter(replace(attempt, set_aside=result), Leg.START, facts))
+    if facts.now < deadline and (facts.process or facts.service.active):
+        # At boot the init system may start k0s after the agent.
+        return Move(enter(attempt, Leg.STOP, facts))
+    if result is not None or facts.now >= deadline:
+        return strand(attempt, facts, f"the restore failed, so k0s is down: {result or 'it did not finish'}")
+    reason = f"restoring the datastore from {attempt.backup}; all writes since then are lost"
+    return Move(attempt, effect=Effect.RESTORE_BACKUP, hold=Hold(Code.RESTORING, reason, BY_ITSELF, deadline))
 
 
 def _start(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
@@ -157,7 +193,7 @@ def _start(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     # Under systemd a crashed service is still active. Only a start cuts its wait short.
     if facts.process or (attempt.starts and service.active and not service.changing):
         return Move(enter(replace(attempt, incoming=facts.process), Leg.VERIFY, facts))
-    hold = Hold(Code.STARTING, "starting k0s", _BY_ITSELF, deadline)
+    hold = Hold(Code.STARTING, "starting k0s", BY_ITSELF, deadline)
     refused = attempt.starts and facts.mishap and facts.now < attempt.leg_began + START_AGAIN
     if refused or (service.changing and facts.now < deadline):
         return Move(attempt, hold=hold)
@@ -170,9 +206,11 @@ def _start(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
 
 
 _LEGS: dict[Leg, Callable[[Attempt, Trial, Facts], Move]] = {
+    **dict.fromkeys(HOOK_POINTS, hooklegs.run),
     Leg.CHECK: _check,
     Leg.SNAPSHOT: _snapshot,
     Leg.STOP: _stop,
+    Leg.RESTORE: _restore,
     Leg.START: _start,
     Leg.VERIFY: verdict.judge,
     Leg.PROBATION: verdict.judge,

@@ -11,6 +11,9 @@ from agent.api.waits import Code
 from agent.host.init.service import ServiceState
 from agent.host.journal import Attempt, Before, Leg
 from agent.host.k0s.process import Process
+from agent.releases.version import Minor
+
+BY_ITSELF = "None needed: the host goes on, or back, by itself."
 
 
 @dataclass(frozen=True)
@@ -27,16 +30,20 @@ class Facts:
     tampered: str = ""
     # The minor version that the datastore as a whole is on. Asked only on the way back from a migration.
     datastore: str | None = None
+    # How many members etcd has, if it says. Asked only when a restore is in question.
+    members: int | None = None
     # Why `process` is not healthy. Empty if it is.
     problem: str = ""
     # False on a worker that no API server answers.
     api_answers: bool = True
-    # What this leg's child found: `Before`, or a backup's path. None while it works, or before it starts.
+    # What this leg's child found: `Before`, a path, or the name of its hooks. None until it has ended.
     result: Before | str | AgentError | None = None
     # Why the last effect failed.
     mishap: str = ""
     # Whether the order was closed, which for an accepted one means that a person released the slot.
     released: bool = False
+    # Whether the init system is taking the host down. Asked only when k0s is not seen to be well.
+    shutting_down: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,8 @@ class Trial:
     outage: float | None = None
     # Whether k0s exited during that outage.
     excused: bool = False
+    hooks_began: float | None = None
+    shutdown_seen: float | None = None
 
 
 class Effect(Enum):
@@ -63,6 +72,8 @@ class Effect(Enum):
     INSTALL = auto()
     RESTORE = auto()
     START = auto()
+    HOOKS = auto()
+    RESTORE_BACKUP = auto()
 
 
 @dataclass(frozen=True)
@@ -101,7 +112,9 @@ def give_up(attempt: Attempt, facts: Facts, cause: str) -> Move:
     back = replace(
         attempt, failure=cause, outgoing=facts.process, incoming=None, starts=0, boots=0, excuses=0
     )
-    return Move(enter(back, Leg.STOP, facts))
+    # Nothing may hold up a host whose new files never ran: a reboot meanwhile would run them.
+    hooked = Leg.BEFORE_ROLLBACK in attempt.hooks and not unstarted
+    return Move(enter(back, Leg.BEFORE_ROLLBACK if hooked else Leg.STOP, facts))
 
 
 def strand(attempt: Attempt, facts: Facts, cause: str) -> Move:
@@ -111,4 +124,17 @@ def strand(attempt: Attempt, facts: Facts, cause: str) -> Move:
         causes.append(f"the backup from before the switch is {attempt.backup}")
     stranded = replace(attempt, failure="; ".join(filter(None, causes)), incoming=None)
     idle = facts.process is None and not facts.service.active and not facts.tampered
-    return Move(enter(stranded, Leg.STRANDED, facts), effect=Effect.START if idle else None)
+    # The old k0s must not meet the migrated data, nor found an empty cluster where that was.
+    safe = not (attempt.restore_pending and not facts.new_files)
+    return Move(enter(stranded, Leg.STRANDED, facts), effect=Effect.START if idle and safe else None)
+
+
+def no_way_back(before: Before | None, datastore: str | None) -> str:
+    """Why the old k0s may be unable to open the data. Empty if it can."""
+    if before is None or not before.migrates:
+        return ""
+    if datastore is None:
+        return "no etcd member says whether the data has been migrated"
+    if Minor.of(datastore) != Minor.of(before.components.etcd):
+        return f"etcd has moved to {datastore}, which the old k0s cannot open"
+    return ""

@@ -11,10 +11,11 @@ from agent.host.health import Examiner, routine_problem
 from agent.host.init import service_for
 from agent.host.journal import Attempt, Before, Leg
 from agent.host.k0s.commands import Components
-from agent.host.k0s.etcd import cluster_version
+from agent.host.k0s.etcd import cluster_version, etcd_view
 from agent.host.k0s.install import find_install
 from agent.host.k0s.process import find_process
 from agent.host.switch.moves import Facts
+from agent.host.switch.shutdown import shutting_down
 from agent.kube.apiserver import silence
 from agent.kube.client import Client
 
@@ -26,6 +27,19 @@ class Observer:
         self._examiners: dict[Components, Examiner] = {}
 
     def facts(self, attempt: Attempt, released: bool) -> Facts:
+        facts = self._look(attempt, released)
+        expected = attempt.incoming if attempt.before else facts.process
+        if facts.process is None or facts.process != expected or facts.problem:
+            # Asked last: a shutdown that has stopped k0s had begun before that was seen.
+            return replace(facts, shutting_down=shutting_down(attempt.install.init))
+        return facts
+
+    def facts_for_going_back(self, attempt: Attempt) -> Facts:
+        """In any leg, what a rollback would have to know."""
+        facts, before = self._look(attempt, released=False), attempt.before
+        return _with_datastore(_with_files(facts, attempt, before), attempt, before) if before else facts
+
+    def _look(self, attempt: Attempt, released: bool) -> Facts:
         install, before = attempt.install, attempt.before
         service = service_for(install.init, install.service).state()
         facts = Facts(uptime(), this_boot(), service, find_process(install, service.pid), released=released)
@@ -33,8 +47,8 @@ class Observer:
             return facts
         if attempt.leg in (Leg.STOP, Leg.STRANDED) or attempt.boot != facts.boot or attempt.incoming is None:
             facts = _with_files(facts, attempt, before)
-        if attempt.leg is Leg.STOP and attempt.failure and before.migrates and not facts.old_files:
-            facts = replace(facts, datastore=cluster_version(install, before.etcd_peers))
+        if attempt.leg is Leg.STOP and attempt.failure and not attempt.restoring:
+            facts = _with_datastore(facts, attempt, before)
         if attempt.leg in (Leg.VERIFY, Leg.PROBATION, Leg.STRANDED):
             facts = self._with_health(facts, attempt, before)
         return facts
@@ -54,6 +68,14 @@ class Observer:
             )
         evidence = self._examiners[wanted].examine(process)
         return replace(facts, now=uptime(), problem=evidence.problem, api_answers=evidence.api_answers)
+
+
+def _with_datastore(facts: Facts, attempt: Attempt, before: Before) -> Facts:
+    if not before.migrates or facts.old_files:
+        return facts
+    members = len(etcd_view(attempt.install).members) if attempt.may_restore else 0
+    datastore = cluster_version(attempt.install, before.etcd_peers)
+    return replace(facts, datastore=datastore, members=members or None)
 
 
 def _with_files(facts: Facts, attempt: Attempt, before: Before) -> Facts:

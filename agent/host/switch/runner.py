@@ -8,16 +8,26 @@ from pathlib import Path
 from msgspec import structs
 
 from agent.api.errors import AgentError
-from agent.api.host import Order, OrderStatus, Outcome, Step
+from agent.api.host import Host, Order, Step
 from agent.api.waits import Code
-from agent.host import placement, tasks
+from agent.host import hooks, orders, placement, tasks
 from agent.host.clock import this_boot, uptime
 from agent.host.init import service_for
 from agent.host.jobs import Job
-from agent.host.journal import Attempt, Before, Journal, Leg, load_journal, save_journal
+from agent.host.journal import (
+    EARLY_LEGS,
+    HOOK_POINTS,
+    Attempt,
+    Before,
+    Journal,
+    Leg,
+    load_journal,
+    save_journal,
+)
 from agent.host.k0s.install import Install
 from agent.host.k0s.process import kill
 from agent.host.stage import Staged
+from agent.host.switch import onrequest, records
 from agent.host.switch.legs import decide
 from agent.host.switch.moves import Effect, Facts, Hold, Move, Trial, give_up
 from agent.host.switch.observe import Observer
@@ -29,13 +39,14 @@ _PACE = {Leg.STOP: 0.05, Leg.START: 0.05, Leg.VERIFY: 0.25, Leg.PROBATION: 1.0, 
 
 
 class Runner:
-    def __init__(self, path: Path, wake: Callable[[], None]) -> None:
+    def __init__(self, path: Path, wake: Callable[[], None], hook_timeout: float) -> None:
         self.journal = load_journal(path)
         self.hold: Hold | None = None
         # What is on disk. It lags `journal` only while writes fail, and is all that may be reported.
         self.saved = self.journal
         self._path = path
         self._wake = wake
+        self._hook_timeout = hook_timeout
         self._observer: Observer | None = None
         self._trial = Trial()
         self._job: Job[Before] | Job[str] | None = None
@@ -43,15 +54,39 @@ class Runner:
         self._write_problem: AgentError | None = None
 
     def begin(self, order: Order, step: Step, install: Install, staged: Staged | None) -> None:
-        attempt = Attempt(step, order.health_timeout, order.probation, install, staged, this_boot(), uptime())
-        self._commit(Journal(order_id=order.id, attempt=attempt, rollbacks=self.journal.rollbacks))
+        attempt = records.ordered_attempt(order, step, install, staged, self._hooks(), this_boot(), uptime())
+        self._commit(records.begun(self.journal, order, attempt))
 
     def refuse(self, order: Order, message: str) -> None:
-        outcome = OrderStatus(order.id, Outcome.REFUSED, order.step, message)
-        self._commit(Journal(order_id=order.id, outcome=outcome, rollbacks=self.journal.rollbacks))
+        self._commit(records.refused(self.journal, order, message))
 
-    def forget_rollback(self) -> None:
-        self._commit(structs.replace(self.journal, rolled_back=False))
+    def catch_up(self, host: Host) -> None:
+        if (journal := orders.caught_up(host, self.journal)) != self.journal:
+            self._commit(journal)
+
+    def go_back(self, way: onrequest.WayBack) -> str:
+        """Begin a local rollback of a host at rest. Gives what is being done, or raises why not."""
+        placement.release_reserve(Path(way.install.data_dir))
+        attempt = onrequest.local_attempt(way, self._hooks(), this_boot(), uptime())
+        self._commit(records.begun_locally(self.journal, attempt))
+        if self._write_problem:
+            raise self._write_problem
+        return f"Going back from {attempt.step.version} to {way.before.components.k0s}."
+
+    def give_up_now(self, client: Client) -> str:
+        """The same for the attempt under way."""
+        attempt = self.journal.attempt
+        assert attempt is not None
+        self._observer = self._observer or Observer(client)
+        facts = self._observer.facts_for_going_back(attempt)
+        move = onrequest.give_up_now(attempt, self._trial, facts)
+        if isinstance(move, AgentError):
+            raise move
+        if not self._make(attempt, move, facts, ()) and self._write_problem:
+            raise self._write_problem
+        if move.outcome or attempt.before is None:
+            return "The switch was called off before k0s was touched."
+        return f"Going back to {attempt.before.components.k0s}."
 
     def close(self) -> None:
         if self._job:
@@ -76,16 +111,27 @@ class Runner:
             self.hold = Hold(Code.K0S_DOWN, error.cause, error.remedy or "Check the init system.", deadline)
             return 1.0
         facts = replace(facts, result=self._job.result() if self._job else None, mishap=self._mishap)
-        move = self._record(attempt, decide(attempt, self._trial, facts), facts)
+        move = self._make(attempt, decide(attempt, self._trial, facts), facts, endpoints)
         if move is None:
             return 1.0
+        return _PACE.get(move.attempt.leg, 1.0) if move.hold else 0.0
+
+    def _hooks(self) -> dict[Leg, float]:
+        counts = {leg: hooks.count_hooks(point) for leg, point in HOOK_POINTS.items()}
+        return {leg: count * self._hook_timeout for leg, count in counts.items() if count}
+
+    def _make(self, attempt: Attempt, wanted: Move, facts: Facts, endpoints: tuple[str, ...]) -> Move | None:
+        """Journal a move, and then act on it. Gives the move that was made, if any."""
+        move = self._record(attempt, wanted, facts)
+        if move is None:
+            return None
         self._trial, self.hold = move.trial, move.hold
         if move.outcome or move.attempt.state != attempt.state or move.attempt.leg != attempt.leg:
             self.close()
             self._mishap = ""
         if move.effect:
             self._do(move.effect, move.attempt, facts, endpoints)
-        return _PACE.get(move.attempt.leg, 1.0) if move.hold else 0.0
+        return move
 
     def _record(self, attempt: Attempt, move: Move, facts: Facts) -> Move | None:
         """Journal the move. If that fails, what is returned is what may be done all the same."""
@@ -94,26 +140,17 @@ class Runner:
             lines = service_for(attempt.install.init, attempt.install.service).last_log(LOG_LINES)
             move = replace(move, attempt=structs.replace(move.attempt, log=lines))
             placement.release_reserve(Path(attempt.install.data_dir))
-        journal = self._after(move)
+        journal = records.moved(self.journal, move)
         if self._commit(journal):
             return move
-        if attempt.leg in (Leg.CHECK, Leg.SNAPSHOT):
+        # A restore that the journal does not know of could be left half done, or be done again over new writes.
+        if attempt.leg in EARLY_LEGS or attempt.restore_pending != move.attempt.restore_pending:
             return None
         if not move.attempt.failure and not move.outcome:
             return self._record(attempt, give_up(attempt, facts, str(self._write_problem)), facts)
         # A failed write stops progress, and never a rollback.
         self.journal = journal
         return move
-
-    def _after(self, move: Move) -> Journal:
-        journal, attempt = self.journal, move.attempt
-        if move.outcome is None:
-            return structs.replace(journal, attempt=attempt)
-        back = move.outcome is Outcome.ROLLED_BACK
-        outcome = OrderStatus(journal.order_id, move.outcome, attempt.step.hash, move.message, attempt.log)
-        return Journal(
-            order_id=journal.order_id, outcome=outcome, rolled_back=back, rollbacks=journal.rollbacks + back
-        )
 
     def _commit(self, journal: Journal) -> bool:
         try:
@@ -135,6 +172,12 @@ class Runner:
                     self._job = self._job or Job(tasks.LastCheck(attempt, endpoints), Before, self._wake)
                 case Effect.SNAPSHOT:
                     self._job = self._job or Job(tasks.Snapshot(install), str, self._wake)
+                case Effect.RESTORE_BACKUP:
+                    self._job = self._job or Job(
+                        tasks.RestoreBackup(install, attempt.backup), str, self._wake
+                    )
+                case Effect.HOOKS:
+                    self._job = self._job or Job(self._hooks_task(attempt), str, self._wake)
                 case Effect.STOP:
                     service.stop()
                 case Effect.TERMINATE if facts.process:
@@ -148,6 +191,12 @@ class Runner:
             self._mishap = ""
         except (AgentError, OSError) as error:
             self._mishap = str(error)
+
+    def _hooks_task(self, attempt: Attempt) -> tasks.Hooks:
+        env = hooks.environment(attempt.install.name, attempt.install.role, attempt.step)
+        if attempt.failure:
+            env["K0S_AGENT_FAILURE"] = attempt.failure.replace("\0", "")
+        return tasks.Hooks(HOOK_POINTS[attempt.leg], env, self._hook_timeout)
 
 
 def _place(attempt: Attempt) -> None:

@@ -21,6 +21,8 @@ OUTAGE_TIMEOUTS = 3
 # How long a stranded host must be healthy to count as mended.
 MENDED_AFTER = 60
 STRANDED_PATIENCE = 600
+# How long a rollback that a person asked for waits for an API server, before it ends unverified.
+UNVERIFIED_AFTER = 15
 
 
 def judge(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
@@ -29,6 +31,9 @@ def judge(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     waiting_since = attempt.leg_began if attempt.leg is Leg.VERIFY else ill_since
     last_chance = waiting_since + OUTAGE_TIMEOUTS * attempt.health_timeout
     if not facts.api_answers:
+        if attempt.asked and now >= attempt.leg_began + UNVERIFIED_AFTER:
+            doubt = "no API server answers, and a worker cannot start, or be verified, without one"
+            return _rolled_back(attempt, facts, doubt)
         trial = dataclasses.replace(trial, outage=now)
     exited = (
         process != attempt.incoming if attempt.incoming else process is None and _never_came(attempt, facts)
@@ -80,10 +85,17 @@ def _unhealthy(attempt: Attempt, trial: Trial, facts: Facts, problem: str, last_
             last_chance if not facts.api_answers else min(trial.outage + attempt.health_timeout, last_chance)
         )
     deadline = max(deadline, failing_since + BLIP)
+    if attempt.asked and not facts.api_answers:
+        deadline = attempt.leg_began + UNVERIFIED_AFTER
+    if now >= deadline and attempt.local and facts.process:
+        # The cluster may be why, as when etcd has no quorum. There is no slot to hold, and status shows the rest.
+        return _rolled_back(attempt, facts, f"it runs, and was not seen healthy: {problem}")
     if now >= deadline:
         cause = f"{_subject(attempt)} was not healthy after {spoken(now - attempt.leg_began)}: {problem}"
         return give_up(attempt, facts, cause)
     then = "waits for a person" if attempt.failure else "puts the old k0s back"
+    if attempt.local or (attempt.asked and not facts.api_answers):
+        then = "says what it could not verify"
     if not facts.api_answers:
         reason = "no API server answers, and no worker can start without one"
         return Move(
@@ -98,13 +110,36 @@ def _unhealthy(attempt: Attempt, trial: Trial, facts: Facts, problem: str, last_
     )
 
 
-def _healthy(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
+def _rolled_back(attempt: Attempt, facts: Facts, doubt: str = "") -> Move:
     assert attempt.before is not None
+    if Leg.AFTER_ROLLBACK in attempt.hooks:
+        return Move(enter(attempt, Leg.AFTER_ROLLBACK, facts))
+    old = attempt.before.components.k0s
+    sentences = [
+        attempt.failure,
+        f"{old} is back in place, but {doubt}" if doubt else f"{old} is running again",
+    ]
+    if attempt.set_aside:
+        sentences.append(
+            f"The datastore was restored from {attempt.backup}, so all writes since that backup are lost. "
+            f"The data that it replaced is in {attempt.set_aside}"
+        )
+    sentences += [f"Also, {failure}" for failure in attempt.hook_failures]
+    message = " ".join(f"{sentence.rstrip('.')}." for sentence in sentences)
+    return Move(attempt, outcome=Outcome.ROLLED_BACK, message=message)
+
+
+def _healthy(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     if attempt.failure:
-        message = f"{attempt.failure.rstrip('.')}. {attempt.before.components.k0s} is running again."
-        return Move(attempt, outcome=Outcome.ROLLED_BACK, message=message)
+        return _rolled_back(attempt, facts)
+    if Leg.AFTER_SWITCH in attempt.hooks:
+        return Move(enter(attempt, Leg.AFTER_SWITCH, facts))
     since = facts.now if trial.healthy_since is None else trial.healthy_since
     if facts.now >= since + attempt.probation:
+        if attempt.hook_failures:
+            # A script's failure is no reason to restart a healthy k0s, but the next host must not follow.
+            message = f"{_subject(attempt)} is healthy and stays, but {attempt.hook_failures[0]}"
+            return Move(attempt, outcome=Outcome.FAILED, message=message)
         return Move(attempt, outcome=Outcome.SUCCEEDED, message=f"{_subject(attempt)} is healthy")
     trial = dataclasses.replace(trial, healthy_since=since, failing_since=None, outage=None, excused=False)
     if attempt.leg is Leg.VERIFY:
@@ -122,10 +157,15 @@ def stranded(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     since = (facts.now if trial.healthy_since is None else trial.healthy_since) if well else None
     if since is not None and (facts.released or facts.now - since >= MENDED_AFTER):
         outcome = Outcome.ROLLED_BACK if facts.old_files else Outcome.FAILED
-        return Move(attempt, outcome=outcome, message=f"{attempt.failure}. k0s has become healthy since.")
-    remedy = (
-        f"Mend k0s on this host: the old binary is {attempt.before.kept.binary}. The slot frees once k0s has been "
-        f"healthy for {spoken(MENDED_AFTER)}, or with `agentctl release {attempt.install.name}`."
-    )
+        message = f"{attempt.failure}. k0s has become healthy since."
+        if attempt.set_aside:
+            message += " The datastore was restored from that backup, so all writes since it are lost."
+        return Move(attempt, outcome=outcome, message=message)
+    remedy = f"Mend k0s on this host: the old binary is {attempt.before.kept.binary}."
+    if not attempt.local:
+        remedy += (
+            f" The slot frees once k0s has been healthy for {spoken(MENDED_AFTER)}, "
+            f"or with `agentctl release {attempt.install.name}`."
+        )
     hold = Hold(Code.STRANDED, attempt.failure, remedy, attempt.leg_began + STRANDED_PATIENCE)
     return Move(attempt, Trial(healthy_since=since), hold=hold)

@@ -1,6 +1,6 @@
 """A small host for the real Runner to work on: an init system, a k0s, two files, a disk and a clock."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from signal import SIGKILL
 from types import SimpleNamespace
@@ -19,6 +19,7 @@ from tests.unit.host.kit import BEFORE, INSTALL, STAGED, STEP
 
 NEVER = float("inf")
 PROBATION = 20
+HOOK_TIMEOUT = 40
 # The binary, and the config.
 OLD_FILES = ("old", "old")
 
@@ -50,6 +51,9 @@ class Model:
     new_files: tuple[str, str] = ("new", "new")
     # "lone" migrates etcd as soon as the new k0s starts. With "peers" it stays on the old minor.
     migration: str = ""
+    may_restore: bool = False
+    # By folder, what its hooks do: "pass", "fail" or "hang".
+    hooks: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self):
         self.now, self.boots, self.pids, self.stops = 100.0, 0, 10, 0
@@ -60,6 +64,7 @@ class Model:
         self.stopping_until = 0.0
         self.disk_full = self.interrupt = False
         self.reserved = True
+        self.hooks_run, self.restores = [], 0
         self.stored = msgspec.json.encode(Journal())
 
     def attach(self, patch):
@@ -73,6 +78,9 @@ class Model:
             "Observer": lambda _: self,
             "service_for": lambda *_: self,
             "placement": files,
+            "hooks": SimpleNamespace(
+                count_hooks=lambda point: point in self.hooks, environment=lambda *_: {}
+            ),
             "kill": self._kill,
             "Job": self._job,
             "load_journal": lambda _: self.journal,
@@ -85,11 +93,13 @@ class Model:
         return self
 
     def begin(self):
-        self.runner.begin(Order(1, False, STEP.hash, 30, PROBATION), STEP, INSTALL, STAGED)
+        self.runner.begin(
+            Order(1, False, STEP.hash, 30, PROBATION, restore=self.may_restore), STEP, INSTALL, STAGED
+        )
         return self
 
     def restart_agent(self):
-        self.runner = runner.Runner(Path("/nonexistent/journal.json"), lambda: None)
+        self.runner = runner.Runner(Path("/nonexistent/journal.json"), lambda: None, HOOK_TIMEOUT)
 
     def round(self):
         """One pass of the agent, and the wait after it."""
@@ -173,6 +183,9 @@ class Model:
             problem="" if self.healthy and self.runs[0] == wanted[0] else "it is ill",
         )
 
+    def facts_for_going_back(self, attempt):
+        return self.facts(attempt, released=False)
+
     # As the Service.
 
     def start(self):
@@ -210,7 +223,8 @@ class Model:
 
     def _place(self, files):
         assert self.process is None, "files changed under a running k0s"
-        assert (files[0], self.etcd) != ("old", "3.6.0"), "the old k0s was put back on migrated data"
+        harm = (files[0], self.etcd) == ("old", "3.6.0") and not self.journal.attempt.restore_pending
+        assert not harm, "the old k0s was put back on migrated data"
         self.files = (files[0], self.files[1])
         self._may_die()
         if self.disk_full and files[1] == "new":
@@ -219,9 +233,21 @@ class Model:
 
     def _job(self, task, kind, wake):
         self._may_die()
-        before = msgspec.structs.replace(BEFORE, process=self.process, migrates=bool(self.migration))
+        peers = ("c1", "c2", "c3") if self.migration == "peers" else ("c1",)
+        before = msgspec.structs.replace(
+            BEFORE, process=self.process, migrates=bool(self.migration), etcd_peers=peers
+        )
         found = before if self.process else AgentError("k0s has just stopped")
         result = found if isinstance(task, tasks.LastCheck) else "/backups/one.tar.gz"
+        if isinstance(task, tasks.Hooks):
+            self.hooks_run.append((task.point, self.runs[0] if self.process else "down"))
+            result = {"pass": task.point, "fail": AgentError("a hook failed"), "hang": None}[
+                self.hooks[task.point]
+            ]
+        if isinstance(task, tasks.RestoreBackup):
+            assert (self.process, self.files) == (None, OLD_FILES)
+            assert self.journal.attempt.restore_pending, "a restore that is not in the journal"
+            self.etcd, self.restores, result = "3.5.0", self.restores + 1, "/data/etcd.replaced"
         return SimpleNamespace(result=lambda: result, kill=lambda: None)
 
     def _save(self, path, journal):

@@ -3,13 +3,16 @@
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from agent.api.errors import AgentError
-from agent.api.host import Order, Outcome, State
+from agent.api.host import Host, HostSpec, Order, Outcome, State, Step
 from agent.api.waits import Code
-from agent.host.journal import Leg
+from agent.host.journal import HOOK_POINTS, Leg
 from agent.host.switch.legs import MOST_BOOTS
-from tests.unit.host.model import GOOD, NEVER, OLD_FILES, PROBATION, Model, Release
+from agent.host.switch.onrequest import WayBack
+from tests.unit.host.kit import BEFORE, INSTALL, STAGED
+from tests.unit.host.model import GOOD, HOOK_TIMEOUT, NEVER, OLD_FILES, PROBATION, Model, Release
 
 CRASHES, ILL = Release(exits_after=2), Release(healthy_after=NEVER)
 BAD = [
@@ -27,7 +30,11 @@ STEPS = [
     {"new_files": CONFIG_ONLY},
     {"migration": "lone"},
     {"migration": "peers"},
+    {"migration": "lone", "may_restore": True},
+    {"migration": "peers", "may_restore": True},
 ]
+ALL_HOOKS = dict.fromkeys(HOOK_POINTS.values(), "pass")
+ROLLBACK_HOOKS = ("before-rollback", "after-rollback")
 MISHAPS = {
     "crash": lambda host: host.restart_agent(),
     "crash in the next act": lambda host: setattr(host, "interrupt", True),
@@ -65,20 +72,22 @@ def judge(host, mishaps):
     elif outcome is Outcome.ROLLED_BACK:
         assert (host.files, host.runs) == (OLD_FILES, OLD_FILES)
         assert host.healthy
+        assert ("are lost" in host.journal.message) == bool(host.restores)
     elif outcome is Outcome.STRANDED:
         assert host.journal.state is State.STRANDED
         stuck = host.old != GOOD or not host.new.killable or host.boots > MOST_BOOTS
-        assert stuck or host.migration == "lone", host.journal.message
+        assert stuck or (host.migration == "lone" and not host.may_restore), host.journal.message
     else:
         assert host.files == OLD_FILES
         assert host.active or host.spawn_at < NEVER or host.interrupt
+    assert not host.restores or (host.may_restore and host.migration == "lone")
     if calm and (host.new, host.old) == (GOOD, GOOD):
         assert outcome in (Outcome.SUCCEEDED, Outcome.REFUSED), host.journal.message
         assert host.stops <= 1 + host.boots, "a second restart for one order"
     return outcome
 
 
-@settings(derandomize=True, max_examples=400, deadline=None, database=None)
+@settings(derandomize=True, max_examples=600, deadline=None, database=None)
 @given(
     mishaps=st.lists(
         st.tuples(st.integers(0, 9) | st.integers(0, 45), st.sampled_from(list(MISHAPS))), max_size=6
@@ -87,10 +96,13 @@ def judge(host, mishaps):
     old=st.sampled_from([GOOD, GOOD, GOOD, CRASHES, ILL]),
     init=st.sampled_from(["systemd", "openrc"]),
     step=st.sampled_from(STEPS),
+    hooks=st.sampled_from(
+        [{}, ALL_HOOKS, dict.fromkeys(ROLLBACK_HOOKS, "hang"), dict.fromkeys(ROLLBACK_HOOKS, "fail")]
+    ),
 )
-@example([(6, "disk full"), (8, "crash")], GOOD, GOOD, "systemd", {"new_files": CONFIG_ONLY})
-def test_a_switch_always_ends_and_its_outcome_is_true(mishaps, new, old, init, step):
-    live_through(mishaps, new=new, old=old, init=init, **step)
+@example([(6, "disk full"), (8, "crash")], GOOD, GOOD, "systemd", {"new_files": CONFIG_ONLY}, {})
+def test_a_switch_always_ends_and_its_outcome_is_true(mishaps, new, old, init, step, hooks):
+    live_through(mishaps, new=new, old=old, init=init, hooks=hooks, **step)
 
 
 @pytest.mark.parametrize("mishap", [each for each in MISHAPS if each != "disk freed"])
@@ -124,7 +136,7 @@ def test_host_5_a_rollback_keeps_the_log_of_the_k0s_that_failed_and_frees_the_re
     assert journal.message == "k0s v1.34.3+k0s.0 exited (exit status 1). v1.33.8+k0s.1 is running again."
     assert (journal.outcome.log, journal.rollbacks, host.reserved) == (("the log of new",), 1, False)
 
-    host.runner.forget_rollback()
+    host.runner.catch_up(Host(spec=HostSpec(step=Step("step-2", "k0s", 2))))
     assert (host.journal.state, host.journal.outcome) == (State.IDLE, journal.outcome)
 
 
@@ -191,3 +203,130 @@ def test_a_silent_init_system_is_a_wait_with_a_deadline_that_stands(monkeypatch)
     for _ in range(3):
         host.round()
         assert (host.runner.hold.code, host.runner.hold.deadline) == (Code.K0S_DOWN, 130)
+
+
+@pytest.mark.parametrize("mishap", [each for each in MISHAPS if each != "disk freed"])
+@pytest.mark.parametrize("init", ["systemd", "openrc"])
+def test_a_restore_brings_the_old_k0s_back_whenever_a_mishap_comes(mishap, init):
+    layout = {"new": ILL, "init": init, "migration": "lone", "may_restore": True}
+    outcomes = {live_through([(rounds, mishap), (9, "disk freed")], **layout) for rounds in range(60)}
+    assert outcomes - {Outcome.REFUSED} == {Outcome.ROLLED_BACK}
+
+
+def test_a_restore_says_what_is_lost_and_where_the_replaced_data_is(monkeypatch):
+    host = Model(new=CRASHES, migration="lone", may_restore=True).attach(monkeypatch).begin()
+    message = host.run_out().outcome.message
+    assert "restored from /backups/one.tar.gz, so all writes since that backup are lost" in message
+    assert "/data/etcd.replaced" in message
+    assert host.restores == 1
+
+
+@pytest.mark.parametrize(
+    ("new", "expected"),
+    [
+        (GOOD, [("after-drain", "old"), ("before-switch", "old"), ("after-switch", "new")]),
+        (
+            ILL,
+            [
+                ("after-drain", "old"),
+                ("before-switch", "old"),
+                ("before-rollback", "new"),
+                ("after-rollback", "old"),
+            ],
+        ),
+    ],
+)
+def test_hooks_run_once_each_in_order(monkeypatch, new, expected):
+    host = Model(new=new, hooks=ALL_HOOKS).attach(monkeypatch).begin()
+    host.run_out()
+    assert host.hooks_run == expected
+
+
+@pytest.mark.parametrize("ending", ["fail", "hang"])
+@pytest.mark.parametrize("point", ["after-drain", "before-switch"])
+def test_a_hook_that_fails_before_the_switch_leaves_k0s_alone_and_halts(monkeypatch, point, ending):
+    host = Model(hooks={**ALL_HOOKS, point: ending}).attach(monkeypatch).begin()
+    outcome = host.run_out().outcome
+    assert (outcome.outcome, host.stops, host.hooks_run[-1][0]) == (Outcome.FAILED, 0, point)
+    assert "k0s was not touched" in outcome.message
+
+
+@pytest.mark.parametrize("ending", ["fail", "hang"])
+def test_a_failed_after_switch_hook_halts_and_keeps_the_healthy_k0s(monkeypatch, ending):
+    host = Model(hooks={"after-switch": ending}).attach(monkeypatch).begin()
+    outcome = host.run_out().outcome
+    assert (outcome.outcome, host.runs, host.stops) == (Outcome.FAILED, host.new_files, 1)
+    assert "is healthy and stays, but" in outcome.message
+
+
+def test_a_k0s_that_exits_under_its_after_switch_hook_is_rolled_back_without_waiting(monkeypatch):
+    host = Model(new=Release(exits_after=8), hooks={"after-switch": "hang"}).attach(monkeypatch).begin()
+    began = host.now
+    assert host.run_out().state is State.ROLLED_BACK
+    assert host.hooks_run and host.now - began < HOOK_TIMEOUT
+
+
+def test_a_hung_rollback_hook_costs_its_timeout_however_often_the_agent_crashes(monkeypatch):
+    host = Model(new=ILL, hooks={"before-rollback": "hang"}).attach(monkeypatch).begin()
+    host.run_to(Leg.BEFORE_ROLLBACK)
+    began = host.now
+    while host.journal.attempt.leg is Leg.BEFORE_ROLLBACK:
+        host.round()
+        host.restart_agent()
+    assert host.now - began == HOOK_TIMEOUT
+    assert "Also, the before-rollback hooks did not finish" in host.run_out().outcome.message
+
+
+def test_asked_at_any_round_a_switch_ends_on_the_old_k0s(monkeypatch):
+    outcomes = set()
+    for rounds in range(25):
+        host = Model(hooks=ALL_HOOKS).attach(monkeypatch).begin()
+        for _ in range(rounds):
+            host.round()
+        host.runner.give_up_now(None)
+        host.restart_agent()
+        outcome = host.run_out().outcome
+        assert (host.runs, host.healthy) == (OLD_FILES, True)
+        assert "rollback --local" in outcome.message
+        assert outcome.outcome is Outcome.ROLLED_BACK or host.stops == 0
+        outcomes.add(outcome.outcome)
+    assert outcomes == {Outcome.FAILED, Outcome.ROLLED_BACK}
+
+
+def test_asking_is_refused_past_the_point_of_no_return_and_the_switch_goes_on(monkeypatch):
+    host = Model(migration="lone", may_restore=True).attach(monkeypatch).begin()
+    host.run_to(Leg.PROBATION)
+    with pytest.raises(AgentError, match=r"etcd has moved to 3\.6\.0"):
+        host.runner.give_up_now(None)
+    assert host.run_out().outcome.outcome is Outcome.SUCCEEDED
+
+
+def test_asking_leads_out_of_stranded_once_the_old_k0s_can_run(monkeypatch):
+    host = Model(new=CRASHES, old=CRASHES).attach(monkeypatch).begin()
+    assert host.run_out().state is State.STRANDED
+    host.old = GOOD
+    host.runner.give_up_now(None)
+    assert (host.run_out().outcome.outcome, host.healthy) == (Outcome.ROLLED_BACK, True)
+
+
+@pytest.mark.parametrize("mishap", [each for each in MISHAPS if each != "disk freed"])
+def test_a_local_rollback_survives_any_mishap_and_leaves_the_order_as_it_was(monkeypatch, mishap):
+    for rounds in range(10):
+        host = Model(hooks=ALL_HOOKS).attach(monkeypatch).begin()
+        upgraded = host.run_out()
+        host.runner.go_back(WayBack(INSTALL, STAGED, replace(BEFORE, process=host.process)))
+        for _ in range(rounds):
+            host.round()
+        MISHAPS[mishap](host)
+        journal = host.run_out()
+        assert (journal.state, journal.rollbacks, host.runs) == (State.ROLLED_BACK, 1, OLD_FILES)
+        assert (journal.order_id, journal.outcome) == (1, upgraded.outcome)
+        assert "v1.33.8+k0s.1 is running again." in journal.message
+
+
+def test_a_local_rollback_that_cannot_be_journalled_is_refused(monkeypatch):
+    host = Model().attach(monkeypatch)
+    host.disk_full = True
+    with pytest.raises(AgentError, match="No space left"):
+        host.runner.go_back(WayBack(INSTALL, STAGED, BEFORE))
+    assert host.runner.journal.attempt is None

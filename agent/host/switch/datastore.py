@@ -1,0 +1,91 @@
+"""Replacing a lone controller's etcd with its backup. It runs in a child, and may be cut and run again.
+
+`k0s restore` wants no etcd in its data directory, and a k0s that boots to find none founds an empty cluster.
+So the backup is restored beside the data, and only renames touch the data itself.
+"""
+
+import io
+import itertools
+import os
+import shutil
+import tarfile
+import zlib
+from pathlib import Path
+
+from agent.api.errors import AgentError
+from agent.files import sync_folder
+from agent.host.k0s import commands
+from agent.host.k0s.install import Install
+from agent.host.k0s.process import find_process
+
+_SNAPSHOT = "etcd-snapshot.db"
+_SCRATCH = ".k0s-agent-restore"
+_ASIDE = "etcd.replaced-"
+_DEFAULT_CONFIG = b"apiVersion: k0s.k0sproject.io/v1beta1\nkind: ClusterConfig\n"
+
+
+def restore(install: Install, backup: Path) -> Path:
+    """The old binary and config must be back in place. Gives the folder that holds the replaced data."""
+    data = Path(install.data_dir, "etcd").resolve()
+    # etcd often has a disk of its own, and a rename cannot leave it.
+    home = data if os.path.ismount(data) else data.parent
+    scratch = home / _SCRATCH
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir(0o700)
+    try:
+        _repack(backup, install, scratch / backup.name)
+        commands.restore(Path(install.binary), scratch / backup.name, scratch)
+        if not (scratch / "etcd/member").is_dir():
+            raise AgentError(f"`k0s restore` made no etcd of {backup}")
+        _sync_tree(scratch / "etcd")
+        if find_process(install, None):
+            raise AgentError("someone has started k0s")
+        stamp = backup.name.removeprefix("k0s_backup_").removesuffix(".tar.gz")
+        return _exchange(data, scratch / "etcd", home / f"{_ASIDE}{stamp}")
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _repack(backup: Path, install: Install, target: Path) -> None:
+    """The snapshot alone, since keys and manifests never left, and the image bundles may be gigabytes.
+
+    k0s reads etcd's address from a `k0s.yaml` in the archive, but stores the config under whatever name it has.
+    """
+    file = Path(install.config_file) if install.config_file else None
+    config = file.read_bytes() if file and file.exists() else _DEFAULT_CONFIG
+    entry = tarfile.TarInfo("k0s.yaml")
+    entry.size = len(config)
+    try:
+        with tarfile.open(backup, "r:gz") as whole, tarfile.open(target, "w:gz", compresslevel=1) as slim:
+            snapshot = next((member for member in whole if member.name == _SNAPSHOT), None)
+            if snapshot is None:
+                raise AgentError(f"{backup} holds no {_SNAPSHOT}")
+            slim.addfile(snapshot, whole.extractfile(snapshot))
+            slim.addfile(entry, io.BytesIO(config))
+    except (tarfile.TarError, EOFError, zlib.error) as error:
+        raise AgentError(f"{backup} is damaged: {error}") from error
+
+
+def _sync_tree(root: Path) -> None:
+    for path in (*root.rglob("*"), root):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _exchange(data: Path, restored: Path, first: Path) -> Path:
+    """`first` gets the data from before any restore. A replay sets what it finds aside too, under a number."""
+    data.mkdir(0o700, exist_ok=True)
+    names = itertools.chain([first], (Path(f"{first}.{number}") for number in itertools.count(2)))
+    aside = next(path for path in names if not (path / "member").exists())
+    aside.mkdir(0o700, exist_ok=True)
+    present = [path for path in data.iterdir() if not path.name.startswith((_SCRATCH, _ASIDE, "lost+found"))]
+    # `member` is the data. It leaves last and returns at once, with no sync in between.
+    for path in sorted(present, key=lambda each: each.name == "member"):
+        path.rename(aside / path.name)
+    (restored / "member").rename(data / "member")
+    for folder in (aside, aside.parent, data):
+        sync_folder(folder)
+    return first
