@@ -1,10 +1,10 @@
-# `make test`, `make e2e` and `make demo` need root on Debian, and install what they need.
+# `make test`, `make e2e`, `make faults` and `make demo` need root on Debian, and install what they need.
 # With K0S=DIR the lab runs the real k0s releases in DIR, and not the stand-in.
 BIN := .venv/bin
 ARCH ?= $(shell dpkg --print-architecture)
 export K0S
 
-.PHONY: test quick lint e2e demo packages generate clean
+.PHONY: test quick lint e2e faults demo packages generate clean
 
 # All quick tests, and the most telling lab tests.
 test: quick
@@ -25,6 +25,10 @@ lint: .venv/ready
 # Every lab test.
 e2e: .venv/ready
 	$(BIN)/pytest -v --durations=10 tests/contract tests/e2e
+
+# The long tests: every cut, every failure of the cluster, the long fuzz and the simulation.
+faults: .venv/ready
+	$(BIN)/python -m tests.faults
 
 demo: .venv/ready
 	$(BIN)/python -m tests.demo
