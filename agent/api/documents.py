@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
@@ -11,11 +12,14 @@ from msgspec import inspect
 
 from agent.api.errors import BadInput
 from agent.api.written import Bare, Fields, plain
+from agent.files import open_regular
 
 T = TypeVar("T")
 
 MAX_BYTES = 4 << 20
 _MOST_FAULTS = 20
+# What a shell hands over on purpose, as with `<(command)`. A pipe anywhere else may never get a writer.
+_HANDED_OVER = re.compile(r"/dev/(null|stdin)|/(dev|proc/self)/fd/[0-9]+")
 # UTF-32 first, since its little-endian mark starts with UTF-16's.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -28,7 +32,7 @@ _MARKS = (
 def read_text(path: Path) -> str:
     """The file's text, with no byte-order mark and with Unix line ends."""
     try:
-        with path.open("rb") as file:
+        with path.open("rb") if _HANDED_OVER.fullmatch(str(path)) else open_regular(path) as file:
             return read_stream(file, str(path))
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from error
@@ -160,7 +164,8 @@ class _Fitter:
                 if item is not None:
                     fitted[key] = self.fit(item, fields[key].type, prefix + key, at)
             elif not self._ignore_unknown:
-                meant.add(guess := nearest(key, fields))
+                # Guessing is slow, and only the first faults are shown.
+                meant.add(guess := nearest(key, fields) if len(self.faults) < _MOST_FAULTS else None)
                 hint = f"did you mean {guess}?" if guess else f"the fields here are {', '.join(fields)}"
                 self._fault(prefix + key[:100], at, f"is an unknown field: {hint}")
         for name, field in fields.items():

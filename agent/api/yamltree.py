@@ -11,6 +11,7 @@ import warnings
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.composer import Composer
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 from ruamel.yaml.reader import ReaderError
@@ -22,7 +23,7 @@ from agent.api.written import Bare, Fields
 
 MAX_DEPTH = 64
 # Values and characters, with every alias expanded.
-MAX_VALUES = 200_000
+MAX_VALUES = 100_000
 MAX_CHARACTERS = 16 << 20
 
 _TAG = "tag:yaml.org,2002:"
@@ -36,6 +37,22 @@ _BOOLEANS = {
     for word in words
     for spelling in (word, word.title(), word.upper())
 }
+
+
+class _TooMuch(Exception):
+    pass
+
+
+class _Composer(Composer):
+    """Counts as it goes: to parse megabytes of tiny values, and only then refuse them, takes minutes."""
+
+    values = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.values += 1
+        if self.values > MAX_VALUES:
+            raise _TooMuch
+        return super().compose_node(parent, index)
 
 
 class _Scanner(Scanner):
@@ -55,11 +72,15 @@ class _Scanner(Scanner):
 def parse(text: str, source: str) -> list[Any]:
     """Every document of the text, empty ones included."""
     yaml = YAML(typ="safe", pure=True)
-    yaml.Scanner = _Scanner
+    yaml.Scanner, yaml.Composer = _Scanner, _Composer
     builder = _Builder(source)
     try:
         with warnings.catch_warnings(action="ignore"):
             return [builder.build(node, 0) for node in yaml.compose_all(text)]
+    except _TooMuch:
+        raise BadInput(
+            f"{source} has more than {MAX_VALUES} values", "Check that it is the right file."
+        ) from None
     except RecursionError:
         raise BadInput(f"{source} is nested more than {MAX_DEPTH} levels deep") from None
     except MarkedYAMLError as error:

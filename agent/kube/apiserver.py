@@ -4,7 +4,7 @@ import msgspec
 
 from agent.api.errors import AgentError
 from agent.api.meta import Data
-from agent.kube.client import ApiError, Client
+from agent.kube.client import UNREADABLE, ApiError, Client
 from agent.releases.version import Minor
 
 
@@ -17,7 +17,7 @@ def served_minor(client: Client) -> Minor:
         minor = Minor.of(
             msgspec.json.decode(client.request("GET", "/version"), type=_VersionInfo).git_version
         )
-    except msgspec.DecodeError:
+    except UNREADABLE:
         minor = None
     if minor is None:
         raise AgentError("the answer to /version is not that of a Kubernetes API server")

@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-import re
 import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -23,6 +22,10 @@ Item = TypeVar("Item")
 
 PAGE = 500
 CONNECT_TIMEOUT = 2.0
+# Of a page of objects, and of one event. The API server takes no object of more than 3 MiB.
+LARGEST_ANSWER = 128 << 20
+LARGEST_EVENT = 16 << 20
+_LARGEST_REFUSAL = 4 << 20
 # A server that loses power says no goodbye. Probes find that out on an idle watch in about 11 s.
 _KEEPALIVE = [
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
@@ -30,6 +33,8 @@ _KEEPALIVE = [
     (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 2),
     (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3),
 ]
+# What msgspec raises for bytes that are not the JSON that is wanted.
+UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
 class ApiError(AgentError):
@@ -42,6 +47,10 @@ class ApiError(AgentError):
 
 class Unreachable(AgentError):
     """No API server answered. A write may have landed all the same."""
+
+
+class _Status(msgspec.Struct):
+    message: str
 
 
 class _PageMeta(msgspec.Struct, rename={"version": "resourceVersion", "more": "continue"}):
@@ -63,7 +72,7 @@ class Client:
 
     def __init__(
         self,
-        kubeconfig: Path | Kubeconfig,
+        kubeconfig: Path | Kubeconfig | Callable[[], Kubeconfig],
         others: Callable[[], Iterable[str]] = tuple,
         *,
         only: str = "",
@@ -92,6 +101,10 @@ class Client:
                 self._loaded[2].close()
             self._loaded = None
 
+    def twin(self, timeout: float) -> "Client":
+        """With the same servers and credentials, but connections and watches of its own."""
+        return Client(self._source, self._others, only=self._only, timeout=timeout, manager=self._manager)
+
     def get(self, kind: Kind[T], name: str, namespace: str = "") -> T | None:
         try:
             return decode(kind, self.request("GET", kind.path(namespace, name)))
@@ -108,7 +121,7 @@ class Client:
             body = self.request("GET", kind.path(namespace), params=params)
             try:
                 page = msgspec.json.decode(body, type=Page[msgspec.Raw])
-            except msgspec.DecodeError as error:
+            except UNREADABLE as error:
                 raise AgentError(f"the list of {kind.plural} cannot be read: {error}") from error
             yield page
             if not page.metadata.more:
@@ -137,12 +150,12 @@ class Client:
     def request(
         self, method: str, path: str, body: Json | None = None, params: dict[str, str] | None = None
     ) -> bytes:
-        with self._answer(method, path, body, params or {}, self._timeout, stream=False) as response:
-            return response.content
+        with self._answer(method, path, body, params or {}, self._timeout, stream=False) as (_, content):
+            return content
 
     def stream(self, path: str) -> Iterator[bytes]:
         """An answer in pieces, for one too large to hold. The caller bounds how much it reads."""
-        with self._answer("GET", path, None, {}, self._timeout, stream=True) as response:
+        with self._answer("GET", path, None, {}, self._timeout, stream=True) as (response, _):
             try:
                 yield from response.iter_bytes()
             except (httpx.HTTPError, OSError) as error:
@@ -152,15 +165,12 @@ class Client:
         """The events of one watch, until the server ends it or `end_watches` is called for `stopped`."""
         lifetime = random.randint(240, 300)
         params = {**params, "watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(lifetime)}
-        with self._answer("GET", path, None, params, lifetime + 15, stream=True) as response:
+        with self._answer("GET", path, None, params, lifetime + 15, stream=True) as (response, _):
             connection = response.extensions["network_stream"].get_extra_info("socket")
             with self._lock:
                 self._watches[connection] = (str(response.url), stopped)
             try:
-                rest = b""
-                for chunk in () if stopped.is_set() else response.iter_bytes():
-                    *lines, rest = (rest + chunk).split(b"\n")
-                    yield from filter(None, lines)
+                yield from _lines(() if stopped.is_set() else response.iter_bytes())
             except (httpx.HTTPError, OSError) as error:
                 raise Unreachable(f"the watch at {response.url.host} broke: {error}") from error
             finally:
@@ -178,7 +188,8 @@ class Client:
     @contextlib.contextmanager
     def _answer(
         self, method: str, path: str, body: Json | None, params: dict[str, str], timeout: float, stream: bool
-    ) -> Iterator[httpx.Response]:
+    ) -> Iterator[tuple[httpx.Response, bytes]]:
+        """The first answer that is not a server's own failure, with its body unless that is streamed."""
         config, session = self._session()
         content = None if body is None else msgspec.json.encode(body)
         media = "application/merge-patch+json" if method == "PATCH" else "application/json"
@@ -197,16 +208,15 @@ class Client:
                     timeout=httpx.Timeout(timeout, connect=min(timeout, CONNECT_TIMEOUT)),
                     extensions={"sni_hostname": named} if named else None,
                 )
-                response = session.send(request, stream=stream)
-                if not response.is_success:
-                    response.read()
+                response = session.send(request, stream=True)
+                answer = b"" if stream and response.is_success else _body(response)
             except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
                 failures.append(f"{server}: {str(error) or type(error).__name__}")
                 self.end_watches(server=server)
                 continue
             if response.status_code >= 500:
                 # It may be starting, stopping, or cut off from etcd, while another is well.
-                refusal = _refusal(response)
+                refusal = _refusal(response.status_code, answer)
                 ailing.append(server)
                 continue
             self._preferred = server
@@ -215,9 +225,9 @@ class Client:
             if response.status_code == 401:
                 self._forget_credentials()
             if not response.is_success:
-                raise _refusal(response)
+                raise _refusal(response.status_code, answer)
             with contextlib.closing(response):
-                yield response
+                yield response, answer
             return
         raise refusal or Unreachable(f"no API server answers ({'; '.join(sorted(failures))})")
 
@@ -233,11 +243,16 @@ class Client:
         known = dict.fromkeys(url.rstrip("/") for url in (config.server, *self._others()))
         return tuple(sorted(known, key=lambda server: server != self._preferred))
 
+    def _load(self) -> Kubeconfig:
+        if isinstance(self._source, Path):
+            return load_kubeconfig(self._source)
+        return self._source if isinstance(self._source, Kubeconfig) else self._source()
+
     def _session(self) -> tuple[Kubeconfig, httpx.Client]:
         with self._lock:
             if self._loaded is None or self._loaded[1] != _stamp(self._loaded[0].files):
                 try:
-                    config = load_kubeconfig(self._source) if isinstance(self._source, Path) else self._source
+                    config = self._load()
                 except AgentError:
                     # k0s rewrites these files as it starts. What was read before may still serve.
                     if self._loaded is None:
@@ -252,7 +267,7 @@ class Client:
 def decode(kind: Kind[T], body: bytes | msgspec.Raw) -> T:
     try:
         return msgspec.json.decode(body, type=kind.type)
-    except msgspec.DecodeError as error:
+    except UNREADABLE as error:
         raise AgentError(
             f"a {kind.name} cannot be read: {error}", "If a newer k0s-agent wrote it, upgrade this one."
         ) from error
@@ -271,13 +286,38 @@ def _stamp(files: Iterable[Path]) -> object:
         return None
 
 
-def _refusal(response: httpx.Response) -> ApiError:
+def _body(response: httpx.Response) -> bytes:
+    most = LARGEST_ANSWER if response.is_success else _LARGEST_REFUSAL
+    chunks, size = [], 0
+    with contextlib.closing(response):
+        for chunk in response.iter_bytes():
+            chunks.append(chunk)
+            if (size := size + len(chunk)) > most:
+                raise httpx.ReadError(f"its answer is larger than {most >> 20} MiB")
+    return b"".join(chunks)
+
+
+def _lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    line = bytearray()
+    for chunk in chunks:
+        for at, part in enumerate(chunk.split(b"\n")):
+            if at and line:
+                yield bytes(line)
+                line.clear()
+            line += part
+            if len(line) > LARGEST_EVENT:
+                raise httpx.ReadError(f"an event is larger than {LARGEST_EVENT >> 20} MiB")
+
+
+def _refusal(status: int, body: bytes) -> ApiError:
     try:
-        message = str(response.json()["message"])
-    except (ValueError, KeyError, TypeError):
+        message = msgspec.json.decode(body, type=_Status).message
+    except UNREADABLE:
         # Such as /readyz, which lists every check and marks those that fail.
-        failed = [line for line in response.text.splitlines() if line.startswith("[-]")]
-        message = "; ".join(failed) or response.text.strip()
+        text = body.decode(errors="replace")
+        message = "; ".join(line for line in text.splitlines() if line.startswith("[-]")) or text.strip()
     # A refused patch is quoted whole, before the words that say what is wrong with it.
-    message = re.sub(r'Invalid value: "\{.*\}": ', "", message[: 1 << 20], count=1)
-    return ApiError(response.status_code, f"{message[:1000]} (HTTP {response.status_code})")
+    head, quoted, rest = message.partition('Invalid value: "{')
+    if quoted and '}": ' in rest:
+        message = head + rest.rpartition('}": ')[2]
+    return ApiError(status, f"{message[:1000]} (HTTP {status})")

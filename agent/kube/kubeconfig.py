@@ -16,6 +16,7 @@ from agent.api.documents import convert, load_written, read_text
 from agent.api.errors import AgentError, BadInput
 from agent.api.meta import Data, Json
 from agent.api.units import some
+from agent.children import finish, memory_file
 
 T = TypeVar("T")
 
@@ -234,24 +235,20 @@ class _Reader:
         env["KUBERNETES_EXEC_INFO"] = msgspec.json.encode(request).decode()
         command = str(self.base / plugin.command) if "/" in plugin.command else plugin.command
         name = f"{self.source}: the exec plugin {plugin.command}"
+        stdin = None if interactive else subprocess.DEVNULL
+        with memory_file() as out:
+            try:
+                # Its stderr stays the user's: that is where it asks them to log in.
+                process = subprocess.Popen([command, *plugin.args], env=env, stdin=stdin, stdout=out)
+            except (OSError, ValueError) as error:
+                raise BadInput(f"{name} cannot be run: {error}", plugin.install_hint.strip()) from error
+            if status := finish(process, name, _PLUGIN_TIMEOUT, out):
+                raise AgentError(f"{name} failed with exit status {status}", "Check that kubectl works.")
+            out.seek(0)
+            printed = out.read()
         try:
-            # Its stderr stays the user's: that is where it asks them to log in.
-            done = subprocess.run(
-                [command, *plugin.args],
-                env=env,
-                stdin=None if interactive else subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                timeout=_PLUGIN_TIMEOUT,
-            )
-        except (OSError, ValueError) as error:
-            raise BadInput(f"{name} cannot be run: {error}", plugin.install_hint.strip()) from error
-        except subprocess.TimeoutExpired:
-            raise AgentError(f"{name} gave no answer in {_PLUGIN_TIMEOUT}s") from None
-        if done.returncode:
-            raise AgentError(f"{name} failed with exit status {done.returncode}", "Check that kubectl works.")
-        try:
-            credentials = msgspec.json.decode(done.stdout, type=_ExecCredential).status
-        except (msgspec.DecodeError, UnicodeError):
+            credentials = msgspec.json.decode(printed, type=_ExecCredential).status
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
             credentials = _Credentials()
         if credentials == _Credentials():
             raise AgentError(f"{name} did not print an ExecCredential with a token or a certificate")

@@ -6,13 +6,14 @@ from pathlib import Path
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from agent.api.configpatch import changed_fields, merged, split
+from agent.api.documents import MAX_BYTES
 from agent.api.errors import AgentError
 from agent.api.meta import Json
+from agent.files import read_bounded
 from agent.host.configfile.edit import edited
 from agent.host.configfile.positions import read_tree
 from agent.host.k0s.install import Install
 
-_SIZE_LIMIT = 4 << 20
 _BOM = "\ufeff"
 _MINIMAL: Json = {
     "apiVersion": "k0s.k0sproject.io/v1beta1",
@@ -57,12 +58,7 @@ def _reason(error: Exception) -> str:
 def _read(path: Path) -> str:
     """The text with its own line endings, or "" if there is no file."""
     try:
-        with open(path, "rb") as file:
-            data = file.read(_SIZE_LIMIT + 1)
-        if len(data) > _SIZE_LIMIT:
-            raise AgentError(
-                f"{path} is larger than {_SIZE_LIMIT >> 20} MiB", "Check that it is k0s's config."
-            )
+        data = read_bounded(path, MAX_BYTES)
         return data.decode(
             "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
         )

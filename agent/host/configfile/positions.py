@@ -7,6 +7,8 @@ from typing import Any
 
 from ruamel.yaml import YAML, events
 
+from agent.api.yamltree import MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES
+
 # k0s uses go-yaml v2: YAML 1.1's booleans and octals, but neither its base 60 nor its timestamps.
 _WORDS: dict[str, bool | None] = {
     spelling: value
@@ -31,6 +33,10 @@ class Node:
     style: str = ""
     # Of an alias: the node that it repeats.
     target: "Node | None" = None
+    # With every alias expanded.
+    values: int = 1
+    characters: int = 0
+    height: int = 0
 
     def walk(self) -> Iterator["Node"]:
         yield self
@@ -44,9 +50,13 @@ class Node:
 def read_tree(text: str) -> Node | None:
     """None if the text has no document. Raises YAMLError or ValueError if it is malformed."""
     stream = iter(YAML(typ="safe", pure=True).parse(text))
-    for event in stream:
-        if isinstance(event, events.NodeEvent):
-            return _node(event, stream, text, {})
+    try:
+        for event in stream:
+            if isinstance(event, events.NodeEvent):
+                return _node(event, stream, text, {}, 0)
+    # ruamel.yaml lets these out for an unknown %YAML version and an impossible \U escape.
+    except (AssertionError, OverflowError):
+        raise ValueError("it is not valid YAML") from None
     return None
 
 
@@ -60,23 +70,26 @@ def plain_value(text: str) -> Any:
     return float(digits) if _FLOAT.fullmatch(digits) else text
 
 
-def _node(event: Any, stream: Iterator[Any], text: str, anchors: dict[str, Node]) -> Node:
+def _node(event: Any, stream: Iterator[Any], text: str, anchors: dict[str, Node], depth: int) -> Node:
     node = Node(event.start_mark.index, event.end_mark.index)
     if isinstance(event, events.AliasEvent):
         if event.anchor not in anchors:
             raise ValueError(f"line {event.start_mark.line + 1} names the unknown anchor {event.anchor}")
         node.target = anchors[event.anchor]
-        node.value = node.target.value
+        node.value, node.values = node.target.value, node.target.values
+        node.characters, node.height = node.target.characters, node.target.height
         return node
     if isinstance(event, events.ScalarEvent):
-        node.style = event.style or ""
+        node.style, node.characters = event.style or "", len(event.value)
         literal = node.style or str(event.tag) == "tag:yaml.org,2002:str"
         node.value = event.value if literal else plain_value(event.value)
         # A block scalar's mark lies past its line break and any blank lines.
         node.end = node.start + len(text[node.start : node.end].rstrip("\r\n"))
     else:
         while not isinstance(inner := next(stream), events.CollectionEndEvent):
-            node.children.append(_node(inner, stream, text, anchors))
+            _check_size(node, depth)
+            _adopt(node, _node(inner, stream, text, anchors, depth + 1))
+        _check_size(node, depth)
         node.block = not event.flow_style
         node.end = node.children[-1].end if node.block else inner.end_mark.index
         if isinstance(event, events.MappingStartEvent):
@@ -86,6 +99,20 @@ def _node(event: Any, stream: Iterator[Any], text: str, anchors: dict[str, Node]
     if event.anchor:
         anchors[event.anchor] = node
     return node
+
+
+def _adopt(node: Node, child: Node) -> None:
+    node.children.append(child)
+    node.values += child.values
+    node.characters += child.characters
+    node.height = max(node.height, child.height + 1)
+
+
+def _check_size(node: Node, depth: int) -> None:
+    if depth + node.height > MAX_DEPTH:
+        raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep")
+    if node.values > MAX_VALUES or node.characters > MAX_CHARACTERS:
+        raise ValueError("it has too much data, with its aliases expanded")
 
 
 def key_name(key: Node) -> str:
@@ -98,7 +125,8 @@ def _mapping(node: Node, text: str) -> dict[str, Any]:
     for key, child in node.entries():
         if key.value == "<<" and not key.style:
             for base in child.value if isinstance(child.value, list) else [child.value]:
-                inherited = {**base, **inherited} if isinstance(base, dict) else inherited
+                for name, value in base.items() if isinstance(base, dict) else ():
+                    inherited.setdefault(name, value)
         elif key_name(key) in own:
             line = text.count("\n", 0, key.start) + 1
             raise ValueError(f"line {line} repeats the key {key_name(key)}")

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agent.api.errors import AgentError
+from agent.files import open_regular, read_bounded
 from agent.host.init.procfs import read_pid_file, read_stat
 from agent.host.init.programs import clean_environment, describe_exit, tail
 from agent.host.init.redact import last_lines
@@ -135,7 +136,9 @@ class OpenrcService:
 
     def _pid_file(self) -> Path:
         try:
-            recorded = (self._path("options") / "pidfile").read_text(errors="replace").strip()
+            recorded = (
+                read_bounded(self._path("options") / "pidfile", 1 << 20).decode(errors="replace").strip()
+            )
         except OSError:
             recorded = ""
         return self._root / (recorded.lstrip("/") or f"run/supervise-{self._name}.pid")
@@ -143,7 +146,7 @@ class OpenrcService:
     def _locked(self) -> bool:
         """An rc-service that was killed leaves its mark behind, but not its lock."""
         try:
-            with self._path("exclusive").open("rb") as file:
+            with open_regular(self._path("exclusive")) as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except OSError as error:
             return not isinstance(error, FileNotFoundError)

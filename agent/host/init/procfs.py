@@ -7,6 +7,8 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from agent.files import open_regular
+
 
 class Stat(NamedTuple):
     # The program's name, cut to 15 characters.
@@ -31,8 +33,8 @@ def read_stat(pid: int) -> Stat | None:
 
 def read_pid_file(path: Path) -> int | None:
     try:
-        with path.open("rb") as file:
+        with open_regular(path) as file:
             pid = int(file.read(32))
     except (OSError, ValueError):
         return None
-    return pid if pid > 0 else None
+    return pid if 0 < pid < 1 << 31 else None

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import IO
 
 from agent.api.errors import AgentError
+from agent.children import finish, memory_file
 from agent.host.init.redact import last_lines
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -34,23 +35,17 @@ def clean_environment() -> dict[str, str]:
 
 
 def run(*argv: str, timeout: float, stdin: str = "") -> Finished:
-    # Files in memory: unlike pipes, a grandchild that keeps them open holds nobody up, and no disk is needed.
-    with _memory_file() as source, _memory_file() as out, _memory_file() as err:
+    with memory_file() as source, memory_file() as out, memory_file() as err:
         source.write(stdin.encode())
         source.seek(0)
         try:
-            status = subprocess.call(
-                argv, stdin=source, stdout=out, stderr=err, env=clean_environment(), timeout=timeout
-            )
-        except subprocess.TimeoutExpired:
-            raise AgentError(
-                f"`{' '.join(argv)}` did not finish in {timeout:g} s", "Run it by hand to see why."
-            ) from None
+            process = subprocess.Popen(argv, stdin=source, stdout=out, stderr=err, env=clean_environment())
         except OSError as error:
             raise AgentError(
                 f"Cannot run {argv[0]}: {error.strerror}",
                 "Check that it is a program for this machine, on a file system that is not mounted noexec.",
             ) from None
+        status = finish(process, f"`{' '.join(argv)}`", timeout, out, err)
         return Finished(status, tail(out, _LARGEST_OUTPUT), tail(err, _LARGEST_OUTPUT))
 
 
@@ -60,7 +55,3 @@ def tail(file: IO[bytes], size: int) -> str:
     file.seek(start)
     text = file.read(size).decode(errors="replace")
     return text.partition("\n")[2] if start else text
-
-
-def _memory_file() -> IO[bytes]:
-    return open(os.memfd_create("k0s-agent"), "w+b")

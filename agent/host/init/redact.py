@@ -13,10 +13,14 @@ _SECRETS = (
     (re.compile(r"\beyJ[\w-]{8,}\.[\w.-]+"), MASK),
     # Credentials in a URL.
     (re.compile(r"(?<=://)[^\s/]+@"), f"{MASK}@"),
+    # What signs a URL, at S3, Azure, Google and CloudFront.
+    (re.compile(r"(?i)([?&](?:[\w-]{0,20}(?:signature|credential)|sig|jwt)=)[^\s\"'&\\]+"), rf"\1{MASK}"),
     (re.compile(r"(?i)(\bbearer |(?:token|password|secret)=\\?[\"']?)[^\s\"',&\\]+"), rf"\1{MASK}"),
 )
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _LONGEST_LINE = 500
+# Of a line, before it is cut to that. The search for secrets takes quadratic time at worst.
+_LONGEST_SEARCHED = 16 << 10
 
 
 def redact(text: str) -> str:
@@ -28,4 +32,6 @@ def redact(text: str) -> str:
 def last_lines(text: str, count: int) -> tuple[str, ...]:
     """The last lines that are not blank, fit to be put into a status."""
     lines = [line.rstrip() for line in _COLOUR.sub("", text).splitlines() if line.strip()]
-    return tuple(redact(line)[:_LONGEST_LINE] for line in lines[max(0, len(lines) - count) :])
+    return tuple(
+        redact(line[:_LONGEST_SEARCHED])[:_LONGEST_LINE] for line in lines[max(0, len(lines) - count) :]
+    )

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from agent.api.errors import AgentError
 from agent.host.init.launch import UNKNOWN
-from agent.host.init.shellsyntax import Command, Expander, commands
+from agent.host.init.shellsyntax import Allowance, Command, Expander, commands
 from agent.host.init.tree import Tree
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)(\+?)=(.*)", re.DOTALL)
@@ -18,6 +18,7 @@ _KEYWORDS = {"if", "then", "elif", "else", "fi", "while", "until", "do", "done",
 _NOT_BEFORE_START = {"depend", "start_post", "stop_pre", "stop", "stop_post", "status", "reload"}
 _BEYOND_FOLLOWING = {"eval", "shift", "return", "declare", "typeset", "function"}
 _MOST_FILES = 100
+MOST_BLOCKS = 200
 
 # Yes, no, or None if only running the script would tell.
 Maybe = bool | None
@@ -58,6 +59,8 @@ class Shell:
         self._blocks: list[_Block] = []
         self._status: Maybe = True
         self._files = 0
+        self._allowance = Allowance()
+        self._allowance.spend(words=len(env))
 
     @property
     def env(self) -> dict[str, str]:
@@ -73,6 +76,7 @@ class Shell:
         depth = len(self._blocks)
         before, function = "\n", ""
         for command in commands(text, path):
+            self._admit(command)
             words = list(command.words)
             while words and words[0] in _KEYWORDS:
                 self._keyword(words.pop(0), function)
@@ -99,7 +103,16 @@ class Shell:
         first, *others = commands(re.sub(r"[ \t\n]+", " ", text), source)
         if first.end != "\n" or any(each.words for each in others):
             return None
-        return Expander(dict(self.variables)).fields(first.words)
+        self._admit(first)
+        return Expander(dict(self.variables), self._allowance).fields(first.words)
+
+    def _admit(self, command: Command) -> None:
+        self._allowance.source = command.source
+        self._allowance.spend(words=len(command.words))
+        if len(self._blocks) > MOST_BLOCKS:
+            raise AgentError(
+                f"{command.source} is nested more than {MOST_BLOCKS} blocks deep", "Simplify it."
+            )
 
     def _keyword(self, word: str, function: str) -> None:
         block = self._blocks[-1] if self._blocks else _Block(True)
@@ -132,7 +145,7 @@ class Shell:
 
     def _run(self, command: Command, *, certain: bool) -> Maybe:
         expanded = dict(self.variables)
-        expander = Expander(expanded, self._arguments)
+        expander = Expander(expanded, self._allowance, self._arguments)
         words = command.words
         declares = words[0] in ("export", "readonly")
         own: list[str] = []
@@ -156,7 +169,9 @@ class Shell:
             expanded |= {name: value for name, equals, value in (f.partition("=") for f in fields) if equals}
             if words[0] == "export":
                 self._exported |= {field.partition("=")[0] for field in fields}
+            self._allowance.spend(words=len(fields))
         argv = [] if declares else expander.fields(words)
+        self._allowance.spend(words=max(0, len(argv) - len(words)))
         if argv[:1] == ["exec"] or self._export_all:
             self._exported.update(own)
         # Before any other command, an assignment holds for that command alone.
@@ -199,7 +214,7 @@ class Shell:
                 for name in names:
                     self._assign(name, UNKNOWN, command.source)
                     if certain and verb == "unset":
-                        del self.variables[name]
+                        self.variables.pop(name, None)
             case ["cd", path]:
                 self.directory = os.path.join(self.directory, path) if certain else UNKNOWN
             case ["exec", _, *_]:
@@ -209,7 +224,8 @@ class Shell:
         return None
 
     def _test(self, words: list[str]) -> Maybe:
-        if any(UNKNOWN in word for word in words):
+        # POSIX gives a meaning to four words at most.
+        if len(words) > 4 or any(UNKNOWN in word for word in words):
             return None
         match words:
             case ["!", *rest]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from agent.api.errors import AgentError
@@ -14,7 +15,9 @@ _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*|[0-9@*#?$!-]")
 _BRACED = re.compile(r"(\w+|[@*])(?:(:?)([-=+?])(.*))?", re.DOTALL)
 _CLOSERS = {"'": "'", '"': '"', "`": "`", "$(": ")", "(": ")", "${": "}"}
 _DEEPEST = 30
-_LONGEST_VALUE = 1 << 20
+# Of a script, with all that it sources. Each line can double a value, so the script's size alone is no bound.
+MOST_WORDS = 10_000
+MOST_EXPANDED = 1 << 20
 # Marks the places where an unquoted expansion splits a word. Decoded text never holds a lone surrogate.
 _BREAK = "\ud800"
 # Marks a word that had quotes, and so counts even if it is empty.
@@ -31,6 +34,26 @@ class Command(NamedTuple):
 
 class _Unclosed(Exception):
     pass
+
+
+@dataclass
+class Allowance:
+    """What is left of the work that one script may take."""
+
+    words: int = MOST_WORDS
+    characters: int = MOST_EXPANDED
+    # Where the reading has got to.
+    source: str = "The script"
+
+    def spend(self, *, words: int = 0, characters: int = 0) -> None:
+        self.words -= words
+        self.characters -= characters
+        if self.words < 0 or self.characters < 0:
+            raise AgentError(
+                f"{self.source}: the script has more than {MOST_WORDS} words, "
+                f"or its variables expand to more than {MOST_EXPANDED >> 20} MiB",
+                "Shorten it, or write the service again with `k0s install --force`.",
+            )
 
 
 def commands(text: str, path: str) -> Iterator[Command]:
@@ -89,7 +112,10 @@ def _end_of_part(text: str, at: int, within: str = "", depth: int = 0) -> int:
 class Expander:
     """Expands the words that `commands` gives. `${name:=value}` assigns, as it does in a shell."""
 
-    def __init__(self, variables: dict[str, str], arguments: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, variables: dict[str, str], allowance: Allowance, arguments: tuple[str, ...] = ()
+    ) -> None:
+        self._allowance = allowance
         self._variables = variables
         self._arguments = arguments
 
@@ -124,8 +150,6 @@ class Expander:
                 result += UNKNOWN
             else:
                 result += self._parameter(part[2:-1] if part[1] == "{" else part[1:], quoted, split)
-            if len(result) > _LONGEST_VALUE:
-                return UNKNOWN
         return result
 
     def _parameter(self, text: str, quoted: bool, split: bool) -> str:
@@ -133,6 +157,7 @@ class Expander:
             return UNKNOWN
         name, colon, operator, word = found.groups()
         value = self._lookup(name)
+        self._allowance.spend(characters=len(value or ""))
         missing = value is None or (bool(colon) and not value)
         if operator and value and not value.strip(UNKNOWN):
             return UNKNOWN

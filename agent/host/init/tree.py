@@ -3,18 +3,27 @@
 import fnmatch
 import os
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from agent.api.errors import AgentError
+from agent.files import open_regular
 
-_LARGEST_FILE = 1 << 20
+LARGEST_FILE = 1 << 20
+# Of all files together: a unit may name the same one over and over.
+MOST_READ = 4 << 20
+MOST_MATCHES = 256
 _MOST_LINKS = 40
+_LONGEST_PATH = 4096
+_DEEPEST_PATTERN = 64
 
 
-@dataclass(frozen=True)
+@dataclass
 class Tree:
+    """Make one for each reading of a service, since it counts what was read."""
+
     root: Path
+    _read: int = field(default=0, init=False)
 
     @property
     def live(self) -> bool:
@@ -22,6 +31,8 @@ class Tree:
 
     def real(self, path: str) -> str:
         """Follows symlinks as the host would, so that none leads out of the root."""
+        if len(path) > _LONGEST_PATH or "\0" in path:
+            raise _impossible(path)
         done: list[str] = []
         todo = path.split("/")[::-1]
         links = 0
@@ -58,6 +69,8 @@ class Tree:
         folder, name = os.path.split(pattern)
         if not set("*?[") & set(pattern):
             return [pattern] if self.has(pattern) else []
+        if len(pattern) > _LONGEST_PATH or pattern.count("/") > _DEEPEST_PATTERN:
+            raise _impossible(pattern)
         found = []
         for parent in self.glob(folder):
             try:
@@ -67,6 +80,10 @@ class Tree:
             except OSError as error:
                 raise _unreadable(parent, error) from None
             found += [os.path.join(parent, each) for each in names if not each.startswith(".")]
+            if len(found) > MOST_MATCHES:
+                raise AgentError(
+                    f"{pattern} matches more than {MOST_MATCHES} files", "Remove those not in use."
+                )
         return found
 
     def head(self, path: str, size: int) -> bytes:
@@ -74,15 +91,21 @@ class Tree:
         if not self.is_file(path):
             return b""
         try:
-            with self.resolve(path).open("rb") as file:
+            with open_regular(self.resolve(path)) as file:
                 return file.read(size)
         except OSError as error:
             raise _unreadable(path, error) from None
 
     def read(self, path: str) -> str:
-        data = self.head(path, _LARGEST_FILE + 1)
-        if len(data) > _LARGEST_FILE:
+        data = self.head(path, LARGEST_FILE + 1)
+        if len(data) > LARGEST_FILE:
             raise AgentError(f"{path} is larger than 1 MiB", "Check that it is the right file.")
+        self._read += len(data)
+        if self._read > MOST_READ:
+            raise AgentError(
+                f"With {path}, the service's files come to more than {MOST_READ >> 20} MiB",
+                "Check that it names the right files.",
+            )
         if b"\0" in data:
             raise AgentError(f"{path} is not UTF-8 text", "If it is UTF-16, save it as UTF-8.")
         return data.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
@@ -93,6 +116,10 @@ class Tree:
             return socket.gethostname()
         lines = (line.strip() for line in self.read("/etc/hostname").splitlines())
         return next((line for line in lines if line and not line.startswith("#")), "")
+
+
+def _impossible(path: str) -> AgentError:
+    return AgentError(f"The service's files name an impossible path, {path[:60]!r}", "Correct it there.")
 
 
 def _unreadable(path: str, error: OSError) -> AgentError:

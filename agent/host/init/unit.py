@@ -5,13 +5,14 @@ import re
 from collections import defaultdict
 
 from agent.api.errors import AgentError
-from agent.host.init.launch import UNKNOWN, Launch
+from agent.host.init.launch import LONGEST_COMMAND, UNKNOWN, Launch, too_long
 from agent.host.init.tree import Tree
 from agent.host.init.unitsyntax import (
     Setting,
     parse_environment_file,
     service_settings,
     split_words,
+    variables_in,
     with_specifiers,
     with_variables,
 )
@@ -108,7 +109,7 @@ def _settings(tree: Tree, name: str, path: str) -> defaultdict[str, list[Setting
 
 
 def _specifiers(tree: Tree, name: str) -> dict[str, str]:
-    hostname = tree.hostname() or UNKNOWN
+    hostname = tree.hostname()[:255] or UNKNOWN
     return {
         **_FIXED_SPECIFIERS,
         **dict.fromkeys("NpPjJ", name),
@@ -116,7 +117,7 @@ def _specifiers(tree: Tree, name: str) -> dict[str, str]:
         "d": f"/run/credentials/{name}.service",
         "H": hostname,
         "l": hostname.partition(".")[0],
-        "m": tree.read("/etc/machine-id").strip() or UNKNOWN,
+        "m": tree.read("/etc/machine-id").strip()[:32] or UNKNOWN,
     }
 
 
@@ -170,6 +171,8 @@ def _command(
             f"{start.source}: a backslash with spaces after it does not continue ExecStart=",
             "Remove the spaces at the end of the line.",
         )
+    if len(start.value) > LONGEST_COMMAND:
+        raise too_long(start.source)
     first, *words = [with_specifiers(word, specifiers) for word in split_words(start.value, start.source)]
     program = first.lstrip("-@:+!")
     prefixes = first.removesuffix(program)
@@ -185,6 +188,9 @@ def _command(
     if ":" not in prefixes:
         used = (m for word in words for m in re.finditer(r"\$\$|^\$(\w+)$|\$\{(\w+)\}", word))
         unset = sorted({name for m in used if (name := m[1] or m[2]) and name not in env})
+        # Before the expansion, which could otherwise fill the memory.
+        if sum(len(env.get(name, "")) for word in words for name in variables_in(word)) > LONGEST_COMMAND:
+            raise too_long(start.source)
         words = [each for word in words for each in with_variables(word, env, start.source)]
     if any(UNKNOWN in word for word in (program, *words)):
         raise _unknown_specifier(start)

@@ -14,7 +14,7 @@ _ESCAPE = re.compile(
 )
 _LETTERS = dict(zip("abfnrtvs\\\"'", "\a\b\f\n\r\t\v \\\"'", strict=True))
 _ENV_LINE = re.compile(
-    r"""[ \t]* (?: [#;][^\n]*                              # a comment
+    r"""[ \t]*+ (?: [#;][^\n]*                             # a comment
         | ([^=\n]*) = [ \t]*                               # or a name,
           ((?: (?:'[^']*' | "(?:\\.|[^"\\])*") [ \t]* )*)  # the value's quoted beginning
           ((?: \\. | [^\n\\] )*)                           # and its bare rest
@@ -22,6 +22,7 @@ _ENV_LINE = re.compile(
     """,
     re.DOTALL | re.VERBOSE,
 )
+_VARIABLE = re.compile(r"\$\$|\$\{([^}:]{0,255})\}")
 _QUOTED = re.compile(r"""'([^']*)'|"((?:\\.|[^"\\])*)\"""", re.DOTALL)
 
 
@@ -104,9 +105,17 @@ def with_specifiers(text: str, specifiers: Mapping[str, str]) -> str:
 
 def with_variables(word: str, env: Mapping[str, str], source: str) -> list[str]:
     """`$NAME` counts only as a whole word, and is split. `${NAME}` counts anywhere, and is not."""
-    if word.startswith("$") and word[1:2] not in ("{", "$"):
+    if _is_variable(word):
         return split_words(env.get(word[1:], ""), f"{word} in {source}", c_escapes=False)
-    return [re.sub(r"\$\$|\$\{([^}:]*)\}", lambda m: "$" if m[1] is None else env.get(m[1], ""), word)]
+    return [_VARIABLE.sub(lambda m: "$" if m[1] is None else env.get(m[1], ""), word)]
+
+
+def variables_in(word: str) -> list[str]:
+    return [word[1:]] if _is_variable(word) else _VARIABLE.findall(word)
+
+
+def _is_variable(word: str) -> bool:
+    return word.startswith("$") and word[1:2] not in ("{", "$")
 
 
 def parse_environment_file(text: str) -> dict[str, str]:

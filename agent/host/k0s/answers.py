@@ -30,5 +30,5 @@ def ask(client: httpx.Client, method: str, url: str, type: type[T], also: int = 
         raise AgentError("nothing listens there" if absent else str(error)) from None
     except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
         raise AgentError(str(error) or "the connection was lost") from None
-    except (msgspec.DecodeError, UnicodeError) as error:
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise AgentError(f"the answer is not as expected ({error})") from None

@@ -41,10 +41,12 @@ def test_an_unknown_encoding_is_named(tmp_path, data, cause):
 
 
 def test_unreadable_and_endless_files_are_refused(tmp_path):
+    (tmp_path / "large").write_bytes(b" " * (MAX_BYTES + 1))
     for path, cause in [
         (tmp_path / "none", "No such file"),
         (tmp_path, "Is a directory"),
-        (Path("/dev/zero"), f"larger than {MAX_BYTES >> 20} MiB"),
+        (Path("/dev/zero"), "a device"),
+        (tmp_path / "large", f"larger than {MAX_BYTES >> 20} MiB"),
     ]:
         with pytest.raises(BadInput, match=f"{path}.*{cause}"):
             read_text(path)

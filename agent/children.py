@@ -1,0 +1,39 @@
+"""Waiting for a program whose output goes to files in memory, with bounds on both its time and that output."""
+
+import os
+import subprocess
+import time
+from contextlib import suppress
+from typing import IO
+
+from agent.api.errors import AgentError
+
+MOST_OUTPUT = 16 << 20
+_LOOK_EVERY = 0.05
+
+
+def memory_file() -> IO[bytes]:
+    """Unlike a pipe, a grandchild that keeps it open holds nobody up. Unlike a file, it needs no disk."""
+    return open(os.memfd_create("k0s-agent"), "w+b")
+
+
+def finish(process: subprocess.Popen[bytes], name: str, timeout: float, *outputs: IO[bytes]) -> int:
+    """Its exit status. It is killed if it takes too long or prints too much."""
+    deadline = time.monotonic() + timeout
+    try:
+        while True:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_LOOK_EVERY)
+            if sum(os.fstat(file.fileno()).st_size for file in outputs) > MOST_OUTPUT:
+                raise _ended(f"{name} printed more than {MOST_OUTPUT >> 20} MiB")
+            if process.returncode is not None:
+                return process.returncode
+            if time.monotonic() >= deadline:
+                raise _ended(f"{name} did not finish in {timeout:g} s")
+    finally:
+        process.kill()
+        process.wait()
+
+
+def _ended(cause: str) -> AgentError:
+    return AgentError(cause, "Run it by hand to see why.")
