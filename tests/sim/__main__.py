@@ -1,21 +1,120 @@
-"""Runs seeded schedules, and prints how many kept the promises."""
+"""Runs seeded schedules against the product's own decisions, and reports whether the promises held."""
 
 import argparse
+import gc
 import json
 import sys
+import time
+import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from unittest import mock
 
+from tests.sim import guards
 from tests.sim.promises import Violation
-from tests.sim.schedule import Schedule
+from tests.sim.scenario import scenario
+from tests.sim.schedule import SEEDS_PER_SCENARIO, Schedule
+from tests.sim.trace import follow
+
+MOST_VIOLATIONS = 100
+PROGRESS_EVERY = 20
 
 
-def play(seed, trace=lambda line: None):
+@dataclass
+class Tally:
+    schedules: int = 0
+    # Decisions of the coordinator, and passes of an agent.
+    steps: int = 0
+    cpu: float = 0.0
+    faults: Counter = field(default_factory=Counter)
+    outcomes: Counter = field(default_factory=Counter)
+    violations: list = field(default_factory=list)
+
+    def add(self, other):
+        for name, value in vars(other).items():
+            setattr(self, name, getattr(self, name) + value)
+
+
+def play(seeds):
+    tally, began = Tally(), time.process_time()
+    for seed in seeds:
+        schedule = None
+        try:
+            schedule = Schedule(seed)
+            tally.outcomes.update(schedule.run())
+        except Exception as error:
+            # In the product an exception would end the loop, so it counts too.
+            message = str(error) if isinstance(error, Violation) else f"crash: {error!r}"
+            tally.violations.append({"seed": seed, "message": message})
+        if schedule is None:
+            # Its fair weather failed, and so would that of the seeds after it.
+            break
+        tally.schedules += 1
+        tally.steps += schedule.cluster.steps
+        tally.faults.update(schedule.storm.faults)
+    tally.cpu = time.process_time() - began
+    return tally
+
+
+def replay(seed, out=print):
+    """Tell one schedule line by line. Gives whether it kept the promises."""
     try:
-        return Schedule(seed, trace).run() + Counter(schedules=1)
-    except Violation as violation:
-        print(f"seed {seed}: {violation}", file=sys.stderr)
-        return Counter(schedules=1, violations=1)
+        try:
+            schedule = Schedule(seed)
+        except Exception:
+            out(f"seed {seed} fails in fair weather:")
+            scenario(seed // SEEDS_PER_SCENARIO, lambda cluster: follow(cluster, out))
+            raise
+        out(f"seed {seed}: {schedule.scenario}")
+        out(f"The storm breaks at moment {schedule.moment} of {len(schedule.scenario.moments)}:")
+        follow(schedule.cluster, out)
+        out(f"It kept the promises: {', '.join(schedule.run())}")
+    except Exception as error:
+        out(f"VIOLATION {error}" if isinstance(error, Violation) else traceback.format_exc())
+        return False
+    return True
+
+
+def _collect_seldom():
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
+
+
+def _run(options):
+    first, end = options.first, options.first + options.schedules
+    starts = range(first - first % SEEDS_PER_SCENARIO, end, SEEDS_PER_SCENARIO)
+    batches = (range(max(start, first), min(start + SEEDS_PER_SCENARIO, end)) for start in starts)
+    tally, caught, told = Tally(), {}, time.monotonic()
+    with ProcessPoolExecutor(options.jobs, initializer=_collect_seldom) as pool:
+        names = list(guards.GUARDS) if options.guards else []
+        for name, seed in zip(names, pool.map(guards.catch, names), strict=True):
+            caught[name] = seed
+            print(
+                f"without '{name}': {'NOT CAUGHT' if seed is None else f'seed {seed} fails'}", file=sys.stderr
+            )
+        for batch in pool.map(play, batches):
+            tally.add(batch)
+            for violation in batch.violations:
+                print("seed {seed}: {message}".format(**violation), file=sys.stderr)
+            if len(tally.violations) >= MOST_VIOLATIONS:
+                pool.shutdown(cancel_futures=True)
+                break
+            if time.monotonic() - told >= PROGRESS_EVERY:
+                told, count = time.monotonic(), f"{tally.schedules} of {options.schedules}"
+                print(f"{count} schedules, {len(tally.violations)} violations", file=sys.stderr)
+    return {
+        "schedules": tally.schedules,
+        "first": first,
+        "steps": tally.steps,
+        "cpuSeconds": round(tally.cpu, 1),
+        "faults": dict(sorted(tally.faults.items())),
+        "outcomes": dict(sorted(tally.outcomes.items())),
+        "guards": caught,
+        "violations": tally.violations,
+    }
 
 
 def main(arguments=None):
@@ -23,18 +122,26 @@ def main(arguments=None):
     parser.add_argument("--schedules", type=int, default=1000, metavar="N", help="how many (default: 1000)")
     parser.add_argument("--first", type=int, default=0, metavar="SEED", help="the first seed (default: 0)")
     parser.add_argument("--jobs", type=int, metavar="N", help="processes (default: one for each core)")
-    parser.add_argument("--trace", type=int, metavar="SEED", help="run that one alone, and print its storm")
+    parser.add_argument(
+        "--guards", action="store_true", help="first show that each guard's removal is noticed"
+    )
+    parser.add_argument("--report", type=Path, metavar="FILE", help="write the report there too")
+    parser.add_argument("--trace", type=int, metavar="SEED", help="run that one alone, and tell what happens")
+    parser.add_argument("--without", choices=guards.GUARDS, metavar="GUARD", help="with --trace: remove it")
     options = parser.parse_args(arguments)
-    counts = Counter(schedules=0, violations=0)
     if options.trace is not None:
-        counts.update(play(options.trace, print))
-    else:
-        seeds = range(options.first, options.first + options.schedules)
-        with ProcessPoolExecutor(options.jobs) as pool:
-            for each in pool.map(play, seeds, chunksize=20):
-                counts.update(each)
-    print(json.dumps(counts))
-    return 1 if counts["violations"] else 0
+        scenario.cache_clear()
+        with mock.patch.object(*guards.GUARDS[options.without][0]) if options.without else nullcontext():
+            kept = replay(options.trace)
+        scenario.cache_clear()
+        return 0 if kept else 1
+    report = _run(options)
+    text = json.dumps(report, indent=2)
+    print(text)
+    if options.report:
+        options.report.parent.mkdir(parents=True, exist_ok=True)
+        options.report.write_text(f"{text}\n")
+    return 1 if report["violations"] or None in report["guards"].values() else 0
 
 
 if __name__ == "__main__":

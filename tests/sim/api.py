@@ -6,26 +6,24 @@ from datetime import UTC, datetime
 import msgspec
 
 from agent.api import kinds
+from agent.api.meta import to_json
 from agent.plan.writes import Write, write_key
+from tests.sim.forks import fork
 
 _WITH_STATUS = (kinds.UPGRADE.name, kinds.HOST.name)
 
 
 def merge(target, change):
-    """RFC 7386."""
-    if not isinstance(change, dict):
-        return change
-    result = dict(target) if isinstance(target, dict) else {}
+    """RFC 7386. Neither is changed. A struct in `change` replaces what is there, which saves encoding it."""
+    if isinstance(target, msgspec.Struct):
+        target = to_json(target)
+    result = dict(target) if type(target) is dict else {}
     for key, value in change.items():
         if value is None:
             result.pop(key, None)
         else:
-            result[key] = merge(result.get(key), value)
+            result[key] = merge(result.get(key), value) if type(value) is dict else value
     return result
-
-
-def newest(versions):
-    return versions[-1]
 
 
 class Api:
@@ -36,23 +34,45 @@ class Api:
         self.refuses = {}
         # By `Write.key`: the merge patch that a mutating webhook adds.
         self.mutates = {}
-        # Each is called with the kind and the new object after a change.
+        # Each is called with the kind, the name and the new object after a change.
         self.watchers = []
-        self._stored = {}
+        # By `Write.key`: each object as JSON, and its kind, namespace and name.
+        self._stored, self._places = {}, {}
         # By kind, then by namespace and name. A deletion is a version too: None.
         self._versions = defaultdict(dict)
+        # By kind: the newest of each object by name, until one of them changes.
+        self._lists = {}
 
-    def get(self, kind, name, namespace="", pick=newest):
-        return pick(self._versions[kind.name].get((namespace, name), [None]))
+    def fork(self):
+        versions = defaultdict(dict, {kind: dict(objects) for kind, objects in self._versions.items()})
+        return fork(self, watchers=[], _versions=versions)
 
-    def list(self, kind, pick=newest):
-        """By name. `pick` chooses among the versions of each object."""
-        return {each.name: each for each in map(pick, self._versions[kind.name].values()) if each}
+    def get(self, kind, name, namespace="", pick=None):
+        """`pick` chooses among the versions of the object. With none, the newest is read."""
+        versions = self._versions[kind.name].get((namespace, name), (None,))
+        return pick(versions) if pick else versions[-1]
+
+    def list(self, kind, pick=None):
+        """By name. The caller must not change it."""
+        if pick:
+            return {each.name: each for each in map(pick, self._versions[kind.name].values()) if each}
+        if (listed := self._lists.get(kind.name)) is None:
+            objects = self._versions[kind.name].items()
+            listed = self._lists[kind.name] = {name: each[-1] for (_, name), each in objects if each[-1]}
+        return listed
 
     def forget_history(self):
         for objects in self._versions.values():
-            for versions in objects.values():
-                del versions[:-1]
+            objects.update({key: versions[-1:] for key, versions in objects.items()})
+
+    def restore(self, backup):
+        """Every object goes back to what a fork holds, and every watch starts afresh."""
+        for key, (kind, namespace, name) in self._places.items():
+            if key in backup._stored:
+                self._store(kind, namespace, name, backup._stored[key])
+            elif key in self._stored:
+                self.remove(kind, name, namespace)
+        self.forget_history()
 
     def put(self, kind, name, change, namespace=""):
         """Create or change an object, status too, whatever its version: as Kubernetes or a person would."""
@@ -65,13 +85,14 @@ class Api:
 
     def apply(self, write: Write) -> int:
         """Gives the HTTP status."""
-        old, body = self._stored.get(write.key), _wire(write.body)
-        if write.key in self.refuses:
-            return self.refuses[write.key]
+        key, body = write.key, write.body
+        old = self._stored.get(key)
+        if key in self.refuses:
+            return self.refuses[key]
         if write.verb == "create":
             if old:
                 return 409
-            new = merge({}, body)
+            new = merge({}, _wire(body))
         elif old is None:
             return 404
         elif write.verb == "evict":
@@ -80,13 +101,16 @@ class Api:
             return 409
         elif write.verb == "delete":
             return self._delete(write, old)
+        elif write.subresource == "status":
+            status = body["status"]
+            new = merge(old, {"status": _wire(status) if type(status) is dict else status})
         else:
-            new = merge(old, body)
-        if write.subresource == "status":
-            new = {**old, "status": new["status"]}
-        elif write.kind.name in _WITH_STATUS:
+            new = merge(old, _wire(body))
+        if write.subresource != "status" and write.kind.name in _WITH_STATUS:
             new["status"] = (old or {}).get("status", {})
-        self._store(write.kind, write.namespace, write.name, merge(new, self.mutates.get(write.key, {})))
+        if key in self.mutates:
+            new = merge(new, self.mutates[key])
+        self._store(write.kind, write.namespace, write.name, new)
         return 200
 
     def conflicts(self, named, stored):
@@ -122,7 +146,7 @@ class Api:
     def _store(self, kind, namespace, name, new):
         key = write_key(kind, namespace, name)
         old = self._stored.get(key)
-        first = {"uid": f"uid-{self.revision}", "creationTimestamp": self.now.isoformat(), "generation": 1}
+        first = {} if old else {"uid": f"uid-{self.revision}", "creationTimestamp": self.now, "generation": 1}
         metadata = {**first, **new.get("metadata", {}), "name": name, "namespace": namespace}
         new = {**new, "metadata": metadata}
         if old:
@@ -132,13 +156,17 @@ class Api:
             metadata["generation"] += new.get("spec") != old.get("spec")
         metadata["resourceVersion"] = str(self.revision + 1)
         self._stored[key] = new
+        if not old:
+            self._places[key] = (kind, namespace, name)
         self._record(kind, namespace, name, msgspec.convert(new, kind.type))
 
     def _record(self, kind, namespace, name, version):
         self.revision += 1
-        self._versions[kind.name].setdefault((namespace, name), []).append(version)
+        objects = self._versions[kind.name]
+        objects[namespace, name] = (*objects.get((namespace, name), ()), version)
+        self._lists.pop(kind.name, None)
         for watcher in self.watchers:
-            watcher(kind, version)
+            watcher(kind, name, version)
 
 
 def _wire(body):

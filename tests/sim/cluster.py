@@ -2,7 +2,6 @@
 
 import dataclasses
 from datetime import timedelta
-from itertools import count
 
 import msgspec
 from msgspec.structs import replace
@@ -14,7 +13,9 @@ from agent.api.requests import RELEASED_ANNOTATION, REQUESTS_ANNOTATION, request
 from agent.api.slots import CORDON_ANNOTATION, LEASE_NAME, read_ledger
 from agent.plan.decide import decide, needs_workloads
 from agent.plan.snapshot import Refusal, Snapshot, Workloads
-from tests.sim.api import Api, newest
+from tests.sim.api import Api
+from tests.sim.computer import NEW_ETCD, OLD_ETCD
+from tests.sim.forks import fork
 from tests.sim.machine import Machine
 from tests.sim.pods import Apps
 from tests.sim.promises import Promises, Violation
@@ -23,6 +24,7 @@ OLD, NEW, NEWER = "v1.33.4+k0s.0", "v1.34.1+k0s.0", "v1.34.3+k0s.0"
 # A machine's role follows from the first letter of its name. `b` is for both.
 ROLES = {"c": Role.CONTROLLER, "b": Role.CONTROLLER_WORKER, "s": Role.SINGLE, "w": Role.WORKER}
 MOST_ROUNDS = 400
+_ONLY_IN_A_RUN = (kinds.POD, kinds.BUDGET, kinds.CLUSTER_CONFIG, kinds.CHART, kinds.AUTOPILOT_PLAN)
 
 
 class Cluster:
@@ -34,10 +36,16 @@ class Cluster:
         self.uptime = 0.0
         self.etcd_members = tuple(name for name in names.split() if ROLES[name[0]].controls)
         self.etcd_leader = ""
+        # The first k0s with the newer etcd, if there is one, and the etcd that the data is fit for.
+        self.migrates_at, self.datastore, self._backup = "", OLD_ETCD, None
         # The parts of a snapshot that are not objects.
         self.live_controllers, self.hosted = (), None
         # The coordinator's writes that landed.
         self.landed = []
+        # How many legs of a switch an agent may take before it writes its status.
+        self.pace = 1
+        # How many decisions the product has made, and who is told of each event.
+        self.steps, self.say = 0, None
         self._refusals = {}
         self._ledger = (None, ())
         self.api.put(kinds.LEASE, LEASE_NAME, {}, NAMESPACE)
@@ -47,6 +55,14 @@ class Cluster:
 
     def __getitem__(self, name):
         return self.machines[name]
+
+    def fork(self):
+        """A copy that goes its own way from here."""
+        twin = fork(self, api=self.api.fork(), landed=[], steps=0, say=None)
+        twin.apps = self.apps.fork(twin.api)
+        twin.machines = {name: fork(machine, cluster=twin) for name, machine in self.machines.items()}
+        twin.promises = self.promises.fork(twin)
+        return twin
 
     # What there is to see.
 
@@ -78,6 +94,15 @@ class Cluster:
         if lease is not self._ledger[0]:
             self._ledger = (lease, read_ledger(lease).slots)
         return self._ledger[1]
+
+    @property
+    def opening(self):
+        """Whether a slot has been granted, whose host has not begun yet."""
+        return any(slot.id > self[slot.host].journal.order_id for slot in self.slots)
+
+    @property
+    def busy(self):
+        return [machine for machine in self.machines.values() if machine.journal.attempt]
 
     @property
     def restarts(self):
@@ -136,7 +161,28 @@ class Cluster:
 
     # How it moves.
 
-    def snapshot(self, pick=newest, skew=0.0):
+    def started(self):
+        """etcd migrates its data once every member runs the newer minor."""
+        members = [each for each in self.machines.values() if each.runs_etcd]
+        if members and all(each.process and each.etcd_of(each.version) == NEW_ETCD for each in members):
+            self.datastore = NEW_ETCD
+
+    def back_up(self):
+        self._backup = (self.api.fork(), self.datastore)
+
+    def restore(self, machine):
+        self.promises.restoring(machine)
+        backup, self.datastore = self._backup
+        self.api.restore(backup)
+
+    def ask_etcd(self):
+        return (
+            self.datastore
+            if any(each.runs_etcd and each.process for each in self.machines.values())
+            else None
+        )
+
+    def snapshot(self, pick=None, skew=0.0):
         """As the coordinator's view makes it. `pick` chooses among the versions of each object."""
         api = self.api
         snapshot = Snapshot(
@@ -152,7 +198,7 @@ class Cluster:
             hosted=self.hosted,
             refusals=self._refusals,
         )
-        if not needs_workloads(snapshot):
+        if not (any(map(api.list, _ONLY_IN_A_RUN)) and needs_workloads(snapshot)):
             return snapshot
         owners = (each for kind in (kinds.REPLICA_SET, kinds.DAEMON_SET) for each in api.list(kind).values())
         workloads = Workloads(
@@ -168,7 +214,8 @@ class Cluster:
             autopilot_plan=api.get(kinds.AUTOPILOT_PLAN, "autopilot"),
         )
 
-    def decide(self, pick=newest, skew=0.0):
+    def decide(self, pick=None, skew=0.0):
+        self.steps += 1
         snapshot = self.snapshot(pick, skew)
         writes = decide(snapshot)
         self.promises.decided(snapshot, writes)
@@ -176,8 +223,9 @@ class Cluster:
 
     def send(self, write):
         status = self.api.apply(write)
-        if status == 200:
-            self.promises.check()
+        if self.say and status != 200:
+            self.say(f"refused with {status}: {write.verb} {write.key} {write.subresource}")
+        self.promises.check()
         return status
 
     def coordinate(self):
@@ -189,17 +237,22 @@ class Cluster:
             if status not in (200, 404, 409, 429)
         }
 
-    def run_agent(self, name, pick=newest):
+    def run_agent(self, name, pick=None):
         """Gives its write, not yet sent."""
         write = self[name].work(self.api.get(kinds.HOST, name, NAMESPACE, pick))
         self.promises.check()
         return write
 
     def run_kubernetes(self):
+        nodes = self.api.list(kinds.NODE)
         for name, machine in self.machines.items():
-            node, kubelet = self.node(name), machine.version.removesuffix(".0")
-            if node is None:
+            node = nodes.get(name)
+            if node is None or machine.posted == (node, machine.process, machine.healthy):
                 continue
+            machine.posted, kubelet = (
+                (node, machine.process, machine.healthy),
+                machine.version.rpartition(".")[0],
+            )
             if node.ready != machine.healthy or kubelet not in ("", node.status.node_info.kubelet_version):
                 status = {"conditions": [{"type": "Ready", "status": str(machine.healthy)}]}
                 status |= {"nodeInfo": {"kubeletVersion": kubelet}} if kubelet else {}
@@ -208,19 +261,15 @@ class Cluster:
 
     def until(self, reached):
         """Let everyone work in turn, with no time passing, and stop the moment that `reached()` holds."""
-        if not self._rounds(reached):
+        if not any(reached() for _ in self.turns()):
             raise AssertionError(f"it came to rest first: {self.status.phase}: {self.status.message}")
         return self
 
     def settle(self):
         """Let everyone work, with no time passing, until nothing changes any more."""
-        self._rounds(lambda: False)
+        for _ in self.turns():
+            pass
         return self
-
-    def work(self, turns):
-        """The same, but for at most that many turns."""
-        taken = count()
-        self._rounds(lambda: next(taken) >= turns)
 
     def wait(self, seconds):
         self.tick(seconds)
@@ -230,29 +279,30 @@ class Cluster:
         self.api.now += timedelta(seconds=seconds)
         self.uptime += seconds
 
-    def _rounds(self, reached):
-        idle = 0
+    def next_event(self):
+        """Seconds until a host acts by itself, or else until a wait grows overdue. None if neither will."""
+        holds = (each.hold.deadline - self.uptime for each in self.machines.values() if each.waits_for_time)
+        waits = (wait for upgrade in self.api.list(kinds.UPGRADE).values() for wait in upgrade.status.waits)
+        deadlines = ((wait.deadline - self.api.now).total_seconds() for wait in waits)
+        return next(
+            (min(ahead) for each in (holds, deadlines) if (ahead := [s for s in each if s > 0])), None
+        )
+
+    def turns(self):
+        """Lets everyone work in turn until nothing changes any more, and yields after each."""
+        decided = None
         for _ in range(MOST_ROUNDS):
-            before = self._progress()
+            before = (self.api.revision, self.steps)
             for name in self.machines:
-                self._work(name)
-                if reached():
-                    return True
+                if write := self.run_agent(name):
+                    self.send(write)
+                yield
             self.run_kubernetes()
             # With nothing new to read, the coordinator would decide the same again.
-            if idle == 0 or self.api.revision != before[0]:
+            if decided != (self.api.revision, self._refusals):
+                decided = (self.api.revision, self._refusals)
                 self.coordinate()
-            if reached():
-                return True
-            idle = idle + 1 if self._progress() == before else 0
-            if idle == 3:
-                return False
+            yield
+            if (self.api.revision, self.steps) == before:
+                return
         raise Violation(f"rest: the writes never end: {[write.key for write in self.landed[-6:]]}")
-
-    def _work(self, name):
-        if write := self.run_agent(name):
-            self.send(write)
-
-    def _progress(self):
-        machines = [(each.journal, each.process, each.files) for each in self.machines.values()]
-        return self.api.revision, machines, self._refusals

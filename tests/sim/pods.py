@@ -1,9 +1,9 @@
 """Just enough of Kubernetes's controllers and scheduler: ReplicaSets, and their disruption budgets."""
 
 from dataclasses import dataclass
-from itertools import count
 
 from agent.api import kinds
+from tests.sim.forks import fork
 
 NAMESPACE = "shop"
 
@@ -35,7 +35,12 @@ class App:
 
 class Apps:
     def __init__(self, api):
-        self._api, self._apps, self._serial = api, [], count()
+        self._api, self._apps, self._serial = api, [], 0
+        # What was read last. To read the same again would change nothing.
+        self._seen = None
+
+    def fork(self, api):
+        return fork(self, _api=api, _apps=[fork(app) for app in self._apps])
 
     def deploy(self, name, nodes, **options):
         app = App(name, **options)
@@ -51,6 +56,13 @@ class Apps:
 
     def reconcile(self):
         api = self._api
+        if not self._apps:
+            return
+        read = (kinds.POD, kinds.NODE, kinds.REPLICA_SET, kinds.BUDGET)
+        seen = (*(api.list(kind) for kind in read), *(tuple(vars(app).values()) for app in self._apps))
+        if seen == self._seen:
+            return
+        self._seen = seen
         for app in self._apps:
             pods = self.pods(app.name)
             wanted = api.get(kinds.REPLICA_SET, app.name, NAMESPACE).spec.replicas
@@ -72,4 +84,5 @@ class Apps:
         owner = ("ReplicaSet", self._api.get(kinds.REPLICA_SET, app.name, NAMESPACE))
         body = pod(node, app.name, owner, ready)
         body["spec"]["tolerations"] = [{"operator": "Exists"}] if app.pinned else []
-        self._api.put(kinds.POD, f"{app.name}-{next(self._serial)}", body, NAMESPACE)
+        self._api.put(kinds.POD, f"{app.name}-{self._serial}", body, NAMESPACE)
+        self._serial += 1

@@ -1,12 +1,15 @@
 """The five promises, judged from what really happens, with as little of the planner's code as can be."""
 
-from collections import defaultdict
-
 from agent.api import kinds
-from agent.api.host import Outcome
+from agent.api.host import Outcome, State
 from agent.api.requests import requests_for
 from agent.api.slots import CORDON_ANNOTATION
 from agent.api.upgrade import Phase, Workers
+from tests.sim.computer import NEW_ETCD
+from tests.sim.forks import fork
+
+ZONE_LABEL = "topology.kubernetes.io/zone"
+NOBODY = frozenset()
 
 
 class Violation(AssertionError):
@@ -18,7 +21,13 @@ def require(holds, promise, message):
         raise Violation(f"{promise}: {message}")
 
 
+def minor(version):
+    return int(version.split(".")[1])
+
+
 class Promises:
+    """Each is judged the moment that anything it rests on changes, which is the same as at every step."""
+
     def __init__(self, cluster):
         self._cluster = cluster
         # Hosts whose slot or cordon a person has tampered with, and Nodes that a person has cordoned.
@@ -26,33 +35,107 @@ class Promises:
         # The hosts whose k0s was stopped for an order, in turn.
         self.restarts = []
         self.most_down = 0
-        self._stopped = set()
+        # What came of each switch.
+        self.outcomes = []
+        # Pairs of a host and an order: that stopped k0s, and that `before-drain` hooks have let through.
+        self._stopped, self._hooked = set(), set()
         # By Upgrade and run. Reads are stale, so whatever once held in a run counts.
-        self._ready, self._skipped, self._hosts = defaultdict(set), defaultdict(set), {}
-        self._budgets = defaultdict(int)
-        # By host: the versions that it has run, and those that it ran outside a switch.
-        self._ran, self._kept = defaultdict(set), defaultdict(set)
+        self._ready, self._skipped, self._hosts = {}, {}, {}
+        # The same, for `_staged` as it was at the first restart.
+        self._in_hand = {}
+        # By Upgrade. One that was deleted and made again counts its runs from 1 again.
+        self._budgets, self._deleted = {}, set()
+        # Pairs of a host and a version: that it has staged, that it has run, and that it ran outside a switch.
+        self._staged, self._ran, self._kept = NOBODY, set(), set()
+        self._may_restore = False
+        # The hosts to look at again.
+        self._due = set()
         cluster.api.watchers.append(self._changed)
 
-    def ready(self, machine, step):
-        self._ready[step.upgrade, step.run].add(machine.name)
+    def fork(self, cluster):
+        twin = fork(self, _cluster=cluster, outcomes=[])
+        cluster.api.watchers.append(twin._changed)
+        return twin
+
+    # What machines do.
+
+    def touched(self, name):
+        self._due.add(name)
+
+    def staged(self, machine):
+        self._staged |= {(machine.name, version) for version in machine.staged}
+
+    def has_kept(self, name, version):
+        return (name, version) in self._kept
+
+    def reporting(self, machine, step, status):
+        name, phase, wait = machine.name, status.phase, status.wait
+        true = (status.version, status.healthy) == (machine.version, machine.healthy)
+        require(true, "promise 4", f"{name} reports a k0s that it does not see")
+        if wait or phase in (State.STAGING, State.BLOCKED, State.PREPARED) or machine.hold:
+            told = wait and wait.reason and wait.remedy and wait.deadline
+            require(told, "promise 5", f"{name} waits in silence")
+        if step and (phase is State.PREPARED or (phase is State.IDLE and status.step.done)):
+            run = (step.upgrade, step.run)
+            self._ready[run] = self._ready.get(run, NOBODY) | {name}
+
+    def drain_hooks_ended(self, machine, ended):
+        if not ended.failure:
+            self._hooked.add((machine.name, ended.id))
 
     def stopping(self, machine):
-        attempt = machine.journal.attempt
+        name, attempt = machine.name, machine.journal.attempt
         if attempt.failure:
             return
-        run = (attempt.step.upgrade, attempt.step.run)
-        unready = self._hosts[run] - self._ready[run] - self._skipped[run] - self.excused
-        require(not unready, "promise 1", f"{machine.name} restarts, and {sorted(unready)} never were ready")
-        order = (machine.name, machine.journal.order_id)
+        step, order = attempt.step, (name, machine.journal.order_id)
+        run = (step.upgrade, step.run)
+        left_out = self._skipped[run] | self.excused
+        unready = self._hosts[run] - self._ready[run] - left_out
+        require(not unready, "promise 1", f"{name} restarts, and {sorted(unready)} never were ready")
+        in_hand = self._in_hand.setdefault(run, self._staged | self._ran)
+        if step.version and name not in left_out and step.upgrade not in self._deleted:
+            late = f"{name} staged {step.version} only after the first restart"
+            require((name, step.version) in in_hand, "promise 1", late)
         require(order not in self._stopped, "promise 2", f"order {order} stops k0s twice")
         self._stopped.add(order)
-        self.restarts.append(machine.name)
+        self.restarts.append(name)
 
-    def placing(self, machine):
-        require(machine.process is None, "promise 3", f"{machine.name} swaps the binary under a running k0s")
+    def placing(self, machine, version):
+        name, was = machine.name, machine.files[0]
+        require(machine.process is None, "promise 3", f"{name} swaps the binary under a running k0s")
+        if machine.role.controls:
+            require(abs(minor(version) - minor(was)) <= 1, "skew", f"{name} leaps from {was} to {version}")
+        if minor(version) == minor(was) or name in self.excused:
+            return
+        for other in self._cluster.machines.values():
+            if other is not machine and (machine.role.controls or other.role.controls):
+                lead = minor(version) - minor(other.files[0])
+                allowed = (-3, 0) if not machine.role.controls else (-1, 1) if other.role.controls else (0, 3)
+                clash = f"{name} goes to {version} while {other.name} has {other.files[0]}"
+                require(allowed[0] <= lead <= allowed[1], "skew", clash)
+
+    def opening_data(self, machine):
+        version = machine.files[0]
+        harms = machine.runs_etcd and self._cluster.datastore == NEW_ETCD != machine.etcd_of(version)
+        require(not harms, "promise 3", f"{machine.name} starts {version} on data that has been migrated")
+
+    def stranding(self, machine, old, new):
+        attempt = machine.journal.attempt
+        self.outcomes.append("host Stranded")
+        cause = machine.migrates(old, new) or old in machine.bad or machine.ill or attempt.boots
+        require(cause, "promise 3", f"{machine.name} could have gone back, and strands: {attempt.failure}")
+
+    def restoring(self, machine):
+        self.outcomes.append("datastore restored")
+        alone = [each.name for each in self._cluster.machines.values() if each.runs_etcd] == [machine.name]
+        require(alone and not machine.process, "promise 3", f"{machine.name} restores under a running etcd")
+        require(self._may_restore, "promise 3", f"{machine.name} restores, and nobody had allowed that")
+        # The cordons that people have set since the backup are lost with it.
+        self.theirs.clear()
+        self.excused.update(self._cluster.machines.keys() - {machine.name})
 
     def ended(self, machine, outcome, old, new):
+        self.outcomes.append(f"host {outcome}")
         if outcome is Outcome.FAILED:
             return
         wanted = new if outcome is Outcome.SUCCEEDED else old
@@ -60,27 +143,41 @@ class Promises:
         if outcome is not Outcome.REFUSED:
             require(machine.healthy, "promise 3", f"{machine.name} is {outcome}, and not healthy")
 
+    # What must hold in every state.
+
     def check(self):
-        """What must hold in every state."""
-        cluster = self._cluster
+        if not self._due:
+            return
+        cluster, due, self._due = self._cluster, sorted(self._due), set()
         slots = {slot.host: slot for slot in cluster.slots}
-        require(len(slots) == len(cluster.slots), "promise 2", "a host has two slots")
-        if len(slots) > 1:
-            controllers = [name for name in slots if cluster[name].role.controls]
-            require(not controllers, "promise 2", f"a controller shares the slots: {sorted(slots)}")
-            budget = min(self._budgets[slot.upgrade] for slot in slots.values())
-            require(len(slots) <= budget, "promise 2", f"{sorted(slots)} hold slots, of {budget}")
-        self.most_down = max(self.most_down, sum(each.switching for each in cluster.machines.values()))
-        for name, machine in cluster.machines.items():
-            self._ran[name].add(machine.version)
-            if not machine.switching:
-                self._kept[name].add(machine.version)
-            if name not in self.excused:
+        if len(cluster.slots) > 1:
+            self._check_slots(slots)
+        for name in due:
+            if machine := cluster.machines.get(name):
                 self._check_host(machine, slots.get(name), cluster.node(name))
 
+    def _check_slots(self, slots):
+        cluster, names = self._cluster, sorted(slots)
+        require(len(slots) == len(cluster.slots), "promise 2", "a host has two slots")
+        controllers = [name for name in slots if name in cluster.machines and cluster[name].role.controls]
+        require(not controllers, "promise 2", f"a controller shares the slots: {names}")
+        budget = min(self._budgets[slot.upgrade] for slot in slots.values())
+        require(len(slots) <= budget, "promise 2", f"{names} hold slots, of {budget}")
+        zones = {node.metadata.labels.get(ZONE_LABEL) for node in map(cluster.node, names) if node}
+        require(len(zones) <= 1, "zones", f"{names} hold slots, and are not in one zone")
+
     def _check_host(self, machine, slot, node):
-        name = machine.name
-        if machine.switching:
+        name, switching = machine.name, machine.switching
+        self._ran.add((name, machine.version))
+        if switching:
+            self.most_down = max(
+                self.most_down, sum(each.switching for each in self._cluster.machines.values())
+            )
+        else:
+            self._kept.add((name, machine.version))
+        if name in self.excused:
+            return
+        if switching:
             inside = slot and slot.id == machine.journal.order_id
             require(inside, "promise 2", f"{name} is switching outside its slot")
             require(not node or node.spec.unschedulable, "promise 2", f"{name} is switching with no cordon")
@@ -89,17 +186,24 @@ class Promises:
             require(slot or not ours, "cordons", f"{name} has our cordon and no slot")
             require(node.spec.unschedulable or name not in self.theirs, "cordons", f"{name} lost a person's")
 
+    # What can only be judged by what the coordinator had read.
+
     def decided(self, snapshot, writes):
-        """What can only be judged by what the coordinator had read."""
         for write in writes:
             order = write.body.get("spec", {}).get("order", {}) if write.kind is kinds.HOST else {}
             if order.get("closed") is False:
                 self._check_order(snapshot, write.name)
         for upgrade in () if writes else snapshot.upgrades.values():
-            status = upgrade.status
-            ended = status.phase in (Phase.COMPLETE, Phase.HALTED)
-            current = status.observed_generation == upgrade.metadata.generation
-            require(current and (ended or status.waits), "promise 5", f"{upgrade.name} waits in silence")
+            self._check_silence(upgrade, snapshot.now)
+
+    def _check_silence(self, upgrade, now):
+        status = upgrade.status
+        ended = status.phase in (Phase.COMPLETE, Phase.HALTED)
+        current = status.observed_generation == upgrade.metadata.generation
+        require(current and (ended or status.waits), "promise 5", f"{upgrade.name} waits in silence")
+        if not ended and any(wait.deadline <= now and wait.code != "Paused" for wait in status.waits):
+            stalled = any((each.type, each.status) == ("Stalled", "True") for each in status.conditions)
+            require(stalled, "promise 5", f"{upgrade.name} is past a deadline, and not Stalled")
 
     def _check_order(self, snapshot, name):
         def down(host):
@@ -118,23 +222,35 @@ class Promises:
         fits = len(others) < self._budgets[slot.upgrade]
         require(fits, "promise 2", f"{name} is ordered while {sorted(others)} are down")
 
-    def _changed(self, kind, upgrade):
-        if kind is not kinds.UPGRADE or upgrade is None or upgrade.status.run is None:
-            return
+    # What is written.
+
+    def _changed(self, kind, name, stored):
+        if kind is kinds.LEASE:
+            self._due.update(self._cluster.machines)
+        elif kind is kinds.NODE:
+            self._due.add(name)
+        elif kind is kinds.UPGRADE and stored is None:
+            self._deleted.add(name)
+        elif kind is kinds.UPGRADE and stored.status.run:
+            self._check_status(stored)
+
+    def _check_status(self, upgrade):
         status, run, machines = upgrade.status, upgrade.status.run, self._cluster.machines
         key = (upgrade.name, run.id)
-        self._hosts[key] = self._hosts.get(key, set(run.hosts)) & set(run.hosts)
-        self._skipped[key] |= set(requests_for(upgrade).skip)
+        self._may_restore |= upgrade.spec.on_failure == "Restore"
+        self._hosts[key] = frozenset(run.hosts).intersection(self._hosts.get(key, run.hosts))
+        self._skipped[key] = self._skipped.get(key, NOBODY).union(requests_for(upgrade).skip)
         workers = sum(not machines[name].role.controls for name in run.hosts if name in machines)
         budget = Workers.budget(upgrade.spec.workers, workers)
-        self._budgets[upgrade.name] = max(self._budgets[upgrade.name], budget)
+        self._budgets[upgrade.name] = max(self._budgets.get(upgrade.name, 0), budget)
         for version, count in status.versions.items():
-            ran = sum(version in self._ran[name] for name in run.hosts)
+            ran = sum((name, version) in self._ran for name in (machines if run.rollback else run.hosts))
             require(count <= ran, "promise 4", f"{version} is reported on {count} hosts, and ran on {ran}")
-        if status.phase is Phase.COMPLETE and run.version:
-            behind = {name for name in run.hosts if run.version not in self._kept[name]}
+        if run.result == "Complete" and run.version:
+            behind = {name for name in run.hosts if (name, run.version) not in self._kept}
             behind -= {*status.skipped, *(run.hosts - machines.keys())}
             require(not behind, "promise 4", f"Complete, and {sorted(behind)} never kept {run.version}")
             require(set(status.skipped) <= self._skipped[key], "promise 4", "nobody asked for that skip")
         for wait in status.waits:
-            require(wait.reason and wait.remedy and wait.since and wait.deadline, "promise 5", f"{wait}")
+            if not (wait.reason and wait.remedy and wait.since and wait.deadline):
+                raise Violation(f"promise 5: {wait}")

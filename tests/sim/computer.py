@@ -1,0 +1,74 @@
+"""What a simulated agent stands on: a disk, an init system, and a k0s that may be a bad release."""
+
+from agent.api.host import KeptStatus, Role
+from agent.host.k0s.process import Process
+from agent.releases.version import Version
+
+OLD_ETCD, NEW_ETCD = "3.5.26", "3.6.4"
+
+
+def older(version, than):
+    return bool(version and than) and Version.of(version) < Version.of(than)
+
+
+class Computer:
+    def __init__(self, cluster, name, role, version):
+        self.cluster, self.name, self.role = cluster, name, role
+        self.powered, self.ill = True, False
+        # By version: "crashes", or "ails", which is to run and never be healthy.
+        self.bad = {}
+        # Its disk: the version and config in place, the staged versions, and those that ran before, newest first.
+        self.files, self.staged, self.earlier = (version, None), frozenset(), ()
+        self.process = self.loaded = None
+        self.active, self.exit, self.boot, self.starts = False, "", 0, 0
+        # What its kubelet last compared, and how many seconds its wall clock is off.
+        self.posted, self.skew = None, 0
+
+    @property
+    def version(self):
+        return self.loaded[0] if self.process else ""
+
+    @property
+    def healthy(self):
+        return self.process is not None and not self.ill and self.loaded[0] not in self.bad
+
+    @property
+    def runs_etcd(self):
+        return self.role.controls and self.role is not Role.SINGLE
+
+    def etcd_of(self, version):
+        first = self.cluster.migrates_at
+        return NEW_ETCD if first and not older(version, first) else OLD_ETCD
+
+    def migrates(self, one, other):
+        return self.runs_etcd and self.etcd_of(one) != self.etcd_of(other)
+
+    @property
+    def kept(self):
+        version = next((each for each in self.earlier if each != self.version), "")
+        if not older(version, self.version):
+            return None
+        return KeptStatus(version, "etcd has moved on" * self.migrates(version, self.version))
+
+    def keep(self):
+        self.earlier = (self.version, *(each for each in self.earlier if each != self.version))[:2]
+
+    def start_k0s(self):
+        if self.process is None:
+            crashes = self.bad.get(self.files[0]) == "crashes"
+            self.starts += 1
+            self.active, self.loaded, self.exit = True, self.files, "exit status 1" * crashes
+            self.process = None if crashes else Process(self.starts, str(self.boot), 0)
+            self.cluster.started()
+
+    def stop_k0s(self):
+        self.process, self.active, self.exit = None, False, ""
+
+    def power_off(self):
+        self.powered = False
+        self.stop_k0s()
+
+    def power_on(self):
+        if not self.powered:
+            self.powered, self.boot = True, self.boot + 1
+            self.start_k0s()

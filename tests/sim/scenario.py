@@ -1,0 +1,154 @@
+"""A cluster and a run, drawn from a seed and played once in fair weather. Storms begin from its moments."""
+
+import random
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+from agent.api import kinds
+from agent.api.upgrade import Phase
+from agent.api.waits import Code
+from tests.sim.cluster import NEW, NEWER, OLD, Cluster
+from tests.sim.promises import ZONE_LABEL, require
+
+# Every race needs at most three hosts, and a decision's cost grows with their number.
+LAYOUTS = {
+    "s1": 2,
+    "c1 w1": 3,
+    "c1 w1 w2": 4,
+    "b1 w1 w2 w3": 4,
+    "c1 c2 b3": 3,
+    "c1 b2 b3 w1": 1,
+    "c1 w1 w2 w3 w4": 1,
+}
+KINDS = {"minor": 5, "workers": 5, "hops": 3, "revert": 2, "rollback": 1, "migration": 2}
+# Four minors below NEW, so that even a worker must stop on the way, and two.
+FAR, BACK = "v1.30.2+k0s.0", "v1.32.5+k0s.0"
+# The clock starts at midnight, so the run must wait for this.
+WINDOW = {"start": "01:00", "end": "03:00"}
+
+
+def draw(dice, weights):
+    return dice.choices(tuple(weights), tuple(weights.values()))[0]
+
+
+@dataclass(frozen=True)
+class Scenario:
+    kind: str
+    names: str
+    start: str
+    spec: dict
+    # The cluster after each change, from when the run was asked for until it ended.
+    moments: list[Cluster]
+
+    @cached_property
+    def weights(self):
+        """Storms break most often where there is most to go wrong: as a run starts, and as a slot opens."""
+        opening = [
+            10 if each.opening else 4 if each.busy else 2 if each.slots else 1 for each in self.moments
+        ]
+        return [sum(opening) / 12, *opening[1:]]
+
+    def __str__(self):
+        return f"{self.kind} on {self.names} from {self.start}, with {self.spec}"
+
+
+def draw_spec(dice, version):
+    """Most options are seldom set, since each makes the others less likely to matter."""
+    spec = {
+        "version": version,
+        "workers": {"maxUnavailable": dice.choice((1, 2, 2, "50%"))},
+        "probation": dice.choice(("0s", "0s", "5s")),
+        "healthTimeout": "30s",
+        "onFailure": dice.choice(("Rollback", "Restore")),
+    }
+    options = {"directories": [{"path": "/opt/a"}], "maxDownloads": 1, "windows": [WINDOW]}
+    return spec | {name: value for name, value in options.items() if dice.random() < 0.2}
+
+
+@lru_cache(maxsize=1)
+def scenario(seed, watch=None):
+    """`watch` is called with the cluster before anything happens in it."""
+    dice = random.Random(f"scenario {seed}")
+    kind, names = draw(dice, KINDS), draw(dice, LAYOUTS)
+    if kind == "workers":
+        names = names if "w" in names else "c1 w1 w2 w3"
+    elif kind == "migration":
+        names = dice.choice(("b1", "b1", "c1 w1", "c1 c2 b3"))
+    start = OLD if kind != "hops" else dice.choice((FAR, BACK)) if len(names.split()) < 4 else BACK
+    ahead = {name: NEW for name in names.split() if kind == "workers" and name[0] != "w"}
+    cluster = Cluster(names, start, **ahead)
+    cluster.migrates_at = NEW if kind == "migration" else ""
+    spec = draw_spec(dice, NEW)
+    _furnish(cluster, spec, dice)
+    cluster.settle().api.forget_history()
+    if watch:
+        watch(cluster)
+    cluster.apply(**spec)
+    moments = _play(cluster)
+    _judge(cluster, spec, dict.fromkeys(cluster.machines, NEW))
+    if kind == "revert":
+        cluster.apply(version=OLD)
+        moments = _play(cluster)
+        _judge(cluster, {}, dict.fromkeys(cluster.machines, OLD))
+    elif kind == "rollback":
+        last = names.split()[-1]
+        cluster.request(rollback=last)
+        moments = _play(cluster)
+        _judge(cluster, {}, dict.fromkeys(cluster.machines, NEW) | {last: OLD})
+    return Scenario(kind, names, start, spec, moments)
+
+
+def versions_of(scenario):
+    """What an operator may ask for later."""
+    return NEWER, NEW, scenario.start
+
+
+def _furnish(cluster, spec, dice):
+    cluster.pace = 3
+    cluster.etcd_leader = dice.choice(cluster.etcd_members)
+    nodes = sorted(cluster.api.list(kinds.NODE))
+    if len(nodes) > 1 and dice.random() < 0.3:
+        cluster.apps.deploy("web", nodes[-2:], min_available=1)
+    if dice.random() < 0.25:
+        spec["workers"]["zoneOrder"] = ["b"]
+        for name in nodes:
+            cluster.label(name, {ZONE_LABEL: dice.choice("ab")})
+    for machine in cluster.machines.values():
+        machine.drain_hooks = "pass" if dice.random() < 0.2 else None
+        machine.switch_hooks = "pass" if dice.random() < 0.1 else None
+
+
+def _play(cluster):
+    moments, last = [cluster.fork()], cluster.api.revision
+    for _ in range(100):
+        for _ in cluster.turns():
+            if cluster.api.revision != last:
+                last = cluster.api.revision
+                moments.append(cluster.fork())
+                _judge_downloads(cluster)
+        if cluster.status.phase in (Phase.COMPLETE, Phase.HALTED):
+            break
+        cluster.tick(cluster.next_event() or 60)
+    return moments
+
+
+# These hold only while every read is fresh.
+
+
+def _judge_downloads(cluster):
+    waits = {name: host.status.wait for name, host in cluster.api.list(kinds.HOST).items()}
+    busy = [name for name, wait in waits.items() if wait and wait.code == Code.DOWNLOADING]
+    limit = cluster.upgrade().spec.max_downloads or len(busy)
+    require(len(busy) <= limit, "downloads", f"{busy} download at once, and {limit} may")
+
+
+def _judge(cluster, spec, wanted):
+    running = {name: machine.version for name, machine in cluster.machines.items()}
+    arrived = running == wanted and cluster.status.run.result == "Complete" and cluster.at_rest
+    require(arrived, "rest", f"in fair weather it came to {running}: {cluster.status.message}")
+    if "zoneOrder" in spec.get("workers", ()):
+        last_turns = reversed(dict.fromkeys(name for name in reversed(cluster.restarts) if name[0] == "w"))
+        zones = [cluster.node(name).metadata.labels[ZONE_LABEL] for name in last_turns]
+        require(
+            zones == sorted(zones, reverse=True), "zones", f"zone b was to go first, and they went {zones}"
+        )
