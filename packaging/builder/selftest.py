@@ -8,6 +8,7 @@ import importlib
 import inspect
 import pkgutil
 import sys
+import zoneinfo
 from collections.abc import Iterator
 from types import ModuleType
 
@@ -29,6 +30,9 @@ def missing(module: ModuleType) -> Iterator[str]:
 if __name__ == "__main__":
     for late in _LATE:
         importlib.import_module(late)
+    # A host may have no time zones of its own, and the windows need them.
+    zoneinfo.reset_tzpath(())
+    zoneinfo.ZoneInfo("Europe/Helsinki")
     names = [found.name for found in pkgutil.walk_packages(agent.__path__, "agent.")]
     if lacking := sorted({each for name in names for each in missing(importlib.import_module(name))}):
         sys.exit("\n".join([*lacking, "The bundled Python has none of these. See bundle/sitecustomize.py."]))

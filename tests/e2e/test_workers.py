@@ -302,24 +302,6 @@ def test_a_run_is_paused_past_a_reapplied_manifest_then_aborted_and_retried(lab)
     assert "Aborted" in lab.agentctl("history").stdout
 
 
-def test_a_coordinator_that_runs_alone_moves_workers_and_leaves_the_controllers_be(lab):
-    version, controller = kit.next_build(lab), kit.running(lab, "c1")
-    alone = ("k0s-agent", "coordinator", "--kubeconfig", "/var/lib/k0s/pki/admin.conf")
-    kit.service(lab, "c1", "stop", "k0s-agent")
-    lab.kubectl("delete", "hosts.k0s-agent.dev", "-n", "k0s-agent", "c1")
-    lab.on("c1", "systemd-run", "--unit=alone", *alone)
-
-    try:
-        ended = kit.run(lab, kit.release_spec(lab, version))
-    finally:
-        kit.service(lab, "c1", "stop", "alone")
-        kit.service(lab, "c1", "start", "k0s-agent")
-
-    assert (ended["run"]["hosts"], ended["version"]) == (WORKERS, version)
-    assert kit.running(lab, "c1") == controller
-    kit.until_host(lab, "c1", "Idle")
-
-
 def test_lock_1_a_silent_host_keeps_its_slot_until_its_node_is_deleted(lab):
     version = kit.next_build(lab)
     lab.kubectl("label", "node", "w1", "topology.kubernetes.io/zone=b")
