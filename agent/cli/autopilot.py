@@ -1,6 +1,7 @@
 """Turns an Autopilot Plan into an Upgrade, and names whatever does not carry over."""
 
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from msgspec import field
@@ -9,7 +10,7 @@ from agent.api import constraints
 from agent.api.documents import convert
 from agent.api.errors import BadInput
 from agent.api.meta import Data, Json, Metadata, Requirement, Selector
-from agent.api.upgrade import Binary, HostSelection, Upgrade, UpgradeSpec, Workers
+from agent.api.upgrade import Binary, Bundle, HostSelection, Upgrade, UpgradeSpec, Workers
 from agent.api.validation import checked, lacks_checksum
 from agent.cli.manifests import found_instead, is_plan, load_objects
 from agent.plan.snapshot import ROLE_LABEL
@@ -57,9 +58,15 @@ class _Update(Data, frozen=True):
     forceupdate: bool = False
 
 
+class _Airgap(Data, frozen=True):
+    version: str = ""
+    platforms: dict[str, _Platform] = {}
+    workers: _Target = _Target()
+
+
 class _Command(Data, frozen=True):
     update: _Update | None = field(default=None, name="k0supdate")
-    airgapupdate: Json | None = None
+    airgapupdate: _Airgap | None = None
 
 
 class _Spec(Data, frozen=True):
@@ -95,7 +102,8 @@ def import_plan(path: str) -> tuple[Upgrade, list[str]]:
     plan = convert(plans[0], _Plan, source)
     warnings: list[str] = []
     try:
-        spec = _spec(_first_update(plan.spec.commands, warnings), warnings)
+        update = _first_update(plan.spec.commands, warnings)
+        spec = _spec(update, _bundles(plan.spec.commands, update, warnings), warnings)
     except BadInput as error:
         raise BadInput(f"{source}: {error.cause}", error.remedy) from None
     name = plan.metadata.get("name")
@@ -106,11 +114,6 @@ def import_plan(path: str) -> tuple[Upgrade, list[str]]:
 def _first_update(commands: tuple[_Command, ...], warnings: list[str]) -> _Update:
     first = None
     for at, command in enumerate(commands):
-        if command.airgapupdate is not None:
-            warnings.append(
-                f"spec.commands[{at}].airgapupdate is not carried over: "
-                "put the image bundle on each worker before the upgrade."
-            )
         if command.update and first:
             warnings.append(
                 f"spec.commands[{at}].k0supdate ({command.update.version}) is not carried over, since an "
@@ -118,17 +121,42 @@ def _first_update(commands: tuple[_Command, ...], warnings: list[str]) -> _Updat
             )
         first = first or command.update
     if first is None:
-        airgap = ", and airgapupdate cannot be carried over" if warnings else ""
+        alone = any(command.airgapupdate is not None for command in commands)
+        airgap = ", and airgapupdate is carried over only beside one" if alone else ""
         raise BadInput(f"the Plan has no k0supdate command{airgap}")
     return first
 
 
-def _spec(update: _Update, warnings: list[str]) -> UpgradeSpec:
+def _bundles(commands: tuple[_Command, ...], update: _Update, warnings: list[str]) -> tuple[Bundle, ...]:
+    bundles = []
+    for at, command in enumerate(commands):
+        if (airgap := command.airgapupdate) is None:
+            continue
+        path = f"spec.commands[{at}].airgapupdate"
+        if airgap.version.removeprefix("v") not in ("", update.version.removeprefix("v")):
+            warnings.append(f"{path} is not carried over: it is for {airgap.version}, not {update.version}.")
+            continue
+        for arch, platform in _platforms(airgap.platforms, f"{path}.platforms", warnings):
+            if platform.sha256:
+                bundles.append(Bundle(arch, platform.url, platform.sha256))
+            else:
+                warnings.append(
+                    f"{path}.platforms.linux-{arch} is not carried over, since it has no sha256: "
+                    "add it to spec.bundles with the file's, or those hosts will lack the images."
+                )
+        if airgap.platforms and airgap.workers.discovery != update.targets.workers.discovery:
+            warnings.append(
+                f"{path}.workers is not carried over: bundles go to every host of the Upgrade with a kubelet."
+            )
+    return tuple(dict.fromkeys(bundles))
+
+
+def _spec(update: _Update, bundles: tuple[Bundle, ...], warnings: list[str]) -> UpgradeSpec:
     targets = update.targets
     if update.forceupdate:
         warnings.append(
-            "forceupdate is not carried over: the checks always run, a downgrade is refused, "
-            "and a host that runs the version already is left alone."
+            "forceupdate is not carried over: the checks always run, a host goes back only to the binary that "
+            "it has kept, and a host that runs the version already is left alone."
         )
     if targets.controllers.limits.concurrent != 1:
         warnings.append(
@@ -139,6 +167,7 @@ def _spec(update: _Update, warnings: list[str]) -> UpgradeSpec:
     unchecked = UpgradeSpec(
         version=update.version,
         binaries=_binaries(update.platforms, warnings),
+        bundles=bundles,
         hosts=_hosts(targets, warnings),
         workers=Workers(max_unavailable=targets.workers.limits.concurrent),
     )
@@ -155,17 +184,23 @@ def _spec(update: _Update, warnings: list[str]) -> UpgradeSpec:
     return spec
 
 
-def _binaries(platforms: dict[str, _Platform], warnings: list[str]) -> tuple[Binary, ...]:
-    binaries = []
+def _platforms(
+    platforms: dict[str, _Platform], path: str, warnings: list[str]
+) -> Iterator[tuple[str, _Platform]]:
+    """Those that the agent runs on, by architecture."""
     for name, platform in platforms.items():
         system, _, arch = name.partition("-")
         if system == "linux" and constraints.ARCH.fits(arch):
-            binaries.append(Binary(arch, platform.url, platform.sha256))
+            yield arch, platform
         else:
             warnings.append(
-                f"platforms.{name} is not carried over: "
+                f"{path}.{name} is not carried over: "
                 "k0s-agent upgrades only linux-amd64, linux-arm64 and linux-arm hosts."
             )
+
+
+def _binaries(platforms: dict[str, _Platform], warnings: list[str]) -> tuple[Binary, ...]:
+    binaries = [Binary(arch, it.url, it.sha256) for arch, it in _platforms(platforms, "platforms", warnings)]
     if not binaries:
         warnings.append("No platform is carried over, so the Upgrade downloads the official release.")
     return tuple(binaries)

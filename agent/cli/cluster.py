@@ -33,6 +33,7 @@ _LEASE_SLACK = 15
 
 class Cluster:
     def __init__(self, kubeconfig: Path) -> None:
+        self.kubeconfig = kubeconfig
         self._saved = saved_endpoints()
         self._published: tuple[str, ...] = ()
         self.client = Client(kubeconfig, lambda: (*self._published, *self._saved), manager="agentctl")

@@ -17,10 +17,11 @@ from agent.api.units import some, spoken
 from agent.api.upgrade import Phase, Upgrade
 from agent.api.validation import checked
 from agent.cli.cluster import START_AN_AGENT, Cluster, coordinator_problem, phase_of
-from agent.cli.hostrows import failure_lines, host_rows
+from agent.cli.hostrows import failure_lines, host_rows, route_of
 from agent.cli.output import FAILED, note, now, say, say_objects
 from agent.cli.progress import Progress, progress
 from agent.cli.why import after_a_halt
+from agent.plan.k0sctl import k0sctl_changes
 from agent.plan.upgrades import inputs_hash
 
 POLL = 0.5
@@ -51,8 +52,13 @@ class View:
         return [slot.host for slot in self.slots if slot.host not in stranded]
 
 
-def follow(cluster: Cluster, written: Sequence[Upgrade], as_json: bool, after_run: int = 0) -> int:
-    """Follow each Upgrade, as it was written, through a run later than `after_run`."""
+def follow(
+    cluster: Cluster, written: Sequence[Upgrade], as_json: bool, after_run: int = 0, back: str = ""
+) -> int:
+    """Follow each Upgrade, as it was written, through a run later than `after_run`.
+
+    `back` names a host whose rollback was asked for. That leaves the Upgrade Halted, and is a success.
+    """
     ends = []
     for upgrade in written:
         try:
@@ -64,7 +70,14 @@ def follow(cluster: Cluster, written: Sequence[Upgrade], as_json: bool, after_ru
         ends.append(view.upgrade)
     if as_json:
         say_objects([whole(upgrade) for upgrade in ends])
-    return FAILED if any(upgrade.status.phase is Phase.HALTED for upgrade in ends) else 0
+    return 0 if all(_succeeded(upgrade, back) for upgrade in ends) else FAILED
+
+
+def _succeeded(upgrade: Upgrade, back: str) -> bool:
+    run = upgrade.status.run
+    if back:
+        return run is not None and (run.rollback, run.hosts, run.result) == (True, (back,), "Complete")
+    return upgrade.status.phase is not Phase.HALTED
 
 
 def whole(upgrade: Upgrade) -> Json:
@@ -101,6 +114,12 @@ def last_words(view: View) -> list[str]:
             else "run `agentctl resume`"
         )
         lines.append(f"To go on, {how}.")
+    elif status.run:
+        changed = set(status.run.hosts) - set(status.skipped)
+        if changes := k0sctl_changes(checked(upgrade.spec), view.hosts, changed):
+            heading = "If k0sctl manages this cluster, edit k0sctl.yaml before its next apply:"
+            # First, since scripts take the last line for the verdict.
+            lines[:0] = [heading, *(f"  - {change}" for change in changes)]
     return lines
 
 
@@ -195,6 +214,8 @@ class _Follower:
         selected = set(status.run.hosts if status.run and own else ())
         rows = host_rows([host for host in view.hosts if host.name in selected], [upgrade], view.slots)
         done = f" {status.progress}" if own and status.progress else ""
+        if own and status.run and (status.run.path or status.run.rollback):
+            self._once("route", f"run {status.run.id}: {route_of(status.run)}")
         self._shown.show(f"{upgrade.name}: {phase_of(upgrade)}{done}: {status.message}", rows)
         for wait in status.waits:
             if wait.overdue(now()):

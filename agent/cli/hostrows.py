@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from agent.api.host import Host, Outcome, Result, State
 from agent.api.meta import Data
 from agent.api.slots import Slot
-from agent.api.upgrade import Upgrade
+from agent.api.upgrade import Run, Upgrade
 
 
 class HostRow(Data, frozen=True):
@@ -21,6 +21,8 @@ class HostRow(Data, frozen=True):
     skipped: bool
     message: str
     warnings: tuple[str, ...]
+    # The version that a rollback would return to. Empty if there is none, or it would do harm.
+    kept: str = ""
 
 
 def host_rows(hosts: Sequence[Host], upgrades: Sequence[Upgrade], slots: Sequence[Slot]) -> list[HostRow]:
@@ -52,6 +54,7 @@ def host_rows(hosts: Sequence[Host], upgrades: Sequence[Upgrade], slots: Sequenc
                 warnings=tuple(
                     f"{each.name}: {each.finding}" for each in checks if each.result is Result.WARN
                 ),
+                kept=seen.kept.version if seen.kept and not seen.kept.danger else "",
             )
         )
     return rows
@@ -60,6 +63,13 @@ def host_rows(hosts: Sequence[Host], upgrades: Sequence[Upgrade], slots: Sequenc
 def remark(row: HostRow) -> str:
     marks = [(row.slot is not None, "slot"), (row.drift, "drift"), (row.skipped, "skipped")]
     return " ".join([*(f"[{mark}]" for present, mark in marks if present), row.message]).strip()
+
+
+def route_of(run: Run) -> str:
+    """Where a run leads, and by which stops."""
+    if run.rollback:
+        return f"back to {run.version}"
+    return f"{run.version} via {', '.join(run.path)}" if run.path else run.version
 
 
 def failure_lines(upgrade: Upgrade, hosts: Sequence[Host]) -> list[str]:

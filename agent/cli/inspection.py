@@ -4,8 +4,9 @@ import argparse
 import shlex
 
 from agent.api.errors import BadInput
+from agent.api.meta import Json
 from agent.cli.output import labelled, note, say, say_json
-from agent.host.k0s.install import find_install
+from agent.host.k0s.install import Install, find_install
 
 
 def inspect(args: argparse.Namespace) -> int:
@@ -14,21 +15,7 @@ def inspect(args: argparse.Namespace) -> int:
     install = find_install(args.root)
     note(*(f"warning: {warning}" for warning in install.warnings))
     if args.json:
-        say_json(
-            {
-                "init": install.init,
-                "service": install.service,
-                "role": install.role,
-                "binary": install.binary,
-                "args": install.shown_args,
-                "dataDir": install.data_dir,
-                "configFile": install.config_file,
-                "nodeName": install.node_name,
-                "hostname": install.hostname,
-                "name": install.name,
-                "warnings": install.warnings,
-            }
-        )
+        say_json(install_json(install))
         return 0
     rows = [
         ("Host", install.name),
@@ -43,3 +30,19 @@ def inspect(args: argparse.Namespace) -> int:
     ]
     say(*labelled(rows))
     return 0
+
+
+def install_json(install: Install) -> Json:
+    return {
+        "init": install.init,
+        "service": install.service,
+        "role": install.role,
+        "binary": install.binary,
+        "args": install.shown_args,
+        "dataDir": install.data_dir,
+        "configFile": install.config_file,
+        "nodeName": install.node_name,
+        "hostname": install.hostname,
+        "name": install.name,
+        "warnings": install.warnings,
+    }

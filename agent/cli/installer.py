@@ -66,8 +66,12 @@ INITS = {
 }
 
 
+def running_init_name() -> str:
+    return next((name for name, init in INITS.items() if (ROOT / init.sign).is_dir()), "")
+
+
 def running_init() -> Init | None:
-    return next((init for init in INITS.values() if (ROOT / init.sign).is_dir()), None)
+    return INITS.get(running_init_name())
 
 
 def has_service(init: Init) -> bool:

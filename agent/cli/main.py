@@ -137,6 +137,20 @@ def _add_host_commands(commands: _Commands) -> None:
     inspect.add_argument(
         "--root", type=Path, metavar="DIR", default=Path("/"), help="read the files under DIR"
     )
+    report = _command(
+        commands,
+        "report:report",
+        "write one redacted file with all that a bug report needs",
+        "report",
+        "report --file - > report.json",
+        cluster=True,
+    )
+    report.add_argument(
+        "-f",
+        "--file",
+        metavar="FILE",
+        help="a new file; - is standard output (default: a name with the time)",
+    )
 
 
 def _add_file_commands(commands: _Commands) -> None:
@@ -168,7 +182,9 @@ def _add_run_commands(commands: _Commands) -> None:
     )
     upgrade.add_argument("version", metavar="VERSION", help="such as v1.34.3+k0s.0")
     upgrade.add_argument("--name", default="k0s", help="of the Upgrade to create or change (default: k0s)")
-    upgrade.add_argument("--url", help="of the binary (default: the official release)")
+    upgrade.add_argument(
+        "--url", help="of the binary (default: the official release); those of stops need `apply`"
+    )
     upgrade.add_argument("--sha256", metavar="SUM", help="of the binary")
     upgrade.add_argument("--arch", help="that --url and --sha256 are for (default: this machine's)")
     upgrade.add_argument("--hosts", metavar="NAME,...", action="append", help="only these hosts")
@@ -188,7 +204,7 @@ def _add_run_commands(commands: _Commands) -> None:
         "-f", "--file", metavar="FILE", required=True, help="YAML or JSON; - is standard input"
     )
     for each in (upgrade, apply):
-        each.add_argument("--dry-run", action="store_true", help="print the plan, and change nothing")
+        each.add_argument("--dry-run", action="store_true", help="print a forecast, and change nothing")
         each.add_argument("--no-wait", action="store_true", help="do not follow the run")
     why = _command(commands, "why:why", "say what the run waits for, and what to do", "why", cluster=True)
     history = _command(commands, "overview:history", "list the runs, newest first", "history", cluster=True)
@@ -214,6 +230,14 @@ def _add_steering_commands(commands: _Commands) -> None:
     release.add_argument("-y", "--yes", action="store_true", help="do not ask")
     for each in (skip, release):
         each.add_argument("host", metavar="HOST", help="as `agentctl status --cluster` names it")
+    rollback = steering(
+        "take a host back to the k0s that it ran before, and follow it", "rollback w3", "rollback --local"
+    )
+    rollback.set_defaults(act="rollback:rollback")
+    rollback.add_argument("host", metavar="HOST", nargs="?", help="as `agentctl status --cluster` names it")
+    rollback.add_argument("--local", action="store_true", help="this host, with no API server and no drain")
+    rollback.add_argument("-y", "--yes", action="store_true", help="with --local, do not ask")
+    rollback.add_argument("--no-wait", action="store_true", help="do not follow the rollback")
 
 
 def _add_setup_commands(commands: _Commands, program: _Parser) -> None:

@@ -18,6 +18,7 @@ from agent.api.units import some
 from agent.api.upgrade import Upgrade, UpgradeSpec
 from agent.api.validation import checked, text_fault
 from agent.api.written import Bare, plain
+from agent.cli.output import suggested
 
 # What `kubectl get -o yaml` prints, and a manifest has no say in.
 _STORED_METADATA = (
@@ -49,7 +50,7 @@ def load_upgrades(path: str) -> list[Upgrade]:
         if any(map(is_plan, objects)):
             raise BadInput(
                 f"{source} holds an Autopilot Plan, not an Upgrade",
-                f"Convert it with `agentctl import {path}`.",
+                f"Convert it with {suggested('agentctl', 'import', path)}.",
             )
         raise BadInput(f"{source} holds no Upgrade{found_instead(objects)}")
     upgrades = [

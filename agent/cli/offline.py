@@ -5,7 +5,7 @@ import argparse
 from agent.api.meta import Json
 from agent.cli.autopilot import import_plan
 from agent.cli.manifests import dump_yaml, load_upgrades, manifest
-from agent.cli.output import note, say_objects
+from agent.cli.output import json_text, note, say_objects
 
 
 def validate(args: argparse.Namespace) -> int:
@@ -24,4 +24,10 @@ def _print(manifests: list[Json], as_json: bool) -> None:
     if as_json:
         say_objects(manifests)
     else:
-        print("---\n".join(map(dump_yaml, manifests)), end="", flush=True)
+        print("---\n".join(map(_document, manifests)), end="", flush=True)
+
+
+def _document(manifest: Json) -> str:
+    text = dump_yaml(manifest)
+    # YAML leaves a bidi override as it is. JSON is YAML too, and can escape it.
+    return text if text.replace("\n", "").replace("\t", "").isprintable() else json_text(manifest) + "\n"

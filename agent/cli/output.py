@@ -1,7 +1,9 @@
 """What both commands print, made safe for a terminal, and how they end."""
 
+import json
 import os
 import re
+import shlex
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
@@ -42,10 +44,30 @@ def note(*lines: str) -> None:
         print(clean(line), file=sys.stderr, flush=True)
 
 
-def say_json(value: object) -> None:
+def suggested(*words: str) -> str:
+    """A command that is safe to paste, whatever names are in it."""
+    return f"`{shlex.join(map(clean, words))}`"
+
+
+def confirm(*warning: str, question: str, otherwise: str) -> None:
+    """Ask, if there is a terminal to ask on."""
+    if sys.stdin.isatty():
+        note(*warning)
+        print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise AgentError(otherwise)
+
+
+def json_text(value: object) -> str:
     text = msgspec.json.format(msgspec.json.encode(value), indent=2).decode()
-    # JSON allows some control characters unescaped.
-    print(re.sub("[\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", text), flush=True)
+    # JSON allows C1 controls and bidi overrides unescaped.
+    return re.sub(
+        r"[^\n -~]", lambda found: found[0] if found[0].isprintable() else json.dumps(found[0])[1:-1], text
+    )
+
+
+def say_json(value: object) -> None:
+    print(json_text(value), flush=True)
 
 
 def say_objects(objects: Sequence[object]) -> None:
@@ -115,7 +137,9 @@ def guarded(program: str, command: Callable[[], int], as_json: bool = False) -> 
 
 
 def _fail(program: str, error: AgentError, status: int, as_json: bool) -> int:
-    note(*f"{program}: {error}".split("\n"))
+    first, *rest = f"{program}: {error}".split("\n")
+    # Indented, so that quoted text cannot pass for a line of ours.
+    note(first, *(line if line.startswith(" ") else f"  {line}" for line in rest))
     if as_json:
         say_json({"error": error.cause, "remedy": error.remedy})
     return status

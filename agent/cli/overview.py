@@ -10,7 +10,7 @@ from agent.api.slots import read_ledger
 from agent.api.units import some, spoken
 from agent.api.upgrade import Phase, Run, Upgrade
 from agent.cli.cluster import START_AN_AGENT, connect, coordinator_problem, message_of, phase_of
-from agent.cli.hostrows import HostRow, host_rows, remark
+from agent.cli.hostrows import HostRow, host_rows, remark, route_of
 from agent.cli.output import FAILED, labelled, now, say, say_json, table
 
 _TROUBLE = (State.NO_AGENT, State.BLOCKED, State.ROLLED_BACK, State.STRANDED)
@@ -64,10 +64,13 @@ def _upgrade_lines(upgrade: Upgrade) -> list[str]:
     status = upgrade.status
     target = f" to {upgrade.spec.version}" if upgrade.spec.version else ""
     progress = f", {status.progress} hosts done" if status.progress else ""
+    run = status.run if phase_of(upgrade) is not Phase.PENDING else None
     return labelled(
         [
             ("Upgrade", f"{upgrade.name}{target}: {phase_of(upgrade)}{progress}"),
             ("", message_of(upgrade)),
+            ("  stops", ", ".join(run.path) if run else ""),
+            ("  rollback", f"{some(run.hosts)} {route_of(run)}" if run and run.rollback else ""),
             ("  behind", some(status.behind)),
             ("  skipped", some(status.skipped)),
             ("  drift", some(status.drift)),
@@ -77,11 +80,13 @@ def _upgrade_lines(upgrade: Upgrade) -> list[str]:
 
 
 def _host_table(rows: list[HostRow]) -> list[str]:
-    cells = [
-        (row.name, row.role, row.version or "-", row.target or "-", row.phase, _health(row), remark(row))
-        for row in rows
-    ]
-    return table([("HOST", "ROLE", "VERSION", "TARGET", "STATE", "HEALTHY", "MESSAGE"), *cells])
+    header = ("HOST", "ROLE", "VERSION", "TARGET", "STATE", "HEALTHY", "KEPT", "MESSAGE")
+    return table([header, *map(_host_cells, rows)])
+
+
+def _host_cells(row: HostRow) -> tuple[str, ...]:
+    cells = (row.name, row.role, row.version, row.target, row.phase, _health(row), row.kept)
+    return (*(cell or "-" for cell in cells), remark(row))
 
 
 def _health(row: HostRow) -> str:
@@ -111,7 +116,7 @@ def _run_cells(upgrade: Upgrade, run: Run) -> tuple[str, ...]:
     return (
         upgrade.name,
         str(run.id),
-        run.version or "-",
+        route_of(run) or "-",
         run.started.astimezone(UTC).strftime("%Y-%m-%d %H:%M:%S"),
         spoken(max(0, ((run.ended or now()) - run.started).total_seconds())),
         run.result or phase_of(upgrade),

@@ -27,16 +27,18 @@ class Lines:
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
         self._headline = ""
-        self._phases: dict[str, State] = {}
+        self._states: dict[str, tuple[State, str]] = {}
 
     def tell(self, text: str) -> None:
         print(f"{now():%H:%M:%S} {clean(text)}", file=self._stream, flush=True)
 
     def show(self, headline: str, rows: Sequence[HostRow]) -> None:
         for row in rows:
-            if self._phases.get(row.name) is not row.phase:
-                self._phases[row.name] = row.phase
+            # With stops on the way, a host passes through the same states once for each.
+            if self._states.get(row.name) != (row.phase, row.target):
+                self._states[row.name] = (row.phase, row.target)
                 running = f" on {row.version}" if row.version else ""
+                running += f", for {row.target}" if row.target not in ("", row.version) else ""
                 self.tell(f"{row.name}: {row.phase}{running}" + (f": {row.message}" if row.message else ""))
         if headline != self._headline:
             self._headline = headline
@@ -65,14 +67,13 @@ class LiveTable:
 
         shown = most_telling(rows, max(self.live.console.height - 6, 3))
         grid = Table(box=None, pad_edge=False, expand=True)
-        for title in ("HOST", "VERSION", "STATE"):
+        for title in ("HOST", "VERSION", "NEXT", "STATE"):
             grid.add_column(title, no_wrap=True)
         grid.add_column("MESSAGE", no_wrap=True, ratio=1)
         for row in shown:
             state = Text(row.phase, style=_STYLES.get(row.phase, ""))
-            grid.add_row(
-                Text(clean(row.name)), Text(clean(row.version) or "-"), state, Text(clean(remark(row)))
-            )
+            cells = (row.name, row.version, row.target if row.target != row.version else "")
+            grid.add_row(*(Text(clean(cell) or "-") for cell in cells), state, Text(clean(remark(row))))
         more = [Text(f"and {len(rows) - len(shown)} more hosts")] if len(shown) < len(rows) else []
         self.live.update(Group(grid, *more, Text(clean(headline), style="bold")), refresh=True)
 
@@ -87,9 +88,13 @@ def most_telling(rows: Sequence[HostRow], room: int) -> list[HostRow]:
 Progress = Lines | LiveTable
 
 
+def progress_stream(as_json: bool) -> TextIO:
+    return sys.stderr if as_json else sys.stdout
+
+
 @contextlib.contextmanager
 def progress(as_json: bool) -> Iterator[Progress]:
-    stream = sys.stderr if as_json else sys.stdout
+    stream = progress_stream(as_json)
     if stream.isatty() and os.environ.get("TERM") not in ("dumb", "unknown"):
         table = LiveTable(stream)
         with table.live:

@@ -6,7 +6,7 @@ import sys
 from agent.api.errors import AgentError, BadInput
 from agent.api.units import some
 from agent.cli.cluster import connect
-from agent.cli.output import note, say, say_json
+from agent.cli.output import confirm, note, say, say_json
 from agent.coordinator import purge as purging
 from agent.kube.client import Client
 
@@ -48,11 +48,10 @@ def _refuse_if_in_use(client: Client, force: bool) -> None:
 
 
 def _confirm() -> None:
-    note(
+    confirm(
         "This deletes every Upgrade with its history, the CRDs, the namespace k0s-agent and the agent's Roles,",
         "and takes its labels, annotations and cordons off the Nodes.",
         "A DaemonSet that selects Nodes by a prepared.k0s-agent.dev label will lose its pods.",
+        question="Go on?",
+        otherwise="nothing was removed",
     )
-    print("Go on? [y/N] ", end="", file=sys.stderr, flush=True)
-    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-        raise AgentError("nothing was removed")

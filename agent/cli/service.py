@@ -35,7 +35,10 @@ def build_parser() -> argparse.ArgumentParser:
         "k0s-agent coordinator --kubeconfig admin.conf",
     )
     coordinator.add_argument(
-        "--kubeconfig", type=Path, metavar="FILE", required=True, help="a cluster admin's"
+        "--kubeconfig",
+        type=Path,
+        metavar="FILE",
+        help="default: the service account of the pod that it runs in",
     )
     for each in (run, coordinator):
         each.add_argument("--config", type=Path, metavar="FILE", help=f"default: {paths.CONFIG_FILE}, if any")

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from agent.api import constraints
 from agent.api.errors import BadInput
-from agent.api.kinds import NODE, UPGRADE
+from agent.api.kinds import UPGRADE
 from agent.api.meta import Json, Metadata, merge_patch, to_json
 from agent.api.units import some
 from agent.api.upgrade import Binary, HostSelection, Phase, Upgrade, UpgradeSpec
@@ -16,15 +16,16 @@ from agent.api.validation import checked, text_fault
 from agent.cli.cluster import Cluster, connect, message_of, phase_of, until_stored, warn_if_unheard
 from agent.cli.follow import follow, whole
 from agent.cli.manifests import load_upgrades
-from agent.cli.output import FAILED, labelled, note, say, say_objects
+from agent.cli.output import FAILED, note, say, say_objects
 from agent.cli.why import after_a_halt
 from agent.host.k0s.identity import this_arch
-from agent.plan.preview import preview
 from agent.plan.upgrades import inputs_hash
 from agent.releases.official import official_source
 
 # An Upgrade's name, and what it should become, given the spec that it has now.
 Change = tuple[str, Callable[[UpgradeSpec], Upgrade]]
+
+_USE_A_FILE = "To give bundles, or binaries for stops or several architectures, use `agentctl apply -f FILE`."
 
 
 def upgrade(args: argparse.Namespace) -> int:
@@ -49,13 +50,21 @@ def apply(args: argparse.Namespace) -> int:
 
 
 def with_flags(spec: UpgradeSpec, args: argparse.Namespace) -> UpgradeSpec:
-    """The spec with only what the flags name changed. Binaries belong to their version, and go with it."""
+    """The spec with only what the flags name changed. Binaries and bundles go with their version."""
     version = checked(UpgradeSpec(version=args.version)).version or ""
     same_version = (spec.version or "").removeprefix("v") == version.removeprefix("v")
-    spec = replace(spec, version=version, binaries=spec.binaries if same_version else ())
+    spec = (
+        replace(spec, version=version)
+        if same_version
+        else replace(spec, version=version, binaries=(), bundles=())
+    )
     if args.url is not None or args.sha256 is not None:
         arch = _plain_arch(args.arch or this_arch())
-        others = [each for each in spec.binaries if _plain_arch(each.arch) != arch]
+        others = [
+            each
+            for each in spec.binaries
+            if (_plain_arch(each.arch), (each.version or version).removeprefix("v")) != (arch, version[1:])
+        ]
         official = Binary(arch, official_source(version, arch).url)
         earlier = next((each for each in spec.binaries if each not in others), official)
         given = {key: value for key in ("url", "sha256") if (value := getattr(args, key)) is not None}
@@ -79,7 +88,7 @@ def _start(changes: Sequence[Change], args: argparse.Namespace) -> int:
         # First, since it teaches the client the other API servers, and fails plainly without the CRDs.
         cluster.hosts()
         if args.dry_run:
-            return _dry_run(cluster, changes, args.json)
+            return _dry_run(cluster, changes, args)
         written, halted = [], []
         for name, change in changes:
             before, after = until_stored(partial(_write, cluster, name, change))
@@ -127,46 +136,39 @@ def _written_part(spec: UpgradeSpec, *layers: Metadata) -> Json:
 
 def _halted_already(before: Upgrade, after: Upgrade) -> bool:
     run = before.status.run
-    same_run = run is not None and run.result == "Halted" and run.inputs == inputs_hash(checked(after.spec))
+    same_run = run is not None and run.ended is not None and run.inputs == inputs_hash(checked(after.spec))
     return phase_of(before) is Phase.HALTED and (before.spec == after.spec or same_run)
 
 
 def _tell_what_was_written(before: Upgrade | None, after: Upgrade, args: argparse.Namespace) -> None:
     verb = "created" if before is None else "unchanged" if before.spec == after.spec else "changed"
     (note if args.json else say)(f"Upgrade {after.name} {verb}.")
+    if before:
+        _warn_of_dropped(before.spec, after.spec, args)
     if args.command == "upgrade" and args.hosts is None and after.spec.hosts:
         chosen = some(after.spec.hosts.names or ()) or "a selector"
         note(f"warning: it keeps its earlier choice of hosts ({chosen}). To drop that, use `agentctl apply`.")
 
 
-def _dry_run(cluster: Cluster, changes: Sequence[Change], as_json: bool) -> int:
-    hosts, nodes = cluster.hosts(), cluster.client.list(NODE)
-    plans = []
-    for name, change in changes:
-        before = cluster.client.get(UPGRADE, name)
-        wanted = change(before.spec if before else UpgradeSpec())
-        plan = preview(wanted, hosts, nodes)
-        notes = plan.notes
-        if before and _halted_already(before, wanted):
-            notes += ("it is already Halted with this spec, so only `agentctl retry` starts a run",)
-        plans.append(
-            {
-                "name": name,
-                "spec": to_json(wanted.spec),
-                "order": plan.order,
-                "done": plan.done,
-                "notes": notes,
-            }
+def _warn_of_dropped(before: UpgradeSpec, after: UpgradeSpec, args: argparse.Namespace) -> None:
+    """Hosts behind a mirror or an air gap cannot do without them."""
+    lost = {
+        "binaries": {each.arch for each in before.binaries} - {each.arch for each in after.binaries}
+        or any(each.version and each not in after.binaries for each in before.binaries),
+        "bundles": before.bundles and not after.bundles,
+    }
+    if args.command == "upgrade" and (dropped := [name for name, gone in lost.items() if gone]):
+        note(
+            f"warning: the {' and '.join(dropped)} given for {before.version} are not kept. {_USE_A_FILE}",
         )
-        if not as_json:
-            rows = [
-                ("Upgrade", f"{name} to {wanted.spec.version}" if wanted.spec.version else name),
-                ("Order", ", ".join(plan.order) or "no host would restart"),
-                ("Done", ", ".join(plan.done)),
-            ]
-            say(*labelled([*rows, *(("Note", text) for text in notes)]))
-    if as_json:
-        say_objects(plans)
-    else:
-        say("Nothing was changed.")
-    return 0
+
+
+def _dry_run(cluster: Cluster, changes: Sequence[Change], args: argparse.Namespace) -> int:
+    from agent.cli.forecast import dry_run
+
+    wanted = []
+    for name, change in changes:
+        before = (cluster.client.get(UPGRADE, name) or Upgrade()).spec
+        wanted.append(change(before))
+        _warn_of_dropped(before, wanted[-1].spec, args)
+    return dry_run(cluster, wanted, args.json)

@@ -15,8 +15,8 @@ from msgspec.structs import replace
 
 from agent import paths
 from agent.api.errors import AgentError
-from agent.api.host import DirectoryStatus, Finding, OrderStatus, Report, Result, State
-from agent.api.meta import Data
+from agent.api.host import DirectoryStatus, Finding, KeptStatus, OrderStatus, Report, Result, State
+from agent.api.meta import Data, Json
 from agent.api.units import spoken
 from agent.api.waits import Wait
 from agent.cli.output import FAILED, Row, labelled, moment, now, say, say_json, wait_rows
@@ -42,6 +42,7 @@ class Summary(Data, frozen=True):
     message: str = ""
     version: str = ""
     target: str = ""
+    kept: KeptStatus | None = None
     healthy: bool | None = None
     problem: str = ""
     wait: Wait | None = None
@@ -60,14 +61,18 @@ class Summary(Data, frozen=True):
 
 
 def status(args: argparse.Namespace) -> int:
-    summary = _look()
+    summary = look()
     wrong = troubles(summary)
     if args.json:
-        say_json({"ok": not wrong, **msgspec.to_builtins(summary)})
+        say_json(as_json(summary))
     else:
         say(f"{summary.name}: {'; '.join(wrong) or 'nothing is wrong'}", colour="red" if wrong else "green")
         say(*labelled(screen(summary, now())))
     return FAILED if wrong else 0
+
+
+def as_json(summary: Summary) -> Json:
+    return {"ok": not troubles(summary), **msgspec.to_builtins(summary)}
 
 
 def troubles(summary: Summary) -> list[str]:
@@ -110,6 +115,9 @@ def screen(summary: Summary, current: datetime) -> list[Row]:
             )
         )
     rows.append(("Target", summary.target))
+    if kept := summary.kept:
+        use = f"but there is no going back: {kept.danger}" if kept.danger else "for a rollback"
+        rows.append(("Kept", f"{kept.version}, {use}"))
     if summary.wait:
         rows += wait_rows(summary.wait, current)
     return rows + _check_rows(summary) + _directory_rows(summary) + _outcome_rows(summary)
@@ -151,6 +159,7 @@ def summarise(report: Report) -> Summary:
         message=seen.message,
         version=seen.version,
         target=seen.step.version if seen.step else "",
+        kept=seen.kept,
         healthy=seen.healthy,
         problem=seen.problem,
         wait=seen.wait,
@@ -166,7 +175,7 @@ def summarise(report: Report) -> Summary:
     )
 
 
-def _look() -> Summary:
+def look() -> Summary:
     try:
         report = msgspec.json.decode(_ask_daemon(), type=Report)
     except PermissionError:

@@ -1,7 +1,6 @@
 """`agentctl pause`, `resume`, `abort`, `retry`, `skip` and `release`: requests that name the current run."""
 
 import argparse
-import sys
 from collections.abc import Callable
 
 import msgspec
@@ -16,8 +15,9 @@ from agent.api.units import some
 from agent.api.upgrade import Phase, Upgrade
 from agent.api.validation import checked
 from agent.cli.cluster import Cluster, connect, named, phase_of, until_stored, warn_if_unheard
+from agent.cli.events import record
 from agent.cli.follow import follow
-from agent.cli.output import note, say, say_json
+from agent.cli.output import confirm, note, say, say_json, suggested
 
 _LOOK = "See `agentctl status --cluster`."
 
@@ -25,8 +25,8 @@ _LOOK = "See `agentctl status --cluster`."
 def pause(args: argparse.Namespace) -> int:
     with connect(args) as cluster:
         upgrade = _under_way(cluster, args.upgrade)
-        _request(cluster, upgrade, lambda requests: replace(requests, pause=True))
-        return _done(cluster, args, upgrade, "will pause. Hosts in flight finish; `agentctl resume` goes on.")
+        request(cluster, upgrade, lambda requests: replace(requests, pause=True))
+        return done(cluster, args, upgrade, "will pause. Hosts in flight finish; `agentctl resume` goes on.")
 
 
 def resume(args: argparse.Namespace) -> int:
@@ -37,8 +37,8 @@ def resume(args: argparse.Namespace) -> int:
                 f"Upgrade {upgrade.name} is paused by its spec",
                 "Set `paused: false` in its manifest, and apply that.",
             )
-        _request(cluster, upgrade, lambda requests: replace(requests, pause=False))
-        return _done(
+        request(cluster, upgrade, lambda requests: replace(requests, pause=False))
+        return done(
             cluster, args, upgrade, "will go on." if requests_for(upgrade).pause else "was not paused."
         )
 
@@ -46,21 +46,23 @@ def resume(args: argparse.Namespace) -> int:
 def abort(args: argparse.Namespace) -> int:
     with connect(args) as cluster:
         upgrade = _under_way(cluster, args.upgrade)
-        _request(cluster, upgrade, lambda requests: replace(requests, abort=True))
-        return _done(cluster, args, upgrade, "will halt. Hosts in flight finish, and none is rolled back.")
+        request(cluster, upgrade, lambda requests: replace(requests, abort=True))
+        return done(cluster, args, upgrade, "will halt. Hosts in flight finish, and none is rolled back.")
 
 
 def retry(args: argparse.Namespace) -> int:
     with connect(args) as cluster:
         ended = [each for each in cluster.upgrades(args.upgrade) if each.status.run and not _unfinished(each)]
         halted = [each for each in ended if phase_of(each) is Phase.HALTED]
-        upgrade = _the_one(halted or ended, args.upgrade, "has ended")
+        upgrade = the_one(halted or ended, args.upgrade, "has ended")
         # No retry can mend a spec that is not valid.
         checked(upgrade.spec)
         run = requests_for(upgrade).run
-        stored = _request(cluster, upgrade, lambda requests: replace(requests, retry=True), may_lapse=True)
+        stored = request(cluster, upgrade, lambda requests: replace(requests, retry=True), may_lapse=True)
+        effect = "will be followed by a new one."
         if args.no_wait:
-            return _done(cluster, args, upgrade, "will be followed by a new one.")
+            return done(cluster, args, upgrade, effect)
+        announce(cluster, args, upgrade, effect)
         return follow(cluster, [stored], args.json, after_run=run)
 
 
@@ -72,25 +74,27 @@ def skip(args: argparse.Namespace) -> int:
         )
         _skip(cluster, upgrade, host)
         if any(slot.host == host for slot in cluster.slots()):
-            note(f"warning: {host} holds a slot. If it is off for good, run `agentctl release {host}`.")
-        return _done(cluster, args, upgrade, f"will go on without {host}.", host=host)
+            remedy = suggested("agentctl", "release", host)
+            note(f"warning: {host} holds a slot. If it is off for good, run {remedy}.")
+        return done(cluster, args, upgrade, f"will go on without {host}.", host=host)
 
 
 def release(args: argparse.Namespace) -> int:
     with connect(args) as cluster:
         host = named(cluster.hosts(), args.host, "Host").name
         slot = _slot_of(cluster, host, args.upgrade)
-        if not args.yes and sys.stdin.isatty():
+        if not args.yes:
             _confirm(host)
         # First, or the freed host would be given the next slot.
-        for upgrade in cluster.upgrades():
-            if upgrade.name == slot.upgrade and _unfinished(upgrade):
-                _skip(cluster, upgrade, host)
+        upgrade = next((each for each in cluster.upgrades() if each.name == slot.upgrade), None)
+        if upgrade and _unfinished(upgrade):
+            _skip(cluster, upgrade, host)
         # The id makes this safe to repeat, and harmless to any later slot.
         annotations = {RELEASED_ANNOTATION: str(slot.id)}
-        cluster.client.patch(HOST, host, {"metadata": {"annotations": annotations}}, NAMESPACE)
+        stored = cluster.client.patch(HOST, host, {"metadata": {"annotations": annotations}}, NAMESPACE)
+        message = f"Slot {slot.id} of {host} will be freed."
+        record(cluster.client, upgrade or stored, "release", message)
         warn_if_unheard(cluster)
-    message = f"Slot {slot.id} of {host} will be freed."
     if args.json:
         say_json(
             {"request": "release", "upgrade": slot.upgrade, "host": host, "slot": slot.id, "message": message}
@@ -114,13 +118,12 @@ def _slot_of(cluster: Cluster, host: str, upgrade: str | None) -> Slot:
 
 
 def _confirm(host: str) -> None:
-    note(
+    confirm(
         f"Releasing {host} lets another host go down. If {host} is only cut off, and still restarting k0s,",
         "more hosts may be down than the budget allows, and etcd may lose its quorum.",
+        question="Is it off, or beyond repair?",
+        otherwise="nothing was released",
     )
-    print("Is it off, or beyond repair? [y/N] ", end="", file=sys.stderr, flush=True)
-    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-        raise AgentError("nothing was released")
 
 
 def _unfinished(upgrade: Upgrade) -> bool:
@@ -128,12 +131,12 @@ def _unfinished(upgrade: Upgrade) -> bool:
 
 
 def _under_way(cluster: Cluster, name: str | None, remedy: str = _LOOK) -> Upgrade:
-    return _the_one(
+    return the_one(
         [each for each in cluster.upgrades(name) if _unfinished(each)], name, "is under way", remedy
     )
 
 
-def _the_one(candidates: list[Upgrade], name: str | None, state: str, remedy: str = _LOOK) -> Upgrade:
+def the_one(candidates: list[Upgrade], name: str | None, state: str, remedy: str = _LOOK) -> Upgrade:
     if len(candidates) > 1:
         names = some(each.name for each in candidates)
         raise BadInput(
@@ -146,10 +149,10 @@ def _the_one(candidates: list[Upgrade], name: str | None, state: str, remedy: st
 
 
 def _skip(cluster: Cluster, upgrade: Upgrade, host: str) -> None:
-    _request(cluster, upgrade, lambda requests: replace(requests, skip=tuple(sorted({*requests.skip, host}))))
+    request(cluster, upgrade, lambda requests: replace(requests, skip=tuple(sorted({*requests.skip, host}))))
 
 
-def _request(
+def request(
     cluster: Cluster, upgrade: Upgrade, change: Callable[[Requests], Requests], may_lapse: bool = False
 ) -> Upgrade:
     """Change the requests of the run that the person was looking at, and of no later one."""
@@ -172,10 +175,16 @@ def _request(
     return until_stored(write)
 
 
-def _done(cluster: Cluster, args: argparse.Namespace, upgrade: Upgrade, effect: str, **more: str) -> int:
+def announce(cluster: Cluster, args: argparse.Namespace, upgrade: Upgrade, effect: str) -> str:
+    """Record a stored request as an Event, and give the Event's sentence."""
+    message = f"Run {requests_for(upgrade).run} of Upgrade {upgrade.name} {effect}"
+    record(cluster.client, upgrade, args.command, message)
+    return message
+
+
+def done(cluster: Cluster, args: argparse.Namespace, upgrade: Upgrade, effect: str, **more: str) -> int:
+    message, run = announce(cluster, args, upgrade, effect), requests_for(upgrade).run
     warn_if_unheard(cluster)
-    run = requests_for(upgrade).run
-    message = f"Run {run} of Upgrade {upgrade.name} {effect}"
     if args.json:
         say_json({"request": args.command, "upgrade": upgrade.name, "run": run, **more, "message": message})
     else:

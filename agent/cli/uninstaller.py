@@ -109,9 +109,9 @@ def _unless_refused() -> Iterator[None]:
 
 
 def _remove_staged(k0s: Install) -> None:
-    """The kept old binary and config go too."""
+    """The kept old binary and config go too. Bundles in k0s's images folder stay, since k0s needs them."""
     config = [Path(k0s.config_file).resolve()] if k0s.config_file else []
-    _remove(*map(staging_folder, [Path(k0s.binary), *config]))
+    _remove(*map(staging_folder, [Path(k0s.binary), Path(k0s.data_dir, "images"), *config]))
     release_reserve(Path(k0s.data_dir))
 
 

@@ -8,7 +8,7 @@ from agent.api.upgrade import Phase, Upgrade
 from agent.api.waits import Wait
 from agent.cli.cluster import START_AN_AGENT, connect, coordinator_problem, message_of, phase_of
 from agent.cli.hostrows import failure_lines
-from agent.cli.output import FAILED, labelled, now, say, say_json, wait_rows
+from agent.cli.output import FAILED, labelled, now, say, say_json, suggested, wait_rows
 
 
 def why(args: argparse.Namespace) -> int:
@@ -31,9 +31,14 @@ def why(args: argparse.Namespace) -> int:
 
 
 def after_a_halt(upgrade: Upgrade) -> str:
+    retry, run = suggested("agentctl", "retry", "--upgrade", upgrade.name), upgrade.status.run
+    if run and run.rollback and run.result == "Complete":
+        return (
+            f"To go forward again, run {retry}. To take every host back, set spec.version to {run.version}."
+        )
     return (
-        f"If the fault is in the Upgrade, correct it: that starts a new run. "
-        f"Otherwise mend the cause, and run `agentctl retry --upgrade {upgrade.name}`."
+        "If the fault is in the Upgrade, correct it: that starts a new run. "
+        f"Otherwise mend the cause, and run {retry}."
     )
 
 

@@ -36,8 +36,14 @@ class Api:
     """It stores objects, and plays `script`: one step before each look that a follower takes."""
 
     def __init__(self):
-        self.objects = {"upgrades": {}, "hosts": {}, "leases": {}, "nodes": {}}
+        plurals = ("upgrades", "hosts", "leases", "nodes", "pods", "poddisruptionbudgets", "events")
+        self.objects = {plural: {} for plural in plurals}
+        # Those of every kind but Events.
         self.writes = []
+        self.methods = set()
+        # The last words of paths that are refused.
+        self.forbidden = set()
+        self.metrics = b""
         self.script = []
         self.before_write = []
         self.refusal = None
@@ -55,7 +61,7 @@ class Api:
                 status, reply = api.answer(self.command, urlsplit(self.path), body)
                 self.send_response(status)
                 self.end_headers()
-                self.wfile.write(json.dumps(reply).encode())
+                self.wfile.write(reply if isinstance(reply, bytes) else json.dumps(reply).encode())
 
             do_GET = do_POST = do_PATCH = answer
 
@@ -77,6 +83,17 @@ class Api:
         plural, name = (parts[-1], "") if parts[-1] in self.objects else parts[-2:]
         if self.refusal:
             return self.refusal, {"message": "refused"}
+        self.methods.add(method)
+        if self.forbidden & {plural, name}:
+            return 403, {"message": "forbidden"}
+        if url.path == "/metrics":
+            return 200, self.metrics
+        if url.path == "/version":
+            return 200, {"gitVersion": "v1.33.4+k0s"}
+        if name == "selfsubjectreviews":
+            return 201, {"status": {"userInfo": {"username": "ada"}}}
+        if (method, plural) == ("POST", "events"):
+            return 201, self.put(plural, body["metadata"]["name"], body)
         if plural not in self.objects or (name and name not in self.objects[plural]):
             return 404, {"message": "not found"}
         stored = self.objects[plural]
@@ -91,6 +108,10 @@ class Api:
         assert url.query == "fieldManager=agentctl"
         self.writes.append((plural, name, body))
         return 200, self.put(plural, name, body)
+
+    @property
+    def events(self):
+        return list(self.objects["events"].values())
 
     def put(self, plural, name, patch):
         self._version += 1

@@ -50,6 +50,8 @@ def test_a_pipe_gets_one_line_for_each_change(api, agentctl):
         "k0s: Rolling 0/2: restarting c1",
         f"c1: Verifying on {NEW}: waiting for the Node",
         "k0s: Complete 2/2: 2 hosts run it",
+        "If k0sctl manages this cluster, edit k0sctl.yaml before its next apply:",
+        f"  - set spec.k0s.version to {NEW}, and point any k0sBinaryPath or k0sDownloadURL at it",
         "Upgrade k0s is Complete: 2 hosts run it",
     ]
 

@@ -41,10 +41,10 @@ def test_the_table_shows_slots_drift_warnings_and_missing_agents(api, agentctl):
         "  drift:     w2",
         "  warning:   w1 has a Machine",
         "",
-        "HOST  ROLE               VERSION        TARGET         STATE     HEALTHY  MESSAGE",
-        f"c1    controller+worker  {OLD}  {NEW}  Prepared  yes",
-        f"w1    worker             {OLD}  -              Idle      yes      [slot] shop/db-0 has not left",
-        "w2    worker             -              -              NoAgent   -        [drift]",
+        "HOST  ROLE               VERSION        TARGET         STATE     HEALTHY  KEPT  MESSAGE",
+        f"c1    controller+worker  {OLD}  {NEW}  Prepared  yes      -",
+        f"w1    worker             {OLD}  -              Idle      yes      -     [slot] shop/db-0 has not left",
+        "w2    worker             -              -              NoAgent   -        -     [drift]",
         "warning: w1: hazards: newer than any known",
     ]
 

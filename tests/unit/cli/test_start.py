@@ -158,11 +158,34 @@ def test_a_corrected_checksum_is_not_the_same_spec(api, agentctl):
     assert agentctl("upgrade", NEW, "--arch", "arm64", "--sha256", OTHER_SUM, "--no-wait").status == 0
 
 
-def test_dry_run_prints_the_order_and_writes_nothing(api, agentctl):
-    assert "Order:       c1, w1\n" in agentctl("upgrade", NEW, "--dry-run").out
-    assert agentctl("upgrade", NEW, "--dry-run", "-o", "json").json()["order"] == ["c1", "w1"]
-    assert api.writes == []
+@pytest.mark.parametrize("flag", ["--no-wait", "--dry-run"])
+def test_a_new_version_keeps_no_stop_or_bundle_and_says_so(api, agentctl, flag):
+    api.upgrade(version="v1.35.1+k0s.0", binaries=[AMD, AMD | {"version": NEW}], bundles=[AMD])
+
+    done = agentctl("upgrade", NEW, flag, "-o", "json")
+
+    assert (done.json()["spec"]["binaries"], done.json()["spec"]["bundles"]) == ([], [])
+    assert "the binaries and bundles given for v1.35.1+k0s.0 are not kept" in done.err
+    assert "agentctl apply -f" in done.err
 
 
-def test_dry_run_refuses_a_downgrade(api, agentctl):
-    assert agentctl("upgrade", "v1.32.1+k0s.0", "--dry-run").status == 2
+def test_a_url_is_for_the_target_and_never_for_a_stop(api, agentctl):
+    stop = AMD | {"version": "v1.33.8+k0s.1"}
+    api.upgrade(binaries=[stop, AMD], bundles=[AMD])
+
+    done = agentctl("upgrade", NEW, "--arch", "amd64", "--sha256", OTHER_SUM, "--no-wait")
+
+    assert spec_of(api)["binaries"] == [stop, AMD | {"sha256": OTHER_SUM}]
+    assert (spec_of(api)["bundles"], done.err) == ([AMD], "")
+
+
+def test_a_complete_run_says_what_to_change_for_k0sctl_and_shows_no_value(api, agentctl, manifest):
+    helm = {"repositories": [{"name": "r", "url": "https://charts.example", "password": "hunter2"}]}
+    api.script = [lambda: api.status("Complete")]
+
+    done = agentctl(
+        "apply", "-f", manifest({"version": NEW, "config": {"spec": {"extensions": {"helm": helm}}}})
+    )
+
+    assert f"set spec.k0s.version to {NEW}" in done.out
+    assert "spec.extensions.helm.repositories" in done.out and "hunter2" not in done.out

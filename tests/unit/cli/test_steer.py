@@ -147,3 +147,45 @@ def test_release_asks_on_a_terminal(api, agentctl, monkeypatch, typed, status, w
     api.lease("w1")
 
     assert (agentctl("release", "w1").status, len(api.writes)) == (status, writes)
+
+
+@pytest.mark.parametrize(
+    ("phase", "words", "reason"),
+    [
+        ("Rolling", "pause", "PauseRequested"),
+        ("Rolling", "resume", "ResumeRequested"),
+        ("Rolling", "abort", "AbortRequested"),
+        ("Halted", "retry --no-wait", "RetryRequested"),
+        ("Rolling", "skip w1", "SkipRequested"),
+        ("Rolling", "release w1 --yes", "ReleaseRequested"),
+    ],
+)
+def test_each_request_is_an_event_that_says_who_asked(api, agentctl, phase, words, reason):
+    api.upgrade(phase)
+    api.lease("w1")
+
+    message = agentctl(*words.split(), "-o", "json").json()["message"]
+
+    (event,) = api.events
+    assert (event["reason"], event["message"]) == (reason, f"{message} Asked by ada.")
+    assert event["involvedObject"]["uid"] == api.objects["upgrades"]["k0s"]["metadata"]["uid"]
+
+
+def test_a_release_whose_upgrade_is_gone_is_recorded_on_the_host(api, agentctl):
+    api.lease("w1")
+
+    agentctl("release", "w1", "--yes")
+
+    assert [(each["involvedObject"]["kind"], each["involvedObject"]["name"]) for each in api.events] == [
+        ("Host", "w1")
+    ]
+
+
+def test_a_request_stands_without_the_right_to_record_it(api, agentctl):
+    api.upgrade("Rolling")
+    api.forbidden = {"events", "selfsubjectreviews"}
+
+    done = agentctl("pause")
+
+    assert (done.status, requests(api)) == (0, {"run": 1, "pause": True})
+    assert "its Event was not recorded" in done.err

@@ -4,7 +4,7 @@ import pytest
 
 from agent.api.errors import BadInput
 from agent.api.meta import Requirement, Selector
-from agent.api.upgrade import Binary, HostSelection
+from agent.api.upgrade import Binary, Bundle, HostSelection
 from agent.api.validation import checked
 from agent.cli.autopilot import import_plan
 from tests.samples import MIRROR, OFFICIAL, SHA, VERSION
@@ -146,12 +146,12 @@ def test_whatever_is_not_carried_over_is_named(load):
     platforms = {"linux-arm64": {"url": MIRROR, "sha256": SHA.upper()}, "windows-amd64": {"url": MIRROR}}
     workers = selecting() | {"limits": {"concurrent": 5}}
     first = update(selecting(), workers, forceupdate=True, platforms=platforms, version=VERSION[1:])
-    upgrade, warnings = load(plan({"airgapupdate": {"version": VERSION}}, first, update()))
+    upgrade, warnings = load(plan({"airgapupdate": {"version": "v1.30.0+k0s.0"}}, first, update()))
     assert (upgrade.spec.version, upgrade.spec.workers.max_unavailable) == (VERSION, 5)
     assert upgrade.spec.binaries == (Binary("arm64", MIRROR, SHA),)
     assert [each.split()[0] for each in warnings] == [
-        "spec.commands[0].airgapupdate",
         "spec.commands[2].k0supdate",
+        "spec.commands[0].airgapupdate",
         "forceupdate",
         "platforms.windows-amd64",
     ]
@@ -176,3 +176,25 @@ def test_whatever_is_not_carried_over_is_named(load):
 def test_a_plan_that_gives_no_upgrade_is_refused(load, text, cause):
     with pytest.raises(BadInput, match=cause):
         load(text)
+
+
+def airgap(workers, **platforms):
+    named = {name.replace("_", "-"): each for name, each in platforms.items()}
+    return {"airgapupdate": {"version": VERSION, "platforms": named, "workers": workers}}
+
+
+def test_an_airgap_update_becomes_bundles(load):
+    bundle = airgap(selecting(), linux_amd64={"url": f"{MIRROR}.tar", "sha256": SHA})
+    upgrade, warnings = load(plan(bundle, update(selecting(), selecting())))
+    assert (upgrade.spec.bundles, warnings) == ((Bundle("amd64", f"{MIRROR}.tar", SHA),), [])
+
+
+def test_what_a_bundle_cannot_carry_is_named(load):
+    bundle = airgap(naming("w1"), linux_arm64={"url": MIRROR}, windows_amd64={"url": MIRROR, "sha256": SHA})
+    upgrade, warnings = load(plan(update(selecting(), selecting()), bundle))
+    assert upgrade.spec.bundles == ()
+    assert [each.split()[0].removeprefix("spec.commands[1].airgapupdate.") for each in warnings] == [
+        "platforms.linux-arm64",
+        "platforms.windows-amd64",
+        "workers",
+    ]

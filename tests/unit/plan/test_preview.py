@@ -1,16 +1,30 @@
 """A preview says what the run then does."""
 
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+import msgspec
 import pytest
 
 from agent.api import kinds
 from agent.api.errors import BadInput
-from agent.plan.preview import preview
+from agent.api.meta import Metadata
+from agent.api.upgrade import Run, Upgrade, UpgradeSpec
+from agent.plan.estimate import Estimate, estimate
+from agent.plan.preview import Blocker, NoReturn, preview
+from agent.plan.snapshot import Workloads
 from tests.sim.cluster import NEW, Cluster
 
+V132, V133, V134 = "v1.32.3+k0s.0", "v1.33.8+k0s.1", "v1.34.3+k0s.0"
 
-def previewed(cluster, **spec):
-    hosts, nodes = (list(cluster.api.list(kind).values()) for kind in (kinds.HOST, kinds.NODE))
-    return preview(cluster.apply(**spec).upgrade(), hosts, nodes)
+
+def previewed(cluster, etcd=None, **spec):
+    pods, budgets = (tuple(cluster.api.list(kind).values()) for kind in (kinds.POD, kinds.BUDGET))
+    snapshot = replace(cluster.snapshot(), workloads=Workloads(pods, {}, budgets))
+    for name, host in snapshot.hosts.items() if etcd is not None else ():
+        seen = msgspec.structs.replace(host.status, etcd_version=etcd, etcd=None)
+        snapshot.hosts[name] = msgspec.structs.replace(host, status=seen) if host.spec.controller else host
+    return preview(Upgrade(Metadata("k0s"), msgspec.convert(spec, UpgradeSpec)), snapshot)
 
 
 def test_the_order_is_the_one_that_the_run_takes():
@@ -20,7 +34,7 @@ def test_the_order_is_the_one_that_the_run_takes():
     found = previewed(cluster.settle(), version=NEW[1:])
 
     assert (found.order, found.done, found.notes) == (("c2", "c1", "w1", "w2"), ("c3",), ())
-    assert tuple(cluster.settle().restarts) == found.order
+    assert tuple(cluster.apply(version=NEW).settle().restarts) == found.order
 
 
 def test_directories_restart_nobody():
@@ -46,7 +60,13 @@ def test_it_notes_the_loss_of_the_api_a_config_change_and_a_missing_agent():
     ("spec", "said"),
     [
         ({"version": "v1.33.0+k0s.0"}, "downgrade"),
-        ({"version": "v1.35.0+k0s.0"}, "1.33 -> 1.34 -> 1.35"),
+        (
+            {
+                "version": "v1.35.0+k0s.0",
+                "binaries": [{"arch": "amd64", "url": "file:///k0s", "sha256": "a" * 64}],
+            },
+            "1.34",
+        ),
         ({"version": "latest"}, "spec.version must be"),
         ({"version": NEW, "hosts": {"names": ["w9"]}}, "'w9' matches no host"),
     ],
@@ -60,3 +80,98 @@ def test_an_earlier_abort_does_not_spoil_the_preview_of_an_edit():
     cluster = Cluster().apply(version=NEW, paused=True).settle().request(abort=True).settle()
 
     assert previewed(cluster, version="v1.34.3+k0s.0").order == ("c1", "w1", "w2")
+
+
+def test_controllers_take_every_hop_and_workers_the_last():
+    stop = {"arch": "amd64", "url": "file:///k0s", "sha256": "a" * 64}
+    cluster = Cluster("c1 w1", version=V132)
+
+    found = previewed(cluster, version=V134, binaries=[stop, stop | {"version": V133}])
+
+    assert found.hops == (V133, V134)
+    assert [(each.host, each.version) for each in found.restarts] == [
+        ("c1", V133),
+        ("c1", V134),
+        ("w1", V134),
+    ]
+    assert (found.order, found.api_outages) == (("c1", "w1"), 2)
+
+
+@pytest.mark.parametrize(("names", "outages"), [("c1 w1", 1), ("c1 c2 w1", 2), ("c1 c2 c3", 0)])
+def test_the_api_is_lost_only_with_fewer_than_three_controllers(names, outages):
+    assert previewed(Cluster(names), version=NEW).api_outages == outages
+
+
+@pytest.mark.parametrize(
+    ("running", "etcd", "target", "points"),
+    [
+        (V133, "3.5.26", V134, (NoReturn("c3", V134, "3.5", "3.6"),)),
+        (V133, "3.5.26", "v1.33.9+k0s.0", ()),
+        # kine or an external etcd, and a build that has the newer etcd already.
+        (V133, "", V134, ()),
+        (V133, "3.6.1", V134, ()),
+        ("v1.34.1+k0s.0", "3.5.26", V134, ()),
+    ],
+)
+def test_the_point_of_no_return_is_the_last_controller_to_get_a_new_etcd(running, etcd, target, points):
+    assert previewed(Cluster("c1 c2 c3 w1", version=running), etcd, version=target).no_return == points
+
+
+@pytest.mark.parametrize(
+    ("min_available", "spec", "blocks"),
+    [
+        (2, {}, ("w1", "w2")),
+        (2, {"hosts": {"names": ["w2"]}}, ("w2",)),
+        (1, {}, ()),
+        (2, {"drain": {"enabled": False}}, ()),
+        (2, {"drain": {"disableEviction": True}}, ()),
+    ],
+)
+def test_a_budget_is_named_only_if_it_would_block_a_drain(min_available, spec, blocks):
+    cluster = Cluster(c1=NEW)
+    cluster.apps.deploy("web", ["w1", "w2"], min_available=min_available)
+    (budget,) = cluster.settle().api.list(kinds.BUDGET).values()
+    pods = tuple(
+        each.key for node in blocks for each in cluster.apps.pods("web") if each.spec.node_name == node
+    )
+
+    found = previewed(cluster, version=NEW, **spec)
+
+    assert found.blocking_budgets == ((Blocker(budget.key, blocks, pods),) if blocks else ())
+
+
+def test_a_closed_window_is_given_with_its_next_opening():
+    cluster = Cluster()
+    opens = (cluster.api.now + timedelta(hours=2)).replace(second=0, microsecond=0)
+    window = {"start": f"{opens:%H:%M}", "end": f"{opens + timedelta(hours=1):%H:%M}"}
+
+    assert previewed(cluster, version=NEW, windows=[window]).next_window == opens
+    assert previewed(cluster, version=NEW).next_window is None
+
+
+def test_k0sctl_is_told_of_hosts_that_it_would_upgrade_itself():
+    changes = previewed(Cluster(), version=NEW, hosts={"names": ["c1", "w1"]}).k0sctl
+
+    assert f"spec.k0s.version to {NEW}" in changes[0] and "upgrade w2 too" in changes[1]
+    assert previewed(Cluster(), directories=[{"path": "/opt/a"}]).k0sctl == ()
+
+
+def past(preparing, rolling, restarts, result="Complete", rollback=False):
+    started = datetime(2025, 1, 1, tzinfo=UTC)
+    ready = started + timedelta(seconds=preparing)
+    ended = ready + timedelta(seconds=rolling)
+    return Run(1, "", started, ready=ready, ended=ended, restarts=restarts, result=result, rollback=rollback)
+
+
+@pytest.mark.parametrize(
+    ("runs", "restarts", "expected"),
+    [
+        ([], 3, None),
+        ([past(10, 200, 2)], 0, None),
+        ([past(10, 200, 2)], 5, Estimate(510, 510, 510, 1)),
+        ([past(0, 100, 1), past(0, 240, 2), past(0, 86400, 1)], 2, Estimate(240, 200, 172800, 3)),
+        ([past(0, 9, 3, "Halted"), past(0, 9, 1, rollback=True), past(0, 9, 0), past(0, -9, 1)], 3, None),
+    ],
+)
+def test_a_duration_comes_only_from_runs_that_made_their_restarts(runs, restarts, expected):
+    assert estimate(runs, restarts) == expected

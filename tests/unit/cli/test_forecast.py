@@ -1,0 +1,167 @@
+"""`--dry-run`: what it reads, and what it says when it may not."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from agent.api.errors import AgentError
+from agent.cli import deprecations
+from agent.cli.deprecations import METRIC, RemovedApi, removed_by
+from agent.releases.version import Minor
+
+OLD, NEW = "v1.33.4+k0s.0", "v1.34.3+k0s.0"
+
+
+def sample(resource, removed, group="a.k8s.io"):
+    labels = (
+        f'group="{group}",removed_release="{removed}",resource="{resource}",subresource="",version="v1beta1"'
+    )
+    return f"{METRIC}{{{labels}}} 1\n".encode()
+
+
+METRICS = b"".join(
+    [
+        f"# HELP {METRIC} [STABLE] Gauge of deprecated APIs.\n".encode(),
+        sample("policies", "1.34"),
+        sample("addresses", "1.37"),
+        sample("endpoints", "", group=""),
+        b'apiserver_request_total{removed_release="1.30"} 7\n',
+    ]
+)
+
+
+@pytest.fixture
+def api(api):
+    """With a pod that its budget holds, and an API in use that the target removes."""
+    owner = {"kind": "ReplicaSet", "name": "db", "controller": True}
+    metadata = {"namespace": "shop", "labels": {"app": "db"}, "ownerReferences": [owner]}
+    ready = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
+    api.put("pods", "db-0", {"metadata": metadata, "spec": {"nodeName": "w1"}, "status": ready})
+    selector = {"matchLabels": {"app": "db"}}
+    api.put("poddisruptionbudgets", "db", {"metadata": {"namespace": "shop"}, "spec": {"selector": selector}})
+    api.metrics = METRICS
+    return api
+
+
+def test_it_prints_the_whole_forecast_and_only_reads(api, agentctl):
+    api.host("c1", etcdVersion="3.5.26")
+
+    done = agentctl("upgrade", NEW, "--dry-run")
+
+    assert (done.status, api.methods) == (0, {"GET"})
+    for said in (
+        f"Hops:        {NEW}\n",
+        "Order:       c1, w1\n",
+        "shop/db would block the drain of w1: it holds shop/db-0",
+        "policies of a.k8s.io/v1beta1 is in use, and is removed in 1.34",
+        "1 API server has served since it started",
+        f"once c1 starts {NEW}: etcd goes from 3.5 to 3.6",
+        "the Kubernetes API goes down once",
+        "unknown for 2 restarts: no past runs",
+        f"set spec.k0s.version to {NEW}",
+    ):
+        assert said in done.out
+    assert "addresses" not in done.out and "endpoints" not in done.out
+
+
+def test_json_has_the_earlier_keys_and_the_new(api, agentctl):
+    found = agentctl("upgrade", NEW, "--dry-run", "-o", "json").json()
+
+    assert (found["name"], found["spec"]["version"]) == ("k0s", NEW)
+    assert (found["order"], found["done"], len(found["notes"])) == (["c1", "w1"], [], 1)
+    assert found["blockingBudgets"] == [{"budget": "shop/db", "hosts": ["w1"], "pods": ["shop/db-0"]}]
+    assert found["removedApis"] == [
+        {"apiVersion": "a.k8s.io/v1beta1", "resource": "policies", "removedIn": "1.34"}
+    ]
+    assert (found["duration"], found["unread"], found["apiOutages"]) == (None, {}, 1)
+
+
+@pytest.mark.parametrize(
+    ("part", "said"),
+    [
+        ("pods", "Budgets:     unknown, since pods could not be read"),
+        ("nodes", "Budgets:     unknown, since nodes could not be read"),
+        ("metrics", "Old APIs:    unknown, since no API server's /metrics could be read"),
+    ],
+)
+def test_what_may_not_be_read_is_unknown_and_never_fine(api, agentctl, part, said):
+    api.forbidden = {part}
+
+    done = agentctl("upgrade", NEW, "--dry-run")
+
+    assert done.status == 0
+    assert said in done.out and f"Not read:    {part}: " in done.out and "Order:       c1, w1" in done.out
+
+
+def test_every_api_server_is_asked_and_a_silent_one_is_named(api, agentctl):
+    second, gone = api.listen(), api.listen()
+    api.stop(2)
+    api.host("c1", spec={"endpoints": [api.url, second, gone]})
+
+    out = agentctl("upgrade", NEW, "--dry-run").out
+
+    assert "2 API servers have served" in out and f"metrics: {gone}: " in out
+    assert out.count("policies of") == 1
+
+
+def test_a_patch_release_reads_no_metrics(api, agentctl):
+    api.forbidden = {"metrics"}
+
+    assert agentctl("upgrade", "v1.33.5+k0s.0", "--dry-run", "-o", "json").json()["unread"] == {}
+
+
+def test_the_duration_comes_from_the_runs_of_any_upgrade(api, agentctl):
+    api.upgrade(name="other", version=OLD)
+    api.status("Complete", name="other", run={"ready": "2025-01-01T10:01:00Z", "restarts": 4})
+
+    assert "about 3m for 2 restarts, at the pace of 1 past run" in agentctl("upgrade", NEW, "--dry-run").out
+
+
+def test_it_says_which_gates_are_closed_now(api, agentctl, tmp_path):
+    gate = {
+        "name": "storage",
+        "resource": {"apiVersion": "a.example/v1", "kind": "Volume", "condition": "Ready"},
+    }
+    api.upgrade(gates=[gate], windows=[{"start": "00:00", "end": "24:00"}])
+
+    out = agentctl("upgrade", NEW, "--dry-run").out
+
+    assert "Gates:       storage is closed" in out and "Window:      open now" in out
+
+
+def test_a_spec_whose_run_has_ended_starts_none(api, agentctl):
+    api.upgrade("Halted")
+
+    assert "already Halted with this spec" in agentctl("upgrade", NEW, "--dry-run").out
+
+
+def test_what_would_halt_the_run_is_bad_input(api, agentctl):
+    assert agentctl("upgrade", "v1.32.1+k0s.0", "--dry-run").status == 2
+
+
+@settings(derandomize=True, max_examples=50, deadline=None)
+@given(st.integers(1, len(METRICS)))
+def test_metrics_read_the_same_however_they_are_cut(size):
+    chunks = [METRICS[at : at + size] for at in range(0, len(METRICS), size)]
+
+    assert list(removed_by(chunks, Minor(1, 36))) == [RemovedApi("a.k8s.io/v1beta1", "policies", "1.34")]
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(st.binary() | st.text('{}",=\\ a1#\r').map(str.encode))
+def test_any_line_is_read_or_refused(rest):
+    try:
+        assert list(removed_by([f"{METRIC}{{".encode() + rest], Minor(1, 34))) == []
+    except AgentError as error:
+        assert "cannot be read" in error.cause
+
+
+@pytest.mark.parametrize(
+    ("chunk", "said"),
+    [(b"x" * 4096, "line over"), (b"x\n" * 4096, "larger than"), (METRICS, "more than 1000")],
+)
+def test_endless_metrics_are_refused(monkeypatch, chunk, said):
+    monkeypatch.setattr(deprecations, "MOST_BYTES", 1 << 20)
+
+    with pytest.raises(AgentError, match=said):
+        list(removed_by(iter(lambda: chunk, None), Minor(1, 34)))

@@ -1,0 +1,190 @@
+"""`agentctl rollback`, through the cluster and on the host."""
+
+import io
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from agent.api.errors import AgentError
+from agent.api.host import State
+from agent.api.requests import REQUESTS_ANNOTATION
+from agent.cli import rollback, status
+from agent.host import localcommand
+
+OLD, NEW = "v1.33.4+k0s.0", "v1.34.3+k0s.0"
+BACK = {"id": 2, "rollback": True, "hosts": ["w1"], "version": OLD}
+
+
+@pytest.fixture
+def api(api):
+    api.host("w1", version=NEW, kept={"version": OLD})
+    api.upgrade("Complete")
+    return api
+
+
+def requests(api, name="k0s"):
+    return json.loads(api.objects["upgrades"][name]["metadata"]["annotations"][REQUESTS_ANNOTATION])
+
+
+@pytest.mark.parametrize(
+    ("result", "exit_status", "said"),
+    [("Complete", 0, "To go forward again"), ("Halted", 1, "mend the cause")],
+)
+def test_it_succeeds_when_the_host_is_back_though_the_upgrade_is_halted(
+    api, agentctl, result, exit_status, said
+):
+    api.script = [
+        lambda: api.status("Rolling", run=BACK),
+        lambda: api.status("Halted", run=BACK | {"result": result}),
+    ]
+
+    done = agentctl("rollback", "W1")
+
+    assert (done.status, requests(api)) == (exit_status, {"run": 1, "rollback": "w1"})
+    assert f"run 2: back to {OLD}" in done.out and said in done.out
+    assert [each["reason"] for each in api.events] == ["RollbackRequested"]
+
+
+def test_another_hosts_rollback_is_no_success(api, agentctl):
+    api.script = [lambda: api.status("Halted", run=BACK | {"hosts": ["c1"], "result": "Complete"})]
+
+    assert agentctl("rollback", "w1").status == 1
+
+
+@pytest.mark.parametrize(
+    ("words", "exit_status", "said"),
+    [
+        ("c1", 1, "nothing to go back to"),
+        ("w2", 1, "etcd has migrated"),
+        ("w9", 2, "The closest"),
+        ("", 2, "either HOST or --local"),
+        ("w1 --local", 2, "either HOST or --local"),
+        ("--local --upgrade k0s", 2, "takes no --upgrade"),
+    ],
+)
+def test_it_refuses_early_with_the_reason(api, agentctl, words, exit_status, said):
+    api.host("w2", version=NEW, kept={"version": OLD, "danger": "etcd has migrated"})
+
+    done = agentctl("rollback", *words.split())
+
+    assert (done.status, api.writes, api.events) == (exit_status, [], [])
+    assert said in done.err
+
+
+def test_a_controller_does_not_go_back_under_a_newer_kubelet(api, agentctl):
+    api.host("c1", version=NEW, kept={"version": OLD})
+    api.put("nodes", "w1", {"status": {"nodeInfo": {"kubeletVersion": "v1.34.3+k0s"}}})
+
+    done = agentctl("rollback", "c1")
+
+    assert (done.status, api.writes) == (1, []) and "Take the workers back first" in done.err
+
+
+@pytest.mark.parametrize("begun", [False, True])
+def test_it_does_not_displace_another_hosts_rollback(api, agentctl, begun):
+    api.host("w2", version=NEW, kept={"version": OLD})
+    agentctl("rollback", "w1", "--no-wait")
+    if begun:
+        api.status("Rolling", run=BACK)
+
+    done = agentctl("rollback", "w2")
+
+    assert (done.status, len(api.writes)) == (1, 1) and "w1 is being rolled back" in done.err
+
+
+def test_an_aborted_run_does_not_stand_in_the_way(api, agentctl):
+    api.upgrade("Rolling")
+    agentctl("abort")
+
+    assert agentctl("rollback", "w1", "--no-wait").status == 0
+
+
+def test_it_asks_the_upgrade_that_brought_the_version(api, agentctl):
+    api.upgrade("Complete", name="earlier", version=OLD)
+
+    assert agentctl("rollback", "w1", "--no-wait", "-o", "json").json()["upgrade"] == "k0s"
+
+
+def test_status_and_history_show_stops_rollbacks_and_the_kept_version(api, agentctl):
+    earlier = {
+        "id": 1,
+        "inputs": "a",
+        "started": "2024-01-01T10:00:00Z",
+        "version": NEW,
+        "path": ["v1.33.8+k0s.1"],
+    }
+    api.status("Halted", run=BACK, history=[earlier | {"result": "Complete"}])
+
+    history, overview = agentctl("history").out, agentctl("status", "--cluster").out
+
+    assert f"back to {OLD}" in history and f"{NEW} via v1.33.8+k0s.1" in history
+    assert f"rollback:  w1 back to {OLD}" in overview
+    assert [each["kept"] for each in agentctl("status", "--cluster", "-o", "json").json()["hosts"]] == [
+        "",
+        OLD,
+    ]
+
+
+@pytest.fixture
+def daemon(monkeypatch):
+    """It answers each look with the next of `seen`, and then with the last for ever."""
+    daemon = SimpleNamespace(seen=[], asked=0, clock=0)
+
+    def roll_back():
+        daemon.asked += 1
+        return f"going back to {OLD}"
+
+    def sleep(_):
+        daemon.clock += 10
+
+    monkeypatch.setattr(localcommand, "roll_back", roll_back)
+    monkeypatch.setattr(status, "look", lambda: daemon.seen.pop(0) if daemon.seen[1:] else daemon.seen[0])
+    monkeypatch.setattr(rollback, "time", SimpleNamespace(monotonic=lambda: daemon.clock, sleep=sleep))
+    return daemon
+
+
+def seen(phase, **more):
+    return status.Summary(name="w1", phase=phase, **more)
+
+
+@pytest.mark.parametrize(
+    ("end", "exit_status"), [(State.ROLLED_BACK, 0), (State.STRANDED, 1), (State.IDLE, 1)]
+)
+def test_a_local_rollback_is_followed_past_a_restart_of_the_daemon(daemon, agentctl, end, exit_status):
+    daemon.seen = [seen(State.ROLLING_BACK), seen(State.NO_AGENT, daemon="down"), seen(end, api="down")]
+
+    done = agentctl("rollback", "--local", "--yes", "-o", "json")
+
+    assert (done.status, done.json()["ok"], done.json()["phase"]) == (exit_status, not exit_status, end)
+
+
+def test_a_daemon_that_stays_away_ends_the_wait(daemon, agentctl):
+    daemon.seen = [seen(State.ROLLING_BACK, daemon="down", daemon_remedy="Start it.")]
+
+    done = agentctl("rollback", "--local", "--yes")
+
+    assert done.status == 1 and "goes on when it starts. Start it." in done.err
+
+
+def test_the_daemons_refusal_is_passed_on(agentctl, monkeypatch):
+    def refuse():
+        raise AgentError("no binary is kept")
+
+    monkeypatch.setattr(localcommand, "roll_back", refuse)
+
+    done = agentctl("rollback", "--local", "--yes")
+
+    assert (done.status, done.err) == (1, "agentctl: no binary is kept\n")
+
+
+@pytest.mark.parametrize(("typed", "asked"), [("y\n", 1), ("\n", 0)])
+def test_a_local_rollback_asks_on_a_terminal(daemon, agentctl, monkeypatch, typed, asked):
+    class Keyboard(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setattr("sys.stdin", Keyboard(typed))
+    daemon.seen = [seen(State.ROLLED_BACK)]
+
+    assert (agentctl("rollback", "--local").status, daemon.asked) == (1 - asked, asked)
