@@ -1,5 +1,6 @@
 """A cluster as seen from outside, with no kubectl: its start-up would take a good part of the lab's CPU."""
 
+import contextlib
 import hashlib
 import itertools
 import json
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from tests.e2e import kit
 from tests.faults.mirror import mirror
+from tests.faults.trap import Trap
 from tests.lab import admin
 
 UPGRADES = "/apis/k0s-agent.dev/v1alpha1/upgrades"
@@ -24,6 +26,9 @@ class Outside:
 
     def next_build(self):
         return f"{self.lab.layout.version.rpartition('.')[0]}.{next(self._builds)}"
+
+    def spec(self, hosts, fault=None):
+        return kit.release_spec(self.lab, self.next_build(), fault, on=hosts)
 
     def ask(self, path, method="GET", body=None):
         """The answer of the first API server that has one, or else {}."""
@@ -41,6 +46,22 @@ class Outside:
 
         kit.eventually(replaced, "the API to take the Upgrade")
 
+    @contextlib.contextmanager
+    def frozen_at(self, host, step, spec):
+        """Start a run, and hold that host's agent at that step."""
+        machine = self.lab.layout.host(host)
+        with Trap(machine, [step], machine.reach("/")) as trap:
+            self.start(spec)
+            assert trap.sprung(90), f"{host} never came to {step}: {self.status()}"
+        try:
+            yield
+        finally:
+            trap.let_go()
+
+    def clear(self):
+        self.ask(UPGRADES, "DELETE")
+        kit.eventually(lambda: not self.slots(), "the slots to be free", 60)
+
     def status(self):
         upgrade = self.ask(f"{UPGRADES}/k0s")
         found = upgrade.get("status", {})
@@ -50,7 +71,19 @@ class Outside:
         return (found := self.status()).get("phase") in ("Complete", "Halted") and found
 
     def until_ended(self, timeout=120):
-        return kit.eventually(self.ended, "the run to end", timeout)
+        with contextlib.suppress(AssertionError):
+            return kit.eventually(self.ended, "the run to end", timeout)
+        raise AssertionError(f"the run did not end: {self.status()}")
+
+    def assert_completes(self, spec):
+        ended = self.until_ended()
+        assert (ended["phase"], ended["version"]) == ("Complete", spec["version"]), ended
+        for host in spec["hosts"]["names"]:
+            self.assert_settled(host, spec["version"], spec["binaries"][0]["sha256"])
+        return ended
+
+    def orders_begun(self):
+        return {host: self.local(host)["journal"] for host in self.lab.workers}
 
     def slots(self):
         ledger = self.ask(LEASE)["metadata"].get("annotations", {}).get("k0s-agent.dev/slots", "{}")

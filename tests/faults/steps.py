@@ -26,24 +26,38 @@ UPGRADE = Scene(
     None,
     State.IDLE,
     (
-        *("Blocked", "Staging", "Prepared", "Prepared+accepted"),
-        *("Check", "Stop", "Stop+swapped", "Start", "Verify", "Probation", "Idle"),
+        *("Blocked", "Staging", "Prepared", "Prepared+accepted", "AfterDrain", "BeforeSwitch", "Check"),
+        *("Stop", "Stop+swapped", "Start", "Verify", "AfterSwitch", "Probation", "Idle"),
     ),
 )
 ROLLBACK = Scene(
-    "exit", State.ROLLED_BACK, ("back/Stop", "back/Stop+swapped", "back/Start", "back/Verify", "RolledBack")
+    "exit",
+    State.ROLLED_BACK,
+    (
+        *("back/BeforeRollback", "back/Stop", "back/Stop+swapped", "back/Start", "back/Verify"),
+        *("back/AfterRollback", "RolledBack"),
+    ),
 )
 # Someone else replaces the binary as the rollback begins.
 STRANDING = Scene("exit", State.ROLLED_BACK, ("Stranded",))
 # A worker has no datastore.
-RESTORE = Scene("migrate", State.ROLLED_BACK, ("Snapshot",), roles=("controller", "single"))
+RESTORE = Scene(
+    "migrate",
+    State.ROLLED_BACK,
+    ("Snapshot", "back/Restore", "back/Restore+swapped"),
+    roles=("controller", "single"),
+)
 SCENES = (UPGRADE, ROLLBACK, STRANDING, RESTORE)
 
 # The sweep fails if it sees a host in one of these.
 EXCUSED = {
     "NoAgent": "It is the phase of a Host that no agent has reported to, so there is nothing to cut.",
-    "back/Check": "A rollback runs no preflight.",
-    "back/Snapshot": "The backup is taken on the way forward.",
+    **dict.fromkeys(("BeforeRollback", "Restore", "AfterRollback"), "Only a rollback has this leg."),
+    **dict.fromkeys(
+        ("back/AfterDrain", "back/BeforeSwitch", "back/Check", "back/Snapshot"),
+        "In this leg k0s has not been touched, so there is nothing to roll back.",
+    ),
+    "back/AfterSwitch": "A rollback has hooks of its own.",
     "back/Probation": "A rollback ends as soon as the old k0s is healthy.",
 }
 
@@ -56,7 +70,7 @@ def _states():
             states[f"back/{leg}" if failure and state is not State.STRANDED else str(leg)] = state
     states |= {str(state): state for state in State if state not in states.values()}
     # Moments within a step, at which the world is ahead of the journal.
-    moments = ("Prepared+accepted", "Stop+swapped", "back/Stop+swapped")
+    moments = ("Prepared+accepted", "Stop+swapped", "back/Stop+swapped", "back/Restore+swapped")
     return states | {moment: states[moment.partition("+")[0]] for moment in moments}
 
 

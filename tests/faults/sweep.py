@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from agent.api.host import State
-from agent.host.journal import load_journal
+from agent.host.journal import HOOK_POINTS, load_journal
 from agent.host.switch.legs import MOST_BOOTS
+from agent.paths import HOOKS_DIR
 from tests.e2e import kit
 from tests.faults.mirror import mirror
 from tests.faults.outside import K0S, Outside, replace_binary
@@ -27,6 +28,7 @@ from tests.lab.layout import Layout
 PATIENCE = 150
 # A trap can be too slow for a brief step, and then lets it pass.
 MOST_MISSES = 3
+CONFIG_MAPS = "/api/v1/namespaces/default/configmaps"
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,10 @@ class Run:
     def _play(self):
         name, outside = self.host.name, self.outside
         old, version = (outside.running(name)[1], outside.binary(name)), outside.next_build()
+        self._install_hooks()
+        # Whatever happens to the host, what was stored before the run must still be there.
+        token = {"metadata": {"name": f"before-{version.rpartition('.')[2]}"}}
+        assert outside.ask(CONFIG_MAPS, "POST", token)
         with mirror(self.lab, version, self.scene.fault, self._manner) as binary:
             spec = {"version": version, "binaries": [binary], "hosts": {"names": [name]}, **kit.QUICK}
             ended = self._follow({**spec, "onFailure": "Restore"} if self.scene is RESTORE else spec)
@@ -103,8 +109,17 @@ class Run:
         said = outside.assert_settled(name, *now)
         assert refused or said["phase"] == self.scene.ends, said
         kit.eventually(lambda: outside.status()["version"] == now[0], f"the Upgrade to show {now[0]}", 30)
+        assert outside.ask(f"{CONFIG_MAPS}/{token['metadata']['name']}")
+        assert refused or ("datastore was restored" in said["message"]) == (self.scene is RESTORE), said
         self.ended_on = "new" if upgraded else "old"
         say(f"{time.strftime('%X')} {self.lane}: ended on the {self.ended_on} version")
+
+    def _install_hooks(self):
+        """A hook's leg is entered only if the host has such a hook."""
+        legs = {step.removeprefix("back/") for step in self.wanted}
+        folders = [f"{HOOKS_DIR}/{point}" for leg, point in HOOK_POINTS.items() if leg in legs]
+        lines = [f"mkdir -p {folder}; ln -s /bin/true {folder}/nothing" for folder in folders]
+        self.host.run("sh", "-ec", "\n".join([f"umask 022; rm -rf {HOOKS_DIR}", *lines]))
 
     def _manner(self, address, offset):
         """Holds the steps of the download open until they are cut."""

@@ -30,7 +30,9 @@ class Trap:
         self.step = self.pid = None
         self.passed = set()
         command = [sys.executable, "-IS", __file__, self.root, host.cgroup, *steps]
-        self._watcher = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+        self._watcher = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, process_group=0
+        )
         assert self._watcher.stdout.readline() == b"armed\n"
 
     def __enter__(self):
@@ -85,6 +87,10 @@ def _leg(root, attempt):
     if leg == "Stop" and attempt.get("staged"):
         is_old = (root / BIN_DIR / "k0s").samefile(root / attempt["before"]["kept"]["binary"].lstrip("/"))
         leg += "+swapped" * (is_old == back)
+    if leg == "Restore":
+        stamp = attempt["backup"].rpartition("k0s_backup_")[2].removesuffix(".tar.gz")
+        # k0s's data directory lies beside the overlay.
+        leg += "+swapped" * (root.parent / f"data/etcd.replaced-{stamp}/member").exists()
     return f"back/{leg}" if back else leg
 
 
