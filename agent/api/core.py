@@ -17,6 +17,8 @@ def _is_ready(conditions: tuple[_Condition, ...]) -> bool:
 class NodeSpec(Data, frozen=True, rename={"provider_id": "providerID"}):
     unschedulable: bool = False
     provider_id: str = ""
+    # Untyped, since those of others are written back as they are.
+    taints: tuple[Json, ...] = ()
 
 
 class NodeAddress(Data, frozen=True):
@@ -49,9 +51,25 @@ class Toleration(Data, frozen=True):
     effect: str = ""
 
 
+class _Present(Data, frozen=True):
+    """A part of which only the presence matters."""
+
+
+class _ClaimSource(Data, frozen=True):
+    claim_name: str = ""
+
+
+class PodVolume(Data, frozen=True):
+    name: str = ""
+    empty_dir: _Present | None = None
+    ephemeral: _Present | None = None
+    persistent_volume_claim: _ClaimSource | None = None
+
+
 class PodSpec(Data, frozen=True):
     node_name: str = ""
     tolerations: tuple[Toleration, ...] = ()
+    volumes: tuple[PodVolume, ...] = ()
 
 
 class PodStatus(Data, frozen=True):
@@ -77,6 +95,35 @@ class Pod(Object, frozen=True):
     @property
     def owner(self) -> Owner | None:
         return next((owner for owner in self.metadata.owner_references if owner.controller), None)
+
+    @property
+    def claims(self) -> list[str]:
+        """The keys of its PersistentVolumeClaims, those made for its ephemeral volumes included."""
+        volumes = self.spec.volumes
+        names = [each.persistent_volume_claim.claim_name for each in volumes if each.persistent_volume_claim]
+        names += [f"{self.name}-{each.name}" for each in volumes if each.ephemeral is not None]
+        return [f"{self.metadata.namespace}/{name}" for name in names]
+
+
+class ClaimSpec(Data, frozen=True):
+    volume_name: str = ""
+
+
+class VolumeClaim(Object, frozen=True):
+    spec: ClaimSpec = ClaimSpec()
+
+
+class AttachmentSource(Data, frozen=True):
+    persistent_volume_name: str = ""
+
+
+class AttachmentSpec(Data, frozen=True):
+    node_name: str = ""
+    source: AttachmentSource = AttachmentSource()
+
+
+class VolumeAttachment(Object, frozen=True):
+    spec: AttachmentSpec = AttachmentSpec()
 
 
 class ScaleSpec(Data, frozen=True):

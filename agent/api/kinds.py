@@ -1,11 +1,14 @@
 """Where each kind of object lives in the API."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 from urllib.parse import quote
 
+import msgspec
+
 from agent.api import core
-from agent.api.host import Host
+from agent.api.host import Host, HostSpec, HostStatus
 from agent.api.meta import API_VERSION, Object
 from agent.api.upgrade import Upgrade
 
@@ -18,6 +21,16 @@ class Kind(Generic[T_co]):
     name: str
     plural: str
     type: type[T_co]
+    # Gives what can be had of an object that does not decode, if it may go on without the rest.
+    salvage: Callable[[bytes | msgspec.Raw], T_co | None] | None = None
+
+    def decode(self, body: bytes | msgspec.Raw) -> T_co:
+        try:
+            return msgspec.json.decode(body, type=self.type)
+        except msgspec.ValidationError:
+            if self.salvage and (salvaged := self.salvage(body)):
+                return salvaged
+            raise
 
     def path(self, namespace: str = "", name: str = "") -> str:
         parts = ["/api" if self.api_version == "v1" else "/apis", self.api_version]
@@ -26,12 +39,25 @@ class Kind(Generic[T_co]):
         return "/".join(parts)
 
 
+class _HostWithoutStatus(Object, frozen=True):
+    spec: HostSpec = HostSpec()
+
+
+def _salvage_worker(body: bytes | msgspec.Raw) -> Host | None:
+    """The API server takes some values that Python does not, and one worker's must not hide every Host."""
+    host = msgspec.json.decode(body, type=_HostWithoutStatus)
+    message = "Its status cannot be read. If a newer k0s-agent wrote it, upgrade the controllers' agents."
+    return None if host.spec.controller else Host(host.metadata, host.spec, HostStatus(message=message))
+
+
 _RBAC = "rbac.authorization.k8s.io/v1"
 
 UPGRADE = Kind(API_VERSION, "Upgrade", "upgrades", Upgrade)
-HOST = Kind(API_VERSION, "Host", "hosts", Host)
+HOST = Kind(API_VERSION, "Host", "hosts", Host, _salvage_worker)
 NODE = Kind("v1", "Node", "nodes", core.Node)
 POD = Kind("v1", "Pod", "pods", core.Pod)
+VOLUME_CLAIM = Kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims", core.VolumeClaim)
+ATTACHMENT = Kind("storage.k8s.io/v1", "VolumeAttachment", "volumeattachments", core.VolumeAttachment)
 CONFIG_MAP = Kind("v1", "ConfigMap", "configmaps", core.ConfigMap)
 EVENT = Kind("v1", "Event", "events", Object)
 NAMESPACE_KIND = Kind("v1", "Namespace", "namespaces", Object)

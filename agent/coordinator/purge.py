@@ -25,6 +25,8 @@ from agent.api.slots import CORDON_ANNOTATION, LEASE_NAME, read_ledger
 from agent.api.units import some
 from agent.coordinator.election import DURATION, RENEW_EVERY
 from agent.kube.client import ApiError, Client
+from agent.plan.neighbours import scale_down_restored
+from agent.plan.taints import tainting
 from agent.releases import workerconfig
 from agent.releases.version import Minor
 
@@ -72,9 +74,8 @@ def _lease_spec(client: Client) -> LeaseSpec:
 def purge(client: Client) -> Purged:
     nodes = client.list(NODE)
     for node in nodes:
-        if change := node_cleaning(node):
-            with _unless_gone():
-                client.patch(NODE, node.name, change)
+        with _unless_gone():
+            _clean(client, node)
     kept = _remove_bridge(client, nodes)
     for kind in (ROLE_BINDING, ROLE, LEASE):
         _delete_all(client, kind, NAMESPACE, labelSelector=_OURS)
@@ -89,17 +90,33 @@ def purge(client: Client) -> Purged:
     return Purged(tuple(node.name for node in nodes if CORDON_ANNOTATION in node.metadata.annotations), kept)
 
 
+def _clean(client: Client, node: Node | None) -> None:
+    while node and (change := node_cleaning(node)):
+        try:
+            client.patch(NODE, node.name, change)
+            return
+        except ApiError as error:
+            if error.status != 409:
+                raise
+        node = client.get(NODE, node.name)
+
+
 def node_cleaning(node: Node) -> Json:
-    """The patch that takes off our labels and annotations, and the cordon if it is ours. Empty if none is due."""
+    """The patch that takes off our labels, annotations, taint and cordon. Empty if none is due."""
 
     def removals(entries: dict[str, str]) -> Json:
         return {key: None for key in entries if "/" in key and f".{key.split('/')[0]}".endswith(f".{GROUP}")}
 
     labels, annotations = removals(node.metadata.labels), removals(node.metadata.annotations)
-    if not labels and not annotations:
+    spec = tainting(node, wanted=False)
+    if not (labels or annotations or spec):
         return {}
-    spec = {"spec": {"unschedulable": None}} if CORDON_ANNOTATION in annotations else {}
-    return {"metadata": {"labels": labels, "annotations": annotations}, **spec}
+    metadata: Json = {"labels": labels, "annotations": annotations | scale_down_restored(node)}
+    if spec:
+        metadata["resourceVersion"] = node.metadata.resource_version
+    if CORDON_ANNOTATION in annotations:
+        spec["unschedulable"] = None
+    return {"metadata": metadata, **({"spec": spec} if spec else {})}
 
 
 def needed_configs(ours: list[ConfigMap], nodes: list[Node]) -> tuple[str, ...]:

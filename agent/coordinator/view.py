@@ -9,14 +9,18 @@ from typing import Any, TypeVar
 from agent.api import kinds
 from agent.api.core import Lease
 from agent.api.errors import AgentError
+from agent.api.host import Host
 from agent.api.kinds import Kind
 from agent.api.meta import NAMESPACE, Object
+from agent.coordinator.gatereader import GateReaders
 from agent.kube.apiserver import served_minor
 from agent.kube.cache import Cache
 from agent.kube.client import Client
 from agent.plan import bridge, clusterconfig
+from agent.plan.claims import bounded
 from agent.plan.decide import needs_workloads
 from agent.plan.snapshot import Snapshot, Workloads
+from agent.plan.usergates import gates_to_read
 from agent.plan.writes import OURS
 from agent.releases import workerconfig
 from agent.releases.version import Minor
@@ -42,6 +46,8 @@ _ALWAYS: dict[Kind[Object], dict[str, Any]] = {
 _DURING_A_RUN: dict[Kind[Object], dict[str, Any]] = {
     kinds.POD: {},
     kinds.BUDGET: {},
+    kinds.VOLUME_CLAIM: {},
+    kinds.ATTACHMENT: {},
     **{kind: {} for kind in _OWNERS},
     kinds.CLUSTER_CONFIG: {"namespace": clusterconfig.NAMESPACE, "optional": True},
     kinds.CHART: {"namespace": clusterconfig.NAMESPACE, "optional": True},
@@ -57,9 +63,13 @@ class View:
         self._caches: dict[Kind[Object], Cache[Any]] = {}
         self._control_plane: tuple[tuple[str, ...], Minor | None] = ((), None)
         self._polled_at = float("-inf")
+        self._gates = GateReaders(client, wake)
+        # By name: each Host as it was last seen, and what was taken of it.
+        self._bounded: dict[str, tuple[Host, Host]] = {}
         self._open(_ALWAYS)
 
     def close(self) -> None:
+        self._gates.close()
         for cache in self._caches.values():
             cache.stop()
 
@@ -74,7 +84,7 @@ class View:
             now,
             lease,
             upgrades=self._named(kinds.UPGRADE),
-            hosts=self._named(kinds.HOST),
+            hosts=self._hosts(now),
             nodes=self._named(kinds.NODE),
             roles=self._caches[kinds.ROLE].items(),
             role_bindings=self._caches[kinds.ROLE_BINDING].items(),
@@ -87,6 +97,7 @@ class View:
         live, hosted = self._poll(now, 1 if fresh else 10 if active else 60)
         snapshot = replace(snapshot, live_controllers=live, hosted=hosted)
         if not active:
+            self._gates.close()
             for kind in _DURING_A_RUN.keys() & self._caches.keys():
                 self._caches.pop(kind).stop()
             return snapshot
@@ -97,6 +108,8 @@ class View:
             pods=self._all(kinds.POD),
             owners={owner.metadata.uid: owner for kind in _OWNERS for owner in self._all(kind)},
             budgets=self._all(kinds.BUDGET),
+            claims=self._caches[kinds.VOLUME_CLAIM].items(),
+            attachments=self._all(kinds.ATTACHMENT),
         )
         return replace(
             snapshot,
@@ -104,7 +117,15 @@ class View:
             cluster_config=self._named(kinds.CLUSTER_CONFIG).get(clusterconfig.NAME),
             charts=self._named(kinds.CHART),
             autopilot_plan=self._named(kinds.AUTOPILOT_PLAN).get("autopilot"),
+            gate_readings=self._gates.readings(gates_to_read(snapshot), snapshot.turns_ended),
         )
+
+    def _hosts(self, now: datetime) -> dict[str, Host]:
+        before, self._bounded = self._bounded, {}
+        for host in self._all(kinds.HOST):
+            known = before.get(host.name)
+            self._bounded[host.name] = known if known and known[0] is host else (host, bounded(host, now))
+        return {name: taken for name, (_, taken) in self._bounded.items()}
 
     def _open(self, wanted: dict[Kind[Object], dict[str, Any]]) -> None:
         for kind in wanted.keys() - self._caches.keys():

@@ -1,12 +1,14 @@
 """Which pods must leave a Node, and whether their owners have recovered afterwards."""
 
-from datetime import timedelta
+import math
+from datetime import datetime, timedelta
 
 from agent.api.core import Pod
 from agent.api.slots import Slot, Workload
-from agent.api.units import some
+from agent.api.units import seconds, some
 from agent.api.upgrade import Drain
 from agent.plan.snapshot import Snapshot, Workloads
+from agent.plan.writes import Write, delete_pod, evict
 
 # Their pods belong to the Node. A static pod's owner is the Node itself.
 _STAYING = ("DaemonSet", "Node")
@@ -28,15 +30,54 @@ def pods_to_move(slot: Slot, drain: Drain, workloads: Workloads) -> list[Pod]:
             return False
         if pod.owner.kind in _STAYING if pod.owner else not drain.force:
             return False
+        if drain.pod_selector and not drain.pod_selector.matches(pod.metadata.labels):
+            return False
         if pod.ignores_cordon and (created := pod.metadata.creation_timestamp) and created > slot.since:
             # It came in spite of the cordon, and would come again after each eviction.
             return False
         # A pod that was broken already loses nothing by staying, so it never holds a run up.
         if gone_by := pod.metadata.deletion_timestamp:
             return gone_by + _STUCK > slot.since
+        if drain.disable_eviction:
+            return True
         return pod.ready or pod.status.phase != "Running" or not blocking_budgets(pod, workloads)
 
     return sorted(filter(moves, workloads.by_node.get(slot.host, ())), key=lambda pod: pod.key)
+
+
+def awaited(pods: list[Pod], drain: Drain, now: datetime) -> list[Pod]:
+    """Less those that have been terminating for longer than the spec cares to wait."""
+    if drain.skip_wait_for_delete_timeout is None:
+        return pods
+    given_up = now - timedelta(seconds=seconds(drain.skip_wait_for_delete_timeout))
+    return [pod for pod in pods if (pod.metadata.deletion_timestamp or now) > given_up]
+
+
+def keeping_data(pods: list[Pod], drain: Drain) -> list[Pod]:
+    """Those that may not leave, since their emptyDir would go with them."""
+    if drain.delete_empty_dir_data:
+        return []
+    living = (pod for pod in pods if not pod.metadata.deletion_timestamp)
+    return [pod for pod in living if any(volume.empty_dir is not None for volume in pod.spec.volumes)]
+
+
+def removals(pods: list[Pod], drain: Drain) -> tuple[Write, ...]:
+    grace = math.ceil(seconds(drain.grace_period)) if drain.grace_period else None
+    remove = delete_pod if drain.disable_eviction else evict
+    return tuple(remove(pod, grace) for pod in pods if not pod.metadata.deletion_timestamp)
+
+
+def still_attached(slot: Slot, workloads: Workloads) -> list[str]:
+    """The volumes on a drained Node that no pod there uses. Until they detach, their pods cannot start."""
+    claims = (workloads.claims.get(key) for pod in workloads.by_node.get(slot.host, ()) for key in pod.claims)
+    staying = {claim.spec.volume_name for claim in claims if claim}
+    attached = set()
+    for each in workloads.attachments:
+        stuck = (deleted := each.metadata.deletion_timestamp) is not None and deleted + _STUCK <= slot.since
+        if each.spec.node_name == slot.host and not stuck:
+            attached.add(each.spec.source.persistent_volume_name)
+    # An attachment for a pod's inline volume names none, and cannot be told from that of a pod that stays.
+    return sorted(attached - staying - {""})
 
 
 def blocking_budgets(pod: Pod, workloads: Workloads) -> list[str]:

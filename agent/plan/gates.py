@@ -1,28 +1,23 @@
-"""What must hold for a host to go down. Each gate is asked before the slot, and again before the order."""
+"""What must hold for a host to go down."""
 
 from collections.abc import Callable
 
 from agent.api.units import some
 from agent.api.waits import Code, Wait
 from agent.plan.inventory import strangers
+from agent.plan.neighbours import AUTOPILOT_REMEDY as AUTOPILOT_REMEDY
+from agent.plan.neighbours import autopilot_state as autopilot_state
+from agent.plan.neighbours import autopilot_wait, kured_wait
 from agent.plan.readiness import or_skip
 from agent.plan.rollout import Rollout
-from agent.plan.snapshot import Member, Snapshot
+from agent.plan.snapshot import Member
+from agent.plan.usergates import gate_wait
+from agent.plan.windows import window_wait
 from agent.releases.skew import KUBELET_MAY_LAG, controllers_fit, kubelet_fits
 
-AUTOPILOT_REMEDY = "If it does not move, remove it with `kubectl delete plan autopilot`."
 
-
-def autopilot_state(snapshot: Snapshot) -> str | None:
-    return str(snapshot.autopilot_plan.status.get("state", "")) if snapshot.autopilot_plan else None
-
-
-def _autopilot(rollout: Rollout, member: Member) -> Wait | None:
-    state = autopilot_state(rollout.snapshot)
-    if state not in ("", "Schedulable", "SchedulableWait"):
-        return None
-    reason = f"the Autopilot Plan is busy ({state or 'not started'}), and may restart hosts itself"
-    return Wait(Code.AUTOPILOT, reason, AUTOPILOT_REMEDY)
+def _neighbours(rollout: Rollout, member: Member) -> Wait | None:
+    return autopilot_wait(rollout.snapshot) or kured_wait(rollout.snapshot)
 
 
 def _every_controller_known(rollout: Rollout, member: Member) -> Wait | None:
@@ -38,10 +33,10 @@ def _every_controller_known(rollout: Rollout, member: Member) -> Wait | None:
 
 
 def _skew(rollout: Rollout, member: Member) -> Wait | None:
-    snapshot, running = rollout.snapshot, member.version
-    if not rollout.target or (running and running.minor == rollout.target.minor):
+    snapshot, running, destination = rollout.snapshot, member.version, rollout.destination(member)
+    if not destination or (running and running.minor == destination.minor):
         return None
-    target = rollout.target.minor
+    target, back = destination.minor, _goes_back(rollout, member)
     servers = {each.name: each.version.minor if each.version else None for each in snapshot.controllers}
     if snapshot.hosted:
         servers["the hosted control plane"] = snapshot.hosted
@@ -50,6 +45,10 @@ def _skew(rollout: Rollout, member: Member) -> Wait | None:
             name: minor for name, minor in servers.items() if minor and not controllers_fit(minor, target)
         }
         kubelets = {each.name: each.kubelet for each in snapshot.workers}
+        if back:
+            # Those that go back too would each wait for the other.
+            staying = (each for each in snapshot.controllers if not _goes_back(rollout, each))
+            kubelets |= {each.name: each.kubelet for each in staying}
         apart |= {
             name: minor for name, minor in kubelets.items() if minor and not kubelet_fits(minor, target)
         }
@@ -61,16 +60,20 @@ def _skew(rollout: Rollout, member: Member) -> Wait | None:
             name: minor for name, minor in servers.items() if not (minor and kubelet_fits(target, minor))
         }
         apart = {name: minor for name, minor in lagging.items() if minor}
-        rule = "A kubelet may never be ahead of an API server."
+        rule = "A kubelet may never be ahead of an API server"
+        rule += f", nor over {KUBELET_MAY_LAG} minors behind." if back else "."
         if unknown := lagging.keys() - apart.keys():
             reason = f"cannot go to {target} while no version is seen on {some(sorted(unknown))}"
             return Wait(Code.VERSION_SKEW, reason, f"{rule} Start k0s and its agent there.", member.name)
     if not apart:
         return None
     lag = some(f"{name} runs {minor}" for name, minor in apart.items())
-    return Wait(
-        Code.VERSION_SKEW, f"cannot go to {target} while {lag}", f"{rule} Upgrade that first.", member.name
-    )
+    remedy = f"{rule} {'Take that back' if back else 'Upgrade that'} first."
+    return Wait(Code.VERSION_SKEW, f"cannot go to {target} while {lag}", remedy, member.name)
+
+
+def _goes_back(rollout: Rollout, member: Member) -> bool:
+    return member.name in rollout.routes and rollout.goes_back(member)
 
 
 def _other_controllers(rollout: Rollout, member: Member) -> Wait | None:
@@ -112,7 +115,7 @@ def worker_budget(rollout: Rollout) -> int:
 
 
 GATES: tuple[Callable[[Rollout, Member], Wait | None], ...] = (
-    _autopilot,
+    _neighbours,
     _every_controller_known,
     _other_controllers,
     _skew,
@@ -120,5 +123,18 @@ GATES: tuple[Callable[[Rollout, Member], Wait | None], ...] = (
 )
 
 
-def closed_gate(rollout: Rollout, member: Member) -> Wait | None:
+def unsafe(rollout: Rollout, member: Member) -> Wait | None:
+    """Asked before the slot, and again before the order."""
     return next((wait for gate in GATES if (wait := gate(rollout, member))), None)
+
+
+def closed_gate(rollout: Rollout, member: Member) -> Wait | None:
+    # Windows and the spec's gates only let a turn begin: its own drain may be what degrades a volume.
+    # Nor do they hold up a person who takes a host back.
+    if member.name in rollout.slots or rollout.run.rollback:
+        return unsafe(rollout, member)
+    return (
+        window_wait(rollout.spec.windows, rollout.snapshot.now)
+        or unsafe(rollout, member)
+        or gate_wait(rollout)
+    )

@@ -33,14 +33,19 @@ from agent.api.waits import Code, Wait
 from agent.plan import drain
 from agent.plan.faults import slot_failure
 from agent.plan.gates import closed_gate
+from agent.plan.neighbours import scale_down_held
 from agent.plan.readiness import or_skip, relayed, unconfirmed
 from agent.plan.rollout import node_agrees
 from agent.plan.snapshot import Member, Snapshot, Workloads
 from agent.plan.turns import Turns
-from agent.plan.writes import Note, Write, evict, patch
+from agent.plan.vacate import vacating
+from agent.plan.writes import Note, Write, patch
 
 HALTS_KEPT = 8
 ACCEPT_PATIENCE = 60
+# What an order may take beyond verifying, a rollback and probation: hooks, a backup, stopping and starting.
+LONGEST_OWN_WORK = 3600
+_UNTOUCHED = "Its k0s was not touched."
 
 
 @dataclass(frozen=True)
@@ -128,15 +133,20 @@ def _while_open(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns | N
     if reported is None or reported.outcome in (Outcome.ACCEPTED, Outcome.STRANDED):
         silent = _silent(slot, "its order is under way, and it has said no more", ordered)
         wait = relayed(host, silent)
-        if wait is silent or wait.code == Code.STRANDED or wait.deadline is None:
+        if wait is silent:
             return Move(wait=wait)
+        # The host names its own deadlines, so it could put them off for ever.
+        latest = ordered + timedelta(seconds=2 * slot.health_timeout + slot.probation + LONGEST_OWN_WORK)
+        if wait.code == Code.STRANDED or wait.deadline is None:
+            return Move(wait=replace(wait, deadline=min(wait.deadline or latest, latest)))
         # At its deadline the host acts by itself, and it takes a moment to say so.
-        wait = replace(wait, deadline=wait.deadline + timedelta(seconds=ACCEPT_PATIENCE))
+        wait = replace(wait, deadline=min(wait.deadline, latest) + timedelta(seconds=ACCEPT_PATIENCE))
         gone = replace(
             silent, reason=f"silent in its slot; it last said: {wait.reason}", deadline=wait.deadline
         )
         return Move(wait=gone if wait.overdue(snapshot.now) else wait)
-    if reported.outcome is Outcome.SUCCEEDED:
+    # A host that has since been rolled back locally reports a fault, and its Node will never agree.
+    if reported.outcome is Outcome.SUCCEEDED and not (status.step and status.step.fault):
         step = status.step if status.step and status.step.hash == slot.step else None
         agrees = node_agrees(member, step.version if step else "", step.kubernetes if step else "")
         if not agrees or (member.node and not member.node.ready):
@@ -161,35 +171,26 @@ def _towards_order(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns)
     if gate:
         late = snapshot.now >= deadline
         return _close(slot, host, snapshot, f"withdrawn: {gate.reason}") if late else Move(wait=gate)
-    policy = turns.rollout.spec.drain
-    pods = drain.pods_to_move(slot, policy, workloads) if node and drain.is_drained(policy, snapshot) else []
-    if not pods:
-        order = Order(
-            slot.id,
-            False,
-            slot.step,
-            slot.health_timeout,
-            slot.probation,
-            _stamp(snapshot),
-            restore=slot.restore,
+    hooks = host.status.drain_hooks
+    if hooks and hooks.id == slot.id and hooks.failure:
+        failure = (
+            f"{slot.host}: {hooks.failure.rstrip('.')}. {_UNTOUCHED} Mend that, then run `agentctl retry`."
         )
-        return Move(
-            (_write_order(host, order, Note(slot.upgrade, "Ordered", f"{slot.host} may restart k0s")),)
-        )
-    left = drain.describe(pods, workloads)
-    remedy = "Make room for them on other Nodes, or relax their disruption budgets"
-    if snapshot.now >= deadline:
+        return _close(slot, host, snapshot, "a hook failed", failure)
+    if delay := vacating(slot, member, snapshot, turns.rollout.spec.drain):
+        if snapshot.now < deadline:
+            wait = Wait(delay.code, delay.reason, f"{delay.remedy}.", slot.host, None, deadline)
+            return Move(delay.writes, wait)
         # k0s is still untouched, so giving up costs only an uncordon.
         failure = (
-            f"{slot.host} was not drained in {spoken(slot.drain_timeout)}: {left}. Its k0s was not touched. "
-            f"{remedy}, then run `agentctl retry`."
+            f"{slot.host} was not drained in {spoken(slot.drain_timeout)}: {delay.left}. {_UNTOUCHED} "
+            f"{delay.remedy}, then run `agentctl retry`."
         )
         return _close(slot, host, snapshot, "drain timed out", failure)
-    evictions = tuple(evict(pod) for pod in pods if not pod.metadata.deletion_timestamp)
-    return Move(
-        evictions,
-        Wait(Code.DRAINING, f"waiting for {left} to leave", f"{remedy}.", slot.host, None, deadline),
+    order = Order(
+        slot.id, False, slot.step, slot.health_timeout, slot.probation, _stamp(snapshot), restore=slot.restore
     )
+    return Move((_write_order(host, order, Note(slot.upgrade, "Ordered", f"{slot.host} may restart k0s")),))
 
 
 def _silent(slot: Slot, reason: str, since: datetime) -> Wait:
@@ -208,6 +209,7 @@ def _cordon(slot: Slot, node: Node, workloads: Workloads) -> Write:
         MARK_ANNOTATION: str(slot.open),
         CORDON_ANNOTATION: "true" if ours else None,
         WORKLOADS_ANNOTATION: msgspec.json.encode(drain.workloads_on(node.name, workloads)).decode(),
+        **scale_down_held(node),
     }
     body = {"metadata": {"annotations": annotations}, "spec": {"unschedulable": True}}
     return patch(NODE, node, body, Note(slot.upgrade, "Cordoned", f"{node.name} is cordoned"))

@@ -5,14 +5,28 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 
-from agent.api.core import ConfigMap, DisruptionBudget, Lease, Node, Pod, PodOwner, RbacRole, Untyped
+from agent.api.core import (
+    ConfigMap,
+    DisruptionBudget,
+    Lease,
+    Node,
+    Pod,
+    PodOwner,
+    RbacRole,
+    Untyped,
+    VolumeAttachment,
+    VolumeClaim,
+)
 from agent.api.host import Host, Role
 from agent.api.meta import GROUP, Object
 from agent.api.slots import Ledger, read_ledger
-from agent.api.upgrade import Upgrade
+from agent.api.upgrade import Gate, Upgrade
 from agent.releases.version import Minor, Version
 
 ROLE_LABEL = f"{GROUP}/role"
+
+# Each host, with the id of the last slot that it has given back.
+TurnsEnded = tuple[tuple[str, int], ...]
 
 
 @dataclass(frozen=True)
@@ -81,6 +95,9 @@ class Workloads:
     # By uid.
     owners: dict[str, PodOwner] = field(default_factory=dict)
     budgets: tuple[DisruptionBudget, ...] = ()
+    # By `namespace/name`.
+    claims: dict[str, VolumeClaim] = field(default_factory=dict)
+    attachments: tuple[VolumeAttachment, ...] = ()
 
     @cached_property
     def by_node(self) -> dict[str, list[Pod]]:
@@ -96,6 +113,15 @@ class Workloads:
             if pod.ready and (owner := pod.owner):
                 found[owner.uid].append(pod)
         return dict(found)
+
+
+@dataclass(frozen=True)
+class GateReading:
+    gate: Gate
+    # As it was before the reading began.
+    turns_ended: TurnsEnded
+    # Why the gate is closed. Empty if it is open.
+    closed: str
 
 
 @dataclass(frozen=True)
@@ -129,12 +155,21 @@ class Snapshot:
     cluster_config: Untyped | None = None
     charts: dict[str, Untyped] = field(default_factory=dict)
     autopilot_plan: Untyped | None = None
+    gate_readings: tuple[GateReading, ...] = ()
     # What the API server said to writes that it refused, by `Write.key`.
     refusals: dict[str, Refusal] = field(default_factory=dict)
 
     @cached_property
     def ledger(self) -> Ledger:
         return read_ledger(self.lease)
+
+    @cached_property
+    def turns_ended(self) -> TurnsEnded:
+        """It changes when a slot is freed, and not while one is opened or closed."""
+        # An order with no step only follows the host's journal, which a worker can raise at will.
+        last = {name: host.spec.order.id if host.spec.order.step else 0 for name, host in self.hosts.items()}
+        held = {slot.host: slot.id - 1 for slot in self.ledger.slots}
+        return tuple(sorted((last | held).items()))
 
     @cached_property
     def members(self) -> dict[str, Member]:

@@ -61,12 +61,19 @@ def delete(kind: Kind[Object], seen: Object) -> Write:
     return Write("delete", kind, seen.metadata.namespace, seen.name, body)
 
 
-def evict(pod: Pod) -> Write:
+def delete_pod(pod: Pod, grace: int | None = None) -> Write:
     """By uid, since a StatefulSet's next pod has the same name on another Node."""
+    options: Json = {"preconditions": {"uid": pod.metadata.uid}}
+    if grace is not None:
+        options["gracePeriodSeconds"] = grace
+    return Write("delete", POD, pod.metadata.namespace, pod.name, options)
+
+
+def evict(pod: Pod, grace: int | None = None) -> Write:
     body = {
         "apiVersion": "policy/v1",
         "kind": "Eviction",
         "metadata": {"name": pod.name, "namespace": pod.metadata.namespace},
-        "deleteOptions": {"preconditions": {"uid": pod.metadata.uid}},
+        "deleteOptions": delete_pod(pod, grace).body,
     }
     return Write("evict", POD, pod.metadata.namespace, pod.name, body, "eviction")

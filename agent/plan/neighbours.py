@@ -1,0 +1,95 @@
+"""Others that restart or delete Nodes: Autopilot, kured and cluster-autoscaler."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Annotated
+
+import msgspec
+
+from agent.api.core import Node
+from agent.api.kinds import NODE
+from agent.api.meta import GROUP, Data, Json
+from agent.api.slots import node_mark
+from agent.api.units import some
+from agent.api.waits import Code, Wait
+from agent.plan.snapshot import Snapshot
+from agent.plan.writes import Write, patch
+
+AUTOPILOT_REMEDY = "If it does not move, remove it with `kubectl delete plan autopilot`."
+KURED_LOCK = "weave.works/kured-node-lock"
+SCALE_DOWN_DISABLED = "cluster-autoscaler.kubernetes.io/scale-down-disabled"
+# Present while that annotation is ours. It holds the value from before, and is empty if there was none.
+SCALE_DOWN_WAS = f"{GROUP}/scale-down-was"
+
+
+def autopilot_state(snapshot: Snapshot) -> str | None:
+    return str(snapshot.autopilot_plan.status.get("state", "")) if snapshot.autopilot_plan else None
+
+
+def autopilot_wait(snapshot: Snapshot) -> Wait | None:
+    state = autopilot_state(snapshot)
+    if state not in ("", "Schedulable", "SchedulableWait"):
+        return None
+    reason = f"the Autopilot Plan is busy ({state or 'not started'}), and may restart hosts itself"
+    return Wait(Code.AUTOPILOT, reason, AUTOPILOT_REMEDY)
+
+
+class _Lock(Data, frozen=True, rename={"node": "nodeID", "nanoseconds": "TTL"}):
+    """One lock of kured's or, with `--concurrency`, several."""
+
+    node: str | None = None
+    created: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
+    nanoseconds: int = 0
+    locks: "tuple[_Lock, ...] | None" = None
+
+    def expired(self, now: datetime) -> bool:
+        if self.nanoseconds <= 0:
+            return False
+        return self.created is None or (now - self.created).total_seconds() * 1e9 >= self.nanoseconds
+
+
+def kured_holders(annotation: str, now: datetime) -> list[str]:
+    try:
+        lock = msgspec.json.decode(annotation, type=_Lock)
+    except (msgspec.DecodeError, RecursionError):
+        return ["a holder that cannot be read"]
+    return [each.node[:253] for each in lock.locks or (lock,) if each.node and not each.expired(now)]
+
+
+def kured_wait(snapshot: Snapshot) -> Wait | None:
+    # Charts give kured's DaemonSet any name and namespace, so it is known by its lock.
+    for owner in snapshot.workloads.owners.values():
+        lock = owner.metadata.annotations.get(KURED_LOCK)
+        if lock and (holders := kured_holders(lock, snapshot.now)):
+            return Wait(
+                Code.KURED,
+                f"kured's lock is held by {some(holders)}",
+                "Let the reboot end. If the lock was left behind, run "
+                f"`kubectl -n {owner.metadata.namespace} annotate daemonset {owner.name} {KURED_LOCK}-`.",
+            )
+    return None
+
+
+def scale_down_held(node: Node) -> Json:
+    """The annotations that keep cluster-autoscaler from deleting a Node that a drain has made look idle."""
+    before = node.metadata.annotations.get(SCALE_DOWN_DISABLED, "")
+    return {} if before == "true" else {SCALE_DOWN_DISABLED: "true", SCALE_DOWN_WAS: before}
+
+
+def scale_down_restored(node: Node) -> Json:
+    """The annotations that undo that, if it was our doing."""
+    annotations = node.metadata.annotations
+    if SCALE_DOWN_WAS not in annotations:
+        return {}
+    if annotations.get(SCALE_DOWN_DISABLED) != "true":
+        return {SCALE_DOWN_WAS: None}
+    return {SCALE_DOWN_WAS: None, SCALE_DOWN_DISABLED: annotations[SCALE_DOWN_WAS] or None}
+
+
+def scale_down_writes(snapshot: Snapshot) -> Iterator[Write]:
+    """Not with the uncordon: the Node is still empty then, and its slot lasts until the workloads are back."""
+    held = {slot.host for slot in snapshot.ledger.slots}
+    for node in snapshot.nodes.values():
+        # The mark counts too, since the Lease that was read may be older than the Node.
+        if (undo := scale_down_restored(node)) and node.name not in held and node_mark(node).closed:
+            yield patch(NODE, node, {"metadata": {"annotations": undo}})
