@@ -4,6 +4,7 @@ The daemon writes its report and ends its side at once, since `agentctl status` 
 the end. So the command brings a socket of its own for the reply.
 """
 
+import os
 import socket
 
 import msgspec
@@ -25,16 +26,19 @@ class Reply(msgspec.Struct, frozen=True):
 
 def roll_back() -> str:
     """Returns what the daemon has begun, once that is in its journal. Raises its reason if it refuses."""
+    closed = AgentError(f"{paths.SOCKET} is closed to this user", "Run it as root.")
     look = "Run `agentctl status` to see whether it has begun."
     try:
         reply = msgspec.json.decode(_ask(), type=Reply)
     except PermissionError:
-        raise AgentError(f"{paths.SOCKET} is closed to this user", "Run it as root.") from None
+        raise closed from None
     except (FileNotFoundError, ConnectionRefusedError):
         raise AgentError(
             "k0s-agent is not running on this host", "Start its service, and ask again."
         ) from None
     except (OSError, msgspec.DecodeError):
+        if os.geteuid() != 0:
+            raise closed from None
         raise AgentError(f"k0s-agent gave no answer on {paths.SOCKET}", look) from None
     if reply.refused:
         raise AgentError(reply.message, reply.remedy)

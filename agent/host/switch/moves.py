@@ -59,6 +59,7 @@ class Trial:
     outage: float | None = None
     # Whether k0s exited during that outage.
     excused: bool = False
+    exit_seen: float | None = None
     hooks_began: float | None = None
     shutdown_seen: float | None = None
 

@@ -8,10 +8,12 @@ from agent.api.host import Outcome
 from agent.api.units import spoken
 from agent.api.waits import Code
 from agent.host.journal import Attempt, Leg
-from agent.host.switch.moves import Facts, Hold, Move, Trial, enter, give_up
+from agent.host.switch.moves import BY_ITSELF, Facts, Hold, Move, Trial, enter, give_up
 
 # An init system may take this long to produce the process of a service that it calls started.
 SPAWN_GRACE = 5
+# And this long to notice an exit, and so to be able to say how it came about.
+EXIT_GRACE = 2
 # Past the deadline a problem must last this long, so that one lost probe ends no long probation.
 BLIP = 10
 MOST_LAPSES = 3
@@ -46,6 +48,10 @@ def judge(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
             return Move(enter(again, Leg.START, facts))
         trial = dataclasses.replace(trial, excused=True)
     elif exited:
+        seen = now if trial.exit_seen is None else trial.exit_seen
+        if attempt.incoming and facts.service.pid == attempt.incoming.pid and now < seen + EXIT_GRACE:
+            hold = Hold(Code.VERIFYING, f"{_subject(attempt)} has exited", BY_ITSELF, seen + EXIT_GRACE)
+            return Move(attempt, dataclasses.replace(trial, exit_seen=seen), hold=hold)
         how = facts.service.exit or "the init system does not say how"
         return give_up(attempt, facts, f"{_subject(attempt)} exited ({how})")
     elif process and attempt.incoming is None:

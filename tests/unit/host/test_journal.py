@@ -1,6 +1,7 @@
 """The journal on disk. The files in samples/ are what hosts have stored: add to them, and never edit one."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -112,3 +113,35 @@ def test_faults_of_the_disk_name_the_file(path):
     with pytest.raises(AgentError, match=f"cannot write {path}: Is a directory"):
         save_journal(path, Journal())
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_it_is_written_then_synced_then_renamed_and_then_its_folder_is_synced(path, monkeypatch):
+    """The lab's power cut keeps the page cache, so only this order shows that an intent would survive one."""
+    save_journal(path, Journal(order_id=1))
+    calls, fsync, rename = [], os.fsync, os.replace
+
+    def syncing(descriptor):
+        synced = Path(os.readlink(f"/proc/self/fd/{descriptor}"))
+        held = "folder" if synced == path.parent else load_journal(synced).order_id
+        calls.append(("fsync", held, load_journal(path).order_id))
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", syncing)
+    monkeypatch.setattr(os, "replace", lambda *names: (calls.append("rename"), rename(*names)))
+    save_journal(path, Journal(order_id=2))
+    assert calls == [("fsync", 2, 1), "rename", ("fsync", "folder", 2)]
+
+
+def test_a_restore_and_a_local_rollback_of_format_1_can_be_carried_on():
+    attempt = load_journal(SAMPLES / "journal-1-restoring.json").attempt
+    assert (attempt.leg, attempt.restore_pending, attempt.hooks) == (
+        Leg.RESTORE,
+        True,
+        {Leg.AFTER_ROLLBACK: 300},
+    )
+    undone = load_journal(SAMPLES / "journal-1-undone.json")
+    assert (undone.state, undone.outcome.outcome, undone.undone.run) == (
+        State.ROLLED_BACK,
+        Outcome.SUCCEEDED,
+        "k0s/1",
+    )

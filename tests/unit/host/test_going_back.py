@@ -1,0 +1,185 @@
+"""The decisions of a restore, of a shutdown, and of a rollback that a person asks for."""
+
+import pytest
+from msgspec.structs import replace
+
+from agent.api.errors import AgentError
+from agent.host.init.service import ServiceState
+from agent.host.journal import Leg
+from agent.host.switch.legs import DATASTORE_TIMEOUT, RESTORE_TIMEOUT, SHUTDOWN_TIMEOUT, decide
+from agent.host.switch.moves import Trial
+from agent.host.switch.onrequest import give_up_now
+from agent.host.switch.verdict import EXIT_GRACE, UNVERIFIED_AFTER
+from tests.unit.host.kit import (
+    BEGAN,
+    DOWN,
+    MIGRATING,
+    NEW,
+    OLD,
+    RESPAWNING,
+    STOPPING,
+    UP,
+    at,
+    gist,
+    seen,
+    table,
+)
+
+LONE = replace(MIGRATING, etcd_peers=("https://c1:2380",))
+FAILED = at(Leg.STOP, failure="it exited", outgoing=NEW, before=LONE, backup="/b.tar.gz", may_restore=True)
+DECIDED = replace(FAILED, restoring=True)
+RESTORING = replace(DECIDED, leg=Leg.RESTORE)
+MOVED = seen(process=NEW, files="new", datastore="3.6.0", members=1)
+
+
+@pytest.mark.parametrize(
+    ("attempt", "facts", "restores", "expected"),
+    **table(
+        {
+            "migrated": (FAILED, MOVED, True, "back Stop"),
+            "unknown": (FAILED, seen(DATASTORE_TIMEOUT, DOWN, files="new"), True, "back Stop"),
+            "etcd may yet say": (FAILED, seen(1, DOWN, files="new"), False, "back Stop waits:Stopping"),
+            "not migrated": (
+                FAILED,
+                seen(0, DOWN, files="new", datastore="3.5.0"),
+                False,
+                "back Stop RESTORE",
+            ),
+            "not opted in": (replace(FAILED, may_restore=False), MOVED, False, "Stranded"),
+            "no backup": (replace(FAILED, backup=""), MOVED, False, "Stranded"),
+            "members unknown": (replace(FAILED, before=MIGRATING), MOVED, False, "Stranded"),
+            "had peers": (
+                replace(FAILED, before=replace(LONE, etcd_peers=("a", "b"))),
+                MOVED,
+                False,
+                "Stranded",
+            ),
+            "one has joined": (
+                FAILED,
+                seen(process=NEW, files="new", datastore="3.6.0", members=2),
+                False,
+                "Stranded",
+            ),
+        }
+    ),
+)
+def test_a_restore_is_decided_only_for_a_lone_member_that_has_no_other_way_back(
+    attempt, facts, restores, expected
+):
+    move = decide(attempt, Trial(), facts)
+    assert (move.attempt.restoring, gist(move)) == (restores, expected)
+
+
+@pytest.mark.parametrize(
+    ("attempt", "facts", "expected"),
+    **table(
+        {
+            "stop first": (DECIDED, MOVED, "back Stop STOP"),
+            "then the binary": (DECIDED, seen(0, DOWN, files="new"), "back Stop RESTORE"),
+            "then the data": (DECIDED, seen(0, DOWN), "back Restore"),
+            "the old k0s has booted on the migrated data": (DECIDED, seen(process=OLD), "back Stop STOP"),
+            "at work": (RESTORING, seen(0, DOWN), "back Restore RESTORE_BACKUP"),
+            "started meanwhile": (RESTORING, seen(0, RESPAWNING), "back Stop"),
+            "done": (RESTORING, seen(0, DOWN, result="/aside"), "back Start"),
+            "failed, so nothing is started": (
+                RESTORING,
+                seen(0, DOWN, result=AgentError("full")),
+                "Stranded",
+            ),
+            "hung": (RESTORING, seen(RESTORE_TIMEOUT, DOWN), "Stranded"),
+            "never twice": (replace(DECIDED, set_aside="/aside"), seen(process=OLD), "back Start"),
+        }
+    ),
+)
+def test_the_steps_of_a_restore(attempt, facts, expected):
+    assert gist(decide(attempt, Trial(), facts)) == expected
+
+
+@pytest.mark.parametrize("failure", ["", "it exited"])
+@pytest.mark.parametrize("leg", list(Leg))
+def test_nothing_is_judged_or_started_while_the_host_shuts_down(leg, failure):
+    attempt = at(leg, failure=failure)
+    move = decide(attempt, Trial(), seen(500, DOWN, files="new", shutting_down=True))
+    assert (move.attempt, move.effect, move.outcome) == (attempt, None, None)
+    assert move.hold.reason == "the host is shutting down"
+
+
+def test_a_shutdown_that_never_ends_is_waited_for_once():
+    late = seen(SHUTDOWN_TIMEOUT, DOWN, files="new", shutting_down=True)
+    first = decide(at(Leg.PROBATION), Trial(shutdown_seen=BEGAN), late)
+    assert (gist(first), gist(decide(first.attempt, first.trial, late))) == ("back Stop", "back Stop RESTORE")
+
+
+RUNS_NEW = seen(process=NEW, files="new")
+STRANDED = at(Leg.STRANDED, failure="it exited")
+
+
+@pytest.mark.parametrize(
+    ("attempt", "facts", "expected"),
+    **table(
+        {
+            "checking": (at(Leg.CHECK), seen(process=OLD), "Failed"),
+            "about to stop": (at(Leg.STOP), seen(process=OLD), "Failed"),
+            "stopping": (at(Leg.STOP), seen(0, STOPPING, OLD), "back Stop"),
+            "on probation": (at(Leg.PROBATION), RUNS_NEW, "back Stop"),
+            "going back already": (at(Leg.VERIFY, failure="it exited"), seen(process=NEW), "back Verify"),
+            "stranded": (STRANDED, RUNS_NEW, "back Stop"),
+            "etcd is as it was": (
+                replace(STRANDED, before=MIGRATING),
+                seen(process=NEW, files="new", datastore="3.5.0"),
+                "back Stop",
+            ),
+        }
+    ),
+)
+def test_giving_up_on_request(attempt, facts, expected):
+    assert gist(give_up_now(attempt, Trial(), facts)) == expected
+
+
+@pytest.mark.parametrize(
+    ("attempt", "facts", "reason"),
+    [
+        (at(Leg.VERIFY, before=MIGRATING), MOVED, "etcd has moved to 3.6.0"),
+        (replace(STRANDED, before=MIGRATING), RUNS_NEW, "no etcd member says"),
+        (replace(DECIDED, leg=Leg.STRANDED), seen(0, DOWN), "has not been restored"),
+        (STRANDED, seen(files="mixed", tampered="someone else has changed k0s"), "someone else"),
+        (at(Leg.VERIFY), seen(boot="another"), "after the reboot"),
+    ],
+)
+def test_a_request_that_would_do_harm_is_refused_with_the_reason(attempt, facts, reason):
+    refusal = give_up_now(attempt, Trial(), facts)
+    assert reason in refusal.cause and refusal.remedy
+
+
+def test_a_request_never_leads_to_a_restore():
+    assert not give_up_now(at(Leg.VERIFY, may_restore=True), Trial(), RUNS_NEW).attempt.may_restore
+
+
+def test_only_a_rollback_that_was_asked_for_ends_unverified_when_no_api_answers():
+    back = at(Leg.VERIFY, failure="asked")
+    early, late = (seen(after, RESPAWNING, api_answers=False) for after in (1, UNVERIFIED_AFTER))
+    move = decide(replace(back, asked=True), Trial(), late)
+    assert gist(move) == "RolledBack" and "is back in place, but no API server answers" in move.message
+    assert gist(decide(replace(back, asked=True), Trial(), early)) == "back Verify waits:NoApi"
+    assert gist(decide(back, Trial(), late)) == "back Verify waits:NoApi"
+
+
+def test_a_local_rollback_of_a_controller_with_no_quorum_ends_and_says_what_it_saw():
+    back, ill = at(Leg.VERIFY, failure="asked", asked=True), Trial(failing_since=BEGAN)
+    facts = seen(back.health_timeout, UP, NEW, problem="etcd is unhealthy")
+    move = decide(replace(back, local=True), ill, facts)
+    assert gist(move) == "RolledBack" and "was not seen healthy: etcd is unhealthy" in move.message
+    assert gist(decide(back, ill, facts)) == "Stranded"
+
+
+def test_the_init_system_gets_a_moment_to_say_how_k0s_exited():
+    unaware = ServiceState(active=True, pid=NEW.pid)
+    first = decide(at(Leg.VERIFY), Trial(), seen(0, unaware, files="new"))
+    told = decide(first.attempt, first.trial, seen(1, RESPAWNING, files="new"))
+    untold = decide(first.attempt, first.trial, seen(EXIT_GRACE, unaware, files="new"))
+    assert [gist(move) for move in (first, told, untold)] == [
+        "Verify waits:Verifying",
+        "back Stop",
+        "back Stop",
+    ]
+    assert "exit status 1" in told.attempt.failure

@@ -1,0 +1,71 @@
+"""What the host says of itself around hooks and a local rollback."""
+
+from datetime import UTC, datetime
+
+import pytest
+from msgspec.structs import replace
+
+from agent.api.host import AgentInfo, Host, HostSpec, Order, OrderStatus, Outcome, State, StepStatus
+from agent.api.waits import Code, Wait
+from agent.host import orders, standing
+from agent.host.journal import Journal, Leg, Undone
+from agent.host.standing import Preparing, Seen
+from agent.host.switch import records
+from agent.host.switch.moves import Hold, Move
+from tests.unit.host.kit import STEP, at
+
+NOW = datetime(2026, 1, 1, tzinfo=UTC)
+UPGRADED = Journal(order_id=3, outcome=OrderStatus(3, Outcome.SUCCEEDED, STEP.hash, "it is healthy"))
+LOCAL = at(Leg.STOP, failure="asked", local=True, asked=True)
+GOING_BACK = records.begun_locally(UPGRADED, LOCAL)
+BACK = records.moved(GOING_BACK, Move(LOCAL, outcome=Outcome.ROLLED_BACK, message="the old one runs"))
+READY = Preparing(State.PREPARED, Wait(Code.TURN, "ready", ""), StepStatus(STEP.hash))
+
+
+def given(step=STEP, **spec):
+    return Host(spec=HostSpec(step=step, **spec))
+
+
+def status(host, journal, **more):
+    return standing.status(host, Seen(NOW, 100, AgentInfo("1"), journal, **more), accepting=False)
+
+
+@pytest.mark.parametrize(("journal", "phase"), [(GOING_BACK, State.ROLLING_BACK), (BACK, State.ROLLED_BACK)])
+def test_a_local_rollback_leaves_the_order_true_and_faults_the_step(journal, phase):
+    said = status(given(), journal, preparing=READY)
+    assert (said.phase, said.order, said.journal) == (phase, UPGRADED.outcome, 3)
+    assert "rollback --local" in said.step.fault and not said.step.done
+    assert orders.answer(given(order=Order(4, False, STEP.hash)), journal, said.phase) is None
+
+
+def test_it_holds_for_every_step_of_the_run_that_the_host_hears_of_first_and_for_no_later_run():
+    next_hop, retried = given(replace(STEP, hash="hop-2")), given(replace(STEP, hash="again", run=2))
+    bound = orders.caught_up(given(), BACK)
+    assert orders.caught_up(next_hop, bound) == bound
+    assert status(next_hop, bound).step.fault and not standing.may_prepare(next_hop, bound)
+
+    assert not status(retried, bound).step.fault
+    freed = orders.caught_up(retried, bound)
+    assert freed.state is State.IDLE and standing.may_prepare(retried, freed)
+
+
+def test_with_no_step_it_is_shown_and_does_not_halt_an_upgrade_that_is_made_anew():
+    idle = orders.caught_up(given(None), orders.caught_up(given(), BACK))
+    said = status(given(None), idle)
+    assert (said.phase, said.message) == (State.ROLLED_BACK, "the old one runs")
+    assert orders.caught_up(given(), idle).undone is None
+
+
+def test_refusing_an_order_does_not_forget_it():
+    journal = records.refused(BACK, Order(4, False, STEP.hash), "not ready")
+    assert (journal.order_id, journal.state, journal.undone) == (
+        4,
+        State.ROLLED_BACK,
+        Undone("the old one runs"),
+    )
+
+
+def test_a_host_stays_prepared_while_its_before_drain_hooks_run_and_says_until_when():
+    said = status(given(), Journal(), preparing=READY, drain_hold=Hold(Code.HOOK, "running", "", 160))
+    assert (said.phase, said.wait.code) == (State.PREPARED, Code.HOOK)
+    assert (said.wait.deadline - NOW).total_seconds() == 60
