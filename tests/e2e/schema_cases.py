@@ -2,10 +2,12 @@
 
 import json
 
-from tests.samples import BAD, BEYOND_SCHEMA, GOOD
+from tests import pacing_samples, samples
 
 # A lost connection fails too, and must not pass for a refusal.
 REFUSALS = ("is invalid", "unknown field")
+GOOD = samples.GOOD + pacing_samples.GOOD
+BAD = samples.BAD + [(name, manifest) for name, manifest, _ in pacing_samples.CAUGHT]
 
 
 def check_schema(kubectl):
@@ -20,7 +22,7 @@ def check_schema(kubectl):
         if (result := apply(manifest)).returncode:
             wrong.append(f"{name} was refused: {result.stderr}")
     for name, manifest in BAD:
-        if name not in BEYOND_SCHEMA:
+        if name not in samples.BEYOND_SCHEMA:
             result = apply(manifest)
             if not (result.returncode and any(words in result.stderr for words in REFUSALS)):
                 wrong.append(f"{name} was not refused: {result.stdout}{result.stderr}")
