@@ -54,7 +54,9 @@ def run_cluster(options):
     done = results.latest(options.results, "cluster") if options.resume else {}
     left_out = [f"not {name}" for name, result in done.items() if result["passed"]]
     chosen = " and ".join([f"({options.k or 'test_'})", *left_out])
-    status = _python("pytest", "-v", "tests/faults", "-k", chosen, FAULTS_RESULTS=str(options.results))
+    status = _python(
+        "pytest", "-v", "--tb=short", "tests/faults", "-k", chosen, FAULTS_RESULTS=str(options.results)
+    )
     # 5 means that no test was left to run.
     return status == 0 or (status == 5 and bool(left_out))
 

@@ -4,10 +4,10 @@ import contextlib
 import hashlib
 import itertools
 import json
-import socket
 from datetime import datetime
 from pathlib import Path
 
+from agent.paths import SOCKET
 from tests.e2e import kit
 from tests.faults.mirror import mirror
 from tests.faults.trap import Trap
@@ -17,6 +17,13 @@ UPGRADES = "/apis/k0s-agent.dev/v1alpha1/upgrades"
 HOSTS = "/apis/k0s-agent.dev/v1alpha1/namespaces/k0s-agent/hosts"
 LEASE = "/apis/coordination.k8s.io/v1/namespaces/k0s-agent/leases/coordinator"
 K0S = "/usr/local/bin/k0s"
+# What `agentctl status` does, at a fraction of the cost.
+_ASK_DAEMON = f"""
+import socket
+daemon = socket.socket(socket.AF_UNIX)
+daemon.connect("{SOCKET}")
+print(daemon.makefile().read())
+"""
 
 
 class Outside:
@@ -103,13 +110,11 @@ class Outside:
 
     def running(self, host):
         """The pid and version of the host's k0s, from k0s itself."""
-        answer = self._hear(host, "/run/k0s/status.sock", b"GET /status HTTP/1.0\r\n\r\n")
-        found = json.loads(answer.partition(b"\r\n\r\n")[2])
-        return found["Pid"], found["Version"]
+        return kit.running(self.lab, host)
 
     def local(self, host):
         """The status that the host's daemon gives now. It needs no API server."""
-        return json.loads(self._hear(host, "/run/k0s-agent/agent.sock"))["status"]
+        return json.loads(self.lab.on(host, "python3", "-ISc", _ASK_DAEMON).stdout)["status"]
 
     def until_local(self, host, phase, code=None, timeout=90):
         def find():
@@ -140,15 +145,6 @@ class Outside:
             return said
 
         return kit.eventually(settled, f"{host} to be at rest on {version}", 30)
-
-    def _hear(self, host, path, request=b""):
-        with socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(10)
-            connection.connect(self.lab.layout.host(host).reach(path))
-            if request:
-                connection.sendall(request)
-            with connection.makefile("rb") as answer:
-                return answer.read()
 
 
 def replace_binary(lab, host, version, fault=None):
