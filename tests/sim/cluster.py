@@ -10,21 +10,31 @@ from agent.api import kinds
 from agent.api.host import Role
 from agent.api.meta import NAMESPACE
 from agent.api.requests import RELEASED_ANNOTATION, REQUESTS_ANNOTATION, requests_for
-from agent.api.slots import CORDON_ANNOTATION, LEASE_NAME, read_ledger
+from agent.api.slots import LEASE_NAME, read_ledger
+from agent.plan.claims import bounded
 from agent.plan.decide import decide, needs_workloads
-from agent.plan.snapshot import Refusal, Snapshot, Workloads
+from agent.plan.snapshot import GateReading, Refusal, Snapshot, Workloads
+from agent.plan.usergates import gates_to_read
 from tests.sim.api import Api
 from tests.sim.computer import NEW_ETCD, OLD_ETCD
 from tests.sim.forks import fork
 from tests.sim.machine import Machine
 from tests.sim.pods import Apps
-from tests.sim.promises import Promises, Violation
+from tests.sim.promises import FOREIGN_TAINT, SCALE_DOWN_DISABLED, Promises, Violation
 
 OLD, NEW, NEWER = "v1.33.4+k0s.0", "v1.34.1+k0s.0", "v1.34.3+k0s.0"
 # A machine's role follows from the first letter of its name. `b` is for both.
 ROLES = {"c": Role.CONTROLLER, "b": Role.CONTROLLER_WORKER, "s": Role.SINGLE, "w": Role.WORKER}
 MOST_ROUNDS = 400
-_ONLY_IN_A_RUN = (kinds.POD, kinds.BUDGET, kinds.CLUSTER_CONFIG, kinds.CHART, kinds.AUTOPILOT_PLAN)
+_ONLY_IN_A_RUN = (
+    kinds.POD,
+    kinds.ATTACHMENT,
+    kinds.DAEMON_SET,
+    kinds.BUDGET,
+    kinds.CLUSTER_CONFIG,
+    kinds.CHART,
+    kinds.AUTOPILOT_PLAN,
+)
 
 
 class Cluster:
@@ -40,6 +50,8 @@ class Cluster:
         self.migrates_at, self.datastore, self._backup = "", OLD_ETCD, None
         # The parts of a snapshot that are not objects.
         self.live_controllers, self.hosted = (), None
+        # Why every gate of a spec is closed, if they are, and what the coordinator's readers last found.
+        self.gate_closed, self.readings = "", ()
         # The coordinator's writes that landed.
         self.landed = []
         # How many legs of a switch an agent may take before it writes its status.
@@ -110,13 +122,12 @@ class Cluster:
 
     @property
     def at_rest(self):
-        """Whether no slot, open order or cordon of ours is left."""
+        """Whether no slot or open order is left, and no cordon, taint or autoscaler annotation of ours."""
         nodes, hosts = self.api.list(kinds.NODE).values(), self.api.list(kinds.HOST).values()
         return (
             not self.slots
             and all(host.spec.order.closed for host in hosts)
-            and not any(CORDON_ANNOTATION in node.metadata.annotations for node in nodes)
-            and all(node.name in self.promises.theirs for node in nodes if node.spec.unschedulable)
+            and not any(map(self.promises.leftovers, nodes))
         )
 
     # What an operator does.
@@ -156,6 +167,13 @@ class Cluster:
         self.api.put(kinds.NODE, name, {"spec": {"unschedulable": True}})
         self.promises.theirs.add(name)
 
+    def protect(self, name):
+        """Keep cluster-autoscaler off that Node for good, and give it a taint that is not ours."""
+        taints = [*self.node(name).spec.taints, {"key": FOREIGN_TAINT, "effect": "NoSchedule"}]
+        change = {"metadata": {"annotations": {SCALE_DOWN_DISABLED: "true"}}, "spec": {"taints": taints}}
+        self.api.put(kinds.NODE, name, change)
+        self.promises.protected.add(name)
+
     def label(self, name, labels):
         self.api.put(kinds.NODE, name, {"metadata": {"labels": labels}})
 
@@ -174,6 +192,8 @@ class Cluster:
         self.promises.restoring(machine)
         backup, self.datastore = self._backup
         self.api.restore(backup)
+        # The cordons that people have set since the backup are lost with it.
+        self.promises.theirs = {name for name in self.promises.theirs if self.node(name).spec.unschedulable}
 
     def ask_etcd(self):
         return (
@@ -184,18 +204,23 @@ class Cluster:
 
     def snapshot(self, pick=None, skew=0.0):
         """As the coordinator's view makes it. `pick` chooses among the versions of each object."""
-        api = self.api
+        api, now = self.api, self.api.now + timedelta(seconds=skew)
+        hosts = api.list(kinds.HOST, pick)
+        # It is costly, and changes an honest status only if a clock is wrong.
+        if skew or any(machine.skew for machine in self.machines.values()):
+            hosts = {name: bounded(host, now) for name, host in hosts.items()}
         snapshot = Snapshot(
-            api.now + timedelta(seconds=skew),
+            now,
             api.get(kinds.LEASE, LEASE_NAME, NAMESPACE, pick),
             upgrades=api.list(kinds.UPGRADE, pick),
-            hosts=api.list(kinds.HOST, pick),
+            hosts=hosts,
             nodes=api.list(kinds.NODE, pick),
             roles={each.key: each for each in api.list(kinds.ROLE, pick).values()},
             role_bindings={each.key: each for each in api.list(kinds.ROLE_BINDING, pick).values()},
             worker_configs=api.list(kinds.CONFIG_MAP, pick),
             live_controllers=self.live_controllers,
             hosted=self.hosted,
+            gate_readings=self.readings,
             refusals=self._refusals,
         )
         if not (any(map(api.list, _ONLY_IN_A_RUN)) and needs_workloads(snapshot)):
@@ -205,6 +230,8 @@ class Cluster:
             tuple(api.list(kinds.POD, pick).values()),
             {owner.metadata.uid: owner for owner in owners},
             tuple(api.list(kinds.BUDGET, pick).values()),
+            {each.key: each for each in api.list(kinds.VOLUME_CLAIM).values()},
+            tuple(api.list(kinds.ATTACHMENT, pick).values()),
         )
         return dataclasses.replace(
             snapshot,
@@ -218,7 +245,7 @@ class Cluster:
         self.steps += 1
         snapshot = self.snapshot(pick, skew)
         writes = decide(snapshot)
-        self.promises.decided(snapshot, writes)
+        self.promises.decided(snapshot, writes, fresh=pick is None)
         return writes
 
     def send(self, write):
@@ -258,6 +285,17 @@ class Cluster:
                 status |= {"nodeInfo": {"kubeletVersion": kubelet}} if kubelet else {}
                 self.api.put(kinds.NODE, name, {"status": status})
         self.apps.reconcile()
+        self._read_gates()
+
+    def _read_gates(self):
+        upgrades, self.readings = self.api.list(kinds.UPGRADE), ()
+        if any(upgrade.spec.gates for upgrade in upgrades.values()):
+            lease = self.api.get(kinds.LEASE, LEASE_NAME, NAMESPACE)
+            seen = Snapshot(self.api.now, lease, upgrades, self.api.list(kinds.HOST))
+            self.readings = tuple(
+                GateReading(gate, seen.turns_ended, self.gate_closed) for gate in gates_to_read(seen)
+            )
+            self.promises.gates_read()
 
     def until(self, reached):
         """Let everyone work in turn, with no time passing, and stop the moment that `reached()` holds."""
@@ -299,8 +337,8 @@ class Cluster:
                 yield
             self.run_kubernetes()
             # With nothing new to read, the coordinator would decide the same again.
-            if decided != (self.api.revision, self._refusals):
-                decided = (self.api.revision, self._refusals)
+            if decided != (self.api.revision, self._refusals, self.readings):
+                decided = (self.api.revision, self._refusals, self.readings)
                 self.coordinate()
             yield
             if (self.api.revision, self.steps) == before:

@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from agent.host import orders
 from agent.host.orders import Answer
 from agent.host.switch import legs, verdict
-from agent.plan import gates, slots, status, turns, writes
+from agent.plan import gates, slots, status, turns, vacate, writes
 from agent.plan.rollout import Rollout
+from agent.plan.snapshot import Snapshot
 from agent.plan.turns import Turns
 from tests.sim.promises import Violation
 from tests.sim.scenario import scenario
@@ -67,6 +68,11 @@ GUARDS = {
     "the skew policy": (_without_gate(gates._skew), "skew"),
     "one zone at a time": ((turns, "zone_of", lambda member: ""), "zones"),
     "the download queue": ((turns, "queued", lambda rollout: {}), "downloads"),
+    "windows": ((gates, "window_wait", lambda *seen: None), "windows"),
+    "gates": ((gates, "gate_wait", lambda rollout: None), "gates"),
+    "gates are read after each turn": ((Snapshot, "turns_ended", ()), "gates"),
+    "before-drain hooks": ((vacate, "_hooks", lambda *seen: None), "hooks"),
+    "the autoscaler is held off": ((slots, "scale_down_held", lambda node: {}), "neighbours"),
     "only our cordon is lifted": ((slots, "_uncordon", _lift_any_cordon), "cordons"),
     "an ill k0s is put back": (
         (verdict, "_unhealthy", lambda *seen: verdict._healthy(*seen[:3])),

@@ -2,13 +2,18 @@
 
 from agent.api import kinds
 from agent.api.host import Outcome, State
+from agent.api.meta import GROUP
 from agent.api.requests import requests_for
-from agent.api.slots import CORDON_ANNOTATION
-from agent.api.upgrade import Phase, Workers
+from agent.api.slots import CORDON_ANNOTATION, MARK_ANNOTATION
+from agent.api.upgrade import Phase, Window, Workers
 from tests.sim.computer import NEW_ETCD
 from tests.sim.forks import fork
 
 ZONE_LABEL = "topology.kubernetes.io/zone"
+SCALE_DOWN_DISABLED = "cluster-autoscaler.kubernetes.io/scale-down-disabled"
+FOREIGN_TAINT = "example.com/gpu"
+# The clock starts at midnight, so a run must wait for this.
+WINDOW = Window("01:00", "03:00")
 NOBODY = frozenset()
 
 
@@ -32,6 +37,8 @@ class Promises:
         self._cluster = cluster
         # Hosts whose slot or cordon a person has tampered with, and Nodes that a person has cordoned.
         self.excused, self.theirs = set(), set()
+        # Nodes on which a person has set the autoscaler's annotation and a taint.
+        self.protected = set()
         # The hosts whose k0s was stopped for an order, in turn.
         self.restarts = []
         self.most_down = 0
@@ -48,6 +55,8 @@ class Promises:
         # Pairs of a host and a version: that it has staged, that it has run, and that it ran outside a switch.
         self._staged, self._ran, self._kept = NOBODY, set(), set()
         self._may_restore = False
+        # How many slots are held, and whether one has been freed since the gates were read.
+        self._held, self._freed = 0, False
         # The hosts to look at again.
         self._due = set()
         cluster.api.watchers.append(self._changed)
@@ -97,6 +106,10 @@ class Promises:
             late = f"{name} staged {step.version} only after the first restart"
             require((name, step.version) in in_hand, "promise 1", late)
         require(order not in self._stopped, "promise 2", f"order {order} stops k0s twice")
+        if machine.drain_hooks and name not in self.excused:
+            require(
+                order in self._hooked, "hooks", f"{name} restarts, and its before-drain hooks have not passed"
+            )
         self._stopped.add(order)
         self.restarts.append(name)
 
@@ -130,9 +143,6 @@ class Promises:
         alone = [each.name for each in self._cluster.machines.values() if each.runs_etcd] == [machine.name]
         require(alone and not machine.process, "promise 3", f"{machine.name} restores under a running etcd")
         require(self._may_restore, "promise 3", f"{machine.name} restores, and nobody had allowed that")
-        # The cordons that people have set since the backup are lost with it.
-        self.theirs.clear()
-        self.excused.update(self._cluster.machines.keys() - {machine.name})
 
     def ended(self, machine, outcome, old, new):
         self.outcomes.append(f"host {outcome}")
@@ -181,20 +191,54 @@ class Promises:
             inside = slot and slot.id == machine.journal.order_id
             require(inside, "promise 2", f"{name} is switching outside its slot")
             require(not node or node.spec.unschedulable, "promise 2", f"{name} is switching with no cordon")
+            held = not node or node.metadata.annotations.get(SCALE_DOWN_DISABLED) == "true"
+            require(held, "neighbours", f"{name} is switching, and the autoscaler may delete it")
+        if node and name in self.protected:
+            tainted = any(taint["key"] == FOREIGN_TAINT for taint in node.spec.taints)
+            whole = tainted and SCALE_DOWN_DISABLED in node.metadata.annotations
+            require(whole, "neighbours", f"{name} lost a person's taint or annotation")
         if node:
             ours = CORDON_ANNOTATION in node.metadata.annotations
             require(slot or not ours, "cordons", f"{name} has our cordon and no slot")
             require(node.spec.unschedulable or name not in self.theirs, "cordons", f"{name} lost a person's")
 
+    def leftovers(self, node):
+        """What a Node must not carry once every run has ended."""
+        keys = (*node.metadata.annotations, *(taint["key"] for taint in node.spec.taints))
+        found = [key for key in keys if key.startswith(GROUP) and key != MARK_ANNOTATION]
+        found += [SCALE_DOWN_DISABLED] * (SCALE_DOWN_DISABLED in keys and node.name not in self.protected)
+        return found + ["a cordon"] * (node.spec.unschedulable and node.name not in self.theirs)
+
     # What can only be judged by what the coordinator had read.
 
-    def decided(self, snapshot, writes):
+    def gates_read(self):
+        self._freed = False
+
+    def decided(self, snapshot, writes, fresh):
         for write in writes:
+            if write.note and write.note.reason == "SlotGranted":
+                self._check_grant(snapshot, snapshot.upgrades[write.note.upgrade], fresh)
             order = write.body.get("spec", {}).get("order", {}) if write.kind is kinds.HOST else {}
             if order.get("closed") is False:
                 self._check_order(snapshot, write.name)
         for upgrade in () if writes else snapshot.upgrades.values():
             self._check_silence(upgrade, snapshot.now)
+
+    def _check_grant(self, snapshot, upgrade, fresh):
+        if upgrade.status.run.rollback:
+            return
+        if upgrade.spec.gates:
+            opened = snapshot.gate_readings and not any(each.closed for each in snapshot.gate_readings)
+            require(opened, "gates", "a slot is granted with a gate closed or unread")
+            require(
+                not (fresh and self._freed),
+                "gates",
+                "a slot is granted on a reading from before the last turn",
+            )
+        if upgrade.spec.windows == (WINDOW,):
+            require(
+                WINDOW.start <= f"{snapshot.now:%H:%M}" < WINDOW.end, "windows", f"a slot at {snapshot.now}"
+            )
 
     def _check_silence(self, upgrade, now):
         status = upgrade.status
@@ -227,6 +271,8 @@ class Promises:
     def _changed(self, kind, name, stored):
         if kind is kinds.LEASE:
             self._due.update(self._cluster.machines)
+            before, self._held = self._held, len(self._cluster.slots) if stored else 0
+            self._freed |= self._held < before
         elif kind is kinds.NODE:
             self._due.add(name)
         elif kind is kinds.UPGRADE and stored is None:

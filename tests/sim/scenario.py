@@ -8,7 +8,7 @@ from agent.api import kinds
 from agent.api.upgrade import Phase
 from agent.api.waits import Code
 from tests.sim.cluster import NEW, NEWER, OLD, Cluster
-from tests.sim.promises import ZONE_LABEL, require
+from tests.sim.promises import WINDOW, ZONE_LABEL, require
 
 # Every race needs at most three hosts, and a decision's cost grows with their number.
 LAYOUTS = {
@@ -23,8 +23,7 @@ LAYOUTS = {
 KINDS = {"minor": 5, "workers": 5, "hops": 3, "revert": 2, "rollback": 1, "migration": 2}
 # Four minors below NEW, so that even a worker must stop on the way, and two.
 FAR, BACK = "v1.30.2+k0s.0", "v1.32.5+k0s.0"
-# The clock starts at midnight, so the run must wait for this.
-WINDOW = {"start": "01:00", "end": "03:00"}
+GATE = {"name": "storage", "prometheus": {"url": "http://prometheus.example", "query": "volumes_healthy"}}
 
 
 def draw(dice, weights):
@@ -61,7 +60,7 @@ def draw_spec(dice, version):
         "healthTimeout": "30s",
         "onFailure": dice.choice(("Rollback", "Restore")),
     }
-    options = {"directories": [{"path": "/opt/a"}], "maxDownloads": 1, "windows": [WINDOW]}
+    options = {"directories": [{"path": "/opt/a"}], "maxDownloads": 1, "windows": [WINDOW], "gates": [GATE]}
     return spec | {name: value for name, value in options.items() if dice.random() < 0.2}
 
 
@@ -113,6 +112,8 @@ def _furnish(cluster, spec, dice):
         spec["workers"]["zoneOrder"] = ["b"]
         for name in nodes:
             cluster.label(name, {ZONE_LABEL: dice.choice("ab")})
+    if dice.random() < 0.2:
+        cluster.protect(dice.choice(nodes))
     for machine in cluster.machines.values():
         machine.drain_hooks = "pass" if dice.random() < 0.2 else None
         machine.switch_hooks = "pass" if dice.random() < 0.1 else None

@@ -8,7 +8,7 @@ from agent.api.requests import requests_for
 from agent.api.upgrade import Phase
 from agent.api.waits import Code
 from agent.host.journal import Leg
-from tests.sim.promises import require
+from tests.sim.promises import Violation, require
 from tests.sim.scenario import scenario
 from tests.sim.storm import Storm
 
@@ -61,7 +61,12 @@ class Schedule:
                 cluster.tick(cluster.next_event() or 600)
         else:
             said = [each.status.message for each in cluster.api.list(kinds.UPGRADE).values()]
-            require(False, "rest", f"{said}, with slots for {[slot.host for slot in cluster.slots]}")
+            left = {
+                name: cluster.promises.leftovers(node) for name, node in cluster.api.list(kinds.NODE).items()
+            }
+            raise Violation(
+                f"rest: {said}, with slots for {[slot.host for slot in cluster.slots]}, and {left}"
+            )
         for name, machine in cluster.machines.items():
             require(machine.healthy, "promise 3", f"{name} is left on {machine.files[0]}, not healthy")
 
@@ -70,10 +75,9 @@ class Schedule:
         cluster = self.cluster
         for name, upgrade in cluster.api.list(kinds.UPGRADE).items():
             status = upgrade.status
-            # Once a controller was skipped, the workers wait for it, and rightly so.
-            stuck = (
-                not abort and status.skipped and any(wait.code == Code.VERSION_SKEW for wait in status.waits)
-            )
+            # Once a controller was skipped the workers wait for it, and one host cannot go back past all others.
+            partial = status.skipped or (status.run and status.run.rollback)
+            stuck = partial and any(wait.code == Code.VERSION_SKEW for wait in status.waits)
             if (abort or stuck) and status.run and not status.run.ended and not requests_for(upgrade).abort:
                 cluster.request(name, abort=True)
         for machine in cluster.machines.values():

@@ -77,7 +77,7 @@ class Storm:
 
     def _coordinate(self):
         cluster, pick, skew = self.cluster, self._reader(), self.dice.choice(self.skews)
-        basis = None if pick else (cluster.api.revision, cluster.uptime // 30, skew)
+        basis = None if pick else (cluster.api.revision, cluster.readings, cluster.uptime // 30, skew)
         if basis is None or basis != self._decided:
             self._decided = basis
             for write in cluster.decide(pick, skew):
@@ -202,8 +202,13 @@ class Storm:
         self.cluster[name := self.dice.choice(free)].ill = True
         return name
 
+    def _closed_gate(self):
+        self.cluster.gate_closed = "a volume is degraded" * bool(self.cluster.readings)
+        return self.cluster.gate_closed
+
     def mend(self):
         self.cut_off.clear()
+        self.cluster.gate_closed = ""
         for machine in self.cluster.machines.values():
             machine.ill = machine.blocked = machine.lacks_directories = machine.download_hangs = False
             machine.drain_hooks, machine.switch_hooks = (
@@ -272,7 +277,7 @@ class Storm:
     _MISHAPS = (
         *(_coordinator_crash, _coordinator_freeze, _agent_crash, _power_cut, _power_cut, _partition),
         *(_sick_host, _sick_host, _bad_hook, _bad_release, mend, _clock_jump, _pass_time),
-        *(_foreign_cordon, _upgrade_deleted_or_added, _edit, _request, _request),
+        *(_closed_gate, _foreign_cordon, _upgrade_deleted_or_added, _edit, _request, _request),
     )
     _MID_SWITCH = (
         _api_outage,
