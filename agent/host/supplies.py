@@ -17,6 +17,7 @@ from agent.host.k0s.install import Install
 from agent.host.k0s.process import Process
 from agent.host.placement import staging_folder
 from agent.host.stage import Bundle, Staged, staged_file
+from agent.host.stage.generations import images_folder, placed_in
 from agent.host.stage.kept import is_older
 from agent.host.stage.proof import Proof, run_of
 from agent.host.stage.tidy import binaries_ahead, tidy
@@ -162,8 +163,11 @@ class Supplies:
 
 
 def _to_download(need: Need, step: Step, install: Install) -> bool:
-    if need.kind is not Kind.BINARY or need.source is None:
-        return need.kind is Kind.BUNDLE
-    binary = Path(install.binary)
-    sha256 = Proof(need.source, run_of(step), staging_folder(binary)).known_sha256()
+    if need.source is None or need.kind is Kind.KEPT:
+        return False
+    binary, images = Path(install.binary), images_folder(install.data_dir)
+    folder = staging_folder(images if need.kind is Kind.BUNDLE else binary)
+    sha256 = Proof(need.source, run_of(step), folder).known_sha256()
+    if need.kind is Kind.BUNDLE:
+        return all(each.sha256 != sha256 for each in placed_in(images))
     return not (sha256 and staged_file(binary, sha256).exists())

@@ -1,5 +1,6 @@
 """The lab's container images, as one OCI bundle made of the hosts' static busybox."""
 
+import functools
 import hashlib
 import io
 import json
@@ -19,12 +20,15 @@ _OCI = "application/vnd.oci.image"
 
 def bundle() -> Path:
     def build(path: Path) -> None:
-        (path / "lab.tar").write_bytes(_bundle(rootfs() / "usr/bin/busybox"))
+        (path / "lab.tar").write_bytes(archive(PAUSE, BUSYBOX))
 
     return cached(SHARE / "images" / digest(Path(__file__).read_bytes()), build) / "lab.tar"
 
 
-def _bundle(busybox: Path) -> bytes:
+@functools.cache
+def archive(*names: str) -> bytes:
+    """An OCI archive with a busybox under each name, each with a digest of its own."""
+    busybox = rootfs() / "usr/bin/busybox"
     files: dict[str, bytes] = {}
 
     def blob(kind: str, content: bytes | dict[str, object]) -> dict[str, object]:
@@ -37,7 +41,7 @@ def _bundle(busybox: Path) -> bytes:
     contents = {"bin/busybox": busybox.read_bytes(), "www/index.html": b"ok\n", "tmp/.keep": b""}
     layer = blob("layer.v1.tar", _tar(contents, links))
     manifests = []
-    for name in (PAUSE, BUSYBOX):
+    for name in names:
         config = {
             "architecture": ARCH,
             "os": "linux",

@@ -14,7 +14,7 @@ from agent.host.init import programs
 from agent.host.k0s.commands import Components
 from agent.host.k0s.identity import this_arch
 from agent.host.k0s.install import Install
-from agent.host.placement import cannot_replace, copy_access, make_staging_folder, staging_folder
+from agent.host.placement import add_name, cannot_replace, copy_access, make_staging_folder, staging_folder
 from agent.host.stage.contents import check_architecture
 from agent.host.stage.download import BINARY, Progress, arriving, fetch
 from agent.host.stage.generations import images_folder
@@ -53,6 +53,10 @@ def staged_file(binary: Path, sha256: str) -> Path:
     return staging_folder(binary) / f"k0s-{sha256}"
 
 
+def kept_file(binary: Path, sha256: str) -> Path:
+    return staging_folder(binary) / f"kept-{sha256}"
+
+
 def stage(
     source: Source, version: str, binary: Path, config: Config, progress: Progress, run: str = ""
 ) -> Staged:
@@ -69,6 +73,9 @@ def stage(
     path = staged_file(binary, sha256)
     with arriving(path) as partial:
         make_staging_folder(binary)
+        if not path.exists() and (kept := kept_file(binary, sha256)).exists():
+            # The host has gone back from this one.
+            add_name(kept, path)
         if not (path.is_file() and sha256_of(path) == sha256):
             fetch(remote, source.url, sha256, partial, progress, BINARY)
             check_architecture(partial, source.url, this_arch())

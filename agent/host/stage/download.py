@@ -75,6 +75,9 @@ def fetch(remote: Remote, url: str, sha256: str, partial: Path, progress: Progre
         os.fchmod(descriptor, 0o600)
         download = _Download(file, remote, url, partial.parent, progress, cargo)
         actual, resumed = download.complete(sha256)
+        if actual != sha256 and not download.sized:
+            # With no stated length, a connection that broke looks like the end of the file.
+            actual, resumed = download.complete(sha256)
         if actual != sha256 and resumed:
             # The older part may be at fault: a power cut tore it, or the mirror has been mended since.
             file.truncate(0)
@@ -90,7 +93,7 @@ def fetch(remote: Remote, url: str, sha256: str, partial: Path, progress: Progre
         os.fsync(descriptor)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Download:
     file: BinaryIO
     remote: Remote
@@ -98,6 +101,8 @@ class _Download:
     folder: Path
     progress: Progress
     cargo: Cargo
+    # Whether the last answer stated its length.
+    sized: bool = True
 
     def complete(self, sha256: str) -> tuple[str, bool]:
         """Fetch the rest of the file. Returns its hash, and whether it has a part from before."""
@@ -113,6 +118,7 @@ class _Download:
                 digest = hashlib.sha256()
                 file.seek(0)
                 file.truncate()
+            self.sized = bool(body.size)
             self._check_size(body.size)
             self._check_room(max(0, body.size * self.cargo.copies - body.start))
             self.progress(body.start, body.size)

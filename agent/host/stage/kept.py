@@ -18,7 +18,7 @@ from agent.host import placement
 from agent.host.k0s.commands import Components
 from agent.host.k0s.install import Install
 from agent.host.k0s.settings import uses_etcd
-from agent.host.stage import Staged
+from agent.host.stage import Staged, kept_file
 from agent.releases.version import Minor, Version
 
 FORMAT = 1
@@ -41,10 +41,6 @@ class Record(Data, frozen=True):
 
 def record_file(binary: Path) -> Path:
     return placement.staging_folder(binary) / "kept.json"
-
-
-def kept_file(binary: Path, sha256: str) -> Path:
-    return placement.staging_folder(binary) / f"kept-{sha256}"
 
 
 def remember(binary: Path, kept: placement.Kept, running: Components, incoming: Components | None) -> None:

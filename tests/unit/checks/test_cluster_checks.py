@@ -8,8 +8,11 @@ import time
 import pytest
 
 from agent.api.host import Result, Role
+from agent.host import placement
 from agent.host.certificates import expiries
+from agent.host.k0s.commands import components
 from agent.host.k0s.etcd import EtcdView
+from agent.host.stage.kept import remember
 
 OLD, MINOR = "v1.33.4+k0s.0", "v1.34.3+k0s.0"
 SECRET = "abcdef.0123456789abcdef"
@@ -239,3 +242,38 @@ def test_each_controller_is_asked_itself_with_no_failover(make_host):
     assert f"{unready.url}: no (HTTP 500)" in findings["controllers"].finding
     assert f"{down.url}: " in findings["controllers"].finding
     assert f"{well.url}: " not in findings["controllers"].finding
+
+
+def keep_older(host, version, etcd="3.5.27"):
+    """As if the host had switched from that version to the one that it runs."""
+    older = host.write_binary(host.binary.with_name("older"), version, etcd)
+    remember(host.binary, placement.keep(older, older, None), components(older), components(host.binary))
+
+
+def test_a_worker_three_minors_behind_its_target_is_deferred_and_fails_nothing(make_host):
+    findings = make_host().findings("v1.36.1+k0s.0")
+
+    waiting = {
+        name: each.result for name, each in findings.items() if each.result in (Result.DEFERRED, Result.FAIL)
+    }
+    assert waiting == {"skew": Result.DEFERRED, "worker-config": Result.DEFERRED}
+
+
+def test_a_worker_goes_back_only_to_its_kept_version_once_that_has_a_config(make_host):
+    host = make_host()
+    keep_older(host, "v1.32.3+k0s.0")
+
+    assert host.findings("v1.32.2+k0s.0")["skew"].result is Result.FAIL
+    findings = host.findings("v1.32.3+k0s.0")
+    assert (findings["skew"].result, findings["worker-config"].result) == (Result.PASS, Result.DEFERRED)
+    host.api.add_worker_config("1.32")
+    assert {each.result for each in host.findings("v1.32.3+k0s.0").values()} == {Result.PASS}
+
+
+@pytest.mark.parametrize(("etcd", "result"), [("3.6.1", Result.PASS), ("3.5.27", Result.FAIL)])
+def test_a_controller_goes_back_only_within_etcds_minor(make_host, etcd, result):
+    host = make_host(Role.CONTROLLER, "v1.34.3+k0s.0", etcd="3.6.5")
+    keep_older(host, OLD, etcd)
+
+    findings = host.findings(OLD, etcd=etcd)
+    assert (findings["skew"].result, findings["hazards"].result) == (result, Result.PASS)

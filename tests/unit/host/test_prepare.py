@@ -6,11 +6,12 @@ import pytest
 from msgspec.structs import replace
 
 from agent.api.errors import AgentError, BadInput
-from agent.api.host import Finding, HostSpec, Result, State
+from agent.api.host import Finding, HostSpec, Result, Source, Spare, State
 from agent.api.waits import Code
 from agent.config import Config
 from agent.host import prepare, supplies, tasks
 from agent.host.prepare import Preparation, Running
+from agent.host.stage import Bundle
 from agent.host.subject import Preflight
 from tests.unit.host.kit import INSTALL, NEW, OLD, STAGED, STEP
 
@@ -18,12 +19,16 @@ RUNNING = Running(INSTALL, OLD, "v1.33.8+k0s.1")
 PASSED = Preflight((Finding("disk", Result.PASS, "there is room"),))
 FAILED = Preflight((Finding("disk", Result.FAIL, "it is full", "Make room."),))
 DEFERRED = Preflight((Finding("skew", Result.DEFERRED, "the controllers lag"),))
+SPARE = Spare("v1.35.2+k0s.0", Source("https://mirror.example/next", "c" * 64))
+ARCHIVE = Source("https://mirror.example/images.tar?token=1", "d" * 64)
+BUNDLE = Bundle("/nonexistent/bundle", "d" * 64, 1, {"a": "sha256:1"})
 
 
 class Bench:
     def __init__(self, patch, staged):
         self.now, self.jobs, self.staged = 100.0, [], staged
         self.running, self.spec = RUNNING, HostSpec(control_plane="1.33")
+        self.switched = False
         self.preparation = Preparation(STEP, Config(), lambda: None)
         for module in (prepare, supplies):
             patch.setattr(module, "uptime", lambda: self.now)
@@ -35,9 +40,12 @@ class Bench:
         self.jobs.append(job)
         return job
 
+    def give(self, **fields):
+        self.spec = replace(self.spec, step=replace(STEP, **fields))
+
     def look(self, after=0):
         self.now += after
-        return self.preparation.advance(self.running, self.spec, switched=False)
+        return self.preparation.advance(self.running, self.spec, self.switched)
 
     def answer(self, *results):
         for result in results:
@@ -134,3 +142,80 @@ def test_a_step_that_needs_more_than_this_agent_has_is_refused(bench):
     bench.preparation.step = replace(STEP, needs=("binary", "telepathy"))
     bench.look()
     assert (bench.state, bench.jobs) == ((State.BLOCKED, Code.UNSUPPORTED), [])
+
+
+def test_the_code_is_downloading_from_the_first_file_to_the_last_and_then_importing(bench):
+    bench.give(spares=(SPARE,), bundles=(ARCHIVE,))
+    bench.look()
+    seen = []
+    for result in (bench.staged, bench.staged, BUNDLE, True, PASSED):
+        seen.append((bench.state[1], bench.preparation.state()[1].reason))
+        bench.answer(result)
+
+    assert seen[:3] == [
+        (Code.DOWNLOADING, f"downloading {what}")
+        for what in (STEP.version, SPARE.version, "the bundle images.tar")
+    ]
+    assert [code for code, _ in seen[3:]] == [Code.IMPORTING, Code.CHECKING]
+    assert (bench.state[0], bench.jobs[3].task.bundles) == (State.PREPARED, (BUNDLE,))
+
+
+def test_a_bad_spare_is_a_fault_for_as_long_as_the_step_names_it(bench):
+    bench.give(spares=(SPARE,))
+    bench.answer(bench.staged, BadInput("it is unsigned"))
+    assert (bench.state[0], bench.preparation.status().fault) == (State.BLOCKED, "it is unsigned")
+
+    bench.give()
+    bench.answer(PASSED)
+    assert (bench.state[0], bench.preparation.status().fault) == (State.PREPARED, "")
+
+
+def test_a_host_on_the_first_hop_is_done_only_once_it_has_its_spares(bench):
+    bench.running = Running(INSTALL, NEW, STEP.version)
+    bench.give(spares=(Spare("v1.33.9+k0s.0", SPARE.binary), SPARE))
+    bench.look()
+    assert not bench.preparation.done
+
+    bench.answer(bench.staged)
+    assert (bench.preparation.done, [job.task.version for job in bench.jobs]) == (True, [SPARE.version])
+
+
+def test_nothing_is_fetched_in_the_slot_after_a_switch_even_by_a_new_agent(bench):
+    bench.running, bench.switched = Running(INSTALL, NEW, STEP.version), True
+    bench.give(spares=(SPARE,), bundles=(ARCHIVE,))
+    bench.look()
+    assert (bench.preparation.done, bench.jobs) == (True, [])
+
+
+@pytest.mark.parametrize("version", ["", RUNNING.version])
+def test_bundles_alone_are_done_once_imported(bench, version):
+    bench.give(version=version, binary=None, bundles=(ARCHIVE,))
+    bench.answer(BUNDLE, AgentError("containerd still lacks a"))
+    assert (bench.state, bench.preparation.done) == ((State.BLOCKED, Code.STAGING_FAILED), False)
+
+    bench.now += 1
+    bench.answer(True)
+    assert (bench.state, bench.preparation.done) == ((State.IDLE, None), True)
+
+
+@pytest.mark.parametrize("binary", [None, STEP.binary])
+def test_an_older_version_is_staged_from_the_kept_binary(bench, binary):
+    bench.running = Running(INSTALL, OLD, SPARE.version)
+    bench.give(binary=binary)
+    bench.look()
+    assert bench.jobs[0].task == tasks.StageKept(
+        INSTALL.binary, SPARE.version, STEP.version, "b" * 64 * bool(binary)
+    )
+    assert bench.state == (State.STAGING, Code.CHECKING)
+    bench.answer(bench.staged, PASSED)
+    assert bench.state[0] is State.PREPARED
+
+    bench.running, bench.switched = Running(INSTALL, NEW, STEP.version), True
+    bench.look()
+    assert (bench.preparation.done, bench.preparation.status().fault) == (True, "")
+
+
+def test_a_newer_version_with_no_binary_is_a_fault(bench):
+    bench.give(binary=None)
+    bench.look()
+    assert bench.preparation.status().fault.startswith(f"the step names no binary for {STEP.version}")

@@ -1,8 +1,11 @@
+from pathlib import Path
+
 import pytest
 
 from agent import paths
 from agent.api.errors import BadInput
-from agent.config import Config, Metrics, load_config
+from agent.cli import service
+from agent.config import Config, Credential, Downloads, Metrics, Proxy, Tls, load_config
 
 
 @pytest.fixture
@@ -65,6 +68,16 @@ def test_metrics_may_be_off_or_on_any_address(file, address):
         ("allowedUrls: ['https://*.example/']", "no wildcard"),
         ("allowedDirectories: [/opt/..]", "absolute path"),
         ("trustedKeys: ['-----BEGIN PUBLIC KEY-----']", "path of a file"),
+        ("downloads: {proxy: {url: 'socks5://a:1'}}", "must be http://host:port"),
+        ("downloads: {proxy: {url: 'http://a:1', username: me}}", "both username and passwordFile"),
+        ("downloads: {proxy: {url: 'http://a:1', bypass: [10.0.0.0/8]}}", "name or address"),
+        ("downloads: {caFiles: ['']}", "path of a file"),
+        ("downloads: {credentials: [{url: 'file:///a', tokenFile: t}]}", "must start with https://"),
+        ("downloads: {credentials: [{url: 'https://a', username: me}]}", "either username"),
+        (
+            "downloads: {credentials: [{url: 'https://a', username: u, passwordFile: p, tokenFile: t}]}",
+            "either",
+        ),
         ("hookTimeout: 30", "with a unit"),
         ("hookTimeout: 0", "longer than zero"),
     ],
@@ -73,3 +86,46 @@ def test_a_fault_is_named_with_its_file(file, text, cause):
     file.write_text(text)
     with pytest.raises(BadInput, match=f"^{file}.*{cause}"):
         load_config(file)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "proxy: {url: 'http://me:hunter2@a:1'}",
+        "credentials: [{url: 'https://me:hunter2@a/', tokenFile: t}]",
+        "credentials: [{url: 'https://a/', username: me, password: hunter2}]",
+    ],
+)
+def test_a_secret_in_the_config_is_refused_and_not_repeated(file, text):
+    file.write_text(f"downloads: {{{text}}}")
+    with pytest.raises(BadInput) as caught:
+        load_config(file)
+    assert "hunter2" not in str(caught.value)
+
+
+def test_the_stored_sample_of_format_1_opens():
+    """Every later release must pass this with the sample as it is."""
+    assert load_config(Path(__file__).with_name("samples") / "config-1.yaml") == Config(
+        metrics=Metrics("127.0.0.1:9853", Tls("/etc/a.crt", "/etc/a.key", "/etc/clients.pem")),
+        allowed_urls=("https://mirror.example/k0s/",),
+        allowed_directories=("/srv",),
+        trusted_keys=("/etc/release.pem",),
+        downloads=Downloads(
+            Proxy("http://proxy.example:3128", "box", "/etc/proxy-password", (".site.example",)),
+            ("/etc/site-ca.pem",),
+            (
+                Credential("https://mirror.example/k0s/", "edge", "/etc/mirror-password"),
+                Credential("https://files.example/", token_file="/etc/token"),
+            ),
+        ),
+        hook_timeout="1m",
+    )
+
+
+def test_the_daemon_refuses_a_newer_format_before_it_touches_anything(file, tmp_path, monkeypatch, capsys):
+    file.write_text("format: 2\nrenamed: {}\n")
+    monkeypatch.setattr("agent.daemon.run", lambda *_: pytest.fail("the daemon was started"))
+
+    assert service.main(["run"]) == 2
+    assert "has format 2, and this agent knows only 1. Upgrade k0s-agent" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == [file]

@@ -1,158 +1,28 @@
 """Staging against a loopback mirror, with a small C program for k0s."""
 
 import base64
-import hashlib
 import logging
 import os
 import shutil
-import ssl
 import subprocess
 import sys
-import threading
-from datetime import UTC, datetime, timedelta
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from ipaddress import ip_address
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from agent.api.errors import AgentError, BadInput
-from agent.api.host import Source
-from agent.config import Config
-from agent.host.stage import access, download, remote, stage
+from agent.api.errors import BadInput
+from agent.host.stage import access, download, remote
+from tests.staging import VERSION, sha256
 
-VERSION = "v1.34.3+k0s.0"
 PEM = serialization.Encoding.PEM
-PROGRAM = r"""
-#include <stdio.h>
-int main(void) {
-    fclose(fopen("%s", "w"));
-    puts("{\"k0s\": \"v1.34.3+k0s.0\", \"kubernetes\": \"1.34.3\"}");
-}
-"""
-
-
-def sha256(data):
-    return hashlib.sha256(data).hexdigest()
-
-
-@pytest.fixture(scope="module")
-def k0s(tmp_path_factory):
-    """The program's bytes, and the file that it leaves when it runs."""
-    if not shutil.which("gcc"):
-        pytest.skip("needs gcc")
-    folder = tmp_path_factory.mktemp("k0s")
-    program = PROGRAM % (folder / "ran")
-    subprocess.run(["gcc", "-xc", "-o", folder / "k0s", "-"], input=program, text=True, check=True)
-    return SimpleNamespace(data=(folder / "k0s").read_bytes(), ran=folder / "ran")
-
-
-class Handler(BaseHTTPRequestHandler):
-    """Serves `files`, in which bytes are a body, a number is a status, and text is a redirect."""
-
-    def do_GET(self):
-        mirror = self.server
-        mirror.requests.append((self.path, self.headers["Range"]))
-        mirror.logins.append(self.headers["Authorization"])
-        answer = mirror.files.get(self.path.partition("?")[0], 404)
-        if isinstance(answer, int):
-            return self.send(answer)
-        if isinstance(answer, str):
-            return self.send(302, {"Location": answer})
-        if not self.headers["Range"] or mirror.ranges == "ignored":
-            return self.send(200, body=answer)
-        start = int(self.headers["Range"][6:-1]) // (2 if mirror.ranges == "wrong" else 1)
-        if start >= len(answer):
-            return self.send(416)
-        return self.send(
-            206, {"Content-Range": f"bytes {start}-{len(answer) - 1}/{len(answer)}"}, answer[start:]
-        )
-
-    def send(self, code, headers=None, body=b""):
-        self.send_response(code)
-        length = {"Content-Length": len(body)} if self.server.says_length else {}
-        for name, value in {**length, **(headers or {})}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body[: self.server.cut_at])
-        self.server.may_close.wait()
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture
-def start_mirror(k0s, monkeypatch):
-    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
-        monkeypatch.delenv(name)
-    # Loading the system's certificates takes longer than the rest of a test.
-    monkeypatch.setattr(access, "_SYSTEM_BUNDLES", ())
-    monkeypatch.setenv("SSL_CERT_FILE", os.devnull)
-    servers = []
-
-    def start(tls=None):
-        server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-        if tls:
-            server.socket = tls.wrap_socket(server.socket, server_side=True)
-        server.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
-        server.files, server.requests, server.logins = {"/k0s": k0s.data}, [], []
-        server.ranges, server.says_length, server.cut_at = "served", True, None
-        server.may_close = threading.Event()
-        server.may_close.set()
-        threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
-        servers.append(server)
-        return server
-
-    yield start
-    for server in servers:
-        server.may_close.set()
-        server.shutdown()
-        server.server_close()
-
-
-@pytest.fixture
-def mirror(start_mirror):
-    return start_mirror()
-
-
-class Machine:
-    def __init__(self, folder, mirror, k0s):
-        self.binary, self.k0s, self.url = folder / "k0s", k0s, f"{mirror.url}/k0s"
-        self.partial = folder / f".k0s-agent/k0s-{sha256(k0s.data)}.partial"
-        self.progress = []
-        folder.mkdir()
-        self.binary.write_text("old")
-        self.binary.chmod(0o751)
-        k0s.ran.unlink(missing_ok=True)
-
-    def stage(self, url=None, data=None, version=VERSION, checksums_url="", **config):
-        checksum = "" if checksums_url else sha256(self.k0s.data if data is None else data)
-        source = Source(url or self.url, checksum, checksums_url)
-        return stage(source, version, self.binary, Config(**config), lambda *told: self.progress.append(told))
-
-    def refused(self, *args, may_run=False, **kwargs):
-        """The cause of a BadInput, which must leave nothing behind."""
-        with pytest.raises(BadInput) as caught:
-            self.stage(*args, **kwargs)
-        assert os.listdir(self.binary.parent) == ["k0s"]
-        assert may_run or not self.k0s.ran.exists()
-        return caught.value.cause
-
-    def delayed(self, *args, **kwargs):
-        """The cause of a failure that a retry may mend."""
-        with pytest.raises(AgentError) as caught:
-            self.stage(*args, **kwargs)
-        assert not isinstance(caught.value, BadInput)
-        return caught.value.cause
-
-
-@pytest.fixture
-def host(tmp_path, mirror, k0s):
-    return Machine(tmp_path / "bin", mirror, k0s)
+def host(machine):
+    return machine
 
 
 def test_a_binary_is_staged_once_with_the_old_ones_mode(host, mirror, k0s):
@@ -203,6 +73,21 @@ def test_a_stale_partial_file_is_not_blamed_on_the_checksum(host, mirror, k0s, s
 
     assert Path(host.stage().path).read_bytes() == k0s.data
     assert [header for _, header in mirror.requests] == [f"bytes={size}-", None]
+
+
+def test_a_cut_download_of_no_stated_length_is_not_blamed_on_the_checksum(host, mirror, k0s):
+    mirror.cut_at, mirror.says_length = 1000, False
+
+    assert Path(host.stage().path).read_bytes() == k0s.data
+    assert [header for _, header in mirror.requests] == [None, "bytes=1000-"]
+
+
+def test_the_binary_that_a_host_went_back_from_is_not_downloaded_again(host, mirror):
+    staged = host.stage()
+    Path(staged.path).rename(Path(staged.path).with_name(f"kept-{staged.sha256}"))
+
+    assert host.stage() == staged
+    assert len(mirror.requests) == 1
 
 
 def test_a_download_that_stalls_times_out(host, mirror, monkeypatch):
@@ -274,6 +159,24 @@ def test_a_download_has_a_size_limit(host, mirror, monkeypatch, says_length):
     assert "is larger than" in host.refused()
 
 
+def test_a_checksum_file_has_a_size_limit(host, mirror):
+    # Only one byte is sent, so the stated length alone must be enough.
+    mirror.files["/sums"], mirror.cut_at = bytes((1 << 20) + 1), 1
+
+    assert host.refused(checksums_url=f"{mirror.url}/sums").endswith("is larger than 1024 KiB")
+    mirror.says_length, mirror.cut_at = False, None
+    assert host.refused(checksums_url=f"{mirror.url}/sums").endswith("is larger than 1024 KiB")
+
+
+def test_a_checksum_file_is_read_once_in_a_run_and_again_in_the_next(host, mirror, k0s):
+    mirror.files["/sums"] = f"{sha256(k0s.data)} *k0s\n".encode()
+
+    for run in ("k0s/1", "k0s/1", "k0s/2"):
+        host.stage(checksums_url=f"{mirror.url}/sums", run=run)
+
+    assert [path for path, _ in mirror.requests] == ["/sums", "/k0s", "/sums"]
+
+
 def test_a_full_disk_is_the_hosts_fault(host, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1 << 20))
 
@@ -330,23 +233,6 @@ def test_the_environments_proxy_is_used(host, mirror, start_mirror, k0s, monkeyp
     assert (proxy.requests, mirror.requests) == ([(host.url, None)], [])
 
 
-@pytest.fixture
-def tls_mirror(tmp_path, start_mirror):
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
-    name, day = x509.Name.from_rfc4514_string("CN=mirror"), timedelta(days=1)
-    certificate = (
-        x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-        .add_extension(x509.SubjectAlternativeName([x509.IPAddress(ip_address("127.0.0.1"))]), False)
-        .sign(key, hashes.SHA256())
-    )
-    (tmp_path / "ca.pem").write_bytes(certificate.public_bytes(PEM))
-    secret = key.private_bytes(PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    (tmp_path / "key.pem").write_bytes(secret)
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(tmp_path / "ca.pem", tmp_path / "key.pem")
-    return start_mirror(tls)
-
-
 @pytest.mark.parametrize("store", ["environment", "system"])
 def test_https_trusts_the_hosts_cas_and_no_others(host, tls_mirror, k0s, tmp_path, monkeypatch, store):
     assert "CERTIFICATE_VERIFY_FAILED" in host.delayed(f"{tls_mirror.url}/k0s")
@@ -382,6 +268,7 @@ def test_with_trusted_keys_a_binary_needs_their_signature(host, mirror, k0s, tmp
         (signed(first, b"another file"), "by a trusted key"),
         (b"AAAA", "by a trusted key"),
         (b"<html>", "is an HTML page"),
+        (b"A" * 65537, "is larger than 64 KiB"),
     ]:
         mirror.files["/k0s.sig"] = signature
         assert words in host.refused(trusted_keys=keys)
@@ -389,6 +276,14 @@ def test_with_trusted_keys_a_binary_needs_their_signature(host, mirror, k0s, tmp
     mirror.files["/k0s.sig"] = signed(second, k0s.data)
     host.stage(f"{host.url}?token=1", trusted_keys=keys)
     assert [path for path, _ in mirror.requests[-2:]] == ["/k0s.sig?token=1", "/k0s?token=1"]
+
+    # The saved signature needs no mirror, and counts only while its key is trusted.
+    mirror.files.clear()
+    host.stage(trusted_keys=keys)
+    k0s.ran.unlink()
+    with pytest.raises(BadInput, match="requires a signature"):
+        host.stage(trusted_keys=keys[:1])
+    assert not k0s.ran.exists()
 
 
 def test_a_bad_trusted_key_is_the_hosts_fault(host, tmp_path):

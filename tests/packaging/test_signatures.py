@@ -1,0 +1,92 @@
+"""Trusted keys, against files that the real cosign has signed. It is Debian 13's, and runs with no network."""
+
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from msgspec.structs import replace
+
+from agent.api.errors import BadInput
+from agent.api.host import Source
+from agent.config import Config
+from agent.host.stage.bundles import fetch_bundle
+from tests.lab import images
+from tests.lab.base import CACHE
+from tests.lab.cache import cached, prepare_machine
+from tests.lab.rootfs import SUITE, bootstrap
+from tests.mirror import Mirror
+from tests.staging import VERSION, Machine, program, sha256
+from tests.unit.host.kit import INSTALL
+
+
+def _fetch(path):
+    prepare_machine()
+    with tempfile.TemporaryDirectory(dir=CACHE) as work:
+        bootstrap(Path(work, "root"), "extract", ["cosign"])
+        Path(work, "root/usr/bin/cosign").rename(path / "cosign")
+
+
+@pytest.fixture(scope="module")
+def signer(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cosign")
+    binary = cached(CACHE / f"cosign-{SUITE}", _fetch, "fetching cosign (once)") / "cosign"
+
+    def cosign(*words):
+        env = {"COSIGN_PASSWORD": "", "HOME": str(folder), "PATH": os.environ["PATH"]}
+        command = ["unshare", "--net", binary, *words]
+        return subprocess.run(command, cwd=folder, env=env, stdout=subprocess.PIPE, check=True).stdout
+
+    def sign(key, data):
+        (folder / "blob").write_bytes(data)
+        return cosign("sign-blob", "--yes", "--tlog-upload=false", f"--key={key}.key", "blob")
+
+    for name in ("ours", "theirs"):
+        cosign("generate-key-pair", f"--output-key-prefix={name}")
+    return SimpleNamespace(sign=sign, trusted=(str(folder / "ours.pub"),))
+
+
+@pytest.fixture
+def mirror(monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    with Mirror() as server:
+        yield server
+
+
+def test_a_binary_runs_only_once_cosign_has_signed_it_with_a_trusted_key(signer, mirror, tmp_path):
+    k0s = program(tmp_path)
+    host, mirror.files["/k0s"] = Machine(tmp_path / "bin", mirror, k0s), k0s.data
+
+    assert "requires a signature" in host.refused(trusted_keys=signer.trusted)
+    for key, data in (("theirs", k0s.data), ("ours", k0s.data + b"\0")):
+        mirror.files["/k0s.sig"] = signer.sign(key, data)
+        assert "is not a signature of the file" in host.refused(trusted_keys=signer.trusted)
+
+    mirror.files |= {"/k0s.sig": signer.sign("ours", k0s.data), "/k0s": k0s.data + b"\0"}
+    assert "but the expected checksum is" in host.refused(trusted_keys=signer.trusted)
+
+    mirror.files["/k0s"] = k0s.data
+    assert host.stage(trusted_keys=signer.trusted).components.k0s == VERSION
+    assert k0s.ran.exists()
+
+
+def test_a_bundle_needs_a_signature_too(signer, mirror, tmp_path):
+    data = mirror.files["/bundle"] = images.archive(images.PAUSE)
+
+    def fetch():
+        source, install = (
+            Source(f"{mirror.url}/bundle", sha256(data)),
+            replace(INSTALL, data_dir=str(tmp_path)),
+        )
+        return fetch_bundle(source, install, Config(trusted_keys=signer.trusted), lambda *_: None, "")
+
+    for signature in (404, signer.sign("theirs", data)):
+        mirror.files["/bundle.sig"] = signature
+        with pytest.raises(BadInput, match="signature"):
+            fetch()
+    assert list(tmp_path.iterdir()) == []
+
+    mirror.files["/bundle.sig"] = signer.sign("ours", data)
+    assert list(fetch().images) == [f"docker.io/{images.PAUSE}"]
