@@ -95,7 +95,7 @@ def test_lock_5_the_only_node_is_upgraded_without_a_drain(lab):
 
 
 def test_after_1_an_api_server_that_dies_under_a_running_k0s_is_a_failure(lab):
-    settings = {"probation": "90s", "healthTimeout": "30s"}
+    settings = {"probation": "90s", "healthTimeout": "45s"}
     kit.assert_rolls_back(lab, "c1", kit.next_build(lab), "api-dies", "API server is not ready", **settings)
 
 

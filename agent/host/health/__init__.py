@@ -151,8 +151,13 @@ class Examiner:
 
     def _first_problem(self, k0s: Process) -> str:
         role = self._install.role
-        if problem := self._identity_problem(k0s):
-            return problem
+        try:
+            if problem := self._identity_problem(k0s):
+                return problem
+        except AgentError as error:
+            # k0s asks the API before it gives its status, so a dead API server also silences that.
+            cause = _own_api_problem(self._install) if role.controls else ""
+            return f"{error.cause}; {cause}" if cause else error.cause
         if role.controls and (problem := _own_api_problem(self._install) or self._etcd_problem()):
             return problem
         if not role.runs_kubelet:

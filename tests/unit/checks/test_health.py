@@ -275,3 +275,12 @@ def test_no_baseline_is_taken_without_the_pods(restarted):
 
     with pytest.raises(AgentError, match="HTTP 403"):
         host.record()
+
+
+def test_a_dead_api_server_is_named_even_if_it_silences_the_status_socket(restarted):
+    host = restarted()
+    host.api.stop()
+    host.socket.stop()
+
+    problem = host.examine().problem
+    assert "k0s gives no status" in problem and "API server is not ready" in problem
