@@ -8,7 +8,7 @@ import msgspec
 from agent.api.errors import AgentError
 from agent.api.host import OrderStatus, State, Step
 from agent.api.meta import Data
-from agent.files import write_durably
+from agent.files import read_bounded, write_durably
 from agent.host.health import Baseline
 from agent.host.k0s.commands import Components
 from agent.host.k0s.install import Install
@@ -17,6 +17,7 @@ from agent.host.placement import Kept
 from agent.host.stage import Staged
 
 FORMAT = 1
+LARGEST = 16 << 20
 
 
 class Leg(StrEnum):
@@ -157,7 +158,7 @@ class Journal(Data, frozen=True):
 
 def load_journal(path: Path) -> Journal:
     try:
-        data = path.read_bytes()
+        data = read_bounded(path, LARGEST)
         stored = msgspec.json.decode(data, type=dict[str, object]).get("format")
         if stored != FORMAT:
             raise AgentError(
@@ -169,7 +170,7 @@ def load_journal(path: Path) -> Journal:
         return Journal()
     except OSError as error:
         raise AgentError(f"cannot read {path}: {error.strerror}", "Check that file and its disk.") from error
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise AgentError(
             f"{path} is damaged: {error}",
             "Make sure that k0s runs the version you want, then remove that file.",

@@ -12,7 +12,7 @@ from agent.api.host import Host, HostSpec, HostStatus
 from agent.api.kinds import HOST
 from agent.api.meta import NAMESPACE, replacing_patch, to_json
 from agent.api.waits import Code, Wait
-from agent.files import write_durably
+from agent.files import read_bounded, write_durably
 from agent.host.clock import uptime
 from agent.host.k0s.identity import known_api_servers
 from agent.host.k0s.install import Install
@@ -108,6 +108,8 @@ class Link:
         if status == seen.status:
             return None
         change = replacing_patch(to_json(seen.status), to_json(status))
+        # What is stored may hold more than could be read of it.
+        change = dict.fromkeys(HostStatus.__struct_encode_fields__) | change
         return self.client.patch(HOST, self.name, {**version, "status": change}, NAMESPACE, "status")
 
     def _keep(self, endpoints: tuple[str, ...]) -> None:
@@ -121,5 +123,5 @@ class Link:
 
 def _saved_endpoints() -> tuple[str, ...]:
     with contextlib.suppress(OSError, msgspec.DecodeError, UnicodeDecodeError):
-        return msgspec.json.decode(paths.ENDPOINTS_FILE.read_bytes(), type=tuple[str, ...])
+        return msgspec.json.decode(read_bounded(paths.ENDPOINTS_FILE, 1 << 20), type=tuple[str, ...])
     return ()

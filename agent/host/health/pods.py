@@ -13,7 +13,7 @@ class HostPath(Data, frozen=True):
     type: str = ""
 
 
-class Volume(Data, frozen=True):
+class Volume(core.PodVolume, frozen=True):
     host_path: HostPath | None = None
 
 

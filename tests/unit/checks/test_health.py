@@ -278,7 +278,7 @@ def test_no_baseline_is_taken_without_the_pods(restarted):
 
 
 def test_a_dead_api_server_is_named_even_if_it_silences_the_status_socket(restarted):
-    host = restarted()
+    host = restarted(Role.CONTROLLER)
     host.api.stop()
     host.socket.stop()
 

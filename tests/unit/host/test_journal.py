@@ -1,4 +1,4 @@
-"""The journal on disk. The files in samples/ are what hosts have stored: add to them, and never edit one."""
+"""The journal on disk. The files in tests/stored are what hosts have stored: add to them, and never edit one."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from agent.api.host import OrderStatus, Outcome, Role, State
 from agent.host.journal import FORMAT, Journal, Leg, load_journal, save_journal
 from tests.unit.host.kit import at
 
-SAMPLES = Path(__file__).parent / "samples"
+SAMPLES = Path(__file__).parents[2] / "stored"
 
 
 @pytest.fixture

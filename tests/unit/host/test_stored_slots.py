@@ -14,7 +14,7 @@ from agent.api.requests import Requests, requests_for
 from agent.api.slots import Halt, Ledger, Mark, Workload, node_mark, node_workloads, read_ledger
 from agent.api.upgrade import Run, Upgrade, UpgradeStatus
 
-SAMPLE = (Path(__file__).parent / "samples/ledger-1.json").read_text()
+SAMPLE = (Path(__file__).parents[2] / "stored/ledger-1.json").read_text()
 NOON = datetime(2026, 1, 5, 12, tzinfo=UTC)
 
 
