@@ -128,7 +128,7 @@ def test_a_host_whose_api_is_gone_is_rolled_back_locally_by_root_alone_and_the_r
 def test_a_clean_shutdown_in_probation_is_not_held_against_the_release(lab, host):
     version = kit.next_build(lab)
     lab.on(host, "sh", "-ec", SLOW_STOP[lab.init(host)])
-    kit.start(lab, kit.release_spec(lab, version, on=[host], probation="10s"))
+    kit.start(lab, kit.release_spec(lab, version, on=[host], probation="20s"))
     kit.until_host(lab, host, "Probation")
 
     lab.on(host, "sh", "-c", POWER_OFF[lab.init(host)], check=False)
