@@ -14,19 +14,24 @@ HOSTS = f"{GROUP}/namespaces/k0s-agent/hosts"
 LEASES = "/apis/coordination.k8s.io/v1/namespaces/k0s-agent/leases"
 RBAC = "/apis/rbac.authorization.k8s.io/v1/namespaces/k0s-agent"
 KUBELET_KEY = "/var/lib/k0s/kubelet/pki/kubelet-client-current.pem"
+AUTHORITY = "/root/ca.crt"
 JOIN_TOKEN = "/etc/k0s/join-token"
 NOTE = {"metadata": {"annotations": {"example.org/note": "x"}}}
 
 
 @pytest.fixture(scope="module")
 def lab(start_module_lab):
-    return start_module_lab(controllers=1, workers=2)
+    lab = start_module_lab(controllers=1, workers=2)
+    lab.on(
+        "w1", "sh", "-c", f"cat > {AUTHORITY}", input=lab.on("c1", "cat", "/var/lib/k0s/pki/ca.crt").stdout
+    )
+    return lab
 
 
 def as_w1(lab, method, path, body=None):
     """The HTTP status of a request with the certificate of w1's kubelet."""
     media = "application/merge-patch+json" if method == "PATCH" else "application/json"
-    options = ["--cacert", "/var/lib/k0s/pki/ca.crt", "--cert", KUBELET_KEY, "-X", method]
+    options = ["--cacert", AUTHORITY, "--cert", KUBELET_KEY, "-X", method]
     options += ["-H", f"Content-Type: {media}", "--data-binary", "@-"] if body else []
     url = f"https://{lab.address('c1')}:6443{path}"
     quiet = ("-sS", "-o", "/dev/null", "-w", "%{http_code}")
@@ -137,7 +142,7 @@ def test_no_token_or_key_reaches_logs_status_events_or_metrics(lab):
     url = binary["url"].replace("://", "://me:hunter2hunter2@") + "?X-Amz-Signature=5ignature5ignature"
     # k0s's log goes into the status of a host that rolls back, so the service is made to print them.
     lab.on("w2", "sh", "-c", "cat > /etc/k0s/planted", input=f"planted {token}\nabcdef.{bootstrap}\n{url}\n")
-    drop_in = f"[Service]\nEnvironment=K0S_PLANTED={token}\nExecStopPost=/bin/cat /etc/k0s/planted\n"
+    drop_in = "[Service]\nExecStartPre=/bin/cat /etc/k0s/planted\nExecStopPost=/bin/cat /etc/k0s/planted\n"
     folder = "/etc/systemd/system/k0sworker.service.d"
     lab.on(
         "w2",
