@@ -266,7 +266,7 @@ class Client:
 
 def decode(kind: Kind[T], body: bytes | msgspec.Raw) -> T:
     try:
-        return msgspec.json.decode(body, type=kind.type)
+        return kind.decode(body)
     except UNREADABLE as error:
         raise AgentError(
             f"a {kind.name} cannot be read: {error}", "If a newer k0s-agent wrote it, upgrade this one."
