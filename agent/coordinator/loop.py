@@ -12,7 +12,7 @@ from agent.api.core import Lease
 from agent.api.errors import AgentError
 from agent.api.kinds import LEASE
 from agent.api.meta import NAMESPACE
-from agent.api.slots import LEASE_NAME
+from agent.api.slots import LEASE_NAME, read_ledger
 from agent.coordinator.election import Election
 from agent.coordinator.install import install
 from agent.coordinator.view import View
@@ -76,6 +76,9 @@ class Coordinator(Loop):
             raise AgentError(self._leases.problem)
         if not self._leases.synced:
             return TICK
+        if held := self._lease():
+            # Slots of a newer format are for a newer agent, which needs the Lease left alone.
+            read_ledger(held)
         if not self._installed or self._lease() is None:
             install(self._client)
             self._installed = True
