@@ -37,8 +37,14 @@ COMMANDS = {
 def _dispatch(argv: list[str]) -> int:
     if argv[:1] in (["kubectl"], ["kc"]):
         return importlib.import_module("k0s.admin").kubectl(argv[1:])
+    if argv[:1] == ["ctr"]:
+        return importlib.import_module("k0s.bundles").ctr(argv[1:])
     if not argv or {"help", "--help", "-h"} & set(argv):
-        print("The lab's stand-in for k0s. Commands:", *sorted([*COMMANDS, "kubectl", "version"]), sep="\n  ")
+        print(
+            "The lab's stand-in for k0s. Commands:",
+            *sorted([*COMMANDS, "ctr", "kubectl", "version"]),
+            sep="\n  ",
+        )
         return 0
     for name, (target, known) in COMMANDS.items():
         words = name.split()

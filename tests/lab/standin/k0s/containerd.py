@@ -1,14 +1,13 @@
-"""containerd: its configuration, and the import of image bundles."""
+"""containerd and its configuration."""
 
 import json
 import os
 import socket
-import subprocess
 import tomllib
 from contextlib import ExitStack
 from pathlib import Path
 
-from . import supervisor
+from . import bundles, supervisor
 from .common import Failure, background, fingerprint, log, merged, pause, wait_for, write
 from .layout import Layout
 
@@ -64,25 +63,6 @@ def _listens(layout: Layout) -> bool:
         return probe.connect_ex(str(layout.containerd_socket)) == 0
 
 
-def _import_bundles(layout: Layout, tried: list) -> None:
-    """Import what is new in DATA/images. A failure is only logged, and tried again at the next start."""
-    # Kept with containerd's own data, so that the two are lost together.
-    record = layout.data / "containerd/imported-bundles.json"
-    for bundle in fingerprint(path for path in layout.images.iterdir() if path.is_file()):
-        if bundle in tried:
-            continue
-        tried.append(bundle)
-        imported = json.loads(record.read_text()) if record.exists() else []
-        if bundle in imported:
-            continue
-        ctr = supervisor.command("ctr", {"address": layout.containerd_socket, "namespace": "k8s.io"})
-        done = subprocess.run([*ctr, "images", "import", "--no-unpack", bundle[0]], capture_output=True)
-        if done.returncode:
-            log(f"Failed to load OCI bundle {bundle[0]}: {done.stderr.decode().strip()}", "error")
-        else:
-            write(record, json.dumps([*imported, bundle]))
-
-
 def start(stack: ExitStack, layout: Layout, profile: dict) -> None:
     for folder in (_DROP_INS, layout.images):
         folder.mkdir(parents=True, exist_ok=True)
@@ -99,14 +79,14 @@ def start(stack: ExitStack, layout: Layout, profile: dict) -> None:
         supervisor.Child(layout, "containerd", supervisor.command("containerd", options))
     )
     wait_for("containerd is not ready", lambda: _listens(layout), interval=0.02)
-    tried: list = []
-    _import_bundles(layout, tried)
+    archives = bundles.load_all(layout, None)
 
-    def follow_folders(seen: list) -> None:
+    def follow_folders(seen: list, archives: list) -> None:
         while True:
             pause(2)
             try:
-                _import_bundles(layout, tried)
+                if bundles.WATCHED:
+                    archives = bundles.load_all(layout, archives)
                 if (current := fingerprint(_DROP_INS.glob("*.toml"))) != seen:
                     seen = current
                     _configure(layout, profile)
@@ -114,4 +94,4 @@ def start(stack: ExitStack, layout: Layout, profile: dict) -> None:
             except (Failure, OSError) as error:
                 log(str(error), "error")
 
-    background(follow_folders, drop_ins)
+    background(follow_folders, drop_ins, archives)
