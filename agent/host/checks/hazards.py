@@ -5,6 +5,7 @@ from pathlib import Path
 import msgspec
 
 from agent.api.meta import Json
+from agent.files import open_regular
 from agent.host.checks.cluster import fetch_worker_config
 from agent.host.checks.context import Context
 from agent.host.checks.verdict import Verdict, combined, passed
@@ -58,8 +59,8 @@ def etcd_versions(context: Context) -> tuple[str, str]:
 def _drop_ins() -> dict[str, str]:
     texts = {}
     for path in filter(Path.is_file, CONTAINERD_DROP_INS.glob("*.toml")):
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
-            texts[str(path)] = file.read(_MOST_BYTES)
+        with open_regular(path) as file:
+            texts[str(path)] = file.read(_MOST_BYTES).decode("utf-8-sig", errors="replace")
     return texts
 
 

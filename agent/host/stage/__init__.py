@@ -99,7 +99,7 @@ def _components(path: Path, url: str, version: str) -> Components:
         raise BadInput(f"{not_k0s} failed: {finished.complaint}", remedy)
     try:
         found = msgspec.json.decode(finished.out, type=Components)
-    except msgspec.DecodeError:
+    except (msgspec.DecodeError, RecursionError):
         raise BadInput(f"{not_k0s} did not print its version", remedy) from None
     if Version.of(found.k0s) != Version.parse(version):
         raise BadInput(

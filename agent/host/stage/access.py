@@ -4,12 +4,14 @@ import base64
 import re
 import ssl
 from contextlib import suppress
+from pathlib import Path
 
 import httpx
 
 from agent import __version__
 from agent.api.errors import AgentError
 from agent.config import Downloads, Proxy
+from agent.files import open_regular
 from agent.host.stage.urls import is_under, parse
 from agent.paths import CONFIG_FILE
 
@@ -56,6 +58,8 @@ def _trust(settings: Downloads) -> ssl.SSLContext:
             tls.load_verify_locations(bundle)
     for path in settings.ca_files:
         try:
+            # OpenSSL would wait for ever on a pipe.
+            open_regular(Path(path)).close()
             tls.load_verify_locations(path)
         except ssl.SSLError:
             raise AgentError(f"{path} holds no certificate in PEM", _REMEDY) from None
@@ -94,7 +98,7 @@ def authorization(url: httpx.URL, settings: Downloads) -> str:
 def _secret(path: str) -> str:
     """Read at each use, so that it can be renewed with no restart."""
     try:
-        with open(path, "rb") as file:
+        with open_regular(Path(path)) as file:
             data = file.read(SECRET_LIMIT + 1)
         secret = data.decode("utf-8-sig").rstrip("\r\n")
     except OSError as error:

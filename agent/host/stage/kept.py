@@ -13,7 +13,7 @@ import msgspec
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import KeptStatus
 from agent.api.meta import Data
-from agent.files import sha256_of, write_durably
+from agent.files import read_bounded, sha256_of, write_durably
 from agent.host import placement
 from agent.host.k0s.commands import Components
 from agent.host.k0s.install import Install
@@ -59,8 +59,8 @@ def remember(binary: Path, kept: placement.Kept, running: Components, incoming: 
 
 
 def _entries(binary: Path) -> tuple[Entry, ...]:
-    with suppress(OSError, msgspec.DecodeError, UnicodeDecodeError):
-        record = msgspec.json.decode(record_file(binary).read_bytes(), type=Record)
+    with suppress(OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        record = msgspec.json.decode(read_bounded(record_file(binary), 1 << 20), type=Record)
         return record.entries if record.format == FORMAT else ()
     return ()
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from agent.api.host import Source, Step
 from agent.config import Config
-from agent.files import write_durably
+from agent.files import read_bounded, write_durably
 from agent.host.stage.checksums import expected_sha256
 from agent.host.stage.remote import Remote
 
@@ -61,5 +61,5 @@ class Proof:
 
 def _saved(path: Path) -> bytes:
     with suppress(OSError):
-        return path.read_bytes()
+        return read_bounded(path, 1 << 20)
     return b""

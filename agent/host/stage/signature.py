@@ -11,6 +11,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, utils
 
 from agent.api.errors import AgentError, BadInput
+from agent.files import open_regular
 from agent.host.stage.contents import is_html
 from agent.host.stage.remote import Remote
 from agent.host.stage.urls import parse, shown
@@ -63,7 +64,7 @@ def _fetch(address: str, remote: Remote) -> bytes:
 def _load_key(path: Path) -> ec.EllipticCurvePublicKey:
     remedy = f"Correct trustedKeys in {CONFIG_FILE}."
     try:
-        with open(path, "rb") as file:
+        with open_regular(path) as file:
             pem = file.read(_KEY_LIMIT).removeprefix(codecs.BOM_UTF8)
     except OSError as error:
         raise AgentError(f"cannot read the trusted key {path}: {error.strerror}", remedy) from error

@@ -105,7 +105,7 @@ def test_a_secret_in_the_config_is_refused_and_not_repeated(file, text):
 
 def test_the_stored_sample_of_format_1_opens():
     """Every later release must pass this with the sample as it is."""
-    assert load_config(Path(__file__).with_name("samples") / "config-1.yaml") == Config(
+    assert load_config(Path(__file__).parents[2] / "stored/config-1.yaml") == Config(
         metrics=Metrics("127.0.0.1:9853", Tls("/etc/a.crt", "/etc/a.key", "/etc/clients.pem")),
         allowed_urls=("https://mirror.example/k0s/",),
         allowed_directories=("/srv",),

@@ -1,6 +1,7 @@
 """Proxies, private CAs and logins, against real servers on loopback."""
 
 import logging
+import os
 import socket
 
 import pytest
@@ -130,3 +131,13 @@ def test_an_unusable_ca_file_is_named(machine, secret):
     assert machine.delayed(downloads=Downloads(ca_files=(f"{secret}s",))).startswith(
         "cannot read the CA file"
     )
+
+
+def test_a_pipe_in_place_of_a_file_is_refused_and_not_waited_for(machine, mirror, tmp_path):
+    os.mkfifo(pipe := str(tmp_path / "pipe"))
+    for config in (
+        {"trusted_keys": (pipe,)},
+        {"downloads": Downloads(ca_files=(pipe,))},
+        {"downloads": Downloads(credentials=(Credential(mirror.url, token_file=pipe),))},
+    ):
+        assert "Is a pipe" in machine.delayed(**config)
