@@ -75,7 +75,7 @@ def _fault(gate: ResourceGate, found: Json) -> str:
     else:
         what, conditions = gate.condition, _field(found, "status.conditions")
         listed = conditions if isinstance(conditions, list) else []
-        condition = next((each for each in listed if _field(each, "type") == what), {})
+        condition: Json = next((each for each in listed if _field(each, "type") == what), {})
         value, generation = condition.get("status"), _field(found, "metadata.generation")
         if generation and condition.get("observedGeneration", generation) not in (0, generation):
             return f"{what} is out of date"

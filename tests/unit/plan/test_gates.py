@@ -4,6 +4,7 @@ import pytest
 
 from agent.api import kinds
 from agent.releases.version import Minor
+from tests.samples import source
 from tests.sim.cluster import NEW, OLD, Cluster
 
 
@@ -17,7 +18,7 @@ def test_skew_1_a_worker_waits_without_a_slot_and_names_the_controller_that_lags
 
 
 def test_skew_3_a_controller_never_skips_a_minor_and_the_path_is_printed():
-    cluster = Cluster("c1 w1", "v1.32.8+k0s.0").apply(version=NEW).settle()
+    cluster = Cluster("c1 w1", "v1.32.8+k0s.0").apply(version=NEW, binaries=[source()]).settle()
 
     assert (cluster.status.phase, cluster.restarts) == ("Halted", [])
     assert "1.32 -> 1.33 -> 1.34" in cluster.status.message
@@ -110,3 +111,17 @@ def test_a_busy_autopilot_plan_holds_the_run_and_a_wedged_one_is_named(state, ph
     assert cluster.status.phase == phase
     assert cluster.waits == [("Autopilot", "")] * (phase == "Rolling")
     assert any("wedged" in warning for warning in cluster.status.warnings) == warned
+
+
+def test_a_controller_does_not_go_back_below_the_kubelet_of_another():
+    cluster = Cluster("c1 b2 c3").apply(version=NEW).settle()
+    cluster.apply(version=OLD, hosts={"names": ["c1"]}).settle()
+
+    assert cluster.status.message == "c1: cannot go to 1.33 while b2 runs 1.34"
+    assert cluster["c1"].version == NEW
+
+
+def test_controllers_that_all_go_back_do_not_wait_for_each_other_s_kubelets():
+    cluster = Cluster("b1 b2 b3").apply(version=NEW).settle().apply(version=OLD).settle()
+
+    assert (cluster.status.phase, cluster.status.version) == ("Complete", OLD)

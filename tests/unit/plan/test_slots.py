@@ -92,8 +92,9 @@ def test_no_timer_frees_the_slot_of_a_silent_host_but_release_does(cluster):
     assert "agentctl release w1" in cluster.status.waits[0].remedy
 
     cluster.release("w1").settle()
-    assert (cluster.at_rest, cluster.restarts) == (True, ["w1"])
-    assert cluster.request(skip=("w1",)).settle().status.phase == "Complete"
+    assert (cluster.slots, cluster.node("w1").spec.unschedulable, cluster.restarts) == ((), False, ["w1"])
+    assert cluster.host("w1").spec.order.closed
+    assert (cluster.request(skip=("w1",)).settle().status.phase, cluster.at_rest) == ("Complete", True)
 
 
 def test_a_dead_agent_never_accepts_and_the_remedy_is_to_skip_it(cluster):
@@ -212,6 +213,8 @@ def test_a_worker_s_claim_is_checked_against_its_node(cluster, monkeypatch):
 @pytest.mark.parametrize(("stored", "said"), [('{"format": 2}', "have format 2"), ("[", "cannot be read")])
 def test_slots_that_cannot_be_understood_stop_every_write(cluster, stored, said):
     annotations = {SLOTS_ANNOTATION: stored}
+    # The simulation's own checks read the slots too.
+    cluster.api.watchers.clear()
     cluster.api.put(kinds.LEASE, LEASE_NAME, {"metadata": {"annotations": annotations}}, NAMESPACE)
 
     with pytest.raises(AgentError, match=said):

@@ -1,0 +1,75 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from agent.api.documents import dump_yaml
+from agent.api.errors import BadInput
+from agent.api.upgrade import Binary, Bundle, UpgradeSpec, Window
+from agent.api.validation import checked
+from agent.cli.manifests import load_upgrades, manifest
+from agent.releases.version import Version
+from tests.pacing_samples import CAUGHT, GOOD, NOT_CAUGHT, STOP, prometheus
+from tests.samples import MIRROR, SHA, VERSION
+
+BAD = CAUGHT + NOT_CAUGHT
+versions = st.from_regex(r"v1\.(9|10)\.(2|11)(-(alpha|beta|rc)\.(2|10))?\+k0s\.(2|10)", fullmatch=True)
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text):
+        (tmp_path / "upgrade.yaml").write_text(text)
+        return load_upgrades(str(tmp_path / "upgrade.yaml"))
+
+    return load
+
+
+@pytest.mark.parametrize("good", dict(GOOD).values(), ids=dict(GOOD))
+def test_a_good_upgrade_is_printed_in_a_form_that_reads_back_the_same(load, good):
+    (upgrade,) = load(json.dumps(good))
+
+    assert load(dump_yaml(manifest(upgrade))) == [upgrade]
+
+
+@pytest.mark.parametrize(("bad", "cause"), [each[1:] for each in BAD], ids=[each[0] for each in BAD])
+def test_a_bad_upgrade_is_refused_with_its_cause(load, bad, cause):
+    with pytest.raises(BadInput) as caught:
+        load(json.dumps(bad))
+
+    assert cause in str(caught.value)
+
+
+def test_each_value_gets_its_one_spelling():
+    spec = checked(
+        UpgradeSpec(
+            VERSION,
+            binaries=(Binary("amd64", MIRROR, SHA, VERSION[1:]), Binary("amd64", MIRROR, SHA, STOP[1:])),
+            bundles=(Bundle("x86_64", MIRROR, f"sha256:{SHA.upper()}"),),
+            windows=(Window("2:00", "4:30", ("SATURDAY", "sun")),),
+        )
+    )
+
+    assert [binary.version for binary in spec.binaries] == [None, STOP]
+    assert spec.bundles == (Bundle("amd64", MIRROR, SHA),)
+    assert spec.windows == (Window("02:00", "04:30", ("Sat", "Sun")),)
+
+
+@settings(derandomize=True, max_examples=100, deadline=None, database=None)
+@given(versions, versions)
+def test_what_is_above_the_target_agrees_with_releases(stop, target):
+    try:
+        checked(UpgradeSpec(target, (Binary("amd64", MIRROR, SHA, stop),)))
+    except BadInput:
+        assert Version.parse(stop) > Version.parse(target)
+    else:
+        assert Version.parse(stop) <= Version.parse(target)
+
+
+@pytest.mark.parametrize("field", [{"url": "ftp://me:hunter2@example"}, {"ca": "PRIVATE KEY hunter2"}])
+def test_a_refusal_quotes_no_secret(load, field):
+    with pytest.raises(BadInput) as caught:
+        load(json.dumps(prometheus(**field)))
+
+    assert "hunter2" not in str(caught.value)
