@@ -26,6 +26,6 @@ def requests_for(upgrade: Upgrade) -> Requests:
     none = Requests(run=upgrade.status.run.id if upgrade.status.run else 0)
     try:
         found = msgspec.json.decode(upgrade.metadata.annotations[REQUESTS_ANNOTATION], type=Requests)
-    except (KeyError, msgspec.DecodeError):
+    except (KeyError, msgspec.DecodeError, RecursionError):
         return none
     return found if found.run == none.run else none

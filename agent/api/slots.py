@@ -90,7 +90,7 @@ def _ledger(text: str) -> Ledger:
                 "Upgrade k0s-agent on this host.",
             )
         return msgspec.json.decode(text, type=Ledger)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, RecursionError) as error:
         raise AgentError(
             f"the annotation {SLOTS_ANNOTATION} on the Lease cannot be read: {error}",
             "Make sure that no host is restarting, then remove the annotation.",
@@ -110,5 +110,5 @@ def node_workloads(node: Node) -> tuple[Workload, ...]:
     try:
         text = node.metadata.annotations.get(WORKLOADS_ANNOTATION, "[]")
         return msgspec.json.decode(text, type=tuple[Workload, ...])
-    except msgspec.DecodeError:
+    except (msgspec.DecodeError, RecursionError):
         return ()

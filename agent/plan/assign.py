@@ -4,12 +4,14 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from agent.api.core import Node
 from agent.api.host import DirectorySet, Order, Step
 from agent.api.kinds import HOST, NODE
 from agent.api.meta import PREPARED_LABEL_PREFIX, Json
-from agent.api.slots import WORKLOADS_ANNOTATION
+from agent.api.slots import WORKLOADS_ANNOTATION, node_mark
 from agent.plan.faults import journal_ahead
 from agent.plan.inventory import no_agent_status
+from agent.plan.neighbours import scale_down_restored
 from agent.plan.snapshot import ROLE_LABEL, Member, Snapshot
 from agent.plan.turns import Turns
 from agent.plan.upgrades import Goal
@@ -97,6 +99,13 @@ def _node_metadata(member: Member, has_slot: bool) -> Json:
         if reported.get((each.upgrade, each.hash), label in held):
             wanted[label] = "true"
     metadata: Json = {"labels": difference(held, wanted)} if held != wanted else {}
-    if not has_slot and WORKLOADS_ANNOTATION in member.node.metadata.annotations:
-        metadata["annotations"] = {WORKLOADS_ANNOTATION: None}
+    # Not with the uncordon: the Node is still empty then, and its slot lasts until the workloads are back.
+    # The mark counts too, since the Lease that was read may be older than the Node.
+    if not has_slot and node_mark(member.node).closed and (undo := _left_by_slot(member.node)):
+        metadata["annotations"] = undo
     return metadata
+
+
+def _left_by_slot(node: Node) -> Json:
+    baseline = {WORKLOADS_ANNOTATION: None} if WORKLOADS_ANNOTATION in node.metadata.annotations else {}
+    return baseline | scale_down_restored(node)

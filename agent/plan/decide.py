@@ -1,5 +1,9 @@
 """The coordinator's one decision: given a snapshot, the writes that are due."""
 
+from collections.abc import Iterable
+
+from agent.api.kinds import HOST, POD
+from agent.api.meta import NAMESPACE
 from agent.api.slots import Slot
 from agent.api.upgrade import UpgradeStatus
 from agent.api.waits import Code, Wait
@@ -10,9 +14,10 @@ from agent.plan.inventory import missing_hosts, rights_writes, stale_hosts
 from agent.plan.rollout import Rollout
 from agent.plan.slots import Move
 from agent.plan.snapshot import Snapshot
+from agent.plan.taints import taint_writes
 from agent.plan.turns import Turns
 from agent.plan.upgrades import Goal, goals_in_line
-from agent.plan.writes import Write
+from agent.plan.writes import Write, write_key
 from agent.releases.version import Version
 
 
@@ -36,6 +41,7 @@ def decide(snapshot: Snapshot) -> list[Write]:
     if turns:
         upcoming, statuses[turns.rollout.goal.name] = _run(turns, moves, new_hosts)
         writes += upcoming
+    writes += taint_writes(snapshot, turns)
     writes += bridge_writes(snapshot, _next_version(turns.rollout) if turns and not turns.fault else None)
     for goal in goals:
         if goal.name in statuses and (write := status.status_write(goal, statuses[goal.name], snapshot)):
@@ -46,7 +52,7 @@ def decide(snapshot: Snapshot) -> list[Write]:
     for write in writes:
         first_of_each.setdefault(write.key, write)
     # Evictions go last: many that a budget refuses must not starve the status that says so.
-    return sorted(first_of_each.values(), key=lambda write: write.verb == "evict")
+    return sorted(first_of_each.values(), key=lambda write: write.kind is POD)
 
 
 def _next_version(rollout: Rollout) -> Version | None:
@@ -71,7 +77,9 @@ def _run(turns: Turns, moves: dict[Slot, Move], new_hosts: list[Write]) -> tuple
         writes.append(upcoming)
         remedy = "If this lasts, look for a webhook or a controller that undoes the change."
         waits.append(Wait(Code.CONFIG, "writing the ClusterConfig", remedy))
-    waits += [*turns.unready.values(), *_refusal(snapshot)]
+    # A worker can fill its Host until no patch fits, which must not hold up a run that goes on without it.
+    outside = snapshot.hosts.keys() - {member.name for member in rollout.members} - rollout.slots.keys()
+    waits += [*turns.unready.values(), *_refusal(snapshot, outside)]
     ours = (moves[slot].wait for slot in rollout.slots.values())
     moving = any(not wait or not (wait.code == Code.STRANDED or wait.overdue(snapshot.now)) for wait in ours)
     return writes, status.running(turns, waits, moving, busy=upcoming is not None)
@@ -104,9 +112,11 @@ def _idle_statuses(
     return statuses
 
 
-def _refusal(snapshot: Snapshot) -> list[Wait]:
+def _refusal(snapshot: Snapshot, ignored_hosts: Iterable[str] = ()) -> list[Wait]:
     remedy = "Look for an admission webhook or a policy that refuses it. It is tried again every second."
-    return [Wait(Code.WRITE_REFUSED, f"{key}: {said}", remedy) for key, said in snapshot.refusals.items()][:1]
+    ignored = {write_key(HOST, NAMESPACE, name) for name in ignored_hosts} if snapshot.refusals else set()
+    refused = (f"{key}: {said}" for key, said in snapshot.refusals.items() if key not in ignored)
+    return [Wait(Code.WRITE_REFUSED, reason, remedy) for reason in refused][:1]
 
 
 def _in_line(ahead: Goal | None, moves: dict[Slot, Move]) -> list[Wait]:

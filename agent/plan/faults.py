@@ -52,7 +52,7 @@ def _failed_slots(rollout: Rollout) -> Iterator[str]:
     # A host whose slot was released goes on from its journal, and may fail afterwards.
     everyone = (rollout.snapshot.hosts.get(name) for name in rollout.run.hosts)
     for host in everyone:
-        if host and host.status.order and host.status.order.step in rollout.versions_by_hash:
+        if host and rollout.answer(host):
             yield _reported_failure(host)
 
 
@@ -130,9 +130,15 @@ def _bad_binaries(rollout: Rollout) -> Iterator[str]:
         if report is None or report.version != rollout.run.version:
             continue
         if report.sha256 and digests.setdefault(member.arch, report.sha256) != report.sha256:
+            # Either side may be the one that is wrong, so both are named.
+            other = digests[member.arch]
+            holders = (
+                e.name for e in rollout.members if (said := rollout.report(e)) and said.sha256 == other
+            )
             yield (
-                f"{member.name} staged a binary with SHA-256 {report.sha256}, and another {member.arch} host "
-                f"one with {digests[member.arch]}. Give the right checksum in spec.binaries."
+                f"{member.name} staged a binary with SHA-256 {report.sha256}, and "
+                f"{some(holders) or f'another {member.arch} host'} one with {other}. "
+                "Give the right checksum in spec.binaries."
             )
 
 

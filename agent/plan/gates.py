@@ -5,8 +5,6 @@ from collections.abc import Callable
 from agent.api.units import some
 from agent.api.waits import Code, Wait
 from agent.plan.inventory import strangers
-from agent.plan.neighbours import AUTOPILOT_REMEDY as AUTOPILOT_REMEDY
-from agent.plan.neighbours import autopilot_state as autopilot_state
 from agent.plan.neighbours import autopilot_wait, kured_wait
 from agent.plan.readiness import or_skip
 from agent.plan.rollout import Rollout

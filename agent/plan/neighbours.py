@@ -1,19 +1,15 @@
 """Others that restart or delete Nodes: Autopilot, kured and cluster-autoscaler."""
 
-from collections.abc import Iterator
 from datetime import datetime
 from typing import Annotated
 
 import msgspec
 
 from agent.api.core import Node
-from agent.api.kinds import NODE
 from agent.api.meta import GROUP, Data, Json
-from agent.api.slots import node_mark
 from agent.api.units import some
 from agent.api.waits import Code, Wait
 from agent.plan.snapshot import Snapshot
-from agent.plan.writes import Write, patch
 
 AUTOPILOT_REMEDY = "If it does not move, remove it with `kubectl delete plan autopilot`."
 KURED_LOCK = "weave.works/kured-node-lock"
@@ -84,12 +80,3 @@ def scale_down_restored(node: Node) -> Json:
     if annotations.get(SCALE_DOWN_DISABLED) != "true":
         return {SCALE_DOWN_WAS: None}
     return {SCALE_DOWN_WAS: None, SCALE_DOWN_DISABLED: annotations[SCALE_DOWN_WAS] or None}
-
-
-def scale_down_writes(snapshot: Snapshot) -> Iterator[Write]:
-    """Not with the uncordon: the Node is still empty then, and its slot lasts until the workloads are back."""
-    held = {slot.host for slot in snapshot.ledger.slots}
-    for node in snapshot.nodes.values():
-        # The mark counts too, since the Lease that was read may be older than the Node.
-        if (undo := scale_down_restored(node)) and node.name not in held and node_mark(node).closed:
-            yield patch(NODE, node, {"metadata": {"annotations": undo}})

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from agent.api.host import Result
 from agent.api.units import some
-from agent.plan.gates import AUTOPILOT_REMEDY, autopilot_state
+from agent.plan.neighbours import AUTOPILOT_REMEDY, autopilot_state
 from agent.plan.rollout import Rollout
 from agent.plan.selection import MACHINE_ANNOTATION
 

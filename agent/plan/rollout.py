@@ -5,7 +5,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from agent.api.host import Outcome, Source, Spare, Step, StepStatus
+from agent.api.host import Host, OrderStatus, Outcome, Source, Spare, Step, StepStatus
 from agent.api.meta import Json, digest
 from agent.api.slots import Slot
 from agent.api.upgrade import Run, UpgradeSpec
@@ -90,13 +90,20 @@ class Rollout:
     def stops(self) -> tuple[Version, ...]:
         """The versions on the way to the target. They are settled once every host has been ready."""
         recorded = tuple(filter(None, map(Version.of, self.run.path)))
-        seen = {(each.version, each.controller) for each in self.members}
+        # Controllers make every stop, so a worker adds one only if its Node bears its version out.
+        credible = [
+            each
+            for each in self.members
+            if each.controller or (each.version and each.version.minor == each.kubelet)
+        ]
+        seen = {(each.version, each.controller) for each in credible}
         starts = {(version, controller) for version, controller in seen if version}
         if self.run.ready or self.target is None or not any(controller for _, controller in starts):
             return recorded
         offered = {Version.parse(binary.version) for binary in self.spec.binaries if binary.version}
         if not self.spec.binaries:
-            for version, etcd in {(each.version, each.host.status.etcd_version) for each in self.members}:
+            etcds = {(e.version, e.host.status.etcd_version if e.controller else "") for e in credible}
+            for version, etcd in etcds:
                 offered.update(official_stops(version, self.target, etcd) if version else ())
         used = {stop for each, controller in starts for stop in route(each, self.target, offered, controller)}
         return tuple(sorted({*used, *recorded} - {self.target}))
@@ -217,8 +224,13 @@ class Rollout:
 
     def restarted(self, member: Member) -> bool:
         """Whether it took an order of this run, and got as far as touching k0s."""
-        order = member.host.status.order
-        return bool(order and order.step in self.versions_by_hash and order.outcome is not Outcome.REFUSED)
+        order = self.answer(member.host)
+        return order is not None and order.outcome is not Outcome.REFUSED
+
+    def answer(self, host: Host) -> OrderStatus | None:
+        """What it says of an order of this run. It counts only if the host was given one."""
+        order, ours = host.status.order, self.versions_by_hash
+        return order if order and order.step in ours and host.spec.order.step in ours else None
 
     @cached_property
     def begun(self) -> bool:

@@ -1,7 +1,10 @@
 """A run as a whole: what it is to do when it starts, and every restart that it has yet to make."""
 
+import dataclasses
+
 from msgspec.structs import replace
 
+from agent.api.requests import Requests
 from agent.api.upgrade import Run
 from agent.plan.rollout import Rollout
 from agent.plan.snapshot import Member, Snapshot
@@ -19,7 +22,8 @@ def new_run(goal: Goal, snapshot: Snapshot) -> Run:
     else:
         digests = {each.arch: each.sha256 for each in spec.binaries if each.sha256 and not each.version}
         run = replace(run, version=spec.version or "", hosts=goal.selection.hosts, digests=digests)
-    rollout = Rollout(goal, run, snapshot)
+    # The skips of the last run have lapsed.
+    rollout = Rollout(dataclasses.replace(goal, requests=Requests(run.id)), run, snapshot)
     return replace(run, path=tuple(map(str, rollout.stops)), restarts=len(itinerary(rollout)))
 
 

@@ -18,10 +18,10 @@ class Selection:
     fault: str
 
 
-def names_of(member: Member) -> set[str]:
-    """In lower case."""
+def names_of(member: Member, *, claimed: bool = True) -> set[str]:
+    """In lower case. `claimed`: with those that only a worker's own status vouches for."""
     names = {member.name}
-    if machine := member.host.status.machine:
+    if (machine := member.host.status.machine) and (claimed or member.controller):
         names |= {machine.hostname, *machine.aliases}
     if node := member.node:
         names |= {node.spec.provider_id, node.metadata.annotations.get(MACHINE_ANNOTATION, "")}
@@ -44,11 +44,17 @@ def select(spec: UpgradeSpec, members: Collection[Member]) -> Selection:
     return Selection(tuple(sorted(chosen)), " ".join(faults[:5]))
 
 
-def _named(names: Collection[str], members: Collection[Member]) -> tuple[set[str], list[str]]:
+def _index(members: Collection[Member], *, claimed: bool) -> dict[str, list[str]]:
     index = defaultdict(list)
-    for member in members if names else ():
-        for name in names_of(member):
+    for member in members:
+        for name in names_of(member, claimed=claimed):
             index[name].append(member.name)
+    return dict(index)
+
+
+def _named(names: Collection[str], members: Collection[Member]) -> tuple[set[str], list[str]]:
+    # A worker's claim to a name counts only if no host is known to have it.
+    index = _index(members, claimed=True) | _index(members, claimed=False) if names else {}
     chosen, faults = set(), []
     for name in names:
         match index.get(name.lower(), []):

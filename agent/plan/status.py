@@ -18,6 +18,7 @@ from agent.plan.snapshot import Member, Snapshot
 from agent.plan.turns import Turns
 from agent.plan.upgrades import Goal
 from agent.plan.writes import Note, Write, patch
+from agent.releases.official import ARCHITECTURES
 
 MOST_LISTED = 20
 RUNS_KEPT = 10
@@ -53,6 +54,7 @@ def running(turns: Turns, waits: list[Wait], slots_moving: bool, busy: bool) -> 
     staged = {
         each.arch: report.sha256
         for each in rollout.members
+        if each.arch in ARCHITECTURES
         if (report := rollout.report(each)) and report.sha256 and report.version == rollout.run.version
     }
     run = replace(rollout.run, digests=staged | rollout.run.digests, path=tuple(map(str, rollout.stops)))

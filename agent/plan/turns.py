@@ -10,6 +10,7 @@ from agent.api.host import Outcome
 from agent.api.slots import Slot, node_mark
 from agent.api.units import seconds
 from agent.api.waits import Wait
+from agent.plan.claims import HIGHEST_ID
 from agent.plan.downloads import queued
 from agent.plan.faults import first_fault
 from agent.plan.gates import closed_gate, worker_budget
@@ -37,12 +38,13 @@ class Turns:
         free = (member for member in rollout.members if member.name not in rollout.slots)
         waits = {member.name: wait for member in free if (wait := unready(rollout, member))}
         waits |= self.queued
-        # Before the first restart there is one deadline for all, however often a host's reason changes.
-        # After it, each wait gets its own when it is first seen.
-        deadline = rollout.run.started + timedelta(seconds=seconds(rollout.spec.prepare_timeout))
-        return {
-            name: replace(wait, deadline=None if rollout.begun else deadline) for name, wait in waits.items()
-        }
+        # A deadline stays, however often a host's reason changes. Before the first restart there is one for all.
+        # After it, each host gets its own when it is first seen waiting.
+        if not rollout.begun:
+            deadline = rollout.run.started + timedelta(seconds=seconds(rollout.spec.prepare_timeout))
+            return {name: replace(wait, deadline=deadline) for name, wait in waits.items()}
+        began = {wait.host: wait.since for wait in rollout.goal.upgrade.status.waits}
+        return {name: replace(wait, since=began.get(name), deadline=None) for name, wait in waits.items()}
 
     @property
     def preparing(self) -> bool:
@@ -105,13 +107,16 @@ class Turns:
             and each.name not in rollout.slots
             and rollout.restarted(each)
             and version in (None, each.version)
+            and rollout.versions_by_hash[each.host.spec.order.step] == version
             and (version != rollout.target or rollout.switched(each))
             for each in rollout.members
         )
 
     def _slot(self, member: Member, on_trial: bool) -> Slot:
         rollout, spec = self.rollout, self.rollout.spec
-        highest = max(member.host.spec.order.id, node_mark(member.node).id if member.node else 0)
+        # A kubelet can write its Node's mark, and an id that outgrew the mark could never be closed.
+        marked = min(node_mark(member.node).id, 2 * HIGHEST_ID) if member.node else 0
+        highest = max(member.host.spec.order.id, marked)
         probations = [spec.probation] if on_trial else []
         probations += [] if member.controller else [spec.workers.probation]
         step, last = rollout.steps[member.name].hash, member.host.status.order

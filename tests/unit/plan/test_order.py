@@ -69,7 +69,7 @@ def test_a_worker_that_is_down_uses_the_budget_even_if_it_is_not_selected():
     cluster["w2"].power_off()
     cluster.apply(version=NEW, hosts={"names": ["w1"]}).settle()
 
-    assert (cluster.waits, cluster.at_rest) == ([("Budget", "")], True)
+    assert (cluster.waits, cluster.slots) == ([("Budget", "")], ())
     assert "w2 is down (its Node is not Ready)" in cluster.status.message
 
 
