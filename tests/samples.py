@@ -54,6 +54,8 @@ def charts(*entries):
 
 EVERYTHING = versioned(
     binaries=[source(), source(arch="arm64", url="file:///srv/k0s")],
+    bundles=[source()],
+    maxDownloads=3,
     hosts={
         "names": ["w1", "aws:///eu-west-1a/i-0abc", "2001:db8::1"],
         "selector": {
@@ -61,11 +63,24 @@ EVERYTHING = versioned(
             "matchExpressions": [{"key": "pool", "operator": "NotIn", "values": ["a"]}],
         },
     },
-    workers={"maxUnavailable": "25%", "probation": "10s"},
+    workers={"maxUnavailable": "25%", "probation": "10s", "zoneOrder": ["b"]},
     probation="1m30s",
     healthTimeout="1.5h",
     prepareTimeout="500ms",
-    drain={"enabled": False, "timeout": "1m", "force": True, "onlyNode": True},
+    drain={
+        "enabled": False,
+        "timeout": "1m",
+        "force": True,
+        "onlyNode": True,
+        "deleteEmptyDirData": False,
+        "disableEviction": True,
+        "waitForVolumes": False,
+    },
+    windows=[{"start": "22:00", "end": "04:00", "timeZone": "Europe/Berlin"}],
+    gates=[
+        {"name": "slo", "prometheus": {"url": "https://prometheus.example", "query": "up"}, "timeout": "1h"}
+    ],
+    onFailure="Restore",
     paused=True,
     directories=[{"path": "/opt/a", "mode": "2750", "owner": "1000:kube", "mustContain": ["tls/ca.crt"]}],
     config={"spec": {"network": {"kubeProxy": {"mode": "ipvs"}}}, "force": True},

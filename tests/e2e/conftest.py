@@ -1,6 +1,8 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.e2e.guide", "tests.e2e.kit", "tests.e2e.witness", "tests.e2e.schema_cases")
+pytest.register_assert_rewrite(
+    "tests.e2e.guide", "tests.e2e.kit", "tests.e2e.witness", "tests.e2e.schema_cases"
+)
 
 
 @pytest.fixture(autouse=True)

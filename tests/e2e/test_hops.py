@@ -1,11 +1,13 @@
 """Several minors in one Upgrade, and the way back."""
 
 import json
+from urllib.parse import urlsplit
 
 import pytest
 
 from tests.e2e import kit
 from tests.e2e.witness import Witness
+from tests.lab.network import RELEASES
 
 FIRST = "v1.30.1+k0s.0"
 STOPS = ["v1.30.2+k0s.0", "v1.31.4+k0s.0", "v1.32.3+k0s.0", kit.OLD]
@@ -58,6 +60,10 @@ def test_a_bad_binary_for_a_later_stop_halts_the_run_before_the_first_restart(la
 
 def test_controllers_take_every_stop_workers_only_what_skew_needs_and_a_revert_goes_workers_first(lab):
     spec = far(lab, STOPS, paused=True)
+    for number, binary in enumerate(spec["binaries"]):
+        binary["url"] = lab.serve(
+            f"hops/{number}", (RELEASES / urlsplit(binary["url"]).path[1:]).read_bytes()
+        )
     applied = json.dumps(kit.manifest(spec))
     forecast = lab.agentctl("apply", "-f", "-", "--dry-run", input=applied).stdout
     assert all(stop in forecast for stop in STOPS)
@@ -65,14 +71,10 @@ def test_controllers_take_every_stop_workers_only_what_skew_needs_and_a_revert_g
     with Witness(lab) as forward:
         kit.start(lab, spec)
         assert kit.until_phase(lab, "Paused")["run"]["path"] == STOPS
-        # With the mirror out of reach, only what is staged by now can be started.
-        for host in lab.hosts:
-            lab.on(host, "ip", "route", "add", "prohibit", "10.77.0.1/32")
-        try:
-            ended = kit.run(lab, {**spec, "paused": False})
-        finally:
-            for host in lab.hosts:
-                lab.on(host, "ip", "route", "del", "prohibit", "10.77.0.1/32")
+        # With the mirror emptied, only what is staged by now can be started.
+        for number in range(len(spec["binaries"])):
+            lab.serve(f"hops/{number}", b"")
+        ended = kit.run(lab, {**spec, "paused": False})
     assert (ended["version"], ended["run"]["restarts"]) == (kit.NEW, 9)
     assert switches(forward) == [
         *(("c1", stop) for stop in STOPS),
