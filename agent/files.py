@@ -2,12 +2,12 @@
 
 import errno
 import hashlib
+import io
 import os
 import stat
 import tempfile
 import time
 from pathlib import Path
-from typing import BinaryIO
 
 _MOST_DIGESTS = 32
 # A file this young can change again within one tick of the file system's clock, and keep its mtime.
@@ -15,7 +15,7 @@ _SETTLED_AFTER = 2.0
 _digests: dict[tuple[int, int, int, int], str] = {}
 
 
-def open_regular(path: Path) -> BinaryIO:
+def open_regular(path: Path) -> io.BufferedReader:
     """Raises OSError for a pipe or a device, where even the opening may never end."""
     mode = os.stat(path).st_mode
     if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):

@@ -56,6 +56,12 @@ class _Composer(Composer):
 
 
 class _Scanner(Scanner):
+    def fetch_flow_collection_start(self, TokenClass: Any, to_push: str) -> None:
+        """The scanner runs far ahead of the parser, and takes quadratic time over open brackets."""
+        if self.flow_level > MAX_DEPTH:
+            raise RecursionError
+        super().fetch_flow_collection_start(TokenClass, to_push)
+
     def scan_to_next_token(self) -> None:
         """Takes a tab for a space wherever it does not indent, as YAML says and ruamel.yaml does not."""
         super().scan_to_next_token()

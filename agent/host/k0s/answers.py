@@ -8,7 +8,7 @@ import msgspec
 from agent.api.errors import AgentError
 
 T = TypeVar("T")
-_LARGEST_ANSWER = 4 << 20
+LARGEST_ANSWER = 4 << 20
 
 
 def ask(client: httpx.Client, method: str, url: str, type: type[T], also: int = 200) -> T:
@@ -20,7 +20,7 @@ def ask(client: httpx.Client, method: str, url: str, type: type[T], also: int = 
                 raise AgentError(f"HTTP status {response.status_code}")
             for chunk in response.iter_bytes():
                 body += chunk
-                if len(body) > _LARGEST_ANSWER:
+                if len(body) > LARGEST_ANSWER:
                     raise AgentError("the answer is larger than 4 MiB")
         return msgspec.json.decode(body, type=type)
     except httpx.TimeoutException:

@@ -8,7 +8,7 @@ from agent.api.documents import load_documents
 from agent.api.errors import AgentError, BadInput
 from agent.host.k0s.settings import setting
 
-_LARGEST = 1 << 20
+LARGEST = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,13 @@ def _unpacked(text: str) -> str:
         raise _bad("is only a comment, such as k0sctl leaves after a join" if any(lines) else "is empty")
     unpacker = zlib.decompressobj(wbits=zlib.MAX_WBITS | 16)
     try:
-        data = unpacker.decompress(base64.b64decode(encoded, validate=True), _LARGEST)
+        data = unpacker.decompress(base64.b64decode(encoded, validate=True), LARGEST)
     except ValueError:
         raise _bad("is not base64, or was cut short") from None
     except zlib.error:
         raise _bad("is not gzip data, or is damaged") from None
     if not unpacker.eof:
-        raise _bad("unpacks to more than 1 MiB" if len(data) == _LARGEST else "was cut short")
+        raise _bad("unpacks to more than 1 MiB" if len(data) == LARGEST else "was cut short")
     return data.decode(errors="replace")
 
 

@@ -1,0 +1,44 @@
+"""The limits in docs/safety.md are those of the code."""
+
+import re
+from pathlib import Path
+
+from agent import children
+from agent.api import documents, yamltree
+from agent.coordinator import gatereader
+from agent.host import journal
+from agent.host.init import launch, shell, shellsyntax, tree
+from agent.host.k0s import answers, token
+from agent.kube import client
+from agent.plan import claims
+
+PAGE = (Path(__file__).parents[3] / "docs/safety.md").read_text()
+UNITS = {"": 1, " KiB": 1 << 10, " MiB": 1 << 20}
+
+
+def test_the_table_of_limits_is_true():
+    section = PAGE.partition("## Limits")[2].partition("\n## ")[0]
+    rows = re.findall(r"^\| (.*) \| ([0-9].*) \|$", section, re.MULTILINE)
+
+    stated = {
+        name: [
+            int(number.replace(",", "")) * UNITS[unit]
+            for number, unit in re.findall(r"(\d[\d,]*)( [KM]iB)?", limits)
+        ]
+        for name, limits in rows
+    }
+
+    assert stated == {
+        "An Upgrade, Plan, kubeconfig, k0s.yaml or agent config": [documents.MAX_BYTES],
+        "YAML, with aliases expanded": [yamltree.MAX_DEPTH, yamltree.MAX_VALUES, yamltree.MAX_CHARACTERS],
+        "A join token, unpacked": [token.LARGEST],
+        "A service's files": [tree.LARGEST_FILE, tree.MOST_READ, tree.MOST_MATCHES],
+        "k0s's command line": [launch.MOST_WORDS, launch.LONGEST_COMMAND],
+        "An OpenRC or wrapper script": [shellsyntax.MOST_WORDS, shell.MOST_BLOCKS, shellsyntax.MOST_EXPANDED],
+        "An API server's answer": [client.LARGEST_ANSWER, client.LARGEST_EVENT],
+        "An answer of k0s's status socket or etcd": [answers.LARGEST_ANSWER],
+        "A Prometheus gate's answer": [gatereader.MOST_BYTES],
+        "The output of k0s, systemctl or an exec plugin": [children.MOST_OUTPUT],
+        "The journal": [journal.LARGEST],
+        "A worker's status, which is cut and not refused": [claims.LONGEST_TEXT, claims.MOST_ENTRIES],
+    }

@@ -1,0 +1,71 @@
+"""tests/stored holds what hosts and clusters have stored. Add to it, and never edit a file there.
+
+The journal's, the config's and the slots' samples are read by the tests of their own code.
+"""
+
+import json
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+from agent import config
+from agent.api import kinds, slots
+from agent.api.core import Lease
+from agent.api.meta import API_VERSION, to_json
+from agent.api.schema import crds
+from agent.host import journal
+from agent.plan.rollout import Rollout
+from agent.plan.snapshot import Snapshot
+from agent.plan.upgrades import Goal
+
+STORED = Path(__file__).parents[2] / "stored"
+OBJECTS = [
+    (kind, path) for kind in (kinds.UPGRADE, kinds.HOST) for path in STORED.glob(f"{kind.name.lower()}-*")
+]
+each_object = pytest.mark.parametrize(("kind", "path"), OBJECTS, ids=[path.stem for _, path in OBJECTS])
+
+
+def test_every_current_format_has_a_sample():
+    version = API_VERSION.partition("/")[2]
+    formats = {"journal": journal.FORMAT, "config": config.FORMAT, "ledger": slots.LEDGER_FORMAT}
+
+    for name, number in (formats | {"upgrade": version, "host": version}).items():
+        assert list(STORED.glob(f"{name}-{number}[-.]*")), name
+
+
+def holds(whole, part):
+    if isinstance(part, dict):
+        return all(key in whole and holds(whole[key], value) for key, value in part.items())
+    if isinstance(part, list):
+        return len(whole) == len(part) and all(map(holds, whole, part))
+    return whole == part
+
+
+@each_object
+def test_no_field_of_a_stored_object_is_lost(kind, path):
+    stored, read = json.loads(path.read_text()), to_json(kind.decode(path.read_bytes()))
+
+    assert holds(read["spec"], stored["spec"])
+    assert holds(read["status"], stored["status"])
+
+
+@each_object
+def test_the_crds_still_take_a_stored_object(kind, path):
+    (crd,) = (each for each in crds() if each["spec"]["names"]["kind"] == kind.name)
+    schema = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
+
+    assert list(jsonschema.Draft4Validator(schema).iter_errors(json.loads(path.read_text()))) == []
+
+
+def test_a_later_agent_carries_a_stored_run_on():
+    """With other hashes it would start a new run, and take no host's step or directories for its own."""
+    upgrade = kinds.UPGRADE.decode((STORED / "upgrade-v1alpha1.json").read_bytes())
+    host = kinds.HOST.decode((STORED / "host-v1alpha1.json").read_bytes())
+    snapshot = Snapshot(upgrade.status.run.started, Lease(), {"k0s": upgrade}, {host.name: host})
+
+    goal = Goal.of(upgrade, snapshot)
+
+    assert goal.run == upgrade.status.run
+    assert Rollout(goal, goal.run, snapshot).steps[host.name].hash == host.spec.step.hash
+    assert (goal.directories,) == host.spec.directories
