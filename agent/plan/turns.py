@@ -87,8 +87,9 @@ class Turns:
         for member in rollout.wave:
             if member.name in rollout.slots or member.name in self.unready:
                 continue
-            if any(zone_of(other) != zone_of(member) for other in out):
-                # Replicas are spread over zones, so two zones are never down together.
+            # Replicas are spread over zones, so two are never down together. Nor does a zone overtake
+            # one whose hosts are not ready yet.
+            if not member.controller and len(set(map(zone_of, (rollout.wave[0], *out, member)))) > 1:
                 break
             if gate := closed_gate(rollout, member):
                 return gate

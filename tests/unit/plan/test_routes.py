@@ -126,6 +126,20 @@ def test_named_zones_go_first_and_the_others_by_name():
     assert cluster.restarts == ["w3", "w4", "w2", "w1"]
 
 
+@pytest.mark.parametrize(("flaw", "code"), [("defers", "CheckDeferred"), ("blocked", "CheckFailed")])
+def test_no_zone_overtakes_one_that_is_not_ready(flaw, code):
+    cluster = Cluster()
+    cluster.label("w1", {ZONE_LABEL: "a"})
+    cluster.label("w2", {ZONE_LABEL: "b"})
+    cluster.apply(version=NEW).until(lambda: cluster["c1"].switching)
+
+    setattr(cluster["w1"], flaw, True)
+    assert (cluster.settle().waits, cluster.restarts) == ([(code, "w1")], ["c1"])
+
+    setattr(cluster["w1"], flaw, False)
+    assert cluster.settle().restarts == ["c1", "w1", "w2"]
+
+
 def test_no_more_hosts_download_than_allowed():
     cluster = Cluster("c1 w1 w2 w3")
     for machine in cluster.machines.values():
