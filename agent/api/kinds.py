@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 from urllib.parse import quote
 
 import msgspec
@@ -10,6 +10,7 @@ import msgspec
 from agent.api import core
 from agent.api.host import Host, HostSpec, HostStatus
 from agent.api.meta import API_VERSION, Object
+from agent.api.slim import slim_pod
 from agent.api.upgrade import Upgrade
 
 T_co = TypeVar("T_co", bound=Object, covariant=True)
@@ -23,10 +24,13 @@ class Kind(Generic[T_co]):
     type: type[T_co]
     # Gives what can be had of an object that does not decode, if it may go on without the rest.
     salvage: Callable[[bytes | msgspec.Raw], T_co | None] | None = None
+    # Gives the same object in less memory.
+    slim: Callable[[Any], T_co] | None = None
 
     def decode(self, body: bytes | msgspec.Raw) -> T_co:
         try:
-            return msgspec.json.decode(body, type=self.type)
+            found = msgspec.json.decode(body, type=self.type)
+            return self.slim(found) if self.slim else found
         except msgspec.ValidationError:
             if self.salvage and (salvaged := self.salvage(body)):
                 return salvaged
@@ -55,7 +59,7 @@ _RBAC = "rbac.authorization.k8s.io/v1"
 UPGRADE = Kind(API_VERSION, "Upgrade", "upgrades", Upgrade)
 HOST = Kind(API_VERSION, "Host", "hosts", Host, _salvage_worker)
 NODE = Kind("v1", "Node", "nodes", core.Node)
-POD = Kind("v1", "Pod", "pods", core.Pod)
+POD = Kind("v1", "Pod", "pods", core.Pod, slim=slim_pod)
 VOLUME_CLAIM = Kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims", core.VolumeClaim)
 ATTACHMENT = Kind("storage.k8s.io/v1", "VolumeAttachment", "volumeattachments", core.VolumeAttachment)
 CONFIG_MAP = Kind("v1", "ConfigMap", "configmaps", core.ConfigMap)

@@ -37,7 +37,10 @@ def decide(snapshot: Snapshot) -> list[Write]:
     moves = {slot: slots.advance(slot, snapshot, turns) for slot in snapshot.ledger.slots}
     new_hosts = list(missing_hosts(snapshot))
     statuses = _idle_statuses(snapshot, goals, turns, moves, new_hosts)
-    writes = [write for move in moves.values() for write in move.writes]
+    freed = [slot for slot, move in moves.items() if move.free]
+    granted = turns.next if turns and isinstance(turns.next, tuple) and not _lost(turns, new_hosts) else ()
+    writes = [ledger] if (ledger := slots.grant_and_free(granted, freed, snapshot)) else []
+    writes += [write for move in moves.values() for write in move.writes]
     if turns:
         upcoming, statuses[turns.rollout.goal.name] = _run(turns, moves, new_hosts)
         writes += upcoming
@@ -59,21 +62,24 @@ def _next_version(rollout: Rollout) -> Version | None:
     return rollout.destination(rollout.wave[0]) if rollout.wave else rollout.target
 
 
+def _lost(turns: Turns, new_hosts: list[Write]) -> str:
+    """A host of the run whose Host has been deleted."""
+    return next((write.name for write in new_hosts if write.name in turns.rollout.run.hosts), "")
+
+
 def _run(turns: Turns, moves: dict[Slot, Move], new_hosts: list[Write]) -> tuple[list[Write], UpgradeStatus]:
-    """The next write of the run that may go, if one is due, and its status."""
+    """What the run that may go writes outside the slot protocol, and its status."""
     rollout, snapshot = turns.rollout, turns.rollout.snapshot
     waits = [move.wait for move in moves.values() if move.wait]
-    upcoming: Slot | Write | Wait | None = turns.next
-    if lost := next((write.name for write in new_hosts if write.name in rollout.run.hosts), None):
+    upcoming: tuple[Slot, ...] | Write | Wait | None = turns.next
+    if lost := _lost(turns, new_hosts):
         upcoming = Wait(Code.NO_AGENT, "its Host is gone, and is being made again", "None needed.", lost)
     elif not (turns.fault or turns.unready or rollout.behind or rollout.slots):
         upcoming = clusterconfig.settle(rollout)
     writes = []
     if isinstance(upcoming, Wait):
         waits.append(upcoming)
-    elif isinstance(upcoming, Slot):
-        writes.append(slots.grant(upcoming, snapshot))
-    elif upcoming and not rollout.goal.paused:
+    elif isinstance(upcoming, Write) and not rollout.goal.paused:
         writes.append(upcoming)
         remedy = "If this lasts, look for a webhook or a controller that undoes the change."
         waits.append(Wait(Code.CONFIG, "writing the ClusterConfig", remedy))

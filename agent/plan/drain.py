@@ -119,7 +119,7 @@ def missing(before: tuple[Workload, ...], node: str, workloads: Workloads) -> li
     for workload in before:
         owner = workloads.owners.get(workload.uid)
         wanted = min(workload.ready, owner.spec.replicas) if owner else 0
-        if workload.kind == "DaemonSet" and not _has_pod(workload.uid, node, workloads):
+        if workload.kind == "DaemonSet" and not _pods_of(workload.uid, node, workloads):
             # Nothing evicts a DaemonSet's pod, so its owner has stopped wanting one here.
             continue
         if (ready := _ready(workload.kind, workload.uid, node, workloads)) < wanted:
@@ -127,10 +127,11 @@ def missing(before: tuple[Workload, ...], node: str, workloads: Workloads) -> li
     return short
 
 
-def _has_pod(uid: str, node: str, workloads: Workloads) -> bool:
-    return any(pod.owner and pod.owner.uid == uid for pod in workloads.by_node.get(node, ()))
+def _pods_of(uid: str, node: str, workloads: Workloads) -> list[Pod]:
+    return [pod for pod in workloads.by_node.get(node, ()) if (owner := pod.owner) and owner.uid == uid]
 
 
 def _ready(kind: str, uid: str, node: str, workloads: Workloads) -> int:
-    pods = workloads.ready_by_owner.get(uid, ())
-    return sum(kind != "DaemonSet" or pod.spec.node_name == node for pod in pods)
+    if kind == "DaemonSet":
+        return sum(pod.ready for pod in _pods_of(uid, node, workloads))
+    return workloads.ready_by_owner[uid]

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from agent.api.units import some
 from agent.api.waits import Code, Wait
 from agent.plan.inventory import strangers
-from agent.plan.neighbours import autopilot_wait, kured_wait
 from agent.plan.readiness import or_skip
 from agent.plan.rollout import Rollout
 from agent.plan.snapshot import Member
@@ -15,7 +14,7 @@ from agent.releases.skew import KUBELET_MAY_LAG, controllers_fit, kubelet_fits
 
 
 def _neighbours(rollout: Rollout, member: Member) -> Wait | None:
-    return autopilot_wait(rollout.snapshot) or kured_wait(rollout.snapshot)
+    return rollout.busy_neighbour
 
 
 def _every_controller_known(rollout: Rollout, member: Member) -> Wait | None:
@@ -92,12 +91,11 @@ def _other_controllers(rollout: Rollout, member: Member) -> Wait | None:
 def _budget(rollout: Rollout, member: Member) -> Wait | None:
     if member.controller:
         return None
-    snapshot = rollout.snapshot
-    excused = {member.name, *rollout.goal.requests.skip}
-    down = {each.name: each.trouble for each in snapshot.workers if each.trouble and each.name not in excused}
-    slots = {slot.host for slot in snapshot.ledger.slots}
-    strays = sorted(down.keys() - slots)
-    if not strays or len(slots | down.keys() | {member.name}) <= worker_budget(rollout):
+    down = rollout.strays
+    if not (strays := sorted(down.keys() - {member.name})):
+        return None
+    slots = {slot.host for slot in rollout.snapshot.ledger.slots}
+    if len({*slots, *strays, member.name}) <= worker_budget(rollout):
         return None
     return Wait(
         Code.BUDGET,
@@ -109,7 +107,7 @@ def _budget(rollout: Rollout, member: Member) -> Wait | None:
 
 def worker_budget(rollout: Rollout) -> int:
     """A percentage is of the workers that the run selected."""
-    return rollout.spec.workers.budget(sum(not member.controller for member in rollout.members))
+    return rollout.spec.workers.budget(rollout.worker_count)
 
 
 GATES: tuple[Callable[[Rollout, Member], Wait | None], ...] = (

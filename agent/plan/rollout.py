@@ -9,6 +9,8 @@ from agent.api.host import Host, OrderStatus, Outcome, Source, Spare, Step, Step
 from agent.api.meta import Json, digest
 from agent.api.slots import Slot
 from agent.api.upgrade import Run, UpgradeSpec
+from agent.api.waits import Wait
+from agent.plan.neighbours import autopilot_wait, kured_wait
 from agent.plan.snapshot import Member, Snapshot
 from agent.plan.upgrades import Goal, run_key
 from agent.releases.official import ARCHITECTURES, is_official, official_source
@@ -85,6 +87,21 @@ class Rollout:
     @cached_property
     def slots(self) -> dict[str, Slot]:
         return {slot.host: slot for slot in self.snapshot.ledger.slots if slot.run == self.key}
+
+    @cached_property
+    def worker_count(self) -> int:
+        return sum(not member.controller for member in self.members)
+
+    @cached_property
+    def busy_neighbour(self) -> Wait | None:
+        return autopilot_wait(self.snapshot) or kured_wait(self.snapshot)
+
+    @cached_property
+    def strays(self) -> dict[str, str]:
+        """The cluster's workers that are down, with no slot and no skip to show for it, and their trouble."""
+        excused = {*self.goal.requests.skip, *(slot.host for slot in self.snapshot.ledger.slots)}
+        workers = (each for each in self.snapshot.workers if each.name not in excused)
+        return {each.name: each.trouble for each in workers if each.trouble}
 
     @cached_property
     def stops(self) -> tuple[Version, ...]:

@@ -6,6 +6,7 @@ either holds an old version and is refused, or holds a new one and sees that the
 No read needs to be fresh, and no reply needs to arrive.
 """
 
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
@@ -54,13 +55,23 @@ class Move:
 
     writes: tuple[Write, ...] = ()
     wait: Wait | None = None
+    # Whether nothing is left but to take it off the Lease.
+    free: bool = False
 
 
-def grant(slot: Slot, snapshot: Snapshot) -> Write:
-    ledger = replace(snapshot.ledger, slots=(*snapshot.ledger.slots, slot))
-    return _write_ledger(
-        snapshot, ledger, Note(slot.upgrade, "SlotGranted", f"{slot.host} has slot {slot.id}")
-    )
+def grant_and_free(granted: Sequence[Slot], freed: Collection[Slot], snapshot: Snapshot) -> Write | None:
+    """One write for all, since only one write to the Lease can land in a pass. It records their halts too."""
+    if not granted and not freed:
+        return None
+    halts = snapshot.ledger.halts
+    for slot in freed:
+        failure = slot_failure(slot, snapshot.hosts.get(slot.host))
+        if failure and all(halt.run != slot.run for halt in halts):
+            halts = (*halts, Halt(slot.run, failure[:4000]))[-HALTS_KEPT:]
+    slots = (*(each for each in snapshot.ledger.slots if each not in freed), *granted)
+    said = some(f"{slot.host} has slot {slot.id}" for slot in granted)
+    note = Note(granted[0].upgrade, "SlotGranted", said) if granted else None
+    return _write_ledger(snapshot, replace(snapshot.ledger, slots=slots, halts=halts), note)
 
 
 def recover(snapshot: Snapshot, turns: Turns | None) -> Write | None:
@@ -118,7 +129,7 @@ def advance(slot: Slot, snapshot: Snapshot, turns: Turns | None) -> Move:
         return Move(
             wait=Wait(Code.WORKLOADS, f"waiting for {some(short)}", remedy, slot.host, None, deadline)
         )
-    return Move((_free(slot, snapshot, slot_failure(slot, host)),))
+    return Move(free=True)
 
 
 def _while_open(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns | None) -> Move:
@@ -233,15 +244,6 @@ def _close(slot: Slot, host: Host, snapshot: Snapshot, why: str, failure: str = 
         bool(failure),
     )
     return Move((_write_order(host, order, note),))
-
-
-def _free(slot: Slot, snapshot: Snapshot, failure: str) -> Write:
-    ledger = snapshot.ledger
-    halts = ledger.halts
-    if failure and all(halt.run != slot.run for halt in halts):
-        halts = (*halts, Halt(slot.run, failure[:4000]))[-HALTS_KEPT:]
-    slots = tuple(each for each in ledger.slots if each != slot)
-    return _write_ledger(snapshot, replace(ledger, slots=slots, halts=halts), None)
 
 
 def _write_order(host: Host, order: Order, note: Note) -> Write:

@@ -1,6 +1,6 @@
 """What the coordinator has seen of the cluster. Any part of it may be stale."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -107,12 +107,8 @@ class Workloads:
         return dict(found)
 
     @cached_property
-    def ready_by_owner(self) -> dict[str, list[Pod]]:
-        found = defaultdict(list)
-        for pod in self.pods:
-            if pod.ready and (owner := pod.owner):
-                found[owner.uid].append(pod)
-        return dict(found)
+    def ready_by_owner(self) -> Counter[str]:
+        return Counter(owner.uid for pod in self.pods if pod.ready and (owner := pod.owner))
 
 
 @dataclass(frozen=True)

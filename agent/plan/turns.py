@@ -70,8 +70,8 @@ class Turns:
         )
 
     @cached_property
-    def next(self) -> Slot | Wait | None:
-        """The slot to grant now, or else what the host that is next in line waits for, beyond being ready."""
+    def next(self) -> tuple[Slot, ...] | Wait | None:
+        """The slots to grant now, or else what the host that is next in line waits for, beyond being ready."""
         rollout = self.rollout
         held = rollout.snapshot.ledger.slots
         if self.stopped or self.preparing or len(held) > len(rollout.slots):
@@ -81,23 +81,30 @@ class Turns:
         out = [member for member in rollout.members if member.name in rollout.slots]
         proven = self._proven(rollout.wave[0])
         shared = proven and not any(member.controller for member in out)
-        if len(held) >= (worker_budget(rollout) if shared else 1):
+        room = (worker_budget(rollout) if shared else 1) - len(held)
+        if room < 1:
             return None
+        # The gates judge each host as if it were the only one to get a slot.
+        room = max(room - len(rollout.strays), 1)
+        zones = {zone_of(each) for each in (rollout.wave[0], *out)}
+        granted: list[Slot] = []
         first_wait = None
         for member in rollout.wave:
             if member.name in rollout.slots or member.name in self.unready:
                 continue
             # Replicas are spread over zones, so two are never down together. Nor does a zone overtake
             # one whose hosts are not ready yet.
-            if not member.controller and len(set(map(zone_of, (rollout.wave[0], *out, member)))) > 1:
+            if not member.controller and zones != {zone_of(member)}:
                 break
             if gate := closed_gate(rollout, member):
-                return gate
+                return tuple(granted) or gate
             if wait := deferred(rollout, member):
                 first_wait = first_wait or wait
                 continue
-            return self._slot(member, on_trial=not proven)
-        return first_wait
+            granted.append(self._slot(member, on_trial=not proven))
+            if len(granted) == room:
+                break
+        return tuple(granted) or first_wait
 
     def _proven(self, member: Member) -> bool:
         """Whether a canary has shown that this worker's next version works."""

@@ -166,3 +166,18 @@ def test_a_host_that_changes_its_reason_keeps_its_deadline():
 
     assert second.code != first.code
     assert second.deadline == first.deadline
+
+
+def test_all_the_slots_that_fit_are_granted_in_one_write():
+    cluster = Cluster("c1 w1 w2 w3 w4 w5 w6", c1=NEW)
+    cluster["w6"].power_off()
+    hosts = {"names": ["w1", "w2", "w3", "w4", "w5"]}
+
+    cluster.apply(version=NEW, hosts=hosts, workers={"maxUnavailable": 3}).settle()
+
+    # After the canary there is room for two, since w6 is down.
+    grants = [
+        write.note.message for write in cluster.landed if write.note and write.note.reason == "SlotGranted"
+    ]
+    assert grants[:2] == ["w1 has slot 1", "w2 has slot 1, w3 has slot 1"]
+    assert cluster.status.phase == "Complete"

@@ -1,0 +1,53 @@
+"""A coordinator holds every pod of the cluster, so pods share what they have in common and drop what is not read."""
+
+import sys
+from collections.abc import Hashable
+from functools import lru_cache
+from typing import TypeVar, cast
+
+from msgspec.structs import replace
+
+from agent.api.core import Pod, PodSpec, PodStatus
+
+H = TypeVar("H", bound=Hashable)
+
+# The pods of one owner come one after the other in a list.
+_REMEMBERED = 256
+_NO_ANNOTATIONS: dict[str, str] = {}
+
+
+@lru_cache(_REMEMBERED)
+def _first_seen(value: Hashable) -> Hashable:
+    return value
+
+
+def _shared(value: H) -> H:
+    return cast(H, _first_seen(value))
+
+
+@lru_cache(_REMEMBERED)
+def _labels(pairs: tuple[tuple[str, str], ...]) -> dict[str, str]:
+    return {sys.intern(key): value for key, value in pairs}
+
+
+def slim_pod(pod: Pod) -> Pod:
+    metadata, spec, status = pod.metadata, pod.spec, pod.status
+    metadata = replace(
+        metadata,
+        namespace=sys.intern(metadata.namespace),
+        labels=_labels(tuple(metadata.labels.items())),
+        annotations=_NO_ANNOTATIONS,
+        owner_references=_shared(metadata.owner_references),
+    )
+    # Those that hold data, or a claim.
+    volumes = tuple(
+        each
+        for each in spec.volumes
+        if (each.empty_dir, each.ephemeral, each.persistent_volume_claim) != (None,) * 3
+    )
+    readiness = tuple(each for each in status.conditions if each.type == "Ready")
+    return Pod(
+        metadata,
+        PodSpec(sys.intern(spec.node_name), _shared(spec.tolerations), _shared(volumes)),
+        _shared(PodStatus(status.phase, readiness)),
+    )
