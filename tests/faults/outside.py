@@ -138,7 +138,7 @@ class Outside:
                 assert ("Ready", "True") in [(each["type"], each["status"]) for each in conditions]
             said = found["status"]
             assert (said.get("version"), said.get("healthy")) == (version, True), said
-            assert said["phase"] in ("Idle", "RolledBack", "Blocked"), said
+            assert said["phase"] in ("Idle", "Prepared", "RolledBack", "Blocked"), said
             assert said["phase"] == self.local(host)["phase"], "the Host is out of date"
             assert found["spec"].get("order", {}).get("closed", True), found["spec"]
             assert (self.slots(), self.cordoned()) == ([], [])

@@ -201,4 +201,6 @@ class Run:
         self.host.run("sh", "-ec", f"cp -p {kept} {K0S}.old; mv {K0S}.old {K0S}")
         kit.service(self.lab, name, "restart")
         assert kit.eventually(outside.slots, "the API") == [name]
+        # Released before the cluster has heard of its failure, it would only count as skipped.
+        kit.eventually(lambda: outside.ended()["phase"] == "Halted", "the run to halt")
         self.lab.agentctl("release", name, "--yes")
