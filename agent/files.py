@@ -7,6 +7,7 @@ import os
 import stat
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 _MOST_DIGESTS = 32
@@ -72,3 +73,10 @@ def sha256_of(path: Path) -> str:
             _digests.clear()
         _digests[key] = digest
     return digest
+
+
+def hash_ahead(*paths: Path) -> None:
+    """For a thread, so that `sha256_of` has the answers when they are needed."""
+    for path in paths:
+        with suppress(OSError):
+            sha256_of(path)

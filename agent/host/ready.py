@@ -1,5 +1,6 @@
 """Making sure that the host can switch, and can switch back. It runs in a child."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -7,7 +8,7 @@ from msgspec.structs import replace
 from agent.api.documents import read_text
 from agent.api.errors import AgentError
 from agent.api.host import Finding, Result
-from agent.files import sha256_of
+from agent.files import hash_ahead, sha256_of
 from agent.host import placement
 from agent.host.checks import preflight
 from agent.host.configfile import file_change, patched_text
@@ -51,9 +52,12 @@ def last_check(attempt: Attempt, endpoints: tuple[str, ...]) -> Before:
     install, staged, step = attempt.install, attempt.staged, attempt.step
     if find_install() != install:
         raise AgentError(f"the service {install.service} has just been changed")
-    if staged and sha256_of(Path(staged.path)) != staged.sha256:
-        raise AgentError(f"{staged.path} was changed after it was staged")
-    found = preflight(Subject(install, step.version if staged else "", staged, step.config, endpoints))
+    with ThreadPoolExecutor() as meanwhile:
+        baseline = meanwhile.submit(_baseline, install, endpoints)
+        if staged and sha256_of(Path(staged.path)) != staged.sha256:
+            raise AgentError(f"{staged.path} was changed after it was staged")
+        meanwhile.submit(hash_ahead, Path(install.binary))
+        found = preflight(Subject(install, step.version if staged else "", staged, step.config, endpoints))
     for finding in found.findings:
         if finding.result in (Result.FAIL, Result.DEFERRED):
             raise AgentError(f"{finding.name}: {finding.finding}", finding.remedy)
@@ -66,19 +70,23 @@ def last_check(attempt: Attempt, endpoints: tuple[str, ...]) -> Before:
     migrates = bool(
         staged and uses_etcd(install) and point_of_no_return(found.running.etcd, staged.components.etcd)
     )
-    with Client(install.kubeconfig, lambda: (*endpoints, *known_api_servers(install))) as client:
-        baseline = take_baseline(install, client)
+    worked = baseline.result()
     kept = placement.keep(Path(install.binary), process.exe, config if text is not None else None)
     remember(Path(install.binary), kept, found.running, staged.components if staged else None)
     return Before(
         components=found.running,
         process=process,
         kept=kept,
-        baseline=baseline,
+        baseline=worked,
         config_text=text,
         migrates=migrates,
         etcd_peers=tuple(member.peer_url for member in etcd_view(install).members) if migrates else (),
     )
+
+
+def _baseline(install: Install, endpoints: tuple[str, ...]) -> Baseline:
+    with Client(install.kubeconfig, lambda: (*endpoints, *known_api_servers(install))) as client:
+        return take_baseline(install, client)
 
 
 def way_back(install: Install) -> WayBack:

@@ -14,7 +14,7 @@ from agent.api.kinds import LEASE, NODE
 from agent.api.meta import Data
 from agent.api.units import some
 from agent.host.health import pods, selinux
-from agent.host.health.network import read_network, virtual_ips
+from agent.host.health.network import Reader, read_network, virtual_ips
 from agent.host.k0s.etcd import etcd_view
 from agent.host.k0s.install import Install
 from agent.host.k0s.process import Process, child
@@ -123,6 +123,8 @@ class Examiner:
         self._version, self._kubernetes = version, kubernetes
         self._skew = _Seldom(self._skew_hint, 5)
         self._skew_seen = ""
+        # It loads while k0s starts, so that the first look at the network holds nothing up.
+        self._reader = Reader() if baseline.network else None
         self._begin(None)
 
     def _begin(self, k0s: Process | None) -> None:
@@ -205,7 +207,8 @@ class Examiner:
 
     def _network_problem(self) -> str:
         self._network_lost = False
-        lost = read_network().lacks(self._baseline.network) if self._baseline.network else []
+        reader, self._reader = self._reader, None
+        lost = read_network(reader).lacks(self._baseline.network) if self._baseline.network else []
         self._network_lost = bool(lost)
         return f"this host has lost its {some(lost)}" if lost else ""
 

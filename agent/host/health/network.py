@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+import weakref
 from collections.abc import Collection
 from ipaddress import ip_interface
 
@@ -84,26 +85,50 @@ def virtual_ips(spec: Json) -> list[str]:
     return [str(ip_interface(cidr).ip) for each in instances for cidr in each.get("virtualIPs") or ()]
 
 
-def read_network() -> Network:
-    try:
-        child = subprocess.run(
-            [sys.executable, "-P", "-m", __name__],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_TIMEOUT,
-        )
-        if child.returncode == 0:
-            return msgspec.json.decode(child.stdout, type=Network)
-        cause = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-    except (OSError, subprocess.TimeoutExpired, msgspec.DecodeError) as error:
-        cause = str(error)
-    raise AgentError(f"cannot read this host's addresses and routes: {cause or 'the reader was killed'}")
+class Reader:
+    """A child that loads pyroute2 at once, and looks only when it is asked. It can be asked once."""
+
+    def __init__(self) -> None:
+        self._child: subprocess.Popen[bytes] | OSError
+        try:
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+            )
+        except OSError as error:
+            self._child = error
+        else:
+            weakref.finalize(self, _end, self._child)
+
+    def read(self) -> Network:
+        try:
+            if isinstance(self._child, OSError):
+                raise self._child
+            found, complaint = self._child.communicate(timeout=_TIMEOUT)
+            if self._child.returncode == 0:
+                return msgspec.json.decode(found, type=Network)
+            cause = complaint.decode(errors="replace").strip().rpartition("\n")[2]
+        except (OSError, subprocess.TimeoutExpired, msgspec.DecodeError) as error:
+            cause = str(error)
+        raise AgentError(f"cannot read this host's addresses and routes: {cause or 'the reader was killed'}")
+
+
+def _end(child: "subprocess.Popen[bytes]") -> None:
+    with child:
+        child.kill()
+
+
+def read_network(reader: Reader | None = None) -> Network:
+    return (reader or Reader()).read()
 
 
 def _ask_kernel() -> Network:
     from pyroute2 import IPRoute
 
+    sys.stdin.read()
     with IPRoute() as kernel:
         names = dict(socket.if_nameindex())
         addresses = [

@@ -67,7 +67,7 @@ def restarted(make_host, monkeypatch, clock):
         host.network = Network((Address("eth0", "192.0.2.8/24"),), (Route("eth0", "192.0.2.1"),))
         host.network_reads = 0
 
-        def read_network():
+        def read_network(reader=None):
             host.network_reads += 1
             return host.network
 
