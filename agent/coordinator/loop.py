@@ -28,7 +28,8 @@ log = logging.getLogger(__name__)
 
 TICK = 1.0
 # After this long a pass stops writing and looks again, so that its decisions stay fresh and the Lease renewed.
-LONGEST_PASS = 1.0
+# In a large cluster deciding is costly, so a pass may write for longer, up to the second figure.
+PASS, LONGEST_PASS = 1.0, 4.0
 
 
 class Coordinator(Loop):
@@ -101,13 +102,14 @@ class Coordinator(Loop):
         writes = decide(snapshot)
         thought = time.monotonic() - began
         self._writer.keep_only(writes)
+        patience = min(max(PASS, 30 * thought), LONGEST_PASS)
         changed = False
         for write in writes:
             if self._send(write):
                 changed = True
                 if write.note:
                     self._writer.record(write.note, snapshot.upgrades.get(write.note.upgrade))
-            if time.monotonic() - began > thought + LONGEST_PASS:
+            if time.monotonic() - began > thought + patience:
                 return True
         if not changed:
             # In a busy cluster events never stop. This holds deciding to a fifth of one core.
