@@ -31,12 +31,14 @@ def outside(start_module_lab):
 
 @contextlib.contextmanager
 def _full(lab, folder):
-    shrink = f"mount -o remount,size=$(($(df --output=used {folder} | tail -1) + 64))k {folder}"
+    shrink = f"mount --options-mode ignore -o remount,size=$(($(df --output=used {folder} | tail -1) + 64))k {folder}"
     lab.on("w1", "sh", "-ec", f"{shrink}; ! cat /dev/zero >{folder}/filler")
     try:
         yield
     finally:
-        lab.on("w1", "sh", "-ec", f"rm {folder}/filler; mount -o remount,size=4g {folder}")
+        lab.on(
+            "w1", "sh", "-ec", f"rm {folder}/filler; mount --options-mode ignore -o remount,size=4g {folder}"
+        )
 
 
 @contextlib.contextmanager
