@@ -119,7 +119,7 @@ class Outside:
     def until_local(self, host, phase, code=None, timeout=90):
         def find():
             found = self.local(host)
-            return found["phase"] == phase and code in (None, found.get("wait", {}).get("code")) and found
+            return found["phase"] == phase and code in (None, (found.get("wait") or {}).get("code")) and found
 
         return kit.eventually(find, f"{host} to be {phase}, waiting with {code or 'any code'}", timeout)
 
