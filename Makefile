@@ -1,10 +1,10 @@
-# `make test`, `make e2e`, `make faults` and `make demo` need root on Debian, and install what they need.
+# `make test`, `make e2e`, `make faults`, `make bench` and `make demo` need root on Debian, and install what they need.
 # With K0S=DIR the lab runs the real k0s releases in DIR, and not the stand-in.
 BIN := .venv/bin
 ARCH ?= $(shell dpkg --print-architecture)
-export K0S
+export K0S K0SCTL
 
-.PHONY: test quick lint e2e faults demo packages generate clean
+.PHONY: test quick lint e2e faults bench demo packages generate clean
 
 # All quick tests, and the most telling lab tests.
 test: quick
@@ -29,6 +29,10 @@ e2e: .venv/ready
 # The long tests: every cut, every failure of the cluster, the long fuzz and the simulation.
 faults: .venv/ready
 	$(BIN)/python -m tests.faults
+
+# With K0S=DIR it measures Autopilot too, and with K0SCTL=FILE k0sctl.
+bench: .venv/ready
+	$(BIN)/python -m tests.bench
 
 demo: .venv/ready
 	$(BIN)/python -m tests.demo

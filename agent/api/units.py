@@ -1,6 +1,7 @@
 """Durations and lists, as people write and read them."""
 
 import re
+import sys
 from collections.abc import Iterable
 from functools import lru_cache
 
@@ -17,7 +18,9 @@ def seconds(duration: str) -> float:
         raise BadInput(
             f"{duration!r} is not a duration", "Write a number with a unit, such as 90s, 5m or 1h30m."
         )
-    return sum(float(count) * _SECONDS[unit] for count, unit in re.findall(r"([0-9.]+)(ms|s|m|h)", duration))
+    parts = re.findall(r"([0-9.]+)(ms|s|m|h)", duration)
+    # Enough digits make a float infinite, which cannot be rounded.
+    return min(sum(float(count) * _SECONDS[unit] for count, unit in parts), sys.float_info.max)
 
 
 def spoken(length: float) -> str:

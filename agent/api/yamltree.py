@@ -94,8 +94,8 @@ def parse(text: str, source: str) -> list[Any]:
     except ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise BadInput(f"{source}, line {line}: a control character is not allowed", "Remove it.") from None
-    # ruamel.yaml lets the last three out for an unknown %YAML version and an impossible \U escape.
-    except (YAMLError, AssertionError, ValueError, OverflowError):
+    # ruamel.yaml lets the last four out for an unknown %YAML version and an impossible \U escape.
+    except (YAMLError, AssertionError, KeyError, ValueError, OverflowError):
         raise BadInput(f"{source} is not valid YAML") from None
 
 

@@ -208,14 +208,18 @@ def test_an_upgrade_that_is_deleted_mid_switch_lets_that_host_finish_and_moves_n
 
 def test_a_binary_that_someone_else_puts_in_place_after_the_last_check_halts_the_run_and_stays(outside):
     lab, spec, before = outside.lab, outside.spec(["w2"]), outside.running("w2")
+    version = outside.next_build()
 
     with outside.frozen_at("w2", "Stop", spec):
-        theirs = replace_binary(lab, "w2", outside.next_build())
+        theirs = replace_binary(lab, "w2", version)
     ended = outside.until_ended()
 
     assert f"someone else has changed {K0S}, so k0s was not touched" in ended["message"]
     assert (ended["phase"], outside.running("w2")) == ("Halted", before)
     outside.assert_settled("w2", before[1], theirs)
+    outside.clear()
+    kit.service(lab, "w2", "restart")
+    outside.assert_settled("w2", version, theirs)
 
 
 def test_a_datastore_that_is_restored_mid_run_halts_it_and_later_runs_work(outside):

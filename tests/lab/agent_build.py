@@ -6,9 +6,10 @@ import time
 import tomllib
 from pathlib import Path
 
+from . import rootfs
 from .base import CHECKOUT, SHARE, on_host, run
 from .cache import cached, digest, digest_of_files, tools_python
-from .rootfs import PYTHON, rootfs, run_inside
+from .rootfs import PYTHON, run_inside
 
 _SOURCES = ("agent", "openrc", "packaging", "pyproject.toml", "systemd")
 _PIP = '"$(echo /usr/share/python-wheels/pip-*.whl)/pip"'
@@ -41,14 +42,11 @@ def prune() -> None:
 
 def on_machine(path: Path, script: str) -> list[str]:
     """A command that runs one of a venv's scripts outside any host, so with this machine's files."""
-    root = rootfs()
-    libraries = next(root.glob("usr/lib/*-linux-gnu"))
-    loader = next(libraries.glob("ld-linux*"))
     packages = path / "lib" / PYTHON / "site-packages"
     return [
-        *("env", f"PYTHONHOME={root}/usr", f"PYTHONPATH={packages}", "PYTHONUTF8=1"),
-        *(str(loader), "--library-path", str(libraries), f"{root}/usr/bin/{PYTHON}", "-BS"),
-        str(path / "bin" / script),
+        *("env", f"PYTHONHOME={rootfs.rootfs()}/usr", f"PYTHONPATH={packages}", "PYTHONUTF8=1"),
+        *rootfs.on_machine(f"usr/bin/{PYTHON}"),
+        *("-BS", str(path / "bin" / script)),
     ]
 
 

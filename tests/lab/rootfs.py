@@ -22,6 +22,7 @@ PACKAGES = (
     f"lib{PYTHON}",
     "mount",
     "openrc",
+    "openssh-server",
     "openssl",
     "passwd",
     "procps",
@@ -47,6 +48,13 @@ def package_version(name: str) -> str:
     if not found:
         raise LabError(f"the hosts' root file system has no package {name}")
     return found[1]
+
+
+def on_machine(program: str) -> list[str]:
+    """A command that runs one of the hosts' programs outside any host, with its own libraries."""
+    root = rootfs()
+    libraries = next(root.glob("usr/lib/*-linux-gnu"))
+    return [str(next(libraries.glob("ld-linux*"))), "--library-path", str(libraries), str(root / program)]
 
 
 def run_inside(script: str) -> str:

@@ -254,3 +254,12 @@ def test_damaged_input_is_read_or_refused(name, tmp_path):
             parse(text, tmp_path)
 
     read_or_refused()
+
+
+def test_an_unknown_yaml_version_in_the_middle_of_a_document_is_refused(tmp_path):
+    with pytest.raises(AgentError, match="not valid YAML"):
+        PARSERS["plan"][1]("spec:\n  commands:\n%YAML 9.9\n  - k0supdate:\n", tmp_path)
+
+
+def test_a_duration_of_any_length_is_a_finite_number():
+    assert seconds("9" * 400 + "h") < float("inf")
