@@ -55,7 +55,7 @@ def read_tree(text: str) -> Node | None:
             if isinstance(event, events.NodeEvent):
                 return _node(event, stream, text, {}, 0)
     # ruamel.yaml lets these out for an unknown %YAML version and an impossible \U escape.
-    except (AssertionError, OverflowError):
+    except (AssertionError, KeyError, OverflowError):
         raise ValueError("it is not valid YAML") from None
     return None
 

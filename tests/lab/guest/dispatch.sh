@@ -1,4 +1,4 @@
-#!/bin/sh
+#!/bin/bash
 # Installed under the name of each Kubernetes server. A k0s that embeds no programs finds this on
 # its PATH, and gets the Kubernetes that it names, as if it had extracted it.
 name=${0##*/}
@@ -27,4 +27,5 @@ case $name:${1-} in
     *:--version) ;;
     kubelet:* | kube-apiserver:*) set -- "--version=v$version+k0s" "$@" ;;
 esac
-exec "$program" "$@"
+# k0s knows a child that outlived it by the name that it was started under.
+exec -a "$0" "$program" "$@"
