@@ -52,11 +52,11 @@ def run_sweep(options):
 
 def run_cluster(options):
     done = results.latest(options.results, "cluster") if options.resume else {}
-    left_out = [f"not {name}" for name, result in done.items() if result["passed"]]
-    chosen = " and ".join([f"({options.k or 'test_'})", *left_out])
-    status = _python(
-        "pytest", "-v", "--tb=short", "tests/faults", "-k", chosen, FAULTS_RESULTS=str(options.results)
-    )
+    passed = [name for name, result in done.items() if result["passed"]]
+    files = [path.relative_to(CHECKOUT) for path in Path(__file__).parent.glob("test_*.py")]
+    left_out = [f"--deselect={file}::{name}" for file in files for name in passed]
+    chosen = ("tests/faults", "-k", options.k or "test_", *left_out)
+    status = _python("pytest", "-v", "--tb=short", *chosen, FAULTS_RESULTS=str(options.results))
     # 5 means that no test was left to run.
     return status == 0 or (status == 5 and bool(left_out))
 
