@@ -78,9 +78,10 @@ class Turns:
             return None
         if not rollout.wave:
             return None
-        out = [member for member in rollout.members if member.name in rollout.slots]
+        # Of the whole cluster, since a host that is skipped in its turn still holds its slot.
+        out = [member for slot in held if (member := rollout.snapshot.members.get(slot.host))]
         proven = self._proven(rollout.wave[0])
-        shared = proven and not any(member.controller for member in out)
+        shared = proven and len(out) == len(held) and not any(member.controller for member in out)
         room = (worker_budget(rollout) if shared else 1) - len(held)
         if room < 1:
             return None

@@ -181,3 +181,15 @@ def test_all_the_slots_that_fit_are_granted_in_one_write():
     ]
     assert grants[:2] == ["w1 has slot 1", "w2 has slot 1, w3 has slot 1"]
     assert cluster.status.phase == "Complete"
+
+
+def test_a_host_that_is_skipped_in_its_turn_still_keeps_other_zones_waiting():
+    cluster = Cluster("c1 w1 w2 w3", c1=NEW)
+    for name, zone in {"w1": "a", "w2": "a", "w3": "b"}.items():
+        cluster.label(name, {ZONE_LABEL: zone})
+    cluster.apply(version=NEW, workers={"maxUnavailable": 3}).until(lambda: cluster["w2"].switching)
+    cluster["w2"].agent_runs = False
+
+    cluster.request(skip=("w2",)).settle()
+
+    assert [slot.host for slot in cluster.slots] == ["w2"]
