@@ -18,6 +18,9 @@ from agent.plan.readiness import deferred, unready
 from agent.plan.rollout import Rollout, zone_of
 from agent.plan.snapshot import Member
 
+# With the longest names, more would not fit in the 256 KiB of the Lease's annotations.
+MOST_SLOTS = 300
+
 
 @dataclass(frozen=True)
 class Turns:
@@ -82,7 +85,7 @@ class Turns:
         out = [member for slot in held if (member := rollout.snapshot.members.get(slot.host))]
         proven = self._proven(rollout.wave[0])
         shared = proven and len(out) == len(held) and not any(member.controller for member in out)
-        room = (worker_budget(rollout) if shared else 1) - len(held)
+        room = (min(worker_budget(rollout), MOST_SLOTS) if shared else 1) - len(held)
         if room < 1:
             return None
         # The gates judge each host as if it were the only one to get a slot.

@@ -1,9 +1,13 @@
 """Stops on the way, the way back, the order of zones and the queue for downloads."""
 
 import hashlib
+from datetime import UTC, datetime
 
+import msgspec
 import pytest
 
+from agent.api.slots import Halt, Ledger, Slot
+from agent.plan import slots, turns
 from agent.plan.rollout import ZONE_LABEL
 from tests.samples import source
 from tests.sim.cluster import NEW, OLD, Cluster
@@ -193,3 +197,15 @@ def test_a_host_that_is_skipped_in_its_turn_still_keeps_other_zones_waiting():
     cluster.request(skip=("w2",)).settle()
 
     assert [slot.host for slot in cluster.slots] == ["w2"]
+
+
+def test_no_budget_grants_more_slots_than_the_lease_can_hold(monkeypatch):
+    run = f"{'u' * 63}/99999/{'f' * 8}"
+    slot = Slot("h" * 253, 10**8, "u" * 63, run, "f" * 16, datetime.now(UTC), True, 86400.0, 86400.0, 86400.0)
+    fullest = Ledger(slots=(slot,) * turns.MOST_SLOTS, halts=(Halt(run, "x" * 4000),) * slots.HALTS_KEPT)
+    assert len(msgspec.json.encode(fullest)) < 256 << 10
+
+    monkeypatch.setattr(turns, "MOST_SLOTS", 2)
+    cluster = Cluster("c1 w1 w2 w3 w4", c1=NEW).apply(version=NEW, workers={"maxUnavailable": "100%"})
+
+    assert max(len(cluster.slots) for _ in cluster.turns()) == 2
