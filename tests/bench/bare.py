@@ -1,0 +1,31 @@
+"""The floor: the least that a script must do to roll workers, with no check but the agent's wait for health."""
+
+from datetime import UTC, datetime
+
+from tests.bench.onlooker import LEASES, NODES, is_ready_on, k0s_status, poll
+from tests.lab.provision import K0S
+
+
+def stage(lab, host, url):
+    lab.on(host, "sh", "-ec", f"curl -sSfo {K0S}.next '{url}'; chmod 755 {K0S}.next; sync {K0S}.next")
+
+
+def swap(lab, host):
+    service = lab.service(host)
+    lab.on(host, "sh", "-ec", f"systemctl stop {service}; mv {K0S}.next {K0S}; systemctl start {service}")
+
+
+def roll(lab, onlooker, host, version):
+    onlooker.ask(f"{NODES}/{host}", "PATCH", {"spec": {"unschedulable": True}})
+    pods = onlooker.ask(f"/api/v1/pods?fieldSelector=spec.nodeName={host}")["items"]
+    assert not pods, "the benchmark is of hosts with nothing to drain"
+    swap(lab, host)
+    started = datetime.now(UTC)
+
+    def healthy():
+        renewed = datetime.fromisoformat(onlooker.ask(f"{LEASES}/{host}")["spec"]["renewTime"])
+        return renewed > started and is_ready_on(onlooker.ask(f"{NODES}/{host}"), version)
+
+    poll(lambda: (k0s_status(lab.layout.host(host)) or {}).get("Version") == version, f"the status of {host}")
+    poll(healthy, f"{host} to be healthy")
+    onlooker.ask(f"{NODES}/{host}", "PATCH", {"spec": {"unschedulable": None}})

@@ -1,0 +1,142 @@
+"""What the agent costs a worker: memory, CPU and writes at rest, `agentctl status`, and staging."""
+
+import contextlib
+import hashlib
+import io
+import os
+import re
+import threading
+import time
+import zipfile
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from agent.api.host import Source
+from agent.config import Config
+from agent.host import tasks
+from tests.lab import admin, agent_build, releases
+from tests.lab.base import on_host
+
+MIB = 1 << 20
+# Twice the longest period of anything that an idle worker does each minute or more often.
+IDLE_SECONDS = 120
+STAGED_BYTES = 250_000_000
+# Runs two shell commands by turns, and prints the seconds that each took.
+_RACE = """
+import subprocess, sys, time
+rounds, reset, *commands = sys.argv[1:]
+for command in commands * int(rounds):
+    subprocess.run(reset, shell=True, check=True)
+    began = time.monotonic()
+    subprocess.run(["bash", "-o", "pipefail", "-c", command], stdout=subprocess.DEVNULL, check=True)
+    print(time.monotonic() - began)
+"""
+_AS_THE_DAEMON_DOES = """
+import sys, threading, time, msgspec
+from agent.host import jobs, stage, tasks
+done, task = threading.Event(), msgspec.json.decode(sys.argv[1], type=tasks.Stage)
+began = time.monotonic()
+job = jobs.Job(task, stage.Staged, done.set)
+done.wait()
+print(time.monotonic() - began)
+assert isinstance(job.result(), stage.Staged), job.result()
+"""
+
+
+def _service(lab, host):
+    return lab.layout.host(host).cgroup / "system.slice/k0s-agent.service"
+
+
+def _resident_mib(group):
+    total = 0
+    for pid in (group / "cgroup.procs").read_text().split():
+        with contextlib.suppress(psutil.Error):
+            total += psutil.Process(int(pid)).memory_info().rss
+    return total / MIB
+
+
+def _cpu_seconds(group):
+    return int(re.search(r"usage_usec (\d+)", (group / "cpu.stat").read_text())[1]) / 1e6
+
+
+class Peak:
+    """The largest sum of resident memory of an agent and its children. Shared pages count for each."""
+
+    def __init__(self, lab, host):
+        self.mib = 0.0
+        self._group, self._over = _service(lab, host), threading.Event()
+
+    def __enter__(self):
+        threading.Thread(target=self._look, daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._over.set()
+
+    def _look(self):
+        while not self._over.wait(0.02):
+            self.mib = max(self.mib, _resident_mib(self._group))
+
+
+def _writes(lab):
+    """All writes to Hosts and Events so far, by anyone. A worker's agent writes nothing else."""
+    text = admin.get(lab.layout.hosts[0], "/metrics", timeout=30).decode()
+    counts = re.findall(
+        r'^apiserver_request_total\{.*resource="(?:hosts|events)".*verb="(\w+)".* (\S+)$', text, re.M
+    )
+    assert counts
+    return sum(float(count) for verb, count in counts if verb not in ("GET", "LIST", "WATCH"))
+
+
+def idle(lab):
+    # The end of the run is still being written, and tidied up after.
+    time.sleep(10)
+    groups = [_service(lab, host) for host in lab.workers]
+    cpu, writes = [_cpu_seconds(group) for group in groups], _writes(lab)
+    time.sleep(IDLE_SECONDS)
+    for group, before in zip(groups, cpu, strict=True):
+        yield "idle_cpu_percent", (_cpu_seconds(group) - before) / IDLE_SECONDS * 100
+        yield "worker_rss_mib", _resident_mib(group)
+    yield "idle_writes_per_min", (_writes(lab) - writes) / len(groups) / (IDLE_SECONDS / 60)
+
+
+def _race(lab, host, rounds, reset, **commands):
+    times = lab.on(host, "python3", "-c", _RACE, rounds, reset, *commands.values()).stdout.split()
+    return zip([*commands] * rounds, map(float, times), strict=True)
+
+
+def _python():
+    return on_host(agent_build.venv()) / "bin/python"
+
+
+def status(lab, host):
+    return _race(lab, host, 15, ":", status_s="agentctl status", python_s=f"{_python()} -c pass")
+
+
+def _padded(path: Path):
+    """A k0s that still runs, filled up with random bytes. One that ends in a zip must go on ending in it."""
+    content = path.read_bytes()
+    padding = os.urandom(max(STAGED_BYTES - len(content), 0))
+    if not zipfile.is_zipfile(path):
+        return content + padding
+    file = io.BytesIO(content)
+    with zipfile.ZipFile(file, "a") as archive:
+        archive.writestr("padding", padding)
+    return file.getvalue()
+
+
+def staging(lab, host, version):
+    content = _padded(releases.executable(version, None, lab.layout.real))
+    source = Source(lab.serve("bench/k0s", content), hashlib.sha256(content).hexdigest())
+    folder = "/usr/local/bench"
+    task = msgspec.json.encode(tasks.Stage(source, version, f"{folder}/k0s", Config())).decode()
+    reset = f"rm -rf {folder}; mkdir {folder}; cp /bin/true {folder}/k0s; sync"
+    pipeline = f"curl -sSf {source.url} | tee {folder}/new | sha256sum"
+    for _ in range(7):
+        yield from _race(
+            lab, host, 1, reset, curl_s=pipeline, curl_and_sync_s=f"{pipeline}; sync {folder}/new"
+        )
+        lab.on(host, "sh", "-ec", reset)
+        yield "stage_s", float(lab.on(host, _python(), "-c", _AS_THE_DAEMON_DOES, task).stdout)
