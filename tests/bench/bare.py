@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 
-from tests.bench.onlooker import LEASES, NODES, is_ready_on, k0s_status, poll
+from tests.bench.onlooker import LEASES, NODES, is_ready_on, poll
 from tests.lab.provision import K0S
 
 
@@ -26,6 +26,6 @@ def roll(lab, onlooker, host, version):
         renewed = datetime.fromisoformat(onlooker.ask(f"{LEASES}/{host}")["spec"]["renewTime"])
         return renewed > started and is_ready_on(onlooker.ask(f"{NODES}/{host}"), version)
 
-    poll(lambda: (k0s_status(lab.layout.host(host)) or {}).get("Version") == version, f"the status of {host}")
+    poll(lambda: lab.layout.host(host).k0s_status(10).get("Version") == version, f"the status of {host}")
     poll(healthy, f"{host} to be healthy")
     onlooker.ask(f"{NODES}/{host}", "PATCH", {"spec": {"unschedulable": None}})

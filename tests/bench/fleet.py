@@ -15,6 +15,7 @@ from agent.api.host import Role
 from agent.api.kinds import HOST, NODE
 from agent.api.meta import NAMESPACE, replacing_patch, to_json
 from tests.sim.machine import Machine
+from tests.sim.promises import Unchecked
 
 RESTART_SECONDS = 2
 
@@ -34,15 +35,10 @@ async def events(connection, path):
         await asyncio.sleep(1)
 
 
-class _Unchecked:
-    def __getattr__(self, name):
-        return lambda *_, **__: None
-
-
 class _World:
     """What a machine asks of the simulation's cluster."""
 
-    promises, say, steps, pace = _Unchecked(), None, 0, 8
+    promises, say, steps, pace = Unchecked(), None, 0, 8
     etcd_leader, etcd_members, migrates_at = "", (), ""
     uptime = property(lambda _: time.monotonic())
     api = property(lambda _: SimpleNamespace(now=datetime.now(UTC)))

@@ -4,39 +4,25 @@ import contextlib
 import http.client
 import json
 import os
-import socket
-import ssl
 import threading
 import time
 
+from tests.lab import admin
+from tests.lab.base import wait_for
+from tests.lab.host import STATUS_SOCKET
+
 NODES = "/api/v1/nodes"
 LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases"
-STATUS = "/run/k0s/status.sock"
 POLL = 0.05
 
 
 def poll(probe, what, timeout=600):
-    deadline = time.monotonic() + timeout
-    while not (found := probe()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(POLL)
-    return found
+    return wait_for(what, probe, timeout, every=POLL)
 
 
 def is_ready_on(node, version):
     ready = any((each["type"], each["status"]) == ("Ready", "True") for each in node["status"]["conditions"])
     return ready and node["status"]["nodeInfo"]["kubeletVersion"].split(".")[:2] == version.split(".")[:2]
-
-
-def k0s_status(host):
-    """What its status socket says. None while it does not answer."""
-    with contextlib.suppress(OSError, ValueError), socket.socket(socket.AF_UNIX) as connection:
-        connection.settimeout(10)
-        connection.connect(host.reach(STATUS))
-        connection.sendall(b"GET /status HTTP/1.0\r\n\r\n")
-        with connection.makefile("rb") as answer:
-            return json.loads(answer.read().partition(b"\r\n\r\n")[2])
-    return None
 
 
 def unit_time(lab, host, event):
@@ -84,19 +70,14 @@ class Onlooker:
                 if item["metadata"]["name"] == host:
                     ready = is_ready_on(item, version) if path == NODES else ready
                     heard |= {path} if moment > started else set()
-                    if ready and heard >= {LEASES, STATUS}:
+                    if ready and heard >= {LEASES, STATUS_SOCKET}:
                         return moment
             return None
 
         return poll(find, f"{host} to be healthy on {version}")
 
     def _connect(self):
-        host = self._lab.layout.hosts[0]
-        tls = ssl.create_default_context(cafile=host.directory / "admin.pem")
-        tls.load_cert_chain(host.directory / "admin.pem")
-        connection = http.client.HTTPConnection(host.address)
-        connection.auto_open = False
-        connection.sock = tls.wrap_socket(self._lab.connect(host.address, 6443), server_hostname=host.address)
+        connection = admin.connect(self._lab.layout.hosts[0])
         connection.sock.settimeout(None)
         return connection
 
@@ -105,9 +86,11 @@ class Onlooker:
         greeted = None
         while host.is_on:
             with contextlib.suppress(OSError):
-                if (made := os.stat(host.reach(STATUS)).st_mtime_ns) != greeted and k0s_status(host):
+                if (made := os.stat(host.reach(STATUS_SOCKET)).st_mtime_ns) != greeted and host.k0s_status(
+                    10
+                ):
                     greeted = made
-                    self._seen.append((time.monotonic(), STATUS, {"metadata": {"name": host.name}}))
+                    self._seen.append((time.monotonic(), STATUS_SOCKET, {"metadata": {"name": host.name}}))
             time.sleep(POLL)
 
     def _follow(self, path):

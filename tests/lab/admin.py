@@ -1,6 +1,7 @@
 """The cluster as its admin reaches it from the bridge: kubeconfigs, and which API server answers."""
 
 import base64
+import contextlib
 import http.client
 import json
 import re
@@ -36,32 +37,39 @@ def save_credentials(host: Host) -> bool:
     return True
 
 
-def get(host: Host, path: str, timeout: float = 2) -> bytes | None:
-    return request(host, "GET", path, timeout=timeout)
-
-
-def request(host: Host, method: str, path: str, body: object = None, timeout: float = 2) -> bytes | None:
-    """One API server's answer, or None unless it is a success. A PATCH is a merge patch."""
+def connect(host: Host, timeout: float = 2) -> http.client.HTTPConnection:
+    """To one API server. Once closed it stays so, since it would reopen from outside the lab's network."""
     pem = host.directory / "admin.pem"
-    if not (host.is_on and pem.exists()):
-        return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.load_verify_locations(pem)
     context.load_cert_chain(pem)
     found = re.search(r"https://[\w.]+:(\d+)", kubeconfig(host).read_text())
     port = int(found[1]) if found else _PORT
     connection = http.client.HTTPConnection(host.address, port)
+    connection.auto_open = False
+    plain = network.connect(host.address, port, timeout)
+    connection.sock = context.wrap_socket(plain, server_hostname=host.address)
+    return connection
+
+
+def get(host: Host, path: str, timeout: float = 2) -> bytes | None:
+    return request(host, "GET", path, timeout=timeout)
+
+
+def request(host: Host, method: str, path: str, body: object = None, timeout: float = 2) -> bytes | None:
+    """One API server's answer, or None unless it is a success. A PATCH is a merge patch."""
+    if not (host.is_on and (host.directory / "admin.pem").exists()):
+        return None
+    kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
     try:
-        plain = network.connect(host.address, port, timeout)
-        connection.sock = context.wrap_socket(plain, server_hostname=host.address)
-        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
-        connection.request(method, path, None if body is None else json.dumps(body), {"Content-Type": kind})
-        response = connection.getresponse()
-        return response.read() if response.status < 300 else None
+        with contextlib.closing(connect(host, timeout)) as connection:
+            connection.request(
+                method, path, None if body is None else json.dumps(body), {"Content-Type": kind}
+            )
+            response = connection.getresponse()
+            return response.read() if response.status < 300 else None
     except (OSError, http.client.HTTPException):
         return None
-    finally:
-        connection.close()
 
 
 def is_ready(host: Host) -> bool:

@@ -1,7 +1,6 @@
 """From nothing to a ready cluster, with the commands that an operator would use."""
 
 import functools
-import socket
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -64,7 +63,7 @@ def form(layout: Layout) -> None:
             wait(f"the admin kubeconfig on {host.name}", lambda: admin.save_credentials(host))
             wait(f"the API server on {host.name}", lambda: admin.is_ready(host))
         started[host.name].set()
-        wait(f"the status socket on {host.name}", lambda: _status_answers(host))
+        wait(f"the status socket on {host.name}", host.k0s_status)
         if host in layout.agents:
             install_agent(host, agent_build.venv())
 
@@ -117,19 +116,6 @@ def _wait_for_all(
         wait_for(what, lambda: not missing or all_there(), _TIMEOUT / 2)
     except LabError as error:
         raise LabError(f"{error}: {', '.join(sorted(missing))}") from None
-
-
-def _status_answers(host: Host) -> bool:
-    # k0s listens long before it answers.
-    with socket.socket(socket.AF_UNIX) as status:
-        status.settimeout(2)
-        try:
-            status.connect(host.reach("/run/k0s/status.sock"))
-            status.sendall(b"GET /status HTTP/1.0\r\n\r\n")
-            with status.makefile("rb") as answer:
-                return b" 200 " in answer.read().partition(b"\n")[0]
-        except OSError:
-            return False
 
 
 def _takes_pods(node: dict[str, Any]) -> bool:

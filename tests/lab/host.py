@@ -1,17 +1,21 @@
 """One host: its disk, its power switch, and a way to run commands on it."""
 
 import contextlib
+import json
 import os
 import signal
+import socket
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from . import network
 from .base import HERE, ID_COUNT, ROOT_ID, SHARE, STATE, SYSTEM_PATH, CommandError, LabError, wait_for
 from .rootfs import rootfs
 
 Result = subprocess.CompletedProcess[str]
+STATUS_SOCKET = "/run/k0s/status.sock"
 
 
 def capture(
@@ -183,6 +187,18 @@ class Host:
     def exists(self, path: str) -> bool:
         """Whether the running host has a file. Cheap enough to poll."""
         return os.path.lexists(self.reach(path))
+
+    def k0s_status(self, timeout: float = 2) -> dict[str, Any]:
+        """What k0s's status socket says. Empty until it answers, which may be long after it listens."""
+        with contextlib.suppress(OSError, ValueError), socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(timeout)
+            connection.connect(self.reach(STATUS_SOCKET))
+            connection.sendall(b"GET /status HTTP/1.0\r\n\r\n")
+            with connection.makefile("rb") as answer:
+                head, _, body = answer.read().partition(b"\r\n\r\n")
+            if b" 200 " in head.partition(b"\n")[0]:
+                return json.loads(body)
+        return {}
 
     def _first_process(self) -> int | None:
         for pid in (self.cgroup / "cgroup.procs").read_text().split():

@@ -300,3 +300,13 @@ class Promises:
         for wait in status.waits:
             if not (wait.reason and wait.remedy and wait.since and wait.deadline):
                 raise Violation(f"promise 5: {wait}")
+
+
+class Unchecked:
+    """In place of the simulation's checks, which take every agent at its word."""
+
+    def __init__(self):
+        self.theirs, self.excused = set(), set()
+
+    def __getattr__(self, name):
+        return lambda *_, **__: None

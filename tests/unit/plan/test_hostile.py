@@ -16,20 +16,11 @@ from agent.plan.claims import bounded
 from agent.plan.decide import decide
 from agent.plan.writes import write_key
 from tests.sim.cluster import NEW, OLD, Cluster
+from tests.sim.promises import Unchecked
 
 HONEST = ("c1", "w1", "w2")
 # What etcd takes by default.
 LARGEST_OBJECT = 3 << 19
-
-
-class Unchecked:
-    """In place of the simulation's checks, which take every agent at its word."""
-
-    def __init__(self):
-        self.theirs, self.excused = set(), set()
-
-    def __getattr__(self, name):
-        return lambda *_, **__: None
 
 
 class Infiltrated(Cluster):
