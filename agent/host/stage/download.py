@@ -3,7 +3,9 @@
 import hashlib
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +13,7 @@ from typing import BinaryIO
 
 from agent.api.errors import AgentError, BadInput
 from agent.host.stage.contents import is_html
-from agent.host.stage.remote import Remote
+from agent.host.stage.remote import Body, Remote
 from agent.host.stage.urls import shown
 
 
@@ -29,6 +31,8 @@ BINARY = Cargo("k0s", 1 << 30, 1)
 BUNDLE = Cargo("an image bundle", 32 << 30, 2)
 # A download must not take the last of a disk that k0s is using.
 _HEADROOM = 16 << 20
+_BATCH = 2 << 20
+_MOST_BATCHES = 4
 
 # It is told the bytes so far and in all, or 0 if the server does not say.
 Progress = Callable[[int, int], None]
@@ -93,6 +97,18 @@ def fetch(remote: Remote, url: str, sha256: str, partial: Path, progress: Progre
         os.fsync(descriptor)
 
 
+def _meanwhile(batches: Iterable[bytes], use: Callable[[bytes], None]) -> None:
+    """Use each, in order, in another thread while the next ones are made."""
+    with ThreadPoolExecutor(1) as thread:
+        waiting: deque[Future[None]] = deque()
+        for batch in batches:
+            waiting.append(thread.submit(use, batch))
+            if len(waiting) > _MOST_BATCHES:
+                waiting.popleft().result()
+        for each in waiting:
+            each.result()
+
+
 @dataclass
 class _Download:
     file: BinaryIO
@@ -122,14 +138,27 @@ class _Download:
             self._check_size(body.size)
             self._check_room(max(0, body.size * self.cargo.copies - body.start))
             self.progress(body.start, body.size)
-            for chunk in body.chunks:
-                self._check_size(file.tell() + len(chunk))
-                if not body.size:
-                    self._check_room(len(chunk))
-                file.write(chunk)
-                digest.update(chunk)
-                self.progress(file.tell(), body.size)
+            _meanwhile(self._written(body), digest.update)
         return digest.hexdigest(), body.start > 0
+
+    def _written(self, body: Body) -> Iterator[bytes]:
+        """Writes each chunk as it comes, and passes them on in batches."""
+        batch, sent = [], body.start
+        size = body.start
+        for chunk in body.chunks:
+            size += len(chunk)
+            self._check_size(size)
+            if not body.size:
+                self._check_room(len(chunk))
+            self.file.write(chunk)
+            self.progress(size, body.size)
+            batch.append(chunk)
+            if size - sent >= _BATCH:
+                # For dirty pages this only starts their way to the disk, so that the sync has little left to do.
+                os.posix_fadvise(self.file.fileno(), sent, size - sent, os.POSIX_FADV_DONTNEED)
+                yield b"".join(batch)
+                batch, sent = [], size
+        yield b"".join(batch)
 
     def _check_size(self, size: int) -> None:
         if size > self.cargo.limit:
