@@ -9,14 +9,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from agent import __version__, paths
 from agent.api.errors import AgentError
-from agent.api.host import Report
+from agent.api.host import HostStatus, Report, State
 from agent.config import Config
-from agent.coordinator.loop import Coordinator
 from agent.host.localsocket import Noticeboard
 from agent.host.loop import HostLoop
 from agent.kube.client import Client
@@ -26,6 +26,9 @@ from agent.loop import Loop
 from agent.metrics.readings import Readings
 from agent.metrics.server import serve
 from agent.supervision import Supervisor
+
+if TYPE_CHECKING:
+    from agent.coordinator.loop import Coordinator
 
 log = logging.getLogger(__name__)
 
@@ -51,10 +54,17 @@ def run_coordinator(kubeconfig: Path | None, config: Config) -> int:
         load_kubeconfig(kubeconfig)
     else:
         load_service_account()
-    coordinator = Coordinator(Client(kubeconfig or load_service_account), hosted=True)
+    coordinator = _new_coordinator(Client(kubeconfig or load_service_account), hosted=True)
     _serve_metrics(config, Readings(lambda: coordinator.snapshot))
     coordinator.start()
     return _supervise(supervisor, lambda: [coordinator])
+
+
+def _new_coordinator(client: Client, hosted: bool = False) -> "Coordinator":
+    # Imported late, to keep it out of a worker's memory.
+    from agent.coordinator.loop import Coordinator
+
+    return Coordinator(client, hosted)
 
 
 class _Daemon:
@@ -65,6 +75,9 @@ class _Daemon:
         self._noticeboard = Noticeboard(self.host.local_rollback.ask)
         self._coordinator: Coordinator | None = None
         self._coordinating_on: object = None
+        # On a controller, those of both halves.
+        self._clients: list[Client] = []
+        self._away_at = ""
         self._said = ("", "")
 
     def loops(self) -> list[Loop]:
@@ -73,6 +86,7 @@ class _Daemon:
     def _heard(self, report: Report) -> None:
         """Runs in the host's thread, after each of its passes."""
         self._match_role()
+        self._spare_own_server(report.status)
         report = replace(report, coordinator=self.readings.snapshot() is not None)
         self._noticeboard.post(report)
         self.readings.take(report, self.host.journal.rollbacks, self.host.monitor.expiries)
@@ -91,10 +105,21 @@ class _Daemon:
             return
         if self._coordinator:
             self._coordinator.stop()
-        self._coordinating_on, self._coordinator = link, None
+        self._coordinating_on, self._coordinator, self._clients, self._away_at = link, None, [], ""
         if link and link.install.role.controls:
-            self._coordinator = Coordinator(Client(link.install.kubeconfig, link.servers))
+            client = Client(link.install.kubeconfig, link.servers)
+            self._coordinator, self._clients = _new_coordinator(client), [link.client, client]
             self._coordinator.start()
+
+    def _spare_own_server(self, status: HostStatus) -> None:
+        """An API server that is told to stop waits for its open watches, until k0s forces it after 5 s."""
+        link, machine = self.host.link, status.machine
+        restarting = status.phase in (State.SWITCHING, State.VERIFYING, State.ROLLING_BACK)
+        others = [url for url in link.endpoints if url != machine.endpoint] if link and machine else []
+        if (away_at := others[0] if restarting and others else "") != self._away_at:
+            self._away_at = away_at
+            for client in self._clients:
+                client.prefer(away_at)
 
 
 def _supervise(supervisor: Supervisor, loops: Callable[[], list[Loop]]) -> int:

@@ -88,6 +88,7 @@ class Client:
         self._loaded: tuple[Kubeconfig, object, httpx.Client] | None = None
         self._preferred = ""
         self._watches: dict[socket.socket, tuple[str, threading.Event]] = {}
+        self._moving: set[socket.socket] = set()
 
     def __enter__(self) -> Self:
         return self
@@ -172,18 +173,28 @@ class Client:
             try:
                 yield from _lines(() if stopped.is_set() else response.iter_bytes())
             except (httpx.HTTPError, OSError) as error:
-                raise Unreachable(f"the watch at {response.url.host} broke: {error}") from error
+                if connection not in self._moving:
+                    raise Unreachable(f"the watch at {response.url.host} broke: {error}") from error
             finally:
                 with self._lock:
                     del self._watches[connection]
+                    self._moving.discard(connection)
+
+    def prefer(self, server: str) -> None:
+        """Ask that server first, or with "" the kubeconfig's. Watches elsewhere end as if their time were up."""
+        with self._lock:
+            self._preferred = server.rstrip("/")
+            first = self._servers(self._loaded[0])[0] if self._loaded else ""
+            for connection, (url, _) in self._watches.items():
+                if not url.startswith(f"{first}/"):
+                    self._moving.add(connection)
+                    _cut(connection)
 
     def end_watches(self, *, stopped: threading.Event | None = None, server: str = "") -> None:
         with self._lock:
             for connection, (url, event) in self._watches.items():
                 if event is stopped or (server and url.startswith(f"{server}/")):
-                    # The plain socket's method: the TLS one would pull the session from under its reader.
-                    with contextlib.suppress(OSError):
-                        socket.socket.shutdown(connection, socket.SHUT_RDWR)
+                    _cut(connection)
 
     @contextlib.contextmanager
     def _answer(
@@ -219,7 +230,8 @@ class Client:
                 refusal = _refusal(response.status_code, answer)
                 ailing.append(server)
                 continue
-            self._preferred = server
+            if failures or ailing:
+                self._preferred = server
             for each in ailing:
                 self.end_watches(server=each)
             if response.status_code == 401:
@@ -271,6 +283,12 @@ def decode(kind: Kind[T], body: bytes | msgspec.Raw) -> T:
         raise AgentError(
             f"a {kind.name} cannot be read: {error}", "If a newer k0s-agent wrote it, upgrade this one."
         ) from error
+
+
+def _cut(connection: socket.socket) -> None:
+    # The plain socket's method: the TLS one would pull the session from under its reader.
+    with contextlib.suppress(OSError):
+        socket.socket.shutdown(connection, socket.SHUT_RDWR)
 
 
 def _new_session(config: Kubeconfig) -> httpx.Client:

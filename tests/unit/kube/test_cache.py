@@ -181,3 +181,26 @@ def test_a_late_reply_does_not_undo_a_newer_event(first, second, kept):
     for version in (first, second):
         cache.put(Node(Metadata(name="a", resource_version=version)))
     assert cache.items()["a"].metadata.resource_version == kept
+
+
+def test_a_watch_follows_the_preferred_server_and_back_with_no_list_and_no_problem(serve, connect, watch):
+    own, other = serve(listing(5, a=1)), serve(listing(9))
+    client = connect(own, other)
+    watched = watch(client)
+    for version, (server, preferred) in enumerate([(own, other.url), (other, "")], start=6):
+        server.next_watch().send(event("MODIFIED", node("a", version)))
+        watched.comes_to_hold(a=version)
+        client.prefer(preferred)
+    assert own.next_watch().query["resourceVersion"] == "7"
+    assert (len(own.requests), len(other.requests), watched.cache.problem) == (1, 0, "")
+
+
+def test_a_preferred_server_that_is_down_is_passed_over(serve, connect, watch, down):
+    own = serve(listing(5, a=1))
+    client = connect(own, down)
+    watched = watch(client)
+    own.next_watch().send(event("MODIFIED", node("a", 6)))
+    watched.comes_to_hold(a=6)
+    client.prefer(down.url)
+    own.next_watch().send(event("MODIFIED", node("a", 7)))
+    watched.comes_to_hold(a=7)
