@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 
 from agent.api.core import Lease
 from agent.api.errors import AgentError
-from agent.api.kinds import LEASE
+from agent.api.kinds import LEASE, UPGRADE
 from agent.api.meta import NAMESPACE
 from agent.api.slots import LEASE_NAME, read_ledger
 from agent.coordinator.election import Election
@@ -30,6 +30,8 @@ TICK = 1.0
 # After this long a pass stops writing and looks again, so that its decisions stay fresh and the Lease renewed.
 # In a large cluster deciding is costly, so a pass may write for longer, up to the second figure.
 PASS, LONGEST_PASS = 1.0, 4.0
+# One slot's end and the next one's start take five passes. A status waits for those, at most this long.
+STATUS_WITHIN = 0.25
 
 
 class Coordinator(Loop):
@@ -46,6 +48,7 @@ class Coordinator(Loop):
         self._writer = Writer(client)
         self._view: View | None = None
         self._installed = False
+        self._status_due: float | None = None
         self._leases.start()
 
     def once(self) -> float:
@@ -67,6 +70,7 @@ class Coordinator(Loop):
         if resignation := self._election.resignation(self._lease()):
             with contextlib.suppress(AgentError):
                 self._send(resignation)
+        self._writer.close()
         self._step_down()
         self._leases.stop()
 
@@ -103,8 +107,10 @@ class Coordinator(Loop):
         thought = time.monotonic() - began
         self._writer.keep_only(writes)
         patience = min(max(PASS, 30 * thought), LONGEST_PASS)
-        changed = False
+        changed = reporting = False
         for write in writes:
+            if write.kind is UPGRADE and not (reporting := reporting or self._may_report(busy=changed)):
+                continue
             if self._send(write):
                 changed = True
                 if write.note:
@@ -115,6 +121,12 @@ class Coordinator(Loop):
             # In a busy cluster events never stop. This holds deciding to a fifth of one core.
             self.rest(4 * thought)
         return changed
+
+    def _may_report(self, busy: bool) -> bool:
+        """A pass that has changed something is followed by another at once, with a newer status."""
+        due = self._status_due or time.monotonic() + STATUS_WITHIN
+        self._status_due = due if busy and time.monotonic() < due else None
+        return self._status_due is None
 
     def _send(self, write: Write) -> bool:
         if write.kind is LEASE:

@@ -2,13 +2,11 @@
 
 import logging
 import time
-from datetime import UTC, datetime
 from typing import Any
 
-from agent.api.errors import AgentError
-from agent.api.kinds import EVENT, UPGRADE
-from agent.api.meta import API_VERSION, MANAGER, Json
+from agent.api.meta import MANAGER, Json
 from agent.api.upgrade import Upgrade
+from agent.coordinator.events import Events
 from agent.kube.cache import Cache
 from agent.kube.client import ApiError, Client, decode
 from agent.plan.snapshot import Refusal
@@ -26,6 +24,7 @@ _PASSING = (404, 409, 429)
 class Writer:
     def __init__(self, client: Client) -> None:
         self._client = client
+        self._events = Events(client)
         self._sent: dict[str, tuple[Json, float]] = {}
         # By `Write.key`: what the API server said when it last refused a write that is still wanted.
         self.refusals: dict[str, Refusal] = {}
@@ -76,28 +75,8 @@ class Writer:
             note.reason,
             note.message,
         )
-        if upgrade is None:
-            return
-        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-        subject = {
-            "apiVersion": API_VERSION,
-            "kind": UPGRADE.name,
-            "name": upgrade.name,
-            "uid": upgrade.metadata.uid,
-        }
-        event = {
-            "metadata": {"name": f"{upgrade.name}.{time.time_ns():x}"},
-            "involvedObject": subject,
-            "reason": note.reason,
-            "message": note.message[:1000],
-            "type": "Warning" if note.warning else "Normal",
-            "source": {"component": MANAGER},
-            "firstTimestamp": now,
-            "lastTimestamp": now,
-            "count": 1,
-        }
-        try:
-            # Kubernetes keeps the Events of an object that has no namespace here.
-            self._client.create(EVENT, event, "default")
-        except AgentError as error:
-            log.debug("an Event was not recorded: %s", error)
+        if upgrade:
+            self._events.add(note, upgrade)
+
+    def close(self) -> None:
+        self._events.close()

@@ -140,10 +140,13 @@ def test_lock_5_a_minor_upgrade_drains_every_node_in_turn_and_keeps_the_promises
     kit.assert_at_rest(lab)
     assert lab.on("c1", *unit).stdout == unit_before
     lab.kubectl("wait", "upgrade/k0s", "--for=condition=Complete", "--timeout=10s")
-    assert {"SlotGranted", "Cordoned", "Ordered", "Uncordoned", "Complete"} <= {
-        event["reason"]
-        for event in kit.get(lab, "events", "--field-selector=involvedObject.kind=Upgrade")["items"]
-    }
+
+    def reasons():
+        events = kit.get(lab, "events", "--field-selector=involvedObject.kind=Upgrade")["items"]
+        return {event["reason"] for event in events}
+
+    kit.eventually(lambda: "Complete" in reasons(), "the last Event")
+    assert {"SlotGranted", "Cordoned", "Ordered", "Uncordoned"} <= reasons()
     assert lab.kubectl("get", "upgrades", "--no-headers").stdout.split()[:5] == [
         "k0s",
         NEW,

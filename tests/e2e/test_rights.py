@@ -158,6 +158,7 @@ def test_no_token_or_key_reaches_logs_status_events_or_metrics(lab):
     assert "404" in missing["message"]
     assert "w2 rolled back" in rolled_back["message"]
     assert "planted ***" in kit.host_status(lab, "w2")["order"]["log"]
+    kit.eventually(lambda: "rolled back" in json.dumps(kit.get(lab, "events")), "the Event")
     seen = {
         "the Upgrade's status": json.dumps([missing, rolled_back]),
         "the Hosts' status": json.dumps([host["status"] for host in kit.hosts(lab).values()]),
