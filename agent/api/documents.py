@@ -1,7 +1,6 @@
 """Reads the files that people write, and says where and why one does not fit its type."""
 
 import codecs
-import difflib
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -102,6 +101,8 @@ def refusal(faults: list[str], source: str = "") -> BadInput:
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The known word that this one is most likely a misspelling of."""
     folded = {each.lower(): each for each in known}
+    import difflib
+
     found = difflib.get_close_matches(word.lower()[:100], folded, 1, cutoff)
     return folded[found[0]] if found else None
 

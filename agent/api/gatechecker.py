@@ -1,7 +1,5 @@
 """Checks the windows and gates of a spec."""
 
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
-
 from msgspec.structs import replace
 
 from agent.api import constraints as c
@@ -41,6 +39,9 @@ class GateChecker(Checker):
         for at, day in enumerate(window.days or ()):
             self._fits(c.DAY, day, f"{path}.days[{at}]")
         if self._fits(c.TIME_ZONE, window.time_zone, f"{path}.timeZone"):
+            # Imported late, to keep it out of a worker's memory.
+            from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
             try:
                 ZoneInfo(window.time_zone)
             except (ZoneInfoNotFoundError, ValueError, OSError):

@@ -19,8 +19,8 @@ log = logging.getLogger(__name__)
 
 # What editors and package managers leave beside a file.
 _LEFTOVERS = ("~", ".dpkg-old", ".dpkg-new", ".dpkg-dist", ".rpmsave", ".rpmnew", ".apk-new")
-# With these, a hook could speak to systemd in the agent's name.
-_NOT_INHERITED = ("NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC")
+# The first tunes the daemon alone. With the others, a hook could speak to systemd in the agent's name.
+_NOT_INHERITED = ("MALLOC_ARENA_MAX", "NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC")
 _LOGGED_LINES = 100
 
 

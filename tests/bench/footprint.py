@@ -49,11 +49,11 @@ def _service(lab, host):
     return lab.layout.host(host).cgroup / "system.slice/k0s-agent.service"
 
 
-def _resident_mib(group):
+def _resident_mib(group, part="rss"):
     total = 0
     for pid in (group / "cgroup.procs").read_text().split():
         with contextlib.suppress(psutil.Error):
-            total += psutil.Process(int(pid)).memory_info().rss
+            total += getattr(psutil.Process(int(pid)).memory_info(), part)
     return total / MIB
 
 
@@ -99,6 +99,7 @@ def idle(lab):
     for group, before in zip(groups, cpu, strict=True):
         yield "idle_cpu_percent", (_cpu_seconds(group) - before) / IDLE_SECONDS * 100
         yield "worker_rss_mib", _resident_mib(group)
+        yield "worker_rss_of_files_mib", _resident_mib(group, "shared")
     yield "idle_writes_per_min", (_writes(lab) - writes) / len(groups) / (IDLE_SECONDS / 60)
 
 
