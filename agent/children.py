@@ -1,6 +1,7 @@
 """Waiting for a program whose output goes to files in memory, with bounds on both its time and that output."""
 
 import os
+import select
 import subprocess
 import time
 from contextlib import suppress
@@ -22,8 +23,7 @@ def finish(process: subprocess.Popen[bytes], name: str, timeout: float, *outputs
     deadline = time.monotonic() + timeout
     try:
         while True:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(_LOOK_EVERY)
+            _await_exit(process, _LOOK_EVERY)
             if sum(os.fstat(file.fileno()).st_size for file in outputs) > MOST_OUTPUT:
                 raise _ended(f"{name} printed more than {MOST_OUTPUT >> 20} MiB")
             if process.returncode is not None:
@@ -33,6 +33,18 @@ def finish(process: subprocess.Popen[bytes], name: str, timeout: float, *outputs
     finally:
         process.kill()
         process.wait()
+
+
+def _await_exit(process: subprocess.Popen[bytes], timeout: float) -> None:
+    """`wait` alone sleeps for ever longer spells, and so takes up to twice as long as the program."""
+    # A kernel older than 5.3 has no pidfd.
+    with suppress(OSError), open(os.pidfd_open(process.pid), "rb", buffering=0) as handle:
+        exits = select.poll()
+        exits.register(handle, select.POLLIN)
+        exits.poll(timeout * 1000)
+        timeout = 0
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(timeout)
 
 
 def _ended(cause: str) -> AgentError:

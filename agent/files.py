@@ -7,13 +7,25 @@ import os
 import stat
 import tempfile
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 _MOST_DIGESTS = 32
 # A file this young can change again within one tick of the file system's clock, and keep its mtime.
-_SETTLED_AFTER = 2.0
-_digests: dict[tuple[int, int, int, int], str] = {}
+SETTLED_AFTER = 2.0
+
+
+class Digest(NamedTuple):
+    # Its device, inode, size and mtime.
+    file: tuple[int, int, int, int]
+    sha256: str
+    # None if that had not settled.
+    ctime: int | None
+
+
+_digests: dict[tuple[int, int, int, int], Digest] = {}
 
 
 def open_regular(path: Path) -> io.BufferedReader:
@@ -59,24 +71,37 @@ def sync_folder(path: Path) -> None:
         os.close(descriptor)
 
 
-def sha256_of(path: Path) -> str:
-    """The file's SHA-256, remembered until the file changes. `/proc/PID/exe` works, even if deleted."""
+def sha256_of(path: Path, *, wary: bool = False) -> str:
+    """The file's SHA-256, remembered until the file changes. `/proc/PID/exe` works, even if deleted.
+
+    A `wary` caller is not fooled by an mtime that was set back, but reads again after a mere link or rename.
+    """
     with open_regular(path) as file:
         status = os.fstat(file.fileno())
         key = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
-        if known := _digests.get(key):
-            return known
-        settled = abs(time.time() - status.st_mtime) > _SETTLED_AFTER
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    if settled:
+        if (known := _digests.get(key)) and (not wary or known.ctime == status.st_ctime_ns):
+            return known.sha256
+        began = time.time()
+        sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+    if abs(began - status.st_mtime) > SETTLED_AFTER:
+        ctime = status.st_ctime_ns if abs(began - status.st_ctime) > SETTLED_AFTER else None
+        learn_digests([Digest(key, sha256, ctime)])
+    return sha256
+
+
+def known_digests() -> tuple[Digest, ...]:
+    return tuple(_digests.values())
+
+
+def learn_digests(digests: Iterable[Digest]) -> None:
+    for digest in digests:
         if len(_digests) >= _MOST_DIGESTS:
             _digests.clear()
-        _digests[key] = digest
-    return digest
+        _digests[digest.file] = digest
 
 
 def hash_ahead(*paths: Path) -> None:
     """For a thread, so that `sha256_of` has the answers when they are needed."""
     for path in paths:
         with suppress(OSError):
-            sha256_of(path)
+            sha256_of(path, wary=True)

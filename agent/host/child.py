@@ -1,6 +1,7 @@
-"""The other end of `agent.host.jobs`: reads one task, does it, and prints the result."""
+"""The other end of `agent.host.jobs`: reads a task, does it, prints the result, and waits for another."""
 
 import os
+import queue
 import sys
 import threading
 import time
@@ -10,6 +11,7 @@ import msgspec
 
 from agent import paths
 from agent.api.errors import AgentError, BadInput
+from agent.files import known_digests
 from agent.host import tasks
 from agent.host.jobs import Line, kill_tree
 from agent.supervision import start_logging
@@ -18,7 +20,7 @@ _told_at = 0.0
 
 
 def perform(task: tasks.Task) -> object:
-    # Each task imports only what it needs, since the last check runs while a host waits in its slot.
+    # Each task imports only what it needs.
     match task:
         case tasks.Stage():
             from agent.host.stage import stage
@@ -87,21 +89,36 @@ def _say(line: Line) -> None:
     sys.stdout.buffer.flush()
 
 
-def _die_with_the_daemon(pipe: int) -> None:
-    os.read(pipe, 1)
+def _listen(asked: queue.SimpleQueue[bytes]) -> None:
+    """It dies with the daemon, even in the middle of a task."""
+    # Not sys.stdin, whose lock this thread would hold against Python's exit.
+    with open(sys.stdin.fileno(), "rb", closefd=False) as pipe:
+        for line in pipe:
+            asked.put(line)
     kill_tree(os.getpid())
+
+
+def _answer(task: tasks.Task) -> Line:
+    try:
+        result = msgspec.json.encode(perform(task))
+    except AgentError as error:
+        return Line(error=(error.cause, error.remedy), bad_input=isinstance(error, BadInput))
+    except OSError as error:
+        return Line(error=(str(error), "Check that file and its disk."))
+    return Line(result=msgspec.Raw(result), digests=known_digests())
 
 
 def main() -> None:
     start_logging()
-    task: tasks.Task = msgspec.json.decode(sys.stdin.buffer.readline(), type=tasks.Task)
-    threading.Thread(target=_die_with_the_daemon, args=(sys.stdin.fileno(),), daemon=True).start()
-    try:
-        _say(Line(result=msgspec.Raw(msgspec.json.encode(perform(task)))))
-    except AgentError as error:
-        _say(Line(error=(error.cause, error.remedy), bad_input=isinstance(error, BadInput)))
-    except OSError as error:
-        _say(Line(error=(str(error), "Check that file and its disk.")))
+    asked: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(asked,), daemon=True).start()
+    while True:
+        task: tasks.Task = msgspec.json.decode(asked.get(), type=tasks.Task)
+        _say(_answer(task))
+        if isinstance(task, tasks.Check):
+            from agent.host.ready import warm_up
+
+            threading.Thread(target=warm_up, args=(task.subject,), daemon=True).start()
 
 
 if __name__ == "__main__":

@@ -11,9 +11,13 @@ import msgspec
 import psutil
 
 from agent.api.errors import AgentError, BadInput
-from agent.host.tasks import Task
+from agent.files import Digest, learn_digests
+from agent.host.tasks import SHARE_A_CHILD, Task
 
 T = TypeVar("T")
+
+# So that a leak cannot grow for as long as a run is paused.
+MOST_TASKS = 60
 
 
 class Line(msgspec.Struct, omit_defaults=True):
@@ -23,6 +27,8 @@ class Line(msgspec.Struct, omit_defaults=True):
     result: msgspec.Raw = msgspec.Raw(b"null")
     error: tuple[str, str] | None = None
     bad_input: bool = False
+    # With a result: the files that it has hashed, so that the daemon need not.
+    digests: tuple[Digest, ...] = ()
 
 
 def kill_tree(pid: int) -> None:
@@ -34,21 +40,67 @@ def kill_tree(pid: int) -> None:
                 process.kill()
 
 
+class _Child(subprocess.Popen[bytes]):
+    def __init__(self) -> None:
+        # -P keeps the working directory off the module path.
+        command = [sys.executable, "-P", "-m", "agent.host.child"]
+        super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+        self.tasks_done = 0
+
+    def end(self) -> None:
+        # It is killed before it is reaped, while the id cannot be anyone else's.
+        if self.returncode is None:
+            kill_tree(self.pid)
+        with contextlib.suppress(OSError), self:
+            pass
+
+
+class Standby:
+    """Holds one child between tasks, with all that it has loaded.
+
+    Starting a child and hashing two binaries takes longer than all the checks, and the last of those run in a slot.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._wanted = False
+        self._child: _Child | None = None
+
+    def want(self, wanted: bool) -> None:
+        self._wanted = wanted
+        if not wanted and (child := self.take()):
+            threading.Thread(target=child.end, daemon=True).start()
+
+    def take(self) -> _Child | None:
+        with self._lock:
+            child, self._child = self._child, None
+        if child and child.poll() is not None:
+            child.end()
+            return None
+        return child
+
+    def offer(self, child: _Child) -> bool:
+        """Whether it is kept."""
+        with self._lock:
+            if self._wanted and self._child is None and child.tasks_done < MOST_TASKS:
+                self._child = child
+            return self._child is child
+
+
+standby = Standby()
+
+
 class Job(Generic[T]):
     def __init__(self, task: Task, result: type[T], wake: Callable[[], None]) -> None:
         # So far, and in all.
         self.progress = (0, 0)
         self._result: T | AgentError | None = None
         self._lock = threading.Lock()
-        self._process: subprocess.Popen[bytes] | None = None
+        self._shares = isinstance(task, SHARE_A_CHILD)
+        self._killed = False
+        self._process: _Child | None = None
         try:
-            # -P keeps the working directory off the module path.
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "agent.host.child"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                start_new_session=True,
-            )
+            self._process = (standby.take() if self._shares else None) or _Child()
         except OSError as error:
             self._result = AgentError(f"cannot start a child process: {error.strerror}", "Free some memory.")
             return
@@ -60,32 +112,35 @@ class Job(Generic[T]):
 
     def kill(self) -> None:
         with self._lock:
+            self._killed = True
             if self._process:
                 kill_tree(self._process.pid)
 
-    def _follow(
-        self, process: subprocess.Popen[bytes], task: Task, kind: type[T], wake: Callable[[], None]
-    ) -> None:
-        assert process.stdin and process.stdout
-        result: T | AgentError | None = None
+    def _follow(self, child: _Child, task: Task, kind: type[T], wake: Callable[[], None]) -> None:
+        result = self._converse(child, task, kind)
+        with self._lock:
+            self._process = None
+        child.tasks_done += 1
+        fit = self._shares and not self._killed and result is not None and not isinstance(result, AgentError)
+        if not (fit and standby.offer(child)):
+            child.end()
+        died = AgentError(f"a child process ended with status {child.returncode}", "See the agent's log.")
+        self._result = died if result is None else result
+        wake()
+
+    def _converse(self, child: _Child, task: Task, kind: type[T]) -> T | AgentError | None:
+        assert child.stdin and child.stdout
         with contextlib.suppress(OSError, msgspec.DecodeError):
             # The pipe stays open: the child takes its closing for the daemon's death.
-            process.stdin.write(msgspec.json.encode(task) + b"\n")
-            process.stdin.flush()
-            while result is None and (text := process.stdout.readline()):
+            child.stdin.write(msgspec.json.encode(task) + b"\n")
+            child.stdin.flush()
+            while text := child.stdout.readline():
                 line = msgspec.json.decode(text, type=Line)
                 if line.progress:
                     self.progress = line.progress
                 elif line.error:
-                    result = (BadInput if line.bad_input else AgentError)(*line.error)
+                    return (BadInput if line.bad_input else AgentError)(*line.error)
                 else:
-                    result = msgspec.json.decode(line.result, type=kind)
-        # It is killed before it is reaped, while the id cannot be anyone else's.
-        self.kill()
-        with self._lock:
-            self._process = None
-        with contextlib.suppress(OSError), process:
-            pass
-        died = AgentError(f"a child process ended with status {process.returncode}", "See the agent's log.")
-        self._result = died if result is None else result
-        wake()
+                    learn_digests(line.digests)
+                    return msgspec.json.decode(line.result, type=kind)
+        return None

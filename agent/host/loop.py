@@ -11,11 +11,11 @@ from agent.api.host import AgentInfo, Host, Outcome, Report
 from agent.api.units import seconds
 from agent.api.waits import Wait
 from agent.config import Config
-from agent.host import orders, placement, standing
+from agent.host import jobs, orders, placement, standing
 from agent.host.clock import uptime
 from agent.host.directories.keeper import Keeper
 from agent.host.drainhooks import BeforeDrain
-from agent.host.journal import Journal, Leg
+from agent.host.journal import EARLY_LEGS, Journal, Leg
 from agent.host.link import Link
 from agent.host.localrollback import LocalRollback
 from agent.host.monitor import Monitor
@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 
 # In one pass, before the status is written.
 MOST_MOVES = 8
+# The last preflight is mostly over sooner, and then is not worth a write to the API.
+BRIEF = 0.3
 
 
 class HostLoop(Loop):
@@ -70,6 +72,7 @@ class HostLoop(Loop):
             delays += self._follow(host, link, runner)
         seen = self._seen()
         state, wait = standing.state(host, seen)
+        jobs.standby.want(leg in EARLY_LEGS if leg else self._checks_to_come(host))
         hears = link and link.current and runner and not self.local_rollback.pending
         reply = orders.answer(host, self.journal, state) if host and hears else None
         if host and runner and reply in (Answer.BEGIN, Answer.REFUSE):
@@ -80,7 +83,10 @@ class HostLoop(Loop):
             delays.append(1.0)
         status = standing.status(host, seen, accepting=reply is Answer.ACCEPT)
         self._wait = status.wait
-        if link and (retry := link.sync(host, status)) is not None:
+        attempt = self.journal.attempt
+        if attempt and attempt.leg is Leg.CHECK and 0 <= (lasted := uptime() - attempt.leg_began) < BRIEF:
+            delays.append(BRIEF - lasted)
+        elif link and (retry := link.sync(host, status)) is not None:
             delays.append(retry)
         trouble = link.wait if link else None
         self._announce(
@@ -88,6 +94,10 @@ class HostLoop(Loop):
         )
         self.local_rollback.deliver()
         return max(min(delays), 0.0)
+
+    def _checks_to_come(self, host: Host | None) -> bool:
+        preparation = self._preparation
+        return bool(host and preparation and preparation.checks and standing.may_prepare(host, self.journal))
 
     def _hear_request(self, link: Link | None) -> list[float]:
         runner = self._runner or self._unreadable
@@ -124,6 +134,7 @@ class HostLoop(Loop):
         for part in (*parts, self.link):
             if part:
                 part.close()
+        jobs.standby.want(False)
 
     def _open_journal(self) -> None:
         """While it cannot be read, nothing is known of what was begun, so nothing is touched."""

@@ -28,6 +28,8 @@ ON_A_CONTROLLER = 5
 ON_A_WORKER = 15
 REREAD_INSTALL = 60
 REREAD_EXPIRIES = 3600
+# A k0s that has just started issues certificates, and needs the CPU more than a metric does.
+EXPIRIES_AFTER_A_START = 3
 
 
 class Monitor:
@@ -112,7 +114,8 @@ class Monitor:
                 raise AgentError(
                     f"the status socket belongs to process {status.pid}, not to the service", see_log
                 )
-            self._status, self._expiries_due, self._components_due = status, 0.0, 0.0
+            self._status, self._components_due = status, 0.0
+            self._expiries_due = uptime() + EXPIRIES_AFTER_A_START if self.expiries else 0.0
             self.machine = describe(install, status)
         problem = routine_problem(install, self.process)
         if uses_etcd(install):

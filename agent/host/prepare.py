@@ -128,6 +128,11 @@ class Preparation:
         self._retry = min(self._retry * 2, LONGEST_RETRY) if soon else FIRST_RETRY
 
     @property
+    def checks(self) -> bool:
+        """Whether preflights are to come."""
+        return not (self.satisfied or self._supplies.fault)
+
+    @property
     def done(self) -> bool:
         return bool(self.satisfied) and self.findings is not None and not self._failed
 

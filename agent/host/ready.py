@@ -1,5 +1,6 @@
 """Making sure that the host can switch, and can switch back. It runs in a child."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -8,11 +9,11 @@ from msgspec.structs import replace
 from agent.api.documents import read_text
 from agent.api.errors import AgentError
 from agent.api.host import Finding, Result
-from agent.files import hash_ahead, sha256_of
+from agent.files import SETTLED_AFTER, hash_ahead, sha256_of
 from agent.host import placement
 from agent.host.checks import preflight
 from agent.host.configfile import file_change, patched_text
-from agent.host.health import Baseline, take_baseline
+from agent.host.health import Baseline, network, take_baseline
 from agent.host.init import service_for
 from agent.host.journal import Attempt, Before
 from agent.host.k0s.commands import components, validate_config
@@ -48,15 +49,22 @@ def _reserve(install: Install) -> None:
     placement.reserve(Path(install.data_dir), sum(path.lstat().st_size for path in extracted))
 
 
+def warm_up(subject: Subject) -> None:
+    """What the last check needs and time does not spoil, while the host waits for its turn."""
+    time.sleep(SETTLED_AFTER)
+    hash_ahead(Path(subject.install.binary), *([Path(subject.staged.path)] if subject.staged else []))
+    network.read_here()
+
+
 def last_check(attempt: Attempt, endpoints: tuple[str, ...]) -> Before:
     install, staged, step = attempt.install, attempt.staged, attempt.step
     if find_install() != install:
         raise AgentError(f"the service {install.service} has just been changed")
     with ThreadPoolExecutor() as meanwhile:
         baseline = meanwhile.submit(_baseline, install, endpoints)
-        if staged and sha256_of(Path(staged.path)) != staged.sha256:
-            raise AgentError(f"{staged.path} was changed after it was staged")
         meanwhile.submit(hash_ahead, Path(install.binary))
+        if staged and sha256_of(Path(staged.path), wary=True) != staged.sha256:
+            raise AgentError(f"{staged.path} was changed after it was staged")
         found = preflight(Subject(install, step.version if staged else "", staged, step.config, endpoints))
     for finding in found.findings:
         if finding.result in (Result.FAIL, Result.DEFERRED):
@@ -85,6 +93,7 @@ def last_check(attempt: Attempt, endpoints: tuple[str, ...]) -> Before:
 
 
 def _baseline(install: Install, endpoints: tuple[str, ...]) -> Baseline:
+    network.read_here()
     with Client(install.kubeconfig, lambda: (*endpoints, *known_api_servers(install))) as client:
         return take_baseline(install, client)
 

@@ -105,3 +105,5 @@ Task = (
     | WayBack
     | ReadComponents
 )
+# What a host does on its way to a switch. None of it runs a hook, or leaves a process behind.
+SHARE_A_CHILD = (Stage, StageKept, Check, LastCheck)

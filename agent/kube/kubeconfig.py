@@ -6,6 +6,7 @@ import re
 import ssl
 import subprocess
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -103,6 +104,10 @@ class _ExecCredential(Data, frozen=True):
     status: _Credentials
 
 
+# One preflight reads the same file several times.
+_parsed = lru_cache(maxsize=2)(load_written)
+
+
 def load_kubeconfig(path: Path) -> Kubeconfig:
     return _Reader(str(path), path.absolute().parent, [path]).read(read_text(path))
 
@@ -144,7 +149,7 @@ class _Reader:
         )
 
     def _current(self, text: str) -> tuple[_Cluster, _User]:
-        documents = load_written(text, self.source)
+        documents = _parsed(text, self.source)
         if len(documents) > 1:
             raise self._fault(f"a kubeconfig is one YAML document, and this has {len(documents)}")
         document = documents[0] if documents else {}

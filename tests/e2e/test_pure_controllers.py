@@ -36,8 +36,19 @@ def test_a_pure_controller_on_openrc_rolls_a_bad_release_back(lab):
     kit.assert_rolls_back(lab, "c2", NEW, "exit", "exited")
 
 
+def _own_watches_broken(lab):
+    logs = (lab.on(host, "journalctl", "-u", "k0s-agent", "-o", "cat").stdout for host in ("c1", "c3"))
+    return [log.count("the watch at localhost broke") for log in logs]
+
+
+def _children(lab):
+    search = ("pgrep", "-f", "agent[.]host[.]child")
+    return [host for host in lab.hosts if lab.on(host, *search, check=False).stdout]
+
+
 def test_lock_5_controllers_with_no_node_go_first_with_the_etcd_leader_last(lab):
     workloads.start_web(lab, 2)
+    broken = _own_watches_broken(lab)
 
     with Witness(lab) as witness:
         ended = kit.run(lab, kit.release_spec(lab, NEW))
@@ -52,6 +63,8 @@ def test_lock_5_controllers_with_no_node_go_first_with_the_etcd_leader_last(lab)
         assert not turn.hosts[name]["status"]["etcd"]["leader"]
     assert min(moment.ready("web") for moment in witness.moments) >= 1
     kit.assert_at_rest(lab)
+    assert _own_watches_broken(lab) == broken, "an agent's watch held up its own API server's exit"
+    kit.eventually(lambda: not _children(lab), "every agent's child to be gone")
 
 
 def test_founding_5_static_config_rolls_the_controllers_and_changes_only_what_it_names(lab):

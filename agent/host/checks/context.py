@@ -4,7 +4,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from functools import wraps
+from functools import lru_cache, wraps
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -82,7 +82,7 @@ class Context:
 
     @_once
     def running_components(self) -> Components:
-        return components(self.process().exe)
+        return _components_of(self.process())
 
     def running(self) -> Version:
         # From the executable, since a worker's status socket blocks while the API is away.
@@ -179,6 +179,12 @@ class Context:
         except AgentError as error:
             raise NotChecked(f"{self.install.kubelet_kubeconfig} cannot be used") from error
         return Client(kubeconfig, lambda: urls, timeout=TIMEOUT)
+
+
+# Neither a process's executable nor what that says of itself changes from one preflight to the next.
+@lru_cache(maxsize=1)
+def _components_of(process: Process) -> Components:
+    return components(process.exe)
 
 
 def _refused(error: AgentError) -> bool:

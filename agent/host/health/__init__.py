@@ -17,7 +17,7 @@ from agent.host.health import pods, selinux
 from agent.host.health.network import Reader, read_network, virtual_ips
 from agent.host.k0s.etcd import etcd_view
 from agent.host.k0s.install import Install
-from agent.host.k0s.process import Process, child
+from agent.host.k0s.process import Process, alive, child
 from agent.host.k0s.settings import startup_config, uses_etcd
 from agent.host.k0s.status import read_status
 from agent.kube.apiserver import served_minor, silence, unready
@@ -27,6 +27,7 @@ from agent.releases.version import Minor
 log = logging.getLogger(__name__)
 
 _TIMEOUT = 2
+_SOCKET_PATIENCE = 0.5
 _NODE_LEASES = "kube-node-lease"
 _DEFAULT_LEASE_SECONDS = 40
 _NO_KUBELET = "k0s runs no kubelet"
@@ -172,6 +173,7 @@ class Examiner:
     def _identity_problem(self, k0s: Process) -> str:
         # Each request makes k0s call the API, and a process never changes its version.
         if not self._identified:
+            _await_socket(self._install, k0s)
             status = read_status(self._install, timeout=_TIMEOUT)
             if status.pid != k0s.pid:
                 return f"the status socket belongs to process {status.pid}, not to the service's {k0s.pid}"
@@ -240,6 +242,13 @@ class Examiner:
                 "or have the load balancer send this host there, and retry"
             )
         return self._skew_seen
+
+
+def _await_socket(install: Install, k0s: Process) -> None:
+    """A start is mostly spent waiting for it. This sees it sooner than whole examinations would, for less CPU."""
+    deadline = time.monotonic() + _SOCKET_PATIENCE
+    while not install.status_socket.exists() and alive(k0s) and time.monotonic() < deadline:
+        time.sleep(0.01)
 
 
 def _upstream(version: str) -> str:

@@ -1,11 +1,13 @@
-"""This host's addresses and default routes. pyroute2 is heavy, so a short-lived child reads them."""
+"""This host's addresses and default routes. pyroute2 is heavy, so only children read them."""
 
+import importlib
 import os
 import socket
 import subprocess
 import sys
 import weakref
 from collections.abc import Collection
+from contextlib import suppress
 from ipaddress import ip_interface
 
 import msgspec
@@ -22,6 +24,7 @@ _CLUSTER_INTERFACES = (
     *("antrea", "bpf", "cali", "cilium", "cni", "docker", "dummyvip", "flannel", "genev", "kube-", "lxc"),
     *("nodelocaldns", "ovn", "tun-", "tunl", "veth", "vxlan", "weave", "wg-v6.cali", "wireguard.cali"),
 )
+_here = False
 
 
 class Address(Data, frozen=True):
@@ -121,14 +124,26 @@ def _end(child: "subprocess.Popen[bytes]") -> None:
         child.kill()
 
 
+def read_here() -> None:
+    """For a process that is a child already: load pyroute2, and start no `Reader` from now on."""
+    global _here
+    with suppress(ImportError):
+        importlib.import_module("pyroute2")
+        _here = True
+
+
 def read_network(reader: Reader | None = None) -> Network:
-    return (reader or Reader()).read()
+    if reader or not _here:
+        return (reader or Reader()).read()
+    try:
+        return _ask_kernel()
+    except Exception as error:
+        raise AgentError(f"cannot read this host's addresses and routes: {error}") from error
 
 
 def _ask_kernel() -> Network:
     from pyroute2 import IPRoute
 
-    sys.stdin.read()
     with IPRoute() as kernel:
         names = dict(socket.if_nameindex())
         addresses = [
@@ -151,4 +166,9 @@ def _ask_kernel() -> Network:
 
 
 if __name__ == "__main__":
+    read_here()
+    sys.stdin.read()
     sys.stdout.buffer.write(msgspec.json.encode(_ask_kernel()))
+    sys.stdout.buffer.flush()
+    # The verdict on a new k0s waits for this exit, and unloading pyroute2 takes longer than asking it.
+    os._exit(0)

@@ -76,7 +76,7 @@ def stage(
         if not path.exists() and (kept := kept_file(binary, sha256)).exists():
             # The host has gone back from this one.
             add_name(kept, path)
-        if not (path.is_file() and sha256_of(path) == sha256):
+        if not (path.is_file() and sha256_of(path, wary=True) == sha256):
             fetch(remote, source.url, sha256, partial, progress, BINARY)
             check_architecture(partial, source.url, this_arch())
             copy_access(binary, partial, default_mode=0o755)

@@ -1,7 +1,6 @@
 """Keeps the journal, and does what the legs decide."""
 
 import signal
-import threading
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +10,6 @@ from msgspec import structs
 from agent.api.errors import AgentError
 from agent.api.host import Host, Order, Step
 from agent.api.waits import Code
-from agent.files import hash_ahead
 from agent.host import hooks, orders, placement, tasks
 from agent.host.clock import this_boot, uptime
 from agent.host.init import service_for
@@ -58,9 +56,6 @@ class Runner:
     def begin(self, order: Order, step: Step, install: Install, staged: Staged | None) -> None:
         attempt = records.ordered_attempt(order, step, install, staged, self._hooks(), this_boot(), uptime())
         self._commit(records.begun(self.journal, order, attempt))
-        # During the last preflight, and not while k0s is down.
-        binaries = [Path(install.binary), *([Path(staged.path)] if staged else [])]
-        threading.Thread(target=hash_ahead, args=binaries, daemon=True).start()
 
     def refuse(self, order: Order, message: str) -> None:
         self._commit(records.refused(self.journal, order, message))

@@ -1,6 +1,7 @@
 """Jobs, with real children. The task is a backup, by a shell script that stands for k0s."""
 
 import contextlib
+import hashlib
 import os
 import subprocess
 import sys
@@ -14,9 +15,10 @@ import pytest
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import Source
 from agent.config import Config
-from agent.host import tasks
+from agent.files import sha256_of
+from agent.host import jobs, tasks
 from agent.host.jobs import Job
-from agent.host.stage import Staged
+from agent.host.stage import Staged, staged_file
 from tests.unit.host.kit import INSTALL
 
 PATIENCE = 60
@@ -125,3 +127,60 @@ def test_the_whole_tree_dies_with_the_daemon(backup, tmp_path):
         finally:
             daemon.kill()
     until(lambda: all(map(dead, family)))
+
+
+@pytest.fixture
+def stage(backup, tmp_path):
+    """Stages a k0s that is in place already, with a child standing by. Gives the result, and that child."""
+    script = f"""#!/bin/sh\necho $PPID > {tmp_path}/pid\necho '{{"k0s": "v1.34.3+k0s.0"}}'\n""".encode()
+    source = Source(f"file://{tmp_path}/absent", hashlib.sha256(script).hexdigest())
+    path = staged_file(tmp_path / "k0s", source.sha256)
+    path.parent.mkdir(0o755)
+    path.write_bytes(script)
+    path.chmod(0o755)
+    os.utime(path, (1, 1))
+
+    def stage(version="v1.34.3+k0s.0"):
+        result = result_of(tasks.Stage(source, version, str(tmp_path / "k0s"), Config()), Staged)
+        return result, int((tmp_path / "pid").read_text())
+
+    jobs.standby.want(True)
+    yield stage
+    jobs.standby.want(False)
+
+
+def test_a_child_stands_by_for_the_next_task_until_it_is_not_wanted(stage):
+    (first, child), again = stage(), stage()
+    assert isinstance(first, Staged) and again == (first, child)
+    jobs.standby.want(False)
+    until(lambda: not psutil.pid_exists(child))
+    assert not psutil.pid_exists(stage()[1])
+
+
+def test_a_child_that_died_standing_by_is_replaced(stage):
+    first, child = stage()
+    process = psutil.Process(child)
+    process.kill()
+    until(lambda: os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT))
+    assert stage()[0] == first
+
+
+def test_a_child_is_not_kept_after_an_error_nor_for_ever(stage, monkeypatch):
+    monkeypatch.setattr(jobs, "MOST_TASKS", 2)
+    (_, child), (_, same) = stage(), stage()
+    assert child == same and not psutil.pid_exists(child)
+    error, child = stage("v1.35.0+k0s.0")
+    assert type(error) is BadInput and not psutil.pid_exists(child)
+
+
+def test_other_work_gets_a_child_of_its_own(stage, backup, tmp_path):
+    _, child = stage()
+    result_of(backup("echo $PPID > pid; touch backups/k0s_backup_1.tar.gz"), str)
+    assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
+    assert stage()[1] == child
+
+
+def test_the_daemon_need_not_hash_what_a_child_has(stage, monkeypatch):
+    staged, _ = stage()
+    monkeypatch.delattr(hashlib, "file_digest")
+    assert sha256_of(staged.path) == staged.sha256

@@ -47,3 +47,15 @@ def test_a_settled_file_is_read_once(tmp_path, monkeypatch):
 
 def test_a_running_program_is_hashed_through_proc():
     assert sha256_of(Path("/proc/self/exe")) == hashlib.sha256(Path(sys.executable).read_bytes()).hexdigest()
+
+
+@pytest.mark.parametrize("settled_after", [0, 2.0], ids=["an old ctime", "a young ctime"])
+def test_a_wary_hash_sees_a_change_whose_mtime_was_set_back(tmp_path, monkeypatch, settled_after):
+    monkeypatch.setattr("agent.files.SETTLED_AFTER", settled_after)
+    path, changed = tmp_path / "file", None
+    for data in (b"one", b"two"):
+        while path.write_bytes(data) and settled_after == 0 and path.stat().st_ctime_ns == changed:
+            pass
+        os.utime(path, (1, 1))
+        changed = path.stat().st_ctime_ns
+        assert sha256_of(path, wary=True) == hashlib.sha256(data).hexdigest()
