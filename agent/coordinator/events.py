@@ -65,6 +65,9 @@ class Events:
             return False
         except AgentError as error:
             log.debug("an Event was not recorded: %s", error)
+        except Exception:
+            # With this thread dead, no Event would ever be sent again.
+            log.exception("an Event was not recorded")
         return True
 
 

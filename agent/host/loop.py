@@ -83,9 +83,8 @@ class HostLoop(Loop):
             delays.append(1.0)
         status = standing.status(host, seen, accepting=reply is Answer.ACCEPT)
         self._wait = status.wait
-        attempt = self.journal.attempt
-        if attempt and attempt.leg is Leg.CHECK and 0 <= (lasted := uptime() - attempt.leg_began) < BRIEF:
-            delays.append(BRIEF - lasted)
+        if quiet := self._quiet_for():
+            delays.append(quiet)
         elif link and (retry := link.sync(host, status)) is not None:
             delays.append(retry)
         trouble = link.wait if link else None
@@ -94,6 +93,14 @@ class HostLoop(Loop):
         )
         self.local_rollback.deliver()
         return max(min(delays), 0.0)
+
+    def _quiet_for(self) -> float:
+        """How long the status may wait. Not a controller's, whose stop may take the API away."""
+        attempt = self.journal.attempt
+        if attempt is None or attempt.leg is not Leg.CHECK or attempt.install.role.controls:
+            return 0.0
+        lasted = uptime() - attempt.leg_began
+        return BRIEF - lasted if 0 <= lasted < BRIEF else 0.0
 
     def _checks_to_come(self, host: Host | None) -> bool:
         preparation = self._preparation
