@@ -1,6 +1,5 @@
 """What all objects share: names, metadata, selectors, and their form on the wire."""
 
-import hashlib
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, Literal
@@ -121,6 +120,9 @@ def digest(*values: object) -> str:
 
 @lru_cache(maxsize=256)
 def _digest(encoded: bytes) -> str:
+    # It loads OpenSSL, which `agentctl status` has no use for.
+    import hashlib
+
     values = _without_nulls(msgspec.json.decode(encoded))
     canonical = msgspec.json.encode(_without_empties(values), order="sorted")
     return hashlib.sha256(canonical).hexdigest()[:16]

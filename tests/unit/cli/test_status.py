@@ -174,7 +174,7 @@ def test_it_imports_nothing_heavy_while_the_daemon_answers(serve, pytestconfig):
 import sys, agent.paths, agent.cli.main
 agent.paths.SOCKET = {str(paths.SOCKET)!r}
 status = agent.cli.main.main(["status"])
-print(status, sorted({{"httpx", "ruamel", "rich", "psutil", "cryptography"}} & sys.modules.keys()))
+print(status, sorted({{"httpx", "ruamel", "rich", "psutil", "cryptography", "hashlib"}} & sys.modules.keys()))
 """
 
     done = subprocess.run(
