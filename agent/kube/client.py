@@ -3,6 +3,7 @@
 import contextlib
 import random
 import socket
+import ssl
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -219,6 +220,7 @@ class Client:
                     timeout=httpx.Timeout(timeout, connect=min(timeout, CONNECT_TIMEOUT)),
                     extensions={"sni_hostname": named} if named else None,
                 )
+                _forget_tls_errors(config.tls)
                 response = session.send(request, stream=True)
                 answer = b"" if stream and response.is_success else _body(response)
             except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
@@ -289,6 +291,15 @@ def _cut(connection: socket.socket) -> None:
     # The plain socket's method: the TLS one would pull the session from under its reader.
     with contextlib.suppress(OSError):
         socket.socket.shutdown(connection, socket.SHUT_RDWR)
+
+
+def _forget_tls_errors(tls: ssl.SSLContext) -> None:
+    """Python can leave a broken pipe in this thread's OpenSSL error queue, and then fail a sound connection with it.
+
+    That is CPython issue 148594. One cut watch would fail its next list, which cuts every other watch, and so on.
+    Making a TLS object empties the queue.
+    """
+    tls.wrap_bio(ssl.MemoryBIO(), ssl.MemoryBIO(), server_hostname="unused")
 
 
 def _new_session(config: Kubeconfig) -> httpx.Client:

@@ -69,9 +69,11 @@ class Handler(BaseHTTPRequestHandler):
 class Server(ThreadingHTTPServer):
     """Gives its replies in turn, and repeats the last. A reply is JSON, (status, JSON or bytes), or None to hang up."""
 
-    def __init__(self, replies):
+    def __init__(self, replies, tls=None):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self.replies, self.requests = list(replies), []
         self.watches, self.open_watches = queue.Queue(), []
 
@@ -93,8 +95,8 @@ def cleanup():
 
 @pytest.fixture
 def serve(cleanup):
-    def serve(*replies):
-        server = Server(replies)
+    def serve(*replies, tls=None):
+        server = Server(replies, tls)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         cleanup.callback(server.end)
         return server
