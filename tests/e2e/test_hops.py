@@ -1,6 +1,7 @@
 """Several minors in one Upgrade, and the way back."""
 
 import json
+from itertools import groupby
 from urllib.parse import urlsplit
 
 import pytest
@@ -29,14 +30,18 @@ def far(lab, stops, **more):
 
 
 def switches(witness):
-    """Each host that was ordered to restart, with the version that it was to start."""
+    """Each host that was ordered to restart, with the version that it was to start.
+
+    Workers that follow each other to one version are sorted, since the first to pass its deferred checks goes first.
+    """
     orders = {}
     for moment in witness.moments:
         for name, host in moment.hosts.items():
             order = host["spec"].get("order", {})
             if not order.get("closed", True):
                 orders.setdefault((name, order["id"]), (name, host["spec"]["step"]["version"]))
-    return list(orders.values())
+    waves = groupby(orders.values(), lambda each: (each[0].startswith("w"), each[1]))
+    return [each for _, wave in waves for each in sorted(wave)]
 
 
 def test_skew_3_a_missing_minor_halts_the_run_and_prints_the_path(lab):
