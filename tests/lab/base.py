@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shlex
 import subprocess
 import sys
@@ -16,7 +17,9 @@ T = TypeVar("T")
 HERE = Path(__file__).resolve().parent
 CHECKOUT = HERE.parents[1]
 CACHE = Path("/var/cache/k0s-agent-lab")
-STATE = Path("/var/lib/k0s-agent-lab")
+# Labs of different names run side by side, and share only the cache.
+NAME = "-".join(["k0s-agent-lab", *re.findall(r"\w+", os.environ.get("LAB_NAME", ""))])
+STATE = Path("/var/lib", NAME)
 
 # Hosts see SHARE read-only at MOUNT, so what is fetched while they run appears at once.
 SHARE = CACHE / "share"

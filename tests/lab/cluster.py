@@ -1,4 +1,4 @@
-"""The lab as tests use it. Only one runs on a machine at a time."""
+"""The lab as tests use it. Only one of each name runs at a time."""
 
 import contextlib
 import dataclasses

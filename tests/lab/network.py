@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from .base import HERE, ID_COUNT, ROOT_ID, STATE, SYSTEM_PATH, LabError, run, together, wait_for
+from .base import HERE, ID_COUNT, NAME, ROOT_ID, STATE, SYSTEM_PATH, LabError, run, together, wait_for
 
 SUBNET = "10.77.0"
 BRIDGE = f"{SUBNET}.1"
@@ -29,7 +29,7 @@ def cgroup_mount() -> Path:
 
 
 def cgroup() -> Path:
-    return cgroup_mount() / "k0s-agent-lab"
+    return cgroup_mount() / NAME
 
 
 def in_cgroup(group: Path, *command: object) -> list[str]:
