@@ -72,9 +72,28 @@ class PodSpec(Data, frozen=True):
     volumes: tuple[PodVolume, ...] = ()
 
 
+class _Waiting(Data, frozen=True):
+    reason: str = ""
+
+
+class _ContainerState(Data, frozen=True):
+    waiting: _Waiting | None = None
+
+
+class ContainerStatus(Data, frozen=True):
+    restart_count: int = 0
+    state: _ContainerState = _ContainerState()
+
+
 class PodStatus(Data, frozen=True):
     phase: str = ""
     conditions: tuple[_Condition, ...] = ()
+    init_container_statuses: tuple[ContainerStatus, ...] = ()
+    container_statuses: tuple[ContainerStatus, ...] = ()
+
+    @property
+    def containers(self) -> tuple[ContainerStatus, ...]:
+        return self.init_container_statuses + self.container_statuses
 
 
 class Pod(Object, frozen=True):
@@ -84,6 +103,22 @@ class Pod(Object, frozen=True):
     @property
     def ready(self) -> bool:
         return self.metadata.deletion_timestamp is None and _is_ready(self.status.conditions)
+
+    @property
+    def failure(self) -> str:
+        """Why a container does not run, such as ImagePullBackOff. Empty for one that is merely starting."""
+        waits = (each.state.waiting.reason for each in self.status.containers if each.state.waiting)
+        return next(
+            (reason for reason in waits if reason not in ("ContainerCreating", "PodInitializing")), ""
+        )
+
+    @property
+    def has_crashed(self) -> bool:
+        return any(each.restart_count for each in self.status.containers)
+
+    @property
+    def described(self) -> str:
+        return f"{self.key} ({self.failure})" if self.failure else self.key
 
     @property
     def ignores_cordon(self) -> bool:

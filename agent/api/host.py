@@ -201,6 +201,16 @@ class EtcdStatus(Data, frozen=True):
     members: tuple[str, ...]
 
 
+class Program(Data, frozen=True):
+    """A controller's kube-scheduler or kube-controller-manager."""
+
+    name: str
+    # Why it does not work. Empty if it does.
+    problem: str = ""
+    # Whether it works only while it holds its Lease. Known only of one that runs.
+    elected: bool = False
+
+
 class KeptStatus(Data, frozen=True):
     """The binary that ran before the running one."""
 
@@ -238,6 +248,7 @@ class HostStatus(Data, frozen=True):
     drain_hooks: DrainHooks | None = None
     # The etcd version that the running k0s names, on a controller that runs etcd.
     etcd_version: str = ""
+    programs: tuple[Program, ...] = ()
 
 
 class Host(Object, frozen=True):

@@ -49,5 +49,7 @@ def slim_pod(pod: Pod) -> Pod:
     return Pod(
         metadata,
         PodSpec(sys.intern(spec.node_name), _shared(spec.tolerations), _shared(volumes)),
-        _shared(PodStatus(status.phase, readiness)),
+        _shared(
+            PodStatus(status.phase, readiness, container_statuses=() if pod.ready else status.containers)
+        ),
     )

@@ -234,6 +234,7 @@ class HostLoop(Loop):
             problem=monitor.problem,
             etcd=monitor.etcd,
             etcd_version=monitor.etcd_version,
+            programs=monitor.programs,
             kept=kept_status(monitor.install, monitor.version) if monitor.install else None,
             link_wait=self.link.wait if self.link else None,
             preparing=preparing,

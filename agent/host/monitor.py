@@ -7,10 +7,10 @@ import threading
 from collections.abc import Callable
 
 from agent.api.errors import AgentError
-from agent.api.host import EtcdStatus, Machine
+from agent.api.host import EtcdStatus, Machine, Program
 from agent.host import tasks
 from agent.host.clock import uptime
-from agent.host.health import routine_problem
+from agent.host.health import elected, routine_problem
 from agent.host.init import service_for
 from agent.host.jobs import Job
 from agent.host.k0s.commands import Components
@@ -38,6 +38,7 @@ class Monitor:
         self.machine: Machine | None = None
         self.process: Process | None = None
         self.etcd: EtcdStatus | None = None
+        self.programs: tuple[Program, ...] = ()
         # Why there is no install, or why k0s is not healthy.
         self.problem: AgentError | None = None
         self.expiries: dict[str, float] = {}
@@ -125,7 +126,9 @@ class Monitor:
                     view.member, view.leader, tuple(sorted(each.name for each in view.members))
                 )
             problem = problem or view.problem
-        if problem:
+        # Last, so that the coordinator can tell a host with no other problem.
+        self.programs = elected.programs(install, self.process)
+        if problem := problem or next((each.problem for each in self.programs if each.problem), ""):
             raise AgentError(problem, see_log)
 
     def _await_exit(self, process: Process) -> None:

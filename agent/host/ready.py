@@ -20,7 +20,7 @@ from agent.host.k0s.commands import components, validate_config
 from agent.host.k0s.etcd import etcd_view
 from agent.host.k0s.identity import known_api_servers
 from agent.host.k0s.install import Install, find_install
-from agent.host.k0s.process import find_process
+from agent.host.k0s.process import Process, find_process
 from agent.host.k0s.settings import uses_etcd
 from agent.host.stage import Staged
 from agent.host.stage.kept import kept_status, remember, stage_kept
@@ -69,7 +69,7 @@ def last_check(attempt: Attempt, endpoints: tuple[str, ...]) -> Before:
     for finding in found.findings:
         if finding.result in (Result.FAIL, Result.DEFERRED):
             raise AgentError(f"{finding.name}: {finding.finding}", finding.remedy)
-    process = find_process(install, service_for(install.init, install.service).state().pid)
+    process = _running(install)
     if process is None or found.running is None:
         raise AgentError("k0s has just stopped")
     change = file_change(install, step.config or {})
@@ -92,10 +92,15 @@ def last_check(attempt: Attempt, endpoints: tuple[str, ...]) -> Before:
     )
 
 
+def _running(install: Install) -> Process | None:
+    return find_process(install, service_for(install.init, install.service).state().pid)
+
+
 def _baseline(install: Install, endpoints: tuple[str, ...]) -> Baseline:
     network.read_here()
+    k0s = _running(install) if install.role.controls else None
     with Client(install.kubeconfig, lambda: (*endpoints, *known_api_servers(install))) as client:
-        return take_baseline(install, client)
+        return take_baseline(install, client, k0s)
 
 
 def way_back(install: Install) -> WayBack:
@@ -112,7 +117,7 @@ def way_back(install: Install) -> WayBack:
     config = Path(install.config_file) if install.config_file else None
     if config and config.exists() and (fault := validate_config(Path(kept.path), read_text(config))):
         raise AgentError(f"{version} refuses {config}: {fault}", "Correct that file, and ask again.")
-    process = find_process(install, service_for(install.init, install.service).state().pid)
+    process = _running(install)
     # No baseline: a host is rolled back by hand because what it has now is not worth holding on to.
     before = Before(kept.components, process, placement.Kept(kept.sha256, kept.path), Baseline())
     return WayBack(install, present, before)

@@ -14,6 +14,7 @@ from agent.api.host import (
     KeptStatus,
     Machine,
     Outcome,
+    Program,
     State,
     StepStatus,
 )
@@ -59,6 +60,7 @@ class Seen:
     problem: AgentError | None = None
     etcd: EtcdStatus | None = None
     etcd_version: str = ""
+    programs: tuple[Program, ...] = ()
     kept: KeptStatus | None = None
     # Why the cluster cannot be reached.
     link_wait: Wait | None = None
@@ -126,6 +128,7 @@ def status(host: Host | None, seen: Seen, accepting: bool) -> HostStatus:
         kept=seen.kept,
         drain_hooks=seen.drain_hooks,
         etcd_version=seen.etcd_version,
+        programs=seen.programs,
     )
 
 

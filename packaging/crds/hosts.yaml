@@ -450,4 +450,21 @@ spec:
                 etcdVersion:
                   type: string
                   maxLength: 262144
+                programs:
+                  type: array
+                  items:
+                    description: A controller's kube-scheduler or kube-controller-manager.
+                    type: object
+                    required:
+                      - name
+                    properties:
+                      name:
+                        type: string
+                        maxLength: 262144
+                      problem:
+                        type: string
+                        maxLength: 262144
+                      elected:
+                        type: boolean
+                  maxItems: 10000
           description: 'One machine: what the coordinator asks of it, and what its agent has seen.'

@@ -13,7 +13,7 @@ from agent.api.host import Role
 from agent.api.kinds import LEASE, NODE
 from agent.api.meta import Data
 from agent.api.units import some
-from agent.host.health import pods, selinux
+from agent.host.health import elected, pods, selinux
 from agent.host.health.network import Reader, read_network, virtual_ips
 from agent.host.k0s.etcd import etcd_view
 from agent.host.k0s.install import Install
@@ -42,6 +42,10 @@ class Baseline(Data, frozen=True):
     pods: tuple[str, ...] = ()
     # Files whose SELinux label was wrong already.
     mislabelled: tuple[str, ...] = ()
+    # By lineage, the revision of each Ready pod of k0s's own DaemonSets.
+    revisions: dict[str, str] = {}
+    # What did not work of the scheduler and the controller manager.
+    down: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -50,9 +54,11 @@ class Evidence:
     problem: str = ""
     # False only on a pure worker that no API server answers: it could not start on any version.
     api_answers: bool = True
+    # Whether the problem is that one of k0s's programs has exited, which no slow probe could explain.
+    crashed: bool = False
 
 
-def take_baseline(install: Install, client: Client) -> Baseline:
+def take_baseline(install: Install, client: Client, k0s: Process | None = None) -> Baseline:
     try:
         floating = virtual_ips(startup_config(install)) if install.role.controls else []
         resident = pods.resident_pods(client, install.name) if install.role.runs_kubelet else []
@@ -60,6 +66,8 @@ def take_baseline(install: Install, client: Client) -> Baseline:
             network=read_network().lasting(floating),
             pods=pods.ready_lineages(resident),
             mislabelled=selinux.mislabelled(install.data_dir),
+            revisions=pods.system_revisions(resident),
+            down=elected.not_working(install, k0s, client) if k0s else (),
         )
     except (OSError, ValueError) as error:
         raise AgentError(f"cannot record what works before the restart: {error}") from error
@@ -132,7 +140,8 @@ class Examiner:
         """Forget all evidence, which says nothing of another process."""
         self._k0s = k0s
         self._identified = False
-        self._kubelet: Process | None = None
+        self._electorate = elected.Electorate(self._install, self._client, self._baseline.down)
+        self._children: dict[str, Process] = {}
         self._was_healthy = False
         self._seen_ready: set[str] = set()
         self._pods = _Seldom(self._pods_problem, 1)
@@ -142,6 +151,8 @@ class Examiner:
     def examine(self, k0s: Process) -> Evidence:
         if k0s != self._k0s:
             self._begin(k0s)
+        if respawned := self._respawned(k0s):
+            return Evidence(f"the {respawned} exited, and k0s started it again", crashed=True)
         problem = _attempt(lambda: self._first_problem(k0s))
         if problem and self._install.role is Role.WORKER and (silent := silence(self._client)):
             # If this host cut itself off, waiting for the API would be waiting for ever.
@@ -151,6 +162,14 @@ class Examiner:
         problem = "; ".join(filter(None, (problem, _attempt(self._labels_problem)))) or self._network()
         self._was_healthy |= not problem
         return Evidence(problem)
+
+    def _respawned(self, k0s: Process) -> str:
+        names = [*self._electorate.names, *(["kubelet"] if self._install.role.runs_kubelet else [])]
+        now = {name: process for name in names if (process := child(self._install, k0s, name))}
+        changed = [name for name, process in now.items() if self._children.get(name, process) != process]
+        self._children |= now
+        # Before that, a program may just have started ahead of what it needs.
+        return " and the ".join(changed) if self._was_healthy else ""
 
     def _first_problem(self, k0s: Process) -> str:
         role = self._install.role
@@ -163,12 +182,10 @@ class Examiner:
             return f"{error.cause}; {cause}" if cause else error.cause
         if role.controls and (problem := _own_api_problem(self._install) or self._etcd_problem()):
             return problem
-        if not role.runs_kubelet:
-            return ""
-        if problem := self._kubelet_problem(k0s):
+        if role.runs_kubelet and (problem := self._kubelet_problem(k0s)):
             hint = self._skew() if role is Role.CONTROLLER_WORKER else ""
             return f"{problem}. {hint}" if hint else problem
-        return self._pods() if self._baseline.pods else ""
+        return self._electorate.problem(k0s) or (self._pods() if self._baseline.pods else "")
 
     def _identity_problem(self, k0s: Process) -> str:
         # Each request makes k0s call the API, and a process never changes its version.
@@ -189,9 +206,6 @@ class Examiner:
         kubelet = child(self._install, k0s, "kubelet")
         if kubelet is None:
             return _NO_KUBELET
-        previous, self._kubelet = self._kubelet, kubelet
-        if previous and previous != kubelet:
-            return "the kubelet exited, and k0s started it again"
         name = self._install.name
         return node_problem(name, self._client.get(NODE, name), self._kubernetes) or heartbeat_problem(
             name, self._client.get(LEASE, name, _NODE_LEASES), kubelet.started_at(), time.time()
@@ -201,10 +215,14 @@ class Examiner:
         resident = pods.resident_pods(self._client, self._install.name)
         self._seen_ready.update(pod.metadata.uid for pod in resident if pod.ready)
         broken = pods.not_back(resident, self._baseline.pods)
+        if self._install.role.controls:
+            # Whichever controller leads now rolls k0s's own DaemonSets on every Node. Going back here might
+            # not undo that, so the coordinator judges their new pods.
+            broken = [pod for pod in broken if not pods.is_revised(pod, self._baseline.revisions)]
         if self._was_healthy:
-            # A new leader rolls kube-proxy and the CNI on all Nodes at once, which may fall into probation.
+            # Any DaemonSet's rollout may fall into probation.
             broken = [pod for pod in broken if not pods.is_being_replaced(pod, self._seen_ready)]
-        names = some(sorted(pod.key for pod in broken))
+        names = some(sorted(pod.described for pod in broken))
         return f"pods that were Ready before the restart are not: {names}" if broken else ""
 
     def _network_problem(self) -> str:

@@ -1,11 +1,14 @@
 """The pods that belong to this Node and stay through a drain: those of DaemonSets, and static ones."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from agent.api import core
 from agent.api.kinds import Kind
 from agent.api.meta import Data
 from agent.kube.client import Client
+from agent.releases import system
+
+_REVISION = "controller-revision-hash"
 
 
 class HostPath(Data, frozen=True):
@@ -21,18 +24,8 @@ class _Spec(core.PodSpec, frozen=True):
     volumes: tuple[Volume, ...] = ()
 
 
-class _Container(Data, frozen=True):
-    restart_count: int = 0
-
-
-class _Status(core.PodStatus, frozen=True):
-    init_container_statuses: tuple[_Container, ...] = ()
-    container_statuses: tuple[_Container, ...] = ()
-
-
 class NodePod(core.Pod, frozen=True):
     spec: _Spec = _Spec()
-    status: _Status = _Status()
 
     @property
     def daemon_set(self) -> str:
@@ -46,11 +39,6 @@ class NodePod(core.Pod, frozen=True):
         if self.daemon_set:
             return f"DaemonSet {self.daemon_set}"
         return f"static pod {self.key}" if "kubernetes.io/config.mirror" in self.metadata.annotations else ""
-
-    @property
-    def has_crashed(self) -> bool:
-        containers = self.status.init_container_statuses + self.status.container_statuses
-        return any(each.restart_count for each in containers)
 
 
 _NODE_POD = Kind("v1", "Pod", "pods", NodePod)
@@ -71,7 +59,20 @@ def not_back(pods: Collection[NodePod], were_ready: Collection[str]) -> list[Nod
 
 
 def is_being_replaced(pod: NodePod, seen_ready: Collection[str]) -> bool:
-    """Whether it is on its way out, or is new (its UID was never seen Ready) and has not crashed."""
+    """Whether it is on its way out, or is new (its UID was never seen Ready) and has not failed."""
     if pod.metadata.deletion_timestamp:
         return True
-    return pod.metadata.uid not in seen_ready and not pod.has_crashed
+    return pod.metadata.uid not in seen_ready and not (pod.has_crashed or pod.failure)
+
+
+def system_revisions(pods: Iterable[NodePod]) -> dict[str, str]:
+    own = (pod for pod in pods if pod.ready and pod.daemon_set in system.DAEMON_SETS)
+    return {pod.lineage: pod.metadata.labels.get(_REVISION, "") for pod in own}
+
+
+def is_revised(pod: NodePod, revisions: Mapping[str, str]) -> bool:
+    """Whether it is a pod of k0s's own DaemonSets that a rollout has brought since, or is taking away."""
+    if pod.lineage not in revisions:
+        return False
+    leaving = pod.metadata.deletion_timestamp is not None
+    return leaving or pod.metadata.labels.get(_REVISION, "") != revisions[pod.lineage]

@@ -34,6 +34,8 @@ class Facts:
     members: int | None = None
     # Why `process` is not healthy. Empty if it is.
     problem: str = ""
+    # Whether that is because one of its programs has exited.
+    crashed: bool = False
     # False on a worker that no API server answers.
     api_answers: bool = True
     # What this leg's child found: `Before`, a path, or the name of its hooks. None until it has ended.
@@ -54,6 +56,8 @@ class Trial:
     placing: bool = False
     healthy_since: float | None = None
     failing_since: float | None = None
+    # The recent spells of illness that were too short to be a lapse: when each ended, and how long it was.
+    blips: tuple[tuple[float, float], ...] = ()
     lapses: int = 0
     # When an API server last failed to answer.
     outage: float | None = None

@@ -1,7 +1,7 @@
 """Gathers the facts that a leg of the switch decides on."""
 
 import hashlib
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from agent.api.errors import AgentError
@@ -67,7 +67,7 @@ class Observer:
                 install, self._client, before.baseline, wanted.k0s, wanted.kubernetes
             )
         evidence = self._examiners[wanted].examine(process)
-        return replace(facts, now=uptime(), problem=evidence.problem, api_answers=evidence.api_answers)
+        return replace(facts, now=uptime(), **asdict(evidence))
 
 
 def _with_datastore(facts: Facts, attempt: Attempt, before: Before) -> Facts:

@@ -14,8 +14,10 @@ from agent.host.switch.moves import BY_ITSELF, Facts, Hold, Move, Trial, enter, 
 SPAWN_GRACE = 5
 # And this long to notice an exit, and so to be able to say how it came about.
 EXIT_GRACE = 2
-# Past the deadline a problem must last this long, so that one lost probe ends no long probation.
+# Probes get lost on a busy host, and a new kubelet takes a moment to find its pods Ready. So illness counts
+# only once it has lasted this long, in all within BLIPS_WITHIN. A program's crash counts at once.
 BLIP = 10
+BLIPS_WITHIN = 60
 MOST_LAPSES = 3
 MOST_EXCUSES = 3
 # A worker waits this many health timeouts for an API server. The new k0s may be why none answers.
@@ -78,11 +80,14 @@ def _subject(attempt: Attempt) -> str:
 
 def _unhealthy(attempt: Attempt, trial: Trial, facts: Facts, problem: str, last_chance: float) -> Move:
     now = facts.now
-    lapsed = trial.healthy_since is not None and facts.api_answers
     failing_since = now if trial.failing_since is None else trial.failing_since
-    trial = dataclasses.replace(
-        trial, healthy_since=None, failing_since=failing_since, lapses=trial.lapses + lapsed
-    )
+    trial = dataclasses.replace(trial, failing_since=failing_since)
+    ill_for = sum(length for _, length in _blips(trial, now))
+    if trial.healthy_since is not None and (facts.crashed or ill_for >= BLIP or not facts.api_answers):
+        # Probation starts again. An outage of the API is not held against the release.
+        trial = dataclasses.replace(
+            trial, healthy_since=None, blips=(), lapses=trial.lapses + facts.api_answers
+        )
     if trial.lapses >= MOST_LAPSES:
         return give_up(attempt, facts, f"{_subject(attempt)} keeps falling ill: {problem}")
     deadline = attempt.leg_began + attempt.health_timeout
@@ -116,6 +121,14 @@ def _unhealthy(attempt: Attempt, trial: Trial, facts: Facts, problem: str, last_
     )
 
 
+def _blips(trial: Trial, now: float) -> tuple[tuple[float, float], ...]:
+    """The recent ones in this probation, with the one under way."""
+    recent = tuple(each for each in trial.blips if each[0] > now - BLIPS_WITHIN)
+    if trial.healthy_since is None or trial.failing_since is None:
+        return recent
+    return (*recent, (now, now - trial.failing_since))
+
+
 def _rolled_back(attempt: Attempt, facts: Facts, doubt: str = "") -> Move:
     assert attempt.before is not None
     if Leg.AFTER_ROLLBACK in attempt.hooks:
@@ -147,7 +160,14 @@ def _healthy(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
             message = f"{_subject(attempt)} is healthy and stays, but {attempt.hook_failures[0]}"
             return Move(attempt, outcome=Outcome.FAILED, message=message)
         return Move(attempt, outcome=Outcome.SUCCEEDED, message=f"{_subject(attempt)} is healthy")
-    trial = dataclasses.replace(trial, healthy_since=since, failing_since=None, outage=None, excused=False)
+    trial = dataclasses.replace(
+        trial,
+        healthy_since=since,
+        failing_since=None,
+        blips=_blips(trial, facts.now),
+        outage=None,
+        excused=False,
+    )
     if attempt.leg is Leg.VERIFY:
         attempt = enter(attempt, Leg.PROBATION, facts)
     reason = f"healthy, and on probation for {spoken(attempt.probation)}"

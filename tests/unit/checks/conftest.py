@@ -29,7 +29,7 @@ from agent.api.host import Role
 from agent.files import sha256_of
 from agent.host import health
 from agent.host.checks import cluster, context, hazards, machine, preflight
-from agent.host.health import selinux
+from agent.host.health import elected, selinux
 from agent.host.init import ServiceState
 from agent.host.k0s.commands import components
 from agent.host.k0s.etcd import EtcdView
@@ -37,6 +37,7 @@ from agent.host.k0s.install import Install
 from agent.host.k0s.process import child, find_process
 from agent.host.stage import Staged
 from agent.host.subject import Subject
+from agent.releases.system import ELECTED
 
 KEY = ec.generate_private_key(ec.SECP256R1())
 KEY_PEM = KEY.private_bytes(
@@ -50,7 +51,10 @@ SCRIPTS = {
     "config": 'if grep -q -e "sans.: ..true" -e "unknown to $(tail -n 1 /proc/$$/exe | cut -c 10-14)"; '
     'then echo "Error: unknown field" >&2; exit 1; fi',
     "worker": "while :; do ./kubelet 600 & echo $! >run/kubelet.pid; wait; done",
-    "controller": ". ./worker",
+    "controller": "for name in kube-scheduler kube-controller-manager; do "
+    '(while :; do [ -e $name.broken ] || ./$name idle "$(cat $name.flag)" & echo $! >run/$name.pid; wait; sleep 0.02; '
+    "done) & done; . ./worker",
+    "idle": "sleep 600; :",
 }
 ARGS = {
     Role.WORKER: ("worker",),
@@ -121,6 +125,11 @@ class FakeHost:
             run_directory=f"{folder}/run",
         )
         self.api = self.add_api_server(version)
+        self.log, self.healthz = (), {name: self.add_api_server(version) for name in ELECTED}
+        for name, server in self.healthz.items():
+            server.answers["/healthz"] = "ok"
+            shutil.copy("/bin/sh", folder / name)
+            (folder / f"{name}.flag").write_text(f"--secure-port={server.server_port}")
         self.write_kubeconfig(self.install.admin_kubeconfig, "admin", self.api)
         self.write_kubeconfig(self.install.kubelet_kubeconfig, "kubelet", self.api)
         self.issue_certificate("node-1")
@@ -133,6 +142,8 @@ class FakeHost:
             time.sleep(0.005)
         self.process = process
         self.kubelet = self.await_kubelet()
+        for name in ELECTED if role.controls else ():
+            self.await_child(name)
         self.socket = self._serve(socketserver.UnixStreamServer("run/status.sock", Handler))
         self.socket.answers["/status"] = {"Version": version, "Pid": self._k0s.pid}
 
@@ -145,12 +156,18 @@ class FakeHost:
             self._k0s.wait()
         self.service = ServiceState(active=False, changing=False, pid=None, exit="exit status 1")
 
+    def last_log(self, lines):
+        return self.log[-lines:]
+
     def await_kubelet(self, other_than=None):
+        return self.await_child("kubelet", other_than)
+
+    def await_child(self, name, other_than=None):
         for _ in range(2000):
-            if (kubelet := child(self.install, self.process, "kubelet")) and kubelet != other_than:
-                return kubelet
+            if (found := child(self.install, self.process, name)) and found != other_than and found.args():
+                return found
             time.sleep(0.005)
-        raise AssertionError("no kubelet started")
+        raise AssertionError(f"no {name} started")
 
     def edit_install(self, **fields):
         self.install = msgspec.structs.replace(self.install, **fields)
@@ -235,6 +252,8 @@ def make_host(tmp_path_factory, monkeypatch):
         def make(role=Role.WORKER, version="v1.33.4+k0s.0", flags=(), etcd="3.5.27"):
             host = FakeHost(folder, cleanup, role, version, flags, etcd)
             monkeypatch.setattr(context, "service_for", lambda *_: host)
+            monkeypatch.setattr(elected, "service_for", lambda *_: host)
+            elected._last_errors.cache_clear()
             monkeypatch.setattr(cluster, "etcd_view", lambda _: host.etcd)
             monkeypatch.setattr(health, "etcd_view", lambda _: host.etcd)
             monkeypatch.setattr(cluster, "silent_peers", lambda *_: host.silent_peers)

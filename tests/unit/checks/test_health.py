@@ -10,10 +10,12 @@ import pytest
 from agent.api.errors import AgentError
 from agent.api.host import Role
 from agent.host import health
-from agent.host.health import Baseline, Evidence, Examiner, routine_problem, take_baseline
+from agent.host.health import Baseline, Evidence, Examiner, elected, routine_problem, take_baseline
 from agent.host.health.network import Address, Network, Route
 from agent.host.k0s.etcd import EtcdView
+from agent.host.k0s.process import alive
 from agent.kube.client import Client
+from agent.releases.system import ELECTED
 
 VERSION = "v1.33.4+k0s.0"
 NODE = "/api/v1/nodes/node-1"
@@ -35,13 +37,28 @@ def renew(host, at):
     host.api.answers[LEASE] = {"spec": {"renewTime": stamp, "leaseDurationSeconds": 40}}
 
 
-def pod(name, ready=True, kind="DaemonSet", restarts=0):
+def lead(host, name, at, holder="c2"):
+    spec = {"holderIdentity": holder, "renewTime": datetime.fromtimestamp(at, UTC).isoformat()}
+    host.api.answers[f"/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/{name}"] = {"spec": spec}
+
+
+def pod(name, ready=True, kind="DaemonSet", restarts=0, waiting=""):
     owner = {"kind": kind, "name": name.partition("-")[0], "controller": True}
     metadata = {"name": name, "namespace": "sys", "uid": name, "ownerReferences": [owner]}
     if kind == "Node":
         metadata["annotations"] = {"kubernetes.io/config.mirror": "x"}
-    status = {"conditions": conditions(ready), "containerStatuses": [{"restartCount": restarts}]}
-    return {"metadata": metadata, "status": status}
+    container = {"restartCount": restarts, "state": {"waiting": {"reason": waiting}} if waiting else {}}
+    return {
+        "metadata": metadata,
+        "status": {"conditions": conditions(ready), "containerStatuses": [container]},
+    }
+
+
+def kube_proxy(revision, **more):
+    made = pod(f"kube-proxy-{revision}", **more)
+    made["metadata"] |= {"namespace": "kube-system", "labels": {"controller-revision-hash": revision}}
+    made["metadata"]["ownerReferences"][0]["name"] = "kube-proxy"
+    return made
 
 
 def set_pods(host, *pods):
@@ -73,7 +90,7 @@ def restarted(make_host, monkeypatch, clock):
 
         def record(version=VERSION, others=()):
             client = Client(host.install.kubeconfig, lambda: [server.url for server in others])
-            stored = msgspec.json.encode(take_baseline(host.install, client))
+            stored = msgspec.json.encode(take_baseline(host.install, client, host.process))
             baseline = msgspec.json.decode(stored, type=Baseline)
             examiner = Examiner(host.install, client, baseline, version, version.partition("+")[0])
             host.examine = lambda: examiner.examine(host.process)
@@ -81,6 +98,8 @@ def restarted(make_host, monkeypatch, clock):
         monkeypatch.setattr(health, "read_network", read_network)
         set_node(host)
         renew(host, time.time())
+        for name in ELECTED:
+            lead(host, name, time.time())
         host.record = record
         record()
         return host
@@ -173,7 +192,7 @@ def test_a_kubelet_that_was_respawned_between_calls_is_a_problem(restarted):
     host.await_kubelet(other_than=host.kubelet)
     renew(host, time.time())
 
-    assert host.examine().problem == "the kubelet exited, and k0s started it again"
+    assert host.examine() == Evidence("the kubelet exited, and k0s started it again", crashed=True)
     assert host.examine() == HEALTHY
 
 
@@ -192,11 +211,15 @@ def test_after_3_only_pods_that_were_ready_and_are_still_here_count(restarted):
 
 @pytest.mark.parametrize(
     ("later", "healthy"),
-    [(pod("cni-b", False), True), (pod("cni-b", False, restarts=1), False), (pod("cni-a", False), False)],
+    [
+        (pod("cni-b", False), True),
+        (pod("cni-b", False, waiting="ContainerCreating"), True),
+        (pod("cni-b", False, waiting="ImagePullBackOff"), False),
+        (pod("cni-b", False, restarts=1), False),
+        (pod("cni-a", False), False),
+    ],
 )
-def test_a_daemon_set_rolling_during_probation_is_no_fault_unless_it_crashes(
-    restarted, clock, later, healthy
-):
+def test_a_daemon_set_rolling_during_probation_is_no_fault_unless_it_fails(restarted, clock, later, healthy):
     host = restarted()
     set_pods(host, pod("cni-a"))
     host.record()
@@ -284,3 +307,100 @@ def test_a_dead_api_server_is_named_even_if_it_silences_the_status_socket(restar
 
     problem = host.examine().problem
     assert "k0s gives no status" in problem and "API server is not ready" in problem
+
+
+@pytest.mark.parametrize(
+    ("role", "revision", "blamed"),
+    [
+        (Role.CONTROLLER_WORKER, "new", False),
+        (Role.CONTROLLER_WORKER, "old", True),
+        (Role.WORKER, "new", True),
+    ],
+)
+def test_a_controller_is_not_blamed_for_the_kube_proxy_that_the_leader_rolls_out(
+    restarted, role, revision, blamed
+):
+    host = restarted(role)
+    set_pods(host, kube_proxy("old"))
+    host.record()
+
+    set_pods(host, kube_proxy(revision, ready=False, waiting="CrashLoopBackOff"))
+
+    named = f"pods that were Ready before the restart are not: kube-system/kube-proxy-{revision} (CrashLoopBackOff)"
+    assert host.examine().problem == (named if blamed else "")
+
+
+def kill_for_good(host, name):
+    (host.folder / f"{name}.broken").touch()
+    process = host.await_child(name)
+    os.kill(process.pid, signal.SIGKILL)
+    while alive(process):
+        time.sleep(0.005)
+
+
+@pytest.mark.parametrize("name", ELECTED)
+@pytest.mark.parametrize(
+    "line",
+    [
+        r'level=info msg="Error: unrecognized feature gate: Gone" component={} stream=stderr',
+        r'level=info msg="E0101 10:00:00.1 7 run.go:72] \"command failed\" err=\"unrecognized feature gate: Gone\"" '
+        "component={} stream=stderr",
+    ],
+)
+def test_a_dead_scheduler_or_controller_manager_is_named_with_its_error(restarted, name, line):
+    host = restarted(Role.CONTROLLER)
+    host.log = (line.format(name), 'level=info msg="Error: not this one" component=etcd')
+
+    kill_for_good(host, name)
+
+    problem = f"{name} is not working (its last error: unrecognized feature gate: Gone)"
+    assert host.examine() == Evidence(problem)
+    assert [each.problem for each in elected.programs(host.install, host.process) if each.problem] == [
+        problem
+    ]
+
+
+def test_a_scheduler_that_runs_and_fails_its_own_health_check_is_not_working(restarted):
+    host = restarted(Role.CONTROLLER)
+    host.healthz["kube-scheduler"].answers["/healthz"] = 500
+
+    assert host.examine() == Evidence("kube-scheduler is not working")
+
+
+def test_a_controller_is_not_healthy_on_a_lease_from_before_its_restart(restarted):
+    host = restarted(Role.CONTROLLER)
+    lead(host, "kube-controller-manager", host.process.started_at() - 1)
+    assert host.examine() == Evidence("no kube-controller-manager leads")
+
+    lead(host, "kube-controller-manager", time.time(), holder="")
+    assert host.examine() == Evidence("no kube-controller-manager leads")
+
+    # The leader is another host, whose clock is an hour behind.
+    lead(host, "kube-controller-manager", time.time() - 3600)
+    assert host.examine() == HEALTHY
+
+
+def test_a_controller_manager_that_was_respawned_between_calls_is_a_crash(restarted):
+    host = restarted(Role.CONTROLLER)
+    assert host.examine() == HEALTHY
+
+    old = host.await_child("kube-controller-manager")
+    os.kill(old.pid, signal.SIGKILL)
+    host.await_child("kube-controller-manager", other_than=old)
+
+    assert host.examine() == Evidence(
+        "the kube-controller-manager exited, and k0s started it again", crashed=True
+    )
+
+
+@pytest.mark.parametrize("disabled", [True, False])
+def test_a_scheduler_that_is_disabled_or_was_dead_before_is_not_held_against_the_release(restarted, disabled):
+    host = restarted(Role.CONTROLLER)
+    if disabled:
+        host.edit_install(args=(*host.install.args, "--disable-components=helm,kube-scheduler"))
+        host.record()
+    kill_for_good(host, "kube-scheduler")
+    if not disabled:
+        host.record()
+
+    assert host.examine() == HEALTHY

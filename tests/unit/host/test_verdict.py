@@ -24,6 +24,18 @@ def ill(after, **more):
     return well(after, problem="Node w1 is not Ready", **more)
 
 
+def crash(after):
+    return ill(after, crashed=True)
+
+
+def lapse(start):
+    return [ill(start), ill(start + 10), well(start + 11)]
+
+
+def blips(starts):
+    return [facts for start in starts for facts in (ill(start), well(start + 1))]
+
+
 def cut_off(after):
     return ill(after, api_answers=False)
 
@@ -49,9 +61,27 @@ HISTORIES = {
     "healthy for long enough": (VERIFY, [ill(0), well(10), well(100)], "Succeeded"),
     "no probation": (replace(VERIFY, probation=0), [well(1)], "Succeeded"),
     "a probation that nobody watched": (PROBATION, [well(900)], ON_PROBATION),
-    "a lapse starts it again": (VERIFY, [well(0), ill(80), well(81), well(170)], ON_PROBATION),
-    "two lapses": (VERIFY, [well(0), ill(1), well(2), ill(3), well(4), well(94)], "Succeeded"),
-    "three": (VERIFY, [well(0), ill(1), well(2), ill(3), well(4), ill(5)], "back Stop"),
+    "a lapse starts it again": (VERIFY, [well(0), ill(70), ill(80), well(81), well(170)], ON_PROBATION),
+    "two lapses": (VERIFY, [well(0), *lapse(1), *lapse(21), well(122)], "Succeeded"),
+    "three": (VERIFY, [well(0), *lapse(1), *lapse(21), ill(41), ill(51)], "back Stop"),
+    "lost probes are no lapses, and cost no time": (
+        VERIFY,
+        [well(0), *blips(range(5, 90, 10)), well(90)],
+        "Succeeded",
+    ),
+    "however long the probation": (
+        replace(VERIFY, probation=3600),
+        [well(0), *blips(range(5, 3600, 10)), well(3600)],
+        "Succeeded",
+    ),
+    "it does not end in the middle of one": (VERIFY, [well(0), ill(90)], "Probation waits:Verifying"),
+    "a k0s that is ill half of the time": (VERIFY, [well(0), *blips(range(1, 66, 2))[:-1]], "back Stop"),
+    "a crash starts it again": (VERIFY, [well(0), crash(80), well(81), well(170)], ON_PROBATION),
+    "three crashes, however brief": (
+        VERIFY,
+        [well(0), crash(1), well(2), crash(3), well(4), crash(5)],
+        "back Stop",
+    ),
     "one lost probe late in a long probation": (
         replace(VERIFY, probation=3600),
         [well(0), ill(3000), ill(3009), well(3010)],

@@ -47,7 +47,10 @@ def api_server(layout: Layout, spec: dict) -> Child:
 def _elected(layout: Layout, kubeconfig: str) -> dict:
     return {
         "kubeconfig": layout.pki / kubeconfig,
-        "secure-port": 0,
+        "bind-address": "127.0.0.1",
+        # Not in k0s, where each makes up a key at every start.
+        "tls-cert-file": layout.pki / "server.crt",
+        "tls-private-key-file": layout.pki / "server.key",
         "leader-elect": str(not layout.single).lower(),
         # The Lease keeps its 15 s, or a busy lab would lose it. A clean stop releases it instead.
         "leader-elect-retry-period": "1s",

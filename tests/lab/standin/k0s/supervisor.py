@@ -2,11 +2,13 @@
 
 import _thread
 import contextlib
+import json
 import os
 import select
 import shutil
 import signal
 import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -15,6 +17,8 @@ from .layout import Layout
 
 _PATIENCE = 5
 _MARK = "_K0S_MANAGED"
+# k0s passes on the output of every child under its name. Only these need that here, and the others say much.
+_RELAYED = ("kube-scheduler", "kube-controller-manager")
 _STOP_ORDER = (
     "kubelet",
     "containerd",
@@ -77,12 +81,21 @@ class Child:
         self._process = subprocess.Popen(
             self._argv,
             stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE if self._name in _RELAYED else None,
             stderr=subprocess.STDOUT,
             env=os.environ | {_MARK: "yes"},
             process_group=0,
         )
+        if self._process.stdout:
+            background(self._relay, self._process.stdout)
         write(self._pid_file, f"{self._process.pid}\n")
         log(f"Started {self._name}, pid {self._process.pid}")
+
+    def _relay(self, output) -> None:
+        with output:
+            for line in output:
+                message = json.dumps(line.decode(errors="replace").rstrip())
+                sys.stdout.write(f"level=info msg={message} component={self._name} stream=stderr\n")
 
     def _keep(self) -> None:
         while True:

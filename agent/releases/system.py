@@ -1,0 +1,13 @@
+"""What k0s runs for the cluster, beside etcd and the API server."""
+
+NAMESPACE = "kube-system"
+# Every controller runs both. One copy of each works, elected through the Lease of its name.
+ELECTED = ("kube-scheduler", "kube-controller-manager")
+# The controller that holds this Lease, in kube-node-lease, applies the stacks.
+LEADER_LEASE = "k0s-endpoint-reconciler"
+# A stack is a folder of manifests. These are k0s's own; a site may add others.
+STACK_LABEL = "k0s.k0sproject.io/stack"
+STACKS = ("calico", "coredns", "konnectivity", "kubeproxy", "kuberouter", "metrics", "metricserver")
+DAEMON_SETS = frozenset(
+    f"{NAMESPACE}/{name}" for name in ("calico-node", "konnectivity-agent", "kube-proxy", "kube-router")
+)
