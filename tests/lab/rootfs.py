@@ -13,12 +13,14 @@ SUITE = "trixie"
 PYTHON = "python3.13"
 PACKAGES = (
     "busybox-static",
+    "conntrack",
     "containerd",
     "containernetworking-plugins",
     "curl",
     "etcd-client",
     "etcd-server",
     "iproute2",
+    "iptables",
     f"lib{PYTHON}",
     "mount",
     "openrc",
