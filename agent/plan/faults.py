@@ -80,10 +80,16 @@ def _impossible_moves(rollout: Rollout) -> Iterator[str]:
         for one, other in pairwise([running, *(each for each in versions if each > running)]):
             if refusal := refused_move(one, other, member.controller):
                 yield f"{member.name}: {refusal}"
-            if member.arch and not source_for(rollout.spec, member.arch, str(other)):
+            source = source_for(rollout.spec, member.arch, str(other))
+            if member.arch and not source:
                 yield (
                     f"{member.name} is {member.arch}, and spec.binaries has no binary for that and {other}. "
                     "Add one."
+                )
+            if source and not (source.sha256 or source.checksums_url):
+                yield (
+                    f"{member.name} needs {other}, and k0s published no checksums for that release. List every "
+                    "release of the path in spec.binaries, and give that one a sha256. The others need none."
                 )
 
 

@@ -9,6 +9,7 @@ import pytest
 from agent.api.slots import Halt, Ledger, Slot
 from agent.plan import slots, turns
 from agent.plan.rollout import ZONE_LABEL
+from agent.releases.official import official_source
 from tests.samples import source
 from tests.sim.cluster import NEW, OLD, Cluster
 
@@ -62,6 +63,19 @@ def test_official_releases_need_no_list_of_stops():
 
     assert [stop[:5] for stop in cluster.status.run.path] == ["v1.32", "v1.33"]
     assert (cluster.status.phase, cluster.restarts) == ("Complete", ["c1", "c1", "c1", "w1"])
+
+
+def test_a_stop_with_no_published_checksums_is_named_at_once_and_needs_only_its_own_sha256():
+    stop, target = "v1.27.16+k0s.0", "v1.28.15+k0s.0"
+    cluster = Cluster("c1 w1", "v1.26.15+k0s.0").apply(version=target).settle()
+
+    assert cluster.status.phase == "Halted"
+    assert f"needs {stop}, and k0s published no checksums" in cluster.status.message
+    assert not (cluster["c1"].staged or cluster["w1"].staged)
+
+    listed = [{"arch": "amd64", "url": official_source(each, "amd64").url} for each in (stop, target)]
+    listed[0] |= {"version": stop, "sha256": digest(stop)}
+    assert cluster.apply(binaries=listed).settle().status.phase == "Complete"
 
 
 def test_a_missing_stop_halts_the_run_before_anything_is_staged():

@@ -27,7 +27,8 @@ def vs(text):
         ("1.32.1", "1.34.3", "3.5.16", "1.33.13+k0s.1"),
         ("1.33.4", "1.34.3", "3.5.21", "1.33.13+k0s.1"),
         ("1.33.4", "1.35.2", "3.5.21", "1.33.13+k0s.1 1.34.10"),
-        ("1.33.8+k0s.1", "1.34.3", "3.5.27", ""),
+        ("1.33.13+k0s.1", "1.34.3", "3.5.33", ""),
+        ("1.35.4", "1.37.1", "3.6.14", "1.36.3+k0s.2"),
         ("1.33.4", "1.34.3", "", ""),
         ("1.34.3", "1.33.4", "3.6.5", ""),
     ],
@@ -39,7 +40,8 @@ def test_the_official_way_has_each_minor_and_the_patch_that_etcd_needs(running, 
 def test_there_is_a_stop_for_every_minor_that_the_agent_knows():
     stops = official_stops(v("1.25.0"), v("1.99.0"), "")
 
-    assert [stop.minor.minor for stop in stops] == list(range(26, NEWEST_KNOWN.minor + 1))
+    assert [stop.minor.minor for stop in stops] == list(range(26, 38))
+    assert stops[-1].minor >= NEWEST_KNOWN
 
 
 @pytest.mark.parametrize(
