@@ -75,6 +75,8 @@ class Config(Data, frozen=True):
     downloads: Downloads = Downloads()
     # A duration, for `agent.api.units.seconds`.
     hook_timeout: str = "5m"
+    # Prefixes. A bundle from under one needs no signature.
+    unsigned_bundle_urls: tuple[str, ...] = ()
 
 
 def load_config(path: Path | None) -> Config:
@@ -158,12 +160,16 @@ def _faults(config: Config) -> Iterator[str]:
         for name, file in (("certificate", tls.certificate), ("key", tls.key), ("clientCA", tls.client_ca)):
             if file is not None and not _is_path(file):
                 yield f"metrics.tls.{name} must be the path of a PEM file"
-    for at, url in enumerate(config.allowed_urls):
-        if not _URL_PREFIX.fullmatch(url) or "*" in url:
-            yield (
-                f"allowedUrls[{at}] must start with https://, http:// or file:///, "
-                "and have no wildcard, space or password"
-            )
+    for name, urls in (
+        ("allowedUrls", config.allowed_urls),
+        ("unsignedBundleUrls", config.unsigned_bundle_urls),
+    ):
+        for at, url in enumerate(urls):
+            if not _URL_PREFIX.fullmatch(url) or "*" in url:
+                yield (
+                    f"{name}[{at}] must start with https://, http:// or file:///, "
+                    "and have no wildcard, space or password"
+                )
     for at, directory in enumerate(config.allowed_directories):
         if not directory.startswith("/") or ".." in directory.split("/") or "*" in directory:
             yield f"allowedDirectories[{at}] must be an absolute path with no `..` or `*`, not {directory!r}"

@@ -7,6 +7,7 @@ import subprocess
 from types import SimpleNamespace
 
 import pytest
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import Source
@@ -14,6 +15,13 @@ from agent.config import Config
 from agent.host.stage import stage
 
 VERSION = "v1.34.3+k0s.0"
+KEYS = {
+    "p256": lambda: ec.generate_private_key(ec.SECP256R1()),
+    "p384": lambda: ec.generate_private_key(ec.SECP384R1()),
+    "p521": lambda: ec.generate_private_key(ec.SECP521R1()),
+    "rsa": lambda: rsa.generate_private_key(65537, 2048),
+    "ed25519": ed25519.Ed25519PrivateKey.generate,
+}
 _PROGRAM = r"""
 #include <stdio.h>
 int main(void) {

@@ -7,6 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 from msgspec.structs import replace
 
 from agent.api.errors import BadInput
@@ -18,7 +19,7 @@ from tests.lab.base import CACHE
 from tests.lab.cache import cached, prepare_machine
 from tests.lab.rootfs import SUITE, bootstrap
 from tests.mirror import Mirror
-from tests.staging import VERSION, Machine, program, sha256
+from tests.staging import KEYS, VERSION, Machine, program, sha256
 from tests.unit.host.kit import INSTALL
 
 
@@ -45,7 +46,7 @@ def signer(tmp_path_factory):
 
     for name in ("ours", "theirs"):
         cosign("generate-key-pair", f"--output-key-prefix={name}")
-    return SimpleNamespace(sign=sign, trusted=(str(folder / "ours.pub"),))
+    return SimpleNamespace(sign=sign, cosign=cosign, folder=folder, trusted=(str(folder / "ours.pub"),))
 
 
 @pytest.fixture
@@ -70,6 +71,21 @@ def test_a_binary_runs_only_once_cosign_has_signed_it_with_a_trusted_key(signer,
     mirror.files["/k0s"] = k0s.data
     assert host.stage(trusted_keys=signer.trusted).components.k0s == VERSION
     assert k0s.ran.exists()
+
+
+@pytest.mark.parametrize("kind", ["rsa", "p384", "p521", "ed25519"])
+def test_every_kind_of_key_that_cosign_imports_can_be_trusted(signer, mirror, tmp_path, kind):
+    pem = KEYS[kind]().private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+    (signer.folder / f"{kind}.pem").write_bytes(pem)
+    signer.cosign("import-key-pair", f"--key={kind}.pem", f"--output-key-prefix={kind}")
+    k0s, trusted = program(tmp_path), (str(signer.folder / f"{kind}.pub"),)
+    host, mirror.files["/k0s"] = Machine(tmp_path / "bin", mirror, k0s), k0s.data
+
+    mirror.files["/k0s.sig"] = signer.sign(kind, k0s.data + b"\0")
+    assert "is not a signature of the file" in host.refused(trusted_keys=trusted)
+
+    mirror.files["/k0s.sig"] = signer.sign(kind, k0s.data)
+    assert host.stage(trusted_keys=trusted).components.k0s == VERSION
 
 
 def test_a_bundle_needs_a_signature_too(signer, mirror, tmp_path):

@@ -44,9 +44,12 @@ class Bundle(Data, frozen=True):
     images: dict[str, str]
 
 
-def bundle_file(install: Install, sha256: str) -> Path:
-    """Beside k0s's images folder, since k0s would import a part of a file inside it."""
-    return staging_folder(images_folder(install.data_dir)) / f"bundle-{sha256}"
+def bundle_file(install: Install, sha256: str, unsigned: bool = False) -> Path:
+    """Beside k0s's images folder, since k0s would import a part of a file inside it.
+
+    One that is trusted for its URL alone has a name of its own, so that it resumes nothing from another URL.
+    """
+    return staging_folder(images_folder(install.data_dir)) / f"{'unsigned-' * unsigned}bundle-{sha256}"
 
 
 def staged_file(binary: Path, sha256: str) -> Path:
@@ -76,8 +79,11 @@ def stage(
         if not path.exists() and (kept := kept_file(binary, sha256)).exists():
             # The host has gone back from this one.
             add_name(kept, path)
-        if not (path.is_file() and sha256_of(path, wary=True) == sha256):
+        if path.is_file() and sha256_of(path, wary=True) == sha256:
+            signature = proof.confirm(path, sha256, signature, config, remote)
+        else:
             fetch(remote, source.url, sha256, partial, progress, BINARY)
+            signature = proof.confirm(partial, sha256, signature, config, remote)
             check_architecture(partial, source.url, this_arch())
             copy_access(binary, partial, default_mode=0o755)
             partial.replace(path)

@@ -7,6 +7,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import Source
 from agent.api.units import some, spoken
@@ -18,11 +20,13 @@ from agent.host.k0s.install import Install
 from agent.host.placement import explained, make_staging_folder, staging_folder
 from agent.host.stage import Bundle, bundle_file
 from agent.host.stage.archive import images_in
+from agent.host.stage.checksums import Unsigned
 from agent.host.stage.download import BUNDLE, Progress, arriving, fetch
 from agent.host.stage.generations import images_folder, placed_in, places_for
 from agent.host.stage.proof import Proof
 from agent.host.stage.remote import Remote
-from agent.host.stage.urls import check_allowed, shown
+from agent.host.stage.urls import check_allowed, is_under, parse, shown
+from agent.paths import CONFIG_FILE
 from agent.releases.version import Version
 
 # Before this, k0s reads its images folder only as it starts, and does not start if a file there is bad.
@@ -32,6 +36,10 @@ IMPORT_TIMEOUT = 120.0
 _BYTES_A_SECOND = 2 << 20
 _CTR_TIMEOUT = 60
 _PAUSE = 1.0
+_SIGN_OR_TRUST = (
+    "k0s does not sign its bundles. Sign this one yourself, "
+    f"or add its URL's prefix to unsignedBundleUrls in {CONFIG_FILE}."
+)
 
 
 def fetch_bundle(source: Source, install: Install, config: Config, progress: Progress, run: str) -> Bundle:
@@ -44,14 +52,23 @@ def fetch_bundle(source: Source, install: Install, config: Config, progress: Pro
     check_allowed(source.url, config.allowed_urls)
     images = images_folder(install.data_dir)
     remote, proof = Remote(config.allowed_urls, config.downloads), Proof(source, run, staging_folder(images))
-    sha256, signature = proof.obtain(config, remote)
-    path = bundle_file(install, sha256)
+    url = parse(source.url)
+    unsigned = any(is_under(url, parse(prefix)) for prefix in config.unsigned_bundle_urls)
+    if unsigned:
+        config = replace(config, trusted_keys=())
+    try:
+        sha256, signature = proof.obtain(config, remote)
+    except Unsigned as error:
+        raise BadInput(error.cause, _SIGN_OR_TRUST) from None
+    path = bundle_file(install, sha256, unsigned)
     with arriving(path) as partial:
         make_staging_folder(images)
         held = [path, *(images / each.name for each in placed_in(images) if each.sha256 == sha256)]
         found = next((each for each in held if each.is_file() and sha256_of(each) == sha256), None)
         if found is None:
             fetch(remote, source.url, sha256, partial, progress, BUNDLE)
+        signature = proof.confirm(found or partial, sha256, signature, config, remote)
+        if found is None:
             found = partial.replace(path)
             sync_folder(path.parent)
         listed = images_in(found, shown(source.url), this_arch())

@@ -17,6 +17,10 @@ _BSD = re.compile(rf"(?i:SHA2?-?256) ?\((?P<name>.+)\) ?= ?{_HASH}")
 _REMEDY = "Give the binary's sha256 in the Upgrade."
 
 
+class Unsigned(BadInput):
+    """There is no signature beside the file."""
+
+
 def expected_sha256(source: Source, remote: Remote) -> str:
     if re.fullmatch(_HASH, source.sha256):
         return source.sha256.lower()

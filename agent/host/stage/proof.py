@@ -41,16 +41,24 @@ class Proof:
         return text.lower() if re.fullmatch("[0-9a-fA-F]{64}", text) else ""
 
     def obtain(self, config: Config, remote: Remote) -> tuple[str, bytes]:
-        """The digest that the file must have, and its signature if this host asks for one."""
+        """The digest that the file must have, and if this host asks for one, a signature to `confirm`."""
         sha256 = self.known_sha256() or expected_sha256(self.source, remote)
         if not config.trusted_keys:
             return sha256, b""
         # Imported late to keep cryptography out of the daemon.
+        from agent.host.stage.signature import early_signature
+
+        keys, saved = [Path(key) for key in config.trusted_keys], _saved(self.signature_file(sha256))
+        return sha256, early_signature(self.source.url, sha256, keys, remote, saved)
+
+    def confirm(self, file: Path, sha256: str, signature: bytes, config: Config, remote: Remote) -> bytes:
+        """The signature that holds for the file. Some keys sign more than the SHA-256 can show."""
+        if not config.trusted_keys:
+            return b""
         from agent.host.stage.signature import check_signature
 
-        # It signs the digest, so it can be judged before the download.
-        keys, saved = [Path(key) for key in config.trusted_keys], _saved(self.signature_file(sha256))
-        return sha256, check_signature(self.source.url, sha256, keys, remote, saved)
+        keys = [Path(key) for key in config.trusted_keys]
+        return check_signature(self.source.url, sha256, keys, remote, signature, file)
 
     def save(self, sha256: str, signature: bytes) -> None:
         if self.known_sha256() != sha256:

@@ -38,8 +38,9 @@ def tidy(install: Install, step: Step | None, running: str) -> None:
     with suppress(OSError):
         keep = kept.files_to_keep(binary, running)
         for (proof, is_binary), sha256 in zip(wanted, digests, strict=True):
-            path = staged_file(binary, sha256) if is_binary else bundle_file(install, sha256)
-            keep |= {path, partial_file(path), proof.sum_file, proof.signature_file(sha256)}
+            bundles = [bundle_file(install, sha256, unsigned) for unsigned in (False, True)]
+            paths = [staged_file(binary, sha256)] if is_binary else bundles
+            keep |= {*paths, *map(partial_file, paths), proof.sum_file, proof.signature_file(sha256)}
         for beside in (binary, images):
             placement.prune(beside, {str(path) for path in keep})
         if running:

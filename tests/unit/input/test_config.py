@@ -56,6 +56,7 @@ def test_metrics_may_be_off_or_on_any_address(file, address):
     ("text", "cause"),
     [
         ("allowedURLs: []", "did you mean allowedUrls"),
+        ("unsignedBundleUrls: ['*']", "must start with https://"),
         ("trusted_keys: []", "did you mean trustedKeys"),
         ("format: 2\nnewKey: 1", "has format 2"),
         ("- a", "must be a mapping"),

@@ -290,7 +290,7 @@ def test_a_bad_trusted_key_is_the_hosts_fault(host, tmp_path):
     keys = (str(tmp_path / "key.pub"),)
     assert host.delayed(trusted_keys=keys).startswith("cannot read the trusted key")
     (tmp_path / "key.pub").write_text("not a key")
-    assert host.delayed(trusted_keys=keys).endswith("is not an ECDSA public key in PEM")
+    assert host.delayed(trusted_keys=keys).endswith("is not an ECDSA, RSA or Ed25519 public key in PEM")
 
 
 def test_importing_staged_does_not_load_cryptography():

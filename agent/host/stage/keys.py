@@ -1,0 +1,77 @@
+"""The kinds of key that cosign signs a file with, and whether one of them made a signature."""
+
+import codecs
+import hashlib
+import mmap
+from contextlib import suppress
+from pathlib import Path
+
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, padding, rsa, utils
+
+from agent.api.errors import AgentError
+from agent.files import open_regular
+from agent.host.stage import ed25519ph
+from agent.paths import CONFIG_FILE
+
+Key = ec.EllipticCurvePublicKey | rsa.RSAPublicKey | ed25519.Ed25519PublicKey
+
+_KEY_LIMIT = 1 << 16
+# Newer cosigns match the digest to the curve. Older ones take SHA-256 for every curve.
+_DIGESTS: dict[str, hashes.HashAlgorithm] = {"secp384r1": hashes.SHA384(), "secp521r1": hashes.SHA512()}
+
+
+def load_key(path: Path) -> Key:
+    remedy = f"Correct trustedKeys in {CONFIG_FILE}."
+    try:
+        with open_regular(path) as file:
+            pem = file.read(_KEY_LIMIT).removeprefix(codecs.BOM_UTF8)
+    except OSError as error:
+        raise AgentError(f"cannot read the trusted key {path}: {error.strerror}", remedy) from error
+    with suppress(ValueError, UnsupportedAlgorithm):
+        if isinstance(key := serialization.load_pem_public_key(pem), Key):
+            return key
+    raise AgentError(f"the trusted key {path} is not an ECDSA, RSA or Ed25519 public key in PEM", remedy)
+
+
+def signs_sha256(key: Key, signature: bytes, sha256: str) -> bool:
+    """This much can be told before the file is here."""
+    digest, prehashed = bytes.fromhex(sha256), utils.Prehashed(hashes.SHA256())
+    with suppress(InvalidSignature):
+        if isinstance(key, rsa.RSAPublicKey):
+            key.verify(signature, digest, padding.PKCS1v15(), prehashed)
+            return True
+        if isinstance(key, ec.EllipticCurvePublicKey):
+            key.verify(signature, digest, ec.ECDSA(prehashed))
+            return True
+    return False
+
+
+def needs_file(key: Key) -> bool:
+    """Whether it may have signed something other than the file's SHA-256."""
+    if isinstance(key, ec.EllipticCurvePublicKey):
+        return key.curve.name in _DIGESTS
+    return isinstance(key, ed25519.Ed25519PublicKey)
+
+
+def signs_file(key: Key, signature: bytes, path: Path) -> bool:
+    """For a key that `needs_file`."""
+    if not (signature and path.stat().st_size):
+        return False
+    with (
+        open(path, "rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped,
+        memoryview(mapped) as data,
+        suppress(InvalidSignature),
+    ):
+        if isinstance(key, ec.EllipticCurvePublicKey) and (algorithm := _DIGESTS.get(key.curve.name)):
+            digest = hashlib.new(algorithm.name, data).digest()
+            key.verify(signature, digest, ec.ECDSA(utils.Prehashed(algorithm)))
+            return True
+        if isinstance(key, ed25519.Ed25519PublicKey):
+            # cosign signs the SHA-512 when it uploads to the transparency log, and else the file itself.
+            if not ed25519ph.signs(key.public_bytes_raw(), signature, hashlib.sha512(data).digest()):
+                key.verify(signature, data)
+            return True
+    return False
