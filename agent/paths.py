@@ -1,9 +1,13 @@
-"""Where the agent keeps its own files."""
+"""Where the agent keeps its own files, and those of k0s that no flag can move."""
 
 from pathlib import Path
 
 CONFIG_FILE = Path("/etc/k0s-agent/config.yaml")
 HOOKS_DIR = Path("/etc/k0s-agent/hooks.d")
+# Each file replaces the containerd drop-in of its name, at the switch to containerd 2.
+REPLACEMENTS_DIR = Path("/etc/k0s-agent/containerd-v3.d")
+CONTAINERD_CONFIG = Path("/etc/k0s/containerd.toml")
+DROP_INS_DIR = Path("/etc/k0s/containerd.d")
 STATE_DIR = Path("/var/lib/k0s-agent")
 JOURNAL_FILE = STATE_DIR / "journal.json"
 # The last `Report`, for `agentctl status` while the daemon is down.

@@ -217,6 +217,8 @@ class KeptStatus(Data, frozen=True):
     version: str
     # Why going back to it would do harm. Empty if it would not.
     danger: str = ""
+    # What going back to it would cost, though it is allowed.
+    caveat: str = ""
 
 
 class DrainHooks(Data, frozen=True):

@@ -66,9 +66,11 @@ def _here(args: argparse.Namespace) -> int:
     from agent.host.localcommand import roll_back
 
     if not args.yes:
+        kept = status.look().kept
         confirm(
             "This restarts k0s here at once, with no drain, and whatever other hosts are down.",
-            "While the cluster's API answers, `agentctl rollback HOST` is safer.",
+            *([f"Going back to {kept.version}, {kept.caveat}."] if kept and kept.caveat else []),
+            "While the cluster's API answers, `agentctl rollback HOST` is safer: it drains first.",
             question="Roll this host back?",
             otherwise="nothing was rolled back",
         )

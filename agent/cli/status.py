@@ -117,6 +117,7 @@ def screen(summary: Summary, current: datetime) -> list[Row]:
     rows.append(("Target", summary.target))
     if kept := summary.kept:
         use = f"but there is no going back: {kept.danger}" if kept.danger else "for a rollback"
+        use += f", but {kept.caveat}" if kept.caveat and not kept.danger else ""
         rows.append(("Kept", f"{kept.version}, {use}"))
     if summary.wait:
         rows += wait_rows(summary.wait, current)

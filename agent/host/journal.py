@@ -9,6 +9,7 @@ from agent.api.errors import AgentError
 from agent.api.host import OrderStatus, State, Step
 from agent.api.meta import Data
 from agent.files import read_bounded, write_durably
+from agent.host.dropins import Swap
 from agent.host.health import Baseline
 from agent.host.k0s.commands import Components
 from agent.host.k0s.install import Install
@@ -64,6 +65,9 @@ class Before(Data, frozen=True):
     # Whether the step moves the datastore to a new minor, and whom to ask if it has.
     migrates: bool = False
     etcd_peers: tuple[str, ...] = ()
+    # The data directory of an etcd that has no other member, so that its files can answer for it.
+    etcd_data: str = ""
+    drop_ins: tuple[Swap, ...] = ()
 
 
 class Attempt(Data, frozen=True):

@@ -58,7 +58,7 @@ def make_staging_folder(binary: Path) -> Path:
     return folder
 
 
-def cannot_replace(binary: Path) -> AgentError | None:
+def cannot_replace(binary: Path, runs: bool = True) -> AgentError | None:
     """Why a rename over this file would fail or be wrong. It changes nothing."""
     folder = Path(os.path.realpath(binary.parent))
     managed = "Upgrade k0s through the operating system, or run it from a writable directory."
@@ -71,7 +71,7 @@ def cannot_replace(binary: Path) -> AgentError | None:
         return AgentError(f"cannot use {binary.parent}: {error.strerror}", "Restore that directory.")
     if flags & os.ST_RDONLY:
         return AgentError(f"{binary} is on a read-only mount, so the operating system manages it", managed)
-    if flags & os.ST_NOEXEC and binary.is_symlink():
+    if runs and flags & os.ST_NOEXEC and binary.is_symlink():
         return AgentError(
             f"{binary} is a symlink on a noexec mount, so a binary in its place could not run",
             "Have the service run the symlink's target.",

@@ -74,9 +74,8 @@ class Preparation:
             self.findings = self.findings if switched and self.findings else ()
             return RECHECK
         staged = self.staged if new_binary else None
-        subject = Subject(
-            running.install, self.step.version if staged else "", staged, self.step.config, spec.endpoints
-        )
+        version, later = self.step.version if staged else "", tuple(each.version for each in self.step.spares)
+        subject = Subject(running.install, version, staged, self.step.config, spec.endpoints, later)
         self._check(subject, running.process, spec)
         return max(self._due - uptime(), 0)
 

@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -10,8 +11,9 @@ from agent.api.documents import read_text
 from agent.api.errors import AgentError
 from agent.api.host import Finding, Result
 from agent.files import SETTLED_AFTER, hash_ahead, sha256_of
-from agent.host import placement
+from agent.host import dropins, placement
 from agent.host.checks import preflight
+from agent.host.checks.hazards import with_containerd
 from agent.host.configfile import file_change, patched_text
 from agent.host.health import Baseline, network, take_baseline
 from agent.host.init import service_for
@@ -21,13 +23,14 @@ from agent.host.k0s.etcd import etcd_view
 from agent.host.k0s.identity import known_api_servers
 from agent.host.k0s.install import Install, find_install
 from agent.host.k0s.process import Process, find_process
-from agent.host.k0s.settings import uses_etcd
+from agent.host.k0s.settings import etcd_data_dir, uses_etcd
 from agent.host.stage import Staged
 from agent.host.stage.kept import kept_status, remember, stage_kept
 from agent.host.subject import Preflight, Subject
 from agent.host.switch.onrequest import RESTORE_BY_HAND, WayBack
 from agent.kube.client import Client
-from agent.releases.hazards import point_of_no_return
+from agent.releases.hazards import GOING_BACK, Facts, hazards_of, point_of_no_return
+from agent.releases.version import Version
 
 
 def check(subject: Subject, reserve: bool) -> Preflight:
@@ -81,6 +84,7 @@ def last_check(attempt: Attempt, endpoints: tuple[str, ...]) -> Before:
     worked = baseline.result()
     kept = placement.keep(Path(install.binary), process.exe, config if text is not None else None)
     remember(Path(install.binary), kept, found.running, staged.components if staged else None)
+    peers = tuple(member.peer_url for member in etcd_view(install).members) if migrates else ()
     return Before(
         components=found.running,
         process=process,
@@ -88,7 +92,9 @@ def last_check(attempt: Attempt, endpoints: tuple[str, ...]) -> Before:
         baseline=worked,
         config_text=text,
         migrates=migrates,
-        etcd_peers=tuple(member.peer_url for member in etcd_view(install).members) if migrates else (),
+        etcd_peers=peers,
+        etcd_data=etcd_data_dir(install) if len(peers) == 1 else "",
+        drop_ins=dropins.swaps_for(install, found.running.k0s, staged.components.k0s) if staged else (),
     )
 
 
@@ -120,4 +126,14 @@ def way_back(install: Install) -> WayBack:
     process = _running(install)
     # No baseline: a host is rolled back by hand because what it has now is not worth holding on to.
     before = Before(kept.components, process, placement.Kept(kept.sha256, kept.path), Baseline())
-    return WayBack(install, present, before)
+    swaps = dropins.as_if_made(dropins.swaps_for(install, present.components.k0s, version))
+    return WayBack(install, present, replace(before, drop_ins=swaps), _caveats(install, present, kept))
+
+
+def _caveats(install: Install, present: Staged, kept: Staged) -> tuple[str, ...]:
+    """Whoever asks on the host is in a hurry, so these are said, and stop nothing."""
+    running, target = Version.parse(present.components.k0s), Version.parse(kept.components.k0s)
+    with suppress(AgentError, OSError):
+        facts = with_containerd(Facts(running, target, install.role), install)
+        return tuple(finding for hazard, finding in hazards_of(facts) if hazard in GOING_BACK)
+    return ()

@@ -18,6 +18,8 @@ class Subject(Data, frozen=True):
     config: Json | None = None
     # Every controller's API server, as URLs.
     endpoints: tuple[str, ...] = ()
+    # The versions that this host is to start after this one.
+    later: tuple[str, ...] = ()
 
 
 class Preflight(Data, frozen=True):

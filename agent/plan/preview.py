@@ -162,10 +162,22 @@ def _no_return(snapshot: Snapshot, restarts: Itinerary) -> Iterator[NoReturn]:
     yield from points.values()
 
 
+def _costs_of_going_back(rollout: Rollout, order: Sequence[str]) -> Iterator[str]:
+    hosts = defaultdict(list)
+    for name in order:
+        kept = rollout.snapshot.members[name].host.status.kept
+        if kept and kept.caveat and kept.version == str(rollout.target):
+            hosts[kept.caveat].append(name)
+    drained = drain.is_drained(rollout.spec.drain, rollout.snapshot)
+    hit = "The pods that a drain leaves start again." if drained else "With no drain, every pod starts again."
+    yield from (f"On {some(names)}, {caveat}. {hit}" for caveat, names in hosts.items())
+
+
 def _notes(rollout: Rollout, order: Sequence[str]) -> Iterator[str]:
     snapshot, spec = rollout.snapshot, rollout.spec
     if order:
         yield from warnings(rollout)
+    yield from _costs_of_going_back(rollout, order)
     if spec.config:
         yield "Each controller whose k0s.yaml the config change alters restarts too."
     yield from (

@@ -1,11 +1,13 @@
 """Known ways in which a move between k0s releases goes wrong. To add one, write a function and list it."""
 
 import re
-import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import PurePath
 
+from agent import paths
 from agent.api.host import Result, Role
+from agent.releases import containerd
 from agent.releases.version import Minor, Version
 from agent.releases.workerconfig import is_fixed
 
@@ -25,7 +27,7 @@ class Facts:
     target_etcd: str = ""
     # Set if the target's binary is not at hand, so that `target_etcd` is only what an official one has.
     etcd_assumed: bool = False
-    # Empty unless k0s runs and configures containerd on this host.
+    # Empty unless k0s runs containerd on this host, or holds its drop-ins against a start.
     target_containerd: str = ""
     # The text of each containerd drop-in, by path.
     drop_ins: Mapping[str, str] = field(default_factory=dict)
@@ -33,6 +35,14 @@ class Facts:
     # Whether the kubelet will have `failCgroupV1: false`.
     kubelet_allows_cgroup_v1: bool = False
     ignores_preflight: bool = False
+    external_runtime: bool = False
+    # By path, the text of each file that the operator supplies in place of a drop-in.
+    replacements: Mapping[str, str] = field(default_factory=dict)
+    # The drop-ins whose version 2 form has been kept.
+    originals: frozenset[str] = frozenset()
+    # The text of containerd.toml, unless k0s writes it, and the drop-ins that it imports.
+    custom_config: str | None = None
+    imported: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -49,7 +59,7 @@ def usual_etcd(version: Version) -> str:
 
 
 def usual_containerd(version: Version) -> str:
-    return "2.3" if version.minor >= Minor(1, 36) else "1.7"
+    return "2.3" if containerd.has_containerd_2(version) else "1.7"
 
 
 def point_of_no_return(running_etcd: str, target_etcd: str) -> bool:
@@ -68,28 +78,94 @@ def always_reads_token(version: Version) -> bool:
     return Version.parse("v1.35.1-rc.0+k0s.0") <= version <= Version.parse("v1.35.1+k0s.0")
 
 
-def _old_drop_ins(facts: Facts) -> str:
-    containerd = Minor.of(facts.target_containerd)
-    if containerd is None or containerd.major < 2:
-        return ""
-    faults = [
-        f"{path} ({fault})"
+def _needs_version_3(facts: Facts) -> bool:
+    minor = Minor.of(facts.target_containerd)
+    return minor is not None and minor.major >= 2
+
+
+def _crosses(facts: Facts) -> bool:
+    return _needs_version_3(facts) and not containerd.has_containerd_2(facts.running)
+
+
+def _goes_back(facts: Facts) -> bool:
+    own = facts.role.runs_kubelet and not facts.external_runtime
+    return own and containerd.leaves_containerd_2(facts.running, facts.target)
+
+
+def _replacement(path: str) -> str:
+    return str(paths.REPLACEMENTS_DIR / PurePath(path).name)
+
+
+def _next_drop_ins(facts: Facts) -> dict[str, tuple[str, str]]:
+    """By each drop-in's path, the file that the target will find in its place, and its text."""
+    supplied = facts.replacements if _crosses(facts) else {}
+    return {
+        path: (new, supplied[new]) if (new := _replacement(path)) in supplied else (path, text)
         for path, text in sorted(facts.drop_ins.items())
-        if (fault := _drop_in_fault(text))
-    ]
+    }
+
+
+def _rejected_drop_ins(facts: Facts) -> str:
+    files = _next_drop_ins(facts).values()
+    faults = [f"{path} ({fault})" for path, text in files if (fault := containerd.refusal(text))]
     return f"{facts.target} has containerd 2, and rejects {', '.join(faults)}" if faults else ""
 
 
-def _drop_in_fault(text: str) -> str:
-    try:
-        config = tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        return f"not TOML: {error}"
-    if config.get("version", 3) != 3:
-        return f"version = {config['version']!r}"
-    plugins = config.get("plugins")
-    old_cri = "io.containerd.grpc.v1.cri"
-    return f'a plugins."{old_cri}" table' if isinstance(plugins, dict) and old_cri in plugins else ""
+def _old_drop_ins(facts: Facts) -> str:
+    return _rejected_drop_ins(facts) if _crosses(facts) else ""
+
+
+def _late_drop_ins(facts: Facts) -> str:
+    return _rejected_drop_ins(facts) if _needs_version_3(facts) and not _crosses(facts) else ""
+
+
+def _unused_replacements(facts: Facts) -> str:
+    unused = sorted(facts.replacements.keys() - map(_replacement, facts.drop_ins)) if _crosses(facts) else []
+    return f"no drop-in has the name of {', '.join(unused)}, which will not be used" if unused else ""
+
+
+def _custom_config(facts: Facts) -> str:
+    if not _crosses(facts) or facts.custom_config is None:
+        return ""
+    return f"k0s does not manage {paths.CONTAINERD_CONFIG}, so containerd 2 gets it as it is"
+
+
+def _imports_newer(facts: Facts) -> str:
+    if not _needs_version_3(facts) or containerd.parsed(facts.custom_config or "").get("version") not in (
+        1,
+        2,
+    ):
+        return ""
+    files = [file for path, file in _next_drop_ins(facts).items() if path in facts.imported]
+    newer = ", ".join(path for path, text in files if containerd.parsed(text).get("version") == 3)
+    return newer and f"containerd 2 refuses {newer}, for a higher version than {paths.CONTAINERD_CONFIG} has"
+
+
+def _no_original(facts: Facts) -> str:
+    if not _goes_back(facts):
+        return ""
+    used = {
+        path: text
+        for path, text in facts.drop_ins.items()
+        if path not in facts.originals and (facts.custom_config is None or path in facts.imported)
+    } | {str(paths.CONTAINERD_CONFIG): facts.custom_config or ""}
+    newer = ", ".join(path for path, text in sorted(used.items()) if containerd.only_for_containerd_2(text))
+    return newer and f"{facts.target} has containerd 1, which does not read the settings in {newer}"
+
+
+def _edited_since(facts: Facts) -> str:
+    if not _goes_back(facts):
+        return ""
+    edited = ", ".join(
+        path
+        for path, text in sorted(facts.drop_ins.items())
+        if path in facts.originals and facts.replacements.get(_replacement(path), text) != text
+    )
+    return edited and f"{edited} goes back to what it was under containerd 1, without the edits made since"
+
+
+def _lost_containers(facts: Facts) -> str:
+    return containerd.lost_containers(facts.running, facts.target) if _goes_back(facts) else ""
 
 
 def _cgroup_v1(facts: Facts) -> str:
@@ -138,13 +214,32 @@ def _unknown_release(facts: Facts) -> str:
 
 _NEWER_ETCD = "Upgrade the controllers to v1.33.8+k0s.1 or a later 1.33 first, or list one in spec.binaries."
 
+GOING_BACK = (
+    Hazard(
+        Result.FAIL,
+        _no_original,
+        "Remove the file, or give a drop-in its version 2 form as .k0s-agent/NAME.toml.v2 beside it.",
+    ),
+    Hazard(Result.WARN, _edited_since, "The edited file is kept in .k0s-agent beside it."),
+    Hazard(Result.WARN, _lost_containers, "Pods that no drain has moved are started again."),
+)
+
 HAZARDS = (
     Hazard(
         Result.FAIL,
         _old_drop_ins,
-        "Rewrite each file in containerd's version 3 format, with no `version` line while containerd 1 "
-        "still reads it, or remove it.",
+        f"Put a version 3 file of the same name in {paths.REPLACEMENTS_DIR}, and the switch swaps it in. "
+        "`agentctl containerd-config` proposes one. Do not edit the drop-in itself: k0s reloads it at once.",
     ),
+    Hazard(Result.FAIL, _late_drop_ins, "Rewrite each file in containerd's version 3 format, or remove it."),
+    Hazard(Result.FAIL, _imports_newer, "Leave the `version` line out of the imported file."),
+    Hazard(Result.WARN, _unused_replacements, "Give it the name of the drop-in that it replaces."),
+    Hazard(
+        Result.WARN,
+        _custom_config,
+        "containerd 2 converts version 2 as it reads it. Check the file for settings that it has dropped.",
+    ),
+    *GOING_BACK,
     Hazard(
         Result.FAIL,
         _cgroup_v1,

@@ -437,6 +437,9 @@ spec:
                     danger:
                       type: string
                       maxLength: 262144
+                    caveat:
+                      type: string
+                      maxLength: 262144
                 drainHooks:
                   description: Present on a host that has `before-drain` hooks.
                   type: object

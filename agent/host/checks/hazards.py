@@ -1,45 +1,95 @@
 """The check that gathers this host's facts, and holds them against the known hazards."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
+from agent import paths
+from agent.api.errors import AgentError
+from agent.api.host import Result
 from agent.api.meta import Json
-from agent.files import open_regular
+from agent.host import dropins, placement
 from agent.host.checks.cluster import fetch_worker_config
 from agent.host.checks.context import Context
-from agent.host.checks.verdict import Verdict, combined, passed
+from agent.host.checks.verdict import Verdict, combined, failed, passed
 from agent.host.k0s.flags import split_extra_args
+from agent.host.k0s.install import Install
 from agent.host.k0s.settings import uses_etcd
-from agent.releases.hazards import Facts, hazards_of, usual_containerd, usual_etcd
+from agent.releases.containerd import has_containerd_2
+from agent.releases.hazards import Facts, Hazard, hazards_of, usual_containerd, usual_etcd
+from agent.releases.version import Version
 
-CONTAINERD_DROP_INS = Path("/etc/k0s/containerd.d")
+CONTAINERD_DROP_INS = paths.DROP_INS_DIR
 CGROUP_ROOT = Path("/sys/fs/cgroup")
-_MOST_BYTES = 1 << 20
 
 
 def hazards(context: Context) -> Verdict:
-    install, target, staged = context.install, context.target(), context.target_components()
+    install, staged = context.install, context.target_components()
     running_etcd, target_etcd = etcd_versions(context)
-    own_containerd = install.role.runs_kubelet and not install.flag("cri-socket")
-    containerd = (staged and staged.containerd) or usual_containerd(target)
     # Under cgroup v1, hybrid or not, each controller has a hierarchy of its own.
     cgroup_v1 = install.role.runs_kubelet and (CGROUP_ROOT / "memory/tasks").exists()
     facts = Facts(
         running=context.running(),
-        target=target,
+        target=context.target(),
         role=install.role,
         running_etcd=running_etcd,
         target_etcd=target_etcd,
         etcd_assumed=not (staged and staged.etcd),
-        target_containerd=containerd if own_containerd else "",
-        drop_ins=_drop_ins() if own_containerd else {},
         cgroup_v1=cgroup_v1,
         kubelet_allows_cgroup_v1=cgroup_v1 and context.ignores_preflight() and _allows_cgroup_v1(context),
         ignores_preflight=context.ignores_preflight(),
     )
-    found = [Verdict(hazard.result, finding, hazard.remedy) for hazard, finding in hazards_of(facts)]
-    return combined(found) if found else passed("no known hazard applies")
+    found: dict[Hazard, str] = dict(hazards_of(with_containerd(facts, install)))
+    # What would stop the host at a later stop must be mended before it sets out.
+    for stop in map(Version.parse, context.subject.later):
+        etcd = target_etcd and usual_etcd(stop)
+        there = with_containerd(replace(facts, target=stop, target_etcd=etcd, etcd_assumed=True), install)
+        found = {hazard: text for hazard, text in hazards_of(there) if hazard.result is Result.FAIL} | found
+    verdicts = [Verdict(hazard.result, finding, hazard.remedy) for hazard, finding in found.items()]
+    verdicts += _fixed_drop_ins(context)
+    return combined(verdicts) if verdicts else passed("no known hazard applies")
+
+
+def with_containerd(facts: Facts, install: Install) -> Facts:
+    own = dropins.own_containerd(install)
+    # k0s's own preflight rejects an old drop-in even where no containerd would read it.
+    matters = own or (install.role.runs_kubelet and not facts.ignores_preflight)
+    if not matters or not (has_containerd_2(facts.running) or has_containerd_2(facts.target)):
+        return replace(facts, external_runtime=not own)
+    files = dropins.files_in(paths.DROP_INS_DIR)
+    custom = dropins.custom_config() if own else None
+    return replace(
+        facts,
+        external_runtime=not own,
+        target_containerd=usual_containerd(facts.target),
+        drop_ins=_texts(files),
+        replacements={} if _stays_on_2(facts) else _texts(dropins.files_in(paths.REPLACEMENTS_DIR)),
+        originals=frozenset(str(path) for path in files if dropins.has_original(path)),
+        custom_config=custom,
+        imported=frozenset(map(str, dropins.imported_by(custom or "", files))),
+    )
+
+
+def _stays_on_2(facts: Facts) -> bool:
+    return has_containerd_2(facts.running) and has_containerd_2(facts.target)
+
+
+def _texts(files: list[Path]) -> dict[str, str]:
+    try:
+        return {str(path): dropins.text_of(path) for path in files}
+    except AgentError as error:
+        raise AgentError(
+            error.cause, "Whatever is named *.toml there must be a file. Mend or remove it."
+        ) from None
+
+
+def _fixed_drop_ins(context: Context) -> Iterator[Verdict]:
+    last = (str(context.target()), *context.subject.later)[-1]
+    for swap in dropins.swaps_for(context.install, str(context.running()), last):
+        if problem := placement.cannot_replace(Path(swap.path), runs=False):
+            yield failed(problem.cause, "The switch must replace that drop-in: make it an ordinary file.")
 
 
 def etcd_versions(context: Context) -> tuple[str, str]:
@@ -54,14 +104,6 @@ def etcd_versions(context: Context) -> tuple[str, str]:
         context.running_components().etcd or usual_etcd(context.running()),
         (staged and staged.etcd) or usual_etcd(context.target()),
     )
-
-
-def _drop_ins() -> dict[str, str]:
-    texts = {}
-    for path in filter(Path.is_file, CONTAINERD_DROP_INS.glob("*.toml")):
-        with open_regular(path) as file:
-            texts[str(path)] = file.read(_MOST_BYTES).decode("utf-8-sig", errors="replace")
-    return texts
 
 
 def _allows_cgroup_v1(context: Context) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from agent.api.units import some
+from agent.host import dropins
 from agent.host.checks.context import Context
 from agent.host.checks.hazards import etcd_versions
 from agent.host.checks.verdict import Verdict, combined, failed, passed, warning
@@ -70,7 +71,11 @@ def _size(folder: Path) -> int:
 
 
 def sysinfo(context: Context) -> Verdict:
-    rejections = commands.sysinfo(context.next_binary(), context.install)
+    # The next k0s sees drop-ins that it will never start with.
+    swaps = dropins.swaps_for(context.install, str(context.running()), str(context.target()))
+    replaced = tuple(f"Containerd config snippet: {Path(swap.path).name}:" for swap in swaps)
+    said = commands.sysinfo(context.next_binary(), context.install)
+    rejections = [line for line in said if not line.startswith(replaced)]
     if not rejections:
         return passed(f"{context.target()} accepts this host")
     finding = f"{context.target()} rejects this host: {'; '.join(rejections)}"

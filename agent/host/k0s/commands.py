@@ -17,7 +17,8 @@ from agent.host.k0s.install import Install
 _TIMEOUT = 60
 _BACKUP_TIMEOUT = 1800
 BACKUPS_KEPT = 3
-_REJECTION = re.compile(r"\(rejected(: .*)?\)$|: error(: |$)")
+# A message may go on over several lines.
+_REJECTION = re.compile(r"\(rejected(: |\)$)|: error(: |$)")
 
 
 class Components(Data, frozen=True):

@@ -15,6 +15,15 @@ from agent.host.init.procfs import read_pid_file, read_stat
 from agent.host.k0s.flags import DEFAULT_DATA_DIR, Flags, parse_flags
 from agent.host.k0s.install import Install, absolute
 
+# What k0s supervises, and marks so. Shims inherit the mark, and must stay.
+_SUPERVISED = frozenset(
+    (
+        *("etcd", "kine", "kube-apiserver", "kube-scheduler", "kube-controller-manager"),
+        *("konnectivity-server", "kubelet", "containerd"),
+    )
+)
+_MARK = b"_K0S_MANAGED=yes"
+
 
 class Process(Data, frozen=True):
     pid: int
@@ -91,6 +100,23 @@ def child(install: Install, k0s: Process, name: str) -> Process | None:
             return process if alive(k0s) else None
         pid = stat.parent
     return None
+
+
+def supervised(install: Install) -> dict[Process, str]:
+    """The programs that a k0s of this install has started, with their names. They may outlive it.
+
+    No pid file tells of them: k0s 1.35 gives up on a program after five seconds, and removes the file.
+    """
+    data_dir, found = os.path.realpath(install.data_dir), {}
+    for pid in psutil.pids():
+        if _link(pid, "cwd") != data_dir or _link(pid, "ns/pid") != _link("self", "ns/pid"):
+            continue
+        with suppress(OSError):
+            name, process = os.path.basename(_executable(pid)), _process(pid)
+            marked = _MARK in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
+            if process and marked and name in _SUPERVISED:
+                found[process] = name
+    return found
 
 
 def _process(pid: int) -> Process | None:

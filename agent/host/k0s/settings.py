@@ -9,7 +9,7 @@ from agent.api.errors import AgentError
 from agent.api.host import Role
 from agent.api.meta import Json
 from agent.host.k0s.flags import DEFAULT_CONFIG
-from agent.host.k0s.install import Install
+from agent.host.k0s.install import Install, absolute
 
 
 def startup_config(install: Install) -> Json:
@@ -51,3 +51,21 @@ def runs_etcd(role: Role, spec: Json) -> bool:
 
 def etcd_member_name(install: Install, spec: Json) -> str:
     return str(setting(spec, "storage", "etcd", "extraArgs", "name") or install.hostname)
+
+
+def etcd_arguments(spec: Json) -> dict[str, str]:
+    """The flags that the config gives etcd, without their dashes."""
+    extra, raw = (setting(spec, "storage", "etcd", key) for key in ("extraArgs", "rawArgs"))
+    arguments = {str(name): str(value) for name, value in extra.items()} if isinstance(extra, dict) else {}
+    words = [str(word) for word in raw] if isinstance(raw, list) else []
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        if word.startswith("-"):
+            name, equals, value = word.lstrip("-").partition("=")
+            arguments[name] = value if equals else following
+    return arguments
+
+
+def etcd_data_dir(install: Install) -> str:
+    """Empty if etcd's log is kept apart from its database."""
+    arguments = etcd_arguments(startup_config(install))
+    return "" if "wal-dir" in arguments else absolute(install.data_dir, arguments.get("data-dir", "etcd"))

@@ -15,10 +15,12 @@ from agent.api.host import KeptStatus
 from agent.api.meta import Data
 from agent.files import read_bounded, sha256_of, write_durably
 from agent.host import placement
+from agent.host.dropins import own_containerd
 from agent.host.k0s.commands import Components
 from agent.host.k0s.install import Install
 from agent.host.k0s.settings import uses_etcd
 from agent.host.stage import Staged, kept_file
+from agent.releases.containerd import lost_containers
 from agent.releases.version import Minor, Version
 
 FORMAT = 1
@@ -98,7 +100,12 @@ def kept_status(install: Install, running: str) -> KeptStatus | None:
     if entry is None:
         return None
     danger = _etcd_danger(entry, running)
-    return KeptStatus(entry.components.k0s, danger if danger and _may_run_etcd(install) else "")
+    caveat = lost_containers(Version.of(running), Version.of(entry.components.k0s))
+    return KeptStatus(
+        entry.components.k0s,
+        danger if danger and _may_run_etcd(install) else "",
+        caveat if caveat and own_containerd(install) else "",
+    )
 
 
 def _etcd_danger(entry: Entry, running: str) -> str:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from agent.api.errors import AgentError
 from agent.api.host import Outcome
-from agent.api.units import spoken
+from agent.api.units import some, spoken
 from agent.api.waits import Code
 from agent.host.journal import HOOK_POINTS, Attempt, Before, Leg
 from agent.host.switch import hooklegs, verdict
@@ -19,6 +19,7 @@ from agent.host.switch.moves import (
     Move,
     Trial,
     enter,
+    files_may_tell,
     give_up,
     no_way_back,
     strand,
@@ -31,6 +32,8 @@ SHUTDOWN_TIMEOUT = 1800
 # As long as k0s's own service files allow it.
 STOP_TIMEOUT = 90
 KILL_TIMEOUT = 30
+# k0s has asked them before. An API server exits at once when it is asked again, and etcd after it.
+LEFTOVER_TIMEOUT = 10
 DATASTORE_TIMEOUT = 30
 START_TIMEOUT = 120
 START_AGAIN = 2
@@ -120,11 +123,12 @@ def _stop(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     if facts.tampered:
         return strand(attempt, facts, facts.tampered)
     placed = facts.old_files if back else facts.new_files
-    down = process is None and not service.active and not service.changing
+    down = process is None and not service.active and not service.changing and not facts.leftovers
+    cleared = process != attempt.outgoing if process else not facts.leftovers
     if attempt.restore_pending:
         if placed and down:
             return Move(enter(attempt, Leg.RESTORE, facts))
-    elif placed and not service.changing and (process is None or process != attempt.outgoing):
+    elif placed and not service.changing and cleared:
         return Move(enter(attempt, Leg.START, facts))
     # Asked before the stop and again after it, since the last member to start may tip the datastore over.
     in_question = back and not placed and not attempt.restoring and (down or undisturbed)
@@ -133,6 +137,8 @@ def _stop(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
         if facts.datastore is None and facts.now < deadline:
             hold = Hold(Code.STOPPING, "asking etcd whether going back is safe", BY_ITSELF, deadline)
             return Move(attempt, trial, hold=hold)
+        if files_may_tell(attempt.before, facts):
+            return _bring_down(attempt, trial, facts)
         if attempt.may_restore and attempt.backup:
             if _alone(attempt, facts):
                 return Move(replace(attempt, restoring=True))
@@ -149,6 +155,8 @@ def _bring_down(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     # The agent itself may have been away for long, so nothing is killed that was not first asked to stop.
     asked = facts.now if trial.stop_asked is None else trial.stop_asked
     deadline, mishap = asked + STOP_TIMEOUT + KILL_TIMEOUT, f": {facts.mishap}" if facts.mishap else ""
+    if facts.leftovers and not facts.service.active and not facts.service.changing:
+        return _clear_leftovers(attempt, dataclasses.replace(trial, stop_asked=asked), facts)
     if facts.now >= deadline:
         return strand(
             attempt, facts, f"k0s did not stop in {spoken(deadline - asked)}, even for SIGKILL{mishap}"
@@ -170,6 +178,18 @@ def _bring_down(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     )
 
 
+def _clear_leftovers(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
+    """They hold the ports and the data that the next k0s needs."""
+    asked = facts.now if trial.leftovers_asked is None else trial.leftovers_asked
+    names, deadline = some(sorted(facts.leftovers.values())), asked + LEFTOVER_TIMEOUT + KILL_TIMEOUT
+    if facts.now >= deadline:
+        return strand(attempt, facts, f"k0s has stopped, but {names} did not, even for SIGKILL")
+    effect = Effect.KILL if facts.now >= asked + LEFTOVER_TIMEOUT else None
+    hold = Hold(Code.STOPPING, f"stopping {names}, which k0s left running", BY_ITSELF, deadline)
+    first = Effect.TERMINATE if trial.leftovers_asked is None else None
+    return Move(attempt, dataclasses.replace(trial, leftovers_asked=asked), effect or first, hold)
+
+
 def _alone(attempt: Attempt, facts: Facts) -> bool:
     """A restore founds a cluster of one, which any other member would be cut off from."""
     return attempt.before is not None and len(attempt.before.etcd_peers) == 1 and facts.members in (None, 1)
@@ -179,7 +199,7 @@ def _restore(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     result, deadline = facts.result, attempt.leg_began + RESTORE_TIMEOUT
     if isinstance(result, str):
         return Move(enter(replace(attempt, set_aside=result), Leg.START, facts))
-    if facts.now < deadline and (facts.process or facts.service.active):
+    if facts.now < deadline and (facts.process or facts.service.active or facts.leftovers):
         # At boot the init system may start k0s after the agent.
         return Move(enter(attempt, Leg.STOP, facts))
     if result is not None or facts.now >= deadline:

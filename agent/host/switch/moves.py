@@ -1,6 +1,7 @@
 """What a switch observes, and what it can decide to do."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from msgspec.structs import replace
@@ -23,7 +24,7 @@ class Facts:
     boot: str
     service: ServiceState
     process: Process | None = None
-    # Whether the binary and config on disk are the old ones, or the new. Both hold if nothing differs.
+    # Whether the binary, config and drop-ins on disk are the old ones, or the new. Both hold if nothing differs.
     old_files: bool = True
     new_files: bool = False
     # What someone else has changed. Empty if nothing.
@@ -46,6 +47,8 @@ class Facts:
     released: bool = False
     # Whether the init system is taking the host down. Asked only when k0s is not seen to be well.
     shutting_down: bool = False
+    # With no `process`, the programs that k0s has left running, and their names.
+    leftovers: Mapping[Process, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class Trial:
     """What was seen within one leg. It is not journalled: evidence that nobody watched counts for nothing."""
 
     stop_asked: float | None = None
+    leftovers_asked: float | None = None
     placing: bool = False
     healthy_since: float | None = None
     failing_since: float | None = None
@@ -132,6 +136,12 @@ def strand(attempt: Attempt, facts: Facts, cause: str) -> Move:
     # The old k0s must not meet the migrated data, nor found an empty cluster where that was.
     safe = not (attempt.restore_pending and not facts.new_files)
     return Move(enter(stranded, Leg.STRANDED, facts), effect=Effect.START if idle and safe else None)
+
+
+def files_may_tell(before: Before | None, facts: Facts) -> bool:
+    """Whether etcd has not answered, and its files could, once it is stopped."""
+    running = facts.process is not None or "etcd" in facts.leftovers.values()
+    return before is not None and bool(before.etcd_data) and facts.datastore is None and running
 
 
 def no_way_back(before: Before | None, datastore: str | None) -> str:

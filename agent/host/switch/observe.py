@@ -6,14 +6,16 @@ from pathlib import Path
 
 from agent.api.errors import AgentError
 from agent.files import sha256_of
+from agent.host import dropins
 from agent.host.clock import this_boot, uptime
 from agent.host.health import Examiner, routine_problem
 from agent.host.init import service_for
 from agent.host.journal import Attempt, Before, Leg
 from agent.host.k0s.commands import Components
 from agent.host.k0s.etcd import cluster_version, etcd_view
+from agent.host.k0s.etcddata import stored_version
 from agent.host.k0s.install import find_install
-from agent.host.k0s.process import find_process
+from agent.host.k0s.process import find_process, supervised
 from agent.host.switch.moves import Facts
 from agent.host.switch.shutdown import shutting_down
 from agent.kube.apiserver import silence
@@ -45,6 +47,8 @@ class Observer:
         facts = Facts(uptime(), this_boot(), service, find_process(install, service.pid), released=released)
         if before is None:
             return facts
+        if facts.process is None:
+            facts = replace(facts, leftovers=supervised(install))
         if attempt.leg in (Leg.STOP, Leg.STRANDED) or attempt.boot != facts.boot or attempt.incoming is None:
             facts = _with_files(facts, attempt, before)
         if attempt.leg is Leg.STOP and attempt.failure and not attempt.restoring:
@@ -75,11 +79,13 @@ def _with_datastore(facts: Facts, attempt: Attempt, before: Before) -> Facts:
         return facts
     members = len(etcd_view(attempt.install).members) if attempt.may_restore else 0
     datastore = cluster_version(attempt.install, before.etcd_peers)
+    if datastore is None and before.etcd_data and "etcd" not in supervised(attempt.install).values():
+        datastore = stored_version(Path(before.etcd_data))
     return replace(facts, datastore=datastore, members=members or None)
 
 
 def _with_files(facts: Facts, attempt: Attempt, before: Before) -> Facts:
-    install, kept = attempt.install, before.kept
+    install, kept, swaps = attempt.install, before.kept, before.drop_ins
     # For each file: its hash now, before the switch, and after it.
     hashes = {
         install.binary: (
@@ -94,8 +100,8 @@ def _with_files(facts: Facts, attempt: Attempt, before: Before) -> Facts:
     changed = [path for path, (now, old, new) in hashes.items() if now not in ("", old, new)]
     return replace(
         facts,
-        old_files=all(now == old for now, old, _ in hashes.values()),
-        new_files=all(now == new for now, _, new in hashes.values()),
+        old_files=all(now == old for now, old, _ in hashes.values()) and all(map(dropins.is_old, swaps)),
+        new_files=all(now == new for now, _, new in hashes.values()) and all(map(dropins.is_new, swaps)),
         tampered=f"someone else has changed {changed[0]}" if changed else _service_changed(attempt),
     )
 

@@ -8,7 +8,7 @@ from agent.api.meta import Data
 from agent.host.journal import EARLY_LEGS, Attempt, Before, Leg
 from agent.host.k0s.install import Install
 from agent.host.stage import Staged
-from agent.host.switch.moves import Facts, Move, Trial, enter, give_up, no_way_back
+from agent.host.switch.moves import Facts, Move, Trial, enter, files_may_tell, give_up, no_way_back
 
 CAUSE = "`agentctl rollback --local` was run on the host"
 RESTORE_BY_HAND = "Only a restore from a backup can take it back: see the troubleshooting guide."
@@ -22,6 +22,8 @@ class WayBack(Data, frozen=True):
     install: Install
     present: Staged
     before: Before
+    # What going back costs.
+    caveats: tuple[str, ...] = ()
 
 
 def local_attempt(way: WayBack, hooks: dict[Leg, float], boot: str, now: float) -> Attempt:
@@ -51,7 +53,8 @@ def give_up_now(attempt: Attempt, trial: Trial, facts: Facts) -> Move | AgentErr
         )
     if attempt.restore_pending:
         return AgentError(f"the datastore has not been restored from {attempt.backup}", RESTORE_BY_HAND)
-    if not facts.old_files and (danger := no_way_back(attempt.before, facts.datastore)):
+    danger = no_way_back(attempt.before, facts.datastore)
+    if danger and not facts.old_files and not files_may_tell(attempt.before, facts):
         return AgentError(f"going back is not safe, because {danger}", RESTORE_BY_HAND)
     # Nobody who asks for a rollback expects to lose data by it.
     attempt = replace(attempt, may_restore=False)

@@ -10,7 +10,7 @@ from msgspec import structs
 from agent.api.errors import AgentError
 from agent.api.host import Host, Order, Step
 from agent.api.waits import Code
-from agent.host import hooks, orders, placement, tasks
+from agent.host import dropins, hooks, orders, placement, tasks
 from agent.host.clock import this_boot, uptime
 from agent.host.init import service_for
 from agent.host.jobs import Job
@@ -71,7 +71,8 @@ class Runner:
         self._commit(records.begun_locally(self.journal, attempt))
         if self._write_problem:
             raise self._write_problem
-        return f"Going back from {attempt.step.version} to {way.before.components.k0s}."
+        begun = f"Going back from {attempt.step.version} to {way.before.components.k0s}."
+        return " ".join((begun, *(f"Note: {caveat}." for caveat in way.caveats)))
 
     def give_up_now(self, client: Client) -> str:
         """The same for the attempt under way."""
@@ -180,10 +181,9 @@ class Runner:
                     self._job = self._job or Job(self._hooks_task(attempt), str, self._wake)
                 case Effect.STOP:
                     service.stop()
-                case Effect.TERMINATE if facts.process:
-                    kill(facts.process, signal.SIGTERM)
-                case Effect.KILL if facts.process:
-                    kill(facts.process)
+                case Effect.TERMINATE | Effect.KILL:
+                    for process in [facts.process] if facts.process else facts.leftovers:
+                        kill(process, signal.SIGKILL if effect is Effect.KILL else signal.SIGTERM)
                 case Effect.INSTALL | Effect.RESTORE:
                     _place(attempt)
                 case Effect.START:
@@ -206,9 +206,14 @@ def _place(attempt: Attempt) -> None:
     config = Path(install.config_file) if install.config_file and before.config_text is not None else None
     # After an unclean exit k0s leaves its runtime config, which another version may take for a running k0s.
     (install.run_dir / "k0s.yaml").unlink(missing_ok=True)
+    # A power cut may come in between. With the wrong drop-ins the newer k0s refuses to start, and the older
+    # would run pods without them, so the older never has them.
     if attempt.failure:
+        dropins.restore(swap for swap in before.drop_ins if swap.supplied or attempt.local)
         placement.restore(binary, config, before.kept)
+        dropins.restore(before.drop_ins)
     else:
-        placement.install(
-            binary, Path(attempt.staged.path) if attempt.staged else None, config, before.config_text
-        )
+        dropins.install(swap for swap in before.drop_ins if not swap.supplied)
+        staged = Path(attempt.staged.path) if attempt.staged else None
+        placement.install(binary, staged, config, before.config_text)
+        dropins.install(before.drop_ins)

@@ -7,8 +7,11 @@ from msgspec.structs import replace
 from agent.api.host import Outcome
 from agent.api.units import spoken
 from agent.api.waits import Code
+from agent.host.dropins import own_containerd
 from agent.host.journal import Attempt, Leg
 from agent.host.switch.moves import BY_ITSELF, Facts, Hold, Move, Trial, enter, give_up
+from agent.releases.containerd import lost_containers
+from agent.releases.version import Version
 
 # An init system may take this long to produce the process of a service that it calls started.
 SPAWN_GRACE = 5
@@ -143,6 +146,9 @@ def _rolled_back(attempt: Attempt, facts: Facts, doubt: str = "") -> Move:
             f"The datastore was restored from {attempt.backup}, so all writes since that backup are lost. "
             f"The data that it replaced is in {attempt.set_aside}"
         )
+    if attempt.staged and own_containerd(attempt.install):
+        lost = lost_containers(Version.of(attempt.staged.components.k0s), Version.of(old))
+        sentences += [f"Pods here may have restarted: {lost}"] if lost else []
     sentences += [f"Also, {failure}" for failure in attempt.hook_failures]
     message = " ".join(f"{sentence.rstrip('.')}." for sentence in sentences)
     return Move(attempt, outcome=Outcome.ROLLED_BACK, message=message)

@@ -25,6 +25,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from agent import paths
 from agent.api.host import Role
 from agent.files import sha256_of
 from agent.host import health
@@ -243,7 +244,9 @@ def make_host(tmp_path_factory, monkeypatch):
     # Short, as the path of a socket must be.
     folder = tmp_path_factory.mktemp("h")
     monkeypatch.chdir(folder)
-    monkeypatch.setattr(hazards, "CONTAINERD_DROP_INS", folder / "containerd.d")
+    monkeypatch.setattr(paths, "DROP_INS_DIR", folder / "containerd.d")
+    monkeypatch.setattr(paths, "CONTAINERD_CONFIG", folder / "containerd.toml")
+    monkeypatch.setattr(paths, "REPLACEMENTS_DIR", folder / "containerd-v3.d")
     monkeypatch.setattr(hazards, "CGROUP_ROOT", folder / "cgroup")
     monkeypatch.setattr(machine, "BACKUPS_DIR", folder / "state/backups")
     monkeypatch.setattr(selinux, "_ENFORCE", folder / "enforce")

@@ -265,9 +265,15 @@ def test_sysinfo_rejections_stop_a_host_unless_k0s_ignores_them(make_host, flags
 
 
 @pytest.mark.parametrize(
-    ("flags", "result"), [([], Result.FAIL), (["--cri-socket=remote:/run/crio.sock"], Result.PASS)]
+    ("flags", "result"),
+    [
+        ([], Result.FAIL),
+        (["--ignore-pre-flight-checks"], Result.FAIL),
+        (["--cri-socket=remote:/run/crio.sock"], Result.FAIL),
+        (["--cri-socket=remote:/run/crio.sock", "--ignore-pre-flight-checks"], Result.PASS),
+    ],
 )
-def test_host_1_drop_ins_count_only_for_the_bundled_containerd(make_host, flags, result):
+def test_host_1_drop_ins_count_wherever_k0s_or_its_containerd_reads_them(make_host, flags, result):
     host = make_host(version="v1.35.2+k0s.0", flags=flags)
     (host.folder / "containerd.d/gpu.toml").write_text("\ufeffversion = 2\r\n")
     (host.folder / "containerd.d/old.toml.bak").write_text("version = 2\n")

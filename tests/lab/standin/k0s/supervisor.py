@@ -14,6 +14,7 @@ from pathlib import Path
 
 from .common import Failure, background, log, stopping, write
 from .layout import Layout
+from .release import since
 
 _PATIENCE = 5
 _MARK = "_K0S_MANAGED"
@@ -50,7 +51,7 @@ class Child:
     """Runs from `with` until its end, and is respawned in between."""
 
     def __init__(self, layout: Layout, name: str, argv: list[str]) -> None:
-        self._name, self._argv = name, argv
+        self._name, self._argv, self._home = name, argv, layout.data
         self._pid_file = layout.run / f"{name}.pid"
         self._retired = threading.Event()
         self._lock = threading.Lock()
@@ -66,7 +67,11 @@ class Child:
         while self._keeper.is_alive():
             self._process.terminate()
             self._keeper.join(_PATIENCE)
-        self._pid_file.unlink(missing_ok=True)
+            if self._keeper.is_alive() and since("1.35"):
+                log(f"Timed out while waiting for {self._name} to terminate", "error")
+                break
+        if not (self._keeper.is_alive() and since("1.36")):
+            self._pid_file.unlink(missing_ok=True)
         log(f"Stopped {self._name}")
 
     def restart(self) -> None:
@@ -83,6 +88,7 @@ class Child:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE if self._name in _RELAYED else None,
             stderr=subprocess.STDOUT,
+            cwd=self._home,
             env=os.environ | {_MARK: "yes"},
             process_group=0,
         )
