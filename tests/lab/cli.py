@@ -30,13 +30,19 @@ def _parser() -> argparse.ArgumentParser:
     up.add_argument("--version", default=DEFAULT_VERSION, metavar="V", help="default %(default)s")
     up.add_argument("--k0s", metavar="DIR", help="run the real k0s in DIR/k0s-<version>-<arch>")
     up.add_argument("--dynamic-config", action="store_true", help="use k0s's dynamic configuration")
+    up.add_argument("--system-pods", action="store_true", help="run kube-proxy and CoreDNS")
     up.add_argument("--no-agent", default="", metavar="HOST,...", help="hosts with no agent, or all")
 
     for name, text in _PASSED_ON.items():
         commands.add_parser(name, help=text)
     release = commands.add_parser("release", help="serve a k0s to the hosts, and print where")
     release.add_argument("version")
-    release.add_argument("--fault", metavar="F", help="such as exit, no-kubelet or late-crash")
+    release.add_argument("--fault", metavar="F", help="such as exit, no-kubelet or bad-kube-proxy")
+    bundle = commands.add_parser(
+        "bundle", help="serve an airgap bundle of a release's images, and print where"
+    )
+    bundle.add_argument("version")
+    bundle.add_argument("--fault", metavar="F", help="of the release with this fault")
     for name, text in {
         "cut": "power a host off at once",
         "boot": "power a host on",
@@ -74,8 +80,8 @@ def _run(options: dict[str, object]) -> None:
             say(f"{', '.join(lab.hosts)} up in {took:.0f} s, on {kind} {lab.layout.version}")
         case "down":
             Lab.down()
-        case "release":
-            print(json.dumps(Lab.attach().release(**options)))
+        case "release" | "bundle" as name:
+            print(json.dumps(getattr(Lab.attach(), name)(**options)))
         case "logs":
             print(Lab.attach().logs(**options), end="")
         case name:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from . import admin, agent_build, formation, network, releases
+from . import admin, agent_build, formation, network, registry, releases, system_images
 from .base import CHECKOUT, STATE, SYSTEM_PATH, LabError, say, together
 from .cache import prepare_machine, public_directory
 from .host import Result, capture
@@ -42,6 +42,7 @@ class Lab:
         no_agent: Iterable[str] = (),
         names: Mapping[str, str] | None = None,
         config: Mapping[str, Any] | None = None,
+        system_pods: bool = False,
     ) -> Self:
         """Return when the cluster is ready and every agent has reported. A failure leaves only logs."""
         layout = Layout(
@@ -56,6 +57,7 @@ class Lab:
             no_agent=_names(no_agent),
             names=dict(names or {}),
             config=dict(config or {}),
+            system_pods=system_pods,
         )
         with contextlib.ExitStack() as undo:
             undo.enter_context(cls.empty())
@@ -193,8 +195,29 @@ class Lab:
         return network.listen()
 
     def release(self, version: str, fault: str | None = None) -> dict[str, str]:
-        """Serve a k0s to the hosts. The result is an entry for an Upgrade's `binaries`."""
-        return releases.publish(version, fault, self.layout.real)
+        """Serve a k0s and its images to the hosts. The result is an entry for an Upgrade's `binaries`."""
+        entry = releases.publish(version, fault, self.layout.real)
+        system_images.publish(self.layout, version, fault)
+        return entry
+
+    def images(self, version: str, fault: str | None = None) -> dict[str, str]:
+        """The names of a release's images that run in this lab, by `pause`, `kube-proxy` and `coredns`."""
+        return system_images.names(self.layout, version, fault)
+
+    def bundle(self, version: str, fault: str | None = None) -> dict[str, str]:
+        """Serve an airgap bundle of those images. The result is an entry for an Upgrade's `bundles`."""
+        return system_images.bundle(self.layout, version, fault)
+
+    def add_image(self, name: str, component: str) -> None:
+        """Publish one of those components under any other name, as a pin needs."""
+        registry.publish(name, system_images.make(self.layout, component, name, self.layout.version))
+
+    def withhold(self, image: str) -> None:
+        """The registry says that it lacks this image, published or not, until `restore`."""
+        registry.withhold(image)
+
+    def restore(self, image: str) -> None:
+        registry.restore(image)
 
     def serve(self, name: str, content: bytes) -> str:
         """Serve any file to the hosts, and return its URL."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from . import admin, agent_build, images, kubernetes, releases
+from . import admin, agent_build, images, kubernetes, releases, system_images
 from .base import LabError, on_host, together, wait_for
 from .host import Host
 from .layout import DEFAULT_VERSION, Layout
@@ -18,7 +18,7 @@ _HOSTS = "/apis/k0s-agent.dev/v1alpha1/namespaces/k0s-agent/hosts"
 
 
 def kubectl(layout: Layout) -> Path:
-    # An official release brings its own Kubernetes, which the lab need not have.
+    # An official release brings its own Kubernetes, of a minor that the lab need not know.
     version = kubernetes.nearest(layout.version) or kubernetes.nearest(DEFAULT_VERSION)
     assert version
     return kubernetes.programs(version) / "kubectl"
@@ -30,6 +30,7 @@ def gather(layout: Layout) -> None:
         releases.executable(layout.version, None, layout.real)
     together([rootfs, lambda: kubectl(layout)])
     images.bundle()
+    system_images.publish(layout, layout.version, None)
 
 
 def form(layout: Layout) -> None:
@@ -88,6 +89,8 @@ def form(layout: Layout) -> None:
     _wait_for_all(first, "/api/v1/nodes", nodes, _takes_pods, "a Ready Node")
     accounts = "/api/v1/namespaces/default/serviceaccounts"
     _wait_for_all(first, accounts, ["default"], bool, "the service account")
+    if layout.system_pods and nodes:
+        _wait_for_system_pods(first, len(nodes))
     reporters = [layout.node_name(host) for host in layout.agents]
     _wait_for_all(first, _HOSTS, reporters, _has_reported, "a report from the agent")
 
@@ -116,6 +119,28 @@ def _wait_for_all(
         wait_for(what, lambda: not missing or all_there(), _TIMEOUT / 2)
     except LabError as error:
         raise LabError(f"{error}: {', '.join(sorted(missing))}") from None
+
+
+def _wait_for_system_pods(controller: Host, nodes: int) -> None:
+    def all_ready(least: int, count: str) -> Callable[[dict[str, Any]], bool]:
+        def good(owner: dict[str, Any]) -> bool:
+            status = owner.get("status", {})
+            current = status.get("observedGeneration") == owner["metadata"]["generation"]
+            updated = status.get("updatedNumberScheduled", status.get("updatedReplicas", 0))
+            return (
+                current
+                and min(status.get(count, 0), updated) >= owner["spec"].get("replicas", least) >= least
+            )
+
+        return good
+
+    apps = "/apis/apps/v1/namespaces/kube-system"
+    what = "the system pods"
+    _wait_for_all(controller, f"{apps}/daemonsets", ["kube-proxy"], all_ready(nodes, "numberReady"), what)
+    # k0s asks for a second replica only some time after a second Node has joined.
+    _wait_for_all(
+        controller, f"{apps}/deployments", ["coredns"], all_ready(min(nodes, 2), "readyReplicas"), what
+    )
 
 
 def _takes_pods(node: dict[str, Any]) -> bool:

@@ -26,6 +26,7 @@ class Layout:
     config: dict[str, Any] = field(default_factory=dict)
     # The number of its first controller and first worker. Clusters that share a lab each have their own.
     first: int = 1
+    system_pods: bool = False
 
     def __post_init__(self) -> None:
         if not (1 <= self.controllers <= _MOST_HOSTS and 0 <= self.workers <= _MOST_HOSTS):

@@ -15,6 +15,8 @@ SUBNET = "10.77.0"
 BRIDGE = f"{SUBNET}.1"
 RELEASE_PORT = 8080
 RELEASES = STATE / "releases"
+REGISTRY_PORT = 5000
+REGISTRY = STATE / "registry"
 _HOLDER = STATE / "holder.pid"
 _CLONE_NEWNET = 0x40000000
 
@@ -107,8 +109,9 @@ def start() -> None:
         "link set br0 up",
     )
     run(*beside_bridge("sh", "-c", "echo 1 >/proc/sys/net/ipv4/ip_forward"))
-    server = beside_bridge(sys.executable, "-I", HERE / "server.py", RELEASES, BRIDGE, RELEASE_PORT)
-    detach(server, STATE / "releases.log")
+    server = (sys.executable, "-I", HERE / "server.py")
+    detach(beside_bridge(*server, RELEASES, BRIDGE, RELEASE_PORT), STATE / "releases.log")
+    detach(beside_bridge(*server, REGISTRY, BRIDGE, REGISTRY_PORT, "registry"), STATE / "registry.log")
 
 
 def connect(address: str, port: int, timeout: float = 2) -> socket.socket:

@@ -7,7 +7,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from . import images, kubernetes, network, releases
+from . import images, kubernetes, network, releases, runtime
 from .base import HERE, ROOT_ID, on_host
 from .host import Host
 from .layout import Layout
@@ -15,8 +15,12 @@ from .layout import Layout
 K0S = "/usr/local/bin/k0s"
 TOKEN_FILE = "/etc/k0s/join-token"
 
-# These need images, and the lab can pull none.
-_DISABLED = "coredns,konnectivity-server,kube-proxy,metrics-server"
+# The lab has no images of the first, and runs the second only if asked.
+_DISABLED = ("konnectivity-server", "metrics-server")
+_SYSTEM_PODS = ("coredns", "kube-proxy")
+
+# CoreDNS forwards to the name server in this file, and exits if that is its own loopback.
+_POD_RESOLV_CONF = "/etc/lab/resolv.conf"
 
 # These would fail, since the kernel is not the host's to change.
 _MASKED = ("sys-kernel-debug.mount", "systemd-modules-load.service")
@@ -33,25 +37,8 @@ _KUBELET = {
     "evictionHard": {"memory.available": "0%", "nodefs.available": "0%", "imagefs.available": "0%"},
     "imageGCHighThresholdPercent": 100,
     "makeIPTablesUtilChains": False,
-    "resolvConf": "/etc/resolv.conf",
+    "resolvConf": _POD_RESOLV_CONF,
 }
-
-_CONTAINERD = f"""\
-version = 2
-
-[plugins."io.containerd.grpc.v1.cri"]
-sandbox_image = "{images.PAUSE}"
-disable_apparmor = true
-disable_cgroup = true
-disable_hugetlb_controller = true
-restrict_oom_score_adj = true
-
-[plugins."io.containerd.grpc.v1.cri".containerd]
-snapshotter = "native"
-
-[plugins."io.containerd.grpc.v1.cri".cni]
-bin_dir = "/usr/lib/cni"
-"""
 
 _OPENRC_NET = """\
 #!/sbin/openrc-run
@@ -88,7 +75,8 @@ def provision(layout: Layout, host: Host, k0s: Path, kubectl: Path) -> None:
     if host.is_controller:
         host.write("/etc/k0s/k0s.yaml", _yaml(_cluster_config(layout, host, k0s)), 0o600)
     if layout.has_kubelet(host):
-        host.write("/etc/k0s/containerd.d/lab.toml", _CONTAINERD)
+        runtime.provision(host, layout.version)
+        host.write(_POD_RESOLV_CONF, f"nameserver {network.BRIDGE}\n")
         host.write("/etc/cni/net.d/10-lab.conflist", json.dumps(_pod_network(host), indent=2))
         host.write("/var/lib/k0s/images/lab.tar", images.bundle().read_bytes())
 
@@ -105,7 +93,8 @@ def install_arguments(layout: Layout, host: Host) -> list[str]:
     if kubelet and layout.has_kubelet(host):
         words.append(f"--kubelet-extra-args={' '.join(kubelet)}")
     if host.is_controller:
-        words += ["--config=/etc/k0s/k0s.yaml", f"--disable-components={_DISABLED}"]
+        disabled = sorted(_DISABLED if layout.system_pods else _DISABLED + _SYSTEM_PODS)
+        words += ["--config=/etc/k0s/k0s.yaml", f"--disable-components={','.join(disabled)}"]
         # No flag turns off k0s's check for updates, so it is pointed at the lab.
         words.append(f"--env=K0S_UPDATE_SERVER=http://{network.BRIDGE}:{network.RELEASE_PORT}")
         if layout.single:
@@ -147,7 +136,7 @@ def _cluster_config(layout: Layout, host: Host, k0s: Path) -> dict[str, Any]:
         "spec": {
             "api": {"address": host.address},
             "storage": {"type": "kine"} if layout.single and has_kine else etcd,
-            "network": {"provider": "custom", "kubeProxy": {"disabled": True}},
+            "network": {"provider": "custom", "kubeProxy": {"disabled": not layout.system_pods}},
             "telemetry": {"enabled": False},
             "workerProfiles": [{"name": "default", "values": _KUBELET}],
         },
@@ -187,5 +176,5 @@ def _yaml(mapping: dict[str, Any]) -> str:
 def _pod_network(host: Host) -> dict[str, Any]:
     """A bridge for each host's pods. The lab's own bridge routes between them."""
     ipam = {"type": "host-local", "subnet": host.pod_subnet, "dataDir": "/run/cni-ipam"}
-    bridge = {"type": "bridge", "bridge": "cni0", "isDefaultGateway": True, "ipam": ipam}
+    bridge = {"type": "bridge", "bridge": "cni0", "isDefaultGateway": True, "hairpinMode": True, "ipam": ipam}
     return {"cniVersion": "1.0.0", "name": "lab", "plugins": [bridge]}

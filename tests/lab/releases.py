@@ -1,5 +1,6 @@
 """The k0s executables that the lab serves: stand-ins or real ones, sound or with a fault."""
 
+import functools
 import hashlib
 import importlib
 import mmap
@@ -14,17 +15,20 @@ from .cache import cached, digest, digest_of_files, public_directory
 from .guest.saboteur import MARK_OFFSET, MARKS
 from .rootfs import package_version
 
-REAL_FAULTS = ("exit", *MARKS)
+REAL_FAULTS = ("exit", "bad-kube-proxy", *MARKS)
+# Hosts keep images by name, so a crashing kube-proxy needs its own. A real k0s has the first written in it.
+SOUND_KUBE_PROXY = "/k0sproject/kube-proxy"
+BAD_KUBE_PROXY = "/k0s-broken/kube-proxy"
 _ON_HOSTS = "/opt/lab-releases"
 
 
 def executable(version: str, fault: str | None, real: Path | None) -> Path:
     """The k0s of one version. The Kubernetes that it needs is fetched too."""
-    runs = kubernetes.nearest(version)
-    path = _real(version, fault, real) if real else _stand_in(version, fault, runs)
-    if runs:
+    if real and _brings_kubernetes(_real(version, None, real)):
+        return _real(version, fault, real)
+    if runs := kubernetes.nearest(version):
         kubernetes.programs(runs)
-    return path
+    return _real(version, fault, real) if real else _stand_in(version, fault, runs)
 
 
 def publish(version: str, fault: str | None, real: Path | None) -> dict[str, str]:
@@ -34,7 +38,12 @@ def publish(version: str, fault: str | None, real: Path | None) -> dict[str, str
     public_directory(served.parent)
     if not served.exists():
         served.symlink_to(source)
-    with served.open("rb") as file:
+    return entry(name)
+
+
+def entry(name: str) -> dict[str, str]:
+    """A file of the release server, as an Upgrade lists it."""
+    with (network.RELEASES / name).open("rb") as file:
         return {"arch": ARCH, "url": _url(name), "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
 
 
@@ -59,6 +68,11 @@ def embeds(k0s: Path, program: str) -> bool:
         return content.find(f"bin/{program}.gz".encode()) >= 0
 
 
+@functools.cache
+def _brings_kubernetes(k0s: Path) -> bool:
+    return embeds(k0s, "kubelet")
+
+
 def _file_name(version: str) -> str:
     return f"k0s-{version}-{ARCH}"
 
@@ -69,7 +83,9 @@ def _url(name: str) -> str:
 
 def _stand_in(version: str, fault: str | None, runs: str | None) -> Path:
     if not runs:
-        raise LabError(f"the lab has no Kubernetes for {version}; it has {', '.join(kubernetes.VERSIONS)}")
+        raise LabError(
+            f"the stand-in can be {kubernetes.MINORS[0]} to {kubernetes.MINORS[-1]}, not {version}"
+        )
     builder = importlib.import_module(".standin.build", __package__)
     if fault and fault not in builder.FAULTS:
         raise LabError(f"no fault is named {fault!r}; the stand-in has {', '.join(builder.FAULTS)}")
@@ -89,6 +105,9 @@ def _real(version: str, fault: str | None, directory: Path) -> Path:
         raise LabError(f"real k0s cannot have the fault {fault!r}, only {', '.join(REAL_FAULTS)}")
 
     def build(path: Path) -> None:
+        if fault == "bad-kube-proxy":
+            kubernetes.copy_replacing(sound, path / "k0s", SOUND_KUBE_PROXY, BAD_KUBE_PROXY)
+            return
         shutil.copyfile(sound, path / "k0s")
         if fault == "exit":
             (path / "k0s").rename(path / "real").chmod(0o755)

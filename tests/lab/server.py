@@ -1,20 +1,26 @@
-"""server.py DIR ADDRESS PORT: serve the files of one directory over HTTP, with Range."""
+"""server.py DIR ADDRESS PORT [registry]: serve the files of one directory over HTTP, with Range.
+
+As a registry, it answers the requests of a pull from a directory that registry.py fills.
+"""
 
 import contextlib
 import re
 import sys
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     directory: Path
 
+    def file(self) -> Path | None:
+        return self.directory / unquote(urlsplit(self.path).path).lstrip("/")
+
     def do_GET(self) -> None:
-        path = self.directory / unquote(urlsplit(self.path).path).lstrip("/")
-        if ".." in path.parts or not path.is_file():
+        path = self.file()
+        if not path or ".." in path.parts or not path.is_file():
             self.send_error(404)
             return
         size = path.stat().st_size
@@ -40,6 +46,26 @@ class Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
 
+class Registry(Handler):
+    def file(self) -> Path | None:
+        url = urlsplit(self.path)
+        if not (asked := re.fullmatch(r"/v2/(.+)/(?:manifests|blobs)/([\w.:-]+)", url.path)):
+            return None
+        if asked[2].startswith("sha256:"):
+            return self.directory / "blobs" / asked[2]
+        # containerd tells a mirror which registry the image is from.
+        origin = parse_qs(url.query).get("ns", [self.headers["Host"]])[0]
+        name = quote(f"{origin}/{asked[1]}:{asked[2]}", safe="")
+        return None if (self.directory / "withheld" / name).exists() else self.directory / "tags" / name
+
+    def send_response(self, code: int, message: str | None = None) -> None:
+        super().send_response(code, message)
+        if code == 200 and "/manifests/" in self.path and (path := self.file()):
+            self.send_header("Content-Type", "application/vnd.oci.image.manifest.v1+json")
+            self.send_header("Docker-Content-Digest", path.resolve().name)
+
+
 if __name__ == "__main__":
     Handler.directory = Path(sys.argv[1])
-    ThreadingHTTPServer((sys.argv[2], int(sys.argv[3])), Handler).serve_forever()
+    handler = Registry if sys.argv[4:] == ["registry"] else Handler
+    ThreadingHTTPServer((sys.argv[2], int(sys.argv[3])), handler).serve_forever()

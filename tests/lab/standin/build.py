@@ -9,7 +9,24 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 
-FAULTS = ("exit", "no-kubelet", "late-crash", "migrate", "api-dies", "slow-start", "no-stop", "break-pods")
+FAULTS = (
+    "exit",
+    "no-kubelet",
+    "late-crash",
+    "migrate",
+    "api-dies",
+    "slow-start",
+    "no-stop",
+    "break-pods",
+    "bad-kube-proxy",
+)
+
+# As etcd 3.7 answers.
+_NO_EXPERIMENTAL_FLAGS = """\
+for word; do
+    case $word in --experimental-*) word=${word%%=*}; echo "flag provided but not defined: ${word#-}" >&2; exit 2; esac
+done
+"""
 
 
 def build(version: str, kubernetes: str, etcd: str, fault: str | None, out: Path) -> None:
@@ -24,12 +41,12 @@ def build(version: str, kubernetes: str, etcd: str, fault: str | None, out: Path
         raise ValueError(f"unknown fault {fault!r}; choose from {', '.join(FAULTS)}")
     if fault == "migrate":
         # Not the next one: the lab's etcd 3.5 is too old to go to 3.6, and preflight would rightly refuse.
-        major, minor = etcd.split(".")[:2]
-        etcd = f"{major}.{int(minor) + 2}.0"
+        etcd = f"3.{int(etcd.split('.')[1]) + 2}.0"
+    minor = int(version.split(".")[1])
     versions = {
         "k0s": version,
         "runc": "1.1.15",
-        "containerd": "1.7.24",
+        "containerd": "2.3.3" if minor >= 36 else "1.7.24",
         "kubernetes": kubernetes,
         "kine": "0.13.0",
         "etcd": etcd,
@@ -37,6 +54,8 @@ def build(version: str, kubernetes: str, etcd: str, fault: str | None, out: Path
     }
     files = {f"k0s/{path.name}": path.read_text() for path in sorted((HERE / "k0s").glob("*.py"))}
     files["k0s/release.json"] = json.dumps({**versions, "fault": fault})
+    if minor >= 36:
+        files |= _embedded(kubernetes, minor)
 
     out.parent.mkdir(parents=True, exist_ok=True)
     # Built beside `out` and renamed, so that a server never hands out half a file.
@@ -47,6 +66,14 @@ def build(version: str, kubernetes: str, etcd: str, fault: str | None, out: Path
                 archive.writestr(zipfile.ZipInfo(name), text)
         binary.chmod(0o755)
         binary.replace(out)
+
+
+def _embedded(kubernetes: str, minor: int) -> dict[str, str]:
+    """From 1.36, k0s's programs are the members of a zip at its end. These start the lab's."""
+    servers = ("kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubelet")
+    scripts = {name: f'exec /opt/lab/kubernetes/{kubernetes}/{name} "$@"' for name in servers}
+    scripts["etcd"] = (_NO_EXPERIMENTAL_FLAGS if minor >= 37 else "") + 'exec /usr/bin/etcd "$@"'
+    return {name: f"#!/bin/sh\n{script}\n" for name, script in scripts.items()}
 
 
 def _compile_launcher(versions: dict[str, str], scratch: Path) -> Path:

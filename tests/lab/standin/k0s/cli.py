@@ -15,6 +15,7 @@ _INSTALL = {"env": [], "force": False}
 _SYSINFO = {"controller": True, "worker": True, **({"output": "text"} if since("1.32") else {})}
 
 COMMANDS = {
+    "airgap list-images": ("images.list_command", CONFIG | {"all": False}),
     "api": ("joinapi.serve", {}),
     "backup": ("backup.backup", {"save-path": ""}),
     "config create": ("config.create", {}),

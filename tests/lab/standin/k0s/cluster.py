@@ -4,7 +4,7 @@ import threading
 
 import yaml
 
-from . import charts, dynamic, schema, stacks, workerconfig
+from . import charts, dynamic, schema, stacks, systempods, workerconfig
 from .common import Failure, background, fingerprint, log, stopping, wait_for
 from .flags import Flags
 from .kube import Client
@@ -52,6 +52,8 @@ class Cluster:
         self._due: set[str] = set()
         steps = {
             "worker-config": self._write_worker_config,
+            "kube-proxy": lambda: systempods.write_kube_proxy(layout, self.spec),
+            "coredns": lambda: systempods.write_coredns(api, layout, self.spec),
             "applier-manager": self._apply_manifests,
             "helm": lambda: self._leader.held and charts.reconcile(api),
             "node-role": self._label_controllers,
@@ -71,6 +73,8 @@ class Cluster:
             charts.write_manifests(self._layout, self.spec)
         if "helm" in self._steps:
             api.on_change(charts.PATH, "", lambda: self._request("helm"))
+        if "coredns" in self._steps:
+            api.on_change("/api/v1/nodes", systempods.LINUX_NODES, lambda: self._request("coredns"))
         api.on_change(_ENDPOINTS, "fieldSelector=metadata.name%3Dkubernetes", self._endpoints_changed)
         api.on_change("/api/v1/nodes", _CONTROLLER_NODES, lambda: self._request("node-role"))
         self._leader.on_acquired.append(self._became_leader)
@@ -133,7 +137,7 @@ class Cluster:
             problem = error
         if not problem and "helm" in self._steps:
             charts.write_manifests(self._layout, self.spec)
-        self._request("worker-config", "applier-manager")
+        self._request("worker-config", "kube-proxy", "coredns", "applier-manager")
         dynamic.report(self._api, stored, problem)
         self._seen_config = stored["metadata"]["resourceVersion"]
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import yaml
 
-from . import schema
+from . import images, schema
 from .common import Failure, merged, write
 from .flags import Flags
 from .layout import DEFAULT_CONFIG, Layout
@@ -35,8 +35,7 @@ def with_defaults(document: dict, single: bool = False) -> dict:
         "api": {"address": address, "port": 6443, "k0sApiPort": 9443},
         "controllerManager": {},
         "extensions": {"helm": {"concurrencyLevel": 5}},
-        # No image can be pulled in the lab, so the default is its own.
-        "images": {"default_pull_policy": "IfNotPresent", "pause": {"image": "lab/pause", "version": "1"}},
+        "images": images.defaults(),
         "konnectivity": {"adminPort": 8133, "agentPort": 8132},
         "network": {
             "clusterDomain": "cluster.local",
@@ -52,7 +51,10 @@ def with_defaults(document: dict, single: bool = False) -> dict:
         "telemetry": {"enabled": True},
     }
     base = {"apiVersion": API_VERSION, "kind": "ClusterConfig", "metadata": {"name": "k0s"}, "spec": spec}
-    return merged(base, document)
+    config = merged(base, document)
+    if repository := config["spec"]["images"].get("repository"):
+        config["spec"]["images"] = images.in_repository(config["spec"]["images"], repository)
+    return config
 
 
 def parse(text: str, single: bool = False) -> dict:

@@ -2,7 +2,7 @@
 
 import socket
 
-from . import config
+from . import config, images
 from .common import Failure, merged, timestamp
 from .kube import Client
 
@@ -14,7 +14,10 @@ def initialise(api: Client, startup: dict) -> bool:
     if not api.find(f"{PATH}/k0s"):
         metadata = {"name": "k0s", "namespace": "kube-system"}
         body = {"apiVersion": config.API_VERSION, "kind": "ClusterConfig", "metadata": metadata}
-        api.call("POST", PATH, body | {"spec": config.cluster_wide(startup)})
+        spec = config.cluster_wide(startup)
+        # A stored default would pin the first release's image for good.
+        spec["images"] = images.without_defaults(spec["images"])
+        api.call("POST", PATH, body | {"spec": spec})
     return True
 
 

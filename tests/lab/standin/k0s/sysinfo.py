@@ -5,8 +5,10 @@ import os
 import shutil
 from pathlib import Path
 
+from . import dropins
 from .common import Failure
 from .flags import Flags
+from .release import since
 
 _GIB = 2**30
 
@@ -29,6 +31,17 @@ def _amount(path: str, name: str, have: int, recommended: float) -> dict:
     return _probe(path, name, prop, "warning", f"{recommended:.1f} GiB recommended")
 
 
+def _drop_ins() -> list[dict]:
+    group, paths = "containerd:configSnippets", dropins.files()
+    prop = str(dropins.FOLDER) if paths else "no config snippets found"
+    results = [_probe(group, f"Containerd config snippets in {dropins.FOLDER}", prop)]
+    for path in paths:
+        reason, name = dropins.rejection(path), f"Containerd config snippet: {path.name}"
+        category = "rejected" if reason else "pass"
+        results.append(_probe(f"{group}/file:{path.name}", name, str(path), category, reason))
+    return results
+
+
 def probes(data_dir: str, controller: bool, worker: bool) -> list[dict]:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     data = Path(data_dir).absolute()
@@ -39,6 +52,8 @@ def probes(data_dir: str, controller: bool, worker: bool) -> list[dict]:
         _probe("os", "Operating system", "Linux"),
         _probe("os/kernelRelease", "Linux kernel release", os.uname().release),
     ]
+    if worker and since("1.36"):
+        results += _drop_ins()
     # Unlike real k0s, this asks for no cgroup controllers: the lab's kubelet runs without them.
     if worker and os.path.exists("/sys/fs/cgroup/cgroup.controllers"):
         results.append(_probe("os/cgroups", "Control Groups", "version 2"))

@@ -1,0 +1,72 @@
+"""What a lab with `system_pods=True` is for: whether a pod reaches a Service by name, and what carries that."""
+
+from tests.e2e import workloads
+from tests.e2e.kit import create, eventually, get
+
+NAME = "greeter"
+_APPS = {"kube-proxy": "kube-proxy", "coredns": "kube-dns"}
+
+
+def start(lab):
+    """A pod on every Node that serves, and is the client there too, and a Service in front of them."""
+    create(lab, workloads.daemon_set(workloads.pod(NAME)), _service(NAME))
+    workloads.until_ready(lab, NAME, len(_with_nodes(lab)))
+
+
+def reaches(lab, host, name=NAME):
+    """Whether the pod on this host gets an answer from a Service, by its name. It needs no API server."""
+
+    script = f"""
+        for pid in $(pgrep -x httpd); do
+            grep -q '^{NAME}-' /proc/$pid/root/etc/hostname || continue
+            exec nsenter -t $pid -n -m timeout 5 /bin/wget -qO- http://{name}.default.svc.cluster.local
+        done
+    """
+    return lab.on(host, "sh", "-c", script, check=False).stdout == "ok\n"
+
+
+def assert_reached(lab, timeout=120):
+    """From every Node, a Service that is made now: the rules of a dead kube-proxy would serve an old one."""
+    lab.services = getattr(lab, "services", 0) + 1
+    name = f"{NAME}-{lab.services}"
+    create(lab, _service(name))
+    for host in _with_nodes(lab):
+        eventually(lambda host=host: reaches(lab, host, name), f"a pod on {host} to reach {name}", timeout)
+    lab.kubectl("delete", "service", name)
+
+
+def system_pods(lab, component):
+    """Those of `kube-proxy` or of `coredns`."""
+    return get(lab, "pods", "-nkube-system", "-l", f"k8s-app={_APPS[component]}")["items"]
+
+
+def running_images(lab):
+    """By `kube-proxy` and `coredns`, the images that their pods have, Ready or not."""
+    return {each: {_image(pod) for pod in system_pods(lab, each)} for each in _APPS}
+
+
+def until_images(lab, version, fault=None, timeout=240):
+    """Wait until every Node has a kube-proxy, and every system pod is Ready with this release's image."""
+    wanted = lab.images(version, fault)
+
+    def rolled_out():
+        pods = {each: system_pods(lab, each) for each in _APPS}
+        good = all(
+            _image(pod) == wanted[each] and workloads.is_ready(pod) for each in pods for pod in pods[each]
+        )
+        return good and pods["coredns"] and len(pods["kube-proxy"]) == len(_with_nodes(lab))
+
+    eventually(rolled_out, f"the system pods of {version}", timeout)
+
+
+def _image(pod):
+    return pod["spec"]["containers"][0]["image"]
+
+
+def _with_nodes(lab):
+    return [host.name for host in lab.layout.hosts if lab.layout.has_kubelet(host)]
+
+
+def _service(name):
+    spec = {"selector": {"app": NAME}, "ports": [{"port": 80, "targetPort": 8080}]}
+    return {"apiVersion": "v1", "kind": "Service", "metadata": {"name": name}, "spec": spec}
