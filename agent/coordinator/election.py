@@ -34,19 +34,26 @@ class Election:
         return (
             lease is not None
             and lease.spec.holder_identity == self.identity
-            and clock < self._seen_at + DURATION
+            and clock < self._seen_at + _duration(lease)
         )
 
-    def due(self, lease: Lease | None, clock: float, now: datetime) -> Write | None:
-        """The write that takes or renews the Lease, if it is time for one."""
+    def due(self, lease: Lease | None, clock: float, now: datetime, write_takes: float = 0) -> Write | None:
+        """The write that takes or renews the Lease, if it is time for one.
+
+        Where writes to it are slow it is taken for longer, since a renewal may queue behind a write of slots.
+        """
+        duration = DURATION + 2 * int(write_takes)
         stamp = now.strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-        renewal = {"holderIdentity": self.identity, "leaseDurationSeconds": DURATION, "renewTime": stamp}
+        renewal = {"holderIdentity": self.identity, "leaseDurationSeconds": duration, "renewTime": stamp}
         if lease is None:
             return create(LEASE, NAMESPACE, LEASE_NAME, {"spec": {**renewal, "acquireTime": stamp}})
         unchanged_for = clock - self._seen_at
         if lease.spec.holder_identity == self.identity:
-            return patch(LEASE, lease, {"spec": renewal}) if unchanged_for >= RENEW_EVERY else None
-        if lease.spec.holder_identity and unchanged_for < (lease.spec.lease_duration_seconds or DURATION):
+            too_short = _duration(lease) <= RENEW_EVERY + 2 * write_takes
+            return (
+                patch(LEASE, lease, {"spec": renewal}) if too_short or unchanged_for >= RENEW_EVERY else None
+            )
+        if lease.spec.holder_identity and unchanged_for < _duration(lease):
             return None
         return patch(LEASE, lease, {"spec": {**renewal, "acquireTime": stamp}})
 
@@ -54,3 +61,7 @@ class Election:
         """Lets another take over at once. The slots stay."""
         ours = lease is not None and lease.spec.holder_identity == self.identity
         return patch(LEASE, lease, {"spec": {"holderIdentity": None}}) if lease and ours else None
+
+
+def _duration(lease: Lease) -> int:
+    return lease.spec.lease_duration_seconds or DURATION

@@ -22,7 +22,7 @@ from agent.kube.client import Client
 from agent.loop import Loop
 from agent.plan.decide import decide
 from agent.plan.snapshot import Snapshot
-from agent.plan.writes import Write
+from agent.plan.writes import Write, write_key
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +32,7 @@ TICK = 1.0
 PASS, LONGEST_PASS = 1.0, 4.0
 # One slot's end and the next one's start take five passes. A status waits for those, at most this long.
 STATUS_WITHIN = 0.25
+_LEASE_KEY = write_key(LEASE, NAMESPACE, LEASE_NAME)
 
 
 class Coordinator(Loop):
@@ -45,7 +46,7 @@ class Coordinator(Loop):
         self._hosted = hosted
         self._election = Election(f"{socket.gethostname()}_{uuid.uuid4().hex[:12]}")
         self._leases = Cache(client, LEASE, self.wake, NAMESPACE, fields=f"metadata.name={LEASE_NAME}")
-        self._writer = Writer(client)
+        self._writer = Writer(client, self.wake)
         self._view: View | None = None
         self._installed = False
         self._status_due: float | None = None
@@ -75,7 +76,10 @@ class Coordinator(Loop):
         self._leases.stop()
 
     def _pass(self) -> float:
-        if not self._election.leads(self._lease(), time.monotonic()):
+        for write in self._writer.landed():
+            self._record(write)
+        # A renewal that is merely slow is not worth listing the whole cluster again.
+        if not (self._election.leads(self._lease(), time.monotonic()) or self._writer.is_writing(_LEASE_KEY)):
             self._step_down()
         if self._leases.problem:
             raise AgentError(self._leases.problem)
@@ -87,7 +91,8 @@ class Coordinator(Loop):
         if not self._installed or self._lease() is None:
             install(self._client)
             self._installed = True
-        if renewal := self._election.due(self._lease(), time.monotonic(), datetime.now(UTC)):
+        takes = self._writer.took.get(LEASE.name, 0)
+        if renewal := self._election.due(self._lease(), time.monotonic(), datetime.now(UTC), takes):
             self._send(renewal)
         lease = self._lease()
         if lease is None or not self._election.leads(lease, time.monotonic()):
@@ -113,14 +118,19 @@ class Coordinator(Loop):
                 continue
             if self._send(write):
                 changed = True
-                if write.note:
-                    self._writer.record(write.note, snapshot.upgrades.get(write.note.upgrade))
+                self._record(write)
             if time.monotonic() - began > thought + patience:
                 return True
         if not changed:
             # In a busy cluster events never stop. This holds deciding to a fifth of one core.
             self.rest(4 * thought)
         return changed
+
+    def _record(self, write: Write) -> None:
+        if write.note:
+            self._writer.record(
+                write.note, self.snapshot.upgrades.get(write.note.upgrade) if self.snapshot else None
+            )
 
     def _may_report(self, busy: bool) -> bool:
         """A pass that has changed something is followed by another at once, with a newer status."""

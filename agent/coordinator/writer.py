@@ -2,11 +2,14 @@
 
 import logging
 import time
-from typing import Any
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
 from agent.api.meta import MANAGER, Json
 from agent.api.upgrade import Upgrade
 from agent.coordinator.events import Events
+from agent.kube.background import ends_within, in_background
 from agent.kube.cache import Cache
 from agent.kube.client import ApiError, Client, decode
 from agent.plan.snapshot import Refusal
@@ -16,18 +19,35 @@ log = logging.getLogger(__name__)
 
 # The same write is not sent again sooner: its effect may not have reached the watch yet, or it was refused.
 REPEAT_AFTER = 1.0
+# A write that takes longer, as behind a slow admission webhook, goes on beside the others.
+PATIENCE = 1.0
+# Of each kind, so that a drain's evictions leave room for the Lease and the status.
+MOST_UNDER_WAY = 12
 _METHODS = {"create": "POST", "evict": "POST", "patch": "PATCH", "delete": "DELETE"}
 # Lost a race, or held back by a disruption budget or a busy server. Deciding again is all that it takes.
 _PASSING = (404, 409, 429)
 
 
+class _UnderWay(NamedTuple):
+    write: Write
+    cache: Cache[Any] | None
+    reply: Future[bytes]
+    since: float
+
+
 class Writer:
-    def __init__(self, client: Client) -> None:
+    """Each write is a compare-and-swap, so it is as safe late as it is at once. An object has one at a time."""
+
+    def __init__(self, client: Client, wake: Callable[[], None] = lambda: None) -> None:
         self._client = client
+        self._wake = wake
         self._events = Events(client)
         self._sent: dict[str, tuple[Json, float]] = {}
+        self._under_way: dict[str, _UnderWay] = {}
         # By `Write.key`: what the API server said when it last refused a write that is still wanted.
         self.refusals: dict[str, Refusal] = {}
+        # By the kind's name: how long the last write took that a server answered.
+        self.took: dict[str, float] = {}
 
     def keep_only(self, writes: list[Write]) -> None:
         """Forget about objects that no write is due for."""
@@ -36,14 +56,36 @@ class Writer:
         self.refusals = {key: refusal for key, refusal in self.refusals.items() if key in keys}
 
     def send(self, write: Write, cache: Cache[Any] | None) -> bool:
-        """Whether it landed. Raises if no API server answers."""
+        """Whether it has landed. If it does so later, `landed` gives it. Raises if no API server answers."""
         body, sent_at = self._sent.get(write.key, (None, 0.0))
         if (body == write.body or write.key in self.refusals) and time.monotonic() - sent_at < REPEAT_AFTER:
             return False
-        self._sent[write.key] = (write.body, time.monotonic())
+        alike = sum(each.write.kind is write.kind for each in self._under_way.values())
+        if self.is_writing(write.key) or alike >= MOST_UNDER_WAY:
+            return False
+        sent = _UnderWay(write, cache, in_background(lambda: self._request(write)), time.monotonic())
+        if ends_within(sent.reply, 0 if alike else PATIENCE):
+            return self._conclude(sent)
+        self._under_way[write.key] = sent
+        sent.reply.add_done_callback(lambda _: self._wake())
+        return False
+
+    def is_writing(self, key: str) -> bool:
+        return key in self._under_way
+
+    def landed(self) -> Iterator[Write]:
+        """The slow writes that have landed since the last call. Raises if no API server answered one."""
+        for key, sent in list(self._under_way.items()):
+            if sent.reply.done() and self._conclude(self._under_way.pop(key)):
+                yield sent.write
+
+    def _conclude(self, sent: _UnderWay) -> bool:
+        write, now = sent.write, time.monotonic()
+        self._sent[write.key] = (write.body, now)
         try:
-            reply = self._request(write)
+            reply = sent.reply.result()
         except ApiError as error:
+            self.took[write.kind.name] = now - sent.since
             refusal = Refusal(error.status, str(error))
             if error.status in _PASSING:
                 self.refusals.pop(write.key, None)
@@ -51,9 +93,10 @@ class Writer:
                 log.warning("%s: the API server refused to %s it: %s", write.key, write.verb, error)
                 self.refusals[write.key] = refusal
             return False
+        self.took[write.kind.name] = now - sent.since
         self.refusals.pop(write.key, None)
-        if cache and write.verb in ("create", "patch"):
-            cache.put(decode(write.kind, reply))
+        if sent.cache and write.verb in ("create", "patch"):
+            sent.cache.put(decode(write.kind, reply))
         return True
 
     def _request(self, write: Write) -> bytes:

@@ -3,6 +3,8 @@
 import contextlib
 import logging
 from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 
 import msgspec
 
@@ -16,12 +18,15 @@ from agent.files import read_bounded, write_durably
 from agent.host.clock import uptime
 from agent.host.k0s.identity import known_api_servers
 from agent.host.k0s.install import Install
+from agent.kube.background import ends_within, in_background
 from agent.kube.cache import Cache
 from agent.kube.client import ApiError, Client
 
 log = logging.getLogger(__name__)
 
 RETRY = 1.0
+# A write that takes longer, as behind a slow admission webhook, goes on without holding up the host.
+PATIENCE = 1.0
 
 
 class Link:
@@ -34,6 +39,9 @@ class Link:
         self._cache = Cache(self.client, HOST, wake, NAMESPACE, fields=f"metadata.name={self.name}")
         self._failure = ""
         self._retry_at = 0.0
+        self._wake = wake
+        # With the Host that it was based on.
+        self._under_way: tuple[Host | None, Future[Host]] | None = None
         self._cache.start()
 
     def servers(self) -> tuple[str, ...]:
@@ -76,12 +84,28 @@ class Link:
 
     def sync(self, seen: Host | None, status: HostStatus) -> float | None:
         """Write what differs, as a compare-and-swap on `seen`. Gives the time until a retry, if one is needed."""
+        if self._under_way:
+            if not self._under_way[1].done():
+                return None
+            ended, self._under_way = self._under_way, None
+            # This pass began before that write had ended, so another must follow.
+            return self._conclude(*ended) or 0.0
         if not self.current:
             return None
         if uptime() < self._retry_at:
             return self._retry_at - uptime()
+        if (write := self._write_due(seen, status)) is None:
+            return self._conclude(seen, None)
+        reply = in_background(write)
+        if ends_within(reply, PATIENCE):
+            return self._conclude(seen, reply)
+        self._under_way = (seen, reply)
+        reply.add_done_callback(lambda _: self._wake())
+        return None
+
+    def _conclude(self, seen: Host | None, reply: Future[Host] | None) -> float | None:
         try:
-            written = self._write(seen, status)
+            written = reply.result() if reply else None
         except AgentError as error:
             # After a conflict the watch brings the newer version, and wakes the loop.
             lost_race = isinstance(error, ApiError) and error.status == 409
@@ -97,20 +121,22 @@ class Link:
             self._keep(seen.spec.endpoints)
         return 0.0 if written and (seen is None or written.metadata != seen.metadata) else None
 
-    def _write(self, seen: Host | None, status: HostStatus) -> Host | None:
+    def _write_due(self, seen: Host | None, status: HostStatus) -> Callable[[], Host] | None:
         controls = self.install.role.controls
         if seen is None:
             body = {"metadata": {"name": self.name}, "spec": to_json(HostSpec(controller=True))}
-            return self.client.create(HOST, body, NAMESPACE) if controls else None
+            return partial(self.client.create, HOST, body, NAMESPACE) if controls else None
         version = {"metadata": {"resourceVersion": seen.metadata.resource_version}}
         if controls and not seen.spec.controller:
-            return self.client.patch(HOST, self.name, {**version, "spec": {"controller": True}}, NAMESPACE)
+            return partial(
+                self.client.patch, HOST, self.name, {**version, "spec": {"controller": True}}, NAMESPACE
+            )
         if status == seen.status:
             return None
         change = replacing_patch(to_json(seen.status), to_json(status))
         # What is stored may hold more than could be read of it.
         change = dict.fromkeys(HostStatus.__struct_encode_fields__) | change
-        return self.client.patch(HOST, self.name, {**version, "status": change}, NAMESPACE, "status")
+        return partial(self.client.patch, HOST, self.name, {**version, "status": change}, NAMESPACE, "status")
 
     def _keep(self, endpoints: tuple[str, ...]) -> None:
         """On disk, since after a reboot this host's usual API server may be the one that is down."""

@@ -7,7 +7,7 @@ import ssl
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Generic, Self, TypeVar
+from typing import Generic, NamedTuple, Self, TypeVar
 
 import httpx
 import msgspec
@@ -16,6 +16,7 @@ from agent import __version__
 from agent.api.errors import AgentError
 from agent.api.kinds import Kind
 from agent.api.meta import MANAGER, Json, Object
+from agent.kube.background import ends_within, in_background
 from agent.kube.kubeconfig import Kubeconfig, load_kubeconfig
 
 T = TypeVar("T", bound=Object)
@@ -23,6 +24,8 @@ Item = TypeVar("Item")
 
 PAGE = 500
 CONNECT_TIMEOUT = 2.0
+# Admission webhooks can hold a write until the API server gives it up, after 34 s.
+WRITE_TIMEOUT = 40.0
 # Of a page of objects, and of one event. The API server takes no object of more than 3 MiB.
 LARGEST_ANSWER = 128 << 20
 LARGEST_EVENT = 16 << 20
@@ -64,11 +67,60 @@ class Page(msgspec.Struct, Generic[Item]):
     items: list[Item] | None = None
 
 
+_Answer = tuple[httpx.Response, bytes]
+
+
+class _Line(NamedTuple):
+    """To one server."""
+
+    config: Kubeconfig
+    session: httpx.Client
+    server: str
+
+    def ask(
+        self, method: str, path: str, body: Json | None, params: dict[str, str], timeout: float, stream: bool
+    ) -> _Answer:
+        content = None if body is None else msgspec.json.encode(body)
+        media = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        named = self.config.server_name if self.server == self.config.server.rstrip("/") else None
+        request = self.session.build_request(
+            method,
+            self.server + path,
+            content=content,
+            params={key: value for key, value in params.items() if value},
+            headers={"Content-Type": media} if content else None,
+            timeout=httpx.Timeout(timeout, connect=min(timeout, CONNECT_TIMEOUT)),
+            extensions={"sni_hostname": named} if named else None,
+        )
+        _forget_tls_errors(self.config.tls)
+        response = self.session.send(request, stream=True)
+        return response, b"" if stream and response.is_success else _body(response)
+
+    def write(
+        self, method: str, path: str, body: Json | None, params: dict[str, str], timeout: float
+    ) -> tuple[_Answer, bool]:
+        """With whether it outlasted `timeout`. Only a read can tell a slow webhook from a hung server."""
+        longest, slow = max(timeout, WRITE_TIMEOUT), False
+        answer = in_background(lambda: self.ask(method, path, body, params, longest, stream=False))
+        while not ends_within(answer, timeout):
+            if self.is_ready(timeout):
+                slow = True
+            elif not answer.done():
+                raise httpx.TimeoutException("timed out")
+        return answer.result(), slow
+
+    def is_ready(self, timeout: float) -> bool:
+        try:
+            return self.ask("GET", "/readyz", None, {}, timeout, stream=False)[0].status_code < 500
+        except (httpx.HTTPError, OSError):
+            return False
+
+
 class Client:
     """Safe to share among threads. It re-reads its kubeconfig and certificates when they change.
 
     Any request may be sent to a second server after the first fell silent, so every write must be safe
-    to repeat: a create, or a compare-and-swap.
+    to repeat: a create, or a compare-and-swap. A write may outlast `timeout` while its server is ready.
     """
 
     def __init__(
@@ -203,31 +255,25 @@ class Client:
     ) -> Iterator[tuple[httpx.Response, bytes]]:
         """The first answer that is not a server's own failure, with its body unless that is streamed."""
         config, session = self._session()
-        content = None if body is None else msgspec.json.encode(body)
-        media = "application/merge-patch+json" if method == "PATCH" else "application/json"
         failures = []
         ailing = []
         refusal = None
         for server in self._servers(config):
-            named = config.server_name if server == config.server.rstrip("/") else None
+            line, slow = _Line(config, session, server), False
             try:
-                request = session.build_request(
-                    method,
-                    server + path,
-                    content=content,
-                    params={key: value for key, value in params.items() if value},
-                    headers={"Content-Type": media} if content else None,
-                    timeout=httpx.Timeout(timeout, connect=min(timeout, CONNECT_TIMEOUT)),
-                    extensions={"sni_hostname": named} if named else None,
-                )
-                _forget_tls_errors(config.tls)
-                response = session.send(request, stream=True)
-                answer = b"" if stream and response.is_success else _body(response)
+                if method == "GET":
+                    response, answer = line.ask(method, path, body, params, timeout, stream)
+                else:
+                    (response, answer), slow = line.write(method, path, body, params, timeout)
             except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
                 failures.append(f"{server}: {str(error) or type(error).__name__}")
-                self.end_watches(server=server)
+                # One slow answer says nothing against the watches.
+                slow = isinstance(error, httpx.ReadTimeout) and self._watches_at(server)
+                if not (slow and line.is_ready(self._timeout)):
+                    self.end_watches(server=server)
                 continue
-            if response.status_code >= 500:
+            # A ready server that was slow to refuse a write has heard from a webhook, as any other would.
+            if response.status_code >= 500 and not slow:
                 # It may be starting, stopping, or cut off from etcd, while another is well.
                 refusal = _refusal(response.status_code, answer)
                 ailing.append(server)
@@ -244,6 +290,10 @@ class Client:
                 yield response, answer
             return
         raise refusal or Unreachable(f"no API server answers ({'; '.join(sorted(failures))})")
+
+    def _watches_at(self, server: str) -> bool:
+        with self._lock:
+            return any(url.startswith(f"{server}/") for url, _ in self._watches.values())
 
     def _forget_credentials(self) -> None:
         """A token from an exec plugin expires with no file changing, so the next request reads them anew."""

@@ -34,6 +34,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.stream(request)
         server.requests.append(request)
         reply = server.replies.pop(0) if len(server.replies) > 1 else server.replies[0]
+        reply = reply(request) if callable(reply) else reply
         if reply is None:
             self.close_connection = True
             return None
@@ -67,7 +68,10 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Server(ThreadingHTTPServer):
-    """Gives its replies in turn, and repeats the last. A reply is JSON, (status, JSON or bytes), or None to hang up."""
+    """Gives its replies in turn, and repeats the last. A reply is JSON, (status, JSON or bytes), or None to hang up.
+
+    A function is given the request, and returns one of those.
+    """
 
     def __init__(self, replies, tls=None):
         super().__init__(("127.0.0.1", 0), Handler)

@@ -84,6 +84,22 @@ def test_a_resignation_hands_over_at_once_and_keeps_the_slots(api):
     assert lease(api).metadata.annotations == {"slots": "kept"}
 
 
+@pytest.mark.parametrize("takes", [6, 10, 30])
+def test_where_writes_are_slow_the_lease_outlasts_a_write_of_slots_and_a_renewal(api, takes):
+    a, b = Election("a"), Election("b")
+    campaign(api, a, 0)
+    api.apply(a.due(lease(api), 0, api.now, takes) or a.due(lease(api), RENEW_EVERY, api.now, takes))
+    leads(api, a, 0), leads(api, b, 0)
+    longest = RENEW_EVERY + 2 * takes
+
+    assert (leads(api, a, longest), campaign(api, b, longest)) == (True, False)
+    assert a.due(lease(api), 0, api.now, takes) is None
+
+    # It is short again as soon as writes are quick.
+    campaign(api, a, longest)
+    assert lease(api).spec.lease_duration_seconds == DURATION
+
+
 def test_a_write_of_slots_is_no_renewal(api):
     a, b = Election("a"), Election("b")
     campaign(api, a, 0)
