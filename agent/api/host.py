@@ -56,6 +56,8 @@ class Spare(Data, frozen=True):
 
     version: str
     binary: Source
+    # That of its step, so that preflight judges the binary with what it will start with.
+    config: Json | None = None
 
 
 class Step(Data, frozen=True):

@@ -75,7 +75,9 @@ class Preparation:
             return RECHECK
         staged = self.staged if new_binary else None
         version, later = self.step.version if staged else "", tuple(each.version for each in self.step.spares)
-        subject = Subject(running.install, version, staged, self.step.config, spec.endpoints, later)
+        spares = ((self._supplies.staged(each.version), each.config) for each in self.step.spares)
+        ahead = tuple((spare, config) for spare, config in spares if spare)
+        subject = Subject(running.install, version, staged, self.step.config, spec.endpoints, later, ahead)
         self._check(subject, running.process, spec)
         return max(self._due - uptime(), 0)
 
@@ -112,7 +114,8 @@ class Preparation:
         if isinstance(result, AgentError):
             result = Preflight((Finding("service", Result.FAIL, result.cause, result.remedy),))
         # With no restart to come, only the config itself is in question.
-        self.findings = tuple(each for each in result.findings if not self.satisfied or each.name == "config")
+        in_question = (each for each in result.findings if each.name in ("config", "arguments"))
+        self.findings = tuple(in_question) if self.satisfied else result.findings
         self._checking = None
         results = {finding.result for finding in self.findings}
         # Until the controllers have moved, a deferred check cannot pass, and their move starts a new one.

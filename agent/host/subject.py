@@ -20,6 +20,8 @@ class Subject(Data, frozen=True):
     endpoints: tuple[str, ...] = ()
     # The versions that this host is to start after this one.
     later: tuple[str, ...] = ()
+    # Those of them that are staged, each with the `config` of its step.
+    ahead: tuple[tuple[Staged, Json | None], ...] = ()
 
 
 class Preflight(Data, frozen=True):

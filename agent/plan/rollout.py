@@ -190,8 +190,10 @@ class Rollout:
     def _step(self, arch: str, controller: bool, kubelet: bool, versions: tuple[Version, ...]) -> Step:
         version = versions[0] if versions else None
         binary, config = self._binary(arch, version), self._config(controller, version)
-        later = ((str(each), self._binary(arch, each)) for each in versions[1:])
-        spares = tuple(Spare(name, source) for name, source in later if source)
+        later = ((each, self._binary(arch, each)) for each in versions[1:])
+        spares = tuple(
+            Spare(str(each), source, self._config(controller, each)) for each, source in later if source
+        )
         bundles = tuple(
             Source(each.url, each.sha256) for each in self.spec.bundles if kubelet and each.arch == arch
         )

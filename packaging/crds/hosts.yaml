@@ -113,6 +113,9 @@ spec:
                                 type: string
                               checksumsUrl:
                                 type: string
+                          config:
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
                     bundles:
                       type: array
                       items:

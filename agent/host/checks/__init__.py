@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from agent.api.errors import AgentError
 from agent.api.host import Finding, Result, Role
-from agent.host.checks import cluster, config, credentials, hazards, machine, service
+from agent.host.checks import arguments, cluster, config, credentials, hazards, machine, service
 from agent.host.checks.context import Context
 from agent.host.checks.verdict import NotChecked, Verdict, warning
 from agent.host.k0s.install import Install
@@ -44,6 +44,7 @@ CHECKS = {
     "placement": Check(service.placement),
     "disk": Check(machine.disk),
     "config": Check(config.config, _controls),
+    "arguments": Check(arguments.arguments, on_error=Result.WARN),
     "sysinfo": Check(machine.sysinfo),
     "api": Check(cluster.api),
     "node-name": Check(credentials.node_name, _runs_kubelet),

@@ -18,7 +18,7 @@ from agent.host.init import ServiceState
 from agent.host.subject import Preflight
 
 PATCH, MINOR = "v1.33.5+k0s.0", "v1.34.3+k0s.0"
-COMMON = {"service", "flags", "placement", "disk", "sysinfo", "api", "skew", "hazards"}
+COMMON = {"service", "flags", "placement", "disk", "arguments", "sysinfo", "api", "skew", "hazards"}
 KUBELET = {"node-name", "kubelet-certificate", "worker-config", "host-paths"}
 CLUSTER_CONFIG = "/apis/k0s.k0sproject.io/v1beta1/namespaces/kube-system/clusterconfigs/k0s"
 

@@ -1,0 +1,237 @@
+"""The check of the operator's own flags and feature gates, which the release's own programs are asked about."""
+
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from agent.api.configpatch import merged
+from agent.api.errors import AgentError
+from agent.api.meta import Json
+from agent.host.checks.cluster import fetch_worker_config
+from agent.host.checks.context import Context
+from agent.host.checks.verdict import NotChecked, Verdict, combined, deferred, failed, passed, warning
+from agent.host.configfile import file_change
+from agent.host.init.programs import Finished, describe_exit
+from agent.host.init.redact import last_lines
+from agent.host.k0s.flags import split_extra_args
+from agent.host.k0s.payload import NotCarried, Payload
+from agent.host.k0s.settings import setting, startup_config
+from agent.host.stage import Staged
+from agent.releases.version import Version
+
+# No program is unpacked after this many seconds, well inside a preflight's own limit. The next goes on from there.
+BUDGET = 60
+_KUBELET = "kubelet"
+_SECTIONS = {"kube-controller-manager": "controllerManager", "kube-scheduler": "scheduler"}
+# No file can have this path.
+_NO_CONFIG = "/dev/null/config"
+_ERROR = re.compile(r'^Error: (.*)|"command failed" err="(.*)"$', re.MULTILINE)
+_REMEDY = "Remove or replace it where it is set, or for k0s.yaml do so in spec.config."
+
+
+class Start(NamedTuple):
+    """Of k0s, in this run."""
+
+    version: Version
+    # None if it is not staged, as for the version that runs.
+    staged: Staged | None
+    config: Json
+
+
+class Question(NamedTuple):
+    program: str
+    args: tuple[str, ...]
+    # Where the operator set them.
+    source: str
+    # The kubelet prints its version before it looks at its gates, so they are asked about apart.
+    of_gates: bool = False
+    # The controllers' upgrade may yet change them.
+    provisional: bool = False
+
+
+# By the binary's identity, then the program, the arguments and `of_gates`: the refusal, or "" for none.
+_answers: dict[tuple[object, ...], str | NotCarried] = {}
+
+
+def arguments(context: Context) -> Verdict:
+    deadline, asked = time.monotonic() + BUDGET, set()
+    verdicts: list[Verdict] = []
+    for start in _starts(context):
+        questions = list(dict.fromkeys(each for each in _questions(context, start) if each.args))
+        if not questions:
+            continue
+        payload = Payload(Path(start.staged.path) if start.staged else context.next_binary())
+        for program in sorted({each.program for each in questions}):
+            asked.add(program)
+            theirs = [each for each in questions if each.program == program]
+            try:
+                verdicts += _refusals(start, payload, theirs, Path(context.install.binary).parent, deadline)
+            except AgentError as error:
+                verdicts.append(warning(f"{program} not checked under {start.version}: {error.cause}"))
+    if verdicts:
+        whole = combined(verdicts)
+        return whole._replace(remedy=" ".join(dict.fromkeys(each.remedy for each in verdicts if each.remedy)))
+    if not asked:
+        return passed("no flag or feature gate is set")
+    return passed(f"the flags and feature gates of {', '.join(sorted(asked))} are accepted")
+
+
+def _starts(context: Context) -> Iterator[Start]:
+    subject = context.subject
+    yield Start(context.target(), subject.staged, subject.config or {})
+    for staged, config in subject.ahead:
+        yield Start(Version.parse(staged.components.k0s), staged, config or {})
+
+
+def _questions(context: Context, start: Start) -> Iterator[Question]:
+    install = context.install
+    if install.role.controls:
+        yield from _of_controller(context, start)
+    if not install.role.runs_kubelet:
+        return
+    given = split_extra_args(install.flag("kubelet-extra-args") or "")
+    yield Question(
+        _KUBELET, tuple(f"{name}={value}" for name, value in given.items()), "--kubelet-extra-args"
+    )
+    if gates := given.get("--feature-gates"):
+        yield Question(_KUBELET, (f"--feature-gates={gates}",), "--kubelet-extra-args", of_gates=True)
+    if not install.role.controls:
+        # The worker-config check says why, if the cluster cannot be asked.
+        with suppress(NotChecked):
+            yield from _of_profile(context, start)
+
+
+def _of_controller(context: Context, start: Start) -> Iterator[Question]:
+    install = context.install
+    in_file = merged(startup_config(install), file_change(install, start.config))
+    yield _of_section("kube-apiserver", "api", in_file)
+    specs = [in_file]
+    if (ruling := context.cluster_config()) is not None:
+        # The ClusterConfig is changed only when every host has switched, so a new binary meets both.
+        specs = [merged(ruling, start.config), *([ruling] if start.staged else [])]
+    disabled = (install.flag("disable-components") or "").split(",")
+    for spec in specs:
+        for program, section in _SECTIONS.items():
+            if program not in disabled:
+                yield _of_section(program, section, spec)
+        # On behalf of the workers, which see the result only after the controllers have restarted.
+        shared = _gates(spec, _KUBELET)
+        yield Question(_KUBELET, _gates_flag(shared), "spec.featureGates", of_gates=True)
+        for profile in _listed(spec.get("workerProfiles")):
+            if own := _mapped(setting(profile, "values", "featureGates")):
+                source = f"the worker profile {setting(profile, 'name')}"
+                yield Question(_KUBELET, _gates_flag(shared | own), source, of_gates=True)
+    if "kube-controller-manager" not in disabled:
+        name = "kube-controller-manager-extra-args"
+        given = split_extra_args((install.flag(name) or "").replace("--", ""))
+        yield Question("kube-controller-manager", _flags(given), f"--{name}")
+
+
+def _of_section(program: str, section: str, spec: Json) -> Question:
+    parts = {
+        f"spec.{section}.extraArgs": _flags(_mapped(setting(spec, section, "extraArgs"))),
+        "spec.featureGates": _gates_flag(_gates(spec, program)),
+        f"spec.{section}.rawArgs": tuple(map(_text, _listed(setting(spec, section, "rawArgs")))),
+    }
+    source = " or ".join(name for name, args in parts.items() if args)
+    return Question(program, tuple(arg for args in parts.values() for arg in args), source)
+
+
+def _of_profile(context: Context, start: Start) -> Iterator[Question]:
+    for minor in dict.fromkeys((start.version.minor, context.running().minor)):
+        if found := fetch_worker_config(context, minor):
+            settings = msgspec.json.decode(found.data.get("kubeletConfiguration", "{}"))
+            flag, source = _gates_flag(_mapped(setting(settings, "featureGates"))), f"ConfigMap {found.name}"
+            yield Question(_KUBELET, flag, source, of_gates=True, provisional=minor != start.version.minor)
+            return
+
+
+def _gates(spec: Json, program: str) -> Json:
+    return {
+        _text(setting(gate, "name")): bool(setting(gate, "enabled"))
+        for gate in _listed(spec.get("featureGates"))
+        if program in (_listed(setting(gate, "components")) or [program])
+    }
+
+
+def _gates_flag(gates: Json) -> tuple[str, ...]:
+    pairs = ",".join(f"{name}={_text(enabled)}" for name, enabled in gates.items())
+    return (f"--feature-gates={pairs}",) if pairs else ()
+
+
+def _flags(values: Json) -> tuple[str, ...]:
+    return tuple(f"--{name}={_text(value)}" for name, value in values.items())
+
+
+def _text(value: Any) -> str:
+    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+# A field of the wrong type is for the config check to name.
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def _mapped(value: Any) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
+def _refusals(
+    start: Start, payload: Payload, questions: list[Question], folder: Path, deadline: float
+) -> Iterator[Verdict]:
+    """Of one program, which is unpacked only if an answer is not remembered."""
+    status, said = payload.binary.stat(), set()
+    with ExitStack() as cleanup:
+
+        @cache
+        def program() -> Callable[[Sequence[str]], Finished]:
+            if time.monotonic() > deadline:
+                raise AgentError("there was no time for it in this preflight")
+            return cleanup.enter_context(payload.unpacked(questions[0].program, folder))
+
+        for each in questions:
+            key = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, *each[:2], each.of_gates)
+            if key not in _answers:
+                try:
+                    _answers[key] = (_ask_of_gates if each.of_gates else _ask)(program(), each.args)
+                except NotCarried as error:
+                    _answers[key] = error
+            if isinstance(answer := _answers[key], NotCarried):
+                raise NotCarried(answer.cause)
+            if answer and answer not in said:
+                said.add(answer)
+                finding = f"{each.program} of {start.version} refuses {each.source}: {answer}"
+                yield deferred(finding) if each.provisional else failed(finding, _REMEDY)
+
+
+def _ask(run: Callable[[Sequence[str]], Finished], args: Sequence[str]) -> str:
+    # First, so that no flag takes it for its value. With a version for a value, it would let the program go on.
+    finished = run(["--version", *(arg for arg in args if arg.partition("=")[0] != "--version")])
+    if finished.status == 0:
+        return ""
+    if not (error := _error(finished)) or run(["--version"]).status:
+        raise AgentError(f"it does not say what is wrong ({describe_exit(finished.status)})")
+    return error
+
+
+def _ask_of_gates(run: Callable[[Sequence[str]], Finished], args: Sequence[str]) -> str:
+    """The kubelet sets its gates, and then fails to read its config."""
+    finished = run([f"--config={_NO_CONFIG}", *args])
+    error = _error(finished)
+    if _NO_CONFIG in error:
+        return ""
+    if "feature gate" not in error and "invalid argument" not in error:
+        raise AgentError(f"it says nothing of its gates ({error or describe_exit(finished.status)})")
+    return error.removeprefix("failed to set feature gates from initial flags-based config: ")
+
+
+def _error(finished: Finished) -> str:
+    """Without the usage, the warnings and the time of day."""
+    found = _ERROR.search(finished.err) if finished.status > 0 else None
+    return "".join(last_lines(found[1] or (found[2] or "").replace('\\"', '"'), 1)) if found else ""
