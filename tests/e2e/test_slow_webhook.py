@@ -38,10 +38,13 @@ def ignored_calls(lab):
 
 
 def test_a_worker_is_drained_and_upgraded_though_every_write_takes_ten_seconds(start_lab):
-    lab = start_lab()
+    # A cluster's only Node is not drained.
+    lab = start_lab(enable_worker=True)
     kit.stand_in_only(lab)
     version = kit.next_build(lab)
-    workloads.create(lab, workloads.deployment(workloads.pod("web"), 6))
+    kit.create(
+        lab, workloads.deployment(workloads.pod("web", nodeSelector={"kubernetes.io/hostname": "w1"}), 6)
+    )
     workloads.until_ready(lab, "web", 6)
     evicted = {pod["metadata"]["name"] for pod in workloads.pods(lab, "web")}
     # Six evictions, one after another, would outlast this.
