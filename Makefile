@@ -1,10 +1,11 @@
-# `make test`, `make e2e`, `make faults`, `make bench` and `make demo` need root on Debian, and install what they need.
+# `make test`, `make e2e`, `make official`, `make faults`, `make bench` and `make demo` need root on Debian,
+# and install what they need.
 # With K0S=DIR the lab runs the real k0s releases in DIR, and not the stand-in.
 BIN := .venv/bin
 ARCH ?= $(shell dpkg --print-architecture)
 export K0S K0SCTL
 
-.PHONY: test quick lint e2e faults bench demo packages generate clean
+.PHONY: test quick lint e2e official faults bench demo packages generate clean
 
 # All quick tests, and the most telling lab tests.
 test: quick
@@ -25,6 +26,13 @@ lint: .venv/ready
 # Every lab test.
 e2e: .venv/ready
 	$(BIN)/pytest -v --durations=10 tests/contract tests/e2e
+
+# Downloads and verifies two official releases a minor apart, each a minor or a version in full, and runs the lab on them.
+RELEASES ?= 1.35 1.36
+OFFICIAL = build/official/$(subst $() ,_,$(strip $(RELEASES)))
+official: .venv/ready
+	$(BIN)/python -m tests.lab.official $(OFFICIAL) $(RELEASES) $(if $(FROM),--from $(FROM)) $(if $(KEY),--key $(KEY))
+	$(BIN)/pytest -v -rs --k0s $(OFFICIAL) tests/contract tests/e2e/test_real_upgrade.py
 
 # The long tests: every cut, every failure of the cluster, the long fuzz and the simulation.
 faults: .venv/ready

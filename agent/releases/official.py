@@ -4,13 +4,12 @@ from functools import lru_cache
 from urllib.parse import quote
 
 from agent.api.host import Source
-from agent.releases.version import Minor, Version
+from agent.releases.version import Version
 
 RELEASES = "https://github.com/k0sproject/k0s/releases/download"
 ARCHITECTURES = ("amd64", "arm64", "arm")
 
 _CHECKSUMS_SINCE = Version.parse("v1.28.2-rc.0+k0s.0")
-_BUNDLES_NAME_THE_OS_SINCE = Minor(1, 36)
 
 
 @lru_cache(maxsize=64)
@@ -18,11 +17,6 @@ def official_source(version: str, arch: str) -> Source:
     folder, known = f"{RELEASES}/{quote(version)}", Version.of(version)
     checksums = "" if known and known < _CHECKSUMS_SINCE else f"{folder}/sha256sums.txt"
     return Source(url=f"{folder}/k0s-{quote(version)}-{arch}", checksums_url=checksums)
-
-
-def bundle_name(version: Version, arch: str) -> str:
-    platform = f"linux-{arch}.tar" if version.minor >= _BUNDLES_NAME_THE_OS_SINCE else arch
-    return f"k0s-airgap-bundle-{version}-{platform}"
 
 
 def is_official(url: str, version: str, arch: str) -> bool:

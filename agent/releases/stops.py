@@ -16,6 +16,10 @@ _NEWEST = tuple(
 )
 
 
+def newest_of(minor: Minor) -> Version | None:
+    return next((each for each in _NEWEST if each.minor == minor), None)
+
+
 def official_stops(running: Version, target: Version, etcd: str) -> list[Version]:
     """A release of each minor in between, and a later patch of the running one if its `etcd` needs that."""
     later = [each for each in _NEWEST if running < each and each.minor < target.minor]

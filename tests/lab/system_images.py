@@ -39,7 +39,8 @@ def publish(layout: Layout, version: str, fault: str | None) -> None:
 
 
 def bundle(layout: Layout, version: str, fault: str | None) -> dict[str, str]:
-    name = f"{fault}/" * bool(fault) + f"k0s-airgap-bundle-{version}-{ARCH}"
+    platform = f"linux-{ARCH}.tar" if int(version.split(".")[1]) >= 36 else ARCH
+    name = f"{fault}/" * bool(fault) + f"k0s-airgap-bundle-{version}-{platform}"
     releases.serve(name, oci.archive(_images(layout, version, fault)))
     return releases.entry(name)
 

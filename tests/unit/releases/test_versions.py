@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent.api.errors import BadInput
-from agent.releases.official import bundle_name, is_official, official_source
+from agent.releases.official import is_official, official_source
 from agent.releases.skew import controllers_fit, kubelet_fits, refused_move
 from agent.releases.version import Minor, Version
 from agent.releases.workerconfig import config_map_name, is_fixed
@@ -112,17 +112,6 @@ def test_which_releases_write_their_worker_config_without_leading(unfixed, fixed
 
 def test_the_name_of_a_worker_config():
     assert config_map_name("edge", Minor(1, 30)) == "worker-config-edge-1.30"
-
-
-@pytest.mark.parametrize(
-    ("version", "name"),
-    [
-        ("v1.35.7+k0s.0", "k0s-airgap-bundle-v1.35.7+k0s.0-arm64"),
-        ("v1.36.3+k0s.2", "k0s-airgap-bundle-v1.36.3+k0s.2-linux-arm64.tar"),
-    ],
-)
-def test_bundles_name_the_operating_system_from_1_36(version, name):
-    assert bundle_name(Version.parse(version), "arm64") == name
 
 
 def test_the_official_release():

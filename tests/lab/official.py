@@ -1,0 +1,115 @@
+"""Download official k0s releases into a folder for `--k0s`, verified as a host with `trustedKeys` verifies them.
+
+It runs in the checkout's venv, as `python -m tests.lab.official DIR RELEASE...`, and executes nothing that it fetches.
+"""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from agent.api.errors import AgentError, BadInput
+from agent.api.host import Source
+from agent.config import Config
+from agent.files import sha256_of
+from agent.host.stage.checksums import expected_sha256
+from agent.host.stage.contents import check_architecture
+from agent.host.stage.download import BINARY, fetch, partial_file
+from agent.host.stage.remote import Remote
+from agent.host.stage.signature import check_signature
+from agent.releases.official import RELEASES, official_source
+from agent.releases.stops import newest_of
+from agent.releases.version import Minor, Version
+
+from .base import ARCH, say
+
+_KEY_SINCE = Minor(1, 35)
+_KEY_LIMIT = 1 << 16
+
+
+def release(text: str) -> Version:
+    """A version in full, or a minor for the newest release of it that the agent knows."""
+    minor = Minor.of(text)
+    if minor is None or str(minor) != text.removeprefix("v"):
+        return Version.parse(text)
+    if newest := newest_of(minor):
+        return newest
+    raise BadInput(f"the agent knows no release of {minor}", "Name one in full, such as v1.36.3+k0s.2.")
+
+
+def download(folder: Path, versions: list[Version], origin: str, keys: list[Path]) -> None:
+    """A file has its release's name only while it is whole, signed and of this architecture."""
+    remote = Remote((), Config().downloads)
+    sources = {version: _source(version, origin) for version in versions}
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        keys = keys or _published_keys(sources, Path(scratch), remote)
+        for version, source in sources.items():
+            path = folder / f"k0s-{version}-{ARCH}"
+            _download(source, path, keys, remote)
+            say(f"{path} matches its checksum and its signature")
+
+
+def _source(version: Version, origin: str) -> Source:
+    official = official_source(str(version), ARCH)
+    if not official.checksums_url:
+        raise BadInput(f"k0s published no checksums for {version}", "Choose a later release.")
+    url, checksums = (
+        each.replace(RELEASES, origin.rstrip("/")) for each in (official.url, official.checksums_url)
+    )
+    return Source(url, checksums_url=checksums)
+
+
+def _published_keys(sources: dict[Version, Source], folder: Path, remote: Remote) -> list[Path]:
+    keys = []
+    for version, source in sources.items():
+        if version.minor >= _KEY_SINCE:
+            keys.append(folder / f"cosign.pub of {version}")
+            keys[-1].write_bytes(remote.read(f"{source.url.rpartition('/')[0]}/cosign.pub", _KEY_LIMIT))
+    if not keys:
+        raise BadInput(f"no release before {_KEY_SINCE} comes with k0s's key", "Give it with --key.")
+    return keys
+
+
+def _download(source: Source, path: Path, keys: list[Path], remote: Remote) -> None:
+    sha256, partial = expected_sha256(source, remote), partial_file(path)
+    if path.exists():
+        path.replace(partial)
+    try:
+        if not (partial.exists() and sha256_of(partial) == sha256):
+            say(f"downloading {path.name}")
+            fetch(remote, source.url, sha256, partial, lambda *_: None, BINARY)
+        check_signature(source.url, sha256, keys, remote, b"", partial)
+        check_architecture(partial, source.url, ARCH)
+    except BadInput:
+        partial.unlink(missing_ok=True)
+        raise
+    partial.chmod(0o755)
+    partial.replace(path)
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="python -m tests.lab.official", description=__doc__.splitlines()[0])
+    parser.add_argument("folder", metavar="DIR", type=Path)
+    parser.add_argument("releases", metavar="RELEASE", nargs="+", help="such as v1.36.3+k0s.2, or 1.36")
+    parser.add_argument(
+        "--from", dest="origin", metavar="URL", default=RELEASES, help="a mirror of %(default)s"
+    )
+    parser.add_argument(
+        "--key",
+        type=Path,
+        action="append",
+        default=[],
+        help="trust this, and not the releases' own cosign.pub",
+    )
+    args = parser.parse_args(argv)
+    try:
+        download(args.folder, [release(each) for each in args.releases], args.origin, args.key)
+    except (AgentError, OSError) as error:
+        say(str(error))
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
