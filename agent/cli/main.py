@@ -137,6 +137,19 @@ def _add_host_commands(commands: _Commands) -> None:
     inspect.add_argument(
         "--root", type=Path, metavar="DIR", default=Path("/"), help="read the files under DIR"
     )
+    containerd = _command(
+        commands,
+        "containerd:containerd_config",
+        "print this host's containerd drop-ins in the format that k0s 1.36 needs",
+        "containerd-config",
+        "containerd-config --write",
+    )
+    containerd.add_argument(
+        "files", nargs="*", type=Path, metavar="FILE", help="default: those in /etc/k0s/containerd.d"
+    )
+    containerd.add_argument(
+        "--write", action="store_true", help="save them for the switch, in /etc/k0s-agent/containerd-v3.d"
+    )
     report = _command(
         commands,
         "report:report",

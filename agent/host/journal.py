@@ -68,6 +68,8 @@ class Before(Data, frozen=True):
     # The data directory of an etcd that has no other member, so that its files can answer for it.
     etcd_data: str = ""
     drop_ins: tuple[Swap, ...] = ()
+    # The services that go down with k0s's, to be started with it again.
+    dependents: tuple[str, ...] = ()
 
 
 class Attempt(Data, frozen=True):

@@ -93,6 +93,7 @@ def last_check(attempt: Attempt, endpoints: tuple[str, ...]) -> Before:
         config_text=text,
         migrates=migrates,
         etcd_peers=peers,
+        dependents=_dependents(install),
         etcd_data=etcd_data_dir(install) if len(peers) == 1 else "",
         drop_ins=dropins.swaps_for(install, found.running.k0s, staged.components.k0s) if staged else (),
     )
@@ -100,6 +101,10 @@ def last_check(attempt: Attempt, endpoints: tuple[str, ...]) -> Before:
 
 def _running(install: Install) -> Process | None:
     return find_process(install, service_for(install.init, install.service).state().pid)
+
+
+def _dependents(install: Install) -> tuple[str, ...]:
+    return service_for(install.init, install.service).dependents()
 
 
 def _baseline(install: Install, endpoints: tuple[str, ...]) -> Baseline:
@@ -127,7 +132,8 @@ def way_back(install: Install) -> WayBack:
     # No baseline: a host is rolled back by hand because what it has now is not worth holding on to.
     before = Before(kept.components, process, placement.Kept(kept.sha256, kept.path), Baseline())
     swaps = dropins.as_if_made(dropins.swaps_for(install, present.components.k0s, version))
-    return WayBack(install, present, replace(before, drop_ins=swaps), _caveats(install, present, kept))
+    before = replace(before, drop_ins=swaps, dependents=_dependents(install))
+    return WayBack(install, present, before, _caveats(install, present, kept))
 
 
 def _caveats(install: Install, present: Staged, kept: Staged) -> tuple[str, ...]:

@@ -12,7 +12,9 @@ from agent.releases.version import Minor, Version
 from agent.releases.workerconfig import is_fixed
 
 # Raise it once a new minor's release notes have been read for hazards.
-NEWEST_KNOWN = Minor(1, 36)
+NEWEST_KNOWN = Minor(1, 37)
+# The first 3.5 from which etcd's upgrade guide allows 3.6.
+_FIT_FOR_3_6 = 32
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Facts:
     # Whether the kubelet will have `failCgroupV1: false`.
     kubelet_allows_cgroup_v1: bool = False
     ignores_preflight: bool = False
+    # The names of the flags that k0s.yaml gives etcd.
+    etcd_flags: tuple[str, ...] = ()
     external_runtime: bool = False
     # By path, the text of each file that the operator supplies in place of a drop-in.
     replacements: Mapping[str, str] = field(default_factory=dict)
@@ -55,7 +59,7 @@ class Hazard:
 
 def usual_etcd(version: Version) -> str:
     """The etcd minor of an official release, for when its binary is not at hand to say."""
-    return "3.6" if version.minor >= Minor(1, 34) else "3.5"
+    return "3.7" if version.minor >= Minor(1, 37) else "3.6" if version.minor >= Minor(1, 34) else "3.5"
 
 
 def usual_containerd(version: Version) -> str:
@@ -70,7 +74,7 @@ def point_of_no_return(running_etcd: str, target_etcd: str) -> bool:
 
 def etcd_needs_patch(running_etcd: str, target_etcd: str) -> bool:
     patch = re.match(r"v?3\.5\.([0-9]{1,9})", running_etcd)
-    return patch is not None and int(patch[1]) < 26 and Minor.of(target_etcd) == Minor(3, 6)
+    return patch is not None and int(patch[1]) < _FIT_FOR_3_6 and Minor.of(target_etcd) == Minor(3, 6)
 
 
 def always_reads_token(version: Version) -> bool:
@@ -187,7 +191,15 @@ def _etcd_likely_too_old(facts: Facts) -> str:
 def _unsafe_etcd(facts: Facts) -> str:
     if not etcd_needs_patch(facts.running_etcd, facts.target_etcd):
         return ""
-    return f"etcd {facts.running_etcd} runs here, and only 3.5.26 or later upgrades safely to 3.6"
+    return f"etcd {facts.running_etcd} runs here, and only 3.5.{_FIT_FOR_3_6} or later upgrades safely to 3.6"
+
+
+def _experimental_flags(facts: Facts) -> str:
+    etcd = Minor.of(facts.target_etcd)
+    flags = ", ".join(f"--{name}" for name in sorted(facts.etcd_flags) if name.startswith("experimental-"))
+    if not flags or etcd is None or etcd < Minor(3, 7):
+        return ""
+    return f"{facts.target} has etcd {etcd}, which does not start with {flags}"
 
 
 def _no_return(facts: Facts) -> str:
@@ -212,7 +224,7 @@ def _unknown_release(facts: Facts) -> str:
     return f"{facts.target} is newer than {NEWEST_KNOWN}, the last release whose hazards this agent knows"
 
 
-_NEWER_ETCD = "Upgrade the controllers to v1.33.8+k0s.1 or a later 1.33 first, or list one in spec.binaries."
+_NEWER_ETCD = "Upgrade the controllers to v1.33.13+k0s.1 or a later 1.33 first, or list one in spec.binaries."
 
 GOING_BACK = (
     Hazard(
@@ -245,6 +257,11 @@ HAZARDS = (
         _cgroup_v1,
         "Boot the host with cgroup v2. To stay on v1, give k0s --ignore-pre-flight-checks and set "
         "`failCgroupV1: false` in its worker profile.",
+    ),
+    Hazard(
+        Result.FAIL,
+        _experimental_flags,
+        "Take them out of spec.storage.etcd in k0s.yaml. etcd 3.6 has a plain flag or a feature gate for most.",
     ),
     Hazard(Result.FAIL, _etcd_too_old, _NEWER_ETCD),
     Hazard(Result.WARN, _etcd_likely_too_old, _NEWER_ETCD),

@@ -4,7 +4,7 @@ from agent.api.host import KeptStatus, Role
 from agent.host.k0s.process import Process
 from agent.releases.version import Version
 
-OLD_ETCD, NEW_ETCD = "3.5.26", "3.6.4"
+OLD_ETCD, NEW_ETCD = "3.5.32", "3.6.4"
 
 
 def older(version, than):

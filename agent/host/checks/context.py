@@ -67,6 +67,9 @@ class Context:
     def service_state(self) -> ServiceState:
         return service_for(self.install.init, self.install.service).state()
 
+    def dependents(self) -> tuple[str, ...]:
+        return service_for(self.install.init, self.install.service).dependents()
+
     @_once
     def found_process(self) -> Process | None:
         return find_process(self.install, self.service_state().pid)

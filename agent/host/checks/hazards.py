@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from agent import paths
+from agent.api.configpatch import merged
 from agent.api.errors import AgentError
 from agent.api.host import Result
 from agent.api.meta import Json
@@ -16,7 +17,7 @@ from agent.host.checks.context import Context
 from agent.host.checks.verdict import Verdict, combined, failed, passed
 from agent.host.k0s.flags import split_extra_args
 from agent.host.k0s.install import Install
-from agent.host.k0s.settings import uses_etcd
+from agent.host.k0s.settings import etcd_arguments, startup_config, uses_etcd
 from agent.releases.containerd import has_containerd_2
 from agent.releases.hazards import Facts, Hazard, hazards_of, usual_containerd, usual_etcd
 from agent.releases.version import Version
@@ -37,6 +38,7 @@ def hazards(context: Context) -> Verdict:
         running_etcd=running_etcd,
         target_etcd=target_etcd,
         etcd_assumed=not (staged and staged.etcd),
+        etcd_flags=_etcd_flags(context) if target_etcd else (),
         cgroup_v1=cgroup_v1,
         kubelet_allows_cgroup_v1=cgroup_v1 and context.ignores_preflight() and _allows_cgroup_v1(context),
         ignores_preflight=context.ignores_preflight(),
@@ -104,6 +106,10 @@ def etcd_versions(context: Context) -> tuple[str, str]:
         context.running_components().etcd or usual_etcd(context.running()),
         (staged and staged.etcd) or usual_etcd(context.target()),
     )
+
+
+def _etcd_flags(context: Context) -> tuple[str, ...]:
+    return tuple(etcd_arguments(merged(startup_config(context.install), context.subject.config or {})))
 
 
 def _allows_cgroup_v1(context: Context) -> bool:

@@ -60,8 +60,8 @@ def _needs(context: Context) -> list[tuple[Path, str, int]]:
         # Otherwise a hard link keeps it, at no cost.
         needs.append((binary.parent, "a copy of the old binary", context.process().exe.stat().st_size))
     if point_of_no_return(*etcd_versions(context)):
-        # k0s writes the snapshot out, and then packs it with the rest.
-        size = 2 * _size(data / "etcd/member/snap") + _size(data / "images")
+        # k0s writes the snapshot out, packs it with the rest, and copies that archive. Its TMPDIR is there too.
+        size = 3 * _size(data / "etcd/member/snap") + 2 * _size(data / "images")
         needs.append((BACKUPS_DIR, "a backup", size))
     return needs
 

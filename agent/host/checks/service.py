@@ -18,10 +18,12 @@ from agent.host.k0s.process import Process
 from agent.host.k0s.settings import setting
 from agent.host.placement import cannot_replace
 
+_AGENT_UNIT = "k0s-agent.service"
+
 
 def service(context: Context) -> Verdict:
     install = context.install
-    found = [_stale_pid(context), _not_running(context), _other_binary(context)]
+    found = [_stale_pid(context), _not_running(context), _other_binary(context), _tied_agent(context)]
     verdicts = [*filter(None, found), *map(warning, install.warnings)]
     return combined(verdicts) if verdicts else passed(f"{install.service} runs {install.binary}")
 
@@ -54,6 +56,15 @@ def _not_running(context: Context) -> Verdict | None:
             "Stop the other k0s.",
         )
     return None
+
+
+def _tied_agent(context: Context) -> Verdict | None:
+    if _AGENT_UNIT not in context.dependents():
+        return None
+    return failed(
+        f"stopping {context.install.service} would stop the agent too, and nothing would start k0s again",
+        f"Remove the Requires=, BindsTo= or PartOf= that ties {_AGENT_UNIT} to it.",
+    )
 
 
 def _other_binary(context: Context) -> Verdict | None:

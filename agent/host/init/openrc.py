@@ -5,6 +5,7 @@ import os
 import subprocess
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,7 +61,11 @@ class OpenrcService:
             exit=self._failure or _exit_of(seen),
         )
 
-    def start(self) -> None:
+    def dependents(self) -> tuple[str, ...]:
+        """None, since it is stopped with --nodeps."""
+        return ()
+
+    def start(self, dependents: Sequence[str] = ()) -> None:
         self._want("start")
 
     def stop(self) -> None:

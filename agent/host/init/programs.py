@@ -3,6 +3,7 @@
 import os
 import subprocess
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO
 
 from agent.api.errors import AgentError
@@ -34,12 +35,13 @@ def clean_environment() -> dict[str, str]:
     return {"PATH": os.environ.get("PATH") or SYSTEM_PATH, "LC_ALL": "C"}
 
 
-def run(*argv: str, timeout: float, stdin: str = "") -> Finished:
+def run(*argv: str, timeout: float, stdin: str = "", scratch: Path | None = None) -> Finished:
+    env = clean_environment() | ({"TMPDIR": str(scratch)} if scratch else {})
     with memory_file() as source, memory_file() as out, memory_file() as err:
         source.write(stdin.encode())
         source.seek(0)
         try:
-            process = subprocess.Popen(argv, stdin=source, stdout=out, stderr=err, env=clean_environment())
+            process = subprocess.Popen(argv, stdin=source, stdout=out, stderr=err, env=env)
         except OSError as error:
             raise AgentError(
                 f"Cannot run {argv[0]}: {error.strerror}",

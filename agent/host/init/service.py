@@ -1,5 +1,6 @@
 """What the agent needs from an init system."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -21,7 +22,10 @@ class ServiceState:
 class Service(Protocol):
     def state(self) -> ServiceState: ...
 
-    def start(self) -> None:
+    def dependents(self) -> tuple[str, ...]:
+        """The running services that `stop` would take down too."""
+
+    def start(self, dependents: Sequence[str] = ()) -> None:
         """Returns at once and is safe to repeat. It cuts short the wait before a respawn."""
 
     def stop(self) -> None:

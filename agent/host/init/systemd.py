@@ -1,11 +1,19 @@
 """Starts, stops and watches a service through systemctl."""
 
+import logging
+import shlex
+from collections.abc import Sequence
+
 from agent.api.errors import AgentError
 from agent.host.init.programs import describe_exit, run
 from agent.host.init.redact import last_lines
 from agent.host.init.service import ServiceState
 
+log = logging.getLogger(__name__)
+
 _TIMEOUT = 10
+# The other side of Requires=, Requisite=, BindsTo=, PartOf= and StopPropagatedFrom=.
+_STOPS_TOO = ("RequiredBy", "RequisiteOf", "BoundBy", "ConsistsOf", "PropagatesStopTo")
 _PROPERTIES = (
     "ActiveState,SubState,Job,MainPID,ExecMainCode,ExecMainStatus,NeedDaemonReload,"
     "ConditionResult,ConditionTimestampMonotonic"
@@ -32,11 +40,29 @@ class SystemdService:
             needs_reload=shown.get("NeedDaemonReload") == "yes",
         )
 
-    def start(self) -> None:
+    def dependents(self) -> tuple[str, ...]:
+        seen, running, waiting = {self._unit}, [], [self._unit]
+        while waiting:
+            unit = waiting.pop()
+            shown = self._show(f"ActiveState,{','.join(_STOPS_TOO)}", unit)
+            if unit != self._unit and shown.get("ActiveState") in ("active", "activating", "reloading"):
+                running.append(unit)
+            found = {each for name in _STOPS_TOO for each in _unit_names(shown.get(name, ""))} - seen
+            seen |= found
+            waiting += found
+        return tuple(sorted(running))
+
+    def start(self, dependents: Sequence[str] = ()) -> None:
         shown = self._show()
         if shown.get("ActiveState") == "failed":
             # Otherwise a start limit that was hit refuses this start too.
             self._systemctl("reset-failed")
+        # First, since nothing calls this again once k0s runs.
+        for unit in dependents:
+            try:
+                self._systemctl("start", "--no-block", unit=unit)
+            except AgentError as error:
+                log.warning("%s", error)
         # `start` would sit out RestartSec, which is two minutes in the units of older k0s releases.
         self._systemctl("restart" if _awaits_respawn(shown) else "start", "--no-block")
         self._exit = ""
@@ -51,18 +77,24 @@ class SystemdService:
         except AgentError:
             return ()
 
-    def _show(self) -> dict[str, str]:
-        lines = self._systemctl("show", f"--property={_PROPERTIES}").splitlines()
+    def _show(self, properties: str = _PROPERTIES, unit: str = "") -> dict[str, str]:
+        lines = self._systemctl("show", f"--property={properties}", unit=unit).splitlines()
         return {key: value for key, _, value in (line.partition("=") for line in lines)}
 
-    def _systemctl(self, verb: str, *options: str) -> str:
-        finished = run("systemctl", verb, *options, self._unit, timeout=_TIMEOUT)
+    def _systemctl(self, verb: str, *options: str, unit: str = "") -> str:
+        unit = unit or self._unit
+        finished = run("systemctl", verb, *options, unit, timeout=_TIMEOUT)
         if finished.status:
             raise AgentError(
-                f"`systemctl {verb} {self._unit}` failed: {finished.complaint}",
-                f"See `systemctl status {self._unit}`.",
+                f"`systemctl {verb} {unit}` failed: {finished.complaint}",
+                f"See `systemctl status {unit}`.",
             )
         return finished.out
+
+
+def _unit_names(listed: str) -> list[str]:
+    """A newer systemctl quotes the names that have a backslash, and an older one does not."""
+    return [shlex.split(word)[0] if word.startswith('"') else word for word in listed.split()]
 
 
 def _awaits_respawn(shown: dict[str, str]) -> bool:

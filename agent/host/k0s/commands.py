@@ -2,21 +2,29 @@
 
 import os
 import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
 from agent.api.errors import AgentError
 from agent.api.meta import Data
-from agent.files import sync_folder
+from agent.files import sync_folder, write_durably
 from agent.host.init.programs import run
 from agent.host.init.redact import last_lines
+from agent.host.k0s.flags import DEFAULT_CONFIG
 from agent.host.k0s.install import Install
 
 # The first run of a binary reads it from a disk that may be slow and busy.
 _TIMEOUT = 60
 _BACKUP_TIMEOUT = 1800
 BACKUPS_KEPT = 3
+NO_SETTINGS = (
+    b"# Written by k0s-agent for a backup. It means the same as having no file.\n"
+    b"apiVersion: k0s.k0sproject.io/v1beta1\nkind: ClusterConfig\n"
+)
 # A message may go on over several lines.
 _REJECTION = re.compile(r"\(rejected(: |\)$)|: error(: |$)")
 
@@ -77,7 +85,8 @@ def backup(binary: Path, install: Install, folder: Path) -> Path:
     options = [f"--save-path={folder}", f"--data-dir={install.data_dir}"]
     if install.flag("status-socket"):
         options.append(f"--status-socket={install.status_socket}")
-    finished = run(str(binary), "backup", *options, timeout=_BACKUP_TIMEOUT)
+    with _scratch(folder) as scratch, _config_file(install):
+        finished = run(str(binary), "backup", *options, timeout=_BACKUP_TIMEOUT, scratch=scratch)
     if finished.status:
         raise AgentError(f"`k0s backup` failed: {finished.complaint}", remedy)
     if not (written := _archives(folder) - earlier):
@@ -98,9 +107,43 @@ def backup(binary: Path, install: Install, folder: Path) -> Path:
 def restore(binary: Path, archive: Path, data_dir: Path) -> None:
     """Has a k0s that is down unpack the archive into a data directory that holds no etcd."""
     options = (f"--data-dir={data_dir}", f"--config-out={data_dir / 'k0s.yaml'}")
-    finished = run(str(binary), "restore", *options, str(archive), timeout=_BACKUP_TIMEOUT)
+    with _scratch(data_dir) as scratch:
+        finished = run(
+            str(binary), "restore", *options, str(archive), timeout=_BACKUP_TIMEOUT, scratch=scratch
+        )
     if finished.status:
         raise AgentError(f"`k0s restore` failed: {finished.complaint}")
+
+
+@contextmanager
+def _scratch(folder: Path) -> Iterator[Path]:
+    """k0s works on whole archives in TMPDIR. /tmp is often small, or held in memory."""
+    scratch = folder / ".scratch"
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir(0o700)
+    try:
+        yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def _config_file(install: Install) -> Iterator[None]:
+    """k0s runs without its default config file, but backs nothing up without one. It is read only at a start."""
+    path = Path(DEFAULT_CONFIG)
+    if install.config_file != DEFAULT_CONFIG:
+        yield
+        return
+    if not os.path.lexists(path):
+        path.parent.mkdir(0o755, exist_ok=True)
+        write_durably(path, NO_SETTINGS)
+    try:
+        yield
+    finally:
+        # Also one that a crash has left.
+        with suppress(OSError):
+            if path.read_bytes() == NO_SETTINGS:
+                path.unlink()
 
 
 def _archives(folder: Path) -> set[tuple[int, Path]]:

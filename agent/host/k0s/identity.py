@@ -33,7 +33,11 @@ def this_arch() -> str:
 
 def describe(install: Install, status: K0sStatus | None) -> Machine:
     aliases = [install.env.get("AUTOPILOT_HOSTNAME", "").lower()]
-    aliases += split_extra_args(install.flag("kubelet-extra-args") or "").get("--node-ip", "").split(",")
+    kubelet = split_extra_args(install.flag("kubelet-extra-args") or "")
+    aliases += kubelet.get("--node-ip", "").split(",")
+    if install.node_name is None:
+        # It has no kubelet, and yet k0s names its Lease so.
+        aliases.append(kubelet.get("--hostname-override", "").lower())
     endpoint = ""
     if install.role.controls:
         spec = _spec(install, status)

@@ -16,12 +16,11 @@ from agent.api.errors import AgentError
 from agent.files import sync_folder
 from agent.host.k0s import commands
 from agent.host.k0s.install import Install
-from agent.host.k0s.process import find_process
+from agent.host.k0s.process import find_process, supervised
 
 _SNAPSHOT = "etcd-snapshot.db"
 _SCRATCH = ".k0s-agent-restore"
 _ASIDE = "etcd.replaced-"
-_DEFAULT_CONFIG = b"apiVersion: k0s.k0sproject.io/v1beta1\nkind: ClusterConfig\n"
 
 
 def restore(install: Install, backup: Path) -> Path:
@@ -40,6 +39,8 @@ def restore(install: Install, backup: Path) -> Path:
         _sync_tree(scratch / "etcd")
         if find_process(install, None):
             raise AgentError("someone has started k0s")
+        if "etcd" in supervised(install).values():
+            raise AgentError("etcd is still running")
         stamp = backup.name.removeprefix("k0s_backup_").removesuffix(".tar.gz")
         return _exchange(data, scratch / "etcd", home / f"{_ASIDE}{stamp}")
     finally:
@@ -52,7 +53,7 @@ def _repack(backup: Path, install: Install, target: Path) -> None:
     k0s reads etcd's address from a `k0s.yaml` in the archive, but stores the config under whatever name it has.
     """
     file = Path(install.config_file) if install.config_file else None
-    config = file.read_bytes() if file and file.exists() else _DEFAULT_CONFIG
+    config = file.read_bytes() if file and file.exists() else commands.NO_SETTINGS
     entry = tarfile.TarInfo("k0s.yaml")
     entry.size = len(config)
     try:

@@ -187,7 +187,7 @@ class Runner:
                 case Effect.INSTALL | Effect.RESTORE:
                     _place(attempt)
                 case Effect.START:
-                    service.start()
+                    service.start(attempt.before.dependents if attempt.before else ())
             self._mishap = ""
         except (AgentError, OSError) as error:
             self._mishap = str(error)

@@ -14,6 +14,7 @@ FAULTS = (
     "no-kubelet",
     "late-crash",
     "migrate",
+    "exit-unmigrated",
     "api-dies",
     "slow-start",
     "no-stop",
@@ -39,7 +40,7 @@ def build(version: str, kubernetes: str, etcd: str, fault: str | None, out: Path
         raise ValueError(f"{version!r} is not a k0s version; write it like v1.33.4+k0s.0")
     if fault is not None and fault not in FAULTS:
         raise ValueError(f"unknown fault {fault!r}; choose from {', '.join(FAULTS)}")
-    if fault == "migrate":
+    if fault in ("migrate", "exit-unmigrated"):
         # Not the next one: the lab's etcd 3.5 is too old to go to 3.6, and preflight would rightly refuse.
         etcd = f"3.{int(etcd.split('.')[1]) + 2}.0"
     minor = int(version.split(".")[1])

@@ -100,6 +100,8 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class FakeHost:
+    tied = ()
+
     def __init__(self, folder, cleanup, role, version, flags, etcd):
         self.folder, self._cleanup = folder, cleanup
         self.etcd = EtcdView("node-1", healthy=True)
@@ -148,6 +150,9 @@ class FakeHost:
         self.socket = self._serve(socketserver.UnixStreamServer("run/status.sock", Handler))
         self.socket.answers["/status"] = {"Version": version, "Pid": self._k0s.pid}
 
+    def dependents(self):
+        return self.tied
+
     def state(self):
         return self.service
 
@@ -173,7 +178,7 @@ class FakeHost:
     def edit_install(self, **fields):
         self.install = msgspec.structs.replace(self.install, **fields)
 
-    def write_binary(self, path, version, etcd="3.5.27"):
+    def write_binary(self, path, version, etcd="3.5.33"):
         names = {"k0s": version, "kubernetes": version.partition("+")[0], "etcd": etcd}
         path.unlink(missing_ok=True)
         path.write_bytes(Path("/bin/sh").read_bytes() + b"\n" + json.dumps(names).encode())
@@ -227,7 +232,7 @@ class FakeHost:
         self._cleanup.callback(server.stop)
         return server
 
-    def preflight(self, version="", *, stage=True, etcd="3.5.27", config=None, others=()):
+    def preflight(self, version="", *, stage=True, etcd="3.5.33", config=None, others=()):
         staged = None
         if version and stage:
             path = self.write_binary(self.folder / "bin/staged", version, etcd)
@@ -252,7 +257,7 @@ def make_host(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(selinux, "_ENFORCE", folder / "enforce")
     with ExitStack() as cleanup:
 
-        def make(role=Role.WORKER, version="v1.33.4+k0s.0", flags=(), etcd="3.5.27"):
+        def make(role=Role.WORKER, version="v1.33.4+k0s.0", flags=(), etcd="3.5.33"):
             host = FakeHost(folder, cleanup, role, version, flags, etcd)
             monkeypatch.setattr(context, "service_for", lambda *_: host)
             monkeypatch.setattr(elected, "service_for", lambda *_: host)

@@ -80,7 +80,7 @@ def test_host_2_cgroup_v1_needs_both_overrides(target, role, ignores, allows, re
     [
         ("3.5.25", "3.6.5", [Result.FAIL, Result.WARN]),
         ("v3.5.9", "v3.6.5", [Result.FAIL, Result.WARN]),
-        ("3.5.26", "3.6.5", [Result.WARN]),
+        ("3.5.32", "3.6.5", [Result.WARN]),
         ("3.5.21", "3.5.27", []),
         ("3.6.5", "3.6.8", []),
         ("", "", []),

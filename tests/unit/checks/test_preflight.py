@@ -192,7 +192,7 @@ def test_disk_counts_a_backup_only_across_a_point_of_no_return(make_host, monkey
     assert host.findings(MINOR)["disk"].result is Result.PASS
     finding = host.findings(MINOR, etcd="3.6.5")["disk"]
     assert finding.result is Result.FAIL
-    assert finding.finding.endswith("640 MiB free for the programs that k0s unpacks and a backup")
+    assert finding.finding.endswith("896 MiB free for the programs that k0s unpacks and a backup")
 
 
 def test_cfg_1_a_config_that_the_target_rejects_is_refused_with_its_message(make_host):
@@ -286,7 +286,7 @@ def test_host_1_drop_ins_count_wherever_k0s_or_its_containerd_reads_them(make_ho
 
 @pytest.mark.parametrize("role", [Role.WORKER, Role.CONTROLLER_WORKER])
 def test_host_2_the_override_is_read_from_the_profile_of_the_next_start(make_host, role):
-    host = make_host(role, MINOR, ["--ignore-pre-flight-checks"], etcd="3.5.27")
+    host = make_host(role, MINOR, ["--ignore-pre-flight-checks"], etcd="3.5.33")
     (host.folder / "cgroup/memory").mkdir()
     (host.folder / "cgroup/memory/tasks").touch()
     assert host.findings("v1.35.2+k0s.0")["hazards"].result is Result.FAIL
@@ -324,3 +324,24 @@ def test_host_paths_names_each_daemon_set_whose_path_must_exist(make_host):
         f"DaemonSet ns/keys needs the Directory {absent}, "
         f"DaemonSet ns/mistaken needs the File {host.folder}, which this host lacks"
     )
+
+
+@pytest.mark.parametrize(
+    "setting", ["extraArgs: {experimental-x: '1'}", "rawArgs: [--name, a, --experimental-x=1]"]
+)
+@pytest.mark.parametrize(("target", "refused"), [("v1.37.0+k0s.0", True), ("v1.36.3+k0s.2", False)])
+def test_an_experimental_flag_is_refused_before_etcd_3_7(make_host, setting, target, refused):
+    host = make_host(Role.CONTROLLER, "v1.36.1+k0s.0", etcd="3.6.12")
+    host.config.write_text(f"spec:\n  storage:\n    etcd:\n      {setting}\n")
+
+    finding = host.findings(target, etcd="3.7.0" if refused else "3.6.14")["hazards"]
+
+    assert (finding.result is Result.FAIL) == refused
+    assert ("does not start with --experimental-x" in finding.finding) == refused
+    assert ("etcd goes from 3.6 to 3.7" in finding.finding) == refused
+
+
+def test_an_agent_that_would_stop_with_k0s_is_refused(make_host):
+    host = make_host()
+    host.tied = ("k0s-agent.service",)
+    assert host.findings()["service"].result is Result.FAIL

@@ -44,7 +44,7 @@ def api(api):
 
 
 def test_it_prints_the_whole_forecast_and_only_reads(api, agentctl):
-    api.host("c1", etcdVersion="3.5.26")
+    api.host("c1", etcdVersion="3.5.32")
 
     done = agentctl("upgrade", NEW, "--dry-run")
 

@@ -188,7 +188,7 @@ class Model:
 
     # As the Service.
 
-    def start(self):
+    def start(self, dependents=()):
         self._may_die()
         self.active, self.exit = True, ""
         if not self.process:

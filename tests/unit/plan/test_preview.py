@@ -105,12 +105,12 @@ def test_the_api_is_lost_only_with_fewer_than_three_controllers(names, outages):
 @pytest.mark.parametrize(
     ("running", "etcd", "target", "points"),
     [
-        (V133, "3.5.26", V134, (NoReturn("c3", V134, "3.5", "3.6"),)),
-        (V133, "3.5.26", "v1.33.9+k0s.0", ()),
+        (V133, "3.5.32", V134, (NoReturn("c3", V134, "3.5", "3.6"),)),
+        (V133, "3.5.32", "v1.33.9+k0s.0", ()),
         # kine or an external etcd, and a build that has the newer etcd already.
         (V133, "", V134, ()),
         (V133, "3.6.1", V134, ()),
-        ("v1.34.1+k0s.0", "3.5.26", V134, ()),
+        ("v1.34.1+k0s.0", "3.5.32", V134, ()),
     ],
 )
 def test_the_point_of_no_return_is_the_last_controller_to_get_a_new_etcd(running, etcd, target, points):

@@ -40,7 +40,9 @@ def backup(flags: Flags) -> None:
                 if "result" not in message:
                     raise Failure(f"failed to take an etcd snapshot: {message}")
                 out.write(base64.b64decode(message["result"].get("blob", "")))
-        members = {_SNAPSHOT: snapshot, "k0s.yaml": Path(layout.config)}
+        if not os.path.exists(layout.config):
+            raise Failure(f"failed to create archive: open {layout.config}: no such file or directory")
+        members = {_SNAPSHOT: snapshot, os.path.basename(layout.config): Path(layout.config)}
         members |= {name: layout.data / name for name in _FOLDERS}
         with tarfile.open(bundle, "w:gz", compresslevel=1) as archive:
             for name, path in members.items():
@@ -74,12 +76,13 @@ def restore(flags: Flags) -> None:
         except tarfile.TarError as error:
             raise Failure(f"failed to unpack backup archive: {error}") from None
         saved = scratch / "k0s.yaml"
-        _restore_etcd(layout, config.parse(saved.read_text() if saved.exists() else "")["spec"], scratch)
+        if not saved.exists():
+            raise Failure(f"failed to parse backed-up configuration file: open {saved}: no such file")
+        _restore_etcd(layout, config.parse(saved.read_text())["spec"], scratch)
         for folder in _FOLDERS:
             if (scratch / folder).exists():
                 shutil.copytree(scratch / folder, layout.data / folder, dirs_exist_ok=True)
-        if saved.exists():
-            shutil.copy(saved, flags["config-out"] or f"k0s_{_now()}.yaml")
+        shutil.copy(saved, flags["config-out"] or f"k0s_{_now()}.yaml")
 
 
 def _restore_etcd(layout: Layout, spec: dict, scratch: Path) -> None:

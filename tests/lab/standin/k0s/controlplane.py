@@ -3,6 +3,7 @@
 from . import etcd
 from .flags import Flags, extra_args
 from .layout import Layout
+from .release import MINOR
 from .supervisor import Child, command
 
 
@@ -36,9 +37,10 @@ def api_server(layout: Layout, spec: dict) -> Child:
         "etcd-cafile": pki / "etcd/ca.crt",
         "etcd-certfile": pki / "apiserver-etcd-client.crt",
         "etcd-keyfile": pki / "apiserver-etcd-client.key",
-        # Not in k0s, where an open watch holds every stop until the second SIGTERM, 5 s later.
-        "shutdown-watch-termination-grace-period": "1s",
     }
+    # k0s has this from 1.36. Up to 1.34 an open watch holds every stop until the second SIGTERM, 5 s later.
+    if MINOR != "1.35":
+        options["shutdown-watch-termination-grace-period"] = "1s"
     if api.get("onlyBindToAddress"):
         options["bind-address"] = api["address"]
     return _child(layout, "kube-apiserver", options, api)

@@ -1,16 +1,17 @@
 """The etcd member of a controller. It also stands in for kine, as one member on loopback."""
 
 import json
+import re
 
 from . import config, supervisor
-from .common import Failure, background, wait_for, write
+from .common import Failure, background, wait_for
 from .flags import Flags
 from .kube import Client
 from .layout import Layout
 from .release import ETCD, numbers
 
 URL = "https://127.0.0.1:2379"
-_MIGRATED = "storage-version"
+_CLUSTER_VERSION = re.compile(rb"clusterVersion(\d\.\d)")
 
 
 def client(layout: Layout) -> Client:
@@ -35,13 +36,17 @@ def has_data(layout: Layout) -> bool:
 
 
 def mark_migrated(layout: Layout) -> None:
-    write(layout.etcd / _MIGRATED, ETCD)
+    """Raise the cluster version in etcd's database, whose pages have no checksums."""
+    database = layout.etcd / "member/snap/db"
+    raised = "clusterVersion{}.{}".format(*numbers(ETCD)).encode()
+    database.write_bytes(_CLUSTER_VERSION.sub(raised, database.read_bytes()))
 
 
 def _refuse_newer_data(layout: Layout) -> None:
-    mark = layout.etcd / _MIGRATED
-    if mark.exists() and numbers(mark.read_text())[:2] > numbers(ETCD)[:2]:
-        raise Failure(f"etcd {ETCD} cannot open {layout.etcd}: etcd {mark.read_text()} has migrated it")
+    data = (layout.etcd / "member/snap/db").read_bytes() if has_data(layout) else b""
+    for found in _CLUSTER_VERSION.findall(data):
+        if numbers(found.decode()) > numbers(ETCD)[:2]:
+            raise Failure(f"etcd {ETCD} cannot open {layout.etcd}: etcd {found.decode()} has migrated it")
 
 
 def child(layout: Layout, spec: dict, initial_cluster: list[str]) -> supervisor.Child:

@@ -22,9 +22,9 @@ def at_start(layout: Layout) -> None:
     else:
         NETWORK_BROKEN.unlink(missing_ok=True)
 
-    if FAULT == "migrate" and layout.etcd.exists():
+    if FAULT == "migrate" and etcd.has_data(layout):
         etcd.mark_migrated(layout)
-    if FAULT in ("exit", "migrate"):
+    if FAULT in ("exit", "migrate", "exit-unmigrated"):
         raise Failure(f"this release was built with the fault {FAULT}")
     if FAULT == "no-stop":
         # A handler, because children would inherit SIG_IGN.
