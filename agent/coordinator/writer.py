@@ -96,7 +96,7 @@ class Writer:
         self.took[write.kind.name] = now - sent.since
         self.refusals.pop(write.key, None)
         if sent.cache and write.verb in ("create", "patch"):
-            sent.cache.put(decode(write.kind, reply))
+            sent.cache.put(decode(write.kind, reply), may_add=write.verb == "create")
         return True
 
     def _request(self, write: Write) -> bytes:

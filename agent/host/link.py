@@ -116,7 +116,7 @@ class Link:
             return RETRY
         self._failure = ""
         if written:
-            self._cache.put(written)
+            self._cache.put(written, may_add=seen is None)
         if seen and seen.spec.endpoints and seen.spec.endpoints != self.endpoints:
             self._keep(seen.spec.endpoints)
         return 0.0 if written and (seen is None or written.metadata != seen.metadata) else None

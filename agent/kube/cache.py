@@ -66,11 +66,14 @@ class Cache(Generic[T]):
         with self._lock:
             return dict(self._items)
 
-    def put(self, item: T) -> None:
-        """Take in a version of an object, unless a later one is here. A writer passes on its reply."""
+    def put(self, item: T, *, may_add: bool = True) -> None:
+        """Take in a version of an object, unless a later one is here. A writer passes on its reply.
+
+        That of a patch may not add the object: the watch may have seen it deleted since.
+        """
         with self._lock:
             held = self._items.get(item.key)
-            if held is None or not _is_later(held, item):
+            if may_add if held is None else not _is_later(held, item):
                 self._items[item.key] = item
 
     def drop(self, key: str) -> None:

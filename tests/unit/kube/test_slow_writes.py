@@ -8,8 +8,10 @@ from agent.api.core import Pod
 from agent.api.kinds import NODE
 from agent.api.meta import Metadata
 from agent.coordinator import writer
+from agent.kube.cache import Cache
 from agent.kube.client import ApiError, Unreachable
-from agent.plan.writes import create, evict
+from agent.plan.writes import create, evict, patch
+from tests.e2e.kit import eventually
 
 PATIENCE = 30
 W1 = {"metadata": {"name": "w1"}}
@@ -107,3 +109,18 @@ def test_held_evictions_go_side_by_side_and_leave_room_for_other_writes(serve, c
     assert all(woken.acquire(timeout=PATIENCE) for _ in range(writer.MOST_UNDER_WAY))
     assert list(sender.landed()) == evictions[: writer.MOST_UNDER_WAY]
     assert len(writes(server)) == writer.MOST_UNDER_WAY + 1
+
+
+def test_a_patchs_reply_does_not_bring_back_an_object_that_was_deleted_meanwhile(serve, connect):
+    client = connect(serve(W1))
+    nodes, sender = Cache(client, NODE, lambda: None), writer.Writer(client)
+
+    def send(write):
+        assert sender.send(write, nodes) or eventually(lambda: list(sender.landed()), "it to land")
+
+    send(create(NODE, "", "w1", {}))
+    seen = nodes.items()["w1"]
+    nodes.drop("w1")
+    send(patch(NODE, seen, {"spec": {"unschedulable": True}}))
+
+    assert nodes.items() == {}
