@@ -19,6 +19,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         default=os.environ.get("K0S") or None,
         help="run the lab on the real k0s releases in DIR (default: $K0S, else the stand-in)",
     )
+    parser.addoption(
+        "--releases",
+        metavar="OLD,NEW",
+        help="the two releases, a minor apart, of the contract tests (default: the newest two in DIR, "
+        "or the stand-in's 1.35 and 1.36)",
+    )
 
 
 @pytest.hookimpl(wrapper=True)

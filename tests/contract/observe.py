@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from tests.lab import runtime
 from tests.lab.base import wait_for
 from tests.lab.cluster import Lab
 
@@ -10,6 +11,14 @@ K0S = "/usr/local/bin/k0s"
 DATA = "/var/lib/k0s"
 RUN = "/run/k0s"
 KUBELET_PEM = f"{DATA}/kubelet/pki/kubelet-client-current.pem"
+
+
+def minor(version: str) -> str:
+    return ".".join(version.removeprefix("v").split(".")[:2])
+
+
+def has_containerd_2(version: str) -> bool:
+    return int(version.split(".")[1]) >= 36
 
 
 def read(lab: Lab, host: str, path: str) -> str:
@@ -75,9 +84,12 @@ def service(lab: Lab, host: str, verb: str) -> None:
 
 
 def switch(lab: Lab, host: str, version: str, fault: str | None = None) -> None:
-    """Stop k0s, rename another release into its place, and start it."""
+    """Stop k0s, rename another release into its place, put in the drop-in that it reads, and start it."""
     lab.on(host, "curl", "-fso", f"{K0S}.new", lab.release(version, fault)["url"])
     lab.on(host, "chmod", "755", f"{K0S}.new")
     service(lab, host, "stop")
     lab.on(host, "mv", f"{K0S}.new", K0S)
+    if lab.layout.has_kubelet(lab.layout.host(host)):
+        drop_in = runtime.VERSION_3 if has_containerd_2(version) else runtime.VERSION_2
+        lab.on(host, "tee", runtime.DROP_IN, input=drop_in)
     service(lab, host, "start")

@@ -5,7 +5,8 @@ import gzip
 import json
 import re
 import shlex
-from collections.abc import Callable
+import zipfile
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 
 import pytest
@@ -20,30 +21,32 @@ from tests.contract.observe import (
     await_status,
     etcd,
     exists,
+    has_containerd_2,
     main_pid,
+    minor,
     pids,
     read,
 )
 from tests.lab.base import wait_for
 from tests.lab.cluster import Lab
 
-VERSION = "v1.33.4+k0s.0"
 HOSTS = ("c1", "c2", "w1", "w2")
 PATCH = ("-XPATCH", "-HContent-Type: application/merge-patch+json", "-d")
 
 
-@pytest.fixture(scope="module")
-def lab(start_module_lab: Callable[..., Lab]) -> Lab:
+@pytest.fixture(scope="module", params=["old", "new"])
+def lab(request, old: str, new: str, start_module_lab: Callable[..., Lab]) -> Iterator[Lab]:
     """Both roles under both init systems. One Node is not named after its host."""
-    return start_module_lab(
+    with start_module_lab(
         controllers=2,
         workers=2,
         enable_worker=True,
         openrc=("c2", "w2"),
         names={"c1": "Ctl-A"},
-        version=VERSION,
+        version=old if request.param == "old" else new,
         no_agent="all",
-    )
+    ) as started:
+        yield started
 
 
 @pytest.mark.parametrize(("host", "role"), [("c1", "controller"), ("w1", "worker")])
@@ -90,7 +93,7 @@ def test_status_names_the_process_that_the_init_system_runs(lab: Lab, host: str)
     status = await_status(lab, host)
     role = "controller" if host in lab.controllers else "worker"
 
-    assert (status["Version"], status["Role"], status["Args"][:2]) == (VERSION, role, [K0S, role])
+    assert (status["Version"], status["Role"], status["Args"][:2]) == (lab.layout.version, role, [K0S, role])
     assert (status["Workloads"], status["SingleNode"]) == (True, False)
     assert status["WorkerToAPIConnectionStatus"] == {"Message": "", "Success": True}
     assert status["Pid"] == main_pid(lab, host)
@@ -184,11 +187,15 @@ def test_version_names_the_components_that_really_run(lab: Lab):
     parts = json.loads(lab.on("c1", K0S, "version", "--json").stdout)
     node = await_object(lab, "node", "w1")
 
-    assert lab.on("c1", K0S, "version").stdout == f"{VERSION}\n"
+    assert lab.on("c1", K0S, "version").stdout == f"{lab.layout.version}\n"
     assert set(parts) == {"k0s", "runc", "containerd", "kubernetes", "kine", "etcd", "konnectivity"}
-    assert parts["k0s"] == VERSION
+    assert parts["k0s"] == lab.layout.version
     assert parts["etcd"] == etcd(lab, "c1", "/version")["etcdserver"]
     assert node["status"]["nodeInfo"]["kubeletVersion"] == f"v{parts['kubernetes']}+k0s"
+    assert (
+        json.loads(lab.kubectl("get", "--raw=/version").stdout)["gitVersion"] == f"v{parts['kubernetes']}+k0s"
+    )
+    assert minor(parts["kubernetes"]) == minor(lab.layout.version)
 
 
 def test_sysinfo_exits_1_exactly_when_a_probe_is_rejected_or_fails(lab: Lab):
@@ -307,7 +314,9 @@ def test_every_api_server_is_in_the_endpoints_and_the_worker_config(lab: Lab):
     addresses = {lab.address(host) for host in lab.controllers}
 
     def published() -> set[str]:
-        data = await_object(lab, "-nkube-system", "configmap", "worker-config-default-1.33")["data"]
+        data = await_object(
+            lab, "-nkube-system", "configmap", f"worker-config-default-{minor(lab.layout.version)}"
+        )["data"]
         return set(json.loads(data["apiServerAddresses"]))
 
     wait_for("both addresses", lambda: published() == {f"{address}:6443" for address in addresses}, every=0.5)
@@ -316,32 +325,39 @@ def test_every_api_server_is_in_the_endpoints_and_the_worker_config(lab: Lab):
 
 
 def test_worker_config_is_labelled_and_leased_by_minor(lab: Lab):
-    config = await_object(lab, "-nkube-system", "configmap", "worker-config-default-1.33")
+    config = await_object(
+        lab, "-nkube-system", "configmap", f"worker-config-default-{minor(lab.layout.version)}"
+    )
 
     assert config["metadata"]["labels"] == {
         "app.kubernetes.io/name": "k0s",
         "app.kubernetes.io/managed-by": "k0s",
         "app.kubernetes.io/component": "worker-config",
-        "app.kubernetes.io/version": "v1.33.4-k0s.0",
-        "k0s.k0sproject.io/stack": "k0s-worker-config-1.33",
+        "app.kubernetes.io/version": lab.layout.version.replace("+", "-"),
+        "k0s.k0sproject.io/stack": f"k0s-worker-config-{minor(lab.layout.version)}",
         "k0s.k0sproject.io/worker-profile": "default",
     }
     assert "k0s.k0sproject.io/stack-checksum" in config["metadata"]["annotations"]
     assert json.loads(config["data"]["kubeletConfiguration"])["kind"] == "KubeletConfiguration"
-    assert await_object(lab, "-nkube-node-lease", "lease", "k0s-worker-config-1.33")["spec"]["holderIdentity"]
+    assert await_object(lab, "-nkube-node-lease", "lease", f"k0s-worker-config-{minor(lab.layout.version)}")[
+        "spec"
+    ]["holderIdentity"]
 
 
 def test_worker_config_role_grants_exactly_the_names_of_its_minor(lab: Lab):
-    name = "system:bootstrappers:worker-config-1.33"
+    name = f"system:bootstrappers:worker-config-{minor(lab.layout.version)}"
     (rule,) = await_object(lab, "-nkube-system", "role", name)["rules"]
     subjects = await_object(lab, "-nkube-system", "rolebinding", name)["subjects"]
     path = "/api/v1/namespaces/kube-system/configmaps/worker-config-default"
 
-    assert rule["resourceNames"] == ["worker-config-default-1.33", "worker-config-default-windows-1.33"]
+    assert rule["resourceNames"] == [
+        f"worker-config-default-{minor(lab.layout.version)}",
+        f"worker-config-default-windows-{minor(lab.layout.version)}",
+    ]
     assert rule["verbs"] == ["get", "list", "watch"]
     assert {subject["name"] for subject in subjects} == {"system:bootstrappers", "system:nodes"}
-    assert as_kubelet(lab, "w1", f"{path}-1.33") == 200
-    assert as_kubelet(lab, "w1", f"{path}-1.34") == 403
+    assert as_kubelet(lab, "w1", f"{path}-{minor(lab.layout.version)}") == 200
+    assert as_kubelet(lab, "w1", f"{path}-1.99") == 403
 
 
 def test_kubelet_credentials_work_on_every_api_server_and_nothing_works_without(lab: Lab):
@@ -361,3 +377,22 @@ def test_kubelet_credentials_reach_their_own_node_lease_and_pods_only(lab: Lab):
     assert as_kubelet(lab, "w1", f"{leases}/w1") == 200
     assert as_kubelet(lab, "w1", f"{leases}/w2", *annotate) == 403
     assert as_kubelet(lab, "w1", "/api/v1/pods?fieldSelector=spec.nodeName%3Dw1") == 200
+
+
+def test_from_1_36_the_binary_ends_in_a_zip_of_programs_that_check_their_flags(lab: Lab):
+    servers = ("kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubelet")
+    with open(lab.layout.host("c1").reach(K0S), "rb") as file:
+        members = zipfile.ZipFile(file).namelist() if zipfile.is_zipfile(file) else []
+    if not has_containerd_2(lab.layout.version):
+        assert not {*servers, "etcd"} & {*members}
+        return
+    extract = f"import zipfile; zipfile.ZipFile('{K0S}').extract('kube-scheduler', '/var/tmp')"
+    lab.on("c1", "python3", "-c", extract)
+    lab.on("c1", "chmod", "755", "/var/tmp/kube-scheduler")
+    kubernetes = json.loads(lab.on("c1", K0S, "version", "--json").stdout)["kubernetes"]
+    refused = lab.on("c1", "/var/tmp/kube-scheduler", "--no-such-flag", "--version", check=False)
+
+    assert {*servers, "etcd"} <= {*members}
+    assert lab.on("c1", "/var/tmp/kube-scheduler", "--version").stdout.startswith(f"Kubernetes v{kubernetes}")
+    assert refused.returncode != 0
+    assert "unknown flag: --no-such-flag" in refused.stderr

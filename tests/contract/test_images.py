@@ -1,4 +1,4 @@
-"""How k0s takes in image bundles, and how `k0s ctr` tells of them."""
+"""Which images a release names, how k0s takes in bundles of them, and how `k0s ctr` tells of them."""
 
 import io
 import json
@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 import pytest
 
-from tests.contract.observe import DATA, K0S, RUN
+from tests.contract.observe import DATA, K0S, RUN, await_status, has_containerd_2, switch
+from tests.e2e import services
 from tests.lab import images
 from tests.lab.base import wait_for
 from tests.lab.cluster import Lab
@@ -16,8 +17,8 @@ PINNED = "io.cri-containerd.pinned=pinned"
 
 
 @pytest.fixture(scope="module")
-def lab(start_module_lab: Callable[..., Lab]) -> Lab:
-    return start_module_lab(single=True, version="v1.33.4+k0s.0", no_agent="all")
+def lab(start_module_lab: Callable[..., Lab], new: str) -> Lab:
+    return start_module_lab(single=True, version=new, system_pods=True, no_agent="all")
 
 
 def ctr(lab: Lab, *words: str) -> dict[str, list[str]]:
@@ -53,3 +54,75 @@ def test_a_bundle_is_imported_with_no_restart_and_despite_a_bad_one_and_is_pinne
     wait_for("the image to be unpinned", lambda: PINNED not in labels(lab, name), every=0.5)
     assert ctr(lab, "images", "check")[name][2] == "complete"
     assert PINNED in labels(lab, f"docker.io/{images.PAUSE}")
+
+
+def listed(lab: Lab, version: str, spec: dict, *flags: str) -> list[str]:
+    """What a release that is not installed lists for a config."""
+    program = f"/var/tmp/k0s-{version}"
+    lab.on(
+        "c1",
+        "sh",
+        "-ec",
+        f"[ -x {program} ] || curl -fso {program} $0; chmod +x {program}",
+        lab.release(version)["url"],
+    )
+    config = json.dumps({"apiVersion": "k0s.k0sproject.io/v1beta1", "kind": "ClusterConfig", "spec": spec})
+    return lab.on(
+        "c1", program, "airgap", "list-images", "--config", "-", *flags, input=config
+    ).stdout.split()
+
+
+def short(names: list[str]) -> list[str]:
+    return [name.rpartition("/")[2].partition(":")[0] for name in names]
+
+
+@pytest.fixture(params=["old", "new"])
+def version(request, old: str, new: str) -> str:
+    return old if request.param == "old" else new
+
+
+def test_the_list_has_disabled_components_and_before_1_36_every_network_provider(lab: Lab, version: str):
+    spec = {"network": {"provider": "custom", "kubeProxy": {"disabled": True}}}
+    always = {"apiserver-network-proxy-agent", "coredns", "kube-proxy", "metrics-server", "pause"}
+    providers = {"calico-cni", "calico-kube-controllers", "calico-node", "cni-node", "kube-router"}
+
+    assert set(short(listed(lab, version, spec))) == (
+        always if has_containerd_2(version) else always | providers
+    )
+    assert {"cni-node", "kube-router"} <= set(short(listed(lab, version, {})))
+    assert always | providers | {"pushgateway-ttl"} <= set(short(listed(lab, version, spec, "--all")))
+
+
+def test_the_list_follows_pins_and_a_repository_replaces_the_registry_of_each(lab: Lab, version: str):
+    pins = {"kubeproxy": {"version": "v1.26.2"}, "coredns": {"image": "example.org/dns/core", "version": "9"}}
+
+    pinned = listed(lab, version, {"images": pins})
+    moved = listed(lab, version, {"images": {**pins, "repository": "mirror.example/k8s"}})
+
+    assert {"quay.io/k0sproject/kube-proxy:v1.26.2", "example.org/dns/core:9"} <= set(pinned)
+    assert moved == [f"mirror.example/k8s/{name.partition('/')[2]}" for name in pinned]
+
+
+def test_a_running_controller_lists_for_the_file_that_it_is_given_or_else_its_own(lab: Lab, new: str):
+    by_path = lab.on("c1", K0S, "airgap", "list-images", "--config", "/etc/k0s/k0s.yaml").stdout.split()
+
+    assert lab.images(new)["pause"] in by_path
+    assert lab.on("c1", K0S, "airgap", "list-images").stdout.split() == by_path
+
+
+def test_a_withheld_image_cannot_be_pulled_and_a_bundle_brings_it_and_the_bad_one_crashes(lab: Lab, new: str):
+    bad = lab.images(new, "bad-kube-proxy")["kube-proxy"]
+    lab.withhold(bad)
+
+    def states() -> list[dict]:
+        pods = services.system_pods(lab, "kube-proxy")
+        return [s for pod in pods for s in pod["status"].get("containerStatuses", ()) if s["image"] == bad]
+
+    switch(lab, "c1", new, "bad-kube-proxy")
+    await_status(lab, "c1")
+    wait_for("a failed pull", lambda: "not found" in str(states()), timeout=120, every=0.5)
+
+    lab.on("c1", "curl", "-fso", f"{DATA}/release.tar", lab.bundle(new, "bad-kube-proxy")["url"])
+    lab.on("c1", "mv", f"{DATA}/release.tar", f"{DATA}/images/")
+    wait_for("a crash", lambda: any(each["restartCount"] for each in states()), timeout=120, every=0.5)
+    assert bad != lab.images(new)["kube-proxy"]

@@ -1,6 +1,6 @@
 """What k0s does when it is stopped, replaced and started.
 
-The tests share one cluster and run in order. Each leaves it healthy; one leaves its controller on NEW.
+The tests share one cluster and run in order. Each leaves it healthy; one leaves its controller on the new release.
 """
 
 import json
@@ -18,6 +18,7 @@ from tests.contract.observe import (
     exists,
     get,
     main_pid,
+    minor,
     pids,
     service,
     status,
@@ -26,17 +27,17 @@ from tests.contract.observe import (
 from tests.lab.base import wait_for
 from tests.lab.cluster import Lab, LabError
 
-OLD = "v1.33.4+k0s.0"
-NEW = "v1.34.3+k0s.0"
-
 
 @pytest.fixture(scope="module")
-def lab(start_module_lab: Callable[..., Lab]) -> Lab:
+def lab(start_module_lab: Callable[..., Lab], old: str) -> Lab:
     """A pure controller, and a worker under each init system."""
-    return start_module_lab(workers=2, openrc=("w2",), version=OLD, dynamic_config=True, no_agent="all")
+    return start_module_lab(workers=2, openrc=("w2",), version=old, dynamic_config=True, no_agent="all")
 
 
-def await_kubelet(lab: Lab, host: str, version: str) -> None:
+def await_kubelet(lab: Lab, host: str) -> None:
+    """Until its Node reports the Kubernetes that the installed k0s names."""
+    version = f"v{json.loads(lab.on(host, K0S, 'version', '--json').stdout)['kubernetes']}+k0s"
+
     def reported() -> bool:
         return await_object(lab, "node", host)["status"]["nodeInfo"]["kubeletVersion"] == version
 
@@ -52,14 +53,14 @@ def test_pure_controller_has_no_node_and_never_reports_a_connection(lab: Lab):
     assert await_object(lab, "-nkube-node-lease", "lease", "k0s-ctrl-c1")["spec"]["holderIdentity"]
 
 
-def test_dynamic_config_is_an_object_whose_changes_reach_the_worker_config(lab: Lab):
+def test_dynamic_config_is_an_object_whose_changes_reach_the_worker_config(lab: Lab, old: str):
     await_object(lab, "-nkube-system", "clusterconfig", "k0s")
     profile = {"name": "big", "values": {"maxPods": 200}}
     patch = json.dumps([{"op": "add", "path": "/spec/workerProfiles/-", "value": profile}])
 
     lab.kubectl("-nkube-system", "patch", "clusterconfig", "k0s", "--type=json", "-p", patch)
 
-    config = await_object(lab, "-nkube-system", "configmap", "worker-config-big-1.33")
+    config = await_object(lab, "-nkube-system", "configmap", f"worker-config-big-{minor(old)}")
     assert json.loads(config["data"]["kubeletConfiguration"])["maxPods"] == 200
     events = await_object(lab, "-nkube-system", "events", "--field-selector=involvedObject.name=k0s")
     assert "SuccessfulReconcile" in [event["reason"] for event in events["items"]]
@@ -112,17 +113,17 @@ def test_worker_needs_no_valid_token_once_it_has_joined(lab: Lab):
     assert await_status(lab, "w2")["WorkerToAPIConnectionStatus"]["Success"]
 
 
-def test_faulty_releases_pass_inspection_and_then_fail_as_named(lab: Lab):
-    switch(lab, "w2", OLD, "late-crash")
+def test_faulty_releases_pass_inspection_and_then_fail_as_named(lab: Lab, old: str):
+    switch(lab, "w2", old, "late-crash")
     doomed = await_status(lab, "w2")["Pid"]
     healthy = time.monotonic()
 
-    switch(lab, "w1", OLD, "exit")
-    assert json.loads(lab.on("w1", K0S, "version", "--json").stdout)["k0s"] == OLD
+    switch(lab, "w1", old, "exit")
+    assert json.loads(lab.on("w1", K0S, "version", "--json").stdout)["k0s"] == old
     exit_status = ("systemctl", "show", "--value", "-pExecMainStatus", "k0sworker")
     wait_for("k0s to exit 1", lambda: lab.on("w1", *exit_status).stdout == "1\n")
 
-    switch(lab, "w1", OLD, "no-kubelet")
+    switch(lab, "w1", old, "no-kubelet")
     assert await_status(lab, "w1")["WorkerToAPIConnectionStatus"]["Success"], "the status hides the fault"
     renewed = await_object(lab, "-nkube-node-lease", "lease", "w1")["spec"]["renewTime"]
 
@@ -130,31 +131,31 @@ def test_faulty_releases_pass_inspection_and_then_fail_as_named(lab: Lab):
     assert 17 < time.monotonic() - healthy < 30
     assert await_object(lab, "-nkube-node-lease", "lease", "w1")["spec"]["renewTime"] == renewed
     for host in lab.workers:
-        switch(lab, host, OLD)
+        switch(lab, host, old)
         await_status(lab, host)
 
 
-def test_worker_of_a_new_minor_waits_until_a_controller_has_written_its_config(lab: Lab):
+def test_worker_of_a_new_minor_waits_until_a_controller_has_written_its_config(lab: Lab, old: str, new: str):
     config = "/api/v1/namespaces/kube-system/configmaps/worker-config-default"
 
-    switch(lab, "w1", NEW)
+    switch(lab, "w1", new)
 
-    assert as_kubelet(lab, "w1", f"{config}-1.34") == 403
+    assert as_kubelet(lab, "w1", f"{config}-{minor(new)}") == 403
     with pytest.raises(LabError, match="gave up"):
         wait_for("a sign of life", lambda: status(lab, "w1") or pids(lab, "w1", "kubelet"), timeout=3)
     assert lab.on("w1", "systemctl", "is-active", "k0sworker").stdout == "active\n"
 
-    switch(lab, "c1", NEW)
+    switch(lab, "c1", new)
 
-    assert await_status(lab, "c1")["Version"] == NEW
-    wait_for("the new worker config", lambda: as_kubelet(lab, "w1", f"{config}-1.34") == 200)
+    assert await_status(lab, "c1")["Version"] == new
+    wait_for("the new worker config", lambda: as_kubelet(lab, "w1", f"{config}-{minor(new)}") == 200)
     service(lab, "w1", "restart")
-    await_kubelet(lab, "w1", "v1.34.3+k0s")
+    await_kubelet(lab, "w1")
 
     # The old minor's config stays, which is what lets a worker roll back.
-    assert as_kubelet(lab, "w1", f"{config}-1.33") == 200
-    switch(lab, "w1", OLD)
-    await_kubelet(lab, "w1", "v1.33.4+k0s")
+    assert as_kubelet(lab, "w1", f"{config}-{minor(old)}") == 200
+    switch(lab, "w1", old)
+    await_kubelet(lab, "w1")
 
 
 def test_clean_stop_of_a_controller_removes_its_runtime_config_and_ends_its_children(lab: Lab):
