@@ -107,7 +107,12 @@ class _Abandoned(Exception):
 
 
 def _wait_for_all(
-    controller: Host, path: str, names: list[str], good: Callable[[dict[str, Any]], bool], what: str
+    controller: Host,
+    path: str,
+    names: list[str],
+    good: Callable[[dict[str, Any]], bool],
+    what: str,
+    timeout: float = _TIMEOUT / 2,
 ) -> None:
     missing = set(names)
 
@@ -116,31 +121,28 @@ def _wait_for_all(
         return not missing
 
     try:
-        wait_for(what, lambda: not missing or all_there(), _TIMEOUT / 2)
+        wait_for(what, lambda: not missing or all_there(), timeout, every=0.25)
     except LabError as error:
         raise LabError(f"{error}: {', '.join(sorted(missing))}") from None
 
 
 def _wait_for_system_pods(controller: Host, nodes: int) -> None:
-    def all_ready(least: int, count: str) -> Callable[[dict[str, Any]], bool]:
-        def good(owner: dict[str, Any]) -> bool:
-            status = owner.get("status", {})
-            current = status.get("observedGeneration") == owner["metadata"]["generation"]
-            updated = status.get("updatedNumberScheduled", status.get("updatedReplicas", 0))
-            return (
-                current
-                and min(status.get(count, 0), updated) >= owner["spec"].get("replicas", least) >= least
-            )
+    def rolled_out(owner: dict[str, Any], least: int, *counts: str) -> bool:
+        status = owner.get("status", {})
+        first, *others = (status.get(count, 0) for count in counts)
+        current = status.get("observedGeneration") == owner["metadata"]["generation"]
+        return current and first >= owner["spec"].get("replicas", least) >= least and {*others} == {first}
 
-        return good
+    def proxies(owner: dict[str, Any]) -> bool:
+        return rolled_out(owner, nodes, "desiredNumberScheduled", "updatedNumberScheduled", "numberReady")
 
-    apps = "/apis/apps/v1/namespaces/kube-system"
-    what = "the system pods"
-    _wait_for_all(controller, f"{apps}/daemonsets", ["kube-proxy"], all_ready(nodes, "numberReady"), what)
-    # k0s asks for a second replica only some time after a second Node has joined.
-    _wait_for_all(
-        controller, f"{apps}/deployments", ["coredns"], all_ready(min(nodes, 2), "readyReplicas"), what
-    )
+    def name_servers(owner: dict[str, Any]) -> bool:
+        # k0s asks for a second replica, and replaces the first, some time after a second Node has joined.
+        return rolled_out(owner, min(nodes, 2), "replicas", "updatedReplicas", "readyReplicas")
+
+    apps, what = "/apis/apps/v1/namespaces/kube-system", "the system pods"
+    _wait_for_all(controller, f"{apps}/daemonsets", ["kube-proxy"], proxies, what, _TIMEOUT)
+    _wait_for_all(controller, f"{apps}/deployments", ["coredns"], name_servers, what, 2 * _TIMEOUT)
 
 
 def _takes_pods(node: dict[str, Any]) -> bool:
