@@ -26,7 +26,8 @@ def read_stat(pid: int) -> Stat | None:
     # The name may hold spaces and brackets of its own.
     head, _, rest = text.rpartition(")")
     fields = rest.split()
-    if not fields or fields[0] in "ZX":
+    # A process shows as a zombie once its first thread has ended, while the others still hold its files.
+    if not fields or (fields[0] in "ZX" and int(fields[17]) <= 1):
         return None
     return Stat(head.partition("(")[2], int(fields[1]), int(fields[19]) / os.sysconf("SC_CLK_TCK"))
 

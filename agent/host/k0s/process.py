@@ -15,13 +15,14 @@ from agent.host.init.procfs import read_pid_file, read_stat
 from agent.host.k0s.flags import DEFAULT_DATA_DIR, Flags, parse_flags
 from agent.host.k0s.install import Install, absolute
 
-# What k0s supervises, and marks so. Shims inherit the mark, and must stay.
-_SUPERVISED = frozenset(
-    (
+# What k0s supervises and marks, by the name as the kernel cuts it. Shims inherit the mark, and must stay.
+_SUPERVISED = {
+    name[:15]: name
+    for name in (
         *("etcd", "kine", "kube-apiserver", "kube-scheduler", "kube-controller-manager"),
         *("konnectivity-server", "kubelet", "containerd"),
     )
-)
+}
 _MARK = b"_K0S_MANAGED=yes"
 
 
@@ -109,14 +110,19 @@ def supervised(install: Install) -> dict[Process, str]:
     """
     data_dir, found = os.path.realpath(install.data_dir), {}
     for pid in psutil.pids():
-        if _link(pid, "cwd") != data_dir or _link(pid, "ns/pid") != _link("self", "ns/pid"):
+        stat = read_stat(pid)
+        if not stat or stat.name not in _SUPERVISED or _link(pid, "ns/pid") != _link("self", "ns/pid"):
             continue
-        with suppress(OSError):
-            name, process = os.path.basename(_executable(pid)), _process(pid)
-            marked = _MARK in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
-            if process and marked and name in _SUPERVISED:
-                found[process] = name
+        # One that is exiting has lost all that identifies it, and may still hold its ports and locks.
+        if (_is_marked(pid) and _link(pid, "cwd") == data_dir) or not _executable(pid):
+            found[Process(pid, boot_id(), stat.started)] = _SUPERVISED[stat.name]
     return found
+
+
+def _is_marked(pid: int) -> bool:
+    with suppress(OSError):
+        return _MARK in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
+    return False
 
 
 def _process(pid: int) -> Process | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from agent.host.k0s.process import alive, child, find_process, kill
+from agent.host.k0s.process import alive, child, find_process, kill, supervised
 
 
 @pytest.fixture
@@ -101,3 +101,16 @@ def test_a_child_must_be_the_program_that_its_pid_file_names(spawn, make_install
     assert child(install, k0s, "kubelet").pid == int((tmp_path / "run/kubelet.pid").read_text())
     assert child(install, k0s, "etcd") is None
     assert child(install, k0s, "kine") is None
+
+
+def test_only_the_marked_programs_of_this_install_are_its_own(spawn, make_install, monkeypatch, tmp_path):
+    (tmp_path / "data").mkdir(exist_ok=True)
+    spawn("containerd", "of-docker", script="cd data")
+    monkeypatch.setenv("_K0S_MANAGED", "yes")
+    spawn("containerd-shim-runc-v2", "shim", script="cd data")
+    spawn("etcd", "of-another-k0s")
+    ours = spawn("kube-controller-manager", "ours", script="cd data")
+
+    found = supervised(make_install())
+
+    assert {process.pid: name for process, name in found.items()} == {ours: "kube-controller-manager"}
