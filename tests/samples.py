@@ -82,6 +82,7 @@ EVERYTHING = versioned(
     ],
     onFailure="Restore",
     paused=True,
+    allowMissingImages=True,
     directories=[{"path": "/opt/a", "mode": "2750", "owner": "1000:kube", "mustContain": ["tls/ca.crt"]}],
     config={"spec": {"network": {"kubeProxy": {"mode": "ipvs"}}}, "force": True},
 )

@@ -45,6 +45,11 @@ class Node(Object, frozen=True):
     def ready(self) -> bool:
         return _is_ready(self.status.conditions)
 
+    @property
+    def unreachable(self) -> bool:
+        """Whether its kubelet has stopped reporting."""
+        return any(each.type == "Ready" and each.status == "Unknown" for each in self.status.conditions)
+
 
 class Toleration(Data, frozen=True):
     key: str = ""
@@ -169,6 +174,39 @@ class PodOwner(Object, frozen=True):
     """A ReplicaSet, a StatefulSet or a DaemonSet, which counts as one pod on each Node."""
 
     spec: ScaleSpec = ScaleSpec()
+
+
+class StackSpec(ScaleSpec, frozen=True):
+    selector: Selector = Selector()
+    template: Json = {}
+    update_strategy: Json = {}
+    paused: bool = False
+
+
+class StackStatus(Data, frozen=True):
+    observed_generation: int = 0
+    # Of a DaemonSet.
+    desired_number_scheduled: int = 0
+    updated_number_scheduled: int = 0
+    number_available: int = 0
+    # Of a Deployment.
+    replicas: int = 0
+    updated_replicas: int = 0
+    available_replicas: int = 0
+
+
+class StackWorkload(Object, frozen=True):
+    """A DaemonSet or a Deployment, with what shows how far its rollout has come."""
+
+    spec: StackSpec = StackSpec()
+    status: StackStatus = StackStatus()
+
+    @property
+    def images(self) -> list[str]:
+        pod = self.spec.template.get("spec", {})
+        return [
+            each.get("image", "") for each in (*pod.get("initContainers", ()), *pod.get("containers", ()))
+        ]
 
 
 class BudgetSpec(Data, frozen=True):

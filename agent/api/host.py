@@ -5,7 +5,7 @@ from enum import StrEnum
 
 from agent.api.meta import Data, Json, Object
 from agent.api.slots import Mark
-from agent.api.upgrade import Directory
+from agent.api.upgrade import Directory, SystemImages
 from agent.api.waits import Wait
 
 
@@ -107,6 +107,14 @@ class DirectorySet(Data, frozen=True):
     directories: tuple[Directory, ...]
 
 
+class ImageSet(Data, frozen=True):
+    """The images that a run needs on every Node."""
+
+    hash: str
+    names: tuple[str, ...]
+    pull: bool = True
+
+
 class HostSpec(Data, frozen=True):
     # In the spec, because a worker can write its own status, and must not pass for a controller.
     controller: bool = False
@@ -119,6 +127,7 @@ class HostSpec(Data, frozen=True):
     control_plane: str = ""
     # The last slot for which the host was asked to run its `before-drain` hooks.
     draining: int = 0
+    images: ImageSet | None = None
 
 
 class Result(StrEnum):
@@ -177,6 +186,23 @@ class DirectoryStatus(Data, frozen=True):
     ready: bool
     finding: str = ""
     remedy: str = ""
+
+
+class ImageList(Data, frozen=True):
+    """What a controller's binaries name: the running one, and those that are staged for its step."""
+
+    # The step's hash.
+    step: str
+    images: SystemImages = SystemImages()
+    # Why they could not be asked.
+    problem: str = ""
+
+
+class ImageStatus(Data, frozen=True):
+    hash: str
+    missing: tuple[str, ...] = ()
+    # Why the first of them is missing.
+    problem: str = ""
 
 
 class AgentInfo(Data, frozen=True):
@@ -253,6 +279,10 @@ class HostStatus(Data, frozen=True):
     # The etcd version that the running k0s names, on a controller that runs etcd.
     etcd_version: str = ""
     programs: tuple[Program, ...] = ()
+    # On a controller: the image versions that its k0s.yaml sets, by the path of the field.
+    pins: dict[str, str] = {}
+    image_list: ImageList | None = None
+    images: ImageStatus | None = None
 
 
 class Host(Object, frozen=True):

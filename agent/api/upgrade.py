@@ -176,6 +176,9 @@ class UpgradeSpec(Data, frozen=True):
     bundles: Annotated[
         tuple[Bundle, ...], _about("Images to import before the first restart.", c.BUNDLES_SCHEMA)
     ] = ()
+    allow_missing_images: Annotated[
+        bool, _about("Restart hosts even while a Node lacks an image of k0s's system pods.")
+    ] = False
     max_downloads: Annotated[
         int | None, _about("How many hosts may download at once. If absent, all.", {"minimum": 1})
     ] = None
@@ -217,6 +220,40 @@ class Phase(StrEnum):
     COMPLETE = "Complete"
 
 
+class SystemPart(Data, frozen=True):
+    """A scheduler, a controller manager, a leader's Lease, or a workload of k0s's system stacks."""
+
+    revision: Annotated[str, _about("A hash of its pod template, or its controller's version.")] = ""
+    lacking: Annotated[
+        tuple[str, ...], _about("For each copy of it that does not work: its host, if it is bound to one.")
+    ] = ()
+    unfinished: Annotated[bool, _about("Whether its rollout had not ended.")] = False
+
+
+class SystemRecord(Data, frozen=True):
+    """What a run has seen of all that k0s runs for the cluster."""
+
+    stage: Annotated[
+        Literal["Before", "Rolling", "Up"],
+        _about("Before the first turn; changed or failing since; or seen to work since the last change."),
+    ] = "Before"
+    before: Annotated[dict[str, SystemPart], _about("Each part as it was before the first turn.")] = {}
+    controllers: Annotated[dict[str, str], _about("Each controller's version before the first turn.")] = {}
+    down: Annotated[tuple[str, ...], _about("The parts that work less well than before.")] = ()
+    inherited: Annotated[bool, _about("Whether the last run left parts down, which are not up yet.")] = False
+    mark: Annotated[str, _about("A hash that changes with a controller's restart or a pod template.")] = ""
+    reached: Annotated[int, _about("The furthest that the rollout has come, in pods.")] = 0
+    progressed: Annotated[datetime | None, _about("When the rollout last made progress.")] = None
+    steady: Annotated[datetime | None, _about("Since when no part has been down.")] = None
+
+
+class SystemImages(Data, frozen=True):
+    """The images of the system pods that the cluster's config makes k0s run."""
+
+    by_version: dict[str, tuple[str, ...]] = {}
+    pull: Annotated[bool, _about("False if k0s's pull policy is Never.")] = True
+
+
 class Run(Data, frozen=True):
     """One attempt to make the cluster match the spec."""
 
@@ -232,11 +269,16 @@ class Run(Data, frozen=True):
     path: Annotated[
         tuple[str, ...], _about("The versions at which controllers stop on the way, in order.")
     ] = ()
-    rollback: Annotated[bool, _about("Whether it only takes one host back, on request.")] = False
+    rollback: Annotated[bool, _about("Whether it only takes hosts back: one on request, or for `cause`.")] = (
+        False
+    )
     restarts: Annotated[int, _about("How many restarts of k0s it needed when it started.")] = 0
     ended: datetime | None = None
     result: Literal["", "Complete", "Halted", "Superseded"] = ""
     message: str = ""
+    cause: Annotated[str, _about("What made the last run halt, if this one takes the controllers back.")] = ""
+    system: SystemRecord | None = None
+    images: SystemImages | None = None
 
 
 class Condition(Data, frozen=True):

@@ -205,6 +205,11 @@ def _add_run_commands(commands: _Commands) -> None:
         "--max-unavailable", metavar="N", help="workers down at once: a count or a percentage"
     )
     upgrade.add_argument("--probation", metavar="TIME", help="of controllers and the canary, such as 90s")
+    upgrade.add_argument(
+        "--allow-missing-images",
+        action=argparse.BooleanOptionalAction,
+        help="restart hosts even while a Node lacks an image of k0s's system pods",
+    )
     apply = _command(
         commands,
         "start:apply",

@@ -76,6 +76,8 @@ def with_flags(spec: UpgradeSpec, args: argparse.Namespace) -> UpgradeSpec:
         spec = replace(spec, hosts=HostSelection(names=tuple(filter(None, names))))
     if args.max_unavailable is not None:
         spec = replace(spec, workers=replace(spec.workers, max_unavailable=args.max_unavailable))
+    if getattr(args, "allow_missing_images", None) is not None:
+        spec = replace(spec, allow_missing_images=args.allow_missing_images)
     return spec if args.probation is None else replace(spec, probation=args.probation)
 
 

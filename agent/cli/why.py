@@ -32,7 +32,7 @@ def why(args: argparse.Namespace) -> int:
 
 def after_a_halt(upgrade: Upgrade) -> str:
     retry, run = suggested("agentctl", "retry", "--upgrade", upgrade.name), upgrade.status.run
-    if run and run.rollback and run.result == "Complete":
+    if run and run.rollback and not run.cause and run.result == "Complete":
         return (
             f"To go forward again, run {retry}. To take every host back, set spec.version to {run.version}."
         )

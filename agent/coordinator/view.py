@@ -16,10 +16,11 @@ from agent.coordinator.gatereader import GateReaders
 from agent.kube.apiserver import served_minor
 from agent.kube.cache import Cache
 from agent.kube.client import Client
+from agent.kube.systemwatch import SystemWatch
 from agent.plan import bridge, clusterconfig
 from agent.plan.claims import bounded
 from agent.plan.decide import needs_workloads
-from agent.plan.snapshot import Snapshot, Workloads
+from agent.plan.snapshot import Snapshot, System, Workloads
 from agent.plan.usergates import gates_to_read
 from agent.plan.writes import OURS
 from agent.releases import workerconfig
@@ -64,12 +65,14 @@ class View:
         self._control_plane: tuple[tuple[str, ...], Minor | None] = ((), None)
         self._polled_at = float("-inf")
         self._gates = GateReaders(client, wake)
+        self._system = SystemWatch(client, wake)
         # By name: each Host as it was last seen, and what was taken of it.
         self._bounded: dict[str, tuple[Host, Host]] = {}
         self._open(_ALWAYS)
 
     def close(self) -> None:
         self._gates.close()
+        self._system.close()
         for cache in self._caches.values():
             cache.stop()
 
@@ -98,11 +101,13 @@ class View:
         snapshot = replace(snapshot, live_controllers=live, hosted=hosted)
         if not active:
             self._gates.close()
+            self._system.close()
             for kind in _DURING_A_RUN.keys() & self._caches.keys():
                 self._caches.pop(kind).stop()
             return snapshot
         self._open(_DURING_A_RUN)
-        if not self._current(_DURING_A_RUN):
+        system = ((), (), frozenset[str]()) if self._hosted else self._system.read(now)
+        if not self._current(_DURING_A_RUN) or system is None:
             return None
         workloads = Workloads(
             pods=self._all(kinds.POD),
@@ -114,6 +119,7 @@ class View:
         return replace(
             snapshot,
             workloads=workloads,
+            system=System(*system),
             cluster_config=self._named(kinds.CLUSTER_CONFIG).get(clusterconfig.NAME),
             charts=self._named(kinds.CHART),
             autopilot_plan=self._named(kinds.AUTOPILOT_PLAN).get("autopilot"),

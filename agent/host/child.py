@@ -38,6 +38,14 @@ def perform(task: tasks.Task) -> object:
             from agent.host.stage.bundles import import_bundles
 
             return import_bundles(task.bundles, task.version, task.install, Path(task.k0s), task.running)
+        case tasks.ListImages():
+            from agent.host.images.listing import list_images
+
+            return list_images(task.install, task.binaries, task.target, task.config)
+        case tasks.GetImages():
+            from agent.host.images.runtime import endpoint_of, get_images
+
+            return get_images(task.wanted, endpoint_of(task.install))
         case tasks.Provide():
             from agent.host.directories import provide
 

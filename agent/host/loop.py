@@ -15,6 +15,7 @@ from agent.host import jobs, orders, placement, standing
 from agent.host.clock import uptime
 from agent.host.directories.keeper import Keeper
 from agent.host.drainhooks import BeforeDrain
+from agent.host.images.keeper import ImageKeeper
 from agent.host.journal import EARLY_LEGS, Journal, Leg
 from agent.host.link import Link
 from agent.host.localrollback import LocalRollback
@@ -46,6 +47,7 @@ class HostLoop(Loop):
         self._before_drain = BeforeDrain(self._hook_timeout, self.wake)
         self._announce = announce
         self._keeper = Keeper(config, self.wake)
+        self._images = ImageKeeper(self.wake)
         self._runner: Runner | None = None
         self._unreadable: AgentError | None = None
         self._preparation: Preparation | None = None
@@ -123,7 +125,21 @@ class HostLoop(Loop):
             self._drop_preparation()
         at_rest = runner.saved.attempt is None
         self._before_drain.advance(host, link.install.role, may_start=at_rest and link.current)
-        return self._prepare(host, runner.journal) if at_rest else []
+        return [*self._prepare(host, runner.journal), *self._keep_images(host)] if at_rest else []
+
+    def _keep_images(self, host: Host) -> list[float]:
+        preparation, monitor = self._preparation, self.monitor
+        if not (monitor.install and monitor.process and monitor.version):
+            return []
+        # A bundle may bring the images, so nothing is pulled before it is imported.
+        supplied = preparation is None or preparation.supplied
+        staged = preparation.binaries if preparation and supplied and preparation.checks else {}
+        asked = staged and monitor.install.role.controls
+        binaries = staged | {monitor.version: str(monitor.process.exe)} if asked else {}
+        return [
+            self._images.list(host.spec.step, monitor.install, binaries),
+            self._images.get(host.spec.images if supplied else None, monitor.install),
+        ]
 
     def _switch(self, link: Link, runner: Runner, host: Host | None) -> list[float]:
         """Carry the journal's attempt on until it has to wait."""
@@ -138,7 +154,7 @@ class HostLoop(Loop):
 
     def finish(self) -> None:
         parts = (self._runner, self._preparation, self._keeper, self._before_drain, self.local_rollback)
-        for part in (*parts, self.link):
+        for part in (*parts, self._images, self.link):
             if part:
                 part.close()
         jobs.standby.want(False)
@@ -210,6 +226,7 @@ class HostLoop(Loop):
         preparation, monitor = self._preparation, self.monitor
         if reply is Answer.BEGIN and preparation and monitor.install:
             preparation.close()
+            self._images.close()
             staged = preparation.staged if preparation.step.version != monitor.version else None
             runner.begin(host.spec.order, preparation.step, monitor.install, staged)
         else:
@@ -235,6 +252,9 @@ class HostLoop(Loop):
             etcd=monitor.etcd,
             etcd_version=monitor.etcd_version,
             programs=monitor.programs,
+            pins=monitor.pins,
+            image_list=self._images.listed,
+            images=self._images.status,
             kept=kept_status(monitor.install, monitor.version) if monitor.install else None,
             link_wait=self.link.wait if self.link else None,
             preparing=preparing,

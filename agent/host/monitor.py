@@ -18,8 +18,9 @@ from agent.host.k0s.etcd import etcd_view
 from agent.host.k0s.identity import describe
 from agent.host.k0s.install import Install, find_install
 from agent.host.k0s.process import Process, alive, find_process
-from agent.host.k0s.settings import uses_etcd
+from agent.host.k0s.settings import runs_etcd, startup_config
 from agent.host.k0s.status import K0sStatus, read_status
+from agent.releases.images import pins
 
 # Seconds between looks. An exit of k0s is seen at once.
 WHILE_ILL = 1
@@ -39,6 +40,7 @@ class Monitor:
         self.process: Process | None = None
         self.etcd: EtcdStatus | None = None
         self.programs: tuple[Program, ...] = ()
+        self.pins: dict[str, str] = {}
         # Why there is no install, or why k0s is not healthy.
         self.problem: AgentError | None = None
         self.expiries: dict[str, float] = {}
@@ -119,7 +121,9 @@ class Monitor:
             self._expiries_due = uptime() + EXPIRIES_AFTER_A_START if self.expiries else 0.0
             self.machine = describe(install, status)
         problem = routine_problem(install, self.process)
-        if uses_etcd(install):
+        config = startup_config(install)
+        self.pins = pins(config)
+        if runs_etcd(install.role, config):
             view = etcd_view(install)
             if view.members:
                 self.etcd = EtcdStatus(

@@ -23,7 +23,7 @@ from agent.releases.version import Minor
 
 __all__ = ["CAPABILITIES", "Preparation", "Running"]
 
-CAPABILITIES = ("binary", "bundles", "config", "directories", "kept", "spares")
+CAPABILITIES = ("binary", "bundles", "config", "directories", "images", "kept", "spares")
 
 # Seconds between preflights while all is well.
 RECHECK = 60
@@ -128,6 +128,17 @@ class Preparation:
     def _schedule(self, soon: bool) -> None:
         self._due = uptime() + (self._retry if soon else RECHECK)
         self._retry = min(self._retry * 2, LONGEST_RETRY) if soon else FIRST_RETRY
+
+    @property
+    def supplied(self) -> bool:
+        """Whether all that the step names is on the host."""
+        return self.satisfied is not None and self._supplies.complete
+
+    @property
+    def binaries(self) -> dict[str, str]:
+        """By version: those that are staged for this step and the later ones."""
+        versions = (self.step.version, *(each.version for each in self.step.spares))
+        return {each: staged.path for each in versions if (staged := self._supplies.staged(each))}
 
     @property
     def checks(self) -> bool:

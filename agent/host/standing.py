@@ -1,6 +1,6 @@
 """How the host stands, and the status that says so. It is pure: the loop gathers what it is given."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from agent.api.errors import AgentError
@@ -11,6 +11,8 @@ from agent.api.host import (
     EtcdStatus,
     Host,
     HostStatus,
+    ImageList,
+    ImageStatus,
     KeptStatus,
     Machine,
     Outcome,
@@ -71,6 +73,9 @@ class Seen:
     drain_hooks: DrainHooks | None = None
     # Set while they run.
     drain_hold: Hold | None = None
+    pins: dict[str, str] = field(default_factory=dict)
+    image_list: ImageList | None = None
+    images: ImageStatus | None = None
 
 
 def may_prepare(host: Host, journal: Journal) -> bool:
@@ -129,6 +134,9 @@ def status(host: Host | None, seen: Seen, accepting: bool) -> HostStatus:
         drain_hooks=seen.drain_hooks,
         etcd_version=seen.etcd_version,
         programs=seen.programs,
+        pins=seen.pins,
+        image_list=seen.image_list,
+        images=seen.images,
     )
 
 

@@ -1,7 +1,7 @@
 """The long or heavy work that the daemon hands to a child. `agent.host.child` does it."""
 
-from agent.api.host import DirectorySet, Source
-from agent.api.meta import Data
+from agent.api.host import DirectorySet, ImageSet, Source
+from agent.api.meta import Data, Json
 from agent.config import Config
 from agent.host.journal import Attempt
 from agent.host.k0s.install import Install
@@ -39,6 +39,20 @@ class ImportBundles(Data, frozen=True, tag=True):
     # The executable and the version of the k0s that runs.
     k0s: str
     running: str
+
+
+class ListImages(Data, frozen=True, tag=True):
+    install: Install
+    # An executable for each version.
+    binaries: dict[str, str]
+    # The version of the step, and the change to the config that comes with it.
+    target: str
+    config: Json | None
+
+
+class GetImages(Data, frozen=True, tag=True):
+    wanted: ImageSet
+    install: Install
 
 
 class Provide(Data, frozen=True, tag=True):
@@ -95,6 +109,8 @@ Task = (
     | StageKept
     | FetchBundle
     | ImportBundles
+    | ListImages
+    | GetImages
     | Provide
     | Check
     | LastCheck

@@ -31,6 +31,7 @@ def assignment_writes(snapshot: Snapshot, goals: list[Goal], turns: Turns | None
     if turns and turns.rollout.goal.name in standing:
         # The run waits for its own hosts, even one that the selector no longer matches.
         standing[turns.rollout.goal.name] |= in_run
+    images = turns.images.wanted if turns and not turns.fault else None
     for member in snapshot.members.values():
         host = member.host
         spec = replace(
@@ -38,6 +39,7 @@ def assignment_writes(snapshot: Snapshot, goals: list[Goal], turns: Turns | None
             endpoints=endpoints or host.spec.endpoints,
             control_plane=str(oldest) if oldest else host.spec.control_plane,
             directories=_directories(member, by_name, standing),
+            images=images if member.node and not (turns and member.name in turns.queued) else None,
         )
         if member.name not in slots:
             spec = replace(spec, step=_step(member, by_name, turns, member.name in in_run))

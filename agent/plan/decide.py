@@ -83,11 +83,15 @@ def _run(turns: Turns, moves: dict[Slot, Move], new_hosts: list[Write]) -> tuple
         writes.append(upcoming)
         remedy = "If this lasts, look for a webhook or a controller that undoes the change."
         waits.append(Wait(Code.CONFIG, "writing the ClusterConfig", remedy))
+    # During a turn, pods move and restart as a matter of course.
+    if (system := rollout.system.wait) and (not rollout.slots or rollout.system.record.progressed):
+        waits.insert(0, system)
     # A worker can fill its Host until no patch fits, which must not hold up a run that goes on without it.
     outside = snapshot.hosts.keys() - {member.name for member in rollout.members} - rollout.slots.keys()
     waits += [*turns.unready.values(), *_refusal(snapshot, outside)]
     ours = (moves[slot].wait for slot in rollout.slots.values())
     moving = any(not wait or not (wait.code == Code.STRANDED or wait.overdue(snapshot.now)) for wait in ours)
+    moving = moving or (rollout.system.undecided and not rollout.goal.requests.abort)
     return writes, status.running(turns, waits, moving, busy=upcoming is not None)
 
 

@@ -23,6 +23,11 @@ def is_drained(drain: Drain, snapshot: Snapshot) -> bool:
     return drain.enabled and (len(snapshot.nodes) > 1 or drain.only_node)
 
 
+def slot_if_now(host: str, snapshot: Snapshot) -> Slot:
+    """To ask what a drain would do, were it to begin now."""
+    return Slot(host, 0, "", "", "", snapshot.now, True, 0, 0, 0)
+
+
 def pods_to_move(slot: Slot, drain: Drain, workloads: Workloads) -> list[Pod]:
     def moves(pod: Pod) -> bool:
         # An evicted pod ends first, and is deleted once the kubelet has let go of its volumes.

@@ -9,6 +9,7 @@ from agent.api.units import some
 from agent.plan import clusterconfig
 from agent.plan.rollout import Rollout, source_for
 from agent.plan.route import refused_rollback
+from agent.plan.takeback import system_fault
 from agent.releases.skew import refused_move
 from agent.releases.version import Minor
 
@@ -148,9 +149,14 @@ def _bad_binaries(rollout: Rollout) -> Iterator[str]:
             )
 
 
+def _system_down(rollout: Rollout) -> Iterator[str]:
+    yield system_fault(rollout)
+
+
 FAULTS: tuple[Callable[[Rollout], Iterator[str]], ...] = (
     _failed_slots,
     _abort,
+    _system_down,
     _lost_records,
     _impossible_moves,
     _no_way_back,

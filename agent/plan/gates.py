@@ -4,7 +4,9 @@ from collections.abc import Callable
 
 from agent.api.units import some
 from agent.api.waits import Code, Wait
+from agent.plan import drain
 from agent.plan.inventory import strangers
+from agent.plan.parts import cannot_schedule
 from agent.plan.readiness import or_skip
 from agent.plan.rollout import Rollout
 from agent.plan.snapshot import Member
@@ -105,6 +107,18 @@ def _budget(rollout: Rollout, member: Member) -> Wait | None:
     )
 
 
+def _scheduling(rollout: Rollout, member: Member) -> Wait | None:
+    snapshot, policy = rollout.snapshot, rollout.spec.drain
+    if not (cause := cannot_schedule(snapshot)) or not drain.is_drained(policy, snapshot):
+        return None
+    slot = rollout.slots.get(member.name) or drain.slot_if_now(member.name, snapshot)
+    if not drain.pods_to_move(slot, policy, snapshot.workloads):
+        return None
+    reason = f"no drain begins, since nothing would replace its pods: {cause}"
+    remedy = "See k0s's log on the controllers. To restart hosts with no drain, set drain.enabled to false."
+    return Wait(Code.NO_SCHEDULING, reason, remedy, member.name)
+
+
 def worker_budget(rollout: Rollout) -> int:
     """A percentage is of the workers that the run selected."""
     return rollout.spec.workers.budget(rollout.worker_count)
@@ -116,6 +130,7 @@ GATES: tuple[Callable[[Rollout, Member], Wait | None], ...] = (
     _other_controllers,
     _skew,
     _budget,
+    _scheduling,
 )
 
 
@@ -125,12 +140,13 @@ def unsafe(rollout: Rollout, member: Member) -> Wait | None:
 
 
 def closed_gate(rollout: Rollout, member: Member) -> Wait | None:
-    # Windows and the spec's gates only let a turn begin: its own drain may be what degrades a volume.
-    # Nor do they hold up a person who takes a host back.
+    # Windows, the system pods and the spec's gates only let a turn begin: its own drain may be what degrades them.
+    # Nor do they hold up a host's way back.
     if member.name in rollout.slots or rollout.run.rollback:
         return unsafe(rollout, member)
     return (
         window_wait(rollout.spec.windows, rollout.snapshot.now)
         or unsafe(rollout, member)
+        or rollout.system.wait
         or gate_wait(rollout)
     )

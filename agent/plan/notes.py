@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from agent.api.host import Result
 from agent.api.units import some
 from agent.plan.neighbours import AUTOPILOT_REMEDY, autopilot_state
+from agent.plan.pins import pin_warnings
 from agent.plan.rollout import Rollout
 from agent.plan.selection import MACHINE_ANNOTATION
 
@@ -36,6 +37,8 @@ def warnings(rollout: Rollout) -> Iterator[str]:
         yield f"The Autopilot Plan is wedged in state {state}, and upgrades nothing. {AUTOPILOT_REMEDY}"
     if gone := [name for name in rollout.run.hosts if name not in snapshot.hosts]:
         yield f"Left the cluster during the run: {some(gone)}."
+    yield from pin_warnings(rollout)
+    yield from rollout.system.warnings()
     found = defaultdict(list)
     for member in members:
         report = rollout.report(member)

@@ -9,7 +9,6 @@ from agent.api.core import Pod
 from agent.api.errors import BadInput
 from agent.api.meta import Data, Metadata
 from agent.api.requests import Requests
-from agent.api.slots import Slot
 from agent.api.units import some
 from agent.api.upgrade import Upgrade
 from agent.plan import drain
@@ -137,7 +136,7 @@ def _leaving(rollout: Rollout, order: Sequence[str]) -> list[Pod]:
     snapshot, options = rollout.snapshot, rollout.spec.drain
     if not drain.is_drained(options, snapshot):
         return []
-    slots = (Slot(name, 0, rollout.goal.name, rollout.key, "", snapshot.now, True, 0, 0, 0) for name in order)
+    slots = (drain.slot_if_now(name, snapshot) for name in order)
     pods = (pod for slot in slots for pod in drain.pods_to_move(slot, options, snapshot.workloads))
     return [pod for pod in pods if not pod.metadata.deletion_timestamp]
 

@@ -12,6 +12,7 @@ from agent.api.upgrade import Run, UpgradeSpec
 from agent.api.waits import Wait
 from agent.plan.neighbours import autopilot_wait, kured_wait
 from agent.plan.snapshot import Member, Snapshot
+from agent.plan.system import SystemHealth
 from agent.plan.upgrades import Goal, run_key
 from agent.releases.official import ARCHITECTURES, is_official, official_source
 from agent.releases.stops import official_stops, route
@@ -64,6 +65,9 @@ class Rollout:
     def spec(self) -> UpgradeSpec:
         """As far as it concerns this run."""
         spec = self.goal.spec
+        if self.run.cause and self.run.system and self.run.system.inherited:
+            # The cluster is broken until this is done, and evicted pods might not start elsewhere.
+            spec = replace(spec, probation="0s", drain=replace(spec.drain, enabled=False))
         if self.run.rollback:
             return replace(spec, version=self.run.version, binaries=(), bundles=(), config=None)
         return spec
@@ -271,3 +275,11 @@ class Rollout:
     def behind(self) -> list[str]:
         pending = {member.name for member in self.pending}
         return [each.name for each in self.members if each.name in pending or not self.has_directories(each)]
+
+    @cached_property
+    def system(self) -> SystemHealth:
+        # Under dynamic config a change reaches the stacks with no turn at all.
+        touched = bool(self.slots or self.begun or (self.spec.config and self.run.ready))
+        waiting = any(each.controller for each in self.pending)
+        skip = self.goal.requests.skip
+        return SystemHealth(self.run, self.snapshot, self.spec.health_timeout, skip, touched, waiting)

@@ -8,13 +8,16 @@ from agent.api.requests import Requests
 from agent.api.upgrade import Run
 from agent.plan.rollout import Rollout
 from agent.plan.snapshot import Member, Snapshot
+from agent.plan.system import left_by
 from agent.plan.upgrades import Goal
 from agent.releases.version import Version
 
 
 def new_run(goal: Goal, snapshot: Snapshot) -> Run:
     last, spec = goal.upgrade.status.run, goal.spec
-    run = Run(last.id + 1 if last else 1, goal.inputs, snapshot.now.replace(microsecond=0))
+    run = Run(
+        last.id + 1 if last else 1, goal.inputs, snapshot.now.replace(microsecond=0), system=left_by(last)
+    )
     if name := goal.rollback:
         member = snapshot.members.get(name)
         kept = member.host.status.kept if member and not refused_rollback(member, name) else None

@@ -123,7 +123,13 @@ def advance(slot: Slot, snapshot: Snapshot, turns: Turns | None) -> Move:
     short = (
         drain.missing(node_workloads(node), node.name, snapshot.workloads) if node and not released else []
     )
-    if host is not None and short:
+    # Pods may not come back while the system pods are down, and the cure for that needs a slot.
+    system = turns.rollout.system if turns else None
+    if (
+        host is not None
+        and short
+        and not (system and (system.failure or (system.record.inherited and system.down)))
+    ):
         remedy = f"Look at their pods. To go on without them: `agentctl release {slot.host}`."
         deadline = (host.spec.order.at or slot.since) + timedelta(seconds=slot.health_timeout)
         return Move(

@@ -13,6 +13,7 @@ from agent.api.core import (
     Pod,
     PodOwner,
     RbacRole,
+    StackWorkload,
     Untyped,
     VolumeAttachment,
     VolumeClaim,
@@ -84,7 +85,10 @@ class Member:
             return "" if self.node and not self.controller else "it has no agent"
         if self.node is None and self.needs_node:
             return "it has no Node"
-        return "" if status.healthy else status.problem or "k0s is not healthy"
+        # The other controllers stand in for a scheduler or a controller manager, which `system.py` judges.
+        if status.healthy or any(each.problem == status.problem != "" for each in status.programs):
+            return ""
+        return status.problem or "k0s is not healthy"
 
 
 @dataclass(frozen=True)
@@ -109,6 +113,16 @@ class Workloads:
     @cached_property
     def ready_by_owner(self) -> Counter[str]:
         return Counter(owner.uid for pod in self.pods if pod.ready and (owner := pod.owner))
+
+
+@dataclass(frozen=True)
+class System:
+    """What k0s runs for the cluster. Empty where the control plane is someone else's."""
+
+    daemon_sets: tuple[StackWorkload, ...] = ()
+    deployments: tuple[StackWorkload, ...] = ()
+    # The names of the leaders' Leases that nobody renews.
+    unled: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -154,6 +168,7 @@ class Snapshot:
     gate_readings: tuple[GateReading, ...] = ()
     # What the API server said to writes that it refused, by `Write.key`.
     refusals: dict[str, Refusal] = field(default_factory=dict)
+    system: System = System()
 
     @cached_property
     def ledger(self) -> Ledger:

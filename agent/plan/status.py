@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from datetime import datetime
-from itertools import islice
+from itertools import chain, islice
 
 from msgspec.structs import replace
 
@@ -12,7 +12,7 @@ from agent.api.meta import replacing_patch, to_json
 from agent.api.units import seconds, some
 from agent.api.upgrade import Condition, Phase, Run, UpgradeStatus
 from agent.api.waits import Code, Wait
-from agent.plan import notes
+from agent.plan import notes, takeback
 from agent.plan.route import new_run, refused_start
 from agent.plan.snapshot import Member, Snapshot
 from agent.plan.turns import Turns
@@ -34,17 +34,31 @@ def pending(goal: Goal, waits: list[Wait], now: datetime) -> UpgradeStatus:
 
 
 def started(goal: Goal, snapshot: Snapshot) -> UpgradeStatus:
-    status, run = goal.upgrade.status, new_run(goal, snapshot)
-    history, hosts, now = status.history, run.hosts, run.started
-    if last := status.run:
-        last = replace(last, hosts=(), ended=last.ended or now, result=last.result or "Superseded")
-        history = (last, *history)[:RUNS_KEPT]
-    fresh = UpgradeStatus(
-        conditions=status.conditions, history=history, progress=f"0/{len(hosts)}", behind=hosts
-    )
+    run = new_run(goal, snapshot)
+    fresh = _followed_by(run, goal.upgrade.status)
     if fault := refused_start(goal, snapshot):
-        return _ended(fresh, run, Phase.HALTED, fault, now)
-    return replace(fresh, phase=Phase.PREPARING, message=f"run {run.id} has started", run=run)
+        return _ended(fresh, run, Phase.HALTED, fault, run.started)
+    return fresh
+
+
+def _followed_by(run: Run, status: UpgradeStatus) -> UpgradeStatus:
+    history = status.history
+    if last := status.run:
+        last = replace(last, ended=last.ended or run.started, result=last.result or "Superseded")
+        history = (replace(last, hosts=(), system=None, images=None), *history)[:RUNS_KEPT]
+    return UpgradeStatus(
+        phase=Phase.PREPARING,
+        message=_taking_back(run) or f"run {run.id} has started",
+        conditions=status.conditions,
+        run=run,
+        history=history,
+        progress=f"0/{len(run.hosts)}",
+        behind=run.hosts,
+    )
+
+
+def _taking_back(run: Run) -> str:
+    return run.cause and f"{run.cause}. Taking {some(run.hosts)} back to {run.version}."
 
 
 def running(turns: Turns, waits: list[Wait], slots_moving: bool, busy: bool) -> UpgradeStatus:
@@ -58,6 +72,8 @@ def running(turns: Turns, waits: list[Wait], slots_moving: bool, busy: bool) -> 
         if (report := rollout.report(each)) and report.sha256 and report.version == rollout.run.version
     }
     run = replace(rollout.run, digests=staged | rollout.run.digests, path=tuple(map(str, rollout.stops)))
+    run = replace(run, system=rollout.system.record, images=turns.images.known)
+    warnings = chain(filter(None, [_taking_back(run)]), notes.warnings(rollout), turns.images.warnings())
     if not run.ready and not turns.preparing and not turns.fault:
         run = replace(run, ready=now)
     skipped = tuple(name for name in goal.requests.skip if name in run.hosts)
@@ -68,11 +84,13 @@ def running(turns: Turns, waits: list[Wait], slots_moving: bool, busy: bool) -> 
         progress=f"{done}/{len(rollout.members) + len(skipped)}",
         behind=tuple(sorted(rollout.behind)),
         skipped=skipped,
-        warnings=tuple(islice(notes.warnings(rollout), MOST_LISTED)),
+        warnings=tuple(islice(warnings, MOST_LISTED)),
     )
     # A halt is announced once the cordons are lifted, so that whoever reads Halted finds the cluster at rest.
     if turns.fault and not slots_moving:
-        return _ended(status, run, Phase.HALTED, turns.fault, now)
+        halted = _ended(status, run, Phase.HALTED, _halt(turns), now)
+        back = takeback.next_run(rollout, run)
+        return _followed_by(back, halted) if back else halted
     if turns.fault:
         return replace(_waiting(goal, status, Phase.ROLLING, waits, now), message=f"halting: {turns.fault}")
     if not (waits or busy or rollout.behind or rollout.slots or turns.unready):
@@ -87,6 +105,15 @@ def running(turns: Turns, waits: list[Wait], slots_moving: bool, busy: bool) -> 
     return _waiting(goal, status, Phase.ROLLING, waits, now)
 
 
+def _halt(turns: Turns) -> str:
+    """The first fault, and what has become of the cluster besides."""
+    run = turns.rollout.run
+    before = run.cause and f"{run.cause}. The way back to {run.version} has halted too:"
+    down = turns.rollout.system.finding
+    besides = takeback.system_fault(turns.rollout) or (down and f"Also, {down}.")
+    return " ".join(filter(None, dict.fromkeys([before, turns.fault, besides])))
+
+
 def at_rest(goal: Goal, run: Run, slot_waits: list[Wait], now: datetime) -> UpgradeStatus:
     """For a run that has ended. A stranded host may still hold its slot."""
     return replace(
@@ -95,11 +122,17 @@ def at_rest(goal: Goal, run: Run, slot_waits: list[Wait], now: datetime) -> Upgr
 
 
 def _last_phase(run: Run) -> Phase:
-    """After a rollback on request the spec is not met, however well that went."""
+    """After a rollback the spec is not met, however well that went."""
     return Phase.COMPLETE if run.result == "Complete" and not run.rollback else Phase.HALTED
 
 
 def _completion(run: Run, done: int, skipped: tuple[str, ...]) -> str:
+    if run.cause and skipped:
+        return (
+            f"{run.cause}. {some(skipped)} was skipped on the way back to {run.version}, and may lead again."
+        )
+    if run.cause:
+        return f"{run.cause}. {some(run.hosts)} went back to {run.version}, whose system components are up."
     if run.rollback and done:
         return f"{some(run.hosts)} is back on {run.version}, on request. `agentctl retry` goes forward again."
     hosts = f"{done} host{'' if done == 1 else 's'}"
@@ -210,7 +243,8 @@ def status_write(goal: Goal, status: UpgradeStatus, snapshot: Snapshot) -> Write
     note = None
     stalled = [each for each in status.conditions if each.type == "Stalled" and each.status == "True"]
     if status.phase is not upgrade.status.phase or len(status.history) != len(upgrade.status.history):
-        note = Note(goal.name, str(status.phase), status.message, status.phase is Phase.HALTED)
+        bad = status.phase is Phase.HALTED or bool(status.run and status.run.cause)
+        note = Note(goal.name, str(status.phase), status.message, bad)
     elif stalled and not any(
         (each.type, each.status) == ("Stalled", "True") for each in upgrade.status.conditions
     ):

@@ -14,6 +14,7 @@ from agent.plan.claims import HIGHEST_ID
 from agent.plan.downloads import queued
 from agent.plan.faults import first_fault
 from agent.plan.gates import closed_gate, worker_budget
+from agent.plan.images import Images
 from agent.plan.readiness import deferred, unready
 from agent.plan.rollout import Rollout, zone_of
 from agent.plan.snapshot import Member
@@ -35,12 +36,16 @@ class Turns:
         return queued(self.rollout)
 
     @cached_property
+    def images(self) -> Images:
+        return Images(self.rollout)
+
+    @cached_property
     def unready(self) -> dict[str, Wait]:
         """By host, for those that hold no slot."""
         rollout = self.rollout
         free = (member for member in rollout.members if member.name not in rollout.slots)
         waits = {member.name: wait for member in free if (wait := unready(rollout, member))}
-        waits |= self.queued
+        waits = self.images.waits | waits | self.queued
         # A deadline stays, however often a host's reason changes. Before the first restart there is one for all.
         # After it, each host gets its own when it is first seen waiting.
         if not rollout.begun:

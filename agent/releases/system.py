@@ -11,3 +11,6 @@ STACKS = ("calico", "coredns", "konnectivity", "kubeproxy", "kuberouter", "metri
 DAEMON_SETS = frozenset(
     f"{NAMESPACE}/{name}" for name in ("calico-node", "konnectivity-agent", "kube-proxy", "kube-router")
 )
+STACK_SELECTOR = f"{STACK_LABEL} in ({','.join(STACKS)})"
+# Each of these Leases is renewed at least twice in so many seconds.
+RENEWED_WITHIN = 10

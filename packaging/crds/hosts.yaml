@@ -203,6 +203,21 @@ spec:
                 draining:
                   type: integer
                   format: int64
+                images:
+                  description: The images that a run needs on every Node.
+                  type: object
+                  required:
+                    - hash
+                    - names
+                  properties:
+                    hash:
+                      type: string
+                    names:
+                      type: array
+                      items:
+                        type: string
+                    pull:
+                      type: boolean
             status:
               type: object
               properties:
@@ -473,4 +488,50 @@ spec:
                       elected:
                         type: boolean
                   maxItems: 10000
+                pins:
+                  type: object
+                  additionalProperties:
+                    type: string
+                imageList:
+                  description: "What a controller's binaries name: the running one, and those that are staged for its step."
+                  type: object
+                  required:
+                    - step
+                  properties:
+                    step:
+                      type: string
+                      maxLength: 262144
+                    images:
+                      description: The images of the system pods that the cluster's config makes k0s run.
+                      type: object
+                      properties:
+                        byVersion:
+                          type: object
+                          additionalProperties:
+                            type: array
+                            items:
+                              type: string
+                        pull:
+                          type: boolean
+                          description: "False if k0s's pull policy is Never. Default: true."
+                    problem:
+                      type: string
+                      maxLength: 262144
+                images:
+                  type: object
+                  required:
+                    - hash
+                  properties:
+                    hash:
+                      type: string
+                      maxLength: 262144
+                    missing:
+                      type: array
+                      items:
+                        type: string
+                        maxLength: 262144
+                      maxItems: 10000
+                    problem:
+                      type: string
+                      maxLength: 262144
           description: 'One machine: what the coordinator asks of it, and what its agent has seen.'

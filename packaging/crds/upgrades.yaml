@@ -130,6 +130,9 @@ spec:
                         maxLength: 71
                   description: Images to import before the first restart.
                   maxItems: 64
+                allowMissingImages:
+                  type: boolean
+                  description: "Restart hosts even while a Node lacks an image of k0s's system pods. Default: false."
                 maxDownloads:
                   type: integer
                   format: int64
@@ -766,7 +769,7 @@ spec:
                       description: The versions at which controllers stop on the way, in order.
                     rollback:
                       type: boolean
-                      description: 'Whether it only takes one host back, on request. Default: false.'
+                      description: 'Whether it only takes hosts back: one on request, or for `cause`. Default: false.'
                     restarts:
                       type: integer
                       format: int64
@@ -783,6 +786,79 @@ spec:
                         - Superseded
                     message:
                       type: string
+                    cause:
+                      type: string
+                      description: What made the last run halt, if this one takes the controllers back.
+                    system:
+                      description: What a run has seen of all that k0s runs for the cluster.
+                      type: object
+                      properties:
+                        stage:
+                          type: string
+                          enum:
+                            - Before
+                            - Rolling
+                            - Up
+                          description: 'Before the first turn; changed or failing since; or seen to work since the last change. Default: before.'
+                        before:
+                          type: object
+                          additionalProperties:
+                            description: A scheduler, a controller manager, a leader's Lease, or a workload of k0s's system stacks.
+                            type: object
+                            properties:
+                              revision:
+                                type: string
+                                description: A hash of its pod template, or its controller's version.
+                              lacking:
+                                type: array
+                                items:
+                                  type: string
+                                description: 'For each copy of it that does not work: its host, if it is bound to one.'
+                              unfinished:
+                                type: boolean
+                                description: 'Whether its rollout had not ended. Default: false.'
+                          description: Each part as it was before the first turn.
+                        controllers:
+                          type: object
+                          additionalProperties:
+                            type: string
+                          description: Each controller's version before the first turn.
+                        down:
+                          type: array
+                          items:
+                            type: string
+                          description: The parts that work less well than before.
+                        inherited:
+                          type: boolean
+                          description: 'Whether the last run left parts down, which are not up yet. Default: false.'
+                        mark:
+                          type: string
+                          description: A hash that changes with a controller's restart or a pod template.
+                        reached:
+                          type: integer
+                          format: int64
+                          description: 'The furthest that the rollout has come, in pods. Default: 0.'
+                        progressed:
+                          type: string
+                          format: date-time
+                          description: When the rollout last made progress.
+                        steady:
+                          type: string
+                          format: date-time
+                          description: Since when no part has been down.
+                    images:
+                      description: The images of the system pods that the cluster's config makes k0s run.
+                      type: object
+                      properties:
+                        byVersion:
+                          type: object
+                          additionalProperties:
+                            type: array
+                            items:
+                              type: string
+                        pull:
+                          type: boolean
+                          description: "False if k0s's pull policy is Never. Default: true."
                 progress:
                   type: string
                   description: Hosts of the run that are seen done, of all, such as 3/5.
@@ -880,7 +956,7 @@ spec:
                         description: The versions at which controllers stop on the way, in order.
                       rollback:
                         type: boolean
-                        description: 'Whether it only takes one host back, on request. Default: false.'
+                        description: 'Whether it only takes hosts back: one on request, or for `cause`. Default: false.'
                       restarts:
                         type: integer
                         format: int64
@@ -897,6 +973,79 @@ spec:
                           - Superseded
                       message:
                         type: string
+                      cause:
+                        type: string
+                        description: What made the last run halt, if this one takes the controllers back.
+                      system:
+                        description: What a run has seen of all that k0s runs for the cluster.
+                        type: object
+                        properties:
+                          stage:
+                            type: string
+                            enum:
+                              - Before
+                              - Rolling
+                              - Up
+                            description: 'Before the first turn; changed or failing since; or seen to work since the last change. Default: before.'
+                          before:
+                            type: object
+                            additionalProperties:
+                              description: A scheduler, a controller manager, a leader's Lease, or a workload of k0s's system stacks.
+                              type: object
+                              properties:
+                                revision:
+                                  type: string
+                                  description: A hash of its pod template, or its controller's version.
+                                lacking:
+                                  type: array
+                                  items:
+                                    type: string
+                                  description: 'For each copy of it that does not work: its host, if it is bound to one.'
+                                unfinished:
+                                  type: boolean
+                                  description: 'Whether its rollout had not ended. Default: false.'
+                            description: Each part as it was before the first turn.
+                          controllers:
+                            type: object
+                            additionalProperties:
+                              type: string
+                            description: Each controller's version before the first turn.
+                          down:
+                            type: array
+                            items:
+                              type: string
+                            description: The parts that work less well than before.
+                          inherited:
+                            type: boolean
+                            description: 'Whether the last run left parts down, which are not up yet. Default: false.'
+                          mark:
+                            type: string
+                            description: A hash that changes with a controller's restart or a pod template.
+                          reached:
+                            type: integer
+                            format: int64
+                            description: 'The furthest that the rollout has come, in pods. Default: 0.'
+                          progressed:
+                            type: string
+                            format: date-time
+                            description: When the rollout last made progress.
+                          steady:
+                            type: string
+                            format: date-time
+                            description: Since when no part has been down.
+                      images:
+                        description: The images of the system pods that the cluster's config makes k0s run.
+                        type: object
+                        properties:
+                          byVersion:
+                            type: object
+                            additionalProperties:
+                              type: array
+                              items:
+                                type: string
+                          pull:
+                            type: boolean
+                            description: "False if k0s's pull policy is Never. Default: true."
                   description: Earlier runs, newest first, without their hosts.
               description: What has been seen.
               default:

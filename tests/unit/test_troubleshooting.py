@@ -30,6 +30,7 @@ LINKED_FROM_ALERTS = [
 HALTS = {
     "_failed_slots": ["rolled back", "is stranded", "refused its order twice", "was not drained in"],
     "_abort": ["Aborted on request"],
+    "_system_down": ["made no progress for"],
     "_lost_records": ["has carried out order"],
     "_impossible_moves": ["skips a minor version", "has no binary for that"],
     "_no_way_back": ["is a downgrade", "cannot go back to"],

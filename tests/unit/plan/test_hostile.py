@@ -205,6 +205,8 @@ def accepted_by(schema):
             return st.booleans()
         case {"type": "array", "items": items}:
             return st.lists(accepted_by(items), max_size=3)
+        case {"additionalProperties": values}:
+            return st.dictionaries(st.sampled_from(TEXTS[:15]), accepted_by(values), max_size=3)
     fields = {name: accepted_by(each) for name, each in schema["properties"].items()}
     return st.fixed_dictionaries(
         {name: fields.pop(name) for name in schema.get("required", ())}, optional=fields
