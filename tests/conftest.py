@@ -74,3 +74,10 @@ def start_module_lab(pytestconfig: pytest.Config, k0s_dir: Path | None) -> Itera
     """`Lab.up`, for a module-scoped fixture whose lab the module's tests share."""
     with _starter(pytestconfig, k0s_dir) as start:
         yield start
+
+
+@pytest.fixture(scope="class")
+def start_class_lab(pytestconfig: pytest.Config, k0s_dir: Path | None) -> Iterator[Callable[..., Lab]]:
+    """`Lab.up`, for a lab that the tests of one class share."""
+    with _starter(pytestconfig, k0s_dir) as start:
+        yield start

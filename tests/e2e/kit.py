@@ -80,7 +80,7 @@ def start(lab, spec, name="k0s"):
 def run(lab, spec, name="k0s", expect=0):
     """Apply it and follow it to its end, as an operator does. Gives the Upgrade's status."""
     done = lab.agentctl(
-        "apply", "-f", "-", "-o", "json", input=json.dumps(manifest(spec, name)), check=False, timeout=600
+        "apply", "-f", "-", "-o", "json", input=json.dumps(manifest(spec, name)), check=False, timeout=1800
     )
     assert done.returncode == expect, done.stderr
     return json.loads(done.stdout)["status"]

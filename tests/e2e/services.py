@@ -1,7 +1,7 @@
 """What a lab with `system_pods=True` is for: whether a pod reaches a Service by name, and what carries that."""
 
 from tests.e2e import workloads
-from tests.e2e.kit import create, eventually, get
+from tests.e2e.kit import assert_at_rest, create, eventually, get, release_spec, run, running, versions
 
 NAME = "greeter"
 _APPS = {"kube-proxy": "kube-proxy", "coredns": "kube-dns"}
@@ -57,6 +57,30 @@ def until_images(lab, version, fault=None, timeout=240):
         return good and pods["coredns"] and len(pods["kube-proxy"]) == len(_with_nodes(lab))
 
     eventually(rolled_out, f"the system pods of {version}", timeout)
+
+
+def assert_up(lab, version):
+    """With no wait for the images: a run that has ended has seen its rollouts end."""
+    wanted = lab.images(version)
+    for component in _APPS:
+        staying = [pod for pod in system_pods(lab, component) if "deletionTimestamp" not in pod["metadata"]]
+        assert {(_image(pod), workloads.is_ready(pod)) for pod in staying} == {(wanted[component], True)}
+    assert_reached(lab)
+
+
+def assert_taken_back(lab, version, healthTimeout="40s"):
+    """Roll out a release whose kube-proxy crashes, and see the old one serve again with no worker restarted."""
+    before = versions(lab)
+    workers = {host: running(lab, host) for host in lab.hosts if host.startswith("w")}
+
+    ended = run(lab, release_spec(lab, version, "bad-kube-proxy", healthTimeout=healthTimeout), expect=1)
+
+    assert ended["phase"] == "Halted"
+    assert "DaemonSet kube-proxy" in ended["message"] and f"went back to {before['c1']}" in ended["message"]
+    assert versions(lab) == before
+    assert {host: running(lab, host) for host in workers} == workers
+    assert_up(lab, before["c1"])
+    assert_at_rest(lab)
 
 
 def _image(pod):

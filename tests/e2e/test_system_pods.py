@@ -1,0 +1,97 @@
+"""Complete means that the cluster works: its kube-proxy, its DNS, its scheduler and its controller manager."""
+
+import json
+
+import pytest
+
+from tests.e2e import services
+from tests.e2e.kit import (
+    NEW,
+    OLD,
+    assert_at_rest,
+    assert_rolls_back,
+    eventually,
+    manifest,
+    next_build,
+    release_spec,
+    run,
+    running,
+    stand_in_only,
+    start,
+    status,
+    throughout,
+    until_phase,
+    until_wait,
+)
+
+
+class TestOneController:
+    @pytest.fixture(scope="class")
+    def lab(self, start_class_lab):
+        lab = start_class_lab(workers=2, openrc=["w2"], system_pods=True)
+        services.start(lab)
+        return lab
+
+    @pytest.mark.telling
+    def test_a_missing_image_holds_the_run_and_complete_means_that_the_new_pods_serve(self, lab):
+        spec, before = release_spec(lab, NEW), running(lab, "c1")
+        proxy = lab.images(NEW)["kube-proxy"]
+        lab.withhold(proxy)
+
+        start(lab, spec)
+        until_wait(lab, "Images")
+        eventually(lambda: f"lacks the image {proxy}" in status(lab)["message"], "the image's name")
+        throughout(lambda: running(lab, "c1") == before, "no restart", 3)
+        lab.restore(proxy)
+        until_phase(lab, "Complete")
+
+        services.assert_up(lab, NEW)
+        assert_at_rest(lab)
+
+    def test_a_kube_proxy_that_crashes_takes_the_controller_back(self, lab):
+        services.assert_taken_back(lab, next_build(lab))
+
+    def test_a_missing_image_that_was_waived_takes_the_controller_back_too(self, lab):
+        old, new = running(lab, "c1")[1], next_build(lab)
+        spec = release_spec(lab, new, allowMissingImages=True, healthTimeout="40s")
+        lab.withhold(lab.images(new)["kube-proxy"])
+
+        ended = run(lab, spec, expect=1)
+
+        assert "ImagePull" in ended["message"] and f"went back to {old}" in ended["message"]
+        services.assert_up(lab, old)
+
+    def test_images_that_no_registry_has_come_from_a_bundle(self, lab):
+        new = next_build(lab)
+        spec = release_spec(lab, new, bundles=[lab.bundle(new)])
+        for component in ("kube-proxy", "coredns"):
+            lab.withhold(lab.images(new)[component])
+
+        assert run(lab, spec)["phase"] == "Complete"
+        services.assert_up(lab, new)
+
+
+def test_a_kube_proxy_that_crashes_takes_three_controllers_back_one_at_a_time(start_lab):
+    lab = start_lab(controllers=3, workers=1, system_pods=True)
+    services.start(lab)
+
+    services.assert_taken_back(lab, NEW)
+
+
+def test_a_dead_controller_manager_is_rolled_back_by_name_and_a_pin_is_named(start_lab):
+    config = {
+        "controllerManager": {"extraArgs": {"feature-gates": "PodDisruptionConditions=true"}},
+        "images": {"kubeproxy": {"version": "v1.26.2"}},
+    }
+    lab = start_lab(workers=0, config={"spec": config})
+    stand_in_only(lab, "a real release may refuse the gate in preflight")
+
+    wanted = json.dumps(manifest(release_spec(lab, NEW)))
+    forecast = " ".join(lab.agentctl("apply", "-f", "-", "--dry-run", input=wanted).stdout.split())
+    assert "images.kubeproxy.version is pinned to v1.26.2 in k0s.yaml on c1" in forecast
+    assert "skew policy" in forecast
+
+    found = assert_rolls_back(lab, "c1", NEW, None, "kube-controller-manager", healthTimeout="30s")
+    assert "PodDisruptionConditions" in found["message"]
+    assert any("pinned to v1.26.2" in each for each in status(lab)["warnings"])
+    assert running(lab, "c1")[1] == OLD
