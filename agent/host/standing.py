@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
+from msgspec.structs import replace
+
 from agent.api.errors import AgentError
 from agent.api.host import (
     AgentInfo,
@@ -20,6 +22,7 @@ from agent.api.host import (
     State,
     StepStatus,
 )
+from agent.api.units import some
 from agent.api.waits import Code, Wait
 from agent.host import orders
 from agent.host.journal import Journal, run_of
@@ -107,6 +110,10 @@ def state(host: Host | None, seen: Seen) -> tuple[State, Wait | None]:
         return State.BLOCKED, preparing.missing
     if seen.drain_hold and preparing.state is State.PREPARED:
         return State.PREPARED, _as_wait(seen.drain_hold, seen)
+    if preparing.wait and preparing.state is State.PREPARED and seen.images and seen.images.missing:
+        # Still Prepared, since the coordinator decides whether that holds the run.
+        reason = f"its preflight has passed, but it lacks the image {some(seen.images.missing)}"
+        return State.PREPARED, replace(preparing.wait, reason=reason)
     return preparing.state, preparing.wait or ill or seen.missing
 
 

@@ -140,5 +140,9 @@ def _is_cut_off(pod: Pod, snapshot: Snapshot) -> bool:
 
 
 def _described(pod: Pod) -> str:
-    where = f"on {pod.spec.node_name}" if pod.spec.node_name else "with no Node"
-    return f"{pod.name} {where} ({pod.failure or ('crashed' if pod.has_crashed else 'not Ready')})"
+    if not pod.spec.node_name:
+        return f"{pod.name} (not scheduled)"
+    state = pod.failure or ("crashed" if pod.has_crashed else "not Ready")
+    return (
+        f"{pod.name} on {pod.spec.node_name} ({'terminating' if pod.metadata.deletion_timestamp else state})"
+    )

@@ -142,7 +142,8 @@ def _completion(run: Run, done: int, skipped: tuple[str, ...]) -> str:
 
 def _ended(status: UpgradeStatus, run: Run, phase: Phase, message: str, now: datetime) -> UpgradeStatus:
     run = replace(run, ended=now, result=phase.value, message=message)
-    return replace(status, phase=_last_phase(run), message=message, run=run, waits=())
+    warnings = tuple(each for each in status.warnings if each != _taking_back(run))
+    return replace(status, phase=_last_phase(run), message=message, run=run, waits=(), warnings=warnings)
 
 
 def _waiting(

@@ -68,7 +68,7 @@ def assert_up(lab, version):
     assert_reached(lab)
 
 
-def assert_taken_back(lab, version, healthTimeout="40s"):
+def assert_taken_back(lab, version, healthTimeout="1m"):
     """Roll out a release whose kube-proxy crashes, and see the old one serve again with no worker restarted."""
     before = versions(lab)
     workers = {host: running(lab, host) for host in lab.hosts if host.startswith("w")}

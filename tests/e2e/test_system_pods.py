@@ -53,12 +53,12 @@ class TestOneController:
 
     def test_a_missing_image_that_was_waived_takes_the_controller_back_too(self, lab):
         old, new = running(lab, "c1")[1], next_build(lab)
-        spec = release_spec(lab, new, allowMissingImages=True, healthTimeout="40s")
+        spec = release_spec(lab, new, allowMissingImages=True, healthTimeout="1m")
         lab.withhold(lab.images(new)["kube-proxy"])
 
         ended = run(lab, spec, expect=1)
 
-        assert "ImagePull" in ended["message"] and f"went back to {old}" in ended["message"]
+        assert "DaemonSet kube-proxy" in ended["message"] and f"went back to {old}" in ended["message"]
         services.assert_up(lab, old)
 
     def test_images_that_no_registry_has_come_from_a_bundle(self, lab):

@@ -60,6 +60,7 @@ def test_a_kube_proxy_that_crashes_takes_the_controllers_back_and_reaches_no_wor
     assert (status.phase, "Ready" in cluster.holding) == ("Halted", False)
     assert "DaemonSet kube-proxy has" in status.message and "CrashLoopBackOff" in status.message
     assert f"went back to {OLD}, whose system components are up" in status.message
+    assert not [each for each in status.warnings if "Taking" in each]
     assert set(versions(cluster).values()) == set(cluster.proxies.values()) == {OLD}
     assert not [name for name in cluster.restarts if name.startswith("w")]
     assert (status.history[0].result, cluster.promises.most_down, cluster.at_rest) == ("Halted", 1, True)
