@@ -89,6 +89,8 @@ def test_the_docs_have_a_row_for_every_field(page, fields):
     [("upgrade-reference.md", lambda path: load_upgrades(str(path))), ("configuration.md", load_config)],
 )
 def test_the_example_in_the_docs_is_valid(tmp_path, page, load):
-    (example,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    (tmp_path / "example.yaml").write_text(example)
-    assert load(tmp_path / "example.yaml") not in ([], Config())
+    examples = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    assert examples
+    for example in examples:
+        (tmp_path / "example.yaml").write_text(example)
+        assert load(tmp_path / "example.yaml") not in ([], Config())
