@@ -1,5 +1,7 @@
 """What k0s 1.35 leaves behind when it stops, and what its backups need. The tests share a host, in order."""
 
+import subprocess
+
 import pytest
 
 from tests.contract.observe import DATA, K0S, RUN, await_object, await_status, exists, pids, read, service
@@ -32,18 +34,21 @@ def test_a_backup_needs_the_config_file_that_k0s_can_do_without(lab):
     assert failed.returncode and CONFIG in failed.stderr
 
 
-def test_a_stop_gives_up_on_a_slow_api_server_and_forgets_its_pid(lab):
+def test_a_stop_gives_up_on_an_api_server_with_an_open_watch_and_forgets_its_pid(lab):
     [pid] = pids(lab, "c1", "kube-apiserver")
-    # An open watch delays it too, but for no certain time.
-    lab.on("c1", "kill", "-STOP", pid)
-
-    service(lab, "c1", "stop")
-
-    assert pids(lab, "c1", "kube-apiserver") == {pid}
-    assert not exists(lab, "c1", f"{RUN}/kube-apiserver.pid")
     assert "_K0S_MANAGED=yes" in read(lab, "c1", f"/proc/{pid}/environ").split("\0")
     assert lab.on("c1", "readlink", f"/proc/{pid}/cwd").stdout.strip() == DATA
-    lab.on("c1", "kill", "-KILL", pid)
+
+    with lab.popen("kubectl", "get", "namespaces", "--watch", stdout=subprocess.PIPE) as watch:
+        try:
+            watch.stdout.readline()
+            left = lab.on("c1", "sh", "-c", "systemctl stop k0scontroller; ps -eo comm").stdout.split()
+        finally:
+            watch.kill()
+
+    assert "kube-apiserver" in left and "k0s" not in left
+    assert not exists(lab, "c1", f"{RUN}/kube-apiserver.pid")
+    lab.on("c1", "kill", "-KILL", pid, check=False)
     wait_for("etcd to end", lambda: not pids(lab, "c1", "etcd"))
 
 
