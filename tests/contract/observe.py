@@ -83,11 +83,23 @@ def service(lab: Lab, host: str, verb: str) -> None:
         lab.on(host, "systemctl", verb, lab.service(host))
 
 
+def end_leftovers(lab: Lab, host: str) -> None:
+    """From 1.35, a stopping k0s gives up on a child that is slow to end."""
+
+    def left() -> set[int]:
+        return pids(lab, host, "kube-apiserver") | pids(lab, host, "etcd")
+
+    if found := left():
+        lab.on(host, "kill", "-KILL", *found, check=False)
+        wait_for("the leftovers to end", lambda: not left())
+
+
 def switch(lab: Lab, host: str, version: str, fault: str | None = None) -> None:
     """Stop k0s, rename another release into its place, put in the drop-in that it reads, and start it."""
     lab.on(host, "curl", "-fso", f"{K0S}.new", lab.release(version, fault)["url"])
     lab.on(host, "chmod", "755", f"{K0S}.new")
     service(lab, host, "stop")
+    end_leftovers(lab, host)
     lab.on(host, "mv", f"{K0S}.new", K0S)
     if lab.layout.has_kubelet(lab.layout.host(host)):
         drop_in = runtime.VERSION_3 if has_containerd_2(version) else runtime.VERSION_2

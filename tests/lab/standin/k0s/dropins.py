@@ -82,9 +82,9 @@ def _version_3(layout: Layout, sandbox: str) -> Path:
 
 def _for_containerd_1(settings: dict) -> dict:
     plugins = settings.setdefault("plugins", {})
-    # containerd 2 migrates the old table only in a file that says it is old.
+    # containerd 2 migrates the old table unless the file says that it is of version 3.
     old = plugins.pop(_CRI, {})
-    cri = merged(old if settings.get("version") == 2 else {}, plugins.pop(_RUNTIME, {}))
+    cri = merged({} if settings.get("version") == 3 else old, plugins.pop(_RUNTIME, {}))
     cri.pop("disable_cgroup", None)
     if folders := cri.get("cni", {}).pop("bin_dirs", None):
         cri["cni"]["bin_dir"] = folders[0]
