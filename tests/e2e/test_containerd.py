@@ -7,6 +7,7 @@ import pytest
 
 from tests.contract.observe import K0S, pids, read
 from tests.e2e import kit, workloads
+from tests.faults.trap import Trap
 from tests.lab.runtime import DROP_IN, SUPPLIED, VERSION_2
 
 OLD, NEW = "v1.35.4+k0s.0", "v1.36.3+k0s.2"
@@ -69,8 +70,15 @@ def test_the_new_drop_in_goes_in_once_all_of_k0s_has_stopped_and_a_revert_takes_
     assert_works(lab, OLD, VERSION_2)
 
 
-def test_a_local_rollback_says_what_it_costs_and_takes_the_new_drop_in_out(lab):
-    kit.run(lab, kit.release_spec(lab, NEW))
+def test_a_swap_is_finished_after_a_power_cut_and_a_local_rollback_undoes_it_and_says_what_that_costs(lab):
+    with Trap(lab.layout.host("c1"), ["Stop+swapped", "Start"]) as trap:
+        kit.start(lab, kit.release_spec(lab, NEW))
+        assert trap.sprung(300)
+        lab.cut("c1")
+    lab.boot("c1")
+    kit.until_phase(lab, "Complete")
+    kit.service(lab, "c1", "start", "needy")
+    assert_works(lab, NEW, read(lab, "c1", SUPPLIED))
     assert "kills them" in lab.on("c1", "agentctl", "status").stdout
 
     said = lab.on("c1", "agentctl", "rollback", "--local", "--yes", timeout=400).stdout
