@@ -177,8 +177,8 @@ class UpgradeSpec(Data, frozen=True):
         tuple[Bundle, ...], _about("Images to import before the first restart.", c.BUNDLES_SCHEMA)
     ] = ()
     allow_missing_images: Annotated[
-        bool, _about("Restart hosts even while a Node lacks an image of k0s's system pods.")
-    ] = False
+        bool | None, _about("If true, hosts restart even while a Node lacks an image of k0s's system pods.")
+    ] = None
     max_downloads: Annotated[
         int | None, _about("How many hosts may download at once. If absent, all.", {"minimum": 1})
     ] = None

@@ -89,8 +89,9 @@ class Images:
             yield (
                 f"The system images were not checked on {some(unasked)}: skipped, down, or with no agent that can."
             )
-        run, controllers = self.rollout.run, [each for each in self.rollout.members if each.controller]
-        if run.restarts and not run.rollback and controllers and not any(map(_can, controllers)):
+        run, before = self.rollout.run, self.rollout.system.record.controllers
+        moving = [each for each in self.rollout.members if before.get(each.name, run.version) != run.version]
+        if run.version and not run.rollback and moving and not any(map(_can, moving)):
             yield "The system images are not checked, since no controller's agent can list them."
 
     @cached_property

@@ -132,7 +132,7 @@ spec:
                   maxItems: 64
                 allowMissingImages:
                   type: boolean
-                  description: "Restart hosts even while a Node lacks an image of k0s's system pods. Default: false."
+                  description: If true, hosts restart even while a Node lacks an image of k0s's system pods.
                 maxDownloads:
                   type: integer
                   format: int64
