@@ -12,12 +12,12 @@ from cryptography.hazmat.primitives.asymmetric import ec, ed25519, padding, rsa,
 
 from agent.api.errors import AgentError
 from agent.files import open_regular
-from agent.host.stage import ed25519ph
 from agent.paths import CONFIG_FILE
 
 Key = ec.EllipticCurvePublicKey | rsa.RSAPublicKey | ed25519.Ed25519PublicKey
 
 _KEY_LIMIT = 1 << 16
+_CHUNK = 1 << 20
 # Newer cosigns match the digest to the curve. Older ones take SHA-256 for every curve.
 _DIGESTS: dict[str, hashes.HashAlgorithm] = {"secp384r1": hashes.SHA384(), "secp521r1": hashes.SHA512()}
 
@@ -71,7 +71,21 @@ def signs_file(key: Key, signature: bytes, path: Path) -> bool:
             return True
         if isinstance(key, ed25519.Ed25519PublicKey):
             # cosign signs the SHA-512 when it uploads to the transparency log, and else the file itself.
-            if not ed25519ph.signs(key.public_bytes_raw(), signature, hashlib.sha512(data).digest()):
+            if not _signs_prehashed(key, signature, data):
                 key.verify(signature, data)
             return True
+    return False
+
+
+def _signs_prehashed(key: ed25519.Ed25519PublicKey, signature: bytes, data: memoryview) -> bool:
+    """Ed25519ph, which the cryptography package lacks. Few hosts need it, so it is loaded late."""
+    from Cryptodome.Hash import SHA512
+    from Cryptodome.Signature import eddsa
+
+    digest = SHA512.new()
+    for at in range(0, len(data), _CHUNK):
+        digest.update(bytes(data[at : at + _CHUNK]))
+    with suppress(ValueError):
+        eddsa.new(eddsa.import_public_key(key.public_bytes_raw()), "rfc8032").verify(digest, signature)
+        return True
     return False

@@ -1,7 +1,6 @@
 """Each kind of trusted key, and bundles that have no signature."""
 
 import base64
-import hashlib
 
 import pytest
 from cryptography.hazmat.primitives import hashes
@@ -12,7 +11,7 @@ from msgspec.structs import replace
 from agent.api.errors import BadInput
 from agent.api.host import Source
 from agent.config import Config
-from agent.host.stage import bundle_file, ed25519ph
+from agent.host.stage import bundle_file
 from agent.host.stage.bundles import fetch_bundle
 from agent.host.stage.download import partial_file
 from agent.host.stage.keys import signs_file
@@ -77,18 +76,6 @@ def test_ed25519ph_passes_the_vector_of_rfc_8032(tmp_path):
     for other in (b"abd", b""):
         file.write_bytes(other)
         assert not signs_file(key, signature, file)
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_without_its_prefix_the_arithmetic_of_ed25519ph_agrees_with_openssl(seed):
-    key = ed25519.Ed25519PrivateKey.from_private_bytes(hashlib.sha256(bytes([seed])).digest())
-    public, signature = key.public_key().public_bytes_raw(), key.sign(b"message")
-    flipped = bytearray(signature)
-    flipped[seed * 8] ^= 1 << seed
-
-    assert ed25519ph.signs(public, signature, b"message", prefix=b"")
-    assert not ed25519ph.signs(public, bytes(flipped), b"message", prefix=b"")
-    assert not ed25519ph.signs(public, signature, b"message")
 
 
 @pytest.fixture
