@@ -17,10 +17,6 @@ def minor(version: str) -> str:
     return ".".join(version.removeprefix("v").split(".")[:2])
 
 
-def has_containerd_2(version: str) -> bool:
-    return int(version.split(".")[1]) >= 36
-
-
 def read(lab: Lab, host: str, path: str) -> str:
     return lab.on(host, "cat", path).stdout
 
@@ -102,6 +98,6 @@ def switch(lab: Lab, host: str, version: str, fault: str | None = None) -> None:
     end_leftovers(lab, host)
     lab.on(host, "mv", f"{K0S}.new", K0S)
     if lab.layout.has_kubelet(lab.layout.host(host)):
-        drop_in = runtime.VERSION_3 if has_containerd_2(version) else runtime.VERSION_2
+        drop_in = runtime.VERSION_3 if runtime.has_containerd_2(version) else runtime.VERSION_2
         lab.on(host, "tee", runtime.DROP_IN, input=drop_in)
     service(lab, host, "start")

@@ -21,7 +21,6 @@ from tests.contract.observe import (
     await_status,
     etcd,
     exists,
-    has_containerd_2,
     main_pid,
     minor,
     pids,
@@ -29,6 +28,7 @@ from tests.contract.observe import (
 )
 from tests.lab.base import wait_for
 from tests.lab.cluster import Lab
+from tests.lab.runtime import has_containerd_2
 
 HOSTS = ("c1", "c2", "w1", "w2")
 PATCH = ("-XPATCH", "-HContent-Type: application/merge-patch+json", "-d")

@@ -13,7 +13,6 @@ from tests.contract.observe import (
     K0S,
     await_object,
     await_status,
-    has_containerd_2,
     pids,
     read,
     service,
@@ -22,6 +21,7 @@ from tests.contract.observe import (
 from tests.lab import runtime
 from tests.lab.base import wait_for
 from tests.lab.cluster import Lab
+from tests.lab.runtime import has_containerd_2
 
 _NUMBERS = itertools.count()
 

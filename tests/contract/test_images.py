@@ -7,11 +7,12 @@ from collections.abc import Callable
 
 import pytest
 
-from tests.contract.observe import DATA, K0S, RUN, await_status, has_containerd_2, switch
+from tests.contract.observe import DATA, K0S, RUN, await_status, switch
 from tests.e2e import services
 from tests.lab import images
 from tests.lab.base import wait_for
 from tests.lab.cluster import Lab
+from tests.lab.runtime import has_containerd_2
 
 PINNED = "io.cri-containerd.pinned=pinned"
 

@@ -9,8 +9,8 @@ import shutil
 import zipfile
 from pathlib import Path
 
-from . import kubernetes, network
-from .base import ARCH, CACHE, HERE, LabError, run
+from . import kubernetes, network, runtime
+from .base import ARCH, CACHE, HERE, LabError, run, say
 from .cache import cached, digest, digest_of_files, public_directory
 from .guest.saboteur import MARK_OFFSET, MARKS
 from .rootfs import package_version
@@ -24,6 +24,8 @@ _ON_HOSTS = "/opt/lab-releases"
 
 def executable(version: str, fault: str | None, real: Path | None) -> Path:
     """The k0s of one version. The Kubernetes that it needs is fetched too."""
+    if real:
+        _warn_of_old_containerd(version, _real(version, None, real))
     if real and _brings_kubernetes(_real(version, None, real)):
         return _real(version, fault, real)
     if runs := kubernetes.nearest(version):
@@ -71,6 +73,12 @@ def embeds(k0s: Path, program: str) -> bool:
 @functools.cache
 def _brings_kubernetes(k0s: Path) -> bool:
     return embeds(k0s, "kubelet")
+
+
+@functools.cache
+def _warn_of_old_containerd(version: str, k0s: Path) -> None:
+    if runtime.has_containerd_2(version) and not embeds(k0s, "containerd"):
+        say(f"{k0s} embeds no containerd, and the hosts' 1.7 cannot read its config: no Node will be Ready")
 
 
 def _file_name(version: str) -> str:

@@ -61,12 +61,16 @@ config_path = "{_MIRRORS}"
 """
 
 
+def has_containerd_2(version: str) -> bool:
+    return conda.numbers(kubernetes.upstream(version)) >= (1, 36)
+
+
 def provision(host: Host, version: str) -> None:
     host.write(_RUNC, (HERE / "guest/runc.sh").read_text(), 0o755)
     # As `server`, so that a missing image is "not found", and is not then asked of its own registry.
     mirror = f'server = "http://{network.BRIDGE}:{network.REGISTRY_PORT}"\n\n[host]\n'
     host.write(f"{_MIRRORS}/_default/hosts.toml", mirror)
-    if conda.numbers(kubernetes.upstream(version)) >= (1, 36):
+    if has_containerd_2(version):
         host.write(DROP_IN, VERSION_3)
     else:
         host.write(DROP_IN, VERSION_2)
