@@ -68,9 +68,9 @@ def listed(lab: Lab, version: str, spec: dict, *flags: str) -> list[str]:
         lab.release(version)["url"],
     )
     config = json.dumps({"apiVersion": "k0s.k0sproject.io/v1beta1", "kind": "ClusterConfig", "spec": spec})
-    return lab.on(
-        "c1", program, "airgap", "list-images", "--config", "-", *flags, input=config
-    ).stdout.split()
+    nobody = ("setpriv", "--reuid=65534", "--regid=65534", "--clear-groups")
+    words = ("airgap", "list-images", "--config", "-", "--data-dir", "/nonexistent", *flags)
+    return lab.on("c1", *nobody, program, *words, input=config).stdout.split()
 
 
 def short(names: list[str]) -> list[str]:
@@ -104,11 +104,13 @@ def test_the_list_follows_pins_and_a_repository_replaces_the_registry_of_each(la
     assert moved == [f"mirror.example/k8s/{name.partition('/')[2]}" for name in pinned]
 
 
-def test_a_running_controller_lists_for_the_file_that_it_is_given_or_else_its_own(lab: Lab, new: str):
-    by_path = lab.on("c1", K0S, "airgap", "list-images", "--config", "/etc/k0s/k0s.yaml").stdout.split()
+def test_for_root_a_running_controller_s_own_file_wins_over_the_one_that_is_given(lab: Lab, new: str):
+    other = json.dumps({"spec": {"images": {"pause": {"image": "example.org/pause", "version": "1"}}}})
 
-    assert lab.images(new)["pause"] in by_path
-    assert lab.on("c1", K0S, "airgap", "list-images").stdout.split() == by_path
+    own = lab.on("c1", K0S, "airgap", "list-images").stdout.split()
+
+    assert lab.images(new)["pause"] in own
+    assert lab.on("c1", K0S, "airgap", "list-images", "--config", "-", input=other).stdout.split() == own
 
 
 def test_a_withheld_image_cannot_be_pulled_and_a_bundle_brings_it_and_the_bad_one_crashes(lab: Lab, new: str):

@@ -66,9 +66,9 @@ def _without(spec: Json, fields: list[str]) -> Json:
 def _ask(binary: Path, spec: Json, *options: str) -> set[str]:
     config = {"apiVersion": CLUSTER_CONFIG.api_version, "kind": CLUSTER_CONFIG.name, "spec": spec}
     text = msgspec.json.encode(config).decode()
-    finished = run(
-        str(binary), "airgap", "list-images", "--config", "-", *options, stdin=text, timeout=_TIMEOUT
-    )
+    # If it finds a running k0s, it ignores --config and reads that one's file. Only root looks in /run/k0s.
+    words = ("airgap", "list-images", "--config", "-", "--data-dir", "/nonexistent", *options)
+    finished = run(str(binary), *words, stdin=text, timeout=_TIMEOUT, nobody=True)
     if finished.status:
         raise AgentError(f"`k0s airgap list-images` failed: {finished.complaint}")
     return {name for name in finished.out.split() if not name.endswith(f":{_UNUSED}")}

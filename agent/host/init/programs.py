@@ -1,10 +1,13 @@
 """Runs a short-lived program, with a deadline and a clean environment."""
 
 import os
+import shutil
+import stat
 import subprocess
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from agent.api.errors import AgentError
 from agent.children import finish, memory_file
@@ -12,6 +15,8 @@ from agent.host.init.redact import last_lines
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _LARGEST_OUTPUT = 1 << 20
+_NOBODY = 65534
+_FOR_OTHERS = stat.S_IROTH | stat.S_IXOTH
 
 
 @dataclass(frozen=True)
@@ -35,13 +40,33 @@ def clean_environment() -> dict[str, str]:
     return {"PATH": os.environ.get("PATH") or SYSTEM_PATH, "LC_ALL": "C"}
 
 
-def run(*argv: str, timeout: float, stdin: str = "", scratch: Path | None = None) -> Finished:
+def as_nobody(descriptor: int) -> dict[str, Any]:
+    """Options of Popen that run an open file with no rights, wherever the file is."""
+    nobody = {"user": _NOBODY, "group": _NOBODY, "extra_groups": []} if os.geteuid() == 0 else {}
+    return {"executable": f"/proc/self/fd/{descriptor}", "pass_fds": [descriptor], "cwd": "/", **nobody}
+
+
+def _open_to_all(path: str, opened: ExitStack) -> int:
+    """A descriptor of the program, or of a copy in memory if only its owner or group may run it."""
+    file = opened.enter_context(open(path, "rb"))  # noqa: SIM115
+    if os.fstat(file.fileno()).st_mode & _FOR_OTHERS == _FOR_OTHERS:
+        return file.fileno()
+    with memory_file() as copy:
+        shutil.copyfileobj(file, copy)
+        # A file that is open for writing cannot be run.
+        return opened.enter_context(open(f"/proc/self/fd/{copy.fileno()}", "rb")).fileno()
+
+
+def run(
+    *argv: str, timeout: float, stdin: str = "", scratch: Path | None = None, nobody: bool = False
+) -> Finished:
     env = clean_environment() | ({"TMPDIR": str(scratch)} if scratch else {})
-    with memory_file() as source, memory_file() as out, memory_file() as err:
+    with memory_file() as source, memory_file() as out, memory_file() as err, ExitStack() as opened:
         source.write(stdin.encode())
         source.seek(0)
         try:
-            process = subprocess.Popen(argv, stdin=source, stdout=out, stderr=err, env=env)
+            user = as_nobody(_open_to_all(argv[0], opened)) if nobody else {}
+            process = subprocess.Popen(argv, stdin=source, stdout=out, stderr=err, env=env, **user)
         except OSError as error:
             raise AgentError(
                 f"Cannot run {argv[0]}: {error.strerror}",

@@ -17,7 +17,7 @@ from typing import IO, BinaryIO
 
 from agent.api.errors import AgentError
 from agent.children import finish, memory_file
-from agent.host.init.programs import Finished, clean_environment, tail
+from agent.host.init.programs import Finished, as_nobody, clean_environment, tail
 
 _CHUNK = 1 << 20
 # What must stay free of the disk that a program is unpacked on.
@@ -26,7 +26,6 @@ HEADROOM = 256 << 20
 _GZIP_HEADER = bytes.fromhex("1f8b08000000000002ff")
 # Go's linker puts this before a program's module information, which begins with its main package.
 _MAIN_PACKAGE = bytes.fromhex("3077af0c9274080241e1c107e6d618e6") + b"path\t"
-_NOBODY = 65534
 _TIMEOUT = 20
 
 
@@ -139,17 +138,11 @@ def _run(name: str, descriptor: int, args: Sequence[str]) -> Finished:
 
 def _start(name: str, descriptor: int, args: Sequence[str], errors: IO[bytes]) -> subprocess.Popen[bytes]:
     """As nobody: should it not exit as it is asked to, it has no credentials and no rights."""
-    root = os.geteuid() == 0
     return subprocess.Popen(
         [name, *args],
-        executable=f"/proc/self/fd/{descriptor}",
-        pass_fds=[descriptor],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=errors,
-        cwd="/",
         env=clean_environment(),
-        user=_NOBODY if root else None,
-        group=_NOBODY if root else None,
-        extra_groups=[] if root else None,
+        **as_nobody(descriptor),
     )

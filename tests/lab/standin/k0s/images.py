@@ -79,7 +79,10 @@ def _listed(spec: dict, everything: bool) -> list[dict]:
 def list_command(flags: Flags) -> None:
     # Imported here, as the config takes its defaults from this module.
     from . import config
-    from .layout import DEFAULT_CONFIG
+    from .layout import Layout
 
-    spec = config.load(flags["config"] or DEFAULT_CONFIG)["spec"]
+    layout = Layout(flags)
+    # A running controller's own file wins over --config.
+    running = layout.runtime_config.exists() and config.runtime(layout)["k0sVars"]["StartupConfigPath"]
+    spec = config.load(running or layout.config)["spec"]
     print(*map(uri, _listed(spec, flags["all"])), sep="\n")
