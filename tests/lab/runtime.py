@@ -1,7 +1,7 @@
 """What a host's containerd needs: a drop-in in each of its formats, the mirror, and a runc for a user namespace."""
 
 from . import conda, kubernetes, network
-from .base import HERE
+from .base import ARCH, HERE
 from .host import Host
 
 DROP_IN = "/etc/k0s/containerd.d/lab.toml"
@@ -15,6 +15,13 @@ disable_apparmor = true
 disable_hugetlb_controller = true
 enable_unprivileged_ports = true
 restrict_oom_score_adj = true"""
+
+# containerd 2 pulls through this plugin, which unpacks only for the snapshotters that it is told of.
+_UNPACK = f"""\
+[[plugins."io.containerd.transfer.v1.local".unpack_config]]
+platform = "linux/{ARCH}"
+snapshotter = "native"
+"""
 
 VERSION_2 = f"""\
 version = 2
@@ -36,7 +43,8 @@ bin_dir = "/usr/lib/cni"
 
 [plugins."io.containerd.grpc.v1.cri".registry]
 config_path = "{_MIRRORS}"
-"""
+
+{_UNPACK}"""
 
 VERSION_3 = f"""\
 version = 3
@@ -58,7 +66,8 @@ snapshotter = "native"
 
 [plugins."io.containerd.cri.v1.images".registry]
 config_path = "{_MIRRORS}"
-"""
+
+{_UNPACK}"""
 
 
 def has_containerd_2(version: str) -> bool:
