@@ -28,7 +28,6 @@ from tests.contract.observe import (
 )
 from tests.lab.base import wait_for
 from tests.lab.cluster import Lab
-from tests.lab.runtime import has_containerd_2
 
 HOSTS = ("c1", "c2", "w1", "w2")
 PATCH = ("-XPATCH", "-HContent-Type: application/merge-patch+json", "-d")
@@ -47,6 +46,10 @@ def lab(request, old: str, new: str, start_module_lab: Callable[..., Lab]) -> It
         no_agent="all",
     ) as started:
         yield started
+
+
+def from_1_36(lab: Lab) -> bool:
+    return int(lab.layout.version.split(".")[1]) >= 36
 
 
 @pytest.mark.parametrize(("host", "role"), [("c1", "controller"), ("w1", "worker")])
@@ -81,11 +84,11 @@ def test_openrc_script_quotes_each_argument_for_supervise_daemon(lab: Lab, host:
     assert exists(lab, host, "/var/log/k0s.err")
 
 
-def test_install_does_not_take_the_flag_that_ignores_pre_flight_checks(lab: Lab):
+def test_install_takes_the_flag_that_ignores_pre_flight_checks_only_from_1_36(lab: Lab):
     refused = lab.on("w1", K0S, "install", "worker", "--ignore-pre-flight-checks", check=False)
 
     assert refused.returncode == 1
-    assert "unknown flag" in refused.stderr
+    assert ("already exists" if from_1_36(lab) else "unknown flag") in refused.stderr
 
 
 @pytest.mark.parametrize("host", HOSTS)
@@ -142,11 +145,13 @@ def test_the_join_api_is_a_second_process_of_the_same_executable(lab: Lab):
     assert lab.on("c1", "readlink", f"/proc/{pid}/exe").stdout == f"{K0S}\n"
 
 
-def test_only_controllers_have_a_runtime_config_and_an_admin_kubeconfig(lab: Lab):
-    files = (f"{RUN}/k0s.yaml", f"{RUN}/k0s.yaml.lock", f"{DATA}/pki/admin.conf", f"{DATA}/pki/ca.crt")
+def test_only_controllers_have_an_admin_kubeconfig_and_before_1_36_a_runtime_config(lab: Lab):
+    runtime = [f"{RUN}/k0s.yaml", f"{RUN}/k0s.yaml.lock"]
+    files = (*runtime, f"{DATA}/pki/admin.conf", f"{DATA}/pki/ca.crt")
+    on_workers = runtime if from_1_36(lab) else []
 
     assert [path for path in files if not exists(lab, "c2", path)] == []
-    assert [path for path in files if exists(lab, "w1", path)] == []
+    assert [path for path in files if exists(lab, "w1", path)] == on_workers
 
 
 def test_admin_kubeconfig_is_inline_and_points_at_localhost(lab: Lab):
@@ -384,7 +389,7 @@ def test_from_1_36_the_binary_ends_in_a_zip_of_programs_that_check_their_flags(l
     servers = ("kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubelet")
     with open(lab.layout.host("c1").reach(K0S), "rb") as file:
         members = zipfile.ZipFile(file).namelist() if zipfile.is_zipfile(file) else []
-    if not has_containerd_2(lab.layout.version):
+    if not from_1_36(lab):
         assert not {*servers, "etcd"} & {*members}
         return
     extract = f"import zipfile; zipfile.ZipFile('{K0S}').extract('kube-scheduler', '/var/tmp')"

@@ -1,6 +1,6 @@
 """What k0s does when it is stopped, replaced and started.
 
-The tests share one cluster and run in order. Each leaves it healthy; one leaves its controller on the new release.
+The tests share one cluster and run in order. Each leaves it healthy; the later ones on the new release.
 """
 
 import json
@@ -113,28 +113,6 @@ def test_worker_needs_no_valid_token_once_it_has_joined(lab: Lab):
     assert await_status(lab, "w2")["WorkerToAPIConnectionStatus"]["Success"]
 
 
-def test_faulty_releases_pass_inspection_and_then_fail_as_named(lab: Lab, old: str):
-    switch(lab, "w2", old, "late-crash")
-    doomed = await_status(lab, "w2")["Pid"]
-    healthy = time.monotonic()
-
-    switch(lab, "w1", old, "exit")
-    assert json.loads(lab.on("w1", K0S, "version", "--json").stdout)["k0s"] == old
-    exit_status = ("systemctl", "show", "--value", "-pExecMainStatus", "k0sworker")
-    wait_for("k0s to exit 1", lambda: lab.on("w1", *exit_status).stdout == "1\n")
-
-    switch(lab, "w1", old, "no-kubelet")
-    assert await_status(lab, "w1")["WorkerToAPIConnectionStatus"]["Success"], "the status hides the fault"
-    renewed = await_object(lab, "-nkube-node-lease", "lease", "w1")["spec"]["renewTime"]
-
-    wait_for("the late crash", lambda: not exists(lab, "w2", f"/proc/{doomed}/exe"), every=0.3)
-    assert 17 < time.monotonic() - healthy < 30
-    assert await_object(lab, "-nkube-node-lease", "lease", "w1")["spec"]["renewTime"] == renewed
-    for host in lab.workers:
-        switch(lab, host, old)
-        await_status(lab, host)
-
-
 def test_worker_of_a_new_minor_waits_until_a_controller_has_written_its_config(lab: Lab, old: str, new: str):
     config = "/api/v1/namespaces/kube-system/configmaps/worker-config-default"
 
@@ -156,6 +134,28 @@ def test_worker_of_a_new_minor_waits_until_a_controller_has_written_its_config(l
     assert as_kubelet(lab, "w1", f"{config}-{minor(old)}") == 200
     switch(lab, "w1", old)
     await_kubelet(lab, "w1")
+
+
+def test_faulty_releases_pass_inspection_and_then_fail_as_named(lab: Lab, new: str):
+    switch(lab, "w2", new, "late-crash")
+    doomed = await_status(lab, "w2")["Pid"]
+    healthy = time.monotonic()
+
+    switch(lab, "w1", new, "exit")
+    assert json.loads(lab.on("w1", K0S, "version", "--json").stdout)["k0s"] == new
+    exit_status = ("systemctl", "show", "--value", "-pExecMainStatus", "k0sworker")
+    wait_for("k0s to exit 1", lambda: lab.on("w1", *exit_status).stdout == "1\n")
+
+    switch(lab, "w1", new, "no-kubelet")
+    assert await_status(lab, "w1")["WorkerToAPIConnectionStatus"]["Success"], "the status hides the fault"
+    renewed = await_object(lab, "-nkube-node-lease", "lease", "w1")["spec"]["renewTime"]
+
+    wait_for("the late crash", lambda: not exists(lab, "w2", f"/proc/{doomed}/exe"), every=0.3)
+    assert 17 < time.monotonic() - healthy < 30
+    assert await_object(lab, "-nkube-node-lease", "lease", "w1")["spec"]["renewTime"] == renewed
+    for host in lab.workers:
+        switch(lab, host, new)
+        await_status(lab, host)
 
 
 def test_clean_stop_of_a_controller_removes_its_runtime_config_and_ends_its_children(lab: Lab):

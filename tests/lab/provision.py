@@ -109,7 +109,7 @@ def install_arguments(layout: Layout, host: Host) -> list[str]:
 def ignore_pre_flight_checks(host: Host) -> None:
     """k0s rejects the lab's cgroups, which have no cpu or memory controller.
 
-    `k0s install` does not take the flag that lets it start anyway, so the service is edited.
+    Before 1.36 `k0s install` does not take the flag that lets it start anyway, so the service is edited.
     """
     flag = "--ignore-pre-flight-checks=true"
     if host.init == "openrc":

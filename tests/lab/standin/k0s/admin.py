@@ -14,7 +14,7 @@ def kubectl(args: list[str]) -> int:
     own = [word for word in args if word.startswith("--data-dir=")]
     flags = Flags(own, {})
     layout = Layout(flags)
-    if layout.runtime_config.exists():
+    if layout.runtime_config.exists() and config.runtime(layout)["nodeConfig"]:
         layout, _ = config.running(flags)
     env = {"KUBECONFIG": str(layout.admin_conf)} | dict(os.environ)
     # A child and not an exec: the lab picks kubectl's version by its parent.

@@ -9,9 +9,9 @@ from .common import Failure
 from .flags import CONFIG, CONTROLLER, WORKER, Flags
 from .release import since
 
-# `install` does not take this flag, so a service gets it only by being edited.
+# Before 1.36 `install` does not take this flag, so a service gets it only by being edited.
 _START = {"ignore-pre-flight-checks": False}
-_INSTALL = {"env": [], "force": False}
+_INSTALL = {"env": [], "force": False, **(_START if since("1.36") else {})}
 _SYSINFO = {"controller": True, "worker": True, **({"output": "text"} if since("1.32") else {})}
 
 COMMANDS = {

@@ -139,8 +139,8 @@ def dump(document) -> str:
 
 
 @contextlib.contextmanager
-def published(layout: Layout, config: dict):
-    """Keep RUN/k0s.yaml while the controller runs. An unclean exit leaves it behind."""
+def published(layout: Layout, config: dict | None):
+    """Keep RUN/k0s.yaml while k0s runs. A worker has no `config`. An unclean exit leaves it behind."""
     path = layout.runtime_config
     spec = {"nodeConfig": config, "k0sVars": layout.k0s_vars()}
     with contextlib.ExitStack() as stack:
@@ -172,6 +172,8 @@ def runtime(layout: Layout) -> dict:
 def running(flags: Flags) -> tuple[Layout, dict]:
     """The files and the spec of the controller that runs on this host."""
     current = runtime(Layout(flags))
+    if not current["nodeConfig"]:
+        raise Failure("k0s is not running as a controller")
     flags.given.setdefault("data-dir", current["k0sVars"]["DataDir"])
     flags.given.setdefault("config", current["k0sVars"]["StartupConfigPath"])
     flags.given["single"] = current["k0sVars"]["DefaultStorageType"] == "kine"

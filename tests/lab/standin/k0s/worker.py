@@ -41,9 +41,11 @@ def run(flags: Flags) -> None:
     faults.at_start(layout)
     layout.run.mkdir(parents=True, exist_ok=True)
 
-    ensure_credentials(layout, flags, lambda: _join_token(layout, flags))
-    profile = load_profile(layout, flags, layout.kubelet_conf)
     with ExitStack() as stack:
+        if since("1.36"):
+            stack.enter_context(config.published(layout, None))
+        ensure_credentials(layout, flags, lambda: _join_token(layout, flags))
+        profile = load_profile(layout, flags, layout.kubelet_conf)
         status = stack.enter_context(StatusSocket(layout, flags, None))
         supervisor.kill_leftovers(layout)
         start(stack, layout, flags, layout.kubelet_conf, profile)
