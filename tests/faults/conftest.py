@@ -9,9 +9,12 @@ pytest.register_assert_rewrite("tests.e2e.kit", "tests.e2e.witness", "tests.faul
 
 
 @pytest.fixture(autouse=True)
-def _no_upgrade_outlives_its_test(outside):
+def _no_upgrade_outlives_its_test(request):
+    """In a lab that tests share."""
+    outside = request.getfixturevalue("outside") if hasattr(request.module, "outside") else None
     yield
-    outside.clear()
+    if outside:
+        outside.clear()
 
 
 def pytest_runtest_logreport(report):

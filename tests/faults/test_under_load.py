@@ -23,7 +23,7 @@ def busy_cores():
 
 
 def test_twenty_upgrades_in_a_row_under_cpu_load_see_no_rollback(start_lab):
-    lab = start_lab(workers=1, enable_worker=True, openrc=["w1"], system_pods=True)
+    lab = start_lab(workers=1, enable_worker=True, openrc=["w1"], system_pods=True, k0s=None)
     # A DaemonSet with a readiness probe, beside CoreDNS's.
     services.start(lab)
     with busy_cores():
