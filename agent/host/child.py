@@ -59,9 +59,9 @@ def perform(task: tasks.Task) -> object:
 
             return last_check(task.attempt, task.endpoints)
         case tasks.Snapshot():
-            from agent.host.k0s.commands import backup
+            from agent.host.switch.datastore import back_up
 
-            return str(backup(Path(task.install.binary), task.install, paths.BACKUPS_DIR))
+            return str(back_up(task.install, paths.BACKUPS_DIR))
         case tasks.ReadExpiries():
             from agent.host.certificates import expiries
 

@@ -26,6 +26,13 @@ def test_a_backup_is_built_in_tmpdir(lab):
     lab.on("c1", *backup)
 
 
+def test_a_tmpdir_whose_path_contains_that_of_the_data_directory_misnames_the_snapshot(lab):
+    lab.on("c1", "mkdir", f"{DATA}-other")
+    script = f"TMPDIR={DATA}-other {K0S} backup --save-path={DATA}-other; tar tzf {DATA}-other/*.gz"
+
+    assert "etcd-snapshot.db" not in lab.on("c1", "sh", "-ec", script).stdout.split()
+
+
 def test_a_backup_needs_the_config_file_that_k0s_can_do_without(lab):
     lab.on("c1", "mv", CONFIG, "/root")
     failed = lab.on("c1", K0S, "backup", "--save-path=/saved", check=False)

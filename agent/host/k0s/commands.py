@@ -85,7 +85,7 @@ def backup(binary: Path, install: Install, folder: Path) -> Path:
     options = [f"--save-path={folder}", f"--data-dir={install.data_dir}"]
     if install.flag("status-socket"):
         options.append(f"--status-socket={install.status_socket}")
-    with _scratch(folder) as scratch, _config_file(install):
+    with _scratch(folder) as named, _nameless(named) as scratch, _config_file(install):
         finished = run(str(binary), "backup", *options, timeout=_BACKUP_TIMEOUT, scratch=scratch)
     if finished.status:
         raise AgentError(f"`k0s backup` failed: {finished.complaint}", remedy)
@@ -125,6 +125,16 @@ def _scratch(folder: Path) -> Iterator[Path]:
         yield scratch
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def _nameless(folder: Path) -> Iterator[Path]:
+    """k0s misnames a snapshot whose path contains the data directory's, as /var/lib/k0s-agent does."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield Path(f"/proc/{os.getpid()}/fd/{descriptor}")
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Replacing a lone controller's etcd with its backup. It runs in a child, and may be cut and run again.
+"""Backing etcd up, and replacing a lone controller's with that. It runs in a child, and may be cut and run again.
 
 `k0s restore` wants no etcd in its data directory, and a k0s that boots to find none founds an empty cluster.
 So the backup is restored beside the data, and only renames touch the data itself.
@@ -10,6 +10,8 @@ import os
 import shutil
 import tarfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from agent.api.errors import AgentError
@@ -21,6 +23,26 @@ from agent.host.k0s.process import find_process, supervised
 _SNAPSHOT = "etcd-snapshot.db"
 _SCRATCH = ".k0s-agent-restore"
 _ASIDE = "etcd.replaced-"
+
+
+def back_up(install: Install, folder: Path) -> Path:
+    """k0s can report success for an archive that it could not restore."""
+    backup = commands.backup(Path(install.binary), install, folder)
+    with _opened(backup):
+        return backup
+
+
+@contextmanager
+def _opened(backup: Path) -> Iterator[tuple[tarfile.TarFile, tarfile.TarInfo]]:
+    """The archive, and the snapshot in it."""
+    try:
+        with tarfile.open(backup, "r:gz") as whole:
+            snapshot = next((member for member in whole if member.name == _SNAPSHOT), None)
+            if snapshot is None:
+                raise AgentError(f"{backup} holds no {_SNAPSHOT}")
+            yield whole, snapshot
+    except (tarfile.TarError, EOFError, zlib.error) as error:
+        raise AgentError(f"{backup} is damaged: {error}") from error
 
 
 def restore(install: Install, backup: Path) -> Path:
@@ -56,15 +78,9 @@ def _repack(backup: Path, install: Install, target: Path) -> None:
     config = file.read_bytes() if file and file.exists() else commands.NO_SETTINGS
     entry = tarfile.TarInfo("k0s.yaml")
     entry.size = len(config)
-    try:
-        with tarfile.open(backup, "r:gz") as whole, tarfile.open(target, "w:gz", compresslevel=1) as slim:
-            snapshot = next((member for member in whole if member.name == _SNAPSHOT), None)
-            if snapshot is None:
-                raise AgentError(f"{backup} holds no {_SNAPSHOT}")
-            slim.addfile(snapshot, whole.extractfile(snapshot))
-            slim.addfile(entry, io.BytesIO(config))
-    except (tarfile.TarError, EOFError, zlib.error) as error:
-        raise AgentError(f"{backup} is damaged: {error}") from error
+    with _opened(backup) as (whole, snapshot), tarfile.open(target, "w:gz", compresslevel=1) as slim:
+        slim.addfile(snapshot, whole.extractfile(snapshot))
+        slim.addfile(entry, io.BytesIO(config))
 
 
 def _sync_tree(root: Path) -> None:

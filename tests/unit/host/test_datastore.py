@@ -57,6 +57,12 @@ def test_the_backup_takes_the_place_of_the_data_which_is_set_aside(install, back
     assert contents(install) == {"etcd/member/db": "saved", f"{aside}/member/db": "migrated"}
 
 
+def test_a_backup_that_could_not_be_restored_is_a_failure(install, tmp_path):
+    Path(install.binary).write_text('#!/bin/sh\ntar czf "${2#*=}/k0s_backup_1.tar.gz" -T /dev/null\n')
+    with pytest.raises(AgentError, match=r"holds no etcd-snapshot\.db"):
+        datastore.back_up(install, tmp_path / "backups")
+
+
 def test_a_replay_deletes_nothing(install, backup):
     first = datastore.restore(install, backup)
     Path(install.data_dir, "etcd/member/db").write_text("written since")

@@ -42,7 +42,10 @@ def backup(flags: Flags) -> None:
                 out.write(base64.b64decode(message["result"].get("blob", "")))
         if not os.path.exists(layout.config):
             raise Failure(f"failed to create archive: open {layout.config}: no such file or directory")
-        members = {_SNAPSHOT: snapshot, os.path.basename(layout.config): Path(layout.config)}
+        # k0s takes any path that contains the data directory's for one inside it.
+        inside = str(layout.data) in str(snapshot)
+        stored_as = os.path.relpath(snapshot, layout.data) if inside else _SNAPSHOT
+        members = {stored_as: snapshot, os.path.basename(layout.config): Path(layout.config)}
         members |= {name: layout.data / name for name in _FOLDERS}
         with tarfile.open(bundle, "w:gz", compresslevel=1) as archive:
             for name, path in members.items():
