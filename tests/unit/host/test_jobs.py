@@ -79,7 +79,9 @@ def dead(process):
 
 
 def test_a_result_wakes_the_loop_and_is_not_disturbed_by_what_k0s_prints(backup, tmp_path):
-    task = backup("echo chatter; touch backups/k0s_backup_1.tar.gz")
+    task = backup(
+        "echo chatter; touch etcd-snapshot.db; tar czf backups/k0s_backup_1.tar.gz etcd-snapshot.db"
+    )
     assert result_of(task, str) == str(tmp_path / "backups/k0s_backup_1.tar.gz")
 
 
