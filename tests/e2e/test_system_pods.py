@@ -4,13 +4,15 @@ import json
 
 import pytest
 
-from tests.e2e import services
+from tests.e2e import services, workloads
 from tests.e2e.kit import (
     NEW,
     OLD,
     assert_at_rest,
     assert_rolls_back,
+    cordoned,
     eventually,
+    host_status,
     manifest,
     next_build,
     release_spec,
@@ -69,6 +71,26 @@ class TestOneController:
 
         assert run(lab, spec)["phase"] == "Complete"
         services.assert_up(lab, new)
+
+    def test_no_drain_begins_while_the_scheduler_hangs(self, lab):
+        workloads.start_web(lab, 2)
+        pods, scheduler = (
+            workloads.pods(lab, "web"),
+            lab.on("c1", "pgrep", "-x", "kube-scheduler").stdout.strip(),
+        )
+        lab.on("c1", "kill", "-STOP", scheduler)
+        eventually(lambda: not host_status(lab, "c1")["healthy"], "the controller to say so")
+
+        start(lab, release_spec(lab, next_build(lab), on=["w1"]))
+        assert "kube-scheduler" in until_wait(lab, "NoScheduling")["reason"]
+        throughout(lambda: not cordoned(lab), "no cordon", 3)
+        assert [pod["metadata"]["uid"] for pod in workloads.pods(lab, "web")] == [
+            pod["metadata"]["uid"] for pod in pods
+        ]
+
+        lab.on("c1", "kill", "-CONT", scheduler)
+        until_phase(lab, "Complete")
+        workloads.until_ready(lab, "web", 2)
 
 
 def test_a_kube_proxy_that_crashes_takes_three_controllers_back_one_at_a_time(start_lab):
