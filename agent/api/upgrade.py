@@ -176,9 +176,6 @@ class UpgradeSpec(Data, frozen=True):
     bundles: Annotated[
         tuple[Bundle, ...], _about("Images to import before the first restart.", c.BUNDLES_SCHEMA)
     ] = ()
-    allow_missing_images: Annotated[
-        bool | None, _about("If true, hosts restart even while a Node lacks an image of k0s's system pods.")
-    ] = None
     max_downloads: Annotated[
         int | None, _about("How many hosts may download at once. If absent, all.", {"minimum": 1})
     ] = None
@@ -209,6 +206,9 @@ class UpgradeSpec(Data, frozen=True):
         tuple[Directory, ...], _about("Directories to keep in place on the hosts.", c.DIRECTORIES_SCHEMA)
     ] = ()
     config: Annotated[ConfigChange | None, _about("A change to k0s's configuration.")] = None
+    allow_missing_images: Annotated[
+        bool | None, _about("If true, hosts restart even while a Node lacks an image of k0s's system pods.")
+    ] = None
 
 
 class Phase(StrEnum):

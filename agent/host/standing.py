@@ -65,7 +65,6 @@ class Seen:
     problem: AgentError | None = None
     etcd: EtcdStatus | None = None
     etcd_version: str = ""
-    programs: tuple[Program, ...] = ()
     kept: KeptStatus | None = None
     # Why the cluster cannot be reached.
     link_wait: Wait | None = None
@@ -79,6 +78,7 @@ class Seen:
     pins: dict[str, str] = field(default_factory=dict)
     image_list: ImageList | None = None
     images: ImageStatus | None = None
+    programs: tuple[Program, ...] = ()
 
 
 def may_prepare(host: Host, journal: Journal) -> bool:

@@ -130,9 +130,6 @@ spec:
                         maxLength: 71
                   description: Images to import before the first restart.
                   maxItems: 64
-                allowMissingImages:
-                  type: boolean
-                  description: If true, hosts restart even while a Node lacks an image of k0s's system pods.
                 maxDownloads:
                   type: integer
                   format: int64
@@ -675,6 +672,9 @@ spec:
                     force:
                       type: boolean
                       description: 'Change a field even if another manager declares it. Default: false.'
+                allowMissingImages:
+                  type: boolean
+                  description: If true, hosts restart even while a Node lacks an image of k0s's system pods.
               description: What is asked for.
               x-kubernetes-validations:
                 - rule: has(self.version) || has(self.config) || (has(self.directories) && size(self.directories) > 0) || (has(self.bundles) && size(self.bundles) > 0)

@@ -35,8 +35,6 @@ class Facts:
     members: int | None = None
     # Why `process` is not healthy. Empty if it is.
     problem: str = ""
-    # Whether that is because one of its programs has exited.
-    crashed: bool = False
     # False on a worker that no API server answers.
     api_answers: bool = True
     # What this leg's child found: `Before`, a path, or the name of its hooks. None until it has ended.
@@ -49,6 +47,8 @@ class Facts:
     shutting_down: bool = False
     # With no `process`, the programs that k0s has left running, and their names.
     leftovers: Mapping[Process, str] = field(default_factory=dict)
+    # Whether that is because one of its programs has exited.
+    crashed: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,12 +56,9 @@ class Trial:
     """What was seen within one leg. It is not journalled: evidence that nobody watched counts for nothing."""
 
     stop_asked: float | None = None
-    leftovers_asked: float | None = None
     placing: bool = False
     healthy_since: float | None = None
     failing_since: float | None = None
-    # The recent spells of illness that were too short to be a lapse: when each ended, and how long it was.
-    blips: tuple[tuple[float, float], ...] = ()
     lapses: int = 0
     # When an API server last failed to answer.
     outage: float | None = None
@@ -70,6 +67,9 @@ class Trial:
     exit_seen: float | None = None
     hooks_began: float | None = None
     shutdown_seen: float | None = None
+    leftovers_asked: float | None = None
+    # The recent spells of illness that were too short to be a lapse: when each ended, and how long it was.
+    blips: tuple[tuple[float, float], ...] = ()
 
 
 class Effect(Enum):
