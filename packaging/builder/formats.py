@@ -16,7 +16,7 @@ Version: {version}
 Architecture: {arch}
 Maintainer: The k0s-agent authors
 Installed-Size: {size}
-Depends: libc6 (>= {glibc}), libgcc-s1 | libgcc1
+Depends: libc6 (>= {glibc}), libgcc-s1 | libgcc1, libstdc++6
 Recommends: ca-certificates
 Section: admin
 Priority: optional
@@ -43,7 +43,7 @@ Release: 1
 Summary: {summary}
 License: Apache-2.0, and those in {prefix}/{notices}
 AutoReqProv: no
-Requires: glibc >= {glibc}, libgcc_s.so.1()(64bit)
+Requires: glibc >= {glibc}, libgcc_s.so.1()(64bit), libstdc++.so.6()(64bit)
 Recommends: ca-certificates
 
 %description

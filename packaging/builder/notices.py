@@ -47,7 +47,7 @@ def render(parts: Iterable[Part], arch: str) -> str:
         "",
         *(f"  {part.name:<20}{part.version:<20}{part.licence}" for part in ordered),
         "",
-        f"It uses the host's glibc ({GLIBC} or later) and libgcc_s, and its libsystemd if there is one.",
+        f"It uses the host's glibc ({GLIBC} or later), libgcc_s and libstdc++, and its libsystemd if there is one.",
         "cryptography holds its own OpenSSL and Rust crates, which its dist-info/sboms folder lists.",
     ]
     for part in ordered:

@@ -115,3 +115,6 @@ def _install_wheels(wanted: list[str], site: Path, arch: str) -> None:
     target = ("--only-binary=:all:", f"--python-version={MINOR}", *platforms)
     pip("install", "--no-compile", "--target", site, *target, *wanted)
     shutil.rmtree(site / "bin", ignore_errors=True)
+    shutil.rmtree(site / "Cryptodome/SelfTest")
+    # These link to nothing that a wheel bundles, so their headers were not patched.
+    run(toolchain(arch, "strip"), "--strip-debug", *site.glob("Cryptodome/**/*.so"))

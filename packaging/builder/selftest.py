@@ -15,7 +15,14 @@ from types import ModuleType
 import agent
 
 # The agent imports these late.
-_LATE = ("pyroute2", "rich.live", "ruamel.yaml", "systemd.daemon", "systemd.journal")
+_LATE = (
+    "Cryptodome.Signature.eddsa",
+    "pyroute2",
+    "rich.live",
+    "ruamel.yaml",
+    "systemd.daemon",
+    "systemd.journal",
+)
 
 
 def missing(module: ModuleType) -> Iterator[str]:

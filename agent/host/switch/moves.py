@@ -47,7 +47,7 @@ class Facts:
     shutting_down: bool = False
     # With no `process`, the programs that k0s has left running, and their names.
     leftovers: Mapping[Process, str] = field(default_factory=dict)
-    # Whether that is because one of its programs has exited.
+    # Whether the `problem` is that one of its programs has exited.
     crashed: bool = False
 
 
