@@ -94,6 +94,8 @@ def test_the_deb_and_the_tarball_from_install_to_purge(packages, start_lab):
         lab.serve(f"{version}.tar", tarball.read_bytes())
     for host in lab.hosts:
         lab.on(host, "sh", "-ec", "rm /usr/bin/python3*; ! command -v python3 python")
+        # The drop-in that the lab supplies, so that all that bears the agent's name is the package's.
+        lab.on(host, "rm", "-rf", "/etc/k0s-agent")
     k0s = {host: kit.running(lab, host) for host in lab.hosts}
 
     together(lambda host=host: install(lab, host, __version__) for host in lab.hosts)
