@@ -1,3 +1,7 @@
 """k0s-agent: upgrades a k0s cluster from its hosts."""
 
+from agent.compat import finder
+
 __version__ = "0.1.0"
+
+finder.install()

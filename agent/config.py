@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from agent import paths
 from agent.api import constraints
-from agent.api.documents import convert, load_written, read_text, refusal
 from agent.api.errors import BadInput
 from agent.api.meta import Data, Json
 from agent.api.units import seconds
 from agent.api.validation import text_fault
+from agent.formats.documents import convert, load_written, read_text, refusal
 
 FORMAT = 1
 

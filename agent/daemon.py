@@ -17,7 +17,7 @@ from agent import __version__, paths
 from agent.api.errors import AgentError
 from agent.api.host import HostStatus, Report, State
 from agent.config import Config
-from agent.host.localsocket import Noticeboard
+from agent.host.local.server import Noticeboard
 from agent.host.loop import HostLoop
 from agent.kube.client import Client
 from agent.kube.kubeconfig import load_kubeconfig

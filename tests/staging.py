@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import Source
 from agent.config import Config
-from agent.host.stage import stage
+from agent.host.act.stage import stage
 
 VERSION = "v1.34.3+k0s.0"
 KEYS = {

@@ -9,8 +9,8 @@ from msgspec import inspect
 
 from agent import __version__
 from agent.api import constraints, kinds
-from agent.api.documents import dump_yaml
 from agent.api.meta import GROUP, MANAGED_BY, MANAGER, Json, Object
+from agent.formats.documents import dump_yaml
 
 AGENT_VERSION_ANNOTATION = f"{GROUP}/agent-version"
 

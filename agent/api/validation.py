@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from agent.api import constraints as c
 from agent.api.checker import Checker
 from agent.api.checker import text_fault as text_fault
-from agent.api.documents import nearest, refusal
 from agent.api.gatechecker import GateChecker
 from agent.api.meta import Json
 from agent.api.upgrade import Binary, Bundle, Directory, Drain, HostSelection, UpgradeSpec, Workers
+from agent.formats.documents import nearest, refusal
 
 _Source = TypeVar("_Source", Binary, Bundle)
 

@@ -106,7 +106,7 @@ def _command(commands: _Commands, act: str, summary: str, *examples: str, cluste
 def _add_host_commands(commands: _Commands) -> None:
     status = _command(
         commands,
-        "status:status",
+        "host.status:status",
         "show this host, even with k0s, the API or the daemon down",
         "status",
         "status --cluster -o json",
@@ -116,12 +116,12 @@ def _add_host_commands(commands: _Commands) -> None:
         "--cluster",
         action="store_const",
         dest="act",
-        const="overview:overview",
+        const="cluster.overview:overview",
         help="show every Upgrade and host",
     )
     check = _command(
         commands,
-        "check:check",
+        "host.check:check",
         "run the preflight checks on this host, changing nothing",
         "check",
         "check --version v1.34.3+k0s.0",
@@ -129,7 +129,7 @@ def _add_host_commands(commands: _Commands) -> None:
     check.add_argument("--version", metavar="VERSION", help="default: a restart of what runs now")
     inspect = _command(
         commands,
-        "inspection:inspect",
+        "host.inspection:inspect",
         "show the k0s install, as read from its files",
         "inspect",
         "inspect --root /mnt/image -o json",
@@ -139,7 +139,7 @@ def _add_host_commands(commands: _Commands) -> None:
     )
     containerd = _command(
         commands,
-        "containerd:containerd_config",
+        "host.containerd:containerd_config",
         "print this host's containerd drop-ins in the format that k0s 1.36 needs",
         "containerd-config",
         "containerd-config --write",
@@ -152,7 +152,7 @@ def _add_host_commands(commands: _Commands) -> None:
     )
     report = _command(
         commands,
-        "report:report",
+        "host.report:report",
         "write one redacted file with all that a bug report needs",
         "report",
         "report --file - > report.json",
@@ -169,13 +169,13 @@ def _add_host_commands(commands: _Commands) -> None:
 def _add_file_commands(commands: _Commands) -> None:
     validate = _command(
         commands,
-        "offline:validate",
+        "files.offline:validate",
         "check an Upgrade offline, and print it with its defaults",
         "validate upgrade.yaml",
     )
     import_ = _command(
         commands,
-        "offline:import_",
+        "files.offline:import_",
         "print the Upgrade for an Autopilot Plan",
         "import plan.yaml > upgrade.yaml",
     )
@@ -186,7 +186,7 @@ def _add_file_commands(commands: _Commands) -> None:
 def _add_run_commands(commands: _Commands) -> None:
     upgrade = _command(
         commands,
-        "start:upgrade",
+        "cluster.start:upgrade",
         "upgrade the cluster to a version, and follow the run",
         "upgrade v1.34.3+k0s.0 --dry-run",
         "upgrade v1.34.3+k0s.0 --max-unavailable 25%",
@@ -212,7 +212,7 @@ def _add_run_commands(commands: _Commands) -> None:
     )
     apply = _command(
         commands,
-        "start:apply",
+        "cluster.start:apply",
         "create or replace an Upgrade from a file, and follow the run",
         "apply -f upgrade.yaml",
         "apply -f upgrade.yaml --dry-run",
@@ -224,15 +224,21 @@ def _add_run_commands(commands: _Commands) -> None:
     for each in (upgrade, apply):
         each.add_argument("--dry-run", action="store_true", help="print a forecast, and change nothing")
         each.add_argument("--no-wait", action="store_true", help="do not follow the run")
-    why = _command(commands, "why:why", "say what the run waits for, and what to do", "why", cluster=True)
-    history = _command(commands, "overview:history", "list the runs, newest first", "history", cluster=True)
+    why = _command(
+        commands, "cluster.why:why", "say what the run waits for, and what to do", "why", cluster=True
+    )
+    history = _command(
+        commands, "cluster.overview:history", "list the runs, newest first", "history", cluster=True
+    )
     for each in (why, history):
         each.add_argument("--upgrade", metavar="NAME", help="only this Upgrade")
 
 
 def _add_steering_commands(commands: _Commands) -> None:
     def steering(summary: str, *examples: str) -> _Parser:
-        parser = _command(commands, f"steer:{examples[0].split()[0]}", summary, *examples, cluster=True)
+        parser = _command(
+            commands, f"cluster.steer:{examples[0].split()[0]}", summary, *examples, cluster=True
+        )
         parser.add_argument("--upgrade", metavar="NAME", help="needed when more than one could be meant")
         return parser
 
@@ -251,7 +257,7 @@ def _add_steering_commands(commands: _Commands) -> None:
     rollback = steering(
         "take a host back to the k0s that it ran before, and follow it", "rollback w3", "rollback --local"
     )
-    rollback.set_defaults(act="rollback:rollback")
+    rollback.set_defaults(act="cluster.rollback:rollback")
     rollback.add_argument("host", metavar="HOST", nargs="?", help="as `agentctl status --cluster` names it")
     rollback.add_argument("--local", action="store_true", help="this host, with no API server and no drain")
     rollback.add_argument("-y", "--yes", action="store_true", help="with --local, do not ask")
@@ -261,7 +267,7 @@ def _add_steering_commands(commands: _Commands) -> None:
 def _add_setup_commands(commands: _Commands, program: _Parser) -> None:
     purge = _command(
         commands,
-        "purge:purge",
+        "cluster.purge:purge",
         "remove the agent's objects from a cluster, once the agents are gone",
         "purge",
         "purge --yes --kubeconfig admin.conf",

@@ -25,8 +25,8 @@ from agent.api.slots import CORDON_ANNOTATION, LEASE_NAME, read_ledger
 from agent.api.units import some
 from agent.coordinator.election import DURATION, RENEW_EVERY
 from agent.kube.client import ApiError, Client
-from agent.plan.neighbours import scale_down_restored
-from agent.plan.taints import tainting
+from agent.plan.drain.taints import tainting
+from agent.plan.gates.neighbours import scale_down_restored
 from agent.releases import workerconfig
 from agent.releases.version import Minor
 

@@ -17,11 +17,11 @@ from agent.kube.apiserver import served_minor
 from agent.kube.cache import Cache
 from agent.kube.client import Client
 from agent.kube.systemwatch import SystemWatch
-from agent.plan import bridge, clusterconfig
-from agent.plan.claims import bounded
 from agent.plan.decide import needs_workloads
+from agent.plan.gates.usergates import gates_to_read
+from agent.plan.hosts.claims import bounded
+from agent.plan.run import bridge, clusterconfig
 from agent.plan.snapshot import Snapshot, System, Workloads
-from agent.plan.usergates import gates_to_read
 from agent.plan.writes import OURS
 from agent.releases import workerconfig
 from agent.releases.version import Minor

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from agent.api.errors import AgentError
 from agent.api.host import DrainHooks, Host, HostSpec
 from agent.api.waits import Code
-from agent.host import hooks, tasks
-from agent.host.clock import uptime
-from agent.host.jobs import Job
-from agent.host.switch.hooklegs import GRACE
-from agent.host.switch.moves import Hold
+from agent.host.act import hooks
+from agent.host.act.jobs import Job
+from agent.host.decide.hooklegs import GRACE
+from agent.host.observe.clock import uptime
+from agent.host.state import tasks
+from agent.host.state.switch import Hold
 
 POINT = "before-drain"
 

@@ -5,14 +5,14 @@ import queue
 from collections.abc import Callable
 
 from agent.api.errors import AgentError
-from agent.host import tasks
-from agent.host.clock import uptime
-from agent.host.jobs import Job
+from agent.host.act.jobs import Job
+from agent.host.act.runner import Runner
+from agent.host.decide.localrollback import WayBack
 from agent.host.k0s.install import find_install
-from agent.host.link import Link
-from agent.host.localcommand import Reply
-from agent.host.switch.onrequest import WayBack
-from agent.host.switch.runner import Runner
+from agent.host.local.client import Reply
+from agent.host.observe.clock import uptime
+from agent.host.observe.link import Link
+from agent.host.state import tasks
 
 log = logging.getLogger(__name__)
 

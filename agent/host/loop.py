@@ -11,21 +11,23 @@ from agent.api.host import AgentInfo, Host, Outcome, Report
 from agent.api.units import seconds
 from agent.api.waits import Wait
 from agent.config import Config
-from agent.host import jobs, orders, placement, standing
-from agent.host.clock import uptime
-from agent.host.directories.keeper import Keeper
+from agent.host.act import jobs, placement
+from agent.host.act.directories.keeper import Keeper
+from agent.host.act.images.keeper import ImageKeeper
+from agent.host.act.runner import Runner
+from agent.host.act.stage.kept import kept_status
+from agent.host.act.stage.tidy import tidy
+from agent.host.decide import orders
+from agent.host.decide import status as standing
+from agent.host.decide.orders import Answer
+from agent.host.decide.status import Preparing, Seen
 from agent.host.drainhooks import BeforeDrain
-from agent.host.images.keeper import ImageKeeper
-from agent.host.journal import EARLY_LEGS, Journal, Leg
-from agent.host.link import Link
 from agent.host.localrollback import LocalRollback
-from agent.host.monitor import Monitor
-from agent.host.orders import Answer
+from agent.host.observe.clock import uptime
+from agent.host.observe.link import Link
+from agent.host.observe.monitor import Monitor
 from agent.host.prepare import CAPABILITIES, Preparation, Running
-from agent.host.stage.kept import kept_status
-from agent.host.stage.tidy import tidy
-from agent.host.standing import Preparing, Seen
-from agent.host.switch.runner import Runner
+from agent.host.state.journal import EARLY_LEGS, Journal, Leg
 from agent.loop import Loop
 
 log = logging.getLogger(__name__)

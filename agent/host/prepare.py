@@ -11,13 +11,13 @@ from agent.api.errors import AgentError
 from agent.api.host import Finding, HostSpec, Result, State, Step, StepStatus
 from agent.api.waits import Code, Wait
 from agent.config import Config
-from agent.host import tasks
-from agent.host.clock import uptime
-from agent.host.configfile import file_change, patched_text
-from agent.host.jobs import Job
+from agent.host.act.configfile import file_change, patched_text
+from agent.host.act.jobs import Job
+from agent.host.act.stage import Staged
 from agent.host.k0s.process import Process
-from agent.host.stage import Staged
-from agent.host.subject import Preflight, Subject
+from agent.host.observe.clock import uptime
+from agent.host.state import tasks
+from agent.host.state.preflight import Preflight, Subject
 from agent.host.supplies import FIRST_RETRY, LONGEST_RETRY, Running, Supplies, needs_of
 from agent.releases.version import Minor
 

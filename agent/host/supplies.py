@@ -10,18 +10,18 @@ from agent.api.errors import AgentError, BadInput
 from agent.api.host import Source, State, Step
 from agent.api.waits import Code, Wait
 from agent.config import Config
-from agent.host import tasks
-from agent.host.clock import uptime
-from agent.host.jobs import Job
+from agent.host.act.jobs import Job
+from agent.host.act.placement import staging_folder
+from agent.host.act.stage import Bundle, Staged, staged_file
+from agent.host.act.stage.generations import images_folder, placed_in
+from agent.host.act.stage.kept import is_older
+from agent.host.act.stage.proof import Proof, run_of
+from agent.host.act.stage.tidy import binaries_ahead, tidy
+from agent.host.act.stage.urls import shown
 from agent.host.k0s.install import Install
 from agent.host.k0s.process import Process
-from agent.host.placement import staging_folder
-from agent.host.stage import Bundle, Staged, staged_file
-from agent.host.stage.generations import images_folder, placed_in
-from agent.host.stage.kept import is_older
-from agent.host.stage.proof import Proof, run_of
-from agent.host.stage.tidy import binaries_ahead, tidy
-from agent.host.stage.urls import shown
+from agent.host.observe.clock import uptime
+from agent.host.state import tasks
 
 # The first and the longest wait before a retry, in seconds.
 FIRST_RETRY = 1

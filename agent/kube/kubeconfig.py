@@ -13,11 +13,11 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from agent.api.documents import convert, load_written, read_text
 from agent.api.errors import AgentError, BadInput
 from agent.api.meta import Data, Json
 from agent.api.units import some
 from agent.children import finish, memory_file
+from agent.formats.documents import convert, load_written, read_text
 
 T = TypeVar("T")
 

@@ -7,16 +7,18 @@ from agent.api.meta import NAMESPACE
 from agent.api.slots import Slot
 from agent.api.upgrade import UpgradeStatus
 from agent.api.waits import Code, Wait
-from agent.plan import clusterconfig, slots, status
-from agent.plan.assign import assignment_writes
-from agent.plan.bridge import bridge_writes
-from agent.plan.inventory import missing_hosts, rights_writes, stale_hosts
-from agent.plan.rollout import Rollout
-from agent.plan.slots import Move
+from agent.plan.drain.taints import taint_writes
+from agent.plan.hosts.assign import assignment_writes
+from agent.plan.hosts.inventory import missing_hosts, rights_writes, stale_hosts
+from agent.plan.report import status
+from agent.plan.run import clusterconfig
+from agent.plan.run.bridge import bridge_writes
+from agent.plan.run.rollout import Rollout
+from agent.plan.run.upgrades import Goal, goals_in_line
+from agent.plan.slots import protocol
+from agent.plan.slots.protocol import Move
+from agent.plan.slots.turns import Turns
 from agent.plan.snapshot import Snapshot
-from agent.plan.taints import taint_writes
-from agent.plan.turns import Turns
-from agent.plan.upgrades import Goal, goals_in_line
 from agent.plan.writes import Write, write_key
 from agent.releases.version import Version
 
@@ -32,14 +34,14 @@ def decide(snapshot: Snapshot) -> list[Write]:
     goals = goals_in_line(snapshot)
     first = goals[0] if goals else None
     turns = Turns(Rollout(first, first.run, snapshot)) if first and first.run and first.unfinished else None
-    if recovery := slots.recover(snapshot, turns):
+    if recovery := protocol.recover(snapshot, turns):
         return [recovery]
-    moves = {slot: slots.advance(slot, snapshot, turns) for slot in snapshot.ledger.slots}
+    moves = {slot: protocol.advance(slot, snapshot, turns) for slot in snapshot.ledger.slots}
     new_hosts = list(missing_hosts(snapshot))
     statuses = _idle_statuses(snapshot, goals, turns, moves, new_hosts)
     freed = [slot for slot, move in moves.items() if move.free]
     granted = turns.next if turns and isinstance(turns.next, tuple) and not _lost(turns, new_hosts) else ()
-    writes = [ledger] if (ledger := slots.grant_and_free(granted, freed, snapshot)) else []
+    writes = [ledger] if (ledger := protocol.grant_and_free(granted, freed, snapshot)) else []
     writes += [write for move in moves.values() for write in move.writes]
     if turns:
         upcoming, statuses[turns.rollout.goal.name] = _run(turns, moves, new_hosts)

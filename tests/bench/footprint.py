@@ -15,7 +15,7 @@ import psutil
 
 from agent.api.host import Source
 from agent.config import Config
-from agent.host import tasks
+from agent.host.state import tasks
 from tests.lab import admin, agent_build, releases
 from tests.lab.base import on_host
 

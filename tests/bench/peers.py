@@ -10,7 +10,7 @@ from pathlib import Path
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from agent.api.documents import load_documents
+from agent.formats.documents import load_documents
 from tests.bench.onlooker import NODES, is_ready_on
 from tests.e2e import kit
 from tests.faults.outside import UPGRADES, Outside

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from agent.api.host import State
-from agent.host.journal import Attempt, Leg
+from agent.host.state.journal import Attempt, Leg
 
 KINDS = ("kill", "power")
 ROLES = ("controller", "single", "worker")

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from agent.api.host import State
-from agent.host.journal import HOOK_POINTS, load_journal
-from agent.host.switch.legs import MOST_BOOTS
+from agent.host.decide.legs import MOST_BOOTS
+from agent.host.state.journal import HOOK_POINTS, load_journal
 from agent.paths import HOOKS_DIR
 from tests.e2e import kit
 from tests.faults.mirror import mirror

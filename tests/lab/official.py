@@ -12,11 +12,11 @@ from agent.api.errors import AgentError, BadInput
 from agent.api.host import Source
 from agent.config import Config
 from agent.files import sha256_of
-from agent.host.stage.checksums import expected_sha256
-from agent.host.stage.contents import check_architecture
-from agent.host.stage.download import BINARY, fetch, partial_file
-from agent.host.stage.remote import Remote
-from agent.host.stage.signature import check_signature
+from agent.host.act.stage.checksums import expected_sha256
+from agent.host.act.stage.contents import check_architecture
+from agent.host.act.stage.download import BINARY, fetch, partial_file
+from agent.host.act.stage.remote import Remote
+from agent.host.act.stage.signature import check_signature
 from agent.releases.official import RELEASES, official_source
 from agent.releases.stops import newest_of
 from agent.releases.version import Minor, Version

@@ -11,10 +11,10 @@ from agent.api.host import Role
 from agent.api.meta import NAMESPACE
 from agent.api.requests import RELEASED_ANNOTATION, REQUESTS_ANNOTATION, requests_for
 from agent.api.slots import LEASE_NAME, read_ledger
-from agent.plan.claims import bounded
 from agent.plan.decide import decide, needs_workloads
+from agent.plan.gates.usergates import gates_to_read
+from agent.plan.hosts.claims import bounded
 from agent.plan.snapshot import GateReading, Refusal, Snapshot, Workloads
-from agent.plan.usergates import gates_to_read
 from tests.sim.api import Api
 from tests.sim.computer import NEW_ETCD, OLD_ETCD
 from tests.sim.forks import fork

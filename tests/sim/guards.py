@@ -5,13 +5,16 @@ from unittest import mock
 
 from msgspec.structs import replace
 
-from agent.host import orders
-from agent.host.orders import Answer
-from agent.host.switch import legs, verdict
-from agent.plan import gates, slots, status, turns, vacate, writes
-from agent.plan.rollout import Rollout
+from agent.host.decide import legs, orders, verdict
+from agent.host.decide.orders import Answer
+from agent.plan import writes
+from agent.plan.drain import sequence
+from agent.plan.gates import conditions
+from agent.plan.report import status
+from agent.plan.run.rollout import Rollout
+from agent.plan.slots import protocol, turns
+from agent.plan.slots.turns import Turns
 from agent.plan.snapshot import Snapshot
-from agent.plan.turns import Turns
 from tests.sim.promises import Violation
 from tests.sim.scenario import scenario
 from tests.sim.schedule import SEEDS_PER_SCENARIO, Schedule
@@ -24,11 +27,11 @@ def _without_compare_and_swap(kind):
             del write.body["metadata"]["resourceVersion"]
         return write
 
-    return slots, "patch", patch
+    return protocol, "patch", patch
 
 
 def _without_gate(gate):
-    return gates, "GATES", tuple(each for each in gates.GATES if each is not gate)
+    return conditions, "GATES", tuple(each for each in conditions.GATES if each is not gate)
 
 
 def _begin_at_once(*arguments, answer=orders.answer):
@@ -36,7 +39,7 @@ def _begin_at_once(*arguments, answer=orders.answer):
     return Answer.BEGIN if reply is Answer.ACCEPT else reply
 
 
-def _lift_any_cordon(*arguments, uncordon=slots._uncordon):
+def _lift_any_cordon(*arguments, uncordon=protocol._uncordon):
     write = uncordon(*arguments)
     write.body["spec"] = {"unschedulable": None}
     return write
@@ -63,17 +66,17 @@ GUARDS = {
     "the Host's compare-and-swap": (_without_compare_and_swap("Host"), "promise 2|rest"),
     "accept before acting": ((orders, "answer", _begin_at_once), "promise 2"),
     "slots within the budget": ((turns, "worker_budget", lambda rollout: 99), "promise 2"),
-    "other controllers are healthy": (_without_gate(gates._other_controllers), "promise 2"),
-    "workers that are down count": (_without_gate(gates._budget), "promise 2"),
-    "the skew policy": (_without_gate(gates._skew), "skew"),
+    "other controllers are healthy": (_without_gate(conditions._other_controllers), "promise 2"),
+    "workers that are down count": (_without_gate(conditions._budget), "promise 2"),
+    "the skew policy": (_without_gate(conditions._skew), "skew"),
     "one zone at a time": ((turns, "zone_of", lambda member: ""), "zones"),
     "the download queue": ((turns, "queued", lambda rollout: {}), "downloads"),
-    "windows": ((gates, "window_wait", lambda *seen: None), "windows"),
-    "gates": ((gates, "gate_wait", lambda rollout: None), "gates"),
+    "windows": ((conditions, "window_wait", lambda *seen: None), "windows"),
+    "gates": ((conditions, "gate_wait", lambda rollout: None), "gates"),
     "gates are read after each turn": ((Snapshot, "turns_ended", ()), "gates"),
-    "before-drain hooks": ((vacate, "_hooks", lambda *seen: None), "hooks"),
-    "the autoscaler is held off": ((slots, "scale_down_held", lambda node: {}), "neighbours"),
-    "only our cordon is lifted": ((slots, "_uncordon", _lift_any_cordon), "cordons"),
+    "before-drain hooks": ((sequence, "_hooks", lambda *seen: None), "hooks"),
+    "the autoscaler is held off": ((protocol, "scale_down_held", lambda node: {}), "neighbours"),
+    "only our cordon is lifted": ((protocol, "_uncordon", _lift_any_cordon), "cordons"),
     "an ill k0s is put back": (
         (verdict, "_unhealthy", lambda *seen: verdict._healthy(*seen[:3])),
         "promise 3",

@@ -12,17 +12,18 @@ from agent.api.host import Result, State
 from agent.api.kinds import HOST
 from agent.api.meta import NAMESPACE
 from agent.api.waits import Code, Wait
-from agent.host import drainhooks, orders, standing
-from agent.host.health import Baseline
+from agent.host import drainhooks
+from agent.host.act.placement import Kept
+from agent.host.decide import legs, localrollback, orders, records
+from agent.host.decide import status as standing
+from agent.host.decide.orders import Answer
+from agent.host.decide.status import Preparing, Seen
 from agent.host.init.service import ServiceState
-from agent.host.journal import EARLY_LEGS, HOOK_POINTS, Before, Journal, Leg
 from agent.host.k0s.commands import Components
 from agent.host.k0s.install import Install
-from agent.host.orders import Answer
-from agent.host.placement import Kept
-from agent.host.standing import Preparing, Seen
-from agent.host.switch import legs, onrequest, records
-from agent.host.switch.moves import Effect, Facts, Move, Trial
+from agent.host.observe.health import Baseline
+from agent.host.state.journal import EARLY_LEGS, HOOK_POINTS, Before, Journal, Leg
+from agent.host.state.switch import Effect, Facts, Move, Trial
 from agent.plan.writes import create, patch
 from tests.sim.computer import Computer, older
 
@@ -74,7 +75,7 @@ class Machine(Computer):
 
     def roll_back_by_hand(self):
         """`agentctl rollback --local`, in the middle of a switch. Gives whether the host agreed."""
-        move = onrequest.give_up_now(self.journal.attempt, self._trial, self._observe(False, True))
+        move = localrollback.give_up_now(self.journal.attempt, self._trial, self._observe(False, True))
         if isinstance(move, Move):
             self._make(move)
         return isinstance(move, Move)

@@ -7,7 +7,7 @@ from agent.api import kinds
 from agent.api.requests import requests_for
 from agent.api.upgrade import Phase
 from agent.api.waits import Code
-from agent.host.journal import Leg
+from agent.host.state.journal import Leg
 from tests.sim.promises import Violation, require
 from tests.sim.scenario import scenario
 from tests.sim.storm import Storm

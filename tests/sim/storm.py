@@ -7,7 +7,7 @@ twice, or never, and its writer is not told which.
 from collections import Counter
 
 from agent.api import kinds
-from agent.host.journal import Leg
+from agent.host.state.journal import Leg
 from tests.sim.cluster import NEW, NEWER
 from tests.sim.promises import Violation
 from tests.sim.scenario import draw_spec, versions_of

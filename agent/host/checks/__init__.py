@@ -15,7 +15,7 @@ from agent.host.checks.context import Context
 from agent.host.checks.verdict import NotChecked, Verdict, warning
 from agent.host.k0s.install import Install
 from agent.host.k0s.settings import uses_etcd
-from agent.host.subject import Preflight, Subject
+from agent.host.state.preflight import Preflight, Subject
 
 __all__ = ["CHECKS", "Preflight", "Subject", "preflight"]
 

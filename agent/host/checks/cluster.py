@@ -5,10 +5,10 @@ from agent.api.errors import AgentError
 from agent.api.host import Role
 from agent.api.kinds import CONFIG_MAP
 from agent.api.units import some
+from agent.host.act.stage.kept import kept_status
 from agent.host.checks.context import Context
 from agent.host.checks.verdict import NotChecked, Verdict, deferred, failed, passed, warning
 from agent.host.k0s.etcd import etcd_view, silent_peers
-from agent.host.stage.kept import kept_status
 from agent.kube.apiserver import unready
 from agent.kube.client import ApiError
 from agent.releases.skew import refused_move

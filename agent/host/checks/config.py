@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from agent.api.configpatch import changed_fields, merged, split
-from agent.api.documents import read_text
 from agent.api.kinds import CLUSTER_CONFIG
 from agent.api.meta import Json
 from agent.api.units import some
+from agent.formats.documents import read_text
+from agent.host.act.configfile import file_change, patched_text
 from agent.host.checks.context import Context
 from agent.host.checks.verdict import NotChecked, Verdict, combined, failed, passed, warning
-from agent.host.configfile import file_change, patched_text
 from agent.host.k0s.commands import validate_config
 from agent.host.k0s.settings import startup_config
 

@@ -19,7 +19,7 @@ from agent.host.k0s.identity import known_api_servers
 from agent.host.k0s.process import Process, find_process
 from agent.host.k0s.settings import startup_config
 from agent.host.k0s.status import K0sStatus, read_status
-from agent.host.subject import Subject
+from agent.host.state.preflight import Subject
 from agent.kube.apiserver import served_minor
 from agent.kube.client import ApiError, Client
 from agent.kube.kubeconfig import Kubeconfig, load_kubeconfig

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from cryptography import x509
 
-from agent.api.documents import read_text
 from agent.api.errors import AgentError
 from agent.api.kinds import NODE
+from agent.formats.documents import read_text
 from agent.host.checks.context import TIMEOUT, Context
 from agent.host.checks.verdict import NotChecked, Verdict, failed, passed, warning
 from agent.host.k0s.install import Install

@@ -11,7 +11,7 @@ from agent.api.configpatch import merged
 from agent.api.errors import AgentError
 from agent.api.host import Result
 from agent.api.meta import Json
-from agent.host import dropins, placement
+from agent.host.act import dropins, placement
 from agent.host.checks.cluster import fetch_worker_config
 from agent.host.checks.context import Context
 from agent.host.checks.verdict import Verdict, combined, failed, passed

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from agent.api.units import some
-from agent.host import dropins
+from agent.host.act import dropins
 from agent.host.checks.context import Context
 from agent.host.checks.hazards import etcd_versions
 from agent.host.checks.verdict import Verdict, combined, failed, passed, warning
-from agent.host.health.pods import resident_pods
 from agent.host.k0s import commands
+from agent.host.observe.health.pods import resident_pods
 from agent.paths import BACKUPS_DIR
 from agent.releases.hazards import point_of_no_return
 

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import psutil
 
-from agent.api.documents import load_documents, read_text
 from agent.api.errors import AgentError
 from agent.files import sha256_of
+from agent.formats.documents import load_documents, read_text
+from agent.host.act.placement import cannot_replace
 from agent.host.checks.context import Context
 from agent.host.checks.verdict import NotChecked, Verdict, combined, failed, passed, warning
 from agent.host.k0s.commands import components
@@ -16,7 +17,6 @@ from agent.host.k0s.flags import DEFAULT_DATA_DIR, differences, parse_flags, spl
 from agent.host.k0s.install import Install, absolute
 from agent.host.k0s.process import Process
 from agent.host.k0s.settings import setting
-from agent.host.placement import cannot_replace
 
 _AGENT_UNIT = "k0s-agent.service"
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import msgspec
 
-from agent.api.documents import load_documents, read_text
 from agent.api.errors import AgentError
 from agent.api.host import Machine
 from agent.api.meta import Json
+from agent.formats.documents import load_documents, read_text
 from agent.host.k0s.flags import split_extra_args
 from agent.host.k0s.install import Install
 from agent.host.k0s.settings import etcd_member_name, runs_etcd, setting, startup_config

@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from agent.api.documents import load_documents, read_text
 from agent.api.errors import AgentError
 from agent.api.host import Role
 from agent.api.meta import Json
+from agent.formats.documents import load_documents, read_text
 from agent.host.k0s.flags import DEFAULT_CONFIG
 from agent.host.k0s.install import Install, absolute
 

@@ -4,8 +4,8 @@ import base64
 import zlib
 from dataclasses import dataclass, field
 
-from agent.api.documents import load_documents
 from agent.api.errors import AgentError, BadInput
+from agent.formats.documents import load_documents
 from agent.host.k0s.settings import setting
 
 LARGEST = 1 << 20

@@ -28,16 +28,16 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from agent import paths
 from agent.api.host import Role
 from agent.files import sha256_of
-from agent.host import health
+from agent.host.act.stage import Staged
 from agent.host.checks import cluster, context, hazards, machine, preflight
-from agent.host.health import elected, selinux
 from agent.host.init import ServiceState
 from agent.host.k0s.commands import components
 from agent.host.k0s.etcd import EtcdView
 from agent.host.k0s.install import Install
 from agent.host.k0s.process import child, find_process
-from agent.host.stage import Staged
-from agent.host.subject import Subject
+from agent.host.observe import health
+from agent.host.observe.health import elected, selinux
+from agent.host.state.preflight import Subject
 from agent.releases.system import ELECTED
 
 KEY = ec.generate_private_key(ec.SECP256R1())

@@ -8,11 +8,11 @@ import time
 import pytest
 
 from agent.api.host import Result, Role
-from agent.host import placement
-from agent.host.certificates import expiries
+from agent.host.act import placement
+from agent.host.act.stage.kept import remember
 from agent.host.k0s.commands import components
 from agent.host.k0s.etcd import EtcdView
-from agent.host.stage.kept import remember
+from agent.host.observe.certificates import expiries
 
 OLD, MINOR = "v1.33.4+k0s.0", "v1.34.3+k0s.0"
 SECRET = "abcdef.0123456789abcdef"

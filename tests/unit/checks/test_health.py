@@ -9,11 +9,11 @@ import pytest
 
 from agent.api.errors import AgentError
 from agent.api.host import Role
-from agent.host import health
-from agent.host.health import Baseline, Evidence, Examiner, elected, routine_problem, take_baseline
-from agent.host.health.network import Address, Network, Route
 from agent.host.k0s.etcd import EtcdView
 from agent.host.k0s.process import alive
+from agent.host.observe import health
+from agent.host.observe.health import Baseline, Evidence, Examiner, elected, routine_problem, take_baseline
+from agent.host.observe.health.network import Address, Network, Route
 from agent.kube.client import Client
 from agent.releases.system import ELECTED
 

@@ -16,9 +16,10 @@ from agent.api.meta import to_json
 from agent.api.slots import SLOTS_ANNOTATION, Ledger, Slot
 from agent.api.upgrade import UpgradeSpec
 from agent.api.validation import checked
-from agent.cli import cluster, follow, installer
+from agent.cli.cluster import access, follow
 from agent.cli.main import main
-from agent.plan.upgrades import inputs_hash
+from agent.cli.service import installer
+from agent.plan.run.upgrades import inputs_hash
 
 OLD, NEW = "v1.33.4+k0s.0", "v1.34.3+k0s.0"
 STARTED = "2025-01-01T10:00:00Z"
@@ -176,7 +177,7 @@ def machine(tmp_path_factory, monkeypatch):
     def no_k0s():
         raise AgentError("k0s is not installed")
 
-    monkeypatch.setattr(cluster, "find_install", no_k0s)
+    monkeypatch.setattr(access, "find_install", no_k0s)
     return root
 
 

@@ -6,8 +6,8 @@ import re
 import pytest
 
 from agent.api.host import State
-from agent.cli.hostrows import HostRow
-from agent.cli.progress import LiveTable, most_telling
+from agent.cli.cluster.hostrows import HostRow
+from agent.cli.cluster.progress import LiveTable, most_telling
 
 OLD, NEW = "v1.33.4+k0s.0", "v1.34.3+k0s.0"
 READY = {"ready": "2025-01-01T10:01:00Z"}

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent.api.errors import AgentError
-from agent.cli import deprecations
-from agent.cli.deprecations import METRIC, RemovedApi, removed_by
+from agent.cli.cluster import deprecations
+from agent.cli.cluster.deprecations import METRIC, RemovedApi, removed_by
 from agent.releases.version import Minor
 
 OLD, NEW = "v1.33.4+k0s.0", "v1.34.3+k0s.0"

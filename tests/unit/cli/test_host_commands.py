@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from agent.api.host import Finding, Result
-from agent.cli import check
+from agent.cli.host import check
 from agent.host.k0s.install import find_install
-from agent.host.subject import Preflight
+from agent.host.state.preflight import Preflight
 
 NEW = "v1.34.3+k0s.0"
 

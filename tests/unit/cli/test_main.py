@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agent.cli import offline
+from agent.cli.files import offline
 from agent.cli.main import build_parser
 from agent.cli.output import clean, say, say_json
 

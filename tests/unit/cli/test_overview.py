@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from agent import paths
-from agent.cli import cluster
+from agent.cli.cluster import access
 
 OLD, NEW = "v1.33.4+k0s.0", "v1.34.3+k0s.0"
 WAIT = {
@@ -155,13 +155,13 @@ def test_the_kubeconfig_may_be_given_before_or_after_the_command(api, agentctl, 
 
 def test_kubeconfigs_are_tried_in_order(machine, monkeypatch):
     home, admin, listed = machine / ".kube/config", machine / "admin.conf", machine / "listed"
-    monkeypatch.setattr(cluster, "find_install", lambda: SimpleNamespace(admin_kubeconfig=admin))
+    monkeypatch.setattr(access, "find_install", lambda: SimpleNamespace(admin_kubeconfig=admin))
     home.parent.mkdir()
     for path in (home, admin):
         path.touch()
-        assert cluster.find_kubeconfig(None) == path
+        assert access.find_kubeconfig(None) == path
 
     listed.touch()
     monkeypatch.setenv("KUBECONFIG", f"{machine}/missing:{listed}")
-    assert cluster.find_kubeconfig(None) == listed
-    assert cluster.find_kubeconfig(Path("given")) == Path("given")
+    assert access.find_kubeconfig(None) == listed
+    assert access.find_kubeconfig(Path("given")) == Path("given")

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from agent import paths
 from agent.api.errors import AgentError
-from agent.cli import report
-from agent.cli.secrets import scrubbed
+from agent.cli.host import report
+from agent.cli.host.secrets import scrubbed
 from agent.host.k0s import install
 
 NEW, SUM = "v1.34.3+k0s.0", "0123456789abcdef" * 4

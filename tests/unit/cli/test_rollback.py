@@ -9,8 +9,9 @@ import pytest
 from agent.api.errors import AgentError
 from agent.api.host import State
 from agent.api.requests import REQUESTS_ANNOTATION
-from agent.cli import rollback, status
-from agent.host import localcommand
+from agent.cli.cluster import rollback
+from agent.cli.host import status
+from agent.host.local import client
 
 OLD, NEW = "v1.33.4+k0s.0", "v1.34.3+k0s.0"
 BACK = {"id": 2, "rollback": True, "hosts": ["w1"], "version": OLD}
@@ -138,7 +139,7 @@ def daemon(monkeypatch):
     def sleep(_):
         daemon.clock += 10
 
-    monkeypatch.setattr(localcommand, "roll_back", roll_back)
+    monkeypatch.setattr(client, "roll_back", roll_back)
     monkeypatch.setattr(status, "look", lambda: daemon.seen.pop(0) if daemon.seen[1:] else daemon.seen[0])
     monkeypatch.setattr(rollback, "time", SimpleNamespace(monotonic=lambda: daemon.clock, sleep=sleep))
     return daemon
@@ -171,7 +172,7 @@ def test_the_daemons_refusal_is_passed_on(agentctl, monkeypatch):
     def refuse():
         raise AgentError("no binary is kept")
 
-    monkeypatch.setattr(localcommand, "roll_back", refuse)
+    monkeypatch.setattr(client, "roll_back", refuse)
 
     done = agentctl("rollback", "--local", "--yes")
 

@@ -9,9 +9,9 @@ import sys
 import pytest
 
 from agent import __version__
-from agent.api.documents import load_documents
 from agent.api.schema import crds
 from agent.cli.service import main
+from agent.formats.documents import load_documents
 
 UNIT, SCRIPT = "etc/systemd/system/k0s-agent.service", "etc/init.d/k0s-agent"
 

@@ -11,10 +11,10 @@ import pytest
 
 from agent import paths
 from agent.api.host import OrderStatus, Outcome, State, Step
-from agent.cli import status
+from agent.cli.host import status
 from agent.cli.output import now
-from agent.host.journal import Attempt, Journal, Leg, save_journal
 from agent.host.k0s import install
+from agent.host.state.journal import Attempt, Journal, Leg, save_journal
 
 OLD, NEW = "v1.33.4+k0s.0", "v1.34.3+k0s.0"
 THEN = "2025-01-01T10:00:00Z"

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from agent import paths
-from agent.cli import progress
+from agent.cli.cluster import progress
 from agent.cli.output import now, suggested
 from agent.host.k0s import install
 
@@ -39,7 +39,7 @@ def assert_only_text(done):
 def api(api, machine, monkeypatch):
     find_install = install.find_install
     monkeypatch.setattr(install, "find_install", lambda: find_install(machine))
-    monkeypatch.setattr("agent.cli.report.find_install", install.find_install)
+    monkeypatch.setattr("agent.cli.host.report.find_install", install.find_install)
     api.host("w1", spec={"order": {"id": 1, "at": STARTED}}, **STATUS)
     api.host("c1", version=HOSTILE, kept={"version": HOSTILE})
     api.upgrade()

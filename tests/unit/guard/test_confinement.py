@@ -10,8 +10,8 @@ from agent import supervision
 from agent.api.host import DirectorySet
 from agent.api.upgrade import Directory
 from agent.config import Config
-from agent.host import hooks
-from agent.host.directories import provide
+from agent.host.act import hooks
+from agent.host.act.directories import provide
 from agent.host.init.redact import redact
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="it makes root's directories and hooks")

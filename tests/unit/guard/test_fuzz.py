@@ -14,23 +14,23 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agent.api.documents import dump_yaml, load_documents
 from agent.api.errors import AgentError
 from agent.api.units import seconds, spoken
-from agent.cli.autopilot import import_plan
-from agent.cli.manifests import load_upgrades
+from agent.cli.files.autopilot import import_plan
+from agent.cli.files.manifests import load_upgrades
 from agent.config import load_config
-from agent.host.configfile import patched_text
+from agent.formats.documents import dump_yaml, load_documents
+from agent.host.act.configfile import patched_text
+from agent.host.act.stage.checksums import listed_sha256
+from agent.host.act.stage.urls import check_allowed
 from agent.host.init.redact import last_lines
 from agent.host.init.script import log_files
 from agent.host.init.tree import Tree
-from agent.host.journal import load_journal
 from agent.host.k0s.flags import differences, masked
 from agent.host.k0s.identity import describe
 from agent.host.k0s.install import find_install
 from agent.host.k0s.token import read_token
-from agent.host.stage.checksums import listed_sha256
-from agent.host.stage.urls import check_allowed
+from agent.host.state.journal import load_journal
 from agent.kube.kubeconfig import parse_kubeconfig
 from agent.releases.version import Minor, Version
 from tests.samples import EVERYTHING, SHA

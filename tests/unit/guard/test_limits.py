@@ -8,26 +8,26 @@ import httpx
 import pytest
 
 from agent import children
-from agent.api import yamltree
 from agent.api.core import Lease, Node
-from agent.api.documents import load_documents, read_text
 from agent.api.errors import AgentError
 from agent.api.meta import Metadata
 from agent.api.requests import REQUESTS_ANNOTATION, Requests, requests_for
 from agent.api.slots import SLOTS_ANNOTATION, WORKLOADS_ANNOTATION, node_workloads, read_ledger
 from agent.api.upgrade import Upgrade
-from agent.cli.autopilot import import_plan
-from agent.cli.manifests import load_upgrades
+from agent.cli.files.autopilot import import_plan
+from agent.cli.files.manifests import load_upgrades
 from agent.config import load_config
 from agent.files import sha256_of
-from agent.host.configfile import patched_text, positions
+from agent.formats import yamltree
+from agent.formats.documents import load_documents, read_text
+from agent.host.act.configfile import patched_text, positions
 from agent.host.init.procfs import read_pid_file
 from agent.host.init.programs import run
 from agent.host.init.redact import last_lines
-from agent.host.journal import load_journal
 from agent.host.k0s.answers import ask
 from agent.host.k0s.install import find_install
 from agent.host.k0s.status import K0sStatus
+from agent.host.state.journal import load_journal
 from agent.kube.kubeconfig import load_kubeconfig, parse_kubeconfig
 
 YAML_READERS = {

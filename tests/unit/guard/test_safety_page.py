@@ -4,13 +4,13 @@ import re
 from pathlib import Path
 
 from agent import children
-from agent.api import documents, yamltree
 from agent.coordinator import gatereader
-from agent.host import journal
+from agent.formats import documents, yamltree
 from agent.host.init import launch, shell, shellsyntax, tree
 from agent.host.k0s import answers, token
+from agent.host.state import journal
 from agent.kube import client
-from agent.plan import claims
+from agent.plan.hosts import claims
 
 PAGE = (Path(__file__).parents[3] / "docs/safety.md").read_text()
 UNITS = {"": 1, " KiB": 1 << 10, " MiB": 1 << 20}

@@ -14,10 +14,10 @@ from agent.api import kinds, slots
 from agent.api.core import Lease
 from agent.api.meta import API_VERSION, to_json
 from agent.api.schema import crds
-from agent.host import journal
-from agent.plan.rollout import Rollout
+from agent.host.state import journal
+from agent.plan.run.rollout import Rollout
+from agent.plan.run.upgrades import Goal
 from agent.plan.snapshot import Snapshot
-from agent.plan.upgrades import Goal
 
 STORED = Path(__file__).parents[2] / "stored"
 OBJECTS = [

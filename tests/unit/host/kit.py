@@ -3,15 +3,15 @@
 from msgspec.structs import replace
 
 from agent.api.host import Role, Source, Step
-from agent.host.health import Baseline
+from agent.host.act.placement import Kept
+from agent.host.act.stage import Staged
 from agent.host.init.service import ServiceState
-from agent.host.journal import Attempt, Before, Leg
 from agent.host.k0s.commands import Components
 from agent.host.k0s.install import Install
 from agent.host.k0s.process import Process
-from agent.host.placement import Kept
-from agent.host.stage import Staged
-from agent.host.switch.moves import Facts
+from agent.host.observe.health import Baseline
+from agent.host.state.journal import Attempt, Before, Leg
+from agent.host.state.switch import Facts
 
 BOOT = "first boot"
 BEGAN = 1000.0

@@ -9,12 +9,12 @@ import msgspec
 
 from agent.api.errors import AgentError
 from agent.api.host import Order
-from agent.host import tasks
+from agent.host.act import runner
 from agent.host.init.service import ServiceState
-from agent.host.journal import Journal, Leg
 from agent.host.k0s.process import Process
-from agent.host.switch import runner
-from agent.host.switch.moves import Facts
+from agent.host.state import tasks
+from agent.host.state.journal import Journal, Leg
+from agent.host.state.switch import Facts
 from tests.unit.host.kit import BEFORE, INSTALL, STAGED, STEP
 
 NEVER = float("inf")

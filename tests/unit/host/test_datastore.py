@@ -9,8 +9,8 @@ import pytest
 from msgspec.structs import replace
 
 from agent.api.errors import AgentError
+from agent.host.act import datastore
 from agent.host.k0s import commands
-from agent.host.switch import datastore
 from tests.unit.host.kit import INSTALL
 
 K0S = """#!/bin/sh -e

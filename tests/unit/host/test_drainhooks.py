@@ -6,7 +6,8 @@ import pytest
 
 from agent.api.errors import AgentError
 from agent.api.host import DrainHooks, Host, HostSpec, HostStatus, Order
-from agent.host import drainhooks, hooks
+from agent.host import drainhooks
+from agent.host.act import hooks
 from agent.host.drainhooks import BeforeDrain, due
 
 

@@ -4,12 +4,12 @@ import pytest
 from msgspec.structs import replace
 
 from agent.api.errors import AgentError
+from agent.host.decide.legs import DATASTORE_TIMEOUT, RESTORE_TIMEOUT, SHUTDOWN_TIMEOUT, decide
+from agent.host.decide.localrollback import give_up_now
+from agent.host.decide.verdict import EXIT_GRACE, UNVERIFIED_AFTER
 from agent.host.init.service import ServiceState
-from agent.host.journal import Leg
-from agent.host.switch.legs import DATASTORE_TIMEOUT, RESTORE_TIMEOUT, SHUTDOWN_TIMEOUT, decide
-from agent.host.switch.moves import Trial
-from agent.host.switch.onrequest import give_up_now
-from agent.host.switch.verdict import EXIT_GRACE, UNVERIFIED_AFTER
+from agent.host.state.journal import Leg
+from agent.host.state.switch import Trial
 from tests.unit.host.kit import (
     BEGAN,
     DOWN,

@@ -16,9 +16,10 @@ from agent.api.errors import AgentError, BadInput
 from agent.api.host import Source
 from agent.config import Config
 from agent.files import sha256_of
-from agent.host import jobs, tasks
-from agent.host.jobs import Job
-from agent.host.stage import Staged, staged_file
+from agent.host.act import jobs
+from agent.host.act.jobs import Job
+from agent.host.act.stage import Staged, staged_file
+from agent.host.state import tasks
 from tests.unit.host.kit import INSTALL
 
 PATIENCE = 60

@@ -8,7 +8,7 @@ import pytest
 
 from agent.api.errors import AgentError
 from agent.api.host import OrderStatus, Outcome, Role, State
-from agent.host.journal import FORMAT, Journal, Leg, load_journal, save_journal
+from agent.host.state.journal import FORMAT, Journal, Leg, load_journal, save_journal
 from tests.unit.host.kit import at
 
 SAMPLES = Path(__file__).parents[2] / "stored"

@@ -4,10 +4,10 @@ import pytest
 from msgspec.structs import replace
 
 from agent.api.errors import AgentError
+from agent.host.decide.legs import decide
 from agent.host.init.service import ServiceState
-from agent.host.journal import Leg
-from agent.host.switch.legs import decide
-from agent.host.switch.moves import Trial, give_up
+from agent.host.state.journal import Leg
+from agent.host.state.switch import Trial, give_up
 from tests.unit.host.kit import (
     BEFORE,
     BEGAN,

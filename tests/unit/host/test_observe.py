@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from agent.host.clock import this_boot
-from agent.host.journal import Leg
-from agent.host.placement import Kept
-from agent.host.switch import observe
+from agent.host.act.placement import Kept
+from agent.host.observe import switch
+from agent.host.observe.clock import this_boot
+from agent.host.state.journal import Leg
 from tests.unit.host.kit import BEFORE, DOWN, INSTALL, STAGED, at
 
 
@@ -20,8 +20,8 @@ def sha256(text):
 @pytest.fixture
 def look(tmp_path, monkeypatch):
     install = replace(INSTALL, binary=str(tmp_path / "k0s"), config_file=str(tmp_path / "k0s.yaml"))
-    monkeypatch.setattr(observe, "service_for", lambda *_: SimpleNamespace(state=lambda: DOWN))
-    monkeypatch.setattr(observe, "find_process", lambda *_: None)
+    monkeypatch.setattr(switch, "service_for", lambda *_: SimpleNamespace(state=lambda: DOWN))
+    monkeypatch.setattr(switch, "find_process", lambda *_: None)
 
     def look(binary="old", config="old", had_config=True, failure="", **edit):
         for name, text in (("k0s", binary), ("k0s.yaml", config)):
@@ -29,7 +29,7 @@ def look(tmp_path, monkeypatch):
                 (tmp_path / name).mkdir()
             elif text:
                 (tmp_path / name).write_text(text)
-        monkeypatch.setattr(observe, "find_install", lambda: replace(install, **edit))
+        monkeypatch.setattr(switch, "find_install", lambda: replace(install, **edit))
         kept = Kept(sha256("old"), "", sha256("old") if had_config else "")
         attempt = at(
             Leg.STOP,
@@ -39,7 +39,7 @@ def look(tmp_path, monkeypatch):
             before=replace(BEFORE, kept=kept, config_text="new"),
             failure=failure,
         )
-        facts = observe.Observer(None).facts(attempt, released=False)
+        facts = switch.Observer(None).facts(attempt, released=False)
         changed = facts.tampered.removeprefix("someone else has changed ").removeprefix(f"{tmp_path}/")
         return facts.old_files, facts.new_files, changed
 

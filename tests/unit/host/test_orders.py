@@ -3,8 +3,8 @@
 import pytest
 
 from agent.api.host import Host, HostSpec, HostStatus, Order, OrderStatus, Outcome, State
-from agent.host.journal import Journal, Leg
-from agent.host.orders import Answer, answer, order_status, released
+from agent.host.decide.orders import Answer, answer, order_status, released
+from agent.host.state.journal import Journal, Leg
 from tests.unit.host.kit import STEP, at, table
 
 OPEN, CLOSED = Order(2, False, STEP.hash), Order(2, True, STEP.hash)

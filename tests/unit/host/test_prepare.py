@@ -9,10 +9,11 @@ from agent.api.errors import AgentError, BadInput
 from agent.api.host import Finding, HostSpec, Result, Source, Spare, State
 from agent.api.waits import Code
 from agent.config import Config
-from agent.host import prepare, supplies, tasks
+from agent.host import prepare, supplies
+from agent.host.act.stage import Bundle
 from agent.host.prepare import Preparation, Running
-from agent.host.stage import Bundle
-from agent.host.subject import Preflight
+from agent.host.state import tasks
+from agent.host.state.preflight import Preflight
 from tests.unit.host.kit import INSTALL, NEW, OLD, STAGED, STEP
 
 RUNNING = Running(INSTALL, OLD, "v1.33.8+k0s.1")

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from agent.api.errors import AgentError
 from agent.api.host import Host, HostSpec, Order, Outcome, State, Step
 from agent.api.waits import Code
-from agent.host.journal import HOOK_POINTS, Leg
-from agent.host.switch.legs import MOST_BOOTS
-from agent.host.switch.onrequest import WayBack
+from agent.host.decide.legs import MOST_BOOTS
+from agent.host.decide.localrollback import WayBack
+from agent.host.state.journal import HOOK_POINTS, Leg
 from tests.unit.host.kit import BEFORE, INSTALL, STAGED
 from tests.unit.host.model import GOOD, HOOK_TIMEOUT, NEVER, OLD_FILES, PROBATION, Model, Release
 

@@ -7,11 +7,11 @@ from msgspec.structs import replace
 
 from agent.api.host import AgentInfo, Host, HostSpec, Order, OrderStatus, Outcome, State, StepStatus
 from agent.api.waits import Code, Wait
-from agent.host import orders, standing
-from agent.host.journal import Journal, Leg, Undone
-from agent.host.standing import Preparing, Seen
-from agent.host.switch import records
-from agent.host.switch.moves import Hold, Move
+from agent.host.decide import orders, records
+from agent.host.decide import status as standing
+from agent.host.decide.status import Preparing, Seen
+from agent.host.state.journal import Journal, Leg, Undone
+from agent.host.state.switch import Hold, Move
 from tests.unit.host.kit import STEP, at
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)

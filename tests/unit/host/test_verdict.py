@@ -3,9 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
-from agent.host.journal import Leg
-from agent.host.switch.legs import decide
-from agent.host.switch.moves import Trial
+from agent.host.decide.legs import decide
+from agent.host.state.journal import Leg
+from agent.host.state.switch import Trial
 from tests.unit.host.kit import BEGAN, DOWN, NEW, RESPAWNING, STARTING, THIRD, UP, at, gist, seen, table
 
 VERIFY, PROBATION = at(Leg.VERIFY), at(Leg.PROBATION)

@@ -4,7 +4,7 @@ import pytest
 
 from agent import paths
 from agent.api.errors import BadInput
-from agent.cli import service
+from agent.cli.service import main
 from agent.config import Config, Credential, Downloads, Metrics, Proxy, Tls, load_config
 
 
@@ -127,6 +127,6 @@ def test_the_daemon_refuses_a_newer_format_before_it_touches_anything(file, tmp_
     file.write_text("format: 2\nrenamed: {}\n")
     monkeypatch.setattr("agent.daemon.run", lambda *_: pytest.fail("the daemon was started"))
 
-    assert service.main(["run"]) == 2
+    assert main.main(["run"]) == 2
     assert "has format 2, and this agent knows only 1. Upgrade k0s-agent" in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == [file]

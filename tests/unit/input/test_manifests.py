@@ -4,7 +4,7 @@ import json
 import pytest
 
 from agent.api.errors import BadInput
-from agent.cli.manifests import dump_yaml, load_upgrades, manifest
+from agent.cli.files.manifests import dump_yaml, load_upgrades, manifest
 from tests import samples
 from tests.samples import MIRROR, SHA, VERSION
 

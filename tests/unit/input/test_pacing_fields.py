@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agent.api.documents import dump_yaml
 from agent.api.errors import BadInput
 from agent.api.upgrade import Binary, Bundle, UpgradeSpec, Window
 from agent.api.validation import checked
-from agent.cli.manifests import load_upgrades, manifest
+from agent.cli.files.manifests import load_upgrades, manifest
+from agent.formats.documents import dump_yaml
 from agent.releases.version import Version
 from tests.pacing_samples import CAUGHT, GOOD, NOT_CAUGHT, STOP, prometheus
 from tests.samples import MIRROR, SHA, VERSION

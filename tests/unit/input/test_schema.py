@@ -4,11 +4,11 @@ from pathlib import Path
 import pytest
 from msgspec import inspect
 
-from agent.api.documents import load_documents
 from agent.api.schema import crds, write_crds
 from agent.api.upgrade import UpgradeSpec, UpgradeStatus
-from agent.cli.manifests import load_upgrades
+from agent.cli.files.manifests import load_upgrades
 from agent.config import Config, load_config
+from agent.formats.documents import load_documents
 
 ROOT = Path(__file__).parents[3]
 UPGRADE, HOST = (crd["spec"]["versions"][0] for crd in crds())

@@ -8,10 +8,9 @@ from agent import paths
 from agent.api.errors import AgentError
 from agent.api.host import Role, Step
 from agent.api.kinds import HOST, NODE
-from agent.cli import installer, uninstaller
-from agent.cli.service import main
-from agent.host.journal import Attempt, Journal, Leg, save_journal
+from agent.cli.service import installer, main, uninstaller
 from agent.host.k0s.install import Install
+from agent.host.state.journal import Attempt, Journal, Leg, save_journal
 
 K0S_FILES = {"bin/k0s", "etc/k0s/k0s.yaml", "var/lib/k0s/db"}
 STAGED = {

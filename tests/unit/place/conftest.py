@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from agent.host.stage import access
+from agent.host.act.stage import access
 from tests.mirror import Mirror, private_ca
 from tests.staging import Machine, program
 

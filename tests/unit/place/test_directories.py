@@ -9,8 +9,8 @@ import pytest
 from agent.api.host import DirectorySet, DirectoryStatus
 from agent.api.upgrade import Directory
 from agent.config import Config
-from agent.host import hooks
-from agent.host.directories import in_place, mkdir, provide
+from agent.host.act import hooks
+from agent.host.act.directories import in_place, mkdir, provide
 
 pytestmark = pytest.mark.usefixtures("as_root")
 

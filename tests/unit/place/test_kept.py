@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from agent.api.errors import BadInput
 from agent.api.host import KeptStatus, Role, Source, Spare, Step
-from agent.host import placement
+from agent.host.act import placement
+from agent.host.act.stage.kept import kept_status, record_file, remember, stage_kept
+from agent.host.act.stage.tidy import tidy
 from agent.host.k0s.commands import Components
-from agent.host.stage.kept import kept_status, record_file, remember, stage_kept
-from agent.host.stage.tidy import tidy
 from tests.staging import VERSION, sha256
 from tests.unit.host.kit import INSTALL
 

@@ -13,8 +13,8 @@ import msgspec
 import pytest
 
 from agent.api.errors import AgentError
-from agent.host import placement
-from agent.host.placement import Kept, cannot_replace, install, keep, prune, restore
+from agent.host.act import placement
+from agent.host.act.placement import Kept, cannot_replace, install, keep, prune, restore
 
 
 def make_host(root):
@@ -47,7 +47,7 @@ def in_own_mounts(script, code, folder):
     """What the Python code prints after the script, in a mount namespace that ends with it."""
     if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
         pytest.skip("needs a mount namespace")
-    code = f"from pathlib import Path\nfrom agent.host.placement import *\n{code}"
+    code = f"from pathlib import Path\nfrom agent.host.act.placement import *\n{code}"
     command = ["unshare", "--mount", "sh", "-ec", f'{script}; exec "$0" -c "$1"', sys.executable, code]
     env = {**os.environ, "PYTHONPATH": str(Path(placement.__file__).parents[2])}
     return subprocess.run(command, cwd=folder, env=env, stdout=subprocess.PIPE, text=True, check=True).stdout

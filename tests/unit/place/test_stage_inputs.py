@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent.api.errors import BadInput
-from agent.host.stage.checksums import listed_sha256
-from agent.host.stage.urls import check_allowed, shown
+from agent.host.act.stage.checksums import listed_sha256
+from agent.host.act.stage.urls import check_allowed, shown
 
 NAME = "k0s-v1.34.3+k0s.0-amd64"
 RIGHT, OTHER = "ab" * 32, "cd" * 32

@@ -3,7 +3,7 @@
 import pytest
 
 from agent.api import kinds
-from agent.plan.bridge import COMPONENT_LABEL, ROLE_NAME
+from agent.plan.run.bridge import COMPONENT_LABEL, ROLE_NAME
 from tests.sim.cluster import Cluster
 
 FROM, UNFIXED = "v1.29.4+k0s.0", "v1.30.0+k0s.0"

@@ -12,8 +12,8 @@ from agent.api.meta import NAMESPACE, to_json
 from agent.api.schema import crds
 from agent.api.slots import MARK_ANNOTATION
 from agent.api.waits import Code
-from agent.plan.claims import bounded
 from agent.plan.decide import decide
+from agent.plan.hosts.claims import bounded
 from agent.plan.writes import write_key
 from tests.sim.cluster import NEW, OLD, Cluster
 from tests.sim.promises import Unchecked

@@ -3,7 +3,7 @@
 import pytest
 
 from agent.api import kinds
-from agent.plan.preview import preview
+from agent.plan.report.preview import preview
 from agent.releases.images import pins, unused
 from tests.sim.cluster import NEW, OLD
 from tests.sim.system import SystemCluster, image

@@ -7,8 +7,8 @@ import pytest
 
 from agent.api import kinds
 from agent.coordinator.purge import node_cleaning
-from agent.plan.neighbours import KURED_LOCK, SCALE_DOWN_DISABLED, kured_holders
-from agent.plan.taints import TAINT
+from agent.plan.drain.taints import TAINT
+from agent.plan.gates.neighbours import KURED_LOCK, SCALE_DOWN_DISABLED, kured_holders
 from tests.sim.cluster import NEW, Cluster
 from tests.sim.pods import NAMESPACE
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from agent.plan.rollout import ZONE_LABEL
+from agent.plan.run.rollout import ZONE_LABEL
 from tests.sim.cluster import NEW, Cluster
 
 FIVE = "c1 w1 w2 w3 w4 w5"

@@ -10,8 +10,8 @@ from agent.api import kinds
 from agent.api.errors import BadInput
 from agent.api.meta import Metadata
 from agent.api.upgrade import Run, Upgrade, UpgradeSpec
-from agent.plan.estimate import Estimate, estimate
-from agent.plan.preview import Blocker, NoReturn, preview
+from agent.plan.report.estimate import Estimate, estimate
+from agent.plan.report.preview import Blocker, NoReturn, preview
 from agent.plan.snapshot import Workloads
 from tests.sim.cluster import NEW, Cluster
 

@@ -6,7 +6,7 @@ import pytest
 from agent.api import kinds
 from agent.api.core import Lease, StackWorkload
 from agent.api.upgrade import SystemPart
-from agent.plan.parts import parts
+from agent.plan.run.parts import parts
 from agent.plan.snapshot import Snapshot, System
 from tests.sim.cluster import NEW, NEWER, OLD
 from tests.sim.promises import Unchecked

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent.api.upgrade import ResourceGate
-from agent.plan.usergates import gates_to_read, judge_answer, judge_objects
+from agent.plan.gates.usergates import gates_to_read, judge_answer, judge_objects
 from tests.sim.cluster import NEW, OLD, Cluster
 
 GATE = {"name": "slo", "timeout": "1h", "prometheus": {"url": "http://prometheus.example", "query": "up"}}

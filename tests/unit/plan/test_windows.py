@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent.api.upgrade import Window
-from agent.plan.windows import is_open, next_opening
+from agent.plan.gates.windows import is_open, next_opening
 from tests.sim.cluster import NEW, Cluster
 
 BERLIN = "Europe/Berlin"

@@ -1,0 +1,146 @@
+"""agentctl's way to the cluster: which kubeconfig, which API servers, and the reads that commands share."""
+
+import argparse
+import contextlib
+import difflib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import TypeVar
+
+from agent.api.core import Lease
+from agent.api.errors import AgentError, BadInput
+from agent.api.host import Host
+from agent.api.kinds import HOST, LEASE, UPGRADE, Kind
+from agent.api.meta import NAMESPACE, Object
+from agent.api.slots import LEASE_NAME, Slot, read_ledger
+from agent.api.units import some
+from agent.api.upgrade import Phase, Upgrade
+from agent.cli.host.saved import saved_endpoints
+from agent.cli.output import moment, note, now
+from agent.host.k0s.install import find_install
+from agent.kube.client import ApiError, Client
+
+T = TypeVar("T", bound=Object)
+Result = TypeVar("Result")
+
+START_AN_AGENT = "Run `agentctl status` on a controller; if k0s-agent is not there, run `k0s-agent install`."
+_ATTEMPTS = 10
+# Allows for a takeover, and for clocks that differ a little.
+_LEASE_SLACK = 15
+
+
+class Cluster:
+    def __init__(self, kubeconfig: Path) -> None:
+        self.kubeconfig = kubeconfig
+        self._saved = saved_endpoints()
+        self._published: tuple[str, ...] = ()
+        self.client = Client(kubeconfig, lambda: (*self._published, *self._saved), manager="agentctl")
+
+    def hosts(self) -> list[Host]:
+        hosts = self._list(HOST, NAMESPACE)
+        # From the spec, since a worker can write anything in its status.
+        self._published = tuple(dict.fromkeys(url for host in hosts for url in host.spec.endpoints))
+        return hosts
+
+    def upgrades(self, name: str | None = None) -> list[Upgrade]:
+        """Every Upgrade, or only the one of that name."""
+        upgrades = self._list(UPGRADE)
+        return [named(upgrades, name, "Upgrade")] if name else upgrades
+
+    def lease(self) -> Lease:
+        return self.client.get(LEASE, LEASE_NAME, NAMESPACE) or Lease()
+
+    def slots(self) -> tuple[Slot, ...]:
+        return read_ledger(self.lease()).slots
+
+    def _list(self, kind: Kind[T], namespace: str = "") -> list[T]:
+        try:
+            return sorted(self.client.list(kind, namespace), key=lambda each: each.name)
+        except ApiError as error:
+            if error.status == 404:
+                raise AgentError(
+                    "k0s-agent's CRDs are not installed in this cluster, so no controller has run the agent",
+                    START_AN_AGENT,
+                ) from error
+            raise
+
+
+@contextlib.contextmanager
+def connect(args: argparse.Namespace) -> Iterator[Cluster]:
+    kubeconfig = find_kubeconfig(args.kubeconfig)
+    cluster = Cluster(kubeconfig)
+    with cluster.client:
+        try:
+            yield cluster
+        except ApiError as error:
+            if error.status in (401, 403):
+                remedy = f"{kubeconfig} was used; give a cluster admin's with --kubeconfig."
+                raise AgentError(error.cause, remedy) from error
+            if error.status in (400, 422):
+                raise BadInput(error.cause) from error
+            raise
+
+
+def find_kubeconfig(given: Path | None) -> Path:
+    if given:
+        return given
+    if listed := [Path(each) for each in os.environ.get("KUBECONFIG", "").split(":") if each]:
+        return next(filter(os.path.exists, listed), listed[0])
+    candidates = [Path(os.path.expanduser("~/.kube/config"))]
+    with contextlib.suppress(AgentError, OSError):
+        candidates.insert(0, find_install().admin_kubeconfig)
+    for candidate in candidates:
+        if os.access(candidate, os.R_OK):
+            return candidate
+    raise BadInput("there is no kubeconfig", "Run this as root on a controller, or give --kubeconfig FILE.")
+
+
+def named(objects: Sequence[T], name: str, kind: str) -> T:
+    """The object of that name, in any letter case."""
+    by_name = {each.name: each for each in objects}
+    if name.lower() in by_name:
+        return by_name[name.lower()]
+    closest = difflib.get_close_matches(name.lower(), by_name, n=3, cutoff=0)
+    raise BadInput(f"there is no {kind} named {name!r}", f"The closest: {some(closest)}." if closest else "")
+
+
+def until_stored(write: Callable[[], Result]) -> Result:
+    """Repeat a read and its compare-and-swap while others get in between, as the coordinator often does."""
+    for _ in range(_ATTEMPTS):
+        try:
+            return write()
+        except ApiError as error:
+            if error.status != 409:
+                raise
+    raise AgentError(f"the object was changed by someone else {_ATTEMPTS} times in a row", "Try again.")
+
+
+def coordinator_problem(lease: Lease) -> str:
+    """Why nobody coordinates. Empty if the Lease has a live holder."""
+    spec, current = lease.spec, now()
+    if not spec.holder_identity or spec.renew_time is None:
+        return "no agent holds the coordinator's Lease"
+    if current - spec.renew_time > timedelta(seconds=(spec.lease_duration_seconds or 0) + _LEASE_SLACK):
+        renewed = moment(spec.renew_time, current)
+        return f"the coordinator, {spec.holder_identity}, last renewed its Lease at {renewed}"
+    return ""
+
+
+def warn_if_unheard(cluster: Cluster) -> None:
+    """After a write, which has succeeded whatever becomes of this read."""
+    with contextlib.suppress(AgentError):
+        if problem := coordinator_problem(cluster.lease()):
+            note(f"warning: {problem}. This is stored, and takes effect when there is a coordinator.")
+
+
+def phase_of(upgrade: Upgrade) -> Phase:
+    """The phase of the spec as it is now. A status about an earlier spec does not count."""
+    seen = upgrade.status.observed_generation == upgrade.metadata.generation
+    return upgrade.status.phase if seen and upgrade.status.phase else Phase.PENDING
+
+
+def message_of(upgrade: Upgrade) -> str:
+    seen = upgrade.status.observed_generation == upgrade.metadata.generation
+    return upgrade.status.message if seen else "no coordinator has picked this spec up yet"

@@ -1,0 +1,233 @@
+"""Follow a run to its end. This only looks: the run goes on whatever becomes of the command.
+
+It polls. A watch could be served stale by a cut-off API server, and would hold up one that is stopping.
+"""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from agent.api.core import Lease
+from agent.api.errors import AgentError, BadInput
+from agent.api.host import Host, State
+from agent.api.kinds import UPGRADE
+from agent.api.meta import API_VERSION, Json, to_json
+from agent.api.slots import Slot, read_ledger
+from agent.api.units import some, spoken
+from agent.api.upgrade import Phase, Upgrade
+from agent.api.validation import checked
+from agent.cli.cluster.access import START_AN_AGENT, Cluster, coordinator_problem, phase_of
+from agent.cli.cluster.hostrows import failure_lines, host_rows, route_of
+from agent.cli.cluster.progress import Progress, progress
+from agent.cli.cluster.why import after_a_halt
+from agent.cli.output import FAILED, note, now, say, say_objects
+from agent.plan.report.k0sctl import k0sctl_changes
+from agent.plan.run.upgrades import inputs_hash
+
+POLL = 0.5
+API_PATIENCE = 30 * 60.0
+# When to say that no coordinator acts, and when to give up on one ever picking the Upgrade up.
+COORDINATOR_NOTICE = 15.0
+COORDINATOR_PATIENCE = 120.0
+# How long hosts in flight are given to finish after a halt.
+SETTLING = 60.0
+
+_GOES_ON = "The run goes on: see `agentctl why`, or stop it with `agentctl pause` or `agentctl abort`."
+
+
+@dataclass(frozen=True)
+class View:
+    upgrade: Upgrade
+    hosts: list[Host]
+    lease: Lease
+
+    @property
+    def slots(self) -> list[Slot]:
+        return [slot for slot in read_ledger(self.lease).slots if slot.upgrade == self.upgrade.name]
+
+    @property
+    def in_flight(self) -> list[str]:
+        """Hosts whose slot will be freed with no person's help."""
+        stranded = {host.name for host in self.hosts if host.status.phase is State.STRANDED}
+        return [slot.host for slot in self.slots if slot.host not in stranded]
+
+
+def follow(
+    cluster: Cluster, written: Sequence[Upgrade], as_json: bool, after_run: int = 0, back: str = ""
+) -> int:
+    """Follow each Upgrade, as it was written, through a run later than `after_run`.
+
+    `back` names a host whose rollback was asked for. That leaves the Upgrade Halted, and is a success.
+    """
+    ends = []
+    for upgrade in written:
+        try:
+            with progress(as_json) as shown:
+                view = _Follower(cluster, upgrade, after_run, shown).to_the_end()
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt(f"stopped following. {_GOES_ON}") from None
+        (note if as_json else say)(*last_words(view))
+        ends.append(view.upgrade)
+    if as_json:
+        say_objects([whole(upgrade) for upgrade in ends])
+    return 0 if all(_succeeded(upgrade, back) for upgrade in ends) else FAILED
+
+
+def _succeeded(upgrade: Upgrade, back: str) -> bool:
+    run = upgrade.status.run
+    if back:
+        return run is not None and (run.rollback, run.hosts, run.result) == (True, (back,), "Complete")
+    return upgrade.status.phase is not Phase.HALTED
+
+
+def whole(upgrade: Upgrade) -> Json:
+    return {"apiVersion": API_VERSION, "kind": UPGRADE.name, **to_json(upgrade)}
+
+
+def speaks_of(upgrade: Upgrade, inputs: str, after_run: int) -> bool:
+    """Whether the status is about the wanted run. Just after a write it is still about the last one."""
+    status, run = upgrade.status, upgrade.status.run
+    if status.phase is None or status.observed_generation != upgrade.metadata.generation:
+        return False
+    # An Upgrade that waits for another, or is refused outright, may have no run of its own.
+    if status.phase is Phase.PENDING:
+        return True
+    if after_run and (run is None or run.id <= after_run):
+        return False
+    return status.phase is Phase.HALTED or (run is not None and run.inputs == inputs)
+
+
+def last_words(view: View) -> list[str]:
+    upgrade, status = view.upgrade, view.upgrade.status
+    lines = [f"Upgrade {upgrade.name} is {status.phase}: {status.message}"]
+    lines += [f"warning: {warning}" for warning in status.warnings]
+    if status.phase is Phase.HALTED:
+        lines += failure_lines(upgrade, view.hosts)
+        if view.slots:
+            held = some(slot.host for slot in view.slots)
+            lines.append(f"Still in a slot, and so perhaps cordoned: {held}. See `agentctl why`.")
+        lines.append(after_a_halt(upgrade))
+    elif status.phase is Phase.PAUSED:
+        how = (
+            "set `paused: false` in its manifest, and apply that"
+            if upgrade.spec.paused
+            else "run `agentctl resume`"
+        )
+        lines.append(f"To go on, {how}.")
+    elif status.run:
+        changed = set(status.run.hosts) - set(status.skipped)
+        if changes := k0sctl_changes(checked(upgrade.spec), view.hosts, changed):
+            heading = "If k0sctl manages this cluster, edit k0sctl.yaml before its next apply:"
+            # First, since scripts take the last line for the verdict.
+            lines[:0] = [heading, *(f"  - {change}" for change in changes)]
+    return lines
+
+
+class _Follower:
+    def __init__(self, cluster: Cluster, written: Upgrade, after_run: int, shown: Progress) -> None:
+        self._cluster = cluster
+        self._written = written
+        self._inputs = inputs_hash(checked(written.spec))
+        self._after_run = after_run
+        self._shown = shown
+        self._told: set[str] = set()
+        # When each condition that has a deadline began.
+        self._began: dict[str, float] = {}
+
+    def to_the_end(self) -> View:
+        while True:
+            started = time.monotonic()
+            view = self._look()
+            if view and self._ended(view):
+                return view
+            # A cluster whose Hosts are slow to list is asked less often.
+            time.sleep(min(max(POLL, 2 * (time.monotonic() - started)), 10 * POLL))
+
+    def _look(self) -> View | None:
+        try:
+            upgrade = self._cluster.client.get(UPGRADE, self._written.name)
+            # An API server that has just started may answer 404 for the whole kind. A list tells that apart.
+            upgrade = upgrade or next(
+                (u for u in self._cluster.upgrades() if u.name == self._written.name), None
+            )
+            hosts, lease = self._cluster.hosts(), self._cluster.lease()
+        except AgentError as error:
+            self._lost(error)
+            return None
+        if self._began.pop("away", None) is not None:
+            self._told.discard("away")
+            self._shown.tell("the API answers again")
+        if upgrade is None or upgrade.metadata.uid != self._written.metadata.uid:
+            raise AgentError(
+                f"Upgrade {self._written.name} was deleted", "Hosts in flight finish; no other starts."
+            )
+        if not self._same_inputs(upgrade):
+            raise AgentError(f"Upgrade {upgrade.name} was changed by someone else", "See `agentctl why`.")
+        return View(upgrade, hosts, lease)
+
+    def _lost(self, error: AgentError) -> None:
+        # No coordinator can act without the API, so that time does not count against it.
+        self._began.pop("unseen", None)
+        self._began.pop("unled", None)
+        if self._lasted("away", True) >= API_PATIENCE:
+            raise AgentError(
+                f"the cluster could not be read for {spoken(API_PATIENCE)}: {error.cause}",
+                "Run `agentctl status` on a controller.",
+            ) from error
+        self._once("away", f"waiting for the API, which a controller's restart can take away: {error.cause}")
+
+    def _same_inputs(self, upgrade: Upgrade) -> bool:
+        try:
+            return inputs_hash(checked(upgrade.spec)) == self._inputs
+        except BadInput:
+            return False
+
+    def _ended(self, view: View) -> bool:
+        upgrade, status = view.upgrade, view.upgrade.status
+        seen = speaks_of(upgrade, self._inputs, self._after_run)
+        self._mind_the_coordinator(view, seen)
+        if not seen:
+            return False
+        self._show(view)
+        if status.phase is Phase.HALTED:
+            return not view.in_flight or self._lasted("halted", True) >= SETTLING
+        if status.phase is Phase.PAUSED:
+            return status.run is not None and status.run.ready is not None and not view.in_flight
+        return status.phase is Phase.COMPLETE
+
+    def _mind_the_coordinator(self, view: View, seen: bool) -> None:
+        problem = coordinator_problem(view.lease)
+        unseen = self._lasted("unseen", not seen)
+        cause = f"no coordinator has picked Upgrade {view.upgrade.name} up" + (
+            f": {problem}" if problem else ""
+        )
+        if not seen and unseen >= COORDINATOR_PATIENCE:
+            raise AgentError(cause, f"It is stored, and starts when one does. {START_AN_AGENT}")
+        if not seen and unseen >= COORDINATOR_NOTICE:
+            self._once("unseen", f"{cause}. {START_AN_AGENT}")
+        if self._lasted("unled", seen and bool(problem)) > COORDINATOR_NOTICE:
+            self._once("unled", f"{problem}. {START_AN_AGENT}")
+
+    def _show(self, view: View) -> None:
+        upgrade, status = view.upgrade, view.upgrade.status
+        own = status.run is not None and status.run.inputs == self._inputs and status.run.id > self._after_run
+        selected = set(status.run.hosts if status.run and own else ())
+        rows = host_rows([host for host in view.hosts if host.name in selected], [upgrade], view.slots)
+        done = f" {status.progress}" if own and status.progress else ""
+        if own and status.run and (status.run.path or status.run.rollback):
+            self._once("route", f"run {status.run.id}: {route_of(status.run)}")
+        self._shown.show(f"{upgrade.name}: {phase_of(upgrade)}{done}: {status.message}", rows)
+        for wait in status.waits:
+            if wait.overdue(now()):
+                self._once(f"{wait.code} {wait.host} {wait.since}", f"overdue: {wait.reason}. {wait.remedy}")
+
+    def _lasted(self, condition: str, holds: bool) -> float:
+        if not holds:
+            self._began.pop(condition, None)
+            return 0
+        return time.monotonic() - self._began.setdefault(condition, time.monotonic())
+
+    def _once(self, key: str, text: str) -> None:
+        if key not in self._told:
+            self._told.add(key)
+            self._shown.tell(text)

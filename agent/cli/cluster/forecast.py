@@ -1,0 +1,165 @@
+"""`--dry-run`: what a run would do, and what would stand in its way."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import msgspec
+from msgspec.structs import replace
+
+from agent.api import kinds
+from agent.api.meta import Json, to_json
+from agent.api.units import some, spoken
+from agent.api.upgrade import Upgrade
+from agent.cli.cluster.access import Cluster
+from agent.cli.cluster.deprecations import Usage, removed_apis
+from agent.cli.cluster.survey import survey
+from agent.cli.output import Row, labelled, moment, now, say, say_objects
+from agent.coordinator.gatereader import read_gates
+from agent.plan.report.preview import Preview, preview
+from agent.plan.run.upgrades import inputs_hash
+from agent.plan.snapshot import Snapshot
+from agent.releases.version import Version
+
+# Without any of these, nothing can be said of disruption budgets.
+_FOR_DRAINS = (kinds.NODE.plural, kinds.POD.plural, kinds.BUDGET.plural)
+
+
+@dataclass(frozen=True)
+class Forecast:
+    upgrade: Upgrade
+    plan: Preview
+    # None if the control plane keeps its minor, and so every API.
+    usage: Usage | None
+    # By name, why each is closed. Empty for an open one.
+    gates: dict[str, str]
+    # By name, why it could not be read.
+    unread: dict[str, str]
+
+
+def dry_run(cluster: Cluster, wanted: Sequence[Upgrade], as_json: bool) -> int:
+    snapshot, unread = survey(cluster)
+    forecasts = [_forecast(cluster, upgrade, snapshot, unread) for upgrade in wanted]
+    if as_json:
+        say_objects([_as_json(each) for each in forecasts])
+    else:
+        for each in forecasts:
+            say(*labelled(_rows(each)), "")
+        say("Nothing was changed.")
+    return 0
+
+
+def _forecast(cluster: Cluster, upgrade: Upgrade, snapshot: Snapshot, unread: dict[str, str]) -> Forecast:
+    plan = preview(upgrade, snapshot)
+    before = snapshot.upgrades.get(upgrade.name)
+    run = before.status.run if before else None
+    if before and run and run.ended and run.inputs == inputs_hash(upgrade.spec):
+        said = f"it is already {before.status.phase} with this spec, so only `agentctl retry` starts a run"
+        plan = replace(plan, notes=(*plan.notes, said))
+    usage, target = None, Version.of(upgrade.spec.version or "")
+    moving = (each.version for each in snapshot.controllers if each.name in plan.order)
+    if target and any(running and running.minor < target.minor for running in moving):
+        endpoints = dict.fromkeys(url for host in snapshot.hosts.values() for url in host.spec.endpoints)
+        usage = removed_apis(cluster.kubeconfig, endpoints, target.minor)
+        unread = {**unread, "metrics": "; ".join(usage.problems)} if usage.problems else unread
+    return Forecast(upgrade, plan, usage, read_gates(cluster.client, upgrade.spec.gates), unread)
+
+
+def _as_json(forecast: Forecast) -> Json:
+    return {
+        "name": forecast.upgrade.name,
+        "spec": to_json(forecast.upgrade.spec),
+        **msgspec.to_builtins(forecast.plan),
+        "removedApis": forecast.usage.apis if forecast.usage else (),
+        "closedGates": {name: why for name, why in forecast.gates.items() if why},
+        "unread": forecast.unread,
+    }
+
+
+def _rows(forecast: Forecast) -> Iterator[Row]:
+    plan, name, spec = forecast.plan, forecast.upgrade.name, forecast.upgrade.spec
+    yield "Upgrade", f"{name} to {spec.version}" if spec.version else name
+    yield "Hops", " -> ".join(plan.hops)
+    yield from _under("Order", _order(plan))
+    yield "Going back", ", ".join(plan.reverted)
+    yield "Done", ", ".join(plan.done)
+    if plan.order:
+        yield from _under("Budgets", _budgets(forecast))
+        yield from _under("Old APIs", _apis(forecast.usage))
+        yield from _under("No return", _no_return(plan))
+        yield "Downtime", _downtime(plan)
+        yield "Duration", _duration(plan)
+    if spec.windows:
+        yield "Window", f"next opens at {moment(plan.next_window, now())}" if plan.next_window else "open now"
+    closed = [
+        f"{gate} is closed, as read from this machine: {why}" for gate, why in forecast.gates.items() if why
+    ]
+    yield from _under("Gates", closed or ["all are open"] if spec.gates else [])
+    yield from _under("k0sctl.yaml", plan.k0sctl)
+    yield from (("Note", text) for text in plan.notes)
+    yield from (("Not read", f"{part}: {why}") for part, why in forecast.unread.items())
+
+
+def _under(label: str, texts: Sequence[str]) -> list[Row]:
+    return [("" if at else label, text) for at, text in enumerate(texts)]
+
+
+def _order(plan: Preview) -> list[str]:
+    if len(plan.hops) < 2:
+        return [", ".join(plan.order) or "no host would restart"]
+    stretches = groupby(plan.restarts, key=lambda restart: restart.version)
+    return [f"to {version}: {', '.join(each.host for each in restarts)}" for version, restarts in stretches]
+
+
+def _budgets(forecast: Forecast) -> list[str]:
+    if lacking := [part for part in _FOR_DRAINS if part in forecast.unread]:
+        return [f"unknown, since {some(lacking)} could not be read"]
+    return [
+        f"{each.budget} would block the drain of {some(each.hosts)}: it holds {some(each.pods)}"
+        for each in forecast.plan.blocking_budgets
+    ] or ["none would block a drain now"]
+
+
+def _apis(usage: Usage | None) -> list[str]:
+    if usage is None:
+        return ["none is removed: the control plane keeps its minor version"]
+    if not usage.servers:
+        return ["unknown, since no API server's /metrics could be read"]
+    found = [
+        f"{api.resource} of {api.api_version} is in use, and is removed in {api.removed_in}"
+        for api in usage.apis
+    ]
+    servers = (
+        "1 API server has served since it"
+        if usage.servers == 1
+        else f"{usage.servers} API servers have served since they"
+    )
+    limits = f"(judged by the requests that {servers} started, not by stored manifests)"
+    return [*(found or ["none that is removed was seen in use"]), limits]
+
+
+def _no_return(plan: Preview) -> list[str]:
+    return [
+        f"once {each.host} starts {each.version}: etcd goes from {each.etcd_from} to {each.etcd_to} in the "
+        "official build, and going back is then a restore from the backup"
+        for each in plan.no_return
+    ] or ["none is known: no controller's etcd changes its minor version"]
+
+
+def _downtime(plan: Preview) -> str:
+    if not plan.api_outages:
+        return "none: the Kubernetes API stays up"
+    times = "once" if plan.api_outages == 1 else f"{plan.api_outages} times"
+    return f"the Kubernetes API goes down {times}; pods keep running"
+
+
+def _duration(plan: Preview) -> str:
+    count = f"{len(plan.restarts)} restart{'' if len(plan.restarts) == 1 else 's'}"
+    if (found := plan.duration) is None:
+        return f"unknown for {count}: no past runs"
+    basis = (
+        "1 past run"
+        if found.runs == 1
+        else f"{found.runs} past runs ({spoken(found.least)} to {spoken(found.most)})"
+    )
+    return f"about {spoken(found.seconds)} for {count}, at the pace of {basis}, pauses and waits included"

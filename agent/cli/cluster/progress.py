@@ -1,0 +1,103 @@
+"""How a run is shown while it is followed: a live table on a terminal, else a line for each change."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from typing import TextIO
+
+from agent.api.host import State
+from agent.cli.cluster.hostrows import HostRow, remark
+from agent.cli.output import clean, now
+
+_STYLES = {
+    State.NO_AGENT: "red",
+    State.BLOCKED: "red",
+    State.STRANDED: "bold red",
+    State.ROLLING_BACK: "red",
+    State.ROLLED_BACK: "red",
+    State.STAGING: "cyan",
+    State.SWITCHING: "yellow",
+    State.VERIFYING: "yellow",
+    State.PROBATION: "yellow",
+}
+
+
+class Lines:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._headline = ""
+        self._states: dict[str, tuple[State, str]] = {}
+
+    def tell(self, text: str) -> None:
+        print(f"{now():%H:%M:%S} {clean(text)}", file=self._stream, flush=True)
+
+    def show(self, headline: str, rows: Sequence[HostRow]) -> None:
+        for row in rows:
+            # With stops on the way, a host passes through the same states once for each.
+            if self._states.get(row.name) != (row.phase, row.target):
+                self._states[row.name] = (row.phase, row.target)
+                running = f" on {row.version}" if row.version else ""
+                running += f", for {row.target}" if row.target not in ("", row.version) else ""
+                self.tell(f"{row.name}: {row.phase}{running}" + (f": {row.message}" if row.message else ""))
+        if headline != self._headline:
+            self._headline = headline
+            self.tell(headline)
+
+
+class LiveTable:
+    """Every string is wrapped in `Text`, which rich does not read as markup."""
+
+    def __init__(self, stream: TextIO) -> None:
+        from rich.console import Console
+        from rich.live import Live
+
+        console = Console(file=stream, no_color=bool(os.environ.get("NO_COLOR")))
+        self.live = Live(console=console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False)
+
+    def tell(self, text: str) -> None:
+        from rich.text import Text
+
+        self.live.console.print(Text(f"{now():%H:%M:%S} {clean(text)}"))
+
+    def show(self, headline: str, rows: Sequence[HostRow]) -> None:
+        from rich.console import Group
+        from rich.table import Table
+        from rich.text import Text
+
+        shown = most_telling(rows, max(self.live.console.height - 6, 3))
+        grid = Table(box=None, pad_edge=False, expand=True)
+        for title in ("HOST", "VERSION", "NEXT", "STATE"):
+            grid.add_column(title, no_wrap=True)
+        grid.add_column("MESSAGE", no_wrap=True, ratio=1)
+        for row in shown:
+            state = Text(row.phase, style=_STYLES.get(row.phase, ""))
+            cells = (row.name, row.version, row.target if row.target != row.version else "")
+            grid.add_row(*(Text(clean(cell) or "-") for cell in cells), state, Text(clean(remark(row))))
+        more = [Text(f"and {len(rows) - len(shown)} more hosts")] if len(shown) < len(rows) else []
+        self.live.update(Group(grid, *more, Text(clean(headline), style="bold")), refresh=True)
+
+
+def most_telling(rows: Sequence[HostRow], room: int) -> list[HostRow]:
+    """As many rows as fit, in their order. Hosts at rest give way to the others."""
+    ranked = sorted(rows, key=lambda row: (row.slot is None, row.phase in (State.IDLE, State.PREPARED)))
+    kept = {row.name for row in ranked[:room]}
+    return [row for row in rows if row.name in kept]
+
+
+Progress = Lines | LiveTable
+
+
+def progress_stream(as_json: bool) -> TextIO:
+    return sys.stderr if as_json else sys.stdout
+
+
+@contextlib.contextmanager
+def progress(as_json: bool) -> Iterator[Progress]:
+    stream = progress_stream(as_json)
+    if stream.isatty() and os.environ.get("TERM") not in ("dumb", "unknown"):
+        table = LiveTable(stream)
+        with table.live:
+            yield table
+    else:
+        yield Lines(stream)

@@ -1,0 +1,176 @@
+"""`agentctl upgrade` and `agentctl apply`: write an Upgrade, or only say what it would do."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from msgspec.structs import replace
+
+from agent.api import constraints
+from agent.api.errors import BadInput
+from agent.api.kinds import UPGRADE
+from agent.api.meta import Json, Metadata, merge_patch, to_json
+from agent.api.units import some
+from agent.api.upgrade import Binary, HostSelection, Phase, Upgrade, UpgradeSpec
+from agent.api.validation import checked, text_fault
+from agent.cli.cluster.access import Cluster, connect, message_of, phase_of, until_stored, warn_if_unheard
+from agent.cli.cluster.follow import follow, whole
+from agent.cli.cluster.why import after_a_halt
+from agent.cli.files.manifests import load_upgrades
+from agent.cli.output import FAILED, note, say, say_objects
+from agent.host.k0s.identity import this_arch
+from agent.plan.run.upgrades import inputs_hash
+from agent.releases.official import official_source
+
+# An Upgrade's name, and what it should become, given the spec that it has now.
+Change = tuple[str, Callable[[UpgradeSpec], Upgrade]]
+
+_USE_A_FILE = "To give bundles, or binaries for stops or several architectures, use `agentctl apply -f FILE`."
+
+
+def upgrade(args: argparse.Namespace) -> int:
+    if fault := text_fault(constraints.NAME, args.name, "--name"):
+        raise BadInput(fault)
+    if args.arch and args.url is None and args.sha256 is None:
+        raise BadInput("--arch only says what --url and --sha256 are for", "Each host gets its own binary.")
+    # Bad flags are refused before the cluster is asked. The checksum may be in the Upgrade already.
+    checked(with_flags(UpgradeSpec(), args), need_checksums=False)
+
+    def changed(spec: UpgradeSpec) -> Upgrade:
+        return Upgrade(metadata=Metadata(name=args.name), spec=checked(with_flags(spec, args)))
+
+    return _start([(args.name, changed)], args)
+
+
+def apply(args: argparse.Namespace) -> int:
+    def replaced(wanted: Upgrade, _: UpgradeSpec) -> Upgrade:
+        return wanted
+
+    return _start([(each.name, partial(replaced, each)) for each in load_upgrades(args.file)], args)
+
+
+def with_flags(spec: UpgradeSpec, args: argparse.Namespace) -> UpgradeSpec:
+    """The spec with only what the flags name changed. Binaries and bundles go with their version."""
+    version = checked(UpgradeSpec(version=args.version)).version or ""
+    same_version = (spec.version or "").removeprefix("v") == version.removeprefix("v")
+    spec = (
+        replace(spec, version=version)
+        if same_version
+        else replace(spec, version=version, binaries=(), bundles=())
+    )
+    if args.url is not None or args.sha256 is not None:
+        arch = _plain_arch(args.arch or this_arch())
+        others = [
+            each
+            for each in spec.binaries
+            if (_plain_arch(each.arch), (each.version or version).removeprefix("v")) != (arch, version[1:])
+        ]
+        official = Binary(arch, official_source(version, arch).url)
+        earlier = next((each for each in spec.binaries if each not in others), official)
+        given = {key: value for key in ("url", "sha256") if (value := getattr(args, key)) is not None}
+        binary = replace(earlier, **given)
+        in_place = tuple(binary if each is earlier else each for each in spec.binaries)
+        spec = replace(spec, binaries=(*others, binary) if earlier is official else in_place)
+    if args.hosts is not None:
+        names = (name.strip() for listed in args.hosts for name in listed.split(","))
+        spec = replace(spec, hosts=HostSelection(names=tuple(filter(None, names))))
+    if args.max_unavailable is not None:
+        spec = replace(spec, workers=replace(spec.workers, max_unavailable=args.max_unavailable))
+    if getattr(args, "allow_missing_images", None) is not None:
+        spec = replace(spec, allow_missing_images=args.allow_missing_images)
+    return spec if args.probation is None else replace(spec, probation=args.probation)
+
+
+def _plain_arch(name: str) -> str:
+    return next((arch for arch, names in constraints.ARCHITECTURES.items() if name.lower() in names), name)
+
+
+def _start(changes: Sequence[Change], args: argparse.Namespace) -> int:
+    with connect(args) as cluster:
+        # First, since it teaches the client the other API servers, and fails plainly without the CRDs.
+        cluster.hosts()
+        if args.dry_run:
+            return _dry_run(cluster, changes, args)
+        written, halted = [], []
+        for name, change in changes:
+            before, after = until_stored(partial(_write, cluster, name, change))
+            written.append(after)
+            _tell_what_was_written(before, after, args)
+            if before and _halted_already(before, after):
+                halted.append(before)
+        for each in halted:
+            note(
+                f"Upgrade {each.name} is already Halted with this spec: {message_of(each)}",
+                after_a_halt(each),
+            )
+        if not (halted or args.no_wait):
+            return follow(cluster, written, args.json)
+        warn_if_unheard(cluster)
+    if args.json:
+        say_objects([whole(each) for each in written])
+    return FAILED if halted else 0
+
+
+def _write(
+    cluster: Cluster, name: str, change: Callable[[UpgradeSpec], Upgrade]
+) -> tuple[Upgrade | None, Upgrade]:
+    before = cluster.client.get(UPGRADE, name)
+    wanted = change(before.spec if before else UpgradeSpec())
+    if before is None:
+        body = _written_part(wanted.spec, wanted.metadata)
+        return None, cluster.client.create(UPGRADE, {**body, "metadata": {**body["metadata"], "name": name}})
+    patch = merge_patch(
+        _written_part(before.spec, before.metadata),
+        _written_part(wanted.spec, before.metadata, wanted.metadata),
+    )
+    if not patch:
+        return before, before
+    patch.setdefault("metadata", {})["resourceVersion"] = before.metadata.resource_version
+    return before, cluster.client.patch(UPGRADE, name, patch)
+
+
+def _written_part(spec: UpgradeSpec, *layers: Metadata) -> Json:
+    """Labels and annotations are only ever added to: requests, and other tools' marks, live there."""
+    labels = {key: value for layer in layers for key, value in layer.labels.items()}
+    annotations = {key: value for layer in layers for key, value in layer.annotations.items()}
+    return {"metadata": {"labels": labels, "annotations": annotations}, "spec": to_json(spec)}
+
+
+def _halted_already(before: Upgrade, after: Upgrade) -> bool:
+    run = before.status.run
+    same_run = run is not None and run.ended is not None and run.inputs == inputs_hash(checked(after.spec))
+    return phase_of(before) is Phase.HALTED and (before.spec == after.spec or same_run)
+
+
+def _tell_what_was_written(before: Upgrade | None, after: Upgrade, args: argparse.Namespace) -> None:
+    verb = "created" if before is None else "unchanged" if before.spec == after.spec else "changed"
+    (note if args.json else say)(f"Upgrade {after.name} {verb}.")
+    if before:
+        _warn_of_dropped(before.spec, after.spec, args)
+    if args.command == "upgrade" and args.hosts is None and after.spec.hosts:
+        chosen = some(after.spec.hosts.names or ()) or "a selector"
+        note(f"warning: it keeps its earlier choice of hosts ({chosen}). To drop that, use `agentctl apply`.")
+
+
+def _warn_of_dropped(before: UpgradeSpec, after: UpgradeSpec, args: argparse.Namespace) -> None:
+    """Hosts behind a mirror or an air gap cannot do without them."""
+    lost = {
+        "binaries": {each.arch for each in before.binaries} - {each.arch for each in after.binaries}
+        or any(each.version and each not in after.binaries for each in before.binaries),
+        "bundles": before.bundles and not after.bundles,
+    }
+    if args.command == "upgrade" and (dropped := [name for name, gone in lost.items() if gone]):
+        note(
+            f"warning: the {' and '.join(dropped)} given for {before.version} are not kept. {_USE_A_FILE}",
+        )
+
+
+def _dry_run(cluster: Cluster, changes: Sequence[Change], args: argparse.Namespace) -> int:
+    from agent.cli.cluster.forecast import dry_run
+
+    wanted = []
+    for name, change in changes:
+        before = (cluster.client.get(UPGRADE, name) or Upgrade()).spec
+        wanted.append(change(before))
+        _warn_of_dropped(before, wanted[-1].spec, args)
+    return dry_run(cluster, wanted, args.json)

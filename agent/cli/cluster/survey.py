@@ -1,0 +1,55 @@
+"""Reads the snapshot for a preview, once and with GETs alone. What may not be read is left out, and named."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from agent.api import kinds
+from agent.api.core import Lease
+from agent.api.errors import AgentError
+from agent.api.meta import Object
+from agent.cli.cluster.access import Cluster
+from agent.cli.output import now
+from agent.kube.apiserver import served_minor
+from agent.plan.run import clusterconfig
+from agent.plan.snapshot import Snapshot, Workloads
+
+T = TypeVar("T")
+Item = TypeVar("Item", bound=Object)
+
+
+def survey(cluster: Cluster, workloads: bool = True) -> tuple[Snapshot, dict[str, str]]:
+    """The snapshot, and why each part of it that is missing could not be read."""
+    client = cluster.client
+    unread: dict[str, str] = {}
+
+    def optional(part: str, read: Callable[[], T]) -> T | None:
+        try:
+            return read()
+        except AgentError as error:
+            unread[part] = error.cause
+            return None
+
+    def listed(kind: kinds.Kind[Item]) -> list[Item]:
+        return optional(kind.plural, lambda: client.list(kind)) or []
+
+    hosts = cluster.hosts()
+    hosted = not any(host.spec.controller for host in hosts)
+    snapshot = Snapshot(
+        now(),
+        Lease(),
+        hosts={each.name: each for each in hosts},
+        upgrades={each.name: each for each in cluster.upgrades()},
+        nodes={each.name: each for each in listed(kinds.NODE)},
+        hosted=optional("version", lambda: served_minor(client)) if hosted else None,
+        workloads=Workloads(pods=tuple(listed(kinds.POD)), budgets=tuple(listed(kinds.BUDGET)))
+        if workloads
+        else Workloads(),
+        cluster_config=optional(
+            kinds.CLUSTER_CONFIG.plural,
+            lambda: client.get(kinds.CLUSTER_CONFIG, clusterconfig.NAME, clusterconfig.NAMESPACE),
+        ),
+        autopilot_plan=optional(
+            kinds.AUTOPILOT_PLAN.plural, lambda: client.get(kinds.AUTOPILOT_PLAN, "autopilot")
+        ),
+    )
+    return snapshot, unread

@@ -1,0 +1,1 @@
+"""Commands about the host that they run on."""

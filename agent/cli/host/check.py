@@ -1,0 +1,54 @@
+"""`agentctl check`: the daemon's preflight, run by hand."""
+
+import argparse
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+from agent.api.errors import AgentError
+from agent.api.host import Result
+from agent.cli.host.saved import saved_endpoints
+from agent.cli.output import FAILED, say, say_json
+from agent.files import sha256_of
+from agent.host.act.placement import staging_folder
+from agent.host.act.stage import Staged
+from agent.host.checks import preflight
+from agent.host.k0s.commands import components
+from agent.host.k0s.install import find_install
+from agent.host.state.preflight import Subject
+from agent.releases.version import Version
+
+_COLOURS = {Result.PASS: "", Result.WARN: "yellow", Result.DEFERRED: "yellow", Result.FAIL: "red"}
+
+
+def check(args: argparse.Namespace) -> int:
+    version = "" if args.version is None else str(Version.parse(args.version))
+    install = find_install()
+    staged = find_staged(Path(install.binary), version) if version else None
+    findings = preflight(Subject(install, version, staged, endpoints=saved_endpoints())).findings
+    counts = Counter(each.result for each in findings)
+    ok = not counts[Result.FAIL]
+    if args.json:
+        say_json(
+            {"ok": ok, "name": install.name, "target": version, "staged": bool(staged), "checks": findings}
+        )
+        return 0 if ok else FAILED
+    width = max((len(each.name) for each in findings), default=0)
+    for each in findings:
+        say(f"{each.result:<8}  {each.name:<{width}}  {each.finding}", colour=_COLOURS[each.result])
+        if each.remedy:
+            say(f"{'':<8}  {'':<{width}}  {each.remedy}")
+    tally = ", ".join(f"{counts[result]} {result}" for result in Result if counts[result])
+    say(f"{install.name} is {'' if ok else 'not '}ready for {version or 'a restart'}: {tally}.")
+    return 0 if ok else FAILED
+
+
+def find_staged(binary: Path, version: str) -> Staged | None:
+    """That version, if the daemon has staged it. Only a file that is what its name says is executed."""
+    for path in sorted(staging_folder(binary).glob(f"k0s-{'[0-9a-f]' * 64}")):
+        # The daemon may prune it at any moment.
+        with suppress(AgentError, OSError):
+            sha256 = sha256_of(path)
+            if path.name == f"k0s-{sha256}" and (found := components(path)).k0s == version:
+                return Staged(str(path), sha256, path.stat().st_size, found)
+    return None

@@ -1,0 +1,96 @@
+"""`agentctl containerd-config`: version 3 replacements for containerd's drop-ins, to read and then to accept."""
+
+import argparse
+import os
+import tomllib
+from pathlib import Path
+
+import tomlkit
+
+from agent import paths
+from agent.api.errors import AgentError, BadInput
+from agent.api.meta import Data
+from agent.cli.output import FAILED, note, say, say_json
+from agent.files import write_durably
+from agent.host.act import dropins
+from agent.releases.containerd import BYTE_ORDER_MARK, refusal
+from agent.releases.conversion import convert
+
+_BY_HAND = (
+    "Write that replacement yourself. containerd 2 has dropped these settings, or k0s gives them no place; "
+    "a registry's TLS settings go in a hosts.toml under registry.config_path."
+)
+
+
+class Proposal(Data, frozen=True):
+    source: str
+    replacement: str
+    # Empty if there is a problem.
+    text: str = ""
+    problem: str = ""
+    # Whether the operator's own file is there already. It is never overwritten.
+    supplied: bool = False
+    written: bool = False
+
+
+def containerd_config(args: argparse.Namespace) -> int:
+    for path in args.files:
+        if not (path.name.endswith(".toml") and path.is_file()):
+            raise BadInput(f"{path} is not a *.toml file", "Name a drop-in, or none for all of this host's.")
+    sources = args.files or dropins.files_in(paths.DROP_INS_DIR)
+    proposals = [found for path in sources if (found := _propose(path, args.write))]
+    ok = not any(each.problem for each in proposals)
+    if args.json:
+        say_json({"ok": ok, "files": proposals})
+    else:
+        _show(proposals)
+    return 0 if ok else FAILED
+
+
+def _propose(source: Path, write: bool) -> Proposal | None:
+    """None if containerd 2 takes the file as it is."""
+    target = paths.REPLACEMENTS_DIR / source.name
+    names = (str(source), str(target))
+    try:
+        old = dropins.text_of(source)
+        if not refusal(old):
+            return None
+        if os.path.lexists(target):
+            fault = refusal(dropins.text_of(target))
+            return Proposal(*names, problem=fault and f"{target} is rejected too: {fault}", supplied=True)
+        text = _converted(source, old)
+    except AgentError as error:
+        return Proposal(*names, problem=str(error))
+    if write:
+        target.parent.mkdir(0o755, parents=True, exist_ok=True)
+        # It may hold a registry's password.
+        write_durably(target, text.encode(), 0o600)
+    return Proposal(*names, text=text, written=write)
+
+
+def _converted(source: Path, text: str) -> str:
+    if "\ufffd" in text:
+        raise AgentError(f"{source} is not in UTF-8", "Write its replacement yourself.")
+    try:
+        conversion = convert(tomllib.loads(text.removeprefix(BYTE_ORDER_MARK)))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise AgentError(f"{source} is not TOML: {error}", "Write its replacement yourself.") from None
+    if conversion.refused:
+        raise AgentError(f"cannot convert {', '.join(conversion.refused)} in {source}", _BY_HAND)
+    return tomlkit.dumps(conversion.config)
+
+
+def _show(proposals: list[Proposal]) -> None:
+    for each in proposals:
+        if each.problem:
+            note(f"agentctl: {each.problem}")
+        elif each.supplied:
+            note(f"{each.source} has its replacement already: {each.replacement}")
+        else:
+            say(f"# {each.replacement}, in place of {each.source}", *each.text.split("\n"))
+    if not proposals:
+        note("No drop-in needs a replacement.")
+    elif any(each.written for each in proposals):
+        note(f"Written to {paths.REPLACEMENTS_DIR}. They go in with the switch to k0s 1.36.")
+    elif any(each.text for each in proposals):
+        note("Nothing was written. To accept this, add --write.")

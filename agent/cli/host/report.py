@@ -1,0 +1,202 @@
+"""`agentctl report`: one file with all that a bug report needs, from whatever can still be read."""
+
+import argparse
+import os
+import platform
+import socket
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from agent import __version__, paths
+from agent.api.errors import AgentError, BadInput
+from agent.api.kinds import EVENT, HOST, LEASE, NODE, UPGRADE, Kind
+from agent.api.meta import API_VERSION, GROUP, NAMESPACE, Json, Object
+from agent.cli.cluster.access import Cluster, find_kubeconfig
+from agent.cli.host import status
+from agent.cli.host.inspection import install_json
+from agent.cli.host.saved import saved_endpoints
+from agent.cli.host.secrets import scrubbed
+from agent.cli.output import json_text, note, now, say, say_json
+from agent.cli.service.installer import is_installed, running_init_name
+from agent.formats.documents import load_written, read_text
+from agent.formats.written import plain
+from agent.host.checks import preflight
+from agent.host.init import service_for
+from agent.host.k0s.flags import masked
+from agent.host.k0s.install import Install, find_install
+from agent.host.state.preflight import Subject
+from agent.kube.client import Client, Unreachable
+
+FORMAT = 1
+LOG_LINES = 500
+MOST_EVENTS = 500
+
+
+class _Report:
+    """Its parts by name, and why each of the others could not be read."""
+
+    def __init__(self) -> None:
+        self.parts: Json = {}
+        self.missing: dict[str, str] = {}
+
+    def add(self, name: str, read: Callable[[], object]) -> Exception | None:
+        try:
+            self.parts[name] = msgspec.json.decode(msgspec.json.encode(read()))
+        # Even a bug, which may be the very one that is being reported.
+        except Exception as error:
+            expected = isinstance(error, AgentError)
+            self.missing[name] = str(error) if expected else f"{type(error).__name__}: {error}"
+            return error
+        return None
+
+
+def report(args: argparse.Namespace) -> int:
+    at = now()
+    path = args.file or f"k0s-agent-report-{at:%Y%m%d-%H%M%S}.json"
+    if path != "-" and os.path.lexists(path):
+        raise BadInput(f"{path} exists", "Give another --file.")
+    found = _Report()
+    found.add("versions", _versions)
+    _add_host(found)
+    _add_cluster(found, args.kubeconfig)
+    whole = scrubbed({"format": FORMAT, "at": f"{at:%FT%TZ}", "missing": found.missing, **found.parts})
+    note(*(f"warning: left out {name}: {why}" for name, why in whole["missing"].items()))
+    if path == "-":
+        say_json(whole)
+        return 0
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w", encoding="utf-8") as file:
+        print(json_text(whole), file=file)
+    if args.json:
+        say_json({"file": path, "parts": list(found.parts), "missing": whole["missing"]})
+    else:
+        say(f"Wrote {path}. Secrets are masked; names and addresses are not. Read it before you share it.")
+    return 0
+
+
+def _versions() -> Json:
+    try:
+        system = platform.freedesktop_os_release().get("PRETTY_NAME", "")
+    except OSError:
+        system = ""
+    return {
+        "agentctl": __version__,
+        "python": platform.python_version(),
+        "kernel": f"{platform.system()} {platform.release()} {platform.machine()}",
+        "system": system,
+        "hostname": socket.gethostname(),
+    }
+
+
+def _add_host(found: _Report) -> None:
+    install = None
+    try:
+        install = find_install()
+    except (AgentError, OSError) as error:
+        if not (is_installed() or os.path.exists(paths.JOURNAL_FILE) or os.path.exists(paths.SOCKET)):
+            found.missing["host"] = f"this machine has neither k0s nor k0s-agent: {error}"
+            return
+        found.missing["install"] = str(error)
+    found.add("status", lambda: status.as_json(status.look()))
+    found.add("agentConfig", partial(_yaml, paths.CONFIG_FILE))
+    found.add("hooks", lambda: sorted(str(each) for each in paths.HOOKS_DIR.rglob("*")))
+    found.add("journal", _journal)
+    found.add("agentLog", partial(_log, install.init if install else running_init_name(), "k0s-agent"))
+    if install:
+        _add_k0s(found, install)
+
+
+def _add_k0s(found: _Report, install: Install) -> None:
+    found.add("install", partial(install_json, install))
+    if install.config_file:
+        found.add("k0sConfig", partial(_yaml, Path(install.config_file)))
+    found.add("checks", lambda: preflight(Subject(install, "", None, endpoints=saved_endpoints())).findings)
+    found.add("k0sLog", partial(_log, install.init, install.service))
+
+
+def _yaml(path: Path) -> list[Any]:
+    """Its documents as data, since secrets are told by their keys. Comments, which may hold old ones, are lost."""
+    if not os.path.lexists(path):
+        return []
+    text = read_text(path)
+    try:
+        return list(plain(load_written(text, str(path))))
+    except BadInput:
+        # The parser's words may quote the line.
+        raise AgentError(f"{path} is not valid YAML, so its secrets could not be found") from None
+
+
+def _journal() -> object:
+    """Untyped, so that one of a newer format is reported too."""
+    try:
+        return _without_arguments(msgspec.json.decode(paths.JOURNAL_FILE.read_bytes()))
+    except FileNotFoundError:
+        return None
+
+
+def _without_arguments(data: Any) -> Any:
+    """The journal has k0s's arguments as written, with any join token."""
+    if not isinstance(data, dict):
+        return data
+    return {key: masked(tuple(it)) if key == "args" else _without_arguments(it) for key, it in data.items()}
+
+
+def _log(init: str, service: str) -> tuple[str, ...]:
+    if not init:
+        raise AgentError("neither systemd nor OpenRC runs here")
+    if lines := service_for(init, service).last_log(LOG_LINES):
+        return lines
+    raise AgentError(f"the log of {service} is empty, or closed to this user")
+
+
+def _add_cluster(found: _Report, kubeconfig: Path | None) -> None:
+    try:
+        client = Cluster(find_kubeconfig(kubeconfig)).client
+    except AgentError as error:
+        found.missing["cluster"] = str(error)
+        return
+    reads: dict[str, Callable[[], object]] = {
+        "apiServer": lambda: msgspec.json.decode(client.request("GET", "/version")),
+        "upgrades": lambda: _objects(client, UPGRADE),
+        "hosts": lambda: _objects(client, HOST, NAMESPACE),
+        "leases": lambda: _objects(client, LEASE, NAMESPACE),
+        "nodes": lambda: [_marks(node) for node in _objects(client, NODE)],
+        "events": lambda: _events(client),
+    }
+    with client:
+        for name, read in reads.items():
+            # Every other read would wait as long, to fail in the same way.
+            if isinstance(found.add(name, read), Unreachable):
+                found.missing["cluster"] = found.missing.pop(name)
+                return
+
+
+def _objects(client: Client, kind: Kind[Object], namespace: str = "", fields: str = "") -> list[Json]:
+    """As they are stored, less others' annotations: kubectl's has the whole manifest, as text."""
+    pages = client.pages(kind, namespace, fields=fields)
+    objects: list[Json] = [msgspec.json.decode(item) for page in pages for item in page.items or ()]
+    for each in objects:
+        metadata = each["metadata"]
+        metadata["managers"] = [entry.get("manager") for entry in metadata.pop("managedFields", ())]
+        annotations = metadata.get("annotations", {})
+        metadata["annotations"] = {key: text if GROUP in key else "" for key, text in annotations.items()}
+    return objects
+
+
+def _marks(node: Json) -> Json:
+    metadata, spec, seen = node["metadata"], node.get("spec", {}), node.get("status", {})
+    return {
+        **{key: metadata.get(key) for key in ("name", "labels", "annotations")},
+        **{key: spec.get(key) for key in ("unschedulable", "taints")},
+        **{key: seen.get(key) for key in ("conditions", "nodeInfo")},
+    }
+
+
+def _events(client: Client) -> list[Json]:
+    events = _objects(client, EVENT, fields=f"involvedObject.apiVersion={API_VERSION}")
+    events.sort(key=lambda event: event.get("lastTimestamp") or "")
+    kept = ("lastTimestamp", "type", "reason", "message", "involvedObject", "source")
+    return [{key: event.get(key) for key in kept} for event in events[-MOST_EVENTS:]]

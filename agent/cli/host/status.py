@@ -1,0 +1,272 @@
+"""`agentctl status`: this host on one screen, whatever is down.
+
+While the daemon answers, nothing heavy is imported: a host in trouble may be slow and short of memory.
+"""
+
+import argparse
+import os
+import socket
+import time
+from datetime import UTC, datetime
+from typing import Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from agent import paths
+from agent.api.errors import AgentError
+from agent.api.host import DirectoryStatus, Finding, KeptStatus, OrderStatus, Report, Result, State
+from agent.api.meta import Data, Json
+from agent.api.units import spoken
+from agent.api.waits import Wait
+from agent.cli.host.saved import MOST_BYTES, saved_report
+from agent.cli.output import FAILED, Row, labelled, moment, now, say, say_json, wait_rows
+
+Daemon = Literal["up", "down", "hung", "absent"]
+
+PATIENCE = 2.0
+# The socket has a thread of its own, which goes on handing out the last report of a loop that is stuck.
+_STALE_AFTER = 90
+_LOG_LINES = 8
+_TROUBLE = (State.BLOCKED, State.ROLLED_BACK, State.STRANDED)
+_NOT_JOURNALED = (State.STAGING, State.BLOCKED, State.PREPARED)
+
+
+class Summary(Data, frozen=True):
+    """All that the screen shows, and the form of `-o json`. None stands for unknown."""
+
+    name: str
+    role: str = ""
+    init: str = ""
+    phase: State = State.NO_AGENT
+    message: str = ""
+    version: str = ""
+    target: str = ""
+    kept: KeptStatus | None = None
+    healthy: bool | None = None
+    problem: str = ""
+    wait: Wait | None = None
+    checks: tuple[Finding, ...] = ()
+    outcome: OrderStatus | None = None
+    directories: tuple[DirectoryStatus, ...] = ()
+    daemon: Daemon = "up"
+    daemon_problem: str = ""
+    daemon_remedy: str = ""
+    agent_version: str = ""
+    api: Literal["up", "down"] | None = None
+    api_problem: str = ""
+    coordinator: bool = False
+    # When the daemon last knew what is shown.
+    as_of: datetime | None = None
+
+
+def status(args: argparse.Namespace) -> int:
+    summary = look()
+    wrong = troubles(summary)
+    if args.json:
+        say_json(as_json(summary))
+    else:
+        say(f"{summary.name}: {'; '.join(wrong) or 'nothing is wrong'}", colour="red" if wrong else "green")
+        say(*labelled(screen(summary, now())))
+    return FAILED if wrong else 0
+
+
+def as_json(summary: Summary) -> Json:
+    return {"ok": not troubles(summary), **msgspec.to_builtins(summary)}
+
+
+def troubles(summary: Summary) -> list[str]:
+    found = [
+        (
+            summary.daemon != "up",
+            f"k0s-agent is {'not installed' if summary.daemon == 'absent' else summary.daemon}",
+        ),
+        (summary.healthy is False, "k0s is not healthy" if summary.version else "k0s is not seen running"),
+        (summary.api == "down", "the API cannot be reached"),
+        (summary.phase in _TROUBLE, f"the host is {summary.phase}"),
+    ]
+    return [text for wrong, text in found if wrong]
+
+
+def screen(summary: Summary, current: datetime) -> list[Row]:
+    live = summary.daemon == "up"
+    health = {True: "healthy", False: summary.problem or "not healthy", None: "unknown without k0s-agent"}
+    coordinates = ", the coordinator" if summary.coordinator else ""
+    api = {"up": "reachable", "down": summary.api_problem or "unreachable", None: ""}
+    rows = [
+        ("Host", ", ".join(filter(None, (summary.name, summary.role, summary.init)))),
+        (
+            "Agent",
+            f"running {summary.agent_version}".strip() + coordinates if live else summary.daemon_problem,
+        ),
+        ("  remedy", summary.daemon_remedy),
+        ("k0s", f"{summary.version} is running" if summary.version else "not seen running"),
+        ("Health", health[summary.healthy]),
+        ("API", api[summary.api]),
+    ]
+    if summary.as_of and not live:
+        rows.append(("Last known", f"what follows is as of {moment(summary.as_of, current)}"))
+    repeated = summary.phase is State.IDLE or (summary.wait and summary.wait.reason == summary.message)
+    if summary.phase is not State.NO_AGENT:
+        rows.append(
+            (
+                "State",
+                f"{summary.phase}: {summary.message}" if summary.message and not repeated else summary.phase,
+            )
+        )
+    rows.append(("Target", summary.target))
+    if kept := summary.kept:
+        use = f"but there is no going back: {kept.danger}" if kept.danger else "for a rollback"
+        use += f", but {kept.caveat}" if kept.caveat and not kept.danger else ""
+        rows.append(("Kept", f"{kept.version}, {use}"))
+    if summary.wait:
+        rows += wait_rows(summary.wait, current)
+    return rows + _check_rows(summary) + _directory_rows(summary) + _outcome_rows(summary)
+
+
+def _check_rows(summary: Summary) -> list[Row]:
+    open_checks = [check for check in summary.checks if check.result is not Result.PASS]
+    passed = len(summary.checks) - len(open_checks)
+    rows = [("Checks", f"{passed} of {len(summary.checks)} pass")] if summary.checks else []
+    for check in sorted(open_checks, key=lambda check: check.result is not Result.FAIL):
+        said = summary.wait is not None and summary.wait.remedy == check.remedy
+        rows += [(f"  {check.result}", f"{check.name}: {check.finding}"), ("", "" if said else check.remedy)]
+    return rows
+
+
+def _directory_rows(summary: Summary) -> list[Row]:
+    rows = []
+    for each in summary.directories:
+        rows.append(("Directories", f"of {each.upgrade}: {'in place' if each.ready else each.finding}"))
+        rows.append(("  remedy", each.remedy))
+    return rows
+
+
+def _outcome_rows(summary: Summary) -> list[Row]:
+    if not (order := summary.outcome):
+        return []
+    said = not order.message or (order.message == summary.message and summary.phase is not State.IDLE)
+    rows = [("Last order", order.outcome if said else f"{order.outcome}: {order.message}")]
+    return rows + [("", f"| {line}") for line in order.log[-_LOG_LINES:]]
+
+
+def summarise(report: Report) -> Summary:
+    seen = report.status
+    return Summary(
+        name=report.name or socket.gethostname().lower(),
+        role=(seen.machine.role or "") if seen.machine else "",
+        init=seen.machine.init if seen.machine else "",
+        phase=seen.phase,
+        message=seen.message,
+        version=seen.version,
+        target=seen.step.version if seen.step else "",
+        kept=seen.kept,
+        healthy=seen.healthy,
+        problem=seen.problem,
+        wait=seen.wait,
+        checks=seen.step.checks if seen.step else (),
+        outcome=seen.order,
+        directories=seen.directories,
+        agent_version=seen.agent.version if seen.agent else "",
+        # With no k0s the daemon has no name, and no cluster to try.
+        api="down" if report.api_problem else "up" if report.name else None,
+        api_problem=report.api_problem,
+        coordinator=report.coordinator,
+        as_of=report.at,
+    )
+
+
+def look() -> Summary:
+    try:
+        report = msgspec.json.decode(_ask_daemon(), type=Report)
+    except PermissionError:
+        raise AgentError(f"{paths.SOCKET} is closed to this user", "Run it as root.") from None
+    except (FileNotFoundError, ConnectionError):
+        return _without_daemon("down", "not running")
+    # A full backlog refuses at once.
+    except (TimeoutError, BlockingIOError):
+        return _without_daemon("hung", f"gave no answer on {paths.SOCKET} in {PATIENCE:g}s")
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        return _without_daemon("hung", f"its answer cannot be read: {error}")
+    if (age := (now() - report.at).total_seconds()) > _STALE_AFTER:
+        return _without_daemon("hung", f"it answers, but has not looked at this host for {spoken(age)}")
+    return summarise(report)
+
+
+def _ask_daemon() -> bytes:
+    deadline = time.monotonic() + PATIENCE
+    answer = b""
+    with socket.socket(socket.AF_UNIX) as channel:
+        channel.settimeout(PATIENCE)
+        channel.connect(str(paths.SOCKET))
+        while len(answer) < MOST_BYTES and (chunk := channel.recv(1 << 16)):
+            answer += chunk
+            channel.settimeout(max(deadline - time.monotonic(), 0.001))
+    return answer
+
+
+def _without_daemon(daemon: Daemon, problem: str) -> Summary:
+    from agent.cli.service.installer import is_installed, running_init
+
+    report = saved_report()
+    summary = summarise(report) if report else Summary(name=socket.gethostname().lower())
+    # With nothing to wait for, the message says which k0s runs.
+    summary = _with_journal(summary if summary.wait else replace(summary, message=""))
+    init = running_init()
+    remedy = f"Run `{init.restart}`. Its log: `{init.log}`." if init else "Run `k0s-agent run`."
+    if daemon == "down" and not is_installed():
+        remedy = "Run `k0s-agent install`."
+        if summary.as_of is None:
+            daemon, problem = "absent", "not installed as a service"
+    # What the daemon last said of k0s, the API and the Lease may have stopped being true at any time since.
+    return replace(
+        _with_k0s_now(summary),
+        daemon=daemon,
+        daemon_problem=problem,
+        daemon_remedy=remedy,
+        api=None,
+        api_problem="",
+        coordinator=False,
+    )
+
+
+def _with_journal(summary: Summary) -> Summary:
+    """The journal is written before each act, and the report only after."""
+    from agent.host.state.journal import load_journal
+
+    if os.path.isdir(paths.STATE_DIR) and not os.access(paths.STATE_DIR, os.X_OK):
+        raise AgentError(
+            f"k0s-agent does not answer, and {paths.STATE_DIR} is closed to this user", "Run it as root."
+        )
+    if not paths.JOURNAL_FILE.exists():
+        return summary
+    written = datetime.fromtimestamp(int(paths.JOURNAL_FILE.stat().st_mtime), UTC)
+    summary = replace(summary, as_of=max(written, summary.as_of or written))
+    try:
+        journal = load_journal(paths.JOURNAL_FILE)
+    except AgentError as error:
+        return replace(summary, phase=State.BLOCKED, message=str(error), wait=None)
+    at_rest = journal.state is State.IDLE and journal.outcome == summary.outcome
+    if at_rest and summary.phase in _NOT_JOURNALED:
+        return summary
+    return replace(
+        summary,
+        phase=journal.state,
+        message=journal.message,
+        wait=summary.wait if journal.state is summary.phase else None,
+        target=journal.attempt.step.version if journal.attempt else summary.target,
+        outcome=journal.outcome,
+    )
+
+
+def _with_k0s_now(summary: Summary) -> Summary:
+    from agent.host.k0s.install import find_install
+    from agent.host.k0s.status import read_status
+
+    try:
+        install = find_install()
+        summary = replace(summary, name=install.name, role=install.role, init=install.init)
+        version = read_status(install, timeout=PATIENCE).version
+    except AgentError as error:
+        return replace(summary, version="", healthy=False, problem=str(error))
+    return replace(summary, version=version, healthy=None, problem="")

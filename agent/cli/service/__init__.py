@@ -1,0 +1,108 @@
+"""`k0s-agent`: the daemon, the coordinator alone, and their installation."""
+
+import argparse
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from agent import __version__, paths
+from agent.api.errors import AgentError
+from agent.cli import completion
+from agent.cli.output import FAILED, guarded, say
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    return guarded("k0s-agent", lambda: args.act(args))
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="k0s-agent",
+        description="The daemon that upgrades k0s on this host. Use agentctl to look at it and to steer it.",
+        epilog="example: sudo k0s-agent install",
+    )
+    parser.add_argument("--version", action="version", version=f"k0s-agent {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, example: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, epilog=f"example: {example}")
+
+    run = command("run", "run the daemon in the foreground", "k0s-agent run")
+    coordinator = command(
+        "coordinator",
+        "run the coordinator alone, for a hosted control plane",
+        "k0s-agent coordinator --kubeconfig admin.conf",
+    )
+    coordinator.add_argument(
+        "--kubeconfig",
+        type=Path,
+        metavar="FILE",
+        help="default: the service account of the pod that it runs in",
+    )
+    for each in (run, coordinator):
+        each.add_argument("--config", type=Path, metavar="FILE", help=f"default: {paths.CONFIG_FILE}, if any")
+        each.set_defaults(act=_serve)
+
+    install = command("install", "install the service, enable it and (re)start it", "sudo k0s-agent install")
+    install.add_argument("--root", type=Path, metavar="DIR", help="only write the service file, under DIR")
+    install.add_argument("--init", choices=("systemd", "openrc"), help="default: the one that runs")
+    install.set_defaults(act=_install)
+
+    uninstall = command(
+        "uninstall",
+        "stop and remove the service and staged files, unless this host holds a slot",
+        "sudo k0s-agent uninstall --purge",
+    )
+    uninstall.add_argument("--purge", action="store_true", help="remove the journal, backups and config too")
+    uninstall.add_argument("--force", action="store_true", help="even though this host holds a slot")
+    uninstall.set_defaults(act=_uninstall)
+
+    crds = command("crds", "print the CustomResourceDefinitions", "k0s-agent crds | kubectl apply -f -")
+    crds.set_defaults(act=_print_crds)
+
+    complete = command("completion", "print a shell's completion script", "k0s-agent completion bash")
+    completion.add_arguments(complete, parser)
+    complete.set_defaults(act=completion.print_script, json=False)
+    return parser
+
+
+def _serve(args: argparse.Namespace) -> int:
+    from agent.config import load_config
+    from agent.daemon import run, run_coordinator
+    from agent.supervision import start_logging
+
+    config = load_config(args.config)
+    start_logging()
+    try:
+        if args.command == "coordinator":
+            return run_coordinator(args.kubeconfig, config)
+        return run(config)
+    except AgentError:
+        raise
+    except Exception:
+        # Nobody is there to run it again for a traceback.
+        logging.getLogger(__name__).exception("k0s-agent crashed")
+        return FAILED
+
+
+def _install(args: argparse.Namespace) -> int:
+    from agent.cli.service.installer import install
+
+    say(install(args.root, args.init))
+    return 0
+
+
+def _uninstall(args: argparse.Namespace) -> int:
+    from agent.cli.service.uninstaller import uninstall
+
+    say(uninstall(args.purge, args.force))
+    return 0
+
+
+def _print_crds(args: argparse.Namespace) -> int:
+    from agent.api.schema import crds
+    from agent.cli.files.manifests import dump_yaml
+
+    print("---\n".join(dump_yaml(crd) for crd in crds()), end="", flush=True)
+    return 0

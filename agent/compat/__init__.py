@@ -1,0 +1,1 @@
+"""Keeps released imports working. The product itself uses nothing here but the finder."""

@@ -1,0 +1,1 @@
+"""Changing the host: staging, placing files, hooks, directories and child processes."""

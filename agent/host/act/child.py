@@ -1,0 +1,133 @@
+"""The other end of `agent.host.act.jobs`: reads a task, does it, prints the result, and waits for another."""
+
+import os
+import queue
+import sys
+import threading
+import time
+from pathlib import Path
+
+import msgspec
+
+from agent import paths
+from agent.api.errors import AgentError, BadInput
+from agent.files import known_digests
+from agent.host.act.jobs import Line, kill_tree
+from agent.host.state import tasks
+from agent.supervision import start_logging
+
+_told_at = 0.0
+
+
+def perform(task: tasks.Task) -> object:
+    # Each task imports only what it needs.
+    match task:
+        case tasks.Stage():
+            from agent.host.act.stage import stage
+
+            return stage(task.source, task.version, Path(task.binary), task.config, _tell_progress, task.run)
+        case tasks.StageKept():
+            from agent.host.act.stage.kept import stage_kept
+
+            return stage_kept(Path(task.binary), task.running, task.version, task.sha256)
+        case tasks.FetchBundle():
+            from agent.host.act.stage.bundles import fetch_bundle
+
+            return fetch_bundle(task.source, task.install, task.config, _tell_progress, task.run)
+        case tasks.ImportBundles():
+            from agent.host.act.stage.bundles import import_bundles
+
+            return import_bundles(task.bundles, task.version, task.install, Path(task.k0s), task.running)
+        case tasks.ListImages():
+            from agent.host.act.images.listing import list_images
+
+            return list_images(task.install, task.binaries, task.target, task.config)
+        case tasks.GetImages():
+            from agent.host.act.images.runtime import endpoint_of, get_images
+
+            return get_images(task.wanted, endpoint_of(task.install))
+        case tasks.Provide():
+            from agent.host.act.directories import provide
+
+            return provide(task.wanted, task.config, Path(task.data_dir))
+        case tasks.Check():
+            from agent.host.checks.beforeswitch import check
+
+            return check(task.subject, task.reserve)
+        case tasks.LastCheck():
+            from agent.host.checks.beforeswitch import last_check
+
+            return last_check(task.attempt, task.endpoints)
+        case tasks.Snapshot():
+            from agent.host.act.datastore import back_up
+
+            return str(back_up(task.install, paths.BACKUPS_DIR))
+        case tasks.ReadExpiries():
+            from agent.host.observe.certificates import expiries
+
+            return expiries(task.install)
+        case tasks.Hooks():
+            from agent.host.act.hooks import run_hooks
+
+            run_hooks(task.point, task.env, task.timeout)
+            return task.point
+        case tasks.RestoreBackup():
+            from agent.host.act.datastore import restore
+
+            return str(restore(task.install, Path(task.backup)))
+        case tasks.WayBack():
+            from agent.host.checks.beforeswitch import way_back
+
+            return way_back(task.install)
+        case tasks.ReadComponents():
+            from agent.host.k0s.commands import components
+
+            return components(Path(task.binary))
+
+
+def _tell_progress(done: int, total: int) -> None:
+    global _told_at
+    if time.monotonic() - _told_at >= 0.5:
+        _told_at = time.monotonic()
+        _say(Line(progress=(done, total)))
+
+
+def _say(line: Line) -> None:
+    sys.stdout.buffer.write(msgspec.json.encode(line) + b"\n")
+    sys.stdout.buffer.flush()
+
+
+def _listen(asked: queue.SimpleQueue[bytes]) -> None:
+    """It dies with the daemon, even in the middle of a task."""
+    # Not sys.stdin, whose lock this thread would hold against Python's exit.
+    with open(sys.stdin.fileno(), "rb", closefd=False) as pipe:
+        for line in pipe:
+            asked.put(line)
+    kill_tree(os.getpid())
+
+
+def _answer(task: tasks.Task) -> Line:
+    try:
+        result = msgspec.json.encode(perform(task))
+    except AgentError as error:
+        return Line(error=(error.cause, error.remedy), bad_input=isinstance(error, BadInput))
+    except OSError as error:
+        return Line(error=(str(error), "Check that file and its disk."))
+    return Line(result=msgspec.Raw(result), digests=known_digests())
+
+
+def main() -> None:
+    start_logging()
+    asked: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(asked,), daemon=True).start()
+    while True:
+        task: tasks.Task = msgspec.json.decode(asked.get(), type=tasks.Task)
+        _say(_answer(task))
+        if isinstance(task, tasks.Check):
+            from agent.host.checks.beforeswitch import warm_up
+
+            threading.Thread(target=warm_up, args=(task.subject,), daemon=True).start()
+
+
+if __name__ == "__main__":
+    main()

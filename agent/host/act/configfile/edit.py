@@ -1,0 +1,211 @@
+"""Changing values in a YAML text, and no other byte of it.
+
+Loading and dumping, even in round-trip mode, re-indents a file of mixed styles and respells its
+scalars. So the parser only says where the values are, and new text is spliced in at those places.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from agent.api.configpatch import same
+from agent.api.meta import Json
+from agent.host.act.configfile.positions import Node, key_name, plain_value, read_tree
+
+# A splice may change another value too, as through an alias. The next pass mends that.
+_MOST_PASSES = 10
+# Only what no YAML reader takes for anything but a string: words, paths, addresses and full versions.
+_PLAIN = re.compile(r"([A-Za-z/]|[0-9]+\.[0-9]+\.[0-9])[A-Za-z0-9_./+@:=-]*(?<!:)")
+
+
+class _Splice(NamedTuple):
+    start: int
+    end: int
+    text: str
+
+
+def edited(text: str, wanted: Json) -> str:
+    """The text, changed so that its first document reads as `wanted`. Raises ValueError if that fails."""
+    newline = "\r\n" if "\r\n" in text else "\n"
+    for _ in range(_MOST_PASSES):
+        root = read_tree(text)
+        if root and same(root.value, wanted):
+            return text
+        if root is None or root.value is None:
+            splices = [_first_content(text, root, wanted)]
+        else:
+            splices = list(_changes(text, root, wanted) or [_rewrite(text, root, wanted)])
+            splices = _orphaned_aliases(root, splices) or splices
+        text = _spliced(text, splices, newline)
+    raise ValueError("the edited text does not read as intended")
+
+
+def _spliced(text: str, splices: list[_Splice], newline: str) -> str:
+    result, done = "", 0
+    for start, end, new in sorted(splices, key=lambda splice: splice.start):
+        # One that lies in text already replaced is left to the next pass.
+        if start >= done:
+            result += text[done:start] + new.replace("\n", newline)
+            done = end
+    return result + text[done:]
+
+
+def _first_content(text: str, root: Node | None, wanted: Json) -> _Splice:
+    start, end = (root.start, root.end) if root else (len(text), len(text))
+    return _Splice(start, end, ("\n" if _column(text, start) else "") + _block(wanted, 0) + "\n")
+
+
+def _orphaned_aliases(root: Node, splices: list[_Splice]) -> list[_Splice]:
+    """Spell out each alias whose anchor is about to be overwritten."""
+    return [
+        _Splice(node.start, node.end, _flow(node.value))
+        for node in root.walk()
+        if node.target and any(start <= node.target.start < end for start, end, _ in splices)
+    ]
+
+
+def _changes(text: str, node: Node, wanted: Any) -> list[_Splice]:
+    """The splices within a collection that make it `wanted`. Empty if it must be written anew."""
+    if not node.children or type(node.value) is not type(wanted) or not wanted:
+        return []
+    return list(
+        _mapping_changes(text, node, wanted)
+        if isinstance(wanted, dict)
+        else _list_changes(text, node, wanted)
+    )
+
+
+def _mapping_changes(text: str, node: Node, wanted: Json) -> Iterator[_Splice]:
+    entries = {key_name(key): (key, child) for key, child in node.entries()}
+    removed = [name for name in node.value if name not in wanted]
+    changed = [name for name in node.value if name in wanted and not same(node.value[name], wanted[name])]
+    added = {name: value for name, value in wanted.items() if name not in node.value}
+    # k0s refuses a key that overrides one from `<<`, so such a mapping is spelt out.
+    if any(name not in entries for name in removed + changed):
+        return
+    if removed and not (node.block and all(_opens_line(text, entries[name][0].start) for name in removed)):
+        return
+    column = _column(text, node.children[0].start)
+    for name in removed:
+        key, child = entries[name]
+        end = _line_end(text, _entry_end(text, key, child))
+        yield _Splice(key.start - column, text.find("\n", end) + 1 or end, "")
+    for name in changed:
+        key, child = entries[name]
+        yield from _changes(text, child, wanted[name]) or [_new_value(text, node, key, child, wanted[name])]
+    if added and not removed:
+        yield _append(text, node, added, column)
+
+
+def _list_changes(text: str, node: Node, wanted: list[Any]) -> Iterator[_Splice]:
+    if len(wanted) < len(node.children):
+        return
+    for child, value in zip(node.children, wanted, strict=False):
+        if not same(child.value, value):
+            yield from _changes(text, child, value) or [_rewrite(text, child, value)]
+    if added := wanted[len(node.children) :]:
+        yield _append(text, node, added, _dash_column(text, node))
+
+
+def _append(text: str, node: Node, added: Json | list[Any], column: int) -> _Splice:
+    if not node.block:
+        end = node.children[-1].end
+        return _Splice(end, end, f", {_flow(added)[1:-1]}")
+    end = _line_end(text, node.end)
+    return _Splice(end, end, f"\n{' ' * column}{_block(added, column)}")
+
+
+def _new_value(text: str, parent: Node, key: Node, old: Node, value: Any) -> _Splice:
+    in_brackets = old.children and not old.block
+    if old.start < old.end and (not parent.block or in_brackets):
+        return _Splice(old.start, old.end, _flow(value))
+    if old.start < old.end and not old.block and not _takes_lines(value):
+        return _rewrite(text, old, value)
+    end = _entry_end(text, key, old)
+    if not parent.block:
+        return _Splice(key.end, end, f": {_flow(value)}")
+    column = _column(text, key.start)
+    if old.block and isinstance(old.value, list) and isinstance(value, list) and value:
+        dash = _dash_column(text, old)
+        return _Splice(key.end, _line_end(text, end), f":\n{' ' * dash}{_block(value, dash)}")
+    # A comment after the old value would become part of a block scalar, so it moves up to the key.
+    comment = "" if old.block else text[end : _line_end(text, end)].rstrip()
+    first, newline, rest = _after_key(value, column).partition("\n")
+    return _Splice(key.end, _line_end(text, end), f":{first}{comment}{newline}{rest}")
+
+
+def _rewrite(text: str, old: Node, value: Any) -> _Splice:
+    if old.block and isinstance(value, dict | list):
+        return _Splice(old.start, old.end, _block(value, _column(text, old.start)) or _flow(value))
+    if isinstance(value, str) and old.style == "'" and value.isprintable():
+        return _Splice(old.start, old.end, "'{}'".format(value.replace("'", "''")))
+    new = _flow(value) if old.style == '"' else _scalar(value)
+    return _Splice(old.start, old.end, new if old.start < old.end else f" {new}")
+
+
+def _entry_end(text: str, key: Node, child: Node) -> int:
+    return child.end if child.start < child.end else text.index(":", key.end) + 1
+
+
+def _column(text: str, place: int) -> int:
+    return place - text.rfind("\n", 0, place) - 1
+
+
+def _dash_column(text: str, node: Node) -> int:
+    # The node itself may start earlier, at its anchor.
+    dash = re.compile(r"(?:[&!]\S*|#.*|\s)*").match(text, node.start)
+    return _column(text, dash.end() if dash else node.start)
+
+
+def _opens_line(text: str, place: int) -> bool:
+    return not text[place - _column(text, place) : place].strip()
+
+
+def _line_end(text: str, place: int) -> int:
+    found = re.compile(r"\r?\n").search(text, place)
+    return found.start() if found else len(text)
+
+
+def _takes_lines(value: Any) -> bool:
+    if isinstance(value, str):
+        # What a literal block holds exactly, with no indentation or keep indicator.
+        lines = value.removesuffix("\n").split("\n")
+        tidy = all(line.isprintable() and line == line.rstrip() for line in lines)
+        return "\n" in value and tidy and bool(lines[0][:1].strip() and lines[-1])
+    return isinstance(value, dict | list) and bool(value)
+
+
+def _block(value: Json | list[Any], column: int) -> str:
+    """A collection whose first line is already indented to `column`."""
+    if isinstance(value, dict):
+        lines = [f"{_scalar(key)}:{_after_key(item, column)}" for key, item in value.items()]
+    else:
+        lines = [
+            f"- {_block(item, column + 2) if item and isinstance(item, dict | list) else _scalar(item)}"
+            for item in value
+        ]
+    return f"\n{' ' * column}".join(lines)
+
+
+def _after_key(value: Any, column: int) -> str:
+    if not _takes_lines(value):
+        return f" {_scalar(value)}"
+    indent = " " * (column + 2)
+    if isinstance(value, str):
+        lines = "".join(
+            f"\n{indent}{line}" if line else "\n" for line in value.removesuffix("\n").split("\n")
+        )
+        return (" |" if value.endswith("\n") else " |-") + lines
+    return f"\n{indent}{_block(value, column + 2)}"
+
+
+def _scalar(value: Any) -> str:
+    plain = isinstance(value, str) and _PLAIN.fullmatch(value) and plain_value(value) == value
+    return str(value) if plain else _flow(value)
+
+
+def _flow(value: Any) -> str:
+    # JSON is YAML, but for its surrogate pairs and the control characters that it leaves unescaped.
+    text = json.dumps(value, ensure_ascii=False)
+    return "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in text)

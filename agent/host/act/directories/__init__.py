@@ -1,0 +1,143 @@
+"""The directories that an Upgrade wants on this host. A fault is returned as a finding, never raised."""
+
+import grp
+import os
+import pwd
+import stat
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+
+from agent.api.errors import AgentError
+from agent.api.host import DirectorySet, DirectoryStatus
+from agent.api.units import seconds, some
+from agent.api.upgrade import Directory
+from agent.config import Config
+from agent.host.act.directories.mkdir import Access, open_directory
+from agent.host.act.hooks import run_hooks
+from agent.paths import CONFIG_FILE, HOOKS_DIR, RUN_DIR, STATE_DIR
+
+DEFAULT_DATA_DIR = Path("/var/lib/k0s")
+# To chown, the highest 32-bit id means "leave it as it is".
+_NO_ID = 2**32 - 1
+
+
+def in_place(wanted: DirectorySet, config: Config, data_dir: Path = DEFAULT_DATA_DIR) -> DirectoryStatus:
+    """Whether every directory is there, with what it must contain. It only looks."""
+    faults: list[AgentError] = []
+    notes: list[str] = []
+    for directory in wanted.directories:
+        try:
+            _check_allowed(directory, config, data_dir)
+            notes += _inspect(directory)
+        except AgentError as fault:
+            faults.append(fault)
+    if faults:
+        return _not_ready(wanted, faults)
+    remedy = (
+        "The agent changes no directory that exists. Use chown and chmod, if it matters." if notes else ""
+    )
+    return DirectoryStatus(wanted.upgrade, wanted.hash, True, "; ".join(notes), remedy)
+
+
+def provide(wanted: DirectorySet, config: Config, data_dir: Path = DEFAULT_DATA_DIR) -> DirectoryStatus:
+    """Make the missing directories between the hooks, then judge them, so that a hook can supply files."""
+    env = {
+        "K0S_AGENT_UPGRADE": wanted.upgrade,
+        "K0S_AGENT_DIRECTORIES": "\n".join(directory.path for directory in wanted.directories),
+    }
+    try:
+        # Hooks trust the paths that they are given, so all are checked first.
+        for directory in wanted.directories:
+            _check_allowed(directory, config, data_dir)
+        run_hooks("before-prepare", env, seconds(config.hook_timeout))
+        # Parents first, or a wanted directory might be made as a mere parent of another.
+        for directory in sorted(wanted.directories, key=lambda each: PurePosixPath(each.path).parts):
+            _make(directory)
+        run_hooks("after-prepare", env, seconds(config.hook_timeout))
+    except AgentError as fault:
+        return _not_ready(wanted, [fault])
+    return in_place(wanted, config, data_dir)
+
+
+def _not_ready(wanted: DirectorySet, faults: list[AgentError]) -> DirectoryStatus:
+    finding = "; ".join(fault.cause for fault in faults)
+    remedy = " ".join(dict.fromkeys(fault.remedy for fault in faults if fault.remedy))
+    return DirectoryStatus(wanted.upgrade, wanted.hash, False, finding, remedy)
+
+
+def _check_allowed(directory: Directory, config: Config, data_dir: Path) -> None:
+    path = PurePosixPath(directory.path)
+    if path.root != "/" or ".." in path.parts or not directory.path.isprintable():
+        raise AgentError(f"{directory.path!r} is not a plain absolute path", "Correct the Upgrade.")
+    for name in directory.must_contain:
+        if name.startswith("/") or ".." in name.split("/") or not name.isprintable():
+            raise AgentError(f"mustContain {name!r} is not a path inside {path}", "Correct the Upgrade.")
+    of_k0s = [Path(root, name) for root in (data_dir, DEFAULT_DATA_DIR) for name in ("pki", "manifests")]
+    for reserved in (CONFIG_FILE.parent, STATE_DIR, RUN_DIR, *of_k0s):
+        if path.is_relative_to(reserved) or path.is_relative_to(os.path.realpath(reserved)):
+            owner = "k0s" if reserved in of_k0s else "the agent"
+            raise AgentError(f"{path} is not allowed: {reserved} belongs to {owner}", "Name another path.")
+    if any(part.startswith(".k0s-agent") for part in path.parts):
+        raise AgentError(f"{path} is not allowed: .k0s-agent belongs to the agent", "Name another path.")
+    if not any(path.is_relative_to(prefix) for prefix in config.allowed_directories):
+        raise AgentError(
+            f"{path} is not under this host's allowed directories ({', '.join(config.allowed_directories)})",
+            f"Name another path, or add it to allowedDirectories in {CONFIG_FILE}.",
+        )
+
+
+def _make(directory: Directory) -> None:
+    path = PurePosixPath(directory.path)
+    try:
+        with open_directory(path, None if os.path.lexists(path) else _access(directory)):
+            pass
+    except OSError as error:
+        raise AgentError(f"cannot make {path}: {error.strerror}", "Check that file system.") from error
+
+
+def _inspect(directory: Directory) -> list[str]:
+    """How an existing directory differs from the wanted one. Raises if it is not ready."""
+    path = PurePosixPath(directory.path)
+    try:
+        with open_directory(path) as descriptor:
+            status = os.fstat(descriptor)
+            missing = [
+                name for name in directory.must_contain if not os.access(name, os.F_OK, dir_fd=descriptor)
+            ]
+    except FileNotFoundError:
+        raise AgentError(f"{path} does not exist") from None
+    except OSError as error:
+        raise AgentError(f"cannot open {path}: {error.strerror}", "Check that file system.") from error
+    if missing:
+        raise AgentError(
+            f"{path} lacks {some(missing)}",
+            f"Put the files there, or have a hook in {HOOKS_DIR / 'after-prepare'} supply them.",
+        )
+    try:
+        access = _access(directory)
+    except AgentError as fault:
+        return [fault.cause]
+    notes = []
+    if (mode := stat.S_IMODE(status.st_mode)) != access.mode:
+        notes.append(f"{path} has mode {mode:04o}, not {access.mode:04o}")
+    if status.st_uid != access.uid or (":" in directory.owner and status.st_gid != access.gid):
+        notes.append(f"{path} is owned by {status.st_uid}:{status.st_gid}, not {directory.owner}")
+    return notes
+
+
+def _access(directory: Directory) -> Access:
+    """With no group named, the group is root's, as with `install -d -o USER`."""
+    user, _, group = directory.owner.partition(":")
+    uid = _id(directory, "user", user, lambda name: pwd.getpwnam(name).pw_uid)
+    gid = _id(directory, "group", group or "0", lambda name: grp.getgrnam(name).gr_gid)
+    return Access(int(directory.mode, 8), uid, gid)
+
+
+def _id(directory: Directory, kind: str, name: str, look_up: Callable[[str], int]) -> int:
+    try:
+        return int(name) if name.isdecimal() and int(name) < _NO_ID else look_up(name)
+    except (KeyError, ValueError):
+        raise AgentError(
+            f"this host has no {kind} {name!r} to own {directory.path}",
+            f"Create the {kind}, or give the owner as a number.",
+        ) from None

@@ -1,0 +1,176 @@
+"""Taking containerd's drop-ins between version 2 and version 3 of its config format.
+
+k0s reloads containerd on any change in their folder, so nothing there is written while it runs. A file that
+leaves is set aside by a hard link, which keeps its owner and label, or the symlink that it was. One that
+returns needs only a rename.
+"""
+
+import fnmatch
+import hashlib
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from agent import paths
+from agent.api.errors import AgentError
+from agent.api.meta import Data
+from agent.files import read_bounded, sync_folder
+from agent.host.act import placement
+from agent.host.k0s.install import Install
+from agent.releases.containerd import has_containerd_2, parsed
+from agent.releases.version import Version
+
+_MOST_BYTES = 1 << 20
+_MANAGED = "# k0s_managed=true"
+
+
+class Form(Data, frozen=True):
+    """One content of a drop-in."""
+
+    sha256: str
+    # Where it is while the other is in use.
+    aside: str
+
+
+class Swap(Data, frozen=True):
+    path: str
+    old: Form
+    new: Form
+    # The operator's file that the new form is copied from. Empty if the new form is the version 2 one.
+    supplied: str = ""
+
+
+def own_containerd(install: Install) -> bool:
+    return install.role.runs_kubelet and not install.flag("cri-socket")
+
+
+def files_in(folder: Path) -> list[Path]:
+    """Those that k0s takes for drop-ins: hidden ones too, and whatever else has such a name."""
+    return sorted(path for path in _listed(folder) if path.name.endswith(".toml"))
+
+
+def _listed(folder: Path) -> list[Path]:
+    try:
+        return list(folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def text_of(path: Path) -> str:
+    with placement.explained(f"read {path}"):
+        return read_bounded(path, _MOST_BYTES).decode(errors="replace")
+
+
+def original_of(path: Path) -> Path:
+    """Where the version 2 form of a drop-in is, from the switch until it goes back."""
+    return placement.staging_folder(path) / f"{path.name}.v2"
+
+
+def has_original(path: Path) -> bool:
+    return bool(_sha256(_content(path, original_of(path))))
+
+
+def custom_config() -> str | None:
+    """The text of containerd.toml, if that is the operator's own. k0s rewrites any other at each start."""
+    if not paths.CONTAINERD_CONFIG.exists():
+        return None
+    text = text_of(paths.CONTAINERD_CONFIG)
+    return None if _MANAGED in text.splitlines() else text
+
+
+def imported_by(config: str, drop_ins: Iterable[Path]) -> list[Path]:
+    imports = parsed(config).get("imports")
+    patterns = [
+        os.path.normpath(paths.CONTAINERD_CONFIG.parent / str(each))
+        for each in (imports if isinstance(imports, list) else ())
+    ]
+    return [path for path in drop_ins if any(fnmatch.fnmatchcase(str(path), each) for each in patterns)]
+
+
+def swaps_for(install: Install, running: str, target: str) -> tuple[Swap, ...]:
+    """The drop-ins that change between two releases. k0s judges them even beside an external runtime."""
+    was, comes = Version.of(running), Version.of(target)
+    if not (install.role.runs_kubelet and was and comes) or has_containerd_2(was) == has_containerd_2(comes):
+        return ()
+    swaps = []
+    for path in files_in(paths.DROP_INS_DIR):
+        present, original, supplied = _sha256(path), original_of(path), paths.REPLACEMENTS_DIR / path.name
+        coming = _sha256(supplied) if has_containerd_2(comes) else _sha256(_content(path, original))
+        if not present or coming in ("", present):
+            continue
+        if has_containerd_2(comes):
+            swaps.append(Swap(str(path), Form(present, str(original)), _newer(path, coming), str(supplied)))
+        else:
+            swaps.append(Swap(str(path), _newer(path, present), Form(coming, str(original))))
+    return tuple(swaps)
+
+
+def as_if_made(swaps: Iterable[Swap]) -> tuple[Swap, ...]:
+    """The swaps whose rollback does what these would do."""
+    return tuple(Swap(swap.path, swap.new, swap.old) for swap in swaps)
+
+
+def _newer(path: Path, sha256: str) -> Form:
+    # Named by its content, so that no edit is ever overwritten.
+    return Form(sha256, str(placement.staging_folder(path) / f"{path.name}.v3-{sha256[:12]}"))
+
+
+def is_new(swap: Swap) -> bool:
+    return _sha256(Path(swap.path)) == swap.new.sha256
+
+
+def is_old(swap: Swap) -> bool:
+    """True too of a file that someone else changed before it was swapped, since that is theirs."""
+    present = _sha256(Path(swap.path))
+    return present == swap.old.sha256 or (present != swap.new.sha256 and not os.path.lexists(swap.old.aside))
+
+
+def install(swaps: Iterable[Swap]) -> None:
+    for swap in swaps:
+        path = Path(swap.path)
+        with placement.explained(f"replace {path}"):
+            if is_new(swap):
+                sync_folder(path.parent)
+                continue
+            if _sha256(path) != swap.old.sha256:
+                raise AgentError(f"someone else has changed {path}")
+            placement.make_staging_folder(path)
+            if swap.supplied:
+                placement.add_copy(Path(swap.supplied), Path(swap.new.aside))
+                placement.copy_access(path, Path(swap.new.aside), default_mode=0o600)
+            _exchange(path, swap.old, swap.new, swap.supplied)
+
+
+def restore(swaps: Iterable[Swap]) -> None:
+    for swap in swaps:
+        path = Path(swap.path)
+        with placement.explained(f"restore {path}"):
+            if not is_old(swap):
+                present = _sha256(path)
+                _exchange(path, swap.new if is_new(swap) else _newer(path, present), swap.old)
+
+
+def _exchange(path: Path, leaving: Form, coming: Form, origin: str = "") -> None:
+    if _sha256(_content(path, Path(coming.aside))) != coming.sha256:
+        raise AgentError(
+            f"cannot replace {path}: {origin or coming.aside} is gone or was changed",
+            f"Put the file with SHA-256 {coming.sha256} there.",
+        )
+    if os.path.lexists(path):
+        placement.add_name(path, Path(leaving.aside))
+    os.replace(coming.aside, path)
+    sync_folder(path.parent)
+    sync_folder(placement.staging_folder(path))
+
+
+def _content(path: Path, aside: Path) -> Path:
+    """A relative symlink means what it meant where it came from."""
+    return path.parent / aside.readlink() if aside.is_symlink() else aside
+
+
+def _sha256(path: Path) -> str:
+    """Empty if it cannot be read."""
+    with suppress(OSError):
+        return hashlib.sha256(read_bounded(path, _MOST_BYTES)).hexdigest()
+    return ""

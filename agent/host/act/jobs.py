@@ -1,0 +1,146 @@
+"""Runs a task in a child process, which can be killed, and which takes its memory with it."""
+
+import contextlib
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import msgspec
+import psutil
+
+from agent.api.errors import AgentError, BadInput
+from agent.files import Digest, learn_digests
+from agent.host.state.tasks import SHARE_A_CHILD, Task
+
+T = TypeVar("T")
+
+# So that a leak cannot grow for as long as a run is paused.
+MOST_TASKS = 60
+
+
+class Line(msgspec.Struct, omit_defaults=True):
+    """What a child prints: progress any number of times, then a result or an error."""
+
+    progress: tuple[int, int] | None = None
+    result: msgspec.Raw = msgspec.Raw(b"null")
+    error: tuple[str, str] | None = None
+    bad_input: bool = False
+    # With a result: the files that it has hashed, so that the daemon need not.
+    digests: tuple[Digest, ...] = ()
+
+
+def kill_tree(pid: int) -> None:
+    """Descendants too: a hook or a k0s command has a process group of its own."""
+    with contextlib.suppress(psutil.Error):
+        root = psutil.Process(pid)
+        for process in (*root.children(recursive=True), root):
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+
+class _Child(subprocess.Popen[bytes]):
+    def __init__(self) -> None:
+        # -P keeps the working directory off the module path.
+        command = [sys.executable, "-P", "-m", "agent.host.act.child"]
+        super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+        self.tasks_done = 0
+
+    def end(self) -> None:
+        # It is killed before it is reaped, while the id cannot be anyone else's.
+        if self.returncode is None:
+            kill_tree(self.pid)
+        with contextlib.suppress(OSError), self:
+            pass
+
+
+class Standby:
+    """Holds one child between tasks, with all that it has loaded.
+
+    Starting a child and hashing two binaries takes longer than all the checks, and the last of those run in a slot.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._wanted = False
+        self._child: _Child | None = None
+
+    def want(self, wanted: bool) -> None:
+        self._wanted = wanted
+        if not wanted and (child := self.take()):
+            threading.Thread(target=child.end, daemon=True).start()
+
+    def take(self) -> _Child | None:
+        with self._lock:
+            child, self._child = self._child, None
+        if child and child.poll() is not None:
+            child.end()
+            return None
+        return child
+
+    def offer(self, child: _Child) -> bool:
+        """Whether it is kept."""
+        with self._lock:
+            if self._wanted and self._child is None and child.tasks_done < MOST_TASKS:
+                self._child = child
+            return self._child is child
+
+
+standby = Standby()
+
+
+class Job(Generic[T]):
+    def __init__(self, task: Task, result: type[T], wake: Callable[[], None]) -> None:
+        # So far, and in all.
+        self.progress = (0, 0)
+        self._result: T | AgentError | None = None
+        self._lock = threading.Lock()
+        self._shares = isinstance(task, SHARE_A_CHILD)
+        self._killed = False
+        self._process: _Child | None = None
+        try:
+            self._process = (standby.take() if self._shares else None) or _Child()
+        except OSError as error:
+            self._result = AgentError(f"cannot start a child process: {error.strerror}", "Free some memory.")
+            return
+        threading.Thread(target=self._follow, args=(self._process, task, result, wake), daemon=True).start()
+
+    def result(self) -> T | AgentError | None:
+        """None while it runs."""
+        return self._result
+
+    def kill(self) -> None:
+        with self._lock:
+            self._killed = True
+            if self._process:
+                kill_tree(self._process.pid)
+
+    def _follow(self, child: _Child, task: Task, kind: type[T], wake: Callable[[], None]) -> None:
+        result = self._converse(child, task, kind)
+        with self._lock:
+            self._process = None
+        child.tasks_done += 1
+        fit = self._shares and not self._killed and result is not None and not isinstance(result, AgentError)
+        if not (fit and standby.offer(child)):
+            child.end()
+        died = AgentError(f"a child process ended with status {child.returncode}", "See the agent's log.")
+        self._result = died if result is None else result
+        wake()
+
+    def _converse(self, child: _Child, task: Task, kind: type[T]) -> T | AgentError | None:
+        assert child.stdin and child.stdout
+        with contextlib.suppress(OSError, msgspec.DecodeError):
+            # The pipe stays open: the child takes its closing for the daemon's death.
+            child.stdin.write(msgspec.json.encode(task) + b"\n")
+            child.stdin.flush()
+            while text := child.stdout.readline():
+                line = msgspec.json.decode(text, type=Line)
+                if line.progress:
+                    self.progress = line.progress
+                elif line.error:
+                    return (BadInput if line.bad_input else AgentError)(*line.error)
+                else:
+                    learn_digests(line.digests)
+                    return msgspec.json.decode(line.result, type=kind)
+        return None

@@ -1,0 +1,51 @@
+"""Finding a download's SHA-256, in the Upgrade or in a checksum file."""
+
+import codecs
+import re
+
+from agent.api.errors import BadInput
+from agent.api.host import Source
+from agent.host.act.stage.contents import is_html
+from agent.host.act.stage.remote import Remote
+from agent.host.act.stage.urls import parse, shown
+
+SIZE_LIMIT = 1 << 20
+
+_HASH = "(?P<hash>[0-9a-fA-F]{64})"
+_GNU = re.compile(rf"{_HASH}\s+\*?(?P<name>\S.*)")
+_BSD = re.compile(rf"(?i:SHA2?-?256) ?\((?P<name>.+)\) ?= ?{_HASH}")
+_REMEDY = "Give the binary's sha256 in the Upgrade."
+
+
+class Unsigned(BadInput):
+    """There is no signature beside the file."""
+
+
+def expected_sha256(source: Source, remote: Remote) -> str:
+    if re.fullmatch(_HASH, source.sha256):
+        return source.sha256.lower()
+    if source.sha256 or not source.checksums_url:
+        raise BadInput(f"{shown(source.url)} has no valid checksum", _REMEDY)
+    name = parse(source.url).path.rpartition("/")[2]
+    return listed_sha256(remote.read(source.checksums_url, SIZE_LIMIT), name, shown(source.checksums_url))
+
+
+def listed_sha256(data: bytes, name: str, origin: str) -> str:
+    """The checksum that a file in the format of sha256sum, or of BSD's sha256, gives for `name`."""
+    if is_html(data):
+        raise BadInput(f"{origin} is an HTML page, not a checksum file", _REMEDY)
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    exact, in_folders = set(), set()
+    for line in data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace").splitlines():
+        entry = re.split(r"\s#", line)[0].strip()
+        if found := _GNU.fullmatch(entry) or _BSD.fullmatch(entry):
+            listed = found["name"].replace("\\", "/").removeprefix("./")
+            if listed == name:
+                exact.add(found["hash"].lower())
+            elif listed.endswith(f"/{name}"):
+                in_folders.add(found["hash"].lower())
+    hashes = exact or in_folders
+    if len(hashes) != 1:
+        count = "different checksums" if hashes else "no checksum"
+        raise BadInput(f"{origin} lists {count} for {name}", _REMEDY)
+    return hashes.pop()

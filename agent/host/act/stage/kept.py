@@ -1,0 +1,165 @@
+"""The binary that ran before the running one, kept so that the host can go back with no download.
+
+The `.previous` file of `placement` will not do: every attempt replaces it, even one that only changes
+the config, or fails.
+"""
+
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+
+import msgspec
+
+from agent.api.errors import AgentError, BadInput
+from agent.api.host import KeptStatus
+from agent.api.meta import Data
+from agent.files import read_bounded, sha256_of, write_durably
+from agent.host.act import placement
+from agent.host.act.dropins import own_containerd
+from agent.host.act.stage import Staged, kept_file
+from agent.host.k0s.commands import Components
+from agent.host.k0s.install import Install
+from agent.host.k0s.settings import uses_etcd
+from agent.releases.containerd import lost_containers
+from agent.releases.version import Minor, Version
+
+FORMAT = 1
+
+
+class Entry(Data, frozen=True):
+    # In the staging folder, unless the binary was a symlink: then it is the file that that led to.
+    path: str
+    sha256: str
+    # What it said of itself while it ran, and what the binary that was to replace it said.
+    components: Components
+    successor: Components
+
+
+class Record(Data, frozen=True):
+    format: int = FORMAT
+    # The newest first. There are two, since the switch away from the newest may fail.
+    entries: tuple[Entry, ...] = ()
+
+
+def record_file(binary: Path) -> Path:
+    return placement.staging_folder(binary) / "kept.json"
+
+
+def remember(binary: Path, kept: placement.Kept, running: Components, incoming: Components | None) -> None:
+    """Call it after `placement.keep`, with what is about to replace the running k0s, if anything is."""
+    if incoming is None:
+        return
+    previous, path = Path(kept.binary), kept_file(binary, kept.sha256)
+    older = [each for each in _entries(binary) if each.components.k0s != running.k0s]
+    with placement.explained(f"keep {binary} for going back"):
+        if previous.is_symlink():
+            path = (binary.parent / previous.readlink()).resolve()
+        else:
+            placement.add_name(previous, path)
+        entries = (Entry(str(path), kept.sha256, running, incoming), *older[:1])
+        write_durably(record_file(binary), msgspec.json.encode(Record(FORMAT, entries)), 0o644)
+
+
+def _entries(binary: Path) -> tuple[Entry, ...]:
+    with suppress(OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        record = msgspec.json.decode(read_bounded(record_file(binary), 1 << 20), type=Record)
+        return record.entries if record.format == FORMAT else ()
+    return ()
+
+
+def before(binary: Path, running: str) -> Entry | None:
+    """The last binary that ran before that version did. After going back, it is the newer of the two."""
+    entry = next((each for each in _entries(binary) if each.components.k0s != running), None)
+    return entry if entry and Path(entry.path).is_file() else None
+
+
+def files_to_keep(binary: Path, running: str) -> set[Path]:
+    """With no k0s running, there is no telling which of the two is the one to go back to."""
+    if not _entries(binary) and record_file(binary).exists():
+        # A newer agent wrote it.
+        return {record_file(binary), *record_file(binary).parent.glob("kept-*")}
+    entries = (before(binary, running),) if running else _entries(binary)
+    return {record_file(binary), *(kept_file(binary, each.sha256) for each in entries if each)}
+
+
+def is_older(version: str, than: str) -> bool:
+    one, other = Version.of(version), Version.of(than)
+    return one is not None and other is not None and one < other
+
+
+def _older(binary: Path, running: str) -> Entry | None:
+    entry = before(binary, running)
+    return entry if entry and is_older(entry.components.k0s, running) else None
+
+
+def kept_status(install: Install, running: str) -> KeptStatus | None:
+    """What this host can go back to. It runs nothing, so the loop may ask on every pass."""
+    entry = None
+    with suppress(OSError):
+        entry = _older(Path(install.binary), running)
+    if entry is None:
+        return None
+    danger = _etcd_danger(entry, running)
+    caveat = lost_containers(Version.of(running), Version.of(entry.components.k0s))
+    return KeptStatus(
+        entry.components.k0s,
+        danger if danger and _may_run_etcd(install) else "",
+        caveat if caveat and own_containerd(install) else "",
+    )
+
+
+def _etcd_danger(entry: Entry, running: str) -> str:
+    old = Minor.of(entry.components.etcd)
+    # Someone may have put another k0s in place since.
+    new = Minor.of(entry.successor.etcd) if entry.successor.k0s == running else None
+    if old is None or new is None:
+        return f"it is not known whether the etcd of {entry.components.k0s} can open the data of {running}"
+    return f"etcd has moved from {old} to {new}, and {old} may not open its data" if old != new else ""
+
+
+def _may_run_etcd(install: Install) -> bool:
+    if not install.role.controls:
+        return False
+    changed = 0
+    with suppress(OSError):
+        changed = Path(install.config_file or "").stat().st_mtime_ns
+    return _config_has_etcd(msgspec.json.encode(install), changed)
+
+
+@lru_cache(maxsize=1)
+def _config_has_etcd(install: bytes, changed: int) -> bool:
+    """YAML is slow to read, so the answer stands until the file is `changed`."""
+    try:
+        return uses_etcd(msgspec.json.decode(install, type=Install))
+    except AgentError:
+        return True
+
+
+def stage_kept(binary: Path, running: str, version: str = "", sha256: str = "") -> Staged:
+    """The kept binary, ready to be installed. If `version` or `sha256` is given, it must have them.
+
+    It needs no signature, since this host has run it before.
+    """
+    entry = _older(binary, running)
+    if entry is None or version not in ("", entry.components.k0s):
+        has = f"only {entry.components.k0s}" if entry else "no older binary"
+        move = f"{running} to {version} is a downgrade, and " if version else ""
+        raise BadInput(
+            f"{move}this host has kept {has}", "A host goes back only to the binary that it ran before."
+        )
+    name = f"the kept {entry.components.k0s}"
+    if sha256 and sha256.lower() != entry.sha256:
+        raise BadInput(
+            f"{name} has SHA-256 {entry.sha256}, but the Upgrade asks for {sha256}",
+            "Correct the checksum, or leave the binary out: a host goes back only to the file that it ran.",
+        )
+    path = kept_file(binary, entry.sha256)
+    with placement.explained(f"stage {name}"):
+        if Path(entry.path) != path:
+            placement.add_copy(Path(entry.path), path)
+        if (found := sha256_of(path, wary=True)) != entry.sha256:
+            raise BadInput(
+                f"{name} was changed: {entry.path} has SHA-256 {found}, not {entry.sha256}",
+                "Put the original file back there.",
+            )
+        return Staged(str(path), entry.sha256, path.stat().st_size, entry.components)

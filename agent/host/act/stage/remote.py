@@ -1,0 +1,148 @@
+"""Reading https, http and file URLs, with each failure blamed on the Upgrade or on the moment."""
+
+import logging
+import os
+import re
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import httpx
+
+from agent.api.errors import AgentError, BadInput
+from agent.api.units import spoken
+from agent.config import Downloads
+from agent.host.act.stage.access import authorization, new_client
+from agent.host.act.stage.urls import check_allowed, parse, shown
+from agent.paths import CONFIG_FILE
+
+STALL_TIMEOUT = 30.0
+_MOST_REDIRECTS = 10
+# A proxy's refusal, a timeout and a rate limit: the 4xx answers that say nothing about the URL.
+_PASSING = (407, 408, 429)
+
+# httpx logs each URL whole, with its password and query.
+logging.getLogger("httpx").setLevel(logging.WARNING)
+
+
+@dataclass(frozen=True)
+class Body:
+    # Where in the file the chunks begin: the offset asked for, or 0.
+    start: int
+    # Of the whole file, or 0 if unknown.
+    size: int
+    chunks: Iterator[bytes]
+
+
+@dataclass(frozen=True)
+class Remote:
+    allowed: Sequence[str]
+    settings: Downloads
+
+    def read(self, url: str, limit: int) -> bytes:
+        """A small file that vouches for a download, so it may not be redirected from https to http."""
+        data = bytearray()
+        with self.open(url, keep_tls=True) as body:
+            for chunk in body.chunks:
+                data += chunk
+                if max(len(data), body.size) > limit:
+                    raise BadInput(f"{shown(url)} is larger than {limit >> 10} KiB", "Check the URL.")
+        return bytes(data)
+
+    @contextmanager
+    def open(self, url: str, offset: int = 0, *, keep_tls: bool = False) -> Iterator[Body]:
+        """The file from `offset` on, or from its start if the server cannot resume."""
+        check_allowed(url, self.allowed)
+        if (parsed := parse(url)).scheme == "file":
+            with _open_file(Path(parsed.path)) as file:
+                yield Body(0, os.fstat(file.fileno()).st_size, iter(lambda: file.read(1 << 20), b""))
+            return
+        with _explained(url), new_client(self.settings, STALL_TIMEOUT) as client:
+            response = self._get(client, url, offset, keep_tls)
+            if offset and response.status_code in (206, 416) and _range_start(response) != offset:
+                response.close()
+                response = self._get(client, url, 0, keep_tls)
+            with closing(response):
+                self._check_login(response, url)
+                yield _body(response, url, offset)
+
+    def _check_login(self, response: httpx.Response, url: str) -> None:
+        """A login that is missing or refused is this host's fault, and is tried again."""
+        code, sent = response.status_code, authorization(response.request.url, self.settings)
+        if (code == 401 and not parse(url).userinfo) or (code in (401, 403) and sent):
+            verdict = "refuses this host's credentials" if sent else "needs credentials"
+            raise AgentError(
+                f"{shown(str(response.request.url))} answered {code}: it {verdict}",
+                f"Check downloads.credentials in {CONFIG_FILE}.",
+            )
+
+    def _get(self, client: httpx.Client, url: str, offset: int, keep_tls: bool) -> httpx.Response:
+        request = client.build_request("GET", url, headers={"Range": f"bytes={offset}-"} if offset else {})
+        for _ in range(_MOST_REDIRECTS + 1):
+            if login := authorization(request.url, self.settings):
+                request.headers["Authorization"] = login
+            response = client.send(request, stream=True)
+            if (following := response.next_request) is None:
+                return response
+            response.close()
+            if login:
+                # Each address gets the login of its own prefix. httpx would pass it on within a host.
+                following.headers.pop("Authorization", None)
+            redirect = f"{shown(url)} redirects to {shown(str(following.url))}"
+            schemes = ("https",) if keep_tls and request.url.scheme == "https" else ("https", "http")
+            if following.url.scheme not in schemes:
+                raise BadInput(f"{redirect}, which is not {' or '.join(schemes)}", "Correct the mirror.")
+            try:
+                check_allowed(str(following.url), self.allowed)
+            except BadInput as error:
+                raise BadInput(f"{shown(url)} redirects, and {error.cause}", error.remedy) from None
+            request = following
+        raise BadInput(f"{shown(url)} redirects more than {_MOST_REDIRECTS} times", "Correct the mirror.")
+
+
+def _open_file(path: Path) -> BinaryIO:
+    try:
+        # Opening a pipe would block, and opening a device may act on it.
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise BadInput(f"{path} is not a regular file", "Correct the URL.")
+        return open(path, "rb")
+    except (FileNotFoundError, NotADirectoryError):
+        raise BadInput(f"{path} does not exist on this host", "Copy it there, or correct the URL.") from None
+    except OSError as error:
+        raise AgentError(f"cannot read {path}: {error.strerror}", "Check that file.") from error
+
+
+def _range_start(response: httpx.Response) -> int | None:
+    found = re.match(r"bytes ([0-9]{1,18})-", response.headers.get("Content-Range", ""))
+    return int(found[1]) if found else None
+
+
+def _body(response: httpx.Response, url: str, offset: int) -> Body:
+    code = response.status_code
+    start = offset if code == 206 and _range_start(response) == offset else 0
+    if code != 200 and not start:
+        cause = f"{shown(url)} answered {code} {httpx.codes.get_reason_phrase(code)}".rstrip()
+        if response.is_client_error and code not in _PASSING:
+            raise BadInput(cause, "Correct the URL, or make the file available there.")
+        raise AgentError(cause, "Check the server, and any proxy on the way.")
+    length = response.headers.get("Content-Length", "")
+    known = length.isdecimal() and "Content-Encoding" not in response.headers
+    return Body(start, start + int(length) if known else 0, response.iter_bytes())
+
+
+@contextmanager
+def _explained(url: str) -> Iterator[None]:
+    remedy = "Check the server, and this host's network and proxy settings."
+    try:
+        yield
+    except httpx.TimeoutException:
+        raise AgentError(f"{shown(url)} sent nothing for {spoken(STALL_TIMEOUT)}", remedy) from None
+    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            remedy = (
+                f"Add the server's CA to this host's trust store, or to downloads.caFiles in {CONFIG_FILE}."
+            )
+        raise AgentError(f"cannot download {shown(url)}: {shown(str(error))}", remedy) from None

@@ -1,0 +1,50 @@
+"""Removing what was staged and is no longer needed."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from agent.api.host import Source, Step
+from agent.host.act import placement
+from agent.host.act.stage import bundle_file, kept, staged_file
+from agent.host.act.stage.download import partial_file
+from agent.host.act.stage.generations import images_folder, obsolete, placed_in
+from agent.host.act.stage.proof import Proof, run_of
+from agent.host.k0s.install import Install
+
+
+def binaries_ahead(step: Step, running: str) -> list[tuple[str, Source]]:
+    """The step's own binary and its spares, but for those that the host has reached."""
+    named = [(step.version, step.binary), *((each.version, each.binary) for each in step.spares)]
+    return [
+        (version, source)
+        for version, source in named
+        if source and version not in ("", running) and not kept.is_older(version, running)
+    ]
+
+
+def tidy(install: Install, step: Step | None, running: str) -> None:
+    """Keep only what the step names, and what going back needs. `running` is empty while k0s is down."""
+    binary, images = Path(install.binary), images_folder(install.data_dir)
+    wanted: list[tuple[Proof, bool]] = []
+    if step:
+        run = run_of(step)
+        sources = (source for _, source in binaries_ahead(step, running))
+        wanted += [(Proof(each, run, placement.staging_folder(binary)), True) for each in sources]
+        wanted += [(Proof(each, run, placement.staging_folder(images)), False) for each in step.bundles]
+    digests = [proof.known_sha256() for proof, _ in wanted]
+    # Any file may be the one that a checksum file is yet to name.
+    if not all(digests):
+        return
+    with suppress(OSError):
+        keep = kept.files_to_keep(binary, running)
+        for (proof, is_binary), sha256 in zip(wanted, digests, strict=True):
+            bundles = [bundle_file(install, sha256, unsigned) for unsigned in (False, True)]
+            paths = [staged_file(binary, sha256)] if is_binary else bundles
+            keep |= {*paths, *map(partial_file, paths), proof.sum_file, proof.signature_file(sha256)}
+        for beside in (binary, images):
+            placement.prune(beside, {str(path) for path in keep})
+        if running:
+            previous = kept.before(binary, running)
+            for each in obsolete(placed_in(images), (running, previous.components.k0s if previous else "")):
+                if each.sha256 not in digests:
+                    (images / each.name).unlink()

@@ -1,0 +1,145 @@
+"""Making sure that the host can switch, and can switch back. It runs in a child."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from agent.api.errors import AgentError
+from agent.api.host import Finding, Result
+from agent.files import SETTLED_AFTER, hash_ahead, sha256_of
+from agent.formats.documents import read_text
+from agent.host.act import dropins, placement
+from agent.host.act.configfile import file_change, patched_text
+from agent.host.act.stage import Staged
+from agent.host.act.stage.kept import kept_status, remember, stage_kept
+from agent.host.checks import preflight
+from agent.host.checks.hazards import with_containerd
+from agent.host.decide.localrollback import RESTORE_BY_HAND, WayBack
+from agent.host.init import service_for
+from agent.host.k0s.commands import components, validate_config
+from agent.host.k0s.etcd import etcd_view
+from agent.host.k0s.identity import known_api_servers
+from agent.host.k0s.install import Install, find_install
+from agent.host.k0s.process import Process, find_process
+from agent.host.k0s.settings import etcd_data_dir, uses_etcd
+from agent.host.observe.health import Baseline, network, take_baseline
+from agent.host.state.journal import Attempt, Before
+from agent.host.state.preflight import Preflight, Subject
+from agent.kube.client import Client
+from agent.releases.hazards import GOING_BACK, Facts, hazards_of, point_of_no_return
+from agent.releases.version import Version
+
+
+def check(subject: Subject, reserve: bool) -> Preflight:
+    found = preflight(subject)
+    if reserve and all(finding.result is not Result.FAIL for finding in found.findings):
+        try:
+            _reserve(subject.install)
+        except AgentError as error:
+            failed = Finding("disk", Result.FAIL, error.cause, error.remedy)
+            return replace(
+                found, findings=tuple(failed if each.name == "disk" else each for each in found.findings)
+            )
+    return found
+
+
+def _reserve(install: Install) -> None:
+    """The old k0s extracts its programs again when it comes back."""
+    extracted = Path(install.data_dir, "bin").glob("*")
+    placement.reserve(Path(install.data_dir), sum(path.lstat().st_size for path in extracted))
+
+
+def warm_up(subject: Subject) -> None:
+    """What the last check needs and time does not spoil, while the host waits for its turn."""
+    time.sleep(SETTLED_AFTER)
+    hash_ahead(Path(subject.install.binary), *([Path(subject.staged.path)] if subject.staged else []))
+    network.read_here()
+
+
+def last_check(attempt: Attempt, endpoints: tuple[str, ...]) -> Before:
+    install, staged, step = attempt.install, attempt.staged, attempt.step
+    if find_install() != install:
+        raise AgentError(f"the service {install.service} has just been changed")
+    with ThreadPoolExecutor() as meanwhile:
+        baseline = meanwhile.submit(_baseline, install, endpoints)
+        meanwhile.submit(hash_ahead, Path(install.binary))
+        if staged and sha256_of(Path(staged.path), wary=True) != staged.sha256:
+            raise AgentError(f"{staged.path} was changed after it was staged")
+        found = preflight(Subject(install, step.version if staged else "", staged, step.config, endpoints))
+    for finding in found.findings:
+        if finding.result in (Result.FAIL, Result.DEFERRED):
+            raise AgentError(f"{finding.name}: {finding.finding}", finding.remedy)
+    process = _running(install)
+    if process is None or found.running is None:
+        raise AgentError("k0s has just stopped")
+    change = file_change(install, step.config or {})
+    config = Path(install.config_file) if install.config_file and change else None
+    text = patched_text(config, change) if config else None
+    migrates = bool(
+        staged and uses_etcd(install) and point_of_no_return(found.running.etcd, staged.components.etcd)
+    )
+    worked = baseline.result()
+    kept = placement.keep(Path(install.binary), process.exe, config if text is not None else None)
+    remember(Path(install.binary), kept, found.running, staged.components if staged else None)
+    peers = tuple(member.peer_url for member in etcd_view(install).members) if migrates else ()
+    return Before(
+        components=found.running,
+        process=process,
+        kept=kept,
+        baseline=worked,
+        config_text=text,
+        migrates=migrates,
+        etcd_peers=peers,
+        dependents=_dependents(install),
+        etcd_data=etcd_data_dir(install) if len(peers) == 1 else "",
+        drop_ins=dropins.swaps_for(install, found.running.k0s, staged.components.k0s) if staged else (),
+    )
+
+
+def _running(install: Install) -> Process | None:
+    return find_process(install, service_for(install.init, install.service).state().pid)
+
+
+def _dependents(install: Install) -> tuple[str, ...]:
+    return service_for(install.init, install.service).dependents()
+
+
+def _baseline(install: Install, endpoints: tuple[str, ...]) -> Baseline:
+    network.read_here()
+    k0s = _running(install) if install.role.controls else None
+    with Client(install.kubeconfig, lambda: (*endpoints, *known_api_servers(install))) as client:
+        return take_baseline(install, client, k0s)
+
+
+def way_back(install: Install) -> WayBack:
+    """The preflight of a local rollback. It asks no API, and k0s may be down."""
+    binary = Path(install.binary)
+    if problem := placement.cannot_replace(binary):
+        raise problem
+    present = Staged(install.binary, sha256_of(binary), binary.stat().st_size, components(binary))
+    kept = stage_kept(binary, present.components.k0s)
+    version, status = kept.components.k0s, kept_status(install, present.components.k0s)
+    if status and status.danger:
+        raise AgentError(f"going back to {version} is not safe: {status.danger}", RESTORE_BY_HAND)
+    # The config stays as it is, and may have gained fields since.
+    config = Path(install.config_file) if install.config_file else None
+    if config and config.exists() and (fault := validate_config(Path(kept.path), read_text(config))):
+        raise AgentError(f"{version} refuses {config}: {fault}", "Correct that file, and ask again.")
+    process = _running(install)
+    # No baseline: a host is rolled back by hand because what it has now is not worth holding on to.
+    before = Before(kept.components, process, placement.Kept(kept.sha256, kept.path), Baseline())
+    swaps = dropins.as_if_made(dropins.swaps_for(install, present.components.k0s, version))
+    before = replace(before, drop_ins=swaps, dependents=_dependents(install))
+    return WayBack(install, present, before, _caveats(install, present, kept))
+
+
+def _caveats(install: Install, present: Staged, kept: Staged) -> tuple[str, ...]:
+    """Whoever asks on the host is in a hurry, so these are said, and stop nothing."""
+    running, target = Version.parse(present.components.k0s), Version.parse(kept.components.k0s)
+    with suppress(AgentError, OSError):
+        facts = with_containerd(Facts(running, target, install.role), install)
+        return tuple(finding for hazard, finding in hazards_of(facts) if hazard in GOING_BACK)
+    return ()

@@ -1,0 +1,238 @@
+"""The decision of a switch, one function for each leg. Each looks at what runs, so any may be replayed."""
+
+import dataclasses
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from agent.api.errors import AgentError
+from agent.api.host import Outcome
+from agent.api.units import some, spoken
+from agent.api.waits import Code
+from agent.host.decide import hooklegs, verdict
+from agent.host.state.journal import HOOK_POINTS, Attempt, Before, Leg
+from agent.host.state.switch import (
+    BY_ITSELF,
+    Effect,
+    Facts,
+    Hold,
+    Move,
+    Trial,
+    enter,
+    files_may_tell,
+    give_up,
+    no_way_back,
+    strand,
+)
+
+CHECK_TIMEOUT = 120
+SNAPSHOT_TIMEOUT = 1800
+RESTORE_TIMEOUT = 1800
+SHUTDOWN_TIMEOUT = 1800
+# As long as k0s's own service files allow it.
+STOP_TIMEOUT = 90
+KILL_TIMEOUT = 30
+# k0s has asked them before. An API server exits at once when it is asked again, and etcd after it.
+LEFTOVER_TIMEOUT = 10
+DATASTORE_TIMEOUT = 30
+START_TIMEOUT = 120
+START_AGAIN = 2
+MOST_STARTS = 3
+MOST_BOOTS = 3
+
+
+def decide(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
+    if attempt.boot != facts.boot:
+        return _rebooted(attempt, facts)
+    seen = facts.now if trial.shutdown_seen is None else trial.shutdown_seen
+    if facts.shutting_down and facts.now < seen + SHUTDOWN_TIMEOUT:
+        # The init system may stop k0s before the agent, which says nothing of the release.
+        remedy = "None needed: it goes on at the next boot."
+        hold = Hold(Code.STOPPING, "the host is shutting down", remedy, seen + SHUTDOWN_TIMEOUT)
+        return Move(attempt, dataclasses.replace(trial, shutdown_seen=seen), hold=hold)
+    move = _on_its_leg(attempt, trial, facts)
+    if facts.shutting_down:
+        # A shutdown that has hung is waited for only once.
+        return dataclasses.replace(move, trial=dataclasses.replace(move.trial, shutdown_seen=seen))
+    return move
+
+
+def _on_its_leg(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
+    unseen = attempt.leg in (Leg.START, Leg.VERIFY) and attempt.incoming is None
+    if unseen and not attempt.failure and not facts.new_files:
+        # A rollback that could not be journalled has been here.
+        return give_up(attempt, facts, "the new files are no longer in place")
+    return _LEGS[attempt.leg](attempt, trial, facts)
+
+
+def _rebooted(attempt: Attempt, facts: Facts) -> Move:
+    attempt = replace(attempt, boot=facts.boot, boots=attempt.boots + 1, starts=0, incoming=None)
+    if attempt.leg is Leg.STRANDED:
+        return Move(enter(attempt, Leg.STRANDED, facts))
+    if not attempt.failure and (attempt.before is None or (facts.old_files and not facts.new_files)):
+        # The host may have been off for days, and its slot released. It asks for a new turn.
+        message = "the host rebooted before anything was changed"
+        return Move(
+            attempt,
+            effect=None if facts.service.active else Effect.START,
+            outcome=Outcome.REFUSED,
+            message=message,
+        )
+    if attempt.boots > MOST_BOOTS:
+        return give_up(attempt, facts, f"the host rebooted {attempt.boots} times during the switch")
+    return Move(enter(attempt, Leg.STOP, facts))
+
+
+def _check(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
+    result, deadline = facts.result, attempt.leg_began + CHECK_TIMEOUT
+    if facts.released:
+        return Move(attempt, outcome=Outcome.REFUSED, message="its slot was released")
+    if isinstance(result, Before) and facts.now < deadline:
+        leg = Leg.SNAPSHOT if result.migrates and not attempt.backup else Leg.STOP
+        return Move(enter(replace(attempt, before=result, outgoing=result.process), leg, facts))
+    if result is not None or facts.now >= deadline:
+        message = str(result) if isinstance(result, AgentError) else "the last preflight did not finish"
+        return Move(attempt, outcome=Outcome.REFUSED, message=message)
+    hold = Hold(Code.CHECKING, "running the last preflight before the switch", BY_ITSELF, deadline)
+    return Move(attempt, effect=Effect.CHECK, hold=hold)
+
+
+def _snapshot(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
+    result, deadline = facts.result, attempt.leg_began + SNAPSHOT_TIMEOUT
+    if isinstance(result, str):
+        # It may have taken minutes, so everything is checked again.
+        return Move(enter(replace(attempt, backup=result), Leg.CHECK, facts))
+    if isinstance(result, AgentError) or facts.now >= deadline:
+        message = f"the backup failed, so k0s was not touched: {result or 'it did not finish'}"
+        return Move(attempt, outcome=Outcome.FAILED, message=message)
+    hold = Hold(Code.SNAPSHOT, "taking a backup, since this step migrates the datastore", BY_ITSELF, deadline)
+    return Move(attempt, effect=Effect.SNAPSHOT, hold=hold)
+
+
+def _stop(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
+    """Bring the wanted files into place. k0s reopens its own path, so that happens only while none runs."""
+    service, process, back = facts.service, facts.process, bool(attempt.failure)
+    undisturbed = trial.stop_asked is None and not service.changing
+    untouched = undisturbed and not back and process == attempt.outgoing and service.active
+    if untouched and facts.tampered:
+        return Move(attempt, outcome=Outcome.FAILED, message=f"{facts.tampered}, so k0s was not touched")
+    if untouched and (facts.released or facts.now >= attempt.leg_began + CHECK_TIMEOUT):
+        return Move(
+            attempt, outcome=Outcome.REFUSED, message="the agent was away before anything was changed"
+        )
+    if facts.tampered:
+        return strand(attempt, facts, facts.tampered)
+    placed = facts.old_files if back else facts.new_files
+    down = process is None and not service.active and not service.changing and not facts.leftovers
+    cleared = process != attempt.outgoing if process else not facts.leftovers
+    if attempt.restore_pending:
+        if placed and down:
+            return Move(enter(attempt, Leg.RESTORE, facts))
+    elif placed and not service.changing and cleared:
+        return Move(enter(attempt, Leg.START, facts))
+    # Asked before the stop and again after it, since the last member to start may tip the datastore over.
+    in_question = back and not placed and not attempt.restoring and (down or undisturbed)
+    if in_question and (danger := no_way_back(attempt.before, facts.datastore)):
+        deadline = attempt.leg_began + DATASTORE_TIMEOUT
+        if facts.datastore is None and facts.now < deadline:
+            hold = Hold(Code.STOPPING, "asking etcd whether going back is safe", BY_ITSELF, deadline)
+            return Move(attempt, trial, hold=hold)
+        if files_may_tell(attempt.before, facts):
+            return _bring_down(attempt, trial, facts)
+        if attempt.may_restore and attempt.backup:
+            if _alone(attempt, facts):
+                return Move(replace(attempt, restoring=True))
+            danger += ", and the backup was not restored, because this is not etcd's only member"
+        return strand(attempt, facts, f"it was not put back, because {danger}")
+    if not down:
+        return _bring_down(attempt, trial, facts)
+    if trial.placing:
+        return give_up(attempt, facts, facts.mishap or "the files are not what was put in place")
+    return Move(attempt, Trial(placing=True), Effect.RESTORE if back else Effect.INSTALL)
+
+
+def _bring_down(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
+    # The agent itself may have been away for long, so nothing is killed that was not first asked to stop.
+    asked = facts.now if trial.stop_asked is None else trial.stop_asked
+    deadline, mishap = asked + STOP_TIMEOUT + KILL_TIMEOUT, f": {facts.mishap}" if facts.mishap else ""
+    if facts.leftovers and not facts.service.active and not facts.service.changing:
+        return _clear_leftovers(attempt, dataclasses.replace(trial, stop_asked=asked), facts)
+    if facts.now >= deadline:
+        return strand(
+            attempt, facts, f"k0s did not stop in {spoken(deadline - asked)}, even for SIGKILL{mishap}"
+        )
+    effect = None
+    if facts.process and facts.now - asked >= STOP_TIMEOUT:
+        effect = Effect.KILL
+    elif facts.service.active and not facts.service.changing:
+        effect = Effect.STOP
+    elif not facts.service.changing and trial.stop_asked is None:
+        # A k0s that the init system has lost must be asked directly.
+        effect = Effect.TERMINATE
+    remedy = f"None needed: it is killed after {spoken(STOP_TIMEOUT)}."
+    return Move(
+        attempt,
+        Trial(stop_asked=asked),
+        effect,
+        Hold(Code.STOPPING, f"stopping k0s{mishap}", remedy, deadline),
+    )
+
+
+def _clear_leftovers(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
+    """They hold the ports and the data that the next k0s needs."""
+    asked = facts.now if trial.leftovers_asked is None else trial.leftovers_asked
+    names, deadline = some(sorted(facts.leftovers.values())), asked + LEFTOVER_TIMEOUT + KILL_TIMEOUT
+    if facts.now >= deadline:
+        return strand(attempt, facts, f"k0s has stopped, but {names} did not, even for SIGKILL")
+    effect = Effect.KILL if facts.now >= asked + LEFTOVER_TIMEOUT else None
+    hold = Hold(Code.STOPPING, f"stopping {names}, which k0s left running", BY_ITSELF, deadline)
+    first = Effect.TERMINATE if trial.leftovers_asked is None else None
+    return Move(attempt, dataclasses.replace(trial, leftovers_asked=asked), effect or first, hold)
+
+
+def _alone(attempt: Attempt, facts: Facts) -> bool:
+    """A restore founds a cluster of one, which any other member would be cut off from."""
+    return attempt.before is not None and len(attempt.before.etcd_peers) == 1 and facts.members in (None, 1)
+
+
+def _restore(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
+    result, deadline = facts.result, attempt.leg_began + RESTORE_TIMEOUT
+    if isinstance(result, str):
+        return Move(enter(replace(attempt, set_aside=result), Leg.START, facts))
+    if facts.now < deadline and (facts.process or facts.service.active or facts.leftovers):
+        # At boot the init system may start k0s after the agent.
+        return Move(enter(attempt, Leg.STOP, facts))
+    if result is not None or facts.now >= deadline:
+        return strand(attempt, facts, f"the restore failed, so k0s is down: {result or 'it did not finish'}")
+    reason = f"restoring the datastore from {attempt.backup}; all writes since then are lost"
+    return Move(attempt, effect=Effect.RESTORE_BACKUP, hold=Hold(Code.RESTORING, reason, BY_ITSELF, deadline))
+
+
+def _start(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
+    service, deadline = facts.service, attempt.leg_began + START_TIMEOUT
+    # Under systemd a crashed service is still active. Only a start cuts its wait short.
+    if facts.process or (attempt.starts and service.active and not service.changing):
+        return Move(enter(replace(attempt, incoming=facts.process), Leg.VERIFY, facts))
+    hold = Hold(Code.STARTING, "starting k0s", BY_ITSELF, deadline)
+    refused = attempt.starts and facts.mishap and facts.now < attempt.leg_began + START_AGAIN
+    if refused or (service.changing and facts.now < deadline):
+        return Move(attempt, hold=hold)
+    if attempt.starts >= MOST_STARTS or (service.changing and attempt.starts):
+        said = facts.mishap or service.exit or "the init system gives no reason"
+        return give_up(attempt, facts, f"k0s did not start: {said}")
+    return Move(
+        enter(replace(attempt, starts=attempt.starts + 1), Leg.START, facts), effect=Effect.START, hold=hold
+    )
+
+
+_LEGS: dict[Leg, Callable[[Attempt, Trial, Facts], Move]] = {
+    **dict.fromkeys(HOOK_POINTS, hooklegs.run),
+    Leg.CHECK: _check,
+    Leg.SNAPSHOT: _snapshot,
+    Leg.STOP: _stop,
+    Leg.RESTORE: _restore,
+    Leg.START: _start,
+    Leg.VERIFY: verdict.judge,
+    Leg.PROBATION: verdict.judge,
+    Leg.STRANDED: verdict.stranded,
+}

@@ -1,0 +1,53 @@
+"""How the journal changes as an attempt begins, moves and ends. It is pure."""
+
+from msgspec.structs import replace
+
+from agent.api.host import Order, OrderStatus, Outcome, Step
+from agent.host.act.stage import Staged
+from agent.host.decide.hooklegs import first_leg
+from agent.host.k0s.install import Install
+from agent.host.state.journal import Attempt, Journal, Leg, Undone
+from agent.host.state.switch import Move
+
+
+def ordered_attempt(
+    order: Order,
+    step: Step,
+    install: Install,
+    staged: Staged | None,
+    hooks: dict[Leg, float],
+    boot: str,
+    now: float,
+) -> Attempt:
+    attempt = Attempt(
+        step, order.health_timeout, order.probation, install, staged, boot, now, first_leg(hooks)
+    )
+    return replace(attempt, hooks=hooks, may_restore=order.restore)
+
+
+def begun(journal: Journal, order: Order, attempt: Attempt) -> Journal:
+    return Journal(order_id=order.id, attempt=attempt, rollbacks=journal.rollbacks)
+
+
+def begun_locally(journal: Journal, attempt: Attempt) -> Journal:
+    """The order's id and outcome stay, since they are still true."""
+    return replace(journal, attempt=attempt, rolled_back=False, undone=Undone(attempt.failure))
+
+
+def refused(journal: Journal, order: Order, message: str) -> Journal:
+    outcome = OrderStatus(order.id, Outcome.REFUSED, order.step, message)
+    # A refusal must not wipe out a local rollback, or the next order would undo it.
+    rolled_back = journal.rolled_back and journal.undone is not None
+    return replace(journal, order_id=order.id, outcome=outcome, rolled_back=rolled_back)
+
+
+def moved(journal: Journal, move: Move) -> Journal:
+    attempt = move.attempt
+    if move.outcome is None:
+        return replace(journal, attempt=attempt)
+    back = move.outcome is Outcome.ROLLED_BACK
+    ended = replace(journal, attempt=None, rolled_back=back, rollbacks=journal.rollbacks + back)
+    if attempt.local:
+        return replace(ended, undone=Undone(move.message, journal.undone.run if journal.undone else None))
+    outcome = OrderStatus(journal.order_id, move.outcome, attempt.step.hash, move.message, attempt.log)
+    return replace(ended, outcome=outcome)

@@ -1,0 +1,203 @@
+"""Judging a restarted k0s over time."""
+
+import dataclasses
+
+from msgspec.structs import replace
+
+from agent.api.host import Outcome
+from agent.api.units import spoken
+from agent.api.waits import Code
+from agent.host.act.dropins import own_containerd
+from agent.host.state.journal import Attempt, Leg
+from agent.host.state.switch import BY_ITSELF, Facts, Hold, Move, Trial, enter, give_up
+from agent.releases.containerd import lost_containers
+from agent.releases.version import Version
+
+# An init system may take this long to produce the process of a service that it calls started.
+SPAWN_GRACE = 5
+# And this long to notice an exit, and so to be able to say how it came about.
+EXIT_GRACE = 2
+# Probes get lost on a busy host, and a new kubelet takes a moment to find its pods Ready. So illness counts
+# only once it has lasted this long, in all within BLIPS_WITHIN. A program's crash counts at once.
+BLIP = 10
+BLIPS_WITHIN = 60
+MOST_LAPSES = 3
+MOST_EXCUSES = 3
+# A worker waits this many health timeouts for an API server. The new k0s may be why none answers.
+OUTAGE_TIMEOUTS = 3
+# How long a stranded host must be healthy to count as mended.
+MENDED_AFTER = 60
+STRANDED_PATIENCE = 600
+# How long a rollback that a person asked for waits for an API server, before it ends unverified.
+UNVERIFIED_AFTER = 15
+
+
+def judge(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
+    now, process = facts.now, facts.process
+    ill_since = now if trial.failing_since is None else trial.failing_since
+    waiting_since = attempt.leg_began if attempt.leg is Leg.VERIFY else ill_since
+    last_chance = waiting_since + OUTAGE_TIMEOUTS * attempt.health_timeout
+    if not facts.api_answers:
+        if attempt.asked and now >= attempt.leg_began + UNVERIFIED_AFTER:
+            doubt = "no API server answers, and a worker cannot start, or be verified, without one"
+            return _rolled_back(attempt, facts, doubt)
+        trial = dataclasses.replace(trial, outage=now)
+    exited = (
+        process != attempt.incoming if attempt.incoming else process is None and _never_came(attempt, facts)
+    )
+    excusable = trial.excused if facts.api_answers else now < last_chance
+    if exited and excusable and attempt.excuses < MOST_EXCUSES:
+        # With no API server a worker cannot start on any version, so this exit says nothing of the release.
+        if facts.api_answers:
+            again = replace(attempt, incoming=None, starts=0, excuses=attempt.excuses + 1)
+            return Move(enter(again, Leg.START, facts))
+        trial = dataclasses.replace(trial, excused=True)
+    elif exited:
+        seen = now if trial.exit_seen is None else trial.exit_seen
+        if attempt.incoming and facts.service.pid == attempt.incoming.pid and now < seen + EXIT_GRACE:
+            hold = Hold(Code.VERIFYING, f"{_subject(attempt)} has exited", BY_ITSELF, seen + EXIT_GRACE)
+            return Move(attempt, dataclasses.replace(trial, exit_seen=seen), hold=hold)
+        how = facts.service.exit or "the init system does not say how"
+        return give_up(attempt, facts, f"{_subject(attempt)} exited ({how})")
+    elif process and attempt.incoming is None:
+        return Move(replace(attempt, incoming=process), trial)
+    problem = "k0s is not running" if exited or process is None else facts.problem
+    return (
+        _unhealthy(attempt, trial, facts, problem, last_chance)
+        if problem
+        else _healthy(attempt, trial, facts)
+    )
+
+
+def _never_came(attempt: Attempt, facts: Facts) -> bool:
+    service = facts.service
+    late = facts.now - attempt.leg_began >= SPAWN_GRACE
+    return service.pid is None and not service.changing and (bool(service.exit) or late)
+
+
+def _subject(attempt: Attempt) -> str:
+    if attempt.failure:
+        return "the old k0s"
+    return f"k0s {attempt.step.version}" if attempt.staged else "k0s with the new config"
+
+
+def _unhealthy(attempt: Attempt, trial: Trial, facts: Facts, problem: str, last_chance: float) -> Move:
+    now = facts.now
+    failing_since = now if trial.failing_since is None else trial.failing_since
+    trial = dataclasses.replace(trial, failing_since=failing_since)
+    ill_for = sum(length for _, length in _blips(trial, now))
+    if trial.healthy_since is not None and (facts.crashed or ill_for >= BLIP or not facts.api_answers):
+        # Probation starts again. An outage of the API is not held against the release.
+        trial = dataclasses.replace(
+            trial, healthy_since=None, blips=(), lapses=trial.lapses + facts.api_answers
+        )
+    if trial.lapses >= MOST_LAPSES:
+        return give_up(attempt, facts, f"{_subject(attempt)} keeps falling ill: {problem}")
+    deadline = attempt.leg_began + attempt.health_timeout
+    if trial.outage is not None:
+        deadline = (
+            last_chance if not facts.api_answers else min(trial.outage + attempt.health_timeout, last_chance)
+        )
+    deadline = max(deadline, failing_since + BLIP)
+    if attempt.asked and not facts.api_answers:
+        deadline = attempt.leg_began + UNVERIFIED_AFTER
+    if now >= deadline and attempt.local and facts.process:
+        # The cluster may be why, as when etcd has no quorum. There is no slot to hold, and status shows the rest.
+        return _rolled_back(attempt, facts, f"it runs, and was not seen healthy: {problem}")
+    if now >= deadline:
+        cause = f"{_subject(attempt)} was not healthy after {spoken(now - attempt.leg_began)}: {problem}"
+        return give_up(attempt, facts, cause)
+    then = "waits for a person" if attempt.failure else "puts the old k0s back"
+    if attempt.local or (attempt.asked and not facts.api_answers):
+        then = "says what it could not verify"
+    if not facts.api_answers:
+        reason = "no API server answers, and no worker can start without one"
+        return Move(
+            attempt,
+            trial,
+            hold=Hold(Code.NO_API, reason, f"Mend the API. At the deadline the host {then}.", deadline),
+        )
+    return Move(
+        attempt,
+        trial,
+        hold=Hold(Code.VERIFYING, problem, f"None needed: at the deadline the host {then}.", deadline),
+    )
+
+
+def _blips(trial: Trial, now: float) -> tuple[tuple[float, float], ...]:
+    """The recent ones in this probation, with the one under way."""
+    recent = tuple(each for each in trial.blips if each[0] > now - BLIPS_WITHIN)
+    if trial.healthy_since is None or trial.failing_since is None:
+        return recent
+    return (*recent, (now, now - trial.failing_since))
+
+
+def _rolled_back(attempt: Attempt, facts: Facts, doubt: str = "") -> Move:
+    assert attempt.before is not None
+    if Leg.AFTER_ROLLBACK in attempt.hooks:
+        return Move(enter(attempt, Leg.AFTER_ROLLBACK, facts))
+    old = attempt.before.components.k0s
+    sentences = [
+        attempt.failure,
+        f"{old} is back in place, but {doubt}" if doubt else f"{old} is running again",
+    ]
+    if attempt.set_aside:
+        sentences.append(
+            f"The datastore was restored from {attempt.backup}, so all writes since that backup are lost. "
+            f"The data that it replaced is in {attempt.set_aside}"
+        )
+    if attempt.staged and own_containerd(attempt.install):
+        lost = lost_containers(Version.of(attempt.staged.components.k0s), Version.of(old))
+        sentences += [f"Pods here may have restarted: {lost}"] if lost else []
+    sentences += [f"Also, {failure}" for failure in attempt.hook_failures]
+    message = " ".join(f"{sentence.rstrip('.')}." for sentence in sentences)
+    return Move(attempt, outcome=Outcome.ROLLED_BACK, message=message)
+
+
+def _healthy(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
+    if attempt.failure:
+        return _rolled_back(attempt, facts)
+    if Leg.AFTER_SWITCH in attempt.hooks:
+        return Move(enter(attempt, Leg.AFTER_SWITCH, facts))
+    since = facts.now if trial.healthy_since is None else trial.healthy_since
+    if facts.now >= since + attempt.probation:
+        if attempt.hook_failures:
+            # A script's failure is no reason to restart a healthy k0s, but the next host must not follow.
+            message = f"{_subject(attempt)} is healthy and stays, but {attempt.hook_failures[0]}"
+            return Move(attempt, outcome=Outcome.FAILED, message=message)
+        return Move(attempt, outcome=Outcome.SUCCEEDED, message=f"{_subject(attempt)} is healthy")
+    trial = dataclasses.replace(
+        trial,
+        healthy_since=since,
+        failing_since=None,
+        blips=_blips(trial, facts.now),
+        outage=None,
+        excused=False,
+    )
+    if attempt.leg is Leg.VERIFY:
+        attempt = enter(attempt, Leg.PROBATION, facts)
+    reason = f"healthy, and on probation for {spoken(attempt.probation)}"
+    return Move(attempt, trial, hold=Hold(Code.PROBATION, reason, "None needed.", since + attempt.probation))
+
+
+def stranded(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
+    """It restarts nothing, but notices when k0s has been mended."""
+    assert attempt.before is not None
+    if facts.process != attempt.incoming:
+        return Move(replace(attempt, incoming=facts.process))
+    well = facts.process is not None and not facts.problem
+    since = (facts.now if trial.healthy_since is None else trial.healthy_since) if well else None
+    if since is not None and (facts.released or facts.now - since >= MENDED_AFTER):
+        outcome = Outcome.ROLLED_BACK if facts.old_files else Outcome.FAILED
+        message = f"{attempt.failure}. k0s has become healthy since."
+        if attempt.set_aside:
+            message += " The datastore was restored from that backup, so all writes since it are lost."
+        return Move(attempt, outcome=outcome, message=message)
+    remedy = f"Mend k0s on this host: the old binary is {attempt.before.kept.binary}."
+    if not attempt.local:
+        remedy += (
+            f" The slot frees once k0s has been healthy for {spoken(MENDED_AFTER)}, "
+            f"or with `agentctl release {attempt.install.name}`."
+        )
+    hold = Hold(Code.STRANDED, attempt.failure, remedy, attempt.leg_began + STRANDED_PATIENCE)
+    return Move(attempt, Trial(healthy_since=since), hold=hold)

@@ -1,0 +1,1 @@
+"""The socket through which agentctl speaks to the daemon."""

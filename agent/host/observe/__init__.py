@@ -1,0 +1,1 @@
+"""Reading k0s, its health, and this host's Host object."""

@@ -1,0 +1,153 @@
+"""This host's line to the cluster: it watches its Host, and writes that Host's status."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+
+import msgspec
+
+from agent import paths
+from agent.api.errors import AgentError
+from agent.api.host import Host, HostSpec, HostStatus
+from agent.api.kinds import HOST
+from agent.api.meta import NAMESPACE, replacing_patch, to_json
+from agent.api.waits import Code, Wait
+from agent.files import read_bounded, write_durably
+from agent.host.k0s.identity import known_api_servers
+from agent.host.k0s.install import Install
+from agent.host.observe.clock import uptime
+from agent.kube.background import ends_within, in_background
+from agent.kube.cache import Cache
+from agent.kube.client import ApiError, Client
+
+log = logging.getLogger(__name__)
+
+RETRY = 1.0
+# A write that takes longer, as behind a slow admission webhook, goes on without holding up the host.
+PATIENCE = 1.0
+
+
+class Link:
+    def __init__(self, install: Install, wake: Callable[[], None]) -> None:
+        self.name = install.name
+        self.install = install
+        self.endpoints = _saved_endpoints()
+        self._known = () if install.role.controls else tuple(known_api_servers(install))
+        self.client = Client(install.kubeconfig, self.servers, timeout=3)
+        self._cache = Cache(self.client, HOST, wake, NAMESPACE, fields=f"metadata.name={self.name}")
+        self._failure = ""
+        self._retry_at = 0.0
+        self._wake = wake
+        # With the Host that it was based on.
+        self._under_way: tuple[Host | None, Future[Host]] | None = None
+        self._cache.start()
+
+    def servers(self) -> tuple[str, ...]:
+        return (*self.endpoints, *self._known)
+
+    def serves(self, install: Install) -> bool:
+        """A host that is renamed keeps the Host that it has, so that its preflight can name the fault."""
+        same = (install.role, install.kubeconfig) == (self.install.role, self.install.kubeconfig)
+        return same and (install.name == self.name or self.host is not None)
+
+    def close(self) -> None:
+        self._cache.stop()
+
+    @property
+    def host(self) -> Host | None:
+        """As last seen."""
+        return self._cache.items().get(f"{NAMESPACE}/{self.name}")
+
+    @property
+    def current(self) -> bool:
+        return self._cache.synced and not self._cache.problem
+
+    @property
+    def wait(self) -> Wait | None:
+        """Why this host cannot hear orders or report. None if it can."""
+        cache = self._cache
+        if cache.refused in (403, 404) or (self.current and self.host is None):
+            remedy = (
+                "Check that k0s-agent runs on a controller, and that this host's Node exists. If this host used "
+                f"to be a controller, run `kubectl -n {NAMESPACE} delete host {self.name}`."
+            )
+            return Wait(
+                Code.NOT_REGISTERED, f"the cluster has no Host {self.name} for this agent yet", remedy
+            )
+        if problem := cache.problem or self._failure:
+            return Wait(
+                Code.NO_API, problem, "Check the controllers, the network, and `agentctl check` here."
+            )
+        return None
+
+    def sync(self, seen: Host | None, status: HostStatus) -> float | None:
+        """Write what differs, as a compare-and-swap on `seen`. Gives the time until a retry, if one is needed."""
+        if self._under_way:
+            if not self._under_way[1].done():
+                return None
+            ended, self._under_way = self._under_way, None
+            # This pass began before that write had ended, so another must follow.
+            return self._conclude(*ended) or 0.0
+        if not self.current:
+            return None
+        if uptime() < self._retry_at:
+            return self._retry_at - uptime()
+        if (write := self._write_due(seen, status)) is None:
+            return self._conclude(seen, None)
+        reply = in_background(write)
+        if ends_within(reply, PATIENCE):
+            return self._conclude(seen, reply)
+        self._under_way = (seen, reply)
+        reply.add_done_callback(lambda _: self._wake())
+        return None
+
+    def _conclude(self, seen: Host | None, reply: Future[Host] | None) -> float | None:
+        try:
+            written = reply.result() if reply else None
+        except AgentError as error:
+            # After a conflict the watch brings the newer version, and wakes the loop.
+            lost_race = isinstance(error, ApiError) and error.status == 409
+            if seen and isinstance(error, ApiError) and error.status == 404:
+                self._cache.drop(seen.key)
+            self._failure = "" if lost_race else f"cannot write Host {self.name}: {error.cause}"
+            self._retry_at = 0.0 if lost_race else uptime() + RETRY
+            return RETRY
+        self._failure = ""
+        if written:
+            self._cache.put(written, may_add=seen is None)
+        if seen and seen.spec.endpoints and seen.spec.endpoints != self.endpoints:
+            self._keep(seen.spec.endpoints)
+        return 0.0 if written and (seen is None or written.metadata != seen.metadata) else None
+
+    def _write_due(self, seen: Host | None, status: HostStatus) -> Callable[[], Host] | None:
+        controls = self.install.role.controls
+        if seen is None:
+            body = {"metadata": {"name": self.name}, "spec": to_json(HostSpec(controller=True))}
+            return partial(self.client.create, HOST, body, NAMESPACE) if controls else None
+        version = {"metadata": {"resourceVersion": seen.metadata.resource_version}}
+        if controls and not seen.spec.controller:
+            return partial(
+                self.client.patch, HOST, self.name, {**version, "spec": {"controller": True}}, NAMESPACE
+            )
+        if status == seen.status:
+            return None
+        change = replacing_patch(to_json(seen.status), to_json(status))
+        # What is stored may hold more than could be read of it.
+        change = dict.fromkeys(HostStatus.__struct_encode_fields__) | change
+        return partial(self.client.patch, HOST, self.name, {**version, "status": change}, NAMESPACE, "status")
+
+    def _keep(self, endpoints: tuple[str, ...]) -> None:
+        """On disk, since after a reboot this host's usual API server may be the one that is down."""
+        self.endpoints = endpoints
+        try:
+            write_durably(paths.ENDPOINTS_FILE, msgspec.json.encode(endpoints), 0o644)
+        except OSError as error:
+            log.warning("cannot write %s: %s", paths.ENDPOINTS_FILE, error.strerror)
+
+
+def _saved_endpoints() -> tuple[str, ...]:
+    with contextlib.suppress(OSError, msgspec.DecodeError, UnicodeDecodeError):
+        return msgspec.json.decode(read_bounded(paths.ENDPOINTS_FILE, 1 << 20), type=tuple[str, ...])
+    return ()

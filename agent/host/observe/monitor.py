@@ -1,0 +1,163 @@
+"""Keeps track of this host's k0s: how it is installed, what runs, and whether that is well."""
+
+import contextlib
+import os
+import select
+import threading
+from collections.abc import Callable
+
+from agent.api.errors import AgentError
+from agent.api.host import EtcdStatus, Machine, Program
+from agent.host.act.jobs import Job
+from agent.host.init import service_for
+from agent.host.k0s.commands import Components
+from agent.host.k0s.etcd import etcd_view
+from agent.host.k0s.identity import describe
+from agent.host.k0s.install import Install, find_install
+from agent.host.k0s.process import Process, alive, find_process
+from agent.host.k0s.settings import runs_etcd, startup_config
+from agent.host.k0s.status import K0sStatus, read_status
+from agent.host.observe.clock import uptime
+from agent.host.observe.health import elected, routine_problem
+from agent.host.state import tasks
+from agent.releases.images import pins
+
+# Seconds between looks. An exit of k0s is seen at once.
+WHILE_ILL = 1
+WHILE_ABSENT = 3
+ON_A_CONTROLLER = 5
+ON_A_WORKER = 15
+REREAD_INSTALL = 60
+REREAD_EXPIRIES = 3600
+# A k0s that has just started issues certificates, and needs the CPU more than a metric does.
+EXPIRIES_AFTER_A_START = 3
+
+
+class Monitor:
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self.install: Install | None = None
+        self.machine: Machine | None = None
+        self.process: Process | None = None
+        self.etcd: EtcdStatus | None = None
+        self.programs: tuple[Program, ...] = ()
+        self.pins: dict[str, str] = {}
+        # Why there is no install, or why k0s is not healthy.
+        self.problem: AgentError | None = None
+        self.expiries: dict[str, float] = {}
+        self._wake = wake
+        self._status: K0sStatus | None = None
+        self._due = self._install_due = self._expiries_due = 0.0
+        self._expiries_job: Job[dict[str, float]] | None = None
+        # The etcd that each k0s version names.
+        self._etcd_versions: dict[str, str] = {}
+        self._components_job: Job[Components] | None = None
+        self._components_due = 0.0
+
+    @property
+    def version(self) -> str:
+        """Only what the process that runs now has said of itself."""
+        return self._status.version if self._status else ""
+
+    @property
+    def etcd_version(self) -> str:
+        return self._etcd_versions.get(self.version, "") if self.etcd else ""
+
+    def refresh(self, *, thorough: bool = False, quick: bool = False) -> float:
+        """Look if it is time to. A thorough look is made now, and a quick one only notices an exit.
+
+        Gives the time until the next look.
+        """
+        if self.process and not alive(self.process):
+            self.process, self._status, self._due = None, None, 0.0
+            self.problem = AgentError("k0s is not running", "Its init system should start it again.")
+        if quick:
+            return WHILE_ILL
+        if thorough:
+            self._due = self._install_due = 0.0
+        if uptime() >= self._due:
+            try:
+                self._look()
+                self.problem = None
+            except AgentError as error:
+                self.problem = error
+            well = ON_A_CONTROLLER if self.install and self.install.role.controls else ON_A_WORKER
+            self._due = uptime() + (well if not self.problem else WHILE_ILL if self.process else WHILE_ABSENT)
+        self._read_expiries()
+        self._read_components()
+        return self._due - uptime()
+
+    def _look(self) -> None:
+        if self.install is None or self.process is None or uptime() >= self._install_due:
+            try:
+                self.install = find_install()
+            except AgentError:
+                self.process = self._status = None
+                raise
+            self._install_due = uptime() + REREAD_INSTALL
+            if self._status or self.machine is None:
+                self.machine = describe(self.install, self._status)
+        install = self.install
+        systemd = install.init == "systemd"
+        see_log = f"See k0s's log: {f'`journalctl -u {install.service}`' if systemd else '/var/log/k0s.log'}."
+        if self.process is None:
+            service = service_for(install.init, install.service).state()
+            self.process = find_process(install, service.pid)
+            if self.process is None:
+                start = (
+                    f"systemctl start {install.service}" if systemd else f"rc-service {install.service} start"
+                )
+                raise AgentError(
+                    "k0s is not running", see_log if service.active else f"Start it with `{start}`."
+                )
+            threading.Thread(target=self._await_exit, args=(self.process,), daemon=True).start()
+        if self._status is None:
+            # Once for each process, since every request makes k0s call the API.
+            status = read_status(install, timeout=1)
+            if status.pid != self.process.pid:
+                raise AgentError(
+                    f"the status socket belongs to process {status.pid}, not to the service", see_log
+                )
+            self._status, self._components_due = status, 0.0
+            self._expiries_due = uptime() + EXPIRIES_AFTER_A_START if self.expiries else 0.0
+            self.machine = describe(install, status)
+        problem = routine_problem(install, self.process)
+        config = startup_config(install)
+        self.pins = pins(config)
+        if runs_etcd(install.role, config):
+            view = etcd_view(install)
+            if view.members:
+                self.etcd = EtcdStatus(
+                    view.member, view.leader, tuple(sorted(each.name for each in view.members))
+                )
+            problem = problem or view.problem
+        # Last, so that the coordinator can tell a host with no other problem.
+        self.programs = elected.programs(install, self.process)
+        if problem := problem or next((each.problem for each in self.programs if each.problem), ""):
+            raise AgentError(problem, see_log)
+
+    def _await_exit(self, process: Process) -> None:
+        # A kernel with no pidfd leaves it to the next look.
+        with contextlib.suppress(OSError):
+            handle = os.pidfd_open(process.pid)
+            if alive(process):
+                select.select([handle], [], [])
+            os.close(handle)
+            self._wake()
+
+    def _read_components(self) -> None:
+        if self._components_job and (found := self._components_job.result()) is not None:
+            self._components_job = None
+            if isinstance(found, Components):
+                self._etcd_versions[found.k0s] = found.etcd
+        unknown = self.etcd and self.version and self.version not in self._etcd_versions
+        if self.process and unknown and not self._components_job and uptime() >= self._components_due:
+            self._components_due = uptime() + REREAD_INSTALL
+            self._components_job = Job(tasks.ReadComponents(str(self.process.exe)), Components, self._wake)
+
+    def _read_expiries(self) -> None:
+        if self._expiries_job and (found := self._expiries_job.result()) is not None:
+            self.expiries = self.expiries if isinstance(found, AgentError) else found
+            self._expiries_job = None
+        if self.install and not self.problem and not self._expiries_job and uptime() >= self._expiries_due:
+            self._expiries_due = uptime() + REREAD_EXPIRIES
+            self._expiries_job = Job(tasks.ReadExpiries(self.install), dict[str, float], self._wake)

@@ -1,0 +1,192 @@
+"""What this host has begun. With it alone, and no API server, a switch can be finished or undone."""
+
+from enum import StrEnum
+from pathlib import Path
+
+import msgspec
+
+from agent.api.errors import AgentError
+from agent.api.host import OrderStatus, State, Step
+from agent.api.meta import Data
+from agent.files import read_bounded, write_durably
+from agent.host.act.dropins import Swap
+from agent.host.act.placement import Kept
+from agent.host.act.stage import Staged
+from agent.host.k0s.commands import Components
+from agent.host.k0s.install import Install
+from agent.host.k0s.process import Process
+from agent.host.observe.health import Baseline
+
+FORMAT = 1
+LARGEST = 16 << 20
+
+
+class Leg(StrEnum):
+    """The parts of a switch, in order. A rollback goes through Stop, Start and Verify again."""
+
+    AFTER_DRAIN = "AfterDrain"
+    BEFORE_SWITCH = "BeforeSwitch"
+    CHECK = "Check"
+    SNAPSHOT = "Snapshot"
+    STOP = "Stop"
+    START = "Start"
+    VERIFY = "Verify"
+    AFTER_SWITCH = "AfterSwitch"
+    PROBATION = "Probation"
+    BEFORE_ROLLBACK = "BeforeRollback"
+    # Between a rollback's Stop and its Start.
+    RESTORE = "Restore"
+    AFTER_ROLLBACK = "AfterRollback"
+    STRANDED = "Stranded"
+
+
+# The legs that run hooks, with their folders. Each is entered only if its folder has any.
+HOOK_POINTS = {
+    Leg.AFTER_DRAIN: "after-drain",
+    Leg.BEFORE_SWITCH: "before-switch",
+    Leg.AFTER_SWITCH: "after-switch",
+    Leg.BEFORE_ROLLBACK: "before-rollback",
+    Leg.AFTER_ROLLBACK: "after-rollback",
+}
+# In these legs k0s has not been touched.
+EARLY_LEGS = (Leg.AFTER_DRAIN, Leg.BEFORE_SWITCH, Leg.CHECK, Leg.SNAPSHOT)
+
+
+class Before(Data, frozen=True):
+    """The host as it was just before the switch: what a rollback returns to."""
+
+    components: Components
+    # None only in a local rollback of a k0s that is down.
+    process: Process | None
+    kept: Kept
+    baseline: Baseline
+    # The k0s.yaml to write, if it changes.
+    config_text: str | None = None
+    # Whether the step moves the datastore to a new minor, and whom to ask if it has.
+    migrates: bool = False
+    etcd_peers: tuple[str, ...] = ()
+    # The data directory of an etcd that has no other member, so that its files can answer for it.
+    etcd_data: str = ""
+    drop_ins: tuple[Swap, ...] = ()
+    # The services that go down with k0s's, to be started with it again.
+    dependents: tuple[str, ...] = ()
+
+
+class Attempt(Data, frozen=True):
+    """One order, or one local rollback, being carried out."""
+
+    step: Step
+    health_timeout: float
+    probation: float
+    install: Install
+    # None if the binary does not change.
+    staged: Staged | None
+    # Times are seconds since `boot`.
+    boot: str
+    leg_began: float
+    leg: Leg = Leg.CHECK
+    before: Before | None = None
+    backup: str = ""
+    # The process that must exit, and the one that is being judged.
+    outgoing: Process | None = None
+    incoming: Process | None = None
+    # Counted here, so that a loop of crashes ends.
+    starts: int = 0
+    boots: int = 0
+    excuses: int = 0
+    # Why the new k0s was given up. While it is set, the legs lead back to the old one.
+    failure: str = ""
+    log: tuple[str, ...] = ()
+    # The hook legs that are still to come, with the seconds that each may take.
+    hooks: dict[Leg, float] = {}
+    hook_failures: tuple[str, ...] = ()
+    # Whether the order allows a return to the backup, and whether that has been decided on.
+    may_restore: bool = False
+    restoring: bool = False
+    # Where the data that the backup replaced is. Empty until it has been replaced.
+    set_aside: str = ""
+    # Whether a person on this host asked for the rollback, and whether there is no order behind it.
+    asked: bool = False
+    local: bool = False
+
+    @property
+    def restore_pending(self) -> bool:
+        """While it is, the old k0s must not be started."""
+        return self.restoring and not self.set_aside
+
+    @property
+    def state(self) -> State:
+        if self.leg is Leg.STRANDED:
+            return State.STRANDED
+        if self.failure:
+            return State.ROLLING_BACK
+        if self.leg in (Leg.VERIFY, Leg.AFTER_SWITCH):
+            return State.VERIFYING
+        return State.PROBATION if self.leg is Leg.PROBATION else State.SWITCHING
+
+
+class Undone(Data, frozen=True):
+    """A local rollback. No order's outcome tells of it, so the steps of its run are reported as faulty."""
+
+    message: str
+    # As `run_of` names it. None until the cluster has been heard.
+    run: str | None = None
+
+
+def run_of(step: Step | None) -> str:
+    return f"{step.upgrade}/{step.run}" if step else ""
+
+
+class Journal(Data, frozen=True):
+    format: int = FORMAT
+    # The highest order begun.
+    order_id: int = 0
+    # That order while it lasts, and its outcome afterwards.
+    attempt: Attempt | None = None
+    outcome: OrderStatus | None = None
+    # Whether the outcome is a rollback that no later step has replaced.
+    rolled_back: bool = False
+    rollbacks: int = 0
+    # From the start of a local rollback until a later run replaces it.
+    undone: Undone | None = None
+
+    @property
+    def state(self) -> State:
+        return self.attempt.state if self.attempt else State.ROLLED_BACK if self.rolled_back else State.IDLE
+
+    @property
+    def message(self) -> str:
+        if self.attempt:
+            return self.attempt.failure
+        ended = self.undone or self.outcome
+        return ended.message if ended else ""
+
+
+def load_journal(path: Path) -> Journal:
+    try:
+        data = read_bounded(path, LARGEST)
+        stored = msgspec.json.decode(data, type=dict[str, object]).get("format")
+        if stored != FORMAT:
+            raise AgentError(
+                f"{path} has format {stored}, and this agent knows only {FORMAT}",
+                "Install the k0s-agent that wrote it, or a later one.",
+            )
+        return msgspec.json.decode(data, type=Journal)
+    except FileNotFoundError:
+        return Journal()
+    except OSError as error:
+        raise AgentError(f"cannot read {path}: {error.strerror}", "Check that file and its disk.") from error
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise AgentError(
+            f"{path} is damaged: {error}",
+            "Make sure that k0s runs the version you want, then remove that file.",
+        ) from error
+
+
+def save_journal(path: Path, journal: Journal) -> None:
+    try:
+        write_durably(path, msgspec.json.encode(journal))
+    except OSError as error:
+        raise AgentError(
+            f"cannot write {path}: {error.strerror}", "Free some space there, or mend its disk."
+        ) from error

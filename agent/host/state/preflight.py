@@ -1,0 +1,29 @@
+"""What a preflight is asked and answers. The checks themselves are too heavy for the daemon."""
+
+from agent.api.host import Finding
+from agent.api.meta import Data, Json
+from agent.host.act.stage import Staged
+from agent.host.k0s.commands import Components
+from agent.host.k0s.install import Install
+
+
+class Subject(Data, frozen=True):
+    """The next start of k0s on this host."""
+
+    install: Install
+    # Empty for a restart of the version that runs.
+    version: str = ""
+    staged: Staged | None = None
+    # Fields of the ClusterConfig's `spec` that will change.
+    config: Json | None = None
+    # Every controller's API server, as URLs.
+    endpoints: tuple[str, ...] = ()
+    # The versions that this host is to start after this one.
+    later: tuple[str, ...] = ()
+    # Those of them that are staged, each with the `config` of its step.
+    ahead: tuple[tuple[Staged, Json | None], ...] = ()
+
+
+class Preflight(Data, frozen=True):
+    findings: tuple[Finding, ...]
+    running: Components | None = None

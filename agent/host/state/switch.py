@@ -1,0 +1,155 @@
+"""What a switch observes, and what it can decide to do."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from msgspec.structs import replace
+
+from agent.api.errors import AgentError
+from agent.api.host import Outcome
+from agent.api.waits import Code
+from agent.host.init.service import ServiceState
+from agent.host.k0s.process import Process
+from agent.host.state.journal import Attempt, Before, Leg
+from agent.releases.version import Minor
+
+BY_ITSELF = "None needed: the host goes on, or back, by itself."
+
+
+@dataclass(frozen=True)
+class Facts:
+    # Seconds since `boot`.
+    now: float
+    boot: str
+    service: ServiceState
+    process: Process | None = None
+    # Whether the binary, config and drop-ins on disk are the old ones, or the new. Both hold if nothing differs.
+    old_files: bool = True
+    new_files: bool = False
+    # What someone else has changed. Empty if nothing.
+    tampered: str = ""
+    # The minor version that the datastore as a whole is on. Asked only on the way back from a migration.
+    datastore: str | None = None
+    # How many members etcd has, if it says. Asked only when a restore is in question.
+    members: int | None = None
+    # Why `process` is not healthy. Empty if it is.
+    problem: str = ""
+    # False on a worker that no API server answers.
+    api_answers: bool = True
+    # What this leg's child found: `Before`, a path, or the name of its hooks. None until it has ended.
+    result: Before | str | AgentError | None = None
+    # Why the last effect failed.
+    mishap: str = ""
+    # Whether the order was closed, which for an accepted one means that a person released the slot.
+    released: bool = False
+    # Whether the init system is taking the host down. Asked only when k0s is not seen to be well.
+    shutting_down: bool = False
+    # With no `process`, the programs that k0s has left running, and their names.
+    leftovers: Mapping[Process, str] = field(default_factory=dict)
+    # Whether the `problem` is that one of its programs has exited.
+    crashed: bool = False
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What was seen within one leg. It is not journalled: evidence that nobody watched counts for nothing."""
+
+    stop_asked: float | None = None
+    placing: bool = False
+    healthy_since: float | None = None
+    failing_since: float | None = None
+    lapses: int = 0
+    # When an API server last failed to answer.
+    outage: float | None = None
+    # Whether k0s exited during that outage.
+    excused: bool = False
+    exit_seen: float | None = None
+    hooks_began: float | None = None
+    shutdown_seen: float | None = None
+    leftovers_asked: float | None = None
+    # The recent spells of illness that were too short to be a lapse: when each ended, and how long it was.
+    blips: tuple[tuple[float, float], ...] = ()
+
+
+class Effect(Enum):
+    CHECK = auto()
+    SNAPSHOT = auto()
+    STOP = auto()
+    TERMINATE = auto()
+    KILL = auto()
+    INSTALL = auto()
+    RESTORE = auto()
+    START = auto()
+    HOOKS = auto()
+    RESTORE_BACKUP = auto()
+
+
+@dataclass(frozen=True)
+class Hold:
+    code: Code
+    reason: str
+    remedy: str
+    # Seconds since boot.
+    deadline: float
+
+
+@dataclass(frozen=True)
+class Move:
+    """`attempt` is journalled before `effect` is done. With an `outcome` the attempt is over."""
+
+    attempt: Attempt
+    trial: Trial = Trial()
+    effect: Effect | None = None
+    hold: Hold | None = None
+    outcome: Outcome | None = None
+    message: str = ""
+
+
+def enter(attempt: Attempt, leg: Leg, facts: Facts) -> Attempt:
+    return replace(attempt, leg=leg, leg_began=facts.now)
+
+
+def give_up(attempt: Attempt, facts: Facts, cause: str) -> Move:
+    """Go back to the old k0s or, if that is what failed, stop trying."""
+    if attempt.failure:
+        return strand(attempt, facts, f"going back failed too: {cause}")
+    unstarted = attempt.leg is Leg.STOP or (attempt.leg is Leg.START and not attempt.starts)
+    if attempt.before and unstarted and not attempt.boots and facts.process is None:
+        # The new k0s never ran, so it has migrated nothing.
+        attempt = replace(attempt, before=replace(attempt.before, migrates=False))
+    back = replace(
+        attempt, failure=cause, outgoing=facts.process, incoming=None, starts=0, boots=0, excuses=0
+    )
+    # Nothing may hold up a host whose new files never ran: a reboot meanwhile would run them.
+    hooked = Leg.BEFORE_ROLLBACK in attempt.hooks and not unstarted
+    return Move(enter(back, Leg.BEFORE_ROLLBACK if hooked else Leg.STOP, facts))
+
+
+def strand(attempt: Attempt, facts: Facts, cause: str) -> Move:
+    """Change nothing more, and leave whatever is installed running, since it may yet come up."""
+    causes = [attempt.failure.rstrip("."), cause.rstrip(".")]
+    if attempt.backup:
+        causes.append(f"the backup from before the switch is {attempt.backup}")
+    stranded = replace(attempt, failure="; ".join(filter(None, causes)), incoming=None)
+    idle = facts.process is None and not facts.service.active and not facts.tampered
+    # The old k0s must not meet the migrated data, nor found an empty cluster where that was.
+    safe = not (attempt.restore_pending and not facts.new_files)
+    return Move(enter(stranded, Leg.STRANDED, facts), effect=Effect.START if idle and safe else None)
+
+
+def files_may_tell(before: Before | None, facts: Facts) -> bool:
+    """Whether etcd has not answered, and its files could, once it is stopped."""
+    running = facts.process is not None or "etcd" in facts.leftovers.values()
+    return before is not None and bool(before.etcd_data) and facts.datastore is None and running
+
+
+def no_way_back(before: Before | None, datastore: str | None) -> str:
+    """Why the old k0s may be unable to open the data. Empty if it can."""
+    if before is None or not before.migrates:
+        return ""
+    if datastore is None:
+        return "no etcd member says whether the data has been migrated"
+    if Minor.of(datastore) != Minor.of(before.components.etcd):
+        return f"etcd has moved to {datastore}, which the old k0s cannot open"
+    return ""

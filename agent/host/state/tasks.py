@@ -1,0 +1,125 @@
+"""The long or heavy work that the daemon hands to a child. `agent.host.act.child` does it."""
+
+from agent.api.host import DirectorySet, ImageSet, Source
+from agent.api.meta import Data, Json
+from agent.config import Config
+from agent.host.act.stage import Bundle
+from agent.host.k0s.install import Install
+from agent.host.state.journal import Attempt
+from agent.host.state.preflight import Subject
+
+
+class Stage(Data, frozen=True, tag=True):
+    source: Source
+    version: str
+    binary: str
+    config: Config
+    run: str = ""
+
+
+class StageKept(Data, frozen=True, tag=True):
+    binary: str
+    running: str
+    version: str
+    sha256: str
+
+
+class FetchBundle(Data, frozen=True, tag=True):
+    source: Source
+    install: Install
+    config: Config
+    run: str
+
+
+class ImportBundles(Data, frozen=True, tag=True):
+    bundles: tuple[Bundle, ...]
+    # The step's.
+    version: str
+    install: Install
+    # The executable and the version of the k0s that runs.
+    k0s: str
+    running: str
+
+
+class ListImages(Data, frozen=True, tag=True):
+    install: Install
+    # An executable for each version.
+    binaries: dict[str, str]
+    # The version of the step, and the change to the config that comes with it.
+    target: str
+    config: Json | None
+
+
+class GetImages(Data, frozen=True, tag=True):
+    wanted: ImageSet
+    install: Install
+
+
+class Provide(Data, frozen=True, tag=True):
+    wanted: DirectorySet
+    data_dir: str
+    config: Config
+
+
+class Check(Data, frozen=True, tag=True):
+    subject: Subject
+    # Whether to hold the room for a rollback, once all is well.
+    reserve: bool
+
+
+class LastCheck(Data, frozen=True, tag=True):
+    """The preflight before the switch, and the keeping of all that a rollback needs."""
+
+    attempt: Attempt
+    endpoints: tuple[str, ...]
+
+
+class Snapshot(Data, frozen=True, tag=True):
+    install: Install
+
+
+class ReadExpiries(Data, frozen=True, tag=True):
+    install: Install
+
+
+class Hooks(Data, frozen=True, tag=True):
+    point: str
+    env: dict[str, str]
+    # For each hook.
+    timeout: float
+
+
+class RestoreBackup(Data, frozen=True, tag=True):
+    install: Install
+    backup: str
+
+
+class WayBack(Data, frozen=True, tag=True):
+    """What a local rollback would return to."""
+
+    install: Install
+
+
+class ReadComponents(Data, frozen=True, tag=True):
+    binary: str
+
+
+Task = (
+    Stage
+    | StageKept
+    | FetchBundle
+    | ImportBundles
+    | ListImages
+    | GetImages
+    | Provide
+    | Check
+    | LastCheck
+    | Snapshot
+    | ReadExpiries
+    | Hooks
+    | RestoreBackup
+    | WayBack
+    | ReadComponents
+)
+# What a host does on its way to a switch. None of it runs a hook, or leaves a process behind.
+SHARE_A_CHILD = (Stage, StageKept, Check, LastCheck)

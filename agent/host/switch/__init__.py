@@ -1,1 +1,0 @@
-"""Carrying out one order: switch, verify, probation, and the way back."""

@@ -1,0 +1,1 @@
+"""Moving pods off a Node."""

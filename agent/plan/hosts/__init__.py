@@ -1,0 +1,1 @@
+"""The Host objects: which exist, which are selected, and what each is asked."""

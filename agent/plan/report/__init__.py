@@ -1,0 +1,1 @@
+"""What an operator is told of a run, before it and during it."""

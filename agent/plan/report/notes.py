@@ -1,0 +1,48 @@
+"""What an operator should know about a run, though it stops nothing."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from agent.api.host import Result
+from agent.api.units import some
+from agent.plan.gates.neighbours import AUTOPILOT_REMEDY, autopilot_state
+from agent.plan.hosts.selection import MACHINE_ANNOTATION
+from agent.plan.report.pins import pin_warnings
+from agent.plan.run.rollout import Rollout
+
+_AUTOPILOT_WEDGED = (
+    "IncompleteTargets",
+    "InconsistentTargets",
+    "MissingSignalNode",
+    "Restricted",
+    "ApplyFailed",
+)
+
+
+def warnings(rollout: Rollout) -> Iterator[str]:
+    snapshot, members = rollout.snapshot, rollout.members
+    controllers = len(snapshot.controllers)
+    if rollout.target and controllers <= 2 and any(member.controller for member in rollout.pending):
+        count = "one controller" if controllers == 1 else "two controllers"
+        yield f"With {count}, the Kubernetes API is down while a controller restarts."
+    owned = [
+        each.name for each in members if each.node and MACHINE_ANNOTATION in each.node.metadata.annotations
+    ]
+    if rollout.target and owned:
+        yield (
+            f"Cluster API owns {some(owned)}. A replacement Machine would come back on its template's version, "
+            f"so set {rollout.target} there too."
+        )
+    if (state := autopilot_state(snapshot)) in _AUTOPILOT_WEDGED:
+        yield f"The Autopilot Plan is wedged in state {state}, and upgrades nothing. {AUTOPILOT_REMEDY}"
+    if gone := [name for name in rollout.run.hosts if name not in snapshot.hosts]:
+        yield f"Left the cluster during the run: {some(gone)}."
+    yield from pin_warnings(rollout)
+    yield from rollout.system.warnings()
+    found = defaultdict(list)
+    for member in members:
+        report = rollout.report(member)
+        for check in report.checks if report else ():
+            if check.result is Result.WARN:
+                found[f"{check.name}: {check.finding}"].append(member.name)
+    yield from (f"{some(sorted(hosts))}: {finding}" for finding, hosts in found.items())

@@ -1,0 +1,255 @@
+"""An Upgrade's status: what is observed, summed up."""
+
+from collections import Counter
+from collections.abc import Iterable
+from datetime import datetime
+from itertools import chain, islice
+
+from msgspec.structs import replace
+
+from agent.api.kinds import UPGRADE
+from agent.api.meta import replacing_patch, to_json
+from agent.api.units import seconds, some
+from agent.api.upgrade import Condition, Phase, Run, UpgradeStatus
+from agent.api.waits import Code, Wait
+from agent.plan.report import notes
+from agent.plan.run import takeback
+from agent.plan.run.route import new_run, refused_start
+from agent.plan.run.upgrades import Goal
+from agent.plan.slots.turns import Turns
+from agent.plan.snapshot import Member, Snapshot
+from agent.plan.writes import Note, Write, patch
+from agent.releases.official import ARCHITECTURES
+
+MOST_LISTED = 20
+RUNS_KEPT = 10
+PAUSE_PATIENCE = 24 * 3600
+
+
+def invalid(goal: Goal) -> UpgradeStatus:
+    return replace(goal.upgrade.status, phase=Phase.HALTED, message=goal.invalid, waits=())
+
+
+def pending(goal: Goal, waits: list[Wait], now: datetime) -> UpgradeStatus:
+    return _waiting(goal, goal.upgrade.status, Phase.PENDING, waits, now)
+
+
+def started(goal: Goal, snapshot: Snapshot) -> UpgradeStatus:
+    run = new_run(goal, snapshot)
+    fresh = _followed_by(run, goal.upgrade.status)
+    if fault := refused_start(goal, snapshot):
+        return _ended(fresh, run, Phase.HALTED, fault, run.started)
+    return fresh
+
+
+def _followed_by(run: Run, status: UpgradeStatus) -> UpgradeStatus:
+    history = status.history
+    if last := status.run:
+        last = replace(last, ended=last.ended or run.started, result=last.result or "Superseded")
+        history = (replace(last, hosts=(), system=None, images=None), *history)[:RUNS_KEPT]
+    return UpgradeStatus(
+        phase=Phase.PREPARING,
+        message=_taking_back(run) or f"run {run.id} has started",
+        conditions=status.conditions,
+        run=run,
+        history=history,
+        progress=f"0/{len(run.hosts)}",
+        behind=run.hosts,
+    )
+
+
+def _taking_back(run: Run) -> str:
+    return run.cause and f"{run.cause}. Taking {some(run.hosts)} back to {run.version}."
+
+
+def running(turns: Turns, waits: list[Wait], slots_moving: bool, busy: bool) -> UpgradeStatus:
+    """`slots_moving`: some slot of the run can end without a person. `busy`: a write for the run is due."""
+    rollout = turns.rollout
+    goal, now = rollout.goal, rollout.snapshot.now.replace(microsecond=0)
+    staged = {
+        each.arch: report.sha256
+        for each in rollout.members
+        if each.arch in ARCHITECTURES
+        if (report := rollout.report(each)) and report.sha256 and report.version == rollout.run.version
+    }
+    run = replace(rollout.run, digests=staged | rollout.run.digests, path=tuple(map(str, rollout.stops)))
+    run = replace(run, system=rollout.system.record, images=turns.images.known)
+    warnings = chain(filter(None, [_taking_back(run)]), notes.warnings(rollout), turns.images.warnings())
+    if not run.ready and not turns.preparing and not turns.fault:
+        run = replace(run, ready=now)
+    skipped = tuple(name for name in goal.requests.skip if name in run.hosts)
+    done = len(rollout.members) - len(rollout.behind)
+    status = replace(
+        goal.upgrade.status,
+        run=run,
+        progress=f"{done}/{len(rollout.members) + len(skipped)}",
+        behind=tuple(sorted(rollout.behind)),
+        skipped=skipped,
+        warnings=tuple(islice(warnings, MOST_LISTED)),
+    )
+    # A halt is announced once the cordons are lifted, so that whoever reads Halted finds the cluster at rest.
+    if turns.fault and not slots_moving:
+        halted = _ended(status, run, Phase.HALTED, _halt(turns), now)
+        back = takeback.next_run(rollout, run)
+        return _followed_by(back, halted) if back else halted
+    if turns.fault:
+        return replace(_waiting(goal, status, Phase.ROLLING, waits, now), message=f"halting: {turns.fault}")
+    if not (waits or busy or rollout.behind or rollout.slots or turns.unready):
+        return _ended(status, run, Phase.COMPLETE, _completion(run, done, skipped), now)
+    if turns.preparing and not rollout.slots:
+        return _waiting(goal, status, Phase.PREPARING, waits, now)
+    if goal.paused and not rollout.slots:
+        remedy = "Set spec.paused to false." if goal.spec.paused else "Run `agentctl resume`."
+        return _waiting(
+            goal, status, Phase.PAUSED, [Wait(Code.PAUSED, "the run is paused", remedy), *waits], now
+        )
+    return _waiting(goal, status, Phase.ROLLING, waits, now)
+
+
+def _halt(turns: Turns) -> str:
+    """The first fault, and what has become of the cluster besides."""
+    run = turns.rollout.run
+    before = run.cause and f"{run.cause}. The way back to {run.version} has halted too:"
+    down = turns.rollout.system.finding
+    besides = takeback.system_fault(turns.rollout) or (down and f"Also, {down}.")
+    return " ".join(filter(None, dict.fromkeys([before, turns.fault, besides])))
+
+
+def at_rest(goal: Goal, run: Run, slot_waits: list[Wait], now: datetime) -> UpgradeStatus:
+    """For a run that has ended. A stranded host may still hold its slot."""
+    return replace(
+        _waiting(goal, goal.upgrade.status, _last_phase(run), slot_waits, now), message=run.message
+    )
+
+
+def _last_phase(run: Run) -> Phase:
+    """After a rollback the spec is not met, however well that went."""
+    return Phase.COMPLETE if run.result == "Complete" and not run.rollback else Phase.HALTED
+
+
+def _completion(run: Run, done: int, skipped: tuple[str, ...]) -> str:
+    if run.cause and skipped:
+        return (
+            f"{run.cause}. {some(skipped)} was skipped on the way back to {run.version}, and may lead again."
+        )
+    if run.cause:
+        return f"{run.cause}. {some(run.hosts)} went back to {run.version}, whose system components are up."
+    if run.rollback and done:
+        return f"{some(run.hosts)} is back on {run.version}, on request. `agentctl retry` goes forward again."
+    hosts = f"{done} host{'' if done == 1 else 's'}"
+    message = f"{run.version} runs on {hosts}" if run.version else f"the change is in place on {hosts}"
+    return f"{message}; skipped: {some(skipped)}" if skipped else message
+
+
+def _ended(status: UpgradeStatus, run: Run, phase: Phase, message: str, now: datetime) -> UpgradeStatus:
+    run = replace(run, ended=now, result=phase.value, message=message)
+    warnings = tuple(each for each in status.warnings if each != _taking_back(run))
+    return replace(status, phase=_last_phase(run), message=message, run=run, waits=(), warnings=warnings)
+
+
+def _waiting(
+    goal: Goal, status: UpgradeStatus, phase: Phase, waits: Iterable[Wait], now: datetime
+) -> UpgradeStatus:
+    earlier = {(wait.code, wait.host): wait for wait in goal.upgrade.status.waits}
+    patience = seconds(goal.spec.prepare_timeout)
+    dated = [
+        wait.dated(
+            earlier.get((wait.code, wait.host)), now, PAUSE_PATIENCE if wait.code == Code.PAUSED else patience
+        )
+        for wait in dict.fromkeys(waits)
+    ]
+    dated.sort(key=lambda wait: not _stalls(wait, now))
+    if not dated:
+        # Between two writes of the protocol. The last reason stands for that instant, rather than flicker.
+        same = status.phase is phase
+        return replace(
+            status, phase=phase, waits=(), message=status.message if same else "taking the next step"
+        )
+    more = f" (and {len(dated) - 1} more)" if len(dated) > 1 else ""
+    return replace(status, phase=phase, waits=tuple(dated[:MOST_LISTED]), message=_said(dated[0]) + more)
+
+
+def _said(wait: Wait) -> str:
+    return f"{wait.host}: {wait.reason}" if wait.host else wait.reason
+
+
+def _stalls(wait: Wait, now: datetime) -> bool:
+    return wait.code != Code.PAUSED and wait.overdue(now)
+
+
+def _differs(goal: Goal, member: Member) -> bool:
+    status, wanted = member.host.status, goal.directories
+    if status.agent is None:
+        return bool(goal.spec.version or wanted)
+    if wanted and any((each.upgrade, each.ready) == (goal.name, False) for each in status.directories):
+        return True
+    return bool(goal.spec.version and status.version and status.version != goal.spec.version)
+
+
+def _observed(goal: Goal, status: UpgradeStatus, snapshot: Snapshot) -> UpgradeStatus:
+    """Versions and drift are read afresh for as long as the Upgrade exists."""
+    run = status.run
+    names = () if run is None else goal.selection.hosts if run.rollback else run.hosts
+    members = [snapshot.members[name] for name in names if name in snapshot.members]
+    seen = Counter(str(member.version) if member.version else "" for member in members)
+    # Hosts that the run is to change, or has failed to, are `behind`. Skipped ones are named as such.
+    accounted = set(status.skipped if status.phase is Phase.COMPLETE or run is None else run.hosts)
+    accounted = set() if run and run.rollback and run.ended else accounted
+    judged = () if status.phase is Phase.PENDING else goal.selection.hosts
+    drift = tuple(name for name in judged if name not in accounted and _differs(goal, snapshot.members[name]))
+    message = status.message
+    if drift and status.phase is Phase.COMPLETE:
+        message += (
+            f"; drift on {some(drift)}: `agentctl retry` starts a run that includes every selected host"
+        )
+    versions = {version: count for version, count in seen.items() if version}
+    version = next(iter(seen)) if len(seen) == 1 else ""
+    return replace(status, version=version, versions=versions, drift=drift, message=message)
+
+
+def _conditions(status: UpgradeStatus, now: datetime) -> tuple[Condition, ...]:
+    phase = status.phase
+    late = next((wait for wait in status.waits if _stalls(wait, now)), None)
+    complete, halted = phase is Phase.COMPLETE, phase is Phase.HALTED
+    stalled = halted or (late is not None and not complete)
+    summary = (str(phase), status.message)
+    stall = (late.code, f"{_said(late)}. {late.remedy}") if late and not halted else summary
+    wanted = [
+        ("Complete", complete, summary),
+        ("Failed", halted, summary),
+        ("Ready", complete, summary),
+        ("Reconciling", not (complete or stalled or phase is Phase.PAUSED), summary),
+        ("Stalled", stalled, stall),
+        ("Drifted", bool(status.drift), ("Drift" if status.drift else "NoDrift", some(status.drift))),
+    ]
+    since = {(each.type, each.status == "True"): each.last_transition_time for each in status.conditions}
+    return tuple(
+        Condition(
+            type=name,
+            status="True" if holds else "False",
+            reason=reason,
+            message=message if holds or name == "Ready" else "",
+            observed_generation=status.observed_generation,
+            last_transition_time=since.get((name, holds), now.replace(microsecond=0)),
+        )
+        for name, holds, (reason, message) in wanted
+    )
+
+
+def status_write(goal: Goal, status: UpgradeStatus, snapshot: Snapshot) -> Write | None:
+    upgrade = goal.upgrade
+    status = replace(_observed(goal, status, snapshot), observed_generation=upgrade.metadata.generation)
+    status = replace(status, conditions=_conditions(status, snapshot.now))
+    if status == upgrade.status:
+        return None
+    note = None
+    stalled = [each for each in status.conditions if each.type == "Stalled" and each.status == "True"]
+    if status.phase is not upgrade.status.phase or len(status.history) != len(upgrade.status.history):
+        bad = status.phase is Phase.HALTED or bool(status.run and status.run.cause)
+        note = Note(goal.name, str(status.phase), status.message, bad)
+    elif stalled and not any(
+        (each.type, each.status) == ("Stalled", "True") for each in upgrade.status.conditions
+    ):
+        note = Note(goal.name, "Stalled", stalled[0].message, warning=True)
+    change = replacing_patch(to_json(upgrade.status), to_json(status))
+    return patch(UPGRADE, upgrade, {"status": change}, note, "status")

@@ -1,0 +1,1 @@
+"""A run: when it starts, each host's step, and what halts it."""

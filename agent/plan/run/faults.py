@@ -1,0 +1,170 @@
+"""What halts a run. Each function gives its cause with the remedy, or nothing."""
+
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+
+from agent.api.host import Host, Outcome, State
+from agent.api.slots import Slot
+from agent.api.units import some
+from agent.plan.run import clusterconfig
+from agent.plan.run.rollout import Rollout, source_for
+from agent.plan.run.route import refused_rollback
+from agent.plan.run.takeback import system_fault
+from agent.releases.skew import refused_move
+from agent.releases.version import Minor
+
+_FAILURES = {Outcome.FAILED: "failed", Outcome.ROLLED_BACK: "rolled back", Outcome.STRANDED: "is stranded"}
+
+
+def slot_failure(slot: Slot, host: Host | None) -> str:
+    """Why this slot must halt its run, as far as its Host shows it yet."""
+    if host is None:
+        return ""
+    if host.spec.order.mark == slot.closed and host.spec.order.failure:
+        return host.spec.order.failure
+    reported = host.status.order
+    if reported is None or reported.id != slot.id:
+        return ""
+    if reported.outcome is Outcome.REFUSED and slot.again:
+        # Otherwise its Node would be drained for ever, with no wait ever growing overdue.
+        return (
+            f"{host.name} refused its order twice: {reported.message.rstrip('.')}. Its k0s was not touched. "
+            "Mend that, then run `agentctl retry`."
+        )
+    return _reported_failure(host)
+
+
+def _reported_failure(host: Host) -> str:
+    reported = host.status.order
+    if reported and reported.outcome in _FAILURES:
+        return f"{host.name} {_FAILURES[reported.outcome]}: {reported.message}"
+    if reported and reported.outcome is Outcome.ACCEPTED and host.status.phase is State.ROLLING_BACK:
+        return f"{host.name} is rolling back: {reported.message}"
+    return ""
+
+
+def journal_ahead(host: Host) -> bool:
+    return host.status.journal > host.spec.order.id
+
+
+def _failed_slots(rollout: Rollout) -> Iterator[str]:
+    yield from (halt.message for halt in rollout.snapshot.ledger.halts if halt.run == rollout.key)
+    yield from (slot_failure(slot, rollout.snapshot.hosts.get(slot.host)) for slot in rollout.slots.values())
+    # A host whose slot was released goes on from its journal, and may fail afterwards.
+    everyone = (rollout.snapshot.hosts.get(name) for name in rollout.run.hosts)
+    for host in everyone:
+        if host and rollout.answer(host):
+            yield _reported_failure(host)
+
+
+def _abort(rollout: Rollout) -> Iterator[str]:
+    if rollout.goal.requests.abort:
+        yield "Aborted on request. `agentctl retry` starts a new run."
+
+
+def _lost_records(rollout: Rollout) -> Iterator[str]:
+    for member in rollout.members:
+        if journal_ahead(member.host):
+            yield (
+                f"{member.name} has carried out order {member.host.status.journal}, which the cluster has no "
+                "record of: the datastore was restored, or its Host was deleted. Check the hosts with "
+                "`agentctl status --cluster`, then run `agentctl retry`."
+            )
+
+
+def _impossible_moves(rollout: Rollout) -> Iterator[str]:
+    for member in rollout.members:
+        running, versions = member.version, rollout.routes[member.name]
+        if not running or running == rollout.target or rollout.goes_back(member):
+            continue
+        # In its slot a host may run the version of its step already.
+        for one, other in pairwise([running, *(each for each in versions if each > running)]):
+            if refusal := refused_move(one, other, member.controller):
+                yield f"{member.name}: {refusal}"
+            source = source_for(rollout.spec, member.arch, str(other))
+            if member.arch and not source:
+                yield (
+                    f"{member.name} is {member.arch}, and spec.binaries has no binary for that and {other}. "
+                    "Add one."
+                )
+            if source and not (source.sha256 or source.checksums_url):
+                yield (
+                    f"{member.name} needs {other}, and k0s published no checksums for that release. List every "
+                    "release of the path in spec.binaries, and give that one a sha256. The others need none."
+                )
+
+
+def _no_way_back(rollout: Rollout) -> Iterator[str]:
+    """An older version is reached only by going back to the binary that a host has kept."""
+    target = rollout.target
+    for member in rollout.members if target else ():
+        running, status = member.version, member.host.status
+        if not (target and running and running > target) or status.phase.in_flight:
+            continue
+        if status.kept is None or status.kept.version != str(target):
+            kept = f", or for {status.kept.version}, which it has kept" if status.kept else ""
+            yield (
+                f"{member.name}: {running} to {target} is a downgrade, and the host has not kept that binary. "
+                f"Ask for {running} or later{kept}."
+            )
+        yield refused_rollback(member, member.name)
+        if member.controller and (ahead := _kept_ahead(rollout, target.minor)):
+            yield (
+                f"{member.name} cannot go back to {target}, since the kubelet of {some(ahead)} would be ahead "
+                "of it. Take the workers back first."
+            )
+
+
+def _kept_ahead(rollout: Rollout, minor: Minor) -> list[str]:
+    """The workers on a later minor that the run does not take back."""
+    workers = (each for each in rollout.snapshot.workers if each.name not in rollout.routes)
+    return [each.name for each in workers if each.kubelet and each.kubelet > minor]
+
+
+def _missing_bundles(rollout: Rollout) -> Iterator[str]:
+    for member in rollout.members if rollout.spec.bundles else ():
+        step = rollout.steps.get(member.name)
+        if step and member.needs_node and not step.bundles:
+            yield f"{member.name} is {member.arch}, and spec.bundles has no bundle for that. Add one."
+
+
+def _bad_binaries(rollout: Rollout) -> Iterator[str]:
+    digests = dict(rollout.run.digests)
+    for member in rollout.members:
+        report = rollout.report(member)
+        if report and report.fault:
+            yield f"{member.name}: {report.fault}"
+        if report is None or report.version != rollout.run.version:
+            continue
+        if report.sha256 and digests.setdefault(member.arch, report.sha256) != report.sha256:
+            # Either side may be the one that is wrong, so both are named.
+            other = digests[member.arch]
+            holders = (
+                e.name for e in rollout.members if (said := rollout.report(e)) and said.sha256 == other
+            )
+            yield (
+                f"{member.name} staged a binary with SHA-256 {report.sha256}, and "
+                f"{some(holders) or f'another {member.arch} host'} one with {other}. "
+                "Give the right checksum in spec.binaries."
+            )
+
+
+def _system_down(rollout: Rollout) -> Iterator[str]:
+    yield system_fault(rollout)
+
+
+FAULTS: tuple[Callable[[Rollout], Iterator[str]], ...] = (
+    _failed_slots,
+    _abort,
+    _system_down,
+    _lost_records,
+    _impossible_moves,
+    _no_way_back,
+    _missing_bundles,
+    _bad_binaries,
+    clusterconfig.faults,
+)
+
+
+def first_fault(rollout: Rollout) -> str:
+    return next((fault for find in FAULTS for fault in find(rollout) if fault), "")

@@ -1,0 +1,70 @@
+"""Whether a host is ready for its turn, and what it waits for if it is not."""
+
+from msgspec.structs import replace
+
+from agent.api.host import Host, Result, State
+from agent.api.waits import Code, Wait
+from agent.plan.run.rollout import Rollout
+from agent.plan.snapshot import Member
+
+
+def or_skip(remedy: str, name: str) -> str:
+    return f"{remedy} To go on without it: `agentctl skip {name}`."
+
+
+def relayed(host: Host, otherwise: Wait) -> Wait:
+    """The host's own account of its wait."""
+    wait = host.status.wait
+    return replace(wait, host=host.name) if wait and wait.code != Code.TURN else otherwise
+
+
+def unready(rollout: Rollout, member: Member) -> Wait | None:
+    """What keeps this host, and before the first restart every host, from starting."""
+    name, status = member.name, member.host.status
+    if status.agent is None:
+        return Wait(
+            Code.NO_AGENT, "no agent has reported", or_skip("Install and start k0s-agent there.", name), name
+        )
+    silent = Wait(
+        Code.AGENT_SILENT,
+        "its agent has not taken up the step",
+        or_skip("Run `agentctl status` there.", name),
+        name,
+    )
+    report = rollout.report(member)
+    if report is None:
+        return silent
+    if report.done and not status.phase.in_flight and not rollout.switched(member):
+        return unconfirmed(member)
+    if not report.done and status.phase is not State.PREPARED:
+        return relayed(member.host, silent)
+    if not rollout.has_directories(member) or status.phase.in_flight:
+        return relayed(member.host, silent)
+    step = rollout.steps[name]
+    if (step.version or step.config) and member.trouble:
+        remedy = or_skip("Run `agentctl status` there, and mend what it names.", name)
+        return Wait(Code.HOST_UNHEALTHY, member.trouble, remedy, name)
+    return None
+
+
+def deferred(rollout: Rollout, member: Member) -> Wait | None:
+    """A check that could not be made before the controllers were upgraded, and has not passed since."""
+    report = rollout.report(member)
+    for check in report.checks if report else ():
+        if check.result is Result.DEFERRED:
+            remedy = check.remedy or "It is checked again every few seconds."
+            return Wait(Code.CHECK_DEFERRED, f"{check.name}: {check.finding}", remedy, member.name)
+    return None
+
+
+def unconfirmed(member: Member) -> Wait:
+    if node := member.node:
+        shown = f"is {'Ready' if node.ready else 'not Ready'} on {node.status.node_info.kubelet_version}"
+    else:
+        shown = "does not exist"
+    return Wait(
+        Code.UNCONFIRMED,
+        f"its agent reports {member.host.status.version or 'no running k0s'}, but its Node {shown}",
+        "Run `agentctl status` there, and look for the kubelet in k0s's log.",
+        member.name,
+    )

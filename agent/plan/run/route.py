@@ -1,0 +1,61 @@
+"""A run as a whole: what it is to do when it starts, and every restart that it has yet to make."""
+
+import dataclasses
+
+from msgspec.structs import replace
+
+from agent.api.requests import Requests
+from agent.api.upgrade import Run
+from agent.plan.run.rollout import Rollout
+from agent.plan.run.system import left_by
+from agent.plan.run.upgrades import Goal
+from agent.plan.snapshot import Member, Snapshot
+from agent.releases.version import Version
+
+
+def new_run(goal: Goal, snapshot: Snapshot) -> Run:
+    last, spec = goal.upgrade.status.run, goal.spec
+    run = Run(
+        last.id + 1 if last else 1, goal.inputs, snapshot.now.replace(microsecond=0), system=left_by(last)
+    )
+    if name := goal.rollback:
+        member = snapshot.members.get(name)
+        kept = member.host.status.kept if member and not refused_rollback(member, name) else None
+        run = replace(run, version=kept.version if kept else "", hosts=(name,), rollback=True)
+    else:
+        digests = {each.arch: each.sha256 for each in spec.binaries if each.sha256 and not each.version}
+        run = replace(run, version=spec.version or "", hosts=goal.selection.hosts, digests=digests)
+    # The skips of the last run have lapsed.
+    rollout = Rollout(dataclasses.replace(goal, requests=Requests(run.id)), run, snapshot)
+    return replace(run, path=tuple(map(str, rollout.stops)), restarts=len(itinerary(rollout)))
+
+
+def refused_start(goal: Goal, snapshot: Snapshot) -> str:
+    """Why a new run halts at once. Empty if it does not."""
+    name = goal.rollback
+    return refused_rollback(snapshot.members.get(name), name) if name else goal.selection.fault
+
+
+def refused_rollback(member: Member | None, name: str) -> str:
+    """Why the host cannot go back to the binary that it has kept. Empty if it can."""
+    if member is None:
+        return f"There is no host {name}. `agentctl status --cluster` lists them."
+    kept, running = member.host.status.kept, member.version
+    if running is None:
+        return f"No k0s is seen running on {name}. Run `agentctl rollback --local` there."
+    if kept is None or (Version.of(kept.version) or running) >= running:
+        return f"{name} has kept no binary older than {running}, so it has nothing to go back to."
+    if kept.danger:
+        return f"{name} cannot go back to {kept.version}: {kept.danger.rstrip('.')}."
+    return ""
+
+
+def itinerary(rollout: Rollout) -> list[tuple[str, Version]]:
+    """The restarts for a new version that are still to come, in order."""
+    restarts = [
+        (rollout.rank(member, version), at, member.name, version)
+        for at, member in enumerate(rollout.members)
+        for version in rollout.routes[member.name]
+        if version != member.version
+    ]
+    return [(name, version) for _, _, name, version in sorted(restarts)]

@@ -1,0 +1,70 @@
+"""Taking the controllers back when their release's system pods do not come up. No host could know to."""
+
+from agent.api.units import some
+from agent.api.upgrade import Run
+from agent.plan.run.rollout import Rollout
+from agent.plan.run.route import refused_rollback
+from agent.plan.run.system import left_by
+from agent.releases.version import Version
+
+_MEND = "Mend the cause and run `agentctl retry`, or set spec.version to a release that works."
+
+
+def system_fault(rollout: Rollout) -> str:
+    """Why the run halts, and what to do if the controllers are not going to be taken back."""
+    failure = rollout.system.failure
+    if not failure or rollout.run.cause:
+        return failure and f"{failure}. {_MEND}"
+    if not (rollout.system.broken_by_release and rollout.system.moved):
+        return f"{failure}. No controller's new version changed that. {_MEND}"
+    if refusal := _refusal(rollout):
+        return f"{failure}. The controllers were not taken back. {refusal}"
+    return f"{failure}."
+
+
+def next_run(rollout: Rollout, halted: Run) -> Run | None:
+    """The run that takes the controllers back, if one is due and safe."""
+    system = rollout.system
+    if halted.rollback or not (system.failure and system.broken_by_release and system.moved):
+        return None
+    kept = system.moved[0].host.status.kept
+    if kept is None or _refusal(rollout):
+        return None
+    return Run(
+        halted.id + 1,
+        halted.inputs,
+        rollout.snapshot.now.replace(microsecond=0),
+        version=kept.version,
+        hosts=tuple(member.name for member in system.moved),
+        rollback=True,
+        restarts=len(system.moved),
+        cause=f"On {system.moved[0].version}, {system.failure}",
+        system=left_by(halted),
+        images=halted.images,
+    )
+
+
+def _refusal(rollout: Rollout) -> str:
+    goal, snapshot, moved = rollout.goal, rollout.snapshot, rollout.system.moved
+    by_hand = f"`agentctl rollback HOST` for each of {some(member.name for member in moved)}"
+    for member in moved:
+        if refusal := refused_rollback(member, member.name):
+            return f"{refusal} {_MEND}"
+    kept = {Version.of(each.host.status.kept.version) for each in moved if each.host.status.kept}
+    oldest = min(filter(None, kept), default=None)
+    ahead = [
+        each.name for each in snapshot.workers if oldest and each.kubelet and each.kubelet > oldest.minor
+    ]
+    if ahead:
+        return (
+            f"The kubelet of {some(ahead)} would be ahead of them. "
+            f"To take every host back, workers first, set spec.version to {oldest}."
+        )
+    # A controller's Node or API server may be down while its etcd member is not, but that cannot be known here.
+    if ill := next((each for each in snapshot.controllers if each.trouble), None):
+        return f"etcd could lose its quorum, since {ill.name} is down ({ill.trouble}). Mend it, then run {by_hand}."
+    if len(kept) > 1:
+        return f"They have kept different versions. Run {by_hand}."
+    if goal.paused or goal.requests.abort or any(each.name in goal.requests.skip for each in moved):
+        return f"A person has paused or aborted the run, or skipped one of them. Run {by_hand}."
+    return ""

@@ -1,0 +1,115 @@
+"""How an Upgrade stands to its run: whether it needs a new one, and which one may go."""
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import msgspec
+
+from agent.api.errors import BadInput
+from agent.api.host import DirectorySet
+from agent.api.meta import PREPARED_LABEL_PREFIX, digest, to_json
+from agent.api.requests import Requests, requests_for
+from agent.api.upgrade import Run, Upgrade, UpgradeSpec
+from agent.api.validation import checked
+from agent.plan.hosts.selection import Selection, select
+from agent.plan.snapshot import Snapshot
+
+
+def inputs_hash(spec: UpgradeSpec) -> str:
+    """Of the fields whose change starts a run. The others, such as timeouts, apply to the run under way."""
+    # These two go in as text, because in a label or a config an empty value means something.
+    hosts = spec.hosts and repr(_sorted(to_json(spec.hosts)))
+    config = spec.config and (repr(_sorted(spec.config.spec)), spec.config.force)
+    return digest(spec.version, spec.binaries, hosts, spec.directories, config, *spec.bundles)
+
+
+def _sorted(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _sorted(value[key]) for key in sorted(value)}
+    return [_sorted(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+@lru_cache(maxsize=32)
+def _checked(encoded: bytes) -> tuple[UpgradeSpec, str]:
+    """With its inputs' hash. Kept, since a spec is read on every pass and seldom changes."""
+    spec = checked(msgspec.json.decode(encoded, type=UpgradeSpec))
+    return spec, inputs_hash(spec)
+
+
+def run_key(upgrade: Upgrade, run: Run) -> str:
+    """Tells this run from all others, those of a deleted Upgrade of the same name included."""
+    return f"{upgrade.name}/{run.id}/{digest(upgrade.metadata.uid, run.inputs, run.started)[:8]}"
+
+
+@dataclass(frozen=True)
+class Goal:
+    """An Upgrade, with its spec checked and its hosts looked up."""
+
+    upgrade: Upgrade
+    spec: UpgradeSpec
+    # Why the spec cannot be used. Empty if it can.
+    invalid: str
+    inputs: str
+    requests: Requests
+    selection: Selection
+
+    @classmethod
+    def of(cls, upgrade: Upgrade, snapshot: Snapshot) -> "Goal":
+        try:
+            spec, inputs = _checked(msgspec.json.encode(upgrade.spec))
+            _refuse_own_label(upgrade.name, spec)
+        except BadInput as error:
+            return cls(upgrade, upgrade.spec, str(error), "", requests_for(upgrade), Selection((), ""))
+        selection = select(spec, snapshot.members.values())
+        return cls(upgrade, spec, "", inputs, requests_for(upgrade), selection)
+
+    @property
+    def name(self) -> str:
+        return self.upgrade.name
+
+    @cached_property
+    def run(self) -> Run | None:
+        """The run that belongs to the spec as it is now. None if it needs a new one, or is invalid."""
+        run = self.upgrade.status.run
+        if run is None or run.inputs != self.inputs or (run.ended and self.requests.retry) or self.rollback:
+            return None
+        return run
+
+    @property
+    def rollback(self) -> str:
+        """The host that a person wants taken back, for which a new run is due. An edit overrides that."""
+        run = self.upgrade.status.run
+        return self.requests.rollback if run and run.inputs == self.inputs else ""
+
+    @property
+    def unfinished(self) -> bool:
+        return self.run is not None and self.run.ended is None
+
+    @property
+    def paused(self) -> bool:
+        return self.requests.pause or (self.spec.paused and not (self.run and self.run.rollback))
+
+    @cached_property
+    def directories(self) -> DirectorySet | None:
+        wanted = self.spec.directories
+        return DirectorySet(self.name, digest(wanted), wanted) if wanted else None
+
+
+def _refuse_own_label(name: str, spec: UpgradeSpec) -> None:
+    """Setting the label would change the selection, and so take the label off again, for ever."""
+    selector, label = spec.hosts.selector if spec.hosts else None, PREPARED_LABEL_PREFIX + name
+    if selector and label in (*selector.match_labels, *(each.key for each in selector.match_expressions)):
+        raise BadInput(
+            f"spec.hosts.selector uses {label}, which this Upgrade itself sets", "Select by another label."
+        )
+
+
+def goals_in_line(snapshot: Snapshot) -> list[Goal]:
+    """Unfinished runs first, oldest first; then the rest by age. Every coordinator finds the same order."""
+
+    def place(goal: Goal) -> tuple[bool, float, str]:
+        since = goal.run.started if goal.run else goal.upgrade.metadata.creation_timestamp
+        return not goal.unfinished, since.timestamp() if since else 0, goal.name
+
+    living = (upgrade for upgrade in snapshot.upgrades.values() if not upgrade.metadata.deletion_timestamp)
+    return sorted((Goal.of(upgrade, snapshot) for upgrade in living), key=place)
