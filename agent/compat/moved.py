@@ -36,7 +36,7 @@ MODULES = {
     "agent.host.clock": "agent.host.observe.clock",
     "agent.host.configfile": "agent.host.act.configfile",
     "agent.host.configfile.edit": "agent.host.act.configfile.edit",
-    "agent.host.configfile.positions": "agent.host.act.configfile.positions",
+    "agent.host.configfile.positions": "agent.compat.positions",
     "agent.host.directories": "agent.host.act.directories",
     "agent.host.directories.keeper": "agent.host.act.directories.keeper",
     "agent.host.directories.mkdir": "agent.host.act.directories.mkdir",

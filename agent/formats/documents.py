@@ -1,6 +1,5 @@
 """Reads the files that people write, and says where and why one does not fit its type."""
 
-import codecs
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,15 +16,8 @@ T = TypeVar("T")
 
 MAX_BYTES = 4 << 20
 _MOST_FAULTS = 20
-# What a shell hands over on purpose, as with `<(command)`. A pipe anywhere else may never get a writer.
+# A pipe is read only at the paths that a shell gives, as for `<(command)`. Any other may never get a writer.
 _HANDED_OVER = re.compile(r"/dev/(null|stdin)|/(dev|proc/self)/fd/[0-9]+")
-# UTF-32 first, since its little-endian mark starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_text(path: Path) -> str:
@@ -40,28 +32,22 @@ def read_text(path: Path) -> str:
 
 
 def read_stream(stream: BinaryIO, source: str) -> str:
+    from agent.formats.yamltree import decode  # Imported late, to keep `agentctl status` quick.
+
     data = stream.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise BadInput(f"{source} is larger than {MAX_BYTES >> 20} MiB", "Check that it is the right file.")
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise BadInput(f"{source}, line {line}: not {encoding.upper()} text", "Save it as UTF-8.") from None
-    if "\0" in text:
-        raise BadInput(f"{source} is binary, or UTF-16 with no byte-order mark", "Save it as UTF-8 text.")
-    return _tidied(text)
+    return _tidied(decode(data, source))
 
 
 def _tidied(text: str) -> str:
-    # Files joined with `cat` have a mark at the start of each part.
+    # Files joined with `cat` have a byte-order mark at the start of each part.
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n").lstrip("\ufeff")
 
 
 def load_written(text: str, source: str) -> list[Any]:
     """The YAML or JSON documents that are not empty, with the spelling and lines that `convert` can use."""
-    from agent.formats.yamltree import parse  # Late, to keep `agentctl status` quick.
+    from agent.formats.yamltree import parse
 
     return [document for document in parse(_tidied(text), source) if document not in (None, {})]
 

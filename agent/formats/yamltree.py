@@ -1,20 +1,20 @@
-"""YAML and JSON text to written data, and data to YAML, in the dialect of kubectl and k0s.
+"""The one reader of YAML and JSON, and the writer of YAML, in the dialect of kubectl and k0s (go-yaml v2).
 
-ruamel.yaml only parses. Values are built here, since its constructors forget how a number was spelt,
-put no bound on aliases, and quote the file, secrets included, in their errors.
+ruamel.yaml decodes and parses. Values are built here, because its constructors forget how a number was
+spelt and where it stood, put no bound on aliases, and quote the file, secrets included, in their errors.
 """
 
 import io
 import math
 import re
-import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
-from ruamel.yaml import YAML
-from ruamel.yaml.composer import Composer
+from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
-from ruamel.yaml.reader import ReaderError
+from ruamel.yaml.nodes import ScalarNode
+from ruamel.yaml.reader import Reader, ReaderError
 from ruamel.yaml.representer import SafeRepresenter
 from ruamel.yaml.scanner import Scanner
 
@@ -27,32 +27,73 @@ MAX_VALUES = 100_000
 MAX_CHARACTERS = 16 << 20
 
 _TAG = "tag:yaml.org,2002:"
-# It comes with text copied from a web page, and looks like any other space.
+# A no-break space comes with text copied from a web page, and looks like any other space.
 _HARD_SPACE = "\xa0"
 _HARD_SPACE_FAULT = "a no-break space (U+00A0) stands where YAML needs a space"
-_NULLS = ("", "~", "null", "Null", "NULL")
-_BOOLEANS = {
+# go-yaml v2 has YAML 1.1's booleans and octals. Its base 60 numbers and its timestamps stay text.
+_WORDS = {
     spelling: value
-    for value, words in ((True, ("y", "yes", "on", "true")), (False, ("n", "no", "off", "false")))
-    for word in words
+    for value, words in ((True, "y yes on true"), (False, "n no off false"), (None, "~ null"))
+    for word in words.split()
     for spelling in (word, word.title(), word.upper())
 }
+_INTEGER = re.compile(r"[-+]?(0[xX][0-9a-fA-F]+|0[bB][01]+|0[oO][0-7]+|(?P<octal>0[0-7]*)|[1-9][0-9]*)")
+_FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 
 
-class _TooMuch(Exception):
-    pass
+@dataclass
+class Node:
+    """A value as k0s reads it, and its place in the text."""
+
+    start: int
+    end: int
+    value: Any = None
+    # A collection's items. In a mapping, keys and values alternate.
+    children: list["Node"] = field(default_factory=list)
+    # Whether it is a collection laid out by indentation, and not in brackets.
+    block: bool = False
+    # A scalar's quote or block indicator, if it has one.
+    style: str = ""
+    # The node that an alias repeats.
+    target: "Node | None" = None
+    # Its size, with every alias expanded.
+    values: int = 1
+    characters: int = 0
+    height: int = 0
+    line: int = 0
+    # A scalar's spelling. As a key, `on` or `0750` means this.
+    text: str = ""
+    # A mapping's keys and values by name, with those that `<<` brings in.
+    members: dict[str, tuple["Node", "Node"]] = field(default_factory=dict)
+
+    def walk(self) -> Iterator["Node"]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+    def entries(self) -> list[tuple["Node", "Node"]]:
+        return list(zip(self.children[::2], self.children[1::2], strict=True))
 
 
-class _Composer(Composer):
-    """Counts as it goes: to parse megabytes of tiny values, and only then refuse them, takes minutes."""
+class _Decoder(Reader):
+    def check_printable(self, data: Any) -> None:
+        """Control characters are left to `read_trees`, which can name their line."""
 
-    values = 0
 
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        self.values += 1
-        if self.values > MAX_VALUES:
-            raise _TooMuch
-        return super().compose_node(parent, index)
+def decode(data: bytes, source: str) -> str:
+    """The text of a file, with its own line ends and no byte-order mark."""
+    try:
+        text: str = _Decoder(data).buffer.removesuffix("\0")
+    except ReaderError as error:
+        line = data.count(b"\n", 0, error.position) + 1
+        raise BadInput(
+            f"{source}, line {line}: not {error.encoding.upper()} text", "Save it as UTF-8."
+        ) from None
+    if "\0" in text:
+        raise BadInput(
+            f"{source} is binary, UTF-32, or UTF-16 with no byte-order mark", "Save it as UTF-8 text."
+        )
+    return text.lstrip("\ufeff")
 
 
 class _Scanner(Scanner):
@@ -69,24 +110,35 @@ class _Scanner(Scanner):
             blanks = 1
             while self.reader.peek(blanks) in " \t":
                 blanks += 1
-            if self.allow_simple_key and self.reader.peek(blanks) not in "#\n\0":
+            if self.allow_simple_key and self.reader.peek(blanks) not in "#\r\n\0":
                 return
             self.reader.forward(blanks)
             super().scan_to_next_token()
 
 
 def parse(text: str, source: str) -> list[Any]:
-    """Every document of the text, empty ones included."""
+    """Every document of the text as written data, empty ones included."""
+    return [_written(root) for root in read_trees(text, source)]
+
+
+def _written(node: Node) -> Any:
+    node = node.target or node
+    if isinstance(node.value, dict):
+        fields = Fields()
+        for name, (key, child) in node.members.items():
+            fields[name], fields.lines[name] = _written(child), key.line
+        return fields
+    if isinstance(node.value, list):
+        return [_written(child) for child in node.children]
+    return Bare(node.text, node.value) if isinstance(node.value, int | float) else node.value
+
+
+def read_trees(text: str, source: str) -> Iterator[Node]:
+    """The root of each document. A document is not parsed until it is asked for."""
     yaml = YAML(typ="safe", pure=True)
-    yaml.Scanner, yaml.Composer = _Scanner, _Composer
-    builder = _Builder(source)
+    yaml.Scanner = _Scanner
     try:
-        with warnings.catch_warnings(action="ignore"):
-            return [builder.build(node, 0) for node in yaml.compose_all(text)]
-    except _TooMuch:
-        raise BadInput(
-            f"{source} has more than {MAX_VALUES} values", "Check that it is the right file."
-        ) from None
+        yield from _Builder(text, source, yaml.parse(text)).roots()
     except RecursionError:
         raise BadInput(f"{source} is nested more than {MAX_DEPTH} levels deep") from None
     except MarkedYAMLError as error:
@@ -103,7 +155,7 @@ def _syntax_error(error: MarkedYAMLError, text: str, source: str) -> BadInput:
     mark = error.problem_mark or error.context_mark
     place = f"{source}, line {mark.line + 1}"
     lines = text.split("\n")[: mark.line + 1]
-    # The parser may stumble only on the line after.
+    # The parser may not notice a no-break space until the next line.
     for number, line in list(enumerate(lines, 1))[-2:]:
         if _HARD_SPACE in line.partition("#")[0]:
             return BadInput(f"{source}, line {number}: {_HARD_SPACE_FAULT}", "Type it again.")
@@ -118,93 +170,119 @@ def _syntax_error(error: MarkedYAMLError, text: str, source: str) -> BadInput:
 
 
 class _Builder:
-    def __init__(self, source: str) -> None:
-        self._source = source
-        self._values = 0
-        self._characters = 0
+    """Checks the limits at each event, since it would take minutes to parse megabytes of tiny values first."""
 
-    def build(self, node: Node, depth: int) -> Any:
-        self._values += 1
-        if depth > MAX_DEPTH:
-            raise self._fault(node, f"nested more than {MAX_DEPTH} levels deep, or an alias holds itself")
-        if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
-            raise self._fault(node, "too much data, with its aliases expanded")
-        if not str(node.tag).startswith(_TAG):
+    def __init__(self, text: str, source: str, stream: Iterator[Any]) -> None:
+        self._text, self._source, self._stream = text, source, stream
+        self._anchors: dict[str, Node] = {}
+        self._values = self._characters = 0
+
+    def roots(self) -> Iterator[Node]:
+        for event in self._stream:
+            if isinstance(event, events.NodeEvent):
+                self._anchors = {}
+                yield self._node(event, 0)
+
+    def _node(self, event: Any, depth: int) -> Node:
+        node = Node(event.start_mark.index, event.end_mark.index, line=event.start_mark.line + 1)
+        if isinstance(event, events.AliasEvent):
+            if not (target := self._anchors.get(event.anchor)):
+                raise self._fault(node, f"not valid YAML: found undefined alias {event.anchor!r}")
+            node.target, node.value, node.text = target, target.value, target.text
+            node.values, node.characters, node.height = target.values, target.characters, target.height
+        elif event.tag not in (None, "!") and not event.tag.startswith(_TAG):
             raise self._fault(node, "a value starts with `!`, which YAML reads as a tag", "Put it in quotes.")
-        if isinstance(node, ScalarNode):
-            text = self._text(node)
-            return text if node.style or _tagged_as_text(node) else _unquoted(text)
-        if isinstance(node, MappingNode):
-            return self._fields(node, depth)
-        return [self.build(item, depth + 1) for item in node.value]
+        elif event.anchor:
+            self._anchors[event.anchor] = node
+        if isinstance(event, events.ScalarEvent):
+            self._scalar(node, event)
+        self._count(node, depth)
+        if isinstance(event, events.CollectionStartEvent):
+            self._collection(node, event, depth)
+        return node
 
-    def _fields(self, node: MappingNode, depth: int) -> Fields:
-        fields = Fields()
-        inherited: list[Any] = []
-        for key_node, value_node in node.value:
-            if not isinstance(key_node, ScalarNode):
-                raise self._fault(key_node, "a key must be text", "If this is a template, render it first.")
-            key, value = self._text(key_node), self.build(value_node, depth + 1)
-            if _HARD_SPACE in key and not key_node.style:
-                raise self._fault(key_node, _HARD_SPACE_FAULT, "Type it again.")
-            if key_node.tag == f"{_TAG}merge":
-                inherited += value if isinstance(value, list) else [value]
-            elif key in fields:
+    def _count(self, node: Node, depth: int) -> None:
+        self._values += node.values
+        self._characters += node.characters
+        if depth + node.height > MAX_DEPTH:
+            raise self._fault(node, f"nested more than {MAX_DEPTH} levels deep, or an alias holds itself")
+        if self._characters > MAX_CHARACTERS or (self._values > MAX_VALUES and node.target):
+            raise self._fault(node, "too much data, with its aliases expanded")
+        if self._values > MAX_VALUES:
+            raise BadInput(
+                f"{self._source} has more than {MAX_VALUES} values", "Check that it is the right file."
+            )
+
+    def _scalar(self, node: Node, event: Any) -> None:
+        try:
+            # JSON escapes a rare character as a surrogate pair, which the parser does not join.
+            node.text = event.value.encode("utf-16", "surrogatepass").decode("utf-16")
+        except UnicodeError:
+            raise self._fault(node, "an escape stands for half a character") from None
+        node.style, node.characters = event.style or "", len(node.text)
+        node.value = node.text if node.style or event.tag == f"{_TAG}str" else plain_value(node.text)
+        # The parser ends a block scalar after its line break and any blank lines.
+        node.end = node.start + len(self._text[node.start : node.end].rstrip("\r\n"))
+
+    def _collection(self, node: Node, event: Any, depth: int) -> None:
+        # While it is open, an alias to it would nest without end.
+        node.height = MAX_DEPTH + 1
+        while not isinstance(inner := next(self._stream), events.CollectionEndEvent):
+            node.children.append(child := self._node(inner, depth + 1))
+            node.values += child.values
+            node.characters += child.characters
+        node.height = max((child.height + 1 for child in node.children), default=0)
+        node.block = not event.flow_style
+        node.end = node.children[-1].end if node.block else inner.end_mark.index
+        if isinstance(event, events.MappingStartEvent):
+            self._mapping(node)
+        else:
+            node.value = [child.value for child in node.children]
+
+    def _mapping(self, node: Node) -> None:
+        parents: list[Node] = []
+        for key, child in node.entries():
+            if isinstance(key.value, dict | list):
+                raise self._fault(key, "a key must be text", "If this is a template, render it first.")
+            if _HARD_SPACE in key.text and not key.style:
+                raise self._fault(key, _HARD_SPACE_FAULT, "Type it again.")
+            if key.text == "<<" and not key.style:
+                parents += (child.target or child).children if isinstance(child.value, list) else [child]
+            elif first := node.members.get(key.text):
                 raise self._fault(
-                    key_node,
-                    f"the key {key!r} is a duplicate of the one on line {fields.lines[key]}",
+                    key,
+                    f"the key {key.text!r} is a duplicate of the one on line {first[0].line}",
                     "Keep one of them, or put `---` between two documents.",
                 )
             else:
-                fields[key], fields.lines[key] = value, key_node.start_mark.line + 1
-        for parent in inherited:
-            if not isinstance(parent, Fields):
+                node.members[key.text] = key, child
+        for parent in parents:
+            if not isinstance(parent.value, dict):
                 raise self._fault(node, "`<<` can merge only mappings")
-            for key, value in parent.items():
-                if key not in fields:
-                    fields[key], fields.lines[key] = value, parent.lines[key]
-        return fields
-
-    def _text(self, node: ScalarNode) -> str:
-        text: str = node.value
-        self._characters += len(text)
-        try:
-            # JSON escapes a rare character as two halves, which the parser leaves apart.
-            return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16")
-        except UnicodeError:
-            raise self._fault(node, "an escape stands for half a character") from None
+            for name, entry in (parent.target or parent).members.items():
+                node.members.setdefault(name, entry)
+        node.value = {name: child.value for name, (_, child) in node.members.items()}
 
     def _fault(self, node: Node, cause: str, remedy: str = "") -> BadInput:
-        return BadInput(f"{self._source}, line {node.start_mark.line + 1}: {cause}", remedy)
+        return BadInput(f"{self._source}, line {node.line}: {cause}", remedy)
 
 
-def _tagged_as_text(node: ScalarNode) -> bool:
-    """Whether `!!str` was written. The parser gives the same tag to `yes`, which kubectl reads as true."""
-    written: int = node.end_mark.index - node.start_mark.index
-    return node.tag == f"{_TAG}str" and written > len(node.value) and node.anchor is None
-
-
-def _unquoted(text: str) -> Bare | str | None:
-    if text in _NULLS:
-        return None
-    if text in _BOOLEANS:
-        return Bare(text, _BOOLEANS[text])
-    digits = text.replace("_", "")
+def plain_value(text: str) -> Any:
+    """What a scalar without quotes means."""
+    if not text or text in _WORDS:
+        return _WORDS.get(text)
     if len(text) > 100 or text.startswith("_"):
         return text
-    if re.fullmatch(r"[-+]?0[0-7]+", digits):
-        return Bare(text, int(digits, 8))
-    if re.fullmatch(r"[-+]?(0|[1-9][0-9]*|0o[0-7]+|0x[0-9a-fA-F]+|0b[01]+)", digits):
-        return Bare(text, int(digits, 0))
-    if re.fullmatch(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?", digits):
-        return Bare(text, float(digits)) if math.isfinite(float(digits)) else text
-    return text
+    digits = text.replace("_", "")
+    if found := _INTEGER.fullmatch(digits):
+        return int(digits, 8 if found["octal"] else 0)
+    return float(digits) if _FLOAT.fullmatch(digits) and math.isfinite(float(digits)) else text
 
 
 class _Representer(SafeRepresenter):
     def represent_text(self, text: str) -> ScalarNode:
         # ruamel.yaml would leave `no` unquoted, and kubectl would then read false.
-        style = None if _unquoted(text) == text and not re.fullmatch(r"[0-9:.]+", text) else '"'
+        style = None if plain_value(text) == text and not re.fullmatch(r"[0-9:.]+", text) else '"'
         return self.represent_scalar(f"{_TAG}str", text, style if text.isprintable() else '"')
 
 

@@ -20,7 +20,7 @@ from agent.config import load_config
 from agent.files import sha256_of
 from agent.formats import yamltree
 from agent.formats.documents import load_documents, read_text
-from agent.host.act.configfile import patched_text, positions
+from agent.host.act.configfile import patched_text
 from agent.host.init.procfs import read_pid_file
 from agent.host.init.programs import run
 from agent.host.init.redact import last_lines
@@ -105,8 +105,7 @@ YAML = {
 @pytest.mark.parametrize("reader", YAML_READERS)
 @pytest.mark.parametrize("case", YAML)
 def test_yaml_is_refused_before_it_is_all_parsed_or_expanded(reader, case, path, monkeypatch):
-    for module in (yamltree, positions):
-        monkeypatch.setattr(module, "MAX_VALUES", 1000)
+    monkeypatch.setattr(yamltree, "MAX_VALUES", 1000)
     text, fault = YAML[case]
     path.write_text(text)
 

@@ -23,7 +23,6 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         b"".join(line.encode("utf-8-sig") for line in TEXT.splitlines(keepends=True)),
         TEXT.replace("\n", "\r\n").encode("utf-16"),
         codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
-        TEXT.encode("utf-32"),
     ],
 )
 def test_every_way_to_save_a_file_gives_the_same_text(tmp_path, data):
@@ -32,7 +31,12 @@ def test_every_way_to_save_a_file_gives_the_same_text(tmp_path, data):
 
 
 @pytest.mark.parametrize(
-    ("data", "cause"), [(b"a: 1\nb: \xe9\n", "line 2: not UTF-8"), ("a: 1".encode("utf-16-le"), "UTF-16")]
+    ("data", "cause"),
+    [
+        (b"a: 1\nb: \xe9\n", "line 2: not UTF-8"),
+        ("a: 1".encode("utf-16-le"), "UTF-16"),
+        (TEXT.encode("utf-32"), "UTF-32"),
+    ],
 )
 def test_an_unknown_encoding_is_named(tmp_path, data, cause):
     (tmp_path / "file").write_bytes(data)

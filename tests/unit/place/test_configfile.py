@@ -140,9 +140,9 @@ def test_utf_16_is_read(patch):
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
-        ("spec:\n  password: hunter2: x\n", "line 2 is not valid YAML"),
-        ("spec:\n  a: 1\n  a: 2\n", "line 3 repeats the key a"),
-        ("spec: *lost\n", "line 1 names the unknown anchor lost"),
+        ("spec:\n  password: hunter2: x\n", "line 2: not valid YAML"),
+        ("spec:\n  a: 1\n  a: 2\n", "line 3: the key 'a' is a duplicate"),
+        ("spec: *lost\n", "line 1: .* undefined alias 'lost'"),
         ("kind: Cluster\n", "not a ClusterConfig"),
         ("spec: [1]\n", "spec is not a mapping"),
         (b"# caf\xe9\n", "not UTF-8"),

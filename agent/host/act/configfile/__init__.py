@@ -1,20 +1,18 @@
 """Changing k0s.yaml: only the fields that are named, with everything else left as it was written."""
 
-import codecs
+from codecs import BOM_UTF8
 from pathlib import Path
 
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
-
 from agent.api.configpatch import changed_fields, merged, split
-from agent.api.errors import AgentError
+from agent.api.errors import AgentError, BadInput
 from agent.api.meta import Json
 from agent.files import read_bounded
 from agent.formats.documents import MAX_BYTES
+from agent.formats.yamltree import decode, read_trees
 from agent.host.act.configfile.edit import edited
-from agent.host.act.configfile.positions import read_tree
 from agent.host.k0s.install import Install
 
-_BOM = "\ufeff"
+_REMEDY = "Correct the file on this host."
 _MINIMAL: Json = {
     "apiVersion": "k0s.k0sproject.io/v1beta1",
     "kind": "ClusterConfig",
@@ -31,10 +29,10 @@ def file_change(install: Install, change: Json) -> Json:
 
 def patched_text(path: Path, change: Json) -> str | None:
     """The text with the change made, or None if it has it already. k0s reads only the first document."""
-    original = _read(path)
-    text = original.removeprefix(_BOM)
+    data = _read(path)
     try:
-        root = read_tree(text)
+        text = decode(data, str(path))
+        root = next(read_trees(text, str(path)), None)
         document = root.value if root and root.value is not None else _MINIMAL
         if not isinstance(document, dict) or document.get("kind", "ClusterConfig") != "ClusterConfig":
             raise ValueError("its first document is not a ClusterConfig")
@@ -42,29 +40,20 @@ def patched_text(path: Path, change: Json) -> str | None:
             raise ValueError("its spec is not a mapping")
         if not changed_fields(spec, change):
             return None
-        bom = _BOM if original.startswith(_BOM) else ""
-        return bom + edited(text, {**document, "spec": merged(spec, change)})
-    except (YAMLError, ValueError, RecursionError) as error:
-        raise AgentError(f"cannot edit {path}: {_reason(error)}", "Correct the file on this host.") from None
+        # A UTF-8 byte-order mark stays, like every other byte that the change does not touch.
+        mark = "\ufeff" if data.startswith(BOM_UTF8) else ""
+        return mark + edited(text, {**document, "spec": merged(spec, change)})
+    except BadInput as error:
+        # The fault is in this host's file, so a retry can help once that is corrected.
+        raise AgentError(f"cannot edit {error.cause}", error.remedy or _REMEDY) from None
+    except (ValueError, RecursionError) as error:
+        raise AgentError(f"cannot edit {path}: {error}", _REMEDY) from None
 
 
-def _reason(error: Exception) -> str:
-    if isinstance(error, MarkedYAMLError) and error.problem_mark:
-        # The error's own text quotes the line, which may hold a password.
-        return f"line {error.problem_mark.line + 1} is not valid YAML"
-    return str(error) if isinstance(error, ValueError) else "it is not valid YAML"
-
-
-def _read(path: Path) -> str:
-    """The text with its own line endings, or "" if there is no file."""
+def _read(path: Path) -> bytes:
     try:
-        data = read_bounded(path, MAX_BYTES)
-        return data.decode(
-            "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
-        )
+        return read_bounded(path, MAX_BYTES)
     except FileNotFoundError:
-        return ""
+        return b""
     except OSError as error:
         raise AgentError(f"cannot read {path}: {error.strerror}", "Check that file.") from error
-    except UnicodeError:
-        raise AgentError(f"{path} is not UTF-8 text", "Save it as UTF-8.") from None

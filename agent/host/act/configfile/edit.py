@@ -10,12 +10,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from agent.api.configpatch import same
+from agent.api.errors import BadInput
 from agent.api.meta import Json
-from agent.host.act.configfile.positions import Node, key_name, plain_value, read_tree
+from agent.formats.yamltree import Node, plain_value, read_trees
 
 # A splice may change another value too, as through an alias. The next pass mends that.
 _MOST_PASSES = 10
-# Only what no YAML reader takes for anything but a string: words, paths, addresses and full versions.
+# Text that every YAML reader takes for a string needs no quotes: words, paths, addresses and full versions.
 _PLAIN = re.compile(r"([A-Za-z/]|[0-9]+\.[0-9]+\.[0-9])[A-Za-z0-9_./+@:=-]*(?<!:)")
 
 
@@ -29,7 +30,10 @@ def edited(text: str, wanted: Json) -> str:
     """The text, changed so that its first document reads as `wanted`. Raises ValueError if that fails."""
     newline = "\r\n" if "\r\n" in text else "\n"
     for _ in range(_MOST_PASSES):
-        root = read_tree(text)
+        try:
+            root = next(read_trees(text, "the edited text"), None)
+        except BadInput as error:
+            raise ValueError(error.cause) from None
         if root and same(root.value, wanted):
             return text
         if root is None or root.value is None:
@@ -44,7 +48,7 @@ def edited(text: str, wanted: Json) -> str:
 def _spliced(text: str, splices: list[_Splice], newline: str) -> str:
     result, done = "", 0
     for start, end, new in sorted(splices, key=lambda splice: splice.start):
-        # One that lies in text already replaced is left to the next pass.
+        # A splice that overlaps an earlier one is left to the next pass.
         if start >= done:
             result += text[done:start] + new.replace("\n", newline)
             done = end
@@ -77,7 +81,7 @@ def _changes(text: str, node: Node, wanted: Any) -> list[_Splice]:
 
 
 def _mapping_changes(text: str, node: Node, wanted: Json) -> Iterator[_Splice]:
-    entries = {key_name(key): (key, child) for key, child in node.entries()}
+    entries = {key.text: (key, child) for key, child in node.entries()}
     removed = [name for name in node.value if name not in wanted]
     changed = [name for name in node.value if name in wanted and not same(node.value[name], wanted[name])]
     added = {name: value for name, value in wanted.items() if name not in node.value}
@@ -169,7 +173,7 @@ def _line_end(text: str, place: int) -> int:
 
 def _takes_lines(value: Any) -> bool:
     if isinstance(value, str):
-        # What a literal block holds exactly, with no indentation or keep indicator.
+        # Use a literal block only for text that needs no indentation indicator and no `+`.
         lines = value.removesuffix("\n").split("\n")
         tidy = all(line.isprintable() and line == line.rstrip() for line in lines)
         return "\n" in value and tidy and bool(lines[0][:1].strip() and lines[-1])
@@ -206,6 +210,6 @@ def _scalar(value: Any) -> str:
 
 
 def _flow(value: Any) -> str:
-    # JSON is YAML, but for its surrogate pairs and the control characters that it leaves unescaped.
+    # JSON is valid YAML once it has no surrogate pairs and no unescaped control characters.
     text = json.dumps(value, ensure_ascii=False)
     return "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in text)
