@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import io
+import json
 import os
 import stat
 import tempfile
@@ -44,6 +45,11 @@ def read_bounded(path: Path, most: int) -> bytes:
     if len(data) > most:
         raise OSError(errno.EFBIG, f"Is larger than {most >> 20} MiB", str(path))
     return data
+
+
+def as_text(data: bytes, errors: str = "replace") -> str:
+    """For a file that is not YAML. It may be UTF-8, or the UTF-16 that PowerShell's `>` writes."""
+    return data.decode(json.detect_encoding(data), errors)
 
 
 def write_durably(path: Path, data: bytes, mode: int = 0o600) -> None:

@@ -121,3 +121,13 @@ def test_a_binary_needs_its_signature_under_that_prefix_too(machine, site, mirro
     config = {"trusted_keys": site.trusted_keys, "unsigned_bundle_urls": (mirror.url,)}
 
     assert "requires a signature" in machine.refused(**config)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_key_and_a_signature_that_were_saved_on_windows_are_read(machine, mirror, k0s, tmp_path, encoding):
+    key = KEYS["ed25519"]()
+    keys, file = trusting(key, tmp_path), tmp_path / "key.pub"
+    file.write_text(file.read_text(), encoding, newline="\r\n")
+    mirror.files["/k0s.sig"] = f"{base64.b64encode(key.sign(k0s.data)).decode()}\r\n".encode(encoding)
+
+    assert machine.stage(trusted_keys=keys)

@@ -11,7 +11,7 @@ import httpx
 from agent import __version__
 from agent.api.errors import AgentError
 from agent.config import Downloads, Proxy
-from agent.files import open_regular
+from agent.files import as_text, open_regular
 from agent.host.act.stage.urls import is_under, parse
 from agent.paths import CONFIG_FILE
 
@@ -100,7 +100,7 @@ def _secret(path: str) -> str:
     try:
         with open_regular(Path(path)) as file:
             data = file.read(SECRET_LIMIT + 1)
-        secret = data.decode("utf-8-sig").rstrip("\r\n")
+        secret = as_text(data, "strict").rstrip("\r\n")
     except OSError as error:
         raise AgentError(f"cannot read {path}: {error.strerror}", _REMEDY) from None
     except UnicodeDecodeError:

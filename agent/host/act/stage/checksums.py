@@ -1,10 +1,10 @@
 """Finding a download's SHA-256, in the Upgrade or in a checksum file."""
 
-import codecs
 import re
 
 from agent.api.errors import BadInput
 from agent.api.host import Source
+from agent.files import as_text
 from agent.host.act.stage.contents import is_html
 from agent.host.act.stage.remote import Remote
 from agent.host.act.stage.urls import parse, shown
@@ -34,9 +34,8 @@ def listed_sha256(data: bytes, name: str, origin: str) -> str:
     """The checksum that a file in the format of sha256sum, or of BSD's sha256, gives for `name`."""
     if is_html(data):
         raise BadInput(f"{origin} is an HTML page, not a checksum file", _REMEDY)
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     exact, in_folders = set(), set()
-    for line in data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace").splitlines():
+    for line in as_text(data).splitlines():
         entry = re.split(r"\s#", line)[0].strip()
         if found := _GNU.fullmatch(entry) or _BSD.fullmatch(entry):
             listed = found["name"].replace("\\", "/").removeprefix("./")

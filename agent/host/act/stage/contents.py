@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from agent.api.errors import BadInput
+from agent.files import as_text
 from agent.host.act.stage.urls import shown
 
 # By ELF's e_machine, under the names that Go and k0s use.
@@ -12,7 +13,7 @@ _MACHINES = {3: "386", 21: "ppc64le", 22: "s390x", 40: "arm", 62: "amd64", 183: 
 
 def is_html(head: bytes) -> bool:
     """Whether it is a web page, as a login portal or a file browser sends with status 200."""
-    return bool(re.match(rb"(?is)(\xef\xbb\xbf)?\s*(?=<).*?<(!doctype html|html|head|body)\b", head[:1024]))
+    return bool(re.match(r"(?ais)\s*(?=<).*?<(!doctype html|html|head|body)\b", as_text(head[:1024])))
 
 
 def check_architecture(path: Path, url: str, arch: str) -> None:

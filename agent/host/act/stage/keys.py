@@ -1,6 +1,5 @@
 """The kinds of key that cosign signs a file with, and whether one of them made a signature."""
 
-import codecs
 import hashlib
 import mmap
 from contextlib import suppress
@@ -11,7 +10,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, padding, rsa, utils
 
 from agent.api.errors import AgentError
-from agent.files import open_regular
+from agent.files import as_text, open_regular
 from agent.paths import CONFIG_FILE
 
 Key = ec.EllipticCurvePublicKey | rsa.RSAPublicKey | ed25519.Ed25519PublicKey
@@ -26,7 +25,7 @@ def load_key(path: Path) -> Key:
     remedy = f"Correct trustedKeys in {CONFIG_FILE}."
     try:
         with open_regular(path) as file:
-            pem = file.read(_KEY_LIMIT).removeprefix(codecs.BOM_UTF8)
+            pem = as_text(file.read(_KEY_LIMIT)).encode()
     except OSError as error:
         raise AgentError(f"cannot read the trusted key {path}: {error.strerror}", remedy) from error
     with suppress(ValueError, UnsupportedAlgorithm):

@@ -1,11 +1,11 @@
 """Checking that a download has a signature by a trusted key, as `cosign sign-blob` prints it."""
 
 import base64
-import codecs
 from collections.abc import Sequence
 from pathlib import Path
 
 from agent.api.errors import BadInput
+from agent.files import as_text
 from agent.host.act.stage.checksums import Unsigned
 from agent.host.act.stage.contents import is_html
 from agent.host.act.stage.keys import load_key, needs_file, signs_file, signs_sha256
@@ -54,13 +54,13 @@ def _address(url: str) -> str:
 
 def _fetch(address: str, remote: Remote) -> bytes:
     try:
-        text = remote.read(address, SIZE_LIMIT)
+        data = remote.read(address, SIZE_LIMIT)
     except BadInput as error:
         raise Unsigned(f"this host requires a signature, but {error.cause}", error.remedy) from None
     try:
-        return base64.b64decode(b"".join(text.removeprefix(codecs.BOM_UTF8).split()), validate=True)
+        return base64.b64decode("".join(as_text(data).split()), validate=True)
     except ValueError:
-        kind = "an HTML page, not" if is_html(text) else "not"
+        kind = "an HTML page, not" if is_html(data) else "not"
         raise BadInput(
             f"{shown(address)} is {kind} a signature in base64", "Publish what `cosign sign-blob` prints."
         ) from None
