@@ -127,6 +127,6 @@ def test_the_daemon_refuses_a_newer_format_before_it_touches_anything(file, tmp_
     file.write_text("format: 2\nrenamed: {}\n")
     monkeypatch.setattr("agent.daemon.run", lambda *_: pytest.fail("the daemon was started"))
 
-    assert main.main(["run"]) == 2
+    assert main(["run"]) == 2
     assert "has format 2, and this agent knows only 1. Upgrade k0s-agent" in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == [file]
