@@ -49,7 +49,8 @@ def _asks_for_json(words: list[str]) -> bool:
 
 
 def _run(words: list[str], as_json: bool) -> int:
-    args = build_parser().parse_args(words, argparse.Namespace(json=as_json, kubeconfig=None))
+    completion.answer_shell(parser := build_parser())
+    args = parser.parse_args(words, argparse.Namespace(json=as_json, kubeconfig=None))
     module, function = args.act.split(":")
     status: int = getattr(importlib.import_module(f"agent.cli.{module}"), function)(args)
     return status

@@ -12,7 +12,8 @@ from agent.cli.output import FAILED, guarded, say
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = build_parser().parse_args(argv)
+    completion.answer_shell(parser := build_parser())
+    args = parser.parse_args(argv)
     return guarded("k0s-agent", lambda: args.act(args))
 
 
