@@ -11,7 +11,7 @@ from agent.api.errors import AgentError
 from agent.api.kinds import Kind
 from agent.api.meta import Data, Json, Object
 from agent.api.upgrade import Gate, PrometheusGate, ResourceGate
-from agent.kube.client import ApiError, Client
+from agent.kube.client import Client, ignoring
 from agent.loop import Loop
 from agent.plan.gates.usergates import judge_answer, judge_objects, quoted
 from agent.plan.snapshot import GateReading, TurnsEnded
@@ -65,12 +65,9 @@ def _objects(client: Client, gate: ResourceGate) -> Iterator[Json]:
 
 def _discover(client: Client, gate: ResourceGate) -> _Resource:
     group = "/api" if gate.api_version == "v1" else "/apis"
-    try:
+    served = _Discovery()
+    with ignoring(404):
         served = msgspec.json.decode(client.request("GET", f"{group}/{gate.api_version}"), type=_Discovery)
-    except ApiError as error:
-        if error.status != 404:
-            raise
-        served = _Discovery()
     for resource in served.resources:
         if resource.kind == gate.kind and "/" not in resource.name:
             return resource

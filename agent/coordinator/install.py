@@ -1,14 +1,12 @@
 """The namespace and the CRDs, which whoever may coordinate puts in place."""
 
-import contextlib
 import re
-from collections.abc import Iterator
 
 from agent import __version__
 from agent.api.kinds import CRD, NAMESPACE_KIND
 from agent.api.meta import GROUP, NAMESPACE
 from agent.api.schema import crds
-from agent.kube.client import ApiError, Client
+from agent.kube.client import Client, ignoring
 from agent.plan.writes import OURS
 
 VERSION_ANNOTATION = f"{GROUP}/agent-version"
@@ -16,11 +14,11 @@ VERSION_ANNOTATION = f"{GROUP}/agent-version"
 
 def install(client: Client) -> None:
     if client.get(NAMESPACE_KIND, NAMESPACE) is None:
-        with _unless_another_was_first():
+        with ignoring(409):
             client.create(NAMESPACE_KIND, {"metadata": {"name": NAMESPACE, "labels": OURS}})
     for crd in crds():
         installed = client.get(CRD, crd["metadata"]["name"])
-        with _unless_another_was_first():
+        with ignoring(409):
             if installed is None:
                 client.create(CRD, crd)
             elif not is_newer(installed.metadata.annotations.get(VERSION_ANNOTATION, ""), __version__):
@@ -33,12 +31,3 @@ def is_newer(theirs: str, ours: str) -> bool:
         return [int(number) for number in re.findall(r"[0-9]+", version)[:3]]
 
     return numbers(theirs) > numbers(ours)
-
-
-@contextlib.contextmanager
-def _unless_another_was_first() -> Iterator[None]:
-    try:
-        yield
-    except ApiError as error:
-        if error.status != 409:
-            raise

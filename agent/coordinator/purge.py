@@ -1,8 +1,6 @@
 """Takes out of a cluster all that coordinators have put in. Every step is safe to repeat."""
 
-import contextlib
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from agent.api.core import ConfigMap, LeaseSpec, Node
@@ -24,7 +22,7 @@ from agent.api.meta import API_VERSION, GROUP, MANAGED_BY, MANAGER, NAMESPACE, J
 from agent.api.slots import CORDON_ANNOTATION, LEASE_NAME, read_ledger
 from agent.api.units import some
 from agent.coordinator.election import DURATION, RENEW_EVERY
-from agent.kube.client import ApiError, Client
+from agent.kube.client import Client, ignoring
 from agent.plan.drain.taints import tainting
 from agent.plan.gates.neighbours import scale_down_restored
 from agent.releases import workerconfig
@@ -49,7 +47,7 @@ def slot_holders(client: Client) -> list[str]:
     """The Hosts count too, since the Lease may have been deleted."""
     lease = client.get(LEASE, LEASE_NAME, NAMESPACE)
     holders = {slot.host for slot in read_ledger(lease).slots} if lease else set()
-    with _unless_gone():
+    with ignoring(404):
         holders |= {host.name for host in client.list(HOST, NAMESPACE) if not host.spec.order.closed}
     return sorted(holders)
 
@@ -74,7 +72,7 @@ def _lease_spec(client: Client) -> LeaseSpec:
 def purge(client: Client) -> Purged:
     nodes = client.list(NODE)
     for node in nodes:
-        with _unless_gone():
+        with ignoring(404):
             _clean(client, node)
     kept = _remove_bridge(client, nodes)
     for kind in (ROLE_BINDING, ROLE, LEASE):
@@ -92,12 +90,9 @@ def purge(client: Client) -> Purged:
 
 def _clean(client: Client, node: Node | None) -> None:
     while node and (change := node_cleaning(node)):
-        try:
+        with ignoring(409):
             client.patch(NODE, node.name, change)
             return
-        except ApiError as error:
-            if error.status != 409:
-                raise
         node = client.get(NODE, node.name)
 
 
@@ -135,7 +130,7 @@ def _remove_bridge(client: Client, nodes: list[Node]) -> tuple[str, ...]:
     needed = needed_configs(ours, nodes)
     for config in ours:
         if config.name not in needed:
-            with _unless_gone():
+            with ignoring(404):
                 client.delete(CONFIG_MAP, config.name, workerconfig.NAMESPACE)
     if not needed:
         for kind in (ROLE_BINDING, ROLE):
@@ -151,7 +146,7 @@ def _delete_and_wait(client: Client, objects: list[tuple[Kind[Object], str]]) ->
     for kind, name in objects:
         seen = client.get(kind, name)
         if seen and not seen.metadata.deletion_timestamp:
-            with _unless_gone():
+            with ignoring(404):
                 client.delete(kind, name)
     deadline = time.monotonic() + _PATIENCE
     while left := [f"{kind.name} {name}" for kind, name in objects if client.get(kind, name)]:
@@ -161,12 +156,3 @@ def _delete_and_wait(client: Client, objects: list[tuple[Kind[Object], str]]) ->
                 "Look for finalizers in `kubectl get -o yaml`, and for an agent that still runs on a controller.",
             )
         time.sleep(_POLL)
-
-
-@contextlib.contextmanager
-def _unless_gone() -> Iterator[None]:
-    try:
-        yield
-    except ApiError as error:
-        if error.status != 404:
-            raise

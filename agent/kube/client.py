@@ -49,6 +49,16 @@ class ApiError(AgentError):
         self.status = status
 
 
+@contextlib.contextmanager
+def ignoring(status: int) -> Iterator[None]:
+    """Like `contextlib.suppress`, for a refusal with that HTTP status."""
+    try:
+        yield
+    except ApiError as error:
+        if error.status != status:
+            raise
+
+
 class Unreachable(AgentError):
     """No API server answered. A write may have landed all the same."""
 
@@ -160,12 +170,9 @@ class Client:
         return Client(self._source, self._others, only=self._only, timeout=timeout, manager=self._manager)
 
     def get(self, kind: Kind[T], name: str, namespace: str = "") -> T | None:
-        try:
+        with ignoring(404):
             return decode(kind, self.request("GET", kind.path(namespace, name)))
-        except ApiError as error:
-            if error.status == 404:
-                return None
-            raise
+        return None
 
     def pages(
         self, kind: Kind[T], namespace: str = "", labels: str = "", fields: str = ""

@@ -20,7 +20,7 @@ from agent.api.upgrade import Phase, Upgrade
 from agent.cli.host.saved import saved_endpoints
 from agent.cli.output import moment, note, now
 from agent.host.k0s.install import find_install
-from agent.kube.client import ApiError, Client
+from agent.kube.client import ApiError, Client, ignoring
 
 T = TypeVar("T", bound=Object)
 Result = TypeVar("Result")
@@ -109,11 +109,8 @@ def named(objects: Sequence[T], name: str, kind: str) -> T:
 def until_stored(write: Callable[[], Result]) -> Result:
     """Repeat a read and its compare-and-swap while others get in between, as the coordinator often does."""
     for _ in range(_ATTEMPTS):
-        try:
+        with ignoring(409):
             return write()
-        except ApiError as error:
-            if error.status != 409:
-                raise
     raise AgentError(f"the object was changed by someone else {_ATTEMPTS} times in a row", "Try again.")
 
 

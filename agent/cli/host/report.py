@@ -22,8 +22,7 @@ from agent.cli.host.saved import saved_endpoints
 from agent.cli.host.secrets import scrubbed
 from agent.cli.output import json_text, note, now, say, say_json
 from agent.cli.service.installer import is_installed, running_init_name
-from agent.formats.documents import load_written, read_text
-from agent.formats.written import plain
+from agent.formats.documents import load_documents, read_text
 from agent.host.checks import preflight
 from agent.host.init import service_for
 from agent.host.k0s.flags import masked
@@ -123,7 +122,7 @@ def _yaml(path: Path) -> list[Any]:
         return []
     text = read_text(path)
     try:
-        return list(plain(load_written(text, str(path))))
+        return load_documents(text, str(path))
     except BadInput:
         # The parser's words may quote the line.
         raise AgentError(f"{path} is not valid YAML, so its secrets could not be found") from None

@@ -1,6 +1,5 @@
 """`k0s-agent uninstall`: take the agent off this host, unless the host holds a slot."""
 
-import contextlib
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +15,7 @@ from agent.cli.service import installer
 from agent.host.act.placement import release_reserve, staging_folder
 from agent.host.k0s.install import Install, find_install
 from agent.host.state.journal import load_journal
-from agent.kube.client import ApiError, Client
+from agent.kube.client import Client, ignoring
 
 # Only OpenRC's service writes here.
 _LOG_DIR = "var/log/k0s-agent"
@@ -86,26 +85,17 @@ def _slot_in_cluster(k0s: Install) -> str:
 
 
 def _signs_of_slot(client: Client, k0s: Install) -> Iterator[str]:
-    with _unless_refused():
+    with ignoring(403):
         if (host := client.get(HOST, k0s.name, NAMESPACE)) and not host.spec.order.closed:
             yield f"this host holds a slot, and order {host.spec.order.id} is open"
     # A worker may not read the Lease, but its Node bears the slot's mark.
-    with _unless_refused():
+    with ignoring(403):
         if (node := client.get(NODE, k0s.name)) and not node_mark(node).closed:
             yield "this host holds a slot, as its Node's mark shows"
-    with _unless_refused():
+    with ignoring(403):
         lease = client.get(LEASE, LEASE_NAME, NAMESPACE)
         if lease and any(slot.host == k0s.name for slot in read_ledger(lease).slots):
             yield "this host holds a slot in the Lease"
-
-
-@contextlib.contextmanager
-def _unless_refused() -> Iterator[None]:
-    try:
-        yield
-    except ApiError as error:
-        if error.status != 403:
-            raise
 
 
 def _remove_staged(k0s: Install) -> None:
