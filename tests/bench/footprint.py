@@ -35,7 +35,8 @@ for command in commands * int(rounds):
 """
 _AS_THE_DAEMON_DOES = """
 import sys, threading, time, msgspec
-from agent.host import jobs, stage, tasks
+from agent.host.act import jobs, stage
+from agent.host.state import tasks
 done, task = threading.Event(), msgspec.json.decode(sys.argv[1], type=tasks.Stage)
 began = time.monotonic()
 job = jobs.Job(task, stage.Staged, done.set)

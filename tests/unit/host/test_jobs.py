@@ -25,7 +25,8 @@ from tests.unit.host.kit import INSTALL
 PATIENCE = 60
 DAEMON = """
 import sys, msgspec
-from agent.host import jobs, tasks
+from agent.host.act import jobs
+from agent.host.state import tasks
 jobs.Job(msgspec.json.decode(sys.argv[1], type=tasks.Task), str, lambda: None)
 sys.stdin.read()
 """

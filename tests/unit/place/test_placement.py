@@ -49,7 +49,7 @@ def in_own_mounts(script, code, folder):
         pytest.skip("needs a mount namespace")
     code = f"from pathlib import Path\nfrom agent.host.act.placement import *\n{code}"
     command = ["unshare", "--mount", "sh", "-ec", f'{script}; exec "$0" -c "$1"', sys.executable, code]
-    env = {**os.environ, "PYTHONPATH": str(Path(placement.__file__).parents[2])}
+    env = {**os.environ, "PYTHONPATH": str(Path(placement.__file__).parents[3])}
     return subprocess.run(command, cwd=folder, env=env, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 

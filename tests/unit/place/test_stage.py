@@ -295,6 +295,6 @@ def test_a_bad_trusted_key_is_the_hosts_fault(host, tmp_path):
 
 def test_importing_staged_does_not_load_cryptography():
     code = "import sys, agent.host.act.stage; print('cryptography' in sys.modules)"
-    root = Path(remote.__file__).parents[3]
+    root = Path(remote.__file__).parents[4]
 
     assert subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True) == "False\n"
