@@ -53,3 +53,8 @@ class Version(NamedTuple):
     def __str__(self) -> str:
         name = _STAGES[self.stage[0]]
         return f"v{self.minor}.{self.patch}{f'-{name}.{self.stage[1]}' if name else ''}+k0s.{self.build}"
+
+
+def is_older(version: str, than: str) -> bool:
+    one, other = Version.of(version), Version.of(than)
+    return one is not None and other is not None and one < other

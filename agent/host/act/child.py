@@ -77,8 +77,9 @@ def perform(task: tasks.Task) -> object:
             return str(restore(task.install, Path(task.backup)))
         case tasks.WayBack():
             from agent.host.checks.beforeswitch import way_back
+            from agent.host.k0s.install import find_install
 
-            return way_back(task.install)
+            return way_back(task.install or find_install())
         case tasks.ReadComponents():
             from agent.host.k0s.commands import components
 

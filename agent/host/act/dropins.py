@@ -41,10 +41,6 @@ class Swap(Data, frozen=True):
     supplied: str = ""
 
 
-def own_containerd(install: Install) -> bool:
-    return install.role.runs_kubelet and not install.flag("cri-socket")
-
-
 def files_in(folder: Path) -> list[Path]:
     """Those that k0s takes for drop-ins: hidden ones too, and whatever else has such a name."""
     return sorted(path for path in _listed(folder) if path.name.endswith(".toml"))

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import IO
 
 from agent.api.errors import AgentError
-from agent.api.host import Step
 from agent.api.units import spoken
 from agent.paths import CONFIG_FILE, HOOKS_DIR
 
@@ -29,16 +28,6 @@ def run_hooks(point: str, env: dict[str, str], timeout: float) -> None:
     inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
     for hook in _hooks(HOOKS_DIR / point):
         _run(hook, {**inherited, **env, "K0S_AGENT_HOOK": point}, timeout)
-
-
-def environment(host: str, role: str, step: Step | None) -> dict[str, str]:
-    """What every hook around a slot is told."""
-    return {
-        "K0S_AGENT_HOST": host,
-        "K0S_AGENT_ROLE": role,
-        "K0S_AGENT_UPGRADE": step.upgrade if step else "",
-        "K0S_AGENT_VERSION": step.version if step else "",
-    }
 
 
 def count_hooks(point: str) -> int:

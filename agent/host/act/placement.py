@@ -15,6 +15,8 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from agent.api.errors import AgentError
 from agent.api.meta import Data
 from agent.files import sha256_of, sync_folder
@@ -103,8 +105,8 @@ def _is_immutable(path: Path) -> bool:
     return False
 
 
-def keep(binary: Path, running_exe: Path, config_file: Path | None) -> Kept:
-    """Keep the k0s that runs now, and the config if it is going to change. Call it before stopping k0s."""
+def keep_binary(binary: Path, running_exe: Path) -> Kept:
+    """Keep the k0s that runs now. Call it before stopping k0s."""
     with explained(f"keep {binary} for a rollback"):
         make_staging_folder(binary)
         sha256 = sha256_of(running_exe)
@@ -112,20 +114,21 @@ def keep(binary: Path, running_exe: Path, config_file: Path | None) -> Kept:
             _link(binary, _beside(binary, _NEXT))
         else:
             _copy(running_exe, _beside(binary, _NEXT))
-        previous = str(_keep_next(binary))
-    if config_file is None:
-        return Kept(sha256, previous)
+        return Kept(sha256, str(_keep_next(binary)))
+
+
+def keep_config(config_file: Path, kept: Kept) -> Kept:
     config = _real(config_file)
     if not config.exists():
-        return Kept(sha256, previous, config_was_missing=True)
+        return replace(kept, config_was_missing=True)
     if error := cannot_replace(config):
         raise error
     with explained(f"keep {config} for a rollback"):
         make_staging_folder(config)
         # A copy, because editors write in place, and would change a hard link too.
         _copy(config, _beside(config, _NEXT))
-        previous_config = _keep_next(config)
-        return Kept(sha256, previous, sha256_of(previous_config), str(previous_config))
+        previous = _keep_next(config)
+        return replace(kept, config_sha256=sha256_of(previous), config=str(previous))
 
 
 def _keep_next(path: Path) -> Path:
@@ -137,25 +140,26 @@ def _keep_next(path: Path) -> Path:
     return previous
 
 
-def install(binary: Path, staged: Path | None, config_file: Path | None, config_text: str | None) -> None:
-    """Put the staged binary and the new config in place. The staged file stays, for another attempt."""
-    if staged is not None:
-        with explained(f"install {staged} as {binary}"):
-            make_staging_folder(binary)
-            _set_own_mtime(staged, (binary, _beside(binary, _PREVIOUS)))
-            copy_access(binary, staged, default_mode=0o755)
-            _link(staged, _beside(binary, _NEXT))
-            _rename(_beside(binary, _NEXT), binary)
-    if config_file is not None and config_text is not None:
-        config = _real(config_file)
-        with explained(f"write {config}"):
-            config.parent.mkdir(0o755, parents=True, exist_ok=True)
-            make_staging_folder(config)
-            new = _beside(config, _NEXT)
-            with open(_create(new), "wb") as file:
-                file.write(config_text.encode())
-            copy_access(config, new, default_mode=0o600)
-            _rename(new, config)
+def install_binary(binary: Path, staged: Path) -> None:
+    """The staged file stays, for another attempt."""
+    with explained(f"install {staged} as {binary}"):
+        make_staging_folder(binary)
+        _set_own_mtime(staged, (binary, _beside(binary, _PREVIOUS)))
+        copy_access(binary, staged, default_mode=0o755)
+        _link(staged, _beside(binary, _NEXT))
+        _rename(_beside(binary, _NEXT), binary)
+
+
+def install_config(config_file: Path, text: str) -> None:
+    config = _real(config_file)
+    with explained(f"write {config}"):
+        config.parent.mkdir(0o755, parents=True, exist_ok=True)
+        make_staging_folder(config)
+        new = _beside(config, _NEXT)
+        with open(_create(new), "wb") as file:
+            file.write(text.encode())
+        copy_access(config, new, default_mode=0o600)
+        _rename(new, config)
 
 
 def _set_own_mtime(staged: Path, others: Collection[Path]) -> None:
@@ -167,18 +171,20 @@ def _set_own_mtime(staged: Path, others: Collection[Path]) -> None:
         os.utime(staged, (max(taken) + 1, max(taken) + 1))
 
 
-def restore(binary: Path, config_file: Path | None, kept: Kept) -> None:
-    """Put back what `keep` kept. It needs no free space, and the kept files stay."""
+def restore_binary(binary: Path, kept: Kept) -> None:
+    """Like `restore_config`, it needs no free space, and the kept file stays."""
     with explained(f"restore {binary}"):
         _put_back(binary, Path(kept.binary), kept.sha256)
-    if config_file is not None:
-        config = _real(config_file)
-        with explained(f"restore {config}"):
-            if kept.config:
-                _put_back(config, Path(kept.config), kept.config_sha256)
-            elif kept.config_was_missing and config.exists():
-                config.unlink()
-                sync_folder(config.parent)
+
+
+def restore_config(config_file: Path, kept: Kept) -> None:
+    config = _real(config_file)
+    with explained(f"restore {config}"):
+        if kept.config:
+            _put_back(config, Path(kept.config), kept.config_sha256)
+        elif kept.config_was_missing and config.exists():
+            config.unlink()
+            sync_folder(config.parent)
 
 
 def _put_back(path: Path, previous: Path, sha256: str) -> None:

@@ -12,24 +12,22 @@ from agent.api.host import Finding, Result
 from agent.files import SETTLED_AFTER, hash_ahead, sha256_of
 from agent.formats.documents import read_text
 from agent.host.act import dropins, placement
-from agent.host.act.configfile import file_change, patched_text
 from agent.host.act.stage import Staged
-from agent.host.act.stage.kept import kept_status, remember, stage_kept
+from agent.host.act.stage.kept import kept_status, stage_kept
 from agent.host.checks import preflight
 from agent.host.checks.hazards import with_containerd
-from agent.host.decide.localrollback import RESTORE_BY_HAND, WayBack
 from agent.host.init import service_for
 from agent.host.k0s.commands import components, validate_config
-from agent.host.k0s.etcd import etcd_view
 from agent.host.k0s.identity import known_api_servers
 from agent.host.k0s.install import Install, find_install
 from agent.host.k0s.process import Process, find_process
-from agent.host.k0s.settings import etcd_data_dir, uses_etcd
 from agent.host.observe.health import Baseline, network, take_baseline
 from agent.host.state.journal import Attempt, Before
 from agent.host.state.preflight import Preflight, Subject
+from agent.host.state.switch import RESTORE_BY_HAND, WayBack
+from agent.host.work import KINDS
 from agent.kube.client import Client
-from agent.releases.hazards import GOING_BACK, Facts, hazards_of, point_of_no_return
+from agent.releases.hazards import GOING_BACK, Facts, hazards_of
 from agent.releases.version import Version
 
 
@@ -75,28 +73,12 @@ def last_check(attempt: Attempt, endpoints: tuple[str, ...]) -> Before:
     process = _running(install)
     if process is None or found.running is None:
         raise AgentError("k0s has just stopped")
-    change = file_change(install, step.config or {})
-    config = Path(install.config_file) if install.config_file and change else None
-    text = patched_text(config, change) if config else None
-    migrates = bool(
-        staged and uses_etcd(install) and point_of_no_return(found.running.etcd, staged.components.etcd)
+    before = Before(
+        found.running, process, placement.Kept("", ""), baseline.result(), dependents=_dependents(install)
     )
-    worked = baseline.result()
-    kept = placement.keep(Path(install.binary), process.exe, config if text is not None else None)
-    remember(Path(install.binary), kept, found.running, staged.components if staged else None)
-    peers = tuple(member.peer_url for member in etcd_view(install).members) if migrates else ()
-    return Before(
-        components=found.running,
-        process=process,
-        kept=kept,
-        baseline=worked,
-        config_text=text,
-        migrates=migrates,
-        etcd_peers=peers,
-        dependents=_dependents(install),
-        etcd_data=etcd_data_dir(install) if len(peers) == 1 else "",
-        drop_ins=dropins.swaps_for(install, found.running.k0s, staged.components.k0s) if staged else (),
-    )
+    for kind in KINDS:
+        before = kind.keep(attempt, before)
+    return before
 
 
 def _running(install: Install) -> Process | None:

@@ -55,7 +55,7 @@ def hazards(context: Context) -> Verdict:
 
 
 def with_containerd(facts: Facts, install: Install) -> Facts:
-    own = dropins.own_containerd(install)
+    own = install.runs_containerd
     # k0s's own preflight rejects an old drop-in even where no containerd would read it.
     matters = own or (install.role.runs_kubelet and not facts.ignores_preflight)
     if not matters or not (has_containerd_2(facts.running) or has_containerd_2(facts.target)):

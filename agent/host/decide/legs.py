@@ -10,7 +10,7 @@ from agent.api.host import Outcome
 from agent.api.units import some, spoken
 from agent.api.waits import Code
 from agent.host.decide import hooklegs, verdict
-from agent.host.state.journal import HOOK_POINTS, Attempt, Before, Leg
+from agent.host.state.journal import EARLY_LEGS, HOOK_POINTS, Attempt, Before, Leg
 from agent.host.state.switch import (
     BY_ITSELF,
     Effect,
@@ -59,7 +59,7 @@ def decide(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
 
 def _on_its_leg(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     unseen = attempt.leg in (Leg.START, Leg.VERIFY) and attempt.incoming is None
-    if unseen and not attempt.failure and not facts.new_files:
+    if unseen and not attempt.going_back and not facts.new_files:
         # A rollback that could not be journalled has been here.
         return give_up(attempt, facts, "the new files are no longer in place")
     return _LEGS[attempt.leg](attempt, trial, facts)
@@ -69,7 +69,7 @@ def _rebooted(attempt: Attempt, facts: Facts) -> Move:
     attempt = replace(attempt, boot=facts.boot, boots=attempt.boots + 1, starts=0, incoming=None)
     if attempt.leg is Leg.STRANDED:
         return Move(enter(attempt, Leg.STRANDED, facts))
-    if not attempt.failure and (attempt.before is None or (facts.old_files and not facts.new_files)):
+    if attempt.leg in EARLY_LEGS or (not attempt.going_back and facts.old_files and not facts.new_files):
         # The host may have been off for days, and its slot released. It asks for a new turn.
         message = "the host rebooted before anything was changed"
         return Move(
@@ -111,7 +111,7 @@ def _snapshot(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
 
 def _stop(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     """Bring the wanted files into place. k0s reopens its own path, so that happens only while none runs."""
-    service, process, back = facts.service, facts.process, bool(attempt.failure)
+    service, process, back = facts.service, facts.process, attempt.going_back
     undisturbed = trial.stop_asked is None and not service.changing
     untouched = undisturbed and not back and process == attempt.outgoing and service.active
     if untouched and facts.tampered:

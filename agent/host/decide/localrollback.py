@@ -1,29 +1,78 @@
-"""What `agentctl rollback --local` makes of the attempt under way, or of a host at rest. It is pure."""
+"""What `agentctl rollback --local` makes of the attempt under way, or of a host at rest."""
 
 from msgspec.structs import replace
 
 from agent.api.errors import AgentError
 from agent.api.host import Outcome, Step
-from agent.api.meta import Data
-from agent.host.act.stage import Staged
-from agent.host.k0s.install import Install
-from agent.host.state.journal import EARLY_LEGS, Attempt, Before, Leg
-from agent.host.state.switch import Facts, Move, Trial, enter, files_may_tell, give_up, no_way_back
+from agent.host.decide import hooklegs, records, switching
+from agent.host.decide.draft import Draft
+from agent.host.state import tasks
+from agent.host.state.journal import EARLY_LEGS, Attempt, Leg
+from agent.host.state.switch import (
+    RESTORE_BY_HAND,
+    Facts,
+    Move,
+    Trial,
+    WayBack,
+    enter,
+    files_may_tell,
+    give_up,
+    no_way_back,
+)
+from agent.host.state.values import Reply
 
 CAUSE = "`agentctl rollback --local` was run on the host"
-RESTORE_BY_HAND = "Only a restore from a backup can take it back: see the troubleshooting guide."
+CHILD = "way back"
+# Less than the client waits.
+LOOK_TIMEOUT = 120
 # With no order to say how long the old k0s may take.
 HEALTH_TIMEOUT = 120
 
 
-class WayBack(Data, frozen=True):
-    """The binary in place, and the kept one that is to replace it."""
+def answer(draft: Draft) -> None:
+    """While someone is asking. The reply is set once the rollback is in the journal, or is refused."""
+    seen, attempt = draft.seen, draft.journal.attempt
+    said = seen.unreadable or (_interrupt(draft, attempt) if attempt else _from_rest(draft))
+    if said is not None:
+        draft.reply = Reply(said.cause, True, said.remedy) if isinstance(said, AgentError) else Reply(said)
+        draft.remember(way_back_due=None)
+    draft.within(1 if said is None else 0)
 
-    install: Install
-    present: Staged
-    before: Before
-    # What going back costs.
-    caveats: tuple[str, ...] = ()
+
+def _interrupt(draft: Draft, attempt: Attempt) -> str | AgentError | None:
+    facts = draft.seen.facts
+    if not isinstance(facts, Facts):
+        return facts
+    move = give_up_now(attempt, draft.memory.switch.trial, facts)
+    if isinstance(move, AgentError):
+        return move
+    if not switching.make(draft, attempt, move, facts):
+        return draft.seen.unwritable
+    if move.outcome or attempt.before is None:
+        return "The switch was called off before k0s was touched."
+    return f"Going back to {attempt.before.components.k0s}."
+
+
+def _from_rest(draft: Draft) -> str | AgentError | None:
+    """A child first checks the kept binary."""
+    due, way = draft.memory.way_back_due or draft.now + LOOK_TIMEOUT, draft.run(CHILD, tasks.WayBack())
+    draft.remember(way_back_due=due)
+    if isinstance(way, WayBack):
+        return begin(draft, way)
+    if way is None and draft.now >= due:
+        del draft.children[CHILD]
+        return AgentError("the kept binary could not be checked in time", "Check the disk, and ask again.")
+    return way if isinstance(way, AgentError) else None
+
+
+def begin(draft: Draft, way: WayBack) -> str | AgentError:
+    if draft.seen.unwritable:
+        return draft.seen.unwritable
+    attempt = local_attempt(way, hooklegs.time_allowed(draft.seen), draft.seen.boot, draft.now)
+    draft.record(records.begun_locally(draft.journal, attempt))
+    draft.go_on()
+    begun = f"Going back from {attempt.step.version} to {way.before.components.k0s}."
+    return " ".join((begun, *(f"Note: {caveat}." for caveat in way.caveats)))
 
 
 def local_attempt(way: WayBack, hooks: dict[Leg, float], boot: str, now: float) -> Attempt:
@@ -42,10 +91,10 @@ def give_up_now(attempt: Attempt, trial: Trial, facts: Facts) -> Move | AgentErr
     service = facts.service
     undisturbed = facts.process == attempt.outgoing and service.active and not service.changing
     unstopped = attempt.leg is Leg.STOP and facts.old_files and undisturbed and trial.stop_asked is None
-    if attempt.leg in EARLY_LEGS or (unstopped and not attempt.failure):
+    if attempt.leg in EARLY_LEGS or (unstopped and not attempt.going_back):
         return Move(attempt, outcome=Outcome.FAILED, message=f"{CAUSE}, before k0s was touched")
     attempt = replace(attempt, asked=True)
-    if attempt.failure and attempt.leg is not Leg.STRANDED:
+    if attempt.going_back and attempt.leg is not Leg.STRANDED:
         return Move(attempt, trial)
     if facts.tampered:
         return AgentError(

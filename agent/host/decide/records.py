@@ -1,13 +1,12 @@
-"""How the journal changes as an attempt begins, moves and ends. It is pure."""
+"""How the journal changes as an attempt begins, moves and ends."""
 
 from msgspec.structs import replace
 
 from agent.api.host import Order, OrderStatus, Outcome, Step
-from agent.host.act.stage import Staged
 from agent.host.decide.hooklegs import first_leg
-from agent.host.k0s.install import Install
 from agent.host.state.journal import Attempt, Journal, Leg, Undone
 from agent.host.state.switch import Move
+from agent.host.state.values import Install, Staged
 
 
 def ordered_attempt(

@@ -1,4 +1,4 @@
-"""How the host stands, and the status that says so. It is pure: the loop gathers what it is given."""
+"""The host's phase, what it waits for, and the status that says so."""
 
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -47,7 +47,7 @@ class Preparing:
 
 
 @dataclass(frozen=True)
-class Seen:
+class StatusInputs:
     now: datetime
     # Seconds since boot, which holds count in.
     uptime: float
@@ -87,7 +87,7 @@ def may_prepare(host: Host, journal: Journal) -> bool:
     return not failed and journal.undone is None
 
 
-def state(host: Host | None, seen: Seen) -> tuple[State, Wait | None]:
+def state(host: Host | None, seen: StatusInputs) -> tuple[State, Wait | None]:
     journal, preparing, last = seen.journal, seen.preparing, seen.last_wait
     if fault := seen.journal_fault:
         wait = Wait(Code.JOURNAL_FAULT, fault.cause, fault.remedy)
@@ -117,7 +117,7 @@ def state(host: Host | None, seen: Seen) -> tuple[State, Wait | None]:
     return preparing.state, preparing.wait or ill or seen.missing
 
 
-def status(host: Host | None, seen: Seen, accepting: bool) -> HostStatus:
+def status(host: Host | None, seen: StatusInputs, accepting: bool) -> HostStatus:
     journal = seen.journal
     phase, wait = state(host, seen)
     patience = PATIENCE_FOR_A_TURN if wait and wait.code == Code.TURN else PATIENCE
@@ -147,7 +147,7 @@ def status(host: Host | None, seen: Seen, accepting: bool) -> HostStatus:
     )
 
 
-def _step_status(host: Host | None, seen: Seen) -> StepStatus | None:
+def _step_status(host: Host | None, seen: StatusInputs) -> StepStatus | None:
     attempt, undone = seen.journal.attempt, seen.journal.undone
     step = attempt.step if attempt and not attempt.local else host.spec.step if host else None
     if step and undone and undone.run in (None, run_of(step)):
@@ -159,7 +159,7 @@ def _step_status(host: Host | None, seen: Seen) -> StepStatus | None:
     return StepStatus(step.hash, step.version) if step else None
 
 
-def _as_wait(hold: Hold, seen: Seen) -> Wait:
+def _as_wait(hold: Hold, seen: StatusInputs) -> Wait:
     deadline = (seen.now + timedelta(seconds=hold.deadline - seen.uptime)).replace(microsecond=0)
     last = seen.last_wait.deadline if seen.last_wait else None
     # The two clocks drift apart by a little, which is not worth a write.

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 from agent.api.host import Outcome
 from agent.api.units import spoken
 from agent.api.waits import Code
-from agent.host.act.dropins import own_containerd
 from agent.host.state.journal import Attempt, Leg
 from agent.host.state.switch import BY_ITSELF, Facts, Hold, Move, Trial, enter, give_up
 from agent.releases.containerd import lost_containers
@@ -76,7 +75,7 @@ def _never_came(attempt: Attempt, facts: Facts) -> bool:
 
 
 def _subject(attempt: Attempt) -> str:
-    if attempt.failure:
+    if attempt.going_back:
         return "the old k0s"
     return f"k0s {attempt.step.version}" if attempt.staged else "k0s with the new config"
 
@@ -107,7 +106,7 @@ def _unhealthy(attempt: Attempt, trial: Trial, facts: Facts, problem: str, last_
     if now >= deadline:
         cause = f"{_subject(attempt)} was not healthy after {spoken(now - attempt.leg_began)}: {problem}"
         return give_up(attempt, facts, cause)
-    then = "waits for a person" if attempt.failure else "puts the old k0s back"
+    then = "waits for a person" if attempt.going_back else "puts the old k0s back"
     if attempt.local or (attempt.asked and not facts.api_answers):
         then = "says what it could not verify"
     if not facts.api_answers:
@@ -146,7 +145,7 @@ def _rolled_back(attempt: Attempt, facts: Facts, doubt: str = "") -> Move:
             f"The datastore was restored from {attempt.backup}, so all writes since that backup are lost. "
             f"The data that it replaced is in {attempt.set_aside}"
         )
-    if attempt.staged and own_containerd(attempt.install):
+    if attempt.staged and attempt.install.runs_containerd:
         lost = lost_containers(Version.of(attempt.staged.components.k0s), Version.of(old))
         sentences += [f"Pods here may have restarted: {lost}"] if lost else []
     sentences += [f"Also, {failure}" for failure in attempt.hook_failures]
@@ -155,7 +154,7 @@ def _rolled_back(attempt: Attempt, facts: Facts, doubt: str = "") -> Move:
 
 
 def _healthy(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
-    if attempt.failure:
+    if attempt.going_back:
         return _rolled_back(attempt, facts)
     if Leg.AFTER_SWITCH in attempt.hooks:
         return Move(enter(attempt, Leg.AFTER_SWITCH, facts))

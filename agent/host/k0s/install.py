@@ -68,6 +68,10 @@ class Install(Data, frozen=True):
         return self.flag("enable-dynamic-config") == "true"
 
     @property
+    def runs_containerd(self) -> bool:
+        return self.role.runs_kubelet and not self.flag("cri-socket")
+
+    @property
     def run_dir(self) -> Path:
         return Path(self.run_directory)
 

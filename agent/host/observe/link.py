@@ -18,6 +18,7 @@ from agent.files import read_bounded, write_durably
 from agent.host.k0s.identity import known_api_servers
 from agent.host.k0s.install import Install
 from agent.host.observe.clock import uptime
+from agent.host.state.observation import Cluster
 from agent.kube.background import ends_within, in_background
 from agent.kube.cache import Cache
 from agent.kube.client import ApiError, Client
@@ -63,6 +64,11 @@ class Link:
     @property
     def current(self) -> bool:
         return self._cache.synced and not self._cache.problem
+
+    def observe(self) -> Cluster:
+        # In this order, the Host is at least as new as the watch's return. An old one must not pass as current.
+        current = self.current
+        return Cluster(self.host, current, self.wait, self.endpoints)
 
     @property
     def wait(self) -> Wait | None:

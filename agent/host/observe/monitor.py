@@ -5,10 +5,14 @@ import os
 import select
 import threading
 from collections.abc import Callable
+from functools import partial
+
+from msgspec.structs import replace
 
 from agent.api.errors import AgentError
 from agent.api.host import EtcdStatus, Machine, Program
 from agent.host.act.jobs import Job
+from agent.host.act.stage.kept import kept_status
 from agent.host.init import service_for
 from agent.host.k0s.commands import Components
 from agent.host.k0s.etcd import etcd_view
@@ -19,7 +23,9 @@ from agent.host.k0s.settings import runs_etcd, startup_config
 from agent.host.k0s.status import K0sStatus, read_status
 from agent.host.observe.clock import uptime
 from agent.host.observe.health import elected, routine_problem
+from agent.host.observe.probe import Probe
 from agent.host.state import tasks
+from agent.host.state.observation import K0s
 from agent.releases.images import pins
 
 # Seconds between looks. An exit of k0s is seen at once.
@@ -31,6 +37,7 @@ REREAD_INSTALL = 60
 REREAD_EXPIRIES = 3600
 # A k0s that has just started issues certificates, and needs the CPU more than a metric does.
 EXPIRIES_AFTER_A_START = 3
+_NOT_RUNNING = AgentError("k0s is not running", "Its init system should start it again.")
 
 
 class Monitor:
@@ -52,6 +59,8 @@ class Monitor:
         self._etcd_versions: dict[str, str] = {}
         self._components_job: Job[Components] | None = None
         self._components_due = 0.0
+        self._latest, self._asked = K0s(), 0
+        self._probe = Probe(wake, self._unseen)
 
     @property
     def version(self) -> str:
@@ -62,6 +71,43 @@ class Monitor:
     def etcd_version(self) -> str:
         return self._etcd_versions.get(self.version, "") if self.etcd else ""
 
+    def latest(self, look: int, quick: bool) -> K0s:
+        """For the loop. It begins a look if one is due, or if `look` has risen, and gives the last that ended."""
+        self._asked = look
+        for _ in range(2):
+            thorough = look > self._latest.look
+            found = self._probe.ask(partial(self._observe, look, thorough, quick and not thorough))
+            self._latest = found or self._latest
+            # The second round is for a look that had begun before `look` rose.
+            if found is None or found.look >= look:
+                break
+        if (process := self._latest.process) and not alive(process):
+            return replace(self._latest, process=None, version="", etcd_version="", problem=_NOT_RUNNING)
+        return self._latest
+
+    def _observe(self, look: int, thorough: bool, quick: bool) -> K0s:
+        began, due = uptime(), self._due
+        next_at = self.refresh(thorough=thorough, quick=quick) + uptime()
+        return K0s(
+            look=look,
+            at=self._latest.at if self._due == due else began,
+            next_at=next_at,
+            install=self.install,
+            machine=self.machine,
+            process=self.process,
+            version=self.version,
+            problem=self.problem,
+            etcd=self.etcd,
+            etcd_version=self.etcd_version,
+            programs=self.programs,
+            pins=self.pins,
+            kept=kept_status(self.install, self.version) if self.install else None,
+        )
+
+    def _unseen(self, cause: str) -> K0s:
+        problem = AgentError(cause, "Report this as a fault of k0s-agent.")
+        return K0s(self._asked, uptime(), install=self.install, machine=self.machine, problem=problem)
+
     def refresh(self, *, thorough: bool = False, quick: bool = False) -> float:
         """Look if it is time to. A thorough look is made now, and a quick one only notices an exit.
 
@@ -69,7 +115,7 @@ class Monitor:
         """
         if self.process and not alive(self.process):
             self.process, self._status, self._due = None, None, 0.0
-            self.problem = AgentError("k0s is not running", "Its init system should start it again.")
+            self.problem = _NOT_RUNNING
         if quick:
             return WHILE_ILL
         if thorough:

@@ -1,39 +1,58 @@
 """Gathers the facts that a leg of the switch decides on."""
 
-import hashlib
+from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 from agent.api.errors import AgentError
-from agent.files import sha256_of
-from agent.host.act import dropins
+from agent.api.units import spoken
 from agent.host.init import service_for
 from agent.host.k0s.commands import Components
 from agent.host.k0s.etcd import cluster_version, etcd_view
 from agent.host.k0s.etcddata import stored_version
 from agent.host.k0s.install import find_install
-from agent.host.k0s.process import find_process, supervised
+from agent.host.k0s.process import Process, find_process, supervised
 from agent.host.observe.clock import this_boot, uptime
-from agent.host.observe.health import Examiner, routine_problem
+from agent.host.observe.health import Evidence, Examiner, routine_problem
+from agent.host.observe.probe import Probe
 from agent.host.observe.shutdown import shutting_down
 from agent.host.state.journal import Attempt, Before, Leg
 from agent.host.state.switch import Facts
+from agent.host.work import KINDS
 from agent.kube.apiserver import silence
 from agent.kube.client import Client
 
+# Evidence of health is waited for so long, and counts for so long.
+PROBE_TIMEOUT = 30
+LOG_LINES = 10
+
 
 class Observer:
-    def __init__(self, client: Client) -> None:
-        self._client = client
-        # An examiner remembers what it has seen of a process, so each version keeps its own.
-        self._examiners: dict[Components, Examiner] = {}
+    """For one attempt."""
+
+    def __init__(self, client: Client, wake: Callable[[], None] = lambda: None) -> None:
+        self._client, self._wake = client, wake
+        # It remembers what it has seen of one process, taken for one version.
+        self._examiner: tuple[tuple[Process, Components], Examiner] | None = None
+        # The probe of one process in one leg, and the last problem that it found.
+        self._probe: tuple[object, Probe[Evidence]] | None = None
+        self._ill: Evidence | None = None
+        self._log: tuple[str, ...] | None = None
 
     def facts(self, attempt: Attempt, released: bool) -> Facts:
-        facts = self._look(attempt, released)
-        expected = attempt.incoming if attempt.before else facts.process
+        facts, before, install = self._look(attempt, released), attempt.before, attempt.install
+        if before and attempt.leg in (Leg.VERIFY, Leg.PROBATION, Leg.STRANDED) and attempt.boot == facts.boot:
+            facts = self._with_health(facts, attempt, before)
+        failed = attempt.going_back and attempt.leg in (Leg.BEFORE_ROLLBACK, Leg.STOP, Leg.STRANDED)
+        if failed and not (attempt.local or attempt.log):
+            if self._log is None:
+                self._log = service_for(install.init, install.service).last_log(LOG_LINES)
+            facts = replace(facts, log=self._log)
+        expected = attempt.incoming if before else facts.process
         if facts.process is None or facts.process != expected or facts.problem:
             # Asked last: a shutdown that has stopped k0s had begun before that was seen.
-            return replace(facts, shutting_down=shutting_down(attempt.install.init))
+            return replace(facts, shutting_down=shutting_down(install.init))
         return facts
 
     def facts_for_going_back(self, attempt: Attempt) -> Facts:
@@ -51,27 +70,38 @@ class Observer:
             facts = replace(facts, leftovers=supervised(install))
         if attempt.leg in (Leg.STOP, Leg.STRANDED) or attempt.boot != facts.boot or attempt.incoming is None:
             facts = _with_files(facts, attempt, before)
-        if attempt.leg is Leg.STOP and attempt.failure and not attempt.restoring:
+        if attempt.leg is Leg.STOP and attempt.going_back and not attempt.restoring:
             facts = _with_datastore(facts, attempt, before)
-        if attempt.leg in (Leg.VERIFY, Leg.PROBATION, Leg.STRANDED):
-            facts = self._with_health(facts, attempt, before)
         return facts
 
     def _with_health(self, facts: Facts, attempt: Attempt, before: Before) -> Facts:
+        if attempt.install.role.controls and (facts.process is None or facts.process != attempt.incoming):
+            return facts
+        subject = (facts.process, attempt.incoming, attempt.leg_began, facts.released, facts.old_files)
+        if self._probe is None or self._probe[0] != subject:
+            self._probe, self._ill = (subject, Probe(self._wake, Evidence)), None
+        probe = self._probe[1]
+        evidence = probe.ask(self._health_probe(facts, attempt, before))
+        if uptime() >= probe.began + PROBE_TIMEOUT and not (evidence and evidence.problem):
+            evidence = Evidence(f"a probe of k0s's health took more than {spoken(PROBE_TIMEOUT)}")
+        # A problem stands until a probe says otherwise, so that deadlines pass. Health is never assumed.
+        evidence = evidence or self._ill
+        self._ill = evidence if evidence and evidence.problem else None
+        return replace(facts, now=uptime(), **asdict(evidence)) if evidence else replace(facts, probing=True)
+
+    def _health_probe(self, facts: Facts, attempt: Attempt, before: Before) -> Callable[[], Evidence]:
         install, process = attempt.install, facts.process
         if process is None or process != attempt.incoming:
-            return replace(facts, api_answers=install.role.controls or not silence(self._client))
+            return lambda: Evidence(api_answers=not silence(self._client))
         if attempt.leg is Leg.STRANDED and facts.released:
             # A person has taken over, and may have installed any version.
-            return replace(facts, problem=routine_problem(install, process))
-        old = facts.old_files if attempt.leg is Leg.STRANDED else bool(attempt.failure)
+            return lambda: Evidence(routine_problem(install, process))
+        old = facts.old_files if attempt.leg is Leg.STRANDED else attempt.going_back
         wanted = before.components if old or attempt.staged is None else attempt.staged.components
-        if wanted not in self._examiners:
-            self._examiners[wanted] = Examiner(
-                install, self._client, before.baseline, wanted.k0s, wanted.kubernetes
-            )
-        evidence = self._examiners[wanted].examine(process)
-        return replace(facts, now=uptime(), **asdict(evidence))
+        if self._examiner is None or self._examiner[0] != (process, wanted):
+            examiner = Examiner(install, self._client, before.baseline, wanted.k0s, wanted.kubernetes)
+            self._examiner = ((process, wanted), examiner)
+        return partial(self._examiner[1].examine, process)
 
 
 def _with_datastore(facts: Facts, attempt: Attempt, before: Before) -> Facts:
@@ -85,32 +115,14 @@ def _with_datastore(facts: Facts, attempt: Attempt, before: Before) -> Facts:
 
 
 def _with_files(facts: Facts, attempt: Attempt, before: Before) -> Facts:
-    install, kept, swaps = attempt.install, before.kept, before.drop_ins
-    # For each file: its hash now, before the switch, and after it.
-    hashes = {
-        install.binary: (
-            _hash(install.binary),
-            kept.sha256,
-            attempt.staged.sha256 if attempt.staged else kept.sha256,
-        )
-    }
-    if before.config_text is not None and install.config_file:
-        new = hashlib.sha256(before.config_text.encode()).hexdigest()
-        hashes[install.config_file] = (_hash(install.config_file), kept.config_sha256, new)
-    changed = [path for path, (now, old, new) in hashes.items() if now not in ("", old, new)]
+    found = [kind.on_disk(attempt, before) for kind in KINDS]
+    foreign = next((each.foreign for each in found if each.foreign), "")
     return replace(
         facts,
-        old_files=all(now == old for now, old, _ in hashes.values()) and all(map(dropins.is_old, swaps)),
-        new_files=all(now == new for now, _, new in hashes.values()) and all(map(dropins.is_new, swaps)),
-        tampered=f"someone else has changed {changed[0]}" if changed else _service_changed(attempt),
+        old_files=all(each.old for each in found),
+        new_files=all(each.new for each in found),
+        tampered=f"someone else has changed {foreign}" if foreign else _service_changed(attempt),
     )
-
-
-def _hash(path: str) -> str:
-    try:
-        return sha256_of(Path(path))
-    except OSError:
-        return ""
 
 
 def _service_changed(attempt: Attempt) -> str:
@@ -121,6 +133,6 @@ def _service_changed(attempt: Attempt) -> str:
         return f"someone else has changed the service {was.service}: {error.cause}"
     # Other flags are no reason to withhold a rollback: they may be someone's attempt to help.
     same = (now.service, now.binary) == (was.service, was.binary) and (
-        attempt.failure or now.args == was.args
+        attempt.going_back or now.args == was.args
     )
     return "" if same else f"someone else has changed the service {was.service}"

@@ -94,7 +94,7 @@ class Attempt(Data, frozen=True):
     starts: int = 0
     boots: int = 0
     excuses: int = 0
-    # Why the new k0s was given up. While it is set, the legs lead back to the old one.
+    # Why the new k0s was given up. Empty until it is.
     failure: str = ""
     log: tuple[str, ...] = ()
     # The hook legs that are still to come, with the seconds that each may take.
@@ -110,6 +110,11 @@ class Attempt(Data, frozen=True):
     local: bool = False
 
     @property
+    def going_back(self) -> bool:
+        """Whether the new k0s has been given up, so that the legs lead back to the old one."""
+        return bool(self.failure)
+
+    @property
     def restore_pending(self) -> bool:
         """While it is, the old k0s must not be started."""
         return self.restoring and not self.set_aside
@@ -118,7 +123,7 @@ class Attempt(Data, frozen=True):
     def state(self) -> State:
         if self.leg is Leg.STRANDED:
             return State.STRANDED
-        if self.failure:
+        if self.going_back:
             return State.ROLLING_BACK
         if self.leg in (Leg.VERIFY, Leg.AFTER_SWITCH):
             return State.VERIFYING

@@ -8,13 +8,25 @@ from msgspec.structs import replace
 
 from agent.api.errors import AgentError
 from agent.api.host import Outcome
+from agent.api.meta import Data
 from agent.api.waits import Code
 from agent.host.init.service import ServiceState
-from agent.host.k0s.process import Process
 from agent.host.state.journal import Attempt, Before, Leg
+from agent.host.state.values import Install, Process, Staged
 from agent.releases.version import Minor
 
 BY_ITSELF = "None needed: the host goes on, or back, by itself."
+RESTORE_BY_HAND = "Only a restore from a backup can take it back: see the troubleshooting guide."
+
+
+class WayBack(Data, frozen=True):
+    """For a local rollback: the binary in place, and the kept one that is to replace it."""
+
+    install: Install
+    present: Staged
+    before: Before
+    # What going back costs.
+    caveats: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -49,6 +61,10 @@ class Facts:
     leftovers: Mapping[Process, str] = field(default_factory=dict)
     # Whether the `problem` is that one of its programs has exited.
     crashed: bool = False
+    # Whether a probe of health has yet to answer, so that nothing can be judged.
+    probing: bool = False
+    # The last lines of a failed k0s's log. They are read once, before the old k0s adds to it.
+    log: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -112,7 +128,7 @@ def enter(attempt: Attempt, leg: Leg, facts: Facts) -> Attempt:
 
 def give_up(attempt: Attempt, facts: Facts, cause: str) -> Move:
     """Go back to the old k0s or, if that is what failed, stop trying."""
-    if attempt.failure:
+    if attempt.going_back:
         return strand(attempt, facts, f"going back failed too: {cause}")
     unstarted = attempt.leg is Leg.STOP or (attempt.leg is Leg.START and not attempt.starts)
     if attempt.before and unstarted and not attempt.boots and facts.process is None:

@@ -95,9 +95,9 @@ class RestoreBackup(Data, frozen=True, tag=True):
 
 
 class WayBack(Data, frozen=True, tag=True):
-    """What a local rollback would return to."""
+    """What a local rollback would return to. With no `install`, the child finds it."""
 
-    install: Install
+    install: Install | None = None
 
 
 class ReadComponents(Data, frozen=True, tag=True):

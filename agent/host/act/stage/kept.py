@@ -15,13 +15,12 @@ from agent.api.host import KeptStatus
 from agent.api.meta import Data
 from agent.files import read_bounded, sha256_of, write_durably
 from agent.host.act import placement
-from agent.host.act.dropins import own_containerd
 from agent.host.act.stage import Staged, kept_file
 from agent.host.k0s.commands import Components
 from agent.host.k0s.install import Install
 from agent.host.k0s.settings import uses_etcd
 from agent.releases.containerd import lost_containers
-from agent.releases.version import Minor, Version
+from agent.releases.version import Minor, Version, is_older
 
 FORMAT = 1
 
@@ -46,7 +45,7 @@ def record_file(binary: Path) -> Path:
 
 
 def remember(binary: Path, kept: placement.Kept, running: Components, incoming: Components | None) -> None:
-    """Call it after `placement.keep`, with what is about to replace the running k0s, if anything is."""
+    """Call it after `placement.keep_binary`, with what is about to replace the running k0s, if anything is."""
     if incoming is None:
         return
     previous, path = Path(kept.binary), kept_file(binary, kept.sha256)
@@ -82,11 +81,6 @@ def files_to_keep(binary: Path, running: str) -> set[Path]:
     return {record_file(binary), *(kept_file(binary, each.sha256) for each in entries if each)}
 
 
-def is_older(version: str, than: str) -> bool:
-    one, other = Version.of(version), Version.of(than)
-    return one is not None and other is not None and one < other
-
-
 def _older(binary: Path, running: str) -> Entry | None:
     entry = before(binary, running)
     return entry if entry and is_older(entry.components.k0s, running) else None
@@ -104,7 +98,7 @@ def kept_status(install: Install, running: str) -> KeptStatus | None:
     return KeptStatus(
         entry.components.k0s,
         danger if danger and _may_run_etcd(install) else "",
-        caveat if caveat and own_containerd(install) else "",
+        caveat if caveat and install.runs_containerd else "",
     )
 
 

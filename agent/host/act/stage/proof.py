@@ -9,15 +9,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from agent.api.host import Source, Step
+from agent.api.host import Source
 from agent.config import Config
 from agent.files import read_bounded, write_durably
 from agent.host.act.stage.checksums import expected_sha256
 from agent.host.act.stage.remote import Remote
-
-
-def run_of(step: Step) -> str:
-    return f"{step.upgrade}/{step.run}"
 
 
 @dataclass(frozen=True)

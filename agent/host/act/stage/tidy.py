@@ -3,23 +3,15 @@
 from contextlib import suppress
 from pathlib import Path
 
-from agent.api.host import Source, Step
+from agent.api.host import Step
 from agent.host.act import placement
 from agent.host.act.stage import bundle_file, kept, staged_file
 from agent.host.act.stage.download import partial_file
 from agent.host.act.stage.generations import images_folder, obsolete, placed_in
-from agent.host.act.stage.proof import Proof, run_of
+from agent.host.act.stage.proof import Proof
+from agent.host.decide.staging import binaries_ahead
 from agent.host.k0s.install import Install
-
-
-def binaries_ahead(step: Step, running: str) -> list[tuple[str, Source]]:
-    """The step's own binary and its spares, but for those that the host has reached."""
-    named = [(step.version, step.binary), *((each.version, each.binary) for each in step.spares)]
-    return [
-        (version, source)
-        for version, source in named
-        if source and version not in ("", running) and not kept.is_older(version, running)
-    ]
+from agent.host.state.journal import run_of
 
 
 def tidy(install: Install, step: Step | None, running: str) -> None:

@@ -1,0 +1,48 @@
+"""Keeps exactly those children running that the latest decision names."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from agent.api.host import DirectoryStatus, ImageStatus
+from agent.api.upgrade import SystemImages
+from agent.host.act.jobs import Job
+from agent.host.act.stage import Bundle, Staged
+from agent.host.state import tasks
+from agent.host.state.journal import Before
+from agent.host.state.observation import Child
+from agent.host.state.preflight import Preflight
+from agent.host.state.switch import WayBack
+
+# What each task gives.
+_RESULTS: dict[type, type] = {
+    **dict.fromkeys((tasks.Stage, tasks.StageKept), Staged),
+    **dict.fromkeys((tasks.Snapshot, tasks.Hooks, tasks.RestoreBackup), str),
+    tasks.FetchBundle: Bundle,
+    tasks.ImportBundles: bool,
+    tasks.ListImages: SystemImages,
+    tasks.GetImages: ImageStatus,
+    tasks.Provide: DirectoryStatus,
+    tasks.Check: Preflight,
+    tasks.LastCheck: Before,
+    tasks.WayBack: WayBack,
+}
+
+
+class Children:
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self._wake = wake
+        self._jobs: dict[str, tuple[tasks.Task, Job[Any]]] = {}
+
+    def observe(self) -> dict[str, Child]:
+        return {name: Child(task, job.result(), job.progress) for name, (task, job) in self._jobs.items()}
+
+    def kill_all_but(self, wanted: Mapping[str, tasks.Task]) -> None:
+        for name, (task, job) in list(self._jobs.items()):
+            if wanted.get(name) != task:
+                job.kill()
+                del self._jobs[name]
+
+    def start(self, wanted: Mapping[str, tasks.Task]) -> None:
+        for name, task in wanted.items():
+            if name not in self._jobs:
+                self._jobs[name] = (task, Job(task, _RESULTS[type(task)], self._wake))

@@ -1,0 +1,134 @@
+"""Getting ready for a step: stage its files, then run the preflight, and keep running it.
+
+Nothing here is journalled. k0s sees nothing of it but whole image bundles, so after a crash it starts again.
+"""
+
+from msgspec.structs import replace
+
+from agent.api.errors import AgentError
+from agent.api.host import Finding, HostSpec, Result, State, StepStatus
+from agent.api.waits import Code, Wait
+from agent.host.decide import staging
+from agent.host.decide.draft import Draft
+from agent.host.state import tasks
+from agent.host.state.memory import Preparation
+from agent.host.state.observation import Child, Running
+from agent.host.state.preflight import Preflight, Subject
+from agent.releases.version import Minor
+
+CAPABILITIES = ("binary", "bundles", "config", "directories", "images", "kept", "spares")
+
+CHILD = "preflight"
+# Seconds between preflights while all is well.
+RECHECK = 60
+CHECK_TIMEOUT = 120
+
+
+def advance(
+    draft: Draft, was: Preparation, running: Running | None, spec: HostSpec, switched: bool
+) -> Preparation:
+    """`switched`: the journal has this step as carried out."""
+    # The hash does not cover the spares, so the same step may have changed.
+    step = spec.step if spec.step and spec.step.hash == was.step.hash else was.step
+    satisfied = draft.seen.files.in_effect if running else None
+    unchecked = Preparation(step, was.staging, satisfied)
+    if running is None or _unsupported(unchecked):
+        draft.leave_running(staging.CHILD)
+        return unchecked
+    # All was at hand before the switch, and nothing is downloaded inside its slot.
+    needs = [] if satisfied and switched else staging.needs_of(step, running.version)
+    files = staging.advance(draft, was.staging, step, running, needs)
+    if files.missing:
+        return replace(unchecked, staging=files)
+    now = replace(was, step=step, staging=files, satisfied=satisfied)
+    if satisfied and (switched or not step.config):
+        return replace(now, findings=was.findings if switched and was.findings else ())
+    staged = files.staged(step.version) if step.version != running.version else None
+    version, later = step.version if staged else "", tuple(each.version for each in step.spares)
+    spares = ((files.staged(each.version), each.config) for each in step.spares)
+    ahead = tuple((spare, config) for spare, config in spares if spare)
+    subject = Subject(running.install, version, staged, step.config, spec.endpoints, later, ahead)
+    now = _check(draft, now, subject, (subject, running.process, spec.control_plane), spec)
+    draft.within(now.due - draft.now)
+    return now
+
+
+def _check(draft: Draft, was: Preparation, subject: Subject, basis: object, spec: HostSpec) -> Preparation:
+    child = draft.seen.children.get(CHILD) if was.basis else None
+    if child is None:
+        if basis == was.basis and draft.now < was.due:
+            return was
+        draft.children[CHILD] = tasks.Check(subject, reserve=not was.satisfied)
+        failures = was.failures if basis == was.basis else 0
+        return replace(was, basis=basis, failures=failures, due=draft.now + CHECK_TIMEOUT)
+    result = child.result
+    if result is None and draft.now < was.due:
+        draft.leave_running(CHILD)
+        return was
+    if not isinstance(result, Preflight):
+        late = AgentError("the checks did not finish in time", "Run `agentctl check` here.")
+        error = result if isinstance(result, AgentError) else late
+        result = Preflight((Finding("service", Result.FAIL, error.cause, error.remedy),))
+    # With no restart to come, only the config itself is in question.
+    findings = tuple(
+        each for each in result.findings if not was.satisfied or each.name in ("config", "arguments")
+    )
+    results = {finding.result for finding in findings}
+    # Until the controllers have moved, a deferred check cannot pass, and their move starts a new one.
+    target, oldest = Minor.of(was.step.version), Minor.of(spec.control_plane)
+    soon = Result.FAIL in results or (
+        Result.DEFERRED in results and not (target and oldest and oldest < target)
+    )
+    pause = 0 if basis != was.basis else staging.retry_after(was.failures) if soon else RECHECK
+    return replace(was, findings=findings, failures=was.failures + 1 if soon else 0, due=draft.now + pause)
+
+
+def _unsupported(preparation: Preparation) -> list[str]:
+    return [need for need in preparation.step.needs if need not in CAPABILITIES]
+
+
+def _failed(preparation: Preparation) -> list[Finding]:
+    return [finding for finding in preparation.findings or () if finding.result is Result.FAIL]
+
+
+def done(preparation: Preparation) -> bool:
+    return bool(preparation.satisfied) and preparation.findings is not None and not _failed(preparation)
+
+
+def checks_to_come(preparation: Preparation) -> bool:
+    return not (preparation.satisfied or preparation.staging.fault)
+
+
+def report(preparation: Preparation) -> StepStatus:
+    step = preparation.step
+    staged = preparation.staging.staged(step.version)
+    return StepStatus(
+        hash=step.hash,
+        version=step.version,
+        done=done(preparation),
+        sha256=staged.sha256 if staged else "",
+        kubernetes=staged.components.kubernetes if staged else "",
+        fault=preparation.staging.fault,
+        checks=preparation.findings or (),
+    )
+
+
+def state(preparation: Preparation, download: Child | None) -> tuple[State, Wait | None]:
+    """For a host whose k0s runs."""
+    if unsupported := _unsupported(preparation):
+        reason = f"this agent cannot do {', '.join(unsupported)}"
+        return State.BLOCKED, Wait(Code.UNSUPPORTED, reason, "Upgrade k0s-agent on this host.")
+    if done(preparation):
+        return State.IDLE, None
+    if preparation.staging.missing:
+        return staging.state(preparation.staging, download)
+    if preparation.findings is None:
+        return State.STAGING, Wait(Code.CHECKING, "running the preflight", "Run `agentctl check` here.")
+    if failed := _failed(preparation):
+        more = f" (and {', '.join(each.name for each in failed[1:])})" if failed[1:] else ""
+        reason = f"{failed[0].name}: {failed[0].finding}{more}"
+        return State.BLOCKED, Wait(Code.CHECK_FAILED, reason, failed[0].remedy)
+    reason = f"ready for {preparation.step.version or 'the new config'}, and waiting for its turn"
+    return State.PREPARED, Wait(
+        Code.TURN, reason, "None needed. `agentctl why` shows what the run waits for."
+    )

@@ -1,0 +1,93 @@
+"""Carrying an attempt on, by one move in each pass. A move is journalled before it is acted on."""
+
+import dataclasses
+
+from msgspec.structs import replace
+
+from agent.api.errors import AgentError
+from agent.api.host import Order, Step
+from agent.api.waits import Code
+from agent.host.decide import hooklegs, legs, moves, records
+from agent.host.decide.draft import Draft
+from agent.host.state import tasks
+from agent.host.state.decision import Perform
+from agent.host.state.journal import EARLY_LEGS, Attempt, Leg
+from agent.host.state.memory import Switch
+from agent.host.state.switch import Effect, Facts, Hold, Move, give_up
+from agent.host.state.values import Install, Staged
+
+CHILD = "switch"
+# Seconds between passes.
+_PACE = {Leg.STOP: 0.05, Leg.START: 0.05, Leg.VERIFY: 0.1, Leg.STRANDED: 3.0}
+
+
+def begin(draft: Draft, order: Order, step: Step, install: Install, staged: Staged | None) -> None:
+    hooks = hooklegs.time_allowed(draft.seen)
+    attempt = records.ordered_attempt(order, step, install, staged, hooks, draft.seen.boot, draft.now)
+    if draft.record(records.begun(draft.journal, order, attempt)):
+        draft.go_on()
+
+
+def advance(draft: Draft, attempt: Attempt) -> None:
+    facts, switch = draft.seen.facts, draft.memory.switch
+    if isinstance(facts, AgentError):
+        deadline = switch.hold.deadline if switch.hold else draft.now + attempt.health_timeout
+        hold = Hold(Code.K0S_DOWN, facts.cause, facts.remedy or "Check the init system.", deadline)
+        draft.remember(switch=replace(switch, hold=hold))
+    elif facts and not facts.probing:
+        child = draft.seen.children.get(CHILD)
+        result = child.result if child and child.task == switch.child else None
+        facts = dataclasses.replace(facts, result=result, mishap=switch.mishap)  # type: ignore[arg-type]
+        make(draft, attempt, legs.decide(attempt, switch.trial, facts), facts)
+    draft.within(1)
+
+
+def make(draft: Draft, attempt: Attempt, wanted: Move, facts: Facts) -> bool:
+    """Whether a move was made."""
+    move = _record(draft, attempt, moves.allowed(attempt, wanted, facts), facts)
+    if move is None:
+        return False
+    stays = not move.outcome and moves.position(move.attempt) == moves.position(attempt)
+    switch = replace(draft.memory.switch if stays else Switch(), trial=move.trial, hold=move.hold)
+    if move.effect and (task := _task(draft, move.effect, move.attempt)):
+        switch = replace(switch, child=switch.child or task)
+    elif move.effect:
+        processes = (facts.process,) if facts.process else tuple(facts.leftovers)
+        draft.actions.append(Perform(move.effect, move.attempt, processes))
+    draft.remember(switch=switch)
+    if move.hold:
+        draft.within(_PACE.get(move.attempt.leg, 1.0))
+    else:
+        draft.go_on()
+    return True
+
+
+def _record(draft: Draft, attempt: Attempt, move: Move, facts: Facts) -> Move | None:
+    """Journal the move. If that fails, what is returned is what may be done all the same."""
+    if facts.log and not move.attempt.log:
+        move = dataclasses.replace(move, attempt=replace(move.attempt, log=facts.log))
+    journal = records.moved(draft.journal, move)
+    if draft.record(journal):
+        return move
+    # A restore that the journal does not know of could be left half done, or be done again over new writes.
+    if attempt.leg in EARLY_LEGS or attempt.restore_pending != move.attempt.restore_pending:
+        return None
+    if not move.attempt.going_back and not move.outcome:
+        return _record(draft, attempt, give_up(attempt, facts, str(draft.seen.unwritable)), facts)
+    # A failed write stops progress, and never a rollback.
+    draft.journal = journal
+    return move
+
+
+def _task(draft: Draft, effect: Effect, attempt: Attempt) -> tasks.Task | None:
+    """For an effect that takes a child."""
+    match effect:
+        case Effect.CHECK:
+            return tasks.LastCheck(attempt, draft.seen.cluster.endpoints)
+        case Effect.SNAPSHOT:
+            return tasks.Snapshot(attempt.install)
+        case Effect.RESTORE_BACKUP:
+            return tasks.RestoreBackup(attempt.install, attempt.backup)
+        case Effect.HOOKS:
+            return hooklegs.task(draft.seen, attempt)
+    return None

@@ -1,0 +1,113 @@
+"""All that one pass knows of the host and the cluster. Nothing is read again once the pass has begun."""
+
+from collections.abc import Mapping
+from datetime import datetime
+
+from msgspec import Struct
+
+from agent.api.errors import AgentError
+from agent.api.host import (
+    DirectorySet,
+    DirectoryStatus,
+    EtcdStatus,
+    Host,
+    KeptStatus,
+    Machine,
+    Program,
+    Source,
+)
+from agent.api.waits import Wait
+from agent.config import Config
+from agent.host.state.journal import Journal
+from agent.host.state.switch import Facts
+from agent.host.state.tasks import Task
+from agent.host.state.values import Install, Process
+
+
+class Running(Struct, frozen=True):
+    install: Install
+    process: Process
+    version: str
+
+
+class K0s(Struct, frozen=True):
+    """What the latest look at k0s found. Looks are made beside the loop."""
+
+    # The latest `Memory.look` that had been asked for when this one began.
+    look: int = -1
+    # When it began, and when the next is due, in seconds since boot.
+    at: float = 0.0
+    next_at: float = 0.0
+    install: Install | None = None
+    machine: Machine | None = None
+    process: Process | None = None
+    # Only what that process has said of itself.
+    version: str = ""
+    # Why there is no k0s, or why it is not healthy.
+    problem: AgentError | None = None
+    etcd: EtcdStatus | None = None
+    etcd_version: str = ""
+    programs: tuple[Program, ...] = ()
+    pins: dict[str, str] = {}
+    kept: KeptStatus | None = None
+
+    @property
+    def running(self) -> Running | None:
+        if self.install and self.process and self.version:
+            return Running(self.install, self.process, self.version)
+        return None
+
+
+class Cluster(Struct, frozen=True):
+    # As last seen, and whether the watch on it was working by then.
+    host: Host | None = None
+    current: bool = False
+    # Why the cluster cannot be reached.
+    wait: Wait | None = None
+    endpoints: tuple[str, ...] = ()
+
+
+class Child(Struct, frozen=True):
+    task: Task
+    # None while it runs.
+    result: object = None
+    # Bytes so far, and in all.
+    progress: tuple[int, int] = (0, 0)
+
+
+class Files(Struct, frozen=True):
+    """How the disk compares with the Host's spec. It is looked at only while no attempt is under way."""
+
+    # Whether the running k0s is all that the step asks for.
+    in_effect: bool = False
+    # The step's binaries and bundles that need no download.
+    downloaded: frozenset[Source] = frozenset()
+    # Files that were staged, and have been removed since.
+    gone: frozenset[str] = frozenset()
+    directories: Mapping[DirectorySet, DirectoryStatus] = {}
+
+
+class Observation(Struct, frozen=True):
+    now: datetime
+    # Seconds since `boot`.
+    uptime: float
+    boot: str
+    config: Config
+    # As it is on disk. While it is unreadable nothing is known of what was begun, so nothing is touched.
+    journal: Journal = Journal()
+    unreadable: AgentError | None = None
+    # Set only when the pass is decided for a second time, because its journal could not be written.
+    unwritable: AgentError | None = None
+    k0s: K0s = K0s()
+    cluster: Cluster = Cluster()
+    files: Files = Files()
+    # What the attempt under way decides on, or why the init system cannot be asked.
+    facts: Facts | AgentError | None = None
+    # Why the last pass's effect failed: empty if it did not, and None if there was none.
+    mishap: str | None = None
+    # By name, those that the last decision asked for.
+    children: Mapping[str, Child] = {}
+    # By folder, how many hooks there are.
+    hooks: Mapping[str, int] = {}
+    # Whether `agentctl rollback --local` waits for a reply.
+    rollback_asked: bool = False

@@ -1,0 +1,53 @@
+"""Changing fields of a controller's k0s.yaml."""
+
+import hashlib
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from agent.api.errors import AgentError
+from agent.api.host import Step
+from agent.host.act import placement
+from agent.host.act.configfile import file_change, patched_text
+from agent.host.state.journal import Attempt, Before
+from agent.host.state.observation import Running
+from agent.host.work.ondisk import OnDisk, compare
+
+
+def in_effect(step: Step, running: Running, switched: bool) -> bool:
+    change, file = file_change(running.install, step.config or {}), running.install.config_file
+    if switched or not change or not file:
+        return True
+    try:
+        # k0s reads the file only when it starts.
+        return (
+            patched_text(Path(file), change) is None
+            and Path(file).stat().st_mtime < running.process.started_at()
+        )
+    except (AgentError, OSError):
+        return False
+
+
+def keep(attempt: Attempt, before: Before) -> Before:
+    change, file = file_change(attempt.install, attempt.step.config or {}), attempt.install.config_file
+    if not change or not file or (text := patched_text(Path(file), change)) is None:
+        return before
+    return replace(before, config_text=text, kept=placement.keep_config(Path(file), before.kept))
+
+
+def apply(attempt: Attempt, before: Before) -> None:
+    if (file := attempt.install.config_file) and before.config_text is not None:
+        placement.install_config(Path(file), before.config_text)
+
+
+def on_disk(attempt: Attempt, before: Before) -> OnDisk:
+    if (file := attempt.install.config_file) and before.config_text is not None:
+        return compare(
+            file, before.kept.config_sha256, hashlib.sha256(before.config_text.encode()).hexdigest()
+        )
+    return OnDisk()
+
+
+def undo(attempt: Attempt, before: Before) -> None:
+    if (file := attempt.install.config_file) and before.config_text is not None:
+        placement.restore_config(Path(file), before.kept)
