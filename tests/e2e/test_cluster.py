@@ -45,7 +45,7 @@ def _none_for_this_architecture(lab):
 @pytest.mark.parametrize(
     "bad", [_wrong_checksum, _not_found, _built_for_another_architecture, _none_for_this_architecture]
 )
-def test_plan_2_a_bad_binary_halts_with_its_cause_and_leaves_hosts_as_they_were(lab, bad):
+def test_a_bad_binary_halts_with_its_cause_and_leaves_hosts_as_they_were(lab, bad):
     binary, words = bad(lab)
     listing = ("sh", "-c", "ls -A /usr/local/bin; ls -d /opt/unmade 2>&1 || true")
     before = {host: (kit.running(lab, host), lab.on(host, *listing).stdout) for host in lab.hosts}
@@ -120,7 +120,7 @@ def test_a_controller_with_a_kubelet_rolls_a_bad_release_back(lab, host, fault, 
 
 
 @pytest.mark.telling
-def test_lock_5_a_minor_upgrade_drains_every_node_in_turn_and_keeps_the_promises(lab):
+def test_a_minor_upgrade_drains_every_node_in_turn_and_keeps_the_promises(lab):
     unit = ("cat", "/etc/systemd/system/k0scontroller.service")
     unit_before = lab.on("c1", *unit).stdout
 
@@ -160,7 +160,7 @@ def test_lock_5_a_minor_upgrade_drains_every_node_in_turn_and_keeps_the_promises
     assert seen['k0s_agent_certificate_expiry_timestamp_seconds{certificate="kubelet"}'] > 0
 
 
-def test_lock_2_a_new_coordinator_keeps_the_slot_through_a_slow_restart(lab):
+def test_a_new_coordinator_keeps_the_slot_through_a_slow_restart(lab):
     version, first = kit.next_build(lab), kit.coordinator(lab)
 
     with Witness(lab) as witness:
@@ -179,7 +179,7 @@ def test_lock_2_a_new_coordinator_keeps_the_slot_through_a_slow_restart(lab):
     assert kit.running(lab, "w1")[1] == version
 
 
-def test_plan_4_a_lost_progress_record_is_rebuilt_from_the_versions_that_run(lab):
+def test_a_lost_progress_record_is_rebuilt_from_the_versions_that_run(lab):
     version = kit.next_build(lab)
     wipe = json.dumps([{"op": "replace", "path": "/status", "value": {}}])
 

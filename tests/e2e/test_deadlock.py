@@ -1,4 +1,4 @@
-"""The first founding failure: three controller+workers go to a k0s in which only the leader writes worker config."""
+"""Three controller+workers go to a k0s in which only the leader writes worker config."""
 
 import json
 
@@ -37,7 +37,7 @@ def _runs_kubelet(lab, host):
     return lab.on(host, "pgrep", "-x", "kubelet", check=False).returncode == 0
 
 
-def test_founding_1_without_the_agent_the_first_controller_looks_healthy_and_runs_no_kubelet(lab):
+def test_without_the_agent_the_first_controller_looks_healthy_and_runs_no_kubelet(lab):
     host = _followers(lab)[0]
     for each in lab.hosts:
         kit.service(lab, each, "stop", "k0s-agent")
@@ -52,7 +52,7 @@ def test_founding_1_without_the_agent_the_first_controller_looks_healthy_and_run
         kit.service(lab, each, "start", "k0s-agent")
 
 
-def test_founding_1_plan_5_the_bridge_carries_a_follower_forward_and_another_back(lab):
+def test_the_bridge_carries_a_follower_forward_and_another_back(lab):
     first, second = _followers(lab)[:2]
 
     ended = kit.run(lab, kit.release_spec(lab, TO, on=[first]))
@@ -74,7 +74,7 @@ def test_founding_1_plan_5_the_bridge_carries_a_follower_forward_and_another_bac
     assert _runs_kubelet(lab, second)
 
 
-def test_founding_1_the_run_completes_and_the_bridge_is_taken_down(lab):
+def test_the_run_completes_and_the_bridge_is_taken_down(lab):
     behind = [host for host, version in kit.versions(lab).items() if version != TO]
 
     with Witness(lab) as witness:

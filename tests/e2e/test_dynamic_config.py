@@ -1,4 +1,4 @@
-"""The fifth founding failure, under dynamic config: a chart's version that never lands."""
+"""Under dynamic config, a chart's version lands or the run says why it does not."""
 
 import copy
 import json
@@ -43,7 +43,7 @@ def _managed(lab):
 
 
 @pytest.mark.telling
-def test_founding_5_a_chart_is_raised_past_a_field_that_another_manager_holds(lab):
+def test_a_chart_is_raised_past_a_field_that_another_manager_holds(lab):
     template = {"spec": kit.get(lab, *CONFIG)["spec"]}
     assert _declare(lab, "platform", charts.helm(concurrencyLevel=3), "--force-conflicts").returncode == 0
     template["spec"]["extensions"]["helm"]["charts"][0]["version"] = "1.1.0"
@@ -63,7 +63,7 @@ def test_founding_5_a_chart_is_raised_past_a_field_that_another_manager_holds(la
 
 
 @pytest.mark.telling
-def test_founding_5_a_real_conflict_names_the_field_and_its_manager(lab):
+def test_a_real_conflict_names_the_field_and_its_manager(lab):
     _declare(lab, "platform", charts.helm(concurrencyLevel=3), "--force-conflicts")
 
     ended = kit.run(lab, {"config": charts.helm(concurrencyLevel=4)}, expect=1)
@@ -72,7 +72,7 @@ def test_founding_5_a_real_conflict_names_the_field_and_its_manager(lab):
     assert kit.get(lab, *CONFIG)["spec"]["extensions"]["helm"]["concurrencyLevel"] == 3
 
 
-def test_cfg_1_a_change_that_k0s_rejects_never_reaches_the_cluster_config(lab):
+def test_a_change_that_k0s_rejects_never_reaches_the_cluster_config(lab):
     before = kit.get(lab, *CONFIG)["spec"]
 
     kit.start(lab, {"config": {"spec": {"network": {"kubeProxi": {"disabled": True}}}}})
@@ -81,7 +81,7 @@ def test_cfg_1_a_change_that_k0s_rejects_never_reaches_the_cluster_config(lab):
     assert kit.get(lab, *CONFIG)["spec"] == before
 
 
-def test_founding_5_a_chart_that_reports_an_error_keeps_the_run_from_completing(lab):
+def test_a_chart_that_reports_an_error_keeps_the_run_from_completing(lab):
     change = charts.helm(charts=[{**charts.chart("c", "1.0.0"), "chartname": "/no/such/chart"}])
 
     kit.start(lab, {"config": change, "prepareTimeout": "5s"})

@@ -44,7 +44,7 @@ def switches(witness):
     return [each for _, wave in waves for each in sorted(wave)]
 
 
-def test_skew_3_a_missing_minor_halts_the_run_and_prints_the_path(lab):
+def test_a_missing_minor_halts_the_run_and_prints_the_path(lab):
     with Witness(lab) as witness:
         ended = kit.run(lab, far(lab, [STOPS[1], STOPS[3]]), expect=1)
 

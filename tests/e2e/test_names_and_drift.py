@@ -1,4 +1,4 @@
-"""Founding failures 2, 3 and 4, on a cluster whose Nodes are not named after their hosts, or their Machines."""
+"""Names, drift and directories, on a cluster whose Nodes are named after neither hosts nor Machines."""
 
 import json
 
@@ -56,7 +56,7 @@ def _wedge_autopilot(lab):
 
 
 @pytest.mark.telling
-def test_founding_2_an_unknown_name_stops_the_run_at_once_with_the_closest_names(lab):
+def test_an_unknown_name_stops_the_run_at_once_with_the_closest_names(lab):
     with Witness(lab) as witness:
         ended = kit.run(lab, kit.release_spec(lab, NEW, on=["prod-cp-9"]), expect=1)
 
@@ -67,7 +67,7 @@ def test_founding_2_an_unknown_name_stops_the_run_at_once_with_the_closest_names
 
 
 @pytest.mark.telling
-def test_founding_4_a_directory_is_made_and_kept_with_no_restart(lab):
+def test_a_directory_is_made_and_kept_with_no_restart(lab):
     kit.create(
         lab,
         workloads.daemon_set(workloads.pod("reader", f"test -s /host/ca.crt && {workloads.SERVE}", FOLDER)),
@@ -107,7 +107,7 @@ def test_founding_4_a_directory_is_made_and_kept_with_no_restart(lab):
     kit.eventually(lambda: labelled() == [], "the labels to go with their Upgrade")
 
 
-def test_founding_2_a_machine_name_finds_its_host_where_a_plan_hangs(lab):
+def test_a_machine_name_finds_its_host_where_a_plan_hangs(lab):
     plan = _wedge_autopilot(lab)
     assert lab.kubectl("get", "node", "prod-cp-0", check=False).returncode == 1
     assert kit.running(lab, "c1")[1] == OLD
@@ -126,7 +126,7 @@ def test_founding_2_a_machine_name_finds_its_host_where_a_plan_hangs(lab):
     lab.kubectl("delete", "plan", "autopilot")
 
 
-def test_founding_3_workers_follow_and_a_host_left_behind_is_named(lab):
+def test_workers_follow_and_a_host_left_behind_is_named(lab):
     """With only the control plane moved, nothing in Kubernetes says that anything is amiss."""
     kit.run(lab, kit.release_spec(lab, NEW, on=["c1"]))
     nodes = kit.by_name(lab, "nodes")
@@ -157,7 +157,7 @@ def test_founding_3_workers_follow_and_a_host_left_behind_is_named(lab):
     kit.eventually(lambda: kit.metrics(lab, "c1")[left % "skipped"] == 1, "the metric")
 
 
-def test_founding_3_4_a_host_that_joins_later_gets_the_directories_and_shows_as_drift(lab):
+def test_a_host_that_joins_later_gets_the_directories_and_shows_as_drift(lab):
     lab.kubectl("label", "node", C1, "pool=a")
     pool = {"selector": {"matchLabels": {"pool": "a"}}}
     kit.run(lab, kit.release_spec(lab, NEW, hosts=pool, directories=[{"path": "/srv/later"}]))

@@ -46,7 +46,7 @@ def _children(lab):
     return [host for host in lab.hosts if lab.on(host, *search, check=False).stdout]
 
 
-def test_lock_5_controllers_with_no_node_go_first_with_the_etcd_leader_last(lab):
+def test_controllers_with_no_node_go_first_with_the_etcd_leader_last(lab):
     workloads.start_web(lab, 2)
     broken = _own_watches_broken(lab)
 
@@ -67,7 +67,7 @@ def test_lock_5_controllers_with_no_node_go_first_with_the_etcd_leader_last(lab)
     kit.eventually(lambda: not _children(lab), "every agent's child to be gone")
 
 
-def test_founding_5_static_config_rolls_the_controllers_and_changes_only_what_it_names(lab):
+def test_static_config_rolls_the_controllers_and_changes_only_what_it_names(lab):
     read = ("cat", "/etc/k0s/k0s.yaml")
     lab.on("c1", "sh", "-c", "echo '# Mind the gap.' >> /etc/k0s/k0s.yaml")
     workers = [kit.running(lab, host) for host in lab.workers]
@@ -88,7 +88,7 @@ def test_founding_5_static_config_rolls_the_controllers_and_changes_only_what_it
     assert [kit.running(lab, host) for host in lab.workers] == workers
 
 
-def test_founding_5_a_static_config_that_validates_but_breaks_the_start_is_rolled_back(lab):
+def test_a_static_config_that_validates_but_breaks_the_start_is_rolled_back(lab):
     file = lab.on("c1", "cat", "/etc/k0s/k0s.yaml").stdout
     change = {"spec": {"api": {"extraArgs": {"no-such-flag": "true"}}}}
 

@@ -59,7 +59,7 @@ def test_the_service_reports_to_systemd_is_respawned_and_leaves_k0s_alone(lab):
 
 
 @pytest.mark.telling
-def test_host_5_a_failed_start_is_rolled_back_with_no_api_and_keeps_its_exit_status_and_log(lab):
+def test_a_failed_start_is_rolled_back_with_no_api_and_keeps_its_exit_status_and_log(lab):
     found = kit.assert_rolls_back(lab, "c1", NEW, "exit", "exit status 1")
 
     assert any("Error" in line for line in found["order"]["log"])
@@ -68,7 +68,7 @@ def test_host_5_a_failed_start_is_rolled_back_with_no_api_and_keeps_its_exit_sta
 
 
 @pytest.mark.telling
-def test_lock_5_the_only_node_is_upgraded_without_a_drain(lab):
+def test_the_only_node_is_upgraded_without_a_drain(lab):
     kit.create(lab, workloads.deployment(workloads.pod("web"), 1), workloads.budget("web", 1))
     workloads.until_ready(lab, "web", 1)
     (before,) = workloads.pods(lab, "web")
@@ -94,12 +94,12 @@ def test_lock_5_the_only_node_is_upgraded_without_a_drain(lab):
     kit.assert_at_rest(lab)
 
 
-def test_after_1_an_api_server_that_dies_under_a_running_k0s_is_a_failure(lab):
+def test_an_api_server_that_dies_under_a_running_k0s_is_a_failure(lab):
     settings = {"probation": "90s", "healthTimeout": "45s"}
     kit.assert_rolls_back(lab, "c1", kit.next_build(lab), "api-dies", "API server is not ready", **settings)
 
 
-def test_after_4_a_migrated_datastore_strands_the_host_and_names_the_backup(lab):
+def test_a_migrated_datastore_strands_the_host_and_names_the_backup(lab):
     """It leaves the cluster down, so it restores the named backup as the docs say."""
     version, old = kit.next_build(lab), kit.running(lab, "c1")[1]
     spec = kit.release_spec(lab, version, "migrate")

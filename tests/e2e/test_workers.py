@@ -44,7 +44,7 @@ def test_a_worker_rolls_a_bad_release_back(lab, host, fault, cause, settings):
     kit.assert_rolls_back(lab, host, NEW, fault, cause, **settings)
 
 
-def test_after_2_a_service_that_is_respawned_at_once_fails_by_its_changed_pid(lab):
+def test_a_service_that_is_respawned_at_once_fails_by_its_changed_pid(lab):
     drop_in = "/etc/systemd/system/k0sworker.service.d"
     lab.on(
         "w3",
@@ -69,7 +69,7 @@ def test_after_2_a_service_that_is_respawned_at_once_fails_by_its_changed_pid(la
 
 
 @pytest.mark.telling
-def test_lock_3_a_drain_that_a_budget_blocks_ends_at_its_deadline_and_names_both(lab, app):
+def test_a_drain_that_a_budget_blocks_ends_at_its_deadline_and_names_both(lab, app):
     kit.create(lab, _pinned(app, "w1"), workloads.budget(app, 1))
     workloads.until_ready(lab, app, 1)
     (pod,) = workloads.pods(lab, app)
@@ -84,7 +84,7 @@ def test_lock_3_a_drain_that_a_budget_blocks_ends_at_its_deadline_and_names_both
     kit.assert_at_rest(lab)
 
 
-def test_plan_1_correcting_only_the_checksum_starts_a_new_attempt(lab):
+def test_correcting_only_the_checksum_starts_a_new_attempt(lab):
     right = kit.release_spec(lab, NEW, on=["w3"])
     kit.run(lab, {**right, "binaries": [{**right["binaries"][0], "sha256": "f" * 64}]}, expect=1)
 
@@ -94,7 +94,7 @@ def test_plan_1_correcting_only_the_checksum_starts_a_new_attempt(lab):
     assert kit.running(lab, "w3")[1] == NEW
 
 
-def test_out_2_a_request_for_the_running_version_succeeds_with_no_drain_or_restart(lab):
+def test_a_request_for_the_running_version_succeeds_with_no_drain_or_restart(lab):
     before = kit.running(lab, "c1")
 
     with Witness(lab) as witness:
@@ -105,7 +105,7 @@ def test_out_2_a_request_for_the_running_version_succeeds_with_no_drain_or_resta
 
 
 @pytest.mark.telling
-def test_lock_4_workers_that_get_the_target_together_are_cordoned_one_at_a_time(lab):
+def test_workers_that_get_the_target_together_are_cordoned_one_at_a_time(lab):
     behind = [name for name in WORKERS if kit.running(lab, name)[1] != NEW]
     version = NEW if lab.real else kit.next_build(lab)
     moving = behind if lab.real else WORKERS
@@ -134,7 +134,7 @@ def test_the_canary_goes_alone_and_then_the_budget_is_used(lab):
     assert {"w2", "w3"} in [moment.out for moment in witness.moments]
 
 
-def test_out_1_a_target_on_disk_with_the_old_process_running_is_not_done(lab):
+def test_a_target_on_disk_with_the_old_process_running_is_not_done(lab):
     version = kit.next_build(lab)
     spec, (pid, _), old_binary = (
         kit.release_spec(lab, version, on=["w1"]),
@@ -152,7 +152,7 @@ def test_out_1_a_target_on_disk_with_the_old_process_running_is_not_done(lab):
     assert kit.sha256(lab, "w1", "/usr/local/bin/.k0s-agent/k0s.previous") == old_binary
 
 
-def test_out_3_under_openrc_the_child_of_supervise_daemon_is_judged_and_a_missing_binary_is_an_error(lab):
+def test_under_openrc_the_child_of_supervise_daemon_is_judged_and_a_missing_binary_is_an_error(lab):
     version = kit.next_build(lab)
     pid = kit.running(lab, "w2")[0]
     parent = lab.on("w2", "sh", "-c", f"ps -o args= -p $(ps -o ppid= -p {pid})").stdout
@@ -170,7 +170,7 @@ def test_out_3_under_openrc_the_child_of_supervise_daemon_is_judged_and_a_missin
     assert kit.running(lab, "w2")[1] == version
 
 
-def test_out_4_a_node_that_never_leaves_ready_still_needs_a_heartbeat_newer_than_the_restart(lab):
+def test_a_node_that_never_leaves_ready_still_needs_a_heartbeat_newer_than_the_restart(lab):
     """The new kubelet runs, and has the old one's version, but a policy refuses its heartbeats."""
     version = kit.next_build(lab)
     api, name = "admissionregistration.k8s.io/v1", {"name": "no-heartbeat"}
@@ -220,7 +220,7 @@ def test_out_4_a_node_that_never_leaves_ready_still_needs_a_heartbeat_newer_than
     kit.until_phase(lab, "Complete")
 
 
-def test_plan_3_an_agent_that_dies_after_the_swap_goes_on_and_can_still_go_back(lab):
+def test_an_agent_that_dies_after_the_swap_goes_on_and_can_still_go_back(lab):
     spec, old_binary = (
         kit.release_spec(lab, kit.next_build(lab), "slow-start", on=["w2"]),
         kit.sha256(lab, "w2"),
@@ -252,7 +252,7 @@ def test_a_power_cut_in_probation_ends_on_the_new_version(lab):
     kit.assert_at_rest(lab)
 
 
-def test_after_3_a_release_that_breaks_system_pods_is_rolled_back_and_names_them(lab, app):
+def test_a_release_that_breaks_system_pods_is_rolled_back_and_names_them(lab, app):
     version = kit.next_build(lab)
     script = "works='test ! -e /host/network-broken'; $works && httpd -p 8080; while $works; do sleep 0.2; done; exit 1"
     kit.create(lab, workloads.daemon_set(workloads.pod(app, script, host_path="/run/k0s-lab")))
@@ -266,7 +266,7 @@ def test_after_3_a_release_that_breaks_system_pods_is_rolled_back_and_names_them
     )
 
 
-def test_lock_6_a_slot_is_kept_until_the_evicted_pods_are_ready_again(lab, app):
+def test_a_slot_is_kept_until_the_evicted_pods_are_ready_again(lab, app):
     version = kit.next_build(lab)
     kit.create(lab, _pinned(app, "w1", f"sleep 12; {workloads.SERVE}"))
     workloads.until_ready(lab, app, 1)
@@ -302,7 +302,7 @@ def test_a_run_is_paused_past_a_reapplied_manifest_then_aborted_and_retried(lab)
     assert "Aborted" in lab.agentctl("history").stdout
 
 
-def test_lock_1_a_silent_host_keeps_its_slot_until_its_node_is_deleted(lab):
+def test_a_silent_host_keeps_its_slot_until_its_node_is_deleted(lab):
     version = kit.next_build(lab)
     lab.kubectl("label", "node", "w1", "topology.kubernetes.io/zone=b")
     kit.start(lab, kit.release_spec(lab, version, "slow-start", on=["w1", "w3"], healthTimeout="40s"))

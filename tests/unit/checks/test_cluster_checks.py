@@ -54,7 +54,7 @@ def test_no_api_at_all_is_one_clear_failure(make_host, role):
     assert findings["worker-config"].finding == "not checked: no API server answers"
 
 
-def test_id_1_the_overridden_name_is_looked_up_and_given_when_missing(make_host):
+def test_the_overridden_name_is_looked_up_and_given_when_missing(make_host):
     host = make_host(flags=["--kubelet-extra-args=--hostname-override=ip-10-0-0-7"])
     host.edit_install(node_name="ip-10-0-0-7")
     host.issue_certificate("ip-10-0-0-7")
@@ -66,7 +66,7 @@ def test_id_1_the_overridden_name_is_looked_up_and_given_when_missing(make_host)
     assert failing(host.findings()) == []
 
 
-def test_id_3_a_renamed_host_is_refused(make_host):
+def test_a_renamed_host_is_refused(make_host):
     host = make_host()
     host.edit_install(hostname="renamed", node_name="renamed")
 
@@ -191,7 +191,7 @@ def test_a_fixed_target_needs_only_its_profile_in_the_config(make_host):
 
 
 @pytest.mark.parametrize("role", [Role.CONTROLLER_WORKER, Role.SINGLE])
-def test_plan_5_an_unfixed_target_needs_its_worker_config_first(make_host, role):
+def test_an_unfixed_target_needs_its_worker_config_first(make_host, role):
     host = make_host(role, "v1.29.4+k0s.0")
 
     assert host.findings("v1.30.1+k0s.0")["worker-config"].result is Result.PASS

@@ -25,7 +25,7 @@ def found(running, target, role=Role.WORKER, **facts):
         ("[plugins\n", "not TOML"),
     ],
 )
-def test_host_1_an_old_drop_in_is_refused_by_name(text, fault):
+def test_an_old_drop_in_is_refused_by_name(text, fault):
     [(result, finding)] = found("1.35.2", "1.36.1", target_containerd="2.3.1", drop_ins={DROP_IN: text})
 
     assert result is Result.FAIL
@@ -43,7 +43,7 @@ def test_host_1_an_old_drop_in_is_refused_by_name(text, fault):
         ("2.3.1", ""),
     ],
 )
-def test_host_1_other_drop_ins_pass(containerd, text):
+def test_drop_ins_that_are_not_of_the_old_format_pass(containerd, text):
     assert found("1.35.2", "1.36.1", target_containerd=containerd, drop_ins={DROP_IN: text}) == []
 
 
@@ -66,7 +66,7 @@ def test_any_drop_in_is_either_accepted_or_named(text):
         ("1.34.9", Role.WORKER, False, False, False),
     ],
 )
-def test_host_2_cgroup_v1_needs_both_overrides(target, role, ignores, allows, refused):
+def test_cgroup_v1_needs_both_overrides(target, role, ignores, allows, refused):
     hazards = found(
         "1.34.3", target, role, cgroup_v1=True, ignores_preflight=ignores, kubelet_allows_cgroup_v1=allows
     )

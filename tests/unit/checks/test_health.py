@@ -125,14 +125,14 @@ def test_a_healthy_host_passes_and_costly_probes_are_not_repeated(restarted, clo
     assert routine_problem(host.install, host.process) == ""
 
 
-def test_out_1_another_build_of_the_same_kubernetes_is_told_apart(restarted):
+def test_another_build_of_the_same_kubernetes_is_told_apart(restarted):
     host = restarted()
     host.record("v1.33.4+k0s.1")
 
     assert host.examine() == Evidence("k0s runs v1.33.4+k0s.0, not v1.33.4+k0s.1")
 
 
-def test_out_4_a_ready_node_needs_a_heartbeat_newer_than_its_kubelet(restarted, clock):
+def test_a_ready_node_needs_a_heartbeat_newer_than_its_kubelet(restarted, clock):
     host = restarted()
     renew(host, host.kubelet.started_at() - 1)
     assert host.examine().problem == "the kubelet has not renewed the Lease of Node node-1 since it started"
@@ -172,7 +172,7 @@ def test_bad_or_unreadable_evidence_is_a_problem(restarted, harm, words):
     assert evidence.api_answers
 
 
-def test_after_1_another_controllers_api_does_not_stand_in_for_this_ones(restarted):
+def test_another_controllers_api_does_not_stand_in_for_this_ones(restarted):
     host = restarted(Role.CONTROLLER)
     host.record(others=[host.add_api_server(VERSION)])
     assert host.examine() == HEALTHY
@@ -196,7 +196,7 @@ def test_a_kubelet_that_was_respawned_between_calls_is_a_problem(restarted):
     assert host.examine() == HEALTHY
 
 
-def test_after_3_only_pods_that_were_ready_and_are_still_here_count(restarted):
+def test_only_pods_that_were_ready_and_are_still_here_count(restarted):
     host = restarted()
     web, broken = pod("web-a", kind="ReplicaSet"), pod("broken-a", ready=False)
     set_pods(host, pod("cni-a"), pod("gone-a"), pod("proxy-a"), pod("nllb-node-1", kind="Node"), web, broken)
@@ -255,7 +255,7 @@ def test_an_idle_worker_is_judged_without_the_api(restarted):
 
 
 @pytest.mark.parametrize("enforcing", [True, False])
-def test_host_4_runtime_files_that_lost_their_label_are_named(restarted, monkeypatch, enforcing):
+def test_runtime_files_that_lost_their_label_are_named(restarted, monkeypatch, enforcing):
     host = restarted()
     folder = host.folder / "data/bin"
     labels = dict.fromkeys(("containerd", "containerd-shim", "runc"), "container_runtime_exec_t")
@@ -277,9 +277,7 @@ def test_host_4_runtime_files_that_lost_their_label_are_named(restarted, monkeyp
     ("balanced_to", "direct", "blamed"),
     [("v1.32.8+k0s", False, True), ("v1.33.1+k0s", False, False), ("v1.32.8+k0s", True, False)],
 )
-def test_skew_2_an_older_server_behind_kubelet_conf_is_named_as_the_cause(
-    restarted, balanced_to, direct, blamed
-):
+def test_an_older_server_behind_kubelet_conf_is_named_as_the_cause(restarted, balanced_to, direct, blamed):
     host = restarted(Role.CONTROLLER_WORKER)
     host.write_kubeconfig(host.install.kubelet_kubeconfig, "kubelet", host.add_api_server(balanced_to))
     if direct:

@@ -112,7 +112,7 @@ def test_service_fails_unless_the_unit_and_the_process_agree(make_host, harm, wo
 
 
 @pytest.mark.parametrize("on_disk", [PATCH, "v1.33.4+k0s.0"])
-def test_out_1_the_target_or_a_copy_on_disk_under_the_old_process_may_go_on(make_host, on_disk):
+def test_the_target_or_a_copy_on_disk_under_the_old_process_may_go_on(make_host, on_disk):
     host = make_host()
     host.write_binary(host.binary, on_disk)
 
@@ -129,7 +129,7 @@ def test_the_installs_warnings_are_passed_on(make_host):
     assert host.findings()["service"] == Finding("service", Result.WARN, "k0scontroller is installed too")
 
 
-def test_host_3_a_recorded_pid_of_another_program_is_reported(make_host):
+def test_a_recorded_pid_of_another_program_is_reported(make_host):
     host = make_host(Role.CONTROLLER)
     runtime = host.folder / "run/k0s.yaml"
     runtime.write_text(f"kind: RuntimeConfig\nspec:\n  pid: {host.process.pid}\n")
@@ -154,7 +154,7 @@ def test_host_3_a_recorded_pid_of_another_program_is_reported(make_host):
         ("--kubelet-extra-args=--hostname-override=Node-1", Result.WARN, "would apply other flags"),
     ],
 )
-def test_cfg_3_flags_that_a_restart_would_change_are_listed(make_host, added, result, words):
+def test_flags_that_a_restart_would_change_are_listed(make_host, added, result, words):
     host = make_host(Role.CONTROLLER_WORKER)
     host.edit_install(args=(*host.install.args, added))
 
@@ -195,7 +195,7 @@ def test_disk_counts_a_backup_only_across_a_point_of_no_return(make_host, monkey
     assert finding.finding.endswith("896 MiB free for the programs that k0s unpacks and a backup")
 
 
-def test_cfg_1_a_config_that_the_target_rejects_is_refused_with_its_message(make_host):
+def test_a_config_that_the_target_rejects_is_refused_with_its_message(make_host):
     host = make_host(Role.CONTROLLER)
     host.config.write_text("spec: {}\n# unknown to v1.34\n")
 
@@ -224,7 +224,7 @@ def test_a_config_file_that_is_gone_fails(make_host):
     assert str(host.config) in finding.finding
 
 
-def test_cfg_1_a_change_to_the_cluster_config_is_validated_though_the_file_stays(make_host):
+def test_a_change_to_the_cluster_config_is_validated_though_the_file_stays(make_host):
     host = make_host(Role.CONTROLLER, flags=["--enable-dynamic-config"])
     host.api.answers[CLUSTER_CONFIG] = {"spec": {"telemetry": {"enabled": True}}}
 
@@ -233,14 +233,14 @@ def test_cfg_1_a_change_to_the_cluster_config_is_validated_though_the_file_stays
     assert (refused.result, refused.remedy) == (Result.FAIL, "Correct spec.config.")
 
 
-def test_cfg_1_a_field_that_k0s_would_ignore_is_refused_by_name(make_host):
+def test_a_field_that_k0s_would_ignore_is_refused_by_name(make_host):
     finding = make_host(Role.CONTROLLER).findings(config={"api": {"sans": ["a"], "snas": ["a"]}})["config"]
 
     assert finding.result is Result.FAIL
     assert finding.finding == "v1.33.4+k0s.0 does not know spec.api.snas, and would ignore it"
 
 
-def test_cfg_2_only_cluster_wide_fields_are_compared_with_the_cluster_config(make_host):
+def test_only_cluster_wide_fields_are_compared_with_the_cluster_config(make_host):
     host = make_host(Role.CONTROLLER, flags=["--enable-dynamic-config"])
     host.config.write_text("spec:\n  api: {port: 7443}\n  telemetry: {enabled: false}\n")
     host.api.answers[CLUSTER_CONFIG] = {"spec": {"telemetry": {"enabled": True}}}
@@ -273,7 +273,7 @@ def test_sysinfo_rejections_stop_a_host_unless_k0s_ignores_them(make_host, flags
         (["--cri-socket=remote:/run/crio.sock", "--ignore-pre-flight-checks"], Result.PASS),
     ],
 )
-def test_host_1_drop_ins_count_wherever_k0s_or_its_containerd_reads_them(make_host, flags, result):
+def test_drop_ins_count_wherever_k0s_or_its_containerd_reads_them(make_host, flags, result):
     host = make_host(version="v1.35.2+k0s.0", flags=flags)
     (host.folder / "containerd.d/gpu.toml").write_text("\ufeffversion = 2\r\n")
     (host.folder / "containerd.d/old.toml.bak").write_text("version = 2\n")
@@ -285,7 +285,7 @@ def test_host_1_drop_ins_count_wherever_k0s_or_its_containerd_reads_them(make_ho
 
 
 @pytest.mark.parametrize("role", [Role.WORKER, Role.CONTROLLER_WORKER])
-def test_host_2_the_override_is_read_from_the_profile_of_the_next_start(make_host, role):
+def test_the_override_is_read_from_the_profile_of_the_next_start(make_host, role):
     host = make_host(role, MINOR, ["--ignore-pre-flight-checks"], etcd="3.5.33")
     (host.folder / "cgroup/memory").mkdir()
     (host.folder / "cgroup/memory/tasks").touch()

@@ -143,7 +143,7 @@ def test_a_blocked_host_shows_the_wait_and_only_the_open_checks(agentctl, serve)
     ]
 
 
-def test_host_5_a_rollback_shows_the_exit_status_and_the_last_log_lines(agentctl, serve):
+def test_a_rollback_shows_the_exit_status_and_the_last_log_lines(agentctl, serve):
     order = {"id": 1, "outcome": "RolledBack", "message": "exit status 1", "log": ["\x1b[2Jpanic"]}
     serve(paths.SOCKET, report(phase="RolledBack", message="it failed", order=order))
 

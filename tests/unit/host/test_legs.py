@@ -85,12 +85,12 @@ def test_stopping_the_old_k0s(trial, facts, expected):
     assert gist(decide(STOP, trial, facts)) == expected
 
 
-def test_out_1_the_target_on_disk_under_the_old_process_still_needs_a_restart():
+def test_the_target_on_disk_under_the_old_process_still_needs_a_restart():
     assert gist(decide(STOP, FRESH, seen(0, UP, OLD, "new"))) == "Stop STOP"
 
 
 @pytest.mark.parametrize("facts", [seen(5, DOWN, None, "new"), seen(5, UP, NEW, "new")])
-def test_plan_3_a_replay_recognises_the_swap_and_stops_nothing(facts):
+def test_a_replay_recognises_the_swap_and_stops_nothing(facts):
     move = decide(STOP, FRESH, facts)
     assert gist(move) == "Start"
     assert move.attempt.before.kept == BEFORE.kept
@@ -127,7 +127,7 @@ def test_going_back(attempt, trial, facts, expected):
     assert gist(decide(attempt, trial, facts)) == expected
 
 
-def test_after_4_a_migrated_datastore_strands_the_host_and_names_the_backup():
+def test_a_migrated_datastore_strands_the_host_and_names_the_backup():
     move = decide(RISKY, FRESH, seen(0, RESPAWNING, None, "new", datastore="3.6.0"))
     assert gist(move) == "Stranded"
     assert move.attempt.failure == (
@@ -178,7 +178,7 @@ def test_starting(starts, facts, expected):
         assert move.attempt.starts == starts + 1
 
 
-def test_host_5_a_failed_start_keeps_the_exit_status_and_a_failed_rollback_keeps_both():
+def test_a_failed_start_keeps_the_exit_status_and_a_failed_rollback_keeps_both():
     failed = ServiceState(active=False, exit="exit status 203")
     back = decide(at(Leg.START, starts=3), FRESH, seen(0, failed, None, "new")).attempt
     assert (back.failure, back.starts) == ("k0s did not start: exit status 203", 0)

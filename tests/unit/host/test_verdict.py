@@ -130,12 +130,12 @@ def test_the_verdict(attempt, history, expected):
     assert gist(last_move(attempt, history)) == expected
 
 
-def test_after_1_an_api_server_that_dies_within_the_probation_fails_the_release():
+def test_an_api_server_that_dies_within_the_probation_fails_the_release():
     move = last_move(VERIFY, [well(0), ill(60), ill(300)])
     assert move.attempt.failure == "k0s v1.34.3+k0s.0 was not healthy after 5m: Node w1 is not Ready"
 
 
-def test_after_2_another_process_is_a_crash_however_healthy_it_looks():
+def test_another_process_is_a_crash_however_healthy_it_looks():
     move = last_move(VERIFY, [well(0), well(89, THIRD)])
     assert move.attempt.failure == "k0s v1.34.3+k0s.0 exited (the init system does not say how)"
     assert move.attempt.outgoing == THIRD

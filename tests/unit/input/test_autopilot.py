@@ -62,24 +62,24 @@ def plan(*commands):
 
 
 @pytest.mark.parametrize("static", ["{}", "{nodes: []}", "{nodes: }"])
-def test_file_5_an_empty_static_list_selects_no_workers(load, static):
+def test_an_empty_static_list_selects_no_workers(load, static):
     upgrade, _ = load(PLAN.replace("static: {}", f"static: {static}"))
     assert (upgrade.name, upgrade.spec.version) == ("autopilot", "v1.34.2+k0s.0")
     assert upgrade.spec.hosts == HostSelection(("ctl-1",))
 
 
-def test_file_6_an_empty_selector_selects_every_worker(load):
+def test_an_empty_selector_selects_every_worker(load):
     upgrade, _ = load(PLAN.replace("static: {}", "selector: {}"))
     assert upgrade.spec.hosts == HostSelection(("ctl-1",), Selector({ROLE: "worker"}))
 
 
-def test_file_6_static_wins_over_a_selector(load):
+def test_a_static_list_wins_over_a_selector(load):
     upgrade, warnings = load(PLAN.replace("static: {}", "static: {}, selector: {}"))
     assert upgrade.spec.hosts == HostSelection(("ctl-1",))
     assert "selector is left out" in warnings[0]
 
 
-def test_file_7_a_mirror_without_checksum_imports_with_a_warning_and_installs_nothing(load):
+def test_a_mirror_without_checksum_imports_with_a_warning_and_installs_nothing(load):
     upgrade, (warning,) = load(PLAN)
     assert upgrade.spec.binaries == (Binary("amd64", "https://files.example.org/k0s"),)
     assert "linux-amd64 has no sha256" in warning
@@ -87,7 +87,7 @@ def test_file_7_a_mirror_without_checksum_imports_with_a_warning_and_installs_no
         checked(upgrade.spec)
 
 
-def test_file_7_the_official_release_needs_no_checksum(load):
+def test_the_official_release_needs_no_checksum(load):
     upgrade, warnings = load(plan(update(naming("c1"), platforms={"linux-amd64": {"url": OFFICIAL}})))
     assert (checked(upgrade.spec), warnings) == (upgrade.spec, [])
 

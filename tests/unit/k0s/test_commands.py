@@ -18,7 +18,7 @@ def test_another_program_has_no_components(program, body, cause):
         components(program("k0s", body))
 
 
-def test_out_3_a_missing_binary_is_an_error(tmp_path):
+def test_a_missing_binary_is_an_error(tmp_path):
     with pytest.raises(AgentError, match=r"Cannot run .*/k0s: No such file"):
         components(tmp_path / "k0s")
 

@@ -40,7 +40,7 @@ def test_a_flag_without_its_value_is_refused():
         (["worker", "--kubelet-extra-args=--a=1  --b"], ["worker", "--kubelet-extra-args", "--b --a=1"]),
     ],
 )
-def test_cfg_4_order_and_form_are_no_drift(unit, running):
+def test_order_and_form_are_no_drift(unit, running):
     assert differences(unit, running) == []
 
 
@@ -60,7 +60,7 @@ FLAGS = [("--profile", "edge"), ("--data-dir", "/srv"), ("--labels", "a=1"), ("-
 
 @settings(derandomize=True, max_examples=50, deadline=None)
 @given(st.permutations(FLAGS))
-def test_cfg_4_no_order_is_drift(shuffled):
+def test_flags_in_any_order_are_no_drift(shuffled):
     running = [word for flag in shuffled for word in flag]
     assert differences(["worker", *map("=".join, FLAGS)], ["worker", *running]) == []
 

@@ -32,7 +32,7 @@ def spawn(tmp_path):
         process.communicate()
 
 
-def test_out_3_picks_k0s_and_not_its_supervisor_or_its_api(spawn, make_install):
+def test_picks_k0s_and_not_its_supervisor_or_its_api(spawn, make_install):
     install = make_install()
     supervisor = spawn("supervise-daemon", "k0scontroller", "--start", install.binary, "--", "controller")
     api = spawn("k0s", "api")
@@ -42,7 +42,7 @@ def test_out_3_picks_k0s_and_not_its_supervisor_or_its_api(spawn, make_install):
     assert [find_process(install, pid).pid for pid in (k0s, supervisor, None)] == [k0s] * 3
 
 
-def test_host_3_a_pid_that_went_to_another_program_is_not_trusted(spawn, make_install, write):
+def test_a_pid_that_went_to_another_program_is_not_trusted(spawn, make_install, write):
     install = make_install()
     stranger = spawn("celery", "controller")
     assert find_process(install, stranger) is None
@@ -52,7 +52,7 @@ def test_host_3_a_pid_that_went_to_another_program_is_not_trusted(spawn, make_in
 
 
 @pytest.mark.parametrize("change", [{"boot": "an earlier one"}, {"started": 0.5}])
-def test_host_3_a_pid_that_was_used_again_is_never_signalled(spawn, make_install, change):
+def test_a_pid_that_was_used_again_is_never_signalled(spawn, make_install, change):
     k0s = find_process(make_install(), spawn("k0s", "controller"))
     recorded = msgspec.structs.replace(k0s, **change)
     assert not alive(recorded)

@@ -18,7 +18,7 @@ PLAIN = HEAD + "command_args=worker\n"
 NOWHERE = Tree(Path("/nonexistent"))
 
 
-def test_file_4_reads_the_script_without_running_it(inspect, tmp_path):
+def test_an_openrc_script_is_read_without_running_it(inspect, tmp_path):
     install = inspect(
         {
             SCRIPT: HEAD

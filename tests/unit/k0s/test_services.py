@@ -122,11 +122,11 @@ def settle(service):
     until(lambda: not service.state().changing)
 
 
-def test_out_3_openrc_gives_the_supervisor_s_child(openrc, supervised):
+def test_openrc_gives_the_supervisor_s_child(openrc, supervised):
     assert openrc.state() == ServiceState(True, pid=supervised)
 
 
-def test_file_4_stops_with_rc_service_and_spares_dependants(openrc, supervised, calls, monkeypatch):
+def test_stops_with_rc_service_and_spares_dependants(openrc, supervised, calls, monkeypatch):
     monkeypatch.setenv("RC_SVCNAME", "k0s-agent")
     openrc.start()
     settle(openrc)
@@ -165,7 +165,7 @@ def test_openrc_starts_from_any_state(openrc, calls, write, files, exit, verbs):
     assert calls() == verbs
 
 
-def test_host_3_a_stranger_with_the_supervisor_s_pid_is_not_stopped(openrc, calls, write):
+def test_a_stranger_with_the_supervisor_s_pid_is_not_stopped(openrc, calls, write):
     write({STARTED: "", PID_FILE: str(os.getpid()), CHILD_PID: "7"})
     assert openrc.state() == ServiceState(False, exit="crashed")
     openrc.stop()

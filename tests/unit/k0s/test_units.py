@@ -28,7 +28,7 @@ def starts(command):
 BOTH = {WORKER: starts("/k0s worker"), CONTROLLER: starts("/k0s controller")}
 
 
-def test_file_1_splits_words_before_decoding_escapes(inspect):
+def test_a_command_is_split_into_words_before_escapes_are_decoded(inspect):
     line = r"ExecStart=/opt/bin/k0s worker --kubelet-extra-args=--v=2\x20--hostname-override=edge-4"
     install = inspect({WORKER: unit(line)})
     assert (install.binary, install.role, install.node_name) == ("/opt/bin/k0s", Role.WORKER, "edge-4")
@@ -39,7 +39,7 @@ def test_file_1_splits_words_before_decoding_escapes(inspect):
 @pytest.mark.parametrize(
     ("value", "role", "node"), [("true", Role.CONTROLLER_WORKER, "ctl-1"), ("false", Role.CONTROLLER, None)]
 )
-def test_file_2_a_drop_in_replaces_the_command(inspect, value, role, node):
+def test_a_drop_in_replaces_the_command(inspect, value, role, node):
     command = f"/opt/bin/k0s controller -c /srv/k0s.yaml \\\n  --data-dir /srv/k0s --enable-worker={value}"
     install = inspect(
         {CONTROLLER: starts("/usr/local/bin/k0s controller"), f"{CONTROLLER}.d/20-site.conf": starts(command)}
@@ -49,7 +49,7 @@ def test_file_2_a_drop_in_replaces_the_command(inspect, value, role, node):
     assert install.kubeconfig == Path("/srv/k0s/pki/admin.conf")
 
 
-def test_file_3_uses_the_active_service_and_warns(inspect):
+def test_of_two_services_the_active_one_is_used_with_a_warning(inspect):
     install = inspect(
         {
             **BOTH,
@@ -63,7 +63,7 @@ def test_file_3_uses_the_active_service_and_warns(inspect):
     )
 
 
-def test_file_3_refuses_when_both_are_active(inspect):
+def test_two_active_services_are_refused(inspect):
     active = {
         f"run/systemd/units/invocation:k0s{role}.service": Path("1") for role in ("worker", "controller")
     }
@@ -71,19 +71,19 @@ def test_file_3_refuses_when_both_are_active(inspect):
         inspect({**BOTH, **active})
 
 
-def test_file_3_a_copy_without_run_goes_by_the_enabled_service(inspect):
+def test_a_copy_without_run_goes_by_the_enabled_service(inspect):
     install = inspect({**BOTH, f"{WANTS}/k0sworker.service": Path("/" + WORKER)})
     assert install.service == "k0sworker"
     assert install.warnings[0].endswith("which is enabled")
 
 
-def test_id_1_the_override_names_the_node(inspect):
+def test_the_hostname_override_names_the_node(inspect):
     command = '/k0s controller --single --kubelet-extra-args "--hostname-override=IP-10-0-0-7"'
     install = inspect({CONTROLLER: starts(command)})
     assert (install.role, install.hostname, install.name) == (Role.SINGLE, "Ctl-1", "ip-10-0-0-7")
 
 
-def test_id_2_autopilot_hostname_is_an_alias_and_not_the_node(inspect):
+def test_autopilot_hostname_is_an_alias_and_not_the_node(inspect):
     environment = 'Environment="AUTOPILOT_HOSTNAME=machine-a" HTTP_PROXY=http://u:p%40@proxy K0S_TOKEN=hush'
     install = inspect({CONTROLLER: unit("ExecStart=/k0s controller --enable-worker -c /absent", environment)})
     assert install.node_name == "ctl-1"

@@ -154,7 +154,7 @@ def test_a_broken_file_is_named_and_not_quoted(patch, text, reason):
     assert "hunter2" not in str(caught.value)
 
 
-def test_cfg_2_with_dynamic_config_the_files_cluster_wide_fields_stay(patch):
+def test_with_dynamic_config_the_files_cluster_wide_fields_stay(patch):
     change = {"api": {"port": 7443}, **charts({"name": "ingress", "version": "2.0"})}
     dynamic = SimpleNamespace(config_file="k0s.yaml", dynamic_config=True)
     static = SimpleNamespace(config_file="k0s.yaml", dynamic_config=False)

@@ -68,7 +68,7 @@ def test_install_and_restore_can_be_repeated_and_keep_modes_and_the_old_mtime(ho
             assert host.binary.stat().st_mtime == 1000
 
 
-def test_place_1_a_running_binary_is_renamed_over(host):
+def test_a_running_binary_is_renamed_over(host):
     shutil.copy("/bin/sh", host.binary)
     with subprocess.Popen([host.binary], stdin=subprocess.PIPE) as running:
         kept = keep(host.binary, Path(f"/proc/{running.pid}/exe"), None)
@@ -92,7 +92,7 @@ def test_what_runs_is_kept_when_the_path_holds_something_else(host):
     assert os.access(host.binary, os.X_OK)
 
 
-def test_place_2_the_selinux_label_and_owner_are_carried_both_ways(host, as_root):
+def test_the_selinux_label_and_owner_are_carried_both_ways(host, as_root):
     label = b"system_u:object_r:container_runtime_exec_t:s0\0"
     os.chown(host.binary, 12, 34)
     try:
@@ -115,7 +115,7 @@ def test_place_2_the_selinux_label_and_owner_are_carried_both_ways(host, as_root
     assert access() == ("old", label, 12, 34)
 
 
-def test_place_3_a_binary_in_the_nix_store_is_refused(tmp_path):
+def test_a_binary_in_the_nix_store_is_refused(tmp_path):
     (tmp_path / "k0s").symlink_to("/nix/store/abc-k0s/bin/k0s")
 
     for binary in (Path("/nix/store/abc-k0s/bin/k0s"), tmp_path / "k0s"):
@@ -135,7 +135,7 @@ def test_place_3_a_binary_in_the_nix_store_is_refused(tmp_path):
         ("mount -t tmpfs -o noexec none 'my bin'; ln -s /bin/sh 'my bin/k0s'", "noexec"),
     ],
 )
-def test_place_3_a_mount_that_forbids_the_rename_is_refused(tmp_path, script, cause):
+def test_a_mount_that_forbids_the_rename_is_refused(tmp_path, script, cause):
     (tmp_path / "my bin").mkdir()
     (tmp_path / "my bin/k0s").touch()
 

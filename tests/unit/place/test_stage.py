@@ -105,7 +105,7 @@ def test_a_wrong_checksum_names_the_url_and_both_hashes(host, k0s):
 
 
 @pytest.mark.parametrize(("code", "words"), [(403, "403 Forbidden"), (404, "404 Not Found")])
-def test_place_4_a_refusal_names_the_code_and_url_and_no_secret(host, mirror, caplog, code, words):
+def test_a_refusal_names_the_code_and_url_and_no_secret(host, mirror, caplog, code, words):
     mirror.files["/k0s"] = code
     with caplog.at_level(logging.INFO):
         cause = host.refused(host.url.replace("//", "//me:hunter2@") + "?token=hunter2")
@@ -184,7 +184,7 @@ def test_a_full_disk_is_the_hosts_fault(host, monkeypatch):
     assert os.listdir(host.binary.parent) == ["k0s"]
 
 
-def test_place_3_nothing_is_downloaded_for_a_binary_that_cannot_be_replaced(host, mirror):
+def test_nothing_is_downloaded_for_a_binary_that_cannot_be_replaced(host, mirror):
     host.binary = Path("/nix/store/abc-k0s/bin/k0s")
 
     assert "the operating system manages it" in host.delayed()

@@ -109,7 +109,7 @@ def test_a_write_of_slots_is_no_renewal(api):
     assert campaign(api, b, DURATION)
 
 
-def test_id_4_two_coordinators_on_cloned_hosts_never_both_lead(api, monkeypatch):
+def test_two_coordinators_on_cloned_hosts_never_both_lead(api, monkeypatch):
     # Both are made on this one machine, so they share its hostname, machine id and even their process id.
     monkeypatch.setattr(loop.Cache, "start", lambda cache: None)
     clones = [loop.Coordinator(client=None)._election for _ in range(2)]

@@ -8,7 +8,7 @@ from tests.samples import source
 from tests.sim.cluster import NEW, OLD, Cluster
 
 
-def test_skew_1_a_worker_waits_without_a_slot_and_names_the_controller_that_lags():
+def test_a_worker_waits_without_a_slot_and_names_the_controller_that_lags():
     cluster = Cluster("c1 c2 c3 w1", c1=NEW, c2=NEW).apply(version=NEW, hosts={"names": ["w1"]}).settle()
 
     assert cluster.waits == [("VersionSkew", "w1")]
@@ -17,7 +17,7 @@ def test_skew_1_a_worker_waits_without_a_slot_and_names_the_controller_that_lags
     assert cluster.at_rest
 
 
-def test_skew_3_a_controller_never_skips_a_minor_and_the_path_is_printed():
+def test_a_controller_never_skips_a_minor_and_the_path_is_printed():
     cluster = Cluster("c1 w1", "v1.32.8+k0s.0").apply(version=NEW, binaries=[source()]).settle()
 
     assert (cluster.status.phase, cluster.restarts) == ("Halted", [])

@@ -69,7 +69,7 @@ def test_a_deleted_node_takes_its_host_and_rights_along_but_a_controller_stays()
     assert names(cluster, kinds.ROLE) == names(cluster, kinds.ROLE_BINDING) == ["host:w2"]
 
 
-def test_id_4_cloned_hosts_are_two_hosts():
+def test_cloned_hosts_are_two_hosts():
     cluster = Cluster("c1")
     for name in ("w1", "w2"):
         clone = cluster.join(name)

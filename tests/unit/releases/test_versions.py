@@ -84,7 +84,7 @@ def test_which_moves_are_refused(running, target, controller, refusal):
     assert refusal in said and bool(said) == bool(refusal)
 
 
-def test_skew_3_a_refused_leap_prints_the_path():
+def test_a_refused_leap_prints_the_path():
     assert "Go 1.32 -> 1.33 -> 1.34: list a binary of each" in refused_move(
         release("1.32.4"), release("1.34.0"), True
     )
