@@ -1,4 +1,4 @@
-"""Starts the two halves, and answers for them to the init system."""
+"""Starts the two halves, keeps either going when the other fails, and answers for them to the init system."""
 
 import contextlib
 import fcntl
@@ -19,6 +19,7 @@ from agent.api.host import HostStatus, Report, State
 from agent.config import Config
 from agent.host.local.server import Noticeboard
 from agent.host.loop import HostLoop
+from agent.kube.background import in_background
 from agent.kube.client import Client
 from agent.kube.kubeconfig import load_kubeconfig
 from agent.kube.serviceaccount import load_service_account
@@ -32,9 +33,14 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-ROUND = 5
+ROUND = 1
 # A loop that has not come round for this long is hung. OpenRC has no watchdog, so the daemon exits by itself.
 HUNG_AFTER = 100
+# A hung thread cannot be ended, and may spin. More of them would slow the host's.
+MOST_HUNG = 3
+# Longer than the Lease lasts, and than the host's loop ever rests.
+GRACE = 30
+FAILING = "k0s-agent's host loop keeps failing, so the health of k0s is unknown; see the agent's log"
 
 
 def run(config: Config) -> int:
@@ -43,7 +49,7 @@ def run(config: Config) -> int:
         daemon = _Daemon(config, supervisor)
         _serve_metrics(config, daemon.readings)
         daemon.host.start()
-        return _supervise(supervisor, daemon.loops)
+        return _supervise(supervisor, daemon.tend, daemon.loops)
 
 
 def run_coordinator(kubeconfig: Path | None, config: Config) -> int:
@@ -57,7 +63,8 @@ def run_coordinator(kubeconfig: Path | None, config: Config) -> int:
     coordinator = _new_coordinator(Client(kubeconfig or load_service_account), hosted=True)
     _serve_metrics(config, Readings(lambda: coordinator.snapshot))
     coordinator.start()
-    return _supervise(supervisor, lambda: [coordinator])
+    # With no host side to keep alive, a new process is the best replacement.
+    return _supervise(supervisor, lambda now: now - coordinator.worked <= HUNG_AFTER, lambda: [coordinator])
 
 
 def _new_coordinator(client: Client, hosted: bool = False) -> "Coordinator":
@@ -75,17 +82,32 @@ class _Daemon:
         self._noticeboard = Noticeboard(self.host.local_rollback.ask)
         self._coordinator: Coordinator | None = None
         self._coordinating_on: object = None
-        # On a controller, those of both halves.
-        self._clients: list[Client] = []
+        self._client: Client | None = None
+        self._stand_at = self._heard_at = 0.0
         self._away_at = ""
         self._said = ("", "")
 
     def loops(self) -> list[Loop]:
         return [self.host, *filter(None, [self._coordinator])]
 
+    def tend(self, now: float) -> bool:
+        """Runs in the main thread. False if the host's is stuck: a second one could act on k0s beside it."""
+        try:
+            self._match_role(now)
+        except Exception:
+            log.exception("cannot start a coordinator, and tries again in %ds", HUNG_AFTER)
+            self._stand_at = now + HUNG_AFTER
+        # Passes that end with no report have raised. Its time stays, as that of the last look at the host.
+        if (last := self.readings.report) and self.host.beat - self._heard_at > GRACE:
+            status = replace(last.status, healthy=False, problem=FAILING, message=FAILING)
+            self.readings.report = replace(last, status=status)
+            self._noticeboard.post(self.readings.report)
+            self._supervisor.status(FAILING)
+        return now - self.host.beat <= HUNG_AFTER
+
     def _heard(self, report: Report) -> None:
         """Runs in the host's thread, after each of its passes."""
-        self._match_role()
+        self._heard_at = time.monotonic()
         self._spare_own_server(report.status)
         report = replace(report, coordinator=self.readings.snapshot() is not None)
         self._noticeboard.post(report)
@@ -98,17 +120,23 @@ class _Daemon:
             log.info("%s", report.api_problem or "the cluster can be reached")
         self._said = (line, report.api_problem)
 
-    def _match_role(self) -> None:
+    def _match_role(self, now: float) -> None:
         """Every controller's agent stands for coordinator. k0s may be installed after the agent."""
-        link = self.host.link
-        if link is self._coordinating_on:
-            return
-        if self._coordinator:
-            self._coordinator.stop()
-        self._coordinating_on, self._coordinator, self._clients, self._away_at = link, None, [], ""
-        if link and link.install.role.controls:
-            client = Client(link.install.kubeconfig, link.servers)
-            self._coordinator, self._clients = _new_coordinator(client), [link.client, client]
+        link, old = self.host.link, self._coordinator
+        if old and now - old.worked > HUNG_AFTER:
+            log.error("the coordinator fails or hangs, and is replaced unless %d are hung", MOST_HUNG)
+            # Meanwhile another controller, on which it may work, takes the Lease.
+            self._stand_at, self._coordinating_on = now + GRACE, None
+        if old and (link is None or link is not self._coordinating_on):
+            self._coordinator = self._client = None
+            in_background(old.depose)
+        room = (
+            not self._coordinator and sum(t.name == "coordinator" for t in threading.enumerate()) < MOST_HUNG
+        )
+        if room and now >= self._stand_at and link and link.install.role.controls:
+            self._coordinating_on, self._client = link, Client(link.install.kubeconfig, link.servers)
+            self._client.prefer(self._away_at)
+            self._coordinator = _new_coordinator(self._client)
             self._coordinator.start()
 
     def _spare_own_server(self, status: HostStatus) -> None:
@@ -118,19 +146,22 @@ class _Daemon:
         others = [url for url in link.endpoints if url != machine.endpoint] if link and machine else []
         if (away_at := others[0] if restarting and others else "") != self._away_at:
             self._away_at = away_at
-            for client in self._clients:
-                client.prefer(away_at)
+            if link and link.install.role.controls:
+                link.client.prefer(away_at)
+            if client := self._client:
+                # A hung coordinator may hold its client's lock.
+                in_background(lambda: client.prefer(self._away_at))
 
 
-def _supervise(supervisor: Supervisor, loops: Callable[[], list[Loop]]) -> int:
+def _supervise(supervisor: Supervisor, tend: Callable[[float], bool], loops: Callable[[], list[Loop]]) -> int:
     stopping = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stopping.set())
     log.info("k0s-agent %s has started", __version__)
     supervisor.ready()
     while not stopping.wait(ROUND):
-        if hung := [loop.name for loop in loops() if time.monotonic() - loop.beat > HUNG_AFTER]:
-            log.error("the %s loop is hung, so the daemon exits, to be started again", hung[0])
+        if not tend(time.monotonic()):
+            log.error("the %s loop is stuck, so the daemon exits, to be started again", loops()[0].name)
             return 1
         supervisor.alive()
     supervisor.stopping()

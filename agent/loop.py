@@ -11,8 +11,8 @@ log = logging.getLogger(__name__)
 class Loop(ABC):
     def __init__(self, name: str) -> None:
         self.name = name
-        # When it last ended a pass, on the monotonic clock.
-        self.beat = time.monotonic()
+        # When it last ended a pass, and when one that did not raise, on the monotonic clock.
+        self.beat = self.worked = time.monotonic()
         self._woken = threading.Event()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
@@ -41,14 +41,18 @@ class Loop(ABC):
         self._thread.join(patience)
 
     def _run(self) -> None:
+        quiet_until: dict[type, float] = {}
         while not self._stopped.is_set():
             self._woken.clear()
             try:
                 delay = self.once()
-                self.beat = time.monotonic()
+                self.beat = self.worked = time.monotonic()
                 self._woken.wait(delay)
-            except Exception:
+            except Exception as error:
                 # Every pass starts from what it observes, so the next one may well succeed.
-                log.exception("the %s loop failed, and goes on", self.name)
+                self.beat = time.monotonic()
+                if self.beat >= quiet_until.get(type(error), 0):
+                    quiet_until[type(error)] = self.beat + 300
+                    log.exception("the %s loop failed, and goes on; repeats are logged every 5m", self.name)
                 self.rest(2)
         self.finish()

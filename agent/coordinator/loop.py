@@ -70,8 +70,14 @@ class Coordinator(Loop):
     def finish(self) -> None:
         if resignation := self._election.resignation(self._lease()):
             with contextlib.suppress(AgentError):
-                self._send(resignation)
+                self._writer.send(resignation, self._leases)
         self._writer.close()
+        self._step_down()
+        self._leases.stop()
+
+    def depose(self) -> None:
+        """Stop it, and end its watches even if its thread is hung. That thread may hold a lock that this needs."""
+        self.stop()
         self._step_down()
         self._leases.stop()
 
@@ -139,9 +145,9 @@ class Coordinator(Loop):
         return self._status_due is None
 
     def _send(self, write: Write) -> bool:
-        if write.kind is LEASE:
-            return self._writer.send(write, self._leases)
-        return self._writer.send(write, self._view.cache(write.kind) if self._view else None)
+        cache = self._leases if write.kind is LEASE else self._view.cache(write.kind) if self._view else None
+        # One that was deposed while it hung wakes with old decisions, and an eviction is no compare-and-swap.
+        return not self._stopped.is_set() and self._writer.send(write, cache)
 
     def _lease(self) -> Lease | None:
         lease = next(iter(self._leases.items().values()), None)
