@@ -14,6 +14,7 @@ from agent.api import kinds, slots
 from agent.api.core import Lease
 from agent.api.meta import API_VERSION, to_json
 from agent.api.schema import crds
+from agent.host.act.stage import kept
 from agent.host.state import journal
 from agent.plan.run.rollout import Rollout
 from agent.plan.run.upgrades import Goal
@@ -30,7 +31,7 @@ def test_every_current_format_has_a_sample():
     version = API_VERSION.partition("/")[2]
     formats = {"journal": journal.FORMAT, "config": config.FORMAT, "ledger": slots.LEDGER_FORMAT}
 
-    for name, number in (formats | {"upgrade": version, "host": version}).items():
+    for name, number in (formats | {"kept": kept.FORMAT, "upgrade": version, "host": version}).items():
         assert list(STORED.glob(f"{name}-{number}[-.]*")), name
 
 
@@ -56,6 +57,22 @@ def test_the_crds_still_take_a_stored_object(kind, path):
     schema = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
 
     assert list(jsonschema.Draft4Validator(schema).iter_errors(json.loads(path.read_text()))) == []
+
+
+def test_a_stored_record_of_kept_binaries_opens_whole_and_names_the_way_back(tmp_path):
+    """A record that cannot be read counts as empty, so the host would lose its way back in silence."""
+    binary = tmp_path / "k0s"
+    text = (STORED / "kept-1.json").read_text().replace("/usr/local/bin", str(tmp_path))
+    newer, older = json.loads(text)["entries"]
+    kept.record_file(binary).parent.mkdir(exist_ok=True)
+    kept.record_file(binary).write_text(text)
+    for entry in (newer, older):
+        Path(entry["path"]).touch()
+
+    for entry in (newer, older):
+        running = entry["successor"]["k0s"]
+        assert holds(to_json(kept.before(binary, running)), entry)
+        assert Path(entry["path"]) in kept.files_to_keep(binary, running)
 
 
 def test_a_later_agent_carries_a_stored_run_on():
