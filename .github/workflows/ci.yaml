@@ -22,6 +22,8 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+          # A lab test builds the released agent from its commit.
+          fetch-depth: 0
       - run: .ci/run
       - if: failure()
         uses: actions/upload-artifact@v4

@@ -1,7 +1,8 @@
-"""The checkout's agent: built as a wheel, and installed into a venv for the hosts' Python."""
+"""The agent of the checkout, or of a commit: built as a wheel, and installed into a venv for the hosts' Python."""
 
 import os
 import shutil
+import tempfile
 import time
 import tomllib
 from pathlib import Path
@@ -16,21 +17,40 @@ _PIP = '"$(echo /usr/share/python-wheels/pip-*.whl)/pip"'
 _KEEP_SECONDS = 24 * 3600
 
 
-def venv() -> Path:
-    """A venv with the agent as the checkout has it now."""
-    dependencies = _dependencies()
+def venv(source: Path = CHECKOUT) -> Path:
+    """A venv with the agent as that tree has it now."""
+    dependencies = _dependencies(source)
 
     def build(path: Path) -> None:
-        run(tools_python(), "-m", "hatchling", "build", "-t", "wheel", "-d", path / "wheel", cwd=CHECKOUT)
+        run(tools_python(), "-m", "hatchling", "build", "-t", "wheel", "-d", path / "wheel", cwd=source)
         run("cp", "-al", dependencies / "lib", dependencies / "pyvenv.cfg", path)
         (path / "bin").mkdir(mode=0o755)
         (path / "bin/python").symlink_to(f"/usr/bin/{PYTHON}")
         _install(path, "--no-deps")
 
-    name = digest(dependencies.name, digest_of_files(*(CHECKOUT / source for source in _SOURCES)))
+    name = digest(dependencies.name, digest_of_files(*(source / each for each in _SOURCES)))
     path = cached(SHARE / "agent" / name, build, "building the agent")
     os.utime(path)
     return path
+
+
+def venv_of(commit: str) -> Path:
+    """A venv with the agent and the dependencies of that commit, which a shallow clone may lack."""
+    with tempfile.TemporaryDirectory() as folder:
+        tree = Path(folder)
+        # The lab runs as root, and git distrusts a checkout that is another user's.
+        run(
+            "git",
+            "-c",
+            f"safe.directory={CHECKOUT}",
+            "archive",
+            "-o",
+            tree / "tree.tar",
+            commit,
+            cwd=CHECKOUT,
+        )
+        run("tar", "-xf", "tree.tar", cwd=tree)
+        return venv(tree)
 
 
 def prune() -> None:
@@ -50,10 +70,10 @@ def on_machine(path: Path, script: str) -> list[str]:
     ]
 
 
-def _dependencies() -> Path:
+def _dependencies(source: Path) -> Path:
     """A venv with the dependencies alone, which change seldom and take most of the time."""
-    wanted = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["dependencies"]
-    pins = CHECKOUT / "requirements-dev.txt"
+    wanted = tomllib.loads((source / "pyproject.toml").read_text())["project"]["dependencies"]
+    pins = source / "requirements-dev.txt"
 
     def build(path: Path) -> None:
         target = ("--only-binary=:all:", f"--python-version={PYTHON.removeprefix('python')}")

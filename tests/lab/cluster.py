@@ -237,8 +237,10 @@ class Lab:
     def heal(self, host: str) -> None:
         network.ip(f"link set {self.layout.host(host).name} master br0")
 
-    def install_agent(self, host: str) -> None:
-        formation.install_agent(self.layout.host(host), agent_build.venv())
+    def install_agent(self, host: str, commit: str | None = None) -> None:
+        """The checkout's agent, or that commit's, in place of any that the host has."""
+        venv = agent_build.venv_of(commit) if commit else agent_build.venv()
+        formation.install_agent(self.layout.host(host), venv)
 
     def reinstall_agent(self) -> None:
         """Rebuild the agent from the checkout, and restart it on the running hosts that have it."""
