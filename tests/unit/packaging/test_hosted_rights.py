@@ -12,7 +12,7 @@ from agent.api.schema import crds
 from agent.coordinator import view
 from agent.releases.version import Minor
 from tests.sim.cluster import NEW, Cluster
-from tests.unit.plan.test_bridge import FROM, UNFIXED, lead
+from tests.unit.plan.run.test_bridge import FROM, UNFIXED, lead
 
 CHECKOUT = Path(__file__).parents[3]
 HOSTED = CHECKOUT / "packaging/hosted"

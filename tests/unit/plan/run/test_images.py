@@ -7,7 +7,7 @@ from agent.plan.report.preview import preview
 from agent.releases.images import pins, unused
 from tests.sim.cluster import NEW, OLD
 from tests.sim.system import SystemCluster, image
-from tests.unit.plan.test_routes import binaries
+from tests.unit.plan.run.test_routes import binaries
 
 
 def lacking(host, version=NEW, names="c1 w1 w2", start=OLD):

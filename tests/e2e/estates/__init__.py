@@ -1,0 +1,1 @@
+"""The guides in docs/estates, followed in the lab."""

@@ -1,0 +1,1 @@
+"""What one host does around its switch."""

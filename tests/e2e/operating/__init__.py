@@ -1,0 +1,1 @@
+"""Installing, updating, confining, steering and watching the agent."""

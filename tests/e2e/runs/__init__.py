@@ -1,0 +1,1 @@
+"""Whole runs, on each shape of cluster."""
