@@ -8,13 +8,33 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from agent.api.errors import AgentError
-from agent.api.host import DirectorySet, DirectoryStatus, DrainHooks, Finding, Host, HostSpec, Order, State, Step, StepStatus
+from agent.api.host import (
+    DirectorySet,
+    DirectoryStatus,
+    DrainHooks,
+    Finding,
+    Host,
+    HostSpec,
+    Order,
+    State,
+    Step,
+    StepStatus,
+)
 from agent.api.waits import Wait
 from agent.config import Config
 from agent.host.act import effects, hooks
 from agent.host.act.children import Children
 from agent.host.act.directories import in_place
-from agent.host.decide import directories, drainhooks, localrollback, orders, preparation, records, staging, switching
+from agent.host.decide import (
+    directories,
+    drainhooks,
+    localrollback,
+    orders,
+    preparation,
+    records,
+    staging,
+    switching,
+)
 from agent.host.decide.draft import Draft
 from agent.host.local.client import Reply
 from agent.host.local.requests import Requests
@@ -32,6 +52,9 @@ from agent.kube.client import Client
 
 T = TypeVar("T")
 Wake = Callable[[], None]
+
+# How many moves a caller of `Runner.advance` made in a row.
+MOST_MOVES = 8
 
 
 class _Part:
@@ -111,7 +134,9 @@ class Supplies(_Part):
         return self._staging.staged(version)
 
     def advance(self, step: Step, running: Running, needs: list[memory.Need]) -> float | None:
-        draft = self._draft(files=Files(False, files.downloaded(step, running.install), files.gone(self._staging)))
+        draft = self._draft(
+            files=Files(False, files.downloaded(step, running.install), files.gone(self._staging))
+        )
         self._staging = staging.advance(draft, self._staging, step, running, needs)
         delay = self._act(draft)
         return None if self.complete or self.fault else delay
@@ -158,7 +183,9 @@ class Preparation(_Part):
 
     def recheck(self) -> None:
         seen = self._children.observe()
-        self._children.kill_all_but({name: each.task for name, each in seen.items() if name != preparation.CHILD})
+        self._children.kill_all_but(
+            {name: each.task for name, each in seen.items() if name != preparation.CHILD}
+        )
         self._now = replace(self._now, findings=None, basis=None)
 
     def status(self) -> StepStatus:
@@ -228,7 +255,9 @@ class Runner(_Part):
             facts = self._observer.facts(attempt, released)
         except AgentError as error:
             facts = error
-        self._pass(lambda draft: switching.advance(draft, attempt), facts=facts, cluster=Cluster(endpoints=endpoints))
+        self._pass(
+            lambda draft: switching.advance(draft, attempt), facts=facts, cluster=Cluster(endpoints=endpoints)
+        )
         return self._delay
 
     def _record(self, journal: Journal) -> None:
@@ -265,7 +294,9 @@ class LocalRollback(Requests):
             if isinstance(runner, AgentError):
                 raise runner
             if link is None:
-                raise AgentError("no k0s is installed on this host", "`agentctl inspect` says what is missing.")
+                raise AgentError(
+                    "no k0s is installed on this host", "`agentctl inspect` says what is missing."
+                )
             self._runner = None if runner.journal.attempt else runner
             self._reply = runner.ask(None) if self._runner else Reply(runner.give_up_now(link.client))
         except AgentError as error:

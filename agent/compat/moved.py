@@ -2,8 +2,6 @@
 
 # An old module that is gone, and the module that is imported in its place.
 MODULES = {
-    "agent.host.switch.runner": "agent.host.act.runner",
-    "agent.host.switch": "agent.host.decide",
     "agent.api.documents": "agent.formats.documents",
     "agent.api.written": "agent.formats.written",
     "agent.api.yamltree": "agent.formats.yamltree",
@@ -38,8 +36,9 @@ MODULES = {
     "agent.host.configfile.edit": "agent.host.act.configfile.edit",
     "agent.host.configfile.positions": "agent.compat.positions",
     "agent.host.directories": "agent.host.act.directories",
-    "agent.host.directories.keeper": "agent.host.act.directories.keeper",
+    "agent.host.directories.keeper": "agent.host.decide.directories",
     "agent.host.directories.mkdir": "agent.host.act.directories.mkdir",
+    "agent.host.drainhooks": "agent.host.decide.drainhooks",
     "agent.host.health": "agent.host.observe.health",
     "agent.host.health.network": "agent.host.observe.health.network",
     "agent.host.health.pods": "agent.host.observe.health.pods",
@@ -49,10 +48,12 @@ MODULES = {
     "agent.host.journal": "agent.host.state.journal",
     "agent.host.link": "agent.host.observe.link",
     "agent.host.localcommand": "agent.host.local.client",
+    "agent.host.localrollback": "agent.host.local.requests",
     "agent.host.localsocket": "agent.host.local.server",
     "agent.host.monitor": "agent.host.observe.monitor",
     "agent.host.orders": "agent.host.decide.orders",
     "agent.host.placement": "agent.host.act.placement",
+    "agent.host.prepare": "agent.compat.hostparts",
     "agent.host.ready": "agent.host.checks.beforeswitch",
     "agent.host.stage": "agent.host.act.stage",
     "agent.host.stage.access": "agent.host.act.stage.access",
@@ -70,6 +71,8 @@ MODULES = {
     "agent.host.stage.urls": "agent.host.act.stage.urls",
     "agent.host.standing": "agent.host.decide.status",
     "agent.host.subject": "agent.host.state.preflight",
+    "agent.host.supplies": "agent.host.decide.staging",
+    "agent.host.switch": "agent.host.decide",
     "agent.host.switch.datastore": "agent.host.act.datastore",
     "agent.host.switch.hooklegs": "agent.host.decide.hooklegs",
     "agent.host.switch.legs": "agent.host.decide.legs",
@@ -77,6 +80,7 @@ MODULES = {
     "agent.host.switch.observe": "agent.host.observe.switch",
     "agent.host.switch.onrequest": "agent.host.decide.localrollback",
     "agent.host.switch.records": "agent.host.decide.records",
+    "agent.host.switch.runner": "agent.host.decide.switching",
     "agent.host.switch.shutdown": "agent.host.observe.shutdown",
     "agent.host.switch.verdict": "agent.host.decide.verdict",
     "agent.host.tasks": "agent.host.state.tasks",
@@ -113,6 +117,23 @@ NAMES = {
             "Result START_AN_AGENT Cluster connect find_kubeconfig named until_stored coordinator_problem "
             "warn_if_unheard phase_of message_of"
         ),
+    },
+    "agent.host.directories.keeper": {"agent.compat.hostparts": "Keeper"},
+    "agent.host.drainhooks": {"agent.compat.hostparts": "BeforeDrain"},
+    "agent.host.hooks": {"agent.host.decide.hooklegs": "environment"},
+    "agent.host.localrollback": {
+        "agent.compat.hostparts": "LocalRollback",
+        "agent.host.decide.localrollback": "LOOK_TIMEOUT",
+    },
+    "agent.host.loop": {"agent.compat.hostparts": "MOST_MOVES", "agent.host.decide": "BRIEF"},
+    "agent.host.placement": {"agent.compat.placement": "keep install restore"},
+    "agent.host.prepare": {"agent.host.decide.preparation": "CAPABILITIES RECHECK CHECK_TIMEOUT"},
+    "agent.host.stage.proof": {"agent.host.state.journal": "run_of"},
+    "agent.host.standing": {"agent.host.decide.status": "Seen=StatusInputs"},
+    "agent.host.supplies": {"agent.compat.hostparts": "Supplies"},
+    "agent.host.switch.runner": {
+        "agent.compat.hostparts": "Runner",
+        "agent.host.observe.switch": "LOG_LINES",
     },
     "agent.plan.drain": {
         "agent.plan.drain.pods": (

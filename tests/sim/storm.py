@@ -243,7 +243,13 @@ class Storm:
 
     def _local_rollback(self):
         machine = self._machine()
-        return machine.powered and machine.journal.attempt and machine.roll_back_by_hand() and machine.name
+        at_rest = machine.journal.attempt is None
+        if not (machine.powered and machine.roll_back_by_hand()):
+            return None
+        if at_rest:
+            # It takes no slot, and asks nobody about skew.
+            self.cluster.promises.excused.add(machine.name)
+        return f"{machine.name}{', at rest' * at_rest}"
 
     def _brief_pause(self):
         names = list(self.cluster.api.list(kinds.UPGRADE))
@@ -278,6 +284,7 @@ class Storm:
         *(_coordinator_crash, _coordinator_freeze, _agent_crash, _power_cut, _power_cut, _partition),
         *(_sick_host, _sick_host, _bad_hook, _bad_release, mend, _clock_jump, _pass_time),
         *(_closed_gate, _foreign_cordon, _upgrade_deleted_or_added, _edit, _request, _request),
+        _local_rollback,
     )
     _MID_SWITCH = (
         _api_outage,

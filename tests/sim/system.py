@@ -93,8 +93,10 @@ class SystemCluster(Cluster):
 
     def _status(self, host):
         status, step, wanted = host.status, host.spec.step, host.spec.images
-        if status.agent is None or host.name in self.older_agents:
+        if status.agent is None:
             return status
+        if host.name in self.older_agents:
+            return replace(status, agent=AgentInfo("1.0.0"), image_list=None, images=None)
         status = replace(status, agent=AgentInfo("1.0.0", ("images",)), pins=self.pins.get(host.name, {}))
         if wanted:
             missing = tuple(each for each in wanted.names if each in self.unpullable.get(host.name, ()))

@@ -13,7 +13,7 @@ from agent.host.state import tasks
 from agent.host.state.decision import Perform
 from agent.host.state.journal import EARLY_LEGS, Attempt, Leg
 from agent.host.state.memory import Switch
-from agent.host.state.switch import Effect, Facts, Hold, Move, give_up
+from agent.host.state.switch import BY_ITSELF, Effect, Facts, Hold, Move, give_up
 from agent.host.state.values import Install, Staged
 
 CHILD = "switch"
@@ -34,7 +34,10 @@ def advance(draft: Draft, attempt: Attempt) -> None:
         deadline = switch.hold.deadline if switch.hold else draft.now + attempt.health_timeout
         hold = Hold(Code.K0S_DOWN, facts.cause, facts.remedy or "Check the init system.", deadline)
         draft.remember(switch=replace(switch, hold=hold))
-    elif facts and not facts.probing:
+    elif facts and facts.probing and attempt.leg is not Leg.STRANDED:
+        hold = Hold(Code.VERIFYING, "probing k0s's health", BY_ITSELF, draft.now + attempt.health_timeout)
+        draft.remember(switch=replace(switch, hold=switch.hold or hold))
+    elif facts:
         child = draft.seen.children.get(CHILD)
         result = child.result if child and child.task == switch.child else None
         facts = dataclasses.replace(facts, result=result, mishap=switch.mishap)  # type: ignore[arg-type]

@@ -186,7 +186,9 @@ def stranded(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
         return Move(replace(attempt, incoming=facts.process))
     well = facts.process is not None and not facts.problem
     since = (facts.now if trial.healthy_since is None else trial.healthy_since) if well else None
-    if since is not None and (facts.released or facts.now - since >= MENDED_AFTER):
+    if facts.probing:
+        since = trial.healthy_since
+    elif since is not None and (facts.released or facts.now - since >= MENDED_AFTER):
         outcome = Outcome.ROLLED_BACK if facts.old_files else Outcome.FAILED
         message = f"{attempt.failure}. k0s has become healthy since."
         if attempt.set_aside:

@@ -24,7 +24,7 @@ from agent.kube.apiserver import silence
 from agent.kube.client import Client
 
 # Evidence of health is waited for so long, and counts for so long.
-PROBE_TIMEOUT = 30
+PROBE_TIMEOUT = 90
 LOG_LINES = 10
 
 
@@ -82,11 +82,12 @@ class Observer:
             self._probe, self._ill = (subject, Probe(self._wake, Evidence)), None
         probe = self._probe[1]
         evidence = probe.ask(self._health_probe(facts, attempt, before))
-        if uptime() >= probe.began + PROBE_TIMEOUT and not (evidence and evidence.problem):
-            evidence = Evidence(f"a probe of k0s's health took more than {spoken(PROBE_TIMEOUT)}")
+        if evidence:
+            self._ill = None if evidence == Evidence() else evidence
+        if uptime() >= probe.began + PROBE_TIMEOUT and self._ill is None:
+            self._ill = Evidence(f"a probe of k0s's health took more than {spoken(PROBE_TIMEOUT)}")
         # A problem stands until a probe says otherwise, so that deadlines pass. Health is never assumed.
-        evidence = evidence or self._ill
-        self._ill = evidence if evidence and evidence.problem else None
+        evidence = self._ill or evidence
         return replace(facts, now=uptime(), **asdict(evidence)) if evidence else replace(facts, probing=True)
 
     def _health_probe(self, facts: Facts, attempt: Attempt, before: Before) -> Callable[[], Evidence]:

@@ -1,0 +1,101 @@
+"""What each task of a simulated agent's children comes to."""
+
+import hashlib
+
+from agent.api.errors import AgentError, BadInput
+from agent.api.host import DirectoryStatus, Finding, ImageStatus, Result
+from agent.api.upgrade import SystemImages
+from agent.host.act.placement import Kept
+from agent.host.k0s.commands import Components
+from agent.host.observe.health import Baseline
+from agent.host.state import tasks
+from agent.host.state.journal import Before
+from agent.host.state.preflight import Preflight
+from agent.host.state.switch import WayBack
+from agent.host.state.values import Bundle, Staged
+
+_FULL = Finding("disk", Result.FAIL, "it is full", "Free some space.")
+_DEFERRED = Finding("worker-config", Result.DEFERRED, "no controller has written it")
+
+
+def result_of(machine, task):
+    """None for as long as it hangs."""
+    cluster = machine.cluster
+    match task:
+        case tasks.Stage():
+            return _download(machine, task.version)
+        case tasks.StageKept() if machine.kept is None or machine.kept.version != task.version:
+            return BadInput(f"{task.version} is a downgrade, and this host has not kept that binary")
+        case tasks.StageKept():
+            return _staged(machine, task.version)
+        case tasks.FetchBundle():
+            return Bundle("/k0s/images/bundle", task.source.sha256, 1, {})
+        case tasks.ImportBundles():
+            return True
+        case tasks.ListImages():
+            return SystemImages()
+        case tasks.GetImages():
+            return ImageStatus(task.wanted.hash)
+        case tasks.Provide() if machine.lacks_directories:
+            return DirectoryStatus(
+                task.wanted.upgrade, task.wanted.hash, False, "ca.crt is missing", "Put it there."
+            )
+        case tasks.Provide():
+            return DirectoryStatus(task.wanted.upgrade, task.wanted.hash, True)
+        case tasks.Check():
+            return Preflight((_FULL,) * machine.blocked + (_DEFERRED,) * machine.defers)
+        case tasks.LastCheck():
+            return _last_check(machine)
+        case tasks.Hooks():
+            ending = machine.drain_hooks if task.point == "before-drain" else machine.switch_hooks
+            return {"pass": task.point, "fail": AgentError("a hook failed with exit status 1")}.get(ending)
+        case tasks.Snapshot():
+            cluster.back_up()
+            return "/backups/before"
+        case tasks.RestoreBackup():
+            cluster.restore(machine)
+            return "/k0s/etcd.replaced"
+        case tasks.WayBack():
+            return _way_back(machine)
+    raise NotImplementedError(f"the simulation knows no {task}")
+
+
+def _download(machine, version):
+    if machine.staging_fault:
+        return BadInput(machine.staging_fault)
+    if machine.download_hangs and version not in machine.staged:
+        return None
+    machine.staged |= {version}
+    machine.cluster.promises.staged(machine)
+    return _staged(machine, version)
+
+
+def _components(machine, version):
+    return Components(version, version.partition("+")[0], machine.etcd_of(version))
+
+
+def _staged(machine, version):
+    sha256 = machine.other_digest or hashlib.sha256(version.encode()).hexdigest()
+    return Staged(f"/bin/.k0s-agent/{version}", sha256, 1, _components(machine, version))
+
+
+def _before(machine, version, **more):
+    return Before(
+        _components(machine, version), machine.process, Kept("", "/bin/k0s.old"), Baseline(), **more
+    )
+
+
+def _last_check(machine):
+    if machine.blocked or machine.fails_last_check or not machine.healthy:
+        return AgentError("the last preflight failed")
+    if machine.new[0] != machine.version:
+        machine.keep()
+    migrates = machine.migrates(machine.version, machine.new[0])
+    return _before(machine, machine.version, migrates=migrates, etcd_peers=machine.cluster.etcd_members)
+
+
+def _way_back(machine):
+    kept = machine.kept
+    if kept is None or kept.danger:
+        return AgentError(kept.danger if kept else "this host has kept no older binary")
+    return WayBack(machine.install, _staged(machine, machine.files[0]), _before(machine, kept.version))
