@@ -48,11 +48,12 @@ demo: .venv/ready
 packages: .venv/ready
 	$(BIN)/python packaging/build.py --arch $(ARCH)
 
-# The files that are made from the types, and from the alert rules.
+# The files that are made from the types, the alert rules and the table of moves.
 generate: .venv/ready
 	$(BIN)/python -m agent.api.schema packaging/crds
 	PYTHONPATH=. $(BIN)/python packaging/schema/generate.py
 	$(BIN)/python -m tests.monitoring.shipped
+	$(BIN)/python -m tests.diagram
 
 .venv/ready: requirements-dev.txt
 	python3 -c 'import ensurepip' 2>/dev/null && command -v gcc >/dev/null && command -v git >/dev/null || \

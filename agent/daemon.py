@@ -83,7 +83,7 @@ class _Daemon:
         self._coordinator: Coordinator | None = None
         self._coordinating_on: object = None
         self._client: Client | None = None
-        self._stand_at = self._heard_at = 0.0
+        self._stand_at = 0.0
         self._away_at = ""
         self._said = ("", "")
 
@@ -97,8 +97,8 @@ class _Daemon:
         except Exception:
             log.exception("cannot start a coordinator, and tries again in %ds", HUNG_AFTER)
             self._stand_at = now + HUNG_AFTER
-        # Passes that end with no report have raised. Its time stays, as that of the last look at the host.
-        if (last := self.readings.report) and self.host.beat - self._heard_at > GRACE:
+        # The report keeps its time, which is that of the last look at the host.
+        if (last := self.readings.report) and self.host.beat - self.host.worked > GRACE:
             status = replace(last.status, healthy=False, problem=FAILING, message=FAILING)
             self.readings.report = replace(last, status=status)
             self._noticeboard.post(self.readings.report)
@@ -107,7 +107,6 @@ class _Daemon:
 
     def _heard(self, report: Report) -> None:
         """Runs in the host's thread, after each of its passes."""
-        self._heard_at = time.monotonic()
         self._spare_own_server(report.status)
         report = replace(report, coordinator=self.readings.snapshot() is not None)
         self._noticeboard.post(report)

@@ -52,6 +52,8 @@ class Cache(Generic[T]):
         self._scope = (namespace, labels, fields)
         self._optional = optional
         self._items: dict[str, T] = {}
+        # The version up to which the watch has taken in every change.
+        self._reached = -1
         self._lock = threading.Lock()
         self._stopped = threading.Event()
 
@@ -69,11 +71,13 @@ class Cache(Generic[T]):
     def put(self, item: T, *, may_add: bool = True) -> None:
         """Take in a version of an object, unless a later one is here. A writer passes on its reply.
 
-        That of a patch may not add the object: the watch may have seen it deleted since.
+        The watch may have seen the object deleted since. So a patch's reply may not add it, and a create's
+        only if the watch has not come as far.
         """
         with self._lock:
-            held = self._items.get(item.key)
-            if may_add if held is None else not _is_later(held, item):
+            held, version = self._items.get(item.key), item.metadata.resource_version
+            passed = version.isdigit() and int(version) <= self._reached
+            if may_add and not passed if held is None else not _is_later(held, item):
                 self._items[item.key] = item
 
     def drop(self, key: str) -> None:
@@ -119,6 +123,7 @@ class Cache(Generic[T]):
             for raw in page.items or ():
                 item = decode(self.kind, raw)
                 items[item.key] = item
+        self._reached = int(version) if version.isdigit() else -1
         self._replace(items)
         return version
 
@@ -141,6 +146,7 @@ class Cache(Generic[T]):
                 continue
             item = decode(self.kind, event.object)
             version = item.metadata.resource_version
+            self._reached = int(version) - (event.type != "DELETED") if version.isdigit() else -1
             if event.type == "DELETED":
                 self.drop(item.key)
             else:

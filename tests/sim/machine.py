@@ -100,7 +100,7 @@ class Machine(Computer):
         return (
             host and host.metadata.resource_version,
             (self.journal.attempt or self.memory.drain_hold) and (cluster.uptime, cluster.ask_etcd()),
-            (self.process, self.active, self.files, self.boot, self.healthy, self._flaws_now()),
+            (self.journal, self.process, self.active, self.files, self.boot, self.healthy, self._flaws_now()),
             (self.download_hangs, self.drain_hooks, self.switch_hooks, self.skew, self.facts),
             (cluster.etcd_leader, cluster.etcd_members, cluster.migrates_at),
         )
@@ -123,11 +123,9 @@ class Machine(Computer):
             raise AssertionError(f"the agent of {self.name} spins: {decision}")
         if host is None or self.role.controls > host.spec.controller:
             return self._register(host)
-        return (
-            patch(HOST, host, {"status": status}, subresource="status")
-            if status not in (None, host.status)
-            else None
-        )
+        if status in (None, host.status):
+            return None
+        return patch(HOST, host, {"status": status}, subresource="status")
 
     @property
     def _downloads(self):

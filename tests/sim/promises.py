@@ -135,6 +135,7 @@ class Promises:
     def stranding(self, machine, old, new):
         attempt = machine.journal.attempt
         self.outcomes.append("host Stranded")
+        require("the agent has a fault" not in attempt.failure, "moves", attempt.failure)
         cause = machine.migrates(old, new) or old in machine.bad or machine.ill or attempt.boots
         require(cause, "promise 3", f"{machine.name} could have gone back, and strands: {attempt.failure}")
 

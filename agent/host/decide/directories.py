@@ -35,7 +35,8 @@ def advance(draft: Draft, wanted: list[DirectorySet], data_dir: str) -> None:
         elif busy is None and (not failed or draft.now - at >= again):
             busy, draft.children[CHILD] = each, tasks.Provide(each, data_dir, draft.seen.config)
     ready = all(each in known and known[each][0].ready for each in wanted)
-    draft.within(WHILE_READY if ready else WHILE_MISSING)
+    if wanted:
+        draft.within(WHILE_READY if ready else WHILE_MISSING)
     draft.remember(directories=known)
 
 

@@ -31,6 +31,8 @@ from agent.host.state.switch import Hold
 # How long a wait with no deadline of its own may last before it is overdue.
 PATIENCE = 600
 PATIENCE_FOR_A_TURN = 24 * 3600
+# A deadline must fit in a date, whatever the order asks for.
+_AGES = 1e9
 
 
 @dataclass(frozen=True)
@@ -160,7 +162,7 @@ def _step_status(host: Host | None, seen: StatusInputs) -> StepStatus | None:
 
 
 def _as_wait(hold: Hold, seen: StatusInputs) -> Wait:
-    deadline = (seen.now + timedelta(seconds=hold.deadline - seen.uptime)).replace(microsecond=0)
+    deadline = (seen.now + timedelta(seconds=min(hold.deadline - seen.uptime, _AGES))).replace(microsecond=0)
     last = seen.last_wait.deadline if seen.last_wait else None
     # The two clocks drift apart by a little, which is not worth a write.
     if last and abs((deadline - last).total_seconds()) < 2:

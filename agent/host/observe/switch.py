@@ -1,6 +1,7 @@
 """Gathers the facts that a leg of the switch decides on."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -21,11 +22,14 @@ from agent.host.state.journal import Attempt, Before, Leg
 from agent.host.state.switch import Facts
 from agent.host.work import KINDS
 from agent.kube.apiserver import silence
+from agent.kube.background import ends_within, in_background
 from agent.kube.client import Client
 
 # Evidence of health is waited for so long, and counts for so long.
 PROBE_TIMEOUT = 90
 LOG_LINES = 10
+# How long a rollback waits for the log, to which the stop would add its own lines.
+LOG_PATIENCE = 2
 
 
 class Observer:
@@ -38,17 +42,14 @@ class Observer:
         # The probe of one process in one leg, and the last problem that it found.
         self._probe: tuple[object, Probe[Evidence]] | None = None
         self._ill: Evidence | None = None
-        self._log: tuple[str, ...] | None = None
+        self._log: Future[tuple[str, ...]] | None = None
 
     def facts(self, attempt: Attempt, released: bool) -> Facts:
         facts, before, install = self._look(attempt, released), attempt.before, attempt.install
         if before and attempt.leg in (Leg.VERIFY, Leg.PROBATION, Leg.STRANDED) and attempt.boot == facts.boot:
             facts = self._with_health(facts, attempt, before)
-        failed = attempt.going_back and attempt.leg in (Leg.BEFORE_ROLLBACK, Leg.STOP, Leg.STRANDED)
-        if failed and not (attempt.local or attempt.log):
-            if self._log is None:
-                self._log = service_for(install.init, install.service).last_log(LOG_LINES)
-            facts = replace(facts, log=self._log)
+        if attempt.going_back and not (attempt.local or attempt.log):
+            facts = replace(facts, log=self._failed_log(attempt))
         expected = attempt.incoming if before else facts.process
         if facts.process is None or facts.process != expected or facts.problem:
             # Asked last: a shutdown that has stopped k0s had begun before that was seen.
@@ -59,6 +60,13 @@ class Observer:
         """In any leg, what a rollback would have to know."""
         facts, before = self._look(attempt, released=False), attempt.before
         return _with_datastore(_with_files(facts, attempt, before), attempt, before) if before else facts
+
+    def _failed_log(self, attempt: Attempt) -> tuple[str, ...]:
+        if self._log is None and attempt.leg in (Leg.BEFORE_ROLLBACK, Leg.STOP, Leg.STRANDED):
+            service = service_for(attempt.install.init, attempt.install.service)
+            self._log = in_background(partial(service.last_log, LOG_LINES))
+            ends_within(self._log, LOG_PATIENCE)
+        return self._log.result() if self._log and self._log.done() and not self._log.exception() else ()
 
     def _look(self, attempt: Attempt, released: bool) -> Facts:
         install, before = attempt.install, attempt.before

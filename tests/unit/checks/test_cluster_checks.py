@@ -247,7 +247,7 @@ def test_each_controller_is_asked_itself_with_no_failover(make_host):
 def keep_older(host, version, etcd="3.5.27"):
     """As if the host had switched from that version to the one that it runs."""
     older = host.write_binary(host.binary.with_name("older"), version, etcd)
-    remember(host.binary, placement.keep(older, older, None), components(older), components(host.binary))
+    remember(host.binary, placement.keep_binary(older, older), components(older), components(host.binary))
 
 
 def test_a_worker_three_minors_behind_its_target_is_deferred_and_fails_nothing(make_host):

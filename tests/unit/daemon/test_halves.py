@@ -30,7 +30,7 @@ class Rig:
     def __init__(self, monkeypatch):
         self.now = 0.0
         self.coordinators = []
-        self.host, self.board = Mock(link=link(), beat=0.0), Mock()
+        self.host, self.board = Mock(link=link(), beat=0.0, worked=0.0), Mock()
         self.host.journal.rollbacks, self.host.monitor.expiries = 0, {}
         monkeypatch.setattr(daemon, "time", SimpleNamespace(monotonic=lambda: self.now))
         monkeypatch.setattr(daemon, "HostLoop", self._new_host)
@@ -164,6 +164,7 @@ def test_a_host_loop_that_keeps_raising_spares_the_coordinator_and_is_not_called
     assert (posted.status.problem, posted.at) == (daemon.FAILING, HEALTHY.at)
 
     rig.announce(HEALTHY)
+    rig.host.worked = rig.now
     rig.after(1)
     assert rig.says() == ([], 1)
 

@@ -1,20 +1,23 @@
-"""A small host for the real Runner to work on: an init system, a k0s, two files, a disk and a clock."""
+"""A small host for the real loop to work on: an init system, a k0s, two files, a disk and a clock."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from signal import SIGKILL
 from types import SimpleNamespace
 
 import msgspec
 
 from agent.api.errors import AgentError
-from agent.api.host import Order
-from agent.host.act import runner
+from agent.api.host import Host, HostSpec, HostStatus, Order, OrderStatus, Outcome
+from agent.config import Config
+from agent.host import loop
+from agent.host.act import children, effects
 from agent.host.init.service import ServiceState
 from agent.host.k0s.process import Process
 from agent.host.state import tasks
 from agent.host.state.journal import Journal, Leg
-from agent.host.state.switch import Facts
+from agent.host.state.observation import Cluster, Files, K0s
+from agent.host.state.preflight import Preflight
+from agent.host.state.switch import Facts, WayBack
 from tests.unit.host.kit import BEFORE, INSTALL, STAGED, STEP
 
 NEVER = float("inf")
@@ -64,47 +67,81 @@ class Model:
         self.stopping_until = 0.0
         self.disk_full = self.interrupt = False
         self.reserved = True
+        self.host = self.status = None
         self.hooks_run, self.restores = [], 0
         self.stored = msgspec.json.encode(Journal())
 
     def attach(self, patch):
-        """Put this model in the place of all that the Runner touches."""
-        files = SimpleNamespace(
-            install=lambda *_: self._place(self.new_files),
-            restore=lambda *_: self._place(OLD_FILES),
-            release_reserve=lambda _: setattr(self, "reserved", False),
+        """Put this model in the place of all that the loop touches."""
+        work = SimpleNamespace(
+            apply=lambda *_: self._place(self.new_files), undo=lambda *_: self._place(OLD_FILES)
         )
-        for name, stand_in in {
-            "Observer": lambda _: self,
-            "service_for": lambda *_: self,
-            "placement": files,
-            "hooks": SimpleNamespace(
-                count_hooks=lambda point: point in self.hooks, environment=lambda *_: {}
-            ),
-            "kill": self._kill,
-            "Job": self._job,
-            "load_journal": lambda _: self.journal,
-            "save_journal": self._save,
-            "uptime": lambda: self.now,
-            "this_boot": lambda: str(self.boots),
-        }.items():
-            patch.setattr(runner, name, stand_in)
+        link = SimpleNamespace(name="w1", client=None, wait=None, serves=bool, sync=lambda *_: None)
+        link.observe = lambda: Cluster(self.host, current=self.host is not None)
+        stand_ins = {
+            effects: {
+                "service_for": lambda *_: self,
+                "KINDS": [work],
+                "placement": SimpleNamespace(release_reserve=lambda _: setattr(self, "reserved", False)),
+                "tidy": lambda *_: None,
+                "kill": self._kill,
+                "save_journal": self._save,
+            },
+            children: {"Job": self._job},
+            loop: {
+                **dict.fromkeys(("Observer", "Monitor"), lambda *_: self),
+                "Link": lambda *_: link,
+                "observe_files": lambda *_: Files(),
+                "hooks": SimpleNamespace(count_hooks=lambda point: point in self.hooks),
+                "load_journal": lambda _: self.journal,
+                "uptime": lambda: self.now,
+                "this_boot": lambda: str(self.boots),
+            },
+        }
+        for module, names in stand_ins.items():
+            for name, stand_in in names.items():
+                patch.setattr(module, name, stand_in)
         self.restart_agent()
         return self
 
-    def begin(self):
-        self.runner.begin(
-            Order(1, False, STEP.hash, 30, PROBATION, restore=self.may_restore), STEP, INSTALL, STAGED
-        )
+    def order(self):
+        """The cluster has an order for it, which it has accepted."""
+        order = Order(1, False, STEP.hash, 30, PROBATION, restore=self.may_restore)
+        accepted = HostStatus(order=OrderStatus(1, Outcome.ACCEPTED, STEP.hash))
+        self.host = Host(spec=HostSpec(step=STEP, order=order), status=accepted)
         return self
 
+    def begin(self):
+        """From the moment that the order is journalled, the cluster cannot be reached."""
+        self.order()
+        for _ in range(10):
+            if not self.journal.order_id:
+                self.loop.once()
+        self.host = None
+        return self
+
+    def ask_to_go_back(self):
+        replies = []
+        self.loop.local_rollback.ask(replies.append)
+        while not replies:
+            self.loop.once()
+        return replies[0]
+
     def restart_agent(self):
-        self.runner = runner.Runner(Path("/nonexistent/journal.json"), lambda: None, HOOK_TIMEOUT)
+        self.loop = loop.HostLoop(Config(hook_timeout=f"{HOOK_TIMEOUT}s"), self._hear)
+
+    def _hear(self, report):
+        self.status = report.status
+
+    @property
+    def in_mind(self):
+        """The journal that the agent acts on, whether or not it could be written."""
+        return self.loop._memory.unsaved or self.journal
 
     def round(self):
         """One pass of the agent, and the wait after it."""
         try:
-            delay = self.runner.advance(None, (), released=False)
+            delay = self.loop.once()
         except Interrupted:
             self.restart_agent()
             delay = 2
@@ -120,12 +157,12 @@ class Model:
         """Until the order has an outcome or the host is stranded, in the agent's own mind."""
         unpaused = 0
         for _ in range(1000):
-            attempt = self.runner.journal.attempt
+            attempt = self.in_mind.attempt
             if attempt is None or attempt.leg is Leg.STRANDED:
-                return self.runner.journal
+                return self.in_mind
             unpaused = 0 if self.round() else unpaused + 1
             assert unpaused < 10, "it spins"
-        raise AssertionError(f"it never ends: {self.runner.hold}")
+        raise AssertionError(f"it never ends: {self.status.wait}")
 
     def wait(self, seconds):
         for _ in range(seconds):
@@ -162,6 +199,12 @@ class Model:
             return False
         return self.release.healthy_after <= self.age < self.release.ill_after
 
+    # As the Monitor.
+
+    def latest(self, look, quick):
+        version = self.process and (BEFORE.components.k0s if self.runs[0] == "old" else STEP.version)
+        return K0s(look, self.now, self.now + 15, INSTALL, process=self.process, version=version or "")
+
     # As the Observer.
 
     def facts(self, attempt, released):
@@ -181,6 +224,7 @@ class Model:
             new_files=self.files == self.new_files,
             datastore=self.etcd if self.process or self.migration == "peers" else None,
             problem="" if self.healthy and self.runs[0] == wanted[0] else "it is ill",
+            log=(f"the log of {self.runs[0]}",) if attempt.going_back and not attempt.local else (),
         )
 
     def facts_for_going_back(self, attempt):
@@ -202,9 +246,6 @@ class Model:
             self.dies_at = self.now + self.release.stops_in
             # An older OpenRC script calls it stopped after five seconds, whatever k0s does.
             self.stopping_until = NEVER if self.init == "systemd" else self.now + 5
-
-    def last_log(self, lines):
-        return (f"the log of {self.runs[0]}",)
 
     def _spawn(self):
         self.pids += 1
@@ -238,7 +279,12 @@ class Model:
             BEFORE, process=self.process, migrates=bool(self.migration), etcd_peers=peers
         )
         found = before if self.process else AgentError("k0s has just stopped")
-        result = found if isinstance(task, tasks.LastCheck) else "/backups/one.tar.gz"
+        result = {
+            tasks.Stage: STAGED,
+            tasks.Check: Preflight(()),
+            tasks.LastCheck: found,
+            tasks.WayBack: WayBack(INSTALL, STAGED, msgspec.structs.replace(BEFORE, process=self.process)),
+        }.get(type(task), "/backups/one.tar.gz")
         if isinstance(task, tasks.Hooks):
             self.hooks_run.append((task.point, self.runs[0] if self.process else "down"))
             result = {"pass": task.point, "fail": AgentError("a hook failed"), "hang": None}[
@@ -248,7 +294,7 @@ class Model:
             assert (self.process, self.files) == (None, OLD_FILES)
             assert self.journal.attempt.restore_pending, "a restore that is not in the journal"
             self.etcd, self.restores, result = "3.5.0", self.restores + 1, "/data/etcd.replaced"
-        return SimpleNamespace(result=lambda: result, kill=lambda: None)
+        return SimpleNamespace(result=lambda: result, kill=lambda: None, progress=(0, 0))
 
     def _save(self, path, journal):
         if self.disk_full:

@@ -8,6 +8,8 @@ from agent.api.host import Host, HostSpec, HostStatus, Order, OrderStatus, Outco
 from agent.api.waits import Code
 from agent.config import Config
 from agent.host import loop
+from agent.host.act import children, effects
+from agent.host.state.observation import Cluster
 from tests.unit.host.kit import INSTALL, STEP
 
 
@@ -16,8 +18,9 @@ def test_a_host_that_meets_a_newer_journal_says_so_and_touches_nothing(monkeypat
     journal.write_text('{"format": 2}')
     monkeypatch.setattr(paths, "JOURNAL_FILE", journal)
     acts = Mock()
-    for name in ("Preparation", "placement", "tidy"):
-        monkeypatch.setattr(loop, name, getattr(acts, name))
+    monkeypatch.setattr(children, "Job", acts.Job)
+    for name in ("placement", "tidy", "save_journal", "service_for"):
+        monkeypatch.setattr(effects, name, getattr(acts, name))
     accepted = OrderStatus(1, Outcome.ACCEPTED, STEP.hash)
     ordered = Host(
         spec=HostSpec(step=STEP, order=Order(1, False, STEP.hash)), status=HostStatus(order=accepted)
@@ -26,7 +29,11 @@ def test_a_host_that_meets_a_newer_journal_says_so_and_touches_nothing(monkeypat
     host = loop.HostLoop(Config(), reports.append)
     host.monitor.install, host.monitor.refresh = INSTALL, lambda **_: 1.0
     host.link = SimpleNamespace(
-        name="w1", host=ordered, current=True, wait=None, serves=lambda _: True, sync=lambda *_: None
+        name="w1",
+        observe=lambda: Cluster(ordered, True),
+        wait=None,
+        serves=lambda _: True,
+        sync=lambda *_: None,
     )
 
     host.local_rollback.ask(replies.append)

@@ -20,7 +20,9 @@ def sha256(text):
 @pytest.fixture
 def look(tmp_path, monkeypatch):
     install = replace(INSTALL, binary=str(tmp_path / "k0s"), config_file=str(tmp_path / "k0s.yaml"))
-    monkeypatch.setattr(switch, "service_for", lambda *_: SimpleNamespace(state=lambda: DOWN))
+    monkeypatch.setattr(
+        switch, "service_for", lambda *_: SimpleNamespace(state=lambda: DOWN, last_log=lambda _: ())
+    )
     monkeypatch.setattr(switch, "find_process", lambda *_: None)
 
     def look(binary="old", config="old", had_config=True, failure="", **edit):

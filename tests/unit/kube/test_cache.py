@@ -82,6 +82,16 @@ def test_it_lists_then_follows_events_however_they_are_cut(serve, connect, watch
     watched.comes_to_hold(a=6, c=8)
 
 
+def test_a_creates_reply_does_not_bring_back_what_the_watch_saw_deleted(serve, connect, watch):
+    events = [event("ADDED", node("a", 6)), event("DELETED", node("a", 7)), event("ADDED", node("b", 8))]
+    watched = watch(connect(serve(listing(5), events)))
+    watched.comes_to_hold(b=8)
+
+    for name, version in (("a", "6"), ("c", "9")):
+        watched.cache.put(Node(metadata=Metadata(name=name, resource_version=version)))
+    assert set(watched.cache.items()) == {"b", "c"}
+
+
 def test_it_takes_every_page(serve, connect, watch):
     first = {"metadata": {"resourceVersion": "5", "continue": "more"}, "items": [node("a", 1)]}
     watch(connect(serve(first, listing(5, b=2)))).comes_to_hold(a=1, b=2)

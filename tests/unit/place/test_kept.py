@@ -37,15 +37,16 @@ class Box:
         return kept_status(self.install, self.running)
 
     def switch(self, version, staged=None, fails=False):
-        kept = placement.keep(self.binary, self.binary, None)
+        kept = placement.keep_binary(self.binary, self.binary)
         old, new = (each and Components(each, etcd=ETCD[each]) for each in (self.running, version))
         remember(self.binary, kept, old, new)
         if version and not staged:
             staged = placement.staging_folder(self.binary) / "k0s-new"
             staged.write_text(version)
-        placement.install(self.binary, staged, None, None)
+        if staged:
+            placement.install_binary(self.binary, staged)
         if fails:
-            placement.restore(self.binary, None, kept)
+            placement.restore_binary(self.binary, kept)
         tidy(self.install, None, self.running)
 
     def held(self):
@@ -132,7 +133,7 @@ def test_going_back_is_a_danger_only_to_an_etcd_that_has_moved(box, tmp_path, ro
 
 
 def test_the_binary_is_durable_before_the_record_that_names_it(box, disk_calls):
-    kept = placement.keep(box.binary, box.binary, None)
+    kept = placement.keep_binary(box.binary, box.binary)
     disk_calls.clear()
     remember(box.binary, kept, Components(A), Components(B))
 

@@ -111,8 +111,16 @@ def test_hooks_run_after_the_cordon_and_before_any_eviction(cluster):
     assert (cluster.settle().status.phase, cluster.removed) == ("Complete", [("evict", "a")])
 
 
+def test_an_agent_that_dies_under_its_hooks_halts_the_run_at_a_deadline():
+    cluster = Cluster(c1=NEW)
+    cluster["w1"].drain_hooks = "hang"
+    cluster.apply(version=NEW).settle()["w1"].agent_runs = False
+    assert (cluster.wait(600).status.phase, cluster.restarts) == ("Halted", [])
+    assert "hooks have not ended" in cluster.status.message
+
+
 @pytest.mark.parametrize("host", ["c1", "w1"])
-@pytest.mark.parametrize(("hooks", "said"), [("fail", "exit status 1"), ("hang", "hooks have not ended")])
+@pytest.mark.parametrize(("hooks", "said"), [("fail", "exit status 1"), ("hang", "did not finish in time")])
 def test_hooks_that_fail_or_hang_halt_the_run_with_k0s_untouched(host, hooks, said):
     cluster = Cluster(c1=NEW) if host == "w1" else Cluster()
     cluster[host].drain_hooks = hooks

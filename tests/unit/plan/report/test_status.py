@@ -99,7 +99,7 @@ def test_a_refused_write_is_a_wait():
 
 def test_versions_are_those_seen_running():
     cluster = Cluster().apply(version=NEW)
-    cluster.until(lambda: not cluster["w1"].process).coordinate()
+    cluster.until(lambda: not cluster.host("w1").status.version).coordinate()
 
     assert (cluster.status.version, cluster.status.versions) == ("", {NEW: 1, OLD: 1})
     assert (cluster.status.progress, cluster.status.behind) == ("1/3", ("w1", "w2"))

@@ -9,7 +9,7 @@ from agent.api.host import AgentInfo, Host, HostSpec, Order, OrderStatus, Outcom
 from agent.api.waits import Code, Wait
 from agent.host.decide import orders, records
 from agent.host.decide import status as standing
-from agent.host.decide.status import Preparing, Seen
+from agent.host.decide.status import Preparing, StatusInputs
 from agent.host.state.journal import Journal, Leg, Undone
 from agent.host.state.switch import Hold, Move
 from tests.unit.host.kit import STEP, at
@@ -27,7 +27,7 @@ def given(step=STEP, **spec):
 
 
 def status(host, journal, **more):
-    return standing.status(host, Seen(NOW, 100, AgentInfo("1"), journal, **more), accepting=False)
+    return standing.status(host, StatusInputs(NOW, 100, AgentInfo("1"), journal, **more), accepting=False)
 
 
 @pytest.mark.parametrize(("journal", "phase"), [(GOING_BACK, State.ROLLING_BACK), (BACK, State.ROLLED_BACK)])

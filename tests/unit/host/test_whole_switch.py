@@ -3,15 +3,12 @@
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from msgspec.structs import replace
 
 from agent.api.errors import AgentError
-from agent.api.host import Host, HostSpec, Order, Outcome, State, Step
+from agent.api.host import Host, HostSpec, Outcome, State, Step
 from agent.api.waits import Code
 from agent.host.decide.legs import MOST_BOOTS
-from agent.host.decide.localrollback import WayBack
 from agent.host.state.journal import HOOK_POINTS, Leg
-from tests.unit.host.kit import BEFORE, INSTALL, STAGED
 from tests.unit.host.model import GOOD, HOOK_TIMEOUT, NEVER, OLD_FILES, PROBATION, Model, Release
 
 CRASHES, ILL = Release(exits_after=2), Release(healthy_after=NEVER)
@@ -58,13 +55,14 @@ def live_through(mishaps, **layout):
             MISHAPS[mishap](host)
         host.disk_full = False
         host.run_out()
-        if host.runner.journal != host.journal:
+        if host.in_mind != host.journal:
             host.round()
         return judge(host, mishaps)
 
 
 def judge(host, mishaps):
     outcome = host.journal.outcome.outcome if host.journal.outcome else Outcome.STRANDED
+    assert "the agent has a fault" not in host.journal.message, "a move that the table lacks"
     calm = host.boots <= MOST_BOOTS and all(mishap != "disk full" for _, mishap in mishaps)
     if outcome is Outcome.SUCCEEDED:
         assert (host.files, host.runs, host.new) == (host.new_files, host.new_files, GOOD)
@@ -130,13 +128,14 @@ def test_the_outcome_with_no_mishap(layout, expected):
     assert live_through([], **layout) is expected
 
 
-def test_host_5_a_rollback_keeps_the_log_of_the_k0s_that_failed_and_frees_the_reserve(monkeypatch):
+def test_a_rollback_keeps_the_log_of_the_k0s_that_failed_and_frees_the_reserve(monkeypatch):
     host = Model(new=CRASHES).attach(monkeypatch).begin()
     journal = host.run_out()
     assert journal.message == "k0s v1.34.3+k0s.0 exited (exit status 1). v1.33.8+k0s.1 is running again."
     assert (journal.outcome.log, journal.rollbacks, host.reserved) == (("the log of new",), 1, False)
 
-    host.runner.catch_up(Host(spec=HostSpec(step=Step("step-2", "k0s", 2))))
+    host.host = Host(spec=HostSpec(step=Step("step-2", "k0s", 2)))
+    host.round()
     assert (host.journal.state, host.journal.outcome) == (State.IDLE, journal.outcome)
 
 
@@ -146,7 +145,7 @@ def test_a_failed_write_stops_progress_before_k0s_is_touched(monkeypatch):
     for _ in range(200):
         assert host.round()
     assert (host.stops, host.files) == (0, OLD_FILES)
-    assert "No space left" in host.runner.problem.cause
+    assert "No space left" in host.status.wait.reason
 
     host.disk_full = False
     assert host.run_out().outcome.outcome is Outcome.REFUSED
@@ -160,12 +159,14 @@ def test_a_failed_write_never_stops_a_rollback_but_only_what_is_saved_is_reporte
     host.disk_full = True
     assert "No space left" in host.run_out().message
     assert (host.runs, host.healthy) == (OLD_FILES, True)
-    assert host.runner.saved.attempt.leg is leg
+    host.round()
+    assert host.journal.attempt.leg is leg
+    assert (host.status.phase, host.status.wait.code) == (host.journal.state, Code.JOURNAL_FAULT)
 
     host.disk_full = False
-    assert host.round() is None
-    assert (host.runner.saved.state, host.journal.state) == (State.ROLLED_BACK, State.ROLLED_BACK)
-    assert host.runner.problem is None
+    host.round()
+    host.round()
+    assert (host.status.phase, host.journal.state) == (State.ROLLED_BACK, State.ROLLED_BACK)
 
 
 def test_a_full_disk_does_not_make_the_agent_start_a_migration(monkeypatch):
@@ -179,19 +180,20 @@ def test_a_full_disk_does_not_make_the_agent_start_a_migration(monkeypatch):
 def test_an_order_that_cannot_be_journalled_is_not_begun_and_the_fault_clears_by_itself(monkeypatch):
     host = Model().attach(monkeypatch)
     host.disk_full = True
-    host.begin().round()
-    assert (host.runner.journal.order_id, host.runner.journal.attempt) == (0, None)
-    assert host.runner.problem
+    host.begin()
+    assert (host.in_mind.order_id, host.in_mind.attempt) == (0, None)
+    assert (host.status.phase, host.status.wait.code) == (State.BLOCKED, Code.JOURNAL_FAULT)
 
     host.disk_full = False
     host.round()
-    assert host.runner.problem is None
+    assert host.status.phase is State.PREPARED
 
 
 def test_a_refusal_uses_up_the_order(monkeypatch):
     host = Model().attach(monkeypatch)
-    host.runner.refuse(Order(4, False, "step-1"), "disk: full")
-    assert (host.journal.order_id, host.journal.outcome.outcome) == (4, Outcome.REFUSED)
+    host.process = None
+    host.begin()
+    assert (host.journal.order_id, host.journal.outcome.outcome) == (1, Outcome.REFUSED)
 
 
 def test_a_silent_init_system_is_a_wait_with_a_deadline_that_stands(monkeypatch):
@@ -202,7 +204,7 @@ def test_a_silent_init_system_is_a_wait_with_a_deadline_that_stands(monkeypatch)
     host.facts = silent
     for _ in range(3):
         host.round()
-        assert (host.runner.hold.code, host.runner.hold.deadline) == (Code.K0S_DOWN, 130)
+        assert (host.status.wait.code, host.loop._memory.switch.hold.deadline) == (Code.K0S_DOWN, 130)
 
 
 @pytest.mark.parametrize("mishap", [each for each in MISHAPS if each != "disk freed"])
@@ -283,7 +285,7 @@ def test_asked_at_any_round_a_switch_ends_on_the_old_k0s(monkeypatch):
         host = Model(hooks=ALL_HOOKS).attach(monkeypatch).begin()
         for _ in range(rounds):
             host.round()
-        host.runner.give_up_now(None)
+        assert not host.ask_to_go_back().refused
         host.restart_agent()
         outcome = host.run_out().outcome
         assert (host.runs, host.healthy) == (OLD_FILES, True)
@@ -296,8 +298,8 @@ def test_asked_at_any_round_a_switch_ends_on_the_old_k0s(monkeypatch):
 def test_asking_is_refused_past_the_point_of_no_return_and_the_switch_goes_on(monkeypatch):
     host = Model(migration="lone", may_restore=True).attach(monkeypatch).begin()
     host.run_to(Leg.PROBATION)
-    with pytest.raises(AgentError, match=r"etcd has moved to 3\.6\.0"):
-        host.runner.give_up_now(None)
+    reply = host.ask_to_go_back()
+    assert reply.refused and "etcd has moved to 3.6.0" in reply.message
     assert host.run_out().outcome.outcome is Outcome.SUCCEEDED
 
 
@@ -305,7 +307,7 @@ def test_asking_leads_out_of_stranded_once_the_old_k0s_can_run(monkeypatch):
     host = Model(new=CRASHES, old=CRASHES).attach(monkeypatch).begin()
     assert host.run_out().state is State.STRANDED
     host.old = GOOD
-    host.runner.give_up_now(None)
+    host.ask_to_go_back()
     assert (host.run_out().outcome.outcome, host.healthy) == (Outcome.ROLLED_BACK, True)
 
 
@@ -314,7 +316,8 @@ def test_a_local_rollback_survives_any_mishap_and_leaves_the_order_as_it_was(mon
     for rounds in range(10):
         host = Model(hooks=ALL_HOOKS).attach(monkeypatch).begin()
         upgraded = host.run_out()
-        host.runner.go_back(WayBack(INSTALL, STAGED, replace(BEFORE, process=host.process)))
+        assert not host.ask_to_go_back().refused
+        assert host.status.phase is State.ROLLING_BACK
         for _ in range(rounds):
             host.round()
         MISHAPS[mishap](host)
@@ -327,6 +330,6 @@ def test_a_local_rollback_survives_any_mishap_and_leaves_the_order_as_it_was(mon
 def test_a_local_rollback_that_cannot_be_journalled_is_refused(monkeypatch):
     host = Model().attach(monkeypatch)
     host.disk_full = True
-    with pytest.raises(AgentError, match="No space left"):
-        host.runner.go_back(WayBack(INSTALL, STAGED, BEFORE))
-    assert host.runner.journal.attempt is None
+    reply = host.ask_to_go_back()
+    assert reply.refused and "No space left" in reply.message
+    assert host.in_mind.attempt is None

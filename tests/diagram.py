@@ -1,0 +1,22 @@
+"""Draws the host's table of legal moves into the architecture page."""
+
+import re
+from pathlib import Path
+
+from agent.host.decide.moves import AT_REST, MOVES, REBOOT
+
+PAGE = Path(__file__).parents[1] / "docs/architecture.md"
+
+
+def drawn():
+    arrows = (
+        f"    {'[*]' if here == AT_REST else here} --> {there}{f': {cause}' if cause else ''}\n"
+        for here, targets in MOVES.items()
+        for there, cause in targets.items()
+        if cause != REBOOT
+    )
+    return f"```mermaid\nstateDiagram-v2\n{''.join(arrows)}```"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(re.sub(r"```mermaid\nstateDiagram-v2\n.*?```", drawn(), PAGE.read_text(), flags=re.S))

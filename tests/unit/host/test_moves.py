@@ -1,0 +1,97 @@
+"""The table of legal moves is whole, and the decisions keep to it."""
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from agent.api.errors import AgentError
+from agent.api.host import Outcome
+from agent.host.decide import legs, localrollback, moves
+from agent.host.decide.moves import AT_REST, MOVES, position
+from agent.host.state.journal import EARLY_LEGS, HOOK_POINTS, Leg
+from agent.host.state.switch import Move, Trial
+from tests import diagram
+from tests.unit.host import kit
+from tests.unit.host.kit import at, seen
+
+_ONLY_BACK = (Leg.BEFORE_ROLLBACK, Leg.RESTORE, Leg.AFTER_ROLLBACK, Leg.STRANDED)
+_PLACES = [
+    *((leg, "") for leg in Leg if leg not in _ONLY_BACK),
+    *((leg, "it failed") for leg in (*_ONLY_BACK, Leg.STOP, Leg.START, Leg.VERIFY)),
+]
+_PROCESSES = st.sampled_from([None, kit.OLD, kit.NEW, kit.THIRD])
+
+
+@st.composite
+def attempts(draw):
+    leg, failure = draw(st.sampled_from(_PLACES))
+    # Hooks are done in order, and those that have run leave the list.
+    done = (Leg.AFTER_DRAIN,) * (leg is not Leg.AFTER_DRAIN) + (Leg.AFTER_SWITCH,) * (leg is Leg.PROBATION)
+    hooks = {*draw(st.sets(st.sampled_from([each for each in HOOK_POINTS if each not in done]))), leg}
+    restoring = bool(failure) and (leg is Leg.RESTORE or draw(st.booleans()))
+    return at(
+        leg,
+        failure=failure,
+        before=draw(st.sampled_from([kit.BEFORE, kit.MIGRATING])),
+        hooks=dict.fromkeys(hooks & HOOK_POINTS.keys(), 20.0),
+        hook_failures=draw(st.sampled_from([(), ("a hook failed",)])),
+        incoming=draw(_PROCESSES),
+        starts=draw(st.integers(0, 3)),
+        boots=draw(st.integers(0, 3)),
+        probation=draw(st.sampled_from([0, 90])),
+        backup=draw(st.sampled_from(["", "/backup"])),
+        restoring=restoring,
+        asked=bool(failure) and draw(st.booleans()),
+    )
+
+
+_FACTS = st.builds(
+    seen,
+    after=st.sampled_from([0, 20, 5000]),
+    service=st.sampled_from([kit.UP, kit.DOWN, kit.STOPPING, kit.STARTING, kit.RESPAWNING]),
+    process=_PROCESSES,
+    files=st.sampled_from(["old", "new", "mixed", "both"]),
+    boot=st.sampled_from([kit.BOOT] * 5 + ["second boot"]),
+    tampered=st.sampled_from([""] * 4 + ["someone has changed it"]),
+    datastore=st.sampled_from([None, "3.5.0", "3.6.0"]),
+    problem=st.sampled_from(["", "it is ill"]),
+    api_answers=st.booleans(),
+    result=st.sampled_from([None, "done", kit.BEFORE, kit.MIGRATING, AgentError("it failed")]),
+    released=st.booleans(),
+)
+_TRIALS = st.sampled_from(
+    [Trial(), Trial(stop_asked=0), Trial(placing=True), Trial(healthy_since=0), Trial(excused=True)]
+)
+
+
+@settings(derandomize=True, max_examples=3000, deadline=None, database=None)
+@given(attempts(), _TRIALS, _FACTS)
+def test_whatever_is_seen_the_move_is_in_the_table(attempt, trial, facts):
+    for move in (legs.decide(attempt, trial, facts), localrollback.give_up_now(attempt, trial, facts)):
+        assert isinstance(move, AgentError) or moves.allowed(attempt, move, facts) is move
+
+
+def test_the_table_has_every_position_and_each_can_be_reached():
+    assert set(MOVES) == {AT_REST, *(position(at(leg, failure=failure)) for leg, failure in _PLACES)}
+    assert {each for targets in MOVES.values() for each in targets} >= MOVES.keys() - {AT_REST}
+
+
+def test_nothing_leads_from_a_rollback_to_success():
+    reached, due = set(), [moves.STOP_NEW, Leg.BEFORE_ROLLBACK]
+    while due:
+        reached.add(here := due.pop())
+        due += MOVES.get(here, {}).keys() - reached
+    assert not reached & {Outcome.SUCCEEDED, Leg.STOP, Leg.START, Leg.PROBATION, *EARLY_LEGS}
+
+
+def test_a_move_that_the_table_lacks_is_not_made():
+    early, stopped = at(Leg.CHECK), at(Leg.STOP)
+    assert moves.allowed(early, Move(replace(early, leg=Leg.START)), seen()).outcome is Outcome.FAILED
+
+    move = moves.allowed(stopped, Move(stopped, outcome=Outcome.SUCCEEDED), seen())
+    assert (move.outcome, move.attempt.leg) == (None, Leg.STRANDED)
+    assert "may not go from Stop to Succeeded" in move.attempt.failure
+
+
+def test_the_diagram_in_the_docs_is_made_from_the_table():
+    assert diagram.drawn() in diagram.PAGE.read_text(), "run `make generate`"
