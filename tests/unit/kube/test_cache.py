@@ -84,7 +84,8 @@ def test_it_lists_then_follows_events_however_they_are_cut(serve, connect, watch
 
 def test_a_creates_reply_does_not_bring_back_what_the_watch_saw_deleted(serve, connect, watch):
     events = [event("ADDED", node("a", 6)), event("DELETED", node("a", 7)), event("ADDED", node("b", 8))]
-    watched = watch(connect(serve(listing(5), events)))
+    watched = watch(connect(server := serve(listing(5))))
+    server.next_watch().send(b"".join(events))
     watched.comes_to_hold(b=8)
 
     for name, version in (("a", "6"), ("c", "9")):
