@@ -1,11 +1,14 @@
 """The checks that all parts of a spec share."""
 
 from collections import Counter
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Sequence, Sized
+from typing import TypeVar
 
 from agent.api import constraints as c
 from agent.api.meta import Selector
 from agent.api.units import seconds
+
+T = TypeVar("T")
 
 
 def text_fault(rule: c.Text, text: str, path: str) -> str:
@@ -15,9 +18,8 @@ def text_fault(rule: c.Text, text: str, path: str) -> str:
     if len(text) > rule.longest:
         return f"{path} has {len(text)} characters, and must be {rule.wanted} (at most {rule.longest})"
     # A URL may hold a password or a token, and what is pasted for a certificate may be its key.
-    return f"{path} must be {rule.wanted}" + (
-        "" if rule in (c.URL, c.SERVER_URL, c.CERTIFICATES) else f", not {text!r}"
-    )
+    quoted = "" if rule in (c.URL, c.SERVER_URL, c.CERTIFICATES) else f", not {text!r}"
+    return f"{path} must be {rule.wanted}{quoted}"
 
 
 class Checker:
@@ -26,28 +28,34 @@ class Checker:
     def __init__(self, faults: list[str]) -> None:
         self.faults = faults
 
-    def _fits(self, rule: c.Text, text: str, path: str) -> bool:
-        if fault := text_fault(rule, text, path):
+    def _fits(self, rule: c.Text, text: str | None, path: str) -> bool:
+        if fault := "" if text is None else text_fault(rule, text, path):
             self.faults.append(fault)
         return not fault
 
-    def _at_most(self, items: Sized, most: int, path: str) -> None:
+    def _at_most(self, items: Sized, path: str, most: int = c.MOST_ITEMS) -> None:
         if len(items) > most:
             self.faults.append(f"{path} has {len(items)} entries, and may have {most}")
+
+    def _entries(self, items: Sequence[T], path: str, most: int = c.MOST_ITEMS) -> list[tuple[T, str]]:
+        """Checks the length of a list, and returns each entry with its path."""
+        self._at_most(items, path, most)
+        return [(item, f"{path}[{at}]") for at, item in enumerate(items)]
 
     def _unique(self, keys: Iterable[str], path: str) -> None:
         self.faults += [f"{path} lists {key} more than once" for key, n in Counter(keys).items() if n > 1]
 
-    def _selector(self, selector: Selector, path: str) -> None:
-        self._at_most(selector.match_labels, c.MOST_ITEMS, f"{path}.matchLabels")
-        self._at_most(selector.match_expressions, c.MOST_ITEMS, f"{path}.matchExpressions")
+    def _selector(self, selector: Selector | None, path: str) -> None:
+        if selector is None:
+            return
+        self._at_most(selector.match_labels, f"{path}.matchLabels")
+        requirements = self._entries(selector.match_expressions, f"{path}.matchExpressions")
         for key, value in selector.match_labels.items():
             if self._fits(c.LABEL_KEY, key, f"a key of {path}.matchLabels"):
                 self._fits(c.LABEL_VALUE, value, f"{path}.matchLabels.{key}")
-        for at, requirement in enumerate(selector.match_expressions):
-            here = f"{path}.matchExpressions[{at}]"
+        for requirement, here in requirements:
             self._fits(c.LABEL_KEY, requirement.key, f"{here}.key")
-            self._at_most(requirement.values, c.MOST_NAMES, f"{here}.values")
+            self._at_most(requirement.values, f"{here}.values", c.MOST_NAMES)
             for value in requirement.values:
                 self._fits(c.LABEL_VALUE, value, f"{here}.values")
             if requirement.operator.endswith("In") != bool(requirement.values):

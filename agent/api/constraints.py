@@ -4,6 +4,7 @@ The patterns must mean the same to Python and to Go's RE2.
 """
 
 import re
+from itertools import chain
 from typing import NamedTuple
 
 from agent.api.meta import Json
@@ -57,11 +58,7 @@ VERSION = Text(
     64,
     "a full k0s version, such as v1.34.3+k0s.0",
 )
-ARCH = Text(
-    f"(?i)^({'|'.join(name for names in ARCHITECTURES.values() for name in names)})$",
-    16,
-    "amd64, arm64 or arm",
-)
+ARCH = Text(f"(?i)^({'|'.join(chain(*ARCHITECTURES.values()))})$", 16, "amd64, arm64 or arm")
 URL = Text(
     rf"(?i)^(https?://{_HOST}([/?][^{_BLANK}]*)?|file://(localhost)?/[^{_BLANK}]+)$",
     4096,
@@ -99,6 +96,11 @@ SERVER_URL = Text(
 )
 QUERY = Text(r"^\s*\S[\s\S]*$", 4096, "a PromQL query")
 CERTIFICATES = Text(r"^[\s\S]*-----BEGIN CERTIFICATE-----[\s\S]*$", 32768, "certificates in PEM form")
+
+
+def plain_arch(name: str) -> str:
+    """k0s's name for an architecture, such as amd64 for x86_64. An unknown name is returned as it is."""
+    return next((arch for arch, names in ARCHITECTURES.items() if name.lower() in names), name)
 
 
 def _rules(*rules: tuple[str, str]) -> Json:
@@ -167,14 +169,10 @@ BINARIES_SCHEMA = {"maxItems": MOST_BINARIES} | _rules(
 BUNDLES_SCHEMA = {"maxItems": MOST_ITEMS}
 ZONES_SCHEMA = {"maxItems": MOST_ITEMS, "items": LABEL_VALUE.schema, "x-kubernetes-list-type": "set"}
 DAYS_SCHEMA = {"minItems": 1, "maxItems": len(DAYS), "items": DAY.schema}
+_NOT_EMPTY = "self.start != self.end && '0' + self.start != self.end && self.start != '0' + self.end"
 WINDOWS_SCHEMA = {
     "maxItems": MOST_ITEMS,
-    "items": _rules(
-        (
-            "self.start != self.end && '0' + self.start != self.end && self.start != '0' + self.end",
-            "starts when it ends; a whole day is 00:00 to 24:00",
-        )
-    ),
+    "items": _rules((_NOT_EMPTY, "starts when it ends; a whole day is 00:00 to 24:00")),
 }
 GATES_SCHEMA = {
     "maxItems": MOST_GATES,
@@ -196,24 +194,17 @@ NAMES_SCHEMA = {"minItems": 1, "maxItems": MOST_NAMES, "items": HOST_NAME.schema
 HOSTS_SCHEMA = _rules(
     ("has(self.names) || has(self.selector)", "needs names or a selector; for every host, leave it out")
 )
+_VALUES_FIT_OPERATOR = (
+    "(self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)",
+    "In and NotIn need values, and Exists and DoesNotExist take none",
+)
+_REQUIREMENT = {
+    "properties": {"key": LABEL_KEY.schema, "values": {"maxItems": MOST_NAMES, "items": LABEL_VALUE.schema}}
+} | _rules(_VALUES_FIT_OPERATOR)
 SELECTOR_SCHEMA = {
     "properties": {
         "matchLabels": {"maxProperties": MOST_ITEMS, "additionalProperties": LABEL_VALUE.schema},
-        "matchExpressions": {
-            "maxItems": MOST_ITEMS,
-            "items": {
-                "properties": {
-                    "key": LABEL_KEY.schema,
-                    "values": {"maxItems": MOST_NAMES, "items": LABEL_VALUE.schema},
-                },
-                **_rules(
-                    (
-                        "(self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)",
-                        "In and NotIn need values, and Exists and DoesNotExist take none",
-                    )
-                ),
-            },
-        },
+        "matchExpressions": {"maxItems": MOST_ITEMS, "items": _REQUIREMENT},
     }
 }
 _FIXED = {"type": "string"} | _rules(("false", "cannot be changed in a cluster that exists"))

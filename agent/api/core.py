@@ -5,7 +5,7 @@ from datetime import datetime
 from agent.api.meta import Data, Json, Metadata, Object, Owner, Selector
 
 
-class _Condition(Data, frozen=True):
+class _Condition(Data):
     type: str
     status: str
 
@@ -14,30 +14,30 @@ def _is_ready(conditions: tuple[_Condition, ...]) -> bool:
     return any(each.type == "Ready" and each.status == "True" for each in conditions)
 
 
-class NodeSpec(Data, frozen=True, rename={"provider_id": "providerID"}):
+class NodeSpec(Data, rename={"provider_id": "providerID"}):
     unschedulable: bool = False
     provider_id: str = ""
     # Untyped, since those of others are written back as they are.
     taints: tuple[Json, ...] = ()
 
 
-class NodeAddress(Data, frozen=True):
+class NodeAddress(Data):
     type: str
     address: str
 
 
-class NodeInfo(Data, frozen=True):
+class NodeInfo(Data):
     kubelet_version: str = ""
     architecture: str = ""
 
 
-class NodeStatus(Data, frozen=True):
+class NodeStatus(Data):
     conditions: tuple[_Condition, ...] = ()
     addresses: tuple[NodeAddress, ...] = ()
     node_info: NodeInfo = NodeInfo()
 
 
-class Node(Object, frozen=True):
+class Node(Object):
     spec: NodeSpec = NodeSpec()
     status: NodeStatus = NodeStatus()
 
@@ -51,46 +51,46 @@ class Node(Object, frozen=True):
         return any(each.type == "Ready" and each.status == "Unknown" for each in self.status.conditions)
 
 
-class Toleration(Data, frozen=True):
+class Toleration(Data):
     key: str = ""
     effect: str = ""
 
 
-class _Present(Data, frozen=True):
+class _Present(Data):
     """A part of which only the presence matters."""
 
 
-class _ClaimSource(Data, frozen=True):
+class _ClaimSource(Data):
     claim_name: str = ""
 
 
-class PodVolume(Data, frozen=True):
+class PodVolume(Data):
     name: str = ""
     empty_dir: _Present | None = None
     ephemeral: _Present | None = None
     persistent_volume_claim: _ClaimSource | None = None
 
 
-class PodSpec(Data, frozen=True):
+class PodSpec(Data):
     node_name: str = ""
     tolerations: tuple[Toleration, ...] = ()
     volumes: tuple[PodVolume, ...] = ()
 
 
-class _Waiting(Data, frozen=True):
+class _Waiting(Data):
     reason: str = ""
 
 
-class _ContainerState(Data, frozen=True):
+class _ContainerState(Data):
     waiting: _Waiting | None = None
 
 
-class ContainerStatus(Data, frozen=True):
+class ContainerStatus(Data):
     restart_count: int = 0
     state: _ContainerState = _ContainerState()
 
 
-class PodStatus(Data, frozen=True):
+class PodStatus(Data):
     phase: str = ""
     conditions: tuple[_Condition, ...] = ()
     init_container_statuses: tuple[ContainerStatus, ...] = ()
@@ -101,7 +101,7 @@ class PodStatus(Data, frozen=True):
         return self.init_container_statuses + self.container_statuses
 
 
-class Pod(Object, frozen=True):
+class Pod(Object):
     spec: PodSpec = PodSpec()
     status: PodStatus = PodStatus()
 
@@ -145,45 +145,45 @@ class Pod(Object, frozen=True):
         return [f"{self.metadata.namespace}/{name}" for name in names]
 
 
-class ClaimSpec(Data, frozen=True):
+class ClaimSpec(Data):
     volume_name: str = ""
 
 
-class VolumeClaim(Object, frozen=True):
+class VolumeClaim(Object):
     spec: ClaimSpec = ClaimSpec()
 
 
-class AttachmentSource(Data, frozen=True):
+class AttachmentSource(Data):
     persistent_volume_name: str = ""
 
 
-class AttachmentSpec(Data, frozen=True):
+class AttachmentSpec(Data):
     node_name: str = ""
     source: AttachmentSource = AttachmentSource()
 
 
-class VolumeAttachment(Object, frozen=True):
+class VolumeAttachment(Object):
     spec: AttachmentSpec = AttachmentSpec()
 
 
-class ScaleSpec(Data, frozen=True):
+class ScaleSpec(Data):
     replicas: int = 1
 
 
-class PodOwner(Object, frozen=True):
+class PodOwner(Object):
     """A ReplicaSet, a StatefulSet or a DaemonSet, which counts as one pod on each Node."""
 
     spec: ScaleSpec = ScaleSpec()
 
 
-class StackSpec(ScaleSpec, frozen=True):
+class StackSpec(ScaleSpec):
     selector: Selector = Selector()
     template: Json = {}
     update_strategy: Json = {}
     paused: bool = False
 
 
-class StackStatus(Data, frozen=True):
+class StackStatus(Data):
     observed_generation: int = 0
     # Of a DaemonSet.
     desired_number_scheduled: int = 0
@@ -195,7 +195,7 @@ class StackStatus(Data, frozen=True):
     available_replicas: int = 0
 
 
-class StackWorkload(Object, frozen=True):
+class StackWorkload(Object):
     """A DaemonSet or a Deployment, with what shows how far its rollout has come."""
 
     spec: StackSpec = StackSpec()
@@ -209,48 +209,48 @@ class StackWorkload(Object, frozen=True):
         ]
 
 
-class BudgetSpec(Data, frozen=True):
+class BudgetSpec(Data):
     selector: Selector | None = None
 
 
-class BudgetStatus(Data, frozen=True):
+class BudgetStatus(Data):
     disruptions_allowed: int = 0
 
 
-class DisruptionBudget(Object, frozen=True):
+class DisruptionBudget(Object):
     spec: BudgetSpec = BudgetSpec()
     status: BudgetStatus = BudgetStatus()
 
 
-class LeaseSpec(Data, frozen=True):
+class LeaseSpec(Data):
     holder_identity: str | None = None
     lease_duration_seconds: int | None = None
     renew_time: datetime | None = None
 
 
-class Lease(Object, frozen=True):
+class Lease(Object):
     spec: LeaseSpec = LeaseSpec()
 
 
-class ConfigMap(Object, frozen=True):
+class ConfigMap(Object):
     data: dict[str, str] = {}
 
 
-class RbacRole(Object, frozen=True):
+class RbacRole(Object):
     rules: tuple[Json, ...] | None = None
 
 
-class FieldManager(Data, frozen=True):
+class FieldManager(Data):
     manager: str = ""
     operation: str = ""
     fields_v1: Json = {}
 
 
-class ManagedMetadata(Metadata, frozen=True):
+class ManagedMetadata(Metadata):
     managed_fields: tuple[FieldManager, ...] = ()
 
 
-class Untyped(Object, frozen=True):
+class Untyped(Object):
     """One of k0s's own objects: a ClusterConfig, a Chart or an Autopilot Plan."""
 
     metadata: ManagedMetadata = ManagedMetadata()

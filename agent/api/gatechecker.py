@@ -4,19 +4,17 @@ from msgspec.structs import replace
 
 from agent.api import constraints as c
 from agent.api.checker import Checker
-from agent.api.upgrade import Gate, PrometheusGate, ResourceGate, Window
+from agent.api.upgrade import Gate, ResourceGate, Window
 
 
 class GateChecker(Checker):
     def windows(self, windows: tuple[Window, ...]) -> tuple[Window, ...]:
-        self._at_most(windows, c.MOST_ITEMS, "spec.windows")
-        return tuple(self._window(each, f"spec.windows[{at}]") for at, each in enumerate(windows))
+        return tuple(self._window(each, path) for each, path in self._entries(windows, "spec.windows"))
 
     def gates(self, gates: tuple[Gate, ...]) -> tuple[Gate, ...]:
-        self._at_most(gates, c.MOST_GATES, "spec.gates")
+        entries = self._entries(gates, "spec.gates", c.MOST_GATES)
         self._unique((gate.name for gate in gates), "spec.gates")
-        for at, gate in enumerate(gates):
-            path = f"spec.gates[{at}]"
+        for gate, path in entries:
             self._fits(c.NAME, gate.name, f"{path}.name")
             self._duration(gate.timeout, f"{path}.timeout")
             if (gate.resource is None) == (gate.prometheus is None):
@@ -24,7 +22,9 @@ class GateChecker(Checker):
             if gate.resource is not None:
                 self._resource(gate.resource, f"{path}.resource")
             if gate.prometheus is not None:
-                self._prometheus(gate.prometheus, f"{path}.prometheus")
+                self._fits(c.SERVER_URL, gate.prometheus.url, f"{path}.prometheus.url")
+                self._fits(c.QUERY, gate.prometheus.query, f"{path}.prometheus.query")
+                self._fits(c.CERTIFICATES, gate.prometheus.ca, f"{path}.prometheus.ca")
         return gates
 
     def _window(self, window: Window, path: str) -> Window:
@@ -35,9 +35,8 @@ class GateChecker(Checker):
             self.faults.append(f"{path} starts when it ends: a whole day is 00:00 to 24:00")
         if window.days == ():
             self.faults.append(f"{path}.days is empty: name a day, or leave the list out for every day")
-        self._at_most(window.days or (), len(c.DAYS), f"{path}.days")
-        for at, day in enumerate(window.days or ()):
-            self._fits(c.DAY, day, f"{path}.days[{at}]")
+        for day, here in self._entries(window.days or (), f"{path}.days", len(c.DAYS)):
+            self._fits(c.DAY, day, here)
         if self._fits(c.TIME_ZONE, window.time_zone, f"{path}.timeZone"):
             # Imported late, to keep it out of a worker's memory.
             from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
@@ -50,26 +49,22 @@ class GateChecker(Checker):
         return replace(window, start=start, end=end, days=days)
 
     def _resource(self, resource: ResourceGate, path: str) -> None:
-        for rule, text, name in (
-            (c.API_VERSION, resource.api_version, "apiVersion"),
-            (c.KIND, resource.kind, "kind"),
-            (c.NAME, resource.namespace, "namespace"),
-            (c.OBJECT_NAME, resource.name, "name"),
-            (c.CONDITION, resource.condition, "condition"),
-            (c.FIELD, resource.path, "field"),
-            (c.VALUE, resource.equals, "equals"),
-            (c.VALUE, resource.not_equals, "notEquals"),
-            *((c.VALUE, value, "in") for value in resource.one_of or ()),
-        ):
-            if text is not None:
-                self._fits(rule, text, f"{path}.{name}")
-        # Even a bare open or closed would tell whoever may read the status something of its data.
+        self._fits(c.API_VERSION, resource.api_version, f"{path}.apiVersion")
+        self._fits(c.KIND, resource.kind, f"{path}.kind")
+        self._fits(c.NAME, resource.namespace, f"{path}.namespace")
+        self._fits(c.OBJECT_NAME, resource.name, f"{path}.name")
+        self._fits(c.CONDITION, resource.condition, f"{path}.condition")
+        self._fits(c.FIELD, resource.path, f"{path}.field")
+        self._fits(c.VALUE, resource.equals, f"{path}.equals")
+        self._fits(c.VALUE, resource.not_equals, f"{path}.notEquals")
+        for value in resource.one_of or ():
+            self._fits(c.VALUE, value, f"{path}.in")
+        # Whether the gate is open shows in the Upgrade's status, which would leak the Secret's data.
         if (resource.api_version, resource.kind) == ("v1", "Secret"):
             self.faults.append(f"{path}: a gate may not read Secrets")
-        if resource.selector is not None:
-            self._selector(resource.selector, f"{path}.selector")
-            if resource.name is not None:
-                self.faults.append(f"{path} takes a name or a selector, not both")
+        self._selector(resource.selector, f"{path}.selector")
+        if resource.selector is not None and resource.name is not None:
+            self.faults.append(f"{path} takes a name or a selector, not both")
         if (resource.condition is None) == (resource.path is None):
             self.faults.append(f"{path} needs either condition or field")
         given = sum(each is not None for each in (resource.equals, resource.not_equals, resource.one_of))
@@ -77,10 +72,4 @@ class GateChecker(Checker):
             self.faults.append(f"{path} needs one of equals, notEquals and in")
         if resource.one_of == ():
             self.faults.append(f"{path}.in is empty, so the gate could never open")
-        self._at_most(resource.one_of or (), c.MOST_ITEMS, f"{path}.in")
-
-    def _prometheus(self, prometheus: PrometheusGate, path: str) -> None:
-        self._fits(c.SERVER_URL, prometheus.url, f"{path}.url")
-        self._fits(c.QUERY, prometheus.query, f"{path}.query")
-        if prometheus.ca is not None:
-            self._fits(c.CERTIFICATES, prometheus.ca, f"{path}.ca")
+        self._at_most(resource.one_of or (), f"{path}.in")

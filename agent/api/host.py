@@ -43,7 +43,7 @@ class State(StrEnum):
         return self in (State.SWITCHING, State.VERIFYING, State.PROBATION, State.ROLLING_BACK, State.STRANDED)
 
 
-class Source(Data, frozen=True):
+class Source(Data):
     """A binary to download, with its checksum or the address of a file that lists it."""
 
     url: str
@@ -51,7 +51,7 @@ class Source(Data, frozen=True):
     checksums_url: str = ""
 
 
-class Spare(Data, frozen=True):
+class Spare(Data):
     """A binary that a later step will ask for."""
 
     version: str
@@ -60,7 +60,7 @@ class Spare(Data, frozen=True):
     config: Json | None = None
 
 
-class Step(Data, frozen=True):
+class Step(Data):
     """One fully resolved change to one host."""
 
     hash: str
@@ -79,7 +79,7 @@ class Step(Data, frozen=True):
     needs: tuple[str, ...] = ()
 
 
-class Order(Data, frozen=True):
+class Order(Data):
     """Leave to restart k0s once, for one step."""
 
     id: int = 0
@@ -99,7 +99,7 @@ class Order(Data, frozen=True):
         return Mark(self.id, self.closed)
 
 
-class DirectorySet(Data, frozen=True):
+class DirectorySet(Data):
     """The directories of one Upgrade. They are kept in place whether or not a run is under way."""
 
     upgrade: str
@@ -107,7 +107,7 @@ class DirectorySet(Data, frozen=True):
     directories: tuple[Directory, ...]
 
 
-class ImageSet(Data, frozen=True):
+class ImageSet(Data):
     """The images that a run needs on every Node."""
 
     hash: str
@@ -115,7 +115,7 @@ class ImageSet(Data, frozen=True):
     pull: bool = True
 
 
-class HostSpec(Data, frozen=True):
+class HostSpec(Data):
     # In the spec, because a worker can write its own status, and must not pass for a controller.
     controller: bool = False
     step: Step | None = None
@@ -138,7 +138,7 @@ class Result(StrEnum):
     FAIL = "Fail"
 
 
-class Finding(Data, frozen=True):
+class Finding(Data):
     """What one preflight check found."""
 
     name: str
@@ -147,7 +147,7 @@ class Finding(Data, frozen=True):
     remedy: str = ""
 
 
-class StepStatus(Data, frozen=True):
+class StepStatus(Data):
     hash: str
     version: str = ""
     # Whether the running k0s already is what the step asks for.
@@ -171,7 +171,7 @@ class Outcome(StrEnum):
     STRANDED = "Stranded"
 
 
-class OrderStatus(Data, frozen=True):
+class OrderStatus(Data):
     id: int
     outcome: Outcome
     step: str = ""
@@ -180,7 +180,7 @@ class OrderStatus(Data, frozen=True):
     log: tuple[str, ...] = ()
 
 
-class DirectoryStatus(Data, frozen=True):
+class DirectoryStatus(Data):
     upgrade: str
     hash: str
     ready: bool
@@ -188,7 +188,7 @@ class DirectoryStatus(Data, frozen=True):
     remedy: str = ""
 
 
-class ImageList(Data, frozen=True):
+class ImageList(Data):
     """What a controller's binaries name: the running one, and those that are staged for its step."""
 
     # The step's hash.
@@ -198,19 +198,19 @@ class ImageList(Data, frozen=True):
     problem: str = ""
 
 
-class ImageStatus(Data, frozen=True):
+class ImageStatus(Data):
     hash: str
     missing: tuple[str, ...] = ()
     # Why the first of them is missing.
     problem: str = ""
 
 
-class AgentInfo(Data, frozen=True):
+class AgentInfo(Data):
     version: str
     capabilities: tuple[str, ...] = ()
 
 
-class Machine(Data, frozen=True):
+class Machine(Data):
     hostname: str
     # As k0s names it: amd64, arm64 or arm.
     arch: str
@@ -223,13 +223,13 @@ class Machine(Data, frozen=True):
     endpoint: str = ""
 
 
-class EtcdStatus(Data, frozen=True):
+class EtcdStatus(Data):
     member: str
     leader: bool
     members: tuple[str, ...]
 
 
-class Program(Data, frozen=True):
+class Program(Data):
     """A controller's kube-scheduler or kube-controller-manager."""
 
     name: str
@@ -239,7 +239,7 @@ class Program(Data, frozen=True):
     elected: bool = False
 
 
-class KeptStatus(Data, frozen=True):
+class KeptStatus(Data):
     """The binary that ran before the running one."""
 
     version: str
@@ -249,7 +249,7 @@ class KeptStatus(Data, frozen=True):
     caveat: str = ""
 
 
-class DrainHooks(Data, frozen=True):
+class DrainHooks(Data):
     """Present on a host that has `before-drain` hooks."""
 
     # The last slot for which they have ended, and why they failed.
@@ -257,7 +257,7 @@ class DrainHooks(Data, frozen=True):
     failure: str = ""
 
 
-class HostStatus(Data, frozen=True):
+class HostStatus(Data):
     phase: State = State.NO_AGENT
     message: str = ""
     wait: Wait | None = None
@@ -285,12 +285,12 @@ class HostStatus(Data, frozen=True):
     images: ImageStatus | None = None
 
 
-class Host(Object, frozen=True):
+class Host(Object):
     spec: HostSpec = HostSpec()
     status: HostStatus = HostStatus()
 
 
-class Report(Data, frozen=True):
+class Report(Data):
     """What `agentctl status` learns of this host, from the local socket or else from disk."""
 
     name: str

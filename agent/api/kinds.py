@@ -43,7 +43,7 @@ class Kind(Generic[T_co]):
         return "/".join(parts)
 
 
-class _HostWithoutStatus(Object, frozen=True):
+class _HostWithoutStatus(Object):
     spec: HostSpec = HostSpec()
 
 

@@ -2,7 +2,7 @@
 
 from datetime import datetime
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, dataclass_transform
 
 import msgspec
 
@@ -17,18 +17,20 @@ Json = dict[str, Any]
 _NESTED = (dict, list, tuple)
 
 
+# msgspec passes `frozen` on to subclasses. The decorator tells type checkers so.
+@dataclass_transform(frozen_default=True, field_specifiers=(msgspec.field,))
 class Data(msgspec.Struct, frozen=True, rename="camel"):
     """Immutable, with camelCase names on the wire. Fields of a newer writer are ignored."""
 
 
-class Owner(Data, frozen=True):
+class Owner(Data):
     kind: str
     name: str
     uid: str = ""
     controller: bool = False
 
 
-class Metadata(Data, frozen=True, omit_defaults=True):
+class Metadata(Data, omit_defaults=True):
     name: str = ""
     namespace: str = ""
     uid: str = ""
@@ -41,7 +43,7 @@ class Metadata(Data, frozen=True, omit_defaults=True):
     owner_references: tuple[Owner, ...] = ()
 
 
-class Object(Data, frozen=True):
+class Object(Data):
     metadata: Metadata = Metadata()
 
     @property
@@ -54,7 +56,7 @@ class Object(Data, frozen=True):
         return f"{self.metadata.namespace}/{self.name}" if self.metadata.namespace else self.name
 
 
-class Requirement(Data, frozen=True):
+class Requirement(Data):
     key: str
     operator: Literal["In", "NotIn", "Exists", "DoesNotExist"]
     values: tuple[str, ...] = ()
@@ -64,7 +66,7 @@ class Requirement(Data, frozen=True):
         return found == (self.operator in ("In", "Exists"))
 
 
-class Selector(Data, frozen=True):
+class Selector(Data):
     match_labels: dict[str, str] = {}
     match_expressions: tuple[Requirement, ...] = ()
 

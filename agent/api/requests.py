@@ -11,7 +11,7 @@ REQUESTS_ANNOTATION = f"{GROUP}/requests"
 RELEASED_ANNOTATION = f"{GROUP}/released"
 
 
-class Requests(Data, frozen=True, omit_defaults=True):
+class Requests(Data, omit_defaults=True):
     run: int
     pause: bool = False
     abort: bool = False

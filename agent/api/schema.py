@@ -1,14 +1,13 @@
 """The CustomResourceDefinitions, generated from the types. `python -m agent.api.schema DIR` writes them."""
 
 import sys
-from dataclasses import dataclass
-from inspect import cleandoc
 from pathlib import Path
 
 from msgspec import inspect
 
 from agent import __version__
 from agent.api import constraints, kinds
+from agent.api.configpatch import merged
 from agent.api.meta import GROUP, MANAGED_BY, MANAGER, Json, Object
 from agent.formats.documents import dump_yaml
 
@@ -31,7 +30,7 @@ def crds() -> list[Json]:
 
 
 def _upgrade_crd() -> Json:
-    schema = _Generator(constrained=True).root(kinds.UPGRADE.type)
+    schema = _root(kinds.UPGRADE.type, constrained=True)
     schema["required"] = ["spec"]
     # The name becomes part of a label's key.
     schema["properties"]["metadata"]["properties"] = {
@@ -52,7 +51,7 @@ def _upgrade_crd() -> Json:
 
 def _host_crd() -> Json:
     # No constraints: a Host holds parts of an Upgrade that has passed them already.
-    schema = _Generator(constrained=False).root(kinds.HOST.type)
+    schema = _root(kinds.HOST.type, constrained=False)
     schema["description"] = "One machine: what the coordinator asks of it, and what its agent has seen."
     _bound(schema["properties"]["status"])
     columns = [
@@ -104,68 +103,51 @@ def _crd(kind: kinds.Kind[Object], scope: str, schema: Json, columns: list[Json]
     }
 
 
-@dataclass(frozen=True)
-class _Generator:
-    """Structural schemas. msgspec's own use `$ref` and `anyOf`, which Kubernetes does not take."""
-
-    constrained: bool
-
-    def root(self, type: type[Object]) -> Json:
-        schema = self._schema(inspect.type_info(type))
-        known = {"apiVersion": {"type": "string"}, "kind": {"type": "string"}, "metadata": {"type": "object"}}
-        return schema | {"properties": known | {key: schema["properties"][key] for key in ("spec", "status")}}
-
-    def _schema(self, info: inspect.Type) -> Json:
-        match info:
-            case inspect.Metadata():
-                extra = info.extra_json_schema or {}
-                kept = {
-                    key: value for key, value in extra.items() if self.constrained or key == "description"
-                }
-                return _overlaid(self._schema(info.type), kept)
-            case inspect.UnionType():
-                options = [each for each in info.types if not isinstance(each, inspect.NoneType)]
-                if {type(each) for each in options} == {inspect.IntType, inspect.StrType}:
-                    return {"x-kubernetes-int-or-string": True}
-                (only,) = options
-                return self._schema(only)
-            case inspect.StructType():
-                return self._struct(info)
-            case inspect.DictType() if isinstance(info.value_type, inspect.AnyType):
-                return {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
-            case inspect.DictType():
-                return {"type": "object", "additionalProperties": self._schema(info.value_type)}
-            case inspect.CollectionType():
-                return {"type": "array", "items": self._schema(info.item_type)}
-            case inspect.EnumType():
-                return {"type": "string", "enum": [member.value for member in info.cls]}
-            case inspect.LiteralType():
-                return {"type": "string", "enum": sorted(map(str, info.values))}
-        return dict(_SCALARS[type(info)])
-
-    def _struct(self, info: inspect.StructType) -> Json:
-        schema: Json = (
-            {"description": " ".join(cleandoc(info.cls.__doc__).split())} if info.cls.__doc__ else {}
-        )
-        schema["type"] = "object"
-        if required := [field.encode_name for field in info.fields if field.required]:
-            schema["required"] = required
-        schema["properties"] = {field.encode_name: self._field(field) for field in info.fields}
-        return schema
-
-    def _field(self, field: inspect.Field) -> Json:
-        schema = self._schema(field.type)
-        # Described, not stored: a default that the server wrote into a list would show as drift in GitOps.
-        if "description" in schema and isinstance(field.default, str | int) and field.default != "":
-            schema["description"] += f" Default: {str(field.default).lower()}."
-        return schema
+def _root(type: type[Object], constrained: bool) -> Json:
+    schema = _schema(inspect.type_info(type), constrained)
+    known = {"apiVersion": {"type": "string"}, "kind": {"type": "string"}, "metadata": {"type": "object"}}
+    return schema | {"properties": known | {key: schema["properties"][key] for key in ("spec", "status")}}
 
 
-def _overlaid(base: Json, extra: Json) -> Json:
-    return base | {
-        key: _overlaid(base.get(key, {}), value) if isinstance(value, dict) else value
-        for key, value in extra.items()
-    }
+def _schema(info: inspect.Type, constrained: bool) -> Json:
+    """A structural schema. msgspec's own use `$ref` and `anyOf`, which Kubernetes does not take."""
+    match info:
+        case inspect.Metadata():
+            extra = info.extra_json_schema or {}
+            kept = {key: value for key, value in extra.items() if constrained or key == "description"}
+            return merged(_schema(info.type, constrained), kept)
+        case inspect.UnionType():
+            options = [each for each in info.types if not isinstance(each, inspect.NoneType)]
+            if {type(each) for each in options} == {inspect.IntType, inspect.StrType}:
+                return {"x-kubernetes-int-or-string": True}
+            (only,) = options
+            return _schema(only, constrained)
+        case inspect.StructType():
+            schema: Json = {"description": " ".join(info.cls.__doc__.split())} if info.cls.__doc__ else {}
+            schema["type"] = "object"
+            if required := [field.encode_name for field in info.fields if field.required]:
+                schema["required"] = required
+            schema["properties"] = {field.encode_name: _field(field, constrained) for field in info.fields}
+            return schema
+        case inspect.DictType(value_type=inspect.AnyType()):
+            return {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+        case inspect.DictType():
+            return {"type": "object", "additionalProperties": _schema(info.value_type, constrained)}
+        case inspect.CollectionType():
+            return {"type": "array", "items": _schema(info.item_type, constrained)}
+        case inspect.EnumType():
+            return {"type": "string", "enum": [member.value for member in info.cls]}
+        case inspect.LiteralType():
+            return {"type": "string", "enum": sorted(map(str, info.values))}
+    return dict(_SCALARS[type(info)])
+
+
+def _field(field: inspect.Field, constrained: bool) -> Json:
+    schema = _schema(field.type, constrained)
+    # Defaults are only described: one that the API server wrote into a list would show as drift in GitOps.
+    if "description" in schema and isinstance(field.default, str | int) and field.default != "":
+        schema["description"] += f" Default: {str(field.default).lower()}."
+    return schema
 
 
 def _bound(schema: Json) -> None:

@@ -11,7 +11,7 @@ from agent.api.core import Pod, PodSpec, PodStatus
 
 H = TypeVar("H", bound=Hashable)
 
-# The pods of one owner come one after the other in a list.
+# A small cache is enough, since the API lists the pods of one owner together.
 _REMEMBERED = 256
 _NO_ANNOTATIONS: dict[str, str] = {}
 
@@ -39,17 +39,9 @@ def slim_pod(pod: Pod) -> Pod:
         annotations=_NO_ANNOTATIONS,
         owner_references=_shared(metadata.owner_references),
     )
-    # Those that hold data, or a claim.
-    volumes = tuple(
-        each
-        for each in spec.volumes
-        if (each.empty_dir, each.ephemeral, each.persistent_volume_claim) != (None,) * 3
-    )
+    # A drain cares only about emptyDir volumes and claims.
+    volumes = tuple(v for v in spec.volumes if v.empty_dir or v.ephemeral or v.persistent_volume_claim)
     readiness = tuple(each for each in status.conditions if each.type == "Ready")
-    return Pod(
-        metadata,
-        PodSpec(sys.intern(spec.node_name), _shared(spec.tolerations), _shared(volumes)),
-        _shared(
-            PodStatus(status.phase, readiness, container_statuses=() if pod.ready else status.containers)
-        ),
-    )
+    spec = PodSpec(sys.intern(spec.node_name), _shared(spec.tolerations), _shared(volumes))
+    status = PodStatus(status.phase, readiness, container_statuses=() if pod.ready else status.containers)
+    return Pod(metadata, spec, _shared(status))

@@ -37,7 +37,7 @@ def node_mark(node: Node) -> Mark:
     return Mark(int(found[2]), found[1] == "closed") if found else Mark(0, True)
 
 
-class Slot(Data, frozen=True):
+class Slot(Data):
     """Leave for one host to be down. It holds all that is needed to see it through without its Upgrade."""
 
     host: str
@@ -64,12 +64,12 @@ class Slot(Data, frozen=True):
         return Mark(self.id, True)
 
 
-class Halt(Data, frozen=True):
+class Halt(Data):
     run: str
     message: str
 
 
-class Ledger(Data, frozen=True):
+class Ledger(Data):
     format: int = LEDGER_FORMAT
     slots: tuple[Slot, ...] = ()
     # The latest halts. They stand here too, so that a stale read of an Upgrade cannot win a slot.
@@ -97,7 +97,7 @@ def _ledger(text: str) -> Ledger:
         ) from error
 
 
-class Workload(Data, frozen=True):
+class Workload(Data):
     """An owner of pods on a Node, and how many of its pods were Ready when the Node was cordoned."""
 
     kind: str

@@ -11,33 +11,32 @@ from agent.api.meta import Data, Json, Object, Selector
 from agent.api.waits import Wait
 
 
-def _about(description: str, schema: Json | None = None) -> Meta:
-    """For the CRD alone. Decoding enforces none of it, so that one bad Upgrade cannot hide the others."""
-    return Meta(description=description, extra_json_schema=schema)
+def _about(description: str, schema: c.Text | Json | None = None) -> Meta:
+    """Describes a field in the CRD. Decoding enforces none of it, so one bad Upgrade cannot fail a whole list."""
+    extra = schema.schema if isinstance(schema, c.Text) else schema
+    return Meta(description=description, extra_json_schema=extra)
 
 
-class Binary(Data, frozen=True):
+class Binary(Data):
     """Where the k0s for one architecture comes from."""
 
-    arch: Annotated[str, _about("amd64, arm64 or arm.", c.ARCH.schema)]
-    url: Annotated[str, _about("An https, http or file URL.", c.URL.schema)]
-    sha256: Annotated[
-        str, _about("Needed unless the URL is that of the official release.", c.SHA256.schema)
-    ] = ""
-    version: Annotated[
-        str | None, _about("For a stop on the way. If absent, spec.version.", c.VERSION.schema)
-    ] = None
+    arch: Annotated[str, _about("amd64, arm64 or arm.", c.ARCH)]
+    url: Annotated[str, _about("An https, http or file URL.", c.URL)]
+    sha256: Annotated[str, _about("Needed unless the URL is that of the official release.", c.SHA256)] = ""
+    version: Annotated[str | None, _about("For a stop on the way. If absent, spec.version.", c.VERSION)] = (
+        None
+    )
 
 
-class Bundle(Data, frozen=True):
+class Bundle(Data):
     """An archive of container images, for the hosts of one architecture that run a kubelet."""
 
-    arch: Annotated[str, _about("amd64, arm64 or arm.", c.ARCH.schema)]
-    url: Annotated[str, _about("An https, http or file URL.", c.URL.schema)]
-    sha256: Annotated[str, _about("The archive's checksum.", c.GIVEN_SHA256.schema)]
+    arch: Annotated[str, _about("amd64, arm64 or arm.", c.ARCH)]
+    url: Annotated[str, _about("An https, http or file URL.", c.URL)]
+    sha256: Annotated[str, _about("The archive's checksum.", c.GIVEN_SHA256)]
 
 
-class HostSelection(Data, frozen=True):
+class HostSelection(Data):
     """The hosts that `names` names, together with those that `selector` matches."""
 
     names: Annotated[
@@ -49,7 +48,7 @@ class HostSelection(Data, frozen=True):
     ] = None
 
 
-class Workers(Data, frozen=True):
+class Workers(Data):
     max_unavailable: Annotated[
         int | str, _about("How many may be down at once: a count, or a percentage.", c.BUDGET_SCHEMA)
     ] = 1
@@ -68,7 +67,7 @@ class Workers(Data, frozen=True):
         return max(1, workers * int(self.max_unavailable.rstrip("%")) // 100)
 
 
-class Drain(Data, frozen=True):
+class Drain(Data):
     enabled: Annotated[bool, _about("Whether to evict a Node's pods before its restart.")] = True
     timeout: Annotated[str, _about("How long a drain may take before the run halts.", c.TIMEOUT_SCHEMA)] = (
         "10m"
@@ -92,50 +91,50 @@ class Drain(Data, frozen=True):
     wait_for_volumes: Annotated[bool, _about("Wait until the evicted pods' volumes are detached.")] = True
 
 
-class Window(Data, frozen=True):
+class Window(Data):
     """A time of the week at which a host's turn may begin."""
 
-    start: Annotated[str, _about("When it opens, such as 22:00.", c.START.schema)]
-    end: Annotated[str, _about("When it closes. If before start, on the next day.", c.END.schema)]
+    start: Annotated[str, _about("When it opens, such as 22:00.", c.START)]
+    end: Annotated[str, _about("When it closes. If before start, on the next day.", c.END)]
     days: Annotated[
         tuple[str, ...] | None, _about("The days on which it opens. If absent, all.", c.DAYS_SCHEMA)
     ] = None
-    time_zone: Annotated[str, _about("An IANA name, such as Europe/Berlin.", c.TIME_ZONE.schema)] = "UTC"
+    time_zone: Annotated[str, _about("An IANA name, such as Europe/Berlin.", c.TIME_ZONE)] = "UTC"
 
 
-class ResourceGate(Data, frozen=True):
-    api_version: Annotated[str, _about("Such as longhorn.io/v1beta2.", c.API_VERSION.schema)]
-    kind: Annotated[str, _about("Any kind but Secret.", c.KIND.schema)]
-    namespace: Annotated[str | None, _about("If absent, every namespace.", c.NAME.schema)] = None
-    name: Annotated[str | None, _about("Only the object of this name.", c.OBJECT_NAME.schema)] = None
+class ResourceGate(Data):
+    api_version: Annotated[str, _about("Such as longhorn.io/v1beta2.", c.API_VERSION)]
+    kind: Annotated[str, _about("Any kind but Secret.", c.KIND)]
+    namespace: Annotated[str | None, _about("If absent, every namespace.", c.NAME)] = None
+    name: Annotated[str | None, _about("Only the object of this name.", c.OBJECT_NAME)] = None
     selector: Annotated[Selector | None, _about("Only objects with these labels.", c.SELECTOR_SCHEMA)] = None
     condition: Annotated[
         str | None,
-        _about("The condition whose status is compared, by default with True.", c.CONDITION.schema),
+        _about("The condition whose status is compared, by default with True.", c.CONDITION),
     ] = None
-    path: Annotated[
-        str | None, _about("The field that is compared, such as status.phase.", c.FIELD.schema)
-    ] = field(default=None, name="field")
-    equals: Annotated[str | None, _about("The value that it must have.", c.VALUE.schema)] = None
-    not_equals: Annotated[str | None, _about("A value that it must not have.", c.VALUE.schema)] = None
+    path: Annotated[str | None, _about("The field that is compared, such as status.phase.", c.FIELD)] = field(
+        default=None, name="field"
+    )
+    equals: Annotated[str | None, _about("The value that it must have.", c.VALUE)] = None
+    not_equals: Annotated[str | None, _about("A value that it must not have.", c.VALUE)] = None
     one_of: Annotated[tuple[str, ...] | None, _about("The values that it may have.", c.VALUES_SCHEMA)] = (
         field(default=None, name="in")
     )
     allow_empty: Annotated[bool, _about("Whether the gate is open when no object matches.")] = False
 
 
-class PrometheusGate(Data, frozen=True):
-    url: Annotated[str, _about("The server, as the controllers reach it.", c.SERVER_URL.schema)]
-    query: Annotated[str, _about("Must return at least one sample, and 1 for each.", c.QUERY.schema)]
+class PrometheusGate(Data):
+    url: Annotated[str, _about("The server, as the controllers reach it.", c.SERVER_URL)]
+    query: Annotated[str, _about("Must return at least one sample, and 1 for each.", c.QUERY)]
     ca: Annotated[
-        str | None, _about("PEM certificates to trust in place of the system's.", c.CERTIFICATES.schema)
+        str | None, _about("PEM certificates to trust in place of the system's.", c.CERTIFICATES)
     ] = None
 
 
-class Gate(Data, frozen=True):
+class Gate(Data):
     """Something that must hold for a host's turn to begin. One that cannot be read is closed."""
 
-    name: Annotated[str, _about("Shown while the run waits for it.", c.NAME.schema)]
+    name: Annotated[str, _about("Shown while the run waits for it.", c.NAME)]
     resource: Annotated[
         ResourceGate | None, _about("A test that every matching object must pass.", c.RESOURCE_SCHEMA)
     ] = None
@@ -145,20 +144,16 @@ class Gate(Data, frozen=True):
     ] = "30m"
 
 
-class Directory(Data, frozen=True):
+class Directory(Data):
     path: Annotated[str, _about("An absolute path that the host allows.", c.PATH_SCHEMA)]
-    mode: Annotated[str, _about("Octal, in quotes. Used only if the directory is made.", c.MODE.schema)] = (
-        "0755"
-    )
-    owner: Annotated[
-        str, _about("user or user:group. Used only if the directory is made.", c.OWNER.schema)
-    ] = "root"
+    mode: Annotated[str, _about("Octal, in quotes. Used only if the directory is made.", c.MODE)] = "0755"
+    owner: Annotated[str, _about("user or user:group. Used only if the directory is made.", c.OWNER)] = "root"
     must_contain: Annotated[
         tuple[str, ...], _about("Files without which the host is not ready.", c.MUST_CONTAIN_SCHEMA)
     ] = ()
 
 
-class ConfigChange(Data, frozen=True):
+class ConfigChange(Data):
     """The fields of k0s's ClusterConfig to change. Charts merge by name."""
 
     spec: Annotated[
@@ -167,8 +162,8 @@ class ConfigChange(Data, frozen=True):
     force: Annotated[bool, _about("Change a field even if another manager declares it.")] = False
 
 
-class UpgradeSpec(Data, frozen=True):
-    version: Annotated[str | None, _about("The k0s to run, such as v1.34.3+k0s.0.", c.VERSION.schema)] = None
+class UpgradeSpec(Data):
+    version: Annotated[str | None, _about("The k0s to run, such as v1.34.3+k0s.0.", c.VERSION)] = None
     binaries: Annotated[
         tuple[Binary, ...],
         _about("Where to download it, if not from the official release.", c.BINARIES_SCHEMA),
@@ -220,7 +215,7 @@ class Phase(StrEnum):
     COMPLETE = "Complete"
 
 
-class SystemPart(Data, frozen=True):
+class SystemPart(Data):
     """A scheduler, a controller manager, a leader's Lease, or a workload of k0s's system stacks."""
 
     revision: Annotated[str, _about("A hash of its pod template, or its controller's version.")] = ""
@@ -230,7 +225,7 @@ class SystemPart(Data, frozen=True):
     unfinished: Annotated[bool, _about("Whether its rollout had not ended.")] = False
 
 
-class SystemRecord(Data, frozen=True):
+class SystemRecord(Data):
     """What a run has seen of all that k0s runs for the cluster."""
 
     stage: Annotated[
@@ -247,14 +242,14 @@ class SystemRecord(Data, frozen=True):
     steady: Annotated[datetime | None, _about("Since when no part has been down.")] = None
 
 
-class SystemImages(Data, frozen=True):
+class SystemImages(Data):
     """The images of the system pods that the cluster's config makes k0s run."""
 
     by_version: dict[str, tuple[str, ...]] = {}
     pull: Annotated[bool, _about("False if k0s's pull policy is Never.")] = True
 
 
-class Run(Data, frozen=True):
+class Run(Data):
     """One attempt to make the cluster match the spec."""
 
     id: int
@@ -281,7 +276,7 @@ class Run(Data, frozen=True):
     images: SystemImages | None = None
 
 
-class Condition(Data, frozen=True):
+class Condition(Data):
     type: str
     status: Literal["True", "False"]
     reason: str
@@ -290,7 +285,7 @@ class Condition(Data, frozen=True):
     last_transition_time: datetime
 
 
-class UpgradeStatus(Data, frozen=True):
+class UpgradeStatus(Data):
     observed_generation: int = 0
     phase: Phase | None = None
     message: str = ""
@@ -314,8 +309,13 @@ class UpgradeStatus(Data, frozen=True):
     history: Annotated[tuple[Run, ...], _about("Earlier runs, newest first, without their hosts.")] = ()
 
 
-class Upgrade(Object, frozen=True):
+class Upgrade(Object):
     """A k0s version, directories or configuration that the hosts of the cluster should have."""
 
     spec: Annotated[UpgradeSpec, _about("What is asked for.", c.SPEC_SCHEMA)] = UpgradeSpec()
     status: Annotated[UpgradeStatus, _about("What has been seen.")] = UpgradeStatus()
+
+    @property
+    def observed(self) -> bool:
+        """Whether the status is about the present spec."""
+        return self.status.observed_generation == self.metadata.generation

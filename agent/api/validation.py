@@ -20,6 +20,7 @@ _SECTIONS = (
     *("api", "controllerManager", "extensions", "featureGates", "images", "installConfig"),
     *("konnectivity", "network", "scheduler", "storage", "telemetry", "workerProfiles"),
 )
+EMPTY_HOSTS = "spec.hosts is empty: give names or a selector, or leave it out for every host"
 
 
 def checked(spec: UpgradeSpec, *, need_checksums: bool = True) -> UpgradeSpec:
@@ -90,10 +91,8 @@ class _Checker(Checker):
         return version
 
     def _binaries(self, binaries: tuple[Binary, ...], target: str | None) -> tuple[Binary, ...]:
-        self._at_most(binaries, c.MOST_BINARIES, "spec.binaries")
         normal = []
-        for at, binary in enumerate(binaries):
-            path = f"spec.binaries[{at}]"
+        for binary, path in self._entries(binaries, "spec.binaries", c.MOST_BINARIES):
             stop = None if binary.version is None else self._version(binary.version, f"{path}.version")
             if stop and target and all(map(c.VERSION.fits, (stop, target))) and _rank(stop) > _rank(target):
                 self.faults.append(f"{path}.version is above spec.version, so {stop} is not on the way")
@@ -104,10 +103,8 @@ class _Checker(Checker):
         return tuple(normal)
 
     def _bundles(self, bundles: tuple[Bundle, ...]) -> tuple[Bundle, ...]:
-        self._at_most(bundles, c.MOST_ITEMS, "spec.bundles")
-        normal = tuple(
-            self._source(each, c.GIVEN_SHA256, f"spec.bundles[{at}]") for at, each in enumerate(bundles)
-        )
+        entries = self._entries(bundles, "spec.bundles")
+        normal = tuple(self._source(each, c.GIVEN_SHA256, path) for each, path in entries)
         self._unique((f"{each.sha256} for {each.arch}" for each in normal), "spec.bundles")
         return normal
 
@@ -115,20 +112,19 @@ class _Checker(Checker):
         self._fits(c.ARCH, source.arch, f"{path}.arch")
         self._fits(c.URL, source.url, f"{path}.url")
         self._fits(checksum, source.sha256, f"{path}.sha256")
-        known = (arch for arch, names in c.ARCHITECTURES.items() if source.arch.lower() in names)
         scheme, colon, rest = source.url.partition(":")
         return replace(
             source,
-            arch=next(known, source.arch),
+            arch=c.plain_arch(source.arch),
             url=scheme.lower() + colon + rest,
             sha256=source.sha256.lower().removeprefix("sha256:"),
         )
 
     def _workers(self, workers: Workers) -> Workers:
-        self._at_most(workers.zone_order, c.MOST_ITEMS, "spec.workers.zoneOrder")
+        zones = self._entries(workers.zone_order, "spec.workers.zoneOrder")
         self._unique(workers.zone_order, "spec.workers.zoneOrder")
-        for at, zone in enumerate(workers.zone_order):
-            self._fits(c.LABEL_VALUE, zone, f"spec.workers.zoneOrder[{at}]")
+        for zone, path in zones:
+            self._fits(c.LABEL_VALUE, zone, path)
         return replace(
             workers,
             max_unavailable=self._budget(workers.max_unavailable),
@@ -142,53 +138,40 @@ class _Checker(Checker):
             self._duration(drain.grace_period, "spec.drain.gracePeriod")
         if drain.skip_wait_for_delete_timeout is not None:
             self._duration(drain.skip_wait_for_delete_timeout, "spec.drain.skipWaitForDeleteTimeout")
-        if drain.pod_selector is not None:
-            self._selector(drain.pod_selector, "spec.drain.podSelector")
+        self._selector(drain.pod_selector, "spec.drain.podSelector")
         return drain
 
     def _hosts(self, hosts: HostSelection) -> HostSelection:
         if hosts.names == ():
             self.faults.append("spec.hosts.names is empty: name a host, or leave the list out")
         elif hosts.names is None and hosts.selector is None:
-            self.faults.append(
-                "spec.hosts is empty: give names or a selector, or leave it out for every host"
-            )
-        self._at_most(hosts.names or (), c.MOST_NAMES, "spec.hosts.names")
-        for at, name in enumerate(hosts.names or ()):
-            self._fits(c.HOST_NAME, name, f"spec.hosts.names[{at}]")
-        if hosts.selector is not None:
-            self._selector(hosts.selector, "spec.hosts.selector")
+            self.faults.append(EMPTY_HOSTS)
+        for name, path in self._entries(hosts.names or (), "spec.hosts.names", c.MOST_NAMES):
+            self._fits(c.HOST_NAME, name, path)
+        self._selector(hosts.selector, "spec.hosts.selector")
         return hosts
 
     def _budget(self, budget: int | str) -> int | str:
         text = str(budget)
+        valid = self._fits(c.BUDGET, text, "spec.workers.maxUnavailable")
         # Left as text, "2" would be taken for 2%.
-        return (
-            int(text)
-            if self._fits(c.BUDGET, text, "spec.workers.maxUnavailable") and "%" not in text
-            else budget
-        )
+        return int(text) if valid and "%" not in text else budget
 
     def _directories(self, directories: tuple[Directory, ...]) -> tuple[Directory, ...]:
-        self._at_most(directories, c.MOST_ITEMS, "spec.directories")
-        normal = tuple(
-            self._directory(each, f"spec.directories[{at}]") for at, each in enumerate(directories)
-        )
+        entries = self._entries(directories, "spec.directories")
+        normal = tuple(self._directory(each, path) for each, path in entries)
         self._unique((each.path for each in normal), "spec.directories")
         return normal
 
     def _directory(self, directory: Directory, path: str) -> Directory:
         self._fits(c.OWNER, directory.owner, f"{path}.owner")
-        self._at_most(directory.must_contain, c.MOST_ITEMS, f"{path}.mustContain")
+        files = self._entries(directory.must_contain, f"{path}.mustContain")
         mode = directory.mode
         return replace(
             directory,
             path=self._path(c.ABSOLUTE_PATH, directory.path, f"{path}.path"),
             mode=f"{int(mode, 8):04o}" if self._fits(c.MODE, mode, f"{path}.mode") else mode,
-            must_contain=tuple(
-                self._path(c.RELATIVE_PATH, name, f"{path}.mustContain[{at}]")
-                for at, name in enumerate(directory.must_contain)
-            ),
+            must_contain=tuple(self._path(c.RELATIVE_PATH, name, here) for name, here in files),
         )
 
     def _path(self, rule: c.Text, text: str, path: str) -> str:
@@ -219,7 +202,7 @@ class _Checker(Checker):
         helm = self._section(self._section(change, "extensions", path), "helm", f"{path}.extensions")
         self._named(helm, "repositories", f"{path}.extensions.helm")
         for chart in self._named(helm, "charts", f"{path}.extensions.helm"):
-            # By now 1.10 has become 1.1, so it cannot be mended here.
+            # YAML has already read an unquoted 1.10 as 1.1, so the spelling cannot be restored.
             if not isinstance(chart.get("version", ""), str | None):
                 self.faults.append(
                     f"{path}.extensions.helm.charts: the version of {chart['name']} must be text, in quotes"

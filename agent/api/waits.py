@@ -62,7 +62,7 @@ class Code(StrEnum):
     WRITE_REFUSED = "WriteRefused"
 
 
-class Wait(Data, frozen=True):
+class Wait(Data):
     """Why nothing moves, what a person can do about it, and when it becomes overdue."""
 
     code: str

@@ -14,7 +14,7 @@ from agent.api.meta import API_VERSION, GROUP, Data, Json, Metadata, to_json
 from agent.api.requests import REQUESTS_ANNOTATION
 from agent.api.units import some
 from agent.api.upgrade import Upgrade, UpgradeSpec
-from agent.api.validation import checked, text_fault
+from agent.api.validation import EMPTY_HOSTS, checked, text_fault
 from agent.cli.output import suggested
 from agent.formats.documents import convert, load_written, nearest, read_stream, read_text, refusal
 from agent.formats.documents import dump_yaml as dump_yaml
@@ -28,13 +28,13 @@ _STORED_METADATA = (
 _STORED_ANNOTATIONS = ("kubectl.kubernetes.io/last-applied-configuration", REQUESTS_ANNOTATION)
 
 
-class _Metadata(Data, frozen=True):
+class _Metadata(Data):
     name: str = ""
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
 
 
-class _Manifest(Data, frozen=True):
+class _Manifest(Data):
     api_version: str
     kind: str
     metadata: _Metadata = _Metadata()
@@ -65,12 +65,8 @@ def load_upgrades(path: str) -> list[Upgrade]:
 def manifest(upgrade: Upgrade) -> Json:
     """What a person would apply, with defaults filled in."""
     given = Metadata(upgrade.name, labels=upgrade.metadata.labels, annotations=upgrade.metadata.annotations)
-    return {
-        "apiVersion": API_VERSION,
-        "kind": UPGRADE.name,
-        "metadata": to_json(given),
-        "spec": to_json(upgrade.spec),
-    }
+    written = {"metadata": to_json(given), "spec": to_json(upgrade.spec)}
+    return {"apiVersion": API_VERSION, "kind": UPGRADE.name, **written}
 
 
 def load_objects(path: str) -> tuple[str, list[Json]]:
@@ -128,9 +124,7 @@ def _upgrade(document: Json, source: str) -> Upgrade:
         for key in _STORED_METADATA:
             metadata.pop(key, None)
     found = convert(document, _Manifest, source)
-    faults = [
-        fault for fault in (*_envelope_faults(found), *_ambiguities(document.get("spec") or {})) if fault
-    ]
+    faults = [*filter(None, _envelope_faults(found)), *_ambiguities(document.get("spec") or {})]
     try:
         spec = checked(found.spec)
     except BadInput as error:
@@ -159,7 +153,7 @@ def _ambiguities(spec: Json) -> Iterator[str]:
     """Faults that show only in how the spec was written."""
     # Most likely the last entry was commented out. To read the null as absent would select every host.
     if "hosts" in spec and spec["hosts"] is None:
-        yield "spec.hosts is empty: give names or a selector, or leave it out for every host"
+        yield EMPTY_HOSTS
     selector = (spec.get("hosts") or {}).get("selector")
     if selector and all(value is None for value in selector.values()):
         yield "spec.hosts.selector has nothing left in it: give it a label, or write {} for every host"
