@@ -6,14 +6,12 @@ import sys
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
 from agent import __version__
 from agent.api.errors import BadInput
 from agent.cli import completion
 from agent.cli.output import guarded
-
-_Commands: TypeAlias = "argparse._SubParsersAction[_Parser]"
 
 _EPILOG = """\
 examples:
@@ -30,6 +28,28 @@ class _Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise BadInput(message, f"See `{self.prog} --help`.")
+
+    def add_flag(self, *names: str, help: str) -> None:
+        self.add_argument(*names, action="store_true", help=help)
+
+
+class _Commands:
+    def __init__(self, program: _Parser) -> None:
+        self._parsers = program.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add(self, act: str, summary: str, examples: list[str]) -> _Parser:
+        """Add the command that its first example names. `act` is its `module:function`."""
+        parser = self._parsers.add_parser(
+            examples[0].split()[0],
+            help=summary,
+            description=textwrap.fill(f"{summary[0].upper()}{summary[1:]}.", 78),
+            epilog="examples:\n" + "\n".join(f"  agentctl {example}" for example in examples),
+        )
+        parser.set_defaults(act=act)
+        _add_output(parser)
+        if act.startswith("cluster."):
+            _add_kubeconfig(parser)
+        return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -63,7 +83,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"agentctl {__version__}")
     _add_output(parser)
     _add_kubeconfig(parser)
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = _Commands(parser)
     _add_host_commands(commands)
     _add_file_commands(commands)
     _add_run_commands(commands)
@@ -72,7 +92,8 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-# These two may stand before or after the command. A default would let the later place undo the earlier.
+# These two may stand before or after the command. With a default, the command's parser would overwrite
+# a value that was given before it.
 def _add_output(parser: _Parser) -> None:
     parser.add_argument(
         "-o", "--output", choices=("text", "json"), default=argparse.SUPPRESS, help="default: text"
@@ -89,30 +110,13 @@ def _add_kubeconfig(parser: _Parser) -> None:
     )
 
 
-def _command(commands: _Commands, act: str, summary: str, *examples: str, cluster: bool = False) -> _Parser:
-    """Add the command that its first example names. `act` is its `module:function`."""
-    parser = commands.add_parser(
-        examples[0].split()[0],
-        help=summary,
-        description=textwrap.fill(f"{summary[0].upper()}{summary[1:]}.", 78),
-        epilog="examples:\n" + "\n".join(f"  agentctl {example}" for example in examples),
-    )
-    parser.set_defaults(act=act)
-    _add_output(parser)
-    if cluster:
-        _add_kubeconfig(parser)
-    return parser
-
-
 def _add_host_commands(commands: _Commands) -> None:
-    status = _command(
-        commands,
+    status = commands.add(
         "host.status:status",
         "show this host, even with k0s, the API or the daemon down",
-        "status",
-        "status --cluster -o json",
-        cluster=True,
+        ["status", "status --cluster -o json"],
     )
+    _add_kubeconfig(status)
     status.add_argument(
         "--cluster",
         action="store_const",
@@ -120,45 +124,35 @@ def _add_host_commands(commands: _Commands) -> None:
         const="cluster.overview:overview",
         help="show every Upgrade and host",
     )
-    check = _command(
-        commands,
+    check = commands.add(
         "host.check:check",
         "run the preflight checks on this host, changing nothing",
-        "check",
-        "check --version v1.34.3+k0s.0",
+        ["check", "check --version v1.34.3+k0s.0"],
     )
     check.add_argument("--version", metavar="VERSION", help="default: a restart of what runs now")
-    inspect = _command(
-        commands,
+    inspect = commands.add(
         "host.inspection:inspect",
         "show the k0s install, as read from its files",
-        "inspect",
-        "inspect --root /mnt/image -o json",
+        ["inspect", "inspect --root /mnt/image -o json"],
     )
     inspect.add_argument(
         "--root", type=Path, metavar="DIR", default=Path("/"), help="read the files under DIR"
     )
-    containerd = _command(
-        commands,
+    containerd = commands.add(
         "host.containerd:containerd_config",
         "print this host's containerd drop-ins in the format that k0s 1.36 needs",
-        "containerd-config",
-        "containerd-config --write",
+        ["containerd-config", "containerd-config --write"],
     )
     containerd.add_argument(
         "files", nargs="*", type=Path, metavar="FILE", help="default: those in /etc/k0s/containerd.d"
     )
-    containerd.add_argument(
-        "--write", action="store_true", help="save them for the switch, in /etc/k0s-agent/containerd-v3.d"
-    )
-    report = _command(
-        commands,
+    containerd.add_flag("--write", help="save them for the switch, in /etc/k0s-agent/containerd-v3.d")
+    report = commands.add(
         "host.report:report",
         "write one redacted file with all that a bug report needs",
-        "report",
-        "report --file - > report.json",
-        cluster=True,
+        ["report", "report --file - > report.json"],
     )
+    _add_kubeconfig(report)
     report.add_argument(
         "-f",
         "--file",
@@ -168,31 +162,29 @@ def _add_host_commands(commands: _Commands) -> None:
 
 
 def _add_file_commands(commands: _Commands) -> None:
-    validate = _command(
-        commands,
+    validate = commands.add(
         "files.offline:validate",
         "check an Upgrade offline, and print it with its defaults",
-        "validate upgrade.yaml",
+        ["validate upgrade.yaml"],
     )
-    import_ = _command(
-        commands,
+    import_ = commands.add(
         "files.offline:import_",
         "print the Upgrade for an Autopilot Plan",
-        "import plan.yaml > upgrade.yaml",
+        ["import plan.yaml > upgrade.yaml"],
     )
     for each in (validate, import_):
         each.add_argument("file", metavar="FILE", help="YAML or JSON; - is standard input")
 
 
 def _add_run_commands(commands: _Commands) -> None:
-    upgrade = _command(
-        commands,
+    upgrade = commands.add(
         "cluster.start:upgrade",
         "upgrade the cluster to a version, and follow the run",
-        "upgrade v1.34.3+k0s.0 --dry-run",
-        "upgrade v1.34.3+k0s.0 --max-unavailable 25%",
-        "upgrade v1.34.3+k0s.0 --url https://mirror.example/k0s --sha256 SUM",
-        cluster=True,
+        [
+            "upgrade v1.34.3+k0s.0 --dry-run",
+            "upgrade v1.34.3+k0s.0 --max-unavailable 25%",
+            "upgrade v1.34.3+k0s.0 --url https://mirror.example/k0s --sha256 SUM",
+        ],
     )
     upgrade.add_argument("version", metavar="VERSION", help="such as v1.34.3+k0s.0")
     upgrade.add_argument("--name", default="k0s", help="of the Upgrade to create or change (default: k0s)")
@@ -211,35 +203,26 @@ def _add_run_commands(commands: _Commands) -> None:
         action=argparse.BooleanOptionalAction,
         help="restart hosts even while a Node lacks an image of k0s's system pods",
     )
-    apply = _command(
-        commands,
+    apply = commands.add(
         "cluster.start:apply",
         "create or replace an Upgrade from a file, and follow the run",
-        "apply -f upgrade.yaml",
-        "apply -f upgrade.yaml --dry-run",
-        cluster=True,
+        ["apply -f upgrade.yaml", "apply -f upgrade.yaml --dry-run"],
     )
     apply.add_argument(
         "-f", "--file", metavar="FILE", required=True, help="YAML or JSON; - is standard input"
     )
     for each in (upgrade, apply):
-        each.add_argument("--dry-run", action="store_true", help="print a forecast, and change nothing")
-        each.add_argument("--no-wait", action="store_true", help="do not follow the run")
-    why = _command(
-        commands, "cluster.why:why", "say what the run waits for, and what to do", "why", cluster=True
-    )
-    history = _command(
-        commands, "cluster.overview:history", "list the runs, newest first", "history", cluster=True
-    )
+        each.add_flag("--dry-run", help="print a forecast, and change nothing")
+        each.add_flag("--no-wait", help="do not follow the run")
+    why = commands.add("cluster.why:why", "say what the run waits for, and what to do", ["why"])
+    history = commands.add("cluster.overview:history", "list the runs, newest first", ["history"])
     for each in (why, history):
         each.add_argument("--upgrade", metavar="NAME", help="only this Upgrade")
 
 
 def _add_steering_commands(commands: _Commands) -> None:
     def steering(summary: str, *examples: str) -> _Parser:
-        parser = _command(
-            commands, f"cluster.steer:{examples[0].split()[0]}", summary, *examples, cluster=True
-        )
+        parser = commands.add(f"cluster.steer:{examples[0].split()[0]}", summary, list(examples))
         parser.add_argument("--upgrade", metavar="NAME", help="needed when more than one could be meant")
         return parser
 
@@ -247,12 +230,12 @@ def _add_steering_commands(commands: _Commands) -> None:
     steering("go on after a pause", "resume")
     steering("end the run; hosts in flight finish", "abort", "abort --upgrade k0s")
     retry = steering("start a new run of the same spec, and follow it", "retry", "retry --no-wait")
-    retry.add_argument("--no-wait", action="store_true", help="do not follow the run")
+    retry.add_flag("--no-wait", help="do not follow the run")
     skip = steering("let the run go on without a host", "skip w3")
     release = steering(
         "free the slot of a host that is off or beyond repair", "release w3", "release w3 --yes"
     )
-    release.add_argument("-y", "--yes", action="store_true", help="do not ask")
+    release.add_flag("-y", "--yes", help="do not ask")
     for each in (skip, release):
         each.add_argument("host", metavar="HOST", help="as `agentctl status --cluster` names it")
     rollback = steering(
@@ -260,26 +243,22 @@ def _add_steering_commands(commands: _Commands) -> None:
     )
     rollback.set_defaults(act="cluster.rollback:rollback")
     rollback.add_argument("host", metavar="HOST", nargs="?", help="as `agentctl status --cluster` names it")
-    rollback.add_argument("--local", action="store_true", help="this host, with no API server and no drain")
-    rollback.add_argument("-y", "--yes", action="store_true", help="with --local, do not ask")
-    rollback.add_argument("--no-wait", action="store_true", help="do not follow the rollback")
+    rollback.add_flag("--local", help="this host, with no API server and no drain")
+    rollback.add_flag("-y", "--yes", help="with --local, do not ask")
+    rollback.add_flag("--no-wait", help="do not follow the rollback")
 
 
 def _add_setup_commands(commands: _Commands, program: _Parser) -> None:
-    purge = _command(
-        commands,
+    purge = commands.add(
         "cluster.purge:purge",
         "remove the agent's objects from a cluster, once the agents are gone",
-        "purge",
-        "purge --yes --kubeconfig admin.conf",
-        cluster=True,
+        ["purge", "purge --yes --kubeconfig admin.conf"],
     )
-    purge.add_argument("-y", "--yes", action="store_true", help="do not ask")
-    purge.add_argument("--force", action="store_true", help="even though a slot is still held")
-    complete = _command(
-        commands,
+    purge.add_flag("-y", "--yes", help="do not ask")
+    purge.add_flag("--force", help="even though a slot is still held")
+    complete = commands.add(
         "completion:print_script",
         "print a shell's completion script",
-        "completion bash > ~/.local/share/bash-completion/completions/agentctl",
+        ["completion bash > ~/.local/share/bash-completion/completions/agentctl"],
     )
     completion.add_arguments(complete, program)

@@ -70,6 +70,14 @@ def say_json(value: object) -> None:
     print(json_text(value), flush=True)
 
 
+def answer(as_json: bool, data: object, *lines: str) -> None:
+    """Print a command's result: `data` if JSON was asked for, else the lines."""
+    if as_json:
+        say_json(data)
+    else:
+        say(*lines)
+
+
 def say_objects(objects: Sequence[object]) -> None:
     """One object as itself, and several as a List, as kubectl does."""
     say_json(objects[0] if len(objects) == 1 else {"apiVersion": "v1", "kind": "List", "items": objects})
@@ -99,7 +107,7 @@ def moment(at: datetime, current: datetime) -> str:
 
 
 def wait_rows(wait: Wait, current: datetime) -> list[Row]:
-    deadline = moment(wait.deadline.astimezone(UTC), current) if wait.deadline else ""
+    deadline = moment(wait.deadline, current) if wait.deadline else ""
     overdue = wait.deadline is not None and wait.deadline.astimezone(UTC) <= current
     named = not wait.host or wait.reason.startswith(wait.host)
     return [

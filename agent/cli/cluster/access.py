@@ -134,10 +134,8 @@ def warn_if_unheard(cluster: Cluster) -> None:
 
 def phase_of(upgrade: Upgrade) -> Phase:
     """The phase of the spec as it is now. A status about an earlier spec does not count."""
-    seen = upgrade.status.observed_generation == upgrade.metadata.generation
-    return upgrade.status.phase if seen and upgrade.status.phase else Phase.PENDING
+    return upgrade.status.phase if upgrade.observed and upgrade.status.phase else Phase.PENDING
 
 
 def message_of(upgrade: Upgrade) -> str:
-    seen = upgrade.status.observed_generation == upgrade.metadata.generation
-    return upgrade.status.message if seen else "no coordinator has picked this spec up yet"
+    return upgrade.status.message if upgrade.observed else "no coordinator has picked this spec up yet"

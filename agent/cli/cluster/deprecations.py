@@ -19,7 +19,7 @@ MOST_APIS = 1000
 _PATIENCE = 30
 
 
-class RemovedApi(Data, frozen=True):
+class RemovedApi(Data):
     # Such as flowcontrol.apiserver.k8s.io/v1beta3.
     api_version: str
     resource: str

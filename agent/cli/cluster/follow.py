@@ -87,7 +87,7 @@ def whole(upgrade: Upgrade) -> Json:
 def speaks_of(upgrade: Upgrade, inputs: str, after_run: int) -> bool:
     """Whether the status is about the wanted run. Just after a write it is still about the last one."""
     status, run = upgrade.status, upgrade.status.run
-    if status.phase is None or status.observed_generation != upgrade.metadata.generation:
+    if status.phase is None or not upgrade.observed:
         return False
     # An Upgrade that waits for another, or is refused outright, may have no run of its own.
     if status.phase is Phase.PENDING:
@@ -108,12 +108,10 @@ def last_words(view: View) -> list[str]:
             lines.append(f"Still in a slot, and so perhaps cordoned: {held}. See `agentctl why`.")
         lines.append(after_a_halt(upgrade))
     elif status.phase is Phase.PAUSED:
-        how = (
-            "set `paused: false` in its manifest, and apply that"
-            if upgrade.spec.paused
-            else "run `agentctl resume`"
-        )
-        lines.append(f"To go on, {how}.")
+        if upgrade.spec.paused:
+            lines.append("To go on, set `paused: false` in its manifest, and apply that.")
+        else:
+            lines.append("To go on, run `agentctl resume`.")
     elif status.run:
         changed = set(status.run.hosts) - set(status.skipped)
         if changes := k0sctl_changes(checked(upgrade.spec), view.hosts, changed):
@@ -144,12 +142,11 @@ class _Follower:
             time.sleep(min(max(POLL, 2 * (time.monotonic() - started)), 10 * POLL))
 
     def _look(self) -> View | None:
+        name = self._written.name
         try:
-            upgrade = self._cluster.client.get(UPGRADE, self._written.name)
+            upgrade = self._cluster.client.get(UPGRADE, name)
             # An API server that has just started may answer 404 for the whole kind. A list tells that apart.
-            upgrade = upgrade or next(
-                (u for u in self._cluster.upgrades() if u.name == self._written.name), None
-            )
+            upgrade = upgrade or next((u for u in self._cluster.upgrades() if u.name == name), None)
             hosts, lease = self._cluster.hosts(), self._cluster.lease()
         except AgentError as error:
             self._lost(error)
@@ -158,9 +155,7 @@ class _Follower:
             self._told.discard("away")
             self._shown.tell("the API answers again")
         if upgrade is None or upgrade.metadata.uid != self._written.metadata.uid:
-            raise AgentError(
-                f"Upgrade {self._written.name} was deleted", "Hosts in flight finish; no other starts."
-            )
+            raise AgentError(f"Upgrade {name} was deleted", "Hosts in flight finish; no other starts.")
         if not self._same_inputs(upgrade):
             raise AgentError(f"Upgrade {upgrade.name} was changed by someone else", "See `agentctl why`.")
         return View(upgrade, hosts, lease)
@@ -198,9 +193,8 @@ class _Follower:
     def _mind_the_coordinator(self, view: View, seen: bool) -> None:
         problem = coordinator_problem(view.lease)
         unseen = self._lasted("unseen", not seen)
-        cause = f"no coordinator has picked Upgrade {view.upgrade.name} up" + (
-            f": {problem}" if problem else ""
-        )
+        detail = f": {problem}" if problem else ""
+        cause = f"no coordinator has picked Upgrade {view.upgrade.name} up{detail}"
         if not seen and unseen >= COORDINATOR_PATIENCE:
             raise AgentError(cause, f"It is stored, and starts when one does. {START_AN_AGENT}")
         if not seen and unseen >= COORDINATOR_NOTICE:

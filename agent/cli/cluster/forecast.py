@@ -129,11 +129,8 @@ def _apis(usage: Usage | None) -> list[str]:
         f"{api.resource} of {api.api_version} is in use, and is removed in {api.removed_in}"
         for api in usage.apis
     ]
-    servers = (
-        "1 API server has served since it"
-        if usage.servers == 1
-        else f"{usage.servers} API servers have served since they"
-    )
+    many = f"{usage.servers} API servers have served since they"
+    servers = "1 API server has served since it" if usage.servers == 1 else many
     limits = f"(judged by the requests that {servers} started, not by stored manifests)"
     return [*(found or ["none that is removed was seen in use"]), limits]
 
@@ -157,9 +154,6 @@ def _duration(plan: Preview) -> str:
     count = f"{len(plan.restarts)} restart{'' if len(plan.restarts) == 1 else 's'}"
     if (found := plan.duration) is None:
         return f"unknown for {count}: no past runs"
-    basis = (
-        "1 past run"
-        if found.runs == 1
-        else f"{found.runs} past runs ({spoken(found.least)} to {spoken(found.most)})"
-    )
+    many = f"{found.runs} past runs ({spoken(found.least)} to {spoken(found.most)})"
+    basis = "1 past run" if found.runs == 1 else many
     return f"about {spoken(found.seconds)} for {count}, at the pace of {basis}, pauses and waits included"

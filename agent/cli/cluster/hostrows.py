@@ -8,7 +8,7 @@ from agent.api.slots import Slot
 from agent.api.upgrade import Run, Upgrade
 
 
-class HostRow(Data, frozen=True):
+class HostRow(Data):
     name: str
     role: str
     phase: State
@@ -36,27 +36,24 @@ def host_rows(hosts: Sequence[Host], upgrades: Sequence[Upgrade], slots: Sequenc
     for host in sorted(hosts, key=lambda host: (not host.spec.controller, host.name)):
         seen = host.status
         checks = seen.step.checks if seen.step else ()
-        # A host at rest only says which version runs.
+        # An idle host's message only repeats its version.
         message = seen.message if seen.wait or seen.phase is not State.IDLE else ""
         role = seen.machine.role if seen.machine else None
-        rows.append(
-            HostRow(
-                name=host.name,
-                role=role or ("controller" if host.spec.controller else "worker"),
-                phase=seen.phase,
-                version=seen.version,
-                target=host.spec.step.version if host.spec.step else "",
-                healthy=seen.healthy,
-                slot=held.get(host.name),
-                drift=host.name in drift,
-                skipped=host.name in skipped,
-                message=waits.get(host.name) or message or seen.problem,
-                warnings=tuple(
-                    f"{each.name}: {each.finding}" for each in checks if each.result is Result.WARN
-                ),
-                kept=seen.kept.version if seen.kept and not seen.kept.danger else "",
-            )
+        row = HostRow(
+            name=host.name,
+            role=role or ("controller" if host.spec.controller else "worker"),
+            phase=seen.phase,
+            version=seen.version,
+            target=host.spec.step.version if host.spec.step else "",
+            healthy=seen.healthy,
+            slot=held.get(host.name),
+            drift=host.name in drift,
+            skipped=host.name in skipped,
+            message=waits.get(host.name) or message or seen.problem,
+            warnings=tuple(f"{each.name}: {each.finding}" for each in checks if each.result is Result.WARN),
+            kept=seen.kept.version if seen.kept and not seen.kept.danger else "",
         )
+        rows.append(row)
     return rows
 
 

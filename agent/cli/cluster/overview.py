@@ -23,24 +23,16 @@ def overview(args: argparse.Namespace) -> int:
     rows = host_rows(hosts, upgrades, slots)
     problem = coordinator_problem(lease)
     coordinator = None if problem else lease.spec.holder_identity
-    ok = not (
-        problem or any(map(_in_trouble, rows)) or any(phase_of(each) is Phase.HALTED for each in upgrades)
-    )
+    halted = any(phase_of(each) is Phase.HALTED for each in upgrades)
+    ok = not (problem or halted or any(map(_in_trouble, rows)))
     if args.json:
-        say_json(
-            {
-                "ok": ok,
-                "coordinator": coordinator,
-                "coordinatorProblem": problem,
-                "upgrades": [_upgrade_json(upgrade) for upgrade in upgrades],
-                "hosts": rows,
-                "slots": slots,
-            }
-        )
+        summary = {"ok": ok, "coordinator": coordinator, "coordinatorProblem": problem}
+        say_json({**summary, "upgrades": list(map(_upgrade_json, upgrades)), "hosts": rows, "slots": slots})
     else:
         say(*labelled([("Coordinator", coordinator or problem), ("  remedy", problem and START_AN_AGENT)]))
         say(*(line for upgrade in upgrades for line in _upgrade_lines(upgrade)))
-        say("", *_host_table(rows))
+        header = ("HOST", "ROLE", "VERSION", "TARGET", "STATE", "HEALTHY", "KEPT", "MESSAGE")
+        say("", *table([header, *map(_host_cells, rows)]))
         say(*(f"warning: {row.name}: {each}" for row in rows for each in row.warnings), colour="yellow")
     return 0 if ok else FAILED
 
@@ -79,18 +71,10 @@ def _upgrade_lines(upgrade: Upgrade) -> list[str]:
     )
 
 
-def _host_table(rows: list[HostRow]) -> list[str]:
-    header = ("HOST", "ROLE", "VERSION", "TARGET", "STATE", "HEALTHY", "KEPT", "MESSAGE")
-    return table([header, *map(_host_cells, rows)])
-
-
 def _host_cells(row: HostRow) -> tuple[str, ...]:
-    cells = (row.name, row.role, row.version, row.target, row.phase, _health(row), row.kept)
+    health = "-" if row.phase is State.NO_AGENT else "yes" if row.healthy else "no"
+    cells = (row.name, row.role, row.version, row.target, row.phase, health, row.kept)
     return (*(cell or "-" for cell in cells), remark(row))
-
-
-def _health(row: HostRow) -> str:
-    return "-" if row.phase is State.NO_AGENT else "yes" if row.healthy else "no"
 
 
 def history(args: argparse.Namespace) -> int:

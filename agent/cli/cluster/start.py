@@ -6,7 +6,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from agent.api import constraints
+from agent.api.constraints import NAME, plain_arch
 from agent.api.errors import BadInput
 from agent.api.kinds import UPGRADE
 from agent.api.meta import Json, Metadata, merge_patch, to_json
@@ -29,7 +29,7 @@ _USE_A_FILE = "To give bundles, or binaries for stops or several architectures, 
 
 
 def upgrade(args: argparse.Namespace) -> int:
-    if fault := text_fault(constraints.NAME, args.name, "--name"):
+    if fault := text_fault(NAME, args.name, "--name"):
         raise BadInput(fault)
     if args.arch and args.url is None and args.sha256 is None:
         raise BadInput("--arch only says what --url and --sha256 are for", "Each host gets its own binary.")
@@ -52,18 +52,15 @@ def apply(args: argparse.Namespace) -> int:
 def with_flags(spec: UpgradeSpec, args: argparse.Namespace) -> UpgradeSpec:
     """The spec with only what the flags name changed. Binaries and bundles go with their version."""
     version = checked(UpgradeSpec(version=args.version)).version or ""
-    same_version = (spec.version or "").removeprefix("v") == version.removeprefix("v")
-    spec = (
-        replace(spec, version=version)
-        if same_version
-        else replace(spec, version=version, binaries=(), bundles=())
-    )
+    if (spec.version or "").removeprefix("v") != version.removeprefix("v"):
+        spec = replace(spec, binaries=(), bundles=())
+    spec = replace(spec, version=version)
     if args.url is not None or args.sha256 is not None:
-        arch = _plain_arch(args.arch or this_arch())
+        arch = plain_arch(args.arch or this_arch())
         others = [
             each
             for each in spec.binaries
-            if (_plain_arch(each.arch), (each.version or version).removeprefix("v")) != (arch, version[1:])
+            if plain_arch(each.arch) != arch or each.version not in (None, "", version, version[1:])
         ]
         official = Binary(arch, official_source(version, arch).url)
         earlier = next((each for each in spec.binaries if each not in others), official)
@@ -81,13 +78,9 @@ def with_flags(spec: UpgradeSpec, args: argparse.Namespace) -> UpgradeSpec:
     return spec if args.probation is None else replace(spec, probation=args.probation)
 
 
-def _plain_arch(name: str) -> str:
-    return next((arch for arch, names in constraints.ARCHITECTURES.items() if name.lower() in names), name)
-
-
 def _start(changes: Sequence[Change], args: argparse.Namespace) -> int:
     with connect(args) as cluster:
-        # First, since it teaches the client the other API servers, and fails plainly without the CRDs.
+        # Listing the Hosts gives the client the other API servers, and a clear error if the CRDs are missing.
         cluster.hosts()
         if args.dry_run:
             return _dry_run(cluster, changes, args)
@@ -160,9 +153,7 @@ def _warn_of_dropped(before: UpgradeSpec, after: UpgradeSpec, args: argparse.Nam
         "bundles": before.bundles and not after.bundles,
     }
     if args.command == "upgrade" and (dropped := [name for name, gone in lost.items() if gone]):
-        note(
-            f"warning: the {' and '.join(dropped)} given for {before.version} are not kept. {_USE_A_FILE}",
-        )
+        note(f"warning: the {' and '.join(dropped)} given for {before.version} are not kept. {_USE_A_FILE}")
 
 
 def _dry_run(cluster: Cluster, changes: Sequence[Change], args: argparse.Namespace) -> int:

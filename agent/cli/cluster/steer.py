@@ -17,7 +17,7 @@ from agent.api.validation import checked
 from agent.cli.cluster.access import Cluster, connect, named, phase_of, until_stored, warn_if_unheard
 from agent.cli.cluster.events import record
 from agent.cli.cluster.follow import follow
-from agent.cli.output import confirm, note, say, say_json, suggested
+from agent.cli.output import answer, confirm, note, suggested
 
 _LOOK = "See `agentctl status --cluster`."
 
@@ -84,8 +84,13 @@ def release(args: argparse.Namespace) -> int:
         host = named(cluster.hosts(), args.host, "Host").name
         slot = _slot_of(cluster, host, args.upgrade)
         if not args.yes:
-            _confirm(host)
-        # First, or the freed host would be given the next slot.
+            confirm(
+                f"Releasing {host} lets another host go down. If {host} is only cut off, and still restarting k0s,",
+                "more hosts may be down than the budget allows, and etcd may lose its quorum.",
+                question="Is it off, or beyond repair?",
+                otherwise="nothing was released",
+            )
+        # Skip the host before freeing its slot, or it would be given the next one.
         upgrade = next((each for each in cluster.upgrades() if each.name == slot.upgrade), None)
         if upgrade and _unfinished(upgrade):
             _skip(cluster, upgrade, host)
@@ -95,12 +100,14 @@ def release(args: argparse.Namespace) -> int:
         message = f"Slot {slot.id} of {host} will be freed."
         record(cluster.client, upgrade or stored, "release", message)
         warn_if_unheard(cluster)
-    if args.json:
-        say_json(
-            {"request": "release", "upgrade": slot.upgrade, "host": host, "slot": slot.id, "message": message}
-        )
-    else:
-        say(message)
+    result = {
+        "request": "release",
+        "upgrade": slot.upgrade,
+        "host": host,
+        "slot": slot.id,
+        "message": message,
+    }
+    answer(args.json, result, message)
     return 0
 
 
@@ -109,21 +116,9 @@ def _slot_of(cluster: Cluster, host: str, upgrade: str | None) -> Slot:
     for slot in slots:
         if slot.host == host:
             return slot
-    raise AgentError(
-        f"{host} holds no slot" + (f" of Upgrade {upgrade}" if upgrade else ""),
-        f"Slots are held by {some(slot.host for slot in slots)}."
-        if slots
-        else "There is nothing to release.",
-    )
-
-
-def _confirm(host: str) -> None:
-    confirm(
-        f"Releasing {host} lets another host go down. If {host} is only cut off, and still restarting k0s,",
-        "more hosts may be down than the budget allows, and etcd may lose its quorum.",
-        question="Is it off, or beyond repair?",
-        otherwise="nothing was released",
-    )
+    holders = some(slot.host for slot in slots)
+    remedy = f"Slots are held by {holders}." if slots else "There is nothing to release."
+    raise AgentError(f"{host} holds no slot" + (f" of Upgrade {upgrade}" if upgrade else ""), remedy)
 
 
 def _unfinished(upgrade: Upgrade) -> bool:
@@ -185,8 +180,6 @@ def announce(cluster: Cluster, args: argparse.Namespace, upgrade: Upgrade, effec
 def done(cluster: Cluster, args: argparse.Namespace, upgrade: Upgrade, effect: str, **more: str) -> int:
     message, run = announce(cluster, args, upgrade, effect), requests_for(upgrade).run
     warn_if_unheard(cluster)
-    if args.json:
-        say_json({"request": args.command, "upgrade": upgrade.name, "run": run, **more, "message": message})
-    else:
-        say(message)
+    result = {"request": args.command, "upgrade": upgrade.name, "run": run, **more, "message": message}
+    answer(args.json, result, message)
     return 0

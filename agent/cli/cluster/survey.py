@@ -29,8 +29,11 @@ def survey(cluster: Cluster, workloads: bool = True) -> tuple[Snapshot, dict[str
             unread[part] = error.cause
             return None
 
-    def listed(kind: kinds.Kind[Item]) -> list[Item]:
-        return optional(kind.plural, lambda: client.list(kind)) or []
+    def listed(kind: kinds.Kind[Item]) -> tuple[Item, ...]:
+        return tuple(optional(kind.plural, lambda: client.list(kind)) or ())
+
+    def single(kind: kinds.Kind[Item], name: str, namespace: str = "") -> Item | None:
+        return optional(kind.plural, lambda: client.get(kind, name, namespace))
 
     hosts = cluster.hosts()
     hosted = not any(host.spec.controller for host in hosts)
@@ -41,15 +44,10 @@ def survey(cluster: Cluster, workloads: bool = True) -> tuple[Snapshot, dict[str
         upgrades={each.name: each for each in cluster.upgrades()},
         nodes={each.name: each for each in listed(kinds.NODE)},
         hosted=optional("version", lambda: served_minor(client)) if hosted else None,
-        workloads=Workloads(pods=tuple(listed(kinds.POD)), budgets=tuple(listed(kinds.BUDGET)))
+        workloads=Workloads(pods=listed(kinds.POD), budgets=listed(kinds.BUDGET))
         if workloads
         else Workloads(),
-        cluster_config=optional(
-            kinds.CLUSTER_CONFIG.plural,
-            lambda: client.get(kinds.CLUSTER_CONFIG, clusterconfig.NAME, clusterconfig.NAMESPACE),
-        ),
-        autopilot_plan=optional(
-            kinds.AUTOPILOT_PLAN.plural, lambda: client.get(kinds.AUTOPILOT_PLAN, "autopilot")
-        ),
+        cluster_config=single(kinds.CLUSTER_CONFIG, clusterconfig.NAME, clusterconfig.NAMESPACE),
+        autopilot_plan=single(kinds.AUTOPILOT_PLAN, "autopilot"),
     )
     return snapshot, unread

@@ -43,7 +43,7 @@ def after_a_halt(upgrade: Upgrade) -> str:
 
 
 def _waits(upgrade: Upgrade) -> tuple[Wait, ...]:
-    return upgrade.status.waits if upgrade.status.observed_generation == upgrade.metadata.generation else ()
+    return upgrade.status.waits if upgrade.observed else ()
 
 
 def _as_json(upgrade: Upgrade) -> dict[str, object]:

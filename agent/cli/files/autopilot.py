@@ -18,64 +18,64 @@ from agent.plan.snapshot import ROLE_LABEL
 _WORD = r"[^\s!=<>(),]"
 
 
-class _Static(Data, frozen=True):
+class _Static(Data):
     nodes: tuple[str, ...] = ()
 
 
-class _Selector(Data, frozen=True):
+class _Selector(Data):
     labels: str = ""
     fields: str = ""
 
 
-class _Discovery(Data, frozen=True):
+class _Discovery(Data):
     static: _Static | None = None
     selector: _Selector | None = None
 
 
-class _Limits(Data, frozen=True):
+class _Limits(Data):
     concurrent: int = 1
 
 
-class _Target(Data, frozen=True):
+class _Target(Data):
     discovery: _Discovery = _Discovery()
     limits: _Limits = _Limits()
 
 
-class _Targets(Data, frozen=True):
+class _Targets(Data):
     controllers: _Target = _Target()
     workers: _Target = _Target()
 
 
-class _Platform(Data, frozen=True):
+class _Platform(Data):
     url: str
     sha256: str = ""
 
 
-class _Update(Data, frozen=True):
+class _Update(Data):
     version: str
     platforms: dict[str, _Platform] = {}
     targets: _Targets = _Targets()
     forceupdate: bool = False
 
 
-class _Airgap(Data, frozen=True):
+class _Airgap(Data):
     version: str = ""
     platforms: dict[str, _Platform] = {}
     workers: _Target = _Target()
 
 
-class _Command(Data, frozen=True):
+class _Command(Data):
     update: _Update | None = field(default=None, name="k0supdate")
     airgapupdate: _Airgap | None = None
 
 
-class _Spec(Data, frozen=True):
+class _Spec(Data):
     commands: tuple[_Command, ...]
     id: str = ""
     timestamp: str = ""
 
 
-class _Plan(Data, frozen=True):
+class _Plan(Data):
     api_version: str
     kind: str
     spec: _Spec

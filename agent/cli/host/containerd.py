@@ -22,7 +22,7 @@ _BY_HAND = (
 )
 
 
-class Proposal(Data, frozen=True):
+class Proposal(Data):
     source: str
     replacement: str
     # Empty if there is a problem.

@@ -5,7 +5,7 @@ import shlex
 
 from agent.api.errors import BadInput
 from agent.api.meta import Json
-from agent.cli.output import labelled, note, say, say_json
+from agent.cli.output import answer, labelled, note
 from agent.host.k0s.install import Install, find_install
 
 
@@ -14,9 +14,6 @@ def inspect(args: argparse.Namespace) -> int:
         raise BadInput(f"--root {args.root} is not a directory")
     install = find_install(args.root)
     note(*(f"warning: {warning}" for warning in install.warnings))
-    if args.json:
-        say_json(install_json(install))
-        return 0
     rows = [
         ("Host", install.name),
         ("Service", f"{install.service} ({install.init})"),
@@ -28,7 +25,7 @@ def inspect(args: argparse.Namespace) -> int:
         ("Hostname", install.hostname),
         ("Node", install.node_name or ""),
     ]
-    say(*labelled(rows))
+    answer(args.json, install_json(install), *labelled(rows))
     return 0
 
 

@@ -20,7 +20,7 @@ from agent.cli.host import status
 from agent.cli.host.inspection import install_json
 from agent.cli.host.saved import saved_endpoints
 from agent.cli.host.secrets import scrubbed
-from agent.cli.output import json_text, note, now, say, say_json
+from agent.cli.output import answer, json_text, note, now, say_json
 from agent.cli.service.installer import is_installed, running_init_name
 from agent.formats.documents import load_documents, read_text
 from agent.host.checks import preflight
@@ -69,10 +69,8 @@ def report(args: argparse.Namespace) -> int:
         return 0
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w", encoding="utf-8") as file:
         print(json_text(whole), file=file)
-    if args.json:
-        say_json({"file": path, "parts": list(found.parts), "missing": whole["missing"]})
-    else:
-        say(f"Wrote {path}. Secrets are masked; names and addresses are not. Read it before you share it.")
+    said = f"Wrote {path}. Secrets are masked; names and addresses are not. Read it before you share it."
+    answer(args.json, {"file": path, "parts": list(found.parts), "missing": whole["missing"]}, said)
     return 0
 
 

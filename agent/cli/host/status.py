@@ -32,7 +32,7 @@ _TROUBLE = (State.BLOCKED, State.ROLLED_BACK, State.STRANDED)
 _NOT_JOURNALED = (State.STAGING, State.BLOCKED, State.PREPARED)
 
 
-class Summary(Data, frozen=True):
+class Summary(Data):
     """All that the screen shows, and the form of `-o json`. None stands for unknown."""
 
     name: str
@@ -76,11 +76,9 @@ def as_json(summary: Summary) -> Json:
 
 
 def troubles(summary: Summary) -> list[str]:
+    daemon = "not installed" if summary.daemon == "absent" else summary.daemon
     found = [
-        (
-            summary.daemon != "up",
-            f"k0s-agent is {'not installed' if summary.daemon == 'absent' else summary.daemon}",
-        ),
+        (summary.daemon != "up", f"k0s-agent is {daemon}"),
         (summary.healthy is False, "k0s is not healthy" if summary.version else "k0s is not seen running"),
         (summary.api == "down", "the API cannot be reached"),
         (summary.phase in _TROUBLE, f"the host is {summary.phase}"),
@@ -91,14 +89,13 @@ def troubles(summary: Summary) -> list[str]:
 def screen(summary: Summary, current: datetime) -> list[Row]:
     live = summary.daemon == "up"
     health = {True: "healthy", False: summary.problem or "not healthy", None: "unknown without k0s-agent"}
-    coordinates = ", the coordinator" if summary.coordinator else ""
+    running = f"running {summary.agent_version}".strip() + (
+        ", the coordinator" if summary.coordinator else ""
+    )
     api = {"up": "reachable", "down": summary.api_problem or "unreachable", None: ""}
     rows = [
         ("Host", ", ".join(filter(None, (summary.name, summary.role, summary.init)))),
-        (
-            "Agent",
-            f"running {summary.agent_version}".strip() + coordinates if live else summary.daemon_problem,
-        ),
+        ("Agent", running if live else summary.daemon_problem),
         ("  remedy", summary.daemon_remedy),
         ("k0s", f"{summary.version} is running" if summary.version else "not seen running"),
         ("Health", health[summary.healthy]),
@@ -108,12 +105,8 @@ def screen(summary: Summary, current: datetime) -> list[Row]:
         rows.append(("Last known", f"what follows is as of {moment(summary.as_of, current)}"))
     repeated = summary.phase is State.IDLE or (summary.wait and summary.wait.reason == summary.message)
     if summary.phase is not State.NO_AGENT:
-        rows.append(
-            (
-                "State",
-                f"{summary.phase}: {summary.message}" if summary.message and not repeated else summary.phase,
-            )
-        )
+        detail = f": {summary.message}" if summary.message and not repeated else ""
+        rows.append(("State", f"{summary.phase}{detail}"))
     rows.append(("Target", summary.target))
     if kept := summary.kept:
         use = f"but there is no going back: {kept.danger}" if kept.danger else "for a rollback"
@@ -121,7 +114,11 @@ def screen(summary: Summary, current: datetime) -> list[Row]:
         rows.append(("Kept", f"{kept.version}, {use}"))
     if summary.wait:
         rows += wait_rows(summary.wait, current)
-    return rows + _check_rows(summary) + _directory_rows(summary) + _outcome_rows(summary)
+    rows += _check_rows(summary)
+    for each in summary.directories:
+        rows.append(("Directories", f"of {each.upgrade}: {'in place' if each.ready else each.finding}"))
+        rows.append(("  remedy", each.remedy))
+    return rows + _outcome_rows(summary)
 
 
 def _check_rows(summary: Summary) -> list[Row]:
@@ -131,14 +128,6 @@ def _check_rows(summary: Summary) -> list[Row]:
     for check in sorted(open_checks, key=lambda check: check.result is not Result.FAIL):
         said = summary.wait is not None and summary.wait.remedy == check.remedy
         rows += [(f"  {check.result}", f"{check.name}: {check.finding}"), ("", "" if said else check.remedy)]
-    return rows
-
-
-def _directory_rows(summary: Summary) -> list[Row]:
-    rows = []
-    for each in summary.directories:
-        rows.append(("Directories", f"of {each.upgrade}: {'in place' if each.ready else each.finding}"))
-        rows.append(("  remedy", each.remedy))
     return rows
 
 
@@ -183,7 +172,7 @@ def look() -> Summary:
         raise AgentError(f"{paths.SOCKET} is closed to this user", "Run it as root.") from None
     except (FileNotFoundError, ConnectionError):
         return _without_daemon("down", "not running")
-    # A full backlog refuses at once.
+    # BlockingIOError means that the socket's backlog is full.
     except (TimeoutError, BlockingIOError):
         return _without_daemon("hung", f"gave no answer on {paths.SOCKET} in {PATIENCE:g}s")
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -210,7 +199,7 @@ def _without_daemon(daemon: Daemon, problem: str) -> Summary:
 
     report = saved_report()
     summary = summarise(report) if report else Summary(name=socket.gethostname().lower())
-    # With nothing to wait for, the message says which k0s runs.
+    # Without a wait, the saved message only names the running k0s, which is looked up afresh below.
     summary = _with_journal(summary if summary.wait else replace(summary, message=""))
     init = running_init()
     remedy = f"Run `{init.restart}`. Its log: `{init.log}`." if init else "Run `k0s-agent run`."
