@@ -24,7 +24,7 @@ _HOST = re.compile(r"[-A-Za-z0-9.:]+")
 _URL_PREFIX = re.compile(r"(https?://[^/\s?#@]+|file://(?=/))(/\S*)?")
 
 
-class Tls(Data, frozen=True):
+class Tls(Data):
     """Paths of PEM files."""
 
     certificate: str
@@ -33,13 +33,13 @@ class Tls(Data, frozen=True):
     client_ca: str | None = field(default=None, name="clientCA")
 
 
-class Metrics(Data, frozen=True):
+class Metrics(Data):
     # host:port, or "" for no metrics.
     address: str = "0.0.0.0:9853"
     tls: Tls | None = None
 
 
-class Proxy(Data, frozen=True):
+class Proxy(Data):
     url: str
     username: str = ""
     password_file: str = ""
@@ -47,7 +47,7 @@ class Proxy(Data, frozen=True):
     bypass: tuple[str, ...] = ()
 
 
-class Credential(Data, frozen=True):
+class Credential(Data):
     """A login for the URLs under a prefix. Secrets stay in files, so that this config holds none."""
 
     url: str
@@ -56,7 +56,7 @@ class Credential(Data, frozen=True):
     token_file: str = ""
 
 
-class Downloads(Data, frozen=True):
+class Downloads(Data):
     # It replaces any proxy in the environment.
     proxy: Proxy | None = None
     # Paths of PEM certificates, trusted as well as the system's.
@@ -64,7 +64,7 @@ class Downloads(Data, frozen=True):
     credentials: tuple[Credential, ...] = ()
 
 
-class Config(Data, frozen=True):
+class Config(Data):
     format: int = FORMAT
     metrics: Metrics = Metrics()
     # Prefixes. With none, any URL is allowed.
@@ -82,7 +82,7 @@ class Config(Data, frozen=True):
 def load_config(path: Path | None) -> Config:
     """The settings in that file, or else in the default file, which alone may be missing."""
     if path is None:
-        # A dangling link is a lost config, and to go on would lift its restrictions.
+        # A dangling symlink is an error: falling back to the defaults would lift its restrictions.
         if not os.path.lexists(paths.CONFIG_FILE):
             return Config()
         path = paths.CONFIG_FILE
@@ -105,41 +105,37 @@ def load_config(path: Path | None) -> Config:
         *_download_faults(config.downloads),
     ]:
         raise refusal(faults, source)
-    folder = path.absolute().parent
+    return _normalised(config, path.absolute().parent)
+
+
+def _normalised(config: Config, folder: Path) -> Config:
+    """Each value in its one spelling, with relative paths starting at `folder`."""
+
+    def path(file: str) -> str:
+        return file and str(folder / file)
+
+    address, tls, proxy = config.metrics.address, config.metrics.tls, config.downloads.proxy
     return replace(
         config,
-        metrics=_normalised(config.metrics, folder),
+        metrics=Metrics(
+            address=f"0.0.0.0{address}" if address.startswith(":") else address,
+            tls=tls and Tls(path(tls.certificate), path(tls.key), tls.client_ca and path(tls.client_ca)),
+        ),
         # Without its slash, https://mirror.example would also allow https://mirror.example.net.
         allowed_urls=tuple(url if url.count("/") > 2 else f"{url}/" for url in config.allowed_urls),
         allowed_directories=tuple(
             os.path.normpath(f"/{each.lstrip('/')}") for each in config.allowed_directories
         ),
-        trusted_keys=tuple(str(folder / key) for key in config.trusted_keys),
-        downloads=_located(config.downloads, folder),
-    )
-
-
-def _located(downloads: Downloads, folder: Path) -> Downloads:
-    def path(file: str) -> str:
-        return file and str(folder / file)
-
-    proxy = downloads.proxy
-    return Downloads(
-        proxy=proxy and replace(proxy, password_file=path(proxy.password_file)),
-        ca_files=tuple(map(path, downloads.ca_files)),
-        credentials=tuple(
-            replace(each, password_file=path(each.password_file), token_file=path(each.token_file))
-            for each in downloads.credentials
+        trusted_keys=tuple(map(path, config.trusted_keys)),
+        downloads=Downloads(
+            proxy=proxy and replace(proxy, password_file=path(proxy.password_file)),
+            ca_files=tuple(map(path, config.downloads.ca_files)),
+            credentials=tuple(
+                replace(each, password_file=path(each.password_file), token_file=path(each.token_file))
+                for each in config.downloads.credentials
+            ),
         ),
     )
-
-
-def _normalised(metrics: Metrics, folder: Path) -> Metrics:
-    address, tls = metrics.address, metrics.tls
-    if tls:
-        client_ca = tls.client_ca and str(folder / tls.client_ca)
-        tls = Tls(str(folder / tls.certificate), str(folder / tls.key), client_ca)
-    return Metrics(f"0.0.0.0{address}" if address.startswith(":") else address, tls)
 
 
 def _blanks(metrics: Json) -> Iterator[str]:
@@ -160,10 +156,8 @@ def _faults(config: Config) -> Iterator[str]:
         for name, file in (("certificate", tls.certificate), ("key", tls.key), ("clientCA", tls.client_ca)):
             if file is not None and not _is_path(file):
                 yield f"metrics.tls.{name} must be the path of a PEM file"
-    for name, urls in (
-        ("allowedUrls", config.allowed_urls),
-        ("unsignedBundleUrls", config.unsigned_bundle_urls),
-    ):
+    prefixes = {"allowedUrls": config.allowed_urls, "unsignedBundleUrls": config.unsigned_bundle_urls}
+    for name, urls in prefixes.items():
         for at, url in enumerate(urls):
             if not _URL_PREFIX.fullmatch(url) or "*" in url:
                 yield (

@@ -8,7 +8,7 @@ from agent.kube.client import UNREADABLE, ApiError, Client
 from agent.releases.version import Minor
 
 
-class _VersionInfo(Data, frozen=True):
+class _VersionInfo(Data):
     git_version: str
 
 

@@ -89,7 +89,7 @@ class Cache(Generic[T]):
         while not self._stopped.is_set():
             try:
                 version = self._list()
-                self._report("", 0)
+                self._report("")
                 began = time.monotonic()
                 try:
                     # A server that is shutting down ends each new watch at once, hence the pause.
@@ -97,22 +97,21 @@ class Cache(Generic[T]):
                         pass
                 finally:
                     retry = FIRST_RETRY if time.monotonic() - began > LONGEST_RETRY else retry
-            except ApiError as error:
-                if error.status == 404 and self._optional:
-                    self._replace({})
-                    self._report("", 0)
-                else:
-                    self._report(str(error), error.status)
             except AgentError as error:
-                self._report(str(error), 0)
+                status = error.status if isinstance(error, ApiError) else 0
+                if status == 404 and self._optional:
+                    self._replace({})
+                    self._report("")
+                else:
+                    self._report(str(error), status)
             except Exception as error:
                 # A dead thread would leave a copy that looks current for ever.
                 log.exception("watching %s failed", self.kind.plural)
-                self._report(f"watching {self.kind.plural} failed: {error}", 0)
+                self._report(f"watching {self.kind.plural} failed: {error}")
             self._stopped.wait(retry)
             retry = min(retry * 2, LONGEST_RETRY)
 
-    def _report(self, problem: str, refused: int) -> None:
+    def _report(self, problem: str, refused: int = 0) -> None:
         self.problem, self.refused = problem, refused
         self._wake()
 
@@ -128,7 +127,7 @@ class Cache(Generic[T]):
         return version
 
     def _replace(self, items: dict[str, T]) -> None:
-        # Wholesale, since a datastore that was restored gives out lower versions again.
+        # Versions are not compared here, since a restored datastore gives out lower ones again.
         with self._lock:
             self._items = items
         self.synced = True

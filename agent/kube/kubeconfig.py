@@ -40,27 +40,27 @@ class Kubeconfig:
     client_certificate: bytes = b""
 
 
-class _Section(msgspec.Struct, frozen=True, rename="kebab"):
-    pass
+class _Section(Data, rename="kebab"):
+    """A part of a kubeconfig, whose keys are written `like-this`."""
 
 
-class _File(_Section, frozen=True):
+class _File(_Section):
     current_context: str = ""
     contexts: tuple[Json, ...] = ()
     clusters: tuple[Json, ...] = ()
     users: tuple[Json, ...] = ()
 
 
-class _Named(_Section, frozen=True):
+class _Named(_Section):
     name: str = ""
 
 
-class _Context(_Section, frozen=True):
+class _Context(_Section):
     cluster: str
     user: str = ""
 
 
-class _Cluster(_Section, frozen=True):
+class _Cluster(_Section):
     server: str
     certificate_authority: str = ""
     certificate_authority_data: str = ""
@@ -68,12 +68,12 @@ class _Cluster(_Section, frozen=True):
     insecure_skip_tls_verify: bool = False
 
 
-class _Variable(Data, frozen=True):
+class _Variable(Data):
     name: str
     value: str = ""
 
 
-class _Plugin(Data, frozen=True):
+class _Plugin(Data):
     command: str
     api_version: str = "client.authentication.k8s.io/v1"
     args: tuple[str, ...] = ()
@@ -82,7 +82,7 @@ class _Plugin(Data, frozen=True):
     provide_cluster_info: bool = False
 
 
-class _User(_Section, frozen=True):
+class _User(_Section):
     client_certificate: str = ""
     client_certificate_data: str = ""
     client_key: str = ""
@@ -92,7 +92,7 @@ class _User(_Section, frozen=True):
     exec: _Plugin | None = None
 
 
-class _Credentials(Data, frozen=True):
+class _Credentials(Data):
     """In the shape of an ExecCredential's status."""
 
     token: str = ""
@@ -100,7 +100,7 @@ class _Credentials(Data, frozen=True):
     client_key_data: str = ""
 
 
-class _ExecCredential(Data, frozen=True):
+class _ExecCredential(Data):
     status: _Credentials
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -27,26 +28,30 @@ from agent.releases.version import Version
 # For each reason, so that no cluster, however large or broken, can give a metric unbounded labels.
 MOST_NAMED_HOSTS = 50
 
-# From the values of the labels, as a tuple, to the value of the sample.
+# The value of each sample, by its label's value, or by a tuple of them if it has several labels.
 Samples = Mapping[Any, float]
 
 
-def _gauge(name: str, text: str, labels: list[str], samples: Samples) -> Metric:
-    family = GaugeMetricFamily(f"k0s_agent_{name}", text, labels=labels)
-    for values, value in samples.items():
-        family.add_metric(values, value)
+def _metric(
+    kind: type[GaugeMetricFamily | CounterMetricFamily],
+    name: str,
+    text: str,
+    value: Samples | float,
+    *labels: str,
+) -> Metric:
+    """With no labels, `value` is a number."""
+    family = kind(f"k0s_agent_{name}", text, labels=labels)
+    for key, each in value.items() if isinstance(value, Mapping) else [((), value)]:
+        family.add_metric(key if isinstance(key, tuple) else [key], each)
     return family
 
 
-def _counter(name: str, text: str, labels: list[str], samples: Samples) -> Metric:
-    family = CounterMetricFamily(f"k0s_agent_{name}", text, labels=labels)
-    for values, value in samples.items():
-        family.add_metric(values, value)
-    return family
+_gauge = partial(_metric, GaugeMetricFamily)
+_counter = partial(_metric, CounterMetricFamily)
 
 
 def _version(text: str) -> Samples:
-    return {(str(version),): 1} if (version := Version.of(text)) else {}
+    return {str(version): 1} if (version := Version.of(text)) else {}
 
 
 def _code(wait: Wait) -> str:
@@ -73,8 +78,8 @@ class Readings(Collector):
 
     def collect(self) -> Iterable[Metric]:
         report, snapshot = self.report, self.snapshot()
-        yield _gauge("build_info", "The agent's own version.", ["version"], {(__version__,): 1})
-        yield _gauge("coordinator", "1 if this process is the coordinator.", [], {(): snapshot is not None})
+        yield _gauge("build_info", "The agent's own version.", {__version__: 1}, "version")
+        yield _gauge("coordinator", "1 if this process is the coordinator.", snapshot is not None)
         if report:
             yield from self._host(report)
         if snapshot:
@@ -89,40 +94,35 @@ class Readings(Collector):
         checks = status.step.checks if status.step else ()
         # Not left to discovery, which knows a controller with no Node only by its address.
         name = report.name or socket.gethostname().lower()
-        yield _gauge("host_info", "The name of this host's Host.", ["host"], {(name,): 1})
-        yield _gauge(
-            "running_version_info", "The k0s version seen running.", ["version"], _version(status.version)
-        )
-        yield _gauge("target_version_info", "The k0s version to run.", ["version"], _version(target))
-        yield _gauge("k0s_healthy", "1 if k0s runs and is healthy.", [], {(): status.healthy})
-        yield _gauge("api_reachable", "1 if the agent can watch its Host.", [], {(): not report.api_problem})
-        yield _gauge(
-            "state", "1 for the host's state.", ["state"], {(each,): each is status.phase for each in states}
-        )
-        yield _gauge("state_age_seconds", "Time in the present state.", [], {(): age})
-        spent = {(each,): self._spent[each] + age * (each is status.phase) for each in states}
-        yield _counter("state_seconds", "Time spent in each state.", ["state"], spent)
+        running = _version(status.version)
+        present = {each: each is status.phase for each in states}
+        spent = {each: self._spent[each] + age * present[each] for each in states}
         results = {(check.name, each): check.result is each for check in checks for each in Result}
-        yield _gauge("preflight", "1 for each check's last result.", ["check", "result"], results)
-        yield _gauge(
-            "wait", "1 for what the host waits for.", ["reason"], {(_code(wait),): 1} if wait else {}
-        )
         overdue = wait is not None and wait.overdue(datetime.now(UTC))
-        yield _gauge("wait_overdue", "1 if that wait is past its deadline.", [], {(): overdue})
-        yield _counter("rollbacks", "Rollbacks on this host.", [], {(): self.rollbacks})
-        expiries = {(certificate,): expiry for certificate, expiry in self.expiries.items()}
+        yield _gauge("host_info", "The name of this host's Host.", {name: 1}, "host")
+        yield _gauge("running_version_info", "The k0s version seen running.", running, "version")
+        yield _gauge("target_version_info", "The k0s version to run.", _version(target), "version")
+        yield _gauge("k0s_healthy", "1 if k0s runs and is healthy.", status.healthy)
+        yield _gauge("api_reachable", "1 if the agent can watch its Host.", not report.api_problem)
+        yield _gauge("state", "1 for the host's state.", present, "state")
+        yield _gauge("state_age_seconds", "Time in the present state.", age)
+        yield _counter("state_seconds", "Time spent in each state.", spent, "state")
+        yield _gauge("preflight", "1 for each check's last result.", results, "check", "result")
+        yield _gauge("wait", "1 for what the host waits for.", {_code(wait): 1} if wait else {}, "reason")
+        yield _gauge("wait_overdue", "1 if that wait is past its deadline.", overdue)
+        yield _counter("rollbacks", "Rollbacks on this host.", self.rollbacks)
         yield _gauge(
             "certificate_expiry_timestamp_seconds",
             "When a client certificate expires.",
-            ["certificate"],
-            expiries,
+            self.expiries,
+            "certificate",
         )
 
 
 def _upgrades(snapshot: Snapshot) -> Iterator[Metric]:
     phases: dict[tuple[str, ...], float] = {}
     progress: dict[tuple[str, ...], float] = {}
-    stalled: dict[tuple[str, ...], float] = {}
+    stalled: dict[str, float] = {}
     behind: dict[tuple[str, ...], float] = {}
     overdue: dict[tuple[str, ...], float] = {}
     waits = Counter[tuple[str, ...]]()
@@ -130,7 +130,7 @@ def _upgrades(snapshot: Snapshot) -> Iterator[Metric]:
         status = upgrade.status
         phases |= {(name, phase): phase is status.phase for phase in Phase}
         stuck = any((each.type, each.status) == ("Stalled", "True") for each in status.conditions)
-        stalled[(name,)] = stuck
+        stalled[name] = stuck
         done = re.match(r"[0-9]{1,9}", status.progress)
         progress[name, "done"] = int(done[0]) if done else 0
         groups = {"behind": status.behind, "skipped": status.skipped, "drift": status.drift}
@@ -146,24 +146,24 @@ def _upgrades(snapshot: Snapshot) -> Iterator[Metric]:
             if wait.overdue(snapshot.now):
                 overdue[name, wait.host if wait.host in snapshot.hosts else "", _code(wait)] = 1
     by_host = ["upgrade", "host", "reason"]
-    yield _gauge("upgrade_phase", "1 for each Upgrade's phase.", ["upgrade", "phase"], phases)
-    yield _gauge("upgrade_hosts", "Hosts of each Upgrade, by progress.", ["upgrade", "progress"], progress)
-    yield _gauge("upgrade_stalled", "1 if it is halted, or a wait is overdue.", ["upgrade"], stalled)
-    yield _gauge("upgrade_waits", "What each Upgrade waits for.", ["upgrade", "reason"], waits)
-    yield _gauge("upgrade_wait_overdue", "1 for a wait that is past its deadline.", by_host, overdue)
-    yield _gauge("host_left_behind", "1 for a host that no run is moving.", by_host, behind)
+    yield _gauge("upgrade_phase", "1 for each Upgrade's phase.", phases, "upgrade", "phase")
+    yield _gauge("upgrade_hosts", "Hosts of each Upgrade, by progress.", progress, "upgrade", "progress")
+    yield _gauge("upgrade_stalled", "1 if it is halted, or a wait is overdue.", stalled, "upgrade")
+    yield _gauge("upgrade_waits", "What each Upgrade waits for.", waits, "upgrade", "reason")
+    yield _gauge("upgrade_wait_overdue", "1 for a wait that is past its deadline.", overdue, *by_host)
+    yield _gauge("host_left_behind", "1 for a host that no run is moving.", behind, *by_host)
 
 
 def _cluster(snapshot: Snapshot) -> Iterator[Metric]:
     by_state: dict[State, list[str]] = {state: [] for state in State}
     for name, host in sorted(snapshot.hosts.items()):
         by_state[host.status.phase].append(name)
-    counts = {(state,): len(names) for state, names in by_state.items()}
-    yield _gauge("hosts", "Hosts of the cluster, by state.", ["state"], counts)
+    counts = {state: len(names) for state, names in by_state.items()}
+    yield _gauge("hosts", "Hosts of the cluster, by state.", counts, "state")
     # These may not be scraped themselves: one has no agent, and discovery drops a controller that is down.
     states = (State.NO_AGENT, State.STRANDED)
     named = {(name, state): 1 for state in states for name in by_state[state][:MOST_NAMED_HOSTS]}
-    yield _gauge("host_needs_attention", "1 for a host that needs a person.", ["host", "state"], named)
+    yield _gauge("host_needs_attention", "1 for a host that needs a person.", named, "host", "state")
     # Slots that cannot be read must not fail the whole scrape. The coordinator logs why.
     with suppress(AgentError):
-        yield _gauge("slots", "Hosts that may be down now.", [], {(): len(snapshot.ledger.slots)})
+        yield _gauge("slots", "Hosts that may be down now.", len(snapshot.ledger.slots))
