@@ -11,6 +11,7 @@ from agent.api.errors import AgentError
 
 MOST_OUTPUT = 16 << 20
 _LOOK_EVERY = 0.05
+_REMEDY = "Run it by hand to see why."
 
 
 def memory_file() -> IO[bytes]:
@@ -25,18 +26,18 @@ def finish(process: subprocess.Popen[bytes], name: str, timeout: float, *outputs
         while True:
             _await_exit(process, _LOOK_EVERY)
             if sum(os.fstat(file.fileno()).st_size for file in outputs) > MOST_OUTPUT:
-                raise _ended(f"{name} printed more than {MOST_OUTPUT >> 20} MiB")
+                raise AgentError(f"{name} printed more than {MOST_OUTPUT >> 20} MiB", _REMEDY)
             if process.returncode is not None:
                 return process.returncode
             if time.monotonic() >= deadline:
-                raise _ended(f"{name} did not finish in {timeout:g} s")
+                raise AgentError(f"{name} did not finish in {timeout:g} s", _REMEDY)
     finally:
         process.kill()
         process.wait()
 
 
 def _await_exit(process: subprocess.Popen[bytes], timeout: float) -> None:
-    """`wait` alone sleeps for ever longer spells, and so takes up to twice as long as the program."""
+    """`Popen.wait` polls with a growing delay, which can double the time taken. A pidfd wakes at once."""
     # A kernel older than 5.3 has no pidfd.
     with suppress(OSError), open(os.pidfd_open(process.pid), "rb", buffering=0) as handle:
         exits = select.poll()
@@ -45,7 +46,3 @@ def _await_exit(process: subprocess.Popen[bytes], timeout: float) -> None:
         timeout = 0
     with suppress(subprocess.TimeoutExpired):
         process.wait(timeout)
-
-
-def _ended(cause: str) -> AgentError:
-    return AgentError(cause, "Run it by hand to see why.")

@@ -17,7 +17,7 @@ def _is_ready(conditions: tuple[_Condition, ...]) -> bool:
 class NodeSpec(Data, rename={"provider_id": "providerID"}):
     unschedulable: bool = False
     provider_id: str = ""
-    # Untyped, since those of others are written back as they are.
+    # Untyped, so that other controllers' taints are written back unchanged.
     taints: tuple[Json, ...] = ()
 
 
@@ -112,10 +112,8 @@ class Pod(Object):
     @property
     def failure(self) -> str:
         """Why a container does not run, such as ImagePullBackOff. Empty for one that is merely starting."""
-        waits = (each.state.waiting.reason for each in self.status.containers if each.state.waiting)
-        return next(
-            (reason for reason in waits if reason not in ("ContainerCreating", "PodInitializing")), ""
-        )
+        reasons = (each.state.waiting.reason for each in self.status.containers if each.state.waiting)
+        return next((each for each in reasons if each not in ("ContainerCreating", "PodInitializing")), "")
 
     @property
     def has_crashed(self) -> bool:

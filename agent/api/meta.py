@@ -122,18 +122,17 @@ def digest(*values: object) -> str:
 
 @lru_cache(maxsize=256)
 def _digest(encoded: bytes) -> str:
-    # It loads OpenSSL, which `agentctl status` has no use for.
+    # Imported late: it loads OpenSSL, which `agentctl status` has no use for.
     import hashlib
 
-    values = _without_nulls(msgspec.json.decode(encoded))
-    canonical = msgspec.json.encode(_without_empties(values), order="sorted")
+    canonical = msgspec.json.encode(_without_empties(msgspec.json.decode(encoded)), order="sorted")
     return hashlib.sha256(canonical).hexdigest()[:16]
 
 
 def _without_empties(value: Any) -> Any:
     if isinstance(value, dict):
         kept = {key: _without_empties(item) for key, item in value.items()}
-        return {key: item for key, item in kept.items() if item not in ("", [], {})}
+        return {key: item for key, item in kept.items() if item not in (None, "", [], {})}
     if isinstance(value, list):
         return [_without_empties(item) for item in value]
     return value

@@ -22,7 +22,6 @@ _SCALARS: dict[type[inspect.Type], Json] = {
     inspect.FloatType: {"type": "number"},
     inspect.DateTimeType: {"type": "string", "format": "date-time"},
 }
-_AGE = {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}
 
 
 def crds() -> list[Json]:
@@ -44,7 +43,7 @@ def _upgrade_crd() -> Json:
         _column("Phase", ".status.phase"),
         _column("Progress", ".status.progress"),
         _column("Message", ".status.message"),
-        _AGE,
+        _column("Age", ".metadata.creationTimestamp", type="date"),
     ]
     return _crd(kinds.UPGRADE, "Cluster", schema, columns)
 
@@ -59,15 +58,15 @@ def _host_crd() -> Json:
         _column("Version", ".status.version"),
         _column("Target", ".spec.step.version"),
         _column("Phase", ".status.phase"),
-        _column("Healthy", ".status.healthy") | {"type": "boolean"},
+        _column("Healthy", ".status.healthy", type="boolean"),
         _column("Message", ".status.message"),
         _column("Agent", ".status.agent.version") | {"priority": 1},
     ]
     return _crd(kinds.HOST, "Namespaced", schema, columns)
 
 
-def _column(name: str, path: str) -> Json:
-    return {"name": name, "type": "string", "jsonPath": path}
+def _column(name: str, path: str, type: str = "string") -> Json:
+    return {"name": name, "type": type, "jsonPath": path}
 
 
 def _crd(kind: kinds.Kind[Object], scope: str, schema: Json, columns: list[Json]) -> Json:

@@ -1,5 +1,7 @@
 """What an API server says of itself."""
 
+from contextlib import suppress
+
 import msgspec
 
 from agent.api.errors import AgentError
@@ -13,15 +15,11 @@ class _VersionInfo(Data):
 
 
 def served_minor(client: Client) -> Minor:
-    try:
-        minor = Minor.of(
-            msgspec.json.decode(client.request("GET", "/version"), type=_VersionInfo).git_version
-        )
-    except UNREADABLE:
-        minor = None
-    if minor is None:
-        raise AgentError("the answer to /version is not that of a Kubernetes API server")
-    return minor
+    with suppress(*UNREADABLE):
+        info = msgspec.json.decode(client.request("GET", "/version"), type=_VersionInfo)
+        if minor := Minor.of(info.git_version):
+            return minor
+    raise AgentError("the answer to /version is not that of a Kubernetes API server")
 
 
 def silence(client: Client) -> str:

@@ -5,6 +5,7 @@ import os
 import re
 import ssl
 import subprocess
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -136,7 +137,7 @@ class _Reader:
         if credentials.client_certificate_data or credentials.client_key_data:
             self._present(tls, chain, credentials.client_key_data or credentials.client_certificate_data)
         token = credentials.token.strip()
-        # An HTTP library would refuse it too, and quote it.
+        # httpx would refuse such a token too, but would quote it in its error.
         if not re.fullmatch(r"[ -~]*", token):
             raise self._fault("the token has a line break or another character that no token has")
         return Kubeconfig(
@@ -251,13 +252,10 @@ class _Reader:
                 raise AgentError(f"{name} failed with exit status {status}", "Check that kubectl works.")
             out.seek(0)
             printed = out.read()
-        try:
-            credentials = msgspec.json.decode(printed, type=_ExecCredential).status
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
-            credentials = _Credentials()
-        if credentials == _Credentials():
-            raise AgentError(f"{name} did not print an ExecCredential with a token or a certificate")
-        return credentials
+        with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+            if (credentials := msgspec.json.decode(printed, type=_ExecCredential).status) != _Credentials():
+                return credentials
+        raise AgentError(f"{name} did not print an ExecCredential with a token or a certificate")
 
     def _trust(self, cluster: _Cluster, authority: str) -> ssl.SSLContext:
         # Not create_default_context: since Python 3.13 it demands extensions that Go does not, and that
@@ -284,7 +282,7 @@ class _Reader:
             raise self._fault("client-certificate is missing, or is not a PEM certificate")
         if "PRIVATE KEY-----" not in key:
             raise self._fault("client-key is missing, or is not a PEM private key")
-        # The ssl module loads keys only from a path. This one leads to memory.
+        # The ssl module loads keys only from a path. A memfd gives it one, and keeps the key off the disk.
         with open(os.memfd_create("client-key"), "wb", buffering=0) as file:
             file.write((chain + _CERTIFICATE.sub("", key)).encode())
             try:

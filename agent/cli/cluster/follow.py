@@ -5,6 +5,7 @@ It polls. A watch could be served stale by a cut-off API server, and would hold 
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from agent.api.core import Lease
@@ -156,9 +157,11 @@ class _Follower:
             self._shown.tell("the API answers again")
         if upgrade is None or upgrade.metadata.uid != self._written.metadata.uid:
             raise AgentError(f"Upgrade {name} was deleted", "Hosts in flight finish; no other starts.")
-        if not self._same_inputs(upgrade):
-            raise AgentError(f"Upgrade {upgrade.name} was changed by someone else", "See `agentctl why`.")
-        return View(upgrade, hosts, lease)
+        # A spec that is no longer valid has been changed too.
+        with suppress(BadInput):
+            if inputs_hash(checked(upgrade.spec)) == self._inputs:
+                return View(upgrade, hosts, lease)
+        raise AgentError(f"Upgrade {name} was changed by someone else", "See `agentctl why`.")
 
     def _lost(self, error: AgentError) -> None:
         # No coordinator can act without the API, so that time does not count against it.
@@ -170,12 +173,6 @@ class _Follower:
                 "Run `agentctl status` on a controller.",
             ) from error
         self._once("away", f"waiting for the API, which a controller's restart can take away: {error.cause}")
-
-    def _same_inputs(self, upgrade: Upgrade) -> bool:
-        try:
-            return inputs_hash(checked(upgrade.spec)) == self._inputs
-        except BadInput:
-            return False
 
     def _ended(self, view: View) -> bool:
         upgrade, status = view.upgrade, view.upgrade.status
@@ -204,12 +201,14 @@ class _Follower:
 
     def _show(self, view: View) -> None:
         upgrade, status = view.upgrade, view.upgrade.status
-        own = status.run is not None and status.run.inputs == self._inputs and status.run.id > self._after_run
-        selected = set(status.run.hosts if status.run and own else ())
+        # The status may still be about an earlier run.
+        own = status.run and status.run.inputs == self._inputs and status.run.id > self._after_run
+        run = status.run if own else None
+        selected = set(run.hosts if run else ())
         rows = host_rows([host for host in view.hosts if host.name in selected], [upgrade], view.slots)
-        done = f" {status.progress}" if own and status.progress else ""
-        if own and status.run and (status.run.path or status.run.rollback):
-            self._once("route", f"run {status.run.id}: {route_of(status.run)}")
+        done = f" {status.progress}" if run and status.progress else ""
+        if run and (run.path or run.rollback):
+            self._once("route", f"run {run.id}: {route_of(run)}")
         self._shown.show(f"{upgrade.name}: {phase_of(upgrade)}{done}: {status.message}", rows)
         for wait in status.waits:
             if wait.overdue(now()):

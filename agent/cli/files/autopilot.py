@@ -164,9 +164,13 @@ def _spec(update: _Update, bundles: tuple[Bundle, ...], warnings: list[str]) -> 
         )
     if targets.workers.limits.concurrent < 1:
         raise BadInput("targets.workers.limits.concurrent must be at least 1")
+    platforms = _platforms(update.platforms, "platforms", warnings)
+    binaries = tuple(Binary(arch, platform.url, platform.sha256) for arch, platform in platforms)
+    if not binaries:
+        warnings.append("No platform is carried over, so the Upgrade downloads the official release.")
     unchecked = UpgradeSpec(
         version=update.version,
-        binaries=_binaries(update.platforms, warnings),
+        binaries=binaries,
         bundles=bundles,
         hosts=_hosts(targets, warnings),
         workers=Workers(max_unavailable=targets.workers.limits.concurrent),
@@ -197,13 +201,6 @@ def _platforms(
                 f"{path}.{name} is not carried over: "
                 "k0s-agent upgrades only linux-amd64, linux-arm64 and linux-arm hosts."
             )
-
-
-def _binaries(platforms: dict[str, _Platform], warnings: list[str]) -> tuple[Binary, ...]:
-    binaries = [Binary(arch, it.url, it.sha256) for arch, it in _platforms(platforms, "platforms", warnings)]
-    if not binaries:
-        warnings.append("No platform is carried over, so the Upgrade downloads the official release.")
-    return tuple(binaries)
 
 
 def _hosts(targets: _Targets, warnings: list[str]) -> HostSelection | None:

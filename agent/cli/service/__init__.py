@@ -82,7 +82,7 @@ def _serve(args: argparse.Namespace) -> int:
     except AgentError:
         raise
     except Exception:
-        # Nobody is there to run it again for a traceback.
+        # A daemon cannot be rerun with K0S_AGENT_TRACEBACK, so its traceback is always logged.
         logging.getLogger(__name__).exception("k0s-agent crashed")
         return FAILED
 
@@ -103,7 +103,7 @@ def _uninstall(args: argparse.Namespace) -> int:
 
 def _print_crds(args: argparse.Namespace) -> int:
     from agent.api.schema import crds
-    from agent.cli.files.manifests import dump_yaml
+    from agent.formats.documents import dump_yaml
 
     print("---\n".join(dump_yaml(crd) for crd in crds()), end="", flush=True)
     return 0
