@@ -140,9 +140,8 @@ class _Reader(Loop):
             self.wake()
         reading, began = self._last
         if time.monotonic() - began > LONGEST_VALID:
-            return GateReading(
-                self.gate, turns_ended, f"it cannot be read: no answer in {LONGEST_VALID:.0f}s"
-            )
+            closed = f"it cannot be read: no answer in {LONGEST_VALID:.0f}s"
+            return GateReading(self.gate, turns_ended, closed)
         return reading
 
 

@@ -134,9 +134,8 @@ class Coordinator(Loop):
 
     def _record(self, write: Write) -> None:
         if write.note:
-            self._writer.record(
-                write.note, self.snapshot.upgrades.get(write.note.upgrade) if self.snapshot else None
-            )
+            upgrade = self.snapshot.upgrades.get(write.note.upgrade) if self.snapshot else None
+            self._writer.record(write.note, upgrade)
 
     def _may_report(self, busy: bool) -> bool:
         """A pass that has changed something is followed by another at once, with a newer status."""

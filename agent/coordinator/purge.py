@@ -3,21 +3,10 @@
 import time
 from dataclasses import dataclass
 
+from agent.api import kinds
 from agent.api.core import ConfigMap, LeaseSpec, Node
 from agent.api.errors import AgentError
-from agent.api.kinds import (
-    CONFIG_MAP,
-    CRD,
-    EVENT,
-    HOST,
-    LEASE,
-    NAMESPACE_KIND,
-    NODE,
-    ROLE,
-    ROLE_BINDING,
-    UPGRADE,
-    Kind,
-)
+from agent.api.kinds import Kind
 from agent.api.meta import API_VERSION, GROUP, MANAGED_BY, MANAGER, NAMESPACE, Json, Object
 from agent.api.slots import CORDON_ANNOTATION, LEASE_NAME, read_ledger
 from agent.api.units import some
@@ -31,7 +20,7 @@ from agent.releases.version import Minor
 _OURS = f"{MANAGED_BY}={MANAGER}"
 # What k0s has taken over carries its stack label, and is no longer ours.
 _OURS_ALONE = f"{_OURS},!k0s.k0sproject.io/stack"
-_CRDS = tuple(f"{kind.plural}.{GROUP}" for kind in (UPGRADE, HOST))
+_CRDS = tuple(f"{kind.plural}.{GROUP}" for kind in (kinds.UPGRADE, kinds.HOST))
 _POLL = 0.5
 _PATIENCE = 120
 
@@ -45,10 +34,10 @@ class Purged:
 
 def slot_holders(client: Client) -> list[str]:
     """The Hosts count too, since the Lease may have been deleted."""
-    lease = client.get(LEASE, LEASE_NAME, NAMESPACE)
+    lease = client.get(kinds.LEASE, LEASE_NAME, NAMESPACE)
     holders = {slot.host for slot in read_ledger(lease).slots} if lease else set()
     with ignoring(404):
-        holders |= {host.name for host in client.list(HOST, NAMESPACE) if not host.spec.order.closed}
+        holders |= {host.name for host in client.list(kinds.HOST, NAMESPACE) if not host.spec.order.closed}
     return sorted(holders)
 
 
@@ -65,25 +54,25 @@ def live_coordinator(client: Client) -> str:
 
 
 def _lease_spec(client: Client) -> LeaseSpec:
-    lease = client.get(LEASE, LEASE_NAME, NAMESPACE)
+    lease = client.get(kinds.LEASE, LEASE_NAME, NAMESPACE)
     return lease.spec if lease else LeaseSpec()
 
 
 def purge(client: Client) -> Purged:
-    nodes = client.list(NODE)
+    nodes = client.list(kinds.NODE)
     for node in nodes:
         with ignoring(404):
             _clean(client, node)
     kept = _remove_bridge(client, nodes)
-    for kind in (ROLE_BINDING, ROLE, LEASE):
+    for kind in (kinds.ROLE_BINDING, kinds.ROLE, kinds.LEASE):
         _delete_all(client, kind, NAMESPACE, labelSelector=_OURS)
-    _delete_all(client, EVENT, "default", fieldSelector=f"involvedObject.apiVersion={API_VERSION}")
+    _delete_all(client, kinds.EVENT, "default", fieldSelector=f"involvedObject.apiVersion={API_VERSION}")
 
     # Upgrades and Hosts go with their CRDs. A namespace that someone else made may hold more than ours.
-    last = [(CRD, name) for name in _CRDS]
-    namespace = client.get(NAMESPACE_KIND, NAMESPACE)
+    last = [(kinds.CRD, name) for name in _CRDS]
+    namespace = client.get(kinds.NAMESPACE_KIND, NAMESPACE)
     if namespace and namespace.metadata.labels.get(MANAGED_BY) == MANAGER:
-        last.append((NAMESPACE_KIND, NAMESPACE))
+        last.append((kinds.NAMESPACE_KIND, NAMESPACE))
     _delete_and_wait(client, last)
     return Purged(tuple(node.name for node in nodes if CORDON_ANNOTATION in node.metadata.annotations), kept)
 
@@ -91,9 +80,9 @@ def purge(client: Client) -> Purged:
 def _clean(client: Client, node: Node | None) -> None:
     while node and (change := node_cleaning(node)):
         with ignoring(409):
-            client.patch(NODE, node.name, change)
+            client.patch(kinds.NODE, node.name, change)
             return
-        node = client.get(NODE, node.name)
+        node = client.get(kinds.NODE, node.name)
 
 
 def node_cleaning(node: Node) -> Json:
@@ -126,14 +115,14 @@ def needed_configs(ours: list[ConfigMap], nodes: list[Node]) -> tuple[str, ...]:
 
 
 def _remove_bridge(client: Client, nodes: list[Node]) -> tuple[str, ...]:
-    ours = client.list(CONFIG_MAP, workerconfig.NAMESPACE, labels=_OURS_ALONE)
+    ours = client.list(kinds.CONFIG_MAP, workerconfig.NAMESPACE, labels=_OURS_ALONE)
     needed = needed_configs(ours, nodes)
     for config in ours:
         if config.name not in needed:
             with ignoring(404):
-                client.delete(CONFIG_MAP, config.name, workerconfig.NAMESPACE)
+                client.delete(kinds.CONFIG_MAP, config.name, workerconfig.NAMESPACE)
     if not needed:
-        for kind in (ROLE_BINDING, ROLE):
+        for kind in (kinds.ROLE_BINDING, kinds.ROLE):
             _delete_all(client, kind, workerconfig.NAMESPACE, labelSelector=_OURS_ALONE)
     return needed
 

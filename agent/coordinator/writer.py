@@ -111,13 +111,8 @@ class Writer:
         return self._client.request(_METHODS[write.verb], path, body, params)
 
     def record(self, note: Note, upgrade: Upgrade | None) -> None:
-        log.log(
-            logging.WARNING if note.warning else logging.INFO,
-            "%s: %s: %s",
-            note.upgrade,
-            note.reason,
-            note.message,
-        )
+        level = logging.WARNING if note.warning else logging.INFO
+        log.log(level, "%s: %s: %s", note.upgrade, note.reason, note.message)
         if upgrade:
             self._events.add(note, upgrade)
 

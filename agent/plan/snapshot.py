@@ -5,20 +5,9 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 
-from agent.api.core import (
-    ConfigMap,
-    DisruptionBudget,
-    Lease,
-    Node,
-    Pod,
-    PodOwner,
-    RbacRole,
-    StackWorkload,
-    Untyped,
-    VolumeAttachment,
-    VolumeClaim,
-)
-from agent.api.host import Host, Role
+from agent.api import core
+from agent.api.core import Lease, Node, Pod
+from agent.api.host import Host, HostStatus, Role
 from agent.api.meta import GROUP, Object
 from agent.api.slots import Ledger, read_ledger
 from agent.api.upgrade import Gate, Upgrade
@@ -26,7 +15,7 @@ from agent.releases.version import Minor, Version
 
 ROLE_LABEL = f"{GROUP}/role"
 
-# Each host, with the id of the last slot that it has given back.
+# Each host, with the id of its last slot that has been freed.
 TurnsEnded = tuple[tuple[str, int], ...]
 
 
@@ -40,6 +29,10 @@ class Member:
     @cached_property
     def name(self) -> str:
         return self.host.name
+
+    @property
+    def status(self) -> HostStatus:
+        return self.host.status
 
     @property
     def controller(self) -> bool:
@@ -57,7 +50,7 @@ class Member:
     @cached_property
     def version(self) -> Version | None:
         """The version that its agent sees running."""
-        return Version.of(self.host.status.version)
+        return Version.of(self.status.version)
 
     @property
     def kubelet(self) -> Minor | None:
@@ -65,18 +58,17 @@ class Member:
 
     @property
     def arch(self) -> str:
-        machine = self.host.status.machine
-        return machine.arch if machine else ""
+        return self.status.machine.arch if self.status.machine else ""
 
     @property
     def needs_node(self) -> bool:
-        machine = self.host.status.machine
+        machine = self.status.machine
         return not self.controller or (machine is not None and machine.role not in (None, Role.CONTROLLER))
 
     @cached_property
     def trouble(self) -> str:
         """Why it counts as down. Empty if it does not."""
-        status = self.host.status
+        status = self.status
         if status.phase.in_flight:
             return f"it is {status.phase}"
         if self.node and not self.node.ready:
@@ -97,11 +89,11 @@ class Workloads:
 
     pods: tuple[Pod, ...] = ()
     # By uid.
-    owners: dict[str, PodOwner] = field(default_factory=dict)
-    budgets: tuple[DisruptionBudget, ...] = ()
+    owners: dict[str, core.PodOwner] = field(default_factory=dict)
+    budgets: tuple[core.DisruptionBudget, ...] = ()
     # By `namespace/name`.
-    claims: dict[str, VolumeClaim] = field(default_factory=dict)
-    attachments: tuple[VolumeAttachment, ...] = ()
+    claims: dict[str, core.VolumeClaim] = field(default_factory=dict)
+    attachments: tuple[core.VolumeAttachment, ...] = ()
 
     @cached_property
     def by_node(self) -> dict[str, list[Pod]]:
@@ -119,8 +111,8 @@ class Workloads:
 class System:
     """What k0s runs for the cluster. Empty where the control plane is someone else's."""
 
-    daemon_sets: tuple[StackWorkload, ...] = ()
-    deployments: tuple[StackWorkload, ...] = ()
+    daemon_sets: tuple[core.StackWorkload, ...] = ()
+    deployments: tuple[core.StackWorkload, ...] = ()
     # The names of the leaders' Leases that nobody renews.
     unled: frozenset[str] = frozenset()
 
@@ -153,22 +145,27 @@ class Snapshot:
     hosts: dict[str, Host] = field(default_factory=dict)
     nodes: dict[str, Node] = field(default_factory=dict)
     # The Roles and RoleBindings that the agent made, by `namespace/name`.
-    roles: dict[str, RbacRole] = field(default_factory=dict)
+    roles: dict[str, core.RbacRole] = field(default_factory=dict)
     role_bindings: dict[str, Object] = field(default_factory=dict)
-    worker_configs: dict[str, ConfigMap] = field(default_factory=dict)
+    worker_configs: dict[str, core.ConfigMap] = field(default_factory=dict)
     # The names in the live Leases that k0s's controllers hold.
     live_controllers: tuple[str, ...] = ()
     # Set if the control plane is someone else's: the minor that its API server reports.
     hosted: Minor | None = None
     # This and all below it are read only while a run is unfinished or a slot is held.
     workloads: Workloads = field(default_factory=Workloads)
-    cluster_config: Untyped | None = None
-    charts: dict[str, Untyped] = field(default_factory=dict)
-    autopilot_plan: Untyped | None = None
+    cluster_config: core.Untyped | None = None
+    charts: dict[str, core.Untyped] = field(default_factory=dict)
+    autopilot_plan: core.Untyped | None = None
     gate_readings: tuple[GateReading, ...] = ()
     # What the API server said to writes that it refused, by `Write.key`.
     refusals: dict[str, Refusal] = field(default_factory=dict)
     system: System = System()
+
+    @property
+    def stamp(self) -> datetime:
+        """The time in whole seconds, as objects store it."""
+        return self.now.replace(microsecond=0)
 
     @cached_property
     def ledger(self) -> Ledger:

@@ -135,10 +135,8 @@ def _custom_config(facts: Facts) -> str:
 
 
 def _imports_newer(facts: Facts) -> str:
-    if not _needs_version_3(facts) or containerd.parsed(facts.custom_config or "").get("version") not in (
-        1,
-        2,
-    ):
+    version = containerd.parsed(facts.custom_config or "").get("version")
+    if not _needs_version_3(facts) or version not in (1, 2):
         return ""
     files = [file for path, file in _next_drop_ins(facts).items() if path in facts.imported]
     newer = ", ".join(path for path, text in files if containerd.parsed(text).get("version") == 3)

@@ -111,9 +111,9 @@ def workloads_on(node: str, workloads: Workloads) -> tuple[Workload, ...]:
     found = {}
     for pod in workloads.by_node.get(node, ()):
         if pod.ready and (owner := pod.owner) and owner.kind in _COUNTED:
-            name = f"{pod.metadata.namespace}/{owner.name}"
+            ready = _ready(owner.kind, owner.uid, node, workloads)
             found[owner.uid] = Workload(
-                owner.kind, name, owner.uid, _ready(owner.kind, owner.uid, node, workloads)
+                owner.kind, f"{pod.metadata.namespace}/{owner.name}", owner.uid, ready
             )
     return tuple(found[uid] for uid in sorted(found))
 

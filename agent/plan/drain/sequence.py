@@ -68,6 +68,5 @@ def _volumes(slot: Slot, snapshot: Snapshot) -> Delay | None:
     remedy = (
         "Look at `kubectl get volumeattachments` and the CSI driver, or set drain.waitForVolumes to false"
     )
-    return Delay(
-        Code.VOLUMES, f"waiting for volume {volumes} to detach", f"volume {volumes} is attached", remedy
-    )
+    reason = f"waiting for volume {volumes} to detach"
+    return Delay(Code.VOLUMES, reason, f"volume {volumes} is attached", remedy)

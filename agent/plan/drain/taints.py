@@ -31,12 +31,8 @@ def tainting(node: Node, wanted: bool) -> Json:
 
 def _to_taint(turns: Turns) -> set[str]:
     rollout, snapshot = turns.rollout, turns.rollout.snapshot
-    if (
-        turns.stopped
-        or turns.preparing
-        or rollout.run.rollback
-        or not is_drained(rollout.spec.drain, snapshot)
-    ):
+    rolling_forward = not (turns.stopped or turns.preparing or rollout.run.rollback)
+    if not (rolling_forward and is_drained(rollout.spec.drain, snapshot)):
         return set()
     # Between windows the scheduler would crowd new pods onto the few Nodes that are done, perhaps for days.
     if not rollout.slots and not is_open(rollout.spec.windows, snapshot.now):

@@ -15,14 +15,8 @@ from agent.plan.snapshot import Member
 from agent.releases.skew import KUBELET_MAY_LAG, controllers_fit, kubelet_fits
 
 
-def _neighbours(rollout: Rollout, member: Member) -> Wait | None:
-    return rollout.busy_neighbour
-
-
 def _every_controller_known(rollout: Rollout, member: Member) -> Wait | None:
-    snapshot = rollout.snapshot
-    names = strangers(snapshot)
-    if not names:
+    if not (names := strangers(rollout.snapshot)):
         return None
     return Wait(
         Code.UNKNOWN_CONTROLLER,
@@ -40,28 +34,21 @@ def _skew(rollout: Rollout, member: Member) -> Wait | None:
     if snapshot.hosted:
         servers["the hosted control plane"] = snapshot.hosted
     if member.controller:
-        apart = {
-            name: minor for name, minor in servers.items() if minor and not controllers_fit(minor, target)
-        }
+        apart = {name: its for name, its in servers.items() if its and not controllers_fit(its, target)}
         kubelets = {each.name: each.kubelet for each in snapshot.workers}
         if back:
             # Those that go back too would each wait for the other.
             staying = (each for each in snapshot.controllers if not _goes_back(rollout, each))
             kubelets |= {each.name: each.kubelet for each in staying}
-        apart |= {
-            name: minor for name, minor in kubelets.items() if minor and not kubelet_fits(minor, target)
-        }
+        apart |= {name: its for name, its in kubelets.items() if its and not kubelet_fits(its, target)}
         rule = (
             f"Controllers stay within one minor of each other, and kubelets within {KUBELET_MAY_LAG} below."
         )
     else:
-        lagging = {
-            name: minor for name, minor in servers.items() if not (minor and kubelet_fits(target, minor))
-        }
-        apart = {name: minor for name, minor in lagging.items() if minor}
+        apart = {name: its for name, its in servers.items() if its and not kubelet_fits(target, its)}
         rule = "A kubelet may never be ahead of an API server"
         rule += f", nor over {KUBELET_MAY_LAG} minors behind." if back else "."
-        if unknown := lagging.keys() - apart.keys():
+        if unknown := [name for name, minor in servers.items() if minor is None]:
             reason = f"cannot go to {target} while no version is seen on {some(sorted(unknown))}"
             return Wait(Code.VERSION_SKEW, reason, f"{rule} Start k0s and its agent there.", member.name)
     if not apart:
@@ -125,7 +112,7 @@ def worker_budget(rollout: Rollout) -> int:
 
 
 GATES: tuple[Callable[[Rollout, Member], Wait | None], ...] = (
-    _neighbours,
+    lambda rollout, _: rollout.busy_neighbour,
     _every_controller_known,
     _other_controllers,
     _skew,

@@ -5,6 +5,7 @@ So a window loses an hour that the clock skips, and has an hour that the clock r
 
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, time, timedelta
+from itertools import count
 from zoneinfo import ZoneInfo
 
 from agent.api.constraints import DAYS
@@ -75,7 +76,5 @@ def _jump(zone: ZoneInfo, since: datetime) -> datetime | None:
     offset = since.astimezone(zone).utcoffset()
     if (since + _DAY).astimezone(zone).utcoffset() == offset:
         return None
-    moment = since
-    while moment.astimezone(zone).utcoffset() == offset:
-        moment += _MINUTE
-    return moment
+    minutes = (since + number * _MINUTE for number in count())
+    return next(moment for moment in minutes if moment.astimezone(zone).utcoffset() != offset)

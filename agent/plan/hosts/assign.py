@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from agent.api.core import Node
-from agent.api.host import DirectorySet, Order, Step
+from agent.api.host import DirectorySet, Host, Order, Step
 from agent.api.kinds import HOST, NODE
 from agent.api.meta import PREPARED_LABEL_PREFIX, Json
 from agent.api.slots import WORKLOADS_ANNOTATION, node_mark
@@ -19,10 +19,10 @@ from agent.plan.writes import Write, difference, patch
 
 
 def assignment_writes(snapshot: Snapshot, goals: list[Goal], turns: Turns | None) -> Iterator[Write]:
-    machines = (member.host.status.machine for member in snapshot.controllers)
+    machines = (member.status.machine for member in snapshot.controllers)
     endpoints = tuple(sorted({machine.endpoint for machine in machines if machine and machine.endpoint}))
     minors = [member.version.minor for member in snapshot.controllers if member.version]
-    # While a controller is down its version is unknown, and the last word stands.
+    # While a controller is down its version is unknown, so the Hosts keep the minor that they were last given.
     oldest = snapshot.hosted or (min(minors) if minors and len(minors) == len(snapshot.controllers) else None)
     slots = {slot.host for slot in snapshot.ledger.slots}
     by_name = {goal.name: goal for goal in goals}
@@ -47,14 +47,11 @@ def assignment_writes(snapshot: Snapshot, goals: list[Goal], turns: Turns | None
                 # Any run that it was in has halted on this. Raising the mark lets the next slot have a fresh id.
                 spec = replace(spec, order=Order(id=host.status.journal))
         if spec != host.spec or host.metadata.labels.get(ROLE_LABEL) != member.role_label:
-            body = {
-                "metadata": {"labels": {ROLE_LABEL: member.role_label}},
-                "spec": difference(host.spec, spec),
-            }
-            yield patch(HOST, host, body)
+            metadata: Json = {"labels": {ROLE_LABEL: member.role_label}}
+            yield patch(HOST, host, {"metadata": metadata, "spec": difference(host.spec, spec)})
         elif host.status.agent is None and not host.status.message:
             yield patch(HOST, host, no_agent_status(), subresource="status")
-        if member.node and (metadata := _node_metadata(member, member.name in slots)):
+        if member.node and (metadata := _node_metadata(member.node, host, member.name in slots)):
             yield patch(NODE, member.node, {"metadata": metadata})
 
 
@@ -86,16 +83,12 @@ def _directories(
     return tuple(sorted([*kept, *filter(None, wanted)], key=lambda each: each.upgrade))
 
 
-def _node_metadata(member: Member, has_slot: bool) -> Json:
-    assert member.node is not None
-    held = {
-        key: value
-        for key, value in member.node.metadata.labels.items()
-        if key.startswith(PREPARED_LABEL_PREFIX)
-    }
-    reported = {(each.upgrade, each.hash): each.ready for each in member.host.status.directories}
+def _node_metadata(node: Node, host: Host, has_slot: bool) -> Json:
+    labels = node.metadata.labels
+    held = {key: value for key, value in labels.items() if key.startswith(PREPARED_LABEL_PREFIX)}
+    reported = {(each.upgrade, each.hash): each.ready for each in host.status.directories}
     wanted = {}
-    for each in member.host.spec.directories:
+    for each in host.spec.directories:
         label = PREPARED_LABEL_PREFIX + each.upgrade
         # Until the host has judged a changed list the label stays, or its DaemonSet's pod would be deleted.
         if reported.get((each.upgrade, each.hash), label in held):
@@ -103,7 +96,7 @@ def _node_metadata(member: Member, has_slot: bool) -> Json:
     metadata: Json = {"labels": difference(held, wanted)} if held != wanted else {}
     # Not with the uncordon: the Node is still empty then, and its slot lasts until the workloads are back.
     # The mark counts too, since the Lease that was read may be older than the Node.
-    if not has_slot and node_mark(member.node).closed and (undo := _left_by_slot(member.node)):
+    if not has_slot and node_mark(node).closed and (undo := _left_by_slot(node)):
         metadata["annotations"] = undo
     return metadata
 

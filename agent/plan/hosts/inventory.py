@@ -17,12 +17,12 @@ _OBJECT_NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[
 
 def strangers(snapshot: Snapshot) -> list[str]:
     """Controllers that k0s or etcd knows of, and for which no agent has registered."""
-    registered = [member for member in snapshot.controllers if member.host.status.agent]
+    registered = [member for member in snapshot.controllers if member.status.agent]
     seen = {name.lower() for name in snapshot.live_controllers}
     known: set[str] = set()
     for member in registered:
         known |= names_of(member)
-        if etcd := member.host.status.etcd:
+        if etcd := member.status.etcd:
             known.add(etcd.member.lower())
             seen |= {name.lower() for name in etcd.members if name}
     return sorted(seen - known)

@@ -21,7 +21,7 @@ class Selection:
 def names_of(member: Member, *, claimed: bool = True) -> set[str]:
     """In lower case. `claimed`: with those that only a worker's own status vouches for."""
     names = {member.name}
-    if (machine := member.host.status.machine) and (claimed or member.controller):
+    if (machine := member.status.machine) and (claimed or member.controller):
         names |= {machine.hostname, *machine.aliases}
     if node := member.node:
         names |= {node.spec.provider_id, node.metadata.annotations.get(MACHINE_ANNOTATION, "")}

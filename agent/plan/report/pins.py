@@ -30,20 +30,19 @@ def pin_warnings(rollout: Rollout) -> Iterator[str]:
 def _pins(rollout: Rollout) -> dict[tuple[str, str], list[str]]:
     snapshot, change = rollout.snapshot, rollout.spec.config.spec if rollout.spec.config else {}
     found, changed = defaultdict(list), pins(change)
-    # With dynamic config, k0s.yaml only seeds the object. Without, an object that is left over counts for nothing.
+    # With dynamic config, k0s.yaml only seeds the ClusterConfig. Without it, k0s ignores a leftover one.
     static = [
         each
         for each in snapshot.controllers
-        if not (each.host.status.machine and each.host.status.machine.dynamic_config)
+        if not (each.status.machine and each.status.machine.dynamic_config)
     ]
-    for member in static:
-        for field, version in member.host.status.pins.items():
-            if field not in changed:
-                found[field, version].append(f"k0s.yaml on {member.name}")
+    places = {f"k0s.yaml on {member.name}": member.status.pins for member in static}
     if snapshot.cluster_config and not static:
-        for field, version in pins(snapshot.cluster_config.spec).items():
+        places["the ClusterConfig"] = pins(snapshot.cluster_config.spec)
+    for place, pinned in places.items():
+        for field, version in pinned.items():
             if field not in changed:
-                found[field, version].append("the ClusterConfig")
+                found[field, version].append(place)
     for field, version in changed.items():
         found[field, version].append("spec.config")
     return found

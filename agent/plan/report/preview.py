@@ -83,9 +83,8 @@ def preview(upgrade: Upgrade, snapshot: Snapshot) -> Preview:
     order = tuple(dict.fromkeys(name for name, _ in restarts))
     opening = next_opening(goal.spec.windows, snapshot.now)
     of_controllers = [(name, version) for name, version in restarts if members[name].controller]
-    past = (
-        run for each in snapshot.upgrades.values() for run in (each.status.run, *each.status.history) if run
-    )
+    statuses = (each.status for each in snapshot.upgrades.values())
+    past = (run for status in statuses for run in (status.run, *status.history) if run)
     return Preview(
         order=order,
         done=tuple(member.name for member in rollout.members if member.name not in order),
@@ -145,9 +144,9 @@ def _no_return(snapshot: Snapshot, restarts: Itinerary) -> Iterator[NoReturn]:
     """Nothing is downloaded for a forecast, so each release is taken to have the official one's etcd."""
     running = {member.name: member.version for member in snapshot.controllers}
     etcd = {
-        each.name: each.host.status.etcd_version or usual_etcd(each.version)
+        each.name: each.status.etcd_version or usual_etcd(each.version)
         for each in snapshot.controllers
-        if each.version and (each.host.status.etcd_version or each.host.status.etcd)
+        if each.version and (each.status.etcd_version or each.status.etcd)
     }
     # By etcd minor. The cluster migrates when its last member does, so a later restart replaces an earlier.
     points: dict[str, NoReturn] = {}
@@ -164,7 +163,7 @@ def _no_return(snapshot: Snapshot, restarts: Itinerary) -> Iterator[NoReturn]:
 def _costs_of_going_back(rollout: Rollout, order: Sequence[str]) -> Iterator[str]:
     hosts = defaultdict(list)
     for name in order:
-        kept = rollout.snapshot.members[name].host.status.kept
+        kept = rollout.snapshot.members[name].status.kept
         if kept and kept.caveat and kept.version == str(rollout.target):
             hosts[kept.caveat].append(name)
     drained = drain.is_drained(rollout.spec.drain, rollout.snapshot)

@@ -65,7 +65,7 @@ def _taking_back(run: Run) -> str:
 def running(turns: Turns, waits: list[Wait], slots_moving: bool, busy: bool) -> UpgradeStatus:
     """`slots_moving`: some slot of the run can end without a person. `busy`: a write for the run is due."""
     rollout = turns.rollout
-    goal, now = rollout.goal, rollout.snapshot.now.replace(microsecond=0)
+    goal, now = rollout.goal, rollout.snapshot.stamp
     staged = {
         each.arch: report.sha256
         for each in rollout.members
@@ -100,9 +100,8 @@ def running(turns: Turns, waits: list[Wait], slots_moving: bool, busy: bool) -> 
         return _waiting(goal, status, Phase.PREPARING, waits, now)
     if goal.paused and not rollout.slots:
         remedy = "Set spec.paused to false." if goal.spec.paused else "Run `agentctl resume`."
-        return _waiting(
-            goal, status, Phase.PAUSED, [Wait(Code.PAUSED, "the run is paused", remedy), *waits], now
-        )
+        paused = Wait(Code.PAUSED, "the run is paused", remedy)
+        return _waiting(goal, status, Phase.PAUSED, [paused, *waits], now)
     return _waiting(goal, status, Phase.ROLLING, waits, now)
 
 
@@ -117,9 +116,8 @@ def _halt(turns: Turns) -> str:
 
 def at_rest(goal: Goal, run: Run, slot_waits: list[Wait], now: datetime) -> UpgradeStatus:
     """For a run that has ended. A stranded host may still hold its slot."""
-    return replace(
-        _waiting(goal, goal.upgrade.status, _last_phase(run), slot_waits, now), message=run.message
-    )
+    status = _waiting(goal, goal.upgrade.status, _last_phase(run), slot_waits, now)
+    return replace(status, message=run.message)
 
 
 def _last_phase(run: Run) -> Phase:
@@ -161,10 +159,8 @@ def _waiting(
     dated.sort(key=lambda wait: not _stalls(wait, now))
     if not dated:
         # Between two writes of the protocol. The last reason stands for that instant, rather than flicker.
-        same = status.phase is phase
-        return replace(
-            status, phase=phase, waits=(), message=status.message if same else "taking the next step"
-        )
+        message = status.message if status.phase is phase else "taking the next step"
+        return replace(status, phase=phase, waits=(), message=message)
     more = f" (and {len(dated) - 1} more)" if len(dated) > 1 else ""
     return replace(status, phase=phase, waits=tuple(dated[:MOST_LISTED]), message=_said(dated[0]) + more)
 
@@ -178,7 +174,7 @@ def _stalls(wait: Wait, now: datetime) -> bool:
 
 
 def _differs(goal: Goal, member: Member) -> bool:
-    status, wanted = member.host.status, goal.directories
+    status, wanted = member.status, goal.directories
     if status.agent is None:
         return bool(goal.spec.version or wanted)
     if wanted and any((each.upgrade, each.ready) == (goal.name, False) for each in status.directories):
@@ -236,6 +232,10 @@ def _conditions(status: UpgradeStatus, now: datetime) -> tuple[Condition, ...]:
     )
 
 
+def _stall(status: UpgradeStatus) -> Condition | None:
+    return next((each for each in status.conditions if (each.type, each.status) == ("Stalled", "True")), None)
+
+
 def status_write(goal: Goal, status: UpgradeStatus, snapshot: Snapshot) -> Write | None:
     upgrade = goal.upgrade
     status = replace(_observed(goal, status, snapshot), observed_generation=upgrade.metadata.generation)
@@ -243,13 +243,10 @@ def status_write(goal: Goal, status: UpgradeStatus, snapshot: Snapshot) -> Write
     if status == upgrade.status:
         return None
     note = None
-    stalled = [each for each in status.conditions if each.type == "Stalled" and each.status == "True"]
     if status.phase is not upgrade.status.phase or len(status.history) != len(upgrade.status.history):
         bad = status.phase is Phase.HALTED or bool(status.run and status.run.cause)
         note = Note(goal.name, str(status.phase), status.message, bad)
-    elif stalled and not any(
-        (each.type, each.status) == ("Stalled", "True") for each in upgrade.status.conditions
-    ):
-        note = Note(goal.name, "Stalled", stalled[0].message, warning=True)
+    elif (stall := _stall(status)) and not _stall(upgrade.status):
+        note = Note(goal.name, "Stalled", stall.message, warning=True)
     change = replacing_patch(to_json(upgrade.status), to_json(status))
     return patch(UPGRADE, upgrade, {"status": change}, note, "status")

@@ -13,23 +13,20 @@ from agent.api.kinds import CONFIG_MAP, ROLE, ROLE_BINDING
 from agent.plan.hosts.inventory import binding
 from agent.plan.snapshot import Snapshot
 from agent.plan.writes import OURS, Write, create, delete, patch
+from agent.releases.system import STACK_LABEL
 from agent.releases.version import Minor, Version
 from agent.releases.workerconfig import NAMESPACE, config_map_name, is_fixed
 
 COMPONENT_LABEL = {"app.kubernetes.io/component": "worker-config"}
 ROLE_NAME = "k0s-agent:worker-config"
 _ROLE_KEY = f"{NAMESPACE}/{ROLE_NAME}"
-# k0s prunes only what carries this label, and puts it on whatever it takes over.
-_STACK_LABEL = "k0s.k0sproject.io/stack"
 _PROFILE_LABEL = "k0s.k0sproject.io/worker-profile"
 _KEPT = "k0s-agent-kept-"
 
 
 def bridge_writes(snapshot: Snapshot, target: Version | None) -> Iterator[Write]:
     """`target` is the version that a run is moving hosts to, if one is."""
-    versions = {member.version for member in snapshot.controllers if member.version} | (
-        {target} if target else set()
-    )
+    versions = {each for each in (target, *(member.version for member in snapshot.controllers)) if each}
     minors = {version.minor for version in versions}
     minors |= {member.kubelet for member in snapshot.members.values() if member.kubelet}
     built = _ROLE_KEY in snapshot.roles
@@ -47,7 +44,8 @@ def _minor_of(config: ConfigMap) -> Minor | None:
 
 
 def _is_ours(config: ConfigMap) -> bool:
-    return OURS.items() <= config.metadata.labels.items() and _STACK_LABEL not in config.metadata.labels
+    # k0s prunes only what carries its stack label, and puts that on whatever it takes over.
+    return OURS.items() <= config.metadata.labels.items() and STACK_LABEL not in config.metadata.labels
 
 
 def _kept_minors(snapshot: Snapshot) -> set[Minor]:

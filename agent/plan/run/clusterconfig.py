@@ -22,7 +22,7 @@ _PAST_WRITERS = (MANAGER, "k0s", "kubectl-create", "kubectl-edit", "kubectl-patc
 
 def _dynamic_change(rollout: Rollout) -> Json:
     """The part of the change that goes into the ClusterConfig. Empty under static config."""
-    machines = (member.host.status.machine for member in rollout.snapshot.controllers)
+    machines = (member.status.machine for member in rollout.snapshot.controllers)
     dynamic = rollout.snapshot.hosted or any(machine and machine.dynamic_config for machine in machines)
     return split(rollout.spec.config.spec)[1] if rollout.spec.config and dynamic else {}
 
@@ -69,9 +69,8 @@ def settle(rollout: Rollout) -> Write | Wait | None:
         # Only what differs is sent, so no other field changes hands.
         body = {"spec": difference(current.spec, merged(current.spec, change))}
         changed = ", ".join(".".join(path) for path in fields)
-        return patch(
-            CLUSTER_CONFIG, current, body, Note(rollout.goal.name, "ConfigChanged", f"changed {changed}")
-        )
+        note = Note(rollout.goal.name, "ConfigChanged", f"changed {changed}")
+        return patch(CLUSTER_CONFIG, current, body, note)
     listed = reduce(lambda part, key: part.get(key, {}), ("extensions", "helm"), rollout.spec.config.spec)
     values = {chart["name"]: chart.get("values") for chart in listed.get("charts", ())}
     for name, version in wanted_charts(rollout.spec.config.spec).items():
@@ -86,9 +85,8 @@ def _chart_problem(rollout: Rollout, name: str, version: str, values: str | None
     if chart is None:
         return "has no Chart object yet"
     spec, status = chart.spec, chart.status
-    if version not in ("", spec.get("version")) or (
-        values and values.split() != spec.get("values", "").split()
-    ):
+    other_values = values and values.split() != spec.get("values", "").split()
+    if version not in ("", spec.get("version")) or other_values:
         return "has not been given the change by k0s yet"
     if status.get("error"):
         return f"reports an error: {str(status['error'])[:500]}"

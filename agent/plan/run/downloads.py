@@ -13,7 +13,7 @@ def queued(rollout: Rollout) -> dict[str, Wait]:
     busy, waiting = 0, []
     for member in rollout.members:
         step, given = rollout.steps.get(member.name), member.host.spec.step
-        if step is None or not (step.bundles or step.version not in ("", member.host.status.version)):
+        if step is None or not (step.bundles or step.version not in ("", member.status.version)):
             continue
         if given and given.hash in rollout.versions_by_hash:
             busy += _downloading(rollout, member)
@@ -26,7 +26,6 @@ def queued(rollout: Rollout) -> dict[str, Wait]:
 
 def _downloading(rollout: Rollout, member: Member) -> bool:
     """A download that failed keeps its place, since it is tried again."""
-    wait = member.host.status.wait
-    return rollout.report(member) is None or bool(
-        wait and wait.code in (Code.DOWNLOADING, Code.STAGING_FAILED)
-    )
+    wait = member.status.wait
+    fetching = wait is not None and wait.code in (Code.DOWNLOADING, Code.STAGING_FAILED)
+    return rollout.report(member) is None or fetching

@@ -9,9 +9,8 @@ from agent.api.units import some
 from agent.plan.run import clusterconfig
 from agent.plan.run.rollout import Rollout, source_for
 from agent.plan.run.route import refused_rollback
-from agent.plan.run.takeback import system_fault
+from agent.plan.run.takeback import kubelets_ahead, system_fault
 from agent.releases.skew import refused_move
-from agent.releases.version import Minor
 
 _FAILURES = {Outcome.FAILED: "failed", Outcome.ROLLED_BACK: "rolled back", Outcome.STRANDED: "is stranded"}
 
@@ -66,7 +65,7 @@ def _lost_records(rollout: Rollout) -> Iterator[str]:
     for member in rollout.members:
         if journal_ahead(member.host):
             yield (
-                f"{member.name} has carried out order {member.host.status.journal}, which the cluster has no "
+                f"{member.name} has carried out order {member.status.journal}, which the cluster has no "
                 "record of: the datastore was restored, or its Host was deleted. Check the hosts with "
                 "`agentctl status --cluster`, then run `agentctl retry`."
             )
@@ -97,8 +96,9 @@ def _impossible_moves(rollout: Rollout) -> Iterator[str]:
 def _no_way_back(rollout: Rollout) -> Iterator[str]:
     """An older version is reached only by going back to the binary that a host has kept."""
     target = rollout.target
+    staying = [each for each in rollout.snapshot.workers if each.name not in rollout.routes]
     for member in rollout.members if target else ():
-        running, status = member.version, member.host.status
+        running, status = member.version, member.status
         if not (target and running and running > target) or status.phase.in_flight:
             continue
         if status.kept is None or status.kept.version != str(target):
@@ -108,17 +108,11 @@ def _no_way_back(rollout: Rollout) -> Iterator[str]:
                 f"Ask for {running} or later{kept}."
             )
         yield refused_rollback(member, member.name)
-        if member.controller and (ahead := _kept_ahead(rollout, target.minor)):
+        if member.controller and (ahead := kubelets_ahead(staying, target)):
             yield (
                 f"{member.name} cannot go back to {target}, since the kubelet of {some(ahead)} would be ahead "
                 "of it. Take the workers back first."
             )
-
-
-def _kept_ahead(rollout: Rollout, minor: Minor) -> list[str]:
-    """The workers on a later minor that the run does not take back."""
-    workers = (each for each in rollout.snapshot.workers if each.name not in rollout.routes)
-    return [each.name for each in workers if each.kubelet and each.kubelet > minor]
 
 
 def _missing_bundles(rollout: Rollout) -> Iterator[str]:

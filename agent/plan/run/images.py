@@ -30,7 +30,7 @@ class Images:
         """By controller that has yet to change its version: what it says for its step, if anything."""
         rollout, found = self.rollout, {}
         for member in rollout.members if rollout.target and not rollout.run.rollback else ():
-            step, said = rollout.steps.get(member.name), member.host.status.image_list
+            step, said = rollout.steps.get(member.name), member.status.image_list
             if step and member.controller and _can(member) and member.version != rollout.target:
                 found[member.name] = said if said and said.step == step.hash else None
         return found
@@ -78,7 +78,7 @@ class Images:
     def warnings(self) -> Iterator[str]:
         unasked, lacking = [], defaultdict(list)
         for member in self._nodes:
-            said = member.host.status.images
+            said = member.status.images
             if not self._answers(member):
                 unasked.append(member.name)
             elif said and self.wanted and said.hash == self.wanted.hash and member.name not in self.waits:
@@ -109,7 +109,7 @@ class Images:
         return _can(member) and not excused
 
     def _wait_of(self, member: Member) -> Wait | None:
-        said, wanted, name = member.host.status.images, self.wanted, member.name
+        said, wanted, name = member.status.images, self.wanted, member.name
         if said is None or wanted is None or said.hash != wanted.hash:
             remedy = f"If it lasts, run `agentctl status` there. {_OR_WAIVE}"
             return Wait(Code.IMAGES, "getting the images of k0s's system pods", remedy, name)
@@ -120,5 +120,5 @@ class Images:
 
 
 def _can(member: Member) -> bool:
-    agent = member.host.status.agent
+    agent = member.status.agent
     return agent is not None and _CAPABILITY in agent.capabilities

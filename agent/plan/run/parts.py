@@ -52,13 +52,9 @@ def parts(snapshot: Snapshot, images: Mapping[str, Sequence[str]]) -> list[Part]
 
 def cannot_schedule(snapshot: Snapshot) -> str:
     """Why nothing would replace an evicted pod. Empty if something would."""
+    programs = [program for member in snapshot.controllers for program in member.status.programs]
     for name in system.ELECTED:
-        copies = [
-            program
-            for member in snapshot.controllers
-            for program in member.host.status.programs
-            if program.name == name
-        ]
+        copies = [program for program in programs if program.name == name]
         if copies and all(each.problem for each in copies):
             return copies[0].problem
         if name in snapshot.system.unled and any(each.elected for each in copies):
@@ -69,7 +65,7 @@ def cannot_schedule(snapshot: Snapshot) -> str:
 def _programs(snapshot: Snapshot) -> Iterator[Part]:
     elected = set()
     for member in snapshot.controllers:
-        status = member.host.status
+        status = member.status
         for program in status.programs:
             elected |= {program.name} if program.elected else set()
             # In its turn a host judges its own, and goes back by itself.
@@ -85,7 +81,7 @@ def _lease(name: str, finding: str, snapshot: Snapshot) -> Part:
 
 def _replaced_images(snapshot: Snapshot, images: Mapping[str, Sequence[str]]) -> set[str]:
     """Those that the leader will take out of the stacks. While controllers differ, either release may lead."""
-    versions = {member.host.status.version for member in snapshot.controllers}
+    versions = {member.status.version for member in snapshot.controllers}
     current = images.get(versions.pop()) if len(versions) == 1 else None
     return {name for names in images.values() for name in names}.difference(current) if current else set()
 
@@ -143,6 +139,5 @@ def _described(pod: Pod) -> str:
     if not pod.spec.node_name:
         return f"{pod.name} (not scheduled)"
     state = pod.failure or ("crashed" if pod.has_crashed else "not Ready")
-    return (
-        f"{pod.name} on {pod.spec.node_name} ({'terminating' if pod.metadata.deletion_timestamp else state})"
-    )
+    state = "terminating" if pod.metadata.deletion_timestamp else state
+    return f"{pod.name} on {pod.spec.node_name} ({state})"

@@ -20,25 +20,19 @@ def relayed(host: Host, otherwise: Wait) -> Wait:
 
 def unready(rollout: Rollout, member: Member) -> Wait | None:
     """What keeps this host, and before the first restart every host, from starting."""
-    name, status = member.name, member.host.status
+    name, status = member.name, member.status
     if status.agent is None:
-        return Wait(
-            Code.NO_AGENT, "no agent has reported", or_skip("Install and start k0s-agent there.", name), name
-        )
-    silent = Wait(
-        Code.AGENT_SILENT,
-        "its agent has not taken up the step",
-        or_skip("Run `agentctl status` there.", name),
-        name,
-    )
+        remedy = or_skip("Install and start k0s-agent there.", name)
+        return Wait(Code.NO_AGENT, "no agent has reported", remedy, name)
+    remedy = or_skip("Run `agentctl status` there.", name)
+    silent = Wait(Code.AGENT_SILENT, "its agent has not taken up the step", remedy, name)
     report = rollout.report(member)
     if report is None:
         return silent
     if report.done and not status.phase.in_flight and not rollout.switched(member):
         return unconfirmed(member)
-    if not report.done and status.phase is not State.PREPARED:
-        return relayed(member.host, silent)
-    if not rollout.has_directories(member) or status.phase.in_flight:
+    prepared = report.done or status.phase is State.PREPARED
+    if not prepared or not rollout.has_directories(member) or status.phase.in_flight:
         return relayed(member.host, silent)
     step = rollout.steps[name]
     if (step.version or step.config) and member.trouble:
@@ -64,7 +58,7 @@ def unconfirmed(member: Member) -> Wait:
         shown = "does not exist"
     return Wait(
         Code.UNCONFIRMED,
-        f"its agent reports {member.host.status.version or 'no running k0s'}, but its Node {shown}",
+        f"its agent reports {member.status.version or 'no running k0s'}, but its Node {shown}",
         "Run `agentctl status` there, and look for the kubelet in k0s's log.",
         member.name,
     )

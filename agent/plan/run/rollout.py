@@ -39,7 +39,7 @@ def zone_of(member: Member) -> str:
 def turn_order(member: Member, zones: tuple[str, ...]) -> tuple[int, int, str, str]:
     """Controllers, with the etcd leader last so that it changes only once; then workers, zone by zone."""
     if member.controller:
-        etcd = member.host.status.etcd
+        etcd = member.status.etcd
         return int(etcd is not None and etcd.leader), 0, "", member.name
     zone = zone_of(member)
     return 2, zones.index(zone) if zone in zones else len(zones), zone, member.name
@@ -123,7 +123,7 @@ class Rollout:
             return recorded
         offered = {Version.parse(binary.version) for binary in self.spec.binaries if binary.version}
         if not self.spec.binaries:
-            etcds = {(e.version, e.host.status.etcd_version if e.controller else "") for e in credible}
+            etcds = {(e.version, e.status.etcd_version if e.controller else "") for e in credible}
             for version, etcd in etcds:
                 offered.update(official_stops(version, self.target, etcd) if version else ())
         used = {stop for each, controller in starts for stop in route(each, self.target, offered, controller)}
@@ -223,19 +223,19 @@ class Rollout:
 
     def report(self, member: Member) -> StepStatus | None:
         """What the host says of its step in this run. What it says of any other step counts for nothing."""
-        step, reported = self.steps.get(member.name), member.host.status.step
+        step, reported = self.steps.get(member.name), member.status.step
         return reported if step and reported and reported.hash == step.hash else None
 
     def has_directories(self, member: Member) -> bool:
         wanted = self.goal.directories
         return wanted is None or any(
             (each.upgrade, each.hash, each.ready) == (wanted.upgrade, wanted.hash, True)
-            for each in member.host.status.directories
+            for each in member.status.directories
         )
 
     def switched(self, member: Member) -> bool:
         """Whether it is seen running what its step asks for."""
-        report, status = self.report(member), member.host.status
+        report, status = self.report(member), member.status
         version = self.steps[member.name].version if report else ""
         return (
             report is not None

@@ -15,12 +15,10 @@ from agent.releases.version import Version
 
 def new_run(goal: Goal, snapshot: Snapshot) -> Run:
     last, spec = goal.upgrade.status.run, goal.spec
-    run = Run(
-        last.id + 1 if last else 1, goal.inputs, snapshot.now.replace(microsecond=0), system=left_by(last)
-    )
+    run = Run(last.id + 1 if last else 1, goal.inputs, snapshot.stamp, system=left_by(last))
     if name := goal.rollback:
         member = snapshot.members.get(name)
-        kept = member.host.status.kept if member and not refused_rollback(member, name) else None
+        kept = member.status.kept if member and not refused_rollback(member, name) else None
         run = replace(run, version=kept.version if kept else "", hosts=(name,), rollback=True)
     else:
         digests = {each.arch: each.sha256 for each in spec.binaries if each.sha256 and not each.version}
@@ -40,7 +38,7 @@ def refused_rollback(member: Member | None, name: str) -> str:
     """Why the host cannot go back to the binary that it has kept. Empty if it can."""
     if member is None:
         return f"There is no host {name}. `agentctl status --cluster` lists them."
-    kept, running = member.host.status.kept, member.version
+    kept, running = member.status.kept, member.version
     if running is None:
         return f"No k0s is seen running on {name}. Run `agentctl rollback --local` there."
     if kept is None or (Version.of(kept.version) or running) >= running:

@@ -63,7 +63,7 @@ class SystemHealth:
         return replace(
             stored,
             before=before | (stored.before if stored.inherited else {}),
-            controllers={each.name: each.host.status.version for each in self.snapshot.controllers},
+            controllers={each.name: each.status.version for each in self.snapshot.controllers},
             # With no baseline from before the first turn, the stacks may have changed.
             mark="" if self.touched or stored.inherited else self._mark,
         )
@@ -71,13 +71,12 @@ class SystemHealth:
     @cached_property
     def _mark(self) -> str:
         restarts = [
-            (each.host.status.version, each.host.status.journal, each.host.status.phase in _RESTARTING)
+            (each.status.version, each.status.journal, each.status.phase in _RESTARTING)
             for each in self.snapshot.controllers
         ]
         config = self.snapshot.cluster_config
-        return digest(
-            restarts, [part.revision for part in self._parts], config and config.metadata.generation
-        )
+        revisions = [part.revision for part in self._parts]
+        return digest(restarts, revisions, config and config.metadata.generation)
 
     @cached_property
     def down(self) -> list[Part]:
@@ -106,7 +105,7 @@ class SystemHealth:
 
     @cached_property
     def record(self) -> SystemRecord:
-        last, now = self._last, self.snapshot.now.replace(microsecond=0)
+        last, now = self._last, self.snapshot.stamp
         if last.stage == "Before" and not (self.touched or last.inherited):
             return last
         changed = self._mark != last.mark
@@ -191,9 +190,8 @@ class SystemHealth:
         before = self.record.before
         for part in self._parts:
             was = before.get(part.name, SystemPart())
-            if (
-                (part.lacking and was.lacking) or (part.unfinished and was.unfinished)
-            ) and part not in self.down:
+            broken_before = (part.lacking and was.lacking) or (part.unfinished and was.unfinished)
+            if broken_before and part not in self.down:
                 yield f"Broken before the run, which does not wait for it: {part.finding}."
         cut_off = {name for name, node in self.snapshot.nodes.items() if node.unreachable}
         for part in self._parts:

@@ -1,10 +1,11 @@
-"""Taking the controllers back when their release's system pods do not come up. No host could know to."""
+"""Taking the controllers back when their release's system pods do not come up. No single host can see that."""
 
 from agent.api.units import some
 from agent.api.upgrade import Run
 from agent.plan.run.rollout import Rollout
 from agent.plan.run.route import refused_rollback
 from agent.plan.run.system import left_by
+from agent.plan.snapshot import Member
 from agent.releases.version import Version
 
 _MEND = "Mend the cause and run `agentctl retry`, or set spec.version to a release that works."
@@ -27,13 +28,13 @@ def next_run(rollout: Rollout, halted: Run) -> Run | None:
     system = rollout.system
     if halted.rollback or not (system.failure and system.broken_by_release and system.moved):
         return None
-    kept = system.moved[0].host.status.kept
+    kept = system.moved[0].status.kept
     if kept is None or _refusal(rollout):
         return None
     return Run(
         halted.id + 1,
         halted.inputs,
-        rollout.snapshot.now.replace(microsecond=0),
+        rollout.snapshot.stamp,
         version=kept.version,
         hosts=tuple(member.name for member in system.moved),
         rollback=True,
@@ -44,18 +45,19 @@ def next_run(rollout: Rollout, halted: Run) -> Run | None:
     )
 
 
+def kubelets_ahead(workers: list[Member], version: Version) -> list[str]:
+    return [each.name for each in workers if each.kubelet and each.kubelet > version.minor]
+
+
 def _refusal(rollout: Rollout) -> str:
     goal, snapshot, moved = rollout.goal, rollout.snapshot, rollout.system.moved
     by_hand = f"`agentctl rollback HOST` for each of {some(member.name for member in moved)}"
     for member in moved:
         if refusal := refused_rollback(member, member.name):
             return f"{refusal} {_MEND}"
-    kept = {Version.of(each.host.status.kept.version) for each in moved if each.host.status.kept}
+    kept = {Version.of(each.status.kept.version) for each in moved if each.status.kept}
     oldest = min(filter(None, kept), default=None)
-    ahead = [
-        each.name for each in snapshot.workers if oldest and each.kubelet and each.kubelet > oldest.minor
-    ]
-    if ahead:
+    if oldest and (ahead := kubelets_ahead(snapshot.workers, oldest)):
         return (
             f"The kubelet of {some(ahead)} would be ahead of them. "
             f"To take every host back, workers first, set spec.version to {oldest}."

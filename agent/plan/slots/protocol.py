@@ -86,16 +86,15 @@ def recover(snapshot: Snapshot, turns: Turns | None) -> Write | None:
         if mark.closed and not cordoned:
             continue
         current = turns and turns.rollout.steps.get(member.name)
+        of_this_run = current and order.mark == mark and order.step == current.hash
         slot = Slot(
             host=member.name,
             id=mark.id,
             upgrade=step.upgrade if step else "",
-            # With no run it is withdrawn, unless its order was accepted.
-            run=turns.rollout.key
-            if turns and current and order.mark == mark and order.step == current.hash
-            else "",
+            # A slot that names no run is withdrawn, unless its order was accepted.
+            run=turns.rollout.key if turns and of_this_run else "",
             step=order.step,
-            since=_stamp(snapshot),
+            since=snapshot.stamp,
             has_node=member.node is not None,
             probation=order.probation,
             health_timeout=order.health_timeout,
@@ -108,7 +107,7 @@ def recover(snapshot: Snapshot, turns: Turns | None) -> Write | None:
 def advance(slot: Slot, snapshot: Snapshot, turns: Turns | None) -> Move:
     host = snapshot.hosts.get(slot.host)
     node = snapshot.nodes.get(slot.host) if slot.has_node else None
-    # No timer frees a slot, since a silent host may be mid-restart. These two are a person's word that it is off.
+    # No timer frees a slot, since a silent host may be mid-restart. Only a person does, in these two ways.
     released = (slot.has_node and node is None) or (
         host is not None and host.metadata.annotations.get(RELEASED_ANNOTATION) == str(slot.id)
     )
@@ -123,21 +122,17 @@ def advance(slot: Slot, snapshot: Snapshot, turns: Turns | None) -> Move:
     short = pods.missing(node_workloads(node), node.name, snapshot.workloads) if node and not released else []
     # Pods may not come back while the system pods are down, and the cure for that needs a slot.
     system = turns.rollout.system if turns else None
-    if (
-        host is not None
-        and short
-        and not (system and (system.failure or (system.record.inherited and system.down)))
-    ):
+    system_broken = system and (system.failure or (system.record.inherited and system.down))
+    if host is not None and short and not system_broken:
         remedy = f"Look at their pods. To go on without them: `agentctl release {slot.host}`."
         deadline = (host.spec.order.at or slot.since) + timedelta(seconds=slot.health_timeout)
-        return Move(
-            wait=Wait(Code.WORKLOADS, f"waiting for {some(short)}", remedy, slot.host, None, deadline)
-        )
+        wait = Wait(Code.WORKLOADS, f"waiting for {some(short)}", remedy, slot.host, deadline=deadline)
+        return Move(wait=wait)
     return Move(free=True)
 
 
 def _while_open(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns | None) -> Move:
-    host, status = member.host, member.host.status
+    host, status = member.host, member.status
     reported = status.order if status.order and status.order.id == slot.id else None
     ordered = host.spec.order.at or slot.since
     if reported is None and status.agent is not None and not status.phase.in_flight:
@@ -156,10 +151,10 @@ def _while_open(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns | N
             return Move(wait=replace(wait, deadline=min(wait.deadline or latest, latest)))
         # At its deadline the host acts by itself, and it takes a moment to say so.
         wait = replace(wait, deadline=min(wait.deadline, latest) + timedelta(seconds=ACCEPT_PATIENCE))
-        gone = replace(
-            silent, reason=f"silent in its slot; it last said: {wait.reason}", deadline=wait.deadline
-        )
-        return Move(wait=gone if wait.overdue(snapshot.now) else wait)
+        if wait.overdue(snapshot.now):
+            reason = f"silent in its slot; it last said: {wait.reason}"
+            wait = replace(silent, reason=reason, deadline=wait.deadline)
+        return Move(wait=wait)
     # A host that has since been rolled back locally reports a fault, and its Node will never agree.
     if reported.outcome is Outcome.SUCCEEDED and not (status.step and status.step.fault):
         step = status.step if status.step and status.step.hash == slot.step else None
@@ -203,7 +198,7 @@ def _towards_order(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns)
         )
         return _close(slot, host, snapshot, "drain timed out", failure)
     order = Order(
-        slot.id, False, slot.step, slot.health_timeout, slot.probation, _stamp(snapshot), restore=slot.restore
+        slot.id, False, slot.step, slot.health_timeout, slot.probation, snapshot.stamp, restore=slot.restore
     )
     return Move((_write_order(host, order, Note(slot.upgrade, "Ordered", f"{slot.host} may restart k0s")),))
 
@@ -213,9 +208,8 @@ def _silent(slot: Slot, reason: str, since: datetime) -> Wait:
         "Run `agentctl status` there. "
         f"If it is off for good, delete its Node or run `agentctl release {slot.host}`."
     )
-    return Wait(
-        Code.AGENT_SILENT, reason, remedy, slot.host, None, since + timedelta(seconds=ACCEPT_PATIENCE)
-    )
+    deadline = since + timedelta(seconds=ACCEPT_PATIENCE)
+    return Wait(Code.AGENT_SILENT, reason, remedy, slot.host, deadline=deadline)
 
 
 def _cordon(slot: Slot, node: Node, workloads: Workloads) -> Write:
@@ -240,13 +234,9 @@ def _uncordon(slot: Slot, node: Node) -> Write:
 
 def _close(slot: Slot, host: Host, snapshot: Snapshot, why: str, failure: str = "") -> Move:
     """Even if no order was written: one may still be on its way from a deposed coordinator."""
-    order = Order(slot.id, True, slot.step, slot.health_timeout, slot.probation, _stamp(snapshot), failure)
-    note = Note(
-        slot.upgrade,
-        "HostFailed" if failure else "SlotClosed",
-        failure or f"{slot.host}: {why}",
-        bool(failure),
-    )
+    order = Order(slot.id, True, slot.step, slot.health_timeout, slot.probation, snapshot.stamp, failure)
+    reason = "HostFailed" if failure else "SlotClosed"
+    note = Note(slot.upgrade, reason, failure or f"{slot.host}: {why}", warning=bool(failure))
     return Move((_write_order(host, order, note),))
 
 
@@ -257,7 +247,3 @@ def _write_order(host: Host, order: Order, note: Note) -> Write:
 def _write_ledger(snapshot: Snapshot, ledger: Ledger, note: Note | None) -> Write:
     annotations = {SLOTS_ANNOTATION: msgspec.json.encode(ledger).decode()}
     return patch(LEASE, snapshot.lease, {"metadata": {"annotations": annotations}}, note)
-
-
-def _stamp(snapshot: Snapshot) -> datetime:
-    return snapshot.now.replace(microsecond=0)

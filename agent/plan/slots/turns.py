@@ -82,9 +82,7 @@ class Turns:
         """The slots to grant now, or else what the host that is next in line waits for, beyond being ready."""
         rollout = self.rollout
         held = rollout.snapshot.ledger.slots
-        if self.stopped or self.preparing or len(held) > len(rollout.slots):
-            return None
-        if not rollout.wave:
+        if self.stopped or self.preparing or len(held) > len(rollout.slots) or not rollout.wave:
             return None
         # Of the whole cluster, since a host that is skipped in its turn still holds its slot.
         out = [member for slot in held if (member := rollout.snapshot.members.get(slot.host))]
@@ -136,20 +134,19 @@ class Turns:
         highest = max(member.host.spec.order.id, marked)
         probations = [spec.probation] if on_trial else []
         probations += [] if member.controller else [spec.workers.probation]
-        step, last = rollout.steps[member.name].hash, member.host.status.order
+        step, last = rollout.steps[member.name].hash, member.status.order
+        lone_controller = member.controller and len(rollout.snapshot.controllers) == 1
         return Slot(
             host=member.name,
             id=highest + 1,
             upgrade=rollout.goal.name,
             run=rollout.key,
             step=step,
-            since=rollout.snapshot.now.replace(microsecond=0),
+            since=rollout.snapshot.stamp,
             has_node=member.node is not None,
             probation=max(map(seconds, probations)),
             health_timeout=seconds(spec.health_timeout),
             drain_timeout=seconds(spec.drain.timeout),
             again=last is not None and (last.step, last.outcome) == (step, Outcome.REFUSED),
-            restore=spec.on_failure == "Restore"
-            and member.controller
-            and len(rollout.snapshot.controllers) == 1,
+            restore=spec.on_failure == "Restore" and lone_controller,
         )
