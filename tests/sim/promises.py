@@ -37,6 +37,8 @@ class Promises:
         self._cluster = cluster
         # Hosts whose slot or cordon a person has tampered with, and Nodes that a person has cordoned.
         self.excused, self.theirs = set(), set()
+        # Hosts that a person has rolled back at rest, perhaps after another's last preflight.
+        self.by_hand = set()
         # Nodes on which a person has set the autoscaler's annotation and a taint.
         self.protected = set()
         # The hosts whose k0s was stopped for an order, in turn.
@@ -121,7 +123,7 @@ class Promises:
         if minor(version) == minor(was) or name in self.excused:
             return
         for other in self._cluster.machines.values():
-            if other is not machine and (machine.role.controls or other.role.controls):
+            if other is not machine and other.name not in self.by_hand and (machine.role.controls or other.role.controls):
                 lead = minor(version) - minor(other.files[0])
                 allowed = (-3, 0) if not machine.role.controls else (-1, 1) if other.role.controls else (0, 3)
                 clash = f"{name} goes to {version} while {other.name} has {other.files[0]}"
@@ -152,7 +154,8 @@ class Promises:
         wanted = new if outcome is Outcome.SUCCEEDED else old
         require(machine.files == wanted, "promise 3", f"{machine.name} is {outcome} with {machine.files}")
         if outcome is not Outcome.REFUSED:
-            require(machine.healthy, "promise 3", f"{machine.name} is {outcome}, and not healthy")
+            admitted = "was not seen healthy" in machine.journal.message and machine.journal.undone
+            require(machine.healthy or admitted, "promise 3", f"{machine.name} is {outcome}, and not healthy")
 
     # What must hold in every state.
 

@@ -249,6 +249,7 @@ class Storm:
         if at_rest:
             # It takes no slot, and asks nobody about skew.
             self.cluster.promises.excused.add(machine.name)
+            self.cluster.promises.by_hand.add(machine.name)
         return f"{machine.name}{', at rest' * at_rest}"
 
     def _brief_pause(self):
