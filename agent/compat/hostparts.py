@@ -95,7 +95,7 @@ class Keeper(_Part):
         return self._act(draft)
 
     def missing(self, upgrade: str | None = None) -> Wait | None:
-        return directories.missing(self.statuses.values(), upgrade)
+        return directories.missing(self._memory, upgrade)
 
 
 class BeforeDrain(_Part):

@@ -129,7 +129,10 @@ NAMES = {
     "agent.host.placement": {"agent.compat.placement": "keep install restore"},
     "agent.host.prepare": {"agent.host.decide.preparation": "CAPABILITIES RECHECK CHECK_TIMEOUT"},
     "agent.host.stage.proof": {"agent.host.state.journal": "run_of"},
-    "agent.host.standing": {"agent.host.decide.status": "Seen=StatusInputs"},
+    "agent.host.standing": {
+        "agent.compat.status": "Seen state status",
+        "agent.host.decide.orders": "may_prepare",
+    },
     "agent.host.supplies": {"agent.compat.hostparts": "Supplies"},
     "agent.host.switch.runner": {
         "agent.compat.hostparts": "Runner",

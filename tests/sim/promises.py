@@ -123,7 +123,11 @@ class Promises:
         if minor(version) == minor(was) or name in self.excused:
             return
         for other in self._cluster.machines.values():
-            if other is not machine and other.name not in self.by_hand and (machine.role.controls or other.role.controls):
+            if (
+                other is not machine
+                and other.name not in self.by_hand
+                and (machine.role.controls or other.role.controls)
+            ):
                 lead = minor(version) - minor(other.files[0])
                 allowed = (-3, 0) if not machine.role.controls else (-1, 1) if other.role.controls else (0, 3)
                 clash = f"{name} goes to {version} while {other.name} has {other.files[0]}"

@@ -25,7 +25,7 @@ _MOST_BYTES = 1 << 20
 _MANAGED = "# k0s_managed=true"
 
 
-class Form(Data, frozen=True):
+class Form(Data):
     """One content of a drop-in."""
 
     sha256: str
@@ -33,7 +33,7 @@ class Form(Data, frozen=True):
     aside: str
 
 
-class Swap(Data, frozen=True):
+class Swap(Data):
     path: str
     old: Form
     new: Form

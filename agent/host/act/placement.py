@@ -32,7 +32,7 @@ _FS_IOC_GETFLAGS = 0x80006601 | struct.calcsize("l") << 16
 _IMMUTABLE_OR_APPEND_ONLY = 0x10 | 0x20
 
 
-class Kept(Data, frozen=True):
+class Kept(Data):
     """What a rollback needs."""
 
     sha256: str

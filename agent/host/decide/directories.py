@@ -1,12 +1,11 @@
 """Keeping the directories that the Host lists in place, whether or not a run is under way."""
 
-from collections.abc import Iterable
-
 from agent.api.errors import AgentError
 from agent.api.host import DirectorySet, DirectoryStatus
 from agent.api.waits import Code, Wait
 from agent.host.decide.draft import Draft
 from agent.host.state import tasks
+from agent.host.state.memory import Memory
 
 CHILD = "directories"
 # Seconds between looks, and between runs of the hooks while something is missing.
@@ -40,7 +39,11 @@ def advance(draft: Draft, wanted: list[DirectorySet], data_dir: str) -> None:
     draft.remember(directories=known)
 
 
-def missing(statuses: Iterable[DirectoryStatus], upgrade: str | None = None) -> Wait | None:
+def statuses(memory: Memory) -> list[DirectoryStatus]:
+    return [status for status, _ in memory.directories.values()]
+
+
+def missing(memory: Memory, upgrade: str | None = None) -> Wait | None:
     """The first fault among that Upgrade's directories, or among all."""
-    faults = (each for each in statuses if not each.ready and upgrade in (None, each.upgrade))
+    faults = (each for each in statuses(memory) if not each.ready and upgrade in (None, each.upgrade))
     return next((Wait(Code.DIRECTORIES, each.finding, each.remedy) for each in faults), None)

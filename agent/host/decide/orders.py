@@ -48,6 +48,12 @@ def outcome_of_step(host: Host, journal: Journal) -> Outcome | None:
     return outcome.outcome if step and outcome and outcome.step == step.hash else None
 
 
+def may_prepare(host: Host, journal: Journal) -> bool:
+    """A step that has failed here, or that a person has undone, is not got ready for again."""
+    failed = outcome_of_step(host, journal) in (Outcome.ROLLED_BACK, Outcome.FAILED)
+    return not failed and journal.undone is None
+
+
 def caught_up(host: Host, journal: Journal) -> Journal:
     """The journal, once a current Host has been seen. A rollback is shown until another step comes."""
     step, undone = host.spec.step, journal.undone

@@ -52,7 +52,7 @@ HOOK_POINTS = {
 EARLY_LEGS = (Leg.AFTER_DRAIN, Leg.BEFORE_SWITCH, Leg.CHECK, Leg.SNAPSHOT)
 
 
-class Before(Data, frozen=True):
+class Before(Data):
     """The host as it was just before the switch: what a rollback returns to."""
 
     components: Components
@@ -72,7 +72,7 @@ class Before(Data, frozen=True):
     dependents: tuple[str, ...] = ()
 
 
-class Attempt(Data, frozen=True):
+class Attempt(Data):
     """One order, or one local rollback, being carried out."""
 
     step: Step
@@ -130,7 +130,7 @@ class Attempt(Data, frozen=True):
         return State.PROBATION if self.leg is Leg.PROBATION else State.SWITCHING
 
 
-class Undone(Data, frozen=True):
+class Undone(Data):
     """A local rollback. No order's outcome tells of it, so the steps of its run are reported as faulty."""
 
     message: str
@@ -142,7 +142,7 @@ def run_of(step: Step | None) -> str:
     return f"{step.upgrade}/{step.run}" if step else ""
 
 
-class Journal(Data, frozen=True):
+class Journal(Data):
     format: int = FORMAT
     # The highest order begun.
     order_id: int = 0

@@ -7,7 +7,7 @@ from agent.host.k0s.commands import Components
 from agent.host.k0s.install import Install
 
 
-class Subject(Data, frozen=True):
+class Subject(Data):
     """The next start of k0s on this host."""
 
     install: Install
@@ -24,6 +24,6 @@ class Subject(Data, frozen=True):
     ahead: tuple[tuple[Staged, Json | None], ...] = ()
 
 
-class Preflight(Data, frozen=True):
+class Preflight(Data):
     findings: tuple[Finding, ...]
     running: Components | None = None

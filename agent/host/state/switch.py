@@ -19,7 +19,7 @@ BY_ITSELF = "None needed: the host goes on, or back, by itself."
 RESTORE_BY_HAND = "Only a restore from a backup can take it back: see the troubleshooting guide."
 
 
-class WayBack(Data, frozen=True):
+class WayBack(Data):
     """For a local rollback: the binary in place, and the kept one that is to replace it."""
 
     install: Install

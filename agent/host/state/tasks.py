@@ -9,7 +9,7 @@ from agent.host.state.journal import Attempt
 from agent.host.state.preflight import Subject
 
 
-class Stage(Data, frozen=True, tag=True):
+class Stage(Data, tag=True):
     source: Source
     version: str
     binary: str
@@ -17,21 +17,21 @@ class Stage(Data, frozen=True, tag=True):
     run: str = ""
 
 
-class StageKept(Data, frozen=True, tag=True):
+class StageKept(Data, tag=True):
     binary: str
     running: str
     version: str
     sha256: str
 
 
-class FetchBundle(Data, frozen=True, tag=True):
+class FetchBundle(Data, tag=True):
     source: Source
     install: Install
     config: Config
     run: str
 
 
-class ImportBundles(Data, frozen=True, tag=True):
+class ImportBundles(Data, tag=True):
     bundles: tuple[Bundle, ...]
     # The step's.
     version: str
@@ -41,7 +41,7 @@ class ImportBundles(Data, frozen=True, tag=True):
     running: str
 
 
-class ListImages(Data, frozen=True, tag=True):
+class ListImages(Data, tag=True):
     install: Install
     # An executable for each version.
     binaries: dict[str, str]
@@ -50,57 +50,57 @@ class ListImages(Data, frozen=True, tag=True):
     config: Json | None
 
 
-class GetImages(Data, frozen=True, tag=True):
+class GetImages(Data, tag=True):
     wanted: ImageSet
     install: Install
 
 
-class Provide(Data, frozen=True, tag=True):
+class Provide(Data, tag=True):
     wanted: DirectorySet
     data_dir: str
     config: Config
 
 
-class Check(Data, frozen=True, tag=True):
+class Check(Data, tag=True):
     subject: Subject
     # Whether to hold the room for a rollback, once all is well.
     reserve: bool
 
 
-class LastCheck(Data, frozen=True, tag=True):
+class LastCheck(Data, tag=True):
     """The preflight before the switch, and the keeping of all that a rollback needs."""
 
     attempt: Attempt
     endpoints: tuple[str, ...]
 
 
-class Snapshot(Data, frozen=True, tag=True):
+class Snapshot(Data, tag=True):
     install: Install
 
 
-class ReadExpiries(Data, frozen=True, tag=True):
+class ReadExpiries(Data, tag=True):
     install: Install
 
 
-class Hooks(Data, frozen=True, tag=True):
+class Hooks(Data, tag=True):
     point: str
     env: dict[str, str]
     # For each hook.
     timeout: float
 
 
-class RestoreBackup(Data, frozen=True, tag=True):
+class RestoreBackup(Data, tag=True):
     install: Install
     backup: str
 
 
-class WayBack(Data, frozen=True, tag=True):
+class WayBack(Data, tag=True):
     """What a local rollback would return to. With no `install`, the child finds it."""
 
     install: Install | None = None
 
 
-class ReadComponents(Data, frozen=True, tag=True):
+class ReadComponents(Data, tag=True):
     binary: str
 
 

@@ -1,10 +1,12 @@
 """The released classes that the loop no longer uses still do their work, imported from their old paths."""
 
+from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import pytest
 from agent.host.directories.keeper import Keeper
 from agent.host.drainhooks import BeforeDrain
+from agent.host.journal import Journal
 from agent.host.localrollback import LocalRollback
 from agent.host.prepare import Preparation, Running
 from agent.host.subject import Preflight
@@ -13,9 +15,21 @@ from agent.host.switch.runner import Runner
 from msgspec.structs import replace
 
 from agent.api.errors import AgentError, BadInput
-from agent.api.host import DirectorySet, DirectoryStatus, DrainHooks, Host, HostSpec, Order, Outcome, State
+from agent.api.host import (
+    AgentInfo,
+    DirectorySet,
+    DirectoryStatus,
+    DrainHooks,
+    Host,
+    HostSpec,
+    Order,
+    Outcome,
+    State,
+)
+from agent.api.waits import Code, Wait
 from agent.compat import hostparts
 from agent.config import Config
+from agent.host import standing
 from agent.host.act import children, hooks
 from tests.unit.host.kit import BEFORE, INSTALL, OLD, STAGED, STEP
 from tests.unit.host.model import OLD_FILES, Model, Release
@@ -120,3 +134,17 @@ def test_a_local_rollback_takes_a_runner_at_rest_back(monkeypatch):
 
     assert (replies[0].refused, request.pending) == (False, False)
     assert (run_out(host, runner).state, host.runs) == (State.ROLLED_BACK, OLD_FILES)
+
+
+def test_a_status_is_made_from_one_flat_record():
+    lacking = Wait(Code.DIRECTORIES, "ca.crt is missing", "Put it there.")
+    seen = standing.Seen(datetime.now(UTC), 100, AgentInfo("1"), Journal(), version="v1", missing=lacking)
+    assert standing.state(None, seen) == (State.IDLE, lacking)
+
+    said = standing.status(None, seen, accepting=False)
+    assert (said.healthy, said.message, said.agent.version, said.directories) == (
+        True,
+        lacking.reason,
+        "1",
+        (),
+    )

@@ -5,12 +5,15 @@ from datetime import UTC, datetime
 import pytest
 from msgspec.structs import replace
 
-from agent.api.host import AgentInfo, Host, HostSpec, Order, OrderStatus, Outcome, State, StepStatus
+from agent.api.host import Host, HostSpec, Order, OrderStatus, Outcome, State, StepStatus
 from agent.api.waits import Code, Wait
+from agent.config import Config
 from agent.host.decide import orders, records
-from agent.host.decide import status as standing
-from agent.host.decide.status import Preparing, StatusInputs
+from agent.host.decide.draft import Draft
+from agent.host.decide.status import Preparing, status_of
 from agent.host.state.journal import Journal, Leg, Undone
+from agent.host.state.memory import Memory
+from agent.host.state.observation import Cluster, Observation
 from agent.host.state.switch import Hold, Move
 from tests.unit.host.kit import STEP, at
 
@@ -26,8 +29,9 @@ def given(step=STEP, **spec):
     return Host(spec=HostSpec(step=step, **spec))
 
 
-def status(host, journal, **more):
-    return standing.status(host, StatusInputs(NOW, 100, AgentInfo("1"), journal, **more), accepting=False)
+def status(host, journal, preparing=None, **remembered):
+    seen = Observation(NOW, 100, "", Config(), journal, cluster=Cluster(host))
+    return status_of(Draft(seen, Memory(**remembered)), preparing, accepting=False)
 
 
 @pytest.mark.parametrize(("journal", "phase"), [(GOING_BACK, State.ROLLING_BACK), (BACK, State.ROLLED_BACK)])
@@ -42,11 +46,11 @@ def test_it_holds_for_every_step_of_the_run_that_the_host_hears_of_first_and_for
     next_hop, retried = given(replace(STEP, hash="hop-2")), given(replace(STEP, hash="again", run=2))
     bound = orders.caught_up(given(), BACK)
     assert orders.caught_up(next_hop, bound) == bound
-    assert status(next_hop, bound).step.fault and not standing.may_prepare(next_hop, bound)
+    assert status(next_hop, bound).step.fault and not orders.may_prepare(next_hop, bound)
 
     assert not status(retried, bound).step.fault
     freed = orders.caught_up(retried, bound)
-    assert freed.state is State.IDLE and standing.may_prepare(retried, freed)
+    assert freed.state is State.IDLE and orders.may_prepare(retried, freed)
 
 
 def test_with_no_step_it_is_shown_and_does_not_halt_an_upgrade_that_is_made_anew():
