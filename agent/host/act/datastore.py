@@ -7,7 +7,6 @@ So the backup is restored beside the data, and only renames touch the data itsel
 import io
 import itertools
 import os
-import shutil
 import tarfile
 import zlib
 from collections.abc import Iterator
@@ -50,10 +49,7 @@ def restore(install: Install, backup: Path) -> Path:
     data = Path(install.data_dir, "etcd").resolve()
     # etcd often has a disk of its own, and a rename cannot leave it.
     home = data if os.path.ismount(data) else data.parent
-    scratch = home / _SCRATCH
-    shutil.rmtree(scratch, ignore_errors=True)
-    scratch.mkdir(0o700)
-    try:
+    with commands.scratch_folder(home / _SCRATCH) as scratch:
         _repack(backup, install, scratch / backup.name)
         commands.restore(Path(install.binary), scratch / backup.name, scratch)
         if not (scratch / "etcd/member").is_dir():
@@ -65,8 +61,6 @@ def restore(install: Install, backup: Path) -> Path:
             raise AgentError("etcd is still running")
         stamp = backup.name.removeprefix("k0s_backup_").removesuffix(".tar.gz")
         return _exchange(data, scratch / "etcd", home / f"{_ASIDE}{stamp}")
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _repack(backup: Path, install: Install, target: Path) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from operator import attrgetter
 
 from agent.api.errors import AgentError
 from agent.api.host import Finding, Result, Role
@@ -30,13 +31,8 @@ class Check:
     on_error: Result = Result.FAIL
 
 
-def _controls(install: Install) -> bool:
-    return install.role.controls
-
-
-def _runs_kubelet(install: Install) -> bool:
-    return install.role.runs_kubelet
-
+_controls = attrgetter("role.controls")
+_runs_kubelet = attrgetter("role.runs_kubelet")
 
 CHECKS = {
     "service": Check(service.service),

@@ -25,7 +25,8 @@ from agent.host.k0s.payload import NotCarried, Payload
 from agent.host.k0s.settings import setting, startup_config
 from agent.releases.version import Version
 
-# No program is unpacked after this many seconds, well inside a preflight's own limit. The next goes on from there.
+# No program is unpacked after this many seconds, well inside a preflight's own limit.
+# Answers are remembered, so the next preflight goes on from there.
 BUDGET = 60
 _KUBELET = "kubelet"
 _SECTIONS = {"kube-controller-manager": "controllerManager", "kube-scheduler": "scheduler"}
@@ -36,7 +37,7 @@ _REMEDY = "Remove or replace it where it is set, or for k0s.yaml do so in spec.c
 
 
 class Start(NamedTuple):
-    """Of k0s, in this run."""
+    """One of the starts of k0s that this run will make."""
 
     version: Version
     # None if it is not staged, as for the version that runs.
@@ -95,10 +96,9 @@ def _questions(context: Context, start: Start) -> Iterator[Question]:
         yield from _of_controller(context, start)
     if not install.role.runs_kubelet:
         return
-    given = split_extra_args(install.flag("kubelet-extra-args") or "")
-    yield Question(
-        _KUBELET, tuple(f"{name}={value}" for name, value in given.items()), "--kubelet-extra-args"
-    )
+    given = install.kubelet_args
+    args = tuple(f"{name}={value}" for name, value in given.items())
+    yield Question(_KUBELET, args, "--kubelet-extra-args")
     if gates := given.get("--feature-gates"):
         yield Question(_KUBELET, (f"--feature-gates={gates}",), "--kubelet-extra-args", of_gates=True)
     if not install.role.controls:
@@ -115,7 +115,7 @@ def _of_controller(context: Context, start: Start) -> Iterator[Question]:
     if (ruling := context.cluster_config()) is not None:
         # The ClusterConfig is changed only when every host has switched, so a new binary meets both.
         specs = [merged(ruling, start.config), *([ruling] if start.staged else [])]
-    disabled = (install.flag("disable-components") or "").split(",")
+    disabled = install.disabled_components
     for spec in specs:
         for program, section in _SECTIONS.items():
             if program not in disabled:

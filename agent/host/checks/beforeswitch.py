@@ -35,23 +35,18 @@ def check(subject: Subject, reserve: bool) -> Preflight:
     found = preflight(subject)
     if reserve and all(finding.result is not Result.FAIL for finding in found.findings):
         try:
-            _reserve(subject.install)
+            # The old k0s extracts its programs again when it comes back.
+            data = Path(subject.install.data_dir)
+            placement.reserve(data, sum(path.lstat().st_size for path in data.glob("bin/*")))
         except AgentError as error:
             failed = Finding("disk", Result.FAIL, error.cause, error.remedy)
-            return replace(
-                found, findings=tuple(failed if each.name == "disk" else each for each in found.findings)
-            )
+            findings = tuple(failed if each.name == "disk" else each for each in found.findings)
+            return replace(found, findings=findings)
     return found
 
 
-def _reserve(install: Install) -> None:
-    """The old k0s extracts its programs again when it comes back."""
-    extracted = Path(install.data_dir, "bin").glob("*")
-    placement.reserve(Path(install.data_dir), sum(path.lstat().st_size for path in extracted))
-
-
 def warm_up(subject: Subject) -> None:
-    """What the last check needs and time does not spoil, while the host waits for its turn."""
+    """While the host waits for its turn, do the slow work of the last check that cannot go stale."""
     time.sleep(SETTLED_AFTER)
     hash_ahead(Path(subject.install.binary), *([Path(subject.staged.path)] if subject.staged else []))
     network.read_here()

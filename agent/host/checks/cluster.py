@@ -16,6 +16,7 @@ from agent.releases.version import Minor
 from agent.releases.workerconfig import NAMESPACE, config_map_name, is_fixed
 
 _BUILT_IN_PROFILES = ("default", "default-windows")
+_COORDINATOR_CREATES = "The coordinator creates it. If this lasts, see `agentctl why`."
 
 
 def api(context: Context) -> Verdict:
@@ -67,9 +68,7 @@ def worker_config(context: Context) -> Verdict:
     missing = f"the kubelet cannot fetch {new}"
     if context.install.role is Role.WORKER:
         if target.minor < running:
-            return deferred(
-                f"{missing} yet", "The coordinator creates it. If this lasts, see `agentctl why`."
-            )
+            return deferred(f"{missing} yet", _COORDINATOR_CREATES)
         if context.older_servers():
             return deferred(f"{missing} until a controller runs {target.minor}")
         return failed(f"{missing}, though the controllers run {target.minor} or later", remedy)
@@ -80,7 +79,7 @@ def worker_config(context: Context) -> Verdict:
     missing += f", which {target} writes only while it leads"
     if context.subject.staged is None:
         return warning(missing, "In a run, the coordinator creates it before the restart.")
-    return failed(missing, "The coordinator creates it. If this lasts, see `agentctl why`.")
+    return failed(missing, _COORDINATOR_CREATES)
 
 
 def skew(context: Context) -> Verdict:

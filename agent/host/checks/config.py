@@ -16,7 +16,7 @@ from agent.host.checks.verdict import NotChecked, Verdict, combined, failed, pas
 from agent.host.k0s.commands import validate_config
 from agent.host.k0s.settings import startup_config
 
-# In these `k0s config validate` lets unknown fields pass.
+# In these sections, `k0s config validate` lets unknown fields pass.
 _LENIENT_SECTIONS = ("api", "images", "network", "storage")
 
 
@@ -40,8 +40,11 @@ def config(context: Context) -> Verdict:
             verdicts.append(failed(f"{context.target()} rejects {what}: {complaint}", remedy))
     except NotChecked as reason:
         verdicts.append(warning(f"not checked under the new version: {reason}"))
-    if current and (old_binary, current) != (new_binary, text):
-        verdicts += _under_old_binary(context, path, current)
+    unchecked = (old_binary, current) != (new_binary, text)
+    if current and unchecked and (complaint := validate_config(old_binary, current)):
+        finding = f"{context.running()} rejects {path}, so a rollback could not start: {complaint}"
+        remedy = "Make the file valid for the version that runs; new fields go in spec.config."
+        verdicts.append(failed(finding, remedy))
     verdicts += _drift(context, path)
     return combined(verdicts) if verdicts else passed(f"{context.target()} accepts {path}")
 
@@ -83,15 +86,6 @@ def _ignored_fields(context: Context) -> list[Verdict]:
 
 def _document(spec: Json) -> str:
     return json.dumps({"apiVersion": CLUSTER_CONFIG.api_version, "kind": CLUSTER_CONFIG.name, "spec": spec})
-
-
-def _under_old_binary(context: Context, path: Path, text: str) -> list[Verdict]:
-    if complaint := validate_config(context.process().exe, text):
-        finding = f"{context.running()} rejects {path}, so a rollback could not start: {complaint}"
-        return [
-            failed(finding, "Make the file valid for the version that runs; new fields go in spec.config.")
-        ]
-    return []
 
 
 def _drift(context: Context, path: Path) -> list[Verdict]:

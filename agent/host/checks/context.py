@@ -1,7 +1,6 @@
 """The facts that several checks need, each read once."""
 
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, wraps
@@ -35,9 +34,8 @@ def _once(read: Callable[["Context"], T]) -> Callable[["Context"], T]:
 
     @wraps(read)
     def remembered(self: "Context") -> T:
-        with self.guard:
-            lock = self.locks[read]
-        with lock:
+        # setdefault is atomic, so all threads get the same lock.
+        with self.locks.setdefault(read, threading.Lock()):
             if read not in self.answers:
                 try:
                     self.answers[read] = read(self)
@@ -54,8 +52,7 @@ class Context:
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
         self.install = subject.install
-        self.guard = threading.Lock()
-        self.locks: defaultdict[object, threading.Lock] = defaultdict(threading.Lock)
+        self.locks: dict[object, threading.Lock] = {}
         self.answers: dict[object, Any] = {}
 
     def close(self) -> None:

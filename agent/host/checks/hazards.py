@@ -15,7 +15,6 @@ from agent.host.act import dropins, placement
 from agent.host.checks.cluster import fetch_worker_config
 from agent.host.checks.context import Context
 from agent.host.checks.verdict import Verdict, combined, failed, passed
-from agent.host.k0s.flags import split_extra_args
 from agent.host.k0s.install import Install
 from agent.host.k0s.settings import etcd_arguments, startup_config, uses_etcd
 from agent.releases.containerd import has_containerd_2
@@ -31,6 +30,7 @@ def hazards(context: Context) -> Verdict:
     running_etcd, target_etcd = etcd_versions(context)
     # Under cgroup v1, hybrid or not, each controller has a hierarchy of its own.
     cgroup_v1 = install.role.runs_kubelet and (CGROUP_ROOT / "memory/tasks").exists()
+    next_config = merged(startup_config(install), context.subject.config or {}) if target_etcd else {}
     facts = Facts(
         running=context.running(),
         target=context.target(),
@@ -38,13 +38,13 @@ def hazards(context: Context) -> Verdict:
         running_etcd=running_etcd,
         target_etcd=target_etcd,
         etcd_assumed=not (staged and staged.etcd),
-        etcd_flags=_etcd_flags(context) if target_etcd else (),
+        etcd_flags=tuple(etcd_arguments(next_config)),
         cgroup_v1=cgroup_v1,
         kubelet_allows_cgroup_v1=cgroup_v1 and context.ignores_preflight() and _allows_cgroup_v1(context),
         ignores_preflight=context.ignores_preflight(),
     )
     found: dict[Hazard, str] = dict(hazards_of(with_containerd(facts, install)))
-    # What would stop the host at a later stop must be mended before it sets out.
+    # What would block a later version on the host's route must be mended before its first restart.
     for stop in map(Version.parse, context.subject.later):
         etcd = target_etcd and usual_etcd(stop)
         there = with_containerd(replace(facts, target=stop, target_etcd=etcd, etcd_assumed=True), install)
@@ -58,7 +58,8 @@ def with_containerd(facts: Facts, install: Install) -> Facts:
     own = install.runs_containerd
     # k0s's own preflight rejects an old drop-in even where no containerd would read it.
     matters = own or (install.role.runs_kubelet and not facts.ignores_preflight)
-    if not matters or not (has_containerd_2(facts.running) or has_containerd_2(facts.target)):
+    on_2 = (has_containerd_2(facts.running), has_containerd_2(facts.target))
+    if not matters or not any(on_2):
         return replace(facts, external_runtime=not own)
     files = dropins.files_in(paths.DROP_INS_DIR)
     custom = dropins.custom_config() if own else None
@@ -67,24 +68,19 @@ def with_containerd(facts: Facts, install: Install) -> Facts:
         external_runtime=not own,
         target_containerd=usual_containerd(facts.target),
         drop_ins=_texts(files),
-        replacements={} if _stays_on_2(facts) else _texts(dropins.files_in(paths.REPLACEMENTS_DIR)),
+        replacements={} if all(on_2) else _texts(dropins.files_in(paths.REPLACEMENTS_DIR)),
         originals=frozenset(str(path) for path in files if dropins.has_original(path)),
         custom_config=custom,
         imported=frozenset(map(str, dropins.imported_by(custom or "", files))),
     )
 
 
-def _stays_on_2(facts: Facts) -> bool:
-    return has_containerd_2(facts.running) and has_containerd_2(facts.target)
-
-
 def _texts(files: list[Path]) -> dict[str, str]:
     try:
         return {str(path): dropins.text_of(path) for path in files}
     except AgentError as error:
-        raise AgentError(
-            error.cause, "Whatever is named *.toml there must be a file. Mend or remove it."
-        ) from None
+        remedy = "Whatever is named *.toml there must be a file. Mend or remove it."
+        raise AgentError(error.cause, remedy) from None
 
 
 def _fixed_drop_ins(context: Context) -> Iterator[Verdict]:
@@ -108,14 +104,9 @@ def etcd_versions(context: Context) -> tuple[str, str]:
     )
 
 
-def _etcd_flags(context: Context) -> tuple[str, ...]:
-    return tuple(etcd_arguments(merged(startup_config(context.install), context.subject.config or {})))
-
-
 def _allows_cgroup_v1(context: Context) -> bool:
-    if split_extra_args(context.install.flag("kubelet-extra-args") or "").get("--fail-cgroupv1") == "false":
-        return True
-    return _kubelet_settings(context).get("failCgroupV1") is False
+    by_flag = context.install.kubelet_args.get("--fail-cgroupv1") == "false"
+    return by_flag or _kubelet_settings(context).get("failCgroupV1") is False
 
 
 def _kubelet_settings(context: Context) -> Json:

@@ -16,9 +16,8 @@ from agent.host.observe.health.pods import resident_pods
 from agent.paths import BACKUPS_DIR
 from agent.releases.hazards import point_of_no_return
 
-_MIB = 1 << 20
 # Needs are rounded up to this, which leaves a margin and keeps the finding from changing as data grows.
-_GRAIN = 128 * _MIB
+_GRAIN = 128 << 20
 
 # The hostPath types that the kubelet does not create.
 _MUST_EXIST: dict[str, Callable[[Path], bool]] = {
@@ -41,9 +40,7 @@ def disk(context: Context) -> Verdict:
         wanted = math.ceil((sum(size for _, _, size in needs) + 1) / _GRAIN) * _GRAIN
         if shutil.disk_usage(folder).free < wanted:
             purposes = " and ".join(purpose for _, purpose, _ in needs)
-            finding = (
-                f"the file system of {folder} has less than the {wanted // _MIB} MiB free for {purposes}"
-            )
+            finding = f"the file system of {folder} has less than the {wanted >> 20} MiB free for {purposes}"
             verdicts.append(failed(finding, f"Make room on the file system of {folder}."))
     return combined(verdicts) if verdicts else passed("there is room for the next start")
 

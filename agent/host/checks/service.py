@@ -1,6 +1,7 @@
 """Checks that the service would start the k0s that runs now, from a file that can be replaced."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,15 +9,13 @@ import psutil
 
 from agent.api.errors import AgentError
 from agent.files import sha256_of
-from agent.formats.documents import load_documents, read_text
 from agent.host.act.placement import cannot_replace
 from agent.host.checks.context import Context
 from agent.host.checks.verdict import NotChecked, Verdict, combined, failed, passed, warning
 from agent.host.k0s.commands import components
-from agent.host.k0s.flags import DEFAULT_DATA_DIR, differences, parse_flags, split_extra_args
+from agent.host.k0s.flags import differences, parse_flags
 from agent.host.k0s.install import Install, absolute
-from agent.host.k0s.process import Process
-from agent.host.k0s.settings import setting
+from agent.host.k0s.settings import first_document, setting
 
 _AGENT_UNIT = "k0s-agent.service"
 
@@ -71,12 +70,10 @@ def _other_binary(context: Context) -> Verdict | None:
     install, process, staged = context.install, context.found_process(), context.subject.staged
     binary = Path(install.binary)
     if not binary.is_file():
-        return failed(
-            f"{install.service} runs {binary}, which does not exist",
-            f"Put the binary that runs back, as with `cp {process.exe} {binary}`."
-            if process
-            else "Put the k0s binary there.",
-        )
+        remedy = "Put the k0s binary there."
+        if process:
+            remedy = f"Put the binary that runs back, as with `cp {process.exe} {binary}`."
+        return failed(f"{install.service} runs {binary}, which does not exist", remedy)
     if process is None or binary.samefile(process.exe):
         return None
     if context.service_state().needs_reload and process.args()[:1] != [install.binary]:
@@ -100,7 +97,7 @@ def _stale_pid(context: Context) -> Verdict | None:
     process = context.found_process()
     # Without the file, the pid or its process, nothing is in the way.
     with suppress(AgentError, psutil.Error):
-        pid = setting(next(iter(load_documents(read_text(path), str(path))), None), "spec", "pid")
+        pid = setting(first_document(path), "spec", "pid")
         if isinstance(pid, int) and pid > 0 and not (process and process.pid == pid):
             return failed(
                 f"{path} records process {pid}, which is now {psutil.Process(pid).name()}, "
@@ -111,16 +108,16 @@ def _stale_pid(context: Context) -> Verdict | None:
 
 
 def flags(context: Context) -> Verdict:
-    install, process = context.install, context.process()
-    if not (args := process.args()):
+    install = context.install
+    if not (args := context.process().args()):
         raise NotChecked("k0s is not running")
     changes = "; ".join(differences(install.args, args))
     verdicts = []
-    if moved := _moved(install, process):
+    unit, running = _identity(install, install.args), _identity(install, args[1:])
+    if moved := [what for what in unit if unit[what] != running[what]]:
         finding = f"a restart would change this host's {' and '.join(moved)}: {changes}"
-        verdicts.append(
-            failed(finding, f"Undo that edit of {install.service}, or restart it yourself first.")
-        )
+        remedy = f"Undo that edit of {install.service}, or restart it yourself first."
+        verdicts.append(failed(finding, remedy))
     elif changes:
         finding = f"a restart would apply other flags: {changes}"
         verdicts.append(warning(finding, f"If that is not meant, undo the edit of {install.service}."))
@@ -132,18 +129,13 @@ def flags(context: Context) -> Verdict:
     return combined(verdicts) if verdicts else passed("k0s runs with the flags that the service has")
 
 
-def _moved(install: Install, process: Process) -> list[str]:
-    """What makes this host the member that it is, and would differ after a restart."""
-    unit, running = _identity(install, list(install.args)), _identity(install, process.args()[1:])
-    return [what for what in unit if unit[what] != running[what]]
-
-
-def _identity(install: Install, args: list[str]) -> dict[str, object]:
+def _identity(install: Install, args: Sequence[str]) -> dict[str, object]:
+    """What makes this host the cluster member that it is, and must not change with a restart."""
     parsed = parse_flags(args)
     single = parsed.values.get("single") == "true"
     kubelet = parsed.command == "worker" or single or parsed.values.get("enable-worker") == "true"
-    data_dir = absolute(install.directory, parsed.values.get("data-dir") or DEFAULT_DATA_DIR)
-    override = split_extra_args(parsed.values.get("kubelet-extra-args", "")).get("--hostname-override")
+    data_dir = absolute(install.directory, parsed.data_dir)
+    override = parsed.kubelet_args.get("--hostname-override")
     return {
         "role": (parsed.command, single, kubelet),
         "data directory": os.path.realpath(data_dir),

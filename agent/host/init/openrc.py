@@ -19,7 +19,7 @@ from agent.host.init.script import log_files
 from agent.host.init.service import ServiceState
 from agent.host.init.tree import Tree
 
-# As the kernel cuts it.
+# The kernel keeps only the first 15 characters of a program's name.
 _SUPERVISOR = "supervise-daemon"[:15]
 # rc-service returns before the supervisor has written its pid and its child's. It gets this many seconds.
 _PID_GRACE = 5
@@ -141,12 +141,10 @@ class OpenrcService:
 
     def _pid_file(self) -> Path:
         try:
-            recorded = (
-                read_bounded(self._path("options") / "pidfile", 1 << 20).decode(errors="replace").strip()
-            )
+            recorded = read_bounded(self._path("options") / "pidfile", 1 << 20).decode(errors="replace")
         except OSError:
             recorded = ""
-        return self._root / (recorded.lstrip("/") or f"run/supervise-{self._name}.pid")
+        return self._root / (recorded.strip().lstrip("/") or f"run/supervise-{self._name}.pid")
 
     def _locked(self) -> bool:
         """An rc-service that was killed leaves its mark behind, but not its lock."""

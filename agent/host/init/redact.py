@@ -32,6 +32,5 @@ def redact(text: str) -> str:
 def last_lines(text: str, count: int) -> tuple[str, ...]:
     """The last lines that are not blank, fit to be put into a status."""
     lines = [line.rstrip() for line in _COLOUR.sub("", text).splitlines() if line.strip()]
-    return tuple(
-        redact(line[:_LONGEST_SEARCHED])[:_LONGEST_LINE] for line in lines[max(0, len(lines) - count) :]
-    )
+    last = lines[max(0, len(lines) - count) :]
+    return tuple(redact(line[:_LONGEST_SEARCHED])[:_LONGEST_LINE] for line in last)

@@ -5,17 +5,10 @@ import re
 from collections import defaultdict
 
 from agent.api.errors import AgentError
+from agent.host.init import unitsyntax
 from agent.host.init.launch import LONGEST_COMMAND, UNKNOWN, Launch, too_long
 from agent.host.init.tree import Tree
-from agent.host.init.unitsyntax import (
-    Setting,
-    parse_environment_file,
-    service_settings,
-    split_words,
-    variables_in,
-    with_specifiers,
-    with_variables,
-)
+from agent.host.init.unitsyntax import Setting, split_words, with_specifiers
 
 # The first that has a file wins.
 _FOLDERS = (
@@ -50,6 +43,8 @@ _FIXED_SPECIFIERS = {
     "T": "/tmp",
     "V": "/var/tmp",
 }
+# By key, in the order in which systemd reads them.
+_Settings = defaultdict[str, list[Setting]]
 
 
 def unit_path(tree: Tree, name: str) -> str | None:
@@ -91,16 +86,16 @@ def read_unit(tree: Tree, name: str, path: str) -> Launch:
     return Launch(start.source, argv, env, directory, user, warnings)
 
 
-def _settings(tree: Tree, name: str, path: str) -> defaultdict[str, list[Setting]]:
+def _settings(tree: Tree, name: str, path: str) -> _Settings:
     drop_ins: dict[str, str] = {}
     for unit in (f"{name}.service", "service"):
         for folder in _FOLDERS:
             for found in tree.glob(f"{folder}/{unit}.d/*.conf"):
                 # It hides later ones of the same name, even if it is empty or leads to /dev/null.
                 drop_ins.setdefault(os.path.basename(found), found)
-    settings: defaultdict[str, list[Setting]] = defaultdict(list)
+    settings: _Settings = defaultdict(list)
     for file in [path, *(drop_ins[each] for each in sorted(drop_ins))]:
-        for setting in service_settings(tree.read(file), file):
+        for setting in unitsyntax.service_settings(tree.read(file), file):
             if setting.value:
                 settings[setting.key].append(setting)
             else:
@@ -134,9 +129,7 @@ def _only_start(starts: list[Setting], path: str) -> Setting:
     return starts[0]
 
 
-def _environment(
-    tree: Tree, settings: defaultdict[str, list[Setting]], specifiers: dict[str, str]
-) -> dict[str, str]:
+def _environment(tree: Tree, settings: _Settings, specifiers: dict[str, str]) -> dict[str, str]:
     def words(key: str) -> list[str]:
         split = (word for each in settings[key] for word in split_words(each.value, each.source))
         return [with_specifiers(word, specifiers) for word in split]
@@ -157,7 +150,7 @@ def _environment(
                 "Restore the file, or make it optional with a leading `-`.",
             )
         for file in files:
-            env |= parse_environment_file(tree.read(file))
+            env |= unitsyntax.parse_environment_file(tree.read(file))
     unset = words("UnsetEnvironment")
     return {name: value for name, value in env.items() if not {name, f"{name}={value}"} & set(unset)}
 
@@ -189,9 +182,10 @@ def _command(
         used = (m for word in words for m in re.finditer(r"\$\$|^\$(\w+)$|\$\{(\w+)\}", word))
         unset = sorted({name for m in used if (name := m[1] or m[2]) and name not in env})
         # Before the expansion, which could otherwise fill the memory.
-        if sum(len(env.get(name, "")) for word in words for name in variables_in(word)) > LONGEST_COMMAND:
+        names = (name for word in words for name in unitsyntax.variables_in(word))
+        if sum(len(env.get(name, "")) for name in names) > LONGEST_COMMAND:
             raise too_long(start.source)
-        words = [each for word in words for each in with_variables(word, env, start.source)]
+        words = [each for word in words for each in unitsyntax.with_variables(word, env, start.source)]
     if any(UNKNOWN in word for word in (program, *words)):
         raise _unknown_specifier(start)
     return (program, *words), unset

@@ -21,6 +21,7 @@ from agent.host.k0s.install import Install
 _TIMEOUT = 60
 _BACKUP_TIMEOUT = 1800
 BACKUPS_KEPT = 3
+_SCRATCH = ".scratch"
 NO_SETTINGS = (
     b"# Written by k0s-agent for a backup. It means the same as having no file.\n"
     b"apiVersion: k0s.k0sproject.io/v1beta1\nkind: ClusterConfig\n"
@@ -58,14 +59,8 @@ def validate_config(binary: Path, text: str) -> str:
 
 def sysinfo(binary: Path, install: Install) -> list[str]:
     """The binary's reasons not to start on this host."""
-    finished = run(
-        str(binary),
-        "sysinfo",
-        f"--controller={str(install.role.controls).lower()}",
-        f"--worker={str(install.role.runs_kubelet).lower()}",
-        f"--data-dir={install.data_dir}",
-        timeout=_TIMEOUT,
-    )
+    roles = (f"--controller={install.role.controls}".lower(), f"--worker={install.role.runs_kubelet}".lower())
+    finished = run(str(binary), "sysinfo", *roles, f"--data-dir={install.data_dir}", timeout=_TIMEOUT)
     if not finished.status:
         return []
     # The text form, since JSON came only with 1.32.
@@ -85,7 +80,7 @@ def backup(binary: Path, install: Install, folder: Path) -> Path:
     options = [f"--save-path={folder}", f"--data-dir={install.data_dir}"]
     if install.flag("status-socket"):
         options.append(f"--status-socket={install.status_socket}")
-    with _scratch(folder) as named, _nameless(named) as scratch, _config_file(install):
+    with scratch_folder(folder / _SCRATCH) as named, _nameless(named) as scratch, _config_file(install):
         finished = run(str(binary), "backup", *options, timeout=_BACKUP_TIMEOUT, scratch=scratch)
     if finished.status:
         raise AgentError(f"`k0s backup` failed: {finished.complaint}", remedy)
@@ -106,19 +101,16 @@ def backup(binary: Path, install: Install, folder: Path) -> Path:
 
 def restore(binary: Path, archive: Path, data_dir: Path) -> None:
     """Has a k0s that is down unpack the archive into a data directory that holds no etcd."""
-    options = (f"--data-dir={data_dir}", f"--config-out={data_dir / 'k0s.yaml'}")
-    with _scratch(data_dir) as scratch:
-        finished = run(
-            str(binary), "restore", *options, str(archive), timeout=_BACKUP_TIMEOUT, scratch=scratch
-        )
+    words = ("restore", f"--data-dir={data_dir}", f"--config-out={data_dir / 'k0s.yaml'}", str(archive))
+    with scratch_folder(data_dir / _SCRATCH) as scratch:
+        finished = run(str(binary), *words, timeout=_BACKUP_TIMEOUT, scratch=scratch)
     if finished.status:
         raise AgentError(f"`k0s restore` failed: {finished.complaint}")
 
 
 @contextmanager
-def _scratch(folder: Path) -> Iterator[Path]:
-    """k0s works on whole archives in TMPDIR. /tmp is often small, or held in memory."""
-    scratch = folder / ".scratch"
+def scratch_folder(scratch: Path) -> Iterator[Path]:
+    """An empty folder to unpack whole archives in. /tmp is often small, or held in memory."""
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir(0o700)
     try:

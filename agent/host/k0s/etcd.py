@@ -72,7 +72,7 @@ class _Versions(msgspec.Struct):
 
 def etcd_view(install: Install) -> EtcdView:
     """Never raises: a member that cannot be asked is unhealthy, and `problem` says why."""
-    member, leader, members = "", False, tuple[Member, ...]()
+    member, leader, members, problem = "", False, tuple[Member, ...](), ""
     try:
         with _client(install, "apiserver-etcd-client") as client:
             status = ask(client, "POST", f"{LOCAL_URL}/v3/maintenance/status", _Status)
@@ -82,9 +82,8 @@ def etcd_view(install: Install) -> EtcdView:
             leader = status.leader == status.header.member_id
             # This reads through the quorum, and fails on an alarm.
             health = ask(client, "GET", f"{LOCAL_URL}/health", _Health, also=503)
-        problem = (
-            "" if health.health == "true" else f"etcd is unhealthy: {health.reason or 'no reason given'}"
-        )
+        if health.health != "true":
+            problem = f"etcd is unhealthy: {health.reason or 'no reason given'}"
     except AgentError as error:
         problem = f"etcd cannot be asked at {LOCAL_URL}: {error.cause}"
     return EtcdView(member, leader, members, not problem, problem)

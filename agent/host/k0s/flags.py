@@ -48,6 +48,14 @@ class Flags:
     # The words after the command that are not flags. k0s takes the first for a join token.
     positional: tuple[str, ...]
 
+    @property
+    def data_dir(self) -> str:
+        return self.values.get("data-dir") or DEFAULT_DATA_DIR
+
+    @property
+    def kubelet_args(self) -> dict[str, str]:
+        return split_extra_args(self.values.get("kubelet-extra-args", ""))
+
 
 def parse_flags(args: Sequence[str]) -> Flags:
     """`args` is without the binary."""

@@ -11,15 +11,13 @@ import msgspec
 from agent.api.errors import AgentError
 from agent.api.host import Machine
 from agent.api.meta import Json
-from agent.formats.documents import load_documents, read_text
-from agent.host.k0s.flags import split_extra_args
 from agent.host.k0s.install import Install
-from agent.host.k0s.settings import etcd_member_name, runs_etcd, setting, startup_config
+from agent.host.k0s.settings import etcd_member_name, first_document, runs_etcd, setting, startup_config
 from agent.host.k0s.status import K0sStatus
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 # Addresses that name no host in particular.
-_NOBODY = ("0.0.0.0", "::", "127.0.0.1", "::1")
+_NOBODY = ("", "0.0.0.0", "::", "127.0.0.1", "::1")
 
 
 def this_arch() -> str:
@@ -33,7 +31,7 @@ def this_arch() -> str:
 
 def describe(install: Install, status: K0sStatus | None) -> Machine:
     aliases = [install.env.get("AUTOPILOT_HOSTNAME", "").lower()]
-    kubelet = split_extra_args(install.flag("kubelet-extra-args") or "")
+    kubelet = install.kubelet_args
     aliases += kubelet.get("--node-ip", "").split(",")
     if install.node_name is None:
         # It has no kubelet, and yet k0s names its Lease so.
@@ -54,9 +52,7 @@ def describe(install: Install, status: K0sStatus | None) -> Machine:
         arch=this_arch(),
         init=install.init,
         role=install.role,
-        aliases=tuple(
-            each for each in dict.fromkeys(aliases) if each not in ("", *_NOBODY, install.hostname)
-        ),
+        aliases=tuple(each for each in dict.fromkeys(aliases) if each not in (*_NOBODY, install.hostname)),
         dynamic_config=install.dynamic_config,
         endpoint=endpoint,
     )
@@ -76,7 +72,7 @@ def known_api_servers(install: Install) -> list[str]:
     """From the worker config that k0s last loaded. Empty if there is none."""
     path = Path(install.data_dir, "worker-profile.yaml")
     try:
-        profile = next(iter(load_documents(read_text(path), str(path))), None)
+        profile = first_document(path)
         listed = msgspec.json.decode(str(setting(profile, "data", "apiServerAddresses")), type=list[str])
     except (AgentError, msgspec.DecodeError):
         return []

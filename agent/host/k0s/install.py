@@ -10,14 +10,7 @@ from agent.host.init.installed import find_service
 from agent.host.init.launch import UNKNOWN, Launch
 from agent.host.init.redact import MASK
 from agent.host.init.tree import Tree
-from agent.host.k0s.flags import (
-    DEFAULT_CONFIG,
-    DEFAULT_DATA_DIR,
-    Flags,
-    masked,
-    parse_flags,
-    split_extra_args,
-)
+from agent.host.k0s.flags import DEFAULT_CONFIG, Flags, masked, parse_flags
 
 _SERVICES = ("k0scontroller", "k0sworker")
 
@@ -68,6 +61,14 @@ class Install(Data, frozen=True):
         return self.flag("enable-dynamic-config") == "true"
 
     @property
+    def kubelet_args(self) -> dict[str, str]:
+        return parse_flags(self.args).kubelet_args
+
+    @property
+    def disabled_components(self) -> set[str]:
+        return set((self.flag("disable-components") or "").split(","))
+
+    @property
     def runs_containerd(self) -> bool:
         return self.role.runs_kubelet and not self.flag("cri-socket")
 
@@ -110,8 +111,8 @@ def find_install(root: Path = Path("/")) -> Install:
     flags = _flags(launch)
     role = _role(flags)
     hostname = tree.hostname()
-    override = split_extra_args(flags.values.get("kubelet-extra-args", "")).get("--hostname-override")
-    data_dir = absolute(launch.directory, flags.values.get("data-dir") or DEFAULT_DATA_DIR)
+    override = flags.kubelet_args.get("--hostname-override")
+    data_dir = absolute(launch.directory, flags.data_dir)
     config_file = absolute(launch.directory, flags.values.get("config") or DEFAULT_CONFIG)
     warnings = [*others, *launch.warnings]
     if not hostname:

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import IO, BinaryIO
+from typing import BinaryIO
 
 from agent.api.errors import AgentError
 from agent.children import finish, memory_file
@@ -123,26 +123,16 @@ def _unnamed_copy(content: Iterator[bytes], folder: Path) -> int:
 
 
 def _run(name: str, descriptor: int, args: Sequence[str]) -> Finished:
-    patience = time.monotonic() + 1
+    """It runs as nobody, so that it has no credentials and no rights if it fails to exit as asked."""
+    options = {"env": clean_environment(), **as_nobody(descriptor)}
+    null, patience = subprocess.DEVNULL, time.monotonic() + 1
     with memory_file() as errors:
         while True:
             try:
-                process = _start(name, descriptor, args, errors)
+                process = subprocess.Popen([name, *args], stdin=null, stdout=null, stderr=errors, **options)
                 return Finished(finish(process, name, _TIMEOUT, errors), "", tail(errors, _CHUNK))
             except OSError as error:
                 # Another thread's child may hold the descriptor that wrote it, between its fork and its exec.
                 if error.errno != errno.ETXTBSY or time.monotonic() > patience:
                     raise AgentError(f"cannot run {name}: {error.strerror}") from None
                 time.sleep(0.02)
-
-
-def _start(name: str, descriptor: int, args: Sequence[str], errors: IO[bytes]) -> subprocess.Popen[bytes]:
-    """As nobody: should it not exit as it is asked to, it has no credentials and no rights."""
-    return subprocess.Popen(
-        [name, *args],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        stderr=errors,
-        env=clean_environment(),
-        **as_nobody(descriptor),
-    )

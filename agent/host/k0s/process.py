@@ -12,10 +12,11 @@ import psutil
 from agent.api.errors import AgentError
 from agent.api.meta import Data
 from agent.host.init.procfs import read_pid_file, read_stat
-from agent.host.k0s.flags import DEFAULT_DATA_DIR, Flags, parse_flags
+from agent.host.k0s.flags import Flags, parse_flags
 from agent.host.k0s.install import Install, absolute
 
-# What k0s supervises and marks, by the name as the kernel cuts it. Shims inherit the mark, and must stay.
+# What k0s supervises, by the first 15 characters of its name, which is all that the kernel keeps.
+# k0s puts _MARK in their environment. containerd's shims inherit it but must keep running, so the name counts too.
 _SUPERVISED = {
     name[:15]: name
     for name in (
@@ -81,11 +82,8 @@ def find_process(install: Install, pid: int | None) -> Process | None:
     # The service may have been edited since it started, so its own process need not match it.
     if pid and (process := _if_k0s(pid, paths)) and _flags(process).command:
         return process
-    lost = [
-        process
-        for each in psutil.pids()
-        if (process := _if_k0s(each, paths)) and _belongs_to(process, install, paths)
-    ]
+    running = filter(None, (_if_k0s(each, paths) for each in psutil.pids()))
+    lost = [process for process in running if _belongs_to(process, install, paths)]
     # Between fork and exec, a child of k0s looks just like it.
     return min(lost, key=lambda each: (each.started, each.pid), default=None)
 
@@ -159,7 +157,7 @@ def _flags(process: Process) -> Flags:
 
 def _belongs_to(process: Process, install: Install, paths: set[str]) -> bool:
     flags = _flags(process)
-    data_dir = absolute(_link(process.pid, "cwd"), flags.values.get("data-dir") or DEFAULT_DATA_DIR)
+    data_dir = absolute(_link(process.pid, "cwd"), flags.data_dir)
     return (
         flags.command == ("controller" if install.role.controls else "worker")
         and os.path.realpath(data_dir) == os.path.realpath(install.data_dir)

@@ -12,14 +12,18 @@ from agent.host.k0s.flags import DEFAULT_CONFIG
 from agent.host.k0s.install import Install, absolute
 
 
+def first_document(path: Path) -> Any:
+    """k0s reads the first document of a YAML file, and ignores any others."""
+    return next(iter(load_documents(read_text(path), str(path))), {})
+
+
 def startup_config(install: Install) -> Json:
     """The `spec` of k0s.yaml, without defaults."""
     path = install.config_file
     if path is None or (path == DEFAULT_CONFIG and not os.path.exists(path)):
         return {}
     try:
-        # k0s reads the first document, and ignores any others.
-        document: Any = next(iter(load_documents(read_text(Path(path)), path)), {})
+        document = first_document(Path(path))
     except AgentError as error:
         # Not BadInput: the fault is this host's, and clears once the file is mended.
         raise AgentError(error.cause, error.remedy) from None

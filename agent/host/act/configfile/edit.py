@@ -73,11 +73,8 @@ def _changes(text: str, node: Node, wanted: Any) -> list[_Splice]:
     """The splices within a collection that make it `wanted`. Empty if it must be written anew."""
     if not node.children or type(node.value) is not type(wanted) or not wanted:
         return []
-    return list(
-        _mapping_changes(text, node, wanted)
-        if isinstance(wanted, dict)
-        else _list_changes(text, node, wanted)
-    )
+    changes = _mapping_changes if isinstance(wanted, dict) else _list_changes
+    return list(changes(text, node, wanted))
 
 
 def _mapping_changes(text: str, node: Node, wanted: Json) -> Iterator[_Splice]:

@@ -33,10 +33,8 @@ def in_place(wanted: DirectorySet, config: Config, data_dir: Path = DEFAULT_DATA
             faults.append(fault)
     if faults:
         return _not_ready(wanted, faults)
-    remedy = (
-        "The agent changes no directory that exists. Use chown and chmod, if it matters." if notes else ""
-    )
-    return DirectoryStatus(wanted.upgrade, wanted.hash, True, "; ".join(notes), remedy)
+    remedy = "The agent changes no directory that exists. Use chown and chmod, if it matters."
+    return DirectoryStatus(wanted.upgrade, wanted.hash, True, "; ".join(notes), remedy if notes else "")
 
 
 def provide(wanted: DirectorySet, config: Config, data_dir: Path = DEFAULT_DATA_DIR) -> DirectoryStatus:

@@ -46,7 +46,7 @@ def _ruling_config(install: Install) -> Json:
 
 
 def _named_by(binary: Path, spec: Json, install: Install) -> set[str]:
-    disabled = set((install.flag("disable-components") or "").split(","))
+    disabled = install.disabled_components
     disabled |= {"konnectivity-server"} if install.role is Role.SINGLE else set()
     names = _ask(binary, _without(spec, list(images.unused(spec, disabled))))
     if install.flag("enable-metrics-scraper") == "true":

@@ -10,13 +10,8 @@ from agent.api.host import Source
 from agent.api.meta import Data
 from agent.config import Config
 from agent.files import sha256_of, sync_folder
-from agent.host.act.placement import (
-    add_name,
-    cannot_replace,
-    copy_access,
-    make_staging_folder,
-    staging_folder,
-)
+from agent.host.act import placement
+from agent.host.act.placement import staging_folder
 from agent.host.act.stage.contents import check_architecture
 from agent.host.act.stage.download import BINARY, Progress, arriving, fetch
 from agent.host.act.stage.generations import images_folder
@@ -75,23 +70,23 @@ def stage(
     resumes the download.
     """
     check_allowed(source.url, config.allowed_urls)
-    if problem := cannot_replace(binary):
+    if problem := placement.cannot_replace(binary):
         raise problem
     remote, proof = Remote(config.allowed_urls, config.downloads), Proof(source, run, staging_folder(binary))
     sha256, signature = proof.obtain(config, remote)
     path = staged_file(binary, sha256)
     with arriving(path) as partial:
-        make_staging_folder(binary)
+        placement.make_staging_folder(binary)
         if not path.exists() and (kept := kept_file(binary, sha256)).exists():
             # The host has gone back from this one.
-            add_name(kept, path)
+            placement.add_name(kept, path)
         if path.is_file() and sha256_of(path, wary=True) == sha256:
             signature = proof.confirm(path, sha256, signature, config, remote)
         else:
             fetch(remote, source.url, sha256, partial, progress, BINARY)
             signature = proof.confirm(partial, sha256, signature, config, remote)
             check_architecture(partial, source.url, this_arch())
-            copy_access(binary, partial, default_mode=0o755)
+            placement.copy_access(binary, partial, default_mode=0o755)
             partial.replace(path)
             sync_folder(path.parent)
         components = _components(path, source.url, version)

@@ -39,11 +39,8 @@ def new_client(settings: Downloads, timeout: float) -> httpx.Client:
         )
     except (ValueError, ImportError, httpx.InvalidURL):
         # The error's own text may hold the proxy's password.
-        where = (
-            f"downloads.proxy in {CONFIG_FILE}"
-            if proxy
-            else "HTTPS_PROXY, HTTP_PROXY, ALL_PROXY and NO_PROXY"
-        )
+        variables = "HTTPS_PROXY, HTTP_PROXY, ALL_PROXY and NO_PROXY"
+        where = f"downloads.proxy in {CONFIG_FILE}" if proxy else variables
         raise AgentError(
             "the agent's proxy settings cannot be used", f"Check {where}. SOCKS is not supported."
         ) from None
@@ -86,10 +83,9 @@ def authorization(url: httpx.URL, settings: Downloads) -> str:
         return ""
     login = max(matching, key=lambda each: len(parse(each.url).path))
     if not login.token_file:
-        return (
-            f"Basic {base64.b64encode(f'{login.username}:{_secret(login.password_file)}'.encode()).decode()}"
-        )
-    # The HTTP library would refuse any other, and quote it in its error.
+        pair = f"{login.username}:{_secret(login.password_file)}"
+        return f"Basic {base64.b64encode(pair.encode()).decode()}"
+    # The HTTP library would refuse a token with other characters, and quote it in its error.
     if not re.fullmatch("[!-~]+", token := _secret(login.token_file).strip()):
         raise AgentError(f"{login.token_file} holds more than a token", _REMEDY)
     return f"Bearer {token}"

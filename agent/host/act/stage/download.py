@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from io import BufferedRandom
 from pathlib import Path
-from typing import BinaryIO
 
 from agent.api.errors import AgentError, BadInput
 from agent.host.act.stage.contents import is_html
@@ -111,7 +111,7 @@ def _meanwhile(batches: Iterable[bytes], use: Callable[[bytes], None]) -> None:
 
 @dataclass
 class _Download:
-    file: BinaryIO
+    file: BufferedRandom
     remote: Remote
     url: str
     folder: Path
@@ -124,9 +124,7 @@ class _Download:
         """Fetch the rest of the file. Returns its hash, and whether it has a part from before."""
         file = self.file
         file.seek(0)
-        digest = hashlib.sha256()
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
+        digest = hashlib.file_digest(file, "sha256")
         if digest.hexdigest() == sha256:
             return sha256, True
         with self.remote.open(self.url, file.tell()) as body:
