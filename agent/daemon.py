@@ -129,9 +129,8 @@ class _Daemon:
         if old and (link is None or link is not self._coordinating_on):
             self._coordinator = self._client = None
             in_background(old.depose)
-        room = (
-            not self._coordinator and sum(t.name == "coordinator" for t in threading.enumerate()) < MOST_HUNG
-        )
+        hung = sum(each.name == "coordinator" for each in threading.enumerate())
+        room = not self._coordinator and hung < MOST_HUNG
         if room and now >= self._stand_at and link and link.install.role.controls:
             self._coordinating_on, self._client = link, Client(link.install.kubeconfig, link.servers)
             self._client.prefer(self._away_at)

@@ -134,6 +134,7 @@ NAMES = {
         "agent.host.decide.orders": "may_prepare",
     },
     "agent.host.supplies": {"agent.compat.hostparts": "Supplies"},
+    "agent.host.switch.moves": {"agent.host.decide.moves": "enter give_up strand no_way_back"},
     "agent.host.switch.runner": {
         "agent.compat.hostparts": "Runner",
         "agent.host.observe.switch": "LOG_LINES",

@@ -147,10 +147,8 @@ class HostLoop(Loop):
         self._observer = self._observer or Observer(link.client, self.wake)
         released = self._cluster.current and orders.released(self._cluster.host, self.journal)
         try:
-            return (
-                self._observer.facts_for_going_back(attempt)
-                if going_back
-                else self._observer.facts(attempt, released)
-            )
+            if going_back:
+                return self._observer.facts_for_going_back(attempt)
+            return self._observer.facts(attempt, released)
         except AgentError as error:
             return error

@@ -12,7 +12,13 @@ import msgspec
 from agent import paths
 from agent.api.errors import AgentError, BadInput
 from agent.files import known_digests
+from agent.host.act.directories import provide
+from agent.host.act.hooks import run_hooks
 from agent.host.act.jobs import Line, kill_tree
+from agent.host.act.stage import stage
+from agent.host.act.stage.kept import stage_kept
+from agent.host.k0s.commands import components
+from agent.host.k0s.install import find_install
 from agent.host.state import tasks
 from agent.supervision import start_logging
 
@@ -20,15 +26,11 @@ _told_at = 0.0
 
 
 def perform(task: tasks.Task) -> object:
-    # Each task imports only what it needs.
+    # What is slow to load is imported only by the task that needs it.
     match task:
         case tasks.Stage():
-            from agent.host.act.stage import stage
-
             return stage(task.source, task.version, Path(task.binary), task.config, _tell_progress, task.run)
         case tasks.StageKept():
-            from agent.host.act.stage.kept import stage_kept
-
             return stage_kept(Path(task.binary), task.running, task.version, task.sha256)
         case tasks.FetchBundle():
             from agent.host.act.stage.bundles import fetch_bundle
@@ -47,8 +49,6 @@ def perform(task: tasks.Task) -> object:
 
             return get_images(task.wanted, endpoint_of(task.install))
         case tasks.Provide():
-            from agent.host.act.directories import provide
-
             return provide(task.wanted, task.config, Path(task.data_dir))
         case tasks.Check():
             from agent.host.checks.beforeswitch import check
@@ -67,8 +67,6 @@ def perform(task: tasks.Task) -> object:
 
             return expiries(task.install)
         case tasks.Hooks():
-            from agent.host.act.hooks import run_hooks
-
             run_hooks(task.point, task.env, task.timeout)
             return task.point
         case tasks.RestoreBackup():
@@ -77,12 +75,9 @@ def perform(task: tasks.Task) -> object:
             return str(restore(task.install, Path(task.backup)))
         case tasks.WayBack():
             from agent.host.checks.beforeswitch import way_back
-            from agent.host.k0s.install import find_install
 
             return way_back(task.install or find_install())
         case tasks.ReadComponents():
-            from agent.host.k0s.commands import components
-
             return components(Path(task.binary))
 
 

@@ -68,9 +68,8 @@ def last_check(attempt: Attempt, endpoints: tuple[str, ...]) -> Before:
     process = _running(install)
     if process is None or found.running is None:
         raise AgentError("k0s has just stopped")
-    before = Before(
-        found.running, process, placement.Kept("", ""), baseline.result(), dependents=_dependents(install)
-    )
+    nothing_kept = placement.Kept("", "")
+    before = Before(found.running, process, nothing_kept, baseline.result(), dependents=_dependents(install))
     for kind in KINDS:
         before = kind.keep(attempt, before)
     return before

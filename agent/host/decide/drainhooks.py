@@ -35,10 +35,8 @@ def advance(draft: Draft, host: Host, role: str, may_start: bool) -> None:
         if result is None:
             draft.leave_running(name)
         else:
-            done, hold = (
-                DrainHooks(spec.draining, str(result) if isinstance(result, AgentError) else ""),
-                None,
-            )
+            failure = str(result) if isinstance(result, AgentError) else ""
+            done, hold = DrainHooks(spec.draining, failure), None
     elif due(spec, done.id) and may_start:
         timeout = seconds(draft.seen.config.hook_timeout)
         draft.children[name] = tasks.Hooks(POINT, hooklegs.environment(host.name, role, spec.step), timeout)

@@ -6,10 +6,11 @@ from agent.api.errors import AgentError
 from agent.api.host import Outcome, Step
 from agent.api.units import seconds
 from agent.api.waits import Code
+from agent.host.decide.moves import enter
 from agent.host.state import tasks
 from agent.host.state.journal import EARLY_LEGS, HOOK_POINTS, Attempt, Leg
 from agent.host.state.observation import Observation
-from agent.host.state.switch import Effect, Facts, Hold, Move, Trial, enter
+from agent.host.state.switch import Effect, Facts, Hold, Move, Trial
 
 # The child times each hook itself, and can name the one that hung. This leaves it the time to say so.
 GRACE = 15

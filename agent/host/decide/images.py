@@ -18,12 +18,8 @@ WHILE_ILL = 10
 
 
 def advance(draft: Draft, spec: HostSpec, running: Running) -> None:
-    was, preparation, step, install = (
-        draft.memory.images,
-        draft.memory.preparation,
-        spec.step,
-        running.install,
-    )
+    was, preparation = draft.memory.images, draft.memory.preparation
+    step, install = spec.step, running.install
     # A bundle may bring the images, so nothing is pulled before it is imported.
     staged = preparation is None or (preparation.satisfied is not None and not preparation.staging.missing)
     ask, wanted = None, spec.images if staged else None

@@ -10,20 +10,9 @@ from agent.api.host import Outcome
 from agent.api.units import some, spoken
 from agent.api.waits import Code
 from agent.host.decide import hooklegs, verdict
+from agent.host.decide.moves import enter, files_may_tell, give_up, no_way_back, strand
 from agent.host.state.journal import EARLY_LEGS, HOOK_POINTS, Attempt, Before, Leg
-from agent.host.state.switch import (
-    BY_ITSELF,
-    Effect,
-    Facts,
-    Hold,
-    Move,
-    Trial,
-    enter,
-    files_may_tell,
-    give_up,
-    no_way_back,
-    strand,
-)
+from agent.host.state.switch import BY_ITSELF, Effect, Facts, Hold, Move, Trial
 
 CHECK_TIMEOUT = 120
 SNAPSHOT_TIMEOUT = 1800
@@ -72,12 +61,8 @@ def _rebooted(attempt: Attempt, facts: Facts) -> Move:
     if attempt.leg in EARLY_LEGS or (not attempt.going_back and facts.old_files and not facts.new_files):
         # The host may have been off for days, and its slot released. It asks for a new turn.
         message = "the host rebooted before anything was changed"
-        return Move(
-            attempt,
-            effect=None if facts.service.active else Effect.START,
-            outcome=Outcome.REFUSED,
-            message=message,
-        )
+        start = None if facts.service.active else Effect.START
+        return Move(attempt, effect=start, outcome=Outcome.REFUSED, message=message)
     if attempt.boots > MOST_BOOTS:
         return give_up(attempt, facts, f"the host rebooted {attempt.boots} times during the switch")
     return Move(enter(attempt, Leg.STOP, facts))
@@ -117,9 +102,8 @@ def _stop(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     if untouched and facts.tampered:
         return Move(attempt, outcome=Outcome.FAILED, message=f"{facts.tampered}, so k0s was not touched")
     if untouched and (facts.released or facts.now >= attempt.leg_began + CHECK_TIMEOUT):
-        return Move(
-            attempt, outcome=Outcome.REFUSED, message="the agent was away before anything was changed"
-        )
+        message = "the agent was away before anything was changed"
+        return Move(attempt, outcome=Outcome.REFUSED, message=message)
     if facts.tampered:
         return strand(attempt, facts, facts.tampered)
     placed = facts.old_files if back else facts.new_files
@@ -158,9 +142,8 @@ def _bring_down(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     if facts.leftovers and not facts.service.active and not facts.service.changing:
         return _clear_leftovers(attempt, dataclasses.replace(trial, stop_asked=asked), facts)
     if facts.now >= deadline:
-        return strand(
-            attempt, facts, f"k0s did not stop in {spoken(deadline - asked)}, even for SIGKILL{mishap}"
-        )
+        cause = f"k0s did not stop in {spoken(deadline - asked)}, even for SIGKILL{mishap}"
+        return strand(attempt, facts, cause)
     effect = None
     if facts.process and facts.now - asked >= STOP_TIMEOUT:
         effect = Effect.KILL
@@ -170,12 +153,8 @@ def _bring_down(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
         # A k0s that the init system has lost must be asked directly.
         effect = Effect.TERMINATE
     remedy = f"None needed: it is killed after {spoken(STOP_TIMEOUT)}."
-    return Move(
-        attempt,
-        Trial(stop_asked=asked),
-        effect,
-        Hold(Code.STOPPING, f"stopping k0s{mishap}", remedy, deadline),
-    )
+    hold = Hold(Code.STOPPING, f"stopping k0s{mishap}", remedy, deadline)
+    return Move(attempt, Trial(stop_asked=asked), effect, hold)
 
 
 def _clear_leftovers(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
@@ -220,9 +199,8 @@ def _start(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     if attempt.starts >= MOST_STARTS or (service.changing and attempt.starts):
         said = facts.mishap or service.exit or "the init system gives no reason"
         return give_up(attempt, facts, f"k0s did not start: {said}")
-    return Move(
-        enter(replace(attempt, starts=attempt.starts + 1), Leg.START, facts), effect=Effect.START, hold=hold
-    )
+    counted = replace(attempt, starts=attempt.starts + 1)
+    return Move(enter(counted, Leg.START, facts), effect=Effect.START, hold=hold)
 
 
 _LEGS: dict[Leg, Callable[[Attempt, Trial, Facts], Move]] = {

@@ -6,19 +6,10 @@ from agent.api.errors import AgentError
 from agent.api.host import Outcome, Step
 from agent.host.decide import hooklegs, records, switching
 from agent.host.decide.draft import Draft
+from agent.host.decide.moves import enter, files_may_tell, give_up, no_way_back, turned_back
 from agent.host.state import tasks
 from agent.host.state.journal import EARLY_LEGS, Attempt, Leg
-from agent.host.state.switch import (
-    RESTORE_BY_HAND,
-    Facts,
-    Move,
-    Trial,
-    WayBack,
-    enter,
-    files_may_tell,
-    give_up,
-    no_way_back,
-)
+from agent.host.state.switch import RESTORE_BY_HAND, Facts, Move, Trial, WayBack
 from agent.host.state.values import Reply
 
 CAUSE = "`agentctl rollback --local` was run on the host"
@@ -97,9 +88,8 @@ def give_up_now(attempt: Attempt, trial: Trial, facts: Facts) -> Move | AgentErr
     if attempt.going_back and attempt.leg is not Leg.STRANDED:
         return Move(attempt, trial)
     if facts.tampered:
-        return AgentError(
-            f"{facts.tampered}, and it is not overwritten", "Put the k0s you want there by hand."
-        )
+        remedy = "Put the k0s you want there by hand."
+        return AgentError(f"{facts.tampered}, and it is not overwritten", remedy)
     if attempt.restore_pending:
         return AgentError(f"the datastore has not been restored from {attempt.backup}", RESTORE_BY_HAND)
     danger = no_way_back(attempt.before, facts.datastore)
@@ -110,7 +100,4 @@ def give_up_now(attempt: Attempt, trial: Trial, facts: Facts) -> Move | AgentErr
     if attempt.leg is not Leg.STRANDED:
         return give_up(attempt, facts, CAUSE)
     cause = attempt.failure if CAUSE in attempt.failure else f"{attempt.failure}; then {CAUSE}"
-    again = replace(
-        attempt, failure=cause, outgoing=facts.process, incoming=None, starts=0, boots=0, excuses=0
-    )
-    return Move(enter(again, Leg.STOP, facts))
+    return Move(enter(turned_back(attempt, facts, cause), Leg.STOP, facts))

@@ -70,15 +70,13 @@ def _check(draft: Draft, was: Preparation, subject: Subject, basis: object, spec
         error = result if isinstance(result, AgentError) else late
         result = Preflight((Finding("service", Result.FAIL, error.cause, error.remedy),))
     # With no restart to come, only the config itself is in question.
-    findings = tuple(
-        each for each in result.findings if not was.satisfied or each.name in ("config", "arguments")
-    )
+    matters = (each for each in result.findings if each.name in ("config", "arguments"))
+    findings = tuple(matters) if was.satisfied else result.findings
     results = {finding.result for finding in findings}
     # Until the controllers have moved, a deferred check cannot pass, and their move starts a new one.
     target, oldest = Minor.of(was.step.version), Minor.of(spec.control_plane)
-    soon = Result.FAIL in results or (
-        Result.DEFERRED in results and not (target and oldest and oldest < target)
-    )
+    controllers_lag = target and oldest and oldest < target
+    soon = Result.FAIL in results or (Result.DEFERRED in results and not controllers_lag)
     pause = 0 if basis != was.basis else staging.retry_after(was.failures) if soon else RECHECK
     return replace(was, findings=findings, failures=was.failures + 1 if soon else 0, due=draft.now + pause)
 
@@ -129,6 +127,5 @@ def state(preparation: Preparation, download: Child | None) -> tuple[State, Wait
         reason = f"{failed[0].name}: {failed[0].finding}{more}"
         return State.BLOCKED, Wait(Code.CHECK_FAILED, reason, failed[0].remedy)
     reason = f"ready for {preparation.step.version or 'the new config'}, and waiting for its turn"
-    return State.PREPARED, Wait(
-        Code.TURN, reason, "None needed. `agentctl why` shows what the run waits for."
-    )
+    remedy = "None needed. `agentctl why` shows what the run waits for."
+    return State.PREPARED, Wait(Code.TURN, reason, remedy)

@@ -18,10 +18,8 @@ def ordered_attempt(
     boot: str,
     now: float,
 ) -> Attempt:
-    attempt = Attempt(
-        step, order.health_timeout, order.probation, install, staged, boot, now, first_leg(hooks)
-    )
-    return replace(attempt, hooks=hooks, may_restore=order.restore)
+    attempt = Attempt(step, order.health_timeout, order.probation, install, staged, boot, now)
+    return replace(attempt, leg=first_leg(hooks), hooks=hooks, may_restore=order.restore)
 
 
 def begun(journal: Journal, order: Order, attempt: Attempt) -> Journal:

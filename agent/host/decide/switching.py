@@ -9,11 +9,12 @@ from agent.api.host import Order, Step
 from agent.api.waits import Code
 from agent.host.decide import hooklegs, legs, moves, records
 from agent.host.decide.draft import Draft
+from agent.host.decide.moves import give_up
 from agent.host.state import tasks
 from agent.host.state.decision import Perform
 from agent.host.state.journal import EARLY_LEGS, Attempt, Leg
 from agent.host.state.memory import Switch
-from agent.host.state.switch import BY_ITSELF, Effect, Facts, Hold, Move, give_up
+from agent.host.state.switch import BY_ITSELF, Effect, Facts, Hold, Move
 from agent.host.state.values import Install, Staged
 
 CHILD = "switch"

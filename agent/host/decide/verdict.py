@@ -7,8 +7,9 @@ from msgspec.structs import replace
 from agent.api.host import Outcome
 from agent.api.units import spoken
 from agent.api.waits import Code
+from agent.host.decide.moves import enter, give_up
 from agent.host.state.journal import Attempt, Leg
-from agent.host.state.switch import BY_ITSELF, Facts, Hold, Move, Trial, enter, give_up
+from agent.host.state.switch import BY_ITSELF, Facts, Hold, Move, Trial
 from agent.releases.containerd import lost_containers
 from agent.releases.version import Version
 
@@ -41,9 +42,7 @@ def judge(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
             doubt = "no API server answers, and a worker cannot start, or be verified, without one"
             return _rolled_back(attempt, facts, doubt)
         trial = dataclasses.replace(trial, outage=now)
-    exited = (
-        process != attempt.incoming if attempt.incoming else process is None and _never_came(attempt, facts)
-    )
+    exited = process != attempt.incoming if attempt.incoming else _never_came(attempt, facts)
     excusable = trial.excused if facts.api_answers else now < last_chance
     if exited and excusable and attempt.excuses < MOST_EXCUSES:
         # With no API server a worker cannot start on any version, so this exit says nothing of the release.
@@ -61,17 +60,15 @@ def judge(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     elif process and attempt.incoming is None:
         return Move(replace(attempt, incoming=process), trial)
     problem = "k0s is not running" if exited or process is None else facts.problem
-    return (
-        _unhealthy(attempt, trial, facts, problem, last_chance)
-        if problem
-        else _healthy(attempt, trial, facts)
-    )
+    if problem:
+        return _unhealthy(attempt, trial, facts, problem, last_chance)
+    return _healthy(attempt, trial, facts)
 
 
 def _never_came(attempt: Attempt, facts: Facts) -> bool:
     service = facts.service
     late = facts.now - attempt.leg_began >= SPAWN_GRACE
-    return service.pid is None and not service.changing and (bool(service.exit) or late)
+    return not (facts.process or service.pid or service.changing) and (bool(service.exit) or late)
 
 
 def _subject(attempt: Attempt) -> str:
@@ -87,16 +84,14 @@ def _unhealthy(attempt: Attempt, trial: Trial, facts: Facts, problem: str, last_
     ill_for = sum(length for _, length in _blips(trial, now))
     if trial.healthy_since is not None and (facts.crashed or ill_for >= BLIP or not facts.api_answers):
         # Probation starts again. An outage of the API is not held against the release.
-        trial = dataclasses.replace(
-            trial, healthy_since=None, blips=(), lapses=trial.lapses + facts.api_answers
-        )
+        lapses = trial.lapses + facts.api_answers
+        trial = dataclasses.replace(trial, healthy_since=None, blips=(), lapses=lapses)
     if trial.lapses >= MOST_LAPSES:
         return give_up(attempt, facts, f"{_subject(attempt)} keeps falling ill: {problem}")
     deadline = attempt.leg_began + attempt.health_timeout
     if trial.outage is not None:
-        deadline = (
-            last_chance if not facts.api_answers else min(trial.outage + attempt.health_timeout, last_chance)
-        )
+        since_outage = min(trial.outage + attempt.health_timeout, last_chance)
+        deadline = since_outage if facts.api_answers else last_chance
     deadline = max(deadline, failing_since + BLIP)
     if attempt.asked and not facts.api_answers:
         deadline = attempt.leg_began + UNVERIFIED_AFTER
@@ -111,16 +106,10 @@ def _unhealthy(attempt: Attempt, trial: Trial, facts: Facts, problem: str, last_
         then = "says what it could not verify"
     if not facts.api_answers:
         reason = "no API server answers, and no worker can start without one"
-        return Move(
-            attempt,
-            trial,
-            hold=Hold(Code.NO_API, reason, f"Mend the API. At the deadline the host {then}.", deadline),
-        )
-    return Move(
-        attempt,
-        trial,
-        hold=Hold(Code.VERIFYING, problem, f"None needed: at the deadline the host {then}.", deadline),
-    )
+        remedy = f"Mend the API. At the deadline the host {then}."
+        return Move(attempt, trial, hold=Hold(Code.NO_API, reason, remedy, deadline))
+    remedy = f"None needed: at the deadline the host {then}."
+    return Move(attempt, trial, hold=Hold(Code.VERIFYING, problem, remedy, deadline))
 
 
 def _blips(trial: Trial, now: float) -> tuple[tuple[float, float], ...]:
@@ -165,14 +154,8 @@ def _healthy(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
             message = f"{_subject(attempt)} is healthy and stays, but {attempt.hook_failures[0]}"
             return Move(attempt, outcome=Outcome.FAILED, message=message)
         return Move(attempt, outcome=Outcome.SUCCEEDED, message=f"{_subject(attempt)} is healthy")
-    trial = dataclasses.replace(
-        trial,
-        healthy_since=since,
-        failing_since=None,
-        blips=_blips(trial, facts.now),
-        outage=None,
-        excused=False,
-    )
+    ended = dataclasses.replace(trial, failing_since=None, outage=None, excused=False)
+    trial = dataclasses.replace(ended, healthy_since=since, blips=_blips(trial, facts.now))
     if attempt.leg is Leg.VERIFY:
         attempt = enter(attempt, Leg.PROBATION, facts)
     reason = f"healthy, and on probation for {spoken(attempt.probation)}"

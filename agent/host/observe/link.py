@@ -79,13 +79,11 @@ class Link:
                 "Check that k0s-agent runs on a controller, and that this host's Node exists. If this host used "
                 f"to be a controller, run `kubectl -n {NAMESPACE} delete host {self.name}`."
             )
-            return Wait(
-                Code.NOT_REGISTERED, f"the cluster has no Host {self.name} for this agent yet", remedy
-            )
+            reason = f"the cluster has no Host {self.name} for this agent yet"
+            return Wait(Code.NOT_REGISTERED, reason, remedy)
         if problem := cache.problem or self._failure:
-            return Wait(
-                Code.NO_API, problem, "Check the controllers, the network, and `agentctl check` here."
-            )
+            remedy = "Check the controllers, the network, and `agentctl check` here."
+            return Wait(Code.NO_API, problem, remedy)
         return None
 
     def sync(self, seen: Host | None, status: HostStatus) -> float | None:
@@ -134,9 +132,8 @@ class Link:
             return partial(self.client.create, HOST, body, NAMESPACE) if controls else None
         version = {"metadata": {"resourceVersion": seen.metadata.resource_version}}
         if controls and not seen.spec.controller:
-            return partial(
-                self.client.patch, HOST, self.name, {**version, "spec": {"controller": True}}, NAMESPACE
-            )
+            body = {**version, "spec": {"controller": True}}
+            return partial(self.client.patch, HOST, self.name, body, NAMESPACE)
         if status == seen.status:
             return None
         change = replacing_patch(to_json(seen.status), to_json(status))

@@ -88,21 +88,11 @@ class Monitor:
     def _observe(self, look: int, thorough: bool, quick: bool) -> K0s:
         began, due = uptime(), self._due
         next_at = self.refresh(thorough=thorough, quick=quick) + uptime()
-        return K0s(
-            look=look,
-            at=self._latest.at if self._due == due else began,
-            next_at=next_at,
-            install=self.install,
-            machine=self.machine,
-            process=self.process,
-            version=self.version,
-            problem=self.problem,
-            etcd=self.etcd,
-            etcd_version=self.etcd_version,
-            programs=self.programs,
-            pins=self.pins,
-            kept=kept_status(self.install, self.version) if self.install else None,
-        )
+        at = self._latest.at if self._due == due else began
+        kept = kept_status(self.install, self.version) if self.install else None
+        found = K0s(look, at, next_at, self.install, self.machine, self.process, self.version, self.problem)
+        found = replace(found, etcd=self.etcd, etcd_version=self.etcd_version)
+        return replace(found, programs=self.programs, pins=self.pins, kept=kept)
 
     def _unseen(self, cause: str) -> K0s:
         problem = AgentError(cause, "Report this as a fault of k0s-agent.")
@@ -149,20 +139,17 @@ class Monitor:
             service = service_for(install.init, install.service).state()
             self.process = find_process(install, service.pid)
             if self.process is None:
-                start = (
-                    f"systemctl start {install.service}" if systemd else f"rc-service {install.service} start"
-                )
-                raise AgentError(
-                    "k0s is not running", see_log if service.active else f"Start it with `{start}`."
-                )
+                name = install.service
+                start = f"systemctl start {name}" if systemd else f"rc-service {name} start"
+                remedy = see_log if service.active else f"Start it with `{start}`."
+                raise AgentError("k0s is not running", remedy)
             threading.Thread(target=self._await_exit, args=(self.process,), daemon=True).start()
         if self._status is None:
             # Once for each process, since every request makes k0s call the API.
             status = read_status(install, timeout=1)
             if status.pid != self.process.pid:
-                raise AgentError(
-                    f"the status socket belongs to process {status.pid}, not to the service", see_log
-                )
+                cause = f"the status socket belongs to process {status.pid}, not to the service"
+                raise AgentError(cause, see_log)
             self._status, self._components_due = status, 0.0
             self._expiries_due = uptime() + EXPIRIES_AFTER_A_START if self.expiries else 0.0
             self.machine = describe(install, status)
@@ -172,9 +159,8 @@ class Monitor:
         if runs_etcd(install.role, config):
             view = etcd_view(install)
             if view.members:
-                self.etcd = EtcdStatus(
-                    view.member, view.leader, tuple(sorted(each.name for each in view.members))
-                )
+                members = tuple(sorted(each.name for each in view.members))
+                self.etcd = EtcdStatus(view.member, view.leader, members)
             problem = problem or view.problem
         # Last, so that the coordinator can tell a host with no other problem.
         self.programs = elected.programs(install, self.process)

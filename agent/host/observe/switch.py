@@ -141,7 +141,6 @@ def _service_changed(attempt: Attempt) -> str:
     except AgentError as error:
         return f"someone else has changed the service {was.service}: {error.cause}"
     # Other flags are no reason to withhold a rollback: they may be someone's attempt to help.
-    same = (now.service, now.binary) == (was.service, was.binary) and (
-        attempt.going_back or now.args == was.args
-    )
+    same_flags = attempt.going_back or now.args == was.args
+    same = same_flags and (now.service, now.binary) == (was.service, was.binary)
     return "" if same else f"someone else has changed the service {was.service}"

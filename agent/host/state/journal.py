@@ -192,6 +192,5 @@ def save_journal(path: Path, journal: Journal) -> None:
     try:
         write_durably(path, msgspec.json.encode(journal))
     except OSError as error:
-        raise AgentError(
-            f"cannot write {path}: {error.strerror}", "Free some space there, or mend its disk."
-        ) from error
+        remedy = "Free some space there, or mend its disk."
+        raise AgentError(f"cannot write {path}: {error.strerror}", remedy) from error

@@ -6,17 +6,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from agent.api import host as api
 from agent.api.errors import AgentError, BadInput
-from agent.api.host import (
-    DirectorySet,
-    DirectoryStatus,
-    DrainHooks,
-    Finding,
-    ImageList,
-    ImageStatus,
-    Source,
-    Step,
-)
 from agent.api.waits import Wait
 from agent.host.state.journal import Journal
 from agent.host.state.switch import Hold, Trial
@@ -46,7 +37,7 @@ class Need(NamedTuple):
 
     kind: Kind
     version: str = ""
-    source: Source | None = None
+    source: api.Source | None = None
 
 
 class Staging(Struct, frozen=True):
@@ -73,12 +64,12 @@ class Staging(Struct, frozen=True):
 class Preparation(Struct, frozen=True):
     """How far the host has come in getting ready for one step."""
 
-    step: Step
+    step: api.Step
     staging: Staging = Staging()
     # Whether the running k0s is what the step asks for. None while none runs.
     satisfied: bool | None = None
     # Of the latest preflight, and what that was run on. When this changes, it is run again at once.
-    findings: tuple[Finding, ...] | None = None
+    findings: tuple[api.Finding, ...] | None = None
     basis: object = None
     failures: int = 0
     # When the next preflight begins, or the one under way is given up.
@@ -96,8 +87,8 @@ class Repeated(Struct, frozen=True):
 class Images(Struct, frozen=True):
     listing: Repeated = Repeated()
     pulling: Repeated = Repeated()
-    listed: ImageList | None = None
-    status: ImageStatus | None = None
+    listed: api.ImageList | None = None
+    status: api.ImageStatus | None = None
 
 
 class Memory(Struct, frozen=True):
@@ -109,9 +100,9 @@ class Memory(Struct, frozen=True):
     tidy: bool = False
     images: Images = Images()
     # Each with the time when it was found so.
-    directories: Mapping[DirectorySet, tuple[DirectoryStatus, float]] = {}
+    directories: Mapping[api.DirectorySet, tuple[api.DirectoryStatus, float]] = {}
     # None on a host that has no `before-drain` hooks. The hold is set while they run.
-    drain_hooks: DrainHooks | None = None
+    drain_hooks: api.DrainHooks | None = None
     drain_hold: Hold | None = None
     # When the check of the kept binary for a local rollback is given up.
     way_back_due: float | None = None

@@ -5,17 +5,8 @@ from datetime import datetime
 
 from msgspec import Struct
 
+from agent.api import host as api
 from agent.api.errors import AgentError
-from agent.api.host import (
-    DirectorySet,
-    DirectoryStatus,
-    EtcdStatus,
-    Host,
-    KeptStatus,
-    Machine,
-    Program,
-    Source,
-)
 from agent.api.waits import Wait
 from agent.config import Config
 from agent.host.state.journal import Journal
@@ -39,17 +30,17 @@ class K0s(Struct, frozen=True):
     at: float = 0.0
     next_at: float = 0.0
     install: Install | None = None
-    machine: Machine | None = None
+    machine: api.Machine | None = None
     process: Process | None = None
     # Only what that process has said of itself.
     version: str = ""
     # Why there is no k0s, or why it is not healthy.
     problem: AgentError | None = None
-    etcd: EtcdStatus | None = None
+    etcd: api.EtcdStatus | None = None
     etcd_version: str = ""
-    programs: tuple[Program, ...] = ()
+    programs: tuple[api.Program, ...] = ()
     pins: dict[str, str] = {}
-    kept: KeptStatus | None = None
+    kept: api.KeptStatus | None = None
 
     @property
     def running(self) -> Running | None:
@@ -60,7 +51,7 @@ class K0s(Struct, frozen=True):
 
 class Cluster(Struct, frozen=True):
     # As last seen, and whether the watch on it was working by then.
-    host: Host | None = None
+    host: api.Host | None = None
     current: bool = False
     # Why the cluster cannot be reached.
     wait: Wait | None = None
@@ -81,10 +72,10 @@ class Files(Struct, frozen=True):
     # Whether the running k0s is all that the step asks for.
     in_effect: bool = False
     # The step's binaries and bundles that need no download.
-    downloaded: frozenset[Source] = frozenset()
+    downloaded: frozenset[api.Source] = frozenset()
     # Files that were staged, and have been removed since.
     gone: frozenset[str] = frozenset()
-    directories: Mapping[DirectorySet, DirectoryStatus] = {}
+    directories: Mapping[api.DirectorySet, api.DirectoryStatus] = {}
 
 
 class Observation(Struct, frozen=True):

@@ -4,16 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from msgspec.structs import replace
-
 from agent.api.errors import AgentError
 from agent.api.host import Outcome
 from agent.api.meta import Data
 from agent.api.waits import Code
 from agent.host.init.service import ServiceState
-from agent.host.state.journal import Attempt, Before, Leg
+from agent.host.state.journal import Attempt, Before
 from agent.host.state.values import Install, Process, Staged
-from agent.releases.version import Minor
 
 BY_ITSELF = "None needed: the host goes on, or back, by itself."
 RESTORE_BY_HAND = "Only a restore from a backup can take it back: see the troubleshooting guide."
@@ -120,52 +117,3 @@ class Move:
     hold: Hold | None = None
     outcome: Outcome | None = None
     message: str = ""
-
-
-def enter(attempt: Attempt, leg: Leg, facts: Facts) -> Attempt:
-    return replace(attempt, leg=leg, leg_began=facts.now)
-
-
-def give_up(attempt: Attempt, facts: Facts, cause: str) -> Move:
-    """Go back to the old k0s or, if that is what failed, stop trying."""
-    if attempt.going_back:
-        return strand(attempt, facts, f"going back failed too: {cause}")
-    unstarted = attempt.leg is Leg.STOP or (attempt.leg is Leg.START and not attempt.starts)
-    if attempt.before and unstarted and not attempt.boots and facts.process is None:
-        # The new k0s never ran, so it has migrated nothing.
-        attempt = replace(attempt, before=replace(attempt.before, migrates=False))
-    back = replace(
-        attempt, failure=cause, outgoing=facts.process, incoming=None, starts=0, boots=0, excuses=0
-    )
-    # Nothing may hold up a host whose new files never ran: a reboot meanwhile would run them.
-    hooked = Leg.BEFORE_ROLLBACK in attempt.hooks and not unstarted
-    return Move(enter(back, Leg.BEFORE_ROLLBACK if hooked else Leg.STOP, facts))
-
-
-def strand(attempt: Attempt, facts: Facts, cause: str) -> Move:
-    """Change nothing more, and leave whatever is installed running, since it may yet come up."""
-    causes = [attempt.failure.rstrip("."), cause.rstrip(".")]
-    if attempt.backup:
-        causes.append(f"the backup from before the switch is {attempt.backup}")
-    stranded = replace(attempt, failure="; ".join(filter(None, causes)), incoming=None)
-    idle = facts.process is None and not facts.service.active and not facts.tampered
-    # The old k0s must not meet the migrated data, nor found an empty cluster where that was.
-    safe = not (attempt.restore_pending and not facts.new_files)
-    return Move(enter(stranded, Leg.STRANDED, facts), effect=Effect.START if idle and safe else None)
-
-
-def files_may_tell(before: Before | None, facts: Facts) -> bool:
-    """Whether etcd has not answered, and its files could, once it is stopped."""
-    running = facts.process is not None or "etcd" in facts.leftovers.values()
-    return before is not None and bool(before.etcd_data) and facts.datastore is None and running
-
-
-def no_way_back(before: Before | None, datastore: str | None) -> str:
-    """Why the old k0s may be unable to open the data. Empty if it can."""
-    if before is None or not before.migrates:
-        return ""
-    if datastore is None:
-        return "no etcd member says whether the data has been migrated"
-    if Minor.of(datastore) != Minor.of(before.components.etcd):
-        return f"etcd has moved to {datastore}, which the old k0s cannot open"
-    return ""

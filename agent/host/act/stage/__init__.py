@@ -11,7 +11,6 @@ from agent.api.meta import Data
 from agent.config import Config
 from agent.files import sha256_of, sync_folder
 from agent.host.act import placement
-from agent.host.act.placement import staging_folder
 from agent.host.act.stage.contents import check_architecture
 from agent.host.act.stage.download import BINARY, Progress, arriving, fetch
 from agent.host.act.stage.generations import images_folder
@@ -50,15 +49,17 @@ def bundle_file(install: Install, sha256: str, unsigned: bool = False) -> Path:
 
     One that is trusted for its URL alone has a name of its own, so that it resumes nothing from another URL.
     """
-    return staging_folder(images_folder(install.data_dir)) / f"{'unsigned-' * unsigned}bundle-{sha256}"
+    return (
+        placement.staging_folder(images_folder(install.data_dir)) / f"{'unsigned-' * unsigned}bundle-{sha256}"
+    )
 
 
 def staged_file(binary: Path, sha256: str) -> Path:
-    return staging_folder(binary) / f"k0s-{sha256}"
+    return placement.staging_folder(binary) / f"k0s-{sha256}"
 
 
 def kept_file(binary: Path, sha256: str) -> Path:
-    return staging_folder(binary) / f"kept-{sha256}"
+    return placement.staging_folder(binary) / f"kept-{sha256}"
 
 
 def stage(
@@ -72,7 +73,10 @@ def stage(
     check_allowed(source.url, config.allowed_urls)
     if problem := placement.cannot_replace(binary):
         raise problem
-    remote, proof = Remote(config.allowed_urls, config.downloads), Proof(source, run, staging_folder(binary))
+    remote, proof = (
+        Remote(config.allowed_urls, config.downloads),
+        Proof(source, run, placement.staging_folder(binary)),
+    )
     sha256, signature = proof.obtain(config, remote)
     path = staged_file(binary, sha256)
     with arriving(path) as partial:
