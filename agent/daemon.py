@@ -186,9 +186,8 @@ def _only_instance() -> Iterator[None]:
     except BlockingIOError as error:
         raise AgentError("another k0s-agent is running on this host", "`agentctl status` asks it.") from error
     except OSError as error:
-        raise AgentError(
-            f"cannot use {paths.STATE_DIR}: {error.strerror}", "Run the daemon as root."
-        ) from error
+        remedy = "Run the daemon as root."
+        raise AgentError(f"cannot use {paths.STATE_DIR}: {error.strerror}", remedy) from error
     try:
         yield
     finally:

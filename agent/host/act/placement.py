@@ -213,10 +213,8 @@ def reserve(data_dir: Path, size: int) -> None:
             os.ftruncate(descriptor, size)
     except OSError as error:
         release_reserve(data_dir)
-        raise AgentError(
-            f"cannot reserve {size >> 20} MiB in {data_dir} for a rollback: {error.strerror}",
-            "Free some space there.",
-        ) from error
+        cause = f"cannot reserve {size >> 20} MiB in {data_dir} for a rollback: {error.strerror}"
+        raise AgentError(cause, "Free some space there.") from error
 
 
 def release_reserve(data_dir: Path) -> None:

@@ -126,12 +126,9 @@ def _with_datastore(facts: Facts, attempt: Attempt, before: Before) -> Facts:
 def _with_files(facts: Facts, attempt: Attempt, before: Before) -> Facts:
     found = [kind.on_disk(attempt, before) for kind in KINDS]
     foreign = next((each.foreign for each in found if each.foreign), "")
-    return replace(
-        facts,
-        old_files=all(each.old for each in found),
-        new_files=all(each.new for each in found),
-        tampered=f"someone else has changed {foreign}" if foreign else _service_changed(attempt),
-    )
+    old, new = all(each.old for each in found), all(each.new for each in found)
+    tampered = f"someone else has changed {foreign}" if foreign else _service_changed(attempt)
+    return replace(facts, old_files=old, new_files=new, tampered=tampered)
 
 
 def _service_changed(attempt: Attempt) -> str:
