@@ -2,6 +2,6 @@
 
 from agent.compat import finder
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 finder.install()

@@ -10,7 +10,7 @@ RELEASED, CHECKOUT = "049de22", None
 
 
 def _agent_command(lab, host):
-    """It names the agent's build. The version does not tell the two apart."""
+    """It names the agent's build."""
     return lab.on(host, "ps", "-o", "args=", "-p", kit.agent_pid(lab, host)).stdout
 
 

@@ -13,7 +13,8 @@ from agent import config
 from agent.api import kinds, slots
 from agent.api.core import Lease
 from agent.api.meta import API_VERSION, to_json
-from agent.api.schema import crds
+from agent.api.schema import VERSION_ANNOTATION, crds
+from agent.coordinator.install import is_newer
 from agent.host.act.stage import kept
 from agent.host.state import journal
 from agent.plan.run.rollout import Rollout
@@ -86,3 +87,8 @@ def test_a_later_agent_carries_a_stored_run_on():
     assert goal.run == upgrade.status.run
     assert Rollout(goal, goal.run, snapshot).steps[host.name].hash == host.spec.step.hash
     assert (goal.directories,) == host.spec.directories
+
+
+def test_a_released_agent_leaves_todays_crds_alone():
+    """It would put its own back whenever it starts, and the API server would then refuse today's fields."""
+    assert all(is_newer(crd["metadata"]["annotations"][VERSION_ANNOTATION], "0.1.0") for crd in crds())
