@@ -13,8 +13,8 @@ from agent import config
 from agent.api import kinds, slots
 from agent.api.core import Lease
 from agent.api.meta import API_VERSION, to_json
-from agent.api.schema import VERSION_ANNOTATION, crds
-from agent.coordinator.install import is_newer
+from agent.api.schema import crds
+from agent.coordinator.install import VERSION_ANNOTATION, is_newer
 from agent.host.act.stage import kept
 from agent.host.state import journal
 from agent.plan.run.rollout import Rollout
