@@ -16,9 +16,10 @@ from msgspec.structs import replace
 from agent import __version__, paths
 from agent.api.errors import AgentError
 from agent.api.host import HostStatus, Report, State
-from agent.config import Config
+from agent.config import Config, Metrics
 from agent.host.local.server import Noticeboard
 from agent.host.loop import HostLoop
+from agent.host.state.journal import load_journal
 from agent.kube.background import in_background
 from agent.kube.client import Client
 from agent.kube.kubeconfig import load_kubeconfig
@@ -43,13 +44,25 @@ GRACE = 30
 FAILING = "k0s-agent's host loop keeps failing, so the health of k0s is unknown; see the agent's log"
 
 
-def run(config: Config) -> int:
+def run(config: Config, config_fault: AgentError | None = None) -> int:
     supervisor = Supervisor()
     with _only_instance():
-        daemon = _Daemon(config, supervisor)
+        daemon = _Daemon(config, supervisor, config_fault)
         _serve_metrics(config, daemon.readings)
         daemon.host.start()
         return _supervise(supervisor, daemon.tend, daemon.loops)
+
+
+def run_without_config(fault: AgentError) -> int:
+    """A typo must not keep a host from rolling back. With nothing under way, it is an error as usual."""
+    under_way = False
+    with contextlib.suppress(AgentError):
+        under_way = load_journal(paths.JOURNAL_FILE).attempt is not None
+    if not under_way:
+        raise fault
+    log.error("the switch under way is seen through, and nothing else is done: %s", fault)
+    # The config may have kept the metrics from the network.
+    return run(Config(metrics=Metrics(address="")), fault)
 
 
 def run_coordinator(kubeconfig: Path | None, config: Config) -> int:
@@ -75,8 +88,10 @@ def _new_coordinator(client: Client, hosted: bool = False) -> "Coordinator":
 
 
 class _Daemon:
-    def __init__(self, config: Config, supervisor: Supervisor) -> None:
-        self.host = HostLoop(config, self._heard)
+    def __init__(
+        self, config: Config, supervisor: Supervisor, config_fault: AgentError | None = None
+    ) -> None:
+        self.host = HostLoop(config, self._heard, config_fault)
         self.readings = Readings(lambda: self._coordinator.snapshot if self._coordinator else None)
         self._supervisor = supervisor
         self._noticeboard = Noticeboard(self.host.local_rollback.ask)

@@ -18,3 +18,5 @@ BACKUPS_DIR = STATE_DIR / "backups"
 RUN_DIR = Path("/run/k0s-agent")
 # It answers each connection with one `Report` as JSON, and takes one command: see `host.localcommand`.
 SOCKET = RUN_DIR / "agent.sock"
+# Under OpenRC, where its script sends the output.
+LOG_FILE = Path("/var/log/k0s-agent/agent.log")

@@ -1,18 +1,23 @@
 """How the daemon speaks to whatever runs it: logs, readiness, the watchdog and a line of status."""
 
+import contextlib
 import logging
 import os
+import shutil
 import socket
 import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TextIO
+
+from agent import paths
 
 log = logging.getLogger(__name__)
 
 _NOTIFY_SOCKET = "NOTIFY_SOCKET"
 _MOST_STATUS = 1000
+LARGEST_LOG = 10 << 20
 
 
 class _Formatter(logging.Formatter):
@@ -57,10 +62,24 @@ def _stderr_is_journal() -> bool:
     return os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
 
 
+class _Bounded(logging.StreamHandler[TextIO]):
+    """OpenRC appends stderr to a file, which nothing else rotates. Children share it, so it is emptied in place."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            stream = os.fstat(self.stream.fileno())
+            if stream.st_size > LARGEST_LOG and os.path.samestat(stream, paths.LOG_FILE.stat()):
+                # On a full disk the copy fails, and the room matters more than the lines.
+                with contextlib.suppress(OSError):
+                    shutil.copy(paths.LOG_FILE, f"{paths.LOG_FILE}.1")
+                os.ftruncate(self.stream.fileno(), 0)
+        super().emit(record)
+
+
 def _stderr_handler() -> logging.Handler:
     formatter = _Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%SZ")
     formatter.converter = time.gmtime
-    handler = logging.StreamHandler()
+    handler = _Bounded()
     handler.setFormatter(formatter)
     return handler
 

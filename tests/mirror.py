@@ -96,7 +96,7 @@ class _Files(_Handler):
 
     def send_body(self, code, headers=None, body=b""):
         length = {"Content-Length": len(body)} if self.server.says_length else {}
-        self.send(code, {**length, **(headers or {})})
+        self.send(code, {**length, **self.server.headers, **(headers or {})})
         with contextlib.suppress(OSError):
             self.wfile.write(body[: self.server.cut_at if code == 200 else None])
         self.server.may_close.wait()
@@ -107,6 +107,7 @@ class Mirror(_Server):
 
     def __init__(self, listening=None, tls=None):
         self.files, self.ranges, self.says_length = {}, "served", True
+        self.headers = {}
         # Where a download that was not resumed breaks off.
         self.cut_at = None
         self.before_answer = lambda path: None

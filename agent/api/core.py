@@ -10,6 +10,10 @@ class _Condition(Data):
     status: str
 
 
+class _PodCondition(_Condition):
+    message: str = ""
+
+
 def _is_ready(conditions: tuple[_Condition, ...]) -> bool:
     return any(each.type == "Ready" and each.status == "True" for each in conditions)
 
@@ -92,7 +96,7 @@ class ContainerStatus(Data):
 
 class PodStatus(Data):
     phase: str = ""
-    conditions: tuple[_Condition, ...] = ()
+    conditions: tuple[_PodCondition, ...] = ()
     init_container_statuses: tuple[ContainerStatus, ...] = ()
     container_statuses: tuple[ContainerStatus, ...] = ()
 
@@ -114,6 +118,11 @@ class Pod(Object):
         """Why a container does not run, such as ImagePullBackOff. Empty for one that is merely starting."""
         reasons = (each.state.waiting.reason for each in self.status.containers if each.state.waiting)
         return next((each for each in reasons if each not in ("ContainerCreating", "PodInitializing")), "")
+
+    @property
+    def unscheduled(self) -> str:
+        """Why the scheduler has found no Node for it. Empty if it has one, or has not been tried."""
+        return next((each.message for each in self.status.conditions if each.type == "PodScheduled"), "")
 
     @property
     def has_crashed(self) -> bool:

@@ -93,6 +93,8 @@ class Order(Data):
     failure: str = ""
     # Whether a lone controller may go back to its backup, if the datastore has migrated.
     restore: bool = False
+    # Set on closing because someone lifted the cordon: the seconds of `drain.timeout` that are used up.
+    drained_for: float | None = None
 
     @property
     def mark(self) -> Mark:

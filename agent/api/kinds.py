@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from agent.api import core
+from agent.api import core, nesting
 from agent.api.host import Host, HostSpec, HostStatus
 from agent.api.meta import API_VERSION, Object
 from agent.api.slim import slim_pod
@@ -26,8 +26,11 @@ class Kind(Generic[T_co]):
     salvage: Callable[[bytes | msgspec.Raw], T_co | None] | None = None
     # Gives the same object in less memory.
     slim: Callable[[Any], T_co] | None = None
+    # Whether its schema lets a person nest values at will.
+    free_form: bool = False
 
     def decode(self, body: bytes | msgspec.Raw) -> T_co:
+        body = nesting.shallow(bytes(body)) if self.free_form else body
         try:
             found = msgspec.json.decode(body, type=self.type)
             return self.slim(found) if self.slim else found
@@ -56,7 +59,7 @@ def _salvage_worker(body: bytes | msgspec.Raw) -> Host | None:
 
 _RBAC = "rbac.authorization.k8s.io/v1"
 
-UPGRADE = Kind(API_VERSION, "Upgrade", "upgrades", Upgrade)
+UPGRADE = Kind(API_VERSION, "Upgrade", "upgrades", Upgrade, free_form=True)
 HOST = Kind(API_VERSION, "Host", "hosts", Host, _salvage_worker)
 NODE = Kind("v1", "Node", "nodes", core.Node)
 POD = Kind("v1", "Pod", "pods", core.Pod, slim=slim_pod)

@@ -41,7 +41,9 @@ def slim_pod(pod: Pod) -> Pod:
     )
     # A drain cares only about emptyDir volumes and claims.
     volumes = tuple(v for v in spec.volumes if v.empty_dir or v.ephemeral or v.persistent_volume_claim)
-    readiness = tuple(each for each in status.conditions if each.type == "Ready")
+    # Of a pod that has a Node, only readiness counts. Of one that has none, what the scheduler says.
+    kept = "Ready" if spec.node_name else "PodScheduled"
+    readiness = tuple(each for each in status.conditions if each.type == kept)
     spec = PodSpec(sys.intern(spec.node_name), _shared(spec.tolerations), _shared(volumes))
     status = PodStatus(status.phase, readiness, container_statuses=() if pod.ready else status.containers)
     return Pod(metadata, spec, _shared(status))

@@ -54,6 +54,8 @@ class Slot(Data):
     # Whether the host refused its last order for this step.
     again: bool = False
     restore: bool = False
+    # The seconds of `drain_timeout` that earlier slots used, whose cordon someone lifted.
+    drained_for: float = 0.0
 
     @property
     def open(self) -> Mark:

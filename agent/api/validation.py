@@ -15,6 +15,7 @@ from agent.formats.documents import nearest, refusal
 
 _Source = TypeVar("_Source", Binary, Bundle)
 
+DEEPEST = 64
 # The sections of a ClusterConfig's spec. A newer k0s may have more, so only near misses are refused.
 _SECTIONS = (
     *("api", "controllerManager", "extensions", "featureGates", "images", "installConfig"),
@@ -191,7 +192,7 @@ class _Checker(Checker):
                 self.faults.append(f"{path}.{key} does not belong here: give only what is under `spec`")
             elif key not in _SECTIONS and (meant := nearest(key, _SECTIONS, cutoff=0.8)):
                 self.faults.append(f"{path}.{key} is an unknown field: did you mean {meant}?")
-        self._no_nulls(change, path)
+        self._values(change, path)
         network = self._section(change, "network", path)
         self.faults += [
             f"{path}.network.{key} cannot be changed in a cluster that exists"
@@ -208,15 +209,17 @@ class _Checker(Checker):
                     f"{path}.extensions.helm.charts: the version of {chart['name']} must be text, in quotes"
                 )
 
-    def _no_nulls(self, value: Any, path: str) -> None:
+    def _values(self, value: Any, path: str, depth: int = 0) -> None:
         if value is None:
             self.faults.append(f"{path} is null: give it a value, since a change cannot remove a field")
+        elif depth > DEEPEST:
+            self.faults.append(f"{path[:60]}... is nested more than {DEEPEST} levels deep")
         elif isinstance(value, dict):
             for key, item in value.items():
-                self._no_nulls(item, f"{path}.{key}")
+                self._values(item, f"{path}.{key}", depth + 1)
         elif isinstance(value, list):
             for at, item in enumerate(value):
-                self._no_nulls(item, f"{path}[{at}]")
+                self._values(item, f"{path}[{at}]", depth + 1)
 
     def _section(self, parent: Json, key: str, path: str) -> Json:
         section = parent.get(key)

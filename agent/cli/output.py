@@ -1,5 +1,6 @@
 """What both commands print, made safe for a terminal, and how they end."""
 
+import io
 import json
 import os
 import re
@@ -120,6 +121,8 @@ def wait_rows(wait: Wait, current: datetime) -> list[Row]:
 
 def guarded(program: str, command: Callable[[], int], as_json: bool = False) -> int:
     """Run a command, and turn whatever ends it into a message and an exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         try:
             return command()

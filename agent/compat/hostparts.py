@@ -86,7 +86,7 @@ def _with_hook_timeout(seconds: float) -> Config:
 class Keeper(_Part):
     @property
     def statuses(self) -> dict[DirectorySet, DirectoryStatus]:
-        return {each: status for each, (status, _) in self._memory.directories.items()}
+        return {each: found.status for each, found in self._memory.directories.items()}
 
     def keep(self, wanted: list[DirectorySet], data_dir: str) -> float:
         found = {each: in_place(each, self.config, Path(data_dir)) for each in wanted}

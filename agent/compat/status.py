@@ -12,7 +12,7 @@ from agent.config import Config
 from agent.host.decide.draft import Draft
 from agent.host.decide.status import Preparing, phase_of, status_of
 from agent.host.state.journal import Journal
-from agent.host.state.memory import Memory, Switch
+from agent.host.state.memory import Directories, Memory, Switch
 from agent.host.state.observation import Cluster, K0s, Observation
 from agent.host.state.switch import Hold
 
@@ -47,7 +47,7 @@ def _draft(host: api.Host | None, seen: Seen) -> Draft:
     lacks = seen.missing and api.DirectoryStatus("", "", False, seen.missing.reason, seen.missing.remedy)
     memory = Memory(
         switch=Switch(hold=seen.hold),
-        directories={api.DirectorySet("", "", ()): (lacks, 0.0)} if lacks else {},
+        directories={api.DirectorySet("", "", ()): Directories(lacks)} if lacks else {},
         drain_hooks=seen.drain_hooks,
         drain_hold=seen.drain_hold,
         wait=seen.last_wait,

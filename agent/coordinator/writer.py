@@ -87,7 +87,9 @@ class Writer:
         except ApiError as error:
             self.took[write.kind.name] = now - sent.since
             refusal = Refusal(error.status, str(error))
-            if error.status in _PASSING:
+            # A webhook, too, refuses an eviction with 429. What a budget says is known from the budget.
+            denied = write.verb == "evict" and error.status == 429 and "disruption budget" not in str(error)
+            if error.status in _PASSING and not denied:
                 self.refusals.pop(write.key, None)
             elif self.refusals.get(write.key) != refusal:
                 log.warning("%s: the API server refused to %s it: %s", write.key, write.verb, error)

@@ -46,12 +46,14 @@ def decide_and_save(world: World, memory: Memory) -> Decision:
 
 
 class HostLoop(Loop):
-    def __init__(self, config: Config, announce: Callable[[Report], None]) -> None:
+    def __init__(
+        self, config: Config, announce: Callable[[Report], None], config_fault: AgentError | None = None
+    ) -> None:
         super().__init__("host")
         self.monitor = Monitor(self.wake)
         self.link: Link | None = None
         self.local_rollback = Requests(self.wake)
-        self._config, self._announce = config, announce
+        self._config, self._config_fault, self._announce = config, config_fault, announce
         self._memory = Memory()
         self._children = Children(self.wake)
         self._observer: Observer | None = None
@@ -105,6 +107,7 @@ class HostLoop(Loop):
             children=self._children.observe(),
             hooks={point: hooks.count_hooks(point) for point in (drainhooks.POINT, *HOOK_POINTS.values())},
             rollback_asked=asked,
+            config_fault=self._config_fault,
         )
 
     def save(self, journal: Journal) -> AgentError | None:

@@ -13,6 +13,8 @@ import httpx
 import msgspec
 
 from agent import __version__
+from agent.answers import refuse_repacked
+from agent.api import nesting
 from agent.api.errors import AgentError
 from agent.api.kinds import Kind
 from agent.api.meta import MANAGER, Json, Object
@@ -104,6 +106,7 @@ class _Line(NamedTuple):
         )
         _forget_tls_errors(self.config.tls)
         response = self.session.send(request, stream=True)
+        refuse_repacked(response)
         return response, b"" if stream and response.is_success else _body(response)
 
     def write(
@@ -181,7 +184,7 @@ class Client:
         while True:
             body = self.request("GET", kind.path(namespace), params=params)
             try:
-                page = msgspec.json.decode(body, type=Page[msgspec.Raw])
+                page = nesting.decode(body, Page[msgspec.Raw])
             except UNREADABLE as error:
                 raise AgentError(f"the list of {kind.plural} cannot be read: {error}") from error
             yield page

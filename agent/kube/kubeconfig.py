@@ -9,10 +9,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
+from msgspec.structs import replace
 
 from agent.api.errors import AgentError, BadInput
 from agent.api.meta import Data, Json
@@ -21,6 +22,7 @@ from agent.children import finish, memory_file
 from agent.formats.documents import convert, load_written, read_text
 
 T = TypeVar("T")
+S = TypeVar("S", bound=Data)
 
 # Long enough for a person to log in through a browser.
 _PLUGIN_TIMEOUT = 120
@@ -109,23 +111,36 @@ class _ExecCredential(Data):
 _parsed = lru_cache(maxsize=2)(load_written)
 
 
-def load_kubeconfig(path: Path) -> Kubeconfig:
-    return _Reader(str(path), path.absolute().parent, [path]).read(read_text(path))
+def load_kubeconfig(path: Path, *more: Path) -> Kubeconfig:
+    """Several files are merged as kubectl merges those of $KUBECONFIG: the first to set a thing wins."""
+    files = [path, *more]
+    sources = [_Source(str(each), each.absolute().parent, read_text(each)) for each in files]
+    return _Reader(":".join(map(str, files)), files).read(sources)
 
 
 def parse_kubeconfig(text: str, source: str, base: Path) -> Kubeconfig:
     """Relative paths in the text start at `base`."""
-    return _Reader(source, base, []).read(text)
+    return _Reader(source, []).read([_Source(source, base, text)])
+
+
+class _Source(NamedTuple):
+    name: str
+    # Where its relative paths start.
+    base: Path
+    text: str
+
+
+def _rooted(section: S, base: Path, *paths: str) -> S:
+    return replace(section, **{name: str(base / path) for name in paths if (path := getattr(section, name))})
 
 
 @dataclass
 class _Reader:
     source: str
-    base: Path
     files: list[Path]
 
-    def read(self, text: str) -> Kubeconfig:
-        cluster, user = self._current(text)
+    def read(self, sources: list[_Source]) -> Kubeconfig:
+        cluster, user = self._current(sources)
         server = self._server(cluster)
         authority = self._pem(
             "certificate-authority", cluster.certificate_authority_data, cluster.certificate_authority
@@ -149,30 +164,43 @@ class _Reader:
             client_certificate=chain.encode(),
         )
 
-    def _current(self, text: str) -> tuple[_Cluster, _User]:
-        documents = _parsed(text, self.source)
+    def _current(self, sources: list[_Source]) -> tuple[_Cluster, _User]:
+        documents = [(self._document(each), each.base) for each in sources]
+        files = [convert(each, _File, self.source, ignore_unknown=True) for each, _ in documents]
+        if not any(file.clusters for file in files):
+            raise self._fault("it has no clusters, so it is not a kubeconfig")
+        contexts = [each for document, _ in documents for each in document.get("contexts") or ()]
+        name = next((file.current_context for file in files if file.current_context), "")
+        if not name and len(contexts) != 1:
+            raise self._fault("current-context is not set", "Choose one with `kubectl config use-context`.")
+        context, _ = self._entry(documents, "context", name or self._name(contexts[0]), _Context)
+        cluster, base = self._entry(documents, "cluster", context.cluster, _Cluster)
+        cluster = _rooted(cluster, base, "certificate_authority")
+        if not context.user:
+            return cluster, _User()
+        user, base = self._entry(documents, "user", context.user, _User)
+        if user.exec and "/" in user.exec.command:
+            user = replace(user, exec=_rooted(user.exec, base, "command"))
+        return cluster, _rooted(user, base, "client_certificate", "client_key", "token_file")
+
+    def _document(self, source: _Source) -> Any:
+        documents = _parsed(source.text, source.name)
         if len(documents) > 1:
             raise self._fault(f"a kubeconfig is one YAML document, and this has {len(documents)}")
-        document = documents[0] if documents else {}
-        file = convert(document, _File, self.source, ignore_unknown=True)
-        if not file.clusters:
-            raise self._fault("it has no clusters, so it is not a kubeconfig")
-        if not file.current_context and len(file.contexts) != 1:
-            raise self._fault("current-context is not set", "Choose one with `kubectl config use-context`.")
-        name = file.current_context or self._name(document["contexts"][0])
-        context = self._entry(document, "context", name, _Context)
-        cluster = self._entry(document, "cluster", context.cluster, _Cluster)
-        return cluster, self._entry(document, "user", context.user, _User) if context.user else _User()
+        return documents[0] if documents else {}
 
     def _name(self, entry: Any) -> str:
         return convert(entry, _Named, self.source, ignore_unknown=True).name
 
-    def _entry(self, document: Json, kind: str, name: str, type: type[T]) -> T:
-        """Only the entries in use are converted, so that a fault in another does no harm."""
-        entries = document.get(f"{kind}s") or []
-        found = [entry for entry in entries if self._name(entry) == name]
+    def _entry(
+        self, documents: list[tuple[Json, Path]], kind: str, name: str, type: type[T]
+    ) -> tuple[T, Path]:
+        """With its file's folder. Only the entries in use are converted, so a fault in another does no harm."""
+        listed = [(document.get(f"{kind}s") or [], base) for document, base in documents]
+        named = (([each for each in entries if self._name(each) == name], base) for entries, base in listed)
+        found, base = next((each for each in named if each[0]), ([], Path()))
         if not found:
-            known = some(map(self._name, entries)) or "none"
+            known = some(self._name(each) for entries, _ in listed for each in entries) or "none"
             raise self._fault(f"there is no {kind} named {name!r} (it has: {known})")
         if len(found) > 1:
             raise self._fault(f"{len(found)} {kind}s are named {name!r}", "Keep one of them.")
@@ -183,7 +211,7 @@ class _Reader:
                 f"the {kind} {name!r} uses {unsupported[0]}, which k0s-agent does not support",
                 "Connect directly, with a client certificate, a token or an exec plugin.",
             )
-        return converted
+        return converted, base
 
     def _server(self, cluster: _Cluster) -> str:
         server = cluster.server.strip().rstrip("/")
@@ -209,7 +237,7 @@ class _Reader:
             raise self._fault(f"{key}-data is not base64") from None
 
     def _file(self, key: str, name: str) -> str:
-        self.files.append(path := self.base / name)
+        self.files.append(path := Path(name))
         try:
             text = read_text(path)
         except BadInput as error:
@@ -239,13 +267,12 @@ class _Reader:
         request = {"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": spec}
         env = os.environ | {each.name: each.value for each in plugin.env}
         env["KUBERNETES_EXEC_INFO"] = msgspec.json.encode(request).decode()
-        command = str(self.base / plugin.command) if "/" in plugin.command else plugin.command
         name = f"{self.source}: the exec plugin {plugin.command}"
         stdin = None if interactive else subprocess.DEVNULL
         with memory_file() as out:
             try:
                 # Its stderr stays the user's: that is where it asks them to log in.
-                process = subprocess.Popen([command, *plugin.args], env=env, stdin=stdin, stdout=out)
+                process = subprocess.Popen([plugin.command, *plugin.args], env=env, stdin=stdin, stdout=out)
             except (OSError, ValueError) as error:
                 raise BadInput(f"{name} cannot be run: {error}", plugin.install_hint.strip()) from error
             if status := finish(process, name, _PLUGIN_TIMEOUT, out):

@@ -1,11 +1,14 @@
 """Serves the metrics, over TLS if the config asks for it."""
 
+import contextlib
+import io
 import logging
 import socket
 import socketserver
 import ssl
 import threading
 from typing import Any
+from urllib.parse import urlsplit
 
 from prometheus_client import CollectorRegistry, MetricsHandler
 
@@ -15,9 +18,10 @@ from agent.metrics.readings import Readings
 
 log = logging.getLogger(__name__)
 
-# Each takes a thread of the daemon, until it has been silent for `CLIENT_TIMEOUT` seconds.
+# Each takes a thread of the daemon, until it has been silent for `CLIENT_TIMEOUT` seconds or is the oldest of too many.
 MOST_CLIENTS = 32
 CLIENT_TIMEOUT = 10
+LARGEST_REQUEST = 32 << 10
 
 
 def serve(settings: Metrics, readings: Readings) -> socketserver.TCPServer:
@@ -37,6 +41,33 @@ def serve(settings: Metrics, readings: Readings) -> socketserver.TCPServer:
     return server
 
 
+class _Request(io.BufferedReader):
+    """The standard library would take a hundred headers of 64 KiB each, and parse them all."""
+
+    _left = LARGEST_REQUEST
+
+    def readline(self, size: int | None = -1, /) -> bytes:
+        line = super().readline(self._left + 1)
+        self._left -= len(line)
+        if self._left < 0:
+            raise OSError(f"its request is larger than {LARGEST_REQUEST >> 10} KiB")
+        return line
+
+
+class _Handler(MetricsHandler):
+    def setup(self) -> None:
+        super().setup()
+        self.rfile = _Request(self.rfile.detach())
+
+    def do_GET(self) -> None:
+        try:
+            urlsplit(self.path)
+        except ValueError:
+            self.send_error(400, "The path is not a URL")
+            return
+        super().do_GET()
+
+
 class _Server(socketserver.ThreadingTCPServer):
     """prometheus_client's own shakes hands in the accepting thread, so one silent client stops every scrape."""
 
@@ -47,19 +78,28 @@ class _Server(socketserver.ThreadingTCPServer):
         self, family: socket.AddressFamily, address: Any, registry: CollectorRegistry, tls: Tls | None
     ) -> None:
         self.address_family = family
-        super().__init__(address, MetricsHandler.factory(registry))
+        super().__init__(address, _Handler.factory(registry))
         self._tls = tls
-        self._clients: set[object] = set()
+        # Oldest first, each with a second handle on its connection, since TLS takes the first over.
+        self._clients: dict[object, socket.socket] = {}
+        self._lock = threading.Lock()
         self._problem = ""
         if tls:
             self._context(tls)
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
-        self._clients.add(request)
-        return len(self._clients) <= MOST_CLIENTS
+        with self._lock, contextlib.suppress(OSError):
+            self._clients[request] = request.dup()
+            # A scrape takes a moment, so the oldest is one that drips. Turning the newest away would let it win.
+            if len(self._clients) > MOST_CLIENTS:
+                with self._clients.pop(next(iter(self._clients))) as oldest:
+                    oldest.shutdown(socket.SHUT_RDWR)
+        return request in self._clients
 
     def shutdown_request(self, request: Any) -> None:
-        self._clients.discard(request)
+        with self._lock:
+            if handle := self._clients.pop(request, None):
+                handle.close()
         super().shutdown_request(request)
 
     def finish_request(self, request: Any, client_address: Any) -> None:

@@ -127,7 +127,9 @@ def _idle_statuses(
 def _refusal(snapshot: Snapshot, ignored_hosts: Iterable[str] = ()) -> list[Wait]:
     remedy = "Look for an admission webhook or a policy that refuses it. It is tried again every second."
     ignored = {write_key(HOST, NAMESPACE, name) for name in ignored_hosts} if snapshot.refusals else set()
-    refused = (f"{key}: {said}" for key, said in snapshot.refusals.items() if key not in ignored)
+    # A pod's refusal is named by its drain.
+    others = (key for key in snapshot.refusals if key not in ignored and not key.startswith(f"{POD.name} "))
+    refused = (f"{key}: {snapshot.refusals[key]}" for key in others)
     return [Wait(Code.WRITE_REFUSED, reason, remedy) for reason in refused][:1]
 
 

@@ -159,6 +159,8 @@ spec:
                       type: string
                     restore:
                       type: boolean
+                    drainedFor:
+                      type: number
                 directories:
                   type: array
                   items:

@@ -138,7 +138,7 @@ class Machine(Computer):
         self.memory = replace(
             self.memory,
             preparation=ready and replace(ready, due=0.0),
-            directories={each: (status, -_NEVER) for each, (status, _) in directories.items()},
+            directories={each: replace(found, failed_at=-_NEVER) for each, found in directories.items()},
         )
 
     def _register(self, host):

@@ -6,6 +6,7 @@ import difflib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -21,6 +22,7 @@ from agent.cli.host.saved import saved_endpoints
 from agent.cli.output import moment, note, now
 from agent.host.k0s.install import find_install
 from agent.kube.client import ApiError, Client, ignoring
+from agent.kube.kubeconfig import load_kubeconfig
 
 T = TypeVar("T", bound=Object)
 Result = TypeVar("Result")
@@ -32,11 +34,12 @@ _LEASE_SLACK = 15
 
 
 class Cluster:
-    def __init__(self, kubeconfig: Path) -> None:
+    def __init__(self, kubeconfig: Path, *more: Path) -> None:
         self.kubeconfig = kubeconfig
         self._saved = saved_endpoints()
         self._published: tuple[str, ...] = ()
-        self.client = Client(kubeconfig, lambda: (*self._published, *self._saved), manager="agentctl")
+        source = partial(load_kubeconfig, kubeconfig, *more)
+        self.client = Client(source, lambda: (*self._published, *self._saved), manager="agentctl")
 
     def hosts(self) -> list[Host]:
         hosts = self._list(HOST, NAMESPACE)
@@ -69,8 +72,8 @@ class Cluster:
 
 @contextlib.contextmanager
 def connect(args: argparse.Namespace) -> Iterator[Cluster]:
-    kubeconfig = find_kubeconfig(args.kubeconfig)
-    cluster = Cluster(kubeconfig)
+    files = find_kubeconfigs(args.kubeconfig)
+    cluster, kubeconfig = Cluster(*files), ":".join(map(str, files))
     with cluster.client:
         try:
             yield cluster
@@ -84,16 +87,21 @@ def connect(args: argparse.Namespace) -> Iterator[Cluster]:
 
 
 def find_kubeconfig(given: Path | None) -> Path:
+    return find_kubeconfigs(given)[0]
+
+
+def find_kubeconfigs(given: Path | None) -> list[Path]:
+    """The files to merge."""
     if given:
-        return given
+        return [given]
     if listed := [Path(each) for each in os.environ.get("KUBECONFIG", "").split(":") if each]:
-        return next(filter(os.path.exists, listed), listed[0])
+        return list(filter(os.path.exists, listed)) or listed[:1]
     candidates = [Path(os.path.expanduser("~/.kube/config"))]
     with contextlib.suppress(AgentError, OSError):
         candidates.insert(0, find_install().admin_kubeconfig)
     for candidate in candidates:
         if os.access(candidate, os.R_OK):
-            return candidate
+            return [candidate]
     raise BadInput("there is no kubeconfig", "Run this as root on a controller, or give --kubeconfig FILE.")
 
 

@@ -1,11 +1,12 @@
 """`agentctl validate` and `agentctl import`: files in, manifests out, and no cluster."""
 
 import argparse
+import sys
 
 from agent.api.meta import Json
 from agent.cli.files.autopilot import import_plan
 from agent.cli.files.manifests import dump_yaml, load_upgrades, manifest
-from agent.cli.output import json_text, note, say_objects
+from agent.cli.output import note, say_objects
 
 
 def validate(args: argparse.Namespace) -> int:
@@ -24,10 +25,13 @@ def _print(manifests: list[Json], as_json: bool) -> None:
     if as_json:
         say_objects(manifests)
     else:
-        print("---\n".join(map(_document, manifests)), end="", flush=True)
+        # YAML is UTF-8, whatever the locale.
+        sys.stdout.buffer.write("---\n".join(map(_document, manifests)).encode())
+        sys.stdout.flush()
 
 
 def _document(manifest: Json) -> str:
-    text = dump_yaml(manifest)
-    # YAML leaves a bidi override as it is. JSON is YAML too, and can escape it.
-    return text if text.replace("\n", "").replace("\t", "").isprintable() else json_text(manifest) + "\n"
+    """A terminal would obey some characters that YAML leaves as they are. Those stand only between double quotes."""
+    return "".join(
+        each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in dump_yaml(manifest)
+    )

@@ -15,7 +15,7 @@ from agent import __version__, paths
 from agent.api.errors import AgentError, BadInput
 from agent.api.kinds import EVENT, HOST, LEASE, NODE, UPGRADE, Kind
 from agent.api.meta import API_VERSION, GROUP, NAMESPACE, Json, Object
-from agent.cli.cluster.access import Cluster, find_kubeconfig
+from agent.cli.cluster.access import Cluster, find_kubeconfigs
 from agent.cli.host import status
 from agent.cli.host.inspection import install_json
 from agent.cli.host.saved import saved_endpoints
@@ -151,7 +151,7 @@ def _log(init: str, service: str) -> tuple[str, ...]:
 
 def _add_cluster(found: _Report, kubeconfig: Path | None) -> None:
     try:
-        client = Cluster(find_kubeconfig(kubeconfig)).client
+        client = Cluster(*find_kubeconfigs(kubeconfig)).client
     except AgentError as error:
         found.missing["cluster"] = str(error)
         return

@@ -70,14 +70,17 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _serve(args: argparse.Namespace) -> int:
     from agent.config import load_config
-    from agent.daemon import run, run_coordinator
+    from agent.daemon import run, run_coordinator, run_without_config
     from agent.supervision import start_logging
 
-    config = load_config(args.config)
     start_logging()
     try:
         if args.command == "coordinator":
-            return run_coordinator(args.kubeconfig, config)
+            return run_coordinator(args.kubeconfig, load_config(args.config))
+        try:
+            config = load_config(args.config)
+        except AgentError as fault:
+            return run_without_config(fault)
         return run(config)
     except AgentError:
         raise

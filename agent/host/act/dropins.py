@@ -64,7 +64,7 @@ def original_of(path: Path) -> Path:
 
 
 def has_original(path: Path) -> bool:
-    return bool(_sha256(_content(path, original_of(path))))
+    return bool(_sha256(placement.content_of(path, original_of(path))))
 
 
 def custom_config() -> str | None:
@@ -92,7 +92,9 @@ def swaps_for(install: Install, running: str, target: str) -> tuple[Swap, ...]:
     swaps = []
     for path in files_in(paths.DROP_INS_DIR):
         present, original, supplied = _sha256(path), original_of(path), paths.REPLACEMENTS_DIR / path.name
-        coming = _sha256(supplied) if has_containerd_2(comes) else _sha256(_content(path, original))
+        coming = (
+            _sha256(supplied) if has_containerd_2(comes) else _sha256(placement.content_of(path, original))
+        )
         if not present or coming in ("", present):
             continue
         if has_containerd_2(comes):
@@ -148,7 +150,7 @@ def restore(swaps: Iterable[Swap]) -> None:
 
 
 def _exchange(path: Path, leaving: Form, coming: Form, origin: str = "") -> None:
-    if _sha256(_content(path, Path(coming.aside))) != coming.sha256:
+    if _sha256(placement.content_of(path, Path(coming.aside))) != coming.sha256:
         raise AgentError(
             f"cannot replace {path}: {origin or coming.aside} is gone or was changed",
             f"Put the file with SHA-256 {coming.sha256} there.",
@@ -158,11 +160,6 @@ def _exchange(path: Path, leaving: Form, coming: Form, origin: str = "") -> None
     os.replace(coming.aside, path)
     sync_folder(path.parent)
     sync_folder(placement.staging_folder(path))
-
-
-def _content(path: Path, aside: Path) -> Path:
-    """A relative symlink means what it meant where it came from."""
-    return path.parent / aside.readlink() if aside.is_symlink() else aside
 
 
 def _sha256(path: Path) -> str:

@@ -95,7 +95,8 @@ def _run(hook: Path, env: dict[str, str], timeout: float) -> None:
             f"Its output is in the agent's log. Mend it, or raise hookTimeout in {CONFIG_FILE}.",
         ) from None
     finally:
-        if process.returncode is None:
+        # What a failed hook has started would pile up, since the hook is run again.
+        if process.returncode != 0:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()

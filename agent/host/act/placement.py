@@ -191,17 +191,23 @@ def _put_back(path: Path, previous: Path, sha256: str) -> None:
     if _holds(path, sha256):
         sync_folder(path.parent)
         return
-    # A relative symlink means what it meant where it came from.
-    content = path.parent / previous.readlink() if previous.is_symlink() else previous
-    if not _holds(content, sha256):
+    spare = previous.with_suffix(_SPARE)
+    # Any copy with that checksum will do, such as the one that is kept to go back to later.
+    copies = (previous, spare, *sorted(previous.parent.glob("kept-*")))
+    found = next((each for each in copies if _holds(content_of(path, each), sha256)), None)
+    if found is None:
         raise AgentError(
-            f"cannot restore {path}: {content} is gone or was changed",
+            f"cannot restore {path}: {content_of(path, previous)} is gone or was changed",
             f"Put the file with SHA-256 {sha256} at {path}.",
         )
-    spare = previous.with_suffix(_SPARE)
-    if not (os.path.lexists(spare) and os.path.samestat(spare.lstat(), previous.lstat())):
-        _link(previous, spare)
+    if not (os.path.lexists(spare) and os.path.samestat(spare.lstat(), found.lstat())):
+        _link(found, spare)
     _rename(spare, path)
+
+
+def content_of(path: Path, aside: Path) -> Path:
+    """A relative symlink means what it meant where it came from."""
+    return path.parent / aside.readlink() if aside.is_symlink() else aside
 
 
 def reserve(data_dir: Path, size: int) -> None:

@@ -25,7 +25,7 @@ def decide(seen: Observation, memory: Memory) -> Decision:
         switching.advance(draft, attempt)
     _notice_progress(draft)
     accepting = False
-    if host and not seen.unreadable:
+    if host and not (seen.unreadable or seen.config_fault):
         spec.follow(draft, host)
         if seen.cluster.current and not (seen.rollback_asked or draft.awaits_look):
             accepting = _answer_order(draft, host)

@@ -1,11 +1,13 @@
 """Keeping the directories that the Host lists in place, whether or not a run is under way."""
 
+from msgspec.structs import replace
+
 from agent.api.errors import AgentError
 from agent.api.host import DirectorySet, DirectoryStatus
 from agent.api.waits import Code, Wait
 from agent.host.decide.draft import Draft
 from agent.host.state import tasks
-from agent.host.state.memory import Memory
+from agent.host.state.memory import Directories, Memory
 
 CHILD = "directories"
 # Seconds between looks, and between runs of the hooks while something is missing.
@@ -23,24 +25,28 @@ def advance(draft: Draft, wanted: list[DirectorySet], data_dir: str) -> None:
         if isinstance(result, AgentError):
             result = DirectoryStatus(busy.upgrade, busy.hash, False, result.cause, result.remedy)
         if isinstance(result, DirectoryStatus):
-            known[busy] = (result, draft.now)
+            known[busy] = Directories(result, draft.now)
             draft.within(0)
     for each in wanted:
-        found, (last, at) = draft.seen.files.directories[each], known.get(each, (None, 0.0))
+        found, last = draft.seen.files.directories[each], known.get(each)
         # What a failed child found stands until one succeeds: only it knows of a hook that failed.
-        failed, again = last and not last.ready, WHILE_MISSING if found.ready else PROVIDE_AGAIN
-        if found.ready and not failed and each != busy:
-            known[each] = (found, draft.now)
-        elif busy is None and (not failed or draft.now - at >= again):
+        if last and not last.status.ready:
+            known[each] = replace(last, lacked=last.lacked or not found.ready)
+            supplied = last.lacked and found.ready
+            due = draft.now >= last.failed_at + (WHILE_MISSING if supplied else PROVIDE_AGAIN)
+        else:
+            due = not found.ready
+            known |= {each: Directories(found)} if found.ready and each != busy else {}
+        if due and busy is None:
             busy, draft.children[CHILD] = each, tasks.Provide(each, data_dir, draft.seen.config)
-    ready = all(each in known and known[each][0].ready for each in wanted)
+    ready = all(each in known and known[each].status.ready for each in wanted)
     if wanted:
         draft.within(WHILE_READY if ready else WHILE_MISSING)
     draft.remember(directories=known)
 
 
 def statuses(memory: Memory) -> list[DirectoryStatus]:
-    return [status for status, _ in memory.directories.values()]
+    return [each.status for each in memory.directories.values()]
 
 
 def missing(memory: Memory, upgrade: str | None = None) -> Wait | None:

@@ -50,6 +50,11 @@ def phase_of(draft: Draft, preparing: Preparing | None) -> tuple[State, Wait | N
         if memory.switch.hold:
             return journal.state, _as_wait(memory.switch.hold, draft)
         return journal.state, memory.wait if memory.wait and memory.wait.code != Code.TURN else None
+    if fault := seen.config_fault:
+        remedy = f"{fault.remedy} Then restart k0s-agent.".lstrip()
+        return State.ROLLED_BACK if journal.rolled_back else State.BLOCKED, Wait(
+            Code.CHECK_FAILED, fault.cause, remedy
+        )
     ill, images = None, memory.images.status
     if problem := draft.k0s.problem:
         ill = Wait(Code.K0S_DOWN if draft.k0s.machine else Code.NO_K0S, problem.cause, problem.remedy)

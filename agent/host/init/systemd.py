@@ -71,7 +71,8 @@ class SystemdService:
         self._systemctl("stop", "--no-block")
 
     def last_log(self, lines: int) -> tuple[str, ...]:
-        options = (f"--unit={self._unit}", f"--lines={lines}", "--output=cat", "--no-pager", "--quiet")
+        # With --unit, systemd's own lines about the service would drown those of k0s.
+        options = (f"_SYSTEMD_UNIT={self._unit}", f"--lines={lines}", "--output=cat", "--no-pager", "--quiet")
         try:
             return last_lines(run("journalctl", *options, timeout=_TIMEOUT).out, lines)
         except AgentError:

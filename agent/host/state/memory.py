@@ -91,6 +91,13 @@ class Images(Struct, frozen=True):
     status: api.ImageStatus | None = None
 
 
+class Directories(Struct, frozen=True):
+    status: api.DirectoryStatus
+    # When a child last failed to provide them, and whether something has been missing since.
+    failed_at: float = 0.0
+    lacked: bool = False
+
+
 class Memory(Struct, frozen=True):
     # A rollback goes on while the journal cannot be written. This is what the journal should say by then.
     unsaved: Journal | None = None
@@ -99,8 +106,7 @@ class Memory(Struct, frozen=True):
     # Whether what the step does not need has been removed.
     tidy: bool = False
     images: Images = Images()
-    # Each with the time when it was found so.
-    directories: Mapping[api.DirectorySet, tuple[api.DirectoryStatus, float]] = {}
+    directories: Mapping[api.DirectorySet, Directories] = {}
     # None on a host that has no `before-drain` hooks. The hold is set while they run.
     drain_hooks: api.DrainHooks | None = None
     drain_hold: Hold | None = None

@@ -102,3 +102,5 @@ class Observation(Struct, frozen=True):
     hooks: Mapping[str, int] = {}
     # Whether `agentctl rollback --local` waits for a reply.
     rollback_asked: bool = False
+    # Why `config` is only the defaults. What the journal has begun is seen through, and nothing else is done.
+    config_fault: AgentError | None = None

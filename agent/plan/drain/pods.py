@@ -128,8 +128,17 @@ def missing(before: tuple[Workload, ...], node: str, workloads: Workloads) -> li
             # Nothing evicts a DaemonSet's pod, so its owner has stopped wanting one here.
             continue
         if (ready := _ready(workload.kind, workload.uid, node, workloads)) < wanted:
-            short.append(f"{workload.kind} {workload.name} ({ready} of {wanted} Ready)")
+            why = _why_not_ready(workload.uid, node if workload.kind == "DaemonSet" else None, workloads)
+            short.append(f"{workload.kind} {workload.name} ({ready} of {wanted} Ready{why})")
     return short
+
+
+def _why_not_ready(uid: str, node: str | None, workloads: Workloads) -> str:
+    pods = workloads.pods if node is None else workloads.by_node.get(node, ())
+    theirs = (pod for pod in pods if not pod.ready and (owner := pod.owner) and owner.uid == uid)
+    return next(
+        (f"; {pod.name}: {why[:300]}" for pod in theirs if (why := pod.unscheduled or pod.failure)), ""
+    )
 
 
 def _pods_of(uid: str, node: str, workloads: Workloads) -> list[Pod]:

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 from agent.api.host import Host
-from agent.api.kinds import HOST
+from agent.api.kinds import HOST, POD
 from agent.api.slots import Slot
 from agent.api.units import some
 from agent.api.upgrade import Drain
 from agent.api.waits import Code
 from agent.plan.drain import pods as drain
 from agent.plan.snapshot import Member, Snapshot
-from agent.plan.writes import Write, patch
+from agent.plan.writes import Write, patch, write_key
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,13 @@ def _pods(slot: Slot, snapshot: Snapshot, policy: Drain) -> Delay | None:
         return Delay(Code.DRAINING, left, left, remedy)
     left = drain.describe(pods, snapshot.workloads)
     remedy = "Make room for them on other Nodes, or relax their disruption budgets"
+    refusals = (
+        (pod, snapshot.refusals.get(write_key(POD, pod.metadata.namespace, pod.name))) for pod in pods
+    )
+    if refused := next((f"for {pod.key}, the API server says: {said}" for pod, said in refusals if said), ""):
+        remedy = "Mend what the refusal names, move that pod yourself, or leave it out with drain.podSelector"
+        reason = f"waiting for {left} to leave; {refused}"
+        return Delay(Code.DRAINING, reason, f"{left}; {refused}", remedy, drain.removals(pods, policy))
     return Delay(Code.DRAINING, f"waiting for {left} to leave", left, remedy, drain.removals(pods, policy))
 
 

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from agent.api.core import Node
 from agent.api.host import Host, Order, Outcome
 from agent.api.kinds import HOST, LEASE, NODE
-from agent.api.meta import Json, to_json
+from agent.api.meta import Json, replacing_patch, to_json
 from agent.api.requests import RELEASED_ANNOTATION
 from agent.api.slots import (
     CORDON_ANNOTATION,
@@ -169,15 +169,14 @@ def _towards_order(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns)
     if node is not None and node_mark(node) < slot.open:
         return Move((_cordon(slot, node, workloads),))
     gate = closed_gate(turns.rollout, member)
+    deadline = slot.since + timedelta(seconds=slot.drain_timeout - slot.drained_for)
     if node is not None and (node_mark(node) != slot.open or not node.spec.unschedulable):
-        # Someone lifted the cordon, so pods may have come back. The next slot cordons and drains afresh.
-        return _close(slot, host, snapshot, "withdrawn: its Node is no longer cordoned")
+        return _uncordoned(slot, host, snapshot, late=snapshot.now >= deadline)
     if host.spec.order.mark == slot.open:
         if gate:
             return _close(slot, host, snapshot, f"withdrawn: {gate.reason}")
         unheard = _silent(slot, "it has not accepted its order", host.spec.order.at or slot.since)
         return Move(wait=replace(unheard, remedy=or_skip("Run `agentctl status` there.", slot.host)))
-    deadline = slot.since + timedelta(seconds=slot.drain_timeout)
     if gate:
         late = snapshot.now >= deadline
         return _close(slot, host, snapshot, f"withdrawn: {gate.reason}") if late else Move(wait=gate)
@@ -201,6 +200,18 @@ def _towards_order(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns)
         slot.id, False, slot.step, slot.health_timeout, slot.probation, snapshot.stamp, restore=slot.restore
     )
     return Move((_write_order(host, order, Note(slot.upgrade, "Ordered", f"{slot.host} may restart k0s")),))
+
+
+def _uncordoned(slot: Slot, host: Host, snapshot: Snapshot, late: bool) -> Move:
+    """Pods may have come back, so the next slot cordons and drains afresh, in the time that is left."""
+    failure = (
+        f"{slot.host} was not drained in {spoken(slot.drain_timeout)}: someone keeps lifting its cordon. "
+        f"{_UNTOUCHED} Stop whatever uncordons it, then run `agentctl retry`."
+    )
+    # A slot counts for a second at least, so that even the quickest uncordoner meets the deadline.
+    used = slot.drained_for + max((snapshot.now - slot.since).total_seconds(), 1)
+    again = failure if late and slot.drained_for else ""
+    return _close(slot, host, snapshot, "withdrawn: its Node is no longer cordoned", again, used)
 
 
 def _silent(slot: Slot, reason: str, since: datetime) -> Wait:
@@ -232,16 +243,21 @@ def _uncordon(slot: Slot, node: Node) -> Write:
     return patch(NODE, node, {**body, "spec": {"unschedulable": None}}, note)
 
 
-def _close(slot: Slot, host: Host, snapshot: Snapshot, why: str, failure: str = "") -> Move:
+def _close(
+    slot: Slot, host: Host, snapshot: Snapshot, why: str, failure: str = "", drained_for: float | None = None
+) -> Move:
     """Even if no order was written: one may still be on its way from a deposed coordinator."""
     order = Order(slot.id, True, slot.step, slot.health_timeout, slot.probation, snapshot.stamp, failure)
+    order = replace(order, drained_for=drained_for)
     reason = "HostFailed" if failure else "SlotClosed"
     note = Note(slot.upgrade, reason, failure or f"{slot.host}: {why}", warning=bool(failure))
     return Move((_write_order(host, order, note),))
 
 
 def _write_order(host: Host, order: Order, note: Note) -> Write:
-    return patch(HOST, host, {"spec": {"order": to_json(order)}}, note)
+    return patch(
+        HOST, host, {"spec": {"order": replacing_patch(to_json(host.spec.order), to_json(order))}}, note
+    )
 
 
 def _write_ledger(snapshot: Snapshot, ledger: Ledger, note: Note | None) -> Write:

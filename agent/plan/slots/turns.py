@@ -131,7 +131,8 @@ class Turns:
         rollout, spec = self.rollout, self.rollout.spec
         # A kubelet can write its Node's mark, and an id that outgrew the mark could never be closed.
         marked = min(node_mark(member.node).id, 2 * HIGHEST_ID) if member.node else 0
-        highest = max(member.host.spec.order.id, marked)
+        order = member.host.spec.order
+        highest = max(order.id, marked)
         probations = [spec.probation] if on_trial else []
         probations += [] if member.controller else [spec.workers.probation]
         step, last = rollout.steps[member.name].hash, member.status.order
@@ -149,4 +150,5 @@ class Turns:
             drain_timeout=seconds(spec.drain.timeout),
             again=last is not None and (last.step, last.outcome) == (step, Outcome.REFUSED),
             restore=spec.on_failure == "Restore" and lone_controller,
+            drained_for=(order.drained_for or 0.0) if order.step == step else 0.0,
         )

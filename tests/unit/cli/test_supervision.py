@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from agent import paths, supervision
 from agent.supervision import Supervisor, start_logging
 
 
@@ -88,3 +89,20 @@ def test_the_journal_is_used_when_stderr_is_its_stream(own_logging, capfd, monke
     start_logging()
 
     assert logging.root.handlers == [handler]
+
+
+@pytest.mark.parametrize("ours", [True, False])
+def test_the_log_that_openrc_keeps_is_bounded_and_no_other_file_is_touched(tmp_path, monkeypatch, ours):
+    file = tmp_path / "agent.log"
+    monkeypatch.setattr(paths, "LOG_FILE", file if ours else tmp_path / "other.log")
+    monkeypatch.setattr(supervision, "LARGEST_LOG", 1000)
+    with file.open("a") as stream:
+        monkeypatch.setattr(sys, "stderr", stream)
+        handler = supervision._stderr_handler()
+        for number in range(100):
+            handler.emit(logging.makeLogRecord({"msg": f"line {number}"}))
+
+    kept = [path.read_text() for path in sorted(tmp_path.glob("agent.log*"), reverse=True)]
+    numbers = [int(line.split()[-1]) for line in "".join(kept).splitlines()]
+    assert numbers == list(range(100))[-len(numbers) :]
+    assert (len(kept), max(map(len, kept)) < 1100) == ((2, True) if ours else (1, False))

@@ -39,7 +39,7 @@ class Rig:
         monkeypatch.setattr(daemon, "_new_coordinator", self._new_coordinator)
         self.daemon = daemon._Daemon(Config(), Mock())
 
-    def _new_host(self, config, announce):
+    def _new_host(self, config, announce, config_fault):
         self.announce = announce
         return self.host
 

@@ -3,13 +3,15 @@
 import re
 from pathlib import Path
 
-from agent import children
+from agent import children, supervision
+from agent.api import validation
 from agent.coordinator import gatereader
 from agent.formats import documents, yamltree
 from agent.host.init import launch, shell, shellsyntax, tree
 from agent.host.k0s import answers, token
 from agent.host.state import journal
 from agent.kube import client
+from agent.metrics import server
 from agent.plan.hosts import claims
 
 PAGE = (Path(__file__).parents[3] / "docs/safety.md").read_text()
@@ -39,6 +41,9 @@ def test_the_table_of_limits_is_true():
         "An answer of k0s's status socket or etcd": [answers.LARGEST_ANSWER],
         "A Prometheus gate's answer": [gatereader.MOST_BYTES],
         "The output of k0s, systemctl or an exec plugin": [children.MOST_OUTPUT],
+        "An Upgrade's `config.spec`, from the API": [validation.DEEPEST],
+        "A request for the metrics": [server.LARGEST_REQUEST, server.MOST_CLIENTS],
+        "The agent's log under OpenRC": [supervision.LARGEST_LOG],
         "The journal": [journal.LARGEST],
         "A worker's status, which is cut and not refused": [claims.LONGEST_TEXT, claims.MOST_ENTRIES],
     }

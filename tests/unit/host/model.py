@@ -67,7 +67,7 @@ class Model:
         self.stopping_until = 0.0
         self.disk_full = self.interrupt = False
         self.reserved = True
-        self.host = self.status = None
+        self.host = self.status = self.config_fault = None
         self.hooks_run, self.restores = [], 0
         self.stored = msgspec.json.encode(Journal())
 
@@ -128,7 +128,7 @@ class Model:
         return replies[0]
 
     def restart_agent(self):
-        self.loop = loop.HostLoop(Config(hook_timeout=f"{HOOK_TIMEOUT}s"), self._hear)
+        self.loop = loop.HostLoop(Config(hook_timeout=f"{HOOK_TIMEOUT}s"), self._hear, self.config_fault)
 
     def _hear(self, report):
         self.status = report.status

@@ -333,3 +333,26 @@ def test_a_local_rollback_that_cannot_be_journalled_is_refused(monkeypatch):
     reply = host.ask_to_go_back()
     assert reply.refused and "No space left" in reply.message
     assert host.in_mind.attempt is None
+
+
+def test_an_agent_whose_config_is_broken_still_rolls_back_and_then_says_what_is_wrong(monkeypatch):
+    host = Model(new=ILL).attach(monkeypatch).begin()
+    host.run_to(Leg.VERIFY)
+    host.config_fault = AgentError("config.yaml has an unknown field")
+    host.restart_agent()
+
+    assert (host.run_out().outcome.outcome, host.runs) == (Outcome.ROLLED_BACK, OLD_FILES)
+    host.round()
+    assert (host.status.phase, host.status.wait.reason) == (State.ROLLED_BACK, host.config_fault.cause)
+
+
+def test_an_agent_whose_config_is_broken_stages_nothing_and_begins_nothing(monkeypatch):
+    host = Model().attach(monkeypatch)
+    host.config_fault = AgentError("config.yaml has an unknown field")
+    host.restart_agent()
+    host.begin()
+    assert (host.status.phase, host.journal.order_id, host.loop._memory.preparation) == (
+        State.BLOCKED,
+        0,
+        None,
+    )

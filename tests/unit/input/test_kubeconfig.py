@@ -209,3 +209,25 @@ def test_a_fault_is_named_with_its_file_and_no_secret(load, tmp_path, cause):
     with pytest.raises(BadInput, match=f"^{tmp_path}/config.*{cause}") as caught:
         load(FAULTS[cause])
     assert "hunter2" not in str(caught.value)
+
+
+def test_several_files_merge_as_in_kubectl(tmp_path):
+    def write(folder, **document):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "token").write_text(f"of-{folder}")
+        (tmp_path / folder / "config").write_text(json.dumps(document))
+        return tmp_path / folder / "config"
+
+    def cluster(server):
+        return [{"name": "c", "cluster": {"server": server}}]
+
+    first = write("a", clusters=cluster("http://first"), **{"current-context": "x"})
+    contexts = [{"name": name, "context": {"cluster": "c", "user": user}} for name, user in ("xu", "yv")]
+    users = [{"name": "u", "user": {"tokenFile": "token"}}]
+    second = write(
+        "b", clusters=cluster("http://second"), contexts=contexts, users=users, **{"current-context": "y"}
+    )
+
+    merged = load_kubeconfig(first, second)
+    assert (merged.server, merged.headers) == ("http://first", {"Authorization": "Bearer of-b"})
+    assert {first, second} < set(merged.files)

@@ -1,7 +1,11 @@
 import io
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
+from ruamel.yaml import YAML
 
 from agent.api.errors import BadInput
 from agent.cli.files.manifests import dump_yaml, load_upgrades, manifest
@@ -170,3 +174,23 @@ def test_a_dash_is_standard_input(monkeypatch):
     text = f"{CLEAN}---\n{CLEAN.replace('k0s}', 'next}')}"
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(text.encode("utf-16"))))
     assert [each.name for each in load_upgrades("-")] == ["k0s", "next"]
+
+
+def test_validate_prints_yaml_that_reads_back_the_same_whatever_the_locale(tmp_path):
+    text = "caf\u00e9 \U0001f469\u200d\U0001f4bb \u202e"
+    spec = {"config": {"spec": {"telemetry": {"note": text, "plain": "caf\u00e9"}}}}
+    document = {
+        "apiVersion": "k0s-agent.dev/v1alpha1",
+        "kind": "Upgrade",
+        "metadata": {"name": "k0s"},
+        "spec": spec,
+    }
+    (tmp_path / "upgrade.json").write_bytes(json.dumps(document, ensure_ascii=False).encode())
+
+    code = "import sys; from agent.cli.main import main; sys.exit(main(sys.argv[1:]))"
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, "-c", code, "validate", tmp_path / "upgrade.json"]
+    printed = subprocess.check_output(command, cwd=Path(__file__).parents[3], env=ascii_only).decode()
+
+    assert printed.startswith("apiVersion:") and "\u202e" not in printed
+    assert YAML(typ="safe").load(printed)["spec"]["config"]["spec"] == spec["config"]["spec"]

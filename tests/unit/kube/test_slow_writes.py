@@ -124,3 +124,19 @@ def test_a_patchs_reply_does_not_bring_back_an_object_that_was_deleted_meanwhile
     send(patch(NODE, seen, {"spec": {"unschedulable": True}}))
 
     assert nodes.items() == {}
+
+
+@pytest.mark.parametrize(
+    ("message", "kept"),
+    [
+        ('admission webhook "virt" denied the request: this guest cannot be migrated', True),
+        ("Cannot evict pod as it would violate the pod's disruption budget.", False),
+    ],
+)
+def test_what_a_webhook_says_against_an_eviction_is_kept(serve, connect, monkeypatch, message, kept):
+    monkeypatch.setattr(writer, "PATIENCE", PATIENCE)
+    sender = writer.Writer(connect(serve((429, {"message": message}))))
+    sender.send(evict(Pod(Metadata("guest", "vms"))), None)
+    sender.close()
+
+    assert [str(each) for each in sender.refusals.values()] == [f"{message} (HTTP 429)"] * kept

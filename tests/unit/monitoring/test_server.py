@@ -15,7 +15,6 @@ from agent.api.errors import BadInput
 from agent.config import Config, Metrics, Tls, load_config
 from agent.metrics import server as metrics
 from agent.metrics.readings import Readings
-from tests.lab.base import wait_for
 
 READINGS = Readings(lambda: None)
 SAMPLE = "k0s_agent_coordinator 0.0"
@@ -118,13 +117,38 @@ def test_files_that_cannot_be_used_are_named_once_and_serve_nothing_until_mended
     assert SAMPLE in scrape(address, issue("server")[0], issue("client"))
 
 
-def test_clients_beyond_the_limit_are_turned_away_until_there_is_room(serve, monkeypatch):
-    monkeypatch.setattr(metrics, "MOST_CLIENTS", 1)
-    address = serve()
+@pytest.mark.parametrize("secure", [False, True])
+def test_clients_that_drip_block_no_scrape(serve, issue, secure):
+    files = issue("agent") if secure else None
+    address = serve(files and Tls(*files))
 
-    with socket.create_connection(address):
-        assert scrape(address) is None
-    assert SAMPLE in wait_for("room", lambda: scrape(address))
+    with contextlib.ExitStack() as held:
+        drips = [
+            held.enter_context(socket.create_connection(address, 60)) for _ in range(metrics.MOST_CLIENTS)
+        ]
+        assert SAMPLE in scrape(address, files and files[0])
+        assert drips[0].recv(1) == b""
+
+
+def answer_to(address, request):
+    with socket.create_connection(address, 60) as client, contextlib.suppress(ConnectionError):
+        client.sendall(request)
+        return client.recv(100)
+    return b""
+
+
+def test_a_request_beyond_the_limit_is_dropped_unread(serve):
+    def with_headers(size):
+        return b"GET /metrics HTTP/1.0\r\n" + b"A: %s\r\n" % (b"a" * 1000) * (size // 1005) + b"\r\n"
+
+    address = serve()
+    assert answer_to(address, with_headers(metrics.LARGEST_REQUEST - 1000)).startswith(b"HTTP/1.0 200")
+    assert answer_to(address, with_headers(metrics.LARGEST_REQUEST + 2000)) == b""
+
+
+def test_a_path_that_is_no_url_is_refused_with_no_traceback(serve, capfd):
+    assert answer_to(serve(), b"GET http://[ HTTP/1.0\r\n\r\n").startswith(b"HTTP/1.0 400")
+    assert capfd.readouterr().err == ""
 
 
 def test_a_silent_client_is_dropped(serve, monkeypatch):

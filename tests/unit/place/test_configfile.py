@@ -143,7 +143,7 @@ def test_utf_16_is_read(patch):
         ("spec:\n  password: hunter2: x\n", "line 2: not valid YAML"),
         ("spec:\n  a: 1\n  a: 2\n", "line 3: the key 'a' is a duplicate"),
         ("spec: *lost\n", "line 1: .* undefined alias 'lost'"),
-        ("kind: Cluster\n", "not a ClusterConfig"),
+        ("kind: Pod\n", "not a ClusterConfig"),
         ("spec: [1]\n", "spec is not a mapping"),
         (b"# caf\xe9\n", "not UTF-8"),
     ],
@@ -190,3 +190,7 @@ def test_any_edit_reads_back_as_wanted_in_another_reader(old, new, flow, indents
 
     for wanted in (new, merged(old, new) or new):
         assert same(load(edited(text.getvalue(), wanted)), wanted)
+
+
+def test_the_kind_that_k0sctl_writes_is_edited_and_stays(patch):
+    assert patch("kind: Cluster\nspec:\n  x: 1\n", {"x": 2}) == "kind: Cluster\nspec:\n  x: 2\n"

@@ -2,6 +2,7 @@ import logging
 import os
 import pwd
 import select
+import signal
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,8 @@ from agent.api.upgrade import Directory
 from agent.config import Config
 from agent.host.act import hooks
 from agent.host.act.directories import in_place, mkdir, provide
+from agent.host.init.procfs import read_stat
+from tests.lab.base import wait_for
 
 pytestmark = pytest.mark.usefixtures("as_root")
 
@@ -217,3 +220,16 @@ def test_a_timeout_kills_the_hooks_children_too(root):
         # The pipe ends when its last writer is dead.
         assert select.select([pipe], [], [], 30)[0]
         assert pipe.read(100) == b""
+
+
+@pytest.mark.parametrize(("status", "lives"), [(1, False), (0, True)])
+def test_what_a_hook_started_outlives_it_only_if_it_succeeds(root, config, status, lives):
+    hook("after-prepare/keys", f"sleep 600 >/dev/null 2>&1 & echo $! > {root}/../pid; exit {status}")
+    provide(wanted(root / "a"), config)
+
+    pid = int((root.parent / "pid").read_text())
+    try:
+        assert wait_for("its fate", lambda: (read_stat(pid) is not None) == lives)
+    finally:
+        if read_stat(pid):
+            os.kill(pid, signal.SIGKILL)

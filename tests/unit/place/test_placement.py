@@ -328,3 +328,15 @@ def test_a_reserve_that_does_not_fit_takes_nothing(tmp_path, monkeypatch):
         placement.reserve(tmp_path, 5 << 20)
 
     assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize("left", ["k0s.spare", "kept-1"])
+def test_a_rollback_takes_any_kept_copy_with_the_right_checksum(host, left):
+    kept, folder = switch(host), placement.staging_folder(host.binary)
+    os.link(folder / "k0s.previous", folder / "kept-1")
+    (folder / "kept-0").write_text("another")
+    for name in {"k0s.previous", "k0s.spare", "kept-1"} - {left}:
+        (folder / name).unlink()
+
+    restore(host.binary, host.config, kept)
+    assert contents(host) == ("old", "old config")

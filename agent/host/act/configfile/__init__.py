@@ -13,6 +13,8 @@ from agent.host.act.configfile.edit import edited
 from agent.host.k0s.install import Install
 
 _REMEDY = "Correct the file on this host."
+# The second is what `k0sctl init --k0s` writes.
+_KINDS = ("ClusterConfig", "Cluster")
 _MINIMAL: Json = {
     "apiVersion": "k0s.k0sproject.io/v1beta1",
     "kind": "ClusterConfig",
@@ -34,7 +36,7 @@ def patched_text(path: Path, change: Json) -> str | None:
         text = decode(data, str(path))
         root = next(read_trees(text, str(path)), None)
         document = root.value if root and root.value is not None else _MINIMAL
-        if not isinstance(document, dict) or document.get("kind", "ClusterConfig") != "ClusterConfig":
+        if not isinstance(document, dict) or document.get("kind", _KINDS[0]) not in _KINDS:
             raise ValueError("its first document is not a ClusterConfig")
         if not isinstance(spec := document.get("spec") or {}, dict):
             raise ValueError("its spec is not a mapping")

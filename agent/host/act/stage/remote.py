@@ -12,6 +12,7 @@ from typing import BinaryIO
 
 import httpx
 
+from agent.answers import refuse_repacked
 from agent.api.errors import AgentError, BadInput
 from agent.api.units import spoken
 from agent.config import Downloads
@@ -128,6 +129,7 @@ def _body(response: httpx.Response, url: str, offset: int) -> Body:
         if response.is_client_error and code not in _PASSING:
             raise BadInput(cause, "Correct the URL, or make the file available there.")
         raise AgentError(cause, "Check the server, and any proxy on the way.")
+    refuse_repacked(response)
     length = response.headers.get("Content-Length", "")
     known = length.isdecimal() and "Content-Encoding" not in response.headers
     return Body(start, start + int(length) if known else 0, response.iter_bytes())

@@ -1,10 +1,15 @@
 """Between the cordon and the order: hooks, the options of a drain, and volumes."""
 
+import json
 from datetime import timedelta
 
 import pytest
 
 from agent.api import kinds
+from agent.api.core import PodOwner
+from agent.api.slots import Workload
+from agent.plan.drain import pods
+from agent.plan.snapshot import Workloads
 from tests.sim.cluster import NEW, Cluster
 from tests.sim.pods import NAMESPACE, pod
 
@@ -130,3 +135,54 @@ def test_hooks_that_fail_or_hang_halt_the_run_with_k0s_untouched(host, hooks, sa
 
     cluster[host].drain_hooks = "pass"
     assert cluster.request(retry=True).settle().status.phase == "Complete"
+
+
+def test_a_refused_eviction_is_quoted_in_the_wait_and_in_the_halt(cluster, monkeypatch):
+    cluster.run("guest")
+    apply = cluster.api.apply
+    monkeypatch.setattr(cluster.api, "apply", lambda write: 500 if write.verb == "evict" else apply(write))
+    said = f"for {NAMESPACE}/guest, the API server says: refused with 500"
+
+    (wait,) = cluster.drain().status.waits
+    assert wait.code == "Draining" and said in wait.reason
+    halt = cluster.wait(3600).status.message
+    assert said in halt and "budget" not in halt
+
+
+def test_a_cordon_that_is_lifted_again_and_again_does_not_put_the_deadline_off(cluster):
+    cluster.run("cache", {"name": "scratch", "emptyDir": {}})
+    cluster.drain(timeout="5m", deleteEmptyDirData=False)
+
+    for _ in range(5):
+        assert cluster.status.phase == "Rolling"
+        cluster.tick(60)
+        cluster.api.put(kinds.NODE, "w1", {"spec": {"unschedulable": None}})
+        cluster.settle()
+
+    assert (cluster.status.phase, cluster.restarts, cluster.at_rest) == ("Halted", [], True)
+    assert "not drained in 5m: someone keeps lifting its cordon" in cluster.status.message
+    assert cluster.request(retry=True).settle().wait(299).status.phase == "Rolling"
+
+
+@pytest.mark.parametrize(
+    ("node", "status", "said"),
+    [
+        (
+            "",
+            {"conditions": [{"type": "PodScheduled", "status": "False", "message": "0/2 nodes fit"}]},
+            "0/2 nodes fit",
+        ),
+        ("w2", {"containerStatuses": [{"state": {"waiting": {"reason": "ErrImagePull"}}}]}, "ErrImagePull"),
+    ],
+)
+def test_a_pod_that_does_not_come_back_is_named_with_its_cause(node, status, said):
+    owner = {"kind": "ReplicaSet", "name": "web", "uid": "1", "controller": True}
+    body = {
+        "metadata": {"name": "web-2", "ownerReferences": [owner]},
+        "spec": {"nodeName": node},
+        "status": status,
+    }
+    workloads = Workloads((kinds.POD.decode(json.dumps(body).encode()),), {"1": PodOwner()})
+
+    before = (Workload("ReplicaSet", "shop/web", "1", 1),)
+    assert pods.missing(before, "w1", workloads) == [f"ReplicaSet shop/web (0 of 1 Ready; web-2: {said})"]
