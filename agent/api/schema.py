@@ -146,6 +146,10 @@ def _field(field: inspect.Field, constrained: bool) -> Json:
     # Defaults are only described: one that the API server wrote into a list would show as drift in GitOps.
     if "description" in schema and isinstance(field.default, str | int) and field.default != "":
         schema["description"] += f" Default: {str(field.default).lower()}."
+    # Server-side apply turns a list that merges by entry into null when it removes the last one, if another
+    # manager owns the list itself, as whoever wrote it does. Only a default makes that null a list again.
+    if "x-kubernetes-list-type" in schema:
+        schema["default"] = []
     return schema
 
 

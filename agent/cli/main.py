@@ -193,7 +193,9 @@ def _add_run_commands(commands: _Commands) -> None:
     )
     upgrade.add_argument("--sha256", metavar="SUM", help="of the binary")
     upgrade.add_argument("--arch", help="that --url and --sha256 are for (default: this machine's)")
-    upgrade.add_argument("--hosts", metavar="NAME,...", action="append", help="only these hosts")
+    hosts = upgrade.add_mutually_exclusive_group()
+    hosts.add_argument("--hosts", metavar="NAME,...", action="append", help="only these hosts")
+    hosts.add_argument("--all-hosts", action="store_true", help="drop an earlier choice of hosts")
     upgrade.add_argument(
         "--max-unavailable", metavar="N", help="workers down at once: a count or a percentage"
     )

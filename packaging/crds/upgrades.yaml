@@ -219,6 +219,7 @@ spec:
                       description: Zones to upgrade first, in this order. The others follow by name.
                       maxItems: 64
                       x-kubernetes-list-type: set
+                      default: []
                   description: The pace for hosts that are not controllers.
                 probation:
                   type: string
@@ -541,6 +542,7 @@ spec:
                   x-kubernetes-list-type: map
                   x-kubernetes-list-map-keys:
                     - name
+                  default: []
                 onFailure:
                   type: string
                   enum:
@@ -591,6 +593,7 @@ spec:
                   x-kubernetes-list-type: map
                   x-kubernetes-list-map-keys:
                     - path
+                  default: []
                 config:
                   description: A change to k0s's configuration.
                   type: object

@@ -3,13 +3,15 @@
 import argparse
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import fields, replace
 
+from agent.api.configpatch import merged
 from agent.api.constraints import NAME, plain_arch
 from agent.api.errors import BadInput
 from agent.api.kinds import UPGRADE
-from agent.api.meta import Json, Metadata, merge_patch, to_json
+from agent.api.meta import Data, Json, Metadata, merge_patch
 from agent.api.units import some
 from agent.api.upgrade import Binary, HostSelection, Phase, Upgrade, UpgradeSpec
 from agent.api.validation import checked, text_fault
@@ -71,6 +73,8 @@ def with_flags(spec: UpgradeSpec, args: argparse.Namespace) -> UpgradeSpec:
     if args.hosts is not None:
         names = (name.strip() for listed in args.hosts for name in listed.split(","))
         spec = replace(spec, hosts=HostSelection(names=tuple(filter(None, names))))
+    if getattr(args, "all_hosts", False):
+        spec = replace(spec, hosts=None)
     if args.max_unavailable is not None:
         spec = replace(spec, workers=replace(spec.workers, max_unavailable=args.max_unavailable))
     if getattr(args, "allow_missing_images", None) is not None:
@@ -86,7 +90,7 @@ def _start(changes: Sequence[Change], args: argparse.Namespace) -> int:
             return _dry_run(cluster, changes, args)
         written, halted = [], []
         for name, change in changes:
-            before, after = until_stored(partial(_write, cluster, name, change))
+            before, after = until_stored(partial(_write, cluster, name, change, args))
             written.append(after)
             _tell_what_was_written(before, after, args)
             if before and _halted_already(before, after):
@@ -105,17 +109,15 @@ def _start(changes: Sequence[Change], args: argparse.Namespace) -> int:
 
 
 def _write(
-    cluster: Cluster, name: str, change: Callable[[UpgradeSpec], Upgrade]
+    cluster: Cluster, name: str, change: Callable[[UpgradeSpec], Upgrade], args: argparse.Namespace
 ) -> tuple[Upgrade | None, Upgrade]:
     before = cluster.client.get(UPGRADE, name)
     wanted = change(before.spec if before else UpgradeSpec())
+    layers = (before.metadata, wanted.metadata) if before else (wanted.metadata,)
+    body = merged(_written_part(wanted.spec, *layers), {"spec": _flagged(wanted.spec, args)})
     if before is None:
-        body = _written_part(wanted.spec, wanted.metadata)
         return None, cluster.client.create(UPGRADE, {**body, "metadata": {**body["metadata"], "name": name}})
-    patch = merge_patch(
-        _written_part(before.spec, before.metadata),
-        _written_part(wanted.spec, before.metadata, wanted.metadata),
-    )
+    patch = merge_patch(_written_part(before.spec, before.metadata), body)
     if not patch:
         return before, before
     patch.setdefault("metadata", {})["resourceVersion"] = before.metadata.resource_version
@@ -126,7 +128,29 @@ def _written_part(spec: UpgradeSpec, *layers: Metadata) -> Json:
     """Labels and annotations are only ever added to: requests, and other tools' marks, live there."""
     labels = {key: value for layer in layers for key, value in layer.labels.items()}
     annotations = {key: value for layer in layers for key, value in layer.annotations.items()}
-    return {"metadata": {"labels": labels, "annotations": annotations}, "spec": to_json(spec)}
+    return {"metadata": {"labels": labels, "annotations": annotations}, "spec": _without_defaults(spec)}
+
+
+def _without_defaults(value: Any) -> Any:
+    """As JSON. Whoever writes a field owns it, and a default that we owned would conflict with Git's value."""
+    if isinstance(value, Data):
+        parts = ((field, getattr(value, field.name)) for field in fields(value))
+        return {
+            field.encode_name: _without_defaults(part)
+            for field, part in parts
+            if part != (field.default_factory() if callable(field.default_factory) else field.default)
+        }
+    return [_without_defaults(each) for each in value] if isinstance(value, tuple) else value
+
+
+def _flagged(spec: UpgradeSpec, args: argparse.Namespace) -> Json:
+    """What a flag gave is stored even if it is the default."""
+    given: Json = {}
+    if getattr(args, "probation", None) is not None:
+        given["probation"] = spec.probation
+    if getattr(args, "max_unavailable", None) is not None:
+        given["workers"] = {"maxUnavailable": spec.workers.max_unavailable}
+    return given
 
 
 def _halted_already(before: Upgrade, after: Upgrade) -> bool:
@@ -142,7 +166,7 @@ def _tell_what_was_written(before: Upgrade | None, after: Upgrade, args: argpars
         _warn_of_dropped(before.spec, after.spec, args)
     if args.command == "upgrade" and args.hosts is None and after.spec.hosts:
         chosen = some(after.spec.hosts.names or ()) or "a selector"
-        note(f"warning: it keeps its earlier choice of hosts ({chosen}). To drop that, use `agentctl apply`.")
+        note(f"warning: it keeps its earlier choice of hosts ({chosen}). To drop that, give --all-hosts.")
 
 
 def _warn_of_dropped(before: UpgradeSpec, after: UpgradeSpec, args: argparse.Namespace) -> None:

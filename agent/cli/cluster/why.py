@@ -3,8 +3,10 @@
 import argparse
 from collections.abc import Sequence
 
+from agent.api.errors import BadInput
 from agent.api.host import Host
 from agent.api.upgrade import Phase, Upgrade
+from agent.api.validation import checked
 from agent.api.waits import Wait
 from agent.cli.cluster.access import START_AN_AGENT, connect, coordinator_problem, message_of, phase_of
 from agent.cli.cluster.hostrows import failure_lines
@@ -36,9 +38,14 @@ def after_a_halt(upgrade: Upgrade) -> str:
         return (
             f"To go forward again, run {retry}. To take every host back, set spec.version to {run.version}."
         )
+    try:
+        checked(upgrade.spec)
+    except BadInput:
+        return "Correct the Upgrade's spec. No retry can help until then."
     return (
-        "If the fault is in the Upgrade, correct it: that starts a new run. "
-        f"Otherwise mend the cause, and run {retry}."
+        f"Mend the cause, then run {retry} or change spec.retry. "
+        "Of other edits, only one of version, binaries, bundles, hosts, directories or config starts a run, "
+        "and a release that has failed is tried again only by a retry."
     )
 
 

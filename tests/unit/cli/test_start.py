@@ -44,7 +44,7 @@ def test_upgrade_changes_only_the_version_and_drops_the_earlier_binaries(api, ag
 
     done = agentctl("upgrade", NEW, "--no-wait")
 
-    assert spec_of(api) == {"version": NEW, "binaries": [], **kept}
+    assert spec_of(api) == {"version": NEW, **kept}
     assert "keeps its earlier choice of hosts (w1)" in done.err
 
 
@@ -82,6 +82,7 @@ def test_a_checksum_alone_pins_the_official_release(api, agentctl):
         ([NEW, "--sha256", "abc"], "sha256"),
         ([NEW, "--arch", "arm64"], "--arch"),
         ([NEW, "--hosts", ""], "hosts.names is empty"),
+        ([NEW, "--hosts", "w1", "--all-hosts"], "not allowed with"),
         ([NEW, "--max-unavailable", "0"], "maxUnavailable"),
         ([NEW, "--probation", "soon"], "probation"),
         ([NEW, "--name", "My Upgrade"], "--name"),
@@ -108,7 +109,7 @@ def test_apply_replaces_the_spec_and_keeps_annotations(api, agentctl, manifest):
     )
 
     stored = api.objects["upgrades"]["k0s"]
-    assert stored["spec"] == {"version": NEW, "probation": "90s"}
+    assert stored["spec"] == {"version": NEW}
     assert stored["metadata"]["annotations"] == {REQUESTS_ANNOTATION: "{}"}
     assert stored["metadata"]["labels"] == {"team": "a"}
     assert (done.json()["kind"], done.json()["spec"]["version"]) == ("Upgrade", NEW)
@@ -137,7 +138,7 @@ def test_an_edit_in_between_is_not_overwritten(api, agentctl, exists):
     api.before_write = [lambda: api.upgrade(version=OLD, binaries=[ARM], probation="7s")]
 
     assert agentctl("upgrade", NEW, "--no-wait").status == 0
-    assert spec_of(api) == {"version": NEW, "binaries": [], "probation": "7s"}
+    assert spec_of(api) == {"version": NEW, "probation": "7s"}
 
 
 @pytest.mark.parametrize("flags", [[], ["--no-wait"], ["--probation", "1s"]])
@@ -189,3 +190,49 @@ def test_a_complete_run_says_what_to_change_for_k0sctl_and_shows_no_value(api, a
 
     assert f"set spec.k0s.version to {NEW}" in done.out
     assert "spec.extensions.helm.repositories" in done.out and "hunter2" not in done.out
+
+
+@pytest.mark.parametrize(
+    ("flags", "more"),
+    [
+        ("", {}),
+        ("--max-unavailable 2", {"workers": {"maxUnavailable": 2}}),
+        ("--probation 90s --max-unavailable 1", {"probation": "90s", "workers": {"maxUnavailable": 1}}),
+        ("--no-allow-missing-images", {"allowMissingImages": False}),
+    ],
+)
+def test_upgrade_writes_only_what_it_was_given(api, agentctl, flags, more):
+    agentctl("upgrade", NEW, *flags.split(), "--no-wait")
+
+    assert spec_of(api) == {"version": NEW, **more}
+
+
+def test_apply_writes_no_default_and_keeps_empty_values_that_mean_something(api, agentctl, manifest):
+    spec = {
+        "hosts": {"selector": {}},
+        "drain": {"enabled": False, "podSelector": {"matchLabels": {"a": ""}}},
+        "directories": [{"path": "/opt/a"}],
+        "config": {"spec": {"api": {"sans": [], "extraArgs": {}}}},
+    }
+
+    agentctl("apply", "-f", manifest(spec), "--no-wait")
+
+    assert spec_of(api) == spec
+
+
+def test_a_default_that_someone_else_wrote_is_left_alone(api, agentctl, manifest):
+    api.upgrade(version=OLD, paused=False, gates=[])
+
+    agentctl("apply", "-f", manifest({"version": NEW}), "--no-wait")
+
+    assert api.writes[0][2]["spec"] == {"version": NEW}
+
+
+@pytest.mark.parametrize("hosts", [{"names": ["w1"]}, {"selector": {"matchLabels": {"pool": "a"}}}])
+def test_all_hosts_drops_an_earlier_choice(api, agentctl, hosts):
+    api.upgrade(hosts=hosts)
+
+    assert "--all-hosts" in agentctl("upgrade", NEW, "--no-wait").err
+    done = agentctl("upgrade", NEW, "--all-hosts", "--no-wait")
+
+    assert (spec_of(api), done.out, done.err) == ({"version": NEW}, "Upgrade k0s changed.\n", "")
