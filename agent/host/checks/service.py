@@ -14,7 +14,7 @@ from agent.host.checks.context import Context
 from agent.host.checks.verdict import NotChecked, Verdict, combined, failed, passed, warning
 from agent.host.k0s.commands import components
 from agent.host.k0s.flags import differences, parse_flags
-from agent.host.k0s.install import Install, absolute
+from agent.host.k0s.install import Install, absolute, remember_command
 from agent.host.k0s.settings import first_document, setting
 
 _AGENT_UNIT = "k0s-agent.service"
@@ -112,7 +112,7 @@ def flags(context: Context) -> Verdict:
     if not (args := context.process().args()):
         raise NotChecked("k0s is not running")
     changes = "; ".join(differences(install.args, args))
-    verdicts = []
+    verdicts = _computed(context) if install.computed_by else []
     unit, running = _identity(install, install.args), _identity(install, args[1:])
     if moved := [what for what in unit if unit[what] != running[what]]:
         finding = f"a restart would change this host's {' and '.join(moved)}: {changes}"
@@ -127,6 +127,29 @@ def flags(context: Context) -> Verdict:
         )
         verdicts.append(warning(finding, "Run `systemctl daemon-reload`."))
     return combined(verdicts) if verdicts else passed("k0s runs with the flags that the service has")
+
+
+def _computed(context: Context) -> list[Verdict]:
+    """The flags are the running k0s's own, so only the age of the files can show that a restart would differ."""
+    install, started = context.install, context.process().started_at()
+    if edited := [path for path in install.computed_by if _changed_since(path, started)]:
+        finding = (
+            f"{edited[0]} was changed after k0s started, and only running it would tell with what effect"
+        )
+        return [failed(finding, f"Restart {install.service} yourself first.")]
+    try:
+        remember_command(install)
+    except AgentError as error:
+        return [failed(error.cause, error.remedy)]
+    return [passed(f"the files that compute the flags of {install.service} are as when k0s started")]
+
+
+def _changed_since(path: str, moment: float) -> bool:
+    try:
+        # Not the mtime, which a copy or a package carries over.
+        return os.stat(path).st_ctime > moment
+    except OSError:
+        return True
 
 
 def _identity(install: Install, args: Sequence[str]) -> dict[str, object]:

@@ -1,5 +1,6 @@
 """Finds which of several services a host really uses, and under which init system."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from agent.api.errors import AgentError
@@ -23,24 +24,28 @@ class Installed(NamedTuple):
         return unwrapped(tree, read(tree, self.name, self.path))
 
 
-def find_service(tree: Tree, names: tuple[str, ...]) -> tuple[Installed, tuple[str, ...]]:
-    """The service in use, and a warning if there are others."""
+def find_service(
+    tree: Tree, names: tuple[str, ...], otherwise: Callable[[], list[Installed]] = list
+) -> tuple[Installed, tuple[str, ...]]:
+    """The service in use, and a warning if there are others. `otherwise` is asked if none of `names` can run."""
     found = [
         Installed(init, name, path)
         for init, find in (("systemd", unit_path), ("openrc", script_path))
         for name in names
         if (path := find(tree, name))
     ]
+    init = _running_init(tree)
+    if not any(init in (None, each.init) and not _is_masked(tree, each) for each in found):
+        found += [each for each in otherwise() if each not in found]
     if not found:
         raise AgentError(
             f"k0s is not installed {'on this host' if tree.live else f'under {tree.root}'}: "
-            f"there is no systemd unit or OpenRC script for {' or '.join(names)}",
+            f"there is no systemd unit or OpenRC script for {' or '.join(names)}, and no other is seen to run k0s",
             "Install the service with `k0s install`.",
         )
-    usable = [each for each in found if each.init != "systemd" or not is_masked(tree, each.path)]
+    usable = [each for each in found if not _is_masked(tree, each)]
     if not usable:
         raise AgentError(f"{found[0].path} is masked or empty", f"Run `systemctl unmask {found[0].name}`.")
-    init = _running_init(tree)
     candidates = [each for each in usable if init in (None, each.init)]
     if not candidates:
         raise AgentError(
@@ -66,6 +71,10 @@ def _running_init(tree: Tree) -> str | None:
     if tree.has("/run/systemd/system"):
         return "systemd"
     return "openrc" if tree.has("/run/openrc") else None
+
+
+def _is_masked(tree: Tree, service: Installed) -> bool:
+    return service.init == "systemd" and is_masked(tree, service.path)
 
 
 def _is_active(tree: Tree, service: Installed) -> bool:

@@ -12,6 +12,10 @@ MOST_WORDS = 1000
 LONGEST_COMMAND = 128 << 10
 
 
+class Opaque(AgentError):
+    """The service may well be sound, but only running it would tell its command."""
+
+
 @dataclass(frozen=True)
 class Launch:
     # The file that names the command, with the line if that is known.

@@ -4,15 +4,15 @@ import os
 import re
 
 from agent.api.errors import AgentError
-from agent.host.init.launch import UNKNOWN, Launch
+from agent.host.init.launch import UNKNOWN, Launch, Opaque
 from agent.host.init.shell import Shell
 from agent.host.init.tree import Tree
 
-_FOLDERS = ("/etc/init.d", "/usr/local/etc/init.d")
+FOLDERS = ("/etc/init.d", "/usr/local/etc/init.d")
 
 
 def script_path(tree: Tree, name: str) -> str | None:
-    return next((path for folder in _FOLDERS if tree.has(path := f"{folder}/{name}")), None)
+    return next((path for folder in FOLDERS if tree.has(path := f"{folder}/{name}")), None)
 
 
 def is_in_runlevel(tree: Tree, name: str) -> bool:
@@ -22,7 +22,7 @@ def is_in_runlevel(tree: Tree, name: str) -> bool:
 def read_script(tree: Tree, name: str, path: str) -> Launch:
     shell = _follow(tree, name, path)
     if "start" in shell.functions:
-        raise AgentError(
+        raise Opaque(
             f"{path} has a start() function of its own, so what it runs cannot be read from it",
             "Set command and command_args instead, as `k0s install` does.",
         )
@@ -84,7 +84,7 @@ def _words(shell: Shell, variable: str, path: str) -> list[str]:
     source = shell.sources.get(variable, path)
     words = shell.split(shell.variables.get(variable, ""), f"{variable} (set at {source})")
     if words is None or any(UNKNOWN in word for word in words):
-        raise AgentError(
+        raise Opaque(
             f"{source}: {variable} depends on a command substitution, a condition or other shell code",
             "Write its value out. The agent reads the script, and never runs it.",
         )

@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 
 from agent.api.errors import AgentError
-from agent.host.init.launch import UNKNOWN
+from agent.host.init.launch import UNKNOWN, Opaque
 from agent.host.init.shellsyntax import Allowance, Command, Expander, commands
 from agent.host.init.tree import Tree
 
@@ -240,7 +240,7 @@ class Shell:
 
 
 def _cannot_follow(command: Command) -> AgentError:
-    return AgentError(
+    return Opaque(
         f"{command.source} does something that cannot be followed without running the script",
         "Use plain assignments, and source files by their full paths.",
     )

@@ -1,6 +1,7 @@
 """A host's files, live or copied into a folder. Paths are as that host would write them."""
 
 import fnmatch
+import hashlib
 import os
 import socket
 from dataclasses import dataclass, field
@@ -24,6 +25,8 @@ class Tree:
 
     root: Path
     _read: int = field(default=0, init=False)
+    # Of the files that were read, by path, less those that are made anew at each boot or start.
+    digests: dict[str, str] = field(default_factory=dict, init=False)
 
     @property
     def live(self) -> bool:
@@ -108,6 +111,8 @@ class Tree:
             )
         if b"\0" in data:
             raise AgentError(f"{path} is not UTF-8 text", "If it is UTF-16, save it as UTF-8.")
+        if data and not self.real(path).startswith(("/run/", "/tmp/")):
+            self.digests[path] = hashlib.sha256(data).hexdigest()
         return data.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
 
     def hostname(self) -> str:

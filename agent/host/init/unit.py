@@ -6,12 +6,12 @@ from collections import defaultdict
 
 from agent.api.errors import AgentError
 from agent.host.init import unitsyntax
-from agent.host.init.launch import LONGEST_COMMAND, UNKNOWN, Launch, too_long
+from agent.host.init.launch import LONGEST_COMMAND, UNKNOWN, Launch, Opaque, too_long
 from agent.host.init.tree import Tree
 from agent.host.init.unitsyntax import Setting, split_words, with_specifiers
 
 # The first that has a file wins.
-_FOLDERS = (
+FOLDERS = (
     "/etc/systemd/system.control",
     "/run/systemd/system.control",
     "/run/systemd/transient",
@@ -48,7 +48,7 @@ _Settings = defaultdict[str, list[Setting]]
 
 
 def unit_path(tree: Tree, name: str) -> str | None:
-    return next((path for folder in _FOLDERS if tree.has(path := f"{folder}/{name}.service")), None)
+    return next((path for folder in FOLDERS if tree.has(path := f"{folder}/{name}.service")), None)
 
 
 def is_masked(tree: Tree, path: str) -> bool:
@@ -58,7 +58,7 @@ def is_masked(tree: Tree, path: str) -> bool:
 def is_enabled(tree: Tree, name: str) -> bool:
     return any(
         tree.has(f"{wants}/{name}.service")
-        for folder in _FOLDERS
+        for folder in FOLDERS
         for kind in ("wants", "requires")
         for wants in tree.glob(f"{folder}/*.{kind}")
     )
@@ -88,8 +88,10 @@ def read_unit(tree: Tree, name: str, path: str) -> Launch:
 
 def _settings(tree: Tree, name: str, path: str) -> _Settings:
     drop_ins: dict[str, str] = {}
-    for unit in (f"{name}.service", "service"):
-        for folder in _FOLDERS:
+    # The drop-ins of a-.service apply to a-b.service too.
+    prefixes = [name[: at + 1] for at in reversed(range(len(name))) if name[at] == "-"]
+    for unit in (*(f"{each}.service" for each in (name, *prefixes)), "service"):
+        for folder in FOLDERS:
             for found in tree.glob(f"{folder}/{unit}.d/*.conf"):
                 # It hides later ones of the same name, even if it is empty or leads to /dev/null.
                 drop_ins.setdefault(os.path.basename(found), found)
@@ -107,7 +109,9 @@ def _specifiers(tree: Tree, name: str) -> dict[str, str]:
     hostname = tree.hostname()[:255] or UNKNOWN
     return {
         **_FIXED_SPECIFIERS,
-        **dict.fromkeys("NpPjJ", name),
+        **dict.fromkeys("Np", name),
+        "P": name.replace("-", "/"),
+        **dict.fromkeys("jJ", name.rpartition("-")[2]),
         "n": f"{name}.service",
         "d": f"/run/credentials/{name}.service",
         "H": hostname,
@@ -192,7 +196,7 @@ def _command(
 
 
 def _unknown_specifier(setting: Setting) -> AgentError:
-    return AgentError(
+    return Opaque(
         f"{setting.source}: {setting.key}= depends on a % specifier that the files do not resolve",
         "Write the value out, or %% for a percent sign. In a copied tree, %H needs etc/hostname.",
     )

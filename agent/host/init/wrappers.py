@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 
 from agent.api.errors import AgentError
-from agent.host.init.launch import UNKNOWN, Launch
+from agent.host.init.launch import UNKNOWN, Launch, Opaque
 from agent.host.init.programs import SYSTEM_PATH
 from agent.host.init.shell import Shell
 from agent.host.init.shellsyntax import commands
@@ -32,7 +32,7 @@ def unwrapped(tree: Tree, launch: Launch) -> Launch:
             program = _located(tree, launch, search)
             if not _is_wrapper(tree, program):
                 return replace(launch, argv=(program, *launch.argv[1:]))
-            launch = _follow(tree, launch, tree.read(program), program, launch.argv[1:])
+            launch = _through_script(tree, launch, program, launch.argv[1:])
         search = launch.env.get("PATH", SYSTEM_PATH)
     raise _opaque(launch.source)
 
@@ -84,7 +84,7 @@ def _through_shell(tree: Tree, launch: Launch) -> Launch:
         raise _opaque(launch.source)
     if "c" not in options:
         script = os.path.join(launch.directory, words[0])
-        return _follow(tree, launch, tree.read(script), script, tuple(words[1:]))
+        return _through_script(tree, launch, script, tuple(words[1:]))
     text = words[0]
     found = [command for command in commands(text, launch.source) if command.words]
     if len(found) == 1 and found[0].end == "\n" and "exec" not in found[0].words:
@@ -93,6 +93,12 @@ def _through_shell(tree: Tree, launch: Launch) -> Launch:
         warning = f"{launch.source} runs k0s through a shell without `exec`, so a stop may not reach k0s"
         launch = replace(launch, warnings=(*launch.warnings, warning))
     return _follow(tree, launch, text, launch.source, tuple(words[2:]))
+
+
+def _through_script(tree: Tree, launch: Launch, script: str, arguments: tuple[str, ...]) -> Launch:
+    if not tree.is_file(script):
+        raise AgentError(f"{script} starts k0s through a wrapper, and is missing", "Restore the file.")
+    return _follow(tree, launch, tree.read(script), script, arguments)
 
 
 def _follow(tree: Tree, launch: Launch, text: str, source: str, arguments: tuple[str, ...]) -> Launch:
@@ -105,7 +111,7 @@ def _follow(tree: Tree, launch: Launch, text: str, source: str, arguments: tuple
 
 
 def _opaque(source: str) -> AgentError:
-    return AgentError(
+    return Opaque(
         f"{source} starts k0s through a wrapper that cannot be followed without running it",
         "Have the service run k0s itself, or end the wrapper with a plain `exec /path/to/k0s` and its flags.",
     )

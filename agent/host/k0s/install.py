@@ -6,13 +6,12 @@ from pathlib import Path
 from agent.api.errors import AgentError
 from agent.api.host import Role
 from agent.api.meta import Data
-from agent.host.init.installed import find_service
-from agent.host.init.launch import UNKNOWN, Launch
+from agent.host.init.launch import Launch
 from agent.host.init.redact import MASK
 from agent.host.init.tree import Tree
+from agent.host.k0s import computed
 from agent.host.k0s.flags import DEFAULT_CONFIG, Flags, masked, parse_flags
-
-_SERVICES = ("k0scontroller", "k0sworker")
+from agent.host.k0s.service import command_of, find_k0s_service
 
 
 class Install(Data, frozen=True):
@@ -35,6 +34,8 @@ class Install(Data, frozen=True):
     directory: str = "/"
     # It is under the data directory if k0s does not run as root.
     run_directory: str = "/run/k0s"
+    # If the service computes its command, the digests of its files by path. `args` are then as k0s last ran.
+    computed_by: dict[str, str] = {}
 
     def __repr__(self) -> str:
         return f"Install({self.init} {self.service}: {self.binary} {' '.join(self.shown_args)})"
@@ -106,9 +107,13 @@ def absolute(directory: str, path: str) -> str:
 
 def find_install(root: Path = Path("/")) -> Install:
     tree = Tree(root)
-    service, others = find_service(tree, _SERVICES)
-    launch = service.launch(tree)
-    flags = _flags(launch)
+    service, others = find_k0s_service(root)
+    launch, computed_by = command_of(service, root)
+    flags = parse_flags(launch.argv[1:])
+    if flags.command == "controller" and flags.values.get("config") == "-":
+        raise AgentError(
+            f"{launch.source} has k0s read its config from standard input", "Give --config a file."
+        )
     role = _role(flags)
     hostname = tree.hostname()
     override = flags.kubelet_args.get("--hostname-override")
@@ -133,24 +138,15 @@ def find_install(root: Path = Path("/")) -> Install:
         warnings=tuple(warnings),
         directory=os.path.normpath(launch.directory),
         run_directory="/run/k0s" if launch.user in ("", "root", "0") else f"{data_dir}/run",
+        computed_by=computed_by or {},
     )
 
 
-def _flags(launch: Launch) -> Flags:
-    try:
-        flags = parse_flags(launch.argv[1:])
-    except AgentError as error:
-        raise AgentError(f"{launch.source}: {error.cause}", error.remedy) from None
-    if not flags.command:
-        raise AgentError(
-            f"{launch.source} runs {launch.argv[0]}, but not as `k0s controller` or `k0s worker`",
-            "Have the service run k0s itself, as `k0s install` does.",
-        )
-    if flags.command == "controller" and flags.values.get("config") == "-":
-        raise AgentError(
-            f"{launch.source} has k0s read its config from standard input", "Give --config a file."
-        )
-    return flags
+def remember_command(install: Install) -> None:
+    """So that `find_install` still knows a computed command while k0s is down."""
+    if install.computed_by:
+        argv, as_root = (install.binary, *install.args), install.run_directory == "/run/k0s"
+        computed.remember(computed.Seen(install.service, argv, install.env, install.directory, as_root))
 
 
 def _role(flags: Flags) -> Role:
@@ -164,10 +160,5 @@ def _role(flags: Flags) -> Role:
 def _env(launch: Launch) -> dict[str, str]:
     env = {"K0S_TOKEN": MASK} if launch.env.get("K0S_TOKEN") else {}
     if name := launch.env.get("AUTOPILOT_HOSTNAME"):
-        if UNKNOWN in name:
-            raise AgentError(
-                f"AUTOPILOT_HOSTNAME for {launch.source} cannot be known without running something",
-                "Write its value out.",
-            )
         env["AUTOPILOT_HOSTNAME"] = name
     return env

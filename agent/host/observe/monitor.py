@@ -17,7 +17,7 @@ from agent.host.init import service_for
 from agent.host.k0s.commands import Components
 from agent.host.k0s.etcd import etcd_view
 from agent.host.k0s.identity import describe
-from agent.host.k0s.install import Install, find_install
+from agent.host.k0s.install import Install, find_install, remember_command
 from agent.host.k0s.process import Process, alive, find_process
 from agent.host.k0s.settings import runs_etcd, startup_config
 from agent.host.k0s.status import K0sStatus, read_status
@@ -130,6 +130,9 @@ class Monitor:
                 self.process = self._status = None
                 raise
             self._install_due = uptime() + REREAD_INSTALL
+            # If it cannot be written, the preflight says so.
+            with contextlib.suppress(AgentError):
+                remember_command(self.install)
             if self._status or self.machine is None:
                 self.machine = describe(self.install, self._status)
         install = self.install
@@ -144,6 +147,9 @@ class Monitor:
                 remedy = see_log if service.active else f"Start it with `{start}`."
                 raise AgentError("k0s is not running", remedy)
             threading.Thread(target=self._await_exit, args=(self.process,), daemon=True).start()
+            if install.computed_by:
+                # This process may have come since the command was read.
+                self._install_due = 0.0
         if self._status is None:
             # Once for each process, since every request makes k0s call the API.
             status = read_status(install, timeout=1)

@@ -164,6 +164,21 @@ def test_flags_that_a_restart_would_change_are_listed(make_host, added, result, 
     assert words in finding.finding
 
 
+def test_a_script_that_computes_flags_must_be_older_than_the_k0s_that_it_started(make_host, monkeypatch):
+    host = make_host()
+    monkeypatch.setattr("agent.paths.STATE_DIR", host.folder)
+    host.edit_install(computed_by={"/bin/sh": "a digest"})
+    assert host.findings()["flags"].result is Result.PASS
+    assert (host.folder / "command.json").exists()
+
+    monkeypatch.setattr("agent.paths.STATE_DIR", host.folder / "absent")
+    assert "cannot write" in host.findings()["flags"].finding
+
+    host.edit_install(computed_by={str(shutil.copy2("/bin/sh", host.folder / "start")): "a digest"})
+    finding = host.findings()["flags"]
+    assert finding.result is Result.FAIL and "start was changed after k0s started" in finding.finding
+
+
 def test_a_pending_reload_warns_and_fails_if_the_unit_names_another_file(make_host):
     host = make_host()
     host.service = ServiceState(True, False, host.process.pid, "", needs_reload=True)
