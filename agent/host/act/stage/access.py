@@ -10,8 +10,9 @@ import httpx
 
 from agent import __version__
 from agent.api.errors import AgentError
-from agent.config import Downloads, Proxy
+from agent.config import Downloads
 from agent.files import as_text, open_regular
+from agent.host.act.stage.proxies import find_proxies
 from agent.host.act.stage.urls import is_under, parse
 from agent.paths import CONFIG_FILE
 
@@ -25,25 +26,51 @@ _SYSTEM_BUNDLES = (
 _REMEDY = f"Correct that file, or `downloads` in {CONFIG_FILE}."
 
 
-def new_client(settings: Downloads, timeout: float) -> httpx.Client:
-    tls, proxy = _trust(settings), settings.proxy
+class Router(httpx.BaseTransport):
+    """Sends each request through its proxy, if it has one. A redirect may lead to a host with another."""
+
+    def __init__(self, settings: Downloads) -> None:
+        self._settings, self._tls, self._proxies = settings, _trust(settings), find_proxies(settings)
+        self._transports: dict[str, httpx.HTTPTransport] = {}
+        # For a message about the last request. Empty if that went directly.
+        self.way = ""
+
+    def handle_request(self, request: httpx.Request) -> httpx.Response:
+        url = self._proxies.url_for(request.url)
+        try:
+            proxy = self._proxy(url) if url else None
+            if url not in self._transports:
+                self._transports[url] = httpx.HTTPTransport(verify=self._tls, proxy=proxy)
+        except (ValueError, ImportError, httpx.InvalidURL):
+            # The error's own text may hold the proxy's password.
+            raise AgentError(
+                f"the proxy settings in {self._proxies.origin} cannot be used",
+                "Correct the proxy's URL, with any special character of its password percent-encoded. "
+                "SOCKS is not supported.",
+            ) from None
+        self.way = ""
+        if proxy:
+            address = f"{proxy.url.scheme}://{proxy.url.netloc.decode()}"
+            self.way = f" (through the proxy {address}, from {self._proxies.origin})"
+        return self._transports[url].handle_request(request)
+
+    def close(self) -> None:
+        for transport in self._transports.values():
+            transport.close()
+
+    def _proxy(self, text: str) -> httpx.Proxy:
+        url, own = httpx.URL(text if "://" in text else f"http://{text}"), self._settings.proxy
+        if b"@" in url.raw_path or "@" in url.fragment:
+            raise ValueError("a part of the password was taken for the address")
+        login = (own.username, _secret(own.password_file)) if own and own.username else None
+        return httpx.Proxy(url, auth=login, ssl_context=self._tls if url.scheme == "https" else None)
+
+
+def new_client(settings: Downloads, timeout: float, router: Router | None = None) -> httpx.Client:
     headers = {"User-Agent": f"k0s-agent/{__version__}", "Accept-Encoding": "identity"}
-    try:
-        return httpx.Client(
-            verify=tls,
-            timeout=timeout,
-            headers=headers,
-            trust_env=proxy is None,
-            proxy=_through(proxy, tls) if proxy else None,
-            mounts=dict.fromkeys(map(_pattern, proxy.bypass if proxy else ())),
-        )
-    except (ValueError, ImportError, httpx.InvalidURL):
-        # The error's own text may hold the proxy's password.
-        variables = "HTTPS_PROXY, HTTP_PROXY, ALL_PROXY and NO_PROXY"
-        where = f"downloads.proxy in {CONFIG_FILE}" if proxy else variables
-        raise AgentError(
-            "the agent's proxy settings cannot be used", f"Check {where}. SOCKS is not supported."
-        ) from None
+    return httpx.Client(
+        transport=router or Router(settings), timeout=timeout, headers=headers, trust_env=False
+    )
 
 
 def _trust(settings: Downloads) -> ssl.SSLContext:
@@ -63,17 +90,6 @@ def _trust(settings: Downloads) -> ssl.SSLContext:
         except OSError as error:
             raise AgentError(f"cannot read the CA file {path}: {error.strerror}", _REMEDY) from None
     return tls
-
-
-def _through(proxy: Proxy, tls: ssl.SSLContext) -> httpx.Proxy:
-    login = (proxy.username, _secret(proxy.password_file)) if proxy.username else None
-    return httpx.Proxy(proxy.url, auth=login, ssl_context=tls if proxy.url.startswith("https") else None)
-
-
-def _pattern(host: str) -> str:
-    if host.count(":") > 1:
-        return f"all://[{host}]"
-    return f"all://*{host}" if host.startswith(".") else f"all://{host}"
 
 
 def authorization(url: httpx.URL, settings: Downloads) -> str:

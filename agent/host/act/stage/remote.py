@@ -16,7 +16,7 @@ from agent.answers import refuse_repacked
 from agent.api.errors import AgentError, BadInput
 from agent.api.units import spoken
 from agent.config import Downloads
-from agent.host.act.stage.access import authorization, new_client
+from agent.host.act.stage.access import Router, authorization, new_client
 from agent.host.act.stage.urls import check_allowed, parse, shown
 from agent.paths import CONFIG_FILE
 
@@ -61,14 +61,15 @@ class Remote:
             with _open_file(Path(parsed.path)) as file:
                 yield Body(0, os.fstat(file.fileno()).st_size, iter(lambda: file.read(1 << 20), b""))
             return
-        with _explained(url), new_client(self.settings, STALL_TIMEOUT) as client:
+        router = Router(self.settings)
+        with _explained(url, router), new_client(self.settings, STALL_TIMEOUT, router) as client:
             response = self._get(client, url, offset, keep_tls)
             if offset and response.status_code in (206, 416) and _range_start(response) != offset:
                 response.close()
                 response = self._get(client, url, 0, keep_tls)
             with closing(response):
                 self._check_login(response, url)
-                yield _body(response, url, offset)
+                yield _body(response, url, offset, router.way)
 
     def _check_login(self, response: httpx.Response, url: str) -> None:
         """A login that is missing or refused is this host's fault, and is tried again."""
@@ -121,11 +122,11 @@ def _range_start(response: httpx.Response) -> int | None:
     return int(found[1]) if found else None
 
 
-def _body(response: httpx.Response, url: str, offset: int) -> Body:
+def _body(response: httpx.Response, url: str, offset: int, way: str) -> Body:
     code = response.status_code
     start = offset if code == 206 and _range_start(response) == offset else 0
     if code != 200 and not start:
-        cause = f"{shown(url)} answered {code} {httpx.codes.get_reason_phrase(code)}".rstrip()
+        cause = f"{shown(url)} answered {code} {httpx.codes.get_reason_phrase(code)}".rstrip() + way
         if response.is_client_error and code not in _PASSING:
             raise BadInput(cause, "Correct the URL, or make the file available there.")
         raise AgentError(cause, "Check the server, and any proxy on the way.")
@@ -136,15 +137,17 @@ def _body(response: httpx.Response, url: str, offset: int) -> Body:
 
 
 @contextmanager
-def _explained(url: str) -> Iterator[None]:
+def _explained(url: str, router: Router) -> Iterator[None]:
     remedy = "Check the server, and this host's network and proxy settings."
     try:
         yield
     except httpx.TimeoutException:
-        raise AgentError(f"{shown(url)} sent nothing for {spoken(STALL_TIMEOUT)}", remedy) from None
+        raise AgentError(
+            f"{shown(url)} sent nothing for {spoken(STALL_TIMEOUT)}{router.way}", remedy
+        ) from None
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
             remedy = (
                 f"Add the server's CA to this host's trust store, or to downloads.caFiles in {CONFIG_FILE}."
             )
-        raise AgentError(f"cannot download {shown(url)}: {shown(str(error))}", remedy) from None
+        raise AgentError(f"cannot download {shown(url)}: {shown(str(error))}{router.way}", remedy) from None
