@@ -12,6 +12,7 @@ from typing import IO
 
 from agent.api.errors import AgentError
 from agent.api.units import spoken
+from agent.host.init.redact import last_lines
 from agent.paths import CONFIG_FILE, HOOKS_DIR
 
 log = logging.getLogger(__name__)
@@ -21,6 +22,8 @@ _LEFTOVERS = ("~", ".dpkg-old", ".dpkg-new", ".dpkg-dist", ".rpmsave", ".rpmnew"
 # The first tunes the daemon alone. With the others, a hook could speak to systemd in the agent's name.
 _NOT_INHERITED = ("MALLOC_ARENA_MAX", "NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC")
 _LOGGED_LINES = 100
+_QUOTED_LINES = 3
+_LONGEST_QUOTE = 600
 
 
 def run_hooks(point: str, env: dict[str, str], timeout: float) -> None:
@@ -90,10 +93,7 @@ def _run(hook: Path, env: dict[str, str], timeout: float) -> None:
     try:
         code = process.wait(timeout)
     except subprocess.TimeoutExpired:
-        raise AgentError(
-            f"the hook {hook} did not finish in {spoken(timeout)}, and was killed",
-            f"Its output is in the agent's log. Mend it, or raise hookTimeout in {CONFIG_FILE}.",
-        ) from None
+        code = None
     finally:
         # What a failed hook has started would pile up, since the hook is run again.
         if process.returncode != 0:
@@ -102,12 +102,25 @@ def _run(hook: Path, env: dict[str, str], timeout: float) -> None:
             process.wait()
         # Something that the hook left running may hold the pipe open for ever.
         reader.join(1)
-        # The output may hold secrets, so it stays on this host and out of the error.
         for line in output.copy():
             log.info("%s: %s", hook.name, line.decode(errors="replace").rstrip())
+    if code is None:
+        raise AgentError(
+            f"the hook {hook} did not finish in {spoken(timeout)}, and was killed{_quoted(output)}",
+            f"Its output is in the agent's log. Mend it, or raise hookTimeout in {CONFIG_FILE}.",
+        )
     if code:
         ending = f"exit status {code}" if code > 0 else f"signal {-code}"
-        raise AgentError(f"the hook {hook} failed with {ending}", "Its output is in the agent's log.")
+        raise AgentError(
+            f"the hook {hook} failed with {ending}{_quoted(output)}", "Its output is in the agent's log."
+        )
+
+
+def _quoted(output: deque[bytes]) -> str:
+    """The end of the output, masked, since an error leaves this host."""
+    lines = last_lines(b"".join(output.copy()).decode(errors="replace"), _QUOTED_LINES)
+    text = "".join(each if each.isprintable() else " " for each in " | ".join(lines))
+    return f', saying "{text[-_LONGEST_QUOTE:]}"' if text else ""
 
 
 def _collect(pipe: IO[bytes], output: deque[bytes]) -> None:

@@ -184,14 +184,15 @@ def test_hooks_run_in_name_order_around_the_directories(root, config):
     ]
 
 
-def test_a_failed_hook_is_named_and_its_output_goes_to_the_log_only(root, config, caplog):
-    path = hook("before-prepare/keys", "echo private >&2; exit 3")
+def test_a_failed_hook_is_named_with_the_end_of_its_output_masked(root, config, caplog):
+    path = hook("before-prepare/keys", "seq 3; echo refused token=private >&2; exit 3")
     with caplog.at_level(logging.INFO):
         status = provide(wanted(root / "a"), config)
 
-    assert (status.ready, status.finding) == (False, f"the hook {path} failed with exit status 3")
+    said = 'saying "2 | 3 | refused token=***"'
+    assert (status.ready, status.finding) == (False, f"the hook {path} failed with exit status 3, {said}")
     assert "private" not in status.remedy
-    assert caplog.messages == ["keys: private"]
+    assert caplog.messages == ["keys: 1", "keys: 2", "keys: 3", "keys: refused token=private"]
 
 
 @pytest.mark.parametrize(
