@@ -58,6 +58,31 @@ class Node(Object):
 class Toleration(Data):
     key: str = ""
     effect: str = ""
+    operator: str = ""
+    value: str = ""
+
+
+class NodeRequirement(Data):
+    key: str = ""
+    operator: str = ""
+    values: tuple[str, ...] = ()
+
+
+class NodeTerm(Data):
+    match_expressions: tuple[NodeRequirement, ...] = ()
+    match_fields: tuple[NodeRequirement, ...] = ()
+
+
+class _NodeTerms(Data):
+    node_selector_terms: tuple[NodeTerm, ...] = ()
+
+
+class _NodeAffinity(Data, rename={"required": "requiredDuringSchedulingIgnoredDuringExecution"}):
+    required: _NodeTerms = _NodeTerms()
+
+
+class _Affinity(Data):
+    node_affinity: _NodeAffinity = _NodeAffinity()
 
 
 class _Present(Data):
@@ -79,6 +104,13 @@ class PodSpec(Data):
     node_name: str = ""
     tolerations: tuple[Toleration, ...] = ()
     volumes: tuple[PodVolume, ...] = ()
+    node_selector: dict[str, str] = {}
+    affinity: _Affinity = _Affinity()
+
+    @property
+    def node_terms(self) -> tuple[NodeTerm, ...]:
+        """Of its required node affinity. A Node must match one, if there are any."""
+        return self.affinity.node_affinity.required.node_selector_terms
 
 
 class _Waiting(Data):

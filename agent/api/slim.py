@@ -44,6 +44,9 @@ def slim_pod(pod: Pod) -> Pod:
     # Of a pod that has a Node, only readiness counts. Of one that has none, what the scheduler says.
     kept = "Ready" if spec.node_name else "PodScheduled"
     readiness = tuple(each for each in status.conditions if each.type == kept)
-    spec = PodSpec(sys.intern(spec.node_name), _shared(spec.tolerations), _shared(volumes))
+    selector, affinity = _labels(tuple(spec.node_selector.items())), _shared(spec.affinity)
+    spec = PodSpec(
+        sys.intern(spec.node_name), _shared(spec.tolerations), _shared(volumes), selector, affinity
+    )
     status = PodStatus(status.phase, readiness, container_statuses=() if pod.ready else status.containers)
     return Pod(metadata, spec, _shared(status))

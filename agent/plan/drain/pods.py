@@ -3,10 +3,11 @@
 import math
 from datetime import datetime, timedelta
 
-from agent.api.core import Pod
+from agent.api.core import Node, Pod
 from agent.api.slots import Slot, Workload
 from agent.api.units import seconds, some
 from agent.api.upgrade import Drain
+from agent.plan.drain.placement import why_homeless
 from agent.plan.snapshot import Snapshot, Workloads
 from agent.plan.writes import Write, delete_pod, evict
 
@@ -64,6 +65,12 @@ def keeping_data(pods: list[Pod], drain: Drain) -> list[Pod]:
         return []
     living = (pod for pod in pods if not pod.metadata.deletion_timestamp)
     return [pod for pod in living if any(volume.empty_dir is not None for volume in pod.spec.volumes)]
+
+
+def homeless(pods: list[Pod], nodes: dict[str, Node]) -> list[str]:
+    """Those that work now and whose replacement no Node would take, this one included, each with the reason."""
+    working = (pod for pod in pods if pod.ready and pod.owner)
+    return [f"{pod.key} ({why})" for pod in working if (why := why_homeless(pod, nodes.values()))]
 
 
 def removals(pods: list[Pod], drain: Drain) -> tuple[Write, ...]:

@@ -56,6 +56,10 @@ def _pods(slot: Slot, snapshot: Snapshot, policy: Drain) -> Delay | None:
         left = f"{some(pod.key for pod in keeping)} would lose the data in an emptyDir"
         remedy = "Delete such pods yourself, leave them out with drain.podSelector, or set drain.deleteEmptyDirData"
         return Delay(Code.DRAINING, left, left, remedy)
+    if homeless := drain.homeless(pods, snapshot.nodes):
+        left = f"{some(homeless)} could not come back after an eviction, even to this Node"
+        remedy = "Mend the Nodes' labels or taints, delete such pods yourself, or leave them out with drain.podSelector"
+        return Delay(Code.DRAINING, left, left, remedy)
     left = drain.describe(pods, snapshot.workloads)
     remedy = "Make room for them on other Nodes, or relax their disruption budgets"
     refusals = (
