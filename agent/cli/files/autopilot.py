@@ -16,6 +16,7 @@ from agent.formats.documents import convert
 from agent.plan.snapshot import ROLE_LABEL
 
 _WORD = r"[^\s!=<>(),]"
+_HOSTNAME_LABEL = "kubernetes.io/hostname"
 
 
 class _Static(Data):
@@ -103,7 +104,11 @@ def import_plan(path: str) -> tuple[Upgrade, list[str]]:
     warnings: list[str] = []
     try:
         update = _first_update(plan.spec.commands, warnings)
-        spec = _spec(update, _bundles(plan.spec.commands, update, warnings), warnings)
+        if update is None:
+            spec = _bundles_alone(plan.spec.commands, warnings)
+        else:
+            bundles = _bundles(plan.spec.commands, update.version, update.targets.workers, warnings)
+            spec = _spec(update, bundles, warnings)
     except BadInput as error:
         raise BadInput(f"{source}: {error.cause}", error.remedy) from None
     name = plan.metadata.get("name")
@@ -111,7 +116,7 @@ def import_plan(path: str) -> tuple[Upgrade, list[str]]:
     return Upgrade(Metadata(str(name) if valid else "autopilot"), spec), warnings
 
 
-def _first_update(commands: tuple[_Command, ...], warnings: list[str]) -> _Update:
+def _first_update(commands: tuple[_Command, ...], warnings: list[str]) -> _Update | None:
     first = None
     for at, command in enumerate(commands):
         if command.update and first:
@@ -120,21 +125,41 @@ def _first_update(commands: tuple[_Command, ...], warnings: list[str]) -> _Updat
                 "Upgrade holds one command: import it from a Plan of its own."
             )
         first = first or command.update
-    if first is None:
-        alone = any(command.airgapupdate is not None for command in commands)
-        airgap = ", and airgapupdate is carried over only beside one" if alone else ""
-        raise BadInput(f"the Plan has no k0supdate command{airgap}")
     return first
 
 
-def _bundles(commands: tuple[_Command, ...], update: _Update, warnings: list[str]) -> tuple[Bundle, ...]:
+def _bundles_alone(commands: tuple[_Command, ...], warnings: list[str]) -> UpgradeSpec:
+    """An Upgrade with no version, which brings images and restarts nothing."""
+    first = next((each.airgapupdate for each in commands if each.airgapupdate is not None), None)
+    if first is None:
+        raise BadInput("the Plan has no k0supdate or airgapupdate command")
+    if not (bundles := _bundles(commands, first.version, first.workers, warnings)):
+        raise BadInput("the Plan has no k0supdate command, and no bundle to carry over", " ".join(warnings))
+    # With no role, since Autopilot finds a controller+worker's Node too, and a pure controller takes no bundle.
+    names, requirements = _choice(first.workers.discovery, "worker", warnings, "airgapupdate")
+    if requirements is None and not names:
+        raise BadInput("the Plan selects no host that an Upgrade can name", " ".join(warnings))
+    hosts = HostSelection(names or None, _selector(requirements) if requirements else None)
+    return _checked(UpgradeSpec(bundles=bundles, hosts=None if requirements == () else hosts))
+
+
+def _checked(spec: UpgradeSpec) -> UpgradeSpec:
+    try:
+        return checked(spec, need_checksums=False)
+    except BadInput as error:
+        raise BadInput(f"the Plan gives an Upgrade that is not valid: {error.cause}") from None
+
+
+def _bundles(
+    commands: tuple[_Command, ...], version: str, workers: _Target, warnings: list[str]
+) -> tuple[Bundle, ...]:
     bundles = []
     for at, command in enumerate(commands):
         if (airgap := command.airgapupdate) is None:
             continue
         path = f"spec.commands[{at}].airgapupdate"
-        if airgap.version.removeprefix("v") not in ("", update.version.removeprefix("v")):
-            warnings.append(f"{path} is not carried over: it is for {airgap.version}, not {update.version}.")
+        if airgap.version.removeprefix("v") not in ("", version.removeprefix("v")):
+            warnings.append(f"{path} is not carried over: it is for {airgap.version}, not {version}.")
             continue
         for arch, platform in _platforms(airgap.platforms, f"{path}.platforms", warnings):
             if platform.sha256:
@@ -144,7 +169,7 @@ def _bundles(commands: tuple[_Command, ...], update: _Update, warnings: list[str
                     f"{path}.platforms.linux-{arch} is not carried over, since it has no sha256: "
                     "add it to spec.bundles with the file's, or those hosts will lack the images."
                 )
-        if airgap.platforms and airgap.workers.discovery != update.targets.workers.discovery:
+        if airgap.platforms and airgap.workers.discovery != workers.discovery:
             warnings.append(
                 f"{path}.workers is not carried over: bundles go to every host of the Upgrade with a kubelet."
             )
@@ -175,10 +200,7 @@ def _spec(update: _Update, bundles: tuple[Bundle, ...], warnings: list[str]) -> 
         hosts=_hosts(targets, warnings),
         workers=Workers(max_unavailable=targets.workers.limits.concurrent),
     )
-    try:
-        spec = checked(unchecked, need_checksums=False)
-    except BadInput as error:
-        raise BadInput(f"the Plan gives an Upgrade that is not valid: {error.cause}") from None
+    spec = _checked(unchecked)
     warnings += [
         f"platforms.linux-{binary.arch} has no sha256 and is not the official release: "
         f"nothing is installed until you add the sha256 of the {binary.arch} binary to the Upgrade."
@@ -233,9 +255,9 @@ def _hosts(targets: _Targets, warnings: list[str]) -> HostSelection | None:
     return HostSelection(names or None, None if requirements is None else _selector(requirements))
 
 
-def _choice(discovery: _Discovery, role: str, warnings: list[str]) -> _Choice:
+def _choice(discovery: _Discovery, role: str, warnings: list[str], under: str = "targets") -> _Choice:
     """As Autopilot discovers: `static` if it is there, even empty, else `selector`, else nobody."""
-    path = f"targets.{role}s.discovery"
+    path = f"{under}.{role}s.discovery"
     if discovery.static is not None:
         if discovery.selector is not None:
             warnings.append(f"{path}.selector is left out: Autopilot too ignores it beside `static`.")
@@ -244,11 +266,12 @@ def _choice(discovery: _Discovery, role: str, warnings: list[str]) -> _Choice:
         warnings.append(f"{path} is not given, so no {role} is selected, as in Autopilot.")
         return _Choice()
     labels, fields = discovery.selector.labels.strip(), discovery.selector.fields.strip()
-    if not labels and (named := re.fullmatch(rf"metadata\.name==?({_WORD}+)", fields)):
+    named = re.fullmatch(rf"metadata\.name==?({_WORD}+)", fields)
+    if named and not labels:
         return _Choice((named[1],))
     # To drop only a part of a selector would select more hosts.
     remedy = f"so no {role} is selected: list them in spec.hosts.names."
-    if fields:
+    if fields and not named:
         warnings.append(f"{path}.selector.fields ({fields}) is not carried over, {remedy}")
         return _Choice()
     terms = re.split(r",(?![^()]*\))", labels) if labels else []
@@ -256,6 +279,17 @@ def _choice(discovery: _Discovery, role: str, warnings: list[str]) -> _Choice:
     if len(requirements) < len(terms):
         warnings.append(f"{path}.selector.labels ({labels}) is not understood, {remedy}")
         return _Choice()
+    if named and (role == "controller" or not constraints.LABEL_VALUE.fits(named[1])):
+        # A pure controller has no Node to bear its name as a label, and a long name fits in none.
+        warnings.append(f"{path}.selector.labels ({labels}) is left out: check that {named[1]} is meant.")
+        return _Choice((named[1],))
+    if named:
+        # An Upgrade's names add to its selector, where a Plan's fields narrow it.
+        requirements.append(Requirement(_HOSTNAME_LABEL, "In", (named[1],)))
+        warnings.append(
+            f"{path}.selector.fields ({fields}) now matches the label {_HOSTNAME_LABEL}, "
+            "which is not always the Node's name: check the hosts with `agentctl apply --dry-run`."
+        )
     return _Choice(requirements=tuple(requirements))
 
 

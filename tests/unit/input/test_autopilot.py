@@ -124,7 +124,13 @@ EXPRESSIONS = (
             C1,
             "fields (metadata.name!=w2) is not carried",
         ),
-        (naming("c1"), selecting(labels="a=1", fields="metadata.name=w2"), C1, "is not carried over"),
+        (
+            naming("c1"),
+            selecting(labels="a=1", fields="metadata.name=w2"),
+            HostSelection(("c1",), Selector({ROLE: "worker", "a": "1", "kubernetes.io/hostname": "w2"})),
+            "now matches the label kubernetes.io/hostname",
+        ),
+        (selecting(labels="a=1", fields="metadata.name=c1"), NOBODY, C1, "(a=1) is left out"),
         (naming("c1"), selecting(labels="a=1,cores>4"), C1, "(a=1,cores>4) is not understood"),
         (selecting(), selecting(labels="a=1"), CONTROLLERS, "for the workers with a=1"),
         (
@@ -165,7 +171,7 @@ def test_whatever_is_not_carried_over_is_named(load):
             plan(update(workers=selecting(fields="spec.unschedulable=false"))),
             "selects no host.*unschedulable",
         ),
-        (plan({"airgapupdate": {}}), "no k0supdate command, and airgapupdate"),
+        (plan({"airgapupdate": {}}), "no k0supdate command, and no bundle"),
         (plan(update(naming("c1"), {"limits": {"concurrent": 0}})), "at least 1"),
         (PLAN.replace("nodes", "node"), r"line 11.*did you mean nodes"),
         (PLAN.replace("+k0s.0", ""), "a full k0s version"),
@@ -198,3 +204,23 @@ def test_what_a_bundle_cannot_carry_is_named(load):
         "platforms.windows-amd64",
         "workers",
     ]
+
+
+@pytest.mark.parametrize(
+    ("workers", "hosts"),
+    [
+        (selecting(), None),
+        (naming("w1"), HostSelection(("w1",))),
+        (selecting(labels="a=1"), HostSelection(None, Selector({"a": "1"}))),
+    ],
+)
+def test_an_airgap_update_alone_brings_bundles_and_no_version(load, workers, hosts):
+    upgrade, warnings = load(plan(airgap(workers, linux_amd64={"url": MIRROR, "sha256": SHA})))
+
+    assert upgrade.spec.bundles == (Bundle("amd64", MIRROR, SHA),)
+    assert (upgrade.spec.version, upgrade.spec.hosts, warnings) == (None, hosts, [])
+
+
+def test_an_airgap_update_for_nobody_is_not_taken_for_everybody(load):
+    with pytest.raises(BadInput, match="selects no host"):
+        load(plan(airgap(NOBODY, linux_amd64={"url": MIRROR, "sha256": SHA})))
