@@ -24,7 +24,10 @@ class Minor(NamedTuple):
 
 _STAGES = ("alpha", "beta", "rc", "")
 _NUMBER = "([0-9]{1,9})"
-_VERSION = re.compile(rf"v?{_NUMBER}\.{_NUMBER}\.{_NUMBER}(?:-(alpha|beta|rc)\.{_NUMBER})?\+k0s\.{_NUMBER}")
+_SUFFIX = "((?:[-.][0-9A-Za-z]{1,16}){0,4})"
+_VERSION = re.compile(
+    rf"v?{_NUMBER}\.{_NUMBER}\.{_NUMBER}(?:-(alpha|beta|rc)\.{_NUMBER})?\+k0s\.{_NUMBER}{_SUFFIX}"
+)
 
 
 class Version(NamedTuple):
@@ -35,6 +38,8 @@ class Version(NamedTuple):
     # An index into _STAGES and a number, so that a release sorts after its release candidates.
     stage: tuple[int, int]
     build: int
+    # A vendor's, such as -ec.1. First with its numbers padded, so that -ec.10 sorts after -ec.9; then as written.
+    suffix: tuple[str, str] = ("", "")
 
     @classmethod
     @lru_cache(maxsize=256)
@@ -42,7 +47,8 @@ class Version(NamedTuple):
         if not (found := _VERSION.fullmatch(text)):
             return None
         stage = (_STAGES.index(found[4] or ""), int(found[5] or 0))
-        return cls(Minor(int(found[1]), int(found[2])), int(found[3]), stage, int(found[6]))
+        suffix = (re.sub("[0-9]+", lambda number: number[0].zfill(16), found[7]), found[7])
+        return cls(Minor(int(found[1]), int(found[2])), int(found[3]), stage, int(found[6]), suffix)
 
     @classmethod
     def parse(cls, text: str) -> "Version":
@@ -52,7 +58,8 @@ class Version(NamedTuple):
 
     def __str__(self) -> str:
         name = _STAGES[self.stage[0]]
-        return f"v{self.minor}.{self.patch}{f'-{name}.{self.stage[1]}' if name else ''}+k0s.{self.build}"
+        stage = f"-{name}.{self.stage[1]}" if name else ""
+        return f"v{self.minor}.{self.patch}{stage}+k0s.{self.build}{self.suffix[1]}"
 
 
 def is_older(version: str, than: str) -> bool:

@@ -126,3 +126,10 @@ def test_the_official_release():
     )
     assert not is_official(source.url, "v1.34.3+k0s.0", "arm")
     assert not is_official(source.url.replace("https", "http"), "v1.34.3+k0s.0", "arm64")
+
+
+def test_a_vendors_suffix_is_kept_and_sorts_between_its_build_and_the_next():
+    texts = [f"v1.29.9+k0s.{each}" for each in ("0", "0-ec.0", "0-ec.9", "0-ec.10", "1", "1.fips", "2")]
+
+    assert [str(each) for each in sorted(map(Version.parse, reversed(texts)))] == texts
+    assert [Version.of(f"v1.29.9+k0s.0{each}") for each in ("-", "-a/b", "-a..b", "ec")] == [None] * 4
