@@ -145,7 +145,8 @@ def prometheus_bombs(_):
     for body, encoding in ((b" " * (2 << 20), ""), (bomb(), "gzip"), (gzip.compress(bomb()), "gzip, gzip")):
         with answering(body, encoding) as url, api_client(url) as client:
             closed = read_gate(client, Gate("slo", prometheus=PrometheusGate(url, "up")))
-        assert "over 1 MiB" in closed, closed
+        # A packed answer is never unpacked.
+        assert ("over 1 MiB" if len(body) > 1 << 20 else "Prometheus query") in closed, closed
 
 
 @tries()
