@@ -3,10 +3,15 @@
 from datetime import datetime
 from enum import StrEnum
 
+from msgspec.structs import replace
+
 from agent.api.meta import Data, Json, Object
 from agent.api.slots import Mark
 from agent.api.upgrade import Directory, SystemImages
-from agent.api.waits import Wait
+from agent.api.waits import Code, Wait
+
+# Seconds after which an agent writes its status even if nothing has changed.
+HEARTBEAT = 330
 
 
 class Role(StrEnum):
@@ -36,6 +41,8 @@ class State(StrEnum):
     ROLLING_BACK = "RollingBack"
     ROLLED_BACK = "RolledBack"
     STRANDED = "Stranded"
+    # It is shown, and never stored, since an agent before 0.2.0 could not read it. See `HostStatus.state`.
+    UNKNOWN = "Unknown"
 
     @property
     def in_flight(self) -> bool:
@@ -95,6 +102,9 @@ class Order(Data):
     restore: bool = False
     # Set on closing because someone lifted the cordon: the seconds of `drain.timeout` that are used up.
     drained_for: float | None = None
+    # Those of its slot, so that a failure is known even after the slot and its run are gone.
+    run: str = ""
+    release: str = ""
 
     @property
     def mark(self) -> Mark:
@@ -130,6 +140,8 @@ class HostSpec(Data):
     # The last slot for which the host was asked to run its `before-drain` hooks.
     draining: int = 0
     images: ImageSet | None = None
+    # The hash of `step`, once its run has halted.
+    halted: str = ""
 
 
 class Result(StrEnum):
@@ -285,6 +297,33 @@ class HostStatus(Data):
     pins: dict[str, str] = {}
     image_list: ImageList | None = None
     images: ImageStatus | None = None
+    # When its agent wrote this, by the host's clock.
+    seen: datetime | None = None
+
+    @property
+    def unknown(self) -> str:
+        """Why nothing is known of the host now. Empty if this status is its agent's present word."""
+        return self.wait.reason if self.wait and self.wait.code == Code.UNKNOWN else ""
+
+    @property
+    def state(self) -> State:
+        return State.UNKNOWN if self.unknown else self.phase
+
+
+def as_unknown(status: HostStatus, cause: str, now: datetime) -> HostStatus:
+    """Without its claims about the present. A host that fell silent in mid-switch may still be switching."""
+    remedy = "Check that the host is on, and that k0s-agent runs there."
+    return replace(
+        status,
+        phase=status.phase if status.phase.in_flight else State.NO_AGENT,
+        message=f"Unknown: {cause}",
+        wait=Wait(Code.UNKNOWN, cause, remedy).dated(None, now, HEARTBEAT),
+        version="",
+        healthy=False,
+        problem=cause,
+        etcd=status.etcd and replace(status.etcd, leader=False),
+        seen=None,
+    )
 
 
 class Host(Object):

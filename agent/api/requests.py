@@ -1,14 +1,25 @@
 """What a person asks of a run. Requests live in annotations, so that re-applying a manifest undoes none."""
 
+from typing import Any
+
 import msgspec
+from msgspec.structs import replace
 
 from agent.api.meta import GROUP, Data
-from agent.api.upgrade import Upgrade
+from agent.api.upgrade import Run, Upgrade
 
 # On an Upgrade: `Requests` as JSON.
 REQUESTS_ANNOTATION = f"{GROUP}/requests"
 # On a Host, since a slot can outlive its Upgrade: the id of the slot that a person gave up.
 RELEASED_ANNOTATION = f"{GROUP}/released"
+
+
+class SeenSpec(Data):
+    """The spec at the time of a request. It tells an edit that came after it from one that came before."""
+
+    inputs: str
+    version: str
+    retry: str
 
 
 class Requests(Data, omit_defaults=True):
@@ -19,13 +30,60 @@ class Requests(Data, omit_defaults=True):
     skip: tuple[str, ...] = ()
     # The host to take back to its kept binary.
     rollback: str = ""
+    # If absent, the spec that the run began with.
+    seen: SeenSpec | None = None
 
 
 def requests_for(upgrade: Upgrade) -> Requests:
-    """The requests that name the Upgrade's current run. Those for an earlier run have lapsed."""
-    none = Requests(run=upgrade.status.run.id if upgrade.status.run else 0)
+    """The requests that name the Upgrade's current run, or else those that it took over from the last."""
+    run = upgrade.status.run
+    inherited = Requests(run.id, pause=run.paused, skip=run.skip) if run else Requests(0)
+    if (text := upgrade.metadata.annotations.get(REQUESTS_ANNOTATION)) is None:
+        return inherited
     try:
-        found = msgspec.json.decode(upgrade.metadata.annotations[REQUESTS_ANNOTATION], type=Requests)
-    except (KeyError, msgspec.DecodeError, RecursionError):
-        return none
-    return found if found.run == none.run else none
+        found = msgspec.json.decode(text, type=Requests)
+    except (msgspec.DecodeError, RecursionError):
+        return inherited
+    return found if found.run == inherited.run else inherited
+
+
+def still_in_force(upgrade: Upgrade, inputs: str) -> Requests:
+    """The requests, less those that a later edit has ended. `inputs` is the hash of the spec as it is now."""
+    requests, spec = requests_for(upgrade), upgrade.spec
+    now = SeenSpec(inputs, (spec.version or "").removeprefix("v"), spec.retry or "")
+    then = requests.seen or _at_start(upgrade.status.run) or now
+    if requests.seen is None:
+        requests = _cleared(requests)
+    edited = now.inputs != then.inputs
+    if edited and now.version not in ("", then.version):
+        requests = replace(requests, pause=False, skip=())
+    if edited or now.retry != then.retry:
+        requests = replace(requests, abort=False)
+    return replace(requests, seen=now)
+
+
+def asked(upgrade: Upgrade, inputs: str, **changes: Any) -> Requests:
+    """What to store when a person changes those fields of the requests now."""
+    requests = _with(still_in_force(upgrade, inputs), **changes)
+    plain = requests.seen == _at_start(upgrade.status.run) and requests == _cleared(requests)
+    return replace(requests, seen=None) if plain else requests
+
+
+def _at_start(run: Run | None) -> SeenSpec | None:
+    return SeenSpec(run.inputs, (run.asked or run.version).removeprefix("v"), run.retry) if run else None
+
+
+def _cleared(requests: Requests) -> Requests:
+    """An older agentctl, or a person with kubectl, leaves earlier requests beside the one that ends them."""
+    return _with(requests, retry=requests.retry, rollback=requests.rollback, abort=requests.abort)
+
+
+def _with(requests: Requests, **changes: Any) -> Requests:
+    if changes.get("retry"):
+        requests = replace(requests, pause=False, abort=False, skip=())
+    if host := changes.get("rollback"):
+        skip = tuple(name for name in requests.skip if name != host)
+        requests = replace(requests, pause=False, abort=False, skip=skip)
+    if changes.get("abort"):
+        requests = replace(requests, pause=False)
+    return replace(requests, **changes)

@@ -56,6 +56,8 @@ class Slot(Data):
     restore: bool = False
     # The seconds of `drain_timeout` that earlier slots used, whose cordon someone lifted.
     drained_for: float = 0.0
+    # What the restart puts to the test, as in `Failure.release`.
+    release: str = ""
 
     @property
     def open(self) -> Mark:
@@ -69,6 +71,15 @@ class Slot(Data):
 class Halt(Data):
     run: str
     message: str
+    # Set if that is what failed.
+    release: str = ""
+
+
+class Fence(Data):
+    """No slot is granted on a reading of that Upgrade, by uid, from before that resource version."""
+
+    upgrade: str
+    version: int
 
 
 class Ledger(Data):
@@ -76,6 +87,7 @@ class Ledger(Data):
     slots: tuple[Slot, ...] = ()
     # The latest halts. They stand here too, so that a stale read of an Upgrade cannot win a slot.
     halts: tuple[Halt, ...] = ()
+    fences: tuple[Fence, ...] = ()
 
 
 def read_ledger(lease: Lease) -> Ledger:

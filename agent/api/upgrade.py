@@ -10,6 +10,10 @@ from agent.api import constraints as c
 from agent.api.meta import Data, Json, Object, Selector
 from agent.api.waits import Wait
 
+# The `reason` of a run that a person has aborted.
+ABORTED = "Aborted"
+LONGEST_RETRY = 128
+
 
 def _about(description: str, schema: c.Text | Json | None = None) -> Meta:
     """Describes a field in the CRD. Decoding enforces none of it, so one bad Upgrade cannot fail a whole list."""
@@ -204,6 +208,9 @@ class UpgradeSpec(Data):
     allow_missing_images: Annotated[
         bool | None, _about("If true, hosts restart even while a Node lacks an image of k0s's system pods.")
     ] = None
+    retry: Annotated[
+        str | None, _about("Any change of this text retries a halted run.", {"maxLength": LONGEST_RETRY})
+    ] = None
 
 
 class Phase(StrEnum):
@@ -274,6 +281,24 @@ class Run(Data):
     cause: Annotated[str, _about("What made the last run halt, if this one takes the controllers back.")] = ""
     system: SystemRecord | None = None
     images: SystemImages | None = None
+    reason: Annotated[str, _about("A short fixed code for why it halts.")] = ""
+    asked: Annotated[str, _about("spec.version when it started, if it goes to another.")] = ""
+    retry: Annotated[str, _about("The value of spec.retry that has had its effect.")] = ""
+    retried: Annotated[bool, _about("Whether a retry started it.")] = False
+    paused: Annotated[bool, _about("Whether it took over a pause from the run before.")] = False
+    skip: Annotated[tuple[str, ...], _about("The skips that it took over from the run before.")] = ()
+
+
+class Failure(Data):
+    """A release that has failed on a host. Only a retry tries it again."""
+
+    release: Annotated[str, _about("VERSION@the start of its SHA-256, or config@a hash of spec.config.")]
+    run: int
+    cause: str
+
+    @property
+    def version(self) -> str:
+        return self.release.partition("@")[0]
 
 
 class Condition(Data):
@@ -307,6 +332,7 @@ class UpgradeStatus(Data):
     ] = ()
     warnings: tuple[str, ...] = ()
     history: Annotated[tuple[Run, ...], _about("Earlier runs, newest first, without their hosts.")] = ()
+    failed: tuple[Failure, ...] = ()
 
 
 class Upgrade(Object):

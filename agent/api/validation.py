@@ -10,7 +10,16 @@ from agent.api.checker import Checker
 from agent.api.checker import text_fault as text_fault
 from agent.api.gatechecker import GateChecker
 from agent.api.meta import Json
-from agent.api.upgrade import Binary, Bundle, Directory, Drain, HostSelection, UpgradeSpec, Workers
+from agent.api.upgrade import (
+    LONGEST_RETRY,
+    Binary,
+    Bundle,
+    Directory,
+    Drain,
+    HostSelection,
+    UpgradeSpec,
+    Workers,
+)
 from agent.formats.documents import nearest, refusal
 
 _Source = TypeVar("_Source", Binary, Bundle)
@@ -65,6 +74,8 @@ class _Checker(Checker):
             self._config(spec.config.spec)
         if spec.max_downloads is not None and spec.max_downloads < 1:
             self.faults.append("spec.maxDownloads must be at least 1, or left out for no limit")
+        if len(spec.retry or "") > LONGEST_RETRY:
+            self.faults.append(f"spec.retry may have at most {LONGEST_RETRY} characters")
         version = None if spec.version is None else self._version(spec.version, "spec.version")
         gating = GateChecker(self.faults)
         return replace(

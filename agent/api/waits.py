@@ -34,6 +34,7 @@ class Code(StrEnum):
     VERIFYING = "Verifying"
     PROBATION = "Probation"
     STRANDED = "Stranded"
+    UNKNOWN = "Unknown"
     # In a run.
     OTHER_RUN = "OtherRun"
     SLOT_HELD = "SlotHeld"

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any, TypeVar
 
 from agent.api import kinds
@@ -12,6 +12,7 @@ from agent.api.errors import AgentError
 from agent.api.host import Host
 from agent.api.kinds import Kind
 from agent.api.meta import NAMESPACE, Object
+from agent.coordinator.controllerleases import ControllerLeases
 from agent.coordinator.gatereader import GateReaders
 from agent.kube.apiserver import served_minor
 from agent.kube.cache import Cache
@@ -20,6 +21,8 @@ from agent.kube.systemwatch import SystemWatch
 from agent.plan.decide import needs_workloads
 from agent.plan.gates.usergates import gates_to_read
 from agent.plan.hosts.claims import bounded
+from agent.plan.hosts.selection import names_of
+from agent.plan.hosts.silence import last_heard
 from agent.plan.run import bridge, clusterconfig
 from agent.plan.snapshot import Snapshot, System, Workloads
 from agent.plan.writes import OURS
@@ -28,7 +31,6 @@ from agent.releases.version import Minor
 
 T = TypeVar("T", bound=Object)
 
-_CONTROLLER_LEASE = "k0s-ctrl-"
 _OWNERS = (kinds.REPLICA_SET, kinds.STATEFUL_SET, kinds.DAEMON_SET)
 
 
@@ -68,6 +70,8 @@ class View:
         self._system = SystemWatch(client, wake)
         # By name: each Host as it was last seen, and what was taken of it.
         self._bounded: dict[str, tuple[Host, Host]] = {}
+        self._heard: dict[str, datetime] = {}
+        self._leases = ControllerLeases(client)
         self._open(_ALWAYS)
 
     def close(self) -> None:
@@ -88,6 +92,7 @@ class View:
             lease,
             upgrades=self._named(kinds.UPGRADE),
             hosts=self._hosts(now),
+            heard=self._heard,
             nodes=self._named(kinds.NODE),
             roles=self._caches[kinds.ROLE].items(),
             role_bindings=self._caches[kinds.ROLE_BINDING].items(),
@@ -98,7 +103,9 @@ class View:
         )
         active = needs_workloads(snapshot)
         live, hosted = self._poll(now, 1 if fresh else 10 if active else 60)
-        snapshot = replace(snapshot, live_controllers=live, hosted=hosted)
+        registered = {name for member in snapshot.controllers for name in names_of(member)}
+        renewed = self._leases.renewed(registered, now)
+        snapshot = replace(snapshot, live_controllers=live, hosted=hosted, controller_leases=renewed)
         if not active:
             self._gates.close()
             self._system.close()
@@ -128,9 +135,14 @@ class View:
 
     def _hosts(self, now: datetime) -> dict[str, Host]:
         before, self._bounded = self._bounded, {}
+        heard, self._heard = self._heard, {}
         for host in self._all(kinds.HOST):
-            known = before.get(host.name)
-            self._bounded[host.name] = known if known and known[0] is host else (host, bounded(host, now))
+            name, known = host.name, before.get(host.name)
+            if known and known[0] is host:
+                self._bounded[name], self._heard[name] = known, heard[name]
+            else:
+                self._bounded[name] = (host, bounded(host, now))
+                self._heard[name] = last_heard(host, known[0] if known else None, heard.get(name), now)
         return {name: taken for name, (_, taken) in self._bounded.items()}
 
     def _open(self, wanted: dict[Kind[Object], dict[str, Any]]) -> None:
@@ -157,18 +169,6 @@ class View:
         if self._hosted:
             self._control_plane = ((), served_minor(self._client))
         else:
-            leases = self._client.list(kinds.LEASE, "kube-node-lease")
-            live = (
-                each.name
-                for each in leases
-                if each.name.startswith(_CONTROLLER_LEASE) and _is_live(each, now)
-            )
-            self._control_plane = (tuple(name.removeprefix(_CONTROLLER_LEASE) for name in live), None)
+            self._control_plane = (self._leases.live(now), None)
         self._polled_at = time.monotonic()
         return self._control_plane
-
-
-def _is_live(lease: Lease, now: datetime) -> bool:
-    spec = lease.spec
-    lasts = timedelta(seconds=spec.lease_duration_seconds or 0)
-    return bool(spec.holder_identity and spec.renew_time and spec.renew_time + lasts > now)

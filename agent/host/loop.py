@@ -78,6 +78,7 @@ class HostLoop(Loop):
         self._children.kill_all_but({})
         jobs.standby.want(False)
         if self.link:
+            self.link.sign_off()
             self.link.close()
 
     def observe(self, memory: Memory) -> Observation:

@@ -10,12 +10,14 @@ from agent.api.waits import Code, Wait
 from agent.plan.drain.taints import taint_writes
 from agent.plan.hosts.assign import assignment_writes
 from agent.plan.hosts.inventory import missing_hosts, rights_writes, stale_hosts
+from agent.plan.hosts.silence import silence_writes
 from agent.plan.report import status
 from agent.plan.run import clusterconfig
 from agent.plan.run.bridge import bridge_writes
 from agent.plan.run.rollout import Rollout
 from agent.plan.run.upgrades import Goal, goals_in_line
 from agent.plan.slots import protocol
+from agent.plan.slots.fence import ledger_before
 from agent.plan.slots.protocol import Move
 from agent.plan.slots.turns import Turns
 from agent.plan.snapshot import Snapshot
@@ -49,9 +51,13 @@ def decide(snapshot: Snapshot) -> list[Write]:
     writes += taint_writes(snapshot, turns)
     writes += bridge_writes(snapshot, _next_version(turns.rollout) if turns and not turns.fault else None)
     for goal in goals:
-        if goal.name in statuses and (write := status.status_write(goal, statuses[goal.name], snapshot)):
+        if goal.name not in statuses:
+            continue
+        if fenced := ledger_before(goal.upgrade, statuses[goal.name], snapshot.ledger):
+            writes.append(protocol.write_ledger(snapshot, fenced, None))
+        elif write := status.status_write(goal, statuses[goal.name], snapshot):
             writes.append(write)
-    writes += [*new_hosts, *stale_hosts(snapshot), *rights_writes(snapshot)]
+    writes += [*silence_writes(snapshot), *new_hosts, *stale_hosts(snapshot), *rights_writes(snapshot)]
     writes += assignment_writes(snapshot, goals, turns)
     first_of_each: dict[str, Write] = {}
     for write in writes:
@@ -112,9 +118,13 @@ def _idle_statuses(
             statuses[goal.name] = status.invalid(goal)
         elif goal.run and goal.run.ended:
             held = [move.wait for slot, move in moves.items() if move.wait and slot.upgrade == goal.name]
-            statuses[goal.name] = status.at_rest(goal, goal.run, held, snapshot.now)
+            overturned = status.overturned(goal, goal.run, snapshot)
+            statuses[goal.name] = overturned or status.at_rest(goal, goal.run, held, snapshot.now)
         elif goal is ahead:
             continue
+        elif not goal.run and goal.handed_on.abort and all(slot.upgrade != goal.name for slot in moves):
+            # It halts as it starts, so it need not wait in line.
+            statuses[goal.name] = status.started(goal, snapshot)
         elif ahead or moves or new_hosts:
             # A run selects its hosts once, so it starts only when every machine has its Host.
             if waits := _in_line(ahead, moves) or _refusal(snapshot):

@@ -19,6 +19,16 @@ ROLE_LABEL = f"{GROUP}/role"
 TurnsEnded = tuple[tuple[str, int], ...]
 
 
+def _cannot_run_agent(node: Node) -> bool:
+    labels = node.metadata.labels
+    return (
+        labels.get("kubernetes.io/os", "linux") != "linux"
+        or labels.get("type") == "virtual-kubelet"
+        or "-vk-" in node.status.node_info.kubelet_version
+        or any(taint.get("key") == "virtual-kubelet.io/provider" for taint in node.spec.taints)
+    )
+
+
 @dataclass(frozen=True)
 class Member:
     """One machine: its Host, and its Node if it has one."""
@@ -73,8 +83,8 @@ class Member:
             return f"it is {status.phase}"
         if self.node and not self.node.ready:
             return "its Node is not Ready"
-        if status.agent is None:
-            return "" if self.node and not self.controller else "it has no agent"
+        if status.agent is None or status.unknown:
+            return "" if self.node and not self.controller else status.unknown or "it has no agent"
         if self.node is None and self.needs_node:
             return "it has no Node"
         # The other controllers stand in for a scheduler or a controller manager, which `system.py` judges.
@@ -161,6 +171,10 @@ class Snapshot:
     # What the API server said to writes that it refused, by `Write.key`.
     refusals: dict[str, Refusal] = field(default_factory=dict)
     system: System = System()
+    # These two are always read. When each Host's status last changed, by the reader's clock.
+    heard: dict[str, datetime] = field(default_factory=dict)
+    # By the name in each Lease of k0s's controllers, whether it is being renewed.
+    controller_leases: dict[str, bool] = field(default_factory=dict)
 
     @property
     def stamp(self) -> datetime:
@@ -181,7 +195,16 @@ class Snapshot:
 
     @cached_property
     def members(self) -> dict[str, Member]:
-        return {name: Member(self.hosts[name], self.nodes.get(name)) for name in sorted(self.hosts)}
+        names = sorted(self.hosts.keys() - self.left_out)
+        return {name: Member(self.hosts[name], self.nodes.get(name)) for name in names}
+
+    @cached_property
+    def left_out(self) -> frozenset[str]:
+        """Nodes that can never run the agent. A Node writes its own labels, so one with an agent stays in."""
+        foreign = (name for name, node in self.nodes.items() if _cannot_run_agent(node))
+        return frozenset(
+            name for name in foreign if not (name in self.hosts and self.hosts[name].status.agent)
+        )
 
     @cached_property
     def controllers(self) -> list[Member]:

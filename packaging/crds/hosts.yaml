@@ -161,6 +161,10 @@ spec:
                       type: boolean
                     drainedFor:
                       type: number
+                    run:
+                      type: string
+                    release:
+                      type: string
                 directories:
                   type: array
                   items:
@@ -220,6 +224,8 @@ spec:
                         type: string
                     pull:
                       type: boolean
+                halted:
+                  type: string
             status:
               type: object
               properties:
@@ -237,6 +243,7 @@ spec:
                     - RollingBack
                     - RolledBack
                     - Stranded
+                    - Unknown
                 message:
                   type: string
                   maxLength: 262144
@@ -536,4 +543,7 @@ spec:
                     problem:
                       type: string
                       maxLength: 262144
+                seen:
+                  type: string
+                  format: date-time
           description: 'One machine: what the coordinator asks of it, and what its agent has seen.'

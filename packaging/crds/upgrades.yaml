@@ -678,6 +678,10 @@ spec:
                 allowMissingImages:
                   type: boolean
                   description: If true, hosts restart even while a Node lacks an image of k0s's system pods.
+                retry:
+                  type: string
+                  description: Any change of this text retries a halted run.
+                  maxLength: 128
               description: What is asked for.
               x-kubernetes-validations:
                 - rule: has(self.version) || has(self.config) || (has(self.directories) && size(self.directories) > 0) || (has(self.bundles) && size(self.bundles) > 0)
@@ -862,6 +866,26 @@ spec:
                         pull:
                           type: boolean
                           description: "False if k0s's pull policy is Never. Default: true."
+                    reason:
+                      type: string
+                      description: A short fixed code for why it halts.
+                    asked:
+                      type: string
+                      description: spec.version when it started, if it goes to another.
+                    retry:
+                      type: string
+                      description: The value of spec.retry that has had its effect.
+                    retried:
+                      type: boolean
+                      description: 'Whether a retry started it. Default: false.'
+                    paused:
+                      type: boolean
+                      description: 'Whether it took over a pause from the run before. Default: false.'
+                    skip:
+                      type: array
+                      items:
+                        type: string
+                      description: The skips that it took over from the run before.
                 progress:
                   type: string
                   description: Hosts of the run that are seen done, of all, such as 3/5.
@@ -1049,7 +1073,45 @@ spec:
                           pull:
                             type: boolean
                             description: "False if k0s's pull policy is Never. Default: true."
+                      reason:
+                        type: string
+                        description: A short fixed code for why it halts.
+                      asked:
+                        type: string
+                        description: spec.version when it started, if it goes to another.
+                      retry:
+                        type: string
+                        description: The value of spec.retry that has had its effect.
+                      retried:
+                        type: boolean
+                        description: 'Whether a retry started it. Default: false.'
+                      paused:
+                        type: boolean
+                        description: 'Whether it took over a pause from the run before. Default: false.'
+                      skip:
+                        type: array
+                        items:
+                          type: string
+                        description: The skips that it took over from the run before.
                   description: Earlier runs, newest first, without their hosts.
+                failed:
+                  type: array
+                  items:
+                    description: A release that has failed on a host. Only a retry tries it again.
+                    type: object
+                    required:
+                      - release
+                      - run
+                      - cause
+                    properties:
+                      release:
+                        type: string
+                        description: VERSION@the start of its SHA-256, or config@a hash of spec.config.
+                      run:
+                        type: integer
+                        format: int64
+                      cause:
+                        type: string
               description: What has been seen.
               default:
                 observedGeneration: -1

@@ -4,16 +4,16 @@ import dataclasses
 from datetime import timedelta
 
 import msgspec
-from msgspec.structs import replace
 
 from agent.api import kinds
 from agent.api.host import Role
 from agent.api.meta import NAMESPACE
-from agent.api.requests import RELEASED_ANNOTATION, REQUESTS_ANNOTATION, requests_for
+from agent.api.requests import RELEASED_ANNOTATION, REQUESTS_ANNOTATION, asked
 from agent.api.slots import LEASE_NAME, read_ledger
 from agent.plan.decide import decide, needs_workloads
 from agent.plan.gates.usergates import gates_to_read
 from agent.plan.hosts.claims import bounded
+from agent.plan.run.upgrades import Goal
 from agent.plan.snapshot import GateReading, Refusal, Snapshot, Workloads
 from tests.sim.api import Api
 from tests.sim.computer import NEW_ETCD, OLD_ETCD
@@ -151,8 +151,10 @@ class Cluster:
         self.api.put(kinds.UPGRADE, name, {"spec": first | spec})
         return self
 
-    def request(self, name="k0s", **asked):
-        requests = msgspec.json.encode(replace(requests_for(self.upgrade(name)), **asked)).decode()
+    def request(self, name="k0s", **changes):
+        upgrade = self.upgrade(name)
+        inputs = Goal.of(upgrade, Snapshot(self.api.now, None)).inputs
+        requests = msgspec.json.encode(asked(upgrade, inputs, **changes)).decode()
         self.api.put(kinds.UPGRADE, name, {"metadata": {"annotations": {REQUESTS_ANNOTATION: requests}}})
         return self
 

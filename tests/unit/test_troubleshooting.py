@@ -29,6 +29,8 @@ LINKED_FROM_ALERTS = [
 # What the page quotes for each function that can halt a run.
 HALTS = {
     "_failed_slots": ["rolled back", "is stranded", "refused its order twice", "was not drained in"],
+    "_failed_before": ["and no edit tries it"],
+    "_said_before": [],
     "_abort": ["Aborted on request"],
     "_system_down": ["made no progress for"],
     "_lost_records": ["has carried out order"],

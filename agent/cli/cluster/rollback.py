@@ -3,8 +3,6 @@
 import argparse
 import time
 
-from msgspec.structs import replace
-
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import Host, State
 from agent.api.requests import requests_for
@@ -46,7 +44,7 @@ def _through_the_cluster(args: argparse.Namespace) -> int:
         )
         if refusal := refused_return(upgrade, host.name, snapshot):
             raise AgentError(refusal)
-        stored = steer.request(cluster, upgrade, lambda requests: replace(requests, rollback=host.name))
+        stored = steer.request(cluster, upgrade, rollback=host.name)
         kept = host.status.kept.version if host.status.kept else "its kept binary"
         effect = f"will be followed by one that takes {host.name} back to {kept}."
         if args.no_wait:

@@ -2,14 +2,22 @@
 
 import argparse
 from collections.abc import Callable
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
+from agent.api.core import Lease
 from agent.api.errors import AgentError, BadInput
 from agent.api.kinds import HOST, UPGRADE
 from agent.api.meta import NAMESPACE
-from agent.api.requests import RELEASED_ANNOTATION, REQUESTS_ANNOTATION, Requests, requests_for
+from agent.api.requests import (
+    RELEASED_ANNOTATION,
+    REQUESTS_ANNOTATION,
+    Requests,
+    asked,
+    requests_for,
+)
 from agent.api.slots import Slot
 from agent.api.units import some
 from agent.api.upgrade import Phase, Upgrade
@@ -17,7 +25,13 @@ from agent.api.validation import checked
 from agent.cli.cluster.access import Cluster, connect, named, phase_of, until_stored, warn_if_unheard
 from agent.cli.cluster.events import record
 from agent.cli.cluster.follow import follow
-from agent.cli.output import answer, confirm, note, suggested
+from agent.cli.cluster.survey import survey
+from agent.cli.output import answer, confirm, note, now, suggested
+from agent.plan.run.rollout import Rollout
+from agent.plan.run.route import new_run
+from agent.plan.run.skipping import still_held_by
+from agent.plan.run.upgrades import Goal, inputs_hash
+from agent.plan.snapshot import Snapshot
 
 _LOOK = "See `agentctl status --cluster`."
 
@@ -25,19 +39,21 @@ _LOOK = "See `agentctl status --cluster`."
 def pause(args: argparse.Namespace) -> int:
     with connect(args) as cluster:
         upgrade = _under_way(cluster, args.upgrade)
-        request(cluster, upgrade, lambda requests: replace(requests, pause=True))
+        request(cluster, upgrade, pause=True)
         return done(cluster, args, upgrade, "will pause. Hosts in flight finish; `agentctl resume` goes on.")
 
 
 def resume(args: argparse.Namespace) -> int:
     with connect(args) as cluster:
-        upgrade = _under_way(cluster, args.upgrade)
+        paused = [each for each in cluster.upgrades(args.upgrade) if requests_for(each).pause]
+        # A pause outlives its run, so it can be lifted after that has ended.
+        upgrade = the_one(paused, args.upgrade, "is paused") if paused else _under_way(cluster, args.upgrade)
         if upgrade.spec.paused:
             raise AgentError(
                 f"Upgrade {upgrade.name} is paused by its spec",
                 "Set `paused: false` in its manifest, and apply that.",
             )
-        request(cluster, upgrade, lambda requests: replace(requests, pause=False))
+        request(cluster, upgrade, pause=False)
         return done(
             cluster, args, upgrade, "will go on." if requests_for(upgrade).pause else "was not paused."
         )
@@ -46,7 +62,7 @@ def resume(args: argparse.Namespace) -> int:
 def abort(args: argparse.Namespace) -> int:
     with connect(args) as cluster:
         upgrade = _under_way(cluster, args.upgrade)
-        request(cluster, upgrade, lambda requests: replace(requests, abort=True))
+        request(cluster, upgrade, abort=True)
         return done(cluster, args, upgrade, "will halt. Hosts in flight finish, and none is rolled back.")
 
 
@@ -58,8 +74,10 @@ def retry(args: argparse.Namespace) -> int:
         # No retry can mend a spec that is not valid.
         checked(upgrade.spec)
         run = requests_for(upgrade).run
-        stored = request(cluster, upgrade, lambda requests: replace(requests, retry=True), may_lapse=True)
+        stored = request(cluster, upgrade, may_lapse=True, retry=True)
         effect = "will be followed by a new one."
+        if skipped := requests_for(upgrade).skip:
+            effect += f" That takes in {some(skipped)} again."
         if args.no_wait:
             return done(cluster, args, upgrade, effect)
         announce(cluster, args, upgrade, effect)
@@ -70,13 +88,26 @@ def skip(args: argparse.Namespace) -> int:
     with connect(args) as cluster:
         host = named(cluster.hosts(), args.host, "Host").name
         upgrade = _under_way(
-            cluster, args.upgrade, "A skip is for one run: `agentctl retry --no-wait` first."
+            cluster, args.upgrade, "A retry ends every skip: `agentctl retry --no-wait` first."
         )
-        _skip(cluster, upgrade, host)
+        stored = _skip(cluster, upgrade, host)
         if any(slot.host == host for slot in cluster.slots()):
             remedy = suggested("agentctl", "release", host)
             note(f"warning: {host} holds a slot. If it is off for good, run {remedy}.")
+        if cause := _still_held(cluster, stored, host):
+            announce(cluster, args, upgrade, f"skips {host}, and cannot end without it.")
+            raise AgentError(f"{host} is skipped, but the run cannot go on to its end: {cause}")
         return done(cluster, args, upgrade, f"will go on without {host}.", host=host)
+
+
+def _still_held(cluster: Cluster, upgrade: Upgrade, host: str) -> str:
+    snapshot, _ = survey(cluster, workloads=False)
+    goal = Goal.of(upgrade, snapshot)
+    if goal.invalid or host not in snapshot.members:
+        return ""
+    rollout = Rollout(goal, goal.run or new_run(goal, snapshot), snapshot)
+    restarts = rollout.target or rollout.spec.config
+    return still_held_by(snapshot.members[host], rollout.pending if restarts else [], rollout.target)
 
 
 def release(args: argparse.Namespace) -> int:
@@ -92,7 +123,7 @@ def release(args: argparse.Namespace) -> int:
             )
         # Skip the host before freeing its slot, or it would be given the next one.
         upgrade = next((each for each in cluster.upgrades() if each.name == slot.upgrade), None)
-        if upgrade and _unfinished(upgrade):
+        if upgrade and _to_be_steered(upgrade):
             _skip(cluster, upgrade, host)
         # The id makes this safe to repeat, and harmless to any later slot.
         annotations = {RELEASED_ANNOTATION: str(slot.id)}
@@ -125,9 +156,24 @@ def _unfinished(upgrade: Upgrade) -> bool:
     return upgrade.status.run is not None and upgrade.status.run.ended is None
 
 
+def _inputs(upgrade: Upgrade) -> str:
+    try:
+        return inputs_hash(checked(upgrade.spec))
+    except BadInput:
+        return ""
+
+
+def _to_be_steered(upgrade: Upgrade) -> bool:
+    """Whether its run is under way, or a new one is due, which takes over the requests."""
+    goal = Goal.of(upgrade, Snapshot(now(), Lease()))
+    return _unfinished(upgrade) or (goal.run is None and not goal.invalid)
+
+
 def _under_way(cluster: Cluster, name: str | None, remedy: str = _LOOK) -> Upgrade:
+    """With several, the one whose run is going, and not those in line behind it."""
+    steerable = [each for each in cluster.upgrades(name) if _to_be_steered(each)]
     return the_one(
-        [each for each in cluster.upgrades(name) if _unfinished(each)], name, "is under way", remedy
+        [each for each in steerable if _unfinished(each)] or steerable, name, "is under way", remedy
     )
 
 
@@ -143,27 +189,32 @@ def the_one(candidates: list[Upgrade], name: str | None, state: str, remedy: str
     return candidates[0]
 
 
-def _skip(cluster: Cluster, upgrade: Upgrade, host: str) -> None:
-    request(cluster, upgrade, lambda requests: replace(requests, skip=tuple(sorted({*requests.skip, host}))))
+def _skip(cluster: Cluster, upgrade: Upgrade, host: str) -> Upgrade:
+    return request(cluster, upgrade, lambda was: replace(was, skip=tuple(sorted({*was.skip, host}))))
 
 
 def request(
-    cluster: Cluster, upgrade: Upgrade, change: Callable[[Requests], Requests], may_lapse: bool = False
+    cluster: Cluster,
+    upgrade: Upgrade,
+    change: Callable[[Requests], Requests] = lambda requests: requests,
+    may_lapse: bool = False,
+    **fields: Any,
 ) -> Upgrade:
-    """Change the requests of the run that the person was looking at, and of no later one."""
+    """Store a request. A retry or a rollback is for the run that the person was looking at, and no later one."""
 
     def write() -> Upgrade:
         current = cluster.client.get(UPGRADE, upgrade.name)
         if current is None or current.metadata.uid != upgrade.metadata.uid:
             raise AgentError(f"Upgrade {upgrade.name} was deleted")
-        requests = requests_for(current)
+        requests = change(asked(current, _inputs(current), **fields))
         if requests.run != requests_for(upgrade).run:
             if may_lapse:
                 return current
-            raise AgentError(f"Upgrade {upgrade.name} has begun another run", "See `agentctl why`.")
+            if requests.rollback or not _to_be_steered(current):
+                raise AgentError(f"Upgrade {upgrade.name} has begun another run", "See `agentctl why`.")
         metadata = {
             "resourceVersion": current.metadata.resource_version,
-            "annotations": {REQUESTS_ANNOTATION: msgspec.json.encode(change(requests)).decode()},
+            "annotations": {REQUESTS_ANNOTATION: msgspec.json.encode(requests).decode()},
         }
         return cluster.client.patch(UPGRADE, upgrade.name, {"metadata": metadata})
 
@@ -172,7 +223,8 @@ def request(
 
 def announce(cluster: Cluster, args: argparse.Namespace, upgrade: Upgrade, effect: str) -> str:
     """Record a stored request as an Event, and give the Event's sentence."""
-    message = f"Run {requests_for(upgrade).run} of Upgrade {upgrade.name} {effect}"
+    run = requests_for(upgrade).run
+    message = f"{f'Run {run} of ' if run else ''}Upgrade {upgrade.name} {effect}"
     record(cluster.client, upgrade, args.command, message)
     return message
 

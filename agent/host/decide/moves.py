@@ -26,7 +26,7 @@ _TRIAL: dict[str, str] = {
 _VERDICT: dict[str, str] = {
     Leg.START: "exits with the API down",
     Outcome.SUCCEEDED: "healthy throughout",
-    Outcome.FAILED: "healthy, but a hook failed",
+    Outcome.FAILED: "healthy, but a hook failed or a file changed",
 }
 _BACK: dict[str, str] = {STOP_NEW: REBOOT, Leg.STRANDED: "fails"}
 

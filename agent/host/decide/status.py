@@ -69,6 +69,10 @@ def phase_of(draft: Draft, preparing: Preparing | None) -> tuple[State, Wait | N
         return State.BLOCKED, preparing.missing
     if memory.drain_hold and preparing.state is State.PREPARED:
         return State.PREPARED, _as_wait(memory.drain_hold, draft)
+    halted = host is not None and host.spec.halted == preparing.report.hash
+    if halted and preparing.wait and preparing.state is State.PREPARED:
+        reason = f"ready for {preparing.report.version or 'the new config'}, but its run has halted"
+        return State.PREPARED, Wait(Code.TURN, reason, "`agentctl why` says why, and how to go on.")
     if preparing.wait and preparing.state is State.PREPARED and images and images.missing:
         # Still Prepared, since the coordinator decides whether that holds the run.
         reason = f"its preflight has passed, but it lacks the image {some(images.missing)}"

@@ -149,6 +149,12 @@ def _healthy(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
         return Move(enter(attempt, Leg.AFTER_SWITCH, facts))
     since = facts.now if trial.healthy_since is None else trial.healthy_since
     if facts.now >= since + attempt.probation:
+        if facts.replaced:
+            message = (
+                f"{_subject(attempt)} is healthy and stays, but someone else has changed {facts.replaced}, "
+                "so its next start may differ"
+            )
+            return Move(attempt, outcome=Outcome.FAILED, message=message)
         if attempt.hook_failures:
             # A script's failure is no reason to restart a healthy k0s, but the next host must not follow.
             message = f"{_subject(attempt)} is healthy and stays, but {attempt.hook_failures[0]}"

@@ -4,13 +4,15 @@ import contextlib
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future
+from datetime import UTC, datetime
 from functools import partial
 
 import msgspec
+from msgspec.structs import replace
 
 from agent import paths
 from agent.api.errors import AgentError
-from agent.api.host import Host, HostSpec, HostStatus
+from agent.api.host import HEARTBEAT, Host, HostSpec, HostStatus, as_unknown
 from agent.api.kinds import HOST
 from agent.api.meta import NAMESPACE, replacing_patch, to_json
 from agent.api.waits import Code, Wait
@@ -40,6 +42,7 @@ class Link:
         self._cache = Cache(self.client, HOST, wake, NAMESPACE, fields=f"metadata.name={self.name}")
         self._failure = ""
         self._retry_at = 0.0
+        self._written_at = float("-inf")
         self._wake = wake
         # With the Host that it was based on.
         self._under_way: tuple[Host | None, Future[Host]] | None = None
@@ -55,6 +58,17 @@ class Link:
 
     def close(self) -> None:
         self._cache.stop()
+
+    def sign_off(self) -> None:
+        """Nobody watches this host from now on, so its last status must not stand."""
+        host = self.host
+        if host is None or host.status.agent is None:
+            return
+        status = as_unknown(host.status, "its agent was stopped", datetime.now(UTC))
+        change = replacing_patch(to_json(host.status), to_json(status))
+        # With no API server, the coordinator comes to the same finding later.
+        with contextlib.suppress(AgentError):
+            self.client.patch(HOST, self.name, {"status": change}, NAMESPACE, "status")
 
     @property
     def host(self) -> Host | None:
@@ -120,6 +134,7 @@ class Link:
             return RETRY
         self._failure = ""
         if written:
+            self._written_at = uptime()
             self._cache.put(written, may_add=seen is None)
         if seen and seen.spec.endpoints and seen.spec.endpoints != self.endpoints:
             self._keep(seen.spec.endpoints)
@@ -134,8 +149,9 @@ class Link:
         if controls and not seen.spec.controller:
             body = {**version, "spec": {"controller": True}}
             return partial(self.client.patch, HOST, self.name, body, NAMESPACE)
-        if status == seen.status:
+        if status == replace(seen.status, seen=None) and uptime() < self._written_at + HEARTBEAT:
             return None
+        status = replace(status, seen=datetime.now(UTC).replace(microsecond=0))
         change = replacing_patch(to_json(seen.status), to_json(status))
         # What is stored may hold more than could be read of it.
         change = dict.fromkeys(HostStatus.__struct_encode_fields__) | change

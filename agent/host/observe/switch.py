@@ -48,6 +48,11 @@ class Observer:
         facts, before, install = self._look(attempt, released), attempt.before, attempt.install
         if before and attempt.leg in (Leg.VERIFY, Leg.PROBATION, Leg.STRANDED) and attempt.boot == facts.boot:
             facts = self._with_health(facts, attempt, before)
+            may_end = facts.now >= attempt.leg_began + attempt.probation and not (
+                facts.problem or facts.probing
+            )
+            if may_end and facts.process and not attempt.going_back and attempt.leg is not Leg.STRANDED:
+                facts = replace(facts, replaced=_replaced(attempt, before))
         if attempt.going_back and not (attempt.local or attempt.log):
             facts = replace(facts, log=self._failed_log(attempt))
         expected = attempt.incoming if before else facts.process
@@ -129,6 +134,11 @@ def _with_files(facts: Facts, attempt: Attempt, before: Before) -> Facts:
     old, new = all(each.old for each in found), all(each.new for each in found)
     tampered = f"someone else has changed {foreign}" if foreign else _service_changed(attempt)
     return replace(facts, old_files=old, new_files=new, tampered=tampered)
+
+
+def _replaced(attempt: Attempt, before: Before) -> str:
+    changed = (found for kind in KINDS if not (found := kind.on_disk(attempt, before)).new)
+    return next((found.foreign or "its files" for found in changed), "")
 
 
 def _service_changed(attempt: Attempt) -> str:

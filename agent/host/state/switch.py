@@ -62,6 +62,8 @@ class Facts:
     probing: bool = False
     # The last lines of a failed k0s's log. They are read once, before the old k0s adds to it.
     log: tuple[str, ...] = ()
+    # The file that is no longer the one that the running k0s started from. Asked only as probation ends.
+    replaced: str = ""
 
 
 @dataclass(frozen=True)

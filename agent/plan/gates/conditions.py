@@ -63,8 +63,8 @@ def _goes_back(rollout: Rollout, member: Member) -> bool:
 
 
 def _other_controllers(rollout: Rollout, member: Member) -> Wait | None:
-    # A skip does not count here: it cannot give etcd its quorum back. A controller that lost power still claims
-    # to be healthy. The host's own preflight finds that out, by asking every API server and etcd peer.
+    # A skip does not count here: it cannot give etcd its quorum back. A controller that lost power claims to be
+    # healthy for a minute more. The host's own preflight finds that out, by asking every API server and etcd peer.
     for other in rollout.snapshot.controllers if member.controller else ():
         if other.name != member.name and other.trouble:
             return Wait(

@@ -43,6 +43,8 @@ def assignment_writes(snapshot: Snapshot, goals: list[Goal], turns: Turns | None
         )
         if member.name not in slots:
             spec = replace(spec, step=_step(member, by_name, turns, member.name in in_run))
+            going = member.name in in_run and turns is not None and not turns.fault
+            spec = replace(spec, halted=spec.step.hash if spec.step and not going else "")
             if journal_ahead(host) and member.name not in in_run:
                 # Any run that it was in has halted on this. Raising the mark lets the next slot have a fresh id.
                 spec = replace(spec, order=Order(id=host.status.journal))
@@ -65,6 +67,8 @@ def _step(member: Member, goals: dict[str, Goal], turns: Turns | None, in_run: b
     # After a halt the step stays: the host goes on showing the cause, and a retry finds the binary staged.
     run = goal.upgrade.status.run
     dropped = goal.requests.abort or member.name in goal.requests.skip
+    if run and goal.run and not run.rollback:
+        dropped = dropped or step.version not in (run.version, *run.path) or member.name not in run.hosts
     return step if run and run.result != "Complete" and not dropped else None
 
 

@@ -32,7 +32,7 @@ def _wanted(snapshot: Snapshot) -> dict[str, bool]:
     """The machines that need a Host, and whether each is known to be a controller."""
     wanted = {name: True for name in strangers(snapshot) if _OBJECT_NAME.fullmatch(name)}
     wanted |= {slot.host: not slot.has_node for slot in snapshot.ledger.slots}
-    return wanted | dict.fromkeys(snapshot.nodes, False)
+    return wanted | {name: False for name in snapshot.nodes if name not in snapshot.left_out}
 
 
 def missing_hosts(snapshot: Snapshot) -> Iterator[Write]:

@@ -37,6 +37,11 @@ def warnings(rollout: Rollout) -> Iterator[str]:
         yield f"The Autopilot Plan is wedged in state {state}, and upgrades nothing. {AUTOPILOT_REMEDY}"
     if gone := [name for name in rollout.run.hosts if name not in snapshot.hosts]:
         yield f"Left the cluster during the run: {some(gone)}."
+    if snapshot.left_out:
+        yield (
+            f"Left out, since they cannot run k0s-agent: {some(sorted(snapshot.left_out))}. "
+            "Keep their kubelets within the skew policy yourself."
+        )
     yield from pin_warnings(rollout)
     yield from rollout.system.warnings()
     found = defaultdict(list)
@@ -45,4 +50,7 @@ def warnings(rollout: Rollout) -> Iterator[str]:
         for check in report.checks if report else ():
             if check.result is Result.WARN:
                 found[f"{check.name}: {check.finding}"].append(member.name)
+        for each in member.status.directories:
+            if each.upgrade == rollout.goal.name and each.ready and each.finding:
+                found[f"{each.finding}. {each.remedy}"].append(member.name)
     yield from (f"{some(sorted(hosts))}: {finding}" for finding, hosts in found.items())

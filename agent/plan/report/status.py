@@ -1,7 +1,6 @@
 """An Upgrade's status: what is observed, summed up."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from itertools import chain, islice
 
@@ -10,20 +9,23 @@ from msgspec.structs import replace
 from agent.api.kinds import UPGRADE
 from agent.api.meta import replacing_patch, to_json
 from agent.api.units import seconds, some
-from agent.api.upgrade import Condition, Phase, Run, UpgradeStatus
+from agent.api.upgrade import ABORTED, Condition, Failure, Phase, Run, UpgradeStatus
 from agent.api.waits import Code, Wait
-from agent.plan.report import notes
+from agent.plan.report import notes, verdict
 from agent.plan.run import takeback
+from agent.plan.run.failures import LONGEST_CAUSE, failures, release_of, tried_before
+from agent.plan.run.faults import ABORT, RELEASE_FAILED
 from agent.plan.run.route import new_run, refused_start
-from agent.plan.run.upgrades import Goal
+from agent.plan.run.upgrades import Goal, way_back
 from agent.plan.slots.turns import Turns
-from agent.plan.snapshot import Member, Snapshot
+from agent.plan.snapshot import Snapshot
 from agent.plan.writes import Note, Write, patch
 from agent.releases.official import ARCHITECTURES
 
 MOST_LISTED = 20
 RUNS_KEPT = 10
 PAUSE_PATIENCE = 24 * 3600
+ROLLED_BACK = "RolledBack"
 
 
 def invalid(goal: Goal) -> UpgradeStatus:
@@ -37,16 +39,29 @@ def pending(goal: Goal, waits: list[Wait], now: datetime) -> UpgradeStatus:
 def started(goal: Goal, snapshot: Snapshot) -> UpgradeStatus:
     run = new_run(goal, snapshot)
     fresh = _followed_by(run, goal.upgrade.status)
+    if goal.handed_on.abort:
+        return _ended(fresh, replace(run, reason=ABORTED), Phase.HALTED, ABORT, run.started)
     if fault := refused_start(goal, snapshot):
-        return _ended(fresh, run, Phase.HALTED, fault, run.started)
-    return fresh
+        reason = "NoWayBack" if run.rollback else "NoSuchHost"
+        return _ended(fresh, replace(run, reason=reason), Phase.HALTED, fault, run.started)
+    return replace(fresh, message="; ".join([fresh.message, *_requests_at_start(goal, run)]))
+
+
+def _requests_at_start(goal: Goal, run: Run) -> Iterator[str]:
+    if run.paused:
+        yield "it is still paused"
+    elif goal.requests.pause and not (goal.requests.retry or run.rollback):
+        yield "its new version ends the pause"
+    skipped = dict.fromkeys([*goal.upgrade.status.skipped, *goal.requests.skip])
+    if again := [name for name in skipped if name in run.hosts and name not in run.skip]:
+        yield f"it takes in {some(again)} again, which had been skipped"
 
 
 def _followed_by(run: Run, status: UpgradeStatus) -> UpgradeStatus:
     history = status.history
     if last := status.run:
         last = replace(last, ended=last.ended or run.started, result=last.result or "Superseded")
-        history = (replace(last, hosts=(), system=None, images=None), *history)[:RUNS_KEPT]
+        history = (replace(last, hosts=(), skip=(), system=None, images=None), *history)[:RUNS_KEPT]
     return UpgradeStatus(
         phase=Phase.PREPARING,
         message=_taking_back(run) or f"run {run.id} has started",
@@ -55,6 +70,7 @@ def _followed_by(run: Run, status: UpgradeStatus) -> UpgradeStatus:
         history=history,
         progress=f"0/{len(run.hosts)}",
         behind=run.hosts,
+        failed=status.failed,
     )
 
 
@@ -77,6 +93,11 @@ def running(turns: Turns, waits: list[Wait], slots_moving: bool, busy: bool) -> 
     warnings = chain(filter(None, [_taking_back(run)]), notes.warnings(rollout), turns.images.warnings())
     if not run.ready and not turns.preparing and not turns.fault:
         run = replace(run, ready=now)
+    if turns.fault:
+        run = replace(run, message=turns.fault, reason=turns.coded_fault[1])
+    elif not run.rollback:
+        # There is nothing to retry yet, and a halt that comes later must stand.
+        run = replace(run, retry=goal.spec.retry or "")
     skipped = tuple(name for name in goal.requests.skip if name in run.hosts)
     done = len(rollout.members) - len(rollout.behind)
     status = replace(
@@ -86,23 +107,41 @@ def running(turns: Turns, waits: list[Wait], slots_moving: bool, busy: bool) -> 
         behind=tuple(sorted(rollout.behind)),
         skipped=skipped,
         warnings=tuple(islice(warnings, MOST_LISTED)),
+        failed=tuple(_failed_system(turns)),
     )
     # A halt is announced once the cordons are lifted, so that whoever reads Halted finds the cluster at rest.
     if turns.fault and not slots_moving:
         halted = _ended(status, run, Phase.HALTED, _halt(turns), now)
         back = takeback.next_run(rollout, run)
-        return _followed_by(back, halted) if back else halted
+        if back:
+            return _followed_by(back, halted)
+        present = [rollout.snapshot.members[name] for name in run.hosts if name in rollout.snapshot.members]
+        left = verdict.left_behind(run, present)
+        return (
+            _ended(status, run, Phase.HALTED, f"{halted.message.rstrip('.')}. {left}", now)
+            if left
+            else halted
+        )
     if turns.fault:
         return replace(_waiting(goal, status, Phase.ROLLING, waits, now), message=f"halting: {turns.fault}")
     if not (waits or busy or rollout.behind or rollout.slots or turns.unready):
         return _ended(status, run, Phase.COMPLETE, _completion(run, done, skipped), now)
-    if turns.preparing and not rollout.slots:
+    if turns.preparing and not rollout.slots and not goal.requests.pause:
         return _waiting(goal, status, Phase.PREPARING, waits, now)
-    if goal.paused and not rollout.slots:
+    if goal.paused and all(slot.upgrade != goal.name for slot in rollout.snapshot.ledger.slots):
         remedy = "Set spec.paused to false." if goal.spec.paused else "Run `agentctl resume`."
         paused = Wait(Code.PAUSED, "the run is paused", remedy)
         return _waiting(goal, status, Phase.PAUSED, [paused, *waits], now)
-    return _waiting(goal, status, Phase.ROLLING, waits, now)
+    closed = not rollout.slots and any(wait.code == Code.WINDOW for wait in waits)
+    return _waiting(goal, status, Phase.PENDING if closed else Phase.ROLLING, waits, now)
+
+
+def _failed_system(turns: Turns) -> Iterator[Failure]:
+    run, system = turns.rollout.run, turns.rollout.system
+    if turns.fault and not run.rollback and system.failure and system.broken_by_release and system.moved:
+        first = system.moved[0]
+        sha256 = run.digests.get(first.arch, "") if first.status.version == run.version else ""
+        yield Failure(release_of(first.status.version, sha256), run.id, system.failure[:LONGEST_CAUSE])
 
 
 def _halt(turns: Turns) -> str:
@@ -118,6 +157,24 @@ def at_rest(goal: Goal, run: Run, slot_waits: list[Wait], now: datetime) -> Upgr
     """For a run that has ended. A stranded host may still hold its slot."""
     status = _waiting(goal, goal.upgrade.status, _last_phase(run), slot_waits, now)
     return replace(status, message=run.message)
+
+
+def overturned(goal: Goal, run: Run, snapshot: Snapshot) -> UpgradeStatus | None:
+    """A Complete run ends in a halt after all if a released host fails, or a person rolls one back."""
+    status, now = goal.upgrade.status, snapshot.stamp
+    if _last_phase(run) is not Phase.COMPLETE:
+        return None
+    if fault := tried_before(goal.spec, (run.version,), failures(goal, snapshot, run)):
+        return _ended(status, replace(run, reason=RELEASE_FAILED), Phase.HALTED, fault, now)
+    if not (back := verdict.rolled_back_since(run, status.skipped, snapshot)):
+        return None
+    record = way_back(goal, now, back[0].status.version, tuple(each.name for each in back))
+    message = (
+        f"{some(record.hosts)} is back on {record.version}, by `agentctl rollback --local`. "
+        "`agentctl retry` goes forward again."
+    )
+    after = replace(_followed_by(record, status), progress=f"{len(back)}/{len(back)}", behind=())
+    return _ended(after, record, Phase.COMPLETE, message, now)
 
 
 def _last_phase(run: Run) -> Phase:
@@ -140,7 +197,8 @@ def _completion(run: Run, done: int, skipped: tuple[str, ...]) -> str:
 
 
 def _ended(status: UpgradeStatus, run: Run, phase: Phase, message: str, now: datetime) -> UpgradeStatus:
-    run = replace(run, ended=now, result=phase.value, message=message)
+    reason = run.reason or (ROLLED_BACK if run.rollback else "")
+    run = replace(run, ended=now, result=phase.value, message=message, reason=reason)
     warnings = tuple(each for each in status.warnings if each != _taking_back(run))
     return replace(status, phase=_last_phase(run), message=message, run=run, waits=(), warnings=warnings)
 
@@ -173,47 +231,17 @@ def _stalls(wait: Wait, now: datetime) -> bool:
     return wait.code != Code.PAUSED and wait.overdue(now)
 
 
-def _differs(goal: Goal, member: Member) -> bool:
-    status, wanted = member.status, goal.directories
-    if status.agent is None:
-        return bool(goal.spec.version or wanted)
-    if wanted and any((each.upgrade, each.ready) == (goal.name, False) for each in status.directories):
-        return True
-    return bool(goal.spec.version and status.version and status.version != goal.spec.version)
-
-
-def _observed(goal: Goal, status: UpgradeStatus, snapshot: Snapshot) -> UpgradeStatus:
-    """Versions and drift are read afresh for as long as the Upgrade exists."""
-    run = status.run
-    names = () if run is None else goal.selection.hosts if run.rollback else run.hosts
-    members = [snapshot.members[name] for name in names if name in snapshot.members]
-    seen = Counter(str(member.version) if member.version else "" for member in members)
-    # Hosts that the run is to change, or has failed to, are `behind`. Skipped ones are named as such.
-    accounted = set(status.skipped if status.phase is Phase.COMPLETE or run is None else run.hosts)
-    accounted = set() if run and run.rollback and run.ended else accounted
-    judged = () if status.phase is Phase.PENDING else goal.selection.hosts
-    drift = tuple(name for name in judged if name not in accounted and _differs(goal, snapshot.members[name]))
-    message = status.message
-    if drift and status.phase is Phase.COMPLETE:
-        message += (
-            f"; drift on {some(drift)}: `agentctl retry` starts a run that includes every selected host"
-        )
-    versions = {version: count for version, count in seen.items() if version}
-    version = next(iter(seen)) if len(seen) == 1 else ""
-    return replace(status, version=version, versions=versions, drift=drift, message=message)
-
-
-def _conditions(status: UpgradeStatus, now: datetime) -> tuple[Condition, ...]:
+def _conditions(status: UpgradeStatus, unmet: str, now: datetime) -> tuple[Condition, ...]:
     phase = status.phase
     late = next((wait for wait in status.waits if _stalls(wait, now)), None)
     complete, halted = phase is Phase.COMPLETE, phase is Phase.HALTED
     stalled = halted or (late is not None and not complete)
-    summary = (str(phase), status.message)
+    summary = (unmet or str(phase), status.message)
     stall = (late.code, f"{_said(late)}. {late.remedy}") if late and not halted else summary
     wanted = [
-        ("Complete", complete, summary),
+        ("Complete", complete and not unmet, summary),
         ("Failed", halted, summary),
-        ("Ready", complete, summary),
+        ("Ready", complete and not unmet, summary),
         ("Reconciling", not (complete or stalled or phase is Phase.PAUSED), summary),
         ("Stalled", stalled, stall),
         ("Drifted", bool(status.drift), ("Drift" if status.drift else "NoDrift", some(status.drift))),
@@ -232,21 +260,28 @@ def _conditions(status: UpgradeStatus, now: datetime) -> tuple[Condition, ...]:
     )
 
 
-def _stall(status: UpgradeStatus) -> Condition | None:
-    return next((each for each in status.conditions if (each.type, each.status) == ("Stalled", "True")), None)
+def _holding(status: UpgradeStatus, name: str) -> Condition | None:
+    return next((each for each in status.conditions if (each.type, each.status) == (name, "True")), None)
+
+
+def _note(name: str, was: UpgradeStatus, status: UpgradeStatus, unmet: str) -> Note | None:
+    run = status.run
+    if status.phase is not was.phase or (run and run.id) != (was.run and was.run.id):
+        bad = status.phase is Phase.HALTED or bool(unmet or (run and run.cause))
+        return Note(name, str(status.phase), status.message, bad)
+    if (stall := _holding(status, "Stalled")) and not _holding(was, "Stalled"):
+        return Note(name, "Stalled", stall.message, warning=True)
+    return Note(name, unmet, status.message, warning=True) if unmet and _holding(was, "Ready") else None
 
 
 def status_write(goal: Goal, status: UpgradeStatus, snapshot: Snapshot) -> Write | None:
     upgrade = goal.upgrade
-    status = replace(_observed(goal, status, snapshot), observed_generation=upgrade.metadata.generation)
-    status = replace(status, conditions=_conditions(status, snapshot.now))
+    status, unmet = verdict.observed(goal, status, snapshot)
+    failed = failures(goal, snapshot, status.run, status.failed)
+    status = replace(status, observed_generation=upgrade.metadata.generation, failed=failed)
+    status = replace(status, conditions=_conditions(status, unmet, snapshot.now))
     if status == upgrade.status:
         return None
-    note = None
-    if status.phase is not upgrade.status.phase or len(status.history) != len(upgrade.status.history):
-        bad = status.phase is Phase.HALTED or bool(status.run and status.run.cause)
-        note = Note(goal.name, str(status.phase), status.message, bad)
-    elif (stall := _stall(status)) and not _stall(upgrade.status):
-        note = Note(goal.name, "Stalled", stall.message, warning=True)
+    note = _note(goal.name, upgrade.status, status, unmet)
     change = replacing_patch(to_json(upgrade.status), to_json(status))
     return patch(UPGRADE, upgrade, {"status": change}, note, "status")

@@ -6,12 +6,16 @@ from itertools import pairwise
 from agent.api.host import Host, Outcome, State
 from agent.api.slots import Slot
 from agent.api.units import some
+from agent.api.upgrade import ABORTED
 from agent.plan.run import clusterconfig
+from agent.plan.run.failures import tried_before
 from agent.plan.run.rollout import Rollout, source_for
 from agent.plan.run.route import refused_rollback
 from agent.plan.run.takeback import kubelets_ahead, system_fault
 from agent.releases.skew import refused_move
 
+RELEASE_FAILED = "ReleaseFailed"
+ABORT = "Aborted on request. `agentctl retry` starts a new run."
 _FAILURES = {Outcome.FAILED: "failed", Outcome.ROLLED_BACK: "rolled back", Outcome.STRANDED: "is stranded"}
 
 
@@ -58,7 +62,7 @@ def _failed_slots(rollout: Rollout) -> Iterator[str]:
 
 def _abort(rollout: Rollout) -> Iterator[str]:
     if rollout.goal.requests.abort:
-        yield "Aborted on request. `agentctl retry` starts a new run."
+        yield ABORT
 
 
 def _lost_records(rollout: Rollout) -> Iterator[str]:
@@ -147,18 +151,41 @@ def _system_down(rollout: Rollout) -> Iterator[str]:
     yield system_fault(rollout)
 
 
-FAULTS: tuple[Callable[[Rollout], Iterator[str]], ...] = (
-    _failed_slots,
-    _abort,
-    _system_down,
-    _lost_records,
-    _impossible_moves,
-    _no_way_back,
-    _missing_bundles,
-    _bad_binaries,
-    clusterconfig.faults,
-)
+def _failed_before(rollout: Rollout) -> Iterator[str]:
+    if rollout.failures and not rollout.run.rollback:
+        yield tried_before(rollout.spec, (rollout.run.version, *map(str, rollout.stops)), rollout.failures)
+
+
+def _said_before(rollout: Rollout) -> Iterator[str]:
+    """A halt that was announced stands, even if its cause has passed."""
+    yield rollout.run.message
+
+
+# With the code of each, which stands in the run's `reason` and in the metrics.
+FAULTS: dict[Callable[[Rollout], Iterator[str]], str] = {
+    _failed_slots: "TurnFailed",
+    _abort: ABORTED,
+    _system_down: "SystemDown",
+    _lost_records: "RecordsLost",
+    _failed_before: RELEASE_FAILED,
+    _impossible_moves: "NoRoute",
+    _no_way_back: "NoWayBack",
+    _missing_bundles: "NoBundle",
+    _bad_binaries: "StepFailed",
+    clusterconfig.faults: "ConfigRefused",
+    _said_before: "",
+}
+
+
+def coded_fault(rollout: Rollout) -> tuple[str, str]:
+    """The first cause, and its code. Both are empty if there is none."""
+    for find, code in FAULTS.items():
+        if fault := next(filter(None, find(rollout)), ""):
+            if find is _failed_slots and any(each.run == rollout.run.id for each in rollout.failures):
+                return fault, RELEASE_FAILED
+            return fault, code or rollout.run.reason
+    return "", ""
 
 
 def first_fault(rollout: Rollout) -> str:
-    return next((fault for find in FAULTS for fault in find(rollout) if fault), "")
+    return coded_fault(rollout)[0]

@@ -24,8 +24,10 @@ def unready(rollout: Rollout, member: Member) -> Wait | None:
     if status.agent is None:
         remedy = or_skip("Install and start k0s-agent there.", name)
         return Wait(Code.NO_AGENT, "no agent has reported", remedy, name)
+    if status.unknown and status.wait:
+        return Wait(Code.UNKNOWN, status.unknown, or_skip(status.wait.remedy, name), name)
     remedy = or_skip("Run `agentctl status` there.", name)
-    silent = Wait(Code.AGENT_SILENT, "its agent has not taken up the step", remedy, name)
+    silent = Wait(Code.AGENT_SILENT, "waiting for its agent to begin preparing", remedy, name)
     report = rollout.report(member)
     if report is None:
         return silent

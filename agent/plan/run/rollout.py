@@ -8,9 +8,10 @@ from msgspec.structs import replace
 from agent.api.host import Host, OrderStatus, Outcome, Source, Spare, Step, StepStatus
 from agent.api.meta import Json, digest
 from agent.api.slots import Slot
-from agent.api.upgrade import Run, UpgradeSpec
+from agent.api.upgrade import Failure, Run, UpgradeSpec
 from agent.api.waits import Wait
 from agent.plan.gates.neighbours import autopilot_wait, kured_wait
+from agent.plan.run.failures import config_release, failures, release_of
 from agent.plan.run.system import SystemHealth
 from agent.plan.run.upgrades import Goal, run_key
 from agent.plan.snapshot import Member, Snapshot
@@ -220,6 +221,19 @@ class Rollout:
     def _config(self, controller: bool, version: Version | None) -> Json | None:
         """It is written for the target, and a stop on the way may not know its fields."""
         return self.spec.config.spec if self.spec.config and controller and version == self.target else None
+
+    def release(self, member: Member) -> str:
+        """What its next restart puts to the test."""
+        step, report = self.steps[member.name], self.report(member)
+        if step.version in ("", member.status.version):
+            return config_release(self.spec)
+        return release_of(
+            step.version, (step.binary and step.binary.sha256) or (report and report.sha256) or ""
+        )
+
+    @cached_property
+    def failures(self) -> tuple[Failure, ...]:
+        return failures(self.goal, self.snapshot, self.run)
 
     def report(self, member: Member) -> StepStatus | None:
         """What the host says of its step in this run. What it says of any other step counts for nothing."""

@@ -8,23 +8,25 @@ from agent.api.requests import Requests
 from agent.api.upgrade import Run
 from agent.plan.run.rollout import Rollout
 from agent.plan.run.system import left_by
-from agent.plan.run.upgrades import Goal
+from agent.plan.run.upgrades import Goal, next_run, way_back
 from agent.plan.snapshot import Member, Snapshot
 from agent.releases.version import Version
 
 
 def new_run(goal: Goal, snapshot: Snapshot) -> Run:
     last, spec = goal.upgrade.status.run, goal.spec
-    run = Run(last.id + 1 if last else 1, goal.inputs, snapshot.stamp, system=left_by(last))
     if name := goal.rollback:
         member = snapshot.members.get(name)
         kept = member.status.kept if member and not refused_rollback(member, name) else None
-        run = replace(run, version=kept.version if kept else "", hosts=(name,), rollback=True)
+        # The person has the last word, so an earlier change of spec.retry must not undo this.
+        run = way_back(goal, snapshot.stamp, kept.version if kept else "", (name,))
+        run = replace(run, retry=spec.retry or "")
     else:
         digests = {each.arch: each.sha256 for each in spec.binaries if each.sha256 and not each.version}
-        run = replace(run, version=spec.version or "", hosts=goal.selection.hosts, digests=digests)
-    # The skips of the last run have lapsed.
-    rollout = Rollout(dataclasses.replace(goal, requests=Requests(run.id)), run, snapshot)
+        run = replace(next_run(goal, snapshot.stamp), digests=digests, retried=goal.retry)
+        run = replace(run, version=spec.version or "", hosts=goal.selection.hosts)
+    run = replace(run, system=left_by(last))
+    rollout = Rollout(dataclasses.replace(goal, requests=Requests(run.id, skip=run.skip)), run, snapshot)
     return replace(run, path=tuple(map(str, rollout.stops)), restarts=len(itinerary(rollout)))
 
 

@@ -1,10 +1,13 @@
 """Taking the controllers back when their release's system pods do not come up. No single host can see that."""
 
+from msgspec.structs import replace
+
 from agent.api.units import some
 from agent.api.upgrade import Run
 from agent.plan.run.rollout import Rollout
 from agent.plan.run.route import refused_rollback
 from agent.plan.run.system import left_by
+from agent.plan.run.upgrades import way_back
 from agent.plan.snapshot import Member
 from agent.releases.version import Version
 
@@ -31,13 +34,10 @@ def next_run(rollout: Rollout, halted: Run) -> Run | None:
     kept = system.moved[0].status.kept
     if kept is None or _refusal(rollout):
         return None
-    return Run(
-        halted.id + 1,
-        halted.inputs,
-        rollout.snapshot.stamp,
-        version=kept.version,
-        hosts=tuple(member.name for member in system.moved),
-        rollback=True,
+    hosts = tuple(member.name for member in system.moved)
+    return replace(
+        way_back(rollout.goal, rollout.snapshot.stamp, kept.version, hosts),
+        reason="SystemDown",
         restarts=len(system.moved),
         cause=f"On {system.moved[0].version}, {system.failure}",
         system=left_by(halted),

@@ -1,14 +1,16 @@
 """How an Upgrade stands to its run: whether it needs a new one, and which one may go."""
 
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property, lru_cache
 
 import msgspec
+from msgspec.structs import replace
 
 from agent.api.errors import BadInput
 from agent.api.host import DirectorySet
 from agent.api.meta import PREPARED_LABEL_PREFIX, digest, to_json
-from agent.api.requests import Requests, requests_for
+from agent.api.requests import Requests, requests_for, still_in_force
 from agent.api.upgrade import Run, Upgrade, UpgradeSpec
 from agent.api.validation import checked
 from agent.plan.hosts.selection import Selection, select
@@ -71,9 +73,20 @@ class Goal:
     def run(self) -> Run | None:
         """The run that belongs to the spec as it is now. None if it needs a new one, or is invalid."""
         run = self.upgrade.status.run
-        if run is None or run.inputs != self.inputs or (run.ended and self.requests.retry) or self.rollback:
+        if run is None or run.inputs != self.inputs or (run.ended and self.retry) or self.rollback:
             return None
         return run
+
+    @property
+    def retry(self) -> bool:
+        """Whether one is asked for, with agentctl or in the spec."""
+        run = self.upgrade.status.run
+        return self.requests.retry or (run is not None and run.retry != (self.spec.retry or ""))
+
+    @cached_property
+    def handed_on(self) -> Requests:
+        """The requests that a new run would take over."""
+        return still_in_force(self.upgrade, self.inputs)
 
     @property
     def rollback(self) -> str:
@@ -113,3 +126,17 @@ def goals_in_line(snapshot: Snapshot) -> list[Goal]:
 
     living = (upgrade for upgrade in snapshot.upgrades.values() if not upgrade.metadata.deletion_timestamp)
     return sorted((Goal.of(upgrade, snapshot) for upgrade in living), key=place)
+
+
+def next_run(goal: Goal, now: datetime) -> Run:
+    """The run to follow the stored one, with the requests that outlive that."""
+    last, requests = goal.upgrade.status.run, goal.handed_on
+    run = Run(last.id + 1 if last else 1, goal.inputs, now, retry=goal.spec.retry or "")
+    return replace(run, paused=requests.pause, skip=requests.skip)
+
+
+def way_back(goal: Goal, now: datetime, version: str, hosts: tuple[str, ...]) -> Run:
+    """A run that takes hosts back. A change of spec.retry that has not had its effect keeps it for later."""
+    last, run = goal.upgrade.status.run, next_run(goal, now)
+    run = replace(run, version=version, hosts=hosts, rollback=True, asked=goal.spec.version or "")
+    return replace(run, retry=last.retry if last else run.retry)

@@ -35,6 +35,7 @@ from agent.plan.drain import pods
 from agent.plan.drain.sequence import vacating
 from agent.plan.gates.conditions import closed_gate
 from agent.plan.gates.neighbours import scale_down_held
+from agent.plan.run.failures import release_failed
 from agent.plan.run.faults import slot_failure
 from agent.plan.run.readiness import or_skip, relayed, unconfirmed
 from agent.plan.run.rollout import node_agrees
@@ -65,13 +66,15 @@ def grant_and_free(granted: Sequence[Slot], freed: Collection[Slot], snapshot: S
         return None
     halts = snapshot.ledger.halts
     for slot in freed:
-        failure = slot_failure(slot, snapshot.hosts.get(slot.host))
-        if failure and all(halt.run != slot.run for halt in halts):
-            halts = (*halts, Halt(slot.run, failure[:4000]))[-HALTS_KEPT:]
+        host = snapshot.hosts.get(slot.host)
+        failure = slot_failure(slot, host)
+        release = slot.release if host and release_failed(host) else ""
+        if failure and not any(halt.run == slot.run and release in ("", halt.release) for halt in halts):
+            halts = (*halts, Halt(slot.run, failure[:4000], release))[-HALTS_KEPT:]
     slots = (*(each for each in snapshot.ledger.slots if each not in freed), *granted)
     said = some(f"{slot.host} has slot {slot.id}" for slot in granted)
     note = Note(granted[0].upgrade, "SlotGranted", said) if granted else None
-    return _write_ledger(snapshot, replace(snapshot.ledger, slots=slots, halts=halts), note)
+    return write_ledger(snapshot, replace(snapshot.ledger, slots=slots, halts=halts), note)
 
 
 def recover(snapshot: Snapshot, turns: Turns | None) -> Write | None:
@@ -99,9 +102,10 @@ def recover(snapshot: Snapshot, turns: Turns | None) -> Write | None:
             probation=order.probation,
             health_timeout=order.health_timeout,
             drain_timeout=0,
+            release=order.release,
         )
         found.append(slot)
-    return _write_ledger(snapshot, Ledger(slots=tuple(found)), None) if found else None
+    return write_ledger(snapshot, Ledger(slots=tuple(found)), None) if found else None
 
 
 def advance(slot: Slot, snapshot: Snapshot, turns: Turns | None) -> Move:
@@ -141,7 +145,9 @@ def _while_open(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns | N
         return _towards_order(slot, member, snapshot, turns)
     # An accepted order is never withdrawn. Nor is one whose Host was made anew, until its agent has spoken.
     if reported is None or reported.outcome in (Outcome.ACCEPTED, Outcome.STRANDED):
-        silent = _silent(slot, "its order is under way, and it has said no more", ordered)
+        silent = _silent(slot, "waiting for its agent to report on the restart", ordered)
+        if status.unknown:
+            return Move(wait=replace(silent, code=Code.UNKNOWN, reason=f"in its turn, {status.unknown}"))
         wait = relayed(host, silent)
         if wait is silent:
             return Move(wait=wait)
@@ -175,7 +181,9 @@ def _towards_order(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns)
     if host.spec.order.mark == slot.open:
         if gate:
             return _close(slot, host, snapshot, f"withdrawn: {gate.reason}")
-        unheard = _silent(slot, "it has not accepted its order", host.spec.order.at or slot.since)
+        unheard = _silent(
+            slot, "waiting for its agent to begin the restart", host.spec.order.at or slot.since
+        )
         return Move(wait=replace(unheard, remedy=or_skip("Run `agentctl status` there.", slot.host)))
     if gate:
         late = snapshot.now >= deadline
@@ -196,9 +204,7 @@ def _towards_order(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns)
             f"{delay.remedy}, then run `agentctl retry`."
         )
         return _close(slot, host, snapshot, "drain timed out", failure)
-    order = Order(
-        slot.id, False, slot.step, slot.health_timeout, slot.probation, snapshot.stamp, restore=slot.restore
-    )
+    order = replace(_order(slot, snapshot), closed=False, restore=slot.restore)
     return Move((_write_order(host, order, Note(slot.upgrade, "Ordered", f"{slot.host} may restart k0s")),))
 
 
@@ -247,11 +253,15 @@ def _close(
     slot: Slot, host: Host, snapshot: Snapshot, why: str, failure: str = "", drained_for: float | None = None
 ) -> Move:
     """Even if no order was written: one may still be on its way from a deposed coordinator."""
-    order = Order(slot.id, True, slot.step, slot.health_timeout, slot.probation, snapshot.stamp, failure)
-    order = replace(order, drained_for=drained_for)
+    order = replace(_order(slot, snapshot), failure=failure, drained_for=drained_for)
     reason = "HostFailed" if failure else "SlotClosed"
     note = Note(slot.upgrade, reason, failure or f"{slot.host}: {why}", warning=bool(failure))
     return Move((_write_order(host, order, note),))
+
+
+def _order(slot: Slot, snapshot: Snapshot) -> Order:
+    order = Order(slot.id, True, slot.step, slot.health_timeout, slot.probation, snapshot.stamp)
+    return replace(order, run=slot.run, release=slot.release)
 
 
 def _write_order(host: Host, order: Order, note: Note) -> Write:
@@ -260,6 +270,6 @@ def _write_order(host: Host, order: Order, note: Note) -> Write:
     )
 
 
-def _write_ledger(snapshot: Snapshot, ledger: Ledger, note: Note | None) -> Write:
+def write_ledger(snapshot: Snapshot, ledger: Ledger, note: Note | None) -> Write:
     annotations = {SLOTS_ANNOTATION: msgspec.json.encode(ledger).decode()}
     return patch(LEASE, snapshot.lease, {"metadata": {"annotations": annotations}}, note)

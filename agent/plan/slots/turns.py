@@ -13,10 +13,11 @@ from agent.api.waits import Wait
 from agent.plan.gates.conditions import closed_gate, worker_budget
 from agent.plan.hosts.claims import HIGHEST_ID
 from agent.plan.run.downloads import queued
-from agent.plan.run.faults import first_fault
+from agent.plan.run.faults import coded_fault
 from agent.plan.run.images import Images
 from agent.plan.run.readiness import deferred, unready
 from agent.plan.run.rollout import Rollout, zone_of
+from agent.plan.slots.fence import fenced_off
 from agent.plan.snapshot import Member
 
 # With the longest names, more would not fit in the 256 KiB of the Lease's annotations.
@@ -28,8 +29,12 @@ class Turns:
     rollout: Rollout
 
     @cached_property
+    def coded_fault(self) -> tuple[str, str]:
+        return coded_fault(self.rollout)
+
+    @property
     def fault(self) -> str:
-        return first_fault(self.rollout)
+        return self.coded_fault[0]
 
     @cached_property
     def queued(self) -> dict[str, Wait]:
@@ -61,7 +66,8 @@ class Turns:
 
     @property
     def stopped(self) -> bool:
-        return bool(self.fault) or self.rollout.goal.paused
+        goal = self.rollout.goal
+        return bool(self.fault) or goal.paused or fenced_off(goal.upgrade, self.rollout.snapshot.ledger)
 
     def still_wants(self, slot: Slot) -> bool:
         """Whether a slot whose order is not accepted yet should go on, or be withdrawn."""
@@ -151,4 +157,5 @@ class Turns:
             again=last is not None and (last.step, last.outcome) == (step, Outcome.REFUSED),
             restore=spec.on_failure == "Restore" and lone_controller,
             drained_for=(order.drained_for or 0.0) if order.step == step else 0.0,
+            release=rollout.release(member),
         )

@@ -25,7 +25,9 @@ def api(api):
 
 
 def requests(api, name="k0s"):
-    return json.loads(api.objects["upgrades"][name]["metadata"]["annotations"][REQUESTS_ANNOTATION])
+    """What was asked, without the note of the spec that it was asked of."""
+    stored = json.loads(api.objects["upgrades"][name]["metadata"]["annotations"][REQUESTS_ANNOTATION])
+    return {key: value for key, value in stored.items() if key != "seen"}
 
 
 @pytest.mark.parametrize(

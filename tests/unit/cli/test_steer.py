@@ -9,7 +9,9 @@ from agent.api.requests import RELEASED_ANNOTATION, REQUESTS_ANNOTATION
 
 
 def requests(api, name="k0s"):
-    return json.loads(api.objects["upgrades"][name]["metadata"]["annotations"][REQUESTS_ANNOTATION])
+    """What was asked, without the note of the spec that it was asked of."""
+    stored = json.loads(api.objects["upgrades"][name]["metadata"]["annotations"][REQUESTS_ANNOTATION])
+    return {key: value for key, value in stored.items() if key != "seen"}
 
 
 def annotate(api, **stored):
@@ -21,7 +23,7 @@ def annotate(api, **stored):
     [
         ({"run": 1}, "pause", {"run": 1, "pause": True}),
         ({"run": 1, "pause": True, "skip": ["w1"]}, "resume", {"run": 1, "skip": ["w1"]}),
-        ({"run": 1, "pause": True}, "abort", {"run": 1, "pause": True, "abort": True}),
+        ({"run": 1, "pause": True}, "abort", {"run": 1, "abort": True}),
         ({"run": 1, "skip": ["c1"]}, "skip W1", {"run": 1, "skip": ["c1", "w1"]}),
         ({"run": 1, "skip": ["w1"]}, "skip w1", {"run": 1, "skip": ["w1"]}),
         ({"run": 0, "abort": True}, "pause", {"run": 1, "pause": True}),
@@ -43,7 +45,6 @@ def test_a_request_joins_those_of_the_current_run(api, agentctl, before, words, 
         ("Complete", "pause", 1, "under way"),
         ("Halted", "resume", 1, "under way"),
         ("Halted", "abort", 1, "under way"),
-        (None, "pause", 1, "under way"),
         ("Rolling", "retry", 1, "has ended"),
         ("Rolling", "skip w11", 2, "The closest: w1"),
         ("Rolling", "pause --upgrade k8s", 2, "The closest: k0s"),
@@ -100,11 +101,17 @@ def test_a_request_made_in_between_is_kept(api, agentctl):
     assert requests(api) == {"run": 1, "pause": True, "skip": ["c1"]}
 
 
-def test_a_request_never_lands_on_a_later_run(api, agentctl):
+def test_an_abort_holds_for_a_run_that_has_just_taken_over(api, agentctl):
     api.upgrade("Rolling")
     api.before_write = [lambda: api.status("Rolling", run={"id": 2})]
 
-    assert (agentctl("abort").status, api.writes) == (1, [])
+    assert (agentctl("abort").status, requests(api)) == (0, {"run": 2, "abort": True})
+
+
+def test_a_pause_holds_for_a_run_that_has_not_started(api, agentctl):
+    api.upgrade(None)
+
+    assert (agentctl("pause").status, requests(api)["pause"]) == (0, True)
 
 
 def test_a_request_with_no_coordinator_warns(api, agentctl):

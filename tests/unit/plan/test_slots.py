@@ -156,10 +156,16 @@ def test_a_deleted_host_does_not_let_the_others_begin(cluster):
     assert (cluster.status.phase, cluster.host("w1").spec.order.id) == ("Preparing", 0)
 
 
-def test_a_host_deleted_in_its_slot_finishes_inside_that_slot(cluster):
+def test_a_host_deleted_in_its_slot_finishes_there_and_the_halt_that_was_said_stands(cluster):
     reach(cluster, "down").api.remove(kinds.HOST, "w1", NAMESPACE)
     cluster.settle()
+    assert (cluster.status.phase, cluster.status.run.reason, cluster.at_rest) == (
+        "Halted",
+        "RecordsLost",
+        True,
+    )
 
+    cluster.request(retry=True).settle()
     assert (cluster.status.phase, cluster.restarts, cluster.at_rest) == ("Complete", ["w1", "w2"], True)
 
 

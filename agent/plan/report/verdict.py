@@ -1,0 +1,88 @@
+"""Whether the cluster is as an Upgrade asks, judged afresh for as long as the Upgrade exists."""
+
+from collections import Counter
+
+from msgspec.structs import replace
+
+from agent.api.host import State
+from agent.api.units import some
+from agent.api.upgrade import Phase, Run, UpgradeStatus
+from agent.plan.run.upgrades import Goal
+from agent.plan.snapshot import Member, Snapshot
+from agent.releases.version import Version
+
+
+def observed(goal: Goal, status: UpgradeStatus, snapshot: Snapshot) -> tuple[UpgradeStatus, str]:
+    """The status with what is seen now. And a code for why a Complete run's result no longer holds, if so."""
+    run = status.run
+    names = () if run is None else goal.selection.hosts if run.rollback else run.hosts
+    members = [snapshot.members[name] for name in names if name in snapshot.members]
+    seen = Counter(str(member.version) if member.version else "" for member in members)
+    # Hosts that the run is to change, or has failed to, are `behind`. Skipped ones are named as such.
+    accounted = set(status.skipped if status.phase is Phase.COMPLETE or run is None else run.hosts)
+    accounted = set() if run and run.rollback and run.ended else accounted
+    judged = () if status.phase is Phase.PENDING else goal.selection.hosts
+    drift = tuple(name for name in judged if name not in accounted and _differs(goal, snapshot.members[name]))
+    message, unmet = status.message, ""
+    if run and status.phase is Phase.COMPLETE:
+        taking_part = [each for each in members if each.name not in accounted]
+        if off := [(each, how) for each in taking_part if (how := _off_target(goal, run, each))]:
+            unmet = "Unknown" if all(each.status.unknown for each, _ in off) else "Drift"
+            message = f"run {run.id} completed, but now " + some(f"{e.name} {how}" for e, how in off)
+        if drift:
+            message += (
+                f"; drift on {some(drift)}: `agentctl retry` starts a run that includes every selected host"
+            )
+    versions = {version: count for version, count in seen.items() if version}
+    version = next(iter(seen)) if len(seen) == 1 else ""
+    return replace(status, version=version, versions=versions, drift=drift, message=message), unmet
+
+
+def _off_target(goal: Goal, run: Run, member: Member) -> str:
+    status = member.status
+    if status.unknown or status.agent is None:
+        return f"is Unknown ({status.unknown or 'no agent has reported'})"
+    if run.version not in ("", status.version):
+        return f"runs {status.version or 'no k0s'}, not {run.version}"
+    if status.phase is State.ROLLING_BACK:
+        return "is rolling back"
+    return "lacks its directories" if _lacks_directories(goal, member) else ""
+
+
+def _lacks_directories(goal: Goal, member: Member) -> bool:
+    found = member.status.directories if goal.directories else ()
+    return any(each.upgrade == goal.name and not each.ready for each in found)
+
+
+def _differs(goal: Goal, member: Member) -> bool:
+    status, version = member.status, goal.spec.version
+    if status.agent is None:
+        return bool(version or goal.directories)
+    return _lacks_directories(goal, member) or bool(version and status.version not in ("", version))
+
+
+def rolled_back_since(run: Run, skipped: tuple[str, ...], snapshot: Snapshot) -> list[Member]:
+    """The hosts that a person has taken back, on the host itself, from what this Complete run brought."""
+    target = Version.of(run.version)
+    members = (snapshot.members.get(name) for name in run.hosts if target and name not in skipped)
+    back = (each for each in members if each and each.status.phase is State.ROLLED_BACK)
+    return [each for each in back if target and each.version and each.version < target]
+
+
+def left_behind(run: Run, members: list[Member]) -> str:
+    """For a halt: the hosts that stay on the new version, and the way back. Empty if there are none."""
+    ahead = [
+        (each, kept)
+        for each in members
+        if each.version and each.status.version in (run.version, *run.path)
+        if (kept := each.status.kept) and (Version.of(kept.version) or each.version) < each.version
+    ]
+    if run.rollback or not ahead:
+        return ""
+    versions = some(sorted({each.status.version for each, _ in ahead}))
+    left = f"Left on {versions}: {some(each.name for each, _ in ahead)}."
+    if barred := [(each, kept) for each, kept in ahead if kept.danger]:
+        return f"{left} {barred[0][0].name} cannot go back: {barred[0][1].danger.rstrip('.')}."
+    olds = {kept.version for _, kept in ahead}
+    at_once = f"set spec.version to {olds.pop()}, or " if len(olds) == 1 else ""
+    return f"{left} To go back, {at_once}run `agentctl rollback HOST` for each, workers first."
