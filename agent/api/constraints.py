@@ -54,7 +54,7 @@ _HOST = rf"([^{_BLANK}/?#@]*@)?([a-z0-9_][-a-z0-9_.]*|\[[0-9a-f:.]+\])(:[0-9]{{1
 
 NAME = Text(f"^{_DNS}$", 63, "lower-case letters, digits, `-` and `.`, with a letter or digit at each end")
 VERSION = Text(
-    rf"^v?{_N}\.{_N}\.{_N}(-(alpha|beta|rc)\.{_N})?\+k0s\.{_N}$",
+    rf"^v?{_N}\.{_N}\.{_N}(-(alpha|beta|rc)\.{_N})?\+k0s\.{_N}([-.][0-9A-Za-z]{{1,16}}){{0,4}}$",
     64,
     "a full k0s version, such as v1.34.3+k0s.0",
 )

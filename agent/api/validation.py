@@ -61,7 +61,10 @@ def _rank(version: str) -> tuple[int | str, ...]:
     release, _, build = version.removeprefix("v").partition("+k0s.")
     numbers, _, early = release.partition("-")
     stage, _, count = early.partition(".")
-    return (*map(int, numbers.split(".")), not early, stage, int(count or 0), int(build))
+    suffix = build.lstrip("0123456789")
+    padded = re.sub("[0-9]+", lambda number: number[0].zfill(16), suffix)
+    own = (not early, stage, int(count or 0), int(build.removesuffix(suffix)), padded, suffix)
+    return (*map(int, numbers.split(".")), *own)
 
 
 class _Checker(Checker):

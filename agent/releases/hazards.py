@@ -79,7 +79,7 @@ def etcd_needs_patch(running_etcd: str, target_etcd: str) -> bool:
 
 def always_reads_token(version: Version) -> bool:
     """Whether a pure worker decodes its join token at every start, long after it has joined."""
-    return Version.parse("v1.35.1-rc.0+k0s.0") <= version <= Version.parse("v1.35.1+k0s.0")
+    return Version.parse("v1.35.1-rc.0+k0s.0") <= version < Version.parse("v1.35.1+k0s.1")
 
 
 def _needs_version_3(facts: Facts) -> bool:

@@ -63,7 +63,7 @@ spec:
                 version:
                   type: string
                   description: The k0s to run, such as v1.34.3+k0s.0.
-                  pattern: ^v?[0-9]{1,9}\.[0-9]{1,9}\.[0-9]{1,9}(-(alpha|beta|rc)\.[0-9]{1,9})?\+k0s\.[0-9]{1,9}$
+                  pattern: ^v?[0-9]{1,9}\.[0-9]{1,9}\.[0-9]{1,9}(-(alpha|beta|rc)\.[0-9]{1,9})?\+k0s\.[0-9]{1,9}([-.][0-9A-Za-z]{1,16}){0,4}$
                   maxLength: 64
                 binaries:
                   type: array
@@ -92,7 +92,7 @@ spec:
                       version:
                         type: string
                         description: For a stop on the way. If absent, spec.version.
-                        pattern: ^v?[0-9]{1,9}\.[0-9]{1,9}\.[0-9]{1,9}(-(alpha|beta|rc)\.[0-9]{1,9})?\+k0s\.[0-9]{1,9}$
+                        pattern: ^v?[0-9]{1,9}\.[0-9]{1,9}\.[0-9]{1,9}(-(alpha|beta|rc)\.[0-9]{1,9})?\+k0s\.[0-9]{1,9}([-.][0-9A-Za-z]{1,16}){0,4}$
                         maxLength: 64
                   description: Where to download it, if not from the official release.
                   maxItems: 48

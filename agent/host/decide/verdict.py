@@ -120,6 +120,12 @@ def _blips(trial: Trial, now: float) -> tuple[tuple[float, float], ...]:
     return (*recent, (now, now - trial.failing_since))
 
 
+def _own_error(log: tuple[str, ...]) -> list[str]:
+    """As k0s prints the error that ends it, or as Go does."""
+    fatal = [line for line in log if line.startswith(("Error: ", "panic: ")) or "level=fatal" in line]
+    return [f'The last error in its log is "{line}"' for line in fatal[-1:]]
+
+
 def _rolled_back(attempt: Attempt, facts: Facts, doubt: str = "") -> Move:
     assert attempt.before is not None
     if Leg.AFTER_ROLLBACK in attempt.hooks:
@@ -127,6 +133,7 @@ def _rolled_back(attempt: Attempt, facts: Facts, doubt: str = "") -> Move:
     old = attempt.before.components.k0s
     sentences = [
         attempt.failure,
+        *_own_error(attempt.log),
         f"{old} is back in place, but {doubt}" if doubt else f"{old} is running again",
     ]
     if attempt.set_aside:

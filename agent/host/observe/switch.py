@@ -148,6 +148,8 @@ def _service_changed(attempt: Attempt) -> str:
     except AgentError as error:
         return f"someone else has changed the service {was.service}: {error.cause}"
     # Other flags are no reason to withhold a rollback: they may be someone's attempt to help.
-    same_flags = attempt.going_back or now.args == was.args
+    # A command that the service computes may differ at each start, so its files are compared instead.
+    unchanged = now.computed_by == was.computed_by and (bool(was.computed_by) or now.args == was.args)
+    same_flags = attempt.going_back or unchanged
     same = same_flags and (now.service, now.binary) == (was.service, was.binary)
     return "" if same else f"someone else has changed the service {was.service}"

@@ -86,14 +86,14 @@ def test_they_are_upgraded_through_the_proxy_that_k0s_has(lab, site):
     assert {path for path, _ in proxy.requests} == {url}
 
 
-def test_a_release_that_exits_is_rolled_back_and_its_own_error_is_kept(lab):
+def test_a_release_that_exits_is_rolled_back_and_its_own_error_is_quoted(lab):
     before = kit.running(lab, "w1")[1]
 
-    kit.run(lab, kit.release_spec(lab, kit.next_build(lab), "exit", on=["w1"]), expect=1)
+    ended = kit.run(lab, kit.release_spec(lab, kit.next_build(lab), "exit", on=["w1"]), expect=1)
 
     order = kit.host_status(lab, "w1")["order"]
     assert (order["outcome"], kit.running(lab, "w1")[1]) == ("RolledBack", before)
-    assert "Error: this release was built with the fault exit" in order["log"]
+    assert "Error: this release was built with the fault exit" in ended["message"]
     assert not [line for line in order["log"] if f"{SERVICE}.service" in line]
 
 

@@ -70,3 +70,13 @@ def test_an_accepted_path_stays_inside_and_is_stable(text):
     else:
         assert not {"", ".", ".."} & set(spec.directories[0].path[1:].split("/"))
         assert checked(spec) == spec
+
+
+def test_a_vendors_build_may_be_the_target_or_a_stop():
+    def with_stop(suffix):
+        stop = Binary("amd64", MIRROR, SHA, f"{VERSION}{suffix}")
+        return checked(UpgradeSpec(f"{VERSION}-ec.10", (stop, Binary("amd64", MIRROR, SHA))))
+
+    assert with_stop("-ec.9").version == f"{VERSION}-ec.10"
+    with pytest.raises(BadInput, match=r"is above spec\.version"):
+        with_stop("-ec.11")
