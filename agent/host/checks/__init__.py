@@ -13,7 +13,7 @@ from agent.api.errors import AgentError
 from agent.api.host import Finding, Result, Role
 from agent.host.checks import arguments, cluster, config, credentials, hazards, machine, service
 from agent.host.checks.context import Context
-from agent.host.checks.verdict import NotChecked, Verdict, warning
+from agent.host.checks.verdict import NotChecked, Verdict, combined, warning
 from agent.host.k0s.install import Install
 from agent.host.k0s.settings import uses_etcd
 from agent.host.state.preflight import Preflight, Subject
@@ -29,6 +29,8 @@ class Check:
     applies: Callable[[Install], bool] = lambda _: True
     # What it means if the check itself breaks.
     on_error: Result = Result.FAIL
+    # Whether it is also made for each later stop of the route, before the first restart.
+    every_stop: bool = False
 
 
 _controls = attrgetter("role.controls")
@@ -38,20 +40,20 @@ CHECKS = {
     "service": Check(service.service),
     "flags": Check(service.flags),
     "placement": Check(service.placement),
-    "disk": Check(machine.disk),
-    "config": Check(config.config, _controls),
+    "disk": Check(machine.disk, every_stop=True),
+    "config": Check(config.config, _controls, every_stop=True),
     "arguments": Check(arguments.arguments, on_error=Result.WARN),
-    "sysinfo": Check(machine.sysinfo),
+    "sysinfo": Check(machine.sysinfo, every_stop=True),
     "api": Check(cluster.api),
     "node-name": Check(credentials.node_name, _runs_kubelet),
     "kubelet-certificate": Check(credentials.kubelet_certificate, _runs_kubelet),
     # A controller reads its token only until it has joined, and makes its own kubelet's.
-    "join-token": Check(credentials.join_token, lambda install: install.role is Role.WORKER),
+    "join-token": Check(credentials.join_token, lambda install: install.role is Role.WORKER, every_stop=True),
     "worker-config": Check(cluster.worker_config, _runs_kubelet),
     "skew": Check(cluster.skew),
     "etcd": Check(cluster.etcd, lambda install: _controls(install) and uses_etcd(install)),
     "controllers": Check(cluster.controllers, _controls),
-    "hazards": Check(hazards.hazards),
+    "hazards": Check(hazards.hazards, every_stop=True),
     "host-paths": Check(machine.host_paths, _runs_kubelet, on_error=Result.WARN),
 }
 
@@ -68,15 +70,21 @@ def preflight(subject: Subject) -> Preflight:
 
 def _finding(name: str, context: Context) -> Finding | None:
     check = CHECKS[name]
+    if (first := _verdict(check, context)) is None:
+        return None
+    later = (_verdict(check, stop) for stop in context.later_stops()) if check.every_stop else ()
+    faults = [each for each in (first, *later) if each and each.result is not Result.PASS]
+    verdict = combined(faults) if faults else first
+    return Finding(name, verdict.result, verdict.finding[:_MOST_CHARACTERS], verdict.remedy)
+
+
+def _verdict(check: Check, context: Context) -> Verdict | None:
     try:
-        if not check.applies(context.install):
-            return None
-        verdict = check.run(context)
+        return check.run(context) if check.applies(context.install) else None
     except NotChecked as reason:
-        verdict = warning(f"not checked: {reason}")
+        return warning(f"not checked: {reason}")
     except AgentError as error:
-        verdict = Verdict(check.on_error, error.cause, error.remedy)
+        return Verdict(check.on_error, error.cause, error.remedy)
     except Exception as error:
         finding = f"the check broke: {type(error).__name__}: {error}"
-        verdict = Verdict(check.on_error, finding, "If the cause is not on this host, report it as a bug.")
-    return Finding(name, verdict.result, verdict.finding[:_MOST_CHARACTERS], verdict.remedy)
+        return Verdict(check.on_error, finding, "If the cause is not on this host, report it as a bug.")

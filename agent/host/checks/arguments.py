@@ -76,8 +76,7 @@ def arguments(context: Context) -> Verdict:
             except AgentError as error:
                 verdicts.append(warning(f"{program} not checked under {start.version}: {error.cause}"))
     if verdicts:
-        whole = combined(verdicts)
-        return whole._replace(remedy=" ".join(dict.fromkeys(each.remedy for each in verdicts if each.remedy)))
+        return combined(verdicts)
     if not asked:
         return passed("no flag or feature gate is set")
     return passed(f"the flags and feature gates of {', '.join(sorted(asked))} are accepted")

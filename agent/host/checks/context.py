@@ -1,11 +1,14 @@
 """The facts that several checks need, each read once."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy
 from functools import lru_cache, wraps
 from pathlib import Path
 from typing import Any, TypeVar, cast
+
+from msgspec.structs import replace
 
 from agent.api.configpatch import merged
 from agent.api.errors import AgentError
@@ -54,6 +57,21 @@ class Context:
         self.install = subject.install
         self.locks: dict[object, threading.Lock] = {}
         self.answers: dict[object, Any] = {}
+        # For a later stop of the route, the start that comes before it.
+        self.previous: Context | None = None
+
+    def later_stops(self) -> Iterator["Context"]:
+        """One for each later start of this run. They share what has been read, which is all about today's host."""
+        ahead = {staged.components.k0s: (staged, config) for staged, config in self.subject.ahead}
+        previous = self
+        for version in self.subject.later:
+            staged, config = ahead.get(version, (None, None))
+            stop = copy(self)
+            stop.subject = replace(
+                self.subject, version=version, staged=staged, config=config, later=(), ahead=()
+            )
+            stop.previous, previous = previous, stop
+            yield stop
 
     def close(self) -> None:
         for answer in self.answers.values():

@@ -9,7 +9,6 @@ import msgspec
 from agent import paths
 from agent.api.configpatch import merged
 from agent.api.errors import AgentError
-from agent.api.host import Result
 from agent.api.meta import Json
 from agent.host.act import dropins, placement
 from agent.host.checks.cluster import fetch_worker_config
@@ -18,8 +17,7 @@ from agent.host.checks.verdict import Verdict, combined, failed, passed
 from agent.host.k0s.install import Install
 from agent.host.k0s.settings import etcd_arguments, startup_config, uses_etcd
 from agent.releases.containerd import has_containerd_2
-from agent.releases.hazards import Facts, Hazard, hazards_of, usual_containerd, usual_etcd
-from agent.releases.version import Version
+from agent.releases.hazards import Facts, hazards_of, usual_containerd, usual_etcd
 
 CONTAINERD_DROP_INS = paths.DROP_INS_DIR
 CGROUP_ROOT = Path("/sys/fs/cgroup")
@@ -43,13 +41,8 @@ def hazards(context: Context) -> Verdict:
         kubelet_allows_cgroup_v1=cgroup_v1 and context.ignores_preflight() and _allows_cgroup_v1(context),
         ignores_preflight=context.ignores_preflight(),
     )
-    found: dict[Hazard, str] = dict(hazards_of(with_containerd(facts, install)))
-    # What would block a later version on the host's route must be mended before its first restart.
-    for stop in map(Version.parse, context.subject.later):
-        etcd = target_etcd and usual_etcd(stop)
-        there = with_containerd(replace(facts, target=stop, target_etcd=etcd, etcd_assumed=True), install)
-        found = {hazard: text for hazard, text in hazards_of(there) if hazard.result is Result.FAIL} | found
-    verdicts = [Verdict(hazard.result, finding, hazard.remedy) for hazard, finding in found.items()]
+    found = hazards_of(with_containerd(facts, install))
+    verdicts = [Verdict(hazard.result, finding, hazard.remedy) for hazard, finding in found]
     verdicts += _fixed_drop_ins(context)
     return combined(verdicts) if verdicts else passed("no known hazard applies")
 
@@ -84,22 +77,22 @@ def _texts(files: list[Path]) -> dict[str, str]:
 
 
 def _fixed_drop_ins(context: Context) -> Iterator[Verdict]:
-    last = (str(context.target()), *context.subject.later)[-1]
-    for swap in dropins.swaps_for(context.install, str(context.running()), last):
+    for swap in dropins.swaps_for(context.install, str(context.running()), str(context.target())):
         if problem := placement.cannot_replace(Path(swap.path), runs=False):
             yield failed(problem.cause, "The switch must replace that drop-in: make it an ordinary file.")
 
 
 def etcd_versions(context: Context) -> tuple[str, str]:
-    """The one that runs and the next. Both are empty unless k0s runs etcd on this host, and goes forward.
+    """Those before and after this start. Both are empty unless k0s runs etcd on this host, and goes forward.
 
     Whether etcd allows going back is for the skew check to say.
     """
     if context.target() < context.running() or not uses_etcd(context.install):
         return "", ""
     staged = context.target_components()
+    before = context.running_components().etcd or usual_etcd(context.running())
     return (
-        context.running_components().etcd or usual_etcd(context.running()),
+        etcd_versions(context.previous)[1] if context.previous else before,
         (staged and staged.etcd) or usual_etcd(context.target()),
     )
 

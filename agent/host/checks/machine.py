@@ -8,6 +8,7 @@ from pathlib import Path
 
 from agent.api.units import some
 from agent.host.act import dropins
+from agent.host.checks import writable
 from agent.host.checks.context import Context
 from agent.host.checks.hazards import etcd_versions
 from agent.host.checks.verdict import Verdict, combined, failed, passed, warning
@@ -30,6 +31,11 @@ _MUST_EXIST: dict[str, Callable[[Path], bool]] = {
 
 
 def disk(context: Context) -> Verdict:
+    verdicts = [*writable.obstacles(context), *_shortages(context)]
+    return combined(verdicts) if verdicts else passed("there is room for the next start")
+
+
+def _shortages(context: Context) -> list[Verdict]:
     by_device: defaultdict[int, list[tuple[Path, str, int]]] = defaultdict(list)
     for folder, purpose, size in _needs(context):
         existing = next(each for each in (folder, *folder.parents) if each.exists())
@@ -42,7 +48,7 @@ def disk(context: Context) -> Verdict:
             purposes = " and ".join(purpose for _, purpose, _ in needs)
             finding = f"the file system of {folder} has less than the {wanted >> 20} MiB free for {purposes}"
             verdicts.append(failed(finding, f"Make room on the file system of {folder}."))
-    return combined(verdicts) if verdicts else passed("there is room for the next start")
+    return verdicts
 
 
 def _needs(context: Context) -> list[tuple[Path, str, int]]:

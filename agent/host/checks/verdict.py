@@ -40,6 +40,6 @@ def combined(verdicts: list[Verdict]) -> Verdict:
     ordered = sorted(verdicts, key=lambda each: _BY_GRAVITY.index(each.result), reverse=True)
     return Verdict(
         ordered[0].result,
-        "; ".join(each.finding for each in ordered),
-        " ".join(each.remedy for each in ordered if each.remedy),
+        "; ".join(dict.fromkeys(each.finding for each in ordered)),
+        " ".join(dict.fromkeys(each.remedy for each in ordered if each.remedy)),
     )

@@ -252,6 +252,7 @@ def make_host(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(paths, "DROP_INS_DIR", folder / "containerd.d")
     monkeypatch.setattr(paths, "CONTAINERD_CONFIG", folder / "containerd.toml")
     monkeypatch.setattr(paths, "REPLACEMENTS_DIR", folder / "containerd-v3.d")
+    monkeypatch.setattr(paths, "JOURNAL_FILE", folder / "state/journal.json")
     monkeypatch.setattr(hazards, "CGROUP_ROOT", folder / "cgroup")
     monkeypatch.setattr(machine, "BACKUPS_DIR", folder / "state/backups")
     monkeypatch.setattr(selinux, "_ENFORCE", folder / "enforce")
