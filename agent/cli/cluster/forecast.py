@@ -1,7 +1,9 @@
 """`--dry-run`: what a run would do, and what would stand in its way."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import groupby
 
 import msgspec
@@ -11,18 +13,22 @@ from agent.api import kinds
 from agent.api.meta import Json, to_json
 from agent.api.units import some, spoken
 from agent.api.upgrade import Upgrade
-from agent.cli.cluster.access import Cluster
+from agent.api.waits import Code, Wait
+from agent.cli.cluster.access import Cluster, coordinator_problem
 from agent.cli.cluster.deprecations import Usage, removed_apis
-from agent.cli.cluster.survey import survey
-from agent.cli.output import Row, labelled, moment, now, say, say_objects
+from agent.cli.cluster.wholeview import own_config, whole_view
+from agent.cli.output import FAILED, Row, labelled, moment, now, say, say_objects
 from agent.coordinator.gatereader import read_gates
+from agent.plan.forecast.cluster import with_upgrade
+from agent.plan.forecast.hosts import Configs
 from agent.plan.report.preview import Preview, preview
-from agent.plan.run.upgrades import inputs_hash
-from agent.plan.snapshot import Snapshot
+from agent.plan.snapshot import GateReading, Snapshot
 from agent.releases.version import Version
 
 # Without any of these, nothing can be said of disruption budgets.
 _FOR_DRAINS = (kinds.NODE.plural, kinds.POD.plural, kinds.BUDGET.plural)
+# The JSON has them all.
+_MOST_PODS = 20
 
 
 @dataclass(frozen=True)
@@ -38,31 +44,38 @@ class Forecast:
 
 
 def dry_run(cluster: Cluster, wanted: Sequence[Upgrade], as_json: bool) -> int:
-    snapshot, unread = survey(cluster)
-    forecasts = [_forecast(cluster, upgrade, snapshot, unread) for upgrade in wanted]
+    snapshot, unread = whole_view(cluster)
+    files = own_config(cluster) if any(each.spec.config for each in wanted) else {}
+    forecasts = []
+    for upgrade in wanted:
+        # They are applied together, so each may have to wait for the others.
+        others = (each for each in wanted if each is not upgrade)
+        forecasts.append(_forecast(cluster, upgrade, reduce(with_upgrade, others, snapshot), unread, files))
     if as_json:
         say_objects([_as_json(each) for each in forecasts])
     else:
         for each in forecasts:
             say(*labelled(_rows(each)), "")
         say("Nothing was changed.")
-    return 0
+    return FAILED if any(each.plan.blockers for each in forecasts) else 0
 
 
-def _forecast(cluster: Cluster, upgrade: Upgrade, snapshot: Snapshot, unread: dict[str, str]) -> Forecast:
-    plan = preview(upgrade, snapshot)
-    before = snapshot.upgrades.get(upgrade.name)
-    run = before.status.run if before else None
-    if before and run and run.ended and run.inputs == inputs_hash(upgrade.spec):
-        said = f"it is already {before.status.phase} with this spec, so only `agentctl retry` starts a run"
-        plan = replace(plan, notes=(*plan.notes, said))
+def _forecast(
+    cluster: Cluster, upgrade: Upgrade, snapshot: Snapshot, unread: dict[str, str], files: Configs
+) -> Forecast:
+    gates = read_gates(cluster.client, upgrade.spec.gates)
+    readings = tuple(GateReading(gate, (), gates[gate.name]) for gate in upgrade.spec.gates)
+    plan = preview(upgrade, dataclasses.replace(snapshot, gate_readings=readings), files)
+    if kinds.LEASE.plural not in unread and (problem := coordinator_problem(snapshot.lease)):
+        nobody = Wait("NoCoordinator", problem, "Start k0s-agent on a controller.")
+        plan = replace(plan, blockers=(nobody, *plan.blockers), blocked_after=0, least_seconds=None)
     usage, target = None, Version.of(upgrade.spec.version or "")
     moving = (each.version for each in snapshot.controllers if each.name in plan.order)
     if target and any(running and running.minor < target.minor for running in moving):
         endpoints = dict.fromkeys(url for host in snapshot.hosts.values() for url in host.spec.endpoints)
         usage = removed_apis(cluster.kubeconfig, endpoints, target.minor)
         unread = {**unread, "metrics": "; ".join(usage.problems)} if usage.problems else unread
-    return Forecast(upgrade, plan, usage, read_gates(cluster.client, upgrade.spec.gates), unread)
+    return Forecast(upgrade, plan, usage, gates, unread)
 
 
 def _as_json(forecast: Forecast) -> Json:
@@ -79,16 +92,21 @@ def _as_json(forecast: Forecast) -> Json:
 def _rows(forecast: Forecast) -> Iterator[Row]:
     plan, name, spec = forecast.plan, forecast.upgrade.name, forecast.upgrade.spec
     yield "Upgrade", f"{name} to {spec.version}" if spec.version else name
+    yield from _under("Blocked", _blocked(forecast))
     yield "Hops", " -> ".join(plan.hops)
+    yield from _under("Config", _config(plan) if spec.config else [])
     yield from _under("Order", _order(plan))
     yield "Going back", ", ".join(plan.reverted)
     yield "Done", ", ".join(plan.done)
     if plan.order:
         yield from _under("Budgets", _budgets(forecast))
+        yield from _under("Pods", _pods(forecast))
         yield from _under("Old APIs", _apis(forecast.usage))
         yield from _under("No return", _no_return(plan))
-        yield "Downtime", _downtime(plan)
         yield "Duration", _duration(plan)
+    yield "Downtime", _downtime(plan)
+    # A window and a pause have lines of their own.
+    yield from (("Waits", _said(each)) for each in plan.waits if each.code not in (Code.WINDOW, Code.PAUSED))
     if spec.windows:
         yield "Window", f"next opens at {moment(plan.next_window, now())}" if plan.next_window else "open now"
     closed = [
@@ -102,6 +120,41 @@ def _rows(forecast: Forecast) -> Iterator[Row]:
 
 def _under(label: str, texts: Sequence[str]) -> list[Row]:
     return [("" if at else label, text) for at, text in enumerate(texts)]
+
+
+def _said(wait: Wait) -> str:
+    if wait.code == Code.CHART:
+        return "at its end, for k0s to apply the charts"
+    return f"{wait.host}: {wait.reason}" if wait.host else wait.reason
+
+
+def _blocked(forecast: Forecast) -> list[str]:
+    plan, made = forecast.plan, forecast.plan.blocked_after
+    if not plan.blockers:
+        lacking = [part for part in forecast.unread if part != "metrics"]
+        return [f"unknown, since {some(lacking)} could not be read"] if lacking else []
+    when = f"after {made} of its {len(plan.restarts)} restarts" if made else "before any restart"
+    lines = (line for each in plan.blockers for line in (f"{_said(each)} [{each.code}]", each.remedy))
+    return [f"the run would stop {when}, until this is mended:", *lines]
+
+
+def _config(plan: Preview) -> list[str]:
+    return [
+        f"{each.field}: {each.before or '(not read)'} -> {each.after}, in "
+        + (f"k0s.yaml on {some(each.hosts)}" if each.hosts else "the ClusterConfig")
+        for each in plan.config_diff
+    ] or ["no field would change"]
+
+
+def _pods(forecast: Forecast) -> list[str]:
+    plan = forecast.plan
+    if lacking := [part for part in _FOR_DRAINS[:2] if part in forecast.unread]:
+        return [f"unknown, since {some(lacking)} could not be read"]
+    found = {
+        "evicted, losing the data in an emptyDir": plan.losing_data,
+        "left running through the restart, having no owner": plan.bare_pods,
+    }
+    return [f"{fate}: {some(pods, _MOST_PODS)}" for fate, pods in found.items() if pods]
 
 
 def _order(plan: Preview) -> list[str]:
@@ -152,8 +205,11 @@ def _downtime(plan: Preview) -> str:
 
 def _duration(plan: Preview) -> str:
     count = f"{len(plan.restarts)} restart{'' if len(plan.restarts) == 1 else 's'}"
+    least = f"at least {spoken(plan.least_seconds)}, by the spec's probation; " if plan.least_seconds else ""
     if (found := plan.duration) is None:
-        return f"unknown for {count}: no past runs"
+        return f"{least}{'the rest is ' if least else ''}unknown for {count}: no past runs"
     many = f"{found.runs} past runs ({spoken(found.least)} to {spoken(found.most)})"
     basis = "1 past run" if found.runs == 1 else many
-    return f"about {spoken(found.seconds)} for {count}, at the pace of {basis}, pauses and waits included"
+    return (
+        f"{least}about {spoken(found.seconds)} for {count}, at the pace of {basis}, pauses and waits included"
+    )

@@ -1,5 +1,6 @@
 """How long a run would take, from how long earlier ones did."""
 
+import math
 from collections.abc import Iterable
 from statistics import median
 
@@ -29,3 +30,11 @@ def estimate(past: Iterable[Run], restarts: int) -> Estimate | None:
     if not (lengths and restarts):
         return None
     return Estimate(round(median(lengths)), round(min(lengths)), round(max(lengths)), len(lengths))
+
+
+def no_less_than(found: Estimate | None, least: float) -> Estimate | None:
+    """Past runs may have had a shorter probation."""
+    if found is None:
+        return None
+    floor = math.ceil(least)
+    return Estimate(max(found.seconds, floor), max(found.least, floor), max(found.most, floor), found.runs)

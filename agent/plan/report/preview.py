@@ -1,20 +1,28 @@
-"""What a run would do, worked out without writing anything."""
+"""What a run would do: the report on one that was played, with nothing written."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
 
+from msgspec.structs import replace as struct_replace
+
 from agent.api.core import Pod
 from agent.api.errors import BadInput
-from agent.api.meta import Data, Metadata
+from agent.api.host import State
+from agent.api.meta import Data
 from agent.api.requests import Requests
 from agent.api.units import some
-from agent.api.upgrade import Upgrade
+from agent.api.upgrade import Drain, Phase, Upgrade
+from agent.api.waits import Wait
 from agent.plan.drain import pods as drain
-from agent.plan.gates.conditions import unsafe
+from agent.plan.forecast.cluster import with_upgrade
+from agent.plan.forecast.configdiff import FieldChange, config_diff, left_by_runs
+from agent.plan.forecast.hosts import Configs, file_change, needs_restart
+from agent.plan.forecast.play import Play, play
 from agent.plan.gates.windows import next_opening
-from agent.plan.report.estimate import Estimate, estimate
+from agent.plan.report.estimate import Estimate, estimate, no_less_than
 from agent.plan.report.k0sctl import k0sctl_changes
 from agent.plan.report.notes import warnings
 from agent.plan.run.faults import first_fault
@@ -68,37 +76,107 @@ class Preview(Data, frozen=True):
     duration: Estimate | None
     k0sctl: tuple[str, ...]
     notes: tuple[str, ...]
+    # What would stop the run until a person acts, and after how many of the restarts.
+    blockers: tuple[Wait, ...] = ()
+    blocked_after: int | None = None
+    # The waits that end by themselves, or that the spec asks for.
+    waits: tuple[Wait, ...] = ()
+    # The time that the spec itself takes, mostly in probation. None if the run is blocked.
+    least_seconds: int | None = None
+    config_diff: tuple[FieldChange, ...] = ()
+    # The evicted pods that have an emptyDir, and the pods with no owner that a drain leaves.
+    losing_data: tuple[str, ...] = ()
+    bare_pods: tuple[str, ...] = ()
 
 
-def preview(upgrade: Upgrade, snapshot: Snapshot) -> Preview:
-    """Raises BadInput with what would halt the run."""
-    # By its name alone, so that no request or slot of an earlier run counts.
-    goal = Goal.of(Upgrade(Metadata(upgrade.name), upgrade.spec), snapshot)
-    if fault := goal.invalid or goal.selection.fault:
-        raise BadInput(fault)
-    rollout = Rollout(goal, new_run(goal, snapshot), snapshot)
-    if fault := first_fault(rollout):
-        raise BadInput(fault)
-    restarts, members = itinerary(rollout), snapshot.members
+def preview(upgrade: Upgrade, snapshot: Snapshot, files: Configs | None = None) -> Preview:
+    """Raises BadInput with what would halt the run at once.
+
+    `files` has the k0s.yaml that a controller's k0s started with, for those where it could be read.
+    """
+    partly, wholly = left_by_runs(snapshot), dict(files or {})
+    snapshot = with_upgrade(snapshot, upgrade)
+    rollout = _rollout(upgrade.name, snapshot)
+    goal, members, spec = rollout.goal, snapshot.members, rollout.spec
+    played = play(upgrade.name, snapshot, partly | wholly)
+    blockers = _blockers(played, goal)
+    restarts = [*played.restarts, *(_unmade(played) if blockers else ())]
     order = tuple(dict.fromkeys(name for name, _ in restarts))
-    opening = next_opening(goal.spec.windows, snapshot.now)
-    of_controllers = [(name, version) for name, version in restarts if members[name].controller]
+    moves = [(name, Version.parse(version)) for name, version in restarts if Version.of(version)]
+    of_controllers = [(name, version) for name, version in moves if members[name].controller]
+    opening = next_opening(spec.windows, snapshot.now)
     statuses = (each.status for each in snapshot.upgrades.values())
     past = (run for status in statuses for run in (status.run, *status.history) if run)
+    leaving, restarting = _leaving(rollout, order, spec.drain), set(order)
+    forced = _leaving(rollout, order, struct_replace(spec.drain, force=True))
+    data = drain.keeping_data(leaving, struct_replace(spec.drain, delete_empty_dir_data=False))
+    diff = config_diff(spec.config.spec, rollout.members, snapshot, partly, wholly) if spec.config else ()
     return Preview(
         order=order,
-        done=tuple(member.name for member in rollout.members if member.name not in order),
-        hops=(*rollout.run.path, rollout.run.version) if restarts else (),
-        restarts=tuple(Restart(name, str(version)) for name, version in restarts),
-        reverted=tuple(name for name, to in restarts if to < (members[name].version or to)),
-        blocking_budgets=tuple(_blockers(rollout, order)),
+        done=tuple(member.name for member in rollout.members if member.name not in restarting),
+        hops=(*rollout.run.path, rollout.run.version) if restarts and rollout.target else (),
+        restarts=tuple(Restart(name, version) for name, version in restarts),
+        reverted=tuple(name for name, to in moves if to < (members[name].version or to)),
+        blocking_budgets=tuple(_blocking_budgets(rollout, leaving)),
         no_return=tuple(_no_return(snapshot, of_controllers)),
         api_outages=len(of_controllers) if len(snapshot.controllers) <= 2 else 0,
         next_window=opening if opening > snapshot.now else None,
-        duration=estimate(past, len(restarts)),
-        k0sctl=k0sctl_changes(goal.spec, snapshot.hosts.values(), rollout.run.hosts),
-        notes=tuple(_notes(rollout, order)),
+        duration=no_less_than(estimate(past, len(restarts)), played.seconds),
+        k0sctl=k0sctl_changes(spec, snapshot.hosts.values(), rollout.run.hosts),
+        notes=tuple(_notes(rollout, order, played, partly.keys() - wholly.keys())),
+        blockers=blockers,
+        blocked_after=len(played.restarts) if blockers else None,
+        waits=tuple(map(_undated, played.passed.values())),
+        least_seconds=None if blockers else math.ceil(played.seconds),
+        config_diff=tuple(diff),
+        losing_data=tuple(pod.key for pod in data) if spec.drain.delete_empty_dir_data else (),
+        bare_pods=tuple(pod.key for pod in forced if pod.owner is None and not spec.drain.force),
     )
+
+
+def _rollout(name: str, snapshot: Snapshot) -> Rollout:
+    """Of the run that the Upgrade has, or else of the one that it would start now."""
+    goal = Goal.of(snapshot.upgrades[name], snapshot)
+    if fault := goal.invalid or goal.selection.fault:
+        raise BadInput(fault)
+    if goal.run:
+        return Rollout(goal, goal.run, snapshot)
+    run = new_run(goal, snapshot)
+    return Rollout(replace(goal, requests=Requests(run.id)), run, snapshot)
+
+
+def _blockers(played: Play, goal: Goal) -> tuple[Wait, ...]:
+    status = played.upgrade.status
+    if status.phase is Phase.COMPLETE:
+        return ()
+    if status.phase is not Phase.HALTED:
+        unnamed = Wait(str(status.phase), status.message, "See `agentctl why` once it is applied.")
+        return tuple(map(_undated, played.stuck)) if status.waits else (unnamed,)
+    if goal.run and goal.run.ended:
+        reason = f"it is already Halted with this spec: {status.message}"
+        return (Wait(Phase.HALTED.value, reason, "Only a retry starts a run: `agentctl retry`."),)
+    if not played.restarts:
+        raise BadInput(status.message)
+    return (Wait(Phase.HALTED.value, status.message, ""),)
+
+
+def _undated(wait: Wait) -> Wait:
+    """Its times are those of the pretend clock."""
+    return struct_replace(wait, since=None, deadline=None)
+
+
+def _unmade(played: Play) -> list[tuple[str, str]]:
+    """The restarts that a blocked run has yet to make."""
+    rollout = _rollout(played.name, played.snapshot)
+    if rollout.run.ended:
+        return []
+    moves = [(name, str(version)) for name, version in itinerary(rollout)]
+    moving = {name for name, _ in moves}
+    staying = (each for each in rollout.pending if each.name not in moving and each.name in rollout.steps)
+    for_config = [
+        each for each in staying if needs_restart(each.host, rollout.steps[each.name], played.configs)
+    ]
+    return [*((each.name, each.status.version) for each in for_config), *moves]
 
 
 def refused_return(upgrade: Upgrade, host: str, snapshot: Snapshot) -> str:
@@ -117,22 +195,19 @@ def refused_return(upgrade: Upgrade, host: str, snapshot: Snapshot) -> str:
     return refused_start(goal, snapshot) or first_fault(Rollout(goal, new_run(goal, snapshot), snapshot))
 
 
-def _blockers(rollout: Rollout, order: Sequence[str]) -> Iterator[Blocker]:
-    snapshot, options = rollout.snapshot, rollout.spec.drain
-    if options.disable_eviction:
-        return
+def _blocking_budgets(rollout: Rollout, leaving: list[Pod]) -> Iterator[Blocker]:
     held = defaultdict(list)
-    for pod in _leaving(rollout, order):
-        for name in drain.blocking_budgets(pod, snapshot.workloads):
+    for pod in () if rollout.spec.drain.disable_eviction else leaving:
+        for name in drain.blocking_budgets(pod, rollout.snapshot.workloads):
             held[f"{pod.metadata.namespace}/{name}"].append(pod)
     for budget, pods in sorted(held.items()):
         hosts = tuple(dict.fromkeys(pod.spec.node_name for pod in pods))
         yield Blocker(budget, hosts, tuple(pod.key for pod in pods))
 
 
-def _leaving(rollout: Rollout, order: Sequence[str]) -> list[Pod]:
+def _leaving(rollout: Rollout, order: Sequence[str], options: Drain) -> list[Pod]:
     """The pods that the drains would have to move, were they to begin now."""
-    snapshot, options = rollout.snapshot, rollout.spec.drain
+    snapshot = rollout.snapshot
     if not drain.is_drained(options, snapshot):
         return []
     slots = (drain.slot_if_now(name, snapshot) for name in order)
@@ -171,22 +246,28 @@ def _costs_of_going_back(rollout: Rollout, order: Sequence[str]) -> Iterator[str
     yield from (f"On {some(names)}, {caveat}. {hit}" for caveat, names in hosts.items())
 
 
-def _notes(rollout: Rollout, order: Sequence[str]) -> Iterator[str]:
-    snapshot, spec = rollout.snapshot, rollout.spec
+def _notes(rollout: Rollout, order: Sequence[str], played: Play, assumed: set[str]) -> Iterator[str]:
+    """`assumed`: the controllers whose k0s.yaml is taken to be as earlier runs left it."""
+    spec = rollout.spec
     if order:
         yield from warnings(rollout)
     yield from _costs_of_going_back(rollout, order)
-    if spec.config:
-        yield "Each controller whose k0s.yaml the config change alters restarts too."
-    yield from (
-        f"{each.name} has no agent, so the run would wait." for each in rollout.members if not each.arch
-    )
-    if order and (wait := unsafe(rollout, snapshot.members[order[0]])):
-        yield f"{order[0]} would wait: {wait.reason}. {wait.remedy}"
-    if held := drain.keeping_data(_leaving(rollout, order), spec.drain):
+    if rollout.run.ended:
+        if rollout.goal.upgrade.status.phase is Phase.COMPLETE:
+            yield "it is already Complete with this spec, so only `agentctl retry` starts a run"
+        return
+    edited = [each for each in rollout.members if (step := rollout.steps.get(each.name)) and step.config]
+    edited = [each for each in edited if spec.config and file_change(each.host, spec.config.spec)]
+    staying = [each.name for each in edited if spec.version in (None, each.status.version)]
+    if unseen := [name for name in staying if name not in played.configs]:
+        yield f"k0s.yaml was not read on {some(unseen)}. One that runs with these values already does not restart."
+    if spared := [name for name in staying if name in assumed and name not in order]:
+        yield f"An earlier run put these values on {some(spared)}. One whose k0s.yaml was edited since restarts."
+    stopping = {wait.host for wait in played.stuck}
+    for each in rollout.members:
+        if each.status.phase is State.BLOCKED and each.name not in stopping:
+            yield f"{each.name} is Blocked now, and may be in this run too: {each.status.message}"
+    if held := drain.keeping_data(_leaving(rollout, order, spec.drain), spec.drain):
         yield f"drain.deleteEmptyDirData is false, so {some(pod.key for pod in held)} would block a drain."
-    for other in snapshot.upgrades.values():
-        if other.name != rollout.goal.name and other.status.run and not other.status.run.ended:
-            yield f"It would wait for the run of Upgrade {other.name}."
     if spec.paused:
         yield "spec.paused is true: the hosts stage and check, and none restarts until it is false."

@@ -1,5 +1,7 @@
 """`--dry-run`: what it reads, and what it says when it may not."""
 
+import json
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -48,7 +50,7 @@ def test_it_prints_the_whole_forecast_and_only_reads(api, agentctl):
 
     done = agentctl("upgrade", NEW, "--dry-run")
 
-    assert (done.status, api.methods) == (0, {"GET"})
+    assert (done.status, api.methods) == (1, {"GET"})
     for said in (
         f"Hops:        {NEW}\n",
         "Order:       c1, w1\n",
@@ -86,6 +88,7 @@ def test_json_has_the_earlier_keys_and_the_new(api, agentctl):
 )
 def test_what_may_not_be_read_is_unknown_and_never_fine(api, agentctl, part, said):
     api.forbidden = {part}
+    api.objects["poddisruptionbudgets"].clear()
 
     done = agentctl("upgrade", NEW, "--dry-run")
 
@@ -114,7 +117,50 @@ def test_the_duration_comes_from_the_runs_of_any_upgrade(api, agentctl):
     api.upgrade(name="other", version=OLD)
     api.status("Complete", name="other", run={"ready": "2025-01-01T10:01:00Z", "restarts": 4})
 
-    assert "about 3m for 2 restarts, at the pace of 1 past run" in agentctl("upgrade", NEW, "--dry-run").out
+    api.objects["pods"].clear()
+
+    short, long = (agentctl("upgrade", NEW, "--dry-run", "--probation", each).out for each in ("5s", "1h"))
+
+    assert (
+        "at least 10s, by the spec's probation; about 3m for 2 restarts, at the pace of 1 past run" in short
+    )
+    assert "at least 2h, by the spec's probation; about 2h for 2 restarts" in long
+
+
+def test_a_worker_that_is_not_ready_is_named_with_exit_1(api, agentctl):
+    api.put("nodes", "w1", {"status": {"conditions": [{"type": "Ready", "status": "False"}]}})
+
+    done = agentctl("upgrade", NEW, "--dry-run")
+
+    assert done.status == 1
+    assert "would stop before any restart" in done.out and "w1: its Node is not Ready" in done.out
+
+
+def test_with_no_coordinator_no_run_would_start(api, agentctl):
+    api.objects["pods"].clear()
+    assert agentctl("upgrade", NEW, "--dry-run").status == 0
+    api.lease(renewed="2025-01-01T10:00:00Z")
+
+    done = agentctl("upgrade", NEW, "--dry-run", "-o", "json")
+
+    assert (done.status, done.json()["blockers"][0]["code"]) == (1, "NoCoordinator")
+
+
+def test_a_static_config_change_shows_its_fields_its_restart_and_the_downtime(api, agentctl, tmp_path):
+    head = {"apiVersion": "k0s-agent.dev/v1alpha1", "kind": "Upgrade", "metadata": {"name": "k0s"}}
+    (tmp_path / "file").write_text(
+        json.dumps(head | {"spec": {"config": {"spec": {"api": {"sans": ["a"]}}}}})
+    )
+
+    done = agentctl("apply", "-f", tmp_path / "file", "--dry-run")
+
+    assert done.status == 0
+    for said in (
+        'spec.api.sans: (not read) -> ["a"], in k0s.yaml on c1',
+        "Order:       c1\n",
+        "goes down once",
+    ):
+        assert said in done.out
 
 
 def test_it_says_which_gates_are_closed_now(api, agentctl, tmp_path):

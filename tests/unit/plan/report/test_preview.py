@@ -7,13 +7,17 @@ import msgspec
 import pytest
 
 from agent.api import kinds
+from agent.api.core import Untyped
 from agent.api.errors import BadInput
 from agent.api.meta import Metadata
 from agent.api.upgrade import Run, Upgrade, UpgradeSpec
+from agent.plan.forecast.configdiff import FieldChange
 from agent.plan.report.estimate import Estimate, estimate
 from agent.plan.report.preview import Blocker, NoReturn, preview
 from agent.plan.snapshot import Workloads
 from tests.sim.cluster import NEW, Cluster
+from tests.sim.pods import pod
+from tests.sim.system import SystemCluster
 
 V132, V133, V134 = "v1.32.3+k0s.0", "v1.33.8+k0s.1", "v1.34.3+k0s.0"
 
@@ -43,17 +47,108 @@ def test_directories_restart_nobody():
     assert (found.order, found.done, found.notes) == ((), ("c1", "w1", "w2"), ())
 
 
-def test_it_notes_the_loss_of_the_api_a_config_change_and_a_missing_agent():
+def test_a_missing_agent_blocks_the_run_and_the_order_is_still_given():
     cluster = Cluster("c1")
     cluster.join("w1").agent_runs = False
 
     found = previewed(cluster.settle(), version=NEW, config={"spec": {"api": {"sans": ["a"]}}})
 
-    assert found.notes == (
-        "With one controller, the Kubernetes API is down while a controller restarts.",
-        "Each controller whose k0s.yaml the config change alters restarts too.",
-        "w1 has no agent, so the run would wait.",
+    assert found.notes == ("With one controller, the Kubernetes API is down while a controller restarts.",)
+    assert [(each.code, each.host) for each in found.blockers] == [("NoAgent", "w1")]
+    assert (found.order, found.blocked_after, found.least_seconds) == (("c1", "w1"), 0, None)
+
+
+def test_a_paused_spec_is_forecast_as_if_resumed_and_a_pause_request_blocks():
+    cluster = Cluster()
+    found = previewed(cluster, version=NEW, paused=True)
+    assert (found.order, found.blockers, found.waits[0].code) == (("c1", "w1", "w2"), (), "Paused")
+
+    cluster.apply(version=NEW, paused=True).settle().request(pause=True).settle()
+
+    assert [each.code for each in previewed(cluster, version=NEW).blockers] == ["Paused"]
+
+
+def test_a_check_that_fails_for_this_version_blocks_an_edited_run_too():
+    cluster = Cluster()
+    cluster["w2"].blocked = True
+    cluster.apply(version=NEW, paused=True).settle()
+
+    (blocker,) = previewed(cluster, version=NEW, directories=[{"path": "/opt/a"}]).blockers
+
+    assert (blocker.host, blocker.reason) == ("w2", "disk: it is full")
+    assert "w2 is Blocked now" in previewed(cluster, version=V134).notes[-1]
+
+
+def test_in_mid_run_only_the_restarts_to_come_are_listed():
+    cluster = Cluster().apply(version=NEW, probation="60s").settle()
+    assert cluster.restarts == ["c1"]
+
+    found = previewed(cluster, version=NEW, probation="60s")
+
+    assert (found.order, found.blockers) == (("w1", "w2"), ())
+
+
+def test_the_watch_of_the_system_pods_is_time_and_no_blocker():
+    cluster = Cluster()
+    snapshot = replace(cluster.snapshot(), system=SystemCluster().snapshot().system)
+
+    found = preview(Upgrade(Metadata("k0s"), UpgradeSpec(NEW, probation="30s")), snapshot)
+
+    assert (found.order, found.blockers, found.least_seconds) == (("c1", "w1", "w2"), (), 30 + 10 + 30)
+
+
+def test_a_static_change_restarts_the_controllers_that_lack_it():
+    change = {"api": {"sans": ["a"]}, "storage": {"kine": {"dataSource": "mysql://u:hunter2@db"}}}
+    upgrade = Upgrade(Metadata("k0s"), msgspec.convert({"config": {"spec": change}}, UpgradeSpec))
+
+    found = preview(upgrade, Cluster("c1 c2 w1").snapshot(), {"c1": change})
+
+    assert (found.order, found.api_outages, found.hops) == (("c2",), 1, ())
+    assert found.config_diff == (
+        FieldChange("spec.api.sans", "k0s.yaml", ("c2",), None, '["a"]'),
+        FieldChange("spec.storage.kine.dataSource", "k0s.yaml", ("c2",), None, "(hidden)"),
     )
+    assert "k0s.yaml was not read on c2" in found.notes[0]
+
+
+def test_a_dynamic_change_is_compared_with_the_cluster_config_chart_by_chart():
+    def helm(*charts):
+        return {"extensions": {"helm": {"charts": list(charts)}}}
+
+    cluster = Cluster()
+    cluster["c1"].facts = msgspec.structs.replace(cluster["c1"].facts, dynamic_config=True)
+    current = Untyped(spec=helm({"name": "a", "version": "1.0.0"}, {"name": "b", "version": "1.0.0"}))
+    spec = msgspec.convert({"config": {"spec": helm({"name": "b", "version": "1.1.0"})}}, UpgradeSpec)
+
+    found = preview(
+        Upgrade(Metadata("k0s"), spec), replace(cluster.settle().snapshot(), cluster_config=current)
+    )
+
+    field = "spec.extensions.helm.charts.b.version"
+    assert found.config_diff == (FieldChange(field, "ClusterConfig", (), '"1.0.0"', '"1.1.0"'),)
+    assert (found.order, found.blockers, [each.code for each in found.waits]) == ((), (), ["Chart"])
+
+
+@pytest.mark.parametrize(
+    ("options", "losing", "bare"),
+    [
+        ({}, ("shop/cache",), ("shop/bare",)),
+        ({"force": True}, ("shop/bare", "shop/cache"), ()),
+        ({"enabled": False}, (), ()),
+    ],
+)
+def test_the_pods_that_lose_data_are_evicted_and_the_bare_ones_stay(options, losing, bare):
+    cluster = Cluster()
+    for name, owner in (("cache", ("Job", cluster.node("w1"))), ("bare", None)):
+        body = pod("w1", name, owner)
+        body["spec"]["volumes"] = [{"name": "scratch", "emptyDir": {}}]
+        cluster.api.put(kinds.POD, name, body, "shop")
+
+    found = previewed(cluster, version=NEW, drain=options)
+
+    assert (found.losing_data, found.bare_pods) == (losing, bare)
+    cluster.apply(version=NEW, drain=options).settle()
+    assert tuple(sorted(f"shop/{each.name}" for each in cluster.landed if each.verb == "evict")) == losing
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""The coordinator's decision, run forward over a pretend cluster."""

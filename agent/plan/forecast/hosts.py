@@ -1,0 +1,131 @@
+"""Pretend agents. Each does at once, and with success, what its Host asks, unless it is known that it would not."""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from agent.api.configpatch import changed_fields, split
+from agent.api.core import Node
+from agent.api.host import (
+    DirectoryStatus,
+    DrainHooks,
+    Host,
+    HostStatus,
+    ImageList,
+    ImageStatus,
+    KeptStatus,
+    OrderStatus,
+    Outcome,
+    Result,
+    State,
+    Step,
+    StepStatus,
+)
+from agent.api.meta import Json
+from agent.api.waits import Code, Wait
+
+# By controller: the fields of k0s.yaml that its running k0s is known to have read.
+Configs = Mapping[str, Json]
+
+_AT_REST = (State.IDLE, State.STAGING, State.BLOCKED, State.PREPARED, State.ROLLED_BACK)
+_IN_A_TURN = (State.SWITCHING, State.VERIFYING, State.PROBATION)
+
+
+def file_change(host: Host, config: Json | None) -> Json:
+    """The part of a change that goes into this host's k0s.yaml."""
+    machine = host.status.machine
+    return split(config or {})[0] if machine and machine.dynamic_config else config or {}
+
+
+def needs_restart(host: Host, step: Step, configs: Configs) -> bool:
+    change = file_change(host, step.config)
+    # Of a file that is known in part, it is not known that it lacks a field.
+    differs = changed_fields(configs.get(host.name, {}), change) or (change and host.name not in configs)
+    return step.version not in ("", host.status.version) or bool(differs)
+
+
+def answer(host: Host, configs: Configs) -> HostStatus:
+    """What its agent says, short of a restart."""
+    spec, status = host.spec, host.status
+    if status.agent is None or status.phase not in _AT_REST:
+        return status
+    known = {(each.upgrade, each.hash): each for each in status.directories}
+    wanted = ((each.upgrade, each.hash) for each in spec.directories)
+    directories = tuple(known.get(each) or DirectoryStatus(*each, ready=True) for each in wanted)
+    if directories != status.directories:
+        status = replace(status, directories=directories)
+    if spec.images and (status.images is None or status.images.hash != spec.images.hash):
+        status = replace(status, images=ImageStatus(spec.images.hash))
+    if status.drain_hooks and status.drain_hooks.id != spec.draining:
+        status = replace(status, drain_hooks=DrainHooks(spec.draining))
+    if spec.step is None:
+        return status
+    if spec.controller and (status.image_list is None or status.image_list.step != spec.step.hash):
+        status = replace(status, image_list=ImageList(spec.step.hash))
+    said = status.step
+    if said and said.hash == spec.step.hash:
+        unfinished = status.phase is State.STAGING or any(c.result is Result.DEFERRED for c in said.checks)
+        if not unfinished or status.phase is State.BLOCKED:
+            return status
+    report = StepStatus(spec.step.hash, spec.step.version)
+    restarts = needs_restart(host, spec.step, configs)
+    if wait := _obstacle(status, spec.step, restarts):
+        return replace(status, phase=State.BLOCKED, wait=wait, step=report)
+    phase = State.PREPARED if restarts else State.IDLE
+    return replace(status, phase=phase, wait=None, step=replace(report, done=not restarts))
+
+
+def _obstacle(status: HostStatus, step: Step, restarts: bool) -> Wait | None:
+    """What the host has said of itself already, and would say again of this step."""
+    able = status.agent.capabilities if status.agent else ()
+    if able and (lacking := [need for need in step.needs if need not in able]):
+        reason = f"this agent cannot do {', '.join(lacking)}"
+        return Wait(Code.UNSUPPORTED, reason, "Upgrade k0s-agent on this host.")
+    wait, last = status.wait, status.step
+    if not status.version:
+        return wait or Wait(Code.K0S_DOWN, status.problem or "k0s is not running", "Start k0s there.")
+    if status.phase is not State.BLOCKED or wait is None:
+        return None
+    if last is None or wait.code == Code.JOURNAL_FAULT:
+        return wait
+    # A change to the config may be the very cure for these two.
+    curable = ("config", "arguments") if step.config else ()
+    failed = any(each.result is Result.FAIL and each.name not in curable for each in last.checks)
+    return wait if failed and restarts and last.version == step.version else None
+
+
+def has_turn(host: Host) -> bool:
+    """Whether it has an order to carry out, or is doing so."""
+    order, status = host.spec.order, host.status
+    if order.closed or host.spec.step is None:
+        return False
+    return status.phase in _IN_A_TURN or (status.phase is State.PREPARED and order.id > status.journal)
+
+
+def switched(host: Host) -> Host:
+    """At the end of a turn that went well."""
+    order, step, was = host.spec.order, host.spec.step, host.status
+    assert step is not None
+    version = step.version or was.version
+    status = replace(
+        was,
+        phase=State.IDLE,
+        wait=None,
+        version=version,
+        healthy=True,
+        problem="",
+        step=StepStatus(step.hash, step.version, done=True),
+        order=OrderStatus(order.id, Outcome.SUCCEEDED, order.step),
+        journal=order.id,
+        kept=KeptStatus(was.version) if was.version not in ("", version) else was.kept,
+    )
+    return replace(host, status=status)
+
+
+def with_kubelet(node: Node, version: str) -> Node:
+    """Ready, on that k0s's kubelet."""
+    info = replace(node.status.node_info, kubelet_version=version)
+    conditions = tuple(
+        replace(each, status="True") if each.type == "Ready" else each for each in node.status.conditions
+    )
+    return replace(node, status=replace(node.status, node_info=info, conditions=conditions))
