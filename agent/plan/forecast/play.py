@@ -149,7 +149,11 @@ class Play:
         } | self.passed
 
     def _tick(self, length: timedelta) -> None:
-        self.snapshot = dataclasses.replace(self.snapshot, now=self.snapshot.now + length)
+        """The agents that were alive go on reporting meanwhile."""
+        now = self.snapshot.now + length
+        self.snapshot = dataclasses.replace(
+            self.snapshot, now=now, heard=dict.fromkeys(self.snapshot.hosts, now)
+        )
 
     def _edit(self, **fields: object) -> None:
         edited = replace(self.upgrade, spec=replace(self.upgrade.spec, **fields))

@@ -32,7 +32,7 @@ def requests(api, name="k0s"):
 
 @pytest.mark.parametrize(
     ("result", "exit_status", "said"),
-    [("Complete", 0, "To go forward again"), ("Halted", 1, "mend the cause")],
+    [("Complete", 0, "To go forward again"), ("Halted", 1, "agentctl retry")],
 )
 def test_it_succeeds_when_the_host_is_back_though_the_upgrade_is_halted(
     api, agentctl, result, exit_status, said

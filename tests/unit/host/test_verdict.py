@@ -59,6 +59,11 @@ HISTORIES = {
     "and it is still ill": (VERIFY, [ill(900), ill(910)], "back Stop"),
     "healthy": (VERIFY, [ill(0), well(10), well(99)], ON_PROBATION),
     "healthy for long enough": (VERIFY, [ill(0), well(10), well(100)], "Succeeded"),
+    "its binary was replaced meanwhile": (
+        VERIFY,
+        [well(0), well(90, replaced="/usr/local/bin/k0s")],
+        "Failed",
+    ),
     "no probation": (replace(VERIFY, probation=0), [well(1)], "Succeeded"),
     "a probation that nobody watched": (PROBATION, [well(900)], ON_PROBATION),
     "a lapse starts it again": (VERIFY, [well(0), ill(70), ill(80), well(81), well(170)], ON_PROBATION),

@@ -248,7 +248,8 @@ def test_no_status_keeps_its_slot_after_a_release_or_holds_up_a_run_without_it(s
     assert cluster.at_rest
     # A worker that claims to be down counts against the budget, like one that is.
     cluster.apply(hosts={"names": list(HONEST)}, workers={"maxUnavailable": 2}).settle()
-    cluster.request(pause=False).settle()
+    # The pause outlives the edit, and so does a claim that the release has failed.
+    cluster.request(**{"retry": True} if cluster.status.phase == "Halted" else {"pause": False}).settle()
 
     assert (cluster.status.phase, cluster.status.run.hosts) == ("Complete", HONEST)
     assert [cluster[name].version for name in HONEST] == [NEW] * 3

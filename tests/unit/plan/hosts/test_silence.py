@@ -8,8 +8,10 @@ from msgspec.structs import replace
 
 from agent.api import kinds
 from agent.api.host import as_unknown
-from agent.api.meta import NAMESPACE, replacing_patch, to_json
+from agent.api.meta import NAMESPACE, Metadata, replacing_patch, to_json
+from agent.api.upgrade import Upgrade, UpgradeSpec, Window
 from agent.plan.hosts.silence import last_heard, unheard
+from agent.plan.report.preview import preview
 from tests.sim.cluster import NEW, OLD, Cluster
 
 UNREACHABLE = {"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}}
@@ -121,3 +123,35 @@ def test_a_node_that_cannot_run_the_agent_is_left_out_and_named_once(node):
 
     assert (status.phase, status.progress, status.drift, cluster.host("far")) == ("Complete", "2/2", (), None)
     assert sum("far" in each for each in status.warnings) == 1
+
+
+def in_two_hours(cluster):
+    opens = cluster.api.now + timedelta(hours=2)
+    return f"{opens:%H:%M}", f"{opens + timedelta(hours=1):%H:%M}"
+
+
+def test_a_forecast_that_waits_for_a_window_does_not_take_the_agents_for_dead():
+    cluster = Cluster("c1 w1")
+    snapshot = cluster.snapshot()
+    heard = {
+        name: replace(each, status=replace(each.status, seen=snapshot.now))
+        for name, each in snapshot.hosts.items()
+    }
+    wanted = Upgrade(Metadata("k0s"), UpgradeSpec(NEW, windows=(Window(*in_two_hours(cluster)),)))
+
+    found = preview(wanted, dataclasses.replace(snapshot, hosts=heard))
+
+    assert (found.blockers, found.order, [each.code for each in found.waits]) == (
+        (),
+        ("c1", "w1"),
+        ["Window"],
+    )
+
+
+def test_a_run_that_waits_for_its_window_is_not_called_rolling():
+    cluster = Cluster("c1 w1")
+    start, end = in_two_hours(cluster)
+
+    status = cluster.apply(version=NEW, windows=[{"start": start, "end": end}]).settle().status
+
+    assert (status.phase, [each.code for each in status.waits]) == ("Pending", ["Window"])
