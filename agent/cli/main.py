@@ -17,6 +17,7 @@ _EPILOG = """\
 examples:
   agentctl status
   agentctl upgrade v1.34.3+k0s.0
+  agentctl watch
   agentctl why
 
 exit status: 0 success, 1 a failed check or run, 2 bad input"""
@@ -216,9 +217,14 @@ def _add_run_commands(commands: _Commands) -> None:
     for each in (upgrade, apply):
         each.add_flag("--dry-run", help="print a forecast, and change nothing")
         each.add_flag("--no-wait", help="do not follow the run")
+    watch = commands.add(
+        "cluster.watch:watch",
+        "follow the current run, and exit 0 if it ends Complete and Ready",
+        ["watch", "watch --upgrade k0s"],
+    )
     why = commands.add("cluster.why:why", "say what the run waits for, and what to do", ["why"])
     history = commands.add("cluster.overview:history", "list the runs, newest first", ["history"])
-    for each in (why, history):
+    for each in (watch, why, history):
         each.add_argument("--upgrade", metavar="NAME", help="only this Upgrade")
 
 

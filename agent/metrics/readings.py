@@ -20,7 +20,7 @@ from prometheus_client.registry import Collector
 from agent import __version__
 from agent.api.errors import AgentError
 from agent.api.host import Report, Result, State
-from agent.api.upgrade import Phase
+from agent.api.upgrade import Phase, Upgrade
 from agent.api.waits import Code, Wait
 from agent.plan.snapshot import Snapshot
 from agent.releases.version import Version
@@ -58,6 +58,18 @@ def _code(wait: Wait) -> str:
     return wait.code if wait.code in list(Code) else "Other"
 
 
+def _holds(upgrade: Upgrade, condition: str) -> bool:
+    return any((each.type, each.status) == (condition, "True") for each in upgrade.status.conditions)
+
+
+def _halt_code(upgrade: Upgrade) -> str:
+    run = upgrade.status.run
+    # A spec that is refused has no run of its own, and leaves the last one as it was.
+    if run is None or not upgrade.status.message.startswith(run.message) or not run.ended:
+        return "InvalidSpec"
+    return run.reason if re.fullmatch("[A-Za-z]{1,32}", run.reason) else "Other"
+
+
 @dataclass(eq=False)
 class Readings(Collector):
     # Gives None unless this process is the coordinator.
@@ -67,6 +79,7 @@ class Readings(Collector):
     expiries: dict[str, float] = field(default_factory=dict)
     _spent: dict[State, float] = field(default_factory=lambda: dict.fromkeys(State, 0.0))
     _entered: float = field(default_factory=time.monotonic)
+    _last_version: str = ""
 
     def take(self, report: Report, rollbacks: int, expiries: dict[str, float]) -> None:
         if self.report is None or self.report.status.phase is not report.status.phase:
@@ -74,6 +87,7 @@ class Readings(Collector):
             if self.report:
                 self._spent[self.report.status.phase] += now - self._entered
             self._entered = now
+        self._last_version = report.status.version or self._last_version
         self.report, self.rollbacks, self.expiries = report, rollbacks, expiries
 
     def collect(self) -> Iterable[Metric]:
@@ -84,23 +98,25 @@ class Readings(Collector):
             yield from self._host(report)
         if snapshot:
             yield from _upgrades(snapshot)
+            yield from _outcomes(snapshot)
             yield from _cluster(snapshot)
 
     def _host(self, report: Report) -> Iterator[Metric]:
         status, wait = report.status, report.status.wait
-        states = [state for state in State if state is not State.NO_AGENT]
+        states = [state for state in State if state not in (State.NO_AGENT, State.UNKNOWN)]
         age = time.monotonic() - self._entered
         target = (status.step and status.step.version) or status.version
         checks = status.step.checks if status.step else ()
         # Not left to discovery, which knows a controller with no Node only by its address.
         name = report.name or socket.gethostname().lower()
-        running = _version(status.version)
+        running, last = _version(status.version), _version(self._last_version)
         present = {each: each is status.phase for each in states}
         spent = {each: self._spent[each] + age * present[each] for each in states}
         results = {(check.name, each): check.result is each for check in checks for each in Result}
         overdue = wait is not None and wait.overdue(datetime.now(UTC))
         yield _gauge("host_info", "The name of this host's Host.", {name: 1}, "host")
         yield _gauge("running_version_info", "The k0s version seen running.", running, "version")
+        yield _gauge("last_version_info", "The k0s version last seen running.", last, "version")
         yield _gauge("target_version_info", "The k0s version to run.", _version(target), "version")
         yield _gauge("k0s_healthy", "1 if k0s runs and is healthy.", status.healthy)
         yield _gauge("api_reachable", "1 if the agent can watch its Host.", not report.api_problem)
@@ -129,7 +145,7 @@ def _upgrades(snapshot: Snapshot) -> Iterator[Metric]:
     for name, upgrade in snapshot.upgrades.items():
         status = upgrade.status
         phases |= {(name, phase): phase is status.phase for phase in Phase}
-        stuck = any((each.type, each.status) == ("Stalled", "True") for each in status.conditions)
+        stuck = _holds(upgrade, "Stalled")
         stalled[name] = stuck
         done = re.match(r"[0-9]{1,9}", status.progress)
         progress[name, "done"] = int(done[0]) if done else 0
@@ -154,16 +170,38 @@ def _upgrades(snapshot: Snapshot) -> Iterator[Metric]:
     yield _gauge("host_left_behind", "1 for a host that no run is moving.", behind, *by_host)
 
 
+def _outcomes(snapshot: Snapshot) -> Iterator[Metric]:
+    upgrades = snapshot.upgrades
+    versions = {name: next(iter(_version(each.spec.version or "")), "") for name, each in upgrades.items()}
+    ready = {name: each.observed and _holds(each, "Ready") for name, each in upgrades.items()}
+    halted = {
+        (name, versions[name], _halt_code(each)): 1
+        for name, each in upgrades.items()
+        if each.status.phase is Phase.HALTED
+    }
+    asked = dict.fromkeys(versions.items(), 1)
+    yield _gauge("upgrade_info", "The k0s version that each Upgrade asks for.", asked, "upgrade", "version")
+    yield _gauge("upgrade_ready", "1 while its Ready condition holds.", ready, "upgrade")
+    yield _gauge("upgrade_halted", "1 for an Upgrade that is halted.", halted, "upgrade", "version", "reason")
+
+
 def _cluster(snapshot: Snapshot) -> Iterator[Metric]:
-    by_state: dict[State, list[str]] = {state: [] for state in State}
-    for name, host in sorted(snapshot.hosts.items()):
-        by_state[host.status.phase].append(name)
-    counts = {state: len(names) for state, names in by_state.items()}
-    yield _gauge("hosts", "Hosts of the cluster, by state.", counts, "state")
+    statuses = {name: host.status for name, host in sorted(snapshot.hosts.items())}
+    counts = Counter(status.state for status in statuses.values())
+    yield _gauge("hosts", "Hosts of the cluster, by state.", {each: counts[each] for each in State}, "state")
     # These may not be scraped themselves: one has no agent, and discovery drops a controller that is down.
-    states = (State.NO_AGENT, State.STRANDED)
-    named = {(name, state): 1 for state in states for name in by_state[state][:MOST_NAMED_HOSTS]}
+    by_state = {
+        State.NO_AGENT: [name for name, each in statuses.items() if each.state is State.NO_AGENT],
+        State.UNKNOWN: [name for name, each in statuses.items() if each.state is State.UNKNOWN],
+        # Falling silent does not mend it.
+        State.STRANDED: [name for name, each in statuses.items() if each.phase is State.STRANDED],
+    }
+    named = {(name, state): 1 for state, names in by_state.items() for name in names[:MOST_NAMED_HOSTS]}
     yield _gauge("host_needs_attention", "1 for a host that needs a person.", named, "host", "state")
+    at_rest = (State.IDLE, State.STAGING, State.BLOCKED, State.PREPARED, State.ROLLED_BACK)
+    ill = [name for name, each in statuses.items() if each.state in at_rest and not each.healthy]
+    text = "1 for a host whose k0s is not healthy outside a restart."
+    yield _gauge("host_unhealthy", text, dict.fromkeys(ill[:MOST_NAMED_HOSTS], 1), "host")
     # Slots that cannot be read must not fail the whole scrape. The coordinator logs why.
     with suppress(AgentError):
         yield _gauge("slots", "Hosts that may be down now.", len(snapshot.ledger.slots))

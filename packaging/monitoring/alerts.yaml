@@ -1,59 +1,103 @@
 # The coordinator's series move to another instance with the Lease, and are missing for a moment. Rules on
 # them drop `instance` and look back two minutes, so that a handover neither ends an alert nor restarts its `for`.
 # A host's own series get its name from k0s_agent_host_info.
+# `version` and `reason` are added where they are known. An alert fires without them too, as for an older agent.
 groups:
   - name: k0s-agent
     rules:
       - alert: K0sAgentRunHalted
-        expr: max by (upgrade) (max_over_time(k0s_agent_upgrade_phase{phase="Halted"}[2m])) == 1
+        expr: |
+          max by (upgrade, version, reason) (max_over_time(k0s_agent_upgrade_halted[2m]))
+          or on (upgrade)
+          max by (upgrade) (max_over_time(k0s_agent_upgrade_phase{phase="Halted"}[2m])) == 1
         labels:
           severity: warning
         annotations:
-          summary: The run of Upgrade {{ $labels.upgrade }} is halted.
+          summary: The run of Upgrade {{ $labels.upgrade }}{{ with $labels.version }} to {{ . }}{{ end }} is halted{{ with $labels.reason }} ({{ . }}){{ end }}.
           description: It restarts no more hosts until someone acts. `agentctl why` gives the cause.
           runbook_url: docs/troubleshooting.md#the-run-is-halted
 
       # A host shows RolledBack until its next step, which may be months away, so the state alone will not do.
       - alert: K0sAgentHostRolledBack
         expr: |
-          max by (host) (
+          max by (host, version) (
             (
               increase(k0s_agent_rollbacks_total[1h]) > 0
               or
               k0s_agent_state{state="RolledBack"} == 1
                 and on () max_over_time(k0s_agent_upgrade_phase{phase="Halted"}[2m]) == 1
-            ) * on (instance) group_left (host) k0s_agent_host_info
+            ) * on (instance) group_left (host, version) (
+              k0s_agent_host_info * on (instance) group_left (version) (
+                k0s_agent_target_version_info unless on (instance, version) k0s_agent_running_version_info
+              )
+              or on (instance) k0s_agent_host_info
+            )
           )
         labels:
           severity: warning
         annotations:
-          summary: Host {{ $labels.host }} rolled back.
+          summary: Host {{ $labels.host }} rolled back{{ with $labels.version }} from {{ . }}{{ end }}.
           description: The new k0s was not healthy, so the old one was put back. `agentctl status` there says why.
           runbook_url: docs/troubleshooting.md#a-host-rolled-back
 
       # Either may be the only one to know: the host may have no API, and discovery may have lost the host.
       - alert: K0sAgentHostStranded
         expr: |
-          max by (host) (
-            (k0s_agent_state{state="Stranded"} == 1) * on (instance) group_left (host) k0s_agent_host_info
-            or
+          max by (host, version) (
+            (k0s_agent_state{state="Stranded"} == 1) * on (instance) group_left (host, version) (
+              k0s_agent_host_info * on (instance) group_left (version) k0s_agent_target_version_info
+              or on (instance) k0s_agent_host_info
+            )
+            or on (host)
             max_over_time(k0s_agent_host_needs_attention{state="Stranded"}[2m])
           )
         labels:
           severity: critical
         annotations:
-          summary: Host {{ $labels.host }} is stranded.
+          summary: Host {{ $labels.host }} is stranded{{ with $labels.version }} on its way to {{ . }}{{ end }}.
           description: Its k0s is not healthy, and the agent cannot go back. Run `agentctl status` there.
           runbook_url: docs/troubleshooting.md#a-host-is-stranded
 
-      # Stranded has its own alert. Hosts wait long for their Turn only behind some other fault.
+      # A restart has deadlines of its own. Discovery drops a controller whose API is down, so the coordinator tells too.
+      - alert: K0sAgentK0sUnhealthy
+        expr: |
+          max by (host, version) (
+            (
+              1 - k0s_agent_k0s_healthy > 0
+              unless on (instance) k0s_agent_state{state=~"Switching|Verifying|Probation|RollingBack|Stranded"} == 1
+            ) * on (instance) group_left (host, version) (
+              k0s_agent_host_info * on (instance) group_left (version) k0s_agent_last_version_info
+              or on (instance) k0s_agent_host_info
+            )
+            or on (host)
+            max_over_time(k0s_agent_host_unhealthy[2m])
+          )
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: k0s{{ with $labels.version }} {{ . }}{{ end }} is not healthy on host {{ $labels.host }}.
+          description: It is stopped, or a part of it does not work. `agentctl status` there says which.
+          runbook_url: docs/monitoring.md#k0s-is-not-healthy
+
+      - alert: K0sAgentHostUnknown
+        expr: max by (host) (max_over_time(k0s_agent_host_needs_attention{state="Unknown"}[2m]))
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Nothing is known of host {{ $labels.host }}.
+          description: It is off or cut off, or its agent has stopped. `agentctl why` says how that was noticed.
+          runbook_url: docs/monitoring.md#a-host-is-unknown
+
+      # Stranded and Unknown have their own alerts. Hosts wait long for their Turn only behind some other fault.
       - alert: K0sAgentWaitOverdue
         expr: |
           max by (host, reason) (
             (k0s_agent_wait{reason!~"Stranded|Turn"} and on (instance) k0s_agent_wait_overdue == 1)
               * on (instance) group_left (host) k0s_agent_host_info
             or
-            max_over_time(k0s_agent_upgrade_wait_overdue{reason!="Stranded"}[2m])
+            max_over_time(k0s_agent_upgrade_wait_overdue{reason!~"Stranded|Unknown"}[2m])
           )
         for: 5m
         labels:
@@ -83,7 +127,7 @@ groups:
           description: A run that selects it cannot begin. Install and start k0s-agent there.
           runbook_url: docs/troubleshooting.md#a-host-has-no-agent
 
-      # The Host of an agent that has died keeps its last status, so only the scrape tells.
+      # It needs no coordinator, and it sees an agent before 0.2.0, which has no heartbeat.
       - alert: K0sAgentDown
         expr: max by (instance) (up{job="k0s-agent"}) == 0
         for: 15m

@@ -5,10 +5,10 @@ from datetime import UTC, datetime, timedelta
 import msgspec
 
 from agent.api.core import Lease
-from agent.api.host import Finding, Host, HostStatus, Report, Result, State, StepStatus
+from agent.api.host import Finding, Host, HostStatus, Report, Result, State, StepStatus, as_unknown
 from agent.api.meta import Metadata
 from agent.api.slots import SLOTS_ANNOTATION, Ledger, Slot
-from agent.api.upgrade import Condition, Phase, Upgrade, UpgradeStatus
+from agent.api.upgrade import Condition, Phase, Run, Upgrade, UpgradeSpec, UpgradeStatus
 from agent.api.waits import Code, Wait
 from agent.metrics.readings import Readings
 from agent.plan.snapshot import Snapshot
@@ -27,22 +27,35 @@ def report(name="c1", api_problem="", **status):
     return Report(name, HostStatus(**{"phase": State.IDLE, "version": OLD} | status), NOW, api_problem)
 
 
+def _status(state):
+    if state is State.UNKNOWN:
+        return as_unknown(HostStatus(State.IDLE, healthy=True), "it is silent", NOW)
+    return state if isinstance(state, HostStatus) else HostStatus(state, healthy=state is State.IDLE)
+
+
 def snapshot(states, slots="{}", **status):
     """Of hosts in those states, and of the Upgrade `k0s` with that status."""
     return Snapshot(
         NOW,
         Lease(metadata=Metadata(annotations={SLOTS_ANNOTATION: slots})),
-        upgrades={"k0s": Upgrade(Metadata("k0s"), status=UpgradeStatus(**status))},
-        hosts={name: Host(Metadata(name), status=HostStatus(state)) for name, state in states.items()},
+        upgrades={"k0s": Upgrade(Metadata("k0s"), UpgradeSpec(NEW), UpgradeStatus(**status))},
+        hosts={name: Host(Metadata(name), status=_status(state)) for name, state in states.items()},
     )
 
 
 def troubled():
     slot = Slot("w1", 1, "k0s", "run", "step", NOW, True, 0, 1, 1)
     seen = snapshot(
-        {"c1": State.BLOCKED, "w1": State.STRANDED, "w2": State.NO_AGENT, "w3": State.IDLE, "w4": State.IDLE},
+        {
+            "c1": State.BLOCKED,
+            "w1": State.STRANDED,
+            "w2": State.NO_AGENT,
+            "w3": State.IDLE,
+            "w4": State.UNKNOWN,
+        },
         msgspec.json.encode(Ledger(slots=(slot,))).decode(),
         phase=Phase.HALTED,
+        run=Run(1, "inputs", NOW, ended=NOW, reason="TurnFailed"),
         conditions=STALLED,
         progress="1/4",
         behind=("c1", "w1"),

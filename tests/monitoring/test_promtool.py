@@ -37,6 +37,13 @@ VERSIONS = {
     on("w1", "running_version_info", version=OLD): ALWAYS,
 }
 MIXED = VERSIONS | handed_over("coordinator")
+CAUSE = {"upgrade": "k0s", "version": NEW, "reason": "ReleaseFailed"}
+ROLLED_BACK = {on("w1", "state", state="RolledBack"): ALWAYS} | HALTED | VERSIONS
+ILL = {on("w1", "k0s_healthy"): "1x4 0x20", on("w1", "last_version_info", version=OLD): ALWAYS}
+
+
+def target(version):
+    return {on("w1", "target_version_info", version=version): ALWAYS}
 
 
 def waiting(reason, overdue=ALWAYS):
@@ -55,6 +62,10 @@ def expiring(days):
 CASES = {
     "RunHalted": {
         "fires once, through a handover": (HALTED, {key: {"upgrade": "k0s"} for key in (0, 5, 6, 60)}),
+        "with the version and the cause": (
+            HALTED | handed_over("upgrade_halted", **CAUSE),
+            dict.fromkeys((0, 5, 6, 60), CAUSE),
+        ),
         "ends after a retry": (
             {on("c1", "upgrade_phase", upgrade="k0s", phase="Halted"): "0 1 0x9"},
             {0: None, 1: {"upgrade": "k0s"}, 4: None},
@@ -69,6 +80,8 @@ CASES = {
             {on("w1", "state", state="RolledBack"): ALWAYS} | HALTED,
             {99: W1},
         ),
+        "with the version that failed": (ROLLED_BACK | target(NEW), {9: W1 | {"version": NEW}}),
+        "never with the version that it went back to": (ROLLED_BACK | target(OLD), {9: W1}),
         "not on other hosts": ({on("w1", "state", state="RolledBack"): "0x9"} | HALTED, {5: None}),
     },
     "HostStranded": {
@@ -76,8 +89,32 @@ CASES = {
         "though it is not scraped": (handed_over("host_needs_attention", state="Stranded", **W1), {5: W1}),
         "once when both say so": (
             {on("w1", "state", state="Stranded"): ALWAYS}
+            | target(NEW)
             | handed_over("host_needs_attention", state="Stranded", **W1),
-            {6: W1},
+            {6: W1 | {"version": NEW}},
+        ),
+        "not for a missing agent": (handed_over("host_needs_attention", state="NoAgent", **W1), {9: None}),
+    },
+    "K0sUnhealthy": {
+        "with its version": (ILL, {9: None, 10: W1 | {"version": OLD}}),
+        "with none known": ({on("w1", "k0s_healthy"): "0x9"}, {5: W1}),
+        "though it is not scraped": (handed_over("host_unhealthy", **W1), {4: None, 5: W1, 6: W1}),
+        "once when both say so": (ILL | handed_over("host_unhealthy", **W1), {15: W1 | {"version": OLD}}),
+        "not for a minute": ({on("w1", "k0s_healthy"): "1 0 1x9"}, {1: None, 6: None}),
+        "not in a restart": (ILL | {on("w1", "state", state="Verifying"): ALWAYS}, {15: None}),
+        "after a restart": (
+            ILL | {on("w1", "state", state="Verifying"): "0x30"},
+            {15: W1 | {"version": OLD}},
+        ),
+    },
+    "HostUnknown": {
+        "on time despite a handover": (
+            handed_over("host_needs_attention", state="Unknown", **W1),
+            {4: None, 5: W1, 6: W1},
+        ),
+        "not for a reboot": (
+            {on("c1", "host_needs_attention", state="Unknown", **W1): "1x2 stale"},
+            {5: None},
         ),
         "not for a missing agent": (handed_over("host_needs_attention", state="NoAgent", **W1), {9: None}),
     },
@@ -201,3 +238,20 @@ def test_an_alert_fires_when_it_should_and_only_then(tmp_path, alert):
     file.write_text(json.dumps({"rule_files": [str(shipped.FOLDER / "alerts.yaml")], "tests": tests}))
 
     assert_accepted("test", "rules", file)
+
+
+@pytest.mark.parametrize(("ready", "shown"), [("1", "Complete"), ("0", "Complete, but not Ready")])
+def test_the_dashboard_calls_an_upgrade_complete_only_while_it_is_ready(tmp_path, ready, shown):
+    series = {
+        on("c1", "upgrade_phase", upgrade="k0s", phase="Complete"): "1",
+        on("c1", "upgrade_phase", upgrade="k0s", phase="Halted"): "0",
+        on("c1", "upgrade_ready", upgrade="k0s"): ready,
+    }
+    samples = [{"labels": f'{{upgrade="k0s", phase="{shown}"}}', "value": 1}]
+    test = {
+        "input_series": [{"series": key, "values": values} for key, values in series.items()],
+        "promql_expr_test": [{"expr": shipped.dashboard_queries()[0], "exp_samples": samples}],
+    }
+    (tmp_path / "tests.json").write_text(json.dumps({"tests": [test | {"interval": "1m"}]}))
+
+    assert_accepted("test", "rules", tmp_path / "tests.json")

@@ -5,21 +5,23 @@ It polls. A watch could be served stale by a cut-off API server, and would hold 
 
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 from agent.api.core import Lease
-from agent.api.errors import AgentError, BadInput
+from agent.api.errors import AgentError
 from agent.api.host import Host, State
 from agent.api.kinds import UPGRADE
 from agent.api.meta import API_VERSION, Json, to_json
 from agent.api.slots import Slot, read_ledger
 from agent.api.units import some, spoken
-from agent.api.upgrade import Phase, Upgrade
+from agent.api.upgrade import Phase, Upgrade, UpgradeStatus
 from agent.api.validation import checked
-from agent.cli.cluster.access import START_AN_AGENT, Cluster, coordinator_problem, phase_of
-from agent.cli.cluster.hostrows import failure_lines, host_rows, route_of
+from agent.cli.cluster.access import START_AN_AGENT, Cluster, coordinator_problem
+from agent.cli.cluster.hostrows import HostRow, failure_lines, host_rows, route_of
+from agent.cli.cluster.judgement import Standing, is_valid, run_is_due, standing_of
 from agent.cli.cluster.progress import Progress, progress
+from agent.cli.cluster.reading import believed
+from agent.cli.cluster.timeleft import time_left
 from agent.cli.cluster.why import after_a_halt
 from agent.cli.output import FAILED, note, now, say, say_objects
 from agent.plan.report.k0sctl import k0sctl_changes
@@ -33,7 +35,7 @@ COORDINATOR_PATIENCE = 120.0
 # How long hosts in flight are given to finish after a halt.
 SETTLING = 60.0
 
-_GOES_ON = "The run goes on: see `agentctl why`, or stop it with `agentctl pause` or `agentctl abort`."
+_GOES_ON = "The run goes on: see `agentctl watch`, or stop it with `agentctl pause` or `agentctl abort`."
 
 
 @dataclass(frozen=True)
@@ -47,10 +49,14 @@ class View:
         return [slot for slot in read_ledger(self.lease).slots if slot.upgrade == self.upgrade.name]
 
     @property
+    def standing(self) -> Standing:
+        return standing_of(self.upgrade, self.hosts, coordinator_problem(self.lease))
+
+    @property
     def in_flight(self) -> list[str]:
         """Hosts whose slot will be freed with no person's help."""
-        stranded = {host.name for host in self.hosts if host.status.phase is State.STRANDED}
-        return [slot.host for slot in self.slots if slot.host not in stranded]
+        stuck = {host.name for host in self.hosts if host.status.state in (State.STRANDED, State.UNKNOWN)}
+        return [slot.host for slot in self.slots if slot.host not in stuck]
 
 
 def follow(
@@ -60,25 +66,44 @@ def follow(
 
     `back` names a host whose rollback was asked for. That leaves the Upgrade Halted, and is a success.
     """
+    views = _to_their_ends(cluster, written, as_json, after_run, attached=False)
+    return 0 if all(_succeeded(view, back) for view in views) else FAILED
+
+
+def attach(cluster: Cluster, upgrades: Sequence[Upgrade], as_json: bool) -> int:
+    """Follow each Upgrade through pauses and edits, until it is Complete or Halted."""
+    views = _to_their_ends(cluster, upgrades, as_json, after_run=0, attached=True)
+    return 0 if all(view.standing.ready for view in views) else FAILED
+
+
+def _to_their_ends(
+    cluster: Cluster, upgrades: Sequence[Upgrade], as_json: bool, after_run: int, attached: bool
+) -> list[View]:
     ends = []
-    for upgrade in written:
+    for upgrade in upgrades:
         try:
             with progress(as_json) as shown:
-                view = _Follower(cluster, upgrade, after_run, shown).to_the_end()
+                view = _Follower(cluster, upgrade, after_run, shown, attached).to_the_end()
         except KeyboardInterrupt:
             raise KeyboardInterrupt(f"stopped following. {_GOES_ON}") from None
         (note if as_json else say)(*last_words(view))
-        ends.append(view.upgrade)
+        ends.append(view)
     if as_json:
-        say_objects([whole(upgrade) for upgrade in ends])
-    return 0 if all(_succeeded(upgrade, back) for upgrade in ends) else FAILED
+        say_objects([whole(view.upgrade) for view in ends])
+    return ends
 
 
-def _succeeded(upgrade: Upgrade, back: str) -> bool:
-    run = upgrade.status.run
+def _succeeded(view: View, back: str) -> bool:
+    run = view.upgrade.status.run
     if back:
         return run is not None and (run.rollback, run.hosts, run.result) == (True, (back,), "Complete")
-    return upgrade.status.phase is not Phase.HALTED
+    standing = view.standing
+    return standing.ready or (standing.attended and standing.phase is Phase.PAUSED)
+
+
+def _inputs(upgrade: Upgrade) -> str:
+    """Empty for a spec that is not valid."""
+    return inputs_hash(checked(upgrade.spec)) if is_valid(upgrade) else ""
 
 
 def whole(upgrade: Upgrade) -> Json:
@@ -88,7 +113,7 @@ def whole(upgrade: Upgrade) -> Json:
 def speaks_of(upgrade: Upgrade, inputs: str, after_run: int) -> bool:
     """Whether the status is about the wanted run. Just after a write it is still about the last one."""
     status, run = upgrade.status, upgrade.status.run
-    if status.phase is None or not upgrade.observed:
+    if status.phase is None or not upgrade.observed or run_is_due(upgrade):
         return False
     # An Upgrade that waits for another, or is refused outright, may have no run of its own.
     if status.phase is Phase.PENDING:
@@ -100,7 +125,7 @@ def speaks_of(upgrade: Upgrade, inputs: str, after_run: int) -> bool:
 
 def last_words(view: View) -> list[str]:
     upgrade, status = view.upgrade, view.upgrade.status
-    lines = [f"Upgrade {upgrade.name} is {status.phase}: {status.message}"]
+    lines = [view.standing.sentence]
     lines += [f"warning: {warning}" for warning in status.warnings]
     if status.phase is Phase.HALTED:
         lines += failure_lines(upgrade, view.hosts)
@@ -113,6 +138,8 @@ def last_words(view: View) -> list[str]:
             lines.append("To go on, set `paused: false` in its manifest, and apply that.")
         else:
             lines.append("To go on, run `agentctl resume`.")
+    elif not view.standing.ready:
+        lines.append("See `agentctl why`.")
     elif status.run:
         changed = set(status.run.hosts) - set(status.skipped)
         if changes := k0sctl_changes(checked(upgrade.spec), view.hosts, changed):
@@ -122,11 +149,20 @@ def last_words(view: View) -> list[str]:
     return lines
 
 
+def _rows_tell(status: UpgradeStatus, rows: Sequence[HostRow]) -> bool:
+    """Whether the Upgrade's message is only about a host that has a row. It may be a step behind that."""
+    host = status.waits[0].host if status.waits else ""
+    return status.message.startswith(f"{host}: ") and any(row.name == host for row in rows)
+
+
 class _Follower:
-    def __init__(self, cluster: Cluster, written: Upgrade, after_run: int, shown: Progress) -> None:
+    def __init__(
+        self, cluster: Cluster, written: Upgrade, after_run: int, shown: Progress, attached: bool
+    ) -> None:
         self._cluster = cluster
         self._written = written
-        self._inputs = inputs_hash(checked(written.spec))
+        self._inputs = _inputs(written)
+        self._attached = attached
         self._after_run = after_run
         self._shown = shown
         self._told: set[str] = set()
@@ -149,6 +185,7 @@ class _Follower:
             # An API server that has just started may answer 404 for the whole kind. A list tells that apart.
             upgrade = upgrade or next((u for u in self._cluster.upgrades() if u.name == name), None)
             hosts, lease = self._cluster.hosts(), self._cluster.lease()
+            hosts = believed(self._cluster, hosts, lease)
         except AgentError as error:
             self._lost(error)
             return None
@@ -157,11 +194,13 @@ class _Follower:
             self._shown.tell("the API answers again")
         if upgrade is None or upgrade.metadata.uid != self._written.metadata.uid:
             raise AgentError(f"Upgrade {name} was deleted", "Hosts in flight finish; no other starts.")
-        # A spec that is no longer valid has been changed too.
-        with suppress(BadInput):
-            if inputs_hash(checked(upgrade.spec)) == self._inputs:
-                return View(upgrade, hosts, lease)
-        raise AgentError(f"Upgrade {name} was changed by someone else", "See `agentctl why`.")
+        if (inputs := _inputs(upgrade)) != self._inputs:
+            if not self._attached:
+                remedy = "`agentctl watch` follows it as it is now."
+                raise AgentError(f"Upgrade {name} was changed by someone else", remedy)
+            self._inputs = inputs
+            self._shown.tell(f"Upgrade {name} has been changed")
+        return View(upgrade, hosts, lease)
 
     def _lost(self, error: AgentError) -> None:
         # No coordinator can act without the API, so that time does not count against it.
@@ -182,8 +221,11 @@ class _Follower:
             return False
         self._show(view)
         if status.phase is Phase.HALTED:
-            return not view.in_flight or self._lasted("halted", True) >= SETTLING
-        if status.phase is Phase.PAUSED:
+            run = status.run
+            late = self._attached and run and run.ended and (now() - run.ended).total_seconds() >= SETTLING
+            return bool(late) or not view.in_flight or self._lasted("halted", True) >= SETTLING
+        self._lasted("halted", False)
+        if status.phase is Phase.PAUSED and not self._attached:
             return status.run is not None and status.run.ready is not None and not view.in_flight
         return status.phase is Phase.COMPLETE
 
@@ -196,7 +238,10 @@ class _Follower:
             raise AgentError(cause, f"It is stored, and starts when one does. {START_AN_AGENT}")
         if not seen and unseen >= COORDINATOR_NOTICE:
             self._once("unseen", f"{cause}. {START_AN_AGENT}")
-        if self._lasted("unled", seen and bool(problem)) > COORDINATOR_NOTICE:
+        unled = self._lasted("unled", seen and bool(problem))
+        if unled >= API_PATIENCE:
+            raise AgentError(f"nothing has moved for {spoken(API_PATIENCE)}: {problem}", START_AN_AGENT)
+        if unled > COORDINATOR_NOTICE:
             self._once("unled", f"{problem}. {START_AN_AGENT}")
 
     def _show(self, view: View) -> None:
@@ -208,8 +253,11 @@ class _Follower:
         rows = host_rows([host for host in view.hosts if host.name in selected], [upgrade], view.slots)
         done = f" {status.progress}" if run and status.progress else ""
         if run and (run.path or run.rollback):
-            self._once("route", f"run {run.id}: {route_of(run)}")
-        self._shown.show(f"{upgrade.name}: {phase_of(upgrade)}{done}: {status.message}", rows)
+            self._once(f"route {run.id}", f"run {run.id}: {route_of(run)}")
+        standing = view.standing
+        said = "" if _rows_tell(status, rows) else f": {standing.message}"
+        left = time_left(upgrade, view.hosts, now()) if run and standing.attended else ""
+        self._shown.show(f"{upgrade.name}: {standing.title}{done}{said}", rows, left)
         for wait in status.waits:
             if wait.overdue(now()):
                 self._once(f"{wait.code} {wait.host} {wait.since}", f"overdue: {wait.reason}. {wait.remedy}")

@@ -1,11 +1,32 @@
 """A Host as one row of a table, for `status --cluster` and for a run's progress."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 
-from agent.api.host import Host, Outcome, Result, State
+from agent.api.host import Host, HostStatus, Outcome, Result, State
 from agent.api.meta import Data
 from agent.api.slots import Slot
+from agent.api.units import spoken
 from agent.api.upgrade import Run, Upgrade
+from agent.api.waits import Code, Wait
+from agent.cli.cluster.timeleft import probation_left
+from agent.cli.host.faults import TROUBLED_STATES, faults
+from agent.cli.output import now
+
+DRAINING = "Draining"
+
+# The waits that a host reports itself. The coordinator's copy of one trails the host's state.
+_OWN: frozenset[str] = frozenset(takewhile(lambda code: code is not Code.OTHER_RUN, Code))
+# For a pass, a host that has moved on still gives the wait of the state before.
+_BELONGS_TO: dict[str, tuple[State, ...]] = {
+    Code.TURN: (State.PREPARED,),
+    Code.CHECKING: (State.STAGING, State.SWITCHING),
+    Code.SNAPSHOT: (State.SWITCHING,),
+    Code.STOPPING: (State.SWITCHING, State.ROLLING_BACK),
+    Code.STARTING: (State.SWITCHING, State.ROLLING_BACK),
+    Code.VERIFYING: (State.VERIFYING, State.PROBATION, State.ROLLING_BACK),
+    Code.PROBATION: (State.PROBATION,),
+}
 
 
 class HostRow(Data):
@@ -14,7 +35,8 @@ class HostRow(Data):
     phase: State
     version: str
     target: str
-    healthy: bool
+    # None if it said so, and no coordinator is there to doubt it.
+    healthy: bool | None
     # The id of its slot.
     slot: int | None
     drift: bool
@@ -23,6 +45,18 @@ class HostRow(Data):
     warnings: tuple[str, ...]
     # The version that a rollback would return to. Empty if there is none, or it would do harm.
     kept: str = ""
+    # Whether its pods are leaving, which only the coordinator knows.
+    draining: bool = False
+    # The code of the wait that `message` tells of.
+    code: str = ""
+    # In seconds.
+    probation_left: int | None = None
+    # What follows its name in a headline. Empty if nothing is wrong.
+    trouble: str = ""
+
+    @property
+    def state(self) -> str:
+        return DRAINING if self.draining else self.phase
 
 
 def host_rows(hosts: Sequence[Host], upgrades: Sequence[Upgrade], slots: Sequence[Slot]) -> list[HostRow]:
@@ -30,31 +64,87 @@ def host_rows(hosts: Sequence[Host], upgrades: Sequence[Upgrade], slots: Sequenc
     held = {slot.host: slot.id for slot in slots}
     drift = {name for upgrade in upgrades for name in upgrade.status.drift}
     skipped = {name for upgrade in upgrades for name in upgrade.status.skipped}
-    # The coordinator knows what a host cannot: that it is being drained, or has fallen silent.
-    waits = {wait.host: wait.reason for upgrade in upgrades for wait in upgrade.status.waits}
+    waits = {wait.host: wait for upgrade in upgrades for wait in reversed(upgrade.status.waits)}
     rows = []
     for host in sorted(hosts, key=lambda host: (not host.spec.controller, host.name)):
         seen = host.status
         checks = seen.step.checks if seen.step else ()
-        # An idle host's message only repeats its version.
-        message = seen.message if seen.wait or seen.phase is not State.IDLE else ""
         role = seen.machine.role if seen.machine else None
+        code, message = _said(host, waits.get(host.name), host.name in held)
+        left = probation_left(host, now())
         row = HostRow(
             name=host.name,
             role=role or ("controller" if host.spec.controller else "worker"),
-            phase=seen.phase,
+            phase=seen.state,
             version=seen.version,
             target=host.spec.step.version if host.spec.step else "",
             healthy=seen.healthy,
             slot=held.get(host.name),
             drift=host.name in drift,
             skipped=host.name in skipped,
-            message=waits.get(host.name) or message or seen.problem,
+            message=message if left is None else f"healthy, with {spoken(left)} of probation left",
             warnings=tuple(f"{each.name}: {each.finding}" for each in checks if each.result is Result.WARN),
             kept=seen.kept.version if seen.kept and not seen.kept.danger else "",
+            draining=code in (Code.DRAINING, Code.VOLUMES),
+            code=code,
+            probation_left=None if left is None else round(left),
+            trouble=_trouble(seen, host.name in held),
         )
         rows.append(row)
     return rows
+
+
+def _adds_to(seen: HostStatus, wait: Wait) -> bool:
+    """Whether the coordinator's wait tells what the host cannot, and still fits the host's state."""
+    if wait.code in _OWN:
+        return False
+    if wait.code == Code.AGENT_SILENT:
+        return wait.overdue(now())
+    if wait.code in (Code.DRAINING, Code.VOLUMES):
+        return seen.phase is State.PREPARED
+    return not seen.phase.in_flight
+
+
+def _said(host: Host, coordinators: Wait | None, has_slot: bool) -> tuple[str, str]:
+    """A code and a message that belong to the host's present state."""
+    seen = host.status
+    if seen.unknown:
+        last = f"; it was last seen {seen.phase}" if seen.phase.in_flight else ""
+        return Code.UNKNOWN, seen.unknown + last
+    if _makes_directories(host):
+        return Code.HOOK, "making its directories, and running their hooks"
+    if coordinators and _adds_to(seen, coordinators):
+        return coordinators.code, coordinators.reason
+    if seen.wait is None:
+        # The message of an idle host only repeats its version.
+        return "", (seen.message if seen.phase is not State.IDLE else "") or seen.problem
+    if seen.phase not in _BELONGS_TO.get(seen.wait.code, State):
+        return "", ""
+    if seen.wait.code == Code.TURN and has_slot:
+        return "", "its turn has begun"
+    return seen.wait.code, seen.message or seen.wait.reason
+
+
+def _makes_directories(host: Host) -> bool:
+    """A host that has taken up its step says nothing of its directories until their hooks have ended."""
+    step, seen = host.spec.step, host.status
+    if not (
+        step and seen.step and seen.step.hash == step.hash and seen.phase in (State.IDLE, State.PREPARED)
+    ):
+        return False
+    reported = {each.hash for each in seen.directories}
+    return any(each.upgrade == step.upgrade and each.hash not in reported for each in host.spec.directories)
+
+
+def _trouble(seen: HostStatus, has_slot: bool) -> str:
+    if seen.state in (State.UNKNOWN, *TROUBLED_STATES):
+        return f"is {seen.state}"
+    if seen.state is State.NO_AGENT:
+        return "has no agent"
+    # A host in its slot is meant to be down.
+    if not seen.healthy and not has_slot:
+        return "is not healthy"
+    return next((f"has a fault ({each})" for each in faults(seen, now())), "")
 
 
 def remark(row: HostRow) -> str:

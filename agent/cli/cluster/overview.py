@@ -4,76 +4,94 @@ import argparse
 from datetime import UTC
 
 import msgspec
+from msgspec.structs import replace
 
 from agent.api.host import State
-from agent.api.slots import read_ledger
 from agent.api.units import some, spoken
 from agent.api.upgrade import Phase, Run, Upgrade
-from agent.cli.cluster.access import START_AN_AGENT, connect, coordinator_problem, message_of, phase_of
-from agent.cli.cluster.hostrows import HostRow, host_rows, remark, route_of
+from agent.cli.cluster.access import START_AN_AGENT, connect, message_of, phase_of
+from agent.cli.cluster.hostrows import HostRow, remark, route_of
+from agent.cli.cluster.judgement import Standing
+from agent.cli.cluster.reading import judged
 from agent.cli.output import FAILED, labelled, now, say, say_json, table
 
-_TROUBLE = (State.NO_AGENT, State.BLOCKED, State.ROLLED_BACK, State.STRANDED)
+_MOST_IN_A_HEADLINE = 6
 
 
 def overview(args: argparse.Namespace) -> int:
     with connect(args) as cluster:
-        hosts, upgrades, lease = cluster.hosts(), cluster.upgrades(), cluster.lease()
-    slots = read_ledger(lease).slots
-    rows = host_rows(hosts, upgrades, slots)
-    problem = coordinator_problem(lease)
-    coordinator = None if problem else lease.spec.holder_identity
-    halted = any(phase_of(each) is Phase.HALTED for each in upgrades)
-    ok = not (problem or halted or any(map(_in_trouble, rows)))
+        found = judged(cluster)
+    wrong, rows = found.troubles, found.rows
     if args.json:
-        summary = {"ok": ok, "coordinator": coordinator, "coordinatorProblem": problem}
-        say_json({**summary, "upgrades": list(map(_upgrade_json, upgrades)), "hosts": rows, "slots": slots})
+        say_json(
+            {
+                "ok": not wrong,
+                "troubles": wrong,
+                "coordinator": found.coordinator,
+                "coordinatorProblem": found.unled,
+                "upgrades": list(map(_upgrade_json, found.upgrades)),
+                "hosts": rows,
+                "slots": found.slots,
+            }
+        )
     else:
-        say(*labelled([("Coordinator", coordinator or problem), ("  remedy", problem and START_AN_AGENT)]))
-        say(*(line for upgrade in upgrades for line in _upgrade_lines(upgrade)))
+        headline = some(wrong, _MOST_IN_A_HEADLINE) or "nothing is wrong"
+        say(*labelled([("Cluster", headline)]), colour="red" if wrong else "green")
+        remedy = found.unled and START_AN_AGENT
+        say(*labelled([("Coordinator", found.coordinator or found.unled), ("  remedy", remedy)]))
+        say(*(line for each in found.upgrades for line in _upgrade_lines(each)))
         header = ("HOST", "ROLE", "VERSION", "TARGET", "STATE", "HEALTHY", "KEPT", "MESSAGE")
         say("", *table([header, *map(_host_cells, rows)]))
         say(*(f"warning: {row.name}: {each}" for row in rows for each in row.warnings), colour="yellow")
-    return 0 if ok else FAILED
+    return FAILED if wrong else 0
 
 
-def _in_trouble(row: HostRow) -> bool:
-    # A host in its slot is meant to be down.
-    return row.phase in _TROUBLE or (not row.healthy and row.slot is None)
-
-
-def _upgrade_json(upgrade: Upgrade) -> dict[str, object]:
+def _upgrade_json(standing: Standing) -> dict[str, object]:
+    upgrade = standing.upgrade
+    # These two would otherwise be stored words that contradict the judgement.
+    conditions = [
+        replace(each, status="False", reason="Unknown", message=standing.message)
+        if each.type in ("Ready", "Complete") and each.status == "True" and not standing.ready
+        else each
+        for each in upgrade.status.conditions
+    ]
     return {
         "name": upgrade.name,
         "target": upgrade.spec.version or "",
         **msgspec.to_builtins(upgrade.status),
-        "phase": phase_of(upgrade),
-        "message": message_of(upgrade),
+        "conditions": conditions,
+        "phase": standing.phase,
+        "message": standing.message,
+        "ready": standing.ready,
     }
 
 
-def _upgrade_lines(upgrade: Upgrade) -> list[str]:
-    status = upgrade.status
+def _upgrade_lines(standing: Standing) -> list[str]:
+    upgrade, status = standing.upgrade, standing.upgrade.status
     target = f" to {upgrade.spec.version}" if upgrade.spec.version else ""
     progress = f", {status.progress} hosts done" if status.progress else ""
-    run = status.run if phase_of(upgrade) is not Phase.PENDING else None
+    run = status.run if upgrade.observed else None
+    # One that is Pending may still have the run before.
+    run = None if run and run.ended and standing.phase is Phase.PENDING else run
     return labelled(
         [
-            ("Upgrade", f"{upgrade.name}{target}: {phase_of(upgrade)}{progress}"),
-            ("", message_of(upgrade)),
+            ("Upgrade", f"{upgrade.name}{target}: {standing.title}{progress}"),
+            ("", standing.message),
             ("  stops", ", ".join(run.path) if run else ""),
             ("  rollback", f"{some(run.hosts)} {route_of(run)}" if run and run.rollback else ""),
             ("  behind", some(status.behind)),
             ("  skipped", some(status.skipped)),
             ("  drift", some(status.drift)),
+            ("  failed", some(dict.fromkeys(each.version for each in status.failed))),
             *(("  warning", warning) for warning in status.warnings),
         ]
     )
 
 
 def _host_cells(row: HostRow) -> tuple[str, ...]:
-    health = "-" if row.phase is State.NO_AGENT else "yes" if row.healthy else "no"
-    cells = (row.name, row.role, row.version, row.target, row.phase, health, row.kept)
+    health = {True: "yes", False: "no", None: "unknown"}[None if row.phase is State.UNKNOWN else row.healthy]
+    health = "-" if row.phase is State.NO_AGENT else health
+    cells = (row.name, row.role, row.version, row.target, row.state, health, row.kept)
     return (*(cell or "-" for cell in cells), remark(row))
 
 

@@ -7,10 +7,12 @@ from collections.abc import Iterator, Sequence
 from typing import TextIO
 
 from agent.api.host import State
-from agent.cli.cluster.hostrows import HostRow, remark
+from agent.cli.cluster.hostrows import DRAINING, HostRow, remark
 from agent.cli.output import clean, now
 
-_STYLES = {
+_STYLES: dict[str, str] = {
+    DRAINING: "yellow",
+    State.UNKNOWN: "red",
     State.NO_AGENT: "red",
     State.BLOCKED: "red",
     State.STRANDED: "bold red",
@@ -27,22 +29,29 @@ class Lines:
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
         self._headline = ""
-        self._states: dict[str, tuple[State, str]] = {}
+        self._states: dict[str, object] = {}
 
     def tell(self, text: str) -> None:
         print(f"{now():%H:%M:%S} {clean(text)}", file=self._stream, flush=True)
 
-    def show(self, headline: str, rows: Sequence[HostRow]) -> None:
+    def show(self, headline: str, rows: Sequence[HostRow], left: str = "") -> None:
+        """`left`, the run's time left, changes all the time and is no reason for a line."""
         for row in rows:
-            # With stops on the way, a host passes through the same states once for each.
-            if self._states.get(row.name) != (row.phase, row.target):
-                self._states[row.name] = (row.phase, row.target)
+            if self._states.get(row.name) != (news := _news(row)):
+                self._states[row.name] = news
                 running = f" on {row.version}" if row.version else ""
                 running += f", for {row.target}" if row.target not in ("", row.version) else ""
-                self.tell(f"{row.name}: {row.phase}{running}" + (f": {row.message}" if row.message else ""))
+                self.tell(f"{row.name}: {row.state}{running}" + (f": {row.message}" if row.message else ""))
         if headline != self._headline:
             self._headline = headline
-            self.tell(headline)
+            self.tell(f"{headline} ({left})" if left else headline)
+
+
+def _news(row: HostRow) -> object:
+    """What is worth a line when it changes. Probation gets one whenever the time left halves, down to 8 s."""
+    countdown = ((row.probation_left or 0) // 8).bit_length()
+    # With stops on the way, a host passes through the same states once for each.
+    return row.state, row.target, row.code, countdown, row.message if row.draining else ""
 
 
 class LiveTable:
@@ -60,7 +69,7 @@ class LiveTable:
 
         self.live.console.print(Text(f"{now():%H:%M:%S} {clean(text)}"))
 
-    def show(self, headline: str, rows: Sequence[HostRow]) -> None:
+    def show(self, headline: str, rows: Sequence[HostRow], left: str = "") -> None:
         from rich.console import Group
         from rich.table import Table
         from rich.text import Text
@@ -71,11 +80,12 @@ class LiveTable:
             grid.add_column(title, no_wrap=True)
         grid.add_column("MESSAGE", no_wrap=True, ratio=1)
         for row in shown:
-            state = Text(row.phase, style=_STYLES.get(row.phase, ""))
+            state = Text(row.state, style=_STYLES.get(row.state, ""))
             cells = (row.name, row.version, row.target if row.target != row.version else "")
             grid.add_row(*(Text(clean(cell) or "-") for cell in cells), state, Text(clean(remark(row))))
         more = [Text(f"and {len(rows) - len(shown)} more hosts")] if len(shown) < len(rows) else []
-        self.live.update(Group(grid, *more, Text(clean(headline), style="bold")), refresh=True)
+        last = Text(clean(f"{headline} ({left})" if left else headline), style="bold")
+        self.live.update(Group(grid, *more, last), refresh=True)
 
 
 def most_telling(rows: Sequence[HostRow], room: int) -> list[HostRow]:

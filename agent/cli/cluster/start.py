@@ -17,6 +17,7 @@ from agent.api.upgrade import Binary, HostSelection, Phase, Upgrade, UpgradeSpec
 from agent.api.validation import checked, text_fault
 from agent.cli.cluster.access import Cluster, connect, message_of, phase_of, until_stored, warn_if_unheard
 from agent.cli.cluster.follow import follow, whole
+from agent.cli.cluster.judgement import run_is_due
 from agent.cli.cluster.why import after_a_halt
 from agent.cli.files.manifests import load_upgrades
 from agent.cli.output import FAILED, note, say, say_objects
@@ -156,7 +157,8 @@ def _flagged(spec: UpgradeSpec, args: argparse.Namespace) -> Json:
 def _halted_already(before: Upgrade, after: Upgrade) -> bool:
     run = before.status.run
     same_run = run is not None and run.ended is not None and run.inputs == inputs_hash(checked(after.spec))
-    return phase_of(before) is Phase.HALTED and (before.spec == after.spec or same_run)
+    retried = (before.spec.retry or "") != (after.spec.retry or "") or run_is_due(before)
+    return phase_of(before) is Phase.HALTED and (before.spec == after.spec or same_run) and not retried
 
 
 def _tell_what_was_written(before: Upgrade | None, after: Upgrade, args: argparse.Namespace) -> None:

@@ -3,33 +3,51 @@
 import argparse
 from collections.abc import Sequence
 
-from agent.api.errors import BadInput
 from agent.api.host import Host
 from agent.api.upgrade import Phase, Upgrade
-from agent.api.validation import checked
-from agent.api.waits import Wait
-from agent.cli.cluster.access import START_AN_AGENT, connect, coordinator_problem, message_of, phase_of
+from agent.cli.cluster.access import START_AN_AGENT, connect
 from agent.cli.cluster.hostrows import failure_lines
+from agent.cli.cluster.judgement import Standing, is_valid
+from agent.cli.cluster.reading import judged
 from agent.cli.output import FAILED, labelled, now, say, say_json, suggested, wait_rows
+
+_UNKNOWN_REMEDY = "Check that it is on, and run `agentctl status` there."
+_UNATTENDED_REMEDY = "See the log of the coordinator's agent, which `agentctl status --cluster` names."
 
 
 def why(args: argparse.Namespace) -> int:
+    """It exits 0 if the answer is whole and current, even if that tells of a halt."""
     with connect(args) as cluster:
-        hosts, upgrades, lease = cluster.hosts(), cluster.upgrades(args.upgrade), cluster.lease()
-    problem = coordinator_problem(lease)
+        found = judged(cluster, args.upgrade)
     # A finished Upgrade may still wait, for a slot or for a new host's directories.
-    waiting = [each for each in upgrades if phase_of(each) is not Phase.COMPLETE or each.status.waits]
+    waiting = [each for each in found.upgrades if not each.ready or each.waits or each.trouble]
     if args.json:
-        say_json({"coordinatorProblem": problem, "upgrades": [_as_json(upgrade) for upgrade in waiting]})
+        say_json(
+            {
+                "coordinatorProblem": found.unled,
+                "upgrades": list(map(_as_json, waiting)),
+                "unknown": {row.name: row.message for row in found.unknown},
+            }
+        )
     else:
-        if problem:
-            say(f"Nothing can move: {problem}.", START_AN_AGENT, colour="red")
-        for upgrade in waiting:
-            say(*_lines(upgrade, hosts))
+        if found.unled:
+            say(f"Nothing can move: {found.unled}.", START_AN_AGENT, colour="red")
+        for row in found.unknown:
+            say(f"{row.name} is Unknown: {row.message}. {_UNKNOWN_REMEDY}", colour="red")
+        for each in waiting:
+            say(*_lines(each, found.hosts))
+            if not (each.attended or found.unled):
+                say(_UNATTENDED_REMEDY)
         if not waiting:
-            say("Nothing waits: " + ("every run is Complete." if upgrades else "there is no Upgrade."))
+            say("Nothing waits: " + ("every run is Complete." if found.upgrades else "there is no Upgrade."))
+        upgrades = (each.upgrade for each in found.upgrades)
         say(*(f"warning: {each.name}: {text}" for each in upgrades for text in each.status.warnings))
-    return FAILED if problem else 0
+    return FAILED if found.unled or found.unknown or any(map(_left_alone, waiting)) else 0
+
+
+def _left_alone(standing: Standing) -> bool:
+    """Whether no coordinator answers for it, or it has stopped being Ready with no run to mend that."""
+    return not standing.attended or (standing.phase is Phase.COMPLETE and not standing.ready)
 
 
 def after_a_halt(upgrade: Upgrade) -> str:
@@ -38,9 +56,7 @@ def after_a_halt(upgrade: Upgrade) -> str:
         return (
             f"To go forward again, run {retry}. To take every host back, set spec.version to {run.version}."
         )
-    try:
-        checked(upgrade.spec)
-    except BadInput:
+    if not is_valid(upgrade):
         return "Correct the Upgrade's spec. No retry can help until then."
     return (
         f"Mend the cause, then run {retry} or change spec.retry. "
@@ -49,22 +65,19 @@ def after_a_halt(upgrade: Upgrade) -> str:
     )
 
 
-def _waits(upgrade: Upgrade) -> tuple[Wait, ...]:
-    return upgrade.status.waits if upgrade.observed else ()
-
-
-def _as_json(upgrade: Upgrade) -> dict[str, object]:
+def _as_json(standing: Standing) -> dict[str, object]:
     return {
-        "name": upgrade.name,
-        "phase": phase_of(upgrade),
-        "message": message_of(upgrade),
-        "remedy": after_a_halt(upgrade) if phase_of(upgrade) is Phase.HALTED else "",
-        "waits": _waits(upgrade),
+        "name": standing.upgrade.name,
+        "phase": standing.phase,
+        "ready": standing.ready,
+        "message": standing.message,
+        "remedy": after_a_halt(standing.upgrade) if standing.phase is Phase.HALTED else "",
+        "waits": standing.waits,
     }
 
 
-def _lines(upgrade: Upgrade, hosts: Sequence[Host]) -> list[str]:
-    lines = [f"Upgrade {upgrade.name} is {phase_of(upgrade)}: {message_of(upgrade)}"]
-    if phase_of(upgrade) is Phase.HALTED:
-        lines += [*failure_lines(upgrade, hosts), after_a_halt(upgrade)]
-    return lines + labelled(row for wait in _waits(upgrade) for row in wait_rows(wait, now()))
+def _lines(standing: Standing, hosts: Sequence[Host]) -> list[str]:
+    lines = [standing.sentence]
+    if standing.phase is Phase.HALTED:
+        lines += [*failure_lines(standing.upgrade, hosts), after_a_halt(standing.upgrade)]
+    return lines + labelled(row for wait in standing.waits for row in wait_rows(wait, now()))

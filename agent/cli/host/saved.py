@@ -7,6 +7,7 @@ import msgspec
 
 from agent import paths
 from agent.api.host import Report
+from agent.api.meta import Data
 
 T = TypeVar("T")
 
@@ -19,6 +20,20 @@ def saved_report() -> Report | None:
 
 def saved_endpoints() -> tuple[str, ...]:
     return _read(paths.ENDPOINTS_FILE, tuple[str, ...]) or ()
+
+
+class _Attempt(Data):
+    hook_failures: tuple[str, ...] = ()
+
+
+class _Journal(Data):
+    attempt: _Attempt | None = None
+
+
+def failed_hooks() -> tuple[str, ...]:
+    """Of the attempt under way. Until that ends, only the journal knows of them."""
+    journal = _read(paths.JOURNAL_FILE, _Journal)
+    return journal.attempt.hook_failures if journal and journal.attempt else ()
 
 
 def _read(path: Path, type: type[T]) -> T | None:

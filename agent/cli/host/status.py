@@ -19,7 +19,8 @@ from agent.api.host import DirectoryStatus, Finding, KeptStatus, OrderStatus, Re
 from agent.api.meta import Data, Json
 from agent.api.units import spoken
 from agent.api.waits import Wait
-from agent.cli.host.saved import MOST_BYTES, saved_report
+from agent.cli.host.faults import TROUBLED_STATES, faults, past_failure
+from agent.cli.host.saved import MOST_BYTES, failed_hooks, saved_report
 from agent.cli.output import FAILED, Row, labelled, moment, now, say, say_json, wait_rows
 
 Daemon = Literal["up", "down", "hung", "absent"]
@@ -28,7 +29,6 @@ PATIENCE = 2.0
 # The socket has a thread of its own, which goes on handing out the last report of a loop that is stuck.
 _STALE_AFTER = 90
 _LOG_LINES = 8
-_TROUBLE = (State.BLOCKED, State.ROLLED_BACK, State.STRANDED)
 _NOT_JOURNALED = (State.STAGING, State.BLOCKED, State.PREPARED)
 
 
@@ -58,6 +58,10 @@ class Summary(Data):
     coordinator: bool = False
     # When the daemon last knew what is shown.
     as_of: datetime | None = None
+    # What is wrong beside all the above, and what was and has been left behind.
+    faults: tuple[str, ...] = ()
+    past_failure: str = ""
+    hook_failures: tuple[str, ...] = ()
 
 
 def status(args: argparse.Namespace) -> int:
@@ -66,13 +70,14 @@ def status(args: argparse.Namespace) -> int:
     if args.json:
         say_json(as_json(summary))
     else:
-        say(f"{summary.name}: {'; '.join(wrong) or 'nothing is wrong'}", colour="red" if wrong else "green")
+        well = f"well now, though {summary.past_failure}" if summary.past_failure else "nothing is wrong"
+        say(f"{summary.name}: {'; '.join(wrong) or well}", colour="red" if wrong else "green")
         say(*labelled(screen(summary, now())))
     return FAILED if wrong else 0
 
 
 def as_json(summary: Summary) -> Json:
-    return {"ok": not troubles(summary), **msgspec.to_builtins(summary)}
+    return {"ok": not troubles(summary), "troubles": troubles(summary), **msgspec.to_builtins(summary)}
 
 
 def troubles(summary: Summary) -> list[str]:
@@ -81,9 +86,10 @@ def troubles(summary: Summary) -> list[str]:
         (summary.daemon != "up", f"k0s-agent is {daemon}"),
         (summary.healthy is False, "k0s is not healthy" if summary.version else "k0s is not seen running"),
         (summary.api == "down", "the API cannot be reached"),
-        (summary.phase in _TROUBLE, f"the host is {summary.phase}"),
+        (summary.phase in TROUBLED_STATES, f"the host is {summary.phase}"),
     ]
-    return [text for wrong, text in found if wrong]
+    # The lesser faults mostly follow from those, and the screen shows them all the same.
+    return [text for wrong, text in found if wrong] or list(summary.faults)
 
 
 def screen(summary: Summary, current: datetime) -> list[Row]:
@@ -118,6 +124,7 @@ def screen(summary: Summary, current: datetime) -> list[Row]:
     for each in summary.directories:
         rows.append(("Directories", f"of {each.upgrade}: {'in place' if each.ready else each.finding}"))
         rows.append(("  remedy", each.remedy))
+    rows += [("Failed hook", each) for each in summary.hook_failures]
     return rows + _outcome_rows(summary)
 
 
@@ -162,6 +169,9 @@ def summarise(report: Report) -> Summary:
         api_problem=report.api_problem,
         coordinator=report.coordinator,
         as_of=report.at,
+        faults=tuple(faults(seen, now())),
+        past_failure=past_failure(seen),
+        hook_failures=(seen.drain_hooks.failure,) if seen.drain_hooks and seen.drain_hooks.failure else (),
     )
 
 
@@ -179,7 +189,10 @@ def look() -> Summary:
         return _without_daemon("hung", f"its answer cannot be read: {error}")
     if (age := (now() - report.at).total_seconds()) > _STALE_AFTER:
         return _without_daemon("hung", f"it answers, but has not looked at this host for {spoken(age)}")
-    return summarise(report)
+    summary = summarise(report)
+    if summary.phase.in_flight and (failed := failed_hooks()):
+        return replace(summary, faults=(*summary.faults, "a hook has failed"), hook_failures=failed)
+    return summary
 
 
 def _ask_daemon() -> bytes:

@@ -38,9 +38,10 @@ def test_prometheus_finds_every_host_and_alerts_on_a_failing_run(start_lab):
         unanswered()
         kit.run(lab, release, expect=1)
 
+        failed = {"version": release["version"], "severity": "warning"}
         after = {
-            "K0sAgentRunHalted": [{"upgrade": "k0s", "severity": "warning"}],
-            "K0sAgentHostRolledBack": [{"host": "w1", "severity": "warning"}],
+            "K0sAgentRunHalted": [{"upgrade": "k0s", "reason": "ReleaseFailed", **failed}],
+            "K0sAgentHostRolledBack": [{"host": "w1", **failed}],
             "K0sAgentHostLeftBehind": [
                 {"upgrade": "k0s", "host": "w1", "reason": "behind", "severity": "warning"}
             ],

@@ -12,11 +12,12 @@ import pytest
 
 from agent import paths
 from agent.api.errors import AgentError
+from agent.api.host import HostStatus, as_unknown
 from agent.api.meta import to_json
 from agent.api.slots import SLOTS_ANNOTATION, Ledger, Slot
 from agent.api.upgrade import UpgradeSpec
 from agent.api.validation import checked
-from agent.cli.cluster import access, follow
+from agent.cli.cluster import access, follow, reading
 from agent.cli.main import main
 from agent.cli.service import installer
 from agent.plan.run.upgrades import inputs_hash
@@ -31,6 +32,11 @@ def merged(old, patch):
     old = old if isinstance(old, dict) else {}
     both = {**old, **{key: merged(old.get(key), value) for key, value in patch.items()}}
     return {key: value for key, value in both.items() if value is not None}
+
+
+def condition(kind, holds):
+    said = {"type": kind, "status": str(holds), "reason": "", "message": ""}
+    return said | {"observedGeneration": 1, "lastTransitionTime": STARTED}
 
 
 class Api:
@@ -128,7 +134,7 @@ class Api:
         if phase:
             self.status(phase, name=name)
 
-    def status(self, phase, message="", name="k0s", run=None, **status):
+    def status(self, phase, message="", name="k0s", run=None, ready=None, **status):
         """Do as a coordinator that has seen the current spec."""
         stored = self.objects["upgrades"][name]
         inputs = inputs_hash(checked(msgspec.convert(stored["spec"], UpgradeSpec)))
@@ -138,6 +144,7 @@ class Api:
         )
         run["ended"] = "2025-01-01T10:05:00Z" if result else None
         seen = {"observedGeneration": stored["metadata"]["generation"], "phase": phase, "message": message}
+        seen["conditions"] = [condition("Ready", phase == "Complete" if ready is None else ready)]
         self.put("upgrades", name, {"status": seen | {"run": run} | status})
 
     def host(self, name, phase="Idle", spec=None, **status):
@@ -154,6 +161,12 @@ class Api:
         self.put("hosts", name, {"spec": spec, "status": usual | status})
         node = {"conditions": [{"type": "Ready", "status": "True"}], "nodeInfo": {"architecture": "amd64"}}
         self.put("nodes", name, {"status": node})
+
+    def unknown(self, name, cause="its agent has not reported"):
+        """Do as a coordinator that has not heard from the host."""
+        stored = self.objects["hosts"][name]
+        last = msgspec.convert(stored["status"], HostStatus)
+        stored["status"] = to_json(as_unknown(last, cause, datetime.now(UTC)))
 
     def lease(self, *hosts, renewed=None):
         now = datetime.now(UTC)
@@ -207,6 +220,7 @@ def api(machine, monkeypatch):
             api.script.pop(0)()
 
     monkeypatch.setattr(follow, "time", SimpleNamespace(monotonic=lambda: api.clock, sleep=sleep))
+    monkeypatch.setattr(reading, "time", SimpleNamespace(sleep=sleep))
     yield api
     while api.servers:
         api.stop()

@@ -23,7 +23,7 @@ WAIT = {
 def test_the_table_shows_slots_drift_warnings_and_missing_agents(api, agentctl):
     warning = {"name": "hazards", "result": "Warn", "finding": "newer than any known"}
     api.host("c1", "Prepared", {"step": {"hash": "h", "upgrade": "k0s", "run": 1, "version": NEW}})
-    api.host("w1", step={"hash": "h", "checks": [warning]})
+    api.host("w1", "Prepared", step={"hash": "h", "checks": [warning]})
     api.put("hosts", "w2", {})
     api.lease("w1")
     api.upgrade()
@@ -35,6 +35,7 @@ def test_the_table_shows_slots_drift_warnings_and_missing_agents(api, agentctl):
 
     assert done.status == 1
     assert done.out.splitlines() == [
+        "Cluster:     Upgrade k0s is Stalled, w2 has no agent",
         "Coordinator: c1",
         f"Upgrade:     k0s to {NEW}: Rolling, 1/2 hosts done",
         "             draining w1",
@@ -43,7 +44,7 @@ def test_the_table_shows_slots_drift_warnings_and_missing_agents(api, agentctl):
         "",
         "HOST  ROLE               VERSION        TARGET         STATE     HEALTHY  KEPT  MESSAGE",
         f"c1    controller+worker  {OLD}  {NEW}  Prepared  yes      -",
-        f"w1    worker             {OLD}  -              Idle      yes      -     [slot] shop/db-0 has not left",
+        f"w1    worker             {OLD}  -              Draining  yes      -     [slot] shop/db-0 has not left",
         "w2    worker             -              -              NoAgent   -        -     [drift]",
         "warning: w1: hazards: newer than any known",
     ]

@@ -236,3 +236,12 @@ def test_all_hosts_drops_an_earlier_choice(api, agentctl, hosts):
     done = agentctl("upgrade", NEW, "--all-hosts", "--no-wait")
 
     assert (spec_of(api), done.out, done.err) == ({"version": NEW}, "Upgrade k0s changed.\n", "")
+
+
+def test_a_change_of_spec_retry_is_followed_and_not_called_halted_already(api, agentctl, manifest):
+    api.upgrade("Halted")
+    api.script = [lambda: api.status("Complete", run={"id": 2})]
+
+    done = agentctl("apply", "-f", manifest({"version": NEW, "retry": "2"}))
+
+    assert (done.status, done.err) == (0, "")

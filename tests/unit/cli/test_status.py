@@ -8,6 +8,7 @@ import sys
 import threading
 
 import pytest
+from msgspec.structs import replace
 
 from agent import paths
 from agent.api.host import OrderStatus, Outcome, State, Step
@@ -155,7 +156,10 @@ def test_a_rollback_shows_the_exit_status_and_the_last_log_lines(agentctl, serve
 @pytest.mark.parametrize(
     ("seen", "ok"),
     [
-        *(({"phase": state}, state not in ("Blocked", "RolledBack", "Stranded")) for state in State),
+        *(
+            ({"phase": state}, state not in ("Blocked", "RollingBack", "RolledBack", "Stranded"))
+            for state in State
+        ),
         ({"api_problem": "refused"}, False),
         ({"healthy": False, "version": ""}, False),
     ],
@@ -166,6 +170,66 @@ def test_the_exit_status_says_whether_something_is_wrong(agentctl, serve, seen, 
     done = agentctl("status", "-o", "json")
 
     assert (done.status, done.json()["ok"], done.json()["daemon"]) == (0 if ok else 1, ok, "up")
+
+
+STEP = {"hash": "h", "version": NEW}
+FAILED = {"id": 1, "outcome": "Failed", "step": "h", "message": "the after-switch hook failed"}
+HOOKS = {"id": 1, "failure": "the before-drain hook 10-ask exited with 3"}
+
+
+@pytest.mark.parametrize(
+    ("seen", "named"),
+    [
+        ({"phase": "Probation", "wait": WAIT | {"code": "JournalFault"}}, "disk is full [JournalFault]"),
+        ({"phase": "Staging", "wait": WAIT | {"code": "StagingFailed", "deadline": None}}, "StagingFailed"),
+        ({"wait": WAIT | {"code": "OfANewerAgent", "deadline": None}}, "OfANewerAgent"),
+        ({"phase": "Staging", "wait": WAIT | {"code": "Downloading"}}, "overdue"),
+        ({"phase": "Prepared", "step": STEP, "drainHooks": HOOKS}, "before-drain hook has failed"),
+        ({"step": STEP, "order": FAILED}, "its last order failed"),
+        ({"step": STEP | {"fault": "a wrong checksum"}}, "a wrong checksum"),
+        ({"step": STEP | {"checks": [{"name": "disk", "result": "Fail", "finding": ""}]}}, "check fails"),
+        ({"directories": [{"upgrade": "k0s", "hash": "h", "ready": False}]}, "directories"),
+        ({"phase": "Prepared", "images": {"hash": "h", "missing": ["a"], "problem": "denied"}}, "denied"),
+    ],
+)
+def test_any_fault_is_in_the_headline_and_the_exit_status(agentctl, serve, seen, named):
+    serve(paths.SOCKET, report(**seen))
+
+    done = agentctl("status")
+
+    assert done.status == 1
+    assert named in done.out.splitlines()[0]
+
+
+@pytest.mark.parametrize("code", ["Turn", "Probation"])
+def test_a_long_wait_for_a_turn_and_the_end_of_probation_are_no_faults(agentctl, serve, code):
+    serve(paths.SOCKET, report(wait=WAIT | {"code": code}))
+
+    assert agentctl("status").status == 0
+
+
+@pytest.mark.parametrize("seen", [{"order": FAILED}, {"drainHooks": HOOKS}])
+def test_a_failure_that_no_run_waits_on_is_still_named(agentctl, serve, seen):
+    serve(paths.SOCKET, report(**seen))
+
+    done = agentctl("status")
+
+    assert done.status == 0
+    assert done.out.startswith("w1: well now, though its last ")
+
+
+def test_a_hook_that_failed_is_a_fault_while_probation_goes_on(agentctl, installed, serve):
+    attempt = Attempt(
+        Step("h", "k0s", 1, NEW), 300, 0, install.find_install(), None, "boot", 0, Leg.PROBATION
+    )
+    failed = replace(attempt, hook_failures=("10-smoke exited with 3",))
+    save_journal(paths.JOURNAL_FILE, Journal(order_id=1, attempt=failed))
+    serve(paths.SOCKET, report(phase="Probation"))
+
+    done = agentctl("status")
+
+    assert (done.status, done.out.splitlines()[0]) == (1, "w1: a hook has failed")
+    assert "Failed hook: 10-smoke exited with 3" in done.out
 
 
 def test_it_imports_nothing_heavy_while_the_daemon_answers(serve, pytestconfig):

@@ -7,12 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent import __version__
-from agent.api.host import State, StepStatus
-from agent.api.upgrade import Phase
+from agent.api.host import HostStatus, State, StepStatus, as_unknown
+from agent.api.upgrade import Condition, Phase, Run
 from agent.api.waits import Code
 from agent.metrics.readings import MOST_NAMED_HOSTS, Readings
 from tests.monitoring import shipped
-from tests.monitoring.samples import NEW, OLD, STALLED, report, snapshot, troubled, wait
+from tests.monitoring.samples import NEW, NOW, OLD, STALLED, report, snapshot, troubled, wait
 
 
 def scrape(readings):
@@ -52,6 +52,7 @@ def test_every_metric_of_a_run_that_went_wrong():
         "coordinator": {"": 1},
         "host_info": {"c1": 1},
         "running_version_info": {OLD: 1},
+        "last_version_info": {OLD: 1},
         "target_version_info": {NEW: 1},
         "k0s_healthy": {"": 1},
         "api_reachable": {"": 1},
@@ -67,8 +68,12 @@ def test_every_metric_of_a_run_that_went_wrong():
         "upgrade_waits": {"k0s Draining": 2},
         "upgrade_wait_overdue": {"k0s w1 Draining": 1},
         "host_left_behind": {"k0s c1 behind": 1, "k0s w1 behind": 1, "k0s w2 skipped": 1, "k0s w3 drift": 1},
-        "hosts": {"Blocked": 1, "Stranded": 1, "NoAgent": 1, "Idle": 2},
-        "host_needs_attention": {"w1 Stranded": 1, "w2 NoAgent": 1},
+        "hosts": {"Blocked": 1, "Stranded": 1, "NoAgent": 1, "Idle": 1, "Unknown": 1},
+        "upgrade_info": {f"k0s {NEW}": 1},
+        "upgrade_ready": {},
+        "upgrade_halted": {f"k0s {NEW} TurnFailed": 1},
+        "host_unhealthy": {"c1": 1},
+        "host_needs_attention": {"w1 Stranded": 1, "w2 NoAgent": 1, "w4 Unknown": 1},
         "slots": {"": 1},
     }
 
@@ -108,6 +113,55 @@ def test_hosts_that_wait_their_turn_in_a_moving_run_are_not_left_behind():
 
 def test_a_host_that_has_left_the_cluster_is_not_left_behind():
     assert "host_left_behind" not in of_cluster(snapshot({}, conditions=STALLED, behind=("w1",)))
+
+
+def test_a_host_that_fell_silent_is_unknown_whatever_it_was_doing():
+    states = {
+        state: as_unknown(HostStatus(state), "silent", NOW) for state in (State.PROBATION, State.STRANDED)
+    }
+
+    found = of_cluster(snapshot(states))
+
+    assert nonzero(found["hosts"]) == {"Unknown": 2}
+    assert found["host_needs_attention"].keys() == {
+        "Probation Unknown",
+        "Stranded Unknown",
+        "Stranded Stranded",
+    }
+    assert "host_unhealthy" not in found
+
+
+@pytest.mark.parametrize(("holds", "generation", "ready"), [("True", 0, 1), ("False", 0, 0), ("True", -1, 0)])
+def test_a_complete_upgrade_is_ready_only_by_its_present_condition(holds, generation, ready):
+    conditions = (Condition("Ready", holds, "", "", 0, NOW),)
+    seen = snapshot({}, phase=Phase.COMPLETE, conditions=conditions, observed_generation=generation)
+
+    assert of_cluster(seen)["upgrade_ready"] == {"k0s": ready}
+
+
+@pytest.mark.parametrize(
+    ("run", "code"),
+    [
+        (Run(1, "", NOW, ended=NOW, message="no", reason="Aborted"), "Aborted"),
+        (Run(1, "", NOW, ended=NOW, message="no", reason='free "text"'), "Other"),
+        (Run(1, "", NOW, ended=NOW, message="an earlier halt", reason="Aborted"), "InvalidSpec"),
+        (None, "InvalidSpec"),
+    ],
+)
+def test_a_halt_carries_the_code_of_its_own_cause(run, code):
+    seen = snapshot({}, phase=Phase.HALTED, message="no", run=run)
+
+    assert of_cluster(seen)["upgrade_halted"] == {f"k0s {NEW} {code}": 1}
+
+
+def test_the_last_version_outlasts_a_k0s_that_has_stopped():
+    readings = Readings(lambda: None)
+    readings.take(report(), 0, {})
+    readings.take(report(version=""), 0, {})
+
+    found = scrape(readings)
+
+    assert (found["last_version_info"], "running_version_info" in found) == ({OLD: 1}, False)
 
 
 def test_a_large_cluster_is_counted_in_full_and_named_in_part():

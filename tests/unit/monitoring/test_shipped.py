@@ -28,7 +28,8 @@ def test_each_alert_links_to_a_heading_that_exists(rule):
 
 def test_the_manual_lists_every_alert_with_its_severity_delay_and_link():
     rows = re.findall(r"^\| \[(K0s\w+)\]\((.*?)\) \| (\w+) \| (\w+) \|", MANUAL.read_text(), re.MULTILINE)
-    assert [(name, f"docs/{link}", severity, delay) for name, link, severity, delay in rows] == [
+    links = {link: f"docs/{MANUAL.name if link[0] == '#' else ''}{link}" for _, link, _, _ in rows}
+    assert [(name, links[link], severity, delay) for name, link, severity, delay in rows] == [
         (rule["alert"], rule["annotations"]["runbook_url"], rule["labels"]["severity"], rule.get("for", "0"))
         for rule in shipped.rules()
     ]
@@ -78,4 +79,4 @@ def test_the_timeline_shows_every_state_under_its_own_name():
     (mapping,) = panel["fieldConfig"]["defaults"]["mappings"]
 
     assert {shown["text"]: number for number, shown in mapping["options"].items()} == numbers
-    assert numbers.keys() == set(State) - {State.NO_AGENT}
+    assert numbers.keys() == set(State) - {State.NO_AGENT, State.UNKNOWN}

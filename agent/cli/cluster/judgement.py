@@ -1,0 +1,121 @@
+"""The one judgement of the cluster, from which every headline, row and exit status is taken."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from agent.api.core import Lease
+from agent.api.errors import BadInput
+from agent.api.host import Host, State
+from agent.api.requests import requests_for
+from agent.api.slots import Slot, read_ledger
+from agent.api.units import some
+from agent.api.upgrade import Phase, Upgrade
+from agent.api.validation import checked
+from agent.api.waits import Code, Wait
+from agent.cli.cluster.access import coordinator_problem, message_of, phase_of
+from agent.cli.cluster.hostrows import HostRow, host_rows
+from agent.cli.output import now
+
+
+@dataclass(frozen=True)
+class Standing:
+    """What may be said of one Upgrade now."""
+
+    upgrade: Upgrade
+    phase: Phase
+    message: str
+    ready: bool = False
+    waits: tuple[Wait, ...] = ()
+    # Whether a coordinator is alive, and its status answers all that has been asked.
+    attended: bool = False
+
+    @property
+    def title(self) -> str:
+        return "Complete, but not Ready" if self.phase is Phase.COMPLETE and not self.ready else self.phase
+
+    @property
+    def sentence(self) -> str:
+        return f"Upgrade {self.upgrade.name} is {self.title}: {self.message}"
+
+    @property
+    def trouble(self) -> str:
+        """What follows its name in a headline. Empty if all is well, or it is on its way."""
+        if not self.attended:
+            return "is not being looked after"
+        if self.phase in (Phase.HALTED, Phase.COMPLETE) and not self.ready:
+            return "is Halted" if self.phase is Phase.HALTED else "is not Ready"
+        if any(wait.overdue(now()) and wait.code != Code.PAUSED for wait in self.waits):
+            return "is Stalled"
+        return "has drift" if self.upgrade.status.drift else ""
+
+
+def standing_of(upgrade: Upgrade, hosts: Sequence[Host], unled: str) -> Standing:
+    """`unled` says why there is no coordinator, and is empty if there is one."""
+    status, phase = upgrade.status, phase_of(upgrade)
+    if upgrade.metadata.deletion_timestamp:
+        return Standing(upgrade, phase, "it is being deleted, and a finalizer holds it")
+    if not (upgrade.observed and status.phase):
+        return Standing(upgrade, phase, message_of(upgrade))
+    if run_is_due(upgrade):
+        return Standing(upgrade, Phase.PENDING, "no coordinator has started the run that was asked for yet")
+    if unled:
+        message = f"there is no coordinator, and the last one said: {status.message}"
+        return Standing(upgrade, phase, message, waits=status.waits)
+    message = status.message
+    ready = phase is Phase.COMPLETE and ("Ready", "True") in ((c.type, c.status) for c in status.conditions)
+    # The Upgrade's status is written a moment after the Host's.
+    ours = set(status.run.hosts if status.run else ()) - set(status.skipped)
+    if ready and (unknown := [host.name for host in hosts if host.name in ours and host.status.unknown]):
+        ready, message = False, f"its run completed, but nothing is known of {some(unknown)} now"
+    return Standing(upgrade, phase, message, ready, status.waits, attended=True)
+
+
+def run_is_due(upgrade: Upgrade) -> bool:
+    """Whether the end that the status tells of has been overtaken by a retry or a rollback."""
+    requests = requests_for(upgrade)
+    if upgrade.status.phase not in (Phase.COMPLETE, Phase.HALTED):
+        return False
+    return bool(requests.retry or requests.rollback) and is_valid(upgrade)
+
+
+def is_valid(upgrade: Upgrade) -> bool:
+    try:
+        checked(upgrade.spec)
+    except BadInput:
+        return False
+    return True
+
+
+@dataclass(frozen=True)
+class Judgement:
+    # None if there is none, and then `unled` says why.
+    coordinator: str | None
+    unled: str
+    upgrades: list[Standing]
+    hosts: Sequence[Host]
+    rows: list[HostRow]
+    slots: tuple[Slot, ...]
+
+    @property
+    def unknown(self) -> list[HostRow]:
+        return [row for row in self.rows if row.phase is State.UNKNOWN]
+
+    @property
+    def troubles(self) -> list[str]:
+        return [
+            *(["there is no coordinator"] if self.unled else []),
+            *(f"Upgrade {each.upgrade.name} {each.trouble}" for each in self.upgrades if each.trouble),
+            *(f"{row.name} {row.trouble}" for row in self.rows if row.trouble),
+        ]
+
+
+def judge(hosts: Sequence[Host], upgrades: Sequence[Upgrade], lease: Lease) -> Judgement:
+    unled, slots = coordinator_problem(lease), read_ledger(lease).slots
+    rows = host_rows(hosts, upgrades, slots)
+    if unled:
+        # Nobody is there to notice that a host has fallen silent.
+        rows = [replace(row, healthy=None) if row.healthy else row for row in rows]
+    standings = [standing_of(upgrade, hosts, unled) for upgrade in upgrades]
+    return Judgement(None if unled else lease.spec.holder_identity, unled, standings, hosts, rows, slots)

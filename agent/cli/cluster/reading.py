@@ -1,0 +1,68 @@
+"""Reads what there is to judge, and does the coordinator's doubting when there is no coordinator."""
+
+import time
+from contextlib import suppress
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from agent.api.core import Lease, Node
+from agent.api.errors import AgentError
+from agent.api.host import Host
+from agent.api.kinds import LEASE, NODE
+from agent.cli.cluster.access import Cluster, coordinator_problem
+from agent.cli.cluster.judgement import Judgement, judge
+from agent.cli.output import now
+from agent.plan.hosts.silence import CONTRADICTED_AFTER, unheard
+from agent.plan.snapshot import Snapshot
+
+# A live coordinator is given this many pauses to pick up what was written just before the command.
+_PAUSES = 10
+_PAUSE = 0.5
+_CONTROLLER_LEASE = "k0s-ctrl-"
+
+
+def judged(cluster: Cluster, name: str | None = None) -> Judgement:
+    """With every Upgrade, or only the one of that name."""
+    for _ in range(_PAUSES):
+        found = _judged(cluster, name)
+        if found.unled or all(each.attended for each in found.upgrades):
+            return found
+        time.sleep(_PAUSE)
+    return _judged(cluster, name)
+
+
+def _judged(cluster: Cluster, name: str | None) -> Judgement:
+    hosts, upgrades, lease = cluster.hosts(), cluster.upgrades(name), cluster.lease()
+    return judge(believed(cluster, hosts, lease), upgrades, lease)
+
+
+def believed(cluster: Cluster, hosts: list[Host], lease: Lease) -> list[Host]:
+    """The Hosts, with the statuses that a coordinator would have stored if there is none."""
+    if not coordinator_problem(lease):
+        return hosts
+    nodes: list[Node] = []
+    leases: list[Lease] = []
+    # Without the right to read these, only the heartbeats tell.
+    with suppress(AgentError):
+        nodes = cluster.client.list(NODE)
+        leases = cluster.client.list(LEASE, "kube-node-lease")
+    current = now()
+    silent = unheard(
+        Snapshot(
+            current,
+            lease,
+            hosts={each.name: each for each in hosts},
+            nodes={each.name: each for each in nodes},
+            controller_leases={
+                each.name.removeprefix(_CONTROLLER_LEASE): _renewed(each, current - CONTRADICTED_AFTER)
+                for each in leases
+                if each.name.startswith(_CONTROLLER_LEASE)
+            },
+        )
+    )
+    return [replace(host, status=silent.get(host.name, host.status)) for host in hosts]
+
+
+def _renewed(lease: Lease, since: datetime) -> bool:
+    return bool(lease.spec.holder_identity and lease.spec.renew_time and lease.spec.renew_time >= since)

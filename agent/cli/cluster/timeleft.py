@@ -1,0 +1,69 @@
+"""How long a run that is under way has left."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from math import ceil
+
+from agent.api.host import Host, State
+from agent.api.units import seconds, spoken
+from agent.api.upgrade import Phase, Run, Upgrade, UpgradeSpec
+from agent.api.validation import checked
+from agent.api.waits import Code
+
+
+def time_left(upgrade: Upgrade, hosts: Sequence[Host], current: datetime) -> str:
+    """At the pace of the turns that have ended, or else the probations to come. Empty if neither says anything."""
+    status, run = upgrade.status, upgrade.status.run
+    if not (run and run.ready and run.restarts) or run.rollback or status.phase is not Phase.ROLLING:
+        return ""
+    # A message on a run that has not ended is its halt.
+    if run.message or not status.behind:
+        return ""
+    spec = checked(upgrade.spec)
+    selected, names = set(run.hosts) - set(status.skipped), set(status.behind)
+    ours = [host for host in hosts if host.name in selected]
+    behind = [host for host in ours if host.name in names]
+    ended = {host.name: at for host in ours if host.name not in names and (at := _turn_ended(host, run))}
+    done = [host for host in ours if host.name in ended]
+    budget = spec.workers.budget(sum(not host.spec.controller for host in ours))
+    past = _probations(spec, done, budget, canary=True)
+    coming = _probations(spec, behind, budget, canary=all(host.spec.controller for host in done))
+    serving = [rest for host in behind if (rest := probation_left(host, current)) is not None]
+    if serving:
+        coming[0] = max(serving)
+    if past and _pace_holds(upgrade, run):
+        last = max(ended.values())
+        # What a turn takes beside its probation: the drain, the restart and the checks.
+        work = max((last - run.ready).total_seconds() - sum(past), 0) / len(past)
+        this_turn = 0 if serving else max(work - (current - last).total_seconds(), 0)
+        if (left := sum(coming) + this_turn + work * (len(coming) - 1)) >= 1:
+            return f"about {spoken(left)} left"
+    return f"at least {spoken(sum(coming))} left" if sum(coming) >= 1 else ""
+
+
+def probation_left(host: Host, current: datetime) -> float | None:
+    """None unless it is healthy and on probation."""
+    wait = host.status.wait
+    if host.status.phase is State.PROBATION and wait and wait.code == Code.PROBATION and wait.deadline:
+        return max(wait.deadline.timestamp() - current.timestamp(), 0)
+    return None
+
+
+def _turn_ended(host: Host, run: Run) -> datetime | None:
+    order = host.spec.order
+    return order.at if order.closed and order.at and run.ready and order.at >= run.ready else None
+
+
+def _probations(spec: UpgradeSpec, hosts: Sequence[Host], budget: int, canary: bool) -> list[float]:
+    """One for each turn, in order. Workers that go down together count as one turn."""
+    trial, later = seconds(spec.probation), seconds(spec.workers.probation)
+    workers = sum(not host.spec.controller for host in hosts)
+    first = [max(trial, later)] if canary and workers else []
+    return [trial] * (len(hosts) - workers) + first + [later] * ceil((workers - len(first)) / budget)
+
+
+def _pace_holds(upgrade: Upgrade, run: Run) -> bool:
+    """Not across windows or stops, nor once a pause or a stall has been counted into it."""
+    resumed = (each.last_transition_time for each in upgrade.status.conditions if each.type == "Reconciling")
+    interrupted = any(run.ready and at > run.ready for at in resumed)
+    return not (upgrade.spec.windows or run.path or interrupted)
