@@ -42,6 +42,8 @@ def _upgrade_crd() -> Json:
         _column("Running", ".status.version"),
         _column("Phase", ".status.phase"),
         _column("Progress", ".status.progress"),
+        # The phase stays Complete when a host later drifts or falls silent.
+        _column("Ready", '.status.conditions[?(@.type=="Ready")].status'),
         _column("Message", ".status.message"),
         _column("Age", ".metadata.creationTimestamp", type="date"),
     ]

@@ -36,6 +36,9 @@ spec:
         - name: Progress
           type: string
           jsonPath: .status.progress
+        - name: Ready
+          type: string
+          jsonPath: .status.conditions[?(@.type=="Ready")].status
         - name: Message
           type: string
           jsonPath: .status.message

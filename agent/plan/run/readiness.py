@@ -34,8 +34,12 @@ def unready(rollout: Rollout, member: Member) -> Wait | None:
     if report.done and not status.phase.in_flight and not rollout.switched(member):
         return unconfirmed(member)
     prepared = report.done or status.phase is State.PREPARED
-    if not prepared or not rollout.has_directories(member) or status.phase.in_flight:
+    if not prepared or status.phase.in_flight:
         return relayed(member.host, silent)
+    if not rollout.has_directories(member):
+        # It has taken up its step, and says nothing of its directories until their hooks have ended.
+        making = Wait(Code.HOOK, "making its directories, and running their hooks", remedy, name)
+        return relayed(member.host, making)
     step = rollout.steps[name]
     if (step.version or step.config) and member.trouble:
         remedy = or_skip("Run `agentctl status` there, and mend what it names.", name)

@@ -274,7 +274,7 @@ def test_zones_go_in_order_and_a_pod_moves_once(cluster, reader):
 
     with Witness(cluster) as witness:
         _replicas_are(cluster, "healthy")
-        reader.run("kubectl wait")
+        reader.run("agentctl watch")
 
     assert witness.order() == ["w2", "w1"]
     seen = (

@@ -137,7 +137,7 @@ def test_workers_wait_for_the_control_plane_and_the_gate_and_then_go_from_under_
 
     reader.run("create role ")
     reader.run("create rolebinding")
-    reader.run("kubectl wait", timeout=300)
+    reader.run("agentctl watch", timeout=300)
 
     ended = kit.status(cluster)
     assert (ended["run"]["hosts"], ended["version"]) == (WORKERS, NEW)
