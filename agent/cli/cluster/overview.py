@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from agent.api.host import State
 from agent.api.units import some, spoken
 from agent.api.upgrade import Phase, Run, Upgrade
+from agent.api.waits import Code
 from agent.cli.cluster.access import START_AN_AGENT, connect, message_of, phase_of
 from agent.cli.cluster.hostrows import HostRow, remark, route_of
 from agent.cli.cluster.judgement import Standing
@@ -89,7 +90,9 @@ def _upgrade_lines(standing: Standing) -> list[str]:
 
 
 def _host_cells(row: HostRow) -> tuple[str, ...]:
-    health = {True: "yes", False: "no", None: "unknown"}[None if row.phase is State.UNKNOWN else row.healthy]
+    # A controller that stops its own API server cannot report that it is down.
+    stale = row.phase is State.UNKNOWN or (row.healthy and row.code == Code.STOPPING)
+    health = {True: "yes", False: "no", None: "unknown"}[None if stale else row.healthy]
     health = "-" if row.phase is State.NO_AGENT else health
     cells = (row.name, row.role, row.version, row.target, row.state, health, row.kept)
     return (*(cell or "-" for cell in cells), remark(row))

@@ -1,19 +1,26 @@
 """`agentctl watch`: follow the run that is under way, or tell how the last one ended."""
 
 import argparse
+import time
 from collections.abc import Sequence
 
-from agent.api.errors import AgentError
+from agent.api.errors import AgentError, BadInput
+from agent.api.host import Host
+from agent.api.units import spoken
 from agent.api.upgrade import Phase, Upgrade
-from agent.cli.cluster.access import connect
-from agent.cli.cluster.follow import attach
+from agent.cli.cluster.access import Cluster, connect
+from agent.cli.cluster.follow import POLL, attach
 from agent.cli.cluster.judgement import standing_of
 from agent.cli.output import note
+from agent.kube.client import ApiError, Unreachable
+
+# Enough for a lone controller to fail at the default `healthTimeout`, and to go back.
+FIRST_PATIENCE = 10 * 60.0
 
 
 def watch(args: argparse.Namespace) -> int:
     with connect(args) as cluster:
-        hosts, upgrades = cluster.hosts(), cluster.upgrades(args.upgrade)
+        hosts, upgrades = _first_look(cluster, args.upgrade)
         if not upgrades:
             raise AgentError("there is no Upgrade to watch", "Start one with `agentctl upgrade VERSION`.")
         current = _current(upgrades)
@@ -21,6 +28,22 @@ def watch(args: argparse.Namespace) -> int:
             if not other.ready:
                 note(f"warning: Upgrade {other.upgrade.name} is {other.title}, and is not watched.")
         return attach(cluster, current, args.json)
+
+
+def _first_look(cluster: Cluster, name: str | None) -> tuple[list[Host], list[Upgrade]]:
+    """The run itself may have taken the API away just now. A server that is starting may refuse anything."""
+    deadline, away = time.monotonic() + FIRST_PATIENCE, False
+    while True:
+        try:
+            return cluster.hosts(), cluster.upgrades(name)
+        except AgentError as error:
+            down = isinstance(error, Unreachable) or (isinstance(error, ApiError) and error.status >= 500)
+            if isinstance(error, BadInput) or not (down or away) or time.monotonic() >= deadline:
+                raise
+            if not away:
+                note(f"waiting up to {spoken(FIRST_PATIENCE)} for the API: {error.cause}")
+            away = True
+        time.sleep(POLL)
 
 
 def _current(upgrades: Sequence[Upgrade]) -> list[Upgrade]:

@@ -17,7 +17,7 @@ from agent.api.meta import to_json
 from agent.api.slots import SLOTS_ANNOTATION, Ledger, Slot
 from agent.api.upgrade import UpgradeSpec
 from agent.api.validation import checked
-from agent.cli.cluster import access, follow, reading
+from agent.cli.cluster import access, follow, reading, watch
 from agent.cli.main import main
 from agent.cli.service import installer
 from agent.plan.run.upgrades import inputs_hash
@@ -220,6 +220,7 @@ def api(machine, monkeypatch):
             api.script.pop(0)()
 
     monkeypatch.setattr(follow, "time", SimpleNamespace(monotonic=lambda: api.clock, sleep=sleep))
+    monkeypatch.setattr(watch, "time", follow.time)
     monkeypatch.setattr(reading, "time", SimpleNamespace(sleep=sleep))
     yield api
     while api.servers:

@@ -104,6 +104,24 @@ def test_a_spec_that_is_refused_is_a_halt_that_no_retry_mends(api, agentctl):
     assert lines(done)[-1] == "Correct the Upgrade's spec. No retry can help until then."
 
 
+def test_it_attaches_while_a_controller_s_restart_has_taken_the_api_away(api, agentctl):
+    api.upgrade("Complete")
+    api.refusal = 503
+    api.script = [lambda: setattr(api, "refusal", 403), lambda: setattr(api, "refusal", None)]
+
+    done = agentctl("watch")
+
+    assert (done.status, done.err.count("waiting up to 10m for the API")) == (0, 1)
+
+
+def test_it_gives_up_on_an_api_that_never_answers_and_at_once_on_a_refusal(api, agentctl):
+    api.refusal = 403
+    assert (agentctl("watch").status, api.clock) == (1, 0)
+
+    api.stop()
+    assert (agentctl("watch").status, api.clock) == (1, 600)
+
+
 def test_with_no_upgrade_there_is_no_success(api, agentctl):
     done = agentctl("watch")
 

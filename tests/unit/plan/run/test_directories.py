@@ -3,6 +3,9 @@
 import pytest
 
 from agent.api import kinds
+from agent.host.state import tasks
+from tests.sim import machine
+from tests.sim.children import result_of
 from tests.sim.cluster import NEW, Cluster
 
 ONE, TWO = [{"path": "/opt/a"}], [{"path": "/opt/a"}, {"path": "/opt/b"}]
@@ -91,3 +94,14 @@ def test_a_selector_on_the_prepared_label_itself_comes_to_rest(cluster):
     cluster.apply(directories=ONE, hosts={"selector": {"matchExpressions": [unprepared]}}).settle()
 
     assert cluster.status.phase in ("Complete", "Halted")
+
+
+def test_a_host_whose_hooks_still_run_is_not_called_silent(cluster, monkeypatch):
+    def slow_on_w1(host, task):
+        return None if host.name == "w1" and isinstance(task, tasks.Provide) else result_of(host, task)
+
+    monkeypatch.setattr(machine, "result_of", slow_on_w1)
+    cluster["w1"].lacks_directories = True
+    cluster.apply(version=NEW, directories=ONE).settle()
+
+    assert (cluster.waits, cluster.restarts) == ([("Hook", "w1")], [])
