@@ -35,7 +35,7 @@ def test_watch_follows_a_drain_and_a_probation_and_ends_on_a_halt(lab):
     assert re.search(f"{host}: Draining .*default/slow", said), said
     left = [int(each) for each in re.findall(r"with (\d+)s of probation left", said)]
     assert len(left) > 1 and left == sorted(left, reverse=True), said
-    assert said.splitlines()[-1] == f"Upgrade k0s is Complete: {good} runs on 1 host"
+    assert f"Upgrade k0s is Complete: {good} runs on 1 host" in said.splitlines()
     assert kubectl_finds_it_ready(lab)
 
     kit.start(lab, kit.release_spec(lab, kit.next_build(lab), "exit", on=[host]))

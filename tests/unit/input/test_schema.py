@@ -36,8 +36,8 @@ def test_every_node_has_a_type_and_every_column_a_field(version):
     for column in version["additionalPrinterColumns"]:
         if column["name"] != "Age":
             node = schema
-            for key in column["jsonPath"].split(".")[1:]:
-                node = node["properties"][key]
+            for key in re.sub(r"\[.*\]", ".[]", column["jsonPath"]).split(".")[1:]:
+                node = node["items"] if key == "[]" else node["properties"][key]
             assert node["type"] == column["type"]
 
 
