@@ -82,7 +82,7 @@ def host_rows(hosts: Sequence[Host], upgrades: Sequence[Upgrade], slots: Sequenc
             slot=held.get(host.name),
             drift=host.name in drift,
             skipped=host.name in skipped,
-            message=message if left is None else f"healthy, with {spoken(left)} of probation left",
+            message=message if left is None else _on_probation(left),
             warnings=tuple(f"{each.name}: {each.finding}" for each in checks if each.result is Result.WARN),
             kept=seen.kept.version if seen.kept and not seen.kept.danger else "",
             draining=code in (Code.DRAINING, Code.VOLUMES),
@@ -92,6 +92,12 @@ def host_rows(hosts: Sequence[Host], upgrades: Sequence[Upgrade], slots: Sequenc
         )
         rows.append(row)
     return rows
+
+
+def _on_probation(left: float) -> str:
+    return (
+        f"healthy, with {spoken(left)} of probation left" if left >= 1 else "healthy, and probation is ending"
+    )
 
 
 def _adds_to(seen: HostStatus, wait: Wait) -> bool:

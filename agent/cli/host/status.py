@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from agent import paths
 from agent.api.errors import AgentError
-from agent.api.host import DirectoryStatus, Finding, KeptStatus, OrderStatus, Report, Result, State
+from agent.api.host import DirectoryStatus, Finding, KeptStatus, OrderStatus, Outcome, Report, Result, State
 from agent.api.meta import Data, Json
 from agent.api.units import spoken
 from agent.api.waits import Wait
@@ -141,6 +141,9 @@ def _check_rows(summary: Summary) -> list[Row]:
 def _outcome_rows(summary: Summary) -> list[Row]:
     if not (order := summary.outcome):
         return []
+    if order.outcome is Outcome.SUCCEEDED and summary.phase is State.ROLLED_BACK:
+        # Its message says that a k0s is healthy which no longer runs.
+        return [("Last order", "Succeeded, and has since been undone")]
     said = not order.message or (order.message == summary.message and summary.phase is not State.IDLE)
     rows = [("Last order", order.outcome if said else f"{order.outcome}: {order.message}")]
     return rows + [("", f"| {line}") for line in order.log[-_LOG_LINES:]]

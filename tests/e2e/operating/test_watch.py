@@ -28,7 +28,11 @@ def test_watch_follows_a_drain_and_a_probation_and_ends_on_a_halt(lab):
     kit.create(lab, workloads.deployment(slow, 1))
     workloads.until_ready(lab, "slow", 1)
     host = workloads.pods(lab, "slow")[0]["spec"]["nodeName"]
-    kit.start(lab, kit.release_spec(lab, good, on=[host], probation="20s"))
+    hook = "/etc/k0s-agent/hooks.d/after-prepare/slow"
+    script = f"mkdir -p $(dirname {hook}); printf '#!/bin/sh\\nsleep 10\\n' >{hook}; chmod 755 {hook}"
+    lab.on(host, "sh", "-ec", script)
+    kit.start(lab, kit.release_spec(lab, good, on=[host], probation="20s", directories=[{"path": "/opt/a"}]))
+    assert kit.until_wait(lab, "Hook")["host"] == host
 
     said = lab.agentctl("watch", timeout=600).stdout
 
