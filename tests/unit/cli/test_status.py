@@ -333,3 +333,10 @@ def test_a_daemon_that_finds_no_k0s_claims_no_api(agentctl, serve):
     found = agentctl("status", "-o", "json").json()
 
     assert (found["name"], found["api"], found["ok"]) == (socket.gethostname().lower(), None, False)
+
+
+def test_an_order_that_was_undone_does_not_call_its_k0s_healthy(agentctl, serve):
+    order = {"id": 1, "outcome": "Succeeded", "message": "the new k0s is healthy"}
+    serve(paths.SOCKET, report(phase="RolledBack", message="on request", order=order))
+
+    assert agentctl("status").out.splitlines()[-1] == "Last order:  Succeeded, and has since been undone"
