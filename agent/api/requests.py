@@ -57,6 +57,8 @@ def still_in_force(upgrade: Upgrade, inputs: str) -> Requests:
     edited = now.inputs != then.inputs
     if edited and now.version not in ("", then.version):
         requests = replace(requests, pause=False, skip=())
+    if edited:
+        requests = replace(requests, rollback="")
     if edited or now.retry != then.retry:
         requests = replace(requests, abort=False)
     return replace(requests, seen=now)
@@ -80,7 +82,7 @@ def _cleared(requests: Requests) -> Requests:
 
 def _with(requests: Requests, **changes: Any) -> Requests:
     if changes.get("retry"):
-        requests = replace(requests, pause=False, abort=False, skip=())
+        requests = replace(requests, pause=False, abort=False, skip=(), rollback="")
     if host := changes.get("rollback"):
         skip = tuple(name for name in requests.skip if name != host)
         requests = replace(requests, pause=False, abort=False, skip=skip)

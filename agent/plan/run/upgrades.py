@@ -90,9 +90,9 @@ class Goal:
 
     @property
     def rollback(self) -> str:
-        """The host that a person wants taken back, for which a new run is due. An edit overrides that."""
-        run = self.upgrade.status.run
-        return self.requests.rollback if run and run.inputs == self.inputs else ""
+        """The host that a person wants taken back, for which a new run is due. A later edit ends that."""
+        run, seen = self.upgrade.status.run, self.requests.seen
+        return self.requests.rollback if run and (seen or run).inputs == self.inputs else ""
 
     @property
     def unfinished(self) -> bool:

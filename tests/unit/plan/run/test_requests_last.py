@@ -155,3 +155,26 @@ def test_an_upgrade_in_line_can_be_aborted(cluster):
     cluster.request(pause=True).apply("other", version=NEWER).settle().request("other", abort=True).settle()
 
     assert cluster.api.get(kinds.UPGRADE, "other").status.run.reason == "Aborted"
+
+
+@pytest.fixture
+def complete():
+    return Cluster("c1 w1 w2").apply(version=NEW).settle()
+
+
+def test_a_rollback_asked_after_an_edit_is_carried_out(complete):
+    complete.apply(**DIRECTORY).request(rollback="w1").settle()
+
+    assert (complete.status.phase, complete["w1"].version) == ("Halted", OLD)
+
+
+def test_an_edit_ends_a_rollback_that_has_not_begun_whatever_is_asked_next(complete):
+    complete.request(rollback="w1").apply(**DIRECTORY).request(skip=("w2",)).settle()
+
+    assert (complete.status.phase, complete["w1"].version) == ("Complete", NEW)
+
+
+def test_a_retry_ends_a_rollback_that_has_not_begun(complete):
+    complete.request(rollback="w1").request(retry=True).settle()
+
+    assert (complete.status.phase, complete.status.run.id, complete["w1"].version) == ("Complete", 2, NEW)
