@@ -61,6 +61,9 @@ class Api:
             listed = self._lists[kind.name] = {name: each[-1] for (_, name), each in objects if each[-1]}
         return listed
 
+    def fingerprint(self):
+        return hash(msgspec.json.encode(self._stored))
+
     def forget_history(self):
         for objects in self._versions.values():
             objects.update({key: versions[-1:] for key, versions in objects.items()})

@@ -20,7 +20,8 @@ from tests.sim.computer import NEW_ETCD, OLD_ETCD
 from tests.sim.forks import fork
 from tests.sim.machine import Machine
 from tests.sim.pods import Apps
-from tests.sim.promises import FOREIGN_TAINT, SCALE_DOWN_DISABLED, Promises, Violation
+from tests.sim.promises import FOREIGN_TAINT, SCALE_DOWN_DISABLED, Promises
+from tests.sim.violation import Violation
 
 OLD, NEW, NEWER = "v1.33.4+k0s.0", "v1.34.1+k0s.0", "v1.34.3+k0s.0"
 # A machine's role follows from the first letter of its name. `b` is for both.
@@ -58,6 +59,10 @@ class Cluster:
         self.pace = 1
         # How many decisions the product has made, and who is told of each event.
         self.steps, self.say = 0, None
+        # Whether agents date their status and repeat it, so that one which falls silent becomes Unknown.
+        self.heartbeats = False
+        # By host: when its status last changed, and to what.
+        self._heard = {}
         self._refusals = {}
         self._ledger = (None, ())
         self.api.put(kinds.LEASE, LEASE_NAME, {}, NAMESPACE)
@@ -151,16 +156,20 @@ class Cluster:
         self.api.put(kinds.UPGRADE, name, {"spec": first | spec})
         return self
 
-    def request(self, name="k0s", **changes):
+    def in_force(self, name="k0s", **changes):
+        """The requests as agentctl would store them."""
         upgrade = self.upgrade(name)
-        inputs = Goal.of(upgrade, Snapshot(self.api.now, None)).inputs
-        requests = msgspec.json.encode(asked(upgrade, inputs, **changes)).decode()
+        return asked(upgrade, Goal.of(upgrade, Snapshot(self.api.now, None)).inputs, **changes)
+
+    def request(self, name="k0s", **changes):
+        requests = msgspec.json.encode(self.in_force(name, **changes)).decode()
         self.api.put(kinds.UPGRADE, name, {"metadata": {"annotations": {REQUESTS_ANNOTATION: requests}}})
+        self.promises.requested(self.upgrade(name), changes)
         return self
 
     def release(self, name):
         (slot,) = (each for each in self.slots if each.host == name)
-        self.promises.excused.add(name)
+        self.promises.released(slot)
         annotations = {RELEASED_ANNOTATION: str(slot.id)}
         self.api.put(kinds.HOST, name, {"metadata": {"annotations": annotations}}, NAMESPACE)
         return self
@@ -194,6 +203,7 @@ class Cluster:
         self.promises.restoring(machine)
         backup, self.datastore = self._backup
         self.api.restore(backup)
+        self.promises.restored()
         # The cordons that people have set since the backup are lost with it.
         self.promises.theirs = {name for name in self.promises.theirs if self.node(name).spec.unschedulable}
 
@@ -224,6 +234,7 @@ class Cluster:
             hosted=self.hosted,
             gate_readings=self.readings,
             refusals=self._refusals,
+            heard=self._last_heard(skew) if self.heartbeats else {},
         )
         if not (any(map(api.list, _ONLY_IN_A_RUN)) and needs_workloads(snapshot)):
             return snapshot
@@ -243,6 +254,9 @@ class Cluster:
             autopilot_plan=api.get(kinds.AUTOPILOT_PLAN, "autopilot"),
         )
 
+    def _last_heard(self, skew):
+        return {name: at + timedelta(seconds=skew) for name, (at, _) in self._heard.items()}
+
     def decide(self, pick=None, skew=0.0):
         self.steps += 1
         snapshot = self.snapshot(pick, skew)
@@ -254,6 +268,9 @@ class Cluster:
         status = self.api.apply(write)
         if self.say and status != 200:
             self.say(f"refused with {status}: {write.verb} {write.key} {write.subresource}")
+        host = self.heartbeats and write.kind is kinds.HOST and self.host(write.name)
+        if host and host.status != self._heard.get(host.name, (None, None))[1]:
+            self._heard[host.name] = (self.api.now, host.status)
         self.promises.check()
         return status
 
@@ -283,7 +300,8 @@ class Cluster:
                 machine.version.rpartition(".")[0],
             )
             if node.ready != machine.healthy or kubelet not in ("", node.status.node_info.kubelet_version):
-                status = {"conditions": [{"type": "Ready", "status": str(machine.healthy)}]}
+                ready = "Unknown" if self.heartbeats and not machine.powered else str(machine.healthy)
+                status = {"conditions": [{"type": "Ready", "status": ready}]}
                 status |= {"nodeInfo": {"kubeletVersion": kubelet}} if kubelet else {}
                 self.api.put(kinds.NODE, name, {"status": status})
         self.apps.reconcile()

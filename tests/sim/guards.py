@@ -1,23 +1,25 @@
 """Proof that the simulation can fail: with any one guard of the product removed, some schedule must notice."""
 
 import re
+from itertools import chain
 from unittest import mock
 
 from msgspec.structs import replace
 
 from agent.host.decide import legs, orders, verdict
 from agent.host.decide.orders import Answer
-from agent.plan import writes
+from agent.plan import decide, writes
 from agent.plan.drain import sequence
 from agent.plan.gates import conditions
 from agent.plan.report import status
+from agent.plan.report import verdict as readiness
+from agent.plan.run import faults, upgrades
 from agent.plan.run.rollout import Rollout
 from agent.plan.slots import protocol, turns
 from agent.plan.slots.turns import Turns
 from agent.plan.snapshot import Snapshot
-from tests.sim.promises import Violation
-from tests.sim.scenario import scenario
-from tests.sim.schedule import SEEDS_PER_SCENARIO, Schedule
+from tests.sim.schedule import SEEDS_PER_FAMILY, SEEDS_PER_SCENARIO, forget, play
+from tests.sim.violation import Violation
 
 
 def _without_compare_and_swap(kind):
@@ -53,6 +55,13 @@ def _without_spares(*arguments, step=Rollout._step):
     return replace(step(*arguments), spares=())
 
 
+def _not_handed_on(**lost):
+    def still_in_force(*arguments, real=upgrades.still_in_force):
+        return replace(real(*arguments), **lost)
+
+    return upgrades, "still_in_force", still_in_force
+
+
 def _never_late(wait, now):
     return False
 
@@ -85,27 +94,75 @@ GUARDS = {
     "done is observed": ((Rollout, "switched", lambda run, member: bool(run.report(member))), "promise 4"),
     "waits are shown": ((status, "_waiting", _forget_waits), "promise 5"),
     "a late wait stalls the run": ((status, "_stalls", _never_late), "promise 5"),
+    "a pause holds the run": ((upgrades.Goal, "paused", False), "requests"),
+    "Paused waits for the fence": ((decide, "ledger_before", lambda *seen: None), "pause"),
+    "no grant from behind the fence": ((turns, "fenced_off", lambda *seen: False), "pause"),
+    "a pause outlives an edit": (_not_handed_on(pause=False), "requests"),
+    "a skip outlives an edit": (_not_handed_on(skip=()), "requests"),
+    "an abort after an edit holds": (_not_handed_on(abort=False), "requests"),
+    "Ready needs every host on the target": ((readiness, "_off_target", lambda *seen: ""), "ready"),
+    "a late failure ends Ready": ((status, "tried_before", lambda *seen: ""), "ready"),
+    "a failed release needs a retry": ((faults, "tried_before", lambda *seen: ""), "failed release"),
 }
-# A search takes this many seeds of each scenario, and so many scenarios.
-SEEDS, SCENARIOS = 10, 1000
+# Where the search for each guard's seed starts. That only saves time: after a change to the decisions a later
+# seed may be the next to show the break. `python -m tests.sim --guards --schedules 0` prints them afresh.
+FIRST_SEEDS = {
+    "every host is ready first": 14760,
+    "every stop is staged first": 13000,
+    "the Lease's compare-and-swap": 8880,
+    "the Node's compare-and-swap": 10880,
+    "the Host's compare-and-swap": 8720,
+    "accept before acting": 73360,
+    "slots within the budget": 161000,
+    "other controllers are healthy": 210320,
+    "workers that are down count": 161440,
+    "the skew policy": 52000,
+    "one zone at a time": 51000,
+    "the download queue": 0,
+    "windows": 0,
+    "gates": 9920,
+    "gates are read after each turn": 28960,
+    "before-drain hooks": 10000,
+    "the autoscaler is held off": 5000,
+    "only our cordon is lifted": 5680,
+    "an ill k0s is put back": 5320,
+    "no way back past a migration": 3480,
+    "done is observed": 5000,
+    "waits are shown": 5000,
+    "a late wait stalls the run": 5000,
+    "a pause holds the run": 5001,
+    "Paused waits for the fence": 5440,
+    "no grant from behind the fence": 5440,
+    "a pause outlives an edit": 5010,
+    "a skip outlives an edit": 5010,
+    "an abort after an edit holds": 5047,
+    "Ready needs every host on the target": 0,
+    "a late failure ends Ready": 2000,
+    "a failed release needs a retry": 1000,
+}
+# A search gains most from variety. It takes only the first two seeds of each family.
+OFFSETS = [family * SEEDS_PER_FAMILY + at for family in range(25) for at in range(2)]
+SCENARIOS = 1000
 
 
-def catch(name, first=0):
-    """The first seed from `first` on whose schedule breaks without that guard, as it should. None if none does."""
+def catch(name):
+    """A seed whose schedule breaks without that guard, as it should. None if none does."""
     removal, breaks = GUARDS[name]
+    first = FIRST_SEEDS.get(name, 0)
     scenarios = range(first // SEEDS_PER_SCENARIO, first // SEEDS_PER_SCENARIO + SCENARIOS)
-    seeds = (each * SEEDS_PER_SCENARIO + at for each in scenarios for at in range(SEEDS))
-    scenario.cache_clear()
+    seeds = (each * SEEDS_PER_SCENARIO + at for each in scenarios for at in OFFSETS)
+    seeds = chain([first], (seed for seed in seeds if seed > first))
+    forget()
     try:
         with mock.patch.object(*removal):
-            return next((seed for seed in seeds if seed >= first and _breaks(seed, breaks)), None)
+            return next((seed for seed in seeds if _breaks(seed, breaks)), None)
     finally:
-        scenario.cache_clear()
+        forget()
 
 
 def _breaks(seed, promises):
     try:
-        Schedule(seed).run()
+        play(seed)
     except Violation as violation:
         return bool(re.match(f"({promises}):", str(violation)))
     return False

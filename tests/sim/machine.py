@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from agent.api import host as api
 from agent.api.errors import AgentError
 from agent.api.kinds import HOST
-from agent.api.meta import NAMESPACE
+from agent.api.meta import NAMESPACE, replacing_patch, to_json
 from agent.config import Config
 from agent.host.decide import drainhooks, orders, staging
 from agent.host.init.service import ServiceState
@@ -21,7 +21,7 @@ from agent.host.state.journal import EARLY_LEGS, HOOK_POINTS, Journal, Leg
 from agent.host.state.memory import Memory
 from agent.host.state.observation import Child, Cluster, Files, K0s, Observation
 from agent.host.state.switch import Effect, Facts
-from agent.plan.writes import create, patch
+from agent.plan.writes import Write, create, patch
 from tests.sim.children import result_of
 from tests.sim.computer import Computer
 
@@ -69,7 +69,18 @@ class Machine(Computer):
         """Nothing but the journal outlives it."""
         self.memory, self._children, self._host, self._reply = Memory(), {}, None, None
         self._eager = self._asked = False
-        self._read = self._unsent = self._flaws = None
+        self._read = self._unsent = self._flaws = self._status = None
+        self._written_at = -_NEVER
+
+    def stop_agent(self):
+        """Cleanly. Gives its last write, not yet sent."""
+        host, self.agent_runs = self._host, False
+        self.crash_agent()
+        if host is None or host.status.agent is None:
+            return None
+        status = api.as_unknown(host.status, "its agent was stopped", self._now)
+        change = replacing_patch(to_json(host.status), to_json(status))
+        return Write("patch", HOST, NAMESPACE, self.name, {"status": change}, "status")
 
     def power_off(self):
         super().power_off()
@@ -93,7 +104,23 @@ class Machine(Computer):
             self._unsent = self._passes(host)
             self._read = self._inputs(host)
             self.cluster.promises.touched(self.name)
-        return self._unsent
+        return self._unsent or self._heartbeat(host)
+
+    @property
+    def _now(self):
+        return self.cluster.api.now + timedelta(seconds=self.skew)
+
+    def _heartbeat(self, host):
+        cluster = self.cluster
+        if not (cluster.heartbeats and host and self._status):
+            return None
+        due = host.status.seen is None or cluster.uptime >= self._written_at + api.HEARTBEAT
+        return self._report(host) if due else None
+
+    def _report(self, host):
+        self._written_at = self.cluster.uptime
+        status = replace(self._status, seen=self._now) if self.cluster.heartbeats else self._status
+        return patch(HOST, host, {"status": status}, subresource="status")
 
     def _inputs(self, host):
         cluster = self.cluster
@@ -123,9 +150,8 @@ class Machine(Computer):
             raise AssertionError(f"the agent of {self.name} spins: {decision}")
         if host is None or self.role.controls > host.spec.controller:
             return self._register(host)
-        if status in (None, host.status):
-            return None
-        return patch(HOST, host, {"status": status}, subresource="status")
+        self._status = status
+        return None if status in (None, replace(host.status, seen=None)) else self._report(host)
 
     @property
     def _downloads(self):
@@ -186,7 +212,7 @@ class Machine(Computer):
         outcome = None
         if before and not attempt:
             outcome = api.Outcome.ROLLED_BACK if before.local else self.journal.outcome.outcome
-            promises.ended(self, outcome, self.old, self.new)
+            promises.ended(self, outcome, self.old, self.new, before.local)
         elif before and attempt.leg is Leg.STRANDED and before.leg is not Leg.STRANDED:
             promises.stranding(self, self.old[0], self.new[0])
         if cluster.say and (attempt or outcome):
@@ -205,7 +231,7 @@ class Machine(Computer):
     def observe(self, memory):
         cluster, host, attempt = self.cluster, self._host, self.journal.attempt
         return Observation(
-            now=cluster.api.now + timedelta(seconds=self.skew),
+            now=self._now,
             uptime=cluster.uptime,
             boot=str(self.boot),
             config=_CONFIG,

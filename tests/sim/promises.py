@@ -8,6 +8,8 @@ from agent.api.slots import CORDON_ANNOTATION, MARK_ANNOTATION
 from agent.api.upgrade import Phase, Window, Workers
 from tests.sim.computer import NEW_ETCD
 from tests.sim.forks import fork
+from tests.sim.trust import Trust
+from tests.sim.violation import Violation, require
 
 ZONE_LABEL = "topology.kubernetes.io/zone"
 SCALE_DOWN_DISABLED = "cluster-autoscaler.kubernetes.io/scale-down-disabled"
@@ -15,15 +17,6 @@ FOREIGN_TAINT = "example.com/gpu"
 # The clock starts at midnight, so a run must wait for this.
 WINDOW = Window("01:00", "03:00")
 NOBODY = frozenset()
-
-
-class Violation(AssertionError):
-    pass
-
-
-def require(holds, promise, message):
-    if not holds:
-        raise Violation(f"{promise}: {message}")
 
 
 def minor(version):
@@ -34,7 +27,7 @@ class Promises:
     """Each is judged the moment that anything it rests on changes, which is the same as at every step."""
 
     def __init__(self, cluster):
-        self._cluster = cluster
+        self._cluster, self._trust = cluster, Trust(cluster)
         # Hosts whose slot or cordon a person has tampered with, and Nodes that a person has cordoned.
         self.excused, self.theirs = set(), set()
         # Hosts that a person has rolled back at rest, perhaps after another's last preflight.
@@ -64,9 +57,18 @@ class Promises:
         cluster.api.watchers.append(self._changed)
 
     def fork(self, cluster):
-        twin = fork(self, _cluster=cluster, outcomes=[])
+        twin = fork(self, _cluster=cluster, _trust=self._trust.fork(cluster), outcomes=[])
         cluster.api.watchers.append(twin._changed)
         return twin
+
+    # What a person does.
+
+    def requested(self, upgrade, asked):
+        self._trust.requested(upgrade, asked)
+
+    def released(self, slot):
+        self.excused.add(slot.host)
+        self._trust.released(slot)
 
     # What machines do.
 
@@ -98,6 +100,7 @@ class Promises:
         name, attempt = machine.name, machine.journal.attempt
         if attempt.failure:
             return
+        self._trust.stopping(machine)
         step, order = attempt.step, (name, machine.journal.order_id)
         run = (step.upgrade, step.run)
         left_out = self._skipped[run] | self.excused
@@ -141,6 +144,8 @@ class Promises:
     def stranding(self, machine, old, new):
         attempt = machine.journal.attempt
         self.outcomes.append("host Stranded")
+        if not attempt.local:
+            self._trust.failed(machine, old, new)
         require("the agent has a fault" not in attempt.failure, "moves", attempt.failure)
         cause = machine.migrates(old, new) or old in machine.bad or machine.ill or attempt.boots
         require(cause, "promise 3", f"{machine.name} could have gone back, and strands: {attempt.failure}")
@@ -151,8 +156,13 @@ class Promises:
         require(alone and not machine.process, "promise 3", f"{machine.name} restores under a running etcd")
         require(self._may_restore, "promise 3", f"{machine.name} restores, and nobody had allowed that")
 
-    def ended(self, machine, outcome, old, new):
+    def restored(self):
+        self._trust.restored()
+
+    def ended(self, machine, outcome, old, new, local):
         self.outcomes.append(f"host {outcome}")
+        if outcome is Outcome.ROLLED_BACK and not local:
+            self._trust.failed(machine, old[0], new[0])
         if outcome is Outcome.FAILED:
             return
         wanted = new if outcome is Outcome.SUCCEEDED else old
@@ -210,6 +220,9 @@ class Promises:
             require(slot or not ours, "cordons", f"{name} has our cordon and no slot")
             require(node.spec.unschedulable or name not in self.theirs, "cordons", f"{name} lost a person's")
 
+    def at_rest(self):
+        self._trust.at_rest()
+
     def leftovers(self, node):
         """What a Node must not carry once every run has ended."""
         keys = (*node.metadata.annotations, *(taint["key"] for taint in node.spec.taints))
@@ -226,11 +239,17 @@ class Promises:
         for write in writes:
             if write.note and write.note.reason == "SlotGranted":
                 self._check_grant(snapshot, snapshot.upgrades[write.note.upgrade], fresh)
+                self._trust.granting(snapshot, write, fresh)
             order = write.body.get("spec", {}).get("order", {}) if write.kind is kinds.HOST else {}
             if order.get("closed") is False:
                 self._check_order(snapshot, write.name)
         for upgrade in () if writes else snapshot.upgrades.values():
-            self._check_silence(upgrade, snapshot.now)
+            # A fence tells the coordinator that its reading is stale, and that the status has moved on.
+            fences = (each for each in snapshot.ledger.fences if each.upgrade == upgrade.metadata.uid)
+            if all(each.version <= int(upgrade.metadata.resource_version) for each in fences):
+                self._check_silence(upgrade, snapshot.now)
+        if fresh:
+            self._trust.decided_afresh(snapshot, writes)
 
     def _check_grant(self, snapshot, upgrade, fresh):
         if upgrade.status.run.rollback:
@@ -277,6 +296,7 @@ class Promises:
     # What is written.
 
     def _changed(self, kind, name, stored):
+        self._trust.changed(kind, name, stored)
         if kind is kinds.LEASE:
             self._due.update(self._cluster.machines)
             before, self._held = self._held, len(self._cluster.slots) if stored else 0

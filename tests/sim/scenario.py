@@ -8,7 +8,8 @@ from agent.api import kinds
 from agent.api.upgrade import Phase
 from agent.api.waits import Code
 from tests.sim.cluster import NEW, NEWER, OLD, Cluster
-from tests.sim.promises import WINDOW, ZONE_LABEL, require
+from tests.sim.promises import WINDOW, ZONE_LABEL
+from tests.sim.violation import require
 
 # Every race needs at most three hosts, and a decision's cost grows with their number.
 LAYOUTS = {
@@ -21,6 +22,8 @@ LAYOUTS = {
     "c1 w1 w2 w3 w4": 1,
 }
 KINDS = {"minor": 5, "workers": 5, "hops": 3, "revert": 2, "rollback": 1, "migration": 2}
+# In these one thing goes wrong on purpose, since a storm seldom lasts long enough to see what follows.
+KINDS |= {"failed": 3, "released": 2, "replaced": 0.5, "skipped": 0.5}
 # Four minors below NEW, so that even a worker must stop on the way, and two.
 FAR, BACK = "v1.30.2+k0s.0", "v1.32.5+k0s.0"
 GATE = {"name": "storage", "prometheus": {"url": "http://prometheus.example", "query": "volumes_healthy"}}
@@ -69,7 +72,7 @@ def scenario(seed, watch=None):
     """`watch` is called with the cluster before anything happens in it."""
     dice = random.Random(f"scenario {seed}")
     kind, names = draw(dice, KINDS), draw(dice, LAYOUTS)
-    if kind == "workers":
+    if kind in ("workers", "released"):
         names = names if "w" in names else "c1 w1 w2 w3"
     elif kind == "migration":
         names = dice.choice(("b1", "b1", "c1 w1", "c1 c2 b3"))
@@ -83,6 +86,10 @@ def scenario(seed, watch=None):
     if watch:
         watch(cluster)
     cluster.apply(**spec)
+    if kind in _SETBACKS:
+        moments = _SETBACKS[kind](cluster, cluster[names.split()[-1]])
+        cluster.promises.at_rest()
+        return Scenario(kind, names, start, spec, moments)
     moments = _play(cluster)
     _judge(cluster, spec, dict.fromkeys(cluster.machines, NEW))
     if kind == "revert":
@@ -97,13 +104,52 @@ def scenario(seed, watch=None):
     return Scenario(kind, names, start, spec, moments)
 
 
+def _failed(cluster, machine):
+    """The release fails on that host, and an edit follows."""
+    machine.bad[NEW] = "crashes"
+    moments = _play(cluster, lambda: machine.journal.attempt)[-1:] + _play(cluster)
+    machine.bad.clear()
+    return moments + _play(cluster.apply(directories=[{"path": "/opt/b"}]))
+
+
+def _released(cluster, machine):
+    """That host falls silent in its turn and is given up. The run ends, and then the release fails there."""
+    machine.bad[NEW] = "ails"
+    _play(cluster, lambda: machine.version == NEW)
+    machine.agent_runs = False
+    moments = _play(cluster.request(skip=(machine.name,)).release(machine.name))
+    machine.agent_runs = True
+    cluster.settle().tick(60)
+    return moments + _play(cluster)
+
+
+def _replaced(cluster, machine):
+    """After the run, someone puts the old k0s back on that host by hand."""
+    moments = _play(cluster)[-1:]
+    cluster.promises.excused.add(machine.name)
+    cluster.promises.by_hand.add(machine.name)
+    machine.stop_k0s()
+    machine.files = (OLD, machine.files[1])
+    machine.start_k0s()
+    return moments + _play(cluster)
+
+
+def _skipped(cluster, _):
+    """The first controller is skipped, which no worker may overtake."""
+    cluster.request(skip=cluster.etcd_members[:1])
+    return _play(cluster, lambda: any(code == Code.VERSION_SKEW for code, _ in cluster.waits))
+
+
+_SETBACKS = {"failed": _failed, "released": _released, "replaced": _replaced, "skipped": _skipped}
+
+
 def versions_of(scenario):
     """What an operator may ask for later."""
     return NEWER, NEW, scenario.start
 
 
 def _furnish(cluster, spec, dice):
-    cluster.pace = 3
+    cluster.pace, cluster.heartbeats = 3, dice.random() < 0.5
     cluster.etcd_leader = dice.choice(cluster.etcd_members)
     nodes = sorted(cluster.api.list(kinds.NODE))
     if len(nodes) > 1 and dice.random() < 0.3:
@@ -119,7 +165,7 @@ def _furnish(cluster, spec, dice):
         machine.switch_hooks = "pass" if dice.random() < 0.1 else None
 
 
-def _play(cluster):
+def _play(cluster, until=lambda: False):
     moments, last = [cluster.fork()], cluster.api.revision
     for _ in range(100):
         for _ in cluster.turns():
@@ -127,6 +173,8 @@ def _play(cluster):
                 last = cluster.api.revision
                 moments.append(cluster.fork())
                 _judge_downloads(cluster)
+            if until():
+                return moments
         if cluster.status.phase in (Phase.COMPLETE, Phase.HALTED):
             break
         cluster.tick(cluster.next_event() or 60)

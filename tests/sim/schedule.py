@@ -1,91 +1,104 @@
-"""One seeded schedule: fair weather up to some moment of a run, a storm, and a calm in which all must come to rest."""
+"""Seeded schedules. They come in families, which pay only once for what they share.
+
+The first of a family is long: fair weather up to some moment of a run, a storm, and a calm in which all must come
+to rest. Each of the others is the same up to some moment of that, where a person steps in and it goes its own way.
+"""
 
 import random
+from collections import Counter
+from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 
 from agent.api import kinds
-from agent.api.requests import requests_for
-from agent.api.upgrade import Phase
-from agent.api.waits import Code
-from agent.host.state.journal import Leg
-from tests.sim.promises import Violation, require
+from tests.sim.calm import calm
 from tests.sim.scenario import scenario
 from tests.sim.storm import Storm
 
+SEEDS_PER_FAMILY = 40
 # So many seeds in a row share a scenario, whose fair weather is then played only once.
-SEEDS_PER_SCENARIO = 50
-# The share of calms in which runs go on to their end. In the others a person aborts them, which costs far less.
+SEEDS_PER_SCENARIO = 25 * SEEDS_PER_FAMILY
+# The share of calms in which runs go on to their end. In the others a person aborts them.
 SEEN_THROUGH = 0.12
+# The shares of short schedules in which the person steps in a second time, and that end in a calm too.
+TWICE, CALMED = 0.15, 0.01
 
 
-class Schedule:
-    def __init__(self, seed):
-        self.dice = dice = random.Random(seed)
-        self.scenario = scenario(seed // SEEDS_PER_SCENARIO)
-        moments = self.scenario.moments
-        (self.moment,) = dice.choices(range(len(moments)), self.scenario.weights)
-        self.cluster = moments[self.moment].fork()
-        self.storm = Storm(self.cluster, self.scenario, dice)
+@dataclass(frozen=True)
+class Played:
+    """What a schedule has added to the one that it branched from."""
 
-    def run(self):
-        """Gives what came of it, as a list of words. Raises a Violation."""
-        cluster, dice = self.cluster, self.dice
-        fair = len(cluster.restarts)
-        self.storm.blow(dice.randrange(8, 32))
-        outcomes = ["restart in a storm"] * (len(cluster.restarts) - fair)
-        cluster.pace = 8
-        # The gates must respect the damage, even when every read is fresh.
-        for _ in islice(cluster.turns(), 2 * (len(cluster.machines) + 1)):
-            pass
-        self._calm(abort=dice.random() >= SEEN_THROUGH)
-        phases = (f"Upgrade {each.status.phase}" for each in cluster.api.list(kinds.UPGRADE).values())
-        return [f"scenario {self.scenario.kind}", *outcomes, *cluster.promises.outcomes, *phases]
+    outcomes: list[str]
+    faults: Counter
+    steps: int
+    # A hash of the objects at its end. Schedules that differ in this are certainly not the same.
+    end: int
+    # The storm as it stood at each point from which another schedule may branch.
+    moments: tuple[Storm, ...] = ()
 
-    def _calm(self, abort):
-        cluster, storm = self.cluster, self.storm
-        storm.mend()
-        for name, upgrade in () if abort else cluster.api.list(kinds.UPGRADE).items():
-            if upgrade.spec.paused or requests_for(upgrade).pause:
-                cluster.apply(name, paused=False).request(name, pause=False)
-        for _ in range(100):
-            self._step_in(abort)
-            for _ in cluster.turns():
-                if abort:
-                    self._step_in(abort)
-            revision = cluster.api.revision
-            while storm.in_flight:
-                storm.deliver()
-            if cluster.api.revision == revision:
-                if self._ended():
-                    break
-                cluster.tick(cluster.next_event() or 600)
-        else:
-            said = [each.status.message for each in cluster.api.list(kinds.UPGRADE).values()]
-            left = {
-                name: cluster.promises.leftovers(node) for name, node in cluster.api.list(kinds.NODE).items()
-            }
-            raise Violation(
-                f"rest: {said}, with slots for {[slot.host for slot in cluster.slots]}, and {left}"
-            )
-        for name, machine in cluster.machines.items():
-            require(machine.healthy, "promise 3", f"{name} is left on {machine.files[0]}, not healthy")
 
-    def _step_in(self, abort):
-        """A person does only what a remedy asks for, unless they are to abort."""
-        cluster = self.cluster
-        for name, upgrade in cluster.api.list(kinds.UPGRADE).items():
-            status = upgrade.status
-            # Once a controller was skipped the workers wait for it, and one host cannot go back past all others.
-            partial = status.skipped or (status.run and status.run.rollback)
-            stuck = partial and any(wait.code == Code.VERSION_SKEW for wait in status.waits)
-            if (abort or stuck) and status.run and not status.run.ended and not requests_for(upgrade).abort:
-                cluster.request(name, abort=True)
-        for machine in cluster.machines.values():
-            if machine.bad and machine.journal.attempt and machine.journal.attempt.leg is Leg.STRANDED:
-                machine.bad.clear()
-                machine.start_k0s()
+def play(seed, watch=None):
+    """Raises a Violation. `watch` is called with the cluster, and a heading, where the schedule's own part begins."""
+    first = seed - seed % SEEDS_PER_FAMILY
+    if seed == first:
+        return _long(seed, watch)
+    return _short(seed, _long(first, None).moments, watch)
 
-    def _ended(self):
-        cluster = self.cluster
-        phases = {each.status.phase for each in cluster.api.list(kinds.UPGRADE).values()}
-        return phases <= {Phase.COMPLETE, Phase.HALTED} and cluster.at_rest and not cluster.busy
+
+def forget():
+    """Nothing that was played is shared with what follows."""
+    scenario.cache_clear()
+    _long.cache_clear()
+
+
+@lru_cache(maxsize=1)
+def _long(seed, watch):
+    dice, fair = random.Random(seed), scenario(seed // SEEDS_PER_SCENARIO)
+    (moment,) = dice.choices(range(len(fair.moments)), fair.weights)
+    cluster = fair.moments[moment].fork()
+    if watch:
+        watch(cluster, f"{fair}. The storm breaks at moment {moment} of {len(fair.moments)}")
+    storm, before = Storm(cluster, fair, dice), len(cluster.restarts)
+    moments = [storm.fork()]
+    storm.break_out()
+    storm.blow(dice.randrange(4, 16))
+    moments.append(storm.fork())
+    storm.blow(dice.randrange(4, 16))
+    outcomes = ["restart in a storm"] * (len(cluster.restarts) - before)
+    _lull(cluster, rounds=2)
+    moments.append(storm.fork())
+    calm(storm, abort=dice.random() >= SEEN_THROUGH)
+    moments.append(storm.fork())
+    outcomes += [f"scenario {fair.kind}", *_ending(cluster), *cluster.promises.outcomes]
+    return Played(outcomes, storm.faults, cluster.steps, cluster.api.fingerprint(), tuple(moments))
+
+
+def _short(seed, moments, watch):
+    dice = random.Random(seed)
+    (moment,) = dice.choices(range(len(moments)), (3, 3, 3, 1))
+    storm = moments[moment].fork(dice)
+    cluster, outcomes = storm.cluster, []
+    if watch:
+        first, point = seed - seed % SEEDS_PER_FAMILY, ("start", "middle", "end", "calm")[moment]
+        watch(cluster, f"It branches from seed {first}, at the {point} of its storm")
+    for _ in range(1 + (dice.random() < TWICE)):
+        storm.person.step_in()
+        storm.coordinate()
+        storm.blow(dice.randrange(1, 4))
+    _lull(cluster, rounds=dice.choice((0, 0, 0, 1)))
+    if dice.random() < CALMED:
+        calm(storm, abort=False)
+        outcomes = _ending(cluster)
+    outcomes += cluster.promises.outcomes
+    return Played(outcomes, storm.faults, cluster.steps, cluster.api.fingerprint())
+
+
+def _lull(cluster, rounds):
+    """The gates must respect the damage, even when every read is fresh."""
+    cluster.pace = 8
+    for _ in islice(cluster.turns(), rounds * (len(cluster.machines) + 1)):
+        pass
+
+
+def _ending(cluster):
+    return ["calm", *(f"Upgrade {each.status.phase}" for each in cluster.api.list(kinds.UPGRADE).values())]

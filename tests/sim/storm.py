@@ -8,9 +8,12 @@ from collections import Counter
 
 from agent.api import kinds
 from agent.host.state.journal import Leg
+from agent.plan.hosts.silence import SILENT_AFTER
 from tests.sim.cluster import NEW, NEWER
-from tests.sim.promises import Violation
-from tests.sim.scenario import draw_spec, versions_of
+from tests.sim.forks import fork
+from tests.sim.person import Person
+from tests.sim.scenario import draw_spec
+from tests.sim.violation import Violation
 
 _JUMPS = (-86400, -600, 0, 600, 86400)
 
@@ -30,11 +33,21 @@ class Storm:
         # What the last decision rested on, if it was fresh and all that came of it was sent.
         self._decided = None
 
+    @property
+    def person(self):
+        return Person(self)
+
+    def fork(self, dice=None):
+        """A copy that goes its own way from here, once it has dice."""
+        return fork(self, cluster=self.cluster.fork(), dice=dice, faults=Counter())
+
+    def break_out(self):
+        if self.dice.random() < 0.3:
+            self._befall(Storm._bad_release)
+        self._befall(self.dice.choice(self._MISHAPS + self._RACES * self.cluster.opening))
+
     def blow(self, turns):
         dice, cluster = self.dice, self.cluster
-        if dice.random() < 0.3:
-            self._befall(Storm._bad_release)
-        self._befall(dice.choice(self._MISHAPS))
         idle = 0
         for _ in range(turns):
             steps = cluster.steps
@@ -42,7 +55,16 @@ class Storm:
             idle = idle + 1 if cluster.steps == steps else 0
             if idle == 3:
                 self._befall(
-                    dice.choice((Storm._pass_time, Storm._pass_time, Storm.mend, *self._MISHAPS[-3:]))
+                    dice.choice(
+                        (
+                            Storm._pass_time,
+                            Storm._pass_time,
+                            Storm.mend,
+                            Storm._step_in,
+                            Storm._step_in,
+                            Storm._local_rollback,
+                        )
+                    )
                 )
             opening = cluster.opening
             # The races are in the short time between a grant and its acceptance, so mishaps gather there.
@@ -55,9 +77,9 @@ class Storm:
     def _befall(self, mishap):
         """A mishap gives what it did, or nothing if it found nothing to do."""
         if told := mishap(self):
-            self._count(mishap.__name__.strip("_").replace("_", " "), told)
+            self.count(mishap.__name__.strip("_").replace("_", " "), told)
 
-    def _count(self, fault, told):
+    def count(self, fault, told):
         self.faults[fault] += 1
         if self.cluster.say:
             self.cluster.say(f"FAULT {fault}: {told}")
@@ -69,13 +91,13 @@ class Storm:
             return versions[-1]
         back = self.dice.randrange(1, min(len(versions), self.dice.choice((2, 4, len(versions)))))
         if seen := versions[-1 - back]:
-            self._count("stale read", f"{type(seen).__name__} {seen.name} @{seen.metadata.resource_version}")
+            self.count("stale read", f"{type(seen).__name__} {seen.name} @{seen.metadata.resource_version}")
         return seen
 
     def _reader(self):
         return self._pick if self.dice.random() < self.staleness else None
 
-    def _coordinate(self):
+    def coordinate(self):
         cluster, pick, skew = self.cluster, self._reader(), self.dice.choice(self.skews)
         basis = None if pick else (cluster.api.revision, cluster.readings, cluster.uptime // 30, skew)
         if basis is None or basis != self._decided:
@@ -103,7 +125,7 @@ class Storm:
             return
         self._decided = None
         fault = self.dice.choice(("late write", "late write", "lost write", "lost reply"))
-        self._count(fault, write.key)
+        self.count(fault, write.key)
         if fault == "lost reply":
             # It has landed, and the client tries the next API server with it.
             self.cluster.send(write)
@@ -117,11 +139,11 @@ class Storm:
                 self.cluster.say(f"a late write arrives: {write.key}")
             self.cluster.send(write)
 
-    _TURNS = (*[_coordinate] * 4, *[_agents] * 4, deliver)
+    _TURNS = (*[coordinate] * 4, *[_agents] * 4, deliver)
 
     # What befalls coordinators and hosts.
 
-    def _machine(self):
+    def some_machine(self):
         """More often than not, one that holds a slot."""
         held = [slot.host for slot in self.cluster.slots] if self.dice.random() < 0.6 else ()
         return self.cluster[self.dice.choice(held or tuple(self.cluster.machines))]
@@ -138,19 +160,57 @@ class Storm:
         self.in_flight += writes
         return [write.key for write in writes]
 
+    def _stuck_watch(self):
+        """One coordinator acknowledges a request. The other goes on, and hears of all but the Upgrade."""
+        cluster, old = self.cluster, self.cluster.api.list(kinds.UPGRADE)
+        if not old:
+            return None
+
+        def pick(versions):
+            return next((each for each in old.values() if any(each is it for it in versions)), versions[-1])
+
+        request = self.dice.choice(("pause", "abort"))
+        cluster.request(self.dice.choice(tuple(old)), **{request: True})
+        for _ in range(5):
+            cluster.coordinate()
+        for _ in range(5):
+            for write in cluster.decide(pick):
+                cluster.send(write)
+            self._agents()
+        return f"since before the {request}"
+
     def _agent_crash(self):
-        (machine := self._machine()).crash_agent()
+        (machine := self.some_machine()).crash_agent()
         return machine.name
 
+    def _agent_stop(self):
+        machine = self.some_machine()
+        if not (machine.powered and machine.agent_runs):
+            return None
+        if (write := machine.stop_agent()) and machine.name not in self.cut_off:
+            self._post(write)
+        machine.agent_runs = self.dice.random() < 0.5
+        return f"{machine.name}, which {'starts again' if machine.agent_runs else 'stays stopped'}"
+
+    def _long_silence(self):
+        if not self.cluster.heartbeats:
+            return None
+        self.cut(name := self.some_machine().name)
+        self.cluster.tick(SILENT_AFTER.total_seconds())
+        self._agents()
+        return name
+
     def _power_cut(self):
-        (machine := self._machine()).power_off()
+        (machine := self.some_machine()).power_off()
         if self.dice.random() < 0.8:
             machine.power_on()
         return f"{machine.name}, which {'boots' if machine.powered else 'stays off'}"
 
-    def _partition(self):
-        name = self._machine().name
+    def cut(self, name):
         self.cut_off.setdefault(name, self.cluster.host(name))
+
+    def _partition(self):
+        self.cut(name := self.some_machine().name)
         return name
 
     def _api_outage(self):
@@ -158,7 +218,9 @@ class Storm:
         cluster = self.cluster
         for _ in range(60):
             busy = [
-                each for each in cluster.busy if each.powered and each.journal.attempt.leg is not Leg.STRANDED
+                each
+                for each in cluster.busy
+                if each.powered and each.agent_runs and each.journal.attempt.leg is not Leg.STRANDED
             ]
             if not busy:
                 return "it has lasted until every switch was over"
@@ -170,7 +232,7 @@ class Storm:
 
     def _bad_release(self):
         """Of a version that it has yet to prove, so that there is always a good one to go back to."""
-        machine = self._machine()
+        machine = self.some_machine()
         step = (
             machine.journal.attempt.step
             if machine.journal.attempt
@@ -183,20 +245,24 @@ class Storm:
         return f"{version} {machine.bad[version]} on {machine.name}"
 
     def _sick_host(self):
-        machine = self._machine()
+        machine = self.some_machine()
         flaw = self.dice.choice(("ill", "blocked", "blocked", "lacks_directories", "download_hangs"))
         setattr(machine, flaw, True)
         return f"{machine.name}: {flaw}"
 
     def _bad_hook(self):
-        machine, hooks = self._machine(), self.dice.choice(("drain_hooks", "switch_hooks"))
+        machine, hooks = self.some_machine(), self.dice.choice(("drain_hooks", "switch_hooks"))
         if not getattr(machine, hooks):
             return None
         setattr(machine, hooks, self.dice.choice(("fail", "hang")))
         return f"{machine.name}: {hooks} {getattr(machine, hooks)}"
 
     def _second_failure(self):
-        free = sorted(self.cluster.machines.keys() - {slot.host for slot in self.cluster.slots})
+        """Of a host that holds no slot. While a controller holds one, of another controller if there is one."""
+        cluster, held = self.cluster, {slot.host for slot in self.cluster.slots}
+        free = sorted(cluster.machines.keys() - held)
+        if held.intersection(cluster.etcd_members):
+            free = [name for name in free if name in cluster.etcd_members] or free
         if not free:
             return None
         self.cluster[name := self.dice.choice(free)].ill = True
@@ -215,6 +281,7 @@ class Storm:
                 machine.drain_hooks and "pass",
                 machine.switch_hooks and "pass",
             )
+            machine.agent_runs = True
             machine.power_on()
         if self.cluster.say:
             self.cluster.say("every host is mended")
@@ -224,7 +291,7 @@ class Storm:
         if whose < len(self.skews):
             self.skews[whose] = jump
             return f"{jump} s on coordinator {whose}"
-        (machine := self._machine()).skew = jump
+        (machine := self.some_machine()).skew = jump
         return f"{jump} s on {machine.name}"
 
     def _pass_time(self):
@@ -242,9 +309,9 @@ class Storm:
         return name
 
     def _local_rollback(self):
-        machine = self._machine()
+        machine = self.some_machine()
         at_rest = machine.journal.attempt is None
-        if not (machine.powered and machine.roll_back_by_hand()):
+        if not (machine.powered and machine.agent_runs and machine.roll_back_by_hand()):
             return None
         if at_rest:
             # It takes no slot, and asks nobody about skew.
@@ -256,20 +323,12 @@ class Storm:
         names = list(self.cluster.api.list(kinds.UPGRADE))
         for name in names:
             self.cluster.request(name, pause=True)
-            self._coordinate()
+            self.coordinate()
             self.cluster.request(name, pause=False)
         return names
 
-    def _request(self):
-        name = self._machine().name
-        flags = ({"pause": True}, {"pause": False}, {"abort": True}, {"retry": True})
-        asked = self.dice.choice((*flags, {"skip": (name,)}, {"rollback": name}))
-        return self.cluster.upgrade() and self.cluster.request(**asked) and asked
-
-    def _edit(self):
-        versions = ({"version": version} for version in versions_of(self.scenario))
-        change = self.dice.choice((*versions, {"paused": True}, {"paused": False}))
-        return self.cluster.upgrade() and self.cluster.apply(**change) and change
+    def _step_in(self):
+        self.person.step_in()
 
     def _upgrade_deleted_or_added(self):
         name = self.dice.choice(("k0s", "other"))
@@ -284,13 +343,14 @@ class Storm:
     _MISHAPS = (
         *(_coordinator_crash, _coordinator_freeze, _agent_crash, _power_cut, _power_cut, _partition),
         *(_sick_host, _sick_host, _bad_hook, _bad_release, mend, _clock_jump, _pass_time),
-        *(_closed_gate, _foreign_cordon, _upgrade_deleted_or_added, _edit, _request, _request),
-        _local_rollback,
+        *(_closed_gate, _foreign_cordon, _upgrade_deleted_or_added, _step_in, _step_in),
+        *(_local_rollback, _agent_stop, _long_silence, _stuck_watch),
     )
     _MID_SWITCH = (
         _api_outage,
         _api_outage,
         _agent_crash,
+        _agent_stop,
         _power_cut,
         _power_cut,
         _bad_release,

@@ -1,16 +1,13 @@
 """A sample of the simulation, and proof that it can fail: it notices each guard that is removed."""
 
 import json
+from unittest import mock
 
 import pytest
 
-from tests.sim import guards
+from tests.sim import guards, schedule
 from tests.sim.__main__ import Tally, main, play, replay
-from tests.sim.schedule import SEEDS_PER_SCENARIO
-
-# Where the search for each guard's seed starts. That only saves time: after a change to the decisions a later
-# seed may be the first to show the break. `python -m tests.sim --guards --schedules 0` prints them afresh.
-FIRST_SEEDS = {}
+from tests.sim.schedule import SEEDS_PER_FAMILY, SEEDS_PER_SCENARIO
 
 
 def told(seed):
@@ -21,32 +18,34 @@ def told(seed):
 
 def test_a_sample_of_schedules_keeps_the_promises():
     tally = Tally()
-    for first in range(0, 30 * SEEDS_PER_SCENARIO, SEEDS_PER_SCENARIO):
-        tally.add(play(range(first, first + 10)))
+    for first in range(0, 20 * SEEDS_PER_SCENARIO, SEEDS_PER_SCENARIO):
+        tally.add(play(first + family * SEEDS_PER_FAMILY + at for family in range(10) for at in range(5)))
 
-    assert (tally.schedules, tally.violations) == (300, [])
+    assert (tally.schedules, tally.violations) == (1000, [])
     faults = ("stale read", "lost reply", "agent crash", "coordinator crash", "power cut", "clock jump")
     outcomes = ("Upgrade Complete", "Upgrade Halted", "host RolledBack", "restart in a storm")
-    assert min(tally.faults[each] for each in faults) >= 10
+    acts = ("pause", "skip", "release", "abort", "retry", "rollback", "edit version", "retry in the spec")
+    assert min(tally.faults[each] for each in (*faults, *acts)) >= 10
+    assert tally.distinct >= 950
     assert min(tally.outcomes[each] for each in outcomes) >= 10
 
 
 def test_a_seed_plays_the_same_whatever_was_played_before_it():
-    first = told(3)
-    play(range(20))
+    first = told(13)
+    play(range(30))
 
-    assert told(3) == first
+    assert told(13) == first
     assert first[-1].startswith("It kept the promises")
 
 
 @pytest.mark.parametrize("guard", guards.GUARDS)
 def test_the_simulation_fails_without_the_guard(guard):
-    assert guards.catch(guard, FIRST_SEEDS.get(guard, 0)) is not None
+    assert guards.catch(guard) is not None
 
 
 def test_a_failing_seed_is_told_up_to_its_violation(capsys):
     guard = "only our cordon is lifted"
-    seed = guards.catch(guard, FIRST_SEEDS.get(guard, 0))
+    seed = guards.catch(guard)
 
     assert main(["--trace", str(seed), "--without", guard]) == 1
 
@@ -65,3 +64,18 @@ def test_the_command_reports_on_a_range_of_seeds(tmp_path):
     report, alone = json.loads(path.read_text()), play(range(first, first + 5))
     assert (report["schedules"], report["steps"], report["violations"]) == (5, alone.steps, [])
     assert report["faults"] == alone.faults
+
+
+def test_the_command_lists_each_seed_that_fails_and_carries_on(capsys):
+    guard = "a pause outlives an edit"
+    seed = guards.catch(guard)
+
+    with mock.patch.object(*guards.GUARDS[guard][0]):
+        assert main(["--first", str(seed), "--schedules", "60", "--jobs", "1"]) == 1
+    schedule.forget()
+
+    out, err = capsys.readouterr()
+    failed = [each["seed"] for each in json.loads(out)["violations"]]
+    assert failed[0] == seed < failed[-1]
+    assert all(f"seed {each}: " in err for each in failed)
+    assert f"seeds {seed} to {seed + 59}: " in err

@@ -1,0 +1,59 @@
+"""The calm after a storm: every host is mended, every read is fresh, and all must come to rest."""
+
+from agent.api import kinds
+from agent.api.requests import requests_for
+from agent.api.upgrade import Phase
+from agent.api.waits import Code
+from agent.host.state.journal import Leg
+from tests.sim.violation import Violation, require
+
+
+def calm(storm, abort):
+    """With `abort` a person ends the runs, which costs far less than seeing them through."""
+    cluster = storm.cluster
+    storm.mend()
+    for _ in range(100):
+        _step_in(cluster, abort)
+        for _ in cluster.turns():
+            if abort:
+                _step_in(cluster, abort)
+        revision = cluster.api.revision
+        while storm.in_flight:
+            storm.deliver()
+        if cluster.api.revision == revision:
+            if _ended(cluster):
+                break
+            cluster.tick(cluster.next_event() or 600)
+    else:
+        said = [each.status.message for each in cluster.api.list(kinds.UPGRADE).values()]
+        nodes = cluster.api.list(kinds.NODE)
+        left = {name: cluster.promises.leftovers(node) for name, node in nodes.items()}
+        raise Violation(f"rest: {said}, with slots for {[slot.host for slot in cluster.slots]}, and {left}")
+    for name, machine in cluster.machines.items():
+        require(machine.healthy, "promise 3", f"{name} is left on {machine.files[0]}, not healthy")
+    cluster.promises.at_rest()
+
+
+def _step_in(cluster, abort):
+    """A person does only what a remedy asks for, unless they are to abort."""
+    for name, upgrade in cluster.api.list(kinds.UPGRADE).items():
+        status, run = upgrade.status, upgrade.status.run
+        if not run or run.ended:
+            continue
+        # Workers wait for a controller that was left out, and one host cannot go back past all others.
+        partial = status.skipped or run.rollback or upgrade.spec.hosts
+        stuck = partial and any(wait.code == Code.VERSION_SKEW for wait in status.waits)
+        requests = requests_for(upgrade)
+        if (abort or stuck) and not requests.abort:
+            cluster.request(name, abort=True)
+        elif not abort and (upgrade.spec.paused or requests.pause):
+            cluster.apply(name, paused=False).request(name, pause=False)
+    for machine in cluster.machines.values():
+        if machine.bad and machine.journal.attempt and machine.journal.attempt.leg is Leg.STRANDED:
+            machine.bad.clear()
+            machine.start_k0s()
+
+
+def _ended(cluster):
+    phases = {each.status.phase for each in cluster.api.list(kinds.UPGRADE).values()}
+    return phases <= {Phase.COMPLETE, Phase.HALTED} and cluster.at_rest and not cluster.busy
