@@ -97,11 +97,13 @@ def test_each_host_is_scraped_once_however_many_ways_it_is_found(prometheus):
 
 
 def test_the_rules_fit_the_labels_that_the_agent_serves(prometheus):
-    wait_for("the alerts that have a delay", lambda: len(prometheus.firing()) >= 7)
+    wait_for("the alerts that have a delay", lambda: len(prometheus.firing()) >= 9)
 
     assert {name: [each.get("host") for each in alerts] for name, alerts in prometheus.firing().items()} == {
         "K0sAgentRunHalted": [None],
         "K0sAgentHostStranded": ["w1"],
+        "K0sAgentK0sUnhealthy": ["c1"],
+        "K0sAgentHostUnknown": ["w4"],
         "K0sAgentWaitOverdue": ["c1", "w1"],
         "K0sAgentHostHasNoAgent": ["w2"],
         "K0sAgentHostLeftBehind": ["c1", "w1", "w2", "w3"],
