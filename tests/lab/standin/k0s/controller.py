@@ -70,7 +70,7 @@ def _start_api(stack: ExitStack, layout: Layout, flags: Flags, spec: dict) -> ku
     initial_cluster = []
     if tokens.offered(flags) and not etcd.has_data(layout):
         initial_cluster = joinapi.join(layout, spec, tokens.read(flags, "controller"))
-    pki.issue_etcd(layout, etcd.peer_address(spec))
+    pki.issue_etcd(layout, spec, etcd.peer_address(spec))
     stack.enter_context(etcd.child(layout, spec, initial_cluster))
     pki.issue_cluster(layout, spec)
     store = etcd.client(layout)

@@ -20,7 +20,7 @@ from .flags import seconds
 from .layout import Layout
 
 _PEM = serialization.Encoding.PEM
-_YEAR = 8760 * 3600
+_OWN_ISSUERS = ("kubernetes-ca", "kubernetes-front-proxy-ca", "etcd-ca")
 
 
 def _new_key() -> tuple[ec.EllipticCurvePrivateKey, bytes]:
@@ -61,23 +61,43 @@ def _alternative_name(host: str) -> x509.GeneralName:
         return x509.DNSName(host)
 
 
-class Authority:
-    """The CA in `folder`, made on first use."""
+def _common_name(name: x509.Name) -> str:
+    return "".join(str(part.value) for part in name.get_attributes_for_oid(NameOID.COMMON_NAME))
 
-    def __init__(self, folder: Path, common_name: str, lifetime: float) -> None:
-        self._lifetime = lifetime
-        if not (folder / "ca.crt").exists():
+
+class Authority:
+    """The CA in `stem`.crt and .key, made on first use. `settings` is a `ca` of k0s.yaml."""
+
+    def __init__(self, stem: Path, common_name: str, settings: dict) -> None:
+        self._lifetime = seconds(settings.get("certificatesExpireAfter", "8760h"))
+        if not stem.with_suffix(".crt").exists():
             key, key_pem = _new_key()
             name = _name(common_name)
-            certificate = _draft(name, name, key, 10 * _YEAR, ca=True).sign(key, hashes.SHA256())
-            write(folder / "ca.key", key_pem, 0o640)
-            write(folder / "ca.crt", certificate.public_bytes(_PEM))
-        self.pem = (folder / "ca.crt").read_text()
+            draft = _draft(name, name, key, seconds(settings.get("expiresAfter", "87600h")), ca=True)
+            write(stem.with_suffix(".key"), key_pem, 0o640)
+            write(stem.with_suffix(".crt"), draft.sign(key, hashes.SHA256()).public_bytes(_PEM))
+        self.pem = stem.with_suffix(".crt").read_text()
         self._subject = x509.load_pem_x509_certificate(self.pem.encode()).subject
-        self._key = serialization.load_pem_private_key((folder / "ca.key").read_bytes(), None)
+        self._key = serialization.load_pem_private_key(stem.with_suffix(".key").read_bytes(), None)
 
     def issue(self, stem: Path, common_name: str, group: str, hosts=()) -> dict[str, str]:
-        """Write `stem`.crt and .key, and return them as a kubeconfig's credentials."""
+        """Write `stem`.crt and .key unless they are foreign, and return them as a kubeconfig's credentials."""
+        if not self._is_foreign(stem.with_suffix(".crt")):
+            self._sign(stem, common_name, group, hosts)
+        return {
+            "client-certificate-data": kube.b64(stem.with_suffix(".crt").read_bytes()),
+            "client-key-data": kube.b64(stem.with_suffix(".key").read_bytes()),
+        }
+
+    def _is_foreign(self, leaf: Path) -> bool:
+        """k0s goes by the issuer's name alone, and replaces what it cannot read."""
+        try:
+            issuer = x509.load_pem_x509_certificate(leaf.read_bytes()).issuer
+        except (OSError, ValueError):
+            return False
+        return _common_name(issuer) not in (*_OWN_ISSUERS, _common_name(self._subject))
+
+    def _sign(self, stem: Path, common_name: str, group: str, hosts) -> None:
         key, key_pem = _new_key()
         purposes = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
         draft = (
@@ -91,7 +111,6 @@ class Authority:
         pem = draft.sign(self._key, hashes.SHA256()).public_bytes(_PEM)
         write(stem.with_suffix(".key"), key_pem, 0o640)
         write(stem.with_suffix(".crt"), pem)
-        return {"client-certificate-data": kube.b64(pem), "client-key-data": kube.b64(key_pem)}
 
 
 def local_api_url(spec: dict) -> str:
@@ -102,7 +121,9 @@ def local_api_url(spec: dict) -> str:
 def issue_cluster(layout: Layout, spec: dict) -> None:
     """Reissue every leaf certificate, as each controller start does."""
     pki, api = layout.pki, spec["api"]
-    ca = Authority(pki, "kubernetes-ca", seconds(api.get("ca", {}).get("certificatesExpireAfter", "8760h")))
+    ca = Authority(pki / "ca", "kubernetes-ca", api.get("ca", {}))
+    front_proxy = Authority(pki / "front-proxy-ca", "kubernetes-front-proxy-ca", api.get("ca", {}))
+    front_proxy.issue(pki / "front-proxy-client", "front-proxy-client", "front-proxy-client")
     if not (pki / "sa.key").exists():
         key, key_pem = _new_key()
         public = key.public_key().public_bytes(_PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
@@ -129,9 +150,9 @@ def issue_cluster(layout: Layout, spec: dict) -> None:
     ca.issue(pki / "k0s-api", "k0s-api", "kubernetes", hosts)
 
 
-def issue_etcd(layout: Layout, peer_address: str) -> None:
+def issue_etcd(layout: Layout, spec: dict, peer_address: str) -> None:
     folder = layout.pki / "etcd"
-    ca = Authority(folder, "etcd-ca", _YEAR)
+    ca = Authority(folder / "ca", "etcd-ca", spec["storage"].get("etcd", {}).get("ca", {}))
     loopback = ("localhost", "127.0.0.1")
     ca.issue(layout.pki / "apiserver-etcd-client", "apiserver-etcd-client", "apiserver-etcd-client", loopback)
     ca.issue(folder / "server", "etcd-server", "etcd-server", loopback)
