@@ -46,6 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, text in {
         "cut": "power a host off at once",
         "boot": "power a host on",
+        "stay-off": "keep a host off after its next reboot",
         "logs": "print a host's logs of k0s and of the agent",
         "install-agent": "install the agent on a host that has none",
     }.items():

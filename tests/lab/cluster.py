@@ -230,6 +230,13 @@ class Lab:
         """Power on. It returns when the init system runs, which is before k0s is ready."""
         self.layout.host(host).boot()
 
+    def stay_off(self, host: str) -> None:
+        """It does not return from its next reboot, until `boot`."""
+        self.layout.host(host).stay_off()
+
+    def is_on(self, host: str) -> bool:
+        return self.layout.host(host).is_on
+
     def partition(self, host: str) -> None:
         """Drop all its traffic. It keeps its link, its address and its routes."""
         network.ip(f"link set {self.layout.host(host).name} nomaster")

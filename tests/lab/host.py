@@ -6,16 +6,36 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from . import network
-from .base import HERE, ID_COUNT, ROOT_ID, SHARE, STATE, SYSTEM_PATH, CommandError, LabError, wait_for
+from .base import (
+    CHECKOUT,
+    HERE,
+    ID_COUNT,
+    ROOT_ID,
+    SHARE,
+    STATE,
+    SYSTEM_PATH,
+    CommandError,
+    LabError,
+    wait_for,
+)
 from .rootfs import rootfs
 
 Result = subprocess.CompletedProcess[str]
 STATUS_SOCKET = "/run/k0s/status.sock"
+
+# The kernel ends a PID namespace with SIGHUP when its init reboots, and with SIGINT when it powers off.
+_FIRMWARE = """
+python=$1 name=$2 init=$3 stay_off=$4
+shift 4
+"$@"
+[ $? = 129 ] && [ ! -e "$stay_off" ] && exec "$python" -m tests.lab.reset "$name" "$init"
+"""
 
 
 def capture(
@@ -87,6 +107,11 @@ class Host:
         return network.cgroup() / self.name
 
     @property
+    def firmware(self) -> Path:
+        """The cgroup of what waits for the host to reboot, and then starts it again."""
+        return network.cgroup() / f"{self.name}-firmware"
+
+    @property
     def is_on(self) -> bool:
         return network.is_populated(self.cgroup)
 
@@ -115,10 +140,21 @@ class Host:
         """Power on, and return when the init system takes commands."""
         if self.is_on:
             raise LabError(f"{self.name} is already on")
+        self.cut()
+        (self.directory / "stay-off").unlink(missing_ok=True)
+        self.firmware.mkdir()
+        self.start()
+
+    def stay_off(self) -> None:
+        """The host does not return from its next reboot, until `boot`."""
+        (self.directory / "stay-off").touch()
+
+    def start(self) -> None:
+        """One boot of a host that has power."""
         mapping = Path(f"/proc/{network.holder()}/uid_map").read_text().split()
         if mapping != ["0", str(ROOT_ID), str(ID_COUNT)]:
             raise LabError("refusing to boot a host: the lab's user namespace does not map root away")
-        self.cut()
+        self._clear()
         for part in ("upper", "work", "root", "data"):
             _own_directory(self.directory / part)
         self.cgroup.mkdir()
@@ -130,11 +166,18 @@ class Host:
         places = (rootfs(), self.directory, SHARE, network.RELEASES)
         command = network.in_cgroup(
             self.cgroup,
+            *("env", "-i", f"PATH={SYSTEM_PATH}", "container=lxc"),
             *("nsenter", f"--user=/proc/{network.holder()}/ns/user", "--setuid=0", "--setgid=0"),
             *("unshare", "--net", "--mount", "--uts", "--ipc", "--pid", "--cgroup", "--kill-child"),
             *("sh", "-c", script, "boot", *places, self.name, self.address, network.BRIDGE, self.init),
         )
-        process = network.detach(command, self.directory / "console.log", container="lxc")
+        watched = (sys.executable, self.name, self.init, self.directory / "stay-off", *command)
+        process = network.detach(
+            network.in_cgroup(self.firmware, "sh", "-c", _FIRMWARE, "firmware", *watched),
+            self.directory / "console.log",
+            PYTHONPATH=str(CHECKOUT),
+            LAB_NAME=os.environ.get("LAB_NAME", ""),
+        )
 
         def check_alive() -> None:
             if process.poll() is not None:
@@ -155,6 +198,10 @@ class Host:
 
     def cut(self) -> None:
         """Power off at once."""
+        network.remove_cgroup(self.firmware)
+        self._clear()
+
+    def _clear(self) -> None:
         network.remove_cgroup(self.cgroup)
         # The kernel frees a dead namespace's links late, and the next boot needs the name.
         with contextlib.suppress(CommandError):
@@ -165,7 +212,14 @@ class Host:
             raise LabError(f"{self.name} is off; `lab boot {self.name}` powers it on")
         pid = (self.directory / "pid").read_text()
         # Joining the cgroup of PID 1 keeps the command inside the host's cgroup namespace.
-        group = Path(f"/proc/{pid}/cgroup").read_text().rpartition("0::/")[2].strip()
+        try:
+            group = Path(f"/proc/{pid}/cgroup").read_text().rpartition("0::/")[2].strip()
+            # Until init runs, the process's root may still be the machine's.
+            booted = _runs_init(pid)
+        except OSError:
+            booted = False
+        if not booted:
+            raise LabError(f"{self.name} is rebooting")
         return network.in_cgroup(
             network.cgroup_mount() / group,
             *("nsenter", f"--target={pid}", "-U", "-n", "-m", "-u", "-i", "-p", "-C", "-S0", "-G0"),
@@ -208,12 +262,15 @@ class Host:
         return None
 
     def _has_booted(self, pid: int) -> bool:
-        # Until then, the process's root may still be the machine's.
-        if Path(f"/proc/{pid}/comm").read_text().strip() not in ("systemd", "openrc-init"):
+        if not _runs_init(pid):
             return False
         if self.init == "openrc":
             return self.exists("/run/openrc/started/net")
         return self.run("systemctl", "is-active", "basic.target", check=False).returncode == 0
+
+
+def _runs_init(pid: int | str) -> bool:
+    return Path(f"/proc/{pid}/comm").read_text().strip() in ("systemd", "openrc-init")
 
 
 def _own_directory(path: Path) -> None:

@@ -25,6 +25,9 @@ _POD_RESOLV_CONF = "/etc/lab/resolv.conf"
 # These would fail, since the kernel is not the host's to change.
 _MASKED = ("sys-kernel-debug.mount", "systemd-modules-load.service")
 
+# A distribution has these commands from its one init system. The hosts' packages have two, and so neither's.
+_POWER = ("reboot", "poweroff")
+
 # A kubelet in a user namespace can set no kernel flags and no limits, and shares the machine's disk.
 _KUBELET = {
     "featureGates": {"KubeletInUserNamespace": True},
@@ -57,7 +60,11 @@ def provision(layout: Layout, host: Host, k0s: Path, kubectl: Path) -> None:
         host.write("/etc/rc.conf", 'rc_sys="lxc"\nrc_cgroup_mode="unified"\n')
         host.write("/etc/init.d/net", _OPENRC_NET, 0o755)
         host.link("/etc/runlevels/default/net", "/etc/init.d/net")
+        for verb in _POWER:
+            host.write(f"/usr/sbin/{verb}", f"#!/bin/sh\nexec openrc-shutdown --{verb} now\n", 0o755)
     else:
+        for verb in _POWER:
+            host.link(f"/usr/sbin/{verb}", "/usr/bin/systemctl")
         for unit in _MASKED:
             host.link(f"/etc/systemd/system/{unit}", "/dev/null")
         # Rate limits would drop the lines that explain a failure.
