@@ -74,7 +74,7 @@ class Trust:
         if now.run_id > before.run_id:
             _check_handed_on(now, upgrade.status.run)
         if ABORT in now.acknowledged - before.acknowledged:
-            named = {wait.host for wait in before.upgrade.status.waits}
+            named = {wait.host for wait in upgrade.status.waits}
             self._overdue |= {(slot.host, slot.id) for slot in self._cluster.slots if slot.host in named}
 
     # What hosts do.

@@ -117,11 +117,11 @@ def running(turns: Turns, waits: list[Wait], slots_moving: bool, busy: bool) -> 
             return _followed_by(back, halted)
         present = [rollout.snapshot.members[name] for name in run.hosts if name in rollout.snapshot.members]
         left = verdict.left_behind(run, present)
-        return (
-            _ended(status, run, Phase.HALTED, f"{halted.message.rstrip('.')}. {left}", now)
-            if left
-            else halted
-        )
+        if left:
+            halted = _ended(status, run, Phase.HALTED, f"{halted.message.rstrip('.')}. {left}", now)
+        # A host that the halt does not wait for may still restart, so the same write names it.
+        held = (wait for wait in waits if wait.host in rollout.slots)
+        return replace(_waiting(goal, halted, Phase.HALTED, held, now), message=halted.message)
     if turns.fault:
         return replace(_waiting(goal, status, Phase.ROLLING, waits, now), message=f"halting: {turns.fault}")
     if not (waits or busy or rollout.behind or rollout.slots or turns.unready):

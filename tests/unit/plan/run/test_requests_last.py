@@ -178,3 +178,11 @@ def test_a_retry_ends_a_rollback_that_has_not_begun(complete):
     complete.request(rollback="w1").request(retry=True).settle()
 
     assert (complete.status.phase, complete.status.run.id, complete["w1"].version) == ("Complete", 2, NEW)
+
+
+def test_a_halt_that_does_not_wait_for_an_overdue_host_names_it_at_once(cluster):
+    cluster.until(lambda: cluster.host("c1").status.order)
+    cluster["c1"].agent_runs = False
+    cluster.wait(7200).request(abort=True).until(lambda: cluster.status.phase == "Halted")
+
+    assert [host for _, host in cluster.waits] == ["c1"]
