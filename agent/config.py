@@ -64,6 +64,14 @@ class Downloads(Data):
     credentials: tuple[Credential, ...] = ()
 
 
+class RebootSettings(Data):
+    # With none, that of the init system.
+    command: tuple[str, ...] = ()
+    # Besides the usual signals: a file that exists, or a command that exits 0, when a reboot is needed.
+    signal_file: str = ""
+    signal_command: tuple[str, ...] = ()
+
+
 class Config(Data):
     format: int = FORMAT
     metrics: Metrics = Metrics()
@@ -77,6 +85,7 @@ class Config(Data):
     hook_timeout: str = "5m"
     # Prefixes. A bundle from under one needs no signature.
     unsigned_bundle_urls: tuple[str, ...] = ()
+    reboot: RebootSettings = RebootSettings()
 
 
 def load_config(path: Path | None) -> Config:
@@ -103,6 +112,7 @@ def load_config(path: Path | None) -> Config:
         *_blanks(document.get("metrics") or {}),
         *_faults(config),
         *_download_faults(config.downloads),
+        *_reboot_faults(config.reboot),
     ]:
         raise refusal(faults, source)
     return _normalised(config, path.absolute().parent)
@@ -198,6 +208,14 @@ def _download_faults(downloads: Downloads) -> Iterator[str]:
     yield from (
         f"{name} must be the path of a file" for name, file in files.items() if file and not _is_path(file)
     )
+
+
+def _reboot_faults(reboot: RebootSettings) -> Iterator[str]:
+    for name, words in (("command", reboot.command), ("signalCommand", reboot.signal_command)):
+        if words and (not re.fullmatch(r"/.+|[^\s/]+", words[0]) or "\0" in "".join(words)):
+            yield f"reboot.{name} must list a program and then each argument, as in [systemctl, reboot]"
+    if reboot.signal_file and not (reboot.signal_file.startswith("/") and _is_path(reboot.signal_file)):
+        yield "reboot.signalFile must be an absolute path"
 
 
 def _is_path(text: str) -> bool:

@@ -62,12 +62,14 @@ class Checker:
                 need = "takes no" if requirement.values else "needs"
                 self.faults.append(f"{here}: the operator {requirement.operator} {need} values")
 
-    def _duration(self, duration: str, path: str, may_be_zero: bool = False) -> str:
+    def _duration(
+        self, duration: str, path: str, may_be_zero: bool = False, hours: int = c.LONGEST_HOURS
+    ) -> str:
         if not self._fits(c.DURATION, duration, path):
             return duration
         duration = "0s" if duration == "0" else duration
-        if seconds(duration) > c.LONGEST_HOURS * 3600:
-            self.faults.append(f"{path} must be at most {c.LONGEST_HOURS}h")
+        if seconds(duration) > hours * 3600:
+            self.faults.append(f"{path} must be at most {hours}h")
         elif not seconds(duration) and not may_be_zero:
             self.faults.append(f"{path} must be longer than zero")
         return duration

@@ -8,6 +8,9 @@ from agent.api.meta import Json
 
 Field = tuple[str, ...]
 
+# Stands for null in a change that is stored in an object, since the API server drops nulls.
+REMOVED = {"$patch": "delete"}
+
 _CHARTS = ("extensions", "helm", "charts")
 _MERGED_BY_NAME = (_CHARTS, ("extensions", "helm", "repositories"), ("workerProfiles",))
 # What k0s leaves out of the cluster's ClusterConfig, in its GetClusterWideConfig.
@@ -28,7 +31,7 @@ def _merge(current: Any, change: Any, field: Field) -> Any:
     if isinstance(change, dict):
         result = dict(current) if isinstance(current, dict) else {}
         for key, value in change.items():
-            if value is None:
+            if value in (None, REMOVED):
                 result.pop(key, None)
             else:
                 result[key] = _merge(result.get(key), value, (*field, key))

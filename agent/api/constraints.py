@@ -38,6 +38,8 @@ MOST_ITEMS = 64
 MOST_BINARIES = 48
 MOST_GATES = 16
 LONGEST_HOURS = 720
+# For what is compared with a certificate's life.
+LONGEST_LIFE_HOURS = 87600
 MOST_UNAVAILABLE = 999_999
 DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
 # k0s cannot change these in a cluster that exists.
@@ -71,6 +73,11 @@ LABEL_KEY = Text(f"^({_DNS}/)?{_LABEL}$", 317, "a label key, such as example.com
 LABEL_VALUE = Text(f"^({_LABEL})?$", 63, "a label value, of letters, digits, `-`, `_` and `.`")
 BUDGET = Text("^([1-9][0-9]{0,5}|([1-9][0-9]?|100)%)$", 6, "a count of at least 1, or 1% to 100%")
 DURATION = Text(f"^0$|{DURATION_PATTERN}", 32, "a duration with a unit, such as 90s, 5m or 1h30m")
+MOMENT = Text(
+    r"^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-9]{1,9})?(Z|[-+][0-9]{2}:[0-9]{2})$",
+    35,
+    "a date and time with its zone, such as 2027-01-10T00:00:00Z",
+)
 ABSOLUTE_PATH = Text(f"^/{_PATH}$", 1024, "an absolute path below /")
 RELATIVE_PATH = Text(rf"^(\.{_PATH}|[^/.\x00-\x1f][^\x00-\x1f]*)$", 255, "a path relative to the directory")
 MODE = Text("^(0o?)?[0-7]{3,4}$", 6, 'an octal mode, such as "0750"')
@@ -158,6 +165,10 @@ PERIOD_SCHEMA = DURATION.schema | _rules(_NOT_TOO_LONG)
 TIMEOUT_SCHEMA = DURATION.schema | _rules(
     ("duration(self) > duration('0s')", "must be longer than zero"), _NOT_TOO_LONG
 )
+LIFE_SCHEMA = DURATION.schema | _rules(
+    ("duration(self) > duration('0s')", "must be longer than zero"),
+    (f"duration(self) <= duration('{LONGEST_LIFE_HOURS}h')", f"must be at most {LONGEST_LIFE_HOURS}h"),
+)
 # Bounds apply to a number, and the pattern to a string.
 BUDGET_SCHEMA = BUDGET.schema | {"minimum": 1, "maximum": MOST_UNAVAILABLE}
 PATH_SCHEMA = ABSOLUTE_PATH.schema | _NO_PARENT
@@ -213,11 +224,18 @@ CONFIG_SCHEMA = {"minProperties": 1} | _open(
     extensions=_open(helm=_open(charts=_named_list(version={"type": "string"}), repositories=_named_list())),
     workerProfiles=_named_list(),
 )
+MOMENT_SCHEMA = MOMENT.schema | _rules(
+    ("timestamp(self) > timestamp('1999-01-01T00:00:00Z')", "must be a real date")
+)
+RESTART_SCHEMA = _rules(
+    ("has(self.after) || has(self.certificatesExpireWithin)", "needs after or certificatesExpireWithin")
+)
+REBOOT_SCHEMA = _rules(("has(self.after) || has(self.whenNeeded)", "needs after or whenNeeded"))
 SPEC_SCHEMA = _rules(
     (
         "has(self.version) || has(self.config) || (has(self.directories) && size(self.directories) > 0) || "
-        "(has(self.bundles) && size(self.bundles) > 0)",
-        "asks for nothing: give version, bundles, directories or config",
+        "(has(self.bundles) && size(self.bundles) > 0) || has(self.restart) || has(self.reboot)",
+        "asks for nothing: give version, bundles, directories, config, restart or reboot",
     ),
     (f"has(self.version) || !({_HAS_BINARIES})", "binaries need a version"),
     (

@@ -2,7 +2,9 @@
 
 from datetime import datetime
 from enum import StrEnum
+from typing import Annotated
 
+from msgspec import Meta
 from msgspec.structs import replace
 
 from agent.api.meta import Data, Json, Object
@@ -12,6 +14,9 @@ from agent.api.waits import Code, Wait
 
 # Seconds after which an agent writes its status even if nothing has changed.
 HEARTBEAT = 330
+
+# One with no zone could not be compared with any other.
+Moment = Annotated[datetime, Meta(tz=True)]
 
 
 class Role(StrEnum):
@@ -67,6 +72,55 @@ class Spare(Data):
     config: Json | None = None
 
 
+class Upkeep(Data):
+    """What tells whether a host is due for a restart or a reboot. None stands for what is not known yet."""
+
+    # When its k0s started, and when it booted, by its own clock.
+    started: Moment | None = None
+    booted: Moment | None = None
+    # On a controller, the first expiry among the certificates that k0s issues at each start.
+    certificates_expire: Moment | None = None
+    # The signal by which its operating system asks for a reboot. Empty if there is none.
+    reboot_needed: str | None = None
+    # The worker profile of its kubelet.
+    profile: str = ""
+
+
+class RestartStep(Data):
+    started_before: datetime | None = None
+    # Certificates that expire before this are due. Renewed ones must last for `lasting` seconds more.
+    expiring_before: datetime | None = None
+    lasting: float = 0.0
+
+    def due(self, seen: Upkeep) -> bool | None:
+        """None while that cannot be told."""
+        if _before(seen.started, self.started_before):
+            return True
+        if (self.started_before and not seen.started) or (
+            self.expiring_before and not seen.certificates_expire
+        ):
+            return None
+        return _before(seen.certificates_expire, self.expiring_before)
+
+
+class RebootStep(Data):
+    booted_before: datetime | None = None
+    when_needed: bool = False
+
+    def due(self, seen: Upkeep) -> bool | None:
+        """None while that cannot be told."""
+        if _before(seen.booted, self.booted_before) or (self.when_needed and seen.reboot_needed):
+            return True
+        unknown = (self.booted_before and not seen.booted) or (
+            self.when_needed and seen.reboot_needed is None
+        )
+        return None if unknown else False
+
+
+def _before(one: datetime | None, other: datetime | None) -> bool:
+    return one is not None and other is not None and one < other
+
+
 class Step(Data):
     """One fully resolved change to one host."""
 
@@ -84,6 +138,19 @@ class Step(Data):
     config: Json | None = None
     # Capabilities without which an agent must refuse the step.
     needs: tuple[str, ...] = ()
+    restart: RestartStep | None = None
+    reboot: RebootStep | None = None
+    # By worker profile, the values that a kubelet of that profile must run with.
+    profiles: Json | None = None
+
+    @property
+    def may_restart(self) -> bool:
+        return any((self.version, self.config, self.restart, self.reboot, self.profiles))
+
+    @property
+    def purpose(self) -> str:
+        other = "a reboot" if self.reboot else "a restart"
+        return self.version or ("the new config" if self.config or self.profiles else other)
 
 
 class Order(Data):
@@ -142,6 +209,8 @@ class HostSpec(Data):
     images: ImageSet | None = None
     # The hash of `step`, once its run has halted.
     halted: str = ""
+    # The order in whose rollback the cluster serves the old worker profiles again.
+    old_profiles_for: int = 0
 
 
 class Result(StrEnum):
@@ -299,6 +368,7 @@ class HostStatus(Data):
     images: ImageStatus | None = None
     # When its agent wrote this, by the host's clock.
     seen: datetime | None = None
+    upkeep: Upkeep | None = None
 
     @property
     def unknown(self) -> str:
@@ -323,6 +393,7 @@ def as_unknown(status: HostStatus, cause: str, now: datetime) -> HostStatus:
         problem=cause,
         etcd=status.etcd and replace(status.etcd, leader=False),
         seen=None,
+        upkeep=status.upkeep and Upkeep(profile=status.upkeep.profile),
     )
 
 

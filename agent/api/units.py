@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Iterable
+from datetime import datetime
 from functools import lru_cache
 
 from agent.api.errors import BadInput
@@ -21,6 +22,11 @@ def seconds(duration: str) -> float:
     parts = re.findall(r"([0-9.]+)(ms|s|m|h)", duration)
     # Enough digits make a float infinite, which cannot be rounded.
     return min(sum(float(count) * _SECONDS[unit] for count, unit in parts), sys.float_info.max)
+
+
+def moment(text: str) -> datetime:
+    """Of a time that validation has passed."""
+    return datetime.fromisoformat(text)
 
 
 def spoken(length: float) -> str:

@@ -166,6 +166,22 @@ class ConfigChange(Data):
     force: Annotated[bool, _about("Change a field even if another manager declares it.")] = False
 
 
+class Restart(Data):
+    after: Annotated[
+        str | None, _about("At this time, restart every k0s that started before it.", c.MOMENT_SCHEMA)
+    ] = None
+    certificates_expire_within: Annotated[
+        str | None, _about("Restart a controller whose certificates run out sooner.", c.LIFE_SCHEMA)
+    ] = None
+
+
+class Reboot(Data):
+    after: Annotated[
+        str | None, _about("At this time, reboot every host that booted before it.", c.MOMENT_SCHEMA)
+    ] = None
+    when_needed: Annotated[bool | None, _about("Reboot a host whose operating system asks for it.")] = None
+
+
 class UpgradeSpec(Data):
     version: Annotated[str | None, _about("The k0s to run, such as v1.34.3+k0s.0.", c.VERSION)] = None
     binaries: Annotated[
@@ -211,6 +227,8 @@ class UpgradeSpec(Data):
     retry: Annotated[
         str | None, _about("Any change of this text retries a halted run.", {"maxLength": LONGEST_RETRY})
     ] = None
+    restart: Annotated[Restart | None, _about("When to restart k0s.", c.RESTART_SCHEMA)] = None
+    reboot: Annotated[Reboot | None, _about("When to reboot hosts.", c.REBOOT_SCHEMA)] = None
 
 
 class Phase(StrEnum):
@@ -287,6 +305,15 @@ class Run(Data):
     retried: Annotated[bool, _about("Whether a retry started it.")] = False
     paused: Annotated[bool, _about("Whether it took over a pause from the run before.")] = False
     skip: Annotated[tuple[str, ...], _about("The skips that it took over from the run before.")] = ()
+    restart_after: Annotated[str, _about("restart.after, if that time had come when it started.")] = ""
+    reboot_after: Annotated[str, _about("reboot.after, if that time had come when it started.")] = ""
+    due: Annotated[str, _about("Why it started, if it did so by itself.")] = ""
+    old_profiles: Annotated[
+        Json, _about("For each worker profile that it changes, the values to go back to.")
+    ] = {}
+    configured: Annotated[bool, _about("Whether the controllers are done, so that kubelets may follow.")] = (
+        False
+    )
 
 
 class Failure(Data):
@@ -336,7 +363,7 @@ class UpgradeStatus(Data):
 
 
 class Upgrade(Object):
-    """A k0s version, directories or configuration that the hosts of the cluster should have."""
+    """A k0s version, directories, configuration or restart that the hosts of the cluster should have."""
 
     spec: Annotated[UpgradeSpec, _about("What is asked for.", c.SPEC_SCHEMA)] = UpgradeSpec()
     status: Annotated[UpgradeStatus, _about("What has been seen.")] = UpgradeStatus()

@@ -1,6 +1,7 @@
 """Checks an Upgrade's spec, and gives each value its one spelling."""
 
 import re
+from datetime import UTC
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from agent.api.checker import Checker
 from agent.api.checker import text_fault as text_fault
 from agent.api.gatechecker import GateChecker
 from agent.api.meta import Json
+from agent.api.units import moment
 from agent.api.upgrade import (
     LONGEST_RETRY,
     Binary,
@@ -17,6 +19,8 @@ from agent.api.upgrade import (
     Directory,
     Drain,
     HostSelection,
+    Reboot,
+    Restart,
     UpgradeSpec,
     Workers,
 )
@@ -71,8 +75,12 @@ class _Checker(Checker):
     def spec(self, spec: UpgradeSpec) -> UpgradeSpec:
         if spec.version is None and spec.binaries:
             self.faults.append("spec.version is missing, and spec.binaries needs it")
-        elif spec.version is None and not (spec.bundles or spec.directories) and spec.config is None:
-            self.faults.append("spec asks for nothing: give version, bundles, directories or config")
+        elif spec.version is None and not any(
+            (spec.bundles, spec.directories, spec.config, spec.restart, spec.reboot)
+        ):
+            self.faults.append(
+                "spec asks for nothing: give version, bundles, directories, config, restart or reboot"
+            )
         if spec.config is not None:
             self._config(spec.config.spec)
         if spec.max_downloads is not None and spec.max_downloads < 1:
@@ -95,7 +103,30 @@ class _Checker(Checker):
             windows=gating.windows(spec.windows),
             gates=gating.gates(spec.gates),
             directories=self._directories(spec.directories),
+            restart=spec.restart and self._restart(spec.restart),
+            reboot=spec.reboot and self._reboot(spec.reboot),
         )
+
+    def _restart(self, restart: Restart) -> Restart:
+        if restart == Restart():
+            self.faults.append("spec.restart needs after or certificatesExpireWithin")
+        if (within := restart.certificates_expire_within) is not None:
+            self._duration(within, "spec.restart.certificatesExpireWithin", hours=c.LONGEST_LIFE_HOURS)
+        return replace(restart, after=self._moment(restart.after, "spec.restart.after"))
+
+    def _reboot(self, reboot: Reboot) -> Reboot:
+        if reboot == Reboot():
+            self.faults.append("spec.reboot needs after or whenNeeded")
+        return replace(reboot, after=self._moment(reboot.after, "spec.reboot.after"))
+
+    def _moment(self, text: str | None, path: str) -> str | None:
+        if text is None or not self._fits(c.MOMENT, text, path):
+            return text
+        try:
+            return moment(text).astimezone(UTC).isoformat().replace("+00:00", "Z")
+        except ValueError as error:
+            self.faults.append(f"{path} is not a real date and time: {error}")
+            return text
 
     def _version(self, version: str, path: str) -> str:
         if self._fits(c.VERSION, version, path):

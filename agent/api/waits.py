@@ -35,6 +35,7 @@ class Code(StrEnum):
     PROBATION = "Probation"
     STRANDED = "Stranded"
     UNKNOWN = "Unknown"
+    REBOOTING = "Rebooting"
     # In a run.
     OTHER_RUN = "OtherRun"
     SLOT_HELD = "SlotHeld"
@@ -61,6 +62,8 @@ class Code(StrEnum):
     CONFIG = "Config"
     CHART = "Chart"
     WRITE_REFUSED = "WriteRefused"
+    NOT_YET = "NotYet"
+    PROFILE = "Profile"
 
 
 class Wait(Data):

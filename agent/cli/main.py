@@ -188,19 +188,32 @@ def _add_run_commands(commands: _Commands) -> None:
         ],
     )
     upgrade.add_argument("version", metavar="VERSION", help="such as v1.34.3+k0s.0")
-    upgrade.add_argument("--name", default="k0s", help="of the Upgrade to create or change (default: k0s)")
     upgrade.add_argument(
         "--url", help="of the binary (default: the official release); those of stops need `apply`"
     )
     upgrade.add_argument("--sha256", metavar="SUM", help="of the binary")
     upgrade.add_argument("--arch", help="that --url and --sha256 are for (default: this machine's)")
-    hosts = upgrade.add_mutually_exclusive_group()
-    hosts.add_argument("--hosts", metavar="NAME,...", action="append", help="only these hosts")
-    hosts.add_argument("--all-hosts", action="store_true", help="drop an earlier choice of hosts")
-    upgrade.add_argument(
-        "--max-unavailable", metavar="N", help="workers down at once: a count or a percentage"
+    restart = commands.add(
+        "cluster.start:restart",
+        "restart k0s on one host after another, and follow the run",
+        ["restart --dry-run", "restart --hosts w1,w2"],
     )
-    upgrade.add_argument("--probation", metavar="TIME", help="of controllers and the canary, such as 90s")
+    reboot = commands.add(
+        "cluster.start:restart",
+        "reboot one host after another, and follow the run",
+        ["reboot --dry-run", "reboot --hosts w1,w2"],
+    )
+    for each, name in ((upgrade, "k0s"), (restart, "restart"), (reboot, "reboot")):
+        each.add_argument(
+            "--name", default=name, help=f"of the Upgrade to create or change (default: {name})"
+        )
+        hosts = each.add_mutually_exclusive_group()
+        hosts.add_argument("--hosts", metavar="NAME,...", action="append", help="only these hosts")
+        hosts.add_argument("--all-hosts", action="store_true", help="drop an earlier choice of hosts")
+        each.add_argument(
+            "--max-unavailable", metavar="N", help="workers down at once: a count or a percentage"
+        )
+        each.add_argument("--probation", metavar="TIME", help="of controllers and the canary, such as 90s")
     upgrade.add_argument(
         "--allow-missing-images",
         action=argparse.BooleanOptionalAction,
@@ -214,7 +227,7 @@ def _add_run_commands(commands: _Commands) -> None:
     apply.add_argument(
         "-f", "--file", metavar="FILE", required=True, help="YAML or JSON; - is standard input"
     )
-    for each in (upgrade, apply):
+    for each in (upgrade, restart, reboot, apply):
         each.add_flag("--dry-run", help="print a forecast, and change nothing")
         each.add_flag("--no-wait", help="do not follow the run")
     watch = commands.add(

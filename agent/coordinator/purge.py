@@ -2,9 +2,10 @@
 
 import time
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from agent.api import kinds
-from agent.api.core import ConfigMap, LeaseSpec, Node
+from agent.api.core import ConfigMap, Lease, LeaseSpec, Node
 from agent.api.errors import AgentError
 from agent.api.kinds import Kind
 from agent.api.meta import API_VERSION, GROUP, MANAGED_BY, MANAGER, NAMESPACE, Json, Object
@@ -13,7 +14,8 @@ from agent.api.units import some
 from agent.coordinator.election import DURATION, RENEW_EVERY
 from agent.kube.client import Client, ignoring
 from agent.plan.drain.taints import tainting
-from agent.plan.gates.neighbours import scale_down_restored
+from agent.plan.gates.neighbours import kured_writes, scale_down_restored
+from agent.plan.snapshot import Snapshot
 from agent.releases import workerconfig
 from agent.releases.version import Minor
 
@@ -63,6 +65,9 @@ def purge(client: Client) -> Purged:
     for node in nodes:
         with ignoring(404):
             _clean(client, node)
+    daemon_sets = tuple(client.list(kinds.DAEMON_SET))
+    for write in kured_writes(Snapshot(datetime.now(UTC), Lease(), daemon_sets=daemon_sets), wanted=False):
+        client.patch(write.kind, write.name, write.body, write.namespace)
     kept = _remove_bridge(client, nodes)
     for kind in (kinds.ROLE_BINDING, kinds.ROLE, kinds.LEASE):
         _delete_all(client, kind, NAMESPACE, labelSelector=_OURS)

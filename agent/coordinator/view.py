@@ -42,6 +42,7 @@ _ALWAYS: dict[Kind[Object], dict[str, Any]] = {
     kinds.UPGRADE: {},
     kinds.HOST: {"namespace": NAMESPACE},
     kinds.NODE: {},
+    kinds.DAEMON_SET: {},
     kinds.ROLE: {"labels": _selector(OURS)},
     kinds.ROLE_BINDING: {"labels": _selector(OURS)},
     kinds.CONFIG_MAP: {"namespace": workerconfig.NAMESPACE, "labels": _selector(bridge.COMPONENT_LABEL)},
@@ -51,7 +52,8 @@ _DURING_A_RUN: dict[Kind[Object], dict[str, Any]] = {
     kinds.BUDGET: {},
     kinds.VOLUME_CLAIM: {},
     kinds.ATTACHMENT: {},
-    **{kind: {} for kind in _OWNERS},
+    kinds.REPLICA_SET: {},
+    kinds.STATEFUL_SET: {},
     kinds.CLUSTER_CONFIG: {"namespace": clusterconfig.NAMESPACE, "optional": True},
     kinds.CHART: {"namespace": clusterconfig.NAMESPACE, "optional": True},
     kinds.AUTOPILOT_PLAN: {"optional": True},
@@ -97,6 +99,7 @@ class View:
             roles=self._caches[kinds.ROLE].items(),
             role_bindings=self._caches[kinds.ROLE_BINDING].items(),
             worker_configs=self._named(kinds.CONFIG_MAP),
+            daemon_sets=self._all(kinds.DAEMON_SET),
         )
         fresh = any(
             each.status.observed_generation != each.metadata.generation for each in snapshot.upgrades.values()

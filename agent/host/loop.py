@@ -1,5 +1,6 @@
 """The host's thread. Each pass takes one observation, decides once, and acts."""
 
+import dataclasses
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Protocol
@@ -50,7 +51,7 @@ class HostLoop(Loop):
         self, config: Config, announce: Callable[[Report], None], config_fault: AgentError | None = None
     ) -> None:
         super().__init__("host")
-        self.monitor = Monitor(self.wake)
+        self.monitor = Monitor(self.wake, config.reboot)
         self.link: Link | None = None
         self.local_rollback = Requests(self.wake)
         self._config, self._config_fault, self._announce = config, config_fault, announce
@@ -153,6 +154,7 @@ class HostLoop(Loop):
         try:
             if going_back:
                 return self._observer.facts_for_going_back(attempt)
-            return self._observer.facts(attempt, released)
+            served = self._cluster.host and self._cluster.host.spec.old_profiles_for == self.journal.order_id
+            return dataclasses.replace(self._observer.facts(attempt, released), old_profiles=bool(served))
         except AgentError as error:
             return error

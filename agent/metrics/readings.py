@@ -19,7 +19,7 @@ from prometheus_client.registry import Collector
 
 from agent import __version__
 from agent.api.errors import AgentError
-from agent.api.host import Report, Result, State
+from agent.api.host import Report, Result, State, Upkeep
 from agent.api.upgrade import Phase, Upgrade
 from agent.api.waits import Code, Wait
 from agent.plan.snapshot import Snapshot
@@ -126,11 +126,16 @@ class Readings(Collector):
         yield _gauge("preflight", "1 for each check's last result.", results, "check", "result")
         yield _gauge("wait", "1 for what the host waits for.", {_code(wait): 1} if wait else {}, "reason")
         yield _gauge("wait_overdue", "1 if that wait is past its deadline.", overdue)
+        upkeep = status.upkeep or Upkeep()
+        yield _gauge(
+            "reboot_needed", "1 if its operating system asks for a reboot.", bool(upkeep.reboot_needed)
+        )
         yield _counter("rollbacks", "Rollbacks on this host.", self.rollbacks)
         yield _gauge(
             "certificate_expiry_timestamp_seconds",
-            "When a client certificate expires.",
-            self.expiries,
+            "When a certificate expires.",
+            self.expiries
+            | ({"controller": expiry.timestamp()} if (expiry := upkeep.certificates_expire) else {}),
             "certificate",
         )
 
@@ -202,6 +207,11 @@ def _cluster(snapshot: Snapshot) -> Iterator[Metric]:
     ill = [name for name, each in statuses.items() if each.state in at_rest and not each.healthy]
     text = "1 for a host whose k0s is not healthy outside a restart."
     yield _gauge("host_unhealthy", text, dict.fromkeys(ill[:MOST_NAMED_HOSTS], 1), "host")
+    asking = [name for name, each in statuses.items() if each.upkeep and each.upkeep.reboot_needed]
+    yield _gauge("hosts_needing_reboot", "Hosts whose operating system asks for a reboot.", len(asking))
+    yield _gauge(
+        "host_needs_reboot", "1 for such a host.", dict.fromkeys(asking[:MOST_NAMED_HOSTS], 1), "host"
+    )
     # Slots that cannot be read must not fail the whole scrape. The coordinator logs why.
     with suppress(AgentError):
         yield _gauge("slots", "Hosts that may be down now.", len(snapshot.ledger.slots))

@@ -8,11 +8,12 @@ from agent.api.slots import Slot
 from agent.api.upgrade import UpgradeStatus
 from agent.api.waits import Code, Wait
 from agent.plan.drain.taints import taint_writes
+from agent.plan.gates.neighbours import kured_writes
 from agent.plan.hosts.assign import assignment_writes
 from agent.plan.hosts.inventory import missing_hosts, rights_writes, stale_hosts
 from agent.plan.hosts.silence import silence_writes
 from agent.plan.report import status
-from agent.plan.run import clusterconfig
+from agent.plan.run import clusterconfig, profiles
 from agent.plan.run.bridge import bridge_writes
 from agent.plan.run.rollout import Rollout
 from agent.plan.run.upgrades import Goal, goals_in_line
@@ -43,7 +44,11 @@ def decide(snapshot: Snapshot) -> list[Write]:
     statuses = _idle_statuses(snapshot, goals, turns, moves, new_hosts)
     freed = [slot for slot, move in moves.items() if move.free]
     granted = turns.next if turns and isinstance(turns.next, tuple) and not _lost(turns, new_hosts) else ()
-    writes = [ledger] if (ledger := protocol.grant_and_free(granted, freed, snapshot)) else []
+    locking = kured_writes(snapshot, wanted=bool(granted or moves))
+    writes = (
+        [ledger] if (ledger := protocol.grant_and_free(() if locking else granted, freed, snapshot)) else []
+    )
+    writes += locking
     writes += [write for move in moves.values() for write in move.writes]
     if turns:
         upcoming, statuses[turns.rollout.goal.name] = _run(turns, moves, new_hosts)
@@ -84,7 +89,11 @@ def _run(turns: Turns, moves: dict[Slot, Move], new_hosts: list[Write]) -> tuple
         upcoming = Wait(Code.NO_AGENT, "its Host is gone, and is being made again", "None needed.", lost)
     elif not (turns.fault or turns.unready or rollout.behind or rollout.slots):
         upcoming = clusterconfig.settle(rollout)
-    writes = []
+    # Kubelets can be given a changed worker profile only once the ClusterConfig has it.
+    configured = rollout.run.configured and not turns.fault
+    if configured and (due := clusterconfig.write_due(rollout)):
+        upcoming, configured = due, False
+    writes = list(profiles.writes(rollout, configured))
     if isinstance(upcoming, Wait):
         waits.append(upcoming)
     elif isinstance(upcoming, Write) and not rollout.goal.paused:

@@ -175,6 +175,8 @@ class Snapshot:
     heard: dict[str, datetime] = field(default_factory=dict)
     # By the name in each Lease of k0s's controllers, whether it is being renewed.
     controller_leases: dict[str, bool] = field(default_factory=dict)
+    # Always read too, since kured's lock must be given back after the last slot.
+    daemon_sets: tuple[core.PodOwner, ...] = ()
 
     @property
     def stamp(self) -> datetime:

@@ -137,6 +137,28 @@ spec:
                       type: array
                       items:
                         type: string
+                    restart:
+                      type: object
+                      properties:
+                        startedBefore:
+                          type: string
+                          format: date-time
+                        expiringBefore:
+                          type: string
+                          format: date-time
+                        lasting:
+                          type: number
+                    reboot:
+                      type: object
+                      properties:
+                        bootedBefore:
+                          type: string
+                          format: date-time
+                        whenNeeded:
+                          type: boolean
+                    profiles:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
                 order:
                   description: Leave to restart k0s once, for one step.
                   type: object
@@ -226,6 +248,9 @@ spec:
                       type: boolean
                 halted:
                   type: string
+                oldProfilesFor:
+                  type: integer
+                  format: int64
             status:
               type: object
               properties:
@@ -546,4 +571,23 @@ spec:
                 seen:
                   type: string
                   format: date-time
+                upkeep:
+                  description: What tells whether a host is due for a restart or a reboot. None stands for what is not known yet.
+                  type: object
+                  properties:
+                    started:
+                      type: string
+                      format: date-time
+                    booted:
+                      type: string
+                      format: date-time
+                    certificatesExpire:
+                      type: string
+                      format: date-time
+                    rebootNeeded:
+                      type: string
+                      maxLength: 262144
+                    profile:
+                      type: string
+                      maxLength: 262144
           description: 'One machine: what the coordinator asks of it, and what its agent has seen.'

@@ -47,7 +47,7 @@ spec:
           jsonPath: .metadata.creationTimestamp
       schema:
         openAPIV3Schema:
-          description: A k0s version, directories or configuration that the hosts of the cluster should have.
+          description: A k0s version, directories, configuration or restart that the hosts of the cluster should have.
           type: object
           properties:
             apiVersion:
@@ -685,10 +685,53 @@ spec:
                   type: string
                   description: Any change of this text retries a halted run.
                   maxLength: 128
+                restart:
+                  type: object
+                  properties:
+                    after:
+                      type: string
+                      description: At this time, restart every k0s that started before it.
+                      pattern: ^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-9]{1,9})?(Z|[-+][0-9]{2}:[0-9]{2})$
+                      maxLength: 35
+                      x-kubernetes-validations:
+                        - rule: timestamp(self) > timestamp('1999-01-01T00:00:00Z')
+                          message: must be a real date
+                    certificatesExpireWithin:
+                      type: string
+                      description: Restart a controller whose certificates run out sooner.
+                      pattern: ^0$|^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
+                      maxLength: 32
+                      x-kubernetes-validations:
+                        - rule: duration(self) > duration('0s')
+                          message: must be longer than zero
+                        - rule: duration(self) <= duration('87600h')
+                          message: must be at most 87600h
+                  description: When to restart k0s.
+                  x-kubernetes-validations:
+                    - rule: has(self.after) || has(self.certificatesExpireWithin)
+                      message: needs after or certificatesExpireWithin
+                reboot:
+                  type: object
+                  properties:
+                    after:
+                      type: string
+                      description: At this time, reboot every host that booted before it.
+                      pattern: ^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-9]{1,9})?(Z|[-+][0-9]{2}:[0-9]{2})$
+                      maxLength: 35
+                      x-kubernetes-validations:
+                        - rule: timestamp(self) > timestamp('1999-01-01T00:00:00Z')
+                          message: must be a real date
+                    whenNeeded:
+                      type: boolean
+                      description: Reboot a host whose operating system asks for it.
+                  description: When to reboot hosts.
+                  x-kubernetes-validations:
+                    - rule: has(self.after) || has(self.whenNeeded)
+                      message: needs after or whenNeeded
               description: What is asked for.
               x-kubernetes-validations:
-                - rule: has(self.version) || has(self.config) || (has(self.directories) && size(self.directories) > 0) || (has(self.bundles) && size(self.bundles) > 0)
-                  message: 'asks for nothing: give version, bundles, directories or config'
+                - rule: has(self.version) || has(self.config) || (has(self.directories) && size(self.directories) > 0) || (has(self.bundles) && size(self.bundles) > 0) || has(self.restart) || has(self.reboot)
+                  message: 'asks for nothing: give version, bundles, directories, config, restart or reboot'
                 - rule: has(self.version) || !(has(self.binaries) && size(self.binaries) > 0)
                   message: binaries need a version
                 - rule: "!has(self.version) || !(has(self.binaries) && size(self.binaries) > 0) || self.binaries.all(b, (has(b.sha256) && b.sha256 != '') || (has(b.version) ? ((b.arch.lowerAscii() in ['amd64', 'x86_64', 'x86-64', 'x64'] && b.url.replace('%2B', '+').replace('%2b', '+') == ('https://github.com/k0sproject/k0s/releases/download/v' + b.version + '/k0s-v' + b.version + '-amd64').replace('vv', 'v')) || (b.arch.lowerAscii() in ['arm64', 'aarch64'] && b.url.replace('%2B', '+').replace('%2b', '+') == ('https://github.com/k0sproject/k0s/releases/download/v' + b.version + '/k0s-v' + b.version + '-arm64').replace('vv', 'v')) || (b.arch.lowerAscii() in ['arm', 'armv7', 'armv7l', 'armhf'] && b.url.replace('%2B', '+').replace('%2b', '+') == ('https://github.com/k0sproject/k0s/releases/download/v' + b.version + '/k0s-v' + b.version + '-arm').replace('vv', 'v'))) : ((b.arch.lowerAscii() in ['amd64', 'x86_64', 'x86-64', 'x64'] && b.url.replace('%2B', '+').replace('%2b', '+') == ('https://github.com/k0sproject/k0s/releases/download/v' + self.version + '/k0s-v' + self.version + '-amd64').replace('vv', 'v')) || (b.arch.lowerAscii() in ['arm64', 'aarch64'] && b.url.replace('%2B', '+').replace('%2b', '+') == ('https://github.com/k0sproject/k0s/releases/download/v' + self.version + '/k0s-v' + self.version + '-arm64').replace('vv', 'v')) || (b.arch.lowerAscii() in ['arm', 'armv7', 'armv7l', 'armhf'] && b.url.replace('%2B', '+').replace('%2b', '+') == ('https://github.com/k0sproject/k0s/releases/download/v' + self.version + '/k0s-v' + self.version + '-arm').replace('vv', 'v')))))"
@@ -889,6 +932,22 @@ spec:
                       items:
                         type: string
                       description: The skips that it took over from the run before.
+                    restartAfter:
+                      type: string
+                      description: restart.after, if that time had come when it started.
+                    rebootAfter:
+                      type: string
+                      description: reboot.after, if that time had come when it started.
+                    due:
+                      type: string
+                      description: Why it started, if it did so by itself.
+                    oldProfiles:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                      description: For each worker profile that it changes, the values to go back to.
+                    configured:
+                      type: boolean
+                      description: 'Whether the controllers are done, so that kubelets may follow. Default: false.'
                 progress:
                   type: string
                   description: Hosts of the run that are seen done, of all, such as 3/5.
@@ -1096,6 +1155,22 @@ spec:
                         items:
                           type: string
                         description: The skips that it took over from the run before.
+                      restartAfter:
+                        type: string
+                        description: restart.after, if that time had come when it started.
+                      rebootAfter:
+                        type: string
+                        description: reboot.after, if that time had come when it started.
+                      due:
+                        type: string
+                        description: Why it started, if it did so by itself.
+                      oldProfiles:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: For each worker profile that it changes, the values to go back to.
+                      configured:
+                        type: boolean
+                        description: 'Whether the controllers are done, so that kubelets may follow. Default: false.'
                   description: Earlier runs, newest first, without their hosts.
                 failed:
                   type: array

@@ -38,7 +38,7 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch, patch]
-  # It drains, waits for volumes and workloads, and reads kured's lock from its DaemonSet.
+  # It drains, waits for volumes and workloads, and takes kured's lock on its DaemonSet.
   - apiGroups: [""]
     resources: [pods, persistentvolumeclaims]
     verbs: [list, watch]
@@ -48,6 +48,9 @@ rules:
   - apiGroups: [apps]
     resources: [daemonsets, replicasets, statefulsets]
     verbs: [list, watch]
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    verbs: [patch]
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [list, watch]

@@ -96,6 +96,7 @@ def _rows(forecast: Forecast) -> Iterator[Row]:
     yield "Hops", " -> ".join(plan.hops)
     yield from _under("Config", _config(plan) if spec.config else [])
     yield from _under("Order", _order(plan))
+    yield "Reboots", ", ".join(plan.reboots)
     yield "Going back", ", ".join(plan.reverted)
     yield "Done", ", ".join(plan.done)
     if plan.order:
@@ -152,7 +153,7 @@ def _pods(forecast: Forecast) -> list[str]:
         return [f"unknown, since {some(lacking)} could not be read"]
     found = {
         "evicted, losing the data in an emptyDir": plan.losing_data,
-        "left running through the restart, having no owner": plan.bare_pods,
+        f"{'not evicted' if plan.reboots else 'left running through the restart'}, having no owner": plan.bare_pods,
     }
     return [f"{fate}: {some(pods, _MOST_PODS)}" for fate, pods in found.items() if pods]
 
@@ -200,7 +201,8 @@ def _downtime(plan: Preview) -> str:
     if not plan.api_outages:
         return "none: the Kubernetes API stays up"
     times = "once" if plan.api_outages == 1 else f"{plan.api_outages} times"
-    return f"the Kubernetes API goes down {times}; pods keep running"
+    pods = "a reboot stops the pods that its drain leaves" if plan.reboots else "pods keep running"
+    return f"the Kubernetes API goes down {times}; {pods}"
 
 
 def _duration(plan: Preview) -> str:

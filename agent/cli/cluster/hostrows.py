@@ -22,6 +22,7 @@ _BELONGS_TO: dict[str, tuple[State, ...]] = {
     Code.TURN: (State.PREPARED,),
     Code.CHECKING: (State.STAGING, State.SWITCHING),
     Code.SNAPSHOT: (State.SWITCHING,),
+    Code.REBOOTING: (State.SWITCHING,),
     Code.STOPPING: (State.SWITCHING, State.ROLLING_BACK),
     Code.STARTING: (State.SWITCHING, State.ROLLING_BACK),
     Code.VERIFYING: (State.VERIFYING, State.PROBATION, State.ROLLING_BACK),
@@ -53,6 +54,8 @@ class HostRow(Data):
     probation_left: int | None = None
     # What follows its name in a headline. Empty if nothing is wrong.
     trouble: str = ""
+    # The signal by which its operating system asks for a reboot. Empty if there is none.
+    reboot_needed: str = ""
 
     @property
     def state(self) -> str:
@@ -89,6 +92,7 @@ def host_rows(hosts: Sequence[Host], upgrades: Sequence[Upgrade], slots: Sequenc
             code=code,
             probation_left=None if left is None else round(left),
             trouble=_trouble(seen, host.name in held),
+            reboot_needed=(seen.upkeep.reboot_needed if seen.upkeep else None) or "",
         )
         rows.append(row)
     return rows
@@ -114,6 +118,8 @@ def _adds_to(seen: HostStatus, wait: Wait) -> bool:
 def _said(host: Host, coordinators: Wait | None, has_slot: bool) -> tuple[str, str]:
     """A code and a message that belong to the host's present state."""
     seen = host.status
+    if seen.unknown and coordinators and coordinators.code == Code.REBOOTING:
+        return Code.REBOOTING, coordinators.reason
     if seen.unknown:
         last = f"; it was last seen {seen.phase}" if seen.phase.in_flight else ""
         return Code.UNKNOWN, seen.unknown + last
@@ -155,13 +161,14 @@ def _trouble(seen: HostStatus, has_slot: bool) -> str:
 
 def remark(row: HostRow) -> str:
     marks = [(row.slot is not None, "slot"), (row.drift, "drift"), (row.skipped, "skipped")]
+    marks.append((bool(row.reboot_needed), "needs a reboot"))
     return " ".join([*(f"[{mark}]" for present, mark in marks if present), row.message]).strip()
 
 
 def route_of(run: Run) -> str:
     """Where a run leads, and by which stops."""
     if run.rollback:
-        return f"back to {run.version}"
+        return f"back to {run.version or 'the old worker profile'}"
     return f"{run.version} via {', '.join(run.path)}" if run.path else run.version
 
 

@@ -1,6 +1,7 @@
-"""`agentctl upgrade` and `agentctl apply`: write an Upgrade, or only say what it would do."""
+"""`agentctl upgrade`, `restart`, `reboot` and `apply`: write an Upgrade, or only say what it would do."""
 
 import argparse
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -13,14 +14,14 @@ from agent.api.errors import BadInput
 from agent.api.kinds import UPGRADE
 from agent.api.meta import Data, Json, Metadata, merge_patch
 from agent.api.units import some
-from agent.api.upgrade import Binary, HostSelection, Phase, Upgrade, UpgradeSpec
+from agent.api.upgrade import Binary, HostSelection, Phase, Reboot, Restart, Upgrade, UpgradeSpec
 from agent.api.validation import checked, text_fault
 from agent.cli.cluster.access import Cluster, connect, message_of, phase_of, until_stored, warn_if_unheard
 from agent.cli.cluster.follow import follow, whole
 from agent.cli.cluster.judgement import run_is_due
 from agent.cli.cluster.why import after_a_halt
 from agent.cli.files.manifests import load_upgrades
-from agent.cli.output import FAILED, note, say, say_objects
+from agent.cli.output import FAILED, note, now, say, say_objects
 from agent.host.k0s.identity import this_arch
 from agent.plan.run.upgrades import inputs_hash
 from agent.releases.official import official_source
@@ -43,6 +44,35 @@ def upgrade(args: argparse.Namespace) -> int:
         return Upgrade(metadata=Metadata(name=args.name), spec=checked(with_flags(spec, args)))
 
     return _start([(args.name, changed)], args)
+
+
+def restart(args: argparse.Namespace) -> int:
+    """And `reboot`."""
+    if fault := text_fault(NAME, args.name, "--name"):
+        raise BadInput(fault)
+    # A start is known only to the second, and one in this very second came before the request.
+    time.sleep(1 - now().microsecond / 1e6)
+    after = f"{now():%Y-%m-%dT%H:%M:%SZ}"
+
+    def changed(spec: UpgradeSpec) -> Upgrade:
+        # An Upgrade that is there for nothing else holds one request, whose hosts do not outlive it.
+        if not (spec.version or spec.bundles or spec.directories or spec.config or _standing(spec)):
+            spec = replace(spec, hosts=None, restart=None, reboot=None)
+        if args.command == "reboot":
+            spec = replace(spec, reboot=replace(spec.reboot or Reboot(), after=after))
+        else:
+            spec = replace(spec, restart=replace(spec.restart or Restart(), after=after))
+        return Upgrade(metadata=Metadata(name=args.name), spec=checked(_with_scope(spec, args)))
+
+    changed(UpgradeSpec())
+    return _start([(args.name, changed)], args)
+
+
+def _standing(spec: UpgradeSpec) -> bool:
+    return bool(
+        (spec.restart and spec.restart.certificates_expire_within)
+        or (spec.reboot and spec.reboot.when_needed)
+    )
 
 
 def apply(args: argparse.Namespace) -> int:
@@ -71,6 +101,10 @@ def with_flags(spec: UpgradeSpec, args: argparse.Namespace) -> UpgradeSpec:
         binary = replace(earlier, **given)
         in_place = tuple(binary if each is earlier else each for each in spec.binaries)
         spec = replace(spec, binaries=(*others, binary) if earlier is official else in_place)
+    return _with_scope(spec, args)
+
+
+def _with_scope(spec: UpgradeSpec, args: argparse.Namespace) -> UpgradeSpec:
     if args.hosts is not None:
         names = (name.strip() for listed in args.hosts for name in listed.split(","))
         spec = replace(spec, hosts=HostSelection(names=tuple(filter(None, names))))
@@ -166,7 +200,7 @@ def _tell_what_was_written(before: Upgrade | None, after: Upgrade, args: argpars
     (note if args.json else say)(f"Upgrade {after.name} {verb}.")
     if before:
         _warn_of_dropped(before.spec, after.spec, args)
-    if args.command == "upgrade" and args.hosts is None and after.spec.hosts:
+    if args.command != "apply" and args.hosts is None and after.spec.hosts:
         chosen = some(after.spec.hosts.names or ()) or "a selector"
         note(f"warning: it keeps its earlier choice of hosts ({chosen}). To drop that, give --all-hosts.")
 

@@ -106,7 +106,7 @@ def _still_held(cluster: Cluster, upgrade: Upgrade, host: str) -> str:
     if goal.invalid or host not in snapshot.members:
         return ""
     rollout = Rollout(goal, goal.run or new_run(goal, snapshot), snapshot)
-    restarts = rollout.target or rollout.spec.config
+    restarts = any(step.may_restart for step in rollout.steps.values())
     return still_held_by(snapshot.members[host], rollout.pending if restarts else [], rollout.target)
 
 
@@ -166,7 +166,7 @@ def _inputs(upgrade: Upgrade) -> str:
 def _to_be_steered(upgrade: Upgrade) -> bool:
     """Whether its run is under way, or a new one is due, which takes over the requests."""
     goal = Goal.of(upgrade, Snapshot(now(), Lease()))
-    return _unfinished(upgrade) or (goal.run is None and not goal.invalid)
+    return _unfinished(upgrade) or (goal.run is None and not goal.invalid) or bool(goal.awaited)
 
 
 def _under_way(cluster: Cluster, name: str | None, remedy: str = _LOOK) -> Upgrade:

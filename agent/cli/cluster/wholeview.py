@@ -54,6 +54,8 @@ def whole_view(cluster: Cluster) -> tuple[Snapshot, dict[str, str]]:
         hosts={name: bounded(host, now) for name, host in snapshot.hosts.items()},
         workloads=dataclasses.replace(snapshot.workloads, owners=owners),
     )
+    configs = listed(kinds.CONFIG_MAP, system.NAMESPACE, "app.kubernetes.io/component=worker-config")
+    snapshot = dataclasses.replace(snapshot, worker_configs={each.name: each for each in configs})
     if kinds.NODE.plural in unread:
         nodes = {name: _sound_node(each) for name, each in snapshot.members.items() if each.needs_node}
         snapshot = dataclasses.replace(snapshot, nodes=nodes)

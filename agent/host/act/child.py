@@ -17,6 +17,7 @@ from agent.host.act.hooks import run_hooks
 from agent.host.act.jobs import Line, kill_tree
 from agent.host.act.stage import stage
 from agent.host.act.stage.kept import stage_kept
+from agent.host.init.boot import ask_for_reboot
 from agent.host.k0s.commands import components
 from agent.host.k0s.install import find_install
 from agent.host.state import tasks
@@ -62,10 +63,12 @@ def perform(task: tasks.Task) -> object:
             from agent.host.act.datastore import back_up
 
             return str(back_up(task.install, paths.BACKUPS_DIR))
+        case tasks.Reboot():
+            return ask_for_reboot(task.settings, task.init)
         case tasks.ReadExpiries():
-            from agent.host.observe.certificates import expiries
+            from agent.host.observe.certificates import expiries, issued
 
-            return expiries(task.install)
+            return tasks.Expiries(expiries(task.install), issued(task.install))
         case tasks.Hooks():
             run_hooks(task.point, task.env, task.timeout)
             return task.point

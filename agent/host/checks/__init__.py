@@ -11,7 +11,7 @@ from operator import attrgetter
 
 from agent.api.errors import AgentError
 from agent.api.host import Finding, Result, Role
-from agent.host.checks import arguments, cluster, config, credentials, hazards, machine, service
+from agent.host.checks import arguments, boot, cluster, config, credentials, hazards, machine, service
 from agent.host.checks.context import Context
 from agent.host.checks.verdict import NotChecked, Verdict, combined, warning
 from agent.host.k0s.install import Install
@@ -25,7 +25,7 @@ _MOST_CHARACTERS = 4000
 
 @dataclass(frozen=True)
 class Check:
-    run: Callable[[Context], Verdict]
+    run: Callable[[Context], Verdict | None]
     applies: Callable[[Install], bool] = lambda _: True
     # What it means if the check itself breaks.
     on_error: Result = Result.FAIL
@@ -54,6 +54,7 @@ CHECKS = {
     "etcd": Check(cluster.etcd, lambda install: _controls(install) and uses_etcd(install)),
     "controllers": Check(cluster.controllers, _controls),
     "hazards": Check(hazards.hazards, every_stop=True),
+    "boot": Check(boot.boot),
     "host-paths": Check(machine.host_paths, _runs_kubelet, on_error=Result.WARN),
 }
 

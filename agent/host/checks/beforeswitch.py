@@ -61,7 +61,8 @@ def last_check(attempt: Attempt, endpoints: tuple[str, ...]) -> Before:
         meanwhile.submit(hash_ahead, Path(install.binary))
         if staged and sha256_of(Path(staged.path), wary=True) != staged.sha256:
             raise AgentError(f"{staged.path} was changed after it was staged")
-        found = preflight(Subject(install, step.version if staged else "", staged, step.config, endpoints))
+        subject = Subject(install, step.version if staged else "", staged, step.config, endpoints)
+        found = preflight(replace(subject, reboot=attempt.reboot))
     for finding in found.findings:
         if finding.result in (Result.FAIL, Result.DEFERRED):
             raise AgentError(f"{finding.name}: {finding.finding}", finding.remedy)

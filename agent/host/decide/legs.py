@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from agent.api.errors import AgentError
 from agent.api.host import Outcome
+from agent.api.profiles import profiles_in
 from agent.api.units import some, spoken
 from agent.api.waits import Code
 from agent.host.decide import hooklegs, verdict
@@ -24,6 +25,7 @@ KILL_TIMEOUT = 30
 # k0s has asked them before. An API server exits at once when it is asked again, and etcd after it.
 LEFTOVER_TIMEOUT = 10
 DATASTORE_TIMEOUT = 30
+OLD_PROFILE_TIMEOUT = 30
 START_TIMEOUT = 120
 START_AGAIN = 2
 MOST_STARTS = 3
@@ -37,7 +39,8 @@ def decide(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     if facts.shutting_down and facts.now < seen + SHUTDOWN_TIMEOUT:
         # The init system may stop k0s before the agent, which says nothing of the release.
         remedy = "None needed: it goes on at the next boot."
-        hold = Hold(Code.STOPPING, "the host is shutting down", remedy, seen + SHUTDOWN_TIMEOUT)
+        code = Code.REBOOTING if attempt.leg is Leg.REBOOT else Code.STOPPING
+        hold = Hold(code, "the host is shutting down", remedy, seen + SHUTDOWN_TIMEOUT)
         return Move(attempt, dataclasses.replace(trial, shutdown_seen=seen), hold=hold)
     move = _on_its_leg(attempt, trial, facts)
     if facts.shutting_down:
@@ -56,6 +59,8 @@ def _on_its_leg(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
 
 def _rebooted(attempt: Attempt, facts: Facts) -> Move:
     attempt = replace(attempt, boot=facts.boot, boots=attempt.boots + 1, starts=0, incoming=None)
+    # Whatever caused it, it is the reboot that was due.
+    attempt = replace(attempt, rebooted=attempt.reboot is not None)
     if attempt.leg is Leg.STRANDED:
         return Move(enter(attempt, Leg.STRANDED, facts))
     if attempt.leg in EARLY_LEGS or (not attempt.going_back and facts.old_files and not facts.new_files):
@@ -109,6 +114,11 @@ def _stop(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     placed = facts.old_files if back else facts.new_files
     down = process is None and not service.active and not service.changing and not facts.leftovers
     cleared = process != attempt.outgoing if process else not facts.leftovers
+    if attempt.reboot and not (attempt.rebooted or back) and placed and (untouched or down):
+        # With no file to change k0s is left to the shutdown, in which its kubelet may end pods gracefully.
+        return Move(enter(attempt, Leg.REBOOT, facts))
+    if back and undisturbed and (hold := _awaiting_old_profile(attempt, facts)):
+        return Move(attempt, trial, hold=hold)
     if attempt.restore_pending:
         if placed and down:
             return Move(enter(attempt, Leg.RESTORE, facts))
@@ -133,6 +143,30 @@ def _stop(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     if trial.placing:
         return give_up(attempt, facts, facts.mishap or "the files are not what was put in place")
     return Move(attempt, Trial(placing=True), Effect.RESTORE if back else Effect.INSTALL)
+
+
+def _awaiting_old_profile(attempt: Attempt, facts: Facts) -> Hold | None:
+    """k0s fetches its worker profile at each start, so the host cannot take a new one back by itself."""
+    step, install, deadline = attempt.step, attempt.install, attempt.leg_began + OLD_PROFILE_TIMEOUT
+    changed = install.role.runs_kubelet and install.profile in (step.profiles or profiles_in(step.config))
+    if not changed or facts.old_profiles or attempt.asked or attempt.boots or facts.now >= deadline:
+        return None
+    return Hold(Code.STOPPING, "waiting for the cluster to serve the old worker profile", BY_ITSELF, deadline)
+
+
+def _reboot(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
+    """It is left by the next boot. If none comes, k0s is made to run and is judged as it is."""
+    deadline = attempt.leg_began + attempt.health_timeout
+    if isinstance(facts.result, AgentError):
+        failure = facts.result.cause
+    elif facts.now >= deadline:
+        failure = f"it was still up {spoken(attempt.health_timeout)} after it was told to"
+    elif facts.released and trial.stop_asked is None:
+        failure = "its slot was released"
+    else:
+        hold = Hold(Code.REBOOTING, "rebooting", BY_ITSELF, deadline)
+        return Move(attempt, Trial(stop_asked=attempt.leg_began), Effect.REBOOT, hold)
+    return Move(enter(replace(attempt, reboot_failure=failure), Leg.START, facts))
 
 
 def _bring_down(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
@@ -208,6 +242,7 @@ _LEGS: dict[Leg, Callable[[Attempt, Trial, Facts], Move]] = {
     Leg.CHECK: _check,
     Leg.SNAPSHOT: _snapshot,
     Leg.STOP: _stop,
+    Leg.REBOOT: _reboot,
     Leg.RESTORE: _restore,
     Leg.START: _start,
     Leg.VERIFY: verdict.judge,

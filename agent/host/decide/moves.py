@@ -26,7 +26,7 @@ _TRIAL: dict[str, str] = {
 _VERDICT: dict[str, str] = {
     Leg.START: "exits with the API down",
     Outcome.SUCCEEDED: "healthy throughout",
-    Outcome.FAILED: "healthy, but a hook failed or a file changed",
+    Outcome.FAILED: "healthy, but not as asked",
 }
 _BACK: dict[str, str] = {STOP_NEW: REBOOT, Leg.STRANDED: "fails"}
 
@@ -48,10 +48,17 @@ MOVES: dict[str, dict[str, str]] = {
     Leg.SNAPSHOT: {Leg.CHECK: "", Outcome.FAILED: "fails", Outcome.REFUSED: REBOOT},
     Leg.STOP: {
         Leg.START: "files in place",
+        Leg.REBOOT: "a reboot is due",
         STOP_NEW: "cannot place files",
         Leg.STRANDED: "will not stop",
         Outcome.REFUSED: "released",
         Outcome.FAILED: "files were changed",
+    },
+    Leg.REBOOT: {
+        Leg.STOP: "it has booted",
+        Leg.START: "it does not go down",
+        **dict.fromkeys((Leg.BEFORE_ROLLBACK, STOP_NEW), BY_HAND),
+        Outcome.REFUSED: REBOOT,
     },
     Leg.START: {Leg.VERIFY: "", **_TRIAL},
     Leg.VERIFY: {Leg.AFTER_SWITCH: "healthy", Leg.PROBATION: "healthy", **_VERDICT, **_TRIAL},

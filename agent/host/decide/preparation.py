@@ -16,7 +16,18 @@ from agent.host.state.observation import Child, Running
 from agent.host.state.preflight import Preflight, Subject
 from agent.releases.version import Minor
 
-CAPABILITIES = ("binary", "bundles", "config", "directories", "images", "kept", "spares")
+CAPABILITIES = (
+    "binary",
+    "bundles",
+    "config",
+    "directories",
+    "images",
+    "kept",
+    "profiles",
+    "reboot",
+    "restart",
+    "spares",
+)
 
 CHILD = "preflight"
 # Seconds between preflights while all is well.
@@ -32,7 +43,7 @@ def advance(
     step = spec.step if spec.step and spec.step.hash == was.step.hash else was.step
     satisfied = draft.seen.files.in_effect if running else None
     unchecked = Preparation(step, was.staging, satisfied)
-    if running is None or _unsupported(unchecked):
+    if running is None or satisfied is None or _unsupported(unchecked):
         draft.leave_running(staging.CHILD)
         return unchecked
     # All was at hand before the switch, and nothing is downloaded inside its slot.
@@ -47,7 +58,8 @@ def advance(
     version, later = step.version if staged else "", tuple(each.version for each in step.spares)
     spares = ((files.staged(each.version), each.config) for each in step.spares)
     ahead = tuple((spare, config) for spare, config in spares if spare)
-    subject = Subject(running.install, version, staged, step.config, spec.endpoints, later, ahead)
+    reboot = draft.seen.config.reboot if draft.seen.files.reboot else None
+    subject = Subject(running.install, version, staged, step.config, spec.endpoints, later, ahead, reboot)
     now = _check(draft, now, subject, (subject, running.process, spec.control_plane), spec)
     draft.within(now.due - draft.now)
     return now
@@ -126,6 +138,6 @@ def state(preparation: Preparation, download: Child | None) -> tuple[State, Wait
         more = f" (and {', '.join(each.name for each in failed[1:])})" if failed[1:] else ""
         reason = f"{failed[0].name}: {failed[0].finding}{more}"
         return State.BLOCKED, Wait(Code.CHECK_FAILED, reason, failed[0].remedy)
-    reason = f"ready for {preparation.step.version or 'the new config'}, and waiting for its turn"
+    reason = f"ready for {preparation.step.purpose}, and waiting for its turn"
     remedy = "None needed. `agentctl why` shows what the run waits for."
     return State.PREPARED, Wait(Code.TURN, reason, remedy)

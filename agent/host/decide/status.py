@@ -27,7 +27,7 @@ class Preparing(NamedTuple):
     state: State
     wait: Wait | None
     report: StepStatus
-    # False while no k0s runs to compare the step with.
+    # False while too little is known of k0s to compare the step with it.
     judged: bool = True
     # What the step's own Upgrade still lacks of its directories.
     missing: Wait | None = None
@@ -64,14 +64,17 @@ def phase_of(draft: Draft, preparing: Preparing | None) -> tuple[State, Wait | N
     if preparing is None or journal.rolled_back or journal.undone:
         return journal.state, ill or seen.cluster.wait or directories.missing(memory)
     if not preparing.judged:
-        return State.BLOCKED, ill
+        reading = Wait(
+            Code.CHECKING, "reading its certificates, and its signals for a reboot", "See the agent's log."
+        )
+        return (State.STAGING, reading) if draft.k0s.running and not ill else (State.BLOCKED, ill)
     if preparing.missing and preparing.state in (State.IDLE, State.PREPARED):
         return State.BLOCKED, preparing.missing
     if memory.drain_hold and preparing.state is State.PREPARED:
         return State.PREPARED, _as_wait(memory.drain_hold, draft)
     halted = host is not None and host.spec.halted == preparing.report.hash
-    if halted and preparing.wait and preparing.state is State.PREPARED:
-        reason = f"ready for {preparing.report.version or 'the new config'}, but its run has halted"
+    if halted and memory.preparation and preparing.state is State.PREPARED:
+        reason = f"ready for {memory.preparation.step.purpose}, but its run has halted"
         return State.PREPARED, Wait(Code.TURN, reason, "`agentctl why` says why, and how to go on.")
     if preparing.wait and preparing.state is State.PREPARED and images and images.missing:
         # Still Prepared, since the coordinator decides whether that holds the run.
@@ -107,6 +110,7 @@ def status_of(draft: Draft, preparing: Preparing | None, accepting: bool) -> Hos
         pins=k0s.pins,
         image_list=memory.images.listed,
         images=memory.images.status,
+        upkeep=k0s.upkeep,
     )
 
 

@@ -25,6 +25,9 @@ _PACE = {Leg.STOP: 0.05, Leg.START: 0.05, Leg.VERIFY: 0.1, Leg.STRANDED: 3.0}
 def begin(draft: Draft, order: Order, step: Step, install: Install, staged: Staged | None) -> None:
     hooks = hooklegs.time_allowed(draft.seen)
     attempt = records.ordered_attempt(order, step, install, staged, hooks, draft.seen.boot, draft.now)
+    # On a route with stops, the reboot comes with the last.
+    if draft.seen.files.reboot and not step.spares:
+        attempt = replace(attempt, reboot=draft.seen.config.reboot)
     if draft.record(records.begun(draft.journal, order, attempt)):
         draft.go_on()
 
@@ -92,6 +95,8 @@ def _task(draft: Draft, effect: Effect, attempt: Attempt) -> tasks.Task | None:
             return tasks.Snapshot(attempt.install)
         case Effect.RESTORE_BACKUP:
             return tasks.RestoreBackup(attempt.install, attempt.backup)
+        case Effect.REBOOT if attempt.reboot:
+            return tasks.Reboot(attempt.reboot, attempt.install.init)
         case Effect.HOOKS:
             return hooklegs.task(draft.seen, attempt)
     return None

@@ -74,7 +74,12 @@ def _never_came(attempt: Attempt, facts: Facts) -> bool:
 def _subject(attempt: Attempt) -> str:
     if attempt.going_back:
         return "the old k0s"
-    return f"k0s {attempt.step.version}" if attempt.staged else "k0s with the new config"
+    step = attempt.step
+    if attempt.staged:
+        return f"k0s {step.version}"
+    if (step.restart or step.reboot) and not (step.config or step.profiles):
+        return "k0s after the reboot" if attempt.rebooted else "k0s"
+    return "k0s with the new config"
 
 
 def _unhealthy(attempt: Attempt, trial: Trial, facts: Facts, problem: str, last_chance: float) -> Move:
@@ -161,6 +166,9 @@ def _healthy(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
                 f"{_subject(attempt)} is healthy and stays, but someone else has changed {facts.replaced}, "
                 "so its next start may differ"
             )
+            return Move(attempt, outcome=Outcome.FAILED, message=message)
+        if facts.shortfall:
+            message = f"{_subject(attempt)} is healthy, but {facts.shortfall}."
             return Move(attempt, outcome=Outcome.FAILED, message=message)
         if attempt.hook_failures:
             # A script's failure is no reason to restart a healthy k0s, but the next host must not follow.

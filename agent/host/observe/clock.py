@@ -16,3 +16,9 @@ def this_boot() -> str:
     """A host that is a container restarts under the same kernel, so the start of its init counts too."""
     init = read_stat(1)
     return f"{boot_id()}/{init.started if init else 0:.2f}"
+
+
+def booted_at() -> float:
+    """In Unix time, by the clock as it is set now."""
+    init = read_stat(1)
+    return time.time() - uptime() + (init.started if init else 0)

@@ -14,7 +14,7 @@ from agent.host.k0s.install import Install
 from agent.host.state.journal import Journal, run_of
 from agent.host.state.memory import Preparation, Staging
 from agent.host.state.observation import Files, K0s
-from agent.host.work import KINDS
+from agent.host.work import KINDS, reboot
 
 
 def observe_files(host: Host, journal: Journal, k0s: K0s, ready: Preparation | None, config: Config) -> Files:
@@ -25,8 +25,11 @@ def observe_files(host: Host, journal: Journal, k0s: K0s, ready: Preparation | N
     if not (step and running and ready):
         return Files(directories=directories)
     switched = outcome_of_step(host, journal) is Outcome.SUCCEEDED
-    in_effect = all(kind.in_effect(step, running, switched) for kind in KINDS)
-    return Files(in_effect, downloaded(step, k0s.install), gone(ready.staging), directories)
+    found = {kind: kind.in_effect(step, running, switched) for kind in KINDS}
+    in_effect = None if None in found.values() else all(found.values())
+    return Files(
+        in_effect, downloaded(step, k0s.install), gone(ready.staging), directories, found[reboot] is False
+    )
 
 
 def gone(staging: Staging) -> frozenset[str]:

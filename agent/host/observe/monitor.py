@@ -5,12 +5,14 @@ import os
 import select
 import threading
 from collections.abc import Callable
+from datetime import UTC, datetime
 from functools import partial
 
 from msgspec.structs import replace
 
 from agent.api.errors import AgentError
-from agent.api.host import EtcdStatus, Machine, Program
+from agent.api.host import EtcdStatus, Machine, Program, Upkeep
+from agent.config import RebootSettings
 from agent.host.act.jobs import Job
 from agent.host.act.stage.kept import kept_status
 from agent.host.init import service_for
@@ -21,9 +23,10 @@ from agent.host.k0s.install import Install, find_install, remember_command
 from agent.host.k0s.process import Process, alive, find_process
 from agent.host.k0s.settings import runs_etcd, startup_config
 from agent.host.k0s.status import K0sStatus, read_status
-from agent.host.observe.clock import uptime
+from agent.host.observe.clock import booted_at, uptime
 from agent.host.observe.health import elected, routine_problem
 from agent.host.observe.probe import Probe
+from agent.host.observe.signals import Signals
 from agent.host.state import tasks
 from agent.host.state.observation import K0s
 from agent.releases.images import pins
@@ -40,8 +43,19 @@ EXPIRIES_AFTER_A_START = 3
 _NOT_RUNNING = AgentError("k0s is not running", "Its init system should start it again.")
 
 
+def _steady(was: datetime | None, seconds: float | None) -> datetime | None:
+    """A time that is worked out from two clocks wavers, which is not worth a write to the API."""
+    if seconds is None:
+        return None
+    return (
+        was
+        if was and abs(was.timestamp() + 0.5 - seconds) < 0.6
+        else datetime.fromtimestamp(int(seconds), UTC)
+    )
+
+
 class Monitor:
-    def __init__(self, wake: Callable[[], None]) -> None:
+    def __init__(self, wake: Callable[[], None], reboot: RebootSettings | None = None) -> None:
         self.install: Install | None = None
         self.machine: Machine | None = None
         self.process: Process | None = None
@@ -54,7 +68,10 @@ class Monitor:
         self._wake = wake
         self._status: K0sStatus | None = None
         self._due = self._install_due = self._expiries_due = 0.0
-        self._expiries_job: Job[dict[str, float]] | None = None
+        # Each with the k0s that ran when the reading began.
+        self._expiries_job: tuple[Process | None, Job[tasks.Expiries]] | None = None
+        self._issued: tuple[Process | None, float | None] = (None, None)
+        self._signals = Signals(reboot or RebootSettings())
         # The etcd that each k0s version names.
         self._etcd_versions: dict[str, str] = {}
         self._components_job: Job[Components] | None = None
@@ -92,7 +109,17 @@ class Monitor:
         kept = kept_status(self.install, self.version) if self.install else None
         found = K0s(look, at, next_at, self.install, self.machine, self.process, self.version, self.problem)
         found = replace(found, etcd=self.etcd, etcd_version=self.etcd_version)
-        return replace(found, programs=self.programs, pins=self.pins, kept=kept)
+        return replace(found, programs=self.programs, pins=self.pins, kept=kept, upkeep=self._upkeep())
+
+    def _upkeep(self) -> Upkeep:
+        was, process, install = self._latest.upkeep or Upkeep(), self.process, self.install
+        return Upkeep(
+            started=_steady(was.started, process.started_at() if process else None),
+            booted=_steady(was.booted, booted_at()),
+            certificates_expire=_steady(None, self._issued[1] if process == self._issued[0] else None),
+            reboot_needed=self._signals.look(),
+            profile=install.profile if install and install.role.runs_kubelet else "",
+        )
 
     def _unseen(self, cause: str) -> K0s:
         problem = AgentError(cause, "Report this as a fault of k0s-agent.")
@@ -193,9 +220,16 @@ class Monitor:
             self._components_job = Job(tasks.ReadComponents(str(self.process.exe)), Components, self._wake)
 
     def _read_expiries(self) -> None:
-        if self._expiries_job and (found := self._expiries_job.result()) is not None:
-            self.expiries = self.expiries if isinstance(found, AgentError) else found
+        if self._expiries_job and (found := self._expiries_job[1].result()) is not None:
+            if isinstance(found, tasks.Expiries):
+                self.expiries = found.clients
+                self._issued = (self._expiries_job[0], min(found.issued.values(), default=None))
+            else:
+                self._expiries_due = uptime() + REREAD_INSTALL
             self._expiries_job = None
         if self.install and not self.problem and not self._expiries_job and uptime() >= self._expiries_due:
             self._expiries_due = uptime() + REREAD_EXPIRIES
-            self._expiries_job = Job(tasks.ReadExpiries(self.install), dict[str, float], self._wake)
+            self._expiries_job = (
+                self.process,
+                Job(tasks.ReadExpiries(self.install), tasks.Expiries, self._wake),
+            )

@@ -43,6 +43,7 @@ class Observer:
         self._probe: tuple[object, Probe[Evidence]] | None = None
         self._ill: Evidence | None = None
         self._log: Future[tuple[str, ...]] | None = None
+        self._proof = Probe(wake, str)
 
     def facts(self, attempt: Attempt, released: bool) -> Facts:
         facts, before, install = self._look(attempt, released), attempt.before, attempt.install
@@ -52,11 +53,13 @@ class Observer:
                 facts.problem or facts.probing
             )
             if may_end and facts.process and not attempt.going_back and attempt.leg is not Leg.STRANDED:
+                shortfall = self._proof.ask(partial(_shortfall, attempt, facts.process))
+                facts = replace(facts, probing=shortfall is None, shortfall=shortfall or "")
                 facts = replace(facts, replaced=_replaced(attempt, before))
         if attempt.going_back and not (attempt.local or attempt.log):
             facts = replace(facts, log=self._failed_log(attempt))
         expected = attempt.incoming if before else facts.process
-        if facts.process is None or facts.process != expected or facts.problem:
+        if facts.process is None or facts.process != expected or facts.problem or attempt.leg is Leg.REBOOT:
             # Asked last: a shutdown that has stopped k0s had begun before that was seen.
             return replace(facts, shutting_down=shutting_down(install.init))
         return facts
@@ -139,6 +142,10 @@ def _with_files(facts: Facts, attempt: Attempt, before: Before) -> Facts:
 def _replaced(attempt: Attempt, before: Before) -> str:
     changed = (found for kind in KINDS if not (found := kind.on_disk(attempt, before)).new)
     return next((found.foreign or "its files" for found in changed), "")
+
+
+def _shortfall(attempt: Attempt, process: Process) -> str:
+    return next(filter(None, (kind.shortfall(attempt, process) for kind in KINDS)), "")
 
 
 def _service_changed(attempt: Attempt) -> str:

@@ -8,6 +8,7 @@ import msgspec
 from agent.api.errors import AgentError
 from agent.api.host import OrderStatus, State, Step
 from agent.api.meta import Data
+from agent.config import RebootSettings
 from agent.files import read_bounded, write_durably
 from agent.host.act.dropins import Swap
 from agent.host.act.placement import Kept
@@ -29,6 +30,7 @@ class Leg(StrEnum):
     CHECK = "Check"
     SNAPSHOT = "Snapshot"
     STOP = "Stop"
+    REBOOT = "Reboot"
     START = "Start"
     VERIFY = "Verify"
     AFTER_SWITCH = "AfterSwitch"
@@ -108,6 +110,10 @@ class Attempt(Data):
     # Whether a person on this host asked for the rollback, and whether there is no order behind it.
     asked: bool = False
     local: bool = False
+    # Set if the turn includes a reboot. Then whether one has happened, or why the host gave up waiting for it.
+    reboot: RebootSettings | None = None
+    rebooted: bool = False
+    reboot_failure: str = ""
 
     @property
     def going_back(self) -> bool:

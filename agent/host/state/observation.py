@@ -19,6 +19,7 @@ class Running(Struct, frozen=True):
     install: Install
     process: Process
     version: str
+    upkeep: api.Upkeep = api.Upkeep()
 
 
 class K0s(Struct, frozen=True):
@@ -41,11 +42,12 @@ class K0s(Struct, frozen=True):
     programs: tuple[api.Program, ...] = ()
     pins: dict[str, str] = {}
     kept: api.KeptStatus | None = None
+    upkeep: api.Upkeep | None = None
 
     @property
     def running(self) -> Running | None:
         if self.install and self.process and self.version:
-            return Running(self.install, self.process, self.version)
+            return Running(self.install, self.process, self.version, self.upkeep or api.Upkeep())
         return None
 
 
@@ -69,13 +71,15 @@ class Child(Struct, frozen=True):
 class Files(Struct, frozen=True):
     """How the disk compares with the Host's spec. It is looked at only while no attempt is under way."""
 
-    # Whether the running k0s is all that the step asks for.
-    in_effect: bool = False
+    # Whether the running k0s is all that the step asks for. None while that cannot be told.
+    in_effect: bool | None = False
     # The step's binaries and bundles that need no download.
     downloaded: frozenset[api.Source] = frozenset()
     # Files that were staged, and have been removed since.
     gone: frozenset[str] = frozenset()
     directories: Mapping[api.DirectorySet, api.DirectoryStatus] = {}
+    # Whether the step calls for a reboot.
+    reboot: bool = False
 
 
 class Observation(Struct, frozen=True):

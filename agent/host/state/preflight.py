@@ -2,6 +2,7 @@
 
 from agent.api.host import Finding
 from agent.api.meta import Data, Json
+from agent.config import RebootSettings
 from agent.host.act.stage import Staged
 from agent.host.k0s.commands import Components
 from agent.host.k0s.install import Install
@@ -22,6 +23,8 @@ class Subject(Data):
     later: tuple[str, ...] = ()
     # Those of them that are staged, each with the `config` of its step.
     ahead: tuple[tuple[Staged, Json | None], ...] = ()
+    # Set if the host is to reboot.
+    reboot: RebootSettings | None = None
 
 
 class Preflight(Data):

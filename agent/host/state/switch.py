@@ -64,6 +64,10 @@ class Facts:
     log: tuple[str, ...] = ()
     # The file that is no longer the one that the running k0s started from. Asked only as probation ends.
     replaced: str = ""
+    # What the restart was for, and did not bring about. Asked at the same time.
+    shortfall: str = ""
+    # Whether the cluster serves the worker profiles from before the run again.
+    old_profiles: bool = False
 
 
 @dataclass(frozen=True)
@@ -98,6 +102,7 @@ class Effect(Enum):
     START = auto()
     HOOKS = auto()
     RESTORE_BACKUP = auto()
+    REBOOT = auto()
 
 
 @dataclass(frozen=True)

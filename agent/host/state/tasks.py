@@ -2,7 +2,7 @@
 
 from agent.api.host import DirectorySet, ImageSet, Source
 from agent.api.meta import Data, Json
-from agent.config import Config
+from agent.config import Config, RebootSettings
 from agent.host.act.stage import Bundle
 from agent.host.k0s.install import Install
 from agent.host.state.journal import Attempt
@@ -78,8 +78,21 @@ class Snapshot(Data, tag=True):
     install: Install
 
 
+class Reboot(Data, tag=True):
+    settings: RebootSettings
+    init: str
+
+
 class ReadExpiries(Data, tag=True):
     install: Install
+
+
+class Expiries(Data):
+    """What `ReadExpiries` finds, in Unix time."""
+
+    clients: dict[str, float]
+    # By path, those that k0s issues at each start.
+    issued: dict[str, float]
 
 
 class Hooks(Data, tag=True):
@@ -115,6 +128,7 @@ Task = (
     | Check
     | LastCheck
     | Snapshot
+    | Reboot
     | ReadExpiries
     | Hooks
     | RestoreBackup

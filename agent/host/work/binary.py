@@ -11,8 +11,11 @@ from agent.host.k0s.etcd import etcd_view
 from agent.host.k0s.settings import etcd_data_dir, uses_etcd
 from agent.host.state.journal import Attempt, Before
 from agent.host.state.observation import Running
+from agent.host.work import nothing
 from agent.host.work.ondisk import OnDisk, compare
 from agent.releases.hazards import point_of_no_return
+
+shortfall = nothing.shortfall
 
 
 def in_effect(step: Step, running: Running, switched: bool) -> bool:

@@ -11,7 +11,10 @@ from agent.host.act import placement
 from agent.host.act.configfile import file_change, patched_text
 from agent.host.state.journal import Attempt, Before
 from agent.host.state.observation import Running
+from agent.host.work import nothing
 from agent.host.work.ondisk import OnDisk, compare
+
+shortfall = nothing.shortfall
 
 
 def in_effect(step: Step, running: Running, switched: bool) -> bool:

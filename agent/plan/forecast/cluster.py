@@ -8,12 +8,16 @@ import msgspec
 from msgspec.structs import replace
 
 from agent.api import kinds
+from agent.api.core import ConfigMap
 from agent.api.meta import Json, Metadata, to_json
+from agent.api.profiles import lacking
 from agent.api.upgrade import Upgrade
 from agent.plan.drain.pods import blocking_budgets
 from agent.plan.gates.usergates import gates_to_read
+from agent.plan.run.oldprofiles import KUBELET, served
 from agent.plan.snapshot import GateReading, Snapshot, Workloads
 from agent.plan.writes import Write
+from agent.releases.workerconfig import config_map_name
 
 # The field of the snapshot that holds each kind.
 _BY_NAME = {kinds.UPGRADE.name: "upgrades", kinds.HOST.name: "hosts", kinds.NODE.name: "nodes"}
@@ -42,6 +46,20 @@ def with_gates_read(snapshot: Snapshot, found: Iterable[GateReading]) -> Snapsho
         return snapshot
     readings = tuple(GateReading(gate, snapshot.turns_ended, closed.get(gate, "")) for gate in gates)
     return dataclasses.replace(snapshot, gate_readings=readings)
+
+
+def with_profiles(snapshot: Snapshot, profiles: Json) -> Snapshot | None:
+    """As once k0s has written those values to the kubelets' ConfigMaps. None if it has."""
+    minors = {snapshot.hosted, *(each.version.minor for each in snapshot.controllers if each.version)}
+    wanted = {config_map_name(name, minor): profiles[name] for name in profiles for minor in minors if minor}
+    changed = {
+        name: ConfigMap(Metadata(name), {KUBELET: msgspec.json.encode(values).decode()})
+        for name, values in wanted.items()
+        if lacking(served(snapshot.worker_configs.get(name)), values)
+    }
+    return (
+        dataclasses.replace(snapshot, worker_configs=snapshot.worker_configs | changed) if changed else None
+    )
 
 
 def written(snapshot: Snapshot, writes: list[Write]) -> Snapshot:

@@ -1,6 +1,7 @@
 """Pretend agents. Each does at once, and with success, what its Host asks, unless it is known that it would not."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
@@ -20,6 +21,7 @@ from agent.api.host import (
     State,
     Step,
     StepStatus,
+    Upkeep,
 )
 from agent.api.meta import Json
 from agent.api.waits import Code, Wait
@@ -27,6 +29,7 @@ from agent.api.waits import Code, Wait
 # By controller: the fields of k0s.yaml that its running k0s is known to have read.
 Configs = Mapping[str, Json]
 
+_LATER = datetime(9000, 1, 1, tzinfo=UTC)
 _AT_REST = (State.IDLE, State.STAGING, State.BLOCKED, State.PREPARED, State.ROLLED_BACK)
 _IN_A_TURN = (State.SWITCHING, State.VERIFYING, State.PROBATION)
 
@@ -37,14 +40,24 @@ def file_change(host: Host, config: Json | None) -> Json:
     return split(config or {})[0] if machine and machine.dynamic_config else config or {}
 
 
-def needs_restart(host: Host, step: Step, configs: Configs) -> bool:
+def needs_reboot(host: Host, step: Step) -> bool:
+    return bool(step.reboot and not step.spares and step.reboot.due(host.status.upkeep or Upkeep()))
+
+
+def needs_restart(host: Host, step: Step, configs: Configs, changing: Collection[str] = ()) -> bool:
+    """`changing`: the worker profiles whose values the run alters."""
+    upkeep = host.status.upkeep or Upkeep()
+    if needs_reboot(host, step) or (step.restart and step.restart.due(upkeep)):
+        return True
+    if step.profiles and upkeep.profile in changing:
+        return True
     change = file_change(host, step.config)
     # Of a file that is known in part, it is not known that it lacks a field.
     differs = changed_fields(configs.get(host.name, {}), change) or (change and host.name not in configs)
     return step.version not in ("", host.status.version) or bool(differs)
 
 
-def answer(host: Host, configs: Configs) -> HostStatus:
+def answer(host: Host, configs: Configs, changing: Collection[str] = ()) -> HostStatus:
     """What its agent says, short of a restart."""
     spec, status = host.spec, host.status
     if status.agent is None or status.phase not in _AT_REST:
@@ -68,7 +81,7 @@ def answer(host: Host, configs: Configs) -> HostStatus:
         if not unfinished or status.phase is State.BLOCKED:
             return status
     report = StepStatus(spec.step.hash, spec.step.version)
-    restarts = needs_restart(host, spec.step, configs)
+    restarts = needs_restart(host, spec.step, configs, changing)
     if wait := _obstacle(status, spec.step, restarts):
         return replace(status, phase=State.BLOCKED, wait=wait, step=report)
     phase = State.PREPARED if restarts else State.IDLE
@@ -107,6 +120,9 @@ def switched(host: Host) -> Host:
     order, step, was = host.spec.order, host.spec.step, host.status
     assert step is not None
     version = step.version or was.version
+    upkeep = was.upkeep and replace(was.upkeep, started=_LATER, certificates_expire=_LATER)
+    if upkeep and needs_reboot(host, step):
+        upkeep = replace(upkeep, booted=_LATER, reboot_needed="")
     status = replace(
         was,
         phase=State.IDLE,
@@ -117,6 +133,7 @@ def switched(host: Host) -> Host:
         step=StepStatus(step.hash, step.version, done=True),
         order=OrderStatus(order.id, Outcome.SUCCEEDED, order.step),
         journal=order.id,
+        upkeep=upkeep,
         kept=KeptStatus(was.version) if was.version not in ("", version) else was.kept,
     )
     return replace(host, status=status)

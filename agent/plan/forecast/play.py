@@ -9,12 +9,16 @@ from msgspec.structs import replace
 
 from agent.api.errors import AgentError
 from agent.api.host import Host
+from agent.api.meta import Json
+from agent.api.profiles import lacking, profiles_in
+from agent.api.units import moment
 from agent.api.upgrade import Upgrade
 from agent.api.waits import Code, Wait
 from agent.plan.decide import decide
 from agent.plan.forecast import cluster, hosts
 from agent.plan.gates.conditions import worker_budget
 from agent.plan.gates.windows import next_opening
+from agent.plan.run.oldprofiles import maintained, served
 from agent.plan.run.rollout import Rollout
 from agent.plan.run.system import STEADY
 from agent.plan.run.upgrades import Goal, goals_in_line
@@ -44,6 +48,9 @@ class Play:
     # How many workers really go at once. 0 unless more do here.
     _width: int = 0
     _watched: bool = False
+    reboots: list[str] = field(default_factory=list)
+    # The worker profiles that do not have the spec's values yet.
+    changing: set[str] = field(default_factory=set)
 
     @property
     def upgrade(self) -> Upgrade:
@@ -56,7 +63,16 @@ class Play:
         waits = self.upgrade.status.waits
         return tuple(wait for wait in waits if wait.code != Code.CHART and wait.host not in early)
 
+    @property
+    def _profiles(self) -> Json:
+        return profiles_in(config.spec if (config := self.upgrade.spec.config) else None)
+
     def run(self) -> None:
+        self.changing = {
+            name
+            for name, values in self._profiles.items()
+            if any(lacking(served(each), values) for each in maintained(name, self.snapshot))
+        }
         self._settle()
         while self._end_turns() or self._wait_out():
             self._settle()
@@ -74,7 +90,9 @@ class Play:
         raise AgentError("the forecast does not come to an end", "This is a bug. Please report it.")
 
     def _answer(self) -> None:
-        answers = ((host, hosts.answer(host, self.configs)) for host in self.snapshot.hosts.values())
+        answers = (
+            (host, hosts.answer(host, self.configs, self.changing)) for host in self.snapshot.hosts.values()
+        )
         if new := {
             host.name: replace(host, status=said) for host, said in answers if said is not host.status
         }:
@@ -96,6 +114,9 @@ class Play:
         ours = [each for each in going if each.spec.step and each.spec.step.upgrade == self.name]
         begun_here = (each.name for each in ours if not each.status.phase.in_flight)
         self.restarts += [(name, done[name].status.version) for name in begun_here]
+        self.reboots += [
+            each.name for each in ours if each.spec.step and hosts.needs_reboot(each, each.spec.step)
+        ]
         rounds = math.ceil(len(going) / self._width) if self._width else 1
         self.seconds += rounds * max((each.spec.order.probation for each in ours), default=0)
         self._watched = False
@@ -136,6 +157,13 @@ class Play:
             self._watched = True
             self.seconds += STEADY.total_seconds() if goal.name == self.name else 0
             self._tick(STEADY)
+        elif Code.PROFILE in codes and (serving := cluster.with_profiles(self.snapshot, self._profiles)):
+            self.snapshot = serving
+        elif not goal.unfinished and (times := Goal.of(self.upgrade, self.snapshot).awaited.values()):
+            if (wait := min(map(moment, times)) - now) <= timedelta(0):
+                return False
+            self._note(Code.NOT_YET)
+            self._tick(wait)
         elif Code.PAUSED in codes and goal.name == self.name and goal.spec.paused:
             self._note(Code.PAUSED)
             self._edit(paused=False)

@@ -9,6 +9,7 @@ from agent.plan.gates.usergates import gate_wait
 from agent.plan.gates.windows import window_wait
 from agent.plan.hosts.inventory import strangers
 from agent.plan.run.parts import cannot_schedule
+from agent.plan.run.profiles import unserved
 from agent.plan.run.readiness import or_skip
 from agent.plan.run.rollout import Rollout
 from agent.plan.snapshot import Member
@@ -118,6 +119,7 @@ GATES: tuple[Callable[[Rollout, Member], Wait | None], ...] = (
     _skew,
     _budget,
     _scheduling,
+    unserved,
 )
 
 

@@ -5,14 +5,20 @@ from typing import Annotated
 
 import msgspec
 
-from agent.api.core import Node
+from agent.api.core import Node, PodOwner
+from agent.api.kinds import DAEMON_SET
 from agent.api.meta import GROUP, Data, Json
 from agent.api.units import some
 from agent.api.waits import Code, Wait
 from agent.plan.snapshot import Snapshot
+from agent.plan.writes import Write, patch
 
 AUTOPILOT_REMEDY = "If it does not move, remove it with `kubectl delete plan autopilot`."
 KURED_LOCK = "weave.works/kured-node-lock"
+# Our name in that lock. No Node can have it.
+OUR_LOCK = "(k0s-agent)"
+# kured with --concurrency N goes on while the lock lists fewer than N holders.
+_MOST_CONCURRENCY = 32
 SCALE_DOWN_DISABLED = "cluster-autoscaler.kubernetes.io/scale-down-disabled"
 # Present while that annotation is ours. It holds the value from before, and is empty if there was none.
 SCALE_DOWN_WAS = f"{GROUP}/scale-down-was"
@@ -56,7 +62,7 @@ def kured_wait(snapshot: Snapshot) -> Wait | None:
     # Charts give kured's DaemonSet any name and namespace, so it is known by its lock.
     for owner in snapshot.workloads.owners.values():
         lock = owner.metadata.annotations.get(KURED_LOCK)
-        if lock and (holders := kured_holders(lock, snapshot.now)):
+        if lock and (holders := [each for each in kured_holders(lock, snapshot.now) if each != OUR_LOCK]):
             return Wait(
                 Code.KURED,
                 f"kured's lock is held by {some(holders)}",
@@ -64,6 +70,32 @@ def kured_wait(snapshot: Snapshot) -> Wait | None:
                 f"`kubectl -n {owner.metadata.namespace} annotate daemonset {owner.name} {KURED_LOCK}-`.",
             )
     return None
+
+
+def kured_writes(snapshot: Snapshot, wanted: bool) -> list[Write]:
+    """Takes kured's lock while `wanted`, as soon as it is free, and gives it back afterwards."""
+    writes = []
+    for owner in snapshot.daemon_sets:
+        lock = owner.metadata.annotations.get(KURED_LOCK)
+        holders = kured_holders(lock, snapshot.now) if lock else []
+        names = (owner.name, *(owner.metadata.labels.get(key) for key in ("app", "app.kubernetes.io/name")))
+        is_kured = lock is not None or any("kured" in (name or "").split("-") for name in names)
+        if wanted and is_kured and not holders:
+            ours = {
+                "nodeID": OUR_LOCK,
+                "metadata": {"unschedulable": False},
+                "created": snapshot.stamp,
+                "TTL": 0,
+            }
+            both = ours | {"maxOwners": _MOST_CONCURRENCY, "locks": [ours] * _MOST_CONCURRENCY}
+            writes.append(_lock_write(owner, msgspec.json.encode(both).decode()))
+        elif not wanted and set(holders) == {OUR_LOCK}:
+            writes.append(_lock_write(owner, None))
+    return writes
+
+
+def _lock_write(owner: PodOwner, lock: str | None) -> Write:
+    return patch(DAEMON_SET, owner, {"metadata": {"annotations": {KURED_LOCK: lock}}})
 
 
 def scale_down_held(node: Node) -> Json:

@@ -11,6 +11,7 @@ from agent.api.meta import PREPARED_LABEL_PREFIX, Json
 from agent.api.slots import WORKLOADS_ANNOTATION, node_mark
 from agent.plan.gates.neighbours import scale_down_restored
 from agent.plan.hosts.inventory import no_agent_status
+from agent.plan.run import profiles
 from agent.plan.run.faults import journal_ahead
 from agent.plan.run.upgrades import Goal
 from agent.plan.slots.turns import Turns
@@ -32,6 +33,7 @@ def assignment_writes(snapshot: Snapshot, goals: list[Goal], turns: Turns | None
         # The run waits for its own hosts, even one that the selector no longer matches.
         standing[turns.rollout.goal.name] |= in_run
     images = turns.images.wanted if turns and not turns.fault else None
+    may_go_back = profiles.may_go_back(turns.rollout) if turns else set()
     for member in snapshot.members.values():
         host = member.host
         spec = replace(
@@ -41,6 +43,8 @@ def assignment_writes(snapshot: Snapshot, goals: list[Goal], turns: Turns | None
             directories=_directories(member, by_name, standing),
             images=images if member.node and not (turns and member.name in turns.queued) else None,
         )
+        if member.name in may_go_back:
+            spec = replace(spec, old_profiles_for=spec.order.id)
         if member.name not in slots:
             spec = replace(spec, step=_step(member, by_name, turns, member.name in in_run))
             going = member.name in in_run and turns is not None and not turns.fault

@@ -8,6 +8,7 @@ from agent.api.units import some
 from agent.plan.gates.neighbours import AUTOPILOT_REMEDY, autopilot_state
 from agent.plan.hosts.selection import MACHINE_ANNOTATION
 from agent.plan.report.pins import pin_warnings
+from agent.plan.run import profiles
 from agent.plan.run.rollout import Rollout
 
 _AUTOPILOT_WEDGED = (
@@ -43,6 +44,7 @@ def warnings(rollout: Rollout) -> Iterator[str]:
             "Keep their kubelets within the skew policy yourself."
         )
     yield from pin_warnings(rollout)
+    yield from profiles.left_out(rollout)
     yield from rollout.system.warnings()
     found = defaultdict(list)
     for member in members:

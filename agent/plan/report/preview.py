@@ -87,6 +87,8 @@ class Preview(Data, frozen=True):
     # The evicted pods that have an emptyDir, and the pods with no owner that a drain leaves.
     losing_data: tuple[str, ...] = ()
     bare_pods: tuple[str, ...] = ()
+    # Those of `order` that would reboot.
+    reboots: tuple[str, ...] = ()
 
 
 def preview(upgrade: Upgrade, snapshot: Snapshot, files: Configs | None = None) -> Preview:
@@ -131,6 +133,7 @@ def preview(upgrade: Upgrade, snapshot: Snapshot, files: Configs | None = None) 
         config_diff=tuple(diff),
         losing_data=tuple(pod.key for pod in data) if spec.drain.delete_empty_dir_data else (),
         bare_pods=tuple(pod.key for pod in forced if pod.owner is None and not spec.drain.force),
+        reboots=tuple(played.reboots),
     )
 
 
@@ -174,7 +177,9 @@ def _unmade(played: Play) -> list[tuple[str, str]]:
     moving = {name for name, _ in moves}
     staying = (each for each in rollout.pending if each.name not in moving and each.name in rollout.steps)
     for_config = [
-        each for each in staying if needs_restart(each.host, rollout.steps[each.name], played.configs)
+        each
+        for each in staying
+        if needs_restart(each.host, rollout.steps[each.name], played.configs, played.changing)
     ]
     return [*((each.name, each.status.version) for each in for_config), *moves]
 
@@ -252,7 +257,7 @@ def _notes(rollout: Rollout, order: Sequence[str], played: Play, assumed: set[st
     if order:
         yield from warnings(rollout)
     yield from _costs_of_going_back(rollout, order)
-    if rollout.run.ended:
+    if rollout.run.ended and not order:
         if rollout.goal.upgrade.status.phase is Phase.COMPLETE:
             yield "it is already Complete with this spec, so only `agentctl retry` starts a run"
         return

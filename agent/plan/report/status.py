@@ -1,14 +1,14 @@
 """An Upgrade's status: what is observed, summed up."""
 
 from collections.abc import Iterable, Iterator
-from datetime import datetime
+from datetime import datetime, timedelta
 from itertools import chain, islice
 
 from msgspec.structs import replace
 
 from agent.api.kinds import UPGRADE
 from agent.api.meta import replacing_patch, to_json
-from agent.api.units import seconds, some
+from agent.api.units import moment, seconds, some
 from agent.api.upgrade import ABORTED, Condition, Failure, Phase, Run, UpgradeStatus
 from agent.api.waits import Code, Wait
 from agent.plan.report import notes, verdict
@@ -17,6 +17,7 @@ from agent.plan.run.failures import LONGEST_CAUSE, failures, release_of, tried_b
 from agent.plan.run.faults import ABORT, RELEASE_FAILED
 from agent.plan.run.route import new_run, refused_start
 from agent.plan.run.upgrades import Goal, way_back
+from agent.plan.run.wishes import outstanding, rolled_back_since
 from agent.plan.slots.turns import Turns
 from agent.plan.snapshot import Snapshot
 from agent.plan.writes import Note, Write, patch
@@ -48,6 +49,8 @@ def started(goal: Goal, snapshot: Snapshot) -> UpgradeStatus:
 
 
 def _requests_at_start(goal: Goal, run: Run) -> Iterator[str]:
+    if run.due:
+        yield run.due
     if run.paused:
         yield "it is still paused"
     elif goal.requests.pause and not (goal.requests.retry or run.rollback):
@@ -75,7 +78,8 @@ def _followed_by(run: Run, status: UpgradeStatus) -> UpgradeStatus:
 
 
 def _taking_back(run: Run) -> str:
-    return run.cause and f"{run.cause}. Taking {some(run.hosts)} back to {run.version}."
+    what = f"{some(run.hosts)} back to {run.version}" if run.version else "the worker profile back"
+    return run.cause and f"{run.cause}. Taking {what}."
 
 
 def running(turns: Turns, waits: list[Wait], slots_moving: bool, busy: bool) -> UpgradeStatus:
@@ -93,6 +97,10 @@ def running(turns: Turns, waits: list[Wait], slots_moving: bool, busy: bool) -> 
     warnings = chain(filter(None, [_taking_back(run)]), notes.warnings(rollout), turns.images.warnings())
     if not run.ready and not turns.preparing and not turns.fault:
         run = replace(run, ready=now)
+    if rollout.profiles and not (
+        turns.stopped or turns.preparing or any(e.controller for e in rollout.pending)
+    ):
+        run = replace(run, configured=True)
     if turns.fault:
         run = replace(run, message=turns.fault, reason=turns.coded_fault[1])
     elif not run.rollback:
@@ -147,7 +155,7 @@ def _failed_system(turns: Turns) -> Iterator[Failure]:
 def _halt(turns: Turns) -> str:
     """The first fault, and what has become of the cluster besides."""
     run = turns.rollout.run
-    before = run.cause and f"{run.cause}. The way back to {run.version} has halted too:"
+    before = run.cause and f"{run.cause}. The way back{run.version and f' to {run.version}'} has halted too:"
     down = turns.rollout.system.finding
     besides = takeback.system_fault(turns.rollout) or (down and f"Also, {down}.")
     return " ".join(filter(None, dict.fromkeys([before, turns.fault, besides])))
@@ -166,7 +174,7 @@ def overturned(goal: Goal, run: Run, snapshot: Snapshot) -> UpgradeStatus | None
         return None
     if fault := tried_before(goal.spec, (run.version,), failures(goal, snapshot, run)):
         return _ended(status, replace(run, reason=RELEASE_FAILED), Phase.HALTED, fault, now)
-    if not (back := verdict.rolled_back_since(run, status.skipped, snapshot)):
+    if not (back := rolled_back_since(run, status.skipped, snapshot)):
         return None
     record = way_back(goal, now, back[0].status.version, tuple(each.name for each in back))
     message = (
@@ -183,6 +191,8 @@ def _last_phase(run: Run) -> Phase:
 
 
 def _completion(run: Run, done: int, skipped: tuple[str, ...]) -> str:
+    if run.cause and not run.version:
+        return f"{run.cause}. The worker profile {some(run.old_profiles)} has its old values again."
     if run.cause and skipped:
         return (
             f"{run.cause}. {some(skipped)} was skipped on the way back to {run.version}, and may lead again."
@@ -274,8 +284,25 @@ def _note(name: str, was: UpgradeStatus, status: UpgradeStatus, unmet: str) -> N
     return Note(name, unmet, status.message, warning=True) if unmet and _holding(was, "Ready") else None
 
 
+def _awaiting(goal: Goal, status: UpgradeStatus, now: datetime) -> UpgradeStatus:
+    """A run that is over does not make the Upgrade Complete while the spec names a time that is still to come."""
+    times = outstanding(goal.spec, status.run) if status.run and status.phase is Phase.COMPLETE else {}
+    remedy = "None needed. To call it off, remove that field, or run `agentctl abort`."
+    waits = [
+        Wait(
+            Code.NOT_YET,
+            f"the {name} begins at {after}",
+            remedy,
+            deadline=moment(after) + timedelta(minutes=5),
+        )
+        for name, after in sorted(times.items(), key=lambda each: moment(each[1]))
+    ]
+    return _waiting(goal, status, Phase.PENDING, waits[:1], now) if waits else status
+
+
 def status_write(goal: Goal, status: UpgradeStatus, snapshot: Snapshot) -> Write | None:
     upgrade = goal.upgrade
+    status = _awaiting(goal, status, snapshot.now)
     status, unmet = verdict.observed(goal, status, snapshot)
     failed = failures(goal, snapshot, status.run, status.failed)
     status = replace(status, observed_generation=upgrade.metadata.generation, failed=failed)

@@ -61,14 +61,6 @@ def _differs(goal: Goal, member: Member) -> bool:
     return _lacks_directories(goal, member) or bool(version and status.version not in ("", version))
 
 
-def rolled_back_since(run: Run, skipped: tuple[str, ...], snapshot: Snapshot) -> list[Member]:
-    """The hosts that a person has taken back, on the host itself, from what this Complete run brought."""
-    target = Version.of(run.version)
-    members = (snapshot.members.get(name) for name in run.hosts if target and name not in skipped)
-    back = (each for each in members if each and each.status.phase is State.ROLLED_BACK)
-    return [each for each in back if target and each.version and each.version < target]
-
-
 def left_behind(run: Run, members: list[Member]) -> str:
     """For a halt: the hosts that stay on the new version, and the way back. Empty if there are none."""
     ahead = [

@@ -57,10 +57,8 @@ def _manages(entry: FieldManager, path: tuple[str, ...]) -> bool:
     return True
 
 
-def settle(rollout: Rollout) -> Write | Wait | None:
-    """What is left to do or see, once every host is done."""
-    if rollout.spec.config is None:
-        return None
+def write_due(rollout: Rollout) -> Write | Wait | None:
+    """None once the ClusterConfig has the change, or needs none."""
     change, current = _dynamic_change(rollout), rollout.snapshot.cluster_config
     if change and current is None:
         remedy = "Check that every controller runs with --enable-dynamic-config."
@@ -71,6 +69,17 @@ def settle(rollout: Rollout) -> Write | Wait | None:
         changed = ", ".join(".".join(path) for path in fields)
         note = Note(rollout.goal.name, "ConfigChanged", f"changed {changed}")
         return patch(CLUSTER_CONFIG, current, body, note)
+    return None
+
+
+def settle(rollout: Rollout) -> Write | Wait | None:
+    """What is left to do or see, once every host is done."""
+    if rollout.spec.config is None:
+        return None
+    if rollout.profiles and not rollout.run.configured:
+        return Wait(Code.PROFILE, "the kubelets are next", "None needed.")
+    if due := write_due(rollout):
+        return due
     listed = reduce(lambda part, key: part.get(key, {}), ("extensions", "helm"), rollout.spec.config.spec)
     values = {chart["name"]: chart.get("values") for chart in listed.get("charts", ())}
     for name, version in wanted_charts(rollout.spec.config.spec).items():

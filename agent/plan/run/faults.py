@@ -5,10 +5,11 @@ from itertools import pairwise
 
 from agent.api.host import Host, Outcome, State
 from agent.api.slots import Slot
-from agent.api.units import some
+from agent.api.units import some, spoken
 from agent.api.upgrade import ABORTED
 from agent.plan.run import clusterconfig
 from agent.plan.run.failures import tried_before
+from agent.plan.run.reboots import TIMEOUTS_TO_BOOT, away
 from agent.plan.run.rollout import Rollout, source_for
 from agent.plan.run.route import refused_rollback
 from agent.plan.run.takeback import kubelets_ahead, system_fault
@@ -58,6 +59,14 @@ def _failed_slots(rollout: Rollout) -> Iterator[str]:
     for host in everyone:
         if host and rollout.answer(host):
             yield _reported_failure(host)
+
+
+def _not_back(rollout: Rollout) -> Iterator[str]:
+    for slot in rollout.slots.values():
+        host = rollout.snapshot.hosts.get(slot.host)
+        if host and (wait := away(slot, host)) and wait.overdue(rollout.snapshot.now):
+            waited = spoken(TIMEOUTS_TO_BOOT * slot.health_timeout)
+            yield f"{slot.host} has not come back from its reboot in {waited}, and keeps its slot. {wait.remedy}"
 
 
 def _abort(rollout: Rollout) -> Iterator[str]:
@@ -164,6 +173,7 @@ def _said_before(rollout: Rollout) -> Iterator[str]:
 # With the code of each, which stands in the run's `reason` and in the metrics.
 FAULTS: dict[Callable[[Rollout], Iterator[str]], str] = {
     _failed_slots: "TurnFailed",
+    _not_back: "HostNotBack",
     _abort: ABORTED,
     _system_down: "SystemDown",
     _lost_records: "RecordsLost",

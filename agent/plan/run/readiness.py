@@ -41,7 +41,7 @@ def unready(rollout: Rollout, member: Member) -> Wait | None:
         making = Wait(Code.HOOK, "making its directories, and running their hooks", remedy, name)
         return relayed(member.host, making)
     step = rollout.steps[name]
-    if (step.version or step.config) and member.trouble:
+    if step.may_restart and member.trouble:
         remedy = or_skip("Run `agentctl status` there, and mend what it names.", name)
         return Wait(Code.HOST_UNHEALTHY, member.trouble, remedy, name)
     return None

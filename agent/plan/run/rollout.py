@@ -7,13 +7,15 @@ from msgspec.structs import replace
 
 from agent.api.host import Host, OrderStatus, Outcome, Source, Spare, Step, StepStatus
 from agent.api.meta import Json, digest
+from agent.api.profiles import profiles_in
 from agent.api.slots import Slot
-from agent.api.upgrade import Failure, Run, UpgradeSpec
+from agent.api.upgrade import ConfigChange, Failure, Run, UpgradeSpec
 from agent.api.waits import Wait
 from agent.plan.gates.neighbours import autopilot_wait, kured_wait
 from agent.plan.run.failures import config_release, failures, release_of
 from agent.plan.run.system import SystemHealth
 from agent.plan.run.upgrades import Goal, run_key
+from agent.plan.run.wishes import reboot_step, restart_step
 from agent.plan.snapshot import Member, Snapshot
 from agent.releases.official import ARCHITECTURES, is_official, official_source
 from agent.releases.stops import official_stops, route
@@ -69,9 +71,17 @@ class Rollout:
         if self.run.cause and self.run.system and self.run.system.inherited:
             # The cluster is broken until this is done, and evicted pods might not start elsewhere.
             spec = replace(spec, probation="0s", drain=replace(spec.drain, enabled=False))
-        if self.run.rollback:
-            return replace(spec, version=self.run.version, binaries=(), bundles=(), config=None)
-        return spec
+        if not self.run.rollback:
+            return spec
+        listed = [{"name": name, "values": values} for name, values in self.run.old_profiles.items()]
+        config = ConfigChange({"workerProfiles": listed}, force=True) if listed else None
+        spec = replace(spec, version=self.run.version, binaries=(), bundles=(), config=config)
+        return replace(spec, restart=None, reboot=None)
+
+    @cached_property
+    def profiles(self) -> Json:
+        """By name, the values that it gives worker profiles."""
+        return profiles_in(self.spec.config.spec if self.spec.config else None)
 
     @cached_property
     def key(self) -> str:
@@ -133,7 +143,16 @@ class Rollout:
     @cached_property
     def versions_by_hash(self) -> dict[str, Version | None]:
         """Every step of the run, past or to come."""
-        return {fingerprint: version for (_, _, version), fingerprint in self._hashes.items()}
+        found = {fingerprint: version for (_, _, version), fingerprint in self._hashes.items()}
+        return found | ({self._reload_hash: self.target} if self.profiles else {})
+
+    @cached_property
+    def _reload_hash(self) -> str:
+        return digest(self.key, "profiles")
+
+    def reloads(self, member: Member) -> bool:
+        """Whether it is a controller that is done but for its kubelet's profile, which needs a step of its own."""
+        return self.run.configured and member.controller and member.needs_node
 
     @cached_property
     def _hashes(self) -> dict[tuple[str, bool, Version | None], str]:
@@ -179,7 +198,8 @@ class Rollout:
 
     def rank(self, member: Member, version: Version | None) -> tuple[tuple[Version, ...], int]:
         """Restarts of a lower rank all come first, so that no kubelet is ever ahead of an API server."""
-        return (version,) if version else (), 1 if member.controller else 0 if self.goes_back(member) else 2
+        among = 3 if self.reloads(member) else 1 if member.controller else 0 if self.goes_back(member) else 2
+        return (version,) if version else (), among
 
     @cached_property
     def steps(self) -> dict[str, Step]:
@@ -190,7 +210,15 @@ class Rollout:
             if each.arch
         }
         resolved = {kind: self._step(*kind) for kind in set(kinds.values())}
-        return {name: resolved[kind] for name, kind in kinds.items()}
+        steps = {name: resolved[kind] for name, kind in kinds.items()}
+        for name in (each.name for each in self.controllers if each.name in steps and self.reloads(each)):
+            step = replace(steps[name], hash=self._reload_hash, config=None, restart=None, reboot=None)
+            steps[name] = replace(step, profiles=self.profiles, needs=(*step.needs, "profiles"))
+        return steps
+
+    @cached_property
+    def controllers(self) -> list[Member]:
+        return [each for each in self.members if each.controller]
 
     def _step(self, arch: str, controller: bool, kubelet: bool, versions: tuple[Version, ...]) -> Step:
         version = versions[0] if versions else None
@@ -202,7 +230,10 @@ class Rollout:
         bundles = tuple(
             Source(each.url, each.sha256) for each in self.spec.bundles if kubelet and each.arch == arch
         )
-        parts = {"binary": binary, "spares": spares, "bundles": bundles, "config": config}
+        restart, reboot = restart_step(self.spec, self.run, controller), reboot_step(self.spec, self.run)
+        profiles = self.profiles if self.profiles and not controller and version == self.target else None
+        parts: Json = {"binary": binary, "spares": spares, "bundles": bundles, "config": config}
+        parts |= {"restart": restart, "reboot": reboot, "profiles": profiles}
         return Step(
             hash=self._hashes[arch, controller, version],
             upgrade=self.goal.name,
@@ -213,6 +244,9 @@ class Rollout:
             bundles=bundles,
             config=config,
             needs=tuple(name for name, part in parts.items() if part),
+            restart=restart,
+            reboot=reboot,
+            profiles=profiles,
         )
 
     def _binary(self, arch: str, version: Version | None) -> Source | None:
@@ -226,7 +260,7 @@ class Rollout:
         """What its next restart puts to the test."""
         step, report = self.steps[member.name], self.report(member)
         if step.version in ("", member.status.version):
-            return config_release(self.spec)
+            return config_release(self.spec) if self.spec.config else ""
         return release_of(
             step.version, (step.binary and step.binary.sha256) or (report and report.sha256) or ""
         )
@@ -294,6 +328,6 @@ class Rollout:
     def system(self) -> SystemHealth:
         # Under dynamic config a change reaches the stacks with no turn at all.
         touched = bool(self.slots or self.begun or (self.spec.config and self.run.ready))
-        waiting = any(each.controller for each in self.pending)
+        waiting = any(each.controller for each in self.pending) and not self.run.configured
         skip = self.goal.requests.skip
         return SystemHealth(self.run, self.snapshot, self.spec.health_timeout, skip, touched, waiting)

@@ -6,9 +6,11 @@ from msgspec.structs import replace
 
 from agent.api.requests import Requests
 from agent.api.upgrade import Run
+from agent.plan.run.oldprofiles import old_profiles
 from agent.plan.run.rollout import Rollout
 from agent.plan.run.system import left_by
 from agent.plan.run.upgrades import Goal, next_run, way_back
+from agent.plan.run.wishes import with_times_that_have_come
 from agent.plan.snapshot import Member, Snapshot
 from agent.releases.version import Version
 
@@ -25,6 +27,8 @@ def new_run(goal: Goal, snapshot: Snapshot) -> Run:
         digests = {each.arch: each.sha256 for each in spec.binaries if each.sha256 and not each.version}
         run = replace(next_run(goal, snapshot.stamp), digests=digests, retried=goal.retry)
         run = replace(run, version=spec.version or "", hosts=goal.selection.hosts)
+        run = with_times_that_have_come(run, spec, snapshot.now)
+        run = replace(run, due=goal.due, old_profiles=old_profiles(spec, last, snapshot))
     run = replace(run, system=left_by(last))
     rollout = Rollout(dataclasses.replace(goal, requests=Requests(run.id, skip=run.skip)), run, snapshot)
     return replace(run, path=tuple(map(str, rollout.stops)), restarts=len(itinerary(rollout)))

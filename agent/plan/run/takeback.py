@@ -1,9 +1,10 @@
-"""Taking the controllers back when their release's system pods do not come up. No single host can see that."""
+"""What no single host can take back: a release whose system pods do not come up, and a worker profile."""
 
 from msgspec.structs import replace
 
 from agent.api.units import some
 from agent.api.upgrade import Run
+from agent.plan.run import profiles
 from agent.plan.run.rollout import Rollout
 from agent.plan.run.route import refused_rollback
 from agent.plan.run.system import left_by
@@ -27,10 +28,12 @@ def system_fault(rollout: Rollout) -> str:
 
 
 def next_run(rollout: Rollout, halted: Run) -> Run | None:
-    """The run that takes the controllers back, if one is due and safe."""
+    """The run that takes the controllers or a worker profile back, if one is due and safe."""
     system = rollout.system
-    if halted.rollback or not (system.failure and system.broken_by_release and system.moved):
+    if halted.rollback:
         return None
+    if not (system.failure and system.broken_by_release and system.moved):
+        return _profiles_back(rollout, halted)
     kept = system.moved[0].status.kept
     if kept is None or _refusal(rollout):
         return None
@@ -43,6 +46,15 @@ def next_run(rollout: Rollout, halted: Run) -> Run | None:
         system=left_by(halted),
         images=halted.images,
     )
+
+
+def _profiles_back(rollout: Rollout, halted: Run) -> Run | None:
+    goal = rollout.goal
+    if not profiles.broken(rollout) or goal.paused or goal.requests.abort:
+        return None
+    run = way_back(goal, rollout.snapshot.stamp, "", halted.hosts)
+    run = replace(run, reason=halted.reason, cause=halted.message.rstrip("."), system=left_by(halted))
+    return replace(run, old_profiles=halted.old_profiles)
 
 
 def kubelets_ahead(workers: list[Member], version: Version) -> list[str]:

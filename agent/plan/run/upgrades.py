@@ -14,6 +14,7 @@ from agent.api.requests import Requests, requests_for, still_in_force
 from agent.api.upgrade import Run, Upgrade, UpgradeSpec
 from agent.api.validation import checked
 from agent.plan.hosts.selection import Selection, select
+from agent.plan.run import wishes
 from agent.plan.snapshot import Snapshot
 
 
@@ -22,7 +23,8 @@ def inputs_hash(spec: UpgradeSpec) -> str:
     # These two go in as text, because in a label or a config an empty value means something.
     hosts = spec.hosts and repr(_sorted(to_json(spec.hosts)))
     config = spec.config and (repr(_sorted(spec.config.spec)), spec.config.force)
-    return digest(spec.version, spec.binaries, hosts, spec.directories, config, *spec.bundles)
+    later = ({name: each} for name in ("restart", "reboot") if (each := getattr(spec, name)))
+    return digest(spec.version, spec.binaries, hosts, spec.directories, config, *spec.bundles, *later)
 
 
 def _sorted(value: object) -> object:
@@ -54,6 +56,8 @@ class Goal:
     inputs: str
     requests: Requests
     selection: Selection
+    # Why a new run is due though nobody has asked for one. Empty if none is.
+    due: str = ""
 
     @classmethod
     def of(cls, upgrade: Upgrade, snapshot: Snapshot) -> "Goal":
@@ -63,7 +67,11 @@ class Goal:
         except BadInput as error:
             return cls(upgrade, upgrade.spec, str(error), "", requests_for(upgrade), Selection((), ""))
         selection = select(spec, snapshot.members.values())
-        return cls(upgrade, spec, "", inputs, requests_for(upgrade), selection)
+        requests, last, due = requests_for(upgrade), upgrade.status.run, ""
+        if last and last.inputs == inputs and last.ended and (spec.restart or spec.reboot):
+            members = [snapshot.members[name] for name in selection.hosts if name not in requests.skip]
+            due = wishes.due(spec, last, members, spec.paused or requests.pause, snapshot)
+        return cls(upgrade, spec, "", inputs, requests, selection, due)
 
     @property
     def name(self) -> str:
@@ -75,7 +83,15 @@ class Goal:
         run = self.upgrade.status.run
         if run is None or run.inputs != self.inputs or (run.ended and self.retry) or self.rollback:
             return None
-        return run
+        # An abort of what is still to come is answered at once, by a run that halts as it starts.
+        return None if self.due or (self.awaited and self.handed_on.abort) else run
+
+    @property
+    def awaited(self) -> dict[str, str]:
+        """After a Complete run, the times in the spec that it did not cover."""
+        run = self.upgrade.status.run
+        complete = run and run.result == "Complete" and not run.rollback and not self.invalid
+        return wishes.outstanding(self.spec, run) if run and complete else {}
 
     @property
     def retry(self) -> bool:

@@ -38,6 +38,7 @@ from agent.plan.gates.neighbours import scale_down_held
 from agent.plan.run.failures import release_failed
 from agent.plan.run.faults import slot_failure
 from agent.plan.run.readiness import or_skip, relayed, unconfirmed
+from agent.plan.run.reboots import away
 from agent.plan.run.rollout import node_agrees
 from agent.plan.slots.turns import Turns
 from agent.plan.snapshot import Member, Snapshot, Workloads
@@ -146,6 +147,8 @@ def _while_open(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns | N
     # An accepted order is never withdrawn. Nor is one whose Host was made anew, until its agent has spoken.
     if reported is None or reported.outcome in (Outcome.ACCEPTED, Outcome.STRANDED):
         silent = _silent(slot, "waiting for its agent to report on the restart", ordered)
+        if rebooting := away(slot, host):
+            return Move(wait=rebooting)
         if status.unknown:
             return Move(wait=replace(silent, code=Code.UNKNOWN, reason=f"in its turn, {status.unknown}"))
         wait = relayed(host, silent)

@@ -1,0 +1,51 @@
+"""Restarting k0s so that its kubelet reads a changed worker profile, which it does only as it starts."""
+
+from itertools import pairwise
+from pathlib import Path
+
+from agent.api.errors import AgentError
+from agent.api.host import Step
+from agent.api.profiles import lacking
+from agent.api.units import some
+from agent.host.k0s.install import Install
+from agent.host.k0s.process import Process, child
+from agent.host.k0s.settings import first_document
+from agent.host.state.journal import Attempt
+from agent.host.state.observation import Running
+from agent.host.work import nothing
+
+keep, apply, on_disk, undo = nothing.keep, nothing.change, nothing.on_disk, nothing.change
+
+
+def in_effect(step: Step, running: Running, switched: bool) -> bool:
+    return switched or not _lack(step, running.install, running.process)
+
+
+def shortfall(attempt: Attempt, process: Process) -> str:
+    return _lack(attempt.step, attempt.install, process)
+
+
+def _lack(step: Step, install: Install, k0s: Process) -> str:
+    """By the file that the running kubelet was given. k0s's cache of the profile may be newer than that."""
+    wanted = (step.profiles or {}).get(install.profile) if install.role.runs_kubelet else None
+    if not wanted:
+        return ""
+    kubelet = child(install, k0s, "kubelet")
+    flags = _flags(kubelet.args() if kubelet else [])
+    try:
+        found = first_document(Path(install.data_dir, flags["config"])) if "config" in flags else None
+    except AgentError as error:
+        return f"its kubelet's configuration cannot be read: {error.cause}"
+    if not isinstance(found, dict):
+        return "no kubelet is seen running with a configuration file"
+    if fields := lacking(found, wanted):
+        return f"its kubelet does not have the profile's {some(fields)}"
+    ours = {name.removeprefix("--").replace("-", "") for name in install.kubelet_args}
+    # A flag's feature gates are added to those of the file. Any other flag wins over it.
+    overridden = [key for key in wanted if key.lower() in ours - {"featuregates"}]
+    return f"--kubelet-extra-args overrides the profile's {some(overridden)}" if overridden else ""
+
+
+def _flags(words: list[str]) -> dict[str, str]:
+    split = ((word.removeprefix("--").partition("="), after) for word, after in pairwise([*words, ""]))
+    return {name: value if equals else after for (name, equals, value), after in split}

@@ -1,0 +1,56 @@
+"""Restarting k0s as it is: on request, or so that a controller issues its certificates anew."""
+
+import threading
+import time
+from datetime import UTC, datetime
+from functools import lru_cache
+from pathlib import Path
+
+from agent.api.errors import AgentError
+from agent.api.host import Step
+from agent.api.units import spoken
+from agent.host.act.jobs import Job
+from agent.host.k0s.install import find_install
+from agent.host.k0s.process import Process
+from agent.host.state import tasks
+from agent.host.state.journal import Attempt
+from agent.host.state.observation import Running
+from agent.host.work import nothing
+
+READ_TIMEOUT = 60
+
+keep, apply, on_disk, undo = nothing.keep, nothing.change, nothing.on_disk, nothing.change
+
+
+def in_effect(step: Step, running: Running, switched: bool) -> bool | None:
+    due = step.restart is not None and not switched and step.restart.due(running.upkeep)
+    return None if due is None else not due
+
+
+def shortfall(attempt: Attempt, process: Process) -> str:
+    wanted = attempt.step.restart
+    if wanted is None or wanted.expiring_before is None:
+        return ""
+    if isinstance(found := _issued_by(process), AgentError):
+        return f"its certificates cannot be read: {found.cause}"
+    path, expiry = min(found.items(), key=lambda each: each[1])
+    if expiry >= time.time() + wanted.lasting:
+        return ""
+    when = datetime.fromtimestamp(expiry, UTC)
+    said = f"{path} expires at {when:%Y-%m-%d %H:%M} UTC, within {spoken(wanted.lasting)}"
+    if Path(path).stat().st_mtime >= process.started_at() - 1:
+        return f"{said}, though k0s has issued it anew. Raise k0s's ca.certificatesExpireAfter, or lower the threshold"
+    return (
+        f"{said}, and k0s has not renewed it. It renews only what it has signed, with a CA whose key it has"
+    )
+
+
+@lru_cache(maxsize=1)
+def _issued_by(process: Process) -> dict[str, float] | AgentError:
+    """In a child, since the library that reads certificates is too large for the daemon."""
+    ended = threading.Event()
+    job = Job(tasks.ReadExpiries(find_install()), tasks.Expiries, ended.set)
+    if job.result() is None and not ended.wait(READ_TIMEOUT):
+        job.kill()
+    found = job.result() or AgentError(f"that took more than {spoken(READ_TIMEOUT)}")
+    return found if isinstance(found, AgentError) else found.issued or AgentError("there are none")
