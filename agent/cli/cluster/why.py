@@ -60,7 +60,8 @@ def after_a_halt(upgrade: Upgrade) -> str:
         return "Correct the Upgrade's spec. No retry can help until then."
     return (
         f"Mend the cause, then run {retry} or change spec.retry. "
-        "Of other edits, only one of version, binaries, bundles, hosts, directories, config, restart or reboot starts a run, "
+        "Of other edits, only one of version, binaries, bundles, hosts, directories, config, restart or reboot "
+        "starts a run, "
         "and a release that has failed is tried again only by a retry."
     )
 
