@@ -102,7 +102,7 @@ def main():
         add(f"--{name}", nargs="+", choices=choices, default=choices, metavar=name.upper(), help=listed)
     add("--lanes", type=int, default=4, metavar="N", help="hosts that are cut side by side (default: 4)")
     add("-k", metavar="EXPRESSION", help="the cluster tests to run, as for pytest")
-    add("--schedules", type=int, default=100_000, metavar="N", help="to simulate (default: 100000)")
+    add("--schedules", type=int, default=1_000_000, metavar="N", help="to simulate (default: 1000000)")
     options = parser.parse_args()
     if unknown := set(options.parts) - {*PARTS, "sum"}:
         parser.error(f"no part is named {min(unknown)}")

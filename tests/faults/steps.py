@@ -47,11 +47,17 @@ RESTORE = Scene(
     ("Snapshot", "back/Restore", "back/Restore+swapped"),
     roles=("controller", "single"),
 )
-SCENES = (UPGRADE, ROLLBACK, STRANDING, RESTORE)
+# A new version and a reboot in one turn.
+REBOOT = Scene(None, State.IDLE, ("Reboot", "Verify+rebooted"))
+# No file changes, as when certificates are renewed or a kubelet loads a profile.
+RESTART = Scene(None, State.IDLE, ("Stop+restart", "Start+restart", "Verify+restart"))
+SCENES = (UPGRADE, ROLLBACK, STRANDING, RESTORE, REBOOT, RESTART)
 
 # The sweep fails if it sees a host in one of these.
 EXCUSED = {
     "NoAgent": "It is the phase of a Host that no agent has reported to, so there is nothing to cut.",
+    "Unknown": "It is what the cluster says of a host that has been cut.",
+    "back/Reboot": "A rollback does not reboot.",
     **dict.fromkeys(("BeforeRollback", "Restore", "AfterRollback"), "Only a rollback has this leg."),
     **dict.fromkeys(
         ("back/AfterDrain", "back/BeforeSwitch", "back/Check", "back/Snapshot"),
@@ -71,6 +77,7 @@ def _states():
     states |= {str(state): state for state in State if state not in states.values()}
     # Moments within a step, at which the world is ahead of the journal.
     moments = ("Prepared+accepted", "Stop+swapped", "back/Stop+swapped", "back/Restore+swapped")
+    moments += ("Verify+rebooted", *RESTART.steps)
     return states | {moment: states[moment.partition("+")[0]] for moment in moments}
 
 

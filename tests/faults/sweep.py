@@ -18,7 +18,7 @@ from agent.paths import HOOKS_DIR
 from tests.e2e import kit
 from tests.faults.mirror import mirror
 from tests.faults.outside import K0S, Outside, replace_binary
-from tests.faults.steps import EXCUSED, RESTORE, SCENES, STATES, STRANDING
+from tests.faults.steps import EXCUSED, REBOOT, RESTART, RESTORE, SCENES, STATES, STRANDING
 from tests.faults.trap import STATE_DIR, Trap, read_step
 from tests.lab.base import say
 from tests.lab.cluster import LOGS, Lab
@@ -99,20 +99,42 @@ class Run:
         assert outside.ask(CONFIG_MAPS, "POST", token)
         with mirror(self.lab, version, self.scene.fault, self._manner) as binary:
             spec = {"version": version, "binaries": [binary], "hosts": {"names": [name]}, **kit.QUICK}
-            ended = self._follow({**spec, "onFailure": "Restore"} if self.scene is RESTORE else spec)
+            was = self._boot_and_k0s()
+            ended = self._follow(self._for_the_scene(spec))
 
         # A reboot before anything has changed costs the host its turn, and two in a row halt the run.
         refused = self.lane.kind == "power" and len(self.cuts) > 1 and "order twice" in ended["message"]
         upgraded = self.scene.ends is State.IDLE and not refused
-        now = (version, binary["sha256"]) if upgraded else old
+        now = (version, binary["sha256"]) if upgraded and self.scene is not RESTART else old
         assert ended["phase"] == ("Complete" if upgraded else "Halted"), ended
         said = outside.assert_settled(name, *now)
         assert refused or said["phase"] == self.scene.ends, said
         kit.eventually(lambda: outside.status()["version"] == now[0], f"the Upgrade to show {now[0]}", 30)
+        boot, k0s = self._boot_and_k0s()
+        assert refused or self.scene is not REBOOT or boot != was[0], "it has not rebooted"
+        assert refused or self.scene is not RESTART or (boot, k0s) != was, "k0s has not restarted"
         assert outside.ask(f"{CONFIG_MAPS}/{token['metadata']['name']}")
         assert refused or ("datastore was restored" in said["message"]) == (self.scene is RESTORE), said
-        self.ended_on = "new" if upgraded else "old"
+        self.ended_on = "old" if now == old else "new"
         say(f"{time.strftime('%X')} {self.lane}: ended on the {self.ended_on} version")
+
+    def _boot_and_k0s(self):
+        name = self.host.name
+        return self.lab.on(name, "cat", "/proc/sys/kernel/random/boot_id").stdout, self.outside.running(name)[
+            0
+        ]
+
+    def _for_the_scene(self, spec):
+        if self.scene not in (REBOOT, RESTART):
+            return {**spec, "onFailure": "Restore"} if self.scene is RESTORE else spec
+        # Starts are known to the second.
+        time.sleep(1)
+        now = {"after": f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"}
+        return (
+            {**spec, "reboot": now}
+            if self.scene is REBOOT
+            else {"hosts": spec["hosts"], "restart": now, **kit.QUICK}
+        )
 
     def _install_hooks(self):
         """A hook's leg is entered only if the host has such a hook."""

@@ -87,6 +87,10 @@ def _leg(root, attempt):
     if leg == "Stop" and attempt.get("staged"):
         is_old = (root / BIN_DIR / "k0s").samefile(root / attempt["before"]["kept"]["binary"].lstrip("/"))
         leg += "+swapped" * (is_old == back)
+    if leg in ("Stop", "Start", "Verify") and attempt["step"].get("restart") and not back:
+        return f"{leg}+restart"
+    if leg == "Verify" and attempt.get("rebooted") and not back:
+        return "Verify+rebooted"
     if leg == "Restore":
         stamp = attempt["backup"].rpartition("k0s_backup_")[2].removesuffix(".tar.gz")
         # k0s's data directory lies beside the overlay.

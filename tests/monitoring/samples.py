@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 import msgspec
 
 from agent.api.core import Lease
-from agent.api.host import Finding, Host, HostStatus, Report, Result, State, StepStatus, as_unknown
+from agent.api.host import Finding, Host, HostStatus, Report, Result, State, StepStatus, Upkeep, as_unknown
 from agent.api.meta import Metadata
 from agent.api.slots import SLOTS_ANNOTATION, Ledger, Slot
 from agent.api.upgrade import Condition, Phase, Run, Upgrade, UpgradeSpec, UpgradeStatus
@@ -17,6 +17,7 @@ OLD = "v1.33.4+k0s.0"
 NEW = "v1.34.3+k0s.0"
 NOW = datetime(2020, 1, 1, tzinfo=UTC)
 STALLED = (Condition("Stalled", "True", "Halted", "", 1, NOW),)
+_ASKING = Upkeep(reboot_needed="/run/reboot-required exists")
 
 
 def wait(code=Code.CHECK_FAILED, host="", overdue=True):
@@ -50,7 +51,7 @@ def troubled():
             "c1": State.BLOCKED,
             "w1": State.STRANDED,
             "w2": State.NO_AGENT,
-            "w3": State.IDLE,
+            "w3": HostStatus(State.IDLE, healthy=True, upkeep=_ASKING),
             "w4": State.UNKNOWN,
         },
         msgspec.json.encode(Ledger(slots=(slot,))).decode(),
@@ -65,5 +66,7 @@ def troubled():
     )
     step = StepStatus("step", NEW, checks=(Finding("disk", Result.FAIL, ""), Finding("api", Result.PASS, "")))
     readings = Readings(lambda: seen)
-    readings.take(report(phase=State.BLOCKED, healthy=True, step=step, wait=wait()), 2, {"admin": 1e9})
+    readings.take(
+        report(phase=State.BLOCKED, healthy=True, step=step, upkeep=_ASKING, wait=wait()), 2, {"admin": 1e9}
+    )
     return readings

@@ -5,6 +5,7 @@ from agent.api.requests import requests_for
 from agent.api.upgrade import Phase
 from agent.api.waits import Code
 from agent.host.state.journal import Leg
+from tests.sim.upkeep import BAD_PROFILE
 from tests.sim.violation import Violation, require
 
 
@@ -52,6 +53,9 @@ def _step_in(cluster, abort):
         if machine.bad and machine.journal.attempt and machine.journal.attempt.leg is Leg.STRANDED:
             machine.bad.clear()
             machine.start_k0s()
+        # A kubelet that starts outside its turn takes the new profile, with nobody to take it back.
+        if BAD_PROFILE in machine.bad and not (machine.healthy or machine.journal.attempt):
+            del machine.bad[BAD_PROFILE]
 
 
 def _ended(cluster):

@@ -55,9 +55,20 @@ def result_of(machine, task):
         case tasks.RestoreBackup():
             cluster.restore(machine)
             return "/k0s/etcd.replaced"
+        case tasks.Reboot():
+            return _reboot(machine)
         case tasks.WayBack():
             return _way_back(machine)
     raise NotImplementedError(f"the simulation knows no {task}")
+
+
+def _reboot(machine):
+    if machine.inhibited:
+        return AgentError("`systemctl reboot` failed")
+    if not machine.rebooting:
+        machine.cluster.promises.rebooting(machine)
+    machine.rebooting = "asked"
+    return "systemctl reboot"
 
 
 def _download(machine, version):

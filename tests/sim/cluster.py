@@ -21,6 +21,7 @@ from tests.sim.forks import fork
 from tests.sim.machine import Machine
 from tests.sim.pods import Apps
 from tests.sim.promises import FOREIGN_TAINT, SCALE_DOWN_DISABLED, Promises
+from tests.sim.upkeep import publish_profile
 from tests.sim.violation import Violation
 
 OLD, NEW, NEWER = "v1.33.4+k0s.0", "v1.34.1+k0s.0", "v1.34.3+k0s.0"
@@ -61,6 +62,8 @@ class Cluster:
         self.steps, self.say = 0, None
         # Whether agents date their status and repeat it, so that one which falls silent becomes Unknown.
         self.heartbeats = False
+        # Whether hosts tell of their starts, boots and profiles, and k0s serves a worker profile.
+        self.upkeep = False
         # By host: when its status last changed, and to what.
         self._heard = {}
         self._refusals = {}
@@ -304,6 +307,8 @@ class Cluster:
                 status = {"conditions": [{"type": "Ready", "status": ready}]}
                 status |= {"nodeInfo": {"kubeletVersion": kubelet}} if kubelet else {}
                 self.api.put(kinds.NODE, name, {"status": status})
+        if self.upkeep:
+            publish_profile(self)
         self.apps.reconcile()
         self._read_gates()
 

@@ -3,6 +3,7 @@
 from agent.api.host import KeptStatus, Role
 from agent.host.k0s.process import Process
 from agent.releases.version import Version
+from tests.sim.upkeep import BAD_PROFILE, LIFE, RAISED, fetch_profile
 
 OLD_ETCD, NEW_ETCD = "3.5.32", "3.6.4"
 
@@ -22,7 +23,14 @@ class Computer:
         self.process = self.loaded = None
         self.active, self.exit, self.boot, self.starts = False, "", 0, 0
         # What its kubelet last compared, and how many seconds its wall clock is off.
-        self.posted, self.skew = None, 0
+        self.posted, self.skew, self.clock_jumped = None, 0, False
+        self.booted = self.started = self.expiry = cluster.api.now
+        # The values of its kubelet's profile.
+        self.kubelet = {}
+        # Whether it asks for a reboot, whether that outlives one, and whether it refuses to reboot.
+        self.signal = self.signal_sticks = self.inhibited = False
+        # In a reboot: "asked", and then "off".
+        self.rebooting = ""
 
     @property
     def version(self):
@@ -30,7 +38,8 @@ class Computer:
 
     @property
     def healthy(self):
-        return self.process is not None and not self.ill and self.loaded[0] not in self.bad
+        broken = BAD_PROFILE in self.bad and self.kubelet == RAISED
+        return self.process is not None and not (self.ill or broken) and self.loaded[0] not in self.bad
 
     @property
     def runs_etcd(self):
@@ -59,16 +68,26 @@ class Computer:
             self.starts += 1
             self.active, self.loaded, self.exit = True, self.files, "exit status 1" * crashes
             self.process = None if crashes else Process(self.starts, str(self.boot), 0)
+            self.started, self.kubelet = self.cluster.api.now, fetch_profile(self)
+            self.expiry = self.started + LIFE
             self.cluster.started()
 
     def stop_k0s(self):
         self.process, self.active, self.exit = None, False, ""
 
     def power_off(self):
-        self.powered = False
+        self.powered, self.rebooting = False, ""
         self.stop_k0s()
 
     def power_on(self):
         if not self.powered:
-            self.powered, self.boot = True, self.boot + 1
+            self.powered, self.boot, self.rebooting = True, self.boot + 1, ""
+            self.booted, self.signal = self.cluster.api.now, self.signal and self.signal_sticks
             self.start_k0s()
+
+    def go_on_rebooting(self):
+        if self.powered:
+            self.power_off()
+            self.rebooting = "off"
+        else:
+            self.power_on()

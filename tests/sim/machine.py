@@ -19,9 +19,11 @@ from agent.host.loop import decide_and_save
 from agent.host.state.decision import Perform
 from agent.host.state.journal import EARLY_LEGS, HOOK_POINTS, Journal, Leg
 from agent.host.state.memory import Memory
-from agent.host.state.observation import Child, Cluster, Files, K0s, Observation
+from agent.host.state.observation import Child, Cluster, Files, K0s, Observation, Running
 from agent.host.state.switch import Effect, Facts
+from agent.host.work import reboot, restart
 from agent.plan.writes import Write, create, patch
+from tests.sim import upkeep
 from tests.sim.children import result_of
 from tests.sim.computer import Computer
 
@@ -96,6 +98,9 @@ class Machine(Computer):
 
     def work(self, host):
         """The agent's passes, given its Host as last seen. Gives the write that it would send."""
+        if self.rebooting:
+            self.cluster.steps += 1
+            self.go_on_rebooting()
         if not (self.powered and self.agent_runs):
             return None
         # Passes that read the same as the last, which had nothing left to do, would end the same.
@@ -128,7 +133,15 @@ class Machine(Computer):
             host and host.metadata.resource_version,
             (self.journal.attempt or self.memory.drain_hold) and (cluster.uptime, cluster.ask_etcd()),
             (self.journal, self.process, self.active, self.files, self.boot, self.healthy, self._flaws_now()),
-            (self.download_hangs, self.drain_hooks, self.switch_hooks, self.skew, self.facts),
+            (
+                self.download_hangs,
+                self.drain_hooks,
+                self.switch_hooks,
+                self.skew,
+                self.facts,
+                self.signal,
+                self.expiry,
+            ),
             (cluster.etcd_leader, cluster.etcd_members, cluster.migrates_at),
         )
 
@@ -270,6 +283,7 @@ class Machine(Computer):
             else None,
             self.etcd_of(self.version) if runs_etcd and self.process else "",
             kept=self.kept,
+            upkeep=upkeep.upkeep_of(self) if cluster.upkeep else None,
         )
 
     def _wanted(self, step):
@@ -283,9 +297,17 @@ class Machine(Computer):
         if step is None:
             return Files(directories=found)
         downloaded = frozenset(each.binary for each in (step, *step.spares) if each.version in self.staged)
-        return Files(self.loaded == self._wanted(step), downloaded, directories=found)
+        done = self.loaded == self._wanted(step)
+        if not (self.cluster.upkeep and self.process):
+            return Files(done, downloaded, directories=found)
+        running = Running(self.install, self.process, self.version, upkeep.upkeep_of(self))
+        switched = orders.outcome_of_step(host, self.journal) is api.Outcome.SUCCEEDED
+        restarted, rebooted = (kind.in_effect(step, running, switched) for kind in (restart, reboot))
+        done = done and restarted and rebooted and (switched or not upkeep.lacks_profile(self, step))
+        return Files(done, downloaded, directories=found, reboot=not rebooted)
 
     def _facts(self, released, going_back):
+        host, attempt = self._host, self.journal.attempt
         return Facts(
             now=self.cluster.uptime,
             boot=str(self.boot),
@@ -296,6 +318,9 @@ class Machine(Computer):
             datastore=self.cluster.ask_etcd() if going_back else None,
             problem="" if self.healthy else _K0S_DOWN.cause,
             released=released,
+            shutting_down=bool(self.rebooting),
+            shortfall=upkeep.shortfall(self, attempt) if self.cluster.upkeep and not going_back else "",
+            old_profiles=bool(host) and host.spec.old_profiles_for == self.journal.order_id,
         )
 
     def _tidy(self, action):

@@ -2,6 +2,7 @@
 
 from agent.api import kinds
 from tests.sim.scenario import draw, versions_of
+from tests.sim.upkeep import stamp
 
 
 class Person:
@@ -17,7 +18,7 @@ class Person:
         name = self.dice.choice(names)
         left = self.dice.choice((1, 1, 2, 2, 3))
         while left:
-            act = draw(self.dice, self._ACTS)
+            act = draw(self.dice, self._UPKEEP_ACTS if self.cluster.upkeep else self._ACTS)
             if told := act(self, name):
                 left -= 1
                 self.storm.count(act.__name__.strip("_").replace("_", " "), f"{name}: {told}")
@@ -88,6 +89,10 @@ class Person:
         changes = ({"healthTimeout": length}, {"prepareTimeout": length}, {"drain": {"timeout": length}})
         return self._edit(name, **self.dice.choice(changes))
 
+    def _ask_for_a_restart_or_reboot(self, name):
+        after = stamp(self.cluster, self.dice.choice((0, 0, 20)))
+        return self._edit(name, **{self.dice.choice(("restart", "reboot")): {"after": after}})
+
     _ACTS = {
         _pause: 6,
         _resume: 3,
@@ -103,3 +108,4 @@ class Person:
         _edit_hosts: 2,
         _edit_timeouts: 1,
     }
+    _UPKEEP_ACTS = _ACTS | {_ask_for_a_restart_or_reboot: 5}

@@ -9,6 +9,7 @@ from agent.api.upgrade import Phase, Window, Workers
 from tests.sim.computer import NEW_ETCD
 from tests.sim.forks import fork
 from tests.sim.trust import Trust
+from tests.sim.upkeep import BAD_PROFILE, RAISED
 from tests.sim.violation import Violation, require
 
 ZONE_LABEL = "topology.kubernetes.io/zone"
@@ -39,8 +40,8 @@ class Promises:
         self.most_down = 0
         # What came of each switch.
         self.outcomes = []
-        # Pairs of a host and an order: that stopped k0s, and that `before-drain` hooks have let through.
-        self._stopped, self._hooked = set(), set()
+        # Pairs of a host and an order: that stopped k0s, that `before-drain` hooks let through, and that rebooted.
+        self._stopped, self._hooked, self._rebooted = set(), set(), set()
         # By Upgrade and run. Reads are stale, so whatever once held in a run counts.
         self._ready, self._skipped, self._hosts = {}, {}, {}
         # The same, for `_staged` as it was at the first restart.
@@ -118,6 +119,14 @@ class Promises:
         self._stopped.add(order)
         self.restarts.append(name)
 
+    def rebooting(self, machine):
+        order = (machine.name, machine.journal.order_id)
+        require(order not in self._rebooted, "upkeep", f"order {order} reboots twice")
+        self._rebooted.add(order)
+        self.outcomes.append("host rebooted")
+        if order not in self._stopped:
+            self.stopping(machine)
+
     def placing(self, machine, version):
         name, was = machine.name, machine.files[0]
         require(machine.process is None, "promise 3", f"{name} swaps the binary under a running k0s")
@@ -148,6 +157,8 @@ class Promises:
             self._trust.failed(machine, old, new)
         require("the agent has a fault" not in attempt.failure, "moves", attempt.failure)
         cause = machine.migrates(old, new) or old in machine.bad or machine.ill or attempt.boots
+        # With no word from the cluster, the old k0s fetches the bad profile again.
+        cause = cause or (BAD_PROFILE in machine.bad and machine.kubelet == RAISED)
         require(cause, "promise 3", f"{machine.name} could have gone back, and strands: {attempt.failure}")
 
     def restoring(self, machine):

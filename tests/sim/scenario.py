@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import cached_property, lru_cache
 
 from agent.api import kinds
@@ -9,6 +10,7 @@ from agent.api.upgrade import Phase
 from agent.api.waits import Code
 from tests.sim.cluster import NEW, NEWER, OLD, Cluster
 from tests.sim.promises import WINDOW, ZONE_LABEL
+from tests.sim.upkeep import BAD_PROFILE, PROFILE, USUAL, fetch_profile, stamp
 from tests.sim.violation import require
 
 # Every race needs at most three hosts, and a decision's cost grows with their number.
@@ -24,6 +26,8 @@ LAYOUTS = {
 KINDS = {"minor": 5, "workers": 5, "hops": 3, "revert": 2, "rollback": 1, "migration": 2}
 # In these one thing goes wrong on purpose, since a storm seldom lasts long enough to see what follows.
 KINDS |= {"failed": 3, "released": 2, "replaced": 0.5, "skipped": 0.5}
+# Every seventh scenario is one of these.
+UPKEEP = {"restart": 2, "certificates": 1, "reboot": 2, "signal": 3, "profile": 3, "bad profile": 3}
 # Four minors below NEW, so that even a worker must stop on the way, and two.
 FAR, BACK = "v1.30.2+k0s.0", "v1.32.5+k0s.0"
 GATE = {"name": "storage", "prometheus": {"url": "http://prometheus.example", "query": "volumes_healthy"}}
@@ -71,7 +75,7 @@ def draw_spec(dice, version):
 def scenario(seed, watch=None):
     """`watch` is called with the cluster before anything happens in it."""
     dice = random.Random(f"scenario {seed}")
-    kind, names = draw(dice, KINDS), draw(dice, LAYOUTS)
+    kind, names = draw(dice, UPKEEP if seed % 7 == 4 else KINDS), draw(dice, LAYOUTS)
     if kind in ("workers", "released"):
         names = names if "w" in names else "c1 w1 w2 w3"
     elif kind == "migration":
@@ -82,9 +86,12 @@ def scenario(seed, watch=None):
     cluster.migrates_at = NEW if kind == "migration" else ""
     spec = draw_spec(dice, NEW)
     _furnish(cluster, spec, dice)
+    cluster.upkeep = kind in UPKEEP
     cluster.settle().api.forget_history()
     if watch:
         watch(cluster)
+    if cluster.upkeep:
+        return Scenario(kind, names, start, *_upkeep(kind, cluster, spec, dice))
     cluster.apply(**spec)
     if kind in _SETBACKS:
         moments = _SETBACKS[kind](cluster, cluster[names.split()[-1]])
@@ -102,6 +109,37 @@ def scenario(seed, watch=None):
         moments = _play(cluster)
         _judge(cluster, {}, dict.fromkeys(cluster.machines, NEW) | {last: OLD})
     return Scenario(kind, names, start, spec, moments)
+
+
+def _upkeep(kind, cluster, spec, dice):
+    """Gives the spec and the moments. Exactly the hosts that are due go down, and for all that is due at once."""
+    machines, due = list(cluster.machines.values()), set(cluster.machines)
+    cluster.tick(60)
+    if kind in ("certificates", "bad profile") or dice.random() < 0.7:
+        del spec["version"]
+    if kind in ("restart", "reboot"):
+        spec[kind] = {"after": stamp(cluster, 0 if "version" in spec else dice.choice((0, 30)))}
+    elif kind == "certificates":
+        spec["restart"], due = {"certificatesExpireWithin": "720h"}, {machines[0].name}
+        machines[0].expiry = cluster.api.now + timedelta(days=3)
+    elif kind == "signal":
+        spec["reboot"], asking = {"whenNeeded": True}, dice.choice(machines)
+        asking.signal, due = True, due if "version" in spec else {asking.name}
+    else:
+        spec["config"] = PROFILE
+        if kind == "bad profile":
+            dice.choice([each for each in machines if each.role.runs_kubelet]).bad[BAD_PROFILE] = "ails"
+    moments = _play(cluster.apply(**spec))
+    cluster.promises.at_rest()
+    said = f"in fair weather {cluster.restarts} restarted: {cluster.status.message}"
+    require(cluster.at_rest and all(each.healthy for each in machines), "rest", said)
+    if kind == "bad profile":
+        back = all(each.kubelet in ({}, USUAL) and fetch_profile(each) in ({}, USUAL) for each in machines)
+        require(back and cluster.status.phase is Phase.HALTED, "upkeep", said)
+        return spec, moments
+    require("Ready" in cluster.holding, "rest", said)
+    require(kind == "profile" or sorted(cluster.restarts) == sorted(due), "upkeep", said)
+    return spec, moments
 
 
 def _failed(cluster, machine):

@@ -13,6 +13,7 @@ from tests.sim.cluster import NEW, NEWER
 from tests.sim.forks import fork
 from tests.sim.person import Person
 from tests.sim.scenario import draw_spec
+from tests.sim.upkeep import BAD_PROFILE, USUAL
 from tests.sim.violation import Violation
 
 _JUMPS = (-86400, -600, 0, 600, 86400)
@@ -44,6 +45,8 @@ class Storm:
     def break_out(self):
         if self.dice.random() < 0.3:
             self._befall(Storm._bad_release)
+        if self.cluster.upkeep:
+            self._befall(self.dice.choice(self._OF_UPKEEP))
         self._befall(self.dice.choice(self._MISHAPS + self._RACES * self.cluster.opening))
 
     def blow(self, turns):
@@ -244,6 +247,22 @@ class Storm:
         machine.bad[version] = self.dice.choice(("crashes", "ails"))
         return f"{version} {machine.bad[version]} on {machine.name}"
 
+    def _reboot_signal(self):
+        machine = self.some_machine()
+        machine.signal, machine.signal_sticks = True, self.dice.random() < 0.3
+        return f"{machine.name}{', for good' * machine.signal_sticks}"
+
+    def _reboot_inhibited(self):
+        (machine := self.some_machine()).inhibited = True
+        return machine.name
+
+    def _bad_profile(self):
+        machine = self.some_machine()
+        if machine.kubelet != USUAL or self.scenario.spec.get("config") is None:
+            return None
+        machine.bad[BAD_PROFILE] = "ails"
+        return machine.name
+
     def _sick_host(self):
         machine = self.some_machine()
         flaw = self.dice.choice(("ill", "blocked", "blocked", "lacks_directories", "download_hangs"))
@@ -281,7 +300,7 @@ class Storm:
                 machine.drain_hooks and "pass",
                 machine.switch_hooks and "pass",
             )
-            machine.agent_runs = True
+            machine.agent_runs, machine.inhibited = True, False
             machine.power_on()
         if self.cluster.say:
             self.cluster.say("every host is mended")
@@ -291,7 +310,8 @@ class Storm:
         if whose < len(self.skews):
             self.skews[whose] = jump
             return f"{jump} s on coordinator {whose}"
-        (machine := self.some_machine()).skew = jump
+        machine = self.some_machine()
+        machine.skew, machine.clock_jumped = jump, True
         return f"{jump} s on {machine.name}"
 
     def _pass_time(self):
@@ -356,4 +376,5 @@ class Storm:
         _bad_release,
         _local_rollback,
     )
+    _OF_UPKEEP = (_reboot_signal, _reboot_inhibited, _bad_profile, _bad_profile)
     _RACES = (_brief_pause, _brief_pause, _partition, _second_failure, _coordinator_freeze, mend) * 4

@@ -10,6 +10,7 @@ from agent.api.slots import SLOTS_ANNOTATION, Ledger
 from agent.api.upgrade import UpgradeStatus
 from tests.sim.api import merge
 from tests.sim.forks import fork
+from tests.sim.upkeep import check_in_effect
 from tests.sim.violation import require
 from tests.sim.wishes import ABORT, PAUSE, ROLLBACK, Wishes, holding, revision
 
@@ -146,6 +147,9 @@ class Trust:
         for uid, wishes in self._wishes.items():
             if _says_ready(wishes.upgrade.status):
                 self._check_ready(wishes.upgrade, wishes.upgrade.status, running, self._unforgiven(uid))
+                status = wishes.upgrade.status
+                for name in set(status.run.hosts) - set(status.skipped):
+                    check_in_effect(wishes.upgrade.spec, self._cluster[name])
 
     def _check_ready(self, upgrade, status, running, failures):
         if not (target := status.run.version and upgrade.spec.version):

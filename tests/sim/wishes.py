@@ -10,7 +10,17 @@ from msgspec.structs import replace
 from agent.api.upgrade import Phase, Upgrade
 
 PAUSE, SPEC_PAUSED, ABORT, ROLLBACK = "the pause", "spec.paused", "the abort", "the rollback"
-_STARTS_A_RUN = ("version", "binaries", "bundles", "hosts", "directories", "config", "retry")
+_STARTS_A_RUN = (
+    "version",
+    "binaries",
+    "bundles",
+    "hosts",
+    "directories",
+    "config",
+    "restart",
+    "reboot",
+    "retry",
+)
 
 
 class Wishes(Struct, frozen=True):

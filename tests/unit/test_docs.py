@@ -30,7 +30,9 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
     assert broken == []
 
 
-@pytest.mark.parametrize(("page", "count"), [("README.md", 1), ("docs/upgrade.md", 3), ("docs/restart.md", 2)])
+@pytest.mark.parametrize(
+    ("page", "count"), [("README.md", 1), ("docs/upgrade.md", 3), ("docs/restart.md", 2)]
+)
 def test_the_example_upgrades_are_valid(page, count, tmp_path):
     examples = re.findall(r"```yaml\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 

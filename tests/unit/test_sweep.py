@@ -12,7 +12,7 @@ def test_every_state_and_leg_is_either_swept_or_excused():
 
 def test_every_role_is_cut_in_every_state_that_has_an_agent():
     for role in ROLES:
-        assert {STATES[step] for step in steps_of(role)} == set(State) - {State.NO_AGENT}
+        assert {STATES[step] for step in steps_of(role)} == set(State) - {State.NO_AGENT, State.UNKNOWN}
 
 
 def test_the_summary_takes_the_last_result_of_each_test_and_names_what_failed_or_was_not_cut(tmp_path):

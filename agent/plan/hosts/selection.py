@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from agent.api.profiles import profiles_in
 from agent.api.upgrade import UpgradeSpec
 from agent.plan.snapshot import Member
 
@@ -38,10 +39,15 @@ def select(spec: UpgradeSpec, members: Collection[Member]) -> Selection:
             chosen |= {member.name for member in members if selector.matches(member.labels)}
     if not chosen and not faults:
         faults.append("spec.hosts selects no host. `kubectl get nodes --show-labels` shows what there is.")
-    if spec.config and not spec.version and not spec.directories and not spec.bundles:
-        # Only controllers read the config, so nothing is asked of a worker.
-        chosen &= {member.name for member in members if member.controller}
+    if spec.config and not any((spec.version, spec.directories, spec.bundles, spec.restart, spec.reboot)):
+        chosen &= {member.name for member in members if _reads_config(member, spec)}
     return Selection(tuple(sorted(chosen)), " ".join(faults[:5]))
+
+
+def _reads_config(member: Member, spec: UpgradeSpec) -> bool:
+    """Of k0s's config, a worker reads only its profile. One that has not said which may have any."""
+    profiles, seen = profiles_in(spec.config.spec if spec.config else None), member.status.upkeep
+    return member.controller or bool(profiles and (seen is None or seen.profile in ("", *profiles)))
 
 
 def _index(members: Collection[Member], *, claimed: bool) -> dict[str, list[str]]:

@@ -20,9 +20,9 @@ def new_run(goal: Goal, snapshot: Snapshot) -> Run:
     if name := goal.rollback:
         member = snapshot.members.get(name)
         kept = member.status.kept if member and not refused_rollback(member, name) else None
-        # The person has the last word, so an earlier change of spec.retry must not undo this.
         run = way_back(goal, snapshot.stamp, kept.version if kept else "", (name,))
-        run = replace(run, retry=spec.retry or "")
+        # The person has the last word: only a change of spec.retry that came after the request outlives it.
+        run = replace(run, retry=goal.requests.seen.retry) if goal.requests.seen else run
     else:
         digests = {each.arch: each.sha256 for each in spec.binaries if each.sha256 and not each.version}
         run = replace(next_run(goal, snapshot.stamp), digests=digests, retried=goal.retry)

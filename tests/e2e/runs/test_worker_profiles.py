@@ -20,6 +20,7 @@ def lab(request, start_module_lab):
     kit.eventually(lambda: "worker-config-other" in lab.kubectl("get", "cm", "-A").stdout, "its ConfigMap")
     kit.service(lab, "w2", "restart")
     kit.eventually(lambda: kit.host_status(lab, "w2")["upkeep"]["profile"] == "other", "w2 to use it")
+    kit.eventually(lambda: lab.on("w2", "agentctl", "status") and kit.running(lab, "w2"), "w2 to be healthy")
     yield lab
     lab.down()
 

@@ -75,6 +75,9 @@ def test_every_metric_of_a_run_that_went_wrong():
         "host_unhealthy": {"c1": 1},
         "host_needs_attention": {"w1 Stranded": 1, "w2 NoAgent": 1, "w4 Unknown": 1},
         "slots": {"": 1},
+        "reboot_needed": {"": 1},
+        "hosts_needing_reboot": {"": 1},
+        "host_needs_reboot": {"w3": 1},
     }
 
 
