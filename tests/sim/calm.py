@@ -43,7 +43,7 @@ def _step_in(cluster, abort):
             continue
         # Workers wait for a controller that was left out, and one host cannot go back past all others.
         partial = status.skipped or run.rollback or upgrade.spec.hosts
-        stuck = partial and any(wait.code == Code.VERSION_SKEW for wait in status.waits)
+        stuck = partial and any(wait.code in (Code.VERSION_SKEW, Code.PROFILE) for wait in status.waits)
         requests = requests_for(upgrade)
         if (abort or stuck) and not requests.abort:
             cluster.request(name, abort=True)

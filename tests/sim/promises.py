@@ -290,7 +290,9 @@ class Promises:
     def _check_order(self, snapshot, name):
         def down(host):
             node = snapshot.nodes.get(host.name)
-            ill = host.status.agent and not host.status.healthy
+            # A worker whose agent is silent still runs its pods, if its Node says so.
+            vouched = host.status.unknown and node and not host.spec.controller
+            ill = host.status.agent and not host.status.healthy and not vouched
             return ill or host.status.phase.in_flight or (node and not node.ready)
 
         host = snapshot.hosts[name]

@@ -78,7 +78,7 @@ def check_in_effect(spec, machine):
     ):
         late = part and part.after and happened < moment(part.after)
         require(not late, "upkeep", f"it is Ready, and {machine.name} has been up since before {part}")
-    asks = reboot and reboot.when_needed and machine.signal and not spec.paused
+    asks = reboot and reboot.when_needed and machine.signal
     require(not asks, "upkeep", f"it is Ready, and {machine.name} needs a reboot")
     if restart and restart.certificates_expire_within and machine.role.controls:
         renewed = machine.expiry > machine.cluster.api.now + timedelta(days=30)

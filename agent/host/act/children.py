@@ -16,7 +16,7 @@ from agent.host.state.switch import WayBack
 # What each task gives.
 _RESULTS: dict[type, type] = {
     **dict.fromkeys((tasks.Stage, tasks.StageKept), Staged),
-    **dict.fromkeys((tasks.Snapshot, tasks.Hooks, tasks.RestoreBackup), str),
+    **dict.fromkeys((tasks.Snapshot, tasks.Hooks, tasks.RestoreBackup, tasks.Reboot), str),
     tasks.FetchBundle: Bundle,
     tasks.ImportBundles: bool,
     tasks.ListImages: SystemImages,

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from agent.api.host import State
 from agent.api.units import some
 from agent.api.upgrade import Phase, Run, UpgradeStatus
+from agent.plan.run import wishes
 from agent.plan.run.upgrades import Goal
 from agent.plan.snapshot import Member, Snapshot
 from agent.releases.version import Version
@@ -29,6 +30,9 @@ def observed(goal: Goal, status: UpgradeStatus, snapshot: Snapshot) -> tuple[Upg
         if off := [(each, how) for each in taking_part if (how := _off_target(goal, run, each))]:
             unmet = "Unknown" if all(each.status.unknown for each, _ in off) else "Drift"
             message = f"run {run.id} completed, but now " + some(f"{e.name} {how}" for e, how in off)
+        elif due := wishes.unmet(goal.spec, taking_part, snapshot.now):
+            when = "once the pause is lifted" if goal.paused else "shortly"
+            unmet, message = "Due", f"run {run.id} completed, but now {due[0]}. A run starts {when}"
         if drift:
             message += (
                 f"; drift on {some(drift)}: `agentctl retry` starts a run that includes every selected host"

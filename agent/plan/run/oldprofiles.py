@@ -7,6 +7,7 @@ from agent.api.meta import Json
 from agent.api.profiles import profiles_in, undoing
 from agent.api.upgrade import Run, UpgradeSpec
 from agent.plan.snapshot import Snapshot
+from agent.releases.version import Minor, Version
 from agent.releases.workerconfig import config_map_name
 
 KUBELET = "kubeletConfiguration"
@@ -22,6 +23,19 @@ def served(config: ConfigMap | None) -> Json:
 def maintained(profile: str, snapshot: Snapshot) -> list[ConfigMap]:
     """The profile's ConfigMaps that a controller still writes, oldest minor first."""
     minors = {snapshot.hosted, *(each.version and each.version.minor for each in snapshot.controllers)}
+    return _of_minors(profile, minors, snapshot)
+
+
+def in_use(profile: str, snapshot: Snapshot) -> list[ConfigMap]:
+    """Those, and the ones that a kubelet of an older minor reads, now or once its host has gone back."""
+    members = snapshot.members.values()
+    kept = (Version.of(each.status.kept.version) for each in members if each.status.kept)
+    versions = filter(None, (*kept, *(each.version for each in members)))
+    minors = {snapshot.hosted, *(each.kubelet for each in members), *(each.minor for each in versions)}
+    return _of_minors(profile, minors, snapshot)
+
+
+def _of_minors(profile: str, minors: set[Minor | None], snapshot: Snapshot) -> list[ConfigMap]:
     names = (config_map_name(profile, minor) for minor in sorted(filter(None, minors)))
     return [snapshot.worker_configs[name] for name in names if name in snapshot.worker_configs]
 

@@ -17,7 +17,7 @@ from agent.api.profiles import lacking
 from agent.api.units import some
 from agent.api.waits import Code, Wait
 from agent.plan.run.failures import release_failed
-from agent.plan.run.oldprofiles import KUBELET, maintained, served
+from agent.plan.run.oldprofiles import KUBELET, in_use, served
 from agent.plan.run.rollout import Rollout
 from agent.plan.snapshot import Member
 from agent.plan.writes import Note, Write, patch
@@ -65,14 +65,14 @@ def writes(rollout: Rollout, configured: bool) -> Iterator[Write]:
     run, snapshot = rollout.run, rollout.snapshot
     if run.rollback or broken(rollout):
         for name, values in run.old_profiles.items():
-            for config in maintained(name, snapshot):
+            for config in in_use(name, snapshot):
                 note = Note(
                     rollout.goal.name, "ProfileWithdrawn", f"{config.name} has its old values again", True
                 )
                 yield from _give(config, values, _checksum(config), note)
     elif configured:
         for name, values in rollout.profiles.items():
-            for config in maintained(name, snapshot):
+            for config in in_use(name, snapshot):
                 if config.metadata.annotations.get(_WITHDRAWN) == _checksum(config):
                     yield from _give(config, values, None, None)
 

@@ -70,6 +70,10 @@ def _reboots(spec: UpgradeSpec, members: list[Member], now: datetime) -> Iterato
 WISHES: tuple[Callable[[UpgradeSpec, list[Member], datetime], Iterator[str]], ...] = (_certificates, _reboots)
 
 
+def unmet(spec: UpgradeSpec, members: list[Member], now: datetime) -> list[str]:
+    return [reason for wish in WISHES for reason in wish(spec, members, now)]
+
+
 def due(spec: UpgradeSpec, last: Run, members: list[Member], paused: bool, snapshot: Snapshot) -> str:
     """Why a run is to follow that one, unasked. `members` are the selected hosts that nobody has skipped."""
     now, names = snapshot.now, {each.name for each in members}
@@ -81,7 +85,7 @@ def due(spec: UpgradeSpec, last: Run, members: list[Member], paused: bool, snaps
         if moment(at) <= now
     ]
     if not paused and not (last.due and now < last.ended + BETWEEN_RUNS):
-        found += [reason for wish in WISHES for reason in wish(spec, members, now)]
+        found += unmet(spec, members, now)
     # A person's rollback is about to halt the Upgrade, and a new run would undo it.
     undone = found and any(each.name in names for each in rolled_back_since(last, (), snapshot))
     return "" if undone else "; ".join(found)
