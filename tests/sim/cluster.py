@@ -233,6 +233,7 @@ class Cluster:
             roles={each.key: each for each in api.list(kinds.ROLE, pick).values()},
             role_bindings={each.key: each for each in api.list(kinds.ROLE_BINDING, pick).values()},
             worker_configs=api.list(kinds.CONFIG_MAP, pick),
+            daemon_sets=tuple(api.list(kinds.DAEMON_SET, pick).values()),
             live_controllers=self.live_controllers,
             hosted=self.hosted,
             gate_readings=self.readings,
