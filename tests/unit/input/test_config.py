@@ -81,6 +81,8 @@ def test_metrics_may_be_off_or_on_any_address(file, address):
         ),
         ("hookTimeout: 30", "with a unit"),
         ("hookTimeout: 0", "longer than zero"),
+        ("reboot: {command: [systemctl reboot]}", "a program and then each argument"),
+        ("reboot: {signalFile: reboot-required}", "absolute path"),
     ],
 )
 def test_a_fault_is_named_with_its_file(file, text, cause):

@@ -24,9 +24,11 @@ from tests.sim.cluster import NEW, NEWER, OLD, Cluster
 from tests.sim.pods import NAMESPACE, pod
 from tests.sim.promises import ZONE_LABEL
 from tests.sim.scenario import BACK, GATE
+from tests.sim.upkeep import PROFILE, stamp
 
 LAYOUTS = ("s1", "c1 w1", "c1 w1 w2", "b1 w1 w2 w3", "c1 c2 b3", "c1 b2 b3 w1", "c1 w1 w2 w3 w4 w5")
 CHANGES = ("minor", "minor", "hops", "revert", "static", "dynamic", "both", "config again", "directories")
+CHANGES += ("restart", "reboot", "profile")
 FLAWS = (
     *[""] * 7,
     "ill",
@@ -57,6 +59,13 @@ def draw(seed):
         spec["config"] = CONFIG
     if change in ("directories", "config again"):
         spec["directories"] = [{"path": "/opt/a"}]
+    if change in ("restart", "reboot", "profile"):
+        cluster.upkeep = True
+        for machine in cluster.machines.values():
+            machine.signal = dice.random() < 0.6
+            machine.crash_agent()
+        wishes = {"restart": {"after": stamp(cluster.wait(60))}, "reboot": {"whenNeeded": True}}
+        spec |= {change: wishes[change]} if change in wishes else {"config": PROFILE}
     if change == "dynamic":
         cluster.api.put(
             kinds.CLUSTER_CONFIG, "k0s", {"spec": {"telemetry": {"enabled": True}}}, "kube-system"
@@ -142,7 +151,7 @@ def run(cluster, spec):
             return restarts, seconds
 
 
-@pytest.mark.parametrize("seed", range(90))
+@pytest.mark.parametrize("seed", range(120))
 def test_the_forecast_has_the_restarts_the_waits_and_the_probation_of_the_run(seed):
     cluster, spec = draw(seed)
     upgrade, snapshot = seen(cluster, spec)
