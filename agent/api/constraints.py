@@ -201,7 +201,8 @@ RESOURCE_SCHEMA = _rules(
         "needs one of equals, notEquals and in",
     ),
 )
-NAMES_SCHEMA = {"minItems": 1, "maxItems": MOST_NAMES, "items": HOST_NAME.schema}
+ANY_NAMES_SCHEMA = {"maxItems": MOST_NAMES, "items": HOST_NAME.schema}
+NAMES_SCHEMA = {"minItems": 1} | ANY_NAMES_SCHEMA
 HOSTS_SCHEMA = _rules(
     ("has(self.names) || has(self.selector)", "needs names or a selector; for every host, leave it out")
 )

@@ -229,6 +229,10 @@ class UpgradeSpec(Data):
     ] = None
     restart: Annotated[Restart | None, _about("When to restart k0s.", c.RESTART_SCHEMA)] = None
     reboot: Annotated[Reboot | None, _about("When to reboot hosts.", c.REBOOT_SCHEMA)] = None
+    restart_only: Annotated[
+        tuple[str, ...] | None,
+        _about("Only these hosts may restart. The others stage, check and wait.", c.ANY_NAMES_SCHEMA),
+    ] = None
 
 
 class Phase(StrEnum):

@@ -87,6 +87,8 @@ class _Checker(Checker):
             self.faults.append("spec.maxDownloads must be at least 1, or left out for no limit")
         if len(spec.retry or "") > LONGEST_RETRY:
             self.faults.append(f"spec.retry may have at most {LONGEST_RETRY} characters")
+        for name, path in self._entries(spec.restart_only or (), "spec.restartOnly", c.MOST_NAMES):
+            self._fits(c.HOST_NAME, name, path)
         version = None if spec.version is None else self._version(spec.version, "spec.version")
         gating = GateChecker(self.faults)
         return replace(

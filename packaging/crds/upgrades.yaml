@@ -728,6 +728,14 @@ spec:
                   x-kubernetes-validations:
                     - rule: has(self.after) || has(self.whenNeeded)
                       message: needs after or whenNeeded
+                restartOnly:
+                  type: array
+                  items:
+                    type: string
+                    pattern: ^[^\x00-\x20\x7f,]+$
+                    maxLength: 512
+                  description: Only these hosts may restart. The others stage, check and wait.
+                  maxItems: 5000
               description: What is asked for.
               x-kubernetes-validations:
                 - rule: has(self.version) || has(self.config) || (has(self.directories) && size(self.directories) > 0) || (has(self.bundles) && size(self.bundles) > 0) || has(self.restart) || has(self.reboot)

@@ -1,4 +1,4 @@
-"""`k0s-agent`: the daemon, the coordinator alone, and their installation."""
+"""`k0s-agent`: the daemon, the coordinator alone, the Cluster API extension, and their installation."""
 
 import argparse
 import logging
@@ -35,12 +35,27 @@ def build_parser() -> argparse.ArgumentParser:
         "run the coordinator alone, for a hosted control plane",
         "k0s-agent coordinator --kubeconfig admin.conf",
     )
-    coordinator.add_argument(
-        "--kubeconfig",
-        type=Path,
-        metavar="FILE",
-        help="default: the service account of the pod that it runs in",
+    extension = command(
+        "cluster-api",
+        "serve Cluster API's hooks for in-place updates, in a management cluster",
+        "k0s-agent cluster-api --listen :9443 --cert-dir /etc/tls",
     )
+    extension.add_argument("--listen", required=True, metavar="HOST:PORT", help="with no HOST, every address")
+    extension.add_argument(
+        "--cert-dir",
+        required=True,
+        type=Path,
+        metavar="DIR",
+        help="holds tls.crt and tls.key, which may change",
+    )
+    extension.set_defaults(act=_serve_hooks)
+    for each in (coordinator, extension):
+        each.add_argument(
+            "--kubeconfig",
+            type=Path,
+            metavar="FILE",
+            help="default: the service account of the pod that it runs in",
+        )
     for each in (run, coordinator):
         each.add_argument("--config", type=Path, metavar="FILE", help=f"default: {paths.CONFIG_FILE}, if any")
         each.set_defaults(act=_serve)
@@ -88,6 +103,14 @@ def _serve(args: argparse.Namespace) -> int:
         # A daemon cannot be rerun with K0S_AGENT_TRACEBACK, so its traceback is always logged.
         logging.getLogger(__name__).exception("k0s-agent crashed")
         return FAILED
+
+
+def _serve_hooks(args: argparse.Namespace) -> int:
+    from agent.clusterapi.server import serve
+    from agent.supervision import start_logging
+
+    start_logging()
+    return serve(args.listen, args.cert_dir, args.kubeconfig)
 
 
 def _install(args: argparse.Namespace) -> int:

@@ -167,6 +167,8 @@ class Play:
         elif Code.PAUSED in codes and goal.name == self.name and goal.spec.paused:
             self._note(Code.PAUSED)
             self._edit(paused=False)
+        elif Code.PAUSED in codes and goal.name == self.name and goal.spec.restart_only is not None:
+            self._edit(restart_only=None)
         else:
             return False
         return True

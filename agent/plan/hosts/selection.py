@@ -5,11 +5,14 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from agent.api.meta import GROUP
 from agent.api.profiles import profiles_in
 from agent.api.upgrade import UpgradeSpec
 from agent.plan.snapshot import Member
 
 MACHINE_ANNOTATION = "cluster.x-k8s.io/machine"
+# On the Upgrade that the Cluster API extension writes: whose hosts it names.
+GROUP_ANNOTATION = f"{GROUP}/machines-of"
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from agent.api.host import Result
 from agent.api.units import some
 from agent.plan.gates.neighbours import AUTOPILOT_REMEDY, autopilot_state
-from agent.plan.hosts.selection import MACHINE_ANNOTATION
+from agent.plan.hosts.selection import GROUP_ANNOTATION, MACHINE_ANNOTATION
 from agent.plan.report.pins import pin_warnings
 from agent.plan.run import profiles
 from agent.plan.run.rollout import Rollout
@@ -29,7 +29,7 @@ def warnings(rollout: Rollout) -> Iterator[str]:
     owned = [
         each.name for each in members if each.node and MACHINE_ANNOTATION in each.node.metadata.annotations
     ]
-    if rollout.target and owned:
+    if rollout.target and owned and GROUP_ANNOTATION not in rollout.goal.upgrade.metadata.annotations:
         yield (
             f"Cluster API owns {some(owned)}. A replacement Machine would come back on its template's version, "
             f"so set {rollout.target} there too."

@@ -274,5 +274,7 @@ def _notes(rollout: Rollout, order: Sequence[str], played: Play, assumed: set[st
             yield f"{each.name} is Blocked now, and may be in this run too: {each.status.message}"
     if held := drain.keeping_data(_leaving(rollout, order, spec.drain), spec.drain):
         yield f"drain.deleteEmptyDirData is false, so {some(pod.key for pod in held)} would block a drain."
+    if spec.restart_only is not None:
+        yield "spec.restartOnly is set: a host that it leaves out stages and checks, and then waits."
     if spec.paused:
         yield "spec.paused is true: the hosts stage and check, and none restarts until it is false."

@@ -140,6 +140,10 @@ def running(turns: Turns, waits: list[Wait], slots_moving: bool, busy: bool) -> 
         remedy = "Set spec.paused to false." if goal.spec.paused else "Run `agentctl resume`."
         paused = Wait(Code.PAUSED, "the run is paused", remedy)
         return _waiting(goal, status, Phase.PAUSED, [paused, *waits], now)
+    if rollout.wave and not (turns.line or rollout.slots or waits):
+        reason = f"spec.restartOnly leaves out {some(each.name for each in rollout.wave)}"
+        held = Wait(Code.PAUSED, reason, "Add the next host to spec.restartOnly, or remove that field.")
+        return _waiting(goal, status, Phase.PAUSED, [held], now)
     closed = not rollout.slots and any(wait.code == Code.WINDOW for wait in waits)
     return _waiting(goal, status, Phase.PENDING if closed else Phase.ROLLING, waits, now)
 

@@ -12,6 +12,7 @@ from agent.api.units import seconds
 from agent.api.waits import Wait
 from agent.plan.gates.conditions import closed_gate, worker_budget
 from agent.plan.hosts.claims import HIGHEST_ID
+from agent.plan.hosts.selection import names_of
 from agent.plan.run.downloads import queued
 from agent.plan.run.faults import coded_fault
 from agent.plan.run.images import Images
@@ -69,6 +70,20 @@ class Turns:
         goal = self.rollout.goal
         return bool(self.fault) or goal.paused or fenced_off(goal.upgrade, self.rollout.snapshot.ledger)
 
+    @cached_property
+    def line(self) -> list[Member]:
+        """Those of the wave who may restart."""
+        return [each for each in self.rollout.wave if each.name not in self._left_out]
+
+    @cached_property
+    def _left_out(self) -> set[str]:
+        """By `spec.restartOnly`, which holds no host that is being taken back."""
+        rollout, only = self.rollout, self.rollout.spec.restart_only
+        if only is None or rollout.run.rollback:
+            return set()
+        names = {name.lower() for name in only}
+        return {each.name for each in rollout.members if names.isdisjoint(names_of(each, claimed=False))}
+
     def still_wants(self, slot: Slot) -> bool:
         """Whether a slot whose order is not accepted yet should go on, or be withdrawn."""
         rollout = self.rollout
@@ -80,6 +95,7 @@ class Turns:
             and step is not None
             and (slot.run, slot.step) == (rollout.key, step.hash)
             and not rollout.switched(member)
+            and member.name not in self._left_out
             and not (unready(rollout, member) or deferred(rollout, member))
         )
 
@@ -88,21 +104,21 @@ class Turns:
         """The slots to grant now, or else what the host that is next in line waits for, beyond being ready."""
         rollout = self.rollout
         held = rollout.snapshot.ledger.slots
-        if self.stopped or self.preparing or len(held) > len(rollout.slots) or not rollout.wave:
+        if self.stopped or self.preparing or len(held) > len(rollout.slots) or not self.line:
             return None
         # Of the whole cluster, since a host that is skipped in its turn still holds its slot.
         out = [member for slot in held if (member := rollout.snapshot.members.get(slot.host))]
-        proven = self._proven(rollout.wave[0])
+        proven = self._proven(self.line[0])
         shared = proven and len(out) == len(held) and not any(member.controller for member in out)
         room = (min(worker_budget(rollout), MOST_SLOTS) if shared else 1) - len(held)
         if room < 1:
             return None
         # The gates judge each host as if it were the only one to get a slot.
         room = max(room - len(rollout.strays), 1)
-        zones = {zone_of(each) for each in (rollout.wave[0], *out)}
+        zones = {zone_of(each) for each in (self.line[0], *out)}
         granted: list[Slot] = []
         first_wait = None
-        for member in rollout.wave:
+        for member in self.line:
             if member.name in rollout.slots or member.name in self.unready:
                 continue
             # Replicas are spread over zones, so two are never down together. Nor does a zone overtake

@@ -1,0 +1,185 @@
+"""What to answer for a Machine that Cluster API waits for, and what the Upgrade must be for that."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+from agent.api.units import some
+from agent.api.upgrade import Phase
+from agent.api.waits import Code
+from agent.clusterapi.leave import due, may_restart
+from agent.clusterapi.objects import Machine
+from agent.clusterapi.settings import Aim
+from agent.clusterapi.view import UPGRADE_NAME, View
+from agent.plan.run.rollout import node_agrees
+from agent.plan.snapshot import Member
+from agent.releases.version import Version
+
+# How long a group keeps the Upgrade while Cluster API has yet to ask for its next Machine.
+BETWEEN_MACHINES = timedelta(minutes=1)
+# Waits of every healthy run. Their remedies are shown only once they are overdue.
+_ROUTINE = (Code.DOWNLOADING, Code.CHECKING, Code.IMAGES, Code.AGENT_SILENT, Code.UNCONFIRMED)
+_RETRY = f"`agentctl retry --upgrade {UPGRADE_NAME}` in the workload cluster"
+
+
+@dataclass(frozen=True)
+class Decision:
+    message: str
+    done: bool = False
+    aim: Aim | None = None
+    # A version to put in the Machine's spec, in place of one that nobody wants any more.
+    machine_version: str = ""
+
+
+def decide(view: View, machine: Machine, version: Version) -> Decision:
+    if view.upgrade and not view.holder:
+        return Decision(
+            f"the workload cluster has an Upgrade {UPGRADE_NAME} that this extension did not write. Delete it."
+        )
+    host = view.host_of(machine)
+    if host is None:
+        return _hostless([machine])
+    if not view.wanted(machine):
+        return _given_up(view, machine, host, version)
+    if (view.holder, view.target) == (machine.group, str(version)):
+        return _follow(view, machine, host, version)
+    if lacking := [each for each in view.machines_of(machine.group) if not view.host_of(each)]:
+        return _hostless(lacking)
+    if reason := _held_back(view, machine, version):
+        return Decision(reason)
+    # Even with nothing to restart there is a run, because only a live agent can answer one.
+    aim = _aim(view, machine, _company(view, machine, host, version), version)
+    return Decision(f"Upgrade {UPGRADE_NAME} is to take {some(aim.hosts)} to {version}", aim=aim)
+
+
+def _hostless(machines: list[Machine]) -> Decision:
+    return Decision(
+        f"no Host in the workload cluster belongs to Machine {some(each.name for each in machines)}. "
+        "Install and start k0s-agent there. `agentctl status --cluster` lists the hosts."
+    )
+
+
+def _company(view: View, machine: Machine, host: Member, version: Version) -> tuple[str, ...]:
+    """The hosts of its group that go the same way. In one run, those that go back would all have to go first."""
+    back = host.version is not None and host.version > version
+    hosts = filter(None, map(view.host_of, view.machines_of(machine.group)))
+    same_way = (e for e in hosts if not e.version or e.version == version or (e.version > version) == back)
+    return tuple(sorted({each.name for each in same_way}))
+
+
+def _aim(view: View, machine: Machine, hosts: tuple[str, ...], version: Version) -> Aim:
+    running = (view.members[name].version for name in hosts if name in view.members)
+    downloads = any(each is not None and each < version for each in running)
+    return Aim(version, hosts, may_restart(view, machine.group, str(version)), downloads)
+
+
+def _follow(view: View, machine: Machine, host: Member, version: Version) -> Decision:
+    """The Upgrade is for this group and this version."""
+    assert view.upgrade
+    company, run = _company(view, machine, host, version), view.upgrade.status.run
+    left_out = [
+        name
+        for name in company
+        if name not in view.named and (name == host.name or view.members[name].version != version)
+    ]
+    # Other hosts make a new run, which would undo a halt. But a run that names a host which is gone never began.
+    renamed = bool(run and run.reason == "NoSuchHost") if view.phase is Phase.HALTED else bool(left_out)
+    aim = _aim(view, machine, company if renamed else view.named, version)
+    if not renamed and _is_through(view, host):
+        verdict = _verdict(host, version)
+        if view.phase is Phase.COMPLETE and host.version not in (None, version):
+            return Decision(f"{verdict.message}. It was skipped, or has gone back. Run {_RETRY}.", aim=aim)
+        return Decision(verdict.message, verdict.done, aim)
+    if view.paused(machine) and view.phase is not Phase.HALTED:
+        return Decision(
+            f"no turn begins while the Cluster, {machine.group} or this Machine is paused", aim=aim
+        )
+    if view.unfinished and host.name not in view.allowed:
+        return Decision(f"{host.name} may restart now", aim=aim)
+    return Decision(_report(view), aim=aim)
+
+
+def _is_through(view: View, host: Member) -> bool:
+    """Whether the run has no more to do or to prove for this host. The last one waits for Complete."""
+    assert view.upgrade
+    status, run = view.upgrade.status, view.upgrade.status.run
+    if view.phase is Phase.COMPLETE:
+        return True
+    if view.phase not in (Phase.PAUSED, Phase.ROLLING) or not run or run.rollback or run.message:
+        return False
+    doubted = run.system is not None and (run.system.stage == "Rolling" or bool(run.system.down))
+    asked = {each.name for each in map(view.host_of, (e for e in view.machines if e.asked)) if each}
+    # A host that was reported done and then taken back has no Machine that waits for it.
+    unwatched = due(view) - asked
+    behind = status.behind
+    return host.name in run.hosts and bool(behind) and host.name not in behind and not (doubted or unwatched)
+
+
+def _verdict(host: Member, version: Version) -> Decision:
+    """The only way to `done`."""
+    if host.version != version:
+        state = f"it runs {host.version}" if host.version else host.status.problem or host.status.state
+        return Decision(f"{host.name} is not seen running {version}: {state}")
+    if host.trouble or not host.status.healthy:
+        return Decision(f"{host.name} runs {version}, but {host.trouble or host.status.problem}")
+    if not host.host.spec.order.closed or not node_agrees(host, str(version), ""):
+        return Decision(f"{host.name} runs {version}, which its Node has yet to confirm")
+    return Decision(f"{host.name} is healthy on {version}", done=True)
+
+
+def _given_up(view: View, machine: Machine, host: Member, version: Version) -> Decision:
+    """Its group has gone on to another version. Cluster API does nothing about that until this update ends."""
+    wanted = view.owners[machine.group].version
+    changed = f"{machine.group} has changed to {wanted}"
+    if host.name in due(view):
+        return Decision(f"{changed}. First the turn of {host.name} must end. {_report(view)}")
+    if host.version in (None, version):
+        verdict = _verdict(host, version)
+        return Decision(f"{changed}. {verdict.message}", verdict.done)
+    # A worker's new MachineSet may call for replacement. That is for Cluster API to say, from a true version.
+    instead = wanted if machine.controls else str(host.version)
+    return Decision(f"{changed}, so this Machine's version becomes {instead}", machine_version=instead)
+
+
+def _held_back(view: View, machine: Machine, version: Version) -> str:
+    """Why the Upgrade cannot be given to this group, for this version, yet. Empty if it can."""
+    if view.awaited or (view.unfinished and due(view)) or (view.holder != machine.group and _resting(view)):
+        return f"waiting for {view.holder}. {_report(view)}"
+    controllers = [each for each in view.members.values() if each.controller]
+    if old := [e.name for e in controllers if e.status.agent and e.status.agent.version.startswith("0.1.")]:
+        return f"the agent on {some(old)} would restart hosts that are not asked for. Install 0.2.0 or later."
+    if machine.controls:
+        return ""
+    # Workers that took the Upgrade now would wait for the controllers, and keep it from them.
+    if first := [each.name for each in view.machines if each.controls and each.asked]:
+        return f"the control plane goes first: waiting for Machine {some(first)}"
+    if behind := [each.name for each in controllers if each.version and each.version.minor < version.minor]:
+        return (
+            f"no worker may go to {version.minor} before {some(behind)}. Raise the control plane's version."
+        )
+    return ""
+
+
+def _resting(view: View) -> bool:
+    """Whether the run is between two Machines."""
+    if not (view.upgrade and view.unfinished):
+        return False
+    pauses = (wait.since for wait in view.upgrade.status.waits if wait.code == Code.PAUSED)
+    return view.phase is None or any(since and view.now < since + BETWEEN_MACHINES for since in pauses)
+
+
+def _report(view: View) -> str:
+    assert view.upgrade
+    status, name = view.upgrade.status, f"Upgrade {UPGRADE_NAME} to {view.target}"
+    if view.phase is None:
+        return f"{name} waits for a coordinator. If this lasts, see that k0s-agent runs on a controller."
+    if view.phase is Phase.HALTED:
+        return (
+            f"{name} has halted, and no other host is tried: {status.message.rstrip('.')}. "
+            f"Give {view.holder} another version, or mend the cause and run {_RETRY}."
+        )
+    if status.message.startswith("spec.restartOnly"):
+        return f"{name} waits for Cluster API to ask for the next Machine."
+    notable = (each for each in status.waits[:1] if each.code not in _ROUTINE or each.overdue(view.now))
+    remedy = next((each.remedy for each in notable if not each.remedy.startswith("None")), "")
+    progress = f", {status.progress} hosts done" if status.progress else ""
+    return f"{name} is {view.phase}{progress}: {status.message.rstrip('.')}. {remedy}".rstrip()

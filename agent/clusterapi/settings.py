@@ -1,0 +1,116 @@
+"""What a site sets once, and the Upgrade's spec that follows from it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from msgspec.structs import asdict, replace
+
+from agent.api.errors import BadInput
+from agent.api.meta import Data, Json
+from agent.api.upgrade import Binary, Bundle, Drain, Gate, HostSelection, UpgradeSpec, Window, Workers
+from agent.api.validation import checked
+from agent.formats.documents import convert, load_written
+from agent.releases.official import official_source
+from agent.releases.version import Version
+
+CONFIG_MAP_NAME = "k0s-agent"
+# Not the agent's own, since the management cluster may run the agent too.
+HOME = "k0s-agent-capi"
+_WHERE = f"the ConfigMap {CONFIG_MAP_NAME} in the management cluster"
+_DEFAULT = UpgradeSpec()
+
+
+class Settings(Data):
+    # A URL with {version} and {arch} in it. If absent, the official releases.
+    mirror: str = ""
+    # By version, and then by architecture.
+    checksums: dict[str, dict[str, str]] = {}
+    # By version.
+    bundles: dict[str, tuple[Bundle, ...]] = {}
+    # The rest go into the Upgrade as they are.
+    max_downloads: int | None = None
+    workers: Workers = _DEFAULT.workers
+    probation: str = _DEFAULT.probation
+    health_timeout: str = _DEFAULT.health_timeout
+    prepare_timeout: str = _DEFAULT.prepare_timeout
+    drain: Drain = _DEFAULT.drain
+    windows: tuple[Window, ...] = ()
+    gates: tuple[Gate, ...] = ()
+    on_failure: Literal["Rollback", "Restore"] = _DEFAULT.on_failure
+    allow_missing_images: bool | None = None
+    retry: str | None = None
+
+
+@dataclass(frozen=True)
+class Aim:
+    """What Cluster API's objects say of the Upgrade. The settings say the rest."""
+
+    version: Version
+    hosts: tuple[str, ...]
+    restart_only: tuple[str, ...]
+    # Whether any host needs the binary. One that goes back has kept it.
+    downloads: bool
+
+
+def read_settings(layers: Iterable[tuple[str, str]]) -> Settings:
+    """Each layer is a source and its text. A later one overrides field by field, and replaces a list whole."""
+    merged: Json = {}
+    for source, text in layers:
+        documents = load_written(text, source)
+        if len(documents) > 1:
+            raise BadInput(f"{source} holds {len(documents)} YAML documents", "Keep one.")
+        if documents:
+            _check(convert(documents[0], Settings, source), source)
+            merged = _overlaid(merged, documents[0])
+    return convert(merged, Settings, "the settings")
+
+
+def _check(settings: Settings, source: str) -> None:
+    if settings.mirror and "{version}" not in settings.mirror:
+        raise BadInput(f"{source}: mirror has no {{version}}", "Put that where the URL names the release.")
+    for version in (*settings.checksums, *settings.bundles):
+        if str(Version.of(version)) != version:
+            raise BadInput(f"{source}: {version!r} is not a k0s version", "Write it as v1.34.3+k0s.0 is.")
+
+
+def _overlaid(under: Any, over: Any) -> Any:
+    if not (isinstance(under, dict) and isinstance(over, dict)):
+        return over
+    return {**under, **{key: _overlaid(under.get(key), value) for key, value in over.items()}}
+
+
+def upgrade_spec(settings: Settings, aim: Aim, present: UpgradeSpec) -> UpgradeSpec:
+    """Fields that the settings have no word for, such as a pause, stay as they are."""
+    own = ("mirror", "checksums", "bundles", "retry")
+    passed_on = {name: value for name, value in asdict(settings).items() if name not in own}
+    spec = replace(
+        present,
+        version=str(aim.version),
+        hosts=HostSelection(names=aim.hosts),
+        restart_only=aim.restart_only,
+        binaries=_binaries(settings, aim),
+        bundles=settings.bundles.get(str(aim.version), ()),
+        retry=settings.retry or present.retry,
+        **passed_on,
+    )
+    try:
+        return checked(spec)
+    except BadInput as error:
+        raise BadInput(
+            f"the settings make an invalid Upgrade: {error.cause}", f"Correct {_WHERE}."
+        ) from error
+
+
+def _binaries(settings: Settings, aim: Aim) -> tuple[Binary, ...]:
+    version = str(aim.version)
+    checksums = settings.checksums.get(version, {})
+    if settings.mirror and aim.downloads and not checksums:
+        raise BadInput(
+            f"the settings name a mirror, and have no checksums for {version}", f"Add them to {_WHERE}."
+        )
+    mirror = settings.mirror.replace("{version}", version)
+    return tuple(
+        Binary(arch, mirror.replace("{arch}", arch) or official_source(version, arch).url, sha256)
+        for arch, sha256 in sorted(checksums.items())
+    )

@@ -1,0 +1,95 @@
+"""One Cluster as it is seen now: its Machines in the management cluster, and its hosts in the workload cluster."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+
+from agent.api.upgrade import Phase, Upgrade
+from agent.clusterapi.objects import PAUSED, Group, Machine, Owner
+from agent.clusterapi.versions import agree
+from agent.plan.hosts.selection import GROUP_ANNOTATION, names_of
+from agent.plan.snapshot import Member
+
+# One Upgrade serves all the groups of a cluster in turn, so a release that failed in one is known to the next.
+UPGRADE_NAME = "cluster-api"
+
+
+@dataclass(frozen=True)
+class View:
+    now: datetime
+    cluster: Owner
+    machines: tuple[Machine, ...]
+    # Of the groups in which a Machine is asked for.
+    owners: dict[Group, Owner]
+    members: dict[str, Member]
+    upgrade: Upgrade | None
+
+    def host_of(self, machine: Machine) -> Member | None:
+        if node := machine.status.node_ref.name:
+            return self.members.get(node)
+        # Two hosts may share an address, such as a load balancer's, so the names are tried first.
+        addresses = (each.address for each in machine.status.addresses)
+        for name in (machine.name, machine.spec.provider_id, *addresses):
+            found = self._by_name.get(name.lower(), [])
+            if len(found) == 1 and found[0].controller == machine.controls:
+                return found[0]
+        return None
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[Member]]:
+        index: dict[str, list[Member]] = {}
+        for member in self.members.values():
+            for name in names_of(member, claimed=False):
+                index.setdefault(name, []).append(member)
+        return index
+
+    def machines_of(self, group: Group | None) -> list[Machine]:
+        """Less those that are being deleted, and workers that have not joined yet."""
+        living = (e for e in self.machines if e.group == group and not e.metadata.deletion_timestamp)
+        return [each for each in living if each.controls or each.status.node_ref.name or self.host_of(each)]
+
+    def wanted(self, machine: Machine) -> bool:
+        """Whether it is asked for, at a version that its group still has. Cluster API takes no request back."""
+        owner = self.owners.get(machine.group, Owner())
+        return machine.asked and (not owner.version or agree(owner.version, machine.spec.version))
+
+    def paused(self, machine: Machine) -> bool:
+        owner = self.owners.get(machine.group, Owner())
+        return self.cluster.paused or owner.paused or PAUSED in machine.metadata.annotations
+
+    @property
+    def holder(self) -> Group | None:
+        """The group whose hosts the Upgrade names."""
+        text = self.upgrade.metadata.annotations.get(GROUP_ANNOTATION, "") if self.upgrade else ""
+        kind, _, name = text.partition("/")
+        return Group(kind, name) if name else None
+
+    @property
+    def target(self) -> str:
+        return (self.upgrade.spec.version or "") if self.upgrade else ""
+
+    @property
+    def named(self) -> tuple[str, ...]:
+        hosts = self.upgrade.spec.hosts if self.upgrade else None
+        return (hosts.names or ()) if hosts else ()
+
+    @property
+    def allowed(self) -> tuple[str, ...]:
+        """The hosts that the Upgrade lets restart."""
+        only = self.upgrade.spec.restart_only if self.upgrade else None
+        return self.named if only is None else only
+
+    @property
+    def phase(self) -> Phase | None:
+        """None until the coordinator has seen the spec as it is."""
+        return self.upgrade.status.phase if self.upgrade and self.upgrade.observed else None
+
+    @property
+    def unfinished(self) -> bool:
+        return self.upgrade is not None and self.phase not in (Phase.COMPLETE, Phase.HALTED)
+
+    @property
+    def awaited(self) -> bool:
+        """Whether a Machine waits for what the Upgrade asks."""
+        machines = self.machines_of(self.holder)
+        return any(self.wanted(each) and agree(each.spec.version, self.target) for each in machines)

@@ -1,0 +1,1 @@
+"""Cluster API's side of the hooks, for the unit tests and the lab."""
