@@ -142,8 +142,8 @@ def running(turns: Turns, waits: list[Wait], slots_moving: bool, busy: bool) -> 
         return _waiting(goal, status, Phase.PAUSED, [paused, *waits], now)
     if rollout.wave and not (turns.line or rollout.slots or waits):
         reason = f"spec.restartOnly leaves out {some(each.name for each in rollout.wave)}"
-        held = Wait(Code.PAUSED, reason, "Add the next host to spec.restartOnly, or remove that field.")
-        return _waiting(goal, status, Phase.PAUSED, [held], now)
+        left_out = Wait(Code.PAUSED, reason, "Add the next host to spec.restartOnly, or remove that field.")
+        return _waiting(goal, status, Phase.PAUSED, [left_out], now)
     closed = not rollout.slots and any(wait.code == Code.WINDOW for wait in waits)
     return _waiting(goal, status, Phase.PENDING if closed else Phase.ROLLING, waits, now)
 
