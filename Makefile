@@ -1,11 +1,11 @@
-# `make test`, `make e2e`, `make official`, `make faults`, `make bench` and `make demo` need root on Debian,
-# and install what they need.
+# `make test`, `make e2e`, `make official`, `make faults`, `make vm`, `make bench` and `make demo` need root
+# on Debian, and install what they need.
 # With K0S=DIR the lab runs the real k0s releases in DIR, and not the stand-in.
 BIN := .venv/bin
 ARCH ?= $(shell dpkg --print-architecture)
 export K0S K0SCTL
 
-.PHONY: test quick lint e2e official faults bench demo packages generate clean
+.PHONY: test quick lint e2e official faults vm bench demo packages generate clean
 
 # All quick tests, and the most telling lab tests.
 test: quick
@@ -37,6 +37,10 @@ official: .venv/ready
 # The long tests: every cut, every failure of the cluster, the long fuzz and the simulation.
 faults: .venv/ready
 	$(BIN)/python -m tests.faults
+
+# A real reboot, and power cuts that lose what was not synced, on a virtual machine.
+vm: .venv/ready
+	$(BIN)/python -m tests.vm
 
 # With K0S=DIR it measures Autopilot too, and with K0SCTL=FILE k0sctl.
 bench: .venv/ready

@@ -81,3 +81,10 @@ def start_class_lab(pytestconfig: pytest.Config, k0s_dir: Path | None) -> Iterat
     """`Lab.up`, for a lab that the tests of one class share."""
     with _starter(pytestconfig, k0s_dir) as start:
         yield start
+
+
+@pytest.fixture(scope="session")
+def start_session_lab(pytestconfig: pytest.Config, k0s_dir: Path | None) -> Iterator[Callable[..., Lab]]:
+    """`Lab.up`, for a lab that all the tests of a run share."""
+    with _starter(pytestconfig, k0s_dir) as start:
+        yield start

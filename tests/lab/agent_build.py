@@ -12,7 +12,7 @@ from .base import CHECKOUT, SHARE, on_host, run
 from .cache import cached, digest, digest_of_files, tools_python
 from .rootfs import PYTHON, run_inside
 
-_SOURCES = ("agent", "openrc", "packaging", "pyproject.toml", "systemd")
+SOURCES = ("agent", "openrc", "packaging", "pyproject.toml", "systemd")
 _PIP = '"$(echo /usr/share/python-wheels/pip-*.whl)/pip"'
 _KEEP_SECONDS = 24 * 3600
 
@@ -28,7 +28,7 @@ def venv(source: Path = CHECKOUT) -> Path:
         (path / "bin/python").symlink_to(f"/usr/bin/{PYTHON}")
         _install(path, "--no-deps")
 
-    name = digest(dependencies.name, digest_of_files(*(source / each for each in _SOURCES)))
+    name = digest(dependencies.name, digest_of_files(*(source / each for each in SOURCES)))
     path = cached(SHARE / "agent" / name, build, "building the agent")
     os.utime(path)
     return path

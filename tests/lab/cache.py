@@ -82,9 +82,14 @@ def apt_install(*packages: str) -> None:
 
 def prepare_machine() -> None:
     public_directory(SHARE)
+    provide(_NEEDS)
+
+
+def provide(needs: dict[str, str]) -> None:
+    """Install the package of each program or file that this machine lacks."""
     missing = [
         package
-        for need, package in _NEEDS.items()
+        for need, package in needs.items()
         if not (Path(need).exists() if need.startswith("/") else shutil.which(need, path=SYSTEM_PATH))
     ]
     if missing:

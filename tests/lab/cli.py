@@ -31,6 +31,7 @@ def _parser() -> argparse.ArgumentParser:
     up.add_argument("--k0s", metavar="DIR", help="run the real k0s in DIR/k0s-<version>-<arch>")
     up.add_argument("--dynamic-config", action="store_true", help="use k0s's dynamic configuration")
     up.add_argument("--system-pods", action="store_true", help="run kube-proxy and CoreDNS")
+    up.add_argument("--vm", metavar="HOST", help="a worker that is a virtual machine")
     up.add_argument("--no-agent", default="", metavar="HOST,...", help="hosts with no agent, or all")
 
     for name, text in _PASSED_ON.items():

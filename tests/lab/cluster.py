@@ -43,6 +43,7 @@ class Lab:
         names: Mapping[str, str] | None = None,
         config: Mapping[str, Any] | None = None,
         system_pods: bool = False,
+        vm: str | None = None,
     ) -> Self:
         """Return when the cluster is ready and every agent has reported. A failure leaves only logs."""
         layout = Layout(
@@ -58,6 +59,7 @@ class Lab:
             names=dict(names or {}),
             config=dict(config or {}),
             system_pods=system_pods,
+            vm=vm,
         )
         with contextlib.ExitStack() as undo:
             undo.enter_context(cls.empty())

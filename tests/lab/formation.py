@@ -12,8 +12,11 @@ from .host import Host
 from .layout import DEFAULT_VERSION, Layout
 from .provision import TOKEN_FILE, ignore_pre_flight_checks, install_arguments, provision
 from .rootfs import rootfs
+from .vm.machine import VirtualMachine
 
 _TIMEOUT = 180
+# How many times as long a lab with a virtual machine may take.
+_EMULATED = 5
 _HOSTS = "/apis/k0s-agent.dev/v1alpha1/namespaces/k0s-agent/hosts"
 
 
@@ -29,6 +32,8 @@ def gather(layout: Layout) -> None:
     if layout.real:
         releases.executable(layout.version, None, layout.real)
     together([rootfs, lambda: kubectl(layout)])
+    if layout.vm:
+        VirtualMachine.gather()
     images.bundle()
     system_images.publish(layout, layout.version, None)
 
@@ -37,9 +42,10 @@ def form(layout: Layout) -> None:
     k0s = releases.executable(layout.version, None, layout.real)
     first, *others = layout.hosts
     failed = threading.Event()
+    timeout = _TIMEOUT * (_EMULATED if layout.vm else 1)
 
     def wait(what: str, probe: Callable[[], object]) -> None:
-        wait_for(what, lambda: failed.is_set() or probe(), _TIMEOUT)
+        wait_for(what, lambda: failed.is_set() or probe(), timeout)
         if failed.is_set():
             raise _Abandoned
 
@@ -86,13 +92,15 @@ def form(layout: Layout) -> None:
     together((functools.partial(guarded, job) for job in jobs), interrupted=failed.set)
 
     nodes = [layout.node_name(host) for host in layout.hosts if layout.has_kubelet(host)]
-    _wait_for_all(first, "/api/v1/nodes", nodes, _takes_pods, "a Ready Node")
+    _wait_for_all(first, "/api/v1/nodes", nodes, _takes_pods, "a Ready Node", timeout / 2)
     accounts = "/api/v1/namespaces/default/serviceaccounts"
     _wait_for_all(first, accounts, ["default"], bool, "the service account")
     if layout.system_pods and nodes:
         _wait_for_system_pods(first, len(nodes))
     reporters = [layout.node_name(host) for host in layout.agents]
-    _wait_for_all(first, _HOSTS, reporters, _has_reported, "a report from the agent")
+    _wait_for_all(first, _HOSTS, reporters, _has_reported, "a report from the agent", timeout / 2)
+    for host in layout.hosts:
+        host.sync()
 
 
 def install_agent(host: Host, venv: Path) -> None:
@@ -100,6 +108,7 @@ def install_agent(host: Host, venv: Path) -> None:
     scripts = [on_host(venv) / "bin" / name for name in ("k0s-agent", "agentctl")]
     host.run("ln", "-sf", *scripts, "/usr/local/bin")
     host.run("k0s-agent", "install")
+    host.sync()
 
 
 class _Abandoned(Exception):

@@ -12,18 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from . import network
-from .base import (
-    CHECKOUT,
-    HERE,
-    ID_COUNT,
-    ROOT_ID,
-    SHARE,
-    STATE,
-    SYSTEM_PATH,
-    CommandError,
-    LabError,
-    wait_for,
-)
+from .base import CHECKOUT, HERE, ROOT_ID, SHARE, STATE, SYSTEM_PATH, CommandError, LabError, wait_for
 from .rootfs import rootfs
 
 Result = subprocess.CompletedProcess[str]
@@ -95,6 +84,10 @@ class Host:
         return f"{network.SUBNET}.{self.number}"
 
     @property
+    def mac(self) -> str:
+        return f"02:00:00:00:01:{self.number:02x}"
+
+    @property
     def pod_subnet(self) -> str:
         return f"10.244.{self.number}.0/24"
 
@@ -122,7 +115,7 @@ class Host:
             target = self.directory / "data" / path.removeprefix("/var/lib/k0s/")
         else:
             target = self.directory / "upper" / path.lstrip("/")
-        _own_directory(target.parent)
+        own_directory(target.parent)
         return target
 
     def write(self, path: str, content: str | bytes, mode: int = 0o644) -> None:
@@ -151,12 +144,9 @@ class Host:
 
     def start(self) -> None:
         """One boot of a host that has power."""
-        mapping = Path(f"/proc/{network.holder()}/uid_map").read_text().split()
-        if mapping != ["0", str(ROOT_ID), str(ID_COUNT)]:
-            raise LabError("refusing to boot a host: the lab's user namespace does not map root away")
         self._clear()
         for part in ("upper", "work", "root", "data"):
-            _own_directory(self.directory / part)
+            own_directory(self.directory / part)
         self.cgroup.mkdir()
         for path in (self.cgroup, *self.cgroup.glob("cgroup.*")):
             os.chown(path, ROOT_ID, ROOT_ID)
@@ -167,7 +157,7 @@ class Host:
         command = network.in_cgroup(
             self.cgroup,
             *("env", "-i", f"PATH={SYSTEM_PATH}", "container=lxc"),
-            *("nsenter", f"--user=/proc/{network.holder()}/ns/user", "--setuid=0", "--setgid=0"),
+            *network.as_lab_root(),
             *("unshare", "--net", "--mount", "--uts", "--ipc", "--pid", "--cgroup", "--kill-child"),
             *("sh", "-c", script, "boot", *places, self.name, self.address, network.BRIDGE, self.init),
         )
@@ -185,9 +175,8 @@ class Host:
 
         pid = wait_for(f"{self.name} to start", lambda: check_alive() or self._first_process(), every=0.005)
         (self.directory / "pid").write_text(str(pid))
-        mac = f"02:00:00:00:01:{self.number:02x}"
         network.ip(
-            f"link add {self.name} type veth peer name eth0 address {mac} netns {pid}",
+            f"link add {self.name} type veth peer name eth0 address {self.mac} netns {pid}",
             f"link set {self.name} master br0 up",
             f"route replace {self.pod_subnet} via {self.address}",
         )
@@ -207,9 +196,15 @@ class Host:
         with contextlib.suppress(CommandError):
             network.ip(f"link delete {self.name}")
 
-    def command(self, *words: object) -> list[str]:
+    def _require_on(self) -> None:
         if not self.is_on:
             raise LabError(f"{self.name} is off; `lab boot {self.name}` powers it on")
+
+    def sync(self) -> None:
+        """Make what was written outlast a cut. This kind of host loses nothing in one."""
+
+    def command(self, *words: object) -> list[str]:
+        self._require_on()
         pid = (self.directory / "pid").read_text()
         # Joining the cgroup of PID 1 keeps the command inside the host's cgroup namespace.
         try:
@@ -273,9 +268,9 @@ def _runs_init(pid: int | str) -> bool:
     return Path(f"/proc/{pid}/comm").read_text().strip() in ("systemd", "openrc-init")
 
 
-def _own_directory(path: Path) -> None:
+def own_directory(path: Path) -> None:
     if not path.exists():
-        _own_directory(path.parent)
+        own_directory(path.parent)
         path.mkdir(exist_ok=True)
         path.chmod(0o755)
         os.chown(path, ROOT_ID, ROOT_ID)

@@ -6,6 +6,7 @@ from typing import Any
 
 from .base import LabError
 from .host import Host
+from .vm.machine import VirtualMachine
 
 DEFAULT_VERSION = "v1.33.4+k0s.0"
 _MOST_HOSTS = 80
@@ -27,6 +28,8 @@ class Layout:
     # The number of its first controller and first worker. Clusters that share a lab each have their own.
     first: int = 1
     system_pods: bool = False
+    # The worker that is a virtual machine.
+    vm: str | None = None
 
     def __post_init__(self) -> None:
         if not (1 <= self.controllers <= _MOST_HOSTS and 0 <= self.workers <= _MOST_HOSTS):
@@ -35,6 +38,8 @@ class Layout:
             raise LabError("nothing can join a --single cluster: it has one controller and no workers")
         for name in {*self.openrc, *self.no_agent, *self.names} - {"all"}:
             self.host(name)
+        if self.vm and (self.host(self.vm).is_controller or self.host(self.vm).init != "systemd"):
+            raise LabError("only a worker under systemd can be a virtual machine")
 
     @property
     def real(self) -> Path | None:
@@ -44,7 +49,8 @@ class Layout:
     def hosts(self) -> list[Host]:
         counts = {"c": self.controllers, "w": self.workers}
         names = [f"{letter}{self.first + n}" for letter, count in counts.items() for n in range(count)]
-        return [Host(name, "openrc" if {name, "all"} & {*self.openrc} else "systemd") for name in names]
+        inits = {name: "openrc" if {name, "all"} & {*self.openrc} else "systemd" for name in names}
+        return [(VirtualMachine if name == self.vm else Host)(name, init) for name, init in inits.items()]
 
     @property
     def agents(self) -> list[Host]:

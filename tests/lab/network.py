@@ -1,15 +1,18 @@
 """The lab's user namespace, its bridge, and the cgroup that holds every process of the lab."""
 
 import ctypes
+import fcntl
 import functools
 import os
 import socket
+import struct
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from io import FileIO
 from pathlib import Path
 
-from .base import HERE, ID_COUNT, NAME, ROOT_ID, STATE, SYSTEM_PATH, LabError, run, together, wait_for
+from .base import HERE, ID_COUNT, NAME, ROOT_ID, STATE, SYSTEM_PATH, LabError, T, run, together, wait_for
 
 SUBNET = "10.77.0"
 BRIDGE = f"{SUBNET}.1"
@@ -19,6 +22,8 @@ REGISTRY_PORT = 5000
 REGISTRY = STATE / "registry"
 _HOLDER = STATE / "holder.pid"
 _CLONE_NEWNET = 0x40000000
+_TUNSETIFF = 0x400454CA
+_IFF_TAP, _IFF_NO_PI = 0x2, 0x1000
 
 
 @functools.cache
@@ -55,14 +60,15 @@ def remove_cgroup(group: Path) -> None:
         os.rmdir(directory)
 
 
-def detach(command: list[str], log: Path, **env: str) -> subprocess.Popen[bytes]:
-    """Start a process that outlives us, and holds none of our pipes."""
+def detach(command: list[str], log: Path, keep: Sequence[int] = (), **env: str) -> subprocess.Popen[bytes]:
+    """Start a process that outlives us, and holds none of our descriptors but those to `keep`."""
     with log.open("ab") as output:
         return subprocess.Popen(
             command,
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
+            pass_fds=keep,
             cwd="/",
             env={"PATH": SYSTEM_PATH, **env},
             start_new_session=True,
@@ -78,6 +84,13 @@ def holder() -> int:
 def beside_bridge(*command: object) -> list[str]:
     """A command with this machine's files and the lab's network. `down` ends it."""
     return in_cgroup(cgroup() / "bridge", "nsenter", f"--net=/proc/{holder()}/ns/net", *command)
+
+
+def as_lab_root(*command: object) -> list[object]:
+    """A command that is root in the lab's user namespace, and nobody on the machine."""
+    if Path(f"/proc/{holder()}/uid_map").read_text().split() != ["0", str(ROOT_ID), str(ID_COUNT)]:
+        raise LabError("refusing to boot a host: the lab's user namespace does not map root away")
+    return ["nsenter", f"--user=/proc/{holder()}/ns/user", "--setuid=0", "--setgid=0", *command]
 
 
 def ip(*lines: str) -> None:
@@ -123,9 +136,16 @@ def listen() -> socket.socket:
     return _on_bridge(lambda: socket.create_server((BRIDGE, 0)))
 
 
-def _on_bridge(make: Callable[[], socket.socket]) -> socket.socket:
+def tap(name: str) -> FileIO:
+    """A new link beside the bridge, which lasts while the file is open."""
+    device = _on_bridge(lambda: FileIO("/dev/net/tun", "r+"))
+    fcntl.ioctl(device, _TUNSETIFF, struct.pack("16sH22x", name.encode(), _IFF_TAP | _IFF_NO_PI))
+    return device
+
+
+def _on_bridge(make: Callable[[], T]) -> T:
     # setns moves only the calling thread, and a socket stays where it was made.
-    def there() -> socket.socket:
+    def there() -> T:
         with open(f"/proc/{holder()}/ns/net") as namespace:
             if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_NEWNET):
                 raise LabError(f"cannot enter the lab's network: {os.strerror(ctypes.get_errno())}")

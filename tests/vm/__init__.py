@@ -1,0 +1,1 @@
+"""Tests on a virtual machine, whose power cuts lose what was not synced. `make vm` runs them."""
