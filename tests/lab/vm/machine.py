@@ -11,12 +11,13 @@ from typing import Any
 from .. import network
 from ..base import ARCH, HERE, SHARE, SYSTEM_PATH, LabError, wait_for
 from ..cache import provide
-from ..host import STATUS_SOCKET, Host, own_directory
+from ..host import STATUS_SOCKET, Host, Result, own_directory
 from ..rootfs import rootfs
 from . import disks, kernel
 
 _QEMU = "qemu-system-x86_64"
-_BOOT_TIMEOUT = 600
+# Seconds, for a boot or a command.
+_TIMEOUT = 600
 _KERNEL_FLAGS = (
     # The stand-in runs as real root only where it finds the first.
     *("k0s-agent-lab.vm=1", "console=ttyS0", "quiet", "systemd.show_status=error"),
@@ -86,8 +87,8 @@ class VirtualMachine(Host):
             return self.run("true", check=False).returncode == 0
 
         wait_for("QEMU", lambda: process.poll() is not None or self.is_on, every=0.01)
-        wait_for(f"{self.name} to take commands", has_booted, _BOOT_TIMEOUT, every=1)
-        self.run("systemctl", "start", "basic.target", timeout=_BOOT_TIMEOUT)
+        wait_for(f"{self.name} to take commands", has_booted, _TIMEOUT, every=1)
+        self.run("systemctl", "start", "basic.target")
 
     def stay_off(self) -> None:
         orders = [
@@ -107,6 +108,11 @@ class VirtualMachine(Host):
         self._require_on()
         client = (sys.executable, "-IS", HERE / "vm/remote.py", "run", self.address)
         return network.beside_bridge(*client, "env", *words)
+
+    def run(
+        self, *words: object, input: str | None = None, check: bool = True, timeout: float | None = _TIMEOUT
+    ) -> Result:
+        return super().run(*words, input=input, check=check, timeout=timeout)
 
     def sync(self) -> None:
         self.run("sync")
