@@ -153,7 +153,8 @@ def test_hosts_reboot_when_their_systems_ask_and_a_version_shares_the_drain(lab)
 
     lab.kubectl("patch", "upgrade", "k0s", "--type=merge", "-p", '{"spec": {"paused": true}}')
     lab.on("w2", "touch", "/run/reboot-needed")
-    kit.eventually(lambda: "[needs a reboot]" in lab.agentctl("status", "--cluster").stdout, "the mark", 60)
+    kit.eventually(lambda: not kit.conditions(kit.status(lab))["Ready"], "Ready to end", 60)
+    assert "[needs a reboot]" in lab.agentctl("status", "--cluster", check=False).stdout
     before, version = boots(lab), kit.next_build(lab)
     with Witness(lab) as witness:
         kit.run(lab, kit.release_spec(lab, version, on=["w2"]) | WHEN_NEEDED)

@@ -58,7 +58,7 @@ def test_exactly_the_kubelets_that_use_it_restart_and_their_nodes_report_it(lab)
 
 def test_a_profile_that_breaks_the_canary_is_taken_back(lab):
     before = source(lab)
-    broken = profile({"maxPods": 50, "cgroupDriver": "no-such-driver"}, "other") | {"healthTimeout": "40s"}
+    broken = profile({"maxPods": 50, "imageGCHighThresholdPercent": 200}, "other") | {"healthTimeout": "40s"}
 
     ended = kit.run(lab, broken, expect=1)
 
