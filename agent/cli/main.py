@@ -71,7 +71,13 @@ def _asks_for_json(words: list[str]) -> bool:
 
 def _run(words: list[str], as_json: bool) -> int:
     completion.answer_shell(parser := build_parser())
-    args = parser.parse_args(words, argparse.Namespace(json=as_json, kubeconfig=None))
+    args = parser.parse_args(words, argparse.Namespace(json=as_json, kubeconfig=None, context=""))
+    if args.command == "status" and args.all_contexts:
+        args.act = "cluster.fleet:fleet"
+    elif args.context and not (args.act.startswith("cluster.") or args.command == "report"):
+        # It would tell of this host, and be taken for that cluster.
+        instead = "Add --cluster." if args.command == "status" else ""
+        raise BadInput(f"`agentctl {args.command}` asks no cluster, so it takes no --context", instead)
     module, function = args.act.split(":")
     status: int = getattr(importlib.import_module(f"agent.cli.{module}"), function)(args)
     return status
@@ -93,7 +99,7 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-# These two may stand before or after the command. With a default, the command's parser would overwrite
+# These may stand before or after the command. With a default, the command's parser would overwrite
 # a value that was given before it.
 def _add_output(parser: _Parser) -> None:
     parser.add_argument(
@@ -109,13 +115,16 @@ def _add_kubeconfig(parser: _Parser) -> None:
         default=argparse.SUPPRESS,
         help="default: $KUBECONFIG, else this controller's admin.conf, else ~/.kube/config",
     )
+    parser.add_argument(
+        "--context", metavar="NAME", default=argparse.SUPPRESS, help="default: the kubeconfig's current one"
+    )
 
 
 def _add_host_commands(commands: _Commands) -> None:
     status = commands.add(
         "host.status:status",
         "show this host, even with k0s, the API or the daemon down",
-        ["status", "status --cluster -o json"],
+        ["status", "status --cluster -o json", "status --cluster --all-contexts"],
     )
     _add_kubeconfig(status)
     status.add_argument(
@@ -125,6 +134,7 @@ def _add_host_commands(commands: _Commands) -> None:
         const="cluster.overview:overview",
         help="show every Upgrade and host",
     )
+    status.add_flag("--all-contexts", help="show one line for each cluster of the kubeconfig")
     check = commands.add(
         "host.check:check",
         "run the preflight checks on this host, changing nothing",

@@ -5,6 +5,7 @@ import os
 import re
 import ssl
 import subprocess
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -111,11 +112,14 @@ class _ExecCredential(Data):
 _parsed = lru_cache(maxsize=2)(load_written)
 
 
-def load_kubeconfig(path: Path, *more: Path) -> Kubeconfig:
+def load_kubeconfig(path: Path, *more: Path, context: str = "") -> Kubeconfig:
     """Several files are merged as kubectl merges those of $KUBECONFIG: the first to set a thing wins."""
     files = [path, *more]
-    sources = [_Source(str(each), each.absolute().parent, read_text(each)) for each in files]
-    return _Reader(":".join(map(str, files)), files).read(sources)
+    return _Reader(":".join(map(str, files)), files, context).read(_sources(files))
+
+
+def context_names(*files: Path) -> list[str]:
+    return _Reader(":".join(map(str, files)), []).contexts(_sources(files))
 
 
 def parse_kubeconfig(text: str, source: str, base: Path) -> Kubeconfig:
@@ -130,6 +134,10 @@ class _Source(NamedTuple):
     text: str
 
 
+def _sources(files: Iterable[Path]) -> list[_Source]:
+    return [_Source(str(each), each.absolute().parent, read_text(each)) for each in files]
+
+
 def _rooted(section: S, base: Path, *paths: str) -> S:
     return replace(section, **{name: str(base / path) for name in paths if (path := getattr(section, name))})
 
@@ -138,6 +146,14 @@ def _rooted(section: S, base: Path, *paths: str) -> S:
 class _Reader:
     source: str
     files: list[Path]
+    # In place of the current one.
+    context: str = ""
+
+    def contexts(self, sources: list[_Source]) -> list[str]:
+        files = (convert(self._document(each), _File, self.source, ignore_unknown=True) for each in sources)
+        if not (names := {self._name(each) for file in files for each in file.contexts} - {""}):
+            raise self._fault("it has no contexts")
+        return sorted(names)
 
     def read(self, sources: list[_Source]) -> Kubeconfig:
         cluster, user = self._current(sources)
@@ -170,7 +186,7 @@ class _Reader:
         if not any(file.clusters for file in files):
             raise self._fault("it has no clusters, so it is not a kubeconfig")
         contexts = [each for document, _ in documents for each in document.get("contexts") or ()]
-        name = next((file.current_context for file in files if file.current_context), "")
+        name = self.context or next((file.current_context for file in files if file.current_context), "")
         if not name and len(contexts) != 1:
             raise self._fault("current-context is not set", "Choose one with `kubectl config use-context`.")
         context, _ = self._entry(documents, "context", name or self._name(contexts[0]), _Context)

@@ -37,11 +37,12 @@ def dashboard() -> dict[str, Any]:
     return json.loads((FOLDER / "dashboard.json").read_text())
 
 
-def dashboard_queries() -> list[str]:
+def dashboard_queries(cluster: str = "") -> list[str]:
     """Every panel's queries, as Grafana sends them with all Upgrades chosen."""
     board = dashboard()
     (every,) = (each["allValue"] for each in board["templating"]["list"] if each["name"] == "upgrade")
-    return [each["expr"].replace("$upgrade", every) for panel in board["panels"] for each in panel["targets"]]
+    queries = (each["expr"] for panel in board["panels"] for each in panel["targets"])
+    return [each.replace("$upgrade", every).replace("$cluster", cluster) for each in queries]
 
 
 if __name__ == "__main__":

@@ -240,6 +240,35 @@ def test_an_alert_fires_when_it_should_and_only_then(tmp_path, alert):
     assert_accepted("test", "rules", file)
 
 
+@pytest.mark.parametrize("alert", RULES)
+def test_no_cluster_raises_or_hides_an_alert_of_another(tmp_path, alert):
+    """Each case is a cluster. All have the same addresses and host names."""
+    series, checks = {}, []
+    for at, (own, seen) in enumerate(CASES[alert].values()):
+        label, scraped = f'cluster="{at}"', {on("c9", "up"): ALWAYS}
+        series |= {key.replace("{", f"{{{label},"): values for key, values in (NAMES | scraped | own).items()}
+        firing = f'count(ALERTS{{alertname="{RULES[alert]["alert"]}",alertstate="firing",{label}}})'
+        checks += [
+            {
+                "expr": firing,
+                "eval_time": f"{minute}m",
+                "exp_samples": [{"labels": "{}", "value": 1}] * (labels is not None),
+            }
+            for minute, labels in seen.items()
+        ]
+    inputs = [{"series": key, "values": values} for key, values in series.items()]
+    test = {"interval": "1m", "input_series": inputs, "promql_expr_test": checks}
+    file = tmp_path / "tests.json"
+    file.write_text(json.dumps({"rule_files": [str(shipped.FOLDER / "alerts.yaml")], "tests": [test]}))
+
+    assert_accepted("test", "rules", file)
+
+
+def test_the_dashboard_shows_only_the_chosen_cluster():
+    for query in shipped.dashboard_queries("a"):
+        assert not re.search(r'\b(k0s_agent_\w+|up)\b(?!{cluster="a")', query), query
+
+
 @pytest.mark.parametrize(("ready", "shown"), [("1", "Complete"), ("0", "Complete, but not Ready")])
 def test_the_dashboard_calls_an_upgrade_complete_only_while_it_is_ready(tmp_path, ready, shown):
     series = {

@@ -34,12 +34,13 @@ _LEASE_SLACK = 15
 
 
 class Cluster:
-    def __init__(self, kubeconfig: Path, *more: Path) -> None:
+    def __init__(self, kubeconfig: Path, *more: Path, context: str = "") -> None:
         self.kubeconfig = kubeconfig
-        self._saved = saved_endpoints()
+        # This host's own API servers must not answer for another cluster.
+        self._saved = () if context else saved_endpoints()
         self._published: tuple[str, ...] = ()
-        source = partial(load_kubeconfig, kubeconfig, *more)
-        self.client = Client(source, lambda: (*self._published, *self._saved), manager="agentctl")
+        self.source = partial(load_kubeconfig, kubeconfig, *more, context=context)
+        self.client = Client(self.source, lambda: (*self._published, *self._saved), manager="agentctl")
 
     def hosts(self) -> list[Host]:
         hosts = self._list(HOST, NAMESPACE)
@@ -73,7 +74,7 @@ class Cluster:
 @contextlib.contextmanager
 def connect(args: argparse.Namespace) -> Iterator[Cluster]:
     files = find_kubeconfigs(args.kubeconfig)
-    cluster, kubeconfig = Cluster(*files), ":".join(map(str, files))
+    cluster, kubeconfig = Cluster(*files, context=getattr(args, "context", "")), ":".join(map(str, files))
     with cluster.client:
         try:
             yield cluster

@@ -1,6 +1,6 @@
 """Which deprecated APIs are in use, as the API servers' own metrics tell it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from agent.api.errors import AgentError
 from agent.api.meta import Data
 from agent.kube.client import Client
+from agent.kube.kubeconfig import Kubeconfig
 from agent.releases.version import Minor
 
 METRIC = "apiserver_requested_deprecated_apis"
@@ -33,7 +34,9 @@ class Usage(NamedTuple):
     problems: tuple[str, ...]
 
 
-def removed_apis(kubeconfig: Path, endpoints: Iterable[str], target: Minor) -> Usage:
+def removed_apis(
+    kubeconfig: Path | Callable[[], Kubeconfig], endpoints: Iterable[str], target: Minor
+) -> Usage:
     """Each server counts only the requests that it has served, so all are asked."""
     found: set[RemovedApi] = set()
     problems = []

@@ -73,7 +73,7 @@ def _forecast(
     moving = (each.version for each in snapshot.controllers if each.name in plan.order)
     if target and any(running and running.minor < target.minor for running in moving):
         endpoints = dict.fromkeys(url for host in snapshot.hosts.values() for url in host.spec.endpoints)
-        usage = removed_apis(cluster.kubeconfig, endpoints, target.minor)
+        usage = removed_apis(cluster.source, endpoints, target.minor)
         unread = {**unread, "metrics": "; ".join(usage.problems)} if usage.problems else unread
     return Forecast(upgrade, plan, usage, gates, unread)
 

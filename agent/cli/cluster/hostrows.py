@@ -56,6 +56,8 @@ class HostRow(Data):
     trouble: str = ""
     # The signal by which its operating system asks for a reboot. Empty if there is none.
     reboot_needed: str = ""
+    # The version of its agent. Empty if it has none.
+    agent: str = ""
 
     @property
     def state(self) -> str:
@@ -93,6 +95,7 @@ def host_rows(hosts: Sequence[Host], upgrades: Sequence[Upgrade], slots: Sequenc
             probation_left=None if left is None else round(left),
             trouble=_trouble(seen, host.name in held),
             reboot_needed=(seen.upkeep.reboot_needed if seen.upkeep else None) or "",
+            agent=seen.agent.version if seen.agent else "",
         )
         rows.append(row)
     return rows

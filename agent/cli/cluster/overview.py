@@ -1,6 +1,7 @@
 """`agentctl status --cluster` and `agentctl history`."""
 
 import argparse
+from collections import Counter
 from datetime import UTC
 
 import msgspec
@@ -40,11 +41,19 @@ def overview(args: argparse.Namespace) -> int:
         say(*labelled([("Cluster", headline)]), colour="red" if wrong else "green")
         remedy = found.unled and START_AN_AGENT
         say(*labelled([("Coordinator", found.coordinator or found.unled), ("  remedy", remedy)]))
+        say(*labelled([("Agents", _agents(rows))]))
         say(*(line for each in found.upgrades for line in _upgrade_lines(each)))
         header = ("HOST", "ROLE", "VERSION", "TARGET", "STATE", "HEALTHY", "KEPT", "MESSAGE")
         say("", *table([header, *map(_host_cells, rows)]))
         say(*(f"warning: {row.name}: {each}" for row in rows for each in row.warnings), colour="yellow")
     return FAILED if wrong else 0
+
+
+def _agents(rows: list[HostRow]) -> str:
+    """The commonest version, and who has another."""
+    common = Counter(row.agent for row in rows if row.agent).most_common()
+    others = (f"{each} on {some(row.name for row in rows if row.agent == each)}" for each, _ in common[1:])
+    return "; ".join([common[0][0], *others]) if common else ""
 
 
 def _upgrade_json(standing: Standing) -> dict[str, object]:

@@ -20,8 +20,10 @@ DAEMON_PATIENCE = 120.0
 def rollback(args: argparse.Namespace) -> int:
     if args.local == (args.host is not None):
         raise BadInput("give either HOST or --local", "See `agentctl rollback --help`.")
-    if args.local and (args.upgrade or args.kubeconfig):
-        raise BadInput("--local asks only this host's daemon, so it takes no --upgrade or --kubeconfig")
+    if args.local and (args.upgrade or args.kubeconfig or getattr(args, "context", "")):
+        raise BadInput(
+            "--local asks only this host's daemon, so it takes no --upgrade, --kubeconfig or --context"
+        )
     return _here(args) if args.local else _through_the_cluster(args)
 
 

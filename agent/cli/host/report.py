@@ -61,7 +61,7 @@ def report(args: argparse.Namespace) -> int:
     found = _Report()
     found.add("versions", _versions)
     _add_host(found)
-    _add_cluster(found, args.kubeconfig)
+    _add_cluster(found, args.kubeconfig, getattr(args, "context", ""))
     whole = scrubbed({"format": FORMAT, "at": f"{at:%FT%TZ}", "missing": found.missing, **found.parts})
     note(*(f"warning: left out {name}: {why}" for name, why in whole["missing"].items()))
     if path == "-":
@@ -149,9 +149,9 @@ def _log(init: str, service: str) -> tuple[str, ...]:
     raise AgentError(f"the log of {service} is empty, or closed to this user")
 
 
-def _add_cluster(found: _Report, kubeconfig: Path | None) -> None:
+def _add_cluster(found: _Report, kubeconfig: Path | None, context: str) -> None:
     try:
-        client = Cluster(*find_kubeconfigs(kubeconfig)).client
+        client = Cluster(*find_kubeconfigs(kubeconfig), context=context).client
     except AgentError as error:
         found.missing["cluster"] = str(error)
         return

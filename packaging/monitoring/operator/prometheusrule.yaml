@@ -8,14 +8,15 @@ spec:
   # them drop `instance` and look back two minutes, so that a handover neither ends an alert nor restarts its `for`.
   # A host's own series get its name from k0s_agent_host_info.
   # `version` and `reason` are added where they are known. An alert fires without them too, as for an older agent.
+  # With many clusters in one Prometheus, the label `cluster` keeps them apart. With one it need not exist.
   groups:
     - name: k0s-agent
       rules:
         - alert: K0sAgentRunHalted
           expr: |
-            max by (upgrade, version, reason) (max_over_time(k0s_agent_upgrade_halted[2m]))
-            or on (upgrade)
-            max by (upgrade) (max_over_time(k0s_agent_upgrade_phase{phase="Halted"}[2m])) == 1
+            max by (cluster, upgrade, version, reason) (max_over_time(k0s_agent_upgrade_halted[2m]))
+            or on (cluster, upgrade)
+            max by (cluster, upgrade) (max_over_time(k0s_agent_upgrade_phase{phase="Halted"}[2m])) == 1
           labels:
             severity: warning
           annotations:
@@ -26,17 +27,17 @@ spec:
         # A host shows RolledBack until its next step, which may be months away, so the state alone will not do.
         - alert: K0sAgentHostRolledBack
           expr: |
-            max by (host, version) (
+            max by (cluster, host, version) (
               (
                 increase(k0s_agent_rollbacks_total[1h]) > 0
                 or
                 k0s_agent_state{state="RolledBack"} == 1
-                  and on () max_over_time(k0s_agent_upgrade_phase{phase="Halted"}[2m]) == 1
-              ) * on (instance) group_left (host, version) (
-                k0s_agent_host_info * on (instance) group_left (version) (
-                  k0s_agent_target_version_info unless on (instance, version) k0s_agent_running_version_info
+                  and on (cluster) max_over_time(k0s_agent_upgrade_phase{phase="Halted"}[2m]) == 1
+              ) * on (cluster, instance) group_left (host, version) (
+                k0s_agent_host_info * on (cluster, instance) group_left (version) (
+                  k0s_agent_target_version_info unless on (cluster, instance, version) k0s_agent_running_version_info
                 )
-                or on (instance) k0s_agent_host_info
+                or on (cluster, instance) k0s_agent_host_info
               )
             )
           labels:
@@ -49,12 +50,12 @@ spec:
         # Either may be the only one to know: the host may have no API, and discovery may have lost the host.
         - alert: K0sAgentHostStranded
           expr: |
-            max by (host, version) (
-              (k0s_agent_state{state="Stranded"} == 1) * on (instance) group_left (host, version) (
-                k0s_agent_host_info * on (instance) group_left (version) k0s_agent_target_version_info
-                or on (instance) k0s_agent_host_info
+            max by (cluster, host, version) (
+              (k0s_agent_state{state="Stranded"} == 1) * on (cluster, instance) group_left (host, version) (
+                k0s_agent_host_info * on (cluster, instance) group_left (version) k0s_agent_target_version_info
+                or on (cluster, instance) k0s_agent_host_info
               )
-              or on (host)
+              or on (cluster, host)
               max_over_time(k0s_agent_host_needs_attention{state="Stranded"}[2m])
             )
           labels:
@@ -67,15 +68,15 @@ spec:
         # A restart has deadlines of its own. Discovery drops a controller whose API is down, so the coordinator tells too.
         - alert: K0sAgentK0sUnhealthy
           expr: |
-            max by (host, version) (
+            max by (cluster, host, version) (
               (
                 1 - k0s_agent_k0s_healthy > 0
-                unless on (instance) k0s_agent_state{state=~"Switching|Verifying|Probation|RollingBack|Stranded"} == 1
-              ) * on (instance) group_left (host, version) (
-                k0s_agent_host_info * on (instance) group_left (version) k0s_agent_last_version_info
-                or on (instance) k0s_agent_host_info
+                unless on (cluster, instance) k0s_agent_state{state=~"Switching|Verifying|Probation|RollingBack|Stranded"} == 1
+              ) * on (cluster, instance) group_left (host, version) (
+                k0s_agent_host_info * on (cluster, instance) group_left (version) k0s_agent_last_version_info
+                or on (cluster, instance) k0s_agent_host_info
               )
-              or on (host)
+              or on (cluster, host)
               max_over_time(k0s_agent_host_unhealthy[2m])
             )
           for: 5m
@@ -87,7 +88,7 @@ spec:
             runbook_url: docs/monitoring.md#k0s-is-not-healthy
 
         - alert: K0sAgentHostUnknown
-          expr: max by (host) (max_over_time(k0s_agent_host_needs_attention{state="Unknown"}[2m]))
+          expr: max by (cluster, host) (max_over_time(k0s_agent_host_needs_attention{state="Unknown"}[2m]))
           for: 5m
           labels:
             severity: warning
@@ -99,9 +100,9 @@ spec:
         # Stranded and Unknown have their own alerts. Hosts wait long for their Turn only behind some other fault.
         - alert: K0sAgentWaitOverdue
           expr: |
-            max by (host, reason) (
-              (k0s_agent_wait{reason!~"Stranded|Turn"} and on (instance) k0s_agent_wait_overdue == 1)
-                * on (instance) group_left (host) k0s_agent_host_info
+            max by (cluster, host, reason) (
+              (k0s_agent_wait{reason!~"Stranded|Turn"} and on (cluster, instance) k0s_agent_wait_overdue == 1)
+                * on (cluster, instance) group_left (host) k0s_agent_host_info
               or
               max_over_time(k0s_agent_upgrade_wait_overdue{reason!~"Stranded|Unknown"}[2m])
             )
@@ -114,7 +115,10 @@ spec:
             runbook_url: docs/troubleshooting.md#a-wait-is-overdue
 
         - alert: K0sAgentNoCoordinator
-          expr: absent(k0s_agent_coordinator == 1)
+          expr: |
+            group by (cluster) (last_over_time(up{job="k0s-agent"}[1h])) unless on (cluster) k0s_agent_coordinator == 1
+            or on ()
+            absent(k0s_agent_coordinator == 1)
           for: 5m
           labels:
             severity: critical
@@ -124,7 +128,7 @@ spec:
             runbook_url: docs/troubleshooting.md#there-is-no-coordinator
 
         - alert: K0sAgentHostHasNoAgent
-          expr: max by (host) (max_over_time(k0s_agent_host_needs_attention{state="NoAgent"}[2m]))
+          expr: max by (cluster, host) (max_over_time(k0s_agent_host_needs_attention{state="NoAgent"}[2m]))
           for: 15m
           labels:
             severity: warning
@@ -135,7 +139,7 @@ spec:
 
         # It needs no coordinator, and it sees an agent before 0.2.0, which has no heartbeat.
         - alert: K0sAgentDown
-          expr: max by (instance) (up{job="k0s-agent"}) == 0
+          expr: max by (cluster, instance) (up{job="k0s-agent"}) == 0
           for: 15m
           labels:
             severity: warning
@@ -145,7 +149,7 @@ spec:
             runbook_url: docs/troubleshooting.md#a-host-has-no-agent
 
         - alert: K0sAgentHostLeftBehind
-          expr: max by (upgrade, host, reason) (max_over_time(k0s_agent_host_left_behind[2m]))
+          expr: max by (cluster, upgrade, host, reason) (max_over_time(k0s_agent_host_left_behind[2m]))
           for: 15m
           labels:
             severity: warning
@@ -157,15 +161,15 @@ spec:
         # For hosts that no Upgrade speaks for: it was deleted, or selects others.
         - alert: K0sAgentVersionDrift
           expr: |
-            max by (host, version) (k0s_agent_running_version_info * on (instance) group_left (host) k0s_agent_host_info)
-            unless on (version) (
-              k0s_agent_running_version_info and on (instance) max_over_time(k0s_agent_coordinator[2m]) == 1
+            max by (cluster, host, version) (k0s_agent_running_version_info * on (cluster, instance) group_left (host) k0s_agent_host_info)
+            unless on (cluster, version) (
+              k0s_agent_running_version_info and on (cluster, instance) max_over_time(k0s_agent_coordinator[2m]) == 1
             )
-            and on () (
-              k0s_agent_running_version_info and on (instance) max_over_time(k0s_agent_coordinator[2m]) == 1
+            and on (cluster) (
+              k0s_agent_running_version_info and on (cluster, instance) max_over_time(k0s_agent_coordinator[2m]) == 1
             )
-            unless on () max_over_time(k0s_agent_upgrade_phase{phase=~"Preparing|Rolling|Paused|Halted"}[2m]) == 1
-            unless on (host) max_over_time(k0s_agent_host_left_behind[2m])
+            unless on (cluster) max_over_time(k0s_agent_upgrade_phase{phase=~"Preparing|Rolling|Paused|Halted"}[2m]) == 1
+            unless on (cluster, host) max_over_time(k0s_agent_host_left_behind[2m])
           for: 1h
           labels:
             severity: warning
@@ -177,8 +181,8 @@ spec:
         # A kubelet renews a one-year certificate with 36 days or more to spare. The agent looks once an hour.
         - alert: K0sAgentCertificateExpiring
           expr: |
-            min by (host, certificate) (
-              k0s_agent_certificate_expiry_timestamp_seconds * on (instance) group_left (host) k0s_agent_host_info
+            min by (cluster, host, certificate) (
+              k0s_agent_certificate_expiry_timestamp_seconds * on (cluster, instance) group_left (host) k0s_agent_host_info
             ) - time() < 30 * 86400
           for: 2h
           labels:
@@ -191,10 +195,10 @@ spec:
         # While one controller restarts, `controllers` and `etcd` rightly fail on all the others.
         - alert: K0sAgentPreflightFailing
           expr: |
-            max by (host, check) (
-              (k0s_agent_preflight{result="Fail"} == 1) * on (instance) group_left (host) k0s_agent_host_info
-              unless on (instance, check) (
-                k0s_agent_preflight{check=~"controllers|etcd"} and on () max_over_time(k0s_agent_slots[2m]) > 0
+            max by (cluster, host, check) (
+              (k0s_agent_preflight{result="Fail"} == 1) * on (cluster, instance) group_left (host) k0s_agent_host_info
+              unless on (cluster, instance, check) (
+                k0s_agent_preflight{check=~"controllers|etcd"} and on (cluster) max_over_time(k0s_agent_slots[2m]) > 0
               )
             )
           for: 5m

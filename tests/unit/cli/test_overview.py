@@ -37,6 +37,7 @@ def test_the_table_shows_slots_drift_warnings_and_missing_agents(api, agentctl):
     assert done.out.splitlines() == [
         "Cluster:     Upgrade k0s is Stalled, w2 has no agent",
         "Coordinator: c1",
+        "Agents:      0.1.0",
         f"Upgrade:     k0s to {NEW}: Rolling, 1/2 hosts done",
         "             draining w1",
         "  drift:     w2",
