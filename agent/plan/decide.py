@@ -106,7 +106,8 @@ def _run(turns: Turns, moves: dict[Slot, Move], new_hosts: list[Write]) -> tuple
     # A worker can fill its Host until no patch fits, which must not hold up a run that goes on without it.
     outside = snapshot.hosts.keys() - {member.name for member in rollout.members} - rollout.slots.keys()
     waits += [*turns.unready.values(), *_refusal(snapshot, outside)]
-    ours = (moves[slot].wait for slot in rollout.slots.values())
+    # Of an earlier run too, which a coordinator with a stale Lease may have ended too soon.
+    ours = (move.wait for slot, move in moves.items() if slot.upgrade == rollout.goal.name)
     moving = any(not wait or not (wait.code == Code.STRANDED or wait.overdue(snapshot.now)) for wait in ours)
     moving = moving or (rollout.system.undecided and not rollout.goal.requests.abort)
     return writes, status.running(turns, waits, moving, busy=upcoming is not None)

@@ -116,5 +116,9 @@ def _install_wheels(wanted: list[str], site: Path, arch: str) -> None:
     pip("install", "--no-compile", "--target", site, *target, *wanted)
     shutil.rmtree(site / "bin", ignore_errors=True)
     shutil.rmtree(site / "Cryptodome/SelfTest")
+    # rich needs these only to show source code and Markdown.
+    for unused in ("pygments*", "markdown_it*", "mdurl*"):
+        for folder in site.glob(unused):
+            shutil.rmtree(folder)
     # These link to nothing that a wheel bundles, so their headers were not patched.
     run(toolchain(arch, "strip"), "--strip-debug", *site.glob("Cryptodome/**/*.so"))

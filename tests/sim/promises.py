@@ -179,7 +179,10 @@ class Promises:
         wanted = new if outcome is Outcome.SUCCEEDED else old
         require(machine.files == wanted, "promise 3", f"{machine.name} is {outcome} with {machine.files}")
         if outcome is not Outcome.REFUSED:
-            admitted = "was not seen healthy" in machine.journal.message and machine.journal.undone
+            # A newer run takes the place of that message, and the status goes on showing the health.
+            admitted = local and (
+                not machine.journal.undone or "was not seen healthy" in machine.journal.message
+            )
             require(machine.healthy or admitted, "promise 3", f"{machine.name} is {outcome}, and not healthy")
 
     # What must hold in every state.

@@ -128,7 +128,8 @@ def running(turns: Turns, waits: list[Wait], slots_moving: bool, busy: bool) -> 
         if left:
             halted = _ended(status, run, Phase.HALTED, f"{halted.message.rstrip('.')}. {left}", now)
         # A host that the halt does not wait for may still restart, so the same write names it.
-        held = (wait for wait in waits if wait.host in rollout.slots)
+        holders = {slot.host for slot in rollout.snapshot.ledger.slots if slot.upgrade == goal.name}
+        held = (wait for wait in waits if wait.host in holders)
         return replace(_waiting(goal, halted, Phase.HALTED, held, now), message=halted.message)
     if turns.fault:
         return replace(_waiting(goal, status, Phase.ROLLING, waits, now), message=f"halting: {turns.fault}")

@@ -136,7 +136,7 @@ def test_a_clean_shutdown_in_probation_is_not_held_against_the_release(lab, host
     last_word = kit.host_status(lab, host)["message"]
     lab.boot(host)
 
-    assert last_word == "the host is shutting down"
+    assert last_word == "Unknown: its agent was stopped"
     kit.until_phase(lab, "Complete", timeout=120)
     assert kit.running(lab, host)[1] == version
     kit.assert_at_rest(lab)

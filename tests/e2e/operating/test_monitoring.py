@@ -26,6 +26,7 @@ def test_prometheus_finds_every_host_and_alerts_on_a_failing_run(start_lab):
         _until_firing(prometheus, before)
 
         # Held for a moment, since a rollout in the lab can be over between two scrapes.
+        lab.on("w1", "touch", "/run/reboot-required")
         kit.start(lab, release | {"paused": True})
         kit.until_phase(lab, "Paused")
         answered = set()

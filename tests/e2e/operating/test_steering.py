@@ -33,7 +33,10 @@ def held(lab):
 
 def forecast(lab, spec, *flags):
     words = ("apply", "-f", "-", "--dry-run", "-o", "json", *flags)
-    return json.loads(lab.agentctl(*words, input=json.dumps(kit.manifest(spec))).stdout)
+    done = lab.agentctl(*words, input=json.dumps(kit.manifest(spec)), check=False)
+    found = json.loads(done.stdout)
+    assert done.returncode == bool(found["blockers"]), done.stderr
+    return found
 
 
 def kstatus(upgrade):
