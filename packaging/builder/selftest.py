@@ -20,6 +20,7 @@ _LATE = (
     "argcomplete",
     "pyroute2",
     "rich.live",
+    "rich.table",
     "ruamel.yaml",
     "systemd.daemon",
     "systemd.journal",
