@@ -261,6 +261,8 @@ class OrderStatus(Data):
     message: str = ""
     # The last lines that a failed k0s logged.
     log: tuple[str, ...] = ()
+    # With Failed: the host was stranded on the new k0s, and mended there. It may never have been heard saying so.
+    was_stranded: bool = False
 
 
 class DirectoryStatus(Data):

@@ -450,6 +450,8 @@ spec:
                         type: string
                         maxLength: 262144
                       maxItems: 10000
+                    wasStranded:
+                      type: boolean
                 journal:
                   type: integer
                   format: int64

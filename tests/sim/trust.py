@@ -63,7 +63,7 @@ class Trust:
             self._orders |= {(slot.host, slot.id): self._runs[slot.run] for slot in known}
         elif kind is kinds.HOST and stored:
             said = stored.status.order
-            if said and said.outcome in (Outcome.ROLLED_BACK, Outcome.STRANDED):
+            if said and (said.was_stranded or said.outcome in (Outcome.ROLLED_BACK, Outcome.STRANDED)):
                 self._reported.add((name, said.id))
 
     def _upgrade_changed(self, name, upgrade):

@@ -47,4 +47,5 @@ def moved(journal: Journal, move: Move) -> Journal:
     if attempt.local:
         return replace(ended, undone=Undone(move.message, journal.undone.run if journal.undone else None))
     outcome = OrderStatus(journal.order_id, move.outcome, attempt.step.hash, move.message, attempt.log)
-    return replace(ended, outcome=outcome)
+    mended = move.outcome is Outcome.FAILED and attempt.leg is Leg.STRANDED
+    return replace(ended, outcome=replace(outcome, was_stranded=mended))

@@ -29,7 +29,7 @@ def release_failed(host: Host) -> bool:
     if said is None or said.id != host.spec.order.id or not host.spec.order.release:
         return False
     going_back = said.outcome is Outcome.ACCEPTED and host.status.phase is State.ROLLING_BACK
-    return going_back or said.outcome in (Outcome.ROLLED_BACK, Outcome.STRANDED)
+    return going_back or said.was_stranded or said.outcome in (Outcome.ROLLED_BACK, Outcome.STRANDED)
 
 
 def failures(
