@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from .base import CACHE, MOUNT, ROOT_ID, SHARE, SYSTEM_PATH, LabError, run
-from .cache import apt_install, cached, digest
+from .cache import apt_install, cached, digest, prepare_machine
 
 SUITE = "trixie"
 PYTHON = "python3.13"
@@ -70,6 +70,7 @@ def run_inside(script: str) -> str:
 
 def bootstrap(root: Path, variant: str, packages: Iterable[str], *options: str) -> None:
     """Put Debian packages into a new directory, from the mirror and through the proxies that apt uses."""
+    prepare_machine()
     # Debian 12's keyring knows the keys of Debian 13 only in its later updates.
     apt_install("debian-archive-keyring")
     proxies = [line for line in run("apt-config", "dump").splitlines() if "::proxy" in line.lower()]

@@ -27,7 +27,8 @@ def bounded(host: Host, now: datetime) -> Host:
     """A controller's Host stays as it is: its agent has the admin's rights anyway."""
     if host.spec.controller:
         return host
-    status: HostStatus = _cut(host.status)
+    # Only a controller has these two to tell.
+    status: HostStatus = _cut(replace(host.status, pins={}, image_list=None))
     wait = status.wait and _plausible(status.wait, now)
     return replace(host, status=replace(status, wait=wait, journal=min(status.journal, HIGHEST_ID)))
 

@@ -15,9 +15,11 @@ from agent.host.act.stage import bundle_file
 from agent.host.act.stage.bundles import fetch_bundle
 from agent.host.act.stage.download import partial_file
 from agent.host.act.stage.keys import signs_file
-from tests.lab import images
+from tests.lab import oci
 from tests.staging import KEYS, sha256
 from tests.unit.host.kit import INSTALL
+
+BUNDLE = oci.archive({"lab/pause:1": oci.image("lab/pause:1", [])})
 
 
 def trusting(key, folder):
@@ -91,7 +93,7 @@ def fetch(url, data, config, folder):
 
 
 def test_a_bundle_needs_no_signature_only_under_a_listed_prefix(site, mirror, tmp_path):
-    data = images.archive(images.PAUSE)
+    data = BUNDLE
     mirror.files |= {"/k0s/bundle": data, "/k0s-other/bundle": data, "/signed": data, "/signed.sig": b"AAAA"}
 
     for path in ("/k0s-other/bundle", "/k0s/../k0s-other/bundle"):
@@ -102,13 +104,11 @@ def test_a_bundle_needs_no_signature_only_under_a_listed_prefix(site, mirror, tm
     with pytest.raises(BadInput, match="the expected checksum is"):
         fetch(f"{mirror.url}/k0s/bundle", b"another", site, tmp_path)
 
-    assert list(fetch(f"{mirror.url}/k0s/bundle", data, site, tmp_path).images) == [
-        f"docker.io/{images.PAUSE}"
-    ]
+    assert list(fetch(f"{mirror.url}/k0s/bundle", data, site, tmp_path).images) == ["docker.io/lab/pause:1"]
 
 
 def test_what_another_url_left_behind_does_not_pass_for_an_unsigned_bundle(site, mirror, tmp_path):
-    data, mirror.files["/k0s/bundle"] = images.archive(images.PAUSE), b"what the trusted mirror has"
+    data, mirror.files["/k0s/bundle"] = BUNDLE, b"what the trusted mirror has"
     left = partial_file(bundle_file(replace(INSTALL, data_dir=str(tmp_path)), sha256(data)))
     left.parent.mkdir(mode=0o700)
     left.write_bytes(data)
