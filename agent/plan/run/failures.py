@@ -25,8 +25,9 @@ def config_release(spec: UpgradeSpec) -> str:
 
 def release_failed(host: Host) -> bool:
     """Whether the k0s that its last order started was given up."""
-    said = host.status.order
-    if said is None or said.id != host.spec.order.id or not host.spec.order.release:
+    said, order = host.status.order, host.spec.order
+    # A released host may be given another slot for the same step, and have it withdrawn, before it has spoken.
+    if said is None or not order.release or (said.id != order.id and said.step != order.step):
         return False
     going_back = said.outcome is Outcome.ACCEPTED and host.status.phase is State.ROLLING_BACK
     return going_back or said.was_stranded or said.outcome in (Outcome.ROLLED_BACK, Outcome.STRANDED)
