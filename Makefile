@@ -5,17 +5,22 @@ BIN := .venv/bin
 ARCH ?= $(shell dpkg --print-architecture)
 export K0S K0SCTL
 
-.PHONY: test quick lint e2e official faults vm bench demo packages generate clean
+.PHONY: test unit telling quick lint e2e official faults vm bench demo packages generate clean
 
-# All quick tests, and the most telling lab tests.
-test: quick
+# All quick tests, and beside them the most telling lab tests.
+test: lint
+	$(MAKE) --jobs=2 --output-sync=line unit telling
+
+unit: .venv/ready
+	$(BIN)/pytest tests/unit
+
+telling: .venv/ready
 	$(BIN)/pytest tests/packaging tests/monitoring
 	$(BIN)/pytest -v tests/contract
 	$(BIN)/pytest -v -m telling tests/e2e
 
 # What needs neither root nor the lab.
-quick: lint
-	$(BIN)/pytest tests/unit
+quick: lint unit
 
 lint: .venv/ready
 	$(BIN)/ruff check
