@@ -16,9 +16,12 @@ from msgspec.structs import replace
 from agent import __version__, paths
 from agent.api.errors import AgentError
 from agent.api.host import HostStatus, Report, State
+from agent.api.upgrade import Release
 from agent.config import Config, Metrics
+from agent.host.act import jobs
 from agent.host.local.server import Noticeboard
 from agent.host.loop import HostLoop
+from agent.host.state import tasks
 from agent.host.state.journal import load_journal
 from agent.kube.background import in_background
 from agent.kube.client import Client
@@ -41,6 +44,7 @@ HUNG_AFTER = 100
 MOST_HUNG = 3
 # Longer than the Lease lasts, and than the host's loop ever rests.
 GRACE = 30
+LIST_TIMEOUT = 60
 FAILING = "k0s-agent's host loop keeps failing, so the health of k0s is unknown; see the agent's log"
 
 
@@ -73,18 +77,21 @@ def run_coordinator(kubeconfig: Path | None, config: Config) -> int:
         load_kubeconfig(kubeconfig)
     else:
         load_service_account()
-    coordinator = _new_coordinator(Client(kubeconfig or load_service_account), hosted=True)
+    coordinator = _new_coordinator(Client(kubeconfig or load_service_account), config, hosted=True)
     _serve_metrics(config, Readings(lambda: coordinator.snapshot))
     coordinator.start()
     # With no host side to keep alive, a new process is the best replacement.
     return _supervise(supervisor, lambda now: now - coordinator.worked <= HUNG_AFTER, lambda: [coordinator])
 
 
-def _new_coordinator(client: Client, hosted: bool = False) -> "Coordinator":
+def _new_coordinator(client: Client, config: Config, hosted: bool = False) -> "Coordinator":
     # Imported late, to keep it out of a worker's memory.
     from agent.coordinator.loop import Coordinator
 
-    return Coordinator(client, hosted)
+    def read_releases(url: str) -> tuple[Release, ...]:
+        return jobs.result_of(tasks.ReadReleases(url, config), tuple[Release, ...], LIST_TIMEOUT)
+
+    return Coordinator(client, hosted, read_releases)
 
 
 class _Daemon:
@@ -93,7 +100,7 @@ class _Daemon:
     ) -> None:
         self.host = HostLoop(config, self._heard, config_fault)
         self.readings = Readings(lambda: self._coordinator.snapshot if self._coordinator else None)
-        self._supervisor = supervisor
+        self._config, self._supervisor = config, supervisor
         self._noticeboard = Noticeboard(self.host.local_rollback.ask)
         self._coordinator: Coordinator | None = None
         self._coordinating_on: object = None
@@ -149,7 +156,7 @@ class _Daemon:
         if room and now >= self._stand_at and link and link.install.role.controls:
             self._coordinating_on, self._client = link, Client(link.install.kubeconfig, link.servers)
             self._client.prefer(self._away_at)
-            self._coordinator = _new_coordinator(self._client)
+            self._coordinator = _new_coordinator(self._client, self._config)
             self._coordinator.start()
 
     def _spare_own_server(self, status: HostStatus) -> None:

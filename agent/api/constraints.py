@@ -60,6 +60,7 @@ VERSION = Text(
     64,
     "a full k0s version, such as v1.34.3+k0s.0",
 )
+MINOR = Text(rf"^v?{_N}\.{_N}$", 20, 'a minor version, such as "1.36"')
 ARCH = Text(f"(?i)^({'|'.join(chain(*ARCHITECTURES.values()))})$", 16, "amd64, arm64 or arm")
 URL = Text(
     rf"(?i)^(https?://{_HOST}([/?][^{_BLANK}]*)?|file://(localhost)?/[^{_BLANK}]+)$",
@@ -235,9 +236,11 @@ REBOOT_SCHEMA = _rules(("has(self.after) || has(self.whenNeeded)", "needs after 
 SPEC_SCHEMA = _rules(
     (
         "has(self.version) || has(self.config) || (has(self.directories) && size(self.directories) > 0) || "
-        "(has(self.bundles) && size(self.bundles) > 0) || has(self.restart) || has(self.reboot)",
-        "asks for nothing: give version, bundles, directories, config, restart or reboot",
+        "(has(self.bundles) && size(self.bundles) > 0) || has(self.restart) || has(self.reboot) || "
+        "has(self.follow)",
+        "asks for nothing: give version, follow, bundles, directories, config, restart or reboot",
     ),
+    ("!(has(self.version) && has(self.follow))", "takes version or follow, not both"),
     (f"has(self.version) || !({_HAS_BINARIES})", "binaries need a version"),
     (
         f"!has(self.version) || !({_HAS_BINARIES}) || self.binaries.all(b, "

@@ -275,6 +275,10 @@ class ConfigMap(Object):
     data: dict[str, str] = {}
 
 
+class HistoryMap(ConfigMap):
+    """The one that holds the history."""
+
+
 class RbacRole(Object):
     rules: tuple[Json, ...] | None = None
 
@@ -283,6 +287,7 @@ class FieldManager(Data):
     manager: str = ""
     operation: str = ""
     fields_v1: Json = {}
+    time: str = ""
 
 
 class ManagedMetadata(Metadata):
@@ -290,7 +295,7 @@ class ManagedMetadata(Metadata):
 
 
 class Untyped(Object):
-    """One of k0s's own objects: a ClusterConfig, a Chart or an Autopilot Plan."""
+    """Someone else's object, such as a ClusterConfig, a Chart or an Autopilot Plan."""
 
     metadata: ManagedMetadata = ManagedMetadata()
     spec: Json = {}

@@ -14,6 +14,8 @@ from agent.api.waits import Code, Wait
 
 # Seconds after which an agent writes its status even if nothing has changed.
 HEARTBEAT = 330
+# How many of its turns a host's status has.
+TURNS_TOLD = 6
 
 # One with no zone could not be compared with any other.
 Moment = Annotated[datetime, Meta(tz=True)]
@@ -142,6 +144,12 @@ class Step(Data):
     reboot: RebootStep | None = None
     # By worker profile, the values that a kubelet of that profile must run with.
     profiles: Json | None = None
+    # `Minor` or `Always`, if a controller is to take a backup even with no migration.
+    backup: str | None = None
+
+    def backs_up(self, running: str) -> bool:
+        minors = {tuple(each.split(".")[:2]) for each in (running, self.version or running)}
+        return self.backup == "Always" or (self.backup == "Minor" and len(minors) > 1)
 
     @property
     def may_restart(self) -> bool:
@@ -194,6 +202,14 @@ class ImageSet(Data):
     pull: bool = True
 
 
+class LastGood(Data):
+    """The version that the host ran before the latest series of attempts to change it."""
+
+    version: str
+    # The latest run of that series. Empty once a Complete run has ended it.
+    series: str = ""
+
+
 class HostSpec(Data):
     # In the spec, because a worker can write its own status, and must not pass for a controller.
     controller: bool = False
@@ -211,6 +227,7 @@ class HostSpec(Data):
     halted: str = ""
     # The order in whose rollback the cluster serves the old worker profiles again.
     old_profiles_for: int = 0
+    last_good: LastGood | None = None
 
 
 class Result(StrEnum):
@@ -263,6 +280,24 @@ class OrderStatus(Data):
     log: tuple[str, ...] = ()
     # With Failed: the host was stranded on the new k0s, and mended there. It may never have been heard saying so.
     was_stranded: bool = False
+
+
+class Turn(Data):
+    """One order, or one local rollback, that has ended on a host. The times are by the host's clock."""
+
+    began: Moment
+    ended: Moment
+    outcome: Outcome
+    previous: str = ""
+    target: str = ""
+    # The order's id and its `run`. A rollback of a host at rest has neither.
+    order: int = 0
+    run: str = ""
+    # Whether `agentctl rollback --local` was run.
+    local: bool = False
+    # Empty after a success.
+    message: str = ""
+    backup: str = ""
 
 
 class DirectoryStatus(Data):
@@ -371,6 +406,13 @@ class HostStatus(Data):
     # When its agent wrote this, by the host's clock.
     seen: datetime | None = None
     upkeep: Upkeep | None = None
+    # The binary of its last good version, if that is older than `kept`.
+    also_kept: KeptStatus | None = None
+    # Its latest, oldest first.
+    turns: tuple[Turn, ...] = ()
+
+    def kept_of(self, version: str) -> KeptStatus | None:
+        return next((each for each in (self.kept, self.also_kept) if each and each.version == version), None)
 
     @property
     def unknown(self) -> str:

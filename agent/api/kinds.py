@@ -81,3 +81,8 @@ CRD = Kind("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourc
 CLUSTER_CONFIG = Kind("k0s.k0sproject.io/v1beta1", "ClusterConfig", "clusterconfigs", core.Untyped)
 CHART = Kind("helm.k0sproject.io/v1beta1", "Chart", "charts", core.Untyped)
 AUTOPILOT_PLAN = Kind("autopilot.k0sproject.io/v1beta2", "Plan", "plans", core.Untyped)
+UPDATE_CONFIG = Kind("autopilot.k0sproject.io/v1beta2", "UpdateConfig", "updateconfigs", Object)
+RANCHER_PLAN = Kind("upgrade.cattle.io/v1", "Plan", "plans", Object)
+HISTORY = Kind("v1", "ConfigMap", "configmaps", core.HistoryMap)
+# An Upgrade with its field managers.
+MANAGED_UPGRADE = Kind(API_VERSION, "Upgrade", "upgrades", core.Untyped, free_form=True)

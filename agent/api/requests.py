@@ -12,6 +12,11 @@ from agent.api.upgrade import Run, Upgrade
 REQUESTS_ANNOTATION = f"{GROUP}/requests"
 # On a Host, since a slot can outlive its Upgrade: the id of the slot that a person gave up.
 RELEASED_ANNOTATION = f"{GROUP}/released"
+# On an Upgrade, by agentctl's own word: who last changed its spec, and who last asked for a retry or a rollback.
+EDITOR_ANNOTATION = f"{GROUP}/edited-by"
+REQUESTER_ANNOTATION = f"{GROUP}/requested-by"
+# In place of a host's name in a rollback. An agent before 0.2.0 finds no such host, and halts.
+ALL_HOSTS = "*"
 
 
 class SeenSpec(Data):
@@ -28,7 +33,7 @@ class Requests(Data, omit_defaults=True):
     abort: bool = False
     retry: bool = False
     skip: tuple[str, ...] = ()
-    # The host to take back to its kept binary.
+    # The host to take back to its kept binary, or ALL_HOSTS.
     rollback: str = ""
     # If absent, the spec that the run began with.
     seen: SeenSpec | None = None
@@ -50,7 +55,7 @@ def requests_for(upgrade: Upgrade) -> Requests:
 def still_in_force(upgrade: Upgrade, inputs: str) -> Requests:
     """The requests, less those that a later edit has ended. `inputs` is the hash of the spec as it is now."""
     requests, spec = requests_for(upgrade), upgrade.spec
-    now = SeenSpec(inputs, (spec.version or "").removeprefix("v"), spec.retry or "")
+    now = SeenSpec(inputs, upgrade.target.removeprefix("v"), spec.retry or "")
     then = requests.seen or _at_start(upgrade.status.run) or now
     if requests.seen is None:
         requests = _cleared(requests)

@@ -39,6 +39,7 @@ def _upgrade_crd() -> Json:
     schema["properties"]["status"]["default"] = {"observedGeneration": -1}
     columns = [
         _column("Target", ".spec.version"),
+        _column("Next", ".status.follow.next") | {"priority": 1},
         _column("Running", ".status.version"),
         _column("Phase", ".status.phase"),
         _column("Progress", ".status.progress"),

@@ -63,6 +63,10 @@ class Workers(Data):
         tuple[str, ...],
         _about("Zones to upgrade first, in this order. The others follow by name.", c.ZONES_SCHEMA),
     ] = ()
+    max_absent: Annotated[
+        int | None,
+        _about("How many whose Node is not Ready a run may pass. If absent, none.", {"minimum": 0}),
+    ] = None
 
     def budget(self, workers: int) -> int:
         """How many of that many workers may be down at once."""
@@ -182,6 +186,18 @@ class Reboot(Data):
     when_needed: Annotated[bool | None, _about("Reboot a host whose operating system asks for it.")] = None
 
 
+class Follow(Data):
+    minor: Annotated[str | None, _about("If absent, the one that the cluster runs.", c.MINOR)] = None
+    url: Annotated[
+        str | None, _about("An index.yaml or a versions.json. If absent, k0s's own list.", c.URL)
+    ] = None
+    soak: Annotated[
+        str, _about("How long after this cluster first saw a release it is due.", c.PERIOD_SCHEMA)
+    ] = "72h"
+    every: Annotated[str, _about("How often the list is read.", c.TIMEOUT_SCHEMA)] = "1h"
+    bundles: Annotated[bool, _about("Also import the airgap bundles that an index.yaml names.")] = False
+
+
 class UpgradeSpec(Data):
     version: Annotated[str | None, _about("The k0s to run, such as v1.34.3+k0s.0.", c.VERSION)] = None
     binaries: Annotated[
@@ -232,6 +248,14 @@ class UpgradeSpec(Data):
     restart_only: Annotated[
         tuple[str, ...] | None,
         _about("Only these hosts may restart. The others stage, check and wait.", c.ANY_NAMES_SCHEMA),
+    ] = None
+    follow: Annotated[Follow | None, _about("In place of version: stay on a minor's newest patch.")] = None
+    converge: Annotated[
+        bool | None, _about("If true, hosts that join, return or fall behind get a run by themselves.")
+    ] = None
+    backup: Annotated[
+        Literal["Migration", "Minor", "Always"] | None,
+        _about("Before which restarts a controller takes a backup. If absent, Migration."),
     ] = None
 
 
@@ -318,6 +342,43 @@ class Run(Data):
     configured: Annotated[bool, _about("Whether the controllers are done, so that kubelets may follow.")] = (
         False
     )
+    asked_by: Annotated[str, _about("Who or what asked for it.")] = ""
+    previous: Annotated[tuple[str, ...], _about("The versions that its hosts ran when it started.")] = ()
+    settled: Annotated[
+        tuple[str, ...], _about("If it only converges some hosts: the others that the last run had.")
+    ] = ()
+    absent: Annotated[tuple[str, ...], _about("The dead workers that it went on without.")] = ()
+    back_to: Annotated[dict[str, str], _about("If it takes all hosts back: the version for each.")] = {}
+
+    @property
+    def covered(self) -> tuple[str, ...]:
+        """The hosts that are as the spec asks, once it is Complete."""
+        return self.hosts + self.settled
+
+
+class Release(Data):
+    """As a list of releases names it. With no binaries, it is the official one."""
+
+    version: str
+    binaries: tuple[Binary, ...] = ()
+    bundles: tuple[Bundle, ...] = ()
+
+
+class Candidate(Data):
+    release: Release
+    seen: Annotated[datetime, _about("When this cluster first saw it.")]
+
+
+class Following(Data):
+    """What has come of spec.follow."""
+
+    source: Annotated[str, _about("A hash of the fields that say what is followed.")]
+    chosen: Annotated[Release | None, _about("The release that stands in for spec.version.")] = None
+    candidates: Annotated[tuple[Candidate, ...], _about("The newer ones that the list names.")] = ()
+    next: Annotated[str, _about("The version that is to be chosen next.")] = ""
+    due: Annotated[datetime | None, _about("When its soak ends.")] = None
+    checked: Annotated[datetime | None, _about("When the list was last read and found usable.")] = None
+    problem: Annotated[str, _about("Why the list cannot be used now.")] = ""
 
 
 class Failure(Data):
@@ -364,6 +425,8 @@ class UpgradeStatus(Data):
     warnings: tuple[str, ...] = ()
     history: Annotated[tuple[Run, ...], _about("Earlier runs, newest first, without their hosts.")] = ()
     failed: tuple[Failure, ...] = ()
+    follow: Following | None = None
+    absent: Annotated[tuple[str, ...], _about("Dead workers that workers.maxAbsent lets the run pass.")] = ()
 
 
 class Upgrade(Object):
@@ -371,6 +434,12 @@ class Upgrade(Object):
 
     spec: Annotated[UpgradeSpec, _about("What is asked for.", c.SPEC_SCHEMA)] = UpgradeSpec()
     status: Annotated[UpgradeStatus, _about("What has been seen.")] = UpgradeStatus()
+
+    @property
+    def target(self) -> str:
+        """The version that it asks for, or has chosen to follow. Empty if there is none."""
+        chosen = self.status.follow.chosen if self.spec.follow and self.status.follow else None
+        return self.spec.version or (chosen.version if chosen else "")
 
     @property
     def observed(self) -> bool:

@@ -18,6 +18,7 @@ from agent.api.upgrade import (
     Bundle,
     Directory,
     Drain,
+    Follow,
     HostSelection,
     Reboot,
     Restart,
@@ -76,11 +77,13 @@ class _Checker(Checker):
         if spec.version is None and spec.binaries:
             self.faults.append("spec.version is missing, and spec.binaries needs it")
         elif spec.version is None and not any(
-            (spec.bundles, spec.directories, spec.config, spec.restart, spec.reboot)
+            (spec.bundles, spec.directories, spec.config, spec.restart, spec.reboot, spec.follow)
         ):
             self.faults.append(
-                "spec asks for nothing: give version, bundles, directories, config, restart or reboot"
+                "spec asks for nothing: give version, follow, bundles, directories, config, restart or reboot"
             )
+        if spec.follow and spec.version is not None:
+            self.faults.append("spec.follow chooses the version itself: remove it, or spec.version")
         if spec.config is not None:
             self._config(spec.config.spec)
         if spec.max_downloads is not None and spec.max_downloads < 1:
@@ -107,6 +110,17 @@ class _Checker(Checker):
             directories=self._directories(spec.directories),
             restart=spec.restart and self._restart(spec.restart),
             reboot=spec.reboot and self._reboot(spec.reboot),
+            follow=spec.follow and self._follow(spec.follow),
+        )
+
+    def _follow(self, follow: Follow) -> Follow:
+        self._fits(c.MINOR, follow.minor, "spec.follow.minor")
+        self._fits(c.URL, follow.url, "spec.follow.url")
+        return replace(
+            follow,
+            minor=follow.minor and follow.minor.removeprefix("v"),
+            soak=self._duration(follow.soak, "spec.follow.soak", may_be_zero=True),
+            every=self._duration(follow.every, "spec.follow.every"),
         )
 
     def _restart(self, restart: Restart) -> Restart:
@@ -171,6 +185,8 @@ class _Checker(Checker):
     def _workers(self, workers: Workers) -> Workers:
         zones = self._entries(workers.zone_order, "spec.workers.zoneOrder")
         self._unique(workers.zone_order, "spec.workers.zoneOrder")
+        if (workers.max_absent or 0) < 0:
+            self.faults.append("spec.workers.maxAbsent must be at least 0")
         for zone, path in zones:
             self._fits(c.LABEL_VALUE, zone, path)
         return replace(

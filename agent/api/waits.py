@@ -64,6 +64,7 @@ class Code(StrEnum):
     WRITE_REFUSED = "WriteRefused"
     NOT_YET = "NotYet"
     PROFILE = "Profile"
+    SOURCE = "Source"
 
 
 class Wait(Data):

@@ -180,7 +180,7 @@ def _add_file_commands(commands: _Commands) -> None:
     )
     import_ = commands.add(
         "files.offline:import_",
-        "print the Upgrade for an Autopilot Plan",
+        "print the Upgrade for an Autopilot Plan or UpdateConfig",
         ["import plan.yaml > upgrade.yaml"],
     )
     for each in (validate, import_):
@@ -246,7 +246,18 @@ def _add_run_commands(commands: _Commands) -> None:
         ["watch", "watch --upgrade k0s"],
     )
     why = commands.add("cluster.why:why", "say what the run waits for, and what to do", ["why"])
-    history = commands.add("cluster.overview:history", "list the runs, newest first", ["history"])
+    history = commands.add(
+        "cluster.history:history",
+        "list the runs, newest first, with who asked and each host's turn",
+        ["history", "history --local"],
+    )
+    history.add_argument(
+        "--local",
+        action="store_const",
+        dest="act",
+        const="host.history:history",
+        help="this host's own, with no API server",
+    )
     for each in (watch, why, history):
         each.add_argument("--upgrade", metavar="NAME", help="only this Upgrade")
 
@@ -270,12 +281,16 @@ def _add_steering_commands(commands: _Commands) -> None:
     for each in (skip, release):
         each.add_argument("host", metavar="HOST", help="as `agentctl status --cluster` names it")
     rollback = steering(
-        "take a host back to the k0s that it ran before, and follow it", "rollback w3", "rollback --local"
+        "take a host back to the k0s that it ran before, and follow it",
+        "rollback w3",
+        "rollback --all",
+        "rollback --local",
     )
     rollback.set_defaults(act="cluster.rollback:rollback")
     rollback.add_argument("host", metavar="HOST", nargs="?", help="as `agentctl status --cluster` names it")
     rollback.add_flag("--local", help="this host, with no API server and no drain")
-    rollback.add_flag("-y", "--yes", help="with --local, do not ask")
+    rollback.add_flag("--all", help="every host, to its last good version, whatever windows and gates say")
+    rollback.add_flag("-y", "--yes", help="with --all or --local, do not ask")
     rollback.add_flag("--no-wait", help="do not follow the rollback")
 
 

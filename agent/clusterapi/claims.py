@@ -76,7 +76,9 @@ def refusal_by_hosts(change: Change, view: View) -> str:
             raise AgentError(
                 f"{member.name} is {status.state}, so it is not known yet whether it can go back"
             )
-        kept = status.kept and status.kept.version == version and not status.kept.danger
-        if not kept and not (member.version and member.version <= Version.parse(version)):
+        kept = status.kept_of(version)
+        if (kept is None or kept.danger) and not (
+            member.version and member.version <= Version.parse(version)
+        ):
             return f"{member.name} has not kept {version}, or cannot go back to it without harm"
     return ""

@@ -118,6 +118,7 @@ NAMES = {
             "warn_if_unheard phase_of message_of"
         ),
     },
+    "agent.cli.overview": {"agent.cli.cluster.history": "history"},
     "agent.host.directories.keeper": {"agent.compat.hostparts": "Keeper"},
     "agent.host.drainhooks": {"agent.compat.hostparts": "BeforeDrain"},
     "agent.host.hooks": {"agent.host.decide.hooklegs": "environment"},

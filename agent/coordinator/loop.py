@@ -15,6 +15,7 @@ from agent.api.meta import NAMESPACE
 from agent.api.slots import LEASE_NAME, read_ledger
 from agent.coordinator.election import Election
 from agent.coordinator.install import install
+from agent.coordinator.listreader import Read
 from agent.coordinator.view import View
 from agent.coordinator.writer import Writer
 from agent.kube.cache import Cache
@@ -36,14 +37,14 @@ _LEASE_KEY = write_key(LEASE, NAMESPACE, LEASE_NAME)
 
 
 class Coordinator(Loop):
-    def __init__(self, client: Client, hosted: bool = False) -> None:
+    def __init__(self, client: Client, hosted: bool = False, read_releases: Read | None = None) -> None:
         super().__init__("coordinator")
         # The last snapshot, while this process holds the Lease.
         self.snapshot: Snapshot | None = None
         # Why it cannot do its work. Empty if it can.
         self.problem = ""
         self._client = client
-        self._hosted = hosted
+        self._hosted, self._read_releases = hosted, read_releases
         self._election = Election(f"{socket.gethostname()}_{uuid.uuid4().hex[:12]}")
         self._leases = Cache(client, LEASE, self.wake, NAMESPACE, fields=f"metadata.name={LEASE_NAME}")
         self._writer = Writer(client, self.wake)
@@ -105,7 +106,7 @@ class Coordinator(Loop):
             return TICK
         if self._view is None:
             log.info("this host is the coordinator now")
-            self._view = View(self._client, self.wake, self._hosted)
+            self._view = View(self._client, self.wake, self._hosted, self._read_releases)
         if snapshot := self._view.snapshot(lease, datetime.now(UTC)):
             self.snapshot = replace(snapshot, refusals=dict(self._writer.refusals))
             return 0 if self._act(self.snapshot) else TICK

@@ -69,7 +69,7 @@ def purge(client: Client) -> Purged:
     for write in kured_writes(Snapshot(datetime.now(UTC), Lease(), daemon_sets=daemon_sets), wanted=False):
         client.patch(write.kind, write.name, write.body, write.namespace)
     kept = _remove_bridge(client, nodes)
-    for kind in (kinds.ROLE_BINDING, kinds.ROLE, kinds.LEASE):
+    for kind in (kinds.ROLE_BINDING, kinds.ROLE, kinds.LEASE, kinds.HISTORY):
         _delete_all(client, kind, NAMESPACE, labelSelector=_OURS)
     _delete_all(client, kinds.EVENT, "default", fieldSelector=f"involvedObject.apiVersion={API_VERSION}")
 

@@ -6,24 +6,28 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any, TypeVar
 
-from agent.api import kinds
+from agent.api import history, kinds
 from agent.api.core import Lease
 from agent.api.errors import AgentError
 from agent.api.host import Host
 from agent.api.kinds import Kind
 from agent.api.meta import NAMESPACE, Object
 from agent.coordinator.controllerleases import ControllerLeases
+from agent.coordinator.editors import Editors
 from agent.coordinator.gatereader import GateReaders
+from agent.coordinator.listreader import ListReaders, Read
 from agent.kube.apiserver import served_minor
 from agent.kube.cache import Cache
 from agent.kube.client import Client
 from agent.kube.systemwatch import SystemWatch
+from agent.kube.upgraders import armed_upgraders
 from agent.plan.decide import needs_workloads
 from agent.plan.gates.usergates import gates_to_read
 from agent.plan.hosts.claims import bounded
 from agent.plan.hosts.selection import names_of
 from agent.plan.hosts.silence import last_heard
 from agent.plan.run import bridge, clusterconfig
+from agent.plan.run.follow import lists_to_read
 from agent.plan.snapshot import Snapshot, System, Workloads
 from agent.plan.writes import OURS
 from agent.releases import workerconfig
@@ -31,6 +35,7 @@ from agent.releases.version import Minor
 
 T = TypeVar("T", bound=Object)
 
+_UPGRADERS_EVERY = 60
 _OWNERS = (kinds.REPLICA_SET, kinds.STATEFUL_SET, kinds.DAEMON_SET)
 
 
@@ -47,6 +52,10 @@ _ALWAYS: dict[Kind[Object], dict[str, Any]] = {
     kinds.ROLE_BINDING: {"labels": _selector(OURS)},
     kinds.CONFIG_MAP: {"namespace": workerconfig.NAMESPACE, "labels": _selector(bridge.COMPONENT_LABEL)},
 }
+# No run waits for these.
+_IF_ALLOWED: dict[Kind[Object], dict[str, Any]] = {
+    kinds.HISTORY: {"namespace": NAMESPACE, "fields": f"metadata.name={history.NAME}"},
+}
 _DURING_A_RUN: dict[Kind[Object], dict[str, Any]] = {
     kinds.POD: {},
     kinds.BUDGET: {},
@@ -61,7 +70,9 @@ _DURING_A_RUN: dict[Kind[Object], dict[str, Any]] = {
 
 
 class View:
-    def __init__(self, client: Client, wake: Callable[[], None], hosted: bool) -> None:
+    def __init__(
+        self, client: Client, wake: Callable[[], None], hosted: bool, read_releases: Read | None = None
+    ) -> None:
         self._client = client
         self._wake = wake
         self._hosted = hosted
@@ -74,9 +85,12 @@ class View:
         self._bounded: dict[str, tuple[Host, Host]] = {}
         self._heard: dict[str, datetime] = {}
         self._leases = ControllerLeases(client)
-        self._open(_ALWAYS)
+        self._lists, self._editors = ListReaders(read_releases, wake), Editors(client)
+        self._upgraders: tuple[tuple[str, ...], float] = ((), float("-inf"))
+        self._open(_ALWAYS | _IF_ALLOWED)
 
     def close(self) -> None:
+        self._lists.close()
         self._gates.close()
         self._system.close()
         for cache in self._caches.values():
@@ -109,6 +123,14 @@ class View:
         registered = {name for member in snapshot.controllers for name in names_of(member)}
         renewed = self._leases.renewed(registered, now)
         snapshot = replace(snapshot, live_controllers=live, hosted=hosted, controller_leases=renewed)
+        stored = self._caches[kinds.HISTORY]
+        snapshot = replace(
+            snapshot,
+            listings=self._lists.listings(lists_to_read(snapshot)),
+            editors=self._editors.of(snapshot.upgrades),
+            upgraders=self._armed() if snapshot.upgrades else None,
+            history=self._all(kinds.HISTORY) if stored.synced and not stored.problem else None,
+        )
         if not active:
             self._gates.close()
             self._system.close()
@@ -164,6 +186,12 @@ class View:
 
     def _named(self, kind: Kind[T]) -> dict[str, T]:
         return {item.name: item for item in self._all(kind)}
+
+    def _armed(self) -> tuple[str, ...]:
+        """Not a watch, which would ask again and again for kinds that the cluster lacks."""
+        if time.monotonic() - self._upgraders[1] >= _UPGRADERS_EVERY:
+            self._upgraders = (tuple(armed_upgraders(self._client)), time.monotonic())
+        return self._upgraders[0]
 
     def _poll(self, now: datetime, max_age: float) -> tuple[tuple[str, ...], Minor | None]:
         """Not a watch: the controllers' Leases have no label, and would come with every kubelet's heartbeat."""

@@ -155,6 +155,7 @@ def _upgrades(snapshot: Snapshot) -> Iterator[Metric]:
         done = re.match(r"[0-9]{1,9}", status.progress)
         progress[name, "done"] = int(done[0]) if done else 0
         groups = {"behind": status.behind, "skipped": status.skipped, "drift": status.drift}
+        groups |= {"absent": status.absent} if upgrade.spec.workers.max_absent else {}
         for group, hosts in groups.items():
             progress[name, group] = len(hosts)
             # While a run moves, those that have not had their turn are not left behind.
@@ -177,7 +178,7 @@ def _upgrades(snapshot: Snapshot) -> Iterator[Metric]:
 
 def _outcomes(snapshot: Snapshot) -> Iterator[Metric]:
     upgrades = snapshot.upgrades
-    versions = {name: next(iter(_version(each.spec.version or "")), "") for name, each in upgrades.items()}
+    versions = {name: next(iter(_version(each.target)), "") for name, each in upgrades.items()}
     ready = {name: each.observed and _holds(each, "Ready") for name, each in upgrades.items()}
     halted = {
         (name, versions[name], _halt_code(each)): 1
@@ -188,6 +189,13 @@ def _outcomes(snapshot: Snapshot) -> Iterator[Metric]:
     yield _gauge("upgrade_info", "The k0s version that each Upgrade asks for.", asked, "upgrade", "version")
     yield _gauge("upgrade_ready", "1 while its Ready condition holds.", ready, "upgrade")
     yield _gauge("upgrade_halted", "1 for an Upgrade that is halted.", halted, "upgrade", "version", "reason")
+    following = {name: found for name, each in upgrades.items() if (found := each.status.follow)}
+    due = {(name, each.next): each.due.timestamp() for name, each in following.items() if each.due}
+    usable = {name: not each.problem for name, each in following.items()}
+    yield _gauge(
+        "upgrade_next_due_timestamp_seconds", "When the next release is due.", due, "upgrade", "version"
+    )
+    yield _gauge("upgrade_source_usable", "1 if its list of releases can be used.", usable, "upgrade")
 
 
 def _cluster(snapshot: Snapshot) -> Iterator[Metric]:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from agent.api.kinds import HOST, POD
+from agent.api import history
+from agent.api.kinds import HISTORY, HOST, POD
 from agent.api.meta import NAMESPACE
 from agent.api.slots import Slot
 from agent.api.upgrade import UpgradeStatus
@@ -13,6 +14,7 @@ from agent.plan.hosts.assign import assignment_writes
 from agent.plan.hosts.inventory import missing_hosts, rights_writes, stale_hosts
 from agent.plan.hosts.silence import silence_writes
 from agent.plan.report import status
+from agent.plan.report.history import history_writes
 from agent.plan.run import clusterconfig, profiles
 from agent.plan.run.bridge import bridge_writes
 from agent.plan.run.rollout import Rollout
@@ -63,7 +65,7 @@ def decide(snapshot: Snapshot) -> list[Write]:
         elif write := status.status_write(goal, statuses[goal.name], snapshot):
             writes.append(write)
     writes += [*silence_writes(snapshot), *new_hosts, *stale_hosts(snapshot), *rights_writes(snapshot)]
-    writes += assignment_writes(snapshot, goals, turns)
+    writes += [*assignment_writes(snapshot, goals, turns), *history_writes(snapshot)]
     first_of_each: dict[str, Write] = {}
     for write in writes:
         first_of_each.setdefault(write.key, write)
@@ -132,6 +134,8 @@ def _idle_statuses(
             statuses[goal.name] = overturned or status.at_rest(goal, goal.run, held, snapshot.now)
         elif goal is ahead:
             continue
+        elif not goal.run and (wait := goal.unable):
+            statuses[goal.name] = status.pending(goal, [wait], snapshot.now)
         elif not goal.run and goal.handed_on.abort and all(slot.upgrade != goal.name for slot in moves):
             # It halts as it starts, so it need not wait in line.
             statuses[goal.name] = status.started(goal, snapshot)
@@ -147,6 +151,7 @@ def _idle_statuses(
 def _refusal(snapshot: Snapshot, ignored_hosts: Iterable[str] = ()) -> list[Wait]:
     remedy = "Look for an admission webhook or a policy that refuses it. It is tried again every second."
     ignored = {write_key(HOST, NAMESPACE, name) for name in ignored_hosts} if snapshot.refusals else set()
+    ignored.add(write_key(HISTORY, NAMESPACE, history.NAME))
     # A pod's refusal is named by its drain.
     others = (key for key in snapshot.refusals if key not in ignored and not key.startswith(f"{POD.name} "))
     refused = (f"{key}: {snapshot.refusals[key]}" for key in others)

@@ -10,7 +10,7 @@ from agent.api.core import Lease, Node, Pod
 from agent.api.host import Host, HostStatus, Role
 from agent.api.meta import GROUP, Object
 from agent.api.slots import Ledger, read_ledger
-from agent.api.upgrade import Gate, Upgrade
+from agent.api.upgrade import Gate, Release, Upgrade
 from agent.releases.version import Minor, Version
 
 ROLE_LABEL = f"{GROUP}/role"
@@ -137,6 +137,16 @@ class GateReading:
 
 
 @dataclass(frozen=True)
+class Listing:
+    """One reading of a list of releases."""
+
+    at: datetime
+    releases: tuple[Release, ...] = ()
+    # Why it could not be read.
+    problem: str = ""
+
+
+@dataclass(frozen=True)
 class Refusal:
     status: int
     message: str
@@ -177,6 +187,13 @@ class Snapshot:
     controller_leases: dict[str, bool] = field(default_factory=dict)
     # Always read too, since kured's lock must be given back after the last slot.
     daemon_sets: tuple[core.PodOwner, ...] = ()
+    # So are the rest. By URL, the lists that Upgrades follow, once they have been read.
+    listings: dict[str, Listing] = field(default_factory=dict)
+    # By Upgrade, who last changed its spec.
+    editors: dict[str, str] = field(default_factory=dict)
+    # None stands for not read. The other upgraders that are armed, and the history's ConfigMap if there is one.
+    upgraders: tuple[str, ...] | None = None
+    history: tuple[core.ConfigMap, ...] | None = None
 
     @property
     def stamp(self) -> datetime:

@@ -7,6 +7,7 @@ from agent.api.host import Source
 from agent.releases.version import Version
 
 RELEASES = "https://github.com/k0sproject/k0s/releases/download"
+RELEASE_LIST = "https://docs.k0sproject.io/versions.json"
 ARCHITECTURES = ("amd64", "arm64", "arm")
 
 _CHECKSUMS_SINCE = Version.parse("v1.28.2-rc.0+k0s.0")

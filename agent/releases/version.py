@@ -56,6 +56,10 @@ class Version(NamedTuple):
             return version
         raise BadInput(f"{text!r} is not a k0s version", "Write it in full, such as v1.34.3+k0s.0.")
 
+    @property
+    def final(self) -> bool:
+        return not _STAGES[self.stage[0]]
+
     def __str__(self) -> str:
         name = _STAGES[self.stage[0]]
         stage = f"-{name}.{self.stage[1]}" if name else ""

@@ -159,6 +159,8 @@ spec:
                     profiles:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
+                    backup:
+                      type: string
                 order:
                   description: Leave to restart k0s once, for one step.
                   type: object
@@ -251,6 +253,16 @@ spec:
                 oldProfilesFor:
                   type: integer
                   format: int64
+                lastGood:
+                  description: The version that the host ran before the latest series of attempts to change it.
+                  type: object
+                  required:
+                    - version
+                  properties:
+                    version:
+                      type: string
+                    series:
+                      type: string
             status:
               type: object
               properties:
@@ -592,4 +604,65 @@ spec:
                     profile:
                       type: string
                       maxLength: 262144
+                alsoKept:
+                  description: The binary that ran before the running one.
+                  type: object
+                  required:
+                    - version
+                  properties:
+                    version:
+                      type: string
+                      maxLength: 262144
+                    danger:
+                      type: string
+                      maxLength: 262144
+                    caveat:
+                      type: string
+                      maxLength: 262144
+                turns:
+                  type: array
+                  items:
+                    description: One order, or one local rollback, that has ended on a host. The times are by the host's clock.
+                    type: object
+                    required:
+                      - began
+                      - ended
+                      - outcome
+                    properties:
+                      began:
+                        type: string
+                        format: date-time
+                      ended:
+                        type: string
+                        format: date-time
+                      outcome:
+                        type: string
+                        enum:
+                          - Accepted
+                          - Succeeded
+                          - Refused
+                          - Failed
+                          - RolledBack
+                          - Stranded
+                      previous:
+                        type: string
+                        maxLength: 262144
+                      target:
+                        type: string
+                        maxLength: 262144
+                      order:
+                        type: integer
+                        format: int64
+                      run:
+                        type: string
+                        maxLength: 262144
+                      local:
+                        type: boolean
+                      message:
+                        type: string
+                        maxLength: 262144
+                      backup:
+                        type: string
+                        maxLength: 262144
+                  maxItems: 10000
           description: 'One machine: what the coordinator asks of it, and what its agent has seen.'

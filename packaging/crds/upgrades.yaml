@@ -27,6 +27,10 @@ spec:
         - name: Target
           type: string
           jsonPath: .spec.version
+        - name: Next
+          type: string
+          jsonPath: .status.follow.next
+          priority: 1
         - name: Running
           type: string
           jsonPath: .status.version
@@ -223,6 +227,11 @@ spec:
                       maxItems: 64
                       x-kubernetes-list-type: set
                       default: []
+                    maxAbsent:
+                      type: integer
+                      format: int64
+                      description: How many whose Node is not Ready a run may pass. If absent, none.
+                      minimum: 0
                   description: The pace for hosts that are not controllers.
                 probation:
                   type: string
@@ -736,10 +745,57 @@ spec:
                     maxLength: 512
                   description: Only these hosts may restart. The others stage, check and wait.
                   maxItems: 5000
+                follow:
+                  type: object
+                  properties:
+                    minor:
+                      type: string
+                      description: If absent, the one that the cluster runs.
+                      pattern: ^v?[0-9]{1,9}\.[0-9]{1,9}$
+                      maxLength: 20
+                    url:
+                      type: string
+                      description: An index.yaml or a versions.json. If absent, k0s's own list.
+                      pattern: (?i)^(https?://([^\x00-\x20\x7f/?#@]*@)?([a-z0-9_][-a-z0-9_.]*|\[[0-9a-f:.]+\])(:[0-9]{1,5})?([/?][^\x00-\x20\x7f]*)?|file://(localhost)?/[^\x00-\x20\x7f]+)$
+                      maxLength: 4096
+                    soak:
+                      type: string
+                      description: 'How long after this cluster first saw a release it is due. Default: 72h.'
+                      pattern: ^0$|^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
+                      maxLength: 32
+                      x-kubernetes-validations:
+                        - rule: duration(self) <= duration('720h')
+                          message: must be at most 720h
+                    every:
+                      type: string
+                      description: 'How often the list is read. Default: 1h.'
+                      pattern: ^0$|^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
+                      maxLength: 32
+                      x-kubernetes-validations:
+                        - rule: duration(self) > duration('0s')
+                          message: must be longer than zero
+                        - rule: duration(self) <= duration('720h')
+                          message: must be at most 720h
+                    bundles:
+                      type: boolean
+                      description: 'Also import the airgap bundles that an index.yaml names. Default: false.'
+                  description: "In place of version: stay on a minor's newest patch."
+                converge:
+                  type: boolean
+                  description: If true, hosts that join, return or fall behind get a run by themselves.
+                backup:
+                  type: string
+                  enum:
+                    - Always
+                    - Migration
+                    - Minor
+                  description: Before which restarts a controller takes a backup. If absent, Migration.
               description: What is asked for.
               x-kubernetes-validations:
-                - rule: has(self.version) || has(self.config) || (has(self.directories) && size(self.directories) > 0) || (has(self.bundles) && size(self.bundles) > 0) || has(self.restart) || has(self.reboot)
-                  message: 'asks for nothing: give version, bundles, directories, config, restart or reboot'
+                - rule: has(self.version) || has(self.config) || (has(self.directories) && size(self.directories) > 0) || (has(self.bundles) && size(self.bundles) > 0) || has(self.restart) || has(self.reboot) || has(self.follow)
+                  message: 'asks for nothing: give version, follow, bundles, directories, config, restart or reboot'
+                - rule: '!(has(self.version) && has(self.follow))'
+                  message: takes version or follow, not both
                 - rule: has(self.version) || !(has(self.binaries) && size(self.binaries) > 0)
                   message: binaries need a version
                 - rule: "!has(self.version) || !(has(self.binaries) && size(self.binaries) > 0) || self.binaries.all(b, (has(b.sha256) && b.sha256 != '') || (has(b.version) ? ((b.arch.lowerAscii() in ['amd64', 'x86_64', 'x86-64', 'x64'] && b.url.replace('%2B', '+').replace('%2b', '+') == ('https://github.com/k0sproject/k0s/releases/download/v' + b.version + '/k0s-v' + b.version + '-amd64').replace('vv', 'v')) || (b.arch.lowerAscii() in ['arm64', 'aarch64'] && b.url.replace('%2B', '+').replace('%2b', '+') == ('https://github.com/k0sproject/k0s/releases/download/v' + b.version + '/k0s-v' + b.version + '-arm64').replace('vv', 'v')) || (b.arch.lowerAscii() in ['arm', 'armv7', 'armv7l', 'armhf'] && b.url.replace('%2B', '+').replace('%2b', '+') == ('https://github.com/k0sproject/k0s/releases/download/v' + b.version + '/k0s-v' + b.version + '-arm').replace('vv', 'v'))) : ((b.arch.lowerAscii() in ['amd64', 'x86_64', 'x86-64', 'x64'] && b.url.replace('%2B', '+').replace('%2b', '+') == ('https://github.com/k0sproject/k0s/releases/download/v' + self.version + '/k0s-v' + self.version + '-amd64').replace('vv', 'v')) || (b.arch.lowerAscii() in ['arm64', 'aarch64'] && b.url.replace('%2B', '+').replace('%2b', '+') == ('https://github.com/k0sproject/k0s/releases/download/v' + self.version + '/k0s-v' + self.version + '-arm64').replace('vv', 'v')) || (b.arch.lowerAscii() in ['arm', 'armv7', 'armv7l', 'armhf'] && b.url.replace('%2B', '+').replace('%2b', '+') == ('https://github.com/k0sproject/k0s/releases/download/v' + self.version + '/k0s-v' + self.version + '-arm').replace('vv', 'v')))))"
@@ -956,6 +1012,29 @@ spec:
                     configured:
                       type: boolean
                       description: 'Whether the controllers are done, so that kubelets may follow. Default: false.'
+                    askedBy:
+                      type: string
+                      description: Who or what asked for it.
+                    previous:
+                      type: array
+                      items:
+                        type: string
+                      description: The versions that its hosts ran when it started.
+                    settled:
+                      type: array
+                      items:
+                        type: string
+                      description: 'If it only converges some hosts: the others that the last run had.'
+                    absent:
+                      type: array
+                      items:
+                        type: string
+                      description: The dead workers that it went on without.
+                    backTo:
+                      type: object
+                      additionalProperties:
+                        type: string
+                      description: 'If it takes all hosts back: the version for each.'
                 progress:
                   type: string
                   description: Hosts of the run that are seen done, of all, such as 3/5.
@@ -1179,6 +1258,29 @@ spec:
                       configured:
                         type: boolean
                         description: 'Whether the controllers are done, so that kubelets may follow. Default: false.'
+                      askedBy:
+                        type: string
+                        description: Who or what asked for it.
+                      previous:
+                        type: array
+                        items:
+                          type: string
+                        description: The versions that its hosts ran when it started.
+                      settled:
+                        type: array
+                        items:
+                          type: string
+                        description: 'If it only converges some hosts: the others that the last run had.'
+                      absent:
+                        type: array
+                        items:
+                          type: string
+                        description: The dead workers that it went on without.
+                      backTo:
+                        type: object
+                        additionalProperties:
+                          type: string
+                        description: 'If it takes all hosts back: the version for each.'
                   description: Earlier runs, newest first, without their hosts.
                 failed:
                   type: array
@@ -1198,6 +1300,171 @@ spec:
                         format: int64
                       cause:
                         type: string
+                follow:
+                  description: What has come of spec.follow.
+                  type: object
+                  required:
+                    - source
+                  properties:
+                    source:
+                      type: string
+                      description: A hash of the fields that say what is followed.
+                    chosen:
+                      description: The release that stands in for spec.version.
+                      type: object
+                      required:
+                        - version
+                      properties:
+                        version:
+                          type: string
+                        binaries:
+                          type: array
+                          items:
+                            description: Where the k0s for one architecture comes from.
+                            type: object
+                            required:
+                              - arch
+                              - url
+                            properties:
+                              arch:
+                                type: string
+                                description: amd64, arm64 or arm.
+                                pattern: (?i)^(amd64|x86_64|x86-64|x64|arm64|aarch64|arm|armv7|armv7l|armhf)$
+                                maxLength: 16
+                              url:
+                                type: string
+                                description: An https, http or file URL.
+                                pattern: (?i)^(https?://([^\x00-\x20\x7f/?#@]*@)?([a-z0-9_][-a-z0-9_.]*|\[[0-9a-f:.]+\])(:[0-9]{1,5})?([/?][^\x00-\x20\x7f]*)?|file://(localhost)?/[^\x00-\x20\x7f]+)$
+                                maxLength: 4096
+                              sha256:
+                                type: string
+                                description: Needed unless the URL is that of the official release.
+                                pattern: (?i)^((sha256:)?[0-9a-f]{64})?$
+                                maxLength: 71
+                              version:
+                                type: string
+                                description: For a stop on the way. If absent, spec.version.
+                                pattern: ^v?[0-9]{1,9}\.[0-9]{1,9}\.[0-9]{1,9}(-(alpha|beta|rc)\.[0-9]{1,9})?\+k0s\.[0-9]{1,9}([-.][0-9A-Za-z]{1,16}){0,4}$
+                                maxLength: 64
+                        bundles:
+                          type: array
+                          items:
+                            description: An archive of container images, for the hosts of one architecture that run a kubelet.
+                            type: object
+                            required:
+                              - arch
+                              - url
+                              - sha256
+                            properties:
+                              arch:
+                                type: string
+                                description: amd64, arm64 or arm.
+                                pattern: (?i)^(amd64|x86_64|x86-64|x64|arm64|aarch64|arm|armv7|armv7l|armhf)$
+                                maxLength: 16
+                              url:
+                                type: string
+                                description: An https, http or file URL.
+                                pattern: (?i)^(https?://([^\x00-\x20\x7f/?#@]*@)?([a-z0-9_][-a-z0-9_.]*|\[[0-9a-f:.]+\])(:[0-9]{1,5})?([/?][^\x00-\x20\x7f]*)?|file://(localhost)?/[^\x00-\x20\x7f]+)$
+                                maxLength: 4096
+                              sha256:
+                                type: string
+                                description: The archive's checksum.
+                                pattern: (?i)^(sha256:)?[0-9a-f]{64}$
+                                maxLength: 71
+                    candidates:
+                      type: array
+                      items:
+                        type: object
+                        required:
+                          - release
+                          - seen
+                        properties:
+                          release:
+                            description: As a list of releases names it. With no binaries, it is the official one.
+                            type: object
+                            required:
+                              - version
+                            properties:
+                              version:
+                                type: string
+                              binaries:
+                                type: array
+                                items:
+                                  description: Where the k0s for one architecture comes from.
+                                  type: object
+                                  required:
+                                    - arch
+                                    - url
+                                  properties:
+                                    arch:
+                                      type: string
+                                      description: amd64, arm64 or arm.
+                                      pattern: (?i)^(amd64|x86_64|x86-64|x64|arm64|aarch64|arm|armv7|armv7l|armhf)$
+                                      maxLength: 16
+                                    url:
+                                      type: string
+                                      description: An https, http or file URL.
+                                      pattern: (?i)^(https?://([^\x00-\x20\x7f/?#@]*@)?([a-z0-9_][-a-z0-9_.]*|\[[0-9a-f:.]+\])(:[0-9]{1,5})?([/?][^\x00-\x20\x7f]*)?|file://(localhost)?/[^\x00-\x20\x7f]+)$
+                                      maxLength: 4096
+                                    sha256:
+                                      type: string
+                                      description: Needed unless the URL is that of the official release.
+                                      pattern: (?i)^((sha256:)?[0-9a-f]{64})?$
+                                      maxLength: 71
+                                    version:
+                                      type: string
+                                      description: For a stop on the way. If absent, spec.version.
+                                      pattern: ^v?[0-9]{1,9}\.[0-9]{1,9}\.[0-9]{1,9}(-(alpha|beta|rc)\.[0-9]{1,9})?\+k0s\.[0-9]{1,9}([-.][0-9A-Za-z]{1,16}){0,4}$
+                                      maxLength: 64
+                              bundles:
+                                type: array
+                                items:
+                                  description: An archive of container images, for the hosts of one architecture that run a kubelet.
+                                  type: object
+                                  required:
+                                    - arch
+                                    - url
+                                    - sha256
+                                  properties:
+                                    arch:
+                                      type: string
+                                      description: amd64, arm64 or arm.
+                                      pattern: (?i)^(amd64|x86_64|x86-64|x64|arm64|aarch64|arm|armv7|armv7l|armhf)$
+                                      maxLength: 16
+                                    url:
+                                      type: string
+                                      description: An https, http or file URL.
+                                      pattern: (?i)^(https?://([^\x00-\x20\x7f/?#@]*@)?([a-z0-9_][-a-z0-9_.]*|\[[0-9a-f:.]+\])(:[0-9]{1,5})?([/?][^\x00-\x20\x7f]*)?|file://(localhost)?/[^\x00-\x20\x7f]+)$
+                                      maxLength: 4096
+                                    sha256:
+                                      type: string
+                                      description: The archive's checksum.
+                                      pattern: (?i)^(sha256:)?[0-9a-f]{64}$
+                                      maxLength: 71
+                          seen:
+                            type: string
+                            format: date-time
+                            description: When this cluster first saw it.
+                      description: The newer ones that the list names.
+                    next:
+                      type: string
+                      description: The version that is to be chosen next.
+                    due:
+                      type: string
+                      format: date-time
+                      description: When its soak ends.
+                    checked:
+                      type: string
+                      format: date-time
+                      description: When the list was last read and found usable.
+                    problem:
+                      type: string
+                      description: Why the list cannot be used now.
+                absent:
+                  type: array
+                  items:
+                    type: string
+                  description: Dead workers that workers.maxAbsent lets the run pass.
               description: What has been seen.
               default:
                 observedGeneration: -1

@@ -57,6 +57,13 @@ rules:
   - apiGroups: [storage.k8s.io]
     resources: [volumeattachments]
     verbs: [list, watch]
+  # It names other upgraders that are armed.
+  - apiGroups: [autopilot.k0sproject.io]
+    resources: [updateconfigs]
+    verbs: [list]
+  - apiGroups: [upgrade.cattle.io]
+    resources: [plans]
+    verbs: [list]
   # It waits for a busy Autopilot Plan.
   - apiGroups: [autopilot.k0sproject.io]
     resources: [plans]
@@ -86,6 +93,14 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     resourceNames: [coordinator]
+    verbs: [list, watch, patch]
+  # The history.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [history]
     verbs: [list, watch, patch]
   # It never gets a Host, but it grants that to each worker, and may grant only what it holds.
   - apiGroups: [k0s-agent.dev]

@@ -152,6 +152,16 @@ groups:
           description: The host is not as the Upgrade asks, and no run is moving it. See `agentctl status --cluster`.
           runbook_url: docs/troubleshooting.md#a-host-was-left-behind
 
+      - alert: K0sAgentSourceUnusable
+        expr: max by (cluster, upgrade) (max_over_time(k0s_agent_upgrade_source_usable[2m])) == 0
+        for: 3h
+        labels:
+          severity: warning
+        annotations:
+          summary: Upgrade {{ $labels.upgrade }} cannot use its list of releases.
+          description: The cluster gets no new release meanwhile. `agentctl why` gives the cause.
+          runbook_url: docs/estates/fleet.md#when-the-list-cannot-be-used
+
       # For hosts that no Upgrade speaks for: it was deleted, or selects others.
       - alert: K0sAgentVersionDrift
         expr: |

@@ -8,7 +8,7 @@ from agent.api.core import Lease
 from agent.api.host import Finding, Host, HostStatus, Report, Result, State, StepStatus, Upkeep, as_unknown
 from agent.api.meta import Metadata
 from agent.api.slots import SLOTS_ANNOTATION, Ledger, Slot
-from agent.api.upgrade import Condition, Phase, Run, Upgrade, UpgradeSpec, UpgradeStatus
+from agent.api.upgrade import Condition, Following, Phase, Run, Upgrade, UpgradeSpec, UpgradeStatus
 from agent.api.waits import Code, Wait
 from agent.metrics.readings import Readings
 from agent.plan.snapshot import Snapshot
@@ -62,6 +62,7 @@ def troubled():
         behind=("c1", "w1"),
         skipped=("w2",),
         drift=("w3",),
+        follow=Following("source", next=NEW, due=NOW),
         waits=(wait(Code.DRAINING, "w1"), wait(Code.DRAINING, "c1", overdue=False)),
     )
     step = StepStatus("step", NEW, checks=(Finding("disk", Result.FAIL, ""), Finding("api", Result.PASS, "")))

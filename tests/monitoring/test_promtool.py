@@ -84,6 +84,13 @@ CASES = {
         "never with the version that it went back to": (ROLLED_BACK | target(OLD), {9: W1}),
         "not on other hosts": ({on("w1", "state", state="RolledBack"): "0x9"} | HALTED, {5: None}),
     },
+    "SourceUnusable": {
+        "after three hours": (
+            {on("c1", "upgrade_source_usable", upgrade="k0s"): "0x200"},
+            {179: None, 181: {"upgrade": "k0s"}},
+        ),
+        "not while it is usable": ({on("c1", "upgrade_source_usable", upgrade="k0s"): ALWAYS}, {190: None}),
+    },
     "HostStranded": {
         "with no coordinator": ({on("w1", "state", state="Stranded"): "0 1 0"}, {0: None, 1: W1, 2: None}),
         "though it is not scraped": (handed_over("host_needs_attention", state="Stranded", **W1), {5: W1}),

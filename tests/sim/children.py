@@ -24,7 +24,7 @@ def result_of(machine, task):
     match task:
         case tasks.Stage():
             return _download(machine, task.version)
-        case tasks.StageKept() if machine.kept is None or machine.kept.version != task.version:
+        case tasks.StageKept() if all(each.version != task.version for each in machine.all_kept):
             return BadInput(f"{task.version} is a downgrade, and this host has not kept that binary")
         case tasks.StageKept():
             return _staged(machine, task.version)
@@ -100,13 +100,13 @@ def _last_check(machine):
     if machine.blocked or machine.fails_last_check or not machine.healthy:
         return AgentError("the last preflight failed")
     if machine.new[0] != machine.version:
-        machine.keep()
+        machine.keep(machine.journal.attempt.last_good)
     migrates = machine.migrates(machine.version, machine.new[0])
     return _before(machine, machine.version, migrates=migrates, etcd_peers=machine.cluster.etcd_members)
 
 
 def _way_back(machine):
-    kept = machine.kept
+    kept = next(iter(machine.all_kept), None)
     if kept is None or kept.danger:
         return AgentError(kept.danger if kept else "this host has kept no older binary")
     return WayBack(machine.install, _staged(machine, machine.files[0]), _before(machine, kept.version))

@@ -66,6 +66,8 @@ class Cluster:
         self.upkeep = False
         # By host: when its status last changed, and to what.
         self._heard = {}
+        # By URL, what the coordinator has read of a list of releases. And whether it keeps a history.
+        self.listings, self.audited = {}, False
         self._refusals = {}
         self._ledger = (None, ())
         self.api.put(kinds.LEASE, LEASE_NAME, {}, NAMESPACE)
@@ -238,6 +240,10 @@ class Cluster:
             hosted=self.hosted,
             gate_readings=self.readings,
             refusals=self._refusals,
+            listings=self.listings,
+            history=tuple(filter(None, [api.get(kinds.HISTORY, "history", NAMESPACE, pick)]))
+            if self.audited
+            else None,
             heard=self._last_heard(skew) if self.heartbeats else {},
         )
         if not (any(map(api.list, _ONLY_IN_A_RUN)) and needs_workloads(snapshot)):

@@ -21,6 +21,7 @@ class Computer:
         # Its disk: the version and config in place, the staged versions, and those that ran before, newest first.
         self.files, self.staged, self.earlier = (version, None), frozenset(), ()
         self.process = self.loaded = None
+        self.last_good = ""
         self.active, self.exit, self.boot, self.starts = False, "", 0, 0
         # What its kubelet last compared, and how many seconds its wall clock is off.
         self.posted, self.skew, self.clock_jumped = None, 0, False
@@ -59,8 +60,22 @@ class Computer:
             return None
         return KeptStatus(version, "etcd has moved on" * self.migrates(version, self.version))
 
-    def keep(self):
+    @property
+    def all_kept(self):
+        good, found = self.last_good, [self.kept] if self.kept else []
+        if older(good, self.version) and all(each.version != good for each in found):
+            found.append(KeptStatus(good, "etcd has moved on" * self.migrates(good, self.version)))
+        if (
+            self.role.controls
+            and found
+            and Version.of(self.version).minor[1] - Version.of(found[-1].version).minor[1] > 1
+        ):
+            found[-1] = KeptStatus(found[-1].version, "a controller goes back one minor at a time")
+        return found
+
+    def keep(self, last_good=""):
         self.earlier = (self.version, *(each for each in self.earlier if each != self.version))[:2]
+        self.last_good = last_good if last_good in self.earlier else self.last_good
 
     def start_k0s(self):
         if self.process is None:

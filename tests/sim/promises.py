@@ -330,15 +330,24 @@ class Promises:
         self._may_restore |= upgrade.spec.on_failure == "Restore"
         self._hosts[key] = frozenset(run.hosts).intersection(self._hosts.get(key, run.hosts))
         self._skipped[key] = self._skipped.get(key, NOBODY).union(requests_for(upgrade).skip)
-        workers = sum(not machines[name].role.controls for name in run.hosts if name in machines)
+        dead = {name for name in run.absent if not machines[name].role.controls} if run.absent else NOBODY
+        require(len(dead) == len(run.absent), "promise 2", "a controller is passed as absent")
+        passed = dead.intersection(run.hosts)
+        require(
+            len(passed) <= (upgrade.spec.workers.max_absent or 0), "promise 1", f"{sorted(dead)} are passed"
+        )
+        self._skipped[key] |= dead
+        workers = sum(not machines[name].role.controls for name in run.covered if name in machines)
         budget = Workers.budget(upgrade.spec.workers, workers)
         self._budgets[upgrade.name] = max(self._budgets.get(upgrade.name, 0), budget)
         for version, count in status.versions.items():
-            ran = sum((name, version) in self._ran for name in (machines if run.rollback else run.hosts))
+            ran = sum((name, version) in self._ran for name in (machines if run.rollback else run.covered))
             require(count <= ran, "promise 4", f"{version} is reported on {count} hosts, and ran on {ran}")
         if run.result == "Complete" and run.version:
-            behind = {name for name in run.hosts if (name, run.version) not in self._kept}
-            behind -= {*status.skipped, *(run.hosts - machines.keys())}
+            behind = {
+                name for name in run.hosts if (name, run.back_to.get(name, run.version)) not in self._kept
+            }
+            behind -= {*status.skipped, *dead, *(run.hosts - machines.keys())}
             require(not behind, "promise 4", f"Complete, and {sorted(behind)} never kept {run.version}")
             require(set(status.skipped) <= self._skipped[key], "promise 4", "nobody asked for that skip")
         for wait in status.waits:

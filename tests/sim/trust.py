@@ -152,12 +152,13 @@ class Trust:
                     check_in_effect(wishes.upgrade.spec, self._cluster[name])
 
     def _check_ready(self, upgrade, status, running, failures):
-        if not (target := status.run.version and upgrade.spec.version):
+        if not (target := status.run.version and upgrade.target):
             return
         skipped = self._wishes[upgrade.metadata.uid].ever_skipped.intersection(status.skipped)
+        skipped |= {name for name in status.absent if not self._cluster.node(name).ready}
         target = f"v{target.removeprefix('v')}"
         off = [
-            name for name in status.run.hosts if name not in skipped and running.get(name, target) != target
+            name for name in status.run.covered if name not in skipped and running.get(name, target) != target
         ]
         require(not off, "ready", f"{upgrade.name} is Ready, and {off} do not run {target}")
         failed = [each.order[0] for each in failures if each.version == target]

@@ -1,5 +1,7 @@
 """Records each request as an Event. agentctl does it, since only it knows who asked, and needs no coordinator."""
 
+import os
+import socket
 import time
 
 import msgspec
@@ -42,6 +44,12 @@ def record(client: Client, subject: Upgrade | Host, request: str, message: str) 
         client.create(EVENT, event, namespace or "default")
     except AgentError as error:
         note(f"warning: the request is stored, but its Event was not recorded: {error.cause}")
+
+
+def asker(client: Client) -> str:
+    """For the history. Many people share one admin.conf, so the login here counts too."""
+    login = os.environ.get("SUDO_USER") or os.environ.get("USER") or f"uid {os.getuid()}"
+    return f"{_user(client) or 'unknown'} ({login} on {socket.gethostname()})"
 
 
 def _user(client: Client) -> str:

@@ -12,10 +12,12 @@ from agent.api.errors import AgentError
 from agent.api.host import Host, State
 from agent.api.kinds import UPGRADE
 from agent.api.meta import API_VERSION, Json, to_json
+from agent.api.requests import ALL_HOSTS
 from agent.api.slots import Slot, read_ledger
 from agent.api.units import some, spoken
 from agent.api.upgrade import Phase, Upgrade, UpgradeStatus
 from agent.api.validation import checked
+from agent.api.waits import Code
 from agent.cli.cluster.access import START_AN_AGENT, Cluster, coordinator_problem
 from agent.cli.cluster.hostrows import HostRow, failure_lines, host_rows, route_of
 from agent.cli.cluster.judgement import Standing, is_valid, run_is_due, standing_of
@@ -25,7 +27,7 @@ from agent.cli.cluster.timeleft import time_left
 from agent.cli.cluster.why import after_a_halt
 from agent.cli.output import FAILED, note, now, say, say_objects
 from agent.plan.report.k0sctl import k0sctl_changes
-from agent.plan.run.upgrades import inputs_hash
+from agent.plan.run.upgrades import asked_for, inputs_hash
 
 POLL = 0.5
 API_PATIENCE = 30 * 60.0
@@ -64,7 +66,7 @@ def follow(
 ) -> int:
     """Follow each Upgrade, as it was written, through a run later than `after_run`.
 
-    `back` names a host whose rollback was asked for. That leaves the Upgrade Halted, and is a success.
+    `back` names a host whose rollback was asked for, or is ALL_HOSTS. That leaves the Upgrade Halted, and is a success.
     """
     views = _to_their_ends(cluster, written, as_json, after_run, attached=False)
     return 0 if all(_succeeded(view, back) for view in views) else FAILED
@@ -96,13 +98,27 @@ def _to_their_ends(
 def _succeeded(view: View, back: str) -> bool:
     run = view.upgrade.status.run
     if back:
-        return run is not None and (run.rollback, run.hosts, run.result) == (True, (back,), "Complete")
+        meant = run is not None and (bool(run.back_to) if back == ALL_HOSTS else run.hosts == (back,))
+        return run is not None and meant and (run.rollback, run.result) == (True, "Complete")
     standing = view.standing
-    return standing.ready or (standing.attended and standing.phase is Phase.PAUSED)
+    return standing.ready or (
+        standing.attended and (standing.phase is Phase.PAUSED or _soaking(view.upgrade))
+    )
+
+
+def _soaking(upgrade: Upgrade) -> bool:
+    """Whether it only waits for a release to follow, which may take days."""
+    found, codes = upgrade.status.follow, [wait.code for wait in upgrade.status.waits]
+    return bool(found and found.due and not found.problem) and codes == [Code.NOT_YET]
 
 
 def _inputs(upgrade: Upgrade) -> str:
     """Empty for a spec that is not valid."""
+    return inputs_hash(asked_for(upgrade)) if is_valid(upgrade) else ""
+
+
+def _as_written(upgrade: Upgrade) -> str:
+    """The same, but for the release that it follows, whose choice is nobody's edit."""
     return inputs_hash(checked(upgrade.spec)) if is_valid(upgrade) else ""
 
 
@@ -140,11 +156,13 @@ def last_words(view: View) -> list[str]:
             lines.append(status.waits[0].remedy)
         else:
             lines.append("To go on, run `agentctl resume`.")
+    elif status.phase is Phase.PENDING:
+        lines += [wait.remedy for wait in status.waits]
     elif not view.standing.ready:
         lines.append("See `agentctl why`.")
     elif status.run:
-        changed = set(status.run.hosts) - set(status.skipped)
-        if changes := k0sctl_changes(checked(upgrade.spec), view.hosts, changed):
+        changed = set(status.run.covered) - {*status.skipped, *status.absent}
+        if changes := k0sctl_changes(asked_for(upgrade), view.hosts, changed):
             heading = "If k0sctl manages this cluster, edit k0sctl.yaml before its next apply:"
             # First, since scripts take the last line for the verdict.
             lines[:0] = [heading, *(f"  - {change}" for change in changes)]
@@ -163,7 +181,7 @@ class _Follower:
     ) -> None:
         self._cluster = cluster
         self._written = written
-        self._inputs = _inputs(written)
+        self._inputs, self._edit = _inputs(written), _as_written(written)
         self._attached = attached
         self._after_run = after_run
         self._shown = shown
@@ -196,11 +214,12 @@ class _Follower:
             self._shown.tell("the API answers again")
         if upgrade is None or upgrade.metadata.uid != self._written.metadata.uid:
             raise AgentError(f"Upgrade {name} was deleted", "Hosts in flight finish; no other starts.")
-        if (inputs := _inputs(upgrade)) != self._inputs:
+        self._inputs = _inputs(upgrade)
+        if (edit := _as_written(upgrade)) != self._edit:
             if not self._attached:
                 remedy = "`agentctl watch` follows it as it is now."
                 raise AgentError(f"Upgrade {name} was changed by someone else", remedy)
-            self._inputs = inputs
+            self._edit = edit
             self._shown.tell(f"Upgrade {name} has been changed")
         return View(upgrade, hosts, lease)
 
@@ -229,6 +248,11 @@ class _Follower:
         self._lasted("halted", False)
         if status.phase is Phase.PAUSED and not self._attached:
             return status.run is not None and status.run.ready is not None and not view.in_flight
+        if status.phase is Phase.PENDING and not self._attached:
+            unusable = (
+                status.follow and status.follow.problem and Code.SOURCE in (w.code for w in status.waits)
+            )
+            return bool(unusable) or _soaking(upgrade)
         return status.phase is Phase.COMPLETE
 
     def _mind_the_coordinator(self, view: View, seen: bool) -> None:

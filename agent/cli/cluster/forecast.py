@@ -16,7 +16,7 @@ from agent.api.upgrade import Upgrade
 from agent.api.waits import Code, Wait
 from agent.cli.cluster.access import Cluster, coordinator_problem
 from agent.cli.cluster.deprecations import Usage, removed_apis
-from agent.cli.cluster.wholeview import own_config, whole_view
+from agent.cli.cluster.wholeview import listing_for, own_config, whole_view
 from agent.cli.output import FAILED, Row, labelled, moment, now, say, say_objects
 from agent.coordinator.gatereader import read_gates
 from agent.plan.forecast.cluster import with_upgrade
@@ -65,11 +65,12 @@ def _forecast(
 ) -> Forecast:
     gates = read_gates(cluster.client, upgrade.spec.gates)
     readings = tuple(GateReading(gate, (), gates[gate.name]) for gate in upgrade.spec.gates)
-    plan = preview(upgrade, dataclasses.replace(snapshot, gate_readings=readings), files)
+    listings = listing_for(upgrade.spec.follow) if upgrade.spec.follow else {}
+    plan = preview(upgrade, dataclasses.replace(snapshot, gate_readings=readings, listings=listings), files)
     if kinds.LEASE.plural not in unread and (problem := coordinator_problem(snapshot.lease)):
         nobody = Wait("NoCoordinator", problem, "Start k0s-agent on a controller.")
         plan = replace(plan, blockers=(nobody, *plan.blockers), blocked_after=0, least_seconds=None)
-    usage, target = None, Version.of(upgrade.spec.version or "")
+    usage, target = None, Version.of(plan.hops[-1] if plan.hops else "")
     moving = (each.version for each in snapshot.controllers if each.name in plan.order)
     if target and any(running and running.minor < target.minor for running in moving):
         endpoints = dict.fromkeys(url for host in snapshot.hosts.values() for url in host.spec.endpoints)

@@ -6,7 +6,7 @@ from itertools import takewhile
 from agent.api.host import Host, HostStatus, Outcome, Result, State
 from agent.api.meta import Data
 from agent.api.slots import Slot
-from agent.api.units import spoken
+from agent.api.units import some, spoken
 from agent.api.upgrade import Run, Upgrade
 from agent.api.waits import Code, Wait
 from agent.cli.cluster.timeleft import probation_left
@@ -58,6 +58,10 @@ class HostRow(Data):
     reboot_needed: str = ""
     # The version of its agent. Empty if it has none.
     agent: str = ""
+    # Whether a run passes it as dead.
+    absent: bool = False
+    # Where `agentctl rollback --all` leads. Empty if no upgrade has begun on it.
+    last_good: str = ""
 
     @property
     def state(self) -> str:
@@ -96,6 +100,8 @@ def host_rows(hosts: Sequence[Host], upgrades: Sequence[Upgrade], slots: Sequenc
             trouble=_trouble(seen, host.name in held),
             reboot_needed=(seen.upkeep.reboot_needed if seen.upkeep else None) or "",
             agent=seen.agent.version if seen.agent else "",
+            absent=any(host.name in upgrade.status.absent for upgrade in upgrades),
+            last_good=host.spec.last_good.version if host.spec.last_good else "",
         )
         rows.append(row)
     return rows
@@ -164,14 +170,14 @@ def _trouble(seen: HostStatus, has_slot: bool) -> str:
 
 def remark(row: HostRow) -> str:
     marks = [(row.slot is not None, "slot"), (row.drift, "drift"), (row.skipped, "skipped")]
-    marks.append((bool(row.reboot_needed), "needs a reboot"))
+    marks += [(row.absent, "absent"), (bool(row.reboot_needed), "needs a reboot")]
     return " ".join([*(f"[{mark}]" for present, mark in marks if present), row.message]).strip()
 
 
 def route_of(run: Run) -> str:
     """Where a run leads, and by which stops."""
     if run.rollback:
-        return f"back to {run.version or 'the old worker profile'}"
+        return f"back to {some(sorted(set(run.back_to.values()))) or run.version or 'the old worker profile'}"
     return f"{run.version} via {', '.join(run.path)}" if run.path else run.version
 
 

@@ -48,6 +48,8 @@ class Standing:
             return "is Halted" if self.phase is Phase.HALTED else "is not Ready"
         if any(wait.overdue(now()) and wait.code != Code.PAUSED for wait in self.waits):
             return "is Stalled"
+        if (following := self.upgrade.status.follow) and following.problem:
+            return "cannot use its list of releases"
         return "has drift" if self.upgrade.status.drift else ""
 
 
@@ -66,7 +68,7 @@ def standing_of(upgrade: Upgrade, hosts: Sequence[Host], unled: str) -> Standing
     message = status.message
     ready = phase is Phase.COMPLETE and ("Ready", "True") in ((c.type, c.status) for c in status.conditions)
     # The Upgrade's status is written a moment after the Host's.
-    ours = set(status.run.hosts if status.run else ()) - set(status.skipped)
+    ours = set(status.run.covered if status.run else ()) - {*status.skipped, *status.absent}
     if ready and (unknown := [host.name for host in hosts if host.name in ours and host.status.unknown]):
         ready, message = False, f"its run completed, but nothing is known of {some(unknown)} now"
     return Standing(upgrade, phase, message, ready, status.waits, attended=True)

@@ -1,21 +1,22 @@
-"""`agentctl status --cluster` and `agentctl history`."""
+"""`agentctl status --cluster`."""
 
 import argparse
 from collections import Counter
-from datetime import UTC
 
 import msgspec
 from msgspec.structs import replace
 
 from agent.api.host import State
-from agent.api.units import some, spoken
-from agent.api.upgrade import Phase, Run, Upgrade
+from agent.api.units import some
+from agent.api.upgrade import Phase, Upgrade
 from agent.api.waits import Code
-from agent.cli.cluster.access import START_AN_AGENT, connect, message_of, phase_of
+from agent.cli.cluster.access import START_AN_AGENT, connect
 from agent.cli.cluster.hostrows import HostRow, remark, route_of
 from agent.cli.cluster.judgement import Standing
 from agent.cli.cluster.reading import judged
-from agent.cli.output import FAILED, labelled, now, say, say_json, table
+from agent.cli.output import FAILED, labelled, moment, now, say, say_json, table
+from agent.host.act.stage.urls import shown
+from agent.plan.run.follow import url_of
 
 _MOST_IN_A_HEADLINE = 6
 
@@ -67,7 +68,7 @@ def _upgrade_json(standing: Standing) -> dict[str, object]:
     ]
     return {
         "name": upgrade.name,
-        "target": upgrade.spec.version or "",
+        "target": upgrade.target,
         **msgspec.to_builtins(upgrade.status),
         "conditions": conditions,
         "phase": standing.phase,
@@ -78,11 +79,12 @@ def _upgrade_json(standing: Standing) -> dict[str, object]:
 
 def _upgrade_lines(standing: Standing) -> list[str]:
     upgrade, status = standing.upgrade, standing.upgrade.status
-    target = f" to {upgrade.spec.version}" if upgrade.spec.version else ""
+    target = f" to {upgrade.target}" if upgrade.target else ""
     progress = f", {status.progress} hosts done" if status.progress else ""
     run = status.run if upgrade.observed else None
     # One that is Pending may still have the run before.
     run = None if run and run.ended and standing.phase is Phase.PENDING else run
+    found = status.follow
     return labelled(
         [
             ("Upgrade", f"{upgrade.name}{target}: {standing.title}{progress}"),
@@ -91,11 +93,22 @@ def _upgrade_lines(standing: Standing) -> list[str]:
             ("  rollback", f"{some(run.hosts)} {route_of(run)}" if run and run.rollback else ""),
             ("  behind", some(status.behind)),
             ("  skipped", some(status.skipped)),
+            ("  absent", some(status.absent)),
+            ("  follows", _follows(upgrade)),
+            ("  next", f"{found.next}, due {moment(found.due, now())}" if found and found.due else ""),
             ("  drift", some(status.drift)),
             ("  failed", some(dict.fromkeys(each.version for each in status.failed))),
             *(("  warning", warning) for warning in status.warnings),
         ]
     )
+
+
+def _follows(upgrade: Upgrade) -> str:
+    follow, found = upgrade.spec.follow, upgrade.status.follow
+    if follow is None:
+        return ""
+    read = f"last read {moment(found.checked, now())}" if found and found.checked else "not read yet"
+    return f"{follow.minor or 'its minor'} in {shown(url_of(follow))}, {read}"
 
 
 def _host_cells(row: HostRow) -> tuple[str, ...]:
@@ -105,34 +118,3 @@ def _host_cells(row: HostRow) -> tuple[str, ...]:
     health = "-" if row.phase is State.NO_AGENT else health
     cells = (row.name, row.role, row.version, row.target, row.state, health, row.kept)
     return (*(cell or "-" for cell in cells), remark(row))
-
-
-def history(args: argparse.Namespace) -> int:
-    with connect(args) as cluster:
-        upgrades = cluster.upgrades(args.upgrade)
-    runs = [(upgrade, run) for upgrade in upgrades for run in _runs(upgrade)]
-    runs.sort(key=lambda pair: (pair[1].started, pair[1].id), reverse=True)
-    if args.json:
-        say_json({"runs": [{"upgrade": upgrade.name, **msgspec.to_builtins(run)} for upgrade, run in runs]})
-    elif runs:
-        header = ("UPGRADE", "RUN", "VERSION", "STARTED (UTC)", "TOOK", "RESULT", "MESSAGE")
-        say(*table([header, *(_run_cells(upgrade, run) for upgrade, run in runs)]))
-    else:
-        say("There has been no run.")
-    return 0
-
-
-def _runs(upgrade: Upgrade) -> tuple[Run, ...]:
-    return (upgrade.status.run, *upgrade.status.history) if upgrade.status.run else upgrade.status.history
-
-
-def _run_cells(upgrade: Upgrade, run: Run) -> tuple[str, ...]:
-    return (
-        upgrade.name,
-        str(run.id),
-        route_of(run) or "-",
-        run.started.astimezone(UTC).strftime("%Y-%m-%d %H:%M:%S"),
-        spoken(max(0, ((run.ended or now()) - run.started).total_seconds())),
-        run.result or phase_of(upgrade),
-        run.message if run.result else message_of(upgrade),
-    )

@@ -1,12 +1,12 @@
-"""`agentctl rollback`: one host back to the binary that it has kept, through the cluster or on the host itself."""
+"""`agentctl rollback`: hosts back to a binary that they have kept, through the cluster or on the host itself."""
 
 import argparse
 import time
 
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import Host, State
-from agent.api.requests import requests_for
-from agent.api.units import spoken
+from agent.api.requests import ALL_HOSTS, requests_for
+from agent.api.units import some, spoken
 from agent.api.upgrade import Upgrade
 from agent.cli.cluster.progress import Lines, progress_stream
 from agent.cli.host import status
@@ -18,13 +18,58 @@ DAEMON_PATIENCE = 120.0
 
 
 def rollback(args: argparse.Namespace) -> int:
-    if args.local == (args.host is not None):
-        raise BadInput("give either HOST or --local", "See `agentctl rollback --help`.")
+    if args.local + getattr(args, "all", False) + (args.host is not None) != 1:
+        raise BadInput(
+            "give either HOST or --local, or --all for every host", "See `agentctl rollback --help`."
+        )
     if args.local and (args.upgrade or args.kubeconfig or getattr(args, "context", "")):
         raise BadInput(
             "--local asks only this host's daemon, so it takes no --upgrade, --kubeconfig or --context"
         )
-    return _here(args) if args.local else _through_the_cluster(args)
+    if args.local:
+        return _here(args)
+    return _through_the_cluster(args) if args.host is not None else _all(args)
+
+
+def _all(args: argparse.Namespace) -> int:
+    from agent.cli.cluster import steer
+    from agent.cli.cluster.access import connect
+    from agent.cli.cluster.follow import follow
+    from agent.cli.cluster.survey import survey
+    from agent.plan.report.preview import refused_return
+    from agent.plan.run.lastgood import way_back_for_all
+    from agent.plan.run.upgrades import Goal
+
+    with connect(args) as cluster:
+        snapshot, _ = survey(cluster, workloads=False)
+        upgrade = steer.the_one(
+            [each for each in cluster.upgrades(args.upgrade) if each.status.run and each.target],
+            args.upgrade,
+            "sets a version",
+            "To go back without one, run `agentctl upgrade` with the version to go back to.",
+        )
+        if refusal := refused_return(upgrade, ALL_HOSTS, snapshot):
+            raise AgentError(refusal)
+        versions = way_back_for_all(Goal.of(upgrade, snapshot), snapshot)
+        if not args.yes:
+            hosts = {
+                version: [name for name in versions if versions[name] == version]
+                for version in versions.values()
+            }
+            kept = (snapshot.members[name].status.kept_of(version) for name, version in versions.items())
+            confirm(
+                *(f"Back to {version}: {some(names, 20)}." for version, names in hosts.items()),
+                *dict.fromkeys(f"Going back, {each.caveat}." for each in kept if each and each.caveat),
+                "Each is drained and restarted in turn, workers first, whatever windows and gates say.",
+                question="Roll them back now?",
+                otherwise="nothing was rolled back",
+            )
+        stored = steer.request(cluster, upgrade, rollback=ALL_HOSTS)
+        effect = "will be followed by one that takes every host back to its last good version."
+        if args.no_wait:
+            return steer.done(cluster, args, upgrade, effect)
+        steer.announce(cluster, args, upgrade, effect)
+        return follow(cluster, [stored], args.json, after_run=requests_for(upgrade).run, back=ALL_HOSTS)
 
 
 def _through_the_cluster(args: argparse.Namespace) -> int:
@@ -57,9 +102,9 @@ def _through_the_cluster(args: argparse.Namespace) -> int:
 
 def _that_brought(host: Host, upgrades: list[Upgrade]) -> list[Upgrade]:
     """The Upgrades that ask for what the host runs, or else all that ask for a version."""
-    versioned = [each for each in upgrades if each.status.run and each.spec.version]
+    versioned = [each for each in upgrades if each.status.run and each.target]
     running = host.status.version.removeprefix("v")
-    return [each for each in versioned if (each.spec.version or "").removeprefix("v") == running] or versioned
+    return [each for each in versioned if each.target.removeprefix("v") == running] or versioned
 
 
 def _here(args: argparse.Namespace) -> int:

@@ -13,17 +13,19 @@ from agent.api.constraints import NAME, plain_arch
 from agent.api.errors import BadInput
 from agent.api.kinds import UPGRADE
 from agent.api.meta import Data, Json, Metadata, merge_patch
+from agent.api.requests import EDITOR_ANNOTATION
 from agent.api.units import some
 from agent.api.upgrade import Binary, HostSelection, Phase, Reboot, Restart, Upgrade, UpgradeSpec
 from agent.api.validation import checked, text_fault
 from agent.cli.cluster.access import Cluster, connect, message_of, phase_of, until_stored, warn_if_unheard
+from agent.cli.cluster.events import asker
 from agent.cli.cluster.follow import follow, whole
 from agent.cli.cluster.judgement import run_is_due
 from agent.cli.cluster.why import after_a_halt
 from agent.cli.files.manifests import load_upgrades
 from agent.cli.output import FAILED, note, now, say, say_objects
 from agent.host.k0s.identity import this_arch
-from agent.plan.run.upgrades import inputs_hash
+from agent.plan.run.upgrades import asked_for, inputs_hash
 from agent.releases.official import official_source
 
 # An Upgrade's name, and what it should become, given the spec that it has now.
@@ -41,6 +43,12 @@ def upgrade(args: argparse.Namespace) -> int:
     checked(with_flags(UpgradeSpec(), args), need_checksums=False)
 
     def changed(spec: UpgradeSpec) -> Upgrade:
+        if spec.follow:
+            raise BadInput(
+                f"Upgrade {args.name} chooses its version by spec.follow",
+                "To pin one, replace `follow` with `version` in its manifest. "
+                "To go back, run `agentctl rollback --all`.",
+            )
         return Upgrade(metadata=Metadata(name=args.name), spec=checked(with_flags(spec, args)))
 
     return _start([(args.name, changed)], args)
@@ -70,7 +78,8 @@ def restart(args: argparse.Namespace) -> int:
 
 def _standing(spec: UpgradeSpec) -> bool:
     return bool(
-        (spec.restart and spec.restart.certificates_expire_within)
+        spec.follow
+        or (spec.restart and spec.restart.certificates_expire_within)
         or (spec.reboot and spec.reboot.when_needed)
     )
 
@@ -150,11 +159,15 @@ def _write(
     wanted = change(before.spec if before else UpgradeSpec())
     layers = (before.metadata, wanted.metadata) if before else (wanted.metadata,)
     body = merged(_written_part(wanted.spec, *layers), {"spec": _flagged(wanted.spec, args)})
+    signed = {"metadata": {"annotations": {EDITOR_ANNOTATION: asker(cluster.client)}}}
     if before is None:
-        return None, cluster.client.create(UPGRADE, {**body, "metadata": {**body["metadata"], "name": name}})
+        return None, cluster.client.create(
+            UPGRADE, merged(merged(body, signed), {"metadata": {"name": name}})
+        )
     patch = merge_patch(_written_part(before.spec, before.metadata), body)
     if not patch:
         return before, before
+    patch = {**patch, **merged({"metadata": patch.get("metadata", {})}, signed)} if "spec" in patch else patch
     patch.setdefault("metadata", {})["resourceVersion"] = before.metadata.resource_version
     return before, cluster.client.patch(UPGRADE, name, patch)
 
@@ -190,7 +203,7 @@ def _flagged(spec: UpgradeSpec, args: argparse.Namespace) -> Json:
 
 def _halted_already(before: Upgrade, after: Upgrade) -> bool:
     run = before.status.run
-    same_run = run is not None and run.ended is not None and run.inputs == inputs_hash(checked(after.spec))
+    same_run = run is not None and run.ended is not None and run.inputs == inputs_hash(asked_for(after))
     retried = (before.spec.retry or "") != (after.spec.retry or "") or run_is_due(before)
     return phase_of(before) is Phase.HALTED and (before.spec == after.spec or same_run) and not retried
 

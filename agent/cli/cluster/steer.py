@@ -13,6 +13,7 @@ from agent.api.kinds import HOST, UPGRADE
 from agent.api.meta import NAMESPACE
 from agent.api.requests import (
     RELEASED_ANNOTATION,
+    REQUESTER_ANNOTATION,
     REQUESTS_ANNOTATION,
     Requests,
     asked,
@@ -23,14 +24,14 @@ from agent.api.units import some
 from agent.api.upgrade import Phase, Upgrade
 from agent.api.validation import checked
 from agent.cli.cluster.access import Cluster, connect, named, phase_of, until_stored, warn_if_unheard
-from agent.cli.cluster.events import record
+from agent.cli.cluster.events import asker, record
 from agent.cli.cluster.follow import follow
 from agent.cli.cluster.survey import survey
 from agent.cli.output import answer, confirm, note, now, suggested
 from agent.plan.run.rollout import Rollout
 from agent.plan.run.route import new_run
 from agent.plan.run.skipping import still_held_by
-from agent.plan.run.upgrades import Goal, inputs_hash
+from agent.plan.run.upgrades import Goal, asked_for, inputs_hash
 from agent.plan.snapshot import Snapshot
 
 _LOOK = "See `agentctl status --cluster`."
@@ -38,6 +39,12 @@ _LOOK = "See `agentctl status --cluster`."
 
 def pause(args: argparse.Namespace) -> int:
     with connect(args) as cluster:
+        upgrades = cluster.upgrades(args.upgrade)
+        standing = [each for each in upgrades if each.spec.follow or each.spec.converge]
+        if standing and not any(map(_to_be_steered, upgrades)):
+            upgrade = the_one(standing, args.upgrade, "has ended")
+            request(cluster, upgrade, pause=True)
+            return done(cluster, args, upgrade, "will be followed by no other until `agentctl resume`.")
         upgrade = _under_way(cluster, args.upgrade)
         request(cluster, upgrade, pause=True)
         return done(cluster, args, upgrade, "will pause. Hosts in flight finish; `agentctl resume` goes on.")
@@ -158,7 +165,7 @@ def _unfinished(upgrade: Upgrade) -> bool:
 
 def _inputs(upgrade: Upgrade) -> str:
     try:
-        return inputs_hash(checked(upgrade.spec))
+        return inputs_hash(asked_for(upgrade))
     except BadInput:
         return ""
 
@@ -212,10 +219,10 @@ def request(
                 return current
             if requests.rollback or not _to_be_steered(current):
                 raise AgentError(f"Upgrade {upgrade.name} has begun another run", "See `agentctl why`.")
-        metadata = {
-            "resourceVersion": current.metadata.resource_version,
-            "annotations": {REQUESTS_ANNOTATION: msgspec.json.encode(requests).decode()},
-        }
+        annotations = {REQUESTS_ANNOTATION: msgspec.json.encode(requests).decode()}
+        if fields.keys() & {"retry", "rollback"}:
+            annotations[REQUESTER_ANNOTATION] = f"{requests.run} {asker(cluster.client)}"
+        metadata = {"resourceVersion": current.metadata.resource_version, "annotations": annotations}
         return cluster.client.patch(UPGRADE, upgrade.name, {"metadata": metadata})
 
     return until_stored(write)

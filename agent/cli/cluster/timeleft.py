@@ -20,7 +20,7 @@ def time_left(upgrade: Upgrade, hosts: Sequence[Host], current: datetime) -> str
     if run.message or not status.behind:
         return ""
     spec = checked(upgrade.spec)
-    selected, names = set(run.hosts) - set(status.skipped), set(status.behind)
+    selected, names = set(run.hosts) - {*status.skipped, *status.absent}, set(status.behind)
     ours = [host for host in hosts if host.name in selected]
     behind = [host for host in ours if host.name in names]
     ended = {host.name: at for host in ours if host.name not in names and (at := _turn_ended(host, run))}

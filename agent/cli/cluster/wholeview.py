@@ -11,16 +11,22 @@ from agent.api import kinds
 from agent.api.core import Node
 from agent.api.errors import AgentError
 from agent.api.meta import Json, Object
+from agent.api.upgrade import Follow
 from agent.cli.cluster.access import Cluster
 from agent.cli.cluster.survey import survey
+from agent.config import load_config
+from agent.coordinator.listreader import read_listing
+from agent.host.act.releaselist import read_releases
 from agent.host.init import service_for
 from agent.host.k0s.install import find_install
 from agent.host.k0s.process import find_process
 from agent.host.k0s.settings import startup_config
 from agent.kube.client import ignoring
 from agent.kube.renewals import Renewals
+from agent.kube.upgraders import armed_upgraders
 from agent.plan.hosts.claims import bounded
-from agent.plan.snapshot import Member, Snapshot, System
+from agent.plan.run.follow import url_of
+from agent.plan.snapshot import Listing, Member, Snapshot, System
 from agent.releases import system
 
 Item = TypeVar("Item", bound=Object)
@@ -56,6 +62,8 @@ def whole_view(cluster: Cluster) -> tuple[Snapshot, dict[str, str]]:
     )
     configs = listed(kinds.CONFIG_MAP, system.NAMESPACE, "app.kubernetes.io/component=worker-config")
     snapshot = dataclasses.replace(snapshot, worker_configs={each.name: each for each in configs})
+    with suppress(AgentError):
+        snapshot = dataclasses.replace(snapshot, upgraders=tuple(armed_upgraders(cluster.client)))
     if kinds.NODE.plural in unread:
         nodes = {name: _sound_node(each) for name, each in snapshot.members.items() if each.needs_node}
         snapshot = dataclasses.replace(snapshot, nodes=nodes)
@@ -81,6 +89,14 @@ def _sound_node(member: Member) -> Node:
     ready = [{"type": "Ready", "status": "True"}]
     status = {"conditions": ready, "nodeInfo": {"kubeletVersion": member.status.version}}
     return msgspec.convert({"metadata": {"name": member.name}, "status": status}, Node)
+
+
+def listing_for(follow: Follow) -> dict[str, Listing]:
+    """Read from this machine, with its agent's proxy and logins if it has an agent."""
+    url = url_of(follow)
+    found = read_listing(lambda url: read_releases(url, load_config(None)), url)
+    problem = found.problem and f"as read from this machine, {found.problem}"
+    return {url: dataclasses.replace(found, problem=problem)}
 
 
 def own_config(cluster: Cluster) -> dict[str, Json]:

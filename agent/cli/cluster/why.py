@@ -53,11 +53,20 @@ def _left_alone(standing: Standing) -> bool:
 def after_a_halt(upgrade: Upgrade) -> str:
     retry, run = suggested("agentctl", "retry", "--upgrade", upgrade.name), upgrade.status.run
     if run and run.rollback and not run.cause and run.result == "Complete":
+        if upgrade.spec.follow:
+            return f"No release is taken until you run {retry}. That goes to the newest one that is due."
+        if run.back_to:
+            return f"To go forward again, run {retry}. To stay, set spec.version to {run.version}."
         return (
             f"To go forward again, run {retry}. To take every host back, set spec.version to {run.version}."
         )
     if not is_valid(upgrade):
         return "Correct the Upgrade's spec. No retry can help until then."
+    if upgrade.spec.follow:
+        return (
+            f"No release is taken until you run {retry}, or change spec.retry. "
+            "That goes to the newest one that is due, or else tries this one again."
+        )
     return (
         f"Mend the cause, then run {retry} or change spec.retry. "
         "Of other edits, only one of version, binaries, bundles, hosts, directories, config, restart or reboot "

@@ -42,7 +42,7 @@ class _Target(Data):
     limits: _Limits = _Limits()
 
 
-class _Targets(Data):
+class Targets(Data):
     controllers: _Target = _Target()
     workers: _Target = _Target()
 
@@ -55,7 +55,7 @@ class _Platform(Data):
 class _Update(Data):
     version: str
     platforms: dict[str, _Platform] = {}
-    targets: _Targets = _Targets()
+    targets: Targets = Targets()
     forceupdate: bool = False
 
 
@@ -94,7 +94,10 @@ class _Choice(NamedTuple):
 
 def import_plan(path: str) -> tuple[Upgrade, list[str]]:
     """The Upgrade for the Plan in a file, or in standard input for `-`, and warnings."""
-    source, objects = load_objects(path)
+    return upgrade_for_plan(*load_objects(path))
+
+
+def upgrade_for_plan(source: str, objects: list[Json]) -> tuple[Upgrade, list[str]]:
     plans = [each for each in objects if is_plan(each)]
     if not plans:
         raise BadInput(f"{source} holds no Autopilot Plan{found_instead(objects)}")
@@ -197,7 +200,7 @@ def _spec(update: _Update, bundles: tuple[Bundle, ...], warnings: list[str]) -> 
         version=update.version,
         binaries=binaries,
         bundles=bundles,
-        hosts=_hosts(targets, warnings),
+        hosts=hosts_of(targets, warnings),
         workers=Workers(max_unavailable=targets.workers.limits.concurrent),
     )
     spec = _checked(unchecked)
@@ -225,7 +228,7 @@ def _platforms(
             )
 
 
-def _hosts(targets: _Targets, warnings: list[str]) -> HostSelection | None:
+def hosts_of(targets: Targets, warnings: list[str]) -> HostSelection | None:
     reasons: list[str] = []
     controllers = _choice(targets.controllers.discovery, "controller", reasons)
     workers = _choice(targets.workers.discovery, "worker", reasons)

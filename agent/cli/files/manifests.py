@@ -9,9 +9,9 @@ from typing import Any
 
 from agent.api import constraints
 from agent.api.errors import BadInput
-from agent.api.kinds import AUTOPILOT_PLAN, UPGRADE
+from agent.api.kinds import AUTOPILOT_PLAN, UPDATE_CONFIG, UPGRADE
 from agent.api.meta import API_VERSION, GROUP, Data, Json, Metadata, to_json
-from agent.api.requests import REQUESTS_ANNOTATION
+from agent.api.requests import EDITOR_ANNOTATION, REQUESTER_ANNOTATION, REQUESTS_ANNOTATION
 from agent.api.units import some
 from agent.api.upgrade import Upgrade, UpgradeSpec
 from agent.api.validation import EMPTY_HOSTS, checked, text_fault
@@ -25,7 +25,12 @@ _STORED_METADATA = (
     *("creationTimestamp", "deletionGracePeriodSeconds", "deletionTimestamp", "finalizers", "generation"),
     *("managedFields", "namespace", "ownerReferences", "resourceVersion", "selfLink", "uid"),
 )
-_STORED_ANNOTATIONS = ("kubectl.kubernetes.io/last-applied-configuration", REQUESTS_ANNOTATION)
+_STORED_ANNOTATIONS = (
+    "kubectl.kubernetes.io/last-applied-configuration",
+    REQUESTS_ANNOTATION,
+    EDITOR_ANNOTATION,
+    REQUESTER_ANNOTATION,
+)
 
 
 class _Metadata(Data):
@@ -50,6 +55,11 @@ def load_upgrades(path: str) -> list[Upgrade]:
         if any(map(is_plan, objects)):
             raise BadInput(
                 f"{source} holds an Autopilot Plan, not an Upgrade",
+                f"Convert it with {suggested('agentctl', 'import', path)}.",
+            )
+        if any(map(is_update_config, objects)):
+            raise BadInput(
+                f"{source} holds an Autopilot UpdateConfig, not an Upgrade",
                 f"Convert it with {suggested('agentctl', 'import', path)}.",
             )
         raise BadInput(f"{source} holds no Upgrade{found_instead(objects)}")
@@ -80,6 +90,11 @@ def is_plan(document: Json) -> bool:
     # Rancher's system-upgrade-controller has a Plan too.
     group = AUTOPILOT_PLAN.api_version.partition("/")[0]
     return document["kind"] == AUTOPILOT_PLAN.name and _group(document) == group
+
+
+def is_update_config(document: Json) -> bool:
+    group = UPDATE_CONFIG.api_version.partition("/")[0]
+    return document["kind"] == UPDATE_CONFIG.name and _group(document) == group
 
 
 def found_instead(objects: list[Json]) -> str:

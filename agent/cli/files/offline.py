@@ -3,9 +3,18 @@
 import argparse
 import sys
 
+from agent.api.errors import BadInput
 from agent.api.meta import Json
-from agent.cli.files.autopilot import import_plan
-from agent.cli.files.manifests import dump_yaml, load_upgrades, manifest
+from agent.cli.files.autopilot import upgrade_for_plan
+from agent.cli.files.manifests import (
+    dump_yaml,
+    is_plan,
+    is_update_config,
+    load_objects,
+    load_upgrades,
+    manifest,
+)
+from agent.cli.files.updateconfig import upgrade_for_config
 from agent.cli.output import note, say_objects
 
 
@@ -15,7 +24,16 @@ def validate(args: argparse.Namespace) -> int:
 
 
 def import_(args: argparse.Namespace) -> int:
-    upgrade, warnings = import_plan(args.file)
+    source, objects = load_objects(args.file)
+    configs = list(filter(is_update_config, objects))
+    if configs and any(map(is_plan, objects)):
+        note("warning: the UpdateConfig beside the Plan is left out. Import it from a file of its own.")
+        configs = []
+    if len(configs) > 1:
+        raise BadInput(f"{source} holds {len(configs)} UpdateConfigs", "Import them one at a time.")
+    upgrade, warnings = (
+        upgrade_for_config(source, configs[0]) if configs else upgrade_for_plan(source, objects)
+    )
     note(*(f"warning: {warning}" for warning in warnings))
     _print([manifest(upgrade)], args.json)
     return 0

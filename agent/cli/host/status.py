@@ -62,6 +62,7 @@ class Summary(Data):
     faults: tuple[str, ...] = ()
     past_failure: str = ""
     hook_failures: tuple[str, ...] = ()
+    also_kept: KeptStatus | None = None
 
 
 def status(args: argparse.Namespace) -> int:
@@ -114,7 +115,7 @@ def screen(summary: Summary, current: datetime) -> list[Row]:
         detail = f": {summary.message}" if summary.message and not repeated else ""
         rows.append(("State", f"{summary.phase}{detail}"))
     rows.append(("Target", summary.target))
-    if kept := summary.kept:
+    for kept in filter(None, (summary.kept, summary.also_kept)):
         use = f"but there is no going back: {kept.danger}" if kept.danger else "for a rollback"
         use += f", but {kept.caveat}" if kept.caveat and not kept.danger else ""
         rows.append(("Kept", f"{kept.version}, {use}"))
@@ -160,6 +161,7 @@ def summarise(report: Report) -> Summary:
         version=seen.version,
         target=seen.step.version if seen.step else "",
         kept=seen.kept,
+        also_kept=seen.also_kept,
         healthy=seen.healthy,
         problem=seen.problem,
         wait=seen.wait,

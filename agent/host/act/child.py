@@ -62,7 +62,11 @@ def perform(task: tasks.Task) -> object:
         case tasks.Snapshot():
             from agent.host.act.datastore import back_up
 
-            return str(back_up(task.install, paths.BACKUPS_DIR))
+            return str(back_up(task.install, paths.BACKUPS_DIR, task.migrates))
+        case tasks.ReadReleases():
+            from agent.host.act.releaselist import read_releases
+
+            return read_releases(task.url, task.config)
         case tasks.Reboot():
             return ask_for_reboot(task.settings, task.init)
         case tasks.ReadExpiries():

@@ -20,25 +20,38 @@ from agent.host.k0s.install import Install
 from agent.host.k0s.process import find_process, supervised
 
 _SNAPSHOT = "etcd-snapshot.db"
+_SQLITE = "kine-state-backup.db"
+BEFORE_MIGRATION = "backup-before-migration"
 _SCRATCH = ".k0s-agent-restore"
 _ASIDE = "etcd.replaced-"
 
 
-def back_up(install: Install, folder: Path) -> Path:
-    """k0s can report success for an archive that it could not restore."""
+def back_up(install: Install, folder: Path, migrates: bool = True) -> Path:
+    """k0s can report success for an archive that it could not restore, or that has no datastore in it."""
     backup = commands.backup(Path(install.binary), install, folder)
-    with _opened(backup):
-        return backup
+    with _opened(backup, _SNAPSHOT, *([] if migrates else [_SQLITE])):
+        pass
+    if migrates:
+        # The only way back past the migration must outlast the backups that `spec.backup` adds.
+        lasting = folder.with_name(BEFORE_MIGRATION)
+        lasting.mkdir(0o700, exist_ok=True)
+        (lasting / backup.name).unlink(missing_ok=True)
+        (lasting / backup.name).hardlink_to(backup)
+        sync_folder(lasting)
+        sync_folder(lasting.parent)
+        for older in set(lasting.iterdir()) - {lasting / backup.name}:
+            older.unlink()
+    return backup
 
 
 @contextmanager
-def _opened(backup: Path) -> Iterator[tuple[tarfile.TarFile, tarfile.TarInfo]]:
+def _opened(backup: Path, *names: str) -> Iterator[tuple[tarfile.TarFile, tarfile.TarInfo]]:
     """The archive, and the snapshot in it."""
     try:
         with tarfile.open(backup, "r:gz") as whole:
-            snapshot = next((member for member in whole if member.name == _SNAPSHOT), None)
+            snapshot = next((member for member in whole if member.name in names), None)
             if snapshot is None:
-                raise AgentError(f"{backup} holds no {_SNAPSHOT}")
+                raise AgentError(f"{backup} holds no {' or '.join(names)}")
             yield whole, snapshot
     except (tarfile.TarError, EOFError, zlib.error) as error:
         raise AgentError(f"{backup} is damaged: {error}") from error
@@ -72,7 +85,10 @@ def _repack(backup: Path, install: Install, target: Path) -> None:
     config = file.read_bytes() if file and file.exists() else commands.NO_SETTINGS
     entry = tarfile.TarInfo("k0s.yaml")
     entry.size = len(config)
-    with _opened(backup) as (whole, snapshot), tarfile.open(target, "w:gz", compresslevel=1) as slim:
+    with (
+        _opened(backup, _SNAPSHOT) as (whole, snapshot),
+        tarfile.open(target, "w:gz", compresslevel=1) as slim,
+    ):
         slim.addfile(snapshot, whole.extractfile(snapshot))
         slim.addfile(entry, io.BytesIO(config))
 

@@ -144,3 +144,18 @@ class Job(Generic[T]):
                     learn_digests(line.digests)
                     return msgspec.json.decode(line.result, type=kind)
         return None
+
+
+def result_of(task: Task, kind: type[T], timeout: float) -> T:
+    """For a thread that may wait."""
+    ended = threading.Event()
+    job = Job(task, kind, ended.set)
+    if job.result() is None:
+        ended.wait(timeout)
+    result = job.result()
+    if result is None:
+        job.kill()
+        raise AgentError(f"it did not finish in {timeout:g} s")
+    if isinstance(result, AgentError):
+        raise result
+    return result

@@ -86,8 +86,8 @@ def skew(context: Context) -> Verdict:
     running, target = context.running(), context.target()
     if target == running:
         return passed(f"the version stays {running}")
-    kept = kept_status(context.install, str(running))
-    if kept and kept.version == str(target):
+    kept = kept_status(context.install, str(running), str(target))
+    if kept:
         if kept.danger:
             return failed(
                 f"{running} cannot go back to {target}: {kept.danger}",

@@ -54,19 +54,21 @@ def _shortages(context: Context) -> list[Verdict]:
 def _needs(context: Context) -> list[tuple[Path, str, int]]:
     """Each folder that the step writes to, for what, and about how many bytes."""
     binary, data = Path(context.install.binary), Path(context.install.data_dir)
-    if context.target() == context.running():
-        return [(data, "k0s's data", 0)]
+    changes = context.target() != context.running()
+    backup = []
+    if context.subject.backup or (changes and point_of_no_return(*etcd_versions(context))):
+        # k0s writes the snapshot out, packs it with the rest, and copies that archive. Its TMPDIR is there too.
+        size = 3 * (_size(data / "etcd/member/snap") + _size(data / "db")) + 2 * _size(data / "images")
+        backup.append((BACKUPS_DIR, "a backup", size))
+    if not changes:
+        return [(data, "k0s's data", 0), *backup]
     needs = [(data, "the programs that k0s unpacks", _size(data / "bin"))]
     if context.subject.staged is None:
         needs.append((binary.parent, "the new binary", context.process().exe.stat().st_size))
     elif not (binary.exists() and binary.samefile(context.process().exe)):
         # Otherwise a hard link keeps it, at no cost.
         needs.append((binary.parent, "a copy of the old binary", context.process().exe.stat().st_size))
-    if point_of_no_return(*etcd_versions(context)):
-        # k0s writes the snapshot out, packs it with the rest, and copies that archive. Its TMPDIR is there too.
-        size = 3 * _size(data / "etcd/member/snap") + 2 * _size(data / "images")
-        needs.append((BACKUPS_DIR, "a backup", size))
-    return needs
+    return needs + backup
 
 
 def _size(folder: Path) -> int:

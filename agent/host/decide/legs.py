@@ -78,7 +78,8 @@ def _check(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     if facts.released:
         return Move(attempt, outcome=Outcome.REFUSED, message="its slot was released")
     if isinstance(result, Before) and facts.now < deadline:
-        leg = Leg.SNAPSHOT if result.migrates and not attempt.backup else Leg.STOP
+        backs_up = result.migrates or attempt.step.backs_up(result.components.k0s)
+        leg = Leg.SNAPSHOT if backs_up and not attempt.backup else Leg.STOP
         return Move(enter(replace(attempt, before=result, outgoing=result.process), leg, facts))
     if result is not None or facts.now >= deadline:
         message = str(result) if isinstance(result, AgentError) else "the last preflight did not finish"
@@ -95,7 +96,9 @@ def _snapshot(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     if isinstance(result, AgentError) or facts.now >= deadline:
         message = f"the backup failed, so k0s was not touched: {result or 'it did not finish'}"
         return Move(attempt, outcome=Outcome.FAILED, message=message)
-    hold = Hold(Code.SNAPSHOT, "taking a backup, since this step migrates the datastore", BY_ITSELF, deadline)
+    asked = attempt.before and not attempt.before.migrates
+    why = "as spec.backup asks" if asked else "since this step migrates the datastore"
+    hold = Hold(Code.SNAPSHOT, f"taking a backup, {why}", BY_ITSELF, deadline)
     return Move(attempt, effect=Effect.SNAPSHOT, hold=hold)
 
 

@@ -60,6 +60,7 @@ def begin(draft: Draft, way: WayBack) -> str | AgentError:
     if draft.seen.unwritable:
         return draft.seen.unwritable
     attempt = local_attempt(way, hooklegs.time_allowed(draft.seen), draft.seen.boot, draft.now)
+    attempt = replace(attempt, began=draft.seen.now.replace(microsecond=0))
     draft.record(records.begun_locally(draft.journal, attempt))
     draft.go_on()
     begun = f"Going back from {attempt.step.version} to {way.before.components.k0s}."

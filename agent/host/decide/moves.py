@@ -40,7 +40,7 @@ MOVES: dict[str, dict[str, str]] = {
     Leg.AFTER_DRAIN: {Leg.BEFORE_SWITCH: "", Leg.CHECK: "", **_EARLY},
     Leg.BEFORE_SWITCH: {Leg.CHECK: "", **_EARLY},
     Leg.CHECK: {
-        Leg.SNAPSHOT: "etcd will migrate",
+        Leg.SNAPSHOT: "a backup is due",
         Leg.STOP: "",
         Outcome.REFUSED: "fails",
         Outcome.FAILED: BY_HAND,

@@ -17,6 +17,7 @@ from agent.host.state.preflight import Preflight, Subject
 from agent.releases.version import Minor
 
 CAPABILITIES = (
+    "backup",
     "binary",
     "bundles",
     "config",
@@ -60,6 +61,7 @@ def advance(
     ahead = tuple((spare, config) for spare, config in spares if spare)
     reboot = draft.seen.config.reboot if draft.seen.files.reboot else None
     subject = Subject(running.install, version, staged, step.config, spec.endpoints, later, ahead, reboot)
+    subject = replace(subject, backup=step.backs_up(running.version))
     now = _check(draft, now, subject, (subject, running.process, spec.control_plane), spec)
     draft.within(now.due - draft.now)
     return now

@@ -1,12 +1,17 @@
 """How the journal changes as an attempt begins, moves and ends."""
 
+from datetime import datetime
+
 from msgspec.structs import replace
 
-from agent.api.host import Order, OrderStatus, Outcome, Step
+from agent.api.host import Order, OrderStatus, Outcome, Step, Turn
 from agent.host.decide.hooklegs import first_leg
 from agent.host.state.journal import Attempt, Journal, Leg, Undone
 from agent.host.state.switch import Move
 from agent.host.state.values import Install, Staged
+
+TURNS_KEPT = 100
+_LONGEST_MESSAGE = 300
 
 
 def ordered_attempt(
@@ -19,11 +24,11 @@ def ordered_attempt(
     now: float,
 ) -> Attempt:
     attempt = Attempt(step, order.health_timeout, order.probation, install, staged, boot, now)
-    return replace(attempt, leg=first_leg(hooks), hooks=hooks, may_restore=order.restore)
+    return replace(attempt, leg=first_leg(hooks), hooks=hooks, may_restore=order.restore, run=order.run)
 
 
 def begun(journal: Journal, order: Order, attempt: Attempt) -> Journal:
-    return Journal(order_id=order.id, attempt=attempt, rollbacks=journal.rollbacks)
+    return Journal(order_id=order.id, attempt=attempt, rollbacks=journal.rollbacks, turns=journal.turns)
 
 
 def begun_locally(journal: Journal, attempt: Attempt) -> Journal:
@@ -49,3 +54,19 @@ def moved(journal: Journal, move: Move) -> Journal:
     outcome = OrderStatus(journal.order_id, move.outcome, attempt.step.hash, move.message, attempt.log)
     mended = move.outcome is Outcome.FAILED and attempt.leg is Leg.STRANDED
     return replace(ended, outcome=replace(outcome, was_stranded=mended))
+
+
+def with_turn(journal: Journal, move: Move, now: datetime) -> Journal:
+    """With the attempt in its history, if this move ends it."""
+    attempt, ended = move.attempt, now.replace(microsecond=0)
+    if move.outcome is None:
+        return journal
+    turn = Turn(attempt.began or ended, ended, move.outcome, local=attempt.asked, backup=attempt.backup)
+    turn = replace(turn, message="" if move.outcome is Outcome.SUCCEEDED else move.message[:_LONGEST_MESSAGE])
+    old = attempt.before.components.k0s if attempt.before else attempt.previous
+    if attempt.local:
+        turn = replace(turn, previous=attempt.step.version, target=old)
+    else:
+        turn = replace(turn, previous=old, target=attempt.step.version or old)
+        turn = replace(turn, order=journal.order_id, run=attempt.run)
+    return replace(journal, turns=(*journal.turns, turn)[-TURNS_KEPT:])

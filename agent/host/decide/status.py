@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from agent import __version__
-from agent.api.host import AgentInfo, HostStatus, Outcome, State, StepStatus
+from agent.api.host import TURNS_TOLD, AgentInfo, HostStatus, Outcome, State, StepStatus
 from agent.api.units import some
 from agent.api.waits import Code, Wait
 from agent.host.decide import directories, orders, preparation, staging
@@ -111,6 +111,8 @@ def status_of(draft: Draft, preparing: Preparing | None, accepting: bool) -> Hos
         image_list=memory.images.listed,
         images=memory.images.status,
         upkeep=k0s.upkeep,
+        also_kept=k0s.also_kept,
+        turns=journal.turns[-TURNS_TOLD:],
     )
 
 

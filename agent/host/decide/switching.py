@@ -25,6 +25,9 @@ _PACE = {Leg.STOP: 0.05, Leg.START: 0.05, Leg.VERIFY: 0.1, Leg.STRANDED: 3.0}
 def begin(draft: Draft, order: Order, step: Step, install: Install, staged: Staged | None) -> None:
     hooks = hooklegs.time_allowed(draft.seen)
     attempt = records.ordered_attempt(order, step, install, staged, hooks, draft.seen.boot, draft.now)
+    good = draft.seen.cluster.host.spec.last_good if draft.seen.cluster.host else None
+    attempt = replace(attempt, last_good=good.version if good else "", previous=draft.k0s.version)
+    attempt = replace(attempt, began=draft.seen.now.replace(microsecond=0))
     # On a route with stops, the reboot comes with the last.
     if draft.seen.files.reboot and not step.spares:
         attempt = replace(attempt, reboot=draft.seen.config.reboot)
@@ -73,7 +76,7 @@ def _record(draft: Draft, attempt: Attempt, move: Move, facts: Facts) -> Move | 
     """Journal the move. If that fails, what is returned is what may be done all the same."""
     if facts.log and not move.attempt.log:
         move = dataclasses.replace(move, attempt=replace(move.attempt, log=facts.log))
-    journal = records.moved(draft.journal, move)
+    journal = records.with_turn(records.moved(draft.journal, move), move, draft.seen.now)
     if draft.record(journal):
         return move
     # A restore that the journal does not know of could be left half done, or be done again over new writes.
@@ -92,7 +95,7 @@ def _task(draft: Draft, effect: Effect, attempt: Attempt) -> tasks.Task | None:
         case Effect.CHECK:
             return tasks.LastCheck(attempt, draft.seen.cluster.endpoints)
         case Effect.SNAPSHOT:
-            return tasks.Snapshot(attempt.install)
+            return tasks.Snapshot(attempt.install, attempt.before is None or attempt.before.migrates)
         case Effect.RESTORE_BACKUP:
             return tasks.RestoreBackup(attempt.install, attempt.backup)
         case Effect.REBOOT if attempt.reboot:

@@ -14,7 +14,7 @@ from agent.api.errors import AgentError
 from agent.api.host import EtcdStatus, Machine, Program, Upkeep
 from agent.config import RebootSettings
 from agent.host.act.jobs import Job
-from agent.host.act.stage.kept import kept_status
+from agent.host.act.stage.kept import all_kept
 from agent.host.init import service_for
 from agent.host.k0s.commands import Components
 from agent.host.k0s.etcd import etcd_view
@@ -106,9 +106,10 @@ class Monitor:
         began, due = uptime(), self._due
         next_at = self.refresh(thorough=thorough, quick=quick) + uptime()
         at = self._latest.at if self._due == due else began
-        kept = kept_status(self.install, self.version) if self.install else None
+        ways_back = iter(all_kept(self.install, self.version) if self.install else [])
+        kept, also_kept = next(ways_back, None), next(ways_back, None)
         found = K0s(look, at, next_at, self.install, self.machine, self.process, self.version, self.problem)
-        found = replace(found, etcd=self.etcd, etcd_version=self.etcd_version)
+        found = replace(found, etcd=self.etcd, etcd_version=self.etcd_version, also_kept=also_kept)
         return replace(found, programs=self.programs, pins=self.pins, kept=kept, upkeep=self._upkeep())
 
     def _upkeep(self) -> Upkeep:

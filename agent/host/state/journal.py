@@ -1,12 +1,13 @@
 """What this host has begun. With it alone, and no API server, a switch can be finished or undone."""
 
+from datetime import datetime
 from enum import StrEnum
 from pathlib import Path
 
 import msgspec
 
 from agent.api.errors import AgentError
-from agent.api.host import OrderStatus, State, Step
+from agent.api.host import OrderStatus, State, Step, Turn
 from agent.api.meta import Data
 from agent.config import RebootSettings
 from agent.files import read_bounded, write_durably
@@ -114,6 +115,12 @@ class Attempt(Data):
     reboot: RebootSettings | None = None
     rebooted: bool = False
     reboot_failure: str = ""
+    # The version whose binary is to stay, however many attempts follow.
+    last_good: str = ""
+    # For the host's history: the order's `run`, and when the attempt began and on which version.
+    run: str = ""
+    began: datetime | None = None
+    previous: str = ""
 
     @property
     def going_back(self) -> bool:
@@ -160,6 +167,8 @@ class Journal(Data):
     rollbacks: int = 0
     # From the start of a local rollback until a later run replaces it.
     undone: Undone | None = None
+    # The latest, oldest first.
+    turns: tuple[Turn, ...] = ()
 
     @property
     def state(self) -> State:

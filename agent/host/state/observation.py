@@ -43,6 +43,7 @@ class K0s(Struct, frozen=True):
     pins: dict[str, str] = {}
     kept: api.KeptStatus | None = None
     upkeep: api.Upkeep | None = None
+    also_kept: api.KeptStatus | None = None
 
     @property
     def running(self) -> Running | None:

@@ -25,6 +25,8 @@ class Subject(Data):
     ahead: tuple[tuple[Staged, Json | None], ...] = ()
     # Set if the host is to reboot.
     reboot: RebootSettings | None = None
+    # Whether a backup is taken even with no migration.
+    backup: bool = False
 
 
 class Preflight(Data):

@@ -76,6 +76,12 @@ class LastCheck(Data, tag=True):
 
 class Snapshot(Data, tag=True):
     install: Install
+    migrates: bool = True
+
+
+class ReadReleases(Data, tag=True):
+    url: str
+    config: Config
 
 
 class Reboot(Data, tag=True):
@@ -128,6 +134,7 @@ Task = (
     | Check
     | LastCheck
     | Snapshot
+    | ReadReleases
     | Reboot
     | ReadExpiries
     | Hooks

@@ -31,7 +31,7 @@ def keep(attempt: Attempt, before: Before) -> Before:
     if attempt.staged is None:
         return before
     new = attempt.staged.components
-    remember(Path(install.binary), kept, old, new)
+    remember(Path(install.binary), kept, old, new, attempt.last_good)
     migrates = bool(uses_etcd(install) and point_of_no_return(old.etcd, new.etcd))
     peers = tuple(member.peer_url for member in etcd_view(install).members) if migrates else ()
     return replace(

@@ -41,7 +41,7 @@ def left_by_runs(snapshot: Snapshot) -> dict[str, Json]:
             found = {} if goal.spec.config else found
         elif goal.spec.config:
             for member in snapshot.controllers:
-                if member.name in run.hosts and member.name not in goal.upgrade.status.skipped:
+                if member.name in run.covered and member.name not in goal.upgrade.status.skipped:
                     change = file_change(member.host, goal.spec.config.spec)
                     found[member.name] = merged(found.get(member.name, {}), change)
     return found

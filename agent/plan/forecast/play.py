@@ -164,6 +164,9 @@ class Play:
                 return False
             self._note(Code.NOT_YET)
             self._tick(wait)
+        elif Code.NOT_YET in codes and goal.following and goal.following.due and goal.following.due > now:
+            self._note(Code.NOT_YET)
+            self._tick(goal.following.due - now)
         elif Code.PAUSED in codes and goal.name == self.name and goal.spec.paused:
             self._note(Code.PAUSED)
             self._edit(paused=False)
@@ -181,9 +184,10 @@ class Play:
     def _tick(self, length: timedelta) -> None:
         """The agents that were alive go on reporting meanwhile."""
         now = self.snapshot.now + length
-        self.snapshot = dataclasses.replace(
-            self.snapshot, now=now, heard=dict.fromkeys(self.snapshot.hosts, now)
-        )
+        heard, listings = dict.fromkeys(self.snapshot.hosts, now), self.snapshot.listings
+        if goals_in_line(self.snapshot)[0].unchosen:
+            listings = {url: dataclasses.replace(each, at=now) for url, each in listings.items()}
+        self.snapshot = dataclasses.replace(self.snapshot, now=now, heard=heard, listings=listings)
 
     def _edit(self, **fields: object) -> None:
         edited = replace(self.upgrade, spec=replace(self.upgrade.spec, **fields))

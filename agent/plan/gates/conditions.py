@@ -87,10 +87,12 @@ def _budget(rollout: Rollout, member: Member) -> Wait | None:
     slots = {slot.host for slot in rollout.snapshot.ledger.slots}
     if len({*slots, *strays, member.name}) <= worker_budget(rollout):
         return None
+    absent = ". Absent workers count against it" if set(strays) & set(rollout.absent) else ""
     return Wait(
         Code.BUDGET,
         f"workers.maxUnavailable ({worker_budget(rollout)}) is used up: "
-        + some(f"{name} is down ({down[name]})" for name in strays),
+        + some(f"{name} is down ({down[name]})" for name in strays)
+        + absent,
         or_skip("Mend it, or raise workers.maxUnavailable.", strays[0]),
     )
 

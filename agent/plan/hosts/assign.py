@@ -13,6 +13,7 @@ from agent.plan.gates.neighbours import scale_down_restored
 from agent.plan.hosts.inventory import no_agent_status
 from agent.plan.run import profiles
 from agent.plan.run.faults import journal_ahead
+from agent.plan.run.lastgood import Series
 from agent.plan.run.upgrades import Goal
 from agent.plan.slots.turns import Turns
 from agent.plan.snapshot import ROLE_LABEL, Member, Snapshot
@@ -34,6 +35,7 @@ def assignment_writes(snapshot: Snapshot, goals: list[Goal], turns: Turns | None
         standing[turns.rollout.goal.name] |= in_run
     images = turns.images.wanted if turns and not turns.fault else None
     may_go_back = profiles.may_go_back(turns.rollout) if turns else set()
+    series = Series(goals)
     for member in snapshot.members.values():
         host = member.host
         spec = replace(
@@ -42,6 +44,7 @@ def assignment_writes(snapshot: Snapshot, goals: list[Goal], turns: Turns | None
             control_plane=str(oldest) if oldest else host.spec.control_plane,
             directories=_directories(member, by_name, standing),
             images=images if member.node and not (turns and member.name in turns.queued) else None,
+            last_good=series.last_good(member),
         )
         if member.name in may_go_back:
             spec = replace(spec, old_profiles_for=spec.order.id)

@@ -42,7 +42,8 @@ def select(spec: UpgradeSpec, members: Collection[Member]) -> Selection:
             chosen |= {member.name for member in members if selector.matches(member.labels)}
     if not chosen and not faults:
         faults.append("spec.hosts selects no host. `kubectl get nodes --show-labels` shows what there is.")
-    if spec.config and not any((spec.version, spec.directories, spec.bundles, spec.restart, spec.reboot)):
+    others = (spec.version, spec.follow, spec.directories, spec.bundles, spec.restart, spec.reboot)
+    if spec.config and not any(others):
         chosen &= {member.name for member in members if _reads_config(member, spec)}
     return Selection(tuple(sorted(chosen)), " ".join(faults[:5]))
 

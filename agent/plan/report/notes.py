@@ -10,7 +10,9 @@ from agent.plan.hosts.selection import GROUP_ANNOTATION, MACHINE_ANNOTATION
 from agent.plan.report.pins import pin_warnings
 from agent.plan.run import profiles
 from agent.plan.run.rollout import Rollout
+from agent.plan.snapshot import Snapshot
 
+ARMED = "Another upgrader is armed"
 _AUTOPILOT_WEDGED = (
     "IncompleteTargets",
     "InconsistentTargets",
@@ -20,8 +22,14 @@ _AUTOPILOT_WEDGED = (
 )
 
 
+def armed(snapshot: Snapshot) -> Iterator[str]:
+    if snapshot.upgraders:
+        yield f"{ARMED}, and may restart hosts outside the budget: {some(snapshot.upgraders)}. Delete it."
+
+
 def warnings(rollout: Rollout) -> Iterator[str]:
     snapshot, members = rollout.snapshot, rollout.members
+    yield from armed(snapshot)
     controllers = len(snapshot.controllers)
     if rollout.target and controllers <= 2 and any(member.controller for member in rollout.pending):
         count = "one controller" if controllers == 1 else "two controllers"
@@ -43,6 +51,8 @@ def warnings(rollout: Rollout) -> Iterator[str]:
             f"Left out, since they cannot run k0s-agent: {some(sorted(snapshot.left_out))}. "
             "Keep their kubelets within the skew policy yourself."
         )
+    if rollout.absent:
+        yield f"Absent, and passed under workers.maxAbsent: {some(rollout.absent)}."
     yield from pin_warnings(rollout)
     yield from profiles.left_out(rollout)
     yield from rollout.system.warnings()

@@ -12,7 +12,7 @@ from agent.api.core import Pod
 from agent.api.errors import BadInput
 from agent.api.host import State
 from agent.api.meta import Data
-from agent.api.requests import Requests
+from agent.api.requests import ALL_HOSTS, Requests
 from agent.api.units import some
 from agent.api.upgrade import Drain, Phase, Upgrade
 from agent.api.waits import Wait
@@ -25,6 +25,7 @@ from agent.plan.gates.windows import next_opening
 from agent.plan.report.estimate import Estimate, estimate, no_less_than
 from agent.plan.report.k0sctl import k0sctl_changes
 from agent.plan.report.notes import warnings
+from agent.plan.run import follow
 from agent.plan.run.faults import first_fault
 from agent.plan.run.rollout import Rollout
 from agent.plan.run.route import itinerary, new_run, refused_start
@@ -99,8 +100,15 @@ def preview(upgrade: Upgrade, snapshot: Snapshot, files: Configs | None = None) 
     partly, wholly = left_by_runs(snapshot), dict(files or {})
     snapshot = with_upgrade(snapshot, upgrade)
     rollout = _rollout(upgrade.name, snapshot)
-    goal, members, spec = rollout.goal, snapshot.members, rollout.spec
     played = play(upgrade.name, snapshot, partly | wholly)
+    if rollout.goal.following and (chosen := played.upgrade.status.follow):
+        # The release may be chosen only after its soak.
+        stored = snapshot.upgrades[upgrade.name]
+        later = struct_replace(stored, status=struct_replace(stored.status, follow=chosen))
+        rollout = _rollout(
+            upgrade.name, replace(snapshot, upgrades=snapshot.upgrades | {upgrade.name: later})
+        )
+    goal, members, spec = rollout.goal, snapshot.members, rollout.spec
     blockers = _blockers(played, goal)
     restarts = [*played.restarts, *(_unmade(played) if blockers else ())]
     order = tuple(dict.fromkeys(name for name, _ in restarts))
@@ -189,7 +197,8 @@ def refused_return(upgrade: Upgrade, host: str, snapshot: Snapshot) -> str:
     goal = Goal.of(upgrade, snapshot)
     run, asked = upgrade.status.run, goal.requests.rollback
     going = asked or (some(run.hosts) if run and run.rollback and not run.ended else "")
-    if going not in ("", host):
+    if host != ALL_HOSTS and going not in ("", host):
+        going = "Every host" if going == ALL_HOSTS or (run and run.back_to) else going
         return f"{going} is being rolled back, and one host goes at a time. See `agentctl why`."
     goal = replace(goal, requests=Requests(goal.requests.run, rollback=host))
     if not goal.rollback:
@@ -243,8 +252,8 @@ def _no_return(snapshot: Snapshot, restarts: Itinerary) -> Iterator[NoReturn]:
 def _costs_of_going_back(rollout: Rollout, order: Sequence[str]) -> Iterator[str]:
     hosts = defaultdict(list)
     for name in order:
-        kept = rollout.snapshot.members[name].status.kept
-        if kept and kept.caveat and kept.version == str(rollout.target):
+        kept = rollout.snapshot.members[name].status.kept_of(str(rollout.target))
+        if kept and kept.caveat:
             hosts[kept.caveat].append(name)
     drained = drain.is_drained(rollout.spec.drain, rollout.snapshot)
     hit = "The pods that a drain leaves start again." if drained else "With no drain, every pod starts again."
@@ -257,6 +266,11 @@ def _notes(rollout: Rollout, order: Sequence[str], played: Play, assumed: set[st
     if order:
         yield from warnings(rollout)
     yield from _costs_of_going_back(rollout, order)
+    if rollout.goal.following and (outlook := follow.outlook(rollout.goal.following, "")):
+        yield outlook
+    running = {each.version.minor for each in rollout.controllers if each.version}
+    if order and any(stop.minor not in running for stop in rollout.stops):
+        yield "`agentctl rollback --all` cannot undo this run, since controllers go back one minor at a time."
     if rollout.run.ended and not order:
         if rollout.goal.upgrade.status.phase is Phase.COMPLETE:
             yield "it is already Complete with this spec, so only `agentctl retry` starts a run"

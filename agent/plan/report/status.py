@@ -12,7 +12,8 @@ from agent.api.units import moment, seconds, some
 from agent.api.upgrade import ABORTED, Condition, Failure, Phase, Run, UpgradeStatus
 from agent.api.waits import Code, Wait
 from agent.plan.report import notes, verdict
-from agent.plan.run import takeback
+from agent.plan.report.history import summary
+from agent.plan.run import follow, takeback
 from agent.plan.run.failures import LONGEST_CAUSE, failures, release_of, tried_before
 from agent.plan.run.faults import ABORT, RELEASE_FAILED
 from agent.plan.run.route import new_run, refused_start
@@ -64,7 +65,7 @@ def _followed_by(run: Run, status: UpgradeStatus) -> UpgradeStatus:
     history = status.history
     if last := status.run:
         last = replace(last, ended=last.ended or run.started, result=last.result or "Superseded")
-        history = (replace(last, hosts=(), skip=(), system=None, images=None), *history)[:RUNS_KEPT]
+        history = (summary(last), *history)[:RUNS_KEPT]
     return UpgradeStatus(
         phase=Phase.PREPARING,
         message=_taking_back(run) or f"run {run.id} has started",
@@ -106,12 +107,14 @@ def running(turns: Turns, waits: list[Wait], slots_moving: bool, busy: bool) -> 
     elif not run.rollback:
         # There is nothing to retry yet, and a halt that comes later must stand.
         run = replace(run, retry=goal.spec.retry or "")
-    skipped = tuple(name for name in goal.requests.skip if name in run.hosts)
+    skipped = tuple(name for name in goal.requests.skip if name in run.covered)
+    run = replace(run, absent=(*rollout.absent, *(name for name in run.absent if name in run.settled)))
+    passed = sum(name in run.hosts for name in (*skipped, *rollout.absent))
     done = len(rollout.members) - len(rollout.behind)
     status = replace(
         goal.upgrade.status,
         run=run,
-        progress=f"{done}/{len(rollout.members) + len(skipped)}",
+        progress=f"{done}/{len(rollout.members) + passed}",
         behind=tuple(sorted(rollout.behind)),
         skipped=skipped,
         warnings=tuple(islice(warnings, MOST_LISTED)),
@@ -124,7 +127,7 @@ def running(turns: Turns, waits: list[Wait], slots_moving: bool, busy: bool) -> 
         if back:
             return _followed_by(back, halted)
         present = [rollout.snapshot.members[name] for name in run.hosts if name in rollout.snapshot.members]
-        left = verdict.left_behind(run, present)
+        left = verdict.left_behind(run, present, goal.following is not None)
         if left:
             halted = _ended(status, run, Phase.HALTED, f"{halted.message.rstrip('.')}. {left}", now)
         # A host that the halt does not wait for may still restart, so the same write names it.
@@ -182,6 +185,7 @@ def overturned(goal: Goal, run: Run, snapshot: Snapshot) -> UpgradeStatus | None
     if not (back := rolled_back_since(run, status.skipped, snapshot)):
         return None
     record = way_back(goal, now, back[0].status.version, tuple(each.name for each in back))
+    record = replace(record, asked_by="agentctl rollback --local", previous=(run.version,))
     message = (
         f"{some(record.hosts)} is back on {record.version}, by `agentctl rollback --local`. "
         "`agentctl retry` goes forward again."
@@ -204,11 +208,20 @@ def _completion(run: Run, done: int, skipped: tuple[str, ...]) -> str:
         )
     if run.cause:
         return f"{run.cause}. {some(run.hosts)} went back to {run.version}, whose system components are up."
+    if run.back_to:
+        back = {name: version for name, version in run.back_to.items() if name not in (*skipped, *run.absent)}
+        versions = sorted(set(back.values()))
+        said = [f"{some(n for n in back if back[n] == each)} went back to {each}" for each in versions]
+        said += [f"{some(left)} did not"] if (left := sorted(run.back_to.keys() - back.keys())) else []
+        return f"On request, {', and '.join(said)}. `agentctl retry` goes forward again."
     if run.rollback and done:
         return f"{some(run.hosts)} is back on {run.version}, on request. `agentctl retry` goes forward again."
     hosts = f"{done} host{'' if done == 1 else 's'}"
     message = f"{run.version} runs on {hosts}" if run.version else f"the change is in place on {hosts}"
-    return f"{message}; skipped: {some(skipped)}" if skipped else message
+    if run.settled and done:
+        message = f"{run.version or 'the change'} has reached {some(run.hosts)} too"
+    passed = {"skipped": skipped, "absent": run.absent}
+    return "; ".join([message, *(f"{how}: {some(hosts)}" for how, hosts in passed.items() if hosts)])
 
 
 def _ended(status: UpgradeStatus, run: Run, phase: Phase, message: str, now: datetime) -> UpgradeStatus:
@@ -286,6 +299,8 @@ def _note(name: str, was: UpgradeStatus, status: UpgradeStatus, unmet: str) -> N
         return Note(name, str(status.phase), status.message, bad)
     if (stall := _holding(status, "Stalled")) and not _holding(was, "Stalled"):
         return Note(name, "Stalled", stall.message, warning=True)
+    if status.follow and status.follow.problem and not (was.follow and was.follow.problem):
+        return Note(name, Code.SOURCE, f"the list of releases cannot be used: {status.follow.problem}", True)
     return Note(name, unmet, status.message, warning=True) if unmet and _holding(was, "Ready") else None
 
 
@@ -302,13 +317,33 @@ def _awaiting(goal: Goal, status: UpgradeStatus, now: datetime) -> UpgradeStatus
         )
         for name, after in sorted(times.items(), key=lambda each: moment(each[1]))
     ]
+    if status.phase is Phase.COMPLETE and goal.unchosen:
+        waits.insert(0, goal.unchosen)
     return _waiting(goal, status, Phase.PENDING, waits[:1], now) if waits else status
+
+
+def _with_standing_facts(goal: Goal, status: UpgradeStatus, snapshot: Snapshot) -> UpgradeStatus:
+    """What may change long after the run has ended."""
+    if snapshot.upgraders is not None:
+        others = (each for each in status.warnings if not each.startswith(notes.ARMED))
+        status = replace(status, warnings=(*notes.armed(snapshot), *others))
+    if goal.invalid:
+        return status
+    if goal.following and status.phase in (Phase.COMPLETE, Phase.HALTED):
+        paused = "once the pause is lifted" if goal.paused else ""
+        if outlook := follow.outlook(
+            goal.following, "after a retry" if status.phase is Phase.HALTED else paused
+        ):
+            stop = " " if status.message.endswith(".") else "; "
+            status = replace(status, message=f"{status.message}{stop}{outlook}")
+    return replace(status, follow=goal.following)
 
 
 def status_write(goal: Goal, status: UpgradeStatus, snapshot: Snapshot) -> Write | None:
     upgrade = goal.upgrade
     status = _awaiting(goal, status, snapshot.now)
     status, unmet = verdict.observed(goal, status, snapshot)
+    status = _with_standing_facts(goal, status, snapshot)
     failed = failures(goal, snapshot, status.run, status.failed)
     status = replace(status, observed_generation=upgrade.metadata.generation, failed=failed)
     status = replace(status, conditions=_conditions(status, unmet, snapshot.now))

@@ -8,6 +8,7 @@ from agent.api.host import State
 from agent.api.units import some
 from agent.api.upgrade import Phase, Run, UpgradeStatus
 from agent.plan.run import wishes
+from agent.plan.run.converge import is_dead
 from agent.plan.run.upgrades import Goal
 from agent.plan.snapshot import Member, Snapshot
 from agent.releases.version import Version
@@ -16,13 +17,15 @@ from agent.releases.version import Version
 def observed(goal: Goal, status: UpgradeStatus, snapshot: Snapshot) -> tuple[UpgradeStatus, str]:
     """The status with what is seen now. And a code for why a Complete run's result no longer holds, if so."""
     run = status.run
-    names = () if run is None else goal.selection.hosts if run.rollback else run.hosts
+    names = () if run is None else goal.selection.hosts if run.rollback else run.covered
     members = [snapshot.members[name] for name in names if name in snapshot.members]
     seen = Counter(str(member.version) if member.version else "" for member in members)
     # Hosts that the run is to change, or has failed to, are `behind`. Skipped ones are named as such.
     accounted = set(status.skipped if status.phase is Phase.COMPLETE or run is None else run.hosts)
+    absent = tuple(each.name for each in members if run and each.name in run.absent and is_dead(each))
     accounted = set() if run and run.rollback and run.ended else accounted
     judged = () if status.phase is Phase.PENDING else goal.selection.hosts
+    accounted |= set(absent)
     drift = tuple(name for name in judged if name not in accounted and _differs(goal, snapshot.members[name]))
     message, unmet = status.message, ""
     if run and status.phase is Phase.COMPLETE:
@@ -39,7 +42,9 @@ def observed(goal: Goal, status: UpgradeStatus, snapshot: Snapshot) -> tuple[Upg
             )
     versions = {version: count for version, count in seen.items() if version}
     version = next(iter(seen)) if len(seen) == 1 else ""
-    return replace(status, version=version, versions=versions, drift=drift, message=message), unmet
+    return replace(
+        status, version=version, versions=versions, drift=drift, message=message, absent=absent
+    ), unmet
 
 
 def _off_target(goal: Goal, run: Run, member: Member) -> str:
@@ -65,7 +70,7 @@ def _differs(goal: Goal, member: Member) -> bool:
     return _lacks_directories(goal, member) or bool(version and status.version not in ("", version))
 
 
-def left_behind(run: Run, members: list[Member]) -> str:
+def left_behind(run: Run, members: list[Member], follows: bool = False) -> str:
     """For a halt: the hosts that stay on the new version, and the way back. Empty if there are none."""
     ahead = [
         (each, kept)
@@ -77,8 +82,13 @@ def left_behind(run: Run, members: list[Member]) -> str:
         return ""
     versions = some(sorted({each.status.version for each, _ in ahead}))
     left = f"Left on {versions}: {some(each.name for each, _ in ahead)}."
-    if barred := [(each, kept) for each, kept in ahead if kept.danger]:
+    goods = [
+        each.status.kept_of(good.version) if (good := each.host.spec.last_good) else kept
+        for each, kept in ahead
+    ]
+    ways = [(each, good or kept) for (each, kept), good in zip(ahead, goods, strict=True)]
+    if barred := [(each, way) for each, way in ways if way.danger]:
         return f"{left} {barred[0][0].name} cannot go back: {barred[0][1].danger.rstrip('.')}."
-    olds = {kept.version for _, kept in ahead}
-    at_once = f"set spec.version to {olds.pop()}, or " if len(olds) == 1 else ""
-    return f"{left} To go back, {at_once}run `agentctl rollback HOST` for each, workers first."
+    olds = {way.version for _, way in ways}
+    at_once = f"set spec.version to {olds.pop()}, or " if len(olds) == 1 and not follows else ""
+    return f"{left} To go back, {at_once}run `agentctl rollback --all`."

@@ -87,7 +87,7 @@ def _lost_records(rollout: Rollout) -> Iterator[str]:
 def _impossible_moves(rollout: Rollout) -> Iterator[str]:
     for member in rollout.members:
         running, versions = member.version, rollout.routes[member.name]
-        if not running or running == rollout.target or rollout.goes_back(member):
+        if not running or running == rollout.target_of(member) or rollout.goes_back(member):
             continue
         # In its slot a host may run the version of its step already.
         for one, other in pairwise([running, *(each for each in versions if each > running)]):
@@ -108,19 +108,19 @@ def _impossible_moves(rollout: Rollout) -> Iterator[str]:
 
 def _no_way_back(rollout: Rollout) -> Iterator[str]:
     """An older version is reached only by going back to the binary that a host has kept."""
-    target = rollout.target
     staying = [each for each in rollout.snapshot.workers if each.name not in rollout.routes]
-    for member in rollout.members if target else ():
-        running, status = member.version, member.status
+    for member in rollout.members if rollout.target else ():
+        target, running, status = rollout.target_of(member), member.version, member.status
         if not (target and running and running > target) or status.phase.in_flight:
             continue
-        if status.kept is None or status.kept.version != str(target):
-            kept = f", or for {status.kept.version}, which it has kept" if status.kept else ""
+        if status.kept_of(str(target)) is None:
+            versions = " or ".join(each.version for each in (status.kept, status.also_kept) if each)
+            kept = versions and f", or for {versions}, which it has kept"
             yield (
                 f"{member.name}: {running} to {target} is a downgrade, and the host has not kept that binary. "
                 f"Ask for {running} or later{kept}."
             )
-        yield refused_rollback(member, member.name)
+        yield refused_rollback(member, member.name, str(target))
         if member.controller and (ahead := kubelets_ahead(staying, target)):
             yield (
                 f"{member.name} cannot go back to {target}, since the kubelet of {some(ahead)} would be ahead "

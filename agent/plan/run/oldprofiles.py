@@ -29,7 +29,7 @@ def maintained(profile: str, snapshot: Snapshot) -> list[ConfigMap]:
 def in_use(profile: str, snapshot: Snapshot) -> list[ConfigMap]:
     """Those, and the ones that a kubelet of an older minor reads, now or once its host has gone back."""
     members = snapshot.members.values()
-    kept = (Version.of(each.status.kept.version) for each in members if each.status.kept)
+    kept = (Version.of(k.version) for each in members for k in (each.status.kept, each.status.also_kept) if k)
     versions = filter(None, (*kept, *(each.version for each in members)))
     minors = {snapshot.hosted, *(each.kubelet for each in members), *(each.minor for each in versions)}
     return _of_minors(profile, minors, snapshot)

@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from agent.api.host import Host, Result, State
+from agent.api.units import some
 from agent.api.waits import Code, Wait
 from agent.plan.run.rollout import Rollout
 from agent.plan.snapshot import Member
@@ -21,6 +22,14 @@ def relayed(host: Host, otherwise: Wait) -> Wait:
 def unready(rollout: Rollout, member: Member) -> Wait | None:
     """What keeps this host, and before the first restart every host, from starting."""
     name, status = member.name, member.status
+    if name in rollout.dead:
+        allowed = rollout.spec.workers.max_absent
+        reason = (
+            f"{len(rollout.dead)} workers are down ({some(rollout.dead)}), and workers.maxAbsent is {allowed}"
+        )
+        return Wait(
+            Code.HOST_UNHEALTHY, reason, or_skip("Mend them, or raise workers.maxAbsent.", name), name
+        )
     if status.agent is None:
         remedy = or_skip("Install and start k0s-agent there.", name)
         return Wait(Code.NO_AGENT, "no agent has reported", remedy, name)

@@ -12,6 +12,7 @@ from agent.api.slots import Slot
 from agent.api.upgrade import ConfigChange, Failure, Run, UpgradeSpec
 from agent.api.waits import Wait
 from agent.plan.gates.neighbours import autopilot_wait, kured_wait
+from agent.plan.run.converge import dead_before_their_turn
 from agent.plan.run.failures import config_release, failures, release_of
 from agent.plan.run.system import SystemHealth
 from agent.plan.run.upgrades import Goal, run_key
@@ -76,7 +77,8 @@ class Rollout:
         listed = [{"name": name, "values": values} for name, values in self.run.old_profiles.items()]
         config = ConfigChange({"workerProfiles": listed}, force=True) if listed else None
         spec = replace(spec, version=self.run.version, binaries=(), bundles=(), config=config)
-        return replace(spec, restart=None, reboot=None)
+        # A backup that fails must not bar the way back.
+        return replace(spec, restart=None, reboot=None, backup=None)
 
     @cached_property
     def profiles(self) -> Json:
@@ -93,11 +95,29 @@ class Rollout:
 
     @cached_property
     def members(self) -> list[Member]:
-        """In the order of their turns, less those that were skipped or have left the cluster."""
+        """In the order of their turns, less those that are skipped or absent, or have left the cluster."""
+        taking_part = (each for each in self._not_skipped if each.name not in self.absent)
+        return sorted(taking_part, key=lambda member: turn_order(member, self.spec.workers.zone_order))
+
+    @cached_property
+    def _not_skipped(self) -> list[Member]:
         present = (self.snapshot.members.get(name) for name in self.run.hosts)
-        skipped, zones = self.goal.requests.skip, self.spec.workers.zone_order
-        taking_part = (each for each in present if each and each.name not in skipped)
-        return sorted(taking_part, key=lambda member: turn_order(member, zones))
+        return [each for each in present if each and each.name not in self.goal.requests.skip]
+
+    @cached_property
+    def dead(self) -> list[str]:
+        """The workers that `workers.maxAbsent` is about. Empty if it is not set."""
+        allowed = self.spec.workers.max_absent
+        return dead_before_their_turn(self._not_skipped, self.key, self.snapshot) if allowed else []
+
+    @cached_property
+    def absent(self) -> tuple[str, ...]:
+        """The dead workers that it goes on without. If there are too many, it waits for them all."""
+        return tuple(self.dead) if len(self.dead) <= (self.spec.workers.max_absent or 0) else ()
+
+    def target_of(self, member: Member) -> Version | None:
+        own = self.run.back_to.get(member.name)
+        return Version.of(own) if own else self.target
 
     @cached_property
     def slots(self) -> dict[str, Slot]:
@@ -105,7 +125,8 @@ class Rollout:
 
     @cached_property
     def worker_count(self) -> int:
-        return sum(not member.controller for member in self.members)
+        settled = (self.snapshot.members.get(name) for name in self.run.settled)
+        return sum(not member.controller for member in (*self._not_skipped, *filter(None, settled)))
 
     @cached_property
     def busy_neighbour(self) -> Wait | None:
@@ -130,7 +151,12 @@ class Rollout:
         ]
         seen = {(each.version, each.controller) for each in credible}
         starts = {(version, controller) for version, controller in seen if version}
-        if self.run.ready or self.target is None or not any(controller for _, controller in starts):
+        if (
+            self.run.ready
+            or self.run.rollback
+            or self.target is None
+            or not any(controller for _, controller in starts)
+        ):
             return recorded
         offered = {Version.parse(binary.version) for binary in self.spec.binaries if binary.version}
         if not self.spec.binaries:
@@ -164,7 +190,7 @@ class Rollout:
                 *([] if version == self.target else [str(version)]),
             )
             for arch, controller in {(each.arch, each.controller) for each in self.members if each.arch}
-            for version in (*self.stops, self.target)
+            for version in (*self.stops, self.target, *map(Version.of, set(self.run.back_to.values())))
         }
 
     @cached_property
@@ -173,7 +199,7 @@ class Rollout:
         return {member.name: self._route(member) for member in self.members}
 
     def _route(self, member: Member) -> tuple[Version, ...]:
-        target, running = self.target, member.version
+        target, running = self.target_of(member), member.version
         if target is None or not self.stops:
             return (target,) if target else ()
         slot, given = self.slots.get(member.name), member.host.spec.step
@@ -190,16 +216,16 @@ class Rollout:
         return next(iter(self.routes.get(member.name, ())), self.target)
 
     def goes_back(self, member: Member) -> bool:
-        if self.target is None:
+        if (target := self.target_of(member)) is None:
             return False
         if member.version:
-            return member.version > self.target
-        return member.kubelet is not None and member.kubelet > self.target.minor
+            return member.version > target
+        return member.kubelet is not None and member.kubelet > target.minor
 
     def rank(self, member: Member, version: Version | None) -> tuple[tuple[Version, ...], int]:
         """Restarts of a lower rank all come first, so that no kubelet is ever ahead of an API server."""
         among = 3 if self.reloads(member) else 1 if member.controller else 0 if self.goes_back(member) else 2
-        return (version,) if version else (), among
+        return (version,) if version and not self.run.back_to else (), among
 
     @cached_property
     def steps(self) -> dict[str, Step]:
@@ -233,7 +259,8 @@ class Rollout:
         restart, reboot = restart_step(self.spec, self.run, controller), reboot_step(self.spec, self.run)
         profiles = self.profiles if self.profiles and not controller and version == self.target else None
         parts: Json = {"binary": binary, "spares": spares, "bundles": bundles, "config": config}
-        parts |= {"restart": restart, "reboot": reboot, "profiles": profiles}
+        backup = self.spec.backup if controller and self.spec.backup != "Migration" else None
+        parts |= {"restart": restart, "reboot": reboot, "profiles": profiles, "backup": backup}
         return Step(
             hash=self._hashes[arch, controller, version],
             upgrade=self.goal.name,
@@ -247,6 +274,7 @@ class Rollout:
             restart=restart,
             reboot=reboot,
             profiles=profiles,
+            backup=backup,
         )
 
     def _binary(self, arch: str, version: Version | None) -> Source | None:

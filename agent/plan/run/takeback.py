@@ -2,11 +2,12 @@
 
 from msgspec.structs import replace
 
+from agent.api.meta import MANAGER
 from agent.api.units import some
 from agent.api.upgrade import Run
 from agent.plan.run import profiles
 from agent.plan.run.rollout import Rollout
-from agent.plan.run.route import refused_rollback
+from agent.plan.run.route import refused_rollback, versions_on
 from agent.plan.run.system import left_by
 from agent.plan.run.upgrades import way_back
 from agent.plan.snapshot import Member
@@ -45,6 +46,8 @@ def next_run(rollout: Rollout, halted: Run) -> Run | None:
         cause=f"On {system.moved[0].version}, {system.failure}",
         system=left_by(halted),
         images=halted.images,
+        asked_by=MANAGER,
+        previous=versions_on(hosts, rollout.snapshot),
     )
 
 
@@ -54,7 +57,7 @@ def _profiles_back(rollout: Rollout, halted: Run) -> Run | None:
         return None
     run = way_back(goal, rollout.snapshot.stamp, "", halted.hosts)
     run = replace(run, reason=halted.reason, cause=halted.message.rstrip("."), system=left_by(halted))
-    return replace(run, old_profiles=halted.old_profiles)
+    return replace(run, old_profiles=halted.old_profiles, asked_by=MANAGER)
 
 
 def kubelets_ahead(workers: list[Member], version: Version) -> list[str]:

@@ -1,5 +1,6 @@
 """How an Upgrade stands to its run: whether it needs a new one, and which one may go."""
 
+import dataclasses
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property, lru_cache
@@ -11,10 +12,11 @@ from agent.api.errors import BadInput
 from agent.api.host import DirectorySet
 from agent.api.meta import PREPARED_LABEL_PREFIX, digest, to_json
 from agent.api.requests import Requests, requests_for, still_in_force
-from agent.api.upgrade import Run, Upgrade, UpgradeSpec
+from agent.api.upgrade import Follow, Following, Run, Upgrade, UpgradeSpec
 from agent.api.validation import checked
+from agent.api.waits import Wait
 from agent.plan.hosts.selection import Selection, select
-from agent.plan.run import wishes
+from agent.plan.run import follow, wishes
 from agent.plan.snapshot import Snapshot
 
 
@@ -24,7 +26,15 @@ def inputs_hash(spec: UpgradeSpec) -> str:
     hosts = spec.hosts and repr(_sorted(to_json(spec.hosts)))
     config = spec.config and (repr(_sorted(spec.config.spec)), spec.config.force)
     later = ({name: each} for name in ("restart", "reboot") if (each := getattr(spec, name)))
-    return digest(spec.version, spec.binaries, hosts, spec.directories, config, *spec.bundles, *later)
+    source = [follow.source_of(spec.follow)] if spec.follow else []
+    return digest(
+        spec.version, spec.binaries, hosts, spec.directories, config, *spec.bundles, *later, *source
+    )
+
+
+def asked_for(upgrade: Upgrade) -> UpgradeSpec:
+    """Its spec, checked, with the release that it follows. Raises BadInput."""
+    return follow.with_release(checked(upgrade.spec), upgrade.status.follow)
 
 
 def _sorted(value: object) -> object:
@@ -58,6 +68,10 @@ class Goal:
     selection: Selection
     # Why a new run is due though nobody has asked for one. Empty if none is.
     due: str = ""
+    # If that run is only for some hosts, those.
+    stragglers: tuple[str, ...] = ()
+    # With `spec.follow`. The release that it has chosen stands in `spec`, and in the spec of `upgrade`.
+    following: Following | None = None
 
     @classmethod
     def of(cls, upgrade: Upgrade, snapshot: Snapshot) -> "Goal":
@@ -66,12 +80,35 @@ class Goal:
             _refuse_own_label(upgrade.name, spec)
         except BadInput as error:
             return cls(upgrade, upgrade.spec, str(error), "", requests_for(upgrade), Selection((), ""))
-        selection = select(spec, snapshot.members.values())
-        requests, last, due = requests_for(upgrade), upgrade.status.run, ""
-        if last and last.inputs == inputs and last.ended and (spec.restart or spec.reboot):
-            members = [snapshot.members[name] for name in selection.hosts if name not in requests.skip]
-            due = wishes.due(spec, last, members, spec.paused or requests.pause, snapshot)
-        return cls(upgrade, spec, "", inputs, requests, selection, due)
+        requests, last = requests_for(upgrade), upgrade.status.run
+        goal = cls(upgrade, spec, "", inputs, requests, select(spec, snapshot.members.values()))
+        if spec.follow:
+            goal = _following(goal, spec.follow, snapshot)
+        if (
+            last
+            and last.inputs == goal.inputs
+            and last.ended
+            and (spec.restart or spec.reboot or spec.converge)
+        ):
+            members = [snapshot.members[name] for name in goal.selection.hosts if name not in requests.skip]
+            paused = spec.paused or requests.pause
+            due, stragglers = wishes.next_wish(goal.spec, last, members, paused, snapshot)
+            goal = dataclasses.replace(goal, due=due, stragglers=stragglers)
+        return goal
+
+    @property
+    def unchosen(self) -> Wait | None:
+        """What it waits for, while it has no release of the minor that it follows."""
+        return (
+            follow.unchosen(self.spec.follow, self.following) if self.spec.follow and self.following else None
+        )
+
+    @property
+    def unable(self) -> Wait | None:
+        """That wait, if no run can start meanwhile."""
+        found = self.following
+        waits = found and not self.rollback and not (found.chosen and (found.checked or found.problem))
+        return self.unchosen if waits else None
 
     @property
     def name(self) -> str:
@@ -122,6 +159,34 @@ class Goal:
     def directories(self) -> DirectorySet | None:
         wanted = self.spec.directories
         return DirectorySet(self.name, digest(wanted), wanted) if wanted else None
+
+
+def _following(goal: Goal, wish: Follow, snapshot: Snapshot) -> Goal:
+    """No release is chosen while a run is going, halted or paused, unless a person has just ended that."""
+    upgrade, requests, last = goal.upgrade, goal.requests, goal.upgrade.status.run
+    members = [snapshot.members[name] for name in goal.selection.hosts] or list(snapshot.members.values())
+
+    def with_release(following: Following) -> Goal:
+        spec = follow.with_release(goal.spec, following)
+        named = replace(upgrade, spec=replace(upgrade.spec, version=spec.version))
+        return dataclasses.replace(
+            goal, upgrade=named, spec=spec, inputs=inputs_hash(spec), following=following
+        )
+
+    seen = follow.observed(wish, upgrade, members, snapshot)
+    present = with_release(seen)
+    if seen.chosen is None or last is None:
+        return with_release(follow.chosen(wish, seen, upgrade, members, snapshot, asked=True))
+    asked = last.inputs != present.inputs or bool(last.ended and present.retry)
+    undone = wishes.rolled_back_since(last, upgrade.status.skipped, snapshot)
+    at_rest = last.result == "Complete" and not (last.rollback or undone)
+    held = present.rollback or present.handed_on.abort or goal.spec.paused or requests.pause
+    if held or not (asked or at_rest):
+        return present
+    moved = with_release(follow.chosen(wish, seen, upgrade, members, snapshot, asked))
+    if asked or moved.inputs == present.inputs:
+        return moved
+    return dataclasses.replace(moved, due=f"{moved.spec.version} has soaked for {wish.soak}")
 
 
 def _refuse_own_label(name: str, spec: UpgradeSpec) -> None:

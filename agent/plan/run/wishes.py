@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from agent.api.host import RebootStep, RestartStep, State, Upkeep
 from agent.api.units import moment, seconds, some
 from agent.api.upgrade import Reboot, Restart, Run, UpgradeSpec
+from agent.plan.run.converge import stragglers
 from agent.plan.snapshot import Member, Snapshot
 from agent.releases.version import Version
 
@@ -47,7 +48,7 @@ def reboot_step(spec: UpgradeSpec, run: Run) -> RebootStep | None:
 def rolled_back_since(run: Run, skipped: tuple[str, ...], snapshot: Snapshot) -> list[Member]:
     """The hosts that a person has taken back, on the host itself, from what this Complete run brought."""
     target = Version.of(run.version)
-    members = (snapshot.members.get(name) for name in run.hosts if target and name not in skipped)
+    members = (snapshot.members.get(name) for name in run.covered if target and name not in skipped)
     back = (each for each in members if each and each.status.phase is State.ROLLED_BACK)
     return [each for each in back if target and each.version and each.version < target]
 
@@ -74,18 +75,26 @@ def unmet(spec: UpgradeSpec, members: list[Member], now: datetime) -> list[str]:
     return [reason for wish in WISHES for reason in wish(spec, members, now)]
 
 
-def due(spec: UpgradeSpec, last: Run, members: list[Member], paused: bool, snapshot: Snapshot) -> str:
-    """Why a run is to follow that one, unasked. `members` are the selected hosts that nobody has skipped."""
+def next_wish(
+    spec: UpgradeSpec, last: Run, members: list[Member], paused: bool, snapshot: Snapshot
+) -> tuple[str, tuple[str, ...]]:
+    """Why a run is to follow that one, unasked, and its hosts if it is only for some.
+
+    `members` are the selected hosts that nobody has skipped.
+    """
     now, names = snapshot.now, {each.name for each in members}
     if last.result != "Complete" or last.rollback or last.ended is None:
-        return ""
+        return "", ()
     found = [
         f"the time of {name}.after has come"
         for name, at in outstanding(spec, last).items()
         if moment(at) <= now
     ]
+    late: list[str] = []
     if not paused and not (last.due and now < last.ended + BETWEEN_RUNS):
         found += unmet(spec, members, now)
+        late = stragglers(spec, last, members, snapshot) if spec.converge and not found else []
+        found += [f"{some(late)} joined, returned or fell behind"] if late else []
     # A person's rollback is about to halt the Upgrade, and a new run would undo it.
     undone = found and any(each.name in names for each in rolled_back_since(last, (), snapshot))
-    return "" if undone else "; ".join(found)
+    return ("", ()) if undone else ("; ".join(found), tuple(late))

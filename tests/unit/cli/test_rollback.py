@@ -191,3 +191,13 @@ def test_a_local_rollback_asks_on_a_terminal(daemon, agentctl, monkeypatch, type
     daemon.seen = [seen(State.ROLLED_BACK)]
 
     assert (agentctl("rollback", "--local").status, daemon.asked) == (1 - asked, asked)
+
+
+def test_all_asks_first_and_then_for_every_host(api, agentctl, monkeypatch):
+    monkeypatch.setattr("sys.stdin", SimpleNamespace(isatty=lambda: True, readline=lambda: "n\n"))
+    monkeypatch.setattr("builtins.input", lambda *_: "n")
+    declined = agentctl("rollback", "--all")
+    assert (declined.status, api.writes) == (1, []) and f"Back to {OLD}: w1." in declined.err
+
+    assert agentctl("rollback", "--all", "--yes", "--no-wait").status == 0
+    assert requests(api) == {"run": 1, "rollback": "*"}

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from agent.api.requests import REQUESTS_ANNOTATION
+from agent.api.requests import EDITOR_ANNOTATION, REQUESTS_ANNOTATION
 
 OLD, NEW = "v1.33.4+k0s.0", "v1.34.3+k0s.0"
 SUM, OTHER_SUM = "a" * 64, "b" * 64
@@ -110,6 +110,7 @@ def test_apply_replaces_the_spec_and_keeps_annotations(api, agentctl, manifest):
 
     stored = api.objects["upgrades"]["k0s"]
     assert stored["spec"] == {"version": NEW}
+    assert stored["metadata"]["annotations"].pop(EDITOR_ANNOTATION).startswith("ada (")
     assert stored["metadata"]["annotations"] == {REQUESTS_ANNOTATION: "{}"}
     assert stored["metadata"]["labels"] == {"team": "a"}
     assert (done.json()["kind"], done.json()["spec"]["version"]) == ("Upgrade", NEW)

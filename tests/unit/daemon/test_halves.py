@@ -43,7 +43,7 @@ class Rig:
         self.announce = announce
         return self.host
 
-    def _new_coordinator(self, client):
+    def _new_coordinator(self, client, config):
         deposed = threading.Event()
         made = Mock(worked=self.now, snapshot=None, client=client, deposed=deposed, depose=deposed.set)
         self.coordinators.append(made)

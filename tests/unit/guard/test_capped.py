@@ -28,8 +28,9 @@ from agent.api.errors import AgentError
 from agent.api.kinds import HOST, UPGRADE
 from agent.api.upgrade import Gate, PrometheusGate
 from agent.api.validation import checked
-from agent.config import Downloads, Metrics
+from agent.config import Config, Downloads, Metrics
 from agent.coordinator.gatereader import read_gate
+from agent.host.act.releaselist import read_releases
 from agent.host.act.stage.remote import Remote
 from agent.host.init.programs import run
 from agent.host.k0s.answers import ask
@@ -138,6 +139,13 @@ def api_bombs(_):
 def a_status_bomb(_):
     with answering(bomb(), "gzip") as url, httpx.Client(trust_env=False) as client, refused("than 4 MiB"):
         ask(client, "GET", f"{url}/file", dict)
+
+
+@tries("A list of releases")
+def release_list_bombs(_):
+    for body, encoding in ((b" " * (2 << 20), ""), (bomb(), "gzip")):
+        with answering(body, encoding) as url, pytest.raises(AgentError, match="larger than 1024 KiB"):
+            read_releases(url, Config())
 
 
 @tries("A Prometheus gate's answer")

@@ -10,8 +10,8 @@ import jsonschema
 import pytest
 
 from agent import config
-from agent.api import kinds, slots
-from agent.api.core import Lease
+from agent.api import history, kinds, slots
+from agent.api.core import ConfigMap, Lease
 from agent.api.meta import API_VERSION, to_json
 from agent.api.schema import crds
 from agent.coordinator.install import VERSION_ANNOTATION, is_newer
@@ -32,7 +32,9 @@ def test_every_current_format_has_a_sample():
     version = API_VERSION.partition("/")[2]
     formats = {"journal": journal.FORMAT, "config": config.FORMAT, "ledger": slots.LEDGER_FORMAT}
 
-    for name, number in (formats | {"kept": kept.FORMAT, "upgrade": version, "host": version}).items():
+    for name, number in (
+        formats | {"kept": kept.FORMAT, "history": history.FORMAT, "upgrade": version, "host": version}
+    ).items():
         assert list(STORED.glob(f"{name}-{number}[-.]*")), name
 
 
@@ -74,6 +76,12 @@ def test_a_stored_record_of_kept_binaries_opens_whole_and_names_the_way_back(tmp
         running = entry["successor"]["k0s"]
         assert holds(to_json(kept.before(binary, running)), entry)
         assert Path(entry["path"]) in kept.files_to_keep(binary, running)
+
+
+def test_a_stored_history_opens_whole():
+    text = (STORED / "history-1.json").read_text()
+
+    assert holds(to_json(history.read_history(ConfigMap(data={history.KEY: text}))), json.loads(text))
 
 
 def test_a_later_agent_carries_a_stored_run_on():

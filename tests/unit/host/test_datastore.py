@@ -2,6 +2,7 @@
 
 import io
 import os
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -61,6 +62,19 @@ def test_a_backup_that_could_not_be_restored_is_a_failure(install, tmp_path):
     Path(install.binary).write_text('#!/bin/sh\ntar czf "${2#*=}/k0s_backup_1.tar.gz" -T /dev/null\n')
     with pytest.raises(AgentError, match=r"holds no etcd-snapshot\.db"):
         datastore.back_up(install, tmp_path / "backups")
+
+
+def test_the_backup_from_before_the_last_migration_outlasts_all_others(
+    install, backup, tmp_path, monkeypatch
+):
+    def take(name, migrates):
+        monkeypatch.setattr(commands, "backup", lambda *_: Path(shutil.copy(backup, tmp_path / name)))
+        datastore.back_up(install, tmp_path / "backups", migrates).unlink()
+
+    for name, migrates in (("first", True), ("second", True), ("routine", False)):
+        take(name, migrates)
+
+    assert os.listdir(tmp_path / datastore.BEFORE_MIGRATION) == ["second"]
 
 
 def test_a_replay_deletes_nothing(install, backup):

@@ -73,9 +73,9 @@ def test_a_release_does_not_start_k0s_on_a_host_that_has_been_told_to_go_down():
 
 
 def test_every_task_that_a_decision_can_ask_for_has_a_result():
-    of_the_monitor = {tasks.ReadExpiries, tasks.ReadComponents}
+    of_others = {tasks.ReadExpiries, tasks.ReadComponents, tasks.ReadReleases}
 
-    assert set(get_args(tasks.Task)) - of_the_monitor == children._RESULTS.keys()
+    assert set(get_args(tasks.Task)) - of_others == children._RESULTS.keys()
 
 
 def test_a_signal_file_counts_only_if_it_is_from_this_boot(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from agent.api.errors import BadInput
 from agent.api.host import KeptStatus, Role, Source, Spare, Step
 from agent.host.act import placement
-from agent.host.act.stage.kept import kept_status, record_file, remember, stage_kept
+from agent.host.act.stage.kept import all_kept, kept_status, record_file, remember, stage_kept
 from agent.host.act.stage.tidy import tidy
 from agent.host.k0s.commands import Components
 from tests.staging import VERSION, sha256
@@ -36,10 +36,12 @@ class Box:
     def kept(self):
         return kept_status(self.install, self.running)
 
-    def switch(self, version, staged=None, fails=False):
+    def switch(self, version, staged=None, fails=False, good=""):
         kept = placement.keep_binary(self.binary, self.binary)
-        old, new = (each and Components(each, etcd=ETCD[each]) for each in (self.running, version))
-        remember(self.binary, kept, old, new)
+        old, new = (
+            each and Components(each, etcd=ETCD.get(each, "3.5.27")) for each in (self.running, version)
+        )
+        remember(self.binary, kept, old, new, good)
         if version and not staged:
             staged = placement.staging_folder(self.binary) / "k0s-new"
             staged.write_text(version)
@@ -64,6 +66,30 @@ def test_only_the_newest_previous_binary_is_kept(box):
     assert (box.kept, box.held()) == (KeptStatus(A), [A])
     box.switch(C)
     assert (box.kept, box.held()) == (KeptStatus(B), [B])
+
+
+def test_the_last_good_binary_stays_through_any_number_of_switches_until_another_is_named(box):
+    builds = [f"v1.32.3+k0s.{number}" for number in range(1, 6)]
+    for version in builds[:4]:
+        box.switch(version, good=A)
+    assert (all_kept(box.install, box.running), box.held()) == (
+        [KeptStatus(builds[2]), KeptStatus(A)],
+        [A, builds[2]],
+    )
+    assert Path(stage_kept(box.binary, box.running, A).path).read_text() == A
+
+    box.switch(builds[4], good=builds[3])
+    assert box.held() == [builds[3]]
+
+
+@pytest.mark.parametrize(
+    ("target", "said"), [(C, "etcd has moved from 3.5 to 3.6"), ("v1.34.0+k0s.0", "one minor at a time")]
+)
+def test_a_controller_says_why_it_cannot_go_all_the_way_back(box, target, said):
+    box.switch(B, good=A)
+    box.switch(target, good=A)
+
+    assert said in kept_status(replace(box.install, role=Role.CONTROLLER), target, A).danger
 
 
 def test_it_outlasts_a_config_change_a_failed_switch_and_a_tidying_with_k0s_down(box):

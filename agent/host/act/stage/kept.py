@@ -1,4 +1,4 @@
-"""The binary that ran before the running one, kept so that the host can go back with no download.
+"""The binary that ran before the running one, and the last good one, kept to go back to with no download.
 
 The `.previous` file of `placement` will not do: every attempt replaces it, even one that only changes
 the config, or fails.
@@ -20,6 +20,7 @@ from agent.host.k0s.commands import Components
 from agent.host.k0s.install import Install
 from agent.host.k0s.settings import uses_etcd
 from agent.releases.containerd import lost_containers
+from agent.releases.skew import controllers_fit
 from agent.releases.version import Minor, Version, is_older
 
 FORMAT = 1
@@ -38,74 +39,95 @@ class Record(Data, frozen=True):
     format: int = FORMAT
     # The newest first. There are two, since the switch away from the newest may fail.
     entries: tuple[Entry, ...] = ()
+    last_good: Entry | None = None
 
 
 def record_file(binary: Path) -> Path:
     return placement.staging_folder(binary) / "kept.json"
 
 
-def remember(binary: Path, kept: placement.Kept, running: Components, incoming: Components | None) -> None:
+def remember(
+    binary: Path, kept: placement.Kept, running: Components, incoming: Components | None, last_good: str = ""
+) -> None:
     """Call it after `placement.keep_binary`, with what is about to replace the running k0s, if anything is."""
     if incoming is None:
         return
     previous, path = Path(kept.binary), kept_file(binary, kept.sha256)
-    older = [each for each in _entries(binary) if each.components.k0s != running.k0s]
+    record = _record(binary)
+    older = [each for each in record.entries if each.components.k0s != running.k0s]
     with placement.explained(f"keep {binary} for going back"):
         if previous.is_symlink():
             path = (binary.parent / previous.readlink()).resolve()
         else:
             placement.add_name(previous, path)
         entries = (Entry(str(path), kept.sha256, running, incoming), *older[:1])
-        write_durably(record_file(binary), msgspec.json.encode(Record(FORMAT, entries)), 0o644)
+        known = filter(None, (*entries, record.last_good))
+        good = next((each for each in known if each.components.k0s == last_good), record.last_good)
+        write_durably(record_file(binary), msgspec.json.encode(Record(FORMAT, entries, good)), 0o644)
 
 
-def _entries(binary: Path) -> tuple[Entry, ...]:
+def _record(binary: Path) -> Record:
     with suppress(OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         record = msgspec.json.decode(read_bounded(record_file(binary), 1 << 20), type=Record)
-        return record.entries if record.format == FORMAT else ()
-    return ()
+        return record if record.format == FORMAT else Record()
+    return Record()
 
 
 def before(binary: Path, running: str) -> Entry | None:
     """The last binary that ran before that version did. After going back, it is the newer of the two."""
-    entry = next((each for each in _entries(binary) if each.components.k0s != running), None)
+    entry = next((each for each in _record(binary).entries if each.components.k0s != running), None)
     return entry if entry and Path(entry.path).is_file() else None
 
 
 def files_to_keep(binary: Path, running: str) -> set[Path]:
     """With no k0s running, there is no telling which of the two is the one to go back to."""
-    if not _entries(binary) and record_file(binary).exists():
+    record = _record(binary)
+    if not record.entries and record_file(binary).exists():
         # A newer agent wrote it.
         return {record_file(binary), *record_file(binary).parent.glob("kept-*")}
-    entries = (before(binary, running),) if running else _entries(binary)
-    return {record_file(binary), *(kept_file(binary, each.sha256) for each in entries if each)}
+    entries = (before(binary, running),) if running else record.entries
+    return {
+        record_file(binary),
+        *(kept_file(binary, each.sha256) for each in (*entries, record.last_good) if each),
+    }
 
 
-def _older(binary: Path, running: str) -> Entry | None:
-    entry = before(binary, running)
-    return entry if entry and is_older(entry.components.k0s, running) else None
-
-
-def kept_status(install: Install, running: str) -> KeptStatus | None:
-    """What this host can go back to. It runs nothing, so the loop may ask on every pass."""
-    entry = None
-    with suppress(OSError):
-        entry = _older(Path(install.binary), running)
-    if entry is None:
-        return None
-    danger = _etcd_danger(entry, running)
-    caveat = lost_containers(Version.of(running), Version.of(entry.components.k0s))
-    return KeptStatus(
-        entry.components.k0s,
-        danger if danger and _may_run_etcd(install) else "",
-        caveat if caveat and install.runs_containerd else "",
+def older(binary: Path, running: str) -> list[Entry]:
+    """What the host can go back to: the binary before the running one, then the last good one."""
+    entries = filter(None, (before(binary, running), _record(binary).last_good))
+    usable = (
+        each for each in entries if is_older(each.components.k0s, running) and Path(each.path).is_file()
     )
+    return list({each.components.k0s: each for each in usable}.values())
 
 
-def _etcd_danger(entry: Entry, running: str) -> str:
+def all_kept(install: Install, running: str) -> list[KeptStatus]:
+    """It runs nothing, so the loop may ask on every pass."""
+    with suppress(OSError):
+        return [_status(each, install, running) for each in older(Path(install.binary), running)]
+    return []
+
+
+def kept_status(install: Install, running: str, version: str = "") -> KeptStatus | None:
+    """Of that version, or else of the one that a rollback of this host leads to."""
+    return next((each for each in all_kept(install, running) if version in ("", each.version)), None)
+
+
+def _status(entry: Entry, install: Install, running: str) -> KeptStatus:
+    now, then = Version.parse(running), Version.parse(entry.components.k0s)
+    danger = _etcd_danger(entry, _record(Path(install.binary)), running)
+    danger = danger if danger and _may_run_etcd(install) else ""
+    if not danger and install.role.controls and not controllers_fit(then.minor, now.minor):
+        danger = f"a controller goes back one minor at a time, so take it to the one before {now.minor} first"
+    caveat = lost_containers(now, then)
+    return KeptStatus(entry.components.k0s, danger, caveat if caveat and install.runs_containerd else "")
+
+
+def _etcd_danger(entry: Entry, record: Record, running: str) -> str:
     old = Minor.of(entry.components.etcd)
     # Someone may have put another k0s in place since.
-    new = Minor.of(entry.successor.etcd) if entry.successor.k0s == running else None
+    known = (each.successor for each in (entry, *record.entries) if each.successor.k0s == running)
+    new = next((Minor.of(each.etcd) for each in known), None)
     if old is None or new is None:
         return f"it is not known whether the etcd of {entry.components.k0s} can open the data of {running}"
     return f"etcd has moved from {old} to {new}, and {old} may not open its data" if old != new else ""
@@ -134,12 +156,13 @@ def stage_kept(binary: Path, running: str, version: str = "", sha256: str = "") 
 
     It needs no signature, since this host has run it before.
     """
-    entry = _older(binary, running)
-    if entry is None or version not in ("", entry.components.k0s):
-        has = f"only {entry.components.k0s}" if entry else "no older binary"
+    kept = older(binary, running)
+    entry = next((each for each in kept if version in ("", each.components.k0s)), None)
+    if entry is None:
+        has = f"only {' and '.join(each.components.k0s for each in kept)}" if kept else "no older binary"
         move = f"{running} to {version} is a downgrade, and " if version else ""
         raise BadInput(
-            f"{move}this host has kept {has}", "A host goes back only to the binary that it ran before."
+            f"{move}this host has kept {has}", "A host goes back only to a binary that it has kept."
         )
     name = f"the kept {entry.components.k0s}"
     if sha256 and sha256.lower() != entry.sha256:

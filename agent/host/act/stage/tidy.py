@@ -36,7 +36,7 @@ def tidy(install: Install, step: Step | None, running: str) -> None:
         for beside in (binary, images):
             placement.prune(beside, {str(path) for path in keep})
         if running:
-            previous = kept.before(binary, running)
-            for each in obsolete(placed_in(images), (running, previous.components.k0s if previous else "")):
+            earlier = filter(None, (kept.before(binary, running), *kept.older(binary, running)))
+            for each in obsolete(placed_in(images), (running, *(each.components.k0s for each in earlier))):
                 if each.sha256 not in digests:
                     (images / each.name).unlink()

@@ -1,0 +1,75 @@
+"""Reads a list of releases, by the same ways and with the same limits as a download."""
+
+from typing import Any
+
+import msgspec
+
+from agent.api import constraints
+from agent.api.errors import BadInput
+from agent.api.meta import Data
+from agent.api.upgrade import Binary, Bundle, Release, UpgradeSpec
+from agent.api.validation import checked, lacks_checksum
+from agent.config import Config
+from agent.formats.documents import convert, load_written
+from agent.formats.yamltree import decode
+from agent.host.act.stage.contents import is_html
+from agent.host.act.stage.remote import Remote
+from agent.host.act.stage.urls import shown
+from agent.releases.version import Version
+
+SIZE_LIMIT = 1 << 20
+
+
+class _Download(Data):
+    arch: str = ""
+    os: str = "linux"
+    url: str = msgspec.field(default="", name="k0s")
+    sha256: str = msgspec.field(default="", name="k0sSha256")
+    airgap_bundle: str = ""
+    airgap_sha256: str = ""
+
+
+class _Index(Data):
+    """Autopilot's index.yaml."""
+
+    version: str
+    downloads: tuple[_Download, ...] = msgspec.field(default=(), name="downloadURLs")
+
+
+def read_releases(url: str, config: Config) -> tuple[Release, ...]:
+    return releases_in(Remote(config.allowed_urls, config.downloads).read(url, SIZE_LIMIT), shown(url))
+
+
+def releases_in(data: bytes, source: str) -> tuple[Release, ...]:
+    if is_html(data):
+        raise BadInput(f"{source} is an HTML page, not a list of releases")
+    match load_written(decode(data, source), source):
+        case [list() as entries] if found := _official(entries):
+            return found
+        case [dict() as index]:
+            return (_indexed(convert(index, _Index, source, ignore_unknown=True), source),)
+    raise BadInput(f"{source} is neither an index.yaml nor a versions.json that names a release")
+
+
+def _official(entries: list[Any]) -> tuple[Release, ...]:
+    """k0s's versions.json. It has other entries too, such as `head`."""
+    versions = (Version.of(str(each.get("version"))) for each in entries if isinstance(each, dict))
+    return tuple(Release(str(each)) for each in sorted(set(filter(None, versions))))
+
+
+def _indexed(index: _Index, source: str) -> Release:
+    usable = [each for each in index.downloads if each.os == "linux" and constraints.ARCH.fits(each.arch)]
+    binaries = tuple(Binary(each.arch, each.url, each.sha256) for each in usable)
+    packed = (each for each in usable if each.airgap_bundle and each.airgap_sha256)
+    bundles = tuple(Bundle(each.arch, each.airgap_bundle, each.airgap_sha256) for each in packed)
+    try:
+        spec = checked(UpgradeSpec(index.version, binaries, bundles), need_checksums=False)
+    except BadInput as error:
+        cause = error.cause.replace("spec.binaries", "downloadURLs").replace("spec.", "")
+        raise BadInput(f"{source}: {cause}") from None
+    version = spec.version or ""
+    if not binaries:
+        raise BadInput(f"{source} names no binary of {version} for Linux")
+    if unproven := [each.arch for each in spec.binaries if lacks_checksum(each, version)]:
+        raise BadInput(f"{source} gives no k0sSha256 for {version} on {unproven[0]}")
+    return Release(version, spec.binaries, spec.bundles)

@@ -1,0 +1,38 @@
+"""A list of releases on the lab's server, for an Upgrade to follow."""
+
+from agent.formats.documents import dump_yaml
+from tests.e2e import kit
+
+
+def publish(lab, version, fault=None):
+    """Make this the one release that the list names. Gives the list's URL."""
+    release = lab.release(version, fault)
+    download = {"arch": release["arch"], "os": "linux", "k0s": release["url"], "k0sSha256": release["sha256"]}
+    return garble(lab, dump_yaml({"version": version.removeprefix("v"), "downloadURLs": [download]}))
+
+
+def garble(lab, text):
+    return lab.serve("index.yaml", text.encode())
+
+
+def until_on(lab, version, timeout=600):
+    """Wait until the Upgrade says that it is Complete on that version, and see that this is so."""
+
+    def ended():
+        found = kit.status(lab)
+        over = found["run"]["version"] == version and found["phase"] in ("Complete", "Halted")
+        return over and found
+
+    found = kit.eventually(ended, f"a run to {version} to end", timeout)
+    assert found["phase"] == "Complete", found["message"]
+    alive = [host for host in lab.hosts if lab.is_on(host)]
+    assert {kit.running(lab, host)[1] for host in alive} == {version}
+    return found
+
+
+def until_halted_by(lab, version, timeout=600):
+    def halted():
+        found = kit.status(lab)
+        return found["phase"] == "Halted" and f"{version}@" in str(found["failed"]) and found
+
+    return kit.eventually(halted, f"{version} to fail", timeout)

@@ -1,0 +1,79 @@
+"""Lists of releases, as servers really give them."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from agent.api.errors import AgentError, BadInput
+from agent.api.upgrade import Binary, Bundle, Release
+from agent.config import Config
+from agent.host.act import jobs
+from agent.host.act.releaselist import releases_in
+from agent.host.state import tasks
+
+SUM = "a" * 64
+INDEX = f"""\
+channel: stable
+eolDate: 2027-10-28
+version: 1.36.3+k0s.2
+downloadURLs:
+  - {{arch: amd64, os: windows, k0s: "https://m.example/k0s.exe"}}
+  - arch: amd64
+    os: linux
+    k0s: https://m.example/k0s
+    k0sSha256: {SUM}
+    airgapBundle: https://m.example/bundle
+    airgapSha256: {SUM}
+"""
+RELEASE = Release(
+    "v1.36.3+k0s.2",
+    (Binary("amd64", "https://m.example/k0s", SUM),),
+    (Bundle("amd64", "https://m.example/bundle", SUM),),
+)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_index_gives_its_release_for_linux(encoding):
+    assert releases_in(INDEX.replace("\n", "\r\n").encode(encoding), "it") == (RELEASE,)
+
+
+def test_the_official_list_gives_its_full_versions():
+    names = ("head", "v1.36.3+k0s.2", "v1.34.10+k0s.0", "v0.13.1")
+    listed = json.dumps([{"version": each, "title": each, "aliases": []} for each in names])
+
+    assert releases_in(listed.encode(), "it") == (Release("v1.34.10+k0s.0"), Release("v1.36.3+k0s.2"))
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("", "neither an index.yaml nor"),
+        ("[1, 2]", "neither an index.yaml nor"),
+        ("<!DOCTYPE html><p>Log in", "an HTML page"),
+        ("version: [", "line 1"),
+        ("channel: stable", "version"),
+        ("version: 1.36.3+k0s.2", "names no binary"),
+        (INDEX.replace(f"    k0sSha256: {SUM}\n", ""), "gives no k0sSha256 for v1.36.3+k0s.2 on amd64"),
+        (INDEX.replace(SUM, "abc"), "downloadURLs[0].sha256 must be a SHA-256"),
+        (INDEX.replace("+k0s.2", ""), "version must be a full k0s version"),
+    ],
+)
+def test_a_garbled_list_is_refused_with_its_cause(text, said):
+    with pytest.raises(BadInput) as raised:
+        releases_in(text.encode(), "it")
+
+    assert said in str(raised.value)
+
+
+def test_a_child_reads_it_within_the_hosts_allowed_urls(mirror, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[3]))
+    mirror.files["/stable/index.yaml"] = INDEX.encode()
+
+    def read(config):
+        task = tasks.ReadReleases(f"{mirror.url}/stable/index.yaml", config)
+        return jobs.result_of(task, tuple[Release, ...], 60)
+
+    assert read(Config()) == (RELEASE,)
+    with pytest.raises(AgentError, match="not among this host's allowed URLs"):
+        read(Config(allowed_urls=("https://m.example/",)))
