@@ -54,7 +54,12 @@ def publish_profile(cluster):
 def fetch_profile(machine):
     name = config_map_name("default", Version.of(machine.files[0]).minor)
     found = served(machine.cluster.api.get(kinds.CONFIG_MAP, name, NAMESPACE))
-    return (found or USUAL) if machine.role.runs_kubelet else {}
+    # The first controller of a minor writes the ConfigMap that its own kubelet waits for.
+    return (
+        (found or USUAL | profiles_in(machine.files[1]).get("default", {}))
+        if machine.role.runs_kubelet
+        else {}
+    )
 
 
 def lacks_profile(machine, step):
