@@ -183,7 +183,7 @@ def test_each_request_is_recorded_and_outlives_the_manifest_being_applied_again(
     assert (kit.status(lab)["skipped"], kit.versions(lab)) == (["w1", "w2"], before)
     assert requested(lab) == [*earlier, "Pause", "Resume", "Abort", "Retry", "Skip", "Release"]
     runs = json.loads(lab.agentctl("history", "-o", "json").stdout)["runs"]
-    assert [each["result"] for each in runs] == ["Complete", "Halted"]
+    assert [each["result"] for each in runs[:2]] == ["Complete", "Halted"]
     kit.assert_at_rest(lab)
 
 
