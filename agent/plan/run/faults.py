@@ -114,7 +114,8 @@ def _no_way_back(rollout: Rollout) -> Iterator[str]:
         if not (target and running and running > target) or status.phase.in_flight:
             continue
         if status.kept_of(str(target)) is None:
-            versions = " or ".join(each.version for each in (status.kept, status.also_kept) if each)
+            usable = (each.version for each in (status.kept, status.also_kept) if each and not each.danger)
+            versions = " or ".join(usable)
             kept = versions and f", or for {versions}, which it has kept"
             yield (
                 f"{member.name}: {running} to {target} is a downgrade, and the host has not kept that binary. "

@@ -88,7 +88,12 @@ def test_a_host_whose_k0s_is_stopped_keeps_every_host_waiting_until_it_is_mended
             for host in ("c1", "c2", "c3", "w1"):
                 kit.until_host(lab, host, "Prepared")
             stalled = kit.eventually(
-                lambda: kit.conditions(found := kit.status(lab))["Stalled"] and found, "Stalled"
+                lambda: (
+                    len((found := kit.status(lab))["waits"]) == 1
+                    and kit.conditions(found)["Stalled"]
+                    and found
+                ),
+                "Stalled for one host alone",
             )
         why, local = lab.agentctl("why").stdout, lab.on("w2", "agentctl", "status", check=False)
         kit.start(lab, kit.release_spec(lab, NEW, prepareTimeout="5s", paused=True))
