@@ -31,7 +31,7 @@ CASES = {
 
 
 def agent_without(calls, tree):
-    for name in (*agent_build.SOURCES, "README.md"):
+    for name in (*agent_build.SOURCES, "README.md", "requirements-dev.txt"):
         (shutil.copytree if (CHECKOUT / name).is_dir() else shutil.copy)(CHECKOUT / name, tree / name)
     for file, function, call in calls:
         head, start, rest = (tree / file).read_text().partition(f"\ndef {function}(")
