@@ -33,6 +33,10 @@ MOST_BOOTS = 3
 
 
 def decide(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
+    before, started = attempt.before, attempt.boot != facts.boot or facts.process is not None
+    if before and before.unstarted and started and attempt.leg is Leg.STOP and not facts.old_files:
+        # A boot, or a person, has run the new k0s after all. The next pass asks etcd.
+        return Move(replace(attempt, before=replace(before, migrates=True, unstarted=False)), trial)
     if attempt.boot != facts.boot:
         return _rebooted(attempt, facts)
     seen = facts.now if trial.shutdown_seen is None else trial.shutdown_seen

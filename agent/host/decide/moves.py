@@ -110,7 +110,9 @@ def give_up(attempt: Attempt, facts: Facts, cause: str) -> Move:
     unstarted = attempt.leg is Leg.STOP or (attempt.leg is Leg.START and not attempt.starts)
     if attempt.before and unstarted and not attempt.boots and facts.process is None:
         # The new k0s never ran, so it has migrated nothing.
-        attempt = replace(attempt, before=replace(attempt.before, migrates=False))
+        attempt = replace(
+            attempt, before=replace(attempt.before, migrates=False, unstarted=attempt.before.migrates)
+        )
     # Nothing may hold up a host whose new files never ran: a reboot meanwhile would run them.
     hooked = Leg.BEFORE_ROLLBACK in attempt.hooks and not unstarted
     return Move(enter(turned_back(attempt, facts, cause), Leg.BEFORE_ROLLBACK if hooked else Leg.STOP, facts))

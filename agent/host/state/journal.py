@@ -73,6 +73,8 @@ class Before(Data):
     drop_ins: tuple[Swap, ...] = ()
     # The services that go down with k0s's, to be started with it again.
     dependents: tuple[str, ...] = ()
+    # Whether `migrates` was cleared only because the new k0s had not run when it was given up.
+    unstarted: bool = False
 
 
 class Attempt(Data):
