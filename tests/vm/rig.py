@@ -4,7 +4,7 @@ from tests.e2e import kit
 from tests.faults.outside import HOSTS, UPGRADES, Outside
 from tests.lab import agent_build, formation
 from tests.vm.cuts import PATIENCE
-from tests.vm.watcher import BIN, CANARY, JOURNAL, STATE
+from tests.vm.watcher import BIN, CANARY, JOURNAL, STAGING, STATE
 
 NAME = "w1"
 
@@ -26,6 +26,8 @@ class Rig:
             formation.install_agent(self.host, agent)
             self._agent = agent
         self.at_rest()
+        # After a rollback it is the running binary already, and the next turn would rename nothing to it.
+        self.host.run("rm", "-f", f"{STAGING}/k0s.previous")
         self.host.sync()
 
     def spec(self, fault=None):
