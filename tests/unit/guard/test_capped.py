@@ -144,8 +144,8 @@ def a_status_bomb(_):
 @tries("A list of releases")
 def release_list_bombs(_):
     for body, encoding in ((b" " * (2 << 20), ""), (bomb(), "gzip")):
-        with answering(body, encoding) as url, pytest.raises(AgentError, match="larger than 1024 KiB"):
-            read_releases(url, Config())
+        with answering(body, encoding) as url, refused("larger than 1024 KiB"):
+            read_releases(f"{url}/file", Config())
 
 
 @tries("A Prometheus gate's answer")

@@ -3,10 +3,11 @@
 import re
 from pathlib import Path
 
-from agent import children, supervision
+from agent import children, daemon, supervision
 from agent.api import validation
 from agent.coordinator import gatereader
 from agent.formats import documents, yamltree
+from agent.host.act import releaselist
 from agent.host.init import launch, shell, shellsyntax, tree
 from agent.host.k0s import answers, token
 from agent.host.state import journal
@@ -40,6 +41,7 @@ def test_the_table_of_limits_is_true():
         "An API server's answer": [client.LARGEST_ANSWER, client.LARGEST_EVENT],
         "An answer of k0s's status socket or etcd": [answers.LARGEST_ANSWER],
         "A Prometheus gate's answer": [gatereader.MOST_BYTES],
+        "A list of releases": [releaselist.SIZE_LIMIT, daemon.LIST_TIMEOUT],
         "The output of k0s, systemctl or an exec plugin": [children.MOST_OUTPUT],
         "An Upgrade's `config.spec`, from the API": [validation.DEEPEST],
         "A request for the metrics": [server.LARGEST_REQUEST, server.MOST_CLIENTS],

@@ -71,6 +71,8 @@ def test_every_metric_of_a_run_that_went_wrong():
         "hosts": {"Blocked": 1, "Stranded": 1, "NoAgent": 1, "Idle": 1, "Unknown": 1},
         "upgrade_info": {f"k0s {NEW}": 1},
         "upgrade_ready": {},
+        "upgrade_next_due_timestamp_seconds": {f"k0s {NEW}": 1577836800},
+        "upgrade_source_usable": {"k0s": 1},
         "upgrade_halted": {f"k0s {NEW} TurnFailed": 1},
         "host_unhealthy": {"c1": 1},
         "host_needs_attention": {"w1 Stranded": 1, "w2 NoAgent": 1, "w4 Unknown": 1},
