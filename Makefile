@@ -5,22 +5,23 @@ BIN := .venv/bin
 ARCH ?= $(shell dpkg --print-architecture)
 export K0S K0SCTL
 
-.PHONY: test unit telling quick lint e2e official faults vm bench demo packages generate clean
+.PHONY: test test-parts test-whole quick lint e2e official faults vm bench demo packages generate clean
 
-# All quick tests, and beside them the most telling lab tests.
+# All quick tests, and the most telling lab tests. Two halves run side by side, each with a lab of its own.
 test: lint
-	$(MAKE) --jobs=2 --output-sync=line unit telling
+	$(MAKE) --jobs=2 --output-sync=line test-parts test-whole
 
-unit: .venv/ready
+test-parts: .venv/ready
 	$(BIN)/pytest tests/unit
+	LAB_NAME=$(LAB_NAME)contract $(BIN)/pytest -v tests/contract
 
-telling: .venv/ready
+test-whole: .venv/ready
 	$(BIN)/pytest tests/packaging tests/monitoring
-	$(BIN)/pytest -v tests/contract
 	$(BIN)/pytest -v -m telling tests/e2e
 
 # What needs neither root nor the lab.
-quick: lint unit
+quick: lint
+	$(BIN)/pytest tests/unit
 
 lint: .venv/ready
 	$(BIN)/ruff check
