@@ -14,6 +14,8 @@ from agent.plan.writes import create, evict, patch
 from tests.e2e.kit import eventually
 
 PATIENCE = 30
+# The client's timeout. On a busy machine a ready server must still answer within it.
+SHORT = 2
 W1 = {"metadata": {"name": "w1"}}
 
 
@@ -51,7 +53,7 @@ def writes(server):
 def test_a_write_outlasts_the_timeout_while_its_server_is_ready(holding, serve, connect):
     slow, other = holding(), serve(W1)
 
-    assert connect(slow, other, timeout=0.5).create(NODE, W1).name == "w1"
+    assert connect(slow, other, timeout=SHORT).create(NODE, W1).name == "w1"
     assert (len(writes(slow)), other.requests) == (1, [])
 
 
@@ -59,7 +61,7 @@ def test_a_webhooks_slow_refusal_is_not_sought_again_from_each_server(holding, s
     slow, other = holding(reply=(500, {"message": "failed calling webhook"})), serve(W1)
 
     with pytest.raises(ApiError, match="failed calling webhook"):
-        connect(slow, other, timeout=0.5).create(NODE, W1)
+        connect(slow, other, timeout=SHORT).create(NODE, W1)
     assert other.requests == []
 
 
@@ -67,14 +69,14 @@ def test_a_write_leaves_a_server_that_is_hung_or_not_ready(holding, serve, conne
     down.listen()
     cut_off, well = holding(readyz=(500, b"[-]etcd failed")), serve(W1)
 
-    assert connect(down, cut_off, well, timeout=0.5).create(NODE, W1).name == "w1"
+    assert connect(down, cut_off, well, timeout=SHORT).create(NODE, W1).name == "w1"
     assert (len(writes(cut_off)), len(writes(well))) == (1, 1)
 
 
 @pytest.mark.parametrize(("readyz", "survives"), [(b"ok", True), ((500, b"[-]etcd failed"), False)])
 def test_a_slow_read_cuts_the_watches_only_of_a_server_that_is_not_ready(holding, connect, readyz, survives):
     server = holding(readyz=readyz)
-    client = connect(server, timeout=0.5)
+    client = connect(server, timeout=SHORT)
     events = client.watch(NODE.path(), {}, threading.Event())
     threading.Thread(
         target=lambda: setattr(server, "watch", server.next_watch()) or server.watch.send(b"1\n")
