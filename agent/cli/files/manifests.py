@@ -9,8 +9,8 @@ from typing import Any
 
 from agent.api import constraints
 from agent.api.errors import BadInput
-from agent.api.kinds import AUTOPILOT_PLAN, UPDATE_CONFIG, UPGRADE
-from agent.api.meta import API_VERSION, GROUP, Data, Json, Metadata, to_json
+from agent.api.kinds import AUTOPILOT_PLAN, UPDATE_CONFIG, UPGRADE, Kind
+from agent.api.meta import API_VERSION, GROUP, Data, Json, Metadata, Object, to_json
 from agent.api.requests import EDITOR_ANNOTATION, REQUESTER_ANNOTATION, REQUESTS_ANNOTATION
 from agent.api.units import some
 from agent.api.upgrade import Upgrade, UpgradeSpec
@@ -88,13 +88,15 @@ def load_objects(path: str) -> tuple[str, list[Json]]:
 
 def is_plan(document: Json) -> bool:
     # Rancher's system-upgrade-controller has a Plan too.
-    group = AUTOPILOT_PLAN.api_version.partition("/")[0]
-    return document["kind"] == AUTOPILOT_PLAN.name and _group(document) == group
+    return _is(document, AUTOPILOT_PLAN)
 
 
 def is_update_config(document: Json) -> bool:
-    group = UPDATE_CONFIG.api_version.partition("/")[0]
-    return document["kind"] == UPDATE_CONFIG.name and _group(document) == group
+    return _is(document, UPDATE_CONFIG)
+
+
+def _is(document: Json, kind: Kind[Object]) -> bool:
+    return document["kind"] == kind.name and _group(document) == kind.api_version.partition("/")[0]
 
 
 def found_instead(objects: list[Json]) -> str:

@@ -1,7 +1,5 @@
 """Each host's last good version: the one that it ran before the latest series of attempts to change it."""
 
-from collections.abc import Iterator
-
 from agent.api.host import LastGood
 from agent.plan.run.upgrades import Goal, run_key
 from agent.plan.snapshot import Member, Snapshot
@@ -43,13 +41,11 @@ class Series:
 
 def way_back_for_all(goal: Goal, snapshot: Snapshot) -> dict[str, str]:
     """By host, the version to go back to. One whose version is not known may be ahead, and so is among them."""
-    return dict(_ahead(goal, snapshot))
-
-
-def _ahead(goal: Goal, snapshot: Snapshot) -> Iterator[tuple[str, str]]:
+    versions = {}
     for member in (snapshot.members[name] for name in goal.selection.hosts):
         good, kept, running = member.host.spec.last_good, member.status.kept, member.status.version
         # A coordinator before 0.2.0 recorded none.
         version = good.version if good else kept.version if kept and running == goal.spec.version else ""
         if version and (not running or is_older(version, running)):
-            yield member.name, version
+            versions[member.name] = version
+    return versions

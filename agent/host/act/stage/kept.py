@@ -75,7 +75,11 @@ def _record(binary: Path) -> Record:
 
 def before(binary: Path, running: str) -> Entry | None:
     """The last binary that ran before that version did. After going back, it is the newer of the two."""
-    entry = next((each for each in _record(binary).entries if each.components.k0s != running), None)
+    return _before(_record(binary), running)
+
+
+def _before(record: Record, running: str) -> Entry | None:
+    entry = next((each for each in record.entries if each.components.k0s != running), None)
     return entry if entry and Path(entry.path).is_file() else None
 
 
@@ -85,7 +89,7 @@ def files_to_keep(binary: Path, running: str) -> set[Path]:
     if not record.entries and record_file(binary).exists():
         # A newer agent wrote it.
         return {record_file(binary), *record_file(binary).parent.glob("kept-*")}
-    entries = (before(binary, running),) if running else record.entries
+    entries = (_before(record, running),) if running else record.entries
     return {
         record_file(binary),
         *(kept_file(binary, each.sha256) for each in (*entries, record.last_good) if each),
@@ -94,7 +98,11 @@ def files_to_keep(binary: Path, running: str) -> set[Path]:
 
 def older(binary: Path, running: str) -> list[Entry]:
     """What the host can go back to: the binary before the running one, then the last good one."""
-    entries = filter(None, (before(binary, running), _record(binary).last_good))
+    return _older(_record(binary), running)
+
+
+def _older(record: Record, running: str) -> list[Entry]:
+    entries = filter(None, (_before(record, running), record.last_good))
     usable = (
         each for each in entries if is_older(each.components.k0s, running) and Path(each.path).is_file()
     )
@@ -104,7 +112,8 @@ def older(binary: Path, running: str) -> list[Entry]:
 def all_kept(install: Install, running: str) -> list[KeptStatus]:
     """It runs nothing, so the loop may ask on every pass."""
     with suppress(OSError):
-        return [_status(each, install, running) for each in older(Path(install.binary), running)]
+        record = _record(Path(install.binary))
+        return [_status(each, record, install, running) for each in _older(record, running)]
     return []
 
 
@@ -113,9 +122,9 @@ def kept_status(install: Install, running: str, version: str = "") -> KeptStatus
     return next((each for each in all_kept(install, running) if version in ("", each.version)), None)
 
 
-def _status(entry: Entry, install: Install, running: str) -> KeptStatus:
+def _status(entry: Entry, record: Record, install: Install, running: str) -> KeptStatus:
     now, then = Version.parse(running), Version.parse(entry.components.k0s)
-    danger = _etcd_danger(entry, _record(Path(install.binary)), running)
+    danger = _etcd_danger(entry, record, running)
     danger = danger if danger and _may_run_etcd(install) else ""
     if not danger and install.role.controls and not controllers_fit(then.minor, now.minor):
         danger = f"a controller goes back one minor at a time, so take it to the one before {now.minor} first"
