@@ -162,7 +162,7 @@ class Step(Data):
 
 
 class Order(Data):
-    """Leave to restart k0s once, for one step."""
+    """Permission to restart k0s once, for one step."""
 
     id: int = 0
     closed: bool = True
@@ -180,6 +180,8 @@ class Order(Data):
     # Those of its slot, so that a failure is known even after the slot and its run are gone.
     run: str = ""
     release: str = ""
+    # Its own id, if a canary has run this release. An id, since an older coordinator would leave a flag standing.
+    proven: int = 0
 
     @property
     def mark(self) -> Mark:
@@ -410,6 +412,8 @@ class HostStatus(Data):
     also_kept: KeptStatus | None = None
     # Its latest, oldest first.
     turns: tuple[Turn, ...] = ()
+    # Whether the only problem is that the k0s which passed its turn has yet to open its status socket.
+    starting: bool = False
 
     def kept_of(self, version: str) -> KeptStatus | None:
         return next((each for each in (self.kept, self.also_kept) if each and each.version == version), None)
@@ -437,6 +441,7 @@ def as_unknown(status: HostStatus, cause: str, now: datetime) -> HostStatus:
         problem=cause,
         etcd=status.etcd and replace(status.etcd, leader=False),
         seen=None,
+        starting=False,
         upkeep=status.upkeep and Upkeep(profile=status.upkeep.profile),
     )
 

@@ -2,26 +2,29 @@
 
 import contextlib
 import logging
+import math
 import socket
 import time
 import uuid
 from dataclasses import replace
 from datetime import UTC, datetime
+from itertools import takewhile
+from typing import Any
 
 from agent.api.core import Lease
 from agent.api.errors import AgentError
 from agent.api.kinds import LEASE, UPGRADE
 from agent.api.meta import NAMESPACE
 from agent.api.slots import LEASE_NAME, read_ledger
+from agent.coordinator.decider import Decider
 from agent.coordinator.election import Election
 from agent.coordinator.install import install
 from agent.coordinator.listreader import Read
 from agent.coordinator.view import View
-from agent.coordinator.writer import Writer
+from agent.coordinator.writer import MOST_UNDER_WAY, Writer
 from agent.kube.cache import Cache
 from agent.kube.client import Client
 from agent.loop import Loop
-from agent.plan.decide import decide
 from agent.plan.snapshot import Snapshot
 from agent.plan.writes import Write, write_key
 
@@ -33,6 +36,8 @@ TICK = 1.0
 PASS, LONGEST_PASS = 1.0, 4.0
 # One slot's end and the next one's start take five passes. A status waits for those, at most this long.
 STATUS_WITHIN = 0.25
+# After a decision that took this long, a new status alone is no reason to decide again at once.
+COSTLY = 0.05
 _LEASE_KEY = write_key(LEASE, NAMESPACE, LEASE_NAME)
 
 
@@ -48,6 +53,7 @@ class Coordinator(Loop):
         self._election = Election(f"{socket.gethostname()}_{uuid.uuid4().hex[:12]}")
         self._leases = Cache(client, LEASE, self.wake, NAMESPACE, fields=f"metadata.name={LEASE_NAME}")
         self._writer = Writer(client, self.wake)
+        self._decider = Decider()
         self._view: View | None = None
         self._installed = False
         self._status_due: float | None = None
@@ -100,38 +106,51 @@ class Coordinator(Loop):
             self._installed = True
         takes = self._writer.took.get(LEASE.name, 0)
         if renewal := self._election.due(self._lease(), time.monotonic(), datetime.now(UTC), takes):
-            self._send(renewal)
+            self._send_all([renewal], math.inf)
         lease = self._lease()
         if lease is None or not self._election.leads(lease, time.monotonic()):
             return TICK
         if self._view is None:
             log.info("this host is the coordinator now")
             self._view = View(self._client, self.wake, self._hosted, self._read_releases)
+        began = time.monotonic()
         if snapshot := self._view.snapshot(lease, datetime.now(UTC)):
             self.snapshot = replace(snapshot, refusals=dict(self._writer.refusals))
-            return 0 if self._act(self.snapshot) else TICK
+            return 0 if self._act(self.snapshot, began) else TICK
         return TICK
 
-    def _act(self, snapshot: Snapshot) -> bool:
+    def _act(self, snapshot: Snapshot, began: float) -> bool:
         """Whether anything changed."""
-        began = time.monotonic()
-        writes = decide(snapshot)
+        writes = self._decider.decide(snapshot)
         thought = time.monotonic() - began
-        self._writer.keep_only(writes)
-        patience = min(max(PASS, 30 * thought), LONGEST_PASS)
-        changed = reporting = False
-        for write in writes:
-            if write.kind is UPGRADE and not (reporting := reporting or self._may_report(busy=changed)):
-                continue
-            if self._send(write):
-                changed = True
-                self._record(write)
-            if time.monotonic() - began > thought + patience:
-                return True
-        if not changed:
+        if self._decider.whole:
+            self._writer.keep_only(writes)
+        until = time.monotonic() + min(max(PASS, 30 * thought), LONGEST_PASS)
+        urgent = list(takewhile(lambda write: write.kind is not UPGRADE, writes))
+        landed, others = self._send_all(urgent, until), writes[len(urgent) :]
+        if others and not self._may_report(busy=bool(landed) and not self._decider.focused):
+            others = [write for write in others if write.kind is not UPGRADE]
+        landed += self._send_all(others, until)
+        if time.monotonic() >= until:
+            self._decider.widen()
+            return True
+        if not landed or (thought > COSTLY and all(write.kind is UPGRADE for write in landed)):
             # In a busy cluster events never stop. This holds deciding to a fifth of one core.
-            self.rest(4 * thought)
-        return changed
+            self.rest(min(4 * thought, LONGEST_PASS))
+        return bool(landed)
+
+    def _send_all(self, writes: list[Write], until: float) -> list[Write]:
+        """Those that have landed."""
+        landed = []
+        for first in range(0, len(writes), MOST_UNDER_WAY):
+            # One that was deposed while it hung wakes with old decisions, and an eviction is no compare-and-swap.
+            if self._stopped.is_set() or time.monotonic() >= until:
+                break
+            batch = ((each, self._cache_of(each)) for each in writes[first : first + MOST_UNDER_WAY])
+            for write in self._writer.send_together(batch):
+                landed.append(write)
+                self._record(write)
+        return landed
 
     def _record(self, write: Write) -> None:
         if write.note:
@@ -144,10 +163,8 @@ class Coordinator(Loop):
         self._status_due = due if busy and time.monotonic() < due else None
         return self._status_due is None
 
-    def _send(self, write: Write) -> bool:
-        cache = self._leases if write.kind is LEASE else self._view.cache(write.kind) if self._view else None
-        # One that was deposed while it hung wakes with old decisions, and an eviction is no compare-and-swap.
-        return not self._stopped.is_set() and self._writer.send(write, cache)
+    def _cache_of(self, write: Write) -> Cache[Any] | None:
+        return self._leases if write.kind is LEASE else self._view.cache(write.kind) if self._view else None
 
     def _lease(self) -> Lease | None:
         lease = next(iter(self._leases.items().values()), None)
@@ -159,3 +176,4 @@ class Coordinator(Loop):
             log.info("this host is no longer the coordinator")
             self._view.close()
         self._view = self.snapshot = None
+        self._decider.widen()

@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any, TypeVar
 
 from agent.api import history, kinds
-from agent.api.core import Lease
+from agent.api.core import Lease, PodOwner
 from agent.api.errors import AgentError
 from agent.api.host import Host
 from agent.api.kinds import Kind
@@ -26,9 +26,10 @@ from agent.plan.gates.usergates import gates_to_read
 from agent.plan.hosts.claims import bounded
 from agent.plan.hosts.selection import names_of
 from agent.plan.hosts.silence import last_heard
+from agent.plan.podindex import PodIndex
 from agent.plan.run import bridge, clusterconfig
 from agent.plan.run.follow import lists_to_read
-from agent.plan.snapshot import Snapshot, System, Workloads
+from agent.plan.snapshot import Member, Snapshot, System, Workloads
 from agent.plan.writes import OURS
 from agent.releases import workerconfig
 from agent.releases.version import Minor
@@ -81,9 +82,12 @@ class View:
         self._polled_at = float("-inf")
         self._gates = GateReaders(client, wake)
         self._system = SystemWatch(client, wake)
-        # By name: each Host as it was last seen, and what was taken of it.
-        self._bounded: dict[str, tuple[Host, Host]] = {}
+        # By name: each Host as it was last seen, what was taken of it, and when its status last changed.
+        self._seen: dict[str, Host] = {}
+        self._bounded: dict[str, Host] = {}
         self._heard: dict[str, datetime] = {}
+        self._pods = PodIndex()
+        self._owners: dict[str, PodOwner] = {}
         self._leases = ControllerLeases(client)
         self._lists, self._editors = ListReaders(read_releases, wake), Editors(client)
         self._upgraders: tuple[tuple[str, ...], float] = ((), float("-inf"))
@@ -103,13 +107,14 @@ class View:
         """None while a first list is on its way. Raises if a watch is broken, since health would be guesswork."""
         if not self._current(_ALWAYS):
             return None
+        self._follow_hosts(now)
         snapshot = Snapshot(
             now,
             lease,
             upgrades=self._named(kinds.UPGRADE),
-            hosts=self._hosts(now),
-            heard=self._heard,
-            nodes=self._named(kinds.NODE),
+            hosts=dict(self._bounded),
+            heard=dict(self._heard),
+            nodes=self._caches[kinds.NODE].items(),
             roles=self._caches[kinds.ROLE].items(),
             role_bindings=self._caches[kinds.ROLE_BINDING].items(),
             worker_configs=self._named(kinds.CONFIG_MAP),
@@ -120,7 +125,10 @@ class View:
         )
         active = needs_workloads(snapshot)
         live, hosted = self._poll(now, 1 if fresh else 10 if active else 60)
-        registered = {name for member in snapshot.controllers for name in names_of(member)}
+        controllers = (host for host in snapshot.hosts.values() if host.spec.controller)
+        registered = {
+            name for each in controllers for name in names_of(Member(each, snapshot.nodes.get(each.name)))
+        }
         renewed = self._leases.renewed(registered, now)
         snapshot = replace(snapshot, live_controllers=live, hosted=hosted, controller_leases=renewed)
         stored = self._caches[kinds.HISTORY]
@@ -136,14 +144,17 @@ class View:
             self._system.close()
             for kind in _DURING_A_RUN.keys() & self._caches.keys():
                 self._caches.pop(kind).stop()
+            self._pods, self._owners = PodIndex(), {}
             return snapshot
         self._open(_DURING_A_RUN)
         system = ((), (), frozenset[str]()) if self._hosted else self._system.read(now)
         if not self._current(_DURING_A_RUN) or system is None:
             return None
+        self._follow_workloads()
+        gates = gates_to_read(snapshot)
         workloads = Workloads(
-            pods=self._all(kinds.POD),
-            owners={owner.metadata.uid: owner for kind in _OWNERS for owner in self._all(kind)},
+            pods=self._pods,
+            owners=self._owners,
             budgets=self._all(kinds.BUDGET),
             claims=self._caches[kinds.VOLUME_CLAIM].items(),
             attachments=self._all(kinds.ATTACHMENT),
@@ -155,20 +166,28 @@ class View:
             cluster_config=self._named(kinds.CLUSTER_CONFIG).get(clusterconfig.NAME),
             charts=self._named(kinds.CHART),
             autopilot_plan=self._named(kinds.AUTOPILOT_PLAN).get("autopilot"),
-            gate_readings=self._gates.readings(gates_to_read(snapshot), snapshot.turns_ended),
+            gate_readings=self._gates.readings(gates, snapshot.turns_ended if gates else ()),
         )
 
-    def _hosts(self, now: datetime) -> dict[str, Host]:
-        before, self._bounded = self._bounded, {}
-        heard, self._heard = self._heard, {}
-        for host in self._all(kinds.HOST):
-            name, known = host.name, before.get(host.name)
-            if known and known[0] is host:
-                self._bounded[name], self._heard[name] = known, heard[name]
-            else:
-                self._bounded[name] = (host, bounded(host, now))
-                self._heard[name] = last_heard(host, known[0] if known else None, heard.get(name), now)
-        return {name: taken for name, (_, taken) in self._bounded.items()}
+    def _follow_hosts(self, now: datetime) -> None:
+        changes, anew = self._caches[kinds.HOST].changes()
+        present = {host.name: host for _, host in changes if host}
+        known = self._seen.keys() if anew else {old.name for old, _ in changes if old}
+        for name in known - present.keys():
+            del self._seen[name], self._bounded[name], self._heard[name]
+        for name, host in present.items():
+            self._heard[name] = last_heard(host, self._seen.get(name), self._heard.get(name), now)
+            self._seen[name], self._bounded[name] = host, bounded(host, now)
+
+    def _follow_workloads(self) -> None:
+        changes, anew = self._caches[kinds.POD].changes()
+        if anew:
+            self._pods = PodIndex(pod for _, pod in changes if pod)
+        elif changes:
+            self._pods = self._pods.changed(changes)
+        news = [self._caches[kind].changes() for kind in _OWNERS]
+        if not self._owners or any(changes or anew for changes, anew in news):
+            self._owners = {owner.metadata.uid: owner for kind in _OWNERS for owner in self._all(kind)}
 
     def _open(self, wanted: dict[Kind[Object], dict[str, Any]]) -> None:
         for kind in wanted.keys() - self._caches.keys():

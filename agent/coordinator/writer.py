@@ -2,14 +2,15 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
+from agent.api.errors import AgentError
 from agent.api.meta import MANAGER, Json
 from agent.api.upgrade import Upgrade
 from agent.coordinator.events import Events
-from agent.kube.background import ends_within, in_background
+from agent.kube.background import in_background
 from agent.kube.cache import Cache
 from agent.kube.client import ApiError, Client, decode
 from agent.plan.snapshot import Refusal
@@ -57,27 +58,52 @@ class Writer:
 
     def send(self, write: Write, cache: Cache[Any] | None) -> bool:
         """Whether it has landed. If it does so later, `landed` gives it. Raises if no API server answers."""
-        body, sent_at = self._sent.get(write.key, (None, 0.0))
-        if (body == write.body or write.key in self.refusals) and time.monotonic() - sent_at < REPEAT_AFTER:
-            return False
-        alike = sum(each.write.kind is write.kind for each in self._under_way.values())
-        if self.is_writing(write.key) or alike >= MOST_UNDER_WAY:
-            return False
-        sent = _UnderWay(write, cache, in_background(lambda: self._request(write)), time.monotonic())
-        if ends_within(sent.reply, 0 if alike else PATIENCE):
-            return self._conclude(sent)
-        self._under_way[write.key] = sent
-        sent.reply.add_done_callback(lambda _: self._wake())
-        return False
+        return bool(list(self.send_together([(write, cache)])))
+
+    def send_together(self, writes: Iterable[tuple[Write, Cache[Any] | None]]) -> Iterator[Write]:
+        """Like `send`, side by side. Gives those that have landed."""
+        slow = {each.write.kind for each in self._under_way.values()}
+        begun = [self._begin(write, cache) for write, cache in writes if self._may_send(write)]
+        wait([each.reply for each in begun if each.write.kind not in slow], PATIENCE)
+        ended = []
+        for each in begun:
+            if each.reply.done():
+                ended.append(each)
+            else:
+                each.reply.add_done_callback(lambda _: self._wake())
+        return self._landed(ended)
 
     def is_writing(self, key: str) -> bool:
         return key in self._under_way
 
     def landed(self) -> Iterator[Write]:
         """The slow writes that have landed since the last call. Raises if no API server answered one."""
-        for key, sent in list(self._under_way.items()):
-            if sent.reply.done() and self._conclude(self._under_way.pop(key)):
-                yield sent.write
+        return self._landed([each for each in self._under_way.values() if each.reply.done()])
+
+    def _may_send(self, write: Write) -> bool:
+        body, sent_at = self._sent.get(write.key, (None, 0.0))
+        if (body == write.body or write.key in self.refusals) and time.monotonic() - sent_at < REPEAT_AFTER:
+            return False
+        alike = sum(each.write.kind is write.kind for each in self._under_way.values())
+        return not self.is_writing(write.key) and alike < MOST_UNDER_WAY
+
+    def _begin(self, write: Write, cache: Cache[Any] | None) -> _UnderWay:
+        sent = _UnderWay(write, cache, in_background(lambda: self._request(write)), time.monotonic())
+        self._under_way[write.key] = sent
+        return sent
+
+    def _landed(self, ended: list[_UnderWay]) -> Iterator[Write]:
+        """An outage is raised last, and once for all the writes that it has hit."""
+        outage = None
+        for sent in ended:
+            del self._under_way[sent.write.key]
+            try:
+                if self._conclude(sent):
+                    yield sent.write
+            except AgentError as error:
+                outage = error
+        if outage:
+            raise outage
 
     def _conclude(self, sent: _UnderWay) -> bool:
         write, now = sent.write, time.monotonic()

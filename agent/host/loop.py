@@ -85,6 +85,8 @@ class HostLoop(Loop):
     def observe(self, memory: Memory) -> Observation:
         unreadable = self._read_journal()
         attempt, asked = (memory.unsaved or self.journal).attempt, self.local_rollback.take()
+        if attempt and attempt.proven and attempt.incoming and attempt.staged:
+            self.monitor.proven = None if attempt.going_back else (attempt.incoming, attempt.staged)
         k0s = self.monitor.latest(memory.look, quick=bool(attempt and attempt.leg in (Leg.STOP, Leg.START)))
         link = self._connect(attempt.install if attempt else k0s.install)
         cluster = self._cluster = link.observe() if link else Cluster()

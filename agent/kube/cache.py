@@ -55,6 +55,8 @@ class Cache(Generic[T]):
         self._items: dict[str, T] = {}
         # The version up to which the watch has taken in every change.
         self._reached = -1
+        # By key, each object as it was at the last call of `changes`. None before the first call, and after a list.
+        self._before: dict[str, T | None] | None = None
         self._lock = threading.Lock()
         self._stopped = threading.Event()
 
@@ -69,6 +71,17 @@ class Cache(Generic[T]):
         with self._lock:
             return dict(self._items)
 
+    def changes(self) -> tuple[list[tuple[T | None, T | None]], bool]:
+        """Each object that has changed since the last call, as it was and as it is.
+
+        If the second value is True, whatever came before is void, and these are all the objects.
+        """
+        with self._lock:
+            before, self._before = self._before, {}
+            if before is None:
+                return [(None, item) for item in self._items.values()], True
+            return [(old, self._items.get(key)) for key, old in before.items()], False
+
     def put(self, item: T, *, may_add: bool = True) -> None:
         """Take in a version of an object, unless a later one is here. A writer passes on its reply.
 
@@ -80,10 +93,14 @@ class Cache(Generic[T]):
             passed = version.isdigit() and int(version) <= self._reached
             if may_add and not passed if held is None else not _is_later(held, item):
                 self._items[item.key] = item
+                if self._before is not None:
+                    self._before.setdefault(item.key, held)
 
     def drop(self, key: str) -> None:
         with self._lock:
-            self._items.pop(key, None)
+            held = self._items.pop(key, None)
+            if self._before is not None and self._before.setdefault(key, held) is None:
+                del self._before[key]
 
     def _run(self) -> None:
         retry = FIRST_RETRY
@@ -130,7 +147,7 @@ class Cache(Generic[T]):
     def _replace(self, items: dict[str, T]) -> None:
         # Versions are not compared here, since a restored datastore gives out lower ones again.
         with self._lock:
-            self._items = items
+            self._items, self._before = items, None
         self.synced = True
 
     def _watch(self, version: str) -> str:

@@ -39,6 +39,8 @@ _KEEPALIVE = [
     (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 2),
     (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3),
 ]
+# httpx counts the watches against the second, and would close the connection of every write.
+_LIMITS = httpx.Limits(max_connections=100, max_keepalive_connections=100)
 # What msgspec raises for bytes that are not the JSON that is wanted.
 UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 
@@ -363,7 +365,7 @@ def _forget_tls_errors(tls: ssl.SSLContext) -> None:
 
 
 def _new_session(config: Kubeconfig) -> httpx.Client:
-    transport = httpx.HTTPTransport(verify=config.tls, socket_options=_KEEPALIVE)
+    transport = httpx.HTTPTransport(verify=config.tls, socket_options=_KEEPALIVE, limits=_LIMITS)
     headers = {"User-Agent": f"k0s-agent/{__version__}", "Accept": "application/json, */*", **config.headers}
     return httpx.Client(transport=transport, headers=headers, trust_env=False)
 

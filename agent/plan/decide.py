@@ -17,6 +17,7 @@ from agent.plan.report import status
 from agent.plan.report.history import history_writes
 from agent.plan.run import clusterconfig, profiles
 from agent.plan.run.bridge import bridge_writes
+from agent.plan.run.readiness import still_starting
 from agent.plan.run.rollout import Rollout
 from agent.plan.run.upgrades import Goal, goals_in_line
 from agent.plan.slots import protocol
@@ -36,22 +37,19 @@ def needs_workloads(snapshot: Snapshot) -> bool:
 
 def decide(snapshot: Snapshot) -> list[Write]:
     """The most urgent first, and at most one for each object. Any of them may be lost, or land late."""
+    return decide_turns(snapshot)[0]
+
+
+def decide_turns(snapshot: Snapshot) -> tuple[list[Write], Turns | None]:
+    """The same, with what it has found of the run that may go."""
     goals = goals_in_line(snapshot)
     first = goals[0] if goals else None
     turns = Turns(Rollout(first, first.run, snapshot)) if first and first.run and first.unfinished else None
     if recovery := protocol.recover(snapshot, turns):
-        return [recovery]
-    moves = {slot: protocol.advance(slot, snapshot, turns) for slot in snapshot.ledger.slots}
+        return [recovery], None
     new_hosts = list(missing_hosts(snapshot))
+    writes, moves = slot_writes(snapshot, turns, may_grant=not (turns and _lost(turns, new_hosts)))
     statuses = _idle_statuses(snapshot, goals, turns, moves, new_hosts)
-    freed = [slot for slot, move in moves.items() if move.free]
-    granted = turns.next if turns and isinstance(turns.next, tuple) and not _lost(turns, new_hosts) else ()
-    locking = kured_writes(snapshot, wanted=bool(granted or moves))
-    writes = (
-        [ledger] if (ledger := protocol.grant_and_free(() if locking else granted, freed, snapshot)) else []
-    )
-    writes += locking
-    writes += [write for move in moves.values() for write in move.writes]
     if turns:
         upcoming, statuses[turns.rollout.goal.name] = _run(turns, moves, new_hosts)
         writes += upcoming
@@ -66,6 +64,23 @@ def decide(snapshot: Snapshot) -> list[Write]:
             writes.append(write)
     writes += [*silence_writes(snapshot), *new_hosts, *stale_hosts(snapshot), *rights_writes(snapshot)]
     writes += [*assignment_writes(snapshot, goals, turns), *history_writes(snapshot)]
+    return in_order(writes), None if new_hosts else turns
+
+
+def slot_writes(
+    snapshot: Snapshot, turns: Turns | None, may_grant: bool = True
+) -> tuple[list[Write], dict[Slot, Move]]:
+    """Those of the slot protocol, and the move of each slot that is held."""
+    moves = {slot: protocol.advance(slot, snapshot, turns) for slot in snapshot.ledger.slots}
+    freed = [slot for slot, move in moves.items() if move.free]
+    granted = turns.next if turns and may_grant and isinstance(turns.next, tuple) else ()
+    locking = kured_writes(snapshot, wanted=bool(granted or moves))
+    ledger = protocol.grant_and_free(() if locking else granted, freed, snapshot)
+    moving = (write for move in moves.values() for write in move.writes)
+    return [*([ledger] if ledger else []), *locking, *moving], moves
+
+
+def in_order(writes: list[Write]) -> list[Write]:
     first_of_each: dict[str, Write] = {}
     for write in writes:
         first_of_each.setdefault(write.key, write)
@@ -107,7 +122,7 @@ def _run(turns: Turns, moves: dict[Slot, Move], new_hosts: list[Write]) -> tuple
         waits.insert(0, system)
     # A worker can fill its Host until no patch fits, which must not hold up a run that goes on without it.
     outside = snapshot.hosts.keys() - {member.name for member in rollout.members} - rollout.slots.keys()
-    waits += [*turns.unready.values(), *_refusal(snapshot, outside)]
+    waits += [*turns.unready.values(), *_refusal(snapshot, outside), *still_starting(rollout)]
     # Of an earlier run too, which a coordinator with a stale Lease may have ended too soon.
     ours = (move.wait for slot, move in moves.items() if slot.upgrade == rollout.goal.name)
     moving = any(not wait or not (wait.code == Code.STRANDED or wait.overdue(snapshot.now)) for wait in ours)

@@ -1,6 +1,7 @@
 """What the coordinator has seen of the cluster. Any part of it may be stale."""
 
-from collections import Counter, defaultdict
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -11,6 +12,7 @@ from agent.api.host import Host, HostStatus, Role
 from agent.api.meta import GROUP, Object
 from agent.api.slots import Ledger, read_ledger
 from agent.api.upgrade import Gate, Release, Upgrade
+from agent.plan.podindex import PodIndex
 from agent.releases.version import Minor, Version
 
 ROLE_LABEL = f"{GROUP}/role"
@@ -87,8 +89,10 @@ class Member:
             return "" if self.node and not self.controller else status.unknown or "it has no agent"
         if self.node is None and self.needs_node:
             return "it has no Node"
+        if status.healthy or (status.starting and not self.controller):
+            return ""
         # The other controllers stand in for a scheduler or a controller manager, which `system.py` judges.
-        if status.healthy or any(each.problem == status.problem != "" for each in status.programs):
+        if any(each.problem == status.problem != "" for each in status.programs):
             return ""
         return status.problem or "k0s is not healthy"
 
@@ -97,7 +101,7 @@ class Member:
 class Workloads:
     """Pods and what governs them. They are watched only while a run needs them."""
 
-    pods: tuple[Pod, ...] = ()
+    pods: tuple[Pod, ...] | PodIndex = ()
     # By uid.
     owners: dict[str, core.PodOwner] = field(default_factory=dict)
     budgets: tuple[core.DisruptionBudget, ...] = ()
@@ -106,15 +110,20 @@ class Workloads:
     attachments: tuple[core.VolumeAttachment, ...] = ()
 
     @cached_property
-    def by_node(self) -> dict[str, list[Pod]]:
-        found = defaultdict(list)
-        for pod in self.pods:
-            found[pod.spec.node_name].append(pod)
-        return dict(found)
+    def _index(self) -> PodIndex:
+        return self.pods if isinstance(self.pods, PodIndex) else PodIndex(self.pods)
 
-    @cached_property
+    @property
+    def by_node(self) -> dict[str, list[Pod]]:
+        return self._index.by_node
+
+    @property
     def ready_by_owner(self) -> Counter[str]:
-        return Counter(owner.uid for pod in self.pods if pod.ready and (owner := pod.owner))
+        return self._index.ready_by_owner
+
+    @property
+    def unready(self) -> Iterable[Pod]:
+        return self._index.unready.values()
 
 
 @dataclass(frozen=True)
@@ -214,7 +223,9 @@ class Snapshot:
 
     @cached_property
     def members(self) -> dict[str, Member]:
-        names = sorted(self.hosts.keys() - self.left_out)
+        names = sorted(
+            name for name, host in self.hosts.items() if host.status.agent or name not in self.left_out
+        )
         return {name: Member(self.hosts[name], self.nodes.get(name)) for name in names}
 
     @cached_property

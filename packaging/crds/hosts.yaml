@@ -162,7 +162,7 @@ spec:
                     backup:
                       type: string
                 order:
-                  description: Leave to restart k0s once, for one step.
+                  description: Permission to restart k0s once, for one step.
                   type: object
                   properties:
                     id:
@@ -189,6 +189,9 @@ spec:
                       type: string
                     release:
                       type: string
+                    proven:
+                      type: integer
+                      format: int64
                 directories:
                   type: array
                   items:
@@ -665,4 +668,6 @@ spec:
                         type: string
                         maxLength: 262144
                   maxItems: 10000
+                starting:
+                  type: boolean
           description: 'One machine: what the coordinator asks of it, and what its agent has seen.'

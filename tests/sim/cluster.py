@@ -10,11 +10,12 @@ from agent.api.host import Role
 from agent.api.meta import NAMESPACE
 from agent.api.requests import RELEASED_ANNOTATION, REQUESTS_ANNOTATION, asked
 from agent.api.slots import LEASE_NAME, read_ledger
-from agent.plan.decide import decide, needs_workloads
+from agent.plan.decide import decide_turns, needs_workloads
 from agent.plan.gates.usergates import gates_to_read
 from agent.plan.hosts.claims import bounded
 from agent.plan.run.upgrades import Goal
 from agent.plan.snapshot import GateReading, Refusal, Snapshot, Workloads
+from tests.sim import focus
 from tests.sim.api import Api
 from tests.sim.computer import NEW_ETCD, OLD_ETCD
 from tests.sim.forks import fork
@@ -68,6 +69,8 @@ class Cluster:
         self._heard = {}
         # By URL, what the coordinator has read of a list of releases. And whether it keeps a history.
         self.listings, self.audited = {}, False
+        # What the last decision left for a focused one.
+        self.focus = None
         self._refusals = {}
         self._ledger = (None, ())
         self.api.put(kinds.LEASE, LEASE_NAME, {}, NAMESPACE)
@@ -270,8 +273,9 @@ class Cluster:
     def decide(self, pick=None, skew=0.0):
         self.steps += 1
         snapshot = self.snapshot(pick, skew)
-        writes = decide(snapshot)
+        writes, turns = decide_turns(snapshot)
         self.promises.decided(snapshot, writes, fresh=pick is None)
+        self.focus = focus.checked(self.focus, snapshot, writes, turns)
         return writes
 
     def send(self, write):

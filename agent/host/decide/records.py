@@ -24,6 +24,8 @@ def ordered_attempt(
     now: float,
 ) -> Attempt:
     attempt = Attempt(step, order.health_timeout, order.probation, install, staged, boot, now)
+    last_stop = staged is not None and not step.spares
+    attempt = replace(attempt, proven=order.proven == order.id and last_stop and not install.role.controls)
     return replace(attempt, leg=first_leg(hooks), hooks=hooks, may_restore=order.restore, run=order.run)
 
 

@@ -57,7 +57,8 @@ def phase_of(draft: Draft, preparing: Preparing | None) -> tuple[State, Wait | N
         )
     ill, images = None, memory.images.status
     if problem := draft.k0s.problem:
-        ill = Wait(Code.K0S_DOWN if draft.k0s.machine else Code.NO_K0S, problem.cause, problem.remedy)
+        code = Code.VERIFYING if draft.k0s.starting else Code.K0S_DOWN if draft.k0s.machine else Code.NO_K0S
+        ill = Wait(code, problem.cause, problem.remedy)
     if host and not journal.undone and orders.outcome_of_step(host, journal) is Outcome.FAILED:
         remedy = "Mend that, then run `agentctl retry`."
         return State.BLOCKED, Wait(Code.CHECK_FAILED, journal.message, remedy)
@@ -113,6 +114,7 @@ def status_of(draft: Draft, preparing: Preparing | None, accepting: bool) -> Hos
         upkeep=k0s.upkeep,
         also_kept=k0s.also_kept,
         turns=journal.turns[-TURNS_TOLD:],
+        starting=k0s.starting,
     )
 
 

@@ -92,7 +92,7 @@ def _unhealthy(attempt: Attempt, trial: Trial, facts: Facts, problem: str, last_
         lapses = trial.lapses + facts.api_answers
         trial = dataclasses.replace(trial, healthy_since=None, blips=(), lapses=lapses)
     if trial.lapses >= MOST_LAPSES:
-        return give_up(attempt, facts, f"{_subject(attempt)} keeps falling ill: {problem}")
+        return give_up(attempt, facts, f"{_subject(attempt)} keeps becoming unhealthy: {problem}")
     deadline = attempt.leg_began + attempt.health_timeout
     if trial.outage is not None:
         since_outage = min(trial.outage + attempt.health_timeout, last_chance)

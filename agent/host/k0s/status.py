@@ -1,12 +1,20 @@
 """What the running k0s says of itself on its status socket."""
 
+import time
+from contextlib import suppress
+
 import httpx
 import msgspec
 
 from agent.api.errors import AgentError
 from agent.api.meta import Json
+from agent.files import sha256_of
 from agent.host.k0s.answers import ask
 from agent.host.k0s.install import Install
+from agent.host.k0s.process import Process
+
+# A worker opens its socket 5 s after it has started its kubelet. After this long, its lack is a fault.
+SOCKET_WITHIN = 20
 
 
 class K0sStatus(msgspec.Struct, frozen=True, rename="pascal"):
@@ -25,6 +33,18 @@ class K0sStatus(msgspec.Struct, frozen=True, rename="pascal"):
 
     def __repr__(self) -> str:
         return f"K0sStatus(version={self.version!r}, pid={self.pid})"
+
+
+def is_starting(install: Install, k0s: Process, sha256: str) -> bool:
+    """Whether it runs that binary, and has no status socket because it is too young."""
+    if (
+        install.status_socket.exists()
+        or time.clock_gettime(time.CLOCK_BOOTTIME) > k0s.started + SOCKET_WITHIN
+    ):
+        return False
+    with suppress(OSError):
+        return sha256_of(k0s.exe) == sha256
+    return False
 
 
 def read_status(install: Install, timeout: float = 3) -> K0sStatus:

@@ -22,16 +22,18 @@ from agent.host.k0s.identity import describe
 from agent.host.k0s.install import Install, find_install, remember_command
 from agent.host.k0s.process import Process, alive, find_process
 from agent.host.k0s.settings import runs_etcd, startup_config
-from agent.host.k0s.status import K0sStatus, read_status
+from agent.host.k0s.status import K0sStatus, is_starting, read_status
 from agent.host.observe.clock import booted_at, uptime
 from agent.host.observe.health import elected, routine_problem
 from agent.host.observe.probe import Probe
 from agent.host.observe.signals import Signals
 from agent.host.state import tasks
 from agent.host.state.observation import K0s
+from agent.host.state.values import Staged
 from agent.releases.images import pins
 
 # Seconds between looks. An exit of k0s is seen at once.
+WHILE_STARTING = 0.2
 WHILE_ILL = 1
 WHILE_ABSENT = 3
 ON_A_CONTROLLER = 5
@@ -41,6 +43,7 @@ REREAD_EXPIRIES = 3600
 # A k0s that has just started issues certificates, and needs the CPU more than a metric does.
 EXPIRIES_AFTER_A_START = 3
 _NOT_RUNNING = AgentError("k0s is not running", "Its init system should start it again.")
+_STARTING = AgentError("its kubelet runs, and k0s has yet to open its status socket", "None needed.")
 
 
 def _steady(was: datetime | None, seconds: float | None) -> datetime | None:
@@ -65,6 +68,8 @@ class Monitor:
         # Why there is no install, or why k0s is not healthy.
         self.problem: AgentError | None = None
         self.expiries: dict[str, float] = {}
+        # The process that a turn has started, with its binary, if that has run on a canary.
+        self.proven: tuple[Process, Staged] | None = None
         self._wake = wake
         self._status: K0sStatus | None = None
         self._due = self._install_due = self._expiries_due = 0.0
@@ -81,7 +86,9 @@ class Monitor:
 
     @property
     def version(self) -> str:
-        """Only what the process that runs now has said of itself."""
+        """Only what the process that runs now has said of itself, or its executable while it starts."""
+        if self.problem is _STARTING and self.proven:
+            return self.proven[1].components.k0s
         return self._status.version if self._status else ""
 
     @property
@@ -99,7 +106,8 @@ class Monitor:
             if found is None or found.look >= look:
                 break
         if (process := self._latest.process) and not alive(process):
-            return replace(self._latest, process=None, version="", etcd_version="", problem=_NOT_RUNNING)
+            gone = replace(self._latest, process=None, version="", etcd_version="", starting=False)
+            return replace(gone, problem=_NOT_RUNNING)
         return self._latest
 
     def _observe(self, look: int, thorough: bool, quick: bool) -> K0s:
@@ -110,6 +118,7 @@ class Monitor:
         kept, also_kept = next(ways_back, None), next(ways_back, None)
         found = K0s(look, at, next_at, self.install, self.machine, self.process, self.version, self.problem)
         found = replace(found, etcd=self.etcd, etcd_version=self.etcd_version, also_kept=also_kept)
+        found = replace(found, starting=self.problem is _STARTING)
         return replace(found, programs=self.programs, pins=self.pins, kept=kept, upkeep=self._upkeep())
 
     def _upkeep(self) -> Upkeep:
@@ -140,17 +149,18 @@ class Monitor:
             self._due = self._install_due = 0.0
         if uptime() >= self._due:
             try:
-                self._look()
-                self.problem = None
+                self.problem = self._look()
             except AgentError as error:
                 self.problem = error
             well = ON_A_CONTROLLER if self.install and self.install.role.controls else ON_A_WORKER
-            self._due = uptime() + (well if not self.problem else WHILE_ILL if self.process else WHILE_ABSENT)
+            ill = WHILE_STARTING if self.problem is _STARTING else WHILE_ILL if self.process else WHILE_ABSENT
+            self._due = uptime() + (ill if self.problem else well)
         self._read_expiries()
         self._read_components()
         return self._due - uptime()
 
-    def _look(self) -> None:
+    def _look(self) -> AgentError | None:
+        """Raises what is wrong. What it returns passes by itself."""
         if self.install is None or self.process is None or uptime() >= self._install_due:
             try:
                 self.install = find_install()
@@ -179,6 +189,10 @@ class Monitor:
                 # This process may have come since the command was read.
                 self._install_due = 0.0
         if self._status is None:
+            process, staged = self.proven or (None, None)
+            young = staged and process == self.process and is_starting(install, self.process, staged.sha256)
+            if young and not routine_problem(install, self.process):
+                return _STARTING
             # Once for each process, since every request makes k0s call the API.
             status = read_status(install, timeout=1)
             if status.pid != self.process.pid:
@@ -200,6 +214,7 @@ class Monitor:
         self.programs = elected.programs(install, self.process)
         if problem := problem or next((each.problem for each in self.programs if each.problem), ""):
             raise AgentError(problem, see_log)
+        return None
 
     def _await_exit(self, process: Process) -> None:
         # A kernel with no pidfd leaves it to the next look.

@@ -116,7 +116,10 @@ class Observer:
         old = facts.old_files if attempt.leg is Leg.STRANDED else attempt.going_back
         wanted = before.components if old or attempt.staged is None else attempt.staged.components
         if self._examiner is None or self._examiner[0] != (process, wanted):
-            examiner = Examiner(install, self._client, before.baseline, wanted.k0s, wanted.kubernetes)
+            proven = (
+                attempt.staged.sha256 if attempt.staged and attempt.proven and not attempt.going_back else ""
+            )
+            examiner = Examiner(install, self._client, before.baseline, wanted.k0s, wanted.kubernetes, proven)
             self._examiner = ((process, wanted), examiner)
         return partial(self._examiner[1].examine, process)
 

@@ -123,6 +123,8 @@ class Attempt(Data):
     run: str = ""
     began: datetime | None = None
     previous: str = ""
+    # Whether a canary has run the new binary, so that the turn need not wait for k0s's status socket.
+    proven: bool = False
 
     @property
     def going_back(self) -> bool:

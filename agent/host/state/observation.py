@@ -33,7 +33,7 @@ class K0s(Struct, frozen=True):
     install: Install | None = None
     machine: api.Machine | None = None
     process: Process | None = None
-    # Only what that process has said of itself.
+    # What that process has said of itself, or while it is `starting`, what its executable has.
     version: str = ""
     # Why there is no k0s, or why it is not healthy.
     problem: AgentError | None = None
@@ -44,6 +44,7 @@ class K0s(Struct, frozen=True):
     kept: api.KeptStatus | None = None
     upkeep: api.Upkeep | None = None
     also_kept: api.KeptStatus | None = None
+    starting: bool = False
 
     @property
     def running(self) -> Running | None:

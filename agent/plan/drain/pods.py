@@ -141,7 +141,7 @@ def missing(before: tuple[Workload, ...], node: str, workloads: Workloads) -> li
 
 
 def _why_not_ready(uid: str, node: str | None, workloads: Workloads) -> str:
-    pods = workloads.pods if node is None else workloads.by_node.get(node, ())
+    pods = workloads.unready if node is None else workloads.by_node.get(node, ())
     theirs = (pod for pod in pods if not pod.ready and (owner := pod.owner) and owner.uid == uid)
     return next(
         (f"; {pod.name}: {why[:300]}" for pod in theirs if (why := pod.unscheduled or pod.failure)), ""

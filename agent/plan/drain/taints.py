@@ -1,6 +1,6 @@
 """A soft taint on the Nodes that are still to be drained, so that an evicted pod moves only once."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from agent.api.core import Node
 from agent.api.kinds import NODE
@@ -14,9 +14,11 @@ from agent.plan.writes import Write, patch
 TAINT: Json = {"key": f"{GROUP}/pending", "effect": "PreferNoSchedule"}
 
 
-def taint_writes(snapshot: Snapshot, turns: Turns | None) -> Iterator[Write]:
+def taint_writes(
+    snapshot: Snapshot, turns: Turns | None, only: Iterable[Node] | None = None
+) -> Iterator[Write]:
     wanted = _to_taint(turns) if turns else set()
-    for node in snapshot.nodes.values():
+    for node in snapshot.nodes.values() if only is None else only:
         if change := tainting(node, node.name in wanted):
             yield patch(NODE, node, {"spec": change})
 

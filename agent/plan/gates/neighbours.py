@@ -60,7 +60,7 @@ def kured_holders(annotation: str, now: datetime) -> list[str]:
 
 def kured_wait(snapshot: Snapshot) -> Wait | None:
     # Charts give kured's DaemonSet any name and namespace, so it is known by its lock.
-    for owner in snapshot.workloads.owners.values():
+    for owner in snapshot.daemon_sets:
         lock = owner.metadata.annotations.get(KURED_LOCK)
         if lock and (holders := [each for each in kured_holders(lock, snapshot.now) if each != OUR_LOCK]):
             return Wait(

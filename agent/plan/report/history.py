@@ -63,7 +63,8 @@ def joined(
             kept = was.run if was and not (was.run.ended or run.ended) else _recorded(run)
             entries[key] = Entry(upgrade.name, key, run if whole else kept, was.turns if was else ())
     told, local = defaultdict(list), set(stored.local_rollbacks)
-    for each in _turns(hosts):
+    ended = None if whole else {key for key, each in entries.items() if each.run.ended}
+    for each in _turns(hosts, ended):
         told[each.turn.run].append(each)
         local |= {each} if each.turn.local else set()
     runs = (
@@ -91,11 +92,12 @@ def _recorded(run: Run) -> Run:
     return replace(summary(cut), old_profiles={}, absent=run.absent[:20])
 
 
-def _turns(hosts: Iterable[Host]) -> Iterator[HostTurn]:
-    """A worker may say anything, so each text is cut."""
+def _turns(hosts: Iterable[Host], runs: set[str] | None) -> Iterator[HostTurn]:
+    """Those of these runs, or of any, and the local rollbacks. A worker may say anything, so each text is cut."""
     for host in hosts:
         for turn in host.status.turns[-TURNS_TOLD:]:
-            if all(1970 < each.year < 3000 for each in (turn.began, turn.ended)):
+            wanted = runs is None or turn.local or turn.run in runs
+            if wanted and all(1970 < each.year < 3000 for each in (turn.began, turn.ended)):
                 cut = replace(turn, previous=turn.previous[:64], target=turn.target[:64], run=turn.run[:128])
                 yield HostTurn(host.name, replace(cut, message=turn.message[:300], backup=turn.backup[:200]))
 

@@ -124,8 +124,8 @@ def _workload(kind: str, workload: StackWorkload, snapshot: Snapshot, replaced: 
 
 
 def _unready(workload: StackWorkload, snapshot: Snapshot) -> list[Pod]:
-    pods = (pod for pod in snapshot.workloads.pods if pod.metadata.namespace == system.NAMESPACE)
-    unready = (pod for pod in pods if not pod.ready and pod.status.phase not in ("Succeeded", "Failed"))
+    pods = (pod for pod in snapshot.workloads.unready if pod.metadata.namespace == system.NAMESPACE)
+    unready = (pod for pod in pods if pod.status.phase not in ("Succeeded", "Failed"))
     own = (pod for pod in unready if workload.spec.selector.matches(pod.metadata.labels))
     return sorted(own, key=lambda pod: (not pod.failure, pod.spec.node_name, pod.name))
 

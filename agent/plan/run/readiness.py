@@ -66,6 +66,16 @@ def deferred(rollout: Rollout, member: Member) -> Wait | None:
     return None
 
 
+def still_starting(rollout: Rollout) -> list[Wait]:
+    """A worker's turn may end before its k0s gives a status. The run does not."""
+    members = () if rollout.pending else rollout.members
+    return [
+        Wait(Code.VERIFYING, each.status.problem, "None needed.", each.name)
+        for each in members
+        if each.status.starting
+    ]
+
+
 def unconfirmed(member: Member) -> Wait:
     if node := member.node:
         shown = f"is {'Ready' if node.ready else 'not Ready'} on {node.status.node_info.kubelet_version}"

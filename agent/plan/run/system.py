@@ -85,7 +85,7 @@ class SystemHealth:
         if not (self.touched or last.inherited or last.stage != "Before"):
             return []
         away = {*self.skipped, *(each.name for each in self._in_turn)}
-        for node in snapshot.nodes.values():
+        for node in filter(None, (snapshot.nodes.get(name) for part in self._parts for name in part.lacking)):
             joined = node.metadata.creation_timestamp
             if node.unreachable or (joined and joined > self.run.started):
                 away.add(node.name)

@@ -43,7 +43,7 @@ def _sorted(value: object) -> object:
     return [_sorted(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=512)
 def _checked(encoded: bytes) -> tuple[UpgradeSpec, str]:
     """With its inputs' hash. Kept, since a spec is read on every pass and seldom changes."""
     spec = checked(msgspec.json.decode(encoded, type=UpgradeSpec))

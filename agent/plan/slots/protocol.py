@@ -208,6 +208,7 @@ def _towards_order(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns)
         )
         return _close(slot, host, snapshot, "drain timed out", failure)
     order = replace(_order(slot, snapshot), closed=False, restore=slot.restore)
+    order = replace(order, proven=slot.id if turns.canary(member) else 0)
     return Move((_write_order(host, order, Note(slot.upgrade, "Ordered", f"{slot.host} may restart k0s")),))
 
 

@@ -108,7 +108,7 @@ class Turns:
             return None
         # Of the whole cluster, since a host that is skipped in its turn still holds its slot.
         out = [member for slot in held if (member := rollout.snapshot.members.get(slot.host))]
-        proven = self._proven(self.line[0])
+        proven = self.canary(self.line[0]) is not None
         shared = proven and len(out) == len(held) and not any(member.controller for member in out)
         room = (min(worker_budget(rollout), MOST_SLOTS) if shared else 1) - len(held)
         if room < 1:
@@ -135,19 +135,21 @@ class Turns:
                 break
         return tuple(granted) or first_wait
 
-    def _proven(self, member: Member) -> bool:
-        """Whether a canary has shown that this worker's next version works."""
+    def canary(self, member: Member) -> Member | None:
+        """A worker which has shown that this worker's next version works."""
         rollout = self.rollout
         version = rollout.destination(member)
-        return not member.controller and any(
-            not each.controller
+        proven = (
+            each
+            for each in (() if member.controller else rollout.members)
+            if not each.controller
             and each.name not in rollout.slots
             and rollout.restarted(each)
             and version in (None, each.version)
             and rollout.versions_by_hash[each.host.spec.order.step] == version
             and (version != rollout.target or rollout.switched(each))
-            for each in rollout.members
         )
+        return next(proven, None)
 
     def _slot(self, member: Member, on_trial: bool) -> Slot:
         rollout, spec = self.rollout, self.rollout.spec

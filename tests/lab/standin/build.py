@@ -17,6 +17,7 @@ FAULTS = (
     "exit-unmigrated",
     "api-dies",
     "slow-start",
+    "late-status",
     "no-stop",
     "break-pods",
     "bad-kube-proxy",

@@ -3,12 +3,15 @@ import signal
 import time
 from datetime import UTC, datetime
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import msgspec
 import pytest
 
 from agent.api.errors import AgentError
 from agent.api.host import Role
+from agent.files import sha256_of
+from agent.host.k0s import status
 from agent.host.k0s.etcd import EtcdView
 from agent.host.k0s.process import alive
 from agent.host.observe import health
@@ -402,3 +405,29 @@ def test_a_scheduler_that_is_disabled_or_was_dead_before_is_not_held_against_the
         host.record()
 
     assert host.examine() == HEALTHY
+
+
+@pytest.mark.parametrize(
+    ("binary", "age", "kubelet", "problem"),
+    [
+        ("proven", 0, True, ""),
+        ("proven", 0, False, "is not Ready"),
+        ("proven", status.SOCKET_WITHIN, True, "gives no status"),
+        ("another", 0, True, "gives no status"),
+        ("untried", 0, True, "gives no status"),
+    ],
+)
+def test_only_a_young_k0s_of_a_proven_binary_needs_no_status_socket(
+    restarted, monkeypatch, binary, age, kubelet, problem
+):
+    host = restarted()
+    host.install.status_socket.unlink()
+    set_node(host, ready=kubelet)
+    monkeypatch.setattr(health, "_SOCKET_PATIENCE", 0)
+    monkeypatch.setattr(status, "time", Mock(clock_gettime=lambda _: host.process.started + age + 1))
+    sha256 = {"proven": sha256_of(host.process.exe), "another": "0" * 64, "untried": ""}[binary]
+
+    with Client(host.install.kubeconfig) as client:
+        found = Examiner(host.install, client, Baseline(), VERSION, "v1.33.4", sha256).examine(host.process)
+
+    assert problem in found.problem and bool(found.problem) == bool(problem)

@@ -6,7 +6,7 @@ from unittest.mock import Mock
 from agent.api.core import Lease
 from agent.api.kinds import POD
 from agent.api.meta import NAMESPACE
-from agent.coordinator import loop
+from agent.coordinator import decider, loop
 from agent.plan.snapshot import Snapshot
 from agent.plan.writes import Write
 
@@ -21,7 +21,7 @@ def test_its_watches_end_and_when_it_wakes_it_only_gives_up_the_lease(serve, con
     def decide(_):
         hung.set()
         woken.wait()
-        return [Write("evict", POD, "shop", "db-0", {})]
+        return [Write("evict", POD, "shop", "db-0", {})], None
 
     def answer(request):
         metadata = {"name": "coordinator", "namespace": NAMESPACE, "resourceVersion": "1"}
@@ -32,7 +32,7 @@ def test_its_watches_end_and_when_it_wakes_it_only_gives_up_the_lease(serve, con
     view = Mock(snapshot=lambda lease, now: Snapshot(now, Lease()))
     monkeypatch.setattr(loop, "View", lambda *_: view)
     monkeypatch.setattr(loop, "install", lambda _: None)
-    monkeypatch.setattr(loop, "decide", decide)
+    monkeypatch.setattr(decider, "decide_turns", decide)
     server = serve(answer)
     coordinator = loop.Coordinator(connect(server))
     monkeypatch.setattr(coordinator, "stop", lambda: loop.Coordinator.stop(coordinator, patience=0))

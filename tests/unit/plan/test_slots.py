@@ -7,7 +7,9 @@ from agent.api import kinds
 from agent.api.errors import AgentError
 from agent.api.meta import NAMESPACE
 from agent.api.slots import LEASE_NAME, SLOTS_ANNOTATION
+from agent.api.waits import Code
 from tests.sim.cluster import NEW, OLD, Cluster
+from tests.sim.forks import fork
 
 
 @pytest.fixture
@@ -225,3 +227,27 @@ def test_slots_that_cannot_be_understood_stop_every_write(cluster, stored, said)
 
     with pytest.raises(AgentError, match=said):
         cluster.decide()
+
+
+def test_only_an_order_that_follows_the_canary_says_that_the_release_is_proven():
+    cluster = Cluster("c1 c2 w1 w2 w3").apply(version=NEW).settle()
+
+    orders = [(each.name, each.body.get("spec", {}).get("order", {})) for each in cluster.landed]
+    opened = {name: bool(order.get("proven")) for name, order in orders if order.get("closed") is False}
+    assert opened == {"c1": False, "c2": False, "w1": False, "w2": True, "w3": True}
+
+
+def test_a_k0s_that_is_still_starting_holds_no_turn_and_holds_the_end_of_the_run():
+    cluster = Cluster("c1 w1 w2 w3").apply(version=NEW)
+    cluster.until(lambda: cluster.host("w2").spec.order.mark == (1, True))
+    agent = cluster.machines.pop("w2")
+    starting = {"healthy": False, "starting": True, "problem": "no socket yet"}
+    cluster.api.put(kinds.HOST, "w2", {"status": starting}, NAMESPACE)
+    cluster.machines["w2"] = fork(agent, work=lambda host: None)
+
+    cluster.settle()
+    assert (cluster["w3"].version, cluster.status.phase) == (NEW, "Rolling")
+    assert cluster.waits == [(Code.VERIFYING, "w2")]
+
+    cluster.machines["w2"] = agent
+    assert cluster.settle().status.phase == "Complete"

@@ -17,7 +17,7 @@ from agent.host.k0s.etcd import etcd_view
 from agent.host.k0s.install import Install
 from agent.host.k0s.process import Process, alive, child
 from agent.host.k0s.settings import startup_config, uses_etcd
-from agent.host.k0s.status import read_status
+from agent.host.k0s.status import is_starting, read_status
 from agent.host.observe.health import elected, pods, selinux
 from agent.host.observe.health.network import Reader, read_network, virtual_ips
 from agent.kube.apiserver import served_minor, silence, unready
@@ -126,10 +126,17 @@ class Examiner:
     """Judges a restarted k0s, the new release or the restored one, against the baseline."""
 
     def __init__(
-        self, install: Install, client: Client, baseline: Baseline, version: str, kubernetes: str
+        self,
+        install: Install,
+        client: Client,
+        baseline: Baseline,
+        version: str,
+        kubernetes: str,
+        proven: str = "",
     ) -> None:
+        """`proven`: the SHA-256 of a binary that has run on a canary, and may stand in for k0s's own word."""
         self._install, self._client, self._baseline = install, client, baseline
-        self._version, self._kubernetes = version, kubernetes
+        self._version, self._kubernetes, self._proven = version, kubernetes, proven
         self._skew = _Seldom(self._skew_hint, 5)
         self._skew_seen = ""
         # It loads while k0s starts, so that the first look at the network holds nothing up.
@@ -189,7 +196,7 @@ class Examiner:
 
     def _identity_problem(self, k0s: Process) -> str:
         # Each request makes k0s call the API, and a process never changes its version.
-        if not self._identified:
+        if not (self._identified or (self._proven and is_starting(self._install, k0s, self._proven))):
             _await_socket(self._install, k0s)
             status = read_status(self._install, timeout=_TIMEOUT)
             if status.pid != k0s.pid:

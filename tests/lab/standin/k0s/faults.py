@@ -12,6 +12,7 @@ from .release import FAULT
 from .supervisor import Child
 
 NETWORK_BROKEN = Path("/run/k0s-lab/network-broken")
+NO_STATUS = Path("/run/k0s-lab/no-status")
 _KUBELET_HEALTH = ("127.0.0.1", 10248)
 
 
@@ -31,6 +32,11 @@ def at_start(layout: Layout) -> None:
         signal.signal(signal.SIGTERM, lambda *_: None)
     if FAULT == "slow-start":
         pause(25)
+
+
+def before_status() -> None:
+    while FAULT == "late-status" and NO_STATUS.exists():
+        pause(0.2)
 
 
 def after_api_start(api_server: Child) -> None:

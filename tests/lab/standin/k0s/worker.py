@@ -49,6 +49,7 @@ def run(flags: Flags) -> None:
         status = stack.enter_context(StatusSocket(layout, flags, None))
         supervisor.kill_leftovers(layout)
         start(stack, layout, flags, layout.kubelet_conf, profile)
+        faults.before_status()
         status.serve()
         stack.callback(status.close)
         faults.after_start(has_kubelet=True)
