@@ -9,7 +9,7 @@ import msgspec
 from msgspec import inspect
 
 from agent.api.errors import BadInput
-from agent.files import open_regular
+from agent.files import as_text, open_regular
 from agent.formats.written import Bare, Fields, plain
 
 T = TypeVar("T")
@@ -18,6 +18,15 @@ MAX_BYTES = 4 << 20
 _MOST_FAULTS = 20
 # A pipe is read only at the paths that a shell gives, as for `<(command)`. Any other may never get a writer.
 _HANDED_OVER = re.compile(r"/dev/(null|stdin)|/(dev|proc/self)/fd/[0-9]+")
+
+
+_aside = False
+
+
+def parse_in_children() -> None:
+    """From now on, keep the YAML parser out of this process."""
+    global _aside
+    _aside = True
 
 
 def read_text(path: Path) -> str:
@@ -32,12 +41,24 @@ def read_text(path: Path) -> str:
 
 
 def read_stream(stream: BinaryIO, source: str) -> str:
-    from agent.formats.yamltree import decode  # Imported late, to keep `agentctl status` quick.
-
     data = stream.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise BadInput(f"{source} is larger than {MAX_BYTES >> 20} MiB", "Check that it is the right file.")
     return _tidied(decode(data, source))
+
+
+def decode(data: bytes, source: str) -> str:
+    """The text of a file, with its own line ends and no byte-order mark."""
+    try:
+        text = as_text(data, "strict")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise BadInput(
+            f"{source}, line {line}: not {error.encoding.upper()} text", "Save it as UTF-8."
+        ) from None
+    if "\0" in text:
+        raise BadInput(f"{source} is binary", "Save it as UTF-8 text.")
+    return text.lstrip("\ufeff")
 
 
 def _tidied(text: str) -> str:
@@ -47,7 +68,11 @@ def _tidied(text: str) -> str:
 
 def load_written(text: str, source: str) -> list[Any]:
     """The YAML or JSON documents that are not empty, with the spelling and lines that `convert` can use."""
-    from agent.formats.yamltree import parse
+    # Imported late, to keep `agentctl status` quick.
+    if _aside:
+        from agent.formats.aside import parse
+    else:
+        from agent.formats.yamltree import parse
 
     return [document for document in parse(_tidied(text), source) if document not in (None, {})]
 

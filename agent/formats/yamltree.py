@@ -1,6 +1,6 @@
 """The one reader of YAML and JSON, and the writer of YAML, in the dialect of kubectl and k0s (go-yaml v2).
 
-ruamel.yaml decodes and parses. Values are built here, because its constructors forget how a number was
+ruamel.yaml parses. Values are built here, because its constructors forget how a number was
 spelt and where it stood, put no bound on aliases, and quote the file, secrets included, in their errors.
 """
 
@@ -14,7 +14,7 @@ from typing import Any
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import ScalarNode
-from ruamel.yaml.reader import Reader, ReaderError
+from ruamel.yaml.reader import ReaderError
 from ruamel.yaml.representer import SafeRepresenter
 from ruamel.yaml.scanner import Scanner
 
@@ -73,27 +73,6 @@ class Node:
 
     def entries(self) -> list[tuple["Node", "Node"]]:
         return list(zip(self.children[::2], self.children[1::2], strict=True))
-
-
-class _Decoder(Reader):
-    def check_printable(self, data: Any) -> None:
-        """Control characters are left to `read_trees`, which can name their line."""
-
-
-def decode(data: bytes, source: str) -> str:
-    """The text of a file, with its own line ends and no byte-order mark."""
-    try:
-        text: str = _Decoder(data).buffer.removesuffix("\0")
-    except ReaderError as error:
-        line = data.count(b"\n", 0, error.position) + 1
-        raise BadInput(
-            f"{source}, line {line}: not {error.encoding.upper()} text", "Save it as UTF-8."
-        ) from None
-    if "\0" in text:
-        raise BadInput(
-            f"{source} is binary, UTF-32, or UTF-16 with no byte-order mark", "Save it as UTF-8 text."
-        )
-    return text.lstrip("\ufeff")
 
 
 class _Scanner(Scanner):

@@ -1,6 +1,5 @@
 """What changes with containerd 2, which k0s has from 1.36: the format of its config, and its shims."""
 
-import tomllib
 from typing import Any
 
 from agent.releases.version import Minor, Version
@@ -30,6 +29,8 @@ def lost_containers(running: Version | None, target: Version | None) -> str:
 
 def parsed(text: str) -> dict[str, Any]:
     """Empty if it is not TOML."""
+    import tomllib  # Late, since few hosts ever need it.
+
     try:
         return tomllib.loads(text.removeprefix(BYTE_ORDER_MARK))
     except (tomllib.TOMLDecodeError, RecursionError):
@@ -38,6 +39,8 @@ def parsed(text: str) -> dict[str, Any]:
 
 def refusal(text: str) -> str:
     """Why k0s 1.36, or its containerd, does not start with this drop-in. Empty if both do."""
+    import tomllib
+
     try:
         config = tomllib.loads(text.removeprefix(BYTE_ORDER_MARK))
     except (tomllib.TOMLDecodeError, RecursionError) as error:

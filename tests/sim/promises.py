@@ -293,7 +293,7 @@ class Promises:
     def _check_order(self, snapshot, name):
         def down(host):
             node = snapshot.nodes.get(host.name)
-            # A worker whose agent is silent, or whose k0s lacks only its socket, still runs its pods, if its Node says so.
+            # A worker that is silent, or lacks only k0s's socket, still runs its pods, if its Node says so.
             vouched = (host.status.unknown or host.status.starting) and node and not host.spec.controller
             ill = host.status.agent and not host.status.healthy and not vouched
             return ill or host.status.phase.in_flight or (node and not node.ready)

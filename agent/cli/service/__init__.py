@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -84,6 +85,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _serve(args: argparse.Namespace) -> int:
+    if args.command == "run":
+        _stay_small()
     from agent.config import load_config
     from agent.daemon import run, run_coordinator, run_without_config
     from agent.supervision import start_logging
@@ -103,6 +106,15 @@ def _serve(args: argparse.Namespace) -> int:
         # A daemon cannot be rerun with K0S_AGENT_TRACEBACK, so its traceback is always logged.
         logging.getLogger(__name__).exception("k0s-agent crashed")
         return FAILED
+
+
+def _stay_small() -> None:
+    from agent.formats.documents import parse_in_children
+
+    parse_in_children()
+    # httpcore and shutil load these if they can, and the daemon uses none.
+    for name in ("anyio", "trio", "bz2", "lzma"):
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
 
 
 def _serve_hooks(args: argparse.Namespace) -> int:

@@ -10,8 +10,7 @@ from agent.api.meta import Data
 from agent.api.upgrade import Binary, Bundle, Release, UpgradeSpec
 from agent.api.validation import checked, lacks_checksum
 from agent.config import Config
-from agent.formats.documents import convert, load_written
-from agent.formats.yamltree import decode
+from agent.formats.documents import convert, decode, load_written
 from agent.host.act.stage.contents import is_html
 from agent.host.act.stage.remote import Remote
 from agent.host.act.stage.urls import shown

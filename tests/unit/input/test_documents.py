@@ -23,6 +23,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         b"".join(line.encode("utf-8-sig") for line in TEXT.splitlines(keepends=True)),
         TEXT.replace("\n", "\r\n").encode("utf-16"),
         codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
+        TEXT.encode("utf-16-le"),
+        TEXT.encode("utf-32"),
     ],
 )
 def test_every_way_to_save_a_file_gives_the_same_text(tmp_path, data):
@@ -34,8 +36,8 @@ def test_every_way_to_save_a_file_gives_the_same_text(tmp_path, data):
     ("data", "cause"),
     [
         (b"a: 1\nb: \xe9\n", "line 2: not UTF-8"),
-        ("a: 1".encode("utf-16-le"), "UTF-16"),
-        (TEXT.encode("utf-32"), "UTF-32"),
+        (TEXT.encode("utf-16")[:-1], "not UTF-16"),
+        (b"\x7fELF\x02\x01\x01\0\0\0", "is binary"),
     ],
 )
 def test_an_unknown_encoding_is_named(tmp_path, data, cause):

@@ -7,9 +7,7 @@ from agent.api.configpatch import changed_fields, merged, split
 from agent.api.errors import AgentError, BadInput
 from agent.api.meta import Json
 from agent.files import read_bounded
-from agent.formats.documents import MAX_BYTES
-from agent.formats.yamltree import decode, read_trees
-from agent.host.act.configfile.edit import edited
+from agent.formats.documents import MAX_BYTES, decode
 from agent.host.k0s.install import Install
 
 _REMEDY = "Correct the file on this host."
@@ -31,6 +29,10 @@ def file_change(install: Install, change: Json) -> Json:
 
 def patched_text(path: Path, change: Json) -> str | None:
     """The text with the change made, or None if it has it already. k0s reads only the first document."""
+    # Imported late, to keep the parser out of a worker's memory.
+    from agent.formats.yamltree import read_trees
+    from agent.host.act.configfile.edit import edited
+
     data = _read(path)
     try:
         text = decode(data, str(path))

@@ -1,6 +1,5 @@
 """Opening and making directories as root, where others may have put symlinks in the way."""
 
-import ctypes
 import errno
 import hashlib
 import os
@@ -85,6 +84,8 @@ def _make(parent: int, name: str, access: Access) -> None:
 
 
 def _rename_unless_taken(parent: int, old: str, new: str) -> None:
+    import ctypes  # Late, since the daemon loads this module and only children get here.
+
     renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
     if renameat2 and renameat2(parent, os.fsencode(old), parent, os.fsencode(new), _RENAME_NOREPLACE) == 0:
         return
