@@ -3,6 +3,7 @@
 import os
 import select
 import subprocess
+import threading
 import time
 from contextlib import suppress
 from typing import IO
@@ -11,6 +12,8 @@ from agent.api.errors import AgentError
 
 MOST_OUTPUT = 16 << 20
 _LOOK_EVERY = 0.05
+# Held while k0s or one of its programs runs. Each takes some 80 MiB, even to print its version.
+LARGE_PROGRAM = threading.Lock()
 _REMEDY = "Run it by hand to see why."
 
 

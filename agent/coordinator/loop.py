@@ -38,6 +38,8 @@ PASS, LONGEST_PASS = 1.0, 4.0
 STATUS_WITHIN = 0.25
 # After a decision that took this long, a new status alone is no reason to decide again at once.
 COSTLY = 0.05
+# So many seconds of quiet are saved up, so that the few passes of a handoff need no rest between them.
+BURST = 0.5
 _LEASE_KEY = write_key(LEASE, NAMESPACE, LEASE_NAME)
 
 
@@ -57,6 +59,7 @@ class Coordinator(Loop):
         self._view: View | None = None
         self._installed = False
         self._status_due: float | None = None
+        self._paid_at = 0.0
         self._leases.start()
 
     def once(self) -> float:
@@ -136,7 +139,8 @@ class Coordinator(Loop):
             return True
         if not landed or (thought > COSTLY and all(write.kind is UPGRADE for write in landed)):
             # In a busy cluster events never stop. This holds deciding to a fifth of one core.
-            self.rest(min(4 * thought, LONGEST_PASS))
+            self._paid_at = max(self._paid_at, began - BURST) + thought + min(4 * thought, LONGEST_PASS)
+            self.rest(max(self._paid_at - time.monotonic(), 0))
         return bool(landed)
 
     def _send_all(self, writes: list[Write], until: float) -> list[Write]:

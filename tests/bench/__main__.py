@@ -7,14 +7,21 @@ import sys
 from pathlib import Path
 
 from agent.releases.version import Version
-from tests.bench import figures, hosts, peers, scale
+from tests.bench import figures, hosts, peers, scale, traffic
 from tests.e2e import kit
 from tests.lab.base import ARCH, CHECKOUT, say
 
 BUILD = CHECKOUT / "build"
 SAMPLES = BUILD / "bench-samples.json"
 # Each yields the name of a sample, and its value.
-PARTS = {"hosts": hosts.measure, "scale": scale.measure, "peers": peers.measure}
+PARTS = {
+    "hosts": hosts.measure,
+    "peers": peers.measure,
+    "traffic": traffic.measure,
+    "scale": scale.measure,
+    "shapes": scale.measure_shapes,
+    "large": scale.measure_large,
+}
 
 
 def _options():
@@ -24,6 +31,12 @@ def _options():
     add("--samples", type=int, default=3, metavar="N", help="of each long measurement (default: 3)")
     add("--k0s", type=Path, default=os.environ.get("K0S") or None, metavar="DIR", help="real k0s releases")
     add("--k0sctl", type=Path, default=os.environ.get("K0SCTL") or None, metavar="FILE")
+    add(
+        "--tool",
+        action="append",
+        choices=("agent", "autopilot", "k0sctl", "script"),
+        help="of the peers and traffic",
+    )
     options = parser.parse_args()
     if unknown := set(options.parts) - PARTS.keys():
         parser.error(f"no part is named {min(unknown)}")

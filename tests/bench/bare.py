@@ -1,4 +1,4 @@
-"""The floor: the least that a script must do to roll workers, with no check but the agent's wait for health."""
+"""The floor: the least that a script must do to roll hosts, with no check but the agent's wait for health."""
 
 from datetime import UTC, datetime
 
@@ -15,7 +15,25 @@ def swap(lab, host):
     lab.on(host, "sh", "-ec", f"systemctl stop {service}; mv {K0S}.next {K0S}; systemctl start {service}")
 
 
-def roll(lab, onlooker, host, version):
+def roll_controller(lab, host):
+    """k0s starts the scheduler and the controller manager once its API server is ready."""
+    swap(lab, host)
+    for port in (10259, 10257):
+        lab.on(host, "sh", "-c", f"until curl -ksf https://127.0.0.1:{port}/healthz; do sleep 0.1; done")
+
+
+def roll_workers(lab, onlooker, version):
+    for host in lab.workers:
+        _roll(lab, onlooker, host, version, canary=host == lab.workers[0])
+    for host in lab.workers[1:]:
+        _until_status(lab, host, version)
+
+
+def _until_status(lab, host, version):
+    poll(lambda: lab.layout.host(host).k0s_status(10).get("Version") == version, f"the status of {host}")
+
+
+def _roll(lab, onlooker, host, version, canary):
     onlooker.ask(f"{NODES}/{host}", "PATCH", {"spec": {"unschedulable": True}})
     pods = onlooker.ask(f"/api/v1/pods?fieldSelector=spec.nodeName={host}")["items"]
     assert not pods, "the benchmark is of hosts with nothing to drain"
@@ -26,6 +44,7 @@ def roll(lab, onlooker, host, version):
         renewed = datetime.fromisoformat(onlooker.ask(f"{LEASES}/{host}")["spec"]["renewTime"])
         return renewed > started and is_ready_on(onlooker.ask(f"{NODES}/{host}"), version)
 
-    poll(lambda: lab.layout.host(host).k0s_status(10).get("Version") == version, f"the status of {host}")
+    if canary:
+        _until_status(lab, host, version)
     poll(healthy, f"{host} to be healthy")
     onlooker.ask(f"{NODES}/{host}", "PATCH", {"spec": {"unschedulable": None}})

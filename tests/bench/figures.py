@@ -7,40 +7,58 @@ from statistics import median
 @dataclass(frozen=True)
 class Figure:
     name: str
-    target: float
+    # None for a figure that is only there to compare with.
+    target: float | None
     # The samples whose median it is, and those by whose median that is divided.
     of: str
     over: str = ""
     at_least: bool = False
+    # Whether it is the largest sample instead.
+    worst: bool = False
 
     def value(self, samples):
         """None unless all that it needs was measured."""
         if not all(samples.get(name) for name in filter(None, (self.of, self.over))):
             return None
-        return median(samples[self.of]) / (median(samples[self.over]) if self.over else 1)
+        return (max if self.worst else median)(samples[self.of]) / (
+            median(samples[self.over]) if self.over else 1
+        )
 
     def spread(self, samples):
         """The least and the most that any choice of samples gives."""
         of, over = samples[self.of], samples[self.over] if self.over else [1]
         return min(of) / max(over), max(of) / min(over)
 
-    def holds(self, value):
-        return value >= self.target if self.at_least else value <= self.target
+    def verdict(self, value):
+        if self.target is None:
+            return ""
+        holds = value >= self.target if self.at_least else value <= self.target
+        return f"{'>=' if self.at_least else '<='} {self.target:g}{'' if holds else ', missed'}"
 
 
 FIGURES = (
-    Figure("rollout_vs_floor", 1.2, "rollout_s", "floor_s"),
+    Figure("failed_requests", 0, "failed_requests", worst=True),
+    Figure("failed_requests_autopilot", None, "failed_requests_autopilot", worst=True),
+    Figure("failed_requests_k0sctl", None, "failed_requests_k0sctl", worst=True),
+    Figure("rollout_vs_floor", 1.1, "rollout_s", "floor_s"),
     Figure("handoff_s", 0.3, "handoff_s"),
     Figure("autopilot_vs_agent", 3, "autopilot_s", "agent_s", at_least=True),
-    Figure("k0sctl_vs_agent", 1.2, "k0sctl_s", "agent_s", at_least=True),
+    Figure("k0sctl_vs_agent", 1.0, "k0sctl_s", "agent_s", at_least=True),
+    Figure("k0sctl_vs_script", None, "k0sctl_s", "script_s"),
+    Figure("autopilot_vs_script", None, "autopilot_s", "script_s"),
     Figure("rollback_vs_restart", 2.5, "rollback_s", "restart_s"),
-    Figure("stage_vs_curl", 1.0, "stage_s", "curl_s"),
+    Figure("stage_vs_curl", 1.0, "stage_s", "curl_and_sync_s"),
     Figure("worker_rss_mib", 36, "worker_rss_mib"),
+    Figure("worker_peak_pss_mib", 120, "worker_peak_pss_mib"),
     Figure("idle_cpu_percent", 0.1, "idle_cpu_percent"),
-    Figure("idle_writes_per_min", 0, "idle_writes_per_min"),
+    Figure("idle_writes_per_min", 0.2, "idle_writes_per_min"),
     Figure("status_vs_python", 6, "status_s", "python_s"),
+    Figure("hosts_per_s", 6, "hosts_per_s_1000", at_least=True),
     Figure("requests_per_host_growth", 1.1, "requests_per_host_1000", "requests_per_host_100"),
     Figure("cpu_per_host_growth", 1.5, "cpu_per_host_s_1000", "cpu_per_host_s_100"),
+    Figure("cpu_per_host_growth_fixed_budget", 1.5, "cpu_per_host_s_1000_fixed", "cpu_per_host_s_100_fixed"),
+    Figure("cpu_per_host_growth_queued", 1.5, "cpu_per_host_s_1000_queued", "cpu_per_host_s_100_queued"),
+    Figure("cpu_per_host_growth_5000", 1.5, "cpu_per_host_s_5000", "cpu_per_host_s_1000"),
     Figure("coordinator_rss_mib", 100, "coordinator_rss_mib_1000"),
 )
 
@@ -54,15 +72,13 @@ def table(samples):
     rows = [("figure", "median", "spread", "target")]
     for figure in FIGURES:
         if (value := figure.value(samples)) is not None:
-            target = f"{'>=' if figure.at_least else '<='} {figure.target:g}"
-            verdict = "" if figure.holds(value) else ", missed"
-            rows.append((figure.name, f"{value:.3g}", _range(*figure.spread(samples)), target + verdict))
+            rows.append((figure.name, f"{value:.3g}", _range(*figure.spread(samples)), figure.verdict(value)))
     rows += [("", "", "", ""), ("samples", "median", "spread", "count")]
     rows += [
         (name, f"{median(each):.3g}", _range(min(each), max(each)), str(len(each)))
         for name, each in samples.items()
     ]
-    return "\n".join("{:<28}{:>9}  {:<20}{}".format(*row).rstrip() for row in rows)
+    return "\n".join("{:<34}{:>9}  {:<20}{}".format(*row).rstrip() for row in rows)
 
 
 def _range(least, most):

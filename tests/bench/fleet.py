@@ -131,7 +131,5 @@ class Fleet:
         async for _, raw in events(self._plane.connect(), f"{NODE.path('')}?"):
             found = json.loads(bytes(raw))
             name = found["metadata"]["name"]
-            self.cordoned = (
-                self.cordoned | {name} if found["spec"].get("unschedulable") else self.cordoned - {name}
-            )
+            (self.cordoned.add if found["spec"].get("unschedulable") else self.cordoned.discard)(name)
             self.note()

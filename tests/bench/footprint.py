@@ -8,22 +8,23 @@ import re
 import threading
 import time
 import zipfile
+from collections import Counter
 from pathlib import Path
 
 import msgspec
 import psutil
 
-from agent.api.host import Source
+from agent.api.host import HEARTBEAT, Source
 from agent.config import Config
 from agent.host.state import tasks
 from tests.lab import admin, agent_build, releases
 from tests.lab.base import on_host
 
 MIB = 1 << 20
-# Twice the longest period of anything that an idle worker does each minute or more often.
-IDLE_SECONDS = 120
+# Long enough for every agent to write its heartbeat.
+IDLE_SECONDS = HEARTBEAT + 15
 STAGED_BYTES = 250_000_000
-# Runs two shell commands by turns, and prints the seconds that each took.
+# Runs shell commands by turns, and prints the seconds that each took.
 _RACE = """
 import subprocess, sys, time
 rounds, reset, *commands = sys.argv[1:]
@@ -62,12 +63,24 @@ def _cpu_seconds(group):
     return int(re.search(r"usage_usec (\d+)", (group / "cpu.stat").read_text())[1]) / 1e6
 
 
-class Peak:
-    """The largest sum of resident memory of an agent and its children. Shared pages count for each."""
+def _shares_mib(group):
+    """The service's PSS, what that would be if nothing else mapped the same files, and the part in no file."""
+    pss, private, files = 0, 0, Counter()
+    for pid in (group / "cgroup.procs").read_text().split():
+        with contextlib.suppress(psutil.Error):
+            for each in psutil.Process(int(pid)).memory_maps():
+                pss += each.pss
+                private += each.anonymous
+                files[each.path] = max(files[each.path], each.rss - each.anonymous)
+    return pss / MIB, (private + files.total()) / MIB, private / MIB
 
-    def __init__(self, lab, host):
-        self.mib = 0.0
-        self._group, self._over = _service(lab, host), threading.Event()
+
+class Peaks:
+    """The most memory that each agent takes, with its children."""
+
+    def __init__(self, lab, hosts):
+        self._peaks = {_service(lab, host): (0.0, 0.0, 0.0) for host in hosts}
+        self._over = threading.Event()
 
     def __enter__(self):
         threading.Thread(target=self._look, daemon=True).start()
@@ -76,9 +89,16 @@ class Peak:
     def __exit__(self, *_):
         self._over.set()
 
+    def samples(self):
+        for pss, alone, anonymous in self._peaks.values():
+            yield "worker_peak_pss_mib", pss
+            yield "worker_peak_alone_mib", alone
+            yield "worker_peak_anonymous_mib", anonymous
+
     def _look(self):
-        while not self._over.wait(0.02):
-            self.mib = max(self.mib, _resident_mib(self._group))
+        while not self._over.wait(0.01):
+            for group, peak in self._peaks.items():
+                self._peaks[group] = tuple(map(max, peak, _shares_mib(group)))
 
 
 def _writes(lab):
@@ -91,17 +111,22 @@ def _writes(lab):
     return sum(float(count) for verb, count in counts if verb not in ("GET", "LIST", "WATCH"))
 
 
-def idle(lab):
+def idle(lab, onlooker):
     # The end of the run is still being written, and tidied up after.
     time.sleep(10)
     groups = [_service(lab, host) for host in lab.workers]
     cpu, writes = [_cpu_seconds(group) for group in groups], _writes(lab)
+    began = time.monotonic()
     time.sleep(IDLE_SECONDS)
     for group, before in zip(groups, cpu, strict=True):
         yield "idle_cpu_percent", (_cpu_seconds(group) - before) / IDLE_SECONDS * 100
         yield "worker_rss_mib", _resident_mib(group)
         yield "worker_rss_of_files_mib", _resident_mib(group, "shared")
-    yield "idle_writes_per_min", (_writes(lab) - writes) / len(groups) / (IDLE_SECONDS / 60)
+    changes = onlooker.host_writes(since=began)
+    # Events, and writes that changed nothing.
+    others = max(_writes(lab) - writes - changes.total(), 0) / len(lab.hosts)
+    for host in lab.hosts:
+        yield "idle_writes_per_min", (changes[host] + others) / (IDLE_SECONDS / 60)
 
 
 def _race(lab, host, rounds, reset, **commands):
@@ -137,8 +162,6 @@ def staging(lab, host, version):
     reset = f"rm -rf {folder}; mkdir {folder}; cp /bin/true {folder}/k0s; sync"
     pipeline = f"curl -sSf {source.url} | tee {folder}/new | sha256sum"
     for _ in range(7):
-        yield from _race(
-            lab, host, 1, reset, curl_s=pipeline, curl_and_sync_s=f"{pipeline}; sync {folder}/new"
-        )
+        yield from _race(lab, host, 1, reset, curl_and_sync_s=f"{pipeline}; sync {folder}/new")
         lab.on(host, "sh", "-ec", reset)
         yield "stage_s", float(lab.on(host, _python(), "-c", _AS_THE_DAEMON_DOES, task).stdout)

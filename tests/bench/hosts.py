@@ -21,16 +21,16 @@ def measure(options):
             yield "restart_s", workers.restart("w1")
             yield "rollback_s", workers.rollback("w1")
         # Looking at memory costs time, so this rollout is not timed. It also warms the caches.
-        with footprint.Peak(lab, "w1") as peak:
+        with footprint.Peaks(lab, lab.workers[:3]) as peaks:
             workers.by_agent()
-        yield "worker_peak_rss_mib", peak.mib
+        yield from peaks.samples()
         for _ in range(options.samples):
             workers.reset()
             yield "floor_s", workers.by_script()
             workers.reset()
             yield "rollout_s", workers.by_agent()
             yield from (("handoff_s", seconds) for seconds in workers.handoffs())
-        yield from footprint.idle(lab)
+        yield from footprint.idle(lab, workers.onlooker)
         yield from footprint.status(lab, "w1")
         yield from footprint.staging(lab, "w1", options.new)
 
@@ -60,15 +60,17 @@ class Workers:
         for host in self.lab.workers:
             bare.stage(self.lab, host, self.lab.release(self.new)["url"])
         began = time.monotonic()
-        for host in self.lab.workers:
-            bare.roll(self.lab, self.onlooker, host, self.new)
+        bare.roll_workers(self.lab, self.onlooker, self.new)
         return time.monotonic() - began
 
     def handoffs(self):
         """Of the rollout that has just ended."""
         stopped = {host: unit_time(self.lab, host, "ActiveExit") for host in self.lab.workers}
-        turns = itertools.pairwise(sorted(stopped, key=stopped.get))
-        return [stopped[later] - self.onlooker.healthy_at(earlier, self.new) for earlier, later in turns]
+        order = sorted(stopped, key=stopped.get)
+        return [
+            stopped[later] - self.onlooker.healthy_at(earlier, self.new, status=earlier == order[0])
+            for earlier, later in itertools.pairwise(order)
+        ]
 
     def reset(self):
         """Every worker back on the old version, and its agent at rest."""

@@ -6,7 +6,9 @@ import json
 import os
 import threading
 import time
+from collections import Counter
 
+from tests.faults.outside import HOSTS
 from tests.lab import admin
 from tests.lab.base import wait_for
 from tests.lab.host import STATUS_SOCKET
@@ -22,7 +24,9 @@ def poll(probe, what, timeout=600):
 
 def is_ready_on(node, version):
     ready = any((each["type"], each["status"]) == ("Ready", "True") for each in node["status"]["conditions"])
-    return ready and node["status"]["nodeInfo"]["kubeletVersion"].split(".")[:2] == version.split(".")[:2]
+    return (
+        ready and node["status"]["nodeInfo"]["kubeletVersion"].partition("+")[0] == version.partition("+")[0]
+    )
 
 
 def unit_time(lab, host, event):
@@ -37,9 +41,9 @@ class Onlooker:
     def __init__(self, lab):
         self._lab = lab
         self._connection = self._connect()
-        # Each write to a Node or its Lease, and each k0s's first status: when it was seen, the kind, and the object.
+        # Each write to a Node, its Lease or a Host, and each k0s's first status: when, the kind, and the object.
         self._seen = []
-        for path in (NODES, LEASES):
+        for path in (NODES, LEASES, HOSTS):
             threading.Thread(target=self._follow, args=(path,), daemon=True).start()
         for name in lab.workers:
             threading.Thread(target=self._greet, args=(lab.layout.host(name),), daemon=True).start()
@@ -60,8 +64,8 @@ class Onlooker:
         assert response.status < 300, answer
         return answer
 
-    def healthy_at(self, host, version):
-        """When its Node was first Ready on that version, with a heartbeat and a status from the k0s that runs."""
+    def healthy_at(self, host, version, status=True):
+        """When its Node was first Ready on that version, with a heartbeat and a `status` from the k0s that runs."""
         started = unit_time(self._lab, host, "ExecMainStart")
 
         def find():
@@ -70,11 +74,17 @@ class Onlooker:
                 if item["metadata"]["name"] == host:
                     ready = is_ready_on(item, version) if path == NODES else ready
                     heard |= {path} if moment > started else set()
-                    if ready and heard >= {LEASES, STATUS_SOCKET}:
+                    if ready and heard >= {LEASES, *[STATUS_SOCKET] * status}:
                         return moment
             return None
 
         return poll(find, f"{host} to be healthy on {version}")
+
+    def host_writes(self, since):
+        """By Host, how often it has changed."""
+        return Counter(
+            item["metadata"]["name"] for at, path, item in list(self._seen) if path == HOSTS and at > since
+        )
 
     def _connect(self):
         connection = admin.connect(self._lab.layout.hosts[0])

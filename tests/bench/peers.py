@@ -1,5 +1,7 @@
 """A whole upgrade of three controllers and six workers, by each tool in a new lab on real k0s."""
 
+import contextlib
+import functools
 import json
 import shlex
 import subprocess
@@ -11,10 +13,11 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from agent.formats.documents import load_documents
-from tests.bench.onlooker import NODES, is_ready_on
+from tests.bench import bare
+from tests.bench.onlooker import NODES, Onlooker, is_ready_on
 from tests.e2e import kit
 from tests.faults.outside import UPGRADES, Outside
-from tests.lab.base import ARCH, say
+from tests.lab.base import ARCH, say, together
 from tests.lab.cluster import LOGS, Lab
 
 PLANS = "/apis/autopilot.k0sproject.io/v1beta2/plans"
@@ -26,21 +29,33 @@ def measure(options):
     if not options.k0s:
         say("with no K0S, Autopilot and k0sctl are left out")
         return
-    tools = {"agent_s": agent, "autopilot_s": autopilot} | ({"k0sctl_s": k0sctl} if options.k0sctl else {})
-    for name, tool in [*tools.items()] * options.samples + [("agent_default_probation_s", agent_by_default)]:
-        no_agent = () if name.startswith("agent") else ["all"]
-        with Lab.up(3, 6, version=options.old, k0s=options.k0s, no_agent=no_agent) as lab:
-            try:
-                yield name, _timed(lab, tool, options)
-            except Exception:
-                say(f"the hosts' logs are in {lab.save_logs(LOGS / name)}")
-                raise
+    for name, tool in [*tools(options, script=script).items()] * options.samples:
+        with new_lab(name, options, 3, 6) as lab:
+            until_autopilot_is_up(lab)
+            yield f"{name}_s", timed(lab, tool, options)
+            yield f"workers_down_at_once_{name}", _most_down(lab)
 
 
-def _timed(lab, tool, options):
+def tools(options, **more):
+    """Those that can run, or of these the ones that were asked for."""
+    present = {"agent": agent, "autopilot": options.k0s and autopilot, "k0sctl": options.k0sctl and k0sctl}
+    present |= more
+    return {name: tool for name, tool in present.items() if tool and name in (options.tool or present)}
+
+
+@contextlib.contextmanager
+def new_lab(tool, options, controllers, workers, **more):
+    no_agent = () if tool == "agent" else ["all"]
+    with Lab.up(controllers, workers, version=options.old, k0s=options.k0s, no_agent=no_agent, **more) as lab:
+        try:
+            yield lab
+        finally:
+            lab.save_logs(LOGS / f"bench-{tool}")
+
+
+def timed(lab, tool, options):
     """Until the tool says that it is done, and every Node is Ready on the new version."""
     outside, release = Outside(lab), lab.release(options.new)
-    _until_autopilot_is_up(outside)
     began = tool(outside, release, options)
 
     def ready():
@@ -52,9 +67,23 @@ def _timed(lab, tool, options):
     return took
 
 
-def _until_autopilot_is_up(outside):
+def _most_down(lab):
+    """A worker is down from the last line of its old k0s until its new kubelet has reached the API."""
+    spans = []
+    for host in lab.workers:
+        log = lab.on(host, "journalctl", "-ojson", f"_SYSTEMD_UNIT={lab.service(host)}.service").stdout
+        lines = [(int(each["__MONOTONIC_TIMESTAMP"]), each) for each in map(json.loads, log.splitlines())]
+        run = lines[-1][1]["_SYSTEMD_INVOCATION_ID"]
+        stopped = max(at for at, each in lines if each["_SYSTEMD_INVOCATION_ID"] != run)
+        spans.append((stopped, max(at for at, each in lines if "registered node" in str(each["MESSAGE"]))))
+    return max(sum(stopped <= moment < back for stopped, back in spans) for moment, _ in spans)
+
+
+def until_autopilot_is_up(lab):
     """On the first controller it gives up for good if it starts while the second is joining etcd."""
-    lab = outside.lab
+    if not lab.real:
+        return
+    outside = Outside(lab)
 
     def registered():
         return {each["metadata"]["name"] for each in outside.ask(CONTROL_NODES).get("items", ())}
@@ -69,16 +98,21 @@ def _until_autopilot_is_up(outside):
 
 
 def agent(outside, release, options):
-    return agent_by_default(outside, release, options, probation="0s")
-
-
-def agent_by_default(outside, release, options, **more):
     began = time.monotonic()
-    assert outside.ask(
-        UPGRADES, "POST", kit.manifest({"version": options.new, "binaries": [release], **more})
-    )
+    spec = {"version": options.new, "binaries": [release], "probation": "0s"}
+    assert outside.ask(UPGRADES, "POST", kit.manifest(spec))
     ended = outside.until_ended(PATIENCE)
     assert ended["phase"] == "Complete", ended
+    return began
+
+
+def script(outside, release, options):
+    """The floor for a tool that lets each host come back before the next one goes. It checks nothing else."""
+    lab, began = outside.lab, time.monotonic()
+    together(functools.partial(bare.stage, lab, host, release["url"]) for host in lab.hosts)
+    for host in reversed(lab.controllers):
+        bare.roll_controller(lab, host)
+    bare.roll_workers(lab, Onlooker(lab), options.new)
     return began
 
 
@@ -131,6 +165,8 @@ def k0sctl(outside, release, options):
         command = lab.command("env", "-i", f"HOME={home}", "PATH=/usr/bin", options.k0sctl.resolve(), "apply")
         began = time.monotonic()
         done = subprocess.run(command, cwd=home, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    LOGS.mkdir(parents=True, exist_ok=True)
+    (LOGS / "k0sctl.log").write_text(done.stdout)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     return began
 
@@ -148,8 +184,10 @@ def _ssh_host(lab, host, public_key, key_file, url):
         systemctl start ssh
     """
     lab.on(host, "sh", "-ec", script)
+    both = lab.layout.enable_worker and host in lab.controllers
     return {
-        "role": "controller" if host in lab.controllers else "worker",
+        "role": "controller+worker" if both else "controller" if host in lab.controllers else "worker",
+        "noTaints": both,
         "ssh": {"address": lab.address(host), "user": "root", "keyPath": key_file},
         "privateAddress": lab.address(host),
         "k0sDownloadURL": url,

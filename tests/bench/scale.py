@@ -1,4 +1,4 @@
-"""Runs of 100 and 1,000 simulated hosts, with the real coordinator and a real API server."""
+"""Runs of 100 to 5,000 simulated hosts, with the real coordinator and a real API server."""
 
 import asyncio
 import contextlib
@@ -12,35 +12,52 @@ from pathlib import Path
 
 import psutil
 
+from agent.api.upgrade import Workers
 from tests.bench.controlplane import KUBERNETES, control_plane
 from tests.bench.fleet import Fleet
 from tests.bench.tenants import MOVES, Tenants
 from tests.e2e import kit
 from tests.faults.outside import HOSTS, UPGRADES
 from tests.lab import agent_build
+from tests.lab.base import say
 from tests.lab.cluster import LOGS
 
 SIZES = (100, 1000)
-PERCENT_AT_ONCE = 10
-PATIENCE = 1800
+LARGE = 5000
+SHARE, COUNT, QUEUED = "10%", 10, 100
+PATIENCE = 3600
 
 
 def measure(options):
+    for size in SIZES:
+        yield from _at(size, {"": {}}, options.samples)
+
+
+def measure_shapes(options):
+    """Once each: a budget that does not grow with the cluster, Upgrades in line, and a coordinator that is killed."""
+    shapes = {"_fixed": {"budget": COUNT}, "_queued": {"queued": QUEUED}}
+    yield from _at(min(SIZES), shapes)
+    yield from _at(max(SIZES), shapes | {"_killed": {"kills": 2}})
+
+
+def measure_large(options):
+    yield from _at(LARGE, {"": {}})
+
+
+def _at(size, shapes, samples=1):
     # Each host has two connections.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     LOGS.mkdir(parents=True, exist_ok=True)
-    for size in SIZES:
-        with (LOGS / f"scale-{size}.log").open("w") as log:
-            found = asyncio.run(_measure(size, options.samples, log))
-        yield from ((f"{name}_{size}", value) for name, value in found)
+    with (LOGS / f"scale-{size}.log").open("w") as log:
+        return asyncio.run(_measure(size, [*shapes.items()] * samples, log))
 
 
 def _build(number):
     return f"v{KUBERNETES}+k0s.{number}"
 
 
-async def _measure(size, samples, log):
+async def _measure(size, shapes, log):
     names, found = [f"w{number:04}" for number in range(size)], []
     async with control_plane(names, log) as plane, asyncio.TaskGroup() as tasks:
         fleet = Fleet(plane, tasks, names, _build(0))
@@ -50,10 +67,10 @@ async def _measure(size, samples, log):
         with contextlib.closing(Coordinator(plane, log)) as coordinator:
             runs = Runs(plane.connect(), fleet, tenants, coordinator)
             await runs.register()
-            for number in range(1, samples + 1):
-                found += await runs.measured(_build(number))
-            if size == max(SIZES):
-                found.append(("run_with_two_kills_s", await runs.run(_build(samples + 1), kills=2)))
+            for number, (suffix, shape) in enumerate(shapes, 1):
+                measured = await runs.measured(_build(number), **shape)
+                say(f"{size}{suffix}: {measured}")
+                found += [(f"{name}_{size}{suffix}", value) for name, value in measured.items()]
         for task in asyncio.all_tasks() - {asyncio.current_task()}:
             task.cancel()
     return found
@@ -104,17 +121,20 @@ class Runs:
             while await count(HOSTS, lambda host: bool(host.get("status", {}).get("agent"))) < self.size:
                 await asyncio.sleep(2)
 
-    async def measured(self, version):
+    async def measured(self, version, **shape):
         traffic, cpu = await self._traffic(), self.coordinator.cpu_seconds()
-        seconds = await self.run(version)
-        return [
-            ("run_s", seconds),
-            ("cpu_per_host_s", (self.coordinator.cpu_seconds() - cpu) / self.size),
-            ("requests_per_host", (await self._traffic() - traffic) / self.size),
-            ("coordinator_rss_mib", self.coordinator.peak_mib()),
-        ]
+        seconds = await self.run(version, **shape)
+        if shape.get("kills"):
+            return {"run_s": seconds}
+        return {
+            "run_s": seconds,
+            "hosts_per_s": self.size / seconds,
+            "cpu_per_host_s": (self.coordinator.cpu_seconds() - cpu) / self.size,
+            "requests_per_host": (await self._traffic() - traffic) / self.size,
+            "coordinator_rss_mib": self.coordinator.peak_mib(),
+        }
 
-    async def run(self, version, kills=0):
+    async def run(self, version, budget=SHARE, queued=0, kills=0):
         """It must end Complete, with every host restarted once and the budget never passed."""
         fleet, workers = self.fleet, self.fleet.workers.values()
         binary = {"arch": "amd64", "url": "http://mirror.example/k0s"}
@@ -122,14 +142,16 @@ class Runs:
             "version": version,
             "binaries": [binary | {"sha256": hashlib.sha256(version.encode()).hexdigest()}],
             "probation": "0s",
-            "workers": {"maxUnavailable": f"{PERCENT_AT_ONCE}%"},
+            "workers": {"maxUnavailable": budget},
             "drain": {"podSelector": {"matchLabels": MOVES}},
         }
         starts, self.tenants.target = [worker.starts for worker in workers], version
         kill_at = [self.size * (number + 1) // (kills + 1) for number in range(kills)]
         await self.admin.must("DELETE", UPGRADES)
-        began, status = time.monotonic(), {}
+        began, status, fleet.most_out = time.monotonic(), {}, 0
         await self.admin.must("POST", UPGRADES, kit.manifest(spec))
+        for number in range(queued):
+            await self.admin.must("POST", UPGRADES, kit.manifest(spec, f"queued-{number}"))
         while status.get("phase") not in ("Complete", "Halted"):
             assert time.monotonic() - began < PATIENCE, status
             await asyncio.sleep(0.5)
@@ -141,9 +163,12 @@ class Runs:
             status = json.loads(await self.admin.must("GET", f"{UPGRADES}/k0s")).get("status", {})
         assert (status["phase"], status["version"], kill_at) == ("Complete", version, []), status
         assert [worker.starts - 1 for worker in workers] == starts
-        assert fleet.most_out <= self.size * PERCENT_AT_ONCE // 100
+        assert fleet.most_out <= Workers(budget).budget(self.size)
         assert not fleet.cordoned
-        return time.monotonic() - began
+        took = time.monotonic() - began
+        if queued:
+            await self.admin.must("DELETE", UPGRADES)
+        return took
 
     async def _traffic(self):
         """Every request and watch event that the API server has counted, whoever it was for."""

@@ -44,6 +44,7 @@ class Lab:
         config: Mapping[str, Any] | None = None,
         system_pods: bool = False,
         vm: str | None = None,
+        dns: bool = True,
     ) -> Self:
         """Return when the cluster is ready and every agent has reported. A failure leaves only logs."""
         layout = Layout(
@@ -60,6 +61,7 @@ class Lab:
             config=dict(config or {}),
             system_pods=system_pods,
             vm=vm,
+            dns=dns,
         )
         with contextlib.ExitStack() as undo:
             undo.enter_context(cls.empty())

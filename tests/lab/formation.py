@@ -96,7 +96,7 @@ def form(layout: Layout) -> None:
     accounts = "/api/v1/namespaces/default/serviceaccounts"
     _wait_for_all(first, accounts, ["default"], bool, "the service account")
     if layout.system_pods and nodes:
-        _wait_for_system_pods(first, len(nodes))
+        _wait_for_system_pods(first, len(nodes), layout.dns)
     reporters = [layout.node_name(host) for host in layout.agents]
     _wait_for_all(first, _HOSTS, reporters, _has_reported, "a report from the agent", timeout / 2)
     for host in layout.hosts:
@@ -135,7 +135,7 @@ def _wait_for_all(
         raise LabError(f"{error}: {', '.join(sorted(missing))}") from None
 
 
-def _wait_for_system_pods(controller: Host, nodes: int) -> None:
+def _wait_for_system_pods(controller: Host, nodes: int, dns: bool) -> None:
     def rolled_out(owner: dict[str, Any], least: int, *counts: str) -> bool:
         status = owner.get("status", {})
         first, *others = (status.get(count, 0) for count in counts)
@@ -151,7 +151,7 @@ def _wait_for_system_pods(controller: Host, nodes: int) -> None:
 
     apps, what = "/apis/apps/v1/namespaces/kube-system", "the system pods"
     _wait_for_all(controller, f"{apps}/daemonsets", ["kube-proxy"], proxies, what, _TIMEOUT)
-    _wait_for_all(controller, f"{apps}/deployments", ["coredns"], name_servers, what, 2 * _TIMEOUT)
+    _wait_for_all(controller, f"{apps}/deployments", ["coredns"] * dns, name_servers, what, 2 * _TIMEOUT)
 
 
 def _takes_pods(node: dict[str, Any]) -> bool:

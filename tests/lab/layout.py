@@ -30,6 +30,8 @@ class Layout:
     system_pods: bool = False
     # The worker that is a virtual machine.
     vm: str | None = None
+    # Whether CoreDNS is among the system pods.
+    dns: bool = True
 
     def __post_init__(self) -> None:
         if not (1 <= self.controllers <= _MOST_HOSTS and 0 <= self.workers <= _MOST_HOSTS):

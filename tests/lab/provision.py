@@ -100,7 +100,8 @@ def install_arguments(layout: Layout, host: Host) -> list[str]:
     if kubelet and layout.has_kubelet(host):
         words.append(f"--kubelet-extra-args={' '.join(kubelet)}")
     if host.is_controller:
-        disabled = sorted(_DISABLED if layout.system_pods else _DISABLED + _SYSTEM_PODS)
+        pods = _SYSTEM_PODS if not layout.system_pods else () if layout.dns else ("coredns",)
+        disabled = sorted([*_DISABLED, *pods])
         words += ["--config=/etc/k0s/k0s.yaml", f"--disable-components={','.join(disabled)}"]
         # No flag turns off k0s's check for updates, so it is pointed at the lab.
         words.append(f"--env=K0S_UPDATE_SERVER=http://{network.BRIDGE}:{network.RELEASE_PORT}")

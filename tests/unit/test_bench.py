@@ -9,8 +9,12 @@ def test_a_peer_that_was_not_measured_is_left_out():
     assert values({"agent_s": [50], "autopilot_s": [200]}) == {"autopilot_vs_agent": 4}
 
 
+def test_one_sample_that_loses_requests_is_not_hidden_by_a_median():
+    assert values({"failed_requests": [0, 7, 0]}) == {"failed_requests": 7}
+
+
 def test_the_table_gives_the_spread_and_names_a_miss():
     rows = table({"agent_s": [40, 60], "autopilot_s": [120], "k0sctl_s": [120]}).splitlines()
 
     assert " ".join(rows[1].split()) == "autopilot_vs_agent 2.4 2 to 3 >= 3, missed"
-    assert " ".join(rows[2].split()) == "k0sctl_vs_agent 2.4 2 to 3 >= 1.2"
+    assert " ".join(rows[2].split()) == "k0sctl_vs_agent 2.4 2 to 3 >= 1"

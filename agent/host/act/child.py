@@ -7,6 +7,7 @@ import threading
 import time
 from pathlib import Path
 
+import httpcore
 import msgspec
 
 from agent import paths
@@ -86,6 +87,11 @@ def perform(task: tasks.Task) -> object:
             return way_back(task.install or find_install())
         case tasks.ReadComponents():
             return components(Path(task.binary))
+        case tasks.ReadNetwork():
+            from agent.host.observe.health import network
+
+            network.read_here()
+            return network.read_network()
 
 
 def _tell_progress(done: int, total: int) -> None:
@@ -121,6 +127,8 @@ def _answer(task: tasks.Task) -> Line:
 
 def main() -> None:
     start_logging()
+    # Each read of a download passes through several layers of Python, so fewer and larger ones cost much less.
+    httpcore.HTTP11Connection.READ_NUM_BYTES = 512 << 10
     asked: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(asked,), daemon=True).start()
     while True:

@@ -146,7 +146,7 @@ class Job(Generic[T]):
         return None
 
 
-def result_of(task: Task, kind: type[T], timeout: float) -> T:
+def result_of(task: Task, kind: type[T], timeout: float, what: str = "it") -> T:
     """For a thread that may wait."""
     ended = threading.Event()
     job = Job(task, kind, ended.set)
@@ -155,7 +155,7 @@ def result_of(task: Task, kind: type[T], timeout: float) -> T:
     result = job.result()
     if result is None:
         job.kill()
-        raise AgentError(f"it did not finish in {timeout:g} s")
+        raise AgentError(f"{what} did not finish in {timeout:g} s")
     if isinstance(result, AgentError):
         raise result
     return result

@@ -7,7 +7,7 @@ from agent.host.decide import localrollback, orders, preparation, records, spec,
 from agent.host.decide.draft import Draft
 from agent.host.decide.orders import Answer
 from agent.host.state.decision import Decision
-from agent.host.state.journal import EARLY_LEGS, Leg
+from agent.host.state.journal import Leg
 from agent.host.state.memory import Memory
 from agent.host.state.observation import Observation
 
@@ -75,7 +75,9 @@ def _conclude(draft: Draft, accepting: bool) -> Decision:
         publish = False
         draft.within(BRIEF - lasted)
     ready = draft.memory.preparation if host and orders.may_prepare(host, draft.recorded) else None
-    standby = attempt.leg in EARLY_LEGS if attempt else bool(ready and preparation.checks_to_come(ready))
+    standby = (
+        attempt.leg is not Leg.STRANDED if attempt else bool(ready and preparation.checks_to_come(ready))
+    )
     draft.remember(unsaved=None if draft.journal is draft.recorded else draft.journal)
     work = (draft.recorded, tuple(draft.actions), draft.children, standby)
     return Decision(*work, said, publish, draft.reply, draft.delay, draft.memory)

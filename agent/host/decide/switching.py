@@ -18,8 +18,9 @@ from agent.host.state.switch import BY_ITSELF, Effect, Facts, Hold, Move
 from agent.host.state.values import Install, Staged
 
 CHILD = "switch"
-# Seconds between passes.
-_PACE = {Leg.STOP: 0.05, Leg.START: 0.05, Leg.VERIFY: 0.1, Leg.STRANDED: 3.0}
+# The least and the most seconds between passes. In between, it is a share of the time that the leg has taken.
+_PACE = {Leg.STOP: (0.01, 0.1), Leg.START: (0.01, 0.1), Leg.VERIFY: (0.05, 0.2), Leg.STRANDED: (3.0, 3.0)}
+_SHARE = 0.02
 
 
 def begin(draft: Draft, order: Order, step: Step, install: Install, staged: Staged | None) -> None:
@@ -66,7 +67,8 @@ def make(draft: Draft, attempt: Attempt, wanted: Move, facts: Facts) -> bool:
         draft.actions.append(Perform(move.effect, move.attempt, processes))
     draft.remember(switch=switch)
     if move.hold:
-        draft.within(_PACE.get(move.attempt.leg, 1.0))
+        least, most = _PACE.get(move.attempt.leg, (1.0, 1.0))
+        draft.within(min(max(least, _SHARE * (draft.now - move.attempt.leg_began)), most))
     else:
         draft.go_on()
     return True

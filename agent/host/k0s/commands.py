@@ -6,13 +6,15 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from agent.api.errors import AgentError
 from agent.api.meta import Data
+from agent.children import LARGE_PROGRAM
 from agent.files import sync_folder, write_durably
-from agent.host.init.programs import run
+from agent.host.init.programs import Finished, run
 from agent.host.init.redact import last_lines
 from agent.host.k0s.flags import DEFAULT_CONFIG
 from agent.host.k0s.install import Install
@@ -40,8 +42,13 @@ class Components(Data, frozen=True):
     kine: str = ""
 
 
+def _run(binary: Path, *words: str, **options: Any) -> Finished:
+    with LARGE_PROGRAM:
+        return run(str(binary), *words, **options)
+
+
 def components(binary: Path) -> Components:
-    finished = run(str(binary), "version", "--json", timeout=_TIMEOUT)
+    finished = _run(binary, "version", "--json", timeout=_TIMEOUT)
     remedy = "Check that it is a k0s binary."
     if finished.status:
         raise AgentError(f"`{binary} version --json` failed: {finished.complaint}", remedy)
@@ -53,14 +60,14 @@ def components(binary: Path) -> Components:
 
 def validate_config(binary: Path, text: str) -> str:
     """What the binary has against this k0s.yaml. Empty if it is valid."""
-    finished = run(str(binary), "config", "validate", "--config", "-", stdin=text, timeout=_TIMEOUT)
+    finished = _run(binary, "config", "validate", "--config", "-", stdin=text, timeout=_TIMEOUT)
     return finished.complaint.removeprefix("Error: ") if finished.status else ""
 
 
 def sysinfo(binary: Path, install: Install) -> list[str]:
     """The binary's reasons not to start on this host."""
     roles = (f"--controller={install.role.controls}".lower(), f"--worker={install.role.runs_kubelet}".lower())
-    finished = run(str(binary), "sysinfo", *roles, f"--data-dir={install.data_dir}", timeout=_TIMEOUT)
+    finished = _run(binary, "sysinfo", *roles, f"--data-dir={install.data_dir}", timeout=_TIMEOUT)
     if not finished.status:
         return []
     # The text form, since JSON came only with 1.32.
@@ -81,7 +88,7 @@ def backup(binary: Path, install: Install, folder: Path) -> Path:
     if install.flag("status-socket"):
         options.append(f"--status-socket={install.status_socket}")
     with scratch_folder(folder / _SCRATCH) as named, _nameless(named) as scratch, _config_file(install):
-        finished = run(str(binary), "backup", *options, timeout=_BACKUP_TIMEOUT, scratch=scratch)
+        finished = _run(binary, "backup", *options, timeout=_BACKUP_TIMEOUT, scratch=scratch)
     if finished.status:
         raise AgentError(f"`k0s backup` failed: {finished.complaint}", remedy)
     if not (written := _archives(folder) - earlier):
@@ -103,7 +110,7 @@ def restore(binary: Path, archive: Path, data_dir: Path) -> None:
     """Has a k0s that is down unpack the archive into a data directory that holds no etcd."""
     words = ("restore", f"--data-dir={data_dir}", f"--config-out={data_dir / 'k0s.yaml'}", str(archive))
     with scratch_folder(data_dir / _SCRATCH) as scratch:
-        finished = run(str(binary), *words, timeout=_BACKUP_TIMEOUT, scratch=scratch)
+        finished = _run(binary, *words, timeout=_BACKUP_TIMEOUT, scratch=scratch)
     if finished.status:
         raise AgentError(f"`k0s restore` failed: {finished.complaint}")
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from agent.api.errors import AgentError
-from agent.children import finish, memory_file
+from agent.children import LARGE_PROGRAM, finish, memory_file
 from agent.host.init.programs import Finished, as_nobody, clean_environment, tail
 
 _CHUNK = 1 << 20
@@ -125,8 +125,8 @@ def _unnamed_copy(content: Iterator[bytes], folder: Path) -> int:
 def _run(name: str, descriptor: int, args: Sequence[str]) -> Finished:
     """It runs as nobody, so that it has no credentials and no rights if it fails to exit as asked."""
     options = {"env": clean_environment(), **as_nobody(descriptor)}
-    null, patience = subprocess.DEVNULL, time.monotonic() + 1
-    with memory_file() as errors:
+    with LARGE_PROGRAM, memory_file() as errors:
+        null, patience = subprocess.DEVNULL, time.monotonic() + 1
         while True:
             try:
                 process = subprocess.Popen([name, *args], stdin=null, stdout=null, stderr=errors, **options)

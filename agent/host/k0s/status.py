@@ -13,7 +13,8 @@ from agent.host.k0s.answers import ask
 from agent.host.k0s.install import Install
 from agent.host.k0s.process import Process
 
-# A worker opens its socket 5 s after it has started its kubelet. After this long, its lack is a fault.
+# A worker opens its socket 5 s after it has started its kubelet, and takes 1 s more over its first answer.
+# After this long, silence is a fault.
 SOCKET_WITHIN = 20
 
 
@@ -35,12 +36,9 @@ class K0sStatus(msgspec.Struct, frozen=True, rename="pascal"):
         return f"K0sStatus(version={self.version!r}, pid={self.pid})"
 
 
-def is_starting(install: Install, k0s: Process, sha256: str) -> bool:
-    """Whether it runs that binary, and has no status socket because it is too young."""
-    if (
-        install.status_socket.exists()
-        or time.clock_gettime(time.CLOCK_BOOTTIME) > k0s.started + SOCKET_WITHIN
-    ):
+def is_starting(k0s: Process, sha256: str) -> bool:
+    """Whether it runs that binary, and is too young to owe a status."""
+    if time.clock_gettime(time.CLOCK_BOOTTIME) > k0s.started + SOCKET_WITHIN:
         return False
     with suppress(OSError):
         return sha256_of(k0s.exe) == sha256

@@ -189,12 +189,15 @@ class Monitor:
                 # This process may have come since the command was read.
                 self._install_due = 0.0
         if self._status is None:
-            process, staged = self.proven or (None, None)
-            young = staged and process == self.process and is_starting(install, self.process, staged.sha256)
-            if young and not routine_problem(install, self.process):
-                return _STARTING
-            # Once for each process, since every request makes k0s call the API.
-            status = read_status(install, timeout=1)
+            try:
+                # Once for each process, since every request makes k0s call the API.
+                status = read_status(install)
+            except AgentError:
+                process, staged = self.proven or (None, None)
+                young = staged and process == self.process and is_starting(self.process, staged.sha256)
+                if young and not routine_problem(install, self.process):
+                    return _STARTING
+                raise
             if status.pid != self.process.pid:
                 cause = f"the status socket belongs to process {status.pid}, not to the service"
                 raise AgentError(cause, see_log)

@@ -8,16 +8,19 @@ from pathlib import Path
 
 from agent.api.errors import AgentError
 from agent.api.units import spoken
-from agent.host.init import service_for
+from agent.host.act import jobs
+from agent.host.init import ServiceState, service_for
 from agent.host.k0s.commands import Components
 from agent.host.k0s.etcd import cluster_version, etcd_view
 from agent.host.k0s.etcddata import stored_version
 from agent.host.k0s.install import find_install
-from agent.host.k0s.process import Process, find_process, supervised
+from agent.host.k0s.process import Process, alive, find_process, supervised
 from agent.host.observe.clock import this_boot, uptime
-from agent.host.observe.health import Evidence, Examiner, routine_problem
+from agent.host.observe.health import Evidence, Examiner, network, routine_problem
+from agent.host.observe.health.network import Network
 from agent.host.observe.probe import Probe
 from agent.host.observe.shutdown import shutting_down
+from agent.host.state import tasks
 from agent.host.state.journal import Attempt, Before, Leg
 from agent.host.state.switch import Facts
 from agent.host.work import KINDS
@@ -28,6 +31,8 @@ from agent.kube.client import Client
 # Evidence of health is waited for so long, and counts for so long.
 PROBE_TIMEOUT = 90
 LOG_LINES = 10
+# While the k0s that is being judged lives, the init system is asked no more often.
+SERVICE_EVERY = 1
 # How long a rollback waits for the log, to which the stop would add its own lines.
 LOG_PATIENCE = 2
 
@@ -44,6 +49,7 @@ class Observer:
         self._ill: Evidence | None = None
         self._log: Future[tuple[str, ...]] | None = None
         self._proof = Probe(wake, str)
+        self._service = (float("-inf"), ServiceState(active=False))
 
     def facts(self, attempt: Attempt, released: bool) -> Facts:
         facts, before, install = self._look(attempt, released), attempt.before, attempt.install
@@ -78,7 +84,7 @@ class Observer:
 
     def _look(self, attempt: Attempt, released: bool) -> Facts:
         install, before = attempt.install, attempt.before
-        service = service_for(install.init, install.service).state()
+        service = self._service_state(attempt)
         facts = Facts(uptime(), this_boot(), service, find_process(install, service.pid), released=released)
         if before is None:
             return facts
@@ -89,6 +95,13 @@ class Observer:
         if attempt.leg is Leg.STOP and attempt.going_back and not attempt.restoring:
             facts = _with_datastore(facts, attempt, before)
         return facts
+
+    def _service_state(self, attempt: Attempt) -> ServiceState:
+        (asked, state), k0s = self._service, attempt.incoming
+        judging = attempt.leg in (Leg.VERIFY, Leg.PROBATION) and k0s and state.pid == k0s.pid and alive(k0s)
+        if not (judging and uptime() < asked + SERVICE_EVERY):
+            self._service = (uptime(), service_for(attempt.install.init, attempt.install.service).state())
+        return self._service[1]
 
     def _with_health(self, facts: Facts, attempt: Attempt, before: Before) -> Facts:
         if attempt.install.role.controls and (facts.process is None or facts.process != attempt.incoming):
@@ -119,9 +132,18 @@ class Observer:
             proven = (
                 attempt.staged.sha256 if attempt.staged and attempt.proven and not attempt.going_back else ""
             )
-            examiner = Examiner(install, self._client, before.baseline, wanted.k0s, wanted.kubernetes, proven)
+            examiner = Examiner(
+                install, self._client, before.baseline, wanted.k0s, wanted.kubernetes, proven, _network
+            )
             self._examiner = ((process, wanted), examiner)
         return partial(self._examiner[1].examine, process)
+
+
+def _network() -> Network:
+    """The child that made the last preflight has loaded all that this takes."""
+    return jobs.result_of(
+        tasks.ReadNetwork(), Network, network.TIMEOUT, "reading this host's addresses and routes"
+    )
 
 
 def _with_datastore(facts: Facts, attempt: Attempt, before: Before) -> Facts:

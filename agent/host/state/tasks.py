@@ -123,6 +123,10 @@ class ReadComponents(Data, tag=True):
     binary: str
 
 
+class ReadNetwork(Data, tag=True):
+    """This host's addresses and default routes."""
+
+
 Task = (
     Stage
     | StageKept
@@ -141,6 +145,7 @@ Task = (
     | RestoreBackup
     | WayBack
     | ReadComponents
+    | ReadNetwork
 )
-# What a host does on its way to a switch. None of it runs a hook, or leaves a process behind.
-SHARE_A_CHILD = (Stage, StageKept, Check, LastCheck)
+# What a host does on its way to a switch, and just after. None of it runs a hook, or leaves a process behind.
+SHARE_A_CHILD = (Stage, StageKept, Check, LastCheck, ReadNetwork)

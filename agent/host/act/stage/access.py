@@ -4,6 +4,7 @@ import base64
 import re
 import ssl
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import httpx
@@ -30,17 +31,20 @@ class Router(httpx.BaseTransport):
     """Sends each request through its proxy, if it has one. A redirect may lead to a host with another."""
 
     def __init__(self, settings: Downloads) -> None:
-        self._settings, self._tls, self._proxies = settings, _trust(settings), find_proxies(settings)
-        self._transports: dict[str, httpx.HTTPTransport] = {}
+        self._settings, self._proxies = settings, find_proxies(settings)
+        # By proxy, and whether the request is https.
+        self._transports: dict[tuple[str, bool], httpx.HTTPTransport] = {}
         # For a message about the last request. Empty if that went directly.
         self.way = ""
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
-        url = self._proxies.url_for(request.url)
+        url, secure = self._proxies.url_for(request.url), request.url.scheme == "https"
         try:
             proxy = self._proxy(url) if url else None
-            if url not in self._transports:
-                self._transports[url] = httpx.HTTPTransport(verify=self._tls, proxy=proxy)
+            if (url, secure) not in self._transports:
+                # For plain http, one that trusts nobody spares loading the system's certificates.
+                tls = self._tls if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+                self._transports[url, secure] = httpx.HTTPTransport(verify=tls, proxy=proxy)
         except (ValueError, ImportError, httpx.InvalidURL):
             # The error's own text may hold the proxy's password.
             raise AgentError(
@@ -52,11 +56,15 @@ class Router(httpx.BaseTransport):
         if proxy:
             address = f"{proxy.url.scheme}://{proxy.url.netloc.decode()}"
             self.way = f" (through the proxy {address}, from {self._proxies.origin})"
-        return self._transports[url].handle_request(request)
+        return self._transports[url, secure].handle_request(request)
 
     def close(self) -> None:
         for transport in self._transports.values():
             transport.close()
+
+    @cached_property
+    def _tls(self) -> ssl.SSLContext:
+        return _trust(self._settings)
 
     def _proxy(self, text: str) -> httpx.Proxy:
         url, own = httpx.URL(text if "://" in text else f"http://{text}"), self._settings.proxy

@@ -97,12 +97,12 @@ def fetch(remote: Remote, url: str, sha256: str, partial: Path, progress: Progre
         os.fsync(descriptor)
 
 
-def _meanwhile(batches: Iterable[bytes], use: Callable[[bytes], None]) -> None:
-    """Use each, in order, in another thread while the next ones are made."""
+def _meanwhile(batches: Iterable[list[bytes]], use: Callable[[bytes], None]) -> None:
+    """Use each chunk, in order, in another thread while the next ones are made."""
     with ThreadPoolExecutor(1) as thread:
-        waiting: deque[Future[None]] = deque()
+        waiting: deque[Future[list[None]]] = deque()
         for batch in batches:
-            waiting.append(thread.submit(use, batch))
+            waiting.append(thread.submit(list, map(use, batch)))
             if len(waiting) > _MOST_BATCHES:
                 waiting.popleft().result()
         for each in waiting:
@@ -139,7 +139,7 @@ class _Download:
             _meanwhile(self._written(body), digest.update)
         return digest.hexdigest(), body.start > 0
 
-    def _written(self, body: Body) -> Iterator[bytes]:
+    def _written(self, body: Body) -> Iterator[list[bytes]]:
         """Writes each chunk as it comes, and passes them on in batches."""
         batch, sent = [], body.start
         size = body.start
@@ -154,9 +154,9 @@ class _Download:
             if size - sent >= _BATCH:
                 # For dirty pages this only starts their way to the disk, so that the sync has little left to do.
                 os.posix_fadvise(self.file.fileno(), sent, size - sent, os.POSIX_FADV_DONTNEED)
-                yield b"".join(batch)
+                yield batch
                 batch, sent = [], size
-        yield b"".join(batch)
+        yield batch
 
     def _check_size(self, size: int) -> None:
         if size > self.cargo.limit:

@@ -19,7 +19,7 @@ from agent.host.k0s.process import Process, alive, child
 from agent.host.k0s.settings import startup_config, uses_etcd
 from agent.host.k0s.status import is_starting, read_status
 from agent.host.observe.health import elected, pods, selinux
-from agent.host.observe.health.network import Reader, read_network, virtual_ips
+from agent.host.observe.health.network import Network, read_network, virtual_ips
 from agent.kube.apiserver import served_minor, silence, unready
 from agent.kube.client import Client
 from agent.releases.version import Minor
@@ -133,14 +133,14 @@ class Examiner:
         version: str,
         kubernetes: str,
         proven: str = "",
+        network: Callable[[], Network] | None = None,
     ) -> None:
         """`proven`: the SHA-256 of a binary that has run on a canary, and may stand in for k0s's own word."""
         self._install, self._client, self._baseline = install, client, baseline
         self._version, self._kubernetes, self._proven = version, kubernetes, proven
         self._skew = _Seldom(self._skew_hint, 5)
         self._skew_seen = ""
-        # It loads while k0s starts, so that the first look at the network holds nothing up.
-        self._reader = Reader() if baseline.network else None
+        self._read_network = network or read_network
         self._begin(None)
 
     def _begin(self, k0s: Process | None) -> None:
@@ -196,7 +196,8 @@ class Examiner:
 
     def _identity_problem(self, k0s: Process) -> str:
         # Each request makes k0s call the API, and a process never changes its version.
-        if not (self._identified or (self._proven and is_starting(self._install, k0s, self._proven))):
+        early = self._proven and not self._install.status_socket.exists()
+        if not (self._identified or (early and is_starting(k0s, self._proven))):
             _await_socket(self._install, k0s)
             status = read_status(self._install, timeout=_TIMEOUT)
             if status.pid != k0s.pid:
@@ -234,8 +235,7 @@ class Examiner:
 
     def _network_problem(self) -> str:
         self._network_lost = False
-        reader, self._reader = self._reader, None
-        lost = read_network(reader).lacks(self._baseline.network) if self._baseline.network else []
+        lost = self._read_network().lacks(self._baseline.network) if self._baseline.network else []
         self._network_lost = bool(lost)
         return f"this host has lost its {some(lost)}" if lost else ""
 

@@ -16,7 +16,7 @@ from agent.api.errors import AgentError
 from agent.api.meta import Data, Json
 
 # Starting Python and loading pyroute2 takes over 10 s on a slow host that has just booted.
-_TIMEOUT = 60
+TIMEOUT = 60
 _MAIN_TABLE = 254
 # IFA_F_SECONDARY (which is IFA_F_TEMPORARY for IPv6), IFA_F_DEPRECATED and IFA_F_TENTATIVE.
 _PASSING_FLAGS = 0x01 | 0x20 | 0x40
@@ -111,12 +111,12 @@ class Reader:
         try:
             if isinstance(self._child, OSError):
                 raise self._child
-            found, complaint = self._child.communicate(timeout=_TIMEOUT)
+            found, complaint = self._child.communicate(timeout=TIMEOUT)
             if self._child.returncode == 0:
                 return msgspec.json.decode(found, type=Network)
             cause = complaint.decode(errors="replace").strip().rpartition("\n")[2]
         except subprocess.TimeoutExpired:
-            cause = f"the reader did not finish in {_TIMEOUT} s"
+            cause = f"the reader did not finish in {TIMEOUT} s"
         except (OSError, msgspec.DecodeError) as error:
             cause = str(error)
         raise AgentError(f"cannot read this host's addresses and routes: {cause or 'the reader was killed'}")
