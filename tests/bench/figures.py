@@ -78,7 +78,7 @@ def table(samples):
         (name, f"{median(each):.3g}", _range(min(each), max(each)), str(len(each)))
         for name, each in samples.items()
     ]
-    return "\n".join("{:<34}{:>9}  {:<20}{}".format(*row).rstrip() for row in rows)
+    return "\n".join("{:<34}{:>9}  {:<22}{}".format(*row).rstrip() for row in rows)
 
 
 def _range(least, most):

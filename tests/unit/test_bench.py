@@ -1,4 +1,8 @@
+from unittest.mock import Mock
+
 from tests.bench.figures import table, values
+from tests.bench.fleet import Worker
+from tests.sim.cluster import NEW, OLD, Cluster
 
 
 def test_a_ratio_is_of_medians():
@@ -18,3 +22,14 @@ def test_the_table_gives_the_spread_and_names_a_miss():
 
     assert " ".join(rows[1].split()) == "autopilot_vs_agent 2.4 2 to 3 >= 3, missed"
     assert " ".join(rows[2].split()) == "k0sctl_vs_agent 2.4 2 to 3 >= 1"
+
+
+def test_a_worker_of_the_simulated_fleet_takes_its_turn():
+    cluster = Cluster("c1 w1", c1=NEW).apply(version=NEW)
+    cluster.until(lambda: cluster.host("w1").status.order)
+    worker = Worker(Mock(tasks=Mock(create_task=lambda coming_up: coming_up.close())), "w1", OLD)
+
+    for _ in range(5):
+        worker.work(cluster.host("w1"))
+
+    assert (worker.version, worker.starts) == (NEW, 2)
