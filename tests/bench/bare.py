@@ -22,9 +22,10 @@ def roll_controller(lab, host):
         lab.on(host, "sh", "-c", f"until curl -ksf https://127.0.0.1:{port}/healthz; do sleep 0.1; done")
 
 
-def roll_workers(lab, onlooker, version):
+def roll_workers(lab, onlooker, version, every_socket=False):
+    """Like the agent's, only the first turn waits for k0s's status socket, unless `every_socket`."""
     for host in lab.workers:
-        _roll(lab, onlooker, host, version, canary=host == lab.workers[0])
+        _roll(lab, onlooker, host, version, every_socket or host == lab.workers[0])
     for host in lab.workers[1:]:
         _until_status(lab, host, version)
 
@@ -33,7 +34,7 @@ def _until_status(lab, host, version):
     poll(lambda: lab.layout.host(host).k0s_status(10).get("Version") == version, f"the status of {host}")
 
 
-def _roll(lab, onlooker, host, version, canary):
+def _roll(lab, onlooker, host, version, socket):
     onlooker.ask(f"{NODES}/{host}", "PATCH", {"spec": {"unschedulable": True}})
     pods = onlooker.ask(f"/api/v1/pods?fieldSelector=spec.nodeName={host}")["items"]
     assert not pods, "the benchmark is of hosts with nothing to drain"
@@ -44,7 +45,7 @@ def _roll(lab, onlooker, host, version, canary):
         renewed = datetime.fromisoformat(onlooker.ask(f"{LEASES}/{host}")["spec"]["renewTime"])
         return renewed > started and is_ready_on(onlooker.ask(f"{NODES}/{host}"), version)
 
-    if canary:
+    if socket:
         _until_status(lab, host, version)
     poll(healthy, f"{host} to be healthy")
     onlooker.ask(f"{NODES}/{host}", "PATCH", {"spec": {"unschedulable": None}})

@@ -41,6 +41,7 @@ FIGURES = (
     Figure("failed_requests_autopilot", None, "failed_requests_autopilot", worst=True),
     Figure("failed_requests_k0sctl", None, "failed_requests_k0sctl", worst=True),
     Figure("rollout_vs_floor", 1.1, "rollout_s", "floor_s"),
+    Figure("rollout_vs_lean_floor", None, "rollout_s", "lean_floor_s"),
     Figure("handoff_s", 0.3, "handoff_s"),
     Figure("autopilot_vs_agent", 3, "autopilot_s", "agent_s", at_least=True),
     Figure("k0sctl_vs_agent", 1.0, "k0sctl_s", "agent_s", at_least=True),

@@ -34,6 +34,20 @@ for command in commands * int(rounds):
     subprocess.run(["bash", "-o", "pipefail", "-c", command], stdout=subprocess.DEVNULL, check=True)
     print(time.monotonic() - began)
 """
+# What the daemon's libraries take, with none of its own code, once they have spoken TLS.
+_LIBRARIES = """
+import sys
+sys.modules.update(dict.fromkeys(("httpx._main", "anyio", "bz2", "lzma")))
+import argparse, dataclasses, logging, subprocess, httpx, msgspec, prometheus_client, psutil
+httpx.get(sys.argv[1], verify=False, trust_env=False)
+print(psutil.Process().memory_info().rss)
+"""
+# The most that a program maps, in KiB. Python's own share is far below it.
+_PEAK_OF = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], capture_output=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 _AS_THE_DAEMON_DOES = """
 import sys, threading, time, msgspec
 from agent.host.act import jobs, stage
@@ -140,6 +154,14 @@ def _python():
 
 def status(lab, host):
     return _race(lab, host, 15, ":", status_s="agentctl status", python_s=f"{_python()} -c pass")
+
+
+def beyond_our_reach(lab, host):
+    """Memory that no change to the agent's own code would save."""
+    api = f"https://{lab.address(lab.controllers[0])}:6443/version"
+    for _ in range(3):
+        yield "libraries_rss_mib", int(lab.on(host, _python(), "-c", _LIBRARIES, api).stdout) / MIB
+        yield "sysinfo_rss_mib", int(lab.on(host, "python3", "-c", _PEAK_OF, "k0s", "sysinfo").stdout) / 1024
 
 
 def _padded(path: Path):

@@ -26,11 +26,14 @@ def measure(options):
         yield from peaks.samples()
         for _ in range(options.samples):
             workers.reset()
-            yield "floor_s", workers.by_script()
+            yield "floor_s", workers.by_script(every_socket=True)
+            workers.reset()
+            yield "lean_floor_s", workers.by_script()
             workers.reset()
             yield "rollout_s", workers.by_agent()
             yield from (("handoff_s", seconds) for seconds in workers.handoffs())
         yield from footprint.idle(lab, workers.onlooker)
+        yield from footprint.beyond_our_reach(lab, "w1")
         yield from footprint.status(lab, "w1")
         yield from footprint.staging(lab, "w1", options.new)
 
@@ -56,11 +59,11 @@ class Workers:
         began = self._run(self.lab.workers, None, "Complete")
         return time.monotonic() - began
 
-    def by_script(self):
+    def by_script(self, every_socket=False):
         for host in self.lab.workers:
             bare.stage(self.lab, host, self.lab.release(self.new)["url"])
         began = time.monotonic()
-        bare.roll_workers(self.lab, self.onlooker, self.new)
+        bare.roll_workers(self.lab, self.onlooker, self.new, every_socket)
         return time.monotonic() - began
 
     def handoffs(self):

@@ -13,6 +13,8 @@ from agent.cli.output import FAILED, guarded, say
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None and sys.argv[1:2] == ["run"]:
+        _stay_small()
     completion.answer_shell(parser := build_parser())
     args = parser.parse_args(argv)
     return guarded("k0s-agent", lambda: args.act(args))
@@ -85,8 +87,6 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _serve(args: argparse.Namespace) -> int:
-    if args.command == "run":
-        _stay_small()
     from agent.config import load_config
     from agent.daemon import run, run_coordinator, run_without_config
     from agent.supervision import start_logging
@@ -109,6 +109,7 @@ def _serve(args: argparse.Namespace) -> int:
 
 
 def _stay_small() -> None:
+    """For the daemon's process, before it loads anything else."""
     from agent.formats.documents import parse_in_children
 
     parse_in_children()

@@ -58,6 +58,7 @@ def last_check(attempt: Attempt, endpoints: tuple[str, ...]) -> Before:
         raise AgentError(f"the service {install.service} has just been changed")
     with ThreadPoolExecutor() as meanwhile:
         baseline = meanwhile.submit(_baseline, install, endpoints)
+        dependents = meanwhile.submit(_dependents, install)
         meanwhile.submit(hash_ahead, Path(install.binary))
         if staged and sha256_of(Path(staged.path), wary=True) != staged.sha256:
             raise AgentError(f"{staged.path} was changed after it was staged")
@@ -70,7 +71,7 @@ def last_check(attempt: Attempt, endpoints: tuple[str, ...]) -> Before:
     if process is None or found.running is None:
         raise AgentError("k0s has just stopped")
     nothing_kept = placement.Kept("", "")
-    before = Before(found.running, process, nothing_kept, baseline.result(), dependents=_dependents(install))
+    before = Before(found.running, process, nothing_kept, baseline.result(), dependents=dependents.result())
     for kind in KINDS:
         before = kind.keep(attempt, before)
     return before
