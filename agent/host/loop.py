@@ -85,6 +85,7 @@ class HostLoop(Loop):
     def observe(self, memory: Memory) -> Observation:
         unreadable = self._read_journal()
         attempt, asked = (memory.unsaved or self.journal).attempt, self.local_rollback.take()
+        self.monitor.in_turn = attempt is not None
         if attempt and attempt.proven and attempt.incoming and attempt.staged:
             self.monitor.proven = None if attempt.going_back else (attempt.incoming, attempt.staged)
         k0s = self.monitor.latest(memory.look, quick=bool(attempt and attempt.leg in (Leg.STOP, Leg.START)))

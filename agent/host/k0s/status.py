@@ -16,6 +16,8 @@ from agent.host.k0s.process import Process
 # A worker opens its socket 5 s after it has started its kubelet, and takes 1 s more over its first answer.
 # After this long, silence is a fault.
 SOCKET_WITHIN = 20
+# For a look at one that may be starting. Some releases take connections long before they answer.
+GLANCE = 0.05
 
 
 class K0sStatus(msgspec.Struct, frozen=True, rename="pascal"):

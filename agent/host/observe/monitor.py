@@ -22,7 +22,7 @@ from agent.host.k0s.identity import describe
 from agent.host.k0s.install import Install, find_install, remember_command
 from agent.host.k0s.process import Process, alive, find_process
 from agent.host.k0s.settings import runs_etcd, startup_config
-from agent.host.k0s.status import K0sStatus, is_starting, read_status
+from agent.host.k0s.status import GLANCE, K0sStatus, is_starting, read_status
 from agent.host.observe.clock import booted_at, uptime
 from agent.host.observe.health import elected, routine_problem
 from agent.host.observe.probe import Probe
@@ -70,6 +70,7 @@ class Monitor:
         self.expiries: dict[str, float] = {}
         # The process that a turn has started, with its binary, if that has run on a canary.
         self.proven: tuple[Process, Staged] | None = None
+        self.in_turn = False
         self._wake = wake
         self._status: K0sStatus | None = None
         self._due = self._install_due = self._expiries_due = 0.0
@@ -149,7 +150,7 @@ class Monitor:
             self._due = self._install_due = 0.0
         if uptime() >= self._due:
             try:
-                self.problem = self._look()
+                self.problem = self._look(awaited=thorough or self.in_turn)
             except AgentError as error:
                 self.problem = error
             well = ON_A_CONTROLLER if self.install and self.install.role.controls else ON_A_WORKER
@@ -159,8 +160,8 @@ class Monitor:
         self._read_components()
         return self._due - uptime()
 
-    def _look(self) -> AgentError | None:
-        """Raises what is wrong. What it returns passes by itself."""
+    def _look(self, awaited: bool) -> AgentError | None:
+        """Raises what is wrong. What it returns passes by itself. `awaited`: a turn's end may wait for this."""
         if self.install is None or self.process is None or uptime() >= self._install_due:
             try:
                 self.install = find_install()
@@ -189,12 +190,12 @@ class Monitor:
                 # This process may have come since the command was read.
                 self._install_due = 0.0
         if self._status is None:
+            process, staged = self.proven or (None, None)
+            young = staged and process == self.process and is_starting(self.process, staged.sha256)
             try:
                 # Once for each process, since every request makes k0s call the API.
-                status = read_status(install)
+                status = read_status(install, GLANCE) if young and awaited else read_status(install)
             except AgentError:
-                process, staged = self.proven or (None, None)
-                young = staged and process == self.process and is_starting(self.process, staged.sha256)
                 if young and not routine_problem(install, self.process):
                     return _STARTING
                 raise

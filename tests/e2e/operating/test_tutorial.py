@@ -42,7 +42,7 @@ def test_the_tutorial_goes_from_nothing_to_an_upgrade_and_back(no_lab_left, tmp_
         exports += re.findall(r"^export .*", block, re.MULTILINE)
         outputs.append(done.stdout)
 
-    nodes = [re.findall(r"^w\d +Ready .* (v\d+\.\d+)", each, re.MULTILINE) for each in outputs]
-    assert list(filter(None, nodes)) == [["v1.33"] * 2, ["v1.34"] * 2, ["v1.33"] * 2]
+    nodes = [re.findall(r"^w\d +Ready .* (v[\d.]+)", each, re.MULTILINE) for each in outputs]
+    assert list(filter(None, nodes)) == [["v1.34.0"] * 2, ["v1.34.3"] * 2, ["v1.34.0"] * 2]
     for excerpt in guide.blocks("README.md", "text"):
         assert_shown(excerpt, "".join(outputs))

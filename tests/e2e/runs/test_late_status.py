@@ -36,7 +36,6 @@ def test_a_canary_with_no_status_socket_rolls_back(lab):
 
 def test_later_turns_go_on_without_it_and_the_run_does_not_end(lab):
     silence(lab, "w3")
-    lab.kubectl("delete", "upgrade", "k0s")
     kit.start(lab, kit.release_spec(lab, NEW, "late-status", on=lab.workers))
 
     kit.eventually(

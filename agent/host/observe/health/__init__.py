@@ -17,7 +17,7 @@ from agent.host.k0s.etcd import etcd_view
 from agent.host.k0s.install import Install
 from agent.host.k0s.process import Process, alive, child
 from agent.host.k0s.settings import startup_config, uses_etcd
-from agent.host.k0s.status import is_starting, read_status
+from agent.host.k0s.status import GLANCE, is_starting, read_status
 from agent.host.observe.health import elected, pods, selinux
 from agent.host.observe.health.network import Network, read_network, virtual_ips
 from agent.kube.apiserver import served_minor, silence, unready
@@ -196,10 +196,16 @@ class Examiner:
 
     def _identity_problem(self, k0s: Process) -> str:
         # Each request makes k0s call the API, and a process never changes its version.
-        early = self._proven and not self._install.status_socket.exists()
-        if not (self._identified or (early and is_starting(k0s, self._proven))):
-            _await_socket(self._install, k0s)
-            status = read_status(self._install, timeout=_TIMEOUT)
+        if not self._identified:
+            starting = self._proven and is_starting(k0s, self._proven)
+            if not starting:
+                _await_socket(self._install, k0s)
+            try:
+                status = read_status(self._install, timeout=GLANCE if starting else _TIMEOUT)
+            except AgentError:
+                if starting:
+                    return ""
+                raise
             if status.pid != k0s.pid:
                 return f"the status socket belongs to process {status.pid}, not to the service's {k0s.pid}"
             if status.version != self._version:
