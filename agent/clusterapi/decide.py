@@ -175,7 +175,7 @@ def _report(view: View) -> str:
     if view.phase is Phase.HALTED:
         return (
             f"{name} has halted, and no other host is tried: {status.message.rstrip('.')}. "
-            f"Give {view.holder} another version, or mend the cause and run {_RETRY}."
+            f"Give {view.holder} another version, or fix the cause and run {_RETRY}."
         )
     if status.message.startswith("spec.restartOnly"):
         return f"{name} waits for Cluster API to ask for the next Machine."

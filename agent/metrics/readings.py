@@ -206,7 +206,7 @@ def _cluster(snapshot: Snapshot) -> Iterator[Metric]:
     by_state = {
         State.NO_AGENT: [name for name, each in statuses.items() if each.state is State.NO_AGENT],
         State.UNKNOWN: [name for name, each in statuses.items() if each.state is State.UNKNOWN],
-        # Falling silent does not mend it.
+        # Falling silent does not fix it.
         State.STRANDED: [name for name, each in statuses.items() if each.phase is State.STRANDED],
     }
     named = {(name, state): 1 for state, names in by_state.items() for name in names[:MOST_NAMED_HOSTS]}

@@ -137,7 +137,7 @@ def _blocked(forecast: Forecast) -> list[str]:
         return [f"unknown, since {some(lacking)} could not be read"] if lacking else []
     when = f"after {made} of its {len(plan.restarts)} restarts" if made else "before any restart"
     lines = (line for each in plan.blockers for line in (f"{_said(each)} [{each.code}]", each.remedy))
-    return [f"the run would stop {when}, until this is mended:", *lines]
+    return [f"the run would stop {when}, until this is fixed:", *lines]
 
 
 def _config(plan: Preview) -> list[str]:

@@ -46,7 +46,7 @@ def why(args: argparse.Namespace) -> int:
 
 
 def _left_alone(standing: Standing) -> bool:
-    """Whether no coordinator answers for it, or it has stopped being Ready with no run to mend that."""
+    """Whether no coordinator answers for it, or it has stopped being Ready with no run to fix that."""
     return not standing.attended or (standing.phase is Phase.COMPLETE and not standing.ready)
 
 
@@ -68,7 +68,7 @@ def after_a_halt(upgrade: Upgrade) -> str:
             "That goes to the newest one that is due, or else tries this one again."
         )
     return (
-        f"Mend the cause, then run {retry} or change spec.retry. "
+        f"Fix the cause, then run {retry} or change spec.retry. "
         "Of other edits, only one of version, binaries, bundles, hosts, directories, config, restart or reboot "
         "starts a run, "
         "and a release that has failed is tried again only by a retry."

@@ -107,7 +107,7 @@ def _run(hook: Path, env: dict[str, str], timeout: float) -> None:
     if code is None:
         raise AgentError(
             f"the hook {hook} did not finish in {spoken(timeout)}, and was killed{_quoted(output)}",
-            f"Its output is in the agent's log. Mend it, or raise hookTimeout in {CONFIG_FILE}.",
+            f"Its output is in the agent's log. Fix it, or raise hookTimeout in {CONFIG_FILE}.",
         )
     if code:
         ending = f"exit status {code}" if code > 0 else f"signal {-code}"

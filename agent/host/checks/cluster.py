@@ -121,6 +121,6 @@ def controllers(context: Context) -> Verdict:
     if causes := [_located(url, cause) for url, cause in answers.items() if cause]:
         return failed(
             f"not every controller's API server is ready: {'; '.join(causes)}",
-            "Mend that controller first: one restarts only while all the others are healthy.",
+            "Fix that controller first: one restarts only while all the others are healthy.",
         )
     return passed("every controller's API server is ready")

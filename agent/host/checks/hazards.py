@@ -72,7 +72,7 @@ def _texts(files: list[Path]) -> dict[str, str]:
     try:
         return {str(path): dropins.text_of(path) for path in files}
     except AgentError as error:
-        remedy = "Whatever is named *.toml there must be a file. Mend or remove it."
+        remedy = "Whatever is named *.toml there must be a file. Fix or remove it."
         raise AgentError(error.cause, remedy) from None
 
 

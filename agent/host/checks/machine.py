@@ -86,7 +86,7 @@ def sysinfo(context: Context) -> Verdict:
     finding = f"{context.target()} rejects this host: {'; '.join(rejections)}"
     if context.ignores_preflight():
         return warning(finding, "It starts all the same, as it has --ignore-pre-flight-checks.")
-    return failed(finding, "Mend these, or k0s will not start. `k0s sysinfo` shows the whole report.")
+    return failed(finding, "Fix these, or k0s will not start. `k0s sysinfo` shows the whole report.")
 
 
 def host_paths(context: Context) -> Verdict:

@@ -75,7 +75,7 @@ MOVES: dict[str, dict[str, str]] = {
         **_BACK,
     },
     Leg.AFTER_ROLLBACK: {VERIFY_OLD: "", STOP_NEW: REBOOT, Leg.STRANDED: REBOOT},
-    Leg.STRANDED: {Outcome.ROLLED_BACK: "mended, old files", Outcome.FAILED: "mended", STOP_NEW: BY_HAND},
+    Leg.STRANDED: {Outcome.ROLLED_BACK: "fixed, old files", Outcome.FAILED: "fixed", STOP_NEW: BY_HAND},
 }
 
 

@@ -60,7 +60,7 @@ def phase_of(draft: Draft, preparing: Preparing | None) -> tuple[State, Wait | N
         code = Code.VERIFYING if draft.k0s.starting else Code.K0S_DOWN if draft.k0s.machine else Code.NO_K0S
         ill = Wait(code, problem.cause, problem.remedy)
     if host and not journal.undone and orders.outcome_of_step(host, journal) is Outcome.FAILED:
-        remedy = "Mend that, then run `agentctl retry`."
+        remedy = "Fix that, then run `agentctl retry`."
         return State.BLOCKED, Wait(Code.CHECK_FAILED, journal.message, remedy)
     if preparing is None or journal.rolled_back or journal.undone:
         return journal.state, ill or seen.cluster.wait or directories.missing(memory)

@@ -111,7 +111,7 @@ def _unhealthy(attempt: Attempt, trial: Trial, facts: Facts, problem: str, last_
         then = "says what it could not verify"
     if not facts.api_answers:
         reason = "no API server answers, and no worker can start without one"
-        remedy = f"Mend the API. At the deadline the host {then}."
+        remedy = f"Fix the API. At the deadline the host {then}."
         return Move(attempt, trial, hold=Hold(Code.NO_API, reason, remedy, deadline))
     remedy = f"None needed: at the deadline the host {then}."
     return Move(attempt, trial, hold=Hold(Code.VERIFYING, problem, remedy, deadline))
@@ -198,7 +198,7 @@ def stranded(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
         if attempt.set_aside:
             message += " The datastore was restored from that backup, so all writes since it are lost."
         return Move(attempt, outcome=outcome, message=message)
-    remedy = f"Mend k0s on this host: the old binary is {attempt.before.kept.binary}."
+    remedy = f"Fix k0s on this host: the old binary is {attempt.before.kept.binary}."
     if not attempt.local:
         remedy += (
             f" The slot frees once k0s has been healthy for {spoken(MENDED_AFTER)}, "

@@ -211,5 +211,5 @@ def save_journal(path: Path, journal: Journal) -> None:
     try:
         write_durably(path, msgspec.json.encode(journal))
     except OSError as error:
-        remedy = "Free some space there, or mend its disk."
+        remedy = "Free some space there, or fix its disk."
         raise AgentError(f"cannot write {path}: {error.strerror}", remedy) from error

@@ -58,7 +58,7 @@ def _pods(slot: Slot, snapshot: Snapshot, policy: Drain) -> Delay | None:
         return Delay(Code.DRAINING, left, left, remedy)
     if homeless := drain.homeless(pods, snapshot.nodes):
         left = f"{some(homeless)} could not come back after an eviction, even to this Node"
-        remedy = "Mend the Nodes' labels or taints, delete such pods yourself, or leave them out with drain.podSelector"
+        remedy = "Fix the Nodes' labels or taints, delete such pods yourself, or leave them out with drain.podSelector"
         return Delay(Code.DRAINING, left, left, remedy)
     left = drain.describe(pods, snapshot.workloads)
     remedy = "Make room for them on other Nodes, or relax their disruption budgets"
@@ -66,7 +66,7 @@ def _pods(slot: Slot, snapshot: Snapshot, policy: Drain) -> Delay | None:
         (pod, snapshot.refusals.get(write_key(POD, pod.metadata.namespace, pod.name))) for pod in pods
     )
     if refused := next((f"for {pod.key}, the API server says: {said}" for pod, said in refusals if said), ""):
-        remedy = "Mend what the refusal names, move that pod yourself, or leave it out with drain.podSelector"
+        remedy = "Fix what the refusal names, move that pod yourself, or leave it out with drain.podSelector"
         reason = f"waiting for {left} to leave; {refused}"
         return Delay(Code.DRAINING, reason, f"{left}; {refused}", remedy, drain.removals(pods, policy))
     return Delay(Code.DRAINING, f"waiting for {left} to leave", left, remedy, drain.removals(pods, policy))

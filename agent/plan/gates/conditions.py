@@ -71,7 +71,7 @@ def _other_controllers(rollout: Rollout, member: Member) -> Wait | None:
             return Wait(
                 Code.CONTROLLER_UNHEALTHY,
                 f"no other controller may restart while {other.trouble}",
-                f"Mend {other.name}. If it is gone for good, take it out of etcd with `k0s etcd leave`, and run "
+                f"Fix {other.name}. If it is gone for good, take it out of etcd with `k0s etcd leave`, and run "
                 f"`kubectl -n k0s-agent delete host {other.name}`.",
                 other.name,
             )
@@ -93,7 +93,7 @@ def _budget(rollout: Rollout, member: Member) -> Wait | None:
         f"workers.maxUnavailable ({worker_budget(rollout)}) is used up: "
         + some(f"{name} is down ({down[name]})" for name in strays)
         + absent,
-        or_skip("Mend it, or raise workers.maxUnavailable.", strays[0]),
+        or_skip("Fix it, or raise workers.maxUnavailable.", strays[0]),
     )
 
 

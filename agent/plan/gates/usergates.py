@@ -46,7 +46,7 @@ def gate_wait(rollout: Rollout) -> Wait | None:
 def _wait(rollout: Rollout, gate: Gate, reason: str) -> Wait:
     earlier = (wait.since for wait in rollout.goal.upgrade.status.waits if wait.code == Code.GATE)
     since = next(earlier, None) or rollout.snapshot.stamp
-    remedy = "Mend what it names, or change spec.gates. It is read again every few seconds."
+    remedy = "Fix what it names, or change spec.gates. It is read again every few seconds."
     return Wait(Code.GATE, reason, remedy, "", since, since + timedelta(seconds=seconds(gate.timeout)))
 
 

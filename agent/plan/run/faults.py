@@ -33,7 +33,7 @@ def slot_failure(slot: Slot, host: Host | None) -> str:
         # Otherwise its Node would be drained for ever, with no wait ever growing overdue.
         return (
             f"{host.name} refused its order twice: {reported.message.rstrip('.')}. Its k0s was not touched. "
-            "Mend that, then run `agentctl retry`."
+            "Fix that, then run `agentctl retry`."
         )
     return _reported_failure(host)
 

@@ -145,7 +145,7 @@ def unchosen(follow: Follow, following: Following) -> Wait | None:
     if chosen and _wanted(follow, chosen) == chosen.minor and not unread:
         return None
     if following.problem:
-        remedy = "Mend that, or correct spec.follow. The list is read again within a minute."
+        remedy = "Fix that, or correct spec.follow. The list is read again within a minute."
         return Wait(Code.SOURCE, f"the list of releases cannot be used: {following.problem}", remedy)
     if following.due:
         remedy = "None needed. To have it sooner, shorten spec.follow.soak."

@@ -69,7 +69,7 @@ class Images:
                 waits[name] = Wait(Code.IMAGES, "listing the release's system images", "None needed.", name)
             elif said.problem:
                 reason = f"cannot list the release's system images: {said.problem}"
-                waits[name] = Wait(Code.IMAGES, reason, f"Mend that. {_OR_WAIVE}", name)
+                waits[name] = Wait(Code.IMAGES, reason, f"Fix that. {_OR_WAIVE}", name)
         for member in self._nodes:
             if self._answers(member) and (wait := self._wait_of(member)):
                 waits.setdefault(member.name, wait)

@@ -27,9 +27,7 @@ def unready(rollout: Rollout, member: Member) -> Wait | None:
         reason = (
             f"{len(rollout.dead)} workers are down ({some(rollout.dead)}), and workers.maxAbsent is {allowed}"
         )
-        return Wait(
-            Code.HOST_UNHEALTHY, reason, or_skip("Mend them, or raise workers.maxAbsent.", name), name
-        )
+        return Wait(Code.HOST_UNHEALTHY, reason, or_skip("Fix them, or raise workers.maxAbsent.", name), name)
     if status.agent is None:
         remedy = or_skip("Install and start k0s-agent there.", name)
         return Wait(Code.NO_AGENT, "no agent has reported", remedy, name)
@@ -51,7 +49,7 @@ def unready(rollout: Rollout, member: Member) -> Wait | None:
         return relayed(member.host, making)
     step = rollout.steps[name]
     if step.may_restart and member.trouble:
-        remedy = or_skip("Run `agentctl status` there, and mend what it names.", name)
+        remedy = or_skip("Run `agentctl status` there, and fix what it names.", name)
         return Wait(Code.HOST_UNHEALTHY, member.trouble, remedy, name)
     return None
 

@@ -14,7 +14,7 @@ def still_held_by(skipped: Member, others: list[Member], target: Version | None)
     if skipped.controller and skipped.trouble and controllers:
         return (
             f"{some(controllers)} may not restart while another controller is down, and {name} is: "
-            f"{skipped.trouble}. Mend it. If it is gone for good, {gone}."
+            f"{skipped.trouble}. Fix it. If it is gone for good, {gone}."
         )
     if target is None:
         return ""

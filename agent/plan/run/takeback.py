@@ -13,7 +13,7 @@ from agent.plan.run.upgrades import way_back
 from agent.plan.snapshot import Member
 from agent.releases.version import Version
 
-_MEND = "Mend the cause and run `agentctl retry`, or set spec.version to a release that works."
+_MEND = "Fix the cause and run `agentctl retry`, or set spec.version to a release that works."
 
 
 def system_fault(rollout: Rollout) -> str:
@@ -79,7 +79,7 @@ def _refusal(rollout: Rollout) -> str:
         )
     # A controller's Node or API server may be down while its etcd member is not, but that cannot be known here.
     if ill := next((each for each in snapshot.controllers if each.trouble), None):
-        return f"etcd could lose its quorum, since {ill.name} is down ({ill.trouble}). Mend it, then run {by_hand}."
+        return f"etcd could lose its quorum, since {ill.name} is down ({ill.trouble}). Fix it, then run {by_hand}."
     if len(kept) > 1:
         return f"They have kept different versions. Run {by_hand}."
     if goal.paused or goal.requests.abort or any(each.name in goal.requests.skip for each in moved):

@@ -194,7 +194,7 @@ def _towards_order(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns)
     hooks = host.status.drain_hooks
     if hooks and hooks.id == slot.id and hooks.failure:
         failure = (
-            f"{slot.host}: {hooks.failure.rstrip('.')}. {_UNTOUCHED} Mend that, then run `agentctl retry`."
+            f"{slot.host}: {hooks.failure.rstrip('.')}. {_UNTOUCHED} Fix that, then run `agentctl retry`."
         )
         return _close(slot, host, snapshot, "a hook failed", failure)
     if delay := vacating(slot, member, snapshot, turns.rollout.spec.drain):
