@@ -162,8 +162,8 @@ def _trouble(seen: HostStatus, has_slot: bool) -> str:
         return f"is {seen.state}"
     if seen.state is State.NO_AGENT:
         return "has no agent"
-    # A host in its slot is meant to be down.
-    if not seen.healthy and not has_slot:
+    # A host in its slot is meant to be down, and its k0s may finish starting just after.
+    if not (seen.healthy or has_slot or seen.starting):
         return "is not healthy"
     return next((f"has a fault ({each})" for each in faults(seen, now())), "")
 

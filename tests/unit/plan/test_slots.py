@@ -8,6 +8,7 @@ from agent.api.errors import AgentError
 from agent.api.meta import NAMESPACE
 from agent.api.slots import LEASE_NAME, SLOTS_ANNOTATION
 from agent.api.waits import Code
+from agent.cli.cluster.hostrows import host_rows
 from tests.sim.cluster import NEW, OLD, Cluster
 from tests.sim.forks import fork
 
@@ -248,6 +249,8 @@ def test_a_k0s_that_is_still_starting_holds_no_turn_and_holds_the_end_of_the_run
     cluster.settle()
     assert (cluster["w3"].version, cluster.status.phase) == (NEW, "Rolling")
     assert cluster.waits == [(Code.VERIFYING, "w2")]
+    (row,) = host_rows([cluster.host("w2")], [cluster.upgrade()], ())
+    assert (row.healthy, row.trouble) == (False, "")
 
     cluster.machines["w2"] = agent
     assert cluster.settle().status.phase == "Complete"
