@@ -11,7 +11,7 @@ from agent.api.host import DirectorySet, DirectoryStatus
 from agent.api.upgrade import Directory
 from agent.config import Config
 from agent.host.act import hooks
-from agent.host.act.directories import in_place, mkdir, provide
+from agent.host.act.directories import in_place, provide
 from agent.host.init.procfs import read_stat
 from tests.lab.base import wait_for
 
@@ -154,7 +154,7 @@ def test_a_crash_never_leaves_a_directory_with_the_wrong_owner(root, config, mon
 @pytest.mark.parametrize("has_renameat2", [True, False])
 def test_a_directory_that_appears_meanwhile_is_not_replaced(root, config, monkeypatch, has_renameat2):
     if not has_renameat2:
-        monkeypatch.setattr(mkdir.ctypes, "CDLL", lambda _: None)
+        monkeypatch.setattr("ctypes.CDLL", lambda _: None)
     monkeypatch.setattr(os, "fsync", lambda _: (root / "a").mkdir(0o700, exist_ok=True))
 
     assert provide(wanted(root / "a/b"), config).ready

@@ -43,7 +43,11 @@ class Router(httpx.BaseTransport):
             proxy = self._proxy(url) if url else None
             if (url, secure) not in self._transports:
                 # For plain http, one that trusts nobody spares loading the system's certificates.
-                tls = self._tls if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+                tls = (
+                    self._tls
+                    if secure or self._settings.ca_files
+                    else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+                )
                 self._transports[url, secure] = httpx.HTTPTransport(verify=tls, proxy=proxy)
         except (ValueError, ImportError, httpx.InvalidURL):
             # The error's own text may hold the proxy's password.
