@@ -107,5 +107,7 @@ class Onlooker:
         connection = self._connect()
         connection.request("GET", f"{path}?watch=true&timeoutSeconds=86400")
         with contextlib.suppress(OSError, http.client.HTTPException):
-            for line in connection.getresponse():
+            response = connection.getresponse()
+            # A lab with no agent has no Hosts.
+            for line in response if response.status == 200 else ():
                 self._seen.append((time.monotonic(), path, json.loads(line)["object"]))
