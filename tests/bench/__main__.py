@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import sys
+import traceback
 from pathlib import Path
 
 from agent.releases.version import Version
@@ -54,22 +55,32 @@ def _options():
     return options
 
 
+def _save(samples):
+    SAMPLES.write_text(json.dumps(samples, indent=1) + "\n")
+    (BUILD / "bench.json").write_text(json.dumps(figures.values(samples), indent=1) + "\n")
+
+
 def main():
     options = _options()
     BUILD.mkdir(exist_ok=True)
     samples = json.loads(SAMPLES.read_text()) if options.parts and SAMPLES.exists() else {}
-    try:
-        for part in options.parts or PARTS:
-            fresh = {}
+    _save(samples)
+    failed = []
+    for part in options.parts or PARTS:
+        fresh = {}
+        try:
             for name, value in PARTS[part](options):
                 say(f"{name}: {value:.4g}")
                 fresh.setdefault(name, []).append(value)
                 samples |= fresh
-    finally:
-        SAMPLES.write_text(json.dumps(samples, indent=1) + "\n")
-        (BUILD / "bench.json").write_text(json.dumps(figures.values(samples), indent=1) + "\n")
+                _save(samples)
+        except Exception:
+            # The whole run takes hours, so the other parts go on.
+            traceback.print_exc()
+            failed.append(part)
     print(f"{options.old} to {options.new}, {'real k0s' if options.k0s else 'the stand-in'}.")
     print(figures.table(samples))
+    return f"These parts failed, and lack samples: {', '.join(failed)}" if failed else 0
 
 
 if __name__ == "__main__":
