@@ -110,12 +110,12 @@ def _serve(args: argparse.Namespace) -> int:
 
 def _stay_small() -> None:
     """For the daemon's process, before it loads anything else."""
-    from agent.formats.documents import parse_in_children
-
-    parse_in_children()
     # httpcore and shutil load these if they can, and the daemon uses none.
     for name in ("anyio", "trio", "bz2", "lzma"):
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+    from agent.formats.documents import parse_in_children
+
+    parse_in_children()
 
 
 def _serve_hooks(args: argparse.Namespace) -> int:

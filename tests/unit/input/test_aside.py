@@ -63,4 +63,5 @@ print(*{name.partition(".")[0] for name, module in sys.modules.items() if module
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
 
     heavy = {"ruamel", "rich", "click", "anyio", "grpc", "cryptography", "pyroute2", "ctypes", "tomllib"}
+    heavy |= {"bz2", "lzma"}
     assert "httpx" in loaded.split() and not heavy.intersection(loaded.split())
