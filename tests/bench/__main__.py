@@ -4,6 +4,8 @@ import argparse
 import json
 import os
 import sys
+import time
+import timeit
 import traceback
 from pathlib import Path
 
@@ -60,6 +62,16 @@ def _save(samples):
     (BUILD / "bench.json").write_text(json.dumps(figures.values(samples), indent=1) + "\n")
 
 
+def _gauged(part, options):
+    """A part's samples, and between them the time of a fixed loop, which shows whether the machine kept its speed."""
+    due = 0
+    for sample in PARTS[part](options):
+        yield sample
+        if time.monotonic() > due:
+            yield f"loop_s_{part}", timeit.timeit("sum(range(10**7))", timer=time.thread_time, number=1)
+            due = time.monotonic() + 60
+
+
 def main():
     options = _options()
     BUILD.mkdir(exist_ok=True)
@@ -69,7 +81,7 @@ def main():
     for part in options.parts or PARTS:
         fresh = {}
         try:
-            for name, value in PARTS[part](options):
+            for name, value in _gauged(part, options):
                 say(f"{name}: {value:.4g}")
                 fresh.setdefault(name, []).append(value)
                 samples |= fresh

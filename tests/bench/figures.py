@@ -9,7 +9,7 @@ class Figure:
     name: str
     # None for a figure that is only there to compare with.
     target: float | None
-    # The samples whose median it is, and those by whose median that is divided.
+    # The samples whose median it is, and those by which they are divided first.
     of: str
     over: str = ""
     at_least: bool = False
@@ -20,14 +20,17 @@ class Figure:
         """None unless all that it needs was measured."""
         if not all(samples.get(name) for name in filter(None, (self.of, self.over))):
             return None
-        return (max if self.worst else median)(samples[self.of]) / (
-            median(samples[self.over]) if self.over else 1
-        )
+        return (max if self.worst else median)(self._each(samples))
 
     def spread(self, samples):
-        """The least and the most that any choice of samples gives."""
+        return min(self._each(samples)), max(self._each(samples))
+
+    def _each(self, samples):
+        """Two sides are measured by turns, and compared round by round, since a machine's speed can drift."""
         of, over = samples[self.of], samples[self.over] if self.over else [1]
-        return min(of) / max(over), max(of) / min(over)
+        if len(of) != len(over):
+            return [one / other for one in of for other in over]
+        return [one / other for one, other in zip(of, over, strict=True)]
 
     def verdict(self, value):
         if self.target is None:

@@ -5,8 +5,8 @@ from tests.bench.fleet import Worker
 from tests.sim.cluster import NEW, OLD, Cluster
 
 
-def test_a_ratio_is_of_medians():
-    assert values({"rollout_s": [30, 12, 11], "floor_s": [10, 1, 10]}) == {"rollout_vs_floor": 1.2}
+def test_a_machine_that_slows_down_in_the_second_round_does_not_turn_a_ratio():
+    assert values({"k0sctl_s": [40, 100, 100], "agent_s": [80, 80, 200]}) == {"k0sctl_vs_agent": 0.5}
 
 
 def test_a_peer_that_was_not_measured_is_left_out():
@@ -20,8 +20,8 @@ def test_one_sample_that_loses_requests_is_not_hidden_by_a_median():
 def test_the_table_gives_the_spread_and_names_a_miss():
     rows = table({"agent_s": [40, 60], "autopilot_s": [120], "k0sctl_s": [120]}).splitlines()
 
-    assert " ".join(rows[1].split()) == "autopilot_vs_agent 2.4 2 to 3 >= 3, missed"
-    assert " ".join(rows[2].split()) == "k0sctl_vs_agent 2.4 2 to 3 >= 1"
+    assert " ".join(rows[1].split()) == "autopilot_vs_agent 2.5 2 to 3 >= 3, missed"
+    assert " ".join(rows[2].split()) == "k0sctl_vs_agent 2.5 2 to 3 >= 1"
 
 
 def test_a_worker_of_the_simulated_fleet_takes_its_turn():
