@@ -62,6 +62,8 @@ def _pods(slot: Slot, snapshot: Snapshot, policy: Drain) -> Delay | None:
         return Delay(Code.DRAINING, left, left, remedy)
     left = drain.describe(pods, snapshot.workloads)
     remedy = "Make room for them on other Nodes, or relax their disruption budgets"
+    if all(pod.metadata.deletion_timestamp for pod in pods):
+        remedy = "If they do not end, look at their finalizers and the kubelet, or set drain.skipWaitForDeleteTimeout"
     refusals = (
         (pod, snapshot.refusals.get(write_key(POD, pod.metadata.namespace, pod.name))) for pod in pods
     )

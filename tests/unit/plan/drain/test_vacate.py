@@ -76,6 +76,7 @@ def test_a_pod_that_does_not_end_is_given_up_on_if_asked(cluster):
     cluster.api.put(kinds.POD, "a", {"metadata": {"deletionTimestamp": cluster.api.now}}, NAMESPACE)
 
     assert cluster.drain(skipWaitForDeleteTimeout="1m").wait(59).waits == [("Draining", "w1")]
+    assert "finalizers" in cluster.status.waits[0].remedy
     assert cluster.wait(1).status.phase == "Complete"
 
 
