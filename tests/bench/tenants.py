@@ -1,5 +1,6 @@
 """The pods of the simulated fleet. They go straight into etcd, which takes seconds and not many minutes."""
 
+import asyncio
 import base64
 import itertools
 import json
@@ -71,7 +72,7 @@ def _pod(owner, node):
 class Tenants:
     def __init__(self, plane, fleet):
         self._plane, self._fleet, self._etcd = plane, fleet, plane.etcd()
-        self._owners, self._random = {}, random.Random(0)
+        self._owners, self._random, self._terminating = {}, random.Random(0), set()
         # The version that the run leads to.
         self.target = ""
 
@@ -92,15 +93,24 @@ class Tenants:
         """On a Node that is done, as the soft taint would have it."""
         ((key, value),) = MOVES.items()
         async for change, raw in events(self._plane.connect(), f"/api/v1/pods?labelSelector={key}={value}"):
+            metadata = json.loads(bytes(raw))["metadata"]
+            if change == "MODIFIED" and metadata.get("deletionTimestamp"):
+                self._terminating.add(metadata["name"])
+                self._fleet.tasks.create_task(self._finish(metadata["name"]))
             if change == "DELETED":
+                self._terminating.discard(metadata["name"])
                 workers = self._fleet.workers
                 free = [name for name in workers if name not in self._fleet.cordoned]
                 place = self._random.choice(
                     [name for name in free if workers[name].version == self.target] or free
                 )
-                await self._store(
-                    [_pod(self._owners[json.loads(bytes(raw))["metadata"]["labels"]["app"]], place)]
-                )
+                await self._store([_pod(self._owners[metadata["labels"]["app"]], place)])
+
+    async def _finish(self, name):
+        """As a kubelet would. An eviction whose sender is killed can leave the pod terminating."""
+        await asyncio.sleep(5)
+        if name in self._terminating:
+            await self._fleet.admin.ask("DELETE", f"/api/v1/namespaces/default/pods/{name}")
 
     async def _store(self, objects):
         def put(item):
