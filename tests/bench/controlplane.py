@@ -28,7 +28,13 @@ class Connection:
     async def ask(self, method, path, body=None):
         """The status and the body."""
         async with self._turn:
-            status, headers = await self._send(method, path, body)
+            try:
+                status, headers = await self._send(method, path, body)
+            except (asyncio.IncompleteReadError, ConnectionError):
+                # The server closes a connection that has been idle, and may do so just as it is used.
+                self._streams[1].close()
+                self._streams = None
+                status, headers = await self._send(method, path, body)
             if "content-length" in headers:
                 return status, await self._streams[0].readexactly(int(headers["content-length"]))
             return status, b"".join([chunk async for chunk in self._chunks()])
