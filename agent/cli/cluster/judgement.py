@@ -108,6 +108,7 @@ class Judgement:
     def troubles(self) -> list[str]:
         return [
             *(["there is no coordinator"] if self.unled else []),
+            *([] if self.rows else ["no host is known"]),
             *(f"Upgrade {each.upgrade.name} {each.trouble}" for each in self.upgrades if each.trouble),
             *(f"{row.name} {row.trouble}" for row in self.rows if row.trouble),
         ]

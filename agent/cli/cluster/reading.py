@@ -8,11 +8,14 @@ from msgspec.structs import replace
 
 from agent.api.core import Lease, Node
 from agent.api.errors import AgentError
-from agent.api.host import Host
+from agent.api.host import Host, HostStatus
 from agent.api.kinds import LEASE, NODE
+from agent.api.meta import Metadata
 from agent.cli.cluster.access import Cluster, coordinator_problem
 from agent.cli.cluster.judgement import Judgement, judge
 from agent.cli.output import now
+from agent.kube.client import ignoring
+from agent.plan.hosts.inventory import unlisted
 from agent.plan.hosts.silence import CONTRADICTED_AFTER, unheard
 from agent.plan.snapshot import Snapshot
 
@@ -34,7 +37,20 @@ def judged(cluster: Cluster, name: str | None = None) -> Judgement:
 
 def _judged(cluster: Cluster, name: str | None) -> Judgement:
     hosts, upgrades, lease = cluster.hosts(), cluster.upgrades(name), cluster.lease()
-    return judge(believed(cluster, hosts, lease), upgrades, lease)
+    return judge([*believed(cluster, hosts, lease), *_unlisted(cluster, hosts, lease)], upgrades, lease)
+
+
+def _unlisted(cluster: Cluster, hosts: list[Host], lease: Lease) -> list[Host]:
+    """The Hosts that a coordinator has yet to make, or is not allowed to. Their machines count all the same."""
+    nodes: dict[str, Node] = {}
+    with ignoring(403):
+        nodes = {each.name: each for each in cluster.client.list(NODE)}
+    snapshot = Snapshot(now(), lease, hosts={each.name: each for each in hosts}, nodes=nodes)
+    status = HostStatus(message="It has no Host yet. If that lasts, see the coordinator's log.")
+    return [
+        Host(metadata=Metadata(name=name), spec=spec, status=status)
+        for name, spec in unlisted(snapshot).items()
+    ]
 
 
 def believed(cluster: Cluster, hosts: list[Host], lease: Lease) -> list[Host]:

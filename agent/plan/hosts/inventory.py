@@ -35,10 +35,18 @@ def _wanted(snapshot: Snapshot) -> dict[str, bool]:
     return wanted | {name: False for name in snapshot.nodes if name not in snapshot.left_out}
 
 
+def unlisted(snapshot: Snapshot) -> dict[str, HostSpec]:
+    """The machines that lack a Host, and the spec that each would get."""
+    return {
+        name: HostSpec(controller=controller)
+        for name, controller in _wanted(snapshot).items()
+        if name not in snapshot.hosts
+    }
+
+
 def missing_hosts(snapshot: Snapshot) -> Iterator[Write]:
-    for name, controller in _wanted(snapshot).items():
-        if name not in snapshot.hosts:
-            yield create(HOST, NAMESPACE, name, {"spec": to_json(HostSpec(controller=controller))})
+    for name, spec in unlisted(snapshot).items():
+        yield create(HOST, NAMESPACE, name, {"spec": to_json(spec)})
 
 
 def stale_hosts(snapshot: Snapshot) -> Iterator[Write]:

@@ -146,3 +146,29 @@ def test_a_fault_of_a_healthy_host_is_in_the_headline(api, agentctl):
     done = agentctl("status", "--cluster")
 
     assert (done.status, "w1 has a fault (the disk is full" in done.out.splitlines()[0]) == (1, True)
+
+
+def test_a_cluster_in_which_no_host_is_known_is_not_called_well(api, agentctl):
+    api.objects["hosts"].clear()
+    api.objects["nodes"].clear()
+
+    done = agentctl("status", "--cluster")
+
+    assert (done.status, done.out.splitlines()[0].split(None, 1)[1]) == (1, "no host is known")
+
+
+def test_a_machine_that_has_no_host_yet_counts_as_one_with_no_agent(api, agentctl):
+    api.host("c1", etcd={"member": "c1", "leader": True, "members": ["c1", "c9"]})
+    api.put("nodes", "w9", {})
+    api.put("nodes", "windows", {"metadata": {"labels": {"kubernetes.io/os": "windows"}}})
+
+    done = agentctl("status", "--cluster", "-o", "json")
+
+    assert (done.status, done.json()["troubles"]) == (1, ["c9 has no agent", "w9 has no agent"])
+    assert {row["name"]: row["role"] for row in done.json()["hosts"]}["c9"] == "controller"
+
+
+def test_a_reader_who_may_not_list_nodes_is_told_of_the_hosts(api, agentctl):
+    api.forbidden.add("nodes")
+
+    assert agentctl("status", "--cluster").status == 0
