@@ -12,7 +12,7 @@ from agent.api.host import Host, HostStatus
 from agent.api.kinds import LEASE, NODE
 from agent.api.meta import Metadata
 from agent.cli.cluster.access import Cluster, coordinator_problem
-from agent.cli.cluster.judgement import Judgement, judge
+from agent.cli.cluster.judgement import Judgement, judge, standing_of
 from agent.cli.output import now
 from agent.kube.client import ignoring
 from agent.plan.hosts.inventory import unlisted
@@ -27,16 +27,12 @@ _CONTROLLER_LEASE = "k0s-ctrl-"
 
 def judged(cluster: Cluster, name: str | None = None) -> Judgement:
     """With every Upgrade, or only the one of that name."""
-    for _ in range(_PAUSES):
-        found = _judged(cluster, name)
-        if found.unled or all(each.attended for each in found.upgrades):
-            return found
+    for pauses in range(_PAUSES + 1):
+        hosts, upgrades, lease = cluster.hosts(), cluster.upgrades(name), cluster.lease()
+        unled = coordinator_problem(lease)
+        if pauses == _PAUSES or unled or all(standing_of(each, hosts, unled).attended for each in upgrades):
+            break
         time.sleep(_PAUSE)
-    return _judged(cluster, name)
-
-
-def _judged(cluster: Cluster, name: str | None) -> Judgement:
-    hosts, upgrades, lease = cluster.hosts(), cluster.upgrades(name), cluster.lease()
     return judge([*believed(cluster, hosts, lease), *_unlisted(cluster, hosts, lease)], upgrades, lease)
 
 
