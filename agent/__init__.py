@@ -2,10 +2,7 @@
 
 import sys
 
-from agent.compat import finder
-
 __version__ = "0.2.0"
 
-finder.install()
 # httpx loads its own command line if click and rich are installed, which takes 6 MiB and a tenth of a second.
 sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]

@@ -3,7 +3,6 @@
 import pytest
 
 from agent.api.configpatch import same
-from agent.compat import positions
 from agent.formats.documents import convert, load_documents, load_written, read_text
 from agent.host.act.configfile import patched_text
 from agent.host.act.configfile.edit import edited
@@ -48,14 +47,3 @@ def test_a_typed_field_takes_the_number_or_its_spelling():
 
     assert convert(written, dict[str, int], "f") == {"a": 31}
     assert convert(written, dict[str, str], "f") == {"a": "0X1F"}
-
-
-def test_the_released_reader_of_positions_still_works():
-    root = positions.read_tree("on: 0X1F\n---\n[")
-    ((key, child),) = root.entries()
-
-    assert (positions.key_name(key), child.start, child.end, child.value) == ("true", 4, 8, 31)
-    assert list(root.walk()) == [root, key, child]
-    assert (positions.read_tree(""), positions.plain_value("0750")) == (None, 488)
-    with pytest.raises(ValueError, match="line 1"):
-        positions.read_tree("a: *lost")

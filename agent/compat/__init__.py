@@ -1,1 +1,0 @@
-"""Keeps released imports working. The product itself uses nothing here but the finder."""
