@@ -10,9 +10,9 @@ from agent.clusterapi.leave import due, may_restart
 from agent.clusterapi.objects import Machine
 from agent.clusterapi.settings import Aim
 from agent.clusterapi.view import UPGRADE_NAME, View
-from agent.plan.run.rollout import node_agrees
-from agent.plan.snapshot import Member
 from agent.releases.version import Version
+from agent.rollout.cluster.snapshot import Member
+from agent.rollout.executor.rollout import node_agrees
 
 # How long a group keeps the Upgrade while Cluster API has yet to ask for its next Machine.
 BETWEEN_MACHINES = timedelta(minutes=1)

@@ -3,7 +3,7 @@
 from agent.clusterapi.objects import Group, Machine
 from agent.clusterapi.versions import agree, k0s_version
 from agent.clusterapi.view import View
-from agent.plan.snapshot import Member
+from agent.rollout.cluster.snapshot import Member
 
 
 def may_restart(view: View, group: Group, version: str) -> tuple[str, ...]:

@@ -7,8 +7,8 @@ from functools import cached_property
 from agent.api.upgrade import Phase, Upgrade
 from agent.clusterapi.objects import PAUSED, Group, Machine, Owner
 from agent.clusterapi.versions import agree
-from agent.plan.hosts.selection import GROUP_ANNOTATION, names_of
-from agent.plan.snapshot import Member
+from agent.rollout.cluster.selection import GROUP_ANNOTATION, names_of
+from agent.rollout.cluster.snapshot import Member
 
 # One Upgrade serves all the groups of a cluster in turn, so a release that failed in one is known to the next.
 UPGRADE_NAME = "cluster-api"

@@ -15,8 +15,8 @@ from agent.clusterapi.view import UPGRADE_NAME
 from agent.formats.documents import load_documents
 from agent.kube.client import ApiError, Client
 from agent.kube.kubeconfig import parse_kubeconfig
-from agent.plan.hosts.selection import GROUP_ANNOTATION
-from agent.plan.snapshot import Member
+from agent.rollout.cluster.selection import GROUP_ANNOTATION
+from agent.rollout.cluster.snapshot import Member
 
 _MANAGER = f"{MANAGER}-cluster-api"
 # Whoever can write the Secret must not have the extension run a program, or send its own token away.

@@ -2,10 +2,10 @@
 
 import time
 
-from agent.plan.decide import decide_turns
-from agent.plan.focus import Focus
-from agent.plan.snapshot import Snapshot
-from agent.plan.writes import Write
+from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.cluster.writes import Write
+from agent.rollout.decide import decide_turns
+from agent.rollout.focus import Focus
 
 # With fewer hosts a whole decision takes a few milliseconds.
 LARGE = 50

@@ -11,7 +11,7 @@ from agent.api.core import Lease
 from agent.api.kinds import LEASE
 from agent.api.meta import NAMESPACE
 from agent.api.slots import LEASE_NAME
-from agent.plan.writes import Write, create, patch
+from agent.rollout.cluster.writes import Write, create, patch
 
 DURATION = 15
 RENEW_EVERY = 5

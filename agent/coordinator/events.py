@@ -11,7 +11,7 @@ from agent.api.kinds import EVENT, UPGRADE
 from agent.api.meta import API_VERSION, MANAGER, Json
 from agent.api.upgrade import Upgrade
 from agent.kube.client import Client, Unreachable
-from agent.plan.writes import Note
+from agent.rollout.cluster.writes import Note
 
 log = logging.getLogger(__name__)
 

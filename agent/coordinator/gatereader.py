@@ -13,8 +13,8 @@ from agent.api.meta import Data, Json, Object
 from agent.api.upgrade import Gate, PrometheusGate, ResourceGate
 from agent.kube.client import Client, ignoring
 from agent.loop import Loop
-from agent.plan.gates.usergates import judge_answer, judge_objects, quoted
-from agent.plan.snapshot import GateReading, TurnsEnded
+from agent.rollout.cluster.snapshot import GateReading, TurnsEnded
+from agent.rollout.executor.usergates import judge_answer, judge_objects, quoted
 
 TIMEOUT = 10.0
 READ_EVERY = 5.0

@@ -7,7 +7,7 @@ from agent.api.kinds import CRD, NAMESPACE_KIND
 from agent.api.meta import GROUP, NAMESPACE
 from agent.api.schema import crds
 from agent.kube.client import Client, ignoring
-from agent.plan.writes import OURS
+from agent.rollout.cluster.writes import OURS
 
 VERSION_ANNOTATION = f"{GROUP}/agent-version"
 

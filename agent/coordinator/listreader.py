@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from agent.api.errors import AgentError
 from agent.api.upgrade import Release
 from agent.loop import Loop
-from agent.plan.snapshot import Listing
+from agent.rollout.cluster.snapshot import Listing
 
 # The daemon gives it, since the proxy, the CAs and the logins are the host's.
 Read = Callable[[str], tuple[Release, ...]]

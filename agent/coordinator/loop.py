@@ -25,8 +25,8 @@ from agent.coordinator.writer import MOST_UNDER_WAY, Writer
 from agent.kube.cache import Cache
 from agent.kube.client import Client
 from agent.loop import Loop
-from agent.plan.snapshot import Snapshot
-from agent.plan.writes import Write, write_key
+from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.cluster.writes import Write, write_key
 
 log = logging.getLogger(__name__)
 

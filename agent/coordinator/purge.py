@@ -13,11 +13,11 @@ from agent.api.slots import CORDON_ANNOTATION, LEASE_NAME, read_ledger
 from agent.api.units import some
 from agent.coordinator.election import DURATION, RENEW_EVERY
 from agent.kube.client import Client, ignoring
-from agent.plan.drain.taints import tainting
-from agent.plan.gates.neighbours import kured_writes, scale_down_restored
-from agent.plan.snapshot import Snapshot
 from agent.releases import workerconfig
 from agent.releases.version import Minor
+from agent.rollout.cluster.neighbours import kured_writes, scale_down_restored
+from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.taints import tainting
 
 _OURS = f"{MANAGED_BY}={MANAGER}"
 # What k0s has taken over carries its stack label, and is no longer ours.

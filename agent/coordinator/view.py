@@ -21,18 +21,18 @@ from agent.kube.cache import Cache
 from agent.kube.client import Client
 from agent.kube.systemwatch import SystemWatch
 from agent.kube.upgraders import armed_upgraders
-from agent.plan.decide import needs_workloads
-from agent.plan.gates.usergates import gates_to_read
-from agent.plan.hosts.claims import bounded
-from agent.plan.hosts.selection import names_of
-from agent.plan.hosts.silence import last_heard
-from agent.plan.podindex import PodIndex
-from agent.plan.run import bridge, clusterconfig
-from agent.plan.run.follow import lists_to_read
-from agent.plan.snapshot import Member, Snapshot, System, Workloads
-from agent.plan.writes import OURS
 from agent.releases import workerconfig
 from agent.releases.version import Minor
+from agent.rollout.cluster.claims import bounded
+from agent.rollout.cluster.podindex import PodIndex
+from agent.rollout.cluster.selection import names_of
+from agent.rollout.cluster.silence import last_heard
+from agent.rollout.cluster.snapshot import Member, Snapshot, System, Workloads
+from agent.rollout.cluster.writes import OURS
+from agent.rollout.decide import needs_workloads
+from agent.rollout.executor import bridge, clusterconfig
+from agent.rollout.executor.usergates import gates_to_read
+from agent.rollout.intent.follow import lists_to_read
 
 T = TypeVar("T", bound=Object)
 

@@ -13,8 +13,8 @@ from agent.coordinator.events import Events
 from agent.kube.background import in_background
 from agent.kube.cache import Cache
 from agent.kube.client import ApiError, Client, decode
-from agent.plan.snapshot import Refusal
-from agent.plan.writes import Note, Write
+from agent.rollout.cluster.snapshot import Refusal
+from agent.rollout.cluster.writes import Note, Write
 
 log = logging.getLogger(__name__)
 

@@ -22,8 +22,8 @@ from agent.api.errors import AgentError
 from agent.api.host import Report, Result, State, Upkeep
 from agent.api.upgrade import Phase, Upgrade
 from agent.api.waits import Code, Wait
-from agent.plan.snapshot import Snapshot
 from agent.releases.version import Version
+from agent.rollout.cluster.snapshot import Snapshot
 
 # For each reason, so that no cluster, however large or broken, can give a metric unbounded labels.
 MOST_NAMED_HOSTS = 50

@@ -6,7 +6,7 @@ metadata:
   labels:
     app.kubernetes.io/managed-by: k0s-agent
   annotations:
-    k0s-agent.dev/agent-version: "0.2.0"
+    k0s-agent.dev/agent-version: "0.3.0"
 spec:
   group: k0s-agent.dev
   scope: Cluster

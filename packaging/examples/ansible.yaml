@@ -4,7 +4,7 @@
   hosts: all
   become: true
   vars:
-    version: 0.2.0
+    version: 0.3.0
     machine: "{{ ansible_facts['architecture'] }}"
     arch: "{{ {'x86_64': 'amd64', 'aarch64': 'arm64'}[machine] }}"
     is_debian: "{{ ansible_facts['os_family'] == 'Debian' }}"

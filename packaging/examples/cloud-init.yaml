@@ -6,7 +6,7 @@ runcmd:
     (
       set -eu
       url=https://mirror.example/k0s-agent
-      version=0.2.0
+      version=0.3.0
       case $(uname -m) in
         x86_64) arch=amd64 sha256=SHA256_OF_THE_AMD64_TARBALL ;;
         aarch64) arch=arm64 sha256=SHA256_OF_THE_ARM64_TARBALL ;;

@@ -21,14 +21,14 @@ spec:
             # k0sctl fills in variables from its own environment, so the shell gets none here.
             - |
               set -e
-              /opt/k0s-agent/current/bin/k0s-agent --version 2>/dev/null | grep -qx 'k0s-agent 0.2.0' && exit
+              /opt/k0s-agent/current/bin/k0s-agent --version 2>/dev/null | grep -qx 'k0s-agent 0.3.0' && exit
               rm -rf k0s-agent-download
               mkdir k0s-agent-download
               cd k0s-agent-download
-              curl -fsSL --retry 5 -o agent.tar.gz https://mirror.example/k0s-agent/k0s-agent-0.2.0-linux-amd64.tar.gz
+              curl -fsSL --retry 5 -o agent.tar.gz https://mirror.example/k0s-agent/k0s-agent-0.3.0-linux-amd64.tar.gz
               echo 'SHA256_OF_THE_AMD64_TARBALL  agent.tar.gz' | sha256sum -c -
               tar -xzf agent.tar.gz
-              sh k0s-agent-0.2.0/install.sh
+              sh k0s-agent-0.3.0/install.sh
               rm -rf ../k0s-agent-download
     - role: worker
       ssh: {address: 192.0.2.20, user: root}

@@ -11,7 +11,7 @@ from agent.api.slots import SLOTS_ANNOTATION, Ledger, Slot
 from agent.api.upgrade import Condition, Following, Phase, Run, Upgrade, UpgradeSpec, UpgradeStatus
 from agent.api.waits import Code, Wait
 from agent.metrics.readings import Readings
-from agent.plan.snapshot import Snapshot
+from agent.rollout.cluster.snapshot import Snapshot
 
 OLD = "v1.33.4+k0s.0"
 NEW = "v1.34.3+k0s.0"

@@ -7,7 +7,7 @@ import msgspec
 
 from agent.api import kinds
 from agent.api.meta import to_json
-from agent.plan.writes import Write, write_key
+from agent.rollout.cluster.writes import Write, write_key
 from tests.sim.forks import fork
 
 _WITH_STATUS = (kinds.UPGRADE.name, kinds.HOST.name)

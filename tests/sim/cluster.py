@@ -10,11 +10,11 @@ from agent.api.host import Role
 from agent.api.meta import NAMESPACE
 from agent.api.requests import RELEASED_ANNOTATION, REQUESTS_ANNOTATION, asked
 from agent.api.slots import LEASE_NAME, read_ledger
-from agent.plan.decide import decide_turns, needs_workloads
-from agent.plan.gates.usergates import gates_to_read
-from agent.plan.hosts.claims import bounded
-from agent.plan.run.upgrades import Goal
-from agent.plan.snapshot import GateReading, Refusal, Snapshot, Workloads
+from agent.rollout.cluster.claims import bounded
+from agent.rollout.cluster.snapshot import GateReading, Refusal, Snapshot, Workloads
+from agent.rollout.decide import decide_turns, needs_workloads
+from agent.rollout.executor.usergates import gates_to_read
+from agent.rollout.intent.goal import Goal
 from tests.sim import focus
 from tests.sim.api import Api
 from tests.sim.computer import NEW_ETCD, OLD_ETCD

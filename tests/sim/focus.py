@@ -4,7 +4,7 @@ import json
 
 from agent.api.kinds import LEASE
 from agent.api.slots import SLOTS_ANNOTATION
-from agent.plan.focus import Focus
+from agent.rollout.focus import Focus
 from tests.sim.violation import require
 
 

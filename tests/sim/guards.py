@@ -8,16 +8,18 @@ from msgspec.structs import replace
 
 from agent.host.decide import legs, orders, verdict
 from agent.host.decide.orders import Answer
-from agent.plan import decide, writes
-from agent.plan.drain import sequence
-from agent.plan.gates import conditions
-from agent.plan.report import status
-from agent.plan.report import verdict as readiness
-from agent.plan.run import faults, upgrades
-from agent.plan.run.rollout import Rollout
-from agent.plan.slots import protocol, turns
-from agent.plan.slots.turns import Turns
-from agent.plan.snapshot import Snapshot
+from agent.rollout import decide
+from agent.rollout.cluster import writes
+from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.drain import sequence
+from agent.rollout.executor import faults
+from agent.rollout.executor import gates as conditions
+from agent.rollout.executor.rollout import Rollout
+from agent.rollout.intent import goal as upgrades
+from agent.rollout.report import status
+from agent.rollout.report import verdict as readiness
+from agent.rollout.slots import protocol, turns
+from agent.rollout.slots.turns import Turns
 from tests.sim.schedule import SEEDS_PER_FAMILY, SEEDS_PER_SCENARIO, forget, play
 from tests.sim.violation import Violation
 

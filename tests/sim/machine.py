@@ -22,7 +22,7 @@ from agent.host.state.memory import Memory
 from agent.host.state.observation import Child, Cluster, Files, K0s, Observation, Running
 from agent.host.state.switch import Effect, Facts
 from agent.host.work import reboot, restart
-from agent.plan.writes import Write, create, patch
+from agent.rollout.cluster.writes import Write, create, patch
 from tests.sim import upkeep
 from tests.sim.children import result_of
 from tests.sim.computer import Computer

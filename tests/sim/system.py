@@ -9,7 +9,7 @@ from agent.api import kinds
 from agent.api.core import Pod, PodOwner, StackWorkload
 from agent.api.host import AgentInfo, ImageList, ImageStatus, Program
 from agent.api.upgrade import SystemImages
-from agent.plan.snapshot import System
+from agent.rollout.cluster.snapshot import System
 from tests.sim.cluster import OLD, Cluster
 
 _OWNER = {"kind": "DaemonSet", "name": "kube-proxy", "uid": "kube-proxy", "controller": True}

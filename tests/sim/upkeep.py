@@ -9,9 +9,9 @@ from agent.api.host import Upkeep
 from agent.api.meta import digest
 from agent.api.profiles import lacking, profiles_in
 from agent.api.units import moment
-from agent.plan.run.oldprofiles import KUBELET, served
 from agent.releases.version import Version
 from agent.releases.workerconfig import NAMESPACE, config_map_name
+from agent.rollout.intent.oldprofiles import KUBELET, served
 from tests.sim.violation import require
 
 USUAL, RAISED = {"maxPods": 110}, {"maxPods": 200}

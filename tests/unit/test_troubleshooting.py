@@ -8,7 +8,7 @@ import pytest
 
 from agent.api.waits import Code
 from agent.host.checks import CHECKS
-from agent.plan.run.faults import FAULTS
+from agent.rollout.executor.faults import FAULTS
 
 ROOT = Path(__file__).parents[2]
 PAGE = ROOT / "docs/troubleshooting.md"

@@ -26,8 +26,8 @@ from agent.cli.cluster.reading import believed
 from agent.cli.cluster.timeleft import time_left
 from agent.cli.cluster.why import after_a_halt
 from agent.cli.output import FAILED, note, now, say, say_objects
-from agent.plan.report.k0sctl import k0sctl_changes
-from agent.plan.run.upgrades import asked_for, inputs_hash
+from agent.rollout.forecast.k0sctl import k0sctl_changes
+from agent.rollout.intent.goal import asked_for, inputs_hash
 
 POLL = 0.5
 API_PATIENCE = 30 * 60.0

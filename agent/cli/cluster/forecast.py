@@ -19,11 +19,11 @@ from agent.cli.cluster.deprecations import Usage, removed_apis
 from agent.cli.cluster.wholeview import listing_for, own_config, whole_view
 from agent.cli.output import FAILED, Row, labelled, moment, now, say, say_objects
 from agent.coordinator.gatereader import read_gates
-from agent.plan.forecast.cluster import with_upgrade
-from agent.plan.forecast.hosts import Configs
-from agent.plan.report.preview import Preview, preview
-from agent.plan.snapshot import GateReading, Snapshot
 from agent.releases.version import Version
+from agent.rollout.cluster.snapshot import GateReading, Snapshot
+from agent.rollout.forecast.cluster import with_upgrade
+from agent.rollout.forecast.hosts import Configs
+from agent.rollout.forecast.preview import Preview, preview
 
 # Without any of these, nothing can be said of disruption budgets.
 _FOR_DRAINS = (kinds.NODE.plural, kinds.POD.plural, kinds.BUDGET.plural)

@@ -16,7 +16,7 @@ from agent.cli.cluster.access import Cluster, connect, message_of, named, phase_
 from agent.cli.cluster.hostrows import route_of
 from agent.cli.host.history import times, turn_cells
 from agent.cli.output import note, now, say, say_json, table
-from agent.plan.report.history import joined
+from agent.rollout.report.history import joined
 
 _HEADER = ("UPGRADE", "RUN", "VERSION", "STARTED (UTC)", "TOOK", "RESULT", "MESSAGE")
 

@@ -16,7 +16,7 @@ from agent.cli.cluster.judgement import Standing
 from agent.cli.cluster.reading import judged
 from agent.cli.output import FAILED, labelled, moment, now, say, say_json, table
 from agent.host.act.stage.urls import shown
-from agent.plan.run.follow import url_of
+from agent.rollout.intent.follow import url_of
 
 _MOST_IN_A_HEADLINE = 6
 

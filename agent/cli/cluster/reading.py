@@ -15,9 +15,9 @@ from agent.cli.cluster.access import Cluster, coordinator_problem
 from agent.cli.cluster.judgement import Judgement, judge, standing_of
 from agent.cli.output import now
 from agent.kube.client import ignoring
-from agent.plan.hosts.inventory import unlisted
-from agent.plan.hosts.silence import CONTRADICTED_AFTER, unheard
-from agent.plan.snapshot import Snapshot
+from agent.rollout.cluster.inventory import unlisted
+from agent.rollout.cluster.silence import CONTRADICTED_AFTER, unheard
+from agent.rollout.cluster.snapshot import Snapshot
 
 # A live coordinator is given this many pauses to pick up what was written just before the command.
 _PAUSES = 10

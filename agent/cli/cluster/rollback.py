@@ -36,9 +36,9 @@ def _all(args: argparse.Namespace) -> int:
     from agent.cli.cluster.access import connect
     from agent.cli.cluster.follow import follow
     from agent.cli.cluster.survey import survey
-    from agent.plan.report.preview import refused_return
-    from agent.plan.run.lastgood import way_back_for_all
-    from agent.plan.run.upgrades import Goal
+    from agent.rollout.forecast.preview import refused_return
+    from agent.rollout.intent.goal import Goal
+    from agent.rollout.intent.lastgood import way_back_for_all
 
     with connect(args) as cluster:
         snapshot, _ = survey(cluster, workloads=False)
@@ -78,7 +78,7 @@ def _through_the_cluster(args: argparse.Namespace) -> int:
     from agent.cli.cluster.access import connect, named
     from agent.cli.cluster.follow import follow
     from agent.cli.cluster.survey import survey
-    from agent.plan.report.preview import refused_return
+    from agent.rollout.forecast.preview import refused_return
 
     with connect(args) as cluster:
         snapshot, _ = survey(cluster, workloads=False)

@@ -25,8 +25,8 @@ from agent.cli.cluster.why import after_a_halt
 from agent.cli.files.manifests import load_upgrades
 from agent.cli.output import FAILED, note, now, say, say_objects
 from agent.host.k0s.identity import this_arch
-from agent.plan.run.upgrades import asked_for, inputs_hash
 from agent.releases.official import official_source
+from agent.rollout.intent.goal import asked_for, inputs_hash
 
 # An Upgrade's name, and what it should become, given the spec that it has now.
 Change = tuple[str, Callable[[UpgradeSpec], Upgrade]]

@@ -28,11 +28,11 @@ from agent.cli.cluster.events import asker, record
 from agent.cli.cluster.follow import follow
 from agent.cli.cluster.survey import survey
 from agent.cli.output import answer, confirm, note, now, suggested
-from agent.plan.run.rollout import Rollout
-from agent.plan.run.route import new_run
-from agent.plan.run.skipping import still_held_by
-from agent.plan.run.upgrades import Goal, asked_for, inputs_hash
-from agent.plan.snapshot import Snapshot
+from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.executor.rollout import Rollout
+from agent.rollout.executor.skipping import still_held_by
+from agent.rollout.intent.goal import Goal, asked_for, inputs_hash
+from agent.rollout.triggers.route import new_run
 
 _LOOK = "See `agentctl status --cluster`."
 

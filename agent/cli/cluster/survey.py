@@ -10,8 +10,8 @@ from agent.api.meta import Object
 from agent.cli.cluster.access import Cluster
 from agent.cli.output import now
 from agent.kube.apiserver import served_minor
-from agent.plan.run import clusterconfig
-from agent.plan.snapshot import Snapshot, Workloads
+from agent.rollout.cluster.snapshot import Snapshot, Workloads
+from agent.rollout.executor import clusterconfig
 
 T = TypeVar("T")
 Item = TypeVar("Item", bound=Object)

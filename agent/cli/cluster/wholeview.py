@@ -24,10 +24,10 @@ from agent.host.k0s.settings import startup_config
 from agent.kube.client import ignoring
 from agent.kube.renewals import Renewals
 from agent.kube.upgraders import armed_upgraders
-from agent.plan.hosts.claims import bounded
-from agent.plan.run.follow import url_of
-from agent.plan.snapshot import Listing, Member, Snapshot, System
 from agent.releases import system
+from agent.rollout.cluster.claims import bounded
+from agent.rollout.cluster.snapshot import Listing, Member, Snapshot, System
+from agent.rollout.intent.follow import url_of
 
 Item = TypeVar("Item", bound=Object)
 

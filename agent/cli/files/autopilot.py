@@ -13,7 +13,7 @@ from agent.api.upgrade import Binary, Bundle, HostSelection, Upgrade, UpgradeSpe
 from agent.api.validation import checked, lacks_checksum
 from agent.cli.files.manifests import found_instead, is_plan, load_objects
 from agent.formats.documents import convert
-from agent.plan.snapshot import ROLE_LABEL
+from agent.rollout.cluster.snapshot import ROLE_LABEL
 
 _WORD = r"[^\s!=<>(),]"
 _HOSTNAME_LABEL = "kubernetes.io/hostname"

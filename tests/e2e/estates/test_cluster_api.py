@@ -32,7 +32,7 @@ class Site:
         image, tag = BUSYBOX.split(":")
         swaps = {
             "https://mirror.example": f"http://{network.BRIDGE}:{network.RELEASE_PORT}",
-            "mirror.example/k0s-agent, newTag: 0.2.0": f'{image}, newTag: "{tag}"',
+            "mirror.example/k0s-agent, newTag: 0.3.0": f'{image}, newTag: "{tag}"',
             "probation: 5m": "probation: 1s",
         }
         self.reader, self._process = guide.Guide(lab, PAGE, folder, swaps), None

@@ -60,7 +60,7 @@ def cluster(start_module_lab):
 def reader(cluster, tmp_path_factory):
     image, tag = BUSYBOX.split(":")
     swaps = {
-        "mirror.example/k0s-agent, newTag: 0.2.0": f'{image}, newTag: "{tag}"',
+        "mirror.example/k0s-agent, newTag: 0.3.0": f'{image}, newTag: "{tag}"',
         "probation: 90s": "probation: 1s",
     }
     reader = guide.Guide(cluster, PAGE, tmp_path_factory.mktemp("guide"), swaps)

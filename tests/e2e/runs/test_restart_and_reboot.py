@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from agent.plan.gates.neighbours import KURED_LOCK
+from agent.rollout.cluster.neighbours import KURED_LOCK
 from tests.e2e import kit, workloads
 from tests.e2e.witness import Witness
 

@@ -20,7 +20,7 @@ from agent.api.validation import checked
 from agent.cli.cluster import access, follow, reading, watch
 from agent.cli.main import main
 from agent.cli.service import installer
-from agent.plan.run.upgrades import inputs_hash
+from agent.rollout.intent.goal import inputs_hash
 
 OLD, NEW = "v1.33.4+k0s.0", "v1.34.3+k0s.0"
 STARTED = "2025-01-01T10:00:00Z"

@@ -13,7 +13,7 @@ from agent.clusterapi.settings import Settings
 from agent.clusterapi.updater import Updater
 from agent.clusterapi.versions import k0s_version
 from agent.clusterapi.view import UPGRADE_NAME
-from agent.plan.hosts.selection import GROUP_ANNOTATION
+from agent.rollout.cluster.selection import GROUP_ANNOTATION
 
 CONTROL_PLANE = Group("K0sControlPlane", "cp")
 POOL = Group("MachineDeployment", "pool")

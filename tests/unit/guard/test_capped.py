@@ -41,7 +41,7 @@ from agent.kube.client import Client
 from agent.kube.kubeconfig import parse_kubeconfig
 from agent.metrics.readings import Readings
 from agent.metrics.server import serve
-from agent.plan.hosts.claims import bounded
+from agent.rollout.cluster.claims import bounded
 from tests.mirror import Mirror
 from tests.unit.guard.test_limits import SERVICES, YAML, YAML_READERS, write_tree
 

@@ -13,7 +13,7 @@ from agent.host.k0s import answers, token
 from agent.host.state import journal
 from agent.kube import client
 from agent.metrics import server
-from agent.plan.hosts import claims
+from agent.rollout.cluster import claims
 
 PAGE = (Path(__file__).parents[3] / "docs/safety.md").read_text()
 UNITS = {"": 1, " KiB": 1 << 10, " MiB": 1 << 20}

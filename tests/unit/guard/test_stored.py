@@ -17,9 +17,9 @@ from agent.api.schema import crds
 from agent.coordinator.install import VERSION_ANNOTATION, is_newer
 from agent.host.act.stage import kept
 from agent.host.state import journal
-from agent.plan.run.rollout import Rollout
-from agent.plan.run.upgrades import Goal
-from agent.plan.snapshot import Snapshot
+from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.executor.rollout import Rollout
+from agent.rollout.intent.goal import Goal
 
 STORED = Path(__file__).parents[2] / "stored"
 OBJECTS = [

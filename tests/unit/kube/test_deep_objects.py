@@ -11,8 +11,8 @@ from agent.api.errors import BadInput
 from agent.api.kinds import UPGRADE
 from agent.api.validation import checked
 from agent.kube.cache import Cache
-from agent.plan.run.upgrades import Goal
-from agent.plan.snapshot import Snapshot
+from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.intent.goal import Goal
 from tests.lab.base import wait_for
 
 _JSON = st.recursive(

@@ -7,8 +7,8 @@ from agent.api.core import Lease
 from agent.api.kinds import POD
 from agent.api.meta import NAMESPACE
 from agent.coordinator import decider, loop
-from agent.plan.snapshot import Snapshot
-from agent.plan.writes import Write
+from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.cluster.writes import Write
 
 # It only ends a test that would hang.
 PATIENCE = 30

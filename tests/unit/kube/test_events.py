@@ -8,7 +8,7 @@ from agent.api.meta import Metadata
 from agent.api.upgrade import Upgrade
 from agent.coordinator import events as module
 from agent.coordinator.events import Events
-from agent.plan.writes import Note
+from agent.rollout.cluster.writes import Note
 
 PATIENCE = 30
 

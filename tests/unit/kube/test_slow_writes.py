@@ -10,7 +10,7 @@ from agent.api.meta import Metadata
 from agent.coordinator import writer
 from agent.kube.cache import Cache
 from agent.kube.client import ApiError, Unreachable
-from agent.plan.writes import create, evict, patch
+from agent.rollout.cluster.writes import create, evict, patch
 from tests.e2e.kit import eventually
 
 PATIENCE = 30

@@ -12,7 +12,7 @@ from agent.api.schema import crds
 from agent.coordinator import view
 from agent.releases.version import Minor
 from tests.sim.cluster import NEW, Cluster
-from tests.unit.plan.run.test_bridge import FROM, UNFIXED, lead
+from tests.unit.rollout.run.test_bridge import FROM, UNFIXED, lead
 
 CHECKOUT = Path(__file__).parents[3]
 HOSTED = CHECKOUT / "packaging/hosted"
@@ -71,7 +71,7 @@ def refused(granted, writes):
 
 
 def test_it_has_rights_on_the_kinds_that_the_code_names_and_on_no_other():
-    files = [*CHECKOUT.glob("agent/coordinator/*.py"), *CHECKOUT.glob("agent/plan/*.py")]
+    files = [*CHECKOUT.glob("agent/coordinator/*.py"), *CHECKOUT.glob("agent/rollout/cluster/writes.py")]
     files.append(CHECKOUT / "agent/kube/upgraders.py")
     trees = (ast.parse(file.read_text()) for file in files if file.name not in ONLY_IN_AGENTCTL)
     words = {

@@ -13,7 +13,7 @@ from agent.api.units import seconds, some, spoken
 from agent.api.upgrade import Directory, UpgradeSpec
 from agent.api.validation import checked
 from agent.api.waits import Code, Wait
-from agent.plan.run.upgrades import inputs_hash
+from agent.rollout.intent.goal import inputs_hash
 
 KEYS = st.sampled_from("abc")
 VALUES = st.recursive(

@@ -1,1 +1,0 @@
-"""The Host objects: which exist, which are selected, and what each is asked."""

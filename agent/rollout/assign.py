@@ -1,0 +1,117 @@
+"""What each Host's spec and each Node's labels should hold, apart from the slot protocol."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from agent.api.core import Node
+from agent.api.host import DirectorySet, Host, Order, Step
+from agent.api.kinds import HOST, NODE
+from agent.api.meta import PREPARED_LABEL_PREFIX, Json
+from agent.api.slots import WORKLOADS_ANNOTATION, node_mark
+from agent.rollout.cluster.inventory import no_agent_status
+from agent.rollout.cluster.neighbours import scale_down_restored
+from agent.rollout.cluster.snapshot import ROLE_LABEL, Member, Snapshot
+from agent.rollout.cluster.writes import Write, difference, patch
+from agent.rollout.executor import profiles
+from agent.rollout.executor.faults import journal_ahead
+from agent.rollout.intent.goal import Goal
+from agent.rollout.intent.lastgood import Series
+from agent.rollout.slots.turns import Turns
+
+
+def assignment_writes(snapshot: Snapshot, goals: list[Goal], turns: Turns | None) -> Iterator[Write]:
+    machines = (member.status.machine for member in snapshot.controllers)
+    endpoints = tuple(sorted({machine.endpoint for machine in machines if machine and machine.endpoint}))
+    minors = [member.version.minor for member in snapshot.controllers if member.version]
+    # While a controller is down its version is unknown, so the Hosts keep the minor that they were last given.
+    oldest = snapshot.hosted or (min(minors) if minors and len(minors) == len(snapshot.controllers) else None)
+    slots = {slot.host for slot in snapshot.ledger.slots}
+    by_name = {goal.name: goal for goal in goals}
+    standing = {goal.name: set(goal.selection.hosts) for goal in goals if _hands_out(goal, turns)}
+    in_run = {member.name for member in turns.rollout.members} if turns else set()
+    if turns and turns.rollout.goal.name in standing:
+        # The run waits for its own hosts, even one that the selector no longer matches.
+        standing[turns.rollout.goal.name] |= in_run
+    images = turns.images.wanted if turns and not turns.fault else None
+    may_go_back = profiles.may_go_back(turns.rollout) if turns else set()
+    series = Series(goals)
+    for member in snapshot.members.values():
+        host = member.host
+        spec = replace(
+            host.spec,
+            endpoints=endpoints or host.spec.endpoints,
+            control_plane=str(oldest) if oldest else host.spec.control_plane,
+            directories=_directories(member, by_name, standing),
+            images=images if member.node and not (turns and member.name in turns.queued) else None,
+            last_good=series.last_good(member),
+        )
+        if member.name in may_go_back:
+            spec = replace(spec, old_profiles_for=spec.order.id)
+        if member.name not in slots:
+            spec = replace(spec, step=_step(member, by_name, turns, member.name in in_run))
+            going = member.name in in_run and turns is not None and not turns.fault
+            spec = replace(spec, halted=spec.step.hash if spec.step and not going else "")
+            if journal_ahead(host) and member.name not in in_run:
+                # Any run that it was in has halted on this. Raising the mark lets the next slot have a fresh id.
+                spec = replace(spec, order=Order(id=host.status.journal))
+        if spec != host.spec or host.metadata.labels.get(ROLE_LABEL) != member.role_label:
+            metadata: Json = {"labels": {ROLE_LABEL: member.role_label}}
+            yield patch(HOST, host, {"metadata": metadata, "spec": difference(host.spec, spec)})
+        elif host.status.agent is None and not host.status.message:
+            yield patch(HOST, host, no_agent_status(), subresource="status")
+        if member.node and (metadata := _node_metadata(member.node, host, member.name in slots)):
+            yield patch(NODE, member.node, {"metadata": metadata})
+
+
+def _step(member: Member, goals: dict[str, Goal], turns: Turns | None, in_run: bool) -> Step | None:
+    if turns and in_run and not turns.fault and member.name not in turns.queued:
+        return turns.rollout.steps.get(member.name)
+    step = member.host.spec.step
+    goal = goals.get(step.upgrade) if step else None
+    if step is None or goal is None:
+        return None
+    # After a halt the step stays: the host goes on showing the cause, and a retry finds the binary staged.
+    run = goal.upgrade.status.run
+    dropped = goal.requests.abort or member.name in goal.requests.skip
+    if run and goal.run and not run.rollback:
+        dropped = dropped or step.version not in (run.version, *run.path) or member.name not in run.hosts
+    return step if run and run.result != "Complete" and not dropped else None
+
+
+def _hands_out(goal: Goal, turns: Turns | None) -> bool:
+    """An Upgrade with a fault in it changes no host. One that got past that keeps its directories in place."""
+    if turns and turns.rollout.goal is goal and not turns.fault:
+        return True
+    return goal.run is not None and goal.run.ready is not None
+
+
+def _directories(
+    member: Member, goals: dict[str, Goal], standing: dict[str, set[str]]
+) -> tuple[DirectorySet, ...]:
+    kept = [each for each in member.host.spec.directories if each.upgrade in goals.keys() - standing.keys()]
+    wanted = (goals[name].directories for name, hosts in standing.items() if member.name in hosts)
+    return tuple(sorted([*kept, *filter(None, wanted)], key=lambda each: each.upgrade))
+
+
+def _node_metadata(node: Node, host: Host, has_slot: bool) -> Json:
+    labels = node.metadata.labels
+    held = {key: value for key, value in labels.items() if key.startswith(PREPARED_LABEL_PREFIX)}
+    reported = {(each.upgrade, each.hash): each.ready for each in host.status.directories}
+    wanted = {}
+    for each in host.spec.directories:
+        label = PREPARED_LABEL_PREFIX + each.upgrade
+        # Until the host has judged a changed list the label stays, or its DaemonSet's pod would be deleted.
+        if reported.get((each.upgrade, each.hash), label in held):
+            wanted[label] = "true"
+    metadata: Json = {"labels": difference(held, wanted)} if held != wanted else {}
+    # Not with the uncordon: the Node is still empty then, and its slot lasts until the workloads are back.
+    # The mark counts too, since the Lease that was read may be older than the Node.
+    if not has_slot and node_mark(node).closed and (undo := _left_by_slot(node)):
+        metadata["annotations"] = undo
+    return metadata
+
+
+def _left_by_slot(node: Node) -> Json:
+    baseline = {WORKLOADS_ANNOTATION: None} if WORKLOADS_ANNOTATION in node.metadata.annotations else {}
+    return baseline | scale_down_restored(node)

@@ -1,0 +1,114 @@
+"""Others that restart or delete Nodes: Autopilot, kured and cluster-autoscaler."""
+
+from datetime import datetime
+from typing import Annotated
+
+import msgspec
+
+from agent.api.core import Node, PodOwner
+from agent.api.kinds import DAEMON_SET
+from agent.api.meta import GROUP, Data, Json
+from agent.api.units import some
+from agent.api.waits import Code, Wait
+from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.cluster.writes import Write, patch
+
+AUTOPILOT_REMEDY = "If it does not move, remove it with `kubectl delete plan autopilot`."
+KURED_LOCK = "weave.works/kured-node-lock"
+# Our name in that lock. No Node can have it.
+OUR_LOCK = "(k0s-agent)"
+# kured with --concurrency N goes on while the lock lists fewer than N holders.
+_MOST_CONCURRENCY = 32
+SCALE_DOWN_DISABLED = "cluster-autoscaler.kubernetes.io/scale-down-disabled"
+# Present while that annotation is ours. It holds the value from before, and is empty if there was none.
+SCALE_DOWN_WAS = f"{GROUP}/scale-down-was"
+
+
+def autopilot_state(snapshot: Snapshot) -> str | None:
+    return str(snapshot.autopilot_plan.status.get("state", "")) if snapshot.autopilot_plan else None
+
+
+def autopilot_wait(snapshot: Snapshot) -> Wait | None:
+    state = autopilot_state(snapshot)
+    if state not in ("", "Schedulable", "SchedulableWait"):
+        return None
+    reason = f"the Autopilot Plan is busy ({state or 'not started'}), and may restart hosts itself"
+    return Wait(Code.AUTOPILOT, reason, AUTOPILOT_REMEDY)
+
+
+class _Lock(Data, frozen=True, rename={"node": "nodeID", "nanoseconds": "TTL"}):
+    """One lock of kured's or, with `--concurrency`, several."""
+
+    node: str | None = None
+    created: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
+    nanoseconds: int = 0
+    locks: "tuple[_Lock, ...] | None" = None
+
+    def expired(self, now: datetime) -> bool:
+        if self.nanoseconds <= 0:
+            return False
+        return self.created is None or (now - self.created).total_seconds() * 1e9 >= self.nanoseconds
+
+
+def kured_holders(annotation: str, now: datetime) -> list[str]:
+    try:
+        lock = msgspec.json.decode(annotation, type=_Lock)
+    except (msgspec.DecodeError, RecursionError):
+        return ["a holder that cannot be read"]
+    return [each.node[:253] for each in lock.locks or (lock,) if each.node and not each.expired(now)]
+
+
+def kured_wait(snapshot: Snapshot) -> Wait | None:
+    # Charts give kured's DaemonSet any name and namespace, so it is known by its lock.
+    for owner in snapshot.daemon_sets:
+        lock = owner.metadata.annotations.get(KURED_LOCK)
+        if lock and (holders := [each for each in kured_holders(lock, snapshot.now) if each != OUR_LOCK]):
+            return Wait(
+                Code.KURED,
+                f"kured's lock is held by {some(holders)}",
+                "Let the reboot end. If the lock was left behind, run "
+                f"`kubectl -n {owner.metadata.namespace} annotate daemonset {owner.name} {KURED_LOCK}-`.",
+            )
+    return None
+
+
+def kured_writes(snapshot: Snapshot, wanted: bool) -> list[Write]:
+    """Takes kured's lock while `wanted`, as soon as it is free, and gives it back afterwards."""
+    writes = []
+    for owner in snapshot.daemon_sets:
+        lock = owner.metadata.annotations.get(KURED_LOCK)
+        holders = kured_holders(lock, snapshot.now) if lock else []
+        names = (owner.name, *(owner.metadata.labels.get(key) for key in ("app", "app.kubernetes.io/name")))
+        is_kured = lock is not None or any("kured" in (name or "").split("-") for name in names)
+        if wanted and is_kured and not holders:
+            ours = {
+                "nodeID": OUR_LOCK,
+                "metadata": {"unschedulable": False},
+                "created": snapshot.stamp,
+                "TTL": 0,
+            }
+            both = ours | {"maxOwners": _MOST_CONCURRENCY, "locks": [ours] * _MOST_CONCURRENCY}
+            writes.append(_lock_write(owner, msgspec.json.encode(both).decode()))
+        elif not wanted and set(holders) == {OUR_LOCK}:
+            writes.append(_lock_write(owner, None))
+    return writes
+
+
+def _lock_write(owner: PodOwner, lock: str | None) -> Write:
+    return patch(DAEMON_SET, owner, {"metadata": {"annotations": {KURED_LOCK: lock}}})
+
+
+def scale_down_held(node: Node) -> Json:
+    """The annotations that keep cluster-autoscaler from deleting a Node that a drain has made look idle."""
+    before = node.metadata.annotations.get(SCALE_DOWN_DISABLED, "")
+    return {} if before == "true" else {SCALE_DOWN_DISABLED: "true", SCALE_DOWN_WAS: before}
+
+
+def scale_down_restored(node: Node) -> Json:
+    """The annotations that undo that, if it was our doing."""
+    annotations = node.metadata.annotations
+    if SCALE_DOWN_WAS not in annotations:
+        return {}
+    if annotations.get(SCALE_DOWN_DISABLED) != "true":
+        return {SCALE_DOWN_WAS: None}
+    return {SCALE_DOWN_WAS: None, SCALE_DOWN_DISABLED: annotations[SCALE_DOWN_WAS] or None}

@@ -1,0 +1,81 @@
+"""Which hosts an Upgrade means, by every name that a host goes by."""
+
+import difflib
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from agent.api.meta import GROUP
+from agent.api.profiles import profiles_in
+from agent.api.upgrade import UpgradeSpec
+from agent.rollout.cluster.snapshot import Member
+
+MACHINE_ANNOTATION = "cluster.x-k8s.io/machine"
+# On the Upgrade that the Cluster API extension writes: whose hosts it names.
+GROUP_ANNOTATION = f"{GROUP}/machines-of"
+
+
+@dataclass(frozen=True)
+class Selection:
+    hosts: tuple[str, ...]
+    # Set if a name matches no host or several, or if nothing is selected.
+    fault: str
+
+
+def names_of(member: Member, *, claimed: bool = True) -> set[str]:
+    """In lower case. `claimed`: with those that only a worker's own status vouches for."""
+    names = {member.name}
+    if (machine := member.status.machine) and (claimed or member.controller):
+        names |= {machine.hostname, *machine.aliases}
+    if node := member.node:
+        names |= {node.spec.provider_id, node.metadata.annotations.get(MACHINE_ANNOTATION, "")}
+        names |= {address.address for address in node.status.addresses}
+    return {name.lower() for name in names if name}
+
+
+def select(spec: UpgradeSpec, members: Collection[Member]) -> Selection:
+    chosen = {member.name for member in members}
+    faults: list[str] = []
+    if spec.hosts:
+        chosen, faults = _named(spec.hosts.names or (), members)
+        if selector := spec.hosts.selector:
+            chosen |= {member.name for member in members if selector.matches(member.labels)}
+    if not chosen and not faults:
+        faults.append("spec.hosts selects no host. `kubectl get nodes --show-labels` shows what there is.")
+    others = (spec.version, spec.follow, spec.directories, spec.bundles, spec.restart, spec.reboot)
+    if spec.config and not any(others):
+        chosen &= {member.name for member in members if _reads_config(member, spec)}
+    return Selection(tuple(sorted(chosen)), " ".join(faults[:5]))
+
+
+def _reads_config(member: Member, spec: UpgradeSpec) -> bool:
+    """Of k0s's config, a worker reads only its profile. One that has not said which may have any."""
+    profiles, seen = profiles_in(spec.config.spec if spec.config else None), member.status.upkeep
+    return member.controller or bool(profiles and (seen is None or seen.profile in ("", *profiles)))
+
+
+def _index(members: Collection[Member], *, claimed: bool) -> dict[str, list[str]]:
+    index = defaultdict(list)
+    for member in members:
+        for name in names_of(member, claimed=claimed):
+            index[name].append(member.name)
+    return dict(index)
+
+
+def _named(names: Collection[str], members: Collection[Member]) -> tuple[set[str], list[str]]:
+    # A worker's claim to a name counts only if no host is known to have it.
+    index = _index(members, claimed=True) | _index(members, claimed=False) if names else {}
+    chosen, faults = set(), []
+    for name in names:
+        match index.get(name.lower(), []):
+            case [host]:
+                chosen.add(host)
+            case []:
+                closest = ", ".join(difflib.get_close_matches(name.lower(), sorted(index), 3, cutoff=0))
+                faults.append(
+                    f"spec.hosts.names: {name!r} matches no host. The closest names: {closest or 'none'}."
+                )
+            case several:
+                hosts = " and ".join(several)
+                faults.append(f"spec.hosts.names: {name!r} matches {hosts}. Use a name that only one has.")
+    return chosen, faults

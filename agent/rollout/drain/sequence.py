@@ -1,0 +1,85 @@
+"""Between the cordon and the order: the host's hooks run, its pods leave, and their volumes detach."""
+
+from dataclasses import dataclass
+
+from agent.api.host import Host
+from agent.api.kinds import HOST, POD
+from agent.api.slots import Slot
+from agent.api.units import some
+from agent.api.upgrade import Drain
+from agent.api.waits import Code
+from agent.rollout.cluster.snapshot import Member, Snapshot
+from agent.rollout.cluster.writes import Write, patch, write_key
+from agent.rollout.drain import pods as drain
+
+
+@dataclass(frozen=True)
+class Delay:
+    code: Code
+    reason: str
+    # What to name if time runs out.
+    left: str
+    # With no full stop.
+    remedy: str
+    writes: tuple[Write, ...] = ()
+
+
+def vacating(slot: Slot, member: Member, snapshot: Snapshot, policy: Drain) -> Delay | None:
+    """What the order still waits for."""
+    if hooks := _hooks(slot, member.host):
+        return hooks
+    if member.node is None or not drain.is_drained(policy, snapshot):
+        return None
+    return _pods(slot, snapshot, policy) or (_volumes(slot, snapshot) if policy.wait_for_volumes else None)
+
+
+def _hooks(slot: Slot, host: Host) -> Delay | None:
+    """Outside the protocol's marks: a request that lands late runs hooks, and can restart nothing."""
+    hooks = host.status.drain_hooks
+    if hooks is None or hooks.id == host.spec.draining == slot.id:
+        return None
+    return Delay(
+        Code.HOOK,
+        "waiting for its before-drain hooks",
+        "its before-drain hooks have not ended",
+        "Run `agentctl status` there and look at the hooks, or raise drain.timeout",
+        () if host.spec.draining == slot.id else (patch(HOST, host, {"spec": {"draining": slot.id}}),),
+    )
+
+
+def _pods(slot: Slot, snapshot: Snapshot, policy: Drain) -> Delay | None:
+    pods = drain.awaited(drain.pods_to_move(slot, policy, snapshot.workloads), policy, snapshot.now)
+    if not pods:
+        return None
+    # As with kubectl, no pod is disturbed for a drain that cannot end.
+    if keeping := drain.keeping_data(pods, policy):
+        left = f"{some(pod.key for pod in keeping)} would lose the data in an emptyDir"
+        remedy = "Delete such pods yourself, leave them out with drain.podSelector, or set drain.deleteEmptyDirData"
+        return Delay(Code.DRAINING, left, left, remedy)
+    if homeless := drain.homeless(pods, snapshot.nodes):
+        left = f"{some(homeless)} could not come back after an eviction, even to this Node"
+        remedy = "Fix the Nodes' labels or taints, delete such pods yourself, or leave them out with drain.podSelector"
+        return Delay(Code.DRAINING, left, left, remedy)
+    left = drain.describe(pods, snapshot.workloads)
+    remedy = "Make room for them on other Nodes, or relax their disruption budgets"
+    if all(pod.metadata.deletion_timestamp for pod in pods):
+        remedy = "If they do not end, look at their finalizers and the kubelet, or set drain.skipWaitForDeleteTimeout"
+    refusals = (
+        (pod, snapshot.refusals.get(write_key(POD, pod.metadata.namespace, pod.name))) for pod in pods
+    )
+    if refused := next((f"for {pod.key}, the API server says: {said}" for pod, said in refusals if said), ""):
+        remedy = "Fix what the refusal names, move that pod yourself, or leave it out with drain.podSelector"
+        reason = f"waiting for {left} to leave; {refused}"
+        return Delay(Code.DRAINING, reason, f"{left}; {refused}", remedy, drain.removals(pods, policy))
+    return Delay(Code.DRAINING, f"waiting for {left} to leave", left, remedy, drain.removals(pods, policy))
+
+
+def _volumes(slot: Slot, snapshot: Snapshot) -> Delay | None:
+    volumes = some(drain.still_attached(slot, snapshot.workloads))
+    if not volumes:
+        return None
+    remedy = (
+        "Look at `kubectl get volumeattachments` and the CSI driver, or set drain.waitForVolumes to false"
+    )
+    reason = f"waiting for volume {volumes} to detach"
+    return Delay(Code.VOLUMES, reason, f"volume {volumes} is attached", remedy)

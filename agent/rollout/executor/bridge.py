@@ -1,0 +1,107 @@
+"""The worker-config bridge, for k0s releases in which only the leader writes worker config.
+
+Such a leader writes its own minor's ConfigMaps and prunes all others. While minors are mixed, a kubelet of
+either one may therefore find none and never start, going forward or going back. So for that time the
+coordinator keeps a copy of each profile's config, makes again whatever is missing, and grants kubelets the
+right to read it. It never changes an object that k0s wrote, and removes its own once k0s's are enough.
+"""
+
+from collections.abc import Iterator
+
+from agent.api.core import ConfigMap
+from agent.api.kinds import CONFIG_MAP, ROLE, ROLE_BINDING
+from agent.releases.system import STACK_LABEL
+from agent.releases.version import Minor, Version
+from agent.releases.workerconfig import NAMESPACE, config_map_name, is_fixed
+from agent.rollout.cluster.inventory import binding
+from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.cluster.writes import OURS, Write, create, delete, patch
+
+COMPONENT_LABEL = {"app.kubernetes.io/component": "worker-config"}
+ROLE_NAME = "k0s-agent:worker-config"
+_ROLE_KEY = f"{NAMESPACE}/{ROLE_NAME}"
+_PROFILE_LABEL = "k0s.k0sproject.io/worker-profile"
+_KEPT = "k0s-agent-kept-"
+
+
+def bridge_writes(snapshot: Snapshot, target: Version | None) -> Iterator[Write]:
+    """`target` is the version that a run is moving hosts to, if one is."""
+    versions = {each for each in (target, *(member.version for member in snapshot.controllers)) if each}
+    minors = {version.minor for version in versions}
+    minors |= {member.kubelet for member in snapshot.members.values() if member.kubelet}
+    built = _ROLE_KEY in snapshot.roles
+    if len(minors) > 1 and (built or not all(map(is_fixed, versions))):
+        yield from _build(snapshot, minors)
+    elif built and snapshot.ledger.slots:
+        # The host in the slot may yet go back to the minor that it has just left.
+        yield from _build(snapshot, minors | _kept_minors(snapshot))
+    elif len(minors) == 1 and all(member.version for member in snapshot.controllers):
+        yield from _clean_up(snapshot, minors.pop())
+
+
+def _minor_of(config: ConfigMap) -> Minor | None:
+    return Minor.of(config.name.rpartition("-")[2])
+
+
+def _is_ours(config: ConfigMap) -> bool:
+    # k0s prunes only what carries its stack label, and puts that on whatever it takes over.
+    return OURS.items() <= config.metadata.labels.items() and STACK_LABEL not in config.metadata.labels
+
+
+def _kept_minors(snapshot: Snapshot) -> set[Minor]:
+    kept = (config for name, config in snapshot.worker_configs.items() if name.startswith(_KEPT))
+    return {minor for config in kept if (minor := _minor_of(config))}
+
+
+def _build(snapshot: Snapshot, minors: set[Minor]) -> Iterator[Write]:
+    configs = snapshot.worker_configs
+    sources: dict[str, dict[Minor, ConfigMap]] = {}
+    # What k0s itself wrote comes last, and so wins.
+    for config in sorted(configs.values(), key=lambda each: not _is_ours(each)):
+        profile, minor = config.metadata.labels.get(_PROFILE_LABEL), _minor_of(config)
+        if profile and minor:
+            sources.setdefault(profile, {})[minor] = config
+    names = sorted(config_map_name(profile, minor) for profile in sources for minor in minors)
+    yield from _grant(snapshot, names) if names else ()
+    for profile, by_minor in sources.items():
+        labels = {**OURS, **COMPONENT_LABEL, _PROFILE_LABEL: profile}
+        for minor in sorted(minors):
+            # A kubelet reads an older minor's config, and may not read a newer one's.
+            source = by_minor[max((each for each in by_minor if each <= minor), default=min(by_minor))]
+            name = config_map_name(profile, minor)
+            kept = configs.get(_KEPT + name)
+            if name not in configs:
+                yield create(CONFIG_MAP, NAMESPACE, name, {"data": source.data}, labels)
+            elif kept is None and not _is_ours(configs[name]):
+                yield create(CONFIG_MAP, NAMESPACE, _KEPT + name, {"data": source.data}, labels)
+            elif kept is not None and kept.data != source.data and not _is_ours(source):
+                yield patch(CONFIG_MAP, kept, {"data": dict.fromkeys(kept.data) | source.data})
+
+
+def _grant(snapshot: Snapshot, names: list[str]) -> Iterator[Write]:
+    rule = {
+        "apiGroups": [""],
+        "resources": ["configmaps"],
+        "resourceNames": names,
+        "verbs": ["get", "list", "watch"],
+    }
+    role = snapshot.roles.get(_ROLE_KEY)
+    if role is None:
+        yield create(ROLE, NAMESPACE, ROLE_NAME, {"rules": [rule]})
+    elif role.rules != (rule,):
+        yield patch(ROLE, role, {"rules": [rule]})
+    if _ROLE_KEY not in snapshot.role_bindings:
+        subjects = binding(ROLE_NAME, "Group", "system:bootstrappers", "system:nodes")
+        yield create(ROLE_BINDING, NAMESPACE, ROLE_NAME, subjects)
+
+
+def _clean_up(snapshot: Snapshot, minor: Minor) -> Iterator[Write]:
+    configs = snapshot.worker_configs
+    in_use = configs.get(config_map_name("default", minor))
+    if in_use is None or _is_ours(in_use):
+        # No leader of this minor has written its config yet, nor the Role that goes with it.
+        return
+    yield from (delete(CONFIG_MAP, config) for config in configs.values() if _is_ours(config))
+    for kind, held in ((ROLE_BINDING, snapshot.role_bindings), (ROLE, snapshot.roles)):
+        if _ROLE_KEY in held:
+            yield delete(kind, held[_ROLE_KEY])

@@ -1,0 +1,202 @@
+"""What halts a run. Each function gives its cause with the remedy, or nothing."""
+
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+
+from agent.api.host import Host, Outcome, State
+from agent.api.slots import Slot
+from agent.api.units import some, spoken
+from agent.api.upgrade import ABORTED
+from agent.releases.skew import refused_move
+from agent.rollout.executor import clusterconfig
+from agent.rollout.executor.reboots import TIMEOUTS_TO_BOOT, away
+from agent.rollout.executor.rollout import Rollout, source_for
+from agent.rollout.intent.failures import tried_before
+from agent.rollout.triggers.route import refused_rollback
+from agent.rollout.triggers.takeback import kubelets_ahead, system_fault
+
+RELEASE_FAILED = "ReleaseFailed"
+ABORT = "Aborted on request. `agentctl retry` starts a new run."
+_FAILURES = {Outcome.FAILED: "failed", Outcome.ROLLED_BACK: "rolled back", Outcome.STRANDED: "is stranded"}
+
+
+def slot_failure(slot: Slot, host: Host | None) -> str:
+    """Why this slot must halt its run, as far as its Host shows it yet."""
+    if host is None:
+        return ""
+    if host.spec.order.mark == slot.closed and host.spec.order.failure:
+        return host.spec.order.failure
+    reported = host.status.order
+    if reported is None or reported.id != slot.id:
+        return ""
+    if reported.outcome is Outcome.REFUSED and slot.again:
+        # Otherwise its Node would be drained for ever, with no wait ever growing overdue.
+        return (
+            f"{host.name} refused its order twice: {reported.message.rstrip('.')}. Its k0s was not touched. "
+            "Fix that, then run `agentctl retry`."
+        )
+    return _reported_failure(host)
+
+
+def _reported_failure(host: Host) -> str:
+    reported = host.status.order
+    if reported and reported.outcome in _FAILURES:
+        return f"{host.name} {_FAILURES[reported.outcome]}: {reported.message}"
+    if reported and reported.outcome is Outcome.ACCEPTED and host.status.phase is State.ROLLING_BACK:
+        return f"{host.name} is rolling back: {reported.message}"
+    return ""
+
+
+def journal_ahead(host: Host) -> bool:
+    return host.status.journal > host.spec.order.id
+
+
+def _failed_slots(rollout: Rollout) -> Iterator[str]:
+    yield from (halt.message for halt in rollout.snapshot.ledger.halts if halt.run == rollout.key)
+    yield from (slot_failure(slot, rollout.snapshot.hosts.get(slot.host)) for slot in rollout.slots.values())
+    # A host whose slot was released goes on from its journal, and may fail afterwards.
+    everyone = (rollout.snapshot.hosts.get(name) for name in rollout.run.hosts)
+    for host in everyone:
+        if host and rollout.answer(host):
+            yield _reported_failure(host)
+
+
+def _not_back(rollout: Rollout) -> Iterator[str]:
+    for slot in rollout.slots.values():
+        host = rollout.snapshot.hosts.get(slot.host)
+        if host and (wait := away(slot, host)) and wait.overdue(rollout.snapshot.now):
+            waited = spoken(TIMEOUTS_TO_BOOT * slot.health_timeout)
+            yield f"{slot.host} has not come back from its reboot in {waited}, and keeps its slot. {wait.remedy}"
+
+
+def _abort(rollout: Rollout) -> Iterator[str]:
+    if rollout.goal.requests.abort:
+        yield ABORT
+
+
+def _lost_records(rollout: Rollout) -> Iterator[str]:
+    for member in rollout.members:
+        if journal_ahead(member.host):
+            yield (
+                f"{member.name} has carried out order {member.status.journal}, which the cluster has no "
+                "record of: the datastore was restored, or its Host was deleted. Check the hosts with "
+                "`agentctl status --cluster`, then run `agentctl retry`."
+            )
+
+
+def _impossible_moves(rollout: Rollout) -> Iterator[str]:
+    for member in rollout.members:
+        running, versions = member.version, rollout.routes[member.name]
+        if not running or running == rollout.target_of(member) or rollout.goes_back(member):
+            continue
+        # In its slot a host may run the version of its step already.
+        for one, other in pairwise([running, *(each for each in versions if each > running)]):
+            if refusal := refused_move(one, other, member.controller):
+                yield f"{member.name}: {refusal}"
+            source = source_for(rollout.spec, member.arch, str(other))
+            if member.arch and not source:
+                yield (
+                    f"{member.name} is {member.arch}, and spec.binaries has no binary for that and {other}. "
+                    "Add one."
+                )
+            if source and not (source.sha256 or source.checksums_url):
+                yield (
+                    f"{member.name} needs {other}, and k0s published no checksums for that release. List every "
+                    "release of the path in spec.binaries, and give that one a sha256. The others need none."
+                )
+
+
+def _no_way_back(rollout: Rollout) -> Iterator[str]:
+    """An older version is reached only by going back to the binary that a host has kept."""
+    staying = [each for each in rollout.snapshot.workers if each.name not in rollout.routes]
+    for member in rollout.members if rollout.target else ():
+        target, running, status = rollout.target_of(member), member.version, member.status
+        if not (target and running and running > target) or status.phase.in_flight:
+            continue
+        if status.kept_of(str(target)) is None:
+            usable = (each.version for each in (status.kept, status.also_kept) if each and not each.danger)
+            versions = " or ".join(usable)
+            kept = versions and f", or for {versions}, which it has kept"
+            yield (
+                f"{member.name}: {running} to {target} is a downgrade, and the host has not kept that binary. "
+                f"Ask for {running} or later{kept}."
+            )
+        yield refused_rollback(member, member.name, str(target))
+        if member.controller and (ahead := kubelets_ahead(staying, target)):
+            yield (
+                f"{member.name} cannot go back to {target}, since the kubelet of {some(ahead)} would be ahead "
+                "of it. Take the workers back first."
+            )
+
+
+def _missing_bundles(rollout: Rollout) -> Iterator[str]:
+    for member in rollout.members if rollout.spec.bundles else ():
+        step = rollout.steps.get(member.name)
+        if step and member.needs_node and not step.bundles:
+            yield f"{member.name} is {member.arch}, and spec.bundles has no bundle for that. Add one."
+
+
+def _bad_binaries(rollout: Rollout) -> Iterator[str]:
+    digests = dict(rollout.run.digests)
+    for member in rollout.members:
+        report = rollout.report(member)
+        if report and report.fault:
+            yield f"{member.name}: {report.fault}"
+        if report is None or report.version != rollout.run.version:
+            continue
+        if report.sha256 and digests.setdefault(member.arch, report.sha256) != report.sha256:
+            # Either side may be the one that is wrong, so both are named.
+            other = digests[member.arch]
+            holders = (
+                e.name for e in rollout.members if (said := rollout.report(e)) and said.sha256 == other
+            )
+            yield (
+                f"{member.name} staged a binary with SHA-256 {report.sha256}, and "
+                f"{some(holders) or f'another {member.arch} host'} one with {other}. "
+                "Give the right checksum in spec.binaries."
+            )
+
+
+def _system_down(rollout: Rollout) -> Iterator[str]:
+    yield system_fault(rollout)
+
+
+def _failed_before(rollout: Rollout) -> Iterator[str]:
+    if rollout.failures and not rollout.run.rollback:
+        yield tried_before(rollout.spec, (rollout.run.version, *map(str, rollout.stops)), rollout.failures)
+
+
+def _said_before(rollout: Rollout) -> Iterator[str]:
+    """A halt that was announced stands, even if its cause has passed."""
+    yield rollout.run.message
+
+
+# With the code of each, which stands in the run's `reason` and in the metrics.
+FAULTS: dict[Callable[[Rollout], Iterator[str]], str] = {
+    _failed_slots: "TurnFailed",
+    _not_back: "HostNotBack",
+    _abort: ABORTED,
+    _system_down: "SystemDown",
+    _lost_records: "RecordsLost",
+    _failed_before: RELEASE_FAILED,
+    _impossible_moves: "NoRoute",
+    _no_way_back: "NoWayBack",
+    _missing_bundles: "NoBundle",
+    _bad_binaries: "StepFailed",
+    clusterconfig.faults: "ConfigRefused",
+    _said_before: "",
+}
+
+
+def coded_fault(rollout: Rollout) -> tuple[str, str]:
+    """The first cause, and its code. Both are empty if there is none."""
+    for find, code in FAULTS.items():
+        if fault := next(filter(None, find(rollout)), ""):
+            if find is _failed_slots and any(each.run == rollout.run.id for each in rollout.failures):
+                return fault, RELEASE_FAILED
+            return fault, code or rollout.run.reason
+    return "", ""
+
+
+def first_fault(rollout: Rollout) -> str:
+    return coded_fault(rollout)[0]

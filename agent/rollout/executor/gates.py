@@ -1,0 +1,143 @@
+"""What must hold for a host to go down."""
+
+from collections.abc import Callable
+
+from agent.api.units import some
+from agent.api.waits import Code, Wait
+from agent.releases.skew import KUBELET_MAY_LAG, controllers_fit, kubelet_fits
+from agent.rollout.cluster.inventory import strangers
+from agent.rollout.cluster.snapshot import Member
+from agent.rollout.drain import pods
+from agent.rollout.executor.profiles import unserved
+from agent.rollout.executor.readiness import or_skip
+from agent.rollout.executor.rollout import Rollout
+from agent.rollout.executor.usergates import gate_wait
+from agent.rollout.intent.schedule import window_wait
+from agent.rollout.system.parts import cannot_schedule
+
+
+def _every_controller_known(rollout: Rollout, member: Member) -> Wait | None:
+    if not (names := strangers(rollout.snapshot)):
+        return None
+    return Wait(
+        Code.UNKNOWN_CONTROLLER,
+        f"{some(names)}: an etcd member or a live controller, for which no agent has registered",
+        "Install k0s-agent there. If the machine is gone, remove it with `k0s etcd leave`.",
+    )
+
+
+def _skew(rollout: Rollout, member: Member) -> Wait | None:
+    snapshot, running, destination = rollout.snapshot, member.version, rollout.destination(member)
+    if not destination or (running and running.minor == destination.minor):
+        return None
+    target, back = destination.minor, _goes_back(rollout, member)
+    servers = {each.name: each.version.minor if each.version else None for each in snapshot.controllers}
+    if snapshot.hosted:
+        servers["the hosted control plane"] = snapshot.hosted
+    if member.controller:
+        apart = {name: its for name, its in servers.items() if its and not controllers_fit(its, target)}
+        kubelets = {each.name: each.kubelet for each in snapshot.workers}
+        if back:
+            # Those that go back too would each wait for the other.
+            staying = (each for each in snapshot.controllers if not _goes_back(rollout, each))
+            kubelets |= {each.name: each.kubelet for each in staying}
+        apart |= {name: its for name, its in kubelets.items() if its and not kubelet_fits(its, target)}
+        rule = (
+            f"Controllers stay within one minor of each other, and kubelets within {KUBELET_MAY_LAG} below."
+        )
+    else:
+        apart = {name: its for name, its in servers.items() if its and not kubelet_fits(target, its)}
+        rule = "A kubelet may never be ahead of an API server"
+        rule += f", nor over {KUBELET_MAY_LAG} minors behind." if back else "."
+        if unknown := [name for name, minor in servers.items() if minor is None]:
+            reason = f"cannot go to {target} while no version is seen on {some(sorted(unknown))}"
+            return Wait(Code.VERSION_SKEW, reason, f"{rule} Start k0s and its agent there.", member.name)
+    if not apart:
+        return None
+    lag = some(f"{name} runs {minor}" for name, minor in apart.items())
+    remedy = f"{rule} {'Take that back' if back else 'Upgrade that'} first."
+    return Wait(Code.VERSION_SKEW, f"cannot go to {target} while {lag}", remedy, member.name)
+
+
+def _goes_back(rollout: Rollout, member: Member) -> bool:
+    return member.name in rollout.routes and rollout.goes_back(member)
+
+
+def _other_controllers(rollout: Rollout, member: Member) -> Wait | None:
+    # A skip does not count here: it cannot give etcd its quorum back. A controller that lost power claims to be
+    # healthy for a minute more. The host's own preflight finds that out, by asking every API server and etcd peer.
+    for other in rollout.snapshot.controllers if member.controller else ():
+        if other.name != member.name and other.trouble:
+            return Wait(
+                Code.CONTROLLER_UNHEALTHY,
+                f"no other controller may restart while {other.trouble}",
+                f"Fix {other.name}. If it is gone for good, take it out of etcd with `k0s etcd leave`, and run "
+                f"`kubectl -n k0s-agent delete host {other.name}`.",
+                other.name,
+            )
+    return None
+
+
+def _budget(rollout: Rollout, member: Member) -> Wait | None:
+    if member.controller:
+        return None
+    down = rollout.strays
+    if not (strays := sorted(down.keys() - {member.name})):
+        return None
+    slots = {slot.host for slot in rollout.snapshot.ledger.slots}
+    if len({*slots, *strays, member.name}) <= worker_budget(rollout):
+        return None
+    absent = ". Absent workers count against it" if set(strays) & set(rollout.absent) else ""
+    return Wait(
+        Code.BUDGET,
+        f"workers.maxUnavailable ({worker_budget(rollout)}) is used up: "
+        + some(f"{name} is down ({down[name]})" for name in strays)
+        + absent,
+        or_skip("Fix it, or raise workers.maxUnavailable.", strays[0]),
+    )
+
+
+def _scheduling(rollout: Rollout, member: Member) -> Wait | None:
+    snapshot, policy = rollout.snapshot, rollout.spec.drain
+    if not (cause := cannot_schedule(snapshot)) or not pods.is_drained(policy, snapshot):
+        return None
+    slot = rollout.slots.get(member.name) or pods.slot_if_now(member.name, snapshot)
+    if not pods.pods_to_move(slot, policy, snapshot.workloads):
+        return None
+    reason = f"no drain begins, since nothing would replace its pods: {cause}"
+    remedy = "See k0s's log on the controllers. To restart hosts with no drain, set drain.enabled to false."
+    return Wait(Code.NO_SCHEDULING, reason, remedy, member.name)
+
+
+def worker_budget(rollout: Rollout) -> int:
+    """A percentage is of the workers that the run selected."""
+    return rollout.spec.workers.budget(rollout.worker_count)
+
+
+GATES: tuple[Callable[[Rollout, Member], Wait | None], ...] = (
+    lambda rollout, _: rollout.busy_neighbour,
+    _every_controller_known,
+    _other_controllers,
+    _skew,
+    _budget,
+    _scheduling,
+    unserved,
+)
+
+
+def unsafe(rollout: Rollout, member: Member) -> Wait | None:
+    """Asked before the slot, and again before the order."""
+    return next((wait for gate in GATES if (wait := gate(rollout, member))), None)
+
+
+def closed_gate(rollout: Rollout, member: Member) -> Wait | None:
+    # Windows, the system pods and the spec's gates only let a turn begin: its own drain may be what degrades them.
+    # Nor do they hold up a host's way back.
+    if member.name in rollout.slots or rollout.run.rollback:
+        return unsafe(rollout, member)
+    return (
+        window_wait(rollout.spec.windows, rollout.snapshot.now)
+        or unsafe(rollout, member)
+        or rollout.system.wait
+        or gate_wait(rollout)
+    )

@@ -1,0 +1,124 @@
+"""The images of k0s's system pods: which ones a run needs, and which Nodes lack them.
+
+Controllers list them, since only they know the cluster's config. Every Node needs them, whether or not the run
+selects it, because a new leader rolls its stacks out everywhere.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from agent.api.host import ImageList, ImageSet
+from agent.api.meta import digest
+from agent.api.units import some
+from agent.api.upgrade import SystemImages
+from agent.api.waits import Code, Wait
+from agent.rollout.cluster.snapshot import Member
+from agent.rollout.executor.rollout import Rollout
+
+_CAPABILITY = "images"
+_OR_WAIVE = "To go on regardless, set spec.allowMissingImages."
+
+
+@dataclass(frozen=True)
+class Images:
+    rollout: Rollout
+
+    @cached_property
+    def _listers(self) -> dict[str, ImageList | None]:
+        """By controller that has yet to change its version: what it says for its step, if anything."""
+        rollout, found = self.rollout, {}
+        for member in rollout.members if rollout.target and not rollout.run.rollback else ():
+            step, said = rollout.steps.get(member.name), member.status.image_list
+            if step and member.controller and _can(member) and member.version != rollout.target:
+                found[member.name] = said if said and said.step == step.hash else None
+        return found
+
+    @cached_property
+    def known(self) -> SystemImages | None:
+        """Kept in the run, since a controller no longer lists a version that it has left."""
+        lists = [each.images for each in self._listers.values() if each and not each.problem]
+        stored = self.rollout.run.images
+        if not lists or (stored and self.rollout.begun):
+            return stored
+        names = defaultdict[str, set[str]](set)
+        for each in lists:
+            for version, images in each.by_version.items():
+                names[version].update(images)
+        by_version = {version: tuple(sorted(images)) for version, images in names.items()}
+        return SystemImages(by_version, all(each.pull for each in lists))
+
+    @cached_property
+    def wanted(self) -> ImageSet | None:
+        rollout, known = self.rollout, self.known
+        if known is None or rollout.run.rollback:
+            return None
+        versions = map(str, (*rollout.stops, rollout.target))
+        names = tuple(sorted({name for version in versions for name in known.by_version.get(version, ())}))
+        return ImageSet(digest(rollout.key, names, known.pull), names, known.pull) if names else None
+
+    @cached_property
+    def waits(self) -> dict[str, Wait]:
+        """By host. They hold the first restart."""
+        if self.rollout.begun or self.rollout.spec.allow_missing_images:
+            return {}
+        waits = {}
+        for name, said in self._listers.items():
+            if said is None:
+                waits[name] = Wait(Code.IMAGES, "listing the release's system images", "None needed.", name)
+            elif said.problem:
+                reason = f"cannot list the release's system images: {said.problem}"
+                waits[name] = Wait(Code.IMAGES, reason, f"Fix that. {_OR_WAIVE}", name)
+        for member in self._nodes:
+            if self._answers(member) and (wait := self._wait_of(member)):
+                waits.setdefault(member.name, wait)
+        return waits
+
+    def warnings(self) -> Iterator[str]:
+        unasked, lacking = [], defaultdict(list)
+        for member in self._nodes:
+            said = member.status.images
+            if not self._answers(member):
+                unasked.append(member.name)
+            elif said and self.wanted and said.hash == self.wanted.hash and member.name not in self.waits:
+                for image in said.missing:
+                    lacking[image].append(member.name)
+        yield from (f"{image} is missing on {some(hosts)}." for image, hosts in sorted(lacking.items()))
+        if unasked:
+            yield (
+                f"The system images were not checked on {some(unasked)}: skipped, down, or with no agent that can."
+            )
+        run, before = self.rollout.run, self.rollout.system.record.controllers
+        moving = [each for each in self.rollout.members if before.get(each.name, run.version) != run.version]
+        if run.version and not run.rollback and moving and not any(map(_can, moving)):
+            yield "The system images are not checked, since no controller's agent can list them."
+
+    @cached_property
+    def _nodes(self) -> list[Member]:
+        return [each for each in self.rollout.snapshot.members.values() if each.node] if self.wanted else []
+
+    @cached_property
+    def _taking_part(self) -> set[str]:
+        return {member.name for member in self.rollout.members}
+
+    def _answers(self, member: Member) -> bool:
+        """A Node that is down and outside the run does not hold it."""
+        outside = member.name not in self._taking_part
+        excused = member.name in self.rollout.goal.requests.skip or (outside and bool(member.trouble))
+        return _can(member) and not excused
+
+    def _wait_of(self, member: Member) -> Wait | None:
+        said, wanted, name = member.status.images, self.wanted, member.name
+        if said is None or wanted is None or said.hash != wanted.hash:
+            remedy = f"If it lasts, run `agentctl status` there. {_OR_WAIVE}"
+            return Wait(Code.IMAGES, "getting the images of k0s's system pods", remedy, name)
+        if not said.missing:
+            return None
+        remedy = f"Put it in the registry or mirror that this host uses, or in spec.bundles. {_OR_WAIVE}"
+        return Wait(Code.IMAGES, f"lacks the image {some(said.missing)}: {said.problem}", remedy, name)
+
+
+def _can(member: Member) -> bool:
+    agent = member.status.agent
+    return agent is not None and _CAPABILITY in agent.capabilities

@@ -1,0 +1,102 @@
+"""A changed worker profile: a kubelet's turn waits until the cluster serves it, and one that breaks is withdrawn.
+
+A host that rolls back fetches the profile again. Undoing the change at its source may take a restart of every
+controller, which the host's slot rules out. So the coordinator first puts the old values into the ConfigMap,
+which k0s leaves alone until its config changes, and a run that takes the config back follows the halt.
+"""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from agent.api.configpatch import merged
+from agent.api.core import ConfigMap
+from agent.api.kinds import CONFIG_MAP
+from agent.api.meta import GROUP, Json
+from agent.api.profiles import lacking
+from agent.api.units import some
+from agent.api.waits import Code, Wait
+from agent.releases.workerconfig import NAMESPACE, config_map_name
+from agent.rollout.cluster.snapshot import Member
+from agent.rollout.cluster.writes import Note, Write, patch
+from agent.rollout.executor.rollout import Rollout
+from agent.rollout.intent.failures import release_failed
+from agent.rollout.intent.oldprofiles import KUBELET, in_use, served
+
+_CHECKSUM = "k0s.k0sproject.io/stack-checksum"
+# k0s's checksum at the time when the old values were put back. While that is the same, k0s has not written since.
+_WITHDRAWN = f"{GROUP}/withdrawn-at"
+
+
+def profile_of(member: Member) -> str:
+    return member.status.upkeep.profile if member.status.upkeep else ""
+
+
+def unserved(rollout: Rollout, member: Member) -> Wait | None:
+    step, name = rollout.steps.get(member.name), profile_of(member)
+    wanted, version = (
+        ((step and step.profiles) or {}).get(name),
+        rollout.destination(member) or member.version,
+    )
+    if not (wanted and version):
+        return None
+    config = config_map_name(name, version.minor)
+    if not (fields := lacking(served(rollout.snapshot.worker_configs.get(config)), wanted)):
+        return None
+    remedy = (
+        "k0s drops a field that it does not know, so check the spelling. Check too that the run includes every "
+        f"controller, and that they run {version.minor}."
+    )
+    return Wait(
+        Code.PROFILE, f"{NAMESPACE}/{config} does not have the new {some(fields)} yet", remedy, member.name
+    )
+
+
+def broken(rollout: Rollout) -> list[Member]:
+    """The hosts with a changed profile whose k0s was given up in this run."""
+    changed = rollout.run.old_profiles
+    present = (rollout.snapshot.members.get(name) for name in rollout.run.hosts if changed)
+    users = (each for each in present if each and profile_of(each) in changed)
+    return [each for each in users if rollout.answer(each.host) and release_failed(each.host)]
+
+
+def writes(rollout: Rollout, configured: bool) -> Iterator[Write]:
+    """`configured`: k0s's own config has the run's values."""
+    run, snapshot = rollout.run, rollout.snapshot
+    if run.rollback or broken(rollout):
+        for name, values in run.old_profiles.items():
+            for config in in_use(name, snapshot):
+                note = Note(
+                    rollout.goal.name, "ProfileWithdrawn", f"{config.name} has its old values again", True
+                )
+                yield from _give(config, values, _checksum(config), note)
+    elif configured:
+        for name, values in rollout.profiles.items():
+            for config in in_use(name, snapshot):
+                if config.metadata.annotations.get(_WITHDRAWN) == _checksum(config):
+                    yield from _give(config, values, None, None)
+
+
+def _checksum(config: ConfigMap) -> str:
+    return config.metadata.annotations.get(_CHECKSUM, "none")
+
+
+def _give(config: ConfigMap, values: Json, mark: str | None, note: Note | None) -> Iterator[Write]:
+    if lacking(served(config), values):
+        data = {KUBELET: msgspec.json.encode(merged(served(config), values)).decode()}
+        yield patch(CONFIG_MAP, config, {"metadata": {"annotations": {_WITHDRAWN: mark}}, "data": data}, note)
+
+
+def may_go_back(rollout: Rollout) -> set[str]:
+    """The hosts that wait in their rollback for the old values, once those are served."""
+    waiting = {each.name for each in broken(rollout)}
+    return set() if waiting and any(writes(rollout, False)) else waiting
+
+
+def left_out(rollout: Rollout) -> Iterator[str]:
+    ours = {each.name for each in rollout.members}
+    others = (
+        each for each in rollout.snapshot.members.values() if rollout.profiles and each.name not in ours
+    )
+    if users := [each.name for each in others if profile_of(each) in rollout.profiles]:
+        yield f"{some(users)}: not in this run, so the changed worker profile has no effect there until k0s restarts."

@@ -1,0 +1,87 @@
+"""Whether a host is ready for its turn, and what it waits for if it is not."""
+
+from msgspec.structs import replace
+
+from agent.api.host import Host, Result, State
+from agent.api.units import some
+from agent.api.waits import Code, Wait
+from agent.rollout.cluster.snapshot import Member
+from agent.rollout.executor.rollout import Rollout
+
+
+def or_skip(remedy: str, name: str) -> str:
+    return f"{remedy} To go on without it: `agentctl skip {name}`."
+
+
+def relayed(host: Host, otherwise: Wait) -> Wait:
+    """The host's own account of its wait."""
+    wait = host.status.wait
+    return replace(wait, host=host.name) if wait and wait.code != Code.TURN else otherwise
+
+
+def unready(rollout: Rollout, member: Member) -> Wait | None:
+    """What keeps this host, and before the first restart every host, from starting."""
+    name, status = member.name, member.status
+    if name in rollout.dead:
+        allowed = rollout.spec.workers.max_absent
+        reason = (
+            f"{len(rollout.dead)} workers are down ({some(rollout.dead)}), and workers.maxAbsent is {allowed}"
+        )
+        return Wait(Code.HOST_UNHEALTHY, reason, or_skip("Fix them, or raise workers.maxAbsent.", name), name)
+    if status.agent is None:
+        remedy = or_skip("Install and start k0s-agent there.", name)
+        return Wait(Code.NO_AGENT, "no agent has reported", remedy, name)
+    if status.unknown and status.wait:
+        return Wait(Code.UNKNOWN, status.unknown, or_skip(status.wait.remedy, name), name)
+    remedy = or_skip("Run `agentctl status` there.", name)
+    silent = Wait(Code.AGENT_SILENT, "waiting for its agent to begin preparing", remedy, name)
+    report = rollout.report(member)
+    if report is None:
+        return silent
+    if report.done and not status.phase.in_flight and not rollout.switched(member):
+        return unconfirmed(member)
+    prepared = report.done or status.phase is State.PREPARED
+    if not prepared or status.phase.in_flight:
+        return relayed(member.host, silent)
+    if not rollout.has_directories(member):
+        # It has taken up its step, and says nothing of its directories until their hooks have ended.
+        making = Wait(Code.HOOK, "making its directories, and running their hooks", remedy, name)
+        return relayed(member.host, making)
+    step = rollout.steps[name]
+    if step.may_restart and member.trouble:
+        remedy = or_skip("Run `agentctl status` there, and fix what it names.", name)
+        return Wait(Code.HOST_UNHEALTHY, member.trouble, remedy, name)
+    return None
+
+
+def deferred(rollout: Rollout, member: Member) -> Wait | None:
+    """A check that could not be made before the controllers were upgraded, and has not passed since."""
+    report = rollout.report(member)
+    for check in report.checks if report else ():
+        if check.result is Result.DEFERRED:
+            remedy = check.remedy or "It is checked again every few seconds."
+            return Wait(Code.CHECK_DEFERRED, f"{check.name}: {check.finding}", remedy, member.name)
+    return None
+
+
+def still_starting(rollout: Rollout) -> list[Wait]:
+    """A worker's turn may end before its k0s gives a status. The run does not."""
+    members = () if rollout.pending else rollout.members
+    return [
+        Wait(Code.VERIFYING, each.status.problem, "None needed.", each.name)
+        for each in members
+        if each.status.starting
+    ]
+
+
+def unconfirmed(member: Member) -> Wait:
+    if node := member.node:
+        shown = f"is {'Ready' if node.ready else 'not Ready'} on {node.status.node_info.kubelet_version}"
+    else:
+        shown = "does not exist"
+    return Wait(
+        Code.UNCONFIRMED,
+        f"its agent reports {member.status.version or 'no running k0s'}, but its Node {shown}",
+        "Run `agentctl status` there, and look for the kubelet in k0s's log.",
+        member.name,
+    )

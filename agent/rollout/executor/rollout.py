@@ -1,0 +1,361 @@
+"""The run that may go: each host's step, and how far the host has come."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from agent.api.host import Host, OrderStatus, Outcome, Source, Spare, Step, StepStatus
+from agent.api.meta import Json, digest
+from agent.api.profiles import profiles_in
+from agent.api.slots import Slot
+from agent.api.upgrade import ConfigChange, Failure, Run, UpgradeSpec
+from agent.api.waits import Wait
+from agent.releases.official import ARCHITECTURES, is_official, official_source
+from agent.releases.stops import official_stops, route
+from agent.releases.version import Version
+from agent.rollout.cluster.neighbours import autopilot_wait, kured_wait
+from agent.rollout.cluster.snapshot import Member, Snapshot
+from agent.rollout.intent.converge import dead_before_their_turn
+from agent.rollout.intent.failures import config_release, failures, release_of
+from agent.rollout.intent.goal import Goal, run_key
+from agent.rollout.intent.upkeep import reboot_step, restart_step
+from agent.rollout.system.health import SystemHealth
+
+ZONE_LABEL = "topology.kubernetes.io/zone"
+
+
+def source_for(spec: UpgradeSpec, arch: str, version: str) -> Source | None:
+    official = official_source(version, arch) if arch in ARCHITECTURES else None
+    if not spec.binaries:
+        return official
+    for binary in spec.binaries:
+        if (binary.arch, binary.version or spec.version) == (arch, version):
+            unpinned = not binary.sha256 and is_official(binary.url, version, arch)
+            return official if unpinned else Source(binary.url, binary.sha256)
+    return None
+
+
+def zone_of(member: Member) -> str:
+    return member.labels.get(ZONE_LABEL, "")
+
+
+def turn_order(member: Member, zones: tuple[str, ...]) -> tuple[int, int, str, str]:
+    """Controllers, with the etcd leader last so that it changes only once; then workers, zone by zone."""
+    if member.controller:
+        etcd = member.status.etcd
+        return int(etcd is not None and etcd.leader), 0, "", member.name
+    zone = zone_of(member)
+    return 2, zones.index(zone) if zone in zones else len(zones), zone, member.name
+
+
+def node_agrees(member: Member, version: str, kubernetes: str) -> bool:
+    """A worker's status is only a claim, so the kubelet on its Node must be the one that the step brings."""
+    if member.node is None:
+        return not member.needs_node
+    if not (target := Version.of(version)):
+        return True
+    kubelet = member.node.status.node_info.kubelet_version.partition("+")[0].removeprefix("v")
+    return member.kubelet == target.minor and kubernetes.removeprefix("v") in ("", kubelet)
+
+
+@dataclass(frozen=True)
+class Rollout:
+    goal: Goal
+    run: Run
+    snapshot: Snapshot
+
+    @cached_property
+    def spec(self) -> UpgradeSpec:
+        """As far as it concerns this run."""
+        spec = self.goal.spec
+        if self.run.cause and self.run.system and self.run.system.inherited:
+            # The cluster is broken until this is done, and evicted pods might not start elsewhere.
+            spec = replace(spec, probation="0s", drain=replace(spec.drain, enabled=False))
+        if not self.run.rollback:
+            return spec
+        listed = [{"name": name, "values": values} for name, values in self.run.old_profiles.items()]
+        config = ConfigChange({"workerProfiles": listed}, force=True) if listed else None
+        spec = replace(spec, version=self.run.version, binaries=(), bundles=(), config=config)
+        # A backup that fails must not bar the way back.
+        return replace(spec, restart=None, reboot=None, backup=None)
+
+    @cached_property
+    def profiles(self) -> Json:
+        """By name, the values that it gives worker profiles."""
+        return profiles_in(self.spec.config.spec if self.spec.config else None)
+
+    @cached_property
+    def key(self) -> str:
+        return run_key(self.goal.upgrade, self.run)
+
+    @cached_property
+    def target(self) -> Version | None:
+        return Version.of(self.run.version)
+
+    @cached_property
+    def members(self) -> list[Member]:
+        """In the order of their turns, less those that are skipped or absent, or have left the cluster."""
+        taking_part = (each for each in self._not_skipped if each.name not in self.absent)
+        return sorted(taking_part, key=lambda member: turn_order(member, self.spec.workers.zone_order))
+
+    @cached_property
+    def _not_skipped(self) -> list[Member]:
+        present = (self.snapshot.members.get(name) for name in self.run.hosts)
+        return [each for each in present if each and each.name not in self.goal.requests.skip]
+
+    @cached_property
+    def dead(self) -> list[str]:
+        """The workers that `workers.maxAbsent` is about. Empty if it is not set."""
+        allowed = self.spec.workers.max_absent
+        return dead_before_their_turn(self._not_skipped, self.key, self.snapshot) if allowed else []
+
+    @cached_property
+    def absent(self) -> tuple[str, ...]:
+        """The dead workers that it goes on without. If there are too many, it waits for them all."""
+        return tuple(self.dead) if len(self.dead) <= (self.spec.workers.max_absent or 0) else ()
+
+    def target_of(self, member: Member) -> Version | None:
+        own = self.run.back_to.get(member.name)
+        return Version.of(own) if own else self.target
+
+    @cached_property
+    def slots(self) -> dict[str, Slot]:
+        return {slot.host: slot for slot in self.snapshot.ledger.slots if slot.run == self.key}
+
+    @cached_property
+    def worker_count(self) -> int:
+        settled = (self.snapshot.members.get(name) for name in self.run.settled)
+        return sum(not member.controller for member in (*self._not_skipped, *filter(None, settled)))
+
+    @cached_property
+    def busy_neighbour(self) -> Wait | None:
+        return autopilot_wait(self.snapshot) or kured_wait(self.snapshot)
+
+    @cached_property
+    def strays(self) -> dict[str, str]:
+        """The cluster's workers that are down, with no slot and no skip to show for it, and their trouble."""
+        excused = {*self.goal.requests.skip, *(slot.host for slot in self.snapshot.ledger.slots)}
+        workers = (each for each in self.snapshot.workers if each.name not in excused)
+        return {each.name: each.trouble for each in workers if each.trouble}
+
+    @cached_property
+    def stops(self) -> tuple[Version, ...]:
+        """The versions on the way to the target. They are settled once every host has been ready."""
+        recorded = tuple(filter(None, map(Version.of, self.run.path)))
+        # Controllers make every stop, so a worker adds one only if its Node bears its version out.
+        credible = [
+            each
+            for each in self.members
+            if each.controller or (each.version and each.version.minor == each.kubelet)
+        ]
+        seen = {(each.version, each.controller) for each in credible}
+        starts = {(version, controller) for version, controller in seen if version}
+        if (
+            self.run.ready
+            or self.run.rollback
+            or self.target is None
+            or not any(controller for _, controller in starts)
+        ):
+            return recorded
+        offered = {Version.parse(binary.version) for binary in self.spec.binaries if binary.version}
+        if not self.spec.binaries:
+            etcds = {(e.version, e.status.etcd_version if e.controller else "") for e in credible}
+            for version, etcd in etcds:
+                offered.update(official_stops(version, self.target, etcd) if version else ())
+        used = {stop for each, controller in starts for stop in route(each, self.target, offered, controller)}
+        return tuple(sorted({*used, *recorded} - {self.target}))
+
+    @cached_property
+    def versions_by_hash(self) -> dict[str, Version | None]:
+        """Every step of the run, past or to come."""
+        found = {fingerprint: version for (_, _, version), fingerprint in self._hashes.items()}
+        return found | ({self._reload_hash: self.target} if self.profiles else {})
+
+    @cached_property
+    def _reload_hash(self) -> str:
+        return digest(self.key, "profiles")
+
+    def reloads(self, member: Member) -> bool:
+        """Whether it is a controller that is done but for its kubelet's profile, which needs a step of its own."""
+        return self.run.configured and member.controller and member.needs_node
+
+    @cached_property
+    def _hashes(self) -> dict[tuple[str, bool, Version | None], str]:
+        return {
+            (arch, controller, version): digest(
+                self.key,
+                self._binary(arch, version),
+                self._config(controller, version) is not None,
+                *([] if version == self.target else [str(version)]),
+            )
+            for arch, controller in {(each.arch, each.controller) for each in self.members if each.arch}
+            for version in (*self.stops, self.target, *map(Version.of, set(self.run.back_to.values())))
+        }
+
+    @cached_property
+    def routes(self) -> dict[str, tuple[Version, ...]]:
+        """By host: the version of its step, then those of its later steps."""
+        return {member.name: self._route(member) for member in self.members}
+
+    def _route(self, member: Member) -> tuple[Version, ...]:
+        target, running = self.target_of(member), member.version
+        if target is None or not self.stops:
+            return (target,) if target else ()
+        slot, given = self.slots.get(member.name), member.host.spec.step
+        # A host keeps its step until its slot is free, and for as long as nothing is seen running on it.
+        held = slot.step if slot else given.hash if given and running is None else ""
+        if current := self.versions_by_hash.get(held):
+            return tuple(dict.fromkeys([current, *route(current, target, self.stops, member.controller)]))
+        if running is None:
+            return (*self.stops, target) if member.controller else (target,)
+        return tuple(route(running, target, self.stops, member.controller))
+
+    def destination(self, member: Member) -> Version | None:
+        """The version of its step."""
+        return next(iter(self.routes.get(member.name, ())), self.target)
+
+    def goes_back(self, member: Member) -> bool:
+        if (target := self.target_of(member)) is None:
+            return False
+        if member.version:
+            return member.version > target
+        return member.kubelet is not None and member.kubelet > target.minor
+
+    def rank(self, member: Member, version: Version | None) -> tuple[tuple[Version, ...], int]:
+        """Restarts of a lower rank all come first, so that no kubelet is ever ahead of an API server."""
+        among = 3 if self.reloads(member) else 1 if member.controller else 0 if self.goes_back(member) else 2
+        return (version,) if version and not self.run.back_to else (), among
+
+    @cached_property
+    def steps(self) -> dict[str, Step]:
+        """By host. One that has not named its architecture yet has none."""
+        kinds = {
+            each.name: (each.arch, each.controller, each.needs_node, self.routes[each.name])
+            for each in self.members
+            if each.arch
+        }
+        resolved = {kind: self._step(*kind) for kind in set(kinds.values())}
+        steps = {name: resolved[kind] for name, kind in kinds.items()}
+        for name in (each.name for each in self.controllers if each.name in steps and self.reloads(each)):
+            step = replace(steps[name], hash=self._reload_hash, config=None, restart=None, reboot=None)
+            steps[name] = replace(step, profiles=self.profiles, needs=(*step.needs, "profiles"))
+        return steps
+
+    @cached_property
+    def controllers(self) -> list[Member]:
+        return [each for each in self.members if each.controller]
+
+    def _step(self, arch: str, controller: bool, kubelet: bool, versions: tuple[Version, ...]) -> Step:
+        version = versions[0] if versions else None
+        binary, config = self._binary(arch, version), self._config(controller, version)
+        later = ((each, self._binary(arch, each)) for each in versions[1:])
+        spares = tuple(
+            Spare(str(each), source, self._config(controller, each)) for each, source in later if source
+        )
+        bundles = tuple(
+            Source(each.url, each.sha256) for each in self.spec.bundles if kubelet and each.arch == arch
+        )
+        restart, reboot = restart_step(self.spec, self.run, controller), reboot_step(self.spec, self.run)
+        profiles = self.profiles if self.profiles and not controller and version == self.target else None
+        parts: Json = {"binary": binary, "spares": spares, "bundles": bundles, "config": config}
+        backup = self.spec.backup if controller and self.spec.backup != "Migration" else None
+        parts |= {"restart": restart, "reboot": reboot, "profiles": profiles, "backup": backup}
+        return Step(
+            hash=self._hashes[arch, controller, version],
+            upgrade=self.goal.name,
+            run=self.run.id,
+            version=str(version or ""),
+            binary=binary,
+            spares=spares,
+            bundles=bundles,
+            config=config,
+            needs=tuple(name for name, part in parts.items() if part),
+            restart=restart,
+            reboot=reboot,
+            profiles=profiles,
+            backup=backup,
+        )
+
+    def _binary(self, arch: str, version: Version | None) -> Source | None:
+        return source_for(self.spec, arch, str(version)) if version and not self.run.rollback else None
+
+    def _config(self, controller: bool, version: Version | None) -> Json | None:
+        """It is written for the target, and a stop on the way may not know its fields."""
+        return self.spec.config.spec if self.spec.config and controller and version == self.target else None
+
+    def release(self, member: Member) -> str:
+        """What its next restart puts to the test."""
+        step, report = self.steps[member.name], self.report(member)
+        if step.version in ("", member.status.version):
+            return config_release(self.spec) if self.spec.config else ""
+        return release_of(
+            step.version, (step.binary and step.binary.sha256) or (report and report.sha256) or ""
+        )
+
+    @cached_property
+    def failures(self) -> tuple[Failure, ...]:
+        return failures(self.goal, self.snapshot, self.run)
+
+    def report(self, member: Member) -> StepStatus | None:
+        """What the host says of its step in this run. What it says of any other step counts for nothing."""
+        step, reported = self.steps.get(member.name), member.status.step
+        return reported if step and reported and reported.hash == step.hash else None
+
+    def has_directories(self, member: Member) -> bool:
+        wanted = self.goal.directories
+        return wanted is None or any(
+            (each.upgrade, each.hash, each.ready) == (wanted.upgrade, wanted.hash, True)
+            for each in member.status.directories
+        )
+
+    def switched(self, member: Member) -> bool:
+        """Whether it is seen running what its step asks for."""
+        report, status = self.report(member), member.status
+        version = self.steps[member.name].version if report else ""
+        return (
+            report is not None
+            and report.done
+            and not status.phase.in_flight
+            and version in ("", status.version)
+            and node_agrees(member, version, report.kubernetes)
+        )
+
+    def restarted(self, member: Member) -> bool:
+        """Whether it took an order of this run, and got as far as touching k0s."""
+        order = self.answer(member.host)
+        return order is not None and order.outcome is not Outcome.REFUSED
+
+    def answer(self, host: Host) -> OrderStatus | None:
+        """What it says of an order of this run. It counts only if the host was given one."""
+        order, ours = host.status.order, self.versions_by_hash
+        return order if order and order.step in ours and host.spec.order.step in ours else None
+
+    @cached_property
+    def begun(self) -> bool:
+        return any(self.restarted(member) for member in self.members)
+
+    @cached_property
+    def pending(self) -> list[Member]:
+        """Those that still need a turn, or hold one."""
+        return [each for each in self.members if each.name in self.slots or not self.switched(each)]
+
+    @cached_property
+    def wave(self) -> list[Member]:
+        """The pending hosts whose turns come before those of all others."""
+        ranks = [self.rank(member, self.destination(member)) for member in self.pending]
+        first = min(ranks, default=None)
+        return [member for member, rank in zip(self.pending, ranks, strict=True) if rank == first]
+
+    @cached_property
+    def behind(self) -> list[str]:
+        pending = {member.name for member in self.pending}
+        return [each.name for each in self.members if each.name in pending or not self.has_directories(each)]
+
+    @cached_property
+    def system(self) -> SystemHealth:
+        # Under dynamic config a change reaches the stacks with no turn at all.
+        touched = bool(self.slots or self.begun or (self.spec.config and self.run.ready))
+        waiting = any(each.controller for each in self.pending) and not self.run.configured
+        skip = self.goal.requests.skip
+        return SystemHealth(self.run, self.snapshot, self.spec.health_timeout, skip, touched, waiting)

@@ -1,0 +1,168 @@
+"""The gates of a spec: what an answer means, and whether a reading is recent enough to grant a slot on."""
+
+import re
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import msgspec
+
+from agent.api.gatechecker import GateChecker
+from agent.api.meta import Data, Json
+from agent.api.units import seconds, some
+from agent.api.upgrade import Gate, Phase, ResourceGate
+from agent.api.waits import Code, Wait
+from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.executor.rollout import Rollout
+
+_STEP = re.compile(r"\[([0-9]+)\]|((?:\\\.|[^.\[])+)")
+_LONGEST_QUOTE = 200
+
+
+def gates_to_read(snapshot: Snapshot) -> list[Gate]:
+    found: list[Gate] = []
+    for upgrade in snapshot.upgrades.values():
+        status = upgrade.status
+        resting = status.phase is Phase.PAUSED or any(wait.code == Code.WINDOW for wait in status.waits)
+        if upgrade.spec.gates and status.run and not status.run.ended and not resting:
+            checker = GateChecker([])
+            gates = checker.gates(upgrade.spec.gates)
+            found += () if checker.faults else gates
+    return found
+
+
+def gate_wait(rollout: Rollout) -> Wait | None:
+    snapshot, unread = rollout.snapshot, None
+    for gate in rollout.spec.gates:
+        reading = next((each for each in snapshot.gate_readings if each.gate == gate), None)
+        if reading and reading.closed:
+            return _wait(rollout, gate, f"gate {gate.name} is closed: {reading.closed}")
+        # The last turn may be the very thing that closes it.
+        if reading is None or reading.turns_ended != snapshot.turns_ended:
+            unread = unread or _wait(rollout, gate, f"reading gate {gate.name}")
+    return unread
+
+
+def _wait(rollout: Rollout, gate: Gate, reason: str) -> Wait:
+    earlier = (wait.since for wait in rollout.goal.upgrade.status.waits if wait.code == Code.GATE)
+    since = next(earlier, None) or rollout.snapshot.stamp
+    remedy = "Fix what it names, or change spec.gates. It is read again every few seconds."
+    return Wait(Code.GATE, reason, remedy, "", since, since + timedelta(seconds=seconds(gate.timeout)))
+
+
+def judge_objects(gate: ResourceGate, objects: Iterable[Json]) -> str:
+    """Why these objects close the gate. Empty if they do not."""
+    matched, failing = 0, []
+    for each in objects:
+        metadata = each.get("metadata") or {}
+        if gate.name not in (None, metadata.get("name")):
+            continue
+        if gate.selector and not gate.selector.matches(metadata.get("labels") or {}):
+            continue
+        matched += 1
+        if fault := _fault(gate, each):
+            name = "/".join(filter(None, (metadata.get("namespace"), metadata.get("name"))))
+            failing.append(f"{name} ({fault})")
+    if not matched and not gate.allow_empty:
+        return f"no {gate.kind} matches, and allowEmpty is not set"
+    return f"{gate.kind} {some(sorted(failing), 3)}" if failing else ""
+
+
+def _fault(gate: ResourceGate, found: Json) -> str:
+    if gate.condition is None:
+        what = (gate.path or "").removeprefix(".")
+        value = _field(found, what)
+    else:
+        what, conditions = gate.condition, _field(found, "status.conditions")
+        listed = conditions if isinstance(conditions, list) else []
+        condition: Json = next((each for each in listed if _field(each, "type") == what), {})
+        value, generation = condition.get("status"), _field(found, "metadata.generation")
+        if generation and condition.get("observedGeneration", generation) not in (0, generation):
+            return f"{what} is out of date"
+    if isinstance(value, dict | list):
+        return f"{what} is not a single value"
+    text = "" if value is None else value if isinstance(value, str) else msgspec.json.encode(value).decode()
+    if gate.not_equals is not None:
+        passes = value is not None and text != gate.not_equals
+    else:
+        passes = text in (gate.one_of or ("True" if gate.equals is None else gate.equals,))
+    if passes:
+        return ""
+    if value is None:
+        return f"{what} is absent"
+    # More people may read an Upgrade than may read this object, whose spec or data may hold a password.
+    public = gate.condition is not None or what.startswith("status.")
+    return f"{what} is {quoted(text) or 'empty'}" if public else f"{what} does not pass"
+
+
+def _field(value: Any, path: str) -> Any:
+    for index, key in _STEP.findall(path):
+        if key:
+            value = value.get(key.replace("\\.", ".")) if isinstance(value, dict) else None
+        else:
+            value = value[int(index)] if isinstance(value, list) and int(index) < len(value) else None
+    return value
+
+
+class _Series(Data, frozen=True):
+    metric: dict[str, str]
+    value: tuple[float, str]
+
+
+class _Result(Data, frozen=True):
+    result_type: str
+    result: msgspec.Raw
+
+
+class _Answer(Data, frozen=True):
+    status: str
+    data: _Result | None = None
+    error: str = ""
+    warnings: tuple[str, ...] = ()
+
+
+def judge_answer(status: int, body: bytes) -> str:
+    """Why this reply to an instant query closes the gate. Empty if it does not."""
+    try:
+        answer = msgspec.json.decode(body, type=_Answer)
+        if answer.error:
+            return f"it cannot be read: Prometheus says: {quoted(answer.error)}"
+        if status == 200 and answer.status == "success" and answer.data:
+            # Thanos and remote read give a partial answer in this way.
+            if answer.warnings:
+                return f"its answer may be incomplete: {quoted(answer.warnings[0])}"
+            return _judge_result(answer.data)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        pass
+    if 300 <= status < 400:
+        return f"it cannot be read: the server redirects (HTTP {status}), so give the final URL"
+    return f"it cannot be read: the reply (HTTP {status}) is not an answer to a Prometheus query"
+
+
+def _judge_result(data: _Result) -> str:
+    if data.result_type == "scalar":
+        series = [_Series({}, msgspec.json.decode(data.result, type=tuple[float, str]))]
+    elif data.result_type == "vector":
+        series = msgspec.json.decode(data.result, type=list[_Series])
+    else:
+        return (
+            f"the query returns a {quoted(data.result_type)}, and must return an instant vector or a scalar"
+        )
+    if not series:
+        return "the query returns no sample"
+    failing = sorted(_not_one(series))
+    return f"the query must return 1, and returns {some(failing, 3)}" if failing else ""
+
+
+def _not_one(series: list[_Series]) -> Iterator[str]:
+    for each in series:
+        if float(each.value[1]) != 1:
+            labels = ", ".join(f"{key}={value}" for key, value in sorted(each.metric.items()))
+            yield quoted(each.value[1] + (f" for {labels}" if labels else ""))
+
+
+def quoted(text: str) -> str:
+    """Another's words, short, on one line, and with no URL's password or query."""
+    text = re.sub(r"(://)(?:[^/\s]*@)?([^\s?]*)(?:\?\S*)?", r"\1\2", text[:4096])
+    text = "".join(each if each.isprintable() else " " for each in text)
+    return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."

@@ -1,0 +1,124 @@
+"""Moves the workers' turns on between two whole decisions, at a cost that does not grow with the cluster.
+
+It runs the same code as a whole decision, over fewer hosts. Those that it leaves out were healthy, ready and not next
+in line when they were last looked at, and neither their Host nor their Node has changed since. Whatever is out of the
+ordinary, such as a fault, a request, a new host or the end of the line, it leaves to a whole decision.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import filterfalse
+
+from msgspec.structs import replace
+
+from agent.api.slots import SLOTS_ANNOTATION
+from agent.api.upgrade import Run, Upgrade
+from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.cluster.writes import Write
+from agent.rollout.decide import in_order, slot_writes
+from agent.rollout.executor.gates import worker_budget
+from agent.rollout.executor.rollout import Rollout
+from agent.rollout.intent.goal import Goal
+from agent.rollout.slots.turns import MOST_SLOTS, Turns
+from agent.rollout.taints import taint_writes
+
+
+@dataclass(frozen=True)
+class Focus:
+    """What the last decision found, as far as the next one may rely on it."""
+
+    seen: Snapshot
+    # With the budget as a count, since a percentage is of all workers.
+    goal: Goal
+    run: Run
+    # The workers that may restart, in order.
+    line: tuple[str, ...]
+    # The hosts that a decision needs though they have not changed.
+    notable: frozenset[str]
+
+    @classmethod
+    def of(cls, turns: Turns | None) -> "Focus | None":
+        """After a whole decision. None unless a run is going through its workers, with the canary behind it."""
+        if turns is None or (notable := _notable(turns)) is None:
+            return None
+        rollout, goal = turns.rollout, turns.rollout.goal
+        workers = replace(goal.spec.workers, max_unavailable=worker_budget(rollout))
+        goal = dataclasses.replace(goal, spec=replace(goal.spec, workers=workers))
+        return cls(rollout.snapshot, goal, rollout.run, tuple(each.name for each in turns.line), notable)
+
+    def decide(self, snapshot: Snapshot) -> "tuple[list[Write], Focus] | None":
+        """The writes for slots and taints, and the next focus. None if a whole decision is needed."""
+        if not _same_cluster(self.seen, snapshot):
+            return None
+        front = self.line[: min(self.goal.spec.workers.budget(0), MOST_SLOTS) + len(self.notable)]
+        names = {*front, *self.notable, *(slot.host for slot in snapshot.ledger.slots)}
+        names.update(_changed(self.seen.hosts, snapshot.hosts), _changed(self.seen.nodes, snapshot.nodes))
+        narrow = _narrowed(snapshot, names)
+        run = replace(self.run, hosts=tuple(filter(names.__contains__, self.run.hosts)), settled=())
+        turns = Turns(Rollout(self.goal, run, narrow))
+        if (notable := _notable(turns)) is None:
+            return None
+        waiting = {each.name for each in turns.line}
+        granted = [slot.host for slot in turns.next] if isinstance(turns.next, tuple) else []
+        # Otherwise a host that is out of sight may be the one whose turn it is.
+        in_front = {turns.line[0].name, *granted} <= set(front)
+        if not (in_front and waiting.issubset(self.line)):
+            return None
+        writes, _ = slot_writes(narrow, turns)
+        writes += taint_writes(narrow, turns, [each.node for each in narrow.members.values() if each.node])
+        line = tuple(filterfalse((names - waiting).__contains__, self.line))
+        return in_order(writes), dataclasses.replace(self, seen=snapshot, line=line, notable=notable)
+
+
+def _notable(turns: Turns) -> frozenset[str] | None:
+    """None if the run is in no state for a focus."""
+    rollout, snapshot = turns.rollout, turns.rollout.snapshot
+    held = {slot.host for slot in snapshot.ledger.slots}
+    controllers = {each.name for each in snapshot.controllers}
+    canary = turns.canary(turns.line[0]) if rollout.run.ready and turns.line and not turns.stopped else None
+    if canary is None or not held <= rollout.slots.keys() - controllers:
+        return None
+    if rollout.system.record != rollout.run.system:
+        return None
+    down = (each.name for each in snapshot.workers if each.trouble)
+    return frozenset({canary.name, *controllers, *held, *down, *turns.unready})
+
+
+def _same_cluster(was: Snapshot, now: Snapshot) -> bool:
+    return (
+        SLOTS_ANNOTATION in now.lease.metadata.annotations
+        and was.hosts.keys() == now.hosts.keys()
+        and was.nodes.keys() == now.nodes.keys()
+        and was.upgrades.keys() == now.upgrades.keys()
+        and all(
+            _asks(was.upgrades[name]) == _asks(now.upgrades[name])
+            for name in _changed(was.upgrades, now.upgrades)
+        )
+    )
+
+
+def _asks(upgrade: Upgrade) -> object:
+    """All of it but the status's account of how things stand."""
+    status = upgrade.status
+    metadata = replace(upgrade.metadata, resource_version="")
+    return metadata, upgrade.spec, status.run, status.failed, status.follow
+
+
+def _changed(was: Mapping[str, object], now: Mapping[str, object]) -> Iterator[str]:
+    return (name for name, each in now.items() if each is not was[name])
+
+
+def _narrowed(snapshot: Snapshot, names: set[str]) -> Snapshot:
+    hosts = {name: snapshot.hosts[name] for name in names if name in snapshot.hosts}
+    narrow = dataclasses.replace(snapshot, hosts=hosts)
+    if not snapshot.gate_readings:
+        return narrow
+    # A reading counts if no turn has ended since, on any host.
+    readings = tuple(
+        dataclasses.replace(each, turns_ended=narrow.turns_ended)
+        if each.turns_ended == snapshot.turns_ended
+        else each
+        for each in snapshot.gate_readings
+    )
+    return dataclasses.replace(narrow, gate_readings=readings)

@@ -1,0 +1,124 @@
+"""A pretend API server and Kubernetes: a write lands at once, and an evicted pod is Ready elsewhere at once."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from agent.api import kinds
+from agent.api.core import ConfigMap
+from agent.api.meta import Json, Metadata, to_json
+from agent.api.profiles import lacking
+from agent.api.upgrade import Upgrade
+from agent.releases.workerconfig import config_map_name
+from agent.rollout.cluster.snapshot import GateReading, Snapshot, Workloads
+from agent.rollout.cluster.writes import Write
+from agent.rollout.drain.pods import blocking_budgets
+from agent.rollout.executor.usergates import gates_to_read
+from agent.rollout.intent.oldprofiles import KUBELET, served
+
+# The field of the snapshot that holds each kind.
+_BY_NAME = {kinds.UPGRADE.name: "upgrades", kinds.HOST.name: "hosts", kinds.NODE.name: "nodes"}
+_BY_KEY = {kinds.ROLE.name: "roles", kinds.ROLE_BINDING.name: "role_bindings"}
+_SINGLE = {kinds.LEASE.name: "lease", kinds.CLUSTER_CONFIG.name: "cluster_config"}
+
+
+def with_upgrade(snapshot: Snapshot, wanted: Upgrade) -> Snapshot:
+    """As after `agentctl apply`: an Upgrade that exists keeps its status, and the requests made of it."""
+    stored = snapshot.upgrades.get(wanted.name)
+    stored = stored or Upgrade(Metadata(wanted.name, creation_timestamp=snapshot.stamp))
+    metadata = replace(
+        stored.metadata,
+        generation=stored.metadata.generation + (stored.spec != wanted.spec),
+        annotations=stored.metadata.annotations | wanted.metadata.annotations,
+    )
+    upgrade = replace(stored, metadata=metadata, spec=wanted.spec)
+    return dataclasses.replace(snapshot, upgrades=snapshot.upgrades | {wanted.name: upgrade})
+
+
+def with_gates_read(snapshot: Snapshot, found: Iterable[GateReading]) -> Snapshot:
+    """Each gate stays as it was found. One that was not read is open."""
+    closed = {each.gate: each.closed for each in found}
+    gates = gates_to_read(snapshot)
+    if not gates:
+        return snapshot
+    readings = tuple(GateReading(gate, snapshot.turns_ended, closed.get(gate, "")) for gate in gates)
+    return dataclasses.replace(snapshot, gate_readings=readings)
+
+
+def with_profiles(snapshot: Snapshot, profiles: Json) -> Snapshot | None:
+    """As once k0s has written those values to the kubelets' ConfigMaps. None if it has."""
+    minors = {snapshot.hosted, *(each.version.minor for each in snapshot.controllers if each.version)}
+    wanted = {config_map_name(name, minor): profiles[name] for name in profiles for minor in minors if minor}
+    changed = {
+        name: ConfigMap(Metadata(name), {KUBELET: msgspec.json.encode(values).decode()})
+        for name, values in wanted.items()
+        if lacking(served(snapshot.worker_configs.get(name)), values)
+    }
+    return (
+        dataclasses.replace(snapshot, worker_configs=snapshot.worker_configs | changed) if changed else None
+    )
+
+
+def written(snapshot: Snapshot, writes: list[Write]) -> Snapshot:
+    """The same snapshot, if the writes change nothing."""
+    changed: dict[str, Any] = {}
+    for write in writes:
+        kind = write.kind.name
+        if field := _SINGLE.get(kind):
+            if (new := _patched(getattr(snapshot, field), write)) != getattr(snapshot, field):
+                changed[field] = new
+        elif field := _BY_NAME.get(kind) or _BY_KEY.get(kind):
+            key = write.name if kind in _BY_NAME else f"{write.namespace}/{write.name}"
+            old = getattr(snapshot, field).get(key)
+            new = None if write.verb == "delete" else _patched(old, write)
+            if new == old:
+                continue
+            if field not in changed:
+                changed[field] = dict(getattr(snapshot, field))
+            if new is None:
+                del changed[field][key]
+            else:
+                changed[field][key] = new
+    if workloads := _drained(snapshot, [write for write in writes if write.kind is kinds.POD]):
+        changed["workloads"] = workloads
+    return dataclasses.replace(snapshot, **changed) if changed else snapshot
+
+
+def _patched(old: object, write: Write) -> object:
+    start = to_json(old) if old else {"metadata": {"namespace": write.namespace}}
+    return msgspec.convert(_merged(start, write.body), write.kind.type)
+
+
+def _merged(old: object, patch: Json) -> Json:
+    new = dict(old) if isinstance(old, dict) else {}
+    for key, value in patch.items():
+        if value is None:
+            new.pop(key, None)
+        else:
+            new[key] = _merged(new.get(key), value) if isinstance(value, dict) else value
+    return new
+
+
+def _drained(snapshot: Snapshot, removals: list[Write]) -> Workloads | None:
+    """None if no pod leaves. One that leaves is on no Node afterwards, and still counts for its owner."""
+    workloads, verbs = snapshot.workloads, {(each.namespace, each.name): each.verb for each in removals}
+    cordoned = (workloads.by_node.get(slot.host, ()) for slot in snapshot.ledger.slots)
+    leaving = {
+        id(pod)
+        for pods in cordoned
+        for pod in pods
+        if pod.metadata.deletion_timestamp
+        or (verb := verbs.get((pod.metadata.namespace, pod.name))) == "delete"
+        # The API server lets a pod that never started go, whatever its budgets say.
+        or (verb and (pod.status.phase == "Pending" or not blocking_budgets(pod, workloads)))
+    }
+    if not leaving:
+        return None
+    moved = (
+        replace(pod, spec=replace(pod.spec, node_name="")) if id(pod) in leaving else pod
+        for pod in workloads.pods
+    )
+    return dataclasses.replace(workloads, pods=tuple(moved))

@@ -1,0 +1,95 @@
+"""What `spec.config` would change, field by field, and where."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
+
+import msgspec
+
+from agent.api.configpatch import Field, merged, same, split
+from agent.api.meta import Data, Json
+from agent.rollout.cluster.snapshot import Member, Snapshot
+from agent.rollout.executor.usergates import quoted
+from agent.rollout.forecast.hosts import Configs, file_change
+from agent.rollout.intent.goal import Goal
+
+# A forecast is printed in CI logs. A chart's values are one text, which may hold anything.
+_SECRET = re.compile(r"(?i)pass(word|wd)?$|secret|token|credential|dataSource|^values$")
+
+
+class FieldChange(Data):
+    field: str
+    place: Literal["k0s.yaml", "ClusterConfig"]
+    # Whose k0s.yaml.
+    hosts: tuple[str, ...]
+    # Each as JSON, or "(unset)" or "(hidden)". `before` is None if it could not be read.
+    before: str | None
+    after: str
+
+
+def left_by_runs(snapshot: Snapshot) -> dict[str, Json]:
+    """By controller, the fields that completed runs put in k0s.yaml. No host publishes the file itself."""
+    goals = [Goal.of(each, snapshot) for each in snapshot.upgrades.values() if each.status.run]
+    found: dict[str, Json] = {}
+    for goal in sorted(
+        goals, key=lambda each: ((run := each.upgrade.status.run) and run.started) or snapshot.now
+    ):
+        run = goal.run
+        if run is None or run.result != "Complete" or run.rollback:
+            # What an unfinished run has written is not known, and may have replaced anything.
+            found = {} if goal.spec.config else found
+        elif goal.spec.config:
+            for member in snapshot.controllers:
+                if member.name in run.covered and member.name not in goal.upgrade.status.skipped:
+                    change = file_change(member.host, goal.spec.config.spec)
+                    found[member.name] = merged(found.get(member.name, {}), change)
+    return found
+
+
+def config_diff(
+    change: Json, members: Iterable[Member], snapshot: Snapshot, partly: Configs, wholly: Configs
+) -> Iterator[FieldChange]:
+    """`partly` has some fields of a controller's k0s.yaml, and `wholly` all of them."""
+    files = defaultdict(list)
+    for member in (each for each in members if each.controller):
+        known = wholly.get(member.name, partly.get(member.name, {}))
+        for row in _rows(known, file_change(member.host, change), whole=member.name in wholly):
+            files[row].append(member.name)
+    for (field, before, after), names in files.items():
+        yield FieldChange(field, "k0s.yaml", tuple(sorted(names)), before, after)
+    machines = (each.status.machine for each in snapshot.controllers)
+    if snapshot.hosted or any(machine and machine.dynamic_config for machine in machines):
+        current = snapshot.cluster_config
+        for field, before, after in _rows(current.spec if current else {}, split(change)[1], bool(current)):
+            yield FieldChange(field, "ClusterConfig", (), before, after)
+
+
+def _rows(known: Json, change: Json, whole: bool) -> Iterator[tuple[str, str | None, str]]:
+    old, new = dict(_leaves(known)), dict(_leaves(merged(known, change)))
+    removed = {} if whole else {field: None for field, value in _leaves(change) if value is None}
+    for field in new | old | removed:
+        before, after = old.get(field), new.get(field)
+        unknown = not whole and field not in old
+        if unknown or not same(before, after):
+            yield ".".join(("spec", *field)), None if unknown else _shown(field, before), _shown(field, after)
+
+
+def _leaves(value: Any, field: Field = ()) -> Iterator[tuple[Field, Any]]:
+    """The entries of a list that all have names, such as charts, count as fields."""
+    if value and isinstance(value, list) and all(isinstance(each, dict) and "name" in each for each in value):
+        value = {str(each["name"]): each for each in value}
+    if isinstance(value, dict) and (value or not field):
+        for key, item in value.items():
+            yield from _leaves(item, (*field, str(key)))
+    else:
+        yield field, value
+
+
+def _shown(field: Field, value: Any) -> str:
+    if value is None:
+        return "(unset)"
+    text = msgspec.json.encode(value, enc_hook=str).decode()
+    inner = re.findall(r'"([^"]*)":|--([\w-]+)=', text)
+    names = (field[-1], *(key or flag for key, flag in inner))
+    return "(hidden)" if any(map(_SECRET.search, names)) else quoted(text)

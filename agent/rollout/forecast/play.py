@@ -1,0 +1,201 @@
+"""Runs `decide` until the run of one Upgrade has ended, or can go no further."""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+from msgspec.structs import replace
+
+from agent.api.errors import AgentError
+from agent.api.host import Host
+from agent.api.meta import Json
+from agent.api.profiles import lacking, profiles_in
+from agent.api.units import moment
+from agent.api.upgrade import Upgrade
+from agent.api.waits import Code, Wait
+from agent.rollout.cluster.snapshot import GateReading, Snapshot
+from agent.rollout.decide import decide
+from agent.rollout.executor.gates import worker_budget
+from agent.rollout.executor.rollout import Rollout
+from agent.rollout.forecast import cluster, hosts
+from agent.rollout.intent.goal import Goal, goals_in_line
+from agent.rollout.intent.oldprofiles import maintained, served
+from agent.rollout.intent.schedule import next_opening
+from agent.rollout.slots.turns import MOST_SLOTS
+from agent.rollout.system.health import STEADY
+
+# A decision's cost grows with the hosts, and so does the number of turns. So in a larger cluster than this,
+# the workers after the canary get their slots many at a time. They get them in the same order.
+ONE_BY_ONE = 20
+# Decisions in a row with no restart. A turn takes about ten.
+_MOST_PASSES = 2000
+
+
+@dataclass
+class Play:
+    name: str
+    snapshot: Snapshot
+    configs: hosts.Configs
+    gates: tuple[GateReading, ...]
+    one_by_one: int
+    # Each host that has restarted for this Upgrade, with the version that it started.
+    restarts: list[tuple[str, str]] = field(default_factory=list)
+    # The waits that end by themselves, or that the spec asks for.
+    passed: dict[str, Wait] = field(default_factory=dict)
+    # The seconds spent in probation, and in watching the system pods.
+    seconds: float = 0.0
+    # How many workers really go at once. 0 unless more do here.
+    _width: int = 0
+    _watched: bool = False
+    reboots: list[str] = field(default_factory=list)
+    # The worker profiles that do not have the spec's values yet.
+    changing: set[str] = field(default_factory=set)
+
+    @property
+    def upgrade(self) -> Upgrade:
+        return self.snapshot.upgrades[self.name]
+
+    @property
+    def stuck(self) -> tuple[Wait, ...]:
+        """What the run still waits for, and only a person can end."""
+        early = {slot.host for slot in self.snapshot.ledger.slots[self._width :]} if self._width else set()
+        waits = self.upgrade.status.waits
+        return tuple(wait for wait in waits if wait.code != Code.CHART and wait.host not in early)
+
+    @property
+    def _profiles(self) -> Json:
+        return profiles_in(config.spec if (config := self.upgrade.spec.config) else None)
+
+    def run(self) -> None:
+        self.changing = {
+            name
+            for name, values in self._profiles.items()
+            if any(lacking(served(each), values) for each in maintained(name, self.snapshot))
+        }
+        self._settle()
+        while self._end_turns() or self._wait_out():
+            self._settle()
+        # k0s applies charts, and nothing stands in for it here.
+        self.passed |= {wait.code: wait for wait in self.upgrade.status.waits if wait.code == Code.CHART}
+
+    def _settle(self) -> None:
+        """Everyone works, with no time passing, until nothing changes."""
+        for _ in range(_MOST_PASSES):
+            self._answer()
+            before = cluster.with_gates_read(self.snapshot, self.gates)
+            self.snapshot = cluster.written(before, decide(before))
+            if self.snapshot is before:
+                return
+        raise AgentError("the forecast does not come to an end", "This is a bug. Please report it.")
+
+    def _answer(self) -> None:
+        answers = (
+            (host, hosts.answer(host, self.configs, self.changing)) for host in self.snapshot.hosts.values()
+        )
+        if new := {
+            host.name: replace(host, status=said) for host, said in answers if said is not host.status
+        }:
+            self.snapshot = dataclasses.replace(self.snapshot, hosts=self.snapshot.hosts | new)
+
+    def _end_turns(self) -> bool:
+        snapshot = self.snapshot
+        if not (going := self._going()):
+            return False
+        done = {host.name: hosts.switched(host) for host in going}
+        nodes = {
+            name: hosts.with_kubelet(snapshot.nodes[name], host.status.version)
+            for name, host in done.items()
+            if name in snapshot.nodes
+        }
+        self.snapshot = dataclasses.replace(
+            snapshot, hosts=snapshot.hosts | done, nodes=snapshot.nodes | nodes
+        )
+        ours = [each for each in going if each.spec.step and each.spec.step.upgrade == self.name]
+        begun_here = (each.name for each in ours if not each.status.phase.in_flight)
+        self.restarts += [(name, done[name].status.version) for name in begun_here]
+        self.reboots += [
+            each.name for each in ours if each.spec.step and hosts.needs_reboot(each, each.spec.step)
+        ]
+        rounds = math.ceil(len(going) / self._width) if self._width else 1
+        self.seconds += rounds * max((each.spec.order.probation for each in ours), default=0)
+        self._watched = False
+        self._note(Code.OTHER_RUN)
+        if any(not each.spec.controller for each in ours):
+            self._widen()
+        return True
+
+    def _going(self) -> list[Host]:
+        """Those with a turn, less any that got its slot early, and would really be behind hosts that are stuck."""
+        going, stuck = [], 0
+        for slot in self.snapshot.ledger.slots:
+            if (host := self.snapshot.hosts.get(slot.host)) and hosts.has_turn(host):
+                going.append(host)
+            elif (stuck := stuck + 1) == self._width:
+                break
+        return going
+
+    def _widen(self) -> None:
+        goal = Goal.of(self.upgrade, self.snapshot)
+        if self._width or goal.run is None or len(goal.run.hosts) <= self.one_by_one:
+            return
+        rollout = Rollout(goal, goal.run, self.snapshot)
+        self._width = min(max(worker_budget(rollout) - len(rollout.strays), 1), MOST_SLOTS)
+        room = MOST_SLOTS // self._width * self._width
+        # A multiple of the real number, so that the rounds can be counted.
+        if worker_budget(rollout) < MOST_SLOTS:
+            self._edit(workers=replace(goal.spec.workers, max_unavailable=room + len(rollout.strays)))
+
+    def _wait_out(self) -> bool:
+        """Ends a wait of the run that may go, if time would end it or the spec asks for it."""
+        goal, now = goals_in_line(self.snapshot)[0], self.snapshot.now
+        codes = {wait.code for wait in goal.upgrade.status.waits}
+        if Code.WINDOW in codes and (opening := next_opening(goal.spec.windows, now)) > now:
+            self._note(Code.WINDOW)
+            self._tick(opening - now)
+        elif Code.SYSTEM in codes and not self._watched:
+            self._watched = True
+            self.seconds += STEADY.total_seconds() if goal.name == self.name else 0
+            self._tick(STEADY)
+        elif Code.PROFILE in codes and (serving := cluster.with_profiles(self.snapshot, self._profiles)):
+            self.snapshot = serving
+        elif not goal.unfinished and (times := Goal.of(self.upgrade, self.snapshot).awaited.values()):
+            if (wait := min(map(moment, times)) - now) <= timedelta(0):
+                return False
+            self._note(Code.NOT_YET)
+            self._tick(wait)
+        elif Code.NOT_YET in codes and goal.following and goal.following.due and goal.following.due > now:
+            self._note(Code.NOT_YET)
+            self._tick(goal.following.due - now)
+        elif Code.PAUSED in codes and goal.name == self.name and goal.spec.paused:
+            self._note(Code.PAUSED)
+            self._edit(paused=False)
+        elif Code.PAUSED in codes and goal.name == self.name and goal.spec.restart_only is not None:
+            self._edit(restart_only=None)
+        else:
+            return False
+        return True
+
+    def _note(self, code: Code) -> None:
+        self.passed = {
+            wait.code: wait for wait in self.upgrade.status.waits if wait.code == code
+        } | self.passed
+
+    def _tick(self, length: timedelta) -> None:
+        """The agents that were alive go on reporting meanwhile."""
+        now = self.snapshot.now + length
+        heard, listings = dict.fromkeys(self.snapshot.hosts, now), self.snapshot.listings
+        if goals_in_line(self.snapshot)[0].unchosen:
+            listings = {url: dataclasses.replace(each, at=now) for url, each in listings.items()}
+        self.snapshot = dataclasses.replace(self.snapshot, now=now, heard=heard, listings=listings)
+
+    def _edit(self, **fields: object) -> None:
+        edited = replace(self.upgrade, spec=replace(self.upgrade.spec, **fields))
+        self.snapshot = cluster.with_upgrade(self.snapshot, edited)
+
+
+def play(name: str, snapshot: Snapshot, configs: hosts.Configs, one_by_one: int = ONE_BY_ONE) -> Play:
+    """The Upgrade of that name is in the snapshot."""
+    played = Play(name, snapshot, configs, snapshot.gate_readings, one_by_one)
+    played.run()
+    return played

@@ -1,0 +1,294 @@
+"""What a run would do: the report on one that was played, with nothing written."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from datetime import datetime
+
+from msgspec.structs import replace as struct_replace
+
+from agent.api.core import Pod
+from agent.api.errors import BadInput
+from agent.api.host import State
+from agent.api.meta import Data
+from agent.api.requests import ALL_HOSTS, Requests
+from agent.api.units import some
+from agent.api.upgrade import Drain, Phase, Upgrade
+from agent.api.waits import Wait
+from agent.releases.hazards import point_of_no_return, usual_etcd
+from agent.releases.version import Minor, Version
+from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.drain import pods as drain
+from agent.rollout.executor.faults import first_fault
+from agent.rollout.executor.rollout import Rollout
+from agent.rollout.forecast.cluster import with_upgrade
+from agent.rollout.forecast.configdiff import FieldChange, config_diff, left_by_runs
+from agent.rollout.forecast.estimate import Estimate, estimate, no_less_than
+from agent.rollout.forecast.hosts import Configs, file_change, needs_restart
+from agent.rollout.forecast.k0sctl import k0sctl_changes
+from agent.rollout.forecast.play import Play, play
+from agent.rollout.intent import follow
+from agent.rollout.intent.goal import Goal
+from agent.rollout.intent.schedule import next_opening
+from agent.rollout.report.notes import warnings
+from agent.rollout.triggers.route import itinerary, new_run, refused_start
+
+Itinerary = Sequence[tuple[str, Version]]
+
+
+class Restart(Data, frozen=True):
+    host: str
+    version: str
+
+
+class Blocker(Data, frozen=True):
+    """A disruption budget that would let none of these pods be evicted now."""
+
+    budget: str
+    hosts: tuple[str, ...]
+    pods: tuple[str, ...]
+
+
+class NoReturn(Data, frozen=True):
+    """The restart after which the controllers cannot go back, since etcd has migrated."""
+
+    host: str
+    version: str
+    etcd_from: str
+    etcd_to: str
+
+
+class Preview(Data, frozen=True):
+    # The hosts that would restart, by their first turn, and those that need no restart.
+    order: tuple[str, ...]
+    done: tuple[str, ...]
+    # The stops on the way, then the target.
+    hops: tuple[str, ...]
+    restarts: tuple[Restart, ...]
+    # The hosts that would go back to the binary that they have kept.
+    reverted: tuple[str, ...]
+    blocking_budgets: tuple[Blocker, ...]
+    no_return: tuple[NoReturn, ...]
+    # How many of the restarts take the Kubernetes API down.
+    api_outages: int
+    # None if a slot could be granted now.
+    next_window: datetime | None
+    duration: Estimate | None
+    k0sctl: tuple[str, ...]
+    notes: tuple[str, ...]
+    # What would stop the run until a person acts, and after how many of the restarts.
+    blockers: tuple[Wait, ...] = ()
+    blocked_after: int | None = None
+    # The waits that end by themselves, or that the spec asks for.
+    waits: tuple[Wait, ...] = ()
+    # The time that the spec itself takes, mostly in probation. None if the run is blocked.
+    least_seconds: int | None = None
+    config_diff: tuple[FieldChange, ...] = ()
+    # The evicted pods that have an emptyDir, and the pods with no owner that a drain leaves.
+    losing_data: tuple[str, ...] = ()
+    bare_pods: tuple[str, ...] = ()
+    # Those of `order` that would reboot.
+    reboots: tuple[str, ...] = ()
+
+
+def preview(upgrade: Upgrade, snapshot: Snapshot, files: Configs | None = None) -> Preview:
+    """Raises BadInput with what would halt the run at once.
+
+    `files` has the k0s.yaml that a controller's k0s started with, for those where it could be read.
+    """
+    partly, wholly = left_by_runs(snapshot), dict(files or {})
+    snapshot = with_upgrade(snapshot, upgrade)
+    rollout = _rollout(upgrade.name, snapshot)
+    played = play(upgrade.name, snapshot, partly | wholly)
+    if rollout.goal.following and (chosen := played.upgrade.status.follow):
+        # The release may be chosen only after its soak.
+        stored = snapshot.upgrades[upgrade.name]
+        later = struct_replace(stored, status=struct_replace(stored.status, follow=chosen))
+        rollout = _rollout(
+            upgrade.name, replace(snapshot, upgrades=snapshot.upgrades | {upgrade.name: later})
+        )
+    goal, members, spec = rollout.goal, snapshot.members, rollout.spec
+    blockers = _blockers(played, goal)
+    restarts = [*played.restarts, *(_unmade(played) if blockers else ())]
+    order = tuple(dict.fromkeys(name for name, _ in restarts))
+    moves = [(name, Version.parse(version)) for name, version in restarts if Version.of(version)]
+    of_controllers = [(name, version) for name, version in moves if members[name].controller]
+    opening = next_opening(spec.windows, snapshot.now)
+    statuses = (each.status for each in snapshot.upgrades.values())
+    past = (run for status in statuses for run in (status.run, *status.history) if run)
+    leaving, restarting = _leaving(rollout, order, spec.drain), set(order)
+    forced = _leaving(rollout, order, struct_replace(spec.drain, force=True))
+    data = drain.keeping_data(leaving, struct_replace(spec.drain, delete_empty_dir_data=False))
+    diff = config_diff(spec.config.spec, rollout.members, snapshot, partly, wholly) if spec.config else ()
+    return Preview(
+        order=order,
+        done=tuple(member.name for member in rollout.members if member.name not in restarting),
+        hops=(*rollout.run.path, rollout.run.version) if restarts and rollout.target else (),
+        restarts=tuple(Restart(name, version) for name, version in restarts),
+        reverted=tuple(name for name, to in moves if to < (members[name].version or to)),
+        blocking_budgets=tuple(_blocking_budgets(rollout, leaving)),
+        no_return=tuple(_no_return(snapshot, of_controllers)),
+        api_outages=len(of_controllers) if len(snapshot.controllers) <= 2 else 0,
+        next_window=opening if opening > snapshot.now else None,
+        duration=no_less_than(estimate(past, len(restarts)), played.seconds),
+        k0sctl=k0sctl_changes(spec, snapshot.hosts.values(), rollout.run.hosts),
+        notes=tuple(_notes(rollout, order, played, partly.keys() - wholly.keys())),
+        blockers=blockers,
+        blocked_after=len(played.restarts) if blockers else None,
+        waits=tuple(map(_undated, played.passed.values())),
+        least_seconds=None if blockers else math.ceil(played.seconds),
+        config_diff=tuple(diff),
+        losing_data=tuple(pod.key for pod in data) if spec.drain.delete_empty_dir_data else (),
+        bare_pods=tuple(pod.key for pod in forced if pod.owner is None and not spec.drain.force),
+        reboots=tuple(played.reboots),
+    )
+
+
+def _rollout(name: str, snapshot: Snapshot) -> Rollout:
+    """Of the run that the Upgrade has, or else of the one that it would start now."""
+    goal = Goal.of(snapshot.upgrades[name], snapshot)
+    if fault := goal.invalid or goal.selection.fault:
+        raise BadInput(fault)
+    if goal.run:
+        return Rollout(goal, goal.run, snapshot)
+    run = new_run(goal, snapshot)
+    return Rollout(replace(goal, requests=Requests(run.id)), run, snapshot)
+
+
+def _blockers(played: Play, goal: Goal) -> tuple[Wait, ...]:
+    status = played.upgrade.status
+    if status.phase is Phase.COMPLETE:
+        return ()
+    if status.phase is not Phase.HALTED:
+        unnamed = Wait(str(status.phase), status.message, "See `agentctl why` once it is applied.")
+        return tuple(map(_undated, played.stuck)) if status.waits else (unnamed,)
+    if goal.run and goal.run.ended:
+        reason = f"it is already Halted with this spec: {status.message}"
+        return (Wait(Phase.HALTED.value, reason, "Only a retry starts a run: `agentctl retry`."),)
+    if not played.restarts:
+        raise BadInput(status.message)
+    return (Wait(Phase.HALTED.value, status.message, ""),)
+
+
+def _undated(wait: Wait) -> Wait:
+    """Its times are those of the pretend clock."""
+    return struct_replace(wait, since=None, deadline=None)
+
+
+def _unmade(played: Play) -> list[tuple[str, str]]:
+    """The restarts that a blocked run has yet to make."""
+    rollout = _rollout(played.name, played.snapshot)
+    if rollout.run.ended:
+        return []
+    moves = [(name, str(version)) for name, version in itinerary(rollout)]
+    moving = {name for name, _ in moves}
+    staying = (each for each in rollout.pending if each.name not in moving and each.name in rollout.steps)
+    for_config = [
+        each
+        for each in staying
+        if needs_restart(each.host, rollout.steps[each.name], played.configs, played.changing)
+    ]
+    return [*((each.name, each.status.version) for each in for_config), *moves]
+
+
+def refused_return(upgrade: Upgrade, host: str, snapshot: Snapshot) -> str:
+    """What would halt the run that `agentctl rollback` asks for. Empty if nothing would."""
+    goal = Goal.of(upgrade, snapshot)
+    run, asked = upgrade.status.run, goal.requests.rollback
+    going = asked or (some(run.hosts) if run and run.rollback and not run.ended else "")
+    if host != ALL_HOSTS and going not in ("", host):
+        going = "Every host" if going == ALL_HOSTS or (run and run.back_to) else going
+        return f"{going} is being rolled back, and one host goes at a time. See `agentctl why`."
+    goal = replace(goal, requests=Requests(goal.requests.run, rollback=host))
+    if not goal.rollback:
+        return (
+            goal.invalid
+            or f"Upgrade {goal.name} was changed, and its new run has not begun. See `agentctl why`."
+        )
+    return refused_start(goal, snapshot) or first_fault(Rollout(goal, new_run(goal, snapshot), snapshot))
+
+
+def _blocking_budgets(rollout: Rollout, leaving: list[Pod]) -> Iterator[Blocker]:
+    held = defaultdict(list)
+    for pod in () if rollout.spec.drain.disable_eviction else leaving:
+        for name in drain.blocking_budgets(pod, rollout.snapshot.workloads):
+            held[f"{pod.metadata.namespace}/{name}"].append(pod)
+    for budget, pods in sorted(held.items()):
+        hosts = tuple(dict.fromkeys(pod.spec.node_name for pod in pods))
+        yield Blocker(budget, hosts, tuple(pod.key for pod in pods))
+
+
+def _leaving(rollout: Rollout, order: Sequence[str], options: Drain) -> list[Pod]:
+    """The pods that the drains would have to move, were they to begin now."""
+    snapshot = rollout.snapshot
+    if not drain.is_drained(options, snapshot):
+        return []
+    slots = (drain.slot_if_now(name, snapshot) for name in order)
+    pods = (pod for slot in slots for pod in drain.pods_to_move(slot, options, snapshot.workloads))
+    return [pod for pod in pods if not pod.metadata.deletion_timestamp]
+
+
+def _no_return(snapshot: Snapshot, restarts: Itinerary) -> Iterator[NoReturn]:
+    """Nothing is downloaded for a forecast, so each release is taken to have the official one's etcd."""
+    running = {member.name: member.version for member in snapshot.controllers}
+    etcd = {
+        each.name: each.status.etcd_version or usual_etcd(each.version)
+        for each in snapshot.controllers
+        if each.version and (each.status.etcd_version or each.status.etcd)
+    }
+    # By etcd minor. The cluster migrates when its last member does, so a later restart replaces an earlier.
+    points: dict[str, NoReturn] = {}
+    for name, version in restarts:
+        before, coming = running[name], usual_etcd(version)
+        running[name] = version
+        new_etcd = before is not None and before < version and usual_etcd(before) != coming
+        if new_etcd and point_of_no_return(etcd.get(name, ""), coming):
+            points[coming] = NoReturn(name, str(version), str(Minor.of(etcd[name])), coming)
+            etcd[name] = coming
+    yield from points.values()
+
+
+def _costs_of_going_back(rollout: Rollout, order: Sequence[str]) -> Iterator[str]:
+    hosts = defaultdict(list)
+    for name in order:
+        kept = rollout.snapshot.members[name].status.kept_of(str(rollout.target))
+        if kept and kept.caveat:
+            hosts[kept.caveat].append(name)
+    drained = drain.is_drained(rollout.spec.drain, rollout.snapshot)
+    hit = "The pods that a drain leaves start again." if drained else "With no drain, every pod starts again."
+    yield from (f"On {some(names)}, {caveat}. {hit}" for caveat, names in hosts.items())
+
+
+def _notes(rollout: Rollout, order: Sequence[str], played: Play, assumed: set[str]) -> Iterator[str]:
+    """`assumed`: the controllers whose k0s.yaml is taken to be as earlier runs left it."""
+    spec = rollout.spec
+    if order:
+        yield from warnings(rollout)
+    yield from _costs_of_going_back(rollout, order)
+    if rollout.goal.following and (outlook := follow.outlook(rollout.goal.following, "")):
+        yield outlook
+    running = {each.version.minor for each in rollout.controllers if each.version}
+    if order and any(stop.minor not in running for stop in rollout.stops):
+        yield "`agentctl rollback --all` cannot undo this run, since controllers go back one minor at a time."
+    if rollout.run.ended and not order:
+        if rollout.goal.upgrade.status.phase is Phase.COMPLETE:
+            yield "it is already Complete with this spec, so only `agentctl retry` starts a run"
+        return
+    edited = [each for each in rollout.members if (step := rollout.steps.get(each.name)) and step.config]
+    edited = [each for each in edited if spec.config and file_change(each.host, spec.config.spec)]
+    staying = [each.name for each in edited if spec.version in (None, each.status.version)]
+    if unseen := [name for name in staying if name not in played.configs]:
+        yield f"k0s.yaml was not read on {some(unseen)}. One that runs with these values already does not restart."
+    if spared := [name for name in staying if name in assumed and name not in order]:
+        yield f"An earlier run put these values on {some(spared)}. One whose k0s.yaml was edited since restarts."
+    stopping = {wait.host for wait in played.stuck}
+    for each in rollout.members:
+        if each.status.phase is State.BLOCKED and each.name not in stopping:
+            yield f"{each.name} is Blocked now, and may be in this run too: {each.status.message}"
+    if held := drain.keeping_data(_leaving(rollout, order, spec.drain), spec.drain):
+        yield f"drain.deleteEmptyDirData is false, so {some(pod.key for pod in held)} would block a drain."
+    if spec.restart_only is not None:
+        yield "spec.restartOnly is set: a host that it leaves out stages and checks, and then waits."
+    if spec.paused:
+        yield "spec.paused is true: the hosts stage and check, and none restarts until it is false."

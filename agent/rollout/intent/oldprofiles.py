@@ -1,0 +1,50 @@
+"""The worker profiles that the cluster serves, and the record from which a change to them is taken back."""
+
+import msgspec
+
+from agent.api.core import ConfigMap
+from agent.api.meta import Json
+from agent.api.profiles import profiles_in, undoing
+from agent.api.upgrade import Run, UpgradeSpec
+from agent.releases.version import Minor, Version
+from agent.releases.workerconfig import config_map_name
+from agent.rollout.cluster.snapshot import Snapshot
+
+KUBELET = "kubeletConfiguration"
+
+
+def served(config: ConfigMap | None) -> Json:
+    try:
+        return msgspec.json.decode(config.data.get(KUBELET, "{}") if config else "{}", type=Json)
+    except (msgspec.DecodeError, RecursionError):
+        return {}
+
+
+def maintained(profile: str, snapshot: Snapshot) -> list[ConfigMap]:
+    """The profile's ConfigMaps that a controller still writes, oldest minor first."""
+    minors = {snapshot.hosted, *(each.version and each.version.minor for each in snapshot.controllers)}
+    return _of_minors(profile, minors, snapshot)
+
+
+def in_use(profile: str, snapshot: Snapshot) -> list[ConfigMap]:
+    """Those, and the ones that a kubelet of an older minor reads, now or once its host has gone back."""
+    members = snapshot.members.values()
+    kept = (Version.of(k.version) for each in members for k in (each.status.kept, each.status.also_kept) if k)
+    versions = filter(None, (*kept, *(each.version for each in members)))
+    minors = {snapshot.hosted, *(each.kubelet for each in members), *(each.minor for each in versions)}
+    return _of_minors(profile, minors, snapshot)
+
+
+def _of_minors(profile: str, minors: set[Minor | None], snapshot: Snapshot) -> list[ConfigMap]:
+    names = (config_map_name(profile, minor) for minor in sorted(filter(None, minors)))
+    return [snapshot.worker_configs[name] for name in names if name in snapshot.worker_configs]
+
+
+def old_profiles(spec: UpgradeSpec, last: Run | None, snapshot: Snapshot) -> Json:
+    """What a run that did not complete has changed is unproven, so its own record counts first."""
+    earlier = last.old_profiles if last and last.result != "Complete" else {}
+    return {
+        name: undoing(served(configs[0]), values) | earlier.get(name, {})
+        for name, values in profiles_in(spec.config.spec if spec.config else None).items()
+        if (configs := maintained(name, snapshot))
+    }

@@ -1,0 +1,68 @@
+"""What an operator should know about a run, though it stops nothing."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from agent.api.host import Result
+from agent.api.units import some
+from agent.rollout.cluster.neighbours import AUTOPILOT_REMEDY, autopilot_state
+from agent.rollout.cluster.selection import GROUP_ANNOTATION, MACHINE_ANNOTATION
+from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.executor import profiles
+from agent.rollout.executor.rollout import Rollout
+from agent.rollout.report.pins import pin_warnings
+
+ARMED = "Another upgrader is armed"
+_AUTOPILOT_WEDGED = (
+    "IncompleteTargets",
+    "InconsistentTargets",
+    "MissingSignalNode",
+    "Restricted",
+    "ApplyFailed",
+)
+
+
+def armed(snapshot: Snapshot) -> Iterator[str]:
+    if snapshot.upgraders:
+        yield f"{ARMED}, and may restart hosts outside the budget: {some(snapshot.upgraders)}. Delete it."
+
+
+def warnings(rollout: Rollout) -> Iterator[str]:
+    snapshot, members = rollout.snapshot, rollout.members
+    yield from armed(snapshot)
+    controllers = len(snapshot.controllers)
+    if rollout.target and controllers <= 2 and any(member.controller for member in rollout.pending):
+        count = "one controller" if controllers == 1 else "two controllers"
+        yield f"With {count}, the Kubernetes API is down while a controller restarts."
+    owned = [
+        each.name for each in members if each.node and MACHINE_ANNOTATION in each.node.metadata.annotations
+    ]
+    if rollout.target and owned and GROUP_ANNOTATION not in rollout.goal.upgrade.metadata.annotations:
+        yield (
+            f"Cluster API owns {some(owned)}. A replacement Machine would come back on its template's version, "
+            f"so set {rollout.target} there too."
+        )
+    if (state := autopilot_state(snapshot)) in _AUTOPILOT_WEDGED:
+        yield f"The Autopilot Plan is wedged in state {state}, and upgrades nothing. {AUTOPILOT_REMEDY}"
+    if gone := [name for name in rollout.run.hosts if name not in snapshot.hosts]:
+        yield f"Left the cluster during the run: {some(gone)}."
+    if snapshot.left_out:
+        yield (
+            f"Left out, since they cannot run k0s-agent: {some(sorted(snapshot.left_out))}. "
+            "Keep their kubelets within the skew policy yourself."
+        )
+    if rollout.absent:
+        yield f"Absent, and passed under workers.maxAbsent: {some(rollout.absent)}."
+    yield from pin_warnings(rollout)
+    yield from profiles.left_out(rollout)
+    yield from rollout.system.warnings()
+    found = defaultdict(list)
+    for member in members:
+        report = rollout.report(member)
+        for check in report.checks if report else ():
+            if check.result is Result.WARN:
+                found[f"{check.name}: {check.finding}"].append(member.name)
+        for each in member.status.directories:
+            if each.upgrade == rollout.goal.name and each.ready and each.finding:
+                found[f"{each.finding}. {each.remedy}"].append(member.name)
+    yield from (f"{some(sorted(hosts))}: {finding}" for finding, hosts in found.items())

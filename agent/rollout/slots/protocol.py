@@ -1,0 +1,279 @@
+"""The slot protocol, as the coordinator speaks it.
+
+A slot opens on the Lease, the Node, then the Host, and closes on the Host, the Node, then the Lease. The
+Host and the Node each carry a mark that only rises, and every write is a compare-and-swap. So a late writer
+either holds an old version and is refused, or holds a new one and sees that the mark has passed it.
+No read needs to be fresh, and no reply needs to arrive.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+import msgspec
+from msgspec.structs import replace
+
+from agent.api.core import Node
+from agent.api.host import Host, Order, Outcome
+from agent.api.kinds import HOST, LEASE, NODE
+from agent.api.meta import Json, replacing_patch, to_json
+from agent.api.requests import RELEASED_ANNOTATION
+from agent.api.slots import (
+    CORDON_ANNOTATION,
+    MARK_ANNOTATION,
+    SLOTS_ANNOTATION,
+    WORKLOADS_ANNOTATION,
+    Halt,
+    Ledger,
+    Slot,
+    node_mark,
+    node_workloads,
+)
+from agent.api.units import some, spoken
+from agent.api.waits import Code, Wait
+from agent.rollout.cluster.neighbours import scale_down_held
+from agent.rollout.cluster.snapshot import Member, Snapshot, Workloads
+from agent.rollout.cluster.writes import Note, Write, patch
+from agent.rollout.drain import pods
+from agent.rollout.drain.sequence import vacating
+from agent.rollout.executor.faults import slot_failure
+from agent.rollout.executor.gates import closed_gate
+from agent.rollout.executor.readiness import or_skip, relayed, unconfirmed
+from agent.rollout.executor.reboots import away
+from agent.rollout.executor.rollout import node_agrees
+from agent.rollout.intent.failures import release_failed
+from agent.rollout.slots.turns import Turns
+
+HALTS_KEPT = 8
+ACCEPT_PATIENCE = 60
+# What an order may take beyond verifying, a rollback and probation: hooks, a backup, stopping and starting.
+LONGEST_OWN_WORK = 3600
+_UNTOUCHED = "Its k0s was not touched."
+
+
+@dataclass(frozen=True)
+class Move:
+    """What to do about one slot now."""
+
+    writes: tuple[Write, ...] = ()
+    wait: Wait | None = None
+    # Whether nothing is left but to take it off the Lease.
+    free: bool = False
+
+
+def grant_and_free(granted: Sequence[Slot], freed: Collection[Slot], snapshot: Snapshot) -> Write | None:
+    """One write for all, since only one write to the Lease can land in a pass. It records their halts too."""
+    if not granted and not freed:
+        return None
+    halts = snapshot.ledger.halts
+    for slot in freed:
+        host = snapshot.hosts.get(slot.host)
+        failure = slot_failure(slot, host)
+        release = slot.release if host and release_failed(host) else ""
+        if failure and not any(halt.run == slot.run and release in ("", halt.release) for halt in halts):
+            halts = (*halts, Halt(slot.run, failure[:4000], release))[-HALTS_KEPT:]
+    slots = (*(each for each in snapshot.ledger.slots if each not in freed), *granted)
+    said = some(f"{slot.host} has slot {slot.id}" for slot in granted)
+    note = Note(granted[0].upgrade, "SlotGranted", said) if granted else None
+    return write_ledger(snapshot, replace(snapshot.ledger, slots=slots, halts=halts), note)
+
+
+def recover(snapshot: Snapshot, turns: Turns | None) -> Write | None:
+    """A Lease that someone deleted is made anew with no slots. The marks that are still open say what they were."""
+    if SLOTS_ANNOTATION in snapshot.lease.metadata.annotations:
+        return None
+    found = []
+    for member in snapshot.members.values():
+        order, step = member.host.spec.order, member.host.spec.step
+        mark = max(order.mark, node_mark(member.node)) if member.node else order.mark
+        cordoned = member.node is not None and not node_mark(member.node).closed
+        if mark.closed and not cordoned:
+            continue
+        current = turns and turns.rollout.steps.get(member.name)
+        of_this_run = current and order.mark == mark and order.step == current.hash
+        slot = Slot(
+            host=member.name,
+            id=mark.id,
+            upgrade=step.upgrade if step else "",
+            # A slot that names no run is withdrawn, unless its order was accepted.
+            run=turns.rollout.key if turns and of_this_run else "",
+            step=order.step,
+            since=snapshot.stamp,
+            has_node=member.node is not None,
+            probation=order.probation,
+            health_timeout=order.health_timeout,
+            drain_timeout=0,
+            release=order.release,
+        )
+        found.append(slot)
+    return write_ledger(snapshot, Ledger(slots=tuple(found)), None) if found else None
+
+
+def advance(slot: Slot, snapshot: Snapshot, turns: Turns | None) -> Move:
+    host = snapshot.hosts.get(slot.host)
+    node = snapshot.nodes.get(slot.host) if slot.has_node else None
+    # No timer frees a slot, since a silent host may be mid-restart. Only a person does, in these two ways.
+    released = (slot.has_node and node is None) or (
+        host is not None and host.metadata.annotations.get(RELEASED_ANNOTATION) == str(slot.id)
+    )
+    if host is None and not released:
+        return Move(wait=_silent(slot, "its Host is gone, and is being made again", slot.since))
+    if host is not None and host.spec.order.mark < slot.closed:
+        if released:
+            return _close(slot, host, snapshot, "released", slot_failure(slot, host))
+        return _while_open(slot, Member(host, node), snapshot, turns)
+    if node is not None and node_mark(node) < slot.closed:
+        return Move((_uncordon(slot, node),))
+    short = pods.missing(node_workloads(node), node.name, snapshot.workloads) if node and not released else []
+    # Pods may not come back while the system pods are down, and the cure for that needs a slot.
+    system = turns.rollout.system if turns else None
+    system_broken = system and (system.failure or (system.record.inherited and system.down))
+    if host is not None and short and not system_broken:
+        remedy = f"Look at their pods. To go on without them: `agentctl release {slot.host}`."
+        deadline = (host.spec.order.at or slot.since) + timedelta(seconds=slot.health_timeout)
+        wait = Wait(Code.WORKLOADS, f"waiting for {some(short)}", remedy, slot.host, deadline=deadline)
+        return Move(wait=wait)
+    return Move(free=True)
+
+
+def _while_open(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns | None) -> Move:
+    host, status = member.host, member.status
+    reported = status.order if status.order and status.order.id == slot.id else None
+    ordered = host.spec.order.at or slot.since
+    if reported is None and status.agent is not None and not status.phase.in_flight:
+        if turns is None or not turns.still_wants(slot):
+            return _close(slot, host, snapshot, "withdrawn")
+        return _towards_order(slot, member, snapshot, turns)
+    # An accepted order is never withdrawn. Nor is one whose Host was made anew, until its agent has spoken.
+    if reported is None or reported.outcome in (Outcome.ACCEPTED, Outcome.STRANDED):
+        silent = _silent(slot, "waiting for its agent to report on the restart", ordered)
+        if rebooting := away(slot, host):
+            return Move(wait=rebooting)
+        if status.unknown:
+            return Move(wait=replace(silent, code=Code.UNKNOWN, reason=f"in its turn, {status.unknown}"))
+        wait = relayed(host, silent)
+        if wait is silent:
+            return Move(wait=wait)
+        # The host names its own deadlines, so it could put them off for ever.
+        latest = ordered + timedelta(seconds=2 * slot.health_timeout + slot.probation + LONGEST_OWN_WORK)
+        if wait.code == Code.STRANDED or wait.deadline is None:
+            return Move(wait=replace(wait, deadline=min(wait.deadline or latest, latest)))
+        # At its deadline the host acts by itself, and it takes a moment to say so.
+        wait = replace(wait, deadline=min(wait.deadline, latest) + timedelta(seconds=ACCEPT_PATIENCE))
+        if wait.overdue(snapshot.now):
+            reason = f"silent in its slot; it last said: {wait.reason}"
+            wait = replace(silent, reason=reason, deadline=wait.deadline)
+        return Move(wait=wait)
+    # A host that has since been rolled back locally reports a fault, and its Node will never agree.
+    if reported.outcome is Outcome.SUCCEEDED and not (status.step and status.step.fault):
+        step = status.step if status.step and status.step.hash == slot.step else None
+        agrees = node_agrees(member, step.version if step else "", step.kubernetes if step else "")
+        if not agrees or (member.node and not member.node.ready):
+            return Move(wait=unconfirmed(member))
+    return _close(slot, host, snapshot, f"{reported.outcome}: {reported.message}", slot_failure(slot, host))
+
+
+def _towards_order(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns) -> Move:
+    host, node, workloads = member.host, member.node, snapshot.workloads
+    if node is not None and node_mark(node) < slot.open:
+        return Move((_cordon(slot, node, workloads),))
+    gate = closed_gate(turns.rollout, member)
+    deadline = slot.since + timedelta(seconds=slot.drain_timeout - slot.drained_for)
+    if node is not None and (node_mark(node) != slot.open or not node.spec.unschedulable):
+        return _uncordoned(slot, host, snapshot, late=snapshot.now >= deadline)
+    if host.spec.order.mark == slot.open:
+        if gate:
+            return _close(slot, host, snapshot, f"withdrawn: {gate.reason}")
+        unheard = _silent(
+            slot, "waiting for its agent to begin the restart", host.spec.order.at or slot.since
+        )
+        return Move(wait=replace(unheard, remedy=or_skip("Run `agentctl status` there.", slot.host)))
+    if gate:
+        late = snapshot.now >= deadline
+        return _close(slot, host, snapshot, f"withdrawn: {gate.reason}") if late else Move(wait=gate)
+    hooks = host.status.drain_hooks
+    if hooks and hooks.id == slot.id and hooks.failure:
+        failure = (
+            f"{slot.host}: {hooks.failure.rstrip('.')}. {_UNTOUCHED} Fix that, then run `agentctl retry`."
+        )
+        return _close(slot, host, snapshot, "a hook failed", failure)
+    if delay := vacating(slot, member, snapshot, turns.rollout.spec.drain):
+        if snapshot.now < deadline:
+            wait = Wait(delay.code, delay.reason, f"{delay.remedy}.", slot.host, None, deadline)
+            return Move(delay.writes, wait)
+        # k0s is still untouched, so giving up costs only an uncordon.
+        failure = (
+            f"{slot.host} was not drained in {spoken(slot.drain_timeout)}: {delay.left}. {_UNTOUCHED} "
+            f"{delay.remedy}, then run `agentctl retry`."
+        )
+        return _close(slot, host, snapshot, "drain timed out", failure)
+    order = replace(_order(slot, snapshot), closed=False, restore=slot.restore)
+    order = replace(order, proven=slot.id if turns.canary(member) else 0)
+    return Move((_write_order(host, order, Note(slot.upgrade, "Ordered", f"{slot.host} may restart k0s")),))
+
+
+def _uncordoned(slot: Slot, host: Host, snapshot: Snapshot, late: bool) -> Move:
+    """Pods may have come back, so the next slot cordons and drains afresh, in the time that is left."""
+    failure = (
+        f"{slot.host} was not drained in {spoken(slot.drain_timeout)}: someone keeps lifting its cordon. "
+        f"{_UNTOUCHED} Stop whatever uncordons it, then run `agentctl retry`."
+    )
+    # A slot counts for a second at least, so that even the quickest uncordoner meets the deadline.
+    used = slot.drained_for + max((snapshot.now - slot.since).total_seconds(), 1)
+    again = failure if late and slot.drained_for else ""
+    return _close(slot, host, snapshot, "withdrawn: its Node is no longer cordoned", again, used)
+
+
+def _silent(slot: Slot, reason: str, since: datetime) -> Wait:
+    remedy = (
+        "Run `agentctl status` there. "
+        f"If it is off for good, delete its Node or run `agentctl release {slot.host}`."
+    )
+    deadline = since + timedelta(seconds=ACCEPT_PATIENCE)
+    return Wait(Code.AGENT_SILENT, reason, remedy, slot.host, deadline=deadline)
+
+
+def _cordon(slot: Slot, node: Node, workloads: Workloads) -> Write:
+    ours = CORDON_ANNOTATION in node.metadata.annotations or not node.spec.unschedulable
+    annotations = {
+        MARK_ANNOTATION: str(slot.open),
+        CORDON_ANNOTATION: "true" if ours else None,
+        WORKLOADS_ANNOTATION: msgspec.json.encode(pods.workloads_on(node.name, workloads)).decode(),
+        **scale_down_held(node),
+    }
+    body = {"metadata": {"annotations": annotations}, "spec": {"unschedulable": True}}
+    return patch(NODE, node, body, Note(slot.upgrade, "Cordoned", f"{node.name} is cordoned"))
+
+
+def _uncordon(slot: Slot, node: Node) -> Write:
+    body: Json = {"metadata": {"annotations": {MARK_ANNOTATION: str(slot.closed), CORDON_ANNOTATION: None}}}
+    if CORDON_ANNOTATION not in node.metadata.annotations:
+        return patch(NODE, node, body)
+    note = Note(slot.upgrade, "Uncordoned", f"{node.name} is schedulable again")
+    return patch(NODE, node, {**body, "spec": {"unschedulable": None}}, note)
+
+
+def _close(
+    slot: Slot, host: Host, snapshot: Snapshot, why: str, failure: str = "", drained_for: float | None = None
+) -> Move:
+    """Even if no order was written: one may still be on its way from a deposed coordinator."""
+    order = replace(_order(slot, snapshot), failure=failure, drained_for=drained_for)
+    reason = "HostFailed" if failure else "SlotClosed"
+    note = Note(slot.upgrade, reason, failure or f"{slot.host}: {why}", warning=bool(failure))
+    return Move((_write_order(host, order, note),))
+
+
+def _order(slot: Slot, snapshot: Snapshot) -> Order:
+    order = Order(slot.id, True, slot.step, slot.health_timeout, slot.probation, snapshot.stamp)
+    return replace(order, run=slot.run, release=slot.release)
+
+
+def _write_order(host: Host, order: Order, note: Note) -> Write:
+    return patch(
+        HOST, host, {"spec": {"order": replacing_patch(to_json(host.spec.order), to_json(order))}}, note
+    )
+
+
+def write_ledger(snapshot: Snapshot, ledger: Ledger, note: Note | None) -> Write:
+    annotations = {SLOTS_ANNOTATION: msgspec.json.encode(ledger).decode()}
+    return patch(LEASE, snapshot.lease, {"metadata": {"annotations": annotations}}, note)

@@ -1,0 +1,179 @@
+"""Whose turn it is."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from agent.api.host import Outcome
+from agent.api.slots import Slot, node_mark
+from agent.api.units import seconds
+from agent.api.waits import Wait
+from agent.rollout.cluster.claims import HIGHEST_ID
+from agent.rollout.cluster.selection import names_of
+from agent.rollout.cluster.snapshot import Member
+from agent.rollout.executor.downloads import queued
+from agent.rollout.executor.faults import coded_fault
+from agent.rollout.executor.gates import closed_gate, worker_budget
+from agent.rollout.executor.images import Images
+from agent.rollout.executor.readiness import deferred, unready
+from agent.rollout.executor.rollout import Rollout, zone_of
+from agent.rollout.slots.fence import fenced_off
+
+# With the longest names, more would not fit in the 256 KiB of the Lease's annotations.
+MOST_SLOTS = 300
+
+
+@dataclass(frozen=True)
+class Turns:
+    rollout: Rollout
+
+    @cached_property
+    def coded_fault(self) -> tuple[str, str]:
+        return coded_fault(self.rollout)
+
+    @property
+    def fault(self) -> str:
+        return self.coded_fault[0]
+
+    @cached_property
+    def queued(self) -> dict[str, Wait]:
+        return queued(self.rollout)
+
+    @cached_property
+    def images(self) -> Images:
+        return Images(self.rollout)
+
+    @cached_property
+    def unready(self) -> dict[str, Wait]:
+        """By host, for those that hold no slot."""
+        rollout = self.rollout
+        free = (member for member in rollout.members if member.name not in rollout.slots)
+        waits = {member.name: wait for member in free if (wait := unready(rollout, member))}
+        waits = self.images.waits | waits | self.queued
+        # A deadline stays, however often a host's reason changes. Before the first restart there is one for all.
+        # After it, each host gets its own when it is first seen waiting.
+        if not rollout.begun:
+            deadline = rollout.run.started + timedelta(seconds=seconds(rollout.spec.prepare_timeout))
+            return {name: replace(wait, deadline=deadline) for name, wait in waits.items()}
+        began = {wait.host: wait.since for wait in rollout.goal.upgrade.status.waits}
+        return {name: replace(wait, since=began.get(name), deadline=None) for name, wait in waits.items()}
+
+    @property
+    def preparing(self) -> bool:
+        """Nothing restarts until every host is ready."""
+        return bool(self.unready) and not self.rollout.begun
+
+    @property
+    def stopped(self) -> bool:
+        goal = self.rollout.goal
+        return bool(self.fault) or goal.paused or fenced_off(goal.upgrade, self.rollout.snapshot.ledger)
+
+    @cached_property
+    def line(self) -> list[Member]:
+        """Those of the wave who may restart."""
+        return [each for each in self.rollout.wave if each.name not in self._left_out]
+
+    @cached_property
+    def _left_out(self) -> set[str]:
+        """By `spec.restartOnly`, which holds no host that is being taken back."""
+        rollout, only = self.rollout, self.rollout.spec.restart_only
+        if only is None or rollout.run.rollback:
+            return set()
+        names = {name.lower() for name in only}
+        return {each.name for each in rollout.members if names.isdisjoint(names_of(each, claimed=False))}
+
+    def still_wants(self, slot: Slot) -> bool:
+        """Whether a slot whose order is not accepted yet should go on, or be withdrawn."""
+        rollout = self.rollout
+        member, step = rollout.snapshot.members.get(slot.host), rollout.steps.get(slot.host)
+        return (
+            not self.stopped
+            and not self.preparing
+            and member is not None
+            and step is not None
+            and (slot.run, slot.step) == (rollout.key, step.hash)
+            and not rollout.switched(member)
+            and member.name not in self._left_out
+            and not (unready(rollout, member) or deferred(rollout, member))
+        )
+
+    @cached_property
+    def next(self) -> tuple[Slot, ...] | Wait | None:
+        """The slots to grant now, or else what the host that is next in line waits for, beyond being ready."""
+        rollout = self.rollout
+        held = rollout.snapshot.ledger.slots
+        if self.stopped or self.preparing or len(held) > len(rollout.slots) or not self.line:
+            return None
+        # Of the whole cluster, since a host that is skipped in its turn still holds its slot.
+        out = [member for slot in held if (member := rollout.snapshot.members.get(slot.host))]
+        proven = self.canary(self.line[0]) is not None
+        shared = proven and len(out) == len(held) and not any(member.controller for member in out)
+        room = (min(worker_budget(rollout), MOST_SLOTS) if shared else 1) - len(held)
+        if room < 1:
+            return None
+        # The gates judge each host as if it were the only one to get a slot.
+        room = max(room - len(rollout.strays), 1)
+        zones = {zone_of(each) for each in (self.line[0], *out)}
+        granted: list[Slot] = []
+        first_wait = None
+        for member in self.line:
+            if member.name in rollout.slots or member.name in self.unready:
+                continue
+            # Replicas are spread over zones, so two are never down together. Nor does a zone overtake
+            # one whose hosts are not ready yet.
+            if not member.controller and zones != {zone_of(member)}:
+                break
+            if gate := closed_gate(rollout, member):
+                return tuple(granted) or gate
+            if wait := deferred(rollout, member):
+                first_wait = first_wait or wait
+                continue
+            granted.append(self._slot(member, on_trial=not proven))
+            if len(granted) == room:
+                break
+        return tuple(granted) or first_wait
+
+    def canary(self, member: Member) -> Member | None:
+        """A worker which has shown that this worker's next version works."""
+        rollout = self.rollout
+        version = rollout.destination(member)
+        proven = (
+            each
+            for each in (() if member.controller else rollout.members)
+            if not each.controller
+            and each.name not in rollout.slots
+            and rollout.restarted(each)
+            and version in (None, each.version)
+            and rollout.versions_by_hash[each.host.spec.order.step] == version
+            and (version != rollout.target or rollout.switched(each))
+        )
+        return next(proven, None)
+
+    def _slot(self, member: Member, on_trial: bool) -> Slot:
+        rollout, spec = self.rollout, self.rollout.spec
+        # A kubelet can write its Node's mark, and an id that outgrew the mark could never be closed.
+        marked = min(node_mark(member.node).id, 2 * HIGHEST_ID) if member.node else 0
+        order = member.host.spec.order
+        highest = max(order.id, marked)
+        probations = [spec.probation] if on_trial else []
+        probations += [] if member.controller else [spec.workers.probation]
+        step, last = rollout.steps[member.name].hash, member.status.order
+        lone_controller = member.controller and len(rollout.snapshot.controllers) == 1
+        return Slot(
+            host=member.name,
+            id=highest + 1,
+            upgrade=rollout.goal.name,
+            run=rollout.key,
+            step=step,
+            since=rollout.snapshot.stamp,
+            has_node=member.node is not None,
+            probation=max(map(seconds, probations)),
+            health_timeout=seconds(spec.health_timeout),
+            drain_timeout=seconds(spec.drain.timeout),
+            again=last is not None and (last.step, last.outcome) == (step, Outcome.REFUSED),
+            restore=spec.on_failure == "Restore" and lone_controller,
+            drained_for=(order.drained_for or 0.0) if order.step == step else 0.0,
+            release=rollout.release(member),
+        )

@@ -1,0 +1,199 @@
+"""Whether all that k0s runs for the cluster works as well as it did before the run.
+
+Only k0s's leader applies the system stacks, and they roll over all Nodes at once, whoever's turn it is. So no host
+can judge them. The coordinator does, and keeps what it has seen in the run, for the next coordinator to go on from.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from agent.api.host import State
+from agent.api.meta import digest
+from agent.api.slots import node_mark
+from agent.api.units import seconds, some, spoken
+from agent.api.upgrade import Run, SystemPart, SystemRecord
+from agent.api.waits import Code, Wait
+from agent.releases import system
+from agent.releases.version import Version
+from agent.rollout.cluster.snapshot import Member, Snapshot
+from agent.rollout.system.parts import Part, parts
+
+# A pod with no probe is Ready until it crashes, and a leader that died seems alive for RENEWED_WITHIN.
+STEADY = timedelta(seconds=system.RENEWED_WITHIN)
+_LOOK = f"See `kubectl -n {system.NAMESPACE} get pods -o wide`, the logs of those pods, and k0s's log."
+_RESTARTING = (State.SWITCHING, State.VERIFYING, State.ROLLING_BACK)
+
+
+def left_by(last: Run | None) -> SystemRecord | None:
+    """What a run broke is not excused in the next one for having been broken before."""
+    record = last.system if last else None
+    if record is None or not record.down:
+        return None
+    before = {name: record.before.get(name, SystemPart()) for name in record.down}
+    return SystemRecord(before=before, down=record.down, inherited=True)
+
+
+@dataclass(frozen=True)
+class SystemHealth:
+    run: Run
+    snapshot: Snapshot
+    health_timeout: str
+    skipped: tuple[str, ...]
+    # Whether the run may have changed anything yet.
+    touched: bool
+    controllers_pending: bool
+
+    @cached_property
+    def _parts(self) -> list[Part]:
+        return parts(self.snapshot, self.run.images.by_version if self.run.images else {})
+
+    @cached_property
+    def _last(self) -> SystemRecord:
+        """The stored record. Until the first turn, how things stand now is what they are measured against."""
+        stored = self.run.system or SystemRecord()
+        if stored.stage != "Before" or (self.touched and stored.mark):
+            return stored
+        before = {
+            part.name: SystemPart(part.revision, part.lacking, bool(part.unfinished)) for part in self._parts
+        }
+        return replace(
+            stored,
+            before=before | (stored.before if stored.inherited else {}),
+            controllers={each.name: each.status.version for each in self.snapshot.controllers},
+            # With no baseline from before the first turn, the stacks may have changed.
+            mark="" if self.touched or stored.inherited else self._mark,
+        )
+
+    @cached_property
+    def _mark(self) -> str:
+        restarts = [
+            (each.status.version, each.status.journal, each.status.phase in _RESTARTING)
+            for each in self.snapshot.controllers
+        ]
+        config = self.snapshot.cluster_config
+        revisions = [part.revision for part in self._parts]
+        return digest(restarts, revisions, config and config.metadata.generation)
+
+    @cached_property
+    def down(self) -> list[Part]:
+        """The parts that work less well than before."""
+        last, snapshot = self._last, self.snapshot
+        if not (self.touched or last.inherited or last.stage != "Before"):
+            return []
+        away = {*self.skipped, *(each.name for each in self._in_turn)}
+        for node in filter(None, (snapshot.nodes.get(name) for part in self._parts for name in part.lacking)):
+            joined = node.metadata.creation_timestamp
+            if node.unreachable or (joined and joined > self.run.started):
+                away.add(node.name)
+        return [part for part in self._parts if part.is_worse(last.before.get(part.name, SystemPart()), away)]
+
+    @cached_property
+    def _in_turn(self) -> list[Member]:
+        """Those whose slot is open or cordoned. One that only waits for its workloads is not among them."""
+        held = ((slot, self.snapshot.members.get(slot.host)) for slot in self.snapshot.ledger.slots)
+        return [
+            member
+            for slot, member in held
+            if member
+            if member.host.spec.order.mark < slot.closed
+            or (member.node and node_mark(member.node) < slot.closed)
+        ]
+
+    @cached_property
+    def record(self) -> SystemRecord:
+        last, now = self._last, self.snapshot.stamp
+        if last.stage == "Before" and not (self.touched or last.inherited):
+            return last
+        changed = self._mark != last.mark
+        record = replace(last, mark=self._mark, down=tuple(part.name for part in self.down))
+        # Pods that move for a drain, or for reasons of their own, cast no doubt on a release that was seen to work.
+        if last.stage != "Rolling" and not changed and not any(part.failing for part in self.down):
+            return replace(record, stage="Up")
+        anew = changed or last.stage != "Rolling"
+        progress = sum(part.progress for part in self._parts)
+        advanced = anew or progress > last.reached
+        steady = None if self.down else now if advanced else last.steady or now
+        stacks = self.snapshot.system.daemon_sets or self.snapshot.system.deployments
+        if steady and (not stacks or now - steady >= STEADY):
+            return replace(record, stage="Up", inherited=False, reached=0, progressed=None, steady=None)
+        # Time counts only while nothing that the run does could be the cause, or the cure.
+        timed = not (self._in_turn or (last.inherited and self.controllers_pending))
+        return replace(
+            record,
+            stage="Rolling",
+            reached=progress if advanced else last.reached,
+            progressed=(now if advanced else last.progressed or now) if timed else None,
+            steady=steady,
+        )
+
+    @property
+    def _deadline(self) -> datetime | None:
+        since = self.record.progressed
+        return since and since + timedelta(seconds=seconds(self.health_timeout))
+
+    @property
+    def finding(self) -> str:
+        return "; ".join(part.finding for part in self.down[:3])
+
+    @cached_property
+    def wait(self) -> Wait | None:
+        """What holds the next turn, and the end of the run. Never a person who takes a host back."""
+        record, run = self.record, self.run
+        if (record.inherited and self.controllers_pending) or (run.rollback and not run.cause):
+            return None
+        if self.down:
+            return Wait(Code.SYSTEM, self.finding, _LOOK, deadline=self._deadline)
+        if record.stage == "Rolling":
+            reason = f"watching k0s's system pods, which must stay up for {spoken(STEADY.total_seconds())}"
+            return Wait(Code.SYSTEM, reason, "None needed.")
+        return None
+
+    @cached_property
+    def failure(self) -> str:
+        """Set once the rollout has made no progress for healthTimeout. It has no full stop."""
+        deadline = self._deadline
+        if not (self.down and self.wait and deadline and self.snapshot.now >= deadline):
+            return ""
+        return f"k0s's system components made no progress for {spoken(seconds(self.health_timeout))}: {self.finding}"
+
+    @property
+    def broken_by_release(self) -> bool:
+        """Whether a part is down that has changed since the run began."""
+        before = self.record.before
+        return self.record.stage == "Rolling" and any(
+            part.name not in before or before[part.name].revision != part.revision for part in self.down
+        )
+
+    @property
+    def undecided(self) -> bool:
+        """Whether it is too early to say if the controllers must go back."""
+        timed = self.record.progressed is not None
+        return bool(self.moved and self.wait and timed and not self.failure)
+
+    @cached_property
+    def moved(self) -> list[Member]:
+        """The controllers on the newest version that the run has brought."""
+        before = {name: Version.of(version) for name, version in self.record.controllers.items()}
+        risen = [
+            (each.version, each)
+            for each in self.snapshot.controllers
+            if each.version and each.version > (before.get(each.name) or each.version)
+        ]
+        newest = max((version for version, _ in risen), default=None)
+        return [member for version, member in risen if version == newest]
+
+    def warnings(self) -> Iterator[str]:
+        before = self.record.before
+        for part in self._parts:
+            was = before.get(part.name, SystemPart())
+            broken_before = (part.lacking and was.lacking) or (part.unfinished and was.unfinished)
+            if broken_before and part not in self.down:
+                yield f"Broken before the run, which does not wait for it: {part.finding}."
+        cut_off = {name for name, node in self.snapshot.nodes.items() if node.unreachable}
+        for part in self._parts:
+            if part.unfinished and (holding := sorted(cut_off.intersection(part.lacking))):
+                yield f"{part.name} keeps old pods, since its rollout may wait for {some(holding)} to return."

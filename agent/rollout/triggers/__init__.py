@@ -1,0 +1,1 @@
+"""The causes that start a run. Each cause makes a plan."""

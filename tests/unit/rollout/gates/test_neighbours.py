@@ -1,0 +1,148 @@
+"""The scheduler, kured and cluster-autoscaler."""
+
+import json
+from datetime import UTC, datetime
+
+import pytest
+
+from agent.api import kinds
+from agent.coordinator.purge import node_cleaning
+from agent.rollout.cluster.neighbours import KURED_LOCK, SCALE_DOWN_DISABLED, kured_holders
+from agent.rollout.taints import TAINT
+from tests.sim.cluster import NEW, Cluster
+from tests.sim.pods import NAMESPACE
+
+THEIRS = {"key": "gpu", "value": "a", "effect": "NoExecute", "timeAdded": "2029-01-01T00:00:00Z"}
+HOUR = 3600 * 10**9
+
+
+@pytest.fixture
+def cluster():
+    return Cluster(c1=NEW)
+
+
+def tainted(cluster):
+    return [name for name, node in cluster.api.list(kinds.NODE).items() if TAINT in node.spec.taints]
+
+
+def hold_w2(cluster):
+    """With w1 done, and w2 in a drain that cannot end."""
+    cluster.apps.deploy("db", ["w2"], min_available=1)
+    return cluster.apply(version=NEW).settle()
+
+
+def test_nodes_are_tainted_before_the_first_cordon_and_until_they_are_done(cluster):
+    cluster.api.put(kinds.NODE, "w1", {"spec": {"taints": [THEIRS]}})
+    cluster.apply(version=NEW).until(lambda: cluster.node("w1").spec.unschedulable)
+    assert tainted(cluster) == ["w1", "w2"]
+
+    cluster.until(lambda: cluster.node("w2").spec.unschedulable)
+    assert tainted(cluster) == ["w2"]
+    cluster.until(lambda: cluster.status.phase == "Complete")
+    assert (cluster.node("w1").spec.taints, cluster.node("w2").spec.taints) == ((THEIRS,), ())
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        lambda cluster: cluster.request(pause=True),
+        lambda cluster: cluster.request(abort=True),
+        lambda cluster: cluster.request(skip=("w2",)),
+        lambda cluster: cluster.tick(600),
+        lambda cluster: cluster.api.remove(kinds.UPGRADE, "k0s"),
+    ],
+    ids=["paused", "aborted", "skipped", "halted", "deleted"],
+)
+def test_nothing_of_ours_stays_on_a_node_when_the_run_stops(cluster, end):
+    assert tainted(hold_w2(cluster)) == ["w2"]
+
+    end(cluster)
+
+    assert tainted(cluster.settle()) == []
+    assert SCALE_DOWN_DISABLED not in cluster.node("w2").metadata.annotations
+
+
+def test_no_node_is_tainted_while_hosts_prepare_or_between_windows(cluster):
+    cluster["w2"].ill = True
+    assert tainted(cluster.apply(version=NEW).settle()) == []
+
+    cluster["w2"].ill = False
+    cluster.apply(windows=[{"start": "12:00", "end": "13:00"}]).settle()
+    assert (cluster.waits, tainted(cluster)) == ([("Window", "")], [])
+
+
+def test_a_late_taint_does_not_overwrite_one_that_came_meanwhile(cluster):
+    def tainting():
+        return [
+            write
+            for write in cluster.decide()
+            if write.name == "w2" and "taints" in write.body.get("spec", {})
+        ]
+
+    hold_w2(cluster).request(abort=True).until(tainting)
+    (late,) = tainting()
+    cluster.api.put(kinds.NODE, "w2", {"spec": {"taints": [TAINT, THEIRS]}})
+
+    assert cluster.send(late) == 409
+    assert cluster.settle().node("w2").spec.taints == (THEIRS,)
+
+
+@pytest.mark.parametrize("before", [None, "true", "false"])
+def test_the_autoscaler_is_kept_off_for_the_whole_slot_and_a_value_of_theirs_is_kept(cluster, before):
+    cluster.api.put(kinds.NODE, "w1", {"metadata": {"annotations": {SCALE_DOWN_DISABLED: before}}})
+    app = cluster.apps.deploy("web", ["w1"], starts=False)
+    node = cluster.apply(version=NEW).settle().node("w1")
+    assert (cluster.waits, node.metadata.annotations[SCALE_DOWN_DISABLED]) == ([("Workloads", "w1")], "true")
+
+    app.starts = True
+    assert cluster.settle().node("w1").metadata.annotations.get(SCALE_DOWN_DISABLED) == before
+
+
+def test_purge_leaves_a_node_as_it_was(cluster):
+    cluster.api.put(kinds.NODE, "w2", {"spec": {"taints": [THEIRS]}})
+    node = hold_w2(cluster).node("w2")
+    change = node_cleaning(node)
+    cluster.api.watchers.clear()
+    cluster.api.put(kinds.NODE, "w2", change)
+
+    clean = cluster.node("w2")
+    assert (clean.spec.taints, clean.spec.unschedulable, clean.metadata.annotations) == ((THEIRS,), False, {})
+    assert change["metadata"]["resourceVersion"] == node.metadata.resource_version
+    assert node_cleaning(clean) == {}
+
+
+def lock(node, ttl=0):
+    created = "2029-12-31T23:00:00.000000001Z"
+    return {"nodeID": node, "metadata": {"unschedulable": False}, "created": created, "TTL": ttl}
+
+
+@pytest.mark.parametrize(
+    ("annotation", "holders"),
+    [
+        (lock("w1"), ["w1"]),
+        (lock("w1", 2 * HOUR), ["w1"]),
+        (lock("w1", HOUR // 2), []),
+        ({"nodeID": "manual"}, ["manual"]),
+        ({"maxOwners": 3, "locks": [lock("w1", 1), lock("w2"), lock("w3")]}, ["w2", "w3"]),
+        ({"maxOwners": 3, "locks": []}, []),
+        ({"maxOwners": 3, "locks": None}, []),
+        ("w1", ["a holder that cannot be read"]),
+    ],
+)
+def test_who_holds_kured_s_lock(annotation, holders):
+    assert kured_holders(json.dumps(annotation), datetime(2030, 1, 1, tzinfo=UTC)) == holders
+
+
+def test_a_lock_that_kured_takes_during_a_drain_holds_the_order_back(cluster):
+    def annotate(value):
+        cluster.api.put(
+            kinds.DAEMON_SET, "kured", {"metadata": {"annotations": {KURED_LOCK: value}}}, NAMESPACE
+        )
+
+    cluster.apps.deploy("web", ["w1"])
+    cluster.apply(version=NEW).until(lambda: cluster.slots)
+    annotate(json.dumps(lock("w2")))
+    assert (cluster.settle().waits, cluster.restarts) == ([("Kured", "")], [])
+
+    annotate(None)
+    assert cluster.settle().status.phase == "Complete"
