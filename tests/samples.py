@@ -73,6 +73,7 @@ EVERYTHING = versioned(
         "force": True,
         "onlyNode": True,
         "deleteEmptyDirData": False,
+        "waitTimeout": "2h",
         "disableEviction": True,
         "waitForVolumes": False,
     },

@@ -279,6 +279,10 @@ class HistoryMap(ConfigMap):
     """The one that holds the history."""
 
 
+class DecisionsMap(ConfigMap):
+    """The ConfigMap that holds the record of decisions."""
+
+
 class RbacRole(Object):
     rules: tuple[Json, ...] | None = None
 

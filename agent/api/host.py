@@ -146,6 +146,10 @@ class Step(Data):
     profiles: Json | None = None
     # `Minor` or `Always`, if a controller is to take a backup even with no migration.
     backup: str | None = None
+    # The URL of the list of releases that chose `version` and its files, if the Upgrade follows one.
+    release_list: str | None = None
+    # Whether the step takes the host back from a failed release, so that its k0s need not be healthy first.
+    repair: bool = False
 
     def backs_up(self, running: str) -> bool:
         minors = {tuple(each.split(".")[:2]) for each in (running, self.version or running)}
@@ -302,6 +306,17 @@ class Turn(Data):
     backup: str = ""
 
 
+class LateCrash(Data):
+    """The k0s that a turn brought has exited by itself, within ten minutes of the end of that turn."""
+
+    # The id, `run` and `release` of the turn's order.
+    order: int
+    run: str
+    release: str
+    version: str
+    message: str
+
+
 class DirectoryStatus(Data):
     upgrade: str
     hash: str
@@ -414,6 +429,8 @@ class HostStatus(Data):
     turns: tuple[Turn, ...] = ()
     # Whether the only problem is that the k0s which passed its turn has yet to open its status socket.
     starting: bool = False
+    # Reported until the host's next turn begins, or the host runs another version.
+    late_crash: LateCrash | None = None
 
     def kept_of(self, version: str) -> KeptStatus | None:
         return next((each for each in (self.kept, self.also_kept) if each and each.version == version), None)

@@ -8,6 +8,7 @@ from urllib.parse import quote
 import msgspec
 
 from agent.api import core, nesting
+from agent.api.freeze import Freeze
 from agent.api.host import Host, HostSpec, HostStatus
 from agent.api.meta import API_VERSION, Object
 from agent.api.slim import slim_pod
@@ -60,6 +61,7 @@ def _salvage_worker(body: bytes | msgspec.Raw) -> Host | None:
 _RBAC = "rbac.authorization.k8s.io/v1"
 
 UPGRADE = Kind(API_VERSION, "Upgrade", "upgrades", Upgrade, free_form=True)
+FREEZE = Kind(API_VERSION, "Freeze", "freezes", Freeze)
 HOST = Kind(API_VERSION, "Host", "hosts", Host, _salvage_worker)
 NODE = Kind("v1", "Node", "nodes", core.Node)
 POD = Kind("v1", "Pod", "pods", core.Pod, slim=slim_pod)
@@ -84,5 +86,6 @@ AUTOPILOT_PLAN = Kind("autopilot.k0sproject.io/v1beta2", "Plan", "plans", core.U
 UPDATE_CONFIG = Kind("autopilot.k0sproject.io/v1beta2", "UpdateConfig", "updateconfigs", Object)
 RANCHER_PLAN = Kind("upgrade.cattle.io/v1", "Plan", "plans", Object)
 HISTORY = Kind("v1", "ConfigMap", "configmaps", core.HistoryMap)
+DECISIONS = Kind("v1", "ConfigMap", "configmaps", core.DecisionsMap)
 # An Upgrade with its field managers.
 MANAGED_UPGRADE = Kind(API_VERSION, "Upgrade", "upgrades", core.Untyped, free_form=True)

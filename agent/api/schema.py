@@ -25,7 +25,7 @@ _SCALARS: dict[type[inspect.Type], Json] = {
 
 
 def crds() -> list[Json]:
-    return [_upgrade_crd(), _host_crd()]
+    return [_upgrade_crd(), _host_crd(), _freeze_crd()]
 
 
 def _upgrade_crd() -> Json:
@@ -66,6 +66,17 @@ def _host_crd() -> Json:
         _column("Agent", ".status.agent.version") | {"priority": 1},
     ]
     return _crd(kinds.HOST, "Namespaced", schema, columns)
+
+
+def _freeze_crd() -> Json:
+    schema = _root(kinds.FREEZE.type, constrained=True)
+    columns = [
+        _column("Phase", ".status.phase"),
+        _column("From", ".spec.from"),
+        _column("Until", ".spec.until"),
+        _column("Reason", ".spec.reason"),
+    ]
+    return _crd(kinds.FREEZE, "Cluster", schema, columns)
 
 
 def _column(name: str, path: str, type: str = "string") -> Json:

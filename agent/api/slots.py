@@ -9,6 +9,7 @@ import msgspec
 
 from agent.api.core import Lease, Node
 from agent.api.errors import AgentError
+from agent.api.freeze import FreezeSpec
 from agent.api.meta import GROUP, Data
 
 LEASE_NAME = "coordinator"
@@ -82,12 +83,22 @@ class Fence(Data):
     version: int
 
 
+class KnownFreeze(Data):
+    """A copy of a Freeze. It binds a coordinator whose own reading of the Freezes is out of date."""
+
+    name: str
+    uid: str
+    generation: int
+    spec: FreezeSpec
+
+
 class Ledger(Data):
     format: int = LEDGER_FORMAT
     slots: tuple[Slot, ...] = ()
     # The latest halts. They stand here too, so that a stale read of an Upgrade cannot win a slot.
     halts: tuple[Halt, ...] = ()
     fences: tuple[Fence, ...] = ()
+    freezes: tuple[KnownFreeze, ...] = ()
 
 
 def read_ledger(lease: Lease) -> Ledger:

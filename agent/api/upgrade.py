@@ -15,7 +15,7 @@ ABORTED = "Aborted"
 LONGEST_RETRY = 128
 
 
-def _about(description: str, schema: c.Text | Json | None = None) -> Meta:
+def about(description: str, schema: c.Text | Json | None = None) -> Meta:
     """Describes a field in the CRD. Decoding enforces none of it, so one bad Upgrade cannot fail a whole list."""
     extra = schema.schema if isinstance(schema, c.Text) else schema
     return Meta(description=description, extra_json_schema=extra)
@@ -24,20 +24,18 @@ def _about(description: str, schema: c.Text | Json | None = None) -> Meta:
 class Binary(Data):
     """Where the k0s for one architecture comes from."""
 
-    arch: Annotated[str, _about("amd64, arm64 or arm.", c.ARCH)]
-    url: Annotated[str, _about("An https, http or file URL.", c.URL)]
-    sha256: Annotated[str, _about("Needed unless the URL is that of the official release.", c.SHA256)] = ""
-    version: Annotated[str | None, _about("For a stop on the way. If absent, spec.version.", c.VERSION)] = (
-        None
-    )
+    arch: Annotated[str, about("amd64, arm64 or arm.", c.ARCH)]
+    url: Annotated[str, about("An https, http or file URL.", c.URL)]
+    sha256: Annotated[str, about("Needed unless the URL is that of the official release.", c.SHA256)] = ""
+    version: Annotated[str | None, about("For a stop on the way. If absent, spec.version.", c.VERSION)] = None
 
 
 class Bundle(Data):
     """An archive of container images, for the hosts of one architecture that run a kubelet."""
 
-    arch: Annotated[str, _about("amd64, arm64 or arm.", c.ARCH)]
-    url: Annotated[str, _about("An https, http or file URL.", c.URL)]
-    sha256: Annotated[str, _about("The archive's checksum.", c.GIVEN_SHA256)]
+    arch: Annotated[str, about("amd64, arm64 or arm.", c.ARCH)]
+    url: Annotated[str, about("An https, http or file URL.", c.URL)]
+    sha256: Annotated[str, about("The archive's checksum.", c.GIVEN_SHA256)]
 
 
 class HostSelection(Data):
@@ -45,27 +43,27 @@ class HostSelection(Data):
 
     names: Annotated[
         tuple[str, ...] | None,
-        _about("Node names, hostnames, Machine names, provider IDs or addresses.", c.NAMES_SCHEMA),
+        about("Node names, hostnames, Machine names, provider IDs or addresses.", c.NAMES_SCHEMA),
     ] = None
     selector: Annotated[
-        Selector | None, _about("Matches the labels of a Host together with its Node's.", c.SELECTOR_SCHEMA)
+        Selector | None, about("Matches the labels of a Host together with its Node's.", c.SELECTOR_SCHEMA)
     ] = None
 
 
 class Workers(Data):
     max_unavailable: Annotated[
-        int | str, _about("How many may be down at once: a count, or a percentage.", c.BUDGET_SCHEMA)
+        int | str, about("How many may be down at once: a count, or a percentage.", c.BUDGET_SCHEMA)
     ] = 1
     probation: Annotated[
-        str, _about("How long each worker after the canary must stay healthy.", c.PERIOD_SCHEMA)
+        str, about("How long each worker after the canary must stay healthy.", c.PERIOD_SCHEMA)
     ] = "0s"
     zone_order: Annotated[
         tuple[str, ...],
-        _about("Zones to upgrade first, in this order. The others follow by name.", c.ZONES_SCHEMA),
+        about("Zones to upgrade first, in this order. The others follow by name.", c.ZONES_SCHEMA),
     ] = ()
     max_absent: Annotated[
         int | None,
-        _about("How many whose Node is not Ready a run may pass. If absent, none.", {"minimum": 0}),
+        about("How many whose Node is not Ready a run may pass. If absent, none.", {"minimum": 0}),
     ] = None
 
     def budget(self, workers: int) -> int:
@@ -76,88 +74,100 @@ class Workers(Data):
 
 
 class Drain(Data):
-    enabled: Annotated[bool, _about("Whether to evict a Node's pods before its restart.")] = True
-    timeout: Annotated[str, _about("How long a drain may take before the run halts.", c.TIMEOUT_SCHEMA)] = (
+    enabled: Annotated[bool, about("Whether to evict a Node's pods before its restart.")] = True
+    timeout: Annotated[str, about("How long a drain may take before the run halts.", c.TIMEOUT_SCHEMA)] = (
         "10m"
     )
     # Containers outlive a restart of k0s, and nothing would bring back an evicted pod that has no owner.
-    force: Annotated[bool, _about("Also evict pods that have no owner.")] = False
-    only_node: Annotated[bool, _about("Drain even a cluster's only Node.")] = False
+    force: Annotated[bool, about("Also evict pods that have no owner, and pods that run to completion.")] = (
+        False
+    )
+    only_node: Annotated[bool, about("Drain even a cluster's only Node.")] = False
     grace_period: Annotated[
-        str | None, _about("How long each pod has to end. If absent, the pod's own time.", c.TIMEOUT_SCHEMA)
+        str | None, about("How long each pod has to end. If absent, the pod's own time.", c.TIMEOUT_SCHEMA)
     ] = None
     pod_selector: Annotated[
-        Selector | None, _about("Evict only the pods that match. If absent, all.", c.SELECTOR_SCHEMA)
+        Selector | None, about("Evict only the pods that match. If absent, all.", c.SELECTOR_SCHEMA)
     ] = None
     delete_empty_dir_data: Annotated[
-        bool, _about("If false, a pod with an emptyDir volume holds the drain up.")
-    ] = True
-    disable_eviction: Annotated[bool, _about("Delete pods, whatever their disruption budgets say.")] = False
-    skip_wait_for_delete_timeout: Annotated[
-        str | None, _about("Stop waiting for a pod this long after it should have ended.", c.TIMEOUT_SCHEMA)
+        bool | None,
+        about(
+            "If true, evict every pod that has an emptyDir. If false, such a pod holds the drain up. "
+            "If absent, a pod that holds the only copy of its data stays on its Node."
+        ),
     ] = None
-    wait_for_volumes: Annotated[bool, _about("Wait until the evicted pods' volumes are detached.")] = True
+    disable_eviction: Annotated[bool, about("Delete pods, whatever their disruption budgets say.")] = False
+    skip_wait_for_delete_timeout: Annotated[
+        str | None, about("Stop waiting for a pod this long after it should have ended.", c.TIMEOUT_SCHEMA)
+    ] = None
+    wait_for_volumes: Annotated[bool, about("Wait until the evicted pods' volumes are detached.")] = True
+    wait_for: Annotated[
+        Selector | None, about("Pods that must end by themselves, as a Job's do.", c.SELECTOR_SCHEMA)
+    ] = None
+    wait_timeout: Annotated[
+        str, about("How long a cordoned Node waits for such pods before other hosts go on.", c.TIMEOUT_SCHEMA)
+    ] = "1h"
 
 
 class Window(Data):
     """A time of the week at which a host's turn may begin."""
 
-    start: Annotated[str, _about("When it opens, such as 22:00.", c.START)]
-    end: Annotated[str, _about("When it closes. If before start, on the next day.", c.END)]
+    start: Annotated[str, about("When it opens, such as 22:00.", c.START)]
+    end: Annotated[str, about("When it closes. If before start, on the next day.", c.END)]
     days: Annotated[
-        tuple[str, ...] | None, _about("The days on which it opens. If absent, all.", c.DAYS_SCHEMA)
+        tuple[str, ...] | None, about("The days on which it opens. If absent, all.", c.DAYS_SCHEMA)
     ] = None
-    time_zone: Annotated[str, _about("An IANA name, such as Europe/Berlin.", c.TIME_ZONE)] = "UTC"
+    time_zone: Annotated[str, about("An IANA name, such as Europe/Berlin.", c.TIME_ZONE)] = "UTC"
 
 
 class ResourceGate(Data):
-    api_version: Annotated[str, _about("Such as longhorn.io/v1beta2.", c.API_VERSION)]
-    kind: Annotated[str, _about("Any kind but Secret.", c.KIND)]
-    namespace: Annotated[str | None, _about("If absent, every namespace.", c.NAME)] = None
-    name: Annotated[str | None, _about("Only the object of this name.", c.OBJECT_NAME)] = None
-    selector: Annotated[Selector | None, _about("Only objects with these labels.", c.SELECTOR_SCHEMA)] = None
+    api_version: Annotated[str, about("Such as longhorn.io/v1beta2.", c.API_VERSION)]
+    kind: Annotated[str, about("Any kind but Secret.", c.KIND)]
+    namespace: Annotated[str | None, about("If absent, every namespace.", c.NAME)] = None
+    name: Annotated[str | None, about("Only the object of this name.", c.OBJECT_NAME)] = None
+    selector: Annotated[Selector | None, about("Only objects with these labels.", c.SELECTOR_SCHEMA)] = None
     condition: Annotated[
         str | None,
-        _about("The condition whose status is compared, by default with True.", c.CONDITION),
+        about("The condition whose status is compared, by default with True.", c.CONDITION),
     ] = None
-    path: Annotated[str | None, _about("The field that is compared, such as status.phase.", c.FIELD)] = field(
+    path: Annotated[str | None, about("The field that is compared, such as status.phase.", c.FIELD)] = field(
         default=None, name="field"
     )
-    equals: Annotated[str | None, _about("The value that it must have.", c.VALUE)] = None
-    not_equals: Annotated[str | None, _about("A value that it must not have.", c.VALUE)] = None
-    one_of: Annotated[tuple[str, ...] | None, _about("The values that it may have.", c.VALUES_SCHEMA)] = (
-        field(default=None, name="in")
+    equals: Annotated[str | None, about("The value that it must have.", c.VALUE)] = None
+    not_equals: Annotated[str | None, about("A value that it must not have.", c.VALUE)] = None
+    one_of: Annotated[tuple[str, ...] | None, about("The values that it may have.", c.VALUES_SCHEMA)] = field(
+        default=None, name="in"
     )
-    allow_empty: Annotated[bool, _about("Whether the gate is open when no object matches.")] = False
+    allow_empty: Annotated[bool, about("Whether the gate is open when no object matches.")] = False
 
 
 class PrometheusGate(Data):
-    url: Annotated[str, _about("The server, as the controllers reach it.", c.SERVER_URL)]
-    query: Annotated[str, _about("Must return at least one sample, and 1 for each.", c.QUERY)]
+    url: Annotated[str, about("The server, as the controllers reach it.", c.SERVER_URL)]
+    query: Annotated[str, about("Must return at least one sample, and 1 for each.", c.QUERY)]
     ca: Annotated[
-        str | None, _about("PEM certificates to trust in place of the system's.", c.CERTIFICATES)
+        str | None, about("PEM certificates to trust in place of the system's.", c.CERTIFICATES)
     ] = None
 
 
 class Gate(Data):
     """Something that must hold for a host's turn to begin. One that cannot be read is closed."""
 
-    name: Annotated[str, _about("Shown while the run waits for it.", c.NAME)]
+    name: Annotated[str, about("Shown while the run waits for it.", c.NAME)]
     resource: Annotated[
-        ResourceGate | None, _about("A test that every matching object must pass.", c.RESOURCE_SCHEMA)
+        ResourceGate | None, about("A test that every matching object must pass.", c.RESOURCE_SCHEMA)
     ] = None
-    prometheus: Annotated[PrometheusGate | None, _about("A PromQL query.")] = None
+    prometheus: Annotated[PrometheusGate | None, about("A PromQL query.")] = None
     timeout: Annotated[
-        str, _about("How long it may stay closed before the run is Stalled.", c.TIMEOUT_SCHEMA)
+        str, about("How long it may stay closed before the run is Stalled.", c.TIMEOUT_SCHEMA)
     ] = "30m"
 
 
 class Directory(Data):
-    path: Annotated[str, _about("An absolute path that the host allows.", c.PATH_SCHEMA)]
-    mode: Annotated[str, _about("Octal, in quotes. Used only if the directory is made.", c.MODE)] = "0755"
-    owner: Annotated[str, _about("user or user:group. Used only if the directory is made.", c.OWNER)] = "root"
+    path: Annotated[str, about("An absolute path that the host allows.", c.PATH_SCHEMA)]
+    mode: Annotated[str, about("Octal, in quotes. Used only if the directory is made.", c.MODE)] = "0755"
+    owner: Annotated[str, about("user or user:group. Used only if the directory is made.", c.OWNER)] = "root"
     must_contain: Annotated[
-        tuple[str, ...], _about("Files without which the host is not ready.", c.MUST_CONTAIN_SCHEMA)
+        tuple[str, ...], about("Files without which the host is not ready.", c.MUST_CONTAIN_SCHEMA)
     ] = ()
 
 
@@ -165,97 +175,101 @@ class ConfigChange(Data):
     """The fields of k0s's ClusterConfig to change. Charts merge by name."""
 
     spec: Annotated[
-        Json, _about("Fields of the ClusterConfig's spec. All others stay as they are.", c.CONFIG_SCHEMA)
+        Json, about("Fields of the ClusterConfig's spec. All others stay as they are.", c.CONFIG_SCHEMA)
     ]
-    force: Annotated[bool, _about("Change a field even if another manager declares it.")] = False
+    force: Annotated[bool, about("Change a field even if another manager declares it.")] = False
 
 
 class Restart(Data):
     after: Annotated[
-        str | None, _about("At this time, restart every k0s that started before it.", c.MOMENT_SCHEMA)
+        str | None, about("At this time, restart every k0s that started before it.", c.MOMENT_SCHEMA)
     ] = None
     certificates_expire_within: Annotated[
-        str | None, _about("Restart a controller whose certificates run out sooner.", c.LIFE_SCHEMA)
+        str | None, about("Restart a controller whose certificates run out sooner.", c.LIFE_SCHEMA)
     ] = None
 
 
 class Reboot(Data):
     after: Annotated[
-        str | None, _about("At this time, reboot every host that booted before it.", c.MOMENT_SCHEMA)
+        str | None, about("At this time, reboot every host that booted before it.", c.MOMENT_SCHEMA)
     ] = None
-    when_needed: Annotated[bool | None, _about("Reboot a host whose operating system asks for it.")] = None
+    when_needed: Annotated[bool | None, about("Reboot a host whose operating system asks for it.")] = None
 
 
 class Follow(Data):
-    minor: Annotated[str | None, _about("If absent, the one that the cluster runs.", c.MINOR)] = None
+    minor: Annotated[str | None, about("If absent, the one that the cluster runs.", c.MINOR)] = None
     url: Annotated[
-        str | None, _about("An index.yaml or a versions.json. If absent, k0s's own list.", c.URL)
+        str | None, about("An index.yaml or a versions.json. If absent, k0s's own list.", c.URL)
     ] = None
     soak: Annotated[
-        str, _about("How long after this cluster first saw a release it is due.", c.PERIOD_SCHEMA)
+        str, about("How long after this cluster first saw a release it is due.", c.PERIOD_SCHEMA)
     ] = "72h"
-    every: Annotated[str, _about("How often the list is read.", c.TIMEOUT_SCHEMA)] = "1h"
-    bundles: Annotated[bool, _about("Also import the airgap bundles that an index.yaml names.")] = False
+    every: Annotated[str, about("How often the list is read.", c.TIMEOUT_SCHEMA)] = "1h"
+    bundles: Annotated[bool, about("Also import the airgap bundles that an index.yaml names.")] = False
 
 
 class UpgradeSpec(Data):
-    version: Annotated[str | None, _about("The k0s to run, such as v1.34.3+k0s.0.", c.VERSION)] = None
+    version: Annotated[str | None, about("The k0s to run, such as v1.34.3+k0s.0.", c.VERSION)] = None
     binaries: Annotated[
         tuple[Binary, ...],
-        _about("Where to download it, if not from the official release.", c.BINARIES_SCHEMA),
+        about("Where to download it, if not from the official release.", c.BINARIES_SCHEMA),
     ] = ()
     bundles: Annotated[
-        tuple[Bundle, ...], _about("Images to import before the first restart.", c.BUNDLES_SCHEMA)
+        tuple[Bundle, ...], about("Images to import before the first restart.", c.BUNDLES_SCHEMA)
     ] = ()
     max_downloads: Annotated[
-        int | None, _about("How many hosts may download at once. If absent, all.", {"minimum": 1})
+        int | None, about("How many hosts may download at once. If absent, all.", {"minimum": 1})
     ] = None
     hosts: Annotated[
-        HostSelection | None, _about("The hosts to change. If absent, every host.", c.HOSTS_SCHEMA)
+        HostSelection | None, about("The hosts to change. If absent, every host.", c.HOSTS_SCHEMA)
     ] = None
-    workers: Annotated[Workers, _about("The pace for hosts that are not controllers.")] = Workers()
+    workers: Annotated[Workers, about("The pace for hosts that are not controllers.")] = Workers()
     probation: Annotated[
-        str, _about("How long each controller and the canary must stay healthy.", c.PERIOD_SCHEMA)
+        str, about("How long each controller and the canary must stay healthy.", c.PERIOD_SCHEMA)
     ] = "90s"
     health_timeout: Annotated[
-        str, _about("How long k0s has to become healthy before it is rolled back.", c.TIMEOUT_SCHEMA)
+        str, about("How long k0s has to become healthy before it is rolled back.", c.TIMEOUT_SCHEMA)
     ] = "5m"
     prepare_timeout: Annotated[
-        str, _about("How long hosts may take to get ready before the run is Stalled.", c.TIMEOUT_SCHEMA)
+        str, about("How long hosts may take to get ready before the run is Stalled.", c.TIMEOUT_SCHEMA)
     ] = "10m"
-    drain: Annotated[Drain, _about("How pods leave a Node before its restart.")] = Drain()
+    drain: Annotated[Drain, about("How pods leave a Node before its restart.")] = Drain()
     windows: Annotated[
-        tuple[Window, ...], _about("When a host's turn may begin. If absent, at any time.", c.WINDOWS_SCHEMA)
+        tuple[Window, ...], about("When a host's turn may begin. If absent, at any time.", c.WINDOWS_SCHEMA)
     ] = ()
-    gates: Annotated[tuple[Gate, ...], _about("What must hold before each turn.", c.GATES_SCHEMA)] = ()
+    gates: Annotated[tuple[Gate, ...], about("What must hold before each turn.", c.GATES_SCHEMA)] = ()
     on_failure: Annotated[
         Literal["Rollback", "Restore"],
-        _about("Restore lets a lone controller whose datastore has migrated go back to its backup."),
+        about("Restore lets a lone controller whose datastore has migrated go back to its backup."),
     ] = "Rollback"
-    paused: Annotated[bool, _about("Stage and check, but restart nothing.")] = False
+    paused: Annotated[bool, about("Stage and check, but restart nothing.")] = False
     directories: Annotated[
-        tuple[Directory, ...], _about("Directories to keep in place on the hosts.", c.DIRECTORIES_SCHEMA)
+        tuple[Directory, ...], about("Directories to keep in place on the hosts.", c.DIRECTORIES_SCHEMA)
     ] = ()
-    config: Annotated[ConfigChange | None, _about("A change to k0s's configuration.")] = None
+    config: Annotated[ConfigChange | None, about("A change to k0s's configuration.")] = None
     allow_missing_images: Annotated[
-        bool | None, _about("If true, hosts restart even while a Node lacks an image of k0s's system pods.")
+        bool | None, about("If true, hosts restart even while a Node lacks an image of k0s's system pods.")
+    ] = None
+    allow_removed_apis: Annotated[
+        str | None,
+        about("Go to this minor, though a client has written to an API that it removes.", c.MINOR),
     ] = None
     retry: Annotated[
-        str | None, _about("Any change of this text retries a halted run.", {"maxLength": LONGEST_RETRY})
+        str | None, about("Any change of this text retries a halted run.", {"maxLength": LONGEST_RETRY})
     ] = None
-    restart: Annotated[Restart | None, _about("When to restart k0s.", c.RESTART_SCHEMA)] = None
-    reboot: Annotated[Reboot | None, _about("When to reboot hosts.", c.REBOOT_SCHEMA)] = None
+    restart: Annotated[Restart | None, about("When to restart k0s.", c.RESTART_SCHEMA)] = None
+    reboot: Annotated[Reboot | None, about("When to reboot hosts.", c.REBOOT_SCHEMA)] = None
     restart_only: Annotated[
         tuple[str, ...] | None,
-        _about("Only these hosts may restart. The others stage, check and wait.", c.ANY_NAMES_SCHEMA),
+        about("Only these hosts may restart. The others stage, check and wait.", c.ANY_NAMES_SCHEMA),
     ] = None
-    follow: Annotated[Follow | None, _about("In place of version: stay on a minor's newest patch.")] = None
+    follow: Annotated[Follow | None, about("In place of version: stay on a minor's newest patch.")] = None
     converge: Annotated[
-        bool | None, _about("If true, hosts that join, return or fall behind get a run by themselves.")
+        bool | None, about("If true, hosts that join, return or fall behind get a run by themselves.")
     ] = None
     backup: Annotated[
         Literal["Migration", "Minor", "Always"] | None,
-        _about("Before which restarts a controller takes a backup. If absent, Migration."),
+        about("Before which restarts a controller takes a backup. If absent, Migration."),
     ] = None
 
 
@@ -271,11 +285,11 @@ class Phase(StrEnum):
 class SystemPart(Data):
     """A scheduler, a controller manager, a leader's Lease, or a workload of k0s's system stacks."""
 
-    revision: Annotated[str, _about("A hash of its pod template, or its controller's version.")] = ""
+    revision: Annotated[str, about("A hash of its pod template, or its controller's version.")] = ""
     lacking: Annotated[
-        tuple[str, ...], _about("For each copy of it that does not work: its host, if it is bound to one.")
+        tuple[str, ...], about("For each copy of it that does not work: its host, if it is bound to one.")
     ] = ()
-    unfinished: Annotated[bool, _about("Whether its rollout had not ended.")] = False
+    unfinished: Annotated[bool, about("Whether its rollout had not ended.")] = False
 
 
 class SystemRecord(Data):
@@ -283,72 +297,72 @@ class SystemRecord(Data):
 
     stage: Annotated[
         Literal["Before", "Rolling", "Up"],
-        _about("Before the first turn; changed or failing since; or seen to work since the last change."),
+        about("Before the first turn; changed or failing since; or seen to work since the last change."),
     ] = "Before"
-    before: Annotated[dict[str, SystemPart], _about("Each part as it was before the first turn.")] = {}
-    controllers: Annotated[dict[str, str], _about("Each controller's version before the first turn.")] = {}
-    down: Annotated[tuple[str, ...], _about("The parts that work less well than before.")] = ()
-    inherited: Annotated[bool, _about("Whether the last run left parts down, which are not up yet.")] = False
-    mark: Annotated[str, _about("A hash that changes with a controller's restart or a pod template.")] = ""
-    reached: Annotated[int, _about("The furthest that the rollout has come, in pods.")] = 0
-    progressed: Annotated[datetime | None, _about("When the rollout last made progress.")] = None
-    steady: Annotated[datetime | None, _about("Since when no part has been down.")] = None
+    before: Annotated[dict[str, SystemPart], about("Each part as it was before the first turn.")] = {}
+    controllers: Annotated[dict[str, str], about("Each controller's version before the first turn.")] = {}
+    down: Annotated[tuple[str, ...], about("The parts that work less well than before.")] = ()
+    inherited: Annotated[bool, about("Whether the last run left parts down, which are not up yet.")] = False
+    mark: Annotated[str, about("A hash that changes with a controller's restart or a pod template.")] = ""
+    reached: Annotated[int, about("The furthest that the rollout has come, in pods.")] = 0
+    progressed: Annotated[datetime | None, about("When the rollout last made progress.")] = None
+    steady: Annotated[datetime | None, about("Since when no part has been down.")] = None
 
 
 class SystemImages(Data):
     """The images of the system pods that the cluster's config makes k0s run."""
 
     by_version: dict[str, tuple[str, ...]] = {}
-    pull: Annotated[bool, _about("False if k0s's pull policy is Never.")] = True
+    pull: Annotated[bool, about("False if k0s's pull policy is Never.")] = True
 
 
 class Run(Data):
     """One attempt to make the cluster match the spec."""
 
     id: int
-    inputs: Annotated[str, _about("A hash of the fields whose change starts a run.")]
+    inputs: Annotated[str, about("A hash of the fields whose change starts a run.")]
     started: datetime
     version: str = ""
-    hosts: Annotated[tuple[str, ...], _about("The hosts selected when it started.")] = ()
-    digests: Annotated[dict[str, str], _about("The SHA-256 of the binary for each architecture.")] = {}
+    hosts: Annotated[tuple[str, ...], about("The hosts selected when it started.")] = ()
+    digests: Annotated[dict[str, str], about("The SHA-256 of the binary for each architecture.")] = {}
     ready: Annotated[
-        datetime | None, _about("When every host had been ready at once, so that restarts could begin.")
+        datetime | None, about("When every host had been ready at once, so that restarts could begin.")
     ] = None
     path: Annotated[
-        tuple[str, ...], _about("The versions at which controllers stop on the way, in order.")
+        tuple[str, ...], about("The versions at which controllers stop on the way, in order.")
     ] = ()
-    rollback: Annotated[bool, _about("Whether it only takes hosts back: one on request, or for `cause`.")] = (
+    rollback: Annotated[bool, about("Whether it only takes hosts back: one on request, or for `cause`.")] = (
         False
     )
-    restarts: Annotated[int, _about("How many restarts of k0s it needed when it started.")] = 0
+    restarts: Annotated[int, about("How many restarts of k0s it needed when it started.")] = 0
     ended: datetime | None = None
     result: Literal["", "Complete", "Halted", "Superseded"] = ""
     message: str = ""
-    cause: Annotated[str, _about("What made the last run halt, if this one takes the controllers back.")] = ""
+    cause: Annotated[str, about("What made the last run halt, if this one takes the controllers back.")] = ""
     system: SystemRecord | None = None
     images: SystemImages | None = None
-    reason: Annotated[str, _about("A short fixed code for why it halts.")] = ""
-    asked: Annotated[str, _about("spec.version when it started, if it goes to another.")] = ""
-    retry: Annotated[str, _about("The value of spec.retry that has had its effect.")] = ""
-    retried: Annotated[bool, _about("Whether a retry started it.")] = False
-    paused: Annotated[bool, _about("Whether it took over a pause from the run before.")] = False
-    skip: Annotated[tuple[str, ...], _about("The skips that it took over from the run before.")] = ()
-    restart_after: Annotated[str, _about("restart.after, if that time had come when it started.")] = ""
-    reboot_after: Annotated[str, _about("reboot.after, if that time had come when it started.")] = ""
-    due: Annotated[str, _about("Why it started, if it did so by itself.")] = ""
+    reason: Annotated[str, about("A short fixed code for why it halts.")] = ""
+    asked: Annotated[str, about("spec.version when it started, if it goes to another.")] = ""
+    retry: Annotated[str, about("The value of spec.retry that has had its effect.")] = ""
+    retried: Annotated[bool, about("Whether a retry started it.")] = False
+    paused: Annotated[bool, about("Whether it took over a pause from the run before.")] = False
+    skip: Annotated[tuple[str, ...], about("The skips that it took over from the run before.")] = ()
+    restart_after: Annotated[str, about("restart.after, if that time had come when it started.")] = ""
+    reboot_after: Annotated[str, about("reboot.after, if that time had come when it started.")] = ""
+    due: Annotated[str, about("Why it started, if it did so by itself.")] = ""
     old_profiles: Annotated[
-        Json, _about("For each worker profile that it changes, the values to go back to.")
+        Json, about("For each worker profile that it changes, the values to go back to.")
     ] = {}
-    configured: Annotated[bool, _about("Whether the controllers are done, so that kubelets may follow.")] = (
+    configured: Annotated[bool, about("Whether the controllers are done, so that kubelets may follow.")] = (
         False
     )
-    asked_by: Annotated[str, _about("Who or what asked for it.")] = ""
-    previous: Annotated[tuple[str, ...], _about("The versions that its hosts ran when it started.")] = ()
+    asked_by: Annotated[str, about("Who or what asked for it.")] = ""
+    previous: Annotated[tuple[str, ...], about("The versions that its hosts ran when it started.")] = ()
     settled: Annotated[
-        tuple[str, ...], _about("If it only converges some hosts: the others that the last run had.")
+        tuple[str, ...], about("If it only converges some hosts: the others that the last run had.")
     ] = ()
-    absent: Annotated[tuple[str, ...], _about("The dead workers that it went on without.")] = ()
-    back_to: Annotated[dict[str, str], _about("If it takes all hosts back: the version for each.")] = {}
+    absent: Annotated[tuple[str, ...], about("The dead workers that it went on without.")] = ()
+    back_to: Annotated[dict[str, str], about("If it takes all hosts back: the version for each.")] = {}
 
     @property
     def covered(self) -> tuple[str, ...]:
@@ -366,25 +380,25 @@ class Release(Data):
 
 class Candidate(Data):
     release: Release
-    seen: Annotated[datetime, _about("When this cluster first saw it.")]
+    seen: Annotated[datetime, about("When this cluster first saw it.")]
 
 
 class Following(Data):
     """What has come of spec.follow."""
 
-    source: Annotated[str, _about("A hash of the fields that say what is followed.")]
-    chosen: Annotated[Release | None, _about("The release that stands in for spec.version.")] = None
-    candidates: Annotated[tuple[Candidate, ...], _about("The newer ones that the list names.")] = ()
-    next: Annotated[str, _about("The version that is to be chosen next.")] = ""
-    due: Annotated[datetime | None, _about("When its soak ends.")] = None
-    checked: Annotated[datetime | None, _about("When the list was last read and found usable.")] = None
-    problem: Annotated[str, _about("Why the list cannot be used now.")] = ""
+    source: Annotated[str, about("A hash of the fields that say what is followed.")]
+    chosen: Annotated[Release | None, about("The release that stands in for spec.version.")] = None
+    candidates: Annotated[tuple[Candidate, ...], about("The newer ones that the list names.")] = ()
+    next: Annotated[str, about("The version that is to be chosen next.")] = ""
+    due: Annotated[datetime | None, about("When its soak ends.")] = None
+    checked: Annotated[datetime | None, about("When the list was last read and found usable.")] = None
+    problem: Annotated[str, about("Why the list cannot be used now.")] = ""
 
 
 class Failure(Data):
     """A release that has failed on a host. Only a retry tries it again."""
 
-    release: Annotated[str, _about("VERSION@the start of its SHA-256, or config@a hash of spec.config.")]
+    release: Annotated[str, about("VERSION@the start of its SHA-256, or config@a hash of spec.config.")]
     run: int
     cause: str
 
@@ -408,32 +422,32 @@ class UpgradeStatus(Data):
     message: str = ""
     conditions: tuple[Condition, ...] = ()
     run: Run | None = None
-    progress: Annotated[str, _about("Hosts of the run that are seen done, of all, such as 3/5.")] = ""
+    progress: Annotated[str, about("Hosts of the run that are seen done, of all, such as 3/5.")] = ""
     version: Annotated[
-        str, _about("The version that every host of the run is seen running. Empty while they differ.")
+        str, about("The version that every host of the run is seen running. Empty while they differ.")
     ] = ""
     versions: Annotated[
-        dict[str, int], _about("How many hosts of the run are seen running each version.")
+        dict[str, int], about("How many hosts of the run are seen running each version.")
     ] = {}
     waits: tuple[Wait, ...] = ()
-    behind: Annotated[tuple[str, ...], _about("Hosts of the run that are not done.")] = ()
-    skipped: Annotated[tuple[str, ...], _about("Hosts that a person took out of the run.")] = ()
+    behind: Annotated[tuple[str, ...], about("Hosts of the run that are not done.")] = ()
+    skipped: Annotated[tuple[str, ...], about("Hosts that a person took out of the run.")] = ()
     drift: Annotated[
         tuple[str, ...],
-        _about("Hosts that the spec selects and that differ from it, but that no run is going to change."),
+        about("Hosts that the spec selects and that differ from it, but that no run is going to change."),
     ] = ()
     warnings: tuple[str, ...] = ()
-    history: Annotated[tuple[Run, ...], _about("Earlier runs, newest first, without their hosts.")] = ()
+    history: Annotated[tuple[Run, ...], about("Earlier runs, newest first, without their hosts.")] = ()
     failed: tuple[Failure, ...] = ()
     follow: Following | None = None
-    absent: Annotated[tuple[str, ...], _about("Dead workers that workers.maxAbsent lets the run pass.")] = ()
+    absent: Annotated[tuple[str, ...], about("Dead workers that workers.maxAbsent lets the run pass.")] = ()
 
 
 class Upgrade(Object):
     """A k0s version, directories, configuration or restart that the hosts of the cluster should have."""
 
-    spec: Annotated[UpgradeSpec, _about("What is asked for.", c.SPEC_SCHEMA)] = UpgradeSpec()
-    status: Annotated[UpgradeStatus, _about("What has been seen.")] = UpgradeStatus()
+    spec: Annotated[UpgradeSpec, about("What is asked for.", c.SPEC_SCHEMA)] = UpgradeSpec()
+    status: Annotated[UpgradeStatus, about("What has been seen.")] = UpgradeStatus()
 
     @property
     def target(self) -> str:

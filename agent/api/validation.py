@@ -93,6 +93,7 @@ class _Checker(Checker):
         for name, path in self._entries(spec.restart_only or (), "spec.restartOnly", c.MOST_NAMES):
             self._fits(c.HOST_NAME, name, path)
         version = None if spec.version is None else self._version(spec.version, "spec.version")
+        self._fits(c.MINOR, spec.allow_removed_apis, "spec.allowRemovedApis")
         gating = GateChecker(self.faults)
         return replace(
             spec,
@@ -110,6 +111,7 @@ class _Checker(Checker):
             directories=self._directories(spec.directories),
             restart=spec.restart and self._restart(spec.restart),
             reboot=spec.reboot and self._reboot(spec.reboot),
+            allow_removed_apis=spec.allow_removed_apis and spec.allow_removed_apis.removeprefix("v"),
             follow=spec.follow and self._follow(spec.follow),
         )
 
@@ -203,6 +205,8 @@ class _Checker(Checker):
         if drain.skip_wait_for_delete_timeout is not None:
             self._duration(drain.skip_wait_for_delete_timeout, "spec.drain.skipWaitForDeleteTimeout")
         self._selector(drain.pod_selector, "spec.drain.podSelector")
+        self._selector(drain.wait_for, "spec.drain.waitFor")
+        self._duration(drain.wait_timeout, "spec.drain.waitTimeout")
         return drain
 
     def _hosts(self, hosts: HostSelection) -> HostSelection:

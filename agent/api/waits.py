@@ -36,6 +36,7 @@ class Code(StrEnum):
     STRANDED = "Stranded"
     UNKNOWN = "Unknown"
     REBOOTING = "Rebooting"
+    REBOOT_BLOCKED = "RebootBlocked"
     # In a run.
     OTHER_RUN = "OtherRun"
     SLOT_HELD = "SlotHeld"
@@ -53,6 +54,10 @@ class Code(StrEnum):
     HOST_UNHEALTHY = "HostUnhealthy"
     BUDGET = "Budget"
     DRAINING = "Draining"
+    RUNNING_WORK = "RunningWork"
+    NO_OTHER_NODE = "NoOtherNode"
+    DISRUPTION_BUDGET = "DisruptionBudget"
+    REMOVED_API = "RemovedApi"
     VOLUMES = "Volumes"
     UNCONFIRMED = "Unconfirmed"
     WORKLOADS = "Workloads"

@@ -22,7 +22,7 @@ from agent.rollout.taints import tainting
 _OURS = f"{MANAGED_BY}={MANAGER}"
 # What k0s has taken over carries its stack label, and is no longer ours.
 _OURS_ALONE = f"{_OURS},!k0s.k0sproject.io/stack"
-_CRDS = tuple(f"{kind.plural}.{GROUP}" for kind in (kinds.UPGRADE, kinds.HOST))
+_CRDS = tuple(f"{kind.plural}.{GROUP}" for kind in (kinds.UPGRADE, kinds.HOST, kinds.FREEZE))
 _POLL = 0.5
 _PATIENCE = 120
 

@@ -161,6 +161,10 @@ spec:
                       x-kubernetes-preserve-unknown-fields: true
                     backup:
                       type: string
+                    releaseList:
+                      type: string
+                    repair:
+                      type: boolean
                 order:
                   description: Permission to restart k0s once, for one step.
                   type: object
@@ -670,4 +674,29 @@ spec:
                   maxItems: 10000
                 starting:
                   type: boolean
+                lateCrash:
+                  description: The k0s that a turn brought has exited by itself, within ten minutes of the end of that turn.
+                  type: object
+                  required:
+                    - order
+                    - run
+                    - release
+                    - version
+                    - message
+                  properties:
+                    order:
+                      type: integer
+                      format: int64
+                    run:
+                      type: string
+                      maxLength: 262144
+                    release:
+                      type: string
+                      maxLength: 262144
+                    version:
+                      type: string
+                      maxLength: 262144
+                    message:
+                      type: string
+                      maxLength: 262144
           description: 'One machine: what the coordinator asks of it, and what its agent has seen.'

@@ -279,7 +279,7 @@ spec:
                           message: must be at most 720h
                     force:
                       type: boolean
-                      description: 'Also evict pods that have no owner. Default: false.'
+                      description: 'Also evict pods that have no owner, and pods that run to completion. Default: false.'
                     onlyNode:
                       type: boolean
                       description: "Drain even a cluster's only Node. Default: false."
@@ -336,7 +336,7 @@ spec:
                       description: Evict only the pods that match. If absent, all.
                     deleteEmptyDirData:
                       type: boolean
-                      description: 'If false, a pod with an emptyDir volume holds the drain up. Default: true.'
+                      description: If true, evict every pod that has an emptyDir. If false, such a pod holds the drain up. If absent, a pod that holds the only copy of its data stays on its Node.
                     disableEviction:
                       type: boolean
                       description: 'Delete pods, whatever their disruption budgets say. Default: false.'
@@ -353,6 +353,57 @@ spec:
                     waitForVolumes:
                       type: boolean
                       description: "Wait until the evicted pods' volumes are detached. Default: true."
+                    waitFor:
+                      type: object
+                      properties:
+                        matchLabels:
+                          type: object
+                          additionalProperties:
+                            type: string
+                            pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$
+                            maxLength: 63
+                          maxProperties: 64
+                        matchExpressions:
+                          type: array
+                          items:
+                            type: object
+                            required:
+                              - key
+                              - operator
+                            properties:
+                              key:
+                                type: string
+                                pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                                maxLength: 317
+                              operator:
+                                type: string
+                                enum:
+                                  - DoesNotExist
+                                  - Exists
+                                  - In
+                                  - NotIn
+                              values:
+                                type: array
+                                items:
+                                  type: string
+                                  pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$
+                                  maxLength: 63
+                                maxItems: 5000
+                            x-kubernetes-validations:
+                              - rule: (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)
+                                message: In and NotIn need values, and Exists and DoesNotExist take none
+                          maxItems: 64
+                      description: Pods that must end by themselves, as a Job's do.
+                    waitTimeout:
+                      type: string
+                      description: 'How long a cordoned Node waits for such pods before other hosts go on. Default: 1h.'
+                      pattern: ^0$|^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
+                      maxLength: 32
+                      x-kubernetes-validations:
+                        - rule: duration(self) > duration('0s')
+                          message: must be longer than zero
+                        - rule: duration(self) <= duration('720h')
+                          message: must be at most 720h
                   description: How pods leave a Node before its restart.
                 windows:
                   type: array
@@ -690,6 +741,11 @@ spec:
                 allowMissingImages:
                   type: boolean
                   description: If true, hosts restart even while a Node lacks an image of k0s's system pods.
+                allowRemovedApis:
+                  type: string
+                  description: Go to this minor, though a client has written to an API that it removes.
+                  pattern: ^v?[0-9]{1,9}\.[0-9]{1,9}$
+                  maxLength: 20
                 retry:
                   type: string
                   description: Any change of this text retries a halted run.

@@ -21,7 +21,7 @@ rules:
     verbs: [create]
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
-    resourceNames: [hosts.k0s-agent.dev, upgrades.k0s-agent.dev]
+    resourceNames: [hosts.k0s-agent.dev, freezes.k0s-agent.dev, upgrades.k0s-agent.dev]
     verbs: [get, patch]
   - apiGroups: [""]
     resources: [namespaces]

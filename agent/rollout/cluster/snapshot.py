@@ -8,6 +8,7 @@ from functools import cached_property
 
 from agent.api import core
 from agent.api.core import Lease, Node, Pod
+from agent.api.freeze import Freeze
 from agent.api.host import Host, HostStatus, Role
 from agent.api.meta import GROUP, Object
 from agent.api.slots import Ledger, read_ledger
@@ -203,6 +204,11 @@ class Snapshot:
     # None stands for not read. The other upgraders that are armed, and the history's ConfigMap if there is one.
     upgraders: tuple[str, ...] | None = None
     history: tuple[core.ConfigMap, ...] | None = None
+    freezes: dict[str, Freeze] = field(default_factory=dict)
+    # The uids of Freezes that the Lease lists, and that a direct read of the API server has shown to be gone.
+    deleted_freezes: frozenset[str] = frozenset()
+    # The ConfigMap with the record of decisions and failed releases, if it exists.
+    decisions: core.ConfigMap | None = None
 
     @property
     def stamp(self) -> datetime:

@@ -61,7 +61,7 @@ def awaited(pods: list[Pod], drain: Drain, now: datetime) -> list[Pod]:
 
 def keeping_data(pods: list[Pod], drain: Drain) -> list[Pod]:
     """Those that may not leave, since their emptyDir would go with them."""
-    if drain.delete_empty_dir_data:
+    if drain.delete_empty_dir_data is not False:
         return []
     living = (pod for pod in pods if not pod.metadata.deletion_timestamp)
     return [pod for pod in living if any(volume.empty_dir is not None for volume in pod.spec.volumes)]

@@ -18,6 +18,7 @@ from agent.rollout.cluster.neighbours import autopilot_wait, kured_wait
 from agent.rollout.cluster.snapshot import Member, Snapshot
 from agent.rollout.intent.converge import dead_before_their_turn
 from agent.rollout.intent.failures import config_release, failures, release_of
+from agent.rollout.intent.follow import url_of
 from agent.rollout.intent.goal import Goal, run_key
 from agent.rollout.intent.upkeep import reboot_step, restart_step
 from agent.rollout.system.health import SystemHealth
@@ -275,6 +276,7 @@ class Rollout:
             reboot=reboot,
             profiles=profiles,
             backup=backup,
+            release_list=url_of(self.spec.follow) if self.spec.follow and binary else None,
         )
 
     def _binary(self, arch: str, version: Version | None) -> Source | None:

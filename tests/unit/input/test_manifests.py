@@ -81,7 +81,7 @@ def test_defaults_are_filled_in(load):
             "timeout": "10m",
             "force": False,
             "onlyNode": False,
-            "deleteEmptyDirData": True,
+            "waitTimeout": "1h",
             "disableEviction": False,
             "waitForVolumes": True,
         },

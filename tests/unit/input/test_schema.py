@@ -11,7 +11,7 @@ from agent.config import Config, load_config
 from agent.formats.documents import load_documents
 
 ROOT = Path(__file__).parents[3]
-UPGRADE, HOST = (crd["spec"]["versions"][0] for crd in crds())
+UPGRADE, HOST, _ = (crd["spec"]["versions"][0] for crd in crds())
 
 
 def nodes(schema):
@@ -26,7 +26,9 @@ def test_the_packaged_crds_are_the_generated_ones(tmp_path):
     packaged = {file.name: file.read_text() for file in (ROOT / "packaging/crds").glob("*.yaml")}
     generated = {file.name: file.read_text() for file in tmp_path.iterdir()}
     assert packaged == generated, "run `python -m agent.api.schema packaging/crds`"
-    assert [load_documents(packaged[name], name)[0] for name in ("upgrades.yaml", "hosts.yaml")] == crds()
+    assert [
+        load_documents(packaged[name], name)[0] for name in ("upgrades.yaml", "hosts.yaml", "freezes.yaml")
+    ] == crds()
 
 
 @pytest.mark.parametrize("version", [UPGRADE, HOST], ids=["Upgrade", "Host"])
@@ -63,7 +65,7 @@ def field_paths(info, prefix):
             yield from field_paths(info.types[0], prefix)
         case inspect.CollectionType() if isinstance(info.item_type, inspect.StructType):
             yield from field_paths(info.item_type, f"{prefix}[]")
-        case inspect.StructType() if not prefix.lower().endswith("selector"):
+        case inspect.StructType() if not prefix.lower().endswith(("selector", "waitfor")):
             for field in info.fields:
                 yield from field_paths(field.type, f"{prefix}.{field.encode_name}".lstrip("."))
         case _:

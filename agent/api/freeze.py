@@ -1,0 +1,91 @@
+"""The Freeze: a period in which no host restarts, except to roll back."""
+
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Annotated
+
+from msgspec import field
+
+from agent.api import constraints as c
+from agent.api.core import ManagedMetadata
+from agent.api.meta import GROUP, Data, Object
+from agent.api.requests import REQUESTER_ANNOTATION
+from agent.api.upgrade import about
+
+# On a Freeze that `agentctl pause` made, with the value "true". `agentctl resume` deletes no others.
+PAUSE_LABEL = f"{GROUP}/pause"
+LONGEST_REASON = 500
+_LONGEST_AUTHOR = 200
+
+
+class FreezeSpec(Data):
+    start: Annotated[datetime | None, about("When the freeze begins. If absent, at once.")] = field(
+        default=None, name="from"
+    )
+    until: Annotated[datetime | None, about("When it ends. If absent, when it is deleted.")] = None
+    reason: Annotated[str, about("Shown wherever a run is held.", {"maxLength": LONGEST_REASON})] = ""
+    upgrades: Annotated[
+        tuple[str, ...] | None,
+        about(
+            "The Upgrades that it holds. If absent, all, including those made later.",
+            {"minItems": 1, "maxItems": c.MOST_ITEMS, "items": c.NAME.schema},
+        ),
+    ] = None
+
+    def has_ended(self, now: datetime) -> bool:
+        return self.until is not None and self.until <= now
+
+    def in_force(self, now: datetime) -> bool:
+        return (self.start is None or self.start <= now) and not self.has_ended(now)
+
+    def covers(self, upgrade: str) -> bool:
+        return self.upgrades is None or upgrade in self.upgrades
+
+
+class FreezePhase(StrEnum):
+    SCHEDULED = "Scheduled"
+    ACTIVE = "Active"
+    ENDED = "Ended"
+
+
+class FreezeStatus(Data):
+    observed_generation: int = 0
+    phase: Annotated[
+        FreezePhase | None, about("Once it is Active, no turn begins, whichever coordinator is at work.")
+    ] = None
+
+
+_ENDS_AFTER_START = {
+    "x-kubernetes-validations": [
+        {
+            "rule": "!has(self.from) || !has(self.until) || self.from < self.until",
+            "message": "until must be later than from",
+        }
+    ]
+}
+
+
+class Freeze(Object):
+    """A period in which no host of the cluster restarts, except to roll back."""
+
+    metadata: ManagedMetadata = ManagedMetadata()
+    spec: Annotated[FreezeSpec, about("When it holds, and which Upgrades.", _ENDS_AFTER_START)] = FreezeSpec()
+    status: Annotated[FreezeStatus, about("What the coordinator has acknowledged.")] = FreezeStatus()
+
+    @property
+    def author(self) -> str:
+        """The person whom agentctl named, or else the field manager that last wrote the spec."""
+        writers = [each for each in self.metadata.managed_fields if "f:spec" in each.fields_v1]
+        manager = max(writers, key=lambda each: each.time).manager if writers else "unknown"
+        return self.metadata.annotations.get(REQUESTER_ANNOTATION, manager)[:_LONGEST_AUTHOR]
+
+    @property
+    def acknowledged(self) -> bool:
+        return self.status.phase is not None and self.status.observed_generation == self.metadata.generation
+
+    @property
+    def described(self) -> str:
+        """Who set it, why, and until when."""
+        until, reason = self.spec.until, " ".join(self.spec.reason.split())
+        end = f"until {until.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}" if until else "with no end time"
+        return f"Freeze {self.name}, set by {self.author} {end}" + (f": {reason}" if reason else "")
