@@ -69,11 +69,11 @@ def purge(client: Client) -> Purged:
     for write in kured_writes(Snapshot(datetime.now(UTC), Lease(), daemon_sets=daemon_sets), wanted=False):
         client.patch(write.kind, write.name, write.body, write.namespace)
     kept = _remove_bridge(client, nodes)
-    for kind in (kinds.ROLE_BINDING, kinds.ROLE, kinds.LEASE, kinds.HISTORY):
+    for kind in (kinds.ROLE_BINDING, kinds.ROLE, kinds.LEASE, kinds.CONFIG_MAP):
         _delete_all(client, kind, NAMESPACE, labelSelector=_OURS)
     _delete_all(client, kinds.EVENT, "default", fieldSelector=f"involvedObject.apiVersion={API_VERSION}")
 
-    # Upgrades and Hosts go with their CRDs. A namespace that someone else made may hold more than ours.
+    # Upgrades, Freezes and Hosts go with their CRDs. A namespace that someone else made may hold more than ours.
     last = [(kinds.CRD, name) for name in _CRDS]
     namespace = client.get(kinds.NAMESPACE_KIND, NAMESPACE)
     if namespace and namespace.metadata.labels.get(MANAGED_BY) == MANAGER:

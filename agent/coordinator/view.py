@@ -6,7 +6,7 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any, TypeVar
 
-from agent.api import history, kinds
+from agent.api import decisions, history, kinds
 from agent.api.core import Lease, PodOwner
 from agent.api.errors import AgentError
 from agent.api.host import Host
@@ -14,6 +14,7 @@ from agent.api.kinds import Kind
 from agent.api.meta import NAMESPACE, Object
 from agent.coordinator.controllerleases import ControllerLeases
 from agent.coordinator.editors import Editors
+from agent.coordinator.freezes import DeletedFreezes
 from agent.coordinator.gatereader import GateReaders
 from agent.coordinator.listreader import ListReaders, Read
 from agent.kube.apiserver import served_minor
@@ -46,6 +47,8 @@ def _selector(labels: dict[str, str]) -> str:
 
 _ALWAYS: dict[Kind[Object], dict[str, Any]] = {
     kinds.UPGRADE: {},
+    kinds.FREEZE: {},
+    kinds.DECISIONS: {"namespace": NAMESPACE, "fields": f"metadata.name={decisions.NAME}"},
     kinds.HOST: {"namespace": NAMESPACE},
     kinds.NODE: {},
     kinds.DAEMON_SET: {},
@@ -89,6 +92,7 @@ class View:
         self._pods = PodIndex()
         self._owners: dict[str, PodOwner] = {}
         self._leases = ControllerLeases(client)
+        self._deleted_freezes = DeletedFreezes(client)
         self._lists, self._editors = ListReaders(read_releases, wake), Editors(client)
         self._upgraders: tuple[tuple[str, ...], float] = ((), float("-inf"))
         self._open(_ALWAYS | _IF_ALLOWED)
@@ -119,6 +123,8 @@ class View:
             role_bindings=self._caches[kinds.ROLE_BINDING].items(),
             worker_configs=self._named(kinds.CONFIG_MAP),
             daemon_sets=self._all(kinds.DAEMON_SET),
+            freezes=self._named(kinds.FREEZE),
+            decisions=self._named(kinds.DECISIONS).get(decisions.NAME),
         )
         fresh = any(
             each.status.observed_generation != each.metadata.generation for each in snapshot.upgrades.values()
@@ -136,6 +142,7 @@ class View:
             snapshot,
             listings=self._lists.listings(lists_to_read(snapshot)),
             editors=self._editors.of(snapshot.upgrades),
+            deleted_freezes=self._deleted_freezes.among(snapshot.ledger.freezes, snapshot.freezes.values()),
             upgraders=self._armed() if snapshot.upgrades else None,
             history=self._all(kinds.HISTORY) if stored.synced and not stored.problem else None,
         )

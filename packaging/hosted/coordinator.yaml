@@ -27,12 +27,16 @@ rules:
     resources: [namespaces]
     resourceNames: [k0s-agent]
     verbs: [get]
-  # It reports on Upgrades, and cannot make or change one.
+  # It reports on Upgrades, and patches their annotations. RBAC cannot limit a patch to those.
   - apiGroups: [k0s-agent.dev]
     resources: [upgrades]
-    verbs: [list, watch]
+    verbs: [list, watch, patch]
+  # It acknowledges Freezes, and creates a Freeze for a pause that an older agent has stored.
   - apiGroups: [k0s-agent.dev]
-    resources: [upgrades/status]
+    resources: [freezes]
+    verbs: [get, list, watch, create]
+  - apiGroups: [k0s-agent.dev]
+    resources: [upgrades/status, freezes/status]
     verbs: [patch]
   # Cordons, taints, labels and annotations.
   - apiGroups: [""]
@@ -94,13 +98,13 @@ rules:
     resources: [leases]
     resourceNames: [coordinator]
     verbs: [list, watch, patch]
-  # The history.
+  # The history, and the record of decisions and failed releases.
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [create]
   - apiGroups: [""]
     resources: [configmaps]
-    resourceNames: [history]
+    resourceNames: [history, decisions]
     verbs: [list, watch, patch]
   # It never gets a Host, but it grants that to each worker, and may grant only what it holds.
   - apiGroups: [k0s-agent.dev]

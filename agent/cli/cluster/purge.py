@@ -49,7 +49,7 @@ def _refuse_if_in_use(client: Client, force: bool) -> None:
 
 def _confirm() -> None:
     confirm(
-        "This deletes every Upgrade with its history, the CRDs, the namespace k0s-agent and the agent's Roles,",
+        "This deletes every Upgrade and Freeze, the history, the CRDs, the namespace k0s-agent and the agent's Roles,",
         "and takes its labels, annotations and cordons off the Nodes.",
         "A DaemonSet that selects Nodes by a prepared.k0s-agent.dev label will lose its pods.",
         question="Go on?",

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from agent.api import kinds
+from agent.api import decisions, kinds
 from agent.api.core import Lease
 from agent.api.errors import AgentError
-from agent.api.meta import Object
+from agent.api.meta import NAMESPACE, Object
 from agent.cli.cluster.access import Cluster
 from agent.cli.output import now
 from agent.kube.apiserver import served_minor
+from agent.kube.client import ignoring
 from agent.rollout.cluster.snapshot import Snapshot, Workloads
 from agent.rollout.executor import clusterconfig
 
@@ -30,7 +31,13 @@ def survey(cluster: Cluster, workloads: bool = True) -> tuple[Snapshot, dict[str
             return None
 
     def listed(kind: kinds.Kind[Item]) -> tuple[Item, ...]:
-        return tuple(optional(kind.plural, lambda: client.list(kind)) or ())
+        def read() -> list[Item]:
+            # A cluster whose agents are older has no Freeze CRD.
+            with ignoring(404):
+                return client.list(kind)
+            return []
+
+        return tuple(optional(kind.plural, read) or ())
 
     def single(kind: kinds.Kind[Item], name: str, namespace: str = "") -> Item | None:
         return optional(kind.plural, lambda: client.get(kind, name, namespace))
@@ -49,5 +56,7 @@ def survey(cluster: Cluster, workloads: bool = True) -> tuple[Snapshot, dict[str
         else Workloads(),
         cluster_config=single(kinds.CLUSTER_CONFIG, clusterconfig.NAME, clusterconfig.NAMESPACE),
         autopilot_plan=single(kinds.AUTOPILOT_PLAN, "autopilot"),
+        freezes={each.name: each for each in listed(kinds.FREEZE)},
+        decisions=single(kinds.DECISIONS, decisions.NAME, NAMESPACE),
     )
     return snapshot, unread

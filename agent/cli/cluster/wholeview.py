@@ -15,6 +15,7 @@ from agent.api.upgrade import Follow
 from agent.cli.cluster.access import Cluster
 from agent.cli.cluster.survey import survey
 from agent.config import load_config
+from agent.coordinator.freezes import DeletedFreezes
 from agent.coordinator.listreader import read_listing
 from agent.host.act.releaselist import read_releases
 from agent.host.init import service_for
@@ -51,6 +52,8 @@ def whole_view(cluster: Cluster) -> tuple[Snapshot, dict[str, str]]:
     now = snapshot.now
     try:
         snapshot = dataclasses.replace(snapshot, lease=cluster.lease())
+        deleted = DeletedFreezes(cluster.client).among(snapshot.ledger.freezes, snapshot.freezes.values())
+        snapshot = dataclasses.replace(snapshot, deleted_freezes=deleted)
     except AgentError as error:
         unread[kinds.LEASE.plural] = error.cause
     # kured keeps its lock on its DaemonSet.

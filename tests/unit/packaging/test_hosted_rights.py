@@ -95,7 +95,13 @@ def test_it_may_keep_every_watch_where_the_view_keeps_it():
         (verb, kind.name)
         for kind, scope in watches.items()
         for verb in ("list", "watch")
-        if not allows(MAIN_RULES, verb, resource_of(kind), scope.get("namespace", ""))
+        if not allows(
+            MAIN_RULES,
+            verb,
+            resource_of(kind),
+            scope.get("namespace", ""),
+            scope.get("fields", "").removeprefix("metadata.name="),
+        )
     ] == []
 
 
