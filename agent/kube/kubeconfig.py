@@ -42,6 +42,8 @@ class Kubeconfig:
     files: tuple[Path, ...] = ()
     # PEM, without the key. Empty if there is none.
     client_certificate: bytes = b""
+    # The name of the context that was used.
+    context: str = ""
 
 
 class _Section(Data, rename="kebab"):
@@ -156,7 +158,7 @@ class _Reader:
         return sorted(names)
 
     def read(self, sources: list[_Source]) -> Kubeconfig:
-        cluster, user = self._current(sources)
+        context, cluster, user = self._current(sources)
         server = self._server(cluster)
         authority = self._pem(
             "certificate-authority", cluster.certificate_authority_data, cluster.certificate_authority
@@ -178,9 +180,11 @@ class _Reader:
             headers={"Authorization": f"Bearer {token}"} if token else {},
             files=tuple(dict.fromkeys(self.files)),
             client_certificate=chain.encode(),
+            context=context,
         )
 
-    def _current(self, sources: list[_Source]) -> tuple[_Cluster, _User]:
+    def _current(self, sources: list[_Source]) -> tuple[str, _Cluster, _User]:
+        """The name of the context to use, with its cluster and its user."""
         documents = [(self._document(each), each.base) for each in sources]
         files = [convert(each, _File, self.source, ignore_unknown=True) for each, _ in documents]
         if not any(file.clusters for file in files):
@@ -189,15 +193,16 @@ class _Reader:
         name = self.context or next((file.current_context for file in files if file.current_context), "")
         if not name and len(contexts) != 1:
             raise self._fault("current-context is not set", "Choose one with `kubectl config use-context`.")
-        context, _ = self._entry(documents, "context", name or self._name(contexts[0]), _Context)
+        name = name or self._name(contexts[0])
+        context, _ = self._entry(documents, "context", name, _Context)
         cluster, base = self._entry(documents, "cluster", context.cluster, _Cluster)
         cluster = _rooted(cluster, base, "certificate_authority")
         if not context.user:
-            return cluster, _User()
+            return name, cluster, _User()
         user, base = self._entry(documents, "user", context.user, _User)
         if user.exec and "/" in user.exec.command:
             user = replace(user, exec=_rooted(user.exec, base, "command"))
-        return cluster, _rooted(user, base, "client_certificate", "client_key", "token_file")
+        return name, cluster, _rooted(user, base, "client_certificate", "client_key", "token_file")
 
     def _document(self, source: _Source) -> Any:
         documents = _parsed(source.text, source.name)
