@@ -12,6 +12,7 @@ from agent.api.errors import AgentError
 from agent.api.host import Host
 from agent.api.kinds import Kind
 from agent.api.meta import NAMESPACE, Object
+from agent.coordinator.apiusage import UsageReader, api_servers
 from agent.coordinator.controllerleases import ControllerLeases
 from agent.coordinator.editors import Editors
 from agent.coordinator.freezes import DeletedFreezes
@@ -28,10 +29,10 @@ from agent.rollout.cluster.claims import bounded
 from agent.rollout.cluster.podindex import PodIndex
 from agent.rollout.cluster.selection import names_of
 from agent.rollout.cluster.silence import last_heard
-from agent.rollout.cluster.snapshot import Member, Snapshot, System, Workloads
+from agent.rollout.cluster.snapshot import ApiUsage, Member, Snapshot, System, Workloads
 from agent.rollout.cluster.writes import OURS
 from agent.rollout.decide import needs_workloads
-from agent.rollout.executor import bridge, clusterconfig
+from agent.rollout.executor import bridge, clusterconfig, removedapis
 from agent.rollout.executor.usergates import gates_to_read
 from agent.rollout.intent.follow import lists_to_read
 
@@ -95,10 +96,12 @@ class View:
         self._deleted_freezes = DeletedFreezes(client)
         self._lists, self._editors = ListReaders(read_releases, wake), Editors(client)
         self._upgraders: tuple[tuple[str, ...], float] = ((), float("-inf"))
+        self._usage: UsageReader | None = None
         self._open(_ALWAYS | _IF_ALLOWED)
 
     def close(self) -> None:
         self._lists.close()
+        self._stop_reading_usage()
         self._gates.close()
         self._system.close()
         for cache in self._caches.values():
@@ -141,6 +144,7 @@ class View:
         snapshot = replace(
             snapshot,
             listings=self._lists.listings(lists_to_read(snapshot)),
+            api_usage=self._api_usage(snapshot),
             editors=self._editors.of(snapshot.upgrades),
             deleted_freezes=self._deleted_freezes.among(snapshot.ledger.freezes, snapshot.freezes.values()),
             upgraders=self._armed() if snapshot.upgrades else None,
@@ -175,6 +179,21 @@ class View:
             autopilot_plan=self._named(kinds.AUTOPILOT_PLAN).get("autopilot"),
             gate_readings=self._gates.readings(gates, snapshot.turns_ended if gates else ()),
         )
+
+    def _api_usage(self, snapshot: Snapshot) -> tuple[ApiUsage, ...] | None:
+        if not removedapis.needs_metrics(snapshot):
+            self._stop_reading_usage()
+            return None
+        if self._usage is None:
+            self._usage = UsageReader(self._client, api_servers(snapshot), self._wake)
+            self._usage.start()
+        self._usage.servers = api_servers(snapshot)
+        return self._usage.usage
+
+    def _stop_reading_usage(self) -> None:
+        if self._usage:
+            self._usage.stop(patience=0)
+        self._usage = None
 
     def _follow_hosts(self, now: datetime) -> None:
         changes, anew = self._caches[kinds.HOST].changes()

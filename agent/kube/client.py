@@ -170,9 +170,11 @@ class Client:
                 self._loaded[2].close()
             self._loaded = None
 
-    def twin(self, timeout: float) -> "Client":
-        """With the same servers and credentials, but connections and watches of its own."""
-        return Client(self._source, self._others, only=self._only, timeout=timeout, manager=self._manager)
+    def twin(self, timeout: float, only: str | None = None) -> "Client":
+        """With the same credentials, but connections and watches of its own. `only` limits it to one server."""
+        return Client(
+            self._source, self._others, only=only or self._only, timeout=timeout, manager=self._manager
+        )
 
     def get(self, kind: Kind[T], name: str, namespace: str = "") -> T | None:
         with ignoring(404):

@@ -157,6 +157,32 @@ class Listing:
 
 
 @dataclass(frozen=True)
+class DeprecatedApi:
+    """An API that has been requested, and that a later Kubernetes no longer serves."""
+
+    # Such as flowcontrol.apiserver.k8s.io/v1beta3.
+    api_version: str
+    resource: str
+    removed_in: Minor
+    # 0 if it was only read.
+    writes: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.resource} of {self.api_version}"
+
+
+@dataclass(frozen=True)
+class ApiUsage:
+    """What one API server's metrics say of deprecated APIs."""
+
+    server: str
+    # None if its metrics have never been read.
+    apis: tuple[DeprecatedApi, ...] | None = None
+    # Why the last reading failed, if it did.
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
 class Refusal:
     status: int
     message: str
@@ -209,6 +235,8 @@ class Snapshot:
     deleted_freezes: frozenset[str] = frozenset()
     # The ConfigMap with the record of decisions and failed releases, if it exists.
     decisions: core.ConfigMap | None = None
+    # Read only before the first restart of a run to a later minor. None until the first reading has ended.
+    api_usage: tuple[ApiUsage, ...] | None = ()
 
     @property
     def stamp(self) -> datetime:

@@ -1,0 +1,124 @@
+"""Reads from the API servers' metrics which deprecated APIs are in use, and how often each was written to."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from agent.api.errors import AgentError
+from agent.kube.background import in_background
+from agent.kube.client import Client
+from agent.loop import Loop
+from agent.releases.version import Minor
+from agent.rollout.cluster.snapshot import ApiUsage, DeprecatedApi, Snapshot
+
+# The first names the release that removes an API. Only the second tells a write from a read.
+DEPRECATED = "apiserver_requested_deprecated_apis"
+REQUESTS = "apiserver_request_total"
+MOST_BYTES = 256 << 20
+LONGEST_LINE = 64 << 10
+MOST_APIS = 10_000
+READ_EVERY = 30.0
+# A busy server gathers all its metrics before it sends the first.
+_TIMEOUT = 30.0
+_LONGEST_READING = 2 * _TIMEOUT
+_WRITE_VERBS = tuple(f'verb="{verb}"'.encode() for verb in ("POST", "PUT", "PATCH", "APPLY", "DELETE"))
+
+# An apiVersion and a resource.
+_Api = tuple[str, str]
+
+
+def api_servers(snapshot: Snapshot) -> tuple[str, ...]:
+    return tuple(sorted({url for each in snapshot.controllers for url in each.host.spec.endpoints}))
+
+
+def read_api_usage(client: Client, servers: Iterable[str]) -> tuple[ApiUsage, ...]:
+    """Each server counts only the requests that it has served, so all are asked."""
+    answers = [in_background(partial(_read_server, client, server)) for server in servers]
+    readings = tuple(answer.result() for answer in answers)
+    if any(each.apis is not None for each in readings):
+        return readings
+    # The controllers' own addresses may be out of reach from here, behind the kubeconfig's load balancer.
+    return (*readings, _read_server(client, None))
+
+
+def _read_server(client: Client, server: str | None) -> ApiUsage:
+    name = server or "the kubeconfig's server"
+    try:
+        with client.twin(_TIMEOUT, only=server) as own:
+            return ApiUsage(name, deprecated_apis(own.stream("/metrics")))
+    except AgentError as error:
+        return ApiUsage(name, problem=error.cause)
+
+
+def deprecated_apis(chunks: Iterable[bytes]) -> tuple[DeprecatedApi, ...]:
+    """Those that one server's metrics name, and for which a removal is planned."""
+    removals: dict[_Api, Minor] = {}
+    writes = Counter[_Api]()
+    for line in _lines(chunks):
+        if line.startswith(f"{DEPRECATED}{{".encode()):
+            api, labels, _ = _sample(line, DEPRECATED)
+            if removal := Minor.of(labels.get("removed_release", "")):
+                removals[api] = removal
+        elif line.startswith(f"{REQUESTS}{{".encode()) and any(verb in line for verb in _WRITE_VERBS):
+            api, labels, count = _sample(line, REQUESTS)
+            # To delete a namespace, Kubernetes itself empties every API that is served, in use or not.
+            # A dry run does count: it is all that Flux sends while an object matches its manifest.
+            if (labels.get("verb"), labels.get("scope")) != ("DELETE", "namespace"):
+                writes[api] += count
+        if len(removals) > MOST_APIS or len(writes) > MOST_APIS:
+            raise AgentError(f"they name more than {MOST_APIS} APIs")
+    return tuple(DeprecatedApi(*api, removal, writes[api]) for api, removal in removals.items())
+
+
+def _sample(line: bytes, metric: str) -> tuple[_Api, dict[str, str], int]:
+    try:
+        (family,) = text_string_to_metric_families(line.decode())
+        labels, value = family.samples[0].labels, int(family.samples[0].value)
+    except (ValueError, IndexError, OverflowError):
+        raise AgentError(f"a line of {metric} is malformed") from None
+    api_version = "/".join(filter(None, (labels.get("group"), labels.get("version"))))
+    return (api_version, labels.get("resource", "")), labels, value
+
+
+def _lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    rest, total, deadline = b"", 0, time.monotonic() + _LONGEST_READING
+    for chunk in chunks:
+        total += len(chunk)
+        *lines, rest = (rest + chunk).split(b"\n")
+        if total > MOST_BYTES or len(rest) > LONGEST_LINE:
+            raise AgentError(
+                f"they are larger than {MOST_BYTES >> 20} MiB, or have a line over {LONGEST_LINE >> 10} KiB"
+            )
+        if time.monotonic() > deadline:
+            raise AgentError(f"they take more than {_LONGEST_READING:.0f}s to arrive")
+        yield from lines
+    yield rest
+
+
+class UsageReader(Loop):
+    """Reads the metrics again and again in a thread of its own, until it is stopped."""
+
+    def __init__(self, client: Client, servers: tuple[str, ...], wake: Callable[[], None]) -> None:
+        super().__init__("api-usage")
+        # The owner may replace these at any time.
+        self.servers = servers
+        # None until the first reading has ended.
+        self.usage: tuple[ApiUsage, ...] | None = None
+        self._client, self._wake_owner = client, wake
+
+    def once(self) -> float:
+        # A reading that fails must not lift a hold, so a server's last good one stands.
+        earlier = {each.server: each.apis for each in self.usage or ()}
+        self.usage = tuple(
+            replace(each, apis=earlier.get(each.server)) if each.problem else each
+            for each in read_api_usage(self._client, self.servers)
+        )
+        self._wake_owner()
+        return READ_EVERY
+
+    def finish(self) -> None:
+        pass
