@@ -78,6 +78,12 @@ def before(binary: Path, running: str) -> Entry | None:
     return _before(_record(binary), running)
 
 
+def last_good_version(binary: Path) -> str | None:
+    """The host's last good version, as the coordinator named it at the latest switch."""
+    entry = _record(binary).last_good
+    return entry.components.k0s if entry else None
+
+
 def _before(record: Record, running: str) -> Entry | None:
     entry = next((each for each in record.entries if each.components.k0s != running), None)
     return entry if entry and Path(entry.path).is_file() else None
