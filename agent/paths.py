@@ -14,6 +14,8 @@ JOURNAL_FILE = STATE_DIR / "journal.json"
 REPORT_FILE = STATE_DIR / "report.json"
 # The API servers last heard of, as a JSON list of URLs.
 ENDPOINTS_FILE = STATE_DIR / "endpoints.json"
+# What each hook printed when it last ran, in a folder for each hook point. Only root can read it.
+HOOK_OUTPUT_DIR = STATE_DIR / "hook-output"
 BACKUPS_DIR = STATE_DIR / "backups"
 RUN_DIR = Path("/run/k0s-agent")
 # It answers each connection with one `Report` as JSON, and takes one command: see `host.localcommand`.

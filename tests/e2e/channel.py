@@ -11,6 +11,25 @@ def publish(lab, version, fault=None):
     return garble(lab, dump_yaml({"version": version.removeprefix("v"), "downloadURLs": [download]}))
 
 
+def configure(lab, host, **settings):
+    """Replace the agent's config on a host, and restart the agent."""
+    lab.on(
+        host,
+        "sh",
+        "-c",
+        "mkdir -p /etc/k0s-agent; cat > /etc/k0s-agent/config.yaml",
+        input=dump_yaml(settings),
+    )
+    kit.service(lab, host, "restart", "k0s-agent")
+
+
+def allow(lab, *hosts):
+    """The lab's server speaks plain http, so each host must name the list before it takes a binary from it."""
+    server = lab.serve("allowed", b"").removesuffix("allowed")
+    for host in hosts or lab.hosts:
+        configure(lab, host, allowedUrls=[server])
+
+
 def garble(lab, text):
     return lab.serve("index.yaml", text.encode())
 

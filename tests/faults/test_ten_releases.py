@@ -45,6 +45,7 @@ def boot_id(lab):
 
 def test_ten_releases_of_which_three_are_broken(start_lab):
     lab = start_lab(workers=3, openrc=["w2"], system_pods=True, k0s=None)
+    channel.allow(lab)
     services.start(lab)
     lab.cut("w3")
     lab.kubectl("delete", "node", "w3")

@@ -14,12 +14,12 @@ import msgspec
 from agent import __version__, paths
 from agent.api.errors import AgentError, BadInput
 from agent.api.kinds import EVENT, HOST, LEASE, NODE, UPGRADE, Kind
+from agent.api.masking import mask
 from agent.api.meta import API_VERSION, GROUP, NAMESPACE, Json, Object
 from agent.cli.cluster.access import Cluster, find_kubeconfigs
 from agent.cli.host import status
 from agent.cli.host.inspection import install_json
 from agent.cli.host.saved import saved_endpoints
-from agent.cli.host.secrets import scrubbed
 from agent.cli.output import answer, json_text, note, now, say_json
 from agent.cli.service.installer import is_installed, running_init_name
 from agent.formats.documents import load_documents, read_text
@@ -62,7 +62,7 @@ def report(args: argparse.Namespace) -> int:
     found.add("versions", _versions)
     _add_host(found)
     _add_cluster(found, args.kubeconfig, getattr(args, "context", ""))
-    whole = scrubbed({"format": FORMAT, "at": f"{at:%FT%TZ}", "missing": found.missing, **found.parts})
+    whole = mask({"format": FORMAT, "at": f"{at:%FT%TZ}", "missing": found.missing, **found.parts})
     note(*(f"warning: left out {name}: {why}" for name, why in whole["missing"].items()))
     if path == "-":
         say_json(whole)

@@ -1,7 +1,12 @@
-"""Running the host's own hooks. They are local files: no command ever comes from the API."""
+"""Running the host's own hooks. They are local files: no command ever comes from the API.
+
+A hook may print any secret, so its output goes only to a file that root alone can read. Errors reach the cluster,
+and the agent's log is often shipped off the host or put into a bug report.
+"""
 
 import logging
 import os
+import shlex
 import signal
 import subprocess
 import threading
@@ -12,8 +17,8 @@ from typing import IO
 
 from agent.api.errors import AgentError
 from agent.api.units import spoken
-from agent.host.init.redact import last_lines
-from agent.paths import CONFIG_FILE, HOOKS_DIR
+from agent.files import write_durably
+from agent.paths import CONFIG_FILE, HOOK_OUTPUT_DIR, HOOKS_DIR
 
 log = logging.getLogger(__name__)
 
@@ -21,9 +26,7 @@ log = logging.getLogger(__name__)
 _LEFTOVERS = ("~", ".dpkg-old", ".dpkg-new", ".dpkg-dist", ".rpmsave", ".rpmnew", ".apk-new")
 # The first tunes the daemon alone. With the others, a hook could speak to systemd in the agent's name.
 _NOT_INHERITED = ("MALLOC_ARENA_MAX", "NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC")
-_LOGGED_LINES = 100
-_QUOTED_LINES = 3
-_LONGEST_QUOTE = 600
+_KEPT_LINES = 1000
 
 
 def run_hooks(point: str, env: dict[str, str], timeout: float) -> None:
@@ -87,7 +90,7 @@ def _run(hook: Path, env: dict[str, str], timeout: float) -> None:
         )
     except OSError as error:
         raise AgentError(f"cannot run the hook {hook}: {error.strerror}", "Check its #! line.") from error
-    output: deque[bytes] = deque(maxlen=_LOGGED_LINES)
+    output: deque[bytes] = deque(maxlen=_KEPT_LINES)
     reader = threading.Thread(target=_collect, args=(process.stdout, output), daemon=True)
     reader.start()
     try:
@@ -102,25 +105,32 @@ def _run(hook: Path, env: dict[str, str], timeout: float) -> None:
             process.wait()
         # Something that the hook left running may hold the pipe open for ever.
         reader.join(1)
-        for line in output.copy():
-            log.info("%s: %s", hook.name, line.decode(errors="replace").rstrip())
+    where = _save_output(hook, b"".join(output.copy()))
     if code is None:
         raise AgentError(
-            f"the hook {hook} did not finish in {spoken(timeout)}, and was killed{_quoted(output)}",
-            f"Its output is in the agent's log. Fix it, or raise hookTimeout in {CONFIG_FILE}.",
+            f"the hook {hook} did not finish in {spoken(timeout)}, and was killed ({where})",
+            f"Fix the hook, or raise hookTimeout in {CONFIG_FILE}.",
         )
     if code:
         ending = f"exit status {code}" if code > 0 else f"signal {-code}"
-        raise AgentError(
-            f"the hook {hook} failed with {ending}{_quoted(output)}", "Its output is in the agent's log."
-        )
+        raise AgentError(f"the hook {hook} failed with {ending} ({where})", "Fix the hook.")
+    log.info("the hook %s succeeded (%s)", hook, where)
 
 
-def _quoted(output: deque[bytes]) -> str:
-    """The end of the output, masked, since an error leaves this host."""
-    lines = last_lines(b"".join(output.copy()).decode(errors="replace"), _QUOTED_LINES)
-    text = "".join(each if each.isprintable() else " " for each in " | ".join(lines))
-    return f', saying "{text[-_LONGEST_QUOTE:]}"' if text else ""
+def _save_output(hook: Path, output: bytes) -> str:
+    """Replace the output of the hook's previous run, and return a phrase that says how to read the new one."""
+    path = HOOK_OUTPUT_DIR / hook.parent.name / hook.name
+    try:
+        if not output:
+            path.unlink(missing_ok=True)
+            return "it printed nothing"
+        HOOK_OUTPUT_DIR.mkdir(0o700, parents=True, exist_ok=True)
+        path.parent.mkdir(0o700, exist_ok=True)
+        write_durably(path, output, 0o600)
+    except OSError as error:
+        # A full disk must not turn a hook's success into a failure.
+        return f"its output could not be saved in {path.parent}: {error.strerror}"
+    return f"to read its output, run `cat {shlex.quote(str(path))}` as root on that host"
 
 
 def _collect(pipe: IO[bytes], output: deque[bytes]) -> None:

@@ -1,19 +1,22 @@
 """Reads a list of releases, by the same ways and with the same limits as a download."""
 
 from typing import Any
+from urllib.parse import parse_qsl
 
 import msgspec
 
 from agent.api import constraints
 from agent.api.errors import BadInput
+from agent.api.masking import is_secret_name, mask
 from agent.api.meta import Data
 from agent.api.upgrade import Binary, Bundle, Release, UpgradeSpec
+from agent.api.urls import without_login
 from agent.api.validation import checked, lacks_checksum
 from agent.config import Config
 from agent.formats.documents import convert, decode, load_written
 from agent.host.act.stage.contents import is_html
 from agent.host.act.stage.remote import Remote
-from agent.host.act.stage.urls import shown
+from agent.paths import CONFIG_FILE
 from agent.releases.version import Version
 
 SIZE_LIMIT = 1 << 20
@@ -36,7 +39,7 @@ class _Index(Data):
 
 
 def read_releases(url: str, config: Config) -> tuple[Release, ...]:
-    return releases_in(Remote(config.allowed_urls, config.downloads).read(url, SIZE_LIMIT), shown(url))
+    return releases_in(Remote(config.allowed_urls, config.downloads).read(url, SIZE_LIMIT), mask(url))
 
 
 def releases_in(data: bytes, source: str) -> tuple[Release, ...]:
@@ -56,16 +59,30 @@ def _official(entries: list[Any]) -> tuple[Release, ...]:
     return tuple(Release(str(each)) for each in sorted(set(filter(None, versions))))
 
 
+def _public(url: str, source: str) -> str:
+    """The URL in a form that may be copied into the Upgrade's status and the Hosts' specs."""
+    address = without_login(url)
+    if any(is_secret_name(name) for name, _ in parse_qsl(address.partition("?")[2])):
+        # Without its signature such a URL would only answer 403, which would hide the cause.
+        raise BadInput(
+            f"{source} names {mask(address)}, whose query holds a token that would be copied into the Upgrade's status",
+            f"List the URL without the token, and give each host a login in downloads.credentials in {CONFIG_FILE}.",
+        )
+    return address
+
+
 def _indexed(index: _Index, source: str) -> Release:
     usable = [each for each in index.downloads if each.os == "linux" and constraints.ARCH.fits(each.arch)]
-    binaries = tuple(Binary(each.arch, each.url, each.sha256) for each in usable)
+    binaries = tuple(Binary(each.arch, _public(each.url, source), each.sha256) for each in usable)
     packed = (each for each in usable if each.airgap_bundle and each.airgap_sha256)
-    bundles = tuple(Bundle(each.arch, each.airgap_bundle, each.airgap_sha256) for each in packed)
+    bundles = tuple(
+        Bundle(each.arch, _public(each.airgap_bundle, source), each.airgap_sha256) for each in packed
+    )
     try:
         spec = checked(UpgradeSpec(index.version, binaries, bundles), need_checksums=False)
     except BadInput as error:
         cause = error.cause.replace("spec.binaries", "downloadURLs").replace("spec.", "")
-        raise BadInput(f"{source}: {cause}") from None
+        raise BadInput(f"{source}: {mask(cause)}") from None
     version = spec.version or ""
     if not binaries:
         raise BadInput(f"{source} names no binary of {version} for Linux")

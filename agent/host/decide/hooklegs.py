@@ -40,7 +40,7 @@ def task(seen: Observation, attempt: Attempt) -> tasks.Hooks:
 
 
 def waiting_for(point: str, deadline: float) -> Hold:
-    remedy = "Their output goes to the agent's log. At the deadline they are killed."
+    remedy = "None needed. At the deadline they are killed."
     return Hold(Code.HOOK, f"running the {point} hooks", remedy, deadline)
 
 

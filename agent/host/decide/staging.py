@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import Source, State, Step
+from agent.api.urls import address_of
 from agent.api.waits import Code, Wait
 from agent.config import Config
 from agent.host.decide.draft import Draft
@@ -12,7 +13,8 @@ from agent.host.state.decision import Tidy
 from agent.host.state.journal import run_of
 from agent.host.state.memory import Kind, Need, Staging
 from agent.host.state.observation import Child, Running
-from agent.host.state.values import Bundle, Staged, shown
+from agent.host.state.values import Bundle, Staged
+from agent.host.urls import check_list_trusted
 from agent.releases.version import is_older
 
 CHILD = "staging"
@@ -91,6 +93,10 @@ def _task(staging: Staging, step: Step, running: Running, config: Config) -> tas
         return tasks.ImportBundles(bundles, step.version, install, str(running.process.exe), running.version)
     if source is None:
         return BadInput(f"the step names no binary for {version}", "Add one to spec.binaries.")
+    try:
+        check_list_trusted(step.release_list, config, source.url if kind is Kind.BUNDLE else None)
+    except BadInput as refusal:
+        return refusal
     if kind is Kind.BUNDLE:
         return tasks.FetchBundle(source, install, config, run_of(step))
     return tasks.Stage(source, version, install.binary, config, run_of(step))
@@ -106,7 +112,9 @@ def state(staging: Staging, child: Child | None) -> tuple[State, Wait]:
     if need.kind is Kind.IMPORT:
         remedy = "If it lasts, see the lines about OCI bundles in k0s's log."
         return State.STAGING, Wait(Code.IMPORTING, "waiting for containerd to import the bundles", remedy)
-    what = need.version or f"the bundle {shown(need.source.url if need.source else '').rpartition('/')[2]}"
+    what = (
+        need.version or f"the bundle {address_of(need.source.url if need.source else '').rpartition('/')[2]}"
+    )
     # The coordinator counts downloads by their code, so it holds from the first of them to the last.
     if not (staging.downloads or done):
         return State.STAGING, Wait(Code.CHECKING, f"verifying {what}", "None needed.")

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from agent.api.gatechecker import GateChecker
+from agent.api.masking import mask
 from agent.api.meta import Data, Json
 from agent.api.units import seconds, some
 from agent.api.upgrade import Gate, Phase, ResourceGate
@@ -162,7 +163,6 @@ def _not_one(series: list[_Series]) -> Iterator[str]:
 
 
 def quoted(text: str) -> str:
-    """Another's words, short, on one line, and with no URL's password or query."""
-    text = re.sub(r"(://)(?:[^/\s]*@)?([^\s?]*)(?:\?\S*)?", r"\1\2", text[:4096])
-    text = "".join(each if each.isprintable() else " " for each in text)
+    """Text from another program, masked and shortened to one line."""
+    text = "".join(each if each.isprintable() else " " for each in mask(text)[: _LONGEST_QUOTE + 1])
     return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."

@@ -1,6 +1,5 @@
 """What `spec.config` would change, field by field, and where."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
@@ -8,14 +7,12 @@ from typing import Any, Literal
 import msgspec
 
 from agent.api.configpatch import Field, merged, same, split
+from agent.api.masking import MASK, mask
 from agent.api.meta import Data, Json
 from agent.rollout.cluster.snapshot import Member, Snapshot
 from agent.rollout.executor.usergates import quoted
 from agent.rollout.forecast.hosts import Configs, file_change
 from agent.rollout.intent.goal import Goal
-
-# A forecast is printed in CI logs. A chart's values are one text, which may hold anything.
-_SECRET = re.compile(r"(?i)pass(word|wd)?$|secret|token|credential|dataSource|^values$")
 
 
 class FieldChange(Data):
@@ -89,7 +86,6 @@ def _leaves(value: Any, field: Field = ()) -> Iterator[tuple[Field, Any]]:
 def _shown(field: Field, value: Any) -> str:
     if value is None:
         return "(unset)"
-    text = msgspec.json.encode(value, enc_hook=str).decode()
-    inner = re.findall(r'"([^"]*)":|--([\w-]+)=', text)
-    names = (field[-1], *(key or flag for key, flag in inner))
-    return "(hidden)" if any(map(_SECRET.search, names)) else quoted(text)
+    # A forecast is printed in CI logs. The value is masked together with the name of its field.
+    (masked,) = mask({field[-1]: msgspec.to_builtins(value, enc_hook=str)}).values()
+    return "(hidden)" if masked == MASK else quoted(msgspec.json.encode(masked).decode())

@@ -22,6 +22,7 @@ PRODUCTION_WINDOW = '{days: [Sat, Sun], start: "01:00", end: "05:00"}'
 def fleet(start_module_lab, tmp_path_factory):
     lab, folder = start_module_lab(workers=2, openrc=["w2"]), tmp_path_factory.mktemp("fleet")
     kit.stand_in_only(lab)
+    channel.allow(lab)
     (config,) = load_documents(lab.kubeconfig().read_text(), "it")
     config["clusters"].append({"name": "off", "cluster": {"server": "https://127.0.0.1:1"}})
     own = config["contexts"][0]["context"]

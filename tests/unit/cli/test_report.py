@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from agent import paths
 from agent.api.errors import AgentError
+from agent.api.masking import mask
 from agent.cli.host import report
-from agent.cli.host.secrets import scrubbed
 from agent.host.k0s import install
 
 NEW, SUM = "v1.34.3+k0s.0", "0123456789abcdef" * 4
@@ -189,7 +189,7 @@ def test_the_file_is_private_and_replaces_nothing(agentctl, tmp_path):
     ],
 )
 def test_what_a_bug_report_needs_is_kept(kept):
-    assert scrubbed(kept) == kept
+    assert mask(kept) == kept
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)
@@ -197,5 +197,5 @@ def test_what_a_bug_report_needs_is_kept(kept):
 def test_a_password_of_any_characters_goes_from_a_url_and_from_logs(odd):
     password = f"{MARK}{odd}{MARK}"
 
-    assert MARK not in json.dumps(scrubbed({"url": f"https://me:{password}@mirror.example/k0s"}))
-    assert MARK not in json.dumps(scrubbed({"password": password, "log": [f"refused {password} twice"]}))
+    assert MARK not in json.dumps(mask({"url": f"https://me:{password}@mirror.example/k0s"}))
+    assert MARK not in json.dumps(mask({"password": password, "log": [f"refused {password} twice"]}))

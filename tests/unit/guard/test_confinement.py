@@ -8,11 +8,11 @@ import pytest
 
 from agent import supervision
 from agent.api.host import DirectorySet
+from agent.api.masking import mask
 from agent.api.upgrade import Directory
 from agent.config import Config
 from agent.host.act import hooks
 from agent.host.act.directories import provide
-from agent.host.init.redact import redact
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="it makes root's directories and hooks")
 
@@ -40,6 +40,7 @@ def test_the_service_keeps_its_confinement(pytestconfig):
 @pytest.fixture
 def allowed(tmp_path, monkeypatch):
     monkeypatch.setattr(hooks, "HOOKS_DIR", tmp_path / "hooks.d")
+    monkeypatch.setattr(hooks, "HOOK_OUTPUT_DIR", tmp_path / "hook-output")
     (tmp_path / "srv").mkdir()
     return tmp_path / "srv"
 
@@ -133,7 +134,4 @@ def test_text_neither_forges_a_log_line_nor_steers_a_terminal(capsys, monkeypatc
 
 @pytest.mark.parametrize("name", ["X-Amz-Signature", "X-Goog-Credential", "Signature", "sig", "jwt", "token"])
 def test_what_signs_a_url_is_masked(name):
-    assert (
-        redact(f"GET https://mirror/k0s?a=1&{name}=s3cr%2Bt&b=2")
-        == f"GET https://mirror/k0s?a=1&{name}=***&b=2"
-    )
+    assert mask(f"GET https://mirror/k0s?a=1&{name}=s3cr%2Bt&b=2") == "GET https://mirror/k0s?***"

@@ -15,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent.api.errors import AgentError
+from agent.api.masking import last_lines
 from agent.api.units import seconds, spoken
 from agent.cli.files.autopilot import import_plan
 from agent.cli.files.manifests import load_upgrades
@@ -22,8 +23,6 @@ from agent.config import load_config
 from agent.formats.documents import dump_yaml, load_documents
 from agent.host.act.configfile import patched_text
 from agent.host.act.stage.checksums import listed_sha256
-from agent.host.act.stage.urls import check_allowed
-from agent.host.init.redact import last_lines
 from agent.host.init.script import log_files
 from agent.host.init.tree import Tree
 from agent.host.k0s.flags import differences, masked
@@ -31,6 +30,7 @@ from agent.host.k0s.identity import describe
 from agent.host.k0s.install import find_install
 from agent.host.k0s.token import read_token
 from agent.host.state.journal import load_journal
+from agent.host.urls import check_allowed
 from agent.kube.kubeconfig import parse_kubeconfig
 from agent.releases.version import Minor, Version
 from tests.samples import EVERYTHING, SHA

@@ -10,6 +10,7 @@ import pytest
 from agent import children
 from agent.api.core import Lease, Node
 from agent.api.errors import AgentError
+from agent.api.masking import last_lines
 from agent.api.meta import Metadata
 from agent.api.requests import REQUESTS_ANNOTATION, Requests, requests_for
 from agent.api.slots import SLOTS_ANNOTATION, WORKLOADS_ANNOTATION, node_workloads, read_ledger
@@ -23,7 +24,6 @@ from agent.formats.documents import load_documents, read_text
 from agent.host.act.configfile import patched_text
 from agent.host.init.procfs import read_pid_file
 from agent.host.init.programs import run
-from agent.host.init.redact import last_lines
 from agent.host.k0s.answers import ask
 from agent.host.k0s.install import find_install
 from agent.host.k0s.status import K0sStatus

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent.api.errors import AgentError
-from agent.host.init.redact import redact
+from agent.api.masking import mask
 from agent.host.k0s.flags import Flags, differences, parse_flags
 
 
@@ -76,4 +76,4 @@ def test_flags_in_any_order_are_no_drift(shuffled):
     ],
 )
 def test_secrets_are_redacted(text, shown):
-    assert redact(text) == shown
+    assert mask(text) == shown

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.usefixtures("as_root")
 @pytest.fixture
 def root(tmp_path, monkeypatch):
     monkeypatch.setattr(hooks, "HOOKS_DIR", tmp_path / "hooks.d")
+    monkeypatch.setattr(hooks, "HOOK_OUTPUT_DIR", tmp_path / "hook-output")
     (tmp_path / "srv").mkdir()
     return tmp_path / "srv"
 
@@ -184,15 +185,32 @@ def test_hooks_run_in_name_order_around_the_directories(root, config):
     ]
 
 
-def test_a_failed_hook_is_named_with_the_end_of_its_output_masked(root, config, caplog):
-    path = hook("before-prepare/keys", "seq 3; echo refused token=private >&2; exit 3")
-    with caplog.at_level(logging.INFO):
+@pytest.mark.parametrize("ending", ["exit 3", "sleep 600"])
+def test_a_failed_hooks_output_stays_in_a_file_that_only_root_can_read(root, caplog, ending):
+    path = hook("before-prepare/keys", f"echo one; echo hunter2 >&2; {ending}")
+    with caplog.at_level(logging.DEBUG):
+        status = provide(wanted(root / "a"), Config(allowed_directories=(str(root),), hook_timeout="2s"))
+
+    saved = hooks.HOOK_OUTPUT_DIR / "before-prepare/keys"
+    assert not status.ready and str(path) in status.finding and f"`cat {saved}`" in status.finding
+    assert "hunter2" not in str(status) + caplog.text
+    assert (saved.read_text(), access(saved)) == ("one\nhunter2\n", (0o600, 0, 0))
+
+
+def test_a_silent_hook_is_not_blamed_with_the_output_of_an_earlier_run(root, config):
+    for script in ("echo earlier; exit 1", "exit 1"):
+        hook("before-prepare/keys", script)
         status = provide(wanted(root / "a"), config)
 
-    said = 'saying "2 | 3 | refused token=***"'
-    assert (status.ready, status.finding) == (False, f"the hook {path} failed with exit status 3, {said}")
-    assert "private" not in status.remedy
-    assert caplog.messages == ["keys: 1", "keys: 2", "keys: 3", "keys: refused token=private"]
+    assert status.finding.endswith("(it printed nothing)")
+    assert not (hooks.HOOK_OUTPUT_DIR / "before-prepare/keys").exists()
+
+
+def test_a_hook_succeeds_even_if_its_output_cannot_be_saved(root, config):
+    hooks.HOOK_OUTPUT_DIR.touch()
+    hook("before-prepare/keys", "echo done")
+
+    assert provide(wanted(root / "a"), config).ready
 
 
 @pytest.mark.parametrize(

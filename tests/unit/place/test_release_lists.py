@@ -11,6 +11,7 @@ from agent.config import Config
 from agent.host.act import jobs
 from agent.host.act.releaselist import releases_in
 from agent.host.state import tasks
+from agent.host.urls import check_list_trusted
 
 SUM = "a" * 64
 INDEX = f"""\
@@ -36,6 +37,62 @@ RELEASE = Release(
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_an_index_gives_its_release_for_linux(encoding):
     assert releases_in(INDEX.replace("\n", "\r\n").encode(encoding), "it") == (RELEASE,)
+
+
+def test_logins_are_dropped_from_the_urls_that_will_be_copied_into_the_cluster():
+    assert releases_in(INDEX.replace("//", "//me:hun%40ter2@").encode(), "it") == (RELEASE,)
+
+
+@pytest.mark.parametrize("file", ["k0s", "bundle"])
+@pytest.mark.parametrize("name", ["X-Amz-Signature", "sig", "private_token"])
+def test_a_url_with_a_token_in_its_query_is_refused_without_quoting_the_token(file, name):
+    with pytest.raises(BadInput, match=r"downloads\.credentials") as raised:
+        releases_in(INDEX.replace(f"/{file}\n", f"/{file}?a=1&{name}=hunter2\n").encode(), "it")
+
+    assert "hunter2" not in str(raised.value)
+
+
+def test_a_query_that_only_selects_a_file_is_kept():
+    (release,) = releases_in(INDEX.replace("/k0s\n", "/k0s?raw=true\n").encode(), "it")
+
+    assert release.binaries[0].url == "https://m.example/k0s?raw=true"
+
+
+LIST, BUNDLE = "http://m.example/stable/index.yaml", "http://m.example/bundles/a.tar"
+KEYS = ("/etc/k0s-agent/release.pem",)
+UNSIGNED = Config(trusted_keys=KEYS, unsigned_bundle_urls=("http://m.example/bundles/",))
+
+
+@pytest.mark.parametrize(
+    ("release_list", "config", "bundle"),
+    [
+        (None, Config(), None),
+        ("https://m.example/index.yaml", Config(), None),
+        ("file:///srv/index.yaml", Config(), BUNDLE),
+        (LIST, Config(trusted_keys=KEYS), None),
+        (LIST, Config(trusted_keys=KEYS), BUNDLE),
+        (LIST, Config(allowed_urls=("http://m.example/stable/",)), None),
+        (LIST, Config(allowed_urls=(LIST,)), BUNDLE),
+        (LIST, UNSIGNED, None),
+    ],
+)
+def test_a_list_may_choose_if_it_is_authenticated_or_the_host_vouches_for_it(release_list, config, bundle):
+    assert check_list_trusted(release_list, config, bundle) is None
+
+
+@pytest.mark.parametrize(
+    ("release_list", "config", "bundle"),
+    [
+        (LIST, Config(), None),
+        (LIST, Config(), BUNDLE),
+        (LIST.replace("http", "HTTP"), Config(), None),
+        (LIST, Config(allowed_urls=("https://m.example/", "http://m.example/bundles/")), None),
+        (LIST, UNSIGNED, BUNDLE),
+    ],
+)
+def test_a_plain_http_list_chooses_nothing_otherwise(release_list, config, bundle):
+    with pytest.raises(BadInput, match=r"plain http.*allowedUrls"):
+        check_list_trusted(release_list, config, bundle)
 
 
 def test_the_official_list_gives_its_full_versions():

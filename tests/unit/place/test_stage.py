@@ -110,7 +110,7 @@ def test_a_refusal_names_the_code_and_url_and_no_secret(host, mirror, caplog, co
     with caplog.at_level(logging.INFO):
         cause = host.refused(host.url.replace("//", "//me:hunter2@") + "?token=hunter2")
 
-    assert cause == f"{host.url} answered {words}"
+    assert cause == f"{host.url.replace('//', '//***@')}?*** answered {words}"
     assert mirror.logins == [f"Basic {base64.b64encode(b'me:hunter2').decode()}"]
     assert "hunter2" not in caplog.text
 
@@ -211,7 +211,7 @@ def test_allowed_urls_hold_across_redirects_and_credentials_do_not(host, mirror,
     mirror.files["/k0s"] = f"{other.url}/k0s?signature=hunter2"
 
     cause = host.refused(allowed_urls=(mirror.url,))
-    assert cause.startswith(f"{host.url} redirects, and {other.url}/k0s is not among")
+    assert cause.startswith(f"{host.url} redirects, and {other.url}/k0s?*** is not among")
     assert other.requests == []
     host.stage(host.url.replace("//", "//me:hunter2@"), allowed_urls=(mirror.url, other.url))
     assert other.logins == [None]

@@ -3,8 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent.api.errors import BadInput
+from agent.api.masking import mask
 from agent.host.act.stage.checksums import listed_sha256
-from agent.host.act.stage.urls import check_allowed, shown
+from agent.host.urls import check_allowed
 
 NAME = "k0s-v1.34.3+k0s.0-amd64"
 RIGHT, OTHER = "ab" * 32, "cd" * 32
@@ -82,4 +83,4 @@ def test_a_malformed_url_is_refused_without_its_password(url):
 
 
 def test_a_shown_url_has_no_credentials_or_query():
-    assert shown("https://me:p@ss@a.example/k0s?token=1#x") == "https://a.example/k0s"
+    assert mask("https://me:p@ss@a.example/k0s?token=1#x") == "https://***@a.example/k0s?***"

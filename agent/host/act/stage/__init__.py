@@ -7,6 +7,7 @@ import msgspec
 
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import Source
+from agent.api.masking import mask
 from agent.api.meta import Data
 from agent.config import Config
 from agent.files import sha256_of, sync_folder
@@ -16,11 +17,11 @@ from agent.host.act.stage.download import BINARY, Progress, arriving, fetch
 from agent.host.act.stage.generations import images_folder
 from agent.host.act.stage.proof import Proof
 from agent.host.act.stage.remote import Remote
-from agent.host.act.stage.urls import check_allowed, shown
 from agent.host.init import programs
 from agent.host.k0s.commands import Components
 from agent.host.k0s.identity import this_arch
 from agent.host.k0s.install import Install
+from agent.host.urls import check_allowed
 from agent.releases.version import Version
 
 # The first run of a binary reads it from a disk that may be slow and busy.
@@ -105,7 +106,7 @@ def _components(path: Path, url: str, version: str) -> Components:
         raise AgentError(
             f"`{path} version --json` was killed", "Check this host's memory and security policy."
         )
-    not_k0s, remedy = f"{shown(url)} is not a working k0s: `version --json`", "Check the binary's URL."
+    not_k0s, remedy = f"{mask(url)} is not a working k0s: `version --json`", "Check the binary's URL."
     if finished.status:
         raise BadInput(f"{not_k0s} failed: {finished.complaint}", remedy)
     try:
@@ -114,6 +115,6 @@ def _components(path: Path, url: str, version: str) -> Components:
         raise BadInput(f"{not_k0s} did not print its version", remedy) from None
     if Version.of(found.k0s) != Version.parse(version):
         raise BadInput(
-            f"{shown(url)} is k0s {found.k0s}, not {version}", "Correct the version, or the binary's URL."
+            f"{mask(url)} is k0s {found.k0s}, not {version}", "Correct the version, or the binary's URL."
         )
     return found

@@ -14,7 +14,7 @@ from agent.api.errors import AgentError
 from agent.config import Downloads
 from agent.files import as_text, open_regular
 from agent.host.act.stage.proxies import find_proxies
-from agent.host.act.stage.urls import is_under, parse
+from agent.host.urls import is_under, parse
 from agent.paths import CONFIG_FILE
 
 SECRET_LIMIT = 1 << 14

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import Source
+from agent.api.masking import mask
 from agent.api.units import some, spoken
 from agent.config import Config
 from agent.files import sha256_of, sync_folder
@@ -22,10 +23,10 @@ from agent.host.act.stage.download import BUNDLE, Progress, arriving, fetch
 from agent.host.act.stage.generations import images_folder, placed_in, places_for
 from agent.host.act.stage.proof import Proof
 from agent.host.act.stage.remote import Remote
-from agent.host.act.stage.urls import check_allowed, is_under, parse, shown
 from agent.host.init.programs import Finished, run
 from agent.host.k0s.identity import this_arch
 from agent.host.k0s.install import Install
+from agent.host.urls import check_allowed, is_listed
 from agent.paths import CONFIG_FILE
 from agent.releases.version import Version
 
@@ -52,8 +53,7 @@ def fetch_bundle(source: Source, install: Install, config: Config, progress: Pro
     check_allowed(source.url, config.allowed_urls)
     images = images_folder(install.data_dir)
     remote, proof = Remote(config.allowed_urls, config.downloads), Proof(source, run, staging_folder(images))
-    url = parse(source.url)
-    unsigned = any(is_under(url, parse(prefix)) for prefix in config.unsigned_bundle_urls)
+    unsigned = is_listed(source.url, config.unsigned_bundle_urls)
     if unsigned:
         config = replace(config, trusted_keys=())
     try:
@@ -71,7 +71,7 @@ def fetch_bundle(source: Source, install: Install, config: Config, progress: Pro
         if found is None:
             found = partial.replace(path)
             sync_folder(path.parent)
-        listed = images_in(found, shown(source.url), this_arch())
+        listed = images_in(found, mask(source.url), this_arch())
         proof.save(sha256, signature)
         return Bundle(str(found), sha256, found.stat().st_size, listed)
 

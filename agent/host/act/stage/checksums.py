@@ -4,10 +4,11 @@ import re
 
 from agent.api.errors import BadInput
 from agent.api.host import Source
+from agent.api.masking import mask
 from agent.files import as_text
 from agent.host.act.stage.contents import is_html
 from agent.host.act.stage.remote import Remote
-from agent.host.act.stage.urls import parse, shown
+from agent.host.urls import parse
 
 SIZE_LIMIT = 1 << 20
 
@@ -25,9 +26,9 @@ def expected_sha256(source: Source, remote: Remote) -> str:
     if re.fullmatch(_HASH, source.sha256):
         return source.sha256.lower()
     if source.sha256 or not source.checksums_url:
-        raise BadInput(f"{shown(source.url)} has no valid checksum", _REMEDY)
+        raise BadInput(f"{mask(source.url)} has no valid checksum", _REMEDY)
     name = parse(source.url).path.rpartition("/")[2]
-    return listed_sha256(remote.read(source.checksums_url, SIZE_LIMIT), name, shown(source.checksums_url))
+    return listed_sha256(remote.read(source.checksums_url, SIZE_LIMIT), name, mask(source.checksums_url))
 
 
 def listed_sha256(data: bytes, name: str, origin: str) -> str:

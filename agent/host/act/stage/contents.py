@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from agent.api.errors import BadInput
+from agent.api.masking import mask
 from agent.files import as_text
-from agent.host.act.stage.urls import shown
 
 # By ELF's e_machine, under the names that Go and k0s use.
 _MACHINES = {3: "386", 21: "ppc64le", 22: "s390x", 40: "arm", 62: "amd64", 183: "arm64", 243: "riscv64"}
@@ -22,12 +22,12 @@ def check_architecture(path: Path, url: str, arch: str) -> None:
     if len(head) < 20 or not head.startswith(b"\x7fELF"):
         kind = "an HTML page, not" if is_html(head) else "not"
         raise BadInput(
-            f"{shown(url)} is {kind} a Linux (ELF) executable", "Give the URL of the k0s binary itself."
+            f"{mask(url)} is {kind} a Linux (ELF) executable", "Give the URL of the k0s binary itself."
         )
     machine = int.from_bytes(head[18:20], "big" if head[5] == 2 else "little")
     found = _MACHINES.get(machine, f"ELF machine {machine}")
     if found != arch:
         raise BadInput(
-            f"{shown(url)} is built for {found}, but this host's architecture is {arch}",
+            f"{mask(url)} is built for {found}, but this host's architecture is {arch}",
             f"Give the URL of the {arch} binary.",
         )

@@ -12,9 +12,9 @@ from io import BufferedRandom
 from pathlib import Path
 
 from agent.api.errors import AgentError, BadInput
+from agent.api.masking import mask
 from agent.host.act.stage.contents import is_html
 from agent.host.act.stage.remote import Body, Remote
-from agent.host.act.stage.urls import shown
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def fetch(remote: Remote, url: str, sha256: str, partial: Path, progress: Progre
             file.seek(0)
             page = f" is an HTML page, not {cargo.name}. It" if is_html(file.read(1024)) else ""
             raise BadInput(
-                f"{shown(url)}{page} has SHA-256 {actual}, but the expected checksum is {sha256}",
+                f"{mask(url)}{page} has SHA-256 {actual}, but the expected checksum is {sha256}",
                 "Nothing was installed. Correct the checksum or the URL, or replace the file there.",
             )
         file.flush()
@@ -161,7 +161,7 @@ class _Download:
     def _check_size(self, size: int) -> None:
         if size > self.cargo.limit:
             raise BadInput(
-                f"{shown(self.url)} is larger than {self.cargo.limit >> 30} GiB, the limit for {self.cargo.name}",
+                f"{mask(self.url)} is larger than {self.cargo.limit >> 30} GiB, the limit for {self.cargo.name}",
                 "Check the URL.",
             )
 

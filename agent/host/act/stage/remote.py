@@ -14,10 +14,11 @@ import httpx
 
 from agent.answers import refuse_repacked
 from agent.api.errors import AgentError, BadInput
+from agent.api.masking import mask
 from agent.api.units import spoken
 from agent.config import Downloads
 from agent.host.act.stage.access import Router, authorization, new_client
-from agent.host.act.stage.urls import check_allowed, parse, shown
+from agent.host.urls import check_allowed, parse
 from agent.paths import CONFIG_FILE
 
 STALL_TIMEOUT = 30.0
@@ -50,7 +51,7 @@ class Remote:
             for chunk in body.chunks:
                 data += chunk
                 if max(len(data), body.size) > limit:
-                    raise BadInput(f"{shown(url)} is larger than {limit >> 10} KiB", "Check the URL.")
+                    raise BadInput(f"{mask(url)} is larger than {limit >> 10} KiB", "Check the URL.")
         return bytes(data)
 
     @contextmanager
@@ -77,7 +78,7 @@ class Remote:
         if (code == 401 and not parse(url).userinfo) or (code in (401, 403) and sent):
             verdict = "refuses this host's credentials" if sent else "needs credentials"
             raise AgentError(
-                f"{shown(str(response.request.url))} answered {code}: it {verdict}",
+                f"{mask(str(response.request.url))} answered {code}: it {verdict}",
                 f"Check downloads.credentials in {CONFIG_FILE}.",
             )
 
@@ -93,16 +94,16 @@ class Remote:
             if login:
                 # Each address gets the login of its own prefix. httpx would pass it on within a host.
                 following.headers.pop("Authorization", None)
-            redirect = f"{shown(url)} redirects to {shown(str(following.url))}"
+            redirect = f"{mask(url)} redirects to {mask(str(following.url))}"
             schemes = ("https",) if keep_tls and request.url.scheme == "https" else ("https", "http")
             if following.url.scheme not in schemes:
                 raise BadInput(f"{redirect}, which is not {' or '.join(schemes)}", "Correct the mirror.")
             try:
                 check_allowed(str(following.url), self.allowed)
             except BadInput as error:
-                raise BadInput(f"{shown(url)} redirects, and {error.cause}", error.remedy) from None
+                raise BadInput(f"{mask(url)} redirects, and {error.cause}", error.remedy) from None
             request = following
-        raise BadInput(f"{shown(url)} redirects more than {_MOST_REDIRECTS} times", "Correct the mirror.")
+        raise BadInput(f"{mask(url)} redirects more than {_MOST_REDIRECTS} times", "Correct the mirror.")
 
 
 def _open_file(path: Path) -> BinaryIO:
@@ -126,7 +127,7 @@ def _body(response: httpx.Response, url: str, offset: int, way: str) -> Body:
     code = response.status_code
     start = offset if code == 206 and _range_start(response) == offset else 0
     if code != 200 and not start:
-        cause = f"{shown(url)} answered {code} {httpx.codes.get_reason_phrase(code)}".rstrip() + way
+        cause = f"{mask(url)} answered {code} {httpx.codes.get_reason_phrase(code)}".rstrip() + way
         if response.is_client_error and code not in _PASSING:
             raise BadInput(cause, "Correct the URL, or make the file available there.")
         raise AgentError(cause, "Check the server, and any proxy on the way.")
@@ -143,11 +144,11 @@ def _explained(url: str, router: Router) -> Iterator[None]:
         yield
     except httpx.TimeoutException:
         raise AgentError(
-            f"{shown(url)} sent nothing for {spoken(STALL_TIMEOUT)}{router.way}", remedy
+            f"{mask(url)} sent nothing for {spoken(STALL_TIMEOUT)}{router.way}", remedy
         ) from None
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
             remedy = (
                 f"Add the server's CA to this host's trust store, or to downloads.caFiles in {CONFIG_FILE}."
             )
-        raise AgentError(f"cannot download {shown(url)}: {shown(str(error))}{router.way}", remedy) from None
+        raise AgentError(f"cannot download {mask(url)}: {mask(str(error))}{router.way}", remedy) from None

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from agent.api.errors import BadInput
+from agent.api.masking import mask
 from agent.files import as_text
 from agent.host.act.stage.checksums import Unsigned
 from agent.host.act.stage.contents import is_html
 from agent.host.act.stage.keys import load_key, needs_file, signs_file, signs_sha256
 from agent.host.act.stage.remote import Remote
-from agent.host.act.stage.urls import parse, shown
+from agent.host.urls import parse
 from agent.paths import CONFIG_FILE
 
 SIZE_LIMIT = 1 << 16
@@ -40,7 +41,7 @@ def check_signature(
     if signature != saved and holds(signature):
         return signature
     raise BadInput(
-        f"{shown(_address(url))} is not a signature of the file with SHA-256 {sha256} "
+        f"{mask(_address(url))} is not a signature of the file with SHA-256 {sha256} "
         f"by a trusted key ({', '.join(map(str, key_files))})",
         f"Check the checksum, and who signed the file. The keys are trustedKeys in {CONFIG_FILE}.",
     )
@@ -62,5 +63,5 @@ def _fetch(address: str, remote: Remote) -> bytes:
     except ValueError:
         kind = "an HTML page, not" if is_html(data) else "not"
         raise BadInput(
-            f"{shown(address)} is {kind} a signature in base64", "Publish what `cosign sign-blob` prints."
+            f"{mask(address)} is {kind} a signature in base64", "Publish what `cosign sign-blob` prints."
         ) from None

@@ -51,7 +51,7 @@ def judged(asked, *objects):
         ({"field": "status.disks", "notEquals": "x"}, "status.disks is not a single value"),
         ({"field": r"metadata.labels.example\.com/tier", "equals": "gold"}, ""),
         ({"field": "spec.password", "equals": "x"}, "spec.password does not pass"),
-        ({"field": "status.from", "equals": "x"}, "status.from is https://backup.example/a"),
+        ({"field": "status.from", "equals": "x"}, "status.from is https://***@backup.example/a?***"),
     ],
 )
 def test_what_an_object_must_show(asked, fault):
