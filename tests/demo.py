@@ -30,7 +30,7 @@ def apply(lab, spec, expect):
         json.dump(kit.manifest({**spec, "probation": PROBATION}), file)
         file.flush()
         os.chmod(file.name, 0o644)
-        show(lab, "agentctl", "apply", "-f", file.name, expect=expect)
+        show(lab, "agentctl", "apply", "--yes", "-f", file.name, expect=expect)
 
 
 def upgrade_everything(lab):

@@ -33,6 +33,8 @@ ARCHITECTURES = {
     "arm": ("arm", "armv7", "armv7l", "armhf"),
 }
 
+EVERY_HOST = "To select every host, leave spec.hosts out, or write `hosts: {selector: {}}`"
+
 MOST_NAMES = 5000
 MOST_ITEMS = 64
 MOST_BINARIES = 48
@@ -158,6 +160,12 @@ def _given(*fields: str) -> str:
     return " + ".join(f"(has(self.{field}) ? 1 : 0)" for field in fields)
 
 
+def _not_null(field: str) -> tuple[str, str]:
+    """A rule with its message. CEL takes a null field for absent, but still lists it among the keys."""
+    rule = f"has(self.{field}) || !dyn(self).exists(key, key == '{field}')"
+    return rule, f"{field} is empty: fill it in or remove it. {EVERY_HOST}"
+
+
 _NO_PARENT = _rules(("!self.matches('(^|/)[.][.](/|$)')", "must not contain `..`"))
 _NOT_TOO_LONG = (f"duration(self) <= duration('{LONGEST_HOURS}h')", f"must be at most {LONGEST_HOURS}h")
 _HAS_BINARIES = "has(self.binaries) && size(self.binaries) > 0"
@@ -204,9 +212,6 @@ RESOURCE_SCHEMA = _rules(
 )
 ANY_NAMES_SCHEMA = {"maxItems": MOST_NAMES, "items": HOST_NAME.schema}
 NAMES_SCHEMA = {"minItems": 1} | ANY_NAMES_SCHEMA
-HOSTS_SCHEMA = _rules(
-    ("has(self.names) || has(self.selector)", "needs names or a selector; for every host, leave it out")
-)
 _VALUES_FIT_OPERATOR = (
     "(self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)",
     "In and NotIn need values, and Exists and DoesNotExist take none",
@@ -220,6 +225,17 @@ SELECTOR_SCHEMA = {
         "matchExpressions": {"maxItems": MOST_ITEMS, "items": _REQUIREMENT},
     }
 }
+# Unless a field is nullable, the API server drops its null before any rule can refuse it.
+_NULLABLE = {"nullable": True}
+_LABELS_WITHOUT_NULLS = {"additionalProperties": _NULLABLE} | _rules(
+    ("self.all(key, type(self[key]) == string)", "has a label with no value")
+)
+_SELECTOR_WITHOUT_NULLS = {
+    "properties": {"matchLabels": _NULLABLE | _LABELS_WITHOUT_NULLS, "matchExpressions": _NULLABLE}
+} | _rules(_not_null("matchLabels"), _not_null("matchExpressions"))
+HOSTS_SCHEMA = {**_NULLABLE, "properties": {"selector": _SELECTOR_WITHOUT_NULLS}} | _rules(
+    ("has(self.names) || has(self.selector)", "needs names or a selector; for every host, leave it out")
+)
 _FIXED = {"type": "string"} | _rules(("false", "cannot be changed in a cluster that exists"))
 CONFIG_SCHEMA = {"minProperties": 1} | _open(
     network=_open(**dict.fromkeys(FIXED_NETWORK_FIELDS, _FIXED)),
@@ -240,6 +256,7 @@ SPEC_SCHEMA = _rules(
         "has(self.follow)",
         "asks for nothing: give version, follow, bundles, directories, config, restart or reboot",
     ),
+    _not_null("hosts"),
     ("!(has(self.version) && has(self.follow))", "takes version or follow, not both"),
     (f"has(self.version) || !({_HAS_BINARIES})", "binaries need a version"),
     (

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from agent.api import constraints as c
 from agent.api.checker import Checker
 from agent.api.checker import text_fault as text_fault
+from agent.api.emptyhosts import faults_as_applied
 from agent.api.gatechecker import GateChecker
 from agent.api.meta import Json
 from agent.api.units import moment
@@ -22,6 +23,7 @@ from agent.api.upgrade import (
     HostSelection,
     Reboot,
     Restart,
+    Upgrade,
     UpgradeSpec,
     Workers,
 )
@@ -35,7 +37,6 @@ _SECTIONS = (
     *("api", "controllerManager", "extensions", "featureGates", "images", "installConfig"),
     *("konnectivity", "network", "scheduler", "storage", "telemetry", "workerProfiles"),
 )
-EMPTY_HOSTS = "spec.hosts is empty: give names or a selector, or leave it out for every host"
 
 
 def checked(spec: UpgradeSpec, *, need_checksums: bool = True) -> UpgradeSpec:
@@ -52,6 +53,17 @@ def checked(spec: UpgradeSpec, *, need_checksums: bool = True) -> UpgradeSpec:
     if checker.faults:
         raise refusal(checker.faults)
     return normal
+
+
+def checked_upgrade(upgrade: Upgrade) -> UpgradeSpec:
+    """As `checked`, for a stored Upgrade, whose manifest may have had faults that its spec does not show."""
+    refuse_empty_hosts(upgrade)
+    return checked(upgrade.spec)
+
+
+def refuse_empty_hosts(upgrade: Upgrade) -> None:
+    if faults := faults_as_applied(upgrade):
+        raise refusal(faults, "the manifest that kubectl last applied")
 
 
 def lacks_checksum(binary: Binary, version: str) -> bool:
@@ -213,7 +225,9 @@ class _Checker(Checker):
         if hosts.names == ():
             self.faults.append("spec.hosts.names is empty: name a host, or leave the list out")
         elif hosts.names is None and hosts.selector is None:
-            self.faults.append(EMPTY_HOSTS)
+            self.faults.append(
+                "spec.hosts is empty: give names or a selector, or leave it out for every host"
+            )
         for name, path in self._entries(hosts.names or (), "spec.hosts.names", c.MOST_NAMES):
             self._fits(c.HOST_NAME, name, path)
         self._selector(hosts.selector, "spec.hosts.selector")

@@ -12,6 +12,7 @@ from agent import __version__
 from agent.api.errors import BadInput
 from agent.cli import completion
 from agent.cli.output import guarded
+from agent.cli.suggestions import Scope, set_scope
 
 _EPILOG = """\
 examples:
@@ -56,6 +57,7 @@ class _Commands:
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     as_json = _asks_for_json(words)
+    set_scope(Scope())
     return guarded("agentctl", lambda: _run(words, as_json), as_json)
 
 
@@ -78,6 +80,8 @@ def _run(words: list[str], as_json: bool) -> int:
         # It would tell of this host, and be taken for that cluster.
         instead = "Add --cluster." if args.command == "status" else ""
         raise BadInput(f"`agentctl {args.command}` asks no cluster, so it takes no --context", instead)
+    upgrade = getattr(args, "upgrade", None) or getattr(args, "name", None)
+    set_scope(Scope(args.context, args.kubeconfig, upgrade=upgrade))
     module, function = args.act.split(":")
     status: int = getattr(importlib.import_module(f"agent.cli.{module}"), function)(args)
     return status
@@ -118,6 +122,10 @@ def _add_kubeconfig(parser: _Parser) -> None:
     parser.add_argument(
         "--context", metavar="NAME", default=argparse.SUPPRESS, help="default: the kubeconfig's current one"
     )
+
+
+def _add_yes(parser: _Parser) -> None:
+    parser.add_flag("-y", "--yes", help="do not ask first on a terminal")
 
 
 def _add_host_commands(commands: _Commands) -> None:
@@ -240,6 +248,7 @@ def _add_run_commands(commands: _Commands) -> None:
     for each in (upgrade, restart, reboot, apply):
         each.add_flag("--dry-run", help="print a forecast, and change nothing")
         each.add_flag("--no-wait", help="do not follow the run")
+        _add_yes(each)
     watch = commands.add(
         "cluster.watch:watch",
         "follow the current run, and exit 0 if it ends Complete and Ready",
@@ -269,7 +278,7 @@ def _add_steering_commands(commands: _Commands) -> None:
         return parser
 
     steering("start no more hosts; those in flight finish", "pause")
-    steering("go on after a pause", "resume")
+    resume = steering("go on after a pause", "resume")
     steering("end the run; hosts in flight finish", "abort", "abort --upgrade k0s")
     retry = steering("start a new run of the same spec, and follow it", "retry", "retry --no-wait")
     retry.add_flag("--no-wait", help="do not follow the run")
@@ -277,11 +286,10 @@ def _add_steering_commands(commands: _Commands) -> None:
     release = steering(
         "free the slot of a host that is off or beyond repair", "release w3", "release w3 --yes"
     )
-    release.add_flag("-y", "--yes", help="do not ask")
     for each in (skip, release):
         each.add_argument("host", metavar="HOST", help="as `agentctl status --cluster` names it")
     rollback = steering(
-        "take a host back to the k0s that it ran before, and follow it",
+        "take a host back to its last good version, and follow it",
         "rollback w3",
         "rollback --all",
         "rollback --local",
@@ -289,9 +297,10 @@ def _add_steering_commands(commands: _Commands) -> None:
     rollback.set_defaults(act="cluster.rollback:rollback")
     rollback.add_argument("host", metavar="HOST", nargs="?", help="as `agentctl status --cluster` names it")
     rollback.add_flag("--local", help="this host, with no API server and no drain")
-    rollback.add_flag("--all", help="every host, to its last good version, whatever windows and gates say")
-    rollback.add_flag("-y", "--yes", help="with --all or --local, do not ask")
+    rollback.add_flag("--all", help="every host, whatever windows and gates say")
     rollback.add_flag("--no-wait", help="do not follow the rollback")
+    for each in (retry, release, rollback, resume):
+        _add_yes(each)
 
 
 def _add_setup_commands(commands: _Commands, program: _Parser) -> None:
@@ -300,7 +309,7 @@ def _add_setup_commands(commands: _Commands, program: _Parser) -> None:
         "remove the agent's objects from a cluster, once the agents are gone",
         ["purge", "purge --yes --kubeconfig admin.conf"],
     )
-    purge.add_flag("-y", "--yes", help="do not ask")
+    _add_yes(purge)
     purge.add_flag("--force", help="even though a slot is still held")
     complete = commands.add(
         "completion:print_script",

@@ -8,12 +8,15 @@ import shlex
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
+from functools import partial
+from typing import Any
 
 import msgspec
 
 from agent.api.errors import AgentError, BadInput
 from agent.api.units import spoken
 from agent.api.waits import Wait
+from agent.cli.suggestions import completed, for_upgrade
 
 FAILED = 1
 BAD_INPUT = 2
@@ -33,16 +36,21 @@ def clean(text: str) -> str:
     return "".join(each if each.isprintable() else " " if each.isspace() else "" for each in plain)
 
 
+def printable(text: str) -> str:
+    """The form in which all text is printed: safe for a terminal, with its suggested commands complete."""
+    return clean(completed(clean(text)))
+
+
 def say(*lines: str, colour: str = "") -> None:
     painted = colour and sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    for line in map(clean, lines):
+    for line in map(printable, lines):
         print(f"\x1b[{_COLOURS[colour]}m{line}\x1b[0m" if painted else line, flush=True)
 
 
 def note(*lines: str) -> None:
     """Print on stderr, which leaves stdout to the result."""
     for line in lines:
-        print(clean(line), file=sys.stderr, flush=True)
+        print(printable(line), file=sys.stderr, flush=True)
 
 
 def suggested(*words: str) -> str:
@@ -68,7 +76,22 @@ def json_text(value: object) -> str:
 
 
 def say_json(value: object) -> None:
-    print(json_text(value), flush=True)
+    print(json_text(_with_each_text(completed, msgspec.to_builtins(value))), flush=True)
+
+
+def json_about(upgrade: str, value: object) -> Any:
+    """JSON data about one Upgrade among several, whose suggested commands name that Upgrade."""
+    return _with_each_text(partial(for_upgrade, upgrade), msgspec.to_builtins(value))
+
+
+def _with_each_text(change: Callable[[str], str], value: Any) -> Any:
+    """JSON data with its messages changed. An object's spec and metadata are the user's own, and stay."""
+    if isinstance(value, dict):
+        own = ("spec", "metadata")
+        return {key: item if key in own else _with_each_text(change, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_each_text(change, item) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def answer(as_json: bool, data: object, *lines: str) -> None:

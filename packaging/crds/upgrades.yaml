@@ -164,7 +164,12 @@ spec:
                             type: string
                             pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$
                             maxLength: 63
+                            nullable: true
                           maxProperties: 64
+                          nullable: true
+                          x-kubernetes-validations:
+                            - rule: self.all(key, type(self[key]) == string)
+                              message: has a label with no value
                         matchExpressions:
                           type: array
                           items:
@@ -195,7 +200,14 @@ spec:
                               - rule: (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)
                                 message: In and NotIn need values, and Exists and DoesNotExist take none
                           maxItems: 64
+                          nullable: true
                       description: Matches the labels of a Host together with its Node's.
+                      x-kubernetes-validations:
+                        - rule: has(self.matchLabels) || !dyn(self).exists(key, key == 'matchLabels')
+                          message: 'matchLabels is empty: fill it in or remove it. To select every host, leave spec.hosts out, or write `hosts: {selector: {}}`'
+                        - rule: has(self.matchExpressions) || !dyn(self).exists(key, key == 'matchExpressions')
+                          message: 'matchExpressions is empty: fill it in or remove it. To select every host, leave spec.hosts out, or write `hosts: {selector: {}}`'
+                  nullable: true
                   x-kubernetes-validations:
                     - rule: has(self.names) || has(self.selector)
                       message: needs names or a selector; for every host, leave it out
@@ -850,6 +862,8 @@ spec:
               x-kubernetes-validations:
                 - rule: has(self.version) || has(self.config) || (has(self.directories) && size(self.directories) > 0) || (has(self.bundles) && size(self.bundles) > 0) || has(self.restart) || has(self.reboot) || has(self.follow)
                   message: 'asks for nothing: give version, follow, bundles, directories, config, restart or reboot'
+                - rule: has(self.hosts) || !dyn(self).exists(key, key == 'hosts')
+                  message: 'hosts is empty: fill it in or remove it. To select every host, leave spec.hosts out, or write `hosts: {selector: {}}`'
                 - rule: '!(has(self.version) && has(self.follow))'
                   message: takes version or follow, not both
                 - rule: has(self.version) || !(has(self.binaries) && size(self.binaries) > 0)

@@ -27,7 +27,8 @@ def text() -> str:
 
 def _plain(schema: Json) -> Json:
     """Without what only Kubernetes understands, and with a misspelt field as an error."""
-    plain = {key: value for key, value in schema.items() if not key.startswith("x-") and key != "format"}
+    dropped = ("format", "nullable")
+    plain = {key: value for key, value in schema.items() if not key.startswith("x-") and key not in dropped}
     if schema.get("x-kubernetes-int-or-string"):
         plain["type"] = ["integer", "string"]
     # Editors use JavaScript's patterns, which have no such flag.

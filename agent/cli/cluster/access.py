@@ -20,6 +20,7 @@ from agent.api.units import some
 from agent.api.upgrade import Phase, Upgrade
 from agent.cli.host.saved import saved_endpoints
 from agent.cli.output import moment, note, now
+from agent.cli.suggestions import current_scope, set_scope
 from agent.host.k0s.install import find_install
 from agent.kube.client import ApiError, Client, ignoring
 from agent.kube.kubeconfig import load_kubeconfig
@@ -36,11 +37,18 @@ _LEASE_SLACK = 15
 class Cluster:
     def __init__(self, kubeconfig: Path, *more: Path, context: str = "") -> None:
         self.kubeconfig = kubeconfig
+        self._context = context
         # This host's own API servers must not answer for another cluster.
         self._saved = () if context else saved_endpoints()
         self._published: tuple[str, ...] = ()
         self.source = partial(load_kubeconfig, kubeconfig, *more, context=context)
         self.client = Client(self.source, lambda: (*self._published, *self._saved), manager="agentctl")
+
+    @property
+    def described(self) -> str:
+        """Every k0s calls its own context "Default", so the server is named too."""
+        config = self.source()
+        return f"{self._context} at {config.server}" if self._context else config.server
 
     def hosts(self) -> list[Host]:
         hosts = self._list(HOST, NAMESPACE)
@@ -75,6 +83,8 @@ class Cluster:
 def connect(args: argparse.Namespace) -> Iterator[Cluster]:
     files = find_kubeconfigs(args.kubeconfig)
     cluster, kubeconfig = Cluster(*files, context=getattr(args, "context", "")), ":".join(map(str, files))
+    if not (args.kubeconfig or os.environ.get("KUBECONFIG")) and files == [_admin_kubeconfig()]:
+        set_scope(current_scope()._replace(admin_kubeconfig=files[0]))
     with cluster.client:
         try:
             yield cluster
@@ -97,13 +107,16 @@ def find_kubeconfigs(given: Path | None) -> list[Path]:
         return [given]
     if listed := [Path(each) for each in os.environ.get("KUBECONFIG", "").split(":") if each]:
         return list(filter(os.path.exists, listed)) or listed[:1]
-    candidates = [Path(os.path.expanduser("~/.kube/config"))]
-    with contextlib.suppress(AgentError, OSError):
-        candidates.insert(0, find_install().admin_kubeconfig)
-    for candidate in candidates:
-        if os.access(candidate, os.R_OK):
+    for candidate in (_admin_kubeconfig(), Path(os.path.expanduser("~/.kube/config"))):
+        if candidate and os.access(candidate, os.R_OK):
             return [candidate]
     raise BadInput("there is no kubeconfig", "Run this as root on a controller, or give --kubeconfig FILE.")
+
+
+def _admin_kubeconfig() -> Path | None:
+    with contextlib.suppress(AgentError, OSError):
+        return find_install().admin_kubeconfig
+    return None
 
 
 def named(objects: Sequence[T], name: str, kind: str) -> T:

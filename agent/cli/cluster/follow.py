@@ -25,7 +25,8 @@ from agent.cli.cluster.progress import Progress, progress
 from agent.cli.cluster.reading import believed
 from agent.cli.cluster.timeleft import time_left
 from agent.cli.cluster.why import after_a_halt
-from agent.cli.output import FAILED, note, now, say, say_objects
+from agent.cli.output import FAILED, json_about, note, now, say, say_objects
+from agent.cli.suggestions import about_upgrade
 from agent.rollout.forecast.k0sctl import k0sctl_changes
 from agent.rollout.intent.goal import asked_for, inputs_hash
 
@@ -83,15 +84,16 @@ def _to_their_ends(
 ) -> list[View]:
     ends = []
     for upgrade in upgrades:
-        try:
-            with progress(as_json) as shown:
-                view = _Follower(cluster, upgrade, after_run, shown, attached).to_the_end()
-        except KeyboardInterrupt:
-            raise KeyboardInterrupt(f"stopped following. {_GOES_ON}") from None
-        (note if as_json else say)(*last_words(view))
+        with about_upgrade(upgrade.name):
+            try:
+                with progress(as_json) as shown:
+                    view = _Follower(cluster, upgrade, after_run, shown, attached).to_the_end()
+            except KeyboardInterrupt:
+                raise KeyboardInterrupt(f"stopped following. {_GOES_ON}") from None
+            (note if as_json else say)(*last_words(view))
         ends.append(view)
     if as_json:
-        say_objects([whole(view.upgrade) for view in ends])
+        say_objects([json_about(view.upgrade.name, whole(view.upgrade)) for view in ends])
     return ends
 
 

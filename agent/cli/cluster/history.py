@@ -16,6 +16,7 @@ from agent.cli.cluster.access import Cluster, connect, message_of, named, phase_
 from agent.cli.cluster.hostrows import route_of
 from agent.cli.host.history import times, turn_cells
 from agent.cli.output import note, now, say, say_json, table
+from agent.cli.suggestions import for_upgrade
 from agent.rollout.report.history import joined
 
 _HEADER = ("UPGRADE", "RUN", "VERSION", "STARTED (UTC)", "TOOK", "RESULT", "MESSAGE")
@@ -80,7 +81,12 @@ def _run_cells(entry: Entry, upgrade: Upgrade | None) -> tuple[str, ...]:
     result, message = (
         (phase_of(upgrade), message_of(upgrade)) if upgrade and not run.result else (run.result, run.message)
     )
-    cells = (route_of(run) or "-", *times(run.started, run.ended or now()), result, message)
+    cells = (
+        route_of(run) or "-",
+        *times(run.started, run.ended or now()),
+        result,
+        for_upgrade(entry.upgrade, message),
+    )
     return entry.upgrade, str(run.id), *cells
 
 

@@ -12,6 +12,7 @@ from agent.api.waits import Code, Wait
 from agent.cli.cluster.timeleft import probation_left
 from agent.cli.host.faults import TROUBLED_STATES, faults
 from agent.cli.output import now
+from agent.cli.suggestions import for_upgrade
 
 DRAINING = "Draining"
 
@@ -80,6 +81,7 @@ def host_rows(hosts: Sequence[Host], upgrades: Sequence[Upgrade], slots: Sequenc
         checks = seen.step.checks if seen.step else ()
         role = seen.machine.role if seen.machine else None
         code, message = _said(host, waits.get(host.name), host.name in held)
+        message = for_upgrade(host.spec.step.upgrade if host.spec.step else None, message)
         left = probation_left(host, now())
         row = HostRow(
             name=host.name,

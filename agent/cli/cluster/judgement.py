@@ -12,7 +12,7 @@ from agent.api.requests import requests_for
 from agent.api.slots import Slot, read_ledger
 from agent.api.units import some
 from agent.api.upgrade import Phase, Upgrade
-from agent.api.validation import checked
+from agent.api.validation import checked_upgrade
 from agent.api.waits import Code, Wait
 from agent.cli.cluster.access import coordinator_problem, message_of, phase_of
 from agent.cli.cluster.hostrows import HostRow, host_rows
@@ -84,7 +84,7 @@ def run_is_due(upgrade: Upgrade) -> bool:
 
 def is_valid(upgrade: Upgrade) -> bool:
     try:
-        checked(upgrade.spec)
+        checked_upgrade(upgrade)
     except BadInput:
         return False
     return True

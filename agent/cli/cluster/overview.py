@@ -14,7 +14,8 @@ from agent.cli.cluster.access import START_AN_AGENT, connect
 from agent.cli.cluster.hostrows import HostRow, remark, route_of
 from agent.cli.cluster.judgement import Standing
 from agent.cli.cluster.reading import judged
-from agent.cli.output import FAILED, labelled, moment, now, say, say_json, table
+from agent.cli.output import FAILED, json_about, labelled, moment, now, say, say_json, table
+from agent.cli.suggestions import for_upgrade
 from agent.host.act.stage.urls import shown
 from agent.rollout.intent.follow import url_of
 
@@ -32,7 +33,7 @@ def overview(args: argparse.Namespace) -> int:
                 "troubles": wrong,
                 "coordinator": found.coordinator,
                 "coordinatorProblem": found.unled,
-                "upgrades": list(map(_upgrade_json, found.upgrades)),
+                "upgrades": [json_about(each.upgrade.name, _upgrade_json(each)) for each in found.upgrades],
                 "hosts": rows,
                 "slots": found.slots,
             }
@@ -43,7 +44,8 @@ def overview(args: argparse.Namespace) -> int:
         remedy = found.unled and START_AN_AGENT
         say(*labelled([("Coordinator", found.coordinator or found.unled), ("  remedy", remedy)]))
         say(*labelled([("Agents", _agents(rows))]))
-        say(*(line for each in found.upgrades for line in _upgrade_lines(each)))
+        for standing in found.upgrades:
+            say(*(for_upgrade(standing.upgrade.name, line) for line in _upgrade_lines(standing)))
         header = ("HOST", "ROLE", "VERSION", "TARGET", "STATE", "HEALTHY", "KEPT", "MESSAGE")
         say("", *table([header, *map(_host_cells, rows)]))
         say(*(f"warning: {row.name}: {each}" for row in rows for each in row.warnings), colour="yellow")

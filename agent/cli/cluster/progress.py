@@ -8,7 +8,7 @@ from typing import TextIO
 
 from agent.api.host import State
 from agent.cli.cluster.hostrows import DRAINING, HostRow, remark
-from agent.cli.output import clean, now
+from agent.cli.output import now, printable
 
 _STYLES: dict[str, str] = {
     DRAINING: "yellow",
@@ -32,7 +32,7 @@ class Lines:
         self._states: dict[str, object] = {}
 
     def tell(self, text: str) -> None:
-        print(f"{now():%H:%M:%S} {clean(text)}", file=self._stream, flush=True)
+        print(f"{now():%H:%M:%S} {printable(text)}", file=self._stream, flush=True)
 
     def show(self, headline: str, rows: Sequence[HostRow], left: str = "") -> None:
         """`left`, the run's time left, changes all the time and is no reason for a line."""
@@ -67,7 +67,7 @@ class LiveTable:
     def tell(self, text: str) -> None:
         from rich.text import Text
 
-        self.live.console.print(Text(f"{now():%H:%M:%S} {clean(text)}"))
+        self.live.console.print(Text(f"{now():%H:%M:%S} {printable(text)}"))
 
     def show(self, headline: str, rows: Sequence[HostRow], left: str = "") -> None:
         from rich.console import Group
@@ -82,9 +82,11 @@ class LiveTable:
         for row in shown:
             state = Text(row.state, style=_STYLES.get(row.state, ""))
             cells = (row.name, row.version, row.target if row.target != row.version else "")
-            grid.add_row(*(Text(clean(cell) or "-") for cell in cells), state, Text(clean(remark(row))))
+            grid.add_row(
+                *(Text(printable(cell) or "-") for cell in cells), state, Text(printable(remark(row)))
+            )
         more = [Text(f"and {len(rows) - len(shown)} more hosts")] if len(shown) < len(rows) else []
-        last = Text(clean(f"{headline} ({left})" if left else headline), style="bold")
+        last = Text(printable(f"{headline} ({left})" if left else headline), style="bold")
         self.live.update(Group(grid, *more, last), refresh=True)
 
 

@@ -17,7 +17,7 @@ def purge(args: argparse.Namespace) -> int:
     with connect(args) as cluster:
         _refuse_if_in_use(cluster.client, args.force)
         if not args.yes:
-            _confirm()
+            _confirm(cluster.described)
         purged = purging.purge(cluster.client)
     if args.json:
         say_json(purged)
@@ -47,8 +47,9 @@ def _refuse_if_in_use(client: Client, force: bool) -> None:
         )
 
 
-def _confirm() -> None:
+def _confirm(cluster: str) -> None:
     confirm(
+        f"Cluster: {cluster}",
         "This deletes every Upgrade and Freeze, the history, the CRDs, the namespace k0s-agent and the agent's Roles,",
         "and takes its labels, annotations and cordons off the Nodes.",
         "A DaemonSet that selects Nodes by a prepared.k0s-agent.dev label will lose its pods.",

@@ -10,20 +10,23 @@ from msgspec.structs import fields, replace
 
 from agent.api.configpatch import merged
 from agent.api.constraints import NAME, plain_arch
+from agent.api.emptyhosts import LAST_APPLIED_ANNOTATION, faults_as_applied
 from agent.api.errors import BadInput
 from agent.api.kinds import UPGRADE
 from agent.api.meta import Data, Json, Metadata, merge_patch
 from agent.api.requests import EDITOR_ANNOTATION
 from agent.api.units import some
 from agent.api.upgrade import Binary, HostSelection, Phase, Reboot, Restart, Upgrade, UpgradeSpec
-from agent.api.validation import checked, text_fault
+from agent.api.validation import checked, refuse_empty_hosts, text_fault
 from agent.cli.cluster.access import Cluster, connect, message_of, phase_of, until_stored, warn_if_unheard
+from agent.cli.cluster.consent import confirm_runs
 from agent.cli.cluster.events import asker
 from agent.cli.cluster.follow import follow, whole
 from agent.cli.cluster.judgement import run_is_due
 from agent.cli.cluster.why import after_a_halt
 from agent.cli.files.manifests import load_upgrades
 from agent.cli.output import FAILED, note, now, say, say_objects
+from agent.cli.suggestions import current_scope, for_upgrade, set_scope
 from agent.host.k0s.identity import this_arch
 from agent.releases.official import official_source
 from agent.rollout.intent.goal import asked_for, inputs_hash
@@ -127,11 +130,14 @@ def _with_scope(spec: UpgradeSpec, args: argparse.Namespace) -> UpgradeSpec:
 
 
 def _start(changes: Sequence[Change], args: argparse.Namespace) -> int:
+    if len(changes) == 1:
+        set_scope(current_scope()._replace(upgrade=changes[0][0]))
     with connect(args) as cluster:
         # Listing the Hosts gives the client the other API servers, and a clear error if the CRDs are missing.
         cluster.hosts()
         if args.dry_run:
             return _dry_run(cluster, changes, args)
+        confirm_runs(cluster, args, partial(_changed, cluster, changes))
         written, halted = [], []
         for name, change in changes:
             before, after = until_stored(partial(_write, cluster, name, change, args))
@@ -141,7 +147,7 @@ def _start(changes: Sequence[Change], args: argparse.Namespace) -> int:
                 halted.append(before)
         for each in halted:
             note(
-                f"Upgrade {each.name} is already Halted with this spec: {message_of(each)}",
+                f"Upgrade {each.name} is already Halted with this spec: {for_upgrade(each.name, message_of(each))}",
                 after_a_halt(each),
             )
         if not (halted or args.no_wait):
@@ -150,6 +156,17 @@ def _start(changes: Sequence[Change], args: argparse.Namespace) -> int:
     if args.json:
         say_objects([whole(each) for each in written])
     return FAILED if halted else 0
+
+
+def _changed(cluster: Cluster, changes: Sequence[Change]) -> list[Upgrade]:
+    """The Upgrades that would be created or changed, as they would be."""
+    stored = {each.name: each for each in cluster.upgrades()}
+    pairs = ((stored.get(name, Upgrade()), change) for name, change in changes)
+    return [
+        wanted
+        for before, change in pairs
+        if (wanted := change(before.spec)).spec != before.spec or faults_as_applied(before)
+    ]
 
 
 def _write(
@@ -165,10 +182,17 @@ def _write(
             UPGRADE, merged(merged(body, signed), {"metadata": {"name": name}})
         )
     patch = merge_patch(_written_part(before.spec, before.metadata), body)
+    if faults_as_applied(before):
+        # Only a command that says which hosts it means may overrule the empty key in kubectl's manifest.
+        if not (args.command == "apply" or args.hosts or args.all_hosts):
+            refuse_empty_hosts(before)
+        patch.setdefault("metadata", {}).setdefault("annotations", {})[LAST_APPLIED_ANNOTATION] = None
     if not patch:
         return before, before
-    patch = {**patch, **merged({"metadata": patch.get("metadata", {})}, signed)} if "spec" in patch else patch
-    patch.setdefault("metadata", {})["resourceVersion"] = before.metadata.resource_version
+    metadata = patch.setdefault("metadata", {})
+    if "spec" in patch:
+        metadata.setdefault("annotations", {}).update(signed["metadata"]["annotations"])
+    metadata["resourceVersion"] = before.metadata.resource_version
     return before, cluster.client.patch(UPGRADE, name, patch)
 
 
@@ -204,6 +228,8 @@ def _flagged(spec: UpgradeSpec, args: argparse.Namespace) -> Json:
 def _halted_already(before: Upgrade, after: Upgrade) -> bool:
     run = before.status.run
     same_run = run is not None and run.ended is not None and run.inputs == inputs_hash(asked_for(after))
+    if faults_as_applied(before):
+        return False
     retried = (before.spec.retry or "") != (after.spec.retry or "") or run_is_due(before)
     return phase_of(before) is Phase.HALTED and (before.spec == after.spec or same_run) and not retried
 

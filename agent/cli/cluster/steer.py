@@ -21,13 +21,16 @@ from agent.api.requests import (
 )
 from agent.api.slots import Slot
 from agent.api.units import some
-from agent.api.upgrade import Phase, Upgrade
-from agent.api.validation import checked
+from agent.api.upgrade import Upgrade
+from agent.api.validation import checked_upgrade
 from agent.cli.cluster.access import Cluster, connect, named, phase_of, until_stored, warn_if_unheard
+from agent.cli.cluster.consent import confirm_runs
 from agent.cli.cluster.events import asker, record
 from agent.cli.cluster.follow import follow
+from agent.cli.cluster.judgement import standing_of
 from agent.cli.cluster.survey import survey
 from agent.cli.output import answer, confirm, note, now, suggested
+from agent.cli.suggestions import current_scope, set_scope
 from agent.rollout.cluster.snapshot import Snapshot
 from agent.rollout.executor.rollout import Rollout
 from agent.rollout.executor.skipping import still_held_by
@@ -41,7 +44,7 @@ def pause(args: argparse.Namespace) -> int:
     with connect(args) as cluster:
         upgrades = cluster.upgrades(args.upgrade)
         standing = [each for each in upgrades if each.spec.follow or each.spec.converge]
-        if standing and not any(map(_to_be_steered, upgrades)):
+        if standing and not any(map(to_be_steered, upgrades)):
             upgrade = the_one(standing, args.upgrade, "has ended")
             request(cluster, upgrade, pause=True)
             return done(cluster, args, upgrade, "will be followed by no other until `agentctl resume`.")
@@ -60,6 +63,7 @@ def resume(args: argparse.Namespace) -> int:
                 f"Upgrade {upgrade.name} is paused by its spec",
                 "Set `paused: false` in its manifest, and apply that.",
             )
+        confirm_runs(cluster, args, lambda: [upgrade] if paused else [])
         request(cluster, upgrade, pause=False)
         return done(
             cluster, args, upgrade, "will go on." if requests_for(upgrade).pause else "was not paused."
@@ -75,11 +79,12 @@ def abort(args: argparse.Namespace) -> int:
 
 def retry(args: argparse.Namespace) -> int:
     with connect(args) as cluster:
-        ended = [each for each in cluster.upgrades(args.upgrade) if each.status.run and not _unfinished(each)]
-        halted = [each for each in ended if phase_of(each) is Phase.HALTED]
-        upgrade = the_one(halted or ended, args.upgrade, "has ended")
+        ended = [each for each in cluster.upgrades(args.upgrade) if each.status.run and not unfinished(each)]
+        unmet = [each for each in ended if not standing_of(each, (), "").ready or each.status.drift]
+        upgrade = the_one(unmet or ended, args.upgrade, "has ended")
         # No retry can mend a spec that is not valid.
-        checked(upgrade.spec)
+        spec = checked_upgrade(upgrade)
+        confirm_runs(cluster, args, lambda: [replace(upgrade, spec=spec)])
         run = requests_for(upgrade).run
         stored = request(cluster, upgrade, may_lapse=True, retry=True)
         effect = "will be followed by a new one."
@@ -123,6 +128,7 @@ def release(args: argparse.Namespace) -> int:
         slot = _slot_of(cluster, host, args.upgrade)
         if not args.yes:
             confirm(
+                f"Cluster: {cluster.described}",
                 f"Releasing {host} lets another host go down. If {host} is only cut off, and still restarting k0s,",
                 "more hosts may be down than the budget allows, and etcd may lose its quorum.",
                 question="Is it off, or beyond repair?",
@@ -130,7 +136,7 @@ def release(args: argparse.Namespace) -> int:
             )
         # Skip the host before freeing its slot, or it would be given the next one.
         upgrade = next((each for each in cluster.upgrades() if each.name == slot.upgrade), None)
-        if upgrade and _to_be_steered(upgrade):
+        if upgrade and to_be_steered(upgrade):
             _skip(cluster, upgrade, host)
         # The id makes this safe to repeat, and harmless to any later slot.
         annotations = {RELEASED_ANNOTATION: str(slot.id)}
@@ -159,7 +165,7 @@ def _slot_of(cluster: Cluster, host: str, upgrade: str | None) -> Slot:
     raise AgentError(f"{host} holds no slot" + (f" of Upgrade {upgrade}" if upgrade else ""), remedy)
 
 
-def _unfinished(upgrade: Upgrade) -> bool:
+def unfinished(upgrade: Upgrade) -> bool:
     return upgrade.status.run is not None and upgrade.status.run.ended is None
 
 
@@ -170,29 +176,28 @@ def _inputs(upgrade: Upgrade) -> str:
         return ""
 
 
-def _to_be_steered(upgrade: Upgrade) -> bool:
+def to_be_steered(upgrade: Upgrade) -> bool:
     """Whether its run is under way, or a new one is due, which takes over the requests."""
     goal = Goal.of(upgrade, Snapshot(now(), Lease()))
-    return _unfinished(upgrade) or (goal.run is None and not goal.invalid) or bool(goal.awaited)
+    return unfinished(upgrade) or (goal.run is None and not goal.invalid) or bool(goal.awaited)
 
 
 def _under_way(cluster: Cluster, name: str | None, remedy: str = _LOOK) -> Upgrade:
-    """With several, the one whose run is going, and not those in line behind it."""
-    steerable = [each for each in cluster.upgrades(name) if _to_be_steered(each)]
-    return the_one(
-        [each for each in steerable if _unfinished(each)] or steerable, name, "is under way", remedy
-    )
+    steerable = [each for each in cluster.upgrades(name) if to_be_steered(each)]
+    return the_one(steerable, name, "is under way", remedy)
 
 
 def the_one(candidates: list[Upgrade], name: str | None, state: str, remedy: str = _LOOK) -> Upgrade:
+    """The only candidate. From then on, the commands that are suggested name it."""
     if len(candidates) > 1:
-        names = some(each.name for each in candidates)
+        names = ", ".join(f"{each.name} ({phase_of(each)})" for each in candidates)
         raise BadInput(
             f"more than one Upgrade has a run that {state}: {names}", "Choose with --upgrade NAME."
         )
     if not candidates:
         subject = f"Upgrade {name} has no current run" if name else "no Upgrade has a current run"
         raise AgentError(f"{subject} that {state}", remedy)
+    set_scope(current_scope()._replace(upgrade=candidates[0].name))
     return candidates[0]
 
 
@@ -217,7 +222,7 @@ def request(
         if requests.run != requests_for(upgrade).run:
             if may_lapse:
                 return current
-            if requests.rollback or not _to_be_steered(current):
+            if requests.rollback or not to_be_steered(current):
                 raise AgentError(f"Upgrade {upgrade.name} has begun another run", "See `agentctl why`.")
         annotations = {REQUESTS_ANNOTATION: msgspec.json.encode(requests).decode()}
         if fields.keys() & {"retry", "rollback"}:

@@ -9,7 +9,8 @@ from agent.cli.cluster.access import START_AN_AGENT, connect
 from agent.cli.cluster.hostrows import failure_lines
 from agent.cli.cluster.judgement import Standing, is_valid
 from agent.cli.cluster.reading import judged
-from agent.cli.output import FAILED, labelled, now, say, say_json, suggested, wait_rows
+from agent.cli.output import FAILED, json_about, labelled, now, say, say_json, suggested, wait_rows
+from agent.cli.suggestions import for_upgrade
 
 _UNKNOWN_REMEDY = "Check that it is on, and run `agentctl status` there."
 _UNATTENDED_REMEDY = "See the log of the coordinator's agent, which `agentctl status --cluster` names."
@@ -25,7 +26,7 @@ def why(args: argparse.Namespace) -> int:
         say_json(
             {
                 "coordinatorProblem": found.unled,
-                "upgrades": list(map(_as_json, waiting)),
+                "upgrades": [json_about(each.upgrade.name, _as_json(each)) for each in waiting],
                 "unknown": {row.name: row.message for row in found.unknown},
             }
         )
@@ -35,13 +36,14 @@ def why(args: argparse.Namespace) -> int:
         for row in found.unknown:
             say(f"{row.name} is Unknown: {row.message}. {_UNKNOWN_REMEDY}", colour="red")
         for each in waiting:
-            say(*_lines(each, found.hosts))
+            say(*(for_upgrade(each.upgrade.name, line) for line in _lines(each, found.hosts)))
             if not (each.attended or found.unled):
                 say(_UNATTENDED_REMEDY)
         if not waiting:
             say("Nothing waits: " + ("every run is Complete." if found.upgrades else "there is no Upgrade."))
-        upgrades = (each.upgrade for each in found.upgrades)
-        say(*(f"warning: {each.name}: {text}" for each in upgrades for text in each.status.warnings))
+        for upgrade in (each.upgrade for each in found.upgrades):
+            warnings = (for_upgrade(upgrade.name, text) for text in upgrade.status.warnings)
+            say(*(f"warning: {upgrade.name}: {text}" for text in warnings))
     return FAILED if found.unled or found.unknown or any(map(_left_alone, waiting)) else 0
 
 

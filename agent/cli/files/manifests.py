@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from agent.api import constraints
+from agent.api.emptyhosts import LAST_APPLIED_ANNOTATION, faults_as_written
 from agent.api.errors import BadInput
 from agent.api.kinds import AUTOPILOT_PLAN, UPDATE_CONFIG, UPGRADE, Kind
 from agent.api.meta import API_VERSION, GROUP, Data, Json, Metadata, Object, to_json
 from agent.api.requests import EDITOR_ANNOTATION, REQUESTER_ANNOTATION, REQUESTS_ANNOTATION
 from agent.api.units import some
 from agent.api.upgrade import Upgrade, UpgradeSpec
-from agent.api.validation import EMPTY_HOSTS, checked, text_fault
+from agent.api.validation import checked, text_fault
 from agent.cli.output import suggested
 from agent.formats.documents import convert, load_written, nearest, read_stream, read_text, refusal
 from agent.formats.documents import dump_yaml as dump_yaml
@@ -26,7 +27,7 @@ _STORED_METADATA = (
     *("managedFields", "namespace", "ownerReferences", "resourceVersion", "selfLink", "uid"),
 )
 _STORED_ANNOTATIONS = (
-    "kubectl.kubernetes.io/last-applied-configuration",
+    LAST_APPLIED_ANNOTATION,
     REQUESTS_ANNOTATION,
     EDITOR_ANNOTATION,
     REQUESTER_ANNOTATION,
@@ -168,12 +169,7 @@ def _envelope_faults(found: _Manifest) -> Iterator[str]:
 
 def _ambiguities(spec: Json) -> Iterator[str]:
     """Faults that show only in how the spec was written."""
-    # Most likely the last entry was commented out. To read the null as absent would select every host.
-    if "hosts" in spec and spec["hosts"] is None:
-        yield EMPTY_HOSTS
-    selector = (spec.get("hosts") or {}).get("selector")
-    if selector and all(value is None for value in selector.values()):
-        yield "spec.hosts.selector has nothing left in it: give it a label, or write {} for every host"
+    yield from faults_as_written(spec)
     for at, directory in enumerate(spec.get("directories") or ()):
         mode = directory.get("mode")
         # Kubernetes writes modes in decimal, so 504 may well be 0770. 750 is too large to be one of those.

@@ -22,9 +22,11 @@ class Reply(msgspec.Struct, frozen=True):
     message: str
     refused: bool = False
     remedy: str = ""
+    # The host is on its last good version, so nothing was begun.
+    already_there: bool = False
 
 
-def roll_back() -> str:
+def roll_back() -> Reply:
     """Returns what the daemon has begun, once that is in its journal. Raises its reason if it refuses."""
     closed = AgentError(f"{paths.SOCKET} is closed to this user", "Run it as root.")
     look = "Run `agentctl status` to see whether it has begun."
@@ -42,7 +44,7 @@ def roll_back() -> str:
         raise AgentError(f"k0s-agent gave no answer on {paths.SOCKET}", look) from None
     if reply.refused:
         raise AgentError(reply.message, reply.remedy)
-    return reply.message
+    return reply
 
 
 def _ask() -> bytes:

@@ -9,17 +9,18 @@ import pytest
 from agent.api.errors import AgentError
 from agent.api.host import State
 from agent.api.requests import REQUESTS_ANNOTATION
-from agent.cli.cluster import rollback
-from agent.cli.host import status
+from agent.cli.host import rollback, status
 from agent.host.local import client
 
 OLD, NEW = "v1.33.4+k0s.0", "v1.34.3+k0s.0"
 BACK = {"id": 2, "rollback": True, "hosts": ["w1"], "version": OLD}
+GOOD = {"lastGood": {"version": OLD}}
+AHEAD = {"spec": GOOD, "version": NEW, "kept": {"version": OLD}}
 
 
 @pytest.fixture
 def api(api):
-    api.host("w1", version=NEW, kept={"version": OLD})
+    api.host("w1", **AHEAD)
     api.upgrade("Complete")
     return api
 
@@ -58,7 +59,6 @@ def test_another_hosts_rollback_is_no_success(api, agentctl):
 @pytest.mark.parametrize(
     ("words", "exit_status", "said"),
     [
-        ("c1", 1, "nothing to go back to"),
         ("w2", 1, "etcd has migrated"),
         ("w9", 2, "The closest"),
         ("", 2, "either HOST or --local"),
@@ -67,7 +67,7 @@ def test_another_hosts_rollback_is_no_success(api, agentctl):
     ],
 )
 def test_it_refuses_early_with_the_reason(api, agentctl, words, exit_status, said):
-    api.host("w2", version=NEW, kept={"version": OLD, "danger": "etcd has migrated"})
+    api.host("w2", spec=GOOD, version=NEW, kept={"version": OLD, "danger": "etcd has migrated"})
 
     done = agentctl("rollback", *words.split())
 
@@ -76,7 +76,7 @@ def test_it_refuses_early_with_the_reason(api, agentctl, words, exit_status, sai
 
 
 def test_a_controller_does_not_go_back_under_a_newer_kubelet(api, agentctl):
-    api.host("c1", version=NEW, kept={"version": OLD})
+    api.host("c1", **AHEAD)
     api.put("nodes", "w1", {"status": {"nodeInfo": {"kubeletVersion": "v1.34.3+k0s"}}})
 
     done = agentctl("rollback", "c1")
@@ -86,7 +86,7 @@ def test_a_controller_does_not_go_back_under_a_newer_kubelet(api, agentctl):
 
 @pytest.mark.parametrize("begun", [False, True])
 def test_it_does_not_displace_another_hosts_rollback(api, agentctl, begun):
-    api.host("w2", version=NEW, kept={"version": OLD})
+    api.host("w2", **AHEAD)
     agentctl("rollback", "w1", "--no-wait")
     if begun:
         api.status("Rolling", run=BACK)
@@ -132,11 +132,11 @@ def test_status_and_history_show_stops_rollbacks_and_the_kept_version(api, agent
 @pytest.fixture
 def daemon(monkeypatch):
     """It answers each look with the next of `seen`, and then with the last for ever."""
-    daemon = SimpleNamespace(seen=[], asked=0, clock=0)
+    daemon = SimpleNamespace(seen=[], asked=0, clock=0, already_there=False)
 
     def roll_back():
         daemon.asked += 1
-        return f"going back to {OLD}"
+        return client.Reply(f"going back to {OLD}", already_there=daemon.already_there)
 
     def sleep(_):
         daemon.clock += 10
@@ -201,3 +201,40 @@ def test_all_asks_first_and_then_for_every_host(api, agentctl, monkeypatch):
 
     assert agentctl("rollback", "--all", "--yes", "--no-wait").status == 0
     assert requests(api) == {"run": 1, "rollback": "*"}
+
+
+def test_a_host_that_has_rolled_itself_back_goes_no_further(api, agentctl):
+    api.host("w1", "RolledBack", spec=GOOD, version=OLD, kept={"version": "v1.32.9+k0s.0"})
+    api.upgrade("Halted")
+
+    for words in ("w1", "--all"):
+        done = agentctl("rollback", words)
+
+        assert (done.status, api.writes) == (0, []) and "Nothing was rolled back" in done.out
+
+
+def test_a_host_goes_past_its_previous_binary_to_its_last_good_version(api, agentctl):
+    api.host("w1", **AHEAD | {"kept": {"version": "v1.34.1+k0s.0"}, "alsoKept": {"version": OLD}})
+
+    assert f"takes w1 back to {OLD}" in agentctl("rollback", "w1", "--no-wait").out
+
+
+def test_a_host_in_its_turn_is_not_said_to_be_on_its_last_good_version(api, agentctl):
+    api.host("w1", "Switching", spec=GOOD, version=OLD)
+
+    done = agentctl("rollback", "w1")
+
+    assert (done.status, api.writes) == (1, []) and "w1 is Switching" in done.err
+
+
+def test_rolling_all_back_before_the_first_turn_stops_the_run(api, agentctl):
+    api.host("w1", spec=GOOD, version=OLD)
+    api.upgrade("Preparing")
+
+    assert (agentctl("rollback", "--all").status, requests(api)) == (0, {"run": 1, "abort": True})
+
+
+def test_a_local_rollback_of_a_host_that_is_there_already_succeeds(daemon, agentctl):
+    daemon.seen, daemon.already_there = [seen(State.IDLE)], True
+
+    assert agentctl("rollback", "--local", "--yes").status == 0

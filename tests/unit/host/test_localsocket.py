@@ -50,7 +50,7 @@ def report():
 def test_a_client_that_says_nothing_gets_the_report_and_holds_up_nobody(replies):
     with connect(), connect():
         assert report() == REPORT
-        assert roll_back() == "Going back."
+        assert roll_back().message == "Going back."
 
 
 def test_a_refusal_is_raised_with_its_remedy(replies):

@@ -1,0 +1,128 @@
+"""`agentctl rollback HOST` and `rollback --all`: a request for the coordinator to take hosts back."""
+
+import argparse
+from collections import defaultdict
+
+from agent.api.errors import AgentError
+from agent.api.requests import ALL_HOSTS, requests_for
+from agent.api.units import some
+from agent.api.upgrade import Upgrade
+from agent.cli.cluster import steer
+from agent.cli.cluster.access import Cluster, connect, named
+from agent.cli.cluster.consent import MOST_HOSTS_NAMED, confirm_on, will_ask
+from agent.cli.cluster.follow import follow
+from agent.cli.cluster.survey import survey
+from agent.cli.output import answer, note, suggested
+from agent.rollout.cluster.snapshot import Member, Snapshot
+from agent.rollout.forecast.preview import refused_return
+from agent.rollout.intent.goal import Goal
+from agent.rollout.intent.lastgood import way_back, way_back_for_all
+
+_WITHOUT_AN_UPGRADE = "To go back without one, run `agentctl upgrade` with the version to go back to."
+
+
+def roll_back_all(args: argparse.Namespace) -> int:
+    with connect(args) as cluster:
+        snapshot, _ = survey(cluster, workloads=False)
+        candidates = _with_a_version(cluster.upgrades(args.upgrade))
+        upgrade = steer.the_one(candidates, args.upgrade, "sets a version", _WITHOUT_AN_UPGRADE)
+        goal = Goal.of(upgrade, snapshot)
+        versions = way_back_for_all(goal, snapshot)
+        if not (versions or goal.invalid):
+            return _none_is_ahead(cluster, args, goal, snapshot)
+        if refusal := refused_return(upgrade, ALL_HOSTS, snapshot):
+            raise AgentError(refusal)
+        _confirm(cluster, args, versions, snapshot)
+        return _ask(cluster, args, upgrade, ALL_HOSTS, "every host back to its last good version")
+
+
+def roll_back_host(args: argparse.Namespace) -> int:
+    with connect(args) as cluster:
+        snapshot, _ = survey(cluster, workloads=False)
+        member = snapshot.members[named(list(snapshot.hosts.values()), args.host, "Host").name]
+        upgrades = _with_a_version(cluster.upgrades(args.upgrade))
+        version = way_back(member)
+        if version is None:
+            return _host_is_not_ahead(args, member, upgrades)
+        candidates = _that_brought(member, upgrades)
+        upgrade = steer.the_one(candidates, args.upgrade, "sets a version", _WITHOUT_AN_UPGRADE)
+        if refusal := refused_return(upgrade, member.name, snapshot):
+            raise AgentError(refusal)
+        _confirm(cluster, args, {member.name: version}, snapshot)
+        return _ask(cluster, args, upgrade, member.name, f"{member.name} back to {version}")
+
+
+def _with_a_version(upgrades: list[Upgrade]) -> list[Upgrade]:
+    return [each for each in upgrades if each.status.run and each.target]
+
+
+def _that_brought(member: Member, upgrades: list[Upgrade]) -> list[Upgrade]:
+    """The Upgrades that ask for what the host runs, or else all of them."""
+    running = member.status.version.removeprefix("v")
+    return [each for each in upgrades if each.target.removeprefix("v") == running] or upgrades
+
+
+def _refuse_unless_settled(member: Member) -> None:
+    """Only a host that is seen at rest is known to be on its last good version."""
+    status = member.status
+    if status.unknown or not status.version:
+        raise AgentError(f"no k0s is seen running on {member.name}", "Run `agentctl rollback --local` there.")
+    if status.phase.in_flight:
+        raise AgentError(
+            f"{member.name} is {status.phase}, so its version may be about to change",
+            "Ask again when its turn has ended, or run `agentctl rollback --local` there.",
+        )
+
+
+def _host_is_not_ahead(args: argparse.Namespace, member: Member, upgrades: list[Upgrade]) -> int:
+    _refuse_unless_settled(member)
+    for upgrade in upgrades:
+        if steer.unfinished(upgrade) and member.name in upgrade.status.behind:
+            skip = suggested("agentctl", "skip", member.name, "--upgrade", upgrade.name)
+            note(f"warning: Upgrade {upgrade.name} has yet to reach {member.name}. To stop that, run {skip}.")
+    message = f"{member.name} runs {member.status.version}, and is not ahead of its last good version."
+    return _left_alone(args, message, host=member.name)
+
+
+def _none_is_ahead(cluster: Cluster, args: argparse.Namespace, goal: Goal, snapshot: Snapshot) -> int:
+    """A rollback ends the run under way, which would otherwise take the hosts forward a moment later."""
+    run = goal.upgrade.status.run
+    if steer.to_be_steered(goal.upgrade) and not (run and run.rollback):
+        steer.request(cluster, goal.upgrade, abort=True)
+        note(steer.announce(cluster, args, goal.upgrade, "will halt, so that no host goes forward."))
+    for name in goal.selection.hosts:
+        if snapshot.members[name].status.phase.in_flight:
+            _refuse_unless_settled(snapshot.members[name])
+    return _left_alone(args, "No host is ahead of its last good version.", upgrade=goal.name)
+
+
+def _left_alone(args: argparse.Namespace, message: str, **subject: str) -> int:
+    message += " Nothing was rolled back."
+    answer(args.json, {"request": "rollback", **subject, "changed": False, "message": message}, message)
+    return 0
+
+
+def _confirm(
+    cluster: Cluster, args: argparse.Namespace, versions: dict[str, str], snapshot: Snapshot
+) -> None:
+    if not will_ask(args):
+        return
+    hosts = defaultdict(list)
+    for name, version in versions.items():
+        hosts[version].append(name)
+    kept = (snapshot.members[name].status.kept_of(version) for name, version in versions.items())
+    confirm_on(
+        cluster,
+        *(f"Back to {version}: {some(names, MOST_HOSTS_NAMED)}." for version, names in hosts.items()),
+        *dict.fromkeys(f"Going back, {each.caveat}." for each in kept if each and each.caveat),
+        "Each is drained and restarted in turn, workers first, whatever windows and gates say.",
+    )
+
+
+def _ask(cluster: Cluster, args: argparse.Namespace, upgrade: Upgrade, host: str, what: str) -> int:
+    stored = steer.request(cluster, upgrade, rollback=host)
+    effect = f"will be followed by one that takes {what}."
+    if args.no_wait:
+        return steer.done(cluster, args, upgrade, effect, **({} if host == ALL_HOSTS else {"host": host}))
+    steer.announce(cluster, args, upgrade, effect)
+    return follow(cluster, [stored], args.json, after_run=requests_for(upgrade).run, back=host)

@@ -1,0 +1,64 @@
+"""`agentctl rollback --local`: asks this host's daemon to go back to the last good version."""
+
+import argparse
+import time
+
+from agent.api.errors import AgentError
+from agent.api.host import State
+from agent.api.units import spoken
+from agent.cli.cluster.progress import Lines, progress_stream
+from agent.cli.host import status
+from agent.cli.output import FAILED, confirm, labelled, note, now, say, say_json
+from agent.host.local import client
+
+POLL = 0.5
+# The daemon's own deadlines end a rollback. This only covers a daemon that has gone and stays away.
+DAEMON_PATIENCE = 120.0
+
+
+def roll_back_here(args: argparse.Namespace) -> int:
+    if not args.yes:
+        _confirm(status.look())
+    reply = client.roll_back()
+    (note if args.json else say)(reply.message)
+    follows = not (args.no_wait or reply.already_there)
+    try:
+        summary = _to_the_end(Lines(progress_stream(args.json))) if follows else status.look()
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt("stopped following. The rollback goes on: see `agentctl status`.") from None
+    ok = not follows or summary.phase is State.ROLLED_BACK
+    if args.json:
+        say_json({"request": "rollback", **status.as_json(summary), "ok": ok})
+    elif follows:
+        say(*labelled(status.screen(summary, now())))
+    return 0 if ok else FAILED
+
+
+def _confirm(summary: status.Summary) -> None:
+    kept = filter(None, (summary.kept, summary.also_kept))
+    confirm(
+        f"Host: {summary.name}",
+        "Unless this host is on its last good version already, this restarts k0s here at once,",
+        "with no drain, and whatever other hosts are down.",
+        *(f"Going back to {each.version}, {each.caveat}." for each in kept if each.caveat),
+        "While the cluster's API answers, `agentctl rollback HOST` is safer: it drains first.",
+        question=f"Roll {summary.name} back?",
+        otherwise="nothing was rolled back",
+    )
+
+
+def _to_the_end(shown: Lines) -> status.Summary:
+    heard = time.monotonic()
+    while True:
+        summary = status.look()
+        if summary.daemon == "up":
+            heard = time.monotonic()
+            if summary.phase is not State.ROLLING_BACK:
+                return summary
+            shown.show(summary.wait.reason if summary.wait else summary.message, ())
+        elif time.monotonic() - heard >= DAEMON_PATIENCE:
+            raise AgentError(
+                f"k0s-agent has not answered for {spoken(DAEMON_PATIENCE)}: {summary.daemon_problem}",
+                f"The rollback is in its journal, and goes on when it starts. {summary.daemon_remedy}",
+            )
+        time.sleep(POLL)
