@@ -37,7 +37,6 @@ _LEASE_SLACK = 15
 class Cluster:
     def __init__(self, kubeconfig: Path, *more: Path, context: str = "") -> None:
         self.kubeconfig = kubeconfig
-        self._context = context
         # This host's own API servers must not answer for another cluster.
         self._saved = () if context else saved_endpoints()
         self._published: tuple[str, ...] = ()
@@ -48,7 +47,7 @@ class Cluster:
     def described(self) -> str:
         """Every k0s calls its own context "Default", so the server is named too."""
         config = self.source()
-        return f"{self._context} at {config.server}" if self._context else config.server
+        return f"{config.context} at {config.server}" if config.context else config.server
 
     def hosts(self) -> list[Host]:
         hosts = self._list(HOST, NAMESPACE)
