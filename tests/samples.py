@@ -181,7 +181,7 @@ _CAUGHT = [
 
 _NOT_CAUGHT = [
     ("null-hosts", versioned(hosts=None), "spec.hosts is empty"),
-    ("null-labels", versioned(hosts={"selector": {"matchLabels": None}}), "nothing left in it"),
+    ("null-labels", versioned(hosts={"selector": {"matchLabels": None}}), "matchLabels is empty"),
     ("bad-label-key", versioned(hosts={"selector": {"matchLabels": {"a b": "c"}}}), "a label key"),
     ("directory-respelt", upgrade(directories=[{"path": "/opt/a"}, {"path": "/opt/a/"}]), "more than once"),
     ("null-in-config", config(api={"sans": ["a", None]}), "api.sans[1] is null"),

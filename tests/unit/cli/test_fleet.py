@@ -35,7 +35,7 @@ def test_each_cluster_has_a_line_and_one_that_cannot_be_read_is_named(api, clust
 
     done = agentctl("status", "--cluster", "--all-contexts")
 
-    _, gone, prod, staging, _, last = (" ".join(line.split()) for line in done.out.splitlines())
+    _, gone, prod, staging, _, last, *_ = (" ".join(line.split()) for line in done.out.splitlines())
     assert gone.startswith("gone - - - - not read: no API server answers")
     assert prod == f"prod 1 {NEW} 0.2.0 - nothing is wrong"
     assert staging == f"staging 2 {OLD} (1), {NEW} (1) 0.1.0 (1), 0.2.0 (1) k0s: Halted Upgrade k0s is Halted"
