@@ -86,6 +86,8 @@ class Upkeep(Data):
     reboot_needed: str | None = None
     # The worker profile of its kubelet.
     profile: str = ""
+    # Why nothing on the host would ever ask for a reboot. None if something would, or if that is not known yet.
+    no_reboot_signal: str | None = None
 
 
 class RestartStep(Data):
@@ -244,6 +246,10 @@ class Result(StrEnum):
     FAIL = "Fail"
 
 
+# The name of the deferred check by which a host says that a package manager or an inhibitor holds its reboot.
+REBOOT_BLOCKERS = "reboot-blockers"
+
+
 class Finding(Data):
     """What one preflight check found."""
 
@@ -269,7 +275,7 @@ class StepStatus(Data):
 class Outcome(StrEnum):
     ACCEPTED = "Accepted"
     SUCCEEDED = "Succeeded"
-    # The last preflight failed. k0s was not touched, and the host may have another turn.
+    # The last preflight failed, or the reboot was put off. No harm was done, and the host may have another turn.
     REFUSED = "Refused"
     # k0s was not touched, but the run must halt.
     FAILED = "Failed"
@@ -286,6 +292,13 @@ class OrderStatus(Data):
     log: tuple[str, ...] = ()
     # With Failed: the host was stranded on the new k0s, and mended there. It may never have been heard saying so.
     was_stranded: bool = False
+    # With Refused: the reboot has to wait for a package manager or an inhibitor, which is no fault of the host.
+    postponed: bool = False
+
+    @property
+    def counts_as_refusal(self) -> bool:
+        """Whether this is one of the refusals of which two in a row halt a run."""
+        return self.outcome is Outcome.REFUSED and not self.postponed
 
 
 class Turn(Data):

@@ -86,6 +86,7 @@ class HostLoop(Loop):
         unreadable = self._read_journal()
         attempt, asked = (memory.unsaved or self.journal).attempt, self.local_rollback.take()
         self.monitor.in_turn = attempt is not None
+        self.monitor.name_before_boot = attempt.install.name if attempt and attempt.has_booted else None
         if attempt and attempt.proven and attempt.incoming and attempt.staged:
             self.monitor.proven = None if attempt.going_back else (attempt.incoming, attempt.staged)
         k0s = self.monitor.latest(memory.look, quick=bool(attempt and attempt.leg in (Leg.STOP, Leg.START)))

@@ -18,7 +18,6 @@ from agent.host.act.hooks import run_hooks
 from agent.host.act.jobs import Line, kill_tree
 from agent.host.act.stage import stage
 from agent.host.act.stage.kept import stage_kept
-from agent.host.init.boot import ask_for_reboot
 from agent.host.k0s.commands import components
 from agent.host.k0s.install import find_install
 from agent.host.state import tasks
@@ -69,7 +68,9 @@ def perform(task: tasks.Task) -> object:
 
             return read_releases(task.url, task.config)
         case tasks.Reboot():
-            return ask_for_reboot(task.settings, task.init)
+            from agent.host.checks.beforereboot import reboot_if_safe
+
+            return reboot_if_safe(task.attempt, task.endpoints)
         case tasks.ReadExpiries():
             from agent.host.observe.certificates import expiries, issued
 

@@ -8,15 +8,16 @@ from agent.api.upgrade import SystemImages
 from agent.host.act.jobs import Job
 from agent.host.act.stage import Bundle, Staged
 from agent.host.state import tasks
-from agent.host.state.journal import Before
+from agent.host.state.journal import Before, PutOff
 from agent.host.state.observation import Child
 from agent.host.state.preflight import Preflight
 from agent.host.state.switch import WayBack
 
 # What each task gives.
-_RESULTS: dict[type, type] = {
+_RESULTS: dict[type, Any] = {
     **dict.fromkeys((tasks.Stage, tasks.StageKept), Staged),
-    **dict.fromkeys((tasks.Snapshot, tasks.Hooks, tasks.RestoreBackup, tasks.Reboot), str),
+    **dict.fromkeys((tasks.Snapshot, tasks.Hooks, tasks.RestoreBackup), str),
+    tasks.Reboot: str | PutOff,
     tasks.FetchBundle: Bundle,
     tasks.ImportBundles: bool,
     tasks.ListImages: SystemImages,

@@ -54,7 +54,8 @@ def _answer_order(draft: Draft, host: Host) -> bool:
         switching.begin(draft, order, ready.step, k0s.install, staged)
     elif answer in (Answer.BEGIN, Answer.REFUSE):
         draft.record(records.refused(draft.journal, order, wait.reason if wait else "it has no such step"))
-    return answer is Answer.ACCEPT
+    # The coordinator withdraws an order that is not accepted, once it sees that the reboot is blocked.
+    return answer is Answer.ACCEPT and not draft.seen.files.reboot_blockers
 
 
 def _conclude(draft: Draft, accepting: bool) -> Decision:

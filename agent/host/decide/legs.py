@@ -11,11 +11,13 @@ from agent.api.profiles import profiles_in
 from agent.api.units import some, spoken
 from agent.api.waits import Code
 from agent.host.decide import hooklegs, verdict
-from agent.host.decide.moves import enter, files_may_tell, give_up, no_way_back, strand
-from agent.host.state.journal import EARLY_LEGS, HOOK_POINTS, Attempt, Before, Leg
-from agent.host.state.switch import BY_ITSELF, Effect, Facts, Hold, Move, Trial
+from agent.host.decide.moves import enter, files_may_tell, give_up, no_way_back, strand, without_reboot
+from agent.host.state.journal import EARLY_LEGS, HOOK_POINTS, Attempt, Before, Leg, PutOff
+from agent.host.state.switch import AFTER_THE_BLOCKERS, BY_ITSELF, Effect, Facts, Hold, Move, Trial
 
 CHECK_TIMEOUT = 120
+# How long a drained host keeps its slot for a package manager or an inhibitor, such as one that a hook started.
+BLOCKER_PATIENCE = 60
 SNAPSHOT_TIMEOUT = 1800
 RESTORE_TIMEOUT = 1800
 SHUTDOWN_TIMEOUT = 1800
@@ -64,7 +66,7 @@ def _on_its_leg(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
 def _rebooted(attempt: Attempt, facts: Facts) -> Move:
     attempt = replace(attempt, boot=facts.boot, boots=attempt.boots + 1, starts=0, incoming=None)
     # Whatever caused it, it is the reboot that was due.
-    attempt = replace(attempt, rebooted=attempt.reboot is not None)
+    attempt = replace(attempt, rebooted=attempt.reboot is not None, put_off=None)
     if attempt.leg is Leg.STRANDED:
         return Move(enter(attempt, Leg.STRANDED, facts))
     if attempt.leg in EARLY_LEGS or (not attempt.going_back and facts.old_files and not facts.new_files):
@@ -81,6 +83,8 @@ def _check(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     result, deadline = facts.result, attempt.leg_began + CHECK_TIMEOUT
     if facts.released:
         return Move(attempt, outcome=Outcome.REFUSED, message="its slot was released")
+    if facts.reboot_blockers:
+        return _blocked_before_check(attempt, facts)
     if isinstance(result, Before) and facts.now < deadline:
         backs_up = result.migrates or attempt.step.backs_up(result.components.k0s)
         leg = Leg.SNAPSHOT if backs_up and not attempt.backup else Leg.STOP
@@ -90,6 +94,14 @@ def _check(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
         return Move(attempt, outcome=Outcome.REFUSED, message=message)
     hold = Hold(Code.CHECKING, "running the last preflight before the switch", BY_ITSELF, deadline)
     return Move(attempt, effect=Effect.CHECK, hold=hold)
+
+
+def _blocked_before_check(attempt: Attempt, facts: Facts) -> Move:
+    put_off, deadline = PutOff.because_of(facts.reboot_blockers), attempt.leg_began + BLOCKER_PATIENCE
+    # A preflight that has ended already would be out of date by the end of the wait.
+    if facts.now >= deadline or facts.result is not None:
+        return without_reboot(attempt, put_off)
+    return Move(attempt, hold=Hold(Code.REBOOT_BLOCKED, put_off.reason, AFTER_THE_BLOCKERS, deadline))
 
 
 def _snapshot(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
@@ -116,6 +128,8 @@ def _stop(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     if untouched and (facts.released or facts.now >= attempt.leg_began + CHECK_TIMEOUT):
         message = "the agent was away before anything was changed"
         return Move(attempt, outcome=Outcome.REFUSED, message=message)
+    if untouched and facts.reboot_blockers:
+        return without_reboot(attempt, PutOff.because_of(facts.reboot_blockers))
     if facts.tampered:
         return strand(attempt, facts, facts.tampered)
     placed = facts.old_files if back else facts.new_files
@@ -164,6 +178,11 @@ def _awaiting_old_profile(attempt: Attempt, facts: Facts) -> Hold | None:
 def _reboot(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     """It is left by the next boot. If none comes, k0s is made to run and is judged as it is."""
     deadline = attempt.leg_began + attempt.health_timeout
+    if isinstance(facts.result, PutOff):
+        if facts.process is not None and facts.process == attempt.outgoing:
+            return without_reboot(attempt, facts.result)
+        # k0s has been stopped for its new files, and must not stay down for as long as the obstacle lasts.
+        return Move(enter(replace(attempt, put_off=facts.result), Leg.START, facts))
     if isinstance(facts.result, AgentError):
         failure = facts.result.cause
     elif facts.now >= deadline:

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from agent.api.host import Outcome
-from agent.host.state.journal import EARLY_LEGS, Attempt, Before, Leg
+from agent.host.state.journal import EARLY_LEGS, Attempt, Before, Leg, PutOff
 from agent.host.state.switch import Effect, Facts, Move
 from agent.releases.version import Minor
 
@@ -58,7 +58,7 @@ MOVES: dict[str, dict[str, str]] = {
         Leg.STOP: "it has booted",
         Leg.START: "it does not go down",
         **dict.fromkeys((Leg.BEFORE_ROLLBACK, STOP_NEW), BY_HAND),
-        Outcome.REFUSED: REBOOT,
+        Outcome.REFUSED: "no longer safe",
     },
     Leg.START: {Leg.VERIFY: "", **_TRIAL},
     Leg.VERIFY: {Leg.AFTER_SWITCH: "healthy", Leg.PROBATION: "healthy", **_VERDICT, **_TRIAL},
@@ -96,6 +96,12 @@ def allowed(attempt: Attempt, move: Move, facts: Facts) -> Move:
 
 def enter(attempt: Attempt, leg: Leg, facts: Facts) -> Attempt:
     return replace(attempt, leg=leg, leg_began=facts.now)
+
+
+def without_reboot(attempt: Attempt, put_off: PutOff) -> Move:
+    """End the turn with its reboot still due, so that the host is given another."""
+    message = f"its reboot was put off: {put_off.reason}"
+    return Move(replace(attempt, put_off=put_off), outcome=Outcome.REFUSED, message=message)
 
 
 def turned_back(attempt: Attempt, facts: Facts, cause: str) -> Attempt:

@@ -6,7 +6,8 @@ Nothing here is journalled. k0s sees nothing of it but whole image bundles, so a
 from msgspec.structs import replace
 
 from agent.api.errors import AgentError
-from agent.api.host import Finding, HostSpec, Result, State, StepStatus
+from agent.api.host import REBOOT_BLOCKERS, Finding, HostSpec, Result, State, StepStatus
+from agent.api.units import some
 from agent.api.waits import Code, Wait
 from agent.host.decide import staging
 from agent.host.decide.draft import Draft
@@ -14,6 +15,7 @@ from agent.host.state import tasks
 from agent.host.state.memory import Preparation
 from agent.host.state.observation import Child, Running
 from agent.host.state.preflight import Preflight, Subject
+from agent.host.state.switch import AFTER_THE_BLOCKERS
 from agent.releases.version import Minor
 
 CAPABILITIES = (
@@ -26,6 +28,7 @@ CAPABILITIES = (
     "kept",
     "profiles",
     "reboot",
+    "release-list",
     "restart",
     "spares",
 )
@@ -34,6 +37,8 @@ CHILD = "preflight"
 # Seconds between preflights while all is well.
 RECHECK = 60
 CHECK_TIMEOUT = 120
+# Seconds between looks for package managers and inhibitors, while a reboot is due.
+BLOCKERS_EVERY = 2
 
 
 def advance(
@@ -53,6 +58,7 @@ def advance(
     if files.missing:
         return replace(unchecked, staging=files)
     now = replace(was, step=step, staging=files, satisfied=satisfied)
+    now = replace(now, reboot_blockers=draft.seen.files.reboot_blockers)
     if satisfied and (switched or not step.config):
         return replace(now, findings=was.findings if switched and was.findings else ())
     staged = files.staged(step.version) if step.version != running.version else None
@@ -63,7 +69,7 @@ def advance(
     subject = Subject(running.install, version, staged, step.config, spec.endpoints, later, ahead, reboot)
     subject = replace(subject, backup=step.backs_up(running.version))
     now = _check(draft, now, subject, (subject, running.process, spec.control_plane), spec)
-    draft.within(now.due - draft.now)
+    draft.within(min(now.due - draft.now, BLOCKERS_EVERY if reboot else RECHECK))
     return now
 
 
@@ -121,8 +127,16 @@ def report(preparation: Preparation) -> StepStatus:
         sha256=staged.sha256 if staged else "",
         kubernetes=staged.components.kubernetes if staged else "",
         fault=preparation.staging.fault,
-        checks=preparation.findings or (),
+        checks=(*_blocked_reboot(preparation), *(preparation.findings or ())),
     )
+
+
+def _blocked_reboot(preparation: Preparation) -> tuple[Finding, ...]:
+    """A deferred check keeps this host from a slot, and so from its drain, while other hosts go ahead."""
+    if not preparation.reboot_blockers:
+        return ()
+    reason = f"the reboot waits, because {some(preparation.reboot_blockers)}"
+    return (Finding(REBOOT_BLOCKERS, Result.DEFERRED, reason, AFTER_THE_BLOCKERS),)
 
 
 def state(preparation: Preparation, download: Child | None) -> tuple[State, Wait | None]:
@@ -140,6 +154,8 @@ def state(preparation: Preparation, download: Child | None) -> tuple[State, Wait
         more = f" (and {', '.join(each.name for each in failed[1:])})" if failed[1:] else ""
         reason = f"{failed[0].name}: {failed[0].finding}{more}"
         return State.BLOCKED, Wait(Code.CHECK_FAILED, reason, failed[0].remedy)
+    for blocked in _blocked_reboot(preparation):
+        return State.PREPARED, Wait(Code.REBOOT_BLOCKED, blocked.finding, blocked.remedy)
     reason = f"ready for {preparation.step.purpose}, and waiting for its turn"
     remedy = "None needed. `agentctl why` shows what the run waits for."
     return State.PREPARED, Wait(Code.TURN, reason, remedy)

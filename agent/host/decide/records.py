@@ -55,7 +55,8 @@ def moved(journal: Journal, move: Move) -> Journal:
         return replace(ended, undone=Undone(move.message, journal.undone.run if journal.undone else None))
     outcome = OrderStatus(journal.order_id, move.outcome, attempt.step.hash, move.message, attempt.log)
     mended = move.outcome is Outcome.FAILED and attempt.leg is Leg.STRANDED
-    return replace(ended, outcome=replace(outcome, was_stranded=mended))
+    postponed = move.outcome is Outcome.REFUSED and attempt.put_off is not None and attempt.put_off.blocked
+    return replace(ended, outcome=replace(outcome, was_stranded=mended, postponed=postponed))
 
 
 def with_turn(journal: Journal, move: Move, now: datetime) -> Journal:

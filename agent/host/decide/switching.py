@@ -101,7 +101,7 @@ def _task(draft: Draft, effect: Effect, attempt: Attempt) -> tasks.Task | None:
         case Effect.RESTORE_BACKUP:
             return tasks.RestoreBackup(attempt.install, attempt.backup)
         case Effect.REBOOT if attempt.reboot:
-            return tasks.Reboot(attempt.reboot, attempt.install.init)
+            return tasks.Reboot(attempt, draft.seen.cluster.endpoints)
         case Effect.HOOKS:
             return hooklegs.task(draft.seen, attempt)
     return None

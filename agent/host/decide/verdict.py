@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from agent.api.host import Outcome
 from agent.api.units import spoken
 from agent.api.waits import Code
-from agent.host.decide.moves import enter, give_up
+from agent.host.decide.moves import enter, give_up, without_reboot
 from agent.host.state.journal import Attempt, Leg
 from agent.host.state.switch import BY_ITSELF, Facts, Hold, Move, Trial
 from agent.releases.containerd import lost_containers
@@ -113,7 +113,7 @@ def _unhealthy(attempt: Attempt, trial: Trial, facts: Facts, problem: str, last_
         reason = "no API server answers, and no worker can start without one"
         remedy = f"Fix the API. At the deadline the host {then}."
         return Move(attempt, trial, hold=Hold(Code.NO_API, reason, remedy, deadline))
-    remedy = f"None needed: at the deadline the host {then}."
+    remedy = facts.remedy or f"None needed: at the deadline the host {then}."
     return Move(attempt, trial, hold=Hold(Code.VERIFYING, problem, remedy, deadline))
 
 
@@ -174,6 +174,8 @@ def _healthy(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
             # A script's failure is no reason to restart a healthy k0s, but the next host must not follow.
             message = f"{_subject(attempt)} is healthy and stays, but {attempt.hook_failures[0]}"
             return Move(attempt, outcome=Outcome.FAILED, message=message)
+        if attempt.put_off:
+            return without_reboot(attempt, attempt.put_off)
         return Move(attempt, outcome=Outcome.SUCCEEDED, message=f"{_subject(attempt)} is healthy")
     ended = dataclasses.replace(trial, failing_since=None, outage=None, excused=False)
     trial = dataclasses.replace(ended, healthy_since=since, blips=_blips(trial, facts.now))
@@ -198,7 +200,7 @@ def stranded(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
         if attempt.set_aside:
             message += " The datastore was restored from that backup, so all writes since it are lost."
         return Move(attempt, outcome=outcome, message=message)
-    remedy = f"Fix k0s on this host: the old binary is {attempt.before.kept.binary}."
+    remedy = facts.remedy or f"Fix k0s on this host: the old binary is {attempt.before.kept.binary}."
     if not attempt.local:
         remedy += (
             f" The slot frees once k0s has been healthy for {spoken(MENDED_AFTER)}, "

@@ -22,3 +22,14 @@ def booted_at() -> float:
     """In Unix time, by the clock as it is set now."""
     init = read_stat(1)
     return time.time() - uptime() + (init.started if init else 0)
+
+
+_BOOT_AS_FIRST_SEEN = booted_at()
+
+
+def earliest_boot_time() -> float:
+    """No timestamp that this boot has written is earlier, even if the clock has been stepped since.
+
+    A host with no hardware clock starts its containers before it has learned the time.
+    """
+    return min(_BOOT_AS_FIRST_SEEN, booted_at())

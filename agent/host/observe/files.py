@@ -11,6 +11,7 @@ from agent.host.act.stage.generations import images_folder, placed_in
 from agent.host.act.stage.proof import Proof
 from agent.host.decide.orders import outcome_of_step
 from agent.host.k0s.install import Install
+from agent.host.observe.blockers import reboot_blockers
 from agent.host.state.journal import Journal, run_of
 from agent.host.state.memory import Preparation, Staging
 from agent.host.state.observation import Files, K0s
@@ -27,8 +28,11 @@ def observe_files(host: Host, journal: Journal, k0s: K0s, ready: Preparation | N
     switched = outcome_of_step(host, journal) is Outcome.SUCCEEDED
     found = {kind: kind.in_effect(step, running, switched) for kind in KINDS}
     in_effect = None if None in found.values() else all(found.values())
+    reboots = found[reboot] is False
+    # On a route with stops, the reboot comes with the last.
+    blockers = reboot_blockers() if reboots and not step.spares else ()
     return Files(
-        in_effect, downloaded(step, k0s.install), gone(ready.staging), directories, found[reboot] is False
+        in_effect, downloaded(step, k0s.install), gone(ready.staging), directories, reboots, blockers
     )
 
 

@@ -25,6 +25,7 @@ from agent.host.k0s.settings import runs_etcd, startup_config
 from agent.host.k0s.status import GLANCE, K0sStatus, is_starting, read_status
 from agent.host.observe.clock import booted_at, uptime
 from agent.host.observe.health import elected, routine_problem
+from agent.host.observe.naming import joined_as, renamed
 from agent.host.observe.probe import Probe
 from agent.host.observe.signals import Signals
 from agent.host.state import tasks
@@ -71,6 +72,8 @@ class Monitor:
         # The process that a turn has started, with its binary, if that has run on a canary.
         self.proven: tuple[Process, Staged] | None = None
         self.in_turn = False
+        # Set while a turn is under way in which the host has booted.
+        self.name_before_boot: str | None = None
         self._wake = wake
         self._status: K0sStatus | None = None
         self._due = self._install_due = self._expiries_due = 0.0
@@ -129,6 +132,7 @@ class Monitor:
             booted=_steady(was.booted, booted_at()),
             certificates_expire=_steady(None, self._issued[1] if process == self._issued[0] else None),
             reboot_needed=self._signals.look(),
+            no_reboot_signal=self._signals.missing_source,
             profile=install.profile if install and install.role.runs_kubelet else "",
         )
 
@@ -153,6 +157,7 @@ class Monitor:
                 self.problem = self._look(awaited=thorough or self.in_turn)
             except AgentError as error:
                 self.problem = error
+            self.problem = self._name_problem() or self.problem
             well = ON_A_CONTROLLER if self.install and self.install.role.controls else ON_A_WORKER
             ill = WHILE_STARTING if self.problem is _STARTING else WHILE_ILL if self.process else WHILE_ABSENT
             self._due = uptime() + (ill if self.problem else well)
@@ -219,6 +224,12 @@ class Monitor:
         if problem := problem or next((each.problem for each in self.programs if each.problem), ""):
             raise AgentError(problem, see_log)
         return None
+
+    def _name_problem(self) -> AgentError | None:
+        if self.install is None:
+            return None
+        certified = joined_as(self.install, self.process) if self.process else None
+        return renamed(self.install, self.name_before_boot or certified)
 
     def _await_exit(self, process: Process) -> None:
         # A kernel with no pidfd leaves it to the next look.

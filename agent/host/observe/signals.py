@@ -1,16 +1,16 @@
 """The signals by which an operating system asks for a reboot."""
 
 import logging
-import shlex
 import shutil
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from agent.api.errors import AgentError
 from agent.config import RebootSettings
-from agent.host.init.programs import run
+from agent.host.init.programs import Finished, run
 from agent.host.observe.clock import booted_at, uptime
 from agent.kube.background import ends_within, in_background
 
@@ -18,10 +18,40 @@ log = logging.getLogger(__name__)
 
 # Debian's, which Ubuntu and Flatcar share, and SUSE's.
 _FILES = ("/run/reboot-required", "/run/reboot-needed")
-_RHEL = ("needs-restarting", "-r")
-# Seconds between runs of the commands. RHEL's reads the whole package database.
+# On Debian's kin a new kernel asks for a reboot only if one of these hooks is installed. Flatcar and SUSE follow.
+_FILE_WRITERS = (
+    "/etc/kernel/postinst.d/unattended-upgrades",
+    "/etc/kernel/postinst.d/reboot-notifier",
+    "/usr/share/update-notifier/notify-reboot-required",
+    "/usr/sbin/update_engine",
+    "/usr/bin/zypper",
+)
+# Tried in turn until one answers. dnf 5 loads every repository for this, so it is kept off the network: its cache
+# has the advisories that ask for a reboot, and with no cache it still knows the kernel and the core libraries.
+_RPM_QUERIES = (
+    *(
+        (dnf, offline, "needs-restarting", "-r")
+        for dnf in ("dnf", "dnf5")
+        for offline in ("--cacheonly", "--disablerepo=*")
+    ),
+    ("needs-restarting", "-r"),
+)
+# Seconds between runs of the commands. dnf reads the whole package database.
 ASK_EVERY = 600
 _TIMEOUT = 60
+
+
+class Answer(NamedTuple):
+    """What the host's commands say."""
+
+    # Empty if none of them asks for a reboot.
+    signal: str = ""
+    # Why nothing on this host would ever ask for one.
+    missing_source: str | None = None
+
+
+def signal_now(settings: RebootSettings) -> str:
+    return file_signal(settings) or ask_commands(settings).signal
 
 
 def file_signal(settings: RebootSettings) -> str:
@@ -33,39 +63,68 @@ def file_signal(settings: RebootSettings) -> str:
     return ""
 
 
-def command_signal(settings: RebootSettings) -> str:
-    # It exits 1 for its own failures too.
-    if shutil.which(_RHEL[0]) and _ask(_RHEL, 1, "Reboot is required"):
-        return f"`{shlex.join(_RHEL)}` asks for it"
-    if settings.signal_command and _ask(settings.signal_command, 0):
-        return f"`{settings.signal_command[0]}` asks for it"
-    return ""
+def ask_commands(settings: RebootSettings) -> Answer:
+    rpm = _ask_rpm()
+    own = _ask_own_command(settings.signal_command) if settings.signal_command else None
+    answers = [each for each in (rpm, own) if each]
+    signal = next((each.signal for each in answers if each.signal), "")
+    answered = any(each.missing_source is None for each in answers)
+    if answered or settings.signal_file or any(Path(each).exists() for each in _FILE_WRITERS):
+        return Answer(signal)
+    return answers[-1] if answers else Answer(missing_source="nothing installed there asks for a reboot")
 
 
-def _ask(command: tuple[str, ...], status: int, words: str = "") -> bool:
+def _ask_rpm() -> Answer | None:
+    """None on a host that has neither dnf nor yum-utils."""
+    queries = [each for each in _RPM_QUERIES if shutil.which(each[0])]
+    for query in queries:
+        name = " ".join(word for word in query if not word.startswith("--"))
+        match _run(query):
+            case Finished(status=0):
+                return Answer()
+            # dnf exits 1 for its own failures too, such as a missing plugin.
+            case Finished(status=1, out=out) if "Reboot is required" in out:
+                return Answer(f"`{name}` asks for it")
+    return (
+        Answer(missing_source="`needs-restarting -r` fails there, or dnf lacks that plugin")
+        if queries
+        else None
+    )
+
+
+def _ask_own_command(command: tuple[str, ...]) -> Answer:
+    if (finished := _run(command)) is None:
+        return Answer(missing_source="reboot.signalCommand cannot be run there")
+    return Answer("" if finished.status else f"`{command[0]}` asks for it")
+
+
+def _run(command: tuple[str, ...]) -> Finished | None:
     try:
-        finished = run(*command, timeout=_TIMEOUT)
+        return run(*command, timeout=_TIMEOUT)
     except AgentError as error:
         log.warning("cannot tell whether a reboot is needed: %s", error.cause)
-        return False
-    return finished.status == status and words in finished.out
+        return None
 
 
 class Signals:
     def __init__(self, settings: RebootSettings) -> None:
         self._settings = settings
-        self._asking: Future[str] | None = None
+        self._asking: Future[Answer] | None = None
         self._due = 0.0
-        self._answer: str | None = None
+        self._answer: Answer | None = None
+
+    @property
+    def missing_source(self) -> str | None:
+        return self._answer.missing_source if self._answer else None
 
     def look(self) -> str | None:
         """The signal that is set. Empty if none is, and None until the commands have first answered."""
         if self._asking is None and uptime() >= self._due:
             self._asking, self._due = (
-                in_background(partial(command_signal, self._settings)),
+                in_background(partial(ask_commands, self._settings)),
                 uptime() + ASK_EVERY,
             )
             ends_within(self._asking, 0.05)
         if self._asking and self._asking.done():
             self._answer, self._asking = self._asking.result(), None
-        return file_signal(self._settings) or self._answer
+        return file_signal(self._settings) or (self._answer.signal if self._answer else None)

@@ -15,9 +15,11 @@ from agent.host.k0s.etcd import cluster_version, etcd_view
 from agent.host.k0s.etcddata import stored_version
 from agent.host.k0s.install import find_install
 from agent.host.k0s.process import Process, alive, find_process, supervised
+from agent.host.observe.blockers import reboot_blockers
 from agent.host.observe.clock import this_boot, uptime
 from agent.host.observe.health import Evidence, Examiner, network, routine_problem
 from agent.host.observe.health.network import Network
+from agent.host.observe.naming import renamed
 from agent.host.observe.probe import Probe
 from agent.host.observe.shutdown import shutting_down
 from agent.host.state import tasks
@@ -54,7 +56,7 @@ class Observer:
     def facts(self, attempt: Attempt, released: bool) -> Facts:
         facts, before, install = self._look(attempt, released), attempt.before, attempt.install
         if before and attempt.leg in (Leg.VERIFY, Leg.PROBATION, Leg.STRANDED) and attempt.boot == facts.boot:
-            facts = self._with_health(facts, attempt, before)
+            facts = _with_name(self._with_health(facts, attempt, before), attempt)
             may_end = facts.now >= attempt.leg_began + attempt.probation and not (
                 facts.problem or facts.probing
             )
@@ -86,6 +88,8 @@ class Observer:
         install, before = attempt.install, attempt.before
         service = self._service_state(attempt)
         facts = Facts(uptime(), this_boot(), service, find_process(install, service.pid), released=released)
+        if attempt.reboot and attempt.leg in (Leg.CHECK, Leg.STOP) and not attempt.has_booted:
+            facts = replace(facts, reboot_blockers=reboot_blockers())
         if before is None:
             return facts
         if facts.process is None:
@@ -132,8 +136,9 @@ class Observer:
             proven = (
                 attempt.staged.sha256 if attempt.staged and attempt.proven and not attempt.going_back else ""
             )
+            versions = (wanted.k0s, wanted.kubernetes, proven)
             examiner = Examiner(
-                install, self._client, before.baseline, wanted.k0s, wanted.kubernetes, proven, _network
+                install, self._client, before.baseline, *versions, _network, attempt.has_booted
             )
             self._examiner = ((process, wanted), examiner)
         return partial(self._examiner[1].examine, process)
@@ -144,6 +149,14 @@ def _network() -> Network:
     return jobs.result_of(
         tasks.ReadNetwork(), Network, network.TIMEOUT, "reading this host's addresses and routes"
     )
+
+
+def _with_name(facts: Facts, attempt: Attempt) -> Facts:
+    """Under another name every other probe fails too, so the name is the problem to report."""
+    taken_over = attempt.leg is Leg.STRANDED and facts.released
+    if attempt.has_booted and not taken_over and (error := renamed(attempt.install, attempt.install.name)):
+        return replace(facts, problem=error.cause, remedy=error.remedy, probing=False)
+    return facts
 
 
 def _with_datastore(facts: Facts, attempt: Attempt, before: Before) -> Facts:

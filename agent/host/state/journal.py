@@ -9,12 +9,14 @@ import msgspec
 from agent.api.errors import AgentError
 from agent.api.host import OrderStatus, State, Step, Turn
 from agent.api.meta import Data
+from agent.api.units import some
 from agent.config import RebootSettings
 from agent.files import read_bounded, write_durably
 from agent.host.act.dropins import Swap
 from agent.host.act.placement import Kept
 from agent.host.act.stage import Staged
 from agent.host.k0s.commands import Components
+from agent.host.k0s.etcd import Member
 from agent.host.k0s.install import Install
 from agent.host.k0s.process import Process
 from agent.host.observe.health import Baseline
@@ -75,6 +77,20 @@ class Before(Data):
     dependents: tuple[str, ...] = ()
     # Whether `migrates` was cleared only because the new k0s had not run when it was given up.
     unstarted: bool = False
+    # On a controller that is to reboot, the members that must still answer at the last moment.
+    other_etcd_members: tuple[Member, ...] = ()
+
+
+class PutOff(Data):
+    """Why a host that was about to reboot has to stay up."""
+
+    reason: str
+    # Whether the reason is a package manager or a shutdown inhibitor.
+    blocked: bool = False
+
+    @classmethod
+    def because_of(cls, blockers: tuple[str, ...]) -> "PutOff":
+        return cls(some(blockers), blocked=True)
 
 
 class Attempt(Data):
@@ -125,6 +141,14 @@ class Attempt(Data):
     previous: str = ""
     # Whether a canary has run the new binary, so that the turn need not wait for k0s's status socket.
     proven: bool = False
+    # Set once the turn has given up its reboot for now. The host then asks for another turn.
+    put_off: PutOff | None = None
+
+    @property
+    def has_booted(self) -> bool:
+        """Whether the host has booted since the turn began, be that planned or not."""
+        old = self.before.process if self.before else None
+        return self.rebooted or self.boots > 0 or (old is not None and not self.boot.startswith(old.boot))
 
     @property
     def going_back(self) -> bool:

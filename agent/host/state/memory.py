@@ -74,6 +74,8 @@ class Preparation(Struct, frozen=True):
     failures: int = 0
     # When the next preflight begins, or the one under way is given up.
     due: float = 0.0
+    # The package managers and inhibitors that hold the step's reboot now.
+    reboot_blockers: tuple[str, ...] = ()
 
 
 class Repeated(Struct, frozen=True):

@@ -82,6 +82,8 @@ class Files(Struct, frozen=True):
     directories: Mapping[api.DirectorySet, api.DirectoryStatus] = {}
     # Whether the step calls for a reboot.
     reboot: bool = False
+    # The package managers and inhibitors that hold that reboot.
+    reboot_blockers: tuple[str, ...] = ()
 
 
 class Observation(Struct, frozen=True):

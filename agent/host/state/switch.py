@@ -9,10 +9,11 @@ from agent.api.host import Outcome
 from agent.api.meta import Data
 from agent.api.waits import Code
 from agent.host.init.service import ServiceState
-from agent.host.state.journal import Attempt, Before
+from agent.host.state.journal import Attempt, Before, PutOff
 from agent.host.state.values import Install, Process, Staged
 
 BY_ITSELF = "None needed: the host goes on, or back, by itself."
+AFTER_THE_BLOCKERS = "None needed: the host reboots once that has ended. End it yourself only if it is stuck."
 RESTORE_BY_HAND = "Only a restore from a backup can take it back: see the troubleshooting guide."
 
 
@@ -46,8 +47,8 @@ class Facts:
     problem: str = ""
     # False on a worker that no API server answers.
     api_answers: bool = True
-    # What this leg's child found: `Before`, a path, or the name of its hooks. None until it has ended.
-    result: Before | str | AgentError | None = None
+    # What this leg's child found: `Before`, a path, `PutOff`, or the name of its hooks. None until it has ended.
+    result: Before | PutOff | str | AgentError | None = None
     # Why the last effect failed.
     mishap: str = ""
     # Whether the order was closed, which for an accepted one means that a person released the slot.
@@ -68,6 +69,10 @@ class Facts:
     shortfall: str = ""
     # Whether the cluster serves the worker profiles from before the run again.
     old_profiles: bool = False
+    # The package managers and inhibitors that hold the turn's reboot. Asked only until k0s is touched.
+    reboot_blockers: tuple[str, ...] = ()
+    # What a person must do about the `problem`, if no restart or rollback can cure it.
+    remedy: str | None = None
 
 
 @dataclass(frozen=True)

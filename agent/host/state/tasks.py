@@ -2,7 +2,7 @@
 
 from agent.api.host import DirectorySet, ImageSet, Source
 from agent.api.meta import Data, Json
-from agent.config import Config, RebootSettings
+from agent.config import Config
 from agent.host.act.stage import Bundle
 from agent.host.k0s.install import Install
 from agent.host.state.journal import Attempt
@@ -85,8 +85,10 @@ class ReadReleases(Data, tag=True):
 
 
 class Reboot(Data, tag=True):
-    settings: RebootSettings
-    init: str
+    """Check once more that the host can safely go down, and reboot it."""
+
+    attempt: Attempt
+    endpoints: tuple[str, ...]
 
 
 class ReadExpiries(Data, tag=True):

@@ -1,13 +1,17 @@
 """Rebooting the host. It has a leg of its own, between the stop of k0s and its start."""
 
+from msgspec.structs import replace
+
 from agent.api.host import Step
+from agent.host.k0s.etcd import etcd_view
 from agent.host.k0s.process import Process
-from agent.host.observe.signals import command_signal, file_signal
-from agent.host.state.journal import Attempt
+from agent.host.k0s.settings import uses_etcd
+from agent.host.observe.signals import signal_now
+from agent.host.state.journal import Attempt, Before
 from agent.host.state.observation import Running
 from agent.host.work import nothing
 
-keep, apply, on_disk, undo = nothing.keep, nothing.change, nothing.on_disk, nothing.change
+apply, on_disk, undo = nothing.change, nothing.on_disk, nothing.change
 
 
 def in_effect(step: Step, running: Running, switched: bool) -> bool | None:
@@ -15,13 +19,21 @@ def in_effect(step: Step, running: Running, switched: bool) -> bool | None:
     return None if due is None else not due
 
 
+def keep(attempt: Attempt, before: Before) -> Before:
+    if not (attempt.reboot and attempt.install.role.controls and uses_etcd(attempt.install)):
+        return before
+    view = etcd_view(attempt.install)
+    others = tuple(each for each in view.members if each.name != view.member)
+    return replace(before, other_etcd_members=others)
+
+
 def shortfall(attempt: Attempt, process: Process) -> str:
     settings, wanted = attempt.reboot, attempt.step.reboot
-    if settings is None or wanted is None:
+    if settings is None or wanted is None or attempt.put_off:
         return ""
     if not attempt.rebooted:
         return f"the host did not reboot: {attempt.reboot_failure}"
     # Going on would start one run after another.
-    if wanted.when_needed and (signal := file_signal(settings) or command_signal(settings)):
+    if wanted.when_needed and (signal := signal_now(settings)):
         return f"the host still needs a reboot, since {signal}. Clear that signal"
     return ""

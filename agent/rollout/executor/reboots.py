@@ -1,13 +1,20 @@
-"""A host that is away in a turn which may reboot it."""
+"""The waits of a host that is to reboot: before its turn, and while it is away."""
 
 from datetime import timedelta
 
-from agent.api.host import Host, Outcome
+from agent.api.host import REBOOT_BLOCKERS, Host, Outcome
 from agent.api.slots import Slot
 from agent.api.waits import Code, Wait
 
 # It gets this many health timeouts to boot, since firmware alone can take minutes.
 TIMEOUTS_TO_BOOT = 2
+
+
+def blocked(host: Host) -> Wait | None:
+    """The package managers and shutdown inhibitors that keep this host from its turn."""
+    checks = host.status.step.checks if host.status.step else ()
+    found = next((each for each in checks if each.name == REBOOT_BLOCKERS), None)
+    return Wait(Code.REBOOT_BLOCKED, found.finding, found.remedy, host.name) if found else None
 
 
 def away(slot: Slot, host: Host) -> Wait | None:

@@ -1,13 +1,14 @@
 """What an operator should know about a run, though it stops nothing."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from agent.api.host import Result
 from agent.api.units import some
+from agent.api.upgrade import UpgradeSpec
 from agent.rollout.cluster.neighbours import AUTOPILOT_REMEDY, autopilot_state
 from agent.rollout.cluster.selection import GROUP_ANNOTATION, MACHINE_ANNOTATION
-from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.cluster.snapshot import Member, Snapshot
 from agent.rollout.executor import profiles
 from agent.rollout.executor.rollout import Rollout
 from agent.rollout.report.pins import pin_warnings
@@ -25,6 +26,19 @@ _AUTOPILOT_WEDGED = (
 def armed(snapshot: Snapshot) -> Iterator[str]:
     if snapshot.upgraders:
         yield f"{ARMED}, and may restart hosts outside the budget: {some(snapshot.upgraders)}. Delete it."
+
+
+def standing_warnings(spec: UpgradeSpec, members: Iterable[Member]) -> Iterator[str]:
+    """What holds for the selected hosts whether or not a run is under way."""
+    by_cause = defaultdict(list)
+    for member in members if spec.reboot and spec.reboot.when_needed else ():
+        if member.status.upkeep and (cause := member.status.upkeep.no_reboot_signal):
+            by_cause[cause].append(member.name)
+    for cause, hosts in sorted(by_cause.items()):
+        yield (
+            f"reboot.whenNeeded has no signal on {some(sorted(hosts))}: {cause}. Install unattended-upgrades or "
+            "dnf's needs-restarting plugin, or set reboot.signalFile or reboot.signalCommand in the agent's config."
+        )
 
 
 def warnings(rollout: Rollout) -> Iterator[str]:

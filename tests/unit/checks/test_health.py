@@ -13,7 +13,7 @@ from agent.api.host import Role
 from agent.files import sha256_of
 from agent.host.k0s import status
 from agent.host.k0s.etcd import EtcdView
-from agent.host.k0s.process import alive
+from agent.host.k0s.process import alive, boot_id
 from agent.host.observe import health
 from agent.host.observe.health import Baseline, Evidence, Examiner, elected, routine_problem, take_baseline
 from agent.host.observe.health.network import Address, Network, Route
@@ -91,11 +91,13 @@ def restarted(make_host, monkeypatch, clock):
             host.network_reads += 1
             return host.network
 
-        def record(version=VERSION, others=()):
+        def record(version=VERSION, others=(), booted=False):
             client = Client(host.install.kubeconfig, lambda: [server.url for server in others])
             stored = msgspec.json.encode(take_baseline(host.install, client, host.process))
             baseline = msgspec.json.decode(stored, type=Baseline)
-            examiner = Examiner(host.install, client, baseline, version, version.partition("+")[0])
+            examiner = Examiner(
+                host.install, client, baseline, version, version.partition("+")[0], booted=booted
+            )
             host.examine = lambda: examiner.examine(host.process)
 
         monkeypatch.setattr(health, "read_network", read_network)
@@ -126,6 +128,26 @@ def test_a_healthy_host_passes_and_costly_probes_are_not_repeated(restarted, clo
     assert all("fieldSelector=spec.nodeName%3Dnode-1" in path for path in lists)
     assert (host.socket.asked, host.network_reads) == (["/status"], 2)
     assert routine_problem(host.install, host.process) == ""
+
+
+def test_after_a_boot_a_ready_from_before_it_does_not_count(restarted, clock):
+    def started(at):
+        made = pod("cni-a")
+        stamp = datetime.fromtimestamp(at, UTC).isoformat()
+        made["status"]["containerStatuses"][0]["state"] = {"running": {"startedAt": stamp}}
+        return made
+
+    host = restarted()
+    set_pods(host, started(0))
+    host.record(booted=True)
+    assert "has not reported on Node node-1 since the boot" in host.examine().problem
+
+    host.api.answers[NODE]["status"]["nodeInfo"]["bootID"] = boot_id()
+    assert "sys/cni-a" in host.examine().problem
+
+    set_pods(host, started(time.time()))
+    clock.ahead = 2
+    assert host.examine() == HEALTHY
 
 
 def test_another_build_of_the_same_kubernetes_is_told_apart(restarted):

@@ -88,23 +88,6 @@ def test_a_signal_file_counts_only_if_it_is_from_this_boot(tmp_path, monkeypatch
     assert signals.file_signal(settings) == ""
 
 
-@pytest.mark.parametrize(
-    ("script", "asks"),
-    [
-        ("echo 'Reboot is required to fully utilize these updates.'; exit 1", True),
-        ("echo 'Reboot should not be necessary.'", False),
-        ("echo 'Error: the database is locked' >&2; exit 1", False),
-    ],
-)
-def test_a_failure_of_needs_restarting_is_no_signal(tmp_path, monkeypatch, script, asks):
-    program = tmp_path / "needs-restarting"
-    program.write_text(f"#!/bin/sh\n{script}\n")
-    program.chmod(0o755)
-    monkeypatch.setattr(signals, "_RHEL", (str(program), "-r"))
-
-    assert bool(signals.command_signal(REBOOT)) is asks
-
-
 def test_no_signal_is_claimed_until_the_command_has_answered(tmp_path, monkeypatch):
     monkeypatch.setattr(signals, "_FILES", ())
     os.mkfifo(gate := tmp_path / "gate")

@@ -7,17 +7,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from agent.api.core import Lease, Node
+from agent.api.core import Lease, Node, NodeInfo, NodeStatus
 from agent.api.errors import AgentError
 from agent.api.host import Role
-from agent.api.kinds import LEASE, NODE
+from agent.api.kinds import LEASE, Kind
 from agent.api.meta import Data
 from agent.api.units import some
 from agent.host.k0s.etcd import etcd_view
 from agent.host.k0s.install import Install
-from agent.host.k0s.process import Process, alive, child
+from agent.host.k0s.process import Process, alive, boot_id, child
 from agent.host.k0s.settings import startup_config, uses_etcd
 from agent.host.k0s.status import GLANCE, is_starting, read_status
+from agent.host.observe.clock import earliest_boot_time
 from agent.host.observe.health import elected, pods, selinux
 from agent.host.observe.health.network import Network, read_network, virtual_ips
 from agent.kube.apiserver import served_minor, silence, unready
@@ -31,6 +32,21 @@ _SOCKET_PATIENCE = 0.5
 _NODE_LEASES = "kube-node-lease"
 _DEFAULT_LEASE_SECONDS = 40
 _NO_KUBELET = "k0s runs no kubelet"
+
+
+class _NodeInfo(NodeInfo, frozen=True, rename={"kubelet_version": "kubeletVersion", "boot_id": "bootID"}):
+    boot_id: str | None = None
+
+
+class _NodeStatus(NodeStatus, frozen=True):
+    node_info: _NodeInfo = _NodeInfo()
+
+
+class _Node(Node, frozen=True):
+    status: _NodeStatus = _NodeStatus()
+
+
+_NODE = Kind("v1", "Node", "nodes", _Node)
 
 
 class Baseline(Data, frozen=True):
@@ -134,8 +150,13 @@ class Examiner:
         kubernetes: str,
         proven: str = "",
         network: Callable[[], Network] | None = None,
+        booted: bool = False,
     ) -> None:
-        """`proven`: the SHA-256 of a binary that has run on a canary, and may stand in for k0s's own word."""
+        """`proven`: the SHA-256 of a binary that has run on a canary, and may stand in for k0s's own word.
+
+        `booted`: the host has booted since the baseline, so what the API holds from before that does not count.
+        """
+        self._booted = booted
         self._install, self._client, self._baseline = install, client, baseline
         self._version, self._kubernetes, self._proven = version, kubernetes, proven
         self._skew = _Seldom(self._skew_hint, 5)
@@ -221,12 +242,17 @@ class Examiner:
         if kubelet is None:
             return _NO_KUBELET
         name = self._install.name
-        return node_problem(name, self._client.get(NODE, name), self._kubernetes) or heartbeat_problem(
+        node = self._client.get(_NODE, name)
+        if self._booted and node and node.status.node_info.boot_id != boot_id():
+            return f"the kubelet has not reported on Node {name} since the boot"
+        return node_problem(name, node, self._kubernetes) or heartbeat_problem(
             name, self._client.get(LEASE, name, _NODE_LEASES), kubelet.started_at(), time.time()
         )
 
     def _pods_problem(self) -> str:
         resident = pods.resident_pods(self._client, self._install.name)
+        if self._booted:
+            resident = [pods.as_seen_since(earliest_boot_time(), pod) for pod in resident]
         self._seen_ready.update(pod.metadata.uid for pod in resident if pod.ready)
         broken = pods.not_back(resident, self._baseline.pods)
         if self._install.role.controls:

@@ -1,6 +1,9 @@
 """The pods that belong to this Node and stay through a drain: those of DaemonSets, and static ones."""
 
 from collections.abc import Collection, Iterable, Mapping
+from datetime import datetime
+
+from msgspec.structs import replace
 
 from agent.api import core
 from agent.api.kinds import Kind
@@ -24,8 +27,25 @@ class _Spec(core.PodSpec, frozen=True):
     volumes: tuple[Volume, ...] = ()
 
 
+class _Started(Data, frozen=True):
+    started_at: datetime | None = None
+
+
+class _ContainerState(core._ContainerState, frozen=True):
+    running: _Started = _Started()
+
+
+class _ContainerStatus(core.ContainerStatus, frozen=True):
+    state: _ContainerState = _ContainerState()
+
+
+class _Status(core.PodStatus, frozen=True):
+    container_statuses: tuple[_ContainerStatus, ...] = ()
+
+
 class NodePod(core.Pod, frozen=True):
     spec: _Spec = _Spec()
+    status: _Status = _Status()
 
     @property
     def daemon_set(self) -> str:
@@ -46,6 +66,15 @@ _NODE_POD = Kind("v1", "Pod", "pods", NodePod)
 
 def resident_pods(client: Client, node: str) -> list[NodePod]:
     return [pod for pod in client.list(_NODE_POD, fields=f"spec.nodeName={node}") if pod.lineage]
+
+
+def as_seen_since(boot: float, pod: NodePod) -> NodePod:
+    """Without a `Ready` from before the boot, which stands in the API until the new kubelet replaces it."""
+    starts = [each.state.running.started_at for each in pod.status.container_statuses]
+    # The API keeps whole seconds.
+    if starts and all(start and start.timestamp() >= int(boot) for start in starts):
+        return pod
+    return replace(pod, status=replace(pod.status, conditions=()))
 
 
 def ready_lineages(pods: Iterable[NodePod]) -> tuple[str, ...]:

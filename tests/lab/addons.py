@@ -1,0 +1,25 @@
+"""Debian packages that only a few tests need, and that are copied onto a running host."""
+
+from pathlib import Path
+
+from .base import SHARE, on_host
+from .cache import cached, digest
+from .rootfs import SUITE, bootstrap
+
+
+def unpacking(*packages: str) -> tuple[str, ...]:
+    """The command that adds the files of these packages, and of what they depend on, to a host.
+
+    It replaces none of the host's own files, and runs none of the packages' scripts.
+    """
+
+    def build(path: Path) -> None:
+        bootstrap(path / "root", "extract", packages, "--skip=output/dev")
+
+    folder = cached(SHARE / f"addon-{digest(SUITE, *packages)}", build, f"fetching {', '.join(packages)}")
+    root = on_host(folder / "root")
+    return (
+        "sh",
+        "-ec",
+        f"tar -C {root} --ignore-failed-read -c etc usr | tar -C / -x --no-same-owner --skip-old-files",
+    )

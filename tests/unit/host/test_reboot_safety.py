@@ -1,0 +1,248 @@
+"""What a reboot waits for, and what is checked at its last moment."""
+
+import fcntl
+import os
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+from msgspec.structs import replace
+
+from agent.api.errors import AgentError
+from agent.api.host import Host, HostSpec, HostStatus, Order, Outcome, Result, Role, State, Step, Upkeep
+from agent.api.upgrade import Reboot, UpgradeSpec
+from agent.config import RebootSettings
+from agent.host.checks import beforereboot, boot
+from agent.host.checks.context import Context
+from agent.host.decide import legs, moves, records
+from agent.host.k0s.etcd import Member as EtcdMember
+from agent.host.observe import blockers, naming, signals
+from agent.host.state.journal import Journal, Leg, PutOff
+from agent.host.state.observation import Files
+from agent.host.state.preflight import Preflight
+from agent.host.state.switch import Trial
+from agent.rollout.cluster.snapshot import Member
+from agent.rollout.executor import reboots
+from agent.rollout.report.notes import standing_warnings
+from tests.unit.host.kit import BEFORE, DOWN, INSTALL, NEW, OLD, at, gist, seen, table
+from tests.unit.host.passes import Passes
+
+REBOOT = RebootSettings()
+DPKG = ("dpkg (process 7) holds /var/lib/dpkg/lock",)
+BLOCKED = PutOff.because_of(DPKG)
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    paths = SimpleNamespace(lock=tmp_path / "lock", pid=tmp_path / "zypp.pid", inhibit=tmp_path / "inhibit")
+    paths.inhibit.mkdir()
+    monkeypatch.setattr(blockers, "LOCK_FILES", (str(paths.lock),))
+    monkeypatch.setattr(blockers, "PID_FILES", (str(paths.pid),))
+    monkeypatch.setattr(blockers, "INHIBITORS", paths.inhibit)
+    return paths
+
+
+@pytest.mark.parametrize("lock", [fcntl.lockf, fcntl.flock])
+def test_only_a_lock_that_is_held_for_writing_blocks_and_looking_leaves_it_held(machine, lock):
+    with machine.lock.open("w+") as file:
+        lock(file, fcntl.LOCK_SH)
+        assert blockers.reboot_blockers() == ()
+
+        lock(file, fcntl.LOCK_EX)
+        for _ in range(2):
+            (found,) = blockers.reboot_blockers()
+            assert found.endswith(f"(process {os.getpid()}) holds {machine.lock}")
+    assert blockers.reboot_blockers() == ()
+
+
+def test_a_pid_file_blocks_only_while_the_process_that_wrote_it_lives(machine):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
+        machine.pid.write_text(f"{process.pid}\n")
+        assert blockers.reboot_blockers() == (f"cat (process {process.pid}) holds {machine.pid}",)
+
+        os.utime(machine.pid, (0, 0))
+        assert blockers.reboot_blockers() == ()
+    machine.pid.touch()
+    assert blockers.reboot_blockers() == ()
+
+
+@pytest.mark.parametrize(
+    ("what", "mode", "blocks"),
+    [
+        ("shutdown:sleep", "block", True),
+        ("shutdown", "block-weak", True),
+        ("shutdown", "delay", False),
+        ("sleep:handle-power-key", "block", False),
+    ],
+)
+def test_an_inhibitor_that_blocks_shutdown_is_named_without_its_arguments(machine, what, mode, blocks):
+    os.mkfifo(machine.inhibit / "3.ref")
+    (machine.inhibit / "3").write_text(
+        f"WHAT={what}\nMODE={mode}\nPID=9\nWHO=backup -p hunter2\nWHY=Nightly\n"
+    )
+
+    assert blockers.reboot_blockers() == (
+        ("backup (process 9) inhibits shutdown: Nightly",) if blocks else ()
+    )
+
+
+def test_a_blocked_host_stays_prepared_defers_its_turn_and_accepts_no_order():
+    step, passes = Step("step-1", "k0s", 1), Passes()
+    host = Host(spec=HostSpec(step=step, order=Order(1, False, step.hash)))
+    blocked = Files(reboot=True, reboot_blockers=DPKG)
+    passes.settle(host, files=blocked)
+    passes.jobs[-1].result = Preflight(())
+
+    assert passes.settle(host, files=blocked) <= 2
+    status = passes.status
+    assert (status.phase, status.wait.code, status.order) == (State.PREPARED, "RebootBlocked", None)
+    assert [each.result for each in status.step.checks] == [Result.DEFERRED]
+    assert DPKG[0] in reboots.blocked(replace(host, status=status)).reason
+
+    passes.settle(host, files=Files(reboot=True))
+    assert (passes.status.step.checks, passes.status.order.outcome) == ((), Outcome.ACCEPTED)
+
+
+LATE = {
+    "a hook has started apt": (Leg.CHECK, seen(reboot_blockers=DPKG), "Check waits:RebootBlocked"),
+    "apt goes on": (Leg.CHECK, seen(60, reboot_blockers=DPKG), "Refused"),
+    "apt starts during the preflight": (Leg.CHECK, seen(reboot_blockers=DPKG, result=BEFORE), "Refused"),
+    "apt starts before the stop": (Leg.STOP, seen(process=OLD, reboot_blockers=DPKG), "Refused"),
+    "k0s still runs": (Leg.REBOOT, seen(process=OLD, files="both", result=BLOCKED), "Refused"),
+    "k0s has been stopped": (Leg.REBOOT, seen(service=DOWN, files="new", result=BLOCKED), "Start"),
+}
+
+
+@pytest.mark.parametrize(("leg", "facts", "leads_to"), **table(LATE))
+def test_a_blocker_that_comes_after_the_drain_stops_the_reboot_and_counts_as_no_refusal(leg, facts, leads_to):
+    attempt = at(leg, reboot=REBOOT)
+    move = moves.allowed(attempt, legs.decide(attempt, Trial(), facts), facts)
+
+    assert gist(move) == leads_to
+    if outcome := records.moved(Journal(), move).outcome:
+        assert DPKG[0] in outcome.message
+        assert not outcome.counts_as_refusal
+
+
+@pytest.mark.parametrize(("put_off", "counts"), [(BLOCKED, False), (PutOff("c2 is down"), True)])
+def test_a_new_version_whose_reboot_was_put_off_is_no_success_so_the_reboot_stays_due(put_off, counts):
+    attempt = at(Leg.VERIFY, reboot=REBOOT, put_off=put_off, probation=0)
+
+    outcome = records.moved(Journal(), legs.decide(attempt, Trial(), seen(process=NEW, files="new"))).outcome
+
+    assert (outcome.outcome, outcome.counts_as_refusal) == (Outcome.REFUSED, counts)
+
+
+@pytest.fixture
+def last_moment(monkeypatch):
+    """A controller of three, whose k0s has been stopped. `go` gives what comes of its reboot."""
+    world = SimpleNamespace(name="w1", silent=[], unready={"own"}, cordoned=True, blockers=(), boots=True)
+    node = SimpleNamespace(get=lambda *_: SimpleNamespace(spec=SimpleNamespace(unschedulable=world.cordoned)))
+    world.command = lambda *_: "rebooted"
+    for name, stand_in in {
+        "find_install": lambda: world,
+        "silent_peers": lambda *_: world.silent,
+        "reboot_blockers": lambda: world.blockers,
+        "ask_for_reboot": lambda *_: world.command(),
+    }.items():
+        monkeypatch.setattr(beforereboot, name, stand_in)
+    monkeypatch.setattr(boot, "starts_at_boot", lambda *_: world.boots)
+    monkeypatch.setattr(boot, "_in_memory", lambda _: False)
+    monkeypatch.setattr(boot, "_name_at_boot", lambda _: [])
+    monkeypatch.setattr(Context, "found_process", lambda _: None)
+    monkeypatch.setattr(Context, "client", lambda _: node)
+    monkeypatch.setattr(Context, "ask_each", lambda _, urls, ask: {url: url in world.unready for url in urls})
+    before = replace(BEFORE, other_etcd_members=(EtcdMember("c2", "2", ""), EtcdMember("c3", "3", "")))
+    install = replace(INSTALL, role=Role.CONTROLLER_WORKER)
+    attempt = at(Leg.REBOOT, reboot=RebootSettings(("true",)), install=install, before=before)
+    world.go = lambda: beforereboot.reboot_if_safe(attempt, ("own", "c2", "c3"))
+    return world
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"silent": ["c2"]}, "etcd members do not answer: c2"),
+        ({"unready": {"own", "c3"}}, "API servers are not ready"),
+        ({"cordoned": False}, "no longer cordoned"),
+        ({"boots": False}, "would not start at boot"),
+        ({"name": "other"}, "renamed from w1 to other"),
+        ({"blockers": DPKG}, DPKG[0]),
+    ],
+)
+def test_what_made_it_safe_to_go_down_is_checked_again_before_the_command(last_moment, change, reason):
+    assert last_moment.go() == "rebooted"
+    vars(last_moment).update(change)
+
+    assert reason in last_moment.go().reason
+
+
+def test_a_reboot_that_an_inhibitor_has_just_refused_is_put_off_and_does_not_fail(last_moment):
+    def refuse():
+        last_moment.blockers = DPKG
+        raise AgentError("Access denied")
+
+    last_moment.command = refuse
+
+    assert last_moment.go() == BLOCKED
+
+
+def test_a_name_that_was_edited_since_the_boot_fails_the_preflight(tmp_path, monkeypatch):
+    monkeypatch.setattr(boot, "_HOSTNAME", file := tmp_path / "hostname")
+    file.write_text("# a comment\nW1\n")
+    assert boot._name_at_boot(INSTALL) == []
+    file.write_text("other\n")
+    assert "back as other" in boot._name_at_boot(INSTALL)[0].finding
+    os.utime(file, (0, 0))
+    assert boot._name_at_boot(INSTALL) == []
+
+
+def test_a_host_under_another_name_is_told_to_restore_its_name(monkeypatch):
+    monkeypatch.setattr(naming.socket, "gethostname", lambda: "Other")
+    overridden = replace(INSTALL, args=("worker", "--kubelet-extra-args=--hostname-override=w1"))
+    assert (naming.renamed(overridden, "w1"), naming.renamed(INSTALL, None)) == (None, None)
+
+    error = naming.renamed(INSTALL, "w1")
+    facts = seen(process=NEW, problem=error.cause, remedy=error.remedy)
+    hold = legs.decide(at(Leg.STRANDED, incoming=NEW, failure=error.cause), Trial(), facts).hold
+
+    assert "back to w1" in hold.remedy and "binary" not in hold.remedy
+
+
+REQUIRED = "echo 'Reboot is required to fully utilize these updates.'; exit 1"
+SOURCES = {
+    "dnf asks": ({"dnf": REQUIRED}, True, True),
+    "dnf is content": ({"dnf": "exit 0"}, False, True),
+    "dnf 5 with no cache": ({"dnf5": f'[ "$1" = --cacheonly ] && exit 1; {REQUIRED}'}, True, True),
+    "dnf 4 with no plugin": ({"dnf": "echo 'No such command: needs-restarting' >&2; exit 1"}, False, False),
+    "dnf 5 with no plugin": ({"dnf": "exit 2"}, False, False),
+    "yum-utils": ({"needs-restarting": REQUIRED}, True, True),
+    "Debian's hook": ({"hook": ""}, False, True),
+    "nothing": ({}, False, False),
+}
+
+
+@pytest.mark.parametrize(("programs", "asks", "has_source"), **table(SOURCES))
+def test_a_failure_of_dnf_is_no_signal_and_no_source(tmp_path, monkeypatch, programs, asks, has_source):
+    for name, script in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(signals, "_FILE_WRITERS", (str(tmp_path / "hook"),))
+
+    answer = signals.ask_commands(REBOOT)
+
+    assert (bool(answer.signal), answer.missing_source is None) == (asks, has_source)
+    assert signals.ask_commands(RebootSettings(signal_file="/run/mine")).missing_source is None
+
+
+def test_an_upgrade_that_relies_on_the_signal_names_the_hosts_that_have_none():
+    def member(name, cause):
+        host = Host(status=HostStatus(upkeep=Upkeep(no_reboot_signal=cause)))
+        return Member(replace(host, metadata=replace(host.metadata, name=name)), None)
+
+    members = [member("w1", "nothing asks"), member("w2", None), member("w3", "nothing asks")]
+
+    (warning,) = standing_warnings(UpgradeSpec(reboot=Reboot(when_needed=True)), members)
+    assert "no signal on w1, w3: nothing asks" in warning
+    assert list(standing_warnings(UpgradeSpec(), members)) == []
