@@ -9,7 +9,7 @@ from agent.api.upgrade import UpgradeSpec
 from agent.rollout.cluster.neighbours import AUTOPILOT_REMEDY, autopilot_state
 from agent.rollout.cluster.selection import GROUP_ANNOTATION, MACHINE_ANNOTATION
 from agent.rollout.cluster.snapshot import Member, Snapshot
-from agent.rollout.executor import profiles
+from agent.rollout.executor import profiles, removedapis
 from agent.rollout.executor.rollout import Rollout
 from agent.rollout.report.pins import pin_warnings
 
@@ -67,6 +67,7 @@ def warnings(rollout: Rollout) -> Iterator[str]:
         )
     if rollout.absent:
         yield f"Absent, and passed under workers.maxAbsent: {some(rollout.absent)}."
+    yield from removedapis.warnings(rollout)
     yield from pin_warnings(rollout)
     yield from profiles.left_out(rollout)
     yield from rollout.system.warnings()
