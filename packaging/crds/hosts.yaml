@@ -471,6 +471,8 @@ spec:
                       maxItems: 10000
                     wasStranded:
                       type: boolean
+                    postponed:
+                      type: boolean
                 journal:
                   type: integer
                   format: int64
@@ -609,6 +611,9 @@ spec:
                       type: string
                       maxLength: 262144
                     profile:
+                      type: string
+                      maxLength: 262144
+                    noRebootSignal:
                       type: string
                       maxLength: 262144
                 alsoKept:

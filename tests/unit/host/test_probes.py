@@ -20,6 +20,7 @@ from tests.unit.host.passes import RUNS, Passes
 
 @pytest.fixture
 def rig(monkeypatch):
+    monkeypatch.setattr("agent.host.observe.switch.renamed", lambda *_: None)
     """A controller on probation. Its examiner gives the `answers` in turn, and then hangs."""
     over = threading.Event()
     rig = SimpleNamespace(now=1000.0, process=NEW, answers=[], hang=over.wait)
