@@ -9,19 +9,20 @@ T = TypeVar("T")
 
 # What lies deeper is cut off. Validation refuses far less, so an object that was cut is never acted on.
 CUT_AT = 100
-_TOKEN = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"|[\[\]{}]')
+# A string may lack its closing quote. Otherwise each quote inside an unfinished string would start a new search.
+_TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
 
 
 def shallow(body: bytes) -> bytes:
     """The same JSON, with an empty list in place of whatever is nested too deeply."""
-    parts, depth, kept_from = [], 0, 0
+    kept, depth, kept_from = bytearray(), 0, 0
     for token in _TOKEN.finditer(body):
         if token[0] in (b"[", b"{"):
             if (depth := depth + 1) == CUT_AT:
-                parts += [body[kept_from : token.start()], b"[]"]
+                kept += body[kept_from : token.start()] + b"[]"
         elif token[0] in (b"]", b"}"):
             kept_from, depth = token.end() if depth == CUT_AT else kept_from, depth - 1
-    return b"".join((*parts, body[kept_from:]))
+    return bytes(kept + body[kept_from:])
 
 
 def decode(body: bytes, type: type[T]) -> T:

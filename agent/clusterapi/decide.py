@@ -76,11 +76,8 @@ def _follow(view: View, machine: Machine, host: Member, version: Version) -> Dec
     """The Upgrade is for this group and this version."""
     assert view.upgrade
     company, run = _company(view, machine, host, version), view.upgrade.status.run
-    left_out = [
-        name
-        for name in company
-        if name not in view.named and (name == host.name or view.members[name].version != version)
-    ]
+    unnamed = set(company).difference(view.named)
+    left_out = [name for name in unnamed if name == host.name or view.members[name].version != version]
     # Other hosts make a new run, which would undo a halt. But a run that names a host which is gone never began.
     renamed = bool(run and run.reason == "NoSuchHost") if view.phase is Phase.HALTED else bool(left_out)
     aim = _aim(view, machine, company if renamed else view.named, version)

@@ -7,6 +7,7 @@ import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TypeVar
 
@@ -37,6 +38,10 @@ log = logging.getLogger(__name__)
 LARGEST_REQUEST = 4 << 20
 _PATIENCE = protocol.TIMEOUT - 5
 _HOOKS_AT_ONCE = 32
+# Anyone who reaches the port can send a body and never finish it, so only a few large ones are read at a time.
+# A request of ordinary size does not wait for them.
+_ORDINARY_REQUEST = 128 << 10
+_LARGE_REQUESTS_AT_ONCE = 2
 _MOST_CONNECTIONS = 256
 # Go's client drops an idle connection after 90 s. If the server did so first, a call could fail as it is sent.
 _KEEP_ALIVE = 120
@@ -70,7 +75,7 @@ def serve(listen: str, cert_dir: Path, kubeconfig: Path | None) -> int:
 
 
 def application(hooks: Hooks) -> Starlette:
-    pool = ThreadPoolExecutor(_HOOKS_AT_ONCE)
+    pool, large = ThreadPoolExecutor(_HOOKS_AT_ONCE), asyncio.Semaphore(_LARGE_REQUESTS_AT_ONCE)
 
     async def discovery(_: Request) -> Response:
         return _response("Discovery", protocol.discovery())
@@ -81,14 +86,14 @@ def application(hooks: Hooks) -> Starlette:
     routes = [
         Route("/healthz", alive),
         Route(f"/{protocol.API_VERSION}/discovery", discovery, methods=["POST"]),
-        _route(protocol.CanUpdateMachine, hooks.can_update_machine, pool),
-        _route(protocol.CanUpdateMachineSet, hooks.can_update_machine_set, pool),
-        _route(protocol.UpdateMachine, hooks.update_machine, pool),
+        _route(protocol.CanUpdateMachine, hooks.can_update_machine, pool, large),
+        _route(protocol.CanUpdateMachineSet, hooks.can_update_machine_set, pool, large),
+        _route(protocol.UpdateMachine, hooks.update_machine, pool, large),
     ]
     return Starlette(routes=routes, max_body_size=LARGEST_REQUEST)
 
 
-def _route(shape: type[T], hook: Callable[[T], Json], pool: Executor) -> Route:
+def _route(shape: type[T], hook: Callable[[T], Json], pool: Executor, large: asyncio.Semaphore) -> Route:
     name = shape.__name__
 
     def call(body: bytes) -> Response:
@@ -103,7 +108,7 @@ def _route(shape: type[T], hook: Callable[[T], Json], pool: Executor) -> Route:
 
     async def endpoint(request: Request) -> Response:
         try:
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(_PATIENCE), nullcontext() if _is_ordinary(request) else large:
                 return await asyncio.get_running_loop().run_in_executor(pool, call, await request.body())
         except (TimeoutError, ClientDisconnect):
             slow = "the management cluster or the workload cluster is slow to answer"
@@ -112,6 +117,14 @@ def _route(shape: type[T], hook: Callable[[T], Json], pool: Executor) -> Route:
 
     path = f"/{protocol.API_VERSION}/{name.lower()}/{protocol.HANDLERS[name]}"
     return Route(path, endpoint, methods=["POST"])
+
+
+def _is_ordinary(request: Request) -> bool:
+    """A chunked body may have any size, whatever length the request states."""
+    length = request.headers.get("Content-Length", "0")
+    return (
+        "Transfer-Encoding" not in request.headers and length.isdecimal() and int(length) <= _ORDINARY_REQUEST
+    )
 
 
 def _response(hook: str, answer: Json, status: int = 200) -> Response:

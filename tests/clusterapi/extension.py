@@ -30,11 +30,14 @@ class Caller:
     def __init__(self, connect, folder):
         self._connect, self._folder = connect, folder
 
-    def send(self, path, body=b"{}", method="POST", headers=None):
+    def connect(self):
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         tls.load_verify_locations(self._folder / "ca.pem")
+        return tls.wrap_socket(self._connect(), server_hostname="127.0.0.1")
+
+    def send(self, path, body=b"{}", method="POST", headers=None):
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1")) as connection:
-            connection.sock = tls.wrap_socket(self._connect(), server_hostname="127.0.0.1")
+            connection.sock = self.connect()
             connection.request(method, path, body, {"Content-Type": "application/json", **(headers or {})})
             response = connection.getresponse()
             return response.status, response.read()

@@ -1,10 +1,13 @@
 """Which hosts an Upgrade means, by every name that a host goes by."""
 
 import difflib
+import heapq
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import pairwise
 
+from agent.api.constraints import HOST_NAME
 from agent.api.meta import GROUP
 from agent.api.profiles import profiles_in
 from agent.api.upgrade import UpgradeSpec
@@ -13,6 +16,8 @@ from agent.rollout.cluster.snapshot import Member
 MACHINE_ANNOTATION = "cluster.x-k8s.io/machine"
 # On the Upgrade that the Cluster API extension writes: whose hosts it names.
 GROUP_ANNOTATION = f"{GROUP}/machines-of"
+_MOST_FAULTS = 5
+_MOST_COMPARED = 10
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ def select(spec: UpgradeSpec, members: Collection[Member]) -> Selection:
     others = (spec.version, spec.follow, spec.directories, spec.bundles, spec.restart, spec.reboot)
     if spec.config and not any(others):
         chosen &= {member.name for member in members if _reads_config(member, spec)}
-    return Selection(tuple(sorted(chosen)), " ".join(faults[:5]))
+    return Selection(tuple(sorted(chosen)), " ".join(faults))
 
 
 def _reads_config(member: Member, spec: UpgradeSpec) -> bool:
@@ -65,17 +70,25 @@ def _index(members: Collection[Member], *, claimed: bool) -> dict[str, list[str]
 def _named(names: Collection[str], members: Collection[Member]) -> tuple[set[str], list[str]]:
     # A worker's claim to a name counts only if no host is known to have it.
     index = _index(members, claimed=True) | _index(members, claimed=False) if names else {}
-    chosen, faults = set(), []
-    for name in names:
-        match index.get(name.lower(), []):
-            case [host]:
-                chosen.add(host)
-            case []:
-                closest = ", ".join(difflib.get_close_matches(name.lower(), sorted(index), 3, cutoff=0))
-                faults.append(
-                    f"spec.hosts.names: {name!r} matches no host. The closest names: {closest or 'none'}."
-                )
-            case several:
-                hosts = " and ".join(several)
-                faults.append(f"spec.hosts.names: {name!r} matches {hosts}. Use a name that only one has.")
-    return chosen, faults
+    matches = {name: index.get(name.lower(), []) for name in names}
+    chosen = {hosts[0] for hosts in matches.values() if len(hosts) == 1}
+    # This runs in every pass, also for a halted Upgrade, so only the faults that will be shown are worked out.
+    faulty = [name for name, hosts in matches.items() if len(hosts) != 1][:_MOST_FAULTS]
+    return chosen, [_fault(name, matches[name], index) for name in faulty]
+
+
+def _fault(name: str, hosts: list[str], known: Collection[str]) -> str:
+    if hosts:
+        return f"spec.hosts.names: {name!r} matches {' and '.join(hosts)}. Use a name that only one has."
+    closest = ", ".join(_closest(name.lower(), known))
+    return f"spec.hosts.names: {name!r} matches no host. The closest names: {closest or 'none'}."
+
+
+def _closest(name: str, known: Collection[str]) -> list[str]:
+    """difflib is slow, so it ranks only the names that share the most pairs of letters with this name."""
+    pairs = set(pairwise(name))
+    usable = (each for each in known if len(each) <= HOST_NAME.longest)
+    likely = heapq.nsmallest(
+        _MOST_COMPARED, usable, key=lambda each: (-len(pairs.intersection(pairwise(each))), len(each), each)
+    )
+    return difflib.get_close_matches(name, likely, 3, cutoff=0)

@@ -1,5 +1,6 @@
 """The real process on loopback, with a management cluster that does not answer."""
 
+import contextlib
 import json
 import socket
 import ssl
@@ -96,6 +97,35 @@ def test_a_name_that_no_machine_can_have_is_not_looked_up(caller, name):
 def test_a_request_is_bounded_whether_or_not_it_states_its_length(caller):
     assert caller.send(UPDATE, None, headers={"Content-Length": str(LARGEST_REQUEST + 1)})[0] == 413
     assert caller.send(UPDATE, iter([b" " * LARGEST_REQUEST, b" "]))[0] == 413
+
+
+def test_an_unfinished_string_of_the_largest_size_is_refused(caller):
+    assert caller.send(UPDATE, b'{"x":' + b"[" * 20_000 + b'"' + b'\\"' * 2_000_000)[0] == 400
+
+
+def test_unfinished_bodies_are_not_all_read_and_hold_up_no_ordinary_request(caller):
+    headers = (
+        f"POST {UPDATE} HTTP/1.1\r\nHost: a\r\nContent-Length: {LARGEST_REQUEST}\r\nExpect: 100-continue"
+    )
+    with contextlib.ExitStack() as opened:
+        senders = [opened.enter_context(caller.connect()) for _ in range(40)]
+        for each in senders:
+            each.sendall(f"{headers}\r\n\r\n".encode())
+
+        assert caller.call(requests.update_machine())["retryAfterSeconds"] > 0
+        # The server answers "100 Continue" when it begins to read a body.
+        assert sum(map(is_invited, senders)) == 2
+
+    padded = json.dumps(requests.update_machine()).encode().ljust(LARGEST_REQUEST)
+    assert b"cannot read the Machine" in caller.send(UPDATE, padded)[1]
+
+
+def is_invited(sender):
+    sender.setblocking(False)
+    try:
+        return b"100 Continue" in sender.recv(100)
+    except ssl.SSLWantReadError:
+        return False
 
 
 def test_a_new_certificate_is_served_at_once_and_a_broken_one_never(caller, folder):

@@ -9,7 +9,7 @@ from agent.api.errors import AgentError, BadInput
 from agent.api.upgrade import Binary, Bundle, Release
 from agent.config import Config
 from agent.host.act import jobs
-from agent.host.act.releaselist import releases_in
+from agent.host.act.releaselist import read_releases, releases_in
 from agent.host.state import tasks
 from agent.host.urls import check_list_trusted
 
@@ -121,6 +121,16 @@ def test_a_garbled_list_is_refused_with_its_cause(text, said):
         releases_in(text.encode(), "it")
 
     assert said in str(raised.value)
+
+
+def test_an_https_list_is_not_followed_to_plain_http(mirror, tls_mirror, tmp_path, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    mirror.files["/index.yaml"] = INDEX.encode()
+    tls_mirror.files["/index.yaml"] = f"{mirror.url}/index.yaml"
+
+    with pytest.raises(BadInput, match="which is not https"):
+        read_releases(f"{tls_mirror.url}/index.yaml", Config())
+    assert mirror.requests == []
 
 
 def test_a_child_reads_it_within_the_hosts_allowed_urls(mirror, monkeypatch):

@@ -88,6 +88,12 @@ def test_a_name_for_no_host_or_for_two_halts_before_anything_is_handed_out(clust
     assert (cluster.host("w2").spec.step, cluster.host("w2").spec.directories) == (None, ())
 
 
+def test_of_thousands_of_unknown_names_only_the_first_are_explained(cluster):
+    cluster.apply(version=NEW, hosts={"names": [f"gone-{number}" for number in range(5000)]}).settle()
+
+    assert (cluster.status.phase, cluster.status.message.count("matches no host")) == ("Halted", 5)
+
+
 def test_a_node_cannot_label_itself_a_controller(cluster):
     cluster.label("w1", {"k0s-agent.dev/role": "controller"})
     cluster.apply(version=NEW, hosts={"selector": {"matchLabels": {"k0s-agent.dev/role": "controller"}}})
