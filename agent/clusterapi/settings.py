@@ -39,6 +39,7 @@ class Settings(Data):
     gates: tuple[Gate, ...] = ()
     on_failure: Literal["Rollback", "Restore"] = _DEFAULT.on_failure
     allow_missing_images: bool | None = None
+    allow_removed_apis: str | None = None
     retry: str | None = None
 
 

@@ -162,7 +162,7 @@ def test_nodes_take_turns_on_a_bad_link_and_all_have_their_images_before_the_con
     lab.kubectl("rollout", "status", "daemonset/edge", "--timeout=60s")
 
 
-def test_the_previous_binary_and_its_bundle_stay_and_older_files_go(site):
+def test_the_previous_binary_its_bundle_and_every_applications_bundle_stay(site):
     lab, mirror = site.lab, site.mirror
     mirror.cut_at, mirror.before_answer = None, lambda path: None
     before = [kit.running(lab, host) for host in NODES]
@@ -177,6 +177,6 @@ def test_the_previous_binary_and_its_bundle_stay_and_older_files_go(site):
     assert [kit.running(lab, host) for host in NODES] == before
     kept = ["k0s.previous", "k0s.spare", f"kept-{lab.release(CARRIED)['sha256']}", "kept.json"]
     for host in NODES:
-        assert bundles_on(lab, host) == [1, 2, 4, 5]
+        assert bundles_on(lab, host) == [1, 2, 3, 4, 5]
         assert listing(lab, host, "/usr/local/bin/.k0s-agent") == kept
         assert listing(lab, host, "/var/lib/k0s/.k0s-agent") == []

@@ -43,6 +43,10 @@ def test_a_later_layer_overrides_field_by_field_and_replaces_a_list():
     assert [each.name for each in found.gates] == ["b"]
 
 
+def test_a_site_can_waive_the_wait_for_removed_apis():
+    assert spec('allowRemovedApis: "1.32"').allow_removed_apis == "1.32"
+
+
 def test_what_a_person_set_in_the_upgrade_stays():
     assert (spec().paused, spec().retry, spec("retry: '2'").retry) == (True, "1", "2")
 

@@ -256,20 +256,22 @@ def test_placing_can_be_cut_after_any_file_and_goes_on_the_same(steps):
 @pytest.mark.parametrize(
     ("brought_by", "versions", "gone"),
     [
-        (["", "", ""], [NEW], [1]),
+        (["", "", ""], [NEW], []),
         ([OLD, NEW], [NEW], []),
-        ([OLD, NEW, "", "", ""], [NEW, OLD], [3]),
+        ([OLD, NEW, "", "", ""], [NEW, OLD], []),
         ([OLD, NEW, "", ""], [NEW, ""], [1]),
         ([OLD, "v1.34.1+k0s.0", "v1.34.2+k0s.0", NEW], ["v1.33.9+k0s.0"], [2]),
     ],
 )
-def test_the_last_two_generations_stay_and_those_of_the_running_and_the_kept_k0s(brought_by, versions, gone):
+def test_an_applications_bundles_stay_and_so_do_those_of_the_running_and_the_kept_k0s(
+    brought_by, versions, gone
+):
     placed = [Placed(at, version, "a") for at, version in enumerate(brought_by, 1)]
     assert [each.generation for each in obsolete(placed, versions)] == gone
 
 
 def test_tidying_removes_only_our_own_old_bundles_and_only_while_k0s_runs(node):
-    ours = [Placed(number, "", str(number) * 64) for number in (1, 2, 3)]
+    ours = [Placed(number, OLD, str(number) * 64) for number in (1, 2, 3)]
     for name in ("k0s-agent-theirs.tar", "bundle", *(each.name for each in ours)):
         (node.images / name).touch()
     node.fetch(oci())

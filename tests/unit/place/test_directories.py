@@ -69,6 +69,17 @@ def test_a_wanted_parent_gets_its_own_mode_even_if_listed_last(root, config):
     assert access(root / "a") == (0o700, pwd.getpwnam("nobody").pw_uid, 0)
 
 
+@pytest.mark.parametrize(("found", "asked"), [(0o777, "0755"), (0o750, "0700"), (0o701, "0770")])
+def test_a_directory_that_is_too_open_is_not_ready_and_no_hook_fills_it(root, config, found, asked):
+    (root / "a").mkdir()
+    (root / "a").chmod(found)
+    hook("after-prepare/keys", f"touch {root}/a/key")
+
+    for status in (each(wanted(root / "a", mode=asked), config) for each in (provide, in_place)):
+        assert not status.ready and f"`chmod {asked} {root}/a`" in status.remedy
+    assert (os.listdir(root / "a"), access(root / "a")) == ([], (found, 0, 0))
+
+
 def test_an_existing_directory_is_ready_and_left_as_it_is(root, config):
     (root / "a").mkdir(0o700)
     status = provide(wanted(root / "a", mode="0750", owner="12"), config)

@@ -3,6 +3,7 @@
 import grp
 import os
 import pwd
+import shlex
 import stat
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
@@ -87,10 +88,21 @@ def _check_allowed(directory: Directory, config: Config, data_dir: Path) -> None
 def _make(directory: Directory) -> None:
     path = PurePosixPath(directory.path)
     try:
-        with open_directory(path, None if os.path.lexists(path) else _access(directory)):
-            pass
+        with open_directory(path, None if os.path.lexists(path) else _access(directory)) as descriptor:
+            # Before the after-prepare hooks, which may put keys there.
+            _check_not_too_open(directory, os.fstat(descriptor))
     except OSError as error:
         raise AgentError(f"cannot make {path}: {error.strerror}", "Check that file system.") from error
+
+
+def _check_not_too_open(directory: Directory, status: os.stat_result) -> None:
+    """Refuse a directory that gives its group or others more access than the Upgrade asks for."""
+    mode, wanted = stat.S_IMODE(status.st_mode), int(directory.mode, 8)
+    if mode & ~wanted & (stat.S_IRWXG | stat.S_IRWXO):
+        raise AgentError(
+            f"{directory.path} has mode {mode:04o}, which gives other users more access than {wanted:04o}",
+            f"Run `chmod {wanted:04o} {shlex.quote(directory.path)}`, or change the mode in the Upgrade.",
+        )
 
 
 def _inspect(directory: Directory) -> list[str]:
@@ -106,6 +118,7 @@ def _inspect(directory: Directory) -> list[str]:
         raise AgentError(f"{path} does not exist") from None
     except OSError as error:
         raise AgentError(f"cannot open {path}: {error.strerror}", "Check that file system.") from error
+    _check_not_too_open(directory, status)
     if missing:
         raise AgentError(
             f"{path} lacks {some(missing)}",

@@ -49,13 +49,14 @@ def places_for(wanted: Iterable[str], version: str, placed: Collection[Placed]) 
 
 
 def obsolete(placed: Collection[Placed], versions: Iterable[str]) -> list[Placed]:
-    """All but the last two generations, and the one that came with each of `versions` or last before it.
+    """The bundles that came with a k0s version which the host neither runs nor can go back to.
 
-    Without that exception, two bundles of an application would push out k0s's own images.
+    The last two generations stay, and so does the one that came with each of `versions`, or last before it. A bundle
+    that came with no version holds an application's images, perhaps their only copy, and is never obsolete.
     """
     needed = set(sorted({each.generation for each in placed})[-2:])
     dated = [(version, each.generation) for each in placed if (version := Version.of(each.version))]
     for limit in filter(None, map(Version.of, versions)):
         if earlier := [each for each in dated if each[0] <= limit]:
             needed.add(max(earlier)[1])
-    return [each for each in placed if each.generation not in needed]
+    return [each for each in placed if each.version and each.generation not in needed]
