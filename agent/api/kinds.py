@@ -12,6 +12,7 @@ from agent.api.freeze import Freeze
 from agent.api.host import Host, HostSpec, HostStatus
 from agent.api.meta import API_VERSION, Object
 from agent.api.slim import slim_pod
+from agent.api.unknown import mark_unknown_fields
 from agent.api.upgrade import Upgrade
 
 T_co = TypeVar("T_co", bound=Object, covariant=True)
@@ -27,6 +28,8 @@ class Kind(Generic[T_co]):
     salvage: Callable[[bytes | msgspec.Raw], T_co | None] | None = None
     # Gives the same object in less memory.
     slim: Callable[[Any], T_co] | None = None
+    # Gives the object, marked with what else its JSON has shown.
+    mark: Callable[[Any, bytes | msgspec.Raw], T_co] | None = None
     # Whether its schema lets a person nest values at will.
     free_form: bool = False
 
@@ -34,6 +37,7 @@ class Kind(Generic[T_co]):
         body = nesting.shallow(bytes(body)) if self.free_form else body
         try:
             found = msgspec.json.decode(body, type=self.type)
+            found = self.mark(found, body) if self.mark else found
             return self.slim(found) if self.slim else found
         except msgspec.ValidationError:
             if self.salvage and (salvaged := self.salvage(body)):
@@ -60,7 +64,7 @@ def _salvage_worker(body: bytes | msgspec.Raw) -> Host | None:
 
 _RBAC = "rbac.authorization.k8s.io/v1"
 
-UPGRADE = Kind(API_VERSION, "Upgrade", "upgrades", Upgrade, free_form=True)
+UPGRADE = Kind(API_VERSION, "Upgrade", "upgrades", Upgrade, mark=mark_unknown_fields, free_form=True)
 FREEZE = Kind(API_VERSION, "Freeze", "freezes", Freeze)
 HOST = Kind(API_VERSION, "Host", "hosts", Host, _salvage_worker)
 NODE = Kind("v1", "Node", "nodes", core.Node)
@@ -84,7 +88,7 @@ CLUSTER_CONFIG = Kind("k0s.k0sproject.io/v1beta1", "ClusterConfig", "clusterconf
 CHART = Kind("helm.k0sproject.io/v1beta1", "Chart", "charts", core.Untyped)
 AUTOPILOT_PLAN = Kind("autopilot.k0sproject.io/v1beta2", "Plan", "plans", core.Untyped)
 UPDATE_CONFIG = Kind("autopilot.k0sproject.io/v1beta2", "UpdateConfig", "updateconfigs", Object)
-RANCHER_PLAN = Kind("upgrade.cattle.io/v1", "Plan", "plans", Object)
+RANCHER_PLAN = Kind("upgrade.cattle.io/v1", "Plan", "plans", core.Untyped)
 HISTORY = Kind("v1", "ConfigMap", "configmaps", core.HistoryMap)
 DECISIONS = Kind("v1", "ConfigMap", "configmaps", core.DecisionsMap)
 # An Upgrade with its field managers.
