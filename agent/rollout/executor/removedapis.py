@@ -13,6 +13,8 @@ from agent.rollout.cluster.snapshot import DeprecatedApi, Snapshot
 from agent.rollout.executor.rollout import Rollout
 from agent.rollout.intent.goal import goals_in_line
 
+_WARNING = "Removed APIs: "
+
 
 def needs_metrics(snapshot: Snapshot) -> bool:
     """Whether some run's first restart depends on the API servers' metrics."""
@@ -65,23 +67,25 @@ def wait(rollout: Rollout) -> Wait | None:
 
 
 def warnings(rollout: Rollout) -> Iterator[str]:
-    minor = _coming_minor(rollout)
-    if minor is None:
-        return
+    if minor := _coming_minor(rollout):
+        yield from (_WARNING + finding for finding in _findings(minor, rollout))
+    elif rollout.begun and not rollout.run.rollback:
+        # A restart resets an API server's counters, so the run keeps what was found before its first.
+        yield from (each for each in rollout.goal.upgrade.status.warnings if each.startswith(_WARNING))
+
+
+def _findings(minor: Minor, rollout: Rollout) -> Iterator[str]:
     for api in removed_by(minor, rollout.snapshot):
         if not api.writes:
-            yield f"A client has read {api}, which is removed in {api.removed_in}."
+            yield f"a client has read {api}, which is removed in {api.removed_in}."
         elif _is_waived(api, minor, rollout):
             yield (
-                f"A client has written to {api}, which is removed in {api.removed_in}. "
+                f"a client has written to {api}, which is removed in {api.removed_in}. "
                 "spec.allowRemovedApis lets the run go on."
             )
     for reading in rollout.snapshot.api_usage or ():
         if reading.problem:
-            yield (
-                f"Clients of removed APIs may be missed, since the metrics of {reading.server} "
-                f"cannot be read: {reading.problem}"
-            )
+            yield f"clients may be missed, since the metrics of {reading.server} cannot be read: {reading.problem}"
 
 
 def _coming_minor(rollout: Rollout) -> Minor | None:
