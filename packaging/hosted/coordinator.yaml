@@ -65,11 +65,8 @@ rules:
   - apiGroups: [autopilot.k0sproject.io]
     resources: [updateconfigs]
     verbs: [list]
-  - apiGroups: [upgrade.cattle.io]
-    resources: [plans]
-    verbs: [list]
-  # It waits for a busy Autopilot Plan.
-  - apiGroups: [autopilot.k0sproject.io]
+  # It waits for a busy Plan of Autopilot or of system-upgrade-controller.
+  - apiGroups: [autopilot.k0sproject.io, upgrade.cattle.io]
     resources: [plans]
     verbs: [list, watch]
   # It finds the Roles that it made, by their label.

@@ -1,4 +1,4 @@
-"""Others that restart or delete Nodes: Autopilot, kured and cluster-autoscaler."""
+"""Others that restart or delete Nodes: Autopilot, system-upgrade-controller, kured and cluster-autoscaler."""
 
 from datetime import datetime
 from typing import Annotated
@@ -22,6 +22,24 @@ _MOST_CONCURRENCY = 32
 SCALE_DOWN_DISABLED = "cluster-autoscaler.kubernetes.io/scale-down-disabled"
 # Present while that annotation is ours. It holds the value from before, and is empty if there was none.
 SCALE_DOWN_WAS = f"{GROUP}/scale-down-was"
+
+
+def busy_neighbour(snapshot: Snapshot) -> Wait | None:
+    """The wait for another tool that is restarting hosts now. No turn begins meanwhile."""
+    return autopilot_wait(snapshot) or _rancher_wait(snapshot) or kured_wait(snapshot)
+
+
+def _rancher_wait(snapshot: Snapshot) -> Wait | None:
+    for plan in snapshot.rancher_plans:
+        applying = plan.status.get("applying")
+        if applying and isinstance(applying, list):
+            return Wait(
+                Code.OTHER_RUN,
+                f"system-upgrade-controller is applying its Plan {plan.key} to {some(map(str, applying))}",
+                "Let it finish. If it does not move, remove it with "
+                f"`kubectl -n {plan.metadata.namespace} delete plans.upgrade.cattle.io {plan.name}`.",
+            )
+    return None
 
 
 def autopilot_state(snapshot: Snapshot) -> str | None:

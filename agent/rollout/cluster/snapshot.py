@@ -213,6 +213,8 @@ class Snapshot:
     cluster_config: core.Untyped | None = None
     charts: dict[str, core.Untyped] = field(default_factory=dict)
     autopilot_plan: core.Untyped | None = None
+    # The Plans of Rancher's system-upgrade-controller.
+    rancher_plans: tuple[core.Untyped, ...] = ()
     gate_readings: tuple[GateReading, ...] = ()
     # What the API server said to writes that it refused, by `Write.key`.
     refusals: dict[str, Refusal] = field(default_factory=dict)

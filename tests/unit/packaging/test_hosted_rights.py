@@ -9,7 +9,7 @@ from ruamel.yaml import YAML
 from agent import __version__
 from agent.api import kinds
 from agent.api.schema import crds
-from agent.coordinator import view
+from agent.coordinator import sources
 from agent.releases.version import Minor
 from tests.sim.cluster import NEW, Cluster
 from tests.unit.rollout.run.test_bridge import FROM, UNFIXED, lead
@@ -79,6 +79,8 @@ def test_it_has_rights_on_the_kinds_that_the_code_names_and_on_no_other():
     }
     named = {resource_of(kind) for word in words if isinstance(kind := vars(kinds).get(word), kinds.Kind)}
 
+    # A hosted coordinator does not watch k0s's system pods.
+    named.remove(resource_of(kinds.STACK_DEPLOYMENT))
     granted = {
         (group, resource.partition("/")[0])
         for _, rule in MAIN_RULES
@@ -89,19 +91,11 @@ def test_it_has_rights_on_the_kinds_that_the_code_names_and_on_no_other():
 
 
 def test_it_may_keep_every_watch_where_the_view_keeps_it():
-    watches = view._ALWAYS | view._DURING_A_RUN
-
     assert [
-        (verb, kind.name)
-        for kind, scope in watches.items()
+        (verb, source.kind.name)
+        for source in (*sources.ALWAYS, *sources.IF_ALLOWED, *sources.DURING_A_RUN)
         for verb in ("list", "watch")
-        if not allows(
-            MAIN_RULES,
-            verb,
-            resource_of(kind),
-            scope.get("namespace", ""),
-            scope.get("fields", "").removeprefix("metadata.name="),
-        )
+        if not allows(MAIN_RULES, verb, resource_of(source.kind), source.namespace, source.name)
     ] == []
 
 

@@ -1,0 +1,181 @@
+"""Builds the snapshot from its sources, in the same way for the coordinator and for agentctl."""
+
+import time
+from dataclasses import replace
+from datetime import datetime
+from typing import TypeVar
+
+from agent.api.core import Lease, PodOwner
+from agent.api.host import Host
+from agent.api.meta import Object
+from agent.coordinator import sources
+from agent.coordinator.controllerleases import ControllerLeases
+from agent.coordinator.freezes import DeletedFreezes
+from agent.coordinator.sources import Reader, Source
+from agent.kube.apiserver import served_minor
+from agent.kube.client import Client
+from agent.kube.renewals import Renewals
+from agent.kube.upgraders import armed_upgraders
+from agent.releases import system
+from agent.releases.version import Minor
+from agent.rollout.cluster.claims import bounded
+from agent.rollout.cluster.podindex import PodIndex
+from agent.rollout.cluster.selection import names_of
+from agent.rollout.cluster.silence import last_heard
+from agent.rollout.cluster.snapshot import Member, Snapshot, System, Workloads
+from agent.rollout.decide import needs_workloads
+
+T = TypeVar("T", bound=Object)
+
+_UPGRADERS_EVERY = 60
+_OWNERS = (sources.REPLICA_SETS, sources.STATEFUL_SETS, sources.DAEMON_SETS)
+
+
+class SnapshotBuilder:
+    """It keeps what it has worked out, so that each later snapshot costs only as much as has changed."""
+
+    def __init__(self, client: Client, reader: Reader, hosted: bool, clock_slack: float = 0) -> None:
+        """`clock_slack`: for how many seconds longer than usual the renewal of a leader's Lease counts."""
+        self._client, self._reader, self._hosted = client, reader, hosted
+        # By name: each Host as it was last seen, what was taken of it, and when its status last changed.
+        self._seen: dict[str, Host] = {}
+        self._bounded: dict[str, Host] = {}
+        self._heard: dict[str, datetime] = {}
+        self._controller_leases = ControllerLeases(client)
+        self._deleted_freezes = DeletedFreezes(client)
+        self._live_controllers: tuple[str, ...] = ()
+        self._hosted_minor: Minor | None = None
+        self._polled_at = float("-inf")
+        self._upgraders: tuple[str, ...] | None = None
+        self._upgraders_read_at = float("-inf")
+        self._leader_patience = system.RENEWED_WITHIN + clock_slack
+        self._pods = PodIndex()
+        self._owners: dict[str, PodOwner] = {}
+        self._leaders: dict[str, Renewals] = {}
+
+    def base(self, lease: Lease, now: datetime) -> Snapshot:
+        """The part of the snapshot that every decision needs."""
+        self._follow_hosts(now)
+        history = self._reader.items(sources.HISTORY)
+        snapshot = Snapshot(
+            now,
+            lease,
+            upgrades=self._by_name(sources.UPGRADES),
+            freezes=self._by_name(sources.FREEZES),
+            decisions=self._single(sources.DECISIONS),
+            hosts=dict(self._bounded),
+            heard=dict(self._heard),
+            nodes=self._by_key(sources.NODES),
+            roles=self._by_key(sources.ROLES),
+            role_bindings=self._by_key(sources.ROLE_BINDINGS),
+            worker_configs=self._by_name(sources.WORKER_CONFIGS),
+            daemon_sets=self._all(sources.DAEMON_SETS),
+            history=None if history is None else tuple(history.values()),
+        )
+        self._poll_control_plane(snapshot)
+        listed, seen = snapshot.ledger.freezes, snapshot.freezes.values()
+        deleted = self._reader.ask("freezes", lambda: self._deleted_freezes.among(listed, seen))
+        return replace(
+            snapshot,
+            live_controllers=self._live_controllers,
+            hosted=self._hosted_minor,
+            controller_leases=self._renewed_leases(snapshot),
+            deleted_freezes=deleted or frozenset(),
+            upgraders=self._armed_upgraders(snapshot),
+        )
+
+    def for_a_run(self, base: Snapshot) -> Snapshot:
+        """That snapshot, with the parts that only a run needs."""
+        self._follow_workloads()
+        return replace(
+            base,
+            workloads=Workloads(
+                pods=self._pods,
+                owners=self._owners,
+                budgets=self._all(sources.BUDGETS),
+                claims=self._by_key(sources.VOLUME_CLAIMS),
+                attachments=self._all(sources.ATTACHMENTS),
+            ),
+            system=System() if self._hosted else self._system(base.now),
+            cluster_config=self._single(sources.CLUSTER_CONFIG),
+            charts=self._by_name(sources.CHARTS),
+            autopilot_plan=self._single(sources.AUTOPILOT_PLAN),
+            rancher_plans=self._all(sources.RANCHER_PLANS),
+        )
+
+    def forget_run(self) -> None:
+        self._pods, self._owners, self._leaders = PodIndex(), {}, {}
+
+    def _follow_hosts(self, now: datetime) -> None:
+        changes, anew = self._reader.changes(sources.HOSTS)
+        present = {host.name: host for _, host in changes if host}
+        known = self._seen.keys() if anew else {old.name for old, _ in changes if old}
+        for name in known - present.keys():
+            del self._seen[name], self._bounded[name], self._heard[name]
+        for name, host in present.items():
+            self._heard[name] = last_heard(host, self._seen.get(name), self._heard.get(name), now)
+            self._seen[name], self._bounded[name] = host, bounded(host, now)
+
+    def _follow_workloads(self) -> None:
+        changes, anew = self._reader.changes(sources.PODS)
+        if anew:
+            self._pods = PodIndex(pod for _, pod in changes if pod)
+        elif changes:
+            self._pods = self._pods.changed(changes)
+        news = [self._reader.changes(source) for source in _OWNERS]
+        if not self._owners or any(changes or anew for changes, anew in news):
+            self._owners = {owner.metadata.uid: owner for source in _OWNERS for owner in self._all(source)}
+
+    def _system(self, now: datetime) -> System:
+        unled = frozenset(source.name for source in sources.LEADER_LEASES if self._is_unled(source, now))
+        return System(self._all(sources.STACK_DAEMON_SETS), self._all(sources.STACK_DEPLOYMENTS), unled)
+
+    def _is_unled(self, source: Source[Lease], now: datetime) -> bool:
+        if self._reader.items(source) is None:
+            return False
+        lease = self._single(source)
+        # A k0s that can have no other controller leads without a Lease.
+        if lease is None and source.name not in system.ELECTED:
+            return False
+        renewals = self._leaders.setdefault(source.name, Renewals(self._leader_patience))
+        return not renewals.live(lease, now.timestamp())
+
+    def _poll_control_plane(self, snapshot: Snapshot) -> None:
+        """Not a watch: the controllers' Leases have no label, and would come with every kubelet's heartbeat."""
+        edited = not all(upgrade.observed for upgrade in snapshot.upgrades.values())
+        max_age = 1 if edited else 10 if needs_workloads(snapshot) else 60
+        if time.monotonic() - self._polled_at < max_age:
+            return
+        if self._hosted:
+            self._hosted_minor = self._reader.ask("version", lambda: served_minor(self._client))
+        else:
+            live = self._reader.ask("leases", lambda: self._controller_leases.live(snapshot.now))
+            self._live_controllers = live or ()
+        self._polled_at = time.monotonic()
+
+    def _renewed_leases(self, snapshot: Snapshot) -> dict[str, bool]:
+        controllers = (host for host in snapshot.hosts.values() if host.spec.controller)
+        names = {
+            name for each in controllers for name in names_of(Member(each, snapshot.nodes.get(each.name)))
+        }
+        return self._reader.ask("leases", lambda: self._controller_leases.renewed(names, snapshot.now)) or {}
+
+    def _armed_upgraders(self, snapshot: Snapshot) -> tuple[str, ...] | None:
+        """Not a watch, which would ask again and again for kinds that the cluster lacks."""
+        outdated = time.monotonic() - self._upgraders_read_at >= _UPGRADERS_EVERY
+        if self._upgraders is None or (outdated and snapshot.upgrades):
+            self._upgraders = self._reader.ask("upgraders", lambda: tuple(armed_upgraders(self._client)))
+            self._upgraders_read_at = time.monotonic()
+        return self._upgraders
+
+    def _by_key(self, source: Source[T]) -> dict[str, T]:
+        return self._reader.items(source) or {}
+
+    def _all(self, source: Source[T]) -> tuple[T, ...]:
+        return tuple(self._by_key(source).values())
+
+    def _by_name(self, source: Source[T]) -> dict[str, T]:
+        return {item.name: item for item in self._all(source)}
+
+    def _single(self, source: Source[T]) -> T | None:
+        return self._by_name(source).get(source.name)
