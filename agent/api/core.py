@@ -93,11 +93,25 @@ class _ClaimSource(Data):
     claim_name: str = ""
 
 
+class _EmptyDir(Data):
+    # Empty for the Node's disk. Otherwise Memory or HugePages.
+    medium: str = ""
+
+
 class PodVolume(Data):
     name: str = ""
-    empty_dir: _Present | None = None
+    empty_dir: _EmptyDir | None = None
     ephemeral: _Present | None = None
     persistent_volume_claim: _ClaimSource | None = None
+
+
+class VolumeMount(Data):
+    name: str = ""
+    mount_path: str = ""
+
+
+class Container(Data):
+    volume_mounts: tuple[VolumeMount, ...] = ()
 
 
 class PodSpec(Data):
@@ -106,6 +120,15 @@ class PodSpec(Data):
     volumes: tuple[PodVolume, ...] = ()
     node_selector: dict[str, str] = {}
     affinity: _Affinity = _Affinity()
+    restart_policy: str = "Always"
+    containers: tuple[Container, ...] = ()
+
+    @property
+    def disk_mounts(self) -> tuple[VolumeMount, ...]:
+        """Where its containers mount emptyDir volumes that are on the Node's disk."""
+        on_disk = {each.name for each in self.volumes if each.empty_dir and not each.empty_dir.medium}
+        mounts = (mount for each in self.containers for mount in each.volume_mounts) if on_disk else ()
+        return tuple(mount for mount in mounts if mount.name in on_disk)
 
     @property
     def node_terms(self) -> tuple[NodeTerm, ...]:
@@ -144,6 +167,14 @@ class Pod(Object):
     @property
     def ready(self) -> bool:
         return self.metadata.deletion_timestamp is None and _is_ready(self.status.conditions)
+
+    @property
+    def ended(self) -> bool:
+        return self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def has_empty_dir(self) -> bool:
+        return any(volume.empty_dir for volume in self.spec.volumes)
 
     @property
     def failure(self) -> str:

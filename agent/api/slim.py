@@ -7,7 +7,7 @@ from typing import TypeVar, cast
 
 from msgspec.structs import replace
 
-from agent.api.core import Pod, PodSpec, PodStatus
+from agent.api.core import Container, Pod, PodSpec, PodStatus
 
 H = TypeVar("H", bound=Hashable)
 
@@ -45,8 +45,11 @@ def slim_pod(pod: Pod) -> Pod:
     kept = "Ready" if spec.node_name else "PodScheduled"
     readiness = tuple(each for each in status.conditions if each.type == kept)
     selector, affinity = _labels(tuple(spec.node_selector.items())), _shared(spec.affinity)
+    # Of the containers, only the mounts that may hold data are read.
+    containers = _shared((Container(mounts),)) if (mounts := spec.disk_mounts) else ()
+    node, restart_policy = sys.intern(spec.node_name), sys.intern(spec.restart_policy)
     spec = PodSpec(
-        sys.intern(spec.node_name), _shared(spec.tolerations), _shared(volumes), selector, affinity
+        node, _shared(spec.tolerations), _shared(volumes), selector, affinity, restart_policy, containers
     )
     status = PodStatus(status.phase, readiness, container_statuses=() if pod.ready else status.containers)
     return Pod(metadata, spec, _shared(status))

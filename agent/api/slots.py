@@ -1,6 +1,7 @@
 """What the slot protocol stores on the Lease and on Nodes."""
 
 import re
+from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
 from typing import NamedTuple
@@ -20,6 +21,8 @@ LEDGER_FORMAT = 1
 MARK_ANNOTATION = f"{GROUP}/mark"
 CORDON_ANNOTATION = f"{GROUP}/cordoned"
 WORKLOADS_ANNOTATION = f"{GROUP}/workloads"
+# On a Node: `DrainRecord` as JSON, if there is anything to record.
+DRAIN_ANNOTATION = f"{GROUP}/drain"
 _MARK = re.compile(r"(open|closed) ([0-9]{1,9})")
 
 
@@ -137,3 +140,26 @@ def node_workloads(node: Node) -> tuple[Workload, ...]:
         return msgspec.json.decode(text, type=tuple[Workload, ...])
     except (msgspec.DecodeError, RecursionError):
         return ()
+
+
+class DrainRecord(Data, omit_defaults=True):
+    """What a turn that stops containers remembers of the Node's running work. Each cordon writes it anew."""
+
+    step: str
+    # The owners, by uid, of the pods that run once and had a disruption budget at the cordon.
+    # Longhorn deletes its instance manager's budget to allow the eviction, and that pod never ends by itself.
+    budgeted: tuple[str, ...] = ()
+    # Whether the slot is waiting for running work, and how many seconds after its start the wait ended.
+    waiting: bool = False
+    waited: float = 0.0
+    # The id of the last slot for this step that was given back because the work did not end.
+    given_back: int | None = None
+
+
+def node_drain_record(node: Node, step: str) -> DrainRecord:
+    """An empty record, unless the Node has a readable one for this step."""
+    if text := node.metadata.annotations.get(DRAIN_ANNOTATION):
+        with suppress(msgspec.DecodeError, RecursionError):
+            if (record := msgspec.json.decode(text, type=DrainRecord)).step == step:
+                return record
+    return DrainRecord(step)

@@ -7,7 +7,7 @@ from agent.api.kinds import NODE
 from agent.api.meta import GROUP, Json
 from agent.rollout.cluster.snapshot import Snapshot
 from agent.rollout.cluster.writes import Write, patch
-from agent.rollout.drain.pods import is_drained
+from agent.rollout.drain.fates import is_drained
 from agent.rollout.intent.schedule import is_open
 from agent.rollout.slots.turns import Turns
 

@@ -1,6 +1,7 @@
 """`--dry-run`: what a run would do, and what would stand in its way."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -21,14 +22,18 @@ from agent.cli.output import FAILED, Row, labelled, moment, now, say, say_object
 from agent.coordinator.gatereader import read_gates
 from agent.releases.version import Version
 from agent.rollout.cluster.snapshot import GateReading, Snapshot
+from agent.rollout.drain.fates import Cause
 from agent.rollout.forecast.cluster import with_upgrade
 from agent.rollout.forecast.hosts import Configs
 from agent.rollout.forecast.preview import Preview, preview
 
 # Without any of these, nothing can be said of disruption budgets.
 _FOR_DRAINS = (kinds.NODE.plural, kinds.POD.plural, kinds.BUDGET.plural)
-# The JSON has them all.
+# Of the pods that are evicted as usual or belong to their Node, only so many are listed. The JSON has them all.
+_ORDINARY = (Cause.MOVABLE, Cause.NODE_BOUND)
 _MOST_PODS = 20
+# The waits that other lines of the forecast describe.
+_OWN_LINES = (Code.WINDOW, Code.PAUSED, Code.RUNNING_WORK)
 
 
 @dataclass(frozen=True)
@@ -107,8 +112,7 @@ def _rows(forecast: Forecast) -> Iterator[Row]:
         yield from _under("No return", _no_return(plan))
         yield "Duration", _duration(plan)
     yield "Downtime", _downtime(plan)
-    # A window and a pause have lines of their own.
-    yield from (("Waits", _said(each)) for each in plan.waits if each.code not in (Code.WINDOW, Code.PAUSED))
+    yield from (("Waits", _said(each)) for each in plan.waits if each.code not in _OWN_LINES)
     if spec.windows:
         yield "Window", f"next opens at {moment(plan.next_window, now())}" if plan.next_window else "open now"
     closed = [
@@ -152,11 +156,13 @@ def _pods(forecast: Forecast) -> list[str]:
     plan = forecast.plan
     if lacking := [part for part in _FOR_DRAINS[:2] if part in forecast.unread]:
         return [f"unknown, since {some(lacking)} could not be read"]
-    found = {
-        "evicted, losing the data in an emptyDir": plan.losing_data,
-        f"{'not evicted' if plan.reboots else 'left running through the restart'}, having no owner": plan.bare_pods,
-    }
-    return [f"{fate}: {some(pods, _MOST_PODS)}" for fate, pods in found.items() if pods]
+    groups = defaultdict(list)
+    for each in plan.pods:
+        groups[each.cause in _ORDINARY and not each.loses_empty_dir, each.why].append(each.pod)
+    return [
+        f"{why}: {some(pods, _MOST_PODS if ordinary else len(pods))}"
+        for (ordinary, why), pods in sorted(groups.items())
+    ]
 
 
 def _order(plan: Preview) -> list[str]:
@@ -202,13 +208,20 @@ def _downtime(plan: Preview) -> str:
     if not plan.api_outages:
         return "none: the Kubernetes API stays up"
     times = "once" if plan.api_outages == 1 else f"{plan.api_outages} times"
+    interrupted = sum(each.interrupted for each in plan.pods)
     pods = "a reboot stops the pods that its drain leaves" if plan.reboots else "pods keep running"
+    if interrupted:
+        pods = (
+            f"{interrupted} {'pod is' if interrupted == 1 else 'pods are'} interrupted, as listed under Pods"
+        )
     return f"the Kubernetes API goes down {times}; {pods}"
 
 
 def _duration(plan: Preview) -> str:
     count = f"{len(plan.restarts)} restart{'' if len(plan.restarts) == 1 else 's'}"
     least = f"at least {spoken(plan.least_seconds)}, by the spec's probation; " if plan.least_seconds else ""
+    if any(each.code == Code.RUNNING_WORK for each in plan.waits):
+        count += " (not counting the wait for running work)"
     if (found := plan.duration) is None:
         return f"{least}{'the rest is ' if least else ''}unknown for {count}: no past runs"
     many = f"{found.runs} past runs ({spoken(found.least)} to {spoken(found.most)})"

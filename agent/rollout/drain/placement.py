@@ -1,50 +1,46 @@
-"""Whether any Node could take a pod again, once the run has lifted its cordons."""
+"""Whether a Node would take a pod's replacement.
+
+Room and the other pods are left to the scheduler, since they change from one moment to the next.
+"""
 
 import operator
-from collections.abc import Iterable
 
 from agent.api.core import Node, NodeRequirement, NodeTerm, Pod, Toleration
 from agent.api.meta import Json
 from agent.api.slots import CORDON_ANNOTATION
-from agent.api.units import some
 
 # These taints follow a Node's condition or its cordon, and pass with it.
 _PASSING = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/")
+# Kubernetes lifts these a moment after their cause has passed, so the cause is read in their place.
+_LAGGING = tuple(f"node.kubernetes.io/{name}" for name in ("unschedulable", "not-ready", "unreachable"))
 
 
-def why_homeless(pod: Pod, nodes: Iterable[Node]) -> str:
-    """Empty if some Node could. Room and the other pods are left to the scheduler, since they change."""
-    obstacles: set[str] = set()
-    for node in nodes:
-        if _selects(pod, node):
-            if not (found := _obstacles(pod, node)):
-                return ""
-            obstacles.update(found)
-    if obstacles:
-        return f"it is kept off every Node that it may run on, by {some(sorted(obstacles))}"
-    wanted = some(f"{key}={value}" for key, value in pod.spec.node_selector.items())
-    rules = [f"node selector {wanted}" if wanted else "", "node affinity" if pod.spec.node_terms else ""]
-    return f"no Node matches its {' and '.join(filter(None, rules))}" if any(rules) else ""
-
-
-def _obstacles(pod: Pod, node: Node) -> list[str]:
-    found = [
-        f"the taint {each.get('key')}:{each.get('effect')}" for each in node.spec.taints if _bars(each, pod)
-    ]
-    # A cordon that someone else set stays after the turn.
-    if (
-        node.spec.unschedulable
-        and CORDON_ANNOTATION not in node.metadata.annotations
-        and not pod.ignores_cordon
-    ):
-        found.append(f"someone else's cordon of {node.name}")
-    return found
-
-
-def _selects(pod: Pod, node: Node) -> bool:
+def suits(node: Node, pod: Pod) -> bool:
+    """Whether the pod's node selector, node affinity and tolerations allow this Node while it is in service."""
     terms = pod.spec.node_terms
-    selected = pod.spec.node_selector.items() <= node.metadata.labels.items()
-    return selected and (not terms or any(_fits(term, node) for term in terms))
+    return (
+        pod.spec.node_selector.items() <= node.metadata.labels.items()
+        and (not terms or any(_fits(term, node) for term in terms))
+        and all(key.startswith(_PASSING) for key in _untolerated_taints(node, pod))
+    )
+
+
+def out_of_service(node: Node, pod: Pod, in_turn: bool) -> str | None:
+    """Why a Node that suits the pod would not take it now."""
+    if in_turn:
+        return f"{node.name} is in its own turn"
+    if not node.ready:
+        return f"{node.name} is not Ready"
+    if cordoned_by_others(node, pod):
+        return f"{node.name} is cordoned"
+    taints = (key for key in _untolerated_taints(node, pod) if key not in _LAGGING)
+    return next((f"{node.name} has the taint {key}" for key in taints), None)
+
+
+def cordoned_by_others(node: Node, pod: Pod) -> bool:
+    """Whether the pod is kept off by a cordon that someone else set, which stays after the Node's turn."""
+    ours = CORDON_ANNOTATION in node.metadata.annotations
+    return node.spec.unschedulable and not ours and not pod.ignores_cordon
 
 
 def _fits(term: NodeTerm, node: Node) -> bool:
@@ -71,10 +67,13 @@ def _holds(requirement: NodeRequirement, labels: dict[str, str]) -> bool:
     return True
 
 
-def _bars(taint: Json, pod: Pod) -> bool:
-    if taint.get("effect") == "PreferNoSchedule" or taint.get("key", "").startswith(_PASSING):
-        return False
-    return not any(_tolerates(each, taint) for each in pod.spec.tolerations)
+def _untolerated_taints(node: Node, pod: Pod) -> list[str]:
+    return [
+        taint.get("key", "")
+        for taint in node.spec.taints
+        if taint.get("effect") != "PreferNoSchedule"
+        and not any(_tolerates(each, taint) for each in pod.spec.tolerations)
+    ]
 
 
 def _tolerates(toleration: Toleration, taint: Json) -> bool:

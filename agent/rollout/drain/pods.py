@@ -1,54 +1,52 @@
-"""Which pods must leave a Node, and whether their owners have recovered afterwards."""
+"""Facts about the pods of a Node that is drained, and whether their owners have recovered afterwards."""
 
 import math
 from datetime import datetime, timedelta
+from pathlib import PurePosixPath
 
-from agent.api.core import Node, Pod
+from agent.api.core import DisruptionBudget, Pod
+from agent.api.meta import Owner
 from agent.api.slots import Slot, Workload
 from agent.api.units import seconds, some
 from agent.api.upgrade import Drain
 from agent.rollout.cluster.snapshot import Snapshot, Workloads
 from agent.rollout.cluster.writes import Write, delete_pod, evict
-from agent.rollout.drain.placement import why_homeless
 
-# Their pods belong to the Node. A static pod's owner is the Node itself.
-_STAYING = ("DaemonSet", "Node")
 # Owners whose wanted count is known. Others, such as Jobs, owe no pod.
 _COUNTED = ("ReplicaSet", "StatefulSet", "DaemonSet")
 # How long past its own deadline a pod must have been terminating, when the slot opened, to count as broken.
-_STUCK = timedelta(seconds=30)
+STUCK_AFTER = timedelta(seconds=30)
+# What a program keeps under these folders, it does not expect to find again.
+_SCRATCH = ("/tmp", "/run", "/var/run")
 
 
-def is_drained(drain: Drain, snapshot: Snapshot) -> bool:
-    """Whether Nodes are drained at all. The pods of a cluster's only Node have nowhere to go."""
-    return drain.enabled and (len(snapshot.nodes) > 1 or drain.only_node)
+def holds_only_copy(pod: Pod, snapshot: Snapshot) -> bool:
+    """Whether an eviction would delete data that exists nowhere else.
+
+    The API does not show what an emptyDir contains, so one that is mounted where data is kept is taken to hold some.
+    """
+    paths = (PurePosixPath("/", mount.mount_path) for mount in pod.spec.disk_mounts)
+    if all(any(map(path.is_relative_to, _SCRATCH)) for path in paths):
+        return False
+    if any(volume.persistent_volume_claim for volume in pod.spec.volumes) or _is_part_of_k0s(pod, snapshot):
+        return False
+    owner = pod.owner
+    return owner is None or owner.kind == "StatefulSet" or _replicas(owner, snapshot.workloads) <= 1
 
 
-def slot_if_now(host: str, snapshot: Snapshot) -> Slot:
-    """To ask what a drain would do, were it to begin now."""
-    return Slot(host, 0, "", "", "", snapshot.now, True, 0, 0, 0)
+def _is_part_of_k0s(pod: Pod, snapshot: Snapshot) -> bool:
+    return any(
+        each.metadata.namespace == pod.metadata.namespace and each.spec.selector.matches(pod.metadata.labels)
+        for each in snapshot.system.deployments
+    )
 
 
-def pods_to_move(slot: Slot, drain: Drain, workloads: Workloads) -> list[Pod]:
-    def moves(pod: Pod) -> bool:
-        # An evicted pod ends first, and is deleted once the kubelet has let go of its volumes.
-        if pod.status.phase in ("Succeeded", "Failed") and not pod.metadata.deletion_timestamp:
-            return False
-        if pod.owner.kind in _STAYING if pod.owner else not drain.force:
-            return False
-        if drain.pod_selector and not drain.pod_selector.matches(pod.metadata.labels):
-            return False
-        if pod.ignores_cordon and (created := pod.metadata.creation_timestamp) and created > slot.since:
-            # It came in spite of the cordon, and would come again after each eviction.
-            return False
-        # A pod that was broken already loses nothing by staying, so it never holds a run up.
-        if gone_by := pod.metadata.deletion_timestamp:
-            return gone_by + _STUCK > slot.since
-        if drain.disable_eviction:
-            return True
-        return pod.ready or pod.status.phase != "Running" or not blocking_budgets(pod, workloads)
-
-    return sorted(filter(moves, workloads.by_node.get(slot.host, ())), key=lambda pod: pod.key)
+def _replicas(owner: Owner, workloads: Workloads) -> int:
+    if known := workloads.owners.get(owner.uid):
+        return known.spec.replicas
+    # An operator's own kind of owner is not watched, so its pods are counted.
+    unready = (pod for pod in workloads.unready if pod.owner == owner and not pod.ended)
+    return workloads.ready_by_owner[owner.uid] + sum(1 for _ in unready)
 
 
 def awaited(pods: list[Pod], drain: Drain, now: datetime) -> list[Pod]:
@@ -57,20 +55,6 @@ def awaited(pods: list[Pod], drain: Drain, now: datetime) -> list[Pod]:
         return pods
     given_up = now - timedelta(seconds=seconds(drain.skip_wait_for_delete_timeout))
     return [pod for pod in pods if (pod.metadata.deletion_timestamp or now) > given_up]
-
-
-def keeping_data(pods: list[Pod], drain: Drain) -> list[Pod]:
-    """Those that may not leave, since their emptyDir would go with them."""
-    if drain.delete_empty_dir_data is not False:
-        return []
-    living = (pod for pod in pods if not pod.metadata.deletion_timestamp)
-    return [pod for pod in living if any(volume.empty_dir is not None for volume in pod.spec.volumes)]
-
-
-def homeless(pods: list[Pod], nodes: dict[str, Node]) -> list[str]:
-    """Those that work now and whose replacement no Node would take, this one included, each with the reason."""
-    working = (pod for pod in pods if pod.ready and pod.owner)
-    return [f"{pod.key} ({why})" for pod in working if (why := why_homeless(pod, nodes.values()))]
 
 
 def removals(pods: list[Pod], drain: Drain) -> tuple[Write, ...]:
@@ -85,21 +69,27 @@ def still_attached(slot: Slot, workloads: Workloads) -> list[str]:
     staying = {claim.spec.volume_name for claim in claims if claim}
     attached = set()
     for each in workloads.attachments:
-        stuck = (deleted := each.metadata.deletion_timestamp) is not None and deleted + _STUCK <= slot.since
+        stuck = (
+            deleted := each.metadata.deletion_timestamp
+        ) is not None and deleted + STUCK_AFTER <= slot.since
         if each.spec.node_name == slot.host and not stuck:
             attached.add(each.spec.source.persistent_volume_name)
     # An attachment for a pod's inline volume names none, and cannot be told from that of a pod that stays.
     return sorted(attached - staying - {""})
 
 
-def blocking_budgets(pod: Pod, workloads: Workloads) -> list[str]:
-    covering = [
+def covering_budgets(pod: Pod, workloads: Workloads) -> list[DisruptionBudget]:
+    return [
         budget
         for budget in workloads.budgets
         if budget.metadata.namespace == pod.metadata.namespace
         and budget.spec.selector is not None
         and budget.spec.selector.matches(pod.metadata.labels)
     ]
+
+
+def blocking_budgets(pod: Pod, workloads: Workloads) -> list[str]:
+    covering = covering_budgets(pod, workloads)
     # The API server evicts no pod that two budgets cover.
     return [each.name for each in covering if len(covering) > 1 or each.status.disruptions_allowed < 1]
 

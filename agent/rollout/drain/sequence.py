@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from agent.api.core import Pod
 from agent.api.host import Host
 from agent.api.kinds import HOST, POD
 from agent.api.slots import Slot
@@ -10,7 +11,10 @@ from agent.api.upgrade import Drain
 from agent.api.waits import Code
 from agent.rollout.cluster.snapshot import Member, Snapshot
 from agent.rollout.cluster.writes import Write, patch, write_key
-from agent.rollout.drain import pods as drain
+from agent.rollout.drain.fates import Action, Cause, NodeDrain, is_drained, kind_of_work
+from agent.rollout.drain.pods import awaited, describe, removals, still_attached
+
+_KEEPS_EMPTY_DIR = (Action.HOLD, Cause.EMPTY_DIR)
 
 
 @dataclass(frozen=True)
@@ -24,13 +28,13 @@ class Delay:
     writes: tuple[Write, ...] = ()
 
 
-def vacating(slot: Slot, member: Member, snapshot: Snapshot, policy: Drain) -> Delay | None:
+def vacating(slot: Slot, member: Member, drain: NodeDrain) -> Delay | None:
     """What the order still waits for."""
     if hooks := _hooks(slot, member.host):
         return hooks
-    if member.node is None or not drain.is_drained(policy, snapshot):
+    if member.node is None or not is_drained(drain.policy, drain.snapshot):
         return None
-    return _pods(slot, snapshot, policy) or (_volumes(slot, snapshot) if policy.wait_for_volumes else None)
+    return _pods(drain) or (_volumes(slot, drain.snapshot) if drain.policy.wait_for_volumes else None)
 
 
 def _hooks(slot: Slot, host: Host) -> Delay | None:
@@ -47,20 +51,28 @@ def _hooks(slot: Slot, host: Host) -> Delay | None:
     )
 
 
-def _pods(slot: Slot, snapshot: Snapshot, policy: Drain) -> Delay | None:
-    pods = drain.awaited(drain.pods_to_move(slot, policy, snapshot.workloads), policy, snapshot.now)
-    if not pods:
-        return None
+def _next_to_leave(drain: NodeDrain) -> list[Pod]:
+    """The pods with nowhere to go leave once all others have, so that a drain that fails costs them nothing."""
+    first = awaited(drain.pods(Action.EVICT), drain.policy, drain.snapshot.now)
+    last = drain.pods(Action.EVICT_LAST)
+    # A storage system such as Longhorn lets its own pod go only after the pods that use its volumes.
+    only_storage_left = all(kind_of_work(pod, drain.policy) is Cause.RUNS_ONCE for pod in first)
+    return first + [pod for pod in last if not first or (only_storage_left and pod.claims)]
+
+
+def _pods(drain: NodeDrain) -> Delay | None:
+    snapshot, policy = drain.snapshot, drain.policy
     # As with kubectl, no pod is disturbed for a drain that cannot end.
-    if keeping := drain.keeping_data(pods, policy):
+    if keeping := [fate.pod for fate in drain.fates if (fate.action, fate.cause) == _KEEPS_EMPTY_DIR]:
         left = f"{some(pod.key for pod in keeping)} would lose the data in an emptyDir"
         remedy = "Delete such pods yourself, leave them out with drain.podSelector, or set drain.deleteEmptyDirData"
         return Delay(Code.DRAINING, left, left, remedy)
-    if homeless := drain.homeless(pods, snapshot.nodes):
-        left = f"{some(homeless)} could not come back after an eviction, even to this Node"
-        remedy = "Fix the Nodes' labels or taints, delete such pods yourself, or leave them out with drain.podSelector"
-        return Delay(Code.DRAINING, left, left, remedy)
-    left = drain.describe(pods, snapshot.workloads)
+    pods = _next_to_leave(drain)
+    return _evicting(pods, snapshot, policy) if pods else None
+
+
+def _evicting(pods: list[Pod], snapshot: Snapshot, policy: Drain) -> Delay:
+    left = describe(pods, snapshot.workloads)
     remedy = "Make room for them on other Nodes, or relax their disruption budgets"
     if all(pod.metadata.deletion_timestamp for pod in pods):
         remedy = "If they do not end, look at their finalizers and the kubelet, or set drain.skipWaitForDeleteTimeout"
@@ -70,12 +82,12 @@ def _pods(slot: Slot, snapshot: Snapshot, policy: Drain) -> Delay | None:
     if refused := next((f"for {pod.key}, the API server says: {said}" for pod, said in refusals if said), ""):
         remedy = "Fix what the refusal names, move that pod yourself, or leave it out with drain.podSelector"
         reason = f"waiting for {left} to leave; {refused}"
-        return Delay(Code.DRAINING, reason, f"{left}; {refused}", remedy, drain.removals(pods, policy))
-    return Delay(Code.DRAINING, f"waiting for {left} to leave", left, remedy, drain.removals(pods, policy))
+        return Delay(Code.DRAINING, reason, f"{left}; {refused}", remedy, removals(pods, policy))
+    return Delay(Code.DRAINING, f"waiting for {left} to leave", left, remedy, removals(pods, policy))
 
 
 def _volumes(slot: Slot, snapshot: Snapshot) -> Delay | None:
-    volumes = some(drain.still_attached(slot, snapshot.workloads))
+    volumes = some(still_attached(slot, snapshot.workloads))
     if not volumes:
         return None
     remedy = (

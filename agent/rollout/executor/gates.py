@@ -7,7 +7,8 @@ from agent.api.waits import Code, Wait
 from agent.releases.skew import KUBELET_MAY_LAG, controllers_fit, kubelet_fits
 from agent.rollout.cluster.inventory import strangers
 from agent.rollout.cluster.snapshot import Member
-from agent.rollout.drain import pods
+from agent.rollout.drain.fates import EVICTIONS
+from agent.rollout.executor.drains import drain_of
 from agent.rollout.executor.profiles import unserved
 from agent.rollout.executor.readiness import or_skip
 from agent.rollout.executor.rollout import Rollout
@@ -98,11 +99,7 @@ def _budget(rollout: Rollout, member: Member) -> Wait | None:
 
 
 def _scheduling(rollout: Rollout, member: Member) -> Wait | None:
-    snapshot, policy = rollout.snapshot, rollout.spec.drain
-    if not (cause := cannot_schedule(snapshot)) or not pods.is_drained(policy, snapshot):
-        return None
-    slot = rollout.slots.get(member.name) or pods.slot_if_now(member.name, snapshot)
-    if not pods.pods_to_move(slot, policy, snapshot.workloads):
+    if not (cause := cannot_schedule(rollout.snapshot)) or not drain_of(rollout, member).pods(*EVICTIONS):
         return None
     reason = f"no drain begins, since nothing would replace its pods: {cause}"
     remedy = "See k0s's log on the controllers. To restart hosts with no drain, set drain.enabled to false."
@@ -130,14 +127,13 @@ def unsafe(rollout: Rollout, member: Member) -> Wait | None:
     return next((wait for gate in GATES if (wait := gate(rollout, member))), None)
 
 
+def closed_window(rollout: Rollout) -> Wait | None:
+    return window_wait(rollout.spec.windows, rollout.snapshot.now)
+
+
 def closed_gate(rollout: Rollout, member: Member) -> Wait | None:
     # Windows, the system pods and the spec's gates only let a turn begin: its own drain may be what degrades them.
     # Nor do they hold up a host's way back.
     if member.name in rollout.slots or rollout.run.rollback:
         return unsafe(rollout, member)
-    return (
-        window_wait(rollout.spec.windows, rollout.snapshot.now)
-        or unsafe(rollout, member)
-        or rollout.system.wait
-        or gate_wait(rollout)
-    )
+    return closed_window(rollout) or unsafe(rollout, member) or rollout.system.wait or gate_wait(rollout)

@@ -11,10 +11,12 @@ from agent.api import kinds
 from agent.api.core import ConfigMap
 from agent.api.meta import Json, Metadata, to_json
 from agent.api.profiles import lacking
-from agent.api.upgrade import Upgrade
+from agent.api.upgrade import Drain, Upgrade
+from agent.api.waits import Code, Wait
 from agent.releases.workerconfig import config_map_name
 from agent.rollout.cluster.snapshot import GateReading, Snapshot, Workloads
 from agent.rollout.cluster.writes import Write
+from agent.rollout.drain.fates import NodeDrain
 from agent.rollout.drain.pods import blocking_budgets
 from agent.rollout.executor.usergates import gates_to_read
 from agent.rollout.intent.oldprofiles import KUBELET, served
@@ -60,6 +62,14 @@ def with_profiles(snapshot: Snapshot, profiles: Json) -> Snapshot | None:
     return (
         dataclasses.replace(snapshot, worker_configs=snapshot.worker_configs | changed) if changed else None
     )
+
+
+def with_work_finished(snapshot: Snapshot, waits: Iterable[Wait], policy: Drain) -> Snapshot | None:
+    """As once the work that the run waits for has ended. None if it waits for none."""
+    hosts = {wait.host for wait in waits if wait.code == Code.RUNNING_WORK}
+    drains = (NodeDrain(host, snapshot, policy, True, False, snapshot.now) for host in hosts)
+    ending = {id(pod) for drain in drains for pod in drain.running_work}
+    return dataclasses.replace(snapshot, workloads=_moved(snapshot.workloads, ending)) if ending else None
 
 
 def written(snapshot: Snapshot, writes: list[Write]) -> Snapshot:
@@ -115,8 +125,10 @@ def _drained(snapshot: Snapshot, removals: list[Write]) -> Workloads | None:
         # The API server lets a pod that never started go, whatever its budgets say.
         or (verb and (pod.status.phase == "Pending" or not blocking_budgets(pod, workloads)))
     }
-    if not leaving:
-        return None
+    return _moved(workloads, leaving) if leaving else None
+
+
+def _moved(workloads: Workloads, leaving: set[int]) -> Workloads:
     moved = (
         replace(pod, spec=replace(pod.spec, node_name="")) if id(pod) in leaving else pod
         for pod in workloads.pods

@@ -153,6 +153,11 @@ class Play:
         if Code.WINDOW in codes and (opening := next_opening(goal.spec.windows, now)) > now:
             self._note(Code.WINDOW)
             self._tick(opening - now)
+        elif finished := cluster.with_work_finished(
+            self.snapshot, goal.upgrade.status.waits, goal.spec.drain
+        ):
+            self._note(Code.RUNNING_WORK)
+            self.snapshot = finished
         elif Code.SYSTEM in codes and not self._watched:
             self._watched = True
             self.seconds += STEADY.total_seconds() if goal.name == self.name else 0

@@ -8,26 +8,27 @@ from datetime import datetime
 
 from msgspec.structs import replace as struct_replace
 
-from agent.api.core import Pod
 from agent.api.errors import BadInput
 from agent.api.host import State
 from agent.api.meta import Data
 from agent.api.requests import ALL_HOSTS, Requests
 from agent.api.units import some
-from agent.api.upgrade import Drain, Phase, Upgrade
+from agent.api.upgrade import Phase, Upgrade
 from agent.api.waits import Wait
 from agent.releases.hazards import point_of_no_return, usual_etcd
 from agent.releases.version import Minor, Version
 from agent.rollout.cluster.snapshot import Snapshot
-from agent.rollout.drain import pods as drain
+from agent.rollout.drain.fates import is_drained
 from agent.rollout.executor.faults import first_fault
 from agent.rollout.executor.rollout import Rollout
+from agent.rollout.forecast import pods as fates
 from agent.rollout.forecast.cluster import with_upgrade
 from agent.rollout.forecast.configdiff import FieldChange, config_diff, left_by_runs
 from agent.rollout.forecast.estimate import Estimate, estimate, no_less_than
 from agent.rollout.forecast.hosts import Configs, file_change, needs_restart
 from agent.rollout.forecast.k0sctl import k0sctl_changes
 from agent.rollout.forecast.play import Play, play
+from agent.rollout.forecast.pods import Blocker, PodOutcome
 from agent.rollout.intent import follow
 from agent.rollout.intent.goal import Goal
 from agent.rollout.intent.schedule import next_opening
@@ -40,14 +41,6 @@ Itinerary = Sequence[tuple[str, Version]]
 class Restart(Data, frozen=True):
     host: str
     version: str
-
-
-class Blocker(Data, frozen=True):
-    """A disruption budget that would let none of these pods be evicted now."""
-
-    budget: str
-    hosts: tuple[str, ...]
-    pods: tuple[str, ...]
 
 
 class NoReturn(Data, frozen=True):
@@ -90,6 +83,8 @@ class Preview(Data, frozen=True):
     bare_pods: tuple[str, ...] = ()
     # Those of `order` that would reboot.
     reboots: tuple[str, ...] = ()
+    # Every pod on those hosts, with what would become of it.
+    pods: tuple[PodOutcome, ...] = ()
 
 
 def preview(upgrade: Upgrade, snapshot: Snapshot, files: Configs | None = None) -> Preview:
@@ -117,9 +112,8 @@ def preview(upgrade: Upgrade, snapshot: Snapshot, files: Configs | None = None) 
     opening = next_opening(spec.windows, snapshot.now)
     statuses = (each.status for each in snapshot.upgrades.values())
     past = (run for status in statuses for run in (status.run, *status.history) if run)
-    leaving, restarting = _leaving(rollout, order, spec.drain), set(order)
-    forced = _leaving(rollout, order, struct_replace(spec.drain, force=True))
-    data = drain.keeping_data(leaving, struct_replace(spec.drain, delete_empty_dir_data=False))
+    drains, restarting = fates.drains(rollout, order), set(order)
+    outcomes = fates.outcomes(drains)
     diff = config_diff(spec.config.spec, rollout.members, snapshot, partly, wholly) if spec.config else ()
     return Preview(
         order=order,
@@ -127,7 +121,7 @@ def preview(upgrade: Upgrade, snapshot: Snapshot, files: Configs | None = None) 
         hops=(*rollout.run.path, rollout.run.version) if restarts and rollout.target else (),
         restarts=tuple(Restart(name, version) for name, version in restarts),
         reverted=tuple(name for name, to in moves if to < (members[name].version or to)),
-        blocking_budgets=tuple(_blocking_budgets(rollout, leaving)),
+        blocking_budgets=tuple(fates.blocking_budgets(drains)),
         no_return=tuple(_no_return(snapshot, of_controllers)),
         api_outages=len(of_controllers) if len(snapshot.controllers) <= 2 else 0,
         next_window=opening if opening > snapshot.now else None,
@@ -139,9 +133,10 @@ def preview(upgrade: Upgrade, snapshot: Snapshot, files: Configs | None = None) 
         waits=tuple(map(_undated, played.passed.values())),
         least_seconds=None if blockers else math.ceil(played.seconds),
         config_diff=tuple(diff),
-        losing_data=tuple(pod.key for pod in data) if spec.drain.delete_empty_dir_data else (),
-        bare_pods=tuple(pod.key for pod in forced if pod.owner is None and not spec.drain.force),
-        reboots=tuple(played.reboots),
+        losing_data=tuple(each.pod for each in outcomes if each.loses_empty_dir),
+        bare_pods=fates.bare_pods(drains),
+        reboots=tuple(dict.fromkeys([*played.reboots, *fates.rebooting(rollout, order)])),
+        pods=outcomes,
     )
 
 
@@ -209,26 +204,6 @@ def refused_return(upgrade: Upgrade, host: str, snapshot: Snapshot) -> str:
     return refused_start(goal, snapshot) or first_fault(Rollout(goal, new_run(goal, snapshot), snapshot))
 
 
-def _blocking_budgets(rollout: Rollout, leaving: list[Pod]) -> Iterator[Blocker]:
-    held = defaultdict(list)
-    for pod in () if rollout.spec.drain.disable_eviction else leaving:
-        for name in drain.blocking_budgets(pod, rollout.snapshot.workloads):
-            held[f"{pod.metadata.namespace}/{name}"].append(pod)
-    for budget, pods in sorted(held.items()):
-        hosts = tuple(dict.fromkeys(pod.spec.node_name for pod in pods))
-        yield Blocker(budget, hosts, tuple(pod.key for pod in pods))
-
-
-def _leaving(rollout: Rollout, order: Sequence[str], options: Drain) -> list[Pod]:
-    """The pods that the drains would have to move, were they to begin now."""
-    snapshot = rollout.snapshot
-    if not drain.is_drained(options, snapshot):
-        return []
-    slots = (drain.slot_if_now(name, snapshot) for name in order)
-    pods = (pod for slot in slots for pod in drain.pods_to_move(slot, options, snapshot.workloads))
-    return [pod for pod in pods if not pod.metadata.deletion_timestamp]
-
-
 def _no_return(snapshot: Snapshot, restarts: Itinerary) -> Iterator[NoReturn]:
     """Nothing is downloaded for a forecast, so each release is taken to have the official one's etcd."""
     running = {member.name: member.version for member in snapshot.controllers}
@@ -255,7 +230,7 @@ def _costs_of_going_back(rollout: Rollout, order: Sequence[str]) -> Iterator[str
         kept = rollout.snapshot.members[name].status.kept_of(str(rollout.target))
         if kept and kept.caveat:
             hosts[kept.caveat].append(name)
-    drained = drain.is_drained(rollout.spec.drain, rollout.snapshot)
+    drained = is_drained(rollout.spec.drain, rollout.snapshot)
     hit = "The pods that a drain leaves start again." if drained else "With no drain, every pod starts again."
     yield from (f"On {some(names)}, {caveat}. {hit}" for caveat, names in hosts.items())
 
@@ -286,8 +261,6 @@ def _notes(rollout: Rollout, order: Sequence[str], played: Play, assumed: set[st
     for each in rollout.members:
         if each.status.phase is State.BLOCKED and each.name not in stopping:
             yield f"{each.name} is Blocked now, and may be in this run too: {each.status.message}"
-    if held := drain.keeping_data(_leaving(rollout, order, spec.drain), spec.drain):
-        yield f"drain.deleteEmptyDirData is false, so {some(pod.key for pod in held)} would block a drain."
     if spec.restart_only is not None:
         yield "spec.restartOnly is set: a host that it leaves out stages and checks, and then waits."
     if spec.paused:

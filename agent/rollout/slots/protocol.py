@@ -22,7 +22,6 @@ from agent.api.slots import (
     CORDON_ANNOTATION,
     MARK_ANNOTATION,
     SLOTS_ANNOTATION,
-    WORKLOADS_ANNOTATION,
     Halt,
     Ledger,
     Slot,
@@ -32,12 +31,15 @@ from agent.api.slots import (
 from agent.api.units import some, spoken
 from agent.api.waits import Code, Wait
 from agent.rollout.cluster.neighbours import scale_down_held
-from agent.rollout.cluster.snapshot import Member, Snapshot, Workloads
+from agent.rollout.cluster.snapshot import Member, Snapshot
 from agent.rollout.cluster.writes import Note, Write, patch
-from agent.rollout.drain import pods
+from agent.rollout.drain import pods, work
+from agent.rollout.drain.fates import NodeDrain
+from agent.rollout.drain.outages import forbidden_outage
 from agent.rollout.drain.sequence import vacating
+from agent.rollout.executor.drains import drain_of
 from agent.rollout.executor.faults import slot_failure
-from agent.rollout.executor.gates import closed_gate
+from agent.rollout.executor.gates import closed_gate, closed_window
 from agent.rollout.executor.readiness import or_skip, relayed, unconfirmed
 from agent.rollout.executor.reboots import away
 from agent.rollout.executor.rollout import node_agrees
@@ -174,13 +176,16 @@ def _while_open(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns | N
 
 
 def _towards_order(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns) -> Move:
-    host, node, workloads = member.host, member.node, snapshot.workloads
+    host, node, drain = member.host, member.node, drain_of(turns.rollout, member)
     if node is not None and node_mark(node) < slot.open:
-        return Move((_cordon(slot, node, workloads),))
-    gate = closed_gate(turns.rollout, member)
-    deadline = slot.since + timedelta(seconds=slot.drain_timeout - slot.drained_for)
+        return Move((_cordon(slot, node, drain),))
+    if move := _while_work_runs(slot, member, drain, turns):
+        return move
+    gate = closed_gate(turns.rollout, member) or forbidden_outage(drain)
+    began = work.drain_began(slot, node, drain)
+    deadline = began + timedelta(seconds=slot.drain_timeout - slot.drained_for)
     if node is not None and (node_mark(node) != slot.open or not node.spec.unschedulable):
-        return _uncordoned(slot, host, snapshot, late=snapshot.now >= deadline)
+        return _uncordoned(slot, host, snapshot, began, late=snapshot.now >= deadline)
     if host.spec.order.mark == slot.open:
         if gate:
             return _close(slot, host, snapshot, f"withdrawn: {gate.reason}")
@@ -191,13 +196,36 @@ def _towards_order(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns)
     if gate:
         late = snapshot.now >= deadline
         return _close(slot, host, snapshot, f"withdrawn: {gate.reason}") if late else Move(wait=gate)
+    return _drain_then_order(slot, member, drain, turns, deadline)
+
+
+def _while_work_runs(slot: Slot, member: Member, drain: NodeDrain, turns: Turns) -> Move | None:
+    host, node, snapshot = member.host, member.node, drain.snapshot
+    if node is None or node_mark(node) != slot.open:
+        return None
+    if host.spec.order.mark == slot.open:
+        return _close(slot, host, snapshot, "withdrawn: new work has started") if drain.running_work else None
+    match work.await_work(slot, node, drain):
+        case work.GiveBack(why):
+            return _close(slot, host, snapshot, why)
+        case Write() as write:
+            return Move((write,))
+        case Wait() as wait:
+            # The work may end long after the window has, and the host must not go down then.
+            closed = closed_window(turns.rollout)
+            return _close(slot, host, snapshot, f"withdrawn: {closed.reason}") if closed else Move(wait=wait)
+    return None
+
+
+def _drain_then_order(slot: Slot, member: Member, drain: NodeDrain, turns: Turns, deadline: datetime) -> Move:
+    host, snapshot = member.host, drain.snapshot
     hooks = host.status.drain_hooks
     if hooks and hooks.id == slot.id and hooks.failure:
         failure = (
             f"{slot.host}: {hooks.failure.rstrip('.')}. {_UNTOUCHED} Fix that, then run `agentctl retry`."
         )
         return _close(slot, host, snapshot, "a hook failed", failure)
-    if delay := vacating(slot, member, snapshot, turns.rollout.spec.drain):
+    if delay := vacating(slot, member, drain):
         if snapshot.now < deadline:
             wait = Wait(delay.code, delay.reason, f"{delay.remedy}.", slot.host, None, deadline)
             return Move(delay.writes, wait)
@@ -209,17 +237,19 @@ def _towards_order(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns)
         return _close(slot, host, snapshot, "drain timed out", failure)
     order = replace(_order(slot, snapshot), closed=False, restore=slot.restore)
     order = replace(order, proven=slot.id if turns.canary(member) else 0)
-    return Move((_write_order(host, order, Note(slot.upgrade, "Ordered", f"{slot.host} may restart k0s")),))
+    stopped = some((pod.key for pod in drain.stopped_work), 20)
+    said = f"{slot.host} may restart k0s" + (stopped and f", which interrupts {stopped}")
+    return Move((_write_order(host, order, Note(slot.upgrade, "Ordered", said)),))
 
 
-def _uncordoned(slot: Slot, host: Host, snapshot: Snapshot, late: bool) -> Move:
+def _uncordoned(slot: Slot, host: Host, snapshot: Snapshot, began: datetime, late: bool) -> Move:
     """Pods may have come back, so the next slot cordons and drains afresh, in the time that is left."""
     failure = (
         f"{slot.host} was not drained in {spoken(slot.drain_timeout)}: someone keeps lifting its cordon. "
         f"{_UNTOUCHED} Stop whatever uncordons it, then run `agentctl retry`."
     )
     # A slot counts for a second at least, so that even the quickest uncordoner meets the deadline.
-    used = slot.drained_for + max((snapshot.now - slot.since).total_seconds(), 1)
+    used = slot.drained_for + max((snapshot.now - began).total_seconds(), 1)
     again = failure if late and slot.drained_for else ""
     return _close(slot, host, snapshot, "withdrawn: its Node is no longer cordoned", again, used)
 
@@ -233,12 +263,12 @@ def _silent(slot: Slot, reason: str, since: datetime) -> Wait:
     return Wait(Code.AGENT_SILENT, reason, remedy, slot.host, deadline=deadline)
 
 
-def _cordon(slot: Slot, node: Node, workloads: Workloads) -> Write:
+def _cordon(slot: Slot, node: Node, drain: NodeDrain) -> Write:
     ours = CORDON_ANNOTATION in node.metadata.annotations or not node.spec.unschedulable
     annotations = {
         MARK_ANNOTATION: str(slot.open),
         CORDON_ANNOTATION: "true" if ours else None,
-        WORKLOADS_ANNOTATION: msgspec.json.encode(pods.workloads_on(node.name, workloads)).decode(),
+        **work.cordon_annotations(slot, node, drain),
         **scale_down_held(node),
     }
     body = {"metadata": {"annotations": annotations}, "spec": {"unschedulable": True}}

@@ -14,6 +14,7 @@ from agent.rollout.cluster.claims import HIGHEST_ID
 from agent.rollout.cluster.selection import names_of
 from agent.rollout.cluster.snapshot import Member
 from agent.rollout.executor.downloads import queued
+from agent.rollout.executor.drains import drain_of, idle_hosts_first, postponed, workers_may_go_first
 from agent.rollout.executor.faults import coded_fault
 from agent.rollout.executor.gates import closed_gate, worker_budget
 from agent.rollout.executor.images import Images
@@ -73,7 +74,21 @@ class Turns:
     @cached_property
     def line(self) -> list[Member]:
         """Those of the wave who may restart."""
-        return [each for each in self.rollout.wave if each.name not in self._left_out]
+        rollout, wave = self.rollout, self.rollout.wave
+        if workers_may_go_first(rollout):
+            wave = [*(each for each in rollout.pending if not each.controller), *wave]
+        return [each for each in wave if each.name not in self._left_out]
+
+    @property
+    def postponed(self) -> list[Wait]:
+        """The overdue waits of the hosts that gave their slot back, because their running work did not end."""
+        return [found.wait for each in self.line if (found := postponed(self.rollout, each))]
+
+    @property
+    def grants_to_busy_host(self) -> bool:
+        """Whether a host with running work gets a slot, which is right only if no other host could go first."""
+        members, granted = self.rollout.snapshot.members, self.next if isinstance(self.next, tuple) else ()
+        return any(drain_of(self.rollout, members[slot.host]).running_work for slot in granted)
 
     @cached_property
     def _left_out(self) -> set[str]:
@@ -114,26 +129,33 @@ class Turns:
         if room < 1:
             return None
         # The gates judge each host as if it were the only one to get a slot.
-        room = max(room - len(rollout.strays), 1)
-        zones = {zone_of(each) for each in (self.line[0], *out)}
-        granted: list[Slot] = []
+        return self._grant(max(room - len(rollout.strays), 1), out, proven)
+
+    def _grant(self, room: int, out: list[Member], proven: bool) -> tuple[Slot, ...] | Wait | None:
+        rollout = self.rollout
+        granted: dict[str, Slot] = {}
+        zones: set[str] = set()
         first_wait = None
-        for member in self.line:
+        for member, held in idle_hosts_first(rollout, self.line, granted):
+            if held:
+                first_wait = first_wait or closed_gate(rollout, member) or held
+                continue
+            zones = zones or {zone_of(each) for each in (member, *out)}
             if member.name in rollout.slots or member.name in self.unready:
                 continue
-            # Replicas are spread over zones, so two are never down together. Nor does a zone overtake
-            # one whose hosts are not ready yet.
-            if not member.controller and zones != {zone_of(member)}:
+            # A controller goes alone. Replicas are spread over zones, so two are never down together.
+            # Nor does a zone overtake one whose hosts are not ready yet.
+            if (out or granted) if member.controller else zones != {zone_of(member)}:
                 break
             if gate := closed_gate(rollout, member):
-                return tuple(granted) or gate
+                return tuple(granted.values()) or gate
             if wait := deferred(rollout, member):
                 first_wait = first_wait or wait
                 continue
-            granted.append(self._slot(member, on_trial=not proven))
-            if len(granted) == room:
+            granted[member.name] = self._slot(member, on_trial=member.controller or not proven)
+            if member.controller or len(granted) == room:
                 break
-        return tuple(granted) or first_wait
+        return tuple(granted.values()) or first_wait
 
     def canary(self, member: Member) -> Member | None:
         """A worker which has shown that this worker's next version works."""

@@ -17,7 +17,13 @@ def body(name):
     conditions = [{"type": "Initialized", "status": "True"}, {"type": "Ready", "status": "True"}]
     pod = {
         "metadata": {"name": name, "namespace": "shop", "labels": {"app": "db"}, "ownerReferences": [owner]},
-        "spec": {"nodeName": "w1", "volumes": volumes, "tolerations": [{"operator": "Exists"}]},
+        "spec": {
+            "nodeName": "w1",
+            "volumes": volumes,
+            "tolerations": [{"operator": "Exists"}],
+            "restartPolicy": "OnFailure",
+            "containers": [{"volumeMounts": [{"name": each["name"], "mountPath": "/x"}]} for each in volumes],
+        },
         "status": {"phase": "Running", "conditions": conditions},
     }
     return json.dumps(pod).encode()
@@ -28,6 +34,8 @@ def test_a_slim_pod_answers_as_the_whole_one_does():
 
     for asked in ("metadata", "ready", "ignores_cordon", "owner", "claims"):
         assert getattr(slim, asked) == getattr(whole, asked)
+    assert (slim.spec.restart_policy, slim.spec.disk_mounts) == ("OnFailure", whole.spec.disk_mounts)
+    assert [mount.name for each in slim.spec.containers for mount in each.volume_mounts] == ["tmp"]
     assert [volume.name for volume in slim.spec.volumes] == ["tmp", "cache", "data"]
 
 
@@ -36,4 +44,5 @@ def test_pods_of_one_owner_share_what_is_alike():
 
     assert one.status is other.status
     assert one.metadata.labels is other.metadata.labels
+    assert one.spec.containers is other.spec.containers
     assert one.owner is other.owner

@@ -41,10 +41,12 @@ def test_a_node_is_empty_when_its_k0s_stops(cluster):
 @pytest.mark.parametrize(
     ("owner", "state", "drain", "leaves"),
     [
-        ("Job", {}, {}, True),
-        ("Job", {"ready": False}, {}, True),
-        ("Job", {"phase": "Succeeded"}, {}, False),
-        ("Job", {}, {"enabled": False}, False),
+        ("ReplicaSet", {}, {}, True),
+        ("ReplicaSet", {"ready": False}, {}, True),
+        ("ReplicaSet", {"phase": "Succeeded"}, {}, False),
+        ("ReplicaSet", {}, {"enabled": False}, False),
+        ("Job", {}, {}, False),
+        ("Job", {}, {"force": True}, True),
         ("DaemonSet", {}, {"force": True}, False),
         ("Node", {}, {"force": True}, False),
         (None, {}, {}, False),
@@ -61,7 +63,7 @@ def test_which_pods_leave(cluster, owner, state, drain, leaves):
 @pytest.mark.parametrize("asked", [False, True])
 def test_the_only_node_is_drained_only_if_asked(asked):
     cluster = Cluster("s1")
-    put_pod(cluster, "Job", "s1")
+    put_pod(cluster, "ReplicaSet", "s1")
     cluster.apply(version=NEW, drain={"onlyNode": asked}).settle()
 
     assert (cluster.status.phase, evicted(cluster)) == ("Complete", ["p"] * asked)
@@ -78,7 +80,7 @@ def test_a_blocked_drain_names_the_budget_then_halts_with_k0s_untouched(cluster)
 
 
 def test_two_budgets_on_one_pod_are_both_named(cluster):
-    put_pod(cluster, "Job")
+    put_pod(cluster, "ReplicaSet")
     put_budget(cluster, "a", 1)
     put_budget(cluster, "b", 1)
     cluster.apply(version=NEW).settle()
@@ -87,7 +89,7 @@ def test_two_budgets_on_one_pod_are_both_named(cluster):
 
 
 def test_a_pod_that_was_broken_already_holds_nothing_up(cluster):
-    put_pod(cluster, "Job", ready=False)
+    put_pod(cluster, "ReplicaSet", ready=False)
     put_budget(cluster, "a", 0)
 
     assert cluster.apply(version=NEW).settle().status.phase == "Complete"
@@ -95,7 +97,7 @@ def test_a_pod_that_was_broken_already_holds_nothing_up(cluster):
 
 @pytest.mark.parametrize(("overdue", "waits"), [(0, [("Draining", "w1")]), (3600, [])])
 def test_a_terminating_pod_is_waited_for_unless_it_was_stuck_before(cluster, overdue, waits):
-    put_pod(cluster, "Job")
+    put_pod(cluster, "ReplicaSet")
     gone_by = cluster.api.now - timedelta(seconds=overdue)
     cluster.api.put(kinds.POD, "p", {"metadata": {"deletionTimestamp": gone_by}}, NAMESPACE)
     cluster.apply(version=NEW).settle()

@@ -1,4 +1,4 @@
-"""A pod that no Node would take back is not evicted."""
+"""Which Nodes would take a pod's replacement."""
 
 import json
 
@@ -6,15 +6,17 @@ import pytest
 
 from agent.api import kinds
 from agent.api.slots import CORDON_ANNOTATION
-from agent.rollout.drain.placement import why_homeless
-from tests.sim.cluster import NEW, Cluster
-from tests.sim.pods import NAMESPACE, pod
+from agent.rollout.drain.placement import out_of_service, suits
 
 
-def why(spec, annotations=None, **node_spec):
+def node(annotations=None, ready=True, **spec):
     metadata = {"name": "w1", "labels": {"pool": "a", "cores": "8"}, "annotations": annotations or {}}
-    node = kinds.NODE.decode(json.dumps({"metadata": metadata, "spec": node_spec}).encode())
-    return why_homeless(kinds.POD.decode(json.dumps({"metadata": {}, "spec": spec}).encode()), [node])
+    status = {"conditions": [{"type": "Ready", "status": str(ready)}]}
+    return kinds.NODE.decode(json.dumps({"metadata": metadata, "spec": spec, "status": status}).encode())
+
+
+def pod(**spec):
+    return kinds.POD.decode(json.dumps({"metadata": {}, "spec": spec}).encode())
 
 
 def term(key, operator, *values, part="matchExpressions"):
@@ -41,9 +43,7 @@ def term(key, operator, *values, part="matchExpressions"):
 def test_node_affinity(terms, fits):
     required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
 
-    said = why({"affinity": {"nodeAffinity": required}})
-
-    assert said == ("" if fits else "no Node matches its node affinity")
+    assert suits(node(), pod(affinity={"nodeAffinity": required})) == fits
 
 
 GPU = {"key": "gpu", "value": "big", "effect": "NoSchedule"}
@@ -62,43 +62,24 @@ GPU = {"key": "gpu", "value": "big", "effect": "NoSchedule"}
     ],
 )
 def test_taints(taint, tolerations, fits):
-    said = why({"tolerations": tolerations}, taints=[taint])
-
-    assert said.endswith("by the taint gpu:NoSchedule") != fits and bool(said) != fits
+    assert suits(node(taints=[taint]), pod(tolerations=tolerations)) == fits
 
 
-def test_only_the_runs_own_cordon_will_be_lifted():
-    assert why({}, {CORDON_ANNOTATION: "true"}, unschedulable=True) == ""
-    assert why({}, unschedulable=True).endswith("someone else's cordon of w1")
+def tainted(name):
+    return node(taints=[{"key": f"node.kubernetes.io/{name}", "effect": "NoSchedule"}])
 
 
-def draining(ready=True):
-    cluster = Cluster(c1=NEW)
-    cluster.api.put(kinds.STATEFUL_SET, "owner", {}, NAMESPACE)
-    owner = ("Job", cluster.api.get(kinds.STATEFUL_SET, "owner", NAMESPACE))
-    for name, selector in (("db", {"pool": "gone"}), ("web", {})):
-        body = pod("w1", name, owner, ready)
-        body["spec"]["nodeSelector"] = selector
-        cluster.api.put(kinds.POD, name, body, NAMESPACE)
-    return cluster.apply(version=NEW, hosts={"names": ["w1"]}).settle()
-
-
-def test_nothing_is_evicted_and_the_wait_and_the_halt_say_why():
-    cluster = draining()
-    said = f"{NAMESPACE}/db (no Node matches its node selector pool=gone) could not come back"
-
-    assert [said in wait.reason for wait in cluster.status.waits] == [True]
-    assert said in cluster.wait(3600).status.message
-    assert (cluster.status.phase, cluster.restarts, cluster.at_rest) == ("Halted", [], True)
-    assert not [write for write in cluster.landed if write.kind is kinds.POD]
-
-
-def test_the_drain_goes_on_once_a_node_matches():
-    cluster = draining()
-    cluster.api.put(kinds.NODE, "w1", {"metadata": {"labels": {"pool": "gone"}}})
-
-    assert cluster.settle().status.phase == "Complete"
-
-
-def test_a_pod_that_was_broken_already_holds_nothing():
-    assert draining(ready=False).status.phase == "Complete"
+@pytest.mark.parametrize(
+    ("found", "in_turn", "said"),
+    [
+        (node(), False, None),
+        (node(), True, "w1 is in its own turn"),
+        (node(ready=False), False, "w1 is not Ready"),
+        (node(unschedulable=True), False, "w1 is cordoned"),
+        (node({CORDON_ANNOTATION: "true"}, unschedulable=True), False, None),
+        (tainted("disk-pressure"), False, "w1 has the taint node.kubernetes.io/disk-pressure"),
+        (tainted("unschedulable"), False, None),
+    ],
+)
+def test_what_keeps_a_node_out_of_service(found, in_turn, said):
+    assert out_of_service(found, pod(), in_turn) == said

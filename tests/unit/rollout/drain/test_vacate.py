@@ -15,7 +15,7 @@ from tests.sim.pods import NAMESPACE, pod
 
 
 class WithVolumes(Cluster):
-    def run(self, name, *volumes, owner="Job"):
+    def run(self, name, *volumes, owner="ReplicaSet"):
         self.api.put(kinds.STATEFUL_SET, "owner", {}, NAMESPACE)
         body = pod("w1", name, (owner, self.api.get(kinds.STATEFUL_SET, "owner", NAMESPACE)))
         body["spec"]["volumes"] = volumes

@@ -139,7 +139,7 @@ def test_a_dynamic_change_is_compared_with_the_cluster_config_chart_by_chart():
 )
 def test_the_pods_that_lose_data_are_evicted_and_the_bare_ones_stay(options, losing, bare):
     cluster = Cluster()
-    for name, owner in (("cache", ("Job", cluster.node("w1"))), ("bare", None)):
+    for name, owner in (("cache", ("ReplicaSet", cluster.node("w1"))), ("bare", None)):
         body = pod("w1", name, owner)
         body["spec"]["volumes"] = [{"name": "scratch", "emptyDir": {}}]
         cluster.api.put(kinds.POD, name, body, "shop")

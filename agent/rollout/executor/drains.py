@@ -1,0 +1,108 @@
+"""What a run's turns mean for pods: the drain of each host, and the hosts that let others go first."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from agent.api.host import Step, Upkeep
+from agent.api.slots import node_drain_record, node_mark
+from agent.api.units import some
+from agent.api.waits import Wait
+from agent.releases.containerd import leaves_containerd_2
+from agent.releases.version import Version
+from agent.rollout.cluster.snapshot import Member
+from agent.rollout.drain.fates import NodeDrain
+from agent.rollout.drain.outages import forbidden_outage
+from agent.rollout.drain.work import Postponement, has_given_back, postponement
+from agent.rollout.executor.rollout import Rollout, zone_of
+
+
+def reboot_due(member: Member, step: Step) -> bool:
+    """Whether the host reboots in this run. If it has several steps to make, it does so in the last."""
+    return bool(step.reboot and step.reboot.due(member.status.upkeep or Upkeep()))
+
+
+def containers_stop(member: Member, step: Step) -> bool:
+    kept = member.status.kept_of(step.version)
+    # A host with a container runtime of its own reports no caveat for the binary that it has kept.
+    uses_bundled_containerd = kept is None or bool(kept.caveat)
+    goes_back = uses_bundled_containerd and leaves_containerd_2(member.version, Version.of(step.version))
+    return goes_back or (reboot_due(member, step) and not step.spares)
+
+
+def drain_of(rollout: Rollout, member: Member, granted: Collection[str] = ()) -> NodeDrain:
+    """The drain of the host's next or present turn. `granted` names hosts that are about to get a slot."""
+    snapshot, node = rollout.snapshot, member.node
+    slot, step = rollout.slots.get(member.name), rollout.steps.get(member.name)
+    record = node_drain_record(node, slot.step) if slot and node and node_mark(node) == slot.open else None
+    return NodeDrain(
+        member.name,
+        snapshot,
+        rollout.spec.drain,
+        containers_stop=step is not None and containers_stop(member, step),
+        urgent=rollout.run.rollback,
+        since=slot.since if slot else snapshot.now,
+        granted=frozenset(granted),
+        budgeted=record.budgeted if record else (),
+    )
+
+
+def postponed(rollout: Rollout, member: Member) -> Postponement | None:
+    step = rollout.steps.get(member.name)
+    if step is None or member.name in rollout.slots or not has_given_back(member, step.hash):
+        return None
+    return postponement(member, step.hash, drain_of(rollout, member))
+
+
+def held_by_pods(rollout: Rollout, member: Member, drain: NodeDrain) -> Wait | None:
+    """Why the pods of a host that holds no slot keep it from getting one now."""
+    put_off = postponed(rollout, member)
+    return put_off.wait if put_off and rollout.snapshot.now < put_off.until else forbidden_outage(drain)
+
+
+def idle_hosts_first(
+    rollout: Rollout, line: Sequence[Member], granted: Collection[str]
+) -> Iterator[tuple[Member, Wait | None]]:
+    """The line, with the hosts that have running work at its end. Each comes with what its pods hold it for.
+
+    Pods are looked at only as far as the caller reads, and the caller may add to `granted` meanwhile.
+    """
+    first_zone, busy = zone_of(line[0]), []
+    # A zone that the operator has put first is finished first.
+    one_zone = not line[0].controller and first_zone in rollout.spec.workers.zone_order
+    for member in line:
+        if one_zone and not member.controller and zone_of(member) != first_zone:
+            continue
+        if member.name in rollout.slots:
+            yield member, None
+        elif (drain := drain_of(rollout, member, granted)).running_work:
+            busy.append(member)
+        else:
+            yield member, held_by_pods(rollout, member, drain)
+    # Those that have had a try go behind those that have not, the longest ago first.
+    tried = {each.name: put_off.until.timestamp() for each in busy if (put_off := postponed(rollout, each))}
+    for member in sorted(busy, key=lambda each: tried.get(each.name, 0)):
+        yield member, held_by_pods(rollout, member, drain_of(rollout, member, granted))
+
+
+def workers_may_go_first(rollout: Rollout) -> bool:
+    """Whether the controllers that are next all wait for pods, and have nothing to do that workers depend on."""
+
+    def lets_workers_pass(member: Member) -> bool:
+        step = rollout.steps.get(member.name)
+        if not member.controller or step is None or member.name in rollout.slots:
+            return False
+        if step.config or step.version not in ("", member.status.version):
+            return False
+        drain = drain_of(rollout, member)
+        return bool(drain.running_work or forbidden_outage(drain))
+
+    return bool(rollout.wave) and all(map(lets_workers_pass, rollout.wave))
+
+
+def interruptions(rollout: Rollout) -> Iterator[str]:
+    """Warnings that name the pods which a rollback stops without waiting for them."""
+    for member in rollout.pending:
+        drain = drain_of(rollout, member)
+        if not drain.urgent:
+            return
+        if drain.containers_stop and (pods := drain.stopped_work):
+            yield f"The rollback of {member.name} interrupts {some((pod.key for pod in pods), 20)}."

@@ -1,0 +1,131 @@
+"""What a run would do to each pod, in words. The drain's own `fate_of` decides."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from agent.api.core import Lease, Pod
+from agent.api.meta import Data
+from agent.rollout.drain import pods
+from agent.rollout.drain.fates import EVICTIONS, Action, Cause, Fate, NodeDrain, is_drained
+from agent.rollout.drain.outages import exceeded_budgets
+from agent.rollout.executor.drains import containers_stop, drain_of, reboot_due
+from agent.rollout.executor.rollout import Rollout
+
+
+class PodOutcome(Data, frozen=True):
+    pod: str
+    host: str
+    action: Action
+    cause: Cause
+    # Whether its containers are stopped, by an eviction or with the host's.
+    interrupted: bool
+    loses_empty_dir: bool
+    # The same as a phrase.
+    why: str
+
+
+class Blocker(Data, frozen=True):
+    """A disruption budget that would not let these pods be evicted, or be down with their host, now."""
+
+    budget: str
+    hosts: tuple[str, ...]
+    pods: tuple[str, ...]
+
+
+_ACTIONS = {
+    Action.STAY: "left running",
+    Action.WAIT: "waited for until it ends",
+    Action.EVICT: "evicted",
+    Action.EVICT_LAST: "evicted last, and down until its host is back",
+    Action.HOLD: "holds its host's turn up",
+}
+_CAUSES = {
+    Cause.NODE_BOUND: "a DaemonSet's or a static pod",
+    Cause.JOB: "a Job's",
+    Cause.WAIT_FOR: "matches drain.waitFor",
+    Cause.RUNS_ONCE: "its restartPolicy is not Always",
+    Cause.NOT_STARTED: "its work cannot start",
+    Cause.NO_DRAIN: "there is no drain",
+    Cause.ONLY_NODE: "on the cluster's only Node",
+    Cause.NO_OWNER: "has no owner",
+    Cause.NOT_SELECTED: "drain.podSelector leaves it out",
+    Cause.IGNORES_CORDON: "tolerates the cordon",
+    Cause.BROKEN: "broken already",
+    Cause.TERMINATING: "terminating already",
+    Cause.ONLY_COPY: "its emptyDir holds the only copy of its data",
+    Cause.NO_OTHER_NODE: "no other Node would take it",
+    Cause.NO_NODE: "no Node would take it after an eviction",
+    Cause.EMPTY_DIR: "has an emptyDir, and drain.deleteEmptyDirData is false",
+    Cause.BUDGET: "a rollback does not wait for its disruption budget",
+    Cause.MOVABLE: "replaced on another Node",
+}
+_EVICTED_IF_AWAY = "; Kubernetes evicts it, and the data is lost, if the host is away for five minutes"
+
+
+def drains(rollout: Rollout, order: Sequence[str]) -> list[NodeDrain]:
+    """The drain of each host's last turn, were it to begin now with no other host in its turn."""
+    at_rest = dataclasses.replace(rollout.snapshot, lease=Lease())
+    found = []
+    for member in (rollout.snapshot.members[name] for name in order):
+        step = rollout.steps.get(member.name)
+        stop = step is not None and containers_stop(member, replace(step, spares=()))
+        found.append(dataclasses.replace(drain_of(rollout, member), snapshot=at_rest, containers_stop=stop))
+    return found
+
+
+def outcomes(drains: Sequence[NodeDrain]) -> tuple[PodOutcome, ...]:
+    return tuple(_outcome(fate, drain) for drain in drains for fate in _living(drain))
+
+
+def _living(drain: NodeDrain) -> Iterator[Fate]:
+    """A pod that is being deleted goes whatever the run does, unless the run waits for it."""
+    return (f for f in drain.fates if f.action is Action.WAIT or not f.pod.metadata.deletion_timestamp)
+
+
+def _outcome(fate: Fate, drain: NodeDrain) -> PodOutcome:
+    evicted = fate.action in EVICTIONS
+    stopped = fate.action is Action.STAY and drain.containers_stop
+    loses = evicted and fate.pod.has_empty_dir
+    why = _phrase(fate, stopped, loses)
+    return PodOutcome(fate.pod.key, drain.host, fate.action, fate.cause, evicted or stopped, loses, why)
+
+
+def _phrase(fate: Fate, stopped: bool, loses_empty_dir: bool) -> str:
+    action, cause = _ACTIONS[fate.action], _CAUSES[fate.cause]
+    if stopped:
+        restarts = fate.pod.spec.restart_policy != "Never" or fate.cause is Cause.NOT_STARTED
+        action = "stopped, and started again in place" if restarts else "stopped for good"
+        cause += _EVICTED_IF_AWAY if fate.cause is Cause.ONLY_COPY else ""
+    if loses_empty_dir:
+        action += ", losing the data in an emptyDir"
+    if fate.cause is Cause.MOVABLE and fate.pod.owner is None:
+        cause = "has no owner, so nothing replaces it"
+    return f"{action} ({cause} while {fate.obstacle})" if fate.obstacle else f"{action} ({cause})"
+
+
+def bare_pods(drains: Sequence[NodeDrain]) -> tuple[str, ...]:
+    """The pods with no owner that a drain leaves."""
+    fates = (fate for drain in drains if is_drained(drain.policy, drain.snapshot) for fate in _living(drain))
+    return tuple(fate.pod.key for fate in fates if fate.pod.owner is None and fate.action is Action.STAY)
+
+
+def rebooting(rollout: Rollout, order: Sequence[str]) -> Iterator[str]:
+    members, steps = rollout.snapshot.members, rollout.steps
+    return (name for name in order if name in steps and reboot_due(members[name], steps[name]))
+
+
+def blocking_budgets(drains: Sequence[NodeDrain]) -> Iterator[Blocker]:
+    held: dict[str, list[Pod]] = defaultdict(list)
+    for drain in drains:
+        for budget, down in exceeded_budgets(drain).items():
+            held[budget] += down
+        evicted = (fate.pod for fate in _living(drain) if fate.action in EVICTIONS)
+        for pod in () if drain.policy.disable_eviction else evicted:
+            for name in pods.blocking_budgets(pod, drain.snapshot.workloads):
+                held[f"{pod.metadata.namespace}/{name}"].append(pod)
+    for budget, blocked in sorted(held.items()):
+        hosts = tuple(dict.fromkeys(pod.spec.node_name for pod in blocked))
+        yield Blocker(budget, hosts, tuple(dict.fromkeys(pod.key for pod in blocked)))
