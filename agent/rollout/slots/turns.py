@@ -13,6 +13,7 @@ from agent.api.waits import Wait
 from agent.rollout.cluster.claims import HIGHEST_ID
 from agent.rollout.cluster.selection import names_of
 from agent.rollout.cluster.snapshot import Member
+from agent.rollout.executor import removedapis
 from agent.rollout.executor.downloads import queued
 from agent.rollout.executor.drains import drain_of, idle_hosts_first, postponed, workers_may_go_first
 from agent.rollout.executor.faults import coded_fault
@@ -48,11 +49,13 @@ class Turns:
 
     @cached_property
     def unready(self) -> dict[str, Wait]:
-        """By host, for those that hold no slot."""
+        """By host, for those that hold no slot. A wait of the whole cluster has an empty name."""
         rollout = self.rollout
         free = (member for member in rollout.members if member.name not in rollout.slots)
         waits = {member.name: wait for member in free if (wait := unready(rollout, member))}
         waits = self.images.waits | waits | self.queued
+        if removed := removedapis.wait(rollout):
+            waits = {removed.host: removed} | waits
         # A deadline stays, however often a host's reason changes. Before the first restart there is one for all.
         # After it, each host gets its own when it is first seen waiting.
         if not rollout.begun:
