@@ -6,7 +6,6 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from agent.api.host import Outcome
 from agent.api.slots import Slot, node_mark
 from agent.api.units import seconds
 from agent.api.waits import Wait
@@ -197,7 +196,7 @@ class Turns:
             probation=max(map(seconds, probations)),
             health_timeout=seconds(spec.health_timeout),
             drain_timeout=seconds(spec.drain.timeout),
-            again=last is not None and (last.step, last.outcome) == (step, Outcome.REFUSED),
+            again=last is not None and last.step == step and last.counts_as_refusal,
             restore=spec.on_failure == "Restore" and lone_controller,
             drained_for=(order.drained_for or 0.0) if order.step == step else 0.0,
             release=rollout.release(member),
