@@ -85,7 +85,7 @@ def perform(task: tasks.Task) -> object:
         case tasks.WayBack():
             from agent.host.checks.beforeswitch import way_back
 
-            return way_back(task.install or find_install())
+            return way_back(task.install or find_install(), task.last_good)
         case tasks.ReadComponents():
             return components(Path(task.binary))
         case tasks.ReadNetwork():

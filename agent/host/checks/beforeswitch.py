@@ -16,6 +16,7 @@ from agent.host.act.stage import Staged
 from agent.host.act.stage.kept import kept_status, stage_kept
 from agent.host.checks import preflight
 from agent.host.checks.hazards import with_containerd
+from agent.host.checks.lastgood import version_to_go_back_to
 from agent.host.init import service_for
 from agent.host.k0s.commands import components, validate_config
 from agent.host.k0s.identity import known_api_servers
@@ -92,14 +93,17 @@ def _baseline(install: Install, endpoints: tuple[str, ...]) -> Baseline:
         return take_baseline(install, client, k0s)
 
 
-def way_back(install: Install) -> WayBack:
+def way_back(install: Install, last_good: str | None) -> WayBack:
     """The preflight of a local rollback. It asks no API, and k0s may be down."""
     binary = Path(install.binary)
     if problem := placement.cannot_replace(binary):
         raise problem
     present = Staged(install.binary, sha256_of(binary), binary.stat().st_size, components(binary))
-    kept = stage_kept(binary, present.components.k0s)
-    version, status = kept.components.k0s, kept_status(install, present.components.k0s)
+    version = version_to_go_back_to(install, present.components.k0s, last_good)
+    if version is None:
+        return WayBack(install, present, None)
+    kept = stage_kept(binary, present.components.k0s, version)
+    status = kept_status(install, present.components.k0s, version)
     if status and status.danger:
         raise AgentError(f"going back to {version} is not safe: {status.danger}", RESTORE_BY_HAND)
     # The config stays as it is, and may have gained fields since.

@@ -25,9 +25,15 @@ def answer(draft: Draft) -> None:
     seen, attempt = draft.seen, draft.journal.attempt
     said = seen.unreadable or (_interrupt(draft, attempt) if attempt else _from_rest(draft))
     if said is not None:
-        draft.reply = Reply(said.cause, True, said.remedy) if isinstance(said, AgentError) else Reply(said)
+        draft.reply = _as_reply(said)
         draft.remember(way_back_due=None)
     draft.within(1 if said is None else 0)
+
+
+def _as_reply(said: str | Reply | AgentError) -> Reply:
+    if isinstance(said, AgentError):
+        return Reply(said.cause, refused=True, remedy=said.remedy)
+    return Reply(said) if isinstance(said, str) else said
 
 
 def _interrupt(draft: Draft, attempt: Attempt) -> str | AgentError | None:
@@ -44,9 +50,11 @@ def _interrupt(draft: Draft, attempt: Attempt) -> str | AgentError | None:
     return f"Going back to {attempt.before.components.k0s}."
 
 
-def _from_rest(draft: Draft) -> str | AgentError | None:
+def _from_rest(draft: Draft) -> str | Reply | AgentError | None:
     """A child first checks the kept binary."""
-    due, way = draft.memory.way_back_due or draft.now + LOOK_TIMEOUT, draft.run(CHILD, tasks.WayBack())
+    good = draft.seen.cluster.host.spec.last_good if draft.seen.cluster.host else None
+    way = draft.run(CHILD, tasks.WayBack(last_good=good.version if good else None))
+    due = draft.memory.way_back_due or draft.now + LOOK_TIMEOUT
     draft.remember(way_back_due=due)
     if isinstance(way, WayBack):
         return begin(draft, way)
@@ -56,7 +64,10 @@ def _from_rest(draft: Draft) -> str | AgentError | None:
     return way if isinstance(way, AgentError) else None
 
 
-def begin(draft: Draft, way: WayBack) -> str | AgentError:
+def begin(draft: Draft, way: WayBack) -> str | Reply | AgentError:
+    if way.before is None:
+        said = f"This host has {way.present.components.k0s}, and is not ahead of its last good version."
+        return Reply(f"{said} Nothing was rolled back.", already_there=True)
     if draft.seen.unwritable:
         return draft.seen.unwritable
     attempt = local_attempt(way, hooklegs.time_allowed(draft.seen), draft.seen.boot, draft.now)
@@ -73,7 +84,8 @@ def local_attempt(way: WayBack, hooks: dict[Leg, float], boot: str, now: float) 
     hooks = {leg: hooks[leg] for leg in (Leg.BEFORE_ROLLBACK, Leg.AFTER_ROLLBACK) if leg in hooks}
     leg = Leg.BEFORE_ROLLBACK if Leg.BEFORE_ROLLBACK in hooks else Leg.STOP
     attempt = Attempt(step, HEALTH_TIMEOUT, 0, way.install, way.present, boot, now, leg, way.before)
-    return replace(attempt, outgoing=way.before.process, failure=CAUSE, hooks=hooks, asked=True, local=True)
+    outgoing = way.before.process if way.before else None
+    return replace(attempt, outgoing=outgoing, failure=CAUSE, hooks=hooks, asked=True, local=True)
 
 
 def give_up_now(attempt: Attempt, trial: Trial, facts: Facts) -> Move | AgentError:

@@ -22,7 +22,8 @@ class WayBack(Data):
 
     install: Install
     present: Staged
-    before: Before
+    # None if the host is not ahead of its last good version.
+    before: Before | None
     # What going back costs.
     caveats: tuple[str, ...] = ()
 

@@ -119,6 +119,8 @@ class WayBack(Data, tag=True):
     """What a local rollback would return to. With no `install`, the child finds it."""
 
     install: Install | None = None
+    # As the cluster last named it. If it has not, the child takes the one that is recorded on disk.
+    last_good: str | None = None
 
 
 class ReadComponents(Data, tag=True):
