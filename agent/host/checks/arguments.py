@@ -12,6 +12,7 @@ import msgspec
 
 from agent.api.configpatch import merged
 from agent.api.errors import AgentError
+from agent.api.masking import last_lines
 from agent.api.meta import Json
 from agent.host.act.configfile import file_change
 from agent.host.act.stage import Staged
@@ -19,7 +20,6 @@ from agent.host.checks.cluster import fetch_worker_config
 from agent.host.checks.context import Context
 from agent.host.checks.verdict import NotChecked, Verdict, combined, deferred, failed, passed, warning
 from agent.host.init.programs import Finished, describe_exit
-from agent.host.init.redact import last_lines
 from agent.host.k0s.flags import split_extra_args
 from agent.host.k0s.payload import NotCarried, Payload
 from agent.host.k0s.settings import setting, startup_config

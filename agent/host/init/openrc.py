@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agent.api.errors import AgentError
+from agent.api.masking import last_lines
 from agent.files import open_regular, read_bounded
 from agent.host.init.procfs import read_pid_file, read_stat
 from agent.host.init.programs import clean_environment, describe_exit, tail
-from agent.host.init.redact import last_lines
 from agent.host.init.script import log_files
 from agent.host.init.service import ServiceState
 from agent.host.init.tree import Tree

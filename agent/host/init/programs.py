@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from agent.api.errors import AgentError
+from agent.api.masking import last_lines
 from agent.children import finish, memory_file
-from agent.host.init.redact import last_lines
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _LARGEST_OUTPUT = 1 << 20

@@ -5,8 +5,8 @@ import shlex
 from collections.abc import Sequence
 
 from agent.api.errors import AgentError
+from agent.api.masking import last_lines
 from agent.host.init.programs import describe_exit, run
-from agent.host.init.redact import last_lines
 from agent.host.init.service import ServiceState
 
 log = logging.getLogger(__name__)

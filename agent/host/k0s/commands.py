@@ -11,11 +11,11 @@ from typing import Any
 import msgspec
 
 from agent.api.errors import AgentError
+from agent.api.masking import last_lines
 from agent.api.meta import Data
 from agent.children import LARGE_PROGRAM
 from agent.files import sync_folder, write_durably
 from agent.host.init.programs import Finished, run
-from agent.host.init.redact import last_lines
 from agent.host.k0s.flags import DEFAULT_CONFIG
 from agent.host.k0s.install import Install
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from agent.api.errors import AgentError
-from agent.host.init.redact import MASK, redact
+from agent.api.masking import MASK, mask
 
 DEFAULT_CONFIG = "/etc/k0s/k0s.yaml"
 DEFAULT_DATA_DIR = "/var/lib/k0s"
@@ -112,7 +112,7 @@ def split_extra_args(text: str) -> dict[str, str]:
 
 def masked(args: Sequence[str]) -> tuple[str, ...]:
     positional = parse_flags(args).positional
-    return tuple(MASK if word in positional and word not in _COMMANDS else redact(word) for word in args)
+    return tuple(MASK if word in positional and word not in _COMMANDS else mask(word) for word in args)
 
 
 def differences(unit_args: Sequence[str], running_args: Sequence[str]) -> list[str]:
@@ -127,7 +127,7 @@ def differences(unit_args: Sequence[str], running_args: Sequence[str]) -> list[s
     for name in sorted(wanted.keys() | actual.keys()):
         if wanted.get(name) != actual.get(name):
             new, old = (
-                redact(f"--{name}={each[name]}") if name in each else f"no --{name}"
+                mask(f"--{name}={each[name]}") if name in each else f"no --{name}"
                 for each in (wanted, actual)
             )
             found.append(f"the service has {new}, but k0s runs with {old}")

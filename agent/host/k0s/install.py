@@ -5,9 +5,9 @@ from pathlib import Path
 
 from agent.api.errors import AgentError
 from agent.api.host import Role
+from agent.api.masking import MASK
 from agent.api.meta import Data
 from agent.host.init.launch import Launch
-from agent.host.init.redact import MASK
 from agent.host.init.tree import Tree
 from agent.host.k0s import computed
 from agent.host.k0s.flags import DEFAULT_CONFIG, Flags, masked, parse_flags

@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from agent.api.masking import last_lines
 from agent.files import read_bounded
 from agent.host.init.procfs import read_pid_file, read_stat
-from agent.host.init.redact import last_lines
 from agent.host.k0s.process import Process, boot_id
 
 # The files that a package manager locks with fcntl or flock while it changes the system.
