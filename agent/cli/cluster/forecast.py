@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import groupby
@@ -48,8 +48,15 @@ class Forecast:
     unread: dict[str, str]
 
 
-def dry_run(cluster: Cluster, wanted: Sequence[Upgrade], as_json: bool) -> int:
+def dry_run(
+    cluster: Cluster,
+    wanted: Sequence[Upgrade],
+    as_json: bool,
+    prepared: Callable[[Snapshot], Snapshot] = lambda snapshot: snapshot,
+) -> int:
+    """`prepared` makes the other changes that the command would make, such as adding the Freezes of its file."""
     snapshot, unread = whole_view(cluster)
+    snapshot = prepared(snapshot)
     files = own_config(cluster) if any(each.spec.config for each in wanted) else {}
     forecasts = []
     for upgrade in wanted:
