@@ -5,10 +5,12 @@ from collections.abc import Callable
 from agent.api.units import some
 from agent.api.waits import Code, Wait
 from agent.releases.skew import KUBELET_MAY_LAG, controllers_fit, kubelet_fits
+from agent.releases.version import Minor
 from agent.rollout.cluster.inventory import strangers
 from agent.rollout.cluster.snapshot import Member
 from agent.rollout.drain.fates import EVICTIONS
 from agent.rollout.executor.drains import drain_of
+from agent.rollout.executor.pins import kube_proxy_too_old
 from agent.rollout.executor.profiles import unserved
 from agent.rollout.executor.readiness import or_skip
 from agent.rollout.executor.rollout import Rollout
@@ -58,6 +60,27 @@ def _skew(rollout: Rollout, member: Member) -> Wait | None:
     lag = some(f"{name} runs {minor}" for name, minor in apart.items())
     remedy = f"{rule} {'Take that back' if back else 'Upgrade that'} first."
     return Wait(Code.VERSION_SKEW, f"cannot go to {target} while {lag}", remedy, member.name)
+
+
+def _left_behind(rollout: Rollout, member: Member) -> Wait | None:
+    """The skew policy, for what no run upgrades: the kubelets of Windows Nodes, and a pinned kube-proxy."""
+    running, destination, snapshot = member.version, rollout.destination(member), rollout.snapshot
+    if not (member.controller and running and destination and running.minor < destination.minor):
+        return None
+    target = destination.minor
+    # A virtual kubelet is left out too, but its version says nothing of Kubernetes.
+    nodes = (snapshot.nodes[name] for name in sorted(snapshot.left_out))
+    windows = (node for node in nodes if node.metadata.labels.get("kubernetes.io/os") == "windows")
+    kubelets = {node.name: Minor.of(node.status.node_info.kubelet_version) for node in windows}
+    if lag := some(
+        f"{name} runs {its}" for name, its in kubelets.items() if its and not kubelet_fits(its, target)
+    ):
+        remedy = (
+            f"A kubelet may not be over {KUBELET_MAY_LAG} minors behind an API server. "
+            "Upgrade k0s there by hand, since k0s-agent does not run on Windows."
+        )
+        return Wait(Code.VERSION_SKEW, f"cannot go to {target} while {lag}", remedy, member.name)
+    return kube_proxy_too_old(rollout, member.name, target)
 
 
 def _goes_back(rollout: Rollout, member: Member) -> bool:
@@ -116,6 +139,7 @@ GATES: tuple[Callable[[Rollout, Member], Wait | None], ...] = (
     _every_controller_known,
     _other_controllers,
     _skew,
+    _left_behind,
     _budget,
     _scheduling,
     unserved,

@@ -118,11 +118,23 @@ def test_a_local_rollback_after_complete_halts_with_an_event_and_a_line_of_histo
 )
 def test_a_node_that_cannot_run_the_agent_is_left_out_and_named_once(node):
     cluster = Cluster("c1 w1")
-    cluster.api.put(kinds.NODE, "far", node | {"status": {"nodeInfo": {"kubeletVersion": "v1.18.4"}}})
+    kubelet = "v1.31.4" if "windows" in str(node) else "v1.18.4"
+    cluster.api.put(kinds.NODE, "far", node | {"status": {"nodeInfo": {"kubeletVersion": kubelet}}})
     status = cluster.apply(version=NEW).settle().status
 
     assert (status.phase, status.progress, status.drift, cluster.host("far")) == ("Complete", "2/2", (), None)
     assert sum("far" in each for each in status.warnings) == 1
+
+
+def test_a_windows_kubelet_that_would_fall_too_far_behind_holds_the_controllers():
+    cluster = Cluster("c1 w1")
+    windows = {"metadata": {"labels": {"kubernetes.io/os": "windows"}}}
+    cluster.api.put(kinds.NODE, "far", windows | {"status": {"nodeInfo": {"kubeletVersion": "v1.30.4"}}})
+    status = cluster.apply(version=NEW).settle().status
+    assert (status.message, cluster.restarts) == ("c1: cannot go to 1.34 while far runs 1.30", [])
+
+    cluster.api.put(kinds.NODE, "far", {"status": {"nodeInfo": {"kubeletVersion": "v1.33.4"}}})
+    assert cluster.settle().status.phase == "Complete"
 
 
 def in_two_hours(cluster):

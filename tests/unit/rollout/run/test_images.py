@@ -100,6 +100,15 @@ def test_a_pin_is_named_in_the_status_and_the_forecast_with_its_skew(pinned, ske
         assert ("skew policy" in warning) is skewed
 
 
+def test_a_pinned_kube_proxy_that_would_fall_too_far_behind_holds_the_controllers():
+    cluster = SystemCluster()
+    cluster.pins = {"c1": {"images.kubeproxy.version": "v1.30.2"}}
+    assert (cluster.apply(version=NEW).settle().waits, cluster.restarts) == ([("VersionSkew", "c1")], [])
+
+    cluster.pins = {"c1": {"images.kubeproxy.version": "v1.31.0"}}
+    assert cluster.settle().pass_time(20).status.phase == "Complete"
+
+
 def test_a_pin_in_the_cluster_config_of_a_hosted_control_plane_is_named():
     cluster = SystemCluster("w1")
     cluster.api.put(
