@@ -31,6 +31,13 @@ def pod(name, script=SERVE, host_path=None, host_path_type="Directory", **spec):
     return {"metadata": {"labels": {"app": name}}, "spec": spec}
 
 
+def preferring(node):
+    """The affinity of a pod that starts on that Node, and goes elsewhere when it must."""
+    term = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": [node]}]}
+    liking = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "preference": term}]}
+    return {"nodeAffinity": liking}
+
+
 def _owner(kind, template, **spec):
     labels = template["metadata"]["labels"]
     spec = {"selector": {"matchLabels": labels}, "template": template, **spec}

@@ -212,16 +212,13 @@ def _no_return(plan: Preview) -> list[str]:
 
 
 def _downtime(plan: Preview) -> str:
+    count = sum(each.interrupted for each in plan.pods)
+    interrupted = f"{count} {'pod is' if count == 1 else 'pods are'} interrupted, as listed under Pods"
     if not plan.api_outages:
-        return "none: the Kubernetes API stays up"
+        return f"the Kubernetes API stays up; {interrupted}" if count else "none: the Kubernetes API stays up"
     times = "once" if plan.api_outages == 1 else f"{plan.api_outages} times"
-    interrupted = sum(each.interrupted for each in plan.pods)
-    pods = "a reboot stops the pods that its drain leaves" if plan.reboots else "pods keep running"
-    if interrupted:
-        pods = (
-            f"{interrupted} {'pod is' if interrupted == 1 else 'pods are'} interrupted, as listed under Pods"
-        )
-    return f"the Kubernetes API goes down {times}; {pods}"
+    others = "a reboot stops the pods that its drain leaves" if plan.reboots else "pods keep running"
+    return f"the Kubernetes API goes down {times}; {interrupted if count else others}"
 
 
 def _duration(plan: Preview) -> str:

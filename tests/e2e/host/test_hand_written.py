@@ -165,9 +165,10 @@ def evictions_denied(lab, folder, code, message):
 
 @pytest.fixture
 def guest(lab):
-    """A pod that only w1 may run."""
-    lab.kubectl("label", "node", "w1", "pool=guests", "--overwrite")
-    kit.create(lab, workloads.deployment(workloads.pod("guest", nodeSelector={"pool": "guests"}), 1))
+    """A pod on w1, of a pool that both workers belong to."""
+    lab.kubectl("label", "node", "w1", "w2", "pool=guests", "--overwrite")
+    template = workloads.pod("guest", nodeSelector={"pool": "guests"}, affinity=workloads.preferring("w1"))
+    kit.create(lab, workloads.deployment(template, 1))
     workloads.until_ready(lab, "guest", 1)
 
 
@@ -190,6 +191,10 @@ def test_a_webhooks_denial_of_an_eviction_is_quoted(lab, guest, tmp_path, code):
 
 
 def test_a_pod_that_no_node_would_take_back_is_not_evicted(lab, guest):
-    lab.kubectl("label", "node", "w1", "pool-")
+    lab.kubectl("label", "node", "w1", "w2", "pool-")
+    (pod,), version = workloads.pods(lab, "guest"), kit.next_build(lab)
 
-    assert_drain_halts(lab, "no Node matches its node selector pool=guests")
+    kit.run(lab, kit.release_spec(lab, version, on=["w1"]))
+
+    assert kit.running(lab, "w1")[1] == version
+    assert [each["metadata"]["uid"] for each in workloads.pods(lab, "guest")] == [pod["metadata"]["uid"]]

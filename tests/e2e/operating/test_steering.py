@@ -24,7 +24,7 @@ def lab(start_module_lab):
 @pytest.fixture
 def held(lab):
     """A pod on w1 that its budget lets nobody evict."""
-    template = workloads.pod("db", nodeSelector={"kubernetes.io/hostname": "w1"})
+    template = workloads.pod("db", affinity=workloads.preferring("w1"))
     kit.create(lab, workloads.deployment(template, 1), workloads.budget("db", 1))
     workloads.until_ready(lab, "db", 1)
     yield

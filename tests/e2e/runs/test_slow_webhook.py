@@ -42,9 +42,7 @@ def test_a_worker_is_drained_and_upgraded_though_every_write_takes_ten_seconds(s
     lab = start_lab(enable_worker=True)
     kit.stand_in_only(lab)
     version = kit.next_build(lab)
-    kit.create(
-        lab, workloads.deployment(workloads.pod("web", nodeSelector={"kubernetes.io/hostname": "w1"}), 6)
-    )
+    kit.create(lab, workloads.deployment(workloads.pod("web", affinity=workloads.preferring("w1")), 6))
     workloads.until_ready(lab, "web", 6)
     evicted = {pod["metadata"]["name"] for pod in workloads.pods(lab, "web")}
     # Six evictions, one after another, would outlast this.

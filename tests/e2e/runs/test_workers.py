@@ -26,9 +26,7 @@ def app(lab):
 
 def _pinned(app, node, script=workloads.SERVE):
     """One pod, which starts on that Node and goes elsewhere when it must."""
-    term = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": [node]}]}
-    liking = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "preference": term}]}
-    return workloads.deployment(workloads.pod(app, script, affinity={"nodeAffinity": liking}), 1)
+    return workloads.deployment(workloads.pod(app, script, affinity=workloads.preferring(node)), 1)
 
 
 @pytest.mark.parametrize(
