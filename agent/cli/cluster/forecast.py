@@ -16,13 +16,13 @@ from agent.api.units import some, spoken
 from agent.api.upgrade import Upgrade
 from agent.api.waits import Code, Wait
 from agent.cli.cluster.access import Cluster, coordinator_problem
-from agent.cli.cluster.deprecations import Usage, removed_apis
 from agent.cli.cluster.wholeview import listing_for, own_config, whole_view
 from agent.cli.output import FAILED, Row, labelled, moment, now, say, say_objects
 from agent.coordinator.gatereader import read_gates
-from agent.releases.version import Version
-from agent.rollout.cluster.snapshot import GateReading, Snapshot
+from agent.releases.version import Minor
+from agent.rollout.cluster.snapshot import DeprecatedApi, GateReading, Snapshot
 from agent.rollout.drain.fates import Cause
+from agent.rollout.executor.removedapis import WARNING_PREFIX, is_later_minor, removed_by
 from agent.rollout.forecast.cluster import with_upgrade
 from agent.rollout.forecast.hosts import Configs
 from agent.rollout.forecast.preview import Preview, preview
@@ -41,7 +41,9 @@ class Forecast:
     upgrade: Upgrade
     plan: Preview
     # None if the control plane keeps its minor, and so every API.
-    usage: Usage | None
+    removed_apis: list[DeprecatedApi] | None
+    # How many API servers' metrics were read.
+    servers_read: int
     # By name, why each is closed. Empty for an open one.
     gates: dict[str, str]
     # By name, why it could not be read.
@@ -55,7 +57,7 @@ def dry_run(
     prepared: Callable[[Snapshot], Snapshot] = lambda snapshot: snapshot,
 ) -> int:
     """`prepared` makes the other changes that the command would make, such as adding the Freezes of its file."""
-    snapshot, unread = whole_view(cluster)
+    snapshot, unread = whole_view(cluster, wanted)
     snapshot = prepared(snapshot)
     files = own_config(cluster) if any(each.spec.config for each in wanted) else {}
     forecasts = []
@@ -82,13 +84,13 @@ def _forecast(
     if kinds.LEASE.plural not in unread and (problem := coordinator_problem(snapshot.lease)):
         nobody = Wait("NoCoordinator", problem, "Start k0s-agent on a controller.")
         plan = replace(plan, blockers=(nobody, *plan.blockers), blocked_after=0, least_seconds=None)
-    usage, target = None, Version.of(plan.hops[-1] if plan.hops else "")
-    moving = (each.version for each in snapshot.controllers if each.name in plan.order)
-    if target and any(running and running.minor < target.minor for running in moving):
-        endpoints = dict.fromkeys(url for host in snapshot.hosts.values() for url in host.spec.endpoints)
-        usage = removed_apis(cluster.source, endpoints, target.minor)
-        unread = {**unread, "metrics": "; ".join(usage.problems)} if usage.problems else unread
-    return Forecast(upgrade, plan, usage, gates, unread)
+    target = Minor.of(plan.hops[-1]) if plan.hops else None
+    raises_minor = is_later_minor(str(target), snapshot) and any(
+        each.name in plan.order for each in snapshot.controllers
+    )
+    removed = removed_by(target, snapshot) if target and raises_minor else None
+    servers = sum(each.apis is not None for each in snapshot.api_usage or ())
+    return Forecast(upgrade, plan, removed, servers, gates, unread)
 
 
 def _as_json(forecast: Forecast) -> Json:
@@ -96,7 +98,10 @@ def _as_json(forecast: Forecast) -> Json:
         "name": forecast.upgrade.name,
         "spec": to_json(forecast.upgrade.spec),
         **msgspec.to_builtins(forecast.plan),
-        "removedApis": forecast.usage.apis if forecast.usage else (),
+        "removedApis": [
+            {"apiVersion": api.api_version, "resource": api.resource, "removedIn": str(api.removed_in)}
+            for api in forecast.removed_apis or ()
+        ],
         "closedGates": {name: why for name, why in forecast.gates.items() if why},
         "unread": forecast.unread,
     }
@@ -115,7 +120,7 @@ def _rows(forecast: Forecast) -> Iterator[Row]:
     if plan.order:
         yield from _under("Budgets", _budgets(forecast))
         yield from _under("Pods", _pods(forecast))
-        yield from _under("Old APIs", _apis(forecast.usage))
+        yield from _under("Old APIs", _apis(forecast.removed_apis, forecast.servers_read))
         yield from _under("No return", _no_return(plan))
         yield "Duration", _duration(plan)
     yield "Downtime", _downtime(plan)
@@ -127,7 +132,8 @@ def _rows(forecast: Forecast) -> Iterator[Row]:
     ]
     yield from _under("Gates", closed or ["all are open"] if spec.gates else [])
     yield from _under("k0sctl.yaml", plan.k0sctl)
-    yield from (("Note", text) for text in plan.notes)
+    # Removed APIs have lines of their own.
+    yield from (("Note", text) for text in plan.notes if not text.startswith(WARNING_PREFIX))
     yield from (("Not read", f"{part}: {why}") for part, why in forecast.unread.items())
 
 
@@ -188,17 +194,14 @@ def _budgets(forecast: Forecast) -> list[str]:
     ] or ["none would block a drain now"]
 
 
-def _apis(usage: Usage | None) -> list[str]:
-    if usage is None:
+def _apis(removed: list[DeprecatedApi] | None, servers_read: int) -> list[str]:
+    if removed is None:
         return ["none is removed: the control plane keeps its minor version"]
-    if not usage.servers:
+    if not servers_read:
         return ["unknown, since no API server's /metrics could be read"]
-    found = [
-        f"{api.resource} of {api.api_version} is in use, and is removed in {api.removed_in}"
-        for api in usage.apis
-    ]
-    many = f"{usage.servers} API servers have served since they"
-    servers = "1 API server has served since it" if usage.servers == 1 else many
+    found = [f"{api} is in use, and is removed in {api.removed_in}" for api in removed]
+    many = f"{servers_read} API servers have served since they"
+    servers = "1 API server has served since it" if servers_read == 1 else many
     limits = f"(judged by the requests that {servers} started, not by stored manifests)"
     return [*(found or ["none that is removed was seen in use"]), limits]
 

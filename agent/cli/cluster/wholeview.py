@@ -1,25 +1,39 @@
-"""What a forecast reads from this machine, and not from the cluster: a list of releases, and k0s.yaml."""
+"""What a forecast reads beyond the survey: the API servers' metrics, a list of releases, and k0s.yaml."""
 
 import dataclasses
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from agent.api.errors import AgentError
 from agent.api.meta import Json
-from agent.api.upgrade import Follow
+from agent.api.upgrade import Follow, Upgrade
 from agent.cli.cluster.access import Cluster
 from agent.cli.cluster.survey import survey
 from agent.config import load_config
+from agent.coordinator.apiusage import api_servers, read_api_usage
 from agent.coordinator.listreader import read_listing
 from agent.host.act.releaselist import read_releases
 from agent.host.init import service_for
 from agent.host.k0s.install import find_install
 from agent.host.k0s.process import find_process
 from agent.host.k0s.settings import startup_config
-from agent.rollout.cluster.snapshot import Listing
+from agent.rollout.cluster.snapshot import Listing, Snapshot
+from agent.rollout.executor.removedapis import is_later_minor
 from agent.rollout.intent.follow import url_of
 
-whole_view = survey
+
+def whole_view(cluster: Cluster, wanted: Sequence[Upgrade]) -> tuple[Snapshot, dict[str, str]]:
+    """The survey, with the API servers' metrics if a run may take the controllers to a later minor."""
+    snapshot, unread = survey(cluster)
+    specs = (each.spec for each in (*wanted, *snapshot.upgrades.values()))
+    versions = (spec.follow.minor if spec.follow else spec.version for spec in specs)
+    if not any(version and is_later_minor(version, snapshot) for version in versions):
+        return snapshot, unread
+    usage = read_api_usage(cluster.client, api_servers(snapshot))
+    if problems := [f"{each.server}: {each.problem}" for each in usage if each.problem]:
+        unread = unread | {"metrics": "; ".join(problems)}
+    return dataclasses.replace(snapshot, api_usage=usage), unread
 
 
 def listing_for(follow: Follow) -> dict[str, Listing]:

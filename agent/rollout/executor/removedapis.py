@@ -13,7 +13,7 @@ from agent.rollout.cluster.snapshot import DeprecatedApi, Snapshot
 from agent.rollout.executor.rollout import Rollout
 from agent.rollout.intent.goal import goals_in_line
 
-_WARNING = "Removed APIs: "
+WARNING_PREFIX = "Removed APIs: "
 
 
 def needs_metrics(snapshot: Snapshot) -> bool:
@@ -68,10 +68,10 @@ def wait(rollout: Rollout) -> Wait | None:
 
 def warnings(rollout: Rollout) -> Iterator[str]:
     if minor := _coming_minor(rollout):
-        yield from (_WARNING + finding for finding in _findings(minor, rollout))
+        yield from (WARNING_PREFIX + finding for finding in _findings(minor, rollout))
     elif rollout.begun and not rollout.run.rollback:
         # A restart resets an API server's counters, so the run keeps what was found before its first.
-        yield from (each for each in rollout.goal.upgrade.status.warnings if each.startswith(_WARNING))
+        yield from (each for each in rollout.goal.upgrade.status.warnings if each.startswith(WARNING_PREFIX))
 
 
 def _findings(minor: Minor, rollout: Rollout) -> Iterator[str]:

@@ -92,6 +92,10 @@ def written(snapshot: Snapshot, writes: list[Write]) -> Snapshot:
                 del changed[field][key]
             else:
                 changed[field][key] = new
+    if locks := {write.key: write for write in writes if write.kind is kinds.DAEMON_SET}:
+        # kured keeps its lock on its DaemonSet, and no turn begins until the coordinator holds it.
+        due = ((each, locks.get(f"{kinds.DAEMON_SET.name} {each.key}")) for each in snapshot.daemon_sets)
+        changed["daemon_sets"] = tuple(_patched(each, write) if write else each for each, write in due)
     if workloads := _drained(snapshot, [write for write in writes if write.kind is kinds.POD]):
         changed["workloads"] = workloads
     return dataclasses.replace(snapshot, **changed) if changed else snapshot

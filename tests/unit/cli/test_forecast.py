@@ -3,13 +3,9 @@
 import json
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from agent.api.errors import AgentError
-from agent.cli.cluster import deprecations
-from agent.cli.cluster.deprecations import METRIC, RemovedApi, removed_by
-from agent.releases.version import Minor
+from agent.coordinator.apiusage import DEPRECATED as METRIC
+from agent.rollout.cluster.neighbours import KURED_LOCK
 
 OLD, NEW = "v1.33.4+k0s.0", "v1.34.3+k0s.0"
 
@@ -70,7 +66,7 @@ def test_json_has_the_earlier_keys_and_the_new(api, agentctl):
     found = agentctl("upgrade", NEW, "--dry-run", "-o", "json").json()
 
     assert (found["name"], found["spec"]["version"]) == ("k0s", NEW)
-    assert (found["order"], found["done"], len(found["notes"])) == (["c1", "w1"], [], 1)
+    assert (found["order"], found["done"], len(found["notes"])) == (["c1", "w1"], [], 2)
     assert found["blockingBudgets"] == [{"budget": "shop/db", "hosts": ["w1"], "pods": ["shop/db-0"]}]
     assert found["removedApis"] == [
         {"apiVersion": "a.k8s.io/v1beta1", "resource": "policies", "removedIn": "1.34"}
@@ -185,29 +181,28 @@ def test_what_would_halt_the_run_is_bad_input(api, agentctl):
     assert agentctl("upgrade", "v1.32.1+k0s.0", "--dry-run").status == 2
 
 
-@settings(derandomize=True, max_examples=50, deadline=None)
-@given(st.integers(1, len(METRICS)))
-def test_metrics_read_the_same_however_they_are_cut(size):
-    chunks = [METRICS[at : at + size] for at in range(0, len(METRICS), size)]
+def test_a_write_to_a_removed_api_is_a_blocker_until_it_is_waived(api, agentctl):
+    api.objects["pods"].clear()
+    assert agentctl("upgrade", NEW, "--dry-run").status == 0
+    labels = 'group="a.k8s.io",resource="policies",scope="resource",verb="PUT",version="v1beta1"'
+    api.metrics += f"apiserver_request_total{{{labels}}} 2\n".encode()
 
-    assert list(removed_by(chunks, Minor(1, 36))) == [RemovedApi("a.k8s.io/v1beta1", "policies", "1.34")]
+    done = agentctl("upgrade", NEW, "--dry-run", "-o", "json")
 
-
-@settings(derandomize=True, max_examples=300, deadline=None)
-@given(st.binary() | st.text('{}",=\\ a1#\r').map(str.encode))
-def test_any_line_is_read_or_refused(rest):
-    try:
-        assert list(removed_by([f"{METRIC}{{".encode() + rest], Minor(1, 34))) == []
-    except AgentError as error:
-        assert "cannot be read" in error.cause
+    (blocker,) = done.json()["blockers"]
+    assert (done.status, blocker["code"], done.json()["blockedAfter"]) == (1, "RemovedApi", 0)
+    assert "policies of a.k8s.io/v1beta1" in blocker["reason"]
+    api.upgrade(allowRemovedApis="1.34")
+    assert agentctl("upgrade", NEW, "--dry-run").status == 0
 
 
-@pytest.mark.parametrize(
-    ("chunk", "said"),
-    [(b"x" * 4096, "line over"), (b"x\n" * 4096, "larger than"), (METRICS, "more than 1000")],
-)
-def test_endless_metrics_are_refused(monkeypatch, chunk, said):
-    monkeypatch.setattr(deprecations, "MOST_BYTES", 1 << 20)
+@pytest.mark.parametrize(("lock", "blockers"), [(None, []), ('{"nodeID": "w1"}', ["Kured"])])
+def test_kured_blocks_the_run_only_while_it_holds_its_lock(api, agentctl, lock, blockers):
+    api.objects["pods"].clear()
+    api.objects["daemonsets"] = {}
+    api.put("daemonsets", "kured", {"metadata": {"namespace": "kured", "annotations": {KURED_LOCK: lock}}})
 
-    with pytest.raises(AgentError, match=said):
-        list(removed_by(iter(lambda: chunk, None), Minor(1, 34)))
+    done = agentctl("upgrade", NEW, "--dry-run", "-o", "json")
+
+    assert [each["code"] for each in done.json()["blockers"]] == blockers
+    assert done.status == len(blockers)
