@@ -6,8 +6,10 @@ from datetime import UTC, datetime
 import pytest
 
 from agent.api import kinds
+from agent.api.core import Lease, ManagedMetadata, Untyped
 from agent.coordinator.purge import node_cleaning
-from agent.rollout.cluster.neighbours import KURED_LOCK, SCALE_DOWN_DISABLED, kured_holders
+from agent.rollout.cluster.neighbours import KURED_LOCK, SCALE_DOWN_DISABLED, busy_neighbour, kured_holders
+from agent.rollout.cluster.snapshot import Snapshot
 from agent.rollout.taints import TAINT
 from tests.sim.cluster import NEW, Cluster
 from tests.sim.pods import NAMESPACE
@@ -146,3 +148,14 @@ def test_a_lock_that_kured_takes_during_a_drain_holds_the_order_back(cluster):
 
     annotate(None)
     assert cluster.settle().status.phase == "Complete"
+
+
+@pytest.mark.parametrize(
+    ("status", "busy"), [({"applying": ["w2"]}, True), ({"applying": []}, False), ({}, False)]
+)
+def test_system_upgrade_controller_is_busy_while_a_plan_is_being_applied(status, busy):
+    plan = Untyped(ManagedMetadata("os", "system-upgrade"), status=status)
+
+    wait = busy_neighbour(Snapshot(datetime(2030, 1, 1, tzinfo=UTC), Lease(), rancher_plans=(plan,)))
+
+    assert (wait and wait.reason.endswith("its Plan system-upgrade/os to w2")) is (True if busy else None)
