@@ -113,7 +113,7 @@ def test_after_two_failed_releases_one_command_leads_back_with_no_download_and_n
     fleet.guide.run("rollback --all")
 
     assert (set(kit.versions(lab).values()), kit.status(lab)["phase"]) == ({B}, "Halted")
-    assert "nothing to go back to" in lab.agentctl("rollback", "--all", check=False).stderr
+    assert "Nothing was rolled back" in lab.agentctl("rollback", "--all").stdout
     kit.assert_at_rest(lab)
 
 
