@@ -155,7 +155,9 @@ class Step(Data):
 
     def backs_up(self, running: str) -> bool:
         minors = {tuple(each.split(".")[:2]) for each in (running, self.version or running)}
-        return self.backup == "Always" or (self.backup == "Minor" and len(minors) > 1)
+        asked = self.backup == "Always" or (self.backup == "Minor" and len(minors) > 1)
+        # A backup needs a working k0s, and its failure would bar the way back.
+        return asked and not self.repair
 
     @property
     def may_restart(self) -> bool:
@@ -442,7 +444,7 @@ class HostStatus(Data):
     turns: tuple[Turn, ...] = ()
     # Whether the only problem is that the k0s which passed its turn has yet to open its status socket.
     starting: bool = False
-    # Reported until the host's next turn begins, or the host runs another version.
+    # Reported until the host's next turn begins, or the host runs another version. A refused turn brings it back.
     late_crash: LateCrash | None = None
 
     def kept_of(self, version: str) -> KeptStatus | None:

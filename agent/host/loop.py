@@ -18,13 +18,15 @@ from agent.host.k0s.install import Install
 from agent.host.local.requests import Requests
 from agent.host.observe.clock import this_boot, uptime
 from agent.host.observe.files import observe_files
+from agent.host.observe.latecrash import watch_facts
 from agent.host.observe.link import Link
 from agent.host.observe.monitor import Monitor
+from agent.host.observe.probe import Probe
 from agent.host.observe.switch import Observer
 from agent.host.state.decision import Decision
-from agent.host.state.journal import HOOK_POINTS, Attempt, Journal, Leg, load_journal
+from agent.host.state.journal import HOOK_POINTS, Attempt, Journal, Leg, Watch, load_journal
 from agent.host.state.memory import Memory
-from agent.host.state.observation import Cluster, Files, Observation
+from agent.host.state.observation import Cluster, Files, K0s, Observation, WatchFacts
 from agent.host.state.switch import Facts
 from agent.loop import Loop
 
@@ -58,6 +60,8 @@ class HostLoop(Loop):
         self._memory = Memory()
         self._children = Children(self.wake)
         self._observer: Observer | None = None
+        # With the watch that it was begun for, since its answer says nothing of another process.
+        self._watch_probe: tuple[Watch, Probe[WatchFacts | None]] | None = None
         # None until it has been read. After a failed write, what the file holds is in doubt.
         self._journal: Journal | None = None
         self._in_doubt = False
@@ -114,6 +118,7 @@ class HostLoop(Loop):
             hooks={point: hooks.count_hooks(point) for point in (drainhooks.POINT, *HOOK_POINTS.values())},
             rollback_asked=asked,
             config_fault=self._config_fault,
+            watch=self._watch_facts(link, k0s) if link and not attempt else None,
         )
 
     def save(self, journal: Journal) -> AgentError | None:
@@ -151,6 +156,13 @@ class HostLoop(Loop):
         if self.link is None and install:
             self.link = Link(install, self.wake)
         return self.link
+
+    def _watch_facts(self, link: Link, k0s: K0s) -> WatchFacts | None:
+        if (watch := self.journal.watch) is None:
+            return None
+        if self._watch_probe is None or self._watch_probe[0] != watch:
+            self._watch_probe = (watch, Probe(self.wake, lambda _: None))
+        return watch_facts(watch, k0s, link.client, self._watch_probe[1])
 
     def _facts(self, link: Link, attempt: Attempt, going_back: bool) -> Facts | AgentError:
         self._observer = self._observer or Observer(link.client, self.wake)

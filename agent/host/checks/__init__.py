@@ -33,6 +33,18 @@ class Check:
     every_stop: bool = False
 
 
+# These ask whether the host works as it is, which a host that is being repaired need not. The other controllers may
+# be waiting for the same repair, so only `etcd` asks about them.
+_NOT_FOR_A_REPAIR = (
+    "flags",
+    "arguments",
+    "api",
+    "node-name",
+    "kubelet-certificate",
+    "controllers",
+    "host-paths",
+)
+
 _controls = attrgetter("role.controls")
 _runs_kubelet = attrgetter("role.runs_kubelet")
 
@@ -71,6 +83,8 @@ def preflight(subject: Subject) -> Preflight:
 
 def _finding(name: str, context: Context) -> Finding | None:
     check = CHECKS[name]
+    if context.subject.repair and name in _NOT_FOR_A_REPAIR:
+        return None
     if (first := _verdict(check, context)) is None:
         return None
     later = (_verdict(check, stop) for stop in context.later_stops()) if check.every_stop else ()

@@ -55,21 +55,22 @@ def warm_up(subject: Subject) -> None:
 
 def last_check(attempt: Attempt, endpoints: tuple[str, ...]) -> Before:
     install, staged, step = attempt.install, attempt.staged, attempt.step
+    repair = step.repair and staged is not None
     if find_install() != install:
         raise AgentError(f"the service {install.service} has just been changed")
     with ThreadPoolExecutor() as meanwhile:
-        baseline = meanwhile.submit(_baseline, install, endpoints)
+        baseline = meanwhile.submit(_baseline, install, endpoints, repair)
         dependents = meanwhile.submit(_dependents, install)
         meanwhile.submit(hash_ahead, Path(install.binary))
         if staged and sha256_of(Path(staged.path), wary=True) != staged.sha256:
             raise AgentError(f"{staged.path} was changed after it was staged")
         subject = Subject(install, step.version if staged else "", staged, step.config, endpoints)
-        found = preflight(replace(subject, reboot=attempt.reboot))
+        found = preflight(replace(subject, reboot=attempt.reboot, repair=repair))
     for finding in found.findings:
         if finding.result in (Result.FAIL, Result.DEFERRED):
             raise AgentError(f"{finding.name}: {finding.finding}", finding.remedy)
     process = _running(install)
-    if process is None or found.running is None:
+    if (process is None and not repair) or found.running is None:
         raise AgentError("k0s has just stopped")
     nothing_kept = placement.Kept("", "")
     before = Before(found.running, process, nothing_kept, baseline.result(), dependents=dependents.result())
@@ -86,11 +87,17 @@ def _dependents(install: Install) -> tuple[str, ...]:
     return service_for(install.init, install.service).dependents()
 
 
-def _baseline(install: Install, endpoints: tuple[str, ...]) -> Baseline:
+def _baseline(install: Install, endpoints: tuple[str, ...], repair: bool) -> Baseline:
     network.read_here()
     k0s = _running(install) if install.role.controls else None
-    with Client(install.kubeconfig, lambda: (*endpoints, *known_api_servers(install))) as client:
-        return take_baseline(install, client, k0s)
+    try:
+        with Client(install.kubeconfig, lambda: (*endpoints, *known_api_servers(install))) as client:
+            return take_baseline(install, client, k0s)
+    except AgentError:
+        if repair:
+            # The failed release may have taken the only API server with it.
+            return Baseline()
+        raise
 
 
 def way_back(install: Install, last_good: str | None) -> WayBack:

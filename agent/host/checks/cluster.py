@@ -103,9 +103,13 @@ def skew(context: Context) -> Verdict:
 
 
 def etcd(context: Context) -> Verdict:
-    context.process()
+    repair = context.subject.repair
+    if not repair:
+        context.process()
     view = etcd_view(context.install)
-    if not view.healthy:
+    if repair and not view.members:
+        return passed("this host's etcd member is down already, so a restart cannot cost the quorum")
+    if not (view.healthy or repair):
         return failed(view.problem, "See etcd's lines in k0s's log.")
     if silent := silent_peers(context.install, view.members):
         return failed(

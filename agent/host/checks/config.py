@@ -31,7 +31,7 @@ def config(context: Context) -> Verdict:
     if (text := patched or current) is None:
         return combined(verdicts) if verdicts else passed(f"there is no {path}, so k0s uses its defaults")
 
-    old_binary, new_binary = context.process().exe, None
+    old_binary, new_binary = context.running_binary(), None
     try:
         new_binary = context.next_binary()
         if complaint := validate_config(new_binary, text):

@@ -100,7 +100,11 @@ class Context:
 
     @_once
     def running_components(self) -> Components:
-        return _components_of(self.process())
+        return components(self.running_binary()) if self.subject.repair else _components_of(self.process())
+
+    def running_binary(self) -> Path:
+        """A k0s that is being repaired may be down, or exit at any moment, so its file stands for it."""
+        return Path(self.install.binary) if self.subject.repair else self.process().exe
 
     def running(self) -> Version:
         # From the executable, since a worker's status socket blocks while the API is away.
@@ -120,7 +124,7 @@ class Context:
             return Path(self.subject.staged.path)
         if self.target() != self.running():
             raise NotChecked(f"the binary of {self.target()} is not staged")
-        return self.process().exe
+        return self.running_binary()
 
     def ignores_preflight(self) -> bool:
         return self.install.flag("ignore-pre-flight-checks") == "true"

@@ -64,10 +64,10 @@ def _needs(context: Context) -> list[tuple[Path, str, int]]:
         return [(data, "k0s's data", 0), *backup]
     needs = [(data, "the programs that k0s unpacks", _size(data / "bin"))]
     if context.subject.staged is None:
-        needs.append((binary.parent, "the new binary", context.process().exe.stat().st_size))
-    elif not (binary.exists() and binary.samefile(context.process().exe)):
+        needs.append((binary.parent, "the new binary", context.running_binary().stat().st_size))
+    elif not (binary.exists() and binary.samefile(context.running_binary())):
         # Otherwise a hard link keeps it, at no cost.
-        needs.append((binary.parent, "a copy of the old binary", context.process().exe.stat().st_size))
+        needs.append((binary.parent, "a copy of the old binary", context.running_binary().stat().st_size))
     return needs + backup
 
 

@@ -22,7 +22,8 @@ _AGENT_UNIT = "k0s-agent.service"
 
 def service(context: Context) -> Verdict:
     install = context.install
-    found = [_stale_pid(context), _not_running(context), _other_binary(context), _tied_agent(context)]
+    of_the_process = () if context.subject.repair else (_stale_pid, _not_running, _other_binary)
+    found = [check(context) for check in (*of_the_process, _tied_agent)]
     verdicts = [*filter(None, found), *map(warning, install.warnings)]
     return combined(verdicts) if verdicts else passed(f"{install.service} runs {install.binary}")
 

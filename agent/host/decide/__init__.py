@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from agent.api.host import Host, Outcome
-from agent.host.decide import localrollback, orders, preparation, records, spec, status, switching
+from agent.host.decide import latecrash, localrollback, orders, preparation, records, spec, status, switching
 from agent.host.decide.draft import Draft
 from agent.host.decide.orders import Answer
 from agent.host.state.decision import Decision
@@ -23,6 +23,8 @@ def decide(seen: Observation, memory: Memory) -> Decision:
         localrollback.answer(draft)
     elif attempt := draft.journal.attempt:
         switching.advance(draft, attempt)
+    elif not seen.unreadable:
+        latecrash.advance(draft)
     _notice_progress(draft)
     accepting = False
     if host and not (seen.unreadable or seen.config_fault):

@@ -26,7 +26,7 @@ def advance(draft: Draft, spec: HostSpec, running: Running) -> None:
     if step and preparation and staged and checks_to_come(preparation) and install.role.controls:
         versions = (step.version, *(each.version for each in step.spares))
         binaries = {each: found.path for each in versions if (found := preparation.staging.staged(each))}
-        present = {running.version: str(running.process.exe)}
+        present = {running.version: running.exe}
         ask = tasks.ListImages(install, binaries | present, step.version, step.config) if binaries else None
     listing = _repeat(draft, LISTING, was.listing, ask)
     pulling = _repeat(draft, PULLING, was.pulling, tasks.GetImages(wanted, install) if wanted else None)

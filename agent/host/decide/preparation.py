@@ -6,7 +6,7 @@ Nothing here is journalled. k0s sees nothing of it but whole image bundles, so a
 from msgspec.structs import replace
 
 from agent.api.errors import AgentError
-from agent.api.host import REBOOT_BLOCKERS, Finding, HostSpec, Result, State, StepStatus
+from agent.api.host import REBOOT_BLOCKERS, Finding, HostSpec, Result, State, Step, StepStatus
 from agent.api.units import some
 from agent.api.waits import Code, Wait
 from agent.host.decide import staging
@@ -29,6 +29,7 @@ CAPABILITIES = (
     "profiles",
     "reboot",
     "release-list",
+    "repair",
     "restart",
     "spares",
 )
@@ -48,12 +49,12 @@ def advance(
     # The hash does not cover the spares, so the same step may have changed.
     step = spec.step if spec.step and spec.step.hash == was.step.hash else was.step
     satisfied = draft.seen.files.in_effect if running else None
-    unchecked = Preparation(step, was.staging, satisfied)
+    unchecked = Preparation(step, was.staging, satisfied, hook_failure=was.hook_failure)
     if running is None or satisfied is None or _unsupported(unchecked):
         draft.leave_running(staging.CHILD)
         return unchecked
     # All was at hand before the switch, and nothing is downloaded inside its slot.
-    needs = [] if satisfied and switched else staging.needs_of(step, running.version)
+    needs = [] if satisfied and switched else staging.needs_of(_to_stage(step, running), running.version)
     files = staging.advance(draft, was.staging, step, running, needs)
     if files.missing:
         return replace(unchecked, staging=files)
@@ -67,10 +68,15 @@ def advance(
     ahead = tuple((spare, config) for spare, config in spares if spare)
     reboot = draft.seen.config.reboot if draft.seen.files.reboot else None
     subject = Subject(running.install, version, staged, step.config, spec.endpoints, later, ahead, reboot)
-    subject = replace(subject, backup=step.backs_up(running.version))
+    subject = replace(subject, backup=step.backs_up(running.version), repair=running.process is None)
     now = _check(draft, now, subject, (subject, running.process, spec.control_plane), spec)
     draft.within(min(now.due - draft.now, BLOCKERS_EVERY if reboot else RECHECK))
     return now
+
+
+def _to_stage(step: Step, running: Running) -> Step:
+    """A repair needs only the kept binary. Importing a bundle would take a containerd that works."""
+    return step if running.process else replace(step, bundles=())
 
 
 def _check(draft: Draft, was: Preparation, subject: Subject, basis: object, spec: HostSpec) -> Preparation:
@@ -110,7 +116,8 @@ def _failed(preparation: Preparation) -> list[Finding]:
 
 
 def done(preparation: Preparation) -> bool:
-    return bool(preparation.satisfied) and preparation.findings is not None and not _failed(preparation)
+    checked = preparation.findings is not None and not _failed(preparation)
+    return bool(preparation.satisfied) and checked and not preparation.owes_hooks
 
 
 def checks_to_come(preparation: Preparation) -> bool:
@@ -126,7 +133,7 @@ def report(preparation: Preparation) -> StepStatus:
         done=done(preparation),
         sha256=staged.sha256 if staged else "",
         kubernetes=staged.components.kubernetes if staged else "",
-        fault=preparation.staging.fault,
+        fault=preparation.staging.fault or preparation.hook_failure or "",
         checks=(*_blocked_reboot(preparation), *(preparation.findings or ())),
     )
 
@@ -154,6 +161,14 @@ def state(preparation: Preparation, download: Child | None) -> tuple[State, Wait
         more = f" (and {', '.join(each.name for each in failed[1:])})" if failed[1:] else ""
         reason = f"{failed[0].name}: {failed[0].finding}{more}"
         return State.BLOCKED, Wait(Code.CHECK_FAILED, reason, failed[0].remedy)
+    return _once_checked(preparation)
+
+
+def _once_checked(preparation: Preparation) -> tuple[State, Wait]:
+    if preparation.hook_failure:
+        return State.BLOCKED, Wait(Code.CHECK_FAILED, preparation.hook_failure, "Fix the hook.")
+    if preparation.satisfied and preparation.owes_hooks:
+        return State.STAGING, Wait(Code.HOOK, "running the after-switch hooks again", "None needed.")
     for blocked in _blocked_reboot(preparation):
         return State.PREPARED, Wait(Code.REBOOT_BLOCKED, blocked.finding, blocked.remedy)
     reason = f"ready for {preparation.step.purpose}, and waiting for its turn"

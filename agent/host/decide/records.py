@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from agent.api.host import Order, OrderStatus, Outcome, Step, Turn
 from agent.host.decide.hooklegs import first_leg
+from agent.host.decide.latecrash import new_watch
 from agent.host.state.journal import Attempt, Journal, Leg, Undone
 from agent.host.state.switch import Move
 from agent.host.state.values import Install, Staged
@@ -26,11 +27,12 @@ def ordered_attempt(
     attempt = Attempt(step, order.health_timeout, order.probation, install, staged, boot, now)
     last_stop = staged is not None and not step.spares
     attempt = replace(attempt, proven=order.proven == order.id and last_stop and not install.role.controls)
+    attempt = replace(attempt, release=order.release)
     return replace(attempt, leg=first_leg(hooks), hooks=hooks, may_restore=order.restore, run=order.run)
 
 
 def begun(journal: Journal, order: Order, attempt: Attempt) -> Journal:
-    return Journal(order_id=order.id, attempt=attempt, rollbacks=journal.rollbacks, turns=journal.turns)
+    return replace(journal, order_id=order.id, attempt=attempt, outcome=None, rolled_back=False, undone=None)
 
 
 def begun_locally(journal: Journal, attempt: Attempt) -> Journal:
@@ -57,6 +59,19 @@ def moved(journal: Journal, move: Move) -> Journal:
     mended = move.outcome is Outcome.FAILED and attempt.leg is Leg.STRANDED
     postponed = move.outcome is Outcome.REFUSED and attempt.put_off is not None and attempt.put_off.blocked
     return replace(ended, outcome=replace(outcome, was_stranded=mended, postponed=postponed))
+
+
+def with_aftermath(journal: Journal, move: Move, respawns: int, now: datetime) -> Journal:
+    """With what stays to be watched or done, if this move ends the attempt."""
+    attempt, outcome = move.attempt, move.outcome
+    # A turn that has only put off its reboot has brought its new version all the same.
+    passed = outcome is Outcome.SUCCEEDED or (outcome is Outcome.REFUSED and attempt.incoming is not None)
+    if outcome is None or (outcome is Outcome.REFUSED and not passed):
+        return journal
+    watch = new_watch(journal.order_id, attempt, respawns, now) if passed and attempt.staged else None
+    hooks_failed = outcome is Outcome.FAILED and bool(attempt.hook_failures) and not attempt.going_back
+    owes_hooks = hooks_failed or (journal.owes_hooks and not passed and not attempt.local)
+    return replace(journal, watch=watch, late_crash=None, owes_hooks=owes_hooks)
 
 
 def with_turn(journal: Journal, move: Move, now: datetime) -> Journal:

@@ -1,11 +1,14 @@
 """Doing what the Host's spec asks, short of an order: preparing its step, directories, images and hooks."""
 
 from agent.api.host import Host, Outcome
-from agent.host.decide import directories, drainhooks, images, orders, preparation, staging
+from agent.host.decide import directories, drainhooks, images, orders, owedhooks, preparation, staging
 from agent.host.decide.draft import Draft
 from agent.host.state.decision import Tidy
 from agent.host.state.memory import Preparation
 from agent.host.state.values import Install
+
+# The children that work for one step.
+_OF_A_STEP = (staging.CHILD, preparation.CHILD, owedhooks.CHILD)
 
 
 def follow(draft: Draft, host: Host) -> None:
@@ -25,7 +28,7 @@ def follow(draft: Draft, host: Host) -> None:
             draft.remember(tidy=False)
             draft.look_again()
     if draft.awaits_look:
-        same_step = (staging.CHILD, preparation.CHILD) if was and was is draft.memory.preparation else ()
+        same_step = _OF_A_STEP if was and was is draft.memory.preparation else ()
         for name in (directories.CHILD, images.LISTING, images.PULLING, *same_step):
             draft.leave_running(name)
     elif install:
@@ -36,7 +39,8 @@ def _prepare(draft: Draft, host: Host, install: Install) -> None:
     spec, step, k0s, now = host.spec, host.spec.step, draft.k0s, draft.memory.preparation
     if now and orders.may_prepare(host, draft.journal):
         switched = orders.outcome_of_step(host, draft.journal) is Outcome.SUCCEEDED
-        now = preparation.advance(draft, now, k0s.running, spec, switched)
+        now = preparation.advance(draft, now, k0s.to_repair(now.step) or k0s.running, spec, switched)
+        now = owedhooks.advance(draft, now, install)
         draft.remember(preparation=now)
     if not draft.memory.tidy and (step is None or (now and preparation.done(now))):
         draft.actions.append(Tidy(install, step, k0s.version, finished=True))

@@ -90,7 +90,7 @@ def _task(staging: Staging, step: Step, running: Running, config: Config) -> tas
         return tasks.StageKept(install.binary, running.version, version, source.sha256 if source else "")
     if kind is Kind.IMPORT:
         bundles = tuple(each for each in staging.met.values() if isinstance(each, Bundle))
-        return tasks.ImportBundles(bundles, step.version, install, str(running.process.exe), running.version)
+        return tasks.ImportBundles(bundles, step.version, install, running.exe, running.version)
     if source is None:
         return BadInput(f"the step names no binary for {version}", "Add one to spec.binaries.")
     try:

@@ -79,6 +79,7 @@ def _record(draft: Draft, attempt: Attempt, move: Move, facts: Facts) -> Move | 
     if facts.log and not move.attempt.log:
         move = dataclasses.replace(move, attempt=replace(move.attempt, log=facts.log))
     journal = records.with_turn(records.moved(draft.journal, move), move, draft.seen.now)
+    journal = records.with_aftermath(journal, move, facts.service.respawns, draft.seen.now)
     if draft.record(journal):
         return move
     # A restore that the journal does not know of could be left half done, or be done again over new writes.

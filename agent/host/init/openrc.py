@@ -59,6 +59,8 @@ class OpenrcService:
             # Between fork and exec the child is still a copy of its supervisor.
             pid=seen.child if stat and stat.name != _SUPERVISOR else None,
             exit=self._failure or _exit_of(seen),
+            crashed=bool(_exit_of(seen)),
+            respawns=read_pid_file(self._path("options") / "start_count") or 0,
         )
 
     def dependents(self) -> tuple[str, ...]:

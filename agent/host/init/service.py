@@ -17,6 +17,10 @@ class ServiceState:
     exit: str = ""
     # The unit was edited after systemd read it, so the next start will not be what the files say.
     needs_reload: bool = False
+    # Its process has failed with nobody having asked it to stop, and none has taken its place yet.
+    crashed: bool = False
+    # How often the init system has started it again by itself, since someone last started it.
+    respawns: int = 0
 
 
 class Service(Protocol):

@@ -16,7 +16,7 @@ _TIMEOUT = 10
 _STOPS_TOO = ("RequiredBy", "RequisiteOf", "BoundBy", "ConsistsOf", "PropagatesStopTo")
 _PROPERTIES = (
     "ActiveState,SubState,Job,MainPID,ExecMainCode,ExecMainStatus,NeedDaemonReload,"
-    "ConditionResult,ConditionTimestampMonotonic"
+    "ConditionResult,ConditionTimestampMonotonic,Result,Restart,NRestarts"
 )
 
 
@@ -38,6 +38,8 @@ class SystemdService:
             pid=int(shown.get("MainPID") or 0) or None,
             exit=self._exit,
             needs_reload=shown.get("NeedDaemonReload") == "yes",
+            crashed=_crashed(shown),
+            respawns=int(shown.get("NRestarts") or 0),
         )
 
     def dependents(self) -> tuple[str, ...]:
@@ -100,6 +102,13 @@ def _unit_names(listed: str) -> list[str]:
 
 def _awaits_respawn(shown: dict[str, str]) -> bool:
     return shown.get("SubState", "").startswith("auto-restart")
+
+
+def _crashed(shown: dict[str, str]) -> bool:
+    """A k0s that fails while a person stops it also leaves its unit failed, but is never respawned."""
+    given_up = shown.get("ActiveState") == "failed" and shown.get("Restart") == "no"
+    unclean = shown.get("Result") in ("exit-code", "signal", "core-dump", "oom-kill", "watchdog")
+    return unclean and (_awaits_respawn(shown) or given_up)
 
 
 def _exit_of(shown: dict[str, str]) -> str:

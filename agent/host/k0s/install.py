@@ -86,6 +86,11 @@ class Install(Data, frozen=True):
         return self._path(self.flag("token-file"))
 
     @property
+    def kubelet_root(self) -> Path:
+        given = self.kubelet_args.get("--root-dir") or self.flag("kubelet-root-dir")
+        return self._path(given) or Path(self.data_dir, "kubelet")
+
+    @property
     def kubelet_kubeconfig(self) -> Path:
         return Path(self.data_dir, "kubelet.conf")
 

@@ -23,6 +23,8 @@ def observe_files(host: Host, journal: Journal, k0s: K0s, ready: Preparation | N
         return Files()
     step, running, data_dir = host.spec.step, k0s.running, Path(k0s.install.data_dir)
     directories = {each: in_place(each, config, data_dir) for each in host.spec.directories}
+    if step and ready and k0s.to_repair(step):
+        return Files(in_effect=False, gone=gone(ready.staging), directories=directories)
     if not (step and running and ready):
         return Files(directories=directories)
     switched = outcome_of_step(host, journal) is Outcome.SUCCEEDED

@@ -14,7 +14,7 @@ from agent.api.errors import AgentError
 from agent.api.host import EtcdStatus, Machine, Program, Upkeep
 from agent.config import RebootSettings
 from agent.host.act.jobs import Job
-from agent.host.act.stage.kept import all_kept
+from agent.host.act.stage.kept import reported_kept
 from agent.host.init import service_for
 from agent.host.k0s.commands import Components
 from agent.host.k0s.etcd import etcd_view
@@ -24,7 +24,8 @@ from agent.host.k0s.process import Process, alive, find_process
 from agent.host.k0s.settings import runs_etcd, startup_config
 from agent.host.k0s.status import GLANCE, K0sStatus, is_starting, read_status
 from agent.host.observe.clock import booted_at, uptime
-from agent.host.observe.health import elected, routine_problem
+from agent.host.observe.health import elected, own_api_problem, routine_problem
+from agent.host.observe.installed import Installed
 from agent.host.observe.naming import joined_as, renamed
 from agent.host.observe.probe import Probe
 from agent.host.observe.signals import Signals
@@ -80,6 +81,8 @@ class Monitor:
         # Each with the k0s that ran when the reading began.
         self._expiries_job: tuple[Process | None, Job[tasks.Expiries]] | None = None
         self._issued: tuple[Process | None, float | None] = (None, None)
+        self._cut_off = False
+        self._installed = Installed(wake)
         self._signals = Signals(reboot or RebootSettings())
         # The etcd that each k0s version names.
         self._etcd_versions: dict[str, str] = {}
@@ -118,11 +121,14 @@ class Monitor:
         began, due = uptime(), self._due
         next_at = self.refresh(thorough=thorough, quick=quick) + uptime()
         at = self._latest.at if self._due == due else began
-        ways_back = iter(all_kept(self.install, self.version) if self.install else [])
+        # In a turn the binary is about to run, and will say what it is.
+        installed = self._installed.version(self.install, self.process, self.version, ask=not self.in_turn)
+        version = self.version or installed
+        ways_back = iter(reported_kept(self.install, version) if self.install and version else [])
         kept, also_kept = next(ways_back, None), next(ways_back, None)
         found = K0s(look, at, next_at, self.install, self.machine, self.process, self.version, self.problem)
         found = replace(found, etcd=self.etcd, etcd_version=self.etcd_version, also_kept=also_kept)
-        found = replace(found, starting=self.problem is _STARTING)
+        found = replace(found, starting=self.problem is _STARTING, installed=installed, cut_off=self._cut_off)
         return replace(found, programs=self.programs, pins=self.pins, kept=kept, upkeep=self._upkeep())
 
     def _upkeep(self) -> Upkeep:
@@ -211,6 +217,7 @@ class Monitor:
             self._expiries_due = uptime() + EXPIRIES_AFTER_A_START if self.expiries else 0.0
             self.machine = describe(install, status)
         problem = routine_problem(install, self.process)
+        self._cut_off = bool(problem and install.role.controls and own_api_problem(install))
         config = startup_config(install)
         self.pins = pins(config)
         if runs_etcd(install.role, config):
@@ -219,6 +226,7 @@ class Monitor:
                 members = tuple(sorted(each.name for each in view.members))
                 self.etcd = EtcdStatus(view.member, view.leader, members)
             problem = problem or view.problem
+            self._cut_off |= not view.healthy
         # Last, so that the coordinator can tell a host with no other problem.
         self.programs = elected.programs(install, self.process)
         if problem := problem or next((each.problem for each in self.programs if each.problem), ""):

@@ -50,7 +50,7 @@ class Observer:
         self._probe: tuple[object, Probe[Evidence]] | None = None
         self._ill: Evidence | None = None
         self._log: Future[tuple[str, ...]] | None = None
-        self._proof = Probe(wake, str)
+        self._proof: Probe[str | Evidence] = Probe(wake, Evidence)
         self._service = (float("-inf"), ServiceState(active=False))
 
     def facts(self, attempt: Attempt, released: bool) -> Facts:
@@ -61,8 +61,7 @@ class Observer:
                 facts.problem or facts.probing
             )
             if may_end and facts.process and not attempt.going_back and attempt.leg is not Leg.STRANDED:
-                shortfall = self._proof.ask(partial(_shortfall, attempt, facts.process))
-                facts = replace(facts, probing=shortfall is None, shortfall=shortfall or "")
+                facts = _with_proof(facts, self._proof.ask(partial(_shortfall, attempt, facts.process)))
                 facts = replace(facts, replaced=_replaced(attempt, before))
         if attempt.going_back and not (attempt.local or attempt.log):
             facts = replace(facts, log=self._failed_log(attempt))
@@ -182,8 +181,17 @@ def _replaced(attempt: Attempt, before: Before) -> str:
     return next((found.foreign or "its files" for found in changed), "")
 
 
-def _shortfall(attempt: Attempt, process: Process) -> str:
-    return next(filter(None, (kind.shortfall(attempt, process) for kind in KINDS)), "")
+def _shortfall(attempt: Attempt, process: Process) -> str | Evidence:
+    try:
+        return next(filter(None, (kind.shortfall(attempt, process) for kind in KINDS)), "")
+    except AgentError as error:
+        return Evidence(error.cause, crashed=True)
+
+
+def _with_proof(facts: Facts, proof: str | Evidence | None) -> Facts:
+    if isinstance(proof, Evidence):
+        return replace(facts, **asdict(proof))
+    return replace(facts, probing=proof is None, shortfall=proof or "")
 
 
 def _service_changed(attempt: Attempt) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from agent.api.errors import AgentError
-from agent.api.host import OrderStatus, State, Step, Turn
+from agent.api.host import LateCrash, OrderStatus, State, Step, Turn
 from agent.api.meta import Data
 from agent.api.units import some
 from agent.config import RebootSettings
@@ -57,11 +57,20 @@ HOOK_POINTS = {
 EARLY_LEGS = (Leg.AFTER_DRAIN, Leg.BEFORE_SWITCH, Leg.CHECK, Leg.SNAPSHOT)
 
 
+class Checkpoint(Data):
+    """A file in which the kubelet records a policy that the step changes."""
+
+    path: str
+    # None if the file was missing or unreadable.
+    old_policy: str | None
+    new_policy: str
+
+
 class Before(Data):
     """The host as it was just before the switch: what a rollback returns to."""
 
     components: Components
-    # None only in a local rollback of a k0s that is down.
+    # None only in a rollback of a k0s that is down.
     process: Process | None
     kept: Kept
     baseline: Baseline
@@ -79,6 +88,7 @@ class Before(Data):
     unstarted: bool = False
     # On a controller that is to reboot, the members that must still answer at the last moment.
     other_etcd_members: tuple[Member, ...] = ()
+    checkpoints: tuple[Checkpoint, ...] = ()
 
 
 class PutOff(Data):
@@ -143,6 +153,8 @@ class Attempt(Data):
     proven: bool = False
     # Set once the turn has given up its reboot for now. The host then asks for another turn.
     put_off: PutOff | None = None
+    # The order's `release`, which the report of a late crash names.
+    release: str = ""
 
     @property
     def has_booted(self) -> bool:
@@ -179,6 +191,23 @@ class Undone(Data):
     run: str | None = None
 
 
+class Watch(Data):
+    """A new version that has passed its turn, and is still watched for a crash."""
+
+    # The id, `run` and `release` of the turn's order.
+    order: int
+    run: str
+    release: str
+    version: str
+    # When the turn ended. It is the wall clock's time, since the watch outlasts a reboot.
+    began: datetime
+    boot: str
+    # The k0s whose exit would count. None after an exit or an outage that was excused, until k0s is healthy again.
+    process: Process | None
+    # The init system's count of respawns when that process was taken up.
+    respawns: int
+
+
 def run_of(step: Step | None) -> str:
     return f"{step.upgrade}/{step.run}" if step else ""
 
@@ -197,6 +226,10 @@ class Journal(Data):
     undone: Undone | None = None
     # The latest, oldest first.
     turns: tuple[Turn, ...] = ()
+    watch: Watch | None = None
+    late_crash: LateCrash | None = None
+    # Whether the `after-switch` hooks failed for the k0s that has stayed, and have not passed since.
+    owes_hooks: bool = False
 
     @property
     def state(self) -> State:

@@ -76,6 +76,9 @@ class Preparation(Struct, frozen=True):
     due: float = 0.0
     # The package managers and inhibitors that hold the step's reboot now.
     reboot_blockers: tuple[str, ...] = ()
+    # Whether the `after-switch` hooks of an earlier turn have yet to pass, and why they have failed again.
+    owes_hooks: bool = False
+    hook_failure: str | None = None
 
 
 class Repeated(Struct, frozen=True):

@@ -9,17 +9,24 @@ from agent.api import host as api
 from agent.api.errors import AgentError
 from agent.api.waits import Wait
 from agent.config import Config
+from agent.host.init.service import ServiceState
 from agent.host.state.journal import Journal
 from agent.host.state.switch import Facts
 from agent.host.state.tasks import Task
 from agent.host.state.values import Install, Process
+from agent.releases.version import is_older
 
 
 class Running(Struct, frozen=True):
     install: Install
-    process: Process
+    # None for a step that repairs the host, which goes by the installed binary whether or not that runs.
+    process: Process | None
     version: str
     upkeep: api.Upkeep = api.Upkeep()
+
+    @property
+    def exe(self) -> str:
+        return str(self.process.exe) if self.process else self.install.binary
 
 
 class K0s(Struct, frozen=True):
@@ -45,12 +52,32 @@ class K0s(Struct, frozen=True):
     upkeep: api.Upkeep | None = None
     also_kept: api.KeptStatus | None = None
     starting: bool = False
+    # The version of the binary in place, which is known while no k0s runs too.
+    installed: str | None = None
+    # On a controller, whether the `problem` is that its API server or its etcd does not work.
+    cut_off: bool = False
 
     @property
     def running(self) -> Running | None:
         if self.install and self.process and self.version:
             return Running(self.install, self.process, self.version, self.upkeep or api.Upkeep())
         return None
+
+    def to_repair(self, step: api.Step) -> Running | None:
+        """The k0s that the step takes back from a failed release, however that k0s is doing at the moment."""
+        version = self.version or self.installed
+        if step.repair and self.install and version and is_older(step.version, version):
+            return Running(self.install, None, version)
+        return None
+
+
+class WatchFacts(Struct, frozen=True):
+    """How k0s's service stands, once the process that was watched for a late crash has gone."""
+
+    service: ServiceState
+    # False on a worker that no API server answers.
+    api_answers: bool = True
+    shutting_down: bool = False
 
 
 class Cluster(Struct, frozen=True):
@@ -112,3 +139,4 @@ class Observation(Struct, frozen=True):
     rollback_asked: bool = False
     # Why `config` is only the defaults. What the journal has begun is seen through, and nothing else is done.
     config_fault: AgentError | None = None
+    watch: WatchFacts | None = None

@@ -27,6 +27,8 @@ class Subject(Data):
     reboot: RebootSettings | None = None
     # Whether a backup is taken even with no migration.
     backup: bool = False
+    # Whether the host goes back from a failed release, so that its k0s need not be running.
+    repair: bool = False
 
 
 class Preflight(Data):

@@ -6,7 +6,7 @@ from agent.api.host import Step
 from agent.host.k0s.process import Process
 from agent.host.state.journal import Attempt, Before
 from agent.host.state.observation import Running
-from agent.host.work import binary, config, profile, reboot, restart
+from agent.host.work import binary, checkpoints, config, profile, reboot, restart
 from agent.host.work.ondisk import OnDisk
 
 
@@ -26,10 +26,13 @@ class Work(Protocol):
         """What proves that it was applied, or undone. A healthy k0s that started afterwards does the rest."""
 
     def shortfall(self, attempt: Attempt, process: Process) -> str:
-        """As probation ends: what the work was for, and the healthy k0s lacks. It may take its time."""
+        """As probation ends: what the work was for, and the healthy k0s lacks. It may take its time.
+
+        Raises AgentError if it finds that k0s is not healthy after all, so that the turn is rolled back.
+        """
 
     def undo(self, attempt: Attempt, before: Before) -> None:
         """While k0s is stopped. It must need no free space."""
 
 
-KINDS: tuple[Work, ...] = (binary, config, profile, restart, reboot)
+KINDS: tuple[Work, ...] = (binary, config, profile, checkpoints, restart, reboot)

@@ -25,8 +25,9 @@ def in_effect(step: Step, running: Running, switched: bool) -> bool:
 def keep(attempt: Attempt, before: Before) -> Before:
     """The running binary is kept even if it is to stay, since the file at its path may be another."""
     install, old = attempt.install, before.components
-    assert before.process is not None
-    kept = placement.keep_binary(Path(install.binary), before.process.exe)
+    # A k0s that is being repaired may exit at any moment.
+    exe = before.process.exe if before.process and not attempt.step.repair else Path(install.binary)
+    kept = placement.keep_binary(Path(install.binary), exe)
     before = replace(before, kept=replace(before.kept, sha256=kept.sha256, binary=kept.binary))
     if attempt.staged is None:
         return before

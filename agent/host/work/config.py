@@ -23,7 +23,7 @@ def in_effect(step: Step, running: Running, switched: bool) -> bool:
         return True
     try:
         # k0s reads the file only when it starts.
-        read_since = Path(file).stat().st_mtime < running.process.started_at()
+        read_since = running.process is not None and Path(file).stat().st_mtime < running.process.started_at()
         return read_since and patched_text(Path(file), change) is None
     except (AgentError, OSError):
         return False

@@ -18,7 +18,10 @@ keep, apply, on_disk, undo = nothing.keep, nothing.change, nothing.on_disk, noth
 
 
 def in_effect(step: Step, running: Running, switched: bool) -> bool:
-    return switched or not _lack(step, running.install, running.process)
+    try:
+        return switched or (running.process is not None and not _lack(step, running.install, running.process))
+    except AgentError:
+        return False
 
 
 def shortfall(attempt: Attempt, process: Process) -> str:
@@ -26,7 +29,10 @@ def shortfall(attempt: Attempt, process: Process) -> str:
 
 
 def _lack(step: Step, install: Install, k0s: Process) -> str:
-    """By the file that the running kubelet was given. k0s's cache of the profile may be newer than that."""
+    """By the file that the running kubelet was given. k0s's cache of the profile may be newer than that.
+
+    Raises if there is no such kubelet or file, which means that k0s is not healthy after all.
+    """
     wanted = (step.profiles or {}).get(install.profile) if install.role.runs_kubelet else None
     if not wanted:
         return ""
@@ -35,9 +41,9 @@ def _lack(step: Step, install: Install, k0s: Process) -> str:
     try:
         found = first_document(Path(install.data_dir, flags["config"])) if "config" in flags else None
     except AgentError as error:
-        return f"its kubelet's configuration cannot be read: {error.cause}"
+        raise AgentError(f"its kubelet's configuration cannot be read: {error.cause}") from error
     if not isinstance(found, dict):
-        return "no kubelet is seen running with a configuration file"
+        raise AgentError("no kubelet is seen running with a configuration file")
     if fields := lacking(found, wanted):
         return f"its kubelet does not have the profile's {some(fields)}"
     ours = {name.removeprefix("--").replace("-", "") for name in install.kubelet_args}

@@ -125,7 +125,8 @@ def test_dpkg_that_starts_while_k0s_stops_puts_the_reboot_off_and_k0s_runs_meanw
 
 def test_a_daemon_set_that_does_not_survive_the_boot_fails_the_turn(lab):
     lab.on("w1", "sh", "-ec", "mkdir /run/until-boot; touch /run/until-boot/file")
-    script = f"[ -e /host/file ] && {workloads.SERVE}"
+    # The shutdown would wait 90 s for a container that ignores SIGTERM.
+    script = f"[ -e /host/file ] || exit 1; trap exit TERM; {workloads.SERVE} & wait"
     on_w1 = {"kubernetes.io/hostname": "w1"}
     template = workloads.pod("fragile", script, "/run/until-boot", "DirectoryOrCreate", nodeSelector=on_w1)
     kit.create(lab, workloads.daemon_set(template))
@@ -163,7 +164,7 @@ def test_dnf_asks_for_a_reboot_and_a_host_with_no_source_says_so(lab):
     lab.on("w2", "sh", "-ec", f"ldconfig; {build}", input=spec)
     kit.service(lab, "w2", "restart", "k0s-agent")
     kit.eventually(
-        lambda: (upkeep()["rebootNeeded"], upkeep()["noRebootSignal"]) == ("", None), "dnf's no", 40
+        lambda: (upkeep()["rebootNeeded"], upkeep().get("noRebootSignal")) == ("", None), "dnf's no", 40
     )
 
     lab.on("w2", "rpm", "--install", "/root/noarch/kernel-1-1.noarch.rpm")

@@ -159,7 +159,7 @@ def test_between_respawns_it_is_active_with_no_pid_and_a_start_cuts_the_wait(
 )
 def test_openrc_starts_from_any_state(openrc, calls, write, files, exit, verbs):
     write(files)
-    assert openrc.state() == ServiceState(False, exit=exit)
+    assert openrc.state() == ServiceState(False, exit=exit, crashed=bool(exit))
     openrc.start()
     settle(openrc)
     assert calls() == verbs
@@ -167,7 +167,7 @@ def test_openrc_starts_from_any_state(openrc, calls, write, files, exit, verbs):
 
 def test_a_stranger_with_the_supervisor_s_pid_is_not_stopped(openrc, calls, write):
     write({STARTED: "", PID_FILE: str(os.getpid()), CHILD_PID: "7"})
-    assert openrc.state() == ServiceState(False, exit="crashed")
+    assert openrc.state() == ServiceState(False, exit="crashed", crashed=True)
     openrc.stop()
     settle(openrc)
     assert calls() == [ZAP]

@@ -9,14 +9,14 @@ from msgspec.structs import replace
 from agent.api.errors import BadInput
 from agent.api.host import KeptStatus, Role, Source, Spare, Step
 from agent.host.act import placement
-from agent.host.act.stage.kept import all_kept, kept_status, record_file, remember, stage_kept
+from agent.host.act.stage.kept import all_kept, kept_status, record_file, remember, reported_kept, stage_kept
 from agent.host.act.stage.tidy import tidy
 from agent.host.k0s.commands import Components
 from tests.staging import VERSION, sha256
 from tests.unit.host.kit import INSTALL
 
 A, B, C = "v1.32.3+k0s.0", "v1.33.4+k0s.0", "v1.34.3+k0s.0"
-ETCD = {A: "3.5.21", B: "3.5.27", C: "3.6.5"}
+ETCD = {A: "3.5.21", B: "3.5.27", C: "3.6.5", "v1.35.0+k0s.0": "3.6.5"}
 
 
 class Box:
@@ -199,3 +199,28 @@ def test_a_spare_outlasts_the_hop_before_it_and_then_needs_no_mirror(machine, mi
 
     tidy(install, None, B)
     assert not folder.exists()
+
+
+@pytest.mark.parametrize("named", ["last good", "none", "running"])
+def test_a_controller_goes_back_two_minors_in_two_steps_and_loses_no_binary_between_them(box, named):
+    controller, newest = replace(box.install, role=Role.CONTROLLER), "v1.34.0+k0s.0"
+    box.switch(B, good=A)
+    box.switch(newest, good=A)
+    assert reported_kept(controller, newest) == [KeptStatus(B), KeptStatus(A)]
+
+    good = {"last good": A, "none": "", "running": newest}[named]
+    box.switch(B, Path(stage_kept(box.binary, newest, B).path), good=good)
+    assert reported_kept(controller, B) == [KeptStatus(A)]
+
+    box.switch(A, Path(stage_kept(box.binary, B, A).path), good=A)
+    assert box.running == A
+
+
+def test_two_steps_back_do_not_hide_a_migration_of_etcd_in_either(box):
+    controller, newest = replace(box.install, role=Role.CONTROLLER), "v1.35.0+k0s.0"
+    box.switch(B)
+    box.switch(C, good=B)
+    box.switch(newest, good=B)
+
+    between, last = reported_kept(controller, newest)
+    assert (between.danger, "etcd has moved" in last.danger) == ("", True)

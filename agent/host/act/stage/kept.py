@@ -9,6 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import KeptStatus
@@ -53,7 +54,7 @@ def remember(
     if incoming is None:
         return
     previous, path = Path(kept.binary), kept_file(binary, kept.sha256)
-    record = _record(binary)
+    record, going_back = _record(binary), is_older(incoming.k0s, running.k0s)
     older = [each for each in record.entries if each.components.k0s != running.k0s]
     with placement.explained(f"keep {binary} for going back"):
         if previous.is_symlink():
@@ -63,6 +64,9 @@ def remember(
         entries = (Entry(str(path), kept.sha256, running, incoming), *older[:1])
         known = filter(None, (*entries, record.last_good))
         good = next((each for each in known if each.components.k0s == last_good), record.last_good)
+        if record.last_good and is_older(record.last_good.components.k0s, incoming.k0s) and going_back:
+            # A controller goes back one minor at a time, so this may be only the first step to that binary.
+            good = record.last_good
         write_durably(record_file(binary), msgspec.json.encode(Record(FORMAT, entries, good)), 0o644)
 
 
@@ -121,6 +125,17 @@ def all_kept(install: Install, running: str) -> list[KeptStatus]:
         record = _record(Path(install.binary))
         return [_status(each, record, install, running) for each in _older(record, running)]
     return []
+
+
+def reported_kept(install: Install, running: str) -> list[KeptStatus]:
+    """As `all_kept`, but a binary that two steps back can reach is judged by the second of those steps."""
+    match all_kept(install, running):
+        case [between, last] if last.danger and not between.danger:
+            if second_step := kept_status(install, between.version, last.version):
+                return [between, replace(last, danger=second_step.danger)]
+            return [between, last]
+        case found:
+            return found
 
 
 def kept_status(install: Install, running: str, version: str = "") -> KeptStatus | None:

@@ -31,6 +31,9 @@ _TIMEOUT = 2
 _SOCKET_PATIENCE = 0.5
 _NODE_LEASES = "kube-node-lease"
 _DEFAULT_LEASE_SECONDS = 40
+# The kubelet uses this path whatever its root directory is.
+_DEVICE_SOCKET = Path("/var/lib/kubelet/device-plugins/kubelet.sock")
+_KUBELET_STARTS_WITHIN = 15
 _NO_KUBELET = "k0s runs no kubelet"
 
 
@@ -93,7 +96,7 @@ def routine_problem(install: Install, k0s: Process) -> str:
     """What is wrong with an idle host. It costs the cluster nothing but a controller's own /readyz."""
 
     def probe() -> str:
-        if install.role.controls and (problem := _own_api_problem(install)):
+        if install.role.controls and (problem := own_api_problem(install)):
             return problem
         return _NO_KUBELET if install.role.runs_kubelet and not child(install, k0s, "kubelet") else ""
 
@@ -206,9 +209,9 @@ class Examiner:
                 return problem
         except AgentError as error:
             # k0s asks the API before it gives its status, so a dead API server also silences that.
-            cause = _own_api_problem(self._install) if role.controls else ""
+            cause = own_api_problem(self._install) if role.controls else ""
             return f"{error.cause}; {cause}" if cause else error.cause
-        if role.controls and (problem := _own_api_problem(self._install) or self._etcd_problem()):
+        if role.controls and (problem := own_api_problem(self._install) or self._etcd_problem()):
             return problem
         if role.runs_kubelet and (problem := self._kubelet_problem(k0s)):
             hint = self._skew() if role is Role.CONTROLLER_WORKER else ""
@@ -241,6 +244,8 @@ class Examiner:
         kubelet = child(self._install, k0s, "kubelet")
         if kubelet is None:
             return _NO_KUBELET
+        if _still_starting(kubelet):
+            return "the kubelet has not finished starting"
         name = self._install.name
         node = self._client.get(_NODE, name)
         if self._booted and node and node.status.node_info.boot_id != boot_id():
@@ -301,6 +306,18 @@ class Examiner:
         return self._skew_seen
 
 
+def _still_starting(kubelet: Process) -> bool:
+    """A kubelet renews its Lease before it starts its CPU and memory managers, which may make it exit.
+
+    It opens the device plugins' socket only after those. A kubelet that has lived for long has passed them too.
+    """
+    started = kubelet.started_at()
+    try:
+        return time.time() < started + _KUBELET_STARTS_WITHIN and _DEVICE_SOCKET.stat().st_mtime < started
+    except OSError:
+        return False
+
+
 def _await_socket(install: Install, k0s: Process) -> None:
     """A start is mostly spent waiting for it. This sees it sooner than whole examinations would, for less CPU."""
     deadline = time.monotonic() + _SOCKET_PATIENCE
@@ -319,7 +336,7 @@ def _own_api(admin_kubeconfig: Path) -> Client:
     return Client(admin_kubeconfig, timeout=_TIMEOUT)
 
 
-def _own_api_problem(install: Install) -> str:
+def own_api_problem(install: Install) -> str:
     cause = unready(_own_api(install.admin_kubeconfig))
     return f"this controller's API server is not ready: {cause}" if cause else ""
 

@@ -1,0 +1,51 @@
+"""The version of the k0s binary that is in place, which a rollback must know even while no k0s runs."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+
+from agent.host.act.jobs import Job
+from agent.host.k0s.commands import Components
+from agent.host.k0s.install import Install
+from agent.host.k0s.process import Process
+from agent.host.observe.clock import uptime
+from agent.host.state import tasks
+
+# Seconds until a binary that gave no answer is asked again.
+ASK_AGAIN = 60
+
+
+class Installed:
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self._wake = wake
+        # The inode, size and time of the file that the other fields are about.
+        self._file: tuple[int, int, int] | None = None
+        self._version: str | None = None
+        self._job: Job[Components] | None = None
+        self._due = 0.0
+
+    def version(
+        self, install: Install | None, process: Process | None, running: str, ask: bool
+    ) -> str | None:
+        """`running` is what `process` has said of itself. Failing that, with `ask`, a child runs the binary."""
+        try:
+            stat = os.stat(install.binary if install else "")
+        except OSError:
+            return None
+        if (file := (stat.st_ino, stat.st_size, stat.st_mtime_ns)) != self._file:
+            self._file, self._version, self._job, self._due = file, None, None, 0.0
+        with suppress(OSError):
+            if process and running and os.path.samestat(stat, process.exe.stat()):
+                self._version = running
+        if install and ask and not running and self._version is None:
+            self._ask(install.binary)
+        return self._version
+
+    def _ask(self, binary: str) -> None:
+        if self._job is None and uptime() >= self._due:
+            self._job, self._due = (
+                Job(tasks.ReadComponents(binary), Components, self._wake),
+                uptime() + ASK_AGAIN,
+            )
+        if self._job and (found := self._job.result()) is not None:
+            self._job, self._version = None, found.k0s if isinstance(found, Components) else None

@@ -1,0 +1,30 @@
+"""Gathers what tells a crash of a watched k0s from a stop that someone asked for."""
+
+from contextlib import suppress
+
+from agent.api.errors import AgentError
+from agent.host.init import service_for
+from agent.host.k0s.install import Install
+from agent.host.k0s.process import alive
+from agent.host.observe.probe import Probe
+from agent.host.observe.shutdown import shutting_down
+from agent.host.state.journal import Watch
+from agent.host.state.observation import K0s, WatchFacts
+from agent.kube.apiserver import silence
+from agent.kube.client import Client
+
+
+def watch_facts(watch: Watch, k0s: K0s, client: Client, probe: Probe[WatchFacts | None]) -> WatchFacts | None:
+    """None while the watched process lives, or while there is no healthy k0s to take its place."""
+    install = k0s.install
+    changed = not alive(watch.process) if watch.process else k0s.running and not k0s.problem
+    return probe.ask(lambda: _look(install, client)) if install and changed else None
+
+
+def _look(install: Install, client: Client) -> WatchFacts | None:
+    with suppress(AgentError):
+        service = service_for(install.init, install.service).state()
+        # A controller's API server ends with its k0s, so the monitor's last look before the exit answers for it.
+        api_answers = install.role.controls or not silence(client)
+        return WatchFacts(service, api_answers, shutting_down(install.init))
+    return None
