@@ -190,6 +190,8 @@ class Order(Data):
     release: str = ""
     # Its own id, if a canary has run this release. An id, since an older coordinator would leave a flag standing.
     proven: int = 0
+    # Its own id, if the drain has left pods that a reboot would kill, since no reboot was due when it was given.
+    spares_pods: int = 0
 
     @property
     def mark(self) -> Mark:
@@ -294,7 +296,7 @@ class OrderStatus(Data):
     log: tuple[str, ...] = ()
     # With Failed: the host was stranded on the new k0s, and mended there. It may never have been heard saying so.
     was_stranded: bool = False
-    # With Refused: the reboot has to wait for a package manager or an inhibitor, which is no fault of the host.
+    # With Refused: the reboot has to wait for a package manager or an inhibitor, or for a fuller drain. It is no fault.
     postponed: bool = False
 
     @property

@@ -196,6 +196,9 @@ spec:
                     proven:
                       type: integer
                       format: int64
+                    sparesPods:
+                      type: integer
+                      format: int64
                 directories:
                   type: array
                   items:

@@ -51,7 +51,15 @@ def _answer_order(draft: Draft, host: Host) -> bool:
         return False
     state, wait = status.phase_of(draft, status.progress(draft))
     answer = orders.answer(host, draft.recorded, state)
-    if answer is Answer.BEGIN and ready and k0s.install:
+    if (
+        answer is Answer.BEGIN
+        and ready
+        and order.spares_pods == order.id
+        and switching.reboots(draft, ready.step)
+    ):
+        message = "a reboot has become due since its drain, which left pods that a reboot would stop"
+        draft.record(records.refused(draft.journal, order, message, postponed=True))
+    elif answer is Answer.BEGIN and ready and k0s.install:
         staged = ready.staging.staged(ready.step.version) if ready.step.version != k0s.version else None
         switching.begin(draft, order, ready.step, k0s.install, staged)
     elif answer in (Answer.BEGIN, Answer.REFUSE):

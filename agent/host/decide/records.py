@@ -40,8 +40,8 @@ def begun_locally(journal: Journal, attempt: Attempt) -> Journal:
     return replace(journal, attempt=attempt, rolled_back=False, undone=Undone(attempt.failure))
 
 
-def refused(journal: Journal, order: Order, message: str) -> Journal:
-    outcome = OrderStatus(order.id, Outcome.REFUSED, order.step, message)
+def refused(journal: Journal, order: Order, message: str, postponed: bool = False) -> Journal:
+    outcome = OrderStatus(order.id, Outcome.REFUSED, order.step, message, postponed=postponed)
     # A refusal must not wipe out a local rollback, or the next order would undo it.
     rolled_back = journal.rolled_back and journal.undone is not None
     return replace(journal, order_id=order.id, outcome=outcome, rolled_back=rolled_back)

@@ -23,14 +23,18 @@ _PACE = {Leg.STOP: (0.01, 0.1), Leg.START: (0.01, 0.1), Leg.VERIFY: (0.05, 0.2),
 _SHARE = 0.02
 
 
+def reboots(draft: Draft, step: Step) -> bool:
+    """On a route with stops, the reboot comes with the last."""
+    return draft.seen.files.reboot and not step.spares
+
+
 def begin(draft: Draft, order: Order, step: Step, install: Install, staged: Staged | None) -> None:
     hooks = hooklegs.time_allowed(draft.seen)
     attempt = records.ordered_attempt(order, step, install, staged, hooks, draft.seen.boot, draft.now)
     good = draft.seen.cluster.host.spec.last_good if draft.seen.cluster.host else None
     attempt = replace(attempt, last_good=good.version if good else "", previous=draft.k0s.version)
     attempt = replace(attempt, began=draft.seen.now.replace(microsecond=0))
-    # On a route with stops, the reboot comes with the last.
-    if draft.seen.files.reboot and not step.spares:
+    if reboots(draft, step):
         attempt = replace(attempt, reboot=draft.seen.config.reboot)
     if draft.record(records.begun(draft.journal, order, attempt)):
         draft.go_on()

@@ -10,6 +10,7 @@ from agent.rollout.cluster.neighbours import AUTOPILOT_REMEDY, autopilot_state
 from agent.rollout.cluster.selection import GROUP_ANNOTATION, MACHINE_ANNOTATION
 from agent.rollout.cluster.snapshot import Member, Snapshot
 from agent.rollout.executor import profiles, removedapis
+from agent.rollout.executor.drains import interruptions
 from agent.rollout.executor.rollout import Rollout
 from agent.rollout.report.pins import pin_warnings
 
@@ -63,11 +64,12 @@ def warnings(rollout: Rollout) -> Iterator[str]:
     if snapshot.left_out:
         yield (
             f"Left out, since they cannot run k0s-agent: {some(sorted(snapshot.left_out))}. "
-            "Keep their kubelets within the skew policy yourself."
+            "Upgrade their kubelets yourself."
         )
     if rollout.absent:
         yield f"Absent, and passed under workers.maxAbsent: {some(rollout.absent)}."
     yield from removedapis.warnings(rollout)
+    yield from interruptions(rollout)
     yield from pin_warnings(rollout)
     yield from profiles.left_out(rollout)
     yield from rollout.system.warnings()

@@ -54,7 +54,7 @@ def test_a_new_cpu_manager_policy_takes_effect_on_every_worker(lab):
 
 
 def test_a_retry_runs_a_failed_after_switch_hook_again_and_restarts_nothing(lab):
-    folder = "/etc/k0s-agent/hooks/after-switch"
+    folder = "/etc/k0s-agent/hooks.d/after-switch"
     script = "#!/bin/sh\necho ran >> /run/hook-runs\ntest -e /run/hook-may-pass\n"
     lab.on(
         "w1", "sh", "-ec", f"mkdir -p {folder}; cat > {folder}/test; chmod 755 {folder}/test", input=script

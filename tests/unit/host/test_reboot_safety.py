@@ -9,7 +9,19 @@ import pytest
 from msgspec.structs import replace
 
 from agent.api.errors import AgentError
-from agent.api.host import Host, HostSpec, HostStatus, Order, Outcome, Result, Role, State, Step, Upkeep
+from agent.api.host import (
+    Host,
+    HostSpec,
+    HostStatus,
+    Order,
+    OrderStatus,
+    Outcome,
+    Result,
+    Role,
+    State,
+    Step,
+    Upkeep,
+)
 from agent.api.upgrade import Reboot, UpgradeSpec
 from agent.config import RebootSettings
 from agent.host.checks import beforereboot, boot
@@ -101,6 +113,18 @@ def test_a_blocked_host_stays_prepared_defers_its_turn_and_accepts_no_order():
 
     passes.settle(host, files=Files(reboot=True))
     assert (passes.status.step.checks, passes.status.order.outcome) == ((), Outcome.ACCEPTED)
+
+
+def test_a_reboot_that_has_become_due_since_a_sparing_drain_waits_for_another_drain():
+    step, passes = Step("step-1", "k0s", 1), Passes()
+    accepted = HostStatus(order=OrderStatus(1, Outcome.ACCEPTED, step.hash))
+    host = Host(spec=HostSpec(step=step, order=Order(1, False, step.hash, spares_pods=1)), status=accepted)
+    passes.settle(host, files=Files(reboot=True))
+    passes.jobs[-1].result = Preflight(())
+
+    journal = passes.once(host, files=Files(reboot=True)).journal
+
+    assert (journal.attempt, journal.outcome.postponed) == (None, True)
 
 
 LATE = {
