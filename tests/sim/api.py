@@ -10,7 +10,7 @@ from agent.api.meta import to_json
 from agent.rollout.cluster.writes import Write, write_key
 from tests.sim.forks import fork
 
-_WITH_STATUS = (kinds.UPGRADE.name, kinds.HOST.name)
+_WITH_STATUS = (kinds.UPGRADE.name, kinds.HOST.name, kinds.FREEZE.name)
 
 
 def merge(target, change):
@@ -81,6 +81,12 @@ class Api:
         """Create or change an object, status too, whatever its version: as Kubernetes or a person would."""
         old = self._stored.get(write_key(kind, namespace, name))
         self._store(kind, namespace, name, merge(old, _wire(change)))
+
+    def put_status(self, kind, name, status, namespace=""):
+        """Replace the whole status with that struct."""
+        self._store(
+            kind, namespace, name, {**self._stored[write_key(kind, namespace, name)], "status": status}
+        )
 
     def remove(self, kind, name, namespace=""):
         del self._stored[write_key(kind, namespace, name)]

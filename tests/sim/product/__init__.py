@@ -1,0 +1,1 @@
+"""Scenarios of the whole product: several Upgrades, an operator, and the rules that must hold between them."""

@@ -1,0 +1,375 @@
+"""What the operator has decided and asked for, kept apart from anything that the product stores.
+
+The coordinator needs a moment to read a change. So what an act allows counts at once, and what it forbids counts
+from `settle`, when the coordinator has read everything. Where the rules allow two readings, both are kept.
+"""
+
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta
+from enum import Enum
+
+from agent.api.units import moment
+from tests.sim.product.releases import Build, rank
+
+CERTIFICATE_MARGIN = timedelta(hours=720)
+SOAK = timedelta(hours=2)
+# Every window opens and closes at these hours of each day.
+OPENS, CLOSES = 2, 4
+
+
+class Cause(Enum):
+    EDIT = "an edit"
+    FOLLOW = "a followed release"
+    ROLLBACK = "a rollback"
+    LATE_CRASH = "a late crash"
+    # The Upgrade that decided has been deleted, or no longer selects the host.
+    ORPHANED = "a decision whose Upgrade has let go of it"
+
+
+@dataclass(eq=False)
+class Policy:
+    """One Upgrade, from its creation to its deletion."""
+
+    name: str
+    spec: dict
+    # The release that it names or has taken, and the number of that decision.
+    build: Build | None = None
+    decided: int = 0
+    # Each spec that the coordinator may still be acting on.
+    recent_specs: list = field(default_factory=list)
+    # How often the operator has touched it since the coordinator last read everything.
+    touches: int = 0
+    # Why it may stand still. With no excuse, it must do the work that is due.
+    excuses: set = field(default_factory=set)
+    # The requests that stand, as "abort" or a skipped host's name. The value says whether one binds yet.
+    holds: dict = field(default_factory=dict)
+    ever_skipped: set = field(default_factory=set)
+    # The releases for which a host has restarted.
+    begun: set = field(default_factory=set)
+    replaced: bool = False
+    # Whether its next run has a cause that may turn out to need no restart.
+    prompted: bool = True
+
+    def selects(self, host):
+        return "hosts" not in self.spec or host in self.spec["hosts"]["names"]
+
+    def after(self, work):
+        text = self.spec.get(work, {}).get("after")
+        return moment(text) if text else None
+
+
+@dataclass(frozen=True)
+class Claim:
+    """What a decision says about one host."""
+
+    cause: Cause
+    policy: Policy | None = None
+    # The release to run. A host that goes back takes whichever build it has kept.
+    build: Build | None = None
+    may_lower: bool = False
+    # Whether a run must bring the host there. One that joined later needs `converge`.
+    owed: bool = False
+
+    @property
+    def goes_back(self):
+        return self.cause in (Cause.ROLLBACK, Cause.LATE_CRASH)
+
+
+@dataclass(frozen=True)
+class Freeze:
+    start: datetime | None
+    until: datetime | None
+    upgrades: tuple | None
+
+    def holds(self, upgrade, now):
+        begun, over = self.start is None or self.start <= now, self.until is not None and self.until <= now
+        return begun and not over and (self.upgrades is None or upgrade in self.upgrades)
+
+
+class Record:
+    def __init__(self, world):
+        self.world = world
+        self.policies, self.freezes = {}, {}
+        # By host: the claims of which one is the latest, and earlier ones that the coordinator may still act on.
+        self.claims, self.outgoing = {}, {}
+        # The deleted Upgrades that the coordinator may still act on.
+        self.departed = []
+        # By host: the Upgrade that brought its version, and the version that it has gone back from.
+        self.brought_by, self.left = {}, {}
+        # By failed release: whether the failure binds yet. Then those that crashed late, and all that ever failed.
+        self.failed, self.crashed_late, self.ever_failed = {}, set(), set()
+        # When each listed release was first read, and those that the coordinator may still take as listed.
+        self.first_listed, self.recently_listed, self._listed = {}, set(), set()
+        # Counts the operator's acts and the machines' mishaps.
+        self.inputs = 0
+        self._decisions = 0
+        self._blurred = False
+
+    def sole_claim(self, host):
+        claims = self.claims.get(host, ())
+        return claims[0] if len(claims) == 1 else None
+
+    def possible_claims(self, host):
+        return [*self.claims.get(host, ()), *self.outgoing.get(host, ())]
+
+    def selected(self, policy):
+        return [agent for name, agent in self.world.agents.items() if policy.selects(name)]
+
+    def named(self, name):
+        return [each for each in (self.policies.get(name), *self.departed) if each and each.name == name]
+
+    def appointments(self):
+        now = self.world.now
+        for freeze in self.freezes.values():
+            yield from (freeze.start, freeze.until)
+        for policy in self.policies.values():
+            yield from (policy.after("restart"), policy.after("reboot"))
+            if "windows" in policy.spec:
+                opens = now.replace(hour=OPENS, minute=0, second=0)
+                yield opens if opens > now else opens + timedelta(days=1)
+        for agent in self.world.agents.values():
+            yield agent.certificates_expire - CERTIFICATE_MARGIN + timedelta(seconds=1)
+
+    def settle(self):
+        """The coordinator has read everything. What it may have read in another order stays possible."""
+        for host, outgoing in self.outgoing.items() if self._blurred else ():
+            self._also(host, *outgoing)
+        self.outgoing, self.departed, self._blurred = {}, [], False
+        self.failed = dict.fromkeys(self.failed, True)
+        self.recently_listed = set(self._listed)
+        for policy in self.policies.values():
+            policy.touches, policy.recent_specs = 0, [policy.spec]
+            policy.holds = dict.fromkeys(policy.holds, True)
+
+    # What the operator does to an Upgrade.
+
+    def applied(self, name, spec, build):
+        """`build` is the release that the spec names, if it names one."""
+        policy = self.policies.get(name) or self.policies.setdefault(name, Policy(name, {}))
+        changed = {key for key in policy.spec.keys() | spec.keys() if policy.spec.get(key) != spec.get(key)}
+        self._touch(policy)
+        policy.spec = spec
+        policy.recent_specs.append(spec)
+        if changed & {"version", "follow"}:
+            policy.build = build
+            self._start_afresh(policy)
+        elif changed & {"binaries", "hosts", "restart", "reboot"}:
+            policy.build = build or policy.build
+            policy.holds.pop("abort", None)
+            self._may_go_forward(policy)
+        self._let_go(policy)
+        if policy.build and changed & {"version", "hosts"}:
+            self._decide(policy)
+        elif "binaries" in changed:
+            self._rebuilt(policy)
+
+    def deleted(self, name):
+        policy = self.policies.pop(name)
+        self._touch(policy)
+        self.departed.append(policy)
+        self._let_go(policy)
+
+    def replaced(self, name):
+        """`kubectl replace` has dropped the annotations. A request that no coordinator had read is lost."""
+        policy = self.policies[name]
+        self._touch(policy)
+        policy.replaced = True
+        policy.holds = {hold: binds for hold, binds in policy.holds.items() if binds}
+
+    def held(self, name, hold):
+        policy = self.policies[name]
+        self._touch(policy)
+        policy.holds.setdefault(hold, False)
+        (policy.excuses if hold == "abort" else policy.ever_skipped).add(hold)
+
+    def retried(self, name):
+        policy = self.policies[name]
+        self._touch(policy)
+        self._start_afresh(policy)
+        if policy.build is None:
+            return
+        self.failed.pop(policy.build, None)
+        for agent in self.selected(policy):
+            forward, claims = self._forward(policy), self.claims.get(agent.name) or [Claim(Cause.ORPHANED)]
+            taken = [each.policy is policy or each.cause is Cause.ORPHANED for each in claims]
+            if all(taken):
+                self._claim(agent.name, forward)
+            elif any(taken) or any(each.policy is None for each in claims):
+                self._also(agent.name, forward)
+
+    def rolled_back(self, name, versions):
+        """`versions` has the last good version of each host that is ahead of it, or may soon be."""
+        policy = self.policies[name]
+        self._touch(policy)
+        policy.excuses.add("a rollback")
+        policy.holds.pop("abort", None)
+        for host, claims in self.claims.items():
+            # The run of an earlier rollback may be replaced by this one.
+            if host not in versions and any(each.goes_back and each.policy is policy for each in claims):
+                self.claims[host] = [replace(each, owed=False) for each in claims]
+        for host, version in versions.items():
+            agent, claim = self.world.agents[host], self.sole_claim(host)
+            policy.holds.pop(host, None)
+            ours = claim is not None and claim.policy is policy and self.brought_by.get(host) is policy
+            if ours and version and not agent.attempt:
+                self._claim(host, Claim(Cause.ROLLBACK, policy, Build(version), may_lower=True, owed=True))
+            else:
+                self._also(host, Claim(Cause.ROLLBACK, policy, may_lower=True))
+                self._excuse_all(host, "another Upgrade's rollback")
+
+    # What happens elsewhere.
+
+    def rolled_back_locally(self, agent, left):
+        self.left[agent.name] = left
+        self._excuse_all(agent.name, "a local rollback")
+        claim = self.sole_claim(agent.name)
+        owner = claim.policy if claim and claim.policy is self.brought_by.get(agent.name) else None
+        # An edit that the coordinator has yet to read may count as the later of the two.
+        self._blurred |= any(each.touches for each in self.policies.values())
+        self._claim(agent.name, Claim(Cause.ROLLBACK, owner, agent.build))
+        for policy in self.policies.values():
+            policy.prompted = True
+
+    def joined(self, agent):
+        deciders = [each for each in self.policies.values() if each.build and each.selects(agent.name)]
+        for policy in deciders:
+            if rank(agent.version) > rank(policy.build.version) and self._run_may_start(policy):
+                policy.excuses.add("a host is ahead of the version that a person asks for")
+        if latest := max(deciders, key=lambda each: each.decided, default=None):
+            self._claim(agent.name, replace(self._forward(latest), may_lower=False, owed=False))
+            if self._decisions != latest.decided or any(each.touches for each in deciders):
+                others = (replace(self._forward(each), owed=False) for each in deciders)
+                self._also(agent.name, Claim(Cause.ORPHANED), *others)
+
+    def list_read(self, builds):
+        self._listed = set(builds)
+        self.recently_listed |= self._listed
+        for build in builds:
+            self.first_listed.setdefault(build, self.world.now)
+
+    def took(self, name, build):
+        """The status of an Upgrade that follows a list shows another release as chosen."""
+        policy = self.policies[name]
+        before, policy.build, policy.prompted = policy.build, build, True
+        if build is None:
+            return
+        policy.holds = {hold: binds for hold, binds in policy.holds.items() if hold == "abort"}
+        newer = all(rank(build.version) > rank(each.version) for each in self.selected(policy))
+        fell_back = before is not None and rank(build.version) <= rank(before.version)
+        # Two decisions in the same instant have no order that an operator could know.
+        contested = (
+            any(each.touches for each in self.policies.values() if each is not policy) or self.outgoing
+        )
+        self._decide(policy, certain=newer and not fell_back and not contested)
+
+    def turn_ended(self, agent, attempt, failed):
+        policies = self.named(attempt.step.upgrade)
+        if failed:
+            self._fail(attempt.target, policies)
+            self.left[agent.name] = attempt.target.version
+        elif rank(attempt.target.version) > rank(attempt.before.version):
+            self.brought_by[agent.name] = policies[0] if policies else None
+            self.left.pop(agent.name, None)
+        elif attempt.target != attempt.before:
+            self.left[agent.name] = attempt.before.version
+        for policy in self.policies.values():
+            self._excuse_downgrade(policy)
+
+    def crashed(self, agent):
+        policy, claim = self.brought_by.get(agent.name), self.sole_claim(agent.name)
+        self._fail(agent.build, [policy] if policy else [])
+        self.crashed_late.add(agent.build)
+        self._excuse_all(agent.name, "a late crash")
+        repair = Claim(Cause.LATE_CRASH, policy, may_lower=True)
+        if policy and claim and claim.policy is policy and claim.build == agent.build and not policy.touches:
+            self._claim(agent.name, replace(repair, owed=agent.name not in policy.ever_skipped))
+        else:
+            self._also(agent.name, repair)
+        for each in self.policies.values():
+            each.prompted = True
+
+    # How claims change.
+
+    def _touch(self, policy):
+        policy.touches += 1
+        policy.prompted = True
+        if policy.touches > 1:
+            self._blurred = True
+            policy.excuses.add("two acts that the coordinator may have read as one")
+
+    def _start_afresh(self, policy):
+        policy.holds = {}
+        if policy.touches == 1:
+            policy.excuses.clear()
+
+    def _run_may_start(self, policy):
+        stored = self.world.upgrade(policy.name)
+        return policy.prompted or not (stored.status.run and stored.status.run.ended)
+
+    def _fail(self, build, policies):
+        self.inputs += 1
+        self.failed.setdefault(build, False)
+        self.ever_failed.add(build)
+        for policy in (*policies, *(each for each in self.policies.values() if each.build == build)):
+            policy.excuses.add("a failed release")
+
+    def _excuse_all(self, host, excuse):
+        for policy in self.policies.values():
+            if policy.selects(host):
+                policy.excuses.add(excuse)
+
+    def _excuse_downgrade(self, policy):
+        for agent in self.selected(policy) if policy.build else ():
+            version = agent.attempt.target.version if agent.attempt else agent.version
+            claims = self.possible_claims(agent.name)
+            asked = any(each.policy is policy and each.may_lower for each in claims)
+            if asked and rank(version) > rank(policy.build.version):
+                policy.excuses.add("a host is ahead of the version that a person asks for")
+
+    def _forward(self, policy):
+        follows = "follow" in policy.spec
+        return Claim(Cause.FOLLOW if follows else Cause.EDIT, policy, policy.build, not follows, owed=True)
+
+    def _decide(self, policy, certain=True):
+        self._decisions += 1
+        policy.decided = self._decisions
+        for agent in self.selected(policy):
+            claims = self.claims.get(agent.name, ())
+            if certain or all(each.policy is policy and not each.goes_back for each in claims):
+                self._claim(agent.name, self._forward(policy))
+            else:
+                self._also(agent.name, self._forward(policy))
+        self._excuse_downgrade(policy)
+        if policy.build in self.failed:
+            policy.excuses.add("a failed release")
+
+    def _rebuilt(self, policy):
+        for host, claims in self.claims.items():
+            if any(each.policy is policy and not each.goes_back for each in claims):
+                self._also(host, self._forward(policy))
+
+    def _may_go_forward(self, policy):
+        """An edit that starts a run ends the Upgrade's rollbacks, though it is no decision about versions."""
+        for agent in self.selected(policy) if policy.build else ():
+            claims = self.claims.get(agent.name, ())
+            if any(each.goes_back and each.policy in (policy, None) for each in claims):
+                self._also(agent.name, self._forward(policy))
+            if rank(agent.version) > rank(policy.build.version) and any(e.policy is policy for e in claims):
+                policy.excuses.add("a host is ahead of the version that a person asks for")
+
+    def _let_go(self, policy):
+        """Of the hosts that the Upgrade no longer selects, or no longer has a version for."""
+        decides = self.policies.get(policy.name) is policy and policy.build is not None
+        for host, claims in list(self.claims.items()):
+            if not (decides and policy.selects(host)) and any(each.policy is policy for each in claims):
+                self._claim(host, Claim(Cause.ORPHANED))
+                self._also(host, *(each for each in claims if each.policy is not policy))
+
+    def _claim(self, host, claim):
+        self.outgoing.setdefault(host, []).extend(self.claims.get(host) or [Claim(Cause.ORPHANED)])
+        self.claims[host] = [claim]
+
+    def _also(self, host, *claims):
+        self.claims[host] = list(
+            dict.fromkeys([*(self.claims.get(host) or [Claim(Cause.ORPHANED)]), *claims])
+        )
