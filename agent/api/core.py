@@ -223,6 +223,23 @@ class VolumeClaim(Object):
     spec: ClaimSpec = ClaimSpec()
 
 
+class _VolumeAffinity(Data):
+    required: _NodeTerms = _NodeTerms()
+
+
+class VolumeSpec(Data):
+    node_affinity: _VolumeAffinity = _VolumeAffinity()
+
+
+class PersistentVolume(Object):
+    spec: VolumeSpec = VolumeSpec()
+
+    @property
+    def node_terms(self) -> tuple[NodeTerm, ...]:
+        """A Node must match one of these terms to use the volume, if there are any."""
+        return self.spec.node_affinity.required.node_selector_terms
+
+
 class AttachmentSource(Data):
     persistent_volume_name: str = ""
 

@@ -95,6 +95,7 @@ class SnapshotBuilder:
                 budgets=self._all(sources.BUDGETS),
                 claims=self._by_key(sources.VOLUME_CLAIMS),
                 attachments=self._all(sources.ATTACHMENTS),
+                volumes=self._by_key(sources.VOLUMES),
             ),
             system=System() if self._hosted else self._system(base.now),
             cluster_config=self._single(sources.CLUSTER_CONFIG),

@@ -55,6 +55,7 @@ HISTORY = Source(kinds.HISTORY, NAMESPACE, name=history.NAME)
 PODS = Source(kinds.POD)
 BUDGETS = Source(kinds.BUDGET)
 VOLUME_CLAIMS = Source(kinds.VOLUME_CLAIM)
+VOLUMES = Source(kinds.VOLUME)
 ATTACHMENTS = Source(kinds.ATTACHMENT)
 REPLICA_SETS = Source(kinds.REPLICA_SET)
 STATEFUL_SETS = Source(kinds.STATEFUL_SET)
@@ -86,7 +87,7 @@ ALWAYS: Group = (
 # It watches these always too, but goes on without them.
 IF_ALLOWED: Group = (HISTORY,)
 # It watches the other groups only while a run is unfinished or a slot is held.
-WORKLOADS: Group = (PODS, BUDGETS, VOLUME_CLAIMS, ATTACHMENTS, REPLICA_SETS, STATEFUL_SETS)
+WORKLOADS: Group = (PODS, BUDGETS, VOLUME_CLAIMS, VOLUMES, ATTACHMENTS, REPLICA_SETS, STATEFUL_SETS)
 DURING_A_RUN: Group = (*WORKLOADS, CLUSTER_CONFIG, CHARTS, AUTOPILOT_PLAN, RANCHER_PLANS)
 # What k0s runs for the cluster. These are not read where the control plane is hosted.
 SYSTEM: Group = (STACK_DAEMON_SETS, STACK_DEPLOYMENTS, *LEADER_LEASES)

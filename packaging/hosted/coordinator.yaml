@@ -44,7 +44,7 @@ rules:
     verbs: [list, watch, patch]
   # It drains, waits for volumes and workloads, and takes kured's lock on its DaemonSet.
   - apiGroups: [""]
-    resources: [pods, persistentvolumeclaims]
+    resources: [pods, persistentvolumeclaims, persistentvolumes]
     verbs: [list, watch]
   - apiGroups: [""]
     resources: [pods/eviction]

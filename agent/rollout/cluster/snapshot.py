@@ -109,6 +109,7 @@ class Workloads:
     # By `namespace/name`.
     claims: dict[str, core.VolumeClaim] = field(default_factory=dict)
     attachments: tuple[core.VolumeAttachment, ...] = ()
+    volumes: dict[str, core.PersistentVolume] = field(default_factory=dict)
 
     @cached_property
     def _index(self) -> PodIndex:

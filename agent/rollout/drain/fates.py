@@ -12,7 +12,13 @@ from agent.api.units import some
 from agent.api.upgrade import Drain
 from agent.rollout.cluster.snapshot import Snapshot
 from agent.rollout.drain import placement
-from agent.rollout.drain.pods import STUCK_AFTER, blocking_budgets, covering_budgets, holds_only_copy
+from agent.rollout.drain.pods import (
+    STUCK_AFTER,
+    blocking_budgets,
+    covering_budgets,
+    holds_only_copy,
+    volumes_of,
+)
 
 
 class Action(StrEnum):
@@ -211,11 +217,11 @@ def _only_copy(pod: Pod, drain: NodeDrain) -> Fate | None:
 
 
 def _nowhere_to_go(pod: Pod, drain: NodeDrain) -> Fate | None:
-    nodes, obstacles = drain.snapshot.nodes, []
     if pod.owner is None:
         return None
-    for node in nodes.values():
-        if node.name != drain.host and placement.suits(node, pod):
+    volumes, obstacles = volumes_of(pod, drain.snapshot.workloads), []
+    for node in drain.snapshot.nodes.values():
+        if node.name != drain.host and placement.suits(node, pod, volumes):
             if not (obstacle := placement.out_of_service(node, pod, drain.is_in_turn(node))):
                 return None
             obstacles.append(obstacle)

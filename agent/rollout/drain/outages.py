@@ -30,13 +30,15 @@ def _no_other_node(drain: NodeDrain) -> Wait | None:
 
 
 def exceeded_budgets(drain: NodeDrain) -> dict[str, list[Pod]]:
-    """By `namespace/name`, the budgets that allow fewer disruptions than the pods that are down with the host."""
+    """By `namespace/name`, the budgets that allow fewer disruptions than the pods that stop with the host.
+
+    Pods that are evicted are left to the Eviction API: Rook and CloudNativePG relax a budget only once a drain begins.
+    """
     if not drain.containers_stop or drain.urgent or drain.policy.disable_eviction:
         return {}
     down, allowed = defaultdict(list), {}
     for fate in drain.fates:
-        no_replacement = fate.action is Action.EVICT_LAST or fate.cause in (Cause.ONLY_COPY, Cause.NO_NODE)
-        if no_replacement and fate.pod.ready:
+        if fate.cause in (Cause.ONLY_COPY, Cause.NO_NODE) and fate.pod.ready:
             for budget in covering_budgets(fate.pod, drain.snapshot.workloads):
                 down[budget.key].append(fate.pod)
                 allowed[budget.key] = budget.status.disruptions_allowed

@@ -4,8 +4,9 @@ Room and the other pods are left to the scheduler, since they change from one mo
 """
 
 import operator
+from collections.abc import Iterable
 
-from agent.api.core import Node, NodeRequirement, NodeTerm, Pod, Toleration
+from agent.api.core import Node, NodeRequirement, NodeTerm, PersistentVolume, Pod, Toleration
 from agent.api.meta import Json
 from agent.api.slots import CORDON_ANNOTATION
 
@@ -15,12 +16,12 @@ _PASSING = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/")
 _LAGGING = tuple(f"node.kubernetes.io/{name}" for name in ("unschedulable", "not-ready", "unreachable"))
 
 
-def suits(node: Node, pod: Pod) -> bool:
-    """Whether the pod's node selector, node affinity and tolerations allow this Node while it is in service."""
-    terms = pod.spec.node_terms
+def suits(node: Node, pod: Pod, volumes: Iterable[PersistentVolume] = ()) -> bool:
+    """Whether the pod's selector, affinity, tolerations and volumes allow this Node while it is in service."""
+    affinities = (pod.spec.node_terms, *(volume.node_terms for volume in volumes))
     return (
         pod.spec.node_selector.items() <= node.metadata.labels.items()
-        and (not terms or any(_fits(term, node) for term in terms))
+        and all(any(_fits(term, node) for term in terms) for terms in affinities if terms)
         and all(key.startswith(_PASSING) for key in _untolerated_taints(node, pod))
     )
 

@@ -4,7 +4,7 @@ import math
 from datetime import datetime, timedelta
 from pathlib import PurePosixPath
 
-from agent.api.core import DisruptionBudget, Pod
+from agent.api.core import DisruptionBudget, PersistentVolume, Pod
 from agent.api.meta import Owner
 from agent.api.slots import Slot, Workload
 from agent.api.units import seconds, some
@@ -47,6 +47,15 @@ def _replicas(owner: Owner, workloads: Workloads) -> int:
     # An operator's own kind of owner is not watched, so its pods are counted.
     unready = (pod for pod in workloads.unready if pod.owner == owner and not pod.ended)
     return workloads.ready_by_owner[owner.uid] + sum(1 for _ in unready)
+
+
+def volumes_of(pod: Pod, workloads: Workloads) -> list[PersistentVolume]:
+    """The volumes that the pod's replacement would need. An ephemeral volume is made anew for each pod."""
+    names = (
+        each.persistent_volume_claim.claim_name for each in pod.spec.volumes if each.persistent_volume_claim
+    )
+    claims = filter(None, (workloads.claims.get(f"{pod.metadata.namespace}/{name}") for name in names))
+    return [volume for claim in claims if (volume := workloads.volumes.get(claim.spec.volume_name))]
 
 
 def awaited(pods: list[Pod], drain: Drain, now: datetime) -> list[Pod]:

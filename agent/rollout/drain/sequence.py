@@ -12,7 +12,7 @@ from agent.api.waits import Code
 from agent.rollout.cluster.snapshot import Member, Snapshot
 from agent.rollout.cluster.writes import Write, patch, write_key
 from agent.rollout.drain.fates import Action, Cause, NodeDrain, is_drained, kind_of_work
-from agent.rollout.drain.pods import awaited, describe, removals, still_attached
+from agent.rollout.drain.pods import awaited, covering_budgets, describe, removals, still_attached
 
 _KEEPS_EMPTY_DIR = (Action.HOLD, Cause.EMPTY_DIR)
 
@@ -55,6 +55,8 @@ def _next_to_leave(drain: NodeDrain) -> list[Pod]:
     """The pods with nowhere to go leave once all others have, so that a drain that fails costs them nothing."""
     first = awaited(drain.pods(Action.EVICT), drain.policy, drain.snapshot.now)
     last = drain.pods(Action.EVICT_LAST)
+    # Among them, those that a budget may yet hold go before the rest.
+    last = [pod for pod in last if covering_budgets(pod, drain.snapshot.workloads)] or last
     # A storage system such as Longhorn lets its own pod go only after the pods that use its volumes.
     only_storage_left = all(kind_of_work(pod, drain.policy) is Cause.RUNS_ONCE for pod in first)
     return first + [pod for pod in last if not first or (only_storage_left and pod.claims)]

@@ -6,7 +6,15 @@ import msgspec
 import pytest
 
 from agent.api import kinds
-from agent.api.core import DisruptionBudget, Lease, Node, PodOwner, StackWorkload
+from agent.api.core import (
+    DisruptionBudget,
+    Lease,
+    Node,
+    PersistentVolume,
+    PodOwner,
+    StackWorkload,
+    VolumeClaim,
+)
 from agent.api.upgrade import Drain
 from agent.rollout.cluster.snapshot import Snapshot, System, Workloads
 from agent.rollout.drain.fates import NodeDrain
@@ -20,6 +28,9 @@ CORDONED = {"spec": {"unschedulable": True}}
 TAINTED = {"spec": {"taints": [{"key": "node-role.kubernetes.io/control-plane", "effect": "NoSchedule"}]}}
 NEVER = {"restartPolicy": "Never"}
 WAIT_FOR = {"waitFor": {"matchLabels": {"app": "p"}}}
+ON_W1 = {
+    "nodeSelectorTerms": [{"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["w1"]}]}]
+}
 PULLING = {
     "phase": "Pending",
     "conditions": [],
@@ -50,6 +61,10 @@ def fates(owner="ReplicaSet", spec=None, *, drain=None, other=READY, replicas=1,
             (kinds.POD.decode(msgspec.json.encode(body)),),
             {"1": msgspec.convert({"spec": {"replicas": replicas}}, PodOwner)} if replicas else {},
             () if allowed is None else (msgspec.convert(budget, DisruptionBudget),),
+            claims={f"{NAMESPACE}/local": msgspec.convert({"spec": {"volumeName": "pv"}}, VolumeClaim)},
+            volumes={
+                "pv": msgspec.convert({"spec": {"nodeAffinity": {"required": ON_W1}}}, PersistentVolume)
+            },
         ),
         system=System(deployments=(msgspec.convert(selecting, StackWorkload),) if more.get("k0s") else ()),
     )
@@ -119,6 +134,10 @@ TABLE = {
     "the other Node is down": (fates(other=DOWN), ("Stay NoOtherNode", "Hold NoOtherNode")),
     "the other Node is down, in a rollback": (
         fates(other=DOWN, rollback=True),
+        ("Stay NoOtherNode", "EvictLast NoOtherNode"),
+    ),
+    "a local volume": (
+        fates("StatefulSet", {"volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "local"}}]}),
         ("Stay NoOtherNode", "EvictLast NoOtherNode"),
     ),
     "no Node matches": (fates(spec={"nodeSelector": {"pool": "gone"}}), both("Stay NoNode")),

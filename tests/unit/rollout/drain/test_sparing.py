@@ -237,6 +237,13 @@ def test_a_pod_with_nowhere_to_go_is_evicted_only_after_all_others():
     assert shop.budget("web", 1).play().evicted == ["web", "app"]
 
 
+def test_a_pinned_pod_under_a_budget_gets_its_cordon_and_holds_back_the_pinned_pods_without():
+    shop = Shop().pinned("app", "w1").pinned("db", "w1").budget("db", 0).reboot("w1")
+    assert (shop.cordoned, shop.evicted) == (["w1"], [])
+
+    assert shop.budget("db", 1).play().evicted == ["db", "app"]
+
+
 def test_a_pod_with_nowhere_to_go_does_not_wait_for_the_storage_that_waits_for_it():
     claim = {"name": "data", "persistentVolumeClaim": {"claimName": "data"}}
     shop = Shop().pinned("app", "w1").pinned("db", "w1", volumes=[claim])
