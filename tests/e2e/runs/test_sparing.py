@@ -20,7 +20,7 @@ def lab(start_module_lab):
 @pytest.fixture
 def clean(lab):
     yield
-    lab.kubectl("delete", "upgrades.k0s-agent.dev,jobs,deployments,poddisruptionbudgets", "--all")
+    lab.kubectl("delete", "upgrades.k0s-agent.dev,jobs,deployments,poddisruptionbudgets,pods", "--all")
     kit.eventually(lambda: not kit.by_name(lab, "pods") and not kit.slots(lab), "the cluster to be empty")
 
 
@@ -173,3 +173,27 @@ def test_the_only_copy_of_data_survives_a_restart_and_a_reboot(lab, clean):
     assert boot(lab, "w1") != booted
     assert in_pod(lab, pod, "cat /data/file") == "precious"
     assert forecast(lab, now_on("reboot", "w1")) == {"db": ("Stay", "OnlyCopy", True)}
+
+
+def test_a_pod_with_a_local_volume_keeps_running_through_a_restart(lab, clean):
+    size = {"accessModes": ["ReadWriteOnce"], "storageClassName": ""}
+    on_w1 = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": ["w1"]}]}
+    volume = size | {"capacity": {"storage": "1Mi"}, "hostPath": {"path": "/tmp"}}
+    volume["nodeAffinity"] = {"required": {"nodeSelectorTerms": [on_w1]}}
+    claim = size | {"resources": {"requests": {"storage": "1Mi"}}, "volumeName": "local"}
+    template = workloads.pod(
+        "db", volumes=[{"name": "data", "persistentVolumeClaim": {"claimName": "local"}}]
+    )
+    named = {"apiVersion": "v1", "metadata": {"name": "local"}}
+    kit.create(
+        lab,
+        named | {"kind": "PersistentVolume", "spec": volume},
+        named | {"kind": "PersistentVolumeClaim", "spec": claim},
+        workloads.deployment(template, 1),
+    )
+    started_on(lab, "db", "w1")
+    before, k0s = containers(lab, "db"), kit.running(lab, "w1")
+
+    assert forecast(lab, now_on("restart", "w1")) == {"db": ("Stay", "NoOtherNode", False)}
+    kit.run(lab, now_on("restart", "w1"), name="restart")
+    assert kit.running(lab, "w1") != k0s and containers(lab, "db") == before
