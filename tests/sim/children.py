@@ -13,6 +13,7 @@ from agent.host.state.journal import Before
 from agent.host.state.preflight import Preflight
 from agent.host.state.switch import WayBack
 from agent.host.state.values import Bundle, Staged
+from tests.sim.computer import older
 
 _FULL = Finding("disk", Result.FAIL, "it is full", "Free some space.")
 _DEFERRED = Finding("worker-config", Result.DEFERRED, "no controller has written it")
@@ -58,7 +59,7 @@ def result_of(machine, task):
         case tasks.Reboot():
             return _reboot(machine)
         case tasks.WayBack():
-            return _way_back(machine)
+            return _way_back(machine, task.last_good)
     raise NotImplementedError(f"the simulation knows no {task}")
 
 
@@ -105,8 +106,13 @@ def _last_check(machine):
     return _before(machine, machine.version, migrates=migrates, etcd_peers=machine.cluster.etcd_members)
 
 
-def _way_back(machine):
-    kept = next(iter(machine.all_kept), None)
+def _way_back(machine, named_by_cluster):
+    present, good = _staged(machine, machine.files[0]), named_by_cluster or machine.last_good
+    if good and not older(good, machine.files[0]):
+        return WayBack(machine.install, present, None)
+    # A controller that is two minors ahead of its last good version goes back to its stop first.
+    direct = (each for each in machine.all_kept if each.version == good and not each.danger)
+    kept = next(direct, next(iter(machine.all_kept), None))
     if kept is None or kept.danger:
         return AgentError(kept.danger if kept else "this host has kept no older binary")
-    return WayBack(machine.install, _staged(machine, machine.files[0]), _before(machine, kept.version))
+    return WayBack(machine.install, present, _before(machine, kept.version))

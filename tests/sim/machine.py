@@ -94,7 +94,7 @@ class Machine(Computer):
         while self._reply is None:
             self._pass()
         self._asked = False
-        return not self._reply.refused
+        return not (self._reply.refused or self._reply.already_there)
 
     def work(self, host):
         """The agent's passes, given its Host as last seen. Gives the write that it would send."""

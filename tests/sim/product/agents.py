@@ -135,8 +135,10 @@ class Agent:
             self._end(self.attempt)
         else:
             self.late_crash, self._doom = self._doom[1], None
-            # The init system restarts k0s, which may then stay up.
-            self.crashing = self.world.dice.random() < 0.7
+            # The init system restarts k0s, which stays up, or crashes on and on, or is given up.
+            self.crashing, self.stopped = self.world.dice.choice(
+                ((False, False), (True, False), (True, True))
+            )
             self.world.crashed(self)
 
     def _forget_rollback(self, step):
@@ -159,7 +161,7 @@ class Agent:
             return State.ROLLED_BACK, StepStatus(
                 step.hash, step.version, fault=_LOCAL if self._undone else ""
             )
-        if self.stopped:
+        if self.stopped and not (step.repair and rank(step.version) < rank(self.version)):
             return State.BLOCKED, StepStatus(step.hash, step.version)
         target = self._target(step)
         if target is None:
@@ -220,10 +222,10 @@ class Agent:
     def _start(self, build):
         now = self.world.now
         self.build, self.started, self.certificates_expire = build, now, now + CERTIFICATE_LIFE
-        self.crashing, self._doom, self.late_crash = False, None, None
+        self.stopped, self.crashing, self._doom, self.late_crash = False, False, None, None
 
     def _status(self, phase, report, answer):
-        kept = [] if self.stopped else [KeptStatus(each.version) for each in self.kept]
+        kept = [KeptStatus(each.version) for each in self.kept]
         problem = "k0s keeps exiting" if self.crashing else "k0s is restarting" if self.attempt else ""
         problem, wait = "k0s is not running" if self.stopped else problem, None
         if phase is State.BLOCKED and not problem:

@@ -257,10 +257,10 @@ class Rules:
         version = claim.build.version if claim.build else good and good.version
         if version not in kept or (agent.controller and minor(version) != minor(agent.version)):
             return False
-        if not all(each.running for each in self.world.agents.values()):
-            return False
-        others = (each for each in self.world.agents.values() if each is not agent and each.crashing)
-        return (agent.crashing and not agent.controller) or not any(others)
+        down = [each for each in self.world.agents.values() if each is not agent and not each.up]
+        if agent.controller:
+            return not any(each.controller for each in down)
+        return not down or (not agent.up and all(each.powered and not each.controller for each in down))
 
     def _check_progress(self, policy, status):
         if policy.excuses or not self._is_free_to_move(policy):
