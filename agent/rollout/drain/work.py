@@ -52,7 +52,7 @@ class Postponement:
 def cordon_annotations(slot: Slot, node: Node, drain: NodeDrain) -> Json:
     """What the cordon notes on the Node."""
     workloads = drain.snapshot.workloads
-    pods = workloads.by_node.get(node.name, ()) if drain.containers_stop else ()
+    pods = workloads.by_node.get(node.name, ())
     once = (pod for pod in pods if kind_of_work(pod, drain.policy) is Cause.RUNS_ONCE)
     record = DrainRecord(
         slot.step,

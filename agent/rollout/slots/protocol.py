@@ -237,6 +237,7 @@ def _drain_then_order(slot: Slot, member: Member, drain: NodeDrain, turns: Turns
         return _close(slot, host, snapshot, "drain timed out", failure)
     order = replace(_order(slot, snapshot), closed=False, restore=slot.restore)
     order = replace(order, proven=slot.id if turns.canary(member) else 0)
+    order = replace(order, spares_pods=slot.id if member.node and not drain.containers_stop else 0)
     stopped = some((pod.key for pod in drain.stopped_work), 20)
     said = f"{slot.host} may restart k0s" + (stopped and f", which interrupts {stopped}")
     return Move((_write_order(host, order, Note(slot.upgrade, "Ordered", said)),))

@@ -150,6 +150,16 @@ def test_an_order_that_is_not_accepted_yet_is_withdrawn_for_a_new_job():
     assert (shop.play().restarts, shop.waits) == ([], [("RunningWork", "w1")])
 
 
+def test_a_reboot_that_becomes_due_after_a_drain_for_a_restart_still_waits_for_the_job():
+    shop = Shop(c1=NEW).run("job", "w1")
+    shop.apply(version=NEW, reboot={"whenNeeded": True}, hosts={"names": ["w1"]})
+    shop.until(lambda: not shop.host("w1").spec.order.closed)
+    assert shop.host("w1").spec.order.spares_pods == shop.slots[0].id
+    shop["w1"].signal = True
+
+    assert (shop.play().restarts, shop.waits) == ([], [("RunningWork", "w1")])
+
+
 def test_lifting_the_cordon_by_hand_puts_the_turn_off():
     shop = Shop().run("job", "w1").reboot("w1").wait(HOUR / 2)
     shop.api.put(kinds.NODE, "w1", {"spec": {"unschedulable": None}})
