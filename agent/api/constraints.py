@@ -8,7 +8,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from agent.api.meta import Json
-from agent.api.units import DURATION_PATTERN
+from agent.api.units import DAYS_DURATION_PATTERN
 
 
 class Text(NamedTuple):
@@ -75,7 +75,7 @@ HOST_NAME = Text(f"^[^{_BLANK},]+$", 512, "one name, with no spaces or commas")
 LABEL_KEY = Text(f"^({_DNS}/)?{_LABEL}$", 317, "a label key, such as example.com/pool")
 LABEL_VALUE = Text(f"^({_LABEL})?$", 63, "a label value, of letters, digits, `-`, `_` and `.`")
 BUDGET = Text("^([1-9][0-9]{0,5}|([1-9][0-9]?|100)%)$", 6, "a count of at least 1, or 1% to 100%")
-DURATION = Text(f"^0$|{DURATION_PATTERN}", 32, "a duration with a unit, such as 90s, 5m or 1h30m")
+DURATION = Text(f"^0$|{DAYS_DURATION_PATTERN}", 32, "a duration with a unit, such as 90s, 1h30m or 7d")
 MOMENT = Text(
     r"^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-9]{1,9})?(Z|[-+][0-9]{2}:[0-9]{2})$",
     35,
@@ -160,6 +160,16 @@ def _given(*fields: str) -> str:
     return " + ".join(f"(has(self.{field}) ? 1 : 0)" for field in fields)
 
 
+def _at_most_hours(hours: int) -> tuple[str, str]:
+    """A rule with its message. CEL's durations have no days, so those are split off and counted apart."""
+    days = "double(self.split('d')[0]) * 86400.0"
+    rest = "(self.endsWith('d') ? 0.0 : double(duration(self.split('d')[1]).getSeconds()))"
+    rule = (
+        f"self.contains('d') ? {days} + {rest} <= {hours * 3600}.0 : duration(self) <= duration('{hours}h')"
+    )
+    return rule, f"must be at most {hours}h"
+
+
 def _not_null(field: str) -> tuple[str, str]:
     """A rule with its message. CEL takes a null field for absent, but still lists it among the keys."""
     rule = f"has(self.{field}) || !dyn(self).exists(key, key == '{field}')"
@@ -167,17 +177,12 @@ def _not_null(field: str) -> tuple[str, str]:
 
 
 _NO_PARENT = _rules(("!self.matches('(^|/)[.][.](/|$)')", "must not contain `..`"))
-_NOT_TOO_LONG = (f"duration(self) <= duration('{LONGEST_HOURS}h')", f"must be at most {LONGEST_HOURS}h")
+_NOT_ZERO = ("self.matches('[1-9]')", "must be longer than zero")
 _HAS_BINARIES = "has(self.binaries) && size(self.binaries) > 0"
 
-PERIOD_SCHEMA = DURATION.schema | _rules(_NOT_TOO_LONG)
-TIMEOUT_SCHEMA = DURATION.schema | _rules(
-    ("duration(self) > duration('0s')", "must be longer than zero"), _NOT_TOO_LONG
-)
-LIFE_SCHEMA = DURATION.schema | _rules(
-    ("duration(self) > duration('0s')", "must be longer than zero"),
-    (f"duration(self) <= duration('{LONGEST_LIFE_HOURS}h')", f"must be at most {LONGEST_LIFE_HOURS}h"),
-)
+PERIOD_SCHEMA = DURATION.schema | _rules(_at_most_hours(LONGEST_HOURS))
+TIMEOUT_SCHEMA = DURATION.schema | _rules(_NOT_ZERO, _at_most_hours(LONGEST_HOURS))
+LIFE_SCHEMA = DURATION.schema | _rules(_NOT_ZERO, _at_most_hours(LONGEST_LIFE_HOURS))
 # Bounds apply to a number, and the pattern to a string.
 BUDGET_SCHEMA = BUDGET.schema | {"minimum": 1, "maximum": MOST_UNAVAILABLE}
 PATH_SCHEMA = ABSOLUTE_PATH.schema | _NO_PARENT

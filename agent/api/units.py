@@ -8,18 +8,22 @@ from functools import lru_cache
 
 from agent.api.errors import BadInput
 
-DURATION_PATTERN = r"^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$"
-_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_NUMBER = r"[0-9]+(\.[0-9]+)?"
+# As Go, and so Kubernetes, writes a duration.
+DURATION_PATTERN = f"^({_NUMBER}(ms|s|m|h))+$"
+# The same, with days allowed as the first part.
+DAYS_DURATION_PATTERN = f"^{_NUMBER}(ms|s|m|h|d)({_NUMBER}(ms|s|m|h))*$"
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 @lru_cache(maxsize=64)
 def seconds(duration: str) -> float:
-    """The length of a duration such as `90s` or `1h30m`."""
-    if not re.fullmatch(DURATION_PATTERN, duration):
+    """The length of a duration such as `90s`, `1h30m` or `7d`."""
+    if not re.fullmatch(DAYS_DURATION_PATTERN, duration):
         raise BadInput(
-            f"{duration!r} is not a duration", "Write a number with a unit, such as 90s, 5m or 1h30m."
+            f"{duration!r} is not a duration", "Write a number with a unit, such as 90s, 1h30m or 7d."
         )
-    parts = re.findall(r"([0-9.]+)(ms|s|m|h)", duration)
+    parts = re.findall(r"([0-9.]+)(ms|s|m|h|d)", duration)
     # Enough digits make a float infinite, which cannot be rounded.
     return min(sum(float(count) * _SECONDS[unit] for count, unit in parts), sys.float_info.max)
 

@@ -10,6 +10,7 @@ from agent.api import constraints as c
 from agent.api.checker import Checker
 from agent.api.checker import text_fault as text_fault
 from agent.api.emptyhosts import faults_as_applied
+from agent.api.freeze import LONGEST_REASON, FreezeSpec
 from agent.api.gatechecker import GateChecker
 from agent.api.meta import Json
 from agent.api.units import moment
@@ -64,6 +65,12 @@ def checked_upgrade(upgrade: Upgrade) -> UpgradeSpec:
 def refuse_empty_hosts(upgrade: Upgrade) -> None:
     if faults := faults_as_applied(upgrade):
         raise refusal(faults, "the manifest that kubectl last applied")
+
+
+def freeze_faults(spec: FreezeSpec) -> list[str]:
+    checker = _Checker([])
+    checker.freeze(spec)
+    return checker.faults
 
 
 def lacks_checksum(binary: Binary, version: str) -> bool:
@@ -126,6 +133,19 @@ class _Checker(Checker):
             allow_removed_apis=spec.allow_removed_apis and spec.allow_removed_apis.removeprefix("v"),
             follow=spec.follow and self._follow(spec.follow),
         )
+
+    def freeze(self, spec: FreezeSpec) -> None:
+        times = {"spec.from": spec.start, "spec.until": spec.until}
+        if zoneless := [path for path, time in times.items() if time and time.tzinfo is None]:
+            self.faults += [f"{path} must be {c.MOMENT.wanted}" for path in zoneless]
+        elif spec.start and spec.until and spec.until <= spec.start:
+            self.faults.append("spec.until must be later than spec.from")
+        if len(spec.reason) > LONGEST_REASON:
+            self.faults.append(f"spec.reason may have at most {LONGEST_REASON} characters")
+        if spec.upgrades == ():
+            self.faults.append("spec.upgrades is empty: name an Upgrade, or leave the list out to hold all")
+        for name, path in self._entries(spec.upgrades or (), "spec.upgrades"):
+            self._fits(c.NAME, name, path)
 
     def _follow(self, follow: Follow) -> Follow:
         self._fits(c.MINOR, follow.minor, "spec.follow.minor")

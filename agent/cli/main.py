@@ -98,6 +98,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_host_commands(commands)
     _add_file_commands(commands)
     _add_run_commands(commands)
+    _add_pause_commands(commands)
     _add_steering_commands(commands)
     _add_setup_commands(commands, parser)
     return parser
@@ -183,7 +184,7 @@ def _add_host_commands(commands: _Commands) -> None:
 def _add_file_commands(commands: _Commands) -> None:
     validate = commands.add(
         "files.offline:validate",
-        "check an Upgrade offline, and print it with its defaults",
+        "check Upgrades and Freezes offline, and print them with their defaults",
         ["validate upgrade.yaml"],
     )
     import_ = commands.add(
@@ -212,12 +213,12 @@ def _add_run_commands(commands: _Commands) -> None:
     upgrade.add_argument("--sha256", metavar="SUM", help="of the binary")
     upgrade.add_argument("--arch", help="that --url and --sha256 are for (default: this machine's)")
     restart = commands.add(
-        "cluster.start:restart",
+        "cluster.oneoff:restart_or_reboot",
         "restart k0s on one host after another, and follow the run",
         ["restart --dry-run", "restart --hosts w1,w2"],
     )
     reboot = commands.add(
-        "cluster.start:restart",
+        "cluster.oneoff:restart_or_reboot",
         "reboot one host after another, and follow the run",
         ["reboot --dry-run", "reboot --hosts w1,w2"],
     )
@@ -238,8 +239,8 @@ def _add_run_commands(commands: _Commands) -> None:
         help="restart hosts even while a Node lacks an image of k0s's system pods",
     )
     apply = commands.add(
-        "cluster.start:apply",
-        "create or replace an Upgrade from a file, and follow the run",
+        "cluster.applyfile:apply",
+        "create or replace Upgrades and Freezes from a file, and follow the runs",
         ["apply -f upgrade.yaml", "apply -f upgrade.yaml --dry-run"],
     )
     apply.add_argument(
@@ -271,14 +272,28 @@ def _add_run_commands(commands: _Commands) -> None:
         each.add_argument("--upgrade", metavar="NAME", help="only this Upgrade")
 
 
+def _add_pause_commands(commands: _Commands) -> None:
+    pause = commands.add(
+        "cluster.pause:pause",
+        "freeze the cluster: no host begins a turn, and those in flight finish",
+        ["pause", "pause --for 2d --reason incident-4711", "pause --upgrade k0s"],
+    )
+    pause.add_argument("--upgrade", metavar="NAME", help="only this Upgrade (default: all, later ones too)")
+    end = pause.add_mutually_exclusive_group()
+    end.add_argument("--until", metavar="TIME", help="such as 2027-01-10T08:00:00Z (default: until `resume`)")
+    end.add_argument("--for", dest="duration", metavar="DURATION", help="such as 90m or 7d")
+    pause.add_argument("--reason", metavar="TEXT", default="", help="shown wherever a run is held")
+    resume = commands.add("cluster.pause:resume", "go on after a pause", ["resume", "resume --upgrade k0s"])
+    resume.add_argument("--upgrade", metavar="NAME", help="end the pause of this Upgrade")
+    _add_yes(resume)
+
+
 def _add_steering_commands(commands: _Commands) -> None:
     def steering(summary: str, *examples: str) -> _Parser:
         parser = commands.add(f"cluster.steer:{examples[0].split()[0]}", summary, list(examples))
         parser.add_argument("--upgrade", metavar="NAME", help="needed when more than one could be meant")
         return parser
 
-    steering("start no more hosts; those in flight finish", "pause")
-    resume = steering("go on after a pause", "resume")
     steering("end the run; hosts in flight finish", "abort", "abort --upgrade k0s")
     retry = steering("start a new run of the same spec, and follow it", "retry", "retry --no-wait")
     retry.add_flag("--no-wait", help="do not follow the run")
@@ -299,7 +314,7 @@ def _add_steering_commands(commands: _Commands) -> None:
     rollback.add_flag("--local", help="this host, with no API server and no drain")
     rollback.add_flag("--all", help="every host, whatever windows and gates say")
     rollback.add_flag("--no-wait", help="do not follow the rollback")
-    for each in (retry, release, rollback, resume):
+    for each in (retry, release, rollback):
         _add_yes(each)
 
 

@@ -1,6 +1,6 @@
 """The Prometheus metrics, made at each scrape from what the daemon last saw.
 
-docs/monitoring.md lists them. No label holds free text: a worker writes its own Host's status.
+docs/monitoring.md lists them. No label holds a host's free text, since a worker writes its own Host's status.
 """
 
 import re
@@ -27,6 +27,7 @@ from agent.rollout.cluster.snapshot import Snapshot
 
 # For each reason, so that no cluster, however large or broken, can give a metric unbounded labels.
 MOST_NAMED_HOSTS = 50
+MOST_NAMED_FREEZES = 50
 
 # The value of each sample, by its label's value, or by a tuple of them if it has several labels.
 Samples = Mapping[Any, float]
@@ -99,6 +100,7 @@ class Readings(Collector):
         if snapshot:
             yield from _upgrades(snapshot)
             yield from _outcomes(snapshot)
+            yield from _freezes(snapshot)
             yield from _cluster(snapshot)
 
     def _host(self, report: Report) -> Iterator[Metric]:
@@ -196,6 +198,26 @@ def _outcomes(snapshot: Snapshot) -> Iterator[Metric]:
         "upgrade_next_due_timestamp_seconds", "When the next release is due.", due, "upgrade", "version"
     )
     yield _gauge("upgrade_source_usable", "1 if its list of releases can be used.", usable, "upgrade")
+
+
+def _freezes(snapshot: Snapshot) -> Iterator[Metric]:
+    """Only someone who may write Freezes chooses these labels, and their length is bounded."""
+    current = [each for _, each in sorted(snapshot.freezes.items()) if not each.spec.has_ended(snapshot.now)]
+    active = [each for each in current if each.spec.in_force(snapshot.now)]
+    named = [*active, *(each for each in current if not each.spec.in_force(snapshot.now))][
+        :MOST_NAMED_FREEZES
+    ]
+    info = {
+        (each.name, each.author, each.spec.reason, ",".join(each.spec.upgrades or ())): each in active
+        for each in named
+    }
+    ends = {each.name: each.spec.until.timestamp() for each in named if each.spec.until}
+    frozen = {name: any(each.spec.covers(name) for each in active) for name in snapshot.upgrades}
+    labels = ("freeze", "author", "reason", "upgrades")
+    yield _gauge("freezes", "How many Freezes are in force.", len(active))
+    yield _gauge("freeze_in_force", "1 for a Freeze in force, 0 for one to come.", info, *labels)
+    yield _gauge("freeze_until_timestamp_seconds", "When a Freeze ends.", ends, "freeze")
+    yield _gauge("upgrade_frozen", "1 while a Freeze holds it.", frozen, "upgrade")
 
 
 def _cluster(snapshot: Snapshot) -> Iterator[Metric]:

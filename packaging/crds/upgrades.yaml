@@ -224,10 +224,10 @@ spec:
                     probation:
                       type: string
                       description: 'How long each worker after the canary must stay healthy. Default: 0s.'
-                      pattern: ^0$|^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
+                      pattern: ^0$|^[0-9]+(\.[0-9]+)?(ms|s|m|h|d)([0-9]+(\.[0-9]+)?(ms|s|m|h))*$
                       maxLength: 32
                       x-kubernetes-validations:
-                        - rule: duration(self) <= duration('720h')
+                        - rule: "self.contains('d') ? double(self.split('d')[0]) * 86400.0 + (self.endsWith('d') ? 0.0 : double(duration(self.split('d')[1]).getSeconds())) <= 2592000.0 : duration(self) <= duration('720h')"
                           message: must be at most 720h
                     zoneOrder:
                       type: array
@@ -248,30 +248,30 @@ spec:
                 probation:
                   type: string
                   description: 'How long each controller and the canary must stay healthy. Default: 90s.'
-                  pattern: ^0$|^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
+                  pattern: ^0$|^[0-9]+(\.[0-9]+)?(ms|s|m|h|d)([0-9]+(\.[0-9]+)?(ms|s|m|h))*$
                   maxLength: 32
                   x-kubernetes-validations:
-                    - rule: duration(self) <= duration('720h')
+                    - rule: "self.contains('d') ? double(self.split('d')[0]) * 86400.0 + (self.endsWith('d') ? 0.0 : double(duration(self.split('d')[1]).getSeconds())) <= 2592000.0 : duration(self) <= duration('720h')"
                       message: must be at most 720h
                 healthTimeout:
                   type: string
                   description: 'How long k0s has to become healthy before it is rolled back. Default: 5m.'
-                  pattern: ^0$|^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
+                  pattern: ^0$|^[0-9]+(\.[0-9]+)?(ms|s|m|h|d)([0-9]+(\.[0-9]+)?(ms|s|m|h))*$
                   maxLength: 32
                   x-kubernetes-validations:
-                    - rule: duration(self) > duration('0s')
+                    - rule: self.matches('[1-9]')
                       message: must be longer than zero
-                    - rule: duration(self) <= duration('720h')
+                    - rule: "self.contains('d') ? double(self.split('d')[0]) * 86400.0 + (self.endsWith('d') ? 0.0 : double(duration(self.split('d')[1]).getSeconds())) <= 2592000.0 : duration(self) <= duration('720h')"
                       message: must be at most 720h
                 prepareTimeout:
                   type: string
                   description: 'How long hosts may take to get ready before the run is Stalled. Default: 10m.'
-                  pattern: ^0$|^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
+                  pattern: ^0$|^[0-9]+(\.[0-9]+)?(ms|s|m|h|d)([0-9]+(\.[0-9]+)?(ms|s|m|h))*$
                   maxLength: 32
                   x-kubernetes-validations:
-                    - rule: duration(self) > duration('0s')
+                    - rule: self.matches('[1-9]')
                       message: must be longer than zero
-                    - rule: duration(self) <= duration('720h')
+                    - rule: "self.contains('d') ? double(self.split('d')[0]) * 86400.0 + (self.endsWith('d') ? 0.0 : double(duration(self.split('d')[1]).getSeconds())) <= 2592000.0 : duration(self) <= duration('720h')"
                       message: must be at most 720h
                 drain:
                   type: object
@@ -282,12 +282,12 @@ spec:
                     timeout:
                       type: string
                       description: 'How long a drain may take before the run halts. Default: 10m.'
-                      pattern: ^0$|^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
+                      pattern: ^0$|^[0-9]+(\.[0-9]+)?(ms|s|m|h|d)([0-9]+(\.[0-9]+)?(ms|s|m|h))*$
                       maxLength: 32
                       x-kubernetes-validations:
-                        - rule: duration(self) > duration('0s')
+                        - rule: self.matches('[1-9]')
                           message: must be longer than zero
-                        - rule: duration(self) <= duration('720h')
+                        - rule: "self.contains('d') ? double(self.split('d')[0]) * 86400.0 + (self.endsWith('d') ? 0.0 : double(duration(self.split('d')[1]).getSeconds())) <= 2592000.0 : duration(self) <= duration('720h')"
                           message: must be at most 720h
                     force:
                       type: boolean
@@ -298,12 +298,12 @@ spec:
                     gracePeriod:
                       type: string
                       description: How long each pod has to end. If absent, the pod's own time.
-                      pattern: ^0$|^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
+                      pattern: ^0$|^[0-9]+(\.[0-9]+)?(ms|s|m|h|d)([0-9]+(\.[0-9]+)?(ms|s|m|h))*$
                       maxLength: 32
                       x-kubernetes-validations:
-                        - rule: duration(self) > duration('0s')
+                        - rule: self.matches('[1-9]')
                           message: must be longer than zero
-                        - rule: duration(self) <= duration('720h')
+                        - rule: "self.contains('d') ? double(self.split('d')[0]) * 86400.0 + (self.endsWith('d') ? 0.0 : double(duration(self.split('d')[1]).getSeconds())) <= 2592000.0 : duration(self) <= duration('720h')"
                           message: must be at most 720h
                     podSelector:
                       type: object
@@ -355,12 +355,12 @@ spec:
                     skipWaitForDeleteTimeout:
                       type: string
                       description: Stop waiting for a pod this long after it should have ended.
-                      pattern: ^0$|^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
+                      pattern: ^0$|^[0-9]+(\.[0-9]+)?(ms|s|m|h|d)([0-9]+(\.[0-9]+)?(ms|s|m|h))*$
                       maxLength: 32
                       x-kubernetes-validations:
-                        - rule: duration(self) > duration('0s')
+                        - rule: self.matches('[1-9]')
                           message: must be longer than zero
-                        - rule: duration(self) <= duration('720h')
+                        - rule: "self.contains('d') ? double(self.split('d')[0]) * 86400.0 + (self.endsWith('d') ? 0.0 : double(duration(self.split('d')[1]).getSeconds())) <= 2592000.0 : duration(self) <= duration('720h')"
                           message: must be at most 720h
                     waitForVolumes:
                       type: boolean
@@ -409,12 +409,12 @@ spec:
                     waitTimeout:
                       type: string
                       description: 'How long a cordoned Node waits for such pods before other hosts go on. Default: 1h.'
-                      pattern: ^0$|^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
+                      pattern: ^0$|^[0-9]+(\.[0-9]+)?(ms|s|m|h|d)([0-9]+(\.[0-9]+)?(ms|s|m|h))*$
                       maxLength: 32
                       x-kubernetes-validations:
-                        - rule: duration(self) > duration('0s')
+                        - rule: self.matches('[1-9]')
                           message: must be longer than zero
-                        - rule: duration(self) <= duration('720h')
+                        - rule: "self.contains('d') ? double(self.split('d')[0]) * 86400.0 + (self.endsWith('d') ? 0.0 : double(duration(self.split('d')[1]).getSeconds())) <= 2592000.0 : duration(self) <= duration('720h')"
                           message: must be at most 720h
                   description: How pods leave a Node before its restart.
                 windows:
@@ -602,12 +602,12 @@ spec:
                       timeout:
                         type: string
                         description: 'How long it may stay closed before the run is Stalled. Default: 30m.'
-                        pattern: ^0$|^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
+                        pattern: ^0$|^[0-9]+(\.[0-9]+)?(ms|s|m|h|d)([0-9]+(\.[0-9]+)?(ms|s|m|h))*$
                         maxLength: 32
                         x-kubernetes-validations:
-                          - rule: duration(self) > duration('0s')
+                          - rule: self.matches('[1-9]')
                             message: must be longer than zero
-                          - rule: duration(self) <= duration('720h')
+                          - rule: "self.contains('d') ? double(self.split('d')[0]) * 86400.0 + (self.endsWith('d') ? 0.0 : double(duration(self.split('d')[1]).getSeconds())) <= 2592000.0 : duration(self) <= duration('720h')"
                             message: must be at most 720h
                     x-kubernetes-validations:
                       - rule: has(self.resource) != has(self.prometheus)
@@ -776,12 +776,12 @@ spec:
                     certificatesExpireWithin:
                       type: string
                       description: Restart a controller whose certificates run out sooner.
-                      pattern: ^0$|^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
+                      pattern: ^0$|^[0-9]+(\.[0-9]+)?(ms|s|m|h|d)([0-9]+(\.[0-9]+)?(ms|s|m|h))*$
                       maxLength: 32
                       x-kubernetes-validations:
-                        - rule: duration(self) > duration('0s')
+                        - rule: self.matches('[1-9]')
                           message: must be longer than zero
-                        - rule: duration(self) <= duration('87600h')
+                        - rule: "self.contains('d') ? double(self.split('d')[0]) * 86400.0 + (self.endsWith('d') ? 0.0 : double(duration(self.split('d')[1]).getSeconds())) <= 315360000.0 : duration(self) <= duration('87600h')"
                           message: must be at most 87600h
                   description: When to restart k0s.
                   x-kubernetes-validations:
@@ -829,20 +829,20 @@ spec:
                     soak:
                       type: string
                       description: 'How long after this cluster first saw a release it is due. Default: 72h.'
-                      pattern: ^0$|^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
+                      pattern: ^0$|^[0-9]+(\.[0-9]+)?(ms|s|m|h|d)([0-9]+(\.[0-9]+)?(ms|s|m|h))*$
                       maxLength: 32
                       x-kubernetes-validations:
-                        - rule: duration(self) <= duration('720h')
+                        - rule: "self.contains('d') ? double(self.split('d')[0]) * 86400.0 + (self.endsWith('d') ? 0.0 : double(duration(self.split('d')[1]).getSeconds())) <= 2592000.0 : duration(self) <= duration('720h')"
                           message: must be at most 720h
                     every:
                       type: string
                       description: 'How often the list is read. Default: 1h.'
-                      pattern: ^0$|^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
+                      pattern: ^0$|^[0-9]+(\.[0-9]+)?(ms|s|m|h|d)([0-9]+(\.[0-9]+)?(ms|s|m|h))*$
                       maxLength: 32
                       x-kubernetes-validations:
-                        - rule: duration(self) > duration('0s')
+                        - rule: self.matches('[1-9]')
                           message: must be longer than zero
-                        - rule: duration(self) <= duration('720h')
+                        - rule: "self.contains('d') ? double(self.split('d')[0]) * 86400.0 + (self.endsWith('d') ? 0.0 : double(duration(self.split('d')[1]).getSeconds())) <= 2592000.0 : duration(self) <= duration('720h')"
                           message: must be at most 720h
                     bundles:
                       type: boolean

@@ -146,6 +146,11 @@ def running(lab, host):
     return found["Pid"], found["Version"]
 
 
+def processes(lab):
+    """By host, the pid and version of its k0s. A restart changes them."""
+    return {host: running(lab, host) for host in lab.hosts}
+
+
 def versions(lab):
     return {host: running(lab, host)[1] for host in lab.hosts}
 

@@ -1,12 +1,15 @@
 """What a daemon has seen in the middle of a run that went wrong: enough to give every metric a sample."""
 
+import dataclasses
 from datetime import UTC, datetime, timedelta
 
 import msgspec
 
-from agent.api.core import Lease
+from agent.api.core import Lease, ManagedMetadata
+from agent.api.freeze import Freeze, FreezeSpec
 from agent.api.host import Finding, Host, HostStatus, Report, Result, State, StepStatus, Upkeep, as_unknown
 from agent.api.meta import Metadata
+from agent.api.requests import REQUESTER_ANNOTATION
 from agent.api.slots import SLOTS_ANNOTATION, Ledger, Slot
 from agent.api.upgrade import Condition, Following, Phase, Run, Upgrade, UpgradeSpec, UpgradeStatus
 from agent.api.waits import Code, Wait
@@ -65,6 +68,13 @@ def troubled():
         follow=Following("source", next=NEW, due=NOW),
         waits=(wait(Code.DRAINING, "w1"), wait(Code.DRAINING, "c1", overdue=False)),
     )
+    author = ManagedMetadata("holidays", annotations={REQUESTER_ANNOTATION: "ada"})
+    freezes = {
+        "holidays": Freeze(author, FreezeSpec(until=NOW + timedelta(days=1), reason="year end")),
+        "ended": Freeze(ManagedMetadata("ended"), FreezeSpec(until=NOW)),
+        "later": Freeze(ManagedMetadata("later"), FreezeSpec(start=NOW + timedelta(days=9))),
+    }
+    seen = dataclasses.replace(seen, freezes=freezes)
     step = StepStatus("step", NEW, checks=(Finding("disk", Result.FAIL, ""), Finding("api", Result.PASS, "")))
     readings = Readings(lambda: seen)
     readings.take(

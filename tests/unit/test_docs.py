@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from agent.api.host import HostSpec, HostStatus, State
-from agent.cli.files.manifests import load_upgrades
+from agent.cli.files.manifests import load_manifests
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
@@ -39,7 +39,7 @@ def test_the_example_upgrades_are_valid(page, count, tmp_path):
     for number, example in enumerate(examples):
         (tmp_path / f"{number}.yaml").write_text(example)
 
-    assert [len(load_upgrades(str(path))) for path in tmp_path.iterdir()] == [1] * count
+    assert [sum(map(len, load_manifests(str(path)))) for path in tmp_path.iterdir()] == [1] * count
 
 
 def test_the_host_reference_has_every_field_and_state_and_no_other():

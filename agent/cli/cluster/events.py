@@ -3,13 +3,15 @@
 import os
 import socket
 import time
+from datetime import datetime
 
 import msgspec
 
 from agent.api.errors import AgentError
+from agent.api.freeze import Freeze
 from agent.api.host import Host
-from agent.api.kinds import EVENT, HOST, UPGRADE
-from agent.api.meta import API_VERSION
+from agent.api.kinds import EVENT
+from agent.api.meta import API_VERSION, Data, Object
 from agent.api.upgrade import Upgrade
 from agent.cli.output import note, now
 from agent.kube.client import Client
@@ -17,7 +19,7 @@ from agent.kube.client import Client
 _REVIEWS = "authentication.k8s.io/v1"
 
 
-def record(client: Client, subject: Upgrade | Host, request: str, message: str) -> None:
+def record(client: Client, subject: Upgrade | Host | Freeze, request: str, message: str) -> None:
     """After the request is stored, so a failure here only warns."""
     stamp = now().strftime("%Y-%m-%dT%H:%M:%SZ")
     namespace = subject.metadata.namespace
@@ -26,7 +28,7 @@ def record(client: Client, subject: Upgrade | Host, request: str, message: str) 
         "metadata": {"name": f"{subject.name[:200].rstrip('.-')}.{time.time_ns():x}"},
         "involvedObject": {
             "apiVersion": API_VERSION,
-            "kind": (HOST if isinstance(subject, Host) else UPGRADE).name,
+            "kind": type(subject).__name__,
             "namespace": namespace,
             "name": subject.name,
             "uid": subject.metadata.uid,
@@ -52,11 +54,33 @@ def asker(client: Client) -> str:
     return f"{_user(client) or 'unknown'} ({login} on {socket.gethostname()})"
 
 
+class _UserInfo(Data):
+    username: str = ""
+
+
+class _ReviewStatus(Data):
+    user_info: _UserInfo = _UserInfo()
+
+
+class _Review(Object):
+    status: _ReviewStatus = _ReviewStatus()
+
+
+def server_time(client: Client) -> datetime:
+    """The API server's time, to the second, or this machine's if the server will not say."""
+    return _review(client).metadata.creation_timestamp or now().replace(microsecond=0)
+
+
 def _user(client: Client) -> str:
-    """As `kubectl auth whoami`. Empty if the server will not say."""
-    review = {"apiVersion": _REVIEWS, "kind": "SelfSubjectReview"}
+    """Empty if the server will not say."""
+    return _review(client).status.user_info.username
+
+
+def _review(client: Client) -> _Review:
+    """What `kubectl auth whoami` asks. Anyone who is logged in may ask it, and nothing is stored."""
+    question = {"apiVersion": _REVIEWS, "kind": "SelfSubjectReview"}
     try:
-        answer = client.request("POST", f"/apis/{_REVIEWS}/selfsubjectreviews", review)
-        return str(msgspec.json.decode(answer)["status"]["userInfo"]["username"])
-    except (AgentError, msgspec.DecodeError, KeyError, TypeError):
-        return ""
+        answer = client.request("POST", f"/apis/{_REVIEWS}/selfsubjectreviews", question)
+        return msgspec.json.decode(answer, type=_Review)
+    except (AgentError, msgspec.DecodeError):
+        return _Review()

@@ -7,9 +7,10 @@ from functools import partial
 from pathlib import Path
 
 from agent.api.errors import AgentError, BadInput
-from agent.api.meta import Data
+from agent.api.meta import Data, Json
 from agent.api.units import some
 from agent.cli.cluster.access import Cluster, find_kubeconfigs
+from agent.cli.cluster.freezes import freezes_json, in_force, what_it_holds
 from agent.cli.cluster.reading import judged
 from agent.cli.output import FAILED, say, say_json, table
 from agent.cli.suggestions import Scope, completed, current_scope
@@ -30,6 +31,10 @@ class Glance(Data):
     agents: dict[str, int] = {}
     # By name, each Upgrade's phase.
     upgrades: dict[str, str] = {}
+    # Those that have not ended. None if they could not be read.
+    freezes: list[Json] | None = None
+    # A sentence for each Freeze that is in force.
+    frozen: tuple[str, ...] = ()
     # What to run next. None if nothing is wrong.
     remedy: str | None = None
 
@@ -47,6 +52,7 @@ def fleet(args: argparse.Namespace) -> int:
         say(*table([("CONTEXT", "HOSTS", "K0S", "AGENTS", "UPGRADES", "STATUS"), *map(_cells, found)]))
         if unread:
             say("", f"Not read: {some(unread, len(unread))}", colour="red")
+        say(*(f"{each.context}: {text}" for each in found for text in each.frozen), colour="yellow")
         say(*(f"{each.context}: {each.remedy}" for each in found if each.remedy))
     return 0 if ok else FAILED
 
@@ -60,11 +66,14 @@ def _glance(files: list[Path], scope: Scope, context: str) -> Glance:
             found = judged(cluster)
     except AgentError as error:
         return Glance(context, for_cluster(error.cause), remedy=remedy)
+    freezes = freezes_json(found.freezes)
     return Glance(
         context,
         ok=not found.troubles,
         troubles=tuple(map(for_cluster, found.troubles)),
         remedy=remedy if found.troubles else None,
+        freezes=freezes and [each | {"remedy": for_cluster(each["remedy"])} for each in freezes],
+        frozen=tuple(f"{each.described}. {what_it_holds(each)}" for each in in_force(found.freezes or ())),
         hosts=len(found.rows),
         versions=Counter(row.version or "unknown" for row in found.rows),
         agents=Counter(row.agent or "none" for row in found.rows),
@@ -77,7 +86,8 @@ def _cells(each: Glance) -> tuple[str, ...]:
         return each.context, "-", "-", "-", "-", f"not read: {each.error}"
     upgrades = some(f"{name}: {title}" for name, title in each.upgrades.items())
     cells = (str(each.hosts), _tally(each.versions), _tally(each.agents), upgrades)
-    return each.context, *(cell or "-" for cell in cells), some(each.troubles) or "nothing is wrong"
+    status = ("frozen; " if each.frozen else "") + (some(each.troubles) or "nothing is wrong")
+    return each.context, *(cell or "-" for cell in cells), status
 
 
 def _tally(counts: dict[str, int]) -> str:

@@ -154,10 +154,9 @@ def last_words(view: View) -> list[str]:
     elif status.phase is Phase.PAUSED:
         if upgrade.spec.paused:
             lines.append("To go on, set `paused: false` in its manifest, and apply that.")
-        elif upgrade.spec.restart_only is not None and status.waits:
-            lines.append(status.waits[0].remedy)
         else:
-            lines.append("To go on, run `agentctl resume`.")
+            remedies = [wait.remedy for wait in status.waits if wait.code == Code.PAUSED]
+            lines += dict.fromkeys(remedies or ["See `agentctl why`."])
     elif status.phase is Phase.PENDING:
         lines += [wait.remedy for wait in status.waits]
     elif not view.standing.ready:

@@ -11,13 +11,16 @@ import msgspec
 from msgspec.structs import replace
 
 from agent.api import kinds
+from agent.api.freeze import Freeze
 from agent.api.meta import Json, to_json
 from agent.api.units import some, spoken
 from agent.api.upgrade import Upgrade
 from agent.api.waits import Code, Wait
 from agent.cli.cluster.access import Cluster, coordinator_problem
+from agent.cli.cluster.freezes import freezes_json, not_ended, what_it_holds
 from agent.cli.cluster.wholeview import listing_for, own_config, whole_view
-from agent.cli.output import FAILED, Row, labelled, moment, now, say, say_objects
+from agent.cli.output import FAILED, Row, json_about, labelled, moment, now, say, say_objects
+from agent.cli.suggestions import for_upgrade
 from agent.coordinator.gatereader import read_gates
 from agent.releases.version import Minor
 from agent.rollout.cluster.snapshot import DeprecatedApi, GateReading, Snapshot
@@ -48,6 +51,8 @@ class Forecast:
     gates: dict[str, str]
     # By name, why it could not be read.
     unread: dict[str, str]
+    # Those that cover the Upgrade, and have not ended.
+    freezes: list[Freeze]
 
 
 def dry_run(
@@ -66,10 +71,10 @@ def dry_run(
         others = (each for each in wanted if each is not upgrade)
         forecasts.append(_forecast(cluster, upgrade, reduce(with_upgrade, others, snapshot), unread, files))
     if as_json:
-        say_objects([_as_json(each) for each in forecasts])
+        say_objects([json_about(each.upgrade.name, _as_json(each)) for each in forecasts])
     else:
         for each in forecasts:
-            say(*labelled(_rows(each)), "")
+            say(*(for_upgrade(each.upgrade.name, line) for line in labelled(_rows(each))), "")
         say("Nothing was changed.")
     return FAILED if any(each.plan.blockers for each in forecasts) else 0
 
@@ -90,7 +95,8 @@ def _forecast(
     )
     removed = removed_by(target, snapshot) if target and raises_minor else None
     servers = sum(each.apis is not None for each in snapshot.api_usage or ())
-    return Forecast(upgrade, plan, removed, servers, gates, unread)
+    freezes = [each for each in not_ended(snapshot.freezes.values()) if each.spec.covers(upgrade.name)]
+    return Forecast(upgrade, plan, removed, servers, gates, unread, freezes)
 
 
 def _as_json(forecast: Forecast) -> Json:
@@ -103,6 +109,7 @@ def _as_json(forecast: Forecast) -> Json:
             for api in forecast.removed_apis or ()
         ],
         "closedGates": {name: why for name, why in forecast.gates.items() if why},
+        "freezes": freezes_json(forecast.freezes),
         "unread": forecast.unread,
     }
 
@@ -111,6 +118,8 @@ def _rows(forecast: Forecast) -> Iterator[Row]:
     plan, name, spec = forecast.plan, forecast.upgrade.name, forecast.upgrade.spec
     yield "Upgrade", f"{name} to {spec.version}" if spec.version else name
     yield from _under("Blocked", _blocked(forecast))
+    for freeze in forecast.freezes:
+        yield from _under("Freeze", [freeze.described, what_it_holds(freeze)])
     yield "Hops", " -> ".join(plan.hops)
     yield from _under("Config", _config(plan) if spec.config else [])
     yield from _under("Order", _order(plan))

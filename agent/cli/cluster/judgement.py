@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from agent.api.core import Lease
 from agent.api.errors import BadInput
+from agent.api.freeze import Freeze
 from agent.api.host import Host, State
 from agent.api.requests import requests_for
 from agent.api.slots import Slot, read_ledger
@@ -99,6 +100,8 @@ class Judgement:
     hosts: Sequence[Host]
     rows: list[HostRow]
     slots: tuple[Slot, ...]
+    # Those that have not ended. None if they may not be read.
+    freezes: Sequence[Freeze] | None = ()
 
     @property
     def unknown(self) -> list[HostRow]:

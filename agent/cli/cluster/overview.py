@@ -7,16 +7,17 @@ import msgspec
 from msgspec.structs import replace
 
 from agent.api.host import State
+from agent.api.masking import mask
 from agent.api.units import some
 from agent.api.upgrade import Phase, Upgrade
 from agent.api.waits import Code
 from agent.cli.cluster.access import START_AN_AGENT, connect
+from agent.cli.cluster.freezes import freeze_rows, freezes_json
 from agent.cli.cluster.hostrows import HostRow, remark, route_of
 from agent.cli.cluster.judgement import Standing
 from agent.cli.cluster.reading import judged
 from agent.cli.output import FAILED, json_about, labelled, moment, now, say, say_json, table
 from agent.cli.suggestions import for_upgrade
-from agent.host.act.stage.urls import shown
 from agent.rollout.intent.follow import url_of
 
 _MOST_IN_A_HEADLINE = 6
@@ -34,6 +35,7 @@ def overview(args: argparse.Namespace) -> int:
                 "coordinator": found.coordinator,
                 "coordinatorProblem": found.unled,
                 "upgrades": [json_about(each.upgrade.name, _upgrade_json(each)) for each in found.upgrades],
+                "freezes": freezes_json(found.freezes),
                 "hosts": rows,
                 "slots": found.slots,
             }
@@ -41,6 +43,7 @@ def overview(args: argparse.Namespace) -> int:
     else:
         headline = some(wrong, _MOST_IN_A_HEADLINE) or "nothing is wrong"
         say(*labelled([("Cluster", headline)]), colour="red" if wrong else "green")
+        say(*labelled(freeze_rows(found.freezes)), colour="yellow")
         remedy = found.unled and START_AN_AGENT
         say(*labelled([("Coordinator", found.coordinator or found.unled), ("  remedy", remedy)]))
         say(*labelled([("Agents", _agents(rows))]))
@@ -110,7 +113,7 @@ def _follows(upgrade: Upgrade) -> str:
     if follow is None:
         return ""
     read = f"last read {moment(found.checked, now())}" if found and found.checked else "not read yet"
-    return f"{follow.minor or 'its minor'} in {shown(url_of(follow))}, {read}"
+    return f"{follow.minor or 'its minor'} in {mask(url_of(follow))}, {read}"
 
 
 def _host_cells(row: HostRow) -> tuple[str, ...]:

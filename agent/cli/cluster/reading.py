@@ -1,5 +1,6 @@
 """Reads what there is to judge, and does the coordinator's doubting when there is no coordinator."""
 
+import dataclasses
 import time
 from contextlib import suppress
 from datetime import datetime
@@ -8,10 +9,12 @@ from msgspec.structs import replace
 
 from agent.api.core import Lease, Node
 from agent.api.errors import AgentError
+from agent.api.freeze import Freeze
 from agent.api.host import Host, HostStatus
 from agent.api.kinds import LEASE, NODE
 from agent.api.meta import Metadata
 from agent.cli.cluster.access import Cluster, coordinator_problem
+from agent.cli.cluster.freezes import not_ended, stored_freezes
 from agent.cli.cluster.judgement import Judgement, judge, standing_of
 from agent.cli.output import now
 from agent.kube.client import ignoring
@@ -33,7 +36,16 @@ def judged(cluster: Cluster, name: str | None = None) -> Judgement:
         if pauses == _PAUSES or unled or all(standing_of(each, hosts, unled).attended for each in upgrades):
             break
         time.sleep(_PAUSE)
-    return judge([*believed(cluster, hosts, lease), *_unlisted(cluster, hosts, lease)], upgrades, lease)
+    found = judge([*believed(cluster, hosts, lease), *_unlisted(cluster, hosts, lease)], upgrades, lease)
+    return dataclasses.replace(found, freezes=_freezes(cluster, name))
+
+
+def _freezes(cluster: Cluster, upgrade: str | None) -> list[Freeze] | None:
+    """A role that was made for an older agent may not allow this."""
+    with ignoring(403):
+        current = not_ended(stored_freezes(cluster))
+        return [each for each in current if upgrade is None or each.spec.covers(upgrade.lower())]
+    return None
 
 
 def _unlisted(cluster: Cluster, hosts: list[Host], lease: Lease) -> list[Host]:

@@ -1,7 +1,6 @@
-"""`agentctl upgrade`, `restart`, `reboot` and `apply`: write an Upgrade, or only say what it would do."""
+"""`agentctl upgrade`, and how every command that starts a run writes its Upgrade and follows it."""
 
 import argparse
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -9,32 +8,31 @@ from typing import Any
 from msgspec.structs import fields, replace
 
 from agent.api.configpatch import merged
-from agent.api.constraints import NAME, plain_arch
+from agent.api.constraints import NAME, RELEASES, plain_arch
 from agent.api.emptyhosts import LAST_APPLIED_ANNOTATION, faults_as_applied
 from agent.api.errors import BadInput
+from agent.api.host import Host
 from agent.api.kinds import UPGRADE
 from agent.api.meta import Data, Json, Metadata, merge_patch
 from agent.api.requests import EDITOR_ANNOTATION
 from agent.api.units import some
-from agent.api.upgrade import Binary, HostSelection, Phase, Reboot, Restart, Upgrade, UpgradeSpec
+from agent.api.upgrade import Binary, HostSelection, Phase, Upgrade, UpgradeSpec
 from agent.api.validation import checked, refuse_empty_hosts, text_fault
 from agent.cli.cluster.access import Cluster, connect, message_of, phase_of, until_stored, warn_if_unheard
 from agent.cli.cluster.consent import confirm_runs
 from agent.cli.cluster.events import asker
 from agent.cli.cluster.follow import follow, whole
+from agent.cli.cluster.freezes import warn_of_freezes
 from agent.cli.cluster.judgement import run_is_due
 from agent.cli.cluster.why import after_a_halt
-from agent.cli.files.manifests import load_upgrades
-from agent.cli.output import FAILED, note, now, say, say_objects
-from agent.cli.suggestions import current_scope, for_upgrade, set_scope
+from agent.cli.output import FAILED, note, say, say_objects
+from agent.cli.suggestions import for_upgrade
 from agent.host.k0s.identity import this_arch
 from agent.releases.official import official_source
 from agent.rollout.intent.goal import asked_for, inputs_hash
 
 # An Upgrade's name, and what it should become, given the spec that it has now.
 Change = tuple[str, Callable[[UpgradeSpec], Upgrade]]
-
-_USE_A_FILE = "To give bundles, or binaries for stops or several architectures, use `agentctl apply -f FILE`."
 
 
 def upgrade(args: argparse.Namespace) -> int:
@@ -45,60 +43,51 @@ def upgrade(args: argparse.Namespace) -> int:
     # Bad flags are refused before the cluster is asked. The checksum may be in the Upgrade already.
     checked(with_flags(UpgradeSpec(), args), need_checksums=False)
 
-    def changed(spec: UpgradeSpec) -> Upgrade:
-        if spec.follow:
-            raise BadInput(
-                f"Upgrade {args.name} chooses its version by spec.follow",
-                "To pin one, replace `follow` with `version` in its manifest. "
-                "To go back, run `agentctl rollback --all`.",
-            )
-        return Upgrade(metadata=Metadata(name=args.name), spec=checked(with_flags(spec, args)))
+    with connect(args) as cluster:
+        changes = [(args.name, partial(_upgraded, args, cluster.hosts()))]
+        if args.dry_run:
+            from agent.cli.cluster.forecast import dry_run
 
-    return _start([(args.name, changed)], args)
-
-
-def restart(args: argparse.Namespace) -> int:
-    """And `reboot`."""
-    if fault := text_fault(NAME, args.name, "--name"):
-        raise BadInput(fault)
-    # A start is known only to the second, and one in this very second came before the request.
-    time.sleep(1 - now().microsecond / 1e6)
-    after = f"{now():%Y-%m-%dT%H:%M:%SZ}"
-
-    def changed(spec: UpgradeSpec) -> Upgrade:
-        # An Upgrade that is there for nothing else holds one request, whose hosts do not outlive it.
-        if not (spec.version or spec.bundles or spec.directories or spec.config or _standing(spec)):
-            spec = replace(spec, hosts=None, restart=None, reboot=None)
-        if args.command == "reboot":
-            spec = replace(spec, reboot=replace(spec.reboot or Reboot(), after=after))
-        else:
-            spec = replace(spec, restart=replace(spec.restart or Restart(), after=after))
-        return Upgrade(metadata=Metadata(name=args.name), spec=checked(_with_scope(spec, args)))
-
-    changed(UpgradeSpec())
-    return _start([(args.name, changed)], args)
+            stored = cluster.client.get(UPGRADE, args.name) or Upgrade()
+            return dry_run(cluster, [change(stored.spec) for _, change in changes], args.json)
+        confirm_runs(cluster, args, partial(changed, cluster, changes))
+        return write_and_follow(cluster, changes, args)
 
 
-def _standing(spec: UpgradeSpec) -> bool:
-    return bool(
-        spec.follow
-        or (spec.restart and spec.restart.certificates_expire_within)
-        or (spec.reboot and spec.reboot.when_needed)
-    )
+def _upgraded(args: argparse.Namespace, hosts: Sequence[Host], before: UpgradeSpec) -> Upgrade:
+    if before.follow:
+        raise BadInput(
+            f"Upgrade {args.name} chooses its version by spec.follow",
+            "To pin one, replace `follow` with `version` in its manifest. "
+            "To go back, run `agentctl rollback --all`.",
+        )
+    spec = checked(with_flags(before, args))
+    # A host that runs the version, or has kept it, downloads nothing.
+    has_it = [
+        host.status.version == spec.version or host.status.kept_of(spec.version or "") for host in hosts
+    ]
+    if (lost := _lost_sources(before, spec)) and not (hosts and all(has_it)):
+        raise BadInput(
+            f"Upgrade {args.name} has its own {' and '.join(lost)} for {before.version}, "
+            f"and would have none for {spec.version}",
+            "Give the new binary with --url and --sha256. For bundles, for several architectures, or to go "
+            "over to the official release, use `agentctl apply -f FILE`.",
+        )
+    return Upgrade(metadata=Metadata(name=args.name), spec=spec)
 
 
-def apply(args: argparse.Namespace) -> int:
-    def replaced(wanted: Upgrade, _: UpgradeSpec) -> Upgrade:
-        return wanted
-
-    return _start([(each.name, partial(replaced, each)) for each in load_upgrades(args.file)], args)
+def _lost_sources(before: UpgradeSpec, after: UpgradeSpec) -> list[str]:
+    """Without them, the official release would replace a custom build, and an air gap would stall."""
+    own = {plain_arch(each.arch) for each in before.binaries if not each.url.startswith(f"{RELEASES}/")}
+    lost = [f"{arch} binary" for arch in sorted(own - {each.arch for each in after.binaries})]
+    return [*lost, "bundles"] if before.bundles and not after.bundles else lost
 
 
 def with_flags(spec: UpgradeSpec, args: argparse.Namespace) -> UpgradeSpec:
-    """The spec with only what the flags name changed. Binaries and bundles go with their version."""
+    """The spec with only what the flags name changed. Binaries, bundles and waivers go with their version."""
     version = checked(UpgradeSpec(version=args.version)).version or ""
     if (spec.version or "").removeprefix("v") != version.removeprefix("v"):
-        spec = replace(spec, binaries=(), bundles=())
+        spec = replace(spec, binaries=(), bundles=(), allow_missing_images=None)
     spec = replace(spec, version=version)
     if args.url is not None or args.sha256 is not None:
         arch = plain_arch(args.arch or this_arch())
@@ -113,10 +102,10 @@ def with_flags(spec: UpgradeSpec, args: argparse.Namespace) -> UpgradeSpec:
         binary = replace(earlier, **given)
         in_place = tuple(binary if each is earlier else each for each in spec.binaries)
         spec = replace(spec, binaries=(*others, binary) if earlier is official else in_place)
-    return _with_scope(spec, args)
+    return with_scope(spec, args)
 
 
-def _with_scope(spec: UpgradeSpec, args: argparse.Namespace) -> UpgradeSpec:
+def with_scope(spec: UpgradeSpec, args: argparse.Namespace) -> UpgradeSpec:
     if args.hosts is not None:
         names = (name.strip() for listed in args.hosts for name in listed.split(","))
         spec = replace(spec, hosts=HostSelection(names=tuple(filter(None, names))))
@@ -129,36 +118,39 @@ def _with_scope(spec: UpgradeSpec, args: argparse.Namespace) -> UpgradeSpec:
     return spec if args.probation is None else replace(spec, probation=args.probation)
 
 
-def _start(changes: Sequence[Change], args: argparse.Namespace) -> int:
-    if len(changes) == 1:
-        set_scope(current_scope()._replace(upgrade=changes[0][0]))
-    with connect(args) as cluster:
-        # Listing the Hosts gives the client the other API servers, and a clear error if the CRDs are missing.
-        cluster.hosts()
-        if args.dry_run:
-            return _dry_run(cluster, changes, args)
-        confirm_runs(cluster, args, partial(_changed, cluster, changes))
-        written, halted = [], []
-        for name, change in changes:
-            before, after = until_stored(partial(_write, cluster, name, change, args))
-            written.append(after)
-            _tell_what_was_written(before, after, args)
-            if before and _halted_already(before, after):
-                halted.append(before)
-        for each in halted:
-            note(
-                f"Upgrade {each.name} is already Halted with this spec: {for_upgrade(each.name, message_of(each))}",
-                after_a_halt(each),
-            )
-        if not (halted or args.no_wait):
-            return follow(cluster, written, args.json)
-        warn_if_unheard(cluster)
-    if args.json:
+def write_and_follow(cluster: Cluster, changes: Sequence[Change], args: argparse.Namespace) -> int:
+    written, halted = [], []
+    for name, change in changes:
+        before, after = until_stored(partial(_write, cluster, name, change, args))
+        written.append(after)
+        _tell_what_was_written(before, after, args)
+        if before and _halted_already(before, after):
+            halted.append(before)
+    for each in halted:
+        message = for_upgrade(each.name, message_of(each))
+        note(f"Upgrade {each.name} is already Halted with this spec: {message}", after_a_halt(each))
+    if halted:
+        _leave(cluster, written, args.json)
+        return FAILED
+    return see_through(cluster, written, args)
+
+
+def see_through(cluster: Cluster, written: Sequence[Upgrade], args: argparse.Namespace) -> int:
+    """Follow the runs to their end, unless --no-wait was given."""
+    warn_of_freezes(cluster, [each.name for each in written])
+    if not args.no_wait:
+        return follow(cluster, written, args.json)
+    _leave(cluster, written, args.json)
+    return 0
+
+
+def _leave(cluster: Cluster, written: Sequence[Upgrade], as_json: bool) -> None:
+    warn_if_unheard(cluster)
+    if as_json:
         say_objects([whole(each) for each in written])
-    return FAILED if halted else 0
 
 
-def _changed(cluster: Cluster, changes: Sequence[Change]) -> list[Upgrade]:
+def changed(cluster: Cluster, changes: Sequence[Change]) -> list[Upgrade]:
     """The Upgrades that would be created or changed, as they would be."""
     stored = {each.name: each for each in cluster.upgrades()}
     pairs = ((stored.get(name, Upgrade()), change) for name, change in changes)
@@ -174,13 +166,9 @@ def _write(
 ) -> tuple[Upgrade | None, Upgrade]:
     before = cluster.client.get(UPGRADE, name)
     wanted = change(before.spec if before else UpgradeSpec())
-    layers = (before.metadata, wanted.metadata) if before else (wanted.metadata,)
-    body = merged(_written_part(wanted.spec, *layers), {"spec": _flagged(wanted.spec, args)})
-    signed = {"metadata": {"annotations": {EDITOR_ANNOTATION: asker(cluster.client)}}}
     if before is None:
-        return None, cluster.client.create(
-            UPGRADE, merged(merged(body, signed), {"metadata": {"name": name}})
-        )
+        return None, create(cluster, wanted, args)
+    body = _body(wanted.spec, args, before.metadata, wanted.metadata)
     patch = merge_patch(_written_part(before.spec, before.metadata), body)
     if faults_as_applied(before):
         # Only a command that says which hosts it means may overrule the empty key in kubectl's manifest.
@@ -191,9 +179,18 @@ def _write(
         return before, before
     metadata = patch.setdefault("metadata", {})
     if "spec" in patch:
-        metadata.setdefault("annotations", {}).update(signed["metadata"]["annotations"])
+        metadata.setdefault("annotations", {})[EDITOR_ANNOTATION] = asker(cluster.client)
     metadata["resourceVersion"] = before.metadata.resource_version
     return before, cluster.client.patch(UPGRADE, name, patch)
+
+
+def create(cluster: Cluster, wanted: Upgrade, args: argparse.Namespace) -> Upgrade:
+    signed = {"metadata": {"name": wanted.name, "annotations": {EDITOR_ANNOTATION: asker(cluster.client)}}}
+    return cluster.client.create(UPGRADE, merged(_body(wanted.spec, args, wanted.metadata), signed))
+
+
+def _body(spec: UpgradeSpec, args: argparse.Namespace, *layers: Metadata) -> Json:
+    return merged(_written_part(spec, *layers), {"spec": _flagged(spec, args)})
 
 
 def _written_part(spec: UpgradeSpec, *layers: Metadata) -> Json:
@@ -237,30 +234,6 @@ def _halted_already(before: Upgrade, after: Upgrade) -> bool:
 def _tell_what_was_written(before: Upgrade | None, after: Upgrade, args: argparse.Namespace) -> None:
     verb = "created" if before is None else "unchanged" if before.spec == after.spec else "changed"
     (note if args.json else say)(f"Upgrade {after.name} {verb}.")
-    if before:
-        _warn_of_dropped(before.spec, after.spec, args)
     if args.command != "apply" and args.hosts is None and after.spec.hosts:
         chosen = some(after.spec.hosts.names or ()) or "a selector"
         note(f"warning: it keeps its earlier choice of hosts ({chosen}). To drop that, give --all-hosts.")
-
-
-def _warn_of_dropped(before: UpgradeSpec, after: UpgradeSpec, args: argparse.Namespace) -> None:
-    """Hosts behind a mirror or an air gap cannot do without them."""
-    lost = {
-        "binaries": {each.arch for each in before.binaries} - {each.arch for each in after.binaries}
-        or any(each.version and each not in after.binaries for each in before.binaries),
-        "bundles": before.bundles and not after.bundles,
-    }
-    if args.command == "upgrade" and (dropped := [name for name, gone in lost.items() if gone]):
-        note(f"warning: the {' and '.join(dropped)} given for {before.version} are not kept. {_USE_A_FILE}")
-
-
-def _dry_run(cluster: Cluster, changes: Sequence[Change], args: argparse.Namespace) -> int:
-    from agent.cli.cluster.forecast import dry_run
-
-    wanted = []
-    for name, change in changes:
-        before = (cluster.client.get(UPGRADE, name) or Upgrade()).spec
-        wanted.append(change(before))
-        _warn_of_dropped(before, wanted[-1].spec, args)
-    return dry_run(cluster, wanted, args.json)

@@ -1,4 +1,4 @@
-"""`agentctl pause`, `resume`, `abort`, `retry`, `skip` and `release`: requests that name the current run."""
+"""`agentctl abort`, `retry`, `skip` and `release`: requests that name the current run."""
 
 import argparse
 from collections.abc import Callable
@@ -27,6 +27,7 @@ from agent.cli.cluster.access import Cluster, connect, named, phase_of, until_st
 from agent.cli.cluster.consent import confirm_runs
 from agent.cli.cluster.events import asker, record
 from agent.cli.cluster.follow import follow
+from agent.cli.cluster.freezes import warn_of_freezes
 from agent.cli.cluster.judgement import standing_of
 from agent.cli.cluster.survey import survey
 from agent.cli.output import answer, confirm, note, now, suggested
@@ -38,36 +39,6 @@ from agent.rollout.intent.goal import Goal, asked_for, inputs_hash
 from agent.rollout.triggers.route import new_run
 
 _LOOK = "See `agentctl status --cluster`."
-
-
-def pause(args: argparse.Namespace) -> int:
-    with connect(args) as cluster:
-        upgrades = cluster.upgrades(args.upgrade)
-        standing = [each for each in upgrades if each.spec.follow or each.spec.converge]
-        if standing and not any(map(to_be_steered, upgrades)):
-            upgrade = the_one(standing, args.upgrade, "has ended")
-            request(cluster, upgrade, pause=True)
-            return done(cluster, args, upgrade, "will be followed by no other until `agentctl resume`.")
-        upgrade = _under_way(cluster, args.upgrade)
-        request(cluster, upgrade, pause=True)
-        return done(cluster, args, upgrade, "will pause. Hosts in flight finish; `agentctl resume` goes on.")
-
-
-def resume(args: argparse.Namespace) -> int:
-    with connect(args) as cluster:
-        paused = [each for each in cluster.upgrades(args.upgrade) if requests_for(each).pause]
-        # A pause outlives its run, so it can be lifted after that has ended.
-        upgrade = the_one(paused, args.upgrade, "is paused") if paused else _under_way(cluster, args.upgrade)
-        if upgrade.spec.paused:
-            raise AgentError(
-                f"Upgrade {upgrade.name} is paused by its spec",
-                "Set `paused: false` in its manifest, and apply that.",
-            )
-        confirm_runs(cluster, args, lambda: [upgrade] if paused else [])
-        request(cluster, upgrade, pause=False)
-        return done(
-            cluster, args, upgrade, "will go on." if requests_for(upgrade).pause else "was not paused."
-        )
 
 
 def abort(args: argparse.Namespace) -> int:
@@ -90,6 +61,7 @@ def retry(args: argparse.Namespace) -> int:
         effect = "will be followed by a new one."
         if skipped := requests_for(upgrade).skip:
             effect += f" That takes in {some(skipped)} again."
+        warn_of_freezes(cluster, [upgrade.name])
         if args.no_wait:
             return done(cluster, args, upgrade, effect)
         announce(cluster, args, upgrade, effect)

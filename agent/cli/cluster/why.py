@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from agent.api.host import Host
 from agent.api.upgrade import Phase, Upgrade
 from agent.cli.cluster.access import START_AN_AGENT, connect
+from agent.cli.cluster.freezes import freeze_rows, freezes_json
 from agent.cli.cluster.hostrows import failure_lines
 from agent.cli.cluster.judgement import Standing, is_valid
 from agent.cli.cluster.reading import judged
@@ -27,6 +28,7 @@ def why(args: argparse.Namespace) -> int:
             {
                 "coordinatorProblem": found.unled,
                 "upgrades": [json_about(each.upgrade.name, _as_json(each)) for each in waiting],
+                "freezes": freezes_json(found.freezes),
                 "unknown": {row.name: row.message for row in found.unknown},
             }
         )
@@ -35,6 +37,7 @@ def why(args: argparse.Namespace) -> int:
             say(f"Nothing can move: {found.unled}.", START_AN_AGENT, colour="red")
         for row in found.unknown:
             say(f"{row.name} is Unknown: {row.message}. {_UNKNOWN_REMEDY}", colour="red")
+        say(*labelled(freeze_rows(found.freezes)), colour="yellow")
         for each in waiting:
             say(*(for_upgrade(each.upgrade.name, line) for line in _lines(each, found.hosts)))
             if not (each.attended or found.unled):

@@ -1,25 +1,29 @@
-"""Reads Upgrades from manifests, and prints them again."""
+"""Reads Upgrades and Freezes from manifests, and prints them again."""
 
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from agent.api import constraints
+from agent.api.core import ManagedMetadata
 from agent.api.emptyhosts import LAST_APPLIED_ANNOTATION, faults_as_written
 from agent.api.errors import BadInput
-from agent.api.kinds import AUTOPILOT_PLAN, UPDATE_CONFIG, UPGRADE, Kind
+from agent.api.freeze import Freeze, FreezeSpec
+from agent.api.kinds import AUTOPILOT_PLAN, FREEZE, UPDATE_CONFIG, UPGRADE, Kind
 from agent.api.meta import API_VERSION, GROUP, Data, Json, Metadata, Object, to_json
 from agent.api.requests import EDITOR_ANNOTATION, REQUESTER_ANNOTATION, REQUESTS_ANNOTATION
 from agent.api.units import some
 from agent.api.upgrade import Upgrade, UpgradeSpec
-from agent.api.validation import checked, text_fault
+from agent.api.validation import checked, freeze_faults, text_fault
 from agent.cli.output import suggested
 from agent.formats.documents import convert, load_written, nearest, read_stream, read_text, refusal
 from agent.formats.documents import dump_yaml as dump_yaml
 from agent.formats.written import Bare, plain
+
+T = TypeVar("T", bound=Object)
 
 # What `kubectl get -o yaml` prints, and a manifest has no say in.
 _STORED_METADATA = (
@@ -40,37 +44,57 @@ class _Metadata(Data):
     annotations: dict[str, str] = {}
 
 
-class _Manifest(Data):
+class _Envelope(Data):
     api_version: str
     kind: str
     metadata: _Metadata = _Metadata()
-    spec: UpgradeSpec = UpgradeSpec()
     status: Any = None
 
+    @property
+    def annotations(self) -> dict[str, str]:
+        return {
+            key: text for key, text in self.metadata.annotations.items() if key not in _STORED_ANNOTATIONS
+        }
 
-def load_upgrades(path: str) -> list[Upgrade]:
-    """The Upgrades in a file, or in standard input for `-`, checked. Other kinds are passed over."""
+
+class _Manifest(_Envelope):
+    spec: UpgradeSpec = UpgradeSpec()
+
+
+class _FreezeManifest(_Envelope):
+    spec: FreezeSpec = FreezeSpec()
+
+
+def load_manifests(path: str) -> tuple[list[Upgrade], list[Freeze]]:
+    """The Upgrades and Freezes in a file, or in standard input for `-`, checked. Other kinds are passed over."""
     source, objects = load_objects(path)
-    ours = [each for each in objects if _meant_as_upgrade(each)]
-    if not ours:
-        if any(map(is_plan, objects)):
-            raise BadInput(
-                f"{source} holds an Autopilot Plan, not an Upgrade",
-                f"Convert it with {suggested('agentctl', 'import', path)}.",
-            )
-        if any(map(is_update_config, objects)):
-            raise BadInput(
-                f"{source} holds an Autopilot UpdateConfig, not an Upgrade",
-                f"Convert it with {suggested('agentctl', 'import', path)}.",
-            )
+    freezes = [each for each in objects if each["kind"].lower() == "freeze"]
+    upgrades = [each for each in objects if _meant_as_upgrade(each)]
+    if not (upgrades or freezes):
+        for is_one, kind in ((is_plan, "Plan"), (is_update_config, "UpdateConfig")):
+            if any(map(is_one, objects)):
+                remedy = f"Convert it with {suggested('agentctl', 'import', path)}."
+                raise BadInput(f"{source} holds an Autopilot {kind}, not an Upgrade", remedy)
         raise BadInput(f"{source} holds no Upgrade{found_instead(objects)}")
-    upgrades = [
-        _upgrade(each, source if len(ours) == 1 else f"{source}, Upgrade {at} of {len(ours)}")
-        for at, each in enumerate(ours, 1)
+    return _read_each(upgrades, _upgrade, UPGRADE, source), _read_each(freezes, _freeze, FREEZE, source)
+
+
+def _read_each(documents: list[Json], read: Callable[[Json, str], T], kind: Kind[T], source: str) -> list[T]:
+    found = [
+        read(each, source if len(documents) == 1 else f"{source}, {kind.name} {at} of {len(documents)}")
+        for at, each in enumerate(documents, 1)
     ]
-    if twice := [name for name, count in Counter(each.name for each in upgrades).items() if count > 1]:
-        raise BadInput(f"{source} has more than one Upgrade named {some(twice)}", "Give each its own name.")
-    return upgrades
+    if twice := [name for name, count in Counter(each.name for each in found).items() if count > 1]:
+        raise BadInput(
+            f"{source} has more than one {kind.name} named {some(twice)}", "Give each its own name."
+        )
+    return found
+
+
+def freeze_manifest(freeze: Freeze) -> Json:
+    given = Metadata(freeze.name, labels=freeze.metadata.labels, annotations=freeze.metadata.annotations)
+    spec = {key: value for key, value in to_json(freeze.spec).items() if value}
+    return {"apiVersion": API_VERSION, "kind": FREEZE.name, "metadata": to_json(given), "spec": spec}
 
 
 def manifest(upgrade: Upgrade) -> Json:
@@ -134,32 +158,42 @@ def _group(document: Json) -> str:
 def _meant_as_upgrade(document: Json) -> bool:
     """True also with a slip in its kind or its apiVersion, so that it is refused and not passed over."""
     kind: str = document["kind"]
-    return kind.lower() == "upgrade" or (_group(document) == GROUP and kind != "Host")
+    return kind.lower() == "upgrade" or (_group(document) == GROUP and kind.lower() not in ("host", "freeze"))
 
 
-def _upgrade(document: Json, source: str) -> Upgrade:
+def _without_stored_metadata(document: Json) -> Json:
     if isinstance(metadata := document.get("metadata"), dict):
         for key in _STORED_METADATA:
             metadata.pop(key, None)
-    found = convert(document, _Manifest, source)
-    faults = [*filter(None, _envelope_faults(found)), *_ambiguities(document.get("spec") or {})]
+    return document
+
+
+def _freeze(document: Json, source: str) -> Freeze:
+    found = convert(_without_stored_metadata(document), _FreezeManifest, source)
+    if faults := [*filter(None, _envelope_faults(found, FREEZE)), *freeze_faults(found.spec)]:
+        raise refusal(faults, source)
+    given = found.metadata
+    return Freeze(ManagedMetadata(given.name, labels=given.labels, annotations=found.annotations), found.spec)
+
+
+def _upgrade(document: Json, source: str) -> Upgrade:
+    found = convert(_without_stored_metadata(document), _Manifest, source)
+    faults = [*filter(None, _envelope_faults(found, UPGRADE)), *_ambiguities(document.get("spec") or {})]
     try:
         spec = checked(found.spec)
     except BadInput as error:
         raise refusal([*faults, error.cause], source) from None
     if faults:
         raise refusal(faults, source)
-    annotations = {
-        key: text for key, text in found.metadata.annotations.items() if key not in _STORED_ANNOTATIONS
-    }
-    return Upgrade(Metadata(found.metadata.name, labels=found.metadata.labels, annotations=annotations), spec)
+    given = found.metadata
+    return Upgrade(Metadata(given.name, labels=given.labels, annotations=found.annotations), spec)
 
 
-def _envelope_faults(found: _Manifest) -> Iterator[str]:
+def _envelope_faults(found: _Envelope, kind: Kind[Object]) -> Iterator[str]:
     if found.api_version != API_VERSION:
         yield f"apiVersion must be {API_VERSION}, not {found.api_version!r}"
-    if found.kind != UPGRADE.name:
-        yield f"kind must be {UPGRADE.name}, not {found.kind!r}"
+    if found.kind != kind.name:
+        yield f"kind must be {kind.name}, not {found.kind!r}"
     name = found.metadata.name
     yield text_fault(constraints.NAME, name, "metadata.name") if name else "metadata.name is missing"
     for key, value in found.metadata.labels.items():

@@ -8,10 +8,11 @@ from agent.api.meta import Json
 from agent.cli.files.autopilot import upgrade_for_plan
 from agent.cli.files.manifests import (
     dump_yaml,
+    freeze_manifest,
     is_plan,
     is_update_config,
+    load_manifests,
     load_objects,
-    load_upgrades,
     manifest,
 )
 from agent.cli.files.updateconfig import upgrade_for_config
@@ -19,7 +20,8 @@ from agent.cli.output import note, say_objects
 
 
 def validate(args: argparse.Namespace) -> int:
-    _print([manifest(upgrade) for upgrade in load_upgrades(args.file)], args.json)
+    upgrades, freezes = load_manifests(args.file)
+    _print([*map(freeze_manifest, freezes), *map(manifest, upgrades)], args.json)
     return 0
 
 

@@ -84,6 +84,8 @@ def _spec(config: _Spec, warnings: list[str]) -> UpgradeSpec:
     spec = UpgradeSpec(
         follow=_follow(config, bundles, warnings), windows=_windows(config.upgrade_strategy, warnings)
     )
+    # With no window, hosts would restart at hours at which Autopilot never restarted them.
+    spec = replace(spec, paused=not spec.windows)
     if not updates:
         return spec
     if updates[1:]:
@@ -122,7 +124,8 @@ def _follow(config: _Spec, bundles: bool, warnings: list[str]) -> Follow:
 def _windows(strategy: _Strategy, warnings: list[str]) -> tuple[Window, ...]:
     if strategy.type != "periodic":
         warnings.append(
-            "The cron schedule is not carried over, so hosts restart at any time: add spec.windows. "
+            "The cron schedule is not carried over, so the Upgrade is paused: add spec.windows, and set "
+            "spec.paused to false. "
             "The server must have an index.yaml, which the cron strategy does not read."
         )
         return ()

@@ -4,7 +4,7 @@ import argparse
 import time
 
 from agent.api.errors import AgentError
-from agent.api.host import State
+from agent.api.host import Role, State
 from agent.api.units import spoken
 from agent.cli.cluster.progress import Lines, progress_stream
 from agent.cli.host import status
@@ -26,12 +26,20 @@ def roll_back_here(args: argparse.Namespace) -> int:
         summary = _to_the_end(Lines(progress_stream(args.json))) if follows else status.look()
     except KeyboardInterrupt:
         raise KeyboardInterrupt("stopped following. The rollback goes on: see `agentctl status`.") from None
-    ok = not follows or summary.phase is State.ROLLED_BACK
+    ok = not follows or _is_back(summary)
     if args.json:
         say_json({"request": "rollback", **status.as_json(summary), "ok": ok})
     elif follows:
         say(*labelled(status.screen(summary, now())))
+        if summary.phase is State.ROLLED_BACK and not ok:
+            note("The old k0s is back in place, but it is not healthy. `agentctl status` shows when it is.")
     return 0 if ok else FAILED
+
+
+def _is_back(summary: status.Summary) -> bool:
+    """A worker cannot become healthy while no API server answers, and that is no fault of its own k0s."""
+    cut_off = summary.role == Role.WORKER and summary.api == "down" and bool(summary.version)
+    return summary.phase is State.ROLLED_BACK and (bool(summary.healthy) or cut_off)
 
 
 def _confirm(summary: status.Summary) -> None:

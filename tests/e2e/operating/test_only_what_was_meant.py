@@ -27,10 +27,6 @@ def no_upgrade_is_left(lab):
     lab.kubectl("delete", "upgrades.k0s-agent.dev", "--all")
 
 
-def processes(lab):
-    return {host: kit.running(lab, host) for host in lab.hosts}
-
-
 def apply(lab, spec, *flags):
     return lab.kubectl("apply", *flags, "-f", "-", input=json.dumps(kit.manifest(spec)), check=False)
 
@@ -49,7 +45,7 @@ def test_a_server_side_apply_of_an_empty_key_is_refused(lab):
 
 @pytest.mark.parametrize("edit", [False, True])
 def test_a_client_side_apply_of_an_empty_key_changes_no_host(lab, edit):
-    before = processes(lab)
+    before = kit.processes(lab)
     spec = kit.release_spec(lab, kit.next_build(lab))
 
     for key, hosts in EMPTY.items():
@@ -62,11 +58,11 @@ def test_a_client_side_apply_of_an_empty_key_changes_no_host(lab, edit):
 
         assert f"{key.replace('label', 'pool')} is empty" in said
         lab.kubectl("delete", "upgrades.k0s-agent.dev", "k0s")
-    assert processes(lab) == before
+    assert kit.processes(lab) == before
 
 
 def test_on_a_terminal_hosts_restart_only_after_a_yes(lab):
-    before = processes(lab)
+    before = kit.processes(lab)
 
     declined = on_a_terminal(lab.command("agentctl", "reboot"), "\n")
 
@@ -78,7 +74,7 @@ def test_on_a_terminal_hosts_restart_only_after_a_yes(lab):
     agreed = on_a_terminal(lab.command("agentctl", "restart", "--hosts", "w1", "--probation", "1s"), "y\n")
 
     assert agreed.returncode == 0, agreed.stdout
-    assert [host for host, now in processes(lab).items() if now != before[host]] == ["w1"]
+    assert [host for host, now in kit.processes(lab).items() if now != before[host]] == ["w1"]
 
 
 def test_a_suggested_command_reaches_the_same_cluster_and_upgrade(lab, tmp_path):
@@ -107,13 +103,13 @@ def test_every_rollback_means_the_last_good_version(lab):
     good = kit.next_build(lab)
     kit.run(lab, kit.release_spec(lab, good))
     kit.assert_rolls_back(lab, "w1", kit.next_build(lab), "exit", "exited")
-    before = processes(lab)
+    before = kit.processes(lab)
 
     lab.agentctl("rollback", "w1")
     lab.agentctl("rollback", "--all")
     lab.on("w1", "agentctl", "rollback", "--local")
 
-    assert processes(lab) == before and before["w1"][1] == good
+    assert kit.processes(lab) == before and before["w1"][1] == good
 
 
 @pytest.mark.parametrize("local", [False, True])

@@ -12,6 +12,7 @@ from tests.lab.provision import TOKEN_FILE
 
 # Served by 1.33 if asked for, and removed in 1.34.
 OLD_API = "admissionregistration.k8s.io/v1beta1"
+REQUESTS = "k0s-agent.dev/requests"
 UPGRADE = "upgrades.k0s-agent.dev/k0s"
 
 
@@ -158,9 +159,7 @@ def test_each_request_is_recorded_and_outlives_the_manifest_being_applied_again(
             program(*command, "-f", "-", input=changed, check=False)
         stored = kit.get(lab, UPGRADE)["metadata"]
         assert stored["generation"] == asked["generation"] + len(appliers)
-        assert (
-            stored["annotations"]["k0s-agent.dev/requests"] == asked["annotations"]["k0s-agent.dev/requests"]
-        )
+        assert stored["annotations"].get(REQUESTS) == asked["annotations"].get(REQUESTS)
 
     earlier, before = requested(lab), kit.versions(lab)
     kit.create(lab, kit.manifest(spec))

@@ -294,6 +294,7 @@ def test_a_run_is_paused_past_a_reapplied_manifest_then_aborted_and_retried(lab)
     lab.agentctl("abort")
     assert "Aborted" in kit.until_phase(lab, "Halted")["message"]
     assert kit.running(lab, "w2")[1] != version
+    lab.agentctl("resume")
     lab.agentctl("retry")
     assert (kit.running(lab, "w1"), kit.running(lab, "w2")[1]) == (first, version)
     assert [run["result"] for run in kit.status(lab)["history"]] == ["Halted"]

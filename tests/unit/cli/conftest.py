@@ -1,6 +1,8 @@
 """A small API server on loopback, and agentctl kept away from this machine's own files."""
 
 import json
+import os
+import pty
 import threading
 from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -17,7 +19,7 @@ from agent.api.meta import to_json
 from agent.api.slots import SLOTS_ANNOTATION, Ledger, Slot
 from agent.api.upgrade import UpgradeSpec
 from agent.api.validation import checked
-from agent.cli.cluster import access, follow, reading, watch
+from agent.cli.cluster import access, follow, freezes, oneoff, reading, watch
 from agent.cli.main import main
 from agent.cli.service import installer
 from agent.rollout.intent.goal import inputs_hash
@@ -43,7 +45,16 @@ class Api:
     """It stores objects, and plays `script`: one step before each look that a follower takes."""
 
     def __init__(self):
-        plurals = ("upgrades", "hosts", "leases", "nodes", "pods", "poddisruptionbudgets", "events")
+        plurals = (
+            "upgrades",
+            "hosts",
+            "leases",
+            "nodes",
+            "pods",
+            "poddisruptionbudgets",
+            "events",
+            "freezes",
+        )
         self.objects = {plural: {} for plural in plurals}
         # Those of every kind but Events.
         self.writes = []
@@ -54,6 +65,8 @@ class Api:
         self.script = []
         self.before_write = []
         self.refusal = None
+        # The server's clock, if it differs from this machine's.
+        self.time = None
         self.servers = []
         self._version = 0
         self.url = self.listen()
@@ -70,7 +83,7 @@ class Api:
                 self.end_headers()
                 self.wfile.write(reply if isinstance(reply, bytes) else json.dumps(reply).encode())
 
-            do_GET = do_POST = do_PATCH = answer
+            do_GET = do_POST = do_PATCH = do_DELETE = answer
 
             def log_message(self, *_):
                 pass
@@ -98,7 +111,8 @@ class Api:
         if url.path == "/version":
             return 200, {"gitVersion": "v1.33.4+k0s"}
         if name == "selfsubjectreviews":
-            return 201, {"status": {"userInfo": {"username": "ada"}}}
+            metadata = {"creationTimestamp": (self.time or datetime.now(UTC)).strftime("%Y-%m-%dT%H:%M:%SZ")}
+            return 201, {"metadata": metadata, "status": {"userInfo": {"username": "ada"}}}
         if (method, plural) == ("POST", "events"):
             return 201, self.put(plural, body["metadata"]["name"], body)
         if plural not in self.objects or (name and name not in self.objects[plural]):
@@ -110,6 +124,11 @@ class Api:
             self.before_write.pop(0)()
         name = name or body["metadata"]["name"]
         current = stored[name]["metadata"]["resourceVersion"] if name in stored else None
+        if method == "DELETE":
+            if body and body["preconditions"]["resourceVersion"] != current:
+                return 409, {"message": "conflict"}
+            self.writes.append((plural, name, None))
+            return 200, stored.pop(name)
         if current and (method == "POST" or body["metadata"].get("resourceVersion", current) != current):
             return 409, {"message": "conflict"}
         assert url.query == "fieldManager=agentctl"
@@ -146,6 +165,12 @@ class Api:
         seen = {"observedGeneration": stored["metadata"]["generation"], "phase": phase, "message": message}
         seen["conditions"] = [condition("Ready", phase == "Complete" if ready is None else ready)]
         self.put("upgrades", name, {"status": seen | {"run": run} | status})
+
+    def acknowledge(self):
+        """Do as a coordinator that has read every Freeze."""
+        for name, each in self.objects["freezes"].items():
+            seen = {"phase": "Active", "observedGeneration": each["metadata"]["generation"]}
+            self.put("freezes", name, {"status": seen})
 
     def host(self, name, phase="Idle", spec=None, **status):
         role = "controller+worker" if name.startswith("c") else "worker"
@@ -221,6 +246,8 @@ def api(machine, monkeypatch):
 
     monkeypatch.setattr(follow, "time", SimpleNamespace(monotonic=lambda: api.clock, sleep=sleep))
     monkeypatch.setattr(watch, "time", follow.time)
+    monkeypatch.setattr(freezes, "time", follow.time)
+    monkeypatch.setattr(oneoff, "time", SimpleNamespace(sleep=lambda _: None))
     monkeypatch.setattr(reading, "time", SimpleNamespace(sleep=sleep))
     yield api
     while api.servers:
@@ -237,3 +264,13 @@ def agentctl(capsys, monkeypatch):
         return SimpleNamespace(status=status, out=out, err=err, json=lambda: json.loads(out))
 
     return run
+
+
+@pytest.fixture
+def type_in(monkeypatch):
+    """Makes standard input a terminal, and gives a function that types on it."""
+    keyboard, terminal = pty.openpty()
+    with open(terminal) as stdin:
+        monkeypatch.setattr("sys.stdin", stdin)
+        yield lambda text: os.write(keyboard, text.encode())
+    os.close(keyboard)

@@ -1,8 +1,6 @@
 """On a terminal, a command that restarts hosts names the cluster and the hosts, and asks."""
 
 import json
-import os
-import pty
 
 import pytest
 
@@ -16,15 +14,6 @@ RESTARTING = {
     "rollback w1": f"Back to {OLD}: w1.",
     "rollback --all": f"Back to {OLD}: w1.",
 }
-
-
-@pytest.fixture
-def type_in(monkeypatch):
-    keyboard, terminal = pty.openpty()
-    with open(terminal) as stdin:
-        monkeypatch.setattr("sys.stdin", stdin)
-        yield lambda text: os.write(keyboard, text.encode())
-    os.close(keyboard)
 
 
 @pytest.fixture

@@ -90,9 +90,10 @@ def test_an_upgrade_refused_without_a_run_halts(api, agentctl):
 
 
 def test_a_pause_ends_it_only_when_all_are_prepared_and_none_is_in_flight(api, agentctl):
+    wait = {"code": "Paused", "reason": "paused", "remedy": "To go on, run `agentctl resume`."}
     api.script = [
         lambda: api.status("Paused", "staging"),
-        lambda: (api.lease("w1"), api.status("Paused", "paused", run=READY)),
+        lambda: (api.lease("w1"), api.status("Paused", "paused", run=READY, waits=[wait])),
         api.lease,
     ]
 

@@ -155,7 +155,7 @@ def seen(phase, **more):
     ("end", "exit_status"), [(State.ROLLED_BACK, 0), (State.STRANDED, 1), (State.IDLE, 1)]
 )
 def test_a_local_rollback_is_followed_past_a_restart_of_the_daemon(daemon, agentctl, end, exit_status):
-    daemon.seen = [seen(State.ROLLING_BACK), seen(State.NO_AGENT, daemon="down"), seen(end, api="down")]
+    daemon.seen = [seen(State.ROLLING_BACK), seen(State.NO_AGENT, daemon="down"), seen(end, healthy=True)]
 
     done = agentctl("rollback", "--local", "--yes", "-o", "json")
 
@@ -188,7 +188,7 @@ def test_a_local_rollback_asks_on_a_terminal(daemon, agentctl, monkeypatch, type
             return True
 
     monkeypatch.setattr("sys.stdin", Keyboard(typed))
-    daemon.seen = [seen(State.ROLLED_BACK)]
+    daemon.seen = [seen(State.ROLLED_BACK, healthy=True)]
 
     assert (agentctl("rollback", "--local").status, daemon.asked) == (1 - asked, asked)
 
@@ -238,3 +238,21 @@ def test_a_local_rollback_of_a_host_that_is_there_already_succeeds(daemon, agent
     daemon.seen, daemon.already_there = [seen(State.IDLE)], True
 
     assert agentctl("rollback", "--local", "--yes").status == 0
+
+
+@pytest.mark.parametrize(
+    ("role", "api_is", "exit_status"), [("controller", "down", 1), ("worker", "up", 1), ("worker", "down", 0)]
+)
+def test_a_local_rollback_to_an_unhealthy_k0s_fails_unless_a_worker_is_cut_off(
+    daemon, agentctl, role, api_is, exit_status
+):
+    daemon.seen = [seen(State.ROLLED_BACK, role=role, api=api_is, version=OLD, healthy=False)]
+
+    assert agentctl("rollback", "--local", "--yes").status == exit_status
+
+
+def test_the_question_before_a_hosts_rollback_says_what_it_costs(api, agentctl, monkeypatch):
+    api.host("w1", **AHEAD | {"kept": {"version": OLD, "caveat": "its containers are killed"}})
+    monkeypatch.setattr("sys.stdin", SimpleNamespace(isatty=lambda: True, readline=lambda: "n\n"))
+
+    assert "its containers are killed" in agentctl("rollback", "w1").err

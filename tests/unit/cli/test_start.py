@@ -10,6 +10,8 @@ OLD, NEW = "v1.33.4+k0s.0", "v1.34.3+k0s.0"
 SUM, OTHER_SUM = "a" * 64, "b" * 64
 ARM = {"arch": "arm64", "url": "https://mirror.example/arm", "sha256": SUM}
 AMD = {"arch": "amd64", "url": "https://mirror.example/amd", "sha256": SUM}
+NEW_AMD = f"--arch amd64 --url https://mirror.example/new --sha256 {OTHER_SUM}"
+OFFICIAL = f"https://github.com/k0sproject/k0s/releases/download/{OLD}/k0s-{OLD}-arm64"
 
 
 def spec_of(api, name="k0s"):
@@ -38,9 +40,9 @@ def test_upgrade_creates_the_upgrade_from_its_flags(api, agentctl):
     assert (spec["workers"]["maxUnavailable"], spec["probation"]) == (2, "5s")
 
 
-def test_upgrade_changes_only_the_version_and_drops_the_earlier_binaries(api, agentctl):
+def test_upgrade_changes_only_the_version_and_drops_the_earlier_checksums_and_waiver(api, agentctl):
     kept = {"probation": "7s", "hosts": {"names": ["w1"]}, "directories": [{"path": "/opt/a"}]}
-    api.upgrade(version=OLD, binaries=[ARM], **kept)
+    api.upgrade(version=OLD, binaries=[ARM | {"url": OFFICIAL}], allowMissingImages=True, **kept)
 
     done = agentctl("upgrade", NEW, "--no-wait")
 
@@ -136,7 +138,7 @@ def test_several_upgrades_are_all_written_and_printed_as_a_list(api, agentctl, m
 def test_an_edit_in_between_is_not_overwritten(api, agentctl, exists):
     if exists:
         api.upgrade(version=OLD)
-    api.before_write = [lambda: api.upgrade(version=OLD, binaries=[ARM], probation="7s")]
+    api.before_write = [lambda: api.upgrade(version=OLD, probation="7s")]
 
     assert agentctl("upgrade", NEW, "--no-wait").status == 0
     assert spec_of(api) == {"version": NEW, "probation": "7s"}
@@ -161,14 +163,34 @@ def test_a_corrected_checksum_is_not_the_same_spec(api, agentctl):
 
 
 @pytest.mark.parametrize("flag", ["--no-wait", "--dry-run"])
-def test_a_new_version_keeps_no_stop_or_bundle_and_says_so(api, agentctl, flag):
-    api.upgrade(version="v1.35.1+k0s.0", binaries=[AMD, AMD | {"version": NEW}], bundles=[AMD])
+@pytest.mark.parametrize(
+    ("sources", "flags", "lost"),
+    [
+        ({"binaries": [AMD]}, "", "amd64 binary"),
+        ({"binaries": [AMD, ARM]}, NEW_AMD, "arm64 binary"),
+        ({"binaries": [AMD], "bundles": [AMD]}, NEW_AMD, "bundles"),
+    ],
+)
+def test_a_new_version_that_would_lose_its_mirror_is_refused(api, agentctl, flag, sources, flags, lost):
+    api.upgrade(version=OLD, **sources)
 
-    done = agentctl("upgrade", NEW, flag, "-o", "json")
+    done = agentctl("upgrade", NEW, *flags.split(), flag)
 
-    assert (done.json()["spec"]["binaries"], done.json()["spec"]["bundles"]) == ([], [])
-    assert "the binaries and bundles given for v1.35.1+k0s.0 are not kept" in done.err
-    assert "agentctl apply -f" in done.err
+    assert (done.status, api.writes) == (2, [])
+    assert f"its own {lost} for {OLD}" in done.err and "agentctl apply -f" in done.err
+
+
+def test_a_new_url_replaces_the_mirror(api, agentctl):
+    api.upgrade(version=OLD, binaries=[AMD])
+
+    assert agentctl("upgrade", NEW, *NEW_AMD.split(), "--no-wait").status == 0
+
+
+def test_a_version_that_every_host_has_needs_no_mirror(api, agentctl):
+    api.host("w1", version=NEW, kept={"version": OLD})
+    api.upgrade(binaries=[AMD], bundles=[AMD])
+
+    assert (agentctl("upgrade", OLD, "--no-wait").status, spec_of(api)) == (0, {"version": OLD})
 
 
 def test_a_url_is_for_the_target_and_never_for_a_stop(api, agentctl):

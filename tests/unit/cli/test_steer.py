@@ -21,12 +21,10 @@ def annotate(api, **stored):
 @pytest.mark.parametrize(
     ("before", "words", "after"),
     [
-        ({"run": 1}, "pause", {"run": 1, "pause": True}),
-        ({"run": 1, "pause": True, "skip": ["w1"]}, "resume", {"run": 1, "skip": ["w1"]}),
-        ({"run": 1, "pause": True}, "abort", {"run": 1, "abort": True}),
+        ({"run": 1}, "abort", {"run": 1, "abort": True}),
         ({"run": 1, "skip": ["c1"]}, "skip W1", {"run": 1, "skip": ["c1", "w1"]}),
         ({"run": 1, "skip": ["w1"]}, "skip w1", {"run": 1, "skip": ["w1"]}),
-        ({"run": 0, "abort": True}, "pause", {"run": 1, "pause": True}),
+        ({"run": 0, "abort": True}, "skip w1", {"run": 1, "skip": ["w1"]}),
     ],
 )
 def test_a_request_joins_those_of_the_current_run(api, agentctl, before, words, after):
@@ -42,8 +40,6 @@ def test_a_request_joins_those_of_the_current_run(api, agentctl, before, words, 
 @pytest.mark.parametrize(
     ("phase", "words", "status", "said"),
     [
-        ("Complete", "pause", 1, "under way"),
-        ("Halted", "resume", 1, "under way"),
         ("Halted", "abort", 1, "under way"),
         ("Rolling", "retry", 1, "has ended"),
         ("Rolling", "skip w11", 2, "The closest: w1"),
@@ -96,9 +92,9 @@ def test_a_request_made_in_between_is_kept(api, agentctl):
     api.upgrade("Rolling")
     api.before_write = [lambda: annotate(api, run=1, skip=["c1"])]
 
-    agentctl("pause")
+    agentctl("abort")
 
-    assert requests(api) == {"run": 1, "pause": True, "skip": ["c1"]}
+    assert requests(api) == {"run": 1, "abort": True, "skip": ["c1"]}
 
 
 def test_an_abort_holds_for_a_run_that_has_just_taken_over(api, agentctl):
@@ -108,17 +104,17 @@ def test_an_abort_holds_for_a_run_that_has_just_taken_over(api, agentctl):
     assert (agentctl("abort").status, requests(api)) == (0, {"run": 2, "abort": True})
 
 
-def test_a_pause_holds_for_a_run_that_has_not_started(api, agentctl):
+def test_an_abort_holds_for_a_run_that_has_not_started(api, agentctl):
     api.upgrade(None)
 
-    assert (agentctl("pause").status, requests(api)["pause"]) == (0, True)
+    assert (agentctl("abort").status, requests(api)["abort"]) == (0, True)
 
 
 def test_a_request_with_no_coordinator_warns(api, agentctl):
     api.upgrade("Rolling")
     api.lease(renewed="2025-01-01T10:00:00Z")
 
-    assert "last renewed its Lease at 2025-01-01 10:00 UTC" in agentctl("pause").err
+    assert "last renewed its Lease at 2025-01-01 10:00 UTC" in agentctl("abort").err
 
 
 def test_release_skips_the_host_before_it_frees_the_slot(api, agentctl):
@@ -159,8 +155,6 @@ def test_release_asks_on_a_terminal(api, agentctl, monkeypatch, typed, status, w
 @pytest.mark.parametrize(
     ("phase", "words", "reason"),
     [
-        ("Rolling", "pause", "PauseRequested"),
-        ("Rolling", "resume", "ResumeRequested"),
         ("Rolling", "abort", "AbortRequested"),
         ("Halted", "retry --no-wait", "RetryRequested"),
         ("Rolling", "skip w1", "SkipRequested"),
@@ -192,7 +186,7 @@ def test_a_request_stands_without_the_right_to_record_it(api, agentctl):
     api.upgrade("Rolling")
     api.forbidden = {"events", "selfsubjectreviews"}
 
-    done = agentctl("pause")
+    done = agentctl("abort")
 
-    assert (done.status, requests(api)) == (0, {"run": 1, "pause": True})
+    assert (done.status, requests(api)) == (0, {"run": 1, "abort": True})
     assert "its Event was not recorded" in done.err

@@ -18,7 +18,7 @@ from agent.api.errors import AgentError
 from agent.api.masking import last_lines
 from agent.api.units import seconds, spoken
 from agent.cli.files.autopilot import import_plan
-from agent.cli.files.manifests import load_upgrades
+from agent.cli.files.manifests import load_manifests
 from agent.config import load_config
 from agent.formats.documents import dump_yaml, load_documents
 from agent.host.act.configfile import patched_text
@@ -228,7 +228,7 @@ PARSERS = {
     "config-edit": (K0S_YAML, config_edit),
     "kubeconfig": (KUBECONFIG, lambda text, folder: parse_kubeconfig(text, "text", folder)),
     "plan": (PLAN, lambda text, folder: import_plan(str(written(folder, text)))),
-    "upgrade": (dump_yaml(EVERYTHING), lambda text, folder: load_upgrades(str(written(folder, text)))),
+    "upgrade": (dump_yaml(EVERYTHING), lambda text, folder: load_manifests(str(written(folder, text)))),
     "agent-config": (
         (STORED / "config-1.yaml").read_text(),
         lambda text, folder: load_config(written(folder, text)),

@@ -16,7 +16,7 @@ from agent.api.requests import REQUESTS_ANNOTATION, Requests, requests_for
 from agent.api.slots import SLOTS_ANNOTATION, WORKLOADS_ANNOTATION, node_workloads, read_ledger
 from agent.api.upgrade import Upgrade
 from agent.cli.files.autopilot import import_plan
-from agent.cli.files.manifests import load_upgrades
+from agent.cli.files.manifests import load_manifests
 from agent.config import load_config
 from agent.files import sha256_of
 from agent.formats import yamltree
@@ -31,7 +31,7 @@ from agent.host.state.journal import load_journal
 from agent.kube.kubeconfig import load_kubeconfig, parse_kubeconfig
 
 YAML_READERS = {
-    "upgrade": lambda path: load_upgrades(str(path)),
+    "upgrade": lambda path: load_manifests(str(path)),
     "plan": lambda path: import_plan(str(path)),
     "config": load_config,
     "kubeconfig": load_kubeconfig,

@@ -8,7 +8,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from agent.api.errors import BadInput
-from agent.cli.files.manifests import dump_yaml, load_upgrades, manifest
+from agent.cli.files.manifests import dump_yaml, load_manifests, manifest
 from tests import samples
 from tests.samples import MIRROR, SHA, VERSION
 
@@ -43,7 +43,7 @@ items:
 def load(tmp_path):
     def load(text):
         (tmp_path / "upgrade.yaml").write_text(text)
-        return load_upgrades(str(tmp_path / "upgrade.yaml"))
+        return load_manifests(str(tmp_path / "upgrade.yaml"))[0]
 
     return load
 
@@ -173,7 +173,7 @@ def test_a_wrong_file_is_refused_with_its_cause(load, text, cause):
 def test_a_dash_is_standard_input(monkeypatch):
     text = f"{CLEAN}---\n{CLEAN.replace('k0s}', 'next}')}"
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(text.encode("utf-16"))))
-    assert [each.name for each in load_upgrades("-")] == ["k0s", "next"]
+    assert [each.name for each in load_manifests("-")[0]] == ["k0s", "next"]
 
 
 def test_validate_prints_yaml_that_reads_back_the_same_whatever_the_locale(tmp_path):

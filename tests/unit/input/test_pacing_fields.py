@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from agent.api.errors import BadInput
 from agent.api.upgrade import Binary, Bundle, UpgradeSpec, Window
 from agent.api.validation import checked
-from agent.cli.files.manifests import load_upgrades, manifest
+from agent.cli.files.manifests import load_manifests, manifest
 from agent.formats.documents import dump_yaml
 from agent.releases.version import Version
 from tests.pacing_samples import CAUGHT, GOOD, NOT_CAUGHT, STOP, prometheus
@@ -21,7 +21,7 @@ versions = st.from_regex(r"v1\.(9|10)\.(2|11)(-(alpha|beta|rc)\.(2|10))?\+k0s\.(
 def load(tmp_path):
     def load(text):
         (tmp_path / "upgrade.yaml").write_text(text)
-        return load_upgrades(str(tmp_path / "upgrade.yaml"))
+        return load_manifests(str(tmp_path / "upgrade.yaml"))[0]
 
     return load
 

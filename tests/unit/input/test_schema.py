@@ -6,7 +6,7 @@ from msgspec import inspect
 
 from agent.api.schema import crds, write_crds
 from agent.api.upgrade import UpgradeSpec, UpgradeStatus
-from agent.cli.files.manifests import load_upgrades
+from agent.cli.files.manifests import load_manifests
 from agent.config import Config, load_config
 from agent.formats.documents import load_documents
 
@@ -88,7 +88,7 @@ def test_the_docs_have_a_row_for_every_field(page, fields):
 
 @pytest.mark.parametrize(
     ("page", "load"),
-    [("upgrade-reference.md", lambda path: load_upgrades(str(path))), ("configuration.md", load_config)],
+    [("upgrade-reference.md", lambda path: load_manifests(str(path))), ("configuration.md", load_config)],
 )
 def test_the_example_in_the_docs_is_valid(tmp_path, page, load):
     examples = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)

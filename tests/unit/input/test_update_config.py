@@ -39,7 +39,7 @@ def test_the_channel_the_window_the_pace_and_the_bundles_carry_over():
 def test_the_abandoned_server_gives_way_to_the_official_list():
     spec, said = imported(upgradeStrategy={"cron": "0 12 * * TUE"})
 
-    assert (spec.follow, spec.windows) == (Follow(), ())
+    assert (spec.follow, spec.windows, spec.paused) == (Follow(), (), True)
     assert "ends at k0s 1.29" in said and "add spec.windows" in said
 
 

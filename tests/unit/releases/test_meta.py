@@ -145,7 +145,7 @@ def test_durations(text, length, said):
     assert (seconds(text), spoken(length)) == (length, said)
 
 
-@pytest.mark.parametrize("text", ["", "90", "1d", "-1s", "1 s", "1s\n", "1.s"])
+@pytest.mark.parametrize("text", ["", "90", "1w", "1h1d", "-1s", "1 s", "1s\n", "1.s"])
 def test_what_is_not_a_duration(text):
     with pytest.raises(BadInput, match="is not a duration"):
         seconds(text)
@@ -167,3 +167,7 @@ def test_a_wait_keeps_its_start_while_only_its_words_change(code, host, began):
 
 def test_a_wait_keeps_a_deadline_of_its_own():
     assert Wait(Code.DRAINING, "", "", deadline=NOON).dated(None, NOON, 60).deadline == NOON
+
+
+def test_a_duration_may_begin_with_days():
+    assert [seconds(each) for each in ("7d", "1d12h", "0.5d")] == [604800, 129600, 43200]

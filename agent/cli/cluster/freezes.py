@@ -1,0 +1,132 @@
+"""Reads Freezes, describes them, and waits until the coordinator has acknowledged one."""
+
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from datetime import UTC
+
+from agent.api.errors import AgentError
+from agent.api.freeze import PAUSE_LABEL, Freeze
+from agent.api.kinds import FREEZE
+from agent.api.meta import Json
+from agent.api.units import some, spoken
+from agent.cli.cluster.access import Cluster, coordinator_problem
+from agent.cli.output import Row, note, now, suggested
+from agent.kube.client import ApiError, Unreachable, ignoring
+
+POLL = 0.25
+# Long enough for another controller to take over the Lease.
+PATIENCE = 60.0
+
+_WITHOUT_FREEZES = "To hold a run meanwhile, set `paused: true` in its Upgrade."
+
+
+def stored_freezes(cluster: Cluster) -> list[Freeze]:
+    """A cluster whose agents are older has no Freeze CRD, and so no Freeze."""
+    with ignoring(404):
+        return sorted(cluster.client.list(FREEZE), key=lambda each: each.name)
+    return []
+
+
+def not_ended(freezes: Iterable[Freeze]) -> list[Freeze]:
+    return [each for each in freezes if not each.spec.has_ended(now())]
+
+
+def in_force(freezes: Iterable[Freeze], upgrade: str | None = None) -> list[Freeze]:
+    """Those that hold that Upgrade now, or without a name any Upgrade."""
+    active = (each for each in freezes if each.spec.in_force(now()))
+    return [each for each in active if upgrade is None or each.spec.covers(upgrade)]
+
+
+def is_pause(freeze: Freeze) -> bool:
+    return freeze.metadata.labels.get(PAUSE_LABEL) == "true"
+
+
+def what_it_holds(freeze: Freeze) -> str:
+    names, start = freeze.spec.upgrades, freeze.spec.start
+    held = f"Upgrade {some(names)}" if names else "every Upgrade"
+    if start and start > now():
+        return f"It will hold {held} from {start.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}."
+    return f"It holds {held}."
+
+
+def how_to_end(freeze: Freeze) -> str:
+    if not is_pause(freeze):
+        delete = suggested("kubectl", "delete", "freeze", freeze.name)
+        return f"To end it, remove it where it is declared, or run {delete}."
+    only = ("--upgrade", freeze.spec.upgrades[0]) if freeze.spec.upgrades else ()
+    return f"To end it, run {suggested('agentctl', 'resume', *only)}."
+
+
+def freeze_rows(freezes: Iterable[Freeze] | None) -> list[Row]:
+    if freezes is None:
+        return [("Freeze", "unknown, since this user may not list Freezes")]
+    rows = []
+    for each in freezes:
+        rows += [("Freeze", each.described), ("", what_it_holds(each))]
+        rows += [("  warning", "" if each.acknowledged else "no coordinator has acknowledged it yet")]
+        rows += [("  remedy", how_to_end(each))]
+    return rows
+
+
+def freezes_json(freezes: Iterable[Freeze] | None) -> list[Json] | None:
+    return None if freezes is None else list(map(freeze_json, freezes))
+
+
+def freeze_json(freeze: Freeze) -> Json:
+    return {
+        "name": freeze.name,
+        "inForce": freeze.spec.in_force(now()),
+        "acknowledged": freeze.acknowledged,
+        "author": freeze.author,
+        "reason": freeze.spec.reason,
+        "from": freeze.spec.start,
+        "until": freeze.spec.until,
+        "upgrades": freeze.spec.upgrades,
+        "pause": is_pause(freeze),
+        "remedy": how_to_end(freeze),
+    }
+
+
+def warn_of_freezes(cluster: Cluster, upgrades: Sequence[str]) -> None:
+    """The run's own status names a Freeze too, so a failure to read them here is passed over."""
+    with suppress(AgentError):
+        freezes = stored_freezes(cluster)
+        for name in upgrades:
+            for each in in_force(freezes, name):
+                note(f"warning: Upgrade {name} restarts no host during {each.described}", how_to_end(each))
+
+
+def create_freeze(cluster: Cluster, body: Json) -> Freeze:
+    try:
+        return cluster.client.create(FREEZE, body)
+    except ApiError as error:
+        if error.status != 404:
+            raise
+        remedy = f"Update k0s-agent on the controllers. {_WITHOUT_FREEZES}"
+        raise AgentError("this cluster's agents are too old to know Freezes", remedy) from error
+
+
+def until_acknowledged(cluster: Cluster, written: Freeze) -> Freeze:
+    """Until then, a coordinator that has not read the Freeze may still begin a turn."""
+    deadline, freeze = time.monotonic() + PATIENCE, written
+    while not freeze.acknowledged:
+        if time.monotonic() >= deadline:
+            cause = coordinator_problem(cluster.lease()) or "the coordinator may be too old to know Freezes"
+            raise AgentError(
+                f"Freeze {written.name} was not acknowledged in {spoken(PATIENCE)}, so hosts may still "
+                f"restart: {cause}",
+                f"It is stored, and holds once a coordinator has read it. {_WITHOUT_FREEZES}",
+            )
+        time.sleep(POLL)
+        # A controller's restart can take the API away for a moment.
+        with suppress(Unreachable):
+            freeze = _read_again(cluster, written)
+    return freeze
+
+
+def _read_again(cluster: Cluster, written: Freeze) -> Freeze:
+    found = cluster.client.get(FREEZE, written.name)
+    if found is None or found.metadata.uid != written.metadata.uid:
+        raise AgentError(f"Freeze {written.name} was deleted by someone else")
+    return found

@@ -1,0 +1,155 @@
+"""`agentctl pause` creates a Freeze, and `agentctl resume` deletes the Freezes that `pause` made."""
+
+import argparse
+import secrets
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime, timedelta
+
+from agent.api import constraints
+from agent.api.errors import AgentError, BadInput
+from agent.api.freeze import LONGEST_REASON, PAUSE_LABEL, Freeze, FreezeSpec
+from agent.api.kinds import FREEZE
+from agent.api.meta import to_json
+from agent.api.requests import REQUESTER_ANNOTATION
+from agent.api.units import seconds, some
+from agent.api.upgrade import Phase, Upgrade
+from agent.api.validation import text_fault
+from agent.cli.cluster import freezes
+from agent.cli.cluster.access import Cluster, connect, message_of, phase_of, warn_if_unheard
+from agent.cli.cluster.consent import confirm_runs
+from agent.cli.cluster.events import asker, record, server_time
+from agent.cli.cluster.steer import to_be_steered
+from agent.cli.output import answer, now
+from agent.kube.client import ignoring
+
+
+def pause(args: argparse.Namespace) -> int:
+    until, length = _until(args.until), _length(args.duration)
+    if len(args.reason) > LONGEST_REASON:
+        raise BadInput(f"--reason may have at most {LONGEST_REASON} characters")
+    with connect(args) as cluster:
+        upgrades = cluster.upgrades(args.upgrade)
+        spec = FreezeSpec(
+            until=server_time(cluster.client) + length if length else until,
+            reason=args.reason,
+            upgrades=(upgrades[0].name,) if args.upgrade else None,
+        )
+        freeze = freezes.until_acknowledged(cluster, _stored_pause(cluster, spec))
+        subject = f"Upgrade {upgrades[0].name}" if args.upgrade else "The cluster"
+        message = f"{subject} is paused by {freeze.described}"
+        _record(cluster, "pause", upgrades or [freeze], message)
+        busy = [slot.host for slot in cluster.slots() if spec.covers(slot.upgrade)]
+        finishing = f", though {some(busy)} may finish a turn that has begun" if busy else ""
+        lines = (f"Cluster: {cluster.described}", message, f"No new turn begins{finishing}.")
+    result = {"request": "pause", "upgrade": args.upgrade, "freeze": freezes.freeze_json(freeze)}
+    answer(args.json, result | {"inFlight": busy, "message": message}, *lines, freezes.how_to_end(freeze))
+    return 0
+
+
+def _until(text: str | None) -> datetime | None:
+    if text is None:
+        return None
+    try:
+        until = datetime.fromisoformat(text)
+    except ValueError:
+        until = None
+    if until is None or until.tzinfo is None:
+        raise BadInput(f"--until must be {constraints.MOMENT.wanted}, not {text!r}")
+    if until <= now():
+        raise BadInput(f"--until {text} has passed already")
+    return until
+
+
+def _length(text: str | None) -> timedelta | None:
+    if text is None:
+        return None
+    if fault := text_fault(constraints.DURATION, text, "--for"):
+        raise BadInput(fault)
+    if text == "0" or not 1 <= seconds(text) <= constraints.LONGEST_LIFE_HOURS * 3600:
+        raise BadInput(f"--for must be from 1s to {constraints.LONGEST_LIFE_HOURS}h")
+    return timedelta(seconds=round(seconds(text)))
+
+
+def _stored_pause(cluster: Cluster, spec: FreezeSpec) -> Freeze:
+    """Each pause is a Freeze of its own, so that a short one never cuts an earlier, longer one short."""
+    earlier = list(filter(freezes.is_pause, freezes.stored_freezes(cluster)))
+    if same := next((each for each in earlier if each.spec == spec), None):
+        return same
+    metadata = {
+        "name": f"pause-{secrets.token_hex(3)}",
+        "labels": {PAUSE_LABEL: "true"},
+        "annotations": {REQUESTER_ANNOTATION: asker(cluster.client)},
+    }
+    given = {key: value for key, value in to_json(spec).items() if value}
+    freeze = freezes.create_freeze(cluster, {"metadata": metadata, "spec": given})
+    # Tidying is no reason for a pause to fail. The API server's clock decides, since this machine's may be fast.
+    with suppress(AgentError):
+        created = freeze.metadata.creation_timestamp
+        _delete(cluster, [each for each in earlier if created and each.spec.has_ended(created)])
+    return freeze
+
+
+def resume(args: argparse.Namespace) -> int:
+    with connect(args) as cluster:
+        name = args.upgrade and args.upgrade.lower()
+        stored = freezes.stored_freezes(cluster)
+        pauses = _pauses_meant(freezes.not_ended(filter(freezes.is_pause, stored)), name)
+        # A pause can outlive the Upgrade that it names.
+        upgrades = [each for each in cluster.upgrades(None if pauses else name) if name in (None, each.name)]
+        remaining = [each for each in freezes.in_force(stored, name) if each not in pauses]
+        if not pauses:
+            _refuse_if_held(remaining, upgrades)
+        freed = [each for each in upgrades if any(pause.spec.covers(each.name) for pause in pauses)]
+        confirm_runs(cluster, args, lambda: list(filter(to_be_steered, freed)))
+        _delete(cluster, pauses)
+        message = f"Deleted Freeze {some(each.name for each in pauses)}." if pauses else "Nothing was paused."
+        _record(cluster, "resume", freed or pauses, message)
+        warn_if_unheard(cluster)
+    result = {"request": "resume", "upgrade": name, "deleted": [each.name for each in pauses]}
+    still = {"stillInForce": list(map(freezes.freeze_json, remaining)), "message": message}
+    answer(args.json, result | still, message, *_holds(remaining, upgrades))
+    return 0
+
+
+def _pauses_meant(pauses: Sequence[Freeze], upgrade: str | None) -> list[Freeze]:
+    """Those of that Upgrade. With no name, those of the whole cluster, or else of the only paused Upgrade."""
+    scope = (upgrade,) if upgrade else None
+    exact = [each for each in pauses if each.spec.upgrades == scope]
+    if exact or upgrade:
+        return exact
+    names = sorted({name for each in pauses for name in each.spec.upgrades or ()})
+    if len(names) > 1:
+        raise BadInput(f"more than one Upgrade is paused: {', '.join(names)}", "Choose with --upgrade NAME.")
+    return list(pauses)
+
+
+def _refuse_if_held(remaining: Sequence[Freeze], upgrades: Sequence[Upgrade]) -> None:
+    paused = (
+        f"Upgrade {each.name}: {message_of(each)}" for each in upgrades if phase_of(each) is Phase.PAUSED
+    )
+    if holds := _holds(remaining, upgrades) or list(paused):
+        raise AgentError("there is no such pause to end, and something else holds", "\n".join(holds))
+
+
+def _holds(remaining: Sequence[Freeze], upgrades: Sequence[Upgrade]) -> list[str]:
+    lines = []
+    for freeze in remaining:
+        lines.append(f"Still in force: {freeze.described}")
+        lines.append(f"{freezes.what_it_holds(freeze)} {freezes.how_to_end(freeze)}")
+    return lines + [
+        f"Upgrade {each.name} is paused by its spec. Set `paused: false` in its manifest, and apply that."
+        for each in upgrades
+        if each.spec.paused
+    ]
+
+
+def _delete(cluster: Cluster, pauses: Sequence[Freeze]) -> None:
+    for each in pauses:
+        with ignoring(404):
+            cluster.client.delete(FREEZE, each.name)
+
+
+def _record(cluster: Cluster, request: str, subjects: Sequence[Upgrade | Freeze], message: str) -> None:
+    for subject in subjects:
+        record(cluster.client, subject, request, message)
