@@ -170,10 +170,15 @@ def _at_most_hours(hours: int) -> tuple[str, str]:
     return rule, f"must be at most {hours}h"
 
 
-def _not_null(field: str) -> tuple[str, str]:
-    """A rule with its message. CEL takes a null field for absent, but still lists it among the keys."""
-    rule = f"has(self.{field}) || !dyn(self).exists(key, key == '{field}')"
-    return rule, f"{field} is empty: fill it in or remove it. {EVERY_HOST}"
+def no_nulls(properties: Json) -> Json:
+    """The rule for an object with these fields, some of them nullable.
+
+    CEL takes a null field for absent, but still counts it in the object's size. A search among the keys could
+    name the field, but API servers up to 1.31 refuse its estimated cost.
+    """
+    nullable = " or ".join(name for name, schema in properties.items() if schema.get("nullable"))
+    message = f"{nullable} is empty: fill it in or remove it. {EVERY_HOST}"
+    return {"rule": f"size(dyn(self)) == {_given(*properties)}", "message": message}
 
 
 _NO_PARENT = _rules(("!self.matches('(^|/)[.][.](/|$)')", "must not contain `..`"))
@@ -230,14 +235,14 @@ SELECTOR_SCHEMA = {
         "matchExpressions": {"maxItems": MOST_ITEMS, "items": _REQUIREMENT},
     }
 }
-# Unless a field is nullable, the API server drops its null before any rule can refuse it.
+# Unless a field is nullable, the API server drops its null before `no_nulls` can refuse it.
 _NULLABLE = {"nullable": True}
 _LABELS_WITHOUT_NULLS = {"additionalProperties": _NULLABLE} | _rules(
     ("self.all(key, type(self[key]) == string)", "has a label with no value")
 )
 _SELECTOR_WITHOUT_NULLS = {
     "properties": {"matchLabels": _NULLABLE | _LABELS_WITHOUT_NULLS, "matchExpressions": _NULLABLE}
-} | _rules(_not_null("matchLabels"), _not_null("matchExpressions"))
+}
 HOSTS_SCHEMA = {**_NULLABLE, "properties": {"selector": _SELECTOR_WITHOUT_NULLS}} | _rules(
     ("has(self.names) || has(self.selector)", "needs names or a selector; for every host, leave it out")
 )
@@ -261,7 +266,6 @@ SPEC_SCHEMA = _rules(
         "has(self.follow)",
         "asks for nothing: give version, follow, bundles, directories, config, restart or reboot",
     ),
-    _not_null("hosts"),
     ("!(has(self.version) && has(self.follow))", "takes version or follow, not both"),
     (f"has(self.version) || !({_HAS_BINARIES})", "binaries need a version"),
     (

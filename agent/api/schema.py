@@ -31,6 +31,7 @@ def crds() -> list[Json]:
 def _upgrade_crd() -> Json:
     schema = _root(kinds.UPGRADE.type, constrained=True)
     schema["required"] = ["spec"]
+    _refuse_nulls(schema)
     # The name becomes part of a label's key.
     schema["properties"]["metadata"]["properties"] = {
         "name": {"type": "string", "maxLength": constraints.NAME.longest}
@@ -165,6 +166,15 @@ def _field(field: inspect.Field, constrained: bool) -> Json:
     if "x-kubernetes-list-type" in schema:
         schema["default"] = []
     return schema
+
+
+def _refuse_nulls(schema: Json) -> None:
+    fields = schema.get("properties", {})
+    if any(each.get("nullable") for each in fields.values()):
+        rules = schema.get("x-kubernetes-validations", [])
+        schema["x-kubernetes-validations"] = [*rules, constraints.no_nulls(fields)]
+    for each in fields.values():
+        _refuse_nulls(each)
 
 
 def _bound(schema: Json) -> None:

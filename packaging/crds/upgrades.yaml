@@ -203,10 +203,8 @@ spec:
                           nullable: true
                       description: Matches the labels of a Host together with its Node's.
                       x-kubernetes-validations:
-                        - rule: has(self.matchLabels) || !dyn(self).exists(key, key == 'matchLabels')
-                          message: 'matchLabels is empty: fill it in or remove it. To select every host, leave spec.hosts out, or write `hosts: {selector: {}}`'
-                        - rule: has(self.matchExpressions) || !dyn(self).exists(key, key == 'matchExpressions')
-                          message: 'matchExpressions is empty: fill it in or remove it. To select every host, leave spec.hosts out, or write `hosts: {selector: {}}`'
+                        - rule: 'size(dyn(self)) == (has(self.matchLabels) ? 1 : 0) + (has(self.matchExpressions) ? 1 : 0)'
+                          message: 'matchLabels or matchExpressions is empty: fill it in or remove it. To select every host, leave spec.hosts out, or write `hosts: {selector: {}}`'
                   nullable: true
                   x-kubernetes-validations:
                     - rule: has(self.names) || has(self.selector)
@@ -862,14 +860,14 @@ spec:
               x-kubernetes-validations:
                 - rule: has(self.version) || has(self.config) || (has(self.directories) && size(self.directories) > 0) || (has(self.bundles) && size(self.bundles) > 0) || has(self.restart) || has(self.reboot) || has(self.follow)
                   message: 'asks for nothing: give version, follow, bundles, directories, config, restart or reboot'
-                - rule: has(self.hosts) || !dyn(self).exists(key, key == 'hosts')
-                  message: 'hosts is empty: fill it in or remove it. To select every host, leave spec.hosts out, or write `hosts: {selector: {}}`'
                 - rule: '!(has(self.version) && has(self.follow))'
                   message: takes version or follow, not both
                 - rule: has(self.version) || !(has(self.binaries) && size(self.binaries) > 0)
                   message: binaries need a version
                 - rule: "!has(self.version) || !(has(self.binaries) && size(self.binaries) > 0) || self.binaries.all(b, (has(b.sha256) && b.sha256 != '') || (has(b.version) ? ((b.arch.lowerAscii() in ['amd64', 'x86_64', 'x86-64', 'x64'] && b.url.replace('%2B', '+').replace('%2b', '+') == ('https://github.com/k0sproject/k0s/releases/download/v' + b.version + '/k0s-v' + b.version + '-amd64').replace('vv', 'v')) || (b.arch.lowerAscii() in ['arm64', 'aarch64'] && b.url.replace('%2B', '+').replace('%2b', '+') == ('https://github.com/k0sproject/k0s/releases/download/v' + b.version + '/k0s-v' + b.version + '-arm64').replace('vv', 'v')) || (b.arch.lowerAscii() in ['arm', 'armv7', 'armv7l', 'armhf'] && b.url.replace('%2B', '+').replace('%2b', '+') == ('https://github.com/k0sproject/k0s/releases/download/v' + b.version + '/k0s-v' + b.version + '-arm').replace('vv', 'v'))) : ((b.arch.lowerAscii() in ['amd64', 'x86_64', 'x86-64', 'x64'] && b.url.replace('%2B', '+').replace('%2b', '+') == ('https://github.com/k0sproject/k0s/releases/download/v' + self.version + '/k0s-v' + self.version + '-amd64').replace('vv', 'v')) || (b.arch.lowerAscii() in ['arm64', 'aarch64'] && b.url.replace('%2B', '+').replace('%2b', '+') == ('https://github.com/k0sproject/k0s/releases/download/v' + self.version + '/k0s-v' + self.version + '-arm64').replace('vv', 'v')) || (b.arch.lowerAscii() in ['arm', 'armv7', 'armv7l', 'armhf'] && b.url.replace('%2B', '+').replace('%2b', '+') == ('https://github.com/k0sproject/k0s/releases/download/v' + self.version + '/k0s-v' + self.version + '-arm').replace('vv', 'v')))))"
                   message: a binary needs a sha256, unless its URL is that of the official release
+                - rule: 'size(dyn(self)) == (has(self.version) ? 1 : 0) + (has(self.binaries) ? 1 : 0) + (has(self.bundles) ? 1 : 0) + (has(self.maxDownloads) ? 1 : 0) + (has(self.hosts) ? 1 : 0) + (has(self.workers) ? 1 : 0) + (has(self.probation) ? 1 : 0) + (has(self.healthTimeout) ? 1 : 0) + (has(self.prepareTimeout) ? 1 : 0) + (has(self.drain) ? 1 : 0) + (has(self.windows) ? 1 : 0) + (has(self.gates) ? 1 : 0) + (has(self.onFailure) ? 1 : 0) + (has(self.paused) ? 1 : 0) + (has(self.directories) ? 1 : 0) + (has(self.config) ? 1 : 0) + (has(self.allowMissingImages) ? 1 : 0) + (has(self.allowRemovedApis) ? 1 : 0) + (has(self.retry) ? 1 : 0) + (has(self.restart) ? 1 : 0) + (has(self.reboot) ? 1 : 0) + (has(self.restartOnly) ? 1 : 0) + (has(self.follow) ? 1 : 0) + (has(self.converge) ? 1 : 0) + (has(self.backup) ? 1 : 0)'
+                  message: 'hosts is empty: fill it in or remove it. To select every host, leave spec.hosts out, or write `hosts: {selector: {}}`'
             status:
               type: object
               properties:

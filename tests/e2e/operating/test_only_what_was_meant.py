@@ -37,7 +37,7 @@ def test_a_server_side_apply_of_an_empty_key_is_refused(lab):
     for stored in ({"names": ["w1"]}, {"selector": {}}):
         for key, hosts in EMPTY.items():
             refused = apply(lab, spec | {"hosts": hosts}, "--server-side")
-            assert re.search(f"is invalid.*{key} (is empty|with no value)", refused.stderr), refused
+            assert re.search(f"is invalid.*{key} .*(is empty|with no value)", refused.stderr), refused
         assert apply(lab, spec | {"hosts": stored}, "--server-side").returncode == 0
 
     assert kit.until_phase(lab, "Complete")["run"]["hosts"] == ["c1", "w1"]
