@@ -3,4 +3,70 @@
 It is kept in a ConfigMap, so that it outlives the Upgrades that it names.
 """
 
+from functools import lru_cache
+
+import msgspec
+
+from agent.api.core import ConfigMap
+from agent.api.errors import AgentError
+from agent.api.meta import NAMESPACE, Data
+from agent.api.upgrade import Failure
+
 NAME = "decisions"
+KEY = "decisions.json"
+FORMAT = 1
+
+
+class Decision(Data):
+    """One change of an Upgrade's version or hosts. Of two that select a host, the higher number decides."""
+
+    number: int
+    upgrade: str
+    uid: str
+    version: str
+    # A hash of the version and of spec.hosts.
+    asked: str
+    # The newest state of the Upgrade that the record has taken in. An older reading must not count as an edit.
+    resource_version: int
+    generation: int
+    run: int
+    # The hosts that it decides. They stay listed after the Upgrade is deleted, or stops selecting them.
+    hosts: tuple[str, ...] = ()
+    # Those of its hosts that were rolled back, each with the version that it went back to.
+    rolled_back: dict[str, str] = {}
+
+
+class KnownFailure(Data):
+    failure: Failure
+    # A retried failure stays in the record for as long as a host or the Lease still reports it.
+    retried: bool = False
+    # The hosts on which the release crashed after their turn, and for which a rollback has been started.
+    undone: tuple[str, ...] = ()
+
+
+class Record(Data):
+    format: int = FORMAT
+    # Both are oldest first.
+    decisions: tuple[Decision, ...] = ()
+    failures: tuple[KnownFailure, ...] = ()
+
+
+def read_record(stored: ConfigMap | None) -> Record:
+    return _decoded(stored.data.get(KEY, "{}") if stored else "{}")
+
+
+@lru_cache(maxsize=2)
+def _decoded(text: str) -> Record:
+    subject = f"the ConfigMap {NAMESPACE}/{NAME}"
+    try:
+        if (stored := msgspec.json.decode(text, type=dict[str, object]).get("format", FORMAT)) != FORMAT:
+            raise AgentError(
+                f"{subject} has format {stored}, and this agent knows only {FORMAT}",
+                "Upgrade k0s-agent on this host.",
+            )
+        return msgspec.json.decode(text, type=Record)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise AgentError(
+            f"{subject} is damaged: {error}",
+            "Save a copy and delete it. The coordinator then rebuilds it from the Upgrades that exist.",
+        ) from error

@@ -15,7 +15,7 @@ RELEASED_ANNOTATION = f"{GROUP}/released"
 # On an Upgrade, by agentctl's own word: who last changed its spec, and who last asked for a retry or a rollback.
 EDITOR_ANNOTATION = f"{GROUP}/edited-by"
 REQUESTER_ANNOTATION = f"{GROUP}/requested-by"
-# In place of a host's name in a rollback. An agent before 0.2.0 finds no such host, and halts.
+# In place of a host's name in a rollback.
 ALL_HOSTS = "*"
 
 
@@ -29,6 +29,7 @@ class SeenSpec(Data):
 
 class Requests(Data, omit_defaults=True):
     run: int
+    # As k0s-agent 0.2.0 stored a pause. The coordinator turns it into a Freeze.
     pause: bool = False
     abort: bool = False
     retry: bool = False
@@ -39,17 +40,28 @@ class Requests(Data, omit_defaults=True):
     seen: SeenSpec | None = None
 
 
+def stored_requests(upgrade: Upgrade) -> str:
+    """The annotation, or else the status's copy of it."""
+    return upgrade.metadata.annotations.get(REQUESTS_ANNOTATION, upgrade.status.requests)
+
+
 def requests_for(upgrade: Upgrade) -> Requests:
     """The requests that name the Upgrade's current run, or else those that it took over from the last."""
     run = upgrade.status.run
     inherited = Requests(run.id, pause=run.paused, skip=run.skip) if run else Requests(0)
-    if (text := upgrade.metadata.annotations.get(REQUESTS_ANNOTATION)) is None:
+    if not (text := stored_requests(upgrade)):
         return inherited
     try:
         found = msgspec.json.decode(text, type=Requests)
     except (msgspec.DecodeError, RecursionError):
         return inherited
     return found if found.run == inherited.run else inherited
+
+
+def requester(upgrade: Upgrade) -> str:
+    """Who asked for the retry or the rollback of the current run, by agentctl's own word."""
+    run, _, who = upgrade.metadata.annotations.get(REQUESTER_ANNOTATION, "").partition(" ")
+    return who[:200] if run == str(requests_for(upgrade).run) else "unknown"
 
 
 def still_in_force(upgrade: Upgrade, inputs: str) -> Requests:
@@ -61,7 +73,7 @@ def still_in_force(upgrade: Upgrade, inputs: str) -> Requests:
         requests = _cleared(requests)
     edited = now.inputs != then.inputs
     if edited and now.version not in ("", then.version):
-        requests = replace(requests, pause=False, skip=())
+        requests = replace(requests, skip=())
     if edited:
         requests = replace(requests, rollback="")
     if edited or now.retry != then.retry:
@@ -81,16 +93,14 @@ def _at_start(run: Run | None) -> SeenSpec | None:
 
 
 def _cleared(requests: Requests) -> Requests:
-    """An older agentctl, or a person with kubectl, leaves earlier requests beside the one that ends them."""
+    """A stored annotation may still hold earlier requests beside the request that ended them."""
     return _with(requests, retry=requests.retry, rollback=requests.rollback, abort=requests.abort)
 
 
 def _with(requests: Requests, **changes: Any) -> Requests:
     if changes.get("retry"):
-        requests = replace(requests, pause=False, abort=False, skip=(), rollback="")
+        requests = replace(requests, abort=False, skip=(), rollback="")
     if host := changes.get("rollback"):
         skip = tuple(name for name in requests.skip if name != host)
-        requests = replace(requests, pause=False, abort=False, skip=skip)
-    if changes.get("abort"):
-        requests = replace(requests, pause=False)
+        requests = replace(requests, abort=False, skip=skip)
     return replace(requests, **changes)

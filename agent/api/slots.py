@@ -7,16 +7,18 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from agent.api.core import Lease, Node
 from agent.api.errors import AgentError
 from agent.api.freeze import FreezeSpec
-from agent.api.meta import GROUP, Data
+from agent.api.meta import GROUP, Data, Json
 
 LEASE_NAME = "coordinator"
 # On the Lease: `Ledger` as JSON.
 SLOTS_ANNOTATION = f"{GROUP}/slots"
-LEDGER_FORMAT = 1
+# Format 2 holds what 1 did, and Freezes. Its number keeps out coordinators that would ignore a Freeze.
+LEDGER_FORMAT = 2
 # On a Node: its mark, whether its cordon is ours, and `Workload`s as JSON.
 MARK_ANNOTATION = f"{GROUP}/mark"
 CORDON_ANNOTATION = f"{GROUP}/cordoned"
@@ -42,7 +44,7 @@ def node_mark(node: Node) -> Mark:
 
 
 class Slot(Data):
-    """Leave for one host to be down. It holds all that is needed to see it through without its Upgrade."""
+    """Permission for one host to be unavailable. It holds all that the turn needs, even without its Upgrade."""
 
     host: str
     id: int
@@ -102,19 +104,28 @@ class Ledger(Data):
     halts: tuple[Halt, ...] = ()
     fences: tuple[Fence, ...] = ()
     freezes: tuple[KnownFreeze, ...] = ()
+    # True from when the Lease is made until slots are first written. Until then, open marks count as slots.
+    rebuild: bool = False
 
 
 def read_ledger(lease: Lease) -> Ledger:
-    return _ledger(lease.metadata.annotations.get(SLOTS_ANNOTATION, "{}"))
+    text = lease.metadata.annotations.get(SLOTS_ANNOTATION)
+    return Ledger(format=1, rebuild=True) if text is None else _ledger(text)
+
+
+def ledger_patch(ledger: Ledger) -> Json:
+    """The change to the Lease that stores the ledger, always in the present format."""
+    text = msgspec.json.encode(replace(ledger, format=LEDGER_FORMAT)).decode()
+    return {"metadata": {"annotations": {SLOTS_ANNOTATION: text}}}
 
 
 @lru_cache(maxsize=4)
 def _ledger(text: str) -> Ledger:
     try:
         stored = msgspec.json.decode(text, type=dict[str, object]).get("format", LEDGER_FORMAT)
-        if stored != LEDGER_FORMAT:
+        if stored not in (1, LEDGER_FORMAT):
             raise AgentError(
-                f"the Lease's slots have format {stored}, and this agent knows only {LEDGER_FORMAT}",
+                f"the Lease's slots have format {stored}, and this agent knows only formats up to {LEDGER_FORMAT}",
                 "Upgrade k0s-agent on this host.",
             )
         return msgspec.json.decode(text, type=Ledger)

@@ -5,8 +5,10 @@ from enum import StrEnum
 from typing import Annotated, Literal
 
 from msgspec import Meta, field
+from msgspec.structs import force_setattr, replace
 
 from agent.api import constraints as c
+from agent.api.errors import AgentError
 from agent.api.meta import Data, Json, Object, Selector
 from agent.api.waits import Wait
 
@@ -316,58 +318,196 @@ class SystemImages(Data):
     pull: Annotated[bool, about("False if k0s's pull policy is Never.")] = True
 
 
-class Run(Data):
-    """One attempt to make the cluster match the spec."""
+class Trigger(StrEnum):
+    """What started a run. It is stored as plain text, so that a later release can add to this list."""
+
+    EDIT = "Edit"
+    RETRY = "Retry"
+    FOLLOW = "Follow"
+    TIME = "Time"
+    CERTIFICATES = "Certificates"
+    REBOOT_SIGNAL = "RebootSignal"
+    CONVERGE = "Converge"
+    ROLLBACK = "Rollback"
+    LATE_CRASH = "LateCrash"
+    # The way back from a run whose system pods or worker profile failed.
+    UNDO = "Undo"
+
+
+class Work(Data):
+    """The parts of the Upgrade's spec that a run carries out."""
+
+    release: Annotated[bool, about("Download binaries, import bundles and take backups.")] = False
+    config: Annotated[bool, about("Apply spec.config to the controllers and the cluster.")] = False
+    profiles: Annotated[bool, about("Restart kubelets that lack the worker profiles of spec.config.")] = False
+    upkeep: Annotated[bool, about("Restart or reboot the hosts that are due for it.")] = False
+
+
+ALL_WORK = Work(release=True, config=True, profiles=True, upkeep=True)
+
+
+class Rules(Data):
+    """What a run waits for, and what it may do."""
+
+    scheduled: Annotated[bool, about("Windows, gates, pauses and restartOnly hold its turns.")] = True
+    repair: Annotated[
+        bool, about("Hosts return to binaries that they have kept, and need not be healthy first.")
+    ] = False
+    may_lower: Annotated[bool, about("If false, a host that is ahead keeps its version.")] = True
+    drain: Annotated[bool, about("If false, no pod is evicted, whatever spec.drain says.")] = True
+    probation: Annotated[bool, about("If false, a turn ends as soon as its host is healthy.")] = True
+    await_system: Annotated[bool, about("The run ends only when k0s's system pods work.")] = True
+
+
+AUTOMATIC_RULES = Rules(may_lower=False)
+ROLLBACK_RULES = Rules(scheduled=False, repair=True)
+
+
+class Plan(Data, kw_only=True):
+    """What a run is to do. A trigger makes the plan, and the executor follows it without asking why."""
+
+    trigger: Annotated[str, about("What started the run, such as Edit, Follow or RebootSignal.")] = ""
+    due: Annotated[str, about("Why the run started, if it did so by itself.")] = ""
+    cause: Annotated[str, about("The failure that the run undoes, if it is an automatic rollback.")] = ""
+    asked_by: Annotated[str, about("Who or what asked for the run.")] = ""
+    rollback: Annotated[bool, about("Whether the run takes hosts back. It then goes before others.")] = False
+
+    hosts: Annotated[tuple[str, ...], about("The hosts that take part.")] = ()
+    version: Annotated[str, about("The version for its hosts. Empty if each keeps its own.")] = ""
+    back_to: Annotated[dict[str, str], about("In a rollback of all hosts: the version for each.")] = {}
+    path: Annotated[tuple[str, ...], about("The versions at which controllers stop on the way.")] = ()
+    restart_after: Annotated[str, about("restart.after, if that time had come when the run started.")] = ""
+    reboot_after: Annotated[str, about("reboot.after, if that time had come when the run started.")] = ""
+    work: Work = ALL_WORK
+    rules: Rules = Rules()
+
+    old_profiles: Annotated[
+        Json, about("For each worker profile that the run changes, the values to go back to.")
+    ] = {}
+    retries: Annotated[
+        tuple[str, ...], about("In a retry: the keys of the earlier runs whose failures it forgives.")
+    ] = ()
+    settled: Annotated[
+        tuple[str, ...], about("In a run for only some hosts: those that earlier runs brought to the spec.")
+    ] = ()
+    absent: Annotated[tuple[str, ...], about("The dead workers that the run went on without.")] = ()
+
+    @property
+    def covered(self) -> tuple[str, ...]:
+        """The hosts that are as the spec asks, once the run is Complete."""
+        return self.hosts + self.settled if self.work.release or self.rollback else self.settled
+
+
+class RunPhase(StrEnum):
+    # Another run has the cluster for now.
+    QUEUED = "Queued"
+    # The hosts stage and check. None has been allowed to restart yet.
+    PREPARING = "Preparing"
+    ROLLING = "Rolling"
+    # A fault has been found, and the turns under way are ending.
+    HALTING = "Halting"
+    COMPLETE = "Complete"
+    HALTED = "Halted"
+    # A later run of the same Upgrade began before this one had ended.
+    SUPERSEDED = "Superseded"
+
+
+_ANY_END = (RunPhase.HALTING, RunPhase.HALTED, RunPhase.SUPERSEDED, RunPhase.COMPLETE)
+TRANSITIONS: dict[RunPhase, tuple[RunPhase, ...]] = {
+    RunPhase.QUEUED: (RunPhase.PREPARING, RunPhase.ROLLING, *_ANY_END),
+    RunPhase.PREPARING: (RunPhase.QUEUED, RunPhase.ROLLING, *_ANY_END),
+    RunPhase.ROLLING: (RunPhase.QUEUED, *_ANY_END),
+    RunPhase.HALTING: (RunPhase.HALTED, RunPhase.SUPERSEDED),
+    # A release can still fail after the last turn.
+    RunPhase.COMPLETE: (RunPhase.HALTED,),
+    RunPhase.HALTED: (),
+    RunPhase.SUPERSEDED: (),
+}
+
+
+class Halt(Data):
+    """Why a run stops. Once it is stored it stands, even if its cause passes."""
+
+    code: Annotated[str, about("A short fixed name, such as ReleaseFailed.")]
+    message: str
+
+
+class Run(Plan):
+    """A plan, and how far it has come."""
 
     id: int
     inputs: Annotated[str, about("A hash of the fields whose change starts a run.")]
     started: datetime
-    version: str = ""
-    hosts: Annotated[tuple[str, ...], about("The hosts selected when it started.")] = ()
+    phase: RunPhase = RunPhase.PREPARING
+    halt: Halt | None = None
+    not_before: Annotated[
+        datetime | None, about("Until when it lets other runs go first, because it could not move.")
+    ] = None
     digests: Annotated[dict[str, str], about("The SHA-256 of the binary for each architecture.")] = {}
     ready: Annotated[
         datetime | None, about("When every host had been ready at once, so that restarts could begin.")
     ] = None
-    path: Annotated[
-        tuple[str, ...], about("The versions at which controllers stop on the way, in order.")
-    ] = ()
-    rollback: Annotated[bool, about("Whether it only takes hosts back: one on request, or for `cause`.")] = (
-        False
-    )
-    restarts: Annotated[int, about("How many restarts of k0s it needed when it started.")] = 0
-    ended: datetime | None = None
-    result: Literal["", "Complete", "Halted", "Superseded"] = ""
-    message: str = ""
-    cause: Annotated[str, about("What made the last run halt, if this one takes the controllers back.")] = ""
-    system: SystemRecord | None = None
-    images: SystemImages | None = None
-    reason: Annotated[str, about("A short fixed code for why it halts.")] = ""
-    asked: Annotated[str, about("spec.version when it started, if it goes to another.")] = ""
-    retry: Annotated[str, about("The value of spec.retry that has had its effect.")] = ""
-    retried: Annotated[bool, about("Whether a retry started it.")] = False
-    paused: Annotated[bool, about("Whether it took over a pause from the run before.")] = False
-    skip: Annotated[tuple[str, ...], about("The skips that it took over from the run before.")] = ()
-    restart_after: Annotated[str, about("restart.after, if that time had come when it started.")] = ""
-    reboot_after: Annotated[str, about("reboot.after, if that time had come when it started.")] = ""
-    due: Annotated[str, about("Why it started, if it did so by itself.")] = ""
-    old_profiles: Annotated[
-        Json, about("For each worker profile that it changes, the values to go back to.")
-    ] = {}
+    begun: Annotated[bool, about("Whether a host has restarted for it.")] = False
     configured: Annotated[bool, about("Whether the controllers are done, so that kubelets may follow.")] = (
         False
     )
-    asked_by: Annotated[str, about("Who or what asked for it.")] = ""
-    previous: Annotated[tuple[str, ...], about("The versions that its hosts ran when it started.")] = ()
-    settled: Annotated[
-        tuple[str, ...], about("If it only converges some hosts: the others that the last run had.")
-    ] = ()
-    absent: Annotated[tuple[str, ...], about("The dead workers that it went on without.")] = ()
-    back_to: Annotated[dict[str, str], about("If it takes all hosts back: the version for each.")] = {}
+    system: SystemRecord | None = None
+    images: SystemImages | None = None
 
-    @property
-    def covered(self) -> tuple[str, ...]:
-        """The hosts that are as the spec asks, once it is Complete."""
-        return self.hosts + self.settled
+    restarts: Annotated[int, about("How many restarts of k0s it needed when it started.")] = 0
+    previous: Annotated[tuple[str, ...], about("The versions that its hosts ran when it started.")] = ()
+    ended: datetime | None = None
+    result: Annotated[Literal["", "Complete", "Halted", "Superseded"], about("Its last phase.")] = ""
+    reason: Annotated[str, about("The code of its halt, or of the failure that it undoes.")] = ""
+    message: str = ""
+
+    asked: Annotated[str, about("spec.version when it started, if it goes to another.")] = ""
+    retry: Annotated[str, about("The value of spec.retry that has had its effect.")] = ""
+    retried: Annotated[bool, about("Whether a retry started it.")] = False
+    paused: Annotated[bool, about("Whether it took over a pause that has yet to become a Freeze.")] = False
+    skip: Annotated[tuple[str, ...], about("The skips that it took over from the run before.")] = ()
+
+    def __post_init__(self) -> None:
+        if not self.trigger:
+            for name, value in _implied_by_flags(self).items():
+                force_setattr(self, name, value)
+
+    def moved_to(self, phase: RunPhase) -> "Run":
+        if phase is not self.phase and phase not in TRANSITIONS[self.phase]:
+            raise AgentError(
+                f"a run cannot go from {self.phase} to {phase}", "This is a bug. Please report it."
+            )
+        return replace(self, phase=phase)
+
+    def halting(self, halt: Halt) -> "Run":
+        return replace(self.moved_to(RunPhase.HALTING), halt=halt, reason=halt.code, message=halt.message)
+
+    def ended_as(self, phase: RunPhase, now: datetime) -> "Run":
+        return replace(self.moved_to(phase), ended=now, result=phase.value)
+
+    def halted(self, halt: Halt, now: datetime) -> "Run":
+        return replace(self.ended_as(RunPhase.HALTED, now), halt=halt, reason=halt.code, message=halt.message)
+
+
+def _implied_by_flags(run: Run) -> Json:
+    """The plan, phase and halt of a run that k0s-agent 0.1.0 or 0.2.0 stored, which had only flags."""
+    if run.rollback:
+        trigger, rules = Trigger.UNDO if run.cause else Trigger.ROLLBACK, ROLLBACK_RULES
+        urgent = bool(run.cause and run.system and run.system.inherited)
+        rules = replace(rules, drain=not urgent, probation=not urgent, await_system=bool(run.cause))
+    elif run.due and not run.retried:
+        trigger, rules = Trigger.CONVERGE if run.settled else Trigger.TIME, AUTOMATIC_RULES
+    else:
+        trigger, rules = Trigger.RETRY if run.retried else Trigger.EDIT, Rules()
+    going = RunPhase.HALTING if run.message else RunPhase.ROLLING if run.ready else RunPhase.PREPARING
+    phase = RunPhase(run.result) if run.result else going
+    return {
+        "trigger": trigger,
+        "rules": rules,
+        "work": Work() if run.rollback else ALL_WORK,
+        "phase": phase,
+        "halt": Halt(run.reason, run.message) if phase in (RunPhase.HALTING, RunPhase.HALTED) else None,
+    }
 
 
 class Release(Data):
@@ -388,6 +528,8 @@ class Following(Data):
 
     source: Annotated[str, about("A hash of the fields that say what is followed.")]
     chosen: Annotated[Release | None, about("The release that stands in for spec.version.")] = None
+    chosen_from: Annotated[str, about("The address of the list that named the chosen release.")] = ""
+    completed: Annotated[Release | None, about("The last chosen release whose run was Complete.")] = None
     candidates: Annotated[tuple[Candidate, ...], about("The newer ones that the list names.")] = ()
     next: Annotated[str, about("The version that is to be chosen next.")] = ""
     due: Annotated[datetime | None, about("When its soak ends.")] = None
@@ -401,6 +543,11 @@ class Failure(Data):
     release: Annotated[str, about("VERSION@the start of its SHA-256, or config@a hash of spec.config.")]
     run: int
     cause: str
+    key: Annotated[str, about("Identifies the run: the Upgrade's name, the run's id and a hash.")] = ""
+
+    @property
+    def upgrade(self) -> str:
+        return self.key.partition("/")[0]
 
     @property
     def version(self) -> str:
@@ -441,6 +588,13 @@ class UpgradeStatus(Data):
     failed: tuple[Failure, ...] = ()
     follow: Following | None = None
     absent: Annotated[tuple[str, ...], about("Dead workers that workers.maxAbsent lets the run pass.")] = ()
+    decided_by: Annotated[
+        dict[str, tuple[str, ...]],
+        about("By name, the other Upgrades that have since decided the version of some selected hosts."),
+    ] = {}
+    requests: Annotated[
+        str, about("A copy of the requests annotation, which `kubectl replace` would otherwise drop.")
+    ] = ""
 
 
 class Upgrade(Object):

@@ -101,7 +101,7 @@ def _is_through(view: View, host: Member) -> bool:
     status, run = view.upgrade.status, view.upgrade.status.run
     if view.phase is Phase.COMPLETE:
         return True
-    if view.phase not in (Phase.PAUSED, Phase.ROLLING) or not run or run.rollback or run.message:
+    if view.phase not in (Phase.PAUSED, Phase.ROLLING) or not run or run.rollback or run.halt:
         return False
     doubted = run.system is not None and (run.system.stage == "Rolling" or bool(run.system.down))
     asked = {each.name for each in map(view.host_of, (e for e in view.machines if e.asked)) if each}

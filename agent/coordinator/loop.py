@@ -15,7 +15,7 @@ from agent.api.core import Lease
 from agent.api.errors import AgentError
 from agent.api.kinds import LEASE, UPGRADE
 from agent.api.meta import NAMESPACE
-from agent.api.slots import LEASE_NAME, read_ledger
+from agent.api.slots import LEASE_NAME, LEDGER_FORMAT, ledger_patch, read_ledger
 from agent.coordinator.decider import Decider
 from agent.coordinator.election import Election
 from agent.coordinator.install import install
@@ -26,7 +26,7 @@ from agent.kube.cache import Cache
 from agent.kube.client import Client
 from agent.loop import Loop
 from agent.rollout.cluster.snapshot import Snapshot
-from agent.rollout.cluster.writes import Write, write_key
+from agent.rollout.cluster.writes import Write, patch, write_key
 
 log = logging.getLogger(__name__)
 
@@ -101,12 +101,14 @@ class Coordinator(Loop):
             raise AgentError(self._leases.problem)
         if not self._leases.synced:
             return TICK
-        if held := self._lease():
-            # Slots of a newer format are for a newer agent, which needs the Lease left alone.
-            read_ledger(held)
-        if not self._installed or self._lease() is None:
+        # Slots of a newer format are for a newer agent, which needs the Lease left alone.
+        ledger = read_ledger(held) if (held := self._lease()) else None
+        if not self._installed or held is None:
             install(self._client)
             self._installed = True
+        if held and ledger and ledger.format < LEDGER_FORMAT:
+            # An older coordinator would ignore Freezes. It stops as soon as it sees this, so the Lease runs out.
+            self._send_all([patch(LEASE, held, ledger_patch(ledger))], math.inf)
         takes = self._writer.took.get(LEASE.name, 0)
         if renewal := self._election.due(self._lease(), time.monotonic(), datetime.now(UTC), takes):
             self._send_all([renewal], math.inf)

@@ -33,7 +33,7 @@ def assignment_writes(snapshot: Snapshot, goals: list[Goal], turns: Turns | None
     if turns and turns.rollout.goal.name in standing:
         # The run waits for its own hosts, even one that the selector no longer matches.
         standing[turns.rollout.goal.name] |= in_run
-    images = turns.images.wanted if turns and not turns.fault else None
+    images = turns.images.wanted if turns and not turns.halt else None
     may_go_back = profiles.may_go_back(turns.rollout) if turns else set()
     series = Series(goals)
     for member in snapshot.members.values():
@@ -50,8 +50,8 @@ def assignment_writes(snapshot: Snapshot, goals: list[Goal], turns: Turns | None
             spec = replace(spec, old_profiles_for=spec.order.id)
         if member.name not in slots:
             spec = replace(spec, step=_step(member, by_name, turns, member.name in in_run))
-            going = member.name in in_run and turns is not None and not turns.fault
-            spec = replace(spec, halted=spec.step.hash if spec.step and not going else "")
+            halted = spec.step and not _is_going(spec.step, by_name, turns)
+            spec = replace(spec, halted=spec.step.hash if spec.step and halted else "")
             if journal_ahead(host) and member.name not in in_run:
                 # Any run that it was in has halted on this. Raising the mark lets the next slot have a fresh id.
                 spec = replace(spec, order=Order(id=host.status.journal))
@@ -65,7 +65,7 @@ def assignment_writes(snapshot: Snapshot, goals: list[Goal], turns: Turns | None
 
 
 def _step(member: Member, goals: dict[str, Goal], turns: Turns | None, in_run: bool) -> Step | None:
-    if turns and in_run and not turns.fault and member.name not in turns.queued:
+    if turns and in_run and not turns.halt and member.name not in turns.queued:
         return turns.rollout.steps.get(member.name)
     step = member.host.spec.step
     goal = goals.get(step.upgrade) if step else None
@@ -75,13 +75,22 @@ def _step(member: Member, goals: dict[str, Goal], turns: Turns | None, in_run: b
     run = goal.upgrade.status.run
     dropped = goal.requests.abort or member.name in goal.requests.skip
     if run and goal.run and not run.rollback:
-        dropped = dropped or step.version not in (run.version, *run.path) or member.name not in run.hosts
+        dropped = dropped or member.name not in run.hosts
+        if step.version:
+            dropped = dropped or step.version not in (run.version, *run.path) or not goal.decides(member.name)
     return step if run and run.result != "Complete" and not dropped else None
+
+
+def _is_going(step: Step, goals: dict[str, Goal], turns: Turns | None) -> bool:
+    """Whether the step's run goes on, or only waits for another run."""
+    goal = goals[step.upgrade]
+    halting = turns and turns.rollout.goal.name == goal.name and turns.halt
+    return goal.unfinished and goal.run is not None and goal.run.id == step.run and not halting
 
 
 def _hands_out(goal: Goal, turns: Turns | None) -> bool:
     """An Upgrade with a fault in it changes no host. One that got past that keeps its directories in place."""
-    if turns and turns.rollout.goal is goal and not turns.fault:
+    if turns and turns.rollout.goal is goal and not turns.halt:
         return True
     return goal.run is not None and goal.run.ready is not None
 

@@ -1,12 +1,14 @@
 """The coordinator's one decision: given a snapshot, the writes that are due."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
-from agent.api import history
-from agent.api.kinds import HISTORY, HOST, POD
+import msgspec
+
+from agent.api import decisions, history
+from agent.api.kinds import DECISIONS, HISTORY, HOST, POD
 from agent.api.meta import NAMESPACE
 from agent.api.slots import Slot
-from agent.api.upgrade import UpgradeStatus
+from agent.api.upgrade import ABORTED, UpgradeStatus
 from agent.api.waits import Code, Wait
 from agent.releases.version import Version
 from agent.rollout.assign import assignment_writes
@@ -14,19 +16,23 @@ from agent.rollout.cluster.inventory import missing_hosts, rights_writes, stale_
 from agent.rollout.cluster.neighbours import kured_writes
 from agent.rollout.cluster.silence import silence_writes
 from agent.rollout.cluster.snapshot import Snapshot
-from agent.rollout.cluster.writes import Write, write_key
+from agent.rollout.cluster.writes import Write, create, patch, write_key
 from agent.rollout.executor import clusterconfig, profiles
 from agent.rollout.executor.bridge import bridge_writes
 from agent.rollout.executor.readiness import still_starting
 from agent.rollout.executor.rollout import Rollout
-from agent.rollout.intent.goal import Goal, goals_in_line
-from agent.rollout.report import status
+from agent.rollout.intent.goal import Goal
+from agent.rollout.queue import Entry, Queue, queue_of
+from agent.rollout.report import progress, status
 from agent.rollout.report.history import history_writes
 from agent.rollout.slots import protocol
 from agent.rollout.slots.fence import ledger_before
+from agent.rollout.slots.freezes import freeze_writes
 from agent.rollout.slots.protocol import Move
 from agent.rollout.slots.turns import Turns
 from agent.rollout.taints import taint_writes
+from agent.rollout.triggers.start import refused_start
+from agent.rollout.triggers.table import Intent, intent_of
 
 
 def needs_workloads(snapshot: Snapshot) -> bool:
@@ -41,37 +47,42 @@ def decide(snapshot: Snapshot) -> list[Write]:
 
 
 def decide_turns(snapshot: Snapshot) -> tuple[list[Write], Turns | None]:
-    """The same, with what it has found of the run that may go."""
-    goals = goals_in_line(snapshot)
-    first = goals[0] if goals else None
-    turns = Turns(Rollout(first, first.run, snapshot)) if first and first.run and first.unfinished else None
+    """The writes, with the run that has the cluster if its next turns need no whole decision."""
+    intent = intent_of(snapshot)
+    queue = queue_of(intent.goals, snapshot)
+    turns = queue.active
     if recovery := protocol.recover(snapshot, turns):
         return [recovery], None
     new_hosts = list(missing_hosts(snapshot))
-    writes, moves = slot_writes(snapshot, turns, may_grant=not (turns and _lost(turns, new_hosts)))
-    statuses = _idle_statuses(snapshot, goals, turns, moves, new_hosts)
-    if turns:
-        upcoming, statuses[turns.rollout.goal.name] = _run(turns, moves, new_hosts)
-        writes += upcoming
+    may_grant = intent.recorded and not (turns and _lost(turns, new_hosts))
+    writes, moves = slot_writes(snapshot, turns, may_grant, queue.rollback_waits)
+    writes += [*_record_writes(intent, snapshot), *freeze_writes(snapshot, intent.goals)]
+
+    # A run selects its hosts once, so it starts only when every machine has its Host.
+    may_start = intent.recorded and not (moves or new_hosts)
+    statuses = {goal.name: _status_at_rest(goal, snapshot, moves) for goal in intent.goals}
+    for entry in (*queue.entries, *queue.halting):
+        if entry.started and (entry.turns is turns or entry.turns.halt):
+            upcoming, statuses[entry.goal.name] = _run(entry.turns, queue, moves, new_hosts)
+            writes += upcoming
+        else:
+            statuses[entry.goal.name] = _status_in_line(entry, queue, moves, intent, may_start)
+
     writes += taint_writes(snapshot, turns)
-    writes += bridge_writes(snapshot, _next_version(turns.rollout) if turns and not turns.fault else None)
-    for goal in goals:
-        if goal.name not in statuses:
-            continue
-        if fenced := ledger_before(goal.upgrade, statuses[goal.name], snapshot.ledger):
-            writes.append(protocol.write_ledger(snapshot, fenced, None))
-        elif write := status.status_write(goal, statuses[goal.name], snapshot):
-            writes.append(write)
+    writes += bridge_writes(snapshot, _next_version(turns.rollout) if turns and not turns.halt else None)
+    for goal in intent.goals:
+        writes += _status_writes(goal, statuses[goal.name], snapshot)
     writes += [*silence_writes(snapshot), *new_hosts, *stale_hosts(snapshot), *rights_writes(snapshot)]
-    writes += [*assignment_writes(snapshot, goals, turns), *history_writes(snapshot)]
-    return in_order(writes), None if new_hosts else turns
+    writes += [*assignment_writes(snapshot, intent.goals, turns), *history_writes(snapshot)]
+    routine = may_grant and not (new_hosts or queue.rollback_waits)
+    return in_order(writes), turns if routine else None
 
 
 def slot_writes(
-    snapshot: Snapshot, turns: Turns | None, may_grant: bool = True
+    snapshot: Snapshot, turns: Turns | None, may_grant: bool = True, rollback_waits: bool = False
 ) -> tuple[list[Write], dict[Slot, Move]]:
     """Those of the slot protocol, and the move of each slot that is held."""
-    moves = {slot: protocol.advance(slot, snapshot, turns) for slot in snapshot.ledger.slots}
+    moves = {slot: protocol.advance(slot, snapshot, turns, rollback_waits) for slot in snapshot.ledger.slots}
     freed = [slot for slot, move in moves.items() if move.free]
     granted = turns.next if turns and may_grant and isinstance(turns.next, tuple) else ()
     locking = kured_writes(snapshot, wanted=bool(granted or moves))
@@ -88,6 +99,20 @@ def in_order(writes: list[Write]) -> list[Write]:
     return sorted(first_of_each.values(), key=lambda write: write.kind is POD)
 
 
+def _record_writes(intent: Intent, snapshot: Snapshot) -> Iterator[Write]:
+    stored = snapshot.decisions
+    if intent.record != decisions.read_record(stored):
+        body = {"data": {decisions.KEY: msgspec.json.encode(intent.record).decode()}}
+        yield patch(DECISIONS, stored, body) if stored else create(DECISIONS, NAMESPACE, decisions.NAME, body)
+
+
+def _status_writes(goal: Goal, new: UpgradeStatus | None, snapshot: Snapshot) -> Iterator[Write]:
+    if new and (fenced := ledger_before(goal.upgrade, new, snapshot.ledger)):
+        yield protocol.write_ledger(snapshot, fenced, None)
+    elif new and (write := status.status_write(goal, new, snapshot)):
+        yield write
+
+
 def _next_version(rollout: Rollout) -> Version | None:
     return rollout.destination(rollout.wave[0]) if rollout.wave else rollout.target
 
@@ -97,70 +122,83 @@ def _lost(turns: Turns, new_hosts: list[Write]) -> str:
     return next((write.name for write in new_hosts if write.name in turns.rollout.run.hosts), "")
 
 
-def _run(turns: Turns, moves: dict[Slot, Move], new_hosts: list[Write]) -> tuple[list[Write], UpgradeStatus]:
-    """What the run that may go writes outside the slot protocol, and its status."""
-    rollout, snapshot = turns.rollout, turns.rollout.snapshot
-    waits = [move.wait for move in moves.values() if move.wait]
-    upcoming: tuple[Slot, ...] | Write | Wait | None = turns.next
-    if lost := _lost(turns, new_hosts):
-        upcoming = Wait(Code.NO_AGENT, "its Host is gone, and is being made again", "None needed.", lost)
-    elif not (turns.fault or turns.unready or rollout.behind or rollout.slots):
-        upcoming = clusterconfig.settle(rollout)
-    # Kubelets can be given a changed worker profile only once the ClusterConfig has it.
-    configured = rollout.run.configured and not turns.fault
-    if configured and (due := clusterconfig.write_due(rollout)):
-        upcoming, configured = due, False
-    writes = list(profiles.writes(rollout, configured))
+def _run(
+    turns: Turns, queue: Queue, moves: dict[Slot, Move], new_hosts: list[Write]
+) -> tuple[list[Write], UpgradeStatus]:
+    """What a run writes outside the slot protocol, and its status."""
+    rollout, snapshot, active = turns.rollout, turns.rollout.snapshot, turns is queue.active
+    own = [move.wait for slot, move in moves.items() if slot.upgrade == rollout.goal.name]
+    waits = [wait for wait in ([move.wait for move in moves.values()] if active else own) if wait]
+    writes, upcoming = _next_step(turns, new_hosts)
     if isinstance(upcoming, Wait):
         waits.append(upcoming)
-    elif isinstance(upcoming, Write) and not rollout.goal.paused:
-        writes.append(upcoming)
-        remedy = "If this lasts, look for a webhook or a controller that undoes the change."
-        waits.append(Wait(Code.CONFIG, "writing the ClusterConfig", remedy))
     # During a turn, pods move and restart as a matter of course.
     if (system := rollout.system.wait) and (not rollout.slots or rollout.system.record.progressed):
         waits.insert(0, system)
     # A worker can fill its Host until no patch fits, which must not hold up a run that goes on without it.
     outside = snapshot.hosts.keys() - {member.name for member in rollout.members} - rollout.slots.keys()
-    waits += [*turns.unready.values(), *_refusal(snapshot, outside), *still_starting(rollout)]
-    # Of an earlier run too, which a coordinator with a stale Lease may have ended too soon.
-    ours = (move.wait for slot, move in moves.items() if slot.upgrade == rollout.goal.name)
-    moving = any(not wait or not (wait.code == Code.STRANDED or wait.overdue(snapshot.now)) for wait in ours)
+    waits += [
+        *turns.unready.values(),
+        *turns.postponed,
+        *_refusal(snapshot, outside),
+        *still_starting(rollout),
+    ]
+    # Slots of an earlier run count too, which a coordinator with a stale Lease may have ended too soon.
+    moving = any(not wait or not (wait.code == Code.STRANDED or wait.overdue(snapshot.now)) for wait in own)
     moving = moving or (rollout.system.undecided and not rollout.goal.requests.abort)
-    return writes, status.running(turns, waits, moving, busy=upcoming is not None)
+    not_before = queue.gives_way_until(snapshot.stamp) if active and not turns.halt else None
+    return writes, progress.running(turns, waits, moving, upcoming is not None, not_before)
 
 
-def _idle_statuses(
-    snapshot: Snapshot,
-    goals: list[Goal],
-    turns: Turns | None,
-    moves: dict[Slot, Move],
-    new_hosts: list[Write],
-) -> dict[str, UpgradeStatus]:
-    """Of every Upgrade but the one whose run may go."""
-    statuses = {}
-    ahead = turns.rollout.goal if turns else None
-    for goal in goals:
-        if goal.invalid:
-            statuses[goal.name] = status.invalid(goal)
-        elif goal.run and goal.run.ended:
-            held = [move.wait for slot, move in moves.items() if move.wait and slot.upgrade == goal.name]
-            overturned = status.overturned(goal, goal.run, snapshot)
-            statuses[goal.name] = overturned or status.at_rest(goal, goal.run, held, snapshot.now)
-        elif goal is ahead:
-            continue
-        elif not goal.run and (wait := goal.unable):
-            statuses[goal.name] = status.pending(goal, [wait], snapshot.now)
-        elif not goal.run and goal.handed_on.abort and all(slot.upgrade != goal.name for slot in moves):
-            # It halts as it starts, so it need not wait in line.
-            statuses[goal.name] = status.started(goal, snapshot)
-        elif ahead or moves or new_hosts:
-            # A run selects its hosts once, so it starts only when every machine has its Host.
-            if waits := _in_line(ahead, moves) or _refusal(snapshot):
-                statuses[goal.name] = status.pending(goal, waits, snapshot.now)
-        else:
-            statuses[goal.name], ahead = status.started(goal, snapshot), goal
-    return statuses
+def _next_step(
+    turns: Turns, new_hosts: list[Write]
+) -> tuple[list[Write], tuple[Slot, ...] | Write | Wait | None]:
+    """The run's writes to the cluster's config, and what it does or waits for next."""
+    rollout = turns.rollout
+    upcoming: tuple[Slot, ...] | Write | Wait | None = turns.next
+    if lost := _lost(turns, new_hosts):
+        upcoming = Wait(Code.NO_AGENT, "its Host is gone, and is being made again", "None needed.", lost)
+    elif not (turns.halt or turns.unready or rollout.behind or rollout.slots):
+        upcoming = clusterconfig.settle(rollout)
+    # Kubelets can be given a changed worker profile only once the ClusterConfig has it.
+    configured = rollout.run.configured and not turns.halt
+    if configured and (due := clusterconfig.write_due(rollout)):
+        upcoming, configured = due, False
+    writes = list(profiles.writes(rollout, configured))
+    if isinstance(upcoming, Write) and not rollout.pause:
+        remedy = "If this lasts, look for a webhook or a controller that undoes the change."
+        return [*writes, upcoming], Wait(Code.CONFIG, "writing the ClusterConfig", remedy)
+    return writes, upcoming
+
+
+def _status_at_rest(goal: Goal, snapshot: Snapshot, moves: dict[Slot, Move]) -> UpgradeStatus | None:
+    """None for an Upgrade whose run is unfinished, or is due to start."""
+    if goal.invalid:
+        return progress.invalid(goal)
+    if goal.run and goal.run.ended:
+        held = [move.wait for slot, move in moves.items() if move.wait and slot.upgrade == goal.name]
+        return progress.overturned(goal, goal.run, snapshot) or progress.at_rest(
+            goal, goal.run, held, snapshot
+        )
+    if not (goal.run or goal.plan) and (wait := goal.release_wait):
+        return progress.without_release(goal, wait, snapshot)
+    return None
+
+
+def _status_in_line(
+    entry: Entry, queue: Queue, moves: dict[Slot, Move], intent: Intent, may_start: bool
+) -> UpgradeStatus | None:
+    """For a run that does not have the cluster. None if it is about to, and nothing is worth saying."""
+    goal, snapshot, first = entry.goal, entry.turns.rollout.snapshot, queue.entries[0]
+    if not entry.started:
+        goal = next(each for each in intent.goals if each.name == goal.name)
+        halt = refused_start(goal, snapshot)
+        # An aborted run halts as it starts, so it need not wait in line.
+        aborted = halt and halt.code == ABORTED and all(slot.upgrade != goal.name for slot in moves)
+        if (aborted and intent.recorded) or (may_start and entry is first):
+            return progress.started(goal, entry.run, halt)
+    waits = _slots_held(moves) or _refusal(snapshot) if entry is first else _behind(entry, first)
+    return progress.queued(goal, waits, snapshot) if waits else None
 
 
 def _refusal(snapshot: Snapshot, ignored_hosts: Iterable[str] = ()) -> list[Wait]:
@@ -173,10 +211,16 @@ def _refusal(snapshot: Snapshot, ignored_hosts: Iterable[str] = ()) -> list[Wait
     return [Wait(Code.WRITE_REFUSED, reason, remedy) for reason in refused][:1]
 
 
-def _in_line(ahead: Goal | None, moves: dict[Slot, Move]) -> list[Wait]:
-    if ahead:
-        remedy = f"Let it finish, or end it with `agentctl abort --upgrade {ahead.name}`."
-        return [Wait(Code.OTHER_RUN, f"waiting for the run of Upgrade {ahead.name}", remedy)]
+def _behind(entry: Entry, first: Entry) -> list[Wait]:
+    name = first.goal.name
+    remedy = f"Let it finish, or end it with `agentctl abort --upgrade {name}`."
+    other = Wait(Code.OTHER_RUN, f"waiting for the run of Upgrade {name}", remedy)
+    # A pause is shown whatever else stands in the way, since a person relies on it.
+    own = entry.turns.rollout.pause or entry.obstacle
+    return [own, other] if own else [other]
+
+
+def _slots_held(moves: dict[Slot, Move]) -> list[Wait]:
     return [
         Wait(
             Code.SLOT_HELD,

@@ -12,7 +12,6 @@ from itertools import filterfalse
 
 from msgspec.structs import replace
 
-from agent.api.slots import SLOTS_ANNOTATION
 from agent.api.upgrade import Run, Upgrade
 from agent.rollout.cluster.snapshot import Snapshot
 from agent.rollout.cluster.writes import Write
@@ -63,7 +62,7 @@ class Focus:
         granted = [slot.host for slot in turns.next] if isinstance(turns.next, tuple) else []
         # Otherwise a host that is out of sight may be the one whose turn it is.
         in_front = {turns.line[0].name, *granted} <= set(front)
-        if not (in_front and waiting.issubset(self.line)):
+        if not (in_front and waiting.issubset(self.line)) or turns.grants_to_busy_host:
             return None
         writes, _ = slot_writes(narrow, turns)
         writes += taint_writes(narrow, turns, [each.node for each in narrow.members.values() if each.node])
@@ -87,7 +86,8 @@ def _notable(turns: Turns) -> frozenset[str] | None:
 
 def _same_cluster(was: Snapshot, now: Snapshot) -> bool:
     return (
-        SLOTS_ANNOTATION in now.lease.metadata.annotations
+        not now.ledger.rebuild
+        and (was.decisions, was.freezes, was.listings) == (now.decisions, now.freezes, now.listings)
         and was.hosts.keys() == now.hosts.keys()
         and was.nodes.keys() == now.nodes.keys()
         and was.upgrades.keys() == now.upgrades.keys()
@@ -102,7 +102,7 @@ def _asks(upgrade: Upgrade) -> object:
     """All of it but the status's account of how things stand."""
     status = upgrade.status
     metadata = replace(upgrade.metadata, resource_version="")
-    return metadata, upgrade.spec, status.run, status.failed, status.follow
+    return metadata, upgrade.spec, status.run, status.failed, status.follow, status.requests
 
 
 def _changed(was: Mapping[str, object], now: Mapping[str, object]) -> Iterator[str]:

@@ -8,7 +8,6 @@ from agent.api.meta import GROUP, Json
 from agent.rollout.cluster.snapshot import Snapshot
 from agent.rollout.cluster.writes import Write, patch
 from agent.rollout.drain.fates import is_drained
-from agent.rollout.intent.schedule import is_open
 from agent.rollout.slots.turns import Turns
 
 TAINT: Json = {"key": f"{GROUP}/pending", "effect": "PreferNoSchedule"}
@@ -33,11 +32,11 @@ def tainting(node: Node, wanted: bool) -> Json:
 
 def _to_taint(turns: Turns) -> set[str]:
     rollout, snapshot = turns.rollout, turns.rollout.snapshot
-    rolling_forward = not (turns.stopped or turns.preparing or rollout.run.rollback)
+    rolling_forward = not (turns.stopped or turns.preparing or rollout.rules.repair)
     if not (rolling_forward and is_drained(rollout.spec.drain, snapshot)):
         return set()
     # Between windows the scheduler would crowd new pods onto the few Nodes that are done, perhaps for days.
-    if not rollout.slots and not is_open(rollout.spec.windows, snapshot.now):
+    if not rollout.slots and rollout.closed_window:
         return set()
     return {
         member.name

@@ -915,7 +915,7 @@ spec:
                         type: string
                         format: date-time
                 run:
-                  description: One attempt to make the cluster match the spec.
+                  description: A plan, and how far it has come.
                   type: object
                   required:
                     - id
@@ -931,13 +931,32 @@ spec:
                     started:
                       type: string
                       format: date-time
-                    version:
+                    phase:
                       type: string
-                    hosts:
-                      type: array
-                      items:
-                        type: string
-                      description: The hosts selected when it started.
+                      enum:
+                        - Queued
+                        - Preparing
+                        - Rolling
+                        - Halting
+                        - Complete
+                        - Halted
+                        - Superseded
+                    halt:
+                      description: Why a run stops. Once it is stored it stands, even if its cause passes.
+                      type: object
+                      required:
+                        - code
+                        - message
+                      properties:
+                        code:
+                          type: string
+                          description: A short fixed name, such as ReleaseFailed.
+                        message:
+                          type: string
+                    notBefore:
+                      type: string
+                      format: date-time
+                      description: Until when it lets other runs go first, because it could not move.
                     digests:
                       type: object
                       additionalProperties:
@@ -947,33 +966,12 @@ spec:
                       type: string
                       format: date-time
                       description: When every host had been ready at once, so that restarts could begin.
-                    path:
-                      type: array
-                      items:
-                        type: string
-                      description: The versions at which controllers stop on the way, in order.
-                    rollback:
+                    begun:
                       type: boolean
-                      description: 'Whether it only takes hosts back: one on request, or for `cause`. Default: false.'
-                    restarts:
-                      type: integer
-                      format: int64
-                      description: 'How many restarts of k0s it needed when it started. Default: 0.'
-                    ended:
-                      type: string
-                      format: date-time
-                    result:
-                      type: string
-                      enum:
-                        - ""
-                        - Complete
-                        - Halted
-                        - Superseded
-                    message:
-                      type: string
-                    cause:
-                      type: string
-                      description: What made the last run halt, if this one takes the controllers back.
+                      description: 'Whether a host has restarted for it. Default: false.'
+                    configured:
+                      type: boolean
+                      description: 'Whether the controllers are done, so that kubelets may follow. Default: false.'
                     system:
                       description: What a run has seen of all that k0s runs for the cluster.
                       type: object
@@ -1044,9 +1042,31 @@ spec:
                         pull:
                           type: boolean
                           description: "False if k0s's pull policy is Never. Default: true."
+                    restarts:
+                      type: integer
+                      format: int64
+                      description: 'How many restarts of k0s it needed when it started. Default: 0.'
+                    previous:
+                      type: array
+                      items:
+                        type: string
+                      description: The versions that its hosts ran when it started.
+                    ended:
+                      type: string
+                      format: date-time
+                    result:
+                      type: string
+                      enum:
+                        - ""
+                        - Complete
+                        - Halted
+                        - Superseded
+                      description: Its last phase.
                     reason:
                       type: string
-                      description: A short fixed code for why it halts.
+                      description: The code of its halt, or of the failure that it undoes.
+                    message:
+                      type: string
                     asked:
                       type: string
                       description: spec.version when it started, if it goes to another.
@@ -1058,51 +1078,108 @@ spec:
                       description: 'Whether a retry started it. Default: false.'
                     paused:
                       type: boolean
-                      description: 'Whether it took over a pause from the run before. Default: false.'
+                      description: 'Whether it took over a pause that has yet to become a Freeze. Default: false.'
                     skip:
                       type: array
                       items:
                         type: string
                       description: The skips that it took over from the run before.
-                    restartAfter:
+                    trigger:
                       type: string
-                      description: restart.after, if that time had come when it started.
-                    rebootAfter:
-                      type: string
-                      description: reboot.after, if that time had come when it started.
+                      description: What started the run, such as Edit, Follow or RebootSignal.
                     due:
                       type: string
-                      description: Why it started, if it did so by itself.
-                    oldProfiles:
-                      type: object
-                      x-kubernetes-preserve-unknown-fields: true
-                      description: For each worker profile that it changes, the values to go back to.
-                    configured:
-                      type: boolean
-                      description: 'Whether the controllers are done, so that kubelets may follow. Default: false.'
+                      description: Why the run started, if it did so by itself.
+                    cause:
+                      type: string
+                      description: The failure that the run undoes, if it is an automatic rollback.
                     askedBy:
                       type: string
-                      description: Who or what asked for it.
-                    previous:
+                      description: Who or what asked for the run.
+                    rollback:
+                      type: boolean
+                      description: 'Whether the run takes hosts back. It then goes before others. Default: false.'
+                    hosts:
                       type: array
                       items:
                         type: string
-                      description: The versions that its hosts ran when it started.
-                    settled:
-                      type: array
-                      items:
-                        type: string
-                      description: 'If it only converges some hosts: the others that the last run had.'
-                    absent:
-                      type: array
-                      items:
-                        type: string
-                      description: The dead workers that it went on without.
+                      description: The hosts that take part.
+                    version:
+                      type: string
+                      description: The version for its hosts. Empty if each keeps its own.
                     backTo:
                       type: object
                       additionalProperties:
                         type: string
-                      description: 'If it takes all hosts back: the version for each.'
+                      description: 'In a rollback of all hosts: the version for each.'
+                    path:
+                      type: array
+                      items:
+                        type: string
+                      description: The versions at which controllers stop on the way.
+                    restartAfter:
+                      type: string
+                      description: restart.after, if that time had come when the run started.
+                    rebootAfter:
+                      type: string
+                      description: reboot.after, if that time had come when the run started.
+                    work:
+                      description: The parts of the Upgrade's spec that a run carries out.
+                      type: object
+                      properties:
+                        release:
+                          type: boolean
+                          description: 'Download binaries, import bundles and take backups. Default: false.'
+                        config:
+                          type: boolean
+                          description: 'Apply spec.config to the controllers and the cluster. Default: false.'
+                        profiles:
+                          type: boolean
+                          description: 'Restart kubelets that lack the worker profiles of spec.config. Default: false.'
+                        upkeep:
+                          type: boolean
+                          description: 'Restart or reboot the hosts that are due for it. Default: false.'
+                    rules:
+                      description: What a run waits for, and what it may do.
+                      type: object
+                      properties:
+                        scheduled:
+                          type: boolean
+                          description: 'Windows, gates, pauses and restartOnly hold its turns. Default: true.'
+                        repair:
+                          type: boolean
+                          description: 'Hosts return to binaries that they have kept, and need not be healthy first. Default: false.'
+                        mayLower:
+                          type: boolean
+                          description: 'If false, a host that is ahead keeps its version. Default: true.'
+                        drain:
+                          type: boolean
+                          description: 'If false, no pod is evicted, whatever spec.drain says. Default: true.'
+                        probation:
+                          type: boolean
+                          description: 'If false, a turn ends as soon as its host is healthy. Default: true.'
+                        awaitSystem:
+                          type: boolean
+                          description: "The run ends only when k0s's system pods work. Default: true."
+                    oldProfiles:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                      description: For each worker profile that the run changes, the values to go back to.
+                    retries:
+                      type: array
+                      items:
+                        type: string
+                      description: 'In a retry: the keys of the earlier runs whose failures it forgives.'
+                    settled:
+                      type: array
+                      items:
+                        type: string
+                      description: 'In a run for only some hosts: those that earlier runs brought to the spec.'
+                    absent:
+                      type: array
+                      items:
+                        type: string
+                      description: The dead workers that the run went on without.
                 progress:
                   type: string
                   description: Hosts of the run that are seen done, of all, such as 3/5.
@@ -1161,7 +1238,7 @@ spec:
                 history:
                   type: array
                   items:
-                    description: One attempt to make the cluster match the spec.
+                    description: A plan, and how far it has come.
                     type: object
                     required:
                       - id
@@ -1177,13 +1254,32 @@ spec:
                       started:
                         type: string
                         format: date-time
-                      version:
+                      phase:
                         type: string
-                      hosts:
-                        type: array
-                        items:
-                          type: string
-                        description: The hosts selected when it started.
+                        enum:
+                          - Queued
+                          - Preparing
+                          - Rolling
+                          - Halting
+                          - Complete
+                          - Halted
+                          - Superseded
+                      halt:
+                        description: Why a run stops. Once it is stored it stands, even if its cause passes.
+                        type: object
+                        required:
+                          - code
+                          - message
+                        properties:
+                          code:
+                            type: string
+                            description: A short fixed name, such as ReleaseFailed.
+                          message:
+                            type: string
+                      notBefore:
+                        type: string
+                        format: date-time
+                        description: Until when it lets other runs go first, because it could not move.
                       digests:
                         type: object
                         additionalProperties:
@@ -1193,33 +1289,12 @@ spec:
                         type: string
                         format: date-time
                         description: When every host had been ready at once, so that restarts could begin.
-                      path:
-                        type: array
-                        items:
-                          type: string
-                        description: The versions at which controllers stop on the way, in order.
-                      rollback:
+                      begun:
                         type: boolean
-                        description: 'Whether it only takes hosts back: one on request, or for `cause`. Default: false.'
-                      restarts:
-                        type: integer
-                        format: int64
-                        description: 'How many restarts of k0s it needed when it started. Default: 0.'
-                      ended:
-                        type: string
-                        format: date-time
-                      result:
-                        type: string
-                        enum:
-                          - ""
-                          - Complete
-                          - Halted
-                          - Superseded
-                      message:
-                        type: string
-                      cause:
-                        type: string
-                        description: What made the last run halt, if this one takes the controllers back.
+                        description: 'Whether a host has restarted for it. Default: false.'
+                      configured:
+                        type: boolean
+                        description: 'Whether the controllers are done, so that kubelets may follow. Default: false.'
                       system:
                         description: What a run has seen of all that k0s runs for the cluster.
                         type: object
@@ -1290,9 +1365,31 @@ spec:
                           pull:
                             type: boolean
                             description: "False if k0s's pull policy is Never. Default: true."
+                      restarts:
+                        type: integer
+                        format: int64
+                        description: 'How many restarts of k0s it needed when it started. Default: 0.'
+                      previous:
+                        type: array
+                        items:
+                          type: string
+                        description: The versions that its hosts ran when it started.
+                      ended:
+                        type: string
+                        format: date-time
+                      result:
+                        type: string
+                        enum:
+                          - ""
+                          - Complete
+                          - Halted
+                          - Superseded
+                        description: Its last phase.
                       reason:
                         type: string
-                        description: A short fixed code for why it halts.
+                        description: The code of its halt, or of the failure that it undoes.
+                      message:
+                        type: string
                       asked:
                         type: string
                         description: spec.version when it started, if it goes to another.
@@ -1304,51 +1401,108 @@ spec:
                         description: 'Whether a retry started it. Default: false.'
                       paused:
                         type: boolean
-                        description: 'Whether it took over a pause from the run before. Default: false.'
+                        description: 'Whether it took over a pause that has yet to become a Freeze. Default: false.'
                       skip:
                         type: array
                         items:
                           type: string
                         description: The skips that it took over from the run before.
-                      restartAfter:
+                      trigger:
                         type: string
-                        description: restart.after, if that time had come when it started.
-                      rebootAfter:
-                        type: string
-                        description: reboot.after, if that time had come when it started.
+                        description: What started the run, such as Edit, Follow or RebootSignal.
                       due:
                         type: string
-                        description: Why it started, if it did so by itself.
-                      oldProfiles:
-                        type: object
-                        x-kubernetes-preserve-unknown-fields: true
-                        description: For each worker profile that it changes, the values to go back to.
-                      configured:
-                        type: boolean
-                        description: 'Whether the controllers are done, so that kubelets may follow. Default: false.'
+                        description: Why the run started, if it did so by itself.
+                      cause:
+                        type: string
+                        description: The failure that the run undoes, if it is an automatic rollback.
                       askedBy:
                         type: string
-                        description: Who or what asked for it.
-                      previous:
+                        description: Who or what asked for the run.
+                      rollback:
+                        type: boolean
+                        description: 'Whether the run takes hosts back. It then goes before others. Default: false.'
+                      hosts:
                         type: array
                         items:
                           type: string
-                        description: The versions that its hosts ran when it started.
-                      settled:
-                        type: array
-                        items:
-                          type: string
-                        description: 'If it only converges some hosts: the others that the last run had.'
-                      absent:
-                        type: array
-                        items:
-                          type: string
-                        description: The dead workers that it went on without.
+                        description: The hosts that take part.
+                      version:
+                        type: string
+                        description: The version for its hosts. Empty if each keeps its own.
                       backTo:
                         type: object
                         additionalProperties:
                           type: string
-                        description: 'If it takes all hosts back: the version for each.'
+                        description: 'In a rollback of all hosts: the version for each.'
+                      path:
+                        type: array
+                        items:
+                          type: string
+                        description: The versions at which controllers stop on the way.
+                      restartAfter:
+                        type: string
+                        description: restart.after, if that time had come when the run started.
+                      rebootAfter:
+                        type: string
+                        description: reboot.after, if that time had come when the run started.
+                      work:
+                        description: The parts of the Upgrade's spec that a run carries out.
+                        type: object
+                        properties:
+                          release:
+                            type: boolean
+                            description: 'Download binaries, import bundles and take backups. Default: false.'
+                          config:
+                            type: boolean
+                            description: 'Apply spec.config to the controllers and the cluster. Default: false.'
+                          profiles:
+                            type: boolean
+                            description: 'Restart kubelets that lack the worker profiles of spec.config. Default: false.'
+                          upkeep:
+                            type: boolean
+                            description: 'Restart or reboot the hosts that are due for it. Default: false.'
+                      rules:
+                        description: What a run waits for, and what it may do.
+                        type: object
+                        properties:
+                          scheduled:
+                            type: boolean
+                            description: 'Windows, gates, pauses and restartOnly hold its turns. Default: true.'
+                          repair:
+                            type: boolean
+                            description: 'Hosts return to binaries that they have kept, and need not be healthy first. Default: false.'
+                          mayLower:
+                            type: boolean
+                            description: 'If false, a host that is ahead keeps its version. Default: true.'
+                          drain:
+                            type: boolean
+                            description: 'If false, no pod is evicted, whatever spec.drain says. Default: true.'
+                          probation:
+                            type: boolean
+                            description: 'If false, a turn ends as soon as its host is healthy. Default: true.'
+                          awaitSystem:
+                            type: boolean
+                            description: "The run ends only when k0s's system pods work. Default: true."
+                      oldProfiles:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: For each worker profile that the run changes, the values to go back to.
+                      retries:
+                        type: array
+                        items:
+                          type: string
+                        description: 'In a retry: the keys of the earlier runs whose failures it forgives.'
+                      settled:
+                        type: array
+                        items:
+                          type: string
+                        description: 'In a run for only some hosts: those that earlier runs brought to the spec.'
+                      absent:
+                        type: array
+                        items:
+                          type: string
+                        description: The dead workers that the run went on without.
                   description: Earlier runs, newest first, without their hosts.
                 failed:
                   type: array
@@ -1368,6 +1522,9 @@ spec:
                         format: int64
                       cause:
                         type: string
+                      key:
+                        type: string
+                        description: "Identifies the run: the Upgrade's name, the run's id and a hash."
                 follow:
                   description: What has come of spec.follow.
                   type: object
@@ -1379,6 +1536,71 @@ spec:
                       description: A hash of the fields that say what is followed.
                     chosen:
                       description: The release that stands in for spec.version.
+                      type: object
+                      required:
+                        - version
+                      properties:
+                        version:
+                          type: string
+                        binaries:
+                          type: array
+                          items:
+                            description: Where the k0s for one architecture comes from.
+                            type: object
+                            required:
+                              - arch
+                              - url
+                            properties:
+                              arch:
+                                type: string
+                                description: amd64, arm64 or arm.
+                                pattern: (?i)^(amd64|x86_64|x86-64|x64|arm64|aarch64|arm|armv7|armv7l|armhf)$
+                                maxLength: 16
+                              url:
+                                type: string
+                                description: An https, http or file URL.
+                                pattern: (?i)^(https?://([^\x00-\x20\x7f/?#@]*@)?([a-z0-9_][-a-z0-9_.]*|\[[0-9a-f:.]+\])(:[0-9]{1,5})?([/?][^\x00-\x20\x7f]*)?|file://(localhost)?/[^\x00-\x20\x7f]+)$
+                                maxLength: 4096
+                              sha256:
+                                type: string
+                                description: Needed unless the URL is that of the official release.
+                                pattern: (?i)^((sha256:)?[0-9a-f]{64})?$
+                                maxLength: 71
+                              version:
+                                type: string
+                                description: For a stop on the way. If absent, spec.version.
+                                pattern: ^v?[0-9]{1,9}\.[0-9]{1,9}\.[0-9]{1,9}(-(alpha|beta|rc)\.[0-9]{1,9})?\+k0s\.[0-9]{1,9}([-.][0-9A-Za-z]{1,16}){0,4}$
+                                maxLength: 64
+                        bundles:
+                          type: array
+                          items:
+                            description: An archive of container images, for the hosts of one architecture that run a kubelet.
+                            type: object
+                            required:
+                              - arch
+                              - url
+                              - sha256
+                            properties:
+                              arch:
+                                type: string
+                                description: amd64, arm64 or arm.
+                                pattern: (?i)^(amd64|x86_64|x86-64|x64|arm64|aarch64|arm|armv7|armv7l|armhf)$
+                                maxLength: 16
+                              url:
+                                type: string
+                                description: An https, http or file URL.
+                                pattern: (?i)^(https?://([^\x00-\x20\x7f/?#@]*@)?([a-z0-9_][-a-z0-9_.]*|\[[0-9a-f:.]+\])(:[0-9]{1,5})?([/?][^\x00-\x20\x7f]*)?|file://(localhost)?/[^\x00-\x20\x7f]+)$
+                                maxLength: 4096
+                              sha256:
+                                type: string
+                                description: The archive's checksum.
+                                pattern: (?i)^(sha256:)?[0-9a-f]{64}$
+                                maxLength: 71
+                    chosenFrom:
+                      type: string
+                      description: The address of the list that named the chosen release.
+                    completed:
+                      description: The last chosen release whose run was Complete.
                       type: object
                       required:
                         - version
@@ -1533,6 +1755,16 @@ spec:
                   items:
                     type: string
                   description: Dead workers that workers.maxAbsent lets the run pass.
+                decidedBy:
+                  type: object
+                  additionalProperties:
+                    type: array
+                    items:
+                      type: string
+                  description: By name, the other Upgrades that have since decided the version of some selected hosts.
+                requests:
+                  type: string
+                  description: A copy of the requests annotation, which `kubectl replace` would otherwise drop.
               description: What has been seen.
               default:
                 observedGeneration: -1

@@ -5,7 +5,8 @@ from datetime import timedelta
 
 import msgspec
 
-from agent.api import kinds
+from agent.api import decisions, kinds
+from agent.api.core import Lease
 from agent.api.host import Role
 from agent.api.meta import NAMESPACE
 from agent.api.requests import RELEASED_ANNOTATION, REQUESTS_ANNOTATION, asked
@@ -71,6 +72,7 @@ class Cluster:
         self.listings, self.audited = {}, False
         # What the last decision left for a focused one.
         self.focus = None
+        self.deleted_freezes = frozenset()
         self._refusals = {}
         self._ledger = (None, ())
         self.api.put(kinds.LEASE, LEASE_NAME, {}, NAMESPACE)
@@ -167,12 +169,23 @@ class Cluster:
     def in_force(self, name="k0s", **changes):
         """The requests as agentctl would store them."""
         upgrade = self.upgrade(name)
-        return asked(upgrade, Goal.of(upgrade, Snapshot(self.api.now, None)).inputs, **changes)
+        return asked(upgrade, Goal.of(upgrade, Snapshot(self.api.now, Lease())).inputs, **changes)
 
     def request(self, name="k0s", **changes):
         requests = msgspec.json.encode(self.in_force(name, **changes)).decode()
         self.api.put(kinds.UPGRADE, name, {"metadata": {"annotations": {REQUESTS_ANNOTATION: requests}}})
         self.promises.requested(self.upgrade(name), changes)
+        return self
+
+    def freeze(self, name="pause", **spec):
+        self.api.put(kinds.FREEZE, name, {"spec": spec})
+        return self
+
+    def thaw(self):
+        """Deletes every Freeze."""
+        for freeze in list(self.api.list(kinds.FREEZE).values()):
+            self.deleted_freezes |= {freeze.metadata.uid}
+            self.api.remove(kinds.FREEZE, freeze.name)
         return self
 
     def release(self, name):
@@ -237,13 +250,20 @@ class Cluster:
             nodes=api.list(kinds.NODE, pick),
             roles={each.key: each for each in api.list(kinds.ROLE, pick).values()},
             role_bindings={each.key: each for each in api.list(kinds.ROLE_BINDING, pick).values()},
-            worker_configs=api.list(kinds.CONFIG_MAP, pick),
+            worker_configs={
+                name: each
+                for name, each in api.list(kinds.CONFIG_MAP, pick).items()
+                if each.metadata.namespace != NAMESPACE
+            },
             daemon_sets=tuple(api.list(kinds.DAEMON_SET, pick).values()),
             live_controllers=self.live_controllers,
             hosted=self.hosted,
             gate_readings=self.readings,
             refusals=self._refusals,
             listings=self.listings,
+            freezes=api.list(kinds.FREEZE, pick),
+            deleted_freezes=self.deleted_freezes,
+            decisions=api.get(kinds.DECISIONS, decisions.NAME, NAMESPACE, pick),
             history=tuple(filter(None, [api.get(kinds.HISTORY, "history", NAMESPACE, pick)]))
             if self.audited
             else None,

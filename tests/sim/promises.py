@@ -348,6 +348,7 @@ class Promises:
                 name for name in run.hosts if (name, run.back_to.get(name, run.version)) not in self._kept
             }
             behind -= {*status.skipped, *dead, *(run.hosts - machines.keys())}
+            behind -= {name for hosts in status.decided_by.values() for name in hosts}
             require(not behind, "promise 4", f"Complete, and {sorted(behind)} never kept {run.version}")
             require(set(status.skipped) <= self._skipped[key], "promise 4", "nobody asked for that skip")
         for wait in status.waits:

@@ -129,7 +129,11 @@ class Trust:
 
     def decided_afresh(self, snapshot, writes):
         """Each status as that decision leaves it, against what the hosts have reported."""
-        written = {each.name: each.body["status"] for each in writes if each.kind is kinds.UPGRADE}
+        written = {
+            each.name: each.body["status"]
+            for each in writes
+            if each.kind is kinds.UPGRADE and each.subresource
+        }
         for name, upgrade in snapshot.upgrades.items():
             if name in written and any(_is_ready(**each) for each in written[name].get("conditions", ())):
                 status = msgspec.convert(merge({}, written[name]), UpgradeStatus)
@@ -156,6 +160,7 @@ class Trust:
             return
         skipped = self._wishes[upgrade.metadata.uid].ever_skipped.intersection(status.skipped)
         skipped |= {name for name in status.absent if not self._cluster.node(name).ready}
+        skipped |= {name for hosts in status.decided_by.values() for name in hosts}
         target = f"v{target.removeprefix('v')}"
         off = [
             name for name in status.run.covered if name not in skipped and running.get(name, target) != target

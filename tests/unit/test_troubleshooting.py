@@ -30,7 +30,7 @@ LINKED_FROM_ALERTS = [
 HALTS = {
     "_failed_slots": ["rolled back", "is stranded", "refused its order twice", "was not drained in"],
     "_failed_before": ["and no edit tries it"],
-    "_said_before": [],
+    "_failed_after_turn": ["after its turn"],
     "_not_back": ["has not come back from its reboot in"],
     "_abort": ["Aborted on request"],
     "_system_down": ["made no progress for"],

@@ -13,11 +13,10 @@ from agent.cli.cluster.consent import MOST_HOSTS_NAMED, confirm_on, will_ask
 from agent.cli.cluster.follow import follow
 from agent.cli.cluster.survey import survey
 from agent.cli.output import answer, note, suggested
-from agent.releases.version import is_older
 from agent.rollout.cluster.snapshot import Member, Snapshot
 from agent.rollout.forecast.preview import refused_return
 from agent.rollout.intent.goal import Goal
-from agent.rollout.intent.lastgood import way_back_for_all
+from agent.rollout.intent.lastgood import way_back, way_back_for_all
 
 _WITHOUT_AN_UPGRADE = "To go back without one, run `agentctl upgrade` with the version to go back to."
 
@@ -51,11 +50,6 @@ def roll_back_host(args: argparse.Namespace) -> int:
             raise AgentError(refusal)
         _confirm(cluster, args, {member.name: version}, snapshot)
         return _ask(cluster, args, upgrade, member.name, f"{member.name} back to {version}")
-
-
-def way_back(member: Member) -> str | None:
-    good, running = member.host.spec.last_good or member.status.kept, member.status.version
-    return good.version if good and (not running or is_older(good.version, running)) else None
 
 
 def _with_a_version(upgrades: list[Upgrade]) -> list[Upgrade]:

@@ -36,7 +36,8 @@ from agent.rollout.cluster.snapshot import Snapshot
 from agent.rollout.executor.rollout import Rollout
 from agent.rollout.executor.skipping import still_held_by
 from agent.rollout.intent.goal import Goal, asked_for, inputs_hash
-from agent.rollout.triggers.route import new_run
+from agent.rollout.triggers.start import new_run
+from agent.rollout.triggers.table import goal_of
 
 _LOOK = "See `agentctl status --cluster`."
 
@@ -86,7 +87,7 @@ def skip(args: argparse.Namespace) -> int:
 
 def _still_held(cluster: Cluster, upgrade: Upgrade, host: str) -> str:
     snapshot, _ = survey(cluster, workloads=False)
-    goal = Goal.of(upgrade, snapshot)
+    goal = goal_of(upgrade, snapshot)
     if goal.invalid or host not in snapshot.members:
         return ""
     rollout = Rollout(goal, goal.run or new_run(goal, snapshot), snapshot)
@@ -151,7 +152,8 @@ def _inputs(upgrade: Upgrade) -> str:
 def to_be_steered(upgrade: Upgrade) -> bool:
     """Whether its run is under way, or a new one is due, which takes over the requests."""
     goal = Goal.of(upgrade, Snapshot(now(), Lease()))
-    return unfinished(upgrade) or (goal.run is None and not goal.invalid) or bool(goal.awaited)
+    run_is_due = not goal.invalid and (goal.run is None or goal.retry or bool(goal.rollback))
+    return unfinished(upgrade) or run_is_due or bool(goal.awaited)
 
 
 def _under_way(cluster: Cluster, name: str | None, remedy: str = _LOOK) -> Upgrade:

@@ -32,7 +32,7 @@ def faults(rollout: Rollout) -> Iterator[str]:
     if wanted is None:
         return
     change = _dynamic_change(rollout)
-    if change != wanted.spec and not any(member.controller for member in rollout.members):
+    if change != wanted.spec and not rollout.controllers:
         yield "spec.config changes k0s.yaml, and the run has no controller. Add the controllers to spec.hosts."
     if not change or current is None:
         return

@@ -38,7 +38,7 @@ def drain_of(rollout: Rollout, member: Member, granted: Collection[str] = ()) ->
         snapshot,
         rollout.spec.drain,
         containers_stop=step is not None and containers_stop(member, step),
-        urgent=rollout.run.rollback,
+        urgent=rollout.rules.repair,
         since=slot.since if slot else snapshot.now,
         granted=frozenset(granted),
         budgeted=record.budgeted if record else (),

@@ -6,14 +6,13 @@ from itertools import pairwise
 from agent.api.host import Host, Outcome, State
 from agent.api.slots import Slot
 from agent.api.units import some, spoken
-from agent.api.upgrade import ABORTED
+from agent.api.upgrade import ABORTED, Halt
 from agent.releases.skew import refused_move
 from agent.rollout.executor import clusterconfig
 from agent.rollout.executor.reboots import TIMEOUTS_TO_BOOT, away
 from agent.rollout.executor.rollout import Rollout, source_for
-from agent.rollout.intent.failures import tried_before
-from agent.rollout.triggers.route import refused_rollback
-from agent.rollout.triggers.takeback import kubelets_ahead, system_fault
+from agent.rollout.executor.wayback import kubelets_ahead, refused_rollback, system_fault
+from agent.rollout.intent.failures import crash_cause, failure_among, late_crash, tried_before
 
 RELEASE_FAILED = "ReleaseFailed"
 ABORT = "Aborted on request. `agentctl retry` starts a new run."
@@ -29,7 +28,7 @@ def slot_failure(slot: Slot, host: Host | None) -> str:
     reported = host.status.order
     if reported is None or reported.id != slot.id:
         return ""
-    if reported.outcome is Outcome.REFUSED and slot.again:
+    if reported.counts_as_refusal and slot.again:
         # Otherwise its Node would be drained for ever, with no wait ever growing overdue.
         return (
             f"{host.name} refused its order twice: {reported.message.rstrip('.')}. Its k0s was not touched. "
@@ -121,7 +120,7 @@ def _no_way_back(rollout: Rollout) -> Iterator[str]:
                 f"{member.name}: {running} to {target} is a downgrade, and the host has not kept that binary. "
                 f"Ask for {running} or later{kept}."
             )
-        yield refused_rollback(member, member.name, str(target))
+        yield refused_rollback(member, str(target))
         if member.controller and (ahead := kubelets_ahead(staying, target)):
             yield (
                 f"{member.name} cannot go back to {target}, since the kubelet of {some(ahead)} would be ahead "
@@ -161,42 +160,45 @@ def _system_down(rollout: Rollout) -> Iterator[str]:
     yield system_fault(rollout)
 
 
+def _failed_after_turn(rollout: Rollout) -> Iterator[str]:
+    """The record has the failure even if the host has since stopped reporting it."""
+    yield from (each.cause for each in rollout.failures if each.key == rollout.key)
+    for member in rollout.members:
+        # A focused decision sees the report before the record does.
+        if (crash := late_crash(member.host)) and crash.run == rollout.key:
+            yield crash_cause(member.host, crash)
+
+
 def _failed_before(rollout: Rollout) -> Iterator[str]:
-    if rollout.failures and not rollout.run.rollback:
-        yield tried_before(rollout.spec, (rollout.run.version, *map(str, rollout.stops)), rollout.failures)
+    if rollout.failures and not rollout.rules.repair:
+        versions = (rollout.run.version, *map(str, rollout.stops))
+        if failure := failure_among(rollout.spec, versions, rollout.failures):
+            yield tried_before(failure, rollout.goal.name)
 
 
-def _said_before(rollout: Rollout) -> Iterator[str]:
-    """A halt that was announced stands, even if its cause has passed."""
-    yield rollout.run.message
-
-
-# With the code of each, which stands in the run's `reason` and in the metrics.
+# With the code of each, which stands in the run's `halt` and in the metrics.
 FAULTS: dict[Callable[[Rollout], Iterator[str]], str] = {
     _failed_slots: "TurnFailed",
     _not_back: "HostNotBack",
     _abort: ABORTED,
     _system_down: "SystemDown",
     _lost_records: "RecordsLost",
+    _failed_after_turn: RELEASE_FAILED,
     _failed_before: RELEASE_FAILED,
     _impossible_moves: "NoRoute",
     _no_way_back: "NoWayBack",
     _missing_bundles: "NoBundle",
     _bad_binaries: "StepFailed",
     clusterconfig.faults: "ConfigRefused",
-    _said_before: "",
 }
 
 
-def coded_fault(rollout: Rollout) -> tuple[str, str]:
-    """The first cause, and its code. Both are empty if there is none."""
+def halt_of(rollout: Rollout) -> Halt | None:
+    """The first fault that is found. A halt that was stored stands, even if its cause has passed."""
     for find, code in FAULTS.items():
-        if fault := next(filter(None, find(rollout)), ""):
-            if find is _failed_slots and any(each.run == rollout.run.id for each in rollout.failures):
-                return fault, RELEASE_FAILED
-            return fault, code or rollout.run.reason
-    return "", ""
-
-
-def first_fault(rollout: Rollout) -> str:
-    return coded_fault(rollout)[0]
+        if message := next(filter(None, find(rollout)), ""):
+            release_failed = find is _failed_slots and any(
+                each.key == rollout.key for each in rollout.failures
+            )
+            return Halt(RELEASE_FAILED if release_failed else code, message)
+    return rollout.run.halt

@@ -15,7 +15,7 @@ from agent.rollout.executor.profiles import unserved
 from agent.rollout.executor.readiness import or_skip
 from agent.rollout.executor.rollout import Rollout
 from agent.rollout.executor.usergates import gate_wait
-from agent.rollout.intent.schedule import window_wait
+from agent.rollout.intent.follow import url_of
 from agent.rollout.system.parts import cannot_schedule
 
 
@@ -87,10 +87,17 @@ def _goes_back(rollout: Rollout, member: Member) -> bool:
     return member.name in rollout.routes and rollout.goes_back(member)
 
 
+def _is_repaired(rollout: Rollout, member: Member) -> bool:
+    """Whether the run takes back a host that is down already, so that its turn makes nothing worse."""
+    return rollout.rules.repair and bool(member.trouble)
+
+
 def _other_controllers(rollout: Rollout, member: Member) -> Wait | None:
     # A skip does not count here: it cannot give etcd its quorum back. A controller that lost power claims to be
     # healthy for a minute more. The host's own preflight finds that out, by asking every API server and etcd peer.
-    for other in rollout.snapshot.controllers if member.controller else ():
+    if not member.controller or _is_repaired(rollout, member):
+        return None
+    for other in rollout.snapshot.controllers:
         if other.name != member.name and other.trouble:
             return Wait(
                 Code.CONTROLLER_UNHEALTHY,
@@ -103,7 +110,7 @@ def _other_controllers(rollout: Rollout, member: Member) -> Wait | None:
 
 
 def _budget(rollout: Rollout, member: Member) -> Wait | None:
-    if member.controller:
+    if member.controller or _is_repaired(rollout, member):
         return None
     down = rollout.strays
     if not (strays := sorted(down.keys() - {member.name})):
@@ -151,13 +158,27 @@ def unsafe(rollout: Rollout, member: Member) -> Wait | None:
     return next((wait for gate in GATES if (wait := gate(rollout, member))), None)
 
 
-def closed_window(rollout: Rollout) -> Wait | None:
-    return window_wait(rollout.spec.windows, rollout.snapshot.now)
+def _unread_list(rollout: Rollout) -> Wait | None:
+    """A coordinator that has just taken over must first see whether the release has been withdrawn."""
+    follow = rollout.spec.follow
+    if (
+        not (follow and rollout.run.work.release)
+        or rollout.begun
+        or url_of(follow) in rollout.snapshot.listings
+    ):
+        return None
+    return Wait(Code.SOURCE, "reading the list of releases before the first restart", "None needed.")
 
 
 def closed_gate(rollout: Rollout, member: Member) -> Wait | None:
     # Windows, the system pods and the spec's gates only let a turn begin: its own drain may be what degrades them.
     # Nor do they hold up a host's way back.
-    if member.name in rollout.slots or rollout.run.rollback:
+    if member.name in rollout.slots or not rollout.rules.scheduled:
         return unsafe(rollout, member)
-    return closed_window(rollout) or unsafe(rollout, member) or rollout.system.wait or gate_wait(rollout)
+    return (
+        rollout.closed_window
+        or unsafe(rollout, member)
+        or rollout.system.wait
+        or _unread_list(rollout)
+        or gate_wait(rollout)
+    )

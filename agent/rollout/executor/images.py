@@ -29,7 +29,7 @@ class Images:
     def _listers(self) -> dict[str, ImageList | None]:
         """By controller that has yet to change its version: what it says for its step, if anything."""
         rollout, found = self.rollout, {}
-        for member in rollout.members if rollout.target and not rollout.run.rollback else ():
+        for member in rollout.members if rollout.target and not rollout.rules.repair else ():
             step, said = rollout.steps.get(member.name), member.status.image_list
             if step and member.controller and _can(member) and member.version != rollout.target:
                 found[member.name] = said if said and said.step == step.hash else None
@@ -52,7 +52,7 @@ class Images:
     @cached_property
     def wanted(self) -> ImageSet | None:
         rollout, known = self.rollout, self.known
-        if known is None or rollout.run.rollback:
+        if known is None or rollout.rules.repair:
             return None
         versions = map(str, (*rollout.stops, rollout.target))
         names = tuple(sorted({name for version in versions for name in known.by_version.get(version, ())}))
@@ -91,7 +91,7 @@ class Images:
             )
         run, before = self.rollout.run, self.rollout.system.record.controllers
         moving = [each for each in self.rollout.members if before.get(each.name, run.version) != run.version]
-        if run.version and not run.rollback and moving and not any(map(_can, moving)):
+        if run.version and not run.rules.repair and moving and not any(map(_can, moving)):
             yield "The system images are not checked, since no controller's agent can list them."
 
     @cached_property

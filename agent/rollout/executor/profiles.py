@@ -63,7 +63,7 @@ def broken(rollout: Rollout) -> list[Member]:
 def writes(rollout: Rollout, configured: bool) -> Iterator[Write]:
     """`configured`: k0s's own config has the run's values."""
     run, snapshot = rollout.run, rollout.snapshot
-    if run.rollback or broken(rollout):
+    if rollout.rules.repair or broken(rollout):
         for name, values in run.old_profiles.items():
             for config in in_use(name, snapshot):
                 note = Note(

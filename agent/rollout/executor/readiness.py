@@ -6,6 +6,7 @@ from agent.api.host import Host, Result, State
 from agent.api.units import some
 from agent.api.waits import Code, Wait
 from agent.rollout.cluster.snapshot import Member
+from agent.rollout.executor import reboots
 from agent.rollout.executor.rollout import Rollout
 
 
@@ -48,7 +49,7 @@ def unready(rollout: Rollout, member: Member) -> Wait | None:
         making = Wait(Code.HOOK, "making its directories, and running their hooks", remedy, name)
         return relayed(member.host, making)
     step = rollout.steps[name]
-    if step.may_restart and member.trouble:
+    if step.may_restart and member.trouble and (report.done or not rollout.rules.repair):
         remedy = or_skip("Run `agentctl status` there, and fix what it names.", name)
         return Wait(Code.HOST_UNHEALTHY, member.trouble, remedy, name)
     return None
@@ -56,6 +57,8 @@ def unready(rollout: Rollout, member: Member) -> Wait | None:
 
 def deferred(rollout: Rollout, member: Member) -> Wait | None:
     """A check that could not be made before the controllers were upgraded, and has not passed since."""
+    if wait := reboots.blocked(member.host):
+        return wait
     report = rollout.report(member)
     for check in report.checks if report else ():
         if check.result is Result.DEFERRED:

@@ -11,7 +11,7 @@ from agent.api.waits import Code, Wait
 from agent.releases.version import Minor
 from agent.rollout.cluster.snapshot import DeprecatedApi, Snapshot
 from agent.rollout.executor.rollout import Rollout
-from agent.rollout.intent.goal import goals_in_line
+from agent.rollout.intent.goal import Goal
 
 WARNING_PREFIX = "Removed APIs: "
 
@@ -21,10 +21,9 @@ def needs_metrics(snapshot: Snapshot) -> bool:
     runs = (upgrade.status.run for upgrade in snapshot.upgrades.values())
     if not any(run and not run.ended and is_later_minor(run.version, snapshot) for run in runs):
         return False
-    unfinished = (
-        Rollout(goal, goal.run, snapshot) for goal in goals_in_line(snapshot) if goal.run and goal.unfinished
-    )
-    return any(map(_coming_minor, unfinished))
+    goals = (Goal.of(each, snapshot) for each in snapshot.upgrades.values())
+    runs_now = ((goal, goal.last_run) for goal in goals if not goal.invalid)
+    return any(_coming_minor(Rollout(goal, run, snapshot)) for goal, run in runs_now if run and not run.ended)
 
 
 def is_later_minor(version: str, snapshot: Snapshot) -> bool:
@@ -69,7 +68,7 @@ def wait(rollout: Rollout) -> Wait | None:
 def warnings(rollout: Rollout) -> Iterator[str]:
     if minor := _coming_minor(rollout):
         yield from (WARNING_PREFIX + finding for finding in _findings(minor, rollout))
-    elif rollout.begun and not rollout.run.rollback:
+    elif rollout.begun and not rollout.rules.repair:
         # A restart resets an API server's counters, so the run keeps what was found before its first.
         yield from (each for each in rollout.goal.upgrade.status.warnings if each.startswith(WARNING_PREFIX))
 
@@ -91,7 +90,7 @@ def _findings(minor: Minor, rollout: Rollout) -> Iterator[str]:
 def _coming_minor(rollout: Rollout) -> Minor | None:
     """The later minor to which the run takes the API servers, until its first restart."""
     target = rollout.target
-    if target is None or rollout.run.rollback:
+    if target is None or rollout.rules.repair:
         return None
     raises = any(each.version and each.version.minor < target.minor for each in rollout.controllers)
     return target.minor if raises and not rollout.begun else None

@@ -1,6 +1,7 @@
-"""The run that may go: each host's step, and how far the host has come."""
+"""One run as it stands now: each host's step, and how far the host has come."""
 
 from dataclasses import dataclass
+from enum import IntEnum, auto
 from functools import cached_property
 
 from msgspec.structs import replace
@@ -9,19 +10,20 @@ from agent.api.host import Host, OrderStatus, Outcome, Source, Spare, Step, Step
 from agent.api.meta import Json, digest
 from agent.api.profiles import profiles_in
 from agent.api.slots import Slot
-from agent.api.upgrade import ConfigChange, Failure, Run, UpgradeSpec
+from agent.api.upgrade import ConfigChange, Failure, Rules, Run, UpgradeSpec
+from agent.api.urls import address_of, is_plain_http
 from agent.api.waits import Wait
 from agent.releases.official import ARCHITECTURES, is_official, official_source
 from agent.releases.stops import official_stops, route
 from agent.releases.version import Version
-from agent.rollout.cluster.neighbours import autopilot_wait, kured_wait
+from agent.rollout.cluster.neighbours import busy_neighbour
 from agent.rollout.cluster.snapshot import Member, Snapshot
-from agent.rollout.intent.converge import dead_before_their_turn
-from agent.rollout.intent.failures import config_release, failures, release_of
+from agent.rollout.intent.failures import config_release, forgives, release_of, run_key
 from agent.rollout.intent.follow import url_of
-from agent.rollout.intent.goal import Goal, run_key
-from agent.rollout.intent.upkeep import reboot_step, restart_step
+from agent.rollout.intent.goal import Goal
+from agent.rollout.intent.targets import is_dead, reboot_step, restart_step
 from agent.rollout.system.health import SystemHealth
+from agent.rollout.system.parts import cannot_schedule
 
 ZONE_LABEL = "topology.kubernetes.io/zone"
 
@@ -60,31 +62,73 @@ def node_agrees(member: Member, version: str, kubernetes: str) -> bool:
     return member.kubelet == target.minor and kubernetes.removeprefix("v") in ("", kubelet)
 
 
+def _needs_repair(member: Member) -> bool:
+    """Whether the host is down, while its agent is there to take an order."""
+    return bool(member.trouble) and member.status.agent is not None and not member.status.unknown
+
+
+class _Group(IntEnum):
+    """The order in which hosts restart for one version."""
+
+    WORKERS_GOING_BACK = auto()
+    CONTROLLERS_TO_A_STOP = auto()
+    CONTROLLERS = auto()
+    WORKERS = auto()
+    KUBELETS_OF_CONTROLLERS = auto()
+
+
 @dataclass(frozen=True)
 class Rollout:
     goal: Goal
     run: Run
     snapshot: Snapshot
 
+    # Whether a rollback waits for this run's turns to end, so that the run may begin no more.
+    yields: bool = False
+
+    @property
+    def rules(self) -> Rules:
+        return self.run.rules
+
     @cached_property
     def spec(self) -> UpgradeSpec:
-        """As far as it concerns this run."""
-        spec = self.goal.spec
-        if self.run.cause and self.run.system and self.run.system.inherited:
-            # The cluster is broken until this is done, and evicted pods might not start elsewhere.
-            spec = replace(spec, probation="0s", drain=replace(spec.drain, enabled=False))
-        if not self.run.rollback:
-            return spec
-        listed = [{"name": name, "values": values} for name, values in self.run.old_profiles.items()]
-        config = ConfigChange({"workerProfiles": listed}, force=True) if listed else None
-        spec = replace(spec, version=self.run.version, binaries=(), bundles=(), config=config)
+        """The Upgrade's spec, cut down to the plan's work and rules."""
+        spec, work, rules = self.goal.spec, self.run.work, self.rules
+        spec = replace(spec, version=self.run.version or None, config=self._config_change)
+        if not work.release:
+            spec = replace(spec, binaries=(), bundles=())
+        if not work.upkeep:
+            spec = replace(spec, restart=None, reboot=None)
+        if not rules.scheduled:
+            spec = replace(spec, windows=(), gates=(), restart_only=None)
+        if not rules.probation:
+            spec = replace(spec, probation="0s")
+        # With no scheduler, nothing would replace an evicted pod, and the repair may be what brings one back.
+        if not rules.drain or (rules.repair and cannot_schedule(self.snapshot)):
+            spec = replace(spec, drain=replace(spec.drain, enabled=False))
         # A backup that fails must not bar the way back.
-        return replace(spec, restart=None, reboot=None, backup=None)
+        return replace(spec, backup=None) if rules.repair else spec
+
+    @property
+    def _config_change(self) -> ConfigChange | None:
+        if self.run.work.config:
+            return self.goal.spec.config
+        listed = [{"name": name, "values": values} for name, values in self.run.old_profiles.items()]
+        return ConfigChange({"workerProfiles": listed}, force=True) if self.rules.repair and listed else None
 
     @cached_property
     def profiles(self) -> Json:
-        """By name, the values that it gives worker profiles."""
-        return profiles_in(self.spec.config.spec if self.spec.config else None)
+        """By name, the values that the run gives worker profiles."""
+        change = self.goal.spec.config if self.run.work.profiles else self.spec.config
+        return profiles_in(change.spec if change else None)
+
+    @cached_property
+    def pause(self) -> Wait | None:
+        return self.goal.schedule(self.snapshot).pause if self.rules.scheduled else None
+
+    @cached_property
+    def closed_window(self) -> Wait | None:
+        return self.goal.schedule(self.snapshot).closed_window if self.rules.scheduled else None
 
     @cached_property
     def key(self) -> str:
@@ -98,18 +142,45 @@ class Rollout:
     def members(self) -> list[Member]:
         """In the order of their turns, less those that are skipped or absent, or have left the cluster."""
         taking_part = (each for each in self._not_skipped if each.name not in self.absent)
-        return sorted(taking_part, key=lambda member: turn_order(member, self.spec.workers.zone_order))
+        in_order = sorted(taking_part, key=lambda member: turn_order(member, self.spec.workers.zone_order))
+        # A host that is broken already uses up the budget, so its repair must come first.
+        return sorted(in_order, key=_needs_repair, reverse=True) if self.rules.repair else in_order
 
     @cached_property
     def _not_skipped(self) -> list[Member]:
         present = (self.snapshot.members.get(name) for name in self.run.hosts)
-        return [each for each in present if each and each.name not in self.goal.requests.skip]
+        wanted = (each for each in present if each and each.name not in self.goal.requests.skip)
+        spec = self.spec
+        if any((spec.bundles, spec.config, spec.directories, spec.restart, spec.reboot, self.profiles)):
+            return list(wanted)
+        return [each for each in wanted if each.name not in self.keeping_version]
+
+    @cached_property
+    def keeping_version(self) -> frozenset[str]:
+        """The hosts whose version the run may not change: another Upgrade decides it, or it would go down."""
+        if self.target is None or self.rules.repair:
+            return frozenset()
+        kept = {name for name in self.run.hosts if not self.goal.decides(name)}
+        for member in () if self.rules.may_lower else map(self.snapshot.members.get, self.run.hosts):
+            if member and member.version and member.version > self.target:
+                kept.add(member.name)
+        return frozenset(kept)
 
     @cached_property
     def dead(self) -> list[str]:
-        """The workers that `workers.maxAbsent` is about. Empty if it is not set."""
-        allowed = self.spec.workers.max_absent
-        return dead_before_their_turn(self._not_skipped, self.key, self.snapshot) if allowed else []
+        """The workers that `workers.maxAbsent` is about. Empty if it is not set.
+
+        A worker that died in its turn, or after it, may have died of the release. Only a person passes that.
+        """
+        slots = {slot.host for slot in self.snapshot.ledger.slots}
+        dead = (each for each in self._not_skipped if self.spec.workers.max_absent and is_dead(each))
+        untouched = (each for each in dead if each.name not in slots and not self._had_turn(each))
+        return sorted(each.name for each in untouched if not (self.rules.repair and _needs_repair(each)))
+
+    def _had_turn(self, member: Member) -> bool:
+        order, said = member.host.spec.order, member.status.order
+        answered = order.run == self.key and said is not None and said.id == order.id
+        return answered or member.status.phase.in_flight
 
     @cached_property
     def absent(self) -> tuple[str, ...]:
@@ -117,6 +188,8 @@ class Rollout:
         return tuple(self.dead) if len(self.dead) <= (self.spec.workers.max_absent or 0) else ()
 
     def target_of(self, member: Member) -> Version | None:
+        if member.name in self.keeping_version:
+            return None
         own = self.run.back_to.get(member.name)
         return Version.of(own) if own else self.target
 
@@ -127,11 +200,13 @@ class Rollout:
     @cached_property
     def worker_count(self) -> int:
         settled = (self.snapshot.members.get(name) for name in self.run.settled)
-        return sum(not member.controller for member in (*self._not_skipped, *filter(None, settled)))
+        return len(
+            {each.name for each in (*self._not_skipped, *filter(None, settled)) if not each.controller}
+        )
 
     @cached_property
     def busy_neighbour(self) -> Wait | None:
-        return autopilot_wait(self.snapshot) or kured_wait(self.snapshot)
+        return busy_neighbour(self.snapshot)
 
     @cached_property
     def strays(self) -> dict[str, str]:
@@ -149,12 +224,13 @@ class Rollout:
             each
             for each in self.members
             if each.controller or (each.version and each.version.minor == each.kubelet)
+            if each.name not in self.keeping_version
         ]
         seen = {(each.version, each.controller) for each in credible}
         starts = {(version, controller) for version, controller in seen if version}
         if (
             self.run.ready
-            or self.run.rollback
+            or self.rules.repair
             or self.target is None
             or not any(controller for _, controller in starts)
         ):
@@ -191,7 +267,7 @@ class Rollout:
                 *([] if version == self.target else [str(version)]),
             )
             for arch, controller in {(each.arch, each.controller) for each in self.members if each.arch}
-            for version in (*self.stops, self.target, *map(Version.of, set(self.run.back_to.values())))
+            for version in (None, *self.stops, self.target, *map(Version.of, set(self.run.back_to.values())))
         }
 
     @cached_property
@@ -207,26 +283,43 @@ class Rollout:
         # A host keeps its step until its slot is free, and for as long as nothing is seen running on it.
         held = slot.step if slot else given.hash if given and running is None else ""
         if current := self.versions_by_hash.get(held):
-            return tuple(dict.fromkeys([current, *route(current, target, self.stops, member.controller)]))
+            return tuple(dict.fromkeys([current, *self._onwards(member, current, target)]))
         if running is None:
             return (*self.stops, target) if member.controller else (target,)
-        return tuple(route(running, target, self.stops, member.controller))
+        return tuple(self._onwards(member, running, target))
+
+    def _onwards(self, member: Member, start: Version, target: Version) -> list[Version]:
+        if not self.rules.repair:
+            return route(start, target, self.stops, member.controller)
+        # Controllers go back one minor at a time.
+        return [*(stop for stop in self.stops if member.controller and target < stop < start), target]
 
     def destination(self, member: Member) -> Version | None:
         """The version of its step."""
-        return next(iter(self.routes.get(member.name, ())), self.target)
+        return next(iter(self.routes.get(member.name, ())), self.target_of(member))
 
     def goes_back(self, member: Member) -> bool:
         if (target := self.target_of(member)) is None:
             return False
         if member.version:
             return member.version > target
+        if self.rules.repair:
+            return True
         return member.kubelet is not None and member.kubelet > target.minor
 
-    def rank(self, member: Member, version: Version | None) -> tuple[tuple[Version, ...], int]:
+    def rank(self, member: Member, version: Version | None) -> tuple[tuple[Version, ...], _Group]:
         """Restarts of a lower rank all come first, so that no kubelet is ever ahead of an API server."""
-        among = 3 if self.reloads(member) else 1 if member.controller else 0 if self.goes_back(member) else 2
-        return (version,) if version and not self.run.back_to else (), among
+        group, version = self._group(member), version or self.target
+        if self.rules.repair:
+            return (), _Group.CONTROLLERS_TO_A_STOP if version in self.stops and member.controller else group
+        return (version,) if version else (), group
+
+    def _group(self, member: Member) -> _Group:
+        if self.reloads(member):
+            return _Group.KUBELETS_OF_CONTROLLERS
+        if member.controller:
+            return _Group.CONTROLLERS
+        return _Group.WORKERS_GOING_BACK if self.goes_back(member) else _Group.WORKERS
 
     @cached_property
     def steps(self) -> dict[str, Step]:
@@ -258,10 +351,14 @@ class Rollout:
             Source(each.url, each.sha256) for each in self.spec.bundles if kubelet and each.arch == arch
         )
         restart, reboot = restart_step(self.spec, self.run, controller), reboot_step(self.spec, self.run)
-        profiles = self.profiles if self.profiles and not controller and version == self.target else None
+        profiles = (
+            self.profiles if self.profiles and not controller and version in (None, self.target) else None
+        )
         parts: Json = {"binary": binary, "spares": spares, "bundles": bundles, "config": config}
         backup = self.spec.backup if controller and self.spec.backup != "Migration" else None
         parts |= {"restart": restart, "reboot": reboot, "profiles": profiles, "backup": backup}
+        release_list = self._release_list if binary or bundles else None
+        parts["release-list"] = is_plain_http(release_list)
         return Step(
             hash=self._hashes[arch, controller, version],
             upgrade=self.goal.name,
@@ -276,28 +373,36 @@ class Rollout:
             reboot=reboot,
             profiles=profiles,
             backup=backup,
-            release_list=url_of(self.spec.follow) if self.spec.follow and binary else None,
+            release_list=release_list,
+            repair=self.rules.repair,
         )
 
+    @property
+    def _release_list(self) -> str | None:
+        following, follow = self.goal.following, self.spec.follow
+        return (following.chosen_from or address_of(url_of(follow))) if following and follow else None
+
     def _binary(self, arch: str, version: Version | None) -> Source | None:
-        return source_for(self.spec, arch, str(version)) if version and not self.run.rollback else None
+        return source_for(self.spec, arch, str(version)) if version and self.run.work.release else None
 
     def _config(self, controller: bool, version: Version | None) -> Json | None:
         """It is written for the target, and a stop on the way may not know its fields."""
-        return self.spec.config.spec if self.spec.config and controller and version == self.target else None
+        last = version in (None, self.target)
+        return self.spec.config.spec if self.spec.config and controller and last else None
 
     def release(self, member: Member) -> str:
         """What its next restart puts to the test."""
         step, report = self.steps[member.name], self.report(member)
         if step.version in ("", member.status.version):
-            return config_release(self.spec) if self.spec.config else ""
+            return config_release(self.goal.spec) if self.run.work.profiles and self.goal.spec.config else ""
         return release_of(
             step.version, (step.binary and step.binary.sha256) or (report and report.sha256) or ""
         )
 
     @cached_property
     def failures(self) -> tuple[Failure, ...]:
-        return failures(self.goal, self.snapshot, self.run)
+        """The cluster's failed releases, less those that this run was asked to retry."""
+        return tuple(each for each in self.goal.failures if not forgives(self.goal.upgrade, self.run, each))
 
     def report(self, member: Member) -> StepStatus | None:
         """What the host says of its step in this run. What it says of any other step counts for nothing."""
@@ -358,6 +463,7 @@ class Rollout:
     def system(self) -> SystemHealth:
         # Under dynamic config a change reaches the stacks with no turn at all.
         touched = bool(self.slots or self.begun or (self.spec.config and self.run.ready))
-        waiting = any(each.controller for each in self.pending) and not self.run.configured
+        controllers = any(each.controller for each in self.pending) and not self.run.configured
+        waiting = bool(self.pending) if self.rules.repair else controllers
         skip = self.goal.requests.skip
         return SystemHealth(self.run, self.snapshot, self.spec.health_timeout, skip, touched, waiting)

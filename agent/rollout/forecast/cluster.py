@@ -22,7 +22,12 @@ from agent.rollout.executor.usergates import gates_to_read
 from agent.rollout.intent.oldprofiles import KUBELET, served
 
 # The field of the snapshot that holds each kind.
-_BY_NAME = {kinds.UPGRADE.name: "upgrades", kinds.HOST.name: "hosts", kinds.NODE.name: "nodes"}
+_BY_NAME = {
+    kinds.UPGRADE.name: "upgrades",
+    kinds.HOST.name: "hosts",
+    kinds.NODE.name: "nodes",
+    kinds.FREEZE.name: "freezes",
+}
 _BY_KEY = {kinds.ROLE.name: "roles", kinds.ROLE_BINDING.name: "role_bindings"}
 _SINGLE = {kinds.LEASE.name: "lease", kinds.CLUSTER_CONFIG.name: "cluster_config"}
 
@@ -30,9 +35,15 @@ _SINGLE = {kinds.LEASE.name: "lease", kinds.CLUSTER_CONFIG.name: "cluster_config
 def with_upgrade(snapshot: Snapshot, wanted: Upgrade) -> Snapshot:
     """As after `agentctl apply`: an Upgrade that exists keeps its status, and the requests made of it."""
     stored = snapshot.upgrades.get(wanted.name)
-    stored = stored or Upgrade(Metadata(wanted.name, creation_timestamp=snapshot.stamp))
+    stored = stored or Upgrade(
+        Metadata(wanted.name, uid=f"new {wanted.name}", creation_timestamp=snapshot.stamp)
+    )
+    # An edit is newer than every other Upgrade's.
+    versions = (each.metadata.resource_version for each in snapshot.upgrades.values())
+    newest = max((int(each) for each in versions if each.isdecimal()), default=0)
     metadata = replace(
         stored.metadata,
+        resource_version=str(newest + 1),
         generation=stored.metadata.generation + (stored.spec != wanted.spec),
         annotations=stored.metadata.annotations | wanted.metadata.annotations,
     )
@@ -77,7 +88,7 @@ def written(snapshot: Snapshot, writes: list[Write]) -> Snapshot:
     changed: dict[str, Any] = {}
     for write in writes:
         kind = write.kind.name
-        if field := _SINGLE.get(kind):
+        if field := "decisions" if write.kind is kinds.DECISIONS else _SINGLE.get(kind):
             if (new := _patched(getattr(snapshot, field), write)) != getattr(snapshot, field):
                 changed[field] = new
         elif field := _BY_NAME.get(kind) or _BY_KEY.get(kind):

@@ -19,11 +19,12 @@ from agent.rollout.decide import decide
 from agent.rollout.executor.gates import worker_budget
 from agent.rollout.executor.rollout import Rollout
 from agent.rollout.forecast import cluster, hosts
-from agent.rollout.intent.goal import Goal, goals_in_line
+from agent.rollout.intent.goal import Goal
 from agent.rollout.intent.oldprofiles import maintained, served
-from agent.rollout.intent.schedule import next_opening
+from agent.rollout.queue import WAITS_BEFORE_GIVING_WAY, queue_of
 from agent.rollout.slots.turns import MOST_SLOTS
 from agent.rollout.system.health import STEADY
+from agent.rollout.triggers.table import goal_of, intent_of
 
 # A decision's cost grows with the hosts, and so does the number of turns. So in a larger cluster than this,
 # the workers after the canary get their slots many at a time. They get them in the same order.
@@ -48,6 +49,7 @@ class Play:
     # How many workers really go at once. 0 unless more do here.
     _width: int = 0
     _watched: bool = False
+    _gave_way: bool = False
     reboots: list[str] = field(default_factory=list)
     # The worker profiles that do not have the spec's values yet.
     changing: set[str] = field(default_factory=set)
@@ -136,7 +138,7 @@ class Play:
         return going
 
     def _widen(self) -> None:
-        goal = Goal.of(self.upgrade, self.snapshot)
+        goal = goal_of(self.upgrade, self.snapshot)
         if self._width or goal.run is None or len(goal.run.hosts) <= self.one_by_one:
             return
         rollout = Rollout(goal, goal.run, self.snapshot)
@@ -148,10 +150,12 @@ class Play:
 
     def _wait_out(self) -> bool:
         """Ends a wait of the run that may go, if time would end it or the spec asks for it."""
-        goal, now = goals_in_line(self.snapshot)[0], self.snapshot.now
+        goal, now = self._first_goal(), self.snapshot.now
         codes = {wait.code for wait in goal.upgrade.status.waits}
-        if Code.WINDOW in codes and (opening := next_opening(goal.spec.windows, now)) > now:
+        opening = goal.schedule(self.snapshot).next_turn
+        if codes & {Code.WINDOW, Code.PAUSED} and opening and opening > now:
             self._note(Code.WINDOW)
+            self._note(Code.PAUSED)
             self._tick(opening - now)
         elif finished := cluster.with_work_finished(
             self.snapshot, goal.upgrade.status.waits, goal.spec.drain
@@ -164,7 +168,7 @@ class Play:
             self._tick(STEADY)
         elif Code.PROFILE in codes and (serving := cluster.with_profiles(self.snapshot, self._profiles)):
             self.snapshot = serving
-        elif not goal.unfinished and (times := Goal.of(self.upgrade, self.snapshot).awaited.values()):
+        elif not goal.unfinished and (times := goal_of(self.upgrade, self.snapshot).awaited.values()):
             if (wait := min(map(moment, times)) - now) <= timedelta(0):
                 return False
             self._note(Code.NOT_YET)
@@ -172,6 +176,10 @@ class Play:
         elif Code.NOT_YET in codes and goal.following and goal.following.due and goal.following.due > now:
             self._note(Code.NOT_YET)
             self._tick(goal.following.due - now)
+        elif Code.OTHER_RUN in self._own_waits and goal.name != self.name and not self._gave_way:
+            # The other run waits for a person, so it gives way.
+            self._gave_way = True
+            self._tick(WAITS_BEFORE_GIVING_WAY)
         elif Code.PAUSED in codes and goal.name == self.name and goal.spec.paused:
             self._note(Code.PAUSED)
             self._edit(paused=False)
@@ -180,6 +188,15 @@ class Play:
         else:
             return False
         return True
+
+    def _first_goal(self) -> Goal:
+        """The goal whose run has the cluster, or else that of the forecast."""
+        entries = queue_of(intent_of(self.snapshot).goals, self.snapshot).entries
+        return entries[0].goal if entries else goal_of(self.upgrade, self.snapshot)
+
+    @property
+    def _own_waits(self) -> set[str]:
+        return {wait.code for wait in self.upgrade.status.waits}
 
     def _note(self, code: Code) -> None:
         self.passed = {
@@ -190,7 +207,7 @@ class Play:
         """The agents that were alive go on reporting meanwhile."""
         now = self.snapshot.now + length
         heard, listings = dict.fromkeys(self.snapshot.hosts, now), self.snapshot.listings
-        if goals_in_line(self.snapshot)[0].unchosen:
+        if self._first_goal().release_wait:
             listings = {url: dataclasses.replace(each, at=now) for url, each in listings.items()}
         self.snapshot = dataclasses.replace(self.snapshot, now=now, heard=heard, listings=listings)
 

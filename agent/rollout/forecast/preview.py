@@ -19,7 +19,7 @@ from agent.releases.hazards import point_of_no_return, usual_etcd
 from agent.releases.version import Minor, Version
 from agent.rollout.cluster.snapshot import Snapshot
 from agent.rollout.drain.fates import is_drained
-from agent.rollout.executor.faults import first_fault
+from agent.rollout.executor.faults import halt_of
 from agent.rollout.executor.rollout import Rollout
 from agent.rollout.forecast import pods as fates
 from agent.rollout.forecast.cluster import with_upgrade
@@ -33,7 +33,9 @@ from agent.rollout.intent import follow
 from agent.rollout.intent.goal import Goal
 from agent.rollout.intent.schedule import next_opening
 from agent.rollout.report.notes import warnings
-from agent.rollout.triggers.route import itinerary, new_run, refused_start
+from agent.rollout.triggers.backward import refused_request, rollback_request
+from agent.rollout.triggers.start import itinerary, new_run, rollout_at_start
+from agent.rollout.triggers.table import goal_of
 
 Itinerary = Sequence[tuple[str, Version]]
 
@@ -109,7 +111,7 @@ def preview(upgrade: Upgrade, snapshot: Snapshot, files: Configs | None = None) 
     order = tuple(dict.fromkeys(name for name, _ in restarts))
     moves = [(name, Version.parse(version)) for name, version in restarts if Version.of(version)]
     of_controllers = [(name, version) for name, version in moves if members[name].controller]
-    opening = next_opening(spec.windows, snapshot.now)
+    opening = next_opening(goal.spec.windows, snapshot.now)
     statuses = (each.status for each in snapshot.upgrades.values())
     past = (run for status in statuses for run in (status.run, *status.history) if run)
     drains, restarting = fates.drains(rollout, order), set(order)
@@ -142,13 +144,12 @@ def preview(upgrade: Upgrade, snapshot: Snapshot, files: Configs | None = None) 
 
 def _rollout(name: str, snapshot: Snapshot) -> Rollout:
     """Of the run that the Upgrade has, or else of the one that it would start now."""
-    goal = Goal.of(snapshot.upgrades[name], snapshot)
+    goal = goal_of(snapshot.upgrades[name], snapshot)
     if fault := goal.invalid or goal.selection.fault:
         raise BadInput(fault)
     if goal.run:
         return Rollout(goal, goal.run, snapshot)
-    run = new_run(goal, snapshot)
-    return Rollout(replace(goal, requests=Requests(run.id)), run, snapshot)
+    return rollout_at_start(goal, new_run(goal, snapshot), snapshot)
 
 
 def _blockers(played: Play, goal: Goal) -> tuple[Wait, ...]:
@@ -189,7 +190,7 @@ def _unmade(played: Play) -> list[tuple[str, str]]:
 
 def refused_return(upgrade: Upgrade, host: str, snapshot: Snapshot) -> str:
     """What would halt the run that `agentctl rollback` asks for. Empty if nothing would."""
-    goal = Goal.of(upgrade, snapshot)
+    goal = goal_of(upgrade, snapshot)
     run, asked = upgrade.status.run, goal.requests.rollback
     going = asked or (some(run.hosts) if run and run.rollback and not run.ended else "")
     if host != ALL_HOSTS and going not in ("", host):
@@ -201,7 +202,8 @@ def refused_return(upgrade: Upgrade, host: str, snapshot: Snapshot) -> str:
             goal.invalid
             or f"Upgrade {goal.name} was changed, and its new run has not begun. See `agentctl why`."
         )
-    return refused_start(goal, snapshot) or first_fault(Rollout(goal, new_run(goal, snapshot), snapshot))
+    halt = halt_of(Rollout(goal, new_run(goal, snapshot, rollback_request(goal, snapshot)), snapshot))
+    return refused_request(goal, snapshot) or (halt.message if halt else "")
 
 
 def _no_return(snapshot: Snapshot, restarts: Itinerary) -> Iterator[NoReturn]:

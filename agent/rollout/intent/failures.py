@@ -1,30 +1,42 @@
-"""Releases that have failed on a host. No edit tries one again: only a retry does."""
+"""Releases that have failed on a host. No Upgrade of any name tries one again, except after a retry."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 
-from agent.api.host import Host, Outcome, State
+from msgspec.structs import replace
+
+from agent.api.decisions import KnownFailure, read_record
+from agent.api.host import Host, LateCrash, Outcome, State
 from agent.api.meta import digest
-from agent.api.upgrade import Failure, Run, UpgradeSpec
+from agent.api.upgrade import Binary, Failure, Run, Upgrade, UpgradeSpec
 from agent.rollout.cluster.snapshot import Snapshot
-from agent.rollout.intent.goal import Goal, run_key
 
 FAILURES_KEPT = 32
 LONGEST_CAUSE = 400
 _CONFIG = "config"
 
 
+def run_key(upgrade: Upgrade, run: Run) -> str:
+    """Tells this run from all others, including those of a deleted Upgrade of the same name."""
+    return f"{upgrade.name}/{run.id}/{digest(upgrade.metadata.uid, run.inputs, run.started)[:8]}"
+
+
+def runs_of(upgrade: Upgrade) -> list[Run]:
+    """The runs that the Upgrade's status remembers, newest first."""
+    return [run for run in (upgrade.status.run, *upgrade.status.history) if run]
+
+
 def release_of(version: str, sha256: str) -> str:
-    """Short, since each slot on the Lease carries one."""
+    """The name of a release. It is short, since each slot on the Lease carries one."""
     return f"{version}@{sha256[:16]}"
 
 
 def config_release(spec: UpgradeSpec) -> str:
-    """For a restart that changes no version."""
+    """The name under which a config is blamed, when its restart changes no version."""
     return release_of(_CONFIG, digest(repr(spec.config and spec.config.spec)))
 
 
 def release_failed(host: Host) -> bool:
-    """Whether the k0s that its last order started was given up."""
+    """Whether the host gave up the k0s that its last order started."""
     said, order = host.status.order, host.spec.order
     # A released host may be given another slot for the same step, and have it withdrawn, before it has spoken.
     if said is None or not order.release or (said.id != order.id and said.step != order.step):
@@ -33,46 +45,128 @@ def release_failed(host: Host) -> bool:
     return going_back or said.was_stranded or said.outcome in (Outcome.ROLLED_BACK, Outcome.STRANDED)
 
 
-def failures(
-    goal: Goal, snapshot: Snapshot, run: Run | None, more: tuple[Failure, ...] = ()
-) -> tuple[Failure, ...]:
-    """Those of this Upgrade that no later run was asked to retry. `run` is its newest, stored or not."""
-    status = goal.upgrade.status
-    runs = [each for each in (run, status.run, *status.history) if each]
-    found: dict[str, Failure] = {}
-    for failure in (*status.failed, *more, *_witnessed(goal, snapshot, runs)):
-        if not any(_retries(each, failure) for each in runs):
-            found.setdefault(failure.release, failure)
-    return tuple(found.values())[-FAILURES_KEPT:]
+def late_crash(host: Host) -> LateCrash | None:
+    """The host's report of a crash after its turn, if the host has had such a turn and still runs that k0s."""
+    crash = host.status.late_crash
+    if crash is None or not 0 < crash.order <= host.spec.order.id:
+        return None
+    plausible = crash.release.startswith(f"{crash.version}@") and host.status.version in ("", crash.version)
+    return crash if plausible else None
 
 
-def _witnessed(goal: Goal, snapshot: Snapshot, runs: list[Run]) -> Iterator[Failure]:
-    """A run may be edited away before its status shows the failure, and a released host may fail after its run."""
-    seen = [(halt.run, halt.release, halt.message) for halt in snapshot.ledger.halts if halt.release]
+def crash_cause(host: Host, crash: LateCrash) -> str:
+    return f"{crash.version} failed on {host.name} after its turn: {crash.message}"
+
+
+def known_failures(snapshot: Snapshot) -> tuple[KnownFailure, ...]:
+    """The failures in the record, with those that have come to light since, and with the retries noted."""
+    known = {_identity(each.failure): each for each in read_record(snapshot.decisions).failures}
+    for failure in _in_statuses(snapshot):
+        known.setdefault(_identity(failure), KnownFailure(failure))
+    reported = {_identity(failure): failure for failure in _reported(snapshot)}
+    for identity, failure in reported.items():
+        # Before the record existed, deleting an Upgrade was the documented way to forget its failures.
+        forgotten = snapshot.decisions is None and failure.key not in _current_keys(snapshot)
+        known.setdefault(identity, KnownFailure(failure, retried=forgotten))
+    recent = list(known)[-FAILURES_KEPT:]
+    kept = (each for identity, each in known.items() if identity in recent or identity in reported)
+    return tuple(_with_answers(each, snapshot) for each in kept)
+
+
+def _identity(failure: Failure) -> tuple[str, str]:
+    return failure.key, failure.version
+
+
+def _current_keys(snapshot: Snapshot) -> set[str]:
+    return {run_key(each, each.status.run) for each in snapshot.upgrades.values() if each.status.run}
+
+
+def _in_statuses(snapshot: Snapshot) -> Iterator[Failure]:
+    """A failure of the system pods first appears in a status. So do those that k0s-agent 0.2.0 stored."""
+    for upgrade in snapshot.upgrades.values():
+        for failure in upgrade.status.failed:
+            if not failure.key:
+                keys = (run_key(upgrade, run) for run in runs_of(upgrade) if run.id == failure.run)
+                yield replace(failure, key=next(keys, f"{upgrade.name}/{failure.run}/"))
+            elif failure.upgrade == upgrade.name:
+                yield failure
+
+
+def _reported(snapshot: Snapshot) -> Iterator[Failure]:
+    """A run may be edited away before its status shows the failure, and a host may fail after its run."""
+    reports = [(halt.run, halt.release, halt.message) for halt in snapshot.ledger.halts if halt.release]
     for host in snapshot.hosts.values():
+        order = host.spec.order
         if host.status.order and release_failed(host):
-            order = host.spec.order
-            seen.append((order.run, order.release, f"{host.name}: {host.status.order.message}"))
-    ids = {run_key(goal.upgrade, each): each.id for each in runs} if seen else {}
-    for key, release, cause in seen:
-        if key in ids:
-            yield Failure(release, ids[key], cause[:LONGEST_CAUSE])
+            reports.append((order.run, order.release, f"{host.name}: {host.status.order.message}"))
+        if (crash := late_crash(host)) and (crash.run == order.run or crash.run in _all_keys(snapshot)):
+            reports.append((crash.run, crash.release, crash_cause(host, crash)))
+    for key, release, cause in reports:
+        if (number := key.partition("/")[2].partition("/")[0]).isdecimal():
+            yield Failure(release, int(number), cause[:LONGEST_CAUSE], key)
 
 
-def _retries(run: Run, failure: Failure) -> bool:
-    return run.retried and run.id > failure.run and failure.version in (_CONFIG, run.version, *run.path)
+def _all_keys(snapshot: Snapshot) -> set[str]:
+    return {run_key(upgrade, run) for upgrade in snapshot.upgrades.values() for run in runs_of(upgrade)}
 
 
-def tried_before(spec: UpgradeSpec, versions: tuple[str, ...], failed: tuple[Failure, ...]) -> str:
-    """Why a run to those versions may not go on. Empty if it may."""
-    for failure in failed:
-        version, _, sha256 = failure.release.partition("@")
-        given = [each.sha256 for each in spec.binaries if (each.version or spec.version) == version]
-        rebuilt = any(given) and not any(each.startswith(sha256) for each in given)
-        same_config = version == _CONFIG and spec.config and failure.release == config_release(spec)
-        if same_config or (version in versions and not rebuilt):
-            return (
-                f"{'This config' if same_config else version} failed in run {failure.run}, and no edit tries it "
-                f"again ({failure.cause.rstrip('.')}). Run `agentctl retry`, or change spec.retry."
-            )
-    return ""
+def _with_answers(known: KnownFailure, snapshot: Snapshot) -> KnownFailure:
+    """Notes the retry that forgives the failure, and the rollbacks that take crashed hosts away from it."""
+    if known.retried:
+        return known
+    failure, undone = known.failure, set(known.undone)
+    for upgrade in snapshot.upgrades.values():
+        if any(forgives(upgrade, run, failure) for run in runs_of(upgrade)):
+            return replace(known, retried=True)
+        if (run := upgrade.status.run) and run.rollback:
+            hosts = (snapshot.hosts.get(name) for name in run.hosts)
+            undone.update(host.name for host in hosts if host and crashed_with(host, failure))
+    return replace(known, undone=tuple(sorted(undone)))
+
+
+def crashed_with(host: Host, failure: Failure) -> bool:
+    crash = late_crash(host)
+    return crash is not None and (crash.run, crash.version) == _identity(failure)
+
+
+def forgives(upgrade: Upgrade, run: Run, failure: Failure) -> bool:
+    """Whether the run is a retry of the failed release that a person asked for after the failure."""
+    if not run.retried or failure.version not in (_CONFIG, run.version, *run.path):
+        return False
+    if failure.key in run.retries:
+        return True
+    # A released host may report a failure of an earlier run only after the retry has started.
+    earlier = (each for each in runs_of(upgrade) if each.id == failure.run < run.id)
+    return any(run_key(upgrade, each) == failure.key for each in earlier)
+
+
+def is_release(failure: Failure, version: str, binaries: Iterable[Binary]) -> bool:
+    """Whether this is the release that failed. The same version with other checksums is another release."""
+    failed_version, _, sha256 = failure.release.partition("@")
+    checksums = [each.sha256 for each in binaries]
+    rebuilt = any(checksums) and not any(each.startswith(sha256) for each in checksums)
+    return failed_version == version and not rebuilt
+
+
+def failure_among(
+    spec: UpgradeSpec, versions: Collection[str], failures: Iterable[Failure]
+) -> Failure | None:
+    """The first failure of the spec's config, or of its release of one of these versions."""
+    for failure in failures:
+        version = failure.version
+        binaries = (each for each in spec.binaries if (each.version or spec.version) == version)
+        if version in versions and is_release(failure, version, binaries):
+            return failure
+        if spec.config and failure.release == config_release(spec):
+            return failure
+    return None
+
+
+def tried_before(failure: Failure, upgrade: str) -> str:
+    """The halt message for a run of that Upgrade which would try the failed release again."""
+    what = "This config" if failure.version == _CONFIG else failure.version
+    whose = "" if failure.upgrade == upgrade else f" of Upgrade {failure.upgrade}"
+    return (
+        f"{what} failed in run {failure.run}{whose}, and no edit tries it again ({failure.cause.rstrip('.')}). "
+        "Run `agentctl retry`, or change spec.retry."
+    )

@@ -1,20 +1,27 @@
 """`spec.follow`: which release stands in for `spec.version`, and which one is next."""
 
+from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import cached_property
 
 from msgspec.structs import replace
 
+from agent.api.decisions import KnownFailure
 from agent.api.errors import BadInput
 from agent.api.meta import digest
 from agent.api.units import seconds
-from agent.api.upgrade import Candidate, Follow, Following, Release, Upgrade, UpgradeSpec
+from agent.api.upgrade import Candidate, Follow, Following, Release, RunPhase, Upgrade, UpgradeSpec
+from agent.api.urls import address_of
 from agent.api.validation import checked
 from agent.api.waits import Code, Wait
 from agent.releases.official import RELEASE_LIST
 from agent.releases.version import Minor, Version
 from agent.rollout.cluster.snapshot import Listing, Member, Snapshot
+from agent.rollout.intent.failures import is_release
 
 MOST_CANDIDATES = 16
+# The seconds between readings while a run has yet to restart a host, so that a withdrawal is noticed in time.
+READ_BEFORE_FIRST_RESTART = 60.0
 _LONGEST_PROBLEM = 1000
 
 
@@ -42,104 +49,186 @@ def lists_to_read(snapshot: Snapshot) -> dict[str, tuple[float, datetime | None]
             follow = checked(upgrade.spec).follow or Follow()
         except BadInput:
             continue
-        due = upgrade.status.follow.due if upgrade.status.follow else None
+        status = upgrade.status
         every, since = wanted.get(url_of(follow), (float("inf"), None))
+        if status.run and status.run.work.release and not (status.run.begun or status.run.ended):
+            every = min(every, READ_BEFORE_FIRST_RESTART)
+        due = status.follow.due if status.follow else None
         ended = (each for each in (since, due) if each and each <= snapshot.now)
         wanted[url_of(follow)] = (min(every, seconds(follow.every)), max(ended, default=None))
     return wanted
 
 
-def observed(follow: Follow, upgrade: Upgrade, members: list[Member], snapshot: Snapshot) -> Following:
-    """With what the list says now. Nothing is chosen here, and a list that is of no use changes nothing."""
-    source = source_of(follow)
-    was = upgrade.status.follow or Following(source)
-    if was.source != source:
-        was = Following(source, was.chosen)
-    listing, floor = snapshot.listings.get(url_of(follow)), _floor(was, members)
-    if listing is None or floor is None:
-        return _with_next(was, follow, upgrade, snapshot.now)
-    offered, problem = _offered(follow, listing, floor)
-    if problem:
-        return _with_next(replace(was, problem=problem[:_LONGEST_PROBLEM]), follow, upgrade, snapshot.now)
-    # With other files it is another release, whose soak begins anew.
-    seen = {each.release: each.seen for each in was.candidates}
-    newer = [each for each in offered if Version.parse(each.version) > floor][-MOST_CANDIDATES:]
-    candidates = tuple(Candidate(each, seen.get(each, listing.at)) for each in newer)
-    now = replace(was, candidates=candidates, checked=listing.at, problem="")
-    return _with_next(now, follow, upgrade, snapshot.now)
+@dataclass(frozen=True)
+class Follower:
+    """One Upgrade's view of its list of releases. Each method gives the `status.follow` that results."""
+
+    follow: Follow
+    # The hosts that the Upgrade selects.
+    members: list[Member]
+    failures: tuple[KnownFailure, ...]
+    snapshot: Snapshot
+
+    def observed(self, upgrade: Upgrade) -> Following:
+        """With what the list says now. Nothing is chosen here, and a list that is of no use changes nothing."""
+        following = self._carried_over(upgrade)
+        if self._listing is None or self._floor is None:
+            return self._with_next(following)
+        if problem := self._problem(self._listing, self._floor):
+            return self._with_next(replace(following, problem=problem[:_LONGEST_PROBLEM]))
+        # The same version with other files is another release, whose soak begins anew.
+        seen = {each.release: each.seen for each in following.candidates}
+        newer = [each for each in self._offered if self._is_candidate(each, following)][-MOST_CANDIDATES:]
+        candidates = tuple(Candidate(each, seen.get(each, self._listing.at)) for each in newer)
+        return self._with_next(
+            replace(following, candidates=candidates, checked=self._listing.at, problem="")
+        )
+
+    def chosen(self, following: Following, asked: bool) -> Following:
+        """With the newest release that is due. `asked`: a person has retried the Upgrade, or edited it."""
+        if self._listing is None or self._floor is None or following.problem:
+            return following
+        # By the time of the reading, so that a release which was withdrawn in its soak's last hour is not taken.
+        ripe = [
+            each.release for each in self._usable(following) if each.seen + self._soak <= self._listing.at
+        ]
+        if ripe:
+            return self._with_choice(following, ripe[-1])
+        if (asked or following.chosen is None) and (running := self._needing_no_soak(following, self._floor)):
+            return self._with_choice(following, running)
+        return following
+
+    def without_withdrawn(self, following: Following) -> Following:
+        """If the list no longer names the chosen release, what runs now takes its place."""
+        release, listing = following.chosen, self._listing
+        if release is None or release == following.completed or release in self._listed:
+            return following
+        if listing is None or listing.problem or (following.checked and listing.at < following.checked):
+            return following
+        if all(each.status.version in ("", release.version) for each in self.members):
+            return following
+        dropped, completed = replace(following, chosen=None), following.completed
+        if completed and Version.of(completed.version) == self._floor:
+            return self._with_choice(dropped, completed)
+        return self._with_choice(dropped, self._floor and self._needing_no_soak(dropped, self._floor))
+
+    def _carried_over(self, upgrade: Upgrade) -> Following:
+        source, address, run = source_of(self.follow), address_of(url_of(self.follow)), upgrade.status.run
+        following = upgrade.status.follow or Following(source)
+        if following.source != source:
+            return Following(source, following.chosen, following.chosen_from)
+        chosen, completed = following.chosen, following.completed
+        if chosen and not following.chosen_from:
+            following = replace(following, chosen_from=address)
+        if run and run.phase is RunPhase.COMPLETE and chosen and following.chosen_from == address:
+            completed = chosen if run.work.release and run.version == chosen.version else completed
+        if completed and (
+            self._has_failed(completed) or (run and run.rollback and run.asked == completed.version)
+        ):
+            completed = None
+        return replace(following, completed=completed)
+
+    @property
+    def _listing(self) -> Listing | None:
+        return self.snapshot.listings.get(url_of(self.follow))
+
+    @property
+    def _soak(self) -> timedelta:
+        return timedelta(seconds=seconds(self.follow.soak))
+
+    @cached_property
+    def _floor(self) -> Version | None:
+        """What runs. Nothing older is chosen. A worker could claim any version, so the oldest speaks for all."""
+        controllers = (each.version for each in self.members if each.controller and each.version)
+        workers = (each.version for each in self.members if not each.controller and each.version)
+        if any(each.controller for each in self.members):
+            return max(controllers, default=None)
+        return min(workers, default=None)
+
+    @cached_property
+    def _listed(self) -> list[Release]:
+        """Every release in the list, oldest first."""
+        releases = sorted(self._listing.releases if self._listing else (), key=_version)
+        return [each if self.follow.bundles else replace(each, bundles=()) for each in releases]
+
+    @cached_property
+    def _offered(self) -> list[Release]:
+        """The final releases of the minor that is followed, oldest first."""
+        minor = self._floor and _wanted(self.follow, self._floor)
+        return [each for each in self._listed if _version(each).minor == minor and _version(each).final]
+
+    def _problem(self, listing: Listing, floor: Version) -> str:
+        """Why the list is of no use. Empty if it is."""
+        minor = _wanted(self.follow, floor)
+        if listing.problem:
+            return listing.problem
+        if minor < floor.minor:
+            return f"spec.follow.minor is {minor}, and the cluster is on {floor}. It never goes down."
+        if not self._offered:
+            newest = f": its newest is {self._listed[-1].version}" if self._listed else ""
+            return f"it names no final release of {minor}{newest}"
+        if _version(self._offered[-1]) < floor:
+            return f"it is stale: its newest release of {minor} is {self._offered[-1].version}, below {floor}"
+        return ""
+
+    def _is_candidate(self, release: Release, following: Following) -> bool:
+        version, chosen = _version(release), following.chosen
+        if release == chosen or (chosen in self._listed and chosen and version < _version(chosen)):
+            return False
+        if version == self._floor:
+            # The controllers may have been left on a release that failed elsewhere, and has been built again.
+            lagging = any(each.version and each.version < version for each in self.members)
+            return lagging and self._has_ever_failed(version)
+        return self._floor is not None and version > self._floor
+
+    def _needing_no_soak(self, following: Following, floor: Version) -> Release | None:
+        """The release that runs already. Its files may have moved since it was chosen."""
+        if (following.chosen and _version(following.chosen) > floor) or self._has_ever_failed(floor):
+            return None
+        if listed := next((each for each in self._offered if _version(each) == floor), None):
+            return listed
+        everywhere = {each.version for each in self.members} <= {floor, None}
+        followed = _wanted(self.follow, floor) == floor.minor
+        return Release(str(floor)) if everywhere and followed and following.chosen is None else None
+
+    def _has_ever_failed(self, version: Version) -> bool:
+        return any(each.failure.version == str(version) for each in self.failures)
+
+    def _has_failed(self, release: Release) -> bool:
+        standing = (each.failure for each in self.failures if not each.retried)
+        return any(is_release(each, release.version, release.binaries) for each in standing)
+
+    def _usable(self, following: Following) -> list[Candidate]:
+        return [each for each in following.candidates if not self._has_failed(each.release)]
+
+    def _with_choice(self, following: Following, release: Release | None) -> Following:
+        later = (
+            each for each in following.candidates if not release or _version(each.release) > _version(release)
+        )
+        address = address_of(url_of(self.follow)) if release else ""
+        return self._with_next(
+            replace(following, chosen=release, chosen_from=address, candidates=tuple(later))
+        )
+
+    def _with_next(self, following: Following) -> Following:
+        """Names the newest candidate whose soak is over, or else the newest of those whose soak ends first."""
+        usable, now = reversed(self._usable(following)), self.snapshot.now
+        first = min(usable, key=lambda each: max(each.seen + self._soak, now), default=None)
+        return replace(
+            following, next=first.release.version if first else "", due=first and first.seen + self._soak
+        )
 
 
-def chosen(
-    follow: Follow, was: Following, upgrade: Upgrade, members: list[Member], snapshot: Snapshot, asked: bool
-) -> Following:
-    """For an Upgrade that may start a run. `asked`: a person has retried it, or changed what it follows."""
-    listing, floor = snapshot.listings.get(url_of(follow)), _floor(was, members)
-    if listing is None or floor is None or was.problem:
-        return was
-    soak, failed = timedelta(seconds=seconds(follow.soak)), _failed(upgrade)
-    # By the time of the reading, so that a release which was withdrawn in its soak's last hour is not taken.
-    ripe = [
-        e.release for e in was.candidates if e.seen + soak <= listing.at and e.release.version not in failed
-    ]
-    release = ripe[-1] if ripe else was.chosen
-    if not ripe and (asked or release is None):
-        # What runs already needs no soak. Its files may have moved, or have been built again.
-        listed = (each for each in _offered(follow, listing, floor)[0] if each.version == str(floor))
-        everywhere = {each.version for each in members} <= {floor, None} and _wanted(
-            follow, floor
-        ) == floor.minor
-        release = next(listed, release or (Release(str(floor)) if everywhere else None))
-    later = tuple(each for each in was.candidates if _is_after(each.release, release))
-    return _with_next(replace(was, chosen=release, candidates=later), follow, upgrade, snapshot.now)
-
-
-def _is_after(one: Release, other: Release | None) -> bool:
-    return other is None or Version.parse(one.version) > Version.parse(other.version)
-
-
-def _floor(following: Following, members: list[Member]) -> Version | None:
-    """Nothing older is ever chosen. A worker could claim any version, so the oldest speaks for them all."""
-    chosen = Version.of(following.chosen.version) if following.chosen else None
-    controllers = max((each.version for each in members if each.controller and each.version), default=None)
-    workers = min((each.version for each in members if not each.controller and each.version), default=None)
-    return max(filter(None, (chosen, controllers or workers)), default=None)
+def _version(release: Release) -> Version:
+    return Version.parse(release.version)
 
 
 def _wanted(follow: Follow, floor: Version) -> Minor:
     return Minor.of(follow.minor or "") or floor.minor
 
 
-def _offered(follow: Follow, listing: Listing, floor: Version) -> tuple[list[Release], str]:
-    """The final releases of the minor, oldest first, or else why the list is of no use."""
-    minor = _wanted(follow, floor)
-    if listing.problem:
-        return [], listing.problem
-    if minor < floor.minor:
-        return [], f"spec.follow.minor is {minor}, and the cluster is on {floor}. It never goes down."
-    listed = sorted(listing.releases, key=lambda each: Version.parse(each.version))
-    offered = [e for e in listed if (its := Version.parse(e.version)).minor == minor and its.final]
-    if not offered:
-        newest = f": its newest is {listed[-1].version}" if listed else ""
-        return [], f"it names no final release of {minor}{newest}"
-    if Version.parse(offered[-1].version) < floor:
-        return [], f"it is stale: its newest release of {minor} is {offered[-1].version}, below {floor}"
-    return [each if follow.bundles else replace(each, bundles=()) for each in offered], ""
-
-
-def _failed(upgrade: Upgrade) -> set[str]:
-    return {each.version for each in upgrade.status.failed}
-
-
-def _with_next(following: Following, follow: Follow, upgrade: Upgrade, now: datetime) -> Following:
-    """The newest whose soak is over, or else the newest of those whose soak ends first."""
-    soak, failed = timedelta(seconds=seconds(follow.soak)), _failed(upgrade)
-    usable = (each for each in reversed(following.candidates) if each.release.version not in failed)
-    first = min(usable, key=lambda each: max(each.seen + soak, now), default=None)
-    return replace(following, next=first.release.version if first else "", due=first and first.seen + soak)
-
-
-def unchosen(follow: Follow, following: Following) -> Wait | None:
-    """What the Upgrade waits for, while it has no release of the minor that it is to follow."""
+def release_wait(follow: Follow, following: Following) -> Wait | None:
+    """The wait to report until the release list offers a version of the followed minor."""
     chosen = Version.of(following.chosen.version) if following.chosen else None
     unread = not (following.checked or following.problem)
     if chosen and _wanted(follow, chosen) == chosen.minor and not unread:

@@ -1,31 +1,36 @@
-"""How an Upgrade stands to its run: whether it needs a new one, and which one may go."""
+"""An Upgrade as the coordinator reads it: its spec checked, its hosts looked up, and its release chosen."""
 
 import dataclasses
-from dataclasses import dataclass
-from datetime import datetime
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
 import msgspec
 from msgspec.structs import replace
 
+from agent.api.decisions import KnownFailure
 from agent.api.errors import BadInput
-from agent.api.host import DirectorySet
+from agent.api.host import DirectorySet, State
 from agent.api.meta import PREPARED_LABEL_PREFIX, digest, to_json
 from agent.api.requests import Requests, requests_for, still_in_force
-from agent.api.upgrade import Follow, Following, Run, Upgrade, UpgradeSpec
-from agent.api.validation import checked
+from agent.api.unknown import refuse_unknown_fields
+from agent.api.upgrade import Failure, Follow, Following, Plan, Run, RunPhase, Upgrade, UpgradeSpec
+from agent.api.validation import checked, refuse_empty_hosts
 from agent.api.waits import Wait
+from agent.releases.version import Version
 from agent.rollout.cluster.selection import Selection, select
-from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.cluster.snapshot import Member, Snapshot
 from agent.rollout.intent import follow
-from agent.rollout.intent import upkeep as wishes
+from agent.rollout.intent.decisions import Decider, in_key_order
+from agent.rollout.intent.failures import failure_among, run_key, runs_of
+from agent.rollout.intent.schedule import Schedule
 
 
 def inputs_hash(spec: UpgradeSpec) -> str:
     """Of the fields whose change starts a run. The others, such as timeouts, apply to the run under way."""
     # These two go in as text, because in a label or a config an empty value means something.
-    hosts = spec.hosts and repr(_sorted(to_json(spec.hosts)))
-    config = spec.config and (repr(_sorted(spec.config.spec)), spec.config.force)
+    hosts = spec.hosts and repr(in_key_order(to_json(spec.hosts)))
+    config = spec.config and (repr(in_key_order(spec.config.spec)), spec.config.force)
     later = ({name: each} for name in ("restart", "reboot") if (each := getattr(spec, name)))
     source = [follow.source_of(spec.follow)] if spec.follow else []
     return digest(
@@ -38,12 +43,6 @@ def asked_for(upgrade: Upgrade) -> UpgradeSpec:
     return follow.with_release(checked(upgrade.spec), upgrade.status.follow)
 
 
-def _sorted(value: object) -> object:
-    if isinstance(value, dict):
-        return {key: _sorted(value[key]) for key in sorted(value)}
-    return [_sorted(item) for item in value] if isinstance(value, list | tuple) else value
-
-
 @lru_cache(maxsize=512)
 def _checked(encoded: bytes) -> tuple[UpgradeSpec, str]:
     """With its inputs' hash. Kept, since a spec is read on every pass and seldom changes."""
@@ -51,15 +50,11 @@ def _checked(encoded: bytes) -> tuple[UpgradeSpec, str]:
     return spec, inputs_hash(spec)
 
 
-def run_key(upgrade: Upgrade, run: Run) -> str:
-    """Tells this run from all others, those of a deleted Upgrade of the same name included."""
-    return f"{upgrade.name}/{run.id}/{digest(upgrade.metadata.uid, run.inputs, run.started)[:8]}"
-
-
 @dataclass(frozen=True)
 class Goal:
-    """An Upgrade, with its spec checked and its hosts looked up."""
+    """What one Upgrade asks for now."""
 
+    # With `spec.follow`, the chosen release stands in `spec.version` of both.
     upgrade: Upgrade
     spec: UpgradeSpec
     # Why the spec cannot be used. Empty if it can.
@@ -67,94 +62,106 @@ class Goal:
     inputs: str
     requests: Requests
     selection: Selection
-    # Why a new run is due though nobody has asked for one. Empty if none is.
-    due: str = ""
-    # If that run is only for some hosts, those.
-    stragglers: tuple[str, ...] = ()
-    # With `spec.follow`. The release that it has chosen stands in `spec`, and in the spec of `upgrade`.
+    # The failed releases of the whole cluster.
+    known_failures: tuple[KnownFailure, ...] = ()
     following: Following | None = None
+    # Set if the followed release has just changed with no edit or retry: why it has.
+    release_news: str | None = None
+    # By host, the Upgrade that decides its version.
+    deciders: Mapping[str, Decider] = field(default_factory=dict)
+    # The plan of the run that is due to start, if a trigger has made one.
+    plan: Plan | None = None
 
     @classmethod
-    def of(cls, upgrade: Upgrade, snapshot: Snapshot) -> "Goal":
+    def of(cls, upgrade: Upgrade, snapshot: Snapshot, failures: tuple[KnownFailure, ...] = ()) -> "Goal":
+        """Judges the Upgrade alone. `triggers.table.intent_of` adds what follows from all Upgrades together."""
+        requests = requests_for(upgrade)
         try:
+            refuse_unknown_fields(upgrade)
+            refuse_empty_hosts(upgrade)
             spec, inputs = _checked(msgspec.json.encode(upgrade.spec))
             _refuse_own_label(upgrade.name, spec)
         except BadInput as error:
-            return cls(upgrade, upgrade.spec, str(error), "", requests_for(upgrade), Selection((), ""))
-        requests, last = requests_for(upgrade), upgrade.status.run
-        goal = cls(upgrade, spec, "", inputs, requests, select(spec, snapshot.members.values()))
-        if spec.follow:
-            goal = _following(goal, spec.follow, snapshot)
-        if (
-            last
-            and last.inputs == goal.inputs
-            and last.ended
-            and (spec.restart or spec.reboot or spec.converge)
-        ):
-            members = [snapshot.members[name] for name in goal.selection.hosts if name not in requests.skip]
-            paused = spec.paused or requests.pause
-            due, stragglers = wishes.next_wish(goal.spec, last, members, paused, snapshot)
-            goal = dataclasses.replace(goal, due=due, stragglers=stragglers)
-        return goal
-
-    @property
-    def unchosen(self) -> Wait | None:
-        """What it waits for, while it has no release of the minor that it follows."""
-        return (
-            follow.unchosen(self.spec.follow, self.following) if self.spec.follow and self.following else None
-        )
-
-    @property
-    def unable(self) -> Wait | None:
-        """That wait, if no run can start meanwhile."""
-        found = self.following
-        waits = found and not self.rollback and not (found.chosen and (found.checked or found.problem))
-        return self.unchosen if waits else None
+            return cls(upgrade, upgrade.spec, str(error), "", requests, Selection((), ""), failures)
+        goal = cls(upgrade, spec, "", inputs, requests, select(spec, snapshot.members.values()), failures)
+        return _following(goal, spec.follow, snapshot) if spec.follow else goal
 
     @property
     def name(self) -> str:
         return self.upgrade.name
 
-    @cached_property
+    @property
+    def last_run(self) -> Run | None:
+        """The run in the status, whether or not it is for the present spec."""
+        return self.upgrade.status.run
+
+    @property
     def run(self) -> Run | None:
-        """The run that belongs to the spec as it is now. None if it needs a new one, or is invalid."""
-        run = self.upgrade.status.run
-        if run is None or run.inputs != self.inputs or (run.ended and self.retry) or self.rollback:
-            return None
-        # An abort of what is still to come is answered at once, by a run that halts as it starts.
-        return None if self.due or (self.awaited and self.handed_on.abort) else run
-
-    @property
-    def awaited(self) -> dict[str, str]:
-        """After a Complete run, the times in the spec that it did not cover."""
-        run = self.upgrade.status.run
-        complete = run and run.result == "Complete" and not run.rollback and not self.invalid
-        return wishes.outstanding(self.spec, run) if run and complete else {}
-
-    @property
-    def retry(self) -> bool:
-        """Whether one is asked for, with agentctl or in the spec."""
-        run = self.upgrade.status.run
-        return self.requests.retry or (run is not None and run.retry != (self.spec.retry or ""))
-
-    @cached_property
-    def handed_on(self) -> Requests:
-        """The requests that a new run would take over."""
-        return still_in_force(self.upgrade, self.inputs)
-
-    @property
-    def rollback(self) -> str:
-        """The host that a person wants taken back, for which a new run is due. A later edit ends that."""
-        run, seen = self.upgrade.status.run, self.requests.seen
-        return self.requests.rollback if run and (seen or run).inputs == self.inputs else ""
+        """The run that belongs to the spec as it is now. None if a new run is due, or the spec is invalid."""
+        run = self.last_run
+        current = run and run.inputs == self.inputs and run.phase is not RunPhase.SUPERSEDED
+        return run if current and self.plan is None else None
 
     @property
     def unfinished(self) -> bool:
         return self.run is not None and self.run.ended is None
 
+    @cached_property
+    def failures(self) -> tuple[Failure, ...]:
+        """The failed releases that no retry has forgiven."""
+        return tuple(each.failure for each in self.known_failures if not each.retried)
+
     @property
-    def paused(self) -> bool:
-        return self.requests.pause or (self.spec.paused and not (self.run and self.run.rollback))
+    def failure_after_completion(self) -> Failure | None:
+        """A failure of the present release or config in a run of this Upgrade, which ends its being Complete."""
+        keys = {run_key(self.upgrade, run) for run in runs_of(self.upgrade)} if self.failures else set()
+        own = (each for each in self.failures if each.key in keys)
+        return failure_among(self.spec, [self.spec.version or ""], own)
+
+    @property
+    def awaited(self) -> dict[str, str]:
+        """After a Complete run, the times in the spec that the run did not cover."""
+        run = self.last_run
+        complete = run and run.phase is RunPhase.COMPLETE and not run.rollback and not self.invalid
+        return times_outstanding(self.spec, run) if run and complete else {}
+
+    def schedule(self, snapshot: Snapshot) -> Schedule:
+        return Schedule(self.upgrade, self.spec.windows, snapshot)
+
+    def decides(self, host: str) -> bool:
+        """Whether a run of this Upgrade may change the host's version."""
+        decider = self.deciders.get(host)
+        return decider is None or decider.uid == self.upgrade.metadata.uid
+
+    @property
+    def release_wait(self) -> Wait | None:
+        """The wait to report until the release list offers a version of the followed minor."""
+        if self.spec.follow is None or self.following is None:
+            return None
+        return follow.release_wait(self.spec.follow, self.following)
+
+    @property
+    def lacks_release(self) -> bool:
+        """Whether no forward run can start, because the followed list has yet to supply a release."""
+        found = self.following
+        return found is not None and not (found.chosen and (found.checked or found.problem))
+
+    @property
+    def retry(self) -> bool:
+        """Whether a retry is asked for, with agentctl or in the spec."""
+        run = self.last_run
+        return self.requests.retry or (run is not None and run.retry != (self.spec.retry or ""))
+
+    @cached_property
+    def inherited_requests(self) -> Requests:
+        """The requests that a new run would take over."""
+        return still_in_force(self.upgrade, self.inputs)
+
+    @property
+    def rollback(self) -> str:
+        """The host that a person wants taken back, or ALL_HOSTS. A later edit ends the request."""
+        run, seen = self.last_run, self.requests.seen
+        return self.requests.rollback if run and (seen or run).inputs == self.inputs else ""
 
     @cached_property
     def directories(self) -> DirectorySet | None:
@@ -162,32 +169,77 @@ class Goal:
         return DirectorySet(self.name, digest(wanted), wanted) if wanted else None
 
 
-def _following(goal: Goal, wish: Follow, snapshot: Snapshot) -> Goal:
+def times_asked(spec: UpgradeSpec) -> dict[str, str]:
+    """The `after` of `restart` and of `reboot`, by those names."""
+    parts = {"restart": spec.restart, "reboot": spec.reboot}
+    return {name: part.after for name, part in parts.items() if part and part.after}
+
+
+def times_outstanding(spec: UpgradeSpec, run: Plan) -> dict[str, str]:
+    """Those of the spec's times that had not come when the run started."""
+    done = {"restart": run.restart_after, "reboot": run.reboot_after}
+    return {name: after for name, after in times_asked(spec).items() if after != done[name]}
+
+
+def rolled_back_locally(goal: Goal, snapshot: Snapshot) -> list[Member]:
+    """The hosts that a person has taken back, on the host itself, from the version of this Complete Upgrade."""
+    run, target = goal.last_run, Version.of(goal.spec.version or "")
+    if run is None or target is None:
+        return []
+    members = (snapshot.members.get(name) for name in run.covered if name not in goal.upgrade.status.skipped)
+    back = (each for each in members if each and each.status.phase is State.ROLLED_BACK)
+    return [each for each in back if each.version and each.version < target and goal.decides(each.name)]
+
+
+def _following(goal: Goal, wanted: Follow, snapshot: Snapshot) -> Goal:
     """No release is chosen while a run is going, halted or paused, unless a person has just ended that."""
-    upgrade, requests, last = goal.upgrade, goal.requests, goal.upgrade.status.run
     members = [snapshot.members[name] for name in goal.selection.hosts] or list(snapshot.members.values())
-
-    def with_release(following: Following) -> Goal:
-        spec = follow.with_release(goal.spec, following)
-        named = replace(upgrade, spec=replace(upgrade.spec, version=spec.version))
-        return dataclasses.replace(
-            goal, upgrade=named, spec=spec, inputs=inputs_hash(spec), following=following
-        )
-
-    seen = follow.observed(wish, upgrade, members, snapshot)
-    present = with_release(seen)
-    if seen.chosen is None or last is None:
-        return with_release(follow.chosen(wish, seen, upgrade, members, snapshot, asked=True))
-    asked = last.inputs != present.inputs or bool(last.ended and present.retry)
-    undone = wishes.rolled_back_since(last, upgrade.status.skipped, snapshot)
-    at_rest = last.result == "Complete" and not (last.rollback or undone)
-    held = present.rollback or present.handed_on.abort or goal.spec.paused or requests.pause
-    if held or not (asked or at_rest):
+    follower = follow.Follower(wanted, members, goal.known_failures, snapshot)
+    seen = follower.observed(goal.upgrade)
+    present, last = _with_release(goal, seen), goal.last_run
+    if last is None:
+        return _with_release(goal, follower.chosen(follower.without_withdrawn(seen), asked=True))
+    if present.rollback or present.inherited_requests.abort:
         return present
-    moved = with_release(follow.chosen(wish, seen, upgrade, members, snapshot, asked))
+    # A run whose release was withdrawn, with none to take its place, has ended as Superseded.
+    edited = last.inputs != present.inputs and last.phase is not RunPhase.SUPERSEDED
+    asked = edited or bool(last.ended and present.retry)
+    if asked or _has_yet_to_restart(present, last, snapshot):
+        seen = follower.without_withdrawn(seen)
+    if seen.chosen is None or (
+        not present.schedule(snapshot).pause and (asked or _at_rest(present, snapshot))
+    ):
+        seen = follower.chosen(seen, asked)
+    moved = _with_release(goal, seen)
     if asked or moved.inputs == present.inputs:
         return moved
-    return dataclasses.replace(moved, due=f"{moved.spec.version} has soaked for {wish.soak}")
+    was, now = present.spec.version, moved.spec.version
+    news = f"{now} has soaked for {wanted.soak}" if last.ended else f"{was} was withdrawn from the list"
+    return dataclasses.replace(moved, release_news=news)
+
+
+def _with_release(goal: Goal, following: Following) -> Goal:
+    spec = follow.with_release(goal.spec, following)
+    named = replace(goal.upgrade, spec=replace(goal.upgrade.spec, version=spec.version))
+    return dataclasses.replace(goal, upgrade=named, spec=spec, inputs=inputs_hash(spec), following=following)
+
+
+def _at_rest(goal: Goal, snapshot: Snapshot) -> bool:
+    run = goal.last_run
+    if run is None or run.phase is not RunPhase.COMPLETE or run.rollback:
+        return False
+    return not (goal.failure_after_completion or rolled_back_locally(goal, snapshot))
+
+
+def _has_yet_to_restart(goal: Goal, run: Run, snapshot: Snapshot) -> bool:
+    """A host that has been given its order may have accepted it unseen, so an order counts as a restart."""
+    if run.ended or run.halt or run.begun or not run.work.release:
+        return False
+    key = run_key(goal.upgrade, run)
+    ordered = (host for host in snapshot.hosts.values() if host.spec.order.run == key)
+    return not any(
+        not host.spec.order.closed or host.status.journal >= host.spec.order.id for host in ordered
+    )
 
 
 def _refuse_own_label(name: str, spec: UpgradeSpec) -> None:
@@ -197,28 +249,3 @@ def _refuse_own_label(name: str, spec: UpgradeSpec) -> None:
         raise BadInput(
             f"spec.hosts.selector uses {label}, which this Upgrade itself sets", "Select by another label."
         )
-
-
-def goals_in_line(snapshot: Snapshot) -> list[Goal]:
-    """Unfinished runs first, oldest first; then the rest by age. Every coordinator finds the same order."""
-
-    def place(goal: Goal) -> tuple[bool, float, str]:
-        since = goal.run.started if goal.run else goal.upgrade.metadata.creation_timestamp
-        return not goal.unfinished, since.timestamp() if since else 0, goal.name
-
-    living = (upgrade for upgrade in snapshot.upgrades.values() if not upgrade.metadata.deletion_timestamp)
-    return sorted((Goal.of(upgrade, snapshot) for upgrade in living), key=place)
-
-
-def next_run(goal: Goal, now: datetime) -> Run:
-    """The run to follow the stored one, with the requests that outlive that."""
-    last, requests = goal.upgrade.status.run, goal.handed_on
-    run = Run(last.id + 1 if last else 1, goal.inputs, now, retry=goal.spec.retry or "")
-    return replace(run, paused=requests.pause, skip=requests.skip)
-
-
-def way_back(goal: Goal, now: datetime, version: str, hosts: tuple[str, ...]) -> Run:
-    """A run that takes hosts back. A change of spec.retry that has not had its effect keeps it for later."""
-    last, run = goal.upgrade.status.run, next_run(goal, now)
-    run = replace(run, version=version, hosts=hosts, rollback=True, asked=goal.spec.version or "")
-    return replace(run, retry=last.retry if last else run.retry)

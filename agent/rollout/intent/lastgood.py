@@ -1,51 +1,62 @@
-"""Each host's last good version: the one that it ran before the latest series of attempts to change it."""
+"""Each host's last good version: the version that it ran before the latest series of attempts to change it."""
+
+from collections.abc import Iterable
 
 from agent.api.host import LastGood
+from agent.api.upgrade import RunPhase
 from agent.releases.version import Version, is_older
 from agent.rollout.cluster.snapshot import Member, Snapshot
-from agent.rollout.intent.goal import Goal, run_key
+from agent.rollout.intent.failures import run_key, runs_of
+from agent.rollout.intent.goal import Goal
 
 
 class Series:
-    """A series begins for all hosts of a run at once, also for those that never get their turn."""
+    """A series begins for all hosts of a run at once, including those that never get their turn."""
 
-    def __init__(self, goals: list[Goal]) -> None:
+    def __init__(self, goals: Iterable[Goal]) -> None:
         self._complete: set[str] = set()
-        # The runs to a version that are not Complete: the key, the version, the hosts, and whether it has ended.
-        self._open: list[tuple[str, Version, frozenset[str], bool]] = []
-        for upgrade in (goal.upgrade for goal in goals):
-            current = upgrade.status.run
-            for run in filter(None, (current, *upgrade.status.history[:1])):
+        self._failed: set[str] = set()
+        # By host: the key and version of the run that is to change its version, and whether that run has halted.
+        self._attempts: dict[str, tuple[str, Version, bool]] = {}
+        for goal in goals:
+            self._failed.update(each.version for each in goal.failures)
+            for run in runs_of(goal.upgrade)[:2]:
                 if run.rollback or not (target := Version.of(run.version)):
                     continue
-                if run.result == "Complete":
-                    self._complete.add(run_key(upgrade, run))
-                elif run is current:
-                    self._open.append((run_key(upgrade, run), target, frozenset(run.hosts), bool(run.ended)))
+                key = run_key(goal.upgrade, run)
+                if run.phase is RunPhase.COMPLETE:
+                    self._complete.add(key)
+                elif run is goal.last_run:
+                    self._attempts |= dict.fromkeys(
+                        filter(goal.decides, run.hosts), (key, target, bool(run.ended))
+                    )
 
     def last_good(self, member: Member) -> LastGood | None:
         good, running = member.host.spec.last_good, member.version
         if good and good.series in self._complete:
             good = LastGood(good.version)
-        for key, target, hosts, ended in self._open:
-            if member.name not in hosts:
-                continue
-            if good and good.series:
-                # It may have been taken further back by hand.
-                older = running and is_older(str(running), good.version)
-                good = LastGood(str(running) if older else good.version, good.series if ended else key)
-            elif running and running < target:
-                good = LastGood(str(running), key)
-        return good
+        if member.name not in self._attempts:
+            return good
+        key, target, halted = self._attempts[member.name]
+        if good and (good.series or str(running) in self._failed):
+            # A person may have taken the host further back by hand.
+            older = running and is_older(str(running), good.version)
+            return LastGood(str(running) if older else good.version, (halted and good.series) or key)
+        return LastGood(str(running), key) if running and running < target else good
+
+
+def way_back(member: Member) -> str | None:
+    """The host's last good version. None if the host is not ahead of it.
+
+    A host whose k0s is down may be ahead. A host with no record ran its kept binary before its last upgrade.
+    """
+    good, kept, running = member.host.spec.last_good, member.status.kept, member.status.version
+    version = good.version if good else kept.version if kept else None
+    return version if version and (not running or is_older(version, running)) else None
 
 
 def way_back_for_all(goal: Goal, snapshot: Snapshot) -> dict[str, str]:
-    """By host, the version to go back to. One whose version is not known may be ahead, and so is among them."""
-    versions = {}
-    for member in (snapshot.members[name] for name in goal.selection.hosts):
-        good, kept, running = member.host.spec.last_good, member.status.kept, member.status.version
-        # A coordinator before 0.2.0 recorded none.
-        version = good.version if good else kept.version if kept and running == goal.spec.version else ""
-        if version and (not running or is_older(version, running)):
-            versions[member.name] = version
-    return versions
+    """By host, the version to go back to. A host with no record goes only if it runs the Upgrade's version."""
+    members = (snapshot.members[name] for name in goal.selection.hosts)
+    known = (each for each in members if each.host.spec.last_good or each.status.version == goal.spec.version)
+    return {each.name: version for each in known if (version := way_back(each))}

@@ -1,20 +1,93 @@
-"""Maintenance windows. One is open whenever the clock in its time zone shows a time inside it.
+"""When a host's turn may begin: inside a maintenance window, and while no Freeze or pause is in force.
 
-So a window loses an hour that the clock skips, and has an hour that the clock repeats twice.
+A window is open whenever the clock in its time zone shows a time inside it. So a window loses an hour that the
+clock skips, and has an hour that the clock repeats twice.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime, time, timedelta
 from itertools import count
 from zoneinfo import ZoneInfo
 
 from agent.api.constraints import DAYS
-from agent.api.upgrade import Window
+from agent.api.core import ManagedMetadata
+from agent.api.freeze import PAUSE_LABEL, Freeze
+from agent.api.requests import requests_for
+from agent.api.slots import KnownFreeze
+from agent.api.upgrade import Upgrade, Window
 from agent.api.waits import Code, Wait
+from agent.rollout.cluster.snapshot import Snapshot
 
 _DAY, _MINUTE = timedelta(days=1), timedelta(minutes=1)
 # The clock may skip the whole of a weekly window, and then the one after it is next.
 _DAYS_AHEAD = 16
+_NEVER = datetime.max.replace(tzinfo=UTC)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The one reader of an Upgrade's windows, its `spec.paused`, and the cluster's Freezes."""
+
+    upgrade: Upgrade
+    # Those of the checked spec.
+    windows: Sequence[Window]
+    snapshot: Snapshot
+
+    @property
+    def pause(self) -> Wait | None:
+        """The pause or the Freeze that holds the Upgrade's turns now, if there is one."""
+        if holding := self._freezes_at(self.snapshot.now):
+            return _freeze_wait(holding[0])
+        if self.upgrade.spec.paused:
+            return Wait(Code.PAUSED, "spec.paused is true", "Set spec.paused to false.")
+        if requests_for(self.upgrade).pause:
+            return Wait(Code.PAUSED, "the Upgrade was paused with agentctl", "Run `agentctl resume`.")
+        return None
+
+    @property
+    def closed_window(self) -> Wait | None:
+        return _window_wait(self.windows, self.snapshot.now)
+
+    @property
+    def next_turn(self) -> datetime | None:
+        """When a turn may next begin. None if a person must first lift a pause."""
+        moment = next_opening(self.windows, self.snapshot.now)
+        while holding := self._freezes_at(moment):
+            if (end := holding[0].spec.until) is None:
+                return None
+            moment = next_opening(self.windows, end)
+        return None if self.upgrade.spec.paused or requests_for(self.upgrade).pause else moment
+
+    def _freezes_at(self, moment: datetime) -> list[Freeze]:
+        """The Freezes that hold the Upgrade then. The Freeze that lasts longest comes first."""
+        covering = (each for each in binding_freezes(self.snapshot) if each.spec.covers(self.upgrade.name))
+        holding = (each for each in covering if each.spec.in_force(moment))
+        return sorted(holding, key=lambda each: (each.spec.until or _NEVER, each.name), reverse=True)
+
+
+def binding_freezes(snapshot: Snapshot) -> list[Freeze]:
+    """The cluster's Freezes. Where the Lease has a newer copy than the watch has brought, that copy counts."""
+    by_uid = {each.metadata.uid: each for each in snapshot.freezes.values()}
+    for known in snapshot.ledger.freezes:
+        if known.uid not in by_uid or by_uid[known.uid].metadata.generation < known.generation:
+            by_uid[known.uid] = _as_freeze(known)
+    return [each for uid, each in sorted(by_uid.items()) if uid not in snapshot.deleted_freezes]
+
+
+def _as_freeze(known: KnownFreeze) -> Freeze:
+    return Freeze(ManagedMetadata(known.name, uid=known.uid, generation=known.generation), known.spec)
+
+
+def _freeze_wait(freeze: Freeze) -> Wait:
+    if PAUSE_LABEL not in freeze.metadata.labels:
+        command = f"kubectl delete freeze {freeze.name}"
+    elif freeze.spec.upgrades:
+        command = f"agentctl resume --upgrade {freeze.spec.upgrades[0]}"
+    else:
+        command = "agentctl resume"
+    remedy = f"None needed. To go on sooner, run `{command}`." if freeze.spec.until else f"Run `{command}`."
+    return Wait(Code.PAUSED, f"paused by {freeze.described}", remedy, deadline=freeze.spec.until)
 
 
 def is_open(windows: Sequence[Window], now: datetime) -> bool:
@@ -27,7 +100,7 @@ def next_opening(windows: Sequence[Window], now: datetime) -> datetime:
     return now if is_open(windows, now) else min(_opening(window, now) for window in windows)
 
 
-def window_wait(windows: Sequence[Window], now: datetime) -> Wait | None:
+def _window_wait(windows: Sequence[Window], now: datetime) -> Wait | None:
     if is_open(windows, now):
         return None
     opening, zone = min((_opening(window, now), window.time_zone) for window in windows)

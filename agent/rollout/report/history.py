@@ -12,10 +12,10 @@ from agent.api.history import KEY, NAME, Entry, History, HostTurn, read_history
 from agent.api.host import TURNS_TOLD, Host, Outcome
 from agent.api.kinds import HISTORY
 from agent.api.meta import NAMESPACE
-from agent.api.upgrade import Run, Upgrade
+from agent.api.upgrade import Run, RunPhase, Upgrade
 from agent.rollout.cluster.snapshot import Snapshot
 from agent.rollout.cluster.writes import Write, create, patch
-from agent.rollout.intent.goal import run_key
+from agent.rollout.intent.failures import run_key
 
 MOST_RUNS = 100
 MOST_TURNS = 500
@@ -28,7 +28,9 @@ _DELETED = "its Upgrade was deleted"
 
 def summary(run: Run) -> Run:
     """Without what grows with the cluster."""
-    return replace(run, hosts=(), skip=(), system=None, images=None, settled=(), back_to={})
+    return replace(
+        run, hosts=(), skip=(), system=None, images=None, settled=(), back_to={}, retries=(), halt=None
+    )
 
 
 def history_writes(snapshot: Snapshot) -> Iterator[Write]:
@@ -83,7 +85,7 @@ def _orphaned(entry: Entry, now: datetime) -> Entry:
     """As it stands if no Upgrade has it any more."""
     if entry.run.ended:
         return entry
-    return replace(entry, run=replace(entry.run, ended=now, result="Superseded", message=_DELETED))
+    return replace(entry, run=replace(entry.run.ended_as(RunPhase.SUPERSEDED, now), message=_DELETED))
 
 
 def _recorded(run: Run) -> Run:

@@ -15,6 +15,7 @@ from agent.rollout.executor.rollout import Rollout
 from agent.rollout.report.pins import pin_warnings
 
 ARMED = "Another upgrader is armed"
+NO_SIGNAL = "reboot.whenNeeded has no signal on"
 _AUTOPILOT_WEDGED = (
     "IncompleteTargets",
     "InconsistentTargets",
@@ -37,7 +38,7 @@ def standing_warnings(spec: UpgradeSpec, members: Iterable[Member]) -> Iterator[
             by_cause[cause].append(member.name)
     for cause, hosts in sorted(by_cause.items()):
         yield (
-            f"reboot.whenNeeded has no signal on {some(sorted(hosts))}: {cause}. Install unattended-upgrades or "
+            f"{NO_SIGNAL} {some(sorted(hosts))}: {cause}. Install unattended-upgrades or "
             "dnf's needs-restarting plugin, or set reboot.signalFile or reboot.signalCommand in the agent's config."
         )
 

@@ -10,7 +10,7 @@ from agent.rollout.executor.rollout import Rollout
 
 def pin_warnings(rollout: Rollout) -> Iterator[str]:
     target = rollout.target
-    if target is None or rollout.run.rollback:
+    if target is None or rollout.rules.repair:
         return
     for (field, version), places in sorted(pinned_images(rollout).items()):
         said = f"{field} is pinned to {version} in {some(places)}, so {target} will not change that image."

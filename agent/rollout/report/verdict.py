@@ -1,17 +1,18 @@
 """Whether the cluster is as an Upgrade asks, judged afresh for as long as the Upgrade exists."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 from msgspec.structs import replace
 
-from agent.api.host import State
 from agent.api.units import some
 from agent.api.upgrade import Phase, Run, UpgradeStatus
 from agent.releases.version import Version
 from agent.rollout.cluster.snapshot import Member, Snapshot
-from agent.rollout.intent import upkeep as wishes
-from agent.rollout.intent.converge import is_dead
 from agent.rollout.intent.goal import Goal
+from agent.rollout.intent.targets import Gap, Target, gaps, is_dead, target_of
+
+# A run that starts by itself closes these gaps.
+_DUE = {Gap.CERTIFICATES: "the certificates of {} expire soon", Gap.REBOOT: "a reboot is needed on {}"}
 
 
 def observed(goal: Goal, status: UpgradeStatus, snapshot: Snapshot) -> tuple[UpgradeStatus, str]:
@@ -20,54 +21,97 @@ def observed(goal: Goal, status: UpgradeStatus, snapshot: Snapshot) -> tuple[Upg
     names = () if run is None else goal.selection.hosts if run.rollback else run.covered
     members = [snapshot.members[name] for name in names if name in snapshot.members]
     seen = Counter(str(member.version) if member.version else "" for member in members)
-    # Hosts that the run is to change, or has failed to, are `behind`. Skipped ones are named as such.
-    accounted = set(status.skipped if status.phase is Phase.COMPLETE or run is None else run.hosts)
     absent = tuple(each.name for each in members if run and each.name in run.absent and is_dead(each))
-    accounted = set() if run and run.rollback and run.ended else accounted
+    excused = {*_accounted_for(status), *absent}
     judged = () if status.phase is Phase.PENDING else goal.selection.hosts
-    accounted |= set(absent)
-    drift = tuple(name for name in judged if name not in accounted and _differs(goal, snapshot.members[name]))
-    message, unmet = status.message, ""
-    if run and status.phase is Phase.COMPLETE:
-        taking_part = [each for each in members if each.name not in accounted]
-        if off := [(each, how) for each in taking_part if (how := _off_target(goal, run, each))]:
-            unmet = "Unknown" if all(each.status.unknown for each, _ in off) else "Drift"
-            message = f"run {run.id} completed, but now " + some(f"{e.name} {how}" for e, how in off)
-        elif due := wishes.unmet(goal.spec, taking_part, snapshot.now):
-            when = "once the pause is lifted" if goal.paused else "shortly"
-            unmet, message = "Due", f"run {run.id} completed, but now {due[0]}. A run starts {when}"
-        if drift:
-            message += (
-                f"; drift on {some(drift)}: `agentctl retry` starts a run that includes every selected host"
-            )
-    versions = {version: count for version, count in seen.items() if version}
-    version = next(iter(seen)) if len(seen) == 1 else ""
-    return replace(
-        status, version=version, versions=versions, drift=drift, message=message, absent=absent
-    ), unmet
+    status = replace(
+        status,
+        version=next(iter(seen)) if len(seen) == 1 else "",
+        versions={version: count for version, count in seen.items() if version},
+        drift=tuple(name for name in judged if name not in excused and _has_drifted(name, goal, snapshot)),
+        absent=absent,
+        decided_by=_decided_by_others(goal, snapshot),
+    )
+    if run is None or status.phase is not Phase.COMPLETE:
+        return status, ""
+    unmet, finding = _unmet(goal, [each for each in members if each.name not in excused], snapshot)
+    remarks = [f"run {run.id} completed, but now {finding}" if unmet else status.message]
+    remarks += [
+        f"Upgrade {name} decides the version of {some(hosts)}" for name, hosts in status.decided_by.items()
+    ]
+    if status.drift:
+        retry = f"agentctl retry --upgrade {goal.name}"
+        remarks.append(
+            f"drift on {some(status.drift)}: `{retry}` starts a run that includes every selected host"
+        )
+    return replace(status, message="; ".join(remarks)), unmet
 
 
-def _off_target(goal: Goal, run: Run, member: Member) -> str:
+def _accounted_for(status: UpgradeStatus) -> tuple[str, ...]:
+    """The hosts that the status names in another way: as `behind` while a run is to change them, or as `skipped`."""
+    run = status.run
+    if run and run.rollback and run.ended:
+        return ()
+    return status.skipped if status.phase is Phase.COMPLETE or run is None else run.hosts
+
+
+def _has_drifted(name: str, goal: Goal, snapshot: Snapshot) -> bool:
+    member = snapshot.members[name]
+    target = target_of(member, goal, snapshot.stamp)
+    ours = target.version is not None and target.decided_by is None
+    if member.status.agent is None:
+        return ours or target.directories_of is not None
+    return any(
+        gap is Gap.DIRECTORIES or (ours and gap in (Gap.BEHIND, Gap.AHEAD)) for gap in gaps(member, target)
+    )
+
+
+def _decided_by_others(goal: Goal, snapshot: Snapshot) -> dict[str, tuple[str, ...]]:
+    hosts = defaultdict(list)
+    for name in (each for each in goal.selection.hosts if not goal.decides(each)):
+        if other := target_of(snapshot.members[name], goal, snapshot.stamp).decided_by:
+            hosts[other].append(name)
+    return {other: tuple(hosts[other]) for other in sorted(hosts)}
+
+
+def _unmet(goal: Goal, members: list[Member], snapshot: Snapshot) -> tuple[str, str]:
+    """The code and the words for how those hosts differ from their targets. Both are empty if none does."""
+    off, due = [], defaultdict(list)
+    for member in members:
+        target = target_of(member, goal, snapshot.stamp)
+        if (gap := next(gaps(member, target), None)) and gap in _DUE:
+            due[gap].append(member.name)
+        elif gap:
+            off.append((member, f"{member.name} {_described(gap, member, target)}"))
+    if off:
+        return "Unknown" if all(each.status.unknown for each, _ in off) else "Drift", some(
+            how for _, how in off
+        )
+    if goal.spec.version and members and not any(_follows(each, goal) for each in members):
+        return "Superseded", f"no host runs {goal.spec.version}"
+    for gap, hosts in due.items():
+        return "Due", f"{_DUE[gap].format(some(hosts))}. A run starts {_when(goal, hosts, snapshot)}"
+    return "", ""
+
+
+def _follows(member: Member, goal: Goal) -> bool:
+    return goal.decides(member.name) or member.status.version == goal.spec.version
+
+
+def _when(goal: Goal, hosts: list[str], snapshot: Snapshot) -> str:
+    if goal.schedule(snapshot).pause:
+        return "once the pause is lifted"
+    return "once the Node is Ready" if all(is_dead(snapshot.members[name]) for name in hosts) else "shortly"
+
+
+def _described(gap: Gap, member: Member, target: Target) -> str:
     status = member.status
-    if status.unknown or status.agent is None:
-        return f"is Unknown ({status.unknown or 'no agent has reported'})"
-    if run.version not in ("", status.version):
-        return f"runs {status.version or 'no k0s'}, not {run.version}"
-    if status.phase is State.ROLLING_BACK:
-        return "is rolling back"
-    return "lacks its directories" if _lacks_directories(goal, member) else ""
-
-
-def _lacks_directories(goal: Goal, member: Member) -> bool:
-    found = member.status.directories if goal.directories else ()
-    return any(each.upgrade == goal.name and not each.ready for each in found)
-
-
-def _differs(goal: Goal, member: Member) -> bool:
-    status, version = member.status, goal.spec.version
-    if status.agent is None:
-        return bool(version or goal.directories)
-    return _lacks_directories(goal, member) or bool(version and status.version not in ("", version))
+    words = {
+        Gap.UNKNOWN: f"is Unknown ({status.unknown or 'no agent has reported'})",
+        Gap.ROLLING_BACK: "is rolling back",
+        Gap.DIRECTORIES: "lacks its directories",
+    }
+    return words.get(gap, f"runs {status.version or 'no k0s'}, not {target.version}")
 
 
 def left_behind(run: Run, members: list[Member], follows: bool = False) -> str:

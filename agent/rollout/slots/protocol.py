@@ -10,7 +10,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-import msgspec
 from msgspec.structs import replace
 
 from agent.api.core import Node
@@ -21,10 +20,10 @@ from agent.api.requests import RELEASED_ANNOTATION
 from agent.api.slots import (
     CORDON_ANNOTATION,
     MARK_ANNOTATION,
-    SLOTS_ANNOTATION,
     Halt,
     Ledger,
     Slot,
+    ledger_patch,
     node_mark,
     node_workloads,
 )
@@ -39,7 +38,7 @@ from agent.rollout.drain.outages import forbidden_outage
 from agent.rollout.drain.sequence import vacating
 from agent.rollout.executor.drains import drain_of
 from agent.rollout.executor.faults import slot_failure
-from agent.rollout.executor.gates import closed_gate, closed_window
+from agent.rollout.executor.gates import closed_gate
 from agent.rollout.executor.readiness import or_skip, relayed, unconfirmed
 from agent.rollout.executor.reboots import away
 from agent.rollout.executor.rollout import node_agrees
@@ -77,12 +76,12 @@ def grant_and_free(granted: Sequence[Slot], freed: Collection[Slot], snapshot: S
     slots = (*(each for each in snapshot.ledger.slots if each not in freed), *granted)
     said = some(f"{slot.host} has slot {slot.id}" for slot in granted)
     note = Note(granted[0].upgrade, "SlotGranted", said) if granted else None
-    return write_ledger(snapshot, replace(snapshot.ledger, slots=slots, halts=halts), note)
+    return write_ledger(snapshot, replace(snapshot.ledger, slots=slots, halts=halts, rebuild=False), note)
 
 
 def recover(snapshot: Snapshot, turns: Turns | None) -> Write | None:
     """A Lease that someone deleted is made anew with no slots. The marks that are still open say what they were."""
-    if SLOTS_ANNOTATION in snapshot.lease.metadata.annotations:
+    if not snapshot.ledger.rebuild:
         return None
     found = []
     for member in snapshot.members.values():
@@ -108,10 +107,15 @@ def recover(snapshot: Snapshot, turns: Turns | None) -> Write | None:
             release=order.release,
         )
         found.append(slot)
-    return write_ledger(snapshot, Ledger(slots=tuple(found)), None) if found else None
+    return (
+        write_ledger(snapshot, replace(snapshot.ledger, slots=tuple(found), rebuild=False), None)
+        if found
+        else None
+    )
 
 
-def advance(slot: Slot, snapshot: Snapshot, turns: Turns | None) -> Move:
+def advance(slot: Slot, snapshot: Snapshot, turns: Turns | None, rollback_waits: bool = False) -> Move:
+    """`rollback_waits`: a rollback needs the slot, so it is freed without waiting for its workloads."""
     host = snapshot.hosts.get(slot.host)
     node = snapshot.nodes.get(slot.host) if slot.has_node else None
     # No timer frees a slot, since a silent host may be mid-restart. Only a person does, in these two ways.
@@ -130,7 +134,7 @@ def advance(slot: Slot, snapshot: Snapshot, turns: Turns | None) -> Move:
     # Pods may not come back while the system pods are down, and the cure for that needs a slot.
     system = turns.rollout.system if turns else None
     system_broken = system and (system.failure or (system.record.inherited and system.down))
-    if host is not None and short and not system_broken:
+    if host is not None and short and not (system_broken or rollback_waits):
         remedy = f"Look at their pods. To go on without them: `agentctl release {slot.host}`."
         deadline = (host.spec.order.at or slot.since) + timedelta(seconds=slot.health_timeout)
         wait = Wait(Code.WORKLOADS, f"waiting for {some(short)}", remedy, slot.host, deadline=deadline)
@@ -212,7 +216,7 @@ def _while_work_runs(slot: Slot, member: Member, drain: NodeDrain, turns: Turns)
             return Move((write,))
         case Wait() as wait:
             # The work may end long after the window has, and the host must not go down then.
-            closed = closed_window(turns.rollout)
+            closed = turns.rollout.closed_window
             return _close(slot, host, snapshot, f"withdrawn: {closed.reason}") if closed else Move(wait=wait)
     return None
 
@@ -306,5 +310,4 @@ def _write_order(host: Host, order: Order, note: Note) -> Write:
 
 
 def write_ledger(snapshot: Snapshot, ledger: Ledger, note: Note | None) -> Write:
-    annotations = {SLOTS_ANNOTATION: msgspec.json.encode(ledger).decode()}
-    return patch(LEASE, snapshot.lease, {"metadata": {"annotations": annotations}}, note)
+    return patch(LEASE, snapshot.lease, ledger_patch(ledger), note)

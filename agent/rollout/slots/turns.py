@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from agent.api.slots import Slot, node_mark
 from agent.api.units import seconds
+from agent.api.upgrade import Halt
 from agent.api.waits import Wait
 from agent.rollout.cluster.claims import HIGHEST_ID
 from agent.rollout.cluster.selection import names_of
@@ -15,7 +16,7 @@ from agent.rollout.cluster.snapshot import Member
 from agent.rollout.executor import removedapis
 from agent.rollout.executor.downloads import queued
 from agent.rollout.executor.drains import drain_of, idle_hosts_first, postponed, workers_may_go_first
-from agent.rollout.executor.faults import coded_fault
+from agent.rollout.executor.faults import halt_of
 from agent.rollout.executor.gates import closed_gate, worker_budget
 from agent.rollout.executor.images import Images
 from agent.rollout.executor.readiness import deferred, unready
@@ -31,12 +32,8 @@ class Turns:
     rollout: Rollout
 
     @cached_property
-    def coded_fault(self) -> tuple[str, str]:
-        return coded_fault(self.rollout)
-
-    @property
-    def fault(self) -> str:
-        return self.coded_fault[0]
+    def halt(self) -> Halt | None:
+        return halt_of(self.rollout)
 
     @cached_property
     def queued(self) -> dict[str, Wait]:
@@ -65,13 +62,17 @@ class Turns:
 
     @property
     def preparing(self) -> bool:
-        """Nothing restarts until every host is ready."""
-        return bool(self.unready) and not self.rollout.begun
+        """Nothing restarts until every host is ready. A repair does not wait for a host that is down."""
+        rollout = self.rollout
+        down = {each.name for each in rollout.members if each.trouble} if rollout.rules.repair else set()
+        return bool(self.unready.keys() - down) and not rollout.begun
 
     @property
     def stopped(self) -> bool:
-        goal = self.rollout.goal
-        return bool(self.fault) or goal.paused or fenced_off(goal.upgrade, self.rollout.snapshot.ledger)
+        """Whether no turn may begin."""
+        rollout = self.rollout
+        held = self.halt or rollout.pause or rollout.yields
+        return bool(held) or fenced_off(rollout.goal.upgrade, rollout.snapshot.ledger)
 
     @cached_property
     def line(self) -> list[Member]:
@@ -94,9 +95,9 @@ class Turns:
 
     @cached_property
     def _left_out(self) -> set[str]:
-        """By `spec.restartOnly`, which holds no host that is being taken back."""
+        """The hosts that `spec.restartOnly` keeps from restarting."""
         rollout, only = self.rollout, self.rollout.spec.restart_only
-        if only is None or rollout.run.rollback:
+        if only is None:
             return set()
         names = {name.lower() for name in only}
         return {each.name for each in rollout.members if names.isdisjoint(names_of(each, claimed=False))}

@@ -121,7 +121,9 @@ class SystemHealth:
         if steady and (not stacks or now - steady >= STEADY):
             return replace(record, stage="Up", inherited=False, reached=0, progressed=None, steady=None)
         # Time counts only while nothing that the run does could be the cause, or the cure.
-        timed = not (self._in_turn or (last.inherited and self.controllers_pending))
+        timed = not (
+            self._in_turn or (self.controllers_pending and (last.inherited or self.run.rules.repair))
+        )
         return replace(
             record,
             stage="Rolling",
@@ -141,9 +143,9 @@ class SystemHealth:
 
     @cached_property
     def wait(self) -> Wait | None:
-        """What holds the next turn, and the end of the run. Never a person who takes a host back."""
-        record, run = self.record, self.run
-        if (record.inherited and self.controllers_pending) or (run.rollback and not run.cause):
+        """What holds the next turn, and the end of the run."""
+        record, rules = self.record, self.run.rules
+        if not rules.await_system or (self.controllers_pending and (record.inherited or rules.repair)):
             return None
         if self.down:
             return Wait(Code.SYSTEM, self.finding, _LOOK, deadline=self._deadline)

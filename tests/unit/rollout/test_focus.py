@@ -63,7 +63,7 @@ def test_focused_decisions_alone_take_every_worker_through_in_order(more):
 @pytest.mark.parametrize(
     "event",
     [
-        lambda cluster: cluster.request(pause=True),
+        lambda cluster: cluster.freeze(),
         lambda cluster: cluster.request(skip=("w09",)),
         lambda cluster: cluster.apply(paused=True),
         lambda cluster: cluster.apply("other", version=NEW),

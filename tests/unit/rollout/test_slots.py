@@ -74,7 +74,7 @@ def test_an_order_that_is_not_accepted_is_withdrawn_and_no_late_write_revives_it
     reach(cluster, moment)
     late = [*cluster.decide(), *filter(None, [cluster.run_agent("w1")])]
     cluster["w1"].agent_runs = False
-    cluster.request(pause=True).settle()
+    cluster.freeze().settle()
     cluster["w1"].agent_runs = True
 
     assert {cluster.send(write) for write in late} == {409}
@@ -82,7 +82,7 @@ def test_an_order_that_is_not_accepted_is_withdrawn_and_no_late_write_revives_it
 
 
 def test_an_accepted_order_is_never_withdrawn(cluster):
-    reach(cluster, "accepted").request(pause=True).settle()
+    reach(cluster, "accepted").freeze().settle()
 
     assert (cluster.restarts, cluster.status.phase, cluster.at_rest) == (["w1"], "Paused", True)
 
@@ -219,7 +219,7 @@ def test_a_worker_s_claim_is_checked_against_its_node(cluster, monkeypatch):
     assert cluster.restarts == ["w1"]
 
 
-@pytest.mark.parametrize(("stored", "said"), [('{"format": 2}', "have format 2"), ("[", "cannot be read")])
+@pytest.mark.parametrize(("stored", "said"), [('{"format": 3}', "have format 3"), ("[", "cannot be read")])
 def test_slots_that_cannot_be_understood_stop_every_write(cluster, stored, said):
     annotations = {SLOTS_ANNOTATION: stored}
     # The simulation's own checks read the slots too.

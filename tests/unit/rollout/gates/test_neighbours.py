@@ -47,7 +47,7 @@ def test_nodes_are_tainted_before_the_first_cordon_and_until_they_are_done(clust
 @pytest.mark.parametrize(
     "end",
     [
-        lambda cluster: cluster.request(pause=True),
+        lambda cluster: cluster.freeze(),
         lambda cluster: cluster.request(abort=True),
         lambda cluster: cluster.request(skip=("w2",)),
         lambda cluster: cluster.tick(600),

@@ -242,14 +242,15 @@ def test_no_status_keeps_its_slot_after_a_release_or_holds_up_a_run_without_it(s
     cluster = Infiltrated().apply(version=NEW)
     cluster.until(lambda: not cluster.host("w0").spec.order.closed)
 
-    cluster.claim(**with_its_step(cluster, status)).request(pause=True).settle()
+    cluster.claim(**with_its_step(cluster, status)).freeze().settle()
     if cluster.slots:
         cluster.release("w0").settle()
     assert cluster.at_rest
     # A worker that claims to be down counts against the budget, like one that is.
     cluster.apply(hosts={"names": list(HONEST)}, workers={"maxUnavailable": 2}).settle()
     # The pause outlives the edit, and so does a claim that the release has failed.
-    cluster.request(**{"retry": True} if cluster.status.phase == "Halted" else {"pause": False}).settle()
+    if cluster.thaw().settle().status.phase == "Halted":
+        cluster.request(retry=True).settle()
 
     assert (cluster.status.phase, cluster.status.run.hosts) == ("Complete", HONEST)
     assert [cluster[name].version for name in HONEST] == [NEW] * 3

@@ -63,7 +63,7 @@ def test_a_paused_spec_is_forecast_as_if_resumed_and_a_pause_request_blocks():
     found = previewed(cluster, version=NEW, paused=True)
     assert (found.order, found.blockers, found.waits[0].code) == (("c1", "w1", "w2"), (), "Paused")
 
-    cluster.apply(version=NEW, paused=True).settle().request(pause=True).settle()
+    cluster.apply(version=NEW, paused=True).settle().freeze().settle()
 
     assert [each.code for each in previewed(cluster, version=NEW).blockers] == ["Paused"]
 

@@ -139,9 +139,9 @@ def test_an_edit_does_not_try_a_failed_release_again():
 
 
 def test_no_release_is_chosen_during_a_pause_or_after_a_rollback():
-    cluster = following(B).request(pause=True)
+    cluster = following(B).freeze()
     assert runs(read(cluster, B, C)) == {B}
-    assert runs(cluster.request(pause=False).settle()) == {C}
+    assert runs(cluster.thaw().settle()) == {C}
 
     cluster.request(rollback="*").settle()
     assert (runs(read(cluster.wait(HOUR), B, C, D)), cluster.status.phase) == ({B}, "Halted")

@@ -38,19 +38,21 @@ def test_a_request_made_after_an_edit_holds_for_the_new_run(cluster, asked, phas
     assert (cluster.status.phase, cluster.status.run.version, cluster.restarts) == (phase, NEWER, [])
 
 
-@pytest.mark.parametrize("edit", [DIRECTORY, {"hosts": {"names": ["c1", "w1"]}}, {"retry": "2"}])
-def test_no_other_edit_than_a_new_version_ends_a_pause(cluster, edit):
-    cluster.request(pause=True).settle().apply(**edit).settle()
+@pytest.mark.parametrize(
+    "edit", [DIRECTORY, {"hosts": {"names": ["c1", "w1"]}}, {"retry": "2"}, {"version": NEWER}]
+)
+def test_no_edit_ends_a_pause(cluster, edit):
+    cluster.freeze().settle().apply(**edit).settle()
     assert (cluster.status.phase, cluster.restarts) == ("Paused", [])
 
-    assert cluster.request(pause=False).settle().status.phase == "Complete"
+    assert cluster.thaw().settle().status.phase == "Complete"
 
 
-def test_a_new_version_ends_a_pause_and_a_skip_and_says_so(cluster):
-    cluster.request(pause=True, skip=("w2",)).settle().apply(version=NEWER).settle()
+def test_a_new_version_ends_a_skip_and_says_so(cluster):
+    cluster.freeze().request(skip=("w2",)).settle().apply(version=NEWER).settle().thaw().settle()
 
     assert (cluster.status.phase, cluster.restarts) == ("Complete", ["c1", "w1", "w2"])
-    assert any("ends the pause" in each and "takes in w2 again" in each for each in events(cluster))
+    assert any("takes in w2 again" in each for each in events(cluster))
 
 
 def test_a_skip_outlives_its_run_and_a_rollback_until_a_retry(cluster):
@@ -63,7 +65,7 @@ def test_a_skip_outlives_its_run_and_a_rollback_until_a_retry(cluster):
 def test_a_coordinator_that_has_not_read_an_acknowledged_pause_grants_nothing(cluster):
     cluster.until(lambda: all(cluster.host(name).status.phase == "Prepared" for name in cluster.machines))
     before = cluster.upgrade()
-    assert cluster.request(pause=True).settle().status.phase == "Paused"
+    assert cluster.freeze().settle().status.phase == "Paused"
 
     writes = cluster.decide(lambda versions: before if before in versions else versions[-1])
 
@@ -152,7 +154,7 @@ def test_a_skip_that_cannot_free_the_run_says_why(skipped, ill, target, said):
 
 
 def test_an_upgrade_in_line_can_be_aborted(cluster):
-    cluster.request(pause=True).apply("other", version=NEWER).settle().request("other", abort=True).settle()
+    cluster.until(lambda: cluster.restarts).apply("other", **DIRECTORY).request("other", abort=True).settle()
 
     assert cluster.api.get(kinds.UPGRADE, "other").status.run.reason == "Aborted"
 

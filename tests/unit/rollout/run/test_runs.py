@@ -104,12 +104,12 @@ def test_the_first_failure_halts_and_a_retry_goes_on_from_there(how):
 
 def test_one_run_goes_at_a_time_and_the_other_says_whom_it_waits_for():
     cluster = switching("c1")
-    cluster.apply("a", version=NEWER).until(lambda: cluster["w1"].switching)
+    cluster.apply("a", directories=[{"path": "/etc/kubernetes/a"}]).until(lambda: cluster["w1"].switching)
     second = cluster.upgrade("a").status
     assert (second.phase, second.message) == ("Pending", "waiting for the run of Upgrade k0s")
 
     assert cluster.settle().upgrade("a").status.phase == "Complete"
-    assert cluster.restarts == ["c1", "w1", "w2"] * 2
+    assert cluster.restarts == ["c1", "w1", "w2"]
 
 
 def test_an_edit_lets_the_host_in_flight_finish_and_starts_a_new_run():
@@ -152,13 +152,14 @@ def test_a_deletion_lets_the_host_in_flight_finish_and_touches_no_other():
     assert cluster.host("w2").spec.step is None
 
 
-def test_an_upgrade_made_again_does_not_inherit_the_halt_of_its_namesake():
+def test_an_upgrade_made_again_tries_the_release_that_failed_only_after_a_retry():
     cluster = Cluster("s1")
     cluster["s1"].bad[NEW] = "crashes"
     cluster.apply(version=NEW).settle().api.remove(kinds.UPGRADE, "k0s")
     cluster["s1"].bad.clear()
 
-    assert cluster.apply(version=NEW).settle().status.phase == "Complete"
+    assert cluster.apply(version=NEW).settle().status.run.reason == "ReleaseFailed"
+    assert cluster.request(retry=True).settle().status.phase == "Complete"
 
 
 def test_abort_is_announced_once_the_host_in_flight_is_done():
@@ -171,12 +172,12 @@ def test_abort_is_announced_once_the_host_in_flight_is_done():
 
 
 def test_pause_lets_the_host_in_flight_finish_and_never_stalls():
-    cluster = switching("w1").request(pause=True).settle().wait(10**6)
+    cluster = switching("w1").freeze().settle().wait(10**6)
     assert (cluster.status.phase, cluster.holding, cluster.at_rest) == ("Paused", set(), True)
-    assert cluster.status.waits[0].remedy == "Run `agentctl resume`."
+    assert cluster.status.waits[0].remedy == "Run `kubectl delete freeze pause`."
     assert versions(cluster) == [NEW, NEW, OLD]
 
-    cluster.request(pause=False).settle()
+    cluster.thaw().settle()
     assert (cluster.status.phase, cluster.status.run.id) == ("Complete", 1)
 
 

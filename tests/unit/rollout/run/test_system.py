@@ -170,9 +170,14 @@ def test_no_controller_goes_back_while_another_is_down():
     assert "etcd could lose its quorum, since c3 is down" in cluster.status.message
 
 
-@pytest.mark.parametrize("asked", [{"pause": True}, {"abort": True}])
-def test_nothing_restarts_after_a_person_has_stopped_the_run(asked):
-    cluster = with_bad_release("c1 w1").request(**asked).pass_time(120)
+def test_a_freeze_does_not_keep_the_controllers_on_a_release_that_broke_the_cluster():
+    cluster = with_bad_release("c1 w1").freeze().pass_time(120)
+
+    assert (cluster.status.phase, cluster.restarts, cluster["c1"].version) == ("Halted", ["c1", "c1"], OLD)
+
+
+def test_nothing_restarts_after_a_person_has_aborted_the_run():
+    cluster = with_bad_release("c1 w1").request(abort=True).pass_time(120)
 
     assert (cluster.status.phase, cluster.restarts) == ("Halted", ["c1"])
     assert "DaemonSet kube-proxy" in cluster.status.message

@@ -1,0 +1,202 @@
+"""Which Upgrade decides each host's version: the one whose version or hosts changed last, or that rolled it back."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from agent.api.decisions import Decision
+from agent.api.meta import digest, to_json
+from agent.api.upgrade import Run, Trigger, Upgrade
+
+# Decisions that no host follows any more. A few are kept, in case their Upgrade is only missing from a stale list.
+_UNUSED_KEPT = 16
+
+
+@dataclass(frozen=True)
+class Claim:
+    """An Upgrade as it is stored, with the version that it asks for and the hosts that it selects."""
+
+    upgrade: Upgrade
+    # None if the Upgrade asks for no version.
+    version: str | None
+    # None if the spec is invalid. Its earlier decision then stands as it is.
+    hosts: frozenset[str] | None
+
+    @property
+    def uid(self) -> str:
+        return self.upgrade.metadata.uid
+
+    @property
+    def asked(self) -> str:
+        # As text, because an empty value in a selector means something.
+        hosts = self.upgrade.spec.hosts
+        return digest(self.version, hosts and repr(in_key_order(to_json(hosts))))
+
+    @property
+    def state(self) -> tuple[int, int, int]:
+        """The Upgrade's resource version, generation and run id."""
+        metadata, run = self.upgrade.metadata, self.upgrade.status.run
+        version = int(metadata.resource_version) if metadata.resource_version.isdecimal() else 0
+        return version, metadata.generation, run.id if run else 0
+
+    def is_older_than(self, decision: Decision) -> bool:
+        version, generation, run = self.state
+        return version < decision.resource_version and (
+            generation < decision.generation or run < decision.run
+        )
+
+
+@dataclass(frozen=True)
+class Decider:
+    """The Upgrade that decides a host's version."""
+
+    upgrade: str
+    uid: str
+    # None if that Upgrade is gone, or no longer selects the host. The host then stays as it is.
+    version: str | None
+
+
+def in_key_order(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: in_key_order(value[key]) for key in sorted(value)}
+    return [in_key_order(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def latest_by_upgrade(decisions: Iterable[Decision]) -> dict[str, Decision]:
+    """By the Upgrade's uid."""
+    return {each.uid: each for each in decisions}
+
+
+def updated(
+    stored: tuple[Decision, ...], claims: Collection[Claim], hosts: Collection[str]
+) -> tuple[Decision, ...]:
+    """The decisions, after the edits, rollbacks and retries that the Upgrades show and the record lacks."""
+    book = _Book(stored, claims, hosts)
+    for claim in sorted(claims, key=lambda each: _decided_at(each, first_record=not stored)):
+        book.take_in(claim)
+    book.adopt_selected_hosts()
+    return book.decisions()
+
+
+def deciders(decisions: tuple[Decision, ...], claims: Iterable[Claim]) -> dict[str, Decider]:
+    """By host. A host that no Upgrade with a version has ever selected has none."""
+    selected = _selections(decisions, claims)
+    found: dict[str, Decider] = {}
+    for each in decisions:
+        hosts = selected.get(each.number, frozenset())
+        asking, gone = Decider(each.upgrade, each.uid, each.version), Decider(each.upgrade, each.uid, None)
+        found |= {host: asking if host in hosts else gone for host in each.hosts}
+        found |= {
+            host: Decider(each.upgrade, each.uid, to)
+            for host, to in each.rolled_back.items()
+            if host in hosts
+        }
+    return found
+
+
+def _selections(decisions: Iterable[Decision], claims: Iterable[Claim]) -> dict[int, frozenset[str]]:
+    """By number, the hosts that are selected now by each decision that its Upgrade still stands by."""
+    latest, found = latest_by_upgrade(decisions), {}
+    for claim in claims:
+        if (decision := latest.get(claim.uid)) is None:
+            continue
+        if claim.hosts is None or claim.is_older_than(decision):
+            found[decision.number] = frozenset(decision.hosts)
+        elif claim.version:
+            found[decision.number] = claim.hosts
+    return found
+
+
+def _decided_at(claim: Claim, first_record: bool) -> tuple[float, int]:
+    """Edits that are first seen together count in the order of their resource versions.
+
+    When the record is first made, Upgrades count in the order in which they last set out for their version.
+    """
+    status = claim.upgrade.status
+    runs = [run for run in (status.run, *status.history) if run and first_record and claim.upgrade.observed]
+    rollback = next((run for run in runs[:1] if run.rollback), None)
+    first = next((run for run in reversed(runs) if run.version == claim.version and not run.rollback), None)
+    deciding = rollback or first
+    return deciding.started.timestamp() if deciding else float("inf"), claim.state[0]
+
+
+class _Book:
+    """The decisions while they are being brought up to date."""
+
+    def __init__(
+        self, stored: tuple[Decision, ...], claims: Collection[Claim], hosts: Collection[str]
+    ) -> None:
+        self._claims = claims
+        self._by_number = {each.number: each for each in stored}
+        # By host: the number of its decision, and the version that it was rolled back to.
+        self._owner = {host: each.number for each in stored for host in each.hosts if host in hosts}
+        self._rolled_back = {host: to for each in stored for host, to in each.rolled_back.items()}
+
+    def take_in(self, claim: Claim) -> None:
+        last = latest_by_upgrade(self._by_number.values()).get(claim.uid)
+        if claim.hosts is None or (last and claim.is_older_than(last)):
+            return
+        run = claim.upgrade.status.run
+        unseen = run if run and (last is None or run.id > last.run) else None
+        edited = claim.asked != last.asked if last else claim.version is not None
+        if last and unseen:
+            self._take_in_run(last, unseen, claim.hosts)
+        if edited:
+            self._decide(claim, claim.hosts)
+            if unseen and last is None and claim.upgrade.observed:
+                self._take_in_run(self._by_number[max(self._by_number)], unseen, frozenset())
+        elif last and unseen:
+            version, generation, run_id = claim.state
+            seen = replace(last, resource_version=version, generation=generation, run=run_id)
+            self._by_number[last.number] = seen
+
+    def _decide(self, claim: Claim, hosts: frozenset[str]) -> None:
+        number = max(self._by_number, default=0) + 1
+        decision = Decision(
+            number, claim.upgrade.name, claim.uid, claim.version or "", claim.asked, *claim.state
+        )
+        self._by_number[number] = decision
+        self._give(hosts if claim.version else (), number)
+
+    def _take_in_run(self, decision: Decision, run: Run, selected: frozenset[str]) -> None:
+        if run.rollback:
+            versions = run.back_to or dict.fromkeys(run.hosts if run.version else (), run.version)
+            self._give(versions, decision.number)
+            self._rolled_back |= versions
+        elif run.trigger in (Trigger.EDIT, Trigger.RETRY) and decision.version:
+            # A person has sent the Upgrade forward again, which ends its own rollbacks.
+            own = [host for host in selected if self._owner.get(host) == decision.number]
+            self._give([*own, *(self._abandoned(selected) if run.retried else ())], decision.number)
+
+    def _abandoned(self, hosts: Iterable[str]) -> list[str]:
+        """Those of the hosts whose deciding Upgrade is gone, or no longer selects them."""
+        selected = _selections(self._by_number.values(), self._claims)
+        return [host for host in hosts if host not in selected.get(self._owner.get(host, 0), ())]
+
+    def _give(self, hosts: Iterable[str], number: int) -> None:
+        for host in hosts:
+            self._owner[host] = number
+            self._rolled_back.pop(host, None)
+
+    def adopt_selected_hosts(self) -> None:
+        """A host that joins, or gets a label, follows the latest decision that selects it."""
+        for number, hosts in _selections(self._by_number.values(), self._claims).items():
+            free = hosts.difference(self._rolled_back)
+            self._give([host for host in free if self._owner.get(host, 0) < number], number)
+
+    def decisions(self) -> tuple[Decision, ...]:
+        hosts: Mapping[int, list[str]] = {number: [] for number in self._by_number}
+        for host, number in sorted(self._owner.items()):
+            hosts[number].append(host)
+        latest = latest_by_upgrade(self._by_number.values())
+        living = {latest[claim.uid].number for claim in self._claims if claim.uid in latest}
+        unused = [number for number, each in hosts.items() if not each and number not in living]
+        return tuple(
+            replace(decision, hosts=tuple(hosts[number]), rolled_back=self._rolled_back_among(hosts[number]))
+            for number, decision in self._by_number.items()
+            if number not in unused[:-_UNUSED_KEPT]
+        )
+
+    def _rolled_back_among(self, hosts: list[str]) -> dict[str, str]:
+        return {host: self._rolled_back[host] for host in hosts if host in self._rolled_back}

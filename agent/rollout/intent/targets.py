@@ -1,0 +1,102 @@
+"""What each host should be like, and how it differs from that. Ready, drift and the triggers all ask here."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from enum import Enum, auto
+
+from agent.api.host import RebootStep, RestartStep, State, Upkeep
+from agent.api.units import moment, seconds
+from agent.api.upgrade import Reboot, Restart, Run, UpgradeSpec
+from agent.releases.version import Version
+from agent.rollout.cluster.snapshot import Member, Snapshot
+from agent.rollout.intent.goal import Goal
+
+
+class Gap(Enum):
+    """One way in which a host differs from its target."""
+
+    # No agent vouches for the host, so nothing else can be told.
+    UNKNOWN = auto()
+    NO_K0S = auto()
+    BEHIND = auto()
+    AHEAD = auto()
+    ROLLING_BACK = auto()
+    DIRECTORIES = auto()
+    CERTIFICATES = auto()
+    REBOOT = auto()
+
+
+@dataclass(frozen=True)
+class Target:
+    """What one host should be like, in the respects that one Upgrade cares about."""
+
+    version: Version | None
+    # Set if another Upgrade has decided the version since.
+    decided_by: str | None
+    # The Upgrade whose directories the host must have.
+    directories_of: str | None
+    certificates_valid_until: datetime | None
+    reboot_when_needed: bool
+
+
+def target_of(member: Member, goal: Goal, now: datetime) -> Target:
+    """The version comes from the latest decision of any Upgrade.
+
+    A host that its deciding Upgrade has left behind is compared with this Upgrade's version, which a retry
+    would bring. So is a host that this Upgrade has rolled back.
+    """
+    spec, decider = goal.spec, goal.deciders.get(member.name)
+    version, decided_by = spec.version, None
+    if version and decider and decider.version and not goal.decides(member.name):
+        version, decided_by = decider.version, decider.upgrade
+    within = spec.restart.certificates_expire_within if spec.restart and member.controller else None
+    return Target(
+        version=Version.of(version or ""),
+        decided_by=decided_by,
+        directories_of=goal.name if spec.directories else None,
+        certificates_valid_until=now + timedelta(seconds=seconds(within)) if within else None,
+        reboot_when_needed=bool(spec.reboot and spec.reboot.when_needed),
+    )
+
+
+def gaps(member: Member, target: Target) -> Iterator[Gap]:
+    """The most serious gap comes first."""
+    status, upkeep = member.status, member.status.upkeep or Upkeep()
+    if status.unknown or status.agent is None:
+        yield Gap.UNKNOWN
+    elif target.version and member.version is None:
+        yield Gap.NO_K0S
+    elif target.version and member.version and member.version != target.version:
+        yield Gap.BEHIND if member.version < target.version else Gap.AHEAD
+    if status.phase is State.ROLLING_BACK:
+        yield Gap.ROLLING_BACK
+    if any(each.upgrade == target.directories_of and not each.ready for each in status.directories):
+        yield Gap.DIRECTORIES
+    expiry, wanted = upkeep.certificates_expire, target.certificates_valid_until
+    if expiry and wanted and expiry < wanted:
+        yield Gap.CERTIFICATES
+    if target.reboot_when_needed and upkeep.reboot_needed:
+        yield Gap.REBOOT
+
+
+def having(gap: Gap, members: Iterable[Member], goal: Goal, snapshot: Snapshot) -> list[Member]:
+    return [each for each in members if gap in gaps(each, target_of(each, goal, snapshot.stamp))]
+
+
+def is_dead(member: Member) -> bool:
+    return not member.controller and member.node is not None and not member.node.ready
+
+
+def restart_step(spec: UpgradeSpec, run: Run, controller: bool) -> RestartStep | None:
+    within = (spec.restart or Restart()).certificates_expire_within if controller else None
+    started_before = moment(run.restart_after) if run.restart_after else None
+    if within:
+        return RestartStep(started_before, run.started + timedelta(seconds=seconds(within)), seconds(within))
+    return RestartStep(started_before) if started_before else None
+
+
+def reboot_step(spec: UpgradeSpec, run: Run) -> RebootStep | None:
+    when_needed = bool((spec.reboot or Reboot()).when_needed)
+    step = RebootStep(moment(run.reboot_after) if run.reboot_after else None, when_needed)
+    return None if step == RebootStep() else step

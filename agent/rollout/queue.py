@@ -1,0 +1,164 @@
+"""Which run has the cluster. Only one run at a time hands out steps and is granted slots.
+
+A run that holds a slot keeps the cluster. Otherwise a rollback goes first, and a run that waits gives way to any run
+that can move. The order follows from stored objects alone, so every coordinator finds the same one.
+"""
+
+import dataclasses
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from enum import IntEnum, auto
+from functools import cached_property
+
+from agent.api.upgrade import Run, RunPhase
+from agent.api.waits import Code, Wait
+from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.executor.readiness import unready
+from agent.rollout.executor.rollout import Rollout
+from agent.rollout.executor.usergates import gate_wait
+from agent.rollout.intent.goal import Goal
+from agent.rollout.slots.turns import Turns
+from agent.rollout.triggers.start import new_run, rollout_at_start
+
+# Most waits show only while a run has its steps on the hosts. A run that has had such a wait for the first
+# length of time lets others go for the second, and then looks again.
+WAITS_BEFORE_GIVING_WAY = timedelta(seconds=60)
+GIVES_WAY_FOR = timedelta(minutes=10)
+# These waits are progress, until they are overdue.
+_WORKING = (Code.DOWNLOADING, Code.DOWNLOAD_QUEUE, Code.IMPORTING, Code.SYSTEM)
+
+
+class Prospect(IntEnum):
+    """What a run could do if it had the cluster, as far as that can be told without giving it the cluster."""
+
+    RESTART = auto()
+    # It may restart no host now, but its hosts have yet to stage and check.
+    STAGE = auto()
+    # It was found waiting a short while ago.
+    LITTLE = auto()
+    NOTHING = auto()
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A run that is unfinished, or is due to start."""
+
+    turns: Turns
+    # False if the run is only planned, and not yet in its Upgrade's status.
+    started: bool
+
+    @property
+    def goal(self) -> Goal:
+        return self.turns.rollout.goal
+
+    @property
+    def run(self) -> Run:
+        return self.turns.rollout.run
+
+    @cached_property
+    def obstacle(self) -> Wait | None:
+        """What keeps the run from restarting a host, whichever run has the cluster."""
+        rollout = self.turns.rollout
+        # A run must see the system pods through that it has changed, or nobody would take a bad release back.
+        if not rollout.pending or (self.run.phase is RunPhase.ROLLING and rollout.system.wait):
+            return None
+        return _host_down(rollout) or rollout.pause or rollout.closed_window or _closed_gate(rollout)
+
+    @cached_property
+    def prospect(self) -> Prospect:
+        rollout, run = self.turns.rollout, self.run
+        if self.obstacle and (run.ready or _host_down(rollout)):
+            return Prospect.NOTHING
+        if run.not_before and rollout.snapshot.now < run.not_before:
+            return Prospect.LITTLE
+        return Prospect.STAGE if self.obstacle else Prospect.RESTART
+
+    @property
+    def place(self) -> tuple[bool, Prospect, bool, bool, float, str]:
+        run = self.run
+        since = run.started if self.started else self.goal.upgrade.metadata.creation_timestamp
+        waiting = run.phase is RunPhase.QUEUED
+        age = since.timestamp() if since else 0
+        return not self.turns.rollout.slots, self.prospect, not run.rollback, waiting, age, self.goal.name
+
+
+@dataclass(frozen=True)
+class Queue:
+    # The first has the cluster, or is about to start.
+    entries: list[Entry]
+    # Runs that hold no slot and have a fault. They need no place in line to halt.
+    halting: list[Entry]
+
+    @property
+    def active(self) -> Turns | None:
+        """The run that has the cluster."""
+        first = next(iter(self.entries or self.halting), None)
+        return first.turns if first and first.started else None
+
+    @property
+    def rollback_waits(self) -> bool:
+        """Whether a rollback that could move is waiting for other runs' slots to be freed."""
+        return any(_is_waiting_rollback(each) for each in self.entries)
+
+    def gives_way_until(self, now: datetime) -> datetime | None:
+        """Set if the first run has waited long enough that another should have the cluster for a while."""
+        first, *others = self.entries
+        rollout = first.turns.rollout
+        if rollout.slots or not any(_is_standstill(wait, now) for wait in first.goal.upgrade.status.waits):
+            return None
+        if first.prospect is Prospect.LITTLE:
+            return first.run.not_before
+        return now + GIVES_WAY_FOR if any(each.prospect <= Prospect.STAGE for each in others) else None
+
+
+def queue_of(goals: list[Goal], snapshot: Snapshot) -> Queue:
+    entries: list[Entry] = []
+    halting: list[Entry] = []
+    for goal in goals:
+        if goal.plan:
+            entries.append(
+                Entry(Turns(rollout_at_start(goal, new_run(goal, snapshot), snapshot)), started=False)
+            )
+        elif goal.run and goal.unfinished:
+            entry = Entry(Turns(Rollout(goal, goal.run, snapshot)), started=True)
+            (halting if entry.turns.halt and not _keeps_place(entry) else entries).append(entry)
+    if len(entries) > 1:
+        entries.sort(key=lambda each: each.place)
+        first = entries[0].turns.rollout
+        if first.slots and not first.run.rollback and any(map(_is_waiting_rollback, entries)):
+            entries[0] = Entry(Turns(dataclasses.replace(first, yields=True)), started=True)
+    return Queue(entries, halting)
+
+
+def _keeps_place(entry: Entry) -> bool:
+    """A halting run has the cluster until its turns have ended, and its system pods have been judged."""
+    rollout = entry.turns.rollout
+    return bool(rollout.slots) or rollout.system.undecided
+
+
+def _is_waiting_rollback(entry: Entry) -> bool:
+    return entry.run.rollback and not entry.turns.rollout.slots and entry.prospect is Prospect.RESTART
+
+
+def _host_down(rollout: Rollout) -> Wait | None:
+    """Before its first restart, a run needs every one of its hosts."""
+    if rollout.run.begun or rollout.rules.repair:
+        return None
+    for member in rollout.members:
+        step = rollout.steps.get(member.name)
+        if member.status.agent is None or member.status.unknown:
+            return unready(rollout, member)
+        if step and step.may_restart and member.trouble and not member.status.phase.in_flight:
+            return Wait(Code.HOST_UNHEALTHY, member.trouble, "Run `agentctl status` there.", member.name)
+    return None
+
+
+def _closed_gate(rollout: Rollout) -> Wait | None:
+    closed = any(each.closed and each.gate in rollout.spec.gates for each in rollout.snapshot.gate_readings)
+    return gate_wait(rollout) if closed else None
+
+
+def _is_standstill(wait: Wait, now: datetime) -> bool:
+    if wait.code == Code.OTHER_RUN or wait.since is None:
+        return False
+    return wait.overdue(now) if wait.code in _WORKING else now - wait.since >= WAITS_BEFORE_GIVING_WAY

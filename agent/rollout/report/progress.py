@@ -1,0 +1,290 @@
+"""How a run moves from phase to phase, and what its Upgrade's status says of it meanwhile."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from itertools import chain, islice
+
+from msgspec.structs import replace
+
+from agent.api.units import some
+from agent.api.upgrade import Failure, Halt, Phase, Run, RunPhase, UpgradeStatus
+from agent.api.waits import Code, Wait
+from agent.releases.official import ARCHITECTURES
+from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.executor.faults import RELEASE_FAILED
+from agent.rollout.executor.wayback import system_fault
+from agent.rollout.intent.failures import LONGEST_CAUSE, release_of, tried_before
+from agent.rollout.intent.goal import Goal, rolled_back_locally
+from agent.rollout.report import notes, verdict
+from agent.rollout.report.history import summary
+from agent.rollout.report.waiting import MOST_LISTED, waiting
+from agent.rollout.slots.turns import Turns
+from agent.rollout.triggers import backward
+from agent.rollout.triggers.start import new_run
+
+RUNS_KEPT = 10
+ROLLED_BACK = "RolledBack"
+
+
+def invalid(goal: Goal) -> UpgradeStatus:
+    return replace(goal.upgrade.status, phase=Phase.HALTED, message=goal.invalid, waits=())
+
+
+def queued(goal: Goal, waits: list[Wait], snapshot: Snapshot) -> UpgradeStatus:
+    """For a run that waits for another, or that cannot start yet."""
+    status = goal.upgrade.status
+    if goal.run:
+        status = replace(status, run=goal.run.moved_to(RunPhase.QUEUED))
+    turn_under_way = any(slot.upgrade == goal.name for slot in snapshot.ledger.slots)
+    paused = waits[0].code == Code.PAUSED and not turn_under_way
+    return waiting(goal, status, Phase.PAUSED if paused else Phase.PENDING, waits, snapshot.now)
+
+
+def without_release(goal: Goal, wait: Wait, snapshot: Snapshot) -> UpgradeStatus:
+    """For an Upgrade whose list has yet to supply a release. A run to a release that was withdrawn ends here."""
+    status, run = goal.upgrade.status, goal.last_run
+    if run and not run.ended:
+        status = replace(status, run=run.ended_as(RunPhase.SUPERSEDED, snapshot.stamp))
+    return waiting(goal, status, Phase.PENDING, [wait], snapshot.now)
+
+
+def started(goal: Goal, run: Run, halt: Halt | None) -> UpgradeStatus:
+    """`halt` is set if the run ends as it starts."""
+    fresh = _followed_by(run, goal.upgrade.status)
+    if halt:
+        return _ended(fresh, run.halted(halt, run.started))
+    skipped = dict.fromkeys([*goal.upgrade.status.skipped, *goal.requests.skip])
+    again = [name for name in skipped if name in run.hosts and name not in run.skip]
+    remarks = [run.due, f"it takes in {some(again)} again, which had been skipped" if again else ""]
+    return replace(fresh, message="; ".join([fresh.message, *(each for each in remarks if each)]))
+
+
+def _followed_by(run: Run, status: UpgradeStatus) -> UpgradeStatus:
+    history = status.history
+    if last := status.run:
+        last = last if last.ended else last.ended_as(RunPhase.SUPERSEDED, run.started)
+        history = (summary(last), *history)[:RUNS_KEPT]
+    return UpgradeStatus(
+        phase=Phase.PREPARING,
+        message=_taking_back(run) or f"run {run.id} has started",
+        conditions=status.conditions,
+        run=run,
+        history=history,
+        progress=f"0/{len(run.hosts)}",
+        behind=run.hosts,
+        failed=status.failed,
+    )
+
+
+def _taking_back(run: Run) -> str:
+    what = f"{some(run.hosts)} back to {run.version}" if run.version else "the worker profile back"
+    return run.cause and f"{run.cause}. Taking {what}."
+
+
+def running(
+    turns: Turns, waits: list[Wait], slots_moving: bool, busy: bool, not_before: datetime | None
+) -> UpgradeStatus:
+    """`slots_moving`: some slot of the run can end without a person. `busy`: a write for the run is due."""
+    rollout = turns.rollout
+    goal, now = rollout.goal, rollout.snapshot.stamp
+    run = replace(_advanced(turns), not_before=not_before)
+    status = _with_progress(turns, run)
+    if turns.halt and slots_moving:
+        # A halt is announced once the cordons are lifted, so that whoever reads Halted finds the cluster at rest.
+        return replace(
+            waiting(goal, status, Phase.ROLLING, waits, now), message=f"halting: {turns.halt.message}"
+        )
+    if turns.halt:
+        return _halted(turns, turns.halt, status, run, waits)
+    if not (waits or busy or rollout.behind or rollout.slots or turns.unready):
+        return _completed(status, run, _completion(turns, run, status.skipped), now)
+    phase, waits = _phase_under_way(turns, waits)
+    return waiting(goal, status, phase, waits, now)
+
+
+def _advanced(turns: Turns) -> Run:
+    """The run, with what this pass has found out."""
+    rollout, run = turns.rollout, turns.rollout.run
+    staged = {
+        each.arch: report.sha256
+        for each in rollout.members
+        if each.arch in ARCHITECTURES
+        if (report := rollout.report(each)) and report.sha256 and report.version == run.version
+    }
+    controllers_done = not (
+        turns.stopped or turns.preparing or any(each.controller for each in rollout.pending)
+    )
+    run = replace(
+        run,
+        digests=staged | run.digests,
+        path=tuple(map(str, rollout.stops)),
+        system=rollout.system.record,
+        images=turns.images.known,
+        ready=run.ready or (None if turns.preparing or turns.halt else rollout.snapshot.stamp),
+        begun=run.begun or rollout.begun,
+        configured=run.configured or (bool(rollout.profiles) and controllers_done),
+        absent=tuple(dict.fromkeys((*rollout.absent, *(name for name in run.absent if name in run.settled)))),
+    )
+    if turns.halt:
+        return run.halting(turns.halt)
+    # There is nothing to retry yet, and a halt that comes later must stand.
+    run = run if run.rollback else replace(run, retry=rollout.spec.retry or "")
+    return run.moved_to(RunPhase.ROLLING if run.ready else RunPhase.PREPARING)
+
+
+def _with_progress(turns: Turns, run: Run) -> UpgradeStatus:
+    rollout = turns.rollout
+    skipped = tuple(name for name in rollout.goal.requests.skip if name in run.hosts or name in run.settled)
+    passed = sum(name in run.hosts for name in (*skipped, *rollout.absent))
+    warnings = chain(filter(None, [_taking_back(run)]), notes.warnings(rollout), turns.images.warnings())
+    return replace(
+        rollout.goal.upgrade.status,
+        run=run,
+        progress=f"{len(rollout.members) - len(rollout.behind)}/{len(rollout.members) + passed}",
+        behind=tuple(sorted(rollout.behind)),
+        skipped=skipped,
+        warnings=tuple(islice(warnings, MOST_LISTED)),
+        failed=tuple(_failed_system(turns)),
+    )
+
+
+def _phase_under_way(turns: Turns, waits: list[Wait]) -> tuple[Phase, list[Wait]]:
+    rollout = turns.rollout
+    # With spec.paused, the phase Paused also says that the hosts have staged. A Freeze shows at once.
+    if turns.preparing and not rollout.slots and (rollout.spec.paused or not rollout.pause):
+        return Phase.PREPARING, waits
+    if rollout.pause and all(slot.upgrade != rollout.goal.name for slot in rollout.snapshot.ledger.slots):
+        return Phase.PAUSED, [rollout.pause, *waits]
+    if rollout.wave and not (turns.line or rollout.slots or waits):
+        reason = f"spec.restartOnly leaves out {some(each.name for each in rollout.wave)}"
+        remedy = "Add the next host to spec.restartOnly, or remove that field."
+        return Phase.PAUSED, [Wait(Code.PAUSED, reason, remedy)]
+    closed = not rollout.slots and any(wait.code == Code.WINDOW for wait in waits)
+    return Phase.PENDING if closed else Phase.ROLLING, waits
+
+
+def _halted(turns: Turns, halt: Halt, status: UpgradeStatus, run: Run, waits: list[Wait]) -> UpgradeStatus:
+    """One write halts the run and starts its undo, if it has one, so that no coordinator sees only the halt."""
+    rollout = turns.rollout
+    goal, snapshot = rollout.goal, rollout.snapshot
+    halt = replace(halt, message=_whole_story(turns, halt))
+    if plan := backward.undo(rollout, halt):
+        halted = run.halted(halt, snapshot.stamp)
+        return _followed_by(new_run(goal, snapshot, plan, last=halted), _ended(status, halted))
+    status = _ended(status, run.halted(_with_way_back(halt, goal, run, snapshot), snapshot.stamp))
+    # A host that the halt does not wait for may still restart, so the same write names it.
+    holders = {slot.host for slot in snapshot.ledger.slots if slot.upgrade == goal.name}
+    held = (wait for wait in waits if wait.host in holders)
+    return replace(waiting(goal, status, Phase.HALTED, held, snapshot.stamp), message=status.message)
+
+
+def _with_way_back(halt: Halt, goal: Goal, run: Run, snapshot: Snapshot) -> Halt:
+    present = [snapshot.members[name] for name in run.hosts if name in snapshot.members]
+    left = verdict.left_behind(run, present, goal.following is not None)
+    return replace(halt, message=f"{halt.message.rstrip('.')}. {left}") if left else halt
+
+
+def _failed_system(turns: Turns) -> Iterator[Failure]:
+    rollout, system = turns.rollout, turns.rollout.system
+    if (
+        turns.halt
+        and not rollout.rules.repair
+        and system.failure
+        and system.broken_by_release
+        and system.moved
+    ):
+        run, first = rollout.run, system.moved[0]
+        sha256 = run.digests.get(first.arch, "") if first.status.version == run.version else ""
+        yield Failure(
+            release_of(first.status.version, sha256), run.id, system.failure[:LONGEST_CAUSE], rollout.key
+        )
+
+
+def _whole_story(turns: Turns, halt: Halt) -> str:
+    """The first fault, and what has become of the cluster besides."""
+    run = turns.rollout.run
+    before = run.cause and f"{run.cause}. The way back{run.version and f' to {run.version}'} has halted too:"
+    down = turns.rollout.system.finding
+    besides = system_fault(turns.rollout) or (down and f"Also, {down}.")
+    return " ".join(filter(None, dict.fromkeys([before, halt.message, besides])))
+
+
+def at_rest(goal: Goal, run: Run, slot_waits: list[Wait], snapshot: Snapshot) -> UpgradeStatus:
+    """For a run that has ended. A stranded host may still hold its slot."""
+    status = waiting(goal, goal.upgrade.status, _last_phase(run), slot_waits, snapshot.now)
+    return replace(status, message=run.message)
+
+
+def overturned(goal: Goal, run: Run, snapshot: Snapshot) -> UpgradeStatus | None:
+    """A Complete run ends in a halt after all if its release fails later, or a person rolls a host back."""
+    status, now = goal.upgrade.status, snapshot.stamp
+    if _last_phase(run) is not Phase.COMPLETE:
+        return None
+    if failure := goal.failure_after_completion:
+        halt = Halt(RELEASE_FAILED, tried_before(failure, goal.name))
+        return _ended(status, run.halted(_with_way_back(halt, goal, run, snapshot), now))
+    if not (back := rolled_back_locally(goal, snapshot)):
+        return None
+    plan = backward.going_back(back[0].status.version, tuple(each.name for each in back))
+    record = new_run(goal, snapshot, replace(plan, asked_by="agentctl rollback --local"))
+    record = replace(record, previous=(goal.spec.version or "",))
+    message = (
+        f"{some(record.hosts)} is back on {record.version}, by `agentctl rollback --local`. "
+        "`agentctl retry` goes forward again."
+    )
+    after = replace(_followed_by(record, status), progress=f"{len(back)}/{len(back)}", behind=())
+    return _completed(after, record, message, now)
+
+
+def _last_phase(run: Run) -> Phase:
+    """After a rollback the spec is not met, however well that went."""
+    return Phase.COMPLETE if run.phase is RunPhase.COMPLETE and not run.rollback else Phase.HALTED
+
+
+def _completion(turns: Turns, run: Run, skipped: tuple[str, ...]) -> str:
+    rollout = turns.rollout
+    if run.cause:
+        return f"{run.cause}. {_undone(run, skipped)}"
+    if run.back_to:
+        return f"On request, {_went_back(run, skipped)}. `agentctl retry` goes forward again."
+    if run.rollback and rollout.members:
+        return f"{some(run.hosts)} is back on {run.version}, on request. `agentctl retry` goes forward again."
+    done = [each.name for each in rollout.members if each.name not in rollout.keeping_version]
+    hosts = f"{len(done)} host{'' if len(done) == 1 else 's'}"
+    message = f"{run.version} runs on {hosts}" if run.version else f"the change is in place on {hosts}"
+    if run.settled and run.work.release and done:
+        message = f"{run.version or 'the change'} has reached {some(done)} too"
+    passed = {
+        "skipped": skipped,
+        "absent": run.absent,
+        "version left as it is": sorted(rollout.keeping_version),
+    }
+    return "; ".join([message, *(f"{how}: {some(hosts)}" for how, hosts in passed.items() if hosts)])
+
+
+def _undone(run: Run, skipped: tuple[str, ...]) -> str:
+    if not run.version:
+        return f"The worker profile {some(run.old_profiles)} has its old values again."
+    if skipped:
+        return f"{some(skipped)} was skipped on the way back to {run.version}, and may lead again."
+    if run.reason == RELEASE_FAILED:
+        return f"{some(run.hosts)} went back to {run.version}. To take every host back, run `agentctl rollback --all`."
+    return f"{some(run.hosts)} went back to {run.version}, whose system components are up."
+
+
+def _went_back(run: Run, skipped: tuple[str, ...]) -> str:
+    back = {name: version for name, version in run.back_to.items() if name not in (*skipped, *run.absent)}
+    versions = sorted(set(back.values()))
+    said = [f"{some(name for name in back if back[name] == each)} went back to {each}" for each in versions]
+    said += [f"{some(left)} did not"] if (left := sorted(run.back_to.keys() - back.keys())) else []
+    return ", and ".join(said)
+
+
+def _completed(status: UpgradeStatus, run: Run, message: str, now: datetime) -> UpgradeStatus:
+    reason = run.reason or (ROLLED_BACK if run.rollback else "")
+    return _ended(status, replace(run.ended_as(RunPhase.COMPLETE, now), message=message, reason=reason))
+
+
+def _ended(status: UpgradeStatus, run: Run) -> UpgradeStatus:
+    warnings = tuple(each for each in status.warnings if each != _taking_back(run))
+    return replace(status, phase=_last_phase(run), message=run.message, run=run, waits=(), warnings=warnings)

@@ -1,0 +1,140 @@
+"""The causes that take hosts back. Every way back is a plan like any other, with the rules of a rollback."""
+
+from collections import Counter
+
+from msgspec.structs import replace
+
+from agent.api.meta import MANAGER
+from agent.api.requests import ALL_HOSTS, requester
+from agent.api.upgrade import ROLLBACK_RULES, Halt, Plan, Trigger, Work
+from agent.releases.skew import controllers_fit
+from agent.releases.version import Version
+from agent.rollout.cluster.snapshot import Member, Snapshot
+from agent.rollout.executor import profiles
+from agent.rollout.executor.rollout import Rollout
+from agent.rollout.executor.wayback import kubelets_ahead, refused_rollback, refused_take_back
+from agent.rollout.intent.failures import crashed_with, run_key
+from agent.rollout.intent.goal import Goal
+from agent.rollout.intent.lastgood import way_back, way_back_for_all
+from agent.rollout.system.health import left_by
+
+ALREADY_GOOD = "No host is ahead of its last good version, so there is nothing to go back to."
+
+
+def rollback_request(goal: Goal, snapshot: Snapshot) -> Plan | None:
+    if not (name := goal.rollback):
+        return None
+    if name == ALL_HOSTS:
+        plan = _all_hosts(way_back_for_all(goal, snapshot), snapshot)
+    else:
+        member = snapshot.members.get(name)
+        version = way_back(member) if member and not refused_request(goal, snapshot) else None
+        plan = _some_hosts(goal, version or "", (name,))
+    return replace(plan, asked_by=requester(goal.upgrade))
+
+
+def refused_request(goal: Goal, snapshot: Snapshot) -> str:
+    """Why the rollback that a person asks for cannot start. Empty if it can."""
+    name = goal.rollback
+    if name == ALL_HOSTS:
+        return "" if way_back_for_all(goal, snapshot) else ALREADY_GOOD
+    if (member := snapshot.members.get(name)) is None:
+        return f"There is no host {name}. `agentctl status --cluster` lists them."
+    if (version := way_back(member)) is None:
+        return refused_rollback(member) or f"{name} is on its last good version already."
+    if _skips_a_minor(member, version):
+        return f"{name} is a controller, and {version} is two minors back. Run `agentctl rollback --all`."
+    return refused_rollback(member, version)
+
+
+def late_crash(goal: Goal, snapshot: Snapshot) -> Plan | None:
+    """Takes back the hosts on which a release crashed after their turn, once the run that brought it has halted."""
+    last = goal.last_run
+    if last is None or not goal.failures or (last.rollback and not last.ended):
+        return None
+    for known in (each for each in goal.known_failures if not each.retried):
+        if known.failure.key == run_key(goal.upgrade, last) and not (last.ended and last.halt):
+            continue
+        crashed = (each for each in snapshot.members.values() if crashed_with(each.host, known.failure))
+        ours = (each for each in crashed if each.name not in known.undone and _may_restart(goal, each))
+        versions = {each.name: version for each in ours if (version := _safe_way_back(each, snapshot))}
+        if version := min(versions.values(), default=None):
+            plan = _some_hosts(goal, version, tuple(name for name in versions if versions[name] == version))
+            return replace(
+                plan, trigger=Trigger.LATE_CRASH, cause=known.failure.cause.rstrip("."), asked_by=MANAGER
+            )
+    return None
+
+
+def undo(rollout: Rollout, halt: Halt) -> Plan | None:
+    """For a run that is halting: the way back for what no single host can take back, if it is due and safe."""
+    system, run = rollout.system, rollout.run
+    if run.rules.repair:
+        return None
+    if system.failure and system.broken_by_release and system.moved:
+        kept = system.moved[0].status.kept
+        if kept is None or refused_take_back(rollout):
+            return None
+        plan = going_back(kept.version, tuple(member.name for member in system.moved))
+        plan = replace(plan, cause=f"On {system.moved[0].version}, {system.failure}")
+    elif profiles.broken(rollout) and not rollout.goal.requests.abort:
+        plan = replace(
+            going_back("", run.hosts), cause=halt.message.rstrip("."), old_profiles=run.old_profiles
+        )
+    else:
+        return None
+    # While system pods are down the cluster is broken, and evicted pods might not start elsewhere.
+    unhurried = not system.record.down
+    rules = replace(plan.rules, drain=unhurried, probation=unhurried)
+    return replace(plan, trigger=Trigger.UNDO, rules=rules, asked_by=MANAGER)
+
+
+def going_back(version: str, hosts: tuple[str, ...]) -> Plan:
+    return Plan(
+        trigger=Trigger.ROLLBACK,
+        rollback=True,
+        hosts=hosts,
+        version=version,
+        work=Work(),
+        rules=ROLLBACK_RULES,
+    )
+
+
+def _some_hosts(goal: Goal, version: str, hosts: tuple[str, ...]) -> Plan:
+    """System pods that the last run left down may stay down until other hosts go back too."""
+    rules = replace(ROLLBACK_RULES, await_system=left_by(goal.last_run) is None)
+    return replace(going_back(version, hosts), rules=rules)
+
+
+def _all_hosts(versions: dict[str, str], snapshot: Snapshot) -> Plan:
+    commonest = max(sorted(set(versions.values())), key=Counter(versions.values()).__getitem__, default="")
+    far = (
+        snapshot.members[name] for name in versions if _skips_a_minor(snapshot.members[name], versions[name])
+    )
+    stops = {each.status.kept.version for each in far if each.status.kept} - set(versions.values())
+    return replace(going_back(commonest, tuple(versions)), back_to=versions, path=tuple(sorted(stops)))
+
+
+def _skips_a_minor(member: Member, version: str) -> bool:
+    target = Version.of(version)
+    return bool(
+        member.controller
+        and member.version
+        and target
+        and not controllers_fit(member.version.minor, target.minor)
+    )
+
+
+def _may_restart(goal: Goal, member: Member) -> bool:
+    name = member.name
+    return name in goal.deciders and goal.decides(name) and name not in goal.requests.skip
+
+
+def _safe_way_back(member: Member, snapshot: Snapshot) -> str | None:
+    """The version to which `agentctl rollback HOST` would take the host, if it would be allowed."""
+    version = way_back(member)
+    if version is None or not member.status.kept_of(version) or _skips_a_minor(member, version):
+        return None
+    if member.controller and kubelets_ahead(snapshot.workers, Version.parse(version)):
+        return None
+    return None if refused_rollback(member, version) else version

@@ -1,0 +1,146 @@
+"""The causes that take hosts forward. Each function gives the plan of a new run, or None."""
+
+from collections.abc import Iterable
+from datetime import timedelta
+
+from msgspec.structs import replace
+
+from agent.api.host import State
+from agent.api.meta import MANAGER
+from agent.api.requests import requester
+from agent.api.units import moment, some
+from agent.api.upgrade import ALL_WORK, AUTOMATIC_RULES, Plan, Rules, Run, RunPhase, Trigger, Work
+from agent.rollout.cluster.snapshot import Member, Snapshot
+from agent.rollout.intent.goal import Goal, rolled_back_locally, times_asked
+from agent.rollout.intent.oldprofiles import old_profiles
+from agent.rollout.intent.targets import Gap, having, is_dead
+
+# A worker can claim to need a reboot at will, and its runs must not crowd out everything else.
+BETWEEN_RUNS = timedelta(seconds=30)
+
+
+def retry(goal: Goal, snapshot: Snapshot) -> Plan | None:
+    last = goal.last_run
+    if not (last and goal.retry and (last.ended or last.inputs != goal.inputs)) or goal.lacks_release:
+        return None
+    asker = requester(goal.upgrade) if goal.requests.retry else snapshot.editors.get(goal.name, "")
+    keys = tuple(dict.fromkeys(each.key for each in goal.failures))
+    return replace(whole_spec(goal, snapshot), trigger=Trigger.RETRY, asked_by=asker, retries=keys)
+
+
+def new_release(goal: Goal, snapshot: Snapshot) -> Plan | None:
+    if goal.release_news is None or goal.lacks_release:
+        return None
+    return replace(
+        whole_spec(goal, snapshot), trigger=Trigger.FOLLOW, due=goal.release_news, asked_by=MANAGER
+    )
+
+
+def edit(goal: Goal, snapshot: Snapshot) -> Plan | None:
+    return None if goal.run or goal.lacks_release else whole_spec(goal, snapshot)
+
+
+def scheduled_time(goal: Goal, snapshot: Snapshot) -> Plan | None:
+    if not (times := goal.awaited) or _completed(goal, snapshot) is None:
+        return None
+    come = [f"the time of {name}.after has come" for name, at in times.items() if moment(at) <= snapshot.now]
+    # An abort of a time that is still to come is answered at once, by a run that halts as it starts.
+    if not (come or goal.inherited_requests.abort):
+        return None
+    return _upkeep(goal, snapshot, Trigger.TIME, goal.selection.hosts, "; ".join(come))
+
+
+def reboot_signal(goal: Goal, snapshot: Snapshot) -> Plan | None:
+    if not (goal.spec.reboot and goal.spec.reboot.when_needed):
+        return None
+    asking = having(Gap.REBOOT, _free_to_restart(goal, snapshot), goal, snapshot)
+    if not (hosts := [each.name for each in asking if not is_dead(each)]):
+        return None
+    return _upkeep(goal, snapshot, Trigger.REBOOT_SIGNAL, hosts, f"a reboot is needed on {some(hosts)}")
+
+
+def expiring_certificates(goal: Goal, snapshot: Snapshot) -> Plan | None:
+    if not (within := goal.spec.restart and goal.spec.restart.certificates_expire_within):
+        return None
+    if not (
+        hosts := [
+            each.name for each in having(Gap.CERTIFICATES, _free_to_restart(goal, snapshot), goal, snapshot)
+        ]
+    ):
+        return None
+    due = f"the certificates of {some(hosts)} expire within {within}"
+    return _upkeep(goal, snapshot, Trigger.CERTIFICATES, hosts, due)
+
+
+def converge(goal: Goal, snapshot: Snapshot) -> Plan | None:
+    last = goal.run
+    if last is None or not goal.spec.converge or not (late := _stragglers(goal, last, snapshot)):
+        return None
+    hosts = tuple(each.name for each in late)
+    # With no controller among them, the cluster has its config already, and only their kubelets may lack it.
+    work = replace(ALL_WORK, config=any(each.controller for each in late))
+    plan = replace(whole_spec(goal, snapshot), trigger=Trigger.CONVERGE, work=work)
+    due = f"{some(hosts)} joined, returned or fell behind"
+    return _only_for(plan, hosts, set(last.covered).difference(hosts), due, goal)
+
+
+def whole_spec(goal: Goal, snapshot: Snapshot) -> Plan:
+    """The plan that brings every selected host to everything that the spec asks for."""
+    spec = goal.spec
+    come = {name: at for name, at in times_asked(spec).items() if moment(at) <= snapshot.now}
+    return Plan(
+        trigger=Trigger.EDIT,
+        asked_by=snapshot.editors.get(goal.name, ""),
+        hosts=goal.selection.hosts,
+        version=spec.version or "",
+        restart_after=come.get("restart", ""),
+        reboot_after=come.get("reboot", ""),
+        # Nobody has chosen a followed release for the hosts that are ahead of it.
+        rules=AUTOMATIC_RULES if spec.follow else Rules(),
+        old_profiles=old_profiles(spec, goal.last_run, snapshot),
+    )
+
+
+def _upkeep(goal: Goal, snapshot: Snapshot, trigger: Trigger, hosts: Iterable[str], due: str) -> Plan:
+    """Restarts and reboots the hosts that are due, and changes no version and no config."""
+    plan = replace(
+        whole_spec(goal, snapshot), trigger=trigger, version="", work=Work(upkeep=True), old_profiles={}
+    )
+    return _only_for(plan, tuple(hosts), set(goal.run.covered if goal.run else ()), due, goal)
+
+
+def _only_for(plan: Plan, hosts: tuple[str, ...], settled: set[str], due: str, goal: Goal) -> Plan:
+    settled = settled.intersection(goal.selection.hosts)
+    absent = tuple(name for name in (goal.run.absent if goal.run else ()) if name in settled)
+    plan = replace(plan, hosts=hosts, settled=tuple(sorted(settled)), absent=absent)
+    return replace(plan, due=due, asked_by=MANAGER, rules=AUTOMATIC_RULES)
+
+
+def _completed(goal: Goal, snapshot: Snapshot) -> Run | None:
+    """The Upgrade's run, if another may follow it unasked. None may follow a halt or a rollback."""
+    run = goal.run
+    if run is None or run.phase is not RunPhase.COMPLETE or run.rollback:
+        return None
+    # These two are about to halt the Upgrade.
+    return None if goal.failure_after_completion or rolled_back_locally(goal, snapshot) else run
+
+
+def _free_to_restart(goal: Goal, snapshot: Snapshot) -> list[Member]:
+    """The selected hosts for which a run may start by itself now."""
+    run = _completed(goal, snapshot)
+    if run is None or goal.schedule(snapshot).pause:
+        return []
+    if run.due and run.ended and snapshot.now < run.ended + BETWEEN_RUNS:
+        return []
+    return [snapshot.members[name] for name in goal.selection.hosts if name not in goal.requests.skip]
+
+
+def _stragglers(goal: Goal, last: Run, snapshot: Snapshot) -> list[Member]:
+    """The healthy hosts that lack the Upgrade's version, or have missed the rest of its spec."""
+    spec, had = goal.spec, set(last.covered) - set(last.absent)
+    healthy = (each for each in _free_to_restart(goal, snapshot) if each.version and not each.trouble)
+    fit = [each for each in healthy if each.status.phase is not State.ROLLED_BACK]
+    late = {each.name for each in having(Gap.BEHIND, fit, goal, snapshot) if goal.decides(each.name)}
+    if spec.bundles or spec.config or times_asked(spec):
+        late.update(each.name for each in fit if each.name not in had)
+    return [each for each in fit if each.name in late]

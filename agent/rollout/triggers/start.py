@@ -1,0 +1,87 @@
+"""Turns a plan into the run that follows an Upgrade's last one."""
+
+import dataclasses
+
+from msgspec.structs import asdict, replace
+
+from agent.api.requests import Requests
+from agent.api.upgrade import ABORTED, Halt, Plan, Run, RunPhase, Trigger
+from agent.releases.version import Version
+from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.executor.faults import ABORT, RELEASE_FAILED
+from agent.rollout.executor.rollout import Rollout
+from agent.rollout.intent.goal import Goal
+from agent.rollout.system.health import left_by
+from agent.rollout.triggers.backward import refused_request
+from agent.rollout.triggers.forward import whole_spec
+
+_MOST_VERSIONS_NOTED = 8
+
+
+def new_run(goal: Goal, snapshot: Snapshot, plan: Plan | None = None, last: Run | None = None) -> Run:
+    """The run for that plan, or else for the goal's. `last` is the run before it, if the status lacks its end."""
+    plan, last = plan or goal.plan or whole_spec(goal, snapshot), last or goal.last_run
+    requests, spec = goal.inherited_requests, goal.spec
+    running = {snapshot.members[name].version for name in plan.hosts if name in snapshot.members}
+    binaries = spec.binaries if plan.work.release else ()
+    run = Run(
+        id=last.id + 1 if last else 1,
+        inputs=goal.inputs,
+        started=snapshot.stamp,
+        phase=RunPhase.QUEUED,
+        digests={each.arch: each.sha256 for each in binaries if each.sha256 and not each.version},
+        system=left_by(last),
+        images=last.images if last and plan.rollback else None,
+        previous=tuple(map(str, sorted(filter(None, running))))[:_MOST_VERSIONS_NOTED],
+        reason=_reason(plan, last),
+        asked="" if plan.work.release else spec.version or "",
+        retry=_retry_used(goal, plan, last),
+        retried=plan.trigger == Trigger.RETRY,
+        paused=requests.pause,
+        skip=requests.skip,
+        **asdict(plan),
+    )
+    rollout = rollout_at_start(goal, run, snapshot)
+    return replace(run, path=tuple(map(str, rollout.stops)), restarts=len(itinerary(rollout)))
+
+
+def rollout_at_start(goal: Goal, run: Run, snapshot: Snapshot) -> Rollout:
+    """Of a run that is not stored yet. The requests that named the last run do not apply to it."""
+    return Rollout(dataclasses.replace(goal, requests=Requests(run.id, skip=run.skip)), run, snapshot)
+
+
+def refused_start(goal: Goal, snapshot: Snapshot) -> Halt | None:
+    """Why the goal's new run halts as it starts."""
+    if goal.inherited_requests.abort and not (goal.plan and goal.plan.trigger == Trigger.LATE_CRASH):
+        return Halt(ABORTED, ABORT)
+    if goal.rollback:
+        return Halt("NoWayBack", refusal) if (refusal := refused_request(goal, snapshot)) else None
+    return Halt("NoSuchHost", goal.selection.fault) if goal.selection.fault else None
+
+
+def _reason(plan: Plan, last: Run | None) -> str:
+    """An automatic rollback carries the code of the failure that it undoes."""
+    if plan.trigger == Trigger.LATE_CRASH:
+        return RELEASE_FAILED
+    if plan.trigger == Trigger.UNDO and last:
+        return "SystemDown" if plan.version else last.reason
+    return ""
+
+
+def _retry_used(goal: Goal, plan: Plan, last: Run | None) -> str:
+    if not plan.rollback or last is None:
+        return goal.spec.retry or ""
+    # Keep a pending change of spec.retry, so that it still applies after this rollback. A person's request
+    # has the last word, though: only a change that came after the request outlives it.
+    return goal.requests.seen.retry if goal.rollback and goal.requests.seen else last.retry
+
+
+def itinerary(rollout: Rollout) -> list[tuple[str, Version]]:
+    """The restarts for a new version that are still to come, in order."""
+    restarts = [
+        (rollout.rank(member, version), at, member.name, version)
+        for at, member in enumerate(rollout.members)
+        for version in rollout.routes[member.name]
+        if version != member.version
+    ]
+    return [(name, version) for _, _, name, version in sorted(restarts)]

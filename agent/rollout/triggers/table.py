@@ -1,0 +1,74 @@
+"""Reads all Upgrades together, and asks each cause in turn whether an Upgrade needs a new run."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from agent.api.decisions import Record, read_record
+from agent.api.upgrade import Plan, Upgrade
+from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.intent import decisions
+from agent.rollout.intent.failures import known_failures
+from agent.rollout.intent.goal import Goal
+from agent.rollout.triggers import backward, forward
+
+# The first cause that gives a plan wins. To add a cause, write its function and list it here.
+TRIGGERS: tuple[Callable[[Goal, Snapshot], Plan | None], ...] = (
+    backward.rollback_request,
+    forward.retry,
+    forward.new_release,
+    forward.edit,
+    backward.late_crash,
+    forward.scheduled_time,
+    forward.reboot_signal,
+    forward.expiring_certificates,
+    forward.converge,
+)
+
+
+@dataclass(frozen=True)
+class Intent:
+    """What all Upgrades ask for now."""
+
+    goals: list[Goal]
+    # As it should be stored.
+    record: Record
+    # Whether the stored record is that record, and no Upgrade was read from before it. Only then may a run
+    # start or a turn be granted, so that every coordinator agrees on who decides a host's version.
+    recorded: bool
+
+
+def intent_of(snapshot: Snapshot) -> Intent:
+    stored, failures = read_record(snapshot.decisions), known_failures(snapshot)
+    living = [each for _, each in sorted(snapshot.upgrades.items()) if not each.metadata.deletion_timestamp]
+    goals = [Goal.of(upgrade, snapshot, failures) for upgrade in living]
+    claims = [_claim(upgrade, goal) for upgrade, goal in zip(living, goals, strict=True)]
+    record = Record(decisions=decisions.updated(stored.decisions, claims, snapshot.hosts), failures=failures)
+    deciders, latest = (
+        decisions.deciders(record.decisions, claims),
+        decisions.latest_by_upgrade(record.decisions),
+    )
+    stale = any(each.uid in latest and each.is_older_than(latest[each.uid]) for each in claims)
+    planned = [_planned(dataclasses.replace(goal, deciders=deciders), snapshot) for goal in goals]
+    return Intent(planned, record, recorded=record == stored and not stale)
+
+
+def goal_of(upgrade: Upgrade, snapshot: Snapshot) -> Goal:
+    """That Upgrade's goal, as the coordinator would see it if the cluster held this form of the Upgrade."""
+    snapshot = dataclasses.replace(snapshot, upgrades=snapshot.upgrades | {upgrade.name: upgrade})
+    found = (goal for goal in intent_of(snapshot).goals if goal.name == upgrade.name)
+    return next(found, None) or Goal.of(upgrade, snapshot)
+
+
+def _claim(stored: Upgrade, goal: Goal) -> decisions.Claim:
+    """A followed release counts as a decision once the status holds it."""
+    if goal.invalid:
+        return decisions.Claim(stored, None, None)
+    version = stored.target if stored.spec.follow else goal.spec.version
+    return decisions.Claim(stored, version or None, frozenset(goal.selection.hosts))
+
+
+def _planned(goal: Goal, snapshot: Snapshot) -> Goal:
+    plans = () if goal.invalid else (trigger(goal, snapshot) for trigger in TRIGGERS)
+    plan = next(filter(None, plans), None)
+    return dataclasses.replace(goal, plan=plan) if plan else goal
