@@ -6,7 +6,7 @@ from tests.e2e import kit
 from tests.e2e.kit import NEW
 from tests.faults.trap import Trap, read_step
 
-RELEASED, CHECKOUT = "049de22", None
+FIRST_RELEASE, RELEASED, CHECKOUT = "049de22", "d10b22e", None
 
 
 def _agent_command(lab, host):
@@ -40,6 +40,7 @@ def _assert_all_run(lab, version):
     ("first", "other"),
     [
         pytest.param(RELEASED, CHECKOUT, id="released-coordinator"),
+        pytest.param(FIRST_RELEASE, CHECKOUT, id="first-release-coordinator"),
         pytest.param(CHECKOUT, RELEASED, id="released-workers", marks=pytest.mark.telling),
     ],
 )
@@ -63,8 +64,39 @@ def test_either_agent_carries_on_what_the_other_began(start_lab, k0s_dir, first,
     assert "w1 rolled back" in kit.until_phase(lab, "Halted")["message"]
     _assert_all_run(lab, NEW)
 
+    if other is not CHECKOUT:
+        # An older agent may not coordinate again, since it would ignore Freezes.
+        return
     # So does the controller's turn, and with it the run, its slot and the CRDs.
     version = kit.next_build(lab)
     _run_with_a_swap(lab, kit.release_spec(lab, version), "c1", "Verify", other)
-    kit.until_phase(lab, "Complete")
+    assert kit.until_phase(lab, "Complete")["run"]["id"] == 3
     _assert_all_run(lab, version)
+
+
+def test_a_pause_of_the_released_agent_holds_and_the_first_updated_controller_takes_over(start_lab, k0s_dir):
+    if k0s_dir:
+        pytest.skip("it needs releases that only the stand-in has")
+    lab = start_lab(controllers=2, workers=1, no_agent=["all"])
+    for host in lab.hosts:
+        lab.install_agent(host, RELEASED)
+    for host in lab.hosts:
+        kit.until_host(lab, host, "Idle")
+    version = kit.next_build(lab)
+    kit.create(lab, kit.manifest(kit.release_spec(lab, version, restartOnly=["c1", "c2"])))
+    kit.until_wait(lab, "Paused", timeout=300)
+    lab.on("c1", "agentctl", "pause")
+    lab.kubectl("patch", "upgrade", "k0s", "--type=merge", "-p", '{"spec": {"restartOnly": null}}')
+    before = kit.processes(lab)
+    (standby,) = {"c1", "c2"} - {kit.eventually(lambda: kit.coordinator(lab), "a coordinator")}
+
+    kit.service(lab, standby, "stop", "k0s-agent")
+    lab.install_agent(standby, CHECKOUT)
+
+    kit.eventually(lambda: kit.coordinator(lab) == standby, "the updated agent to coordinate")
+    kit.eventually(lambda: "Freeze" in kit.status(lab)["message"], "the pause to become a Freeze")
+    kit.throughout(lambda: kit.processes(lab) == before, "no host restarts", 5)
+    lab.agentctl("resume")
+    assert kit.until_phase(lab, "Complete")["run"]["id"] == 1
+    after = kit.processes(lab)
+    assert ([host for host in lab.hosts if after[host] != before[host]], after["w1"][1]) == (["w1"], version)
