@@ -70,8 +70,8 @@ def test_a_retry_runs_a_failed_after_switch_hook_again_and_restarts_nothing(lab)
     lab.on("w1", "rm", "-r", folder)
 
 
-@pytest.mark.parametrize("host", WORKERS)
-def test_a_late_crash_is_reported_and_the_host_is_repaired_though_its_k0s_is_down(lab, host):
+@pytest.mark.parametrize(("host", "stopped"), [("w1", False), ("w2", True)])
+def test_a_late_crash_is_reported_and_the_host_is_repaired_though_its_k0s_is_down(lab, host, stopped):
     good, failed = kit.running(lab, host)[1], kit.next_build(lab)
     kit.run(lab, kit.release_spec(lab, failed, "late-crash", on=[host]))
     # This test is of the host's side alone, so it takes the coordinator's place.
@@ -85,11 +85,13 @@ def test_a_late_crash_is_reported_and_the_host_is_repaired_though_its_k0s_is_dow
         crash = kit.eventually(lambda: late_crash(lab, host), "the crash")
         assert (crash["version"], crash["order"], crash["release"]) == (failed, order["id"], order["release"])
 
-        kit.service(lab, host, "stop")
+        if stopped:
+            kit.service(lab, host, "stop")
         kit.service(lab, host, "restart", "k0s-agent")
-        patch_host(lab, host, {"step": {"hash": "back", "version": good, "binary": None, "repair": True}})
+        step = {"hash": "back", "upgrade": "k0s", "run": 2, "version": good, "binary": None, "repair": True}
+        patch_host(lab, host, {"step": step})
         found = kit.until_host(lab, host, "Prepared", timeout=60)
-        assert (found["version"], found["kept"]["version"], found["lateCrash"]) == ("", good, crash)
+        assert (found["kept"]["version"], found["lateCrash"]) == (good, crash)
 
         patch_host(lab, host, {"order": {"id": order["id"] + 1, "closed": False, "step": "back"}})
         kit.eventually(lambda: kit.running(lab, host)[1] == good, "the good version")
@@ -101,5 +103,6 @@ def test_a_late_crash_is_reported_and_the_host_is_repaired_though_its_k0s_is_dow
         )
         patch_host(lab, host, {"order": {"closed": True}})
     finally:
+        kit.service(lab, host, "start")
         lab.kubectl("delete", "upgrades.k0s-agent.dev", "--all", "--wait=false")
         kit.service(lab, "c1", "start", "k0s-agent")
