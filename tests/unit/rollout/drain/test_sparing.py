@@ -128,10 +128,20 @@ def test_at_the_wait_timeout_the_slot_is_given_back_and_the_host_is_tried_again_
 
 def test_other_hosts_go_on_after_a_host_has_given_its_slot_back():
     shop = Shop().run("endless", "w1").run("short", "w2").reboot().wait(HOUR)
-    assert shop.cordoned == ["w2"]
+    assert (shop.cordoned, "Stalled" in shop.holding) == (["w2"], True)
 
     shop.finish("short").play()
     assert (shop.restarts, shop.waits, shop.cordoned) == (["w2"], [("RunningWork", "w1")], [])
+
+
+def test_a_focused_decision_gives_no_busy_host_a_slot_before_an_idle_one_out_of_its_sight():
+    workers = [f"w{number}" for number in range(10)]
+    shop = Shop(" ".join(["c1", *workers]))
+    for name in workers[1:8]:
+        shop.run(f"job-{name}", name)
+
+    # The simulation holds each focused decision against a whole one.
+    assert (shop.reboot().play().restarts, shop.cordoned) == (["w0", "w8", "w9"], ["w1"])
 
 
 def test_a_job_that_starts_between_the_grant_and_the_cordon_is_waited_for():
