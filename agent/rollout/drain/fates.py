@@ -165,8 +165,12 @@ def _runs_to_completion(pod: Pod, drain: NodeDrain) -> Fate | None:
     # A pod that cannot pull its image would never end, and an eviction would count against its Job.
     if pod.status.phase == "Pending" and pod.failure:
         return Fate(pod, Action.STAY, Cause.NOT_STARTED)
-    waits = not drain.urgent and (drain.policy.enabled or work is Cause.WAIT_FOR)
-    return Fate(pod, Action.WAIT if waits else Action.STAY, work)
+    return Fate(pod, Action.WAIT if _waits_for(work, drain) else Action.STAY, work)
+
+
+def _waits_for(work: Cause, drain: NodeDrain) -> bool:
+    """With the drain turned off, only the pods that the spec names are waited for."""
+    return not drain.urgent and (drain.policy.enabled or work is Cause.WAIT_FOR)
 
 
 def _has_budget(pod: Pod, drain: NodeDrain) -> bool:

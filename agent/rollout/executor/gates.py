@@ -7,7 +7,7 @@ from agent.api.waits import Code, Wait
 from agent.releases.skew import KUBELET_MAY_LAG, controllers_fit, kubelet_fits
 from agent.releases.version import Minor
 from agent.rollout.cluster.inventory import strangers
-from agent.rollout.cluster.snapshot import Member
+from agent.rollout.cluster.snapshot import Member, Snapshot
 from agent.rollout.drain.fates import EVICTIONS
 from agent.rollout.executor.drains import drain_of
 from agent.rollout.executor.pins import kube_proxy_too_old
@@ -64,23 +64,28 @@ def _skew(rollout: Rollout, member: Member) -> Wait | None:
 
 def _left_behind(rollout: Rollout, member: Member) -> Wait | None:
     """The skew policy, for what no run upgrades: the kubelets of Windows Nodes, and a pinned kube-proxy."""
-    running, destination, snapshot = member.version, rollout.destination(member), rollout.snapshot
+    running, destination = member.version, rollout.destination(member)
     if not (member.controller and running and destination and running.minor < destination.minor):
         return None
     target = destination.minor
+    return _windows_too_old(rollout.snapshot, member.name, target) or kube_proxy_too_old(
+        rollout, member.name, target
+    )
+
+
+def _windows_too_old(snapshot: Snapshot, host: str, target: Minor) -> Wait | None:
     # A virtual kubelet is left out too, but its version says nothing of Kubernetes.
     nodes = (snapshot.nodes[name] for name in sorted(snapshot.left_out))
     windows = (node for node in nodes if node.metadata.labels.get("kubernetes.io/os") == "windows")
     kubelets = {node.name: Minor.of(node.status.node_info.kubelet_version) for node in windows}
-    if lag := some(
+    lag = some(
         f"{name} runs {its}" for name, its in kubelets.items() if its and not kubelet_fits(its, target)
-    ):
-        remedy = (
-            f"A kubelet may not be over {KUBELET_MAY_LAG} minors behind an API server. "
-            "Upgrade k0s there by hand, since k0s-agent does not run on Windows."
-        )
-        return Wait(Code.VERSION_SKEW, f"cannot go to {target} while {lag}", remedy, member.name)
-    return kube_proxy_too_old(rollout, member.name, target)
+    )
+    remedy = (
+        f"A kubelet may not be over {KUBELET_MAY_LAG} minors behind an API server. "
+        "Upgrade k0s there by hand, since k0s-agent does not run on Windows."
+    )
+    return Wait(Code.VERSION_SKEW, f"cannot go to {target} while {lag}", remedy, host) if lag else None
 
 
 def _goes_back(rollout: Rollout, member: Member) -> bool:

@@ -42,6 +42,7 @@ from agent.rollout.executor.gates import closed_gate
 from agent.rollout.executor.readiness import or_skip, relayed, unconfirmed
 from agent.rollout.executor.reboots import away
 from agent.rollout.executor.rollout import node_agrees
+from agent.rollout.executor.usergates import gate_wait
 from agent.rollout.intent.failures import release_failed
 from agent.rollout.slots.turns import Turns
 
@@ -209,16 +210,16 @@ def _while_work_runs(slot: Slot, member: Member, drain: NodeDrain, turns: Turns)
         return None
     if host.spec.order.mark == slot.open:
         return _close(slot, host, snapshot, "withdrawn: new work has started") if drain.running_work else None
-    match work.await_work(slot, node, drain):
-        case work.GiveBack(why):
-            return _close(slot, host, snapshot, why)
-        case Write() as write:
-            return Move((write,))
-        case Wait() as wait:
-            # The work may end long after the window has, and the host must not go down then.
-            closed = turns.rollout.closed_window
-            return _close(slot, host, snapshot, f"withdrawn: {closed.reason}") if closed else Move(wait=wait)
-    return None
+    step = work.await_work(slot, node, drain)
+    if step is None:
+        return None
+    if isinstance(step, work.GiveBack):
+        return _close(slot, host, snapshot, step.why)
+    # The work may end long after the turn began, so the host goes down only if a turn could begin now.
+    closed = turns.rollout.closed_window or (None if drain.running_work else gate_wait(turns.rollout))
+    if closed:
+        return _close(slot, host, snapshot, f"withdrawn: {closed.reason}")
+    return Move(wait=step) if isinstance(step, Wait) else Move((step,))
 
 
 def _drain_then_order(slot: Slot, member: Member, drain: NodeDrain, turns: Turns, deadline: datetime) -> Move:

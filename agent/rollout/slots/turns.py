@@ -1,5 +1,6 @@
 """Whose turn it is."""
 
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
@@ -137,28 +138,34 @@ class Turns:
     def _grant(self, room: int, out: list[Member], proven: bool) -> tuple[Slot, ...] | Wait | None:
         rollout = self.rollout
         granted: dict[str, Slot] = {}
-        zones: set[str] = set()
         first_wait = None
-        for member, held in idle_hosts_first(rollout, self.line, granted):
-            if held:
-                first_wait = first_wait or closed_gate(rollout, member) or held
-                continue
-            zones = zones or {zone_of(each) for each in (member, *out)}
-            if member.name in rollout.slots or member.name in self.unready:
-                continue
-            # A controller goes alone. Replicas are spread over zones, so two are never down together.
-            # Nor does a zone overtake one whose hosts are not ready yet.
-            if (out or granted) if member.controller else zones != {zone_of(member)}:
-                break
+        for member, held in self._candidates(out, granted):
             if gate := closed_gate(rollout, member):
                 return tuple(granted.values()) or gate
-            if wait := deferred(rollout, member):
+            if wait := held or deferred(rollout, member):
                 first_wait = first_wait or wait
                 continue
             granted[member.name] = self._slot(member, on_trial=member.controller or not proven)
             if member.controller or len(granted) == room:
                 break
         return tuple(granted.values()) or first_wait
+
+    def _candidates(
+        self, out: list[Member], granted: Collection[str]
+    ) -> Iterator[tuple[Member, Wait | None]]:
+        """The hosts that may be down beside those that are out, each with what its pods hold it for."""
+        zones: set[str] = set()
+        for member, held in idle_hosts_first(self.rollout, self.line, granted):
+            if not held:
+                zones = zones or set(map(zone_of, (member, *out)))
+            if member.name in self.rollout.slots or member.name in self.unready:
+                continue
+            # A controller goes alone. Replicas are spread over zones, so two are never down together.
+            # Nor does a zone overtake one whose hosts are not ready yet.
+            in_the_way = (out or granted) if member.controller else zones != {zone_of(member)}
+            if in_the_way and not held:
+                return
+            yield member, held
 
     def canary(self, member: Member) -> Member | None:
         """A worker which has shown that this worker's next version works."""

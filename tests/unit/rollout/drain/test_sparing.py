@@ -19,6 +19,7 @@ from tests.sim import computer
 from tests.sim.api import merge
 from tests.sim.cluster import NEW, Cluster
 from tests.sim.pods import NAMESPACE, pod
+from tests.sim.scenario import GATE
 from tests.sim.upkeep import stamp
 
 DATA = {
@@ -184,6 +185,15 @@ def test_a_host_does_not_reboot_after_its_window_because_a_job_ran_long():
 
     shop.wait(900).finish("job")
     assert (shop.cordoned, shop.restarts, shop.waits) == ([], [], [("Window", "")])
+
+
+def test_a_gate_that_closed_during_the_wait_for_a_job_holds_the_reboot():
+    shop = Shop().run("job", "w1").reboot("w1", gates=[GATE])
+    shop.gate_closed = "storage is degraded"
+    assert shop.wait(900).cordoned == ["w1"]
+
+    shop.finish("job")
+    assert (shop.cordoned, shop.restarts, shop.waits) == ([], [], [("Gate", "")])
 
 
 def test_a_pod_whose_budget_is_deleted_at_the_cordon_is_still_evicted():
