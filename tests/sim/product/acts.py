@@ -144,10 +144,14 @@ class Acts:
         halted = self._policy(
             lambda _, status: status.phase is Phase.HALTED and status.run and status.run.ended
         )
-        if policy := halted or self._policy(lambda _, status: status.run and status.run.ended):
-            self.record.retried(policy.name)
-            commands.request(self.world, policy.name, retry=True)
-        return policy and f"agentctl retry --upgrade {policy.name}"
+        if (policy := halted or self._policy(lambda _, status: status.run and status.run.ended)) is None:
+            return None
+        if self.dice.random() < 0.25:
+            commands.retry_in_the_spec(self.world, policy.name)
+            return f"edit {policy.name}: retry"
+        self.record.retried(policy.name)
+        commands.request(self.world, policy.name, retry=True)
+        return f"agentctl retry --upgrade {policy.name}"
 
     def _way_back(self, agent):
         """The host's last good version, as agentctl shows it, if the host has kept that binary."""
@@ -205,6 +209,12 @@ class Acts:
         commands.freeze(self.world, name, period)
         times = (f"{word} {at:%d %H:%M:%S}" for word, at in (("from", start), ("until", until)) if at)
         return " ".join((f"create Freeze {name} for {' '.join(period.upgrades or ['all'])}", *times))
+
+    def pause_with_old_agentctl(self):
+        if policy := self._policy(_under_way):
+            self.record.paused_by_old_agentctl(policy.name)
+            commands.request(self.world, policy.name, pause=True)
+        return policy and f"agentctl 0.2.0 pauses {policy.name}"
 
     def thaw(self):
         if name := self._one(self.record.freezes):

@@ -17,6 +17,11 @@ def apply(world, name, spec):
     world.api.put(kinds.UPGRADE, name, {"spec": change})
 
 
+def retry_in_the_spec(world, name):
+    world.record.retried(name)
+    world.api.put(kinds.UPGRADE, name, {"spec": {"retry": str(world.api.revision)}})
+
+
 def replace(world, name):
     """`kubectl replace` with the same spec. The status stays, since it is a subresource."""
     world.record.replaced(name)
@@ -41,8 +46,8 @@ def request(world, name, **changes):
 
 def freeze(world, name, period):
     spec = {"from": period.start, "until": period.until, "upgrades": period.upgrades}
-    world.api.put(kinds.FREEZE, name, {"metadata": {"labels": {PAUSE_LABEL: "true"}}, "spec": spec})
     world.record.freezes[name] = period
+    world.api.put(kinds.FREEZE, name, {"metadata": {"labels": {PAUSE_LABEL: "true"}}, "spec": spec})
 
 
 def thaw(world, name):

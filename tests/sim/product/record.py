@@ -47,6 +47,10 @@ class Policy:
     # The releases for which a host has restarted.
     begun: set = field(default_factory=set)
     replaced: bool = False
+    # Whether it has a pause as k0s-agent 0.2.0 stored it, which the coordinator must turn into a Freeze.
+    awaits_freeze: bool = False
+    # A rollback counts as a decision from the start of its run, which may have to wait for a slot.
+    rollback_pending: bool = False
     # Whether its next run has a cause that may turn out to need no restart.
     prompted: bool = True
 
@@ -90,8 +94,12 @@ class Record:
     def __init__(self, world):
         self.world = world
         self.policies, self.freezes = {}, {}
+        # The Upgrades for which the coordinator may make a Freeze of its own.
+        self.ever_paused = set()
         # By host: the claims of which one is the latest, and earlier ones that the coordinator may still act on.
         self.claims, self.outgoing = {}, {}
+        # By host: rollbacks that a later decision has overtaken. A rollback goes first, so its run may finish.
+        self._finishing = {}
         # The deleted Upgrades that the coordinator may still act on.
         self.departed = []
         # By host: the Upgrade that brought its version, and the version that it has gone back from.
@@ -110,7 +118,7 @@ class Record:
         return claims[0] if len(claims) == 1 else None
 
     def possible_claims(self, host):
-        return [*self.claims.get(host, ()), *self.outgoing.get(host, ())]
+        return [*self.claims.get(host, ()), *self.outgoing.get(host, ()), *self._finishing.get(host, ())]
 
     def selected(self, policy):
         return [agent for name, agent in self.world.agents.items() if policy.selects(name)]
@@ -134,12 +142,21 @@ class Record:
         """The coordinator has read everything. What it may have read in another order stays possible."""
         for host, outgoing in self.outgoing.items() if self._blurred else ():
             self._also(host, *outgoing)
+        for host in self.world.agents:
+            earlier = (*self._finishing.get(host, ()), *self.outgoing.get(host, ()))
+            self._finishing[host] = [each for each in earlier if self._is_under_way(each)]
         self.outgoing, self.departed, self._blurred = {}, [], False
         self.failed = dict.fromkeys(self.failed, True)
         self.recently_listed = set(self._listed)
         for policy in self.policies.values():
             policy.touches, policy.recent_specs = 0, [policy.spec]
             policy.holds = dict.fromkeys(policy.holds, True)
+
+    def _is_under_way(self, claim):
+        if not (claim.goes_back and claim.policy in self.policies.values()):
+            return False
+        run = self.world.upgrade(claim.policy.name).status.run
+        return run is not None and run.rollback and not run.ended
 
     # What the operator does to an Upgrade.
 
@@ -182,6 +199,11 @@ class Record:
         policy.holds.setdefault(hold, False)
         (policy.excuses if hold == "abort" else policy.ever_skipped).add(hold)
 
+    def paused_by_old_agentctl(self, name):
+        self._touch(self.policies[name])
+        self.policies[name].awaits_freeze = True
+        self.ever_paused.add(name)
+
     def retried(self, name):
         policy = self.policies[name]
         self._touch(policy)
@@ -196,12 +218,14 @@ class Record:
                 self._claim(agent.name, forward)
             elif any(taken) or any(each.policy is None for each in claims):
                 self._also(agent.name, forward)
+        self._excuse_downgrade(policy)
 
     def rolled_back(self, name, versions):
         """`versions` has the last good version of each host that is ahead of it, or may soon be."""
         policy = self.policies[name]
         self._touch(policy)
         policy.excuses.add("a rollback")
+        policy.rollback_pending = True
         policy.holds.pop("abort", None)
         for host, claims in self.claims.items():
             # The run of an earlier rollback may be replaced by this one.
@@ -287,11 +311,14 @@ class Record:
             self._also(agent.name, repair)
         for each in self.policies.values():
             each.prompted = True
+        if policy:
+            policy.rollback_pending = True
 
     # How claims change.
 
     def _touch(self, policy):
         policy.touches += 1
+        policy.awaits_freeze = False
         policy.prompted = True
         if policy.touches > 1:
             self._blurred = True
@@ -320,6 +347,8 @@ class Record:
 
     def _excuse_downgrade(self, policy):
         for agent in self.selected(policy) if policy.build else ():
+            if agent.late_crash:
+                policy.excuses.add("a host must first go back from a late crash")
             version = agent.attempt.target.version if agent.attempt else agent.version
             claims = self.possible_claims(agent.name)
             asked = any(each.policy is policy and each.may_lower for each in claims)
@@ -366,8 +395,11 @@ class Record:
                 self._also(host, *(each for each in claims if each.policy is not policy))
 
     def _claim(self, host, claim):
-        self.outgoing.setdefault(host, []).extend(self.claims.get(host) or [Claim(Cause.ORPHANED)])
-        self.claims[host] = [claim]
+        before = self.claims.get(host) or [Claim(Cause.ORPHANED)]
+        self.outgoing.setdefault(host, []).extend(before)
+        others = (each for each in before if each.goes_back and each.policy not in (None, claim.policy))
+        pending = (each for each in others if each.policy.rollback_pending and claim.policy)
+        self.claims[host] = [claim, *pending]
 
     def _also(self, host, *claims):
         self.claims[host] = list(

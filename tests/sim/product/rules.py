@@ -7,7 +7,7 @@ import msgspec
 from agent.api import kinds
 from agent.api.slots import read_ledger
 from agent.api.upgrade import Phase
-from tests.sim.product.record import CERTIFICATE_MARGIN, CLOSES, OPENS, SOAK, Cause
+from tests.sim.product.record import CERTIFICATE_MARGIN, CLOSES, OPENS, SOAK, Cause, Freeze
 from tests.sim.product.releases import TYPO, Build, build_at, minor, rank, short
 from tests.sim.violation import Violation
 
@@ -37,21 +37,13 @@ class Grant:
     closed: str | None
 
 
-@dataclass
-class Watched:
-    """A run that has started by itself."""
-
-    id: int
-    inputs: int
-    turns: int = 0
-
-
 class Rules:
     def __init__(self, world):
         self.world, self.record = world, world.record
         # By host and slot id.
         self._grants = {}
-        # By the uid of an Upgrade: its last status. By its name: its run, if that started by itself.
+        # By the uid of an Upgrade: its last status. By its name, if its run started by itself and no host
+        # has had a turn since: how many inputs there had been.
         self._statuses, self._unprompted = {}, {}
         # Whether the gate has been open since the coordinator last read everything.
         self.gate_was_open = True
@@ -70,8 +62,16 @@ class Rules:
             )
             if before is not None and before is not stored.status:
                 self._status_changed(self.record.policies[name], before, stored.status)
-        elif kind is kinds.FREEZE and stored is None and name in self.record.freezes:
+        elif kind is kinds.FREEZE:
+            self._freeze_changed(name, stored)
+
+    def _freeze_changed(self, name, stored):
+        if stored is None and name in self.record.freezes:
             raise broken(10, f"the coordinator deleted Freeze {name}")
+        if stored and name not in self.record.freezes:
+            if not all(each in self.record.ever_paused for each in stored.spec.upgrades or [None]):
+                raise broken(10, f"the coordinator made Freeze {name}, which nobody has asked for")
+            self.record.freezes[name] = Freeze(None, None, stored.spec.upgrades)
 
     def _binding_freeze(self, slot):
         stored = self.world.api.list(kinds.FREEZE)
@@ -93,16 +93,11 @@ class Rules:
             return
         if before.run is None or before.run.id != run.id:
             timed = policy.after("restart") or policy.after("reboot")
-            watched = None if policy.prompted or timed else Watched(run.id, self.record.inputs)
-            self._unprompted[policy.name], policy.prompted = watched, bool(policy.touches)
+            inputs = None if policy.prompted or timed else self.record.inputs
+            self._unprompted[policy.name], policy.prompted = inputs, bool(policy.touches)
+            policy.rollback_pending &= bool(policy.touches) and not run.rollback
             self.world.count("run")
-        watched = self._unprompted.get(policy.name)
-        if (
-            watched
-            and run.result == "Complete"
-            and not watched.turns
-            and watched.inputs == self.record.inputs
-        ):
+        if run.result == "Complete" and self._unprompted.get(policy.name) == self.record.inputs:
             raise broken(4, f"run {run.id} of {policy.name} started by itself, and had nothing to do")
 
     # When a host goes down.
@@ -110,8 +105,8 @@ class Rules:
     def turn_begins(self, agent, attempt):
         name = attempt.step.upgrade
         policies = self.record.named(name)
-        if watched := self._unprompted.get(name):
-            watched.turns += 1
+        # Another Upgrade's turn may do the work that a waiting run had started for.
+        self._unprompted.clear()
         if attempt.target == attempt.before:
             self._check_upkeep(agent, attempt, policies)
             claims = []
@@ -198,6 +193,9 @@ class Rules:
                 raise broken(10, f"the coordinator has not acknowledged Freeze {name}")
         for policy in self.record.policies.values():
             self._check_ready(policy, world.upgrade(policy.name).status)
+            if policy.awaits_freeze and not self._is_frozen(policy):
+                raise broken(10, f"the pause of {policy.name} has not become a Freeze")
+            policy.awaits_freeze = False
         if not long or world.slots:
             return
         for agent in world.agents.values():
@@ -230,7 +228,11 @@ class Rules:
                 claim and claim.policy and claim.build and agent.up and claim.build.version == agent.version
             ):
                 continue
-            if agent.name in status.drift and not _upkeep_due(policy.spec, agent, self.world.now):
+            # A host that this Upgrade has rolled back does differ from its spec.
+            differs = claim.policy is policy and claim.goes_back
+            if agent.name in status.drift and not (
+                differs or _upkeep_due(policy.spec, agent, self.world.now)
+            ):
                 raise broken(
                     1, f"{policy.name} shows drift on {agent.name}, which is as {_described(claim)} asks"
                 )
@@ -245,7 +247,8 @@ class Rules:
         if not (claim and claim.goes_back and claim.owed and agent.powered):
             return
         back = agent.version == claim.build.version if claim.build else agent.late_crash is None
-        if back or claim.policy.holds or not self._may_go_back(agent, claim):
+        passed = agent.name in self.world.upgrade(claim.policy.name).status.run.absent
+        if back or passed or claim.policy.holds or not self._may_go_back(agent, claim):
             return
         rule = 5 if claim.cause is Cause.ROLLBACK else 9
         raise broken(rule, f"{agent.name} still runs {agent.build}, minutes after {_described(claim)}")
@@ -278,9 +281,12 @@ class Rules:
                 rule, f"nothing holds {policy.name}, but {what}. It is {status.phase}: {status.message}"
             )
 
+    def _is_frozen(self, policy):
+        return any(each.holds(policy.name, self.world.now) for each in self.record.freezes.values())
+
     def _is_free_to_move(self, policy):
         world, spec = self.world, policy.spec
-        frozen = any(each.holds(policy.name, world.now) for each in self.record.freezes.values())
+        frozen = self._is_frozen(policy)
         closed = ("windows" in spec and not OPENS <= world.now.hour < CLOSES) or (
             "gates" in spec and world.gate_closed
         )

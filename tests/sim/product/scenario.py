@@ -19,7 +19,7 @@ THEMES = {
     "absence": {Acts.power_off: 2, Acts.stop_k0s: 3, Acts.revive: 2, Acts.join: 1},
     "windows": {Acts.edit_windows: 1},
     "gates": {Acts.flip_gate: 3},
-    "freezes": {Acts.freeze: 5, Acts.thaw: 2},
+    "freezes": {Acts.freeze: 5, Acts.thaw: 2, Acts.pause_with_old_agentctl: 1},
     "rollbacks": {Acts.roll_back_host: 4, Acts.roll_back_all: 4, Acts.roll_back_locally: 2, Acts.replace: 2},
     "requests": {Acts.abort: 4, Acts.skip: 4, Acts.replace: 4},
     "deletions": {Acts.delete: 3},
