@@ -134,12 +134,15 @@ class _Checker(Checker):
             follow=spec.follow and self._follow(spec.follow),
         )
 
-    def freeze(self, spec: FreezeSpec) -> None:
+    def _period(self, spec: FreezeSpec) -> None:
         times = {"spec.from": spec.start, "spec.until": spec.until}
         if zoneless := [path for path, time in times.items() if time and time.tzinfo is None]:
             self.faults += [f"{path} must be {c.MOMENT.wanted}" for path in zoneless]
         elif spec.start and spec.until and spec.until <= spec.start:
             self.faults.append("spec.until must be later than spec.from")
+
+    def freeze(self, spec: FreezeSpec) -> None:
+        self._period(spec)
         if len(spec.reason) > LONGEST_REASON:
             self.faults.append(f"spec.reason may have at most {LONGEST_REASON} characters")
         if spec.upgrades == ():

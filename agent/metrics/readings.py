@@ -204,9 +204,7 @@ def _freezes(snapshot: Snapshot) -> Iterator[Metric]:
     """Only someone who may write Freezes chooses these labels, and their length is bounded."""
     current = [each for _, each in sorted(snapshot.freezes.items()) if not each.spec.has_ended(snapshot.now)]
     active = [each for each in current if each.spec.in_force(snapshot.now)]
-    named = [*active, *(each for each in current if not each.spec.in_force(snapshot.now))][
-        :MOST_NAMED_FREEZES
-    ]
+    named = sorted(current, key=lambda each: not each.spec.in_force(snapshot.now))[:MOST_NAMED_FREEZES]
     info = {
         (each.name, each.author, each.spec.reason, ",".join(each.spec.upgrades or ())): each in active
         for each in named

@@ -49,12 +49,16 @@ def fleet(args: argparse.Namespace) -> int:
     if args.json:
         say_json({"ok": ok, "unreachable": unread, "clusters": found})
     else:
-        say(*table([("CONTEXT", "HOSTS", "K0S", "AGENTS", "UPGRADES", "STATUS"), *map(_cells, found)]))
-        if unread:
-            say("", f"Not read: {some(unread, len(unread))}", colour="red")
-        say(*(f"{each.context}: {text}" for each in found for text in each.frozen), colour="yellow")
-        say(*(f"{each.context}: {each.remedy}" for each in found if each.remedy))
+        _say(found, unread)
     return 0 if ok else FAILED
+
+
+def _say(found: list[Glance], unread: list[str]) -> None:
+    say(*table([("CONTEXT", "HOSTS", "K0S", "AGENTS", "UPGRADES", "STATUS"), *map(_cells, found)]))
+    if unread:
+        say("", f"Not read: {some(unread, len(unread))}", colour="red")
+    say(*(f"{each.context}: {text}" for each in found for text in each.frozen), colour="yellow")
+    say(*(f"{each.context}: {each.remedy}" for each in found if each.remedy))
 
 
 def _glance(files: list[Path], scope: Scope, context: str) -> Glance:

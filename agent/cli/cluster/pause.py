@@ -95,21 +95,26 @@ def resume(args: argparse.Namespace) -> int:
         name = args.upgrade and args.upgrade.lower()
         stored = freezes.stored_freezes(cluster)
         pauses = _pauses_meant(freezes.not_ended(filter(freezes.is_pause, stored)), name)
-        # A pause can outlive the Upgrade that it names.
-        upgrades = [each for each in cluster.upgrades(None if pauses else name) if name in (None, each.name)]
+        upgrades = _upgrades_meant(cluster, name, must_exist=not pauses)
         remaining = [each for each in freezes.in_force(stored, name) if each not in pauses]
         if not pauses:
             _refuse_if_held(remaining, upgrades)
-        freed = [each for each in upgrades if any(pause.spec.covers(each.name) for pause in pauses)]
+        freed = [each for each in upgrades if freezes.in_force(pauses, each.name)]
         confirm_runs(cluster, args, lambda: list(filter(to_be_steered, freed)))
         _delete(cluster, pauses)
-        message = f"Deleted Freeze {some(each.name for each in pauses)}." if pauses else "Nothing was paused."
+        deleted = [each.name for each in pauses]
+        message = f"Deleted Freeze {some(deleted)}." if pauses else "Nothing was paused."
         _record(cluster, "resume", freed or pauses, message)
         warn_if_unheard(cluster)
-    result = {"request": "resume", "upgrade": name, "deleted": [each.name for each in pauses]}
+    result = {"request": "resume", "upgrade": name, "deleted": deleted}
     still = {"stillInForce": list(map(freezes.freeze_json, remaining)), "message": message}
     answer(args.json, result | still, message, *_holds(remaining, upgrades))
     return 0
+
+
+def _upgrades_meant(cluster: Cluster, name: str | None, must_exist: bool) -> list[Upgrade]:
+    """A pause can outlive the Upgrade that it names."""
+    return [each for each in cluster.upgrades(name if must_exist else None) if name in (None, each.name)]
 
 
 def _pauses_meant(pauses: Sequence[Freeze], upgrade: str | None) -> list[Freeze]:

@@ -8,7 +8,7 @@ from agent.api.upgrade import Phase, Upgrade
 from agent.cli.cluster.access import START_AN_AGENT, connect
 from agent.cli.cluster.freezes import freeze_rows, freezes_json
 from agent.cli.cluster.hostrows import failure_lines
-from agent.cli.cluster.judgement import Standing, is_valid
+from agent.cli.cluster.judgement import Judgement, Standing, is_valid
 from agent.cli.cluster.reading import judged
 from agent.cli.output import FAILED, json_about, labelled, now, say, say_json, suggested, wait_rows
 from agent.cli.suggestions import for_upgrade
@@ -33,21 +33,29 @@ def why(args: argparse.Namespace) -> int:
             }
         )
     else:
-        if found.unled:
-            say(f"Nothing can move: {found.unled}.", START_AN_AGENT, colour="red")
-        for row in found.unknown:
-            say(f"{row.name} is Unknown: {row.message}. {_UNKNOWN_REMEDY}", colour="red")
-        say(*labelled(freeze_rows(found.freezes)), colour="yellow")
-        for each in waiting:
-            say(*(for_upgrade(each.upgrade.name, line) for line in _lines(each, found.hosts)))
-            if not (each.attended or found.unled):
-                say(_UNATTENDED_REMEDY)
-        if not waiting:
-            say("Nothing waits: " + ("every run is Complete." if found.upgrades else "there is no Upgrade."))
-        for upgrade in (each.upgrade for each in found.upgrades):
-            warnings = (for_upgrade(upgrade.name, text) for text in upgrade.status.warnings)
-            say(*(f"warning: {upgrade.name}: {text}" for text in warnings))
+        _say_cluster(found)
+        _say_upgrades(found, waiting)
     return FAILED if found.unled or found.unknown or any(map(_left_alone, waiting)) else 0
+
+
+def _say_cluster(found: Judgement) -> None:
+    if found.unled:
+        say(f"Nothing can move: {found.unled}.", START_AN_AGENT, colour="red")
+    for row in found.unknown:
+        say(f"{row.name} is Unknown: {row.message}. {_UNKNOWN_REMEDY}", colour="red")
+    say(*labelled(freeze_rows(found.freezes)), colour="yellow")
+
+
+def _say_upgrades(found: Judgement, waiting: Sequence[Standing]) -> None:
+    for each in waiting:
+        say(*(for_upgrade(each.upgrade.name, line) for line in _lines(each, found.hosts)))
+        if not (each.attended or found.unled):
+            say(_UNATTENDED_REMEDY)
+    if not waiting:
+        say("Nothing waits: " + ("every run is Complete." if found.upgrades else "there is no Upgrade."))
+    for upgrade in (each.upgrade for each in found.upgrades):
+        warnings = (for_upgrade(upgrade.name, text) for text in upgrade.status.warnings)
+        say(*(f"warning: {upgrade.name}: {text}" for text in warnings))
 
 
 def _left_alone(standing: Standing) -> bool:

@@ -30,15 +30,19 @@ def roll_back_here(args: argparse.Namespace) -> int:
     if args.json:
         say_json({"request": "rollback", **status.as_json(summary), "ok": ok})
     elif follows:
-        say(*labelled(status.screen(summary, now())))
-        if summary.phase is State.ROLLED_BACK and not ok:
-            note("The old k0s is back in place, but it is not healthy. `agentctl status` shows when it is.")
+        _show(summary)
     return 0 if ok else FAILED
 
 
+def _show(summary: status.Summary) -> None:
+    say(*labelled(status.screen(summary, now())))
+    if summary.phase is State.ROLLED_BACK and not summary.healthy:
+        note("The old k0s is back in place, but it is not healthy. `agentctl status` shows when it is.")
+
+
 def _is_back(summary: status.Summary) -> bool:
-    """A worker cannot become healthy while no API server answers, and that is no fault of its own k0s."""
-    cut_off = summary.role == Role.WORKER and summary.api == "down" and bool(summary.version)
+    """A worker cannot start while no API server answers, and that is no fault of its own k0s."""
+    cut_off = summary.role == Role.WORKER and summary.api == "down"
     return summary.phase is State.ROLLED_BACK and (bool(summary.healthy) or cut_off)
 
 

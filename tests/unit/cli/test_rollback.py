@@ -246,7 +246,7 @@ def test_a_local_rollback_of_a_host_that_is_there_already_succeeds(daemon, agent
 def test_a_local_rollback_to_an_unhealthy_k0s_fails_unless_a_worker_is_cut_off(
     daemon, agentctl, role, api_is, exit_status
 ):
-    daemon.seen = [seen(State.ROLLED_BACK, role=role, api=api_is, version=OLD, healthy=False)]
+    daemon.seen = [seen(State.ROLLED_BACK, role=role, api=api_is, healthy=False)]
 
     assert agentctl("rollback", "--local", "--yes").status == exit_status
 

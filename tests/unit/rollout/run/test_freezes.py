@@ -104,7 +104,7 @@ def test_a_freeze_is_acknowledged_only_once_an_open_order_is_withdrawn(cluster):
 
 def test_a_coordinator_whose_watch_lacks_an_acknowledged_freeze_grants_nothing(cluster):
     cluster.apply(version=NEW).until(
-        lambda: all(cluster.host(name).status.phase == "Prepared" for name in "c1 w1 w2".split())
+        lambda: all(cluster.host(name).status.phase == "Prepared" for name in ["c1", "w1", "w2"])
     )
     before = cluster.upgrade()
     cluster.freeze().settle()
