@@ -294,6 +294,14 @@ class SystemPart(Data):
     unfinished: Annotated[bool, about("Whether its rollout had not ended.")] = False
 
 
+class UnprovenRollout(Data):
+    """A rollout of system pods that has not ended, because some Nodes are down."""
+
+    version: Annotated[str, about("The release that changed the pods.")]
+    nodes: Annotated[tuple[str, ...], about("The Nodes that it waits for.")]
+    before: Annotated[dict[str, SystemPart], about("Its workloads as they were before that release.")]
+
+
 class SystemRecord(Data):
     """What a run has seen of all that k0s runs for the cluster."""
 
@@ -309,6 +317,10 @@ class SystemRecord(Data):
     reached: Annotated[int, about("The furthest that the rollout has come, in pods.")] = 0
     progressed: Annotated[datetime | None, about("When the rollout last made progress.")] = None
     steady: Annotated[datetime | None, about("Since when no part has been down.")] = None
+    unproven: UnprovenRollout | None = None
+    earlier_images: Annotated[
+        dict[str, tuple[str, ...]], about("By version, the system images that earlier runs listed.")
+    ] = {}
 
 
 class SystemImages(Data):
@@ -328,6 +340,7 @@ class Trigger(StrEnum):
     CERTIFICATES = "Certificates"
     REBOOT_SIGNAL = "RebootSignal"
     CONVERGE = "Converge"
+    SYSTEM_PODS = "SystemPods"
     ROLLBACK = "Rollback"
     LATE_CRASH = "LateCrash"
     # The way back from a run whose system pods or worker profile failed.

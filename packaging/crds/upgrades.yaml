@@ -1029,6 +1029,47 @@ spec:
                           type: string
                           format: date-time
                           description: Since when no part has been down.
+                        unproven:
+                          description: A rollout of system pods that has not ended, because some Nodes are down.
+                          type: object
+                          required:
+                            - version
+                            - nodes
+                            - before
+                          properties:
+                            version:
+                              type: string
+                              description: The release that changed the pods.
+                            nodes:
+                              type: array
+                              items:
+                                type: string
+                              description: The Nodes that it waits for.
+                            before:
+                              type: object
+                              additionalProperties:
+                                description: A scheduler, a controller manager, a leader's Lease, or a workload of k0s's system stacks.
+                                type: object
+                                properties:
+                                  revision:
+                                    type: string
+                                    description: A hash of its pod template, or its controller's version.
+                                  lacking:
+                                    type: array
+                                    items:
+                                      type: string
+                                    description: 'For each copy of it that does not work: its host, if it is bound to one.'
+                                  unfinished:
+                                    type: boolean
+                                    description: 'Whether its rollout had not ended. Default: false.'
+                              description: Its workloads as they were before that release.
+                        earlierImages:
+                          type: object
+                          additionalProperties:
+                            type: array
+                            items:
+                              type: string
+                          description: By version, the system images that earlier runs listed.
                     images:
                       description: The images of the system pods that the cluster's config makes k0s run.
                       type: object
@@ -1352,6 +1393,47 @@ spec:
                             type: string
                             format: date-time
                             description: Since when no part has been down.
+                          unproven:
+                            description: A rollout of system pods that has not ended, because some Nodes are down.
+                            type: object
+                            required:
+                              - version
+                              - nodes
+                              - before
+                            properties:
+                              version:
+                                type: string
+                                description: The release that changed the pods.
+                              nodes:
+                                type: array
+                                items:
+                                  type: string
+                                description: The Nodes that it waits for.
+                              before:
+                                type: object
+                                additionalProperties:
+                                  description: A scheduler, a controller manager, a leader's Lease, or a workload of k0s's system stacks.
+                                  type: object
+                                  properties:
+                                    revision:
+                                      type: string
+                                      description: A hash of its pod template, or its controller's version.
+                                    lacking:
+                                      type: array
+                                      items:
+                                        type: string
+                                      description: 'For each copy of it that does not work: its host, if it is bound to one.'
+                                    unfinished:
+                                      type: boolean
+                                      description: 'Whether its rollout had not ended. Default: false.'
+                                description: Its workloads as they were before that release.
+                          earlierImages:
+                            type: object
+                            additionalProperties:
+                              type: array
+                              items:
+                                type: string
+                            description: By version, the system images that earlier runs listed.
                       images:
                         description: The images of the system pods that the cluster's config makes k0s run.
                         type: object

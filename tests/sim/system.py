@@ -10,6 +10,7 @@ from agent.api.core import Pod, PodOwner, StackWorkload
 from agent.api.host import AgentInfo, ImageList, ImageStatus, Program
 from agent.api.upgrade import SystemImages
 from agent.rollout.cluster.snapshot import System
+from agent.rollout.decide import needs_workloads
 from tests.sim.cluster import OLD, Cluster
 
 _OWNER = {"kind": "DaemonSet", "name": "kube-proxy", "uid": "kube-proxy", "controller": True}
@@ -27,6 +28,8 @@ class SystemCluster(Cluster):
         # Whether the leader applies its stacks, and how many pods may still be replaced.
         self.applies, self.replacements = True, float("inf")
         self.template, self.proxies = version, {}
+        # Whether it runs CoreDNS too, with two replicas that each need a Node of their own.
+        self.runs_dns, self._first_template = False, version
         # By controller: what is wrong with its scheduler. And the Leases that nobody renews.
         self.scheduler_problems, self.unled = {}, set()
         # By host: the images that it cannot get, and its pins. And the hosts whose agent knows nothing of images.
@@ -48,15 +51,43 @@ class SystemCluster(Cluster):
         self.proxies = {name: self.proxies.get(name, self.template) for name in nodes}
         for name in sorted(nodes, key=self._works):
             room = not self._works(name) or all(map(self._works, nodes))
+            room = room and not nodes[name].unreachable
             if self.proxies[name] != self.template and room and self.replacements > 0:
                 self.proxies[name], self.replacements = self.template, self.replacements - 1
 
     def _works(self, node):
-        return self.proxies[node] not in self.crashing and node not in self.broken_nodes
+        return not (self._crashes(node) or self._is_dead(node))
+
+    def _crashes(self, node):
+        return self.proxies[node] in self.crashing or node in self.broken_nodes
+
+    def _is_dead(self, name):
+        return (node := self.node(name)) is not None and node.unreachable
+
+    def power_off(self, name):
+        self.heartbeats = True
+        self[name].power_off()
+        return self.settle()
+
+    def _dns(self):
+        """The Deployment and its pods that are down. A new template takes a replica off its dead Node."""
+        dead = [name for name in self.proxies if self._is_dead(name)]
+        available = min(len(self.proxies) - len(dead), 2)
+        nodes = (dead if self.template == self._first_template else ["", ""])[: 2 - available]
+        metadata = {"namespace": "kube-system", "labels": {"app": "dns"}}
+        pods = [
+            {"metadata": metadata | {"name": f"coredns-{at}"}, "spec": {"nodeName": node}}
+            for at, node in enumerate(nodes)
+        ]
+        spec = {"replicas": 2, "selector": {"matchLabels": {"app": "dns"}}, "template": {"of": self.template}}
+        status = {"replicas": 2, "updatedReplicas": 2, "availableReplicas": available}
+        body = {"metadata": {"name": "coredns"}, "spec": spec, "status": status}
+        return (msgspec.convert(body, StackWorkload),), msgspec.convert(pods, list[Pod])
 
     def _pod(self, node):
         works = self._works(node)
-        crashes = [] if works else [{"restartCount": 3, "state": {"waiting": {"reason": "CrashLoopBackOff"}}}]
+        backing_off = {"restartCount": 3, "state": {"waiting": {"reason": "CrashLoopBackOff"}}}
+        crashes = [backing_off] if self._crashes(node) else []
         metadata = {"name": f"kube-proxy-{node}", "namespace": "kube-system", "ownerReferences": [_OWNER]}
         status = {"conditions": [{"type": "Ready", "status": str(works)}], "containerStatuses": crashes}
         body = {
@@ -80,15 +111,20 @@ class SystemCluster(Cluster):
 
     def snapshot(self, pick=None, skew=0.0):
         seen = super().snapshot(pick, skew)
-        pods = (*seen.workloads.pods, *map(self._pod, self.proxies))
+        seen = dataclasses.replace(
+            seen, hosts={name: replace(host, status=self._status(host)) for name, host in seen.hosts.items()}
+        )
+        if not needs_workloads(seen):
+            return seen
+        deployments, dns_pods = self._dns() if self.runs_dns else ((), ())
+        pods = (*seen.workloads.pods, *map(self._pod, self.proxies), *dns_pods)
         workloads = dataclasses.replace(
             seen.workloads, pods=pods, owners=seen.workloads.owners | {"kube-proxy": PodOwner()}
         )
         return dataclasses.replace(
             seen,
-            hosts={name: replace(host, status=self._status(host)) for name, host in seen.hosts.items()},
             workloads=workloads,
-            system=System((self._daemon_set(),), (), frozenset(self.unled)),
+            system=System((self._daemon_set(),), deployments, frozenset(self.unled)),
         )
 
     def _status(self, host):

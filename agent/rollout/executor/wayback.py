@@ -51,7 +51,7 @@ def refused_take_back(rollout: Rollout) -> str:
     if oldest and (ahead := kubelets_ahead(snapshot.workers, oldest)):
         return (
             f"The kubelet of {some(ahead)} would be ahead of them. "
-            f"To take every host back, workers first, set spec.version to {oldest}."
+            "To take every host back, workers first, run `agentctl rollback --all`."
         )
     # A controller's Node or API server may be down while its etcd member is not, but that cannot be known here.
     if ill := next((each for each in snapshot.controllers if each.trouble), None):

@@ -249,6 +249,8 @@ def _completion(turns: Turns, run: Run, skipped: tuple[str, ...]) -> str:
         return f"On request, {_went_back(run, skipped)}. `agentctl retry` goes forward again."
     if run.rollback and rollout.members:
         return f"{some(run.hosts)} is back on {run.version}, on request. `agentctl retry` goes forward again."
+    if run.settled and not run.hosts:
+        return f"{run.due}, and no system pod has failed"
     done = [each.name for each in rollout.members if each.name not in rollout.keeping_version]
     hosts = f"{len(done)} host{'' if len(done) == 1 else 's'}"
     message = f"{run.version} runs on {hosts}" if run.version else f"the change is in place on {hosts}"

@@ -15,17 +15,19 @@ from agent.api.host import State
 from agent.api.meta import digest
 from agent.api.slots import node_mark
 from agent.api.units import seconds, some, spoken
-from agent.api.upgrade import Run, SystemPart, SystemRecord
+from agent.api.upgrade import Run, SystemPart, SystemRecord, UnprovenRollout
 from agent.api.waits import Code, Wait
 from agent.releases import system
 from agent.releases.version import Version
 from agent.rollout.cluster.snapshot import Member, Snapshot
+from agent.rollout.system import unproven
 from agent.rollout.system.parts import Part, parts
 
 # A pod with no probe is Ready until it crashes, and a leader that died seems alive for RENEWED_WITHIN.
 STEADY = timedelta(seconds=system.RENEWED_WITHIN)
 _LOOK = f"See `kubectl -n {system.NAMESPACE} get pods -o wide`, the logs of those pods, and k0s's log."
 _RESTARTING = (State.SWITCHING, State.VERIFYING, State.ROLLING_BACK)
+_MOST_IMAGE_LISTS = 6
 
 
 def left_by(last: Run | None) -> SystemRecord | None:
@@ -35,6 +37,19 @@ def left_by(last: Run | None) -> SystemRecord | None:
         return None
     before = {name: record.before.get(name, SystemPart()) for name in record.down}
     return SystemRecord(before=before, down=record.down, inherited=True)
+
+
+def first_record(last: Run | None) -> SystemRecord | None:
+    """The record with which a run starts: what the last run left down or unproven, and the images it knew."""
+    if last is None or last.system is None:
+        return None
+    images = last.system.earlier_images | (last.images.by_version if last.images else {})
+    newest = sorted(filter(Version.of, images), key=Version.parse)[-_MOST_IMAGE_LISTS:]
+    return replace(
+        left_by(last) or SystemRecord(),
+        unproven=last.system.unproven,
+        earlier_images={version: images[version] for version in newest},
+    )
 
 
 @dataclass(frozen=True)
@@ -49,10 +64,33 @@ class SystemHealth:
 
     @cached_property
     def _parts(self) -> list[Part]:
-        return parts(self.snapshot, self.run.images.by_version if self.run.images else {})
+        run = self.run
+        earlier = run.system.earlier_images if run.system and run.rules.repair else {}
+        return parts(self.snapshot, earlier | (run.images.by_version if run.images else {}))
+
+    @cached_property
+    def _unproven(self) -> UnprovenRollout | None:
+        return unproven.standing(self.run, self.snapshot)
+
+    @cached_property
+    def _returned(self) -> list[str]:
+        """The Nodes that held a rollout back, and no longer do. A way back does not judge the release it leaves."""
+        return [] if self.run.rules.repair else unproven.returned(self._unproven, self.snapshot)
 
     @cached_property
     def _last(self) -> SystemRecord:
+        """A rollout that resumes is measured against the time before its release, even in a later run."""
+        record = self._with_baseline
+        resumed = self._unproven.before if self._unproven and self._returned else {}
+        return replace(record, before=record.before | resumed, unproven=self._unproven)
+
+    @property
+    def _judging(self) -> bool:
+        last = self._last
+        return bool(self.touched or self._returned or last.inherited or last.stage != "Before")
+
+    @property
+    def _with_baseline(self) -> SystemRecord:
         """The stored record. Until the first turn, how things stand now is what they are measured against."""
         stored = self.run.system or SystemRecord()
         if stored.stage != "Before" or (self.touched and stored.mark):
@@ -81,15 +119,27 @@ class SystemHealth:
     @cached_property
     def down(self) -> list[Part]:
         """The parts that work less well than before."""
-        last, snapshot = self._last, self.snapshot
-        if not (self.touched or last.inherited or last.stage != "Before"):
+        if not self._judging:
             return []
-        away = {*self.skipped, *(each.name for each in self._in_turn)}
-        for node in filter(None, (snapshot.nodes.get(name) for part in self._parts for name in part.lacking)):
+        return [part for part in self._parts if part.is_worse(self._baseline(part), self._away)]
+
+    def _baseline(self, part: Part) -> SystemPart:
+        """On a way back, the faults of the pods that are replaced do not excuse those that replace them."""
+        before = self._last.before.get(part.name, SystemPart())
+        return SystemPart() if self.run.rules.repair and before.revision != part.revision else before
+
+    @cached_property
+    def _away(self) -> set[str]:
+        """The Nodes whose pods say nothing about the release."""
+        away = {*self.skipped, *(self._unproven.nodes if self._unproven else ())}
+        away.difference_update(unproven.returned(self._unproven, self.snapshot))
+        away.update(each.name for each in self._in_turn)
+        lacking = (self.snapshot.nodes.get(name) for part in self._parts for name in part.lacking)
+        for node in filter(None, lacking):
             joined = node.metadata.creation_timestamp
             if node.unreachable or (joined and joined > self.run.started):
                 away.add(node.name)
-        return [part for part in self._parts if part.is_worse(last.before.get(part.name, SystemPart()), away)]
+        return away
 
     @cached_property
     def _in_turn(self) -> list[Member]:
@@ -106,9 +156,9 @@ class SystemHealth:
     @cached_property
     def record(self) -> SystemRecord:
         last, now = self._last, self.snapshot.stamp
-        if last.stage == "Before" and not (self.touched or last.inherited):
+        if not self._judging:
             return last
-        changed = self._mark != last.mark
+        changed = self._mark != last.mark or bool(self._returned and last.stage != "Rolling")
         record = replace(last, mark=self._mark, down=tuple(part.name for part in self.down))
         # Pods that move for a drain, or for reasons of their own, cast no doubt on a release that was seen to work.
         if last.stage != "Rolling" and not changed and not any(part.failing for part in self.down):
@@ -119,7 +169,8 @@ class SystemHealth:
         steady = None if self.down else now if advanced else last.steady or now
         stacks = self.snapshot.system.daemon_sets or self.snapshot.system.deployments
         if steady and (not stacks or now - steady >= STEADY):
-            return replace(record, stage="Up", inherited=False, reached=0, progressed=None, steady=None)
+            record = replace(record, stage="Up", inherited=False, reached=0, progressed=None, steady=None)
+            return replace(record, unproven=self._still_unproven())
         # Time counts only while nothing that the run does could be the cause, or the cure.
         timed = not (
             self._in_turn or (self.controllers_pending and (last.inherited or self.run.rules.repair))
@@ -131,6 +182,14 @@ class SystemHealth:
             progressed=(now if advanced else last.progressed or now) if timed else None,
             steady=steady,
         )
+
+    def _still_unproven(self) -> UnprovenRollout | None:
+        """What is left to judge later, now that all that could be judged has stayed up."""
+        if self.run.rules.repair or not self.moved:
+            return self._unproven
+        in_turn = {each.name for each in self._in_turn}
+        version = self.moved[0].status.version
+        return unproven.held_back(version, self._parts, self._last.before, in_turn, self.snapshot)
 
     @property
     def _deadline(self) -> datetime | None:
@@ -178,13 +237,15 @@ class SystemHealth:
 
     @cached_property
     def moved(self) -> list[Member]:
-        """The controllers on the newest version that the run has brought."""
-        before = {name: Version.of(version) for name, version in self.record.controllers.items()}
+        """The controllers on the newest version that the run has brought, or whose rollout has resumed."""
+        before = {name: Version.of(version) for name, version in self._last.controllers.items()}
         risen = [
             (each.version, each)
             for each in self.snapshot.controllers
             if each.version and each.version > (before.get(each.name) or each.version)
         ]
+        if not risen and self._unproven and self._returned:
+            return [e for e in self.snapshot.controllers if e.status.version == self._unproven.version]
         newest = max((version for version, _ in risen), default=None)
         return [member for version, member in risen if version == newest]
 

@@ -102,9 +102,10 @@ def _workload(kind: str, workload: StackWorkload, snapshot: Snapshot, replaced: 
         unfinished = f"has {total - updated} of {total} pods left to replace"
     short = max(wanted - available, 0)
     down = _unready(workload, snapshot) if short or unfinished else []
-    # A Deployment's pod belongs to no host, but one on a Node that has gone silent is not the release's fault.
-    bound = [pod.spec.node_name for pod in down if kind == "DaemonSet" or _is_cut_off(pod, snapshot)]
-    hosts = sorted(set(bound) if kind == "DaemonSet" else bound)
+    if kind == "DaemonSet":
+        hosts = sorted({pod.spec.node_name for pod in down})
+    else:
+        hosts = _silent_nodes_to_blame(down, available, snapshot)
     old = [image for image in workload.images if image in replaced]
     if old:
         finding = f"still has the image {old[0]}, which k0s has yet to replace"
@@ -130,9 +131,20 @@ def _unready(workload: StackWorkload, snapshot: Snapshot) -> list[Pod]:
     return sorted(own, key=lambda pod: (not pod.failure, pod.spec.node_name, pod.name))
 
 
-def _is_cut_off(pod: Pod, snapshot: Snapshot) -> bool:
-    node = snapshot.nodes.get(pod.spec.node_name)
-    return node is not None and node.unreachable and not pod.metadata.deletion_timestamp
+def _silent_nodes_to_blame(down: list[Pod], available: int, snapshot: Snapshot) -> list[str]:
+    """A Deployment's pods belong to no host, but a Node that has gone silent accounts for some that are down.
+
+    It accounts for those that are on it, or else for one that cannot be scheduled: CoreDNS's replicas each
+    need a Node of their own. That is no excuse for having no replica at all while some Node is Ready.
+    """
+    if not down:
+        return []
+    silent = {name for name, node in snapshot.nodes.items() if node.unreachable}
+    placed = [pod.spec.node_name for pod in down if not pod.metadata.deletion_timestamp]
+    stuck = sorted(name for name in placed if name in silent)
+    if not available and any(node.ready for node in snapshot.nodes.values()):
+        return stuck
+    return stuck + sorted(silent.difference(stuck))[: placed.count("")]
 
 
 def _described(pod: Pod) -> str:

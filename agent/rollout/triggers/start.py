@@ -11,7 +11,7 @@ from agent.rollout.cluster.snapshot import Snapshot
 from agent.rollout.executor.faults import ABORT, RELEASE_FAILED
 from agent.rollout.executor.rollout import Rollout
 from agent.rollout.intent.goal import Goal
-from agent.rollout.system.health import left_by
+from agent.rollout.system.health import first_record
 from agent.rollout.triggers.backward import refused_request
 from agent.rollout.triggers.forward import whole_spec
 
@@ -30,7 +30,7 @@ def new_run(goal: Goal, snapshot: Snapshot, plan: Plan | None = None, last: Run 
         started=snapshot.stamp,
         phase=RunPhase.QUEUED,
         digests={each.arch: each.sha256 for each in binaries if each.sha256 and not each.version},
-        system=left_by(last),
+        system=first_record(last),
         images=last.images if last and plan.rollback else None,
         previous=tuple(map(str, sorted(filter(None, running))))[:_MOST_VERSIONS_NOTED],
         reason=_reason(plan, last),

@@ -10,7 +10,7 @@ from agent.rollout.cluster.snapshot import Snapshot
 from agent.rollout.intent import decisions
 from agent.rollout.intent.failures import known_failures
 from agent.rollout.intent.goal import Goal
-from agent.rollout.triggers import backward, forward
+from agent.rollout.triggers import backward, forward, systempods
 
 # The first cause that gives a plan wins. To add a cause, write its function and list it here.
 TRIGGERS: tuple[Callable[[Goal, Snapshot], Plan | None], ...] = (
@@ -19,6 +19,7 @@ TRIGGERS: tuple[Callable[[Goal, Snapshot], Plan | None], ...] = (
     forward.new_release,
     forward.edit,
     backward.late_crash,
+    systempods.rollout_resumed,
     forward.scheduled_time,
     forward.reboot_signal,
     forward.expiring_certificates,

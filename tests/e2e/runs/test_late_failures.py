@@ -3,7 +3,8 @@
 import pytest
 
 from tests.e2e import kit, services
-from tests.e2e.kit import NEW, OLD
+from tests.e2e.kit import OLD
+from tests.e2e.workloads import is_ready
 
 WORKERS = ["w1", "w2", "w3"]
 
@@ -63,3 +64,38 @@ class TestLateCrash:
         assert until_way_back_ends(lab, "Rollback")["run"]["result"] == "Complete"
         assert set(kit.versions(lab).values()) == {OLD}
         kit.assert_at_rest(lab)
+
+
+class TestDeadWorker:
+    """With one of two workers dead, kube-proxy's rollout waits, and CoreDNS's second replica has no Node."""
+
+    @pytest.fixture(scope="class")
+    def lab(self, start_class_lab):
+        lab = start_class_lab(workers=2, system_pods=True)
+        services.start(lab)
+        return lab
+
+    def test_a_kube_proxy_that_first_runs_when_the_worker_returns_takes_the_controller_back(self, lab):
+        failed = kit.next_build(lab)
+        spec = kit.release_spec(lab, failed, "bad-kube-proxy", ["c1"], healthTimeout="40s", converge=True)
+        lab.cut("w2")
+        kit.eventually(lambda: not all(map(is_ready, services.system_pods(lab, "kube-proxy"))), "w2's loss")
+        assert kit.run(lab, spec)["phase"] == "Complete"
+
+        lab.boot("w2")
+        kit.eventually(lambda: not kit.conditions(kit.status(lab))["Ready"], "the Upgrade to notice")
+        found = until_way_back_ends(lab, "Undo")
+
+        assert (found["phase"], found["run"]["result"]) == ("Halted", "Complete")
+        assert "DaemonSet kube-proxy" in found["message"] and failed in found["failed"][0]["release"]
+        assert set(kit.versions(lab).values()) == {OLD}
+        services.assert_up(lab, OLD)
+
+    def test_rollback_all_exits_only_when_the_old_system_pods_serve(self, lab):
+        lab.kubectl("delete", "upgrades.k0s-agent.dev", "--all")
+        kit.run(lab, kit.release_spec(lab, kit.next_build(lab), on=["c1", "w1"]))
+
+        lab.agentctl("rollback", "--all")
+
+        services.assert_up(lab, OLD)
+        assert set(kit.versions(lab).values()) == {OLD}

@@ -1,0 +1,33 @@
+"""The cause for a run that restarts no host, and only watches k0s's system pods."""
+
+from agent.api.meta import MANAGER
+from agent.api.units import some
+from agent.api.upgrade import Plan, Rules, RunPhase, Trigger, Work
+from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.intent.goal import Goal, rolled_back_locally
+from agent.rollout.system import unproven
+
+
+def rollout_resumed(goal: Goal, snapshot: Snapshot) -> Plan | None:
+    """Judges a rollout that a dead Node had held back. Until that Node changes, no pod needs to be watched."""
+    last = goal.run
+    if last is None or last.phase is not RunPhase.COMPLETE or last.rollback:
+        return None
+    rollout = unproven.standing(last, snapshot)
+    if rollout is None or not (nodes := unproven.returned(rollout, snapshot)):
+        return None
+    if goal.failure_after_completion or rolled_back_locally(goal, snapshot):
+        return None
+    settled = set(last.covered).intersection(goal.selection.hosts)
+    return Plan(
+        trigger=Trigger.SYSTEM_PODS,
+        due=f"the system pods of {rollout.version} no longer wait for {some(nodes)}",
+        asked_by=MANAGER,
+        restart_after=last.restart_after,
+        reboot_after=last.reboot_after,
+        work=Work(),
+        # Kubernetes replaces the pods whatever windows and freezes say.
+        rules=Rules(scheduled=False, may_lower=False),
+        settled=tuple(sorted(settled)),
+        absent=tuple(name for name in last.absent if name in settled),
+    )
