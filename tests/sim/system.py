@@ -114,7 +114,8 @@ class SystemCluster(Cluster):
         seen = dataclasses.replace(
             seen, hosts={name: replace(host, status=self._status(host)) for name, host in seen.hosts.items()}
         )
-        if not needs_workloads(seen):
+        # A forecast for the first Upgrade reads everything, and the coordinator only what it needs.
+        if seen.upgrades and not needs_workloads(seen):
             return seen
         deployments, dns_pods = self._dns() if self.runs_dns else ((), ())
         pods = (*seen.workloads.pods, *map(self._pod, self.proxies), *dns_pods)
@@ -139,6 +140,9 @@ class SystemCluster(Cluster):
             status = replace(status, images=ImageStatus(wanted.hash, missing, "not found" * bool(missing)))
         if not host.spec.controller:
             return status
+        if status.also_kept and not status.kept.danger and not self.migrates_at:
+            # A host judges a binary that two steps back can reach by the second of those steps.
+            status = replace(status, also_kept=replace(status.also_kept, danger=""))
         if step and step.version and status.version:
             versions = (status.version, step.version, *(each.version for each in step.spares))
             listed = SystemImages({each: (image(each),) for each in versions})

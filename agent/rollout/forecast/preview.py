@@ -246,8 +246,11 @@ def _notes(rollout: Rollout, order: Sequence[str], played: Play, assumed: set[st
     if rollout.goal.following and (outlook := follow.outlook(rollout.goal.following, "")):
         yield outlook
     running = {each.version.minor for each in rollout.controllers if each.version}
-    if order and any(stop.minor not in running for stop in rollout.stops):
-        yield "`agentctl rollback --all` cannot undo this run, since controllers go back one minor at a time."
+    if order and len({stop.minor for stop in rollout.stops} - running) > 1:
+        yield (
+            "`agentctl rollback --all` cannot undo this run: controllers go back one minor at a time, "
+            "and keep the binary of only their last stop."
+        )
     if rollout.run.ended and not order:
         if rollout.goal.upgrade.status.phase is Phase.COMPLETE:
             yield "it is already Complete with this spec, so only `agentctl retry` starts a run"

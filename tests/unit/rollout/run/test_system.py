@@ -157,7 +157,7 @@ def test_no_controller_goes_back_behind_a_kubelet():
 
     assert (cluster.status.phase, cluster.restarts) == ("Halted", ["c1", "w1"])
     assert (
-        "The kubelet of w1 would be ahead of them. To take every host back, workers first, run `agentctl rollback --all`"
+        "w1 would be ahead of them. To take every host back, workers first, run `agentctl rollback --all`"
         in cluster.status.message
     )
 

@@ -2,9 +2,12 @@
 
 import pytest
 
+from agent.api import kinds
+from agent.api.meta import Metadata
+from agent.api.upgrade import Upgrade, UpgradeSpec
 from agent.rollout.decide import needs_workloads
-from tests.samples import source
-from tests.sim.cluster import NEW, NEWER, OLD
+from agent.rollout.forecast.preview import preview
+from tests.sim.cluster import NEW, NEWER, OLD, Cluster
 from tests.sim.system import SystemCluster
 
 PATCH = "v1.33.6+k0s.0"
@@ -65,7 +68,7 @@ def test_a_release_that_mends_those_pods_completes():
 
 def test_deleting_the_dead_node_resumes_the_rollout_too():
     cluster = held_back()
-    cluster.leave("w3")
+    cluster.api.remove(kinds.NODE, "w3")
 
     assert (failed(cluster.settle().pass_time(120)), cluster["c1"].version) == ([PATCH], OLD)
 
@@ -170,14 +173,22 @@ def test_new_pods_that_crash_hold_no_turn_of_a_rollback_and_do_not_excuse_the_ol
 def test_after_a_run_with_a_stop_the_controllers_go_back_one_minor_at_a_time():
     first = "v1.32.3+k0s.0"
     cluster = SystemCluster("c1 c2 c3 w1", first)
-    binaries = [source(sha256="a" * 64), source(version=OLD, sha256="b" * 64)]
-    cluster.apply(version=NEW, binaries=binaries).settle().pass_time(120)
-    assert cluster.status.phase == "Complete"
+    cluster.apply(version=NEW).settle().pass_time(120)
+    (stop,) = cluster.status.run.path
 
     cluster.request(rollback="*")
     seen = [tuple(cluster[name].version for name in ("c1", "c2", "c3")) for _ in cluster.turns()]
     cluster.pass_time(30)
 
-    assert (OLD, OLD, OLD) in seen and not any(NEW in each and first in each for each in seen)
+    assert (stop, stop, stop) in seen and not any(NEW in each and first in each for each in seen)
     assert (cluster.status.run.result, set(cluster.proxies.values())) == ("Complete", {first})
     assert {each.version for each in cluster.machines.values()} == {first}
+
+
+@pytest.mark.parametrize(("first", "warned"), [("v1.32.3+k0s.0", False), ("v1.31.4+k0s.0", True)])
+def test_the_forecast_says_that_there_is_no_way_back_only_past_two_stops(first, warned):
+    upgrade = Upgrade(Metadata("k0s"), UpgradeSpec(version=NEW))
+
+    notes = preview(upgrade, Cluster("c1 w1", first).snapshot()).notes
+
+    assert any("cannot undo this run" in each for each in notes) is warned

@@ -1,0 +1,104 @@
+"""A release whose k0s exits after its host's turn has failed, and the host is taken back."""
+
+from datetime import timedelta
+
+from agent.rollout.intent.failures import runs_of
+from tests.sim.product import commands
+from tests.sim.product.releases import FIRST, PATCHES, Build, Flaw
+from tests.sim.product.world import World
+
+RELEASE = Build(PATCHES[1])
+WORKERS = ["w1", "w2", "w3"]
+
+
+class Fate:
+    """In place of dice: k0s crashes so many seconds after its turn, and then stays down."""
+
+    def __init__(self, seconds):
+        self.seconds = seconds
+
+    def choice(self, options):
+        return self.seconds if isinstance(options[0], int) else (True, True)
+
+    def random(self):
+        return 1.0
+
+
+def upgrading(flaw=None, crashes_after=10, controllers=("c1",)):
+    world = World(Fate(crashes_after), [*controllers, *WORKERS], {RELEASE: flaw})
+    commands.apply(world, "k0s", RELEASE.as_spec() | {"probation": "0s"})
+    return world
+
+
+def status(world):
+    return world.upgrade("k0s").status
+
+
+def workers(world):
+    return [(world.agents[name].version, world.agents[name].up) for name in WORKERS]
+
+
+def slots_until_rest(world):
+    """Each set of hosts that held slots together, with the other hosts that were down meanwhile."""
+    seen = {}
+    for _ in range(300):
+        world.run_rounds(1)
+        if held := tuple(slot.host for slot in world.slots):
+            down = {name for name, agent in world.agents.items() if not agent.up}
+            seen.setdefault(held, set()).update(down.difference(held))
+    return seen
+
+
+def test_the_first_crash_halts_the_run_and_the_crashed_hosts_go_back():
+    world = upgrading(Flaw.CRASHES_LATE)
+
+    world.run_for(timedelta(minutes=20))
+
+    first, *later = reversed(runs_of(world.upgrade("k0s")))
+    assert (first.reason, {run.trigger for run in later}) == ("ReleaseFailed", {"LateCrash"})
+    assert (workers(world), world.host("w3").status.turns) == ([(FIRST, True)] * 3, ())
+
+
+def test_a_crash_halts_an_upgrade_that_was_complete():
+    world = upgrading(Flaw.CRASHES_LATE, crashes_after=500)
+    world.run_for(timedelta(minutes=3))
+    assert status(world).phase == "Complete"
+
+    world.run_for(timedelta(minutes=20))
+
+    assert (status(world).phase, status(world).failed[0].version) == ("Halted", RELEASE.version)
+    assert workers(world) == [(FIRST, True)] * 3
+
+
+def test_rollback_all_repairs_two_workers_that_are_down_before_it_restarts_a_healthy_host():
+    world = upgrading(controllers=("c1", "c2", "c3"))
+    world.run_for(timedelta(minutes=3))
+    for name in ("w2", "w3"):
+        world.agents[name].stop_k0s()
+    world.stir()
+    world.run_for(timedelta(seconds=5))
+
+    ask_for_rollback(world)
+    seen = slots_until_rest(world)
+
+    assert list(seen) == [("w2",), ("w3",), ("w1",), ("c1",), ("c2",), ("c3",)]
+    assert [seen[name,] for name in ("w1", "c1", "c2", "c3")] == [set()] * 4
+    assert (status(world).run.result, workers(world)) == ("Complete", [(FIRST, True)] * 3)
+
+
+def test_rollback_all_repairs_a_controller_that_is_down_before_it_restarts_another():
+    world = upgrading(controllers=("c1", "c2", "c3"))
+    world.run_for(timedelta(minutes=3))
+    world.agents["c3"].stop_k0s()
+    world.stir()
+    world.run_for(timedelta(seconds=5))
+
+    ask_for_rollback(world)
+    seen = slots_until_rest(world)
+
+    assert (seen["c1",], seen["c2",], status(world).run.result) == (set(), set(), "Complete")
+
+
+def ask_for_rollback(world):
+    world.record.rolled_back("k0s", dict.fromkeys(world.agents, FIRST))
+    commands.request(world, "k0s", rollback="*")
