@@ -66,7 +66,8 @@ class SystemHealth:
     def _parts(self) -> list[Part]:
         run = self.run
         earlier = run.system.earlier_images if run.system and run.rules.repair else {}
-        return parts(self.snapshot, earlier | (run.images.by_version if run.images else {}))
+        images = earlier | (run.images.by_version if run.images else {})
+        return parts(self.snapshot, images)
 
     @cached_property
     def _unproven(self) -> UnprovenRollout | None:
