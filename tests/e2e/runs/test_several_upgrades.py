@@ -1,4 +1,4 @@
-"""Upgrades that share hosts, on one cluster. The cases follow one another."""
+"""Upgrades that share hosts, on one cluster."""
 
 from datetime import UTC, datetime, timedelta
 
@@ -13,9 +13,6 @@ IN_THREE_DAYS = [{"start": "00:00", "end": "06:00", "days": [f"{datetime.now(UTC
 def lab(start_module_lab):
     lab = start_module_lab(controllers=1, workers=2)
     kit.stand_in_only(lab)
-    lab.first, lab.second = kit.next_build(lab), kit.next_build(lab)
-    kit.run(lab, kit.release_spec(lab, lab.first, reboot={"whenNeeded": True}, converge=True), "standing")
-    kit.run(lab, kit.release_spec(lab, lab.second), "later")
     return lab
 
 
@@ -23,7 +20,10 @@ def _boot_id(lab, host):
     return lab.on(host, "cat", "/proc/sys/kernel/random/boot_id").stdout
 
 
-def test_a_reboot_signal_takes_no_host_back_to_the_version_of_its_upgrade(lab):
+def test_a_run_that_starts_by_itself_lowers_no_version_and_undoes_no_rollback(lab):
+    first, second = kit.next_build(lab), kit.next_build(lab)
+    kit.run(lab, kit.release_spec(lab, first, reboot={"whenNeeded": True}, converge=True), "standing")
+    kit.run(lab, kit.release_spec(lab, second), "later")
     before, boot = kit.processes(lab), _boot_id(lab, "w1")
 
     lab.on("w1", "touch", "/run/reboot-required")
