@@ -31,11 +31,10 @@ def test_a_run_that_starts_by_itself_lowers_no_version_and_undoes_no_rollback(la
     kit.eventually(lambda: _boot_id(lab, "w1") != boot, "w1 to reboot", 240)
     status = kit.until_phase(lab, "Complete", "standing")
     after = kit.processes(lab)
-    assert (after["c1"], after["w2"], after["w1"][1]) == (before["c1"], before["w2"], lab.second)
+    assert (after["c1"], after["w2"], after["w1"][1]) == (before["c1"], before["w2"], second)
     assert status["decidedBy"] == {"later": ["c1", "w1", "w2"]}
 
-
-def test_a_rollback_goes_before_a_run_that_waits_for_its_window_and_converge_does_not_undo_it(lab):
+    # A rollback goes before a run that waits for its window.
     kit.start(
         lab,
         {
@@ -49,11 +48,10 @@ def test_a_rollback_goes_before_a_run_that_waits_for_its_window_and_converge_doe
 
     lab.agentctl("rollback", "w2", "--upgrade", "later", timeout=300)
 
-    assert kit.versions(lab) == {"c1": lab.second, "w1": lab.second, "w2": lab.first}
+    assert kit.versions(lab) == {"c1": second, "w1": second, "w2": first}
     before = kit.processes(lab)
     kit.until_wait(lab, "Window", "waiting")
     kit.throughout(lambda: kit.processes(lab) == before, "no host restarts", 10)
-    lab.kubectl("delete", "upgrade", "waiting", "standing", "later")
 
 
 def test_a_failed_release_is_not_tried_under_another_name_without_a_retry(lab):
