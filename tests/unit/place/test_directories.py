@@ -69,7 +69,7 @@ def test_a_wanted_parent_gets_its_own_mode_even_if_listed_last(root, config):
     assert access(root / "a") == (0o700, pwd.getpwnam("nobody").pw_uid, 0)
 
 
-@pytest.mark.parametrize(("found", "asked"), [(0o777, "0755"), (0o750, "0700"), (0o701, "0770")])
+@pytest.mark.parametrize(("found", "asked"), [(0o777, "0751"), (0o750, "0700"), (0o701, "0770")])
 def test_a_directory_that_is_too_open_is_not_ready_and_no_hook_fills_it(root, config, found, asked):
     (root / "a").mkdir()
     (root / "a").chmod(found)
@@ -78,6 +78,13 @@ def test_a_directory_that_is_too_open_is_not_ready_and_no_hook_fills_it(root, co
     for status in (each(wanted(root / "a", mode=asked), config) for each in (provide, in_place)):
         assert not status.ready and f"`chmod {asked} {root}/a`" in status.remedy
     assert (os.listdir(root / "a"), access(root / "a")) == ([], (found, 0, 0))
+
+
+def test_an_open_directory_is_ready_if_the_upgrade_names_no_mode(root, config):
+    (root / "a").mkdir()
+    (root / "a").chmod(0o1777)
+
+    assert provide(wanted(root / "a"), config).ready
 
 
 def test_an_existing_directory_is_ready_and_left_as_it_is(root, config):

@@ -98,7 +98,8 @@ def _make(directory: Directory) -> None:
 def _check_not_too_open(directory: Directory, status: os.stat_result) -> None:
     """Refuse a directory that gives its group or others more access than the Upgrade asks for."""
     mode, wanted = stat.S_IMODE(status.st_mode), int(directory.mode, 8)
-    if mode & ~wanted & (stat.S_IRWXG | stat.S_IRWXO):
+    # An Upgrade that names no mode has the default, and says nothing about a directory that exists.
+    if directory.mode != Directory(directory.path).mode and mode & ~wanted & (stat.S_IRWXG | stat.S_IRWXO):
         raise AgentError(
             f"{directory.path} has mode {mode:04o}, which gives other users more access than {wanted:04o}",
             f"Run `chmod {wanted:04o} {shlex.quote(directory.path)}`, or change the mode in the Upgrade.",
