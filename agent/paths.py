@@ -16,6 +16,8 @@ REPORT_FILE = STATE_DIR / "report.json"
 ENDPOINTS_FILE = STATE_DIR / "endpoints.json"
 # What each hook printed when it last ran, in a folder for each hook point. Only root can read it.
 HOOK_OUTPUT_DIR = STATE_DIR / "hook-output"
+# For each Upgrade, the values that its last change replaced in k0s.yaml. Only root can read it.
+OLD_CONFIG_DIR = STATE_DIR / "old-config"
 BACKUPS_DIR = STATE_DIR / "backups"
 RUN_DIR = Path("/run/k0s-agent")
 # It answers each connection with one `Report` as JSON, and takes one command: see `host.localcommand`.

@@ -98,6 +98,12 @@ _KEY = r"([-A-Za-z0-9_/]|\\\.)+(\[[0-9]{1,4}\])*"
 FIELD = Text(
     rf"^\.?{_KEY}(\.{_KEY})*$", 512, "a path to one field, such as status.phase or status.disks[0].state"
 )
+_CONFIG_KEY = rf"([^{_BLANK}.$\\\[\]]|\\\.)+"
+CONFIG_PATH = Text(
+    rf"^{_CONFIG_KEY}(\.{_CONFIG_KEY}){{0,15}}$",
+    512,
+    "a path to one field, such as api.extraArgs.audit-log-path",
+)
 VALUE = Text(r"^[^\x00-\x1f]*$", 256, "one line of text")
 SERVER_URL = Text(
     rf"(?i)^https?://{_HOST}(/[^{_BLANK}?#]*)?$",
@@ -251,6 +257,12 @@ CONFIG_SCHEMA = {"minProperties": 1} | _open(
     network=_open(**dict.fromkeys(FIXED_NETWORK_FIELDS, _FIXED)),
     extensions=_open(helm=_open(charts=_named_list(version={"type": "string"}), repositories=_named_list())),
     workerProfiles=_named_list(),
+)
+_FIXED_PATHS = ["network", *(f"network.{name}" for name in FIXED_NETWORK_FIELDS)]
+_NOT_FIXED = _rules((f"!(self in {_FIXED_PATHS})", "cannot be changed in a cluster that exists"))
+REMOVE_SCHEMA = {"maxItems": MOST_ITEMS, "items": CONFIG_PATH.schema | _NOT_FIXED}
+CONFIG_CHANGE_SCHEMA = _rules(
+    ("has(self.spec) || (has(self.remove) && size(self.remove) > 0)", "needs spec or remove")
 )
 MOMENT_SCHEMA = MOMENT.schema | _rules(
     ("timestamp(self) > timestamp('1999-01-01T00:00:00Z')", "must be a real date")

@@ -152,6 +152,10 @@ class Step(Data):
     release_list: str | None = None
     # Whether the step takes the host back from a failed release, so that its k0s need not be healthy first.
     repair: bool = False
+    # The series under which a controller keeps the values that `config` replaces.
+    config_series: str | None = None
+    # The series whose old values go back into k0s.yaml. The controller fills in `config` from its own record.
+    undo_config: str | None = None
 
     def backs_up(self, running: str) -> bool:
         minors = {tuple(each.split(".")[:2]) for each in (running, self.version or running)}
@@ -161,11 +165,13 @@ class Step(Data):
 
     @property
     def may_restart(self) -> bool:
-        return any((self.version, self.config, self.restart, self.reboot, self.profiles))
+        return any((self.version, self.config, self.undo_config, self.restart, self.reboot, self.profiles))
 
     @property
     def purpose(self) -> str:
         other = "a reboot" if self.reboot else "a restart"
+        if self.undo_config and not self.version:
+            return "the old config"
         return self.version or ("the new config" if self.config or self.profiles else other)
 
 
@@ -206,6 +212,14 @@ class DirectorySet(Data):
     directories: tuple[Directory, ...]
 
 
+class WantedConfig(Data):
+    """The spec.config of one Upgrade. A controller compares its k0s.yaml with it, and changes nothing."""
+
+    upgrade: str
+    hash: str
+    change: Json
+
+
 class ImageSet(Data):
     """The images that a run needs on every Node."""
 
@@ -240,6 +254,7 @@ class HostSpec(Data):
     # The order in whose rollback the cluster serves the old worker profiles again.
     old_profiles_for: int = 0
     last_good: LastGood | None = None
+    configs: tuple[WantedConfig, ...] = ()
 
 
 class Result(StrEnum):
@@ -340,6 +355,18 @@ class DirectoryStatus(Data):
     ready: bool
     finding: str = ""
     remedy: str = ""
+
+
+class ConfigStatus(Data):
+    """How a controller's k0s.yaml compares with one Upgrade's config. It names fields, and holds no value."""
+
+    upgrade: str
+    hash: str
+    # The fields that are not as the Upgrade asks.
+    differing: tuple[str, ...] = ()
+    # The series whose old values the controller has kept, and the fields that do not have those values now.
+    series: str | None = None
+    changed: tuple[str, ...] = ()
 
 
 class ImageList(Data):
@@ -448,6 +475,7 @@ class HostStatus(Data):
     starting: bool = False
     # Reported until the host's next turn begins, or the host runs another version. A refused turn brings it back.
     late_crash: LateCrash | None = None
+    configs: tuple[ConfigStatus, ...] = ()
 
     def kept_of(self, version: str) -> KeptStatus | None:
         return next((each for each in (self.kept, self.also_kept) if each and each.version == version), None)

@@ -15,6 +15,13 @@ _OMITTED_IF_ZERO = (
     *("protectKernelDefaults", "readOnlyPort", "registryBurst", "rotateCertificates", "runOnce"),
     "serverTLSBootstrap",
 )
+# k0s gives a kubelet values of its own for these, so nothing would show that a removal has reached the kubelet.
+FILLED_IN_BY_K0S = (
+    *("authentication", "authorization", "cgroupsPerQOS", "clusterDNS", "clusterDomain"),
+    *("containerRuntimeEndpoint", "eventRecordQPS", "failSwapOn", "kubeReservedCgroup", "kubeletCgroups"),
+    *("logging", "resolvConf", "rotateCertificates", "serverTLSBootstrap", "tlsCipherSuites"),
+    *("tlsMinVersion", "volumePluginDir"),
+)
 
 
 def profiles_in(change: Json | None) -> Json:
@@ -37,8 +44,15 @@ def _lacking(actual: Json, wanted: Json, parent: str) -> Iterator[str]:
         field, found = parent + key, actual.get(key)
         if isinstance(value, dict) and value != REMOVED:
             yield from _lacking(found if isinstance(found, dict) else {}, value, f"{field}.")
-        elif not (_means_absent(field, value) if found is None else _equal(found, value)):
+        elif not _satisfies(field, found, value):
             yield field
+
+
+def _satisfies(field: str, found: Any, wanted: Any) -> bool:
+    if found is None:
+        return _means_absent(field, wanted)
+    # k0s writes a duration that is not set as 0s, and a section that is not set as an empty one.
+    return found in ("0s", {}) if wanted == REMOVED else _equal(found, wanted)
 
 
 def _means_absent(field: str, value: Any) -> bool:
@@ -59,7 +73,7 @@ def undoing(actual: Json, wanted: Json) -> Json:
     """The values that give those fields what they have in `actual` again."""
     return {
         key: undoing(actual[key], value)
-        if isinstance(value, dict) and isinstance(actual.get(key), dict)
+        if isinstance(value, dict) and value != REMOVED and isinstance(actual.get(key), dict)
         else actual.get(key, REMOVED)
         for key, value in wanted.items()
     }

@@ -8,6 +8,7 @@ from msgspec import Meta, field
 from msgspec.structs import force_setattr, replace
 
 from agent.api import constraints as c
+from agent.api.configpatch import parse_path, with_removals
 from agent.api.errors import AgentError
 from agent.api.meta import Data, Json, Object, Selector
 from agent.api.waits import Wait
@@ -177,9 +178,20 @@ class ConfigChange(Data):
     """The fields of k0s's ClusterConfig to change. Charts merge by name."""
 
     spec: Annotated[
-        Json, about("Fields of the ClusterConfig's spec. All others stay as they are.", c.CONFIG_SCHEMA)
-    ]
+        Json | None,
+        about("Fields of the ClusterConfig's spec. All others stay as they are.", c.CONFIG_SCHEMA),
+    ] = None
     force: Annotated[bool, about("Change a field even if another manager declares it.")] = False
+    remove: Annotated[
+        tuple[str, ...] | None,
+        about("Paths under the ClusterConfig's spec to remove, such as api.extraArgs.v.", c.REMOVE_SCHEMA),
+    ] = None
+
+    @property
+    def change(self) -> Json:
+        """`spec` and `remove` as one change, in the form that `configpatch.merged` takes."""
+        wanted = self.spec or {}
+        return with_removals(wanted, map(parse_path, self.remove)) if self.remove else wanted
 
 
 class Restart(Data):
@@ -248,7 +260,9 @@ class UpgradeSpec(Data):
     directories: Annotated[
         tuple[Directory, ...], about("Directories to keep in place on the hosts.", c.DIRECTORIES_SCHEMA)
     ] = ()
-    config: Annotated[ConfigChange | None, about("A change to k0s's configuration.")] = None
+    config: Annotated[
+        ConfigChange | None, about("A change to k0s's configuration.", c.CONFIG_CHANGE_SCHEMA)
+    ] = None
     allow_missing_images: Annotated[
         bool | None, about("If true, hosts restart even while a Node lacks an image of k0s's system pods.")
     ] = None
@@ -359,6 +373,24 @@ class Work(Data):
 ALL_WORK = Work(release=True, config=True, profiles=True, upkeep=True)
 
 
+class ConfigSeries(Data):
+    """The runs that one rollback takes back: a change of spec.config, its retries, and unfinished ones before it.
+
+    The old values are kept under the series' id, on each controller and in an annotation of the ClusterConfig.
+    """
+
+    id: str
+    completed: Annotated[bool, about("Whether an earlier run of the series was Complete.")] = False
+    old_profiles: Annotated[Json, about("What the cluster served for the changed worker profiles.")] = {}
+
+
+class ConfigUndo(Data):
+    """The fields that get their old values again. The values themselves stay where they were."""
+
+    files: Annotated[dict[str, tuple[str, ...]], about("By controller, the fields of its k0s.yaml.")] = {}
+    cluster_config: Annotated[tuple[str, ...], about("The fields of the ClusterConfig.")] = ()
+
+
 class Rules(Data):
     """What a run waits for, and what it may do."""
 
@@ -397,6 +429,7 @@ class Plan(Data, kw_only=True):
     old_profiles: Annotated[
         Json, about("For each worker profile that the run changes, the values to go back to.")
     ] = {}
+    config_undo: ConfigUndo | None = None
     retries: Annotated[
         tuple[str, ...], about("In a retry: the keys of the earlier runs whose failures it forgives.")
     ] = ()
@@ -466,6 +499,7 @@ class Run(Plan):
     )
     system: SystemRecord | None = None
     images: SystemImages | None = None
+    config_series: ConfigSeries | None = None
 
     restarts: Annotated[int, about("How many restarts of k0s it needed when it started.")] = 0
     previous: Annotated[tuple[str, ...], about("The versions that its hosts ran when it started.")] = ()

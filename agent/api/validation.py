@@ -9,15 +9,18 @@ from msgspec.structs import replace
 from agent.api import constraints as c
 from agent.api.checker import Checker
 from agent.api.checker import text_fault as text_fault
+from agent.api.configpatch import parse_path
 from agent.api.emptyhosts import faults_as_applied
 from agent.api.freeze import LONGEST_REASON, FreezeSpec
 from agent.api.gatechecker import GateChecker
 from agent.api.meta import Json
+from agent.api.removals import refused_removal
 from agent.api.units import moment
 from agent.api.upgrade import (
     LONGEST_RETRY,
     Binary,
     Bundle,
+    ConfigChange,
     Directory,
     Drain,
     Follow,
@@ -104,7 +107,7 @@ class _Checker(Checker):
         if spec.follow and spec.version is not None:
             self.faults.append("spec.follow chooses the version itself: remove it, or spec.version")
         if spec.config is not None:
-            self._config(spec.config.spec)
+            self._config_change(spec.config)
         if spec.max_downloads is not None and spec.max_downloads < 1:
             self.faults.append("spec.maxDownloads must be at least 1, or left out for no limit")
         if len(spec.retry or "") > LONGEST_RETRY:
@@ -287,15 +290,30 @@ class _Checker(Checker):
             return ("/" if text.startswith("/") else "") + "/".join(parts)
         return text
 
+    def _config_change(self, config: ConfigChange) -> None:
+        if config.spec is not None:
+            self._config(config.spec)
+        elif not config.remove:
+            self.faults.append("spec.config needs spec or remove")
+        for text, path in self._entries(config.remove or (), "spec.config.remove"):
+            if self._fits(c.CONFIG_PATH, text, path):
+                field = parse_path(text)
+                self._section_name(field[0], f"{path}: {field[0]}")
+                if refusal := refused_removal(field, config.spec or {}):
+                    self.faults.append(f"{path}: {text} {refusal}")
+
+    def _section_name(self, key: str, path: str) -> None:
+        if key in ("apiVersion", "kind", "metadata", "spec"):
+            self.faults.append(f"{path} does not belong here: give only what is under `spec`")
+        elif key not in _SECTIONS and (meant := nearest(key, _SECTIONS, cutoff=0.8)):
+            self.faults.append(f"{path} is an unknown field: did you mean {meant}?")
+
     def _config(self, change: Json) -> None:
         path = "spec.config.spec"
         if not change:
             self.faults.append(f"{path} is empty: name the fields to change")
         for key in change:
-            if key in ("apiVersion", "kind", "metadata", "spec"):
-                self.faults.append(f"{path}.{key} does not belong here: give only what is under `spec`")
-            elif key not in _SECTIONS and (meant := nearest(key, _SECTIONS, cutoff=0.8)):
-                self.faults.append(f"{path}.{key} is an unknown field: did you mean {meant}?")
+            self._section_name(key, f"{path}.{key}")
         self._values(change, path)
         network = self._section(change, "network", path)
         self.faults += [
@@ -315,7 +333,7 @@ class _Checker(Checker):
 
     def _values(self, value: Any, path: str, depth: int = 0) -> None:
         if value is None:
-            self.faults.append(f"{path} is null: give it a value, since a change cannot remove a field")
+            self.faults.append(f"{path} is null: give it a value, or list the field in spec.config.remove")
         elif depth > DEEPEST:
             self.faults.append(f"{path[:60]}... is nested more than {DEEPEST} levels deep")
         elif isinstance(value, dict):

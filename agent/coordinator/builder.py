@@ -84,11 +84,14 @@ class SnapshotBuilder:
             upgraders=self._armed_upgraders(snapshot),
         )
 
+    def with_config(self, base: Snapshot) -> Snapshot:
+        return replace(base, cluster_config=self._single(sources.CLUSTER_CONFIG))
+
     def for_a_run(self, base: Snapshot) -> Snapshot:
         """That snapshot, with the parts that only a run needs."""
         self._follow_workloads()
         return replace(
-            base,
+            self.with_config(base),
             workloads=Workloads(
                 pods=self._pods,
                 owners=self._owners,
@@ -98,7 +101,6 @@ class SnapshotBuilder:
                 volumes=self._by_key(sources.VOLUMES),
             ),
             system=System() if self._hosted else self._system(base.now),
-            cluster_config=self._single(sources.CLUSTER_CONFIG),
             charts=self._by_name(sources.CHARTS),
             autopilot_plan=self._single(sources.AUTOPILOT_PLAN),
             rancher_plans=self._all(sources.RANCHER_PLANS),

@@ -88,7 +88,9 @@ ALWAYS: Group = (
 IF_ALLOWED: Group = (HISTORY,)
 # It watches the other groups only while a run is unfinished or a slot is held.
 WORKLOADS: Group = (PODS, BUDGETS, VOLUME_CLAIMS, VOLUMES, ATTACHMENTS, REPLICA_SETS, STATEFUL_SETS)
-DURING_A_RUN: Group = (*WORKLOADS, CLUSTER_CONFIG, CHARTS, AUTOPILOT_PLAN, RANCHER_PLANS)
+DURING_A_RUN: Group = (*WORKLOADS, CHARTS, AUTOPILOT_PLAN, RANCHER_PLANS)
+# It watches the ClusterConfig during a run, and for as long as an Upgrade has a say in it.
+CONFIG: Group = (CLUSTER_CONFIG,)
 # What k0s runs for the cluster. These are not read where the control plane is hosted.
 SYSTEM: Group = (STACK_DAEMON_SETS, STACK_DEPLOYMENTS, *LEADER_LEASES)
 

@@ -20,6 +20,7 @@ from agent.rollout.cluster.snapshot import ApiUsage, Snapshot
 from agent.rollout.decide import needs_workloads
 from agent.rollout.executor import removedapis
 from agent.rollout.executor.usergates import gates_to_read
+from agent.rollout.intent.configs import needs_cluster_config
 from agent.rollout.intent.follow import lists_to_read
 
 
@@ -58,16 +59,23 @@ class View:
             api_usage=self._api_usage(snapshot),
         )
         if not needs_workloads(snapshot):
-            self._gates.close()
-            self._watches.close(self._run_sources)
-            self._builder.forget_run()
-            return snapshot
-        self._watches.open(self._run_sources)
-        if not self._watches.are_current(self._run_sources):
+            return self._at_rest(snapshot)
+        self._watches.open(self._run_sources + sources.CONFIG)
+        if not self._watches.are_current(self._run_sources + sources.CONFIG):
             return None
         gates = gates_to_read(snapshot)
         readings = self._gates.readings(gates, snapshot.turns_ended if gates else ())
         return replace(self._builder.for_a_run(snapshot), gate_readings=readings)
+
+    def _at_rest(self, snapshot: Snapshot) -> Snapshot | None:
+        self._gates.close()
+        self._watches.close(self._run_sources)
+        self._builder.forget_run()
+        if not needs_cluster_config(snapshot):
+            self._watches.close(sources.CONFIG)
+            return snapshot
+        self._watches.open(sources.CONFIG)
+        return self._builder.with_config(snapshot) if self._watches.are_current(sources.CONFIG) else None
 
     def _api_usage(self, snapshot: Snapshot) -> tuple[ApiUsage, ...] | None:
         if not removedapis.needs_metrics(snapshot):

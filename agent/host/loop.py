@@ -17,6 +17,7 @@ from agent.host.decide import decide, drainhooks, orders
 from agent.host.k0s.install import Install
 from agent.host.local.requests import Requests
 from agent.host.observe.clock import this_boot, uptime
+from agent.host.observe.configs import ConfigComparison, with_old_values
 from agent.host.observe.files import observe_files
 from agent.host.observe.latecrash import watch_facts
 from agent.host.observe.link import Link
@@ -58,6 +59,7 @@ class HostLoop(Loop):
         self.local_rollback = Requests(self.wake)
         self._config, self._config_fault, self._announce = config, config_fault, announce
         self._memory = Memory()
+        self._configs = ConfigComparison()
         self._children = Children(self.wake)
         self._observer: Observer | None = None
         # With the watch that it was begun for, since its answer says nothing of another process.
@@ -96,6 +98,7 @@ class HostLoop(Loop):
         k0s = self.monitor.latest(memory.look, quick=bool(attempt and attempt.leg in (Leg.STOP, Leg.START)))
         link = self._connect(attempt.install if attempt else k0s.install)
         cluster = self._cluster = link.observe() if link else Cluster()
+        cluster = replace(cluster, host=cluster.host and with_old_values(cluster.host))
         files, facts = Files(), None
         if link and attempt:
             facts = self._facts(link, attempt, asked)
@@ -105,6 +108,7 @@ class HostLoop(Loop):
         return Observation(
             now=datetime.now(UTC),
             uptime=uptime(),
+            configs=self._configs.statuses(cluster.host, k0s.install),
             boot=this_boot(),
             config=self._config,
             journal=self.journal,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from agent.api.core import Node
-from agent.api.host import DirectorySet, Host, Order, Step
+from agent.api.host import DirectorySet, Host, Order, Step, WantedConfig
 from agent.api.kinds import HOST, NODE
 from agent.api.meta import PREPARED_LABEL_PREFIX, Json
 from agent.api.slots import WORKLOADS_ANNOTATION, node_mark
@@ -45,6 +45,7 @@ def assignment_writes(snapshot: Snapshot, goals: list[Goal], turns: Turns | None
             directories=_directories(member, by_name, standing),
             images=images if member.node and not (turns and member.name in turns.queued) else None,
             last_good=series.last_good(member),
+            configs=_configs(member, goals) if member.controller else (),
         )
         if member.name in may_go_back:
             spec = replace(spec, old_profiles_for=spec.order.id)
@@ -93,6 +94,11 @@ def _hands_out(goal: Goal, turns: Turns | None) -> bool:
     if turns and turns.rollout.goal is goal and not turns.halt:
         return True
     return goal.run is not None and goal.run.ready is not None
+
+
+def _configs(member: Member, goals: list[Goal]) -> tuple[WantedConfig, ...]:
+    selecting = (goal for goal in goals if goal.wanted_config and member.name in goal.selection.hosts)
+    return tuple(filter(None, (goal.wanted_config for goal in selecting)))
 
 
 def _directories(

@@ -162,7 +162,9 @@ def _next_step(
         upcoming = clusterconfig.settle(rollout)
     # Kubelets can be given a changed worker profile only once the ClusterConfig has it.
     configured = rollout.run.configured and not turns.halt
-    if configured and (due := clusterconfig.write_due(rollout)):
+    # The old values go back first, since an older k0s may not understand the new ones.
+    undoing = rollout.run.config_undo is not None and not turns.halt
+    if (configured or undoing) and (due := clusterconfig.write_due(rollout)):
         upcoming, configured = due, False
     writes = list(profiles.writes(rollout, configured))
     if isinstance(upcoming, Write) and not rollout.pause:

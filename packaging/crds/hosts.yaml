@@ -165,6 +165,10 @@ spec:
                       type: string
                     repair:
                       type: boolean
+                    configSeries:
+                      type: string
+                    undoConfig:
+                      type: string
                 order:
                   description: Permission to restart k0s once, for one step.
                   type: object
@@ -273,6 +277,23 @@ spec:
                       type: string
                     series:
                       type: string
+                configs:
+                  type: array
+                  items:
+                    description: The spec.config of one Upgrade. A controller compares its k0s.yaml with it, and changes nothing.
+                    type: object
+                    required:
+                      - upgrade
+                      - hash
+                      - change
+                    properties:
+                      upgrade:
+                        type: string
+                      hash:
+                        type: string
+                      change:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
             status:
               type: object
               properties:
@@ -707,4 +728,35 @@ spec:
                     message:
                       type: string
                       maxLength: 262144
+                configs:
+                  type: array
+                  items:
+                    description: How a controller's k0s.yaml compares with one Upgrade's config. It names fields, and holds no value.
+                    type: object
+                    required:
+                      - upgrade
+                      - hash
+                    properties:
+                      upgrade:
+                        type: string
+                        maxLength: 262144
+                      hash:
+                        type: string
+                        maxLength: 262144
+                      differing:
+                        type: array
+                        items:
+                          type: string
+                          maxLength: 262144
+                        maxItems: 10000
+                      series:
+                        type: string
+                        maxLength: 262144
+                      changed:
+                        type: array
+                        items:
+                          type: string
+                          maxLength: 262144
+                        maxItems: 10000
+                  maxItems: 10000
           description: 'One machine: what the coordinator asks of it, and what its agent has seen.'

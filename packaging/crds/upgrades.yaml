@@ -670,8 +670,6 @@ spec:
                 config:
                   description: A change to k0s's configuration.
                   type: object
-                  required:
-                    - spec
                   properties:
                     spec:
                       type: object
@@ -748,6 +746,20 @@ spec:
                     force:
                       type: boolean
                       description: 'Change a field even if another manager declares it. Default: false.'
+                    remove:
+                      type: array
+                      items:
+                        type: string
+                        pattern: ^([^\x00-\x20\x7f.$\\\[\]]|\\\.)+(\.([^\x00-\x20\x7f.$\\\[\]]|\\\.)+){0,15}$
+                        maxLength: 512
+                        x-kubernetes-validations:
+                          - rule: "!(self in ['network', 'network.podCIDR', 'network.provider'])"
+                            message: cannot be changed in a cluster that exists
+                      description: Paths under the ClusterConfig's spec to remove, such as api.extraArgs.v.
+                      maxItems: 64
+                  x-kubernetes-validations:
+                    - rule: has(self.spec) || (has(self.remove) && size(self.remove) > 0)
+                      message: needs spec or remove
                 allowMissingImages:
                   type: boolean
                   description: If true, hosts restart even while a Node lacks an image of k0s's system pods.
@@ -1083,6 +1095,21 @@ spec:
                         pull:
                           type: boolean
                           description: "False if k0s's pull policy is Never. Default: true."
+                    configSeries:
+                      description: "The runs that one rollback takes back: a change of spec.config, its retries, and unfinished ones before it. The old values are kept under the series' id, on each controller and in an annotation of the ClusterConfig."
+                      type: object
+                      required:
+                        - id
+                      properties:
+                        id:
+                          type: string
+                        completed:
+                          type: boolean
+                          description: 'Whether an earlier run of the series was Complete. Default: false.'
+                        oldProfiles:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: What the cluster served for the changed worker profiles.
                     restarts:
                       type: integer
                       format: int64
@@ -1206,6 +1233,22 @@ spec:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                       description: For each worker profile that the run changes, the values to go back to.
+                    configUndo:
+                      description: The fields that get their old values again. The values themselves stay where they were.
+                      type: object
+                      properties:
+                        files:
+                          type: object
+                          additionalProperties:
+                            type: array
+                            items:
+                              type: string
+                          description: By controller, the fields of its k0s.yaml.
+                        clusterConfig:
+                          type: array
+                          items:
+                            type: string
+                          description: The fields of the ClusterConfig.
                     retries:
                       type: array
                       items:
@@ -1447,6 +1490,21 @@ spec:
                           pull:
                             type: boolean
                             description: "False if k0s's pull policy is Never. Default: true."
+                      configSeries:
+                        description: "The runs that one rollback takes back: a change of spec.config, its retries, and unfinished ones before it. The old values are kept under the series' id, on each controller and in an annotation of the ClusterConfig."
+                        type: object
+                        required:
+                          - id
+                        properties:
+                          id:
+                            type: string
+                          completed:
+                            type: boolean
+                            description: 'Whether an earlier run of the series was Complete. Default: false.'
+                          oldProfiles:
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            description: What the cluster served for the changed worker profiles.
                       restarts:
                         type: integer
                         format: int64
@@ -1570,6 +1628,22 @@ spec:
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                         description: For each worker profile that the run changes, the values to go back to.
+                      configUndo:
+                        description: The fields that get their old values again. The values themselves stay where they were.
+                        type: object
+                        properties:
+                          files:
+                            type: object
+                            additionalProperties:
+                              type: array
+                              items:
+                                type: string
+                            description: By controller, the fields of its k0s.yaml.
+                          clusterConfig:
+                            type: array
+                            items:
+                              type: string
+                            description: The fields of the ClusterConfig.
                       retries:
                         type: array
                         items:

@@ -100,7 +100,9 @@ def _to_their_ends(
 def _succeeded(view: View, back: str) -> bool:
     run = view.upgrade.status.run
     if back:
-        meant = run is not None and (bool(run.back_to) if back == ALL_HOSTS else run.hosts == (back,))
+        meant = run is not None and (
+            bool(run.back_to or run.config_undo) if back == ALL_HOSTS else run.hosts == (back,)
+        )
         return run is not None and meant and (run.rollback, run.result) == (True, "Complete")
     standing = view.standing
     return standing.ready or (

@@ -2,11 +2,13 @@
 
 import argparse
 from collections import defaultdict
+from collections.abc import Sequence
 
 from agent.api.errors import AgentError
+from agent.api.kinds import CLUSTER_CONFIG
 from agent.api.requests import ALL_HOSTS, requests_for
 from agent.api.units import some
-from agent.api.upgrade import Upgrade
+from agent.api.upgrade import ConfigUndo, Upgrade
 from agent.cli.cluster import steer
 from agent.cli.cluster.access import Cluster, connect, named
 from agent.cli.cluster.consent import MOST_HOSTS_NAMED, confirm_on, will_ask
@@ -15,6 +17,7 @@ from agent.cli.cluster.survey import survey
 from agent.cli.output import answer, note, suggested
 from agent.rollout.cluster.snapshot import Member, Snapshot
 from agent.rollout.forecast.preview import refused_return
+from agent.rollout.intent.configs import described, needs_cluster_config, open_series, undo_for
 from agent.rollout.intent.goal import Goal
 from agent.rollout.intent.lastgood import way_back, way_back_for_all
 
@@ -23,17 +26,35 @@ _WITHOUT_AN_UPGRADE = "To go back without one, run `agentctl upgrade` with the v
 
 def roll_back_all(args: argparse.Namespace) -> int:
     with connect(args) as cluster:
-        snapshot, _ = survey(cluster, workloads=False)
-        candidates = _with_a_version(cluster.upgrades(args.upgrade))
-        upgrade = steer.the_one(candidates, args.upgrade, "sets a version", _WITHOUT_AN_UPGRADE)
+        snapshot, unread = survey(cluster, workloads=False)
+        candidates = [
+            e for e in cluster.upgrades(args.upgrade) if e.status.run and (e.target or e.spec.config)
+        ]
+        upgrade = steer.the_one(candidates, args.upgrade, "sets a version or a config", _WITHOUT_AN_UPGRADE)
         goal = Goal.of(upgrade, snapshot)
-        versions = way_back_for_all(goal, snapshot)
-        if not (versions or goal.invalid):
+        if goal.spec.config and needs_cluster_config(snapshot) and (why := unread.get(CLUSTER_CONFIG.plural)):
+            raise AgentError(
+                f"cannot tell what would go back, since the ClusterConfig cannot be read: {why}",
+                "Use credentials that may list clusterconfigs in kube-system.",
+            )
+        versions, config = way_back_for_all(goal, snapshot), undo_for(goal, snapshot)
+        if not (versions or config or goal.invalid):
             return _none_is_ahead(cluster, args, goal, snapshot)
         if refusal := refused_return(upgrade, ALL_HOSTS, snapshot):
             raise AgentError(refusal)
-        _confirm(cluster, args, versions, snapshot)
-        return _ask(cluster, args, upgrade, ALL_HOSTS, "every host back to its last good version")
+        _confirm(cluster, args, versions, snapshot, _config_lines(goal, config) if config else [])
+        parts = (versions and "every host back to its last good version", config and "the config change back")
+        return _ask(cluster, args, upgrade, ALL_HOSTS, ", and ".join(each for each in parts if each))
+
+
+def _config_lines(goal: Goal, undo: ConfigUndo) -> list[str]:
+    series = open_series(goal.last_run)
+    profiles = series.old_profiles if series else {}
+    return [
+        *(f"Back to the old values: {each}." for each in described(undo)),
+        *(f"Kubelets with the worker profile {name} go back to its old values." for name in profiles),
+        "No chart is uninstalled.",
+    ]
 
 
 def roll_back_host(args: argparse.Namespace) -> int:
@@ -93,7 +114,8 @@ def _none_is_ahead(cluster: Cluster, args: argparse.Namespace, goal: Goal, snaps
     for name in goal.selection.hosts:
         if snapshot.members[name].status.phase.in_flight:
             _refuse_unless_settled(snapshot.members[name])
-    return _left_alone(args, "No host is ahead of its last good version.", upgrade=goal.name)
+    no_config = ", and no config change is left to undo" if goal.spec.config else ""
+    return _left_alone(args, f"No host is ahead of its last good version{no_config}.", upgrade=goal.name)
 
 
 def _left_alone(args: argparse.Namespace, message: str, **subject: str) -> int:
@@ -103,7 +125,11 @@ def _left_alone(args: argparse.Namespace, message: str, **subject: str) -> int:
 
 
 def _confirm(
-    cluster: Cluster, args: argparse.Namespace, versions: dict[str, str], snapshot: Snapshot
+    cluster: Cluster,
+    args: argparse.Namespace,
+    versions: dict[str, str],
+    snapshot: Snapshot,
+    config: Sequence[str] = (),
 ) -> None:
     if not will_ask(args):
         return
@@ -115,7 +141,10 @@ def _confirm(
         cluster,
         *(f"Back to {version}: {some(names, MOST_HOSTS_NAMED)}." for version, names in hosts.items()),
         *dict.fromkeys(f"Going back, {each.caveat}." for each in kept if each and each.caveat),
-        "Each is drained and restarted in turn, workers first, whatever windows and gates say.",
+        *config,
+        "Each is drained and restarted in turn, workers first, whatever windows and gates say."
+        if versions
+        else "Hosts that need a restart for this are drained and restarted in turn, whatever windows and gates say.",
     )
 
 

@@ -179,7 +179,9 @@ def remark(row: HostRow) -> str:
 def route_of(run: Run) -> str:
     """Where a run leads, and by which stops."""
     if run.rollback:
-        return f"back to {some(sorted(set(run.back_to.values()))) or run.version or 'the old worker profile'}"
+        versions = some(sorted(set(run.back_to.values()))) or run.version
+        places = filter(None, (versions, run.config_undo and "the old config"))
+        return f"back to {' and '.join(places) or 'the old worker profile'}"
     return f"{run.version} via {', '.join(run.path)}" if run.path else run.version
 
 

@@ -23,6 +23,8 @@ CAPABILITIES = (
     "binary",
     "bundles",
     "config",
+    "config-remove",
+    "config-undo",
     "directories",
     "images",
     "kept",

@@ -115,6 +115,7 @@ def status_of(draft: Draft, preparing: Preparing | None, accepting: bool) -> Hos
         also_kept=k0s.also_kept,
         turns=journal.turns[-TURNS_TOLD:],
         starting=k0s.starting,
+        configs=draft.seen.configs,
         late_crash=None if journal.attempt else journal.late_crash,
     )
 

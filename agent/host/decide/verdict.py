@@ -79,7 +79,7 @@ def _subject(attempt: Attempt) -> str:
         return f"k0s {step.version}"
     if (step.restart or step.reboot) and not (step.config or step.profiles):
         return "k0s after the reboot" if attempt.rebooted else "k0s"
-    return "k0s with the new config"
+    return f"k0s with the {'old' if step.undo_config else 'new'} config"
 
 
 def _unhealthy(attempt: Attempt, trial: Trial, facts: Facts, problem: str, last_chance: float) -> Move:

@@ -140,3 +140,4 @@ class Observation(Struct, frozen=True):
     # Why `config` is only the defaults. What the journal has begun is seen through, and nothing else is done.
     config_fault: AgentError | None = None
     watch: WatchFacts | None = None
+    configs: tuple[api.ConfigStatus, ...] = ()

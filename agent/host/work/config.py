@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from agent.api.errors import AgentError
 from agent.api.host import Step
 from agent.host.act import placement
-from agent.host.act.configfile import file_change, patched_text
+from agent.host.act.configfile import file_change, oldvalues, patched_text
+from agent.host.k0s.settings import startup_config
 from agent.host.state.journal import Attempt, Before
 from agent.host.state.observation import Running
 from agent.host.work import nothing
@@ -19,6 +20,9 @@ shortfall = nothing.shortfall
 
 def in_effect(step: Step, running: Running, switched: bool) -> bool:
     change, file = file_change(running.install, step.config or {}), running.install.config_file
+    if step.undo_config and step.config is None and not switched:
+        # The old values are lost, which `keep` reports.
+        return False
     if switched or not change or not file:
         return True
     try:
@@ -30,9 +34,15 @@ def in_effect(step: Step, running: Running, switched: bool) -> bool:
 
 
 def keep(attempt: Attempt, before: Before) -> Before:
-    change, file = file_change(attempt.install, attempt.step.config or {}), attempt.install.config_file
+    step, install = attempt.step, attempt.install
+    if step.undo_config:
+        oldvalues.require(step.upgrade, step.undo_config)
+    change, file = file_change(install, step.config or {}), install.config_file
     if not change or not file or (text := patched_text(Path(file), change)) is None:
         return before
+    if step.config_series:
+        current = startup_config(install) if Path(file).exists() else {}
+        oldvalues.save(step.upgrade, step.config_series, current, change)
     return replace(before, config_text=text, kept=placement.keep_config(Path(file), before.kept))
 
 

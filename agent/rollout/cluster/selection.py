@@ -55,7 +55,7 @@ def select(spec: UpgradeSpec, members: Collection[Member]) -> Selection:
 
 def _reads_config(member: Member, spec: UpgradeSpec) -> bool:
     """Of k0s's config, a worker reads only its profile. One that has not said which may have any."""
-    profiles, seen = profiles_in(spec.config.spec if spec.config else None), member.status.upkeep
+    profiles, seen = profiles_in(spec.config.change if spec.config else None), member.status.upkeep
     return member.controller or bool(profiles and (seen is None or seen.profile in ("", *profiles)))
 
 

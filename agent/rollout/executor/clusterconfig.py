@@ -2,15 +2,26 @@
 
 import hashlib
 from collections.abc import Iterator
-from functools import reduce
 
-from agent.api.configpatch import changed_fields, merged, split, wanted_charts
-from agent.api.core import FieldManager
+import msgspec
+from msgspec.structs import replace
+
+from agent.api.configpatch import (
+    CHARTS,
+    changed_fields,
+    merged,
+    path_of,
+    removed_fields,
+    reversal,
+    wanted_charts,
+)
+from agent.api.core import FieldManager, Untyped
 from agent.api.kinds import CLUSTER_CONFIG
 from agent.api.meta import MANAGER, Json
 from agent.api.waits import Code, Wait
 from agent.rollout.cluster.writes import Note, Write, difference, patch, write_key
 from agent.rollout.executor.rollout import Rollout
+from agent.rollout.intent.configs import RECORD_PREFIX, Record, dynamic_part, record_of
 
 NAMESPACE = "kube-system"
 NAME = "k0s"
@@ -21,10 +32,7 @@ _PAST_WRITERS = (MANAGER, "k0s", "kubectl-create", "kubectl-edit", "kubectl-patc
 
 
 def _dynamic_change(rollout: Rollout) -> Json:
-    """The part of the change that goes into the ClusterConfig. Empty under static config."""
-    machines = (member.status.machine for member in rollout.snapshot.controllers)
-    dynamic = rollout.snapshot.hosted or any(machine and machine.dynamic_config for machine in machines)
-    return split(rollout.spec.config.spec)[1] if rollout.spec.config and dynamic else {}
+    return dynamic_part(rollout.spec.config.change, rollout.snapshot) if rollout.spec.config else {}
 
 
 def faults(rollout: Rollout) -> Iterator[str]:
@@ -32,7 +40,7 @@ def faults(rollout: Rollout) -> Iterator[str]:
     if wanted is None:
         return
     change = _dynamic_change(rollout)
-    if change != wanted.spec and not rollout.controllers:
+    if change != wanted.change and not rollout.controllers:
         yield "spec.config changes k0s.yaml, and the run has no controller. Add the controllers to spec.hosts."
     if not change or current is None:
         return
@@ -63,13 +71,39 @@ def write_due(rollout: Rollout) -> Write | Wait | None:
     if change and current is None:
         remedy = "Check that every controller runs with --enable-dynamic-config."
         return Wait(Code.CONFIG, f"there is no ClusterConfig {NAMESPACE}/{NAME}", remedy)
-    if change and current and (fields := changed_fields(current.spec, change)):
-        # Only what differs is sent, so no other field changes hands.
-        body = {"spec": difference(current.spec, merged(current.spec, change))}
-        changed = ", ".join(".".join(path) for path in fields)
-        note = Note(rollout.goal.name, "ConfigChanged", f"changed {changed}")
-        return patch(CLUSTER_CONFIG, current, body, note)
-    return None
+    if not change or current is None:
+        return None
+    record = record_of(rollout.goal.name, current)
+    if not (outstanding := record.outstanding(current, change)):
+        return None
+    just_written = record.run == rollout.key and current.metadata.generation <= record.generation + 1
+    if just_written and all(each.after is None for each in outstanding):
+        # Nobody has written since this run removed the fields, so the API server has filled them in again.
+        defaults = record.defaults | {path_of(each.field): each.before for each in outstanding}
+        return patch(
+            CLUSTER_CONFIG, current, _annotated(rollout, current, replace(record, defaults=defaults))
+        )
+    return _changed(rollout, current, change, record)
+
+
+def _changed(rollout: Rollout, current: Untyped, change: Json, record: Record) -> Write:
+    record = replace(record, run=rollout.key, generation=current.metadata.generation)
+    if rollout.run.work.config and (series := rollout.run.config_series):
+        earlier = record.undo if record.series == series.id else {}
+        record = replace(record, series=series.id, undo=reversal(current.spec, change, earlier))
+    # Only what differs is sent, so no other field changes hands.
+    body = {"spec": difference(current.spec, merged(current.spec, change))}
+    changed = ", ".join(".".join(path) for path in changed_fields(current.spec, change))
+    note = Note(rollout.goal.name, "ConfigChanged", f"changed {changed}")
+    return patch(CLUSTER_CONFIG, current, body | _annotated(rollout, current, record), note)
+
+
+def _annotated(rollout: Rollout, current: Untyped, record: Record) -> Json:
+    """The patch that stores the record, and drops the records of Upgrades that have been deleted."""
+    keys = (key for key in current.metadata.annotations if key.startswith(RECORD_PREFIX))
+    stale = {key: None for key in keys if key.removeprefix(RECORD_PREFIX) not in rollout.snapshot.upgrades}
+    own = {RECORD_PREFIX + rollout.goal.name: msgspec.json.encode(record).decode()}
+    return {"metadata": {"annotations": {**stale, **own}}}
 
 
 def settle(rollout: Rollout) -> Write | Wait | None:
@@ -80,13 +114,19 @@ def settle(rollout: Rollout) -> Write | Wait | None:
         return Wait(Code.PROFILE, "the kubelets are next", "None needed.")
     if due := write_due(rollout):
         return due
-    listed = reduce(lambda part, key: part.get(key, {}), ("extensions", "helm"), rollout.spec.config.spec)
-    values = {chart["name"]: chart.get("values") for chart in listed.get("charts", ())}
-    for name, version in wanted_charts(rollout.spec.config.spec).items():
-        if problem := _chart_problem(rollout, name, version, values[name]):
+    for name, problem in _chart_problems(rollout, rollout.spec.config.change):
+        if problem:
             remedy = f"See `kubectl -n {NAMESPACE} describe chart {_CHART_PREFIX}{name}`, and the leader's k0s log."
             return Wait(Code.CHART, f"chart {name} {problem}", remedy)
     return None
+
+
+def _chart_problems(rollout: Rollout, change: Json) -> Iterator[tuple[str, str]]:
+    for name, chart in wanted_charts(change).items():
+        yield name, _chart_problem(rollout, name, str(chart.get("version") or ""), chart.get("values"))
+    for name in (field[-1] for field in removed_fields(change) if field[:-1] == CHARTS):
+        if _CHART_PREFIX + name in rollout.snapshot.charts:
+            yield name, "has not been uninstalled yet"
 
 
 def _chart_problem(rollout: Rollout, name: str, version: str, values: str | None) -> str:

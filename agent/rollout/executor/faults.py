@@ -8,7 +8,7 @@ from agent.api.slots import Slot
 from agent.api.units import some, spoken
 from agent.api.upgrade import ABORTED, Halt
 from agent.releases.skew import refused_move
-from agent.rollout.executor import clusterconfig
+from agent.rollout.executor import clusterconfig, profiles
 from agent.rollout.executor.reboots import TIMEOUTS_TO_BOOT, away
 from agent.rollout.executor.rollout import Rollout, source_for
 from agent.rollout.executor.wayback import kubelets_ahead, refused_rollback, system_fault
@@ -107,7 +107,7 @@ def _impossible_moves(rollout: Rollout) -> Iterator[str]:
 
 def _no_way_back(rollout: Rollout) -> Iterator[str]:
     """An older version is reached only by going back to the binary that a host has kept."""
-    staying = [each for each in rollout.snapshot.workers if each.name not in rollout.routes]
+    staying = [each for each in rollout.snapshot.workers if not rollout.routes.get(each.name)]
     for member in rollout.members if rollout.target else ():
         target, running, status = rollout.target_of(member), member.version, member.status
         if not (target and running and running > target) or status.phase.in_flight:
@@ -190,6 +190,7 @@ FAULTS: dict[Callable[[Rollout], Iterator[str]], str] = {
     _missing_bundles: "NoBundle",
     _bad_binaries: "StepFailed",
     clusterconfig.faults: "ConfigRefused",
+    profiles.still_in_use: "ConfigRefused",
 }
 
 

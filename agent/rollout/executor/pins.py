@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from agent.api.configpatch import merged, path_of, removed_fields
 from agent.api.units import some
 from agent.api.waits import Code, Wait
 from agent.releases.images import KUBE_PROXY, pins
@@ -31,8 +32,9 @@ def kube_proxy_too_old(rollout: Rollout, host: str, api_server: Minor) -> Wait |
 
 def pinned_images(rollout: Rollout) -> dict[tuple[str, str], list[str]]:
     """By field and version, where each pin will stand once the run has applied its own config."""
-    snapshot, change = rollout.snapshot, rollout.spec.config.spec if rollout.spec.config else {}
-    found, changed = defaultdict(list), pins(change)
+    snapshot, change = rollout.snapshot, rollout.spec.config.change if rollout.spec.config else {}
+    found, changed = defaultdict(list), pins(merged({}, change))
+    removed = tuple(f"{path_of(each)}." for each in removed_fields(change))
     # With dynamic config, k0s.yaml only seeds the ClusterConfig. Without it, k0s ignores a leftover one.
     static = [
         each
@@ -44,7 +46,7 @@ def pinned_images(rollout: Rollout) -> dict[tuple[str, str], list[str]]:
         places["the ClusterConfig"] = pins(snapshot.cluster_config.spec)
     for place, pinned in places.items():
         for field, version in pinned.items():
-            if field not in changed:
+            if field not in changed and not f"{field}.".startswith(removed):
                 found[field, version].append(place)
     for field, version in changed.items():
         found[field, version].append("spec.config")

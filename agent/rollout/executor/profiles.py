@@ -6,10 +6,11 @@ which k0s leaves alone until its config changes, and a run that takes the config
 """
 
 from collections.abc import Iterator
+from itertools import chain
 
 import msgspec
 
-from agent.api.configpatch import merged
+from agent.api.configpatch import PROFILES, merged, parse_path, removed_fields
 from agent.api.core import ConfigMap
 from agent.api.kinds import CONFIG_MAP
 from agent.api.meta import GROUP, Json
@@ -91,6 +92,23 @@ def may_go_back(rollout: Rollout) -> set[str]:
     """The hosts that wait in their rollback for the old values, once those are served."""
     waiting = {each.name for each in broken(rollout)}
     return set() if waiting and any(writes(rollout, False)) else waiting
+
+
+def still_in_use(rollout: Rollout) -> Iterator[str]:
+    """A k0s whose worker profile is gone cannot start again."""
+    config, undo = rollout.spec.config, rollout.run.config_undo
+    if undo:
+        fields = map(parse_path, chain(undo.cluster_config, *undo.files.values()))
+        # k0s serves a default profile whether or not the config has one.
+        gone = set(fields) - {(*PROFILES, "default")}
+    else:
+        gone = set(removed_fields(config.change)) if config else set()
+    for name in sorted(field[-1] for field in gone if field[:-1] == PROFILES):
+        if users := [each.name for each in rollout.snapshot.members.values() if profile_of(each) == name]:
+            yield (
+                f"The worker profile {name} cannot be removed while {some(users)} uses it. Give each such host "
+                f"another profile, or remove single values, as in workerProfiles.{name}.values.maxPods."
+            )
 
 
 def left_out(rollout: Rollout) -> Iterator[str]:

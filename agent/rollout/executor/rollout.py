@@ -18,6 +18,7 @@ from agent.releases.stops import official_stops, route
 from agent.releases.version import Version
 from agent.rollout.cluster.neighbours import busy_neighbour
 from agent.rollout.cluster.snapshot import Member, Snapshot
+from agent.rollout.intent.configs import cluster_config_undo
 from agent.rollout.intent.failures import config_release, forgives, release_of, run_key
 from agent.rollout.intent.follow import url_of
 from agent.rollout.intent.goal import Goal
@@ -113,14 +114,19 @@ class Rollout:
     def _config_change(self) -> ConfigChange | None:
         if self.run.work.config:
             return self.goal.spec.config
+        if self.run.config_undo:
+            undo = cluster_config_undo(self.goal.name, self.run.config_series, self.snapshot)
+            return ConfigChange(undo, force=True)
         listed = [{"name": name, "values": values} for name, values in self.run.old_profiles.items()]
         return ConfigChange({"workerProfiles": listed}, force=True) if self.rules.repair and listed else None
 
     @cached_property
     def profiles(self) -> Json:
         """By name, the values that the run gives worker profiles."""
-        change = self.goal.spec.config if self.run.work.profiles else self.spec.config
-        return profiles_in(change.spec if change else None)
+        if self.run.config_undo:
+            return self.run.old_profiles
+        config = self.goal.spec.config if self.run.work.profiles else self.spec.config
+        return profiles_in(config.change if config else None)
 
     @cached_property
     def pause(self) -> Wait | None:
@@ -190,8 +196,8 @@ class Rollout:
     def target_of(self, member: Member) -> Version | None:
         if member.name in self.keeping_version:
             return None
-        own = self.run.back_to.get(member.name)
-        return Version.of(own) if own else self.target
+        # A host that `back_to` leaves out takes part only for the config.
+        return Version.of(self.run.back_to.get(member.name, "")) if self.run.back_to else self.target
 
     @cached_property
     def slots(self) -> dict[str, Slot]:
@@ -331,9 +337,15 @@ class Rollout:
         }
         resolved = {kind: self._step(*kind) for kind in set(kinds.values())}
         steps = {name: resolved[kind] for name, kind in kinds.items()}
+        series, undo = self.run.config_series, self.run.config_undo
+        for name in steps.keys() & undo.files.keys() if undo else ():
+            needs = (*steps[name].needs, "config-undo")
+            steps[name] = replace(steps[name], undo_config=series and series.id, needs=needs)
         for name in (each.name for each in self.controllers if each.name in steps and self.reloads(each)):
             step = replace(steps[name], hash=self._reload_hash, config=None, restart=None, reboot=None)
-            steps[name] = replace(step, profiles=self.profiles, needs=(*step.needs, "profiles"))
+            steps[name] = replace(
+                step, undo_config=None, profiles=self.profiles, needs=(*step.needs, "profiles")
+            )
         return steps
 
     @cached_property
@@ -351,14 +363,15 @@ class Rollout:
             Source(each.url, each.sha256) for each in self.spec.bundles if kubelet and each.arch == arch
         )
         restart, reboot = restart_step(self.spec, self.run, controller), reboot_step(self.spec, self.run)
-        profiles = (
-            self.profiles if self.profiles and not controller and version in (None, self.target) else None
-        )
+        last = self.rules.repair or version in (None, self.target)
+        profiles = self.profiles if self.profiles and not controller and last else None
         parts: Json = {"binary": binary, "spares": spares, "bundles": bundles, "config": config}
         backup = self.spec.backup if controller and self.spec.backup != "Migration" else None
         parts |= {"restart": restart, "reboot": reboot, "profiles": profiles, "backup": backup}
         release_list = self._release_list if binary or bundles else None
         parts["release-list"] = is_plain_http(release_list)
+        parts["config-remove"] = config and self.spec.config and self.spec.config.remove
+        series = self.run.config_series if config and self.run.work.config else None
         return Step(
             hash=self._hashes[arch, controller, version],
             upgrade=self.goal.name,
@@ -375,6 +388,7 @@ class Rollout:
             backup=backup,
             release_list=release_list,
             repair=self.rules.repair,
+            config_series=series.id if series else None,
         )
 
     @property
@@ -386,9 +400,12 @@ class Rollout:
         return source_for(self.spec, arch, str(version)) if version and self.run.work.release else None
 
     def _config(self, controller: bool, version: Version | None) -> Json | None:
-        """It is written for the target, and a stop on the way may not know its fields."""
-        last = version in (None, self.target)
-        return self.spec.config.spec if self.spec.config and controller and last else None
+        """The change is written for the target, and a stop on the way may not know its fields.
+
+        An undo holds old values of the ClusterConfig, which a Host must not show.
+        """
+        last = version in (None, self.target) and not self.run.config_undo
+        return self.spec.config.change if self.spec.config and controller and last else None
 
     def release(self, member: Member) -> str:
         """What its next restart puts to the test."""

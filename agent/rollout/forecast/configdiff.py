@@ -6,12 +6,13 @@ from typing import Any, Literal
 
 import msgspec
 
-from agent.api.configpatch import Field, merged, same, split
+from agent.api.configpatch import Field, merged, removed_fields, same
 from agent.api.masking import MASK, mask
 from agent.api.meta import Data, Json
 from agent.rollout.cluster.snapshot import Member, Snapshot
 from agent.rollout.executor.usergates import quoted
 from agent.rollout.forecast.hosts import Configs, file_change
+from agent.rollout.intent.configs import dynamic_part
 from agent.rollout.intent.goal import Goal
 
 
@@ -39,7 +40,7 @@ def left_by_runs(snapshot: Snapshot) -> dict[str, Json]:
         elif goal.spec.config:
             for member in snapshot.controllers:
                 if member.name in run.covered and member.name not in goal.upgrade.status.skipped:
-                    change = file_change(member.host, goal.spec.config.spec)
+                    change = file_change(member.host, goal.spec.config.change)
                     found[member.name] = merged(found.get(member.name, {}), change)
     return found
 
@@ -55,17 +56,19 @@ def config_diff(
             files[row].append(member.name)
     for (field, before, after), names in files.items():
         yield FieldChange(field, "k0s.yaml", tuple(sorted(names)), before, after)
-    machines = (each.status.machine for each in snapshot.controllers)
-    if snapshot.hosted or any(machine and machine.dynamic_config for machine in machines):
+    if dynamic := dynamic_part(change, snapshot):
         current = snapshot.cluster_config
-        for field, before, after in _rows(current.spec if current else {}, split(change)[1], bool(current)):
+        for field, before, after in _rows(current.spec if current else {}, dynamic, bool(current)):
             yield FieldChange(field, "ClusterConfig", (), before, after)
 
 
 def _rows(known: Json, change: Json, whole: bool) -> Iterator[tuple[str, str | None, str]]:
     old, new = dict(_leaves(known)), dict(_leaves(merged(known, change)))
-    removed = {} if whole else {field: None for field, value in _leaves(change) if value is None}
-    for field in new | old | removed:
+    removed = list(removed_fields(change))
+    unread = [] if whole else [each for each in removed if all(field[: len(each)] != each for field in old)]
+    # A section that a removal leaves empty is no change of its own.
+    emptied = {each[:depth] for each in removed for depth in range(len(each))}
+    for field in (each for each in new | old | dict.fromkeys(unread) if each not in emptied):
         before, after = old.get(field), new.get(field)
         unknown = not whole and field not in old
         if unknown or not same(before, after):

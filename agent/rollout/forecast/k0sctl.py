@@ -28,8 +28,10 @@ def k0sctl_changes(spec: UpgradeSpec, hosts: Collection[Host], changed: Collecti
             changes.append(f"k0sctl would then upgrade {some(left)} too, since it has one version for all")
     if spec.config:
         # Names alone: the values may be passwords, and this is printed in CI logs.
-        fields = some(_fields(spec.config.spec), 12)
-        changes.append(f"if it has spec.k0s.config, copy these from the Upgrade's spec.config: {fields}")
+        if fields := some(_fields(spec.config.spec or {}), 12):
+            changes.append(f"if it has spec.k0s.config, copy these from the Upgrade's spec.config: {fields}")
+        if removed := some((f"spec.{path}" for path in spec.config.remove or ()), 12):
+            changes.append(f"if it has spec.k0s.config, remove these there too: {removed}")
     return tuple(changes)
 
 

@@ -67,7 +67,7 @@ class Play:
 
     @property
     def _profiles(self) -> Json:
-        return profiles_in(config.spec if (config := self.upgrade.spec.config) else None)
+        return profiles_in(config.change if (config := self.upgrade.spec.config) else None)
 
     def run(self) -> None:
         self.changing = {

@@ -116,7 +116,7 @@ def preview(upgrade: Upgrade, snapshot: Snapshot, files: Configs | None = None) 
     past = (run for status in statuses for run in (status.run, *status.history) if run)
     drains, restarting = fates.drains(rollout, order), set(order)
     outcomes = fates.outcomes(drains)
-    diff = config_diff(spec.config.spec, rollout.members, snapshot, partly, wholly) if spec.config else ()
+    diff = config_diff(spec.config.change, rollout.members, snapshot, partly, wholly) if spec.config else ()
     return Preview(
         order=order,
         done=tuple(member.name for member in rollout.members if member.name not in restarting),
@@ -256,7 +256,7 @@ def _notes(rollout: Rollout, order: Sequence[str], played: Play, assumed: set[st
             yield "it is already Complete with this spec, so only `agentctl retry` starts a run"
         return
     edited = [each for each in rollout.members if (step := rollout.steps.get(each.name)) and step.config]
-    edited = [each for each in edited if spec.config and file_change(each.host, spec.config.spec)]
+    edited = [each for each in edited if spec.config and file_change(each.host, spec.config.change)]
     staying = [each.name for each in edited if spec.version in (None, each.status.version)]
     if unseen := [name for name in staying if name not in played.configs]:
         yield f"k0s.yaml was not read on {some(unseen)}. One that runs with these values already does not restart."

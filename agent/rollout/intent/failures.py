@@ -32,7 +32,7 @@ def release_of(version: str, sha256: str) -> str:
 
 def config_release(spec: UpgradeSpec) -> str:
     """The name under which a config is blamed, when its restart changes no version."""
-    return release_of(_CONFIG, digest(repr(spec.config and spec.config.spec)))
+    return release_of(_CONFIG, digest(repr(spec.config and spec.config.change)))
 
 
 def release_failed(host: Host) -> bool:

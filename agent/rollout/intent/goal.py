@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from agent.api.decisions import KnownFailure
 from agent.api.errors import BadInput
-from agent.api.host import DirectorySet, State
+from agent.api.host import DirectorySet, State, WantedConfig
 from agent.api.meta import PREPARED_LABEL_PREFIX, digest, to_json
 from agent.api.requests import Requests, requests_for, still_in_force
 from agent.api.unknown import refuse_unknown_fields
@@ -30,7 +30,7 @@ def inputs_hash(spec: UpgradeSpec) -> str:
     """Of the fields whose change starts a run. The others, such as timeouts, apply to the run under way."""
     # These two go in as text, because in a label or a config an empty value means something.
     hosts = spec.hosts and repr(in_key_order(to_json(spec.hosts)))
-    config = spec.config and (repr(in_key_order(spec.config.spec)), spec.config.force)
+    config = spec.config and (repr(in_key_order(spec.config.change)), spec.config.force)
     later = ({name: each} for name in ("restart", "reboot") if (each := getattr(spec, name)))
     source = [follow.source_of(spec.follow)] if spec.follow else []
     return digest(
@@ -167,6 +167,13 @@ class Goal:
     def directories(self) -> DirectorySet | None:
         wanted = self.spec.directories
         return DirectorySet(self.name, digest(wanted), wanted) if wanted else None
+
+    @cached_property
+    def wanted_config(self) -> WantedConfig | None:
+        if self.invalid or self.spec.config is None:
+            return None
+        change = self.spec.config.change
+        return WantedConfig(self.name, digest(repr(in_key_order(change))), change)
 
 
 def times_asked(spec: UpgradeSpec) -> dict[str, str]:

@@ -57,6 +57,8 @@ def way_back(member: Member) -> str | None:
 
 def way_back_for_all(goal: Goal, snapshot: Snapshot) -> dict[str, str]:
     """By host, the version to go back to. A host with no record goes only if it runs the Upgrade's version."""
+    if not (goal.spec.version or goal.spec.follow):
+        return {}
     members = (snapshot.members[name] for name in goal.selection.hosts)
     known = (each for each in members if each.host.spec.last_good or each.status.version == goal.spec.version)
     return {each.name: version for each in known if (version := way_back(each))}

@@ -45,6 +45,6 @@ def old_profiles(spec: UpgradeSpec, last: Run | None, snapshot: Snapshot) -> Jso
     earlier = last.old_profiles if last and last.result != "Complete" else {}
     return {
         name: undoing(served(configs[0]), values) | earlier.get(name, {})
-        for name, values in profiles_in(spec.config.spec if spec.config else None).items()
+        for name, values in profiles_in(spec.config.change if spec.config else None).items()
         if (configs := maintained(name, snapshot))
     }

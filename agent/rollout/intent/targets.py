@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from enum import Enum, auto
 
-from agent.api.host import RebootStep, RestartStep, State, Upkeep
+from agent.api.host import RebootStep, RestartStep, State, Upkeep, WantedConfig
 from agent.api.units import moment, seconds
 from agent.api.upgrade import Reboot, Restart, Run, UpgradeSpec
 from agent.releases.version import Version
@@ -23,6 +23,8 @@ class Gap(Enum):
     AHEAD = auto()
     ROLLING_BACK = auto()
     DIRECTORIES = auto()
+    # No run starts by itself for this gap, since two Upgrades that set one field would take turns for ever.
+    CONFIG = auto()
     CERTIFICATES = auto()
     REBOOT = auto()
 
@@ -38,6 +40,8 @@ class Target:
     directories_of: str | None
     certificates_valid_until: datetime | None
     reboot_when_needed: bool
+    # What a controller's k0s.yaml must have.
+    config: WantedConfig | None = None
 
 
 def target_of(member: Member, goal: Goal, now: datetime) -> Target:
@@ -57,6 +61,7 @@ def target_of(member: Member, goal: Goal, now: datetime) -> Target:
         directories_of=goal.name if spec.directories else None,
         certificates_valid_until=now + timedelta(seconds=seconds(within)) if within else None,
         reboot_when_needed=bool(spec.reboot and spec.reboot.when_needed),
+        config=goal.wanted_config if member.controller else None,
     )
 
 
@@ -73,11 +78,23 @@ def gaps(member: Member, target: Target) -> Iterator[Gap]:
         yield Gap.ROLLING_BACK
     if any(each.upgrade == target.directories_of and not each.ready for each in status.directories):
         yield Gap.DIRECTORIES
+    if unmet_in_file(member, target):
+        yield Gap.CONFIG
     expiry, wanted = upkeep.certificates_expire, target.certificates_valid_until
     if expiry and wanted and expiry < wanted:
         yield Gap.CERTIFICATES
     if target.reboot_when_needed and upkeep.reboot_needed:
         yield Gap.REBOOT
+
+
+def unmet_in_file(member: Member, target: Target) -> tuple[str, ...]:
+    """The fields of the host's k0s.yaml that are not as the target asks, by the host's own comparison."""
+    if (wanted := target.config) is None:
+        return ()
+    reports = (
+        each for each in member.status.configs if (each.upgrade, each.hash) == (wanted.upgrade, wanted.hash)
+    )
+    return next((each.differing for each in reports), ())
 
 
 def having(gap: Gap, members: Iterable[Member], goal: Goal, snapshot: Snapshot) -> list[Member]:

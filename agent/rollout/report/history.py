@@ -28,6 +28,7 @@ _DELETED = "its Upgrade was deleted"
 
 def summary(run: Run) -> Run:
     """Without what grows with the cluster."""
+    run = replace(run, config_series=None)
     return replace(
         run, hosts=(), skip=(), system=None, images=None, settled=(), back_to={}, retries=(), halt=None
     )

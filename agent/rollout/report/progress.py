@@ -7,12 +7,13 @@ from itertools import chain, islice
 from msgspec.structs import replace
 
 from agent.api.units import some
-from agent.api.upgrade import Failure, Halt, Phase, Run, RunPhase, UpgradeStatus
+from agent.api.upgrade import ConfigUndo, Failure, Halt, Phase, Run, RunPhase, UpgradeStatus
 from agent.api.waits import Code, Wait
 from agent.releases.official import ARCHITECTURES
 from agent.rollout.cluster.snapshot import Snapshot
 from agent.rollout.executor.faults import RELEASE_FAILED
 from agent.rollout.executor.wayback import system_fault
+from agent.rollout.intent.configs import described
 from agent.rollout.intent.failures import LONGEST_CAUSE, release_of, tried_before
 from agent.rollout.intent.goal import Goal, rolled_back_locally
 from agent.rollout.report import notes, verdict
@@ -245,7 +246,7 @@ def _completion(turns: Turns, run: Run, skipped: tuple[str, ...]) -> str:
     rollout = turns.rollout
     if run.cause:
         return f"{run.cause}. {_undone(run, skipped)}"
-    if run.back_to:
+    if run.back_to or run.config_undo:
         return f"On request, {_went_back(run, skipped)}. `agentctl retry` goes forward again."
     if run.rollback and rollout.members:
         return f"{some(run.hosts)} is back on {run.version}, on request. `agentctl retry` goes forward again."
@@ -279,7 +280,17 @@ def _went_back(run: Run, skipped: tuple[str, ...]) -> str:
     versions = sorted(set(back.values()))
     said = [f"{some(name for name in back if back[name] == each)} went back to {each}" for each in versions]
     said += [f"{some(left)} did not"] if (left := sorted(run.back_to.keys() - back.keys())) else []
+    if run.config_undo:
+        said += _restored(run.config_undo, skipped)
     return ", and ".join(said)
+
+
+def _restored(undo: ConfigUndo, skipped: tuple[str, ...]) -> list[str]:
+    files = {name: fields for name, fields in undo.files.items() if name not in skipped}
+    places = "; ".join(described(replace(undo, files=files)))
+    left = sorted(undo.files.keys() - files.keys())
+    said = [f"the config has its old values again{places and f' ({places})'}"]
+    return [*said, f"k0s.yaml on {some(left)} keeps the change"] if left else said
 
 
 def _completed(status: UpgradeStatus, run: Run, message: str, now: datetime) -> UpgradeStatus:

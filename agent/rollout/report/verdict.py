@@ -8,8 +8,9 @@ from agent.api.units import some
 from agent.api.upgrade import Phase, Run, UpgradeStatus
 from agent.releases.version import Version
 from agent.rollout.cluster.snapshot import Member, Snapshot
+from agent.rollout.intent.configs import unmet_in_cluster_config
 from agent.rollout.intent.goal import Goal
-from agent.rollout.intent.targets import Gap, Target, gaps, is_dead, target_of
+from agent.rollout.intent.targets import Gap, Target, gaps, is_dead, target_of, unmet_in_file
 
 # A run that starts by itself closes these gaps.
 _DUE = {Gap.CERTIFICATES: "the certificates of {} expire soon", Gap.REBOOT: "a reboot is needed on {}"}
@@ -34,7 +35,8 @@ def observed(goal: Goal, status: UpgradeStatus, snapshot: Snapshot) -> tuple[Upg
     )
     if run is None or status.phase is not Phase.COMPLETE:
         return status, ""
-    unmet, finding = _unmet(goal, [each for each in members if each.name not in excused], snapshot)
+    judged_now = [each for each in members if each.name not in excused]
+    unmet, finding = _overwritten(goal, snapshot) or _unmet(goal, judged_now, snapshot)
     remarks = [f"run {run.id} completed, but now {finding}" if unmet else status.message]
     remarks += [
         f"Upgrade {name} decides the version of {some(hosts)}" for name, hosts in status.decided_by.items()
@@ -62,7 +64,8 @@ def _has_drifted(name: str, goal: Goal, snapshot: Snapshot) -> bool:
     if member.status.agent is None:
         return ours or target.directories_of is not None
     return any(
-        gap is Gap.DIRECTORIES or (ours and gap in (Gap.BEHIND, Gap.AHEAD)) for gap in gaps(member, target)
+        gap in (Gap.DIRECTORIES, Gap.CONFIG) or (ours and gap in (Gap.BEHIND, Gap.AHEAD))
+        for gap in gaps(member, target)
     )
 
 
@@ -72,6 +75,18 @@ def _decided_by_others(goal: Goal, snapshot: Snapshot) -> dict[str, tuple[str, .
         if other := target_of(snapshot.members[name], goal, snapshot.stamp).decided_by:
             hosts[other].append(name)
     return {other: tuple(hosts[other]) for other in sorted(hosts)}
+
+
+def _overwritten(goal: Goal, snapshot: Snapshot) -> tuple[str, str] | None:
+    """The code and the words for a ClusterConfig that has lost the Upgrade's change."""
+    wanted = goal.wanted_config
+    if not (wanted and (fields := unmet_in_cluster_config(goal.name, wanted.change, snapshot))):
+        return None
+    retry = f"agentctl retry --upgrade {goal.name}"
+    return (
+        "Drift",
+        f"the ClusterConfig differs from spec.config in {some(fields)}. `{retry}` applies it again",
+    )
 
 
 def _unmet(goal: Goal, members: list[Member], snapshot: Snapshot) -> tuple[str, str]:
@@ -110,6 +125,7 @@ def _described(gap: Gap, member: Member, target: Target) -> str:
         Gap.UNKNOWN: f"is Unknown ({status.unknown or 'no agent has reported'})",
         Gap.ROLLING_BACK: "is rolling back",
         Gap.DIRECTORIES: "lacks its directories",
+        Gap.CONFIG: f"differs from spec.config in {some(unmet_in_file(member, target))} of its k0s.yaml",
     }
     return words.get(gap, f"runs {status.version or 'no k0s'}, not {target.version}")
 

@@ -13,6 +13,7 @@ from agent.rollout.cluster.snapshot import Member, Snapshot
 from agent.rollout.executor import profiles
 from agent.rollout.executor.rollout import Rollout
 from agent.rollout.executor.wayback import kubelets_ahead, refused_rollback, refused_take_back
+from agent.rollout.intent.configs import open_series, undo_for
 from agent.rollout.intent.failures import crashed_with, run_key
 from agent.rollout.intent.goal import Goal
 from agent.rollout.intent.lastgood import way_back, way_back_for_all
@@ -25,7 +26,7 @@ def rollback_request(goal: Goal, snapshot: Snapshot) -> Plan | None:
     if not (name := goal.rollback):
         return None
     if name == ALL_HOSTS:
-        plan = _all_hosts(way_back_for_all(goal, snapshot), snapshot)
+        plan = _with_config(_all_hosts(way_back_for_all(goal, snapshot), snapshot), goal, snapshot)
     else:
         member = snapshot.members.get(name)
         version = way_back(member) if member and not refused_request(goal, snapshot) else None
@@ -37,7 +38,7 @@ def refused_request(goal: Goal, snapshot: Snapshot) -> str:
     """Why the rollback that a person asks for cannot start. Empty if it can."""
     name = goal.rollback
     if name == ALL_HOSTS:
-        return "" if way_back_for_all(goal, snapshot) else ALREADY_GOOD
+        return "" if way_back_for_all(goal, snapshot) or undo_for(goal, snapshot) else ALREADY_GOOD
     if (member := snapshot.members.get(name)) is None:
         return f"There is no host {name}. `agentctl status --cluster` lists them."
     if (version := way_back(member)) is None:
@@ -113,6 +114,17 @@ def _all_hosts(versions: dict[str, str], snapshot: Snapshot) -> Plan:
     )
     stops = {each.status.kept.version for each in far if each.status.kept} - set(versions.values())
     return replace(going_back(commonest, tuple(versions)), back_to=versions, path=tuple(sorted(stops)))
+
+
+def _with_config(plan: Plan, goal: Goal, snapshot: Snapshot) -> Plan:
+    """Adds the undo of the Upgrade's config change, with the controllers and the kubelets that it concerns."""
+    series, config_undo = open_series(goal.last_run), undo_for(goal, snapshot)
+    if series is None or config_undo is None:
+        return plan
+    selected = (snapshot.members[name] for name in goal.selection.hosts)
+    concerned = (e.name for e in selected if e.controller or profiles.profile_of(e) in series.old_profiles)
+    hosts = tuple(sorted({*plan.hosts, *concerned}))
+    return replace(plan, hosts=hosts, config_undo=config_undo, old_profiles=series.old_profiles)
 
 
 def _skips_a_minor(member: Member, version: str) -> bool:

@@ -10,6 +10,7 @@ from agent.releases.version import Version
 from agent.rollout.cluster.snapshot import Snapshot
 from agent.rollout.executor.faults import ABORT, RELEASE_FAILED
 from agent.rollout.executor.rollout import Rollout
+from agent.rollout.intent.configs import series_for
 from agent.rollout.intent.goal import Goal
 from agent.rollout.system.health import first_record
 from agent.rollout.triggers.backward import refused_request
@@ -32,6 +33,7 @@ def new_run(goal: Goal, snapshot: Snapshot, plan: Plan | None = None, last: Run 
         digests={each.arch: each.sha256 for each in binaries if each.sha256 and not each.version},
         system=first_record(last),
         images=last.images if last and plan.rollback else None,
+        config_series=series_for(goal, plan, last, snapshot),
         previous=tuple(map(str, sorted(filter(None, running))))[:_MOST_VERSIONS_NOTED],
         reason=_reason(plan, last),
         asked="" if plan.work.release else spec.version or "",

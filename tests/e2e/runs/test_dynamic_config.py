@@ -58,7 +58,7 @@ def test_a_chart_is_raised_past_a_field_that_another_manager_holds(lab):
     expected = copy.deepcopy(before)
     expected["extensions"]["helm"]["charts"][0]["version"] = "1.1.0"
     assert kit.get(lab, *CONFIG)["spec"] == expected
-    assert _managed(lab)["k0s-agent"] == {"f:spec": {"f:extensions": {"f:helm": {"f:charts": {}}}}}
+    assert _managed(lab)["k0s-agent"]["f:spec"] == {"f:extensions": {"f:helm": {"f:charts": {}}}}
     assert (kit.running(lab, "c1"), lab.on("c1", "cat", "/etc/k0s/k0s.yaml").stdout) == (process, file)
 
 

@@ -1,0 +1,135 @@
+"""How the cluster's config compares with an Upgrade's, and what a rollback would take back.
+
+The values that an Upgrade has replaced in the ClusterConfig are kept in an annotation of that object. They are
+written in the same patch as the change, and only those who may read the ClusterConfig can read them.
+"""
+
+from collections.abc import Iterator
+
+import msgspec
+from msgspec.structs import replace
+
+from agent.api.configpatch import Edit, edits, path_of, same, split
+from agent.api.core import Untyped
+from agent.api.host import ConfigStatus
+from agent.api.meta import GROUP, Data, Json, digest
+from agent.api.profiles import profiles_in
+from agent.api.units import some
+from agent.api.upgrade import ConfigSeries, ConfigUndo, Plan, Run, RunPhase
+from agent.rollout.cluster.snapshot import Member, Snapshot
+from agent.rollout.intent.goal import Goal
+
+RECORD_PREFIX = f"config.{GROUP}/"
+
+
+class Record(Data):
+    """What one Upgrade has done to the ClusterConfig."""
+
+    series: str = ""
+    # The change that puts the old values back.
+    undo: Json = {}
+    # The run that last wrote the ClusterConfig, and the generation that it wrote over.
+    run: str = ""
+    generation: int = 0
+    # By path, the defaults that the API server filled in for fields that a run had removed.
+    defaults: Json = {}
+
+    def outstanding(self, current: Untyped, change: Json) -> list[Edit]:
+        """What the change would still alter. A removed field that has its default counts as removed."""
+        found = edits(current.spec, change)
+        return [
+            e for e in found if not (e.after is None and same(e.before, self.defaults.get(path_of(e.field))))
+        ]
+
+
+def record_of(upgrade: str, config: Untyped | None) -> Record:
+    text = config.metadata.annotations.get(RECORD_PREFIX + upgrade, "{}") if config else "{}"
+    try:
+        return msgspec.json.decode(text, type=Record)
+    except (msgspec.DecodeError, RecursionError):
+        return Record()
+
+
+def _is_dynamic(snapshot: Snapshot) -> bool:
+    machines = (member.status.machine for member in snapshot.controllers)
+    return bool(snapshot.hosted) or any(machine and machine.dynamic_config for machine in machines)
+
+
+def needs_cluster_config(snapshot: Snapshot) -> bool:
+    """Whether the ClusterConfig must be read even while no run is under way."""
+    return any(each.spec.config for each in snapshot.upgrades.values()) and _is_dynamic(snapshot)
+
+
+def dynamic_part(change: Json, snapshot: Snapshot) -> Json:
+    """The part of the change that goes into the ClusterConfig. Empty under static config."""
+    return split(change)[1] if _is_dynamic(snapshot) else {}
+
+
+def unmet_in_cluster_config(upgrade: str, change: Json, snapshot: Snapshot) -> tuple[str, ...]:
+    """The paths of the ClusterConfig's fields that are not as the change asks."""
+    if (current := snapshot.cluster_config) is None:
+        return ()
+    found = record_of(upgrade, current).outstanding(current, dynamic_part(change, snapshot))
+    return tuple(path_of(each.field) for each in found)
+
+
+def cluster_config_undo(upgrade: str, series: ConfigSeries | None, snapshot: Snapshot) -> Json:
+    record = record_of(upgrade, snapshot.cluster_config)
+    return record.undo if series and record.series == series.id else {}
+
+
+def open_series(last: Run | None) -> ConfigSeries | None:
+    """The series that a rollback would take back after that run. None once a rollback has done so."""
+    if last is None or last.config_series is None:
+        return None
+    if last.phase is not RunPhase.COMPLETE:
+        return last.config_series
+    if last.config_undo:
+        return None
+    return replace(last.config_series, completed=True) if last.work.config else last.config_series
+
+
+def series_for(goal: Goal, plan: Plan, last: Run | None, snapshot: Snapshot) -> ConfigSeries | None:
+    """An edit after a Complete run begins a new series. Every other run carries the present one on."""
+    series = open_series(last)
+    if not plan.work.config:
+        return series
+    if goal.spec.config is None:
+        return None
+    if series is None or last is None or (series.completed and last.inputs != goal.inputs):
+        series = ConfigSeries(digest(goal.upgrade.metadata.uid, last.id if last else 0, snapshot.stamp))
+    old, wanted = dict(series.old_profiles), profiles_in(goal.spec.config.change)
+    for name, values in plan.old_profiles.items():
+        if altered := {key: was for key, was in values.items() if not same(was, wanted[name].get(key, was))}:
+            old[name] = altered | old.get(name, {})
+    return replace(series, old_profiles=old)
+
+
+def undo_for(goal: Goal, snapshot: Snapshot) -> ConfigUndo | None:
+    """What `agentctl rollback --all` would put back. None if the Upgrade has left no change to undo."""
+    last = goal.last_run
+    if last is None or (series := open_series(last)) is None:
+        return None
+    reports = ((each, _report(each, goal.name)) for each in snapshot.controllers)
+    files = {each.name: said.changed for each, said in reports if said and said.series == series.id}
+    undo = ConfigUndo(
+        files={name: fields for name, fields in files.items() if fields},
+        cluster_config=unmet_in_cluster_config(
+            goal.name, cluster_config_undo(goal.name, series, snapshot), snapshot
+        ),
+    )
+    # A rollback that did not finish may have restored the config, and not yet the kubelets.
+    return undo if undo != ConfigUndo() or last.config_undo else None
+
+
+def _report(member: Member, upgrade: str) -> ConfigStatus | None:
+    return next((each for each in member.status.configs if each.upgrade == upgrade), None)
+
+
+def described(undo: ConfigUndo) -> Iterator[str]:
+    """The fields with their places, such as "api.sans in k0s.yaml on c1, c2"."""
+    for fields in dict.fromkeys(undo.files.values()):
+        hosts = sorted(name for name, own in undo.files.items() if own == fields)
+        yield f"{some(fields, 12)} in k0s.yaml on {some(hosts)}"
+    if undo.cluster_config:
+        yield f"{some(undo.cluster_config, 12)} in the ClusterConfig"
