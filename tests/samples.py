@@ -48,6 +48,10 @@ def config(**spec):
     return upgrade(config={"spec": spec})
 
 
+def removal(*paths, **more):
+    return upgrade(config={"remove": list(paths), **more})
+
+
 def charts(*entries):
     return config(extensions={"helm": {"charts": list(entries)}})
 
@@ -90,6 +94,7 @@ EVERYTHING = versioned(
 )
 
 GOOD = [
+    ("remove", removal("api.extraArgs.v", r"workerProfiles.big.values.evictionHard.memory\.available")),
     ("everything", EVERYTHING),
     ("version-alone", versioned()),
     ("version-without-v", upgrade(version="1.34.3+k0s.0")),
@@ -173,7 +178,11 @@ _CAUGHT = [
     ("owner-without-group", directory(owner="root:"), "user:group"),
     ("absolute-content", directory(mustContain=["/etc/passwd"]), "relative to the directory"),
     ("parent-content", directory(mustContain=["a/../../b"]), "must not contain `..`"),
-    ("config-without-spec", upgrade(config={"force": True}), "config.spec (line"),
+    ("config-without-spec", upgrade(config={"force": True}), "needs spec or remove"),
+    ("remove-nothing", removal(), "needs spec or remove"),
+    ("remove-pod-cidr", removal("network.podCIDR"), "podCIDR cannot be changed"),
+    ("remove-network", removal("network"), "network cannot be changed"),
+    ("remove-by-index", removal("api.sans[0]"), "must be a path to one field"),
     ("empty-config", config(), "spec.config.spec is empty"),
     ("pod-cidr", config(network={"podCIDR": "10.0.0.0/16"}), "podCIDR cannot be changed"),
     ("provider", config(network={"provider": "calico"}), "provider cannot be changed"),
@@ -184,6 +193,11 @@ _CAUGHT = [
 ]
 
 _NOT_CAUGHT = [
+    ("remove-and-set", removal("api.extraArgs", spec={"api": {"extraArgs": {"v": "2"}}}), "is also set"),
+    ("remove-with-spec-prefix", removal("spec.api.sans"), "does not belong here"),
+    ("remove-every-chart", removal("extensions"), "would remove every entry"),
+    ("remove-inside-a-list", removal("featureGates.Foo"), "is inside a list"),
+    ("remove-a-default-of-k0s", removal("workerProfiles.a.values.failSwapOn"), "would get a value from k0s"),
     ("null-hosts", versioned(hosts=None), "spec.hosts is empty"),
     ("null-labels", versioned(hosts={"selector": {"matchLabels": None}}), "matchLabels is empty"),
     ("bad-label-key", versioned(hosts={"selector": {"matchLabels": {"a b": "c"}}}), "a label key"),

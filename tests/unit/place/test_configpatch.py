@@ -52,8 +52,9 @@ def test_split_follows_k0s():
     assert split({"network": {"clusterDomain": "a"}}) == ({"network": {"clusterDomain": "a"}}, {})
 
 
-def test_wanted_charts_have_a_version_or_none():
-    assert wanted_charts(charts({"name": "a", "version": "1.2.3"}, {"name": "b"})) == {"a": "1.2.3", "b": ""}
+def test_wanted_charts_are_those_that_the_change_sets():
+    a, b = {"name": "a", "version": "1.2.3"}, {"name": "b"}
+    assert wanted_charts(charts(a, b, {"name": "c", "$patch": "delete"})) == {"a": a, "b": b}
     assert wanted_charts({"extensions": None}) == {}
 
 
