@@ -267,6 +267,7 @@ class Cluster:
             history=tuple(filter(None, [api.get(kinds.HISTORY, "history", NAMESPACE, pick)]))
             if self.audited
             else None,
+            cluster_config=api.list(kinds.CLUSTER_CONFIG).get("k0s"),
             heard=self._last_heard(skew) if self.heartbeats else {},
         )
         if not (any(map(api.list, _ONLY_IN_A_RUN)) and needs_workloads(snapshot)):
@@ -282,7 +283,6 @@ class Cluster:
         return dataclasses.replace(
             snapshot,
             workloads=workloads,
-            cluster_config=api.list(kinds.CLUSTER_CONFIG).get("k0s"),
             charts=api.list(kinds.CHART),
             autopilot_plan=api.get(kinds.AUTOPILOT_PLAN, "autopilot"),
         )

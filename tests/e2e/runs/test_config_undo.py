@@ -15,14 +15,15 @@ OLD_PATH = "/tmp/only-the-controller-knows.log"
 
 @pytest.fixture(scope="module", params=["static", "dynamic"])
 def lab(request, start_module_lab):
-    lab = start_module_lab(controllers=1, workers=1, dynamic_config=request.param == "dynamic")
+    dynamic = request.param == "dynamic"
+    lab = start_module_lab(controllers=1 if dynamic else 2, workers=1, dynamic_config=dynamic)
     yield lab
     lab.down()
 
 
-def api_flags(lab):
+def api_flags(lab, host="c1"):
     (line,) = (
-        each for each in lab.on("c1", "ps", "-eww", "-o", "args").stdout.splitlines() if "--etcd-" in each
+        each for each in lab.on(host, "ps", "-eww", "-o", "args").stdout.splitlines() if "--etcd-" in each
     )
     return dict(re.findall(r"--([\w-]+)=(\S+)", line))
 
@@ -77,6 +78,22 @@ def test_rollback_restores_flags_and_kubelets_and_keeps_a_later_edit(lab):
     lab.agentctl("retry", timeout=400)
     assert (api_flags(lab)["audit-log-maxage"], api_flags(lab).get("audit-log-path")) == ("7", None)
     kit.eventually(lambda: most_pods(lab) == 200, "the new profile again", 15)
+
+
+def test_after_a_halt_only_the_controller_that_was_changed_goes_back(lab):
+    only_under(lab, dynamic=False)
+    untouched, file = kit.running(lab, "c2"), lab.on("c1", "cat", FILE).stdout
+    config = {"spec": extra_args(audit_log_maxbackup="3")}
+    kit.start(lab, {"config": config, "restartOnly": [lab.node_name("c1")], **kit.QUICK})
+    kit.until_phase(lab, "Paused")
+    assert api_flags(lab)["audit-log-maxbackup"] == "3"
+    lab.agentctl("abort")
+    kit.until_phase(lab, "Halted")
+
+    roll_back(lab)
+
+    assert "audit-log-maxbackup" not in api_flags(lab) | api_flags(lab, "c2")
+    assert (kit.running(lab, "c2"), lab.on("c1", "cat", FILE).stdout) == (untouched, file)
 
 
 def test_an_overwritten_file_is_drift_and_starts_no_run(lab):

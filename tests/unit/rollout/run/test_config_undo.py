@@ -133,8 +133,10 @@ def test_a_field_that_another_manager_declares_is_not_removed(cluster):
 def test_a_worker_profile_that_is_in_use_is_not_removed():
     cluster = Cluster("c1 w1", A)
     cluster.upkeep = True
+    cluster["w1"].crash_agent()
 
-    cluster.settle().apply(config={"remove": ["workerProfiles.default"]}).settle()
+    cluster.wait(60)
+    cluster.apply(config={"remove": ["workerProfiles.default"]}).settle()
 
     assert "cannot be removed while w1 uses it" in cluster.status.message and cluster.restarts == []
 
