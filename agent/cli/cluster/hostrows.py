@@ -180,7 +180,7 @@ def route_of(run: Run) -> str:
     """Where a run leads, and by which stops."""
     if run.rollback:
         versions = some(sorted(set(run.back_to.values()))) or run.version
-        places = filter(None, (versions, run.config_undo and "the old config"))
+        places = filter(None, (versions, "the old config" if run.config_undo else None))
         return f"back to {' and '.join(places) or 'the old worker profile'}"
     return f"{run.version} via {', '.join(run.path)}" if run.path else run.version
 
