@@ -37,6 +37,7 @@ def calm(storm, abort):
 
 def _step_in(cluster, abort):
     """A person does only what a remedy asks for, unless they are to abort."""
+    cluster.thaw()
     for name, upgrade in cluster.api.list(kinds.UPGRADE).items():
         status, run = upgrade.status, upgrade.status.run
         if not run or run.ended:
@@ -47,8 +48,8 @@ def _step_in(cluster, abort):
         requests = requests_for(upgrade)
         if (abort or stuck) and not requests.abort:
             cluster.request(name, abort=True)
-        elif not abort and (upgrade.spec.paused or requests.pause):
-            cluster.apply(name, paused=False).request(name, pause=False)
+        elif not abort and upgrade.spec.paused:
+            cluster.apply(name, paused=False)
     for machine in cluster.machines.values():
         if machine.bad and machine.journal.attempt and machine.journal.attempt.leg is Leg.STRANDED:
             machine.bad.clear()

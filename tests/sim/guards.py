@@ -16,7 +16,8 @@ from agent.rollout.executor import faults
 from agent.rollout.executor import gates as conditions
 from agent.rollout.executor.rollout import Rollout
 from agent.rollout.intent import goal as upgrades
-from agent.rollout.report import status
+from agent.rollout.intent import schedule
+from agent.rollout.report import progress, status
 from agent.rollout.report import verdict as readiness
 from agent.rollout.slots import protocol, turns
 from agent.rollout.slots.turns import Turns
@@ -49,7 +50,7 @@ def _lift_any_cordon(*arguments, uncordon=protocol._uncordon):
     return write
 
 
-def _forget_waits(goal, known, phase, waits, now, waiting=status._waiting):
+def _forget_waits(goal, known, phase, waits, now, waiting=progress.waiting):
     return waiting(goal, known, phase, (), now)
 
 
@@ -62,6 +63,10 @@ def _not_handed_on(**lost):
         return replace(real(*arguments), **lost)
 
     return upgrades, "still_in_force", still_in_force
+
+
+def _as_watched(snapshot):
+    return list(snapshot.freezes.values())
 
 
 def _never_late(wait, now):
@@ -82,7 +87,7 @@ GUARDS = {
     "the skew policy": (_without_gate(conditions._skew), "skew"),
     "one zone at a time": ((turns, "zone_of", lambda member: ""), "zones"),
     "the download queue": ((turns, "queued", lambda rollout: {}), "downloads"),
-    "windows": ((conditions, "window_wait", lambda *seen: None), "windows"),
+    "windows": ((Rollout, "closed_window", None), "windows"),
     "gates": ((conditions, "gate_wait", lambda rollout: None), "gates"),
     "gates are read after each turn": ((Snapshot, "turns_ended", ()), "gates"),
     "before-drain hooks": ((sequence, "_hooks", lambda *seen: None), "hooks"),
@@ -94,17 +99,17 @@ GUARDS = {
     ),
     "no way back past a migration": ((legs, "no_way_back", lambda *seen: ""), "promise 3"),
     "done is observed": ((Rollout, "switched", lambda run, member: bool(run.report(member))), "promise 4"),
-    "waits are shown": ((status, "_waiting", _forget_waits), "promise 5"),
-    "a late wait stalls the run": ((status, "_stalls", _never_late), "promise 5"),
-    "a pause holds the run": ((upgrades.Goal, "paused", False), "requests"),
+    "waits are shown": ((progress, "waiting", _forget_waits), "promise 5"),
+    "a late wait stalls the run": ((status, "stalls", _never_late), "promise 5"),
+    "a pause holds the run": ((Rollout, "pause", None), "requests|pause"),
     "Paused waits for the fence": ((decide, "ledger_before", lambda *seen: None), "pause"),
     "no grant from behind the fence": ((turns, "fenced_off", lambda *seen: False), "pause"),
-    "a pause outlives an edit": (_not_handed_on(pause=False), "requests"),
+    "the Lease's copy of a Freeze": ((schedule, "binding_freezes", _as_watched), "pause"),
     "a skip outlives an edit": (_not_handed_on(skip=()), "requests"),
     "an abort after an edit holds": (_not_handed_on(abort=False), "requests"),
-    "Ready needs every host on the target": ((readiness, "_off_target", lambda *seen: ""), "ready"),
-    "a late failure ends Ready": ((status, "tried_before", lambda *seen: ""), "ready"),
-    "a failed release needs a retry": ((faults, "tried_before", lambda *seen: ""), "failed release"),
+    "Ready needs every host on the target": ((readiness, "_unmet", lambda *seen: ("", "")), "ready"),
+    "a late failure ends Ready": ((upgrades.Goal, "failure_after_completion", None), "ready"),
+    "a failed release needs a retry": ((faults, "failure_among", lambda *seen: None), "failed release"),
 }
 # Where the search for each guard's seed starts. That only saves time: after a change to the decisions a later
 # seed may be the next to show the break. `python -m tests.sim --guards --schedules 0` prints them afresh.
@@ -135,7 +140,7 @@ FIRST_SEEDS = {
     "a pause holds the run": 5001,
     "Paused waits for the fence": 5440,
     "no grant from behind the fence": 5440,
-    "a pause outlives an edit": 5010,
+    "the Lease's copy of a Freeze": 5440,
     "a skip outlives an edit": 5010,
     "an abort after an edit holds": 5047,
     "Ready needs every host on the target": 0,

@@ -32,10 +32,14 @@ class Person:
         return fields
 
     def _pause(self, name):
-        return self._ask(name, pause=True)
+        scope = self.dice.choice((None, [name]))
+        self.cluster.freeze(f"pause-{name}" if scope else "pause", upgrades=scope)
+        return f"a Freeze of {'this Upgrade' if scope else 'all Upgrades'}"
 
     def _resume(self, name):
-        return self._ask(name, pause=False)
+        frozen = self.cluster.api.list(kinds.FREEZE)
+        self.cluster.thaw()
+        return f"deletes {list(frozen)}"
 
     def _abort(self, name):
         return self._ask(name, abort=True)

@@ -7,6 +7,7 @@ twice, or never, and its writer is not told which.
 from collections import Counter
 
 from agent.api import kinds
+from agent.api.freeze import Freeze
 from agent.host.state.journal import Leg
 from agent.rollout.cluster.silence import SILENT_AFTER
 from tests.sim.cluster import NEW, NEWER
@@ -164,16 +165,23 @@ class Storm:
         return [write.key for write in writes]
 
     def _stuck_watch(self):
-        """One coordinator acknowledges a request. The other goes on, and hears of all but the Upgrade."""
+        """One coordinator acknowledges a request. The other goes on, and hears of no Upgrade or Freeze."""
         cluster, old = self.cluster, self.cluster.api.list(kinds.UPGRADE)
         if not old:
             return None
 
         def pick(versions):
+            if isinstance(versions[-1], Freeze):
+                return None
             return next((each for each in old.values() if any(each is it for it in versions)), versions[-1])
 
-        request = self.dice.choice(("pause", "abort"))
-        cluster.request(self.dice.choice(tuple(old)), **{request: True})
+        name, request = self.dice.choice(tuple(old)), self.dice.choice(("Freeze", "spec.paused", "abort"))
+        if request == "Freeze":
+            cluster.freeze()
+        elif request == "abort":
+            cluster.request(name, abort=True)
+        else:
+            cluster.apply(name, paused=True)
         for _ in range(5):
             cluster.coordinate()
         for _ in range(5):
@@ -340,12 +348,10 @@ class Storm:
         return f"{machine.name}{', at rest' * at_rest}"
 
     def _brief_pause(self):
-        names = list(self.cluster.api.list(kinds.UPGRADE))
-        for name in names:
-            self.cluster.request(name, pause=True)
-            self.coordinate()
-            self.cluster.request(name, pause=False)
-        return names
+        self.cluster.freeze()
+        self.coordinate()
+        self.cluster.thaw()
+        return "a Freeze comes and goes"
 
     def _step_in(self):
         self.person.step_in()

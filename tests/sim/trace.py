@@ -47,6 +47,7 @@ def _lease(lease):
 
 _SUMMARIES = {
     kinds.UPGRADE: _upgrade,
+    kinds.FREEZE: lambda freeze: {"phase": freeze.status.phase},
     kinds.HOST: _host,
     kinds.NODE: _node,
     kinds.LEASE: _lease,

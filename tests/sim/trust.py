@@ -5,6 +5,7 @@ from typing import NamedTuple
 import msgspec
 
 from agent.api import kinds
+from agent.api.freeze import FreezePhase
 from agent.api.host import Outcome
 from agent.api.slots import SLOTS_ANNOTATION, Ledger
 from agent.api.upgrade import UpgradeStatus
@@ -58,19 +59,35 @@ class Trust:
     def changed(self, kind, name, stored):
         if kind is kinds.UPGRADE:
             self._upgrade_changed(name, stored)
+        elif kind is kinds.FREEZE:
+            self._wishes = {uid: each.under(self._freezes) for uid, each in self._wishes.items()}
         elif kind is kinds.LEASE and stored:
-            known = (slot for slot in self._cluster.slots if slot.run in self._runs)
+            known = [slot for slot in self._cluster.slots if slot.run in self._runs]
+            self._check_not_frozen(each for each in known if (each.host, each.id) not in self._orders)
             self._orders |= {(slot.host, slot.id): self._runs[slot.run] for slot in known}
         elif kind is kinds.HOST and stored:
             said = stored.status.order
             if said and (said.was_stranded or said.outcome in (Outcome.ROLLED_BACK, Outcome.STRANDED)):
                 self._reported.add((name, said.id))
 
+    @property
+    def _freezes(self):
+        """Those that are acknowledged, and have no end. The scenarios of the whole product play the others."""
+        stored = self._cluster.api.list(kinds.FREEZE).values()
+        active = (each for each in stored if each.acknowledged and each.status.phase is FreezePhase.ACTIVE)
+        return [each for each in active if each.spec.until is None]
+
+    def _check_not_frozen(self, granted):
+        for slot in granted:
+            frozen = any(each.spec.covers(slot.upgrade) for each in self._freezes)
+            exempt = self._runs[slot.run][1].rollback
+            require(exempt or not frozen, "pause", f"{slot.host} gets a slot under an acknowledged Freeze")
+
     def _upgrade_changed(self, name, upgrade):
         if upgrade is None:
             self._wishes = {uid: each for uid, each in self._wishes.items() if each.upgrade.name != name}
             return
-        before = self._wishes.get(upgrade.metadata.uid) or Wishes(upgrade)
+        before = self._wishes.get(upgrade.metadata.uid) or Wishes(upgrade).under(self._freezes)
         now = self._wishes[upgrade.metadata.uid] = before.after_change(upgrade)
         if now.run_id > before.run_id:
             _check_handed_on(now, upgrade.status.run)
@@ -118,7 +135,8 @@ class Trust:
         self._runs |= {slot.run: (uid, run) for slot in granted}
         if (wishes := self._wishes.get(uid)) is None:
             return
-        holds = holding([hold for hold, at in wishes.holds.items() if at <= read], run)
+        # A Freeze is another object, so it is judged when the grant lands.
+        holds = holding([hold for hold, at in wishes.holds.items() if at <= read and hold != PAUSE], run)
         require(not holds, "requests", f"run {run.id} grants a slot, and nobody has ended {holds}")
         reported = [each for each in self._unforgiven(uid) if fresh and each.order in self._reported]
         for slot in granted:
@@ -172,7 +190,7 @@ class Trust:
 
 def _check_handed_on(wishes, run):
     """A new run must show what is still in force. That finds a loss long before a host restarts for it."""
-    shown = {PAUSE: run.paused, ABORT: run.ended, ROLLBACK: run.rollback}
+    shown = {ABORT: run.ended, ROLLBACK: run.rollback}
     lost = [hold for hold in wishes.holds if not shown.get(hold, True)]
     lost += [f"the skip of {host}" for host in wishes.skips if host not in run.skip]
     require(not lost, "requests", f"run {run.id} starts without {lost}, which nobody has ended")

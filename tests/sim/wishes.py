@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from agent.api.upgrade import Phase, Upgrade
 
-PAUSE, SPEC_PAUSED, ABORT, ROLLBACK = "the pause", "spec.paused", "the abort", "the rollback"
+PAUSE, SPEC_PAUSED, ABORT, ROLLBACK = "the Freeze", "spec.paused", "the abort", "the rollback"
 _STARTS_A_RUN = (
     "version",
     "binaries",
@@ -49,20 +49,21 @@ class Wishes(Struct, frozen=True):
         """Once that request is stored."""
         now = self
         if asked.get("retry"):
-            now = replace(now._without(PAUSE, ABORT, ROLLBACK), skips={}, forgiven=now.run_id)
+            now = replace(now._without(ABORT, ROLLBACK), skips={}, forgiven=now.run_id)
         if host := asked.get("rollback"):
             skips = {name: at for name, at in now.skips.items() if name != host}
-            now = replace(now._without(PAUSE, ABORT)._with(ROLLBACK), skips=skips)
+            now = replace(now._without(ABORT)._with(ROLLBACK), skips=skips)
         if asked.get("abort"):
-            # It takes the place of a pause, with no gap between the two.
-            acknowledged = now.acknowledged | ({ABORT} if PAUSE in now.acknowledged else set())
-            now = replace(now._with(ABORT), acknowledged=acknowledged)._without(PAUSE)
-        if "pause" in asked:
-            now = now._with(PAUSE) if asked["pause"] else now._without(PAUSE)
+            now = now._with(ABORT)
         if hosts := asked.get("skip"):
             skips = dict.fromkeys(hosts, revision(now.upgrade)) | now.skips
             now = replace(now, skips=skips, ever_skipped=now.ever_skipped.union(hosts))
         return now._seeing_paused()
+
+    def under(self, freezes):
+        """`freezes` are those that a coordinator has acknowledged to be in force."""
+        frozen = any(each.spec.covers(self.upgrade.name) for each in freezes)
+        return self._with(PAUSE)._seeing_paused() if frozen else self._without(PAUSE)
 
     def after_change(self, upgrade):
         """Once the spec, the status or an annotation has changed."""
@@ -76,7 +77,7 @@ class Wishes(Struct, frozen=True):
         if any(getattr(old, name) != getattr(new, name) for name in _STARTS_A_RUN):
             now = now._without(ABORT, ROLLBACK)
         if new.version not in (None, old.version):
-            now = replace(now._without(PAUSE), skips={})
+            now = replace(now, skips={})
         return now if old.retry == new.retry else replace(now, forgiven_by_spec=now.run_id)
 
     def _shown(self, old, status):
@@ -107,5 +108,5 @@ def revision(stored):
 
 
 def holding(holds, run):
-    """Those that apply to that run. Nothing in the spec keeps a host from going back."""
-    return sorted(set(holds) - {SPEC_PAUSED, ROLLBACK} if run.rollback else holds)
+    """Those that apply to that run. No pause or Freeze keeps a host from going back."""
+    return sorted(set(holds) - {PAUSE, SPEC_PAUSED, ROLLBACK} if run.rollback else holds)

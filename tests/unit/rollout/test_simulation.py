@@ -67,7 +67,7 @@ def test_the_command_reports_on_a_range_of_seeds(tmp_path):
 
 
 def test_the_command_lists_each_seed_that_fails_and_carries_on(capsys):
-    guard = "a pause outlives an edit"
+    guard = "a skip outlives an edit"
     seed = guards.catch(guard)
 
     with mock.patch.object(*guards.GUARDS[guard][0]):
