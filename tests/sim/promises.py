@@ -44,6 +44,8 @@ class Promises:
         self._stopped, self._hooked, self._rebooted = set(), set(), set()
         # By Upgrade and run. Reads are stale, so whatever once held in a run counts.
         self._ready, self._skipped, self._hosts = {}, {}, {}
+        # The same, for the hosts whose version another Upgrade has decided.
+        self._overruled = {}
         # The same, for `_staged` as it was at the first restart.
         self._in_hand = {}
         # By Upgrade. One that was deleted and made again counts its runs from 1 again.
@@ -104,7 +106,7 @@ class Promises:
         self._trust.stopping(machine)
         step, order = attempt.step, (name, machine.journal.order_id)
         run = (step.upgrade, step.run)
-        left_out = self._skipped[run] | self.excused
+        left_out = self._skipped[run] | self._overruled[run] | self.excused
         unready = self._hosts[run] - self._ready[run] - left_out
         require(not unready, "promise 1", f"{name} restarts, and {sorted(unready)} never were ready")
         in_hand = self._in_hand.setdefault(run, self._staged | self._ran)
@@ -258,9 +260,9 @@ class Promises:
             if order.get("closed") is False:
                 self._check_order(snapshot, write.name)
         for upgrade in () if writes else snapshot.upgrades.values():
-            # A fence tells the coordinator that its reading is stale, and that the status has moved on.
-            fences = (each for each in snapshot.ledger.fences if each.upgrade == upgrade.metadata.uid)
-            if all(each.version <= int(upgrade.metadata.resource_version) for each in fences):
+            # A fence or the record of decisions can tell the coordinator that its reading of the Upgrades is
+            # stale. It then writes nothing until it has caught up.
+            if snapshot.upgrades == self._cluster.api.list(kinds.UPGRADE):
                 self._check_silence(upgrade, snapshot.now)
         if fresh:
             self._trust.decided_afresh(snapshot, writes)
@@ -330,6 +332,7 @@ class Promises:
         self._may_restore |= upgrade.spec.on_failure == "Restore"
         self._hosts[key] = frozenset(run.hosts).intersection(self._hosts.get(key, run.hosts))
         self._skipped[key] = self._skipped.get(key, NOBODY).union(requests_for(upgrade).skip)
+        self._overruled[key] = self._overruled.get(key, NOBODY).union(*status.decided_by.values())
         dead = {name for name in run.absent if not machines[name].role.controls} if run.absent else NOBODY
         require(len(dead) == len(run.absent), "promise 2", "a controller is passed as absent")
         passed = dead.intersection(run.hosts)
@@ -348,7 +351,7 @@ class Promises:
                 name for name in run.hosts if (name, run.back_to.get(name, run.version)) not in self._kept
             }
             behind -= {*status.skipped, *dead, *(run.hosts - machines.keys())}
-            behind -= {name for hosts in status.decided_by.values() for name in hosts}
+            behind -= self._overruled[key]
             require(not behind, "promise 4", f"Complete, and {sorted(behind)} never kept {run.version}")
             require(set(status.skipped) <= self._skipped[key], "promise 4", "nobody asked for that skip")
         for wait in status.waits:

@@ -165,14 +165,14 @@ class Storm:
         return [write.key for write in writes]
 
     def _stuck_watch(self):
-        """One coordinator acknowledges a request. The other goes on, and hears of no Upgrade or Freeze."""
+        """One coordinator acknowledges a request. The other goes on, and hears of all but that request."""
         cluster, old = self.cluster, self.cluster.api.list(kinds.UPGRADE)
         if not old:
             return None
 
         def pick(versions):
-            if isinstance(versions[-1], Freeze):
-                return None
+            if request == "Freeze":
+                return None if isinstance(versions[-1], Freeze) else versions[-1]
             return next((each for each in old.values() if any(each is it for it in versions)), versions[-1])
 
         name, request = self.dice.choice(tuple(old)), self.dice.choice(("Freeze", "spec.paused", "abort"))

@@ -31,7 +31,8 @@ class Images:
         rollout, found = self.rollout, {}
         for member in rollout.members if rollout.target and not rollout.rules.repair else ():
             step, said = rollout.steps.get(member.name), member.status.image_list
-            if step and member.controller and _can(member) and member.version != rollout.target:
+            changes = step is not None and bool(step.version) and member.version != rollout.target
+            if step and changes and member.controller and _can(member):
                 found[member.name] = said if said and said.step == step.hash else None
         return found
 

@@ -67,18 +67,18 @@ def test_the_command_reports_on_a_range_of_seeds(tmp_path):
 
 
 def test_the_command_lists_each_seed_that_fails_and_carries_on(capsys):
-    guard = "a skip outlives an edit"
+    guard = "an abort after an edit holds"
     seed = guards.catch(guard)
 
     with mock.patch.object(*guards.GUARDS[guard][0]):
-        assert main(["--first", str(seed), "--schedules", "60", "--jobs", "1"]) == 1
+        assert main(["--first", str(seed), "--schedules", "200", "--jobs", "1"]) == 1
     schedule.forget()
 
     out, err = capsys.readouterr()
     failed = [each["seed"] for each in json.loads(out)["violations"]]
     assert failed[0] == seed < failed[-1]
     assert all(f"seed {each}: " in err for each in failed)
-    assert f"seeds {seed} to {seed + 59}: " in err
+    assert f"seeds {seed} to {seed + 199}: " in err
 
 
 @pytest.mark.parametrize("seed", [66385, 112960, 601867, 668840, 907560, 983560])

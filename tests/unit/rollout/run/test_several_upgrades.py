@@ -302,3 +302,11 @@ def test_a_record_that_cannot_be_read_stops_every_write(text, said):
 
     with pytest.raises(AgentError, match=said):
         cluster.decide()
+
+
+def test_a_run_does_not_wait_for_the_image_list_of_a_controller_whose_version_another_upgrade_decides():
+    cluster = cluster_of("c1 w1").apply(version=B, directories=[{"path": "/opt/a"}])
+
+    play_out(cluster.apply("later", version=C, hosts=only("c1")))
+
+    assert (cluster.status.phase, versions(cluster)) == ("Complete", [C, B])
