@@ -137,8 +137,15 @@ def _chart_problem(rollout: Rollout, name: str, version: str, values: str | None
     other_values = values and values.split() != spec.get("values", "").split()
     if version not in ("", spec.get("version")) or other_values:
         return "has not been given the change by k0s yet"
-    if status.get("error"):
+    # When a failed change of version is taken back, k0s has nothing to install and leaves the error standing.
+    may_be_stale = rollout.run.config_undo is not None and bool(version) and not values
+    if status.get("error") and not may_be_stale:
         return f"reports an error: {str(status['error'])[:500]}"
+    return _not_installed(chart, version, values)
+
+
+def _not_installed(chart: Untyped, version: str, values: str | None) -> str:
+    spec, status = chart.spec, chart.status
     reported = str(status.get("version", ""))
     if not reported or version.removeprefix("v") not in ("", reported.removeprefix("v")):
         return f"reports {f'version {reported}' if reported else 'no version'}, not {version or 'any'}"

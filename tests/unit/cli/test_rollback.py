@@ -256,3 +256,16 @@ def test_the_question_before_a_hosts_rollback_says_what_it_costs(api, agentctl, 
     monkeypatch.setattr("sys.stdin", SimpleNamespace(isatty=lambda: True, readline=lambda: "n\n"))
 
     assert "its containers are killed" in agentctl("rollback", "w1").err
+
+
+def test_the_question_names_the_fields_that_go_back_in_an_upgrade_with_no_version(api, agentctl, monkeypatch):
+    said = {"upgrade": "k0s", "hash": "h", "series": "one", "changed": ["api.sans"]}
+    api.host("c1", spec={"controller": True}, configs=[said])
+    api.upgrade(version=None, config={"remove": ["api.sans"]})
+    api.status("Complete", run={"configSeries": {"id": "one"}})
+    monkeypatch.setattr("sys.stdin", SimpleNamespace(isatty=lambda: True, readline=lambda: "n\n"))
+
+    declined = agentctl("rollback", "--all")
+
+    assert "Back to the old values: api.sans in k0s.yaml on c1." in declined.err
+    assert "Back to v" not in declined.err and api.writes == []

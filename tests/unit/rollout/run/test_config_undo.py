@@ -150,3 +150,21 @@ def test_the_forecast_shows_a_removal_in_both_places(cluster):
         ("spec.api.sans", "k0s.yaml", "(unset)"),
         ("spec.scheduler.extraArgs.v", "ClusterConfig", "(unset)"),
     ]
+
+
+def test_the_rollback_of_a_chart_version_that_never_installed_ends_though_its_error_stays(cluster):
+    def chart(version):
+        return {"extensions": {"helm": {"charts": [{"name": "web", "version": version}]}}}
+
+    def given(version):
+        body = {"spec": {"version": version}, "status": {"version": "1.0.0", "error": "no such version"}}
+        cluster.api.put(kinds.CHART, "k0s-addon-chart-web", body, NAMESPACE)
+
+    given("9.9.9")
+    edit(cluster, chart("1.0.0")).apply(config={"spec": chart("9.9.9")}).settle().request(
+        rollback="*"
+    ).settle()
+    assert "has not been given the change" in cluster.status.message
+
+    given("1.0.0")
+    assert cluster.settle().status.run.result == "Complete"
