@@ -48,7 +48,7 @@ class State(StrEnum):
     ROLLING_BACK = "RollingBack"
     ROLLED_BACK = "RolledBack"
     STRANDED = "Stranded"
-    # It is shown, and never stored, since an agent before 0.2.0 could not read it. See `HostStatus.state`.
+    # The host's agent is silent, or was stopped. If that came during a restart, the phase stays as it was.
     UNKNOWN = "Unknown"
 
     @property
@@ -194,7 +194,7 @@ class Order(Data):
     # Those of its slot, so that a failure is known even after the slot and its run are gone.
     run: str = ""
     release: str = ""
-    # Its own id, if a canary has run this release. An id, since an older coordinator would leave a flag standing.
+    # The order's own id, if a canary has run this release.
     proven: int = 0
     # Its own id, if the drain has left pods that a reboot would kill, since no reboot was due when it was given.
     spares_pods: int = 0
@@ -495,7 +495,7 @@ def as_unknown(status: HostStatus, cause: str, now: datetime) -> HostStatus:
     remedy = "Check that the host is on, and that k0s-agent runs there."
     return replace(
         status,
-        phase=status.phase if status.phase.in_flight else State.NO_AGENT,
+        phase=status.phase if status.phase.in_flight else State.UNKNOWN,
         message=f"Unknown: {cause}",
         wait=Wait(Code.UNKNOWN, cause, remedy).dated(None, now, HEARTBEAT),
         version="",

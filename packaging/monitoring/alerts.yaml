@@ -131,7 +131,7 @@ groups:
           description: A run that selects it cannot begin. Install and start k0s-agent there.
           runbook_url: docs/troubleshooting.md#a-host-has-no-agent
 
-      # It needs no coordinator, and it sees an agent before 0.2.0, which has no heartbeat.
+      # This alert needs no coordinator.
       - alert: K0sAgentDown
         expr: max by (cluster, instance) (up{job="k0s-agent"}) == 0
         for: 15m

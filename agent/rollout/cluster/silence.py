@@ -45,8 +45,7 @@ def _cause(member: Member, snapshot: Snapshot) -> str:
     if status.agent is None or status.unknown or heard is None or heard.tzinfo is None:
         return ""
     age = snapshot.now - heard
-    # An agent before 0.2.0 has no heartbeat.
-    if status.seen and age >= SILENT_AFTER:
+    if age >= SILENT_AFTER:
         return f"its agent has not reported for over {spoken(SILENT_AFTER.total_seconds())}"
     if not status.healthy or age < CONTRADICTED_AFTER:
         return ""

@@ -11,7 +11,7 @@ from agent.api.core import Lease, Node
 from agent.api.errors import AgentError
 from agent.api.meta import Metadata
 from agent.api.requests import Requests, requests_for
-from agent.api.slots import Halt, Ledger, Mark, Workload, node_mark, node_workloads, read_ledger
+from agent.api.slots import Halt, Mark, Workload, node_mark, node_workloads, read_ledger
 from agent.api.upgrade import Run, Upgrade, UpgradeStatus
 
 SAMPLE = (Path(__file__).parents[2] / "stored/ledger-1.json").read_text()
@@ -30,14 +30,22 @@ def test_a_ledger_of_format_1_is_read_whole():
     assert json.loads(SAMPLE)["slots"][0].items() <= json.loads(msgspec.json.encode(slot)).items()
 
 
+def test_a_ledger_of_format_2_is_read_whole():
+    text = (Path(__file__).parents[2] / "stored/ledger-2.json").read_text()
+
+    (freeze,) = read_ledger(annotated(Lease, "slots", text)).freezes
+
+    assert json.loads(msgspec.json.encode(freeze)) == json.loads(text)["freezes"][0]
+
+
 def test_a_new_lease_has_no_slots():
-    assert read_ledger(Lease()) == Ledger()
+    assert (read_ledger(Lease()).slots, read_ledger(Lease()).rebuild) == ((), True)
 
 
 @pytest.mark.parametrize(
     ("text", "fault"),
     [
-        ('{"format": 2, "slots": {}}', "have format 2"),
+        ('{"format": 3, "slots": {}}', "have format 3"),
         ("", "cannot be read"),
         ("[]", "cannot be read"),
         ('{"slots": [{"host": "w1"}]}', "cannot be read"),

@@ -30,7 +30,7 @@ def stop_agent(cluster, name):
     [
         ("w1", 700, True, None, False),
         ("w1", 720, True, None, True),
-        ("w1", 10**6, False, None, False),
+        ("w1", 720, False, None, True),
         ("w1", 40, True, "node", False),
         ("w1", 45, False, "node", True),
         ("c1", 45, True, {"c1": False}, True),

@@ -1,4 +1,4 @@
-"""A Freeze holds every turn but a rollback's, until it is deleted or its time is up. Requests outlive `kubectl replace`."""
+"""A Freeze holds every turn but a rollback's, until it ends. Requests outlive `kubectl replace`."""
 
 import pytest
 
