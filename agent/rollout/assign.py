@@ -26,6 +26,7 @@ def assignment_writes(snapshot: Snapshot, goals: list[Goal], turns: Turns | None
     minors = [member.version.minor for member in snapshot.controllers if member.version]
     # While a controller is down its version is unknown, so the Hosts keep the minor that they were last given.
     oldest = snapshot.hosted or (min(minors) if minors and len(minors) == len(snapshot.controllers) else None)
+    control_plane = str(oldest) if oldest else None
     slots = {slot.host for slot in snapshot.ledger.slots}
     by_name = {goal.name: goal for goal in goals}
     standing = {goal.name: set(goal.selection.hosts) for goal in goals if _hands_out(goal, turns)}
@@ -35,13 +36,13 @@ def assignment_writes(snapshot: Snapshot, goals: list[Goal], turns: Turns | None
         standing[turns.rollout.goal.name] |= in_run
     images = turns.images.wanted if turns and not turns.halt else None
     may_go_back = profiles.may_go_back(turns.rollout) if turns else set()
-    series = Series(goals)
+    series, going = Series(goals), _runs_going(goals, turns)
     for member in snapshot.members.values():
         host = member.host
         spec = replace(
             host.spec,
             endpoints=endpoints or host.spec.endpoints,
-            control_plane=str(oldest) if oldest else host.spec.control_plane,
+            control_plane=control_plane or host.spec.control_plane,
             directories=_directories(member, by_name, standing),
             images=images if member.node and not (turns and member.name in turns.queued) else None,
             last_good=series.last_good(member),
@@ -51,7 +52,7 @@ def assignment_writes(snapshot: Snapshot, goals: list[Goal], turns: Turns | None
             spec = replace(spec, old_profiles_for=spec.order.id)
         if member.name not in slots:
             spec = replace(spec, step=_step(member, by_name, turns, member.name in in_run))
-            halted = spec.step and not _is_going(spec.step, by_name, turns)
+            halted = spec.step and (spec.step.upgrade, spec.step.run) not in going
             spec = replace(spec, halted=spec.step.hash if spec.step and halted else "")
             if journal_ahead(host) and member.name not in in_run:
                 # Any run that it was in has halted on this. Raising the mark lets the next slot have a fresh id.
@@ -82,11 +83,12 @@ def _step(member: Member, goals: dict[str, Goal], turns: Turns | None, in_run: b
     return step if run and run.result != "Complete" and not dropped else None
 
 
-def _is_going(step: Step, goals: dict[str, Goal], turns: Turns | None) -> bool:
-    """Whether the step's run goes on, or only waits for another run."""
-    goal = goals[step.upgrade]
-    halting = turns and turns.rollout.goal.name == goal.name and turns.halt
-    return goal.unfinished and goal.run is not None and goal.run.id == step.run and not halting
+def _runs_going(goals: list[Goal], turns: Turns | None) -> set[tuple[str, int]]:
+    """The Upgrade's name and the id of each run that goes on, or only waits for another run."""
+    halting = turns.rollout.goal.name if turns and turns.halt else None
+    return {
+        (goal.name, goal.run.id) for goal in goals if goal.run and goal.unfinished and goal.name != halting
+    }
 
 
 def _hands_out(goal: Goal, turns: Turns | None) -> bool:
@@ -104,6 +106,8 @@ def _configs(member: Member, goals: list[Goal]) -> tuple[WantedConfig, ...]:
 def _directories(
     member: Member, goals: dict[str, Goal], standing: dict[str, set[str]]
 ) -> tuple[DirectorySet, ...]:
+    if not (member.host.spec.directories or any(goal.directories for goal in goals.values())):
+        return ()
     kept = [each for each in member.host.spec.directories if each.upgrade in goals.keys() - standing.keys()]
     wanted = (goals[name].directories for name, hosts in standing.items() if member.name in hosts)
     return tuple(sorted([*kept, *filter(None, wanted)], key=lambda each: each.upgrade))
@@ -122,7 +126,7 @@ def _node_metadata(node: Node, host: Host, has_slot: bool) -> Json:
     metadata: Json = {"labels": difference(held, wanted)} if held != wanted else {}
     # Not with the uncordon: the Node is still empty then, and its slot lasts until the workloads are back.
     # The mark counts too, since the Lease that was read may be older than the Node.
-    if not has_slot and node_mark(node).closed and (undo := _left_by_slot(node)):
+    if not has_slot and (undo := _left_by_slot(node)) and node_mark(node).closed:
         metadata["annotations"] = undo
     return metadata
 

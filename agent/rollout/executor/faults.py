@@ -8,6 +8,7 @@ from agent.api.slots import Slot
 from agent.api.units import some, spoken
 from agent.api.upgrade import ABORTED, Halt
 from agent.releases.skew import refused_move
+from agent.rollout.cluster.snapshot import Member
 from agent.rollout.executor import clusterconfig, profiles
 from agent.rollout.executor.reboots import TIMEOUTS_TO_BOOT, away
 from agent.rollout.executor.rollout import Rollout, source_for
@@ -84,7 +85,11 @@ def _lost_records(rollout: Rollout) -> Iterator[str]:
 
 
 def _impossible_moves(rollout: Rollout) -> Iterator[str]:
-    for member in rollout.members:
+    # Hosts that are alike have the same moves to make, so the first of each kind speaks for the others.
+    kinds: dict[object, Member] = {}
+    for each in rollout.members:
+        kinds.setdefault((each.status.version, each.arch, each.controller, rollout.routes[each.name]), each)
+    for member in kinds.values():
         running, versions = member.version, rollout.routes[member.name]
         if not running or running == rollout.target_of(member) or rollout.goes_back(member):
             continue

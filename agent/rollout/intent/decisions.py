@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -47,8 +48,7 @@ class Claim:
         )
 
 
-@dataclass(frozen=True)
-class Decider:
+class Decider(NamedTuple):
     """The Upgrade that decides a host's version."""
 
     upgrade: str

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from enum import Enum, auto
 
-from agent.api.host import RebootStep, RestartStep, State, Upkeep, WantedConfig
+from agent.api.host import RebootStep, RestartStep, State, WantedConfig
 from agent.api.units import moment, seconds
 from agent.api.upgrade import Reboot, Restart, Run, UpgradeSpec
 from agent.releases.version import Version
 from agent.rollout.cluster.snapshot import Member, Snapshot
+from agent.rollout.intent.decisions import Decider
 from agent.rollout.intent.goal import Goal
 
 
@@ -44,6 +45,14 @@ class Target:
     config: WantedConfig | None = None
 
 
+@dataclass(frozen=True)
+class Difference:
+    member: Member
+    target: Target
+    # The most serious gap comes first.
+    gaps: tuple[Gap, ...]
+
+
 def target_of(member: Member, goal: Goal, now: datetime) -> Target:
     """The version comes from the latest decision of any Upgrade.
 
@@ -65,21 +74,22 @@ def target_of(member: Member, goal: Goal, now: datetime) -> Target:
     )
 
 
-def gaps(member: Member, target: Target) -> Iterator[Gap]:
-    """The most serious gap comes first."""
-    status, upkeep = member.status, member.status.upkeep or Upkeep()
+def _gaps(member: Member, target: Target) -> Iterator[Gap]:
+    status, upkeep = member.status, member.status.upkeep
     if status.unknown or status.agent is None:
         yield Gap.UNKNOWN
-    elif target.version and member.version is None:
-        yield Gap.NO_K0S
-    elif target.version and member.version and member.version != target.version:
-        yield Gap.BEHIND if member.version < target.version else Gap.AHEAD
+    elif target.version and (running := member.version) != target.version:
+        yield Gap.NO_K0S if running is None else Gap.BEHIND if running < target.version else Gap.AHEAD
     if status.phase is State.ROLLING_BACK:
         yield Gap.ROLLING_BACK
-    if any(each.upgrade == target.directories_of and not each.ready for each in status.directories):
+    if target.directories_of and any(
+        each.upgrade == target.directories_of and not each.ready for each in status.directories
+    ):
         yield Gap.DIRECTORIES
-    if unmet_in_file(member, target):
+    if target.config and unmet_in_file(member, target):
         yield Gap.CONFIG
+    if upkeep is None:
+        return
     expiry, wanted = upkeep.certificates_expire, target.certificates_valid_until
     if expiry and wanted and expiry < wanted:
         yield Gap.CERTIFICATES
@@ -97,8 +107,22 @@ def unmet_in_file(member: Member, target: Target) -> tuple[str, ...]:
     return next((each.differing for each in reports), ())
 
 
+def differences(goal: Goal, members: Iterable[Member], now: datetime) -> dict[str, Difference]:
+    """By name, those of the hosts that are not at their target."""
+    found = {}
+    # Hosts with the same deciding Upgrade and the same role have the same target.
+    targets: dict[tuple[Decider | None, bool], Target] = {}
+    for member in members:
+        alike = goal.deciders.get(member.name), member.controller
+        if (target := targets.get(alike)) is None:
+            target = targets[alike] = target_of(member, goal, now)
+        if lacking := tuple(_gaps(member, target)):
+            found[member.name] = Difference(member, target, lacking)
+    return found
+
+
 def having(gap: Gap, members: Iterable[Member], goal: Goal, snapshot: Snapshot) -> list[Member]:
-    return [each for each in members if gap in gaps(each, target_of(each, goal, snapshot.stamp))]
+    return [each.member for each in differences(goal, members, snapshot.stamp).values() if gap in each.gaps]
 
 
 def is_dead(member: Member) -> bool:

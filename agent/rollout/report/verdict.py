@@ -10,7 +10,7 @@ from agent.releases.version import Version
 from agent.rollout.cluster.snapshot import Member, Snapshot
 from agent.rollout.intent.configs import unmet_in_cluster_config
 from agent.rollout.intent.goal import Goal
-from agent.rollout.intent.targets import Gap, Target, gaps, is_dead, target_of, unmet_in_file
+from agent.rollout.intent.targets import Difference, Gap, differences, is_dead, target_of, unmet_in_file
 
 # A run that starts by itself closes these gaps.
 _DUE = {Gap.CERTIFICATES: "the certificates of {} expire soon", Gap.REBOOT: "a reboot is needed on {}"}
@@ -25,18 +25,20 @@ def observed(goal: Goal, status: UpgradeStatus, snapshot: Snapshot) -> tuple[Upg
     absent = tuple(each.name for each in members if run and each.name in run.absent and is_dead(each))
     excused = {*_accounted_for(status), *absent}
     judged = () if status.phase is Phase.PENDING else goal.selection.hosts
+    compared = (snapshot.members[name] for name in {*judged, *names} - excused if name in snapshot.members)
+    off_target = differences(goal, compared, snapshot.stamp)
     status = replace(
         status,
         version=next(iter(seen)) if len(seen) == 1 else "",
         versions={version: count for version, count in seen.items() if version},
-        drift=tuple(name for name in judged if name not in excused and _has_drifted(name, goal, snapshot)),
+        drift=tuple(name for name in judged if name in off_target and _is_drift(off_target[name])),
         absent=absent,
         decided_by=_decided_by_others(goal, snapshot),
     )
     if run is None or status.phase is not Phase.COMPLETE:
         return status, ""
     judged_now = [each for each in members if each.name not in excused]
-    unmet, finding = _overwritten(goal, snapshot) or _unmet(goal, judged_now, snapshot)
+    unmet, finding = _overwritten(goal, snapshot) or _unmet(goal, judged_now, off_target, snapshot)
     remarks = [f"run {run.id} completed, but now {finding}" if unmet else status.message]
     remarks += [
         f"Upgrade {name} decides the version of {some(hosts)}" for name, hosts in status.decided_by.items()
@@ -57,16 +59,14 @@ def _accounted_for(status: UpgradeStatus) -> tuple[str, ...]:
     return status.skipped if status.phase is Phase.COMPLETE or run is None else run.hosts
 
 
-def _has_drifted(name: str, goal: Goal, snapshot: Snapshot) -> bool:
-    member = snapshot.members[name]
-    target = target_of(member, goal, snapshot.stamp)
+def _is_drift(found: Difference) -> bool:
+    """Whether a retry of this Upgrade would close the gap."""
+    target = found.target
     ours = target.version is not None and target.decided_by is None
-    if member.status.agent is None:
+    if found.member.status.agent is None:
         return ours or target.directories_of is not None
-    return any(
-        gap in (Gap.DIRECTORIES, Gap.CONFIG) or (ours and gap in (Gap.BEHIND, Gap.AHEAD))
-        for gap in gaps(member, target)
-    )
+    closable = (Gap.DIRECTORIES, Gap.CONFIG, *((Gap.BEHIND, Gap.AHEAD) if ours else ()))
+    return any(gap in closable for gap in found.gaps)
 
 
 def _decided_by_others(goal: Goal, snapshot: Snapshot) -> dict[str, tuple[str, ...]]:
@@ -89,23 +89,19 @@ def _overwritten(goal: Goal, snapshot: Snapshot) -> tuple[str, str] | None:
     )
 
 
-def _unmet(goal: Goal, members: list[Member], snapshot: Snapshot) -> tuple[str, str]:
+def _unmet(
+    goal: Goal, members: list[Member], off_target: dict[str, Difference], snapshot: Snapshot
+) -> tuple[str, str]:
     """The code and the words for how those hosts differ from their targets. Both are empty if none does."""
-    off, due = [], defaultdict(list)
-    for member in members:
-        target = target_of(member, goal, snapshot.stamp)
-        if (gap := next(gaps(member, target), None)) and gap in _DUE:
-            due[gap].append(member.name)
-        elif gap:
-            off.append((member, f"{member.name} {_described(gap, member, target)}"))
-    if off:
-        return "Unknown" if all(each.status.unknown for each, _ in off) else "Drift", some(
-            how for _, how in off
-        )
+    found = [off_target[each.name] for each in members if each.name in off_target]
+    if off := [each for each in found if each.gaps[0] not in _DUE]:
+        code = "Unknown" if all(each.member.status.unknown for each in off) else "Drift"
+        return code, some(f"{each.member.name} {_described(each)}" for each in off)
     if goal.spec.version and members and not any(_follows(each, goal) for each in members):
         return "Superseded", f"no host runs {goal.spec.version}"
-    for gap, hosts in due.items():
-        return "Due", f"{_DUE[gap].format(some(hosts))}. A run starts {_when(goal, hosts, snapshot)}"
+    for gap, words in _DUE.items():
+        if hosts := [each.member.name for each in found if gap in each.gaps]:
+            return "Due", f"{words.format(some(hosts))}. A run starts {_when(goal, hosts, snapshot)}"
     return "", ""
 
 
@@ -119,15 +115,15 @@ def _when(goal: Goal, hosts: list[str], snapshot: Snapshot) -> str:
     return "once the Node is Ready" if all(is_dead(snapshot.members[name]) for name in hosts) else "shortly"
 
 
-def _described(gap: Gap, member: Member, target: Target) -> str:
-    status = member.status
+def _described(found: Difference) -> str:
+    member, target, status = found.member, found.target, found.member.status
     words = {
         Gap.UNKNOWN: f"is Unknown ({status.unknown or 'no agent has reported'})",
         Gap.ROLLING_BACK: "is rolling back",
         Gap.DIRECTORIES: "lacks its directories",
         Gap.CONFIG: f"differs from spec.config in {some(unmet_in_file(member, target))} of its k0s.yaml",
     }
-    return words.get(gap, f"runs {status.version or 'no k0s'}, not {target.version}")
+    return words.get(found.gaps[0], f"runs {status.version or 'no k0s'}, not {target.version}")
 
 
 def left_behind(run: Run, members: list[Member], follows: bool = False) -> str:

@@ -138,9 +138,9 @@ def _free_to_restart(goal: Goal, snapshot: Snapshot) -> list[Member]:
 def _stragglers(goal: Goal, last: Run, snapshot: Snapshot) -> list[Member]:
     """The healthy hosts that lack the Upgrade's version, or have missed the rest of its spec."""
     spec, had = goal.spec, set(last.covered) - set(last.absent)
-    healthy = (each for each in _free_to_restart(goal, snapshot) if each.version and not each.trouble)
-    fit = [each for each in healthy if each.status.phase is not State.ROLLED_BACK]
-    late = {each.name for each in having(Gap.BEHIND, fit, goal, snapshot) if goal.decides(each.name)}
+    free = _free_to_restart(goal, snapshot)
+    late = {each.name for each in having(Gap.BEHIND, free, goal, snapshot) if goal.decides(each.name)}
     if spec.bundles or spec.config or times_asked(spec):
-        late.update(each.name for each in fit if each.name not in had)
-    return [each for each in fit if each.name in late]
+        late.update(each.name for each in free if each.name not in had)
+    healthy = (each for each in free if each.name in late and each.version and not each.trouble)
+    return [each for each in healthy if each.status.phase is not State.ROLLED_BACK]
