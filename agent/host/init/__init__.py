@@ -9,7 +9,7 @@ from agent.host.init.systemd import SystemdService
 __all__ = ["Service", "ServiceState", "service_for"]
 
 
-# Cached, because a Service remembers the start or stop that it has under way.
+# The result is cached, because a Service object tracks the start or stop that is in progress.
 @cache
 def service_for(init: str, name: str) -> Service:
     return SystemdService(name) if init == "systemd" else OpenrcService(name)

@@ -1,4 +1,4 @@
-"""Rebooting a host, and whether a service starts when it boots."""
+"""Reboots the host, and checks whether a service starts at boot."""
 
 import shlex
 from pathlib import Path
@@ -16,13 +16,13 @@ def reboot_command(settings: RebootSettings, init: str) -> tuple[str, ...]:
         return settings.command
     if init == "systemd":
         return ("systemctl", "reboot")
-    # Under OpenRC the first process may also be BusyBox's init, or sysvinit.
+    # On an OpenRC host, PID 1 may be openrc-init, BusyBox's init or sysvinit.
     first = read_stat(1)
     return ("openrc-shutdown", "--reboot", "now") if first and first.name == "openrc-init" else ("reboot",)
 
 
 def ask_for_reboot(settings: RebootSettings, init: str) -> str:
-    """Gives the command that was run."""
+    """Run the reboot command, and return its command line."""
     command = reboot_command(settings, init)
     if (finished := run(*command, timeout=_TIMEOUT)).status:
         raise AgentError(f"`{shlex.join(command)}` failed: {finished.complaint}")
@@ -36,7 +36,7 @@ def starts_at_boot(init: str, service: str) -> bool:
         )
     shown = run("systemctl", "show", "--property=UnitFileState,WantedBy,RequiredBy", service, timeout=10).out
     found = dict(line.partition("=")[::2] for line in shown.splitlines())
-    # These have no [Install] section, and start if a target names them.
+    # Static and generated units have no [Install] section. They start if a target wants or requires them.
     named = found.get("UnitFileState") in ("static", "generated") and (
         found["WantedBy"] or found["RequiredBy"]
     )
@@ -44,4 +44,5 @@ def starts_at_boot(init: str, service: str) -> bool:
 
 
 def enabling(init: str, service: str) -> str:
+    """Return the command with which an operator can make the service start at boot."""
     return f"systemctl enable {service}" if init == "systemd" else f"rc-update add {service} default"

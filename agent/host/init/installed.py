@@ -27,7 +27,10 @@ class Installed(NamedTuple):
 def find_service(
     tree: Tree, names: tuple[str, ...], otherwise: Callable[[], list[Installed]] = list
 ) -> tuple[Installed, tuple[str, ...]]:
-    """The service in use, and a warning if there are others. `otherwise` is asked if none of `names` can run."""
+    """Return the service that the host uses, and a warning if several are installed.
+
+    If none of `names` is usable under the running init system, `otherwise` is called for more candidates.
+    """
     found = [
         Installed(init, name, path)
         for init, find in (("systemd", unit_path), ("openrc", script_path))

@@ -1,24 +1,25 @@
-"""What an init system would run for a service."""
+"""The command, environment and working directory with which an init system would start a service."""
 
 from dataclasses import dataclass
 
 from agent.api.errors import AgentError
 
-# Stands for text that only running something would tell. No file or argument can hold this character, so
-# it travels through every expansion, and counts only if it ends up in something that matters.
+# A placeholder for text that cannot be known without running something. No path or argument can contain a
+# NUL, so the placeholder survives every expansion, and is an error only if it reaches a value that the agent
+# needs.
 UNKNOWN = "\0"
-# Of a command line, with its variables expanded.
+# Limits on a command line after its variables are expanded.
 MOST_WORDS = 1000
 LONGEST_COMMAND = 128 << 10
 
 
 class Opaque(AgentError):
-    """The service may well be sound, but only running it would tell its command."""
+    """The service may be valid, but its command cannot be determined without running it."""
 
 
 @dataclass(frozen=True)
 class Launch:
-    # The file that names the command, with the line if that is known.
+    # The file that defines the command, with the line number if that is known.
     source: str
     argv: tuple[str, ...]
     env: dict[str, str]

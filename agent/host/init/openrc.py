@@ -21,19 +21,20 @@ from agent.host.init.tree import Tree
 
 # The kernel keeps only the first 15 characters of a program's name.
 _SUPERVISOR = "supervise-daemon"[:15]
-# rc-service returns before the supervisor has written its pid and its child's. It gets this many seconds.
+# rc-service returns before the supervisor has written its own pid and its child's. For this many seconds
+# after a start, a missing pid means that the service is still starting.
 _PID_GRACE = 5
 _LOG_TAIL = 128 << 10
 
 
 @dataclass(frozen=True)
 class _Seen:
-    # An rc-service, ours or another's, is at work.
+    # An rc-service command is in progress, whether the agent or someone else ran it.
     busy: bool
-    # OpenRC holds it to be anything but stopped.
+    # OpenRC records the service as starting, started, stopping or inactive.
     marked: bool
     failed: bool
-    # What OpenRC started is there: the supervisor or, if the script has none, the service itself.
+    # The process that OpenRC started exists: the supervisor or, if the script uses none, the service itself.
     running: bool
     child: int | None
 
@@ -43,20 +44,21 @@ class OpenrcService:
         self._name = name
         self._root = root
         self._lock = threading.Lock()
-        # "start" or "stop", until the thread takes it up.
+        # The pending request, "start" or "stop". It is cleared when the worker thread picks it up.
         self._wanted = ""
         self._working = False
         self._failure = ""
 
     def state(self) -> ServiceState:
-        # Read first: if the thread ends meanwhile, what is seen below may be from before its work.
+        # Read this flag first. If it were read last, the worker thread could finish in between, and a state
+        # from before its work would be reported as settled.
         working = self._working
         seen = self._look()
         stat = read_stat(seen.child) if seen.child else None
         return ServiceState(
             active=seen.running,
             changing=working or seen.busy,
-            # Between fork and exec the child is still a copy of its supervisor.
+            # Between fork and exec the child is still a copy of its supervisor, so its pid is not reported yet.
             pid=seen.child if stat and stat.name != _SUPERVISOR else None,
             exit=self._failure or _exit_of(seen),
             crashed=bool(_exit_of(seen)),
@@ -64,7 +66,7 @@ class OpenrcService:
         )
 
     def dependents(self) -> tuple[str, ...]:
-        """None, since it is stopped with --nodeps."""
+        """Return no services, because `stop` uses --nodeps and so stops no others."""
         return ()
 
     def start(self, dependents: Sequence[str] = ()) -> None:
@@ -91,7 +93,10 @@ class OpenrcService:
                 threading.Thread(target=self._work, name="rc-service", daemon=True).start()
 
     def _work(self) -> None:
-        """rc-service blocks, and drops a request that comes during another, so requests wait here."""
+        """Carry out start and stop requests one at a time, in the worker thread.
+
+        rc-service blocks, and drops a request that arrives while another is in progress.
+        """
         while True:
             while (seen := self._look()).busy:
                 time.sleep(0.05)
@@ -104,12 +109,13 @@ class OpenrcService:
                 self._failure = self._rc_service(step)
 
     def _rc_service(self, verb: str) -> str:
-        """Returns what went wrong, if anything."""
-        # Without --nodeps a stop takes down the services that need this one, and no start brings them back.
+        """Run rc-service, and return an error message, or "" if it succeeded."""
+        # Without --nodeps, a stop also stops the services that need this one, and a start does not bring them
+        # back.
         argv = ["rc-service", *(["--nodeps"] if verb == "stop" else []), self._name, verb]
         null = subprocess.DEVNULL
         try:
-            # In a session of its own, it finishes even if the agent is killed.
+            # A separate session lets rc-service finish even if the agent is killed.
             status = subprocess.call(
                 argv, stdin=null, stdout=null, stderr=null, env=clean_environment(), start_new_session=True
             )
@@ -129,7 +135,8 @@ class OpenrcService:
             child_stat = read_stat(child) if child else None
             child = child if child_stat and child_stat.parent == main else None
         else:
-            # If there was a supervisor, its pid has gone to a stranger, which `stop` would signal.
+            # If the service had a supervisor, its pid may now belong to an unrelated process. That must not
+            # count as running, or `rc-service stop` would signal it.
             running = stat is not None and child is None and self._has("started")
             settled = main is not None
             child = main if running else None
@@ -149,7 +156,10 @@ class OpenrcService:
         return self._root / (recorded.strip().lstrip("/") or f"run/supervise-{self._name}.pid")
 
     def _locked(self) -> bool:
-        """An rc-service that was killed leaves its mark behind, but not its lock."""
+        """Whether an rc-service command holds the service's lock.
+
+        An rc-service that was killed leaves its "starting" or "stopping" marker behind, but not its lock.
+        """
         try:
             with open_regular(self._path("exclusive")) as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -171,18 +181,19 @@ class OpenrcService:
 
 
 def _steps(verb: str, seen: _Seen) -> list[str]:
+    """Return the rc-service commands that carry out a start or a stop from the observed state."""
     if not seen.running:
-        # OpenRC will not start what it holds to be started already.
+        # OpenRC refuses to start a service that it records as started, so `zap` resets that record first.
         reset = ["zap"] if seen.marked or seen.failed else []
         return [*reset, "start"] if verb == "start" else reset
     if verb == "stop":
         return ["stop"]
-    # With no child, the supervisor is sitting out respawn_delay.
+    # A supervisor with no child is waiting out respawn_delay. Restarting the service skips that wait.
     return [] if seen.child else ["stop", "start"]
 
 
 def _exit_of(seen: _Seen) -> str:
-    """supervise-daemon tells the exit status to syslog alone."""
+    """Describe how the service ended. There is no exit status: supervise-daemon reports that only to syslog."""
     if seen.busy or seen.child:
         return ""
     if seen.running:

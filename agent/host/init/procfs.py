@@ -1,6 +1,7 @@
-"""One process as the kernel lists it.
+"""Reads a process's name, parent and start time from /proc.
 
-psutil gives start times by the wall clock, which jumps. These count from boot, so they identify a process.
+psutil gives start times by the wall clock, which can jump. The start times here are seconds since boot, so
+together with the pid they identify a process.
 """
 
 import os
@@ -18,15 +19,16 @@ class Stat(NamedTuple):
 
 
 def read_stat(pid: int) -> Stat | None:
-    """None if there is no such process, or only its zombie."""
+    """Return the process's /proc entry, or None if the process does not exist or is a zombie."""
     try:
         text = Path(f"/proc/{pid}/stat").read_text(errors="replace")
     except OSError:
         return None
-    # The name may hold spaces and brackets of its own.
+    # The name is in parentheses, and may itself contain spaces and parentheses.
     head, _, rest = text.rpartition(")")
     fields = rest.split()
-    # A process shows as a zombie once its first thread has ended, while the others still hold its files.
+    # A process shows as a zombie as soon as its main thread ends, although its other threads may still hold
+    # its files open. So it counts as gone only when the thread count (field 17 here) is at most 1.
     if not fields or (fields[0] in "ZX" and int(fields[17]) <= 1):
         return None
     return Stat(head.partition("(")[2], int(fields[1]), int(fields[19]) / os.sysconf("SC_CLK_TCK"))

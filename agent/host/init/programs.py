@@ -31,29 +31,35 @@ class Finished:
 
 
 def describe_exit(status: int) -> str:
-    """Negative for a signal, as in `subprocess`."""
+    """Describe an exit status. As in `subprocess`, a negative status is the number of a signal."""
     return f"killed by signal {-status}" if status < 0 else f"exit status {status}"
 
 
 def clean_environment() -> dict[str, str]:
-    """The agent's own NOTIFY_SOCKET, RC_SVCNAME and proxies must not reach what it starts."""
+    """Return a minimal environment, so that no child inherits the agent's NOTIFY_SOCKET, RC_SVCNAME or proxies."""
     return {"PATH": os.environ.get("PATH") or SYSTEM_PATH, "LC_ALL": "C"}
 
 
 def as_nobody(descriptor: int) -> dict[str, Any]:
-    """Options of Popen that run an open file with no rights, wherever the file is."""
+    """Return the Popen options that execute an open file as the user nobody, if the agent runs as root.
+
+    The file is executed through its descriptor, so that user needs no access to its directory.
+    """
     nobody = {"user": _NOBODY, "group": _NOBODY, "extra_groups": []} if os.geteuid() == 0 else {}
     return {"executable": f"/proc/self/fd/{descriptor}", "pass_fds": [descriptor], "cwd": "/", **nobody}
 
 
 def _open_to_all(path: str, opened: ExitStack) -> int:
-    """A descriptor of the program, or of a copy in memory if only its owner or group may run it."""
+    """Open the program so that any user can execute it, and return the descriptor.
+
+    If only the file's owner or group may run it, the descriptor is of a copy in memory.
+    """
     file = opened.enter_context(open(path, "rb"))  # noqa: SIM115
     if os.fstat(file.fileno()).st_mode & _FOR_OTHERS == _FOR_OTHERS:
         return file.fileno()
     with memory_file() as copy:
         shutil.copyfileobj(file, copy)
-        # A file that is open for writing cannot be run.
+        # Reopen the copy read-only, because a file that is open for writing cannot be executed.
         return opened.enter_context(open(f"/proc/self/fd/{copy.fileno()}", "rb")).fileno()
 
 
@@ -77,7 +83,10 @@ def run(
 
 
 def tail(file: IO[bytes], size: int) -> str:
-    """The whole lines within the last `size` bytes. Half a line could hold half a secret, unrecognised."""
+    """Return the last `size` bytes of the file, without a partial first line.
+
+    A partial line could hold part of a secret, which masking would not recognise.
+    """
     start = max(0, file.seek(0, os.SEEK_END) - size)
     file.seek(start)
     text = file.read(size).decode(errors="replace")

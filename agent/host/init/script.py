@@ -49,11 +49,12 @@ def read_script(tree: Tree, name: str, path: str) -> Launch:
 
 
 def log_files(tree: Tree, name: str) -> list[str]:
-    """Where the service's output goes, and then its errors."""
+    """Return the files that receive the service's standard output and standard error, in that order."""
     try:
         path = script_path(tree, name) or ""
         shell = _follow(tree, name, path)
-        # k0s's script names them after the file that its command leads to, which it asks a program for.
+        # k0s's script names the logs after the file that its command resolves to. It uses a command
+        # substitution for that, which the agent reads as UNKNOWN, so the name is worked out here.
         program = os.path.basename(tree.real("".join(_words(shell, "command", path)[:1])))
         files = [
             file.replace(UNKNOWN, program)
@@ -74,7 +75,7 @@ def _follow(tree: Tree, name: str, path: str) -> Shell:
 
 
 def _conf_files(tree: Tree, name: str, path: str) -> list[str]:
-    """One that is named after the runlevel takes the place of the plain one."""
+    """Return the service's conf.d file, if any. A file for the current runlevel replaces the plain one."""
     plain = os.path.normpath(f"{path}/../../conf.d/{name}")
     runlevel = tree.read("/run/openrc/softlevel").strip() or "default"
     return [file for file in (f"{plain}.{runlevel}", plain) if tree.is_file(file)][:1]
@@ -92,7 +93,7 @@ def _words(shell: Shell, variable: str, path: str) -> list[str]:
 
 
 def _daemon_options(shell: Shell, path: str, *names: str) -> list[str]:
-    """The values of one of supervise-daemon's own options."""
+    """Return the values that the script gives to one option of supervise-daemon or start-stop-daemon."""
     text = shell.variables.get("supervise_daemon_args", shell.variables.get("start_stop_daemon_args", ""))
     words = shell.split(text, f"supervise_daemon_args (in {path})") or []
     return [

@@ -17,12 +17,15 @@ _MOST_PATHS = 8
 
 
 def services_mentioning(tree: Tree, word: str) -> list[Installed]:
-    """In their name, their text, or a script that they run. Following every service would take seconds."""
+    """Return the services that mention `word` in their name, their file, or a script that they run.
+
+    This is a cheap filter. Working out the command of every service would take seconds.
+    """
     found: dict[str, Installed] = {}
     for service in _services(tree):
         with suppress(AgentError):
             real = tree.real(service.path)
-            # Of a service and its aliases, the one that is no link.
+            # If a service has aliases, prefer the real file to the symlinks.
             if (real not in found or real == service.path) and _mentions(tree, service, word):
                 found[real] = service
     return list(found.values())
@@ -36,7 +39,7 @@ def _services(tree: Tree) -> Iterator[Installed]:
                 for file in sorted(os.listdir(tree.resolve(folder))):
                     paths.setdefault(file, f"{folder}/{file}")
         for file, path in paths.items():
-            # A template is no service by itself.
+            # Skip template units (name@.service), which are not services by themselves.
             if file.endswith(ending) and file[0].isalnum() and "@" not in file:
                 yield Installed(init, file.removesuffix(ending), path)
 

@@ -7,19 +7,19 @@ from typing import Protocol
 
 @dataclass(frozen=True)
 class ServiceState:
-    # The init system means it to run. That includes the wait before a respawn.
+    # The init system intends the service to run. This is also true during the delay before a respawn.
     active: bool
     # A start or a stop is under way.
     changing: bool = False
-    # The service's own process, never its supervisor.
+    # The pid of the service's own process, never of its supervisor.
     pid: int | None = None
-    # How it last exited, if that is known: "exit status 1".
+    # How the process last exited, such as "exit status 1". Empty if that is not known.
     exit: str = ""
-    # The unit was edited after systemd read it, so the next start will not be what the files say.
+    # The unit was edited after systemd loaded it, so the next start will not match the files on disk.
     needs_reload: bool = False
-    # Its process has failed with nobody having asked it to stop, and none has taken its place yet.
+    # The process failed although nobody asked it to stop, and has not been respawned yet.
     crashed: bool = False
-    # How often the init system has started it again by itself, since someone last started it.
+    # How many times the init system has respawned the process since the service was last started explicitly.
     respawns: int = 0
 
 
@@ -27,13 +27,13 @@ class Service(Protocol):
     def state(self) -> ServiceState: ...
 
     def dependents(self) -> tuple[str, ...]:
-        """The running services that `stop` would take down too."""
+        """Return the running services that `stop` would also stop."""
 
     def start(self, dependents: Sequence[str] = ()) -> None:
-        """Returns at once and is safe to repeat. It cuts short the wait before a respawn."""
+        """Start the service and `dependents`, skipping any respawn delay. Does not block; safe to repeat."""
 
     def stop(self) -> None:
-        """Returns at once and is safe to repeat."""
+        """Stop the service. Does not block; safe to repeat."""
 
     def last_log(self, lines: int) -> tuple[str, ...]:
-        """The end of the service's log, without secrets. Empty if it cannot be read."""
+        """Return the last lines of the service's log with secrets masked, or nothing if it cannot be read."""

@@ -1,6 +1,6 @@
-"""Follows a shell script without running it, to learn its variables and what it would exec.
+"""Interprets a shell script without running it, to learn its variables and what it would exec.
 
-It follows assignments, sourced files and simple tests. Whatever depends on more than that becomes UNKNOWN.
+Assignments, sourced files and simple tests are understood. Any value that depends on more becomes UNKNOWN.
 """
 
 import os
@@ -14,13 +14,13 @@ from agent.host.init.tree import Tree
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)(\+?)=(.*)", re.DOTALL)
 _KEYWORDS = {"if", "then", "elif", "else", "fi", "while", "until", "do", "done", "esac", "{", "}"}
-# OpenRC calls none of these on the way to starting a service.
+# OpenRC calls none of these functions before it starts a service, so their bodies are ignored.
 _NOT_BEFORE_START = {"depend", "start_post", "stop_pre", "stop", "stop_post", "status", "reload"}
 _BEYOND_FOLLOWING = {"eval", "shift", "return", "declare", "typeset", "function"}
 _MOST_FILES = 100
 MOST_BLOCKS = 200
 
-# Yes, no, or None if only running the script would tell.
+# True, False, or None if the answer cannot be known without running the script.
 Maybe = bool | None
 
 
@@ -36,20 +36,20 @@ def _not(value: Maybe) -> Maybe:
 class _Block:
     runs: Maybe
     kind: str = ""
-    # In an `if`: whether every earlier branch was passed over.
+    # In an `if`: whether the conditions of all earlier branches were false, so that a later branch can run.
     open: Maybe = True
 
 
 class Shell:
     def __init__(self, tree: Tree, env: dict[str, str], arguments: tuple[str, ...] = ()) -> None:
-        # Some shells set these by themselves, and some do not.
+        # Only some shells set these variables automatically, so their values are unknown unless `env` has them.
         self.variables = dict.fromkeys(("HOSTNAME", "HOME", "PWD", "RANDOM"), UNKNOWN) | env
-        # Where each variable was last assigned.
+        # The file and line at which each variable was last assigned.
         self.sources: dict[str, str] = {}
         self.functions: set[str] = set()
         # The program and arguments of the `exec` that ends the script.
         self.exec: list[str] | None = None
-        # Where `cd` has led, from where the script began.
+        # The directory that `cd` has changed to, relative to the script's initial working directory.
         self.directory = ""
         self._tree = tree
         self._arguments = arguments
@@ -87,19 +87,22 @@ class Shell:
             elif words:
                 self._step(command._replace(words=words), before)
             if command.end == "(":
-                # What a subshell assigns is lost with it.
+                # Assignments in a subshell do not affect the parent shell, so its commands are skipped.
                 self._blocks.append(_Block(False, "subshell"))
             elif command.end == ")" and self._blocks and self._blocks[-1].kind == "subshell":
                 self._blocks.pop()
                 self._status = None
-            # A line may break after && or ||.
+            # A newline after && or || continues the list, so an empty line must not replace the operator.
             if command.words or command.end != "\n":
                 before = command.end
         if len(self._blocks) != depth:
             raise AgentError(f"{path} has a block that is never closed", f"Check it with `sh -n {path}`.")
 
     def split(self, text: str, source: str) -> list[str] | None:
-        """The words that `eval` makes of an unquoted variable. None if they are more than one command."""
+        """Split text into words as `eval` would split an unquoted variable.
+
+        Returns None if the text is more than one command.
+        """
         first, *others = commands(re.sub(r"[ \t\n]+", " ", text), source)
         if first.end != "\n" or any(each.words for each in others):
             return None
@@ -152,13 +155,13 @@ class Shell:
         while words and (found := _ASSIGNMENT.fullmatch(words[0])):
             name, append, word = found.groups()
             expanded[name] = (expanded.get(name, "") if append else "") + expander.value(word)
-            # One of bash's arrays.
+            # `name=(...)` is a bash array, which is not supported.
             if command.end == "(":
                 expanded[name] = UNKNOWN
             own.append(name)
             words = words[1:]
         if declares:
-            # An assignment after `export` is not split, unlike any other argument.
+            # Unlike other arguments, an assignment after `export` is not split into words.
             fields = [
                 each
                 for word in words[1:]
@@ -174,7 +177,7 @@ class Shell:
         self._allowance.spend(words=max(0, len(argv) - len(words)))
         if argv[:1] == ["exec"] or self._export_all:
             self._exported.update(own)
-        # Before any other command, an assignment holds for that command alone.
+        # An assignment in front of a command applies only to that command, except for `exec`, `:` and `.`.
         passing = own if argv and argv[0] not in ("exec", ":", ".") else []
         for name, value in expanded.items():
             if name not in passing and value != self.variables.get(name):
@@ -182,7 +185,8 @@ class Shell:
         return self._builtin(argv, command, certain)
 
     def _assign(self, name: str, value: str, source: str) -> None:
-        # A function runs after the whole script was read, so no later line can undo what it may set.
+        # OpenRC calls functions after it has read the whole script. So once a function may set a variable, a
+        # later top-level assignment does not make its value known again.
         if name not in self._set_in_functions:
             self.variables[name], self.sources[name] = value, source
         if self._in_function():
@@ -224,7 +228,7 @@ class Shell:
         return None
 
     def _test(self, words: list[str]) -> Maybe:
-        # POSIX gives a meaning to four words at most.
+        # POSIX defines `test` for at most four arguments.
         if len(words) > 4 or any(UNKNOWN in word for word in words):
             return None
         match words:

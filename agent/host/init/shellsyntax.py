@@ -1,4 +1,4 @@
-"""Cuts shell text into commands, and expands words as far as can be done without running anything. Pure."""
+"""Splits shell text into commands, and expands words as far as is possible without running anything. No I/O."""
 
 import re
 from collections.abc import Iterator
@@ -15,19 +15,20 @@ _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*|[0-9@*#?$!-]")
 _BRACED = re.compile(r"(\w+|[@*])(?:(:?)([-=+?])(.*))?", re.DOTALL)
 _CLOSERS = {"'": "'", '"': '"', "`": "`", "$(": ")", "(": ")", "${": "}"}
 _DEEPEST = 30
-# Of a script, with all that it sources. Each line can double a value, so the script's size alone is no bound.
+# Limits on a script together with the files that it sources. Each line can double the length of a value, so a
+# limit on file size would not be enough.
 MOST_WORDS = 10_000
 MOST_EXPANDED = 1 << 20
-# Marks the places where an unquoted expansion splits a word. Decoded text never holds a lone surrogate.
+# Marks where an unquoted expansion splits a word. It is a lone surrogate, which decoded text never contains.
 _BREAK = "\ud800"
-# Marks a word that had quotes, and so counts even if it is empty.
+# Marks a word that had quotes, and is therefore kept even if it is empty.
 _QUOTED = "\ud801"
 
 
 class Command(NamedTuple):
-    # As written, quotes included, without redirections.
+    # The words as written, with their quotes but without redirections.
     words: list[str]
-    # What follows it: a newline, ";", "&&", "()" and so on.
+    # The operator that ends the command: a newline, ";", "&&", "()" and so on.
     end: str
     source: str
 
@@ -38,11 +39,11 @@ class _Unclosed(Exception):
 
 @dataclass
 class Allowance:
-    """What is left of the work that one script may take."""
+    """The remaining budget of words and expanded characters for one script. `spend` raises when it runs out."""
 
     words: int = MOST_WORDS
     characters: int = MOST_EXPANDED
-    # Where the reading has got to.
+    # The file and line being read, for the error message.
     source: str = "The script"
 
     def spend(self, *, words: int = 0, characters: int = 0) -> None:
@@ -93,7 +94,7 @@ def _skip(pattern: re.Pattern[str], text: str, at: int) -> int:
 
 
 def _end_of_part(text: str, at: int, within: str = "", depth: int = 0) -> int:
-    """Steps over one character, or over all of an escape, a quotation or a substitution."""
+    """Return the index after the character, escape, quoted string or substitution that starts at `at`."""
     if text[at] == "\\":
         return at + 2
     opener = text[at : at + 2] if text[at] == "$" else text[at]
@@ -110,7 +111,7 @@ def _end_of_part(text: str, at: int, within: str = "", depth: int = 0) -> int:
 
 
 class Expander:
-    """Expands the words that `commands` gives. `${name:=value}` assigns, as it does in a shell."""
+    """Expands the words that `commands` yields. As in a shell, `${name:=value}` assigns to the variable."""
 
     def __init__(
         self, variables: dict[str, str], allowance: Allowance, arguments: tuple[str, ...] = ()
@@ -120,7 +121,7 @@ class Expander:
         self._arguments = arguments
 
     def value(self, word: str) -> str:
-        """As on the right of an assignment, where nothing is split."""
+        """Expand a word without field splitting, as on the right side of an assignment."""
         return _unmarked(self._expand(word, quoted=False, split=False))
 
     def fields(self, words: list[str]) -> list[str]:
@@ -165,7 +166,7 @@ class Expander:
             value = self._variables[name] = _unmarked(self._expand(word, quoted=quoted, split=False))
         elif (operator == "-" and missing) or (operator == "+" and not missing):
             if split and not quoted:
-                # Its own blanks split it too, but for those in quotes.
+                # In `${name:-word}` and `${name:+word}`, unquoted blanks in the word also split fields.
                 parts = re.findall(r"""(?:"[^"]*"|'[^']*'|\$\{[^}]*\}|\\.|\S)+|\s""", word)
                 return "".join(
                     self._expand(p, quoted=False, split=True) if p.strip() else _BREAK for p in parts

@@ -12,7 +12,8 @@ from agent.host.init.service import ServiceState
 log = logging.getLogger(__name__)
 
 _TIMEOUT = 10
-# The other side of Requires=, Requisite=, BindsTo=, PartOf= and StopPropagatedFrom=.
+# The properties that list the units which stop together with this one. They are the reverse of Requires=,
+# Requisite=, BindsTo=, PartOf= and StopPropagatedFrom=.
 _STOPS_TOO = ("RequiredBy", "RequisiteOf", "BoundBy", "ConsistsOf", "PropagatesStopTo")
 _PROPERTIES = (
     "ActiveState,SubState,Job,MainPID,ExecMainCode,ExecMainStatus,NeedDaemonReload,"
@@ -23,7 +24,7 @@ _PROPERTIES = (
 class SystemdService:
     def __init__(self, name: str) -> None:
         self._unit = f"{name}.service"
-        # systemd forgets how the process exited as soon as it respawns it.
+        # The last exit is remembered here, because systemd forgets it as soon as it respawns the process.
         self._exit = ""
 
     def state(self) -> ServiceState:
@@ -32,7 +33,7 @@ class SystemdService:
         has_job = shown.get("Job", "") not in ("", "0")
         self._exit = _exit_of(shown) or self._exit
         return ServiceState(
-            # Deactivating with no job is the clean-up after a crash, on the way to a respawn.
+            # "deactivating" with no job means that systemd is cleaning up after a crash, before a respawn.
             active=phase not in ("inactive", "failed") and not (phase == "deactivating" and has_job),
             changing=has_job or (phase in ("activating", "deactivating") and not _awaits_respawn(shown)),
             pid=int(shown.get("MainPID") or 0) or None,
@@ -57,15 +58,16 @@ class SystemdService:
     def start(self, dependents: Sequence[str] = ()) -> None:
         shown = self._show()
         if shown.get("ActiveState") == "failed":
-            # Otherwise a start limit that was hit refuses this start too.
+            # Without reset-failed, a unit that has hit its start limit would refuse this start too.
             self._systemctl("reset-failed")
-        # First, since nothing calls this again once k0s runs.
+        # Start the dependents first, because `start` is not called again once k0s is running.
         for unit in dependents:
             try:
                 self._systemctl("start", "--no-block", unit=unit)
             except AgentError as error:
                 log.warning("%s", error)
-        # `start` would sit out RestartSec, which is two minutes in the units of older k0s releases.
+        # During a respawn delay, `start` would wait out RestartSec, which is two minutes in the units of
+        # older k0s releases. `restart` does not wait.
         self._systemctl("restart" if _awaits_respawn(shown) else "start", "--no-block")
         self._exit = ""
 
@@ -73,7 +75,7 @@ class SystemdService:
         self._systemctl("stop", "--no-block")
 
     def last_log(self, lines: int) -> tuple[str, ...]:
-        # With --unit, systemd's own lines about the service would drown those of k0s.
+        # --unit is not used, because it adds systemd's own messages, which would crowd out those of k0s.
         options = (f"_SYSTEMD_UNIT={self._unit}", f"--lines={lines}", "--output=cat", "--no-pager", "--quiet")
         try:
             return last_lines(run("journalctl", *options, timeout=_TIMEOUT).out, lines)
@@ -96,7 +98,7 @@ class SystemdService:
 
 
 def _unit_names(listed: str) -> list[str]:
-    """A newer systemctl quotes the names that have a backslash, and an older one does not."""
+    """Split a list of unit names. Newer versions of systemctl quote a name that contains a backslash."""
     return [shlex.split(word)[0] if word.startswith('"') else word for word in listed.split()]
 
 
@@ -105,7 +107,11 @@ def _awaits_respawn(shown: dict[str, str]) -> bool:
 
 
 def _crashed(shown: dict[str, str]) -> bool:
-    """A k0s that fails while a person stops it also leaves its unit failed, but is never respawned."""
+    """Whether the process failed on its own, and has not been respawned.
+
+    A failed unit does not prove that: k0s may have exited with an error while someone was stopping it, and
+    systemd then does not respawn it. So a failed unit counts only if it has Restart=no.
+    """
     given_up = shown.get("ActiveState") == "failed" and shown.get("Restart") == "no"
     unclean = shown.get("Result") in ("exit-code", "signal", "core-dump", "oom-kill", "watchdog")
     return unclean and (_awaits_respawn(shown) or given_up)
@@ -115,7 +121,7 @@ def _exit_of(shown: dict[str, str]) -> str:
     if shown.get("ConditionResult") == "no" and shown.get("ConditionTimestampMonotonic", "0") != "0":
         return "not started, because a condition of the unit is not met"
     status = int(shown.get("ExecMainStatus") or 0)
-    # The codes are those of waitid(2): exited, killed, dumped core.
+    # The codes are those of waitid(2): 1 is exited, 2 is killed, and 3 is dumped core.
     match shown.get("ExecMainCode"):
         case "1":
             return describe_exit(status)

@@ -1,4 +1,4 @@
-"""A host's files, live or copied into a folder. Paths are as that host would write them."""
+"""Reads a host's files, either live or from a copy in a folder. Paths are written as that host sees them."""
 
 import fnmatch
 import hashlib
@@ -11,7 +11,7 @@ from agent.api.errors import AgentError
 from agent.files import open_regular
 
 LARGEST_FILE = 1 << 20
-# Of all files together: a unit may name the same one over and over.
+# A limit on all reads together, because a unit can name the same file many times.
 MOST_READ = 4 << 20
 MOST_MATCHES = 256
 _MOST_LINKS = 40
@@ -21,11 +21,14 @@ _DEEPEST_PATTERN = 64
 
 @dataclass
 class Tree:
-    """Make one for each reading of a service, since it counts what was read."""
+    """A host's file system under `root`. Use a new Tree each time a service is read, since MOST_READ is per
+    Tree.
+    """
 
     root: Path
     _read: int = field(default=0, init=False)
-    # Of the files that were read, by path, less those that are made anew at each boot or start.
+    # The SHA-256 of each file read, by path. Files in /run and /tmp are left out, because they are recreated
+    # at each boot or start.
     digests: dict[str, str] = field(default_factory=dict, init=False)
 
     @property
@@ -33,7 +36,7 @@ class Tree:
         return self.root.resolve() == Path("/")
 
     def real(self, path: str) -> str:
-        """Follows symlinks as the host would, so that none leads out of the root."""
+        """Resolve symlinks as the host itself would, so that no link leads outside `root`."""
         if len(path) > _LONGEST_PATH or "\0" in path:
             raise _impossible(path)
         done: list[str] = []
@@ -60,7 +63,7 @@ class Tree:
         return self.root / self.real(path)[1:]
 
     def has(self, path: str) -> bool:
-        """Whether the name is there, be it as a link that leads nowhere."""
+        """Whether the path exists. A dangling symlink counts."""
         folder, name = os.path.split(path)
         return os.path.lexists(self.resolve(folder) / name)
 
@@ -68,7 +71,7 @@ class Tree:
         return os.path.isfile(self.resolve(path))
 
     def glob(self, pattern: str) -> list[str]:
-        """Sorted, and without hidden files."""
+        """Return the paths that match the pattern, sorted. Wildcards do not match hidden files."""
         folder, name = os.path.split(pattern)
         if not set("*?[") & set(pattern):
             return [pattern] if self.has(pattern) else []
@@ -90,7 +93,9 @@ class Tree:
         return found
 
     def head(self, path: str, size: int) -> bytes:
-        """Empty if it is not a regular file, since reading a pipe or a device may never end."""
+        """Return the file's first `size` bytes, or b"" unless it is a regular file: a pipe or device could
+        block.
+        """
         if not self.is_file(path):
             return b""
         try:
@@ -116,7 +121,7 @@ class Tree:
         return data.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
 
     def hostname(self) -> str:
-        """Empty if a copied tree does not say."""
+        """Return the host's name, or "" if a copied tree has none in /etc/hostname."""
         if self.live:
             return socket.gethostname()
         lines = (line.strip() for line in self.read("/etc/hostname").splitlines())

@@ -10,7 +10,7 @@ from agent.host.init.launch import LONGEST_COMMAND, UNKNOWN, Launch, Opaque, too
 from agent.host.init.tree import Tree
 from agent.host.init.unitsyntax import Setting, split_words, with_specifiers
 
-# The first that has a file wins.
+# systemd's search path for units. The first folder that has the file wins.
 FOLDERS = (
     "/etc/systemd/system.control",
     "/run/systemd/system.control",
@@ -43,7 +43,7 @@ _FIXED_SPECIFIERS = {
     "T": "/tmp",
     "V": "/var/tmp",
 }
-# By key, in the order in which systemd reads them.
+# The [Service] settings by key, each list in the order in which systemd reads them.
 _Settings = defaultdict[str, list[Setting]]
 
 
@@ -93,7 +93,8 @@ def _settings(tree: Tree, name: str, path: str) -> _Settings:
     for unit in (*(f"{each}.service" for each in (name, *prefixes)), "service"):
         for folder in FOLDERS:
             for found in tree.glob(f"{folder}/{unit}.d/*.conf"):
-                # It hides later ones of the same name, even if it is empty or leads to /dev/null.
+                # A drop-in hides those of the same name later in the search, even if it is empty or links to
+                # /dev/null.
                 drop_ins.setdefault(os.path.basename(found), found)
     settings: _Settings = defaultdict(list)
     for file in [path, *(drop_ins[each] for each in sorted(drop_ins))]:
@@ -139,7 +140,7 @@ def _environment(tree: Tree, settings: _Settings, specifiers: dict[str, str]) ->
         return [with_specifiers(word, specifiers) for word in split]
 
     env = {name: value for name, equals, value in (w.partition("=") for w in words("Environment")) if equals}
-    # Files win over Environment=, whatever the order of the lines.
+    # EnvironmentFile= overrides Environment=, whatever the order of the lines.
     for setting in settings["EnvironmentFile"]:
         pattern = with_specifiers(setting.value, specifiers).removeprefix("-")
         if UNKNOWN in pattern:
@@ -162,7 +163,7 @@ def _environment(tree: Tree, settings: _Settings, specifiers: dict[str, str]) ->
 def _command(
     start: Setting, specifiers: dict[str, str], env: dict[str, str]
 ) -> tuple[tuple[str, ...], list[str]]:
-    """The program with its arguments, and the variables in them that are not set."""
+    """Return the expanded ExecStart= command, and the names of the variables that it uses but are not set."""
     if start.value.endswith("\\"):
         raise AgentError(
             f"{start.source}: a backslash with spaces after it does not continue ExecStart=",
@@ -179,13 +180,13 @@ def _command(
             "Write it as ExecStart=/path/to/k0s with its arguments.",
         )
     if "@" in prefixes:
-        # The first word is only the name that the process goes by.
+        # With the "@" prefix, the word after the program is argv[0] and not an argument.
         del words[:1]
     unset = []
     if ":" not in prefixes:
         used = (m for word in words for m in re.finditer(r"\$\$|^\$(\w+)$|\$\{(\w+)\}", word))
         unset = sorted({name for m in used if (name := m[1] or m[2]) and name not in env})
-        # Before the expansion, which could otherwise fill the memory.
+        # Check the size before expanding, since the expansion itself could exhaust memory.
         names = (name for word in words for name in unitsyntax.variables_in(word))
         if sum(len(env.get(name, "")) for name in names) > LONGEST_COMMAND:
             raise too_long(start.source)

@@ -1,4 +1,4 @@
-"""The syntax of systemd's files: settings, words, variables and environment files. Pure."""
+"""Parses the syntax of systemd's files: settings, words, variables and environment files. No I/O."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -29,7 +29,7 @@ _QUOTED = re.compile(r"""'([^']*)'|"((?:\\.|[^"\\])*)\"""", re.DOTALL)
 class Setting(NamedTuple):
     key: str
     value: str
-    # The file and the line.
+    # Where the setting is, as "path:line".
     source: str
 
 
@@ -48,7 +48,7 @@ def service_settings(text: str, path: str) -> Iterator[Setting]:
 def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
     joined, first = "", 0
     for number, line in enumerate([*text.split("\n"), ""], 1):
-        # A comment is dropped even inside a continued line, and is never continued itself.
+        # systemd drops a comment even within a continued line, and a backslash does not continue a comment.
         if line.lstrip().startswith(("#", ";")):
             continue
         first = first or number
@@ -60,7 +60,7 @@ def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
 
 
 def split_words(text: str, source: str, *, c_escapes: bool = True) -> list[str]:
-    """Splits first and decodes after, so that `\\x20` is a space inside a word."""
+    r"""Split a value into words as systemd does. An escaped space, such as \x20, stays inside its word."""
     words: list[bytearray] = []
     quote, inside, at = "", False, 0
     while at < len(text):
@@ -95,7 +95,7 @@ def _unescaped(escape: re.Match[str]) -> bytes:
         return bytes([int(byte, 16) if byte else int(octal, 8)])
     if short or long:
         return chr(int(short or long, 16)).encode()
-    # systemd keeps an escape that it does not know, backslash and all.
+    # systemd keeps an unknown escape as written, including the backslash.
     return _LETTERS.get(letter, escape[0]).encode()
 
 
@@ -104,7 +104,11 @@ def with_specifiers(text: str, specifiers: Mapping[str, str]) -> str:
 
 
 def with_variables(word: str, env: Mapping[str, str], source: str) -> list[str]:
-    """`$NAME` counts only as a whole word, and is split. `${NAME}` counts anywhere, and is not."""
+    """Expand the variables in one word of ExecStart=, which may turn it into several words.
+
+    `$NAME` is expanded only as a whole word, and its value is split. `${NAME}` is expanded anywhere in a
+    word, and is not split.
+    """
     if _is_variable(word):
         return split_words(env.get(word[1:], ""), f"{word} in {source}", c_escapes=False)
     return [_VARIABLE.sub(lambda m: "$" if m[1] is None else env.get(m[1], ""), word)]
@@ -119,7 +123,11 @@ def _is_variable(word: str) -> bool:
 
 
 def parse_environment_file(text: str) -> dict[str, str]:
-    """Like a shell's, but nothing is expanded, `export` is not known, and a comment needs its own line."""
+    """Parse an EnvironmentFile= as systemd does.
+
+    The syntax is like a shell's, but nothing is expanded, `export` is not supported, and a comment must be on
+    its own line.
+    """
     env = {}
     for name, quoted, bare in _ENV_LINE.findall(text):
         if name.strip().isidentifier():

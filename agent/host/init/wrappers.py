@@ -1,4 +1,4 @@
-"""Sees through `env`, `sh -c` and wrapper scripts, to the program that a service really runs."""
+"""Follows `env`, `sh -c` and wrapper scripts to find the program that a service really runs."""
 
 import os
 import re
@@ -17,8 +17,8 @@ _MOST_WRAPPERS = 5
 
 
 def unwrapped(tree: Tree, launch: Launch) -> Launch:
-    """The same launch with no wrapper, and with the program's full path."""
-    # systemd looks for the first program in fixed folders, whatever the unit's PATH says.
+    """Return the launch of the program behind any wrappers, with that program's full path."""
+    # systemd looks up the first program in a fixed list of folders, and ignores the unit's PATH.
     search = SYSTEM_PATH
     for _ in range(_MOST_WRAPPERS):
         if not launch.argv or any(UNKNOWN in word for word in (*launch.argv, launch.directory)):
@@ -40,7 +40,7 @@ def unwrapped(tree: Tree, launch: Launch) -> Launch:
 def _is_wrapper(tree: Tree, program: str) -> bool:
     if not _SHEBANG.match(tree.head(program, 128)):
         return program.endswith(".sh")
-    # In a copied tree, a script that does next to nothing may stand in for the binary.
+    # In a copied tree, a stub script named k0s may stand in for the binary. It is a wrapper only if it execs.
     return tree.live or os.path.basename(program) != "k0s" or "exec " in tree.read(program)
 
 
@@ -79,7 +79,7 @@ def _through_shell(tree: Tree, launch: Launch) -> Launch:
     words, options = list(launch.argv[1:]), ""
     while words and words[0].startswith("-"):
         options += words.pop(0)
-    # A login shell reads profiles, which may set anything.
+    # Other options cannot be followed. For example, a login shell (-l) reads profiles, which may set anything.
     if not words or set(options) - set("-ceux"):
         raise _opaque(launch.source)
     if "c" not in options:
@@ -88,7 +88,7 @@ def _through_shell(tree: Tree, launch: Launch) -> Launch:
     text = words[0]
     found = [command for command in commands(text, launch.source) if command.words]
     if len(found) == 1 and found[0].end == "\n" and "exec" not in found[0].words:
-        # Most shells exec a lone command by themselves.
+        # Most shells exec a single command even without `exec`, so treat the command as if it had one.
         text = f"exec env {text.strip()}"
         warning = f"{launch.source} runs k0s through a shell without `exec`, so a stop may not reach k0s"
         launch = replace(launch, warnings=(*launch.warnings, warning))
