@@ -1,4 +1,4 @@
-"""One small HTTP request with a JSON answer, for k0s's status socket and for etcd."""
+"""Sends a small HTTP request and decodes the JSON response. Used for k0s's status socket and for etcd."""
 
 from typing import TypeVar
 
@@ -13,7 +13,10 @@ LARGEST_ANSWER = 4 << 20
 
 
 def ask(client: httpx.Client, method: str, url: str, type: type[T], also: int = 200) -> T:
-    """`also` is a further status that comes with a proper answer. The caller adds who was asked."""
+    """Send the request, and decode the response as `type`.
+
+    `also` is a status code to accept besides 200. Errors do not name the server, so the caller must add that.
+    """
     body = bytearray()
     try:
         with client.stream(method, url, content=b"{}" if method == "POST" else None) as response:

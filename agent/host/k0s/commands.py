@@ -1,4 +1,4 @@
-"""Asks a k0s binary for its versions, its opinion of a config and of this host, and to back up or restore."""
+"""Runs k0s subcommands: version, config validate, sysinfo, backup and restore."""
 
 import os
 import re
@@ -28,12 +28,12 @@ NO_SETTINGS = (
     b"# Written by k0s-agent for a backup. It means the same as having no file.\n"
     b"apiVersion: k0s.k0sproject.io/v1beta1\nkind: ClusterConfig\n"
 )
-# A message may go on over several lines.
+# Matches the first line of a failure in `k0s sysinfo`. The message may continue on further lines.
 _REJECTION = re.compile(r"\(rejected(: |\)$)|: error(: |$)")
 
 
 class Components(Data, frozen=True):
-    """Versions as the binary writes them. Empty where it does not say."""
+    """The versions that `k0s version --json` prints. A component that it does not list is empty."""
 
     k0s: str
     kubernetes: str = ""
@@ -59,27 +59,27 @@ def components(binary: Path) -> Components:
 
 
 def validate_config(binary: Path, text: str) -> str:
-    """What the binary has against this k0s.yaml. Empty if it is valid."""
+    """Return the binary's error for this k0s.yaml, or "" if the config is valid."""
     finished = _run(binary, "config", "validate", "--config", "-", stdin=text, timeout=_TIMEOUT)
     return finished.complaint.removeprefix("Error: ") if finished.status else ""
 
 
 def sysinfo(binary: Path, install: Install) -> list[str]:
-    """The binary's reasons not to start on this host."""
+    """Run `k0s sysinfo`, and return the reasons why this binary would refuse to start on this host."""
     roles = (f"--controller={install.role.controls}".lower(), f"--worker={install.role.runs_kubelet}".lower())
     finished = _run(binary, "sysinfo", *roles, f"--data-dir={install.data_dir}", timeout=_TIMEOUT)
     if not finished.status:
         return []
-    # The text form, since JSON came only with 1.32.
+    # Parse the text output, because JSON output exists only from k0s 1.32.
     rejections = [line.strip() for line in last_lines(finished.out, 1000) if _REJECTION.search(line)]
     return rejections or [finished.complaint]
 
 
 def backup(binary: Path, install: Install, folder: Path) -> Path:
-    """Has the running controller write a backup into the folder, and returns the archive."""
+    """Back up the running controller into `folder`, prune older backups, and return the new archive."""
     remedy = f"Check that k0s runs, and that {folder} has room."
     try:
-        # The archive holds the cluster's keys.
+        # Only root may read the folder, because the archive holds the cluster's keys.
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise AgentError(f"Cannot create {folder}: {error.strerror}", remedy) from None
@@ -94,12 +94,12 @@ def backup(binary: Path, install: Install, folder: Path) -> Path:
     if not (written := _archives(folder) - earlier):
         raise AgentError(f"`k0s backup` wrote no archive into {folder}", remedy)
     archive = max(written)[1]
-    # k0s does not sync it, and it is about to be the only way back.
+    # k0s does not fsync the archive, and it may soon be the only way to roll back.
     with archive.open("rb") as file:
         os.fsync(file.fileno())
     sync_folder(folder)
     sync_folder(folder.parent)
-    # The new one is never judged by its time, since the clock may have been set back.
+    # Never prune the new archive, whatever its mtime, since the clock may have been set back.
     older = [path for _, path in sorted(_archives(folder), reverse=True) if path != archive]
     for path in older[BACKUPS_KEPT - 1 :]:
         path.unlink()
@@ -107,7 +107,7 @@ def backup(binary: Path, install: Install, folder: Path) -> Path:
 
 
 def restore(binary: Path, archive: Path, data_dir: Path) -> None:
-    """Has a k0s that is down unpack the archive into a data directory that holds no etcd."""
+    """Run `k0s restore`. k0s must be stopped, and `data_dir` must hold no etcd data."""
     words = ("restore", f"--data-dir={data_dir}", f"--config-out={data_dir / 'k0s.yaml'}", str(archive))
     with scratch_folder(data_dir / _SCRATCH) as scratch:
         finished = _run(binary, *words, timeout=_BACKUP_TIMEOUT, scratch=scratch)
@@ -117,7 +117,7 @@ def restore(binary: Path, archive: Path, data_dir: Path) -> None:
 
 @contextmanager
 def scratch_folder(scratch: Path) -> Iterator[Path]:
-    """An empty folder to unpack whole archives in. /tmp is often small, or held in memory."""
+    """Provide an empty temporary folder for whole archives, since /tmp is often small or held in memory."""
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir(0o700)
     try:
@@ -128,7 +128,11 @@ def scratch_folder(scratch: Path) -> Iterator[Path]:
 
 @contextmanager
 def _nameless(folder: Path) -> Iterator[Path]:
-    """k0s misnames a snapshot whose path contains the data directory's, as /var/lib/k0s-agent does."""
+    """Yield a path under /proc that leads to the folder without containing its name.
+
+    `k0s backup` misnames the snapshot if the snapshot's path contains the path of the data directory, as
+    /var/lib/k0s-agent contains /var/lib/k0s.
+    """
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         yield Path(f"/proc/{os.getpid()}/fd/{descriptor}")
@@ -138,7 +142,11 @@ def _nameless(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def _config_file(install: Install) -> Iterator[None]:
-    """k0s runs without its default config file, but backs nothing up without one. It is read only at a start."""
+    """Create a minimal k0s.yaml for the duration of a backup, if the default config file is missing.
+
+    k0s runs without that file, but `k0s backup` needs it. The running k0s is not affected, because it reads
+    the file only when it starts.
+    """
     path = Path(DEFAULT_CONFIG)
     if install.config_file != DEFAULT_CONFIG:
         yield
@@ -149,7 +157,7 @@ def _config_file(install: Install) -> Iterator[None]:
     try:
         yield
     finally:
-        # Also one that a crash has left.
+        # Compare the content, so that a placeholder left by an earlier crash is removed too.
         with suppress(OSError):
             if path.read_bytes() == NO_SETTINGS:
                 path.unlink()

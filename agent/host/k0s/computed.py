@@ -1,6 +1,6 @@
-"""The command of a service that computes it. The running k0s tells what the files cannot.
+"""Learns k0s's command line from the running process, for a service whose files compute it at run time.
 
-What it told is kept on disk, since a switch must know the service while k0s is down, and after a reboot.
+The command line is saved on disk, because an upgrade needs it while k0s is stopped, and after a reboot.
 """
 
 import os
@@ -23,6 +23,8 @@ _FILE = "command.json"
 
 
 class Seen(Data):
+    """The saved command line with which k0s last ran."""
+
     service: str
     argv: tuple[str, ...]
     env: dict[str, str]
@@ -31,13 +33,13 @@ class Seen(Data):
 
 
 def running_launch(service: Installed) -> Launch | None:
-    """None unless the service's own process is a `k0s controller` or `k0s worker`."""
+    """Return how the service's process was started, or None unless it is `k0s controller` or `k0s worker`."""
     with suppress(psutil.Error, AgentError):
         if pid := service_for(service.init, service.name).state().pid:
             process = psutil.Process(pid)
             argv, executable = process.cmdline(), process.exe()
             if parse_flags(argv[1:]).command:
-                # The path as the service gave it, since that may be a link.
+                # Prefer the path that the service used to the resolved one, since it may be a symlink.
                 binary = argv[0] if os.path.isabs(argv[0]) and os.path.isfile(argv[0]) else executable
                 user = str(process.uids().effective)
                 return Launch(service.path, (binary, *argv[1:]), process.environ(), process.cwd(), user)
@@ -45,7 +47,7 @@ def running_launch(service: Installed) -> Launch | None:
 
 
 def remembered_launch(service: Installed) -> Launch | None:
-    """None if k0s has never been seen to run as this service."""
+    """Return the saved command line, or None if k0s was never seen running as this service."""
     if (seen := _load()) is None or seen.service != service.name:
         return None
     return Launch(service.path, seen.argv, seen.env, seen.directory, "" if seen.as_root else "other")
@@ -54,7 +56,7 @@ def remembered_launch(service: Installed) -> Launch | None:
 def remember(seen: Seen) -> None:
     if _load() != seen:
         try:
-            # The arguments may hold a join token.
+            # Only root may read the file, because the arguments may hold a join token.
             write_durably(_path(), msgspec.json.encode(seen), mode=0o600)
         except OSError as error:
             raise AgentError(

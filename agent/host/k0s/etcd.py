@@ -1,7 +1,7 @@
-"""The etcd that k0s manages, as this controller sees it.
+"""Queries the etcd cluster that k0s manages, from this controller.
 
-The local member is asked through its JSON gateway, which listens on loopback alone. Other members can be
-reached only on their peer ports, which tell their version and little else.
+The local member is queried through its JSON gateway, which listens only on loopback. Other members can be
+reached only on their peer ports, which report the version and little else.
 """
 
 import ssl
@@ -25,7 +25,7 @@ _TIMEOUT = 2
 
 
 class Member(Data, frozen=True):
-    # A member that was added but never started has no name, and goes by its id.
+    # A member that was added but never started has no name, so its id is used here.
     name: str
     # In hexadecimal, as etcdctl shows it.
     id: str
@@ -41,7 +41,7 @@ class EtcdView:
     problem: str = ""
 
 
-# The gateway writes 64-bit numbers as strings, and leaves out whatever is zero.
+# etcd's JSON gateway encodes 64-bit numbers as strings, and omits fields whose value is zero.
 class _Header(msgspec.Struct):
     member_id: str
 
@@ -71,7 +71,10 @@ class _Versions(msgspec.Struct):
 
 
 def etcd_view(install: Install) -> EtcdView:
-    """Never raises: a member that cannot be asked is unhealthy, and `problem` says why."""
+    """Return the local etcd member's name, leadership and health, and the member list.
+
+    This never raises. A member that cannot be queried is reported as unhealthy, with the reason in `problem`.
+    """
     member, leader, members, problem = "", False, tuple[Member, ...](), ""
     try:
         with _client(install, "apiserver-etcd-client") as client:
@@ -80,7 +83,7 @@ def etcd_view(install: Install) -> EtcdView:
             members = tuple(map(_member, listed))
             member = next((_member(each).name for each in listed if each.id == status.header.member_id), "")
             leader = status.leader == status.header.member_id
-            # This reads through the quorum, and fails on an alarm.
+            # /health does a quorum read, and also fails if an alarm is active.
             health = ask(client, "GET", f"{LOCAL_URL}/health", _Health, also=503)
         if health.health != "true":
             problem = f"etcd is unhealthy: {health.reason or 'no reason given'}"
@@ -90,16 +93,16 @@ def etcd_view(install: Install) -> EtcdView:
 
 
 def silent_peers(install: Install, members: Sequence[Member]) -> list[str]:
-    """The names of the members that do not answer on their peer URL."""
+    """Return the names of the members that do not respond on their peer URL."""
     answers = _ask_peers(install, [member.peer_url for member in members])
     return [member.name for member, answer in zip(members, answers, strict=True) if answer is None]
 
 
 def cluster_version(install: Install, peer_urls: Iterable[str]) -> str | None:
-    """The version that the cluster as a whole has moved to. None if nobody says."""
-    # Peers are asked even if the local member answers: one that has just started may be behind.
+    """Return the highest etcd cluster version that any member reports, or None if none reports one."""
+    # Ask the peers even if the local member responds, because a member that has just started may be behind.
     answers = [_version(install, "apiserver-etcd-client", LOCAL_URL), *_ask_peers(install, list(peer_urls))]
-    # A member with no quorum yet says "not_decided".
+    # A member that has no quorum yet reports "not_decided", which is ignored.
     decided = [(minor, answer) for answer in answers if answer and (minor := Minor.of(answer))]
     return max(decided)[1] if decided else None
 
@@ -110,7 +113,7 @@ def _member(listed: _Listed) -> Member:
 
 
 def _ask_peers(install: Install, urls: list[str]) -> list[str | None]:
-    # Together, so that several silent peers cost one timeout.
+    # Query the peers in parallel, so that several unreachable peers cost only one timeout.
     with ThreadPoolExecutor(max_workers=8) as pool:
         return list(pool.map(lambda url: _version(install, "etcd/peer", url), urls))
 
@@ -133,7 +136,7 @@ def _client(install: Install, certificate: str) -> httpx.Client:
     return httpx.Client(verify=context, timeout=_TIMEOUT, trust_env=False)
 
 
-# k0s issues the certificates anew at each start, so their times are part of the key.
+# k0s reissues the certificates at each start, so their mtimes are part of the cache key.
 @lru_cache(maxsize=2)
 def _context(files: tuple[Path, Path, Path], _changed: tuple[int, ...]) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

@@ -1,6 +1,6 @@
-"""The version that etcd's files have moved to, for when no etcd runs to be asked.
+"""Reads the etcd cluster version from etcd's data files, for use when no etcd is running.
 
-The database is a bbolt file. It can trail the write-ahead log, so a change of version is looked for in both.
+The database is a bbolt file. It can lag behind the write-ahead log, so both are searched for the version.
 """
 
 import mmap
@@ -12,25 +12,29 @@ from pathlib import Path
 from agent.files import open_regular
 from agent.releases.version import Minor
 
-# Page id, flags, number of elements, overflow pages.
+# A page header: page id, flags, number of elements, overflow pages.
 _PAGE = struct.Struct("=QHHI")
-# Magic, format, page size, flags, root page, sequence, free list, pages, transaction, checksum.
+# A meta page: magic, format, page size, flags, root page, sequence, free list, pages, transaction, checksum.
 _META = struct.Struct("=IIIIQQQQQQ")
-# Offset of the key, its size, child page.
+# A branch element: key offset, key size, child page.
 _BRANCH = struct.Struct("=IIQ")
-# Flags, offset of the key, its size, size of the value.
+# A leaf element: flags, key offset, key size, value size.
 _LEAF = struct.Struct("=IIII")
-# Root page, or 0 if that follows inline; sequence.
+# A bucket header: root page (0 if the page follows inline), sequence.
 _BUCKET = struct.Struct("=QQ")
 _MAGIC = 0xED0CDAED
 _IS_BRANCH = 1
 _DEEPEST = 32
-# The request that sets the cluster's version, in its two encodings, each up to the length of the version.
+# Matches the log entry that sets the cluster version, in either of its two encodings. The byte before the
+# captured version is its length.
 _SETS_VERSION = re.compile(rb"(?:/0/version\x22|\xa2\x51[\x07-\x09]\x0a)[\x05-\x07]([0-9]+\.[0-9]+\.[0-9]+)")
 
 
 def stored_version(data_dir: Path) -> str | None:
-    """None if the files do not say. No etcd may be running on them."""
+    """Return the highest version recorded in etcd's files, or None if that cannot be determined.
+
+    The caller must make sure that no etcd is running on these files.
+    """
     try:
         with (
             open_regular(data_dir / "member/snap/db") as file,
@@ -38,7 +42,7 @@ def stored_version(data_dir: Path) -> str | None:
         ):
             versions = [_read(database, b"cluster", b"clusterVersion")]
             versions += filter(None, [_read(database, b"meta", b"storageVersion")])
-        # What the database lacks is at the log's end.
+        # Changes that have not reached the database are at the end of the log, so two files are enough.
         logs = sorted((data_dir / "member/wal").glob("*.wal"))[-2:]
         versions += (version for path in logs for version in _logged(path))
     except (OSError, ValueError, OverflowError, struct.error):
@@ -56,7 +60,7 @@ def _logged(path: Path) -> Iterator[str]:
 
 
 def _read(database: mmap.mmap, bucket: bytes, key: bytes) -> str:
-    """Empty if there is no such key."""
+    """Return the value of a key in a bbolt bucket, or "" if the key does not exist."""
     page_size, root = _newest_meta(database)
     found = _find(database, page_size, root * page_size, bucket)
     if found:
@@ -66,7 +70,10 @@ def _read(database: mmap.mmap, bucket: bytes, key: bytes) -> str:
 
 
 def _newest_meta(database: mmap.mmap) -> tuple[int, int]:
-    """The page size and the root page. Of the two meta pages, a power cut may have torn one."""
+    """Return the page size and the root page from the newest valid meta page.
+
+    bbolt keeps two meta pages, and a power cut may have left one of them half written.
+    """
     whole = []
     for at in (_PAGE.size, _PAGE.size + _META.unpack_from(database, _PAGE.size)[2]):
         magic, _, page_size, _, root, _, _, _, transaction, checksum = _META.unpack_from(database, at)
@@ -83,7 +90,7 @@ def _fnv(data: bytes) -> int:
 
 
 def _find(database: mmap.mmap, page_size: int, at: int, key: bytes) -> slice | None:
-    """Where the key's value is, in the tree whose top page is `at` that offset."""
+    """Return the byte range of the key's value, or None. `at` is the offset of the B+tree's root page."""
     for _ in range(_DEEPEST):
         _, flags, count, _ = _PAGE.unpack_from(database, at)
         elements = range(at + _PAGE.size, at + _PAGE.size + count * _LEAF.size, _LEAF.size)

@@ -1,4 +1,4 @@
-"""k0s's command line, read as its flag library reads it. Pure."""
+"""Parses k0s's command line the way k0s's own flag library does. No I/O."""
 
 import os
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ DEFAULT_CONFIG = "/etc/k0s/k0s.yaml"
 DEFAULT_DATA_DIR = "/var/lib/k0s"
 
 _COMMANDS = {"controller": "controller", "server": "controller", "worker": "worker"}
-# Of k0s 1.27 to 1.36. Only a boolean does not take the next word as its value.
+# The flags of k0s 1.27 to 1.36, by type. Every flag but a boolean can take the next word as its value.
 _BOOLEANS = {
     *("debug", "verbose", "help", "single", "no-taints", "init-only", "ignore-pre-flight-checks"),
     *("enable-worker", "enable-dynamic-config", "enable-metrics-scraper"),
@@ -43,9 +43,9 @@ _DEFAULTS = {
 class Flags:
     # "controller" or "worker". Empty for any other command.
     command: str
-    # By long name, without dashes. A boolean is "true" or "false", and a list is joined with commas.
+    # Values by long flag name, without the dashes. A boolean is "true" or "false"; a list is joined with commas.
     values: dict[str, str]
-    # The words after the command that are not flags. k0s takes the first for a join token.
+    # The words after the command that are not flags. k0s treats the first as a join token.
     positional: tuple[str, ...]
 
     @property
@@ -58,7 +58,7 @@ class Flags:
 
 
 def parse_flags(args: Sequence[str]) -> Flags:
-    """`args` is without the binary."""
+    """Parse k0s's arguments. `args` must not include the binary."""
     values: dict[str, str] = {}
     positional: list[str] = []
     words = list(args)
@@ -77,7 +77,7 @@ def parse_flags(args: Sequence[str]) -> Flags:
 
 
 def _named(word: str) -> list[tuple[str, str | None]]:
-    """The flags in one word, each with the value that the word itself gives it."""
+    """Return the flags in one word, such as `--config=x` or `-dv`, each with its attached value or None."""
     if word.startswith("--"):
         name, equals, value = word[2:].partition("=")
         return [(name, value if equals else None)]
@@ -98,7 +98,7 @@ def _value(name: str, given: str | None, following: list[str]) -> str:
     if given is not None:
         return given
     if name not in _STRINGS and name not in _LISTS and (not following or following[0].startswith("-")):
-        # A flag of a newer k0s, which can only be a boolean.
+        # This is an unknown flag, from a newer k0s. No value follows, so it must be a boolean.
         return "true"
     if not following:
         raise AgentError(f"--{name} has no value", "Give it one, or remove it.")
@@ -106,7 +106,7 @@ def _value(name: str, given: str | None, following: list[str]) -> str:
 
 
 def split_extra_args(text: str) -> dict[str, str]:
-    """As k0s splits --kubelet-extra-args: at blanks, with no regard for quotes. Names keep their dashes."""
+    """Split --kubelet-extra-args as k0s does: at whitespace, ignoring quotes. Names keep their dashes."""
     return {name: value for name, _, value in (word.partition("=") for word in text.split())}
 
 
@@ -116,7 +116,10 @@ def masked(args: Sequence[str]) -> tuple[str, ...]:
 
 
 def differences(unit_args: Sequence[str], running_args: Sequence[str]) -> list[str]:
-    """What a restart would change. `running_args` may begin with the binary."""
+    """Describe how the service's arguments differ from the running k0s's, which is what a restart would change.
+
+    `running_args` may begin with the binary.
+    """
     if running_args and running_args[0] not in _COMMANDS and not running_args[0].startswith("-"):
         running_args = running_args[1:]
     unit, running = parse_flags(unit_args), parse_flags(running_args)
@@ -137,11 +140,11 @@ def differences(unit_args: Sequence[str], running_args: Sequence[str]) -> list[s
 
 
 def _meaning(flags: Flags) -> dict[str, str]:
-    """The flags without what makes no difference: order, form and defaults."""
+    """Normalise the flags for comparison, so that order, spelling and explicit defaults do not matter."""
     meaning = {}
     for name, value in flags.values.items():
         if name in _LISTS:
-            # Of two labels or log levels with one key, the last holds. Taints may share a key.
+            # If two labels or log levels have the same key, the last wins. Several taints may share a key.
             items = {item if name == "taints" else item.partition("=")[0]: item for item in value.split(",")}
             value = ",".join(sorted(filter(None, items.values())))
         elif name.endswith("-extra-args"):

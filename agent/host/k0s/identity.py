@@ -1,4 +1,4 @@
-"""The names and addresses that this host goes by, and the API servers that it has heard of."""
+"""Finds this host's names and addresses, and the API servers that its k0s knows of."""
 
 import platform
 import re
@@ -16,12 +16,12 @@ from agent.host.k0s.settings import etcd_member_name, first_document, runs_etcd,
 from agent.host.k0s.status import K0sStatus
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
-# Addresses that name no host in particular.
+# Wildcard and loopback addresses, which do not identify a host.
 _NOBODY = ("", "0.0.0.0", "::", "127.0.0.1", "::1")
 
 
 def this_arch() -> str:
-    """As k0s names it."""
+    """Return this host's CPU architecture under k0s's name for it, such as amd64."""
     machine = platform.machine()
     # Raspberry Pi OS runs 32-bit programs on a 64-bit kernel.
     if machine.startswith("armv") or (machine == "aarch64" and sys.maxsize < 1 << 32):
@@ -34,12 +34,12 @@ def describe(install: Install, status: K0sStatus | None) -> Machine:
     kubelet = install.kubelet_args
     aliases += kubelet.get("--node-ip", "").split(",")
     if install.node_name is None:
-        # It has no kubelet, and yet k0s names its Lease so.
+        # A controller without a worker has no kubelet, but k0s still names its Lease after this kubelet flag.
         aliases.append(kubelet.get("--hostname-override", "").lower())
     endpoint = ""
     if install.role.controls:
         spec = _spec(install, status)
-        # Never externalAddress, which all controllers share.
+        # externalAddress is not used, because all controllers share it.
         if (address := setting(spec, "api", "address")) and address not in ("0.0.0.0", "::"):
             host = f"[{address}]" if ":" in str(address) else address
             endpoint = f"https://{host}:{setting(spec, 'api', 'port') or 6443}"
@@ -59,7 +59,10 @@ def describe(install: Install, status: K0sStatus | None) -> Machine:
 
 
 def _spec(install: Install, status: K0sStatus | None) -> Json:
-    """The running k0s knows best, since it has filled in the addresses that the file leaves out."""
+    """Return the ClusterConfig's spec from the running k0s, or else from k0s.yaml.
+
+    The running k0s is preferred, because it has filled in the addresses that the file omits.
+    """
     running = setting(status.cluster_config, "spec") if status else None
     if isinstance(running, dict):
         return running
@@ -69,7 +72,7 @@ def _spec(install: Install, status: K0sStatus | None) -> Json:
 
 
 def known_api_servers(install: Install) -> list[str]:
-    """From the worker config that k0s last loaded. Empty if there is none."""
+    """Return the API server URLs in the worker profile that k0s last loaded, or [] if there is no profile."""
     path = Path(install.data_dir, "worker-profile.yaml")
     try:
         profile = first_document(path)

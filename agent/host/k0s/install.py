@@ -1,4 +1,4 @@
-"""How k0s is installed on a host: what its next start will run, and where that keeps its files."""
+"""Describes how k0s is installed on a host: the command that its next start will run, and where its files are."""
 
 import os
 from pathlib import Path
@@ -19,29 +19,30 @@ class Install(Data, frozen=True):
     service: str
     role: Role
     binary: str
-    # As written, without the binary. They may hold a join token, so people get `shown_args`.
+    # The arguments as written, without the binary. They may hold a join token, so display only `shown_args`.
     args: tuple[str, ...]
     data_dir: str
     # None on a worker.
     config_file: str | None
     hostname: str
-    # None on a pure controller, and for a copied tree that does not name its host.
+    # None on a controller without a worker, and for a copied file tree that has no hostname.
     node_name: str | None
-    # AUTOPILOT_HOSTNAME, and K0S_TOKEN with its value masked.
+    # Only two variables are recorded: AUTOPILOT_HOSTNAME, and K0S_TOKEN with its value masked.
     env: dict[str, str] = {}
     warnings: tuple[str, ...] = ()
-    # The working directory, where relative paths start.
+    # The service's working directory, against which relative paths are resolved.
     directory: str = "/"
-    # It is under the data directory if k0s does not run as root.
+    # If k0s does not run as root, this is under the data directory.
     run_directory: str = "/run/k0s"
-    # If the service computes its command, the digests of its files by path. `args` are then as k0s last ran.
+    # Set only if the service computes its command at run time: the SHA-256 of each of the service's files, by
+    # path. In that case `args` are the arguments that k0s last ran with.
     computed_by: dict[str, str] = {}
 
     def __repr__(self) -> str:
         return f"Install({self.init} {self.service}: {self.binary} {' '.join(self.shown_args)})"
 
     def flag(self, name: str) -> str | None:
-        """None if it is not given. A boolean is "true" or "false", and a list is joined with commas."""
+        """Return a flag's value, or None if unset. A boolean is "true" or "false"; a list is joined with commas."""
         return parse_flags(self.args).values.get(name.lstrip("-"))
 
     @property
@@ -50,7 +51,7 @@ class Install(Data, frozen=True):
 
     @property
     def name(self) -> str:
-        """The name of its Host."""
+        """The name of this machine's Host object."""
         return self.node_name or self.hostname.lower()
 
     @property
@@ -148,7 +149,7 @@ def find_install(root: Path = Path("/")) -> Install:
 
 
 def remember_command(install: Install) -> None:
-    """So that `find_install` still knows a computed command while k0s is down."""
+    """Save a command that the service computes at run time, so that `find_install` works while k0s is down."""
     if install.computed_by:
         argv, as_root = (install.binary, *install.args), install.run_directory == "/run/k0s"
         computed.remember(computed.Seen(install.service, argv, install.env, install.directory, as_root))

@@ -1,4 +1,4 @@
-"""The Kubernetes programs that a k0s binary carries at its end, and running one so that it can change nothing."""
+"""Extracts the Kubernetes programs that are appended to a k0s binary, and runs them without privileges."""
 
 import errno
 import os
@@ -20,21 +20,25 @@ from agent.children import LARGE_PROGRAM, finish, memory_file
 from agent.host.init.programs import Finished, as_nobody, clean_environment, tail
 
 _CHUNK = 1 << 20
-# What must stay free of the disk that a program is unpacked on.
+# How much disk space must remain free after a program is extracted.
 HEADROOM = 256 << 20
-# As Go writes it at the best compression, with no name and no time.
+# The gzip header that Go writes at best compression, with no file name and no timestamp.
 _GZIP_HEADER = bytes.fromhex("1f8b08000000000002ff")
-# Go's linker puts this before a program's module information, which begins with its main package.
+# Go's linker writes these bytes before a program's module information, which begins with the main package.
 _MAIN_PACKAGE = bytes.fromhex("3077af0c9274080241e1c107e6d618e6") + b"path\t"
 _TIMEOUT = 20
 
 
 class NotCarried(AgentError):
-    """As with a build that takes its programs from the PATH."""
+    """The binary does not embed the program, as in a k0s build that finds its programs on the PATH."""
 
 
 class Payload:
-    """From 1.36 it is a zip. Before, it is one gzip stream for each program, whose names only k0s's code has."""
+    """The programs embedded in a k0s binary.
+
+    From k0s 1.36 they are in a zip archive. Earlier releases append one gzip stream for each program, and
+    only k0s's own code has their names, so a stream is identified by its Go main package.
+    """
 
     def __init__(self, binary: Path) -> None:
         self.binary = binary
@@ -43,7 +47,10 @@ class Payload:
 
     @contextmanager
     def unpacked(self, name: str, folder: Path) -> Iterator[Callable[[Sequence[str]], Finished]]:
-        """Gives a function that runs it. The file has no name, so not even a crash leaves it behind."""
+        """Extract a program into `folder`, and yield a function that runs it.
+
+        The extracted file has no name, so even a crash does not leave it behind.
+        """
         try:
             descriptor = _unnamed_copy(self._content(name), folder)
         except (OSError, EOFError, zlib.error, zipfile.BadZipFile, RuntimeError) as error:
@@ -69,7 +76,7 @@ class Payload:
         if self._unnamed is None:
             file.seek(0)
             self._unnamed = [at for at, _ in _found(iter(partial(file.read, _CHUNK), b""), _GZIP_HEADER)]
-        # They are in the order of their names, so those of Kubernetes are near the end.
+        # The streams are sorted by name, which puts the Kubernetes programs near the end. So search backwards.
         while name not in self._offsets and self._unnamed:
             offset = self._unnamed.pop()
             self._offsets.setdefault(_name(file, offset), offset)
@@ -77,7 +84,11 @@ class Payload:
 
 
 def _name(file: BinaryIO, offset: int) -> str:
-    """Empty for anything but a Kubernetes program, such as the compressed data in k0s's own code."""
+    """Return the name of the Kubernetes program in the gzip stream at `offset`.
+
+    Another Go program yields its full package path. Anything else, such as compressed data within k0s's own
+    code, yields "".
+    """
     with suppress(zlib.error, EOFError):
         if next(_inflated(file, offset), b"").startswith(b"\x7fELF"):
             for _, following in _found(_inflated(file, offset), _MAIN_PACKAGE):
@@ -87,7 +98,7 @@ def _name(file: BinaryIO, offset: int) -> str:
 
 
 def _found(chunks: Iterator[bytes], mark: bytes, ahead: int = 100) -> Iterator[tuple[int, bytes]]:
-    """Each offset of the mark, with the bytes that follow it."""
+    """Yield the offset of each occurrence of `mark` in the stream, with the `ahead` bytes that follow it."""
     window, start, held = b"", 0, len(mark) + ahead
     for chunk in chunks:
         window, at = window + chunk, -1
@@ -98,7 +109,7 @@ def _found(chunks: Iterator[bytes], mark: bytes, ahead: int = 100) -> Iterator[t
 
 
 def _inflated(file: BinaryIO, offset: int) -> Iterator[bytes]:
-    """One stream. The gzip module would go on into the next."""
+    """Decompress the single gzip stream at `offset`. The gzip module would continue into the next stream."""
     stream = zlib.decompressobj(wbits=31)
     file.seek(offset)
     while not stream.eof:
@@ -110,7 +121,7 @@ def _inflated(file: BinaryIO, offset: int) -> Iterator[bytes]:
 
 
 def _unnamed_copy(content: Iterator[bytes], folder: Path) -> int:
-    """A descriptor that is not open for writing, as one must be to execute it."""
+    """Write the content to an unnamed file, and return a read-only descriptor, which executing it requires."""
     first, room = next(content, b""), shutil.disk_usage(folder).free - HEADROOM
     with tempfile.TemporaryFile(dir=folder) as file:
         for chunk in chain([first], content):
@@ -123,7 +134,7 @@ def _unnamed_copy(content: Iterator[bytes], folder: Path) -> int:
 
 
 def _run(name: str, descriptor: int, args: Sequence[str]) -> Finished:
-    """It runs as nobody, so that it has no credentials and no rights if it fails to exit as asked."""
+    """Run an extracted program as the user nobody, so that it has no credentials or rights if it keeps running."""
     options = {"env": clean_environment(), **as_nobody(descriptor)}
     with LARGE_PROGRAM, memory_file() as errors:
         null, patience = subprocess.DEVNULL, time.monotonic() + 1
@@ -132,7 +143,8 @@ def _run(name: str, descriptor: int, args: Sequence[str]) -> Finished:
                 process = subprocess.Popen([name, *args], stdin=null, stdout=null, stderr=errors, **options)
                 return Finished(finish(process, name, _TIMEOUT, errors), "", tail(errors, _CHUNK))
             except OSError as error:
-                # Another thread's child may hold the descriptor that wrote it, between its fork and its exec.
+                # ETXTBSY is temporary: between its fork and its exec, another thread's child may hold the
+                # descriptor through which the file was written.
                 if error.errno != errno.ETXTBSY or time.monotonic() > patience:
                     raise AgentError(f"cannot run {name}: {error.strerror}") from None
                 time.sleep(0.02)

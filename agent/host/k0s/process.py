@@ -1,4 +1,4 @@
-"""Finds the running k0s and its children. A pid alone is never trusted, since pids are used again."""
+"""Finds the running k0s and its children. A pid alone is never trusted, because pids are reused."""
 
 import os
 import signal
@@ -15,8 +15,9 @@ from agent.host.init.procfs import read_pid_file, read_stat
 from agent.host.k0s.flags import Flags, parse_flags
 from agent.host.k0s.install import Install, absolute
 
-# What k0s supervises, by the first 15 characters of its name, which is all that the kernel keeps.
-# k0s puts _MARK in their environment. containerd's shims inherit it but must keep running, so the name counts too.
+# The programs that k0s supervises, keyed by the first 15 characters of the name, which is all that the kernel
+# keeps. k0s puts _MARK in their environment. containerd's shims inherit _MARK but must keep running, so the
+# name is checked as well.
 _SUPERVISED = {
     name[:15]: name
     for name in (
@@ -30,19 +31,19 @@ _MARK = b"_K0S_MANAGED=yes"
 class Process(Data, frozen=True):
     pid: int
     boot: str
-    # In seconds of CLOCK_BOOTTIME.
+    # The start time, in seconds of CLOCK_BOOTTIME.
     started: float
 
     @property
     def exe(self) -> Path:
-        """It opens the file that runs, even if that was replaced or deleted since."""
+        """A path that opens the running executable, even if that file has since been replaced or deleted."""
         return Path(f"/proc/{self.pid}/exe")
 
     def started_at(self) -> float:
         return time.time() - (time.clock_gettime(time.CLOCK_BOOTTIME) - self.started)
 
     def args(self) -> list[str]:
-        """The whole command line, with the binary first. Empty if the process has gone."""
+        """Return the whole command line, starting with the binary, or [] if the process has exited."""
         try:
             data = Path(f"/proc/{self.pid}/cmdline").read_bytes()
         except OSError:
@@ -64,12 +65,12 @@ def kill(process: Process, number: signal.Signals = signal.SIGKILL) -> None:
         try:
             handle = os.pidfd_open(process.pid)
         except OSError:
-            # It has gone, or the kernel is older than 5.3.
+            # Either the process has exited, or the kernel is older than 5.3 and has no pidfd_open.
             if alive(process):
                 os.kill(process.pid, number)
             return
         try:
-            # Checked after opening, so that the handle is known to be this process's.
+            # Check after opening the pidfd, to be sure that it refers to this process and not to a reused pid.
             if alive(process):
                 signal.pidfd_send_signal(handle, number)
         finally:
@@ -77,18 +78,23 @@ def kill(process: Process, number: signal.Signals = signal.SIGKILL) -> None:
 
 
 def find_process(install: Install, pid: int | None) -> Process | None:
-    """The init system's `pid` if that is k0s, else a k0s of this install that the init system has lost."""
+    """Return the running k0s, or None.
+
+    `pid` is the process that the init system reports. If that is not k0s, all processes are searched for a
+    k0s of this install that the init system has lost track of.
+    """
     paths = {install.binary, os.path.realpath(install.binary)}
-    # The service may have been edited since it started, so its own process need not match it.
+    # The service may have been edited since k0s started, so the role and data directory are not compared here.
     if pid and (process := _if_k0s(pid, paths)) and _flags(process).command:
         return process
     running = filter(None, (_if_k0s(each, paths) for each in psutil.pids()))
     lost = [process for process in running if _belongs_to(process, install, paths)]
-    # Between fork and exec, a child of k0s looks just like it.
+    # Take the oldest, because between fork and exec a child of k0s looks just like k0s.
     return min(lost, key=lambda each: (each.started, each.pid), default=None)
 
 
 def child(install: Install, k0s: Process, name: str) -> Process | None:
+    """Return the process in `name`'s pid file, if it is that program and descends from this k0s."""
     pid = read_pid_file(install.run_dir / f"{name}.pid")
     if not pid or not (process := _process(pid)):
         return None
@@ -102,16 +108,18 @@ def child(install: Install, k0s: Process, name: str) -> Process | None:
 
 
 def supervised(install: Install) -> dict[Process, str]:
-    """The programs that a k0s of this install has started, with their names. They may outlive it.
+    """Return the running programs that this install's k0s started, with their names. They may outlive k0s.
 
-    No pid file tells of them: k0s 1.35 gives up on a program after five seconds, and removes the file.
+    Pid files cannot be used: k0s 1.35 stops waiting for a program after five seconds, and removes its pid
+    file.
     """
     data_dir, found = os.path.realpath(install.data_dir), {}
     for pid in psutil.pids():
         stat = read_stat(pid)
         if not stat or stat.name not in _SUPERVISED or _link(pid, "ns/pid") != _link("self", "ns/pid"):
             continue
-        # One that is exiting has lost all that identifies it, and may still hold its ports and locks.
+        # An exiting process no longer shows its environment, directory or executable. It is counted anyway,
+        # because it may still hold its ports and locks.
         if (_is_marked(pid) and _link(pid, "cwd") == data_dir) or not _executable(pid):
             found[Process(pid, boot_id(), stat.started)] = _SUPERVISED[stat.name]
     return found
@@ -141,10 +149,10 @@ def _executable(pid: int) -> str:
 
 def _if_k0s(pid: int, paths: set[str]) -> Process | None:
     executable = _executable(pid)
-    # A symlink may have been pointed elsewhere since the start, which leaves only the name to go by.
+    # If the binary is a symlink, it may have been repointed since k0s started, so the file name is enough.
     if executable not in paths and "k0s" not in os.path.basename(executable):
         return None
-    # A pod may run a k0s of its own, under the very same path.
+    # Require the agent's own PID namespace, because a pod may run its own k0s under the same path.
     return _process(pid) if _link(pid, "ns/pid") == _link("self", "ns/pid") else None
 
 

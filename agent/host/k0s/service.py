@@ -1,4 +1,4 @@
-"""Which service runs k0s, and with what command."""
+"""Finds the service that runs k0s, and the command that it runs."""
 
 import os
 from contextlib import suppress
@@ -19,16 +19,17 @@ _USUAL_NAMES = ("k0scontroller", "k0sworker")
 
 class Command(NamedTuple):
     launch: Launch
-    # Only of a command that the service computes: the digests of its files, by path.
+    # Set only if the service computes its command at run time: the SHA-256 of each of its files, by path.
     computed_by: dict[str, str] | None = None
 
 
 def find_k0s_service(root: Path) -> tuple[Installed, tuple[str, ...]]:
-    """The service in use, and a warning if there are others."""
+    """Return the service that runs k0s, and a warning if several are installed."""
     return find_service(Tree(root), _USUAL_NAMES, lambda: _hand_written(root))
 
 
 def command_of(service: Installed, root: Path) -> Command:
+    """Return the service's command from its files or, if they compute it, as k0s was last seen to run."""
     tree = Tree(root)
     try:
         return Command(_checked(service.launch(tree), tree))
@@ -43,7 +44,7 @@ def command_of(service: Installed, root: Path) -> Command:
 
 
 def service_environment() -> dict[str, str]:
-    """That of this host's k0s if it runs, else what the files say. Empty if neither can be read."""
+    """Return the environment of the running k0s, or else the one in its service's files, or else {}."""
     with suppress(AgentError):
         service, _ = find_k0s_service(Path("/"))
         launch = running_launch(service) or service.launch(Tree(Path("/")))
@@ -52,6 +53,8 @@ def service_environment() -> dict[str, str]:
 
 
 def _hand_written(root: Path) -> list[Installed]:
+    """Return the services that run k0s, whatever they are named."""
+
     def runs_k0s(service: Installed) -> bool:
         try:
             return "k0s" in os.path.basename(command_of(service, root).launch.argv[0])
@@ -68,7 +71,8 @@ def _checked(launch: Launch, tree: Tree) -> Launch:
     except AgentError as error:
         raise AgentError(f"{launch.source}: {error.cause}", error.remedy) from None
     if not flags.command:
-        # A program such as `nice`, or a script in another language, may exec k0s in its turn.
+        # The program may still exec k0s, as `nice` or a script in another language can. Reading a script
+        # records its digest, so that a later edit is noticed.
         program = launch.argv[0]
         if tree.head(program, 2) == b"#!":
             tree.read(program)

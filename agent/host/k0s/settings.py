@@ -1,4 +1,4 @@
-"""The config that a controller starts with."""
+"""Reads k0s.yaml, the config that a controller starts with."""
 
 import os
 from pathlib import Path
@@ -13,19 +13,20 @@ from agent.host.k0s.install import Install, absolute
 
 
 def first_document(path: Path) -> Any:
-    """k0s reads the first document of a YAML file, and ignores any others."""
+    """Return the first document of a YAML file. k0s ignores any others."""
     return next(iter(load_documents(read_text(path), str(path))), {})
 
 
 def startup_config(install: Install) -> Json:
-    """The `spec` of k0s.yaml, without defaults."""
+    """Return the `spec` of k0s.yaml without k0s's defaults applied, or {} if the host has no config file."""
     path = install.config_file
     if path is None or (path == DEFAULT_CONFIG and not os.path.exists(path)):
         return {}
     try:
         document = first_document(Path(path))
     except AgentError as error:
-        # Not BadInput: the fault is this host's, and clears once the file is mended.
+        # Raise a plain AgentError, not BadInput: the fault lies with this host, and clears once the file is
+        # fixed.
         raise AgentError(error.cause, error.remedy) from None
     if not isinstance(document, dict) or not isinstance(document.get("spec"), dict | None):
         raise AgentError(f"{path} is not a ClusterConfig", "Check it with `k0s config validate`.")
@@ -33,7 +34,7 @@ def startup_config(install: Install) -> Json:
 
 
 def setting(config: Any, *path: str) -> Any:
-    """None if it, or any section on the way to it, is missing."""
+    """Return the nested value at `path`, or None if any key on the way is missing."""
     for key in path:
         config = config.get(key) if isinstance(config, dict) else None
     return config
@@ -58,7 +59,7 @@ def etcd_member_name(install: Install, spec: Json) -> str:
 
 
 def etcd_arguments(spec: Json) -> dict[str, str]:
-    """The flags that the config gives etcd, without their dashes."""
+    """Return the flags that the config passes to etcd, by name without the dashes."""
     extra, raw = (setting(spec, "storage", "etcd", key) for key in ("extraArgs", "rawArgs"))
     arguments = {str(name): str(value) for name, value in extra.items()} if isinstance(extra, dict) else {}
     words = [str(word) for word in raw] if isinstance(raw, list) else []
@@ -70,6 +71,6 @@ def etcd_arguments(spec: Json) -> dict[str, str]:
 
 
 def etcd_data_dir(install: Install) -> str:
-    """Empty if etcd's log is kept apart from its database."""
+    """Return etcd's data directory, or "" if --wal-dir keeps the write-ahead log somewhere else."""
     arguments = etcd_arguments(startup_config(install))
     return "" if "wal-dir" in arguments else absolute(install.data_dir, arguments.get("data-dir", "etcd"))

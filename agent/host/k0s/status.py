@@ -1,4 +1,4 @@
-"""What the running k0s says of itself on its status socket."""
+"""Reads the status of the running k0s from its status socket."""
 
 import time
 from contextlib import suppress
@@ -13,25 +13,26 @@ from agent.host.k0s.answers import ask
 from agent.host.k0s.install import Install
 from agent.host.k0s.process import Process
 
-# A worker opens its socket 5 s after it has started its kubelet, and takes 1 s more over its first answer.
-# After this long, silence is a fault.
+# A worker opens its socket 5 s after starting its kubelet, and takes another second to send the first
+# response. If k0s has not responded this many seconds after it started, that is a fault.
 SOCKET_WITHIN = 20
-# For a look at one that may be starting. Some releases take connections long before they answer.
+# The timeout for querying a k0s that may still be starting. Some releases accept connections long before they
+# respond.
 GLANCE = 0.05
 
 
 class K0sStatus(msgspec.Struct, frozen=True, rename="pascal"):
-    """`args` and `cluster_config` can hold tokens and passwords."""
+    """k0s's status response. `args` and `cluster_config` can hold tokens and passwords, so repr omits them."""
 
     version: str
     pid: int
     # The whole command line, with the binary first.
     args: tuple[str, ...] = ()
-    # Only ever "controller" or "worker".
+    # Always "controller" or "worker", even on a host that is both.
     role: str = ""
     workloads: bool = False
     single_node: bool = False
-    # The startup config with its defaults. None on a worker.
+    # The config that k0s started with, including defaults. None on a worker.
     cluster_config: Json | None = None
 
     def __repr__(self) -> str:
@@ -39,7 +40,7 @@ class K0sStatus(msgspec.Struct, frozen=True, rename="pascal"):
 
 
 def is_starting(k0s: Process, sha256: str) -> bool:
-    """Whether it runs that binary, and is too young to owe a status."""
+    """Whether k0s runs the binary with this SHA-256, and started too recently to be expected to report a status."""
     if time.clock_gettime(time.CLOCK_BOOTTIME) > k0s.started + SOCKET_WITHIN:
         return False
     with suppress(OSError):
@@ -48,7 +49,7 @@ def is_starting(k0s: Process, sha256: str) -> bool:
 
 
 def read_status(install: Install, timeout: float = 3) -> K0sStatus:
-    # There is no TLS on the socket, and verify=False spares loading the system's certificates.
+    # The socket has no TLS, and verify=False avoids loading the system's certificates.
     transport = httpx.HTTPTransport(uds=str(install.status_socket), verify=False, trust_env=False)
     try:
         with httpx.Client(transport=transport, timeout=timeout, trust_env=False) as client:

@@ -1,4 +1,4 @@
-"""A k0s join token: base64 of gzip of a kubeconfig. No error here quotes any part of it."""
+"""Decodes a k0s join token, which is a gzipped kubeconfig in base64. Errors never quote any part of a token."""
 
 import base64
 import zlib
