@@ -1,1 +1,1 @@
-"""The socket through which agentctl speaks to the daemon."""
+"""The Unix socket through which agentctl talks to the daemon on the same host."""

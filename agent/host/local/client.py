@@ -1,7 +1,7 @@
-"""The one command that the local socket takes, as a client gives it.
+"""The client side of `agentctl rollback --local`, the only command that the local socket accepts.
 
-The daemon writes its report and ends its side at once, since `agentctl status` sends nothing and reads to
-the end. So the command brings a socket of its own for the reply.
+On every connection the daemon sends its report and closes its sending side at once, because `agentctl status`
+sends nothing and reads until EOF. So the command passes along a second socket for the reply.
 """
 
 import os
@@ -13,7 +13,8 @@ from agent import paths
 from agent.api.errors import AgentError
 
 ROLL_BACK = b"rollback\n"
-# The daemon first asks the kept binary about itself and the config, on a disk that may be slow.
+# The timeout in seconds. Before replying, the daemon runs the kept (previous) binary to read its versions and
+# to validate the config, and the disk may be slow.
 PATIENCE = 150
 _LARGEST_REPLY = 1 << 16
 
@@ -22,12 +23,15 @@ class Reply(msgspec.Struct, frozen=True):
     message: str
     refused: bool = False
     remedy: str = ""
-    # The host is on its last good version, so nothing was begun.
+    # The host already runs its last good version, so no rollback was started.
     already_there: bool = False
 
 
 def roll_back() -> Reply:
-    """Returns what the daemon has begun, once that is in its journal. Raises its reason if it refuses."""
+    """Ask the daemon to roll this host back, and return its reply once the rollback is recorded in its journal.
+
+    If the daemon refuses, its reason is raised as an AgentError.
+    """
     closed = AgentError(f"{paths.SOCKET} is closed to this user", "Run it as root.")
     look = "Run `agentctl status` to see whether it has begun."
     try:
@@ -54,7 +58,7 @@ def _ask() -> bytes:
             channel.settimeout(PATIENCE)
             channel.connect(str(paths.SOCKET))
             socket.send_fds(channel, [ROLL_BACK], [theirs.fileno()])
-        # The report comes first, whatever was asked.
+        # The daemon always sends its report first. Discard it.
         while channel.recv(1 << 16):
             pass
         ours.settimeout(PATIENCE)

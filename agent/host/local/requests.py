@@ -1,4 +1,4 @@
-"""Takes `agentctl rollback --local` from the socket's threads into the host's, and the reply back."""
+"""Passes `agentctl rollback --local` requests from the socket's threads to the host's loop, and replies back."""
 
 import logging
 import queue
@@ -15,16 +15,16 @@ class Requests:
     def __init__(self, wake: Callable[[], None]) -> None:
         self._wake = wake
         self._inbox: queue.SimpleQueue[Answer] = queue.SimpleQueue()
-        # Those who ask together get one rollback, and one reply.
+        # Concurrent requests share one rollback, and all get the same reply.
         self._asking: list[Answer] = []
 
     def ask(self, answer: Answer) -> None:
-        """From any thread."""
+        """Queue a request, whose reply will be passed to `answer`. Safe to call from any thread."""
         self._inbox.put(answer)
         self._wake()
 
     def take(self) -> bool:
-        """Whether anyone waits for a reply."""
+        """Collect the queued requests, and return whether any request is waiting for a reply."""
         while not self._inbox.empty():
             self._asking.append(self._inbox.get())
         return bool(self._asking)

@@ -1,4 +1,4 @@
-"""The local socket: `agentctl status` reads this host's report there, and root may ask for a rollback."""
+"""Serves the local socket, where `agentctl status` reads this host's report and root can request a rollback."""
 
 import contextlib
 import logging
@@ -18,7 +18,7 @@ from agent.host.local.client import ROLL_BACK, Reply
 
 log = logging.getLogger(__name__)
 
-# Seconds that a client may take to read the report, and then to say something.
+# The seconds that a client gets to read the report, and again to send a command.
 PATIENCE = 5
 LONGEST_COMMAND = 64
 # struct ucred: pid, uid, gid.
@@ -26,10 +26,13 @@ _CREDENTIALS = struct.Struct("iII")
 
 
 class Noticeboard:
-    """The report may quote k0s's log, so only root may read it. A copy is kept on disk."""
+    """Serves the latest report on the local socket, and keeps a copy on disk.
+
+    Only root may read the report, because it may quote k0s's log.
+    """
 
     def __init__(self, roll_back: Callable[[Callable[[Reply], None]], None]) -> None:
-        """`roll_back` is given the function to call with its reply, whenever it has one."""
+        """`roll_back` is called for each rollback request, with a callback that it can use later to reply."""
         self._roll_back = roll_back
         self._report: Report | None = None
         self._posted = threading.Event()
@@ -40,7 +43,7 @@ class Noticeboard:
             self._listener.bind(str(paths.SOCKET))
             paths.SOCKET.chmod(0o600)
         except OSError as error:
-            # A full /run must not keep a host from rolling back.
+            # Carry on without the socket: a full /run must not stop the host from rolling back.
             log.error("cannot listen on %s: %s", paths.SOCKET, error.strerror)
             return
         self._listener.listen()
@@ -50,7 +53,7 @@ class Noticeboard:
         last, self._report = self._report, report
         self._posted.set()
         if last is None or last.status != report.status:
-            # It is only a convenience, and a full disk is reported by those that it stops.
+            # The copy on disk is only a convenience. A full disk is reported by the operations that it blocks.
             with contextlib.suppress(OSError):
                 write_durably(paths.REPORT_FILE, msgspec.json.encode(report))
 
@@ -59,15 +62,15 @@ class Noticeboard:
         while True:
             try:
                 connection = self._listener.accept()[0]
-                # A thread each, so that a silent client holds up no other.
+                # Each client gets a thread, so that an idle client does not block the others.
                 threading.Thread(target=self._attend, args=(connection,), daemon=True).start()
             except (OSError, RuntimeError):
-                # Out of descriptors or threads, until some client's patience ends.
+                # The process is out of descriptors or threads. Wait for some client to time out.
                 time.sleep(0.1)
 
     def _attend(self, connection: socket.socket) -> None:
         with contextlib.suppress(OSError), connection:
-            # The file's mode is not relied on alone, since anyone with root may have loosened it.
+            # Check the peer as well as relying on the socket's mode, which an administrator may have loosened.
             if _peer_uid(connection) != 0:
                 return
             connection.settimeout(PATIENCE)
@@ -99,7 +102,7 @@ def _answerer(descriptor: int) -> Callable[[Reply], None]:
     channel.set_inheritable(False)
 
     def answer(reply: Reply) -> None:
-        # It runs in the host's thread, which no client may hold up.
+        # This runs in the host's loop, which must never block on a client.
         with contextlib.suppress(OSError), channel:
             channel.send(msgspec.json.encode(reply), socket.MSG_DONTWAIT)
 
