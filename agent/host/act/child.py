@@ -1,4 +1,4 @@
-"""The other end of `agent.host.act.jobs`: reads a task, does it, prints the result, and waits for another."""
+"""The child process of `agent.host.act.jobs`. It reads a task, performs it, prints the result, and repeats."""
 
 import os
 import queue
@@ -27,7 +27,7 @@ _told_at = 0.0
 
 
 def perform(task: tasks.Task) -> object:
-    # What is slow to load is imported only by the task that needs it.
+    # Modules that are slow to load are imported only by the tasks that need them.
     match task:
         case tasks.Stage():
             return stage(task.source, task.version, Path(task.binary), task.config, _tell_progress, task.run)
@@ -108,8 +108,8 @@ def _say(line: Line) -> None:
 
 
 def _listen(asked: queue.SimpleQueue[bytes]) -> None:
-    """It dies with the daemon, even in the middle of a task."""
-    # Not sys.stdin, whose lock this thread would hold against Python's exit.
+    """Queue the tasks that arrive on stdin. EOF means that the daemon has died, so exit at once, even mid-task."""
+    # Reading sys.stdin itself would hold its lock in this thread, and that would obstruct Python's shutdown.
     with open(sys.stdin.fileno(), "rb", closefd=False) as pipe:
         for line in pipe:
             asked.put(line)
@@ -128,7 +128,7 @@ def _answer(task: tasks.Task) -> Line:
 
 def main() -> None:
     start_logging()
-    # Each read of a download passes through several layers of Python, so fewer and larger ones cost much less.
+    # Each read of a download passes through several layers of Python, so fewer, larger reads are much cheaper.
     httpcore.HTTP11Connection.READ_NUM_BYTES = 512 << 10
     asked: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(asked,), daemon=True).start()

@@ -1,4 +1,4 @@
-"""Keeps exactly those children running that the latest decision names."""
+"""Starts and kills child processes, so that only those that the latest decision asks for are running."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,7 +13,7 @@ from agent.host.state.observation import Child
 from agent.host.state.preflight import Preflight
 from agent.host.state.switch import WayBack
 
-# What each task gives.
+# The result type of each task.
 _RESULTS: dict[type, Any] = {
     **dict.fromkeys((tasks.Stage, tasks.StageKept), Staged),
     **dict.fromkeys((tasks.Snapshot, tasks.Hooks, tasks.RestoreBackup), str),

@@ -1,7 +1,9 @@
-"""Backing etcd up, and replacing a lone controller's with that. It runs in a child, and may be cut and run again.
+"""Backs up the datastore, and restores etcd from a backup on a cluster with a single controller.
 
-`k0s restore` wants no etcd in its data directory, and a k0s that boots to find none founds an empty cluster.
-So the backup is restored beside the data, and only renames touch the data itself.
+This code runs in a child process, which may be killed at any point and run again.
+
+`k0s restore` needs a data directory without etcd data, but a k0s that starts without etcd data creates an
+empty cluster. So the backup is restored into a scratch folder, and the real data is only touched by renames.
 """
 
 import io
@@ -27,12 +29,17 @@ _ASIDE = "etcd.replaced-"
 
 
 def back_up(install: Install, folder: Path, migrates: bool = True) -> Path:
-    """k0s can report success for an archive that it could not restore, or that has no datastore in it."""
+    """Take a backup, verify that it contains a datastore snapshot, and return the archive.
+
+    k0s can report success for an archive that it could not restore, or that has no datastore in it.
+    `migrates` says that the upgrade will migrate etcd's data.
+    """
     backup = commands.backup(Path(install.binary), install, folder)
     with _opened(backup, _SNAPSHOT, *([] if migrates else [_SQLITE])):
         pass
     if migrates:
-        # The only way back past the migration must outlast the backups that `spec.backup` adds.
+        # This backup is the only way to undo the migration. Link it into a separate folder, so that it is not
+        # pruned when `spec.backup` adds newer backups.
         lasting = folder.with_name(BEFORE_MIGRATION)
         lasting.mkdir(0o700, exist_ok=True)
         (lasting / backup.name).unlink(missing_ok=True)
@@ -46,7 +53,7 @@ def back_up(install: Install, folder: Path, migrates: bool = True) -> Path:
 
 @contextmanager
 def _opened(backup: Path, *names: str) -> Iterator[tuple[tarfile.TarFile, tarfile.TarInfo]]:
-    """The archive, and the snapshot in it."""
+    """Open the archive, and yield it with its first member that has one of `names`."""
     try:
         with tarfile.open(backup, "r:gz") as whole:
             snapshot = next((member for member in whole if member.name in names), None)
@@ -58,9 +65,12 @@ def _opened(backup: Path, *names: str) -> Iterator[tuple[tarfile.TarFile, tarfil
 
 
 def restore(install: Install, backup: Path) -> Path:
-    """The old binary and config must be back in place. Gives the folder that holds the replaced data."""
+    """Replace etcd's data with the backup, and return the folder that holds the replaced data.
+
+    The old k0s binary and config must already be back in place.
+    """
     data = Path(install.data_dir, "etcd").resolve()
-    # etcd often has a disk of its own, and a rename cannot leave it.
+    # etcd often has its own disk, and a rename cannot cross file systems.
     home = data if os.path.ismount(data) else data.parent
     with commands.scratch_folder(home / _SCRATCH) as scratch:
         _repack(backup, install, scratch / backup.name)
@@ -77,9 +87,11 @@ def restore(install: Install, backup: Path) -> Path:
 
 
 def _repack(backup: Path, install: Install, target: Path) -> None:
-    """The snapshot alone, since keys and manifests never left, and the image bundles may be gigabytes.
+    """Write a smaller archive that holds only the etcd snapshot and k0s's config.
 
-    k0s reads etcd's address from a `k0s.yaml` in the archive, but stores the config under whatever name it has.
+    The keys and manifests are still in place, and the image bundles may take gigabytes. `k0s restore` reads
+    etcd's address from a file named `k0s.yaml` in the archive, but `k0s backup` stores the config under its
+    original name, so the config is added here.
     """
     file = Path(install.config_file) if install.config_file else None
     config = file.read_bytes() if file and file.exists() else commands.NO_SETTINGS
@@ -103,13 +115,18 @@ def _sync_tree(root: Path) -> None:
 
 
 def _exchange(data: Path, restored: Path, first: Path) -> Path:
-    """`first` gets the data from before any restore. A replay sets what it finds aside too, under a number."""
+    """Move etcd's current data aside, move the restored data in, and return `first`.
+
+    `first` receives the data from before any restore. If the restore is repeated after a crash, the data
+    found then is kept too, in a folder with a numeric suffix.
+    """
     data.mkdir(0o700, exist_ok=True)
     names = itertools.chain([first], (Path(f"{first}.{number}") for number in itertools.count(2)))
     aside = next(path for path in names if not (path / "member").exists())
     aside.mkdir(0o700, exist_ok=True)
     present = [path for path in data.iterdir() if not path.name.startswith((_SCRATCH, _ASIDE, "lost+found"))]
-    # `member` is the data. It leaves last and returns at once, with no sync in between.
+    # `member` holds the actual data. It is moved last and replaced immediately, with no fsync in between, to
+    # keep the time without data as short as possible.
     for path in sorted(present, key=lambda each: each.name == "member"):
         path.rename(aside / path.name)
     (restored / "member").rename(data / "member")

@@ -1,8 +1,8 @@
-"""Taking containerd's drop-ins between version 2 and version 3 of its config format.
+"""Swaps containerd's drop-in files between version 2 and version 3 of its config format.
 
-k0s reloads containerd on any change in their folder, so nothing there is written while it runs. A file that
-leaves is set aside by a hard link, which keeps its owner and label, or the symlink that it was. One that
-returns needs only a rename.
+k0s reloads containerd on any change in the drop-in folder, so nothing is written there while k0s runs. The
+outgoing file is set aside as a hard link, which preserves its owner and SELinux label, or the symlink if it
+was one. Putting a file back then takes only a rename.
 """
 
 import fnmatch
@@ -26,23 +26,25 @@ _MANAGED = "# k0s_managed=true"
 
 
 class Form(Data):
-    """One content of a drop-in."""
+    """One version of a drop-in's content."""
 
     sha256: str
-    # Where it is while the other is in use.
+    # Where this version is stored while the other one is in use.
     aside: str
 
 
 class Swap(Data):
+    """The replacement of one drop-in's content during a change of k0s version."""
+
     path: str
     old: Form
     new: Form
-    # The operator's file that the new form is copied from. Empty if the new form is the version 2 one.
+    # The operator's file from which the new form is copied. Empty when the swap goes back to version 2.
     supplied: str = ""
 
 
 def files_in(folder: Path) -> list[Path]:
-    """Those that k0s takes for drop-ins: hidden ones too, and whatever else has such a name."""
+    """Return every entry that k0s treats as a drop-in: anything named *.toml, even if hidden or not a file."""
     return sorted(path for path in _listed(folder) if path.name.endswith(".toml"))
 
 
@@ -59,7 +61,7 @@ def text_of(path: Path) -> str:
 
 
 def original_of(path: Path) -> Path:
-    """Where the version 2 form of a drop-in is, from the switch until it goes back."""
+    """Return where a drop-in's version 2 file is stored while its version 3 replacement is in use."""
     return placement.staging_folder(path) / f"{path.name}.v2"
 
 
@@ -68,7 +70,10 @@ def has_original(path: Path) -> bool:
 
 
 def custom_config() -> str | None:
-    """The text of containerd.toml, if that is the operator's own. k0s rewrites any other at each start."""
+    """Return the text of containerd.toml if the operator manages that file, and otherwise None.
+
+    k0s rewrites the file at each start if it is marked as managed by k0s.
+    """
     if not paths.CONTAINERD_CONFIG.exists():
         return None
     text = text_of(paths.CONTAINERD_CONFIG)
@@ -85,7 +90,10 @@ def imported_by(config: str, drop_ins: Iterable[Path]) -> list[Path]:
 
 
 def swaps_for(install: Install, running: str, target: str) -> tuple[Swap, ...]:
-    """The drop-ins that change between two releases. k0s judges them even beside an external runtime."""
+    """Return the drop-ins to swap when k0s goes from `running` to `target`.
+
+    Hosts with an external container runtime are included, because k0s validates the drop-ins there too.
+    """
     was, comes = Version.of(running), Version.of(target)
     if not (install.role.runs_kubelet and was and comes) or has_containerd_2(was) == has_containerd_2(comes):
         return ()
@@ -105,12 +113,12 @@ def swaps_for(install: Install, running: str, target: str) -> tuple[Swap, ...]:
 
 
 def as_if_made(swaps: Iterable[Swap]) -> tuple[Swap, ...]:
-    """The swaps whose rollback does what these would do."""
+    """Return the inverse swaps, so that calling `restore` on them has the effect of the given swaps."""
     return tuple(Swap(swap.path, swap.new, swap.old) for swap in swaps)
 
 
 def _newer(path: Path, sha256: str) -> Form:
-    # Named by its content, so that no edit is ever overwritten.
+    # The name includes the content's hash, so that setting a file aside never overwrites an edited version.
     return Form(sha256, str(placement.staging_folder(path) / f"{path.name}.v3-{sha256[:12]}"))
 
 
@@ -119,7 +127,11 @@ def is_new(swap: Swap) -> bool:
 
 
 def is_old(swap: Swap) -> bool:
-    """True too of a file that someone else changed before it was swapped, since that is theirs."""
+    """Whether a rollback has nothing to do for this drop-in.
+
+    That includes a file that someone else changed before it was swapped, since the agent must leave their
+    edit alone.
+    """
     present = _sha256(Path(swap.path))
     return present == swap.old.sha256 or (present != swap.new.sha256 and not os.path.lexists(swap.old.aside))
 
@@ -163,7 +175,7 @@ def _exchange(path: Path, leaving: Form, coming: Form, origin: str = "") -> None
 
 
 def _sha256(path: Path) -> str:
-    """Empty if it cannot be read."""
+    """Return the file's SHA-256, or "" if it cannot be read."""
     with suppress(OSError):
         return hashlib.sha256(read_bounded(path, _MOST_BYTES)).hexdigest()
     return ""

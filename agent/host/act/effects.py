@@ -15,9 +15,9 @@ from agent.host.work import KINDS
 
 
 def store(path: Path, journal: Journal) -> AgentError | None:
-    """Gives why it could not be written."""
+    """Write the journal. Returns the error if that fails, and otherwise None."""
     if journal.attempt and journal.attempt.going_back:
-        # The room that was held for this is given back first, since the journal too may need it.
+        # Release the disk space reserved for a rollback first, since writing the journal may need it too.
         placement.release_reserve(Path(journal.attempt.install.data_dir))
     try:
         save_journal(path, journal)
@@ -27,7 +27,10 @@ def store(path: Path, journal: Journal) -> AgentError | None:
 
 
 def carry_out(actions: tuple[Action, ...]) -> str | None:
-    """Gives why an effect failed: empty if it did not, and None if there was none."""
+    """Perform the actions, and return the result of the last `Perform` among them.
+
+    The result is an error message, "" if that action succeeded, or None if there was no such action.
+    """
     mishap = None
     for action in actions:
         if isinstance(action, Tidy):
@@ -55,7 +58,8 @@ def _perform(action: Perform) -> None:
             kill(process, signal.SIGKILL if effect is Effect.KILL else signal.SIGTERM)
     else:
         assert before is not None
-        # After an unclean exit k0s leaves its runtime config, which another version may take for a running k0s.
+        # After an unclean exit k0s leaves its runtime config behind, and another version may conclude from it
+        # that k0s is still running.
         (install.run_dir / "k0s.yaml").unlink(missing_ok=True)
         for kind in KINDS:
             (kind.undo if effect is Effect.RESTORE else kind.apply)(attempt, before)

@@ -1,7 +1,8 @@
-"""Running the host's own hooks. They are local files: no command ever comes from the API.
+"""Runs the host's hooks. Hooks are local files: no command ever comes from the Kubernetes API.
 
-A hook may print any secret, so its output goes only to a file that root alone can read. Errors reach the cluster,
-and the agent's log is often shipped off the host or put into a bug report.
+A hook may print secrets, so its output goes only to a file that root alone can read. It is kept out of
+errors, which reach the cluster, and out of the agent's log, which is often shipped off the host or put in a
+bug report.
 """
 
 import logging
@@ -22,9 +23,9 @@ from agent.paths import CONFIG_FILE, HOOK_OUTPUT_DIR, HOOKS_DIR
 
 log = logging.getLogger(__name__)
 
-# What editors and package managers leave beside a file.
+# Suffixes of the backup files that editors and package managers leave behind. Such files are not run.
 _LEFTOVERS = ("~", ".dpkg-old", ".dpkg-new", ".dpkg-dist", ".rpmsave", ".rpmnew", ".apk-new")
-# The first tunes the daemon alone. With the others, a hook could speak to systemd in the agent's name.
+# MALLOC_ARENA_MAX is tuning meant only for the daemon. The others would let a hook notify systemd as the agent.
 _NOT_INHERITED = ("MALLOC_ARENA_MAX", "NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC")
 _KEPT_LINES = 1000
 
@@ -37,7 +38,10 @@ def run_hooks(point: str, env: dict[str, str], timeout: float) -> None:
 
 
 def count_hooks(point: str) -> int:
-    """Quick and silent. A folder that cannot be read counts as one, so that running it reports the fault."""
+    """Count the hooks for `point`, without logging or checking their ownership.
+
+    An unreadable folder counts as one hook, so that the hooks are run and the error is reported then.
+    """
     try:
         return sum(map(_is_executable, _files(HOOKS_DIR / point)))
     except OSError:
@@ -50,7 +54,7 @@ def _hooks(folder: Path) -> list[Path]:
         hooks = list(filter(_is_executable, files))
         for path in sorted({*files} - {*hooks}):
             log.warning("%s is not executable, so it is not run", path)
-        # Whoever can write to a folder on the way can swap the hook.
+        # Check the folders too, because anyone who can write to them can replace a hook.
         for path in [*hooks, folder, folder.parent] if hooks else []:
             status = path.stat()
             if status.st_uid != 0 or status.st_mode & 0o022:
@@ -98,12 +102,12 @@ def _run(hook: Path, env: dict[str, str], timeout: float) -> None:
     except subprocess.TimeoutExpired:
         code = None
     finally:
-        # What a failed hook has started would pile up, since the hook is run again.
+        # Kill a failed hook's process group. The hook will be retried, so its processes would otherwise pile up.
         if process.returncode != 0:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-        # Something that the hook left running may hold the pipe open for ever.
+        # Wait only briefly, because a process that the hook left running may hold the pipe open for ever.
         reader.join(1)
     where = _save_output(hook, b"".join(output.copy()))
     if code is None:

@@ -1,4 +1,4 @@
-"""Runs a task in a child process, which can be killed, and which takes its memory with it."""
+"""Runs a task in a child process, so that the task can be killed and its memory is freed when it exits."""
 
 import contextlib
 import subprocess
@@ -16,23 +16,24 @@ from agent.host.state.tasks import SHARE_A_CHILD, Task
 
 T = TypeVar("T")
 
-# So that a leak cannot grow for as long as a run is paused.
+# A reused child is replaced after this many tasks, so that a memory leak cannot keep growing while a run is
+# paused.
 MOST_TASKS = 60
 
 
 class Line(msgspec.Struct, omit_defaults=True):
-    """What a child prints: progress any number of times, then a result or an error."""
+    """One line of a child's output. A task prints any number of progress lines, then a result or an error."""
 
     progress: tuple[int, int] | None = None
     result: msgspec.Raw = msgspec.Raw(b"null")
     error: tuple[str, str] | None = None
     bad_input: bool = False
-    # With a result: the files that it has hashed, so that the daemon need not.
+    # Sent with a result: the digests of the files that the child hashed, so that the daemon need not hash them.
     digests: tuple[Digest, ...] = ()
 
 
 def kill_tree(pid: int) -> None:
-    """Descendants too: a hook or a k0s command has a process group of its own."""
+    """Kill a process and all its descendants. killpg would miss a hook, which has its own process group."""
     with contextlib.suppress(psutil.Error):
         root = psutil.Process(pid)
         for process in (*root.children(recursive=True), root):
@@ -48,7 +49,7 @@ class _Child(subprocess.Popen[bytes]):
         self.tasks_done = 0
 
     def end(self) -> None:
-        # It is killed before it is reaped, while the id cannot be anyone else's.
+        # Kill the child only before it is reaped, since after that its pid could belong to another process.
         if self.returncode is None:
             kill_tree(self.pid)
         with contextlib.suppress(OSError), self:
@@ -56,9 +57,10 @@ class _Child(subprocess.Popen[bytes]):
 
 
 class Standby:
-    """Holds one child between tasks, with all that it has loaded.
+    """Keeps one idle child process between tasks, with its loaded modules and cached digests.
 
-    Starting a child and hashing two binaries takes longer than all the checks, and the last of those run in a slot.
+    Starting a child and hashing two binaries takes longer than all the preflight checks. The final checks run
+    while the host holds a slot (its permission to be down), when any delay holds up the rollout.
     """
 
     def __init__(self) -> None:
@@ -80,7 +82,7 @@ class Standby:
         return child
 
     def offer(self, child: _Child) -> bool:
-        """Whether it is kept."""
+        """Keep the child for the next task if one is wanted, and return whether it was kept."""
         with self._lock:
             if self._wanted and self._child is None and child.tasks_done < MOST_TASKS:
                 self._child = child
@@ -92,7 +94,7 @@ standby = Standby()
 
 class Job(Generic[T]):
     def __init__(self, task: Task, result: type[T], wake: Callable[[], None]) -> None:
-        # So far, and in all.
+        # The bytes downloaded so far, and the total.
         self.progress = (0, 0)
         self._result: T | AgentError | None = None
         self._lock = threading.Lock()
@@ -107,7 +109,7 @@ class Job(Generic[T]):
         threading.Thread(target=self._follow, args=(self._process, task, result, wake), daemon=True).start()
 
     def result(self) -> T | AgentError | None:
-        """None while it runs."""
+        """Return the task's result or error, or None while the task is running."""
         return self._result
 
     def kill(self) -> None:
@@ -131,7 +133,7 @@ class Job(Generic[T]):
     def _converse(self, child: _Child, task: Task, kind: type[T]) -> T | AgentError | None:
         assert child.stdin and child.stdout
         with contextlib.suppress(OSError, msgspec.DecodeError):
-            # The pipe stays open: the child takes its closing for the daemon's death.
+            # Keep stdin open, because the child treats EOF as the daemon's death.
             child.stdin.write(msgspec.json.encode(task) + b"\n")
             child.stdin.flush()
             while text := child.stdout.readline():
@@ -147,7 +149,7 @@ class Job(Generic[T]):
 
 
 def result_of(task: Task, kind: type[T], timeout: float, what: str = "it") -> T:
-    """For a thread that may wait."""
+    """Run a task in a child process, and return its result. This blocks for up to `timeout` seconds."""
     ended = threading.Event()
     job = Job(task, kind, ended.set)
     if job.result() is None:

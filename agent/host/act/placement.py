@@ -1,7 +1,8 @@
-"""Putting a new binary and config in place, and the old ones back.
+"""Installs a new k0s binary and config, and restores the old ones.
 
-A file is only ever replaced by a rename from `.k0s-agent/` beside it, which is on the same file
-system, so its path always holds a whole file. Every function is safe to repeat and to cut anywhere.
+A file is replaced only by a rename from the staging folder `.k0s-agent/` beside it. That folder is on the
+same file system, so the path always holds a complete file. Every function is safe to repeat, and to interrupt
+at any point.
 """
 
 import errno
@@ -22,7 +23,7 @@ from agent.api.meta import Data
 from agent.files import sha256_of, sync_folder
 
 _PREVIOUS = ".previous"
-# A second name for the previous file, made in advance, so that a rollback needs nothing but a rename.
+# A second hard link to the previous file. It is made in advance, so that a rollback needs only a rename.
 _SPARE = ".spare"
 _NEXT = ".next"
 _RESERVE = ".k0s-agent-reserve"
@@ -33,14 +34,14 @@ _IMMUTABLE_OR_APPEND_ONLY = 0x10 | 0x20
 
 
 class Kept(Data):
-    """What a rollback needs."""
+    """The saved copies of the old binary and config, which a rollback puts back."""
 
     sha256: str
     binary: str
-    # Both are empty if the config is not changed, or had no file.
+    # Both fields are empty if the config is not being changed, or if there was no config file.
     config_sha256: str = ""
     config: str = ""
-    # The change makes the config file, so a rollback removes it.
+    # The config file is created by this change, so a rollback removes it.
     config_was_missing: bool = False
 
 
@@ -61,7 +62,7 @@ def make_staging_folder(binary: Path) -> Path:
 
 
 def cannot_replace(binary: Path, runs: bool = True) -> AgentError | None:
-    """Why a rename over this file would fail or be wrong. It changes nothing."""
+    """Return why renaming over this file would fail or be wrong, or None if it can be replaced. Read-only."""
     folder = Path(os.path.realpath(binary.parent))
     managed = "Upgrade k0s through the operating system, or run it from a writable directory."
     for store in _STORES:
@@ -90,7 +91,7 @@ def cannot_replace(binary: Path, runs: bool = True) -> AgentError | None:
 
 
 def _is_mount_point(path: Path) -> bool:
-    # A bind mount from the same file system has the same device number, so stat cannot tell.
+    # Read mountinfo, because stat cannot detect a bind mount from the same file system: the device is the same.
     escaped = re.sub(rb"[ \t\n\\]", lambda found: b"\\%03o" % found[0][0], bytes(path))
     with suppress(OSError), open("/proc/self/mountinfo", "rb") as mounts:
         return any(line.split(b" ")[4] == escaped for line in mounts)
@@ -98,7 +99,7 @@ def _is_mount_point(path: Path) -> bool:
 
 
 def _is_immutable(path: Path) -> bool:
-    # A symlink has no such flags, and neither have some file systems.
+    # Errors are ignored, because symlinks and some file systems have no such flags.
     with suppress(OSError), _opened(path, os.O_NOFOLLOW | os.O_NONBLOCK) as descriptor:
         (flags,) = struct.unpack_from("i", fcntl.ioctl(descriptor, _FS_IOC_GETFLAGS, bytes(8)))
         return bool(flags & _IMMUTABLE_OR_APPEND_ONLY)
@@ -106,7 +107,7 @@ def _is_immutable(path: Path) -> bool:
 
 
 def keep_binary(binary: Path, running_exe: Path) -> Kept:
-    """Keep the k0s that runs now. Call it before stopping k0s."""
+    """Save the running k0s binary for a rollback. Call this before stopping k0s."""
     with explained(f"keep {binary} for a rollback"):
         make_staging_folder(binary)
         sha256 = sha256_of(running_exe)
@@ -125,13 +126,14 @@ def keep_config(config_file: Path, kept: Kept) -> Kept:
         raise error
     with explained(f"keep {config} for a rollback"):
         make_staging_folder(config)
-        # A copy, because editors write in place, and would change a hard link too.
+        # Make a copy, because an editor that writes in place would also change a hard link.
         _copy(config, _beside(config, _NEXT))
         previous = _keep_next(config)
         return replace(kept, config_sha256=sha256_of(previous), config=str(previous))
 
 
 def _keep_next(path: Path) -> Path:
+    """Make the `.next` file the saved `.previous` file, with a spare hard link, and return its path."""
     previous = _beside(path, _PREVIOUS)
     _beside(path, _SPARE).unlink(missing_ok=True)
     _rename(_beside(path, _NEXT), previous)
@@ -141,7 +143,7 @@ def _keep_next(path: Path) -> Path:
 
 
 def install_binary(binary: Path, staged: Path) -> None:
-    """The staged file stays, for another attempt."""
+    """Replace the binary with the staged file. The staged file is kept, so that another attempt can use it."""
     with explained(f"install {staged} as {binary}"):
         make_staging_folder(binary)
         _set_own_mtime(staged, (binary, _beside(binary, _PREVIOUS)))
@@ -163,8 +165,9 @@ def install_config(config_file: Path, text: str) -> None:
 
 
 def _set_own_mtime(staged: Path, others: Collection[Path]) -> None:
-    # k0s takes an extracted component for its own if the size is right and the mtime is that of its binary.
-    # Whole seconds are compared, since the data directory's file system may store no more.
+    # k0s reuses an extracted component if its size is right and its mtime equals the k0s binary's. So the new
+    # binary's mtime must differ from the old one's. Whole seconds are compared, since the data directory's
+    # file system may not store fractions.
     taken = {int(other.stat().st_mtime) for other in others if other.exists() and not other.samefile(staged)}
     mtime = int(staged.stat().st_mtime)
     if mtime in taken:
@@ -172,7 +175,7 @@ def _set_own_mtime(staged: Path, others: Collection[Path]) -> None:
 
 
 def restore_binary(binary: Path, kept: Kept) -> None:
-    """Like `restore_config`, it needs no free space, and the kept file stays."""
+    """Put the old binary back. Like `restore_config`, this needs no free space, and keeps the saved copy."""
     with explained(f"restore {binary}"):
         _put_back(binary, Path(kept.binary), kept.sha256)
 
@@ -192,7 +195,7 @@ def _put_back(path: Path, previous: Path, sha256: str) -> None:
         sync_folder(path.parent)
         return
     spare = previous.with_suffix(_SPARE)
-    # Any copy with that checksum will do, such as the one that is kept to go back to later.
+    # Any copy with the right checksum will do, including the binaries kept for a later rollback (kept-*).
     copies = (previous, spare, *sorted(previous.parent.glob("kept-*")))
     found = next((each for each in copies if _holds(content_of(path, each), sha256)), None)
     if found is None:
@@ -206,12 +209,15 @@ def _put_back(path: Path, previous: Path, sha256: str) -> None:
 
 
 def content_of(path: Path, aside: Path) -> Path:
-    """A relative symlink means what it meant where it came from."""
+    """Return the path from which to read `aside`, a file that was set aside from `path`.
+
+    If `aside` is a relative symlink, its target is resolved against the directory that it came from.
+    """
     return path.parent / aside.readlink() if aside.is_symlink() else aside
 
 
 def reserve(data_dir: Path, size: int) -> None:
-    """Hold the room that the old k0s needs to extract its components again."""
+    """Reserve the disk space that the old k0s needs to extract its components again after a rollback."""
     try:
         with _opened(data_dir / _RESERVE, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW) as descriptor:
             if size > 0:
@@ -229,7 +235,7 @@ def release_reserve(data_dir: Path) -> None:
 
 
 def prune(binary: Path, keep: Collection[str]) -> None:
-    """Remove staged and partial files but for these paths. What a rollback needs stays."""
+    """Empty the staging folder, except for the paths in `keep` and the files that a rollback needs."""
     folder = staging_folder(binary)
     if folder.is_symlink():
         return
@@ -249,7 +255,8 @@ def copy_access(model: Path, path: Path, default_mode: int) -> None:
             os.fchown(descriptor, status.st_uid, status.st_gid)
             os.fchmod(descriptor, stat.S_IMODE(status.st_mode))
             for name in _ACCESS_ATTRIBUTES:
-                # Where the label comes from a mount option it cannot be set, and is the same already.
+                # An SELinux label from a mount option cannot be set, but it already matches, so set only what
+                # differs.
                 if (value := _attribute(model, name)) and value != _attribute(path, name):
                     os.setxattr(descriptor, name, value)
         else:
@@ -267,14 +274,14 @@ def _attribute(path: Path, name: str) -> bytes:
 
 
 def _holds(path: Path, sha256: str) -> bool:
-    # A new file that cannot even be read must not stand in the way of a rollback.
+    # Treat an unreadable file as different, so that a damaged new file cannot block a rollback.
     with suppress(OSError):
         return sha256_of(path) == sha256
     return False
 
 
 def _real(config_file: Path) -> Path:
-    """Unlike the binary, a config is edited behind its symlink, as an editor would."""
+    """Resolve symlinks. A symlinked config is changed at its target, whereas a symlinked binary is replaced."""
     return Path(os.path.realpath(config_file))
 
 
@@ -283,7 +290,7 @@ def _beside(path: Path, suffix: str) -> Path:
 
 
 def _create(path: Path) -> int:
-    # A leftover may be a hard link to a file in use, so it is never written to.
+    # Remove any leftover file first, because it may be a hard link to a file that is in use.
     path.unlink(missing_ok=True)
     return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
 
@@ -301,13 +308,13 @@ def _copy(source: Path, target: Path) -> None:
 
 
 def add_name(source: Path, target: Path) -> None:
-    """Give a file in a staging folder a second name there, in one step."""
+    """Atomically create `target`, in a staging folder, as a hard link to `source`."""
     _link(source, target.with_suffix(_NEXT))
     _rename(target.with_suffix(_NEXT), target)
 
 
 def add_copy(source: Path, target: Path) -> None:
-    """Copy a file into a staging folder, where it appears whole or not at all."""
+    """Atomically create `target`, in a staging folder, as a copy of `source`."""
     _copy(source, target.with_suffix(_NEXT))
     _rename(target.with_suffix(_NEXT), target)
 
@@ -319,7 +326,7 @@ def _link(source: Path, target: Path) -> None:
 
 def _rename(source: Path, target: Path) -> None:
     os.replace(source, target)
-    # Between two names of one file, a rename does nothing and leaves both.
+    # If both names are hard links to the same file, rename does nothing and leaves both in place.
     source.unlink(missing_ok=True)
     sync_folder(target.parent)
 
@@ -335,6 +342,7 @@ def _opened(path: Path, flags: int) -> Iterator[int]:
 
 @contextmanager
 def explained(action: str) -> Iterator[None]:
+    """Turn an OSError into an AgentError that names the failed action and a remedy."""
     try:
         yield
     except OSError as error:

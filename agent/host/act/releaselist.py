@@ -1,4 +1,4 @@
-"""Reads a list of releases, by the same ways and with the same limits as a download."""
+"""Fetches and parses a list of k0s releases, with the same access settings and restrictions as a download."""
 
 from typing import Any
 from urllib.parse import parse_qsl
@@ -54,16 +54,16 @@ def releases_in(data: bytes, source: str) -> tuple[Release, ...]:
 
 
 def _official(entries: list[Any]) -> tuple[Release, ...]:
-    """k0s's versions.json. It has other entries too, such as `head`."""
+    """Return the releases in k0s's versions.json, skipping entries that are not versions, such as `head`."""
     versions = (Version.of(str(each.get("version"))) for each in entries if isinstance(each, dict))
     return tuple(Release(str(each)) for each in sorted(set(filter(None, versions))))
 
 
 def _public(url: str, source: str) -> str:
-    """The URL in a form that may be copied into the Upgrade's status and the Hosts' specs."""
+    """Return the URL without its login, so that it can be copied into the Upgrade's status and the Hosts' specs."""
     address = without_login(url)
     if any(is_secret_name(name) for name, _ in parse_qsl(address.partition("?")[2])):
-        # Without its signature such a URL would only answer 403, which would hide the cause.
+        # Refuse the URL instead of removing the token: the server would answer 403, which would hide the cause.
         raise BadInput(
             f"{source} names {mask(address)}, whose query holds a token that would be copied into the Upgrade's status",
             f"List the URL without the token, and give each host a login in downloads.credentials in {CONFIG_FILE}.",

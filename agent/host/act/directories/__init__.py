@@ -1,4 +1,4 @@
-"""The directories that an Upgrade wants on this host. A fault is returned as a finding, never raised."""
+"""Creates and checks the directories that an Upgrade asks for. Problems are returned in the status, not raised."""
 
 import grp
 import os
@@ -18,12 +18,12 @@ from agent.host.act.hooks import run_hooks
 from agent.paths import CONFIG_FILE, HOOKS_DIR, RUN_DIR, STATE_DIR
 
 DEFAULT_DATA_DIR = Path("/var/lib/k0s")
-# To chown, the highest 32-bit id means "leave it as it is".
+# chown treats the highest 32-bit id as "do not change".
 _NO_ID = 2**32 - 1
 
 
 def in_place(wanted: DirectorySet, config: Config, data_dir: Path = DEFAULT_DATA_DIR) -> DirectoryStatus:
-    """Whether every directory is there, with what it must contain. It only looks."""
+    """Report whether every directory exists and has its `mustContain` files. This changes nothing."""
     faults: list[AgentError] = []
     notes: list[str] = []
     for directory in wanted.directories:
@@ -39,17 +39,21 @@ def in_place(wanted: DirectorySet, config: Config, data_dir: Path = DEFAULT_DATA
 
 
 def provide(wanted: DirectorySet, config: Config, data_dir: Path = DEFAULT_DATA_DIR) -> DirectoryStatus:
-    """Make the missing directories between the hooks, then judge them, so that a hook can supply files."""
+    """Run the before-prepare hooks, create the missing directories, and run the after-prepare hooks.
+
+    The directories are checked only after that, so that a hook can supply the files that they must contain.
+    """
     env = {
         "K0S_AGENT_UPGRADE": wanted.upgrade,
         "K0S_AGENT_DIRECTORIES": "\n".join(directory.path for directory in wanted.directories),
     }
     try:
-        # Hooks trust the paths that they are given, so all are checked first.
+        # Hooks trust the paths that they are given, so check every path before running a hook.
         for directory in wanted.directories:
             _check_allowed(directory, config, data_dir)
         run_hooks("before-prepare", env, seconds(config.hook_timeout))
-        # Parents first, or a wanted directory might be made as a mere parent of another.
+        # Create parents first, or a requested directory could be created implicitly, with the wrong owner and
+        # mode.
         for directory in sorted(wanted.directories, key=lambda each: PurePosixPath(each.path).parts):
             _make(directory)
         run_hooks("after-prepare", env, seconds(config.hook_timeout))
@@ -89,7 +93,7 @@ def _make(directory: Directory) -> None:
     path = PurePosixPath(directory.path)
     try:
         with open_directory(path, None if os.path.lexists(path) else _access(directory)) as descriptor:
-            # Before the after-prepare hooks, which may put keys there.
+            # Check the mode now, because the after-prepare hooks may put keys in the directory.
             _check_not_too_open(directory, os.fstat(descriptor))
     except OSError as error:
         raise AgentError(f"cannot make {path}: {error.strerror}", "Check that file system.") from error
@@ -98,7 +102,7 @@ def _make(directory: Directory) -> None:
 def _check_not_too_open(directory: Directory, status: os.stat_result) -> None:
     """Refuse a directory that gives its group or others more access than the Upgrade asks for."""
     mode, wanted = stat.S_IMODE(status.st_mode), int(directory.mode, 8)
-    # An Upgrade that names no mode has the default, and says nothing about a directory that exists.
+    # An Upgrade that sets no mode gets the default mode, which is not enforced on an existing directory.
     if directory.mode != Directory(directory.path).mode and mode & ~wanted & (stat.S_IRWXG | stat.S_IRWXO):
         raise AgentError(
             f"{directory.path} has mode {mode:04o}, which gives other users more access than {wanted:04o}",
@@ -107,7 +111,7 @@ def _check_not_too_open(directory: Directory, status: os.stat_result) -> None:
 
 
 def _inspect(directory: Directory) -> list[str]:
-    """How an existing directory differs from the wanted one. Raises if it is not ready."""
+    """Return notes on how the directory's mode and owner differ from the request. Raises if it is not ready."""
     path = PurePosixPath(directory.path)
     try:
         with open_directory(path) as descriptor:
@@ -138,7 +142,7 @@ def _inspect(directory: Directory) -> list[str]:
 
 
 def _access(directory: Directory) -> Access:
-    """With no group named, the group is root's, as with `install -d -o USER`."""
+    """Resolve the directory's mode and owner. The group defaults to root's, as with `install -d -o USER`."""
     user, _, group = directory.owner.partition(":")
     uid = _id(directory, "user", user, lambda name: pwd.getpwnam(name).pw_uid)
     gid = _id(directory, "group", group or "0", lambda name: grp.getgrnam(name).gr_gid)

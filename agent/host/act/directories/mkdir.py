@@ -1,4 +1,4 @@
-"""Opening and making directories as root, where others may have put symlinks in the way."""
+"""Opens and creates directories as root, safely even if another user has put a symlink in the path."""
 
 import errno
 import hashlib
@@ -26,7 +26,11 @@ _PARENT = Access(0o755, 0, 0)
 
 @contextmanager
 def open_directory(path: PurePosixPath, create: Access | None = None) -> Iterator[int]:
-    """A descriptor of the directory, reached through no symlink. `create` makes whatever is missing."""
+    """Open the directory without following any symlink, and yield its descriptor.
+
+    If `create` is given, a missing directory is created with that mode and owner, along with any missing
+    parents.
+    """
     descriptor = os.open("/", _OPEN)
     try:
         for step in [*reversed(path.parents), path][1:]:
@@ -59,8 +63,8 @@ def _exists(parent: int, name: str) -> bool:
 
 
 def _make(parent: int, name: str, access: Access) -> None:
-    # A directory that exists is never changed, so it must have its owner and mode before it has its name.
-    # The temporary name is the same each time, so that the next attempt clears up after a crash.
+    # The agent never changes an existing directory, so a new one gets its owner and mode under a temporary
+    # name and is then renamed. That name is the same each time, so that a retry cleans up after a crash.
     temporary = f".k0s-agent-{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}"
     with suppress(FileNotFoundError):
         os.rmdir(temporary, dir_fd=parent)
@@ -68,7 +72,8 @@ def _make(parent: int, name: str, access: Access) -> None:
     try:
         descriptor = os.open(temporary, _OPEN, dir_fd=parent)
         try:
-            # Whoever can write to the parent may have swapped it for a directory of someone else's.
+            # Anyone who can write to the parent could have swapped in another user's directory, which must
+            # not be given away by the chown.
             if os.listdir(descriptor):
                 raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY))
             os.fchown(descriptor, access.uid, access.gid)
@@ -84,11 +89,12 @@ def _make(parent: int, name: str, access: Access) -> None:
 
 
 def _rename_unless_taken(parent: int, old: str, new: str) -> None:
-    import ctypes  # Late, since the daemon loads this module and only children get here.
+    import ctypes  # Imported here, because the daemon loads this module but only its children call this.
 
     renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
     if renameat2 and renameat2(parent, os.fsencode(old), parent, os.fsencode(new), _RENAME_NOREPLACE) == 0:
         return
-    # Older C libraries lack the call, and NFS the flag. A plain rename can replace only an empty directory.
+    # Older C libraries lack renameat2, and NFS lacks the flag. If a plain rename loses a race, it can replace
+    # only an empty directory.
     if not _exists(parent, new):
         os.rename(old, new, src_dir_fd=parent, dst_dir_fd=parent)

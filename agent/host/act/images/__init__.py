@@ -1,1 +1,1 @@
-"""The images of k0s's system pods: a controller lists them, and every Node gets them."""
+"""The images of k0s's system pods. A controller lists them, and every Node pulls them."""

@@ -19,16 +19,21 @@ from agent.kube.kubeconfig import load_kubeconfig
 from agent.releases import images, system
 
 _TIMEOUT = 60
-# k0s lists images whether or not their components run, and does not say which is whose. So those that will not run
-# are given this version in the config that it is shown.
+# `k0s airgap list-images` includes the images of components that will not run, and does not say which
+# component uses which image. So those images get this tag in the config passed to k0s, and are then filtered
+# out.
 _UNUSED = "k0s-agent-unused"
 
 
 def list_images(install: Install, binaries: dict[str, str], target: str, change: Json | None) -> SystemImages:
-    """`binaries`: an executable for each version. The `change` to the config comes with the `target` version."""
+    """List the system images that each k0s version would run on this cluster.
+
+    `binaries` maps each version to its executable. `change` is a config patch that is applied together with
+    the `target` version.
+    """
     now = _ruling_config(install)
     then = merged(now, change or {})
-    # A dynamic config changes only after the restarts, so the target runs with both.
+    # A dynamic config changes only after the restarts, so the target version runs with both configs in turn.
     of_target = [now, then] if change and install.dynamic_config else [then]
     by_version = {}
     for version, path in binaries.items():
@@ -38,6 +43,7 @@ def list_images(install: Install, binaries: dict[str, str], target: str, change:
 
 
 def _ruling_config(install: Install) -> Json:
+    """Return the config in effect: the ClusterConfig object with dynamic config, and otherwise k0s.yaml."""
     if install.dynamic_config:
         with Client(load_kubeconfig(install.kubeconfig)) as client:
             if found := client.get(CLUSTER_CONFIG, "k0s", system.NAMESPACE):
@@ -50,13 +56,15 @@ def _named_by(binary: Path, spec: Json, install: Install) -> set[str]:
     disabled |= {"konnectivity-server"} if install.role is Role.SINGLE else set()
     names = _ask(binary, _without(spec, list(images.unused(spec, disabled))))
     if install.flag("enable-metrics-scraper") == "true":
-        # Only `--all` names the scraper's image, among others that do not run.
+        # Only `--all` lists the metrics scraper's image, along with others that do not run. Isolate it by
+        # comparing the lists with and without it.
         others = _ask(binary, _without(spec, [images.PUSHGATEWAY]), "--all")
         names |= _ask(binary, spec, "--all") - others
     return names
 
 
 def _without(spec: Json, fields: list[str]) -> Json:
+    """Return the spec with the images at these dotted paths tagged as unused."""
     for field in fields:
         marked: Json = {"image": _UNUSED, "version": _UNUSED}
         spec = merged(spec, reduce(lambda inner, key: {key: inner}, reversed(field.split(".")), marked))
@@ -66,7 +74,8 @@ def _without(spec: Json, fields: list[str]) -> Json:
 def _ask(binary: Path, spec: Json, *options: str) -> set[str]:
     config = {"apiVersion": CLUSTER_CONFIG.api_version, "kind": CLUSTER_CONFIG.name, "spec": spec}
     text = msgspec.json.encode(config).decode()
-    # If it finds a running k0s, it ignores --config and reads that one's file. Only root looks in /run/k0s.
+    # If the command finds a running k0s, it ignores --config and reads that k0s's config. It looks in
+    # /run/k0s only as root, so it is run as nobody, with a data directory that does not exist.
     words = ("airgap", "list-images", "--config", "-", "--data-dir", "/nonexistent", *options)
     finished = run(str(binary), *words, stdin=text, timeout=_TIMEOUT, nobody=True)
     if finished.status:

@@ -1,4 +1,4 @@
-"""Gets images as the kubelet does, through the runtime's CRI socket, so that its mirrors and logins apply."""
+"""Pulls images through the CRI socket, as the kubelet does, so that the runtime's mirrors and credentials apply."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,12 +11,12 @@ from agent.host.k0s.install import Install
 _SERVICE = "/runtime.v1.ImageService"
 _ASK_TIMEOUT = 30
 _PULL_TIMEOUT = 900
-# So that a registry that does not answer costs few timeouts, and a slow link is not split too many ways.
+# Parallel pulls: enough that a dead registry costs few timeouts in a row, and few enough to share a slow link.
 _AT_ONCE = 4
 
 
 def endpoint_of(install: Install) -> str:
-    """`--cri-socket` is `remote:` and then a path or a URL."""
+    """Return the gRPC address of the CRI socket. `--cri-socket` has the form `remote:<path or URL>`."""
     given = (install.flag("cri-socket") or "").partition(":")[2] or str(install.run_dir / "containerd.sock")
     return f"unix://{given}" if given.startswith("/") else given.removeprefix("tcp://")
 
@@ -32,7 +32,7 @@ def get_images(wanted: ImageSet, endpoint: str) -> ImageStatus:
 
 
 def _get(channel: grpc.Channel, name: str, pull: bool) -> str:
-    """Why the image is not there. Empty once it is."""
+    """Pull the image if it is missing and `pull` allows that. Returns why it is still missing, or ""."""
     try:
         if _call(channel, "ImageStatus", name, _ASK_TIMEOUT):
             return ""
@@ -45,9 +45,11 @@ def _get(channel: grpc.Channel, name: str, pull: bool) -> str:
 
 
 def _call(channel: grpc.Channel, method: str, name: str, timeout: float) -> bytes:
-    """Only the first field of each message matters here, so protobuf's one-field wrappers can stand for them.
+    """Call a method of the CRI image service for one image, and return the first field of the response.
 
-    A request's is an ImageSpec, whose first is the name. A reply's is the image, and is absent if there is none.
+    Only the first field of each message is needed, so protobuf's single-field wrapper types stand in for the
+    CRI types. A request's first field is an ImageSpec, whose first field is the image name. A response's
+    first field is the image, and is absent if the runtime does not have it.
     """
     request = BytesValue(value=StringValue(value=name).SerializeToString())
     ask = channel.unary_unary(f"{_SERVICE}/{method}", BytesValue.SerializeToString, BytesValue.FromString)

@@ -1,4 +1,4 @@
-"""Staging: get the new k0s onto the old one's file system, and prove that it is the one asked for."""
+"""Staging: downloads the new k0s onto the same file system as the old one, and verifies it."""
 
 import signal
 from pathlib import Path
@@ -41,14 +41,16 @@ class Bundle(Data, frozen=True):
     path: str
     sha256: str
     size: int
-    # Digests by name.
+    # The digest of each image, by image name.
     images: dict[str, str]
 
 
 def bundle_file(install: Install, sha256: str, unsigned: bool = False) -> Path:
-    """Beside k0s's images folder, since k0s would import a part of a file inside it.
+    """Return the path at which an image bundle is staged.
 
-    One that is trusted for its URL alone has a name of its own, so that it resumes nothing from another URL.
+    The path is outside k0s's images folder, because k0s would import a partial download there. An unsigned
+    bundle, which is trusted only for its URL, has a different name, so that it never resumes a download from
+    another URL.
     """
     return (
         placement.staging_folder(images_folder(install.data_dir)) / f"{'unsigned-' * unsigned}bundle-{sha256}"
@@ -66,9 +68,10 @@ def kept_file(binary: Path, sha256: str) -> Path:
 def stage(
     source: Source, version: str, binary: Path, config: Config, progress: Progress, run: str = ""
 ) -> Staged:
-    """Download and verify the k0s that is to replace `binary`. Within one `run`, no mirror is asked twice.
+    """Download and verify the k0s that will replace `binary`.
 
-    BadInput is a fault of the Upgrade, and leaves nothing behind. After any other AgentError a retry
+    The checksum and the file are saved, so repeating the call for the same `run` does not contact the mirror.
+    BadInput means that the Upgrade is wrong, and the download is deleted. After any other AgentError, a retry
     resumes the download.
     """
     check_allowed(source.url, config.allowed_urls)
@@ -83,7 +86,7 @@ def stage(
     with arriving(path) as partial:
         placement.make_staging_folder(binary)
         if not path.exists() and (kept := kept_file(binary, sha256)).exists():
-            # The host has gone back from this one.
+            # The host rolled back from this binary earlier and still has it, so reuse that file.
             placement.add_name(kept, path)
         if path.is_file() and sha256_of(path, wary=True) == sha256:
             signature = proof.confirm(path, sha256, signature, config, remote)
@@ -100,7 +103,11 @@ def stage(
 
 
 def _components(path: Path, url: str, version: str) -> Components:
-    """A file that runs and is not this k0s is the Upgrade's fault. If it cannot run, the host is at fault."""
+    """Run the staged binary, check that it is the requested k0s version, and return its component versions.
+
+    A file that runs but is not that k0s raises BadInput, since the Upgrade is wrong. A file that cannot be
+    run raises a plain AgentError, since the host is at fault.
+    """
     finished = programs.run(str(path), "version", "--json", timeout=_FIRST_RUN_TIMEOUT)
     if finished.status == -signal.SIGKILL:
         raise AgentError(

@@ -1,4 +1,4 @@
-"""How this host reaches a mirror: the CAs that it trusts, its proxy, and its logins."""
+"""The HTTP client for mirrors: the CAs that this host trusts, its proxy, and its credentials."""
 
 import base64
 import re
@@ -28,13 +28,15 @@ _REMEDY = f"Correct that file, or `downloads` in {CONFIG_FILE}."
 
 
 class Router(httpx.BaseTransport):
-    """Sends each request through its proxy, if it has one. A redirect may lead to a host with another."""
+    """A transport that chooses the proxy for each request, since a redirect may lead to a host with another
+    proxy.
+    """
 
     def __init__(self, settings: Downloads) -> None:
         self._settings, self._proxies = settings, find_proxies(settings)
-        # By proxy, and whether the request is https.
+        # Keyed by the proxy's URL, and by whether the request is https.
         self._transports: dict[tuple[str, bool], httpx.HTTPTransport] = {}
-        # For a message about the last request. Empty if that went directly.
+        # A phrase for error messages that names the last request's proxy. Empty if no proxy was used.
         self.way = ""
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
@@ -42,7 +44,7 @@ class Router(httpx.BaseTransport):
         try:
             proxy = self._proxy(url) if url else None
             if (url, secure) not in self._transports:
-                # For plain http, one that trusts nobody spares loading the system's certificates.
+                # Plain http gets an empty TLS context, which avoids loading the system's certificates.
                 tls = (
                     self._tls
                     if secure or self._settings.ca_files
@@ -50,7 +52,7 @@ class Router(httpx.BaseTransport):
                 )
                 self._transports[url, secure] = httpx.HTTPTransport(verify=tls, proxy=proxy)
         except (ValueError, ImportError, httpx.InvalidURL):
-            # The error's own text may hold the proxy's password.
+            # The original error is dropped, because its text may contain the proxy's password.
             raise AgentError(
                 f"the proxy settings in {self._proxies.origin} cannot be used",
                 "Correct the proxy's URL, with any special character of its password percent-encoded. "
@@ -87,14 +89,14 @@ def new_client(settings: Downloads, timeout: float, router: Router | None = None
 
 def _trust(settings: Downloads) -> ssl.SSLContext:
     tls = ssl.create_default_context()
-    # Python 3.13 would refuse many a company's CA that curl accepts.
+    # Python 3.13's strict mode rejects many corporate CAs that curl accepts.
     tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
     for bundle in _SYSTEM_BUNDLES:
         with suppress(OSError):
             tls.load_verify_locations(bundle)
     for path in settings.ca_files:
         try:
-            # OpenSSL would wait for ever on a pipe.
+            # Check that this is a regular file first, because OpenSSL would block for ever on a pipe.
             open_regular(Path(path)).close()
             tls.load_verify_locations(path)
         except ssl.SSLError:
@@ -105,7 +107,7 @@ def _trust(settings: Downloads) -> ssl.SSLContext:
 
 
 def authorization(url: httpx.URL, settings: Downloads) -> str:
-    """The header for the longest prefix that the URL is under. Empty if there is none."""
+    """Return the Authorization header from the credentials with the longest matching URL prefix, or ""."""
     matching = [each for each in settings.credentials if is_under(url, parse(each.url))]
     if not matching:
         return ""
@@ -113,14 +115,14 @@ def authorization(url: httpx.URL, settings: Downloads) -> str:
     if not login.token_file:
         pair = f"{login.username}:{_secret(login.password_file)}"
         return f"Basic {base64.b64encode(pair.encode()).decode()}"
-    # The HTTP library would refuse a token with other characters, and quote it in its error.
+    # Check the token here, because the HTTP library would quote an invalid token in its error.
     if not re.fullmatch("[!-~]+", token := _secret(login.token_file).strip()):
         raise AgentError(f"{login.token_file} holds more than a token", _REMEDY)
     return f"Bearer {token}"
 
 
 def _secret(path: str) -> str:
-    """Read at each use, so that it can be renewed with no restart."""
+    """Read a password or token. The file is read at each use, so that it can be rotated without a restart."""
     try:
         with open_regular(Path(path)) as file:
             data = file.read(SECRET_LIMIT + 1)

@@ -1,4 +1,4 @@
-"""Reading which images an archive holds, as containerd would name them. Nothing is extracted."""
+"""Lists the images in an image archive under the names that containerd would give them. Nothing is extracted."""
 
 import posixpath
 import tarfile
@@ -13,7 +13,7 @@ from agent.api.meta import Data
 
 T = TypeVar("T")
 
-# For an archive's index, and for each manifest and config in it.
+# The size limit for an archive's index, and for each manifest and config in it.
 INDEX_LIMIT = 4 << 20
 MOST_FILES = 50_000
 MOST_IMAGES = 1000
@@ -29,7 +29,7 @@ class _Descriptor(Data, frozen=True):
 
 
 class _Manifest(Data, frozen=True):
-    """An index has `manifests`, and an image the other two."""
+    """An OCI index, which has `manifests`, or an image manifest, which has `config` and `layers`."""
 
     manifests: tuple[_Descriptor, ...] | None = None
     config: _Descriptor | None = None
@@ -47,11 +47,11 @@ class _DockerImage(Data, frozen=True):
 
 
 class _Unfit(Exception):
-    """What is wrong, as the rest of a sentence about the archive."""
+    """The archive is unusable. The message completes a sentence that starts with the archive's URL."""
 
 
 class _Bounded(tarfile.TarInfo):
-    """tarfile reads an extended header into memory whole, whatever size it claims."""
+    """Limits the size of extended headers, which tarfile would read into memory whatever size they claim."""
 
     def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
         if self.type not in (tarfile.REGTYPE, tarfile.AREGTYPE) and self.size > INDEX_LIMIT:
@@ -60,7 +60,7 @@ class _Bounded(tarfile.TarInfo):
 
 
 def images_in(path: Path, origin: str, arch: str) -> dict[str, str]:
-    """Each image's name and digest. An archive in Docker's old format states no digests, so they are empty."""
+    """Return each image's digest by name. The digests are "" for Docker's old format, which has none."""
     try:
         with tarfile.open(path, "r:", tarinfo=_Bounded) as archive:
             return _Reader(archive, arch).images()
@@ -94,7 +94,8 @@ class _Reader:
             lacking = [name for name, each in tagged.items() if not self._is_whole(each.config, each.layers)]
         else:
             raise _Unfit("is not an image archive: it has neither oci-layout nor manifest.json")
-        # Its import would take the name from an image that works, such as that of every pod's sandbox.
+        # Importing an incomplete image would take the name away from a working one, such as the pod sandbox
+        # image.
         if lacking:
             raise _Unfit(
                 f"does not hold all of {lacking[0][:200]} for this host's architecture, {self._arch}"
@@ -102,9 +103,10 @@ class _Reader:
         return images
 
     def _runs_here(self, digest: str, depth: int) -> bool:
+        """Whether the archive holds a complete image for this host's architecture under this digest."""
         if depth > MOST_NESTING:
             raise _Unfit(f"nests its indexes more than {MOST_NESTING} deep")
-        # k0s's own bundles list every platform, and hold one.
+        # A missing manifest is not an error: k0s's own bundles list every platform, but contain only one.
         if digest not in self._runnable and _blob(digest) in self._files:
             found = self._read(_blob(digest), _Manifest)
             layers = tuple(_blob(each.digest) for each in found.layers or ())
@@ -147,7 +149,7 @@ def _blob(digest: str) -> str:
 
 
 def _in_full(tag: str) -> str:
-    """`busybox:1` is `docker.io/library/busybox:1`."""
+    """Return the fully qualified image name: `busybox:1` becomes `docker.io/library/busybox:1`."""
     registry, slash, rest = tag.partition("/")
     if not slash or not (registry == "localhost" or "." in registry or ":" in registry):
         registry, rest = "docker.io", tag

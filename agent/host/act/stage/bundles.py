@@ -1,4 +1,4 @@
-"""Image bundles: download them where k0s does not look, put them in place, and see them imported."""
+"""Downloads image bundles outside k0s's images folder, moves them in, and waits until they are imported."""
 
 import errno
 import os
@@ -30,9 +30,10 @@ from agent.host.urls import check_allowed, is_listed
 from agent.paths import CONFIG_FILE
 from agent.releases.version import Version
 
-# Before this, k0s reads its images folder only as it starts, and does not start if a file there is bad.
+# From this version k0s watches its images folder. Older versions read the folder only at startup, and fail to
+# start if a file there is invalid.
 WATCHES_SINCE = Version.parse("v1.29.5+k0s.0")
-# An import may take this long, and a second more for each of these bytes: an SD card's pace.
+# An import gets IMPORT_TIMEOUT seconds, plus the time to write the bundles at the speed of an SD card.
 IMPORT_TIMEOUT = 120.0
 _BYTES_A_SECOND = 2 << 20
 _CTR_TIMEOUT = 60
@@ -44,7 +45,7 @@ _SIGN_OR_TRUST = (
 
 
 def fetch_bundle(source: Source, install: Install, config: Config, progress: Progress, run: str) -> Bundle:
-    """Download and verify it. As with a binary, BadInput leaves nothing behind, and a retry resumes."""
+    """Download and verify a bundle. BadInput deletes the download; after other errors a retry resumes it."""
     if socket := install.flag("cri-socket"):
         raise BadInput(
             f"k0s imports no bundles on this host, which has its own container runtime ({socket})",
@@ -79,17 +80,20 @@ def fetch_bundle(source: Source, install: Install, config: Config, progress: Pro
 def import_bundles(
     bundles: Sequence[Bundle], version: str, install: Install, k0s: Path, running: str
 ) -> bool:
-    """Return only once containerd has every image. `k0s` is the executable of the `running` version."""
+    """Move the bundles into k0s's images folder, and wait until containerd has every image.
+
+    `k0s` is the executable of the `running` version.
+    """
     folder = images_folder(install.data_dir)
     places = places_for((each.sha256 for each in bundles), version, placed_in(folder))
-    # In the order in which k0s imports them.
+    # Sort the bundles by file name, which is the order in which k0s imports them.
     ordered = sorted(bundles, key=lambda each: places[each.sha256].name)
     wanted = {name: digest for each in ordered for name, digest in each.images.items()}
     patience = IMPORT_TIMEOUT + sum(each.size for each in bundles) // _BYTES_A_SECOND
     lacking = _lacking(wanted, install, k0s)
     for bundle in ordered:
         target = folder / places[bundle.sha256].name
-        # After an earlier try, it has moved already.
+        # An earlier attempt may already have moved the bundle.
         source = Path(bundle.path) if Path(bundle.path).exists() else target
         absent = bool(lacking & bundle.images.keys())
         if absent and Version.parse(running) < WATCHES_SINCE:
@@ -98,7 +102,7 @@ def import_bundles(
             if source != target:
                 _place(source, target)
             elif absent:
-                # k0s tries a file again only when it changes.
+                # k0s retries an import only when the file changes, so touch the file.
                 os.utime(target)
     deadline = time.monotonic() + patience
     while lacking := _lacking(wanted, install, k0s):
@@ -112,7 +116,7 @@ def import_bundles(
 
 
 def _place(source: Path, target: Path) -> None:
-    """k0s imports whatever appears in its folder, so only a whole file may."""
+    """Move a bundle into the images folder atomically, because k0s imports any file that appears there."""
     try:
         source.replace(target)
     except OSError as error:
@@ -125,7 +129,7 @@ def _place(source: Path, target: Path) -> None:
 
 
 def _copy_unnamed(source: Path, target: Path) -> None:
-    """For an images folder that is a mount of its own. The copy has no name until it is whole."""
+    """Copy a bundle into an images folder on another file system. The copy has no name until it is complete."""
     folder = os.open(target.parent, os.O_RDONLY | os.O_DIRECTORY)
     try:
         unnamed = os.open(target.parent, os.O_WRONLY | os.O_TMPFILE, 0o600)
@@ -149,15 +153,15 @@ def _import(path: Path, install: Install, k0s: Path, timeout: float) -> None:
 
 
 def _lacking(wanted: dict[str, str], install: Install, k0s: Path) -> set[str]:
-    """The images that containerd does not have whole, or has with another digest."""
+    """Return the wanted images that containerd lacks, has only in part, or has with a different digest."""
     finished = _ctr(install, k0s, "images", "check", timeout=_CTR_TIMEOUT)
-    # It also fails for an unrelated image that is damaged, after it has printed the table.
+    # The command also fails if an unrelated image is damaged, but in that case it still prints the table.
     if finished.status and not finished.out:
         raise AgentError(
             f"cannot ask containerd for its images: {finished.complaint}", "Try `k0s ctr images check` here."
         )
     rows = (line.split() for line in finished.out.splitlines())
-    # REF TYPE DIGEST STATUS
+    # The columns are REF, TYPE, DIGEST and STATUS.
     whole = {row[0]: row[2] for row in rows if row[3:4] == ["complete"]}
     return {name for name, digest in wanted.items() if name not in whole or digest not in ("", whole[name])}
 

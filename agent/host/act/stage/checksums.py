@@ -1,4 +1,4 @@
-"""Finding a download's SHA-256, in the Upgrade or in a checksum file."""
+"""Finds a download's expected SHA-256, in the Upgrade or in a checksum file."""
 
 import re
 
@@ -19,7 +19,7 @@ _REMEDY = "Give the binary's sha256 in the Upgrade."
 
 
 class Unsigned(BadInput):
-    """There is no signature beside the file."""
+    """This host requires a signature, and none could be found beside the file."""
 
 
 def expected_sha256(source: Source, remote: Remote) -> str:
@@ -32,7 +32,7 @@ def expected_sha256(source: Source, remote: Remote) -> str:
 
 
 def listed_sha256(data: bytes, name: str, origin: str) -> str:
-    """The checksum that a file in the format of sha256sum, or of BSD's sha256, gives for `name`."""
+    """Return the checksum of `name` from a checksum file in the format of sha256sum or of BSD's sha256."""
     if is_html(data):
         raise BadInput(f"{origin} is an HTML page, not a checksum file", _REMEDY)
     exact, in_folders = set(), set()

@@ -1,4 +1,4 @@
-"""Telling from its first bytes what a download is, without running it."""
+"""Identifies a downloaded file from its first bytes, without running it."""
 
 import re
 from pathlib import Path
@@ -7,12 +7,12 @@ from agent.api.errors import BadInput
 from agent.api.masking import mask
 from agent.files import as_text
 
-# By ELF's e_machine, under the names that Go and k0s use.
+# Maps ELF's e_machine values to the architecture names that Go and k0s use.
 _MACHINES = {3: "386", 21: "ppc64le", 22: "s390x", 40: "arm", 62: "amd64", 183: "arm64", 243: "riscv64"}
 
 
 def is_html(head: bytes) -> bool:
-    """Whether it is a web page, as a login portal or a file browser sends with status 200."""
+    """Whether the data is a web page, which a login portal or a file browser may send with status 200."""
     return bool(re.match(r"(?ais)\s*(?=<).*?<(!doctype html|html|head|body)\b", as_text(head[:1024])))
 
 

@@ -1,4 +1,4 @@
-"""Downloading a large file: resumed, bounded, and hashed as it is written."""
+"""Downloads a large file, with resumption and a size limit, and hashes it as it is written."""
 
 import hashlib
 import os
@@ -19,22 +19,24 @@ from agent.host.act.stage.remote import Body, Remote
 
 @dataclass(frozen=True)
 class Cargo:
+    """A kind of download, with its name for messages and its size limit."""
+
     name: str
     limit: int
-    # How many times its size it takes on disk.
+    # The disk space that the file needs, as a multiple of its size.
     copies: int
 
 
-# Four times the size of a k0s release.
+# The limit is about four times the size of a k0s release.
 BINARY = Cargo("k0s", 1 << 30, 1)
-# containerd stores what it imports a second time.
+# A bundle needs twice its size, because containerd stores its own copy of what it imports.
 BUNDLE = Cargo("an image bundle", 32 << 30, 2)
-# A download must not take the last of a disk that k0s is using.
+# The space that a download must leave free, since k0s uses the same disk.
 _HEADROOM = 16 << 20
 _BATCH = 2 << 20
 _MOST_BATCHES = 4
 
-# It is told the bytes so far and in all, or 0 if the server does not say.
+# A callback that receives the bytes downloaded so far and the total. The total is 0 if the server omits it.
 Progress = Callable[[int, int], None]
 
 
@@ -44,7 +46,7 @@ def partial_file(path: Path) -> Path:
 
 @contextmanager
 def arriving(path: Path) -> Iterator[Path]:
-    """Gives the partial file of `path`, and clears up after a failure all that a retry cannot use."""
+    """Yield the path of the partial download for `path`. On failure, delete whatever a retry cannot use."""
     partial = partial_file(path)
     try:
         yield partial
@@ -52,7 +54,7 @@ def arriving(path: Path) -> Iterator[Path]:
         _discard(path, partial)
         raise
     except OSError as error:
-        # On a full disk, k0s needs the room more than a later download does.
+        # Give up the partial file: on a full disk, k0s needs the space more than a resumed download does.
         _discard(partial)
         raise AgentError(
             f"cannot stage a download in {path.parent}: {error.strerror}",
@@ -73,17 +75,21 @@ def _discard(*paths: Path) -> None:
 
 
 def fetch(remote: Remote, url: str, sha256: str, partial: Path, progress: Progress, cargo: Cargo) -> None:
-    """Make `partial` a synced file with that hash, going on from whatever it holds. It is not executable."""
+    """Download `url` into `partial`, resuming if that has content, then verify its SHA-256 and fsync it.
+
+    The file is not made executable.
+    """
     descriptor = os.open(partial, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     with open(descriptor, "r+b") as file:
         os.fchmod(descriptor, 0o600)
         download = _Download(file, remote, url, partial.parent, progress, cargo)
         actual, resumed = download.complete(sha256)
         if actual != sha256 and not download.sized:
-            # With no stated length, a connection that broke looks like the end of the file.
+            # Without a Content-Length, a broken connection looks like the end of the file, so try to resume once.
             actual, resumed = download.complete(sha256)
         if actual != sha256 and resumed:
-            # The older part may be at fault: a power cut tore it, or the mirror has been mended since.
+            # The part from an earlier download may be bad: a power cut damaged it, or the mirror has since
+            # been fixed. Start again from the beginning.
             file.truncate(0)
             actual, _ = download.complete(sha256)
         if actual != sha256:
@@ -98,7 +104,7 @@ def fetch(remote: Remote, url: str, sha256: str, partial: Path, progress: Progre
 
 
 def _meanwhile(batches: Iterable[list[bytes]], use: Callable[[bytes], None]) -> None:
-    """Use each chunk, in order, in another thread while the next ones are made."""
+    """Call `use` on each chunk in order, in a second thread, while this thread produces the next batches."""
     with ThreadPoolExecutor(1) as thread:
         waiting: deque[Future[list[None]]] = deque()
         for batch in batches:
@@ -117,11 +123,13 @@ class _Download:
     folder: Path
     progress: Progress
     cargo: Cargo
-    # Whether the last answer stated its length.
+    # Whether the last response stated its length.
     sized: bool = True
 
     def complete(self, sha256: str) -> tuple[str, bool]:
-        """Fetch the rest of the file. Returns its hash, and whether it has a part from before."""
+        """Fetch the rest of the file. Returns its SHA-256, and whether it includes data from an earlier
+        download.
+        """
         file = self.file
         file.seek(0)
         digest = hashlib.file_digest(file, "sha256")
@@ -140,7 +148,7 @@ class _Download:
         return digest.hexdigest(), body.start > 0
 
     def _written(self, body: Body) -> Iterator[list[bytes]]:
-        """Writes each chunk as it comes, and passes them on in batches."""
+        """Write each chunk to the file as it arrives, and yield the chunks in batches for hashing."""
         batch, sent = [], body.start
         size = body.start
         for chunk in body.chunks:
@@ -152,7 +160,8 @@ class _Download:
             self.progress(size, body.size)
             batch.append(chunk)
             if size - sent >= _BATCH:
-                # For dirty pages this only starts their way to the disk, so that the sync has little left to do.
+                # On dirty pages DONTNEED only starts the writeback, which leaves little for the final fsync
+                # to do.
                 os.posix_fadvise(self.file.fileno(), sent, size - sent, os.POSIX_FADV_DONTNEED)
                 yield batch
                 batch, sent = [], size

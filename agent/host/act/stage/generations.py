@@ -1,7 +1,8 @@
-"""The agent's own files in k0s's images folder, and which of them are still needed.
+"""Names the bundles that the agent puts in k0s's images folder, and decides which are still needed.
 
-The bundles of one step are a generation. A file's name is all the state there is. k0s imports the files
-in name order at each start, so where two generations give one tag to different images, the later wins.
+The bundles that a host receives together, in one step of a run, form a numbered generation. The file names
+are the only state. k0s imports the files in name order at each start, so if two generations use one tag for
+different images, the later generation wins.
 """
 
 import re
@@ -17,7 +18,7 @@ _NAME = re.compile(r"k0s-agent-([0-9]{6})-(?:(v.+)-)?([0-9a-f]{64})\.tar")
 
 class Placed(NamedTuple):
     generation: int
-    # Of the step that brought it. Empty if that had none.
+    # The k0s version that the bundle came with, or "" if it came with none.
     version: str
     sha256: str
 
@@ -39,7 +40,10 @@ def placed_in(folder: Path) -> list[Placed]:
 
 
 def places_for(wanted: Iterable[str], version: str, placed: Collection[Placed]) -> dict[str, Placed]:
-    """Where the bundles with these digests belong. It gives the same answer once some or all are there."""
+    """Choose a file name for each of the `wanted` digests.
+
+    The result stays the same after some or all of those files are in place, so a retry uses the same names.
+    """
     newest = max((each.generation for each in placed), default=0)
     current = {each.sha256: each for each in placed if each.generation == newest}
     digests = set(wanted)
@@ -49,10 +53,11 @@ def places_for(wanted: Iterable[str], version: str, placed: Collection[Placed]) 
 
 
 def obsolete(placed: Collection[Placed], versions: Iterable[str]) -> list[Placed]:
-    """The bundles that came with a k0s version which the host neither runs nor can go back to.
+    """Return the bundles that came with a k0s version that the host neither runs nor can roll back to.
 
-    The last two generations stay, and so does the one that came with each of `versions`, or last before it. A bundle
-    that came with no version holds an application's images, perhaps their only copy, and is never obsolete.
+    The last two generations are kept. So is, for each of `versions`, the generation that came with that
+    version or with the closest earlier one. A bundle that came with no version holds an application's images,
+    perhaps their only copy, and is never obsolete.
     """
     needed = set(sorted({each.generation for each in placed})[-2:])
     dated = [(version, each.generation) for each in placed if (version := Version.of(each.version))]

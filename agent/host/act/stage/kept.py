@@ -1,7 +1,7 @@
-"""The binary that ran before the running one, and the last good one, kept to go back to with no download.
+"""Keeps the previous k0s binary and the last good one, so that the host can roll back without a download.
 
-The `.previous` file of `placement` will not do: every attempt replaces it, even one that only changes
-the config, or fails.
+The `.previous` file of `placement` cannot serve this purpose. Every attempt replaces that file, even an
+attempt that fails or that only changes the config.
 """
 
 from contextlib import suppress
@@ -28,17 +28,18 @@ FORMAT = 1
 
 
 class Entry(Data, frozen=True):
-    # In the staging folder, unless the binary was a symlink: then it is the file that that led to.
+    # The kept file in the staging folder or, if the binary was a symlink, the symlink's target.
     path: str
     sha256: str
-    # What it said of itself while it ran, and what the binary that was to replace it said.
+    # The versions that this binary reported, and those reported by the binary that was to replace it.
     components: Components
     successor: Components
 
 
 class Record(Data, frozen=True):
     format: int = FORMAT
-    # The newest first. There are two, since the switch away from the newest may fail.
+    # Up to two entries, newest first. If the upgrade away from the newest fails, that binary is still the
+    # running one, and the second entry is the one to roll back to.
     entries: tuple[Entry, ...] = ()
     last_good: Entry | None = None
 
@@ -50,7 +51,10 @@ def record_file(binary: Path) -> Path:
 def remember(
     binary: Path, kept: placement.Kept, running: Components, incoming: Components | None, last_good: str = ""
 ) -> None:
-    """Call it after `placement.keep_binary`, with what is about to replace the running k0s, if anything is."""
+    """Record the running k0s as a binary to roll back to. Call this after `placement.keep_binary`.
+
+    `incoming` describes the binary that is about to replace it. If there is none, nothing is recorded.
+    """
     if incoming is None:
         return
     previous, path = Path(kept.binary), kept_file(binary, kept.sha256)
@@ -65,7 +69,8 @@ def remember(
         known = filter(None, (*entries, record.last_good))
         good = next((each for each in known if each.components.k0s == last_good), record.last_good)
         if record.last_good and is_older(record.last_good.components.k0s, incoming.k0s) and going_back:
-            # A controller goes back one minor at a time, so this may be only the first step to that binary.
+            # Keep the last good binary. A controller rolls back one minor version at a time, so this
+            # downgrade may be only the first step towards it.
             good = record.last_good
         write_durably(record_file(binary), msgspec.json.encode(Record(FORMAT, entries, good)), 0o644)
 
@@ -78,12 +83,12 @@ def _record(binary: Path) -> Record:
 
 
 def before(binary: Path, running: str) -> Entry | None:
-    """The last binary that ran before that version did. After going back, it is the newer of the two."""
+    """Return the binary that ran before version `running`. After a rollback, that is the newer version."""
     return _before(_record(binary), running)
 
 
 def last_good_version(binary: Path) -> str | None:
-    """The host's last good version, as the coordinator named it at the latest switch."""
+    """Return the host's last good version, as the coordinator named it when the binary was last replaced."""
     entry = _record(binary).last_good
     return entry.components.k0s if entry else None
 
@@ -94,10 +99,13 @@ def _before(record: Record, running: str) -> Entry | None:
 
 
 def files_to_keep(binary: Path, running: str) -> set[Path]:
-    """With no k0s running, there is no telling which of the two is the one to go back to."""
+    """Return the files that a clean-up must keep for rollbacks.
+
+    While k0s is down, `running` is empty and either entry could be the rollback target, so both are kept.
+    """
     record = _record(binary)
     if not record.entries and record_file(binary).exists():
-        # A newer agent wrote it.
+        # The record is unreadable, perhaps because a newer agent wrote it, so keep every kept binary.
         return {record_file(binary), *record_file(binary).parent.glob("kept-*")}
     entries = (_before(record, running),) if running else record.entries
     return {
@@ -107,7 +115,7 @@ def files_to_keep(binary: Path, running: str) -> set[Path]:
 
 
 def older(binary: Path, running: str) -> list[Entry]:
-    """What the host can go back to: the binary before the running one, then the last good one."""
+    """Return the kept binaries that are older than `running`: the previous one first, then the last good one."""
     return _older(_record(binary), running)
 
 
@@ -120,7 +128,10 @@ def _older(record: Record, running: str) -> list[Entry]:
 
 
 def all_kept(install: Install, running: str) -> list[KeptStatus]:
-    """It runs nothing, so the loop may ask on every pass."""
+    """Return the status of each binary that the host can roll back to.
+
+    This runs no program, so the host's loop can call it on every pass.
+    """
     with suppress(OSError):
         record = _record(Path(install.binary))
         return [_status(each, record, install, running) for each in _older(record, running)]
@@ -128,7 +139,11 @@ def all_kept(install: Install, running: str) -> list[KeptStatus]:
 
 
 def reported_kept(install: Install, running: str) -> list[KeptStatus]:
-    """As `all_kept`, but a binary that two steps back can reach is judged by the second of those steps."""
+    """Like `all_kept`, but allows for reaching the last good version in two rollbacks.
+
+    If a direct rollback to that version is dangerous and one to the previous version is safe, the danger
+    reported is that of the second rollback, from the previous version to the last good one.
+    """
     match all_kept(install, running):
         case [between, last] if last.danger and not between.danger:
             if second_step := kept_status(install, between.version, last.version):
@@ -139,7 +154,7 @@ def reported_kept(install: Install, running: str) -> list[KeptStatus]:
 
 
 def kept_status(install: Install, running: str, version: str = "") -> KeptStatus | None:
-    """Of that version, or else of the one that a rollback of this host leads to."""
+    """Return the status of the kept `version`. The default is the version that a rollback of this host leads to."""
     return next((each for each in all_kept(install, running) if version in ("", each.version)), None)
 
 
@@ -155,7 +170,7 @@ def _status(entry: Entry, record: Record, install: Install, running: str) -> Kep
 
 def _etcd_danger(entry: Entry, record: Record, running: str) -> str:
     old = Minor.of(entry.components.etcd)
-    # Someone may have put another k0s in place since.
+    # Use only an entry whose successor is the running version: someone may have installed another k0s since.
     known = (each.successor for each in (entry, *record.entries) if each.successor.k0s == running)
     new = next((Minor.of(each.etcd) for each in known), None)
     if old is None or new is None:
@@ -174,7 +189,9 @@ def _may_run_etcd(install: Install) -> bool:
 
 @lru_cache(maxsize=1)
 def _config_has_etcd(install: bytes, changed: int) -> bool:
-    """YAML is slow to read, so the answer stands until the file is `changed`."""
+    """Whether k0s manages etcd here. Parsing YAML is slow, so the answer is cached by the file's mtime,
+    `changed`.
+    """
     try:
         return uses_etcd(msgspec.json.decode(install, type=Install))
     except AgentError:
@@ -182,9 +199,9 @@ def _config_has_etcd(install: bytes, changed: int) -> bool:
 
 
 def stage_kept(binary: Path, running: str, version: str = "", sha256: str = "") -> Staged:
-    """The kept binary, ready to be installed. If `version` or `sha256` is given, it must have them.
+    """Stage a kept binary for installation. It must match `version` and `sha256`, if those are given.
 
-    It needs no signature, since this host has run it before.
+    No signature is required, since this host has run the binary before.
     """
     kept = older(binary, running)
     entry = next((each for each in kept if version in ("", each.components.k0s)), None)

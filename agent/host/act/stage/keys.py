@@ -1,4 +1,4 @@
-"""The kinds of key that cosign signs a file with, and whether one of them made a signature."""
+"""Loads the kinds of public key that cosign supports, and verifies signatures with them."""
 
 import hashlib
 import mmap
@@ -17,7 +17,7 @@ Key = ec.EllipticCurvePublicKey | rsa.RSAPublicKey | ed25519.Ed25519PublicKey
 
 _KEY_LIMIT = 1 << 16
 _CHUNK = 1 << 20
-# Newer cosigns match the digest to the curve. Older ones take SHA-256 for every curve.
+# Newer versions of cosign choose the digest to match the curve. Older versions use SHA-256 for every curve.
 _DIGESTS: dict[str, hashes.HashAlgorithm] = {"secp384r1": hashes.SHA384(), "secp521r1": hashes.SHA512()}
 
 
@@ -35,7 +35,7 @@ def load_key(path: Path) -> Key:
 
 
 def signs_sha256(key: Key, signature: bytes, sha256: str) -> bool:
-    """This much can be told before the file is here."""
+    """Whether `signature` is the key's signature of this SHA-256. This can be checked before the download."""
     digest, prehashed = bytes.fromhex(sha256), utils.Prehashed(hashes.SHA256())
     with suppress(InvalidSignature):
         if isinstance(key, rsa.RSAPublicKey):
@@ -48,14 +48,14 @@ def signs_sha256(key: Key, signature: bytes, sha256: str) -> bool:
 
 
 def needs_file(key: Key) -> bool:
-    """Whether it may have signed something other than the file's SHA-256."""
+    """Whether the key may sign something other than the SHA-256, so that verifying needs the file itself."""
     if isinstance(key, ec.EllipticCurvePublicKey):
         return key.curve.name in _DIGESTS
     return isinstance(key, ed25519.Ed25519PublicKey)
 
 
 def signs_file(key: Key, signature: bytes, path: Path) -> bool:
-    """For a key that `needs_file`."""
+    """Whether `signature` is the key's signature of the file. Use this for keys for which `needs_file` is true."""
     if not (signature and path.stat().st_size):
         return False
     with (
@@ -69,7 +69,7 @@ def signs_file(key: Key, signature: bytes, path: Path) -> bool:
             key.verify(signature, digest, ec.ECDSA(utils.Prehashed(algorithm)))
             return True
         if isinstance(key, ed25519.Ed25519PublicKey):
-            # cosign signs the SHA-512 when it uploads to the transparency log, and else the file itself.
+            # cosign signs the SHA-512 if it uploads to the transparency log, and otherwise the file itself.
             if not _signs_prehashed(key, signature, data):
                 key.verify(signature, data)
             return True
@@ -77,7 +77,10 @@ def signs_file(key: Key, signature: bytes, path: Path) -> bool:
 
 
 def _signs_prehashed(key: ed25519.Ed25519PublicKey, signature: bytes, data: memoryview) -> bool:
-    """Ed25519ph, which the cryptography package lacks. Few hosts need it, so it is loaded late."""
+    """Verify an Ed25519ph signature, which the cryptography package does not support.
+
+    Few hosts need this, so Cryptodome is imported only here.
+    """
     from Cryptodome.Hash import SHA512
     from Cryptodome.Signature import eddsa
 

@@ -1,6 +1,6 @@
-"""What vouches for a download: its checksum and its signature.
+"""Obtains and checks the checksum and the signature of a download.
 
-Both are saved beside the file, so that a later step needs no mirror to trust it again.
+Both are saved beside the file, so that it can be verified again later without contacting the mirror.
 """
 
 import hashlib
@@ -19,7 +19,7 @@ from agent.host.act.stage.remote import Remote
 @dataclass(frozen=True)
 class Proof:
     source: Source
-    # A checksum file's word holds for one run. By the next, the mirror may have been mended.
+    # A checksum from a checksum file is cached for one run only, since the mirror may be fixed before the next.
     run: str
     folder: Path
 
@@ -32,23 +32,28 @@ class Proof:
         return self.folder / f"signature-{sha256}"
 
     def known_sha256(self) -> str:
-        """Empty if only the mirror can tell."""
+        """Return the checksum from the Upgrade or from the cache, or "" if it must be fetched from the mirror."""
         text = self.source.sha256 or _saved(self.sum_file).decode(errors="replace")
         return text.lower() if re.fullmatch("[0-9a-fA-F]{64}", text) else ""
 
     def obtain(self, config: Config, remote: Remote) -> tuple[str, bytes]:
-        """The digest that the file must have, and if this host asks for one, a signature to `confirm`."""
+        """Return the SHA-256 that the file must have, and a signature to pass to `confirm` if this host needs
+        one.
+        """
         sha256 = self.known_sha256() or expected_sha256(self.source, remote)
         if not config.trusted_keys:
             return sha256, b""
-        # Imported late to keep cryptography out of the daemon.
+        # Imported here, so that the daemon does not load the cryptography package.
         from agent.host.act.stage.signature import early_signature
 
         keys, saved = [Path(key) for key in config.trusted_keys], _saved(self.signature_file(sha256))
         return sha256, early_signature(self.source.url, sha256, keys, remote, saved)
 
     def confirm(self, file: Path, sha256: str, signature: bytes, config: Config, remote: Remote) -> bytes:
-        """The signature that holds for the file. Some keys sign more than the SHA-256 can show."""
+        """Verify the signature against the downloaded file, and return the valid signature.
+
+        `obtain` cannot always do this, because some keys sign something other than the SHA-256.
+        """
         if not config.trusted_keys:
             return b""
         from agent.host.act.stage.signature import check_signature

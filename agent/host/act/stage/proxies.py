@@ -1,4 +1,4 @@
-"""Which proxy a download goes through: the config's, else the agent's environment's, else that of k0s."""
+"""Chooses the proxy for a download: from the agent's config, else its environment, else k0s's environment."""
 
 import ipaddress
 import os
@@ -17,17 +17,17 @@ _SCHEMES = ("http", "https")
 
 
 class Proxies(NamedTuple):
-    # Where they were found, for a message.
+    # Where the settings came from, for error messages.
     origin: str
-    # By the scheme of what is downloaded. They may hold a password.
+    # The proxy's URL for each scheme of download URL. A proxy's URL may contain a password.
     urls: dict[str, str]
     # Entries of NO_PROXY.
     no_proxy: tuple[str, ...] = ()
-    # Entries of the config, where a name does not cover the names below it.
+    # Entries of `downloads.proxy.bypass`. Unlike in NO_PROXY, a plain name does not match its subdomains.
     bypass: tuple[str, ...] = ()
 
     def url_for(self, url: httpx.URL) -> str:
-        """Empty for a host that is reached directly."""
+        """Return the URL of the proxy to use, or "" if the host is reached directly."""
         bypassed = any(
             url.host.endswith(each) if each[0] == "." else url.host == each for each in self.bypass
         )
@@ -40,13 +40,14 @@ def find_proxies(settings: Downloads) -> Proxies:
     if proxy := settings.proxy:
         origin, bypass = f"downloads.proxy in {CONFIG_FILE}", tuple(map(str.lower, proxy.bypass))
         return Proxies(origin, dict.fromkeys(_SCHEMES, proxy.url), bypass=bypass)
-    # As curl reads them.
+    # The agent's own environment is read with curl's precedence: lower case first, then ALL_PROXY.
     names = {each: (f"{each}_proxy", f"{each.upper()}_PROXY", "all_proxy", "ALL_PROXY") for each in _SCHEMES}
     own = {scheme: url for scheme in _SCHEMES if (url := _first(os.environ, *names[scheme]))}
     no_proxy = _entries(_first(os.environ, "no_proxy", "NO_PROXY"))
     if own:
         return Proxies("the agent's environment", own, no_proxy)
-    # As Go reads them, and so Autopilot: capitals first, no ALL_PROXY, and never for loopback.
+    # k0s's environment is read as Go, and therefore Autopilot, reads it: upper case first, no ALL_PROXY, and
+    # no proxy for loopback.
     env = service_environment()
     urls = {scheme: _first(env, f"{scheme.upper()}_PROXY", f"{scheme}_proxy") for scheme in _SCHEMES}
     no_proxy += (*_entries(_first(env, "NO_PROXY", "no_proxy")), "localhost", "127.0.0.0/8", "::1")

@@ -1,4 +1,4 @@
-"""Reading https, http and file URLs, with each failure blamed on the Upgrade or on the moment."""
+"""Reads https, http and file URLs. A wrong Upgrade raises BadInput; a failure worth retrying raises AgentError."""
 
 import logging
 import os
@@ -23,18 +23,18 @@ from agent.paths import CONFIG_FILE
 
 STALL_TIMEOUT = 30.0
 _MOST_REDIRECTS = 10
-# A proxy's refusal, a timeout and a rate limit: the 4xx answers that say nothing about the URL.
+# The 4xx codes that do not mean that the URL is wrong: proxy authentication, a timeout and a rate limit.
 _PASSING = (407, 408, 429)
 
-# httpx logs each URL whole, with its password and query.
+# At INFO, httpx logs each URL in full, including its password and query.
 logging.getLogger("httpx").setLevel(logging.WARNING)
 
 
 @dataclass(frozen=True)
 class Body:
-    # Where in the file the chunks begin: the offset asked for, or 0.
+    # The offset in the file at which the chunks begin: the requested offset, or 0.
     start: int
-    # Of the whole file, or 0 if unknown.
+    # The size of the whole file, or 0 if unknown.
     size: int
     chunks: Iterator[bytes]
 
@@ -45,7 +45,10 @@ class Remote:
     settings: Downloads
 
     def read(self, url: str, limit: int) -> bytes:
-        """A small file that vouches for a download, so it may not be redirected from https to http."""
+        """Read a small file, such as a checksum or a signature.
+
+        Such files are used to verify downloads, so a redirect from https to http is refused.
+        """
         data = bytearray()
         with self.open(url, keep_tls=True) as body:
             for chunk in body.chunks:
@@ -56,7 +59,7 @@ class Remote:
 
     @contextmanager
     def open(self, url: str, offset: int = 0, *, keep_tls: bool = False) -> Iterator[Body]:
-        """The file from `offset` on, or from its start if the server cannot resume."""
+        """Yield the file's content from `offset` on, or from the start if the server cannot resume."""
         check_allowed(url, self.allowed)
         if (parsed := parse(url)).scheme == "file":
             with _open_file(Path(parsed.path)) as file:
@@ -73,7 +76,7 @@ class Remote:
                 yield _body(response, url, offset, router.way)
 
     def _check_login(self, response: httpx.Response, url: str) -> None:
-        """A login that is missing or refused is this host's fault, and is tried again."""
+        """Raise a retryable error if credentials are missing or refused, since the host's config is at fault."""
         code, sent = response.status_code, authorization(response.request.url, self.settings)
         if (code == 401 and not parse(url).userinfo) or (code in (401, 403) and sent):
             verdict = "refuses this host's credentials" if sent else "needs credentials"
@@ -92,7 +95,8 @@ class Remote:
                 return response
             response.close()
             if login:
-                # Each address gets the login of its own prefix. httpx would pass it on within a host.
+                # Each URL gets only the credentials for its own prefix. httpx would forward the header within
+                # a host.
                 following.headers.pop("Authorization", None)
             redirect = f"{mask(url)} redirects to {mask(str(following.url))}"
             schemes = ("https",) if keep_tls and request.url.scheme == "https" else ("https", "http")
@@ -108,7 +112,7 @@ class Remote:
 
 def _open_file(path: Path) -> BinaryIO:
     try:
-        # Opening a pipe would block, and opening a device may act on it.
+        # Check the type first, because opening a pipe would block, and opening a device can have side effects.
         if not stat.S_ISREG(path.stat().st_mode):
             raise BadInput(f"{path} is not a regular file", "Correct the URL.")
         return open(path, "rb")

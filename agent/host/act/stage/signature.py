@@ -1,4 +1,4 @@
-"""Checking that a download has a signature by a trusted key, as `cosign sign-blob` prints it."""
+"""Checks that a download is signed by a trusted key. Signatures are in the format of `cosign sign-blob`."""
 
 import base64
 from collections.abc import Sequence
@@ -18,7 +18,10 @@ SIZE_LIMIT = 1 << 16
 
 
 def early_signature(url: str, sha256: str, key_files: Sequence[Path], remote: Remote, saved: bytes) -> bytes:
-    """Before the download, refuse what can be refused. Only `check_signature` accepts."""
+    """Get the signature before the download, and reject it now if that is possible without the file.
+
+    The caller must still call `check_signature` on the downloaded file.
+    """
     if any(needs_file(load_key(path)) for path in key_files):
         return saved or _fetch(_address(url), remote)
     return check_signature(url, sha256, key_files, remote, saved)
@@ -27,7 +30,10 @@ def early_signature(url: str, sha256: str, key_files: Sequence[Path], remote: Re
 def check_signature(
     url: str, sha256: str, key_files: Sequence[Path], remote: Remote, saved: bytes, file: Path | None = None
 ) -> bytes:
-    """A signature by one of the keys of the `file` with that digest: the `saved` one, or that at `<url>.sig`."""
+    """Return a trusted key's signature of the file with this SHA-256, or raise BadInput.
+
+    The `saved` signature is tried first, and then the one at `<url>.sig`.
+    """
     keys = [load_key(path) for path in key_files]
 
     def holds(signature: bytes) -> bool:

@@ -1,4 +1,4 @@
-"""Removing what was staged and is no longer needed."""
+"""Removes staged files and image bundles that are no longer needed."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +15,10 @@ from agent.host.state.journal import run_of
 
 
 def tidy(install: Install, step: Step | None, running: str) -> None:
-    """Keep only what the step names, and what going back needs. `running` is empty while k0s is down."""
+    """Remove all staged files except those that the host's current step names or that a rollback needs.
+
+    `running` is the running k0s version, and is empty while k0s is down.
+    """
     binary, images = Path(install.binary), images_folder(install.data_dir)
     wanted: list[tuple[Proof, bool]] = []
     if step:
@@ -24,7 +27,7 @@ def tidy(install: Install, step: Step | None, running: str) -> None:
         wanted += [(Proof(each, run, placement.staging_folder(binary)), True) for each in sources]
         wanted += [(Proof(each, run, placement.staging_folder(images)), False) for each in step.bundles]
     digests = [proof.known_sha256() for proof, _ in wanted]
-    # Any file may be the one that a checksum file is yet to name.
+    # Until every checksum is known, any staged file could turn out to be a wanted one, so remove nothing.
     if not all(digests):
         return
     with suppress(OSError):
