@@ -1,4 +1,4 @@
-"""What an API server says of itself."""
+"""Asks an API server for its version and its readiness."""
 
 from contextlib import suppress
 
@@ -23,7 +23,7 @@ def served_minor(client: Client) -> Minor:
 
 
 def silence(client: Client) -> str:
-    """Why no server is up. Empty if one is, even if it refuses the credentials."""
+    """Return why no API server is up, or "" if one is. A server that rejects the credentials counts as up."""
     try:
         client.request("GET", "/version")
     except AgentError as error:
@@ -32,7 +32,7 @@ def silence(client: Client) -> str:
 
 
 def unready(client: Client) -> str:
-    """Why the server is not ready. Empty if it is."""
+    """Return why the API server fails /readyz, or "" if it is ready."""
     try:
         client.request("GET", "/readyz")
     except AgentError as error:

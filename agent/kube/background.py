@@ -1,4 +1,4 @@
-"""A request in a thread of its own, for a caller that must not be held up for as long as it takes."""
+"""Runs a request in its own thread, for a caller that must not block on it."""
 
 import threading
 from collections.abc import Callable
@@ -9,7 +9,10 @@ T = TypeVar("T")
 
 
 def in_background(request: Callable[[], T]) -> Future[T]:
-    """Unlike an executor's thread, this one does not keep the process from exiting."""
+    """Run the request in a daemon thread.
+
+    Unlike an executor's thread, it does not keep the process from exiting.
+    """
     answer: Future[T] = Future()
 
     def run() -> None:

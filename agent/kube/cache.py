@@ -1,4 +1,4 @@
-"""A local copy of some objects, kept current by a thread that lists and then watches."""
+"""An informer cache: a local copy of some objects, kept current by a thread that lists and then watches."""
 
 import logging
 import threading
@@ -28,7 +28,10 @@ class _Event(msgspec.Struct):
 
 
 class Cache(Generic[T]):
-    """It may be stale, so whoever writes on the strength of it uses a compare-and-swap."""
+    """The watched objects of one kind.
+
+    They may be stale, so a write that relies on them must be a compare-and-swap.
+    """
 
     def __init__(
         self,
@@ -41,21 +44,22 @@ class Cache(Generic[T]):
         *,
         optional: bool = False,
     ) -> None:
-        """An `optional` kind counts as empty while the cluster does not have it."""
+        """If `optional` is set, a kind that the cluster does not serve counts as empty, not as an error."""
         self.kind = kind
         self.synced = False
-        # Why the copy is not being kept current. Empty if it is.
+        # Why the cache is not being kept current, or "" if it is.
         self.problem = ""
-        # The HTTP status behind that problem, if a server answered.
+        # The HTTP status of that problem, or 0 if no server answered.
         self.refused = 0
         self._client = client
         self._wake = wake
         self._scope = (namespace, labels, fields)
         self._optional = optional
         self._items: dict[str, T] = {}
-        # The version up to which the watch has taken in every change.
+        # The resource version up to which the watch has applied every change.
         self._reached = -1
-        # By key, each object as it was at the last call of `changes`. None before the first call, and after a list.
+        # The objects that have changed since the last call of `changes`, by key, as they were at that call.
+        # This is None before the first call and after each list.
         self._before: dict[str, T | None] | None = None
         self._lock = threading.Lock()
         self._stopped = threading.Event()
@@ -72,9 +76,9 @@ class Cache(Generic[T]):
             return dict(self._items)
 
     def changes(self) -> tuple[list[tuple[T | None, T | None]], bool]:
-        """Each object that has changed since the last call, as it was and as it is.
+        """Return the (old, new) pair of each object that has changed since the last call, and a reset flag.
 
-        If the second value is True, whatever came before is void, and these are all the objects.
+        If the flag is True, the pairs cover all objects, and the caller must discard what it knew before.
         """
         with self._lock:
             before, self._before = self._before, {}
@@ -83,10 +87,11 @@ class Cache(Generic[T]):
             return [(old, self._items.get(key)) for key, old in before.items()], False
 
     def put(self, item: T, *, may_add: bool = True) -> None:
-        """Take in a version of an object, unless a later one is here. A writer passes on its reply.
+        """Store the object, unless the cache holds a later version. Writers call this with the API server's reply.
 
-        The watch may have seen the object deleted since. So a patch's reply may not add it, and a create's
-        only if the watch has not come as far.
+        The watch may have seen the object deleted since the write. So the reply to a patch must not add a
+        missing object (`may_add=False`), and the reply to a create adds it only if the watch has not yet
+        reached its version.
         """
         with self._lock:
             held, version = self._items.get(item.key), item.metadata.resource_version
@@ -123,7 +128,7 @@ class Cache(Generic[T]):
                 else:
                     self._report(str(error), status)
             except Exception as error:
-                # A dead thread would leave a copy that looks current for ever.
+                # If this thread died, the cache would go stale while it still looked current.
                 log.exception("watching %s failed", self.kind.plural)
                 self._report(f"watching {self.kind.plural} failed: {error}")
             self._stopped.wait(retry)
@@ -145,13 +150,17 @@ class Cache(Generic[T]):
         return version
 
     def _replace(self, items: dict[str, T]) -> None:
-        # Versions are not compared here, since a restored datastore gives out lower ones again.
+        # Resource versions are not compared here, since they go back when the datastore is restored from a
+        # backup.
         with self._lock:
             self._items, self._before = items, None
         self.synced = True
 
     def _watch(self, version: str) -> str:
-        """Follow one watch to its end. Returns the version to go on from, or nothing if a list is needed."""
+        """Follow one watch to its end.
+
+        Return the resource version to resume from, or "" if a new list is needed.
+        """
         namespace, labels, fields = self._scope
         params = {"resourceVersion": version, "labelSelector": labels, "fieldSelector": fields}
         for line in self._client.watch(self.kind.path(namespace), params, self._stopped):

@@ -1,4 +1,4 @@
-"""The few verbs that the agent needs, with failover among API servers."""
+"""A Kubernetes API client with the few verbs that the agent needs, and with failover among API servers."""
 
 import contextlib
 import random
@@ -26,27 +26,29 @@ Item = TypeVar("Item")
 
 PAGE = 500
 CONNECT_TIMEOUT = 2.0
-# Admission webhooks can hold a write until the API server gives it up, after 34 s.
+# Admission webhooks can delay a write until the API server times it out, which it does after 34 s.
 WRITE_TIMEOUT = 40.0
-# Of a page of objects, and of one event. The API server takes no object of more than 3 MiB.
+# The size limits for a page of a list and for one watch event. The API server accepts no object over 3 MiB.
 LARGEST_ANSWER = 128 << 20
 LARGEST_EVENT = 16 << 20
 _LARGEST_REFUSAL = 4 << 20
-# A server that loses power says no goodbye. Probes find that out on an idle watch in about 11 s.
+# A server that loses power does not close its connections. TCP keepalives detect that on an idle watch in
+# about 11 s.
 _KEEPALIVE = [
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
     (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 5),
     (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 2),
     (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3),
 ]
-# httpx counts the watches against the second, and would close the connection of every write.
+# httpx counts open watches against max_keepalive_connections. With a lower limit it would close the
+# connection after every write.
 _LIMITS = httpx.Limits(max_connections=100, max_keepalive_connections=100)
-# What msgspec raises for bytes that are not the JSON that is wanted.
+# The exceptions that msgspec raises for bytes that are not JSON of the expected shape.
 UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
 class ApiError(AgentError):
-    """An API server answered, and refused."""
+    """An API server answered with an error status."""
 
     def __init__(self, status: int, cause: str) -> None:
         super().__init__(cause)
@@ -55,7 +57,7 @@ class ApiError(AgentError):
 
 @contextlib.contextmanager
 def ignoring(status: int) -> Iterator[None]:
-    """Like `contextlib.suppress`, for a refusal with that HTTP status."""
+    """Like `contextlib.suppress`, for an `ApiError` with the given HTTP status."""
     try:
         yield
     except ApiError as error:
@@ -64,7 +66,7 @@ def ignoring(status: int) -> Iterator[None]:
 
 
 class Unreachable(AgentError):
-    """No API server answered. A write may have landed all the same."""
+    """No API server answered. A write may have been applied all the same."""
 
 
 class _Status(msgspec.Struct):
@@ -85,7 +87,7 @@ _Answer = tuple[httpx.Response, bytes]
 
 
 class _Line(NamedTuple):
-    """To one server."""
+    """Sends requests to one particular API server."""
 
     config: Kubeconfig
     session: httpx.Client
@@ -114,7 +116,11 @@ class _Line(NamedTuple):
     def write(
         self, method: str, path: str, body: Json | None, params: dict[str, str], timeout: float
     ) -> tuple[_Answer, bool]:
-        """With whether it outlasted `timeout`. Only a read can tell a slow webhook from a hung server."""
+        """Send a write.
+
+        Return the answer, and whether it took longer than `timeout`. Only a read can tell a slow webhook from
+        a hung server, so this goes on waiting while the server passes /readyz.
+        """
         longest, slow = max(timeout, WRITE_TIMEOUT), False
         answer = in_background(lambda: self.ask(method, path, body, params, longest, stream=False))
         while not ends_within(answer, timeout):
@@ -132,10 +138,11 @@ class _Line(NamedTuple):
 
 
 class Client:
-    """Safe to share among threads. It re-reads its kubeconfig and certificates when they change.
+    """A thread-safe API client, which reloads its kubeconfig and certificates when they change.
 
-    Any request may be sent to a second server after the first fell silent, so every write must be safe
-    to repeat: a create, or a compare-and-swap. A write may outlast `timeout` while its server is ready.
+    Any request may be sent again to a second server if the first does not answer. So every write must be safe
+    to repeat: a create, or a compare-and-swap. A write may take longer than `timeout` as long as its server
+    is ready.
     """
 
     def __init__(
@@ -171,7 +178,10 @@ class Client:
             self._loaded = None
 
     def twin(self, timeout: float, only: str | None = None) -> "Client":
-        """With the same credentials, but connections and watches of its own. `only` limits it to one server."""
+        """Return a client with the same credentials, but its own connections and watches.
+
+        `only` pins it to one server.
+        """
         return Client(
             self._source, self._others, only=only or self._only, timeout=timeout, manager=self._manager
         )
@@ -207,7 +217,10 @@ class Client:
         )
 
     def patch(self, kind: Kind[T], name: str, body: Json, namespace: str = "", subresource: str = "") -> T:
-        """A JSON merge patch. With `metadata.resourceVersion` in it, a compare-and-swap."""
+        """Send a JSON merge patch.
+
+        If the body has `metadata.resourceVersion`, the patch is a compare-and-swap.
+        """
         path = kind.path(namespace, name) + (f"/{subresource}" if subresource else "")
         return decode(kind, self.request("PATCH", path, body, {"fieldManager": self._manager}))
 
@@ -222,7 +235,10 @@ class Client:
             return content
 
     def stream(self, path: str) -> Iterator[bytes]:
-        """An answer in pieces, for one too large to hold. The caller bounds how much it reads."""
+        """Yield the body of a GET in chunks, for one too large to hold in memory.
+
+        The caller limits how much it reads.
+        """
         with self._answer("GET", path, None, {}, self._timeout, stream=True) as (response, _):
             try:
                 yield from response.iter_bytes()
@@ -230,7 +246,9 @@ class Client:
                 raise Unreachable(f"the answer of {response.url.host} broke off: {error}") from error
 
     def watch(self, path: str, params: dict[str, str], stopped: threading.Event) -> Iterator[bytes]:
-        """The events of one watch, until the server ends it or `end_watches` is called for `stopped`."""
+        """Yield the events of one watch, until the server ends it or `end_watches` is called with the same
+        `stopped`.
+        """
         lifetime = random.randint(240, 300)
         params = {**params, "watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(lifetime)}
         with self._answer("GET", path, None, params, lifetime + 15, stream=True) as (response, _):
@@ -248,7 +266,9 @@ class Client:
                     self._moving.discard(connection)
 
     def prefer(self, server: str) -> None:
-        """Ask that server first, or with "" the kubeconfig's. Watches elsewhere end as if their time were up."""
+        """Try that server first from now on, or the kubeconfig's server if it is "". Watches on other servers
+        end without an error, as if they had timed out.
+        """
         with self._lock:
             self._preferred = server.rstrip("/")
             first = self._servers(self._loaded[0])[0] if self._loaded else ""
@@ -267,7 +287,10 @@ class Client:
     def _answer(
         self, method: str, path: str, body: Json | None, params: dict[str, str], timeout: float, stream: bool
     ) -> Iterator[tuple[httpx.Response, bytes]]:
-        """The first answer that is not a server's own failure, with its body unless that is streamed."""
+        """Try each server in turn, and yield the first response that is not a failure of the server itself.
+
+        The body comes with the response, unless it is streamed.
+        """
         config, session = self._session()
         failures = []
         ailing = []
@@ -281,14 +304,15 @@ class Client:
                     (response, answer), slow = line.write(method, path, body, params, timeout)
             except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
                 failures.append(f"{server}: {str(error) or type(error).__name__}")
-                # One slow answer says nothing against the watches.
+                # One slow response is no reason to end the watches on a server that is still ready.
                 slow = isinstance(error, httpx.ReadTimeout) and self._watches_at(server)
                 if not (slow and line.is_ready(self._timeout)):
                     self.end_watches(server=server)
                 continue
-            # A ready server that was slow to refuse a write has heard from a webhook, as any other would.
+            # A slow 5xx from a ready server comes from an admission webhook, so another server would do no
+            # better.
             if response.status_code >= 500 and not slow:
-                # It may be starting, stopping, or cut off from etcd, while another is well.
+                # This server may be starting, stopping or cut off from etcd, while another is healthy.
                 refusal = _refusal(response.status_code, answer)
                 ailing.append(server)
                 continue
@@ -310,7 +334,10 @@ class Client:
             return any(url.startswith(f"{server}/") for url, _ in self._watches.values())
 
     def _forget_credentials(self) -> None:
-        """A token from an exec plugin expires with no file changing, so the next request reads them anew."""
+        """Make the next request reload the credentials.
+
+        An exec plugin's token expires without any file changing.
+        """
         with self._lock:
             if self._loaded:
                 self._loaded = (self._loaded[0], object(), self._loaded[2])
@@ -332,11 +359,13 @@ class Client:
                 try:
                     config = self._load()
                 except AgentError:
-                    # k0s rewrites these files as it starts. What was read before may still serve.
+                    # k0s rewrites these files as it starts. The credentials that were loaded earlier may
+                    # still work.
                     if self._loaded is None:
                         raise
                 else:
-                    # The session that this replaces may carry watches, so it is left to the collector.
+                    # The old session may still carry watches, so it is not closed but left to the garbage
+                    # collector.
                     self._loaded = (config, _stamp(config.files), _new_session(config))
             assert self._loaded is not None
             return self._loaded[0], self._loaded[2]
@@ -352,16 +381,17 @@ def decode(kind: Kind[T], body: bytes | msgspec.Raw) -> T:
 
 
 def _cut(connection: socket.socket) -> None:
-    # The plain socket's method: the TLS one would pull the session from under its reader.
+    # Call the plain socket's method. `SSLSocket.shutdown` would drop the TLS session while another thread
+    # reads it.
     with contextlib.suppress(OSError):
         socket.socket.shutdown(connection, socket.SHUT_RDWR)
 
 
 def _forget_tls_errors(tls: ssl.SSLContext) -> None:
-    """Python can leave a broken pipe in this thread's OpenSSL error queue, and then fail a sound connection with it.
+    """Clear this thread's OpenSSL error queue, which creating a TLS object does as a side effect.
 
-    That is CPython issue 148594. One cut watch would fail its next list, which cuts every other watch, and so on.
-    Making a TLS object empties the queue.
+    Python can leave a broken-pipe error in that queue, and then fail a healthy connection with it (CPython
+    issue 148594). One broken watch would then fail its next list, which ends every other watch, and so on.
     """
     tls.wrap_bio(ssl.MemoryBIO(), ssl.MemoryBIO(), server_hostname="unused")
 
@@ -406,10 +436,10 @@ def _refusal(status: int, body: bytes) -> ApiError:
     try:
         message = msgspec.json.decode(body, type=_Status).message
     except UNREADABLE:
-        # Such as /readyz, which lists every check and marks those that fail.
+        # The body is plain text, such as that of /readyz, which lists every check and marks failed ones with [-].
         text = body.decode(errors="replace")
         message = "; ".join(line for line in text.splitlines() if line.startswith("[-]")) or text.strip()
-    # A refused patch is quoted whole, before the words that say what is wrong with it.
+    # The API server quotes a rejected patch in full before it says what is wrong. Cut the quotation out.
     head, quoted, rest = message.partition('Invalid value: "{')
     if quoted and '}": ' in rest:
         message = head + rest.rpartition('}": ')[2]

@@ -28,7 +28,8 @@ S = TypeVar("S", bound=Data)
 # Long enough for a person to log in through a browser.
 _PLUGIN_TIMEOUT = 120
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
-# To ignore one of these would be to connect in another way, or as someone else, than kubectl does.
+# These keys are refused. Ignoring one would make the agent connect in another way than kubectl, or as another
+# user.
 _UNSUPPORTED = ("proxy-url", "auth-provider", "username", "as", "as-groups")
 
 
@@ -38,9 +39,9 @@ class Kubeconfig:
     tls: ssl.SSLContext
     server_name: str | None = None
     headers: dict[str, str] = field(default_factory=dict, repr=False)
-    # All that were read. When one changes, load the kubeconfig again.
+    # Every file that was read. When one of them changes, the kubeconfig must be loaded again.
     files: tuple[Path, ...] = ()
-    # PEM, without the key. Empty if there is none.
+    # The client certificate as PEM, without its key. It is empty if there is none.
     client_certificate: bytes = b""
     # The name of the context that was used.
     context: str = ""
@@ -99,7 +100,7 @@ class _User(_Section):
 
 
 class _Credentials(Data):
-    """In the shape of an ExecCredential's status."""
+    """A token or a client certificate, in the shape of an ExecCredential's status."""
 
     token: str = ""
     client_certificate_data: str = ""
@@ -110,12 +111,15 @@ class _ExecCredential(Data):
     status: _Credentials
 
 
-# One preflight reads the same file several times.
+# Cached, because one preflight reads the same kubeconfig several times.
 _parsed = lru_cache(maxsize=2)(load_written)
 
 
 def load_kubeconfig(path: Path, *more: Path, context: str = "") -> Kubeconfig:
-    """Several files are merged as kubectl merges those of $KUBECONFIG: the first to set a thing wins."""
+    """Load a kubeconfig.
+
+    Several files are merged as kubectl merges $KUBECONFIG: the first to set a value wins.
+    """
     files = [path, *more]
     return _Reader(":".join(map(str, files)), files, context).read(_sources(files))
 
@@ -125,13 +129,13 @@ def context_names(*files: Path) -> list[str]:
 
 
 def parse_kubeconfig(text: str, source: str, base: Path) -> Kubeconfig:
-    """Relative paths in the text start at `base`."""
+    """Parse a kubeconfig from text, and resolve its relative paths against `base`."""
     return _Reader(source, []).read([_Source(source, base, text)])
 
 
 class _Source(NamedTuple):
     name: str
-    # Where its relative paths start.
+    # The directory against which the file's relative paths are resolved.
     base: Path
     text: str
 
@@ -141,6 +145,7 @@ def _sources(files: Iterable[Path]) -> list[_Source]:
 
 
 def _rooted(section: S, base: Path, *paths: str) -> S:
+    """Return the section with the named path fields resolved against `base`."""
     return replace(section, **{name: str(base / path) for name in paths if (path := getattr(section, name))})
 
 
@@ -148,7 +153,7 @@ def _rooted(section: S, base: Path, *paths: str) -> S:
 class _Reader:
     source: str
     files: list[Path]
-    # In place of the current one.
+    # The context to use instead of current-context, if set.
     context: str = ""
 
     def contexts(self, sources: list[_Source]) -> list[str]:
@@ -165,7 +170,8 @@ class _Reader:
         )
         credentials = self._credentials(user, cluster, authority)
         tls = self._trust(cluster, authority)
-        # kubelet-client-current.pem holds the key too, which must go no further.
+        # Take only the certificates: kubelet-client-current.pem also holds the private key, which must not be
+        # passed on.
         chain = "".join(f"{each}\n" for each in _CERTIFICATE.findall(credentials.client_certificate_data))
         if credentials.client_certificate_data or credentials.client_key_data:
             self._present(tls, chain, credentials.client_key_data or credentials.client_certificate_data)
@@ -216,7 +222,10 @@ class _Reader:
     def _entry(
         self, documents: list[tuple[Json, Path]], kind: str, name: str, type: type[T]
     ) -> tuple[T, Path]:
-        """With its file's folder. Only the entries in use are converted, so a fault in another does no harm."""
+        """Return the named context, cluster or user, and the directory of the file that defines it.
+
+        Only the entries in use are converted, so a mistake in another entry does no harm.
+        """
         listed = [(document.get(f"{kind}s") or [], base) for document, base in documents]
         named = (([each for each in entries if self._name(each) == name], base) for entries, base in listed)
         found, base = next((each for each in named if each[0]), ([], Path()))
@@ -242,7 +251,7 @@ class _Reader:
             valid = url.scheme in ("https", "http") and url.hostname and url.port != 0
         except ValueError:
             valid = False
-        # With no password in it, the URL is safe to log.
+        # A URL with a password is refused, so that the server's URL is always safe to log.
         if not valid or not re.fullmatch(r"[!-~]+", server) or "@" in server:
             raise self._fault("the cluster's server is not a URL such as https://192.0.2.1:6443")
         return server
@@ -276,6 +285,7 @@ class _Reader:
         return self._ask(user.exec, cluster, authority) if user.exec and own == _Credentials() else own
 
     def _ask(self, plugin: _Plugin, cluster: _Cluster, authority: str) -> _Credentials:
+        """Run an exec credential plugin, and return the credentials that it prints."""
         interactive = os.isatty(0)
         spec: Json = {"interactive": interactive}
         if plugin.provide_cluster_info:
@@ -292,7 +302,7 @@ class _Reader:
         stdin = None if interactive else subprocess.DEVNULL
         with memory_file() as out:
             try:
-                # Its stderr stays the user's: that is where it asks them to log in.
+                # The plugin inherits stderr, where it may ask the user to log in.
                 process = subprocess.Popen([plugin.command, *plugin.args], env=env, stdin=stdin, stdout=out)
             except (OSError, ValueError) as error:
                 raise BadInput(f"{name} cannot be run: {error}", plugin.install_hint.strip()) from error
@@ -306,8 +316,8 @@ class _Reader:
         raise AgentError(f"{name} did not print an ExecCredential with a token or a certificate")
 
     def _trust(self, cluster: _Cluster, authority: str) -> ssl.SSLContext:
-        # Not create_default_context: since Python 3.13 it demands extensions that Go does not, and that
-        # the certificates of a k0s cluster may lack.
+        # Avoid ssl.create_default_context. Since Python 3.13 it requires certificate extensions that Go does
+        # not require, and that the certificates of a k0s cluster may lack.
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         # Like Go, trust the given CA even if it is not a root.
         tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
@@ -326,6 +336,7 @@ class _Reader:
         return tls
 
     def _present(self, tls: ssl.SSLContext, chain: str, key: str) -> None:
+        """Load the client certificate and its key into the TLS context."""
         if not chain:
             raise self._fault("client-certificate is missing, or is not a PEM certificate")
         if "PRIVATE KEY-----" not in key:

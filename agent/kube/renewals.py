@@ -1,4 +1,8 @@
-"""Whether the holder of a Lease is alive. Its clock is another host's, so a renewal that is seen counts most."""
+"""Judges whether the holder of a Lease is alive.
+
+renewTime comes from another host's clock. So it is trusted only on the first reading, and after that a
+renewal is dated by when this host sees it.
+"""
 
 from datetime import datetime
 
@@ -8,16 +12,19 @@ _DEFAULT_SECONDS = 15
 
 
 class Renewals:
-    """Follows one Lease. `now` is this host's time, in seconds since the epoch."""
+    """Tracks the renewals of one Lease. `now` is this host's time, in seconds since the epoch."""
 
     def __init__(self, patience: float | None = None) -> None:
-        """`patience`: for how many seconds a renewal counts, if not for most of the Lease's duration."""
+        """`patience` is how many seconds a renewal stays valid.
+
+        The default is two thirds of the Lease's duration.
+        """
         self._patience = patience
         self._stamp: datetime | None = None
         self._renewed = float("-inf")
 
     def live(self, lease: Lease | None, now: float, since: float = float("-inf")) -> bool:
-        """Whether it was renewed lately, and after `since`."""
+        """Whether the Lease has a holder and was renewed recently, and also later than `since`."""
         if lease is None or lease.spec.renew_time is None:
             return False
         stamp = lease.spec.renew_time

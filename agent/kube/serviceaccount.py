@@ -12,7 +12,10 @@ FOLDER = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
 
 def load_service_account(folder: Path = FOLDER) -> Kubeconfig:
-    """Give a `Client` this function and not its result, since the kubelet replaces the token every hour."""
+    """Load the pod's service account credentials.
+
+    Give a `Client` this function and not its result, since the kubelet replaces the token every hour.
+    """
     host, port = os.environ.get("KUBERNETES_SERVICE_HOST"), os.environ.get("KUBERNETES_SERVICE_PORT")
     if not host or not port:
         raise BadInput(

@@ -1,4 +1,4 @@
-"""Other upgraders that could start by themselves at any time."""
+"""Finds other upgrade tools in the cluster that could start an upgrade by themselves at any time."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,6 +14,6 @@ _KINDS = {
 
 def armed_upgraders(client: Client) -> Iterator[str]:
     for kind, title in _KINDS.items():
-        # Most clusters have no such kind, and not everyone may list it.
+        # Most clusters do not have these kinds, and the caller may lack permission to list them.
         with suppress(ApiError):
             yield from sorted(f"{title} {each.key}" for each in client.list(kind))
