@@ -1,6 +1,6 @@
-"""Parses YAML in a child, for a process that lives long and reads a few files that seldom change.
+"""Parses YAML in a child process, for a daemon that reads only a few files, which seldom change.
 
-The parser takes 2 MiB for as long as it is loaded.
+This saves the 2 MiB that the parser takes for as long as it is imported.
 """
 
 import marshal
@@ -17,7 +17,7 @@ _TIMEOUT = 60
 
 
 def parse(text: str, source: str) -> list[Any]:
-    """As `yamltree.parse`."""
+    """Return what `yamltree.parse` does, but run it in a child process."""
     documents, refusal = marshal.loads(_answer(text, source))
     if refusal:
         raise BadInput(*refusal)
@@ -37,6 +37,7 @@ def _answer(text: str, source: str) -> bytes:
 
 
 def _packed(data: Any) -> Any:
+    """Convert `Fields` and `Bare` into the built-in types that `marshal` can send between processes."""
     if isinstance(data, Fields):
         return {key: (data.lines[key], _packed(value)) for key, value in data.items()}
     if isinstance(data, list):

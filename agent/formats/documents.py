@@ -1,4 +1,4 @@
-"""Reads the files that people write, and says where and why one does not fit its type."""
+"""Reads hand-written YAML and JSON, and reports where and why a document does not match its expected type."""
 
 import re
 from collections.abc import Iterable
@@ -16,7 +16,8 @@ T = TypeVar("T")
 
 MAX_BYTES = 4 << 20
 _MOST_FAULTS = 20
-# A pipe is read only at the paths that a shell gives, as for `<(command)`. Any other may never get a writer.
+# A pipe is read only at the paths that a shell provides, as for `<(command)`. A pipe elsewhere may never get
+# a writer.
 _HANDED_OVER = re.compile(r"/dev/(null|stdin)|/(dev|proc/self)/fd/[0-9]+")
 
 
@@ -24,7 +25,7 @@ _aside = False
 
 
 def parse_in_children() -> None:
-    """From now on, keep the YAML parser out of this process."""
+    """Make all later YAML parsing happen in child processes, so that this process never loads the parser."""
     global _aside
     _aside = True
 
@@ -48,7 +49,7 @@ def read_stream(stream: BinaryIO, source: str) -> str:
 
 
 def decode(data: bytes, source: str) -> str:
-    """The text of a file, with its own line ends and no byte-order mark."""
+    """Decode a file's bytes. The byte-order mark is removed, and the line ends are left as they are."""
     try:
         text = as_text(data, "strict")
     except UnicodeDecodeError as error:
@@ -67,7 +68,7 @@ def _tidied(text: str) -> str:
 
 
 def load_written(text: str, source: str) -> list[Any]:
-    """The YAML or JSON documents that are not empty, with the spelling and lines that `convert` can use."""
+    """Parse the non-empty YAML or JSON documents, keeping the spellings and line numbers that `convert` uses."""
     # Imported late, to keep `agentctl status` quick.
     if _aside:
         from agent.formats.aside import parse
@@ -78,19 +79,22 @@ def load_written(text: str, source: str) -> list[Any]:
 
 
 def load_documents(text: str, source: str) -> list[Any]:
-    """The YAML or JSON documents that are not empty, as plain data."""
+    """Parse the non-empty YAML or JSON documents into plain Python data."""
     return [plain(document) for document in load_written(text, source)]
 
 
 def dump_yaml(data: Any) -> str:
-    """Plain data as one YAML document that kubectl reads back the same."""
+    """Write the data as one YAML document, from which kubectl reads the same values."""
     from agent.formats.yamltree import dump
 
     return dump(plain(data))
 
 
 def convert(data: Any, type: type[T], source: str, *, ignore_unknown: bool = False) -> T:
-    """Plain or written data as that type. A null field counts as absent. No error quotes a value."""
+    """Convert plain data, or a document from `load_written`, to the given type.
+
+    A null field counts as absent. Error messages never quote a value.
+    """
     fitter = _Fitter(ignore_unknown)
     fitted = fitter.fit(data, inspect.type_info(type), "", 0)
     if fitter.faults:
@@ -102,7 +106,7 @@ def convert(data: Any, type: type[T], source: str, *, ignore_unknown: bool = Fal
 
 
 def refusal(faults: list[str], source: str = "") -> BadInput:
-    """One error for all the faults of one input."""
+    """Combine all the faults of one input into a single error."""
     shown = faults[:_MOST_FAULTS]
     if len(faults) > len(shown):
         shown.append(f"and {len(faults) - len(shown)} more")
@@ -110,7 +114,7 @@ def refusal(faults: list[str], source: str = "") -> BadInput:
 
 
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
-    """The known word that this one is most likely a misspelling of."""
+    """Return the known word of which `word` is most likely a misspelling, or None if none is close."""
     folded = {each.lower(): each for each in known}
     import difflib
 
@@ -119,7 +123,9 @@ def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
 
 
 class _Fitter:
-    """Walks data beside its type. msgspec alone stops at the first fault, and knows no lines."""
+    """Checks data against its type, and collects every fault with its line number. msgspec alone stops at the
+    first fault, and knows no line numbers.
+    """
 
     def __init__(self, ignore_unknown: bool) -> None:
         self._ignore_unknown = ignore_unknown

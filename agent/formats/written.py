@@ -1,4 +1,4 @@
-"""Data as a person wrote it, before anyone knows what type each value should have."""
+"""Parsed YAML that keeps its original spelling and line numbers, until the type of each value is known."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,7 +6,10 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Bare:
-    """An unquoted number or boolean. Where text is wanted, `0750`, `1.30` and `no` mean their spelling."""
+    """An unquoted number or boolean.
+
+    If the field is a string, `0750`, `1.30` and `no` are taken as written.
+    """
 
     text: str
     value: bool | int | float
@@ -21,7 +24,7 @@ class Fields(dict[str, Any]):
 
 
 def plain(data: Any) -> Any:
-    """The data as kubectl and k0s would read it."""
+    """Drop the spellings and line numbers, which leaves the data as kubectl and k0s would read it."""
     if isinstance(data, dict):
         return {key: plain(value) for key, value in data.items()}
     if isinstance(data, list | tuple):

@@ -1,7 +1,8 @@
-"""The one reader of YAML and JSON, and the writer of YAML, in the dialect of kubectl and k0s (go-yaml v2).
+"""The agent's only parser of YAML and JSON documents, and its YAML writer.
 
-ruamel.yaml parses. Values are built here, because its constructors forget how a number was
-spelt and where it stood, put no bound on aliases, and quote the file, secrets included, in their errors.
+Both follow the dialect of kubectl and k0s (go-yaml v2). ruamel.yaml does the parsing, but the values are
+built here. Its own constructors lose a number's spelling and position, put no limit on alias expansion, and
+quote the file in their errors, secrets included.
 """
 
 import io
@@ -22,7 +23,7 @@ from agent.api.errors import BadInput
 from agent.formats.written import Bare, Fields
 
 MAX_DEPTH = 64
-# Values and characters, with every alias expanded.
+# The limits on a file's values and characters, counted with every alias expanded.
 MAX_VALUES = 100_000
 MAX_CHARACTERS = 16 << 20
 
@@ -30,7 +31,7 @@ _TAG = "tag:yaml.org,2002:"
 # A no-break space comes with text copied from a web page, and looks like any other space.
 _HARD_SPACE = "\xa0"
 _HARD_SPACE_FAULT = "a no-break space (U+00A0) stands where YAML needs a space"
-# go-yaml v2 has YAML 1.1's booleans and octals. Its base 60 numbers and its timestamps stay text.
+# go-yaml v2 has the booleans and octal numbers of YAML 1.1, but reads base 60 numbers and timestamps as text.
 _WORDS = {
     spelling: value
     for value, words in ((True, "y yes on true"), (False, "n no off false"), (None, "~ null"))
@@ -50,20 +51,20 @@ class Node:
     value: Any = None
     # A collection's items. In a mapping, keys and values alternate.
     children: list["Node"] = field(default_factory=list)
-    # Whether it is a collection laid out by indentation, and not in brackets.
+    # Whether this is a collection in block style (indented), as opposed to flow style (in brackets).
     block: bool = False
     # A scalar's quote or block indicator, if it has one.
     style: str = ""
     # The node that an alias repeats.
     target: "Node | None" = None
-    # Its size, with every alias expanded.
+    # The node's size and depth of nesting, with every alias expanded.
     values: int = 1
     characters: int = 0
     height: int = 0
     line: int = 0
-    # A scalar's spelling. As a key, `on` or `0750` means this.
+    # A scalar as it was written. Mapping keys use this, so that a key such as `on` or `0750` stays text.
     text: str = ""
-    # A mapping's keys and values by name, with those that `<<` brings in.
+    # A mapping's key and value nodes by key, including those merged in with `<<`.
     members: dict[str, tuple["Node", "Node"]] = field(default_factory=dict)
 
     def walk(self) -> Iterator["Node"]:
@@ -77,13 +78,16 @@ class Node:
 
 class _Scanner(Scanner):
     def fetch_flow_collection_start(self, TokenClass: Any, to_push: str) -> None:
-        """The scanner runs far ahead of the parser, and takes quadratic time over open brackets."""
+        """Limit nesting here: the scanner runs far ahead of the parser, in quadratic time over open brackets."""
         if self.flow_level > MAX_DEPTH:
             raise RecursionError
         super().fetch_flow_collection_start(TokenClass, to_push)
 
     def scan_to_next_token(self) -> None:
-        """Takes a tab for a space wherever it does not indent, as YAML says and ruamel.yaml does not."""
+        """Accept a tab as whitespace wherever it is not indentation.
+
+        YAML allows that, but ruamel.yaml does not.
+        """
         super().scan_to_next_token()
         while self.reader.peek() == "\t":
             blanks = 1
@@ -96,7 +100,7 @@ class _Scanner(Scanner):
 
 
 def parse(text: str, source: str) -> list[Any]:
-    """Every document of the text as written data, empty ones included."""
+    """Parse every document in the text, including empty ones, into `Fields`, `Bare` and plain values."""
     return [_written(root) for root in read_trees(text, source)]
 
 
@@ -113,7 +117,7 @@ def _written(node: Node) -> Any:
 
 
 def read_trees(text: str, source: str) -> Iterator[Node]:
-    """The root of each document. A document is not parsed until it is asked for."""
+    """Yield the root node of each document. A document is not parsed until the caller asks for it."""
     yaml = YAML(typ="safe", pure=True)
     yaml.Scanner = _Scanner
     try:
@@ -125,7 +129,7 @@ def read_trees(text: str, source: str) -> Iterator[Node]:
     except ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise BadInput(f"{source}, line {line}: a control character is not allowed", "Remove it.") from None
-    # ruamel.yaml lets the last four out for an unknown %YAML version and an impossible \U escape.
+    # ruamel.yaml raises the last four for an unknown %YAML version or an impossible \U escape.
     except (YAMLError, AssertionError, KeyError, ValueError, OverflowError):
         raise BadInput(f"{source} is not valid YAML") from None
 
@@ -149,7 +153,10 @@ def _syntax_error(error: MarkedYAMLError, text: str, source: str) -> BadInput:
 
 
 class _Builder:
-    """Checks the limits at each event, since it would take minutes to parse megabytes of tiny values first."""
+    """Builds nodes from the parser's events.
+
+    It checks the size limits at each event, since parsing megabytes of tiny values first would take minutes.
+    """
 
     def __init__(self, text: str, source: str, stream: Iterator[Any]) -> None:
         self._text, self._source, self._stream = text, source, stream
@@ -204,7 +211,7 @@ class _Builder:
         node.end = node.start + len(self._text[node.start : node.end].rstrip("\r\n"))
 
     def _collection(self, node: Node, event: Any, depth: int) -> None:
-        # While it is open, an alias to it would nest without end.
+        # An alias to a collection from inside it would nest without end. This height makes `_count` reject one.
         node.height = MAX_DEPTH + 1
         while not isinstance(inner := next(self._stream), events.CollectionEndEvent):
             node.children.append(child := self._node(inner, depth + 1))
@@ -247,7 +254,7 @@ class _Builder:
 
 
 def plain_value(text: str) -> Any:
-    """What a scalar without quotes means."""
+    """Return the value that an unquoted scalar stands for: None, a boolean, a number or the text itself."""
     if not text or text in _WORDS:
         return _WORDS.get(text)
     if len(text) > 100 or text.startswith("_"):
