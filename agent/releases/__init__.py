@@ -1,1 +1,1 @@
-"""Pure knowledge of k0s versions."""
+"""Facts about k0s versions. Nothing in this package does I/O."""

@@ -1,4 +1,4 @@
-"""What changes with containerd 2, which k0s has from 1.36: the format of its config, and its shims."""
+"""What changes with containerd 2, which k0s ships from 1.36 on: the config format and the shims."""
 
 from typing import Any
 
@@ -21,14 +21,17 @@ def leaves_containerd_2(running: Version | None, target: Version | None) -> bool
 
 
 def lost_containers(running: Version | None, target: Version | None) -> str:
-    """What going back costs a host whose containerd is k0s's own. Empty if nothing."""
+    """Describe what a downgrade does to containers where k0s manages containerd.
+
+    Return "" if they survive.
+    """
     if not leaves_containerd_2(running, target):
         return ""
     return "containerd 1 cannot take over the containers that containerd 2 started, and kills them"
 
 
 def parsed(text: str) -> dict[str, Any]:
-    """Empty if it is not TOML."""
+    """Parse a containerd config. Return an empty dict if it is not valid TOML."""
     import tomllib  # Late, since few hosts ever need it.
 
     try:
@@ -38,7 +41,7 @@ def parsed(text: str) -> dict[str, Any]:
 
 
 def refusal(text: str) -> str:
-    """Why k0s 1.36, or its containerd, does not start with this drop-in. Empty if both do."""
+    """Return why k0s 1.36 or its containerd would not start with this drop-in, or "" if both would."""
     import tomllib
 
     try:
@@ -50,12 +53,12 @@ def refusal(text: str) -> str:
         return f"version = {version!r}"
     if OLD_CRI in _plugins(config):
         return f'a plugins."{OLD_CRI}" table'
-    # k0s and containerd 1 pass over it, and containerd 2 does not.
+    # k0s and containerd 1 ignore a byte order mark, but containerd 2 rejects it.
     return "a byte order mark" if text.startswith(BYTE_ORDER_MARK) else ""
 
 
 def only_for_containerd_2(text: str) -> bool:
-    """Whether it has settings that containerd 1 would ignore."""
+    """Whether the config has settings that only containerd 2 reads, and that containerd 1 would ignore."""
     return not _plugins(parsed(text)).keys().isdisjoint((IMAGES, RUNTIME))
 
 

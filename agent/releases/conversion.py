@@ -1,4 +1,7 @@
-"""A containerd drop-in of version 2, as version 3 has it. What has no counterpart is named, never dropped."""
+"""Converts a containerd drop-in from config version 2 to version 3.
+
+A setting with no counterpart is reported, never dropped silently.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,7 +23,8 @@ def _moved(old: Key, new: Key, names: str) -> dict[Key, Key]:
     return dict(zip(_keys(old, names), _keys(new, names), strict=True))
 
 
-# Where each setting goes, with all that is below it. `*` is a name of the user's choice.
+# Maps each version 2 key to its version 3 key. Nested keys move with their parent. `*` matches a name that
+# the user chose, such as a runtime's.
 _MOVES: dict[Key, Key] = {
     **_moved(
         _CRI,
@@ -60,7 +64,7 @@ _MOVES: dict[Key, Key] = {
         "io.containerd.monitor.container.v1.restart",
     ),
 }
-# Nothing below these has a place, unless it is listed above.
+# Settings under these keys do not exist in version 3, unless `_MOVES` lists them.
 _GONE: tuple[Key, ...] = (
     _CRI,
     ("plugins", "cri"),
@@ -68,7 +72,7 @@ _GONE: tuple[Key, ...] = (
     ("plugins", "io.containerd.snapshotter.v1.aufs"),
     ("plugins", "io.containerd.runtime.v2.task", "sched_core"),
 )
-# A setting that is gone is no loss at its default, which is empty but for these.
+# A removed setting can be dropped if it has its default value. These are the defaults that are not empty.
 _DEFAULTS: dict[str, object] = {
     "disable_tcp_service": True,
     "stream_server_address": "127.0.0.1",
@@ -99,6 +103,7 @@ def convert(old: Table) -> Conversion:
 
 
 def _carry(key: Key, value: Any, conversion: Conversion) -> None:
+    """Add a version 2 setting, or a whole table, to the converted config, or else list it as refused."""
     if isinstance(value, dict) and value:
         for name, inner in value.items():
             _carry((*key, name), inner, conversion)
@@ -118,6 +123,7 @@ def _carry(key: Key, value: Any, conversion: Conversion) -> None:
 
 
 def _place(key: Key) -> Key | None:
+    """Return the version 3 key for a version 2 key, or None if the setting has been removed."""
     for old, new in _MOVES.items():
         pairs = list(zip(old, key, strict=False))
         if len(key) >= len(old) and all(wanted in ("*", name) for wanted, name in pairs):

@@ -1,4 +1,7 @@
-"""Known ways in which a move between k0s releases goes wrong. To add one, write a function and list it."""
+"""Known ways in which a move between k0s releases goes wrong.
+
+To add a hazard, write a function and list it in `HAZARDS`.
+"""
 
 import re
 from collections.abc import Callable, Mapping
@@ -11,25 +14,26 @@ from agent.releases import containerd
 from agent.releases.version import Minor, Version
 from agent.releases.workerconfig import is_fixed
 
-# Raise it once a new minor's release notes have been read for hazards.
+# Raise this once a new minor version's release notes have been checked for hazards.
 NEWEST_KNOWN = Minor(1, 37)
-# The first 3.5 from which etcd's upgrade guide allows 3.6.
+# The first etcd 3.5 patch release from which etcd's upgrade guide allows a move to 3.6.
 _FIT_FOR_3_6 = 32
 
 
 @dataclass(frozen=True)
 class Facts:
-    """One host, and the move that it is about to make."""
+    """What the hazard checks know about one host and the version change that it is about to make."""
 
     running: Version
     target: Version
     role: Role
-    # Empty unless k0s runs etcd on this host.
+    # The etcd versions before and after the change. They are empty unless k0s runs etcd on this host.
     running_etcd: str = ""
     target_etcd: str = ""
-    # Set if the target's binary is not at hand, so that `target_etcd` is only what an official one has.
+    # True if the target binary is not available to ask, so that `target_etcd` is that of the official release.
     etcd_assumed: bool = False
-    # Empty unless k0s runs containerd on this host, or holds its drop-ins against a start.
+    # The target's containerd version. It is empty unless k0s runs containerd on this host, or k0s's own
+    # pre-flight checks would reject an old drop-in.
     target_containerd: str = ""
     # The text of each containerd drop-in, by path.
     drop_ins: Mapping[str, str] = field(default_factory=dict)
@@ -40,11 +44,12 @@ class Facts:
     # The names of the flags that k0s.yaml gives etcd.
     etcd_flags: tuple[str, ...] = ()
     external_runtime: bool = False
-    # By path, the text of each file that the operator supplies in place of a drop-in.
+    # The text of each file that the operator supplies to replace a drop-in, by path.
     replacements: Mapping[str, str] = field(default_factory=dict)
-    # The drop-ins whose version 2 form has been kept.
+    # The paths of the drop-ins whose original, in config version 2, has been saved.
     originals: frozenset[str] = frozenset()
-    # The text of containerd.toml, unless k0s writes it, and the drop-ins that it imports.
+    # The text of containerd.toml, or None if k0s generates that file. `imported` has the drop-ins that it
+    # imports.
     custom_config: str | None = None
     imported: frozenset[str] = frozenset()
 
@@ -52,13 +57,13 @@ class Facts:
 @dataclass(frozen=True)
 class Hazard:
     result: Result
-    # What is wrong with the move. Empty if this hazard does not apply.
+    # Returns what is wrong with the version change, or "" if this hazard does not apply.
     find: Callable[[Facts], str]
     remedy: str
 
 
 def usual_etcd(version: Version) -> str:
-    """The etcd minor of an official release, for when its binary is not at hand to say."""
+    """Return the etcd minor version in the official release, for use when the binary is not available to ask."""
     return "3.7" if version.minor >= Minor(1, 37) else "3.6" if version.minor >= Minor(1, 34) else "3.5"
 
 
@@ -73,12 +78,13 @@ def point_of_no_return(running_etcd: str, target_etcd: str) -> bool:
 
 
 def etcd_needs_patch(running_etcd: str, target_etcd: str) -> bool:
+    """Whether etcd must move to a later 3.5 patch release before it can move to the target's 3.6."""
     patch = re.match(r"v?3\.5\.([0-9]{1,9})", running_etcd)
     return patch is not None and int(patch[1]) < _FIT_FOR_3_6 and Minor.of(target_etcd) == Minor(3, 6)
 
 
 def always_reads_token(version: Version) -> bool:
-    """Whether a pure worker decodes its join token at every start, long after it has joined."""
+    """Whether a worker-only host on this version decodes its join token at every start, even long after it joined."""
     return Version.parse("v1.35.1-rc.0+k0s.0") <= version < Version.parse("v1.35.1+k0s.1")
 
 
@@ -88,10 +94,12 @@ def _needs_version_3(facts: Facts) -> bool:
 
 
 def _crosses(facts: Facts) -> bool:
+    """Whether the host moves from containerd 1 to containerd 2."""
     return _needs_version_3(facts) and not containerd.has_containerd_2(facts.running)
 
 
 def _goes_back(facts: Facts) -> bool:
+    """Whether the host's k0s-managed containerd moves from version 2 back to version 1."""
     own = facts.role.runs_kubelet and not facts.external_runtime
     return own and containerd.leaves_containerd_2(facts.running, facts.target)
 
@@ -101,7 +109,7 @@ def _replacement(path: str) -> str:
 
 
 def _next_drop_ins(facts: Facts) -> dict[str, tuple[str, str]]:
-    """By each drop-in's path, the file that the target will find in its place, and its text."""
+    """Map each drop-in's path to the source path and text of the file that the target version will find there."""
     supplied = facts.replacements if _crosses(facts) else {}
     return {
         path: (new, supplied[new]) if (new := _replacement(path)) in supplied else (path, text)

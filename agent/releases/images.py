@@ -1,4 +1,4 @@
-"""Where k0s's config sets the images of its system pods."""
+"""The fields of k0s's config that set the images of its system pods."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -17,7 +17,10 @@ _FIELDS = (
 
 
 def pins(spec: Json) -> dict[str, str]:
-    """By field: the versions that a ClusterConfig's `spec` sets, and that no release will change."""
+    """Return the image versions that a ClusterConfig's `spec` pins, by field.
+
+    An upgrade does not change these.
+    """
     found = ((f"{field}.version", _at(spec, f"{field}.version")) for field in _FIELDS)
     return {field: str(version) for field, version in found if version}
 
@@ -27,7 +30,7 @@ def may_pull(spec: Json) -> bool:
 
 
 def unused(spec: Json, disabled: set[str]) -> Iterator[str]:
-    """The fields of images that `k0s airgap list-images` may name, though no pod will run them."""
+    """Yield the config fields of the images that no pod will run, though `k0s airgap list-images` may list them."""
     provider = "" if "network-provider" in disabled else _at(spec, "network.provider") or "kuberouter"
     yield from _KUBE_ROUTER if provider != "kuberouter" else ()
     yield from _CALICO if provider != "calico" else ()

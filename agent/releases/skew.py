@@ -6,7 +6,7 @@ KUBELET_MAY_LAG = 3
 
 
 def refused_move(running: Version, target: Version, controller: bool) -> str:
-    """Why a host cannot go from one version to the other in one step, with the remedy. Empty if it can."""
+    """Return why a host cannot move directly between these versions, with the remedy, or "" if it can."""
     if target < running:
         return (
             f"{running} to {target} is a downgrade, which k0s does not support. Ask for {running} or later."
@@ -24,7 +24,7 @@ def refused_move(running: Version, target: Version, controller: bool) -> str:
 
 
 def kubelet_fits(kubelet: Minor, api_server: Minor) -> bool:
-    """A kubelet may lag an API server, and never lead it."""
+    """Whether the skew policy allows this pair: a kubelet may be older than the API server, but never newer."""
     return kubelet.major == api_server.major and 0 <= api_server.minor - kubelet.minor <= KUBELET_MAY_LAG
 
 

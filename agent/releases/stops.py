@@ -1,4 +1,4 @@
-"""The releases at which hosts stop on the way to a distant one."""
+"""Chooses the stops: the intermediate releases that hosts install on the way to a distant version."""
 
 from collections.abc import Iterable
 
@@ -21,14 +21,21 @@ def newest_of(minor: Minor) -> Version | None:
 
 
 def official_stops(running: Version, target: Version, etcd: str) -> list[Version]:
-    """A release of each minor in between, and a later patch of the running one if its `etcd` needs that."""
+    """Return the official releases to install between the two versions.
+
+    There is one for each minor version in between. A later patch of the running minor comes first if the
+    running `etcd` is too old for the next one.
+    """
     later = [each for each in _NEWEST if running < each and each.minor < target.minor]
     between = [each for each in later if each.minor > running.minor]
     return later if etcd_needs_patch(etcd, usual_etcd(next(iter(between), target))) else between
 
 
 def route(running: Version, target: Version, stops: Iterable[Version], controller: bool) -> list[Version]:
-    """Each version that a host starts, the target last. A worker stops only where the skew policy makes it."""
+    """Return the versions that a host installs, in order, ending with the target.
+
+    A controller installs every stop. A worker installs only those that the skew policy requires.
+    """
     ahead = sorted(stop for stop in stops if running < stop < target)
     if controller:
         return [*ahead, target]

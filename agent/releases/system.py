@@ -1,7 +1,7 @@
-"""What k0s runs for the cluster, beside etcd and the API server."""
+"""The components that k0s runs for the whole cluster, apart from etcd and the API server."""
 
 NAMESPACE = "kube-system"
-# Every controller runs both. One copy of each works, elected through the Lease of its name.
+# Every controller runs both of these. Only one copy of each is active, elected through a Lease of the same name.
 ELECTED = ("kube-scheduler", "kube-controller-manager")
 # The controller that holds this Lease, in kube-node-lease, applies the stacks.
 LEADER_LEASE = "k0s-endpoint-reconciler"
@@ -12,5 +12,5 @@ DAEMON_SETS = frozenset(
     f"{NAMESPACE}/{name}" for name in ("calico-node", "konnectivity-agent", "kube-proxy", "kube-router")
 )
 STACK_SELECTOR = f"{STACK_LABEL} in ({','.join(STACKS)})"
-# Each of these Leases is renewed at least twice in so many seconds.
+# Each of the leader Leases above is renewed at least twice within this many seconds.
 RENEWED_WITHIN = 10

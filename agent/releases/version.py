@@ -31,14 +31,18 @@ _VERSION = re.compile(
 
 
 class Version(NamedTuple):
-    """Such as v1.33.4+k0s.0. Unlike in semantic versioning, the build number counts in the order."""
+    """A k0s version, such as v1.33.4+k0s.0.
+
+    Unlike in semantic versioning, the build number affects the order.
+    """
 
     minor: Minor
     patch: int
     # An index into _STAGES and a number, so that a release sorts after its release candidates.
     stage: tuple[int, int]
     build: int
-    # A vendor's, such as -ec.1. First with its numbers padded, so that -ec.10 sorts after -ec.9; then as written.
+    # A vendor's suffix, such as -ec.1, in two forms. The first has its numbers padded, so that -ec.10 sorts
+    # after -ec.9. The second is as written.
     suffix: tuple[str, str] = ("", "")
 
     @classmethod
