@@ -1,4 +1,4 @@
-"""The server's certificate, which is read again when its files change."""
+"""The server's TLS certificate, which is reloaded when its files change."""
 
 import contextlib
 import logging

@@ -1,4 +1,7 @@
-"""Which changes the agent can make in place. Cluster API replaces a Machine for any other."""
+"""Decides which changes the agent can make in place.
+
+Cluster API replaces the Machine for any other change.
+"""
 
 from dataclasses import dataclass
 
@@ -15,7 +18,7 @@ _CONFIGS = {CONTROLLER_CONFIG, "K0sWorkerConfig", "K0sWorkerConfigTemplate"}
 
 @dataclass(frozen=True)
 class Side:
-    """A Machine or a MachineSet, before the change or after it."""
+    """The Machine spec and bootstrap config of a Machine or MachineSet, either before a change or after it."""
 
     spec: MachineSpec
     config: Config
@@ -28,7 +31,7 @@ class Side:
 @dataclass(frozen=True)
 class Change:
     namespace: str
-    # The Machine, or the MachineSet that has the Machines now.
+    # The Machine to update, or the MachineSet that currently owns the Machines to update.
     subject: Group
     current: Side
     desired: Side
@@ -50,7 +53,7 @@ class Change:
 
 
 def refusal(change: Change) -> str:
-    """Why it cannot be done in place, as far as the request shows. Empty if it may be."""
+    """Return why the change cannot be made in place, judging by the request alone, or "" if it may be possible."""
     kinds = {side.spec.bootstrap.config_ref.kind for side in (change.current, change.desired)}
     if not kinds <= _CONFIGS:
         return "k0smotron does not bootstrap it"
@@ -65,7 +68,10 @@ def refusal(change: Change) -> str:
 
 
 def refusal_by_hosts(change: Change, view: View) -> str:
-    """The same, as far as the hosts show. Raises if that cannot be known yet."""
+    """Return why the workload cluster's hosts rule out an in-place change, or "" if they do not.
+
+    Raise if that cannot be known yet.
+    """
     if not any(member.status.agent for member in view.members.values()):
         return "no k0s-agent runs in the workload cluster"
     version = str(change.desired.version)

@@ -1,4 +1,4 @@
-"""What to answer for a Machine that Cluster API waits for, and what the Upgrade must be for that."""
+"""Decides the answer to UpdateMachine for one Machine, and what the workload cluster's Upgrade must ask for."""
 
 from dataclasses import dataclass
 from datetime import timedelta
@@ -14,9 +14,9 @@ from agent.releases.version import Version
 from agent.rollout.cluster.snapshot import Member
 from agent.rollout.executor.rollout import node_agrees
 
-# How long a group keeps the Upgrade while Cluster API has yet to ask for its next Machine.
+# How long a group of Machines keeps the Upgrade to itself while Cluster API has yet to ask for its next Machine.
 BETWEEN_MACHINES = timedelta(minutes=1)
-# Waits of every healthy run. Their remedies are shown only once they are overdue.
+# Every healthy run has these waits, so their remedies are shown only once they are overdue.
 _ROUTINE = (Code.DOWNLOADING, Code.CHECKING, Code.IMAGES, Code.AGENT_SILENT, Code.UNCONFIRMED)
 _RETRY = f"`agentctl retry --upgrade {UPGRADE_NAME}` in the workload cluster"
 
@@ -26,7 +26,7 @@ class Decision:
     message: str
     done: bool = False
     aim: Aim | None = None
-    # A version to put in the Machine's spec, in place of one that nobody wants any more.
+    # If set, this is written to the Machine's spec.version, to replace a version that its group no longer wants.
     machine_version: str = ""
 
 
@@ -46,7 +46,7 @@ def decide(view: View, machine: Machine, version: Version) -> Decision:
         return _hostless(lacking)
     if reason := _held_back(view, machine, version):
         return Decision(reason)
-    # Even with nothing to restart there is a run, because only a live agent can answer one.
+    # Start a run even if no host needs a restart, because only a live agent can respond to a run.
     aim = _aim(view, machine, _company(view, machine, host, version), version)
     return Decision(f"Upgrade {UPGRADE_NAME} is to take {some(aim.hosts)} to {version}", aim=aim)
 
@@ -59,7 +59,10 @@ def _hostless(machines: list[Machine]) -> Decision:
 
 
 def _company(view: View, machine: Machine, host: Member, version: Version) -> tuple[str, ...]:
-    """The hosts of its group that go the same way. In one run, those that go back would all have to go first."""
+    """Return the hosts of the Machine's group that move in the same direction as `host`, or need not move.
+
+    The others are left out because, in a single run, all hosts that downgrade would have to go first.
+    """
     back = host.version is not None and host.version > version
     hosts = filter(None, map(view.host_of, view.machines_of(machine.group)))
     same_way = (e for e in hosts if not e.version or e.version == version or (e.version > version) == back)
@@ -73,12 +76,13 @@ def _aim(view: View, machine: Machine, hosts: tuple[str, ...], version: Version)
 
 
 def _follow(view: View, machine: Machine, host: Member, version: Version) -> Decision:
-    """The Upgrade is for this group and this version."""
+    """Decide for a Machine whose group and version are already those of the Upgrade."""
     assert view.upgrade
     company, run = _company(view, machine, host, version), view.upgrade.status.run
     unnamed = set(company).difference(view.named)
     left_out = [name for name in unnamed if name == host.name or view.members[name].version != version]
-    # Other hosts make a new run, which would undo a halt. But a run that names a host which is gone never began.
+    # Changing the list of hosts starts a new run, which would undo a halt. So after a halt the list changes
+    # only if the run named a host that no longer exists, since such a run never began.
     renamed = bool(run and run.reason == "NoSuchHost") if view.phase is Phase.HALTED else bool(left_out)
     aim = _aim(view, machine, company if renamed else view.named, version)
     if not renamed and _is_through(view, host):
@@ -96,7 +100,10 @@ def _follow(view: View, machine: Machine, host: Member, version: Version) -> Dec
 
 
 def _is_through(view: View, host: Member) -> bool:
-    """Whether the run has no more to do or to prove for this host. The last one waits for Complete."""
+    """Whether the run has nothing left to do or verify for this host.
+
+    The last host waits for the phase Complete.
+    """
     assert view.upgrade
     status, run = view.upgrade.status, view.upgrade.status.run
     if view.phase is Phase.COMPLETE:
@@ -105,14 +112,15 @@ def _is_through(view: View, host: Member) -> bool:
         return False
     doubted = run.system is not None and (run.system.stage == "Rolling" or bool(run.system.down))
     asked = {each.name for each in map(view.host_of, (e for e in view.machines if e.asked)) if each}
-    # A host that was reported done and then taken back has no Machine that waits for it.
+    # Look for a host that is due to restart while no Machine waits for it. That happens when a host was
+    # reported done and was then rolled back.
     unwatched = due(view) - asked
     behind = status.behind
     return host.name in run.hosts and bool(behind) and host.name not in behind and not (doubted or unwatched)
 
 
 def _verdict(host: Member, version: Version) -> Decision:
-    """The only way to `done`."""
+    """Report whether the host is healthy on the version. No other function decides that an update is done."""
     if host.version != version:
         state = f"it runs {host.version}" if host.version else host.status.problem or host.status.state
         return Decision(f"{host.name} is not seen running {version}: {state}")
@@ -124,7 +132,10 @@ def _verdict(host: Member, version: Version) -> Decision:
 
 
 def _given_up(view: View, machine: Machine, host: Member, version: Version) -> Decision:
-    """Its group has gone on to another version. Cluster API does nothing about that until this update ends."""
+    """Decide for a Machine whose group has since moved on to another version.
+
+    Cluster API does not act on the new version until this Machine's update ends.
+    """
     wanted = view.owners[machine.group].version
     changed = f"{machine.group} has changed to {wanted}"
     if host.name in due(view):
@@ -132,13 +143,14 @@ def _given_up(view: View, machine: Machine, host: Member, version: Version) -> D
     if host.version in (None, version):
         verdict = _verdict(host, version)
         return Decision(f"{changed}. {verdict.message}", verdict.done)
-    # A worker's new MachineSet may call for replacement. That is for Cluster API to say, from a true version.
+    # A worker's new MachineSet may require replacing it. So record the version that the worker really runs,
+    # and let Cluster API decide.
     instead = wanted if machine.controls else str(host.version)
     return Decision(f"{changed}, so this Machine's version becomes {instead}", machine_version=instead)
 
 
 def _held_back(view: View, machine: Machine, version: Version) -> str:
-    """Why the Upgrade cannot be given to this group, for this version, yet. Empty if it can."""
+    """Return why the Upgrade cannot yet be rewritten for this Machine's group and version, or "" if it can."""
     if view.awaited or (view.unfinished and due(view)) or (view.holder != machine.group and _resting(view)):
         return f"waiting for {view.holder}. {_report(view)}"
     controllers = [each for each in view.members.values() if each.controller]
@@ -146,7 +158,8 @@ def _held_back(view: View, machine: Machine, version: Version) -> str:
         return f"the agent on {some(old)} would restart hosts that are not asked for. Install 0.2.0 or later."
     if machine.controls:
         return ""
-    # Workers that took the Upgrade now would wait for the controllers, and keep it from them.
+    # If workers took the Upgrade now, they would wait for the controllers while keeping the controllers from
+    # using it.
     if first := [each.name for each in view.machines if each.controls and each.asked]:
         return f"the control plane goes first: waiting for Machine {some(first)}"
     if behind := [each.name for each in controllers if each.version and each.version.minor < version.minor]:
@@ -157,7 +170,7 @@ def _held_back(view: View, machine: Machine, version: Version) -> str:
 
 
 def _resting(view: View) -> bool:
-    """Whether the run is between two Machines."""
+    """Whether the run is between two Machines: it paused only a short time ago, or its spec has just changed."""
     if not (view.upgrade and view.unfinished):
         return False
     pauses = (wait.since for wait in view.upgrade.status.waits if wait.code == Code.PAUSED)
@@ -165,6 +178,7 @@ def _resting(view: View) -> bool:
 
 
 def _report(view: View) -> str:
+    """Describe the state of the Upgrade, for the message on a Machine."""
     assert view.upgrade
     status, name = view.upgrade.status, f"Upgrade {UPGRADE_NAME} to {view.target}"
     if view.phase is None:

@@ -1,4 +1,8 @@
-"""The three hooks. A request only says where to look: anyone who reaches the port can send one."""
+"""The handlers of Cluster API's three in-place update hooks.
+
+Anyone who reaches the port can send a request, so a request only tells the extension which stored objects to
+look at.
+"""
 
 import logging
 import re
@@ -63,7 +67,10 @@ class Hooks:
         return progress(decision.message, decision.done)
 
     def _claim(self, change: Change, machine_patch: str, config_patch: str, path: tuple[str, ...]) -> Json:
-        """Only versions are claimed. If anything else differs too, Cluster API replaces the Machine."""
+        """Answer a CanUpdate hook with patches for the version fields only.
+
+        If anything else differs too, Cluster API replaces the Machine.
+        """
         if reason := claims.refusal(change) or self._refusal_by_hosts(change):
             log.info("%.300r is left to replacement: %s", f"{change.namespace}/{change.subject}", reason)
             return answer("Success", f"left to replacement: {reason}")
@@ -83,7 +90,8 @@ class Hooks:
         except NoAgent as error:
             return error.cause
         except AgentError:
-            # No Machine is replaced for an outage. Going forward, UpdateMachine will wait, and say why.
+            # An outage must not get a Machine replaced. Accept an upgrade, for which UpdateMachine will wait
+            # and say why. For a downgrade, fail the call.
             if change.goes_back:
                 raise
             return ""
@@ -91,5 +99,8 @@ class Hooks:
 
 
 def _are_names(*texts: str) -> bool:
-    """They go into a path, a label selector and the log."""
+    """Whether all texts are valid object names.
+
+    They will go into a URL path, a label selector and the log.
+    """
     return all(re.fullmatch(r"[a-z0-9][a-z0-9.-]{0,252}", text) for text in texts)

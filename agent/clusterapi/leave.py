@@ -1,4 +1,4 @@
-"""Which hosts have Cluster API's leave to restart, and which Machines must be spared remediation for that."""
+"""Which hosts Cluster API has permitted to restart, and which Machines must meanwhile be exempt from remediation."""
 
 from agent.clusterapi.objects import Group, Machine
 from agent.clusterapi.versions import agree, k0s_version
@@ -7,10 +7,10 @@ from agent.rollout.cluster.snapshot import Member
 
 
 def may_restart(view: View, group: Group, version: str) -> tuple[str, ...]:
-    """For `spec.restartOnly`.
+    """Return the hosts of the group that may restart, for the Upgrade's `spec.restartOnly`.
 
-    A Machine that was reported done keeps its leave, so that a retry brings its host forward again if that was
-    taken back.
+    A Machine that was reported done keeps its permission, so that a retry upgrades its host again if that
+    host was rolled back.
     """
 
     def has_leave(machine: Machine) -> bool:
@@ -21,7 +21,8 @@ def may_restart(view: View, group: Group, version: str) -> tuple[str, ...]:
     machines = [each for each in view.machines_of(group) if not view.paused(each)]
     chosen = [each for each in machines if has_leave(each)]
     run = view.upgrade.status.run if view.upgrade else None
-    # Every controller makes a stop before any goes on, so the one that is asked for cannot go alone.
+    # If the run passes through intermediate releases, every controller must reach one before any moves to the
+    # next. So the requested Machine cannot be updated alone.
     if run and run.path and run.version == version and any(each.asked for each in chosen):
         chosen = machines
     return tuple(sorted({host.name for host in map(view.host_of, chosen) if host}))
@@ -32,7 +33,7 @@ def in_turn(host: Member) -> bool:
 
 
 def due(view: View) -> set[str]:
-    """The hosts that the run is restarting, or may restart with no further word from the extension."""
+    """Return the hosts that the run is restarting, or may restart without another write from the extension."""
     turning = {name for name in view.named if name in view.members and in_turn(view.members[name])}
     if not (view.upgrade and view.unfinished):
         return turning
@@ -45,9 +46,10 @@ def due(view: View) -> set[str]:
 
 
 def exempt(view: View) -> set[str]:
-    """The Machines that no MachineHealthCheck may replace now.
+    """Return the Machines that no MachineHealthCheck may replace now.
 
-    One that is asked for stays so after a halt, since its replacement would start on the release that failed.
+    A Machine whose update is pending stays exempt after the run halts, since its replacement would start on
+    the release that failed.
     """
     moving, allowed = due(view), set(view.allowed)
     hosts = ((machine, view.host_of(machine)) for machine in view.machines)

@@ -26,7 +26,7 @@ class Management:
         return tuple(each for each in found if each.spec.cluster_name == cluster)
 
     def needing_rounds(self) -> Iterator[Machine]:
-        """Those for which work may be due although no hook is called."""
+        """Yield the Machines that may need work although Cluster API calls no hook for them."""
         yield from self._client.list(MACHINE, labels=UPDATING_LABEL)
         pure = f"{objects.CONTROL_PLANE_LABEL},{objects.WORKER_ENABLED_LABEL}!=true"
         yield from (each for each in self._client.list(MACHINE, labels=pure) if each.nodeless and each.asked)
@@ -64,7 +64,10 @@ class Management:
         return secret
 
     def settings(self, namespace: str, cluster: str) -> Settings:
-        """For all clusters, then for those of a namespace, then for one."""
+        """Merge the settings for all clusters, for the namespace and for this cluster.
+
+        The most specific one wins.
+        """
         layers = []
         for place in dict.fromkeys([HOME, namespace]):
             found = self._client.get(objects.SETTINGS, CONFIG_MAP_NAME, place)
@@ -80,7 +83,10 @@ class Management:
         return read_settings(layers)
 
     def set_exempt(self, machine: Machine, exempt: bool) -> None:
-        """From remediation. An exemption that someone else has given is left alone."""
+        """Add or remove the Machine's exemption from remediation.
+
+        An exemption that someone else set is left alone.
+        """
         present = machine.metadata.annotations.get(SKIP_REMEDIATION)
         wanted = (MANAGER if exempt else None) if present in (None, MANAGER) else present
         if (wanted, exempt) != (present, UPDATING_LABEL in machine.metadata.labels):
@@ -89,7 +95,8 @@ class Management:
             if exempt:
                 self._patch(machine, {"metadata": change})
             else:
-                # It may have been asked for again since it was read.
+                # Use a compare-and-swap, since Cluster API may have asked for another update since the
+                # Machine was read.
                 self._swap(machine, change, {})
 
     def set_version(self, machine: Machine, version: str) -> None:
@@ -100,13 +107,19 @@ class Management:
             self._patch(machine, {"metadata": {"annotations": {objects.PROGRESS_ANNOTATION: message}}})
 
     def end_update(self, machine: Machine) -> None:
-        """Cluster API then clears the pending hook, and its marks on the Machine's other objects."""
+        """Mark the update as finished.
+
+        Cluster API then clears the pending hook, and its annotations on the Machine's other objects.
+        """
         self._swap(
             machine, {"annotations": {objects.IN_PROGRESS: None, objects.PROGRESS_ANNOTATION: None}}, {}
         )
 
     def _swap(self, machine: Machine, metadata: Json, rest: Json) -> None:
-        """Lost if the Machine has changed meanwhile. The next pass decides again."""
+        """Patch the Machine only if it is unchanged since it was read.
+
+        After a conflict, the next pass decides again.
+        """
         with ignoring(409):
             version = {"resourceVersion": machine.metadata.resource_version}
             self._patch(machine, {"metadata": {**metadata, **version}, **rest})

@@ -16,14 +16,15 @@ PAUSED = "cluster.x-k8s.io/paused"
 CONTROLLER_CONFIG = "K0sControllerConfig"
 SKIP_REMEDIATION = "cluster.x-k8s.io/skip-remediation"
 
-# A label on each Machine whose host may be restarted, by which the extension finds its own work again.
+# The extension puts this label on each Machine whose host may be restarted, so that it can find them again.
 UPDATING_LABEL = f"{GROUP}/updating"
-# On a Machine that has no Node: what the hook would have answered.
+# On a Machine that has no Node, this annotation holds the message that the UpdateMachine hook would have
+# returned.
 PROGRESS_ANNOTATION = f"{GROUP}/progress"
 
 
 class Group(NamedTuple):
-    """What sets the version of several Machines at once: a control plane, or a MachineDeployment."""
+    """The object that sets the version of several Machines at once: a control plane or a MachineDeployment."""
 
     kind: str
     name: str
@@ -77,14 +78,20 @@ class Machine(Object):
 
     @property
     def asked(self) -> bool:
-        """Whether Cluster API waits for its update. The pending hook is written last, after the version."""
+        """Whether Cluster API is waiting for this Machine to be updated in place.
+
+        Cluster API writes the pending hook last, after the new version.
+        """
         notes = self.metadata.annotations
         pending = "UpdateMachine" in notes.get(PENDING_HOOKS, "").split(",")
         return pending and IN_PROGRESS in notes and not self.metadata.deletion_timestamp
 
     @property
     def nodeless(self) -> bool:
-        """A controller that runs no kubelet. Cluster API never calls the hook for a Machine with no Node."""
+        """Whether this is a controller that runs no kubelet.
+
+        Cluster API never calls the hook for a Machine with no Node.
+        """
         worker = self.metadata.labels.get(WORKER_ENABLED_LABEL) == "true"
         of_k0s = self.spec.bootstrap.config_ref.kind == CONTROLLER_CONFIG
         return self.controls and of_k0s and not worker and not self.status.node_ref.name

@@ -1,4 +1,4 @@
-"""The requests and answers of Cluster API's runtime hooks, as they are on the wire."""
+"""The wire format of the requests and responses of Cluster API's runtime hooks."""
 
 from typing import Literal
 
@@ -13,7 +13,7 @@ HANDLERS = {
     "CanUpdateMachineSet": "can-update-machine-set",
     "UpdateMachine": "update-machine",
 }
-# The most that Cluster API allows.
+# The longest hook timeout that Cluster API allows, in seconds.
 TIMEOUT = 30
 RETRY_AFTER = 5
 _LONGEST_MESSAGE = 2000
@@ -56,12 +56,18 @@ def answer(status: Literal["Success", "Failure"], message: str = "", **fields: o
 
 
 def progress(message: str, done: bool = False) -> Json:
-    """Trouble is answered this way too: the text of a Failure never reaches the Machine."""
+    """Build an UpdateMachine response.
+
+    Problems are reported this way too, since the message of a Failure never reaches the Machine.
+    """
     return answer("Success", message, retryAfterSeconds=0 if done else RETRY_AFTER)
 
 
 def version_patch(version: str, *path: str) -> Json:
-    """Claims the `version` under that path. The bytes become base64 on the wire."""
+    """Build the patch that tells Cluster API that the `version` under `path` can change in place.
+
+    The patch is bytes, which become base64 on the wire.
+    """
     patch: Json = {"version": version or None}
     for key in reversed(path):
         patch = {key: patch}
@@ -74,7 +80,7 @@ def discovery() -> Json:
             "name": name,
             "requestHook": {"apiVersion": API_VERSION, "hook": hook},
             "timeoutSeconds": TIMEOUT,
-            # Under Ignore, Cluster API would take a call that failed for an update that is done.
+            # With Ignore, Cluster API would treat a failed call as a finished update.
             "failurePolicy": "Fail",
         }
         for hook, name in HANDLERS.items()

@@ -1,6 +1,7 @@
-"""The work for which Cluster API calls no hook.
+"""A periodic loop for the work for which Cluster API calls no hook.
 
-It takes back the leave of a Machine that is paused, lifts exemptions, and updates controllers that have no Node.
+It withdraws a paused Machine's permission to restart, lifts exemptions from remediation, and updates
+controllers that have no Node.
 """
 
 import logging
@@ -37,7 +38,7 @@ class Rounds:
             time.sleep(RETRY_AFTER)
 
     def once(self) -> set[str]:
-        """Gives what went wrong."""
+        """Reconcile each cluster that needs it, and return the error messages."""
         clusters: dict[tuple[str, str], dict[str, Machine]] = {}
         try:
             for each in self._management.needing_rounds():

@@ -1,4 +1,4 @@
-"""`k0s-agent cluster-api`: the hooks over HTTPS."""
+"""`k0s-agent cluster-api`: serves Cluster API's runtime hooks over HTTPS."""
 
 import asyncio
 import logging
@@ -38,8 +38,8 @@ log = logging.getLogger(__name__)
 LARGEST_REQUEST = 4 << 20
 _PATIENCE = protocol.TIMEOUT - 5
 _HOOKS_AT_ONCE = 32
-# Anyone who reaches the port can send a body and never finish it, so only a few large ones are read at a time.
-# A request of ordinary size does not wait for them.
+# Anyone who reaches the port can start a body and never finish it, so only a few large bodies are read at a
+# time. A request of ordinary size does not wait for them.
 _ORDINARY_REQUEST = 128 << 10
 _LARGE_REQUESTS_AT_ONCE = 2
 _MOST_CONNECTIONS = 256
@@ -50,7 +50,7 @@ _KEEP_ALIVE = 120
 def serve(listen: str, cert_dir: Path, kubeconfig: Path | None) -> int:
     address = _address(listen)
     certificate = Certificate(cert_dir)
-    # Bad credentials end it now. An API server that does not answer yet does not.
+    # Fail at once on invalid credentials. An API server that does not answer yet is no reason to exit.
     _ = load_kubeconfig(kubeconfig) if kubeconfig else load_service_account()
     management = Management(Client(kubeconfig or load_service_account, manager=MANAGER))
     updater = Updater(management)
@@ -120,7 +120,10 @@ def _route(shape: type[T], hook: Callable[[T], Json], pool: Executor, large: asy
 
 
 def _is_ordinary(request: Request) -> bool:
-    """A chunked body may have any size, whatever length the request states."""
+    """Whether the body is known to be small.
+
+    A chunked body may have any size, whatever Content-Length says.
+    """
     length = request.headers.get("Content-Length", "0")
     return (
         "Transfer-Encoding" not in request.headers and length.isdecimal() and int(length) <= _ORDINARY_REQUEST

@@ -1,4 +1,4 @@
-"""What a site sets once, and the Upgrade's spec that follows from it."""
+"""The operator's settings for the extension, and the Upgrade spec that is built from them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,20 +15,20 @@ from agent.releases.official import official_source
 from agent.releases.version import Version
 
 CONFIG_MAP_NAME = "k0s-agent"
-# Not the agent's own, since the management cluster may run the agent too.
+# The extension's namespace. It differs from the agent's, since the management cluster may run the agent too.
 HOME = "k0s-agent-capi"
 _WHERE = f"the ConfigMap {CONFIG_MAP_NAME} in the management cluster"
 _DEFAULT = UpgradeSpec()
 
 
 class Settings(Data):
-    # A URL with {version} and {arch} in it. If absent, the official releases.
+    # A binary's URL, with {version} and {arch} placeholders. If empty, the official releases are used.
     mirror: str = ""
-    # By version, and then by architecture.
+    # The SHA-256 of each binary, by version and then by architecture.
     checksums: dict[str, dict[str, str]] = {}
-    # By version.
+    # The image bundles for each version.
     bundles: dict[str, tuple[Bundle, ...]] = {}
-    # The rest go into the Upgrade as they are.
+    # The remaining fields are copied into the Upgrade's spec unchanged.
     max_downloads: int | None = None
     workers: Workers = _DEFAULT.workers
     probation: str = _DEFAULT.probation
@@ -45,17 +45,23 @@ class Settings(Data):
 
 @dataclass(frozen=True)
 class Aim:
-    """What Cluster API's objects say of the Upgrade. The settings say the rest."""
+    """The part of the Upgrade's spec that follows from Cluster API's objects.
+
+    The settings supply the rest.
+    """
 
     version: Version
     hosts: tuple[str, ...]
     restart_only: tuple[str, ...]
-    # Whether any host needs the binary. One that goes back has kept it.
+    # Whether any host must download the binary. A host that downgrades uses the binary that it has kept.
     downloads: bool
 
 
 def read_settings(layers: Iterable[tuple[str, str]]) -> Settings:
-    """Each layer is a source and its text. A later one overrides field by field, and replaces a list whole."""
+    """Merge layers of settings, each given as its source's name and its text.
+
+    A later layer overrides an earlier one field by field, and replaces a list whole.
+    """
     merged: Json = {}
     for source, text in layers:
         documents = load_written(text, source)
@@ -82,7 +88,10 @@ def _overlaid(under: Any, over: Any) -> Any:
 
 
 def upgrade_spec(settings: Settings, aim: Aim, present: UpgradeSpec) -> UpgradeSpec:
-    """Fields that the settings have no word for, such as a pause, stay as they are."""
+    """Build the Upgrade's new spec.
+
+    Fields that the settings do not cover, such as `paused`, keep their present values.
+    """
     own = ("mirror", "checksums", "bundles", "retry")
     passed_on = {name: value for name, value in asdict(settings).items() if name not in own}
     spec = replace(

@@ -1,4 +1,7 @@
-"""One pass over one Cluster: look at both clusters, decide, and write. Nothing is remembered between passes."""
+"""Reconciles one Cluster: reads the management and workload clusters, decides, and writes.
+
+No state is kept between passes.
+"""
 
 import contextlib
 import dataclasses
@@ -32,7 +35,10 @@ class Updater:
             return view
 
     def update(self, machine: Machine) -> Decision:
-        """For a Machine that is asked for. What stands in the way becomes the message."""
+        """Advance the update of a Machine that Cluster API is waiting for.
+
+        An error becomes the decision's message.
+        """
         try:
             with self._opened(machine.metadata.namespace, machine.spec.cluster_name) as (view, client):
                 fresh = next((each for each in view.machines if each.name == machine.name), None)
@@ -43,7 +49,7 @@ class Updater:
             return Decision(str(error))
 
     def tend(self, namespace: str, cluster: str) -> None:
-        """Takes back the leave and the exemptions that are no longer due."""
+        """Withdraw the permissions to restart, and the exemptions from remediation, that no longer apply."""
         with self._opened(namespace, cluster) as (view, client):
             self._tend(view, client)
 
@@ -64,7 +70,8 @@ class Updater:
         if not (view.upgrade and view.holder):
             self._exempt(view, exempt(view))
             return
-        # Leave is given only beside the site's present settings, so here it can only shrink.
+        # Permission to restart is granted only together with the current settings, so here the list can only
+        # shrink.
         still = may_restart(view, view.holder, view.target)
         kept = tuple(name for name in view.allowed if name in still)
         self._write(view, client, replace(view.upgrade.spec, restart_only=kept), view.holder)
@@ -73,7 +80,7 @@ class Updater:
         if view.upgrade and (view.upgrade.spec, view.holder) == (spec, group):
             self._exempt(view, exempt(view))
             return
-        # A Machine is exempt before anything can restart its host.
+        # Exempt a Machine from remediation before writing anything that can restart its host.
         self._exempt(view, exempt(view) | exempt(dataclasses.replace(view, upgrade=Upgrade(spec=spec))))
         with ignoring(409):
             workload.write(client, view.upgrade, spec, group)
@@ -90,7 +97,8 @@ class Updater:
     def _opened(self, namespace: str, cluster: str) -> Iterator[tuple[View, Client]]:
         management = self._management
         with workload.connect(management.kubeconfig(namespace, cluster)) as client:
-            # The Upgrade first, so that its compare-and-swap fails if another pass wrote it from newer Machines.
+            # Read the Upgrade before the Machines. If another pass then writes it from newer Machines, this
+            # pass's compare-and-swap fails.
             members, upgrade = workload.read(client)
             machines = management.machines(namespace, cluster)
             owners = management.owners(namespace, machines)

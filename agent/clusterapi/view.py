@@ -1,4 +1,4 @@
-"""One Cluster as it is seen now: its Machines in the management cluster, and its hosts in the workload cluster."""
+"""A snapshot of one Cluster: its Machines in the management cluster, and its hosts in the workload cluster."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -10,7 +10,8 @@ from agent.clusterapi.versions import agree
 from agent.rollout.cluster.selection import GROUP_ANNOTATION, names_of
 from agent.rollout.cluster.snapshot import Member
 
-# One Upgrade serves all the groups of a cluster in turn, so a release that failed in one is known to the next.
+# The groups of a cluster take turns with a single Upgrade, so that a release that failed in one group is
+# known to the next.
 UPGRADE_NAME = "cluster-api"
 
 
@@ -19,7 +20,7 @@ class View:
     now: datetime
     cluster: Owner
     machines: tuple[Machine, ...]
-    # Of the groups in which a Machine is asked for.
+    # The control plane or MachineDeployment of each group that has a Machine with a pending update.
     owners: dict[Group, Owner]
     members: dict[str, Member]
     upgrade: Upgrade | None
@@ -44,12 +45,15 @@ class View:
         return index
 
     def machines_of(self, group: Group | None) -> list[Machine]:
-        """Less those that are being deleted, and workers that have not joined yet."""
+        """Return the group's Machines, except those being deleted and workers that have not joined yet."""
         living = (e for e in self.machines if e.group == group and not e.metadata.deletion_timestamp)
         return [each for each in living if each.controls or each.status.node_ref.name or self.host_of(each)]
 
     def wanted(self, machine: Machine) -> bool:
-        """Whether it is asked for, at a version that its group still has. Cluster API takes no request back."""
+        """Whether the Machine has a pending update to a version that its group still specifies.
+
+        Cluster API does not withdraw a request when the group's version changes.
+        """
         owner = self.owners.get(machine.group, Owner())
         return machine.asked and (not owner.version or agree(owner.version, machine.spec.version))
 
@@ -81,7 +85,7 @@ class View:
 
     @property
     def phase(self) -> Phase | None:
-        """None until the coordinator has seen the spec as it is."""
+        """The Upgrade's phase, or None until the coordinator has observed its current spec."""
         return self.upgrade.status.phase if self.upgrade and self.upgrade.observed else None
 
     @property
@@ -90,6 +94,6 @@ class View:
 
     @property
     def awaited(self) -> bool:
-        """Whether a Machine waits for what the Upgrade asks."""
+        """Whether a Machine of the group that holds the Upgrade is waiting for the Upgrade's version."""
         machines = self.machines_of(self.holder)
         return any(self.wanted(each) and agree(each.spec.version, self.target) for each in machines)

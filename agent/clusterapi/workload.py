@@ -1,4 +1,4 @@
-"""A workload cluster, reached with the kubeconfig that Cluster API keeps for it."""
+"""Reads and writes a workload cluster, using the kubeconfig that Cluster API keeps for it."""
 
 import base64
 import binascii
@@ -19,12 +19,13 @@ from agent.rollout.cluster.selection import GROUP_ANNOTATION
 from agent.rollout.cluster.snapshot import Member
 
 _MANAGER = f"{MANAGER}-cluster-api"
-# Whoever can write the Secret must not have the extension run a program, or send its own token away.
+# These kubeconfig keys name a program or a local file, and are refused. Otherwise whoever can write the
+# Secret could make the extension run a program, or send the extension's own token to another server.
 _LOCAL = {"exec", "tokenFile", "client-certificate", "client-key", "certificate-authority"}
 
 
 class NoAgent(AgentError):
-    """The workload cluster answers, and has never had an agent."""
+    """The workload cluster answers but lacks the agent's CRDs, so no agent has run there."""
 
 
 def connect(secret: Texts) -> Client:
@@ -50,7 +51,7 @@ def _keys(value: Any) -> Iterator[str]:
 
 def read(client: Client) -> tuple[dict[str, Member], Upgrade | None]:
     try:
-        # The Upgrade first, so that no Host is older than the phase that is read beside it.
+        # Read the Upgrade first, so that no Host is older than the Upgrade's phase.
         upgrade = client.get(UPGRADE, UPGRADE_NAME)
         hosts = client.list(HOST, NAMESPACE)
         nodes = {node.name: node for node in client.list(NODE)}
@@ -73,7 +74,10 @@ def read(client: Client) -> tuple[dict[str, Member], Upgrade | None]:
 
 
 def write(client: Client, present: Upgrade | None, spec: UpgradeSpec, group: Group) -> None:
-    """A create or a compare-and-swap, so that of two groups which ask at once only one gets the Upgrade."""
+    """Create the Upgrade, or patch it with a compare-and-swap.
+
+    If two groups ask at once, only one of them gets it.
+    """
     change = merge_patch(to_json(present.spec if present else UpgradeSpec()), to_json(spec))
     metadata: Json = {"name": UPGRADE_NAME, "annotations": {GROUP_ANNOTATION: str(group)}}
     if present:
@@ -83,7 +87,7 @@ def write(client: Client, present: Upgrade | None, spec: UpgradeSpec, group: Gro
         method, path = "POST", UPGRADE.path()
     body = {"apiVersion": UPGRADE.api_version, "kind": UPGRADE.name, "metadata": metadata, "spec": change}
     try:
-        # Strict, because an older CRD would drop `restartOnly`, and then every host would restart.
+        # Validate strictly, because an older CRD would drop `restartOnly`, and then every host would restart.
         client.request(method, path, body, {"fieldManager": _MANAGER, "fieldValidation": "Strict"})
     except ApiError as error:
         if "unknown field" not in error.cause:
