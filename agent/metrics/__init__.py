@@ -1,1 +1,1 @@
-"""What Prometheus scrapes."""
+"""The agent's Prometheus metrics."""

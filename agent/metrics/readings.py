@@ -1,6 +1,7 @@
-"""The Prometheus metrics, made at each scrape from what the daemon last saw.
+"""The Prometheus metrics, built at each scrape from what the daemon last observed.
 
-docs/monitoring.md lists them. No label holds a host's free text, since a worker writes its own Host's status.
+docs/monitoring.md lists them. No label holds free text from a Host's status, since a worker writes that
+status itself.
 """
 
 import re
@@ -25,11 +26,12 @@ from agent.api.waits import Code, Wait
 from agent.releases.version import Version
 from agent.rollout.cluster.snapshot import Snapshot
 
-# For each reason, so that no cluster, however large or broken, can give a metric unbounded labels.
+# The most hosts (for each reason) and Freezes that a metric names, so that the number of series stays bounded
+# however large or broken the cluster is.
 MOST_NAMED_HOSTS = 50
 MOST_NAMED_FREEZES = 50
 
-# The value of each sample, by its label's value, or by a tuple of them if it has several labels.
+# Maps a label value, or a tuple of them if the metric has several labels, to the sample's value.
 Samples = Mapping[Any, float]
 
 
@@ -40,7 +42,7 @@ def _metric(
     value: Samples | float,
     *labels: str,
 ) -> Metric:
-    """With no labels, `value` is a number."""
+    """Build a metric family. `value` is a plain number if the metric has no labels."""
     family = kind(f"k0s_agent_{name}", text, labels=labels)
     for key, each in value.items() if isinstance(value, Mapping) else [((), value)]:
         family.add_metric(key if isinstance(key, tuple) else [key], each)
@@ -65,7 +67,7 @@ def _holds(upgrade: Upgrade, condition: str) -> bool:
 
 def _halt_code(upgrade: Upgrade) -> str:
     run = upgrade.status.run
-    # A spec that is refused has no run of its own, and leaves the last one as it was.
+    # An invalid spec halts the Upgrade without starting a run, so `status.run` may still describe an earlier run.
     if run is None or not upgrade.status.message.startswith(run.message) or not run.ended:
         return "InvalidSpec"
     return run.reason if re.fullmatch("[A-Za-z]{1,32}", run.reason) else "Other"
@@ -73,7 +75,7 @@ def _halt_code(upgrade: Upgrade) -> str:
 
 @dataclass(eq=False)
 class Readings(Collector):
-    # Gives None unless this process is the coordinator.
+    # Returns the coordinator's last snapshot, or None if this process is not the coordinator.
     snapshot: Callable[[], Snapshot | None]
     report: Report | None = None
     rollbacks: int = 0
@@ -109,7 +111,7 @@ class Readings(Collector):
         age = time.monotonic() - self._entered
         target = (status.step and status.step.version) or status.version
         checks = status.step.checks if status.step else ()
-        # Not left to discovery, which knows a controller with no Node only by its address.
+        # The name is exported because service discovery knows a controller with no Node only by its address.
         name = report.name or socket.gethostname().lower()
         running, last = _version(status.version), _version(self._last_version)
         present = {each: each is status.phase for each in states}
@@ -160,9 +162,9 @@ def _upgrades(snapshot: Snapshot) -> Iterator[Metric]:
         groups |= {"absent": status.absent} if upgrade.spec.workers.max_absent else {}
         for group, hosts in groups.items():
             progress[name, group] = len(hosts)
-            # While a run moves, those that have not had their turn are not left behind.
+            # While a run makes progress, hosts that still wait for their turn do not count as left behind.
             if stuck or group != "behind":
-                # A run that has ended goes on listing a host that has since left the cluster.
+                # The status of a finished run still lists hosts that have since left the cluster.
                 present = [host for host in hosts if host in snapshot.hosts]
                 behind |= {(name, host, group): 1 for host in present[:MOST_NAMED_HOSTS]}
         for wait in status.waits:
@@ -201,7 +203,11 @@ def _outcomes(snapshot: Snapshot) -> Iterator[Metric]:
 
 
 def _freezes(snapshot: Snapshot) -> Iterator[Metric]:
-    """Only someone who may write Freezes chooses these labels, and their length is bounded."""
+    """Yield the Freeze metrics.
+
+    Free text is safe in these labels: its length is limited, and only someone who may write Freezes chooses
+    it.
+    """
     current = [each for _, each in sorted(snapshot.freezes.items()) if not each.spec.has_ended(snapshot.now)]
     active = [each for each in current if each.spec.in_force(snapshot.now)]
     named = sorted(current, key=lambda each: not each.spec.in_force(snapshot.now))[:MOST_NAMED_FREEZES]
@@ -222,11 +228,12 @@ def _cluster(snapshot: Snapshot) -> Iterator[Metric]:
     statuses = {name: host.status for name, host in sorted(snapshot.hosts.items())}
     counts = Counter(status.state for status in statuses.values())
     yield _gauge("hosts", "Hosts of the cluster, by state.", {each: counts[each] for each in State}, "state")
-    # These may not be scraped themselves: one has no agent, and discovery drops a controller that is down.
+    # The coordinator reports these hosts because Prometheus may not scrape them: a host may have no agent,
+    # and service discovery drops a controller that is down.
     by_state = {
         State.NO_AGENT: [name for name, each in statuses.items() if each.state is State.NO_AGENT],
         State.UNKNOWN: [name for name, each in statuses.items() if each.state is State.UNKNOWN],
-        # Falling silent does not fix it.
+        # Use the last reported phase, since a stranded host is still stranded when its agent goes silent.
         State.STRANDED: [name for name, each in statuses.items() if each.phase is State.STRANDED],
     }
     named = {(name, state): 1 for state, names in by_state.items() for name in names[:MOST_NAMED_HOSTS]}
@@ -240,6 +247,6 @@ def _cluster(snapshot: Snapshot) -> Iterator[Metric]:
     yield _gauge(
         "host_needs_reboot", "1 for such a host.", dict.fromkeys(asking[:MOST_NAMED_HOSTS], 1), "host"
     )
-    # Slots that cannot be read must not fail the whole scrape. The coordinator logs why.
+    # An unreadable slots annotation on the Lease must not fail the whole scrape. The coordinator logs the cause.
     with suppress(AgentError):
         yield _gauge("slots", "Hosts that may be down now.", len(snapshot.ledger.slots))

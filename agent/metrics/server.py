@@ -18,14 +18,15 @@ from agent.metrics.readings import Readings
 
 log = logging.getLogger(__name__)
 
-# Each takes a thread of the daemon, until it has been silent for `CLIENT_TIMEOUT` seconds or is the oldest of too many.
+# Each client takes a thread of the daemon. A client is dropped after `CLIENT_TIMEOUT` seconds of silence, or
+# when it is the oldest and there are too many.
 MOST_CLIENTS = 32
 CLIENT_TIMEOUT = 10
 LARGEST_REQUEST = 32 << 10
 
 
 def serve(settings: Metrics, readings: Readings) -> socketserver.TCPServer:
-    """Answer scrapes from a thread of its own."""
+    """Start serving the metrics in a background thread, and return the server."""
     host, _, port = settings.address.rpartition(":")
     registry = CollectorRegistry()
     registry.register(readings)
@@ -42,7 +43,10 @@ def serve(settings: Metrics, readings: Readings) -> socketserver.TCPServer:
 
 
 class _Request(io.BufferedReader):
-    """The standard library would take a hundred headers of 64 KiB each, and parse them all."""
+    """Limits the size of a request.
+
+    The standard library would accept and parse a hundred headers of 64 KiB each.
+    """
 
     _left = LARGEST_REQUEST
 
@@ -69,7 +73,9 @@ class _Handler(MetricsHandler):
 
 
 class _Server(socketserver.ThreadingTCPServer):
-    """prometheus_client's own shakes hands in the accepting thread, so one silent client stops every scrape."""
+    """An HTTP server that does each TLS handshake in the client's own thread. prometheus_client's server does
+    it in the accepting thread, where one silent client would block every scrape.
+    """
 
     allow_reuse_address = daemon_threads = True
     request_queue_size = MOST_CLIENTS
@@ -80,7 +86,8 @@ class _Server(socketserver.ThreadingTCPServer):
         self.address_family = family
         super().__init__(address, _Handler.factory(registry))
         self._tls = tls
-        # Oldest first, each with a second handle on its connection, since TLS takes the first over.
+        # The open connections, oldest first. Each maps to a duplicate of its socket, since TLS takes over the
+        # original.
         self._clients: dict[object, socket.socket] = {}
         self._lock = threading.Lock()
         self._problem = ""
@@ -90,7 +97,8 @@ class _Server(socketserver.ThreadingTCPServer):
     def verify_request(self, request: Any, client_address: Any) -> bool:
         with self._lock, contextlib.suppress(OSError):
             self._clients[request] = request.dup()
-            # A scrape takes a moment, so the oldest is one that drips. Turning the newest away would let it win.
+            # A real scrape is quick, so the oldest client is one that sends slowly. Drop that one: refusing
+            # the newest would let slow clients lock Prometheus out.
             if len(self._clients) > MOST_CLIENTS:
                 with self._clients.pop(next(iter(self._clients))) as oldest:
                     oldest.shutdown(socket.SHUT_RDWR)
@@ -114,7 +122,10 @@ class _Server(socketserver.ThreadingTCPServer):
             log.debug("a scrape from %s failed: %s", client_address[0], error)
 
     def _context(self, tls: Tls) -> ssl.SSLContext | None:
-        """Made for each connection, so that renewed files need no restart. None while they cannot be used."""
+        """Load the TLS files, or return None if they cannot be used.
+
+        This is done for each connection, so that a renewed certificate needs no restart.
+        """
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         files = f"{tls.certificate} with the key {tls.key}"
         try:
