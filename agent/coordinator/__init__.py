@@ -1,1 +1,1 @@
-"""The half that holds the Lease and touches only the cluster."""
+"""The coordinator: the half of the agent that holds the Lease, and acts only through the Kubernetes API."""

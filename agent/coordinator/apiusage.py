@@ -15,14 +15,14 @@ from agent.loop import Loop
 from agent.releases.version import Minor
 from agent.rollout.cluster.snapshot import ApiUsage, DeprecatedApi, Snapshot
 
-# The first names the release that removes an API. Only the second tells a write from a read.
+# The first metric names the release that removes an API. Only the second distinguishes writes from reads.
 DEPRECATED = "apiserver_requested_deprecated_apis"
 REQUESTS = "apiserver_request_total"
 MOST_BYTES = 256 << 20
 LONGEST_LINE = 64 << 10
 MOST_APIS = 10_000
 READ_EVERY = 30.0
-# A busy server gathers all its metrics before it sends the first.
+# The timeout is long because a busy server gathers all its metrics before it sends any.
 _TIMEOUT = 30.0
 _LONGEST_READING = 2 * _TIMEOUT
 _WRITE_VERBS = tuple(f'verb="{verb}"'.encode() for verb in ("POST", "PUT", "PATCH", "APPLY", "DELETE"))
@@ -36,12 +36,13 @@ def api_servers(snapshot: Snapshot) -> tuple[str, ...]:
 
 
 def read_api_usage(client: Client, servers: Iterable[str]) -> tuple[ApiUsage, ...]:
-    """Each server counts only the requests that it has served, so all are asked."""
+    """Read the metrics of every API server, since each counts only the requests that it has served itself."""
     answers = [in_background(partial(_read_server, client, server)) for server in servers]
     readings = tuple(answer.result() for answer in answers)
     if any(each.apis is not None for each in readings):
         return readings
-    # The controllers' own addresses may be out of reach from here, behind the kubeconfig's load balancer.
+    # The controllers' own addresses may be unreachable from here, so fall back to the kubeconfig's server,
+    # which may be a load balancer.
     return (*readings, _read_server(client, None))
 
 
@@ -55,7 +56,7 @@ def _read_server(client: Client, server: str | None) -> ApiUsage:
 
 
 def deprecated_apis(chunks: Iterable[bytes]) -> tuple[DeprecatedApi, ...]:
-    """Those that one server's metrics name, and for which a removal is planned."""
+    """Parse one server's metrics, and return the deprecated APIs in use that have a planned removal."""
     removals: dict[_Api, Minor] = {}
     writes = Counter[_Api]()
     for line in _lines(chunks):
@@ -65,8 +66,9 @@ def deprecated_apis(chunks: Iterable[bytes]) -> tuple[DeprecatedApi, ...]:
                 removals[api] = removal
         elif line.startswith(f"{REQUESTS}{{".encode()) and any(verb in line for verb in _WRITE_VERBS):
             api, labels, count = _sample(line, REQUESTS)
-            # To delete a namespace, Kubernetes itself empties every API that is served, in use or not.
-            # A dry run does count: it is all that Flux sends while an object matches its manifest.
+            # When a namespace is deleted, Kubernetes itself sends a DELETE to every served API, used or not,
+            # so those are left out. A dry run does count, since Flux sends nothing else while an object
+            # matches its manifest.
             if (labels.get("verb"), labels.get("scope")) != ("DELETE", "namespace"):
                 writes[api] += count
         if len(removals) > MOST_APIS or len(writes) > MOST_APIS:
@@ -100,18 +102,18 @@ def _lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 class UsageReader(Loop):
-    """Reads the metrics again and again in a thread of its own, until it is stopped."""
+    """Reads the API servers' metrics periodically in its own thread, until it is stopped."""
 
     def __init__(self, client: Client, servers: tuple[str, ...], wake: Callable[[], None]) -> None:
         super().__init__("api-usage")
-        # The owner may replace these at any time.
+        # The caller may replace this list of servers at any time.
         self.servers = servers
         # None until the first reading has ended.
         self.usage: tuple[ApiUsage, ...] | None = None
         self._client, self._wake_owner = client, wake
 
     def once(self) -> float:
-        # A reading that fails must not lift a hold, so a server's last good one stands.
+        # A failed reading must not unblock a run, so keep the server's last successful reading.
         earlier = {each.server: each.apis for each in self.usage or ()}
         self.usage = tuple(
             replace(each, apis=earlier.get(each.server)) if each.problem else each

@@ -32,12 +32,13 @@ _OWNERS = (sources.REPLICA_SETS, sources.STATEFUL_SETS, sources.DAEMON_SETS)
 
 
 class SnapshotBuilder:
-    """It keeps what it has worked out, so that each later snapshot costs only as much as has changed."""
+    """Builds snapshots incrementally, so that the cost of each depends on how much has changed since the last."""
 
     def __init__(self, client: Client, reader: Reader, hosted: bool, clock_slack: float = 0) -> None:
-        """`clock_slack`: for how many seconds longer than usual the renewal of a leader's Lease counts."""
+        """`clock_slack` is how many extra seconds the renewal of a leader's Lease stays valid."""
         self._client, self._reader, self._hosted = client, reader, hosted
-        # By name: each Host as it was last seen, what was taken of it, and when its status last changed.
+        # By host name: each Host as it was last seen, the same Host with limits applied to what a worker
+        # reports, and when its status last changed.
         self._seen: dict[str, Host] = {}
         self._bounded: dict[str, Host] = {}
         self._heard: dict[str, datetime] = {}
@@ -54,7 +55,7 @@ class SnapshotBuilder:
         self._leaders: dict[str, Renewals] = {}
 
     def base(self, lease: Lease, now: datetime) -> Snapshot:
-        """The part of the snapshot that every decision needs."""
+        """Build the part of the snapshot that every decision needs."""
         self._follow_hosts(now)
         history = self._reader.items(sources.HISTORY)
         snapshot = Snapshot(
@@ -88,7 +89,7 @@ class SnapshotBuilder:
         return replace(base, cluster_config=self._single(sources.CLUSTER_CONFIG))
 
     def for_a_run(self, base: Snapshot) -> Snapshot:
-        """That snapshot, with the parts that only a run needs."""
+        """Add to the base snapshot the parts that only a run needs, such as the pods and the system components."""
         self._follow_workloads()
         return replace(
             self.with_config(base),
@@ -134,17 +135,22 @@ class SnapshotBuilder:
         return System(self._all(sources.STACK_DAEMON_SETS), self._all(sources.STACK_DEPLOYMENTS), unled)
 
     def _is_unled(self, source: Source[Lease], now: datetime) -> bool:
+        """Whether the component that is elected through this Lease has no live leader."""
         if self._reader.items(source) is None:
             return False
         lease = self._single(source)
-        # A k0s that can have no other controller leads without a Lease.
+        # A k0s that cannot have a second controller does no leader election, and so has no Lease.
         if lease is None and source.name not in system.ELECTED:
             return False
         renewals = self._leaders.setdefault(source.name, Renewals(self._leader_patience))
         return not renewals.live(lease, now.timestamp())
 
     def _poll_control_plane(self, snapshot: Snapshot) -> None:
-        """Not a watch: the controllers' Leases have no label, and would come with every kubelet's heartbeat."""
+        """Refresh the list of live controllers or, for a hosted control plane, the API server's version.
+
+        The controllers' Leases are polled because they have no label, so a watch would also deliver every
+        kubelet's heartbeat.
+        """
         edited = not all(upgrade.observed for upgrade in snapshot.upgrades.values())
         max_age = 1 if edited else 10 if needs_workloads(snapshot) else 60
         if time.monotonic() - self._polled_at < max_age:
@@ -164,7 +170,10 @@ class SnapshotBuilder:
         return self._reader.ask("leases", lambda: self._controller_leases.renewed(names, snapshot.now)) or {}
 
     def _armed_upgraders(self, snapshot: Snapshot) -> tuple[str, ...] | None:
-        """Not a watch, which would ask again and again for kinds that the cluster lacks."""
+        """Return the other upgrade tools that could start by themselves.
+
+        They are polled, because a watch would keep retrying for kinds that the cluster does not have.
+        """
         outdated = time.monotonic() - self._upgraders_read_at >= _UPGRADERS_EVERY
         if self._upgraders is None or (outdated and snapshot.upgrades):
             self._upgraders = self._reader.ask("upgraders", lambda: tuple(armed_upgraders(self._client)))

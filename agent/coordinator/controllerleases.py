@@ -1,4 +1,7 @@
-"""The Leases that k0s's controllers renew: the only sign of life of one that has no Node."""
+"""Reads the Leases that k0s's controllers renew.
+
+For a controller with no Node, these are the only sign of life.
+"""
 
 import time
 from collections.abc import Set
@@ -19,20 +22,23 @@ LAPSED_AFTER = 45
 class ControllerLeases:
     def __init__(self, client: Client) -> None:
         self._client = client
-        # By the controller's name.
+        # The renewals of each controller's Lease, by the controller's name.
         self._known: dict[str, Renewals] = {}
         self._renewed: dict[str, bool] = {}
         self._read_at = float("-inf")
 
     def live(self, now: datetime) -> tuple[str, ...]:
-        """The names in those that have not expired. It lists every kubelet's Lease too, so ask seldom."""
+        """Return the controllers whose Leases have not expired.
+
+        This lists every kubelet's Lease too, so call it seldom.
+        """
         listed = (each for each in self._client.list(LEASE, _NAMESPACE) if each.name.startswith(_PREFIX))
         leases = {each.name.removeprefix(_PREFIX): each for each in listed}
         self._known = {name: self._known.get(name) or Renewals(LAPSED_AFTER) for name in leases}
         return tuple(name for name, lease in leases.items() if _is_live(lease, now))
 
     def renewed(self, names: Set[str], now: datetime) -> dict[str, bool]:
-        """For those of the names that have a Lease, whether it is being renewed."""
+        """For each of the named controllers that has a Lease, return whether that Lease is being renewed."""
         if time.monotonic() - self._read_at >= READ_EVERY:
             self._renewed = {
                 name: renewals.live(self._client.get(LEASE, _PREFIX + name, _NAMESPACE), now.timestamp())

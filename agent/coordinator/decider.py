@@ -1,4 +1,7 @@
-"""Chooses between a whole decision and a focused one, so that deciding takes a fixed share of a large run's time."""
+"""Chooses between a whole decision, over all hosts, and a cheaper focused one, over the hosts that matter now.
+
+This keeps the time spent on deciding to a fixed share of a large run.
+"""
 
 import time
 
@@ -7,9 +10,9 @@ from agent.rollout.cluster.writes import Write
 from agent.rollout.decide import decide_turns
 from agent.rollout.focus import Focus
 
-# With fewer hosts a whole decision takes a few milliseconds.
+# With fewer hosts than this, a whole decision takes only a few milliseconds, so no focused ones are made.
 LARGE = 50
-# The next whole decision comes after this many times the length of the last, and no later than the second figure.
+# The next whole decision is due after RARITY times the duration of the last, and within WHOLE_WITHIN seconds.
 RARITY = 30
 WHOLE_WITHIN = 20.0
 
@@ -23,7 +26,7 @@ class Decider:
 
     @property
     def focused(self) -> bool:
-        """Whether the next decision may leave the status out."""
+        """Whether the next decision may be a focused one, which does not write the Upgrade's status."""
         return self._focus is not None
 
     def decide(self, snapshot: Snapshot) -> list[Write]:

@@ -1,4 +1,4 @@
-"""Who last changed each Upgrade's spec, as far as the API server's field managers tell."""
+"""Finds out who last changed each Upgrade's spec, as far as its managedFields tell."""
 
 from collections.abc import Mapping
 
@@ -19,7 +19,10 @@ def editor_of(upgrade: Untyped) -> str:
 
 
 class Editors:
-    """It asks only after an edit. The watch leaves the managers out, since they change with every status."""
+    """Caches each Upgrade's editor, and asks the API server again only after a spec has changed.
+
+    The watch leaves out managedFields, since they change with every status update.
+    """
 
     def __init__(self, client: Client) -> None:
         self._client = client

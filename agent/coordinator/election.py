@@ -1,7 +1,7 @@
-"""Who holds the Lease.
+"""Leader election through the coordinator's Lease.
 
-The slot protocol is safe even if two coordinators believe that they do. The election only keeps them from
-getting in each other's way.
+Granting slots (permissions for a host to be down) is safe even if two coordinators both believe that they
+lead. The election only keeps them from getting in each other's way.
 """
 
 from dataclasses import dataclass
@@ -19,13 +19,16 @@ RENEW_EVERY = 5
 
 @dataclass
 class Election:
-    # Unique to this process: cloned machines share their hostname and machine id.
+    # This must be unique to the process, since cloned machines share their hostname and machine id.
     identity: str
     _seen: object = None
     _seen_at: float = 0.0
 
     def observe(self, lease: Lease | None, clock: float) -> None:
-        """Expiry is judged by how long the Lease has not changed on our own clock, never by another host's."""
+        """Note when the Lease's spec last changed.
+
+        Expiry is measured from then on this host's clock, never by another host's timestamps.
+        """
         seen = lease and lease.spec
         if seen != self._seen:
             self._seen, self._seen_at = seen, clock
@@ -38,9 +41,10 @@ class Election:
         )
 
     def due(self, lease: Lease | None, clock: float, now: datetime, write_takes: float = 0) -> Write | None:
-        """The write that takes or renews the Lease, if it is time for one.
+        """Return the write that acquires or renews the Lease, or None if none is due.
 
-        Where writes to it are slow it is taken for longer, since a renewal may queue behind a write of slots.
+        When writes to the Lease are slow, its duration is extended, since a renewal may queue behind a write
+        to the slots annotation.
         """
         duration = DURATION + 2 * int(write_takes)
         stamp = now.strftime("%Y-%m-%dT%H:%M:%S.%fZ")
@@ -58,7 +62,10 @@ class Election:
         return patch(LEASE, lease, {"spec": {**renewal, "acquireTime": stamp}})
 
     def resignation(self, lease: Lease | None) -> Write | None:
-        """Lets another take over at once. The slots stay."""
+        """Return the write that releases the Lease, so that another agent can take over at once.
+
+        The slots stay on it.
+        """
         ours = lease is not None and lease.spec.holder_identity == self.identity
         return patch(LEASE, lease, {"spec": {"holderIdentity": None}}) if lease and ours else None
 

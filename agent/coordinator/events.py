@@ -1,4 +1,4 @@
-"""Records Events from a thread of its own, so that they hold up no write that a host waits for."""
+"""Sends Kubernetes Events from a separate thread, so that they never delay a write that a host is waiting for."""
 
 import logging
 import threading
@@ -15,13 +15,17 @@ from agent.rollout.cluster.writes import Note
 
 log = logging.getLogger(__name__)
 
-# Seconds before the first of a burst, by when the slot that it is about is under way, and between tries.
+# The seconds to wait before the first Event of a burst, so that the host's turn is under way by then. This is
+# also the delay between retries.
 PAUSE = 0.5
 MOST_WAITING = 2000
 
 
 class Events:
-    """They wait out an API outage, as a lone controller's restart is. The oldest give way."""
+    """A queue of Events that outlasts an API outage, such as the restart of the only controller.
+
+    When the queue is full, the oldest Events are dropped.
+    """
 
     def __init__(self, client: Client) -> None:
         self._client = client
@@ -38,7 +42,7 @@ class Events:
                 self._thread.start()
 
     def close(self, patience: float = 1) -> None:
-        """Give those that wait one last try."""
+        """Try once more to send the queued Events, and wait up to `patience` seconds for that."""
         self._hurry.set()
         if thread := self._thread:
             thread.join(patience)
@@ -57,16 +61,19 @@ class Events:
             return None
 
     def _send(self, event: Json) -> bool:
-        """Whether that is the end of it."""
+        """Send an Event.
+
+        Return False only if no API server answered, in which case it should be sent again.
+        """
         try:
-            # Kubernetes keeps the Events of an object that has no namespace here.
+            # Kubernetes keeps the Events of a cluster-scoped object in the default namespace.
             self._client.create(EVENT, event, "default")
         except Unreachable:
             return False
         except AgentError as error:
             log.debug("an Event was not recorded: %s", error)
         except Exception:
-            # With this thread dead, no Event would ever be sent again.
+            # If this thread died, no Event would ever be sent again.
             log.exception("an Event was not recorded")
         return True
 

@@ -9,14 +9,17 @@ from agent.kube.client import Client
 
 
 class DeletedFreezes:
-    """A watch that lacks a Freeze may only be late, so the API server is asked directly."""
+    """Confirms each deletion with a direct read, since a watch that lacks a Freeze may only be lagging."""
 
     def __init__(self, client: Client) -> None:
         self._client = client
         self._deleted: frozenset[str] = frozenset()
 
     def among(self, listed: Iterable[KnownFreeze], seen: Iterable[Freeze]) -> frozenset[str]:
-        """The uids of the `listed` Freezes that are gone. A uid is never used again, so that answer is kept."""
+        """Return the UIDs of the `listed` Freezes that were deleted.
+
+        A UID is never reused, so a deletion is remembered.
+        """
         present = {freeze.metadata.uid for freeze in seen}
         self._deleted = frozenset(
             known.uid

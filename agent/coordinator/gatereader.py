@@ -1,4 +1,7 @@
-"""Reads the gates of a spec. Each has a thread of its own, so that a slow one holds up nothing else."""
+"""Evaluates the gates in an Upgrade's spec: the user's own conditions for taking a host down.
+
+Each gate is read in its own thread, so that a slow one delays nothing else.
+"""
 
 import ssl
 import time
@@ -18,13 +21,17 @@ from agent.rollout.executor.usergates import judge_answer, judge_objects, quoted
 
 TIMEOUT = 10.0
 READ_EVERY = 5.0
-# Counted from when a reading began. It spans the pause and the next reading, so a slow gate does not flicker.
+# How long a reading stays valid, counted from when it began. This covers the pause and the next reading too,
+# so that a slow gate does not flap between open and closed.
 LONGEST_VALID = 2 * TIMEOUT + 2 * READ_EVERY
 MOST_BYTES = 1 << 20
 
 
 def read_gates(client: Client, gates: Iterable[Gate]) -> dict[str, str]:
-    """By name, why each gate of a checked spec is closed now. Empty for one that is open."""
+    """Read the gates of a validated spec.
+
+    Map each gate's name to why it is closed, or to "" if it is open.
+    """
     return {gate.name: read_gate(client, gate) for gate in gates}
 
 
@@ -53,7 +60,7 @@ def _objects(client: Client, gate: ResourceGate) -> Iterator[Json]:
     resource = _discover(client, gate)
     kind = Kind(gate.api_version, gate.kind, resource.name, Object)
     namespace = gate.namespace if gate.namespace and resource.namespaced else ""
-    # These only shorten the list. `judge_objects` does the matching.
+    # These selectors only shorten the list. `judge_objects` does the real matching.
     labels = gate.selector.match_labels if gate.selector else {}
     by_labels = ",".join(f"{key}={value}" for key, value in labels.items())
     by_name = f"metadata.name={gate.name}" if gate.name else ""
@@ -82,7 +89,7 @@ def _query(gate: PrometheusGate) -> tuple[int, bytes]:
             httpx.Client(verify=_trust(gate, url), timeout=TIMEOUT, trust_env=False) as session,
             session.stream(
                 "GET",
-                # httpx logs the URL, so the password travels apart from it.
+                # httpx logs the URL, so the password is passed separately.
                 url.copy_with(userinfo=b""),
                 auth=(url.username, url.password) if url.userinfo else None,
                 params={"query": gate.query, "timeout": f"{TIMEOUT:.0f}s"},
@@ -107,7 +114,7 @@ def _query(gate: PrometheusGate) -> tuple[int, bytes]:
 
 def _trust(gate: PrometheusGate, url: httpx.URL) -> ssl.SSLContext:
     if url.scheme != "https":
-        # It trusts nobody, and spares loading the system's certificates every few seconds.
+        # Plain HTTP needs no CAs. An empty context avoids loading the system's at every reading.
         return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     try:
         return ssl.create_default_context(cadata=gate.ca)
@@ -134,7 +141,10 @@ class _Reader(Loop):
         self._client.close()
 
     def reading(self, turns_ended: TurnsEnded) -> GateReading | None:
-        """The latest. If a turn has ended since the last call, a new one begins."""
+        """Return the latest reading.
+
+        If a host's turn has ended since the last call, also start a new reading.
+        """
         if turns_ended != self._turns_ended:
             self._turns_ended = turns_ended
             self.wake()
@@ -152,13 +162,16 @@ class GateReaders:
         self._readers: list[_Reader] = []
 
     def readings(self, gates: list[Gate], turns_ended: TurnsEnded) -> tuple[GateReading, ...]:
-        """What is known of these gates, without waiting. From now on they are read, and no others."""
+        """Return the latest readings of these gates, without waiting.
+
+        Start reading any new gate, and stop reading all others.
+        """
         for reader in [each for each in self._readers if each.gate not in gates]:
             self._readers.remove(reader)
             reader.stop(patience=0)
         for gate in gates:
             if all(reader.gate != gate for reader in self._readers):
-                # A client ends its watches when a request times out, so each gate has its own.
+                # A client may end its watches when a request times out, so each gate gets a client of its own.
                 self._readers.append(_Reader(self._client.twin(TIMEOUT), gate, turns_ended, self._wake))
                 self._readers[-1].start()
         return tuple(filter(None, (reader.reading(turns_ended) for reader in self._readers)))

@@ -1,4 +1,4 @@
-"""The namespace and the CRDs, which whoever may coordinate puts in place."""
+"""Installs the agent's namespace and CRDs. Every agent that can become the coordinator does this."""
 
 import re
 

@@ -8,7 +8,8 @@ from agent.api.upgrade import Release
 from agent.loop import Loop
 from agent.rollout.cluster.snapshot import Listing
 
-# The daemon gives it, since the proxy, the CAs and the logins are the host's.
+# Downloads a release list. The daemon supplies this function, since the proxy, CAs and logins are in the
+# host's config.
 Read = Callable[[str], tuple[Release, ...]]
 
 RETRY_WITHIN = 60.0
@@ -38,6 +39,7 @@ class _Reader(Loop):
         pass
 
     def outdated(self, every: float, since: datetime | None) -> bool:
+        """Whether the polling interval has changed, or the last successful reading is older than `since`."""
         last = self.listing
         return every != self.every or bool(last and since and not last.problem and last.at < since)
 
@@ -48,7 +50,10 @@ class ListReaders:
         self._readers: dict[str, _Reader] = {}
 
     def listings(self, wanted: Mapping[str, tuple[float, datetime | None]]) -> dict[str, Listing]:
-        """What is known of them, without waiting. `wanted` is as `follow.lists_to_read` gives it."""
+        """Return the latest reading of each wanted list by URL, without waiting.
+
+        `wanted` comes from `follow.lists_to_read`. Readers are started and stopped to match it.
+        """
         for url in self._readers.keys() - wanted.keys():
             self._readers.pop(url).stop(patience=0)
         for url, (every, since) in wanted.items():

@@ -31,14 +31,17 @@ from agent.rollout.cluster.writes import Write, patch, write_key
 log = logging.getLogger(__name__)
 
 TICK = 1.0
-# After this long a pass stops writing and looks again, so that its decisions stay fresh and the Lease renewed.
-# In a large cluster deciding is costly, so a pass may write for longer, up to the second figure.
+# After PASS seconds a pass stops writing and observes again, so that its decisions stay fresh and the Lease
+# is renewed in time. In a large cluster deciding is costly, so a pass may write for up to LONGEST_PASS
+# seconds.
 PASS, LONGEST_PASS = 1.0, 4.0
-# One slot's end and the next one's start take five passes. A status waits for those, at most this long.
+# Ending one host's turn and starting the next takes five passes. The Upgrade's status update waits for those,
+# for at most this many seconds.
 STATUS_WITHIN = 0.25
-# After a decision that took this long, a new status alone is no reason to decide again at once.
+# After a decision that took this many seconds, a status update alone is no reason to decide again at once.
 COSTLY = 0.05
-# So many seconds of quiet are saved up, so that the few passes of a handoff need no rest between them.
+# The rate limit on deciding saves up this many idle seconds, so that the few passes between one host's turn
+# and the next need no sleep between them.
 BURST = 0.5
 _LEASE_KEY = write_key(LEASE, NAMESPACE, LEASE_NAME)
 
@@ -48,7 +51,7 @@ class Coordinator(Loop):
         super().__init__("coordinator")
         # The last snapshot, while this process holds the Lease.
         self.snapshot: Snapshot | None = None
-        # Why it cannot do its work. Empty if it can.
+        # Why the coordinator cannot do its work, or "" if it can.
         self.problem = ""
         self._client = client
         self._hosted, self._read_releases = hosted, read_releases
@@ -86,7 +89,10 @@ class Coordinator(Loop):
         self._leases.stop()
 
     def depose(self) -> None:
-        """Stop it, and end its watches even if its thread is hung. That thread may hold a lock that this needs."""
+        """Stop the coordinator, and end its watches even if its thread is hung.
+
+        This can block, since the hung thread may hold a lock that it needs.
+        """
         self.stop()
         self._step_down()
         self._leases.stop()
@@ -94,20 +100,23 @@ class Coordinator(Loop):
     def _pass(self) -> float:
         for write in self._writer.landed():
             self._record(write)
-        # A renewal that is merely slow is not worth listing the whole cluster again.
+        # Do not step down while a renewal is still in flight, since leading again would mean listing the
+        # whole cluster.
         if not (self._election.leads(self._lease(), time.monotonic()) or self._writer.is_writing(_LEASE_KEY)):
             self._step_down()
         if self._leases.problem:
             raise AgentError(self._leases.problem)
         if not self._leases.synced:
             return TICK
-        # Slots of a newer format are for a newer agent, which needs the Lease left alone.
+        # This raises if the slots on the Lease have a newer format, which leaves the Lease free for the newer
+        # agent.
         ledger = read_ledger(held) if (held := self._lease()) else None
         if not self._installed or held is None:
             install(self._client)
             self._installed = True
         if held and ledger and ledger.format < LEDGER_FORMAT:
-            # An older coordinator would ignore Freezes. It stops as soon as it sees this, so the Lease runs out.
+            # An older coordinator would ignore Freezes, so raise the format of the slots. The older one stops
+            # as soon as it sees that, and its Lease expires.
             self._send_all([patch(LEASE, held, ledger_patch(ledger))], math.inf)
         takes = self._writer.took.get(LEASE.name, 0)
         if renewal := self._election.due(self._lease(), time.monotonic(), datetime.now(UTC), takes):
@@ -125,7 +134,7 @@ class Coordinator(Loop):
         return TICK
 
     def _act(self, snapshot: Snapshot, began: float) -> bool:
-        """Whether anything changed."""
+        """Decide, and send the writes. Return whether another pass should follow at once."""
         writes = self._decider.decide(snapshot)
         thought = time.monotonic() - began
         if self._decider.whole:
@@ -140,16 +149,17 @@ class Coordinator(Loop):
             self._decider.widen()
             return True
         if not landed or (thought > COSTLY and all(write.kind is UPGRADE for write in landed)):
-            # In a busy cluster events never stop. This holds deciding to a fifth of one core.
+            # In a busy cluster, watch events never stop. This sleep limits deciding to a fifth of one core.
             self._paid_at = max(self._paid_at, began - BURST) + thought + min(4 * thought, LONGEST_PASS)
             self.rest(max(self._paid_at - time.monotonic(), 0))
         return bool(landed)
 
     def _send_all(self, writes: list[Write], until: float) -> list[Write]:
-        """Those that have landed."""
+        """Send the writes in batches until the deadline, and return those that were applied."""
         landed = []
         for first in range(0, len(writes), MOST_UNDER_WAY):
-            # One that was deposed while it hung wakes with old decisions, and an eviction is no compare-and-swap.
+            # A coordinator that was deposed while it hung wakes up with stale decisions. It must not send
+            # them, since an eviction is not a compare-and-swap.
             if self._stopped.is_set() or time.monotonic() >= until:
                 break
             batch = ((each, self._cache_of(each)) for each in writes[first : first + MOST_UNDER_WAY])
@@ -164,7 +174,11 @@ class Coordinator(Loop):
             self._writer.record(write.note, upgrade)
 
     def _may_report(self, busy: bool) -> bool:
-        """A pass that has changed something is followed by another at once, with a newer status."""
+        """Whether to write the Upgrade's status in this pass.
+
+        A `busy` pass is followed at once by another with a newer status, so the write is put off, for at most
+        STATUS_WITHIN seconds.
+        """
         due = self._status_due or time.monotonic() + STATUS_WITHIN
         self._status_due = due if busy and time.monotonic() < due else None
         return self._status_due is None

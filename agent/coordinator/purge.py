@@ -1,4 +1,4 @@
-"""Takes out of a cluster all that coordinators have put in. Every step is safe to repeat."""
+"""Removes from a cluster everything that coordinators have created. Every step is safe to repeat."""
 
 import time
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from agent.rollout.cluster.snapshot import Snapshot
 from agent.rollout.taints import tainting
 
 _OURS = f"{MANAGED_BY}={MANAGER}"
-# What k0s has taken over carries its stack label, and is no longer ours.
+# An object that k0s has taken over carries k0s's stack label, and no longer belongs to the agent.
 _OURS_ALONE = f"{_OURS},!k0s.k0sproject.io/stack"
 _CRDS = tuple(f"{kind.plural}.{GROUP}" for kind in (kinds.UPGRADE, kinds.HOST, kinds.FREEZE))
 _POLL = 0.5
@@ -30,12 +30,15 @@ _PATIENCE = 120
 @dataclass(frozen=True)
 class Purged:
     uncordoned: tuple[str, ...]
-    # Worker config that kubelets could not start without.
+    # The worker config ConfigMaps that were left in place, because kubelets could not start without them.
     kept: tuple[str, ...]
 
 
 def slot_holders(client: Client) -> list[str]:
-    """The Hosts count too, since the Lease may have been deleted."""
+    """Return the hosts that hold a slot, and so may be down now.
+
+    Hosts with an open order count too, since the Lease that lists the slots may have been deleted.
+    """
     lease = client.get(kinds.LEASE, LEASE_NAME, NAMESPACE)
     holders = {slot.host for slot in read_ledger(lease).slots} if lease else set()
     with ignoring(404):
@@ -44,9 +47,13 @@ def slot_holders(client: Client) -> list[str]:
 
 
 def live_coordinator(client: Client) -> str:
-    """Who coordinates, if anyone. The Lease is watched, since this machine's clock may be wrong."""
+    """Return the identity of the running coordinator, or "" if there is none.
+
+    This waits for the Lease to change and does not trust its timestamps, since this machine's clock may be
+    wrong.
+    """
     first = _lease_spec(client)
-    # An agent that stands by takes a free Lease at once, and a dead holder's when it has run out.
+    # A standby agent takes a free Lease at once, and a dead holder's Lease when it has expired.
     deadline = time.monotonic() + RENEW_EVERY + (DURATION if first.holder_identity else 0)
     while time.monotonic() < deadline:
         time.sleep(_POLL)
@@ -73,7 +80,8 @@ def purge(client: Client) -> Purged:
         _delete_all(client, kind, NAMESPACE, labelSelector=_OURS)
     _delete_all(client, kinds.EVENT, "default", fieldSelector=f"involvedObject.apiVersion={API_VERSION}")
 
-    # Upgrades, Freezes and Hosts go with their CRDs. A namespace that someone else made may hold more than ours.
+    # Deleting the CRDs deletes the Upgrades, Freezes and Hosts. A namespace that someone else created is
+    # kept, since it may hold other objects.
     last = [(kinds.CRD, name) for name in _CRDS]
     namespace = client.get(kinds.NAMESPACE_KIND, NAMESPACE)
     if namespace and namespace.metadata.labels.get(MANAGED_BY) == MANAGER:
@@ -91,7 +99,7 @@ def _clean(client: Client, node: Node | None) -> None:
 
 
 def node_cleaning(node: Node) -> Json:
-    """The patch that takes off our labels, annotations, taint and cordon. Empty if none is due."""
+    """Return the patch that removes the agent's labels, annotations, taint and cordon, or {} if the Node has none."""
 
     def removals(entries: dict[str, str]) -> Json:
         return {key: None for key in entries if "/" in key and f".{key.split('/')[0]}".endswith(f".{GROUP}")}
@@ -109,7 +117,7 @@ def node_cleaning(node: Node) -> Json:
 
 
 def needed_configs(ours: list[ConfigMap], nodes: list[Node]) -> tuple[str, ...]:
-    """Those of the bridge's ConfigMaps that some kubelet would fetch at its next start."""
+    """Return the agent's worker config ConfigMaps that some kubelet would fetch at its next start."""
     minors = {Minor.of(node.status.node_info.kubelet_version) for node in nodes}
     patterns = [workerconfig.config_map_name("*", minor).split("*") for minor in minors if minor]
     return tuple(
@@ -120,6 +128,10 @@ def needed_configs(ours: list[ConfigMap], nodes: list[Node]) -> tuple[str, ...]:
 
 
 def _remove_bridge(client: Client, nodes: list[Node]) -> tuple[str, ...]:
+    """Delete the worker config that the agent created, except what kubelets still need.
+
+    Return the names of the rest.
+    """
     ours = client.list(kinds.CONFIG_MAP, workerconfig.NAMESPACE, labels=_OURS_ALONE)
     needed = needed_configs(ours, nodes)
     for config in ours:

@@ -22,7 +22,7 @@ Answer = TypeVar("Answer")
 
 @dataclass(frozen=True, eq=False)
 class Source(Generic[T_co]):
-    """Some objects of one kind. An empty namespace, selector or name stands for all, as in the API."""
+    """A set of objects of one kind. As in the API, an empty namespace, selector or name matches all."""
 
     kind: Kind[T_co]
     namespace: str = ""
@@ -30,7 +30,7 @@ class Source(Generic[T_co]):
     name: str = ""
     # Whether a cluster may lack the kind.
     optional: bool = False
-    # Whether its changes are too frequent to be worth a decision each.
+    # Whether the objects change too often for each change to wake the coordinator.
     quiet: bool = False
 
     @property
@@ -84,30 +84,37 @@ ALWAYS: Group = (
     ROLES,
     ROLE_BINDINGS,
 )
-# It watches these always too, but goes on without them.
+# The coordinator always watches these too, but works without them if it cannot read them.
 IF_ALLOWED: Group = (HISTORY,)
-# It watches the other groups only while a run is unfinished or a slot is held.
+# The coordinator watches these two groups only while a run is unfinished or a host holds a slot.
 WORKLOADS: Group = (PODS, BUDGETS, VOLUME_CLAIMS, VOLUMES, ATTACHMENTS, REPLICA_SETS, STATEFUL_SETS)
 DURING_A_RUN: Group = (*WORKLOADS, CHARTS, AUTOPILOT_PLAN, RANCHER_PLANS)
-# It watches the ClusterConfig during a run, and for as long as an Upgrade has a say in it.
+# The coordinator watches the ClusterConfig during a run, and as long as an Upgrade has a `spec.config` under
+# dynamic config.
 CONFIG: Group = (CLUSTER_CONFIG,)
-# What k0s runs for the cluster. These are not read where the control plane is hosted.
+# k0s's own system components. These are not read when the control plane is hosted.
 SYSTEM: Group = (STACK_DAEMON_SETS, STACK_DEPLOYMENTS, *LEADER_LEASES)
 
 
 class Reader(Protocol):
     def items(self, source: Source[T]) -> dict[str, T] | None:
-        """By `Object.key`. None if the source has not been read."""
+        """Return the source's objects by `Object.key`, or None if the source has not been read."""
 
     def changes(self, source: Source[T]) -> tuple[list[tuple[T | None, T | None]], bool]:
-        """As `Cache.changes`."""
+        """Return what has changed since the last call, as `Cache.changes` does."""
 
     def ask(self, part: str, request: Callable[[], Answer]) -> Answer | None:
-        """Makes a request that is no source's. A reader that can do without that part gives None if it fails."""
+        """Make a request that no source covers.
+
+        If it fails, a reader that can do without this `part` returns None.
+        """
 
 
 class Watches:
-    """Reads sources by watch, for the coordinator. It raises sooner than leave a part of the cluster out."""
+    """Reads sources by watch, for the coordinator.
+
+    It raises an error rather than leave out a part of the cluster.
+    """
 
     def __init__(self, client: Client, wake: Callable[[], None]) -> None:
         self._client, self._wake = client, wake
@@ -122,14 +129,17 @@ class Watches:
             self._caches[source].start()
 
     def close(self, group: Group | None = None) -> None:
-        """Ends the watches of that group, or else all."""
+        """End the watches of that group, or all watches if no group is given."""
         for source in tuple(self._caches) if group is None else group:
             if cache := self._caches.pop(source, None):
                 cache.stop()
             self._synced.discard(source)
 
     def are_current(self, group: Group) -> bool:
-        """False while a first list is on its way. Raises if a watch is broken, since health would be guesswork."""
+        """Whether every watch of the group has finished its first list.
+
+        Raise if a watch is broken, since the cluster's health cannot be judged from stale objects.
+        """
         for source in group:
             if problem := self._caches[source].problem:
                 raise AgentError(f"cannot watch {source.kind.plural}: {problem}")
@@ -138,12 +148,13 @@ class Watches:
         return len(synced) == len(group)
 
     def cache(self, kind: Kind[Object]) -> Cache[Any] | None:
-        """The cache that takes in the reply to a write of that kind."""
+        """Return the cache that should store the reply to a write of that kind."""
         return next((cache for source, cache in self._caches.items() if source.kind is kind), None)
 
     def items(self, source: Source[T]) -> dict[str, T] | None:
         cache = self._caches[source]
-        # The snapshot may be built from a watch that broke just after `are_current`, but never without it.
+        # A watch may break just after `are_current` has passed it. Use its last contents then, so that the
+        # snapshot does not lack those objects.
         usable = source in self._synced or (cache.synced and not cache.problem)
         return cache.items() if usable else None
 
@@ -159,11 +170,11 @@ class Watches:
 
 
 class Lists:
-    """Reads each source once, for agentctl. What cannot be read is left out, and named in `unread`."""
+    """Lists each source once, for agentctl. What cannot be read is left out, and named in `unread`."""
 
     def __init__(self, client: Client, known: Mapping[Source[Any], Iterable[Object]]) -> None:
-        """The objects in `known` stand in for their sources, which are then not listed."""
-        # By the plural of a kind, or the name of another part: why it could not be read.
+        """The sources in `known` are not listed. The objects given for them are used instead."""
+        # Why each part could not be read, by the plural of its kind or the name that was passed to `ask`.
         self.unread: dict[str, str] = {}
         self._client = client
         self._found: dict[Source[Any], dict[str, Any] | None] = {

@@ -48,7 +48,10 @@ class View:
         return self._watches.cache(kind)
 
     def snapshot(self, lease: Lease, now: datetime) -> Snapshot | None:
-        """None while a first list is on its way. Raises if a watch is broken."""
+        """Build a snapshot, or return None while a watch has not finished its first list.
+
+        Raise if a watch is broken.
+        """
         if not self._watches.are_current(sources.ALWAYS):
             return None
         snapshot = self._builder.base(lease, now)
@@ -68,6 +71,7 @@ class View:
         return replace(self._builder.for_a_run(snapshot), gate_readings=readings)
 
     def _at_rest(self, snapshot: Snapshot) -> Snapshot | None:
+        """Complete the snapshot while no run is under way, and close the watches that only a run needs."""
         self._gates.close()
         self._watches.close(self._run_sources)
         self._builder.forget_run()

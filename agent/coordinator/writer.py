@@ -18,14 +18,16 @@ from agent.rollout.cluster.writes import Note, Write
 
 log = logging.getLogger(__name__)
 
-# The same write is not sent again sooner: its effect may not have reached the watch yet, or it was refused.
+# The same write is not repeated within this many seconds. Either its effect has yet to reach the watch, or it
+# was refused.
 REPEAT_AFTER = 1.0
-# A write that takes longer, as behind a slow admission webhook, goes on beside the others.
+# A write that takes longer than this, for example behind a slow admission webhook, continues in the background.
 PATIENCE = 1.0
-# Of each kind, so that a drain's evictions leave room for the Lease and the status.
+# The most concurrent writes of each kind, so that a drain's evictions leave room for the Lease and the status.
 MOST_UNDER_WAY = 12
 _METHODS = {"create": "POST", "evict": "POST", "patch": "PATCH", "delete": "DELETE"}
-# Lost a race, or held back by a disruption budget or a busy server. Deciding again is all that it takes.
+# These statuses mean a lost race, or a delay from a disruption budget or a busy server. The next decision
+# deals with them.
 _PASSING = (404, 409, 429)
 
 
@@ -37,7 +39,10 @@ class _UnderWay(NamedTuple):
 
 
 class Writer:
-    """Each write is a compare-and-swap, so it is as safe late as it is at once. An object has one at a time."""
+    """Sends writes concurrently, with at most one in flight for each object.
+
+    Updates are compare-and-swaps, so one that arrives late is still safe.
+    """
 
     def __init__(self, client: Client, wake: Callable[[], None] = lambda: None) -> None:
         self._client = client
@@ -45,23 +50,27 @@ class Writer:
         self._events = Events(client)
         self._sent: dict[str, tuple[Json, float]] = {}
         self._under_way: dict[str, _UnderWay] = {}
-        # By `Write.key`: what the API server said when it last refused a write that is still wanted.
+        # The API server's last refusal of each write that is still wanted, by `Write.key`.
         self.refusals: dict[str, Refusal] = {}
-        # By the kind's name: how long the last write took that a server answered.
+        # How many seconds the last answered write of each kind took, by the kind's name.
         self.took: dict[str, float] = {}
 
     def keep_only(self, writes: list[Write]) -> None:
-        """Forget about objects that no write is due for."""
+        """Forget the past writes and refusals of every object that is not among these writes."""
         keys = {write.key for write in writes}
         self._sent = {key: sent for key, sent in self._sent.items() if key in keys}
         self.refusals = {key: refusal for key, refusal in self.refusals.items() if key in keys}
 
     def send(self, write: Write, cache: Cache[Any] | None) -> bool:
-        """Whether it has landed. If it does so later, `landed` gives it. Raises if no API server answers."""
+        """Send a write, and return whether it has been applied.
+
+        Raise if no API server answers. A slow write continues in the background, and `landed` yields it
+        later.
+        """
         return bool(list(self.send_together([(write, cache)])))
 
     def send_together(self, writes: Iterable[tuple[Write, Cache[Any] | None]]) -> Iterator[Write]:
-        """Like `send`, side by side. Gives those that have landed."""
+        """Like `send`, but for several writes concurrently. Yield those that have been applied."""
         slow = {each.write.kind for each in self._under_way.values()}
         begun = [self._begin(write, cache) for write, cache in writes if self._may_send(write)]
         wait([each.reply for each in begun if each.write.kind not in slow], PATIENCE)
@@ -77,7 +86,10 @@ class Writer:
         return key in self._under_way
 
     def landed(self) -> Iterator[Write]:
-        """The slow writes that have landed since the last call. Raises if no API server answered one."""
+        """Yield the slow writes that have been applied since the last call.
+
+        Raise if no API server answered one of them.
+        """
         return self._landed([each for each in self._under_way.values() if each.reply.done()])
 
     def _may_send(self, write: Write) -> bool:
@@ -93,7 +105,10 @@ class Writer:
         return sent
 
     def _landed(self, ended: list[_UnderWay]) -> Iterator[Write]:
-        """An outage is raised last, and once for all the writes that it has hit."""
+        """Yield the finished writes that succeeded.
+
+        If any found no API server, raise once, after all are handled.
+        """
         outage = None
         for sent in ended:
             del self._under_way[sent.write.key]
@@ -106,6 +121,7 @@ class Writer:
             raise outage
 
     def _conclude(self, sent: _UnderWay) -> bool:
+        """Record the result of a finished write, and return whether it succeeded."""
         write, now = sent.write, time.monotonic()
         self._sent[write.key] = (write.body, now)
         try:
@@ -113,7 +129,8 @@ class Writer:
         except ApiError as error:
             self.took[write.kind.name] = now - sent.since
             refusal = Refusal(error.status, str(error))
-            # A webhook, too, refuses an eviction with 429. What a budget says is known from the budget.
+            # An admission webhook can also refuse an eviction with 429, and that is recorded. A disruption
+            # budget's refusal is not, since the budget itself shows it.
             denied = write.verb == "evict" and error.status == 429 and "disruption budget" not in str(error)
             if error.status in _PASSING and not denied:
                 self.refusals.pop(write.key, None)
@@ -134,7 +151,7 @@ class Writer:
             body = {"apiVersion": write.kind.api_version, "kind": write.kind.name, **body}
         if write.subresource:
             path += f"/{write.subresource}"
-        # Strict, since a field that the server dropped in silence would be written again for ever.
+        # Validate strictly, since a field that the server dropped silently would be written again for ever.
         params = {} if write.verb == "delete" else {"fieldManager": MANAGER, "fieldValidation": "Strict"}
         return self._client.request(_METHODS[write.verb], path, body, params)
 
