@@ -1,10 +1,14 @@
-"""What every HTTP answer must meet, whoever gives it."""
+"""A check on the encoding of HTTP responses, which applies to any server."""
 
 import httpx
 
 
 def refuse_repacked(response: httpx.Response) -> None:
-    """Call it before the body is read. One gzip grows a chunk a thousandfold, and two a millionfold."""
+    """Raise if the response is compressed more than once, or in an unknown way.
+
+    Call this before reading the body. One layer of gzip can expand a chunk a thousandfold, and two layers a
+    millionfold.
+    """
     encodings = response.headers.get("Content-Encoding", "").lower()
     if encodings not in ("", "identity", "gzip", "deflate"):
         response.close()

@@ -1,4 +1,4 @@
-"""Waiting for a program whose output goes to files in memory, with bounds on both its time and that output."""
+"""Waits for a child process that writes to in-memory files, and limits both its run time and its output."""
 
 import os
 import select
@@ -12,18 +12,25 @@ from agent.api.errors import AgentError
 
 MOST_OUTPUT = 16 << 20
 _LOOK_EVERY = 0.05
-# Held while k0s or one of its programs runs. Each takes some 80 MiB, even to print its version.
+# This lock is held while k0s or a program that it embeds runs, to save memory. Each of them takes about 80
+# MiB, even to print its version.
 LARGE_PROGRAM = threading.Lock()
 _REMEDY = "Run it by hand to see why."
 
 
 def memory_file() -> IO[bytes]:
-    """Unlike a pipe, a grandchild that keeps it open holds nobody up. Unlike a file, it needs no disk."""
+    """Return an in-memory file for a child's output.
+
+    Unlike a pipe, the file blocks no reader when a grandchild keeps it open. It also needs no disk space.
+    """
     return open(os.memfd_create("k0s-agent"), "w+b")
 
 
 def finish(process: subprocess.Popen[bytes], name: str, timeout: float, *outputs: IO[bytes]) -> int:
-    """Its exit status. It is killed if it takes too long or prints too much."""
+    """Wait for the process and return its exit status.
+
+    Kill it and raise if it runs too long or prints too much.
+    """
     deadline = time.monotonic() + timeout
     try:
         while True:
@@ -40,7 +47,11 @@ def finish(process: subprocess.Popen[bytes], name: str, timeout: float, *outputs
 
 
 def _await_exit(process: subprocess.Popen[bytes], timeout: float) -> None:
-    """`Popen.wait` polls with a growing delay, which can double the time taken. A pidfd wakes at once."""
+    """Wait up to `timeout` seconds for the process to exit.
+
+    This uses a pidfd, which wakes at once. `Popen.wait` polls with a growing delay, which can double the time
+    that a short command takes.
+    """
     # A kernel older than 5.3 has no pidfd.
     with suppress(OSError), open(os.pidfd_open(process.pid), "rb", buffering=0) as handle:
         exits = select.poll()

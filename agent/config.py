@@ -1,4 +1,4 @@
-"""The agent's own settings on one host. An ordinary host needs none."""
+"""The agent's config file on a host. An ordinary host needs no such file."""
 
 import os
 import re
@@ -25,7 +25,7 @@ _URL_PREFIX = re.compile(r"(https?://[^/\s?#@]+|file://(?=/))(/\S*)?")
 
 
 class Tls(Data):
-    """Paths of PEM files."""
+    """The paths of the PEM files with which the metrics are served over TLS."""
 
     certificate: str
     key: str
@@ -34,7 +34,7 @@ class Tls(Data):
 
 
 class Metrics(Data):
-    # host:port, or "" for no metrics.
+    # The host:port to listen on, or "" to serve no metrics.
     address: str = "0.0.0.0:9853"
     tls: Tls | None = None
 
@@ -43,7 +43,7 @@ class Proxy(Data):
     url: str
     username: str = ""
     password_file: str = ""
-    # Hosts, or with a leading dot whole domains, that are reached directly.
+    # Hosts that are reached without the proxy. A name with a leading dot stands for a whole domain.
     bypass: tuple[str, ...] = ()
 
 
@@ -57,17 +57,18 @@ class Credential(Data):
 
 
 class Downloads(Data):
-    # It replaces any proxy in the environment.
+    # If set, this replaces any proxy that the environment names.
     proxy: Proxy | None = None
-    # Paths of PEM certificates, trusted as well as the system's.
+    # Paths of PEM certificates that are trusted in addition to the system's.
     ca_files: tuple[str, ...] = ()
     credentials: tuple[Credential, ...] = ()
 
 
 class RebootSettings(Data):
-    # With none, that of the init system.
+    # The command that reboots the host. If empty, the init system's own command is used.
     command: tuple[str, ...] = ()
-    # Besides the usual signals: a file that exists, or a command that exits 0, when a reboot is needed.
+    # These add to the usual signals that a reboot is needed: a file that then exists, or a command that then
+    # exits 0.
     signal_file: str = ""
     signal_command: tuple[str, ...] = ()
 
@@ -75,21 +76,24 @@ class RebootSettings(Data):
 class Config(Data):
     format: int = FORMAT
     metrics: Metrics = Metrics()
-    # Prefixes. With none, any URL is allowed.
+    # The URL prefixes that the host may download from. If empty, any URL is allowed.
     allowed_urls: tuple[str, ...] = ()
     allowed_directories: tuple[str, ...] = ("/etc/kubernetes", "/var/lib", "/var/log", "/opt", "/srv", "/mnt")
-    # Paths of PEM public keys. With any, a binary or a bundle needs a signature.
+    # Paths of PEM public keys. If any is listed, binaries and image bundles need a signature.
     trusted_keys: tuple[str, ...] = ()
     downloads: Downloads = Downloads()
-    # A duration, for `agent.api.units.seconds`.
+    # A duration, as `agent.api.units.seconds` parses it.
     hook_timeout: str = "5m"
-    # Prefixes. A bundle from under one needs no signature.
+    # An image bundle whose URL has one of these prefixes needs no signature.
     unsigned_bundle_urls: tuple[str, ...] = ()
     reboot: RebootSettings = RebootSettings()
 
 
 def load_config(path: Path | None) -> Config:
-    """The settings in that file, or else in the default file, which alone may be missing."""
+    """Load and validate the config at `path`, or else at the default path.
+
+    Only the default file may be missing.
+    """
     if path is None:
         # A dangling symlink is an error: falling back to the defaults would lift its restrictions.
         if not os.path.lexists(paths.CONFIG_FILE):
@@ -100,7 +104,7 @@ def load_config(path: Path | None) -> Config:
     if len(documents) > 1:
         raise BadInput(f"{source} has {len(documents)} YAML documents", "Merge them into one.")
     document = documents[0] if documents else {}
-    # Before the other fields, which a newer format may have renamed.
+    # Check the format before the other fields, which a newer format may have renamed.
     stated = {"format": document.get("format")} if isinstance(document, dict) else document
     if (found := convert(stated, Config, source).format) != FORMAT:
         raise BadInput(
@@ -119,7 +123,7 @@ def load_config(path: Path | None) -> Config:
 
 
 def _normalised(config: Config, folder: Path) -> Config:
-    """Each value in its one spelling, with relative paths starting at `folder`."""
+    """Return the config with each value in canonical form, and with relative paths resolved against `folder`."""
 
     def path(file: str) -> str:
         return file and str(folder / file)
@@ -149,7 +153,11 @@ def _normalised(config: Config, folder: Path) -> Config:
 
 
 def _blanks(metrics: Json) -> Iterator[str]:
-    """The defaults serve everyone on every interface, which whoever left these keys blank may not mean."""
+    """Report the keys under `metrics` that are present but have no value.
+
+    Such a key would get its default, which serves anyone on every interface. The author may not have meant
+    that.
+    """
     if metrics.get("address", "") is None:
         yield 'metrics.address has no value: write host:port, or "" for no metrics'
     if metrics.get("tls", {}) is None:
@@ -187,7 +195,10 @@ def _faults(config: Config) -> Iterator[str]:
 
 
 def _download_faults(downloads: Downloads) -> Iterator[str]:
-    """No value is quoted, since one may be a secret in the wrong place."""
+    """Report what is wrong under `downloads`.
+
+    No message quotes a value, which could be a misplaced secret.
+    """
     files = {f"downloads.caFiles[{at}]": file or "\0" for at, file in enumerate(downloads.ca_files)}
     if proxy := downloads.proxy:
         files["downloads.proxy.passwordFile"] = proxy.password_file
@@ -219,5 +230,5 @@ def _reboot_faults(reboot: RebootSettings) -> Iterator[str]:
 
 
 def _is_path(text: str) -> bool:
-    """As opposed to the PEM itself, pasted in."""
+    """Whether the text could be a file's path, and is not PEM content that was pasted in its place."""
     return bool(text) and "-----" not in text and "\0" not in text

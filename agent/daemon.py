@@ -1,4 +1,7 @@
-"""Starts the two halves, keeps either going when the other fails, and answers for them to the init system."""
+"""Runs the host loop and the coordinator, and reports to the init system.
+
+Either of the two keeps going when the other fails.
+"""
 
 import contextlib
 import fcntl
@@ -38,11 +41,14 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 ROUND = 1
-# A loop that has not come round for this long is hung. OpenRC has no watchdog, so the daemon exits by itself.
+# A loop that has not finished a pass for this many seconds is hung. OpenRC has no watchdog, so the daemon
+# exits by itself when the host loop hangs.
 HUNG_AFTER = 100
-# A hung thread cannot be ended, and may spin. More of them would slow the host's.
+# No new coordinator is started once this many are hung. A hung thread cannot be killed and may spin, so more
+# of them would slow down the host loop.
 MOST_HUNG = 3
-# Longer than the Lease lasts, and than the host's loop ever rests.
+# How many seconds a replacement coordinator waits to start, and the host loop may fail before that is
+# reported. This is longer than the Lease's duration, and than any sleep of the host loop.
 GRACE = 30
 LIST_TIMEOUT = 60
 FAILING = "k0s-agent's host loop keeps failing, so the health of k0s is unknown; see the agent's log"
@@ -58,21 +64,28 @@ def run(config: Config, config_fault: AgentError | None = None) -> int:
 
 
 def run_without_config(fault: AgentError) -> int:
-    """A typo must not keep a host from rolling back. With nothing under way, it is an error as usual."""
+    """Run the daemon despite an invalid config file, but only to finish an attempt that is under way.
+
+    A typo in the config must not keep a host from rolling back. With no attempt in the journal, raise
+    `fault`.
+    """
     under_way = False
     with contextlib.suppress(AgentError):
         under_way = load_journal(paths.JOURNAL_FILE).attempt is not None
     if not under_way:
         raise fault
     log.error("the switch under way is seen through, and nothing else is done: %s", fault)
-    # The config may have kept the metrics from the network.
+    # Serve no metrics, since the invalid config may have been meant to keep them off the network.
     return run(Config(metrics=Metrics(address="")), fault)
 
 
 def run_coordinator(kubeconfig: Path | None, config: Config) -> int:
-    """With no kubeconfig, it is its pod's service account."""
+    """Run only the coordinator, for a hosted control plane.
+
+    With no kubeconfig, use the pod's service account.
+    """
     supervisor = Supervisor()
-    # Read once here, so that a wrong path is an error and not a retry.
+    # Load the credentials once here, so that a wrong path ends the process and is not retried for ever.
     if kubeconfig:
         load_kubeconfig(kubeconfig)
     else:
@@ -80,12 +93,12 @@ def run_coordinator(kubeconfig: Path | None, config: Config) -> int:
     coordinator = _new_coordinator(Client(kubeconfig or load_service_account), config, hosted=True)
     _serve_metrics(config, Readings(lambda: coordinator.snapshot))
     coordinator.start()
-    # With no host side to keep alive, a new process is the best replacement.
+    # There is no host loop to keep alive here, so a hung coordinator is best replaced by a new process.
     return _supervise(supervisor, lambda now: now - coordinator.worked <= HUNG_AFTER, lambda: [coordinator])
 
 
 def _new_coordinator(client: Client, config: Config, hosted: bool = False) -> "Coordinator":
-    # Imported late, to keep it out of a worker's memory.
+    # Imported here, so that the coordinator's code takes no memory on a worker.
     from agent.coordinator.loop import Coordinator
 
     def read_releases(url: str) -> tuple[Release, ...]:
@@ -113,13 +126,18 @@ class _Daemon:
         return [self.host, *filter(None, [self._coordinator])]
 
     def tend(self, now: float) -> bool:
-        """Runs in the main thread. False if the host's is stuck: a second one could act on k0s beside it."""
+        """Start or replace the coordinator, and report a failing host loop. This runs in the main thread.
+
+        Return False if the host loop is stuck. The process must then exit, since a second host thread could
+        act on k0s at the same time as the stuck one.
+        """
         try:
             self._match_role(now)
         except Exception:
             log.exception("cannot start a coordinator, and tries again in %ds", HUNG_AFTER)
             self._stand_at = now + HUNG_AFTER
-        # The report keeps its time, which is that of the last look at the host.
+        # The host loop keeps raising, so stop reporting k0s as healthy. The report keeps its timestamp, which
+        # is when the host was last observed.
         if (last := self.readings.report) and self.host.beat - self.host.worked > GRACE:
             status = replace(last.status, healthy=False, problem=FAILING, message=FAILING)
             self.readings.report = replace(last, status=status)
@@ -128,7 +146,7 @@ class _Daemon:
         return now - self.host.beat <= HUNG_AFTER
 
     def _heard(self, report: Report) -> None:
-        """Runs in the host's thread, after each of its passes."""
+        """Publish the host loop's report. This runs in the host loop's thread, after each pass."""
         self._spare_own_server(report.status)
         report = replace(report, coordinator=self.readings.snapshot() is not None)
         self._noticeboard.post(report)
@@ -142,11 +160,16 @@ class _Daemon:
         self._said = (line, report.api_problem)
 
     def _match_role(self, now: float) -> None:
-        """Every controller's agent stands for coordinator. k0s may be installed after the agent."""
+        """Run a coordinator if this host is a controller, and replace one that has stopped working.
+
+        Every controller's agent competes for the Lease. The role is checked repeatedly, since k0s may be
+        installed after the agent.
+        """
         link, old = self.host.link, self._coordinator
         if old and now - old.worked > HUNG_AFTER:
             log.error("the coordinator fails or hangs, and is replaced unless %d are hung", MOST_HUNG)
-            # Meanwhile another controller, on which it may work, takes the Lease.
+            # Wait before starting the new one, so that a controller on which the coordinator may work can
+            # take the Lease.
             self._stand_at, self._coordinating_on = now + GRACE, None
         if old and (link is None or link is not self._coordinating_on):
             self._coordinator = self._client = None
@@ -160,7 +183,10 @@ class _Daemon:
             self._coordinator.start()
 
     def _spare_own_server(self, status: HostStatus) -> None:
-        """An API server that is told to stop waits for its open watches, until k0s forces it after 5 s."""
+        """Move this agent's watches to another controller's API server while the local k0s restarts.
+
+        An API server that is told to stop waits for its open watches, until k0s forces it to exit after 5 s.
+        """
         link, machine = self.host.link, status.machine
         restarting = status.phase in (State.SWITCHING, State.VERIFYING, State.ROLLING_BACK)
         others = [url for url in link.endpoints if url != machine.endpoint] if link and machine else []
@@ -195,7 +221,7 @@ def _serve_metrics(config: Config, readings: Readings) -> None:
         if config.metrics.address:
             serve(config.metrics, readings)
     except AgentError as error:
-        # A taken port must not keep a host from rolling back.
+        # A port that is in use must not keep a host from rolling back.
         log.error("%s", error)
 
 

@@ -1,4 +1,4 @@
-"""Reading files within bounds, writing them so that they survive a power cut, and hashing them."""
+"""Reads files with size limits, writes them so that they survive a power cut, and hashes them."""
 
 import errno
 import hashlib
@@ -14,15 +14,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 _MOST_DIGESTS = 32
-# A file this young can change again within one tick of the file system's clock, and keep its mtime.
+# A file younger than this many seconds can change again within one tick of the file system's clock, and so
+# keep its mtime. Its digest is therefore not cached.
 SETTLED_AFTER = 2.0
 
 
 class Digest(NamedTuple):
-    # Its device, inode, size and mtime.
+    # The file's device, inode, size and mtime.
     file: tuple[int, int, int, int]
     sha256: str
-    # None if that had not settled.
+    # The file's ctime, or None if that was too recent to rely on when the file was hashed.
     ctime: int | None
 
 
@@ -30,16 +31,22 @@ _digests: dict[tuple[int, int, int, int], Digest] = {}
 
 
 def open_regular(path: Path) -> io.BufferedReader:
-    """Raises OSError for a pipe or a device, where even the opening may never end."""
+    """Open a file for reading.
+
+    Raise OSError for a pipe, socket or device, where even opening can block for ever.
+    """
     mode = os.stat(path).st_mode
     if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
         raise OSError(errno.EINVAL, "Is a pipe, a socket or a device", str(path))
-    # It may have been swapped since.
+    # Open without blocking, since the file may have been replaced by a pipe after the check.
     return open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK | os.O_NOCTTY))
 
 
 def read_bounded(path: Path, most: int) -> bytes:
-    """All of a regular file. Raises OSError if it has more than `most` bytes, a whole number of MiB."""
+    """Read a whole regular file.
+
+    Raise OSError if it exceeds `most` bytes, which must be a whole number of MiB.
+    """
     with open_regular(path) as file:
         data = file.read(most + 1) or b""
     if len(data) > most:
@@ -48,12 +55,12 @@ def read_bounded(path: Path, most: int) -> bytes:
 
 
 def as_text(data: bytes, errors: str = "replace") -> str:
-    """For a file that is not YAML. It may be UTF-8, or the UTF-16 that PowerShell's `>` writes."""
+    """Decode a text file, which may be UTF-8 or the UTF-16 that PowerShell's `>` writes."""
     return data.decode(json.detect_encoding(data), errors)
 
 
 def write_durably(path: Path, data: bytes, mode: int = 0o600) -> None:
-    """Replace the file in one step. After a crash it holds the old data or the new, never a part."""
+    """Replace the file atomically. After a crash it holds either the old data or the new, never a part."""
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.", suffix=".new")
     try:
         with open(descriptor, "wb") as file:
@@ -78,9 +85,10 @@ def sync_folder(path: Path) -> None:
 
 
 def sha256_of(path: Path, *, wary: bool = False) -> str:
-    """The file's SHA-256, remembered until the file changes. `/proc/PID/exe` works, even if deleted.
+    """Return the file's SHA-256, which is cached until the file changes.
 
-    A `wary` caller is not fooled by an mtime that was set back, but reads again after a mere link or rename.
+    `/proc/PID/exe` works, even if the binary was deleted. With `wary`, the ctime must be unchanged too. That
+    detects an edit whose mtime was set back, but also hashes the file again after a mere link or rename.
     """
     with open_regular(path) as file:
         status = os.fstat(file.fileno())
@@ -107,7 +115,7 @@ def learn_digests(digests: Iterable[Digest]) -> None:
 
 
 def hash_ahead(*paths: Path) -> None:
-    """For a thread, so that `sha256_of` has the answers when they are needed."""
+    """Fill the cache of `sha256_of` ahead of need. This is meant to run in a background thread."""
     for path in paths:
         with suppress(OSError):
             sha256_of(path, wary=True)

@@ -1,4 +1,4 @@
-"""A thread that owns its state, and works whenever it is woken or its time is up."""
+"""A reconcile loop: a thread that owns its state, and runs a pass whenever it is woken or its delay has passed."""
 
 import logging
 import threading
@@ -11,7 +11,8 @@ log = logging.getLogger(__name__)
 class Loop(ABC):
     def __init__(self, name: str) -> None:
         self.name = name
-        # When it last ended a pass, and when one that did not raise, on the monotonic clock.
+        # On the monotonic clock, `beat` is when the last pass ended, and `worked` is when the last pass ended
+        # that did not raise.
         self.beat = self.worked = time.monotonic()
         self._woken = threading.Event()
         self._stopped = threading.Event()
@@ -19,11 +20,11 @@ class Loop(ABC):
 
     @abstractmethod
     def once(self) -> float:
-        """Observe, decide and act. Returns how many seconds may pass before the next time."""
+        """Run one pass: observe, decide and act. Return the most seconds to wait before the next pass."""
 
     @abstractmethod
     def finish(self) -> None:
-        """Runs in the thread, last."""
+        """Clean up. This runs in the loop's own thread, after the last pass."""
 
     def start(self) -> None:
         self._thread.start()
@@ -32,7 +33,7 @@ class Loop(ABC):
         self._woken.set()
 
     def rest(self, seconds: float) -> None:
-        """Pause, deaf to everything but `stop`."""
+        """Sleep for that long. `stop` ends the sleep, but `wake` does not."""
         self._stopped.wait(seconds)
 
     def stop(self, patience: float = 5) -> None:

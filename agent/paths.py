@@ -1,10 +1,10 @@
-"""Where the agent keeps its own files, and those of k0s that no flag can move."""
+"""The paths of the agent's own files, and of those k0s files that no flag can move."""
 
 from pathlib import Path
 
 CONFIG_FILE = Path("/etc/k0s-agent/config.yaml")
 HOOKS_DIR = Path("/etc/k0s-agent/hooks.d")
-# Each file replaces the containerd drop-in of its name, at the switch to containerd 2.
+# When a host moves to containerd 2, each file here replaces the containerd drop-in of the same name.
 REPLACEMENTS_DIR = Path("/etc/k0s-agent/containerd-v3.d")
 CONTAINERD_CONFIG = Path("/etc/k0s/containerd.toml")
 DROP_INS_DIR = Path("/etc/k0s/containerd.d")
@@ -12,7 +12,7 @@ STATE_DIR = Path("/var/lib/k0s-agent")
 JOURNAL_FILE = STATE_DIR / "journal.json"
 # The last `Report`, for `agentctl status` while the daemon is down.
 REPORT_FILE = STATE_DIR / "report.json"
-# The API servers last heard of, as a JSON list of URLs.
+# The API servers that the agent last knew of, as a JSON list of URLs.
 ENDPOINTS_FILE = STATE_DIR / "endpoints.json"
 # What each hook printed when it last ran, in a folder for each hook point. Only root can read it.
 HOOK_OUTPUT_DIR = STATE_DIR / "hook-output"
@@ -20,7 +20,8 @@ HOOK_OUTPUT_DIR = STATE_DIR / "hook-output"
 OLD_CONFIG_DIR = STATE_DIR / "old-config"
 BACKUPS_DIR = STATE_DIR / "backups"
 RUN_DIR = Path("/run/k0s-agent")
-# It answers each connection with one `Report` as JSON, and takes one command: see `host.localcommand`.
+# The daemon answers each connection with a `Report` as JSON, and accepts a request to roll back. See
+# `agent.host.local.server`.
 SOCKET = RUN_DIR / "agent.sock"
-# Under OpenRC, where its script sends the output.
+# The file to which the OpenRC service script sends the daemon's output.
 LOG_FILE = Path("/var/log/k0s-agent/agent.log")

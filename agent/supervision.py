@@ -1,4 +1,4 @@
-"""How the daemon speaks to whatever runs it: logs, readiness, the watchdog and a line of status."""
+"""The daemon's interface to the init system: logs, readiness, the watchdog and the status line."""
 
 import contextlib
 import logging
@@ -21,7 +21,9 @@ LARGEST_LOG = 10 << 20
 
 
 class _Formatter(logging.Formatter):
-    """A message may hold text from the cluster, which must neither forge a line nor steer a terminal."""
+    """Escapes control characters, so that text from the cluster can neither forge a log line nor control a
+    terminal.
+    """
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         return _escaped(super().formatMessage(record))
@@ -35,7 +37,7 @@ def _escaped(text: str) -> str:
 
 
 def start_logging() -> None:
-    """Log to the journal, with priorities, where that is possible; else to stderr, with times."""
+    """Log to the systemd journal with priorities if possible, and otherwise to stderr with timestamps."""
     logging.basicConfig(level=logging.INFO, handlers=[_journal_handler() or _stderr_handler()], force=True)
     for talkative in ("httpx", "httpcore"):
         logging.getLogger(talkative).setLevel(logging.WARNING)
@@ -54,7 +56,7 @@ def _journal_handler() -> logging.Handler | None:
 
 
 def _stderr_is_journal() -> bool:
-    # The variable outlives a redirection, so systemd puts the stream's identity in it.
+    # JOURNAL_STREAM stays set when stderr is redirected, so compare stderr with the device and inode in it.
     try:
         stream = os.fstat(sys.stderr.fileno())
     except (OSError, ValueError):
@@ -63,13 +65,16 @@ def _stderr_is_journal() -> bool:
 
 
 class _Bounded(logging.StreamHandler[TextIO]):
-    """OpenRC appends stderr to a file, which nothing else rotates. Children share it, so it is emptied in place."""
+    """A stderr handler that rotates the log file under OpenRC, where nothing else does.
+
+    Child processes share the open file, so it is copied and truncated in place.
+    """
 
     def emit(self, record: logging.LogRecord) -> None:
         with contextlib.suppress(OSError, ValueError):
             stream = os.fstat(self.stream.fileno())
             if stream.st_size > LARGEST_LOG and os.path.samestat(stream, paths.LOG_FILE.stat()):
-                # On a full disk the copy fails, and the room matters more than the lines.
+                # The copy fails on a full disk. Truncate anyway, since free space matters more than old lines.
                 with contextlib.suppress(OSError):
                     shutil.copy(paths.LOG_FILE, f"{paths.LOG_FILE}.1")
                 os.ftruncate(self.stream.fileno(), 0)
@@ -85,9 +90,10 @@ def _stderr_handler() -> logging.Handler:
 
 
 class Supervisor:
-    """systemd's notifications. Under any other supervisor they do nothing.
+    """Sends sd_notify messages to systemd, and does nothing under any other init system.
 
-    Make one, before any child is started: it takes the socket's address out of the environment.
+    Create a single instance before any child process starts, because it removes the socket's address from the
+    environment.
     """
 
     def __init__(self) -> None:
@@ -107,7 +113,7 @@ class Supervisor:
 
     def status(self, text: str) -> None:
         """Set the line that `systemctl status` shows."""
-        # A line break would begin another command, and the text may come from the cluster.
+        # A line break would start another sd_notify command, and the text may come from the cluster.
         line = " ".join("".join(each if each.isprintable() else " " for each in text).split())[:_MOST_STATUS]
         if line != self._status and self._notify(f"STATUS={line}"):
             self._status = line
