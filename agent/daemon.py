@@ -74,7 +74,7 @@ def run_without_config(fault: AgentError) -> int:
         under_way = load_journal(paths.JOURNAL_FILE).attempt is not None
     if not under_way:
         raise fault
-    log.error("the switch under way is seen through, and nothing else is done: %s", fault)
+    log.error("the switch under way is seen through, and no other work is done on this host: %s", fault)
     # Serve no metrics, since the invalid config may have been meant to keep them off the network.
     return run(Config(metrics=Metrics(address="")), fault)
 
@@ -97,11 +97,16 @@ def run_coordinator(kubeconfig: Path | None, config: Config) -> int:
     return _supervise(supervisor, lambda now: now - coordinator.worked <= HUNG_AFTER, lambda: [coordinator])
 
 
-def _new_coordinator(client: Client, config: Config, hosted: bool = False) -> "Coordinator":
+def _new_coordinator(
+    client: Client, config: Config, hosted: bool = False, config_fault: AgentError | None = None
+) -> "Coordinator":
     # Imported here, so that the coordinator's code takes no memory on a worker.
     from agent.coordinator.loop import Coordinator
 
     def read_releases(url: str) -> tuple[Release, ...]:
+        if config_fault:
+            # The invalid config may have restricted where this host reads from.
+            raise config_fault
         return jobs.result_of(tasks.ReadReleases(url, config), tuple[Release, ...], LIST_TIMEOUT)
 
     return Coordinator(client, hosted, read_releases)
@@ -113,7 +118,7 @@ class _Daemon:
     ) -> None:
         self.host = HostLoop(config, self._heard, config_fault)
         self.readings = Readings(lambda: self._coordinator.snapshot if self._coordinator else None)
-        self._config, self._supervisor = config, supervisor
+        self._config, self._config_fault, self._supervisor = config, config_fault, supervisor
         self._noticeboard = Noticeboard(self.host.local_rollback.ask)
         self._coordinator: Coordinator | None = None
         self._coordinating_on: object = None
@@ -179,7 +184,7 @@ class _Daemon:
         if room and now >= self._stand_at and link and link.install.role.controls:
             self._coordinating_on, self._client = link, Client(link.install.kubeconfig, link.servers)
             self._client.prefer(self._away_at)
-            self._coordinator = _new_coordinator(self._client, self._config)
+            self._coordinator = _new_coordinator(self._client, self._config, config_fault=self._config_fault)
             self._coordinator.start()
 
     def _spare_own_server(self, status: HostStatus) -> None:

@@ -9,6 +9,7 @@ from unittest.mock import Mock
 import pytest
 
 from agent import daemon, loop
+from agent.api.errors import AgentError
 from agent.api.host import HostStatus, Report, Role, State
 from agent.cli.host.status import summarise, troubles
 from agent.config import Config
@@ -43,7 +44,7 @@ class Rig:
         self.announce = announce
         return self.host
 
-    def _new_coordinator(self, client, config):
+    def _new_coordinator(self, client, config, config_fault):
         deposed = threading.Event()
         made = Mock(worked=self.now, snapshot=None, client=client, deposed=deposed, depose=deposed.set)
         self.coordinators.append(made)
@@ -206,3 +207,13 @@ def test_a_loop_that_raises_beats_but_does_no_work_and_logs_each_kind_of_error_s
     assert finished.wait(PATIENCE)
     assert (failing.beat, failing.worked) == (400, 0)
     assert [record.exc_info[0] for record in caplog.records] == [ValueError, KeyError, ValueError]
+
+
+def test_a_coordinator_reads_no_list_of_releases_while_its_hosts_config_is_invalid(monkeypatch):
+    monkeypatch.setattr("agent.coordinator.loop.Coordinator", lambda client, hosted, read: read)
+    fault = AgentError("config.yaml: allowedUrls must be a list")
+
+    read = daemon._new_coordinator(None, Config(), config_fault=fault)
+
+    with pytest.raises(AgentError, match="allowedUrls"):
+        read("http://127.0.0.1:9/index.yaml")
