@@ -473,6 +473,8 @@ class HostStatus(Data):
     turns: tuple[Turn, ...] = ()
     # Whether the only problem is that the k0s which passed its turn has yet to open its status socket.
     starting: bool = False
+    # Whether the only problem is that one of `programs` does not work.
+    only_program_down: bool = False
     # Reported until the host's next turn begins, or the host runs another version. A refused turn brings it back.
     late_crash: LateCrash | None = None
     configs: tuple[ConfigStatus, ...] = ()
@@ -504,6 +506,7 @@ def as_unknown(status: HostStatus, cause: str, now: datetime) -> HostStatus:
         etcd=status.etcd and replace(status.etcd, leader=False),
         seen=None,
         starting=False,
+        only_program_down=False,
         upkeep=status.upkeep and Upkeep(profile=status.upkeep.profile),
     )
 

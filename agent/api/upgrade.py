@@ -614,6 +614,7 @@ class UpgradeStatus(Data):
     observed_generation: int = 0
     phase: Phase | None = None
     message: str = ""
+    invalid: Annotated[bool, about("Whether the spec cannot be used. The message then says why.")] = False
     conditions: tuple[Condition, ...] = ()
     run: Run | None = None
     progress: Annotated[str, about("Hosts of the run that are seen done, of all, such as 3/5.")] = ""

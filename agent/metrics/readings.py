@@ -68,7 +68,7 @@ def _holds(upgrade: Upgrade, condition: str) -> bool:
 def _halt_code(upgrade: Upgrade) -> str:
     run = upgrade.status.run
     # An invalid spec halts the Upgrade without starting a run, so `status.run` may still describe an earlier run.
-    if run is None or not upgrade.status.message.startswith(run.message) or not run.ended:
+    if run is None or upgrade.status.invalid:
         return "InvalidSpec"
     return run.reason if re.fullmatch("[A-Za-z]{1,32}", run.reason) else "Other"
 

@@ -703,6 +703,8 @@ spec:
                   maxItems: 10000
                 starting:
                   type: boolean
+                onlyProgramDown:
+                  type: boolean
                 lateCrash:
                   description: The k0s that a turn brought has exited by itself, within ten minutes of the end of that turn.
                   type: object

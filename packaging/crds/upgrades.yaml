@@ -897,6 +897,9 @@ spec:
                     - Complete
                 message:
                   type: string
+                invalid:
+                  type: boolean
+                  description: 'Whether the spec cannot be used. The message then says why. Default: false.'
                 conditions:
                   type: array
                   items:

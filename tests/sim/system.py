@@ -149,4 +149,8 @@ class SystemCluster(Cluster):
             status = replace(status, image_list=ImageList(step.hash, listed, self.list_problem))
         problem = self.scheduler_problems.get(host.name, "")
         status = replace(status, programs=(Program("kube-scheduler", problem, elected=not problem),))
-        return replace(status, healthy=False, problem=problem) if problem and status.healthy else status
+        return (
+            replace(status, healthy=False, problem=problem, only_program_down=True)
+            if problem and status.healthy
+            else status
+        )

@@ -12,6 +12,7 @@ from agent.api.waits import Code, Wait
 from agent.host.decide import directories, orders, preparation, staging
 from agent.host.decide.draft import Draft
 from agent.host.state.journal import run_of
+from agent.host.state.observation import ProgramDown
 from agent.host.state.switch import Hold
 
 # How long a wait with no deadline of its own may last before it is overdue.
@@ -115,6 +116,7 @@ def status_of(draft: Draft, preparing: Preparing | None, accepting: bool) -> Hos
         also_kept=k0s.also_kept,
         turns=journal.turns[-TURNS_TOLD:],
         starting=k0s.starting,
+        only_program_down=isinstance(k0s.problem, ProgramDown),
         configs=draft.seen.configs,
         late_crash=None if journal.attempt else journal.late_crash,
     )

@@ -30,7 +30,7 @@ from agent.host.observe.naming import joined_as, renamed
 from agent.host.observe.probe import Probe
 from agent.host.observe.signals import Signals
 from agent.host.state import tasks
-from agent.host.state.observation import K0s
+from agent.host.state.observation import K0s, ProgramDown
 from agent.host.state.values import Staged
 from agent.releases.images import pins
 
@@ -227,10 +227,11 @@ class Monitor:
                 self.etcd = EtcdStatus(view.member, view.leader, members)
             problem = problem or view.problem
             self._cut_off |= not view.healthy
-        # Last, so that the coordinator can tell a host with no other problem.
         self.programs = elected.programs(install, self.process)
-        if problem := problem or next((each.problem for each in self.programs if each.problem), ""):
+        if problem:
             raise AgentError(problem, see_log)
+        if down := next((each for each in self.programs if each.problem), None):
+            raise ProgramDown(down.problem, see_log)
         return None
 
     def _name_problem(self) -> AgentError | None:

@@ -17,6 +17,10 @@ from agent.host.state.values import Install, Process
 from agent.releases.version import is_older
 
 
+class ProgramDown(AgentError):
+    """The controller is healthy, except that its kube-scheduler or kube-controller-manager does not work."""
+
+
 class Running(Struct, frozen=True):
     install: Install
     # None for a step that repairs the host, which goes by the installed binary whether or not that runs.

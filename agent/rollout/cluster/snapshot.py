@@ -93,7 +93,7 @@ class Member:
         if status.healthy or (status.starting and not self.controller):
             return ""
         # The other controllers stand in for a scheduler or a controller manager, which `system.py` judges.
-        if any(each.problem == status.problem != "" for each in status.programs):
+        if status.only_program_down and self.controller:
             return ""
         return status.problem or "k0s is not healthy"
 

@@ -129,6 +129,7 @@ def status_write(goal: Goal, status: UpgradeStatus, snapshot: Snapshot) -> Write
     status = replace(
         status,
         observed_generation=upgrade.metadata.generation,
+        invalid=bool(goal.invalid),
         failed=_failed(goal, status),
         requests=_copy_of_requests(goal, status),
     )

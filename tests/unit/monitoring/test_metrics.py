@@ -158,7 +158,7 @@ def test_a_complete_upgrade_is_ready_only_by_its_present_condition(holds, genera
     ],
 )
 def test_a_halt_carries_the_code_of_its_own_cause(run, code):
-    seen = snapshot({}, phase=Phase.HALTED, message="no", run=run)
+    seen = snapshot({}, phase=Phase.HALTED, message="no", run=run, invalid=code == "InvalidSpec")
 
     assert of_cluster(seen)["upgrade_halted"] == {f"k0s {NEW} {code}": 1}
 
