@@ -48,12 +48,15 @@ class Cause(StrEnum):
     ONLY_COPY = "OnlyCopy"
     NO_OTHER_NODE = "NoOtherNode"
     NO_NODE = "NoNode"
+    RELABELLED = "Relabelled"
     EMPTY_DIR = "EmptyDir"
     BUDGET = "Budget"
     MOVABLE = "Movable"
 
 
 EVICTIONS = (Action.EVICT, Action.EVICT_LAST)
+# The causes for which a pod stays in order to keep it alive.
+_SPARED = (Cause.JOB, Cause.WAIT_FOR, Cause.RUNS_ONCE, Cause.ONLY_COPY, Cause.NO_NODE)
 
 
 @dataclass(frozen=True)
@@ -110,8 +113,11 @@ class NodeDrain:
     @property
     def stopped_work(self) -> list[Pod]:
         """The pods that stay and are stopped with their containers, apart from those that belong to the Node."""
-        staying = (fate for fate in self.fates if fate.action is Action.STAY and self.containers_stop)
-        return [fate.pod for fate in staying if fate.cause is not Cause.NODE_BOUND]
+        return [fate.pod for fate in self.fates if self.stops(fate) and fate.cause is not Cause.NODE_BOUND]
+
+    def stops(self, fate: Fate) -> bool:
+        """Whether the pod stays on the Node, and the turn stops its containers there."""
+        return fate.action is Action.STAY and (self.containers_stop or fate.cause is Cause.RELABELLED)
 
 
 def is_drained(policy: Drain, snapshot: Snapshot) -> bool:
@@ -125,7 +131,16 @@ def fate_of(pod: Pod, drain: NodeDrain) -> Fate:
     fate = next(ruled, None) or Fate(pod, Action.EVICT, Cause.MOVABLE)
     if fate.action in EVICTIONS and fate.cause is not Cause.TERMINATING:
         return _forbidden_eviction(pod, drain) or fate
-    return fate
+    return _rejected_by_kubelet(fate, drain) if fate.action is Action.STAY else fate
+
+
+def _rejected_by_kubelet(fate: Fate, drain: NodeDrain) -> Fate:
+    """A kubelet that starts admits its pods anew, and kills those whose selector its Node no longer matches."""
+    node = drain.snapshot.nodes.get(drain.host)
+    if node is None or fate.cause is Cause.NODE_BOUND or placement.selects(fate.pod, node):
+        return fate
+    holds = fate.cause in _SPARED and fate.pod.ready and drain.policy.enabled and not drain.urgent
+    return Fate(fate.pod, Action.HOLD if holds else Action.STAY, Cause.RELABELLED)
 
 
 def kind_of_work(pod: Pod, policy: Drain) -> Cause | None:

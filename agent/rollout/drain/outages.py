@@ -1,4 +1,4 @@
-"""The outages that keep a turn from beginning, when the turn would stop the Node's containers."""
+"""The outages that keep a turn from beginning."""
 
 from collections import defaultdict
 
@@ -11,9 +11,21 @@ from agent.rollout.drain.pods import covering_budgets
 
 def forbidden_outage(drain: NodeDrain) -> Wait | None:
     """Asked before the cordon, and again until the host has accepted its order."""
-    if not drain.containers_stop or drain.urgent:
+    return _relabelled(drain) or _no_other_node(drain) or _over_budget(drain)
+
+
+def _relabelled(drain: NodeDrain) -> Wait | None:
+    held = [
+        fate.pod.key for fate in drain.fates if (fate.action, fate.cause) == (Action.HOLD, Cause.RELABELLED)
+    ]
+    if not held:
         return None
-    return _no_other_node(drain) or _over_budget(drain)
+    reason = (
+        f"a restarted kubelet would kill {some(held)}, "
+        "since the Node no longer matches their node selector or node affinity"
+    )
+    remedy = "Give the Node its labels back, or delete these pods yourself."
+    return Wait(Code.NO_OTHER_NODE, reason, remedy, drain.host)
 
 
 def _no_other_node(drain: NodeDrain) -> Wait | None:

@@ -18,12 +18,21 @@ _LAGGING = tuple(f"node.kubernetes.io/{name}" for name in ("unschedulable", "not
 
 def suits(node: Node, pod: Pod, volumes: Iterable[PersistentVolume] = ()) -> bool:
     """Whether the pod's selector, affinity, tolerations and volumes allow this Node while it is in service."""
-    affinities = (pod.spec.node_terms, *(volume.node_terms for volume in volumes))
     return (
-        pod.spec.node_selector.items() <= node.metadata.labels.items()
-        and all(any(_fits(term, node) for term in terms) for terms in affinities if terms)
+        selects(pod, node)
+        and all(_fits_any(volume.node_terms, node) for volume in volumes)
         and all(key.startswith(_PASSING) for key in _untolerated_taints(node, pod))
     )
+
+
+def selects(pod: Pod, node: Node) -> bool:
+    """Whether the Node has the labels that the pod's node selector and node affinity ask for."""
+    selected = pod.spec.node_selector.items() <= node.metadata.labels.items()
+    return selected and _fits_any(pod.spec.node_terms, node)
+
+
+def _fits_any(terms: tuple[NodeTerm, ...], node: Node) -> bool:
+    return not terms or any(_fits(term, node) for term in terms)
 
 
 def out_of_service(node: Node, pod: Pod, in_turn: bool) -> str | None:

@@ -58,6 +58,7 @@ _CAUSES = {
     Cause.ONLY_COPY: "its emptyDir holds the only copy of its data",
     Cause.NO_OTHER_NODE: "no other Node would take it",
     Cause.NO_NODE: "no Node would take it after an eviction",
+    Cause.RELABELLED: "a restarted kubelet kills it, since its Node has lost the labels that it asks for",
     Cause.EMPTY_DIR: "has an emptyDir, and drain.deleteEmptyDirData is false",
     Cause.BUDGET: "a rollback does not wait for its disruption budget",
     Cause.MOVABLE: "replaced on another Node",
@@ -87,7 +88,7 @@ def _living(drain: NodeDrain) -> Iterator[Fate]:
 
 def _outcome(fate: Fate, drain: NodeDrain) -> PodOutcome:
     evicted = fate.action in EVICTIONS
-    stopped = fate.action is Action.STAY and drain.containers_stop
+    stopped = drain.stops(fate)
     loses = evicted and fate.pod.has_empty_dir
     why = _phrase(fate, stopped, loses)
     return PodOutcome(fate.pod.key, drain.host, fate.action, fate.cause, evicted or stopped, loses, why)
@@ -97,6 +98,7 @@ def _phrase(fate: Fate, stopped: bool, loses_empty_dir: bool) -> str:
     action, cause = _ACTIONS[fate.action], _CAUSES[fate.cause]
     if stopped:
         restarts = fate.pod.spec.restart_policy != "Never" or fate.cause is Cause.NOT_STARTED
+        restarts = restarts and fate.cause is not Cause.RELABELLED
         action = "stopped, and started again in place" if restarts else "stopped for good"
         cause += _EVICTED_IF_AWAY if fate.cause is Cause.ONLY_COPY else ""
     if loses_empty_dir:

@@ -194,7 +194,11 @@ def test_a_pod_that_no_node_would_take_back_is_not_evicted(lab, guest):
     lab.kubectl("label", "node", "w1", "w2", "pool-")
     (pod,), version = workloads.pods(lab, "guest"), kit.next_build(lab)
 
-    kit.run(lab, kit.release_spec(lab, version, on=["w1"]))
+    kit.start(lab, kit.release_spec(lab, version, on=["w1"]))
+    assert "a restarted kubelet would kill default/guest-" in kit.until_wait(lab, "NoOtherNode")["reason"]
+    lab.kubectl("label", "node", "w1", "pool=guests")
+    kit.until_phase(lab, "Complete")
 
+    (after,) = workloads.pods(lab, "guest")
     assert kit.running(lab, "w1")[1] == version
-    assert [each["metadata"]["uid"] for each in workloads.pods(lab, "guest")] == [pod["metadata"]["uid"]]
+    assert after["metadata"]["uid"] == pod["metadata"]["uid"] and workloads.is_ready(after)

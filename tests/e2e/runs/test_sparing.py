@@ -170,6 +170,9 @@ def test_the_only_copy_of_data_survives_a_restart_and_a_reboot(lab, clean):
 
     lab.kubectl("delete", "poddisruptionbudget", "db-budget")
     kit.until_phase(lab, "Complete")
+    # Complete must rest on a container that has started since the boot.
+    (after,) = workloads.pods(lab, "db")
+    assert workloads.is_ready(after) and after["status"]["containerStatuses"][0]["restartCount"] > 0
     assert boot(lab, "w1") != booted
     assert in_pod(lab, pod, "cat /data/file") == "precious"
     assert forecast(lab, now_on("reboot", "w1")) == {"db": ("Stay", "OnlyCopy", True)}

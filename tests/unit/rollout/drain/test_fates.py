@@ -140,7 +140,15 @@ TABLE = {
         fates("StatefulSet", {"volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "local"}}]}),
         ("Stay NoOtherNode", "EvictLast NoOtherNode"),
     ),
-    "no Node matches": (fates(spec={"nodeSelector": {"pool": "gone"}}), both("Stay NoNode")),
+    "no Node matches": (fates(spec={"nodeSelector": {"pool": "gone"}}), both("Hold Relabelled")),
+    "a Job's on a relabelled Node": (
+        fates("Job", {"nodeSelector": {"pool": "gone"}}),
+        ("Hold Relabelled", "Wait Job"),
+    ),
+    "no owner, on a relabelled Node": (
+        fates(None, {"nodeSelector": {"pool": "gone"}}),
+        both("Stay Relabelled"),
+    ),
     "its own Node stays cordoned": (fates(other=TAINTED, own=CORDONED), both("Stay NoNode")),
     "a DaemonSet's": (fates("DaemonSet", drain=WAIT_FOR | {"force": True}), both("Stay NodeBound")),
     "no owner": (fates(None), both("Stay NoOwner")),

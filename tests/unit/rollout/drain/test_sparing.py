@@ -94,6 +94,14 @@ def test_a_restart_leaves_work_data_and_pinned_pods_running():
     assert (shop.status.phase, shop.restarts, shop.evicted) == ("Complete", ["w1", "w2"], [])
 
 
+def test_a_pod_that_a_restarted_kubelet_would_kill_holds_its_host_until_the_label_is_back():
+    shop = Shop(c1=NEW).run("app", "w1", "ReplicaSet", nodeSelector={"pool": "a"}).apply(version=NEW).settle()
+    assert (shop.restarts, shop.waits, shop.slots) == (["w2"], [("NoOtherNode", "w1")], ())
+
+    shop.label("w1", {"pool": "a"})
+    assert (shop.settle().status.phase, shop.evicted) == ("Complete", [])
+
+
 def test_a_reboot_takes_other_hosts_first_and_then_waits_for_the_job_with_nothing_disturbed():
     shop = Shop().run("job", "w1").run("web", "w1", "ReplicaSet")
     shop["w1"].drain_hooks = "pass"
