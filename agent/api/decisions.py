@@ -40,6 +40,8 @@ class KnownFailure(Data):
     failure: Failure
     # A retried failure stays in the record for as long as a host or the Lease still reports it.
     retried: bool = False
+    # The turns after which the release crashed, each as HOST/ORDER. A retry forgives only those that it knew of.
+    crashes: tuple[str, ...] = ()
     # The hosts on which the release crashed after their turn, and for which a rollback has been started.
     undone: tuple[str, ...] = ()
 

@@ -74,11 +74,12 @@ class Entry:
         return Prospect.STAGE if self.obstacle else Prospect.RESTART
 
     @property
-    def place(self) -> tuple[bool, Prospect, bool, bool, float, str]:
+    def place(self) -> tuple[bool, Prospect, bool, bool, tuple[bool, float], str]:
         run = self.run
         since = run.started if self.started else self.goal.upgrade.metadata.creation_timestamp
         waiting = run.phase is RunPhase.QUEUED
-        age = since.timestamp() if since else 0
+        # A run that has started goes before a planned one, which might otherwise take its work away.
+        age = (not self.started, since.timestamp() if since else 0)
         return not self.turns.rollout.slots, self.prospect, not run.rollback, waiting, age, self.goal.name
 
 

@@ -161,6 +161,19 @@ def _bad_binaries(rollout: Rollout) -> Iterator[str]:
             )
 
 
+def _undone_while_queued(rollout: Rollout) -> Iterator[str]:
+    """A host that has the run's step reports a local rollback as a fault of that step. These hosts had no step."""
+    run = rollout.run
+    # The time of a turn is by the host's clock, so a retry is not judged by it.
+    for member in () if run.retried or rollout.rules.repair else rollout.members:
+        last = next((each for each in member.status.turns[-1:] if each.local), None)
+        if last and last.ended > run.started and rollout.target_of(member) not in (None, member.version):
+            yield (
+                f"`agentctl rollback --local` was run on {member.name} while this run waited. "
+                "`agentctl retry` goes forward again."
+            )
+
+
 def _system_down(rollout: Rollout) -> Iterator[str]:
     yield system_fault(rollout)
 
@@ -194,6 +207,7 @@ FAULTS: dict[Callable[[Rollout], Iterator[str]], str] = {
     _no_way_back: "NoWayBack",
     _missing_bundles: "NoBundle",
     _bad_binaries: "StepFailed",
+    _undone_while_queued: "StepFailed",
     clusterconfig.faults: "ConfigRefused",
     profiles.still_in_use: "ConfigRefused",
 }

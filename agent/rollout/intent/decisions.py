@@ -1,5 +1,6 @@
 """Which Upgrade decides each host's version: the one whose version or hosts changed last, or that rolled it back."""
 
+import dataclasses
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -40,6 +41,11 @@ class Claim:
         metadata, run = self.upgrade.metadata, self.upgrade.status.run
         version = int(metadata.resource_version) if metadata.resource_version.isdecimal() else 0
         return version, metadata.generation, run.id if run else 0
+
+    def only_follows_on_from(self, decision: Decision) -> bool:
+        """Whether all that has changed since that decision is the release that the Upgrade follows."""
+        same_hosts = dataclasses.replace(self, version=decision.version).asked == decision.asked
+        return self.upgrade.spec.follow is not None and same_hosts
 
     def is_older_than(self, decision: Decision) -> bool:
         version, generation, run = self.state
@@ -143,13 +149,21 @@ class _Book:
         if last and unseen:
             self._take_in_run(last, unseen, claim.hosts)
         if edited:
-            self._decide(claim, claim.hosts)
+            followed = last is not None and claim.only_follows_on_from(last)
+            self._decide(claim, claim.hosts - self._rolled_back_by_others(claim) if followed else claim.hosts)
             if unseen and last is None and claim.upgrade.observed:
                 self._take_in_run(self._by_number[max(self._by_number)], unseen, frozenset())
         elif last and unseen:
             version, generation, run_id = claim.state
             seen = replace(last, resource_version=version, generation=generation, run=run_id)
             self._by_number[last.number] = seen
+
+    def _rolled_back_by_others(self, claim: Claim) -> set[str]:
+        """Nobody has asked for a followed release, so it leaves these hosts to their rollbacks."""
+        owners = {
+            host: self._by_number[self._owner[host]] for host in self._rolled_back if host in self._owner
+        }
+        return {host for host, decision in owners.items() if decision.uid != claim.uid}
 
     def _decide(self, claim: Claim, hosts: frozenset[str]) -> None:
         number = max(self._by_number, default=0) + 1

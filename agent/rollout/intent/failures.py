@@ -68,9 +68,30 @@ def known_failures(snapshot: Snapshot) -> tuple[KnownFailure, ...]:
         # Before the record existed, deleting an Upgrade was the documented way to forget its failures.
         forgotten = snapshot.decisions is None and failure.key not in _current_keys(snapshot)
         known.setdefault(identity, KnownFailure(failure, retried=forgotten))
+    crashes = _credible_crashes(snapshot)
+    for turn, failure in crashes.items():
+        _add_crash(known, turn, failure, snapshot)
     recent = list(known)[-FAILURES_KEPT:]
-    kept = (each for identity, each in known.items() if identity in recent or identity in reported)
+    kept = (
+        each
+        for identity, each in known.items()
+        if identity in recent or identity in reported or not crashes.keys().isdisjoint(each.crashes)
+    )
     return tuple(_with_answers(each, snapshot) for each in kept)
+
+
+def _add_crash(
+    known: dict[tuple[str, str], KnownFailure], turn: str, failure: Failure, snapshot: Snapshot
+) -> None:
+    """A crash that comes after a retry of its release is a new failure, and counts against the run of that retry."""
+    if any(turn in each.crashes and each.failure.version == failure.version for each in known.values()):
+        return
+    runs = ((upgrade, run) for upgrade in snapshot.upgrades.values() for run in runs_of(upgrade))
+    for upgrade, run in sorted(runs, key=lambda each: (each[1].started, each[1].id)):
+        if forgives(upgrade, run, failure):
+            failure = replace(failure, run=run.id, key=run_key(upgrade, run))
+    earlier = known.get(_identity(failure), KnownFailure(failure))
+    known[_identity(failure)] = replace(earlier, retried=False, crashes=(*earlier.crashes, turn))
 
 
 def _identity(failure: Failure) -> tuple[str, str]:
@@ -99,11 +120,28 @@ def _reported(snapshot: Snapshot) -> Iterator[Failure]:
         order = host.spec.order
         if host.status.order and release_failed(host):
             reports.append((order.run, order.release, f"{host.name}: {host.status.order.message}"))
-        if (crash := late_crash(host)) and (crash.run == order.run or crash.run in _all_keys(snapshot)):
-            reports.append((crash.run, crash.release, crash_cause(host, crash)))
-    for key, release, cause in reports:
-        if (number := key.partition("/")[2].partition("/")[0]).isdecimal():
-            yield Failure(release, int(number), cause[:LONGEST_CAUSE], key)
+    yield from filter(None, (_failure(*each) for each in reports))
+
+
+def _credible_crashes(snapshot: Snapshot) -> dict[str, Failure]:
+    """By turn, the late crashes that name a run which the cluster knows of."""
+    found = {}
+    for host in snapshot.hosts.values():
+        crash = late_crash(host)
+        if not crash or not (crash.run == host.spec.order.run or crash.run in _all_keys(snapshot)):
+            continue
+        if failure := _failure(crash.run, crash.release, crash_cause(host, crash)):
+            found[_turn(host, crash)] = failure
+    return found
+
+
+def _turn(host: Host, crash: LateCrash) -> str:
+    return f"{host.name}/{crash.order}"
+
+
+def _failure(key: str, release: str, cause: str) -> Failure | None:
+    number = key.partition("/")[2].partition("/")[0]
+    return Failure(release, int(number), cause[:LONGEST_CAUSE], key) if number.isdecimal() else None
 
 
 def _all_keys(snapshot: Snapshot) -> set[str]:
@@ -120,13 +158,21 @@ def _with_answers(known: KnownFailure, snapshot: Snapshot) -> KnownFailure:
             return replace(known, retried=True)
         if (run := upgrade.status.run) and run.rollback:
             hosts = (snapshot.hosts.get(name) for name in run.hosts)
-            undone.update(host.name for host in hosts if host and crashed_with(host, failure))
+            crashed = (host for host in hosts if host and crashed_with(host, known))
+            undone.update(host.name for host in crashed if _follows_last_turn(run, host))
     return replace(known, undone=tuple(sorted(undone)))
 
 
-def crashed_with(host: Host, failure: Failure) -> bool:
+def _follows_last_turn(run: Run, host: Host) -> bool:
+    """Another Upgrade's status may still show a rollback from long before the host got this release."""
+    return not run.ended or host.spec.order.at is None or host.spec.order.at <= run.started
+
+
+def crashed_with(host: Host, known: KnownFailure) -> bool:
     crash = late_crash(host)
-    return crash is not None and (crash.run, crash.version) == _identity(failure)
+    return (
+        crash is not None and crash.version == known.failure.version and _turn(host, crash) in known.crashes
+    )
 
 
 def forgives(upgrade: Upgrade, run: Run, failure: Failure) -> bool:

@@ -121,7 +121,9 @@ class Follower:
         if chosen and not following.chosen_from:
             following = replace(following, chosen_from=address)
         if run and run.phase is RunPhase.COMPLETE and chosen and following.chosen_from == address:
-            completed = chosen if run.work.release and run.version == chosen.version else completed
+            # A run also completes when other Upgrades have taken all of its hosts away.
+            runs = any(each.status.version == chosen.version for each in self.members)
+            completed = chosen if runs and run.work.release and run.version == chosen.version else completed
         if completed and (
             self._has_failed(completed) or (run and run.rollback and run.asked == completed.version)
         ):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from agent.api.decisions import KnownFailure
 from agent.api.errors import BadInput
-from agent.api.host import DirectorySet, State, WantedConfig
+from agent.api.host import DirectorySet, HostStatus, State, WantedConfig
 from agent.api.meta import PREPARED_LABEL_PREFIX, digest, to_json
 from agent.api.requests import Requests, requests_for, still_in_force
 from agent.api.unknown import refuse_unknown_fields
@@ -194,8 +194,13 @@ def rolled_back_locally(goal: Goal, snapshot: Snapshot) -> list[Member]:
     if run is None or target is None:
         return []
     members = (snapshot.members.get(name) for name in run.covered if name not in goal.upgrade.status.skipped)
-    back = (each for each in members if each and each.status.phase is State.ROLLED_BACK)
+    back = (each for each in members if each and _was_rolled_back_by_hand(each.status))
     return [each for each in back if each.version and each.version < target and goal.decides(each.name)]
+
+
+def _was_rolled_back_by_hand(status: HostStatus) -> bool:
+    """A host also shows RolledBack after a turn that failed. An agent before 0.2.0 reports no turns."""
+    return status.phase is State.ROLLED_BACK and all(turn.local for turn in status.turns[-1:])
 
 
 def _following(goal: Goal, wanted: Follow, snapshot: Snapshot) -> Goal:

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
+from agent.api.host import State
 from agent.api.slots import Slot, node_mark
 from agent.api.units import seconds
 from agent.api.upgrade import Halt
@@ -81,7 +82,23 @@ class Turns:
         rollout, wave = self.rollout, self.rollout.wave
         if workers_may_go_first(rollout):
             wave = [*(each for each in rollout.pending if not each.controller), *wave]
+        if rollout.rules.repair and all(map(self._is_beyond_repair, wave)):
+            wave = [*wave, *self._next_wave_to_repair()]
         return [each for each in wave if each.name not in self._left_out]
+
+    def _is_beyond_repair(self, member: Member) -> bool:
+        """Whether the host is down, and is silent or has said that it cannot take its step."""
+        blocked = self.rollout.report(member) is not None and member.status.phase is State.BLOCKED
+        return (
+            bool(member.trouble) and member.name in self.unready and (blocked or bool(member.status.unknown))
+        )
+
+    def _next_wave_to_repair(self) -> list[Member]:
+        """A rollback goes on past such hosts. The gates still keep the skew policy, quorum and the budget."""
+        rollout = self.rollout
+        others = [each for each in rollout.pending if not self._is_beyond_repair(each)]
+        ranks = [rollout.rank(each, rollout.destination(each)) for each in others]
+        return [each for each, rank in zip(others, ranks, strict=True) if rank == min(ranks)]
 
     @property
     def postponed(self) -> list[Wait]:

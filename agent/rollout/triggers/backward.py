@@ -56,7 +56,7 @@ def late_crash(goal: Goal, snapshot: Snapshot) -> Plan | None:
     for known in (each for each in goal.known_failures if not each.retried):
         if known.failure.key == run_key(goal.upgrade, last) and not (last.ended and last.halt):
             continue
-        crashed = (each for each in snapshot.members.values() if crashed_with(each.host, known.failure))
+        crashed = (each for each in snapshot.members.values() if crashed_with(each.host, known))
         ours = (each for each in crashed if each.name not in known.undone and _may_restart(goal, each))
         versions = {each.name: version for each in ours if (version := _safe_way_back(each, snapshot))}
         if version := min(versions.values(), default=None):

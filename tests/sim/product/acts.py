@@ -173,7 +173,7 @@ class Acts:
             minor(e.version) > minor(version) for e in workers
         ):
             return None
-        self.record.rolled_back(policy.name, {agent.name: version})
+        self.record.rolled_back(policy.name, {agent.name: version}, ends_skips=True)
         commands.request(self.world, policy.name, rollback=agent.name)
         return f"agentctl rollback {agent.name} --upgrade {policy.name}, to {short(version)}"
 
@@ -224,12 +224,12 @@ class Acts:
     # Machines and gates.
 
     def power_off(self):
-        if agent := self._agent(lambda each: each.powered and not each.controller and not each.attempt):
+        if agent := self._agent(lambda each: each.powered and not each.controller and not each.in_turn):
             agent.power_off()
         return agent and f"{agent.name} loses power"
 
     def stop_k0s(self):
-        if agent := self._agent(lambda each: each.up and not each.controller):
+        if agent := self._agent(lambda each: each.up and not each.controller and not each.in_turn):
             agent.stop_k0s()
         return agent and f"k0s stops on {agent.name}, whose agent lives on"
 

@@ -75,6 +75,12 @@ class Agent:
         return self.running and not self.crashing and not self.attempt
 
     @property
+    def in_turn(self):
+        """From the moment at which it has accepted an order."""
+        said = (host := self.world.host(self.name)) and host.status.order
+        return bool(self.attempt or (said and said.id > self._journal))
+
+    @property
     def kept(self):
         """The binaries that the host can go back to: the previous one, then the last good one."""
         previous = next((each for each in self._previous if each.version != self.version), None)

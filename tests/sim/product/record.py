@@ -220,8 +220,8 @@ class Record:
                 self._also(agent.name, forward)
         self._excuse_downgrade(policy)
 
-    def rolled_back(self, name, versions):
-        """`versions` has the last good version of each host that is ahead of it, or may soon be."""
+    def rolled_back(self, name, versions, ends_skips=False):
+        """`versions` has the last good version of each host that is ahead of it, and None for the others."""
         policy = self.policies[name]
         self._touch(policy)
         policy.excuses.add("a rollback")
@@ -233,7 +233,8 @@ class Record:
                 self.claims[host] = [replace(each, owed=False) for each in claims]
         for host, version in versions.items():
             agent, claim = self.world.agents[host], self.sole_claim(host)
-            policy.holds.pop(host, None)
+            if ends_skips:
+                policy.holds.pop(host, None)
             ours = claim is not None and claim.policy is policy and self.brought_by.get(host) is policy
             if ours and version and not agent.attempt:
                 self._claim(host, Claim(Cause.ROLLBACK, policy, Build(version), may_lower=True, owed=True))
@@ -244,13 +245,15 @@ class Record:
     # What happens elsewhere.
 
     def rolled_back_locally(self, agent, left):
-        self.left[agent.name] = left
+        self.left[agent.name], earlier = left, self.possible_claims(agent.name)
         self._excuse_all(agent.name, "a local rollback")
         claim = self.sole_claim(agent.name)
         owner = claim.policy if claim and claim.policy is self.brought_by.get(agent.name) else None
         # An edit that the coordinator has yet to read may count as the later of the two.
         self._blurred |= any(each.touches for each in self.policies.values())
         self._claim(agent.name, Claim(Cause.ROLLBACK, owner, agent.build))
+        # An edit or a retry goes ahead of the rollback if its run starts later.
+        self._also(agent.name, *(each for each in earlier if each.policy and each.policy.prompted))
         for policy in self.policies.values():
             policy.prompted = True
 
@@ -284,7 +287,9 @@ class Record:
         contested = (
             any(each.touches for each in self.policies.values() if each is not policy) or self.outgoing
         )
-        self._decide(policy, certain=newer and not fell_back and not contested)
+        # A release that follows another is taken by nobody's act, so it undoes no other Upgrade's rollback.
+        spared = [host for host in self.claims if before and self._is_rolled_back(host, policy)]
+        self._decide(policy, newer and not fell_back and not contested, spared)
 
     def turn_ended(self, agent, attempt, failed):
         policies = self.named(attempt.step.upgrade)
@@ -359,12 +364,22 @@ class Record:
         follows = "follow" in policy.spec
         return Claim(Cause.FOLLOW if follows else Cause.EDIT, policy, policy.build, not follows, owed=True)
 
-    def _decide(self, policy, certain=True):
+    def _is_rolled_back(self, host, apart_from):
+        claim = self.sole_claim(host)
+        if not (claim and claim.cause is Cause.ROLLBACK and claim.owed and claim.policy is not apart_from):
+            return False
+        return self.world.agents[host].version == claim.build.version and not apart_from.touches
+
+    def _decide(self, policy, certain=True, spared=()):
         self._decisions += 1
         policy.decided = self._decisions
-        for agent in self.selected(policy):
+        for agent in (each for each in self.selected(policy) if each.name not in spared):
             claims = self.claims.get(agent.name, ())
-            if certain or all(each.policy is policy and not each.goes_back for each in claims):
+            follows_back = "follow" in policy.spec and any(each.policy is not policy for each in claims)
+            doubtful = follows_back and (agent.name in self.left or any(each.goes_back for each in claims))
+            if (certain and not doubtful) or all(
+                each.policy is policy and not each.goes_back for each in claims
+            ):
                 self._claim(agent.name, self._forward(policy))
             else:
                 self._also(agent.name, self._forward(policy))

@@ -209,12 +209,12 @@ class Rules:
             return
         for agent in self.record.selected(policy):
             claim = self.record.sole_claim(agent.name)
-            if claim is None or claim.policy is not policy or not agent.running:
+            if claim is None or claim.policy is not policy or not agent.powered or agent.attempt:
                 continue
             if claim.cause is Cause.LATE_CRASH and claim.owed and agent.late_crash:
                 raise broken(9, f"{policy.name} is Ready, though {agent.build} has crashed on {agent.name}")
             named = agent.name in (*status.drift, *status.skipped, *status.absent)
-            behind = claim.build and rank(agent.version) < rank(claim.build.version)
+            behind = agent.running and claim.build and rank(agent.version) < rank(claim.build.version)
             if behind and not named and not claim.goes_back:
                 raise broken(
                     1, f"{policy.name} is Ready, and does not say that {agent.name} runs {agent.build}"
@@ -237,7 +237,12 @@ class Rules:
                     1, f"{policy.name} shows drift on {agent.name}, which is as {_described(claim)} asks"
                 )
             overruled = claim.policy is not policy and agent.version != policy.build.version
-            if overruled and claim.policy.name.encode() not in msgspec.json.encode(status):
+            # A retry takes a host over only when its run starts.
+            if (
+                overruled
+                and not claim.policy.prompted
+                and claim.policy.name.encode() not in msgspec.json.encode(status)
+            ):
                 raise broken(
                     2, f"{policy.name} does not say that {claim.policy.name} sets {agent.name}'s version"
                 )
@@ -247,8 +252,11 @@ class Rules:
         if not (claim and claim.goes_back and claim.owed and agent.powered):
             return
         back = agent.version == claim.build.version if claim.build else agent.late_crash is None
-        passed = agent.name in self.world.upgrade(claim.policy.name).status.run.absent
-        if back or passed or claim.policy.holds or not self._may_go_back(agent, claim):
+        run = self.world.upgrade(claim.policy.name).status.run
+        # agentctl refuses a rollback that would leave a dead worker's kubelet ahead of the controllers.
+        refused = run.reason == "NoWayBack" and any(map(_would_lose_a_minor, self.world.agents.values()))
+        passed = agent.name in (*run.absent, *claim.policy.holds)
+        if back or passed or refused or "abort" in claim.policy.holds or not self._may_go_back(agent, claim):
             return
         rule = 5 if claim.cause is Cause.ROLLBACK else 9
         raise broken(rule, f"{agent.name} still runs {agent.build}, minutes after {_described(claim)}")
@@ -299,7 +307,8 @@ class Rules:
     def _cannot_arrive(self, policy):
         """Whether its release cannot be had, or would put a kubelet ahead of a controller that stays behind."""
         if policy.build is None:
-            return False
+            # Nothing runs until the list has supplied a first release.
+            return "follow" in policy.spec
         if policy.build.version == TYPO:
             return policy.build in self.world.listed
         staying = (
@@ -341,7 +350,8 @@ class Rules:
             taken = policy.build and policy.build in policy.begun and rank(policy.build.version)
             floor = max(filter(None, (running, taken)), default=None)
             due = newest and floor and rank(newest) > floor and minor(newest) == floor.minor
-            if due and (policy.build is None or policy.build.version != newest):
+            listed = policy.build in self.world.listed
+            if due and not (listed and rank(policy.build.version) >= rank(newest)):
                 raise broken(8, f"{policy.name} has not taken {short(newest)}, the newest in the list")
 
 
@@ -361,6 +371,10 @@ def _asks_for(claim, target, lowers, policies):
     if lowers:
         return claim.build is None or claim.build.version == target.version
     return claim.build == target and not claim.goes_back
+
+
+def _would_lose_a_minor(agent):
+    return agent.controller and any(minor(each.version) < minor(agent.version) for each in agent.kept)
 
 
 def _version_tried(target, claims):

@@ -2,6 +2,8 @@
 
 from datetime import timedelta
 
+import pytest
+
 from agent.rollout.intent.failures import runs_of
 from tests.sim.product import commands
 from tests.sim.product.releases import FIRST, PATCHES, Build, Flaw
@@ -102,3 +104,45 @@ def test_rollback_all_repairs_a_controller_that_is_down_before_it_restarts_anoth
 def ask_for_rollback(world):
     world.record.rolled_back("k0s", dict.fromkeys(world.agents, FIRST))
     commands.request(world, "k0s", rollback="*")
+
+
+def test_another_upgrades_old_rollback_does_not_count_as_the_repair_of_a_new_crash():
+    world = upgrading()
+    world.run_for(timedelta(minutes=3))
+    ask_for_rollback(world)
+    world.run_for(timedelta(minutes=20))
+    later = Build(PATCHES[2])
+    world.flaws[later] = Flaw.CRASHES_LATE
+
+    commands.apply(world, "later", later.as_spec() | {"probation": "0s"})
+    world.run_for(timedelta(minutes=20))
+
+    assert workers(world) == [(FIRST, True)] * 3
+
+
+def test_a_retry_does_not_forgive_a_crash_that_comes_after_it():
+    world = upgrading(Flaw.CRASHES_LATE, crashes_after=500)
+    world.run_for(timedelta(minutes=3))
+    world.record.retried("k0s")
+    commands.request(world, "k0s", retry=True)
+
+    world.run_for(timedelta(minutes=20))
+
+    assert (status(world).phase, status(world).failed[0].version) == ("Halted", RELEASE.version)
+    assert workers(world) == [(FIRST, True)] * 3
+
+
+@pytest.mark.parametrize("mishap", ["power_off", "stop_k0s"])
+def test_rollback_all_takes_the_controller_back_past_a_worker_that_cannot_be_repaired(mishap):
+    world = upgrading()
+    while not world.agents["c1"].attempt:
+        world.run_rounds(1)
+    getattr(world.agents["w3"], mishap)()
+    world.stir()
+    world.run_for(timedelta(minutes=3))
+    assert world.agents["c1"].version == RELEASE.version
+
+    ask_for_rollback(world)
+    world.run_for(timedelta(minutes=20))
+
+    assert (world.agents["c1"].version, [wait.host for wait in status(world).waits]) == (FIRST, ["w3"])

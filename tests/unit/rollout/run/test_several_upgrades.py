@@ -310,3 +310,56 @@ def test_a_run_does_not_wait_for_the_image_list_of_a_controller_whose_version_an
     play_out(cluster.apply("later", version=C, hosts=only("c1")))
 
     assert (cluster.status.phase, versions(cluster)) == ("Complete", [C, B])
+
+
+def test_a_local_rollback_halts_a_run_that_waits_in_line():
+    cluster = cluster_of("c1 w1").apply(version=B).settle()
+    cluster.apply("later", version=C, windows=SATURDAY).wait(60)
+    cluster.apply("reboot", reboot={"after": stamp(cluster)}, windows=SATURDAY).wait(1)
+    assert cluster.host("w1").spec.step.upgrade == "reboot"
+
+    assert cluster["w1"].roll_back_by_hand()
+    play_out(play_out(cluster).wait(4 * DAY + 3 * 3600))
+
+    assert (status(cluster, "later").phase, versions(cluster)) == ("Halted", [B, A])
+    assert "`agentctl rollback --local` was run on w1" in status(cluster, "later").message
+
+
+def test_two_upgrades_that_renew_the_same_certificates_make_one_run():
+    renewal = {"certificatesExpireWithin": "720h"}
+    cluster = cluster_of("c1 w1").apply(restart=renewal).wait(5).apply("other", restart=renewal).wait(5)
+    cluster["c1"].expiry = cluster.api.now + timedelta(hours=721)
+
+    play_out(cluster.wait(3700))
+
+    assert (cluster.restarts, cluster.status.run.id + status(cluster, "other").run.id) == (["c1"], 3)
+
+
+def test_a_release_that_another_upgrade_follows_does_not_undo_a_rollback():
+    cluster = read(cluster_of().apply("patches", follow={"soak": "1h"}), A, B)
+    cluster.apply(version=B, hosts=only("w1")).settle().request(rollback="w1").settle()
+
+    play_out(read(cluster.wait(3601), A, B))
+
+    assert (versions(cluster), status(cluster, "patches").decided_by) == ([B, A, B], {"k0s": ("w1",)})
+
+
+def test_another_upgrades_failed_release_does_not_stop_following():
+    cluster = read(cluster_of("c1 w1").apply("patches", follow={"soak": "0s"}), A, B)
+    cluster.apply(version=A, hosts=only("w1")).settle()
+    cluster["w1"].bad[D] = "crashes"
+    play_out(cluster.apply(version=D))
+    assert (cluster.host("w1").status.phase, versions(cluster)) == ("RolledBack", [B, A])
+
+    assert versions(play_out(read(cluster, A, B, C))) == [C, C]
+
+
+def test_a_withdrawn_release_that_never_ran_is_not_installed_by_a_retry():
+    cluster = read(cluster_of("c1 w1").apply("patches", follow={"soak": "0s"}, windows=SATURDAY), A, B)
+    cluster.apply(version=A).settle().api.remove(kinds.UPGRADE, "k0s")
+    assert status(cluster.settle(), "patches").phase == "Complete"
+
+    read(cluster.wait(60), A).request("patches", retry=True).settle()
+    play_out(cluster.wait(4 * DAY + 3 * 3600))
+
+    assert versions(cluster) == [A, A]
