@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from multiprocessing import get_context
 from pathlib import Path
 
+from tests.sim.product import guards
 from tests.sim.product.scenario import play
 from tests.sim.product.story import Story
 from tests.sim.violation import Violation
@@ -59,9 +60,10 @@ def play_all(seeds):
     return tally
 
 
-def trace(seed, details=False, out=print):
+def trace(seed, details=False, without=None, out=print):
     """Tells one scenario. Returns whether it kept the rules."""
-    error = play(seed, Story(out, details)).error
+    story = Story(out, details)
+    error = (guards.play_without(without, seed, story) if without else play(seed, story)).error
     if error is None:
         out("It kept the rules.")
     else:
@@ -78,6 +80,12 @@ def _run(options):
     batches = [seeds[at : at + BATCH] for at in range(0, len(seeds), BATCH)]
     tally, told = Tally(), time.monotonic()
     with ProcessPoolExecutor(options.jobs, get_context("fork"), gc.freeze) as pool:
+        names = list(guards.GUARDS) if options.guards else []
+        caught = dict(zip(names, pool.map(guards.catch, names), strict=True))
+        for name, seed in caught.items():
+            print(
+                f"without '{name}': {'NOT CAUGHT' if seed is None else f'seed {seed} fails'}", file=sys.stderr
+            )
         for batch, result in zip(batches, pool.map(play_all, batches), strict=True):
             tally.add(result)
             for violation in result.violations:
@@ -85,7 +93,7 @@ def _run(options):
             if time.monotonic() - told >= PROGRESS_EVERY or batch.stop == seeds.stop:
                 told = time.monotonic()
                 print(f"seeds {seeds.start} to {batch.stop - 1}: {tally}", file=sys.stderr)
-    return {"first": options.first, **tally.report()}
+    return {"first": options.first, "guards": caught, **tally.report()}
 
 
 def main(arguments=None):
@@ -97,16 +105,18 @@ def main(arguments=None):
     add("--report", type=Path, metavar="FILE", help="write the report there too")
     add("--trace", type=int, metavar="SEED", help="play that scenario alone, and tell what happens")
     add("--details", action="store_true", help="with --trace: also tell of Hosts, slots and stale reads")
+    add("--guards", action="store_true", help="first show that each guard's removal is noticed")
+    add("--without", choices=guards.GUARDS, metavar="GUARD", help="with --trace: remove that guard")
     options = parser.parse_args(arguments)
     if options.trace is not None:
-        return 0 if trace(options.trace, options.details) else 1
+        return 0 if trace(options.trace, options.details, options.without) else 1
     report = _run(options)
     text = json.dumps(report, indent=2)
     print(text)
     if options.report:
         options.report.parent.mkdir(parents=True, exist_ok=True)
         options.report.write_text(f"{text}\n")
-    return 1 if report["violations"] else 0
+    return 1 if report["violations"] or None in report["guards"].values() else 0
 
 
 if __name__ == "__main__":

@@ -11,19 +11,6 @@ from tests.sim.product.record import CERTIFICATE_MARGIN, CLOSES, OPENS, SOAK, Ca
 from tests.sim.product.releases import TYPO, Build, build_at, minor, rank, short
 from tests.sim.violation import Violation
 
-RULES = {
-    1: "Each host has one target",
-    2: "The latest decision sets a host's version",
-    3: "A run that starts by itself undoes no rollback, lowers no version, and does the work that is due",
-    4: "With no new input, the cluster comes to rest",
-    5: "A rollback goes first",
-    6: "A run that is waiting gives way",
-    7: "A failed release is the cluster's knowledge",
-    8: "The list of releases has the last word",
-    9: "A release is watched after its turn",
-    10: "A freeze or a request ends only as documented",
-}
-
 
 def broken(rule, message):
     return Violation(f"rule {rule}: {message}")

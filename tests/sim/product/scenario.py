@@ -57,11 +57,14 @@ class Played:
     error: Exception | None
 
 
-def play(seed, story=None):
-    dice = random.Random(seed)
+def _draw_themes(dice):
     themes = dice.sample(list(THEMES), dice.randint(2, 5))
-    if dice.random() < 0.5:
-        themes = list(dict.fromkeys([*dice.choice(_MEETINGS), themes[0]]))
+    return list(dict.fromkeys([*dice.choice(_MEETINGS), themes[0]])) if dice.random() < 0.5 else themes
+
+
+def play(seed, story=None, themes=None):
+    dice = random.Random(seed)
+    themes = _draw_themes(dice) if themes is None else themes
     flaws = {
         Build(version): dice.choice(_FLAWS[theme])
         for theme in themes
