@@ -40,6 +40,7 @@ HALTS = {
     "_missing_bundles": ["has no bundle for that"],
     "_bad_binaries": ["SHA-256"],
     "faults": ["the run has no controller", "The API server refused spec.config", "or set spec.config.force"],
+    "still_in_use": ["cannot be removed while"],
 }
 
 
