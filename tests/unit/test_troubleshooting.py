@@ -39,6 +39,7 @@ HALTS = {
     "_no_way_back": ["is a downgrade", "cannot go back to"],
     "_missing_bundles": ["has no bundle for that"],
     "_bad_binaries": ["SHA-256"],
+    "_undone_while_queued": ["while this run waited"],
     "faults": ["the run has no controller", "The API server refused spec.config", "or set spec.config.force"],
     "still_in_use": ["cannot be removed while"],
 }
