@@ -1,1 +1,1 @@
-"""Commands that work on manifests alone."""
+"""Reading, validating and converting manifests, without a cluster."""

@@ -1,4 +1,4 @@
-"""Turns an Autopilot Plan into an Upgrade, and names whatever does not carry over."""
+"""Converts an Autopilot Plan to an Upgrade, with a warning for each setting that cannot be converted."""
 
 import re
 from collections.abc import Iterator
@@ -88,12 +88,12 @@ class _Choice(NamedTuple):
     """The hosts of one role that a Plan selects."""
 
     names: tuple[str, ...] = ()
-    # Empty for every host of the role, None for no selector.
+    # The label selector. An empty tuple selects every host of the role, and None means no selector.
     requirements: tuple[Requirement, ...] | None = None
 
 
 def import_plan(path: str) -> tuple[Upgrade, list[str]]:
-    """The Upgrade for the Plan in a file, or in standard input for `-`, and warnings."""
+    """Read a Plan from a file (`-` is standard input), and return the equivalent Upgrade and warnings."""
     return upgrade_for_plan(*load_objects(path))
 
 
@@ -132,13 +132,17 @@ def _first_update(commands: tuple[_Command, ...], warnings: list[str]) -> _Updat
 
 
 def _bundles_alone(commands: tuple[_Command, ...], warnings: list[str]) -> UpgradeSpec:
-    """An Upgrade with no version, which brings images and restarts nothing."""
+    """Convert a Plan that has only airgapupdate commands.
+
+    The resulting spec has no version, so it delivers image bundles and restarts nothing.
+    """
     first = next((each.airgapupdate for each in commands if each.airgapupdate is not None), None)
     if first is None:
         raise BadInput("the Plan has no k0supdate or airgapupdate command")
     if not (bundles := _bundles(commands, first.version, first.workers, warnings)):
         raise BadInput("the Plan has no k0supdate command, and no bundle to carry over", " ".join(warnings))
-    # With no role, since Autopilot finds a controller+worker's Node too, and a pure controller takes no bundle.
+    # No role requirement is added to the selector. Autopilot's worker discovery also finds the Node of a
+    # controller+worker, and a controller without a kubelet takes no bundle anyway.
     names, requirements = _choice(first.workers.discovery, "worker", warnings, "airgapupdate")
     if requirements is None and not names:
         raise BadInput("the Plan selects no host that an Upgrade can name", " ".join(warnings))
@@ -216,7 +220,7 @@ def _spec(update: _Update, bundles: tuple[Bundle, ...], warnings: list[str]) -> 
 def _platforms(
     platforms: dict[str, _Platform], path: str, warnings: list[str]
 ) -> Iterator[tuple[str, _Platform]]:
-    """Those that the agent runs on, by architecture."""
+    """Yield the architecture and platform of each entry that k0s-agent supports, and warn about the others."""
     for name, platform in platforms.items():
         system, _, arch = name.partition("-")
         if system == "linux" and constraints.ARCH.fits(arch):
@@ -229,6 +233,7 @@ def _platforms(
 
 
 def hosts_of(targets: Targets, warnings: list[str]) -> HostSelection | None:
+    """Merge a Plan's controller and worker targets into one host selection. None selects every host."""
     reasons: list[str] = []
     controllers = _choice(targets.controllers.discovery, "controller", reasons)
     workers = _choice(targets.workers.discovery, "worker", reasons)
@@ -259,7 +264,11 @@ def hosts_of(targets: Targets, warnings: list[str]) -> HostSelection | None:
 
 
 def _choice(discovery: _Discovery, role: str, warnings: list[str], under: str = "targets") -> _Choice:
-    """As Autopilot discovers: `static` if it is there, even empty, else `selector`, else nobody."""
+    """Return the hosts of one role that a Plan's `discovery` selects.
+
+    As in Autopilot, `static` wins if it is present, even when empty. Otherwise `selector` applies, and with
+    neither no host is selected.
+    """
     path = f"{under}.{role}s.discovery"
     if discovery.static is not None:
         if discovery.selector is not None:
@@ -272,7 +281,7 @@ def _choice(discovery: _Discovery, role: str, warnings: list[str], under: str = 
     named = re.fullmatch(rf"metadata\.name==?({_WORD}+)", fields)
     if named and not labels:
         return _Choice((named[1],))
-    # To drop only a part of a selector would select more hosts.
+    # A selector that cannot be converted in full selects no host, since dropping a term would select more hosts.
     remedy = f"so no {role} is selected: list them in spec.hosts.names."
     if fields and not named:
         warnings.append(f"{path}.selector.fields ({fields}) is not carried over, {remedy}")
@@ -283,11 +292,13 @@ def _choice(discovery: _Discovery, role: str, warnings: list[str], under: str = 
         warnings.append(f"{path}.selector.labels ({labels}) is not understood, {remedy}")
         return _Choice()
     if named and (role == "controller" or not constraints.LABEL_VALUE.fits(named[1])):
-        # A pure controller has no Node to bear its name as a label, and a long name fits in none.
+        # The name cannot become a hostname label requirement: a controller without a kubelet has no Node to
+        # carry that label, and a long name does not fit in a label value.
         warnings.append(f"{path}.selector.labels ({labels}) is left out: check that {named[1]} is meant.")
         return _Choice((named[1],))
     if named:
-        # An Upgrade's names add to its selector, where a Plan's fields narrow it.
+        # An Upgrade's `names` add hosts to its selector, whereas a Plan's field selector narrows the label
+        # selector. So the name has to become a label requirement.
         requirements.append(Requirement(_HOSTNAME_LABEL, "In", (named[1],)))
         warnings.append(
             f"{path}.selector.fields ({fields}) now matches the label {_HOSTNAME_LABEL}, "
@@ -297,7 +308,7 @@ def _choice(discovery: _Discovery, role: str, warnings: list[str], under: str = 
 
 
 def _requirement(term: str) -> Requirement | None:
-    """One term of a label selector. None if it is malformed, or compares numbers."""
+    """Parse one term of a label selector. Return None if the term is malformed or compares numbers."""
     if found := re.fullmatch(rf"(!?)\s*({_WORD}+)", term):
         return Requirement(found[2], "DoesNotExist" if found[1] else "Exists")
     if found := re.fullmatch(rf"({_WORD}+)\s*(==|=|!=)\s*({_WORD}*)", term):

@@ -1,4 +1,4 @@
-"""Reads Upgrades and Freezes from manifests, and prints them again."""
+"""Reads Upgrades and Freezes from manifests, and converts them back to manifests."""
 
 import re
 import sys
@@ -25,7 +25,7 @@ from agent.formats.written import Bare, plain
 
 T = TypeVar("T", bound=Object)
 
-# What `kubectl get -o yaml` prints, and a manifest has no say in.
+# Metadata fields that `kubectl get -o yaml` prints, but that are ignored in a manifest.
 _STORED_METADATA = (
     *("creationTimestamp", "deletionGracePeriodSeconds", "deletionTimestamp", "finalizers", "generation"),
     *("managedFields", "namespace", "ownerReferences", "resourceVersion", "selfLink", "uid"),
@@ -66,7 +66,7 @@ class _FreezeManifest(_Envelope):
 
 
 def load_manifests(path: str) -> tuple[list[Upgrade], list[Freeze]]:
-    """The Upgrades and Freezes in a file, or in standard input for `-`, checked. Other kinds are passed over."""
+    """Read and validate the Upgrades and Freezes in a file (`-` is standard input), ignoring other kinds."""
     source, objects = load_objects(path)
     freezes = [each for each in objects if each["kind"].lower() == "freeze"]
     upgrades = [each for each in objects if _meant_as_upgrade(each)]
@@ -98,21 +98,24 @@ def freeze_manifest(freeze: Freeze) -> Json:
 
 
 def manifest(upgrade: Upgrade) -> Json:
-    """What a person would apply, with defaults filled in."""
+    """Return the Upgrade as a manifest to apply, with defaults filled in and without status."""
     given = Metadata(upgrade.name, labels=upgrade.metadata.labels, annotations=upgrade.metadata.annotations)
     written = {"metadata": to_json(given), "spec": to_json(upgrade.spec)}
     return {"apiVersion": API_VERSION, "kind": UPGRADE.name, **written}
 
 
 def load_objects(path: str) -> tuple[str, list[Json]]:
-    """The name to call the file by, and the Kubernetes objects in it as written, with Lists unpacked."""
+    """Return a name for the file to use in messages, and its Kubernetes objects as written.
+
+    The path `-` is standard input. A List is replaced by its items.
+    """
     source = "standard input" if path == "-" else path
     text = read_stream(sys.stdin.buffer, source) if path == "-" else read_text(Path(path))
     return source, list(_objects(load_written(text, source), f"{source}, document"))
 
 
 def is_plan(document: Json) -> bool:
-    # Rancher's system-upgrade-controller has a Plan too.
+    # The API group is checked too, because Rancher's system-upgrade-controller also has a kind named Plan.
     return _is(document, AUTOPILOT_PLAN)
 
 
@@ -125,7 +128,7 @@ def _is(document: Json, kind: Kind[Object]) -> bool:
 
 
 def found_instead(objects: list[Json]) -> str:
-    """Ends the sentence "… holds no X"."""
+    """Describe what the file does hold, as the ending of the error message "FILE holds no X"."""
     kinds = dict.fromkeys(
         f"{each['kind']} ({plain(each.get('apiVersion')) or 'no apiVersion'})" for each in objects
     )
@@ -156,7 +159,10 @@ def _group(document: Json) -> str:
 
 
 def _meant_as_upgrade(document: Json) -> bool:
-    """True also with a slip in its kind or its apiVersion, so that it is refused and not passed over."""
+    """Return whether the document seems intended as an Upgrade, even with a typo in its kind or apiVersion.
+
+    Such a document then fails validation, where it would otherwise be silently ignored.
+    """
     kind: str = document["kind"]
     return kind.lower() == "upgrade" or (_group(document) == GROUP and kind.lower() not in ("host", "freeze"))
 
@@ -202,11 +208,12 @@ def _envelope_faults(found: _Envelope, kind: Kind[Object]) -> Iterator[str]:
 
 
 def _ambiguities(spec: Json) -> Iterator[str]:
-    """Faults that show only in how the spec was written."""
+    """Yield errors that are visible only in the spec as written, and are lost once it is decoded."""
     yield from faults_as_written(spec)
     for at, directory in enumerate(spec.get("directories") or ()):
         mode = directory.get("mode")
-        # Kubernetes writes modes in decimal, so 504 may well be 0770. 750 is too large to be one of those.
+        # Kubernetes writes file modes in decimal, so an unquoted 504 may mean 0770. A number such as 750 is
+        # too large for a decimal mode, and so is not ambiguous.
         if isinstance(mode, Bare) and re.fullmatch("[1-5][0-9][0-9]", mode.text) and mode.value <= 0o777:
             yield (
                 f"spec.directories[{at}].mode {mode.text} may be octal or decimal: "

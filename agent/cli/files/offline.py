@@ -1,4 +1,4 @@
-"""`agentctl validate` and `agentctl import`: files in, manifests out, and no cluster."""
+"""`agentctl validate` and `agentctl import`, which read a file and print manifests without a cluster."""
 
 import argparse
 import sys
@@ -51,7 +51,10 @@ def _print(manifests: list[Json], as_json: bool) -> None:
 
 
 def _document(manifest: Json) -> str:
-    """A terminal would obey some characters that YAML leaves as they are. Those stand only between double quotes."""
+    """Return the manifest as YAML, with unprintable characters escaped so that a terminal cannot obey them.
+
+    The YAML writer leaves some of them unescaped, but only inside double quotes, where escapes are valid.
+    """
     return "".join(
         each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in dump_yaml(manifest)
     )

@@ -1,4 +1,4 @@
-"""Turns an Autopilot UpdateConfig into an Upgrade that follows its channel."""
+"""Converts an Autopilot UpdateConfig to an Upgrade that follows the same release channel."""
 
 import re
 from typing import Any
@@ -61,7 +61,7 @@ class _UpdateConfig(Data):
 
 
 def upgrade_for_config(source: str, document: Json) -> tuple[Upgrade, list[str]]:
-    """With warnings."""
+    """Return the Upgrade for an UpdateConfig, and warnings about how the two differ."""
     config, warnings = convert(document, _UpdateConfig, source), list[str]()
     try:
         spec = checked(_spec(config.spec, warnings))
@@ -84,7 +84,7 @@ def _spec(config: _Spec, warnings: list[str]) -> UpgradeSpec:
     spec = UpgradeSpec(
         follow=_follow(config, bundles, warnings), windows=_windows(config.upgrade_strategy, warnings)
     )
-    # With no window, hosts would restart at hours at which Autopilot never restarted them.
+    # An Upgrade without a window is paused, or it would restart hosts at hours when Autopilot never did.
     spec = replace(spec, paused=not spec.windows)
     if not updates:
         return spec
@@ -132,7 +132,7 @@ def _windows(strategy: _Strategy, warnings: list[str]) -> tuple[Window, ...]:
     period = strategy.periodic
     if not (constraints.START.fits(period.start_time) and constraints.DURATION.fits(period.length)):
         raise BadInput("upgradeStrategy.periodic needs a startTime such as 13:00, and a length such as 2h")
-    # k0s's own manual writes `Tuesdays`.
+    # k0s's own documentation writes days in the plural, such as `Tuesdays`.
     days = tuple(day.removesuffix("s") for day in period.days)
     if days != period.days:
         warnings.append("Autopilot passes over a day with an `s` at its end. The window opens on it too.")
