@@ -1,4 +1,4 @@
-"""`k0s-agent`: the daemon, the coordinator alone, the Cluster API extension, and their installation."""
+"""The `k0s-agent` command: runs the daemon, coordinator or Cluster API extension, and installs the service."""
 
 import argparse
 import logging
@@ -103,14 +103,15 @@ def _serve(args: argparse.Namespace) -> int:
     except AgentError:
         raise
     except Exception:
-        # A daemon cannot be rerun with K0S_AGENT_TRACEBACK, so its traceback is always logged.
+        # A daemon's crash cannot be repeated with K0S_AGENT_TRACEBACK set, so the traceback is always logged.
         logging.getLogger(__name__).exception("k0s-agent crashed")
         return FAILED
 
 
 def _stay_small() -> None:
-    """For the daemon's process, before it loads anything else."""
-    # httpcore and shutil load these if they can, and the daemon uses none.
+    """Reduce the daemon's memory use. This must run before the daemon's modules are imported."""
+    # httpcore and shutil import these modules if they can, but the daemon needs none of them. A None in
+    # sys.modules makes the import fail.
     for name in ("anyio", "trio", "bz2", "lzma"):
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
     from agent.formats.documents import parse_in_children

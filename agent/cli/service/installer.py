@@ -1,4 +1,4 @@
-"""`k0s-agent install`: the service file for this host's init system."""
+"""`k0s-agent install`: writes the service file for this host's init system, and starts the service."""
 
 import os
 import re
@@ -13,20 +13,20 @@ from agent.api.errors import AgentError, BadInput
 from agent.files import write_durably
 
 ROOT = Path("/")
-# What the shipped service files run.
+# The executable's path in the shipped service files. `install` replaces it with the actual path.
 _PACKAGED_PATH = "/usr/bin/k0s-agent"
 _PATIENCE = 120
 
 
 @dataclass(frozen=True)
 class Init:
-    # Exists while this init system runs.
+    # A directory that exists while this init system is running.
     sign: str
     shipped: str
     installed: str
-    # Where a package puts it.
+    # The paths at which an OS package may have installed the service file.
     packaged: tuple[str, ...]
-    # The link that starts it at boot.
+    # The symlink that starts the service at boot.
     enabled: str
     mode: int
     reload: str
@@ -83,7 +83,10 @@ def is_installed() -> bool:
 
 
 def install(root: Path | None, init_name: str | None) -> str:
-    """Write the service file and, unless it is under another root, start the service. Says what was done."""
+    """Write the service file, and return a message that says what was done.
+
+    The service is also enabled and restarted, unless `root` is given.
+    """
     init = INITS[init_name] if init_name else running_init()
     if init is None:
         raise AgentError(
@@ -125,7 +128,7 @@ def _this_executable() -> str:
 
 def run(command: str, init: Init) -> None:
     try:
-        # No pipes: a supervisor that kept one open would hold this command for ever.
+        # Output is not captured: a supervisor that inherited a pipe and kept it open would block this call.
         subprocess.run(command.split(), stdin=subprocess.DEVNULL, check=True, timeout=_PATIENCE)
     except subprocess.CalledProcessError as error:
         raise AgentError(f"`{command}` exited with {error.returncode}", f"See `{init.log}`.") from error

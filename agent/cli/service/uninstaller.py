@@ -1,4 +1,7 @@
-"""`k0s-agent uninstall`: take the agent off this host, unless the host holds a slot."""
+"""`k0s-agent uninstall`: removes the agent from this host.
+
+It refuses while the host holds a slot (permission to be down), since k0s may then be in mid-restart.
+"""
 
 import shutil
 from collections.abc import Iterator
@@ -17,12 +20,12 @@ from agent.host.k0s.install import Install, find_install
 from agent.host.state.journal import load_journal
 from agent.kube.client import Client, ignoring
 
-# Only OpenRC's service writes here.
+# Only the OpenRC service logs to this directory.
 _LOG_DIR = "var/log/k0s-agent"
 
 
 def uninstall(purge: bool, force: bool) -> str:
-    """Says what was done."""
+    """Remove the service and the staged files, and return a message that says what was done."""
     k0s = _k0s()
     if not force:
         _refuse_if_in_slot(k0s)
@@ -30,7 +33,7 @@ def uninstall(purge: bool, force: bool) -> str:
     if init and installer.has_service(init):
         installer.run(init.stop, init)
         try:
-            # The daemon may have accepted an order in the meantime.
+            # Check again: the daemon may have accepted an order to restart k0s just before it was stopped.
             if not force:
                 _refuse_if_in_slot(k0s)
         except BaseException:
@@ -67,6 +70,7 @@ def _refuse_if_in_slot(k0s: Install | None) -> None:
 
 
 def _unfinished_switch() -> str:
+    """Describe the unfinished restart in the journal, or why the journal is unreadable. Otherwise return ""."""
     try:
         journal = load_journal(paths.JOURNAL_FILE)
     except AgentError as error:
@@ -75,7 +79,11 @@ def _unfinished_switch() -> str:
 
 
 def _slot_in_cluster(k0s: Install) -> str:
-    """A cluster that is gone must not keep the agent on a host whose journal is at rest."""
+    """Return the cluster's evidence that this host holds a slot, or "" if there is none.
+
+    If the cluster cannot be read, only warn. A cluster that is gone must not block uninstalling from a host
+    whose journal shows no work in progress.
+    """
     with Client(k0s.kubeconfig, saved_endpoints, timeout=3) as client:
         try:
             return next(_signs_of_slot(client, k0s), "")
@@ -88,7 +96,7 @@ def _signs_of_slot(client: Client, k0s: Install) -> Iterator[str]:
     with ignoring(403):
         if (host := client.get(HOST, k0s.name, NAMESPACE)) and not host.spec.order.closed:
             yield f"this host holds a slot, and order {host.spec.order.id} is open"
-    # A worker may not read the Lease, but its Node bears the slot's mark.
+    # A worker may not read the coordinator's Lease, but an annotation on its Node also shows an open slot.
     with ignoring(403):
         if (node := client.get(NODE, k0s.name)) and not node_mark(node).closed:
             yield "this host holds a slot, as its Node's mark shows"
@@ -99,7 +107,10 @@ def _signs_of_slot(client: Client, k0s: Install) -> Iterator[str]:
 
 
 def _remove_staged(k0s: Install) -> None:
-    """The kept old binary and config go too. Bundles in k0s's images folder stay, since k0s needs them."""
+    """Remove the staging folders, including the old binary and config that were kept for a rollback.
+
+    Bundles in k0s's images folder stay, since k0s needs them.
+    """
     config = [Path(k0s.config_file).resolve()] if k0s.config_file else []
     _remove(*map(staging_folder, [Path(k0s.binary), Path(k0s.data_dir, "images"), *config]))
     release_reserve(Path(k0s.data_dir))
