@@ -1,1 +1,1 @@
-"""Commands about the host that they run on."""
+"""Commands that inspect or act on the local host."""

@@ -1,4 +1,4 @@
-"""`agentctl check`: the daemon's preflight, run by hand."""
+"""`agentctl check`: runs the daemon's preflight checks on demand."""
 
 import argparse
 from collections import Counter
@@ -44,9 +44,12 @@ def check(args: argparse.Namespace) -> int:
 
 
 def find_staged(binary: Path, version: str) -> Staged | None:
-    """That version, if the daemon has staged it. Only a file that is what its name says is executed."""
+    """Return the binary that the daemon has staged for this version, or None.
+
+    A file is executed to learn its version only if its SHA-256 matches the digest in its name.
+    """
     for path in sorted(staging_folder(binary).glob(f"k0s-{'[0-9a-f]' * 64}")):
-        # The daemon may prune it at any moment.
+        # The daemon may delete the file at any moment.
         with suppress(AgentError, OSError):
             sha256 = sha256_of(path)
             if path.name == f"k0s-{sha256}" and (found := components(path)).k0s == version:

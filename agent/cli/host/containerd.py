@@ -1,4 +1,7 @@
-"""`agentctl containerd-config`: version 3 replacements for containerd's drop-ins, to read and then to accept."""
+"""`agentctl containerd-config`: converts containerd drop-ins to config version 3.
+
+The replacements are printed for review, and saved only with --write.
+"""
 
 import argparse
 import os
@@ -25,10 +28,10 @@ _BY_HAND = (
 class Proposal(Data):
     source: str
     replacement: str
-    # Empty if there is a problem.
+    # The converted config. Empty if there is a problem, or if the operator has supplied a replacement.
     text: str = ""
     problem: str = ""
-    # Whether the operator's own file is there already. It is never overwritten.
+    # Whether a replacement file exists already. Such a file is never overwritten.
     supplied: bool = False
     written: bool = False
 
@@ -48,7 +51,10 @@ def containerd_config(args: argparse.Namespace) -> int:
 
 
 def _propose(source: Path, write: bool) -> Proposal | None:
-    """None if containerd 2 takes the file as it is."""
+    """Propose a replacement for one drop-in, and save it if `write` is set.
+
+    Return None if containerd 2 accepts the drop-in unchanged.
+    """
     target = paths.REPLACEMENTS_DIR / source.name
     names = (str(source), str(target))
     try:
@@ -63,7 +69,7 @@ def _propose(source: Path, write: bool) -> Proposal | None:
         return Proposal(*names, problem=str(error))
     if write:
         target.parent.mkdir(0o755, parents=True, exist_ok=True)
-        # It may hold a registry's password.
+        # The file is private, because it may hold a registry password.
         write_durably(target, text.encode(), 0o600)
     return Proposal(*names, text=text, written=write)
 

@@ -1,4 +1,4 @@
-"""What a host's own status shows to be wrong, whatever its state and its k0s's health."""
+"""Finds the problems that a Host's status shows apart from the host's state and k0s's health."""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -8,12 +8,13 @@ from agent.api.waits import Code
 
 TROUBLED_STATES = (State.BLOCKED, State.ROLLING_BACK, State.ROLLED_BACK, State.STRANDED)
 
-# Any other wait is a fault, one of a newer agent included.
+# The waits that are part of normal work, and are a problem only when overdue. Any code that is neither here
+# nor in _NEVER_LATE counts as a problem, including unknown codes from a newer agent.
 _WORK = (
     *(Code.DOWNLOADING, Code.IMPORTING, Code.HOOK, Code.CHECKING, Code.CHECK_DEFERRED),
     *(Code.SNAPSHOT, Code.STOPPING, Code.STARTING, Code.VERIFYING),
 )
-# A turn may be weeks away, and probation's deadline is its good end.
+# These waits are never overdue: a host's turn may be weeks away, and probation succeeds at its deadline.
 _NEVER_LATE = (Code.TURN, Code.PROBATION)
 
 
@@ -39,7 +40,10 @@ def faults(seen: HostStatus, current: datetime) -> Iterator[str]:
 
 
 def past_failure(seen: HostStatus) -> str:
-    """A failure that is on record until the host's next turn, though no run is held by it any more."""
+    """Describe a failure that no longer blocks a run, but stays in the status until the host's next turn.
+
+    Return "" if there is none.
+    """
     if _order_failed(seen):
         return "its last order failed"
     return "its last before-drain hooks failed" if _drain_hook_failed(seen) else ""

@@ -31,10 +31,12 @@ def history(args: argparse.Namespace) -> int:
 
 
 def _run(turn: Turn) -> tuple[str, ...]:
+    """Return the Upgrade's name and the run number for a turn, or dashes if the turn belongs to no run."""
     return tuple(turn.run.split("/")[:2]) if "/" in turn.run else ("-", "-")
 
 
 def times(began: datetime, ended: datetime) -> tuple[str, str]:
+    """Return the table cells for a start time and a duration."""
     return f"{began.astimezone(UTC):%Y-%m-%d %H:%M:%S}", spoken(max(0, (ended - began).total_seconds()))
 
 

@@ -1,4 +1,4 @@
-"""`agentctl inspect`: the k0s install, as the agent reads it."""
+"""`agentctl inspect`: shows the k0s installation as the agent detects it."""
 
 import argparse
 import shlex

@@ -1,4 +1,4 @@
-"""`agentctl report`: one file with all that a bug report needs, from whatever can still be read."""
+"""`agentctl report`: collects what a bug report needs into one file, skipping whatever cannot be read."""
 
 import argparse
 import os
@@ -36,7 +36,7 @@ MOST_EVENTS = 500
 
 
 class _Report:
-    """Its parts by name, and why each of the others could not be read."""
+    """The parts of the report that were collected, and the reason why each missing part could not be read."""
 
     def __init__(self) -> None:
         self.parts: Json = {}
@@ -45,7 +45,7 @@ class _Report:
     def add(self, name: str, read: Callable[[], object]) -> Exception | None:
         try:
             self.parts[name] = msgspec.json.decode(msgspec.json.encode(read()))
-        # Even a bug, which may be the very one that is being reported.
+        # Even a bug must not end the report, since it may be the very bug that is being reported.
         except Exception as error:
             expected = isinstance(error, AgentError)
             self.missing[name] = str(error) if expected else f"{type(error).__name__}: {error}"
@@ -115,19 +115,22 @@ def _add_k0s(found: _Report, install: Install) -> None:
 
 
 def _yaml(path: Path) -> list[Any]:
-    """Its documents as data, since secrets are told by their keys. Comments, which may hold old ones, are lost."""
+    """Return a YAML file's documents as data, because secrets are recognised by their keys.
+
+    Parsing also drops the comments, which may hold old secrets.
+    """
     if not os.path.lexists(path):
         return []
     text = read_text(path)
     try:
         return load_documents(text, str(path))
     except BadInput:
-        # The parser's words may quote the line.
+        # The parser's message is dropped, because it may quote a line that holds a secret.
         raise AgentError(f"{path} is not valid YAML, so its secrets could not be found") from None
 
 
 def _journal() -> object:
-    """Untyped, so that one of a newer format is reported too."""
+    """Read the journal as plain JSON, so that a journal in a newer format can be reported too."""
     try:
         return _without_arguments(msgspec.json.decode(paths.JOURNAL_FILE.read_bytes()))
     except FileNotFoundError:
@@ -135,7 +138,7 @@ def _journal() -> object:
 
 
 def _without_arguments(data: Any) -> Any:
-    """The journal has k0s's arguments as written, with any join token."""
+    """Mask the secrets in k0s's arguments, which the journal stores verbatim with any join token."""
     if not isinstance(data, dict):
         return data
     return {key: masked(tuple(it)) if key == "args" else _without_arguments(it) for key, it in data.items()}
@@ -165,14 +168,18 @@ def _add_cluster(found: _Report, kubeconfig: Path | None, context: str) -> None:
     }
     with client:
         for name, read in reads.items():
-            # Every other read would wait as long, to fail in the same way.
+            # If the API is unreachable, stop: each remaining read would wait just as long and then fail too.
             if isinstance(found.add(name, read), Unreachable):
                 found.missing["cluster"] = found.missing.pop(name)
                 return
 
 
 def _objects(client: Client, kind: Kind[Object], namespace: str = "", fields: str = "") -> list[Json]:
-    """As they are stored, less others' annotations: kubectl's has the whole manifest, as text."""
+    """List objects as plain JSON, with the values of other tools' annotations blanked.
+
+    kubectl's last-applied annotation holds the whole manifest as text. `managedFields` is reduced to the
+    managers' names.
+    """
     pages = client.pages(kind, namespace, fields=fields)
     objects: list[Json] = [msgspec.json.decode(item) for page in pages for item in page.items or ()]
     for each in objects:
@@ -184,6 +191,7 @@ def _objects(client: Client, kind: Kind[Object], namespace: str = "", fields: st
 
 
 def _marks(node: Json) -> Json:
+    """Return only the fields of a Node that the report includes."""
     metadata, spec, seen = node["metadata"], node.get("spec", {}), node.get("status", {})
     return {
         **{key: metadata.get(key) for key in ("name", "labels", "annotations")},

@@ -1,4 +1,4 @@
-"""`agentctl rollback --local`: asks this host's daemon to go back to the last good version."""
+"""`agentctl rollback --local`: asks this host's daemon to return to the last good k0s version."""
 
 import argparse
 import time
@@ -12,7 +12,8 @@ from agent.cli.output import FAILED, confirm, labelled, note, now, say, say_json
 from agent.host.local import client
 
 POLL = 0.5
-# The daemon's own deadlines end a rollback. This only covers a daemon that has gone and stays away.
+# How long to wait for a daemon that has stopped answering. The rollback itself needs no timeout here, because
+# the daemon has its own deadlines.
 DAEMON_PATIENCE = 120.0
 
 
@@ -41,7 +42,11 @@ def _show(summary: status.Summary) -> None:
 
 
 def _is_back(summary: status.Summary) -> bool:
-    """A worker cannot start while no API server answers, and that is no fault of its own k0s."""
+    """Return whether the rollback succeeded.
+
+    An unhealthy worker counts as a success while the API is down, because a worker cannot start without an
+    API server, whichever k0s it runs.
+    """
     cut_off = summary.role == Role.WORKER and summary.api == "down"
     return summary.phase is State.ROLLED_BACK and (bool(summary.healthy) or cut_off)
 
@@ -60,6 +65,7 @@ def _confirm(summary: status.Summary) -> None:
 
 
 def _to_the_end(shown: Lines) -> status.Summary:
+    """Poll the daemon and print its progress until the rollback ends. Return the host's final status."""
     heard = time.monotonic()
     while True:
         summary = status.look()

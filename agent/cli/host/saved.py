@@ -1,4 +1,4 @@
-"""What the daemon leaves on disk for agentctl. Any of it may be missing, or closed to this user."""
+"""Reads the files that the daemon saves. A file that is missing or unreadable is treated as absent."""
 
 from pathlib import Path
 from typing import TypeVar
@@ -31,7 +31,7 @@ class _Journal(Data):
 
 
 def failed_hooks() -> tuple[str, ...]:
-    """Of the attempt under way. Until that ends, only the journal knows of them."""
+    """Return the hook failures of the attempt in progress, which only the journal has until the attempt ends."""
     journal = _read(paths.JOURNAL_FILE, _Journal)
     return journal.attempt.hook_failures if journal and journal.attempt else ()
 

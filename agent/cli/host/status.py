@@ -1,6 +1,7 @@
-"""`agentctl status`: this host on one screen, whatever is down.
+"""`agentctl status`: shows this host on one screen, even if k0s, the API or the daemon is down.
 
-While the daemon answers, nothing heavy is imported: a host in trouble may be slow and short of memory.
+Heavy modules are imported only if the daemon does not answer, because a host in trouble may be slow and short
+of memory.
 """
 
 import argparse
@@ -26,14 +27,15 @@ from agent.cli.output import FAILED, Row, labelled, moment, now, say, say_json, 
 Daemon = Literal["up", "down", "hung", "absent"]
 
 PATIENCE = 2.0
-# The socket has a thread of its own, which goes on handing out the last report of a loop that is stuck.
+# The age in seconds beyond which a report means that the daemon is hung. The socket is served by its own
+# thread, which keeps returning the last report while the main loop is stuck.
 _STALE_AFTER = 90
 _LOG_LINES = 8
 _NOT_JOURNALED = (State.STAGING, State.BLOCKED, State.PREPARED)
 
 
 class Summary(Data):
-    """All that the screen shows, and the form of `-o json`. None stands for unknown."""
+    """Everything that `agentctl status` shows, and the schema of its JSON output. None means unknown."""
 
     name: str
     role: str = ""
@@ -56,9 +58,10 @@ class Summary(Data):
     api: Literal["up", "down"] | None = None
     api_problem: str = ""
     coordinator: bool = False
-    # When the daemon last knew what is shown.
+    # When the daemon last reported or journalled this information.
     as_of: datetime | None = None
-    # What is wrong beside all the above, and what was and has been left behind.
+    # `faults` lists current problems that the fields above do not cover. `past_failure` describes an earlier
+    # failure that no longer blocks anything.
     faults: tuple[str, ...] = ()
     past_failure: str = ""
     hook_failures: tuple[str, ...] = ()
@@ -89,7 +92,8 @@ def troubles(summary: Summary) -> list[str]:
         (summary.api == "down", "the API cannot be reached"),
         (summary.phase in TROUBLED_STATES, f"the host is {summary.phase}"),
     ]
-    # The lesser faults mostly follow from those, and the screen shows them all the same.
+    # Minor faults are listed only if there is no major problem. They mostly follow from one, and the rest of
+    # the screen shows them anyway.
     return [text for wrong, text in found if wrong] or list(summary.faults)
 
 
@@ -143,7 +147,7 @@ def _outcome_rows(summary: Summary) -> list[Row]:
     if not (order := summary.outcome):
         return []
     if order.outcome is Outcome.SUCCEEDED and summary.phase is State.ROLLED_BACK:
-        # Its message says that a k0s is healthy which no longer runs.
+        # The order's message is left out, because it calls healthy a k0s version that no longer runs.
         return [("Last order", "Succeeded, and has since been undone")]
     said = not order.message or (order.message == summary.message and summary.phase is not State.IDLE)
     rows = [("Last order", order.outcome if said else f"{order.outcome}: {order.message}")]
@@ -169,7 +173,7 @@ def summarise(report: Report) -> Summary:
         outcome=seen.order,
         directories=seen.directories,
         agent_version=seen.agent.version if seen.agent else "",
-        # With no k0s the daemon has no name, and no cluster to try.
+        # If the daemon found no k0s, the report has no name and there is no API to try, so `api` is unknown.
         api="down" if report.api_problem else "up" if report.name else None,
         api_problem=report.api_problem,
         coordinator=report.coordinator,
@@ -181,6 +185,7 @@ def summarise(report: Report) -> Summary:
 
 
 def look() -> Summary:
+    """Return this host's status from the daemon, or from the files on disk if the daemon is down or hung."""
     try:
         report = msgspec.json.decode(_ask_daemon(), type=Report)
     except PermissionError:
@@ -217,7 +222,7 @@ def _without_daemon(daemon: Daemon, problem: str) -> Summary:
 
     report = saved_report()
     summary = summarise(report) if report else Summary(name=socket.gethostname().lower())
-    # Without a wait, the saved message only names the running k0s, which is looked up afresh below.
+    # Unless the host was waiting, the saved message only names the running k0s, which is checked again below.
     summary = _with_journal(summary if summary.wait else replace(summary, message=""))
     init = running_init()
     remedy = f"Run `{init.restart}`. Its log: `{init.log}`." if init else "Run `k0s-agent run`."
@@ -225,7 +230,7 @@ def _without_daemon(daemon: Daemon, problem: str) -> Summary:
         remedy = "Run `k0s-agent install`."
         if summary.as_of is None:
             daemon, problem = "absent", "not installed as a service"
-    # What the daemon last said of k0s, the API and the Lease may have stopped being true at any time since.
+    # The daemon's last report on k0s, the API and the coordinator's Lease may be out of date, so do not show it.
     return replace(
         _with_k0s_now(summary),
         daemon=daemon,
@@ -238,7 +243,10 @@ def _without_daemon(daemon: Daemon, problem: str) -> Summary:
 
 
 def _with_journal(summary: Summary) -> Summary:
-    """The journal is written before each act, and the report only after."""
+    """Update the summary from the journal, which can be newer than the saved report.
+
+    The daemon writes the journal before each action, and the report only afterwards.
+    """
     from agent.host.state.journal import load_journal
 
     if os.path.isdir(paths.STATE_DIR) and not os.access(paths.STATE_DIR, os.X_OK):
