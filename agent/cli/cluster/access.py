@@ -1,4 +1,4 @@
-"""agentctl's way to the cluster: which kubeconfig, which API servers, and the reads that commands share."""
+"""How agentctl reaches a cluster: choosing the kubeconfig and API servers, and the reads that commands share."""
 
 import argparse
 import contextlib
@@ -30,14 +30,14 @@ Result = TypeVar("Result")
 
 START_AN_AGENT = "Run `agentctl status` on a controller; if k0s-agent is not there, run `k0s-agent install`."
 _ATTEMPTS = 10
-# Allows for a takeover, and for clocks that differ a little.
+# Extra seconds before the coordinator's Lease counts as expired, to allow for a takeover and for clock skew.
 _LEASE_SLACK = 15
 
 
 class Cluster:
     def __init__(self, kubeconfig: Path, *more: Path, context: str = "") -> None:
         self.kubeconfig = kubeconfig
-        # This host's own API servers must not answer for another cluster.
+        # --context may name another cluster, so do not fail over to the API servers that this host has saved.
         self._saved = () if context else saved_endpoints()
         self._published: tuple[str, ...] = ()
         self.source = partial(load_kubeconfig, kubeconfig, *more, context=context)
@@ -45,18 +45,18 @@ class Cluster:
 
     @property
     def described(self) -> str:
-        """Every k0s calls its own context "Default", so the server is named too."""
+        """The context and server, for messages. The context alone is not enough: k0s always names it "Default"."""
         config = self.source()
         return f"{config.context} at {config.server}" if config.context else config.server
 
     def hosts(self) -> list[Host]:
         hosts = self._list(HOST, NAMESPACE)
-        # From the spec, since a worker can write anything in its status.
+        # Learn the other API servers from the Hosts' specs. A worker can write anything in its Host's status.
         self._published = tuple(dict.fromkeys(url for host in hosts for url in host.spec.endpoints))
         return hosts
 
     def upgrades(self, name: str | None = None) -> list[Upgrade]:
-        """Every Upgrade, or only the one of that name."""
+        """Return all Upgrades, or only the named one. Raise BadInput if no Upgrade has that name."""
         upgrades = self._list(UPGRADE)
         return [named(upgrades, name, "Upgrade")] if name else upgrades
 
@@ -101,7 +101,10 @@ def find_kubeconfig(given: Path | None) -> Path:
 
 
 def find_kubeconfigs(given: Path | None) -> list[Path]:
-    """The files to merge."""
+    """Return the kubeconfig files to merge.
+
+    The first that applies is used: --kubeconfig, $KUBECONFIG, this controller's admin.conf, ~/.kube/config.
+    """
     if given:
         return [given]
     if listed := [Path(each) for each in os.environ.get("KUBECONFIG", "").split(":") if each]:
@@ -119,7 +122,7 @@ def _admin_kubeconfig() -> Path | None:
 
 
 def named(objects: Sequence[T], name: str, kind: str) -> T:
-    """The object of that name, in any letter case."""
+    """Return the object with this name, ignoring case. If there is none, raise BadInput with the closest names."""
     by_name = {each.name: each for each in objects}
     if name.lower() in by_name:
         return by_name[name.lower()]
@@ -128,7 +131,10 @@ def named(objects: Sequence[T], name: str, kind: str) -> T:
 
 
 def until_stored(write: Callable[[], Result]) -> Result:
-    """Repeat a read and its compare-and-swap while others get in between, as the coordinator often does."""
+    """Call a read-modify-write function, and retry it on a conflict (409).
+
+    Conflicts are common, because the coordinator writes to the same objects.
+    """
     for _ in range(_ATTEMPTS):
         with ignoring(409):
             return write()
@@ -136,7 +142,7 @@ def until_stored(write: Callable[[], Result]) -> Result:
 
 
 def coordinator_problem(lease: Lease) -> str:
-    """Why nobody coordinates. Empty if the Lease has a live holder."""
+    """Return why the cluster has no coordinator, or "" if the coordinator's Lease has a live holder."""
     spec, current = lease.spec, now()
     if not spec.holder_identity or spec.renew_time is None:
         return "no agent holds the coordinator's Lease"
@@ -147,14 +153,17 @@ def coordinator_problem(lease: Lease) -> str:
 
 
 def warn_if_unheard(cluster: Cluster) -> None:
-    """After a write, which has succeeded whatever becomes of this read."""
+    """After a write, warn if there is no coordinator to act on it.
+
+    A failure to read the Lease is ignored, because the write has already succeeded.
+    """
     with contextlib.suppress(AgentError):
         if problem := coordinator_problem(cluster.lease()):
             note(f"warning: {problem}. This is stored, and takes effect when there is a coordinator.")
 
 
 def phase_of(upgrade: Upgrade) -> Phase:
-    """The phase of the spec as it is now. A status about an earlier spec does not count."""
+    """Return the Upgrade's phase, or Pending if its status does not describe the current spec yet."""
     return upgrade.status.phase if upgrade.observed and upgrade.status.phase else Phase.PENDING
 
 

@@ -32,7 +32,9 @@ def apply(args: argparse.Namespace) -> int:
             return _dry_run(cluster, upgrades, wanted, args.json)
         confirm_runs(cluster, args, lambda: [*start.changed(cluster, changes), *_freed(cluster, wanted)])
         written = [until_stored(partial(_write, cluster, each, args.json)) for each in wanted]
-        # Otherwise a run could begin a turn before the coordinator has read the Freeze that was to hold it.
+        # Wait for the coordinator to acknowledge the Freezes before writing any Upgrade, even with --no-wait.
+        # Otherwise a run could take a host down before the coordinator has read the Freeze that should hold
+        # it.
         if changes or not args.no_wait:
             written = [freezes.until_acknowledged(cluster, each) for each in written]
         if changes:
@@ -47,7 +49,7 @@ def _replaced(wanted: Upgrade, _: UpgradeSpec) -> Upgrade:
 
 
 def _freed(cluster: Cluster, wanted: Sequence[Freeze]) -> list[Upgrade]:
-    """The Upgrades whose run is held by a Freeze that the file changes, and would no longer be held by it."""
+    """Return the Upgrades with unfinished runs that the file's changes to existing Freezes would stop holding."""
     if not wanted:
         return []
     names = {each.name for each in wanted}

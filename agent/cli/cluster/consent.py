@@ -1,4 +1,4 @@
-"""On a terminal, asks before a command restarts hosts."""
+"""Asks for confirmation, on a terminal, before a command restarts hosts."""
 
 import argparse
 import sys
@@ -26,7 +26,10 @@ def confirm_on(cluster: Cluster, *effects: str) -> None:
 
 
 def confirm_runs(cluster: Cluster, args: argparse.Namespace, read: Callable[[], Sequence[Upgrade]]) -> None:
-    """Ask, if any of the Upgrades that `read` gives can restart a host. It is called only on a terminal."""
+    """Ask for confirmation if any Upgrade that `read` returns would restart a host.
+
+    `read` is called only on a terminal, and only without --yes.
+    """
     if will_ask(args) and (upgrades := read()):
         snapshot, _ = survey(cluster, workloads=False)
         if effects := [effect for upgrade in upgrades for effect in _effects(upgrade, snapshot)]:
@@ -46,7 +49,10 @@ def _effects(upgrade: Upgrade, snapshot: Snapshot) -> Iterator[str]:
 
 
 def _work(spec: UpgradeSpec) -> list[str]:
-    """Each phrase goes before a list of hosts. Directories and bundles restart nothing."""
+    """Describe the spec's disruptive work, as phrases that a list of hosts can follow.
+
+    Directories and bundles are left out, because they restart nothing.
+    """
     phrases = (
         (spec.version, f"install {spec.version} on"),
         (spec.follow, "install the releases that it follows on"),

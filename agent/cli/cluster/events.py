@@ -1,4 +1,7 @@
-"""Records each request as an Event. agentctl does it, since only it knows who asked, and needs no coordinator."""
+"""Records a user's requests as Kubernetes Events.
+
+agentctl writes these Events itself, because only it knows who asked, and so that no coordinator is needed.
+"""
 
 import os
 import socket
@@ -20,7 +23,7 @@ _REVIEWS = "authentication.k8s.io/v1"
 
 
 def record(client: Client, subject: Upgrade | Host | Freeze, request: str, message: str) -> None:
-    """After the request is stored, so a failure here only warns."""
+    """Create an Event for a request. The request is already stored, so a failure here is only a warning."""
     stamp = now().strftime("%Y-%m-%dT%H:%M:%SZ")
     namespace = subject.metadata.namespace
     user = _user(client)
@@ -42,14 +45,17 @@ def record(client: Client, subject: Upgrade | Host | Freeze, request: str, messa
         "count": 1,
     }
     try:
-        # Kubernetes keeps the Events of an object that has no namespace in `default`.
+        # Kubernetes keeps the Events of cluster-scoped objects in the `default` namespace.
         client.create(EVENT, event, namespace or "default")
     except AgentError as error:
         note(f"warning: the request is stored, but its Event was not recorded: {error.cause}")
 
 
 def asker(client: Client) -> str:
-    """For the history. Many people share one admin.conf, so the login here counts too."""
+    """Identify who is running the command, for the run history.
+
+    Many people may share one admin.conf, so the local login and hostname are added to the Kubernetes user.
+    """
     login = os.environ.get("SUDO_USER") or os.environ.get("USER") or f"uid {os.getuid()}"
     return f"{_user(client) or 'unknown'} ({login} on {socket.gethostname()})"
 
@@ -67,17 +73,20 @@ class _Review(Object):
 
 
 def server_time(client: Client) -> datetime:
-    """The API server's time, to the second, or this machine's if the server will not say."""
+    """Return the API server's time to the second, or this machine's time if the server does not give it."""
     return _review(client).metadata.creation_timestamp or now().replace(microsecond=0)
 
 
 def _user(client: Client) -> str:
-    """Empty if the server will not say."""
+    """Return the caller's Kubernetes username, or "" if the API server does not give it."""
     return _review(client).status.user_info.username
 
 
 def _review(client: Client) -> _Review:
-    """What `kubectl auth whoami` asks. Anyone who is logged in may ask it, and nothing is stored."""
+    """Create a SelfSubjectReview, as `kubectl auth whoami` does. Return an empty review if that fails.
+
+    Any authenticated user may create one, and the API server stores nothing.
+    """
     question = {"apiVersion": _REVIEWS, "kind": "SelfSubjectReview"}
     try:
         answer = client.request("POST", f"/apis/{_REVIEWS}/selfsubjectreviews", question)

@@ -21,7 +21,7 @@ _AT_ONCE = 32
 
 class Glance(Data):
     context: str
-    # Why it could not be read. Then nothing else is known.
+    # Why the cluster could not be read. If this is set, only `context` and `remedy` are meaningful.
     error: str = ""
     ok: bool = False
     troubles: tuple[str, ...] = ()
@@ -29,13 +29,13 @@ class Glance(Data):
     # How many hosts run each version of k0s, and of the agent.
     versions: dict[str, int] = {}
     agents: dict[str, int] = {}
-    # By name, each Upgrade's phase.
+    # Each Upgrade's phase, by the Upgrade's name.
     upgrades: dict[str, str] = {}
-    # Those that have not ended. None if they could not be read.
+    # The Freezes that have not ended, or None if they could not be read.
     freezes: list[Json] | None = None
     # A sentence for each Freeze that is in force.
     frozen: tuple[str, ...] = ()
-    # What to run next. None if nothing is wrong.
+    # The command to run next, or None if nothing is wrong.
     remedy: str | None = None
 
 

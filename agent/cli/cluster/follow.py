@@ -1,6 +1,7 @@
-"""Follow a run to its end. This only looks: the run goes on whatever becomes of the command.
+"""Follows a run until it ends. This module only reads, so the run continues if the command is interrupted.
 
-It polls. A watch could be served stale by a cut-off API server, and would hold up one that is stopping.
+It polls, because an API server that is cut off could serve a stale watch, and an open watch would delay an
+API server that is shutting down.
 """
 
 import time
@@ -32,10 +33,11 @@ from agent.rollout.intent.goal import asked_for, inputs_hash
 
 POLL = 0.5
 API_PATIENCE = 30 * 60.0
-# When to say that no coordinator acts, and when to give up on one ever picking the Upgrade up.
+# Seconds without a coordinator acting before a notice is printed, and before the command gives up on an
+# Upgrade that no coordinator has picked up.
 COORDINATOR_NOTICE = 15.0
 COORDINATOR_PATIENCE = 120.0
-# How long hosts in flight are given to finish after a halt.
+# After a run halts, how many seconds to wait for the hosts that are still restarting.
 SETTLING = 60.0
 
 _GOES_ON = "The run goes on: see `agentctl watch`, or stop it with `agentctl pause` or `agentctl abort`."
@@ -57,7 +59,7 @@ class View:
 
     @property
     def in_flight(self) -> list[str]:
-        """Hosts whose slot will be freed with no person's help."""
+        """The hosts that hold a slot for this Upgrade, except those whose slot needs a person to free it."""
         stuck = {host.name for host in self.hosts if host.status.state in (State.STRANDED, State.UNKNOWN)}
         return [slot.host for slot in self.slots if slot.host not in stuck]
 
@@ -65,16 +67,17 @@ class View:
 def follow(
     cluster: Cluster, written: Sequence[Upgrade], as_json: bool, after_run: int = 0, back: str = ""
 ) -> int:
-    """Follow each Upgrade, as it was written, through a run later than `after_run`.
+    """Follow the Upgrades that a command has just written, and return the exit status.
 
-    `back` names a host whose rollback was asked for, or is ALL_HOSTS. That leaves the Upgrade Halted, and is a success.
+    Runs numbered `after_run` or lower are ignored. If a rollback was requested, `back` is the host's name or
+    ALL_HOSTS. A completed rollback then counts as success, although it leaves the Upgrade Halted.
     """
     views = _to_their_ends(cluster, written, as_json, after_run, attached=False)
     return 0 if all(_succeeded(view, back) for view in views) else FAILED
 
 
 def attach(cluster: Cluster, upgrades: Sequence[Upgrade], as_json: bool) -> int:
-    """Follow each Upgrade through pauses and edits, until it is Complete or Halted."""
+    """Follow each Upgrade until it is Complete or Halted, even through pauses and edits. Return the exit status."""
     views = _to_their_ends(cluster, upgrades, as_json, after_run=0, attached=True)
     return 0 if all(view.standing.ready for view in views) else FAILED
 
@@ -111,18 +114,21 @@ def _succeeded(view: View, back: str) -> bool:
 
 
 def _soaking(upgrade: Upgrade) -> bool:
-    """Whether it only waits for a release to follow, which may take days."""
+    """Return whether the Upgrade is only waiting out the soak time of a new release, which may take days."""
     found, codes = upgrade.status.follow, [wait.code for wait in upgrade.status.waits]
     return bool(found and found.due and not found.problem) and codes == [Code.NOT_YET]
 
 
 def _inputs(upgrade: Upgrade) -> str:
-    """Empty for a spec that is not valid."""
+    """Hash the spec fields that start a run, including the followed release. Return "" for an invalid spec."""
     return inputs_hash(asked_for(upgrade)) if is_valid(upgrade) else ""
 
 
 def _as_written(upgrade: Upgrade) -> str:
-    """The same, but for the release that it follows, whose choice is nobody's edit."""
+    """Hash the spec fields that start a run, to detect edits. Return "" for an invalid spec.
+
+    The release chosen by `spec.follow` is left out, because choosing a new release is not an edit.
+    """
     return inputs_hash(checked(upgrade.spec)) if is_valid(upgrade) else ""
 
 
@@ -131,11 +137,14 @@ def whole(upgrade: Upgrade) -> Json:
 
 
 def speaks_of(upgrade: Upgrade, inputs: str, after_run: int) -> bool:
-    """Whether the status is about the wanted run. Just after a write it is still about the last one."""
+    """Return whether the Upgrade's status describes the run to follow, which has these inputs.
+
+    Just after a write, the status still describes the previous run.
+    """
     status, run = upgrade.status, upgrade.status.run
     if status.phase is None or not upgrade.observed or run_is_due(upgrade):
         return False
-    # An Upgrade that waits for another, or is refused outright, may have no run of its own.
+    # An Upgrade may have no run of its own if it waits for another Upgrade (Pending) or was refused (Halted).
     if status.phase is Phase.PENDING:
         return True
     if after_run and (run is None or run.id <= after_run):
@@ -144,6 +153,7 @@ def speaks_of(upgrade: Upgrade, inputs: str, after_run: int) -> bool:
 
 
 def last_words(view: View) -> list[str]:
+    """Return the lines to print when following ends: the result, any warnings, and what to do next."""
     upgrade, status = view.upgrade, view.upgrade.status
     lines = [view.standing.sentence]
     lines += [f"warning: {warning}" for warning in status.warnings]
@@ -167,13 +177,16 @@ def last_words(view: View) -> list[str]:
         changed = set(status.run.covered) - {*status.skipped, *status.absent}
         if changes := k0sctl_changes(asked_for(upgrade), view.hosts, changed):
             heading = "If k0sctl manages this cluster, edit k0sctl.yaml before its next apply:"
-            # First, since scripts take the last line for the verdict.
+            # The k0sctl advice goes first, because scripts read the last line as the result.
             lines[:0] = [heading, *(f"  - {change}" for change in changes)]
     return lines
 
 
 def _rows_tell(status: UpgradeStatus, rows: Sequence[HostRow]) -> bool:
-    """Whether the Upgrade's message is only about a host that has a row. It may be a step behind that."""
+    """Return whether the Upgrade's message only describes a host that has its own row in the output.
+
+    Such a message is not shown, and it may lag behind the row.
+    """
     host = status.waits[0].host if status.waits else ""
     return status.message.startswith(f"{host}: ") and any(row.name == host for row in rows)
 
@@ -189,7 +202,8 @@ class _Follower:
         self._after_run = after_run
         self._shown = shown
         self._told: set[str] = set()
-        # When each condition that has a deadline began.
+        # When each timed condition began: "away" (the API cannot be read), "unseen" (no coordinator has
+        # picked up the Upgrade), "unled" (it was picked up, but there is no coordinator now) and "halted".
         self._began: dict[str, float] = {}
 
     def to_the_end(self) -> View:
@@ -198,14 +212,15 @@ class _Follower:
             view = self._look()
             if view and self._ended(view):
                 return view
-            # A cluster whose Hosts are slow to list is asked less often.
+            # Poll less often in a cluster whose Hosts are slow to list.
             time.sleep(min(max(POLL, 2 * (time.monotonic() - started)), 10 * POLL))
 
     def _look(self) -> View | None:
         name = self._written.name
         try:
             upgrade = self._cluster.client.get(UPGRADE, name)
-            # An API server that has just started may answer 404 for the whole kind. A list tells that apart.
+            # An API server that has just started may answer 404 for the whole kind. Listing tells that apart
+            # from a deleted Upgrade.
             upgrade = upgrade or next((u for u in self._cluster.upgrades() if u.name == name), None)
             hosts, lease = self._cluster.hosts(), self._cluster.lease()
             hosts = believed(self._cluster, hosts, lease)
@@ -227,7 +242,7 @@ class _Follower:
         return View(upgrade, hosts, lease)
 
     def _lost(self, error: AgentError) -> None:
-        # No coordinator can act without the API, so that time does not count against it.
+        # No coordinator can act while the API is down, so restart the timers that wait for one.
         self._began.pop("unseen", None)
         self._began.pop("unled", None)
         if self._lasted("away", True) >= API_PATIENCE:
@@ -275,7 +290,7 @@ class _Follower:
 
     def _show(self, view: View) -> None:
         upgrade, status = view.upgrade, view.upgrade.status
-        # The status may still be about an earlier run.
+        # `status.run` may still be an earlier run.
         own = status.run and status.run.inputs == self._inputs and status.run.id > self._after_run
         run = status.run if own else None
         selected = set(run.hosts if run else ())
@@ -292,6 +307,7 @@ class _Follower:
                 self._once(f"{wait.code} {wait.host} {wait.since}", f"overdue: {wait.reason}. {wait.remedy}")
 
     def _lasted(self, condition: str, holds: bool) -> float:
+        """Return for how many seconds the condition has held. If it does not hold, reset its timer."""
         if not holds:
             self._began.pop(condition, None)
             return 0

@@ -1,4 +1,4 @@
-"""`--dry-run`: what a run would do, and what would stand in its way."""
+"""`--dry-run`: forecasts what a run would do, and what would block it."""
 
 import dataclasses
 from collections import defaultdict
@@ -30,12 +30,13 @@ from agent.rollout.forecast.cluster import with_upgrade
 from agent.rollout.forecast.hosts import Configs
 from agent.rollout.forecast.preview import Preview, preview
 
-# Without any of these, nothing can be said of disruption budgets.
+# The resources that must all be readable to forecast which PodDisruptionBudgets would block a drain.
 _FOR_DRAINS = (kinds.NODE.plural, kinds.POD.plural, kinds.BUDGET.plural)
-# Of the pods that are evicted as usual or belong to their Node, only so many are listed. The JSON has them all.
+# Pods that are evicted normally or are bound to their Node are listed only up to _MOST_PODS in each group.
+# The JSON output lists them all.
 _ORDINARY = (Cause.MOVABLE, Cause.NODE_BOUND)
 _MOST_PODS = 20
-# The waits that other lines of the forecast describe.
+# These waits get no "Waits" line, because other lines of the forecast describe them.
 _OWN_LINES = (Code.WINDOW, Code.PAUSED, Code.RUNNING_WORK)
 
 
@@ -43,15 +44,15 @@ _OWN_LINES = (Code.WINDOW, Code.PAUSED, Code.RUNNING_WORK)
 class Forecast:
     upgrade: Upgrade
     plan: Preview
-    # None if the control plane keeps its minor, and so every API.
+    # The APIs in use that the target version removes. None if the control plane keeps its minor version.
     removed_apis: list[DeprecatedApi] | None
     # How many API servers' metrics were read.
     servers_read: int
-    # By name, why each is closed. Empty for an open one.
+    # Why each gate is closed, by the gate's name. The reason is empty for an open gate.
     gates: dict[str, str]
-    # By name, why it could not be read.
+    # Why each unreadable part of the cluster could not be read, by the part's name.
     unread: dict[str, str]
-    # Those that cover the Upgrade, and have not ended.
+    # The Freezes that cover the Upgrade and have not ended.
     freezes: list[Freeze]
 
 
@@ -61,13 +62,17 @@ def dry_run(
     as_json: bool,
     prepared: Callable[[Snapshot], Snapshot] = lambda snapshot: snapshot,
 ) -> int:
-    """`prepared` makes the other changes that the command would make, such as adding the Freezes of its file."""
+    """Print a forecast for each Upgrade, and return a failing exit status if any run would be blocked.
+
+    `prepared` applies the command's other changes to the snapshot, such as adding the Freezes in its file.
+    """
     snapshot, unread = whole_view(cluster, wanted)
     snapshot = prepared(snapshot)
     files = own_config(cluster) if any(each.spec.config for each in wanted) else {}
     forecasts = []
     for upgrade in wanted:
-        # They are applied together, so each may have to wait for the others.
+        # The Upgrades are applied together, so each is forecast with the others present: it may have to wait
+        # for them.
         others = (each for each in wanted if each is not upgrade)
         forecasts.append(_forecast(cluster, upgrade, reduce(with_upgrade, others, snapshot), unread, files))
     if as_json:
@@ -141,12 +146,13 @@ def _rows(forecast: Forecast) -> Iterator[Row]:
     ]
     yield from _under("Gates", closed or ["all are open"] if spec.gates else [])
     yield from _under("k0sctl.yaml", plan.k0sctl)
-    # Removed APIs have lines of their own.
+    # Notes about removed APIs are left out, because they are shown under "Old APIs".
     yield from (("Note", text) for text in plan.notes if not text.startswith(WARNING_PREFIX))
     yield from (("Not read", f"{part}: {why}") for part, why in forecast.unread.items())
 
 
 def _under(label: str, texts: Sequence[str]) -> list[Row]:
+    """Return one row for each text, with the label on the first row only."""
     return [("" if at else label, text) for at, text in enumerate(texts)]
 
 

@@ -15,14 +15,14 @@ from agent.cli.output import Row, note, now, suggested
 from agent.kube.client import ApiError, Unreachable, ignoring
 
 POLL = 0.25
-# Long enough for another controller to take over the Lease.
+# Seconds to wait for an acknowledgement. This is long enough for another controller to take over the Lease.
 PATIENCE = 60.0
 
 _WITHOUT_FREEZES = "To hold a run meanwhile, set `paused: true` in its Upgrade."
 
 
 def stored_freezes(cluster: Cluster) -> list[Freeze]:
-    """A cluster whose agents are older has no Freeze CRD, and so no Freeze."""
+    """List the cluster's Freezes. A cluster with older agents has no Freeze CRD, which gives an empty list."""
     with ignoring(404):
         return sorted(cluster.client.list(FREEZE), key=lambda each: each.name)
     return []
@@ -33,7 +33,7 @@ def not_ended(freezes: Iterable[Freeze]) -> list[Freeze]:
 
 
 def in_force(freezes: Iterable[Freeze], upgrade: str | None = None) -> list[Freeze]:
-    """Those that hold that Upgrade now, or without a name any Upgrade."""
+    """Return the Freezes that are in force now. If `upgrade` is given, return only those that cover it."""
     active = (each for each in freezes if each.spec.in_force(now()))
     return [each for each in active if upgrade is None or each.spec.covers(upgrade)]
 
@@ -89,7 +89,10 @@ def freeze_json(freeze: Freeze) -> Json:
 
 
 def warn_of_freezes(cluster: Cluster, upgrades: Sequence[str]) -> None:
-    """The run's own status names a Freeze too, so a failure to read them here is passed over."""
+    """Warn about each Freeze that is holding one of these Upgrades.
+
+    A failure to read the Freezes is ignored, because the run's status also names any Freeze that holds it.
+    """
     with suppress(AgentError):
         freezes = stored_freezes(cluster)
         for name in upgrades:
@@ -108,7 +111,10 @@ def create_freeze(cluster: Cluster, body: Json) -> Freeze:
 
 
 def until_acknowledged(cluster: Cluster, written: Freeze) -> Freeze:
-    """Until then, a coordinator that has not read the Freeze may still begin a turn."""
+    """Wait until the coordinator has acknowledged the Freeze, and return the Freeze as then stored.
+
+    Before that, a coordinator that has not read the Freeze may still take a host down.
+    """
     deadline, freeze = time.monotonic() + PATIENCE, written
     while not freeze.acknowledged:
         if time.monotonic() >= deadline:
@@ -119,7 +125,7 @@ def until_acknowledged(cluster: Cluster, written: Freeze) -> Freeze:
                 f"It is stored, and holds once a coordinator has read it. {_WITHOUT_FREEZES}",
             )
         time.sleep(POLL)
-        # A controller's restart can take the API away for a moment.
+        # The API can be briefly unreachable while a controller restarts.
         with suppress(Unreachable):
             freeze = _read_again(cluster, written)
     return freeze

@@ -1,4 +1,4 @@
-"""`agentctl rollback HOST` and `rollback --all`: a request for the coordinator to take hosts back."""
+"""`agentctl rollback HOST` and `agentctl rollback --all`, which ask the coordinator to roll hosts back."""
 
 import argparse
 from collections import defaultdict
@@ -78,13 +78,16 @@ def _with_a_version(upgrades: list[Upgrade]) -> list[Upgrade]:
 
 
 def _that_brought(member: Member, upgrades: list[Upgrade]) -> list[Upgrade]:
-    """The Upgrades that ask for what the host runs, or else all of them."""
+    """Return the Upgrades whose target is the version that the host runs, or all of them if none matches."""
     running = member.status.version.removeprefix("v")
     return [each for each in upgrades if each.target.removeprefix("v") == running] or upgrades
 
 
 def _refuse_unless_settled(member: Member) -> None:
-    """Only a host that is seen at rest is known to be on its last good version."""
+    """Raise an error if the host's k0s is not seen running, or if the host is in the middle of a restart.
+
+    In either case, the host cannot be said to be on its last good version.
+    """
     status = member.status
     if status.unknown or not status.version:
         raise AgentError(f"no k0s is seen running on {member.name}", "Run `agentctl rollback --local` there.")
@@ -106,7 +109,10 @@ def _host_is_not_ahead(args: argparse.Namespace, member: Member, upgrades: list[
 
 
 def _none_is_ahead(cluster: Cluster, args: argparse.Namespace, goal: Goal, snapshot: Snapshot) -> int:
-    """A rollback ends the run under way, which would otherwise take the hosts forward a moment later."""
+    """Handle `rollback --all` when there is nothing to roll back.
+
+    Any unfinished forward run is still aborted, since it would otherwise upgrade the hosts a moment later.
+    """
     run = goal.upgrade.status.run
     if steer.to_be_steered(goal.upgrade) and not (run and run.rollback):
         steer.request(cluster, goal.upgrade, abort=True)

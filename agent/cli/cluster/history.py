@@ -1,4 +1,4 @@
-"""`agentctl history`: the runs, with who asked and each host's turns, and the local rollbacks."""
+"""`agentctl history`: lists the runs, with who requested each and its hosts' turns, and local rollbacks."""
 
 import argparse
 from collections.abc import Iterator
@@ -59,7 +59,7 @@ def _turn_json(each: HostTurn) -> Json:
 
 
 def _lines(found: History, upgrades: dict[str, Upgrade]) -> Iterator[str]:
-    """A table of the runs, with each one's details under its row."""
+    """Yield a table of runs and local rollbacks, newest first, with each entry's details under its row."""
     blocks = [
         (each.run.started, _run_cells(each, upgrades.get(each.upgrade)), list(_details(each)))
         for each in found.runs

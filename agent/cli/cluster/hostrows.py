@@ -1,4 +1,4 @@
-"""A Host as one row of a table, for `status --cluster` and for a run's progress."""
+"""Summarises each Host as a table row, for `status --cluster` and for a run's progress display."""
 
 from collections.abc import Sequence
 from itertools import takewhile
@@ -16,9 +16,11 @@ from agent.cli.suggestions import for_upgrade
 
 DRAINING = "Draining"
 
-# The waits that a host reports itself. The coordinator's copy of one trails the host's state.
+# The wait codes that a host reports itself, which `Code` lists before OTHER_RUN. The coordinator's copy of
+# such a wait lags behind the host's state.
 _OWN: frozenset[str] = frozenset(takewhile(lambda code: code is not Code.OTHER_RUN, Code))
-# For a pass, a host that has moved on still gives the wait of the state before.
+# The states in which each wait applies. After a host changes state, it still reports the previous state's
+# wait for one pass of its loop.
 _BELONGS_TO: dict[str, tuple[State, ...]] = {
     Code.TURN: (State.PREPARED,),
     Code.CHECKING: (State.STAGING, State.SWITCHING),
@@ -37,31 +39,31 @@ class HostRow(Data):
     phase: State
     version: str
     target: str
-    # None if it said so, and no coordinator is there to doubt it.
+    # None if the host reports itself healthy, but there is no coordinator to notice if that report is stale.
     healthy: bool | None
-    # The id of its slot.
+    # The id of the host's slot (its permission to be down), or None if it holds none.
     slot: int | None
     drift: bool
     skipped: bool
     message: str
     warnings: tuple[str, ...]
-    # The version that a rollback would return to. Empty if there is none, or it would do harm.
+    # The version of the binary that is kept for a rollback. Empty if there is none, or if going back is unsafe.
     kept: str = ""
-    # Whether its pods are leaving, which only the coordinator knows.
+    # Whether the Node is being drained. Only the coordinator knows this, so `phase` does not show it.
     draining: bool = False
-    # The code of the wait that `message` tells of.
+    # The code of the wait that `message` describes.
     code: str = ""
-    # In seconds.
+    # The seconds of probation that remain.
     probation_left: int | None = None
-    # What follows its name in a headline. Empty if nothing is wrong.
+    # The host's problem, worded to follow its name, such as "is not healthy". Empty if nothing is wrong.
     trouble: str = ""
-    # The signal by which its operating system asks for a reboot. Empty if there is none.
+    # The signal by which the host's operating system asks for a reboot. Empty if there is none.
     reboot_needed: str = ""
-    # The version of its agent. Empty if it has none.
+    # The version of k0s-agent on the host. Empty if the host has no agent.
     agent: str = ""
-    # Whether a run passes it as dead.
+    # Whether a run treats the host as dead, and continues without it.
     absent: bool = False
-    # Where `agentctl rollback --all` leads. Empty if no upgrade has begun on it.
+    # The version that `agentctl rollback --all` would return to. Empty if no upgrade has begun on the host.
     last_good: str = ""
 
     @property
@@ -70,7 +72,7 @@ class HostRow(Data):
 
 
 def host_rows(hosts: Sequence[Host], upgrades: Sequence[Upgrade], slots: Sequence[Slot]) -> list[HostRow]:
-    """Controllers first, as a run takes them."""
+    """Return a row for each Host, with controllers first, as in a run."""
     held = {slot.host: slot.id for slot in slots}
     drift = {name for upgrade in upgrades for name in upgrade.status.drift}
     skipped = {name for upgrade in upgrades for name in upgrade.status.skipped}
@@ -116,7 +118,10 @@ def _on_probation(left: float) -> str:
 
 
 def _adds_to(seen: HostStatus, wait: Wait) -> bool:
-    """Whether the coordinator's wait tells what the host cannot, and still fits the host's state."""
+    """Return whether to show the coordinator's wait for a host in place of the host's own message.
+
+    The wait must say something that the host cannot know, and must still fit the host's current state.
+    """
     if wait.code in _OWN:
         return False
     if wait.code == Code.AGENT_SILENT:
@@ -127,7 +132,7 @@ def _adds_to(seen: HostStatus, wait: Wait) -> bool:
 
 
 def _said(host: Host, coordinators: Wait | None, has_slot: bool) -> tuple[str, str]:
-    """A code and a message that belong to the host's present state."""
+    """Return the wait code and message for a host's row, leaving out any that belong to an earlier state."""
     seen = host.status
     if seen.unknown and coordinators and coordinators.code == Code.REBOOTING:
         return Code.REBOOTING, coordinators.reason
@@ -139,7 +144,7 @@ def _said(host: Host, coordinators: Wait | None, has_slot: bool) -> tuple[str, s
     if coordinators and _adds_to(seen, coordinators):
         return coordinators.code, coordinators.reason
     if seen.wait is None:
-        # The message of an idle host only repeats its version.
+        # An idle host's message only repeats its version.
         return "", (seen.message if seen.phase is not State.IDLE else "") or seen.problem
     if seen.phase not in _BELONGS_TO.get(seen.wait.code, State):
         return "", ""
@@ -149,7 +154,11 @@ def _said(host: Host, coordinators: Wait | None, has_slot: bool) -> tuple[str, s
 
 
 def _makes_directories(host: Host) -> bool:
-    """A host that has taken up its step says nothing of its directories until their hooks have ended."""
+    """Return whether the host is still creating the Upgrade's directories and running their hooks.
+
+    This has to be inferred: a host that has picked up its step reports the directories only after the hooks
+    have ended.
+    """
     step, seen = host.spec.step, host.status
     if not (
         step and seen.step and seen.step.hash == step.hash and seen.phase in (State.IDLE, State.PREPARED)
@@ -164,20 +173,21 @@ def _trouble(seen: HostStatus, has_slot: bool) -> str:
         return f"is {seen.state}"
     if seen.state is State.NO_AGENT:
         return "has no agent"
-    # A host in its slot is meant to be down, and its k0s may finish starting just after.
+    # A host that holds a slot is expected to be down, and its k0s may still be starting just after the slot ends.
     if not (seen.healthy or has_slot or seen.starting):
         return "is not healthy"
     return next((f"has a fault ({each})" for each in faults(seen, now())), "")
 
 
 def remark(row: HostRow) -> str:
+    """Return the row's message, prefixed with tags such as `[slot]` and `[drift]`."""
     marks = [(row.slot is not None, "slot"), (row.drift, "drift"), (row.skipped, "skipped")]
     marks += [(row.absent, "absent"), (bool(row.reboot_needed), "needs a reboot")]
     return " ".join([*(f"[{mark}]" for present, mark in marks if present), row.message]).strip()
 
 
 def route_of(run: Run) -> str:
-    """Where a run leads, and by which stops."""
+    """Describe a run's target, with any intermediate releases, or what a rollback returns to."""
     if run.rollback:
         versions = some(sorted(set(run.back_to.values()))) or run.version
         places = filter(None, (versions, "the old config" if run.config_undo else None))
@@ -186,7 +196,7 @@ def route_of(run: Run) -> str:
 
 
 def failure_lines(upgrade: Upgrade, hosts: Sequence[Host]) -> list[str]:
-    """What the hosts that failed in the current run said, with the last lines that their k0s logged."""
+    """Describe each host that failed in the current run, with the last lines of its k0s log."""
     run, lines = upgrade.status.run, []
     for host in hosts if run else ():
         order, outcome = host.spec.order, host.status.order

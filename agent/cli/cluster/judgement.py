@@ -1,4 +1,4 @@
-"""The one judgement of the cluster, from which every headline, row and exit status is taken."""
+"""Judges the cluster's state in one place, so that all headlines, rows and exit statuses agree."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,14 +22,14 @@ from agent.cli.output import now
 
 @dataclass(frozen=True)
 class Standing:
-    """What may be said of one Upgrade now."""
+    """The state of one Upgrade as agentctl reports it, which allows for a stored status that is out of date."""
 
     upgrade: Upgrade
     phase: Phase
     message: str
     ready: bool = False
     waits: tuple[Wait, ...] = ()
-    # Whether a coordinator is alive, and its status answers all that has been asked.
+    # Whether a coordinator is alive, and the status reflects the current spec and any retry or rollback request.
     attended: bool = False
 
     @property
@@ -42,7 +42,7 @@ class Standing:
 
     @property
     def trouble(self) -> str:
-        """What follows its name in a headline. Empty if all is well, or it is on its way."""
+        """The Upgrade's problem, worded to follow its name. Empty if it is fine or is progressing normally."""
         if not self.attended:
             return "is not being looked after"
         if self.phase in (Phase.HALTED, Phase.COMPLETE) and not self.ready:
@@ -55,7 +55,7 @@ class Standing:
 
 
 def standing_of(upgrade: Upgrade, hosts: Sequence[Host], unled: str) -> Standing:
-    """`unled` says why there is no coordinator, and is empty if there is one."""
+    """Judge one Upgrade. `unled` is the reason why there is no coordinator, or "" if there is one."""
     status, phase = upgrade.status, phase_of(upgrade)
     if upgrade.metadata.deletion_timestamp:
         return Standing(upgrade, phase, "it is being deleted, and a finalizer holds it")
@@ -68,7 +68,8 @@ def standing_of(upgrade: Upgrade, hosts: Sequence[Host], unled: str) -> Standing
         return Standing(upgrade, phase, message, waits=status.waits)
     message = status.message
     ready = phase is Phase.COMPLETE and ("Ready", "True") in ((c.type, c.status) for c in status.conditions)
-    # The Upgrade's status is written a moment after the Host's.
+    # A Host can be Unknown while the Upgrade still says Ready, because the Upgrade's status is written a
+    # moment later.
     ours = set(status.run.covered if status.run else ()) - {*status.skipped, *status.absent}
     if ready and (unknown := [host.name for host in hosts if host.name in ours and host.status.unknown]):
         ready, message = False, f"its run completed, but nothing is known of {some(unknown)} now"
@@ -76,7 +77,7 @@ def standing_of(upgrade: Upgrade, hosts: Sequence[Host], unled: str) -> Standing
 
 
 def run_is_due(upgrade: Upgrade) -> bool:
-    """Whether the end that the status tells of has been overtaken by a retry or a rollback."""
+    """Return whether the status says Complete or Halted, but a requested retry or rollback has yet to start."""
     requests = requests_for(upgrade)
     if upgrade.status.phase not in (Phase.COMPLETE, Phase.HALTED):
         return False
@@ -93,14 +94,14 @@ def is_valid(upgrade: Upgrade) -> bool:
 
 @dataclass(frozen=True)
 class Judgement:
-    # None if there is none, and then `unled` says why.
+    # The coordinator's name. If there is no coordinator, this is None and `unled` gives the reason.
     coordinator: str | None
     unled: str
     upgrades: list[Standing]
     hosts: Sequence[Host]
     rows: list[HostRow]
     slots: tuple[Slot, ...]
-    # Those that have not ended. None if they may not be read.
+    # The Freezes that have not ended, or None if the user may not list them.
     freezes: Sequence[Freeze] | None = ()
 
     @property
@@ -121,7 +122,7 @@ def judge(hosts: Sequence[Host], upgrades: Sequence[Upgrade], lease: Lease) -> J
     unled, slots = coordinator_problem(lease), read_ledger(lease).slots
     rows = host_rows(hosts, upgrades, slots)
     if unled:
-        # Nobody is there to notice that a host has fallen silent.
+        # Without a coordinator, nothing marks a silent host as Unknown, so a report of health cannot be trusted.
         rows = [replace(row, healthy=None) if row.healthy else row for row in rows]
     standings = [standing_of(upgrade, hosts, unled) for upgrade in upgrades]
     return Judgement(None if unled else lease.spec.holder_identity, unled, standings, hosts, rows, slots)

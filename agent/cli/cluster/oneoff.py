@@ -1,4 +1,7 @@
-"""`agentctl restart` and `reboot`: each makes a new Upgrade, which inherits nothing from the last of its name."""
+"""`agentctl restart` and `agentctl reboot`.
+
+Each creates a new Upgrade, which inherits nothing from an earlier Upgrade of the same name.
+"""
 
 import argparse
 import dataclasses
@@ -49,9 +52,11 @@ def _wanted(args: argparse.Namespace, at: datetime) -> Upgrade:
 
 
 def _next_second(cluster: Cluster) -> datetime:
-    """By the API server's clock. With a slow clock here, a host that started a moment ago would be passed over.
+    """Wait for the next second on the API server's clock, and return that time as the time of the request.
 
-    A start is known only to the second, and one in this very second came before the request.
+    If this machine's clock were used and were slow, a host that started a moment ago would be skipped. The
+    next second is used because start times have one-second precision, and a host that started in the current
+    second started before the request.
     """
     present = server_time(cluster.client)
     time.sleep(1)
@@ -64,7 +69,10 @@ def _without(name: str, snapshot: Snapshot) -> Snapshot:
 
 
 def _replaceable(cluster: Cluster, name: str) -> Upgrade | None:
-    """The Upgrade of that name, if there is one. Raises if to replace it would lose something."""
+    """Return the existing Upgrade with this name, or None.
+
+    Raise an error if replacing it would remove a standing policy or drop an unfinished run.
+    """
     stored = cluster.client.get(UPGRADE, name)
     if stored is None:
         return None
@@ -82,7 +90,7 @@ def _replaceable(cluster: Cluster, name: str) -> Upgrade | None:
 
 
 def _standing_fields(spec: UpgradeSpec) -> list[str]:
-    """The fields that go on asking for something after a run has ended."""
+    """Return the names of the spec's fields that stay in effect after a run has ended."""
     values = {
         "version": spec.version,
         "follow": spec.follow,
@@ -97,7 +105,11 @@ def _standing_fields(spec: UpgradeSpec) -> list[str]:
 
 
 def _replace(cluster: Cluster, wanted: Upgrade, args: argparse.Namespace) -> Upgrade:
-    """An edit would keep the status and the annotations, with the last run's skips in them."""
+    """Delete any Upgrade with this name, and create the new one.
+
+    Editing the old Upgrade would keep its status and annotations, which hold the hosts skipped in its last
+    run.
+    """
     if earlier := _replaceable(cluster, wanted.name):
         with ignoring(404):
             cluster.client.delete(UPGRADE, earlier.name, version=earlier.metadata.resource_version)

@@ -1,4 +1,4 @@
-"""`agentctl status --cluster`."""
+"""`agentctl status --cluster`: shows the coordinator, and every Freeze, Upgrade and host."""
 
 import argparse
 from collections import Counter
@@ -56,7 +56,7 @@ def overview(args: argparse.Namespace) -> int:
 
 
 def _agents(rows: list[HostRow]) -> str:
-    """The commonest version, and who has another."""
+    """Describe the agents' versions: the most common one, then each other version with the hosts that run it."""
     common = Counter(row.agent for row in rows if row.agent).most_common()
     others = (f"{each} on {some(row.name for row in rows if row.agent == each)}" for each, _ in common[1:])
     return "; ".join([common[0][0], *others]) if common else ""
@@ -64,7 +64,7 @@ def _agents(rows: list[HostRow]) -> str:
 
 def _upgrade_json(standing: Standing) -> dict[str, object]:
     upgrade = standing.upgrade
-    # These two would otherwise be stored words that contradict the judgement.
+    # Override stored Ready and Complete conditions that say True when agentctl judges the Upgrade not ready.
     conditions = [
         replace(each, status="False", reason="Unknown", message=standing.message)
         if each.type in ("Ready", "Complete") and each.status == "True" and not standing.ready
@@ -87,7 +87,7 @@ def _upgrade_lines(standing: Standing) -> list[str]:
     target = f" to {upgrade.target}" if upgrade.target else ""
     progress = f", {status.progress} hosts done" if status.progress else ""
     run = status.run if upgrade.observed else None
-    # One that is Pending may still have the run before.
+    # A Pending Upgrade's status may still hold the previous run, which is not shown.
     run = None if run and run.ended and standing.phase is Phase.PENDING else run
     found = status.follow
     return labelled(
@@ -117,7 +117,7 @@ def _follows(upgrade: Upgrade) -> str:
 
 
 def _host_cells(row: HostRow) -> tuple[str, ...]:
-    # A controller that stops its own API server cannot report that it is down.
+    # A controller that is stopping its own API server cannot report that it is down, so its health is unknown.
     stale = row.phase is State.UNKNOWN or (row.healthy and row.code == Code.STOPPING)
     health = {True: "yes", False: "no", None: "unknown"}[None if stale else row.healthy]
     health = "-" if row.phase is State.NO_AGENT else health

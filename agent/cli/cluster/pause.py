@@ -72,7 +72,10 @@ def _length(text: str | None) -> timedelta | None:
 
 
 def _stored_pause(cluster: Cluster, spec: FreezeSpec) -> Freeze:
-    """Each pause is a Freeze of its own, so that a short one never cuts an earlier, longer one short."""
+    """Create a Freeze for this pause, or reuse an identical one, and delete the pauses that have expired.
+
+    Each pause has its own Freeze, so that a short pause never shortens an earlier, longer one.
+    """
     earlier = list(filter(freezes.is_pause, freezes.stored_freezes(cluster)))
     if same := next((each for each in earlier if each.spec == spec), None):
         return same
@@ -83,7 +86,8 @@ def _stored_pause(cluster: Cluster, spec: FreezeSpec) -> Freeze:
     }
     given = {key: value for key, value in to_json(spec).items() if value}
     freeze = freezes.create_freeze(cluster, {"metadata": metadata, "spec": given})
-    # Tidying is no reason for a pause to fail. The API server's clock decides, since this machine's may be fast.
+    # A failed cleanup must not fail the pause. Expiry is judged by the API server's clock (the new Freeze's
+    # creation time), because this machine's clock may be fast.
     with suppress(AgentError):
         created = freeze.metadata.creation_timestamp
         _delete(cluster, [each for each in earlier if created and each.spec.has_ended(created)])
@@ -113,12 +117,20 @@ def resume(args: argparse.Namespace) -> int:
 
 
 def _upgrades_meant(cluster: Cluster, name: str | None, must_exist: bool) -> list[Upgrade]:
-    """A pause can outlive the Upgrade that it names."""
+    """Return the named Upgrade, or all Upgrades if there is no name.
+
+    A missing Upgrade is an error only with `must_exist`, because a pause can outlive the Upgrade that it
+    names.
+    """
     return [each for each in cluster.upgrades(name if must_exist else None) if name in (None, each.name)]
 
 
 def _pauses_meant(pauses: Sequence[Freeze], upgrade: str | None) -> list[Freeze]:
-    """Those of that Upgrade. With no name, those of the whole cluster, or else of the only paused Upgrade."""
+    """Return the pauses that `resume` should delete.
+
+    With a name, these are that Upgrade's pauses. Without one, they are the cluster-wide pauses or, if there
+    are none, the pauses of the only paused Upgrade.
+    """
     scope = (upgrade,) if upgrade else None
     exact = [each for each in pauses if each.spec.upgrades == scope]
     if exact or upgrade:

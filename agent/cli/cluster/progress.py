@@ -1,4 +1,4 @@
-"""How a run is shown while it is followed: a live table on a terminal, else a line for each change."""
+"""Shows a run's progress: as a live table on a terminal, and otherwise as one line for each change."""
 
 import contextlib
 import os
@@ -35,7 +35,10 @@ class Lines:
         print(f"{now():%H:%M:%S} {printable(text)}", file=self._stream, flush=True)
 
     def show(self, headline: str, rows: Sequence[HostRow], left: str = "") -> None:
-        """`left`, the run's time left, changes all the time and is no reason for a line."""
+        """Print a line for each host that has changed, and the headline if that has changed.
+
+        `left` is the run's remaining time. It changes constantly, so a change in it alone prints nothing.
+        """
         for row in rows:
             if self._states.get(row.name) != (news := _news(row)):
                 self._states[row.name] = news
@@ -48,14 +51,17 @@ class Lines:
 
 
 def _news(row: HostRow) -> object:
-    """What is worth a line when it changes. Probation gets one whenever the time left halves, down to 8 s."""
+    """Return a value that changes whenever the host's row deserves a new line.
+
+    During probation, the value changes each time the remaining time halves, down to 8 s.
+    """
     countdown = ((row.probation_left or 0) // 8).bit_length()
-    # With stops on the way, a host passes through the same states once for each.
+    # The target is included because a host repeats the same states for each intermediate release.
     return row.state, row.target, row.code, countdown, row.message if row.draining else ""
 
 
 class LiveTable:
-    """Every string is wrapped in `Text`, which rich does not read as markup."""
+    """A table that is redrawn in place. Strings are wrapped in `Text`, so that rich does not parse them as markup."""
 
     def __init__(self, stream: TextIO) -> None:
         from rich.console import Console
@@ -91,7 +97,7 @@ class LiveTable:
 
 
 def most_telling(rows: Sequence[HostRow], room: int) -> list[HostRow]:
-    """As many rows as fit, in their order. Hosts at rest give way to the others."""
+    """Return at most `room` rows in their original order, preferring hosts that hold a slot, then busy hosts."""
     ranked = sorted(rows, key=lambda row: (row.slot is None, row.phase in (State.IDLE, State.PREPARED)))
     kept = {row.name for row in ranked[:room]}
     return [row for row in rows if row.name in kept]

@@ -1,4 +1,7 @@
-"""Reads what there is to judge, and does the coordinator's doubting when there is no coordinator."""
+"""Reads the objects from which the cluster's state is judged.
+
+When there is no coordinator, this module also does the coordinator's job of marking silent hosts as Unknown.
+"""
 
 import dataclasses
 import time
@@ -22,14 +25,14 @@ from agent.rollout.cluster.inventory import unlisted
 from agent.rollout.cluster.silence import CONTRADICTED_AFTER, unheard
 from agent.rollout.cluster.snapshot import Snapshot
 
-# A live coordinator is given this many pauses to pick up what was written just before the command.
+# A live coordinator gets up to _PAUSES waits of _PAUSE seconds to pick up changes made just before the command.
 _PAUSES = 10
 _PAUSE = 0.5
 _CONTROLLER_LEASE = "k0s-ctrl-"
 
 
 def judged(cluster: Cluster, name: str | None = None) -> Judgement:
-    """With every Upgrade, or only the one of that name."""
+    """Read the cluster and judge its state, covering every Upgrade or only the named one."""
     for pauses in range(_PAUSES + 1):
         hosts, upgrades, lease = cluster.hosts(), cluster.upgrades(name), cluster.lease()
         unled = coordinator_problem(lease)
@@ -41,7 +44,10 @@ def judged(cluster: Cluster, name: str | None = None) -> Judgement:
 
 
 def _freezes(cluster: Cluster, upgrade: str | None) -> list[Freeze] | None:
-    """A role that was made for an older agent may not allow this."""
+    """Return the Freezes that have not ended, or only those of them that cover `upgrade`.
+
+    Return None if listing is forbidden, as it may be under a role that was written for an older agent.
+    """
     with ignoring(403):
         current = not_ended(stored_freezes(cluster))
         return [each for each in current if upgrade is None or each.spec.covers(upgrade.lower())]
@@ -49,7 +55,10 @@ def _freezes(cluster: Cluster, upgrade: str | None) -> list[Freeze] | None:
 
 
 def _unlisted(cluster: Cluster, hosts: list[Host], lease: Lease) -> list[Host]:
-    """The Hosts that a coordinator has yet to make, or is not allowed to. Their machines count all the same."""
+    """Return placeholder Hosts for the machines that have no Host, so that those machines are still counted.
+
+    The coordinator may not have created their Hosts yet, or may not be allowed to.
+    """
     nodes: dict[str, Node] = {}
     with ignoring(403):
         nodes = {each.name: each for each in cluster.client.list(NODE)}
@@ -62,12 +71,12 @@ def _unlisted(cluster: Cluster, hosts: list[Host], lease: Lease) -> list[Host]:
 
 
 def believed(cluster: Cluster, hosts: list[Host], lease: Lease) -> list[Host]:
-    """The Hosts, with the statuses that a coordinator would have stored if there is none."""
+    """Return the Hosts. If there is no coordinator, mark stale statuses as Unknown, as a coordinator would."""
     if not coordinator_problem(lease):
         return hosts
     nodes: list[Node] = []
     leases: list[Lease] = []
-    # Without the right to read these, only the heartbeats tell.
+    # If the Nodes and Leases cannot be read, only the Hosts' own heartbeats show which hosts are silent.
     with suppress(AgentError):
         nodes = cluster.client.list(NODE)
         leases = cluster.client.list(LEASE, "kube-node-lease")

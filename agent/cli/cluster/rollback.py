@@ -14,7 +14,7 @@ def rollback(args: argparse.Namespace) -> int:
         raise BadInput(
             "--local asks only this host's daemon, so it takes no --upgrade, --kubeconfig or --context"
         )
-    # Imported late, since --local is for a host in trouble, which may be slow and short of memory.
+    # The imports are deferred because --local is for a host in trouble, which may be slow and short of memory.
     if args.local:
         from agent.cli.host.rollback import roll_back_here
 

@@ -1,4 +1,4 @@
-"""`agentctl upgrade`, and how every command that starts a run writes its Upgrade and follows it."""
+"""`agentctl upgrade`, and the code that commands share to write an Upgrade and follow its run."""
 
 import argparse
 from collections.abc import Callable, Sequence
@@ -31,7 +31,7 @@ from agent.host.k0s.identity import this_arch
 from agent.releases.official import official_source
 from agent.rollout.intent.goal import asked_for, inputs_hash
 
-# An Upgrade's name, and what it should become, given the spec that it has now.
+# An Upgrade's name, and a function from its current spec to the Upgrade that should be stored.
 Change = tuple[str, Callable[[UpgradeSpec], Upgrade]]
 
 
@@ -40,7 +40,8 @@ def upgrade(args: argparse.Namespace) -> int:
         raise BadInput(fault)
     if args.arch and args.url is None and args.sha256 is None:
         raise BadInput("--arch only says what --url and --sha256 are for", "Each host gets its own binary.")
-    # Bad flags are refused before the cluster is asked. The checksum may be in the Upgrade already.
+    # Reject bad flags before contacting the cluster. No checksum is required yet, since the stored Upgrade
+    # may have one.
     checked(with_flags(UpgradeSpec(), args), need_checksums=False)
 
     with connect(args) as cluster:
@@ -62,7 +63,7 @@ def _upgraded(args: argparse.Namespace, hosts: Sequence[Host], before: UpgradeSp
             "To go back, run `agentctl rollback --all`.",
         )
     spec = checked(with_flags(before, args))
-    # A host that runs the version, or has kept it, downloads nothing.
+    # A host needs no download if it runs the version already, or has kept that binary for a rollback.
     has_it = [
         host.status.version == spec.version or host.status.kept_of(spec.version or "") for host in hosts
     ]
@@ -77,14 +78,20 @@ def _upgraded(args: argparse.Namespace, hosts: Sequence[Host], before: UpgradeSp
 
 
 def _lost_sources(before: UpgradeSpec, after: UpgradeSpec) -> list[str]:
-    """Without them, the official release would replace a custom build, and an air gap would stall."""
+    """Name the custom binaries and the bundles that the old spec has and the new spec lacks.
+
+    Without them, the official release would replace a custom build, and an air-gapped cluster would stall.
+    """
     own = {plain_arch(each.arch) for each in before.binaries if not each.url.startswith(f"{RELEASES}/")}
     lost = [f"{arch} binary" for arch in sorted(own - {each.arch for each in after.binaries})]
     return [*lost, "bundles"] if before.bundles and not after.bundles else lost
 
 
 def with_flags(spec: UpgradeSpec, args: argparse.Namespace) -> UpgradeSpec:
-    """The spec with only what the flags name changed. Binaries, bundles and waivers go with their version."""
+    """Return the spec with the flags of `agentctl upgrade` applied, and its other fields unchanged.
+
+    Binaries, bundles and `allowMissingImages` belong to one version, so a change of version clears them.
+    """
     version = checked(UpgradeSpec(version=args.version)).version or ""
     if (spec.version or "").removeprefix("v") != version.removeprefix("v"):
         spec = replace(spec, binaries=(), bundles=(), allow_missing_images=None)
@@ -106,6 +113,7 @@ def with_flags(spec: UpgradeSpec, args: argparse.Namespace) -> UpgradeSpec:
 
 
 def with_scope(spec: UpgradeSpec, args: argparse.Namespace) -> UpgradeSpec:
+    """Return the spec with the flags for hosts, availability, probation and missing images applied."""
     if args.hosts is not None:
         names = (name.strip() for listed in args.hosts for name in listed.split(","))
         spec = replace(spec, hosts=HostSelection(names=tuple(filter(None, names))))
@@ -151,7 +159,7 @@ def _leave(cluster: Cluster, written: Sequence[Upgrade], as_json: bool) -> None:
 
 
 def changed(cluster: Cluster, changes: Sequence[Change]) -> list[Upgrade]:
-    """The Upgrades that would be created or changed, as they would be."""
+    """Return the Upgrades that these changes would create or modify, in their new form."""
     stored = {each.name: each for each in cluster.upgrades()}
     pairs = ((stored.get(name, Upgrade()), change) for name, change in changes)
     return [
@@ -171,7 +179,8 @@ def _write(
     body = _body(wanted.spec, args, before.metadata, wanted.metadata)
     patch = merge_patch(_written_part(before.spec, before.metadata), body)
     if faults_as_applied(before):
-        # Only a command that says which hosts it means may overrule the empty key in kubectl's manifest.
+        # The manifest that kubectl last applied has an empty key in `spec.hosts`. Only a command that says
+        # which hosts it means may override that, by removing kubectl's annotation.
         if not (args.command == "apply" or args.hosts or args.all_hosts):
             refuse_empty_hosts(before)
         patch.setdefault("metadata", {}).setdefault("annotations", {})[LAST_APPLIED_ANNOTATION] = None
@@ -194,14 +203,22 @@ def _body(spec: UpgradeSpec, args: argparse.Namespace, *layers: Metadata) -> Jso
 
 
 def _written_part(spec: UpgradeSpec, *layers: Metadata) -> Json:
-    """Labels and annotations are only ever added to: requests, and other tools' marks, live there."""
+    """Return the part of an Upgrade that agentctl writes: the spec without defaults, labels and annotations.
+
+    The layers' labels and annotations are merged and never removed, because they also hold requests (such as
+    skips) and other tools' data.
+    """
     labels = {key: value for layer in layers for key, value in layer.labels.items()}
     annotations = {key: value for layer in layers for key, value in layer.annotations.items()}
     return {"metadata": {"labels": labels, "annotations": annotations}, "spec": _without_defaults(spec)}
 
 
 def _without_defaults(value: Any) -> Any:
-    """As JSON. Whoever writes a field owns it, and a default that we owned would conflict with Git's value."""
+    """Convert a value to JSON data, leaving out the fields that have their default value.
+
+    The field manager that writes a field owns it. If agentctl owned a defaulted field, a different value
+    applied from Git would conflict with it.
+    """
     if isinstance(value, Data):
         parts = ((field, getattr(value, field.name)) for field in fields(value))
         return {
@@ -213,7 +230,7 @@ def _without_defaults(value: Any) -> Any:
 
 
 def _flagged(spec: UpgradeSpec, args: argparse.Namespace) -> Json:
-    """What a flag gave is stored even if it is the default."""
+    """Return the spec fields that were set by a flag, which are stored even if they equal the default."""
     given: Json = {}
     if getattr(args, "probation", None) is not None:
         given["probation"] = spec.probation
@@ -223,6 +240,7 @@ def _flagged(spec: UpgradeSpec, args: argparse.Namespace) -> Json:
 
 
 def _halted_already(before: Upgrade, after: Upgrade) -> bool:
+    """Return whether the Upgrade was Halted before this write, and the write starts no new run."""
     run = before.status.run
     same_run = run is not None and run.ended is not None and run.inputs == inputs_hash(asked_for(after))
     if faults_as_applied(before):

@@ -1,4 +1,4 @@
-"""`agentctl abort`, `retry`, `skip` and `release`: requests that name the current run."""
+"""`agentctl abort`, `retry`, `skip` and `release`, which store requests about the current run."""
 
 import argparse
 from collections.abc import Callable
@@ -54,7 +54,7 @@ def retry(args: argparse.Namespace) -> int:
         ended = [each for each in cluster.upgrades(args.upgrade) if each.status.run and not unfinished(each)]
         unmet = [each for each in ended if not standing_of(each, (), "").ready or each.status.drift]
         upgrade = the_one(unmet or ended, args.upgrade, "has ended")
-        # No retry can mend a spec that is not valid.
+        # This raises if the spec is invalid, which no retry could fix.
         spec = checked_upgrade(upgrade)
         confirm_runs(cluster, args, lambda: [replace(upgrade, spec=spec)])
         run = requests_for(upgrade).run
@@ -86,6 +86,7 @@ def skip(args: argparse.Namespace) -> int:
 
 
 def _still_held(cluster: Cluster, upgrade: Upgrade, host: str) -> str:
+    """Return why the run cannot finish even with this host skipped, or "" if it can."""
     snapshot, _ = survey(cluster, workloads=False)
     goal = goal_of(upgrade, snapshot)
     if goal.invalid or host not in snapshot.members:
@@ -107,11 +108,11 @@ def release(args: argparse.Namespace) -> int:
                 question="Is it off, or beyond repair?",
                 otherwise="nothing was released",
             )
-        # Skip the host before freeing its slot, or it would be given the next one.
+        # Skip the host before freeing its slot, or the coordinator would give it the next slot.
         upgrade = next((each for each in cluster.upgrades() if each.name == slot.upgrade), None)
         if upgrade and to_be_steered(upgrade):
             _skip(cluster, upgrade, host)
-        # The id makes this safe to repeat, and harmless to any later slot.
+        # The annotation holds the slot's id, so the request is safe to repeat and cannot free a later slot.
         annotations = {RELEASED_ANNOTATION: str(slot.id)}
         stored = cluster.client.patch(HOST, host, {"metadata": {"annotations": annotations}}, NAMESPACE)
         message = f"Slot {slot.id} of {host} will be freed."
@@ -150,7 +151,7 @@ def _inputs(upgrade: Upgrade) -> str:
 
 
 def to_be_steered(upgrade: Upgrade) -> bool:
-    """Whether its run is under way, or a new one is due, which takes over the requests."""
+    """Return whether the Upgrade has a run in progress, or is due to start one that will inherit requests."""
     goal = Goal.of(upgrade, Snapshot(now(), Lease()))
     run_is_due = not goal.invalid and (goal.run is None or goal.retry or bool(goal.rollback))
     return unfinished(upgrade) or run_is_due or bool(goal.awaited)
@@ -162,7 +163,10 @@ def _under_way(cluster: Cluster, name: str | None, remedy: str = _LOOK) -> Upgra
 
 
 def the_one(candidates: list[Upgrade], name: str | None, state: str, remedy: str = _LOOK) -> Upgrade:
-    """The only candidate. From then on, the commands that are suggested name it."""
+    """Return the only candidate, or raise an error if there are none or several.
+
+    The commands that later messages suggest will name the returned Upgrade.
+    """
     if len(candidates) > 1:
         names = ", ".join(f"{each.name} ({phase_of(each)})" for each in candidates)
         raise BadInput(
@@ -186,7 +190,12 @@ def request(
     may_lapse: bool = False,
     **fields: Any,
 ) -> Upgrade:
-    """Store a request. A retry or a rollback is for the run that the person was looking at, and no later one."""
+    """Store a request in the Upgrade's annotations, and return the stored Upgrade.
+
+    A retry or a rollback applies only to the run that the user saw. If another run has begun since, a request
+    with `may_lapse` (a retry) is dropped, and a rollback is refused. Other requests apply to the new run,
+    unless that has ended too.
+    """
 
     def write() -> Upgrade:
         current = cluster.client.get(UPGRADE, upgrade.name)
@@ -208,7 +217,7 @@ def request(
 
 
 def announce(cluster: Cluster, args: argparse.Namespace, upgrade: Upgrade, effect: str) -> str:
-    """Record a stored request as an Event, and give the Event's sentence."""
+    """Record a stored request as an Event, and return the Event's message."""
     run = requests_for(upgrade).run
     message = f"{f'Run {run} of ' if run else ''}Upgrade {upgrade.name} {effect}"
     record(cluster.client, upgrade, args.command, message)
@@ -216,6 +225,7 @@ def announce(cluster: Cluster, args: argparse.Namespace, upgrade: Upgrade, effec
 
 
 def done(cluster: Cluster, args: argparse.Namespace, upgrade: Upgrade, effect: str, **more: str) -> int:
+    """Record a stored request as an Event, print the result, and return the exit status 0."""
     message, run = announce(cluster, args, upgrade, effect), requests_for(upgrade).run
     warn_if_unheard(cluster)
     result = {"request": args.command, "upgrade": upgrade.name, "run": run, **more, "message": message}

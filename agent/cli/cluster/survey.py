@@ -1,4 +1,7 @@
-"""Reads the coordinator's snapshot once, with GETs alone. What may not be read is left out, and named."""
+"""Builds the coordinator's snapshot of the cluster once, with GET requests alone.
+
+Parts that cannot be read are left out of the snapshot, and reported to the caller.
+"""
 
 import dataclasses
 
@@ -12,16 +15,18 @@ from agent.coordinator import sources
 from agent.coordinator.builder import SnapshotBuilder
 from agent.rollout.cluster.snapshot import Member, Snapshot
 
-# A Lease is seen only once here, and this machine's clock may differ from the controllers'.
+# Extra seconds for which a leader's Lease counts as renewed. Each Lease is read only once here, and this
+# machine's clock may differ from the controllers'.
 _CLOCK_SLACK = 50
-# No command depends on the coordinator's own records and rights. A forecast takes volumes to detach at once.
+# No command needs the coordinator's RBAC objects or history. VolumeAttachments are not needed either, because
+# a forecast assumes that volumes detach at once.
 _NOT_NEEDED = (sources.ROLES, sources.ROLE_BINDINGS, sources.HISTORY, sources.ATTACHMENTS)
 
 
 def survey(cluster: Cluster, workloads: bool = True) -> tuple[Snapshot, dict[str, str]]:
-    """The snapshot, and why each part of it that is missing could not be read."""
+    """Return the snapshot, and the reason why each missing part could not be read."""
     left_out: sources.Group = _NOT_NEEDED if workloads else _NOT_NEEDED + sources.WORKLOADS
-    # Nothing can be said without the Hosts and the Upgrades, so a failure to read them is raised.
+    # The Hosts and Upgrades are essential, so a failure to read them is raised.
     hosts, upgrades = cluster.hosts(), cluster.upgrades()
     lists = sources.Lists(
         cluster.client, {sources.HOSTS: hosts, sources.UPGRADES: upgrades, **dict.fromkeys(left_out, ())}
@@ -37,7 +42,10 @@ def survey(cluster: Cluster, workloads: bool = True) -> tuple[Snapshot, dict[str
 
 
 def _sound_node(member: Member) -> Node:
-    """In place of a Node that may not be read. With none, the decision would take the host to have left."""
+    """Return a Ready stand-in for a Node that cannot be read.
+
+    Without a Node, the rollout logic would conclude that the host has left the cluster.
+    """
     ready = [{"type": "Ready", "status": "True"}]
     status = {"conditions": ready, "nodeInfo": {"kubeletVersion": member.status.version}}
     return msgspec.convert({"metadata": {"name": member.name}, "status": status}, Node)

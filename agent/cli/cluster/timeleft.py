@@ -1,4 +1,4 @@
-"""How long a run that is under way has left."""
+"""Estimates the remaining time of a run in progress."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -12,11 +12,15 @@ from agent.api.waits import Code
 
 
 def time_left(upgrade: Upgrade, hosts: Sequence[Host], current: datetime) -> str:
-    """At the pace of the turns that have ended, or else the probations to come. Empty if neither says anything."""
+    """Describe the run's remaining time, or return "" if there is no estimate.
+
+    The estimate uses the pace of the hosts that have finished. If that pace is unknown or unreliable, the sum
+    of the remaining probations is given as a minimum.
+    """
     status, run = upgrade.status, upgrade.status.run
     if not (run and run.ready and run.restarts) or run.rollback or status.phase is not Phase.ROLLING:
         return ""
-    # A message on a run that has not ended is its halt.
+    # An unfinished run has a message only if it is halting.
     if run.message or not status.behind:
         return ""
     spec = checked(upgrade.spec)
@@ -33,7 +37,7 @@ def time_left(upgrade: Upgrade, hosts: Sequence[Host], current: datetime) -> str
         coming[0] = max(serving)
     if past and _pace_holds(upgrade, run):
         last = max(ended.values())
-        # What a turn takes beside its probation: the drain, the restart and the checks.
+        # The average time that a host's turn takes apart from probation: the drain, the restart and the checks.
         work = max((last - run.ready).total_seconds() - sum(past), 0) / len(past)
         this_turn = 0 if serving else max(work - (current - last).total_seconds(), 0)
         if (left := sum(coming) + this_turn + work * (len(coming) - 1)) >= 1:
@@ -42,7 +46,7 @@ def time_left(upgrade: Upgrade, hosts: Sequence[Host], current: datetime) -> str
 
 
 def probation_left(host: Host, current: datetime) -> float | None:
-    """None unless it is healthy and on probation."""
+    """Return the host's remaining seconds of probation, or None unless it is healthy and on probation."""
     wait = host.status.wait
     if host.status.phase is State.PROBATION and wait and wait.code == Code.PROBATION and wait.deadline:
         return max(wait.deadline.timestamp() - current.timestamp(), 0)
@@ -55,7 +59,7 @@ def _turn_ended(host: Host, run: Run) -> datetime | None:
 
 
 def _probations(spec: UpgradeSpec, hosts: Sequence[Host], budget: int, canary: bool) -> list[float]:
-    """One for each turn, in order. Workers that go down together count as one turn."""
+    """Return the probation of each turn in seconds, in order. Workers that go down together count as one turn."""
     trial, later = seconds(spec.probation), seconds(spec.workers.probation)
     workers = sum(not host.spec.controller for host in hosts)
     first = [max(trial, later)] if canary and workers else []
@@ -63,7 +67,11 @@ def _probations(spec: UpgradeSpec, hosts: Sequence[Host], budget: int, canary: b
 
 
 def _pace_holds(upgrade: Upgrade, run: Run) -> bool:
-    """Not across windows or stops, nor once a pause or a stall has been counted into it."""
+    """Return whether the run's pace so far predicts the rest.
+
+    It does not if the Upgrade has maintenance windows, if the run passes through intermediate releases, or if
+    the elapsed time includes a pause or a stall.
+    """
     resumed = (each.last_transition_time for each in upgrade.status.conditions if each.type == "Reconciling")
     interrupted = any(run.ready and at > run.ready for at in resumed)
     return not (upgrade.spec.windows or run.path or interrupted)

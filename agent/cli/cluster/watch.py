@@ -1,4 +1,4 @@
-"""`agentctl watch`: follow the run that is under way, or tell how the last one ended."""
+"""`agentctl watch`: follows the run in progress, or reports how the last run ended."""
 
 import argparse
 import time
@@ -14,7 +14,8 @@ from agent.cli.cluster.judgement import standing_of
 from agent.cli.output import note
 from agent.kube.client import ApiError, Unreachable
 
-# Enough for a lone controller to fail at the default `healthTimeout`, and to go back.
+# How long to wait for the API at first. This is long enough for a single controller to fail at the default
+# `healthTimeout` and to roll back.
 FIRST_PATIENCE = 10 * 60.0
 
 
@@ -31,7 +32,11 @@ def watch(args: argparse.Namespace) -> int:
 
 
 def _first_look(cluster: Cluster, name: str | None) -> tuple[list[Host], list[Upgrade]]:
-    """The run itself may have taken the API away just now. A server that is starting may refuse anything."""
+    """Read the Hosts and Upgrades, waiting for the API in case the run itself has just taken it down.
+
+    Once the API has been seen down, other API errors are retried too, because a server that is starting may
+    refuse any request.
+    """
     deadline, away = time.monotonic() + FIRST_PATIENCE, False
     while True:
         try:
@@ -47,7 +52,10 @@ def _first_look(cluster: Cluster, name: str | None) -> tuple[list[Host], list[Up
 
 
 def _current(upgrades: Sequence[Upgrade]) -> list[Upgrade]:
-    """Those that have not ended, the one that goes now first. If all have, the one that changed last."""
+    """Return the Upgrades to watch: the unfinished ones, with those that have an active run first.
+
+    If all have ended, return the one that changed last.
+    """
     phases = {each.name: standing_of(each, (), "").phase for each in upgrades}
     going = [each for each in upgrades if phases[each.name] not in (Phase.COMPLETE, Phase.HALTED)]
     going.sort(key=lambda each: each.status.run is None or each.status.run.ended is not None)
@@ -56,7 +64,7 @@ def _current(upgrades: Sequence[Upgrade]) -> list[Upgrade]:
 
 def _last_change(upgrade: Upgrade) -> float:
     run = upgrade.status.run
-    # A spec that is refused outright has no run, and only its condition says when it failed.
+    # An Upgrade whose spec was refused has no run, so only its Failed condition says when it ended.
     failed = (c for c in upgrade.status.conditions if (c.type, c.status) == ("Failed", "True"))
     times = [*(each.last_transition_time for each in failed), *([run.ended or run.started] if run else [])]
     return max((each.timestamp() for each in times), default=0)

@@ -1,4 +1,4 @@
-"""What a forecast reads beyond the survey: the API servers' metrics, a list of releases, and k0s.yaml."""
+"""Reads what a forecast needs beyond `survey`: API server metrics, the list of releases, and k0s.yaml."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ from agent.rollout.intent.follow import url_of
 
 
 def whole_view(cluster: Cluster, wanted: Sequence[Upgrade]) -> tuple[Snapshot, dict[str, str]]:
-    """The survey, with the API servers' metrics if a run may take the controllers to a later minor."""
+    """Return the result of `survey`, plus deprecated API usage if a run may raise the controllers' minor version."""
     snapshot, unread = survey(cluster)
     specs = (each.spec for each in (*wanted, *snapshot.upgrades.values()))
     versions = (spec.follow.minor if spec.follow else spec.version for spec in specs)
@@ -37,7 +37,7 @@ def whole_view(cluster: Cluster, wanted: Sequence[Upgrade]) -> tuple[Snapshot, d
 
 
 def listing_for(follow: Follow) -> dict[str, Listing]:
-    """Read from this machine, with its agent's proxy and logins if it has an agent."""
+    """Fetch the list of releases from this machine, with the local agent's proxy and credentials if there are any."""
     url = url_of(follow)
     found = read_listing(lambda url: read_releases(url, load_config(None)), url)
     problem = found.problem and f"as read from this machine, {found.problem}"
@@ -45,7 +45,11 @@ def listing_for(follow: Follow) -> dict[str, Listing]:
 
 
 def own_config(cluster: Cluster) -> dict[str, Json]:
-    """By its name, this machine's k0s.yaml, if it is a controller of that cluster and its k0s has read the file."""
+    """Return this machine's k0s.yaml, keyed by host name, or an empty dict if the file does not apply.
+
+    The file applies only if this machine is a controller of that cluster, and k0s has started since the file
+    last changed.
+    """
     with suppress(AgentError, OSError):
         install = find_install()
         if not (install.config_file and cluster.kubeconfig.samefile(install.admin_kubeconfig)):

@@ -18,10 +18,13 @@ _UNATTENDED_REMEDY = "See the log of the coordinator's agent, which `agentctl st
 
 
 def why(args: argparse.Namespace) -> int:
-    """It exits 0 if the answer is whole and current, even if that tells of a halt."""
+    """Explain what each run is waiting for.
+
+    The exit status is 0 if the explanation is complete and current, even if it describes a halted run.
+    """
     with connect(args) as cluster:
         found = judged(cluster, args.upgrade)
-    # A finished Upgrade may still wait, for a slot or for a new host's directories.
+    # A finished Upgrade may still be waiting, for a slot or for a new host's directories.
     waiting = [each for each in found.upgrades if not each.ready or each.waits or each.trouble]
     if args.json:
         say_json(
@@ -59,11 +62,12 @@ def _say_upgrades(found: Judgement, waiting: Sequence[Standing]) -> None:
 
 
 def _left_alone(standing: Standing) -> bool:
-    """Whether no coordinator answers for it, or it has stopped being Ready with no run to fix that."""
+    """Return whether no coordinator is handling the Upgrade, or it is no longer Ready and no run will fix that."""
     return not standing.attended or (standing.phase is Phase.COMPLETE and not standing.ready)
 
 
 def after_a_halt(upgrade: Upgrade) -> str:
+    """Return advice on what to do next with a Halted Upgrade."""
     retry, run = suggested("agentctl", "retry", "--upgrade", upgrade.name), upgrade.status.run
     if run and run.rollback and not run.cause and run.result == "Complete":
         if upgrade.spec.follow:
