@@ -1,4 +1,4 @@
-"""Shell completion, by argcomplete. At each Tab, the shell's script runs the command to ask what fits."""
+"""Shell completion with argcomplete. On each Tab, the shell's script runs the command to get candidates."""
 
 import argparse
 import os
@@ -28,7 +28,10 @@ def print_script(args: argparse.Namespace) -> int:
 
 
 def answer_shell(parser: argparse.ArgumentParser) -> None:
-    """If the shell's script is asking, answer it and exit. Otherwise argcomplete is not even imported."""
+    """If the shell's completion script started this process, print the candidates and exit.
+
+    In any other case, return without importing argcomplete.
+    """
     if "_ARGCOMPLETE" not in os.environ:
         return
     from argcomplete import autocomplete

@@ -1,4 +1,7 @@
-"""`agentctl`: its arguments. Each command's module is imported only when it runs, so `status` stays quick."""
+"""The argument parser and entry point of `agentctl`.
+
+A command's module is imported only when that command runs, so that `agentctl status` starts quickly.
+"""
 
 import argparse
 import importlib
@@ -40,7 +43,10 @@ class _Commands:
         self._parsers = program.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def add(self, act: str, summary: str, examples: list[str]) -> _Parser:
-        """Add the command that its first example names. `act` is its `module:function`."""
+        """Add a subcommand, named by the first word of its first example.
+
+        `act` names the function that runs the subcommand, as `module:function` under `agent.cli`.
+        """
         parser = self._parsers.add_parser(
             examples[0].split()[0],
             help=summary,
@@ -62,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _asks_for_json(words: list[str]) -> bool:
-    """Known before the other arguments are, so that a fault in them is reported as JSON too."""
+    """Look for `-o json` before the full parse, so that errors in other arguments are printed as JSON too."""
     parser = _Parser(add_help=False)
     _add_output(parser)
     try:
@@ -77,7 +83,7 @@ def _run(words: list[str], as_json: bool) -> int:
     if args.command == "status" and args.all_contexts:
         args.act = "cluster.fleet:fleet"
     elif args.context and not (args.act.startswith("cluster.") or args.command == "report"):
-        # It would tell of this host, and be taken for that cluster.
+        # The command would describe this host, and the user would take the output to be about that context.
         instead = "Add --cluster." if args.command == "status" else ""
         raise BadInput(f"`agentctl {args.command}` asks no cluster, so it takes no --context", instead)
     upgrade = getattr(args, "upgrade", None) or getattr(args, "name", None)
@@ -104,8 +110,8 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-# These may stand before or after the command. With a default, the command's parser would overwrite
-# a value that was given before it.
+# The output and kubeconfig flags are accepted before or after the subcommand. They have no default, because
+# the subcommand's parser would use it to overwrite a value that was given before the subcommand.
 def _add_output(parser: _Parser) -> None:
     parser.add_argument(
         "-o", "--output", choices=("text", "json"), default=argparse.SUPPRESS, help="default: text"

@@ -1,4 +1,4 @@
-"""What both commands print, made safe for a terminal, and how they end."""
+"""Terminal-safe output, error messages and exit statuses for `agentctl` and `k0s-agent`."""
 
 import io
 import json
@@ -20,7 +20,7 @@ from agent.cli.suggestions import completed, for_upgrade
 
 FAILED = 1
 BAD_INPUT = 2
-# As a shell reports SIGINT and SIGPIPE.
+# The exit statuses that a shell reports for a process killed by SIGINT and by SIGPIPE.
 INTERRUPTED = 130
 BROKEN_PIPE = 141
 
@@ -31,13 +31,16 @@ Row = tuple[str, str]
 
 
 def clean(text: str) -> str:
-    """One line, with nothing that a terminal would obey. A worker can write anything in its status."""
+    """Return the text as one line, without colour codes or control characters.
+
+    A worker can write anything in its Host's status, including terminal escape sequences.
+    """
     plain = _COLOUR_CODE.sub("", text)
     return "".join(each if each.isprintable() else " " if each.isspace() else "" for each in plain)
 
 
 def printable(text: str) -> str:
-    """The form in which all text is printed: safe for a terminal, with its suggested commands complete."""
+    """Make text safe for a terminal, and add flags such as --context to the commands that it suggests."""
     return clean(completed(clean(text)))
 
 
@@ -48,18 +51,21 @@ def say(*lines: str, colour: str = "") -> None:
 
 
 def note(*lines: str) -> None:
-    """Print on stderr, which leaves stdout to the result."""
+    """Print lines on stderr, so that stdout holds only the command's result."""
     for line in lines:
         print(printable(line), file=sys.stderr, flush=True)
 
 
 def suggested(*words: str) -> str:
-    """A command that is safe to paste, whatever names are in it."""
+    """Format a command between backticks, shell-quoted so that it is safe to paste."""
     return f"`{shlex.join(map(clean, words))}`"
 
 
 def confirm(*warning: str, question: str, otherwise: str) -> None:
-    """Ask, if there is a terminal to ask on."""
+    """Ask a yes/no question, and raise an error with the text `otherwise` unless the answer is yes.
+
+    If stdin is not a terminal, return without asking.
+    """
     if sys.stdin.isatty():
         note(*warning)
         print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
@@ -69,7 +75,7 @@ def confirm(*warning: str, question: str, otherwise: str) -> None:
 
 def json_text(value: object) -> str:
     text = msgspec.json.format(msgspec.json.encode(value), indent=2).decode()
-    # JSON allows C1 controls and bidi overrides unescaped.
+    # JSON leaves C1 controls and bidi overrides unescaped, and a terminal would obey them, so escape them here.
     return re.sub(
         r"[^\n -~]", lambda found: found[0] if found[0].isprintable() else json.dumps(found[0])[1:-1], text
     )
@@ -80,12 +86,12 @@ def say_json(value: object) -> None:
 
 
 def json_about(upgrade: str, value: object) -> Any:
-    """JSON data about one Upgrade among several, whose suggested commands name that Upgrade."""
+    """Convert a value to JSON data, adding `--upgrade NAME` to the commands that its messages suggest."""
     return _with_each_text(partial(for_upgrade, upgrade), msgspec.to_builtins(value))
 
 
 def _with_each_text(change: Callable[[str], str], value: Any) -> Any:
-    """JSON data with its messages changed. An object's spec and metadata are the user's own, and stay."""
+    """Apply `change` to every string value in JSON data, except under `spec` and `metadata`, which users write."""
     if isinstance(value, dict):
         own = ("spec", "metadata")
         return {key: item if key in own else _with_each_text(change, item) for key, item in value.items()}
@@ -103,12 +109,15 @@ def answer(as_json: bool, data: object, *lines: str) -> None:
 
 
 def say_objects(objects: Sequence[object]) -> None:
-    """One object as itself, and several as a List, as kubectl does."""
+    """Print a single object as JSON, or several wrapped in a List, as kubectl does."""
     say_json(objects[0] if len(objects) == 1 else {"apiVersion": "v1", "kind": "List", "items": objects})
 
 
 def labelled(rows: Iterable[Row]) -> list[str]:
-    """A label and its text on each line. An empty label continues the last; an empty text is left out."""
+    """Format rows as aligned `Label: text` lines.
+
+    A row with an empty label continues the row before it, and a row with an empty text is left out.
+    """
     return [f"{label + ':' if label else '':<13}{text}" for label, text in rows if text]
 
 
@@ -123,7 +132,7 @@ def now() -> datetime:
 
 
 def moment(at: datetime, current: datetime) -> str:
-    """A time, and how far it is from the current one."""
+    """Format a time in UTC with its distance from `current`, such as "12:00:00 UTC (5m ago)"."""
     at = at.astimezone(UTC)
     clock = at.strftime("%H:%M:%S UTC" if at.date() == current.date() else "%Y-%m-%d %H:%M UTC")
     past = (current - at).total_seconds()
@@ -143,7 +152,7 @@ def wait_rows(wait: Wait, current: datetime) -> list[Row]:
 
 
 def guarded(program: str, command: Callable[[], int], as_json: bool = False) -> int:
-    """Run a command, and turn whatever ends it into a message and an exit status."""
+    """Run a command and return its exit status, turning any exception into an error message and a status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -165,14 +174,14 @@ def guarded(program: str, command: Callable[[], int], as_json: bool = False) -> 
             remedy = "This is a bug. Run it again with K0S_AGENT_TRACEBACK=1, and report what it prints."
             return _fail(program, AgentError(f"{type(error).__name__}: {error}", remedy), FAILED, as_json)
     except BrokenPipeError:
-        # Python flushes stdout as it exits, and would complain.
+        # Python flushes stdout at exit, and would print an error about the broken pipe.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return BROKEN_PIPE
 
 
 def _fail(program: str, error: AgentError, status: int, as_json: bool) -> int:
     first, *rest = f"{program}: {error}".split("\n")
-    # Indented, so that quoted text cannot pass for a line of ours.
+    # Later lines are indented, so that text quoted in the error cannot pass for a message from this program.
     note(first, *(line if line.startswith(" ") else f"  {line}" for line in rest))
     if as_json:
         say_json({"error": error.cause, "remedy": error.remedy})

@@ -1,7 +1,8 @@
-"""Completes the commands that messages suggest, so that each acts on the same cluster and Upgrade when pasted.
+"""Adds --kubeconfig, --context and --upgrade to the commands that messages suggest between backticks.
 
-Messages come from the coordinator and from hosts too, which cannot know how agentctl was called.
-A suggested command stands between backticks.
+A pasted command then acts on the same cluster and Upgrade as the command that printed it. The flags are added
+at print time because many messages come from the coordinator or from hosts, which cannot know how agentctl
+was called.
 """
 
 import re
@@ -13,21 +14,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 _COMMAND = re.compile(r"`(agentctl|kubectl) ([^`\n]+)`")
-# The commands that read a kubeconfig, unless given --local. `status` does so only with --cluster.
+# The commands that read a kubeconfig, unless given --local. `status` reads one only with --cluster.
 ASK_A_CLUSTER = frozenset(
     {"abort", "apply", "history", "pause", "purge", "reboot", "release", "report", "restart"}
     | {"resume", "retry", "rollback", "skip", "upgrade", "watch", "why"}
 )
-# A bare `pause` or `resume` means the whole cluster, and `release` means the host's slot, so those get no name.
+# The commands that get --upgrade added. `pause` and `resume` do not, because without that flag they mean the
+# whole cluster. `release` does not, because it means the host's slot, whichever Upgrade that is for.
 _MEAN_ONE_UPGRADE = frozenset({"abort", "retry", "rollback", "skip", "watch", "why"})
 
 
 class Scope(NamedTuple):
-    """What the text that is being printed is about."""
+    """The cluster and the Upgrade that printed messages refer to."""
 
     context: str | None = None
     kubeconfig: Path | None = None
-    # A controller's admin.conf, which agentctl finds by itself and kubectl does not.
+    # A controller's admin.conf. agentctl finds that file by itself, but kubectl needs it as --kubeconfig.
     admin_kubeconfig: Path | None = None
     upgrade: str | None = None
 
@@ -41,13 +43,16 @@ def current_scope() -> Scope:
 
 
 def set_scope(scope: Scope) -> None:
-    """Applies to all that is printed from now on, including the error that may end the command."""
+    """Set the scope of all later output, including any error message that ends the command."""
     _scope.set(scope)
 
 
 @contextmanager
 def about_upgrade(name: str) -> Iterator[None]:
-    """An error that leaves the block keeps this scope, since it is printed later."""
+    """Make the commands that are suggested inside the block name this Upgrade.
+
+    If the block raises, the earlier scope is deliberately not restored, because the error is printed later.
+    """
     before = current_scope()
     set_scope(before._replace(upgrade=name))
     yield
@@ -55,12 +60,12 @@ def about_upgrade(name: str) -> Iterator[None]:
 
 
 def for_upgrade(name: str | None, text: str) -> str:
-    """For text about one Upgrade among several."""
+    """Add `--upgrade NAME` to the commands that the text suggests, for output that covers several Upgrades."""
     return completed(text, Scope(upgrade=name))
 
 
 def completed(text: str, scope: Scope | None = None) -> str:
-    """The text, with the scope's flags in each command that takes them and lacks them."""
+    """Add the scope's flags to each suggested command in the text that accepts them and does not have them."""
     chosen = current_scope() if scope is None else scope
     return _COMMAND.sub(lambda found: _completed_command(found[1], found[2], chosen), text)
 
@@ -73,7 +78,7 @@ def _completed_command(program: str, arguments: str, scope: Scope) -> str:
     if program == "kubectl":
         before["--kubeconfig"] = scope.kubeconfig or scope.admin_kubeconfig
         if words[:1] == ["config"]:
-            # It edits the kubeconfig, and asks no cluster.
+            # `kubectl config` edits the kubeconfig and contacts no cluster.
             del before["--context"]
     elif not _asks_a_cluster(words):
         before = {}
