@@ -6,9 +6,10 @@ import difflib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
+from urllib.parse import urlsplit
 
 from agent.api.core import Lease
 from agent.api.errors import AgentError, BadInput
@@ -41,7 +42,16 @@ class Cluster:
         self._saved = () if context else saved_endpoints()
         self._published: tuple[str, ...] = ()
         self.source = partial(load_kubeconfig, kubeconfig, *more, context=context)
-        self.client = Client(self.source, lambda: (*self._published, *self._saved), manager="agentctl")
+        self.client = Client(
+            self.source, lambda: (*self._published, *self._local_servers), manager="agentctl"
+        )
+
+    @cached_property
+    def _local_servers(self) -> tuple[str, ...]:
+        """The API servers that this host has saved, unless the kubeconfig points at some other cluster."""
+        server = self.source().server
+        local = server in self._saved or urlsplit(server).hostname in ("localhost", "127.0.0.1", "::1")
+        return self._saved if local else ()
 
     @property
     def described(self) -> str:

@@ -132,6 +132,17 @@ def test_history_lists_runs_newest_first(api, agentctl):
     assert last == f"k0s 1 {OLD} 2024-06-01 10:00:00 3m20s Halted a 404"
 
 
+def test_a_command_for_another_cluster_never_fails_over_to_this_hosts(monkeypatch, tmp_path):
+    monkeypatch.setattr(access, "saved_endpoints", lambda: ("https://10.0.0.1:6443",))
+
+    def failover_of(server):
+        monkeypatch.setattr(access, "load_kubeconfig", lambda *_, context: SimpleNamespace(server=server))
+        return access.Cluster(tmp_path / "kubeconfig")._local_servers
+
+    assert failover_of("https://other.example:6443") == ()
+    assert failover_of("https://10.0.0.1:6443") == ("https://10.0.0.1:6443",)
+
+
 def test_the_saved_endpoints_serve_when_the_kubeconfigs_server_is_down(api, agentctl):
     second = api.listen()
     api.stop()
