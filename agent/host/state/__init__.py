@@ -1,1 +1,1 @@
-"""The values that a pass works with: the journal, the observation, the memory and the decision."""
+"""The values that a pass of the host's loop works with: journal, observation, memory and decision."""

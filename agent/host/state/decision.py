@@ -1,4 +1,4 @@
-"""What one pass is to do, in the order of the fields."""
+"""The result of one pass: what the host's loop is to save, do and report."""
 
 from collections.abc import Mapping
 
@@ -13,11 +13,11 @@ from agent.host.state.values import Install, Process, Reply
 
 
 class Perform(Struct, frozen=True):
-    """An effect on k0s's service or files."""
+    """Apply an effect, such as a stop or an install, to k0s's service or files."""
 
     effect: Effect
     attempt: Attempt
-    # Those that a signal goes to.
+    # The processes to signal, if the effect is TERMINATE or KILL.
     processes: tuple[Process, ...] = ()
 
 
@@ -27,7 +27,7 @@ class Tidy(Struct, frozen=True):
     install: Install
     step: Step | None
     running: str
-    # Whether to give back the room held for a rollback too, since no switch is to come.
+    # Whether to also free the disk space reserved for a rollback, because no restart is pending.
     finished: bool = False
 
 
@@ -35,17 +35,17 @@ Action = Perform | Tidy
 
 
 class Decision(Struct, frozen=True):
-    # If it cannot be written, nothing below is done, and the pass is decided again.
+    # The journal is written first. If that fails, this decision is discarded and the pass is decided again.
     journal: Journal
     actions: tuple[Action, ...]
-    # By name, every child that is to run. One that is left out is killed, and its result forgotten.
+    # Every child process that should be running, by name. Any other child is killed and its result dropped.
     children: Mapping[str, Task]
-    # Whether to keep a child loaded for the preflights to come.
+    # Whether to keep an idle child process running, so that upcoming preflights start quickly.
     standby: bool
-    # None while the host has nothing to say yet. It goes to the API only with `publish`.
+    # None while the host has nothing to report yet. The status is written to the API only if `publish` is set.
     status: HostStatus | None
     publish: bool
-    # To `agentctl rollback --local`.
+    # The reply to `agentctl rollback --local`.
     reply: Reply | None
     # Seconds until the next pass, unless something wakes the loop.
     delay: float

@@ -1,4 +1,7 @@
-"""What this host has begun. With it alone, and no API server, a switch can be finished or undone."""
+"""The on-disk record of the work that this host has begun.
+
+The journal holds enough to finish or undo a restart of k0s (a switch) without an API server.
+"""
 
 from datetime import datetime
 from enum import StrEnum
@@ -26,7 +29,7 @@ LARGEST = 16 << 20
 
 
 class Leg(StrEnum):
-    """The parts of a switch, in order. A rollback goes through Stop, Start and Verify again."""
+    """The stages of an attempt, in order. A rollback goes through Stop, Start and Verify again."""
 
     AFTER_DRAIN = "AfterDrain"
     BEFORE_SWITCH = "BeforeSwitch"
@@ -39,13 +42,13 @@ class Leg(StrEnum):
     AFTER_SWITCH = "AfterSwitch"
     PROBATION = "Probation"
     BEFORE_ROLLBACK = "BeforeRollback"
-    # Between a rollback's Stop and its Start.
+    # Restoring the datastore from a backup. It comes between a rollback's Stop and its Start.
     RESTORE = "Restore"
     AFTER_ROLLBACK = "AfterRollback"
     STRANDED = "Stranded"
 
 
-# The legs that run hooks, with their folders. Each is entered only if its folder has any.
+# The legs that run hooks, and the folder of each. A leg is skipped if its folder has no hooks.
 HOOK_POINTS = {
     Leg.AFTER_DRAIN: "after-drain",
     Leg.BEFORE_SWITCH: "before-switch",
@@ -67,26 +70,28 @@ class Checkpoint(Data):
 
 
 class Before(Data):
-    """The host as it was just before the switch: what a rollback returns to."""
+    """The state of the host just before k0s is restarted, which a rollback returns to."""
 
     components: Components
-    # None only in a rollback of a k0s that is down.
+    # None only when rolling back a k0s that is down.
     process: Process | None
     kept: Kept
     baseline: Baseline
-    # The k0s.yaml to write, if it changes.
+    # The new text of k0s.yaml, or None if the file does not change.
     config_text: str | None = None
-    # Whether the step moves the datastore to a new minor, and whom to ask if it has.
+    # Whether the step moves etcd to a new minor version.
     migrates: bool = False
+    # The peer URLs of the etcd members, which a rollback asks whether that migration has happened.
     etcd_peers: tuple[str, ...] = ()
-    # The data directory of an etcd that has no other member, so that its files can answer for it.
+    # etcd's data directory, set only for a single member. If etcd does not answer, its version is read from
+    # there.
     etcd_data: str = ""
     drop_ins: tuple[Swap, ...] = ()
-    # The services that go down with k0s's, to be started with it again.
+    # The services that the init system stops along with k0s's, and that must be started again with it.
     dependents: tuple[str, ...] = ()
-    # Whether `migrates` was cleared only because the new k0s had not run when it was given up.
+    # Whether `migrates` was cleared only because the new k0s had not yet run when the rollback began.
     unstarted: bool = False
-    # On a controller that is to reboot, the members that must still answer at the last moment.
+    # On a controller that is to reboot, the other etcd members. They must all answer just before the reboot.
     other_etcd_members: tuple[Member, ...] = ()
     checkpoints: tuple[Checkpoint, ...] = ()
 
@@ -104,7 +109,7 @@ class PutOff(Data):
 
 
 class Attempt(Data):
-    """One order, or one local rollback, being carried out."""
+    """The progress of one restart that the coordinator ordered, or of one local rollback."""
 
     step: Step
     health_timeout: float
@@ -112,64 +117,67 @@ class Attempt(Data):
     install: Install
     # None if the binary does not change.
     staged: Staged | None
-    # Times are seconds since `boot`.
+    # Identifies the current boot. `leg_began` is in seconds since that boot.
     boot: str
     leg_began: float
     leg: Leg = Leg.CHECK
     before: Before | None = None
     backup: str = ""
-    # The process that must exit, and the one that is being judged.
+    # The k0s process that must exit, and the new one whose health is being judged.
     outgoing: Process | None = None
     incoming: Process | None = None
-    # Counted here, so that a loop of crashes ends.
+    # These counts are journalled so that a crash loop ends. `excuses` counts the exits of k0s that were
+    # blamed on an API outage.
     starts: int = 0
     boots: int = 0
     excuses: int = 0
-    # Why the new k0s was given up. Empty until it is.
+    # Why the attempt is rolling back or is stranded. Empty until then.
     failure: str = ""
     log: tuple[str, ...] = ()
-    # The hook legs that are still to come, with the seconds that each may take.
+    # The hook legs that have yet to run, with the seconds that each may take.
     hooks: dict[Leg, float] = {}
     hook_failures: tuple[str, ...] = ()
-    # Whether the order allows a return to the backup, and whether that has been decided on.
+    # Whether the order allows restoring the backup, and whether the agent has decided to restore it.
     may_restore: bool = False
     restoring: bool = False
-    # Where the data that the backup replaced is. Empty until it has been replaced.
+    # Where a restore moved the data that it replaced. Empty until the backup has been restored.
     set_aside: str = ""
-    # Whether a person on this host asked for the rollback, and whether there is no order behind it.
+    # Whether a person requested the rollback with `agentctl rollback --local`.
     asked: bool = False
+    # Whether that command started this attempt, so that the attempt has no order from the coordinator.
     local: bool = False
-    # Set if the turn includes a reboot. Then whether one has happened, or why the host gave up waiting for it.
+    # The reboot settings, or None if the attempt includes no reboot.
     reboot: RebootSettings | None = None
+    # Whether the reboot has happened, and otherwise why the host gave up waiting for it.
     rebooted: bool = False
     reboot_failure: str = ""
-    # The version whose binary is to stay, however many attempts follow.
+    # The last good version. Its binary stays on disk however many attempts follow.
     last_good: str = ""
-    # For the host's history: the order's `run`, and when the attempt began and on which version.
+    # For the host's history: the order's `run`, when the attempt began, and the version that ran then.
     run: str = ""
     began: datetime | None = None
     previous: str = ""
-    # Whether a canary has run the new binary, so that the turn need not wait for k0s's status socket.
+    # Whether a canary has run the new binary, so that verification need not wait for k0s's status socket.
     proven: bool = False
-    # Set once the turn has given up its reboot for now. The host then asks for another turn.
+    # Set once the reboot has been postponed. The host then asks the coordinator for another turn.
     put_off: PutOff | None = None
-    # The order's `release`, which the report of a late crash names.
+    # The order's `release`, for the report if k0s crashes shortly after the attempt.
     release: str = ""
 
     @property
     def has_booted(self) -> bool:
-        """Whether the host has booted since the turn began, be that planned or not."""
+        """Whether the host has booted since the attempt began, whether or not that was planned."""
         old = self.before.process if self.before else None
         return self.rebooted or self.boots > 0 or (old is not None and not self.boot.startswith(old.boot))
 
     @property
     def going_back(self) -> bool:
-        """Whether the new k0s has been given up, so that the legs lead back to the old one."""
+        """Whether the attempt is rolling back to the old k0s."""
         return bool(self.failure)
 
     @property
     def restore_pending(self) -> bool:
-        """While it is, the old k0s must not be started."""
+        """Whether a restore of the backup is decided but not done. Until it is, the old k0s must not start."""
         return self.restoring and not self.set_aside
 
     @property
@@ -184,27 +192,31 @@ class Attempt(Data):
 
 
 class Undone(Data):
-    """A local rollback. No order's outcome tells of it, so the steps of its run are reported as faulty."""
+    """The record of a local rollback.
+
+    No order's outcome reports such a rollback, so the host reports a fault on the steps of the undone run.
+    """
 
     message: str
-    # As `run_of` names it. None until the cluster has been heard.
+    # The undone run, in the form of `run_of`. None until the agent has seen its current Host.
     run: str | None = None
 
 
 class Watch(Data):
-    """A new version that has passed its turn, and is still watched for a crash."""
+    """A new k0s version that has passed probation, and is still being watched for a crash."""
 
-    # The id, `run` and `release` of the turn's order.
+    # The id, `run` and `release` of the order that installed the version.
     order: int
     run: str
     release: str
     version: str
-    # When the turn ended. It is the wall clock's time, since the watch outlasts a reboot.
+    # When the attempt ended. This is wall-clock time because the watch continues across a reboot.
     began: datetime
     boot: str
-    # The k0s whose exit would count. None after an exit or an outage that was excused, until k0s is healthy again.
+    # The k0s process whose exit would count as a crash. After an exit or outage that is not blamed on the
+    # release, it is None until k0s is healthy again.
     process: Process | None
-    # The init system's count of respawns when that process was taken up.
+    # The init system's restart count when the watch on that process began.
     respawns: int
 
 
@@ -214,21 +226,21 @@ def run_of(step: Step | None) -> str:
 
 class Journal(Data):
     format: int = FORMAT
-    # The highest order begun.
+    # The highest order id that this host has begun or refused.
     order_id: int = 0
-    # That order while it lasts, and its outcome afterwards.
+    # The attempt under way, and the last order's outcome once its attempt has ended.
     attempt: Attempt | None = None
     outcome: OrderStatus | None = None
-    # Whether the outcome is a rollback that no later step has replaced.
+    # Whether the last attempt was rolled back, and no other step has arrived since.
     rolled_back: bool = False
     rollbacks: int = 0
-    # From the start of a local rollback until a later run replaces it.
+    # Set from the start of a local rollback until the host gets a step from another run.
     undone: Undone | None = None
-    # The latest, oldest first.
+    # The most recent attempts, oldest first.
     turns: tuple[Turn, ...] = ()
     watch: Watch | None = None
     late_crash: LateCrash | None = None
-    # Whether the `after-switch` hooks failed for the k0s that has stayed, and have not passed since.
+    # Whether the `after-switch` hooks failed for a k0s that stayed installed, and have not passed since.
     owes_hooks: bool = False
 
     @property

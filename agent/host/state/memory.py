@@ -1,4 +1,7 @@
-"""What one pass hands to the next. A crash loses it, and the agent goes on from the journal alone."""
+"""The state that one pass hands to the next.
+
+It is lost in a crash, and the agent then resumes from the journal alone.
+"""
 
 from collections.abc import Mapping
 from enum import Enum, auto
@@ -16,12 +19,12 @@ from agent.host.state.values import Staged
 
 
 class Switch(Struct, frozen=True):
-    """Of the leg under way."""
+    """What is remembered about the attempt's current leg. It is reset when the leg changes."""
 
     trial: Trial = Trial()
     hold: Hold | None = None
     child: Task | None = None
-    # Why its last effect failed.
+    # Why the leg's last effect failed. Empty if it did not.
     mishap: str = ""
 
 
@@ -41,19 +44,19 @@ class Need(NamedTuple):
 
 
 class Staging(Struct, frozen=True):
-    # Each with what its child found.
+    # The needs that are met, each with the result of the child process that met it.
     met: Mapping[Need, object] = {}
     missing: tuple[Need, ...] = ()
-    # Whether any of those takes a download.
+    # Whether any of the missing needs takes a download.
     downloads: bool = False
-    # Of the first that is missing: why it failed, how often, and when it is tried again.
+    # For the first missing need: its last error, how often it has failed, and when to retry.
     error: AgentError | None = None
     failures: int = 0
     due: float = 0.0
 
     @property
     def fault(self) -> str:
-        """An error in the Upgrade, which is not tried again."""
+        """An error in the Upgrade itself, which retrying cannot fix. Empty if there is none."""
         return str(self.error) if isinstance(self.error, BadInput) else ""
 
     def staged(self, version: str) -> Staged | None:
@@ -66,17 +69,18 @@ class Preparation(Struct, frozen=True):
 
     step: api.Step
     staging: Staging = Staging()
-    # Whether the running k0s is what the step asks for. None while none runs.
+    # Whether the running k0s already matches the step. None while k0s is down, or while that is not yet known.
     satisfied: bool | None = None
-    # Of the latest preflight, and what that was run on. When this changes, it is run again at once.
+    # The findings of the latest preflight.
     findings: tuple[api.Finding, ...] | None = None
+    # The inputs of that preflight. When they change, the preflight runs again at once.
     basis: object = None
     failures: int = 0
-    # When the next preflight begins, or the one under way is given up.
+    # When the next preflight begins, or when the running one times out.
     due: float = 0.0
-    # The package managers and inhibitors that hold the step's reboot now.
+    # The package managers and shutdown inhibitors that currently block the step's reboot.
     reboot_blockers: tuple[str, ...] = ()
-    # Whether the `after-switch` hooks of an earlier turn have yet to pass, and why they have failed again.
+    # Whether an earlier attempt's `after-switch` hooks have yet to pass, and why their rerun failed.
     owes_hooks: bool = False
     hook_failure: str | None = None
 
@@ -98,26 +102,28 @@ class Images(Struct, frozen=True):
 
 class Directories(Struct, frozen=True):
     status: api.DirectoryStatus
-    # When a child last failed to provide them, and whether something has been missing since.
+    # When a child process last failed to create the directories.
     failed_at: float = 0.0
+    # Whether any of them has been seen missing since that failure.
     lacked: bool = False
 
 
 class Memory(Struct, frozen=True):
-    # A rollback goes on while the journal cannot be written. This is what the journal should say by then.
+    # A rollback continues even while the journal cannot be written. This is the journal that could not be saved.
     unsaved: Journal | None = None
     switch: Switch = Switch()
     preparation: Preparation | None = None
-    # Whether what the step does not need has been removed.
+    # Whether the staged files that the step does not need have been removed.
     tidy: bool = False
     images: Images = Images()
     directories: Mapping[api.DirectorySet, Directories] = {}
-    # None on a host that has no `before-drain` hooks. The hold is set while they run.
+    # None on a host that has no `before-drain` hooks.
     drain_hooks: api.DrainHooks | None = None
+    # The wait to report while those hooks run.
     drain_hold: Hold | None = None
-    # When the check of the kept binary for a local rollback is given up.
+    # When a local rollback's check of the old binary times out.
     way_back_due: float | None = None
-    # Counts the requests for a fresh look at k0s, and says when the latest was made.
+    # How many fresh inspections of k0s have been requested, and when the latest request was made.
     look: int = 0
     look_asked: float | None = None
     # The wait that was last reported.

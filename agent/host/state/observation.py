@@ -1,4 +1,4 @@
-"""All that one pass knows of the host and the cluster. Nothing is read again once the pass has begun."""
+"""Everything that one pass knows about the host and the cluster. Nothing is read again during the pass."""
 
 from collections.abc import Mapping
 from datetime import datetime
@@ -23,7 +23,7 @@ class ProgramDown(AgentError):
 
 class Running(Struct, frozen=True):
     install: Install
-    # None for a step that repairs the host, which goes by the installed binary whether or not that runs.
+    # None for a step that repairs a failed release. Such a step uses the installed binary, running or not.
     process: Process | None
     version: str
     upkeep: api.Upkeep = api.Upkeep()
@@ -34,19 +34,19 @@ class Running(Struct, frozen=True):
 
 
 class K0s(Struct, frozen=True):
-    """What the latest look at k0s found. Looks are made beside the loop."""
+    """The result of the latest inspection of k0s (a look). Looks run in a background thread."""
 
-    # The latest `Memory.look` that had been asked for when this one began.
+    # The value of `Memory.look` when this look began, which tells whether the look is fresh enough.
     look: int = -1
-    # When it began, and when the next is due, in seconds since boot.
+    # When this look began, and when the next is due, in seconds since boot.
     at: float = 0.0
     next_at: float = 0.0
     install: Install | None = None
     machine: api.Machine | None = None
     process: Process | None = None
-    # What that process has said of itself, or while it is `starting`, what its executable has.
+    # The version that the process has reported. While k0s is `starting`, it is the version of the executable.
     version: str = ""
-    # Why there is no k0s, or why it is not healthy.
+    # Why k0s was not found, or why it is not healthy.
     problem: AgentError | None = None
     etcd: api.EtcdStatus | None = None
     etcd_version: str = ""
@@ -56,9 +56,9 @@ class K0s(Struct, frozen=True):
     upkeep: api.Upkeep | None = None
     also_kept: api.KeptStatus | None = None
     starting: bool = False
-    # The version of the binary in place, which is known while no k0s runs too.
+    # The version of the installed binary, which is known even while k0s is down.
     installed: str | None = None
-    # On a controller, whether the `problem` is that its API server or its etcd does not work.
+    # On a controller, whether the `problem` is that its API server or its etcd member is not working.
     cut_off: bool = False
 
     @property
@@ -68,7 +68,7 @@ class K0s(Struct, frozen=True):
         return None
 
     def to_repair(self, step: api.Step) -> Running | None:
-        """The k0s that the step takes back from a failed release, however that k0s is doing at the moment."""
+        """The installed k0s, healthy or not, if the step rolls it back from a failed release. Otherwise None."""
         version = self.version or self.installed
         if step.repair and self.install and version and is_older(step.version, version):
             return Running(self.install, None, version)
@@ -76,16 +76,16 @@ class K0s(Struct, frozen=True):
 
 
 class WatchFacts(Struct, frozen=True):
-    """How k0s's service stands, once the process that was watched for a late crash has gone."""
+    """The state of k0s's service, from which the watch for a late crash tells a crash from a deliberate stop."""
 
     service: ServiceState
-    # False on a worker that no API server answers.
+    # False on a worker that cannot reach any API server.
     api_answers: bool = True
     shutting_down: bool = False
 
 
 class Cluster(Struct, frozen=True):
-    # As last seen, and whether the watch on it was working by then.
+    # This host's Host object as last seen, and whether the watch on it was working at that time.
     host: api.Host | None = None
     current: bool = False
     # Why the cluster cannot be reached.
@@ -95,16 +95,16 @@ class Cluster(Struct, frozen=True):
 
 class Child(Struct, frozen=True):
     task: Task
-    # None while it runs.
+    # None while the child process is running.
     result: object = None
-    # Bytes so far, and in all.
+    # A download's bytes so far, and its total size.
     progress: tuple[int, int] = (0, 0)
 
 
 class Files(Struct, frozen=True):
-    """How the disk compares with the Host's spec. It is looked at only while no attempt is under way."""
+    """How the disk compares with the Host's spec. This is read only while no attempt is under way."""
 
-    # Whether the running k0s is all that the step asks for. None while that cannot be told.
+    # Whether the running k0s already matches everything in the step. None while that is not known.
     in_effect: bool | None = False
     # The step's binaries and bundles that need no download.
     downloaded: frozenset[api.Source] = frozenset()
@@ -113,7 +113,7 @@ class Files(Struct, frozen=True):
     directories: Mapping[api.DirectorySet, api.DirectoryStatus] = {}
     # Whether the step calls for a reboot.
     reboot: bool = False
-    # The package managers and inhibitors that hold that reboot.
+    # The package managers and shutdown inhibitors that block that reboot.
     reboot_blockers: tuple[str, ...] = ()
 
 
@@ -123,25 +123,27 @@ class Observation(Struct, frozen=True):
     uptime: float
     boot: str
     config: Config
-    # As it is on disk. While it is unreadable nothing is known of what was begun, so nothing is touched.
+    # The journal as it is on disk.
     journal: Journal = Journal()
+    # Why the journal cannot be read. The agent then cannot know what it had begun, so it changes nothing.
     unreadable: AgentError | None = None
     # Set only when the pass is decided for a second time, because its journal could not be written.
     unwritable: AgentError | None = None
     k0s: K0s = K0s()
     cluster: Cluster = Cluster()
     files: Files = Files()
-    # What the attempt under way decides on, or why the init system cannot be asked.
+    # The facts for the attempt under way, or the error from querying the init system.
     facts: Facts | AgentError | None = None
-    # Why the last pass's effect failed: empty if it did not, and None if there was none.
+    # Why the last pass's effect failed. Empty if it succeeded, and None if that pass had no effect.
     mishap: str | None = None
-    # By name, those that the last decision asked for.
+    # The child processes that the last decision asked for, by name.
     children: Mapping[str, Child] = {}
-    # By folder, how many hooks there are.
+    # The number of hooks in each hook folder.
     hooks: Mapping[str, int] = {}
     # Whether `agentctl rollback --local` waits for a reply.
     rollback_asked: bool = False
-    # Why `config` is only the defaults. What the journal has begun is seen through, and nothing else is done.
+    # Why the agent's config could not be loaded, so that `config` holds only the defaults. The agent then
+    # finishes the attempt in the journal, and takes no new work from the cluster.
     config_fault: AgentError | None = None
     watch: WatchFacts | None = None
     configs: tuple[api.ConfigStatus, ...] = ()

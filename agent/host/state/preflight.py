@@ -1,4 +1,7 @@
-"""What a preflight is asked and answers. The checks themselves are too heavy for the daemon."""
+"""The input and result of a preflight.
+
+They are apart from the checks, which are too heavy to import into the daemon.
+"""
 
 from agent.api.host import Finding
 from agent.api.meta import Data, Json
@@ -9,10 +12,10 @@ from agent.host.k0s.install import Install
 
 
 class Subject(Data):
-    """The next start of k0s on this host."""
+    """What a preflight checks: the next start of k0s on this host."""
 
     install: Install
-    # Empty for a restart of the version that runs.
+    # Empty for a restart of the running version.
     version: str = ""
     staged: Staged | None = None
     # Fields of the ClusterConfig's `spec` that will change.
@@ -21,13 +24,13 @@ class Subject(Data):
     endpoints: tuple[str, ...] = ()
     # The versions that this host is to start after this one.
     later: tuple[str, ...] = ()
-    # Those of them that are staged, each with the `config` of its step.
+    # Those later versions that are already staged, each with the `config` of its step.
     ahead: tuple[tuple[Staged, Json | None], ...] = ()
     # Set if the host is to reboot.
     reboot: RebootSettings | None = None
-    # Whether a backup is taken even with no migration.
+    # Whether to take a backup even if the datastore is not migrated.
     backup: bool = False
-    # Whether the host goes back from a failed release, so that its k0s need not be running.
+    # Whether the host is rolling back from a failed release, in which case k0s need not be running.
     repair: bool = False
 
 

@@ -1,4 +1,4 @@
-"""What a switch observes, and what it can decide to do."""
+"""The inputs and outputs of the decisions that restart k0s or roll it back."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,59 +18,65 @@ RESTORE_BY_HAND = "Only a restore from a backup can take it back: see the troubl
 
 
 class WayBack(Data):
-    """For a local rollback: the binary in place, and the kept one that is to replace it."""
+    """The plan for a local rollback: the installed binary, and the older one that is to replace it."""
 
     install: Install
     present: Staged
     # None if the host is not ahead of its last good version.
     before: Before | None
-    # What going back costs.
+    # Warnings about the rollback, to show to the person who requested it.
     caveats: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Facts:
+    """What one pass has observed for the attempt under way. A leg reads only the facts that it needs."""
+
     # Seconds since `boot`.
     now: float
     boot: str
     service: ServiceState
     process: Process | None = None
-    # Whether the binary, config and drop-ins on disk are the old ones, or the new. Both hold if nothing differs.
+    # Whether the binary, config and drop-ins on disk are the old ones, and whether they are the new ones.
+    # Both are true if the step changes no file.
     old_files: bool = True
     new_files: bool = False
-    # What someone else has changed. Empty if nothing.
+    # Describes a change that someone else has made to those files or to k0s's service. Empty if there is none.
     tampered: str = ""
-    # The minor version that the datastore as a whole is on. Asked only on the way back from a migration.
+    # etcd's cluster-wide minor version. It is read only when rolling back a step that migrates etcd.
     datastore: str | None = None
-    # How many members etcd has, if it says. Asked only when a restore is in question.
+    # The number of etcd members, if etcd answers. It is read only when the backup may be restored.
     members: int | None = None
     # Why `process` is not healthy. Empty if it is.
     problem: str = ""
-    # False on a worker that no API server answers.
+    # False on a worker that cannot reach any API server.
     api_answers: bool = True
-    # What this leg's child found: `Before`, a path, `PutOff`, or the name of its hooks. None until it has ended.
+    # The result of this leg's child process: `Before`, a path, `PutOff`, the name of a hook folder, or an
+    # error. None until the child has finished.
     result: Before | PutOff | str | AgentError | None = None
     # Why the last effect failed.
     mishap: str = ""
-    # Whether the order was closed, which for an accepted one means that a person released the slot.
+    # Whether the coordinator has closed the order. For an accepted order, this means that a person released
+    # the host's slot (its permission to be down).
     released: bool = False
-    # Whether the init system is taking the host down. Asked only when k0s is not seen to be well.
+    # Whether the init system is shutting the host down. It is read only when k0s does not look healthy, or
+    # during the Reboot leg.
     shutting_down: bool = False
-    # With no `process`, the programs that k0s has left running, and their names.
+    # The processes that k0s has left running, with their names. Set only when `process` is None.
     leftovers: Mapping[Process, str] = field(default_factory=dict)
-    # Whether the `problem` is that one of its programs has exited.
+    # Whether the `problem` is that one of k0s's programs has exited.
     crashed: bool = False
-    # Whether a probe of health has yet to answer, so that nothing can be judged.
+    # Whether a health probe has yet to answer, so that health cannot be judged.
     probing: bool = False
-    # The last lines of a failed k0s's log. They are read once, before the old k0s adds to it.
+    # The last lines of the failed k0s's log. They are read once, before the old k0s starts and adds to the log.
     log: tuple[str, ...] = ()
-    # The file that is no longer the one that the running k0s started from. Asked only as probation ends.
+    # A file that has changed since the running k0s started from it. It is checked only as probation ends.
     replaced: str = ""
-    # What the restart was for, and did not bring about. Asked at the same time.
+    # What the restart was meant to achieve and did not. It is also checked only as probation ends.
     shortfall: str = ""
-    # Whether the cluster serves the worker profiles from before the run again.
+    # Whether the cluster is again serving the worker profiles from before the run.
     old_profiles: bool = False
-    # The package managers and inhibitors that hold the turn's reboot. Asked only until k0s is touched.
+    # The package managers and shutdown inhibitors that block the reboot. They are read only in Check and Stop.
     reboot_blockers: tuple[str, ...] = ()
     # What a person must do about the `problem`, if no restart or rollback can cure it.
     remedy: str | None = None
@@ -78,14 +84,20 @@ class Facts:
 
 @dataclass(frozen=True)
 class Trial:
-    """What was seen within one leg. It is not journalled: evidence that nobody watched counts for nothing."""
+    """What the agent has seen and done within one leg.
+
+    Times are seconds since boot.
+
+    It is deliberately not journalled: time during which the agent was not watching must not count as evidence.
+    """
 
     stop_asked: float | None = None
     placing: bool = False
     healthy_since: float | None = None
     failing_since: float | None = None
+    # How often k0s has become unhealthy again and restarted its probation.
     lapses: int = 0
-    # When an API server last failed to answer.
+    # When the agent last found that no API server answers.
     outage: float | None = None
     # Whether k0s exited during that outage.
     excused: bool = False
@@ -93,7 +105,7 @@ class Trial:
     hooks_began: float | None = None
     shutdown_seen: float | None = None
     leftovers_asked: float | None = None
-    # The recent spells of illness that were too short to be a lapse: when each ended, and how long it was.
+    # Recent unhealthy periods that were too short to restart probation: when each ended, and how long it was.
     blips: tuple[tuple[float, float], ...] = ()
 
 
@@ -113,6 +125,8 @@ class Effect(Enum):
 
 @dataclass(frozen=True)
 class Hold:
+    """What an attempt is waiting for. It is reported as a Wait in the Host's status."""
+
     code: Code
     reason: str
     remedy: str
@@ -122,7 +136,10 @@ class Hold:
 
 @dataclass(frozen=True)
 class Move:
-    """`attempt` is journalled before `effect` is done. With an `outcome` the attempt is over."""
+    """A leg's decision for one pass.
+
+    `attempt` is journalled before `effect` is carried out. A move with an `outcome` ends the attempt.
+    """
 
     attempt: Attempt
     trial: Trial = Trial()

@@ -1,4 +1,4 @@
-"""The long or heavy work that the daemon hands to a child. `agent.host.act.child` does it."""
+"""The slow or memory-heavy tasks that the daemon hands to a child process, `agent.host.act.child`."""
 
 from agent.api.host import DirectorySet, ImageSet, Source
 from agent.api.meta import Data, Json
@@ -33,17 +33,17 @@ class FetchBundle(Data, tag=True):
 
 class ImportBundles(Data, tag=True):
     bundles: tuple[Bundle, ...]
-    # The step's.
+    # The k0s version of the step.
     version: str
     install: Install
-    # The executable and the version of the k0s that runs.
+    # The executable and the version of the running k0s.
     k0s: str
     running: str
 
 
 class ListImages(Data, tag=True):
     install: Install
-    # An executable for each version.
+    # The path of a k0s binary for each version.
     binaries: dict[str, str]
     # The version of the step, and the change to the config that comes with it.
     target: str
@@ -56,6 +56,8 @@ class GetImages(Data, tag=True):
 
 
 class Provide(Data, tag=True):
+    """Create the directories that an Upgrade asks for."""
+
     wanted: DirectorySet
     data_dir: str
     config: Config
@@ -63,12 +65,12 @@ class Provide(Data, tag=True):
 
 class Check(Data, tag=True):
     subject: Subject
-    # Whether to hold the room for a rollback, once all is well.
+    # Whether to reserve disk space for a rollback if no check fails.
     reserve: bool
 
 
 class LastCheck(Data, tag=True):
-    """The preflight before the switch, and the keeping of all that a rollback needs."""
+    """Run the last preflight before k0s is stopped, and save everything that a rollback needs."""
 
     attempt: Attempt
     endpoints: tuple[str, ...]
@@ -96,17 +98,17 @@ class ReadExpiries(Data, tag=True):
 
 
 class Expiries(Data):
-    """What `ReadExpiries` finds, in Unix time."""
+    """The result of `ReadExpiries`: certificate expiry times, in Unix time."""
 
     clients: dict[str, float]
-    # By path, those that k0s issues at each start.
+    # The certificates that k0s issues at each start, by path.
     issued: dict[str, float]
 
 
 class Hooks(Data, tag=True):
     point: str
     env: dict[str, str]
-    # For each hook.
+    # The seconds that each hook may take.
     timeout: float
 
 
@@ -116,10 +118,13 @@ class RestoreBackup(Data, tag=True):
 
 
 class WayBack(Data, tag=True):
-    """What a local rollback would return to. With no `install`, the child finds it."""
+    """Find and check the binary that a local rollback would return to.
+
+    If `install` is None, the child process finds the installation itself.
+    """
 
     install: Install | None = None
-    # As the cluster last named it. If it has not, the child takes the one that is recorded on disk.
+    # The last good version as the Host last named it. If None, the child uses the version recorded on disk.
     last_good: str | None = None
 
 
@@ -128,7 +133,7 @@ class ReadComponents(Data, tag=True):
 
 
 class ReadNetwork(Data, tag=True):
-    """This host's addresses and default routes."""
+    """Read this host's addresses and default routes."""
 
 
 Task = (
@@ -151,5 +156,6 @@ Task = (
     | ReadComponents
     | ReadNetwork
 )
-# What a host does on its way to a switch, and just after. None of it runs a hook, or leaves a process behind.
+# The tasks that lead up to a restart or follow it. They can share one child process, because none of them
+# runs a hook or leaves a process behind.
 SHARE_A_CHILD = (Stage, StageKept, Check, LastCheck, ReadNetwork)

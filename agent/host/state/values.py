@@ -1,4 +1,4 @@
-"""The plain values that the adapters give. Decisions import them from here, and so import no adapter."""
+"""Re-exports the plain values that the I/O modules return, so that decisions need not import those modules."""
 
 from agent.host.act.stage import Bundle, Staged
 from agent.host.k0s.install import Install
