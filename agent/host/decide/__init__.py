@@ -1,4 +1,7 @@
-"""The host's one decision. It is pure: the same observation and memory always give the same result."""
+"""Decides what the host does in one pass.
+
+The decision is pure: the same observation and memory always give the same result.
+"""
 
 from msgspec.structs import replace
 
@@ -11,7 +14,8 @@ from agent.host.state.journal import Leg
 from agent.host.state.memory import Memory
 from agent.host.state.observation import Observation
 
-# The last preflight is mostly over sooner, and then is not worth a write to the API.
+# Seconds for which a worker delays reporting its last preflight. That preflight usually ends sooner, and is
+# then not worth a write to the API.
 BRIEF = 0.3
 
 
@@ -35,7 +39,11 @@ def decide(seen: Observation, memory: Memory) -> Decision:
 
 
 def _notice_progress(draft: Draft) -> None:
-    """A status that tells of a restart must rest on a look at k0s from after it."""
+    """Request a fresh look at k0s when an attempt ends or enters probation.
+
+    The status must not report a restart from what was seen before it. After a refused order or a local
+    rollback, the step's preparation is discarded too.
+    """
     before, now, outcome = draft.seen.journal.attempt, draft.recorded.attempt, draft.recorded.outcome
     if before and (now is None or (now.leg is Leg.PROBATION and before.leg is not Leg.PROBATION)):
         draft.look_again()
@@ -45,7 +53,7 @@ def _notice_progress(draft: Draft) -> None:
 
 
 def _answer_order(draft: Draft, host: Host) -> bool:
-    """Whether the status is to accept it."""
+    """Begin, refuse or accept the coordinator's order to restart. Returns whether the status should accept it."""
     order, k0s, ready = host.spec.order, draft.k0s, draft.memory.preparation
     if order.closed or draft.journal.attempt:
         return False
@@ -64,15 +72,16 @@ def _answer_order(draft: Draft, host: Host) -> bool:
         switching.begin(draft, order, ready.step, k0s.install, staged)
     elif answer in (Answer.BEGIN, Answer.REFUSE):
         draft.record(records.refused(draft.journal, order, wait.reason if wait else "it has no such step"))
-    # The coordinator withdraws an order that is not accepted, once it sees that the reboot is blocked.
+    # An order is left unaccepted while the reboot is blocked. The coordinator withdraws it once it sees why.
     return answer is Answer.ACCEPT and not draft.seen.files.reboot_blockers
 
 
 def _conclude(draft: Draft, accepting: bool) -> Decision:
+    """Turn the draft into a Decision, adding the status and the time of the next pass."""
     seen, host, attempt = draft.seen, draft.seen.cluster.host, draft.recorded.attempt
     if child := draft.memory.switch.child:
         draft.children[switching.CHILD] = child
-    # A look that is overdue wakes the loop when it ends.
+    # An overdue look at k0s wakes the loop itself when it finishes.
     draft.within(seen.k0s.next_at - draft.now if seen.k0s.next_at > draft.now else 1)
     if seen.unwritable:
         draft.within(1)
@@ -80,7 +89,7 @@ def _conclude(draft: Draft, accepting: bool) -> Decision:
     if publish or draft.reply:
         said = status.status_of(draft, status.progress(draft), accepting)
         draft.remember(wait=said.wait)
-    # A controller says it at once, since its stop may take the API away.
+    # A controller reports without that delay, since stopping its k0s may take the API down.
     checking = attempt and attempt.leg is Leg.CHECK and not attempt.install.role.controls
     if attempt and checking and 0 <= (lasted := draft.now - attempt.leg_began) < BRIEF:
         publish = False

@@ -1,4 +1,4 @@
-"""Keeping the directories that the Host lists in place, whether or not a run is under way."""
+"""Keeps the directories that the Host lists in place, whether or not a run is under way."""
 
 from msgspec.structs import replace
 
@@ -10,14 +10,15 @@ from agent.host.state import tasks
 from agent.host.state.memory import Directories, Memory
 
 CHILD = "directories"
-# Seconds between looks, and between runs of the hooks while something is missing.
+# Seconds between checks while all directories are ready, and while one is missing.
 WHILE_READY = 30
 WHILE_MISSING = 2
+# Seconds before a failed attempt to create them is repeated, hooks included.
 PROVIDE_AGAIN = 30
 
 
 def advance(draft: Draft, wanted: list[DirectorySet], data_dir: str) -> None:
-    """One child at a time makes a set of directories, between its hooks."""
+    """Start a child process to create a missing set of directories and run its hooks, one set at a time."""
     known = {each: last for each, last in draft.memory.directories.items() if each in wanted}
     child, busy = draft.seen.children.get(CHILD), None
     if child and isinstance(child.task, tasks.Provide) and child.task.wanted in wanted:
@@ -29,7 +30,8 @@ def advance(draft: Draft, wanted: list[DirectorySet], data_dir: str) -> None:
             draft.within(0)
     for each in wanted:
         found, last = draft.seen.files.directories[each], known.get(each)
-        # What a failed child found stands until one succeeds: only it knows of a hook that failed.
+        # A child's failure is reported until a later child succeeds, because the disk does not show a failed
+        # hook.
         if last and not last.status.ready:
             known[each] = replace(last, lacked=last.lacked or not found.ready)
             supplied = last.lacked and found.ready
@@ -50,6 +52,6 @@ def statuses(memory: Memory) -> list[DirectoryStatus]:
 
 
 def missing(memory: Memory, upgrade: str | None = None) -> Wait | None:
-    """The first fault among that Upgrade's directories, or among all."""
+    """The wait for the first directory set that is not ready, among `upgrade`'s sets or, if that is None, all."""
     faults = (each for each in statuses(memory) if not each.ready and upgrade in (None, each.upgrade))
     return next((Wait(Code.DIRECTORIES, each.finding, each.remedy) for each in faults), None)

@@ -1,4 +1,4 @@
-"""A decision while it is being made. Each part of `decide` adds what it wants to the same draft."""
+"""A decision under construction. Each part of `decide` adds its actions and state to the same draft."""
 
 from msgspec.structs import replace
 
@@ -11,8 +11,9 @@ from agent.host.state.observation import K0s, Observation
 from agent.host.state.tasks import Task
 from agent.host.state.values import Reply
 
-# A look at k0s counts for this many seconds. The next is waited for so long, and then k0s is not known to be well.
+# Seconds for which the result of a look at k0s stays valid.
 LOOK_LASTS = 60
+# Seconds to wait for a requested look. After that, k0s is reported as not seen.
 LOOK_PATIENCE = 45
 
 
@@ -20,13 +21,14 @@ class Draft:
     def __init__(self, seen: Observation, memory: Memory) -> None:
         self.seen, self.now = seen, seen.uptime
         self.memory = memory if memory.look_asked is not None else replace(memory, look_asked=self.now)
-        # What the agent acts on. It is ahead of the disk only in a rollback that could not be recorded.
+        # The journal that the agent acts on. It is ahead of the disk only during a rollback that could not be
+        # saved.
         self.journal = memory.unsaved or seen.journal
         self.actions: list[Action] = []
         self.children: dict[str, Task] = {}
         self.reply: Reply | None = None
         self.delay = float(LOOK_LASTS)
-        # False if the next pass follows at once, and may say something else.
+        # False if another pass follows at once, in which case this pass's status is not published.
         self.settled = True
         self._taken: set[str] = set()
         if seen.k0s.look >= memory.look and self.now >= seen.k0s.at + LOOK_LASTS:
@@ -36,31 +38,38 @@ class Draft:
         self.memory = replace(self.memory, **changes)
 
     def within(self, seconds: float) -> None:
-        """Have the next pass come no later."""
+        """Schedule the next pass in at most this many seconds."""
         self.delay = min(self.delay, max(seconds, 0.0))
 
     def go_on(self) -> None:
+        """Run the next pass at once, and leave the status to that pass."""
         self.settled, self.delay = False, 0.0
 
     def record(self, journal: Journal) -> bool:
-        """Whether that will be on disk before anything is done."""
+        """Adopt `journal`, to be saved before any action.
+
+        Returns False, changing nothing, if it cannot be saved.
+        """
         if not self.seen.unwritable:
             self.journal = journal
         return not self.seen.unwritable
 
     @property
     def recorded(self) -> Journal:
-        """What will be on disk. Nothing else may be reported."""
+        """The journal that will be on disk after this pass. The status may report only this one."""
         return self.seen.journal if self.seen.unwritable else self.journal
 
     def run(self, name: str, task: Task) -> object:
-        """Have a child do the task. Gives None until it has ended, and then its result, once."""
+        """Have a child process run the task.
+
+        Returns None until the child has finished, and then its result, once.
+        """
         child = self.seen.children.get(name)
         if child is None or child.result is None or child.task != task:
             self.children[name] = task
             return None
         if name in self._taken:
-            # To run the same task again, this pass must first have let go of the old child.
+            # The result has been used. The task can run again only after this pass has dropped the old child.
             self.within(0)
             return None
         self._taken.add(name)
@@ -71,7 +80,7 @@ class Draft:
             self.children[name] = child.task
 
     def look_again(self) -> None:
-        """What was seen of k0s until now no longer counts."""
+        """Request a fresh look at k0s, and stop trusting the earlier ones."""
         self.remember(look=self.memory.look + 1, look_asked=self.now)
         self.within(0)
 
@@ -82,6 +91,7 @@ class Draft:
 
     @property
     def k0s(self) -> K0s:
+        """The latest look at k0s or, if a requested look has timed out, a result that reports that problem."""
         k0s = self.seen.k0s
         if k0s.look >= self.memory.look or self.awaits_look:
             return k0s

@@ -1,4 +1,4 @@
-"""The `before-drain` hooks. They come before any order, so the Host's status is their only record."""
+"""Runs the `before-drain` hooks. They run before any order exists, so only the Host's status records them."""
 
 from agent.api.errors import AgentError
 from agent.api.host import DrainHooks, Host, HostSpec
@@ -11,7 +11,10 @@ POINT = "before-drain"
 
 
 def due(spec: HostSpec, done: int) -> bool:
-    """Whether they are asked for, for a slot that has not closed."""
+    """Whether the coordinator wants the hooks run for a slot that is still open.
+
+    `done` is the id of the last slot for which they ran.
+    """
     order = spec.order
     return spec.draining > done and (
         spec.draining > order.id or (spec.draining == order.id and not order.closed)
@@ -26,7 +29,7 @@ def advance(draft: Draft, host: Host, role: str, may_start: bool) -> None:
         draft.remember(drain_hooks=None, drain_hold=None)
         return
     done = draft.memory.drain_hooks or host.status.drain_hooks or DrainHooks()
-    # The ids start again in a Host that was made anew, or restored.
+    # Slot ids start over when a Host is recreated or restored, so a higher id is stale.
     done = done if done.id <= spec.draining else DrainHooks()
     if due(spec, done.id) and child and (hold := draft.memory.drain_hold):
         result = child.result

@@ -1,4 +1,4 @@
-"""The legs that run the host's hooks."""
+"""The legs of an attempt that run the host's hooks."""
 
 from msgspec.structs import replace
 
@@ -12,18 +12,19 @@ from agent.host.state.journal import EARLY_LEGS, HOOK_POINTS, Attempt, Leg
 from agent.host.state.observation import Observation
 from agent.host.state.switch import Effect, Facts, Hold, Move, Trial
 
-# The child times each hook itself, and can name the one that hung. This leaves it the time to say so.
+# Extra seconds before the daemon kills the child process. The child times each hook itself, and this gives it
+# time to report which one hung.
 GRACE = 15
 
 
 def time_allowed(seen: Observation) -> dict[Leg, float]:
-    """For each leg that has any hooks."""
+    """The seconds that each hook leg may take. Legs with no hooks are left out."""
     each = seconds(seen.config.hook_timeout)
     return {leg: seen.hooks[point] * each for leg, point in HOOK_POINTS.items() if seen.hooks.get(point)}
 
 
 def environment(host: str, role: str, step: Step | None) -> dict[str, str]:
-    """What every hook around a slot is told."""
+    """The environment variables that all hooks around a drain and restart receive."""
     return {
         "K0S_AGENT_HOST": host,
         "K0S_AGENT_ROLE": role,
@@ -49,14 +50,18 @@ def first_leg(hooks: dict[Leg, float]) -> Leg:
 
 
 def run(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
+    """Run this leg's hooks, then move to the next leg.
+
+    A failure before k0s is touched fails the attempt. A later failure is recorded, and the attempt continues.
+    """
     leg, point, early = attempt.leg, HOOK_POINTS[attempt.leg], attempt.leg in EARLY_LEGS
     if early and facts.released:
         return Move(attempt, outcome=Outcome.REFUSED, message="its slot was released")
     if leg is Leg.AFTER_SWITCH and facts.process != attempt.incoming:
-        # A k0s that has exited is judged at once.
+        # k0s has exited, so go back to Verify without waiting for the hooks.
         return Move(enter(attempt, Leg.VERIFY, facts))
     began = facts.now if trial.hooks_began is None else trial.hooks_began
-    # On the way back the time counts from the journal, so that no crash of the agent adds to the delay.
+    # In a rollback the deadline counts from the journalled start, so that an agent crash cannot extend it.
     deadline = attempt.hooks[leg] + (attempt.leg_began if attempt.going_back else began + GRACE)
     if facts.result is None and facts.now < deadline:
         return Move(attempt, Trial(hooks_began=began), Effect.HOOKS, waiting_for(point, deadline))
@@ -68,6 +73,6 @@ def run(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
             return Move(attempt, outcome=Outcome.FAILED, message=message)
         attempt = replace(attempt, hook_failures=(*attempt.hook_failures, failure.cause))
     left = {each: time for each, time in attempt.hooks.items() if each is not leg}
-    # An outcome rests on evidence from after the last hook.
+    # Hooks that follow a start lead back to Verify, so that the outcome rests on health seen after the last hook.
     then = first_leg(left) if early else Leg.STOP if leg is Leg.BEFORE_ROLLBACK else Leg.VERIFY
     return Move(enter(replace(attempt, hooks=left), then, facts))

@@ -1,4 +1,4 @@
-"""Listing the system images of the releases to come, and getting those that the Host's spec names."""
+"""Lists the system images of the upcoming releases, and pulls the images that the Host's spec names."""
 
 from msgspec.structs import replace
 
@@ -12,7 +12,8 @@ from agent.host.state.memory import Images, Repeated
 from agent.host.state.observation import Running
 
 LISTING, PULLING = "list images", "pull images"
-# Seconds between runs. The kubelet may collect an image that no pod uses, and a person may change the config.
+# Seconds between runs, after a success and after a failure. The tasks repeat because the kubelet may
+# garbage-collect an unused image, and a person may change the config.
 WHILE_WELL = 60
 WHILE_ILL = 10
 
@@ -20,7 +21,7 @@ WHILE_ILL = 10
 def advance(draft: Draft, spec: HostSpec, running: Running) -> None:
     was, preparation = draft.memory.images, draft.memory.preparation
     step, install = spec.step, running.install
-    # A bundle may bring the images, so nothing is pulled before it is imported.
+    # A bundle may contain the images, so nothing is pulled until the bundles are imported.
     staged = preparation is None or (preparation.satisfied is not None and not preparation.staging.missing)
     ask, wanted = None, spec.images if staged else None
     if step and preparation and staged and checks_to_come(preparation) and install.role.controls:

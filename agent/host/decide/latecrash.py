@@ -1,4 +1,8 @@
-"""Watching a new k0s for ten minutes after its turn. The host only reports a crash: a rollback needs a slot."""
+"""Watches a new k0s for ten minutes after its attempt has ended.
+
+The host only reports a crash. It does not roll back, because that needs the coordinator's permission to be
+down (a slot).
+"""
 
 from datetime import datetime, timedelta
 
@@ -11,7 +15,7 @@ from agent.host.state.journal import Attempt, Journal, Watch
 from agent.host.state.observation import WatchFacts
 
 WATCH_FOR = timedelta(minutes=10)
-# Seconds between passes while the init system has yet to say how k0s ended.
+# Seconds between passes while the init system has not yet reported how k0s ended.
 _WHILE_UNDECIDED = 0.5
 
 
@@ -21,7 +25,7 @@ def new_watch(order: int, attempt: Attempt, respawns: int, now: datetime) -> Wat
 
 
 def advance(draft: Draft) -> None:
-    """For a host that has no attempt under way."""
+    """Update the watch and the crash report in the journal. Call this only when no attempt is under way."""
     if draft.awaits_look:
         return
     journal, running = draft.journal, draft.k0s.version
@@ -36,9 +40,10 @@ def advance(draft: Draft) -> None:
 
 
 def _watched(draft: Draft, journal: Journal, watch: Watch) -> Journal:
+    """The journal with the watch resumed, suspended or unchanged, or with a crash recorded."""
     k0s, facts = draft.k0s, draft.seen.watch
     if watch.process is None:
-        # Only a k0s that has worked is judged. One that never starts may have been misconfigured since the turn.
+        # Resume only once k0s is healthy. A k0s that never starts may have been misconfigured since the upgrade.
         if facts and k0s.process and k0s.process.pid == facts.service.pid and k0s.version and not k0s.problem:
             watch = replace(watch, boot=draft.seen.boot, process=k0s.process, respawns=facts.service.respawns)
         return replace(journal, watch=watch)
@@ -57,6 +62,7 @@ def _watched(draft: Draft, journal: Journal, watch: Watch) -> Journal:
 
 
 def _undecided(watch: Watch, facts: WatchFacts) -> bool:
+    """Whether the init system has yet to notice the exit, or is still acting on it."""
     service = facts.service
     unnoticed = watch.process is not None and service.pid == watch.process.pid
     respawning = service.active and service.pid is None and not service.exit

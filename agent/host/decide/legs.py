@@ -1,4 +1,7 @@
-"""The decision of a switch, one function for each leg. Each looks at what runs, so any may be replayed."""
+"""Decides the next move of an attempt, with one function for each leg (stage).
+
+Each function decides from what is on the host now, so any leg is safe to repeat after a crash.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -16,15 +19,17 @@ from agent.host.state.journal import EARLY_LEGS, HOOK_POINTS, Attempt, Before, L
 from agent.host.state.switch import AFTER_THE_BLOCKERS, BY_ITSELF, Effect, Facts, Hold, Move, Trial
 
 CHECK_TIMEOUT = 120
-# How long a drained host keeps its slot for a package manager or an inhibitor, such as one that a hook started.
+# Seconds that a drained host waits for a package manager or shutdown inhibitor, such as one that a hook
+# started, before it gives up its slot.
 BLOCKER_PATIENCE = 60
 SNAPSHOT_TIMEOUT = 1800
 RESTORE_TIMEOUT = 1800
 SHUTDOWN_TIMEOUT = 1800
-# As long as k0s's own service files allow it.
+# This matches the stop timeout in k0s's own service files.
 STOP_TIMEOUT = 90
 KILL_TIMEOUT = 30
-# k0s has asked them before. An API server exits at once when it is asked again, and etcd after it.
+# Seconds between SIGTERM and SIGKILL for processes that k0s left running. It is short because k0s has
+# signalled them once already: an API server exits at once on a second signal, and etcd follows.
 LEFTOVER_TIMEOUT = 10
 DATASTORE_TIMEOUT = 30
 OLD_PROFILE_TIMEOUT = 30
@@ -35,22 +40,24 @@ MOST_BOOTS = 3
 
 
 def decide(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
+    """The attempt's next move. A reboot or a shutdown in progress takes precedence over the current leg."""
     before, started = attempt.before, attempt.boot != facts.boot or facts.process is not None
     if before and before.unstarted and started and attempt.leg is Leg.STOP and not facts.old_files:
-        # A boot, or a person, has run the new k0s after all. The next pass asks etcd.
+        # A boot or a person has started the new k0s after all, so it may have migrated etcd. The next pass
+        # checks.
         return Move(replace(attempt, before=replace(before, migrates=True, unstarted=False)), trial)
     if attempt.boot != facts.boot:
         return _rebooted(attempt, facts)
     seen = facts.now if trial.shutdown_seen is None else trial.shutdown_seen
     if facts.shutting_down and facts.now < seen + SHUTDOWN_TIMEOUT:
-        # The init system may stop k0s before the agent, which says nothing of the release.
+        # The init system may stop k0s before it stops the agent. That exit is not the release's fault.
         remedy = "None needed: it goes on at the next boot."
         code = Code.REBOOTING if attempt.leg is Leg.REBOOT else Code.STOPPING
         hold = Hold(code, "the host is shutting down", remedy, seen + SHUTDOWN_TIMEOUT)
         return Move(attempt, dataclasses.replace(trial, shutdown_seen=seen), hold=hold)
     move = _on_its_leg(attempt, trial, facts)
     if facts.shutting_down:
-        # A shutdown that has hung is waited for only once.
+        # Remember when the shutdown was first seen, so that a hung shutdown is waited for only once.
         return dataclasses.replace(move, trial=dataclasses.replace(move.trial, shutdown_seen=seen))
     return move
 
@@ -58,19 +65,21 @@ def decide(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
 def _on_its_leg(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     unseen = attempt.leg in (Leg.START, Leg.VERIFY) and attempt.incoming is None
     if unseen and not attempt.going_back and not facts.new_files:
-        # A rollback that could not be journalled has been here.
+        # A rollback that could not be journalled has already put the old files back.
         return give_up(attempt, facts, "the new files are no longer in place")
     return _LEGS[attempt.leg](attempt, trial, facts)
 
 
 def _rebooted(attempt: Attempt, facts: Facts) -> Move:
+    """Resume or end an attempt that began in an earlier boot."""
     attempt = replace(attempt, boot=facts.boot, boots=attempt.boots + 1, starts=0, incoming=None)
-    # Whatever caused it, it is the reboot that was due.
+    # Any reboot counts as the one that the step asked for, whatever caused it.
     attempt = replace(attempt, rebooted=attempt.reboot is not None, put_off=None)
     if attempt.leg is Leg.STRANDED:
         return Move(enter(attempt, Leg.STRANDED, facts))
     if attempt.leg in EARLY_LEGS or (not attempt.going_back and facts.old_files and not facts.new_files):
-        # The host may have been off for days, and its slot released. It asks for a new turn.
+        # The host may have been off for days and its slot released, so it refuses this order and awaits a new
+        # one.
         message = "the host rebooted before anything was changed"
         start = None if facts.service.active else Effect.START
         return Move(attempt, effect=start, outcome=Outcome.REFUSED, message=message)
@@ -98,7 +107,7 @@ def _check(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
 
 def _blocked_before_check(attempt: Attempt, facts: Facts) -> Move:
     put_off, deadline = PutOff.because_of(facts.reboot_blockers), attempt.leg_began + BLOCKER_PATIENCE
-    # A preflight that has ended already would be out of date by the end of the wait.
+    # If the preflight has already finished, its result would be stale by the end of the wait.
     if facts.now >= deadline or facts.result is not None:
         return without_reboot(attempt, put_off)
     return Move(attempt, hold=Hold(Code.REBOOT_BLOCKED, put_off.reason, AFTER_THE_BLOCKERS, deadline))
@@ -107,7 +116,7 @@ def _blocked_before_check(attempt: Attempt, facts: Facts) -> Move:
 def _snapshot(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     result, deadline = facts.result, attempt.leg_began + SNAPSHOT_TIMEOUT
     if isinstance(result, str):
-        # It may have taken minutes, so everything is checked again.
+        # The backup may have taken minutes, so run the preflight again.
         return Move(enter(replace(attempt, backup=result), Leg.CHECK, facts))
     if isinstance(result, AgentError) or facts.now >= deadline:
         message = f"the backup failed, so k0s was not touched: {result or 'it did not finish'}"
@@ -119,7 +128,10 @@ def _snapshot(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
 
 
 def _stop(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
-    """Bring the wanted files into place. k0s reopens its own path, so that happens only while none runs."""
+    """Stop k0s and put the new files in place, or the old files in a rollback.
+
+    k0s reopens its binary by path, so the files are replaced only while no k0s runs.
+    """
     service, process, back = facts.service, facts.process, attempt.going_back
     undisturbed = trial.stop_asked is None and not service.changing
     untouched = undisturbed and not back and process == attempt.outgoing and service.active
@@ -136,7 +148,7 @@ def _stop(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     down = process is None and not service.active and not service.changing and not facts.leftovers
     cleared = process != attempt.outgoing if process else not facts.leftovers
     if attempt.reboot and not (attempt.rebooted or back) and placed and (untouched or down):
-        # With no file to change k0s is left to the shutdown, in which its kubelet may end pods gracefully.
+        # If no file changes, k0s is left for the shutdown to stop, so that the kubelet can end pods gracefully.
         return Move(enter(attempt, Leg.REBOOT, facts))
     if back and undisturbed and (hold := _awaiting_old_profile(attempt, facts)):
         return Move(attempt, trial, hold=hold)
@@ -145,7 +157,8 @@ def _stop(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
             return Move(enter(attempt, Leg.RESTORE, facts))
     elif placed and not service.changing and cleared:
         return Move(enter(attempt, Leg.START, facts))
-    # Asked before the stop and again after it, since the last member to start may tip the datastore over.
+    # Check that going back is safe both before and after the stop. etcd migrates when its last member starts
+    # on the new version, which may happen in between.
     in_question = back and not placed and not attempt.restoring and (down or undisturbed)
     if in_question and (danger := no_way_back(attempt.before, facts.datastore)):
         deadline = attempt.leg_began + DATASTORE_TIMEOUT
@@ -167,7 +180,10 @@ def _stop(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
 
 
 def _awaiting_old_profile(attempt: Attempt, facts: Facts) -> Hold | None:
-    """k0s fetches its worker profile at each start, so the host cannot take a new one back by itself."""
+    """The wait for the cluster to serve the old worker profile again, or None if the rollback can continue.
+
+    k0s fetches its profile from the cluster at each start, so the host cannot revert a profile by itself.
+    """
     step, install, deadline = attempt.step, attempt.install, attempt.leg_began + OLD_PROFILE_TIMEOUT
     changed = install.role.runs_kubelet and install.profile in (step.profiles or profiles_in(step.config))
     if not changed or facts.old_profiles or attempt.asked or attempt.boots or facts.now >= deadline:
@@ -176,12 +192,17 @@ def _awaiting_old_profile(attempt: Attempt, facts: Facts) -> Hold | None:
 
 
 def _reboot(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
-    """It is left by the next boot. If none comes, k0s is made to run and is judged as it is."""
+    """Reboot the host.
+
+    The next boot normally ends this leg.
+
+    If the host stays up, k0s is started if necessary and then verified as it is.
+    """
     deadline = attempt.leg_began + attempt.health_timeout
     if isinstance(facts.result, PutOff):
         if facts.process is not None and facts.process == attempt.outgoing:
             return without_reboot(attempt, facts.result)
-        # k0s has been stopped for its new files, and must not stay down for as long as the obstacle lasts.
+        # k0s was stopped to install its new files, and must not stay down for as long as the reboot is blocked.
         return Move(enter(replace(attempt, put_off=facts.result), Leg.START, facts))
     if isinstance(facts.result, AgentError):
         failure = facts.result.cause
@@ -196,7 +217,9 @@ def _reboot(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
 
 
 def _bring_down(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
-    # The agent itself may have been away for long, so nothing is killed that was not first asked to stop.
+    """Stop k0s, escalating to SIGKILL after STOP_TIMEOUT."""
+    # Time the stop from the request, not from the start of the leg. The agent may have been down for a long
+    # time, and must not kill a k0s that it has not first asked to stop.
     asked = facts.now if trial.stop_asked is None else trial.stop_asked
     deadline, mishap = asked + STOP_TIMEOUT + KILL_TIMEOUT, f": {facts.mishap}" if facts.mishap else ""
     if facts.leftovers and not facts.service.active and not facts.service.changing:
@@ -210,7 +233,7 @@ def _bring_down(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     elif facts.service.active and not facts.service.changing:
         effect = Effect.STOP
     elif not facts.service.changing and trial.stop_asked is None:
-        # A k0s that the init system has lost must be asked directly.
+        # The init system has lost track of this k0s, so signal the process directly.
         effect = Effect.TERMINATE
     remedy = f"None needed: it is killed after {spoken(STOP_TIMEOUT)}."
     hold = Hold(Code.STOPPING, f"stopping k0s{mishap}", remedy, deadline)
@@ -218,7 +241,7 @@ def _bring_down(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
 
 
 def _clear_leftovers(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
-    """They hold the ports and the data that the next k0s needs."""
+    """Stop the processes that k0s left running, which hold the ports and data that the next k0s needs."""
     asked = facts.now if trial.leftovers_asked is None else trial.leftovers_asked
     names, deadline = some(sorted(facts.leftovers.values())), asked + LEFTOVER_TIMEOUT + KILL_TIMEOUT
     if facts.now >= deadline:
@@ -230,7 +253,10 @@ def _clear_leftovers(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
 
 
 def _alone(attempt: Attempt, facts: Facts) -> bool:
-    """A restore founds a cluster of one, which any other member would be cut off from."""
+    """Whether this host is etcd's only member.
+
+    A restore creates a single-member cluster, which would cut off any other member.
+    """
     return attempt.before is not None and len(attempt.before.etcd_peers) == 1 and facts.members in (None, 1)
 
 
@@ -239,7 +265,7 @@ def _restore(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     if isinstance(result, str):
         return Move(enter(replace(attempt, set_aside=result), Leg.START, facts))
     if facts.now < deadline and (facts.process or facts.service.active or facts.leftovers):
-        # At boot the init system may start k0s after the agent.
+        # At boot, the init system may start k0s after the agent has started. Stop it again before restoring.
         return Move(enter(attempt, Leg.STOP, facts))
     if result is not None or facts.now >= deadline:
         return strand(attempt, facts, f"the restore failed, so k0s is down: {result or 'it did not finish'}")
@@ -249,7 +275,8 @@ def _restore(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
 
 def _start(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     service, deadline = facts.service, attempt.leg_began + START_TIMEOUT
-    # Under systemd a crashed service is still active. Only a start cuts its wait short.
+    # Under systemd a crashed service stays active while it waits to be restarted, and only an explicit start
+    # ends that wait. So an active service counts as started only after the agent has requested a start.
     if facts.process or (attempt.starts and service.active and not service.changing):
         return Move(enter(replace(attempt, incoming=facts.process), Leg.VERIFY, facts))
     hold = Hold(Code.STARTING, "starting k0s", BY_ITSELF, deadline)

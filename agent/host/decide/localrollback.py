@@ -1,4 +1,4 @@
-"""What `agentctl rollback --local` makes of the attempt under way, or of a host at rest."""
+"""Handles `agentctl rollback --local`, both during an attempt and on an idle host."""
 
 from msgspec.structs import replace
 
@@ -14,14 +14,14 @@ from agent.host.state.values import Reply
 
 CAUSE = "`agentctl rollback --local` was run on the host"
 CHILD = "way back"
-# Less than the client waits.
+# Seconds allowed for checking the old binary. This is shorter than the client's own timeout.
 LOOK_TIMEOUT = 120
-# With no order to say how long the old k0s may take.
+# Seconds for the old k0s to become healthy. A local rollback has no order to take that timeout from.
 HEALTH_TIMEOUT = 120
 
 
 def answer(draft: Draft) -> None:
-    """While someone is asking. The reply is set once the rollback is in the journal, or is refused."""
+    """Work on a pending rollback request. The reply is set once the rollback is journalled or refused."""
     seen, attempt = draft.seen, draft.journal.attempt
     said = seen.unreadable or (_interrupt(draft, attempt) if attempt else _from_rest(draft))
     if said is not None:
@@ -37,6 +37,7 @@ def _as_reply(said: str | Reply | AgentError) -> Reply:
 
 
 def _interrupt(draft: Draft, attempt: Attempt) -> str | AgentError | None:
+    """Roll back the attempt under way. Returns the reply, or None while the facts are not yet known."""
     facts = draft.seen.facts
     if not isinstance(facts, Facts):
         return facts
@@ -51,7 +52,7 @@ def _interrupt(draft: Draft, attempt: Attempt) -> str | AgentError | None:
 
 
 def _from_rest(draft: Draft) -> str | Reply | AgentError | None:
-    """A child first checks the kept binary."""
+    """Start a rollback on an idle host. Returns None while a child process is still checking the old binary."""
     good = draft.seen.cluster.host.spec.last_good if draft.seen.cluster.host else None
     way = draft.run(CHILD, tasks.WayBack(last_good=good.version if good else None))
     due = draft.memory.way_back_due or draft.now + LOOK_TIMEOUT
@@ -79,7 +80,7 @@ def begin(draft: Draft, way: WayBack) -> str | Reply | AgentError:
 
 
 def local_attempt(way: WayBack, hooks: dict[Leg, float], boot: str, now: float) -> Attempt:
-    """As if the binary in place had just been switched to, and given up."""
+    """An attempt that looks as if the installed binary had just been started and had failed."""
     step = Step(hash="", upgrade="", run=0, version=way.present.components.k0s)
     hooks = {leg: hooks[leg] for leg in (Leg.BEFORE_ROLLBACK, Leg.AFTER_ROLLBACK) if leg in hooks}
     leg = Leg.BEFORE_ROLLBACK if Leg.BEFORE_ROLLBACK in hooks else Leg.STOP
@@ -89,7 +90,10 @@ def local_attempt(way: WayBack, hooks: dict[Leg, float], boot: str, now: float) 
 
 
 def give_up_now(attempt: Attempt, trial: Trial, facts: Facts) -> Move | AgentError:
-    """A refusal leaves the attempt to go on as it would have."""
+    """The move that cancels or rolls back the attempt, or the reason for refusing.
+
+    A refusal leaves the attempt to continue unchanged.
+    """
     if attempt.boot != facts.boot:
         return AgentError("the agent has not yet taken up the switch after the reboot", "Try again.")
     service = facts.service
@@ -108,7 +112,7 @@ def give_up_now(attempt: Attempt, trial: Trial, facts: Facts) -> Move | AgentErr
     danger = no_way_back(attempt.before, facts.datastore)
     if danger and not facts.old_files and not files_may_tell(attempt.before, facts):
         return AgentError(f"going back is not safe, because {danger}", RESTORE_BY_HAND)
-    # Nobody who asks for a rollback expects to lose data by it.
+    # Never restore the backup here: a person who asks for a rollback does not expect to lose data.
     attempt = replace(attempt, may_restore=False)
     if attempt.leg is not Leg.STRANDED:
         return give_up(attempt, facts, CAUSE)

@@ -1,4 +1,7 @@
-"""The table of an attempt's legal moves, which docs/architecture.md draws, and the moves that legs share."""
+"""The table of an attempt's legal transitions, and the transitions that several legs share.
+
+The diagram in docs/architecture.md is generated from the table.
+"""
 
 from msgspec.structs import replace
 
@@ -7,13 +10,13 @@ from agent.host.state.journal import EARLY_LEGS, Attempt, Before, Leg, PutOff
 from agent.host.state.switch import Effect, Facts, Move
 from agent.releases.version import Minor
 
-# Where an attempt begins. It ends at an outcome.
+# The position before an attempt begins. An attempt ends at an Outcome.
 AT_REST = "AtRest"
-# A rollback passes through the same three legs as a switch.
+# A rollback reuses the legs Stop, Start and Verify, which have these names in the table.
 STOP_NEW, START_OLD, VERIFY_OLD = "StopNew", "StartOld", "VerifyOld"
 _ON_THE_WAY_BACK = {Leg.STOP: STOP_NEW, Leg.START: START_OLD, Leg.VERIFY: VERIFY_OLD}
 
-# The causes that can cut in anywhere.
+# Two causes that can interrupt any leg.
 REBOOT, BY_HAND = "reboot", "rollback --local"
 
 _EARLY: dict[str, str] = {Outcome.REFUSED: "released", Outcome.FAILED: "hook fails"}
@@ -30,7 +33,7 @@ _VERDICT: dict[str, str] = {
 }
 _BACK: dict[str, str] = {STOP_NEW: REBOOT, Leg.STRANDED: "fails"}
 
-# From each position, those that may follow, each with its usual cause.
+# For each position, the positions that may follow, each with its usual cause.
 MOVES: dict[str, dict[str, str]] = {
     AT_REST: {
         **dict.fromkeys((Leg.AFTER_DRAIN, Leg.BEFORE_SWITCH, Leg.CHECK), "order"),
@@ -84,7 +87,10 @@ def position(attempt: Attempt) -> str:
 
 
 def allowed(attempt: Attempt, move: Move, facts: Facts) -> Move:
-    """The move if the table has it. Any other is a fault in the agent, which then changes nothing more."""
+    """The move itself if MOVES allows it.
+
+    Any other move is a bug in the agent, so the attempt fails or the host is stranded instead.
+    """
     here, there = position(attempt), move.outcome or position(move.attempt)
     if there == here or there in MOVES[here]:
         return move
@@ -99,18 +105,19 @@ def enter(attempt: Attempt, leg: Leg, facts: Facts) -> Attempt:
 
 
 def without_reboot(attempt: Attempt, put_off: PutOff) -> Move:
-    """End the turn with its reboot still due, so that the host is given another."""
+    """End the attempt with the reboot still due, so that the coordinator gives the host another turn."""
     message = f"its reboot was put off: {put_off.reason}"
     return Move(replace(attempt, put_off=put_off), outcome=Outcome.REFUSED, message=message)
 
 
 def turned_back(attempt: Attempt, facts: Facts, cause: str) -> Attempt:
+    """The attempt marked as a rollback, with its retry counts reset."""
     counted_anew = replace(attempt, starts=0, boots=0, excuses=0)
     return replace(counted_anew, failure=cause, outgoing=facts.process, incoming=None)
 
 
 def give_up(attempt: Attempt, facts: Facts, cause: str) -> Move:
-    """Go back to the old k0s or, if that is what failed, stop trying."""
+    """Start rolling back to the old k0s. If the rollback is what failed, strand the host."""
     if attempt.going_back:
         return strand(attempt, facts, f"going back failed too: {cause}")
     unstarted = attempt.leg is Leg.STOP or (attempt.leg is Leg.START and not attempt.starts)
@@ -119,25 +126,29 @@ def give_up(attempt: Attempt, facts: Facts, cause: str) -> Move:
         attempt = replace(
             attempt, before=replace(attempt.before, migrates=False, unstarted=attempt.before.migrates)
         )
-    # Nothing may hold up a host whose new files never ran: a reboot meanwhile would run them.
+    # Skip the hooks if the new k0s was never started, since a reboot during the delay would start it.
     hooked = Leg.BEFORE_ROLLBACK in attempt.hooks and not unstarted
     return Move(enter(turned_back(attempt, facts, cause), Leg.BEFORE_ROLLBACK if hooked else Leg.STOP, facts))
 
 
 def strand(attempt: Attempt, facts: Facts, cause: str) -> Move:
-    """Change nothing more, and leave whatever is installed running, since it may yet come up."""
+    """Stop making changes and wait for a person.
+
+    The installed k0s is left running, or is started if that is safe, since it may still become healthy.
+    """
     causes = [attempt.failure.rstrip("."), cause.rstrip(".")]
     if attempt.backup:
         causes.append(f"the backup from before the switch is {attempt.backup}")
     stranded = replace(attempt, failure="; ".join(filter(None, causes)), incoming=None)
     idle = facts.process is None and not facts.service.active and not facts.tampered
-    # The old k0s must not meet the migrated data, nor found an empty cluster where that was.
+    # While a restore is unfinished, the old k0s must not start. It would find the migrated data, or create an
+    # empty cluster in that data's place.
     safe = not (attempt.restore_pending and not facts.new_files)
     return Move(enter(stranded, Leg.STRANDED, facts), effect=Effect.START if idle and safe else None)
 
 
 def files_may_tell(before: Before | None, facts: Facts) -> bool:
-    """Whether etcd has not answered, and its files could, once it is stopped."""
+    """Whether etcd has not reported its version, but its data files could show the version once it is stopped."""
     running = facts.process is not None or "etcd" in facts.leftovers.values()
     return before is not None and bool(before.etcd_data) and facts.datastore is None and running
 

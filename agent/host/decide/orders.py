@@ -1,4 +1,4 @@
-"""The slot protocol, as the host speaks it."""
+"""The host's side of the slot protocol, in which the coordinator orders a restart and the host answers."""
 
 from enum import Enum, auto
 
@@ -9,16 +9,19 @@ from agent.host.state.journal import Journal, Leg, Undone, run_of
 
 
 class Answer(Enum):
-    # Write `accepted id` on the version of the Host that carried the order.
+    # Write `accepted` and the order's id to the status, as a compare-and-swap on the Host that carried the order.
     ACCEPT = auto()
-    # That write is seen stored: journal the id, and act.
+    # The acceptance has been seen in the API: journal the order's id, and start the attempt.
     BEGIN = auto()
-    # It was accepted, but the host is no longer ready: journal the id, and touch nothing.
+    # The order was accepted, but the host is no longer ready: journal the order's id, and change nothing.
     REFUSE = auto()
 
 
 def answer(host: Host, journal: Journal, state: State) -> Answer | None:
-    """`state` is how the host stands to the step in `host.spec`."""
+    """How to answer the Host's order, or None if there is nothing to do.
+
+    `state` is how far the host has prepared the step in `host.spec`.
+    """
     order, step, stored = host.spec.order, host.spec.step, host.status.order
     if order.closed or order.id <= journal.order_id or journal.attempt:
         return None
@@ -31,7 +34,10 @@ def answer(host: Host, journal: Journal, state: State) -> Answer | None:
 
 
 def order_status(host: Host | None, journal: Journal, accepting: bool) -> OrderStatus | None:
-    """It never falls below what is stored, and has an outcome only when no restart remains."""
+    """The value for `status.order`.
+
+    Its id never falls below the stored one, and it has a final outcome only when no restart remains.
+    """
     if host and accepting:
         return OrderStatus(host.spec.order.id, Outcome.ACCEPTED, host.spec.order.step)
     if host and host.status.order and host.status.order.id > journal.order_id:
@@ -49,16 +55,20 @@ def outcome_of_step(host: Host, journal: Journal) -> Outcome | None:
 
 
 def may_prepare(host: Host, journal: Journal) -> bool:
-    """A step that has failed here, or that a person has undone, is not got ready for again."""
+    """False if the step has failed on this host or a person has rolled it back. It is then not prepared again."""
     failed = outcome_of_step(host, journal) in (Outcome.ROLLED_BACK, Outcome.FAILED)
     return not failed and journal.undone is None
 
 
 def caught_up(host: Host, journal: Journal) -> Journal:
-    """The journal, once a current Host has been seen. A rollback is shown until another step comes."""
+    """The journal, updated from a Host that is known to be current.
+
+    A rollback is reported until a new step arrives, or for a local rollback, a step of another run.
+    """
     step, undone = host.spec.step, journal.undone
     if undone and (undone.run is None or step is None):
-        # Whatever was asked while the host could not hear may be what the person wanted undone.
+        # Treat the Host's current run as the undone one. A run that began while the host was out of contact
+        # may be what the person wanted to undo.
         return replace(journal, undone=Undone(undone.message, run_of(step)))
     if journal.attempt or step is None:
         return journal
@@ -68,5 +78,8 @@ def caught_up(host: Host, journal: Journal) -> Journal:
 
 
 def released(host: Host | None, journal: Journal) -> bool:
-    """Whether the slot of the order in the journal is gone. A Host that was made anew has a closed mark too."""
+    """Whether the journalled order's slot has been closed or superseded.
+
+    A recreated Host's order is closed too.
+    """
     return host is not None and (host.spec.order.closed or host.spec.order.id > journal.order_id)

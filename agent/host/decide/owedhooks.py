@@ -1,4 +1,4 @@
-"""Running the `after-switch` hooks again, with no restart, if they failed in the turn that brought this k0s.
+"""Reruns the `after-switch` hooks, without a restart, if they failed when the running k0s was started.
 
 Otherwise a retry would find nothing left to do on the host, and its run would be Complete.
 """
@@ -18,7 +18,7 @@ POINT = CHILD = HOOK_POINTS[Leg.AFTER_SWITCH]
 
 
 def advance(draft: Draft, was: Preparation, install: Install) -> Preparation:
-    """The hooks run once for each step, and a failure halts that step's run."""
+    """Run the hooks if they are still owed. They run once for each step, and a failure halts that step's run."""
     owed = draft.journal.owes_hooks and was.step.may_restart
     if not (owed and was.satisfied) or was.hook_failure:
         return replace(was, owes_hooks=owed)

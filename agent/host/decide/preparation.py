@@ -1,6 +1,7 @@
-"""Getting ready for a step: stage its files, then run the preflight, and keep running it.
+"""Prepares the host for a step: stages its files, then runs the preflight repeatedly.
 
-Nothing here is journalled. k0s sees nothing of it but whole image bundles, so after a crash it starts again.
+Nothing here is journalled. Preparation changes nothing that k0s sees, except for adding complete image
+bundles, so after a crash it simply starts again.
 """
 
 from msgspec.structs import replace
@@ -37,25 +38,25 @@ CAPABILITIES = (
 )
 
 CHILD = "preflight"
-# Seconds between preflights while all is well.
+# Seconds between preflights while no check fails.
 RECHECK = 60
 CHECK_TIMEOUT = 120
-# Seconds between looks for package managers and inhibitors, while a reboot is due.
+# Seconds between checks for package managers and shutdown inhibitors, while a reboot is due.
 BLOCKERS_EVERY = 2
 
 
 def advance(
     draft: Draft, was: Preparation, running: Running | None, spec: HostSpec, switched: bool
 ) -> Preparation:
-    """`switched`: the journal has this step as carried out."""
-    # The hash does not cover the spares, so the same step may have changed.
+    """Advance staging and the preflight by one pass. `switched` is true if the journal has this step as done."""
+    # The step's hash does not cover its spares (binaries for later versions), so take the latest copy.
     step = spec.step if spec.step and spec.step.hash == was.step.hash else was.step
     satisfied = draft.seen.files.in_effect if running else None
     unchecked = Preparation(step, was.staging, satisfied, hook_failure=was.hook_failure)
     if running is None or satisfied is None or _unsupported(unchecked):
         draft.leave_running(staging.CHILD)
         return unchecked
-    # All was at hand before the switch, and nothing is downloaded inside its slot.
+    # Everything was staged before the restart, and nothing may be downloaded while the host holds its slot.
     needs = [] if satisfied and switched else staging.needs_of(_to_stage(step, running), running.version)
     files = staging.advance(draft, was.staging, step, running, needs)
     if files.missing:
@@ -77,11 +78,15 @@ def advance(
 
 
 def _to_stage(step: Step, running: Running) -> Step:
-    """A repair needs only the kept binary. Importing a bundle would take a containerd that works."""
+    """The step, without its bundles if it is a repair.
+
+    A repair needs only the old binary, and importing a bundle would need a working containerd.
+    """
     return step if running.process else replace(step, bundles=())
 
 
 def _check(draft: Draft, was: Preparation, subject: Subject, basis: object, spec: HostSpec) -> Preparation:
+    """Start a preflight when one is due or its inputs (`basis`) have changed, and collect its result."""
     child = draft.seen.children.get(CHILD) if was.basis else None
     if child is None:
         if basis == was.basis and draft.now < was.due:
@@ -97,11 +102,12 @@ def _check(draft: Draft, was: Preparation, subject: Subject, basis: object, spec
         late = AgentError("the checks did not finish in time", "Run `agentctl check` here.")
         error = result if isinstance(result, AgentError) else late
         result = Preflight((Finding("service", Result.FAIL, error.cause, error.remedy),))
-    # With no restart to come, only the config itself is in question.
+    # If no restart is needed, only the checks of the config matter.
     matters = (each for each in result.findings if each.name in ("config", "arguments"))
     findings = tuple(matters) if was.satisfied else result.findings
     results = {finding.result for finding in findings}
-    # Until the controllers have moved, a deferred check cannot pass, and their move starts a new one.
+    # A deferred check cannot pass until the controllers are upgraded. Their upgrade changes `basis`, which
+    # starts a new preflight, so there is no need to retry sooner.
     target, oldest = Minor.of(was.step.version), Minor.of(spec.control_plane)
     controllers_lag = target and oldest and oldest < target
     soon = Result.FAIL in results or (Result.DEFERRED in results and not controllers_lag)
@@ -141,7 +147,10 @@ def report(preparation: Preparation) -> StepStatus:
 
 
 def _blocked_reboot(preparation: Preparation) -> tuple[Finding, ...]:
-    """A deferred check keeps this host from a slot, and so from its drain, while other hosts go ahead."""
+    """A deferred finding if the reboot is blocked.
+
+    It keeps this host from getting a slot and being drained, while other hosts go ahead.
+    """
     if not preparation.reboot_blockers:
         return ()
     reason = f"the reboot waits, because {some(preparation.reboot_blockers)}"
@@ -149,7 +158,7 @@ def _blocked_reboot(preparation: Preparation) -> tuple[Finding, ...]:
 
 
 def state(preparation: Preparation, download: Child | None) -> tuple[State, Wait | None]:
-    """For a host whose k0s runs."""
+    """The phase and the wait to report for a preparation, on a host whose k0s is running."""
     if unsupported := _unsupported(preparation):
         reason = f"this agent cannot do {', '.join(unsupported)}"
         return State.BLOCKED, Wait(Code.UNSUPPORTED, reason, "Upgrade k0s-agent on this host.")

@@ -1,4 +1,4 @@
-"""How the journal changes as an attempt begins, moves and ends."""
+"""Updates the journal as an attempt begins, progresses and ends."""
 
 from datetime import datetime
 
@@ -36,13 +36,13 @@ def begun(journal: Journal, order: Order, attempt: Attempt) -> Journal:
 
 
 def begun_locally(journal: Journal, attempt: Attempt) -> Journal:
-    """The order's id and outcome stay, since they are still true."""
+    """Record the start of a local rollback. The last order's id and outcome stay, since they are still true."""
     return replace(journal, attempt=attempt, rolled_back=False, undone=Undone(attempt.failure))
 
 
 def refused(journal: Journal, order: Order, message: str, postponed: bool = False) -> Journal:
     outcome = OrderStatus(order.id, Outcome.REFUSED, order.step, message, postponed=postponed)
-    # A refusal must not wipe out a local rollback, or the next order would undo it.
+    # A refusal must not erase a local rollback, or the next order would upgrade the host again.
     rolled_back = journal.rolled_back and journal.undone is not None
     return replace(journal, order_id=order.id, outcome=outcome, rolled_back=rolled_back)
 
@@ -62,9 +62,9 @@ def moved(journal: Journal, move: Move) -> Journal:
 
 
 def with_aftermath(journal: Journal, move: Move, respawns: int, now: datetime) -> Journal:
-    """With what stays to be watched or done, if this move ends the attempt."""
+    """If the move ends the attempt, record what remains: a watch for a late crash, or hooks to run again."""
     attempt, outcome = move.attempt, move.outcome
-    # A turn that has only put off its reboot has brought its new version all the same.
+    # An attempt that ends as Refused only because its reboot was postponed has still started the new version.
     passed = outcome is Outcome.SUCCEEDED or (outcome is Outcome.REFUSED and attempt.incoming is not None)
     if outcome is None or (outcome is Outcome.REFUSED and not passed):
         return journal
@@ -75,7 +75,7 @@ def with_aftermath(journal: Journal, move: Move, respawns: int, now: datetime) -
 
 
 def with_turn(journal: Journal, move: Move, now: datetime) -> Journal:
-    """With the attempt in its history, if this move ends it."""
+    """If the move ends the attempt, add the attempt to the host's history."""
     attempt, ended = move.attempt, now.replace(microsecond=0)
     if move.outcome is None:
         return journal

@@ -1,4 +1,4 @@
-"""Doing what the Host's spec asks, short of an order: preparing its step, directories, images and hooks."""
+"""Follows everything in the Host's spec except the order: the step's preparation, directories, images and hooks."""
 
 from agent.api.host import Host, Outcome
 from agent.host.decide import directories, drainhooks, images, orders, owedhooks, preparation, staging
@@ -7,7 +7,7 @@ from agent.host.state.decision import Tidy
 from agent.host.state.memory import Preparation
 from agent.host.state.values import Install
 
-# The children that work for one step.
+# The child processes whose work belongs to one particular step.
 _OF_A_STEP = (staging.CHILD, preparation.CHILD, owedhooks.CHILD)
 
 
@@ -45,7 +45,8 @@ def _prepare(draft: Draft, host: Host, install: Install) -> None:
     if not draft.memory.tidy and (step is None or (now and preparation.done(now))):
         draft.actions.append(Tidy(install, step, k0s.version, finished=True))
         draft.remember(tidy=True)
-    # A binary that turns out to be bad leaves the host as it was, so its Upgrade's directories come after it.
+    # An Upgrade's directories are created only after its binary is verified, so that a bad binary leaves the
+    # host unchanged.
     proven = now and now.staging.staged(now.step.version)
     held = step.upgrade if step and step.version not in ("", k0s.version) and not proven else None
     wanted = [each for each in spec.directories if each.upgrade != held or each in draft.memory.directories]

@@ -1,4 +1,4 @@
-"""Getting a step's files onto the host, one at a time: binaries, bundles, and then their import."""
+"""Stages a step's files on the host, one at a time: binaries, then image bundles, then the bundles' import."""
 
 from msgspec.structs import replace
 
@@ -28,7 +28,7 @@ def retry_after(failures: int) -> float:
 
 
 def binaries_ahead(step: Step, running: str) -> list[tuple[str, Source]]:
-    """The step's own binary and its spares, but for those that the host has reached."""
+    """The versions and sources of the step's binary and its spares, leaving out versions already reached."""
     named = [(step.version, step.binary), *((each.version, each.binary) for each in step.spares)]
     return [
         (version, source)
@@ -38,7 +38,10 @@ def binaries_ahead(step: Step, running: str) -> list[tuple[str, Source]]:
 
 
 def needs_of(step: Step, running: str) -> list[Need]:
-    """Every download comes before the import, so that a bad one leaves containerd as it was."""
+    """What the step needs staged, in order.
+
+    All downloads come before the import, so that a bad download leaves containerd unchanged.
+    """
     needs = [Need(Kind.BINARY, version, source) for version, source in binaries_ahead(step, running)]
     if is_older(step.version, running):
         needs.insert(0, Need(Kind.KEPT, step.version, step.binary))
@@ -54,12 +57,13 @@ def advance(draft: Draft, was: Staging, step: Step, running: Running, needs: lis
     met = {need: each for need, each in was.met.items() if need not in gone}
     staging = _work(draft, replace(was, met=met), step, running, needs)
     if bool(staging.missing) != bool(was.missing):
-        # Before, to make room. After, since only then is every checksum known.
+        # Tidy before staging, to make room, and again afterwards, since only then is every checksum known.
         draft.actions.append(Tidy(running.install, step, running.version))
     return staging
 
 
 def _work(draft: Draft, was: Staging, step: Step, running: Running, needs: list[Need]) -> Staging:
+    """Work on the first missing need, with backoff after a failure, and move on to the next once it is met."""
     missing = tuple(need for need in needs if need not in was.met)
     staging = replace(was, missing=missing)
     if missing[:1] != was.missing[:1]:
@@ -73,7 +77,7 @@ def _work(draft: Draft, was: Staging, step: Step, running: Running, needs: list[
     task = _task(staging, step, running, draft.seen.config)
     result = task if isinstance(task, BadInput) else draft.run(CHILD, task)
     if result is None:
-        # A download's progress is shown each second.
+        # Poll every second, to report the download's progress.
         draft.within(1)
         return staging
     if isinstance(result, AgentError):
@@ -103,7 +107,7 @@ def _task(staging: Staging, step: Step, running: Running, config: Config) -> tas
 
 
 def state(staging: Staging, child: Child | None) -> tuple[State, Wait]:
-    """While something is missing."""
+    """The phase and the wait to report while a need is still missing."""
     need, error = staging.missing[0], staging.error
     done, total = child.progress if child and child.result is None else (0, 0)
     if error and not done:
@@ -115,10 +119,11 @@ def state(staging: Staging, child: Child | None) -> tuple[State, Wait]:
     what = (
         need.version or f"the bundle {address_of(need.source.url if need.source else '').rpartition('/')[2]}"
     )
-    # The coordinator counts downloads by their code, so it holds from the first of them to the last.
+    # The coordinator counts downloading hosts by the wait's code, so the code stays DOWNLOADING from the
+    # first download to the last.
     if not (staging.downloads or done):
         return State.STAGING, Wait(Code.CHECKING, f"verifying {what}", "None needed.")
-    # In tenths, since each change is a write to the API.
+    # Report progress in steps of 10 %, since each change is a write to the API.
     share = f": {done * 10 // total * 10}% of {total >> 20} MiB" if total else ""
     remedy = "If it is slow, put the file on a nearer mirror."
     return State.STAGING, Wait(Code.DOWNLOADING, f"downloading {what}{share}", remedy)

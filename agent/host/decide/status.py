@@ -1,4 +1,4 @@
-"""The host's phase, what it waits for, and the status that says so."""
+"""Builds the Host's status, including its phase and what the host is waiting for."""
 
 from datetime import timedelta
 from typing import NamedTuple
@@ -18,19 +18,19 @@ from agent.host.state.switch import Hold
 # How long a wait with no deadline of its own may last before it is overdue.
 PATIENCE = 600
 PATIENCE_FOR_A_TURN = 24 * 3600
-# A deadline must fit in a date, whatever the order asks for.
+# The most seconds that a deadline may lie ahead, so that it fits in a datetime whatever the order asks for.
 _AGES = 1e9
 
 
 class Preparing(NamedTuple):
-    """How far the step in the Host's spec has come."""
+    """How far the host has prepared the step in the Host's spec."""
 
     state: State
     wait: Wait | None
     report: StepStatus
     # False while too little is known of k0s to compare the step with it.
     judged: bool = True
-    # What the step's own Upgrade still lacks of its directories.
+    # The wait for a missing directory of the step's own Upgrade.
     missing: Wait | None = None
 
 
@@ -79,7 +79,7 @@ def phase_of(draft: Draft, preparing: Preparing | None) -> tuple[State, Wait | N
         reason = f"ready for {memory.preparation.step.purpose}, but its run has halted"
         return State.PREPARED, Wait(Code.TURN, reason, "`agentctl why` says why, and how to go on.")
     if preparing.wait and preparing.state is State.PREPARED and images and images.missing:
-        # Still Prepared, since the coordinator decides whether that holds the run.
+        # The phase stays Prepared, since the coordinator decides whether a missing image holds up the run.
         reason = f"its preflight has passed, but it lacks the image {some(images.missing)}"
         return State.PREPARED, replace(preparing.wait, reason=reason)
     return preparing.state, preparing.wait or ill or directories.missing(memory)
@@ -126,7 +126,7 @@ def _step_status(draft: Draft, preparing: Preparing | None) -> StepStatus | None
     attempt, undone, host = draft.recorded.attempt, draft.recorded.undone, draft.seen.cluster.host
     step = attempt.step if attempt and not attempt.local else host.spec.step if host else None
     if step and undone and undone.run in (None, run_of(step)):
-        # It halts a run that has not ended, which would otherwise upgrade this host again at once.
+        # Reporting a fault halts an unfinished run, which would otherwise upgrade this host again at once.
         fault = "it was rolled back with `agentctl rollback --local`. `agentctl retry` upgrades it again."
         return StepStatus(step.hash, step.version, fault=fault)
     if preparing:
@@ -135,9 +135,10 @@ def _step_status(draft: Draft, preparing: Preparing | None) -> StepStatus | None
 
 
 def _as_wait(hold: Hold, draft: Draft) -> Wait:
+    """The Wait for a Hold, with its deadline converted from uptime to wall-clock time."""
     left = timedelta(seconds=min(hold.deadline - draft.now, _AGES))
     deadline, last = (draft.seen.now + left).replace(microsecond=0), draft.memory.wait
-    # The two clocks drift apart by a little, which is not worth a write.
+    # The two clocks drift apart slightly, which is not worth a write to the API.
     if last and last.deadline and abs((deadline - last.deadline).total_seconds()) < 2:
         deadline = last.deadline
     return Wait(hold.code, hold.reason, hold.remedy, deadline=deadline)

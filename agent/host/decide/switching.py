@@ -1,4 +1,4 @@
-"""Carrying an attempt on, by one move in each pass. A move is journalled before it is acted on."""
+"""Advances an attempt by one move in each pass. Each move is journalled before it is acted on."""
 
 import dataclasses
 
@@ -18,13 +18,14 @@ from agent.host.state.switch import BY_ITSELF, Effect, Facts, Hold, Move
 from agent.host.state.values import Install, Staged
 
 CHILD = "switch"
-# The least and the most seconds between passes. In between, it is a share of the time that the leg has taken.
+# The least and the most seconds between passes in each leg. Within those bounds, the delay is _SHARE of the
+# time that the leg has taken so far.
 _PACE = {Leg.STOP: (0.01, 0.1), Leg.START: (0.01, 0.1), Leg.VERIFY: (0.05, 0.2), Leg.STRANDED: (3.0, 3.0)}
 _SHARE = 0.02
 
 
 def reboots(draft: Draft, step: Step) -> bool:
-    """On a route with stops, the reboot comes with the last."""
+    """Whether this step reboots the host. An upgrade through several versions reboots only with the last one."""
     return draft.seen.files.reboot and not step.spares
 
 
@@ -58,7 +59,10 @@ def advance(draft: Draft, attempt: Attempt) -> None:
 
 
 def make(draft: Draft, attempt: Attempt, wanted: Move, facts: Facts) -> bool:
-    """Whether a move was made."""
+    """Journal the move and add its effect to the draft.
+
+    Returns False if the journal's failure prevents any move.
+    """
     move = _record(draft, attempt, moves.allowed(attempt, wanted, facts), facts)
     if move is None:
         return False
@@ -79,25 +83,30 @@ def make(draft: Draft, attempt: Attempt, wanted: Move, facts: Facts) -> bool:
 
 
 def _record(draft: Draft, attempt: Attempt, move: Move, facts: Facts) -> Move | None:
-    """Journal the move. If that fails, what is returned is what may be done all the same."""
+    """Journal the move, and return it.
+
+    If the journal cannot be written, return the move that is safe to make regardless, such as a rollback, or
+    None if there is none.
+    """
     if facts.log and not move.attempt.log:
         move = dataclasses.replace(move, attempt=replace(move.attempt, log=facts.log))
     journal = records.with_turn(records.moved(draft.journal, move), move, draft.seen.now)
     journal = records.with_aftermath(journal, move, facts.service.respawns, draft.seen.now)
     if draft.record(journal):
         return move
-    # A restore that the journal does not know of could be left half done, or be done again over new writes.
+    # Without the journal, an attempt that has not touched k0s just waits. So does a restore, which could
+    # otherwise be left half done, or be repeated over newer writes.
     if attempt.leg in EARLY_LEGS or attempt.restore_pending != move.attempt.restore_pending:
         return None
     if not move.attempt.going_back and not move.outcome:
         return _record(draft, attempt, give_up(attempt, facts, str(draft.seen.unwritable)), facts)
-    # A failed write stops progress, and never a rollback.
+    # A failed write stops an upgrade, but never a rollback.
     draft.journal = journal
     return move
 
 
 def _task(draft: Draft, effect: Effect, attempt: Attempt) -> tasks.Task | None:
-    """For an effect that takes a child."""
+    """The task for an effect that runs in a child process, or None if the daemon performs the effect itself."""
     match effect:
         case Effect.CHECK:
             return tasks.LastCheck(attempt, draft.seen.cluster.endpoints)

@@ -1,4 +1,4 @@
-"""Judging a restarted k0s over time."""
+"""Judges the health of a restarted k0s over time, and decides whether it stays or is rolled back."""
 
 import dataclasses
 
@@ -13,26 +13,31 @@ from agent.host.state.switch import BY_ITSELF, Facts, Hold, Move, Trial
 from agent.releases.containerd import lost_containers
 from agent.releases.version import Version
 
-# An init system may take this long to produce the process of a service that it calls started.
+# Seconds that an init system may take to spawn the process of a service that it reports as started.
 SPAWN_GRACE = 5
-# And this long to notice an exit, and so to be able to say how it came about.
+# Seconds that an init system may take to notice an exit and report its cause.
 EXIT_GRACE = 2
-# Probes get lost on a busy host, and a new kubelet takes a moment to find its pods Ready. So illness counts
-# only once it has lasted this long, in all within BLIPS_WITHIN. A program's crash counts at once.
+# Probes get lost on a busy host, and a new kubelet takes a moment to find its pods Ready. So probation
+# restarts only once k0s has been unhealthy for a total of BLIP seconds within BLIPS_WITHIN seconds. A crash
+# of one of k0s's programs counts at once.
 BLIP = 10
 BLIPS_WITHIN = 60
+# k0s is rolled back once it has become unhealthy again this many times.
 MOST_LAPSES = 3
+# The most exits of k0s that may be blamed on an API outage.
 MOST_EXCUSES = 3
-# A worker waits this many health timeouts for an API server. The new k0s may be why none answers.
+# A worker waits this many health timeouts for an API server. The wait is limited because the new k0s may
+# itself be the reason that none answers.
 OUTAGE_TIMEOUTS = 3
-# How long a stranded host must be healthy to count as mended.
+# Seconds for which a stranded host must be healthy to count as repaired.
 MENDED_AFTER = 60
 STRANDED_PATIENCE = 600
-# How long a rollback that a person asked for waits for an API server, before it ends unverified.
+# Seconds that a rollback requested on the host waits for an API server, before it ends unverified.
 UNVERIFIED_AFTER = 15
 
 
 def judge(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
+    """The next move in the Verify and Probation legs."""
     now, process = facts.now, facts.process
     ill_since = now if trial.failing_since is None else trial.failing_since
     waiting_since = attempt.leg_began if attempt.leg is Leg.VERIFY else ill_since
@@ -66,12 +71,14 @@ def judge(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
 
 
 def _never_came(attempt: Attempt, facts: Facts) -> bool:
+    """Whether the service was started, but has exited or timed out without any k0s process being seen."""
     service = facts.service
     late = facts.now - attempt.leg_began >= SPAWN_GRACE
     return not (facts.process or service.pid or service.changing) and (bool(service.exit) or late)
 
 
 def _subject(attempt: Attempt) -> str:
+    """How messages refer to the k0s that is being judged."""
     if attempt.going_back:
         return "the old k0s"
     step = attempt.step
@@ -83,6 +90,7 @@ def _subject(attempt: Attempt) -> str:
 
 
 def _unhealthy(attempt: Attempt, trial: Trial, facts: Facts, problem: str, last_chance: float) -> Move:
+    """Wait for k0s to become healthy, and give up at the deadline or after too many relapses."""
     now = facts.now
     failing_since = now if trial.failing_since is None else trial.failing_since
     trial = dataclasses.replace(trial, failing_since=failing_since)
@@ -101,7 +109,8 @@ def _unhealthy(attempt: Attempt, trial: Trial, facts: Facts, problem: str, last_
     if attempt.asked and not facts.api_answers:
         deadline = attempt.leg_began + UNVERIFIED_AFTER
     if now >= deadline and attempt.local and facts.process:
-        # The cluster may be why, as when etcd has no quorum. There is no slot to hold, and status shows the rest.
+        # The cause may be the cluster, as when etcd has no quorum. A local rollback has no slot to keep, so
+        # it ends here, and the Host's status goes on reporting the problem.
         return _rolled_back(attempt, facts, f"it runs, and was not seen healthy: {problem}")
     if now >= deadline:
         cause = f"{_subject(attempt)} was not healthy after {spoken(now - attempt.leg_began)}: {problem}"
@@ -118,7 +127,7 @@ def _unhealthy(attempt: Attempt, trial: Trial, facts: Facts, problem: str, last_
 
 
 def _blips(trial: Trial, now: float) -> tuple[tuple[float, float], ...]:
-    """The recent ones in this probation, with the one under way."""
+    """The recent unhealthy periods in this probation, including the current one, as (end, length)."""
     recent = tuple(each for each in trial.blips if each[0] > now - BLIPS_WITHIN)
     if trial.healthy_since is None or trial.failing_since is None:
         return recent
@@ -126,12 +135,13 @@ def _blips(trial: Trial, now: float) -> tuple[tuple[float, float], ...]:
 
 
 def _own_error(log: tuple[str, ...]) -> list[str]:
-    """As k0s prints the error that ends it, or as Go does."""
+    """A sentence quoting the log's last fatal k0s error or Go panic, or an empty list if there is none."""
     fatal = [line for line in log if line.startswith(("Error: ", "panic: ")) or "level=fatal" in line]
     return [f'The last error in its log is "{line}"' for line in fatal[-1:]]
 
 
 def _rolled_back(attempt: Attempt, facts: Facts, doubt: str = "") -> Move:
+    """End the rollback, once any `after-rollback` hooks have run. `doubt` says what could not be verified."""
     assert attempt.before is not None
     if Leg.AFTER_ROLLBACK in attempt.hooks:
         return Move(enter(attempt, Leg.AFTER_ROLLBACK, facts))
@@ -171,7 +181,8 @@ def _healthy(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
             message = f"{_subject(attempt)} is healthy, but {facts.shortfall}."
             return Move(attempt, outcome=Outcome.FAILED, message=message)
         if attempt.hook_failures:
-            # A script's failure is no reason to restart a healthy k0s, but the next host must not follow.
+            # A hook's failure is no reason to restart a healthy k0s, but it must stop the run before the next
+            # host.
             message = f"{_subject(attempt)} is healthy and stays, but {attempt.hook_failures[0]}"
             return Move(attempt, outcome=Outcome.FAILED, message=message)
         if attempt.put_off:
@@ -186,7 +197,7 @@ def _healthy(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
 
 
 def stranded(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
-    """It restarts nothing, but notices when k0s has been mended."""
+    """Wait for a person to repair k0s, and end the attempt once k0s is healthy. This leg restarts nothing."""
     assert attempt.before is not None
     if facts.process != attempt.incoming:
         return Move(replace(attempt, incoming=facts.process))
