@@ -1,1 +1,1 @@
-"""Reading k0s, its health, and this host's Host object."""
+"""Observes k0s, its health, the disk, and this host's Host object."""

@@ -33,12 +33,12 @@ LOCK_FILES = (
 PID_FILES = ("/var/lib/dnf/rpmdb_lock.pid", "/run/yum.pid", "/run/zypp.pid")
 # systemd-logind and elogind both keep a file here for each inhibitor. Reading them needs no D-Bus client.
 INHIBITORS = Path("/run/systemd/inhibit")
-# A file's time and a process's start come from different clocks.
+# Seconds of tolerance, since a file's mtime and a process's start time come from different clocks.
 _CLOCK_SLACK = 5
 
 
 class _Lock(NamedTuple):
-    # Negative for an open file description lock, whose holder the kernel does not tell.
+    # Negative for an open file description lock, whose holder the kernel does not report.
     pid: int
     device: int
     inode: int
@@ -64,7 +64,10 @@ def _lock_holders() -> Iterator[tuple[int, str]]:
 
 
 def _write_locks() -> Iterator[_Lock]:
-    """From lines like `1: POSIX ADVISORY WRITE 812 fd:01:1234 0 EOF`. A mere query takes a read lock."""
+    """The write locks in /proc/locks, from lines like `1: POSIX ADVISORY WRITE 812 fd:01:1234 0 EOF`.
+
+    Read locks are skipped, since a package query takes one too.
+    """
     with suppress(OSError):
         for line in Path("/proc/locks").read_text().splitlines():
             match line.split():
@@ -91,12 +94,12 @@ def _pid_file_owners() -> Iterator[tuple[int, str]]:
 
 
 def _inhibitors() -> Iterator[str]:
-    # The other files there are the inhibitors' pipes, and files that are still being written.
+    # Skip the folder's other entries: the inhibitors' pipes, and files that are still being written.
     for path in sorted(each for each in INHIBITORS.glob("*") if each.name.isalnum()):
         with suppress(OSError):
             lines = read_bounded(path, 1 << 20).decode(errors="replace").splitlines()
             fields = dict(line.partition("=")[::2] for line in lines)
-            # logind itself honours the mode `delay`, which the kubelet holds for as long as it runs.
+            # Only `block` inhibitors count. logind itself honours `delay`, which a running kubelet always holds.
             if "shutdown" in fields.get("WHAT", "").split(":") and fields.get("MODE", "").startswith("block"):
                 yield _describe_inhibitor(fields)
 

@@ -1,4 +1,4 @@
-"""When the certificates that the agent and k0s log in and serve with expire."""
+"""Reads the expiry times of the client and server certificates that the agent and k0s use."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +11,7 @@ from agent.host.k0s.install import Install
 from agent.host.k0s.settings import uses_etcd
 from agent.kube.kubeconfig import load_kubeconfig
 
-# What a controller issues anew at each start, under its folder `pki`.
+# The certificates that a controller reissues at each start, by name under its `pki` folder.
 _ISSUED = (
     *("server", "k0s-api", "admin", "ccm", "scheduler", "konnectivity"),
     *("apiserver-kubelet-client", "front-proxy-client"),
@@ -20,7 +20,10 @@ _ISSUED_FOR_ETCD = ("etcd/server", "etcd/peer", "apiserver-etcd-client")
 
 
 def expiries(install: Install) -> dict[str, float]:
-    """In Unix time, for those that this host has and that can be read."""
+    """When the kubelet's and the admin's client certificates expire, in Unix time.
+
+    A certificate that is missing or unreadable is left out.
+    """
     found = {}
     for name, path in (("kubelet", install.kubelet_kubeconfig), ("admin", install.admin_kubeconfig)):
         with suppress(AgentError, ValueError):
@@ -29,7 +32,7 @@ def expiries(install: Install) -> dict[str, float]:
 
 
 def issued(install: Install) -> dict[str, float]:
-    """The same, by path, of those that a restart should renew."""
+    """When the certificates that a restart should renew expire, in Unix time, by path."""
     found = {}
     names = (*_ISSUED, *(_ISSUED_FOR_ETCD if uses_etcd(install) else ())) if install.role.controls else ()
     for path in (Path(install.data_dir, "pki", f"{name}.crt") for name in names):

@@ -1,4 +1,4 @@
-"""Time that no one can set, and the boot within which it holds."""
+"""A clock that cannot be set, and the identity of the boot within which its readings are valid."""
 
 import time
 from functools import cache
@@ -13,13 +13,16 @@ def uptime() -> float:
 
 @cache
 def this_boot() -> str:
-    """A host that is a container restarts under the same kernel, so the start of its init counts too."""
+    """An id for the current boot.
+
+    It includes the start time of init, because a host that is a container restarts under the same kernel.
+    """
     init = read_stat(1)
     return f"{boot_id()}/{init.started if init else 0:.2f}"
 
 
 def booted_at() -> float:
-    """In Unix time, by the clock as it is set now."""
+    """When the host booted, in Unix time according to the clock's current setting."""
     init = read_stat(1)
     return time.time() - uptime() + (init.started if init else 0)
 
@@ -28,7 +31,7 @@ _BOOT_AS_FIRST_SEEN = booted_at()
 
 
 def earliest_boot_time() -> float:
-    """No timestamp that this boot has written is earlier, even if the clock has been stepped since.
+    """A lower bound for every timestamp written during this boot, even if the clock has been stepped since.
 
     A host with no hardware clock starts its containers before it has learned the time.
     """

@@ -1,4 +1,6 @@
-"""Compares a controller's k0s.yaml with what each Upgrade asks for, and with the values that it replaced."""
+"""Compares a controller's k0s.yaml with what each Upgrade asks for, and with the values that the Upgrade
+replaced.
+"""
 
 import os
 from pathlib import Path
@@ -17,7 +19,10 @@ _MOST_FIELDS = 64
 
 
 def with_old_values(host: Host) -> Host:
-    """A step that undoes a change names only its series. With the values filled in, it is like any other step."""
+    """The Host, with the saved old values filled into a step that undoes a config change.
+
+    Such a step names only the series of changes to undo. With the values, it can be treated like any other step.
+    """
     step = host.spec.step
     if step is None or step.undo_config is None:
         return host
@@ -26,7 +31,7 @@ def with_old_values(host: Host) -> Host:
 
 
 class ConfigComparison:
-    """Reads the files again only when one of them has changed."""
+    """Caches the comparison, and reads the files again only when one of them or the Host's spec has changed."""
 
     def __init__(self) -> None:
         self._basis: object = None
@@ -57,7 +62,7 @@ def _compared(wanted: tuple[WantedConfig, ...], install: Install) -> tuple[Confi
     try:
         spec = startup_config(install)
     except AgentError:
-        # A file that cannot be read has none of the fields. The host's health names the fault.
+        # Treat an unreadable file as having none of the fields. The host's health check reports the error.
         spec = {}
 
     def altered_by(change: Json) -> tuple[str, ...]:

@@ -31,7 +31,7 @@ def observe_files(host: Host, journal: Journal, k0s: K0s, ready: Preparation | N
     found = {kind: kind.in_effect(step, running, switched) for kind in KINDS}
     in_effect = None if None in found.values() else all(found.values())
     reboots = found[reboot] is False
-    # On a route with stops, the reboot comes with the last.
+    # An upgrade through several versions reboots only with the last one.
     blockers = reboot_blockers() if reboots and not step.spares else ()
     return Files(
         in_effect, downloaded(step, k0s.install), gone(ready.staging), directories, reboots, blockers
@@ -39,11 +39,13 @@ def observe_files(host: Host, journal: Journal, k0s: K0s, ready: Preparation | N
 
 
 def gone(staging: Staging) -> frozenset[str]:
+    """The paths of staged binaries that have since been removed from the disk."""
     paths = (each.path for each in staging.met.values() if isinstance(each, Staged))
     return frozenset(path for path in paths if not Path(path).exists())
 
 
 def downloaded(step: Step, install: Install) -> frozenset[Source]:
+    """The step's binaries and bundles that are on disk already."""
     binary, images = Path(install.binary), images_folder(install.data_dir)
 
     def sha256(source: Source, beside: Path) -> str:

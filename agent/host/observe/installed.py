@@ -1,4 +1,4 @@
-"""The version of the k0s binary that is in place, which a rollback must know even while no k0s runs."""
+"""Tracks the version of the installed k0s binary, which a rollback must know even while k0s is down."""
 
 import os
 from collections.abc import Callable
@@ -11,14 +11,14 @@ from agent.host.k0s.process import Process
 from agent.host.observe.clock import uptime
 from agent.host.state import tasks
 
-# Seconds until a binary that gave no answer is asked again.
+# Seconds until a binary that failed to report its version is run again.
 ASK_AGAIN = 60
 
 
 class Installed:
     def __init__(self, wake: Callable[[], None]) -> None:
         self._wake = wake
-        # The inode, size and time of the file that the other fields are about.
+        # The inode, size and mtime of the binary that the fields below describe.
         self._file: tuple[int, int, int] | None = None
         self._version: str | None = None
         self._job: Job[Components] | None = None
@@ -27,7 +27,11 @@ class Installed:
     def version(
         self, install: Install | None, process: Process | None, running: str, ask: bool
     ) -> str | None:
-        """`running` is what `process` has said of itself. Failing that, with `ask`, a child runs the binary."""
+        """The installed binary's version, or None if it is not known yet.
+
+        `running` is the version that `process` has reported, and is used if the process runs that same file.
+        If k0s has reported no version and `ask` is set, a child process runs the binary to find out.
+        """
         try:
             stat = os.stat(install.binary if install else "")
         except OSError:

@@ -1,4 +1,4 @@
-"""Gathers what tells a crash of a watched k0s from a stop that someone asked for."""
+"""Gathers the facts that tell whether a recently upgraded k0s crashed or was stopped on purpose."""
 
 from contextlib import suppress
 
@@ -15,7 +15,10 @@ from agent.kube.client import Client
 
 
 def watch_facts(watch: Watch, k0s: K0s, client: Client, probe: Probe[WatchFacts | None]) -> WatchFacts | None:
-    """None while the watched process lives, or while there is no healthy k0s to take its place."""
+    """The state of k0s's service, once the watched process has exited or a suspended watch can resume.
+
+    Returns None while that process lives, or while there is no healthy k0s to watch in its place.
+    """
     install = k0s.install
     changed = not alive(watch.process) if watch.process else k0s.running and not k0s.problem
     return probe.ask(lambda: _look(install, client)) if install and changed else None
@@ -24,7 +27,7 @@ def watch_facts(watch: Watch, k0s: K0s, client: Client, probe: Probe[WatchFacts 
 def _look(install: Install, client: Client) -> WatchFacts | None:
     with suppress(AgentError):
         service = service_for(install.init, install.service).state()
-        # A controller's API server ends with its k0s, so the monitor's last look before the exit answers for it.
+        # A controller's API server exits with k0s, so for a controller the monitor's last look is used instead.
         api_answers = install.role.controls or not silence(client)
         return WatchFacts(service, api_answers, shutting_down(install.init))
     return None

@@ -1,4 +1,4 @@
-"""This host's line to the cluster: it watches its Host, and writes that Host's status."""
+"""This host's connection to the cluster: it watches the Host object, and writes that Host's status."""
 
 import contextlib
 import logging
@@ -28,7 +28,7 @@ from agent.kube.client import ApiError, Client
 log = logging.getLogger(__name__)
 
 RETRY = 1.0
-# A write that takes longer, as behind a slow admission webhook, goes on without holding up the host.
+# Seconds to wait for a write. A slower one, as behind a slow admission webhook, continues in the background.
 PATIENCE = 1.0
 
 
@@ -44,7 +44,7 @@ class Link:
         self._retry_at = 0.0
         self._written_at = float("-inf")
         self._wake = wake
-        # With the Host that it was based on.
+        # The write that is running in the background, with the Host that it was based on.
         self._under_way: tuple[Host | None, Future[Host]] | None = None
         self._cache.start()
 
@@ -52,7 +52,10 @@ class Link:
         return (*self.endpoints, *self._known)
 
     def serves(self, install: Install) -> bool:
-        """A host that is renamed keeps the Host that it has, so that its preflight can name the fault."""
+        """Whether this link can still be used for `install`.
+
+        A renamed host keeps its existing Host, so that its preflight can report the rename there.
+        """
         same = (install.role, install.kubeconfig) == (self.install.role, self.install.kubeconfig)
         return same and (install.name == self.name or self.host is not None)
 
@@ -60,19 +63,19 @@ class Link:
         self._cache.stop()
 
     def sign_off(self) -> None:
-        """Nobody watches this host from now on, so its last status must not stand."""
+        """Mark the Host's status as unknown when the agent stops, since nothing will keep it up to date."""
         host = self.host
         if host is None or host.status.agent is None:
             return
         status = as_unknown(host.status, "its agent was stopped", datetime.now(UTC))
         change = replacing_patch(to_json(host.status), to_json(status))
-        # With no API server, the coordinator comes to the same finding later.
+        # If this write fails, the coordinator marks the status as unknown later.
         with contextlib.suppress(AgentError):
             self.client.patch(HOST, self.name, {"status": change}, NAMESPACE, "status")
 
     @property
     def host(self) -> Host | None:
-        """As last seen."""
+        """The Host as last seen by the watch."""
         return self._cache.items().get(f"{NAMESPACE}/{self.name}")
 
     @property
@@ -80,13 +83,13 @@ class Link:
         return self._cache.synced and not self._cache.problem
 
     def observe(self) -> Cluster:
-        # In this order, the Host is at least as new as the watch's return. An old one must not pass as current.
+        # Read `current` before the Host. Otherwise a Host from before the watch recovered could pass as current.
         current = self.current
         return Cluster(self.host, current, self.wait, self.endpoints)
 
     @property
     def wait(self) -> Wait | None:
-        """Why this host cannot hear orders or report. None if it can."""
+        """Why this host cannot receive orders or report its status. None if it can."""
         cache = self._cache
         if cache.refused in (403, 404) or (self.current and self.host is None):
             remedy = (
@@ -101,12 +104,15 @@ class Link:
         return None
 
     def sync(self, seen: Host | None, status: HostStatus) -> float | None:
-        """Write what differs, as a compare-and-swap on `seen`. Gives the time until a retry, if one is needed."""
+        """Write the status if it has changed or a heartbeat is due, as a compare-and-swap on `seen`.
+
+        Returns the seconds until another pass is needed, or None if none is.
+        """
         if self._under_way:
             if not self._under_way[1].done():
                 return None
             ended, self._under_way = self._under_way, None
-            # This pass began before that write had ended, so another must follow.
+            # This pass observed the Host before that write had finished, so another pass must follow.
             return self._conclude(*ended) or 0.0
         if not self.current:
             return None
@@ -153,12 +159,12 @@ class Link:
             return None
         status = replace(status, seen=datetime.now(UTC).replace(microsecond=0))
         change = replacing_patch(to_json(seen.status), to_json(status))
-        # What is stored may hold more than could be read of it.
+        # Null all other fields, since the stored status may hold more than this agent could decode.
         change = dict.fromkeys(HostStatus.__struct_encode_fields__) | change
         return partial(self.client.patch, HOST, self.name, {**version, "status": change}, NAMESPACE, "status")
 
     def _keep(self, endpoints: tuple[str, ...]) -> None:
-        """On disk, since after a reboot this host's usual API server may be the one that is down."""
+        """Save the API servers' URLs to disk, since after a reboot this host's usual server may be down."""
         self.endpoints = endpoints
         try:
             write_durably(paths.ENDPOINTS_FILE, msgspec.json.encode(endpoints), 0o644)

@@ -1,4 +1,4 @@
-"""Keeps track of this host's k0s: how it is installed, what runs, and whether that is well."""
+"""Keeps track of this host's k0s: how it is installed, which process runs, and whether it is healthy."""
 
 import contextlib
 import os
@@ -34,7 +34,7 @@ from agent.host.state.observation import K0s, ProgramDown
 from agent.host.state.values import Staged
 from agent.releases.images import pins
 
-# Seconds between looks. An exit of k0s is seen at once.
+# Seconds between looks at k0s, in each situation. An exit of k0s is noticed at once.
 WHILE_STARTING = 0.2
 WHILE_ILL = 1
 WHILE_ABSENT = 3
@@ -42,14 +42,18 @@ ON_A_CONTROLLER = 5
 ON_A_WORKER = 15
 REREAD_INSTALL = 60
 REREAD_EXPIRIES = 3600
-# A k0s that has just started issues certificates, and needs the CPU more than a metric does.
+# Seconds to wait before reading the certificates of a k0s that has just started. It is still issuing them,
+# and needs the CPU more than the expiry metric does.
 EXPIRIES_AFTER_A_START = 3
 _NOT_RUNNING = AgentError("k0s is not running", "Its init system should start it again.")
 _STARTING = AgentError("its kubelet runs, and k0s has yet to open its status socket", "None needed.")
 
 
 def _steady(was: datetime | None, seconds: float | None) -> datetime | None:
-    """A time that is worked out from two clocks wavers, which is not worth a write to the API."""
+    """`seconds` as a datetime, or `was` if the two are nearly equal.
+
+    A time that is computed from two clocks jitters, and each change would be a write to the API.
+    """
     if seconds is None:
         return None
     return (
@@ -67,24 +71,25 @@ class Monitor:
         self.etcd: EtcdStatus | None = None
         self.programs: tuple[Program, ...] = ()
         self.pins: dict[str, str] = {}
-        # Why there is no install, or why k0s is not healthy.
+        # Why no k0s installation was found, or why k0s is not healthy.
         self.problem: AgentError | None = None
         self.expiries: dict[str, float] = {}
-        # The process that a turn has started, with its binary, if that has run on a canary.
+        # The process that the current attempt has started, and its binary, if that binary has run on a canary.
         self.proven: tuple[Process, Staged] | None = None
         self.in_turn = False
-        # Set while a turn is under way in which the host has booted.
+        # The host's name when the current attempt began. Set only if the host has booted during that attempt.
         self.name_before_boot: str | None = None
         self._wake = wake
         self._status: K0sStatus | None = None
         self._due = self._install_due = self._expiries_due = 0.0
-        # Each with the k0s that ran when the reading began.
+        # The job that reads the certificates, and the earliest expiry that it found. Each is paired with the
+        # k0s process that was running when the job began.
         self._expiries_job: tuple[Process | None, Job[tasks.Expiries]] | None = None
         self._issued: tuple[Process | None, float | None] = (None, None)
         self._cut_off = False
         self._installed = Installed(wake)
         self._signals = Signals(reboot or RebootSettings())
-        # The etcd that each k0s version names.
+        # The etcd version that each k0s version contains.
         self._etcd_versions: dict[str, str] = {}
         self._components_job: Job[Components] | None = None
         self._components_due = 0.0
@@ -93,7 +98,7 @@ class Monitor:
 
     @property
     def version(self) -> str:
-        """Only what the process that runs now has said of itself, or its executable while it starts."""
+        """The version that the running process has reported or, while it starts, the version of its executable."""
         if self.problem is _STARTING and self.proven:
             return self.proven[1].components.k0s
         return self._status.version if self._status else ""
@@ -103,13 +108,16 @@ class Monitor:
         return self._etcd_versions.get(self.version, "") if self.etcd else ""
 
     def latest(self, look: int, quick: bool) -> K0s:
-        """For the loop. It begins a look if one is due, or if `look` has risen, and gives the last that ended."""
+        """The result of the last finished look at k0s.
+
+        This starts a new look if one is due, or if the request counter `look` has risen.
+        """
         self._asked = look
         for _ in range(2):
             thorough = look > self._latest.look
             found = self._probe.ask(partial(self._observe, look, thorough, quick and not thorough))
             self._latest = found or self._latest
-            # The second round is for a look that had begun before `look` rose.
+            # If the look that just finished had begun before `look` rose, go round again to start a fresh one.
             if found is None or found.look >= look:
                 break
         if (process := self._latest.process) and not alive(process):
@@ -121,7 +129,7 @@ class Monitor:
         began, due = uptime(), self._due
         next_at = self.refresh(thorough=thorough, quick=quick) + uptime()
         at = self._latest.at if self._due == due else began
-        # In a turn the binary is about to run, and will say what it is.
+        # During an attempt the binary is about to be started, and k0s will then report its own version.
         installed = self._installed.version(self.install, self.process, self.version, ask=not self.in_turn)
         version = self.version or installed
         ways_back = iter(reported_kept(self.install, version) if self.install and version else [])
@@ -147,9 +155,9 @@ class Monitor:
         return K0s(self._asked, uptime(), install=self.install, machine=self.machine, problem=problem)
 
     def refresh(self, *, thorough: bool = False, quick: bool = False) -> float:
-        """Look if it is time to. A thorough look is made now, and a quick one only notices an exit.
+        """Inspect k0s if that is due, and return the seconds until the next look.
 
-        Gives the time until the next look.
+        `thorough` forces a full look now. `quick` only checks whether the process has exited.
         """
         if self.process and not alive(self.process):
             self.process, self._status, self._due = None, None, 0.0
@@ -172,7 +180,11 @@ class Monitor:
         return self._due - uptime()
 
     def _look(self, awaited: bool) -> AgentError | None:
-        """Raises what is wrong. What it returns passes by itself. `awaited`: a turn's end may wait for this."""
+        """Inspect k0s, and raise AgentError if something is wrong.
+
+        Returns a temporary problem (k0s is still starting), or None. `awaited` is true if the end of an
+        attempt may be waiting for this look.
+        """
         if self.install is None or self.process is None or uptime() >= self._install_due:
             try:
                 self.install = find_install()
@@ -180,7 +192,7 @@ class Monitor:
                 self.process = self._status = None
                 raise
             self._install_due = uptime() + REREAD_INSTALL
-            # If it cannot be written, the preflight says so.
+            # If the command cannot be saved, the preflight reports that.
             with contextlib.suppress(AgentError):
                 remember_command(self.install)
             if self._status or self.machine is None:
@@ -198,13 +210,13 @@ class Monitor:
                 raise AgentError("k0s is not running", remedy)
             threading.Thread(target=self._await_exit, args=(self.process,), daemon=True).start()
             if install.computed_by:
-                # This process may have come since the command was read.
+                # This process may have started after its command was read, so read the installation again.
                 self._install_due = 0.0
         if self._status is None:
             process, staged = self.proven or (None, None)
             young = staged and process == self.process and is_starting(self.process, staged.sha256)
             try:
-                # Once for each process, since every request makes k0s call the API.
+                # Ask only once for each process, since every request makes k0s call the API.
                 status = read_status(install, GLANCE) if young and awaited else read_status(install)
             except AgentError:
                 if young and not routine_problem(install, self.process):
@@ -241,7 +253,7 @@ class Monitor:
         return renamed(self.install, self.name_before_boot or certified)
 
     def _await_exit(self, process: Process) -> None:
-        # A kernel with no pidfd leaves it to the next look.
+        # On a kernel without pidfd, the next periodic look notices the exit.
         with contextlib.suppress(OSError):
             handle = os.pidfd_open(process.pid)
             if alive(process):

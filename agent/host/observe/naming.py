@@ -1,4 +1,4 @@
-"""Notices that a host has come back under another name than the one that the cluster knows it by."""
+"""Detects that a host's name no longer matches the name that the cluster knows it by."""
 
 import re
 import socket
@@ -12,7 +12,8 @@ from agent.host.k0s.install import Install
 from agent.host.k0s.process import Process
 from agent.kube.kubeconfig import load_kubeconfig
 
-# In DER the common name's length comes just before it. A certificate parser is too large for the daemon.
+# In DER, the byte before the common name is its length. A regex is used because a certificate parser is too
+# large to load into the daemon.
 _NODE_SUBJECT = re.compile(rb"(.)(system:node:.*)", re.DOTALL)
 
 
@@ -38,7 +39,10 @@ def joined_as(install: Install, k0s: Process) -> str | None:
 
 @lru_cache(maxsize=1)
 def _certified_node(kubeconfig: Path, _k0s: Process) -> str | None:
-    """Read once for each k0s process, since joining under another name takes a restart."""
+    """The Node name in the kubelet's certificate.
+
+    It is cached for each k0s process, since joining under another name takes a restart.
+    """
     text = load_kubeconfig(kubeconfig).client_certificate.decode()
     pem = text[text.index(ssl.PEM_HEADER) : text.index(ssl.PEM_FOOTER)] + ssl.PEM_FOOTER
     found = _NODE_SUBJECT.search(ssl.PEM_cert_to_DER_cert(pem))

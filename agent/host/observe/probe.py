@@ -1,4 +1,4 @@
-"""Runs a probe beside the loop, so that one that hangs holds nothing up."""
+"""Runs a probe in a background thread, so that a probe that hangs cannot block the loop."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -15,14 +15,17 @@ PATIENCE = 0.25
 
 class Probe(Generic[T]):
     def __init__(self, wake: Callable[[], None], failed: Callable[[str], T]) -> None:
-        """`failed` makes an answer of an exception."""
-        # When the latest one began, in seconds since boot.
+        """`failed` builds the result to return when a probe raises, from a description of the exception."""
+        # When the latest probe began, in seconds since boot.
         self.began = 0.0
         self._wake, self._failed = wake, failed
         self._under_way: Future[T] | None = None
 
     def ask(self, probe: Callable[[], T]) -> T | None:
-        """Begin it, unless one is under way. Gives None until that has ended, which wakes the loop."""
+        """Start the probe, unless one is already running, and return its result.
+
+        Returns None if the probe is not finished yet. The loop is woken when it finishes.
+        """
         if self._under_way is None:
             self.began, self._under_way = uptime(), in_background(probe)
             if not ends_within(self._under_way, PATIENCE):

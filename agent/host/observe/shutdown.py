@@ -10,7 +10,7 @@ _RUNLEVEL = Path("/run/openrc/softlevel")
 
 
 def shutting_down(init: str) -> bool:
-    """False if it cannot be known, so that doubt never holds up a rollback."""
+    """Whether the host is shutting down. False if that is unknown, so that doubt never delays a rollback."""
     try:
         if init == "systemd":
             return run("systemctl", "is-system-running", timeout=5).out.strip() == "stopping"

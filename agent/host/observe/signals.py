@@ -16,9 +16,10 @@ from agent.kube.background import ends_within, in_background
 
 log = logging.getLogger(__name__)
 
-# Debian's, which Ubuntu and Flatcar share, and SUSE's.
+# The first file is used by Debian, Ubuntu and Flatcar, and the second by SUSE.
 _FILES = ("/run/reboot-required", "/run/reboot-needed")
-# On Debian's kin a new kernel asks for a reboot only if one of these hooks is installed. Flatcar and SUSE follow.
+# The programs that write those files. On Debian and its derivatives, a new kernel signals a reboot only if
+# one of the first three is installed. The last two belong to Flatcar and SUSE.
 _FILE_WRITERS = (
     "/etc/kernel/postinst.d/unattended-upgrades",
     "/etc/kernel/postinst.d/reboot-notifier",
@@ -26,8 +27,9 @@ _FILE_WRITERS = (
     "/usr/sbin/update_engine",
     "/usr/bin/zypper",
 )
-# Tried in turn until one answers. dnf 5 loads every repository for this, so it is kept off the network: its cache
-# has the advisories that ask for a reboot, and with no cache it still knows the kernel and the core libraries.
+# These commands are tried in order until one answers. dnf 5 would load every repository, so it is kept off
+# the network. Its cache has the advisories that ask for a reboot, and even with no cache it knows about the
+# kernel and the core libraries.
 _RPM_QUERIES = (
     *(
         (dnf, offline, "needs-restarting", "-r")
@@ -36,17 +38,17 @@ _RPM_QUERIES = (
     ),
     ("needs-restarting", "-r"),
 )
-# Seconds between runs of the commands. dnf reads the whole package database.
+# Seconds between runs of the commands. They are costly, since dnf reads the whole package database.
 ASK_EVERY = 600
 _TIMEOUT = 60
 
 
 class Answer(NamedTuple):
-    """What the host's commands say."""
+    """What the host's commands report about the need for a reboot."""
 
-    # Empty if none of them asks for a reboot.
+    # Describes the command that asks for a reboot. Empty if none does.
     signal: str = ""
-    # Why nothing on this host would ever ask for one.
+    # Why nothing on this host would ever signal a reboot. None if something would.
     missing_source: str | None = None
 
 
@@ -55,7 +57,7 @@ def signal_now(settings: RebootSettings) -> str:
 
 
 def file_signal(settings: RebootSettings) -> str:
-    """A file from before this boot has had its reboot."""
+    """Describes the first signal file that exists, or "". Files from before this boot are ignored."""
     for path in filter(None, (*_FILES, settings.signal_file)):
         with suppress(OSError):
             if Path(path).stat().st_mtime >= booted_at():
@@ -75,7 +77,7 @@ def ask_commands(settings: RebootSettings) -> Answer:
 
 
 def _ask_rpm() -> Answer | None:
-    """None on a host that has neither dnf nor yum-utils."""
+    """The answer of `needs-restarting`, or None on a host that has neither dnf nor yum-utils."""
     queries = [each for each in _RPM_QUERIES if shutil.which(each[0])]
     for query in queries:
         name = " ".join(word for word in query if not word.startswith("--"))
@@ -118,7 +120,10 @@ class Signals:
         return self._answer.missing_source if self._answer else None
 
     def look(self) -> str | None:
-        """The signal that is set. Empty if none is, and None until the commands have first answered."""
+        """Describes the reboot signal that is set.
+
+        Empty if none is, and None until the commands have first answered.
+        """
         if self._asking is None and uptime() >= self._due:
             self._asking, self._due = (
                 in_background(partial(ask_commands, self._settings)),

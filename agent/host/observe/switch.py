@@ -1,4 +1,4 @@
-"""Gathers the facts that a leg of the switch decides on."""
+"""Gathers the facts from which each leg of an attempt decides its next move."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -30,23 +30,23 @@ from agent.kube.apiserver import silence
 from agent.kube.background import ends_within, in_background
 from agent.kube.client import Client
 
-# Evidence of health is waited for so long, and counts for so long.
+# A health probe that began this many seconds ago counts as a problem, whether it is late or its answer is old.
 PROBE_TIMEOUT = 90
 LOG_LINES = 10
-# While the k0s that is being judged lives, the init system is asked no more often.
+# While the k0s being verified is alive, the init system is queried at most once in this many seconds.
 SERVICE_EVERY = 1
-# How long a rollback waits for the log, to which the stop would add its own lines.
+# Seconds that a rollback waits to read k0s's log before the stop adds its own lines.
 LOG_PATIENCE = 2
 
 
 class Observer:
-    """For one attempt."""
+    """Gathers facts for one attempt, and holds that attempt's probes between passes."""
 
     def __init__(self, client: Client, wake: Callable[[], None] = lambda: None) -> None:
         self._client, self._wake = client, wake
-        # It remembers what it has seen of one process, taken for one version.
+        # The Examiner accumulates evidence, so it is stored with the process and the version that it is judging.
         self._examiner: tuple[tuple[Process, Components], Examiner] | None = None
-        # The probe of one process in one leg, and the last problem that it found.
+        # The health probe for one process in one leg, and the last problem that it found.
         self._probe: tuple[object, Probe[Evidence]] | None = None
         self._ill: Evidence | None = None
         self._log: Future[tuple[str, ...]] | None = None
@@ -67,12 +67,12 @@ class Observer:
             facts = replace(facts, log=self._failed_log(attempt))
         expected = attempt.incoming if before else facts.process
         if facts.process is None or facts.process != expected or facts.problem or attempt.leg is Leg.REBOOT:
-            # Asked last: a shutdown that has stopped k0s had begun before that was seen.
+            # Check this last: a shutdown that stopped k0s began before the stop was seen, so it cannot be missed.
             return replace(facts, shutting_down=shutting_down(install.init))
         return facts
 
     def facts_for_going_back(self, attempt: Attempt) -> Facts:
-        """In any leg, what a rollback would have to know."""
+        """The facts that a local rollback needs, whichever leg the attempt is in."""
         facts, before = self._look(attempt, released=False), attempt.before
         return _with_datastore(_with_files(facts, attempt, before), attempt, before) if before else facts
 
@@ -118,7 +118,7 @@ class Observer:
             self._ill = None if evidence == Evidence() else evidence
         if uptime() >= probe.began + PROBE_TIMEOUT and self._ill is None:
             self._ill = Evidence(f"a probe of k0s's health took more than {spoken(PROBE_TIMEOUT)}")
-        # A problem stands until a probe says otherwise, so that deadlines pass. Health is never assumed.
+        # A problem stands until a probe clears it, so that deadlines can expire. Health is never assumed.
         evidence = self._ill or evidence
         return replace(facts, now=uptime(), **asdict(evidence)) if evidence else replace(facts, probing=True)
 
@@ -144,14 +144,17 @@ class Observer:
 
 
 def _network() -> Network:
-    """The child that made the last preflight has loaded all that this takes."""
+    """Read the network in the child process that ran the last preflight, which has already loaded pyroute2."""
     return jobs.result_of(
         tasks.ReadNetwork(), Network, network.TIMEOUT, "reading this host's addresses and routes"
     )
 
 
 def _with_name(facts: Facts, attempt: Attempt) -> Facts:
-    """Under another name every other probe fails too, so the name is the problem to report."""
+    """Report a host that has booted under another name.
+
+    Every other probe fails then too, so the name replaces their problem.
+    """
     taken_over = attempt.leg is Leg.STRANDED and facts.released
     if attempt.has_booted and not taken_over and (error := renamed(attempt.install, attempt.install.name)):
         return replace(facts, problem=error.cause, remedy=error.remedy, probing=False)
@@ -177,6 +180,7 @@ def _with_files(facts: Facts, attempt: Attempt, before: Before) -> Facts:
 
 
 def _replaced(attempt: Attempt, before: Before) -> str:
+    """A file that no longer has the content that the attempt installed. Empty if there is none."""
     changed = (found for kind in KINDS if not (found := kind.on_disk(attempt, before)).new)
     return next((found.foreign or "its files" for found in changed), "")
 
@@ -200,8 +204,8 @@ def _service_changed(attempt: Attempt) -> str:
         now = find_install()
     except AgentError as error:
         return f"someone else has changed the service {was.service}: {error.cause}"
-    # Other flags are no reason to withhold a rollback: they may be someone's attempt to help.
-    # A command that the service computes may differ at each start, so its files are compared instead.
+    # Changed flags do not block a rollback, since they may be someone's attempt to help. If the service
+    # computes its command, that may differ at each start, so the files that compute it are compared instead.
     unchanged = now.computed_by == was.computed_by and (bool(was.computed_by) or now.args == was.args)
     same_flags = attempt.going_back or unchanged
     same = same_flags and (now.service, now.binary) == (was.service, was.binary)

@@ -1,4 +1,4 @@
-"""Whether the k0s that runs now is healthy, from fresh evidence. A probe that cannot be read is a problem."""
+"""Judges from fresh evidence whether the running k0s is healthy. A probe that fails counts as a problem."""
 
 import functools
 import logging
@@ -53,17 +53,17 @@ _NODE = Kind("v1", "Node", "nodes", _Node)
 
 
 class Baseline(Data, frozen=True):
-    """What worked before the switch. What was broken then is never held against a release."""
+    """What worked before k0s was restarted. Whatever was already broken is never held against the new release."""
 
     # Addresses and default routes.
     network: tuple[str, ...] = ()
-    # The lineages of this Node's Ready DaemonSet and static pods.
+    # This Node's Ready DaemonSet pods and static pods, each as its `NodePod.lineage`.
     pods: tuple[str, ...] = ()
     # Files whose SELinux label was wrong already.
     mislabelled: tuple[str, ...] = ()
-    # By lineage, the revision of each Ready pod of k0s's own DaemonSets.
+    # The revision of each Ready pod of k0s's own DaemonSets, by lineage.
     revisions: dict[str, str] = {}
-    # What did not work of the scheduler and the controller manager.
+    # The scheduler and the controller manager, or their Leases, if they were already not working.
     down: tuple[str, ...] = ()
 
 
@@ -71,9 +71,9 @@ class Baseline(Data, frozen=True):
 class Evidence:
     # Empty if healthy.
     problem: str = ""
-    # False only on a pure worker that no API server answers: it could not start on any version.
+    # False only on a pure worker that cannot reach any API server. Such a worker could not start on any version.
     api_answers: bool = True
-    # Whether the problem is that one of k0s's programs has exited, which no slow probe could explain.
+    # Whether the problem is that one of k0s's programs has exited, which a slow probe could not explain.
     crashed: bool = False
 
 
@@ -93,7 +93,10 @@ def take_baseline(install: Install, client: Client, k0s: Process | None = None) 
 
 
 def routine_problem(install: Install, k0s: Process) -> str:
-    """What is wrong with an idle host. It costs the cluster nothing but a controller's own /readyz."""
+    """What is wrong with an idle host, or "" if nothing is.
+
+    The only request to the cluster is a controller's call to its own /readyz.
+    """
 
     def probe() -> str:
         if install.role.controls and (problem := own_api_problem(install)):
@@ -127,7 +130,7 @@ def heartbeat_problem(name: str, lease: Lease | None, kubelet_started: float, no
 
 
 class _Seldom:
-    """A costly probe whose answer is reused for some seconds."""
+    """Wraps a costly probe, and reuses its answer for the given number of seconds."""
 
     def __init__(self, probe: Callable[[], str], seconds: float) -> None:
         self._probe, self._seconds = probe, seconds
@@ -142,7 +145,7 @@ class _Seldom:
 
 
 class Examiner:
-    """Judges a restarted k0s, the new release or the restored one, against the baseline."""
+    """Judges a restarted k0s, whether the new release or the restored one, against the baseline."""
 
     def __init__(
         self,
@@ -155,9 +158,12 @@ class Examiner:
         network: Callable[[], Network] | None = None,
         booted: bool = False,
     ) -> None:
-        """`proven`: the SHA-256 of a binary that has run on a canary, and may stand in for k0s's own word.
+        """`proven` is the SHA-256 of a binary that has run on a canary.
 
-        `booted`: the host has booted since the baseline, so what the API holds from before that does not count.
+        While k0s is starting, that digest identifies the version in place of the status socket.
+
+        `booted` is true if the host has booted since the baseline. Node and pod status from before the boot
+        is then ignored.
         """
         self._booted = booted
         self._install, self._client, self._baseline = install, client, baseline
@@ -168,7 +174,7 @@ class Examiner:
         self._begin(None)
 
     def _begin(self, k0s: Process | None) -> None:
-        """Forget all evidence, which says nothing of another process."""
+        """Discard all evidence, since it describes the previous k0s process."""
         self._k0s = k0s
         self._identified = False
         self._electorate = elected.Electorate(self._install, self._client, self._baseline.down)
@@ -186,20 +192,22 @@ class Examiner:
             return Evidence(f"the {respawned} exited, and k0s started it again", crashed=True)
         problem = _attempt(lambda: self._first_problem(k0s))
         if problem and self._install.role is Role.WORKER and (silent := silence(self._client)):
-            # If this host cut itself off, waiting for the API would be waiting for ever.
+            # If this host has lost its own network, report that instead: waiting for the API would never end.
             lost = self._network()
             return Evidence(lost) if self._network_lost else Evidence(silent, api_answers=False)
-        # Wrong labels are named beside the symptom, as they may be its cause.
+        # Wrong SELinux labels are reported along with the symptom, since they may be its cause.
         problem = "; ".join(filter(None, (problem, _attempt(self._labels_problem)))) or self._network()
         self._was_healthy |= not problem
         return Evidence(problem)
 
     def _respawned(self, k0s: Process) -> str:
+        """Names the programs that k0s has restarted since the last examination. Empty if there are none."""
         names = [*self._electorate.names, *(["kubelet"] if self._install.role.runs_kubelet else [])]
         now = {name: process for name in names if (process := child(self._install, k0s, name))}
         changed = [name for name, process in now.items() if self._children.get(name, process) != process]
         self._children |= now
-        # Before that, a program may just have started ahead of what it needs.
+        # Restarts count only once k0s has been healthy. Until then, a program may have started before what it
+        # needs.
         return " and the ".join(changed) if self._was_healthy else ""
 
     def _first_problem(self, k0s: Process) -> str:
@@ -208,7 +216,7 @@ class Examiner:
             if problem := self._identity_problem(k0s):
                 return problem
         except AgentError as error:
-            # k0s asks the API before it gives its status, so a dead API server also silences that.
+            # k0s calls the API before it answers on its status socket, so a dead API server may be the cause.
             cause = own_api_problem(self._install) if role.controls else ""
             return f"{error.cause}; {cause}" if cause else error.cause
         if role.controls and (problem := own_api_problem(self._install) or self._etcd_problem()):
@@ -219,7 +227,7 @@ class Examiner:
         return self._electorate.problem(k0s) or (self._pods() if self._baseline.pods else "")
 
     def _identity_problem(self, k0s: Process) -> str:
-        # Each request makes k0s call the API, and a process never changes its version.
+        # Ask only once per process: each request makes k0s call the API, and a process never changes its version.
         if not self._identified:
             starting = self._proven and is_starting(k0s, self._proven)
             if not starting:
@@ -261,11 +269,11 @@ class Examiner:
         self._seen_ready.update(pod.metadata.uid for pod in resident if pod.ready)
         broken = pods.not_back(resident, self._baseline.pods)
         if self._install.role.controls:
-            # Whichever controller leads now rolls k0s's own DaemonSets on every Node. Going back here might
-            # not undo that, so the coordinator judges their new pods.
+            # The leading controller rolls out k0s's own DaemonSets on every Node. Rolling back this host
+            # might not undo that, so the coordinator judges their new pods instead.
             broken = [pod for pod in broken if not pods.is_revised(pod, self._baseline.revisions)]
         if self._was_healthy:
-            # Any DaemonSet's rollout may fall into probation.
+            # Any DaemonSet may happen to roll out during probation, which is not the release's fault.
             broken = [pod for pod in broken if not pods.is_being_replaced(pod, self._seen_ready)]
         names = some(sorted(pod.described for pod in broken))
         return f"pods that were Ready before the restart are not: {names}" if broken else ""
@@ -287,6 +295,7 @@ class Examiner:
         )
 
     def _skew_hint(self) -> str:
+        """A hint that this controller's kubelet talks to an older API server. Empty if none has been seen."""
         # From 1.34 k0s points a controller's kubelet at its own API server, through this file.
         if (self._install.run_dir / "kubelet-direct.conf").exists():
             return ""
@@ -296,7 +305,7 @@ class Examiner:
                 served = served_minor(client)
         except AgentError:
             return self._skew_seen
-        # Remembered, because a load balancer shows the older server only now and then.
+        # The hint is remembered, because a load balancer picks the older server only some of the time.
         if (own := Minor.of(self._version)) and served < own:
             self._skew_seen = (
                 f"The likely cause is version skew: the server in {path} runs Kubernetes {served}, "
@@ -307,9 +316,10 @@ class Examiner:
 
 
 def _still_starting(kubelet: Process) -> bool:
-    """A kubelet renews its Lease before it starts its CPU and memory managers, which may make it exit.
+    """Whether the kubelet may not yet have started its CPU and memory managers.
 
-    It opens the device plugins' socket only after those. A kubelet that has lived for long has passed them too.
+    A kubelet renews its Lease before it starts those managers, which may make it exit. It opens the device
+    plugin socket only after them. A kubelet that has run for long enough is taken to have passed them too.
     """
     started = kubelet.started_at()
     try:
@@ -319,7 +329,10 @@ def _still_starting(kubelet: Process) -> bool:
 
 
 def _await_socket(install: Install, k0s: Process) -> None:
-    """A start is mostly spent waiting for it. This sees it sooner than whole examinations would, for less CPU."""
+    """Wait briefly for k0s's status socket to appear, which takes up most of a start.
+
+    Polling for the file notices it sooner than repeated examinations would, and uses less CPU.
+    """
     deadline = time.monotonic() + _SOCKET_PATIENCE
     while not install.status_socket.exists() and alive(k0s) and time.monotonic() < deadline:
         time.sleep(0.01)
@@ -332,7 +345,10 @@ def _upstream(version: str) -> str:
 
 @functools.cache
 def _own_api(admin_kubeconfig: Path) -> Client:
-    """It is given no other servers to fail over to, and it re-reads the file that each start reissues."""
+    """A client for this controller's own API server, with no other servers to fail over to.
+
+    The client re-reads the kubeconfig, which k0s reissues at each start.
+    """
     return Client(admin_kubeconfig, timeout=_TIMEOUT)
 
 
@@ -342,6 +358,7 @@ def own_api_problem(install: Install) -> str:
 
 
 def _attempt(probe: Callable[[], str]) -> str:
+    """Run a probe, and return its problem. An exception is reported as a problem too."""
     try:
         return probe()
     except AgentError as error:

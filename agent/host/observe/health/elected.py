@@ -1,4 +1,4 @@
-"""A controller's scheduler and controller manager. k0s runs on, and says nothing, when either is dead."""
+"""Checks a controller's scheduler and controller manager. k0s keeps running silently when either is dead."""
 
 import functools
 import re
@@ -19,19 +19,19 @@ from agent.releases import system
 
 _PORTS = {"kube-scheduler": "10259", "kube-controller-manager": "10257"}
 _TIMEOUT = 2
-# A program that refuses a flag prints its whole usage after the error.
+# How many log lines to search. A program that refuses a flag prints its whole usage text after the error.
 _LOG_LINES = 1500
 _REREAD_LOG = 5
 _FATAL = re.compile(r'(?:msg="Error: |command failed\\" err=\\")(.*?)(?:\\")?" component=(\S+)')
 
 
 def programs(install: Install, k0s: Process) -> tuple[Program, ...]:
-    """Those that this host should run, each with what is wrong with it."""
+    """The leader-elected programs that this host should run, each with its problem if it has one."""
     return tuple(_program(install, name, child(install, k0s, name)) for name in _enabled(install))
 
 
 def not_working(install: Install, k0s: Process, client: Client) -> tuple[str, ...]:
-    """For the baseline: the programs that are down here, and the Leases that nobody renews."""
+    """The programs that are down on this host, and the Leases that nobody renews, for the baseline."""
     found = []
     for program in programs(install, k0s):
         found += [program.name] if program.problem else []
@@ -41,7 +41,10 @@ def not_working(install: Install, k0s: Process, client: Client) -> tuple[str, ..
 
 
 class Electorate:
-    """Judges the programs of one restarted k0s, but for what `not_working` found before the restart."""
+    """Checks that a restarted k0s runs its scheduler and controller manager, and that each has a leader.
+
+    Whatever `not_working` found before the restart is passed in as `excused`, and is ignored.
+    """
 
     def __init__(self, install: Install, client: Client, excused: Collection[str]) -> None:
         self._install, self._client, self._excused = install, client, excused
@@ -77,7 +80,8 @@ def _program(install: Install, name: str, process: Process | None) -> Program:
     flags = {flag.lstrip("-"): value for flag, _, value in (word.partition("=") for word in words)}
     if process and _serves(flags.get("bind-address", ""), flags.get("secure-port", _PORTS[name])):
         return Program(name, elected=flags.get("leader-elect") != "false")
-    # The same words whether it is dead or only just started, since each change is a write to the API.
+    # The message is the same for a dead program and one that is starting, since each change is a write to the
+    # API.
     error = _last_errors(install.init, install.service, time.monotonic() // _REREAD_LOG).get(name)
     return Program(name, f"{name} is not working" + (f" (its last error: {error})" if error else ""))
 
@@ -92,13 +96,16 @@ def _serves(address: str, port: str) -> bool:
         )
     except (httpx.HTTPError, httpx.InvalidURL, ValueError):
         return False
-    # A site may have closed the path to anonymous requests.
+    # 401 and 403 count as serving, since a site may have closed the path to anonymous requests.
     return status in (200, 401, 403)
 
 
 @functools.cache
 def _probe() -> httpx.Client:
-    """These programs make up their own certificates. The probe sends no secret, and stays on this host."""
+    """An HTTP client that does not verify certificates, because these programs sign their own.
+
+    That is safe here: the probe sends no secret and stays on this host.
+    """
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
     return httpx.Client(
@@ -108,6 +115,6 @@ def _probe() -> httpx.Client:
 
 @functools.lru_cache(maxsize=1)
 def _last_errors(init: str, service: str, _period: float) -> dict[str, str]:
-    """By program: the error with which it last exited, from k0s's log."""
+    """The error with which each program last exited, from k0s's log. `_period` only makes the cache expire."""
     matches = filter(None, map(_FATAL.search, service_for(init, service).last_log(_LOG_LINES)))
     return {match[2]: match[1].replace("\\", "") for match in matches}

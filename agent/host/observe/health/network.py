@@ -1,4 +1,4 @@
-"""This host's addresses and default routes. pyroute2 is heavy, so only children read them."""
+"""Reads this host's addresses and default routes. pyroute2 is heavy, so only child processes load it."""
 
 import importlib
 import os
@@ -56,7 +56,7 @@ class Network(Data, frozen=True):
     routes: tuple[Route, ...] = ()
 
     def lasting(self, virtual_ips: Collection[str]) -> tuple[str, ...]:
-        """What no restart of k0s should take away."""
+        """The addresses and default routes that no restart of k0s should remove."""
         virtual = {f"address {each}" for each in virtual_ips}
         fixed: list[Address | Route] = [each for each in self.addresses if not self._may_move(each)]
         fixed += self.routes
@@ -64,14 +64,14 @@ class Network(Data, frozen=True):
         return tuple(sorted(own - virtual))
 
     def lacks(self, wanted: Collection[str]) -> list[str]:
-        """Those of `wanted` that are gone. One that moved to another interface is not."""
+        """The entries of `wanted` that are gone. An entry that moved to another interface counts as present."""
         present = {str(each) for each in (*self.addresses, *self.routes)}
         return [each for each in wanted if each not in present]
 
     def _may_move(self, address: Address) -> bool:
         if address.flags & _PASSING_FLAGS:
             return True
-        # A /32 or /128 beside the interface's own address is how kube-vip and its kin float one about.
+        # kube-vip and similar tools add a floating address as a /32 or /128 beside the interface's own address.
         parsed = ip_interface(address.cidr)
         has_company = address.interface == "lo" or any(
             other != address
@@ -90,7 +90,7 @@ def virtual_ips(spec: Json) -> list[str]:
 
 
 class Reader:
-    """A child that loads pyroute2 at once, and looks only when it is asked. It can be asked once."""
+    """A child process that loads pyroute2 at once, but reads the network only on `read`. It is for one use."""
 
     def __init__(self) -> None:
         self._child: subprocess.Popen[bytes] | OSError
@@ -128,7 +128,7 @@ def _end(child: "subprocess.Popen[bytes]") -> None:
 
 
 def read_here() -> None:
-    """For a process that is a child already: load pyroute2, and start no `Reader` from now on."""
+    """Load pyroute2 into this process, so that `read_network` starts no `Reader`. Call this only in a child."""
     global _here
     with suppress(ImportError):
         importlib.import_module("pyroute2")
@@ -173,5 +173,6 @@ if __name__ == "__main__":
     sys.stdin.read()
     sys.stdout.buffer.write(msgspec.json.encode(_ask_kernel()))
     sys.stdout.buffer.flush()
-    # The verdict on a new k0s waits for this exit, and unloading pyroute2 takes longer than asking it.
+    # Skip Python's cleanup. The health check waits for this exit, and unloading pyroute2 is slower than the
+    # query.
     os._exit(0)

@@ -1,4 +1,4 @@
-"""The pods that belong to this Node and stay through a drain: those of DaemonSets, and static ones."""
+"""The pods that belong to this Node and stay through a drain: DaemonSet pods and static pods."""
 
 from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime
@@ -49,13 +49,13 @@ class NodePod(core.Pod, frozen=True):
 
     @property
     def daemon_set(self) -> str:
-        """`namespace/name` of the DaemonSet that owns it. Empty if none does."""
+        """The `namespace/name` of the DaemonSet that owns this pod. Empty if none does."""
         owner = self.owner
         return f"{self.metadata.namespace}/{owner.name}" if owner and owner.kind == "DaemonSet" else ""
 
     @property
     def lineage(self) -> str:
-        """What it shares with the pod that replaces it. Empty for a pod that may move to another Node."""
+        """A name that this pod shares with its replacement. Empty for a pod that may move to another Node."""
         if self.daemon_set:
             return f"DaemonSet {self.daemon_set}"
         return f"static pod {self.key}" if "kubernetes.io/config.mirror" in self.metadata.annotations else ""
@@ -69,9 +69,12 @@ def resident_pods(client: Client, node: str) -> list[NodePod]:
 
 
 def as_seen_since(boot: float, pod: NodePod) -> NodePod:
-    """Without a `Ready` from before the boot, which stands in the API until the new kubelet replaces it."""
+    """The pod, without its conditions unless all its containers have started since `boot`.
+
+    A Ready condition from before the boot stays in the API until the new kubelet replaces it.
+    """
     starts = [each.state.running.started_at for each in pod.status.container_statuses]
-    # The API keeps whole seconds.
+    # The API stores times in whole seconds.
     if starts and all(start and start.timestamp() >= int(boot) for start in starts):
         return pod
     return replace(pod, status=replace(pod.status, conditions=()))
@@ -82,13 +85,13 @@ def ready_lineages(pods: Iterable[NodePod]) -> tuple[str, ...]:
 
 
 def not_back(pods: Collection[NodePod], were_ready: Collection[str]) -> list[NodePod]:
-    """The pods of each lineage that was Ready, and now has pods here but no Ready one."""
+    """The pods of each lineage in `were_ready` that now has pods on this Node, but none that is Ready."""
     missing = set(were_ready).difference(ready_lineages(pods))
     return [pod for pod in pods if pod.lineage in missing]
 
 
 def is_being_replaced(pod: NodePod, seen_ready: Collection[str]) -> bool:
-    """Whether it is on its way out, or is new (its UID was never seen Ready) and has not failed."""
+    """Whether the pod is terminating, or is new (its UID was never seen Ready) and has not failed."""
     if pod.metadata.deletion_timestamp:
         return True
     return pod.metadata.uid not in seen_ready and not (pod.has_crashed or pod.failure)
@@ -100,7 +103,7 @@ def system_revisions(pods: Iterable[NodePod]) -> dict[str, str]:
 
 
 def is_revised(pod: NodePod, revisions: Mapping[str, str]) -> bool:
-    """Whether it is a pod of k0s's own DaemonSets that a rollout has brought since, or is taking away."""
+    """Whether the pod belongs to one of k0s's own DaemonSets, and is terminating or has a new revision."""
     if pod.lineage not in revisions:
         return False
     leaving = pod.metadata.deletion_timestamp is not None

@@ -8,7 +8,7 @@ _ENFORCE = Path("/sys/fs/selinux/enforce")
 
 
 def mislabelled(data_dir: str) -> tuple[str, ...]:
-    """The runtime's executables that lack its label. None, unless SELinux enforces."""
+    """The container runtime's executables that lack the runtime's label. Empty unless SELinux is enforcing."""
     if not _ENFORCE.exists() or _ENFORCE.read_text().strip() != "1":
         return ()
     folder = Path(data_dir, "bin")
