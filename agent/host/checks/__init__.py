@@ -1,4 +1,6 @@
-"""Preflight: what the next start of k0s needs, of the new version and of the old. It changes nothing.
+"""The preflight: checks that k0s can start again, both on the new version and on the old.
+
+It changes nothing.
 
 To add a check, write a function from a Context to a Verdict, and name it in CHECKS.
 """
@@ -27,14 +29,14 @@ _MOST_CHARACTERS = 4000
 class Check:
     run: Callable[[Context], Verdict | None]
     applies: Callable[[Install], bool] = lambda _: True
-    # What it means if the check itself breaks.
+    # The result to report if the check raises an exception.
     on_error: Result = Result.FAIL
-    # Whether it is also made for each later stop of the route, before the first restart.
+    # Whether the check also runs, before the first restart, for each later version that the run will install.
     every_stop: bool = False
 
 
-# These ask whether the host works as it is, which a host that is being repaired need not. The other controllers may
-# be waiting for the same repair, so only `etcd` asks about them.
+# These checks test whether the host works now, so they are skipped when it is rolling back from a failed
+# release. The other controllers may be waiting for the same repair, so only `etcd` checks them.
 _NOT_FOR_A_REPAIR = (
     "flags",
     "arguments",
@@ -75,7 +77,7 @@ def preflight(subject: Subject) -> Preflight:
     running = None
     with closing(Context(subject)) as context, ThreadPoolExecutor(len(CHECKS)) as pool:
         findings = tuple(filter(None, pool.map(lambda name: _finding(name, context), CHECKS)))
-        # Where these cannot be read, a finding says why.
+        # If the running versions cannot be read, one of the findings already says why.
         with suppress(Exception):
             running = context.running_components()
     return Preflight(findings, running)

@@ -1,4 +1,4 @@
-"""The check of the operator's own flags and feature gates, which the release's own programs are asked about."""
+"""Checks the operator's own flags and feature gates, by passing them to the programs inside the k0s release."""
 
 import re
 import time
@@ -25,8 +25,8 @@ from agent.host.k0s.payload import NotCarried, Payload
 from agent.host.k0s.settings import setting, startup_config
 from agent.releases.version import Version
 
-# No program is unpacked after this many seconds, well inside a preflight's own limit.
-# Answers are remembered, so the next preflight goes on from there.
+# No further program is unpacked after this many seconds, which is well inside the preflight's timeout.
+# Answers are cached, so the next preflight continues where this one stopped.
 BUDGET = 60
 _KUBELET = "kubelet"
 _SECTIONS = {"kube-controller-manager": "controllerManager", "kube-scheduler": "scheduler"}
@@ -40,23 +40,27 @@ class Start(NamedTuple):
     """One of the starts of k0s that this run will make."""
 
     version: Version
-    # None if it is not staged, as for the version that runs.
+    # None if the binary is not staged, as for the running version.
     staged: Staged | None
     config: Json
 
 
 class Question(NamedTuple):
+    """A set of arguments to try on one program."""
+
     program: str
     args: tuple[str, ...]
-    # Where the operator set them.
+    # Where the operator set the arguments.
     source: str
-    # The kubelet prints its version before it looks at its gates, so they are asked about apart.
+    # Whether the arguments are the kubelet's feature gates. These need a separate test, because the kubelet
+    # prints its version before it parses them.
     of_gates: bool = False
-    # The controllers' upgrade may yet change them.
+    # Whether the controllers' upgrade may still change the arguments. A refusal is then deferred, not failed.
     provisional: bool = False
 
 
-# By the binary's identity, then the program, the arguments and `of_gates`: the refusal, or "" for none.
+# Each program's error message, or "" if it accepted the arguments. The key is the binary's identity, the
+# program, the arguments and `of_gates`.
 _answers: dict[tuple[object, ...], str | NotCarried] = {}
 
 
@@ -101,7 +105,7 @@ def _questions(context: Context, start: Start) -> Iterator[Question]:
     if gates := given.get("--feature-gates"):
         yield Question(_KUBELET, (f"--feature-gates={gates}",), "--kubelet-extra-args", of_gates=True)
     if not install.role.controls:
-        # The worker-config check says why, if the cluster cannot be asked.
+        # If the cluster cannot be reached, the `api` and `worker-config` checks report that.
         with suppress(NotChecked):
             yield from _of_profile(context, start)
 
@@ -112,14 +116,14 @@ def _of_controller(context: Context, start: Start) -> Iterator[Question]:
     yield _of_section("kube-apiserver", "api", in_file)
     specs = [in_file]
     if (ruling := context.cluster_config()) is not None:
-        # The ClusterConfig is changed only when every host has switched, so a new binary meets both.
+        # The ClusterConfig changes only after every host has restarted, so a new binary must accept both forms.
         specs = [merged(ruling, start.config), *([ruling] if start.staged else [])]
     disabled = install.disabled_components
     for spec in specs:
         for program, section in _SECTIONS.items():
             if program not in disabled:
                 yield _of_section(program, section, spec)
-        # On behalf of the workers, which see the result only after the controllers have restarted.
+        # Test the workers' gates here too, since workers receive them only after the controllers have restarted.
         shared = _gates(spec, _KUBELET)
         yield Question(_KUBELET, _gates_flag(shared), "spec.featureGates", of_gates=True)
         for profile in _listed(spec.get("workerProfiles")):
@@ -172,7 +176,7 @@ def _text(value: Any) -> str:
     return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
-# A field of the wrong type is for the config check to name.
+# These two helpers ignore a field of the wrong type, which the `config` check reports.
 def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 
@@ -184,7 +188,10 @@ def _mapped(value: Any) -> Json:
 def _refusals(
     start: Start, payload: Payload, questions: list[Question], folder: Path, deadline: float
 ) -> Iterator[Verdict]:
-    """Of one program, which is unpacked only if an answer is not remembered."""
+    """A verdict for each distinct error that one program gives for `questions`.
+
+    The program is unpacked only if an answer is not cached.
+    """
     status, said = payload.binary.stat(), set()
     with ExitStack() as cleanup:
 
@@ -210,7 +217,12 @@ def _refusals(
 
 
 def _ask(run: Callable[[Sequence[str]], Finished], args: Sequence[str]) -> str:
-    # First, so that no flag takes it for its value. With a version for a value, it would let the program go on.
+    """The program's error for these flags, or "" if it accepts them.
+
+    `--version` keeps it from really starting.
+    """
+    # `--version` goes first, so that no other flag takes it as a value. The operator's own `--version` is
+    # dropped, because `--version=VERSION` would let the program start.
     finished = run(["--version", *(arg for arg in args if arg.partition("=")[0] != "--version")])
     if finished.status == 0:
         return ""
@@ -220,7 +232,10 @@ def _ask(run: Callable[[Sequence[str]], Finished], args: Sequence[str]) -> str:
 
 
 def _ask_of_gates(run: Callable[[Sequence[str]], Finished], args: Sequence[str]) -> str:
-    """The kubelet sets its gates, and then fails to read its config."""
+    """The kubelet's error for these feature gates, or "" if it accepts them.
+
+    The kubelet is given a config path that cannot exist, so it exits just after setting its gates.
+    """
     finished = run([f"--config={_NO_CONFIG}", *args])
     error = _error(finished)
     if _NO_CONFIG in error:
@@ -231,6 +246,6 @@ def _ask_of_gates(run: Callable[[Sequence[str]], Finished], args: Sequence[str])
 
 
 def _error(finished: Finished) -> str:
-    """Without the usage, the warnings and the time of day."""
+    """The program's error message, without its usage text, warnings or timestamps."""
     found = _ERROR.search(finished.err) if finished.status > 0 else None
     return "".join(last_lines(found[1] or (found[2] or "").replace('\\"', '"'), 1)) if found else ""

@@ -1,4 +1,6 @@
-"""The reboot itself, with the checks of its last moment. It runs in a child.
+"""Runs the last checks before a reboot, and then reboots.
+
+This runs in a child process.
 
 Minutes may have passed since the last preflight, and this host's k0s may have been stopped meanwhile.
 """
@@ -23,7 +25,7 @@ from agent.kube.apiserver import unready
 
 
 def reboot_if_safe(attempt: Attempt, endpoints: tuple[str, ...]) -> str | PutOff:
-    """Gives the command that was run, or why the host must stay up."""
+    """Reboot the host if that is still safe. Returns the command that was run, or why the host must stay up."""
     assert attempt.reboot is not None and attempt.before is not None
     with closing(Context(Subject(attempt.install, endpoints=endpoints, reboot=attempt.reboot))) as context:
         if danger := next(_dangers(context, attempt.before), None):
@@ -49,7 +51,7 @@ def _dangers(context: Context, before: Before) -> Iterator[str]:
             yield verdict.finding
     if install.role.controls:
         yield from _other_controllers_down(context, before)
-    # The only controller has no API server to ask while its k0s is stopped.
+    # Ignore errors: a cluster's only controller has no API server to ask while its k0s is stopped.
     with suppress(AgentError, NotChecked):
         node = context.client().get(NODE, install.name) if install.role.runs_kubelet else None
         if node and not node.spec.unschedulable:

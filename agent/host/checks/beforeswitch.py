@@ -1,4 +1,4 @@
-"""Making sure that the host can switch, and can switch back. It runs in a child."""
+"""Makes sure that the host can restart k0s, and can roll back afterwards. This runs in a child process."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -33,10 +33,11 @@ from agent.releases.version import Version
 
 
 def check(subject: Subject, reserve: bool) -> Preflight:
+    """Run the preflight. If `reserve` is set and no check fails, also reserve disk space for a rollback."""
     found = preflight(subject)
     if reserve and all(finding.result is not Result.FAIL for finding in found.findings):
         try:
-            # The old k0s extracts its programs again when it comes back.
+            # After a rollback the old k0s extracts its programs again, which takes this much space.
             data = Path(subject.install.data_dir)
             placement.reserve(data, sum(path.lstat().st_size for path in data.glob("bin/*")))
         except AgentError as error:
@@ -47,13 +48,14 @@ def check(subject: Subject, reserve: bool) -> Preflight:
 
 
 def warm_up(subject: Subject) -> None:
-    """While the host waits for its turn, do the slow work of the last check that cannot go stale."""
+    """While the host waits for its turn, do the slow parts of `last_check` whose results cannot go stale."""
     time.sleep(SETTLED_AFTER)
     hash_ahead(Path(subject.install.binary), *([Path(subject.staged.path)] if subject.staged else []))
     network.read_here()
 
 
 def last_check(attempt: Attempt, endpoints: tuple[str, ...]) -> Before:
+    """Run the last preflight, and save what a rollback needs. Raises AgentError if k0s must not be stopped."""
     install, staged, step = attempt.install, attempt.staged, attempt.step
     repair = step.repair and staged is not None
     if find_install() != install:
@@ -95,13 +97,13 @@ def _baseline(install: Install, endpoints: tuple[str, ...], repair: bool) -> Bas
             return take_baseline(install, client, k0s)
     except AgentError:
         if repair:
-            # The failed release may have taken the only API server with it.
+            # The failed release may have taken down the only API server.
             return Baseline()
         raise
 
 
 def way_back(install: Install, last_good: str | None) -> WayBack:
-    """The preflight of a local rollback. It asks no API, and k0s may be down."""
+    """The preflight of a local rollback. It needs neither an API server nor a running k0s."""
     binary = Path(install.binary)
     if problem := placement.cannot_replace(binary):
         raise problem
@@ -113,12 +115,12 @@ def way_back(install: Install, last_good: str | None) -> WayBack:
     status = kept_status(install, present.components.k0s, version)
     if status and status.danger:
         raise AgentError(f"going back to {version} is not safe: {status.danger}", RESTORE_BY_HAND)
-    # The config stays as it is, and may have gained fields since.
+    # k0s.yaml is not rolled back, and may have gained fields that the older version rejects.
     config = Path(install.config_file) if install.config_file else None
     if config and config.exists() and (fault := validate_config(Path(kept.path), read_text(config))):
         raise AgentError(f"{version} refuses {config}: {fault}", "Correct that file, and ask again.")
     process = _running(install)
-    # No baseline: a host is rolled back by hand because what it has now is not worth holding on to.
+    # The baseline is empty: a person rolls a host back because its present state is not worth preserving.
     before = Before(kept.components, process, placement.Kept(kept.sha256, kept.path), Baseline())
     swaps = dropins.as_if_made(dropins.swaps_for(install, present.components.k0s, version))
     before = replace(before, drop_ins=swaps, dependents=_dependents(install))
@@ -126,7 +128,10 @@ def way_back(install: Install, last_good: str | None) -> WayBack:
 
 
 def _caveats(install: Install, present: Staged, kept: Staged) -> tuple[str, ...]:
-    """Whoever asks on the host is in a hurry, so these are said, and stop nothing."""
+    """The known hazards of this rollback.
+
+    They are only warnings, since a person who rolls back on the host is in a hurry.
+    """
     running, target = Version.parse(present.components.k0s), Version.parse(kept.components.k0s)
     with suppress(AgentError, OSError):
         facts = with_containerd(Facts(running, target, install.role), install)

@@ -40,7 +40,10 @@ def boot(context: Context) -> Verdict | None:
 
 
 def _name_at_boot(install: Install) -> list[Verdict]:
-    """Only a file that was edited since the boot counts. An older one has been overruled, as by DHCP."""
+    """Fail if /etc/hostname would give the host another name at the next boot.
+
+    Only a file edited since this boot counts. An older one has been overridden, for example by DHCP.
+    """
     if install.role.runs_kubelet and install.kubelet_args.get("--hostname-override"):
         return []
     with suppress(OSError):
@@ -53,7 +56,7 @@ def _name_at_boot(install: Install) -> list[Verdict]:
 
 
 def _in_memory(path: Path) -> bool:
-    # Of two mounts on one folder, the later counts.
+    # If two file systems are mounted on one folder, the later one counts.
     kinds = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
     real = path.resolve()
     return next((kinds[each] for each in (real, *real.parents) if each in kinds), "") in ("tmpfs", "ramfs")

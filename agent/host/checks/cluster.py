@@ -20,7 +20,10 @@ _COORDINATOR_CREATES = "The coordinator creates it. If this lasts, see `agentctl
 
 
 def api(context: Context) -> Verdict:
-    """The one check that fails when no API server can be used. Those that need one are then not made."""
+    """Check that an API server can be used.
+
+    If none can, only this check fails, and the checks that need the API report "not checked".
+    """
     servers = context.servers()
     try:
         context.client()
@@ -35,18 +38,21 @@ def api(context: Context) -> Verdict:
 
 def _located(url: str, answer: object) -> str:
     cause = answer.cause if isinstance(answer, AgentError) else str(answer)
-    # The client's words for a silent server hold its URL already.
+    # The client's message for an unreachable server already contains its URL.
     cause = cause.removeprefix("no API server answers (").removesuffix(")") if url in cause else cause
     return cause if url in cause else f"{url}: {cause}"
 
 
 def fetch_worker_config(context: Context, minor: Minor) -> ConfigMap | None:
-    """As k0s does at each start, with the kubelet's credentials."""
+    """Fetch this host's worker ConfigMap with the kubelet's credentials, as k0s does at each start.
+
+    Returns None if the ConfigMap does not exist or the kubelet may not read it.
+    """
     name = config_map_name(context.install.profile, minor)
     try:
         return context.kubelet_client().get(CONFIG_MAP, name, NAMESPACE)
     except ApiError as error:
-        # The kubelet's Role names only the ConfigMaps that exist.
+        # The kubelet's Role names only the ConfigMaps that exist, so a missing one gives 403.
         if error.status == 403:
             return None
         if error.status == 401:
@@ -55,6 +61,7 @@ def fetch_worker_config(context: Context, minor: Minor) -> ConfigMap | None:
 
 
 def worker_config(context: Context) -> Verdict:
+    """Check that the kubelet can fetch its worker ConfigMap for both the running and the target version."""
     profile, running, target = context.install.profile, context.running().minor, context.target()
     old, new = (f"{NAMESPACE}/{config_map_name(profile, minor)}" for minor in (running, target.minor))
     remedy = (

@@ -21,7 +21,7 @@ _LENIENT_SECTIONS = ("api", "images", "network", "storage")
 
 
 def config(context: Context) -> Verdict:
-    # It raises if k0s could not read the file at all.
+    # This call raises if k0s could not read the file at all.
     startup_config(context.install)
     path = Path(context.install.config_file or "")
     current = read_text(path) if path.is_file() else None
@@ -50,7 +50,10 @@ def config(context: Context) -> Verdict:
 
 
 def _as_cluster_config(context: Context) -> list[Verdict]:
-    """The API server checks only the ClusterConfig's shape, and nothing rolls a change to it back."""
+    """With dynamic config, have k0s validate the ClusterConfig as it would be after the change.
+
+    The API server checks only the object's schema, and nothing rolls back a change to it.
+    """
     change = context.subject.config or {}
     if not (context.install.dynamic_config and split(change)[1]):
         return []
@@ -66,9 +69,10 @@ def _as_cluster_config(context: Context) -> list[Verdict]:
 
 
 def _ignored_fields(context: Context) -> list[Verdict]:
-    """A misspelt field would be rolled out, do nothing, and be called complete.
+    """Fail on fields in spec.config that k0s does not know, and would silently ignore.
 
-    k0s gives such a field away by accepting a value for it that fits no field at all.
+    Otherwise a misspelt field would be rolled out, do nothing, and be reported as complete. To detect one,
+    k0s validates a value that fits no field's type. If it accepts that value, the field is unknown.
     """
     ignored = []
     for field in changed_fields({}, context.subject.config or {}):
@@ -89,6 +93,7 @@ def _document(spec: Json) -> str:
 
 
 def _drift(context: Context, path: Path) -> list[Verdict]:
+    """With dynamic config, warn if the cluster-wide fields of k0s.yaml differ from the ClusterConfig object."""
     try:
         ruling = context.cluster_config()
     except NotChecked as reason:

@@ -33,7 +33,7 @@ TIMEOUT = 3
 
 
 def _once(read: Callable[["Context"], T]) -> Callable[["Context"], T]:
-    """Keep the answer, or the error, for every thread that asks."""
+    """Run a Context method only once, and give its result or its exception to every thread that calls it."""
 
     @wraps(read)
     def remembered(self: "Context") -> T:
@@ -57,11 +57,14 @@ class Context:
         self.install = subject.install
         self.locks: dict[object, threading.Lock] = {}
         self.answers: dict[object, Any] = {}
-        # For a later stop of the route, the start that comes before it.
+        # In a context from `later_stops`, the context of the start that comes just before.
         self.previous: Context | None = None
 
     def later_stops(self) -> Iterator["Context"]:
-        """One for each later start of this run. They share what has been read, which is all about today's host."""
+        """A context for each later version that this run will start on the host.
+
+        They share this context's cached reads, which all describe the host as it is now.
+        """
         ahead = {staged.components.k0s: (staged, config) for staged, config in self.subject.ahead}
         previous = self
         for version in self.subject.later:
@@ -103,11 +106,14 @@ class Context:
         return components(self.running_binary()) if self.subject.repair else _components_of(self.process())
 
     def running_binary(self) -> Path:
-        """A k0s that is being repaired may be down, or exit at any moment, so its file stands for it."""
+        """The executable of the running k0s.
+
+        A k0s that is being repaired may be down or exit at any moment, so its installed file is used instead.
+        """
         return Path(self.install.binary) if self.subject.repair else self.process().exe
 
     def running(self) -> Version:
-        # From the executable, since a worker's status socket blocks while the API is away.
+        # The version comes from the executable, since a worker's status socket blocks while the API is down.
         return Version.parse(self.running_components().k0s)
 
     def target(self) -> Version:
@@ -131,7 +137,7 @@ class Context:
 
     @_once
     def cluster_config(self) -> Json | None:
-        """The `spec` of the ClusterConfig object, where that rules."""
+        """The `spec` of the ClusterConfig object, or None if there is none or k0s does not use dynamic config."""
         if not self.install.dynamic_config:
             return None
         found = self.client().get(CLUSTER_CONFIG, "k0s", "kube-system")
@@ -149,12 +155,12 @@ class Context:
 
     @_once
     def servers(self) -> dict[str, Minor | AgentError]:
-        """Every API server that this host knows of, with its version or why it gave none."""
+        """Every API server that this host knows of, by URL, with its minor version or the error from asking it."""
         urls = [self.kubeconfig().server, *self.subject.endpoints, *known_api_servers(self.install)]
         return self.ask_each(urls, served_minor)
 
     def ask_each(self, urls: Iterable[str], ask: Callable[[Client], T]) -> dict[str, T | AgentError]:
-        """All at once, so that silent servers cost one timeout between them."""
+        """Call `ask` on each server in parallel, so that all unreachable servers together cost one timeout."""
 
         def attempt(url: str) -> T | AgentError:
             try:
@@ -168,7 +174,7 @@ class Context:
             return dict(zip(distinct, pool.map(attempt, distinct), strict=True))
 
     def answering(self) -> list[str]:
-        """The servers that are up, though they may refuse the credentials."""
+        """The URLs of the API servers that are up, including those that refuse the credentials."""
         try:
             servers = self.servers()
         except AgentError as error:
@@ -179,7 +185,7 @@ class Context:
         return urls
 
     def older_servers(self) -> list[str]:
-        """The API servers that the target's kubelet would be ahead of, each with its version."""
+        """The API servers that are older than the target version's kubelet, each with its minor version."""
         self.client()
         target = self.target().minor
         answers = self.servers().items()
@@ -187,7 +193,7 @@ class Context:
 
     @_once
     def client(self) -> Client:
-        """With the host's own credentials: the admin's on a controller, else the kubelet's."""
+        """A client with the host's own credentials: the admin's on a controller, and otherwise the kubelet's."""
         urls = self.answering()
         if not any(isinstance(answer, Minor) for answer in self.servers().values()):
             raise NotChecked(f"the API refuses the credentials of {self.install.kubeconfig}")
@@ -203,7 +209,7 @@ class Context:
         return Client(kubeconfig, lambda: urls, timeout=TIMEOUT)
 
 
-# Neither a process's executable nor what that says of itself changes from one preflight to the next.
+# A process's executable and its component versions never change, so they are cached across preflights.
 @lru_cache(maxsize=1)
 def _components_of(process: Process) -> Components:
     return components(process.exe)

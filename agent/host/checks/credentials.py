@@ -68,7 +68,7 @@ def kubelet_certificate(context: Context) -> Verdict:
             "the API server refuses the kubelet's certificate",
             f"Check the clocks of this host and the controllers. {_rejoin(context.install)}",
         )
-    # The kubelet renews it when between 30 % and 10 % of its life are left.
+    # The kubelet renews its certificate when between 30 % and 10 % of the lifetime is left.
     if end - now < (end - start) / 10:
         return warning(
             f"the kubelet's certificate expires on {until}, and should have been renewed by now",

@@ -1,4 +1,4 @@
-"""The check that gathers this host's facts, and holds them against the known hazards."""
+"""The check that compares this host's facts with the known hazards of k0s versions."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -26,7 +26,7 @@ CGROUP_ROOT = Path("/sys/fs/cgroup")
 def hazards(context: Context) -> Verdict:
     install, staged = context.install, context.target_components()
     running_etcd, target_etcd = etcd_versions(context)
-    # Under cgroup v1, hybrid or not, each controller has a hierarchy of its own.
+    # Under cgroup v1, hybrid or not, each cgroup controller has a hierarchy of its own.
     cgroup_v1 = install.role.runs_kubelet and (CGROUP_ROOT / "memory/tasks").exists()
     next_config = merged(startup_config(install), context.subject.config or {}) if target_etcd else {}
     facts = Facts(
@@ -48,6 +48,7 @@ def hazards(context: Context) -> Verdict:
 
 
 def with_containerd(facts: Facts, install: Install) -> Facts:
+    """`facts`, with the host's containerd config and drop-ins added if either version has containerd 2."""
     own = install.runs_containerd
     # k0s's own preflight rejects an old drop-in even where no containerd would read it.
     matters = own or (install.role.runs_kubelet and not facts.ignores_preflight)
@@ -77,15 +78,17 @@ def _texts(files: list[Path]) -> dict[str, str]:
 
 
 def _fixed_drop_ins(context: Context) -> Iterator[Verdict]:
+    """Fail for each containerd drop-in that the upgrade must replace but cannot."""
     for swap in dropins.swaps_for(context.install, str(context.running()), str(context.target())):
         if problem := placement.cannot_replace(Path(swap.path), runs=False):
             yield failed(problem.cause, "The switch must replace that drop-in: make it an ordinary file.")
 
 
 def etcd_versions(context: Context) -> tuple[str, str]:
-    """Those before and after this start. Both are empty unless k0s runs etcd on this host, and goes forward.
+    """The etcd versions before and after this start.
 
-    Whether etcd allows going back is for the skew check to say.
+    Both are empty for a downgrade, or if k0s runs no etcd on this host. The `skew` check decides whether etcd
+    allows a downgrade.
     """
     if context.target() < context.running() or not uses_etcd(context.install):
         return "", ""
@@ -103,7 +106,10 @@ def _allows_cgroup_v1(context: Context) -> bool:
 
 
 def _kubelet_settings(context: Context) -> Json:
-    """From the cluster, not from worker-profile.yaml, which shows an edit only after the next start."""
+    """The kubelet settings that the next start will use.
+
+    They come from the cluster's config, because worker-profile.yaml shows an edit only after the next start.
+    """
     if context.install.role.controls:
         return (context.next_profile() or {}).get("values") or {}
     for version in (context.target(), context.running()):

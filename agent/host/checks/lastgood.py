@@ -1,4 +1,4 @@
-"""Which version `agentctl rollback --local` leads to."""
+"""Chooses the version that `agentctl rollback --local` returns to."""
 
 from pathlib import Path
 
@@ -10,9 +10,10 @@ from agent.releases.version import Version, is_older
 
 
 def version_to_go_back_to(install: Install, installed: str, named_by_cluster: str | None) -> str | None:
-    """The last good version, or None if the installed one is not ahead of it.
+    """The last good version, or None if the installed version is not ahead of it.
 
-    A controller goes back one minor at a time, so it may first go to the stop that it made on the way.
+    A controller goes back one minor version at a time, so it may first return to an intermediate version that
+    it ran on the way up.
     """
     binary = Path(install.binary)
     previous = next((each.components.k0s for each in older(binary, installed)), None)

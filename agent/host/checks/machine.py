@@ -17,7 +17,7 @@ from agent.host.observe.health.pods import resident_pods
 from agent.paths import BACKUPS_DIR
 from agent.releases.hazards import point_of_no_return
 
-# Needs are rounded up to this, which leaves a margin and keeps the finding from changing as data grows.
+# Required space is rounded up to this size. That leaves a margin, and keeps the finding stable as data grows.
 _GRAIN = 128 << 20
 
 # The hostPath types that the kubelet does not create.
@@ -52,12 +52,13 @@ def _shortages(context: Context) -> list[Verdict]:
 
 
 def _needs(context: Context) -> list[tuple[Path, str, int]]:
-    """Each folder that the step writes to, for what, and about how many bytes."""
+    """Each folder that the step writes to, with the purpose and the approximate number of bytes."""
     binary, data = Path(context.install.binary), Path(context.install.data_dir)
     changes = context.target() != context.running()
     backup = []
     if context.subject.backup or (changes and point_of_no_return(*etcd_versions(context))):
-        # k0s writes the snapshot out, packs it with the rest, and copies that archive. Its TMPDIR is there too.
+        # k0s writes the etcd snapshot, packs it with the other data, and copies the archive. Its TMPDIR is in
+        # the backup folder too.
         size = 3 * (_size(data / "etcd/member/snap") + _size(data / "db")) + 2 * _size(data / "images")
         backup.append((BACKUPS_DIR, "a backup", size))
     if not changes:
@@ -66,7 +67,7 @@ def _needs(context: Context) -> list[tuple[Path, str, int]]:
     if context.subject.staged is None:
         needs.append((binary.parent, "the new binary", context.running_binary().stat().st_size))
     elif not (binary.exists() and binary.samefile(context.running_binary())):
-        # Otherwise a hard link keeps it, at no cost.
+        # If the installed file is the running one, a hard link saves it for a rollback and takes no space.
         needs.append((binary.parent, "a copy of the old binary", context.running_binary().stat().st_size))
     return needs + backup
 
@@ -76,7 +77,7 @@ def _size(folder: Path) -> int:
 
 
 def sysinfo(context: Context) -> Verdict:
-    # The next k0s sees drop-ins that it will never start with.
+    # Ignore the new k0s's complaints about drop-ins that will be replaced before it starts.
     swaps = dropins.swaps_for(context.install, str(context.running()), str(context.target()))
     replaced = tuple(f"Containerd config snippet: {Path(swap.path).name}:" for swap in swaps)
     said = commands.sysinfo(context.next_binary(), context.install)

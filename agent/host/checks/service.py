@@ -47,7 +47,7 @@ def _not_running(context: Context) -> Verdict | None:
             try:
                 context.answering()
             except NotChecked as reason:
-                # k0s calls the API, with no timeout, before it answers.
+                # k0s calls the API, with no timeout, before it answers on its status socket.
                 return warning(f"the status socket was not checked: {reason}")
         return failed(error.cause, error.remedy)
     if answers_as != process.pid:
@@ -68,6 +68,7 @@ def _tied_agent(context: Context) -> Verdict | None:
 
 
 def _other_binary(context: Context) -> Verdict | None:
+    """Check that the file which the service would start is the running binary, or the staged one."""
     install, process, staged = context.install, context.found_process(), context.subject.staged
     binary = Path(install.binary)
     if not binary.is_file():
@@ -93,10 +94,13 @@ def _other_binary(context: Context) -> Verdict | None:
 
 
 def _stale_pid(context: Context) -> Verdict | None:
-    """Up to 1.31, k0s will not start while any process has the pid in its runtime config."""
+    """Check for a stale pid in k0s's runtime config.
+
+    Up to 1.31, k0s will not start while any process has that pid.
+    """
     path = context.install.run_dir / "k0s.yaml"
     process = context.found_process()
-    # Without the file, the pid or its process, nothing is in the way.
+    # If the file, the pid or its process is missing, nothing blocks the start.
     with suppress(AgentError, psutil.Error):
         pid = setting(first_document(path), "spec", "pid")
         if isinstance(pid, int) and pid > 0 and not (process and process.pid == pid):
@@ -131,7 +135,10 @@ def flags(context: Context) -> Verdict:
 
 
 def _computed(context: Context) -> list[Verdict]:
-    """The flags are the running k0s's own, so only the age of the files can show that a restart would differ."""
+    """For a service that computes its command, check that the files involved are unchanged since k0s started.
+
+    The known flags come from the running k0s, so only the files' age can show that a restart would differ.
+    """
     install, started = context.install, context.process().started_at()
     if edited := [path for path in install.computed_by if _changed_since(path, started)]:
         finding = (
@@ -147,14 +154,14 @@ def _computed(context: Context) -> list[Verdict]:
 
 def _changed_since(path: str, moment: float) -> bool:
     try:
-        # Not the mtime, which a copy or a package carries over.
+        # Use the ctime, since a copy or a package can preserve an old mtime.
         return os.stat(path).st_ctime > moment
     except OSError:
         return True
 
 
 def _identity(install: Install, args: Sequence[str]) -> dict[str, object]:
-    """What makes this host the cluster member that it is, and must not change with a restart."""
+    """The role, data directory and Node name that `args` give this host. A restart must change none of them."""
     parsed = parse_flags(args)
     single = parsed.values.get("single") == "true"
     kubelet = parsed.command == "worker" or single or parsed.values.get("enable-worker") == "true"
@@ -170,6 +177,6 @@ def _identity(install: Install, args: Sequence[str]) -> dict[str, object]:
 def placement(context: Context) -> Verdict:
     binary = Path(context.install.binary)
     if obstacle := cannot_replace(binary):
-        # A mere restart leaves the binary where it is.
+        # A restart with no version change does not replace the binary, so it gets only a warning.
         return (failed if context.subject.version else warning)(obstacle.cause, obstacle.remedy)
     return passed(f"{binary} can be replaced")

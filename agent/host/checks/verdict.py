@@ -8,7 +8,10 @@ _BY_GRAVITY = (Result.PASS, Result.WARN, Result.DEFERRED, Result.FAIL)
 
 
 class Verdict(NamedTuple):
-    """Its text is stored in the Host's status, so it must not change while the host does not."""
+    """The result of one check.
+
+    The text is stored in the Host's status, so it must stay the same for as long as the host is unchanged.
+    """
 
     result: Result
     finding: str
@@ -16,7 +19,10 @@ class Verdict(NamedTuple):
 
 
 class NotChecked(Exception):
-    """The check lacks something. Either another check fails for that, or no binary is staged."""
+    """Raised when a check lacks something that it needs, and reported as a warning.
+
+    Either another check fails for the same cause, or the new binary is not staged.
+    """
 
 
 def passed(finding: str) -> Verdict:
@@ -36,7 +42,10 @@ def failed(finding: str, remedy: str) -> Verdict:
 
 
 def combined(verdicts: list[Verdict]) -> Verdict:
-    """The gravest result, with every finding and remedy, gravest first, so that all can be mended at once."""
+    """Merge verdicts into one with the worst result.
+
+    It lists every finding and remedy, worst first, so that all can be fixed at once.
+    """
     ordered = sorted(verdicts, key=lambda each: _BY_GRAVITY.index(each.result), reverse=True)
     return Verdict(
         ordered[0].result,

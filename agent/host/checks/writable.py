@@ -1,4 +1,7 @@
-"""Whether a turn could write to each place that it will. Nothing is written to find out: k0s watches some of them."""
+"""Checks that the agent can write everywhere that a restart needs.
+
+No test file is written, because k0s watches some of these folders.
+"""
 
 import os
 from collections.abc import Iterator
@@ -24,11 +27,12 @@ def obstacles(context: Context) -> Iterator[Verdict]:
             cause, remedy = fault
             yield failed(f"{existing} {cause}, and a turn writes {purpose} there", remedy)
     for file in filter(Path.exists, _replaced(context)):
-        # A read-only mount is named above.
+        # An unwritable folder, such as a read-only mount, has been reported by the loop above.
         if os.access(file.parent, os.W_OK) and (error := placement.cannot_replace(file, runs=False)):
             yield failed(error.cause, error.remedy)
     for file, _ in _set_aside(context):
-        # This makes nothing where the folder exists, and refuses one that others could write to.
+        # The folder exists, so this call creates nothing. It only refuses a folder that other users could
+        # write to.
         if os.path.lexists(placement.staging_folder(file)):
             try:
                 placement.make_staging_folder(file)
@@ -46,8 +50,8 @@ def _folders(context: Context) -> Iterator[tuple[Path, str]]:
 
 
 def _set_aside(context: Context) -> Iterator[tuple[Path, str]]:
-    """The files of which a turn keeps the old form, in the staging folder beside each."""
-    # Even a mere restart keeps the binary.
+    """The files that are saved for a rollback, each in a staging folder beside it, with a purpose for messages."""
+    # The binary is saved even for a restart with no version change.
     yield Path(context.install.binary), "what a rollback needs"
     if config := _config(context):
         yield config, "the new k0s.yaml"
@@ -57,14 +61,14 @@ def _set_aside(context: Context) -> Iterator[tuple[Path, str]]:
 
 
 def _replaced(context: Context) -> list[Path]:
-    """The binary and the drop-ins have checks of their own."""
+    """The files that a restart replaces, except for the binary and the drop-ins, which have their own checks."""
     return [paths.JOURNAL_FILE, *filter(None, [_config(context)])]
 
 
 def _config(context: Context) -> Path | None:
-    """k0s.yaml, if the turn changes it."""
+    """The real path of k0s.yaml if the step changes it, and otherwise None."""
     file, change = context.install.config_file, file_change(context.install, context.subject.config or {})
-    # The config check names a file that cannot be edited.
+    # The `config` check reports a file that cannot be edited.
     with suppress(AgentError):
         if file and change and patched_text(Path(file), change) is not None:
             return Path(os.path.realpath(file))
@@ -72,6 +76,7 @@ def _config(context: Context) -> Path | None:
 
 
 def _fault(folder: Path) -> tuple[str, str] | None:
+    """Why the folder cannot be written to, and the remedy. None if it can."""
     if not folder.is_dir():
         return "is not a directory", f"Make {folder} a directory."
     room = os.statvfs(folder)
@@ -79,7 +84,8 @@ def _fault(folder: Path) -> tuple[str, str] | None:
         return "is on a read-only file system", f"Mount the file system of {folder} for writing."
     if not os.access(folder, os.W_OK):
         return "cannot be written to", f"Check its mode, or run `chattr -i {folder}`."
-    # Root may use the reserved blocks. A file system that counts no blocks, or no inodes, reports 0 in all.
+    # Count the reserved blocks as free, since root may use them. A file system that does not count blocks or
+    # inodes reports a total of 0.
     if room.f_blocks and room.f_bfree * room.f_frsize < _LEAST_BYTES:
         return "is on a full file system", f"Make room on the file system of {folder}."
     if room.f_files and room.f_ffree < _LEAST_INODES:
