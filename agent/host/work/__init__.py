@@ -1,4 +1,7 @@
-"""The kinds of work that a turn can do. The journal, the slot, probation and rollback are the same for all."""
+"""The kinds of change that a restart of k0s can carry out, such as a new binary, new config or a reboot.
+
+All kinds share the same journal, slot, probation and rollback.
+"""
 
 from typing import Protocol
 
@@ -11,28 +14,40 @@ from agent.host.work.ondisk import OnDisk
 
 
 class Work(Protocol):
-    """A module with these functions. Each may be cut off anywhere, and repeated."""
+    """The functions of one kind's module. Each must be safe to interrupt at any point and to run again."""
 
     def in_effect(self, step: Step, running: Running, switched: bool) -> bool | None:
-        """Whether it is already so, if that can be told yet. `switched`: the journal has this step as done."""
+        """Whether the host already matches this part of the step, or None if that is not yet known.
+
+        `switched` is true if the journal records this step as done.
+        """
 
     def keep(self, attempt: Attempt, before: Before) -> Before:
-        """In the last preflight, while the old k0s runs: save what `undo` needs, and add it to `before`."""
+        """Save what `undo` will need, and return `before` with that added.
+
+        This is called in the last preflight, while the old k0s still runs.
+        """
 
     def apply(self, attempt: Attempt, before: Before) -> None:
-        """While k0s is stopped."""
+        """Make the change. This is called while k0s is stopped."""
 
     def on_disk(self, attempt: Attempt, before: Before) -> OnDisk:
-        """What proves that it was applied, or undone. A healthy k0s that started afterwards does the rest."""
+        """Whether the files on disk show the change as applied or as undone.
+
+        A healthy k0s that started after the files were placed is the rest of the proof.
+        """
 
     def shortfall(self, attempt: Attempt, process: Process) -> str:
-        """As probation ends: what the work was for, and the healthy k0s lacks. It may take its time.
+        """What the change was meant to achieve that the healthy k0s still lacks.
 
-        Raises AgentError if it finds that k0s is not healthy after all, so that the turn is rolled back.
+        Empty if nothing is lacking.
+
+        This is called as probation ends, and may be slow. It raises AgentError if k0s turns out not to be
+        healthy after all, so that the attempt is rolled back.
         """
 
     def undo(self, attempt: Attempt, before: Before) -> None:
-        """While k0s is stopped. It must need no free space."""
+        """Revert the change, without needing any free disk space. This is called while k0s is stopped."""
 
 
 KINDS: tuple[Work, ...] = (binary, config, profile, checkpoints, restart, reboot)

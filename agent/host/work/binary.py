@@ -23,9 +23,12 @@ def in_effect(step: Step, running: Running, switched: bool) -> bool:
 
 
 def keep(attempt: Attempt, before: Before) -> Before:
-    """The running binary is kept even if it is to stay, since the file at its path may be another."""
+    """Save the running binary for a rollback, and note whether the new version migrates etcd.
+
+    The binary is saved even if the version stays the same, since the file at its path may be a different one.
+    """
     install, old = attempt.install, before.components
-    # A k0s that is being repaired may exit at any moment.
+    # A k0s that is being repaired may exit at any moment, so use its file rather than its process's executable.
     exe = before.process.exe if before.process and not attempt.step.repair else Path(install.binary)
     kept = placement.keep_binary(Path(install.binary), exe)
     before = replace(before, kept=replace(before.kept, sha256=kept.sha256, binary=kept.binary))
@@ -45,8 +48,8 @@ def keep(attempt: Attempt, before: Before) -> Before:
 
 
 def apply(attempt: Attempt, before: Before) -> None:
-    # A power cut may come in between. With the wrong drop-ins the newer k0s refuses to start, and the older
-    # would run pods without them, so the older never has them.
+    # Power may fail between these steps. With the wrong drop-ins, the newer k0s refuses to start, but the
+    # older k0s would run pods without them. So the order ensures that the older k0s never has the wrong ones.
     dropins.install(swap for swap in before.drop_ins if not swap.supplied)
     if attempt.staged:
         placement.install_binary(Path(attempt.install.binary), Path(attempt.staged.path))

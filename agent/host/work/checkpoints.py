@@ -1,6 +1,7 @@
-"""Removing the checkpoint of the kubelet's CPU or memory manager, when a worker profile changes that one's policy.
+"""Removes the kubelet's CPU or memory manager checkpoint when a worker profile changes that manager's policy.
 
-A kubelet exits at once if a checkpoint names another policy than its own, and asks for a drain and the file's removal.
+A kubelet exits at once if a checkpoint names a policy other than its own, and asks for a drain and the file's
+removal.
 """
 
 from contextlib import suppress
@@ -40,7 +41,7 @@ class _Stored(Data):
 
 
 def in_effect(step: Step, running: Running, switched: bool) -> bool:
-    """The profile decides whether a turn is due."""
+    """Always true: the `profile` module decides whether a restart is due."""
     return True
 
 
@@ -64,7 +65,7 @@ def apply(attempt: Attempt, before: Before) -> None:
 
 def on_disk(attempt: Attempt, before: Before) -> OnDisk:
     if attempt.leg is not Leg.STOP:
-        # From its start on, the kubelet owns these files.
+        # Once k0s has been started, the kubelet owns these files.
         return OnDisk()
     return OnDisk(
         old=all(_suits(each.old_policy, Path(each.path)) for each in before.checkpoints),

@@ -21,7 +21,7 @@ shortfall = nothing.shortfall
 def in_effect(step: Step, running: Running, switched: bool) -> bool:
     change, file = file_change(running.install, step.config or {}), running.install.config_file
     if step.undo_config and step.config is None and not switched:
-        # The old values are lost, which `keep` reports.
+        # The old values to restore are lost. `keep` reports that error.
         return False
     if switched or not change or not file:
         return True

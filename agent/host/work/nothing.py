@@ -1,4 +1,4 @@
-"""The answers of a kind of work that changes no file, or that needs no proof beyond its files."""
+"""No-op functions for the kinds of work that change no file, or that need no check beyond their files."""
 
 from agent.host.k0s.process import Process
 from agent.host.state.journal import Attempt, Before

@@ -8,7 +8,7 @@ from agent.files import sha256_of
 
 
 class OnDisk(NamedTuple):
-    # Both hold if the work changes nothing.
+    # Both are true if the work changes no file.
     old: bool = True
     new: bool = True
     # A file that someone else has changed.
@@ -16,7 +16,10 @@ class OnDisk(NamedTuple):
 
 
 def compare(path: str, old: str, new: str) -> OnDisk:
-    """By SHA-256. A file that is missing or unreadable can be put right, so it is not someone else's."""
+    """Compare a file with its old and new SHA-256 digests.
+
+    A missing or unreadable file can be put back, so it does not count as someone else's change.
+    """
     now = ""
     with suppress(OSError):
         now = sha256_of(Path(path))

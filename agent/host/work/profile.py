@@ -1,4 +1,4 @@
-"""Restarting k0s so that its kubelet reads a changed worker profile, which it does only as it starts."""
+"""Restarts k0s to apply a changed worker profile, which the kubelet reads only when it starts."""
 
 from itertools import pairwise
 from pathlib import Path
@@ -29,9 +29,12 @@ def shortfall(attempt: Attempt, process: Process) -> str:
 
 
 def _lack(step: Step, install: Install, k0s: Process) -> str:
-    """By the file that the running kubelet was given. k0s's cache of the profile may be newer than that.
+    """Which settings of the step's worker profile the running kubelet lacks.
 
-    Raises if there is no such kubelet or file, which means that k0s is not healthy after all.
+    Empty if it has them all.
+
+    This reads the config file that the kubelet was started with, since k0s's cached copy of the profile may
+    be newer. It raises AgentError if there is no such kubelet or file, which means that k0s is not healthy.
     """
     wanted = (step.profiles or {}).get(install.profile) if install.role.runs_kubelet else None
     if not wanted:
@@ -47,7 +50,7 @@ def _lack(step: Step, install: Install, k0s: Process) -> str:
     if fields := lacking(found, wanted):
         return f"its kubelet does not have the profile's {some(fields)}"
     ours = {name.removeprefix("--").replace("-", "") for name in install.kubelet_args}
-    # A flag's feature gates are added to those of the file. Any other flag wins over it.
+    # The --feature-gates flag adds to the config file's gates. Any other flag overrides the file.
     overridden = [key for key in wanted if key.lower() in ours - {"featuregates"}]
     return f"--kubelet-extra-args overrides the profile's {some(overridden)}" if overridden else ""
 

@@ -1,4 +1,4 @@
-"""Rebooting the host. It has a leg of its own, between the stop of k0s and its start."""
+"""Rebooting the host. The reboot itself is a leg of the attempt, between Stop and Start."""
 
 from msgspec.structs import replace
 
@@ -33,7 +33,7 @@ def shortfall(attempt: Attempt, process: Process) -> str:
         return ""
     if not attempt.rebooted:
         return f"the host did not reboot: {attempt.reboot_failure}"
-    # Going on would start one run after another.
+    # If this counted as a success, the signal would trigger one reboot run after another.
     if wanted.when_needed and (signal := signal_now(settings)):
         return f"the host still needs a reboot, since {signal}. Clear that signal"
     return ""

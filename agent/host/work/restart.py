@@ -1,4 +1,4 @@
-"""Restarting k0s as it is: on request, or so that a controller issues its certificates anew."""
+"""Restarts k0s with no change: on request, or so that a controller reissues its certificates."""
 
 import threading
 import time
@@ -47,7 +47,10 @@ def shortfall(attempt: Attempt, process: Process) -> str:
 
 @lru_cache(maxsize=1)
 def _issued_by(process: Process) -> dict[str, float] | AgentError:
-    """In a child, since the library that reads certificates is too large for the daemon."""
+    """The expiry times of the certificates that k0s issued, by path.
+
+    A child process reads them, since the certificate library is too large to load into the daemon.
+    """
     ended = threading.Event()
     job = Job(tasks.ReadExpiries(find_install()), tasks.Expiries, ended.set)
     if job.result() is None and not ended.wait(READ_TIMEOUT):
