@@ -1,4 +1,4 @@
-"""Changing k0s.yaml: only the fields that are named, with everything else left as it was written."""
+"""Changes the named fields of k0s.yaml, and leaves everything else as it was written."""
 
 from codecs import BOM_UTF8
 from pathlib import Path
@@ -11,7 +11,7 @@ from agent.formats.documents import MAX_BYTES, decode
 from agent.host.k0s.install import Install
 
 _REMEDY = "Correct the file on this host."
-# The second is what `k0sctl init --k0s` writes.
+# `k0sctl init --k0s` writes the kind "Cluster".
 _KINDS = ("ClusterConfig", "Cluster")
 _MINIMAL: Json = {
     "apiVersion": "k0s.k0sproject.io/v1beta1",
@@ -21,15 +21,21 @@ _MINIMAL: Json = {
 
 
 def file_change(install: Install, change: Json) -> Json:
-    """The part of a change that belongs in this host's k0s.yaml."""
+    """The part of a config change that belongs in this host's k0s.yaml.
+
+    With dynamic config, the cluster-wide fields are left out because they live in the ClusterConfig object.
+    """
     if install.config_file is None:
         return {}
     return split(change)[0] if install.dynamic_config else change
 
 
 def patched_text(path: Path, change: Json) -> str | None:
-    """The text with the change made, or None if it has it already. k0s reads only the first document."""
-    # Imported late, to keep the parser out of a worker's memory.
+    """The text of k0s.yaml with the change applied, or None if the file already has the change.
+
+    Only the first YAML document is edited, since k0s reads no other.
+    """
+    # These imports are deferred so that workers, which never edit k0s.yaml, do not load the parser.
     from agent.formats.yamltree import read_trees
     from agent.host.act.configfile.edit import edited
 

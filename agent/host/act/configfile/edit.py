@@ -1,7 +1,7 @@
-"""Changing values in a YAML text, and no other byte of it.
+"""Changes values in a YAML text without touching any other byte.
 
-Loading and dumping, even in round-trip mode, re-indents a file of mixed styles and respells its
-scalars. So the parser only says where the values are, and new text is spliced in at those places.
+Loading and dumping, even in round-trip mode, re-indents a file of mixed styles and respells its scalars. So
+the parser is used only to locate the values, and new text is spliced in at those offsets.
 """
 
 import json
@@ -14,7 +14,7 @@ from agent.api.errors import BadInput
 from agent.api.meta import Json
 from agent.formats.yamltree import Node, plain_value, read_trees
 
-# A splice may change another value too, as through an alias. The next pass mends that.
+# A splice may change a second value too, for example through an alias. The next pass corrects that value.
 _MOST_PASSES = 10
 # Text that every YAML reader takes for a string needs no quotes: words, paths, addresses and full versions.
 _PLAIN = re.compile(r"([A-Za-z/]|[0-9]+\.[0-9]+\.[0-9])[A-Za-z0-9_./+@:=-]*(?<!:)")
@@ -61,7 +61,7 @@ def _first_content(text: str, root: Node | None, wanted: Json) -> _Splice:
 
 
 def _orphaned_aliases(root: Node, splices: list[_Splice]) -> list[_Splice]:
-    """Spell out each alias whose anchor is about to be overwritten."""
+    """Splices that replace an alias with its value wherever `splices` would overwrite the alias's anchor."""
     return [
         _Splice(node.start, node.end, _flow(node.value))
         for node in root.walk()
@@ -70,7 +70,10 @@ def _orphaned_aliases(root: Node, splices: list[_Splice]) -> list[_Splice]:
 
 
 def _changes(text: str, node: Node, wanted: Any) -> list[_Splice]:
-    """The splices within a collection that make it `wanted`. Empty if it must be written anew."""
+    """The splices inside a mapping or list that turn it into `wanted`.
+
+    The result is empty if the whole collection must be rewritten instead.
+    """
     if not node.children or type(node.value) is not type(wanted) or not wanted:
         return []
     changes = _mapping_changes if isinstance(wanted, dict) else _list_changes
@@ -82,7 +85,7 @@ def _mapping_changes(text: str, node: Node, wanted: Json) -> Iterator[_Splice]:
     removed = [name for name in node.value if name not in wanted]
     changed = [name for name in node.value if name in wanted and not same(node.value[name], wanted[name])]
     added = {name: value for name, value in wanted.items() if name not in node.value}
-    # k0s refuses a key that overrides one from `<<`, so such a mapping is spelt out.
+    # k0s refuses a key that overrides one merged in with `<<`, so such a mapping is rewritten in full.
     if any(name not in entries for name in removed + changed):
         return
     if removed and not (node.block and all(_opens_line(text, entries[name][0].start) for name in removed)):
@@ -118,6 +121,7 @@ def _append(text: str, node: Node, added: Json | list[Any], column: int) -> _Spl
 
 
 def _new_value(text: str, parent: Node, key: Node, old: Node, value: Any) -> _Splice:
+    """The splice that replaces a mapping entry's value, keeping its flow or block style where possible."""
     in_brackets = old.children and not old.block
     if old.start < old.end and (not parent.block or in_brackets):
         return _Splice(old.start, old.end, _flow(value))
@@ -154,7 +158,8 @@ def _column(text: str, place: int) -> int:
 
 
 def _dash_column(text: str, node: Node) -> int:
-    # The node itself may start earlier, at its anchor.
+    """The column of a block list's first dash."""
+    # The node may start before the dash, at its anchor or tag.
     dash = re.compile(r"(?:[&!]\S*|#.*|\s)*").match(text, node.start)
     return _column(text, dash.end() if dash else node.start)
 
@@ -169,6 +174,7 @@ def _line_end(text: str, place: int) -> int:
 
 
 def _takes_lines(value: Any) -> bool:
+    """Whether the value is written on lines of its own below its key."""
     if isinstance(value, str):
         # Use a literal block only for text that needs no indentation indicator and no `+`.
         lines = value.removesuffix("\n").split("\n")
@@ -178,7 +184,7 @@ def _takes_lines(value: Any) -> bool:
 
 
 def _block(value: Json | list[Any], column: int) -> str:
-    """A collection whose first line is already indented to `column`."""
+    """A collection in block style. The first line is not indented, since it is placed at `column` already."""
     if isinstance(value, dict):
         lines = [f"{_scalar(key)}:{_after_key(item, column)}" for key, item in value.items()]
     else:

@@ -1,4 +1,7 @@
-"""The values that an Upgrade has replaced in k0s.yaml. They may be secrets, so they never leave this host."""
+"""Stores the values that an Upgrade has replaced in k0s.yaml, so that the change can be undone.
+
+The values may be secrets, so they never leave this host.
+"""
 
 from pathlib import Path
 from urllib.parse import quote
@@ -16,6 +19,7 @@ _LARGEST = 16 << 20
 
 
 class OldValues(Data):
+    # Identifies the series of config changes that `undo` reverses.
     series: str
     # The change that puts the old values back.
     undo: Json
@@ -26,7 +30,7 @@ def file_of(upgrade: str) -> Path:
 
 
 def load(upgrade: str) -> OldValues | None:
-    """None if there is no record that can be read."""
+    """The Upgrade's saved values, or None if the file is missing or unreadable."""
     try:
         return msgspec.json.decode(read_bounded(file_of(upgrade), _LARGEST), type=OldValues)
     except (OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
@@ -46,7 +50,12 @@ def require(upgrade: str, series: str) -> None:
 
 
 def save(upgrade: str, series: str, current: Json, change: Json) -> None:
-    """Call it before the change is made. Within a series, each field keeps the value that it had at first."""
+    """Save the values that `change` will replace.
+
+    Call this before changing k0s.yaml.
+
+    If a series changes a field more than once, the value from before its first change is the one saved.
+    """
     record = OldValues(series, reversal(current, change, undo_of(upgrade, series) or {}))
     with explained(f"keep the old values of k0s.yaml in {paths.OLD_CONFIG_DIR}"):
         paths.OLD_CONFIG_DIR.mkdir(0o700, exist_ok=True)
