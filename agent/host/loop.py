@@ -1,4 +1,4 @@
-"""The host's thread. Each pass takes one observation, decides once, and acts."""
+"""The main loop of the host side. Each pass observes the host once, makes one decision, and acts on it."""
 
 import dataclasses
 from collections.abc import Callable
@@ -33,15 +33,16 @@ from agent.loop import Loop
 
 
 class World(Protocol):
-    """A real host, or a simulated one."""
+    """What a pass needs from a host, so that the simulation can stand in for a real one."""
 
     def observe(self, memory: Memory) -> Observation: ...
 
     def save(self, journal: Journal) -> AgentError | None:
-        """Gives why it is not on disk."""
+        """Write the journal. Returns the error if the write failed."""
 
 
 def decide_and_save(world: World, memory: Memory) -> Decision:
+    """Decide, and save the resulting journal. If the write fails, decide again with that failure as a fact."""
     seen = world.observe(memory)
     decision = decide(seen, memory)
     if fault := world.save(decision.journal):
@@ -62,10 +63,12 @@ class HostLoop(Loop):
         self._configs = ConfigComparison()
         self._children = Children(self.wake)
         self._observer: Observer | None = None
-        # With the watch that it was begun for, since its answer says nothing of another process.
+        # The probe is stored with the Watch that it was started for, since its answer applies only to that
+        # process.
         self._watch_probe: tuple[Watch, Probe[WatchFacts | None]] | None = None
-        # None until it has been read. After a failed write, what the file holds is in doubt.
+        # None until the journal has been read.
         self._journal: Journal | None = None
+        # Whether the last write failed, so that the file's content is unknown and must be written again.
         self._in_doubt = False
         self._mishap: str | None = None
         self._cluster = Cluster()
@@ -143,7 +146,7 @@ class HostLoop(Loop):
             name, trouble = (link.name, link.wait) if link else ("", None)
             self._announce(Report(name, status, datetime.now(UTC), trouble.reason if trouble else ""))
         if decision.reply:
-            # Last, so that whoever asked finds the rollback in the status.
+            # Reply last, so that the caller finds the rollback in the status as soon as it has the reply.
             self.local_rollback.reply(decision.reply)
 
     def _read_journal(self) -> AgentError | None:
