@@ -21,15 +21,6 @@ _MOST_FAULTS = 20
 _HANDED_OVER = re.compile(r"/dev/(null|stdin)|/(dev|proc/self)/fd/[0-9]+")
 
 
-_aside = False
-
-
-def parse_in_children() -> None:
-    """Make all later YAML parsing happen in child processes, so that this process never loads the parser."""
-    global _aside
-    _aside = True
-
-
 def read_text(path: Path) -> str:
     """The file's text, with no byte-order mark and with Unix line ends."""
     try:
@@ -70,10 +61,7 @@ def _tidied(text: str) -> str:
 def load_written(text: str, source: str) -> list[Any]:
     """Parse the non-empty YAML or JSON documents, keeping the spellings and line numbers that `convert` uses."""
     # Imported late, to keep `agentctl status` quick.
-    if _aside:
-        from agent.formats.aside import parse
-    else:
-        from agent.formats.yamltree import parse
+    from agent.formats.yamltree import parse
 
     return [document for document in parse(_tidied(text), source) if document not in (None, {})]
 

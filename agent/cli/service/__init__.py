@@ -114,9 +114,6 @@ def _stay_small() -> None:
     # sys.modules makes the import fail.
     for name in ("anyio", "trio", "bz2", "lzma"):
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
-    from agent.formats.documents import parse_in_children
-
-    parse_in_children()
 
 
 def _serve_hooks(args: argparse.Namespace) -> int:
