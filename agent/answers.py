@@ -3,7 +3,7 @@
 import httpx
 
 
-def refuse_repacked(response: httpx.Response) -> None:
+def check_content_encoding(response: httpx.Response) -> None:
     """Raise if the response is compressed more than once, or in an unknown way.
 
     Call this before reading the body. One layer of gzip can expand a chunk a thousandfold, and two layers a

@@ -22,7 +22,7 @@ from agent.api.host import HostStatus, Report, State
 from agent.api.upgrade import Release
 from agent.config import Config, Metrics
 from agent.host.act import jobs
-from agent.host.local.server import Noticeboard
+from agent.host.local.server import ReportServer
 from agent.host.loop import HostLoop
 from agent.host.state import tasks
 from agent.host.state.journal import load_journal
@@ -119,7 +119,7 @@ class _Daemon:
         self.host = HostLoop(config, self._heard, config_fault)
         self.readings = Readings(lambda: self._coordinator.snapshot if self._coordinator else None)
         self._config, self._config_fault, self._supervisor = config, config_fault, supervisor
-        self._noticeboard = Noticeboard(self.host.local_rollback.ask)
+        self._report_server = ReportServer(self.host.local_rollback.ask)
         self._coordinator: Coordinator | None = None
         self._coordinating_on: object = None
         self._client: Client | None = None
@@ -146,7 +146,7 @@ class _Daemon:
         if (last := self.readings.report) and self.host.beat - self.host.worked > GRACE:
             status = replace(last.status, healthy=False, problem=FAILING, message=FAILING)
             self.readings.report = replace(last, status=status)
-            self._noticeboard.post(self.readings.report)
+            self._report_server.post(self.readings.report)
             self._supervisor.status(FAILING)
         return now - self.host.beat <= HUNG_AFTER
 
@@ -154,7 +154,7 @@ class _Daemon:
         """Publish the host loop's report. This runs in the host loop's thread, after each pass."""
         self._spare_own_server(report.status)
         report = replace(report, coordinator=self.readings.snapshot() is not None)
-        self._noticeboard.post(report)
+        self._report_server.post(report)
         self.readings.take(report, self.host.journal.rollbacks, self.host.monitor.expiries)
         line = f"{report.status.phase}: {report.status.message}"
         self._supervisor.status(line)

@@ -46,19 +46,19 @@ class KnownFailure(Data):
     undone: tuple[str, ...] = ()
 
 
-class Record(Data):
+class DecisionRecord(Data):
     format: int = FORMAT
     # Both are oldest first.
     decisions: tuple[Decision, ...] = ()
     failures: tuple[KnownFailure, ...] = ()
 
 
-def read_record(stored: ConfigMap | None) -> Record:
+def read_record(stored: ConfigMap | None) -> DecisionRecord:
     return _decoded(stored.data.get(KEY, "{}") if stored else "{}")
 
 
 @lru_cache(maxsize=2)
-def _decoded(text: str) -> Record:
+def _decoded(text: str) -> DecisionRecord:
     subject = f"the ConfigMap {NAMESPACE}/{NAME}"
     try:
         if (stored := msgspec.json.decode(text, type=dict[str, object]).get("format", FORMAT)) != FORMAT:
@@ -66,7 +66,7 @@ def _decoded(text: str) -> Record:
                 f"{subject} has format {stored}, and this agent knows only {FORMAT}",
                 "Upgrade k0s-agent on this host.",
             )
-        return msgspec.json.decode(text, type=Record)
+        return msgspec.json.decode(text, type=DecisionRecord)
     except (msgspec.DecodeError, RecursionError) as error:
         raise AgentError(
             f"{subject} is damaged: {error}",

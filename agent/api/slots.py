@@ -74,7 +74,7 @@ class Slot(Data):
         return Mark(self.id, True)
 
 
-class Halt(Data):
+class FailedTurn(Data):
     run: str
     message: str
     # Set if that is what failed.
@@ -101,7 +101,7 @@ class Ledger(Data):
     format: int = LEDGER_FORMAT
     slots: tuple[Slot, ...] = ()
     # The latest halts. They stand here too, so that a stale read of an Upgrade cannot win a slot.
-    halts: tuple[Halt, ...] = ()
+    halts: tuple[FailedTurn, ...] = ()
     fences: tuple[Fence, ...] = ()
     freezes: tuple[KnownFreeze, ...] = ()
     # True from when the Lease is made until slots are first written. Until then, open marks count as slots.

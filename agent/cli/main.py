@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from agent import __version__
 from agent.api.errors import BadInput
 from agent.cli import completion
-from agent.cli.output import guarded
+from agent.cli.output import run_with_error_handling
 from agent.cli.suggestions import Scope, set_scope
 
 _EPILOG = """\
@@ -64,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     as_json = _asks_for_json(words)
     set_scope(Scope())
-    return guarded("agentctl", lambda: _run(words, as_json), as_json)
+    return run_with_error_handling("agentctl", lambda: _run(words, as_json), as_json)
 
 
 def _asks_for_json(words: list[str]) -> bool:

@@ -151,7 +151,7 @@ def wait_rows(wait: Wait, current: datetime) -> list[Row]:
     ]
 
 
-def guarded(program: str, command: Callable[[], int], as_json: bool = False) -> int:
+def run_with_error_handling(program: str, command: Callable[[], int], as_json: bool = False) -> int:
     """Run a command and return its exit status, turning any exception into an error message and a status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -17,7 +17,7 @@ _CONFIGS = {CONTROLLER_CONFIG, "K0sWorkerConfig", "K0sWorkerConfigTemplate"}
 
 
 @dataclass(frozen=True)
-class Side:
+class MachineTemplateState:
     """The Machine spec and bootstrap config of a Machine or MachineSet, either before a change or after it."""
 
     spec: MachineSpec
@@ -33,8 +33,8 @@ class Change:
     namespace: str
     # The Machine to update, or the MachineSet that currently owns the Machines to update.
     subject: Group
-    current: Side
-    desired: Side
+    current: MachineTemplateState
+    desired: MachineTemplateState
 
     @property
     def goes_back(self) -> bool:

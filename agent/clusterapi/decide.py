@@ -8,7 +8,7 @@ from agent.api.upgrade import Phase
 from agent.api.waits import Code
 from agent.clusterapi.leave import due, may_restart
 from agent.clusterapi.objects import Machine
-from agent.clusterapi.settings import Aim
+from agent.clusterapi.settings import UpgradeTarget
 from agent.clusterapi.view import UPGRADE_NAME, View
 from agent.releases.version import Version
 from agent.rollout.cluster.snapshot import Member
@@ -25,7 +25,7 @@ _RETRY = f"`agentctl retry --upgrade {UPGRADE_NAME}` in the workload cluster"
 class Decision:
     message: str
     done: bool = False
-    aim: Aim | None = None
+    aim: UpgradeTarget | None = None
     # If set, this is written to the Machine's spec.version, to replace a version that its group no longer wants.
     machine_version: str = ""
 
@@ -47,7 +47,7 @@ def decide(view: View, machine: Machine, version: Version) -> Decision:
     if reason := _held_back(view, machine, version):
         return Decision(reason)
     # Start a run even if no host needs a restart, because only a live agent can respond to a run.
-    aim = _aim(view, machine, _company(view, machine, host, version), version)
+    aim = _aim(view, machine, _hosts_moving_with(view, machine, host, version), version)
     return Decision(f"Upgrade {UPGRADE_NAME} is to take {some(aim.hosts)} to {version}", aim=aim)
 
 
@@ -58,7 +58,7 @@ def _hostless(machines: list[Machine]) -> Decision:
     )
 
 
-def _company(view: View, machine: Machine, host: Member, version: Version) -> tuple[str, ...]:
+def _hosts_moving_with(view: View, machine: Machine, host: Member, version: Version) -> tuple[str, ...]:
     """Return the hosts of the Machine's group that move in the same direction as `host`, or need not move.
 
     The others are left out because, in a single run, all hosts that downgrade would have to go first.
@@ -69,23 +69,23 @@ def _company(view: View, machine: Machine, host: Member, version: Version) -> tu
     return tuple(sorted({each.name for each in same_way}))
 
 
-def _aim(view: View, machine: Machine, hosts: tuple[str, ...], version: Version) -> Aim:
+def _aim(view: View, machine: Machine, hosts: tuple[str, ...], version: Version) -> UpgradeTarget:
     running = (view.members[name].version for name in hosts if name in view.members)
     downloads = any(each is not None and each < version for each in running)
-    return Aim(version, hosts, may_restart(view, machine.group, str(version)), downloads)
+    return UpgradeTarget(version, hosts, may_restart(view, machine.group, str(version)), downloads)
 
 
 def _follow(view: View, machine: Machine, host: Member, version: Version) -> Decision:
     """Decide for a Machine whose group and version are already those of the Upgrade."""
     assert view.upgrade
-    company, run = _company(view, machine, host, version), view.upgrade.status.run
+    company, run = _hosts_moving_with(view, machine, host, version), view.upgrade.status.run
     unnamed = set(company).difference(view.named)
     left_out = [name for name in unnamed if name == host.name or view.members[name].version != version]
     # Changing the list of hosts starts a new run, which would undo a halt. So after a halt the list changes
     # only if the run named a host that no longer exists, since such a run never began.
     renamed = bool(run and run.reason == "NoSuchHost") if view.phase is Phase.HALTED else bool(left_out)
     aim = _aim(view, machine, company if renamed else view.named, version)
-    if not renamed and _is_through(view, host):
+    if not renamed and _is_finished(view, host):
         verdict = _verdict(host, version)
         if view.phase is Phase.COMPLETE and host.version not in (None, version):
             return Decision(f"{verdict.message}. It was skipped, or has gone back. Run {_RETRY}.", aim=aim)
@@ -99,7 +99,7 @@ def _follow(view: View, machine: Machine, host: Member, version: Version) -> Dec
     return Decision(_report(view), aim=aim)
 
 
-def _is_through(view: View, host: Member) -> bool:
+def _is_finished(view: View, host: Member) -> bool:
     """Whether the run has nothing left to do or verify for this host.
 
     The last host waits for the phase Complete.
@@ -151,7 +151,11 @@ def _given_up(view: View, machine: Machine, host: Member, version: Version) -> D
 
 def _held_back(view: View, machine: Machine, version: Version) -> str:
     """Return why the Upgrade cannot yet be rewritten for this Machine's group and version, or "" if it can."""
-    if view.awaited or (view.unfinished and due(view)) or (view.holder != machine.group and _resting(view)):
+    if (
+        view.awaited
+        or (view.unfinished and due(view))
+        or (view.holder != machine.group and _between_machines(view))
+    ):
         return f"waiting for {view.holder}. {_report(view)}"
     controllers = [each for each in view.members.values() if each.controller]
     if old := [e.name for e in controllers if e.status.agent and e.status.agent.version.startswith("0.1.")]:
@@ -169,7 +173,7 @@ def _held_back(view: View, machine: Machine, version: Version) -> str:
     return ""
 
 
-def _resting(view: View) -> bool:
+def _between_machines(view: View) -> bool:
     """Whether the run is between two Machines: it paused only a short time ago, or its spec has just changed."""
     if not (view.upgrade and view.unfinished):
         return False

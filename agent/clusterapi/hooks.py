@@ -10,7 +10,7 @@ import re
 from agent.api.errors import AgentError
 from agent.api.meta import Json
 from agent.clusterapi import claims, protocol
-from agent.clusterapi.claims import Change, Side
+from agent.clusterapi.claims import Change, MachineTemplateState
 from agent.clusterapi.management import Management
 from agent.clusterapi.objects import Config, Group
 from agent.clusterapi.protocol import answer, progress, version_patch
@@ -28,7 +28,7 @@ class Hooks:
     def can_update_machine(self, request: protocol.CanUpdateMachine) -> Json:
         machine = request.current.machine
         current, desired = (
-            Side(each.machine.spec, each.bootstrap_config or Config())
+            MachineTemplateState(each.machine.spec, each.bootstrap_config or Config())
             for each in (request.current, request.desired)
         )
         change = Change(machine.metadata.namespace, Group("Machine", machine.name), current, desired)
@@ -37,7 +37,7 @@ class Hooks:
     def can_update_machine_set(self, request: protocol.CanUpdateMachineSet) -> Json:
         old = request.current.machine_set
         current, desired = (
-            Side(
+            MachineTemplateState(
                 each.machine_set.spec.template.spec,
                 (each.bootstrap_config_template or protocol.ConfigTemplate()).spec.template,
             )

@@ -44,7 +44,7 @@ class Settings(Data):
 
 
 @dataclass(frozen=True)
-class Aim:
+class UpgradeTarget:
     """The part of the Upgrade's spec that follows from Cluster API's objects.
 
     The settings supply the rest.
@@ -87,7 +87,7 @@ def _overlaid(under: Any, over: Any) -> Any:
     return {**under, **{key: _overlaid(under.get(key), value) for key, value in over.items()}}
 
 
-def upgrade_spec(settings: Settings, aim: Aim, present: UpgradeSpec) -> UpgradeSpec:
+def upgrade_spec(settings: Settings, aim: UpgradeTarget, present: UpgradeSpec) -> UpgradeSpec:
     """Build the Upgrade's new spec.
 
     Fields that the settings do not cover, such as `paused`, keep their present values.
@@ -112,7 +112,7 @@ def upgrade_spec(settings: Settings, aim: Aim, present: UpgradeSpec) -> UpgradeS
         ) from error
 
 
-def _binaries(settings: Settings, aim: Aim) -> tuple[Binary, ...]:
+def _binaries(settings: Settings, aim: UpgradeTarget) -> tuple[Binary, ...]:
     version = str(aim.version)
     checksums = settings.checksums.get(version, {})
     if settings.mirror and aim.downloads and not checksums:

@@ -131,10 +131,10 @@ class SnapshotBuilder:
             self._owners = {owner.metadata.uid: owner for source in _OWNERS for owner in self._all(source)}
 
     def _system(self, now: datetime) -> System:
-        unled = frozenset(source.name for source in sources.LEADER_LEASES if self._is_unled(source, now))
+        unled = frozenset(source.name for source in sources.LEADER_LEASES if self._has_no_leader(source, now))
         return System(self._all(sources.STACK_DAEMON_SETS), self._all(sources.STACK_DEPLOYMENTS), unled)
 
-    def _is_unled(self, source: Source[Lease], now: datetime) -> bool:
+    def _has_no_leader(self, source: Source[Lease], now: datetime) -> bool:
         """Whether the component that is elected through this Lease has no live leader."""
         if self._reader.items(source) is None:
             return False

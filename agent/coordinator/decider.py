@@ -12,8 +12,8 @@ from agent.rollout.focus import Focus
 
 # With fewer hosts than this, a whole decision takes only a few milliseconds, so no focused ones are made.
 LARGE = 50
-# The next whole decision is due after RARITY times the duration of the last, and within WHOLE_WITHIN seconds.
-RARITY = 30
+# The next whole decision is due after this many times the duration of the last, and within WHOLE_WITHIN seconds.
+WHOLE_DECISION_COST_RATIO = 30
 WHOLE_WITHIN = 20.0
 
 
@@ -38,7 +38,9 @@ class Decider:
             return writes
         writes, turns = decide_turns(snapshot)
         self._focus = Focus.of(turns) if len(snapshot.hosts) >= LARGE else None
-        self._whole_due = time.monotonic() + min(RARITY * (time.monotonic() - began), WHOLE_WITHIN)
+        self._whole_due = time.monotonic() + min(
+            WHOLE_DECISION_COST_RATIO * (time.monotonic() - began), WHOLE_WITHIN
+        )
         return writes
 
     def widen(self) -> None:

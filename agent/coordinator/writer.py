@@ -28,7 +28,7 @@ MOST_UNDER_WAY = 12
 _METHODS = {"create": "POST", "evict": "POST", "patch": "PATCH", "delete": "DELETE"}
 # These statuses mean a lost race, or a delay from a disruption budget or a busy server. The next decision
 # deals with them.
-_PASSING = (404, 409, 429)
+_TRANSIENT_STATUSES = (404, 409, 429)
 
 
 class _UnderWay(NamedTuple):
@@ -132,7 +132,7 @@ class Writer:
             # An admission webhook can also refuse an eviction with 429, and that is recorded. A disruption
             # budget's refusal is not, since the budget itself shows it.
             denied = write.verb == "evict" and error.status == 429 and "disruption budget" not in str(error)
-            if error.status in _PASSING and not denied:
+            if error.status in _TRANSIENT_STATUSES and not denied:
                 self.refusals.pop(write.key, None)
             elif self.refusals.get(write.key) != refusal:
                 log.warning("%s: the API server refused to %s it: %s", write.key, write.verb, error)

@@ -10,7 +10,7 @@ from msgspec import inspect
 
 from agent.api.errors import BadInput
 from agent.files import as_text, open_regular
-from agent.formats.written import Bare, Fields, plain
+from agent.formats.written import MappingWithLines, UnquotedScalar, plain
 
 T = TypeVar("T")
 
@@ -120,7 +120,7 @@ class _Fitter:
         self.faults: list[str] = []
 
     def fit(self, data: Any, wanted: inspect.Type, path: str, line: int) -> Any:
-        value = data.value if isinstance(data, Bare) else data
+        value = data.value if isinstance(data, UnquotedScalar) else data
         match wanted:
             case inspect.Metadata():
                 return self.fit(data, wanted.type, path, line)
@@ -147,7 +147,7 @@ class _Fitter:
                 ]
             case inspect.CollectionType():
                 self._mismatch(path, line, "a list", value)
-            case inspect.StrType() if isinstance(data, Bare):
+            case inspect.StrType() if isinstance(data, UnquotedScalar):
                 return data.text
             case inspect.StrType() if not isinstance(value, str):
                 self._mismatch(path, line, "text", value)
@@ -189,4 +189,4 @@ class _Fitter:
 
 
 def _line(data: dict[str, Any], key: str, otherwise: int) -> int:
-    return data.lines.get(key, otherwise) if isinstance(data, Fields) else otherwise
+    return data.lines.get(key, otherwise) if isinstance(data, MappingWithLines) else otherwise

@@ -5,7 +5,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Bare:
+class UnquotedScalar:
     """An unquoted number or boolean.
 
     If the field is a string, `0750`, `1.30` and `no` are taken as written.
@@ -15,7 +15,7 @@ class Bare:
     value: bool | int | float
 
 
-class Fields(dict[str, Any]):
+class MappingWithLines(dict[str, Any]):
     """A mapping that knows the line of each key."""
 
     def __init__(self) -> None:
@@ -29,4 +29,4 @@ def plain(data: Any) -> Any:
         return {key: plain(value) for key, value in data.items()}
     if isinstance(data, list | tuple):
         return [plain(item) for item in data]
-    return data.value if isinstance(data, Bare) else data
+    return data.value if isinstance(data, UnquotedScalar) else data

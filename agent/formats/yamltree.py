@@ -20,7 +20,7 @@ from ruamel.yaml.representer import SafeRepresenter
 from ruamel.yaml.scanner import Scanner
 
 from agent.api.errors import BadInput
-from agent.formats.written import Bare, Fields
+from agent.formats.written import MappingWithLines, UnquotedScalar
 
 MAX_DEPTH = 64
 # The limits on a file's values and characters, counted with every alias expanded.
@@ -100,20 +100,20 @@ class _Scanner(Scanner):
 
 
 def parse(text: str, source: str) -> list[Any]:
-    """Parse every document in the text, including empty ones, into `Fields`, `Bare` and plain values."""
+    """Parse every document in the text, including empty ones, keeping spellings and line numbers."""
     return [_written(root) for root in read_trees(text, source)]
 
 
 def _written(node: Node) -> Any:
     node = node.target or node
     if isinstance(node.value, dict):
-        fields = Fields()
+        fields = MappingWithLines()
         for name, (key, child) in node.members.items():
             fields[name], fields.lines[name] = _written(child), key.line
         return fields
     if isinstance(node.value, list):
         return [_written(child) for child in node.children]
-    return Bare(node.text, node.value) if isinstance(node.value, int | float) else node.value
+    return UnquotedScalar(node.text, node.value) if isinstance(node.value, int | float) else node.value
 
 
 def read_trees(text: str, source: str) -> Iterator[Node]:

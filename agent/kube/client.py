@@ -13,7 +13,7 @@ import httpx
 import msgspec
 
 from agent import __version__
-from agent.answers import refuse_repacked
+from agent.answers import check_content_encoding
 from agent.api import nesting
 from agent.api.errors import AgentError
 from agent.api.kinds import Kind
@@ -86,7 +86,7 @@ class Page(msgspec.Struct, Generic[Item]):
 _Answer = tuple[httpx.Response, bytes]
 
 
-class _Line(NamedTuple):
+class _ServerConnection(NamedTuple):
     """Sends requests to one particular API server."""
 
     config: Kubeconfig
@@ -110,7 +110,7 @@ class _Line(NamedTuple):
         )
         _forget_tls_errors(self.config.tls)
         response = self.session.send(request, stream=True)
-        refuse_repacked(response)
+        check_content_encoding(response)
         return response, b"" if stream and response.is_success else _body(response)
 
     def write(
@@ -296,7 +296,7 @@ class Client:
         ailing = []
         refusal = None
         for server in self._servers(config):
-            line, slow = _Line(config, session, server), False
+            line, slow = _ServerConnection(config, session, server), False
             try:
                 if method == "GET":
                     response, answer = line.ask(method, path, body, params, timeout, stream)

@@ -12,7 +12,7 @@ from agent import paths
 from agent.api.host import Result, Role
 from agent.releases import containerd
 from agent.releases.version import Minor, Version
-from agent.releases.workerconfig import is_fixed
+from agent.releases.workerconfig import writes_config_without_leading
 
 # Raise this once a new minor version's release notes have been checked for hazards.
 NEWEST_KNOWN = Minor(1, 37)
@@ -93,12 +93,12 @@ def _needs_version_3(facts: Facts) -> bool:
     return minor is not None and minor.major >= 2
 
 
-def _crosses(facts: Facts) -> bool:
+def _moves_to_containerd_2(facts: Facts) -> bool:
     """Whether the host moves from containerd 1 to containerd 2."""
     return _needs_version_3(facts) and not containerd.has_containerd_2(facts.running)
 
 
-def _goes_back(facts: Facts) -> bool:
+def _returns_to_containerd_1(facts: Facts) -> bool:
     """Whether the host's k0s-managed containerd moves from version 2 back to version 1."""
     own = facts.role.runs_kubelet and not facts.external_runtime
     return own and containerd.leaves_containerd_2(facts.running, facts.target)
@@ -110,7 +110,7 @@ def _replacement(path: str) -> str:
 
 def _next_drop_ins(facts: Facts) -> dict[str, tuple[str, str]]:
     """Map each drop-in's path to the source path and text of the file that the target version will find there."""
-    supplied = facts.replacements if _crosses(facts) else {}
+    supplied = facts.replacements if _moves_to_containerd_2(facts) else {}
     return {
         path: (new, supplied[new]) if (new := _replacement(path)) in supplied else (path, text)
         for path, text in sorted(facts.drop_ins.items())
@@ -124,20 +124,24 @@ def _rejected_drop_ins(facts: Facts) -> str:
 
 
 def _old_drop_ins(facts: Facts) -> str:
-    return _rejected_drop_ins(facts) if _crosses(facts) else ""
+    return _rejected_drop_ins(facts) if _moves_to_containerd_2(facts) else ""
 
 
 def _late_drop_ins(facts: Facts) -> str:
-    return _rejected_drop_ins(facts) if _needs_version_3(facts) and not _crosses(facts) else ""
+    return _rejected_drop_ins(facts) if _needs_version_3(facts) and not _moves_to_containerd_2(facts) else ""
 
 
 def _unused_replacements(facts: Facts) -> str:
-    unused = sorted(facts.replacements.keys() - map(_replacement, facts.drop_ins)) if _crosses(facts) else []
+    unused = (
+        sorted(facts.replacements.keys() - map(_replacement, facts.drop_ins))
+        if _moves_to_containerd_2(facts)
+        else []
+    )
     return f"no drop-in has the name of {', '.join(unused)}, which will not be used" if unused else ""
 
 
 def _custom_config(facts: Facts) -> str:
-    if not _crosses(facts) or facts.custom_config is None:
+    if not _moves_to_containerd_2(facts) or facts.custom_config is None:
         return ""
     return f"k0s does not manage {paths.CONTAINERD_CONFIG}, so containerd 2 gets it as it is"
 
@@ -152,7 +156,7 @@ def _imports_newer(facts: Facts) -> str:
 
 
 def _no_original(facts: Facts) -> str:
-    if not _goes_back(facts):
+    if not _returns_to_containerd_1(facts):
         return ""
     used = {
         path: text
@@ -164,7 +168,7 @@ def _no_original(facts: Facts) -> str:
 
 
 def _edited_since(facts: Facts) -> str:
-    if not _goes_back(facts):
+    if not _returns_to_containerd_1(facts):
         return ""
     edited = ", ".join(
         path
@@ -175,7 +179,7 @@ def _edited_since(facts: Facts) -> str:
 
 
 def _lost_containers(facts: Facts) -> str:
-    return containerd.lost_containers(facts.running, facts.target) if _goes_back(facts) else ""
+    return containerd.lost_containers(facts.running, facts.target) if _returns_to_containerd_1(facts) else ""
 
 
 def _cgroup_v1(facts: Facts) -> str:
@@ -219,7 +223,11 @@ def _no_return(facts: Facts) -> str:
 
 def _unwritten_worker_config(facts: Facts) -> str:
     new_minor = facts.target.minor != facts.running.minor
-    if facts.role is not Role.CONTROLLER_WORKER or not new_minor or is_fixed(facts.target):
+    if (
+        facts.role is not Role.CONTROLLER_WORKER
+        or not new_minor
+        or writes_config_without_leading(facts.target)
+    ):
         return ""
     return f"{facts.target} writes the worker config that its own kubelet needs only while it leads"
 

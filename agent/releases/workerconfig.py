@@ -9,7 +9,7 @@ NAMESPACE = "kube-system"
 _FIRST_FIXED_PATCH = {Minor(1, 27): 14, Minor(1, 28): 10, Minor(1, 29): 5, Minor(1, 30): 1}
 
 
-def is_fixed(version: Version) -> bool:
+def writes_config_without_leading(version: Version) -> bool:
     """Whether a controller on this version writes its own minor's worker config even when it is not the leader."""
     if version.minor in _FIRST_FIXED_PATCH:
         return version.patch >= _FIRST_FIXED_PATCH[version.minor]

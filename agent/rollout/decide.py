@@ -28,7 +28,7 @@ from agent.rollout.report.history import history_writes
 from agent.rollout.slots import protocol
 from agent.rollout.slots.fence import ledger_before
 from agent.rollout.slots.freezes import freeze_writes
-from agent.rollout.slots.protocol import Move
+from agent.rollout.slots.protocol import SlotAction
 from agent.rollout.slots.turns import Turns
 from agent.rollout.taints import taint_writes
 from agent.rollout.triggers.start import refused_start
@@ -80,7 +80,7 @@ def decide_turns(snapshot: Snapshot) -> tuple[list[Write], Turns | None]:
 
 def slot_writes(
     snapshot: Snapshot, turns: Turns | None, may_grant: bool = True, rollback_waits: bool = False
-) -> tuple[list[Write], dict[Slot, Move]]:
+) -> tuple[list[Write], dict[Slot, SlotAction]]:
     """Those of the slot protocol, and the move of each slot that is held."""
     moves = {slot: protocol.advance(slot, snapshot, turns, rollback_waits) for slot in snapshot.ledger.slots}
     freed = [slot for slot, move in moves.items() if move.free]
@@ -123,7 +123,7 @@ def _lost(turns: Turns, new_hosts: list[Write]) -> str:
 
 
 def _run(
-    turns: Turns, queue: Queue, moves: dict[Slot, Move], new_hosts: list[Write]
+    turns: Turns, queue: Queue, moves: dict[Slot, SlotAction], new_hosts: list[Write]
 ) -> tuple[list[Write], UpgradeStatus]:
     """What a run writes outside the slot protocol, and its status."""
     rollout, snapshot, active = turns.rollout, turns.rollout.snapshot, turns is queue.active
@@ -173,7 +173,7 @@ def _next_step(
     return writes, upcoming
 
 
-def _status_at_rest(goal: Goal, snapshot: Snapshot, moves: dict[Slot, Move]) -> UpgradeStatus | None:
+def _status_at_rest(goal: Goal, snapshot: Snapshot, moves: dict[Slot, SlotAction]) -> UpgradeStatus | None:
     """None for an Upgrade whose run is unfinished, or is due to start."""
     if goal.invalid:
         return progress.invalid(goal)
@@ -188,7 +188,7 @@ def _status_at_rest(goal: Goal, snapshot: Snapshot, moves: dict[Slot, Move]) -> 
 
 
 def _status_in_line(
-    entry: Entry, queue: Queue, moves: dict[Slot, Move], intent: Intent, may_start: bool
+    entry: Entry, queue: Queue, moves: dict[Slot, SlotAction], intent: Intent, may_start: bool
 ) -> UpgradeStatus | None:
     """For a run that does not have the cluster. None if it is about to, and nothing is worth saying."""
     goal, snapshot, first = entry.goal, entry.turns.rollout.snapshot, queue.entries[0]
@@ -222,7 +222,7 @@ def _behind(entry: Entry, first: Entry) -> list[Wait]:
     return [own, other] if own else [other]
 
 
-def _slots_held(moves: dict[Slot, Move]) -> list[Wait]:
+def _slots_held(moves: dict[Slot, SlotAction]) -> list[Wait]:
     return [
         Wait(
             Code.SLOT_HELD,

@@ -11,7 +11,7 @@ from agent.host.observe.health import Baseline
 from agent.host.state import tasks
 from agent.host.state.journal import Before
 from agent.host.state.preflight import Preflight
-from agent.host.state.switch import WayBack
+from agent.host.state.switch import RollbackPlan
 from agent.host.state.values import Bundle, Staged
 from tests.sim.computer import older
 
@@ -37,11 +37,11 @@ def result_of(machine, task):
             return SystemImages()
         case tasks.GetImages():
             return ImageStatus(task.wanted.hash)
-        case tasks.Provide() if machine.lacks_directories:
+        case tasks.CreateDirectories() if machine.lacks_directories:
             return DirectoryStatus(
                 task.wanted.upgrade, task.wanted.hash, False, "ca.crt is missing", "Put it there."
             )
-        case tasks.Provide():
+        case tasks.CreateDirectories():
             return DirectoryStatus(task.wanted.upgrade, task.wanted.hash, True)
         case tasks.Check():
             return Preflight((_FULL,) * machine.blocked + (_DEFERRED,) * machine.defers)
@@ -50,7 +50,7 @@ def result_of(machine, task):
         case tasks.Hooks():
             ending = machine.drain_hooks if task.point == "before-drain" else machine.switch_hooks
             return {"pass": task.point, "fail": AgentError("a hook failed with exit status 1")}.get(ending)
-        case tasks.Snapshot():
+        case tasks.TakeBackup():
             cluster.back_up()
             return "/backups/before"
         case tasks.RestoreBackup():
@@ -58,7 +58,7 @@ def result_of(machine, task):
             return "/k0s/etcd.replaced"
         case tasks.Reboot():
             return _reboot(machine)
-        case tasks.WayBack():
+        case tasks.PlanRollback():
             return _way_back(machine, task.last_good)
     raise NotImplementedError(f"the simulation knows no {task}")
 
@@ -109,10 +109,10 @@ def _last_check(machine):
 def _way_back(machine, named_by_cluster):
     present, good = _staged(machine, machine.files[0]), named_by_cluster or machine.last_good
     if good and not older(good, machine.files[0]):
-        return WayBack(machine.install, present, None)
+        return RollbackPlan(machine.install, present, None)
     # A controller that is two minors ahead of its last good version goes back to its stop first.
     direct = (each for each in machine.all_kept if each.version == good and not each.danger)
     kept = next(direct, next(iter(machine.all_kept), None))
     if kept is None or kept.danger:
         return AgentError(kept.danger if kept else "this host has kept no older binary")
-    return WayBack(machine.install, present, _before(machine, kept.version))
+    return RollbackPlan(machine.install, present, _before(machine, kept.version))

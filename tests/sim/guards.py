@@ -97,7 +97,7 @@ GUARDS = {
         (verdict, "_unhealthy", lambda *seen: verdict._healthy(*seen[:3])),
         "promise 3",
     ),
-    "no way back past a migration": ((legs, "no_way_back", lambda *seen: ""), "promise 3"),
+    "no way back past a migration": ((legs, "rollback_danger", lambda *seen: ""), "promise 3"),
     "done is observed": ((Rollout, "switched", lambda run, member: bool(run.report(member))), "promise 4"),
     "waits are shown": ((progress, "waiting", _forget_waits), "promise 5"),
     "a late wait stalls the run": ((status, "stalls", _never_late), "promise 5"),

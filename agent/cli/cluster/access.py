@@ -140,7 +140,7 @@ def named(objects: Sequence[T], name: str, kind: str) -> T:
     raise BadInput(f"there is no {kind} named {name!r}", f"The closest: {some(closest)}." if closest else "")
 
 
-def until_stored(write: Callable[[], Result]) -> Result:
+def retry_on_conflict(write: Callable[[], Result]) -> Result:
     """Call a read-modify-write function, and retry it on a conflict (409).
 
     Conflicts are common, because the coordinator writes to the same objects.
@@ -162,7 +162,7 @@ def coordinator_problem(lease: Lease) -> str:
     return ""
 
 
-def warn_if_unheard(cluster: Cluster) -> None:
+def warn_if_no_coordinator(cluster: Cluster) -> None:
     """After a write, warn if there is no coordinator to act on it.
 
     A failure to read the Lease is ignored, because the write has already succeeded.

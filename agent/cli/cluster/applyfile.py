@@ -11,10 +11,10 @@ from agent.api.meta import API_VERSION, merge_patch, to_json
 from agent.api.requests import REQUESTER_ANNOTATION
 from agent.api.upgrade import Upgrade, UpgradeSpec
 from agent.cli.cluster import freezes, start
-from agent.cli.cluster.access import Cluster, connect, until_stored
+from agent.cli.cluster.access import Cluster, connect, retry_on_conflict
 from agent.cli.cluster.consent import confirm_runs
 from agent.cli.cluster.events import asker
-from agent.cli.cluster.steer import to_be_steered
+from agent.cli.cluster.steer import has_active_or_due_run
 from agent.cli.files.manifests import freeze_manifest, load_manifests
 from agent.cli.output import answer, note, say, say_objects
 from agent.cli.suggestions import current_scope, set_scope
@@ -31,7 +31,7 @@ def apply(args: argparse.Namespace) -> int:
         if args.dry_run:
             return _dry_run(cluster, upgrades, wanted, args.json)
         confirm_runs(cluster, args, lambda: [*start.changed(cluster, changes), *_freed(cluster, wanted)])
-        written = [until_stored(partial(_write, cluster, each, args.json)) for each in wanted]
+        written = [retry_on_conflict(partial(_write, cluster, each, args.json)) for each in wanted]
         # Wait for the coordinator to acknowledge the Freezes before writing any Upgrade, even with --no-wait.
         # Otherwise a run could take a host down before the coordinator has read the Freeze that should hold
         # it.
@@ -56,7 +56,7 @@ def _freed(cluster: Cluster, wanted: Sequence[Freeze]) -> list[Upgrade]:
     replaced = [each for each in freezes.stored_freezes(cluster) if each.name in names]
     return [
         each
-        for each in filter(to_be_steered, cluster.upgrades())
+        for each in filter(has_active_or_due_run, cluster.upgrades())
         if freezes.in_force(replaced, each.name) and not freezes.in_force(wanted, each.name)
     ]
 

@@ -19,7 +19,7 @@ from agent.kube.kubeconfig import context_names
 _AT_ONCE = 32
 
 
-class Glance(Data):
+class ClusterSummary(Data):
     context: str
     # Why the cluster could not be read. If this is set, only `context` and `remedy` are meaningful.
     error: str = ""
@@ -53,7 +53,7 @@ def fleet(args: argparse.Namespace) -> int:
     return 0 if ok else FAILED
 
 
-def _say(found: list[Glance], unread: list[str]) -> None:
+def _say(found: list[ClusterSummary], unread: list[str]) -> None:
     say(*table([("CONTEXT", "HOSTS", "K0S", "AGENTS", "UPGRADES", "STATUS"), *map(_cells, found)]))
     if unread:
         say("", f"Not read: {some(unread, len(unread))}", colour="red")
@@ -61,7 +61,7 @@ def _say(found: list[Glance], unread: list[str]) -> None:
     say(*(f"{each.context}: {each.remedy}" for each in found if each.remedy))
 
 
-def _glance(files: list[Path], scope: Scope, context: str) -> Glance:
+def _glance(files: list[Path], scope: Scope, context: str) -> ClusterSummary:
     for_cluster = partial(completed, scope=scope._replace(context=context))
     remedy = for_cluster("See `agentctl status --cluster`.")
     try:
@@ -69,9 +69,9 @@ def _glance(files: list[Path], scope: Scope, context: str) -> Glance:
         with cluster.client:
             found = judged(cluster)
     except AgentError as error:
-        return Glance(context, for_cluster(error.cause), remedy=remedy)
+        return ClusterSummary(context, for_cluster(error.cause), remedy=remedy)
     freezes = freezes_json(found.freezes)
-    return Glance(
+    return ClusterSummary(
         context,
         ok=not found.troubles,
         troubles=tuple(map(for_cluster, found.troubles)),
@@ -85,7 +85,7 @@ def _glance(files: list[Path], scope: Scope, context: str) -> Glance:
     )
 
 
-def _cells(each: Glance) -> tuple[str, ...]:
+def _cells(each: ClusterSummary) -> tuple[str, ...]:
     if each.error:
         return each.context, "-", "-", "-", "-", f"not read: {each.error}"
     upgrades = some(f"{name}: {title}" for name, title in each.upgrades.items())

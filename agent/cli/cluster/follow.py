@@ -21,9 +21,9 @@ from agent.api.validation import checked
 from agent.api.waits import Code
 from agent.cli.cluster.access import START_AN_AGENT, Cluster, coordinator_problem
 from agent.cli.cluster.hostrows import HostRow, failure_lines, host_rows, route_of
-from agent.cli.cluster.judgement import Standing, is_valid, run_is_due, standing_of
+from agent.cli.cluster.judgement import UpgradeState, is_valid, run_is_due, standing_of
 from agent.cli.cluster.progress import Progress, progress
-from agent.cli.cluster.reading import believed
+from agent.cli.cluster.reading import with_stale_marked_unknown
 from agent.cli.cluster.timeleft import time_left
 from agent.cli.cluster.why import after_a_halt
 from agent.cli.output import FAILED, json_about, note, now, say, say_objects
@@ -54,7 +54,7 @@ class View:
         return [slot for slot in read_ledger(self.lease).slots if slot.upgrade == self.upgrade.name]
 
     @property
-    def standing(self) -> Standing:
+    def standing(self) -> UpgradeState:
         return standing_of(self.upgrade, self.hosts, coordinator_problem(self.lease))
 
     @property
@@ -93,7 +93,7 @@ def _to_their_ends(
                     view = _Follower(cluster, upgrade, after_run, shown, attached).to_the_end()
             except KeyboardInterrupt:
                 raise KeyboardInterrupt(f"stopped following. {_GOES_ON}") from None
-            (note if as_json else say)(*last_words(view))
+            (note if as_json else say)(*result_lines(view))
         ends.append(view)
     if as_json:
         say_objects([json_about(view.upgrade.name, whole(view.upgrade)) for view in ends])
@@ -136,7 +136,7 @@ def whole(upgrade: Upgrade) -> Json:
     return {"apiVersion": API_VERSION, "kind": UPGRADE.name, **to_json(upgrade)}
 
 
-def speaks_of(upgrade: Upgrade, inputs: str, after_run: int) -> bool:
+def status_describes_run(upgrade: Upgrade, inputs: str, after_run: int) -> bool:
     """Return whether the Upgrade's status describes the run to follow, which has these inputs.
 
     Just after a write, the status still describes the previous run.
@@ -152,7 +152,7 @@ def speaks_of(upgrade: Upgrade, inputs: str, after_run: int) -> bool:
     return status.phase is Phase.HALTED or (run is not None and run.inputs == inputs)
 
 
-def last_words(view: View) -> list[str]:
+def result_lines(view: View) -> list[str]:
     """Return the lines to print when following ends: the result, any warnings, and what to do next."""
     upgrade, status = view.upgrade, view.upgrade.status
     lines = [view.standing.sentence]
@@ -223,7 +223,7 @@ class _Follower:
             # from a deleted Upgrade.
             upgrade = upgrade or next((u for u in self._cluster.upgrades() if u.name == name), None)
             hosts, lease = self._cluster.hosts(), self._cluster.lease()
-            hosts = believed(self._cluster, hosts, lease)
+            hosts = with_stale_marked_unknown(self._cluster, hosts, lease)
         except AgentError as error:
             self._lost(error)
             return None
@@ -254,7 +254,7 @@ class _Follower:
 
     def _ended(self, view: View) -> bool:
         upgrade, status = view.upgrade, view.upgrade.status
-        seen = speaks_of(upgrade, self._inputs, self._after_run)
+        seen = status_describes_run(upgrade, self._inputs, self._after_run)
         self._mind_the_coordinator(view, seen)
         if not seen:
             return False

@@ -30,7 +30,9 @@ def roll_back_all(args: argparse.Namespace) -> int:
         candidates = [
             e for e in cluster.upgrades(args.upgrade) if e.status.run and (e.target or e.spec.config)
         ]
-        upgrade = steer.the_one(candidates, args.upgrade, "sets a version or a config", _WITHOUT_AN_UPGRADE)
+        upgrade = steer.only_candidate(
+            candidates, args.upgrade, "sets a version or a config", _WITHOUT_AN_UPGRADE
+        )
         goal = Goal.of(upgrade, snapshot)
         if goal.spec.config and needs_cluster_config(snapshot) and (why := unread.get(CLUSTER_CONFIG.plural)):
             raise AgentError(
@@ -65,8 +67,8 @@ def roll_back_host(args: argparse.Namespace) -> int:
         version = way_back(member)
         if version is None:
             return _host_is_not_ahead(args, member, upgrades)
-        candidates = _that_brought(member, upgrades)
-        upgrade = steer.the_one(candidates, args.upgrade, "sets a version", _WITHOUT_AN_UPGRADE)
+        candidates = _targeting_running_version(member, upgrades)
+        upgrade = steer.only_candidate(candidates, args.upgrade, "sets a version", _WITHOUT_AN_UPGRADE)
         if refusal := refused_return(upgrade, member.name, snapshot):
             raise AgentError(refusal)
         _confirm(cluster, args, {member.name: version}, snapshot)
@@ -77,7 +79,7 @@ def _with_a_version(upgrades: list[Upgrade]) -> list[Upgrade]:
     return [each for each in upgrades if each.status.run and each.target]
 
 
-def _that_brought(member: Member, upgrades: list[Upgrade]) -> list[Upgrade]:
+def _targeting_running_version(member: Member, upgrades: list[Upgrade]) -> list[Upgrade]:
     """Return the Upgrades whose target is the version that the host runs, or all of them if none matches."""
     running = member.status.version.removeprefix("v")
     return [each for each in upgrades if each.target.removeprefix("v") == running] or upgrades
@@ -114,7 +116,7 @@ def _none_is_ahead(cluster: Cluster, args: argparse.Namespace, goal: Goal, snaps
     Any unfinished forward run is still aborted, since it would otherwise upgrade the hosts a moment later.
     """
     run = goal.upgrade.status.run
-    if steer.to_be_steered(goal.upgrade) and not (run and run.rollback):
+    if steer.has_active_or_due_run(goal.upgrade) and not (run and run.rollback):
         steer.request(cluster, goal.upgrade, abort=True)
         note(steer.announce(cluster, args, goal.upgrade, "will halt, so that no host goes forward."))
     for name in goal.selection.hosts:

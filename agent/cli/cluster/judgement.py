@@ -21,7 +21,7 @@ from agent.cli.output import now
 
 
 @dataclass(frozen=True)
-class Standing:
+class UpgradeState:
     """The state of one Upgrade as agentctl reports it, which allows for a stored status that is out of date."""
 
     upgrade: Upgrade
@@ -54,18 +54,20 @@ class Standing:
         return "has drift" if self.upgrade.status.drift else ""
 
 
-def standing_of(upgrade: Upgrade, hosts: Sequence[Host], unled: str) -> Standing:
+def standing_of(upgrade: Upgrade, hosts: Sequence[Host], unled: str) -> UpgradeState:
     """Judge one Upgrade. `unled` is the reason why there is no coordinator, or "" if there is one."""
     status, phase = upgrade.status, phase_of(upgrade)
     if upgrade.metadata.deletion_timestamp:
-        return Standing(upgrade, phase, "it is being deleted, and a finalizer holds it")
+        return UpgradeState(upgrade, phase, "it is being deleted, and a finalizer holds it")
     if not (upgrade.observed and status.phase):
-        return Standing(upgrade, phase, message_of(upgrade))
+        return UpgradeState(upgrade, phase, message_of(upgrade))
     if run_is_due(upgrade):
-        return Standing(upgrade, Phase.PENDING, "no coordinator has started the run that was asked for yet")
+        return UpgradeState(
+            upgrade, Phase.PENDING, "no coordinator has started the run that was asked for yet"
+        )
     if unled:
         message = f"there is no coordinator, and the last one said: {status.message}"
-        return Standing(upgrade, phase, message, waits=status.waits)
+        return UpgradeState(upgrade, phase, message, waits=status.waits)
     message = status.message
     ready = phase is Phase.COMPLETE and ("Ready", "True") in ((c.type, c.status) for c in status.conditions)
     # A Host can be Unknown while the Upgrade still says Ready, because the Upgrade's status is written a
@@ -73,7 +75,7 @@ def standing_of(upgrade: Upgrade, hosts: Sequence[Host], unled: str) -> Standing
     ours = set(status.run.covered if status.run else ()) - {*status.skipped, *status.absent}
     if ready and (unknown := [host.name for host in hosts if host.name in ours and host.status.unknown]):
         ready, message = False, f"its run completed, but nothing is known of {some(unknown)} now"
-    return Standing(upgrade, phase, message, ready, status.waits, attended=True)
+    return UpgradeState(upgrade, phase, message, ready, status.waits, attended=True)
 
 
 def run_is_due(upgrade: Upgrade) -> bool:
@@ -97,7 +99,7 @@ class Judgement:
     # The coordinator's name. If there is no coordinator, this is None and `unled` gives the reason.
     coordinator: str | None
     unled: str
-    upgrades: list[Standing]
+    upgrades: list[UpgradeState]
     hosts: Sequence[Host]
     rows: list[HostRow]
     slots: tuple[Slot, ...]

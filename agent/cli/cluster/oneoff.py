@@ -16,10 +16,10 @@ from agent.api.meta import Metadata
 from agent.api.upgrade import Reboot, Restart, Upgrade, UpgradeSpec
 from agent.api.validation import checked, text_fault
 from agent.cli.cluster import start
-from agent.cli.cluster.access import Cluster, connect, phase_of, until_stored
+from agent.cli.cluster.access import Cluster, connect, phase_of, retry_on_conflict
 from agent.cli.cluster.consent import confirm_runs
 from agent.cli.cluster.events import server_time
-from agent.cli.cluster.steer import to_be_steered
+from agent.cli.cluster.steer import has_active_or_due_run
 from agent.cli.output import note, now, say
 from agent.kube.client import ignoring
 from agent.rollout.cluster.snapshot import Snapshot
@@ -39,8 +39,8 @@ def restart_or_reboot(args: argparse.Namespace) -> int:
             return dry_run(cluster, [draft], args.json, partial(_without, args.name))
         confirm_runs(cluster, args, lambda: [draft])
         wanted = _wanted(args, _next_second(cluster))
-        written = until_stored(partial(_replace, cluster, wanted, args))
-        return start.see_through(cluster, [written], args)
+        written = retry_on_conflict(partial(_replace, cluster, wanted, args))
+        return start.follow_unless_no_wait(cluster, [written], args)
 
 
 def _wanted(args: argparse.Namespace, at: datetime) -> Upgrade:
@@ -81,7 +81,7 @@ def _replaceable(cluster: Cluster, name: str) -> Upgrade | None:
             f"Upgrade {name} holds a standing policy ({', '.join(policy)}), which this command would remove",
             "Give this command an Upgrade of its own, with --name NAME.",
         )
-    if to_be_steered(stored):
+    if has_active_or_due_run(stored):
         raise AgentError(
             f"Upgrade {name} has a run that has not ended ({phase_of(stored)}), whose hosts would be dropped",
             "Follow it with `agentctl watch`, end it with `agentctl abort`, or give another --name.",

@@ -14,7 +14,7 @@ from agent.api.waits import Code
 from agent.cli.cluster.access import START_AN_AGENT, connect
 from agent.cli.cluster.freezes import freeze_rows, freezes_json
 from agent.cli.cluster.hostrows import HostRow, remark, route_of
-from agent.cli.cluster.judgement import Standing
+from agent.cli.cluster.judgement import UpgradeState
 from agent.cli.cluster.reading import judged
 from agent.cli.output import FAILED, json_about, labelled, moment, now, say, say_json, table
 from agent.cli.suggestions import for_upgrade
@@ -62,7 +62,7 @@ def _agents(rows: list[HostRow]) -> str:
     return "; ".join([common[0][0], *others]) if common else ""
 
 
-def _upgrade_json(standing: Standing) -> dict[str, object]:
+def _upgrade_json(standing: UpgradeState) -> dict[str, object]:
     upgrade = standing.upgrade
     # Override stored Ready and Complete conditions that say True when agentctl judges the Upgrade not ready.
     conditions = [
@@ -82,7 +82,7 @@ def _upgrade_json(standing: Standing) -> dict[str, object]:
     }
 
 
-def _upgrade_lines(standing: Standing) -> list[str]:
+def _upgrade_lines(standing: UpgradeState) -> list[str]:
     upgrade, status = standing.upgrade, standing.upgrade.status
     target = f" to {upgrade.target}" if upgrade.target else ""
     progress = f", {status.progress} hosts done" if status.progress else ""

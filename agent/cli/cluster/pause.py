@@ -16,10 +16,10 @@ from agent.api.units import seconds, some
 from agent.api.upgrade import Phase, Upgrade
 from agent.api.validation import text_fault
 from agent.cli.cluster import freezes
-from agent.cli.cluster.access import Cluster, connect, message_of, phase_of, warn_if_unheard
+from agent.cli.cluster.access import Cluster, connect, message_of, phase_of, warn_if_no_coordinator
 from agent.cli.cluster.consent import confirm_runs
 from agent.cli.cluster.events import asker, record, server_time
-from agent.cli.cluster.steer import to_be_steered
+from agent.cli.cluster.steer import has_active_or_due_run
 from agent.cli.output import answer, now
 from agent.kube.client import ignoring
 
@@ -104,12 +104,12 @@ def resume(args: argparse.Namespace) -> int:
         if not pauses:
             _refuse_if_held(remaining, upgrades)
         freed = [each for each in upgrades if freezes.in_force(pauses, each.name)]
-        confirm_runs(cluster, args, lambda: list(filter(to_be_steered, freed)))
+        confirm_runs(cluster, args, lambda: list(filter(has_active_or_due_run, freed)))
         _delete(cluster, pauses)
         deleted = [each.name for each in pauses]
         message = f"Deleted Freeze {some(deleted)}." if pauses else "Nothing was paused."
         _record(cluster, "resume", freed or pauses, message)
-        warn_if_unheard(cluster)
+        warn_if_no_coordinator(cluster)
     result = {"request": "resume", "upgrade": name, "deleted": deleted}
     still = {"stillInForce": list(map(freezes.freeze_json, remaining)), "message": message}
     answer(args.json, result | still, message, *_holds(remaining, upgrades))

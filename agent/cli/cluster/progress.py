@@ -40,7 +40,7 @@ class Lines:
         `left` is the run's remaining time. It changes constantly, so a change in it alone prints nothing.
         """
         for row in rows:
-            if self._states.get(row.name) != (news := _news(row)):
+            if self._states.get(row.name) != (news := _change_key(row)):
                 self._states[row.name] = news
                 running = f" on {row.version}" if row.version else ""
                 running += f", for {row.target}" if row.target not in ("", row.version) else ""
@@ -50,7 +50,7 @@ class Lines:
             self.tell(f"{headline} ({left})" if left else headline)
 
 
-def _news(row: HostRow) -> object:
+def _change_key(row: HostRow) -> object:
     """Return a value that changes whenever the host's row deserves a new line.
 
     During probation, the value changes each time the remaining time halves, down to 8 s.
@@ -80,7 +80,7 @@ class LiveTable:
         from rich.table import Table
         from rich.text import Text
 
-        shown = most_telling(rows, max(self.live.console.height - 6, 3))
+        shown = rows_that_fit(rows, max(self.live.console.height - 6, 3))
         grid = Table(box=None, pad_edge=False, expand=True)
         for title in ("HOST", "VERSION", "NEXT", "STATE"):
             grid.add_column(title, no_wrap=True)
@@ -96,7 +96,7 @@ class LiveTable:
         self.live.update(Group(grid, *more, last), refresh=True)
 
 
-def most_telling(rows: Sequence[HostRow], room: int) -> list[HostRow]:
+def rows_that_fit(rows: Sequence[HostRow], room: int) -> list[HostRow]:
     """Return at most `room` rows in their original order, preferring hosts that hold a slot, then busy hosts."""
     ranked = sorted(rows, key=lambda row: (row.slot is None, row.phase in (State.IDLE, State.PREPARED)))
     kept = {row.name for row in ranked[:room]}

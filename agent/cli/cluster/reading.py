@@ -39,7 +39,11 @@ def judged(cluster: Cluster, name: str | None = None) -> Judgement:
         if pauses == _PAUSES or unled or all(standing_of(each, hosts, unled).attended for each in upgrades):
             break
         time.sleep(_PAUSE)
-    found = judge([*believed(cluster, hosts, lease), *_unlisted(cluster, hosts, lease)], upgrades, lease)
+    found = judge(
+        [*with_stale_marked_unknown(cluster, hosts, lease), *_unlisted(cluster, hosts, lease)],
+        upgrades,
+        lease,
+    )
     return dataclasses.replace(found, freezes=_freezes(cluster, name))
 
 
@@ -70,7 +74,7 @@ def _unlisted(cluster: Cluster, hosts: list[Host], lease: Lease) -> list[Host]:
     ]
 
 
-def believed(cluster: Cluster, hosts: list[Host], lease: Lease) -> list[Host]:
+def with_stale_marked_unknown(cluster: Cluster, hosts: list[Host], lease: Lease) -> list[Host]:
     """Return the Hosts. If there is no coordinator, mark stale statuses as Unknown, as a coordinator would."""
     if not coordinator_problem(lease):
         return hosts

@@ -18,7 +18,14 @@ from agent.api.requests import EDITOR_ANNOTATION
 from agent.api.units import some
 from agent.api.upgrade import Binary, HostSelection, Phase, Upgrade, UpgradeSpec
 from agent.api.validation import checked, refuse_empty_hosts, text_fault
-from agent.cli.cluster.access import Cluster, connect, message_of, phase_of, until_stored, warn_if_unheard
+from agent.cli.cluster.access import (
+    Cluster,
+    connect,
+    message_of,
+    phase_of,
+    retry_on_conflict,
+    warn_if_no_coordinator,
+)
 from agent.cli.cluster.consent import confirm_runs
 from agent.cli.cluster.events import asker
 from agent.cli.cluster.follow import follow, whole
@@ -129,7 +136,7 @@ def with_scope(spec: UpgradeSpec, args: argparse.Namespace) -> UpgradeSpec:
 def write_and_follow(cluster: Cluster, changes: Sequence[Change], args: argparse.Namespace) -> int:
     written, halted = [], []
     for name, change in changes:
-        before, after = until_stored(partial(_write, cluster, name, change, args))
+        before, after = retry_on_conflict(partial(_write, cluster, name, change, args))
         written.append(after)
         _tell_what_was_written(before, after, args)
         if before and _halted_already(before, after):
@@ -140,10 +147,10 @@ def write_and_follow(cluster: Cluster, changes: Sequence[Change], args: argparse
     if halted:
         _leave(cluster, written, args.json)
         return FAILED
-    return see_through(cluster, written, args)
+    return follow_unless_no_wait(cluster, written, args)
 
 
-def see_through(cluster: Cluster, written: Sequence[Upgrade], args: argparse.Namespace) -> int:
+def follow_unless_no_wait(cluster: Cluster, written: Sequence[Upgrade], args: argparse.Namespace) -> int:
     """Follow the runs to their end, unless --no-wait was given."""
     warn_of_freezes(cluster, [each.name for each in written])
     if not args.no_wait:
@@ -153,7 +160,7 @@ def see_through(cluster: Cluster, written: Sequence[Upgrade], args: argparse.Nam
 
 
 def _leave(cluster: Cluster, written: Sequence[Upgrade], as_json: bool) -> None:
-    warn_if_unheard(cluster)
+    warn_if_no_coordinator(cluster)
     if as_json:
         say_objects([whole(each) for each in written])
 

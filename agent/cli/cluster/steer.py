@@ -23,7 +23,14 @@ from agent.api.slots import Slot
 from agent.api.units import some
 from agent.api.upgrade import Upgrade
 from agent.api.validation import checked_upgrade
-from agent.cli.cluster.access import Cluster, connect, named, phase_of, until_stored, warn_if_unheard
+from agent.cli.cluster.access import (
+    Cluster,
+    connect,
+    named,
+    phase_of,
+    retry_on_conflict,
+    warn_if_no_coordinator,
+)
 from agent.cli.cluster.consent import confirm_runs
 from agent.cli.cluster.events import asker, record
 from agent.cli.cluster.follow import follow
@@ -53,7 +60,7 @@ def retry(args: argparse.Namespace) -> int:
     with connect(args) as cluster:
         ended = [each for each in cluster.upgrades(args.upgrade) if each.status.run and not unfinished(each)]
         unmet = [each for each in ended if not standing_of(each, (), "").ready or each.status.drift]
-        upgrade = the_one(unmet or ended, args.upgrade, "has ended")
+        upgrade = only_candidate(unmet or ended, args.upgrade, "has ended")
         # This raises if the spec is invalid, which no retry could fix.
         spec = checked_upgrade(upgrade)
         confirm_runs(cluster, args, lambda: [replace(upgrade, spec=spec)])
@@ -110,14 +117,14 @@ def release(args: argparse.Namespace) -> int:
             )
         # Skip the host before freeing its slot, or the coordinator would give it the next slot.
         upgrade = next((each for each in cluster.upgrades() if each.name == slot.upgrade), None)
-        if upgrade and to_be_steered(upgrade):
+        if upgrade and has_active_or_due_run(upgrade):
             _skip(cluster, upgrade, host)
         # The annotation holds the slot's id, so the request is safe to repeat and cannot free a later slot.
         annotations = {RELEASED_ANNOTATION: str(slot.id)}
         stored = cluster.client.patch(HOST, host, {"metadata": {"annotations": annotations}}, NAMESPACE)
         message = f"Slot {slot.id} of {host} will be freed."
         record(cluster.client, upgrade or stored, "release", message)
-        warn_if_unheard(cluster)
+        warn_if_no_coordinator(cluster)
     result = {
         "request": "release",
         "upgrade": slot.upgrade,
@@ -150,7 +157,7 @@ def _inputs(upgrade: Upgrade) -> str:
         return ""
 
 
-def to_be_steered(upgrade: Upgrade) -> bool:
+def has_active_or_due_run(upgrade: Upgrade) -> bool:
     """Return whether the Upgrade has a run in progress, or is due to start one that will inherit requests."""
     goal = Goal.of(upgrade, Snapshot(now(), Lease()))
     run_is_due = not goal.invalid and (goal.run is None or goal.retry or bool(goal.rollback))
@@ -158,11 +165,11 @@ def to_be_steered(upgrade: Upgrade) -> bool:
 
 
 def _under_way(cluster: Cluster, name: str | None, remedy: str = _LOOK) -> Upgrade:
-    steerable = [each for each in cluster.upgrades(name) if to_be_steered(each)]
-    return the_one(steerable, name, "is under way", remedy)
+    steerable = [each for each in cluster.upgrades(name) if has_active_or_due_run(each)]
+    return only_candidate(steerable, name, "is under way", remedy)
 
 
-def the_one(candidates: list[Upgrade], name: str | None, state: str, remedy: str = _LOOK) -> Upgrade:
+def only_candidate(candidates: list[Upgrade], name: str | None, state: str, remedy: str = _LOOK) -> Upgrade:
     """Return the only candidate, or raise an error if there are none or several.
 
     The commands that later messages suggest will name the returned Upgrade.
@@ -205,7 +212,7 @@ def request(
         if requests.run != requests_for(upgrade).run:
             if may_lapse:
                 return current
-            if requests.rollback or not to_be_steered(current):
+            if requests.rollback or not has_active_or_due_run(current):
                 raise AgentError(f"Upgrade {upgrade.name} has begun another run", "See `agentctl why`.")
         annotations = {REQUESTS_ANNOTATION: msgspec.json.encode(requests).decode()}
         if fields.keys() & {"retry", "rollback"}:
@@ -213,7 +220,7 @@ def request(
         metadata = {"resourceVersion": current.metadata.resource_version, "annotations": annotations}
         return cluster.client.patch(UPGRADE, upgrade.name, {"metadata": metadata})
 
-    return until_stored(write)
+    return retry_on_conflict(write)
 
 
 def announce(cluster: Cluster, args: argparse.Namespace, upgrade: Upgrade, effect: str) -> str:
@@ -227,7 +234,7 @@ def announce(cluster: Cluster, args: argparse.Namespace, upgrade: Upgrade, effec
 def done(cluster: Cluster, args: argparse.Namespace, upgrade: Upgrade, effect: str, **more: str) -> int:
     """Record a stored request as an Event, print the result, and return the exit status 0."""
     message, run = announce(cluster, args, upgrade, effect), requests_for(upgrade).run
-    warn_if_unheard(cluster)
+    warn_if_no_coordinator(cluster)
     result = {"request": args.command, "upgrade": upgrade.name, "run": run, **more, "message": message}
     answer(args.json, result, message)
     return 0

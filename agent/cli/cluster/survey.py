@@ -36,12 +36,12 @@ def survey(cluster: Cluster, workloads: bool = True) -> tuple[Snapshot, dict[str
     lease = lists.ask(kinds.LEASE.plural, cluster.lease) or Lease()
     snapshot = dataclasses.replace(builder.for_a_run(builder.base(lease, now())), history=None)
     if lists.items(sources.NODES) is None:
-        nodes = {name: _sound_node(each) for name, each in snapshot.members.items() if each.needs_node}
+        nodes = {name: _placeholder_node(each) for name, each in snapshot.members.items() if each.needs_node}
         snapshot = dataclasses.replace(snapshot, nodes=nodes)
     return snapshot, lists.unread
 
 
-def _sound_node(member: Member) -> Node:
+def _placeholder_node(member: Member) -> Node:
     """Return a Ready stand-in for a Node that cannot be read.
 
     Without a Node, the rollout logic would conclude that the host has left the cluster.

@@ -8,7 +8,7 @@ from agent.api.upgrade import Phase, Upgrade
 from agent.cli.cluster.access import START_AN_AGENT, connect
 from agent.cli.cluster.freezes import freeze_rows, freezes_json
 from agent.cli.cluster.hostrows import failure_lines
-from agent.cli.cluster.judgement import Judgement, Standing, is_valid
+from agent.cli.cluster.judgement import Judgement, UpgradeState, is_valid
 from agent.cli.cluster.reading import judged
 from agent.cli.output import FAILED, json_about, labelled, now, say, say_json, suggested, wait_rows
 from agent.cli.suggestions import for_upgrade
@@ -49,7 +49,7 @@ def _say_cluster(found: Judgement) -> None:
     say(*labelled(freeze_rows(found.freezes)), colour="yellow")
 
 
-def _say_upgrades(found: Judgement, waiting: Sequence[Standing]) -> None:
+def _say_upgrades(found: Judgement, waiting: Sequence[UpgradeState]) -> None:
     for each in waiting:
         say(*(for_upgrade(each.upgrade.name, line) for line in _lines(each, found.hosts)))
         if not (each.attended or found.unled):
@@ -61,7 +61,7 @@ def _say_upgrades(found: Judgement, waiting: Sequence[Standing]) -> None:
         say(*(f"warning: {upgrade.name}: {text}" for text in warnings))
 
 
-def _left_alone(standing: Standing) -> bool:
+def _left_alone(standing: UpgradeState) -> bool:
     """Return whether no coordinator is handling the Upgrade, or it is no longer Ready and no run will fix that."""
     return not standing.attended or (standing.phase is Phase.COMPLETE and not standing.ready)
 
@@ -92,7 +92,7 @@ def after_a_halt(upgrade: Upgrade) -> str:
     )
 
 
-def _as_json(standing: Standing) -> dict[str, object]:
+def _as_json(standing: UpgradeState) -> dict[str, object]:
     return {
         "name": standing.upgrade.name,
         "phase": standing.phase,
@@ -103,7 +103,7 @@ def _as_json(standing: Standing) -> dict[str, object]:
     }
 
 
-def _lines(standing: Standing, hosts: Sequence[Host]) -> list[str]:
+def _lines(standing: UpgradeState, hosts: Sequence[Host]) -> list[str]:
     lines = [standing.sentence]
     if standing.phase is Phase.HALTED:
         lines += [*failure_lines(standing.upgrade, hosts), after_a_halt(standing.upgrade)]

@@ -21,7 +21,7 @@ from agent.api.validation import checked, freeze_faults, text_fault
 from agent.cli.output import suggested
 from agent.formats.documents import convert, load_written, nearest, read_stream, read_text, refusal
 from agent.formats.documents import dump_yaml as dump_yaml
-from agent.formats.written import Bare, plain
+from agent.formats.written import UnquotedScalar, plain
 
 T = TypeVar("T", bound=Object)
 
@@ -214,7 +214,11 @@ def _ambiguities(spec: Json) -> Iterator[str]:
         mode = directory.get("mode")
         # Kubernetes writes file modes in decimal, so an unquoted 504 may mean 0770. A number such as 750 is
         # too large for a decimal mode, and so is not ambiguous.
-        if isinstance(mode, Bare) and re.fullmatch("[1-5][0-9][0-9]", mode.text) and mode.value <= 0o777:
+        if (
+            isinstance(mode, UnquotedScalar)
+            and re.fullmatch("[1-5][0-9][0-9]", mode.text)
+            and mode.value <= 0o777
+        ):
             yield (
                 f"spec.directories[{at}].mode {mode.text} may be octal or decimal: "
                 f'write it in octal and in quotes, such as "{int(mode.text):04o}" for decimal {mode.text}'

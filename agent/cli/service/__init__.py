@@ -9,7 +9,7 @@ from pathlib import Path
 from agent import __version__, paths
 from agent.api.errors import AgentError
 from agent.cli import completion
-from agent.cli.output import FAILED, guarded, say
+from agent.cli.output import FAILED, run_with_error_handling, say
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         _stay_small()
     completion.answer_shell(parser := build_parser())
     args = parser.parse_args(argv)
-    return guarded("k0s-agent", lambda: args.act(args))
+    return run_with_error_handling("k0s-agent", lambda: args.act(args))
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -49,7 +49,7 @@ def perform(task: tasks.Task) -> object:
             from agent.host.act.images.runtime import endpoint_of, get_images
 
             return get_images(task.wanted, endpoint_of(task.install))
-        case tasks.Provide():
+        case tasks.CreateDirectories():
             return provide(task.wanted, task.config, Path(task.data_dir))
         case tasks.Check():
             from agent.host.checks.beforeswitch import check
@@ -59,7 +59,7 @@ def perform(task: tasks.Task) -> object:
             from agent.host.checks.beforeswitch import last_check
 
             return last_check(task.attempt, task.endpoints)
-        case tasks.Snapshot():
+        case tasks.TakeBackup():
             from agent.host.act.datastore import back_up
 
             return str(back_up(task.install, paths.BACKUPS_DIR, task.migrates))
@@ -82,7 +82,7 @@ def perform(task: tasks.Task) -> object:
             from agent.host.act.datastore import restore
 
             return str(restore(task.install, Path(task.backup)))
-        case tasks.WayBack():
+        case tasks.PlanRollback():
             from agent.host.checks.beforeswitch import way_back
 
             return way_back(task.install or find_install(), task.last_good)

@@ -6,26 +6,26 @@ from typing import Any
 from agent.api.host import DirectoryStatus, ImageStatus
 from agent.api.upgrade import SystemImages
 from agent.host.act.jobs import Job
-from agent.host.act.stage import Bundle, Staged
+from agent.host.act.stage import Staged, StagedBundle
 from agent.host.state import tasks
-from agent.host.state.journal import Before, PutOff
+from agent.host.state.journal import Before, PostponedReboot
 from agent.host.state.observation import Child
 from agent.host.state.preflight import Preflight
-from agent.host.state.switch import WayBack
+from agent.host.state.switch import RollbackPlan
 
 # The result type of each task.
 _RESULTS: dict[type, Any] = {
     **dict.fromkeys((tasks.Stage, tasks.StageKept), Staged),
-    **dict.fromkeys((tasks.Snapshot, tasks.Hooks, tasks.RestoreBackup), str),
-    tasks.Reboot: str | PutOff,
-    tasks.FetchBundle: Bundle,
+    **dict.fromkeys((tasks.TakeBackup, tasks.Hooks, tasks.RestoreBackup), str),
+    tasks.Reboot: str | PostponedReboot,
+    tasks.FetchBundle: StagedBundle,
     tasks.ImportBundles: bool,
     tasks.ListImages: SystemImages,
     tasks.GetImages: ImageStatus,
-    tasks.Provide: DirectoryStatus,
+    tasks.CreateDirectories: DirectoryStatus,
     tasks.Check: Preflight,
     tasks.LastCheck: Before,
-    tasks.WayBack: WayBack,
+    tasks.PlanRollback: RollbackPlan,
 }
 
 

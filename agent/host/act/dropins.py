@@ -25,7 +25,7 @@ _MOST_BYTES = 1 << 20
 _MANAGED = "# k0s_managed=true"
 
 
-class Form(Data):
+class DropInVersion(Data):
     """One version of a drop-in's content."""
 
     sha256: str
@@ -37,8 +37,8 @@ class Swap(Data):
     """The replacement of one drop-in's content during a change of k0s version."""
 
     path: str
-    old: Form
-    new: Form
+    old: DropInVersion
+    new: DropInVersion
     # The operator's file from which the new form is copied. Empty when the swap goes back to version 2.
     supplied: str = ""
 
@@ -106,9 +106,11 @@ def swaps_for(install: Install, running: str, target: str) -> tuple[Swap, ...]:
         if not present or coming in ("", present):
             continue
         if has_containerd_2(comes):
-            swaps.append(Swap(str(path), Form(present, str(original)), _newer(path, coming), str(supplied)))
+            swaps.append(
+                Swap(str(path), DropInVersion(present, str(original)), _newer(path, coming), str(supplied))
+            )
         else:
-            swaps.append(Swap(str(path), _newer(path, present), Form(coming, str(original))))
+            swaps.append(Swap(str(path), _newer(path, present), DropInVersion(coming, str(original))))
     return tuple(swaps)
 
 
@@ -117,9 +119,9 @@ def as_if_made(swaps: Iterable[Swap]) -> tuple[Swap, ...]:
     return tuple(Swap(swap.path, swap.new, swap.old) for swap in swaps)
 
 
-def _newer(path: Path, sha256: str) -> Form:
+def _newer(path: Path, sha256: str) -> DropInVersion:
     # The name includes the content's hash, so that setting a file aside never overwrites an edited version.
-    return Form(sha256, str(placement.staging_folder(path) / f"{path.name}.v3-{sha256[:12]}"))
+    return DropInVersion(sha256, str(placement.staging_folder(path) / f"{path.name}.v3-{sha256[:12]}"))
 
 
 def is_new(swap: Swap) -> bool:
@@ -161,14 +163,14 @@ def restore(swaps: Iterable[Swap]) -> None:
                 _exchange(path, swap.new if is_new(swap) else _newer(path, present), swap.old)
 
 
-def _exchange(path: Path, leaving: Form, coming: Form, origin: str = "") -> None:
+def _exchange(path: Path, leaving: DropInVersion, coming: DropInVersion, origin: str = "") -> None:
     if _sha256(placement.content_of(path, Path(coming.aside))) != coming.sha256:
         raise AgentError(
             f"cannot replace {path}: {origin or coming.aside} is gone or was changed",
             f"Put the file with SHA-256 {coming.sha256} there.",
         )
     if os.path.lexists(path):
-        placement.add_name(path, Path(leaving.aside))
+        placement.add_hard_link(path, Path(leaving.aside))
     os.replace(coming.aside, path)
     sync_folder(path.parent)
     sync_folder(placement.staging_folder(path))

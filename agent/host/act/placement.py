@@ -307,7 +307,7 @@ def _copy(source: Path, target: Path) -> None:
         raise
 
 
-def add_name(source: Path, target: Path) -> None:
+def add_hard_link(source: Path, target: Path) -> None:
     """Atomically create `target`, in a staging folder, as a hard link to `source`."""
     _link(source, target.with_suffix(_NEXT))
     _rename(target.with_suffix(_NEXT), target)

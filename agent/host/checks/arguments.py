@@ -21,7 +21,7 @@ from agent.host.checks.context import Context
 from agent.host.checks.verdict import NotChecked, Verdict, combined, deferred, failed, passed, warning
 from agent.host.init.programs import Finished, describe_exit
 from agent.host.k0s.flags import split_extra_args
-from agent.host.k0s.payload import NotCarried, Payload
+from agent.host.k0s.payload import NotEmbedded, Payload
 from agent.host.k0s.settings import setting, startup_config
 from agent.releases.version import Version
 
@@ -61,7 +61,7 @@ class Question(NamedTuple):
 
 # Each program's error message, or "" if it accepted the arguments. The key is the binary's identity, the
 # program, the arguments and `of_gates`.
-_answers: dict[tuple[object, ...], str | NotCarried] = {}
+_answers: dict[tuple[object, ...], str | NotEmbedded] = {}
 
 
 def arguments(context: Context) -> Verdict:
@@ -206,10 +206,10 @@ def _refusals(
             if key not in _answers:
                 try:
                     _answers[key] = (_ask_of_gates if each.of_gates else _ask)(program(), each.args)
-                except NotCarried as error:
+                except NotEmbedded as error:
                     _answers[key] = error
-            if isinstance(answer := _answers[key], NotCarried):
-                raise NotCarried(answer.cause)
+            if isinstance(answer := _answers[key], NotEmbedded):
+                raise NotEmbedded(answer.cause)
             if answer and answer not in said:
                 said.add(answer)
                 finding = f"{each.program} of {start.version} refuses {each.source}: {answer}"

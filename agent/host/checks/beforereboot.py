@@ -19,26 +19,26 @@ from agent.host.init.boot import ask_for_reboot
 from agent.host.k0s.etcd import silent_peers
 from agent.host.k0s.install import find_install
 from agent.host.observe.blockers import reboot_blockers
-from agent.host.state.journal import Attempt, Before, PutOff
+from agent.host.state.journal import Attempt, Before, PostponedReboot
 from agent.host.state.preflight import Subject
 from agent.kube.apiserver import unready
 
 
-def reboot_if_safe(attempt: Attempt, endpoints: tuple[str, ...]) -> str | PutOff:
+def reboot_if_safe(attempt: Attempt, endpoints: tuple[str, ...]) -> str | PostponedReboot:
     """Reboot the host if that is still safe. Returns the command that was run, or why the host must stay up."""
     assert attempt.reboot is not None and attempt.before is not None
     with closing(Context(Subject(attempt.install, endpoints=endpoints, reboot=attempt.reboot))) as context:
         if danger := next(_dangers(context, attempt.before), None):
-            return PutOff(danger)
+            return PostponedReboot(danger)
     # The blockers come last, because they can change from one second to the next.
     if blockers := reboot_blockers():
-        return PutOff.because_of(blockers)
+        return PostponedReboot.because_of(blockers)
     try:
         return ask_for_reboot(attempt.reboot, attempt.install.init)
     except AgentError:
         # systemd refuses a reboot if an inhibitor has been taken since the check above.
         if blockers := reboot_blockers():
-            return PutOff.because_of(blockers)
+            return PostponedReboot.because_of(blockers)
         raise
 
 

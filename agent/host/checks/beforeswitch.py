@@ -25,7 +25,7 @@ from agent.host.k0s.process import Process, find_process
 from agent.host.observe.health import Baseline, network, take_baseline
 from agent.host.state.journal import Attempt, Before
 from agent.host.state.preflight import Preflight, Subject
-from agent.host.state.switch import RESTORE_BY_HAND, WayBack
+from agent.host.state.switch import RESTORE_BY_HAND, RollbackPlan
 from agent.host.work import KINDS
 from agent.kube.client import Client
 from agent.releases.hazards import GOING_BACK, Facts, hazards_of
@@ -102,7 +102,7 @@ def _baseline(install: Install, endpoints: tuple[str, ...], repair: bool) -> Bas
         raise
 
 
-def way_back(install: Install, last_good: str | None) -> WayBack:
+def way_back(install: Install, last_good: str | None) -> RollbackPlan:
     """The preflight of a local rollback. It needs neither an API server nor a running k0s."""
     binary = Path(install.binary)
     if problem := placement.cannot_replace(binary):
@@ -110,7 +110,7 @@ def way_back(install: Install, last_good: str | None) -> WayBack:
     present = Staged(install.binary, sha256_of(binary), binary.stat().st_size, components(binary))
     version = version_to_go_back_to(install, present.components.k0s, last_good)
     if version is None:
-        return WayBack(install, present, None)
+        return RollbackPlan(install, present, None)
     kept = stage_kept(binary, present.components.k0s, version)
     status = kept_status(install, present.components.k0s, version)
     if status and status.danger:
@@ -124,7 +124,7 @@ def way_back(install: Install, last_good: str | None) -> WayBack:
     before = Before(kept.components, process, placement.Kept(kept.sha256, kept.path), Baseline())
     swaps = dropins.as_if_made(dropins.swaps_for(install, present.components.k0s, version))
     before = replace(before, drop_ins=swaps, dependents=_dependents(install))
-    return WayBack(install, present, before, _caveats(install, present, kept))
+    return RollbackPlan(install, present, before, _caveats(install, present, kept))
 
 
 def _caveats(install: Install, present: Staged, kept: Staged) -> tuple[str, ...]:

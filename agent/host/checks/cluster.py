@@ -13,7 +13,7 @@ from agent.kube.apiserver import unready
 from agent.kube.client import ApiError
 from agent.releases.skew import refused_move
 from agent.releases.version import Minor
-from agent.releases.workerconfig import NAMESPACE, config_map_name, is_fixed
+from agent.releases.workerconfig import NAMESPACE, config_map_name, writes_config_without_leading
 
 _BUILT_IN_PROFILES = ("default", "default-windows")
 _COORDINATOR_CREATES = "The coordinator creates it. If this lasts, see `agentctl why`."
@@ -81,7 +81,7 @@ def worker_config(context: Context) -> Verdict:
         return failed(f"{missing}, though the controllers run {target.minor} or later", remedy)
     if profile not in _BUILT_IN_PROFILES and context.next_profile() is None:
         return failed(f"nothing will write {new}: the config has no profile {profile}", remedy)
-    if is_fixed(target):
+    if writes_config_without_leading(target):
         return passed(f"the kubelet can fetch {old}, and {target} writes {new} as it starts")
     missing += f", which {target} writes only while it leads"
     if context.subject.staged is None:

@@ -30,7 +30,7 @@ def obstacles(context: Context) -> Iterator[Verdict]:
         # An unwritable folder, such as a read-only mount, has been reported by the loop above.
         if os.access(file.parent, os.W_OK) and (error := placement.cannot_replace(file, runs=False)):
             yield failed(error.cause, error.remedy)
-    for file, _ in _set_aside(context):
+    for file, _ in _files_saved_for_rollback(context):
         # The folder exists, so this call creates nothing. It only refuses a folder that other users could
         # write to.
         if os.path.lexists(placement.staging_folder(file)):
@@ -43,13 +43,13 @@ def obstacles(context: Context) -> Iterator[Verdict]:
 def _folders(context: Context) -> Iterator[tuple[Path, str]]:
     yield paths.JOURNAL_FILE.parent, "its journal"
     yield Path(context.install.data_dir), "k0s's data"
-    for file, purpose in _set_aside(context):
+    for file, purpose in _files_saved_for_rollback(context):
         yield file.parent, purpose
         if os.path.lexists(staging := placement.staging_folder(file)):
             yield staging, purpose
 
 
-def _set_aside(context: Context) -> Iterator[tuple[Path, str]]:
+def _files_saved_for_rollback(context: Context) -> Iterator[tuple[Path, str]]:
     """The files that are saved for a rollback, each in a staging folder beside it, with a purpose for messages."""
     # The binary is saved even for a restart with no version change.
     yield Path(context.install.binary), "what a rollback needs"

@@ -21,7 +21,7 @@ def advance(draft: Draft, wanted: list[DirectorySet], data_dir: str) -> None:
     """Start a child process to create a missing set of directories and run its hooks, one set at a time."""
     known = {each: last for each, last in draft.memory.directories.items() if each in wanted}
     child, busy = draft.seen.children.get(CHILD), None
-    if child and isinstance(child.task, tasks.Provide) and child.task.wanted in wanted:
+    if child and isinstance(child.task, tasks.CreateDirectories) and child.task.wanted in wanted:
         busy, result = child.task.wanted, draft.run(CHILD, child.task)
         if isinstance(result, AgentError):
             result = DirectoryStatus(busy.upgrade, busy.hash, False, result.cause, result.remedy)
@@ -40,7 +40,7 @@ def advance(draft: Draft, wanted: list[DirectorySet], data_dir: str) -> None:
             due = not found.ready
             known |= {each: Directories(found)} if found.ready and each != busy else {}
         if due and busy is None:
-            busy, draft.children[CHILD] = each, tasks.Provide(each, data_dir, draft.seen.config)
+            busy, draft.children[CHILD] = each, tasks.CreateDirectories(each, data_dir, draft.seen.config)
     ready = all(each in known and known[each].status.ready for each in wanted)
     if wanted:
         draft.within(WHILE_READY if ready else WHILE_MISSING)

@@ -14,8 +14,15 @@ from agent.api.profiles import profiles_in
 from agent.api.units import some, spoken
 from agent.api.waits import Code
 from agent.host.decide import hooklegs, verdict
-from agent.host.decide.moves import enter, files_may_tell, give_up, no_way_back, strand, without_reboot
-from agent.host.state.journal import EARLY_LEGS, HOOK_POINTS, Attempt, Before, Leg, PutOff
+from agent.host.decide.moves import (
+    can_read_etcd_version_from_disk,
+    enter,
+    give_up,
+    rollback_danger,
+    strand,
+    without_reboot,
+)
+from agent.host.state.journal import EARLY_LEGS, HOOK_POINTS, Attempt, Before, Leg, PostponedReboot
 from agent.host.state.switch import AFTER_THE_BLOCKERS, BY_ITSELF, Effect, Facts, Hold, Move, Trial
 
 CHECK_TIMEOUT = 120
@@ -106,7 +113,10 @@ def _check(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
 
 
 def _blocked_before_check(attempt: Attempt, facts: Facts) -> Move:
-    put_off, deadline = PutOff.because_of(facts.reboot_blockers), attempt.leg_began + BLOCKER_PATIENCE
+    put_off, deadline = (
+        PostponedReboot.because_of(facts.reboot_blockers),
+        attempt.leg_began + BLOCKER_PATIENCE,
+    )
     # If the preflight has already finished, its result would be stale by the end of the wait.
     if facts.now >= deadline or facts.result is not None:
         return without_reboot(attempt, put_off)
@@ -141,7 +151,7 @@ def _stop(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
         message = "the agent was away before anything was changed"
         return Move(attempt, outcome=Outcome.REFUSED, message=message)
     if untouched and facts.reboot_blockers:
-        return without_reboot(attempt, PutOff.because_of(facts.reboot_blockers))
+        return without_reboot(attempt, PostponedReboot.because_of(facts.reboot_blockers))
     if facts.tampered:
         return strand(attempt, facts, facts.tampered)
     placed = facts.old_files if back else facts.new_files
@@ -160,12 +170,12 @@ def _stop(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     # Check that going back is safe both before and after the stop. etcd migrates when its last member starts
     # on the new version, which may happen in between.
     in_question = back and not placed and not attempt.restoring and (down or undisturbed)
-    if in_question and (danger := no_way_back(attempt.before, facts.datastore)):
+    if in_question and (danger := rollback_danger(attempt.before, facts.datastore)):
         deadline = attempt.leg_began + DATASTORE_TIMEOUT
         if facts.datastore is None and facts.now < deadline:
             hold = Hold(Code.STOPPING, "asking etcd whether going back is safe", BY_ITSELF, deadline)
             return Move(attempt, trial, hold=hold)
-        if files_may_tell(attempt.before, facts):
+        if can_read_etcd_version_from_disk(attempt.before, facts):
             return _bring_down(attempt, trial, facts)
         if attempt.may_restore and attempt.backup:
             if _alone(attempt, facts):
@@ -199,7 +209,7 @@ def _reboot(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
     If the host stays up, k0s is started if necessary and then verified as it is.
     """
     deadline = attempt.leg_began + attempt.health_timeout
-    if isinstance(facts.result, PutOff):
+    if isinstance(facts.result, PostponedReboot):
         if facts.process is not None and facts.process == attempt.outgoing:
             return without_reboot(attempt, facts.result)
         # k0s was stopped to install its new files, and must not stay down for as long as the reboot is blocked.

@@ -6,10 +6,16 @@ from agent.api.errors import AgentError
 from agent.api.host import Outcome, Step
 from agent.host.decide import hooklegs, records, switching
 from agent.host.decide.draft import Draft
-from agent.host.decide.moves import enter, files_may_tell, give_up, no_way_back, turned_back
+from agent.host.decide.moves import (
+    can_read_etcd_version_from_disk,
+    enter,
+    give_up,
+    rollback_danger,
+    turned_back,
+)
 from agent.host.state import tasks
 from agent.host.state.journal import EARLY_LEGS, Attempt, Leg
-from agent.host.state.switch import RESTORE_BY_HAND, Facts, Move, Trial, WayBack
+from agent.host.state.switch import RESTORE_BY_HAND, Facts, Move, RollbackPlan, Trial
 from agent.host.state.values import Reply
 
 CAUSE = "`agentctl rollback --local` was run on the host"
@@ -54,10 +60,10 @@ def _interrupt(draft: Draft, attempt: Attempt) -> str | AgentError | None:
 def _from_rest(draft: Draft) -> str | Reply | AgentError | None:
     """Start a rollback on an idle host. Returns None while a child process is still checking the old binary."""
     good = draft.seen.cluster.host.spec.last_good if draft.seen.cluster.host else None
-    way = draft.run(CHILD, tasks.WayBack(last_good=good.version if good else None))
+    way = draft.run(CHILD, tasks.PlanRollback(last_good=good.version if good else None))
     due = draft.memory.way_back_due or draft.now + LOOK_TIMEOUT
     draft.remember(way_back_due=due)
-    if isinstance(way, WayBack):
+    if isinstance(way, RollbackPlan):
         return begin(draft, way)
     if way is None and draft.now >= due:
         del draft.children[CHILD]
@@ -65,7 +71,7 @@ def _from_rest(draft: Draft) -> str | Reply | AgentError | None:
     return way if isinstance(way, AgentError) else None
 
 
-def begin(draft: Draft, way: WayBack) -> str | Reply | AgentError:
+def begin(draft: Draft, way: RollbackPlan) -> str | Reply | AgentError:
     if way.before is None:
         said = f"This host has {way.present.components.k0s}, and is not ahead of its last good version."
         return Reply(f"{said} Nothing was rolled back.", already_there=True)
@@ -79,7 +85,7 @@ def begin(draft: Draft, way: WayBack) -> str | Reply | AgentError:
     return " ".join((begun, *(f"Note: {caveat}." for caveat in way.caveats)))
 
 
-def local_attempt(way: WayBack, hooks: dict[Leg, float], boot: str, now: float) -> Attempt:
+def local_attempt(way: RollbackPlan, hooks: dict[Leg, float], boot: str, now: float) -> Attempt:
     """An attempt that looks as if the installed binary had just been started and had failed."""
     step = Step(hash="", upgrade="", run=0, version=way.present.components.k0s)
     hooks = {leg: hooks[leg] for leg in (Leg.BEFORE_ROLLBACK, Leg.AFTER_ROLLBACK) if leg in hooks}
@@ -109,8 +115,8 @@ def give_up_now(attempt: Attempt, trial: Trial, facts: Facts) -> Move | AgentErr
         return AgentError(f"{facts.tampered}, and it is not overwritten", remedy)
     if attempt.restore_pending:
         return AgentError(f"the datastore has not been restored from {attempt.backup}", RESTORE_BY_HAND)
-    danger = no_way_back(attempt.before, facts.datastore)
-    if danger and not facts.old_files and not files_may_tell(attempt.before, facts):
+    danger = rollback_danger(attempt.before, facts.datastore)
+    if danger and not facts.old_files and not can_read_etcd_version_from_disk(attempt.before, facts):
         return AgentError(f"going back is not safe, because {danger}", RESTORE_BY_HAND)
     # Never restore the backup here: a person who asks for a rollback does not expect to lose data.
     attempt = replace(attempt, may_restore=False)

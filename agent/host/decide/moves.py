@@ -6,7 +6,7 @@ The diagram in docs/architecture.md is generated from the table.
 from msgspec.structs import replace
 
 from agent.api.host import Outcome
-from agent.host.state.journal import EARLY_LEGS, Attempt, Before, Leg, PutOff
+from agent.host.state.journal import EARLY_LEGS, Attempt, Before, Leg, PostponedReboot
 from agent.host.state.switch import Effect, Facts, Move
 from agent.releases.version import Minor
 
@@ -104,7 +104,7 @@ def enter(attempt: Attempt, leg: Leg, facts: Facts) -> Attempt:
     return replace(attempt, leg=leg, leg_began=facts.now)
 
 
-def without_reboot(attempt: Attempt, put_off: PutOff) -> Move:
+def without_reboot(attempt: Attempt, put_off: PostponedReboot) -> Move:
     """End the attempt with the reboot still due, so that the coordinator gives the host another turn."""
     message = f"its reboot was put off: {put_off.reason}"
     return Move(replace(attempt, put_off=put_off), outcome=Outcome.REFUSED, message=message)
@@ -147,13 +147,13 @@ def strand(attempt: Attempt, facts: Facts, cause: str) -> Move:
     return Move(enter(stranded, Leg.STRANDED, facts), effect=Effect.START if idle and safe else None)
 
 
-def files_may_tell(before: Before | None, facts: Facts) -> bool:
+def can_read_etcd_version_from_disk(before: Before | None, facts: Facts) -> bool:
     """Whether etcd has not reported its version, but its data files could show the version once it is stopped."""
     running = facts.process is not None or "etcd" in facts.leftovers.values()
     return before is not None and bool(before.etcd_data) and facts.datastore is None and running
 
 
-def no_way_back(before: Before | None, datastore: str | None) -> str:
+def rollback_danger(before: Before | None, datastore: str | None) -> str:
     """Why the old k0s may be unable to open the data. Empty if it can."""
     if before is None or not before.migrates:
         return ""

@@ -11,9 +11,9 @@ from agent.host.decide.draft import Draft
 from agent.host.state import tasks
 from agent.host.state.decision import Tidy
 from agent.host.state.journal import run_of
-from agent.host.state.memory import Kind, Need, Staging
+from agent.host.state.memory import Need, Staging, StagingKind
 from agent.host.state.observation import Child, Running
-from agent.host.state.values import Bundle, Staged
+from agent.host.state.values import Staged, StagedBundle
 from agent.host.urls import check_list_trusted
 from agent.releases.version import is_older
 
@@ -42,13 +42,13 @@ def needs_of(step: Step, running: str) -> list[Need]:
 
     All downloads come before the import, so that a bad download leaves containerd unchanged.
     """
-    needs = [Need(Kind.BINARY, version, source) for version, source in binaries_ahead(step, running)]
+    needs = [Need(StagingKind.BINARY, version, source) for version, source in binaries_ahead(step, running)]
     if is_older(step.version, running):
-        needs.insert(0, Need(Kind.KEPT, step.version, step.binary))
+        needs.insert(0, Need(StagingKind.KEPT, step.version, step.binary))
     elif step.version not in ("", running) and step.binary is None:
-        needs.insert(0, Need(Kind.BINARY, step.version))
-    needs += [Need(Kind.BUNDLE, source=each) for each in step.bundles]
-    return [*needs, Need(Kind.IMPORT)] if step.bundles else needs
+        needs.insert(0, Need(StagingKind.BINARY, step.version))
+    needs += [Need(StagingKind.BUNDLE, source=each) for each in step.bundles]
+    return [*needs, Need(StagingKind.IMPORT)] if step.bundles else needs
 
 
 def advance(draft: Draft, was: Staging, step: Step, running: Running, needs: list[Need]) -> Staging:
@@ -67,7 +67,7 @@ def _work(draft: Draft, was: Staging, step: Step, running: Running, needs: list[
     missing = tuple(need for need in needs if need not in was.met)
     staging = replace(was, missing=missing)
     if missing[:1] != was.missing[:1]:
-        sources = {need.source for need in missing if need.source and need.kind is not Kind.KEPT}
+        sources = {need.source for need in missing if need.source and need.kind is not StagingKind.KEPT}
         staging = Staging(was.met, missing, downloads=bool(sources - draft.seen.files.downloaded))
     if not missing or staging.fault:
         return staging
@@ -90,18 +90,18 @@ def _work(draft: Draft, was: Staging, step: Step, running: Running, needs: list[
 
 def _task(staging: Staging, step: Step, running: Running, config: Config) -> tasks.Task | BadInput:
     (kind, version, source), install = staging.missing[0], running.install
-    if kind is Kind.KEPT:
+    if kind is StagingKind.KEPT:
         return tasks.StageKept(install.binary, running.version, version, source.sha256 if source else "")
-    if kind is Kind.IMPORT:
-        bundles = tuple(each for each in staging.met.values() if isinstance(each, Bundle))
+    if kind is StagingKind.IMPORT:
+        bundles = tuple(each for each in staging.met.values() if isinstance(each, StagedBundle))
         return tasks.ImportBundles(bundles, step.version, install, running.exe, running.version)
     if source is None:
         return BadInput(f"the step names no binary for {version}", "Add one to spec.binaries.")
     try:
-        check_list_trusted(step.release_list, config, source.url if kind is Kind.BUNDLE else None)
+        check_list_trusted(step.release_list, config, source.url if kind is StagingKind.BUNDLE else None)
     except BadInput as refusal:
         return refusal
-    if kind is Kind.BUNDLE:
+    if kind is StagingKind.BUNDLE:
         return tasks.FetchBundle(source, install, config, run_of(step))
     return tasks.Stage(source, version, install.binary, config, run_of(step))
 
@@ -113,7 +113,7 @@ def state(staging: Staging, child: Child | None) -> tuple[State, Wait]:
     if error and not done:
         again = "Correct the Upgrade." if staging.fault else "It is tried again by itself."
         return State.BLOCKED, Wait(Code.STAGING_FAILED, error.cause, error.remedy or again)
-    if need.kind is Kind.IMPORT:
+    if need.kind is StagingKind.IMPORT:
         remedy = "If it lasts, see the lines about OCI bundles in k0s's log."
         return State.STAGING, Wait(Code.IMPORTING, "waiting for containerd to import the bundles", remedy)
     what = (

@@ -19,7 +19,7 @@ from agent.host.state.switch import Hold
 PATIENCE = 600
 PATIENCE_FOR_A_TURN = 24 * 3600
 # The most seconds that a deadline may lie ahead, so that it fits in a datetime whatever the order asks for.
-_AGES = 1e9
+_LONGEST_DEADLINE = 1e9
 
 
 class Preparing(NamedTuple):
@@ -136,7 +136,7 @@ def _step_status(draft: Draft, preparing: Preparing | None) -> StepStatus | None
 
 def _as_wait(hold: Hold, draft: Draft) -> Wait:
     """The Wait for a Hold, with its deadline converted from uptime to wall-clock time."""
-    left = timedelta(seconds=min(hold.deadline - draft.now, _AGES))
+    left = timedelta(seconds=min(hold.deadline - draft.now, _LONGEST_DEADLINE))
     deadline, last = (draft.seen.now + left).replace(microsecond=0), draft.memory.wait
     # The two clocks drift apart slightly, which is not worth a write to the API.
     if last and last.deadline and abs((deadline - last.deadline).total_seconds()) < 2:

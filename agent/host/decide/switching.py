@@ -111,7 +111,7 @@ def _task(draft: Draft, effect: Effect, attempt: Attempt) -> tasks.Task | None:
         case Effect.CHECK:
             return tasks.LastCheck(attempt, draft.seen.cluster.endpoints)
         case Effect.SNAPSHOT:
-            return tasks.Snapshot(attempt.install, attempt.before is None or attempt.before.migrates)
+            return tasks.TakeBackup(attempt.install, attempt.before is None or attempt.before.migrates)
         case Effect.RESTORE_BACKUP:
             return tasks.RestoreBackup(attempt.install, attempt.backup)
         case Effect.REBOOT if attempt.reboot:

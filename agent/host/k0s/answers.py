@@ -5,7 +5,7 @@ from typing import TypeVar
 import httpx
 import msgspec
 
-from agent.answers import refuse_repacked
+from agent.answers import check_content_encoding
 from agent.api.errors import AgentError
 
 T = TypeVar("T")
@@ -22,7 +22,7 @@ def ask(client: httpx.Client, method: str, url: str, type: type[T], also: int = 
         with client.stream(method, url, content=b"{}" if method == "POST" else None) as response:
             if response.status_code not in (200, also):
                 raise AgentError(f"HTTP status {response.status_code}")
-            refuse_repacked(response)
+            check_content_encoding(response)
             for chunk in response.iter_bytes():
                 body += chunk
                 if len(body) > LARGEST_ANSWER:

@@ -22,7 +22,7 @@ from agent.host.k0s.flags import parse_flags
 _FILE = "command.json"
 
 
-class Seen(Data):
+class SavedCommand(Data):
     """The saved command line with which k0s last ran."""
 
     service: str
@@ -53,7 +53,7 @@ def remembered_launch(service: Installed) -> Launch | None:
     return Launch(service.path, seen.argv, seen.env, seen.directory, "" if seen.as_root else "other")
 
 
-def remember(seen: Seen) -> None:
+def remember(seen: SavedCommand) -> None:
     if _load() != seen:
         try:
             # Only root may read the file, because the arguments may hold a join token.
@@ -64,9 +64,9 @@ def remember(seen: Seen) -> None:
             ) from None
 
 
-def _load() -> Seen | None:
+def _load() -> SavedCommand | None:
     try:
-        return msgspec.json.decode(read_bounded(_path(), 8 * LONGEST_COMMAND), type=Seen)
+        return msgspec.json.decode(read_bounded(_path(), 8 * LONGEST_COMMAND), type=SavedCommand)
     except (OSError, ValueError, RecursionError):
         return None
 

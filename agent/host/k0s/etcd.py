@@ -24,7 +24,7 @@ LOCAL_URL = "https://127.0.0.1:2379"
 _TIMEOUT = 2
 
 
-class Member(Data, frozen=True):
+class EtcdMember(Data, frozen=True):
     # A member that was added but never started has no name, so its id is used here.
     name: str
     # In hexadecimal, as etcdctl shows it.
@@ -36,7 +36,7 @@ class Member(Data, frozen=True):
 class EtcdView:
     member: str = ""
     leader: bool = False
-    members: tuple[Member, ...] = ()
+    members: tuple[EtcdMember, ...] = ()
     healthy: bool = False
     problem: str = ""
 
@@ -75,7 +75,7 @@ def etcd_view(install: Install) -> EtcdView:
 
     This never raises. A member that cannot be queried is reported as unhealthy, with the reason in `problem`.
     """
-    member, leader, members, problem = "", False, tuple[Member, ...](), ""
+    member, leader, members, problem = "", False, tuple[EtcdMember, ...](), ""
     try:
         with _client(install, "apiserver-etcd-client") as client:
             status = ask(client, "POST", f"{LOCAL_URL}/v3/maintenance/status", _Status)
@@ -92,7 +92,7 @@ def etcd_view(install: Install) -> EtcdView:
     return EtcdView(member, leader, members, not problem, problem)
 
 
-def silent_peers(install: Install, members: Sequence[Member]) -> list[str]:
+def silent_peers(install: Install, members: Sequence[EtcdMember]) -> list[str]:
     """Return the names of the members that do not respond on their peer URL."""
     answers = _ask_peers(install, [member.peer_url for member in members])
     return [member.name for member, answer in zip(members, answers, strict=True) if answer is None]
@@ -107,9 +107,9 @@ def cluster_version(install: Install, peer_urls: Iterable[str]) -> str | None:
     return max(decided)[1] if decided else None
 
 
-def _member(listed: _Listed) -> Member:
+def _member(listed: _Listed) -> EtcdMember:
     identifier = f"{int(listed.id):x}" if listed.id.isdecimal() else listed.id
-    return Member(listed.name or identifier, identifier, next(iter(listed.peer_urls), ""))
+    return EtcdMember(listed.name or identifier, identifier, next(iter(listed.peer_urls), ""))
 
 
 def _ask_peers(install: Install, urls: list[str]) -> list[str | None]:

@@ -17,7 +17,7 @@ from agent.host.k0s.status import K0sStatus
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 # Wildcard and loopback addresses, which do not identify a host.
-_NOBODY = ("", "0.0.0.0", "::", "127.0.0.1", "::1")
+_NON_IDENTIFYING_ADDRESSES = ("", "0.0.0.0", "::", "127.0.0.1", "::1")
 
 
 def this_arch() -> str:
@@ -52,7 +52,11 @@ def describe(install: Install, status: K0sStatus | None) -> Machine:
         arch=this_arch(),
         init=install.init,
         role=install.role,
-        aliases=tuple(each for each in dict.fromkeys(aliases) if each not in (*_NOBODY, install.hostname)),
+        aliases=tuple(
+            each
+            for each in dict.fromkeys(aliases)
+            if each not in (*_NON_IDENTIFYING_ADDRESSES, install.hostname)
+        ),
         dynamic_config=install.dynamic_config,
         endpoint=endpoint,
     )

@@ -152,7 +152,9 @@ def remember_command(install: Install) -> None:
     """Save a command that the service computes at run time, so that `find_install` works while k0s is down."""
     if install.computed_by:
         argv, as_root = (install.binary, *install.args), install.run_directory == "/run/k0s"
-        computed.remember(computed.Seen(install.service, argv, install.env, install.directory, as_root))
+        computed.remember(
+            computed.SavedCommand(install.service, argv, install.env, install.directory, as_root)
+        )
 
 
 def _role(flags: Flags) -> Role:

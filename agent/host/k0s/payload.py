@@ -29,7 +29,7 @@ _MAIN_PACKAGE = bytes.fromhex("3077af0c9274080241e1c107e6d618e6") + b"path\t"
 _TIMEOUT = 20
 
 
-class NotCarried(AgentError):
+class NotEmbedded(AgentError):
     """The binary does not embed the program, as in a k0s build that finds its programs on the PATH."""
 
 
@@ -70,7 +70,7 @@ class Payload:
             elif (offset := self._offset(file, name)) is not None:
                 yield from _inflated(file, offset)
                 return
-        raise NotCarried(f"it carries no {name}")
+        raise NotEmbedded(f"it carries no {name}")
 
     def _offset(self, file: BinaryIO, name: str) -> int | None:
         if self._unnamed is None:

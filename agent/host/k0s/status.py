@@ -18,7 +18,7 @@ from agent.host.k0s.process import Process
 SOCKET_WITHIN = 20
 # The timeout for querying a k0s that may still be starting. Some releases accept connections long before they
 # respond.
-GLANCE = 0.05
+STARTUP_PROBE_TIMEOUT = 0.05
 
 
 class K0sStatus(msgspec.Struct, frozen=True, rename="pascal"):

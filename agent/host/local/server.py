@@ -25,7 +25,7 @@ LONGEST_COMMAND = 64
 _CREDENTIALS = struct.Struct("iII")
 
 
-class Noticeboard:
+class ReportServer:
     """Serves the latest report on the local socket, and keeps a copy on disk.
 
     Only root may read the report, because it may quote k0s's log.

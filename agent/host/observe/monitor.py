@@ -22,7 +22,7 @@ from agent.host.k0s.identity import describe
 from agent.host.k0s.install import Install, find_install, remember_command
 from agent.host.k0s.process import Process, alive, find_process
 from agent.host.k0s.settings import runs_etcd, startup_config
-from agent.host.k0s.status import GLANCE, K0sStatus, is_starting, read_status
+from agent.host.k0s.status import STARTUP_PROBE_TIMEOUT, K0sStatus, is_starting, read_status
 from agent.host.observe.clock import booted_at, uptime
 from agent.host.observe.health import elected, own_api_problem, routine_problem
 from agent.host.observe.installed import Installed
@@ -217,7 +217,9 @@ class Monitor:
             young = staged and process == self.process and is_starting(self.process, staged.sha256)
             try:
                 # Ask only once for each process, since every request makes k0s call the API.
-                status = read_status(install, GLANCE) if young and awaited else read_status(install)
+                status = (
+                    read_status(install, STARTUP_PROBE_TIMEOUT) if young and awaited else read_status(install)
+                )
             except AgentError:
                 if young and not routine_problem(install, self.process):
                     return _STARTING

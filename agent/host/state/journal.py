@@ -19,7 +19,7 @@ from agent.host.act.dropins import Swap
 from agent.host.act.placement import Kept
 from agent.host.act.stage import Staged
 from agent.host.k0s.commands import Components
-from agent.host.k0s.etcd import Member
+from agent.host.k0s.etcd import EtcdMember
 from agent.host.k0s.install import Install
 from agent.host.k0s.process import Process
 from agent.host.observe.health import Baseline
@@ -92,11 +92,11 @@ class Before(Data):
     # Whether `migrates` was cleared only because the new k0s had not yet run when the rollback began.
     unstarted: bool = False
     # On a controller that is to reboot, the other etcd members. They must all answer just before the reboot.
-    other_etcd_members: tuple[Member, ...] = ()
+    other_etcd_members: tuple[EtcdMember, ...] = ()
     checkpoints: tuple[Checkpoint, ...] = ()
 
 
-class PutOff(Data):
+class PostponedReboot(Data):
     """Why a host that was about to reboot has to stay up."""
 
     reason: str
@@ -104,7 +104,7 @@ class PutOff(Data):
     blocked: bool = False
 
     @classmethod
-    def because_of(cls, blockers: tuple[str, ...]) -> "PutOff":
+    def because_of(cls, blockers: tuple[str, ...]) -> "PostponedReboot":
         return cls(some(blockers), blocked=True)
 
 
@@ -160,7 +160,7 @@ class Attempt(Data):
     # Whether a canary has run the new binary, so that verification need not wait for k0s's status socket.
     proven: bool = False
     # Set once the reboot has been postponed. The host then asks the coordinator for another turn.
-    put_off: PutOff | None = None
+    put_off: PostponedReboot | None = None
     # The order's `release`, for the report if k0s crashes shortly after the attempt.
     release: str = ""
 

@@ -28,7 +28,7 @@ class Switch(Struct, frozen=True):
     mishap: str = ""
 
 
-class Kind(Enum):
+class StagingKind(Enum):
     BINARY = auto()
     KEPT = auto()
     BUNDLE = auto()
@@ -38,7 +38,7 @@ class Kind(Enum):
 class Need(NamedTuple):
     """One thing to download, verify or import."""
 
-    kind: Kind
+    kind: StagingKind
     version: str = ""
     source: api.Source | None = None
 

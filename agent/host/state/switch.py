@@ -9,7 +9,7 @@ from agent.api.host import Outcome
 from agent.api.meta import Data
 from agent.api.waits import Code
 from agent.host.init.service import ServiceState
-from agent.host.state.journal import Attempt, Before, PutOff
+from agent.host.state.journal import Attempt, Before, PostponedReboot
 from agent.host.state.values import Install, Process, Staged
 
 BY_ITSELF = "None needed: the host goes on, or back, by itself."
@@ -17,7 +17,7 @@ AFTER_THE_BLOCKERS = "None needed: the host reboots once that has ended. End it 
 RESTORE_BY_HAND = "Only a restore from a backup can take it back: see the troubleshooting guide."
 
 
-class WayBack(Data):
+class RollbackPlan(Data):
     """The plan for a local rollback: the installed binary, and the older one that is to replace it."""
 
     install: Install
@@ -51,9 +51,9 @@ class Facts:
     problem: str = ""
     # False on a worker that cannot reach any API server.
     api_answers: bool = True
-    # The result of this leg's child process: `Before`, a path, `PutOff`, the name of a hook folder, or an
+    # The result of this leg's child process: `Before`, a path, `PostponedReboot`, the name of a hook folder, or an
     # error. None until the child has finished.
-    result: Before | PutOff | str | AgentError | None = None
+    result: Before | PostponedReboot | str | AgentError | None = None
     # Why the last effect failed.
     mishap: str = ""
     # Whether the coordinator has closed the order. For an accepted order, this means that a person released

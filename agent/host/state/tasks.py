@@ -3,7 +3,7 @@
 from agent.api.host import DirectorySet, ImageSet, Source
 from agent.api.meta import Data, Json
 from agent.config import Config
-from agent.host.act.stage import Bundle
+from agent.host.act.stage import StagedBundle
 from agent.host.k0s.install import Install
 from agent.host.state.journal import Attempt
 from agent.host.state.preflight import Subject
@@ -32,7 +32,7 @@ class FetchBundle(Data, tag=True):
 
 
 class ImportBundles(Data, tag=True):
-    bundles: tuple[Bundle, ...]
+    bundles: tuple[StagedBundle, ...]
     # The k0s version of the step.
     version: str
     install: Install
@@ -55,7 +55,7 @@ class GetImages(Data, tag=True):
     install: Install
 
 
-class Provide(Data, tag=True):
+class CreateDirectories(Data, tag=True):
     """Create the directories that an Upgrade asks for."""
 
     wanted: DirectorySet
@@ -76,7 +76,7 @@ class LastCheck(Data, tag=True):
     endpoints: tuple[str, ...]
 
 
-class Snapshot(Data, tag=True):
+class TakeBackup(Data, tag=True):
     install: Install
     migrates: bool = True
 
@@ -117,7 +117,7 @@ class RestoreBackup(Data, tag=True):
     backup: str
 
 
-class WayBack(Data, tag=True):
+class PlanRollback(Data, tag=True):
     """Find and check the binary that a local rollback would return to.
 
     If `install` is None, the child process finds the installation itself.
@@ -143,16 +143,16 @@ Task = (
     | ImportBundles
     | ListImages
     | GetImages
-    | Provide
+    | CreateDirectories
     | Check
     | LastCheck
-    | Snapshot
+    | TakeBackup
     | ReadReleases
     | Reboot
     | ReadExpiries
     | Hooks
     | RestoreBackup
-    | WayBack
+    | PlanRollback
     | ReadComponents
     | ReadNetwork
 )

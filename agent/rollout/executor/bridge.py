@@ -12,7 +12,7 @@ from agent.api.core import ConfigMap
 from agent.api.kinds import CONFIG_MAP, ROLE, ROLE_BINDING
 from agent.releases.system import STACK_LABEL
 from agent.releases.version import Minor, Version
-from agent.releases.workerconfig import NAMESPACE, config_map_name, is_fixed
+from agent.releases.workerconfig import NAMESPACE, config_map_name, writes_config_without_leading
 from agent.rollout.cluster.inventory import binding
 from agent.rollout.cluster.snapshot import Snapshot
 from agent.rollout.cluster.writes import OURS, Write, create, delete, patch
@@ -30,7 +30,7 @@ def bridge_writes(snapshot: Snapshot, target: Version | None) -> Iterator[Write]
     minors = {version.minor for version in versions}
     minors |= {member.kubelet for member in snapshot.members.values() if member.kubelet}
     built = _ROLE_KEY in snapshot.roles
-    if len(minors) > 1 and (built or not all(map(is_fixed, versions))):
+    if len(minors) > 1 and (built or not all(map(writes_config_without_leading, versions))):
         yield from _build(snapshot, minors)
     elif built and snapshot.ledger.slots:
         # The host in the slot may yet go back to the minor that it has just left.

@@ -21,7 +21,7 @@ from agent.api.meta import MANAGER, Json
 from agent.api.waits import Code, Wait
 from agent.rollout.cluster.writes import Note, Write, difference, patch, write_key
 from agent.rollout.executor.rollout import Rollout
-from agent.rollout.intent.configs import RECORD_PREFIX, Record, dynamic_part, record_of
+from agent.rollout.intent.configs import RECORD_PREFIX, ConfigRecord, dynamic_part, record_of
 
 NAMESPACE = "kube-system"
 NAME = "k0s"
@@ -86,7 +86,7 @@ def write_due(rollout: Rollout) -> Write | Wait | None:
     return _changed(rollout, current, change, record)
 
 
-def _changed(rollout: Rollout, current: Untyped, change: Json, record: Record) -> Write:
+def _changed(rollout: Rollout, current: Untyped, change: Json, record: ConfigRecord) -> Write:
     record = replace(record, run=rollout.key, generation=current.metadata.generation)
     if rollout.run.work.config and (series := rollout.run.config_series):
         earlier = record.undo if record.series == series.id else {}
@@ -98,7 +98,7 @@ def _changed(rollout: Rollout, current: Untyped, change: Json, record: Record) -
     return patch(CLUSTER_CONFIG, current, body | _annotated(rollout, current, record), note)
 
 
-def _annotated(rollout: Rollout, current: Untyped, record: Record) -> Json:
+def _annotated(rollout: Rollout, current: Untyped, record: ConfigRecord) -> Json:
     """The patch that stores the record, and drops the records of Upgrades that have been deleted."""
     keys = (key for key in current.metadata.annotations if key.startswith(RECORD_PREFIX))
     stale = {key: None for key in keys if key.removeprefix(RECORD_PREFIX) not in rollout.snapshot.upgrades}

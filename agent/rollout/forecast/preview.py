@@ -40,7 +40,7 @@ from agent.rollout.triggers.table import goal_of
 Itinerary = Sequence[tuple[str, Version]]
 
 
-class Restart(Data, frozen=True):
+class PlannedRestart(Data, frozen=True):
     host: str
     version: str
 
@@ -60,7 +60,7 @@ class Preview(Data, frozen=True):
     done: tuple[str, ...]
     # The stops on the way, then the target.
     hops: tuple[str, ...]
-    restarts: tuple[Restart, ...]
+    restarts: tuple[PlannedRestart, ...]
     # The hosts that would go back to the binary that they have kept.
     reverted: tuple[str, ...]
     blocking_budgets: tuple[Blocker, ...]
@@ -121,7 +121,7 @@ def preview(upgrade: Upgrade, snapshot: Snapshot, files: Configs | None = None) 
         order=order,
         done=tuple(member.name for member in rollout.members if member.name not in restarting),
         hops=(*rollout.run.path, rollout.run.version) if restarts and rollout.target else (),
-        restarts=tuple(Restart(name, version) for name, version in restarts),
+        restarts=tuple(PlannedRestart(name, version) for name, version in restarts),
         reverted=tuple(name for name, to in moves if to < (members[name].version or to)),
         blocking_budgets=tuple(fates.blocking_budgets(drains)),
         no_return=tuple(_no_return(snapshot, of_controllers)),

@@ -22,7 +22,7 @@ from agent.rollout.intent.goal import Goal
 RECORD_PREFIX = f"config.{GROUP}/"
 
 
-class Record(Data):
+class ConfigRecord(Data):
     """What one Upgrade has done to the ClusterConfig."""
 
     series: str = ""
@@ -42,12 +42,12 @@ class Record(Data):
         ]
 
 
-def record_of(upgrade: str, config: Untyped | None) -> Record:
+def record_of(upgrade: str, config: Untyped | None) -> ConfigRecord:
     text = config.metadata.annotations.get(RECORD_PREFIX + upgrade, "{}") if config else "{}"
     try:
-        return msgspec.json.decode(text, type=Record)
+        return msgspec.json.decode(text, type=ConfigRecord)
     except (msgspec.DecodeError, RecursionError):
-        return Record()
+        return ConfigRecord()
 
 
 def _is_dynamic(snapshot: Snapshot) -> bool:

@@ -20,7 +20,7 @@ from agent.api.requests import RELEASED_ANNOTATION
 from agent.api.slots import (
     CORDON_ANNOTATION,
     MARK_ANNOTATION,
-    Halt,
+    FailedTurn,
     Ledger,
     Slot,
     ledger_patch,
@@ -54,7 +54,7 @@ _UNTOUCHED = "Its k0s was not touched."
 
 
 @dataclass(frozen=True)
-class Move:
+class SlotAction:
     """What to do about one slot now."""
 
     writes: tuple[Write, ...] = ()
@@ -73,7 +73,7 @@ def grant_and_free(granted: Sequence[Slot], freed: Collection[Slot], snapshot: S
         failure = slot_failure(slot, host)
         release = slot.release if host and release_failed(host) else ""
         if failure and not any(halt.run == slot.run and release in ("", halt.release) for halt in halts):
-            halts = (*halts, Halt(slot.run, failure[:4000], release))[-HALTS_KEPT:]
+            halts = (*halts, FailedTurn(slot.run, failure[:4000], release))[-HALTS_KEPT:]
     slots = (*(each for each in snapshot.ledger.slots if each not in freed), *granted)
     said = some(f"{slot.host} has slot {slot.id}" for slot in granted)
     note = Note(granted[0].upgrade, "SlotGranted", said) if granted else None
@@ -115,7 +115,7 @@ def recover(snapshot: Snapshot, turns: Turns | None) -> Write | None:
     )
 
 
-def advance(slot: Slot, snapshot: Snapshot, turns: Turns | None, rollback_waits: bool = False) -> Move:
+def advance(slot: Slot, snapshot: Snapshot, turns: Turns | None, rollback_waits: bool = False) -> SlotAction:
     """`rollback_waits`: a rollback needs the slot, so it is freed without waiting for its workloads."""
     host = snapshot.hosts.get(slot.host)
     node = snapshot.nodes.get(slot.host) if slot.has_node else None
@@ -124,13 +124,13 @@ def advance(slot: Slot, snapshot: Snapshot, turns: Turns | None, rollback_waits:
         host is not None and host.metadata.annotations.get(RELEASED_ANNOTATION) == str(slot.id)
     )
     if host is None and not released:
-        return Move(wait=_silent(slot, "its Host is gone, and is being made again", slot.since))
+        return SlotAction(wait=_silent(slot, "its Host is gone, and is being made again", slot.since))
     if host is not None and host.spec.order.mark < slot.closed:
         if released:
             return _close(slot, host, snapshot, "released", slot_failure(slot, host))
         return _while_open(slot, Member(host, node), snapshot, turns)
     if node is not None and node_mark(node) < slot.closed:
-        return Move((_uncordon(slot, node),))
+        return SlotAction((_uncordon(slot, node),))
     short = pods.missing(node_workloads(node), node.name, snapshot.workloads) if node and not released else []
     # Pods may not come back while the system pods are down, and the cure for that needs a slot.
     system = turns.rollout.system if turns else None
@@ -139,11 +139,11 @@ def advance(slot: Slot, snapshot: Snapshot, turns: Turns | None, rollback_waits:
         remedy = f"Look at their pods. To go on without them: `agentctl release {slot.host}`."
         deadline = (host.spec.order.at or slot.since) + timedelta(seconds=slot.health_timeout)
         wait = Wait(Code.WORKLOADS, f"waiting for {some(short)}", remedy, slot.host, deadline=deadline)
-        return Move(wait=wait)
-    return Move(free=True)
+        return SlotAction(wait=wait)
+    return SlotAction(free=True)
 
 
-def _while_open(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns | None) -> Move:
+def _while_open(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns | None) -> SlotAction:
     host, status = member.host, member.status
     reported = status.order if status.order and status.order.id == slot.id else None
     ordered = host.spec.order.at or slot.since
@@ -155,35 +155,37 @@ def _while_open(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns | N
     if reported is None or reported.outcome in (Outcome.ACCEPTED, Outcome.STRANDED):
         silent = _silent(slot, "waiting for its agent to report on the restart", ordered)
         if rebooting := away(slot, host):
-            return Move(wait=rebooting)
+            return SlotAction(wait=rebooting)
         if status.unknown:
-            return Move(wait=replace(silent, code=Code.UNKNOWN, reason=f"in its turn, {status.unknown}"))
+            return SlotAction(
+                wait=replace(silent, code=Code.UNKNOWN, reason=f"in its turn, {status.unknown}")
+            )
         wait = relayed(host, silent)
         if wait is silent:
-            return Move(wait=wait)
+            return SlotAction(wait=wait)
         # The host names its own deadlines, so it could put them off for ever.
         latest = ordered + timedelta(seconds=2 * slot.health_timeout + slot.probation + LONGEST_OWN_WORK)
         if wait.code == Code.STRANDED or wait.deadline is None:
-            return Move(wait=replace(wait, deadline=min(wait.deadline or latest, latest)))
+            return SlotAction(wait=replace(wait, deadline=min(wait.deadline or latest, latest)))
         # At its deadline the host acts by itself, and it takes a moment to say so.
         wait = replace(wait, deadline=min(wait.deadline, latest) + timedelta(seconds=ACCEPT_PATIENCE))
         if wait.overdue(snapshot.now):
             reason = f"silent in its slot; it last said: {wait.reason}"
             wait = replace(silent, reason=reason, deadline=wait.deadline)
-        return Move(wait=wait)
+        return SlotAction(wait=wait)
     # A host that has since been rolled back locally reports a fault, and its Node will never agree.
     if reported.outcome is Outcome.SUCCEEDED and not (status.step and status.step.fault):
         step = status.step if status.step and status.step.hash == slot.step else None
         agrees = node_agrees(member, step.version if step else "", step.kubernetes if step else "")
         if not agrees or (member.node and not member.node.ready):
-            return Move(wait=unconfirmed(member))
+            return SlotAction(wait=unconfirmed(member))
     return _close(slot, host, snapshot, f"{reported.outcome}: {reported.message}", slot_failure(slot, host))
 
 
-def _towards_order(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns) -> Move:
+def _towards_order(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns) -> SlotAction:
     host, node, drain = member.host, member.node, drain_of(turns.rollout, member)
     if node is not None and node_mark(node) < slot.open:
-        return Move((_cordon(slot, node, drain),))
+        return SlotAction((_cordon(slot, node, drain),))
     if move := _while_work_runs(slot, member, drain, turns):
         return move
     gate = closed_gate(turns.rollout, member) or forbidden_outage(drain)
@@ -197,14 +199,14 @@ def _towards_order(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns)
         unheard = _silent(
             slot, "waiting for its agent to begin the restart", host.spec.order.at or slot.since
         )
-        return Move(wait=replace(unheard, remedy=or_skip("Run `agentctl status` there.", slot.host)))
+        return SlotAction(wait=replace(unheard, remedy=or_skip("Run `agentctl status` there.", slot.host)))
     if gate:
         late = snapshot.now >= deadline
-        return _close(slot, host, snapshot, f"withdrawn: {gate.reason}") if late else Move(wait=gate)
+        return _close(slot, host, snapshot, f"withdrawn: {gate.reason}") if late else SlotAction(wait=gate)
     return _drain_then_order(slot, member, drain, turns, deadline)
 
 
-def _while_work_runs(slot: Slot, member: Member, drain: NodeDrain, turns: Turns) -> Move | None:
+def _while_work_runs(slot: Slot, member: Member, drain: NodeDrain, turns: Turns) -> SlotAction | None:
     host, node, snapshot = member.host, member.node, drain.snapshot
     if node is None or node_mark(node) != slot.open:
         return None
@@ -219,10 +221,12 @@ def _while_work_runs(slot: Slot, member: Member, drain: NodeDrain, turns: Turns)
     closed = turns.rollout.closed_window or (None if drain.running_work else gate_wait(turns.rollout))
     if closed:
         return _close(slot, host, snapshot, f"withdrawn: {closed.reason}")
-    return Move(wait=step) if isinstance(step, Wait) else Move((step,))
+    return SlotAction(wait=step) if isinstance(step, Wait) else SlotAction((step,))
 
 
-def _drain_then_order(slot: Slot, member: Member, drain: NodeDrain, turns: Turns, deadline: datetime) -> Move:
+def _drain_then_order(
+    slot: Slot, member: Member, drain: NodeDrain, turns: Turns, deadline: datetime
+) -> SlotAction:
     host, snapshot = member.host, drain.snapshot
     hooks = host.status.drain_hooks
     if hooks and hooks.id == slot.id and hooks.failure:
@@ -233,7 +237,7 @@ def _drain_then_order(slot: Slot, member: Member, drain: NodeDrain, turns: Turns
     if delay := vacating(slot, member, drain):
         if snapshot.now < deadline:
             wait = Wait(delay.code, delay.reason, f"{delay.remedy}.", slot.host, None, deadline)
-            return Move(delay.writes, wait)
+            return SlotAction(delay.writes, wait)
         # k0s is still untouched, so giving up costs only an uncordon.
         failure = (
             f"{slot.host} was not drained in {spoken(slot.drain_timeout)}: {delay.left}. {_UNTOUCHED} "
@@ -245,10 +249,10 @@ def _drain_then_order(slot: Slot, member: Member, drain: NodeDrain, turns: Turns
     order = replace(order, spares_pods=slot.id if member.node and not drain.containers_stop else 0)
     stopped = some((pod.key for pod in drain.stopped_work), 20)
     said = f"{slot.host} may restart k0s" + (stopped and f", which interrupts {stopped}")
-    return Move((_write_order(host, order, Note(slot.upgrade, "Ordered", said)),))
+    return SlotAction((_write_order(host, order, Note(slot.upgrade, "Ordered", said)),))
 
 
-def _uncordoned(slot: Slot, host: Host, snapshot: Snapshot, began: datetime, late: bool) -> Move:
+def _uncordoned(slot: Slot, host: Host, snapshot: Snapshot, began: datetime, late: bool) -> SlotAction:
     """Pods may have come back, so the next slot cordons and drains afresh, in the time that is left."""
     failure = (
         f"{slot.host} was not drained in {spoken(slot.drain_timeout)}: someone keeps lifting its cordon. "
@@ -291,12 +295,12 @@ def _uncordon(slot: Slot, node: Node) -> Write:
 
 def _close(
     slot: Slot, host: Host, snapshot: Snapshot, why: str, failure: str = "", drained_for: float | None = None
-) -> Move:
+) -> SlotAction:
     """Even if no order was written: one may still be on its way from a deposed coordinator."""
     order = replace(_order(slot, snapshot), failure=failure, drained_for=drained_for)
     reason = "HostFailed" if failure else "SlotClosed"
     note = Note(slot.upgrade, reason, failure or f"{slot.host}: {why}", warning=bool(failure))
-    return Move((_write_order(host, order, note),))
+    return SlotAction((_write_order(host, order, note),))
 
 
 def _order(slot: Slot, snapshot: Snapshot) -> Order:

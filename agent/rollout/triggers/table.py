@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from agent.api.decisions import Record, read_record
+from agent.api.decisions import DecisionRecord, read_record
 from agent.api.upgrade import Plan, Upgrade
 from agent.rollout.cluster.snapshot import Snapshot
 from agent.rollout.intent import decisions
@@ -33,7 +33,7 @@ class Intent:
 
     goals: list[Goal]
     # As it should be stored.
-    record: Record
+    record: DecisionRecord
     # Whether the stored record is that record, and no Upgrade was read from before it. Only then may a run
     # start or a turn be granted, so that every coordinator agrees on who decides a host's version.
     recorded: bool
@@ -44,7 +44,9 @@ def intent_of(snapshot: Snapshot) -> Intent:
     living = [each for _, each in sorted(snapshot.upgrades.items()) if not each.metadata.deletion_timestamp]
     goals = [Goal.of(upgrade, snapshot, failures) for upgrade in living]
     claims = [_claim(upgrade, goal) for upgrade, goal in zip(living, goals, strict=True)]
-    record = Record(decisions=decisions.updated(stored.decisions, claims, snapshot.hosts), failures=failures)
+    record = DecisionRecord(
+        decisions=decisions.updated(stored.decisions, claims, snapshot.hosts), failures=failures
+    )
     deciders, latest = (
         decisions.deciders(record.decisions, claims),
         decisions.latest_by_upgrade(record.decisions),

@@ -218,7 +218,7 @@ def test_before_1_36_a_program_is_known_by_its_main_package_and_runs_with_no_rig
     for name in ("kube-scheduler", "kubelet"):
         with carried.unpacked(name, tmp_path) as run:
             assert run([]).err == f"{name} {os.geteuid() or 65534}"
-    with pytest.raises(payload.NotCarried), carried.unpacked("kube-apiserver", tmp_path):
+    with pytest.raises(payload.NotEmbedded), carried.unpacked("kube-apiserver", tmp_path):
         pass
 
     (tmp_path / "k0s").write_bytes(streams.data[: streams.cut])

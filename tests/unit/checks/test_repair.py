@@ -10,7 +10,7 @@ from agent.host.act import placement
 from agent.host.act.stage.kept import remember, stage_kept
 from agent.host.checks import Subject, preflight
 from agent.host.k0s.commands import components
-from agent.host.k0s.etcd import EtcdView, Member
+from agent.host.k0s.etcd import EtcdMember, EtcdView
 
 GOOD, FAILED = "v1.33.3+k0s.0", "v1.33.4+k0s.0"
 
@@ -37,7 +37,9 @@ def test_a_host_whose_k0s_is_down_may_be_repaired_and_nothing_else(make_host, ro
 
 def test_a_working_etcd_member_is_not_repaired_at_the_cost_of_the_quorum(make_host):
     host = make_host(Role.CONTROLLER)
-    host.etcd = EtcdView("node-1", members=(Member("node-1", "1", ""), Member("c2", "2", "")), healthy=True)
+    host.etcd = EtcdView(
+        "node-1", members=(EtcdMember("node-1", "1", ""), EtcdMember("c2", "2", "")), healthy=True
+    )
     host.silent_peers = ["c2"]
 
     assert failures(host) == {"etcd": "etcd members do not answer: c2"}

@@ -7,7 +7,7 @@ import pytest
 
 from agent.api.host import State
 from agent.cli.cluster.hostrows import HostRow
-from agent.cli.cluster.progress import LiveTable, most_telling
+from agent.cli.cluster.progress import LiveTable, rows_that_fit
 
 OLD, NEW = "v1.33.4+k0s.0", "v1.34.3+k0s.0"
 READY = {"ready": "2025-01-01T10:01:00Z"}
@@ -266,4 +266,4 @@ def test_the_live_table_takes_no_markup_from_the_cluster(monkeypatch, no_color):
 def test_a_small_terminal_shows_the_hosts_that_matter():
     rows = [row("w1"), row("w2", State.BLOCKED), row("w3", State.PREPARED), row("w4", State.PREPARED, slot=1)]
 
-    assert [each.name for each in most_telling(rows, 2)] == ["w2", "w4"]
+    assert [each.name for each in rows_that_fit(rows, 2)] == ["w2", "w4"]

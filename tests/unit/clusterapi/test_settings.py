@@ -4,7 +4,7 @@ import pytest
 
 from agent.api.errors import BadInput
 from agent.api.upgrade import UpgradeSpec
-from agent.clusterapi.settings import Aim, read_settings, upgrade_spec
+from agent.clusterapi.settings import UpgradeTarget, read_settings, upgrade_spec
 from agent.releases.version import Version
 from tests.samples import OFFICIAL, SHA, VERSION
 
@@ -14,7 +14,7 @@ SUMS = f"checksums: {{{VERSION}: {{amd64: {SHA}}}}}"
 
 def spec(*texts, downloads=True):
     settings = read_settings((f"layer {number}", text) for number, text in enumerate(texts))
-    aim = Aim(Version.parse(VERSION), ("w1", "w2"), ("w1",), downloads)
+    aim = UpgradeTarget(Version.parse(VERSION), ("w1", "w2"), ("w1",), downloads)
     return upgrade_spec(settings, aim, UpgradeSpec(paused=True, retry="1"))
 
 

@@ -35,7 +35,7 @@ class Rig:
         self.host.journal.rollbacks, self.host.monitor.expiries = 0, {}
         monkeypatch.setattr(daemon, "time", SimpleNamespace(monotonic=lambda: self.now))
         monkeypatch.setattr(daemon, "HostLoop", self._new_host)
-        monkeypatch.setattr(daemon, "Noticeboard", lambda _: self.board)
+        monkeypatch.setattr(daemon, "ReportServer", lambda _: self.board)
         monkeypatch.setattr(daemon, "Client", lambda *_: Mock())
         monkeypatch.setattr(daemon, "_new_coordinator", self._new_coordinator)
         self.daemon = daemon._Daemon(Config(), Mock())

@@ -17,7 +17,7 @@ from agent.host.state import tasks
 from agent.host.state.journal import Journal, Leg
 from agent.host.state.observation import Cluster, Files, K0s
 from agent.host.state.preflight import Preflight
-from agent.host.state.switch import Facts, WayBack
+from agent.host.state.switch import Facts, RollbackPlan
 from tests.unit.host.kit import BEFORE, INSTALL, STAGED, STEP
 
 NEVER = float("inf")
@@ -283,7 +283,9 @@ class Model:
             tasks.Stage: STAGED,
             tasks.Check: Preflight(()),
             tasks.LastCheck: found,
-            tasks.WayBack: WayBack(INSTALL, STAGED, msgspec.structs.replace(BEFORE, process=self.process)),
+            tasks.PlanRollback: RollbackPlan(
+                INSTALL, STAGED, msgspec.structs.replace(BEFORE, process=self.process)
+            ),
         }.get(type(task), "/backups/one.tar.gz")
         if isinstance(task, tasks.Hooks):
             self.hooks_run.append((task.point, self.runs[0] if self.process else "down"))

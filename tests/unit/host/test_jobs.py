@@ -44,7 +44,7 @@ def backup(tmp_path, monkeypatch):
         binary = tmp_path / "k0s"
         binary.write_text(f"#!/bin/sh\ncd {tmp_path}\n{script}\n")
         binary.chmod(0o755)
-        return tasks.Snapshot(msgspec.structs.replace(INSTALL, binary=str(binary)))
+        return tasks.TakeBackup(msgspec.structs.replace(INSTALL, binary=str(binary)))
 
     return backup
 

@@ -31,7 +31,7 @@ def replies(monkeypatch):
         for key, path in {"RUN_DIR": "", "SOCKET": "agent.sock", "REPORT_FILE": "report.json"}.items():
             monkeypatch.setattr(paths, key, Path(name, path))
         monkeypatch.setattr(server, "PATIENCE", 600)
-        server.Noticeboard(lambda answer: answer(waiting.pop())).post(REPORT)
+        server.ReportServer(lambda answer: answer(waiting.pop())).post(REPORT)
         yield waiting
 
 

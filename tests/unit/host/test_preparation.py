@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import Finding, Host, HostSpec, OrderStatus, Outcome, Result, Source, Spare, State
 from agent.api.waits import Code
-from agent.host.act.stage import Bundle
+from agent.host.act.stage import StagedBundle
 from agent.host.state import tasks
 from agent.host.state.journal import Journal
 from agent.host.state.observation import Files, K0s, Running
@@ -20,7 +20,7 @@ FAILED = Preflight((Finding("disk", Result.FAIL, "it is full", "Make room."),))
 DEFERRED = Preflight((Finding("skew", Result.DEFERRED, "the controllers lag"),))
 SPARE = Spare("v1.35.2+k0s.0", Source("https://mirror.example/next", "c" * 64))
 ARCHIVE = Source("https://mirror.example/images.tar?token=1", "d" * 64)
-BUNDLE = Bundle("/nonexistent/bundle", "d" * 64, 1, {"a": "sha256:1"})
+BUNDLE = StagedBundle("/nonexistent/bundle", "d" * 64, 1, {"a": "sha256:1"})
 
 
 class Bench(Passes):

@@ -27,9 +27,9 @@ from agent.config import RebootSettings
 from agent.host.checks import beforereboot, boot
 from agent.host.checks.context import Context
 from agent.host.decide import legs, moves, records
-from agent.host.k0s.etcd import Member as EtcdMember
+from agent.host.k0s.etcd import EtcdMember as EtcdMember
 from agent.host.observe import blockers, naming, signals
-from agent.host.state.journal import Journal, Leg, PutOff
+from agent.host.state.journal import Journal, Leg, PostponedReboot
 from agent.host.state.observation import Files
 from agent.host.state.preflight import Preflight
 from agent.host.state.switch import Trial
@@ -41,7 +41,7 @@ from tests.unit.host.passes import Passes
 
 REBOOT = RebootSettings()
 DPKG = ("dpkg (process 7) holds /var/lib/dpkg/lock",)
-BLOCKED = PutOff.because_of(DPKG)
+BLOCKED = PostponedReboot.because_of(DPKG)
 
 
 @pytest.fixture
@@ -148,7 +148,7 @@ def test_a_blocker_that_comes_after_the_drain_stops_the_reboot_and_counts_as_no_
         assert not outcome.counts_as_refusal
 
 
-@pytest.mark.parametrize(("put_off", "counts"), [(BLOCKED, False), (PutOff("c2 is down"), True)])
+@pytest.mark.parametrize(("put_off", "counts"), [(BLOCKED, False), (PostponedReboot("c2 is down"), True)])
 def test_a_new_version_whose_reboot_was_put_off_is_no_success_so_the_reboot_stays_due(put_off, counts):
     attempt = at(Leg.VERIFY, reboot=REBOOT, put_off=put_off, probation=0)
 

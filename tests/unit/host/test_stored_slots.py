@@ -11,7 +11,7 @@ from agent.api.core import Lease, Node
 from agent.api.errors import AgentError
 from agent.api.meta import Metadata
 from agent.api.requests import Requests, requests_for
-from agent.api.slots import Halt, Mark, Workload, node_mark, node_workloads, read_ledger
+from agent.api.slots import FailedTurn, Mark, Workload, node_mark, node_workloads, read_ledger
 from agent.api.upgrade import Run, Upgrade, UpgradeStatus
 
 SAMPLE = (Path(__file__).parents[2] / "stored/ledger-1.json").read_text()
@@ -26,7 +26,7 @@ def test_a_ledger_of_format_1_is_read_whole():
     ledger = read_ledger(annotated(Lease, "slots", SAMPLE))
     (slot,) = ledger.slots
     assert (slot.host, slot.open, slot.closed, slot.since) == ("w1", Mark(7, False), Mark(7, True), NOON)
-    assert ledger.halts == (Halt("k0s/1/0a1b2c3d", "w2 rolled back: it exited"),)
+    assert ledger.halts == (FailedTurn("k0s/1/0a1b2c3d", "w2 rolled back: it exited"),)
     assert json.loads(SAMPLE)["slots"][0].items() <= json.loads(msgspec.json.encode(slot)).items()
 
 

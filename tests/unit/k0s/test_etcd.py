@@ -9,9 +9,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from agent.host.k0s import etcd
-from agent.host.k0s.etcd import EtcdView, Member, cluster_version, etcd_view, silent_peers
+from agent.host.k0s.etcd import EtcdMember, EtcdView, cluster_version, etcd_view, silent_peers
 
-MEMBERS = (Member("ctl-1", "ff", "https://192.0.2.1:2380"), Member("10", "10", ""))
+MEMBERS = (EtcdMember("ctl-1", "ff", "https://192.0.2.1:2380"), EtcdMember("10", "10", ""))
 
 
 @pytest.fixture
@@ -71,7 +71,11 @@ def saying(version):
 
 
 def test_silent_peers(member, make_install):
-    members = [Member("a", "1", member(saying("3.5.0"))), Member("b", "2", member({})), Member("c", "3", "")]
+    members = [
+        EtcdMember("a", "1", member(saying("3.5.0"))),
+        EtcdMember("b", "2", member({})),
+        EtcdMember("c", "3", ""),
+    ]
     assert silent_peers(make_install(), members) == ["b", "c"]
 
 

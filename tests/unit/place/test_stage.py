@@ -153,7 +153,7 @@ def test_another_program_is_refused(host, mirror, program):
 
 @pytest.mark.parametrize("says_length", [True, False])
 def test_a_download_has_a_size_limit(host, mirror, monkeypatch, says_length):
-    monkeypatch.setattr("agent.host.act.stage.BINARY", download.Cargo("k0s", 1000, 1))
+    monkeypatch.setattr("agent.host.act.stage.BINARY", download.DownloadKind("k0s", 1000, 1))
     mirror.says_length = says_length
 
     assert "is larger than" in host.refused()

@@ -10,7 +10,7 @@ from agent.api.errors import BadInput
 from agent.releases.official import is_official, official_source
 from agent.releases.skew import controllers_fit, kubelet_fits, refused_move
 from agent.releases.version import Minor, Version
-from agent.releases.workerconfig import config_map_name, is_fixed
+from agent.releases.workerconfig import config_map_name, writes_config_without_leading
 
 IN_ORDER = """
     v1.9.11+k0s.0 v1.33.4+k0s.0 v1.33.4+k0s.2 v1.33.4+k0s.10 v1.33.10+k0s.0 v1.34.0-alpha.2+k0s.0
@@ -107,7 +107,10 @@ def test_who_may_run_beside_an_api_server():
     ],
 )
 def test_which_releases_write_their_worker_config_without_leading(unfixed, fixed):
-    assert (is_fixed(release(unfixed)), is_fixed(release(fixed))) == (False, True)
+    assert (
+        writes_config_without_leading(release(unfixed)),
+        writes_config_without_leading(release(fixed)),
+    ) == (False, True)
 
 
 def test_the_name_of_a_worker_config():

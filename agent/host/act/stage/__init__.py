@@ -35,7 +35,7 @@ class Staged(Data, frozen=True):
     components: Components
 
 
-class Bundle(Data, frozen=True):
+class StagedBundle(Data, frozen=True):
     """An image archive that has been verified."""
 
     path: str
@@ -87,7 +87,7 @@ def stage(
         placement.make_staging_folder(binary)
         if not path.exists() and (kept := kept_file(binary, sha256)).exists():
             # The host rolled back from this binary earlier and still has it, so reuse that file.
-            placement.add_name(kept, path)
+            placement.add_hard_link(kept, path)
         if path.is_file() and sha256_of(path, wary=True) == sha256:
             signature = proof.confirm(path, sha256, signature, config, remote)
         else:

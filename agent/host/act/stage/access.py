@@ -27,7 +27,7 @@ _SYSTEM_BUNDLES = (
 _REMEDY = f"Correct that file, or `downloads` in {CONFIG_FILE}."
 
 
-class Router(httpx.BaseTransport):
+class ProxyTransport(httpx.BaseTransport):
     """A transport that chooses the proxy for each request, since a redirect may lead to a host with another
     proxy.
     """
@@ -80,10 +80,10 @@ class Router(httpx.BaseTransport):
         return httpx.Proxy(url, auth=login, ssl_context=self._tls if url.scheme == "https" else None)
 
 
-def new_client(settings: Downloads, timeout: float, router: Router | None = None) -> httpx.Client:
+def new_client(settings: Downloads, timeout: float, router: ProxyTransport | None = None) -> httpx.Client:
     headers = {"User-Agent": f"k0s-agent/{__version__}", "Accept-Encoding": "identity"}
     return httpx.Client(
-        transport=router or Router(settings), timeout=timeout, headers=headers, trust_env=False
+        transport=router or ProxyTransport(settings), timeout=timeout, headers=headers, trust_env=False
     )
 
 

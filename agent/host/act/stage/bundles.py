@@ -16,7 +16,7 @@ from agent.api.units import some, spoken
 from agent.config import Config
 from agent.files import sha256_of, sync_folder
 from agent.host.act.placement import explained, make_staging_folder, staging_folder
-from agent.host.act.stage import Bundle, bundle_file
+from agent.host.act.stage import StagedBundle, bundle_file
 from agent.host.act.stage.archive import images_in
 from agent.host.act.stage.checksums import Unsigned
 from agent.host.act.stage.download import BUNDLE, Progress, arriving, fetch
@@ -44,7 +44,9 @@ _SIGN_OR_TRUST = (
 )
 
 
-def fetch_bundle(source: Source, install: Install, config: Config, progress: Progress, run: str) -> Bundle:
+def fetch_bundle(
+    source: Source, install: Install, config: Config, progress: Progress, run: str
+) -> StagedBundle:
     """Download and verify a bundle. BadInput deletes the download; after other errors a retry resumes it."""
     if socket := install.flag("cri-socket"):
         raise BadInput(
@@ -74,11 +76,11 @@ def fetch_bundle(source: Source, install: Install, config: Config, progress: Pro
             sync_folder(path.parent)
         listed = images_in(found, mask(source.url), this_arch())
         proof.save(sha256, signature)
-        return Bundle(str(found), sha256, found.stat().st_size, listed)
+        return StagedBundle(str(found), sha256, found.stat().st_size, listed)
 
 
 def import_bundles(
-    bundles: Sequence[Bundle], version: str, install: Install, k0s: Path, running: str
+    bundles: Sequence[StagedBundle], version: str, install: Install, k0s: Path, running: str
 ) -> bool:
     """Move the bundles into k0s's images folder, and wait until containerd has every image.
 

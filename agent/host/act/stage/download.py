@@ -18,7 +18,7 @@ from agent.host.act.stage.remote import Body, Remote
 
 
 @dataclass(frozen=True)
-class Cargo:
+class DownloadKind:
     """A kind of download, with its name for messages and its size limit."""
 
     name: str
@@ -28,9 +28,9 @@ class Cargo:
 
 
 # The limit is about four times the size of a k0s release.
-BINARY = Cargo("k0s", 1 << 30, 1)
+BINARY = DownloadKind("k0s", 1 << 30, 1)
 # A bundle needs twice its size, because containerd stores its own copy of what it imports.
-BUNDLE = Cargo("an image bundle", 32 << 30, 2)
+BUNDLE = DownloadKind("an image bundle", 32 << 30, 2)
 # The space that a download must leave free, since k0s uses the same disk.
 _HEADROOM = 16 << 20
 _BATCH = 2 << 20
@@ -74,7 +74,9 @@ def _discard(*paths: Path) -> None:
             path.unlink()
 
 
-def fetch(remote: Remote, url: str, sha256: str, partial: Path, progress: Progress, cargo: Cargo) -> None:
+def fetch(
+    remote: Remote, url: str, sha256: str, partial: Path, progress: Progress, cargo: DownloadKind
+) -> None:
     """Download `url` into `partial`, resuming if that has content, then verify its SHA-256 and fsync it.
 
     The file is not made executable.
@@ -122,7 +124,7 @@ class _Download:
     url: str
     folder: Path
     progress: Progress
-    cargo: Cargo
+    cargo: DownloadKind
     # Whether the last response stated its length.
     sized: bool = True
 

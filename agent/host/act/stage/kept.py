@@ -64,7 +64,7 @@ def remember(
         if previous.is_symlink():
             path = (binary.parent / previous.readlink()).resolve()
         else:
-            placement.add_name(previous, path)
+            placement.add_hard_link(previous, path)
         entries = (Entry(str(path), kept.sha256, running, incoming), *older[:1])
         known = filter(None, (*entries, record.last_good))
         good = next((each for each in known if each.components.k0s == last_good), record.last_good)

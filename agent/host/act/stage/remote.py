@@ -12,19 +12,19 @@ from typing import BinaryIO
 
 import httpx
 
-from agent.answers import refuse_repacked
+from agent.answers import check_content_encoding
 from agent.api.errors import AgentError, BadInput
 from agent.api.masking import mask
 from agent.api.units import spoken
 from agent.config import Downloads
-from agent.host.act.stage.access import Router, authorization, new_client
+from agent.host.act.stage.access import ProxyTransport, authorization, new_client
 from agent.host.urls import check_allowed, parse
 from agent.paths import CONFIG_FILE
 
 STALL_TIMEOUT = 30.0
 _MOST_REDIRECTS = 10
 # The 4xx codes that do not mean that the URL is wrong: proxy authentication, a timeout and a rate limit.
-_PASSING = (407, 408, 429)
+_RETRYABLE_STATUSES = (407, 408, 429)
 
 # At INFO, httpx logs each URL in full, including its password and query.
 logging.getLogger("httpx").setLevel(logging.WARNING)
@@ -65,7 +65,7 @@ class Remote:
             with _open_file(Path(parsed.path)) as file:
                 yield Body(0, os.fstat(file.fileno()).st_size, iter(lambda: file.read(1 << 20), b""))
             return
-        router = Router(self.settings)
+        router = ProxyTransport(self.settings)
         with _explained(url, router), new_client(self.settings, STALL_TIMEOUT, router) as client:
             response = self._get(client, url, offset, keep_tls)
             if offset and response.status_code in (206, 416) and _range_start(response) != offset:
@@ -132,17 +132,17 @@ def _body(response: httpx.Response, url: str, offset: int, way: str) -> Body:
     start = offset if code == 206 and _range_start(response) == offset else 0
     if code != 200 and not start:
         cause = f"{mask(url)} answered {code} {httpx.codes.get_reason_phrase(code)}".rstrip() + way
-        if response.is_client_error and code not in _PASSING:
+        if response.is_client_error and code not in _RETRYABLE_STATUSES:
             raise BadInput(cause, "Correct the URL, or make the file available there.")
         raise AgentError(cause, "Check the server, and any proxy on the way.")
-    refuse_repacked(response)
+    check_content_encoding(response)
     length = response.headers.get("Content-Length", "")
     known = length.isdecimal() and "Content-Encoding" not in response.headers
     return Body(start, start + int(length) if known else 0, response.iter_bytes())
 
 
 @contextmanager
-def _explained(url: str, router: Router) -> Iterator[None]:
+def _explained(url: str, router: ProxyTransport) -> Iterator[None]:
     remedy = "Check the server, and this host's network and proxy settings."
     try:
         yield

@@ -17,7 +17,7 @@ from agent.host.k0s.etcd import etcd_view
 from agent.host.k0s.install import Install
 from agent.host.k0s.process import Process, alive, boot_id, child
 from agent.host.k0s.settings import startup_config, uses_etcd
-from agent.host.k0s.status import GLANCE, is_starting, read_status
+from agent.host.k0s.status import STARTUP_PROBE_TIMEOUT, is_starting, read_status
 from agent.host.observe.clock import earliest_boot_time
 from agent.host.observe.health import elected, pods, selinux
 from agent.host.observe.health.network import Network, read_network, virtual_ips
@@ -129,7 +129,7 @@ def heartbeat_problem(name: str, lease: Lease | None, kubelet_started: float, no
     return ""
 
 
-class _Seldom:
+class _CachedProbe:
     """Wraps a costly probe, and reuses its answer for the given number of seconds."""
 
     def __init__(self, probe: Callable[[], str], seconds: float) -> None:
@@ -168,7 +168,7 @@ class Examiner:
         self._booted = booted
         self._install, self._client, self._baseline = install, client, baseline
         self._version, self._kubernetes, self._proven = version, kubernetes, proven
-        self._skew = _Seldom(self._skew_hint, 5)
+        self._skew = _CachedProbe(self._skew_hint, 5)
         self._skew_seen = ""
         self._read_network = network or read_network
         self._begin(None)
@@ -177,12 +177,12 @@ class Examiner:
         """Discard all evidence, since it describes the previous k0s process."""
         self._k0s = k0s
         self._identified = False
-        self._electorate = elected.Electorate(self._install, self._client, self._baseline.down)
+        self._electorate = elected.LeaderElectedPrograms(self._install, self._client, self._baseline.down)
         self._children: dict[str, Process] = {}
         self._was_healthy = False
         self._seen_ready: set[str] = set()
-        self._pods = _Seldom(self._pods_problem, 1)
-        self._network = _Seldom(self._network_problem, 10)
+        self._pods = _CachedProbe(self._pods_problem, 1)
+        self._network = _CachedProbe(self._network_problem, 10)
         self._network_lost = False
 
     def examine(self, k0s: Process) -> Evidence:
@@ -233,7 +233,7 @@ class Examiner:
             if not starting:
                 _await_socket(self._install, k0s)
             try:
-                status = read_status(self._install, timeout=GLANCE if starting else _TIMEOUT)
+                status = read_status(self._install, timeout=STARTUP_PROBE_TIMEOUT if starting else _TIMEOUT)
             except AgentError:
                 if starting:
                     return ""

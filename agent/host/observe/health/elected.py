@@ -40,7 +40,7 @@ def not_working(install: Install, k0s: Process, client: Client) -> tuple[str, ..
     return tuple(found)
 
 
-class Electorate:
+class LeaderElectedPrograms:
     """Checks that a restarted k0s runs its scheduler and controller manager, and that each has a leader.
 
     Whatever `not_working` found before the restart is passed in as `excused`, and is ignored.

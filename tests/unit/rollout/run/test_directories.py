@@ -98,7 +98,9 @@ def test_a_selector_on_the_prepared_label_itself_comes_to_rest(cluster):
 
 def test_a_host_whose_hooks_still_run_is_not_called_silent(cluster, monkeypatch):
     def slow_on_w1(host, task):
-        return None if host.name == "w1" and isinstance(task, tasks.Provide) else result_of(host, task)
+        return (
+            None if host.name == "w1" and isinstance(task, tasks.CreateDirectories) else result_of(host, task)
+        )
 
     monkeypatch.setattr(machine, "result_of", slow_on_w1)
     cluster["w1"].lacks_directories = True

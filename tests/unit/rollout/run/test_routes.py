@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import msgspec
 import pytest
 
-from agent.api.slots import Halt, Ledger, Slot
+from agent.api.slots import FailedTurn, Ledger, Slot
 from agent.releases.official import official_source
 from agent.rollout.executor.rollout import ZONE_LABEL
 from agent.rollout.slots import protocol, turns
@@ -216,7 +216,9 @@ def test_a_host_that_is_skipped_in_its_turn_still_keeps_other_zones_waiting():
 def test_no_budget_grants_more_slots_than_the_lease_can_hold(monkeypatch):
     run = f"{'u' * 63}/99999/{'f' * 8}"
     slot = Slot("h" * 253, 10**8, "u" * 63, run, "f" * 16, datetime.now(UTC), True, 86400.0, 86400.0, 86400.0)
-    fullest = Ledger(slots=(slot,) * turns.MOST_SLOTS, halts=(Halt(run, "x" * 4000),) * protocol.HALTS_KEPT)
+    fullest = Ledger(
+        slots=(slot,) * turns.MOST_SLOTS, halts=(FailedTurn(run, "x" * 4000),) * protocol.HALTS_KEPT
+    )
     assert len(msgspec.json.encode(fullest)) < 256 << 10
 
     monkeypatch.setattr(turns, "MOST_SLOTS", 2)
