@@ -12,7 +12,7 @@ from agent.host.state import tasks
 from agent.host.state.journal import Before
 from agent.host.state.preflight import Preflight
 from agent.host.state.switch import RollbackPlan
-from agent.host.state.values import Bundle, Staged
+from agent.host.state.values import Staged, StagedBundle
 from tests.sim.computer import older
 
 _FULL = Finding("disk", Result.FAIL, "it is full", "Free some space.")
@@ -30,7 +30,7 @@ def result_of(machine, task):
         case tasks.StageKept():
             return _staged(machine, task.version)
         case tasks.FetchBundle():
-            return Bundle("/k0s/images/bundle", task.source.sha256, 1, {})
+            return StagedBundle("/k0s/images/bundle", task.source.sha256, 1, {})
         case tasks.ImportBundles():
             return True
         case tasks.ListImages():
