@@ -1,4 +1,4 @@
-"""The checks that all parts of a spec share."""
+"""Validation helpers shared by the checkers for each part of a spec."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence, Sized
@@ -12,18 +12,23 @@ T = TypeVar("T")
 
 
 def text_fault(rule: c.Text, text: str, path: str) -> str:
-    """Why the text does not fit the rule. Empty if it does."""
+    """Return the error message for a text that breaks the rule, or an empty string if the text is valid."""
     if rule.fits(text):
         return ""
     if len(text) > rule.longest:
         return f"{path} has {len(text)} characters, and must be {rule.wanted} (at most {rule.longest})"
-    # A URL may hold a password or a token, and what is pasted for a certificate may be its key.
+    # Do not quote these values: a URL may hold a password or a token, and someone may have pasted a private
+    # key in place of a certificate.
     quoted = "" if rule in (c.URL, c.SERVER_URL, c.CERTIFICATES) else f", not {text!r}"
     return f"{path} must be {rule.wanted}{quoted}"
 
 
 class Checker:
-    """Each method notes the faults of one part, and returns that part normalised as far as it can be."""
+    """Base class for validators.
+
+    Each method appends its error messages to `faults`. A method that returns a value returns it normalised,
+    as far as its errors allow.
+    """
 
     def __init__(self, faults: list[str]) -> None:
         self.faults = faults

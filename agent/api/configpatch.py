@@ -1,4 +1,7 @@
-"""What a change to k0s's ClusterConfig means. Every value here is a `spec`, or a part of one."""
+"""Merges, compares and reverses changes to k0s's ClusterConfig.
+
+Every config and change here is the `spec` of a ClusterConfig, or a part of it.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -7,26 +10,26 @@ from typing import Any, NamedTuple
 
 from agent.api.meta import Json
 
-# The keys that lead to a value. In a list that merges by name, the entry's name counts as a key.
+# The path of keys that leads to a value. In a list that merges by name, the entry's name counts as a key.
 Field = tuple[str, ...]
 
 _DIRECTIVE = "$patch"
-# Stands for null in a change that is stored in an object, since the API server drops nulls.
+# Replaces null in a change that is stored in a Kubernetes object, because the API server drops nulls.
 REMOVED = {_DIRECTIVE: "delete"}
-# In a section of a change: the section is removed if the rest of the change leaves it empty.
+# This directive removes its section if the rest of the change leaves the section empty.
 _REMOVED_IF_EMPTY = "delete-if-empty"
 
 CHARTS = ("extensions", "helm", "charts")
 _REPOSITORIES = ("extensions", "helm", "repositories")
 PROFILES = ("workerProfiles",)
 MERGED_BY_NAME = (CHARTS, _REPOSITORIES, PROFILES)
-# What k0s leaves out of the cluster's ClusterConfig, in its GetClusterWideConfig.
+# The fields that k0s's GetClusterWideConfig leaves out of the cluster's ClusterConfig object.
 _NODE_LOCAL = ("api", "storage", "installConfig")
 _NODE_LOCAL_NETWORK = ("serviceCIDR", "clusterDomain", "controlPlaneLoadBalancing", "primaryAddressFamily")
 
 
 def merged(current: Json, change: Json) -> Json:
-    """`current` with the fields that `change` names. A null removes its field.
+    """Return a copy of `current` with `change` applied. A null in the change removes its field.
 
     Charts, repositories and worker profiles merge by name. Any other list is replaced.
     """
@@ -35,12 +38,12 @@ def merged(current: Json, change: Json) -> Json:
 
 
 def _merge(current: Any, change: Any, field: Field) -> Any:
-    """None if the field is to be absent."""
+    """Return the merged value of `field`, or None if the field should be absent."""
     if isinstance(change, dict):
         return _merge_section(current, change, field)
     if isinstance(change, list) and field in MERGED_BY_NAME:
         result = _merge_by_name(current if isinstance(current, list) else [], change, field)
-        # A removal leaves no empty list behind, and does not touch one that was empty before.
+        # Drop a list that the change has emptied, but keep a list that was already empty.
         return result if result or not change or current == [] else None
     return change
 
@@ -72,7 +75,7 @@ def _merge_by_name(current: list[Any], change: list[Any], field: Field) -> list[
 
 
 def _parts(value: Any, field: Field) -> Json | None:
-    """What the value holds, by key or by name. None for a value that is only ever replaced whole."""
+    """Return the children of a value by key or by name, or None if the value can only be replaced whole."""
     if isinstance(value, list) and field in MERGED_BY_NAME:
         return {_name(entry): entry for entry in value if _name(entry)}
     if not isinstance(value, dict):
@@ -93,7 +96,11 @@ def _name(entry: Any) -> str:
 
 
 def split(change: Json) -> tuple[Json, Json]:
-    """The part that each controller's file rules, and the part that dynamic config rules."""
+    """Split a change into its node-local part and its cluster-wide part.
+
+    With dynamic config, k0s reads the first from each controller's k0s.yaml, and the second from the
+    ClusterConfig object.
+    """
     local = {key: value for key, value in change.items() if key in _NODE_LOCAL}
     wide = {key: value for key, value in change.items() if key not in _NODE_LOCAL}
     if isinstance(network := change.get("network"), dict):
@@ -118,7 +125,7 @@ def _differences(old: Json, new: Json, parent: Field) -> Iterator[Field]:
 
 
 def same(one: Any, other: Any) -> bool:
-    """Equality as in JSON, where `true` is not 1."""
+    """Compare two values as JSON does. Python's `==` would take `true` as equal to 1."""
     if isinstance(one, dict) and isinstance(other, dict):
         return one.keys() == other.keys() and all(same(one[key], other[key]) for key in one)
     if isinstance(one, list) and isinstance(other, list):
@@ -127,12 +134,15 @@ def same(one: Any, other: Any) -> bool:
 
 
 def wanted_charts(change: Json) -> dict[str, Json]:
-    """By name, the fields that the change sets in each chart. A chart that only loses fields is left out."""
+    """Return the fields that the change sets in each chart, by chart name.
+
+    A chart from which the change only removes fields is left out.
+    """
     return _parts(value_at(merged({}, change), CHARTS), CHARTS) or {}
 
 
 def parse_path(path: str) -> Field:
-    """A backslash before a dot makes the dot part of its key."""
+    """Split a dotted path into its keys. A dot that is escaped with a backslash is part of its key."""
     return tuple(key.replace("\\.", ".") for key in re.split(r"(?<!\\)\.", path))
 
 
@@ -141,14 +151,14 @@ def path_of(field: Field) -> str:
 
 
 def value_at(spec: Any, field: Field) -> Any:
-    """None if the field is absent."""
+    """Return the value at `field`, or None if the field is absent."""
     for depth, key in enumerate(field):
         spec = (_parts(spec, field[:depth]) or {}).get(key)
     return spec
 
 
 def with_removals(change: Json, fields: Iterable[Field]) -> Json:
-    """The change, extended so that it also removes these fields."""
+    """Return a copy of the change that also removes these fields."""
     result = deepcopy(change)
     for field in sorted(fields):
         _put(result, (*field, _DIRECTIVE), REMOVED[_DIRECTIVE])
@@ -188,7 +198,10 @@ class Edit(NamedTuple):
 
 
 def edits(current: Json, change: Json) -> list[Edit]:
-    """Unlike `changed_fields`, it looks into the lists that merge by name."""
+    """Return each field that the change would alter, with its old and new value.
+
+    Unlike `changed_fields`, this function looks inside the lists that merge by name.
+    """
     return list(_edits(current, merged(current, change), ()))
 
 
@@ -203,9 +216,9 @@ def _edits(old: Any, new: Any, field: Field) -> Iterator[Edit]:
 
 
 def reversal(current: Json, change: Json, earlier: Json) -> Json:
-    """The change that takes back `change`, and also all that the `earlier` reversal takes back.
+    """Return a change that undoes `change`, and also everything that the `earlier` reversal undoes.
 
-    It leaves a chart that was added, with its repository, since removing the chart would uninstall it.
+    An added chart and its repository stay in place, because removing the chart would uninstall it.
     """
     original, changed = merged(current, earlier), merged(current, change)
     old_charts = wanted_charts(original)
@@ -222,7 +235,10 @@ def reversal(current: Json, change: Json, earlier: Json) -> Json:
 
 
 def _take_out(change: Json, field: Field, value: Any, staying: set[Field]) -> None:
-    """Removes a section field by field, so that whatever is added to the section later stays."""
+    """Add the removal of `field` to `change`, except for the fields in `staying`.
+
+    A section is removed field by field, so that anything added to the section later is kept.
+    """
     if field in staying:
         return
     if (parts := _parts(value, field)) is None:

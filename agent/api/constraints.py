@@ -1,6 +1,6 @@
-"""What the fields of an Upgrade may hold: once as patterns and bounds, and again as the CRD says it.
+"""The limits on an Upgrade's fields: as patterns and bounds for validation, and as schemas and CEL for the CRD.
 
-The patterns must mean the same to Python and to Go's RE2.
+Each pattern must mean the same in Python and in Go's RE2, which the API server uses.
 """
 
 import re
@@ -12,9 +12,11 @@ from agent.api.units import DAYS_DURATION_PATTERN
 
 
 class Text(NamedTuple):
+    """The constraint on a string field."""
+
     pattern: str
     longest: int
-    # Completes "must be".
+    # Describes a valid value. In an error message it follows the words "must be".
     wanted: str
 
     def fits(self, text: str) -> bool:
@@ -25,7 +27,7 @@ class Text(NamedTuple):
         return {"pattern": self.pattern, "maxLength": self.longest}
 
 
-# The same as in agent.releases, which this layer may not import. A test holds them equal.
+# These two constants duplicate agent.releases, which this layer may not import. A test keeps them equal.
 RELEASES = "https://github.com/k0sproject/k0s/releases/download"
 ARCHITECTURES = {
     "amd64": ("amd64", "x86_64", "x86-64", "x64"),
@@ -40,11 +42,11 @@ MOST_ITEMS = 64
 MOST_BINARIES = 48
 MOST_GATES = 16
 LONGEST_HOURS = 720
-# For what is compared with a certificate's life.
+# The limit for durations that are compared with a certificate's lifetime.
 LONGEST_LIFE_HOURS = 87600
 MOST_UNAVAILABLE = 999_999
 DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
-# k0s cannot change these in a cluster that exists.
+# k0s cannot change these network fields once the cluster exists.
 FIXED_NETWORK_FIELDS = ("podCIDR", "provider")
 
 _N = "[0-9]{1,9}"
@@ -88,7 +90,7 @@ OWNER = Text(f"^{_ACCOUNT}(:{_ACCOUNT})?$", 128, "`user` or `user:group`, as nam
 DAY = Text(f"(?i)^({'|'.join(f'{day[:3]}({day[3:]})?' for day in DAYS)})$", 9, "a day, such as Sat")
 START = Text("^([01]?[0-9]|2[0-3]):[0-5][0-9]$", 5, "a time of day, from 00:00 to 23:59")
 END = Text("^(([01]?[0-9]|2[0-3]):[0-5][0-9]|24:00)$", 5, "a time of day, from 00:00 to 24:00")
-# The capital keeps out `localtime`, which differs between controllers.
+# Requiring a capital letter rules out `localtime`, which can differ between controllers.
 TIME_ZONE = Text("^[A-Z][-+A-Za-z0-9_]*(/[-+A-Za-z0-9_]+)*$", 64, "an IANA time zone, such as Europe/Berlin")
 API_VERSION = Text(f"^({_DNS}/)?v[0-9][a-z0-9]*$", 317, "an API version, such as v1 or longhorn.io/v1beta2")
 KIND = Text("^[A-Z][A-Za-z0-9]*$", 63, "a kind, such as Volume")
@@ -115,7 +117,7 @@ CERTIFICATES = Text(r"^[\s\S]*-----BEGIN CERTIFICATE-----[\s\S]*$", 32768, "cert
 
 
 def plain_arch(name: str) -> str:
-    """k0s's name for an architecture, such as amd64 for x86_64. An unknown name is returned as it is."""
+    """Return k0s's name for an architecture, such as amd64 for x86_64. An unknown name is returned unchanged."""
     return next((arch for arch, names in ARCHITECTURES.items() if name.lower() in names), name)
 
 
@@ -128,7 +130,7 @@ def _keyed_by(key: str) -> Json:
 
 
 def _open(**properties: Json) -> Json:
-    """An object with these fields, and any others."""
+    """Return the schema of an object that has these properties and also accepts unknown fields."""
     return {"type": "object", "x-kubernetes-preserve-unknown-fields": True, "properties": properties}
 
 
@@ -138,8 +140,8 @@ def _named_list(**properties: Json) -> Json:
 
 
 def _official(version: str) -> str:
-    """CEL: whether the binary `b` is the official one of its architecture and this version."""
-    # With a `v` put before a version that has one, and taken off again, both spellings give the same URL.
+    """Return CEL that tests whether binary `b` has the official release URL for its architecture and `version`."""
+    # The version may or may not start with `v`. Adding a `v` and then collapsing `vv` handles both spellings.
     start = f"'{RELEASES}/v' + {version} + '/k0s-v' + {version}"
     return " || ".join(
         f"({_is_arch('b', arch)} && "
@@ -153,7 +155,10 @@ def _is_arch(binary: str, arch: str) -> str:
 
 
 def _listed_once(arch: str) -> str:
-    """CEL: whether no version has two binaries of this architecture, as far as their spelling shows."""
+    """Return CEL that tests that no version has two binaries of this architecture.
+
+    Versions are compared as text, so two spellings of the same version are not caught here.
+    """
     return (
         f"size(self.filter(b, !has(b.version) && {_is_arch('b', arch)})) <= 1 && "
         f"self.all(a, !has(a.version) || !({_is_arch('a', arch)}) || "
@@ -162,12 +167,15 @@ def _listed_once(arch: str) -> str:
 
 
 def _given(*fields: str) -> str:
-    """CEL: how many of these fields are given."""
+    """Return CEL that counts how many of these fields are set."""
     return " + ".join(f"(has(self.{field}) ? 1 : 0)" for field in fields)
 
 
 def _at_most_hours(hours: int) -> tuple[str, str]:
-    """A rule with its message. CEL's durations have no days, so those are split off and counted apart."""
+    """Return a CEL rule that limits a duration, and the rule's message.
+
+    CEL's durations have no unit for days, so the rule splits the days off and converts them itself.
+    """
     days = "double(self.split('d')[0]) * 86400.0"
     rest = "(self.endsWith('d') ? 0.0 : double(duration(self.split('d')[1]).getSeconds()))"
     rule = (
@@ -177,10 +185,11 @@ def _at_most_hours(hours: int) -> tuple[str, str]:
 
 
 def no_nulls(properties: Json) -> Json:
-    """The rule for an object with these fields, some of them nullable.
+    """Return a CEL rule that rejects an object in which one of the nullable `properties` is null.
 
-    CEL takes a null field for absent, but still counts it in the object's size. A search among the keys could
-    name the field, but API servers up to 1.31 refuse its estimated cost.
+    CEL's `has` treats a null field as absent, but `size` still counts it, so the rule compares the two
+    counts. A search among the keys could name the field, but API servers up to 1.31 reject its estimated
+    cost.
     """
     nullable = " or ".join(name for name, schema in properties.items() if schema.get("nullable"))
     message = f"{nullable} is empty: fill it in or remove it. {EVERY_HOST}"
@@ -194,7 +203,7 @@ _HAS_BINARIES = "has(self.binaries) && size(self.binaries) > 0"
 PERIOD_SCHEMA = DURATION.schema | _rules(_at_most_hours(LONGEST_HOURS))
 TIMEOUT_SCHEMA = DURATION.schema | _rules(_NOT_ZERO, _at_most_hours(LONGEST_HOURS))
 LIFE_SCHEMA = DURATION.schema | _rules(_NOT_ZERO, _at_most_hours(LONGEST_LIFE_HOURS))
-# Bounds apply to a number, and the pattern to a string.
+# The field is an int-or-string: the bounds apply to a number, and the pattern to a string.
 BUDGET_SCHEMA = BUDGET.schema | {"minimum": 1, "maximum": MOST_UNAVAILABLE}
 PATH_SCHEMA = ABSOLUTE_PATH.schema | _NO_PARENT
 MUST_CONTAIN_SCHEMA = {"maxItems": MOST_ITEMS, "items": RELATIVE_PATH.schema | _NO_PARENT}
@@ -215,7 +224,7 @@ GATES_SCHEMA = {
     "items": _rules(("has(self.resource) != has(self.prometheus)", "needs either resource or prometheus")),
 } | _keyed_by("name")
 VALUES_SCHEMA = {"minItems": 1, "maxItems": MOST_ITEMS, "items": VALUE.schema}
-# `in` is a keyword of CEL, and Kubernetes escapes it so.
+# `in` is a CEL keyword, so Kubernetes exposes the field as `__in__`.
 _COMPARISONS = _given("equals", "notEquals", "__in__")
 RESOURCE_SCHEMA = _rules(
     ("!(self.apiVersion == 'v1' && self.kind == 'Secret')", "a gate may not read Secrets"),

@@ -51,7 +51,7 @@ class Node(Object):
 
     @property
     def unreachable(self) -> bool:
-        """Whether its kubelet has stopped reporting."""
+        """Whether the Node's kubelet has stopped reporting."""
         return any(each.type == "Ready" and each.status == "Unknown" for each in self.status.conditions)
 
 
@@ -86,7 +86,7 @@ class _Affinity(Data):
 
 
 class _Present(Data):
-    """A part of which only the presence matters."""
+    """Stands for a field whose content is never read, since only its presence matters."""
 
 
 class _ClaimSource(Data):
@@ -94,7 +94,7 @@ class _ClaimSource(Data):
 
 
 class _EmptyDir(Data):
-    # Empty for the Node's disk. Otherwise Memory or HugePages.
+    # Empty means the Node's disk. The other values are Memory and HugePages.
     medium: str = ""
 
 
@@ -125,14 +125,14 @@ class PodSpec(Data):
 
     @property
     def disk_mounts(self) -> tuple[VolumeMount, ...]:
-        """Where its containers mount emptyDir volumes that are on the Node's disk."""
+        """The containers' mounts of emptyDir volumes that are backed by the Node's disk."""
         on_disk = {each.name for each in self.volumes if each.empty_dir and not each.empty_dir.medium}
         mounts = (mount for each in self.containers for mount in each.volume_mounts) if on_disk else ()
         return tuple(mount for mount in mounts if mount.name in on_disk)
 
     @property
     def node_terms(self) -> tuple[NodeTerm, ...]:
-        """Of its required node affinity. A Node must match one, if there are any."""
+        """The terms of the pod's required node affinity. If there are any, a Node must match at least one."""
         return self.affinity.node_affinity.required.node_selector_terms
 
 
@@ -178,13 +178,15 @@ class Pod(Object):
 
     @property
     def failure(self) -> str:
-        """Why a container does not run, such as ImagePullBackOff. Empty for one that is merely starting."""
+        """Why a container is not running, such as ImagePullBackOff. Empty if the containers are running or
+        starting.
+        """
         reasons = (each.state.waiting.reason for each in self.status.containers if each.state.waiting)
         return next((each for each in reasons if each not in ("ContainerCreating", "PodInitializing")), "")
 
     @property
     def unscheduled(self) -> str:
-        """Why the scheduler has found no Node for it. Empty if it has one, or has not been tried."""
+        """Why the scheduler found no Node for the pod. Empty if the pod has a Node, or has not been tried yet."""
         return next((each.message for each in self.status.conditions if each.type == "PodScheduled"), "")
 
     @property
@@ -208,7 +210,7 @@ class Pod(Object):
 
     @property
     def claims(self) -> list[str]:
-        """The keys of its PersistentVolumeClaims, those made for its ephemeral volumes included."""
+        """The `namespace/name` of each of the pod's PersistentVolumeClaims, including those of ephemeral volumes."""
         volumes = self.spec.volumes
         names = [each.persistent_volume_claim.claim_name for each in volumes if each.persistent_volume_claim]
         names += [f"{self.name}-{each.name}" for each in volumes if each.ephemeral is not None]
@@ -236,7 +238,7 @@ class PersistentVolume(Object):
 
     @property
     def node_terms(self) -> tuple[NodeTerm, ...]:
-        """A Node must match one of these terms to use the volume, if there are any."""
+        """The terms of the volume's node affinity. If there are any, a Node must match one to use the volume."""
         return self.spec.node_affinity.required.node_selector_terms
 
 
@@ -258,7 +260,7 @@ class ScaleSpec(Data):
 
 
 class PodOwner(Object):
-    """A ReplicaSet, a StatefulSet or a DaemonSet, which counts as one pod on each Node."""
+    """A ReplicaSet, StatefulSet or DaemonSet. A DaemonSet has no `replicas`, and counts as one pod on each Node."""
 
     spec: ScaleSpec = ScaleSpec()
 
@@ -272,18 +274,18 @@ class StackSpec(ScaleSpec):
 
 class StackStatus(Data):
     observed_generation: int = 0
-    # Of a DaemonSet.
+    # Only a DaemonSet has these three fields.
     desired_number_scheduled: int = 0
     updated_number_scheduled: int = 0
     number_available: int = 0
-    # Of a Deployment.
+    # Only a Deployment has these three fields.
     replicas: int = 0
     updated_replicas: int = 0
     available_replicas: int = 0
 
 
 class StackWorkload(Object):
-    """A DaemonSet or a Deployment, with what shows how far its rollout has come."""
+    """A DaemonSet or a Deployment, with the fields that show the progress of its rollout."""
 
     spec: StackSpec = StackSpec()
     status: StackStatus = StackStatus()
@@ -324,7 +326,7 @@ class ConfigMap(Object):
 
 
 class HistoryMap(ConfigMap):
-    """The one that holds the history."""
+    """The ConfigMap that holds the history of runs."""
 
 
 class DecisionsMap(ConfigMap):
@@ -347,7 +349,7 @@ class ManagedMetadata(Metadata):
 
 
 class Untyped(Object):
-    """Someone else's object, such as a ClusterConfig, a Chart or an Autopilot Plan."""
+    """An object of another project, such as a ClusterConfig, a Chart or an Autopilot Plan, kept as plain JSON."""
 
     metadata: ManagedMetadata = ManagedMetadata()
     spec: Json = {}

@@ -1,6 +1,6 @@
-"""The cluster's record of who decided each host's version, and of the releases that have failed.
+"""The record of which Upgrade decides each host's version, and of the releases that have failed.
 
-It is kept in a ConfigMap, so that it outlives the Upgrades that it names.
+The record is kept in a ConfigMap, so that it outlives the Upgrades that it names.
 """
 
 from functools import lru_cache
@@ -18,7 +18,7 @@ FORMAT = 1
 
 
 class Decision(Data):
-    """One change of an Upgrade's version or hosts. Of two that select a host, the higher number decides."""
+    """One change to an Upgrade's version or hosts. If two decisions select a host, the higher number wins."""
 
     number: int
     upgrade: str
@@ -26,13 +26,15 @@ class Decision(Data):
     version: str
     # A hash of the version and of spec.hosts.
     asked: str
-    # The newest state of the Upgrade that the record has taken in. An older reading must not count as an edit.
+    # The newest state of the Upgrade that this record has seen. These three fields keep a stale read of the
+    # Upgrade from being taken for an edit.
     resource_version: int
     generation: int
     run: int
-    # The hosts that it decides. They stay listed after the Upgrade is deleted, or stops selecting them.
+    # The hosts whose version this decision sets. They stay listed after the Upgrade is deleted, or stops
+    # selecting them.
     hosts: tuple[str, ...] = ()
-    # Those of its hosts that were rolled back, each with the version that it went back to.
+    # Each of `hosts` that was rolled back, with the version that it returned to.
     rolled_back: dict[str, str] = {}
 
 
@@ -40,7 +42,8 @@ class KnownFailure(Data):
     failure: Failure
     # A retried failure stays in the record for as long as a host or the Lease still reports it.
     retried: bool = False
-    # The turns after which the release crashed, each as HOST/ORDER. A retry forgives only those that it knew of.
+    # The host turns after which the release crashed, each as HOST/ORDER. A retry forgives only the crashes
+    # that were already listed, so a later crash counts again.
     crashes: tuple[str, ...] = ()
     # The hosts on which the release crashed after their turn, and for which a rollback has been started.
     undone: tuple[str, ...] = ()
@@ -48,7 +51,7 @@ class KnownFailure(Data):
 
 class DecisionRecord(Data):
     format: int = FORMAT
-    # Both are oldest first.
+    # Both lists are ordered oldest first.
     decisions: tuple[Decision, ...] = ()
     failures: tuple[KnownFailure, ...] = ()
 

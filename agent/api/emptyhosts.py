@@ -1,6 +1,7 @@
-"""Finds the keys under `spec.hosts` that were written with nothing under them.
+"""Finds the keys under `spec.hosts` that a manifest leaves without a value.
 
-Such a key is null. Most likely its last entry was commented out, and to read it as absent would select more hosts.
+YAML reads such a key as null. Most likely its last entry was commented out, and treating the key as absent
+would select more hosts than the author meant.
 """
 
 from functools import lru_cache
@@ -26,14 +27,15 @@ class _Applied(msgspec.Struct):
 
 
 def faults_as_written(spec: object) -> list[str]:
-    """For the spec of a manifest, before its nulls are dropped."""
+    """Return an error message for each null key in a manifest's spec. Call this before the nulls are dropped."""
     return [_fault(path) for path in _null_keys(spec)]
 
 
 def faults_as_applied(upgrade: Upgrade) -> list[str]:
-    """For a stored Upgrade. `kubectl apply` drops nulls before it sends them, so only its annotation shows them.
+    """Return an error message for each null key in the manifest from which a stored Upgrade was applied.
 
-    A key that someone has filled in since then is no fault any more.
+    `kubectl apply` drops nulls before it sends the object, so only the last-applied annotation shows them. A
+    key that someone has filled in since then is not reported.
     """
     paths = _applied_null_keys(upgrade.metadata.annotations.get(LAST_APPLIED_ANNOTATION))
     stored = {"hosts": to_json(upgrade.spec.hosts)} if paths else {}

@@ -1,4 +1,4 @@
-"""Errors that are meant for an operator's eyes."""
+"""Errors whose messages are written for operators."""
 
 
 class AgentError(Exception):
@@ -14,4 +14,6 @@ class AgentError(Exception):
 
 
 class BadInput(AgentError):
-    """What was asked for is wrong, so no retry can help: a malformed file, a wrong checksum, a 404."""
+    """The request itself is wrong, so a retry cannot help. Examples are a malformed file, a wrong checksum or
+    a 404.
+    """

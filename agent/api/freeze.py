@@ -12,7 +12,7 @@ from agent.api.meta import GROUP, Data, Object
 from agent.api.requests import REQUESTER_ANNOTATION
 from agent.api.upgrade import about
 
-# On a Freeze that `agentctl pause` made, with the value "true". `agentctl resume` deletes no others.
+# Set to "true" on a Freeze that `agentctl pause` created. `agentctl resume` deletes only Freezes with this label.
 PAUSE_LABEL = f"{GROUP}/pause"
 LONGEST_REASON = 500
 _LONGEST_AUTHOR = 200
@@ -74,7 +74,7 @@ class Freeze(Object):
 
     @property
     def author(self) -> str:
-        """The person whom agentctl named, or else the field manager that last wrote the spec."""
+        """The person that agentctl recorded in an annotation, or else the field manager that last wrote the spec."""
         writers = [each for each in self.metadata.managed_fields if "f:spec" in each.fields_v1]
         manager = max(writers, key=lambda each: each.time).manager if writers else "unknown"
         return self.metadata.annotations.get(REQUESTER_ANNOTATION, manager)[:_LONGEST_AUTHOR]
@@ -85,7 +85,7 @@ class Freeze(Object):
 
     @property
     def described(self) -> str:
-        """Who set it, why, and until when."""
+        """A phrase for messages that says who set the Freeze, until when, and why."""
         until, reason = self.spec.until, " ".join(self.spec.reason.split())
         end = f"until {until.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}" if until else "with no end time"
         return f"Freeze {self.name}, set by {self.author} {end}" + (f": {reason}" if reason else "")

@@ -59,7 +59,7 @@ class GateChecker(Checker):
         self._fits(c.VALUE, resource.not_equals, f"{path}.notEquals")
         for value in resource.one_of or ():
             self._fits(c.VALUE, value, f"{path}.in")
-        # Whether the gate is open shows in the Upgrade's status, which would leak the Secret's data.
+        # The Upgrade's status shows whether the gate is open, which would leak the Secret's data.
         if (resource.api_version, resource.kind) == ("v1", "Secret"):
             self.faults.append(f"{path}: a gate may not read Secrets")
         self._selector(resource.selector, f"{path}.selector")

@@ -1,4 +1,4 @@
-"""The audit trail, which stands in a ConfigMap so that it outlives Upgrades and Hosts."""
+"""The audit trail of past runs. It is stored in a ConfigMap, so that it outlives Upgrades and Hosts."""
 
 from functools import lru_cache
 
@@ -22,7 +22,7 @@ class HostTurn(Data):
 
 class Entry(Data):
     upgrade: str
-    # Its `run_key`.
+    # The run's identifier, as `run_key` computes it.
     key: str
     run: Run
     turns: tuple[HostTurn, ...] = ()
@@ -30,7 +30,7 @@ class Entry(Data):
 
 class History(Data):
     format: int = FORMAT
-    # Both are newest first.
+    # Both lists are ordered newest first.
     runs: tuple[Entry, ...] = ()
     local_rollbacks: tuple[HostTurn, ...] = ()
 
@@ -44,6 +44,7 @@ def read_history(stored: ConfigMap | None) -> History:
 
 @lru_cache(maxsize=2)
 def _decoded(text: str) -> History | str:
+    """Return the history, or the reason why it cannot be read. `lru_cache` would not cache an exception."""
     try:
         if (stored := msgspec.json.decode(text, type=dict[str, object]).get("format", FORMAT)) != FORMAT:
             return f"has format {stored}, and this agent knows only {FORMAT}: upgrade k0s-agent"

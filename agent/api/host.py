@@ -1,4 +1,4 @@
-"""The Host: what the coordinator asks of one machine, and what that machine has seen."""
+"""The Host resource: what the coordinator asks of one machine, and what that machine's agent observes."""
 
 from datetime import datetime
 from enum import StrEnum
@@ -12,12 +12,12 @@ from agent.api.slots import Mark
 from agent.api.upgrade import Directory, SystemImages
 from agent.api.waits import Code, Wait
 
-# Seconds after which an agent writes its status even if nothing has changed.
+# An agent rewrites its status after this many seconds, even if nothing has changed.
 HEARTBEAT = 330
-# How many of its turns a host's status has.
+# How many of a host's latest turns its status lists.
 TURNS_TOLD = 6
 
-# One with no zone could not be compared with any other.
+# A time that must have a time zone, because Python cannot compare naive times with aware ones.
 Moment = Annotated[datetime, Meta(tz=True)]
 
 
@@ -48,17 +48,18 @@ class State(StrEnum):
     ROLLING_BACK = "RollingBack"
     ROLLED_BACK = "RolledBack"
     STRANDED = "Stranded"
-    # The host's agent is silent, or was stopped. If that came during a restart, the phase stays as it was.
+    # The host's agent is silent or was stopped. If that happens during a restart, the host keeps its last
+    # phase and does not get this one.
     UNKNOWN = "Unknown"
 
     @property
     def in_flight(self) -> bool:
-        """Whether k0s may be restarted yet, or is down for want of a person."""
+        """Whether the host is in the middle of a change, so that k0s may still restart, or is stranded."""
         return self in (State.SWITCHING, State.VERIFYING, State.PROBATION, State.ROLLING_BACK, State.STRANDED)
 
 
 class Source(Data):
-    """A binary to download, with its checksum or the address of a file that lists it."""
+    """A file to download, with its checksum or the URL of a file that lists the checksum."""
 
     url: str
     sha256: str = ""
@@ -66,25 +67,27 @@ class Source(Data):
 
 
 class Spare(Data):
-    """A binary that a later step will ask for."""
+    """A binary that the host downloads in advance, because a later step will need it."""
 
     version: str
     binary: Source
-    # That of its step, so that preflight judges the binary with what it will start with.
+    # The config change of that later step, so that preflight checks the binary with the config it will start with.
     config: Json | None = None
 
 
 class Upkeep(Data):
-    """What tells whether a host is due for a restart or a reboot. None stands for what is not known yet."""
+    """The facts that decide whether a host is due for a restart or a reboot. A field is absent while it is
+    unknown.
+    """
 
-    # When its k0s started, and when it booted, by its own clock.
+    # When k0s started and when the host booted, by the host's clock.
     started: Moment | None = None
     booted: Moment | None = None
-    # On a controller, the first expiry among the certificates that k0s issues at each start.
+    # On a controller, the earliest expiry among the certificates that k0s issues at each start.
     certificates_expire: Moment | None = None
-    # The signal by which its operating system asks for a reboot. Empty if there is none.
+    # The signal by which the operating system is asking for a reboot. Empty if it is not asking.
     reboot_needed: str | None = None
-    # The worker profile of its kubelet.
+    # The worker profile that the host's kubelet uses.
     profile: str = ""
     # Why nothing on the host would ever ask for a reboot. None if something would, or if that is not known yet.
     no_reboot_signal: str | None = None
@@ -92,12 +95,13 @@ class Upkeep(Data):
 
 class RestartStep(Data):
     started_before: datetime | None = None
-    # Certificates that expire before this are due. Renewed ones must last for `lasting` seconds more.
+    # A restart is due if a certificate expires before this time. After the restart, the renewed certificates
+    # must be valid for at least `lasting` seconds.
     expiring_before: datetime | None = None
     lasting: float = 0.0
 
     def due(self, seen: Upkeep) -> bool | None:
-        """None while that cannot be told."""
+        """Return whether the host needs this restart, or None if it has not reported enough to tell."""
         if _before(seen.started, self.started_before):
             return True
         if (self.started_before and not seen.started) or (
@@ -112,7 +116,7 @@ class RebootStep(Data):
     when_needed: bool = False
 
     def due(self, seen: Upkeep) -> bool | None:
-        """None while that cannot be told."""
+        """Return whether the host needs this reboot, or None if it has not reported enough to tell."""
         if _before(seen.booted, self.booted_before) or (self.when_needed and seen.reboot_needed):
             return True
         unknown = (self.booted_before and not seen.booted) or (
@@ -126,41 +130,43 @@ def _before(one: datetime | None, other: datetime | None) -> bool:
 
 
 class Step(Data):
-    """One fully resolved change to one host."""
+    """The next change that a run asks of one host, with every version, URL and config value resolved."""
 
     hash: str
     upgrade: str
     run: int
-    # One below the running version means the binary that the host has kept, and nothing is downloaded.
+    # A version below the running one refers to a binary that the host has kept, and nothing is downloaded.
     version: str = ""
     binary: Source | None = None
-    # To download and verify now, and to keep for as long as a step names them.
+    # Binaries for later steps. The host downloads and verifies them now, and keeps them while a step lists them.
     spares: tuple[Spare, ...] = ()
     # Image archives to import.
     bundles: tuple[Source, ...] = ()
-    # Fields of the ClusterConfig's `spec`. With dynamic config only the node-local ones go into the file.
+    # Fields of the ClusterConfig's `spec`. With dynamic config, only the node-local fields go into k0s.yaml.
     config: Json | None = None
-    # Capabilities without which an agent must refuse the step.
+    # The capabilities that the step requires. An agent that lacks one must refuse the step.
     needs: tuple[str, ...] = ()
     restart: RestartStep | None = None
     reboot: RebootStep | None = None
-    # By worker profile, the values that a kubelet of that profile must run with.
+    # For each worker profile, the values that a kubelet with that profile must run with.
     profiles: Json | None = None
-    # `Minor` or `Always`, if a controller is to take a backup even with no migration.
+    # `Minor` or `Always` if a controller must take a backup even when its datastore does not migrate.
     backup: str | None = None
-    # The URL of the list of releases that chose `version` and its files, if the Upgrade follows one.
+    # The URL of the release list from which `version` and its files were chosen, if the Upgrade follows a list.
     release_list: str | None = None
-    # Whether the step takes the host back from a failed release, so that its k0s need not be healthy first.
+    # Whether the step rolls the host back from a failed release. If so, k0s need not be healthy beforehand.
     repair: bool = False
-    # The series under which a controller keeps the values that `config` replaces.
+    # The id of the ConfigSeries under which a controller saves the values that `config` replaces.
     config_series: str | None = None
-    # The series whose old values go back into k0s.yaml. The controller fills in `config` from its own record.
+    # The id of the ConfigSeries whose saved values go back into k0s.yaml. The controller fills in `config`
+    # from its own record of them.
     undo_config: str | None = None
 
     def backs_up(self, running: str) -> bool:
+        """Return whether the step's `backup` setting asks for a backup on a host that runs this version."""
         minors = {tuple(each.split(".")[:2]) for each in (running, self.version or running)}
         asked = self.backup == "Always" or (self.backup == "Minor" and len(minors) > 1)
-        # A backup needs a working k0s, and its failure would bar the way back.
+        # A repair skips the backup, which needs a working k0s and whose failure would block the rollback.
         return asked and not self.repair
 
     @property
@@ -169,6 +175,7 @@ class Step(Data):
 
     @property
     def purpose(self) -> str:
+        """A phrase for messages that says what the step brings, such as a version or `a reboot`."""
         other = "a reboot" if self.reboot else "a restart"
         if self.undo_config and not self.version:
             return "the old config"
@@ -176,27 +183,28 @@ class Step(Data):
 
 
 class Order(Data):
-    """Permission to restart k0s once, for one step."""
+    """The coordinator's permission for a host to restart k0s once, to carry out one step."""
 
     id: int = 0
     closed: bool = True
     step: str = ""
     health_timeout: float = 300.0
     probation: float = 0.0
-    # When it was opened or closed.
+    # When the order was opened or closed.
     at: datetime | None = None
-    # Set on closing, if the run must halt.
+    # Set when the order is closed, if the run must halt.
     failure: str = ""
-    # Whether a lone controller may go back to its backup, if the datastore has migrated.
+    # Whether a lone controller may restore its backup to roll back, if the datastore has migrated.
     restore: bool = False
-    # Set on closing because someone lifted the cordon: the seconds of `drain.timeout` that are used up.
+    # Set if the order was closed because someone uncordoned the Node: the seconds of `drain.timeout` already used.
     drained_for: float | None = None
-    # Those of its slot, so that a failure is known even after the slot and its run are gone.
+    # Copied from the order's slot, so that a failure can be attributed even after the slot and its run are gone.
     run: str = ""
     release: str = ""
-    # The order's own id, if a canary has run this release.
+    # Equal to `id` if a canary worker has already run this release.
     proven: int = 0
-    # Its own id, if the drain has left pods that a reboot would kill, since no reboot was due when it was given.
+    # Equal to `id` if the drain left pods that a reboot would kill, because no reboot was due when the order
+    # was given.
     spares_pods: int = 0
 
     @property
@@ -205,7 +213,7 @@ class Order(Data):
 
 
 class DirectorySet(Data):
-    """The directories of one Upgrade. They are kept in place whether or not a run is under way."""
+    """The directories that one Upgrade asks for. They are kept in place whether or not a run is under way."""
 
     upgrade: str
     hash: str
@@ -213,7 +221,7 @@ class DirectorySet(Data):
 
 
 class WantedConfig(Data):
-    """The spec.config of one Upgrade. A controller compares its k0s.yaml with it, and changes nothing."""
+    """The spec.config of one Upgrade. A controller only compares its k0s.yaml with this, and changes nothing."""
 
     upgrade: str
     hash: str
@@ -232,26 +240,26 @@ class LastGood(Data):
     """The version that the host ran before the latest series of attempts to change it."""
 
     version: str
-    # The latest run of that series. Empty once a Complete run has ended it.
+    # The key of the latest run in that series. Empty once a Complete run has ended the series.
     series: str = ""
 
 
 class HostSpec(Data):
-    # In the spec, because a worker can write its own status, and must not pass for a controller.
+    # This is in the spec because a worker can write its own status, and must not be able to pose as a controller.
     controller: bool = False
     step: Step | None = None
     order: Order = Order()
     directories: tuple[DirectorySet, ...] = ()
-    # Every controller's API server, as URLs.
+    # The URLs of every controller's API server.
     endpoints: tuple[str, ...] = ()
     # The Kubernetes minor of the oldest controller, such as "1.33". A change makes deferred checks run again.
     control_plane: str = ""
-    # The last slot for which the host was asked to run its `before-drain` hooks.
+    # The id of the last slot for which the host was asked to run its `before-drain` hooks.
     draining: int = 0
     images: ImageSet | None = None
-    # The hash of `step`, once its run has halted.
+    # Set to the hash of `step` once the step's run has halted.
     halted: str = ""
-    # The order in whose rollback the cluster serves the old worker profiles again.
+    # The id of the order for whose rollback the cluster serves the old worker profiles again.
     old_profiles_for: int = 0
     last_good: LastGood | None = None
     configs: tuple[WantedConfig, ...] = ()
@@ -260,12 +268,13 @@ class HostSpec(Data):
 class Result(StrEnum):
     PASS = "Pass"
     WARN = "Warn"
-    # Cannot be known until the controllers are upgraded. It gates this host's slot, and not the run.
+    # The check cannot be decided until the controllers are upgraded. It delays only this host's turn, and
+    # does not hold up the run.
     DEFERRED = "Deferred"
     FAIL = "Fail"
 
 
-# The name of the deferred check by which a host says that a package manager or an inhibitor holds its reboot.
+# The name of the deferred check with which a host reports that a package manager or an inhibitor blocks its reboot.
 REBOOT_BLOCKERS = "reboot-blockers"
 
 
@@ -283,10 +292,10 @@ class StepStatus(Data):
     version: str = ""
     # Whether the running k0s already is what the step asks for.
     done: bool = False
-    # Of the staged binary.
+    # The checksum and the Kubernetes version of the staged binary.
     sha256: str = ""
     kubernetes: str = ""
-    # A fault in the Upgrade itself, such as a wrong checksum. It halts the run.
+    # An error in the Upgrade itself, such as a wrong checksum. It halts the run.
     fault: str = ""
     checks: tuple[Finding, ...] = ()
 
@@ -294,7 +303,7 @@ class StepStatus(Data):
 class Outcome(StrEnum):
     ACCEPTED = "Accepted"
     SUCCEEDED = "Succeeded"
-    # The last preflight failed, or the reboot was put off. No harm was done, and the host may have another turn.
+    # The final preflight failed, or the reboot was postponed. No harm was done, and the host may get another turn.
     REFUSED = "Refused"
     # k0s was not touched, but the run must halt.
     FAILED = "Failed"
@@ -309,26 +318,28 @@ class OrderStatus(Data):
     message: str = ""
     # The last lines that a failed k0s logged.
     log: tuple[str, ...] = ()
-    # With Failed: the host was stranded on the new k0s, and mended there. It may never have been heard saying so.
+    # Only with Failed: the host was stranded on the new k0s, and was then repaired without going back. The
+    # coordinator may never have seen it report Stranded.
     was_stranded: bool = False
-    # With Refused: the reboot has to wait for a package manager or an inhibitor, or for a fuller drain. It is no fault.
+    # Only with Refused: the reboot must wait for a package manager, an inhibitor or a fuller drain. This does
+    # not count as a failure.
     postponed: bool = False
 
     @property
     def counts_as_refusal(self) -> bool:
-        """Whether this is one of the refusals of which two in a row halt a run."""
+        """Whether this outcome counts towards the two refusals in a row that halt a run."""
         return self.outcome is Outcome.REFUSED and not self.postponed
 
 
 class Turn(Data):
-    """One order, or one local rollback, that has ended on a host. The times are by the host's clock."""
+    """A finished order or local rollback on a host. The times are by the host's clock."""
 
     began: Moment
     ended: Moment
     outcome: Outcome
     previous: str = ""
     target: str = ""
-    # The order's id and its `run`. A rollback of a host at rest has neither.
+    # The id and `run` of the order. A local rollback outside any order has neither.
     order: int = 0
     run: str = ""
     # Whether `agentctl rollback --local` was run.
@@ -339,7 +350,7 @@ class Turn(Data):
 
 
 class LateCrash(Data):
-    """The k0s that a turn brought has exited by itself, within ten minutes of the end of that turn."""
+    """Reports that the k0s which a turn started exited by itself within ten minutes after the turn ended."""
 
     # The id, `run` and `release` of the turn's order.
     order: int
@@ -358,31 +369,34 @@ class DirectoryStatus(Data):
 
 
 class ConfigStatus(Data):
-    """How a controller's k0s.yaml compares with one Upgrade's config. It names fields, and holds no value."""
+    """How a controller's k0s.yaml compares with one Upgrade's config. It lists field names, and never their
+    values.
+    """
 
     upgrade: str
     hash: str
-    # The fields that are not as the Upgrade asks.
+    # The fields whose values differ from what the Upgrade asks for.
     differing: tuple[str, ...] = ()
-    # The series whose old values the controller has kept, and the fields that do not have those values now.
+    # The id of the ConfigSeries whose old values the controller has saved, and the fields that now differ
+    # from those values.
     series: str | None = None
     changed: tuple[str, ...] = ()
 
 
 class ImageList(Data):
-    """What a controller's binaries name: the running one, and those that are staged for its step."""
+    """The system images that a controller's k0s binaries list: the running binary, and those staged for its step."""
 
     # The step's hash.
     step: str
     images: SystemImages = SystemImages()
-    # Why they could not be asked.
+    # Why the binaries could not be asked for their images.
     problem: str = ""
 
 
 class ImageStatus(Data):
     hash: str
     missing: tuple[str, ...] = ()
-    # Why the first of them is missing.
+    # Why the first image in `missing` is missing.
     problem: str = ""
 
 
@@ -397,7 +411,7 @@ class Machine(Data):
     arch: str
     init: str = ""
     role: Role | None = None
-    # Other names and addresses that it goes by: ControlNode, etcd member, API address.
+    # The host's other names and addresses: its ControlNode, its etcd member and its API address.
     aliases: tuple[str, ...] = ()
     dynamic_config: bool = False
     # On a controller, the URL at which other hosts reach its API server.
@@ -414,26 +428,27 @@ class Program(Data):
     """A controller's kube-scheduler or kube-controller-manager."""
 
     name: str
-    # Why it does not work. Empty if it does.
+    # Why the program does not work. Empty if it works.
     problem: str = ""
-    # Whether it works only while it holds its Lease. Known only of one that runs.
+    # Whether the program uses leader election, and so works only while it holds its Lease. This is known only
+    # while the program runs.
     elected: bool = False
 
 
 class KeptStatus(Data):
-    """The binary that ran before the running one."""
+    """A k0s binary that the host ran earlier, and has kept so that it can roll back."""
 
     version: str
-    # Why going back to it would do harm. Empty if it would not.
+    # Why a rollback to this binary would do harm. Empty if it is safe.
     danger: str = ""
-    # What going back to it would cost, though it is allowed.
+    # A side effect of a rollback to this binary, which does not forbid the rollback.
     caveat: str = ""
 
 
 class DrainHooks(Data):
-    """Present on a host that has `before-drain` hooks."""
+    """The result of the `before-drain` hooks. Only a host that has such hooks reports it."""
 
-    # The last slot for which they have ended, and why they failed.
+    # The id of the last slot for which the hooks have finished, and their error if they failed.
     id: int = 0
     failure: str = ""
 
@@ -444,34 +459,34 @@ class HostStatus(Data):
     wait: Wait | None = None
     agent: AgentInfo | None = None
     machine: Machine | None = None
-    # The k0s version seen running. Empty while none runs.
+    # The k0s version that the agent sees running. Empty while k0s is not running.
     version: str = ""
     healthy: bool = False
-    # Why it is not healthy.
+    # Why the host is not healthy.
     problem: str = ""
     etcd: EtcdStatus | None = None
     step: StepStatus | None = None
     order: OrderStatus | None = None
-    # The highest order that the journal has begun.
+    # The id of the highest order that the host's journal records as begun.
     journal: int = 0
     directories: tuple[DirectoryStatus, ...] = ()
     kept: KeptStatus | None = None
     drain_hooks: DrainHooks | None = None
-    # The etcd version that the running k0s names, on a controller that runs etcd.
+    # On a controller that runs etcd, the etcd version that the running k0s reports.
     etcd_version: str = ""
     programs: tuple[Program, ...] = ()
     # On a controller: the image versions that its k0s.yaml sets, by the path of the field.
     pins: dict[str, str] = {}
     image_list: ImageList | None = None
     images: ImageStatus | None = None
-    # When its agent wrote this, by the host's clock.
+    # When the agent wrote this status, by the host's clock.
     seen: datetime | None = None
     upkeep: Upkeep | None = None
-    # The binary of its last good version, if that is older than `kept`.
+    # The kept binary of the host's last good version, if that is older than `kept`.
     also_kept: KeptStatus | None = None
-    # Its latest, oldest first.
+    # The host's latest turns, oldest first.
     turns: tuple[Turn, ...] = ()
-    # Whether the only problem is that the k0s which passed its turn has yet to open its status socket.
+    # Whether the only problem is that k0s, which has already passed its turn, has not yet opened its status socket.
     starting: bool = False
     # Whether the only problem is that one of `programs` does not work.
     only_program_down: bool = False
@@ -484,7 +499,7 @@ class HostStatus(Data):
 
     @property
     def unknown(self) -> str:
-        """Why nothing is known of the host now. Empty if this status is its agent's present word."""
+        """Why the host's present state is unknown. Empty if this status is a current report from its agent."""
         return self.wait.reason if self.wait and self.wait.code == Code.UNKNOWN else ""
 
     @property
@@ -493,7 +508,10 @@ class HostStatus(Data):
 
 
 def as_unknown(status: HostStatus, cause: str, now: datetime) -> HostStatus:
-    """Without its claims about the present. A host that fell silent in mid-switch may still be switching."""
+    """Return the status marked as Unknown, without its claims about the present, such as version and health.
+
+    An in-flight phase is kept, because a host that fell silent during a restart may still be restarting.
+    """
     remedy = "Check that the host is on, and that k0s-agent runs there."
     return replace(
         status,
@@ -517,11 +535,11 @@ class Host(Object):
 
 
 class Report(Data):
-    """What `agentctl status` learns of this host, from the local socket or else from disk."""
+    """What `agentctl status` learns about this host, from the agent's local socket or else from disk."""
 
     name: str
     status: HostStatus
     at: datetime
-    # Why the cluster cannot be reached. Empty if it can.
+    # Why the agent cannot reach the API server. Empty if it can.
     api_problem: str = ""
     coordinator: bool = False

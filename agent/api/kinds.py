@@ -1,4 +1,4 @@
-"""Where each kind of object lives in the API."""
+"""The API path and the decoder for each kind of object."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,13 +24,13 @@ class Kind(Generic[T_co]):
     name: str
     plural: str
     type: type[T_co]
-    # Gives what can be had of an object that does not decode, if it may go on without the rest.
+    # Called when an object fails to decode. It returns the usable part, or None if the error must stand.
     salvage: Callable[[bytes | msgspec.Raw], T_co | None] | None = None
-    # Gives the same object in less memory.
+    # Returns a copy of the object that takes less memory.
     slim: Callable[[Any], T_co] | None = None
-    # Gives the object, marked with what else its JSON has shown.
+    # Returns the object, marked with facts that only its raw JSON shows, such as unknown fields.
     mark: Callable[[Any, bytes | msgspec.Raw], T_co] | None = None
-    # Whether its schema lets a person nest values at will.
+    # Whether the schema lets a user nest values to any depth.
     free_form: bool = False
 
     def decode(self, body: bytes | msgspec.Raw) -> T_co:
@@ -56,7 +56,11 @@ class _HostWithoutStatus(Object):
 
 
 def _salvage_worker(body: bytes | msgspec.Raw) -> Host | None:
-    """The API server takes some values that Python does not, and one worker's must not hide every Host."""
+    """Return a worker's Host with a placeholder for its undecodable status, or None for a controller's Host.
+
+    The API server accepts some values that Python does not, and one worker's status must not make the whole
+    list of Hosts unreadable.
+    """
     host = msgspec.json.decode(body, type=_HostWithoutStatus)
     message = "Its status cannot be read. If a newer k0s-agent wrote it, upgrade the controllers' agents."
     return None if host.spec.controller else Host(host.metadata, host.spec, HostStatus(message=message))
@@ -92,5 +96,5 @@ UPDATE_CONFIG = Kind("autopilot.k0sproject.io/v1beta2", "UpdateConfig", "updatec
 RANCHER_PLAN = Kind("upgrade.cattle.io/v1", "Plan", "plans", core.Untyped)
 HISTORY = Kind("v1", "ConfigMap", "configmaps", core.HistoryMap)
 DECISIONS = Kind("v1", "ConfigMap", "configmaps", core.DecisionsMap)
-# An Upgrade with its field managers.
+# An Upgrade that is decoded as plain JSON, with its managedFields.
 MANAGED_UPGRADE = Kind(API_VERSION, "Upgrade", "upgrades", core.Untyped, free_form=True)

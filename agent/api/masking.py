@@ -21,7 +21,8 @@ _SECRET_NAME = re.compile(
     r"|^(?:auth|headers?|username|configText|sig|jwt)$",
     re.IGNORECASE,
 )
-# A name such as `tokenFile` or `authorization-mode` says where a secret is or how it is used, and holds none.
+# A name such as `tokenFile` or `authorization-mode` says where a secret is or how it is used. Its value is no
+# secret.
 _HARMLESS_NAME = re.compile(r"(?:file|path|dir|ref|mode|ttl|secret[-_]?name|bypass)$", re.IGNORECASE)
 # The values of these names hold spaces, as in `Authorization: Basic ...`.
 _PHRASE_NAME = re.compile(r"authorization|cookie|passphrase", re.IGNORECASE)
@@ -49,7 +50,8 @@ _LOGIN_START = re.compile(r"(?<=://)(?=[^/:@]*+[:@])|(?<![\w.%-])(?=[\w.%-]++:(?
 _QUERY_OF_URL = re.compile(r"""([?#])[^"'`]+""")
 _QUERY_OF_PATH = re.compile(r"""(\?)[\w.%-]++=[^"'`]*""")
 
-# `name=`, `"name": ` or `--name `. Before a colon, a name that ends a path or is a URL's host does not count.
+# Matches `name=`, `"name": ` or `--name `. Before a colon, the last part of a path or the host of a URL does
+# not count as a name.
 _NAME = re.compile(
     r"""(?<![\w.-])(?:(?P<flag>--[\w.-]++)[ \t]++(?![-=])"""
     r"""|(?P<assigned>[\w.-]++)\\*+["']?[ \t]*+=>?[ \t]*+"""
@@ -60,7 +62,7 @@ _WORD_VALUE = re.compile(r"(\S*)")
 _PHRASE_VALUE = re.compile(r"""([^"'\n]*)""")
 _NOT_SECRET_VALUES = ("", "true", "false", "null", MASK)
 
-# To mask a shorter secret wherever it occurs would take ordinary words with it.
+# A shorter secret is not searched for in other text, because ordinary words would be masked with it.
 _SHORTEST_KNOWN = 6
 _LONGEST_COMPARED = 32
 
@@ -69,7 +71,7 @@ _LONGEST_LINE = 500
 
 
 def mask(value: T) -> T:
-    """A copy of a text, or of JSON-like data, with `***` in place of each secret.
+    """Return a copy of a text, or of JSON-like data, with `***` in place of each secret.
 
     In data, a secret that is found under its name is also masked in every other text, because a log may quote
     the secret with nothing beside it to say what it is.
@@ -80,7 +82,7 @@ def mask(value: T) -> T:
 
 
 def last_lines(text: str, count: int) -> tuple[str, ...]:
-    """The last lines of a program's output that are not blank, masked and short enough for a status."""
+    """Return the last non-blank lines of a program's output, masked and cut short enough for a status."""
     lines = [line.rstrip() for line in _COLOUR.sub("", text).splitlines() if line.strip()]
     # The lines are masked together, since a PEM key spans several.
     masked = mask("\n".join(lines[max(0, len(lines) - count) :]))
@@ -109,7 +111,7 @@ def _mask_spans(text: str, spans: Iterable[tuple[int, int]]) -> str:
 
 
 def _looks_random(text: str) -> bool:
-    """As opposed to a checksum, a path or the name of a feature gate."""
+    """Return whether base64-like text looks like a key, and not like a checksum, a path or a feature gate's name."""
     mixed_case = sum(map(str.isupper, text)) >= len(text) // 8 and any(map(str.islower, text))
     return mixed_case and not text.isalpha()
 
@@ -117,20 +119,20 @@ def _looks_random(text: str) -> bool:
 def _mask_url(word: str) -> str:
     if login := _login_in(word):
         start, end = login
-        # After a `?`, the `@` may as well belong to a query, whose remainder would be secret too.
+        # If a `?` comes before the `@`, the `@` may be part of a query, so the rest of the word is masked too.
         word = word[:start] + MASK + ("" if "?" in word[start:end] else word[end:])
     return (_QUERY_OF_URL if "://" in word else _QUERY_OF_PATH).sub(rf"\1{MASK}", word)
 
 
 def _login_in(word: str) -> tuple[int, int] | None:
-    """The span of `user:password`. It ends at the last `@`, since a password may hold any character."""
+    """Return the span of `user:password`. It ends at the last `@`, since a password may hold any character."""
     end = word.partition("@sha256:")[0].rfind("@")
     start = _LOGIN_START.search(word, 0, end + 1)
     return (start.start(), end) if start else None
 
 
 def _named_values(text: str) -> Iterator[tuple[int, int]]:
-    """The span of each value that follows the name of a secret."""
+    """Yield the span of each value that follows the name of a secret."""
     position = 0
     while found := _NAME.search(text, position):
         name, position = found["flag"] or found["assigned"] or found["key"], found.end()
@@ -169,7 +171,7 @@ class _KnownSecrets:
 
 def _is_secret_field(name: str, value: Any) -> bool:
     if name == "values":
-        # Those of a chart or a worker profile. A label selector's values are a list.
+        # The values of a chart or a worker profile may hold secrets. A label selector's values, a list, do not.
         return not isinstance(value, list)
     return is_secret_name(name) and not isinstance(value, bool)
 
@@ -177,7 +179,8 @@ def _is_secret_field(name: str, value: Any) -> bool:
 def _secrets_in(data: Any, secret: bool = False) -> Iterator[str]:
     if isinstance(data, dict):
         for name, value in data.items():
-            # These are masked where they stand, but most of what they hold is no secret elsewhere.
+            # These fields are masked in place, but most of their content is ordinary text that must not be
+            # masked elsewhere.
             ordinary = name in ("values", "username", "configText")
             yield from _secrets_in(value, not ordinary and (secret or _is_secret_field(str(name), value)))
     elif isinstance(data, list):

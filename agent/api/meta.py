@@ -20,7 +20,7 @@ _NESTED = (dict, list, tuple)
 # msgspec passes `frozen` on to subclasses. The decorator tells type checkers so.
 @dataclass_transform(frozen_default=True, field_specifiers=(msgspec.field,))
 class Data(msgspec.Struct, frozen=True, rename="camel"):
-    """Immutable, with camelCase names on the wire. Fields of a newer writer are ignored."""
+    """Base class for API data: immutable, with camelCase names in JSON. Decoding ignores unknown fields."""
 
 
 class Owner(Data):
@@ -52,7 +52,7 @@ class Object(Data):
 
     @property
     def key(self) -> str:
-        """`namespace/name`, or the name alone for an object of the cluster."""
+        """`namespace/name`, or only the name for a cluster-scoped object."""
         return f"{self.metadata.namespace}/{self.name}" if self.metadata.namespace else self.name
 
 
@@ -77,12 +77,15 @@ class Selector(Data):
 
 
 def to_json(value: object) -> Any:
-    """Plain JSON data, with no nulls: the API server would drop them, and a merge patch reads them as removal."""
+    """Convert a value to plain JSON data without nulls.
+
+    The API server would drop the nulls, and a merge patch would read them as removals.
+    """
     return _without_nulls(msgspec.to_builtins(value))
 
 
 def _without_nulls(value: Any) -> Any:
-    # Most values are leaves, and a call for each would be most of the cost of a status.
+    # Leaves are tested inline, since a recursive call for each would be most of the cost of encoding a status.
     if isinstance(value, dict):
         return {
             key: _without_nulls(item) if isinstance(item, _NESTED) else item
@@ -95,7 +98,7 @@ def _without_nulls(value: Any) -> Any:
 
 
 def merge_patch(old: Json, new: Json) -> Json:
-    """The JSON merge patch that turns `old` into `new`, naming only what differs."""
+    """Return the JSON merge patch that turns `old` into `new`. It names only the fields that differ."""
     patch: Json = dict.fromkeys(old.keys() - new.keys())
     for key, value in new.items():
         if isinstance(value, dict) and isinstance(old.get(key), dict):
@@ -107,7 +110,10 @@ def merge_patch(old: Json, new: Json) -> Json:
 
 
 def replacing_patch(old: Json, new: Json) -> Json:
-    """The same, but naming all of `new`. For a status, whose `old` was decoded with defaults that may not be stored."""
+    """Like `merge_patch`, but the patch names every field of `new`, changed or not.
+
+    A status needs this, because `old` was decoded with defaults that may not be stored on the server.
+    """
     patch: Json = dict.fromkeys(old.keys() - new.keys())
     for key, value in new.items():
         nested = isinstance(value, dict) and isinstance(old.get(key), dict)
@@ -116,13 +122,15 @@ def replacing_patch(old: Json, new: Json) -> Json:
 
 
 def digest(*values: object) -> str:
-    """A short hash. Empty fields do not count, so a new field that is left empty changes no stored hash."""
+    """Return a short hash of the values. Empty fields are ignored, so adding an empty field changes no stored
+    hash.
+    """
     return _digest(msgspec.json.encode(values))
 
 
 @lru_cache(maxsize=256)
 def _digest(encoded: bytes) -> str:
-    # Imported late: it loads OpenSSL, which `agentctl status` has no use for.
+    # Imported late, because hashlib loads OpenSSL, which `agentctl status` does not need.
     import hashlib
 
     canonical = msgspec.json.encode(_without_empties(msgspec.json.decode(encoded)), order="sorted")

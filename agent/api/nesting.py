@@ -1,4 +1,7 @@
-"""JSON that is nested too deeply for Python. The API server takes it, and one such object must hide no other."""
+"""Handles JSON that is nested too deeply for Python to decode.
+
+The API server accepts such objects, and one of them must not make the other objects in a list unreadable.
+"""
 
 import re
 from typing import TypeVar
@@ -7,14 +10,16 @@ import msgspec
 
 T = TypeVar("T")
 
-# What lies deeper is cut off. Validation refuses far less, so an object that was cut is never acted on.
+# Anything nested this deeply is cut off. Validation's limit is far lower, so an object that was cut is never
+# acted on.
 CUT_AT = 100
-# A string may lack its closing quote. Otherwise each quote inside an unfinished string would start a new search.
+# The closing quote of a string is optional. If it were required, each escaped quote inside an unterminated
+# string would start a new search.
 _TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
 
 
 def shallow(body: bytes) -> bytes:
-    """The same JSON, with an empty list in place of whatever is nested too deeply."""
+    """Return the JSON with an empty list in place of each value that is nested too deeply."""
     kept, depth, kept_from = bytearray(), 0, 0
     for token in _TOKEN.finditer(body):
         if token[0] in (b"[", b"{"):
@@ -26,7 +31,7 @@ def shallow(body: bytes) -> bytes:
 
 
 def decode(body: bytes, type: type[T]) -> T:
-    """For a list or a watch event, which may hold such an object."""
+    """Decode a list or a watch event, cutting off the deepest values if an object in it is nested too deeply."""
     try:
         return msgspec.json.decode(body, type=type)
     except RecursionError:

@@ -1,4 +1,4 @@
-"""Comparing the values of a worker profile with a kubelet's configuration, as k0s writes it."""
+"""Compares the values of a worker profile with the kubelet configuration that k0s writes."""
 
 import re
 from collections.abc import Iterator
@@ -8,14 +8,15 @@ from agent.api.configpatch import REMOVED, same
 from agent.api.meta import Json
 from agent.api.units import DURATION_PATTERN, seconds
 
-# k0s leaves these out when they are false or 0. Any other switch or number that is absent has its default.
+# k0s omits these fields when they are false or 0. For any other boolean or number, absent means the default.
 _OMITTED_IF_ZERO = (
     *("enableContentionProfiling", "eventBurst", "evictionMaxPodGracePeriod", "kernelMemcgNotification"),
     *("kubeAPIBurst", "maxOpenFiles", "maxPods", "nodeLeaseDurationSeconds", "podsPerCore"),
     *("protectKernelDefaults", "readOnlyPort", "registryBurst", "rotateCertificates", "runOnce"),
     "serverTLSBootstrap",
 )
-# k0s gives a kubelet values of its own for these, so nothing would show that a removal has reached the kubelet.
+# k0s fills in its own values for these fields, so the agent could not verify that a removal has reached the
+# kubelet.
 FILLED_IN_BY_K0S = (
     *("authentication", "authorization", "cgroupsPerQOS", "clusterDNS", "clusterDomain"),
     *("containerRuntimeEndpoint", "eventRecordQPS", "failSwapOn", "kubeReservedCgroup", "kubeletCgroups"),
@@ -25,7 +26,7 @@ FILLED_IN_BY_K0S = (
 
 
 def profiles_in(change: Json | None) -> Json:
-    """By name, the values that a change to the ClusterConfig gives worker profiles."""
+    """Return the values that a ClusterConfig change sets in each worker profile, by profile name."""
     listed = (change or {}).get("workerProfiles") or ()
     return {
         each["name"]: each["values"]
@@ -35,7 +36,7 @@ def profiles_in(change: Json | None) -> Json:
 
 
 def lacking(actual: Json, wanted: Json) -> list[str]:
-    """The fields of `wanted` that `actual` does not have, with dots between their parts."""
+    """Return the dotted paths of the fields in which `actual` does not match `wanted`."""
     return list(_lacking(actual, wanted, ""))
 
 
@@ -51,26 +52,27 @@ def _lacking(actual: Json, wanted: Json, parent: str) -> Iterator[str]:
 def _satisfies(field: str, found: Any, wanted: Any) -> bool:
     if found is None:
         return _means_absent(field, wanted)
-    # k0s writes a duration that is not set as 0s, and a section that is not set as an empty one.
+    # k0s writes an unset duration as 0s, and an unset section as an empty mapping.
     return found in ("0s", {}) if wanted == REMOVED else _equal(found, wanted)
 
 
 def _means_absent(field: str, value: Any) -> bool:
+    """Return whether k0s omits the field from the kubelet's configuration when a profile gives it this value."""
     if field in _OMITTED_IF_ZERO:
         return not value or value == REMOVED
-    # An empty resolvConf turns the resolver's file off.
+    # An empty resolvConf is not the same as an absent one: it turns off the use of the resolver's file.
     return value in (REMOVED, []) or (value == "" and field != "resolvConf")
 
 
 def _equal(one: Any, other: Any) -> bool:
-    """k0s writes the duration 1m as 1m0s."""
+    """Compare two values, treating durations by their length, since k0s writes 1m as 1m0s."""
     if all(isinstance(each, str) and re.fullmatch(DURATION_PATTERN, each) for each in (one, other)):
         return seconds(one) == seconds(other)
     return same(one, other)
 
 
 def undoing(actual: Json, wanted: Json) -> Json:
-    """The values that give those fields what they have in `actual` again."""
+    """Return the change that undoes `wanted`, by giving each of its fields the value that it has in `actual`."""
     return {
         key: undoing(actual[key], value)
         if isinstance(value, dict) and value != REMOVED and isinstance(actual.get(key), dict)

@@ -6,12 +6,15 @@ from agent.api.meta import Json
 from agent.api.profiles import FILLED_IN_BY_K0S
 
 _FIXED = (("network",), *(("network", name) for name in FIXED_NETWORK_FIELDS))
-# A path into one of these lists would name nothing, and so would count as removed already.
+# These lists do not merge by name. A path into one would match nothing, and so would look already removed.
 _PLAIN_LISTS = (("api", "sans"), ("featureGates",))
 
 
 def refused_removal(field: Field, wanted: Json) -> str | None:
-    """Why the field cannot be removed by a change that also sets `wanted`. The words follow the field's path."""
+    """Return why a change that also sets `wanted` may not remove the field, or None if it may.
+
+    The reason is worded to follow the field's path in an error message.
+    """
     if field in _FIXED:
         return "cannot be changed in a cluster that exists"
     if _is_set(field, wanted):

@@ -1,4 +1,7 @@
-"""What a person asks of a run. Requests live in annotations, so that re-applying a manifest undoes none."""
+"""A user's requests for a run: abort, retry, skip and rollback.
+
+Requests are stored in annotations, so that re-applying a manifest does not undo them.
+"""
 
 from typing import Any
 
@@ -10,17 +13,19 @@ from agent.api.upgrade import Run, Upgrade
 
 # On an Upgrade: `Requests` as JSON.
 REQUESTS_ANNOTATION = f"{GROUP}/requests"
-# On a Host, since a slot can outlive its Upgrade: the id of the slot that a person gave up.
+# The id of the slot that a user gave up with `agentctl release`. It is on the Host, because a slot can
+# outlive its Upgrade.
 RELEASED_ANNOTATION = f"{GROUP}/released"
-# On an Upgrade, by agentctl's own word: who last changed its spec, and who last asked for a retry or a rollback.
+# On an Upgrade: who last changed its spec, and who last asked for a retry or a rollback. agentctl writes
+# these names, and nothing verifies them.
 EDITOR_ANNOTATION = f"{GROUP}/edited-by"
 REQUESTER_ANNOTATION = f"{GROUP}/requested-by"
-# In place of a host's name in a rollback.
+# Stands for every host in `Requests.rollback`.
 ALL_HOSTS = "*"
 
 
 class SeenSpec(Data):
-    """The spec at the time of a request. It tells an edit that came after it from one that came before."""
+    """The spec as it was when a request was made. It shows whether an edit came before or after the request."""
 
     inputs: str
     version: str
@@ -29,24 +34,27 @@ class SeenSpec(Data):
 
 class Requests(Data, omit_defaults=True):
     run: int
-    # As k0s-agent 0.2.0 stored a pause. The coordinator turns it into a Freeze.
+    # k0s-agent 0.2.0 stored a pause here. The coordinator converts it into a Freeze.
     pause: bool = False
     abort: bool = False
     retry: bool = False
     skip: tuple[str, ...] = ()
-    # The host to take back to its kept binary, or ALL_HOSTS.
+    # The host to roll back to its previous binary, or ALL_HOSTS.
     rollback: str = ""
-    # If absent, the spec that the run began with.
+    # None means the spec that the run began with.
     seen: SeenSpec | None = None
 
 
 def stored_requests(upgrade: Upgrade) -> str:
-    """The annotation, or else the status's copy of it."""
+    """Return the requests annotation, or the status's copy if the annotation is gone."""
     return upgrade.metadata.annotations.get(REQUESTS_ANNOTATION, upgrade.status.requests)
 
 
 def requests_for(upgrade: Upgrade) -> Requests:
-    """The requests that name the Upgrade's current run, or else those that it took over from the last."""
+    """Return the requests for the Upgrade's current run.
+
+    If no readable requests name that run, return those that the run inherited from the previous run.
+    """
     run = upgrade.status.run
     inherited = Requests(run.id, pause=run.paused, skip=run.skip) if run else Requests(0)
     if not (text := stored_requests(upgrade)):
@@ -59,13 +67,16 @@ def requests_for(upgrade: Upgrade) -> Requests:
 
 
 def requester(upgrade: Upgrade) -> str:
-    """Who asked for the retry or the rollback of the current run, by agentctl's own word."""
+    """Return who asked for the retry or the rollback of the current run, as agentctl recorded it."""
     run, _, who = upgrade.metadata.annotations.get(REQUESTER_ANNOTATION, "").partition(" ")
     return who[:200] if run == str(requests_for(upgrade).run) else "unknown"
 
 
 def still_in_force(upgrade: Upgrade, inputs: str) -> Requests:
-    """The requests, less those that a later edit has ended. `inputs` is the hash of the spec as it is now."""
+    """Return the requests without those that a later edit of the spec has cancelled.
+
+    `inputs` is the hash of the current spec.
+    """
     requests, spec = requests_for(upgrade), upgrade.spec
     now = SeenSpec(inputs, upgrade.target.removeprefix("v"), spec.retry or "")
     then = requests.seen or _at_start(upgrade.status.run) or now
@@ -82,7 +93,7 @@ def still_in_force(upgrade: Upgrade, inputs: str) -> Requests:
 
 
 def asked(upgrade: Upgrade, inputs: str, **changes: Any) -> Requests:
-    """What to store when a person changes those fields of the requests now."""
+    """Return the requests to store when a user makes these changes to them now."""
     requests = _with(still_in_force(upgrade, inputs), **changes)
     plain = requests.seen == _at_start(upgrade.status.run) and requests == _cleared(requests)
     return replace(requests, seen=None) if plain else requests
@@ -93,11 +104,15 @@ def _at_start(run: Run | None) -> SeenSpec | None:
 
 
 def _cleared(requests: Requests) -> Requests:
-    """A stored annotation may still hold earlier requests beside the request that ended them."""
+    """Drop the requests that a retry or a rollback has cancelled, since a stored annotation may still hold both."""
     return _with(requests, retry=requests.retry, rollback=requests.rollback, abort=requests.abort)
 
 
 def _with(requests: Requests, **changes: Any) -> Requests:
+    """Apply the changes. A retry cancels an abort, the skips and a rollback.
+
+    A rollback cancels an abort, and the skip of the host that it names.
+    """
     if changes.get("retry"):
         requests = replace(requests, abort=False, skip=(), rollback="")
     if host := changes.get("rollback"):

@@ -13,7 +13,7 @@ from agent.formats.documents import dump_yaml
 
 AGENT_VERSION_ANNOTATION = f"{GROUP}/agent-version"
 
-# A worker writes its own status, so that has bounds. They are far above anything that an agent writes.
+# A worker writes its own status, so the schema limits its size. The limits are far above what an agent writes.
 _LOOSE_BOUNDS: dict[str, Json] = {"string": {"maxLength": 256 << 10}, "array": {"maxItems": 10_000}}
 _SCALARS: dict[type[inspect.Type], Json] = {
     inspect.StrType: {"type": "string"},
@@ -32,11 +32,11 @@ def _upgrade_crd() -> Json:
     schema = _root(kinds.UPGRADE.type, constrained=True)
     schema["required"] = ["spec"]
     _refuse_nulls(schema)
-    # The name becomes part of a label's key.
+    # The Upgrade's name becomes part of a label key, which limits its length.
     schema["properties"]["metadata"]["properties"] = {
         "name": {"type": "string", "maxLength": constraints.NAME.longest}
     }
-    # Flux and other users of kstatus take an object with no status for ready.
+    # Without this default, Flux and other users of kstatus would take a new Upgrade, which has no status, as ready.
     schema["properties"]["status"]["default"] = {"observedGeneration": -1}
     columns = [
         _column("Target", ".spec.version"),
@@ -53,7 +53,7 @@ def _upgrade_crd() -> Json:
 
 
 def _host_crd() -> Json:
-    # No constraints: a Host holds parts of an Upgrade that has passed them already.
+    # The Host needs no constraints, because it holds only parts of an Upgrade that has already been validated.
     schema = _root(kinds.HOST.type, constrained=False)
     schema["description"] = "One machine: what the coordinator asks of it, and what its agent has seen."
     _bound(schema["properties"]["status"])
@@ -124,7 +124,10 @@ def _root(type: type[Object], constrained: bool) -> Json:
 
 
 def _schema(info: inspect.Type, constrained: bool) -> Json:
-    """A structural schema. msgspec's own use `$ref` and `anyOf`, which Kubernetes does not take."""
+    """Return a structural schema for the type.
+
+    msgspec's own JSON schemas use `$ref` and `anyOf`, which Kubernetes does not accept.
+    """
     match info:
         case inspect.Metadata():
             extra = info.extra_json_schema or {}
@@ -158,11 +161,13 @@ def _schema(info: inspect.Type, constrained: bool) -> Json:
 
 def _field(field: inspect.Field, constrained: bool) -> Json:
     schema = _schema(field.type, constrained)
-    # Defaults are only described: one that the API server wrote into a list would show as drift in GitOps.
+    # A default is only mentioned in the description. If the API server wrote it into a list entry, GitOps
+    # tools would report drift.
     if "description" in schema and isinstance(field.default, str | int) and field.default != "":
         schema["description"] += f" Default: {str(field.default).lower()}."
-    # Server-side apply turns a list that merges by entry into null when it removes the last one, if another
-    # manager owns the list itself, as whoever wrote it does. Only a default makes that null a list again.
+    # When server-side apply removes the last entry of a list that merges by entry, it sets the list to null
+    # if another manager owns the list itself, as whoever wrote the list does. Only a default turns that null
+    # back into a list.
     if "x-kubernetes-list-type" in schema:
         schema["default"] = []
     return schema

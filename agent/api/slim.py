@@ -1,4 +1,7 @@
-"""A coordinator holds every pod of the cluster, so pods share what they have in common and drop what is not read."""
+"""Shrinks pods in memory, because the coordinator holds every pod of the cluster.
+
+Pods share the values that they have in common, and drop the fields that the agent never reads.
+"""
 
 import sys
 from collections.abc import Hashable
@@ -41,7 +44,7 @@ def slim_pod(pod: Pod) -> Pod:
     )
     # A drain cares only about emptyDir volumes and claims.
     volumes = tuple(v for v in spec.volumes if v.empty_dir or v.ephemeral or v.persistent_volume_claim)
-    # Of a pod that has a Node, only readiness counts. Of one that has none, what the scheduler says.
+    # A pod with a Node needs only its Ready condition, and a pod without one needs only the scheduler's message.
     kept = "Ready" if spec.node_name else "PodScheduled"
     readiness = tuple(each for each in status.conditions if each.type == kept)
     selector, affinity = _labels(tuple(spec.node_selector.items())), _shared(spec.affinity)

@@ -1,4 +1,4 @@
-"""What the slot protocol stores on the Lease and on Nodes."""
+"""The annotations on the Lease and on Nodes that record slots. A slot is permission for one host to be down."""
 
 import re
 from contextlib import suppress
@@ -17,9 +17,9 @@ from agent.api.meta import GROUP, Data, Json
 LEASE_NAME = "coordinator"
 # On the Lease: `Ledger` as JSON.
 SLOTS_ANNOTATION = f"{GROUP}/slots"
-# Format 2 holds what 1 did, and Freezes. Its number keeps out coordinators that would ignore a Freeze.
+# Format 2 adds Freezes to format 1. The higher number stops older coordinators, which would ignore a Freeze.
 LEDGER_FORMAT = 2
-# On a Node: its mark, whether its cordon is ours, and `Workload`s as JSON.
+# On a Node: its `Mark`, whether the agent cordoned it, and its `Workload`s as JSON.
 MARK_ANNOTATION = f"{GROUP}/mark"
 CORDON_ANNOTATION = f"{GROUP}/cordoned"
 WORKLOADS_ANNOTATION = f"{GROUP}/workloads"
@@ -29,7 +29,10 @@ _MARK = re.compile(r"(open|closed) ([0-9]{1,9})")
 
 
 class Mark(NamedTuple):
-    """It only rises: open 1 < closed 1 < open 2."""
+    """A slot's id and whether the slot is closed, as recorded on a Host or a Node.
+
+    A mark only rises (open 1 < closed 1 < open 2), which fences off a deposed coordinator.
+    """
 
     id: int
     closed: bool
@@ -44,12 +47,14 @@ def node_mark(node: Node) -> Mark:
 
 
 class Slot(Data):
-    """Permission for one host to be unavailable. It holds all that the turn needs, even without its Upgrade."""
+    """Permission for one host to be unavailable. It has all that the host's turn needs, even if the Upgrade
+    is deleted.
+    """
 
     host: str
     id: int
     upgrade: str
-    # `run_key` of the run that it belongs to.
+    # The `run_key` of the run that the slot belongs to.
     run: str
     step: str
     since: datetime
@@ -60,9 +65,9 @@ class Slot(Data):
     # Whether the host refused its last order for this step.
     again: bool = False
     restore: bool = False
-    # The seconds of `drain_timeout` that earlier slots used, whose cordon someone lifted.
+    # The seconds of `drain_timeout` already used by earlier slots that ended because someone uncordoned the Node.
     drained_for: float = 0.0
-    # What the restart puts to the test, as in `Failure.release`.
+    # The release that the restart tries out, in the format of `Failure.release`.
     release: str = ""
 
     @property
@@ -77,19 +82,22 @@ class Slot(Data):
 class FailedTurn(Data):
     run: str
     message: str
-    # Set if that is what failed.
+    # The release that failed. Empty if the halt has another cause.
     release: str = ""
 
 
 class Fence(Data):
-    """No slot is granted on a reading of that Upgrade, by uid, from before that resource version."""
+    """Forbids granting a slot from a read of the Upgrade that is older than this resource version.
+
+    `upgrade` is the Upgrade's uid.
+    """
 
     upgrade: str
     version: int
 
 
 class KnownFreeze(Data):
-    """A copy of a Freeze. It binds a coordinator whose own reading of the Freezes is out of date."""
+    """A copy of a Freeze on the Lease. It stops a coordinator whose own view of the Freezes is out of date."""
 
     name: str
     uid: str
@@ -98,13 +106,16 @@ class KnownFreeze(Data):
 
 
 class Ledger(Data):
+    """The content of the Lease's annotation: the slots that are held, and everything that must stop new grants."""
+
     format: int = LEDGER_FORMAT
     slots: tuple[Slot, ...] = ()
-    # The latest halts. They stand here too, so that a stale read of an Upgrade cannot win a slot.
+    # The latest halts. They are copied here so that a stale read of a halted Upgrade cannot lead to a new slot.
     halts: tuple[FailedTurn, ...] = ()
     fences: tuple[Fence, ...] = ()
     freezes: tuple[KnownFreeze, ...] = ()
-    # True from when the Lease is made until slots are first written. Until then, open marks count as slots.
+    # True from the creation of the Lease until slots are first written to it. Meanwhile, the slots are
+    # rebuilt from the marks that are open.
     rebuild: bool = False
 
 
@@ -114,7 +125,7 @@ def read_ledger(lease: Lease) -> Ledger:
 
 
 def ledger_patch(ledger: Ledger) -> Json:
-    """The change to the Lease that stores the ledger, always in the present format."""
+    """Return the patch that stores the ledger on the Lease, always in the current format."""
     text = msgspec.json.encode(replace(ledger, format=LEDGER_FORMAT)).decode()
     return {"metadata": {"annotations": {SLOTS_ANNOTATION: text}}}
 
@@ -154,21 +165,21 @@ def node_workloads(node: Node) -> tuple[Workload, ...]:
 
 
 class DrainRecord(Data, omit_defaults=True):
-    """What a turn that stops containers remembers of the Node's running work. Each cordon writes it anew."""
+    """What a turn that stops containers records about the Node's running work. Each cordon rewrites the record."""
 
     step: str
-    # The owners, by uid, of the pods that run once and had a disruption budget at the cordon.
+    # The uids of the owners of run-once pods that had a PodDisruptionBudget when the Node was cordoned.
     # Longhorn deletes its instance manager's budget to allow the eviction, and that pod never ends by itself.
     budgeted: tuple[str, ...] = ()
-    # Whether the slot is waiting for running work, and how many seconds after its start the wait ended.
+    # Whether the slot is waiting for running work, and how many seconds after the slot's start that wait ended.
     waiting: bool = False
     waited: float = 0.0
-    # The id of the last slot for this step that was given back because the work did not end.
+    # The id of the last slot for this step that was given back because the running work did not end.
     given_back: int | None = None
 
 
 def node_drain_record(node: Node, step: str) -> DrainRecord:
-    """An empty record, unless the Node has a readable one for this step."""
+    """Return the Node's record for this step, or an empty record if the Node has no readable one."""
     if text := node.metadata.annotations.get(DRAIN_ANNOTATION):
         with suppress(msgspec.DecodeError, RecursionError):
             if (record := msgspec.json.decode(text, type=DrainRecord)).step == step:

@@ -1,6 +1,6 @@
-"""Fields of an Upgrade's spec that this agent does not know, since a newer agent has installed the CRD.
+"""Detects fields in an Upgrade's spec that this agent does not know, because a newer agent installed the CRD.
 
-Such a field may be the one that forbids a restart, so none of that Upgrade may be acted on.
+An unknown field might forbid a restart, so the agent must not act on any part of such an Upgrade.
 """
 
 from collections.abc import Iterator
@@ -14,7 +14,10 @@ from agent.api.upgrade import Upgrade
 
 
 class NewerUpgrade(Upgrade):
-    """The mark is outside the spec, the status and the metadata, so no write carries it to the API server."""
+    """An Upgrade whose spec has unknown fields.
+
+    The list is outside the spec, the status and the metadata, so no write sends it to the API server.
+    """
 
     unknown_fields: tuple[str, ...] = ()
 
@@ -24,7 +27,9 @@ class _Stored(msgspec.Struct):
 
 
 def mark_unknown_fields(upgrade: Upgrade, body: bytes | msgspec.Raw) -> Upgrade:
-    """`body` is the JSON from which the Upgrade was decoded."""
+    """Return a NewerUpgrade if decoding `body`, the raw JSON, dropped fields of the spec. Otherwise return
+    `upgrade`.
+    """
     stored = msgspec.json.decode(body, type=_Stored).spec
     dropped = tuple(_dropped(stored, msgspec.to_builtins(upgrade.spec), "spec"))
     return NewerUpgrade(**msgspec.structs.asdict(upgrade), unknown_fields=dropped) if dropped else upgrade
@@ -43,7 +48,7 @@ def _dropped(stored: object, decoded: object, path: str) -> Iterator[str]:
         for key, value in stored.items():
             if key in decoded:
                 yield from _dropped(value, decoded[key], f"{path}.{key}")
-            # The CRD fills some lists in as empty, in every Upgrade. That asks for nothing.
+            # The CRD defaults some lists to empty in every Upgrade. An unknown empty list asks for nothing.
             elif value not in (None, []):
                 yield f"{path}.{key}"
     elif isinstance(stored, list) and isinstance(decoded, list | tuple):

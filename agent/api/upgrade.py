@@ -1,4 +1,4 @@
-"""The Upgrade: what an operator asks for, and what became of it."""
+"""The Upgrade resource: what an operator asks for, and the status of the runs that carry it out."""
 
 from datetime import datetime
 from enum import StrEnum
@@ -19,13 +19,17 @@ LONGEST_RETRY = 128
 
 
 def about(description: str, schema: c.Text | Json | None = None) -> Meta:
-    """Describes a field in the CRD. Decoding enforces none of it, so one bad Upgrade cannot fail a whole list."""
+    """Return the description and constraints of a field for the CRD.
+
+    Decoding does not enforce the constraints, so that one invalid Upgrade cannot make a whole list
+    unreadable.
+    """
     extra = schema.schema if isinstance(schema, c.Text) else schema
     return Meta(description=description, extra_json_schema=extra)
 
 
 class Binary(Data):
-    """Where the k0s for one architecture comes from."""
+    """Where to download the k0s binary for one architecture."""
 
     arch: Annotated[str, about("amd64, arm64 or arm.", c.ARCH)]
     url: Annotated[str, about("An https, http or file URL.", c.URL)]
@@ -70,7 +74,7 @@ class Workers(Data):
     ] = None
 
     def budget(self, workers: int) -> int:
-        """How many of that many workers may be down at once."""
+        """Return how many workers may be down at once, out of a total of `workers`."""
         if isinstance(self.max_unavailable, int):
             return self.max_unavailable
         return max(1, workers * int(self.max_unavailable.rstrip("%")) // 100)
@@ -81,7 +85,7 @@ class Drain(Data):
     timeout: Annotated[str, about("How long a drain may take before the run halts.", c.TIMEOUT_SCHEMA)] = (
         "10m"
     )
-    # Containers outlive a restart of k0s, and nothing would bring back an evicted pod that has no owner.
+    # Off by default: containers outlive a restart of k0s, and nothing would recreate an evicted pod with no owner.
     force: Annotated[bool, about("Also evict pods that have no owner, and pods that run to completion.")] = (
         False
     )
@@ -153,7 +157,7 @@ class PrometheusGate(Data):
 
 
 class Gate(Data):
-    """Something that must hold for a host's turn to begin. One that cannot be read is closed."""
+    """A condition that must hold before a host's turn begins. A gate that cannot be read counts as closed."""
 
     name: Annotated[str, about("Shown while the run waits for it.", c.NAME)]
     resource: Annotated[
@@ -299,7 +303,7 @@ class Phase(StrEnum):
 
 
 class SystemPart(Data):
-    """A scheduler, a controller manager, a leader's Lease, or a workload of k0s's system stacks."""
+    """One system component of k0s: a scheduler, a controller manager, a leader's Lease, or a system workload."""
 
     revision: Annotated[str, about("A hash of its pod template, or its controller's version.")] = ""
     lacking: Annotated[
@@ -309,7 +313,7 @@ class SystemPart(Data):
 
 
 class UnprovenRollout(Data):
-    """A rollout of system pods that has not ended, because some Nodes are down."""
+    """A rollout of system pods that has not finished, because some Nodes are down."""
 
     version: Annotated[str, about("The release that changed the pods.")]
     nodes: Annotated[tuple[str, ...], about("The Nodes that it waits for.")]
@@ -317,7 +321,7 @@ class UnprovenRollout(Data):
 
 
 class SystemRecord(Data):
-    """What a run has seen of all that k0s runs for the cluster."""
+    """What a run has observed of the system components that k0s runs for the cluster."""
 
     stage: Annotated[
         Literal["Before", "Rolling", "Up"],
@@ -357,7 +361,7 @@ class Trigger(StrEnum):
     SYSTEM_PODS = "SystemPods"
     ROLLBACK = "Rollback"
     LATE_CRASH = "LateCrash"
-    # The way back from a run whose system pods or worker profile failed.
+    # The run rolls back an earlier run whose system pods or worker profile failed.
     UNDO = "Undo"
 
 
@@ -374,9 +378,11 @@ ALL_WORK = Work(release=True, config=True, profiles=True, upkeep=True)
 
 
 class ConfigSeries(Data):
-    """The runs that one rollback takes back: a change of spec.config, its retries, and unfinished ones before it.
+    """The runs that one rollback undoes together: a change of spec.config, its retries, and unfinished runs
+    before it.
 
-    The old values are kept under the series' id, on each controller and in an annotation of the ClusterConfig.
+    The old values are saved under the series' id, on each controller and in an annotation of the
+    ClusterConfig.
     """
 
     id: str
@@ -385,7 +391,7 @@ class ConfigSeries(Data):
 
 
 class ConfigUndo(Data):
-    """The fields that get their old values again. The values themselves stay where they were."""
+    """The fields that a rollback restores. Only their names are listed here, and not the saved values."""
 
     files: Annotated[dict[str, tuple[str, ...]], about("By controller, the fields of its k0s.yaml.")] = {}
     cluster_config: Annotated[tuple[str, ...], about("The fields of the ClusterConfig.")] = ()
@@ -409,7 +415,7 @@ ROLLBACK_RULES = Rules(scheduled=False, repair=True)
 
 
 class Plan(Data, kw_only=True):
-    """What a run is to do. A trigger makes the plan, and the executor follows it without asking why."""
+    """What a run is to do. The trigger that starts the run makes the plan, and the coordinator carries it out."""
 
     trigger: Annotated[str, about("What started the run, such as Edit, Follow or RebootSignal.")] = ""
     due: Annotated[str, about("Why the run started, if it did so by itself.")] = ""
@@ -440,17 +446,17 @@ class Plan(Data, kw_only=True):
 
     @property
     def covered(self) -> tuple[str, ...]:
-        """The hosts that are as the spec asks, once the run is Complete."""
+        """The hosts that match the spec once the run is Complete."""
         return self.hosts + self.settled if self.work.release or self.rollback else self.settled
 
 
 class RunPhase(StrEnum):
-    # Another run has the cluster for now.
+    # Only one run at a time may change hosts, and another run is doing so.
     QUEUED = "Queued"
-    # The hosts stage and check. None has been allowed to restart yet.
+    # The hosts download their files and run preflight checks. No host has been allowed to restart yet.
     PREPARING = "Preparing"
     ROLLING = "Rolling"
-    # A fault has been found, and the turns under way are ending.
+    # A failure has been found, and the hosts that are in their turn are finishing it.
     HALTING = "Halting"
     COMPLETE = "Complete"
     HALTED = "Halted"
@@ -472,14 +478,14 @@ TRANSITIONS: dict[RunPhase, tuple[RunPhase, ...]] = {
 
 
 class Halt(Data):
-    """Why a run stops. Once it is stored it stands, even if its cause passes."""
+    """Why a run halts. Once it is stored, the run stays halted even if the cause goes away."""
 
     code: Annotated[str, about("A short fixed name, such as ReleaseFailed.")]
     message: str
 
 
 class Run(Plan):
-    """A plan, and how far it has come."""
+    """One attempt to bring the hosts to the spec: its plan and its progress."""
 
     id: int
     inputs: Annotated[str, about("A hash of the fields whose change starts a run.")]
@@ -537,7 +543,7 @@ class Run(Plan):
 
 
 def _implied_by_flags(run: Run) -> Json:
-    """The plan, phase and halt of a run that k0s-agent 0.1.0 or 0.2.0 stored, which had only flags."""
+    """Derive the plan, phase and halt of a run stored by k0s-agent 0.1.0 or 0.2.0, which recorded only flags."""
     if run.rollback:
         trigger, rules = Trigger.UNDO if run.cause else Trigger.ROLLBACK, ROLLBACK_RULES
         urgent = bool(run.cause and run.system and run.system.inherited)
@@ -558,7 +564,7 @@ def _implied_by_flags(run: Run) -> Json:
 
 
 class Release(Data):
-    """As a list of releases names it. With no binaries, it is the official one."""
+    """A k0s release from a release list. If it lists no binaries, the official ones are used."""
 
     version: str
     binaries: tuple[Binary, ...] = ()
@@ -571,7 +577,7 @@ class Candidate(Data):
 
 
 class Following(Data):
-    """What has come of spec.follow."""
+    """The state of spec.follow: the release that was chosen, and those that may come next."""
 
     source: Annotated[str, about("A hash of the fields that say what is followed.")]
     chosen: Annotated[Release | None, about("The release that stands in for spec.version.")] = None
@@ -585,7 +591,7 @@ class Following(Data):
 
 
 class Failure(Data):
-    """A release that has failed on a host. Only a retry tries it again."""
+    """A release that has failed on a host. It is not tried again until someone asks for a retry."""
 
     release: Annotated[str, about("VERSION@the start of its SHA-256, or config@a hash of spec.config.")]
     run: int
@@ -653,11 +659,11 @@ class Upgrade(Object):
 
     @property
     def target(self) -> str:
-        """The version that it asks for, or has chosen to follow. Empty if there is none."""
+        """The version in the spec, or else the release that spec.follow has chosen. Empty if there is neither."""
         chosen = self.status.follow.chosen if self.spec.follow and self.status.follow else None
         return self.spec.version or (chosen.version if chosen else "")
 
     @property
     def observed(self) -> bool:
-        """Whether the status is about the present spec."""
+        """Whether the status describes the current generation of the spec."""
         return self.status.observed_generation == self.metadata.generation

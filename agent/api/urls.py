@@ -1,4 +1,4 @@
-"""What the coordinator and the hosts both need to know about the URL of a list of releases, or a URL in one."""
+"""Helpers for the URLs of release lists and of the files in them, shared by the coordinator and the hosts."""
 
 import re
 
@@ -6,12 +6,12 @@ _LOGIN = re.compile(r"^([A-Za-z]+://)[^/?#]*@")
 
 
 def without_login(url: str) -> str:
-    """The same URL with no user name or password. A host supplies its own, from `downloads.credentials`."""
+    """Return the URL without its user name and password. A host supplies its own, from `downloads.credentials`."""
     return _LOGIN.sub(r"\1", url)
 
 
 def address_of(url: str) -> str:
-    """The scheme, host and path: enough to identify a list, and not enough to log in to its server."""
+    """Return only the scheme, host and path, which identify a release list without revealing its credentials."""
     return re.split("[?#]", without_login(url), maxsplit=1)[0]
 
 

@@ -1,4 +1,4 @@
-"""Checks an Upgrade's spec, and gives each value its one spelling."""
+"""Validates the spec of an Upgrade or a Freeze, and normalises an Upgrade's values to one spelling."""
 
 import re
 from datetime import UTC
@@ -36,7 +36,8 @@ from agent.formats.documents import nearest, refusal
 _Source = TypeVar("_Source", Binary, Bundle)
 
 DEEPEST = 64
-# The sections of a ClusterConfig's spec. A newer k0s may have more, so only near misses are refused.
+# The sections of a ClusterConfig's spec. A newer k0s may add more, so an unknown name is refused only if it
+# looks like a misspelling of one of these.
 _SECTIONS = (
     *("api", "controllerManager", "extensions", "featureGates", "images", "installConfig"),
     *("konnectivity", "network", "scheduler", "storage", "telemetry", "workerProfiles"),
@@ -44,7 +45,7 @@ _SECTIONS = (
 
 
 def checked(spec: UpgradeSpec, *, need_checksums: bool = True) -> UpgradeSpec:
-    """The spec, normalised. Raises BadInput naming every fault."""
+    """Return the normalised spec, or raise BadInput with every error in it."""
     checker = _Checker([])
     normal = checker.spec(spec)
     if need_checksums and normal.version and c.VERSION.fits(normal.version):
@@ -60,7 +61,7 @@ def checked(spec: UpgradeSpec, *, need_checksums: bool = True) -> UpgradeSpec:
 
 
 def checked_upgrade(upgrade: Upgrade) -> UpgradeSpec:
-    """As `checked`, for a stored Upgrade, whose manifest may have had faults that its spec does not show."""
+    """Like `checked`, for a stored Upgrade. It also checks the last applied manifest for null keys under `hosts`."""
     refuse_empty_hosts(upgrade)
     return checked(upgrade.spec)
 
@@ -77,14 +78,17 @@ def freeze_faults(spec: FreezeSpec) -> list[str]:
 
 
 def lacks_checksum(binary: Binary, version: str) -> bool:
-    """Whether nothing could verify the binary. The official release has a checksum file beside it."""
+    """Return whether the binary cannot be verified. An official release needs no sha256: it has a checksum file."""
     version = binary.version or version
     official = f"{c.RELEASES}/{version}/k0s-{version}-{binary.arch}"
     return not binary.sha256 and re.sub("%2[Bb]", "+", binary.url) != official
 
 
 def _rank(version: str) -> tuple[int | str, ...]:
-    """Orders versions as agent.releases does, which this layer may not import. A test holds them equal."""
+    """Return a sort key that orders versions as agent.releases does.
+
+    This layer may not import agent.releases, so a test keeps the two orders equal.
+    """
     release, _, build = version.removeprefix("v").partition("+k0s.")
     numbers, _, early = release.partition("-")
     stage, _, count = early.partition(".")
@@ -187,7 +191,7 @@ class _Checker(Checker):
     def _version(self, version: str, path: str) -> str:
         if self._fits(c.VERSION, version, path):
             return f"v{version.removeprefix('v')}"
-        # A Kubernetes version, a Node's, or the tag of a k0s image.
+        # Suggest a correction for a Kubernetes version, a Node's kubelet version, or the tag of a k0s image.
         if found := re.fullmatch(r"[vV]?(\d+\.\d+\.\d+)(?:[-+ ]k0s(?:\.(\d+))?)?", version):
             self.faults[-1] += f": did you mean v{found[1]}+k0s.{found[2] or 0}?"
         return version
@@ -238,7 +242,7 @@ class _Checker(Checker):
     def _drain(self, drain: Drain) -> Drain:
         self._duration(drain.timeout, "spec.drain.timeout")
         if drain.grace_period is not None:
-            # Zero would delete a pod from the API while its containers still run.
+            # A grace period of zero would delete a pod from the API while its containers still run.
             self._duration(drain.grace_period, "spec.drain.gracePeriod")
         if drain.skip_wait_for_delete_timeout is not None:
             self._duration(drain.skip_wait_for_delete_timeout, "spec.drain.skipWaitForDeleteTimeout")
@@ -262,7 +266,7 @@ class _Checker(Checker):
     def _budget(self, budget: int | str) -> int | str:
         text = str(budget)
         valid = self._fits(c.BUDGET, text, "spec.workers.maxUnavailable")
-        # Left as text, "2" would be taken for 2%.
+        # Convert a count to an int, because `Workers.budget` would read the string "2" as 2%.
         return int(text) if valid and "%" not in text else budget
 
     def _directories(self, directories: tuple[Directory, ...]) -> tuple[Directory, ...]:
@@ -350,7 +354,7 @@ class _Checker(Checker):
         return section if isinstance(section, dict) else {}
 
     def _named(self, parent: Json, key: str, path: str) -> list[Json]:
-        """The entries of a list that merges by name."""
+        """Validate a list that merges by name, and return the entries that have a name."""
         entries = parent.get(key)
         if not isinstance(entries, list | None):
             self.faults.append(f"{path}.{key} must be a list")

@@ -9,9 +9,9 @@ from agent.api.meta import Data
 
 
 class Code(StrEnum):
-    """A short fixed name for a wait, fit to be a metric's label."""
+    """A short, fixed name for a kind of wait, suitable as a metric label."""
 
-    # On a host.
+    # Waits that a host reports. The coordinator takes every code before OTHER_RUN to be in this group.
     NO_K0S = "NoK0s"
     K0S_DOWN = "K0sDown"
     NO_API = "NoApi"
@@ -37,7 +37,7 @@ class Code(StrEnum):
     UNKNOWN = "Unknown"
     REBOOTING = "Rebooting"
     REBOOT_BLOCKED = "RebootBlocked"
-    # In a run.
+    # Waits that the coordinator reports for a run.
     OTHER_RUN = "OtherRun"
     SLOT_HELD = "SlotHeld"
     PAUSED = "Paused"
@@ -73,7 +73,7 @@ class Code(StrEnum):
 
 
 class Wait(Data):
-    """Why nothing moves, what a person can do about it, and when it becomes overdue."""
+    """What is being waited for, what an operator can do about it, and when the wait becomes overdue."""
 
     code: str
     reason: str
@@ -83,7 +83,10 @@ class Wait(Data):
     deadline: datetime | None = None
 
     def dated(self, earlier: "Wait | None", now: datetime, patience: float) -> "Wait":
-        """This wait with its times filled in. It began when `earlier` did, if that is the same wait."""
+        """Return this wait with `since` and `deadline` filled in. The deadline is `patience` seconds after `since`.
+
+        If `earlier` has the same code and host, this wait continues it and keeps its start time.
+        """
         same = earlier is not None and (earlier.code, earlier.host) == (self.code, self.host)
         since = self.since or (earlier.since if earlier and same else None) or now.replace(microsecond=0)
         return replace(self, since=since, deadline=self.deadline or since + timedelta(seconds=patience))

@@ -62,7 +62,7 @@ spec:
                 controller:
                   type: boolean
                 step:
-                  description: One fully resolved change to one host.
+                  description: The next change that a run asks of one host, with every version, URL and config value resolved.
                   type: object
                   required:
                     - hash
@@ -79,7 +79,7 @@ spec:
                     version:
                       type: string
                     binary:
-                      description: A binary to download, with its checksum or the address of a file that lists it.
+                      description: A file to download, with its checksum or the URL of a file that lists the checksum.
                       type: object
                       required:
                         - url
@@ -93,7 +93,7 @@ spec:
                     spares:
                       type: array
                       items:
-                        description: A binary that a later step will ask for.
+                        description: A binary that the host downloads in advance, because a later step will need it.
                         type: object
                         required:
                           - version
@@ -102,7 +102,7 @@ spec:
                           version:
                             type: string
                           binary:
-                            description: A binary to download, with its checksum or the address of a file that lists it.
+                            description: A file to download, with its checksum or the URL of a file that lists the checksum.
                             type: object
                             required:
                               - url
@@ -119,7 +119,7 @@ spec:
                     bundles:
                       type: array
                       items:
-                        description: A binary to download, with its checksum or the address of a file that lists it.
+                        description: A file to download, with its checksum or the URL of a file that lists the checksum.
                         type: object
                         required:
                           - url
@@ -170,7 +170,7 @@ spec:
                     undoConfig:
                       type: string
                 order:
-                  description: Permission to restart k0s once, for one step.
+                  description: The coordinator's permission for a host to restart k0s once, to carry out one step.
                   type: object
                   properties:
                     id:
@@ -206,7 +206,7 @@ spec:
                 directories:
                   type: array
                   items:
-                    description: The directories of one Upgrade. They are kept in place whether or not a run is under way.
+                    description: The directories that one Upgrade asks for. They are kept in place whether or not a run is under way.
                     type: object
                     required:
                       - upgrade
@@ -280,7 +280,7 @@ spec:
                 configs:
                   type: array
                   items:
-                    description: The spec.config of one Upgrade. A controller compares its k0s.yaml with it, and changes nothing.
+                    description: The spec.config of one Upgrade. A controller only compares its k0s.yaml with this, and changes nothing.
                     type: object
                     required:
                       - upgrade
@@ -316,7 +316,7 @@ spec:
                   type: string
                   maxLength: 262144
                 wait:
-                  description: Why nothing moves, what a person can do about it, and when it becomes overdue.
+                  description: What is being waited for, what an operator can do about it, and when the wait becomes overdue.
                   type: object
                   required:
                     - code
@@ -525,7 +525,7 @@ spec:
                         maxLength: 262144
                   maxItems: 10000
                 kept:
-                  description: The binary that ran before the running one.
+                  description: A k0s binary that the host ran earlier, and has kept so that it can roll back.
                   type: object
                   required:
                     - version
@@ -540,7 +540,7 @@ spec:
                       type: string
                       maxLength: 262144
                 drainHooks:
-                  description: Present on a host that has `before-drain` hooks.
+                  description: The result of the `before-drain` hooks. Only a host that has such hooks reports it.
                   type: object
                   properties:
                     id:
@@ -574,7 +574,7 @@ spec:
                   additionalProperties:
                     type: string
                 imageList:
-                  description: "What a controller's binaries name: the running one, and those that are staged for its step."
+                  description: "The system images that a controller's k0s binaries list: the running binary, and those staged for its step."
                   type: object
                   required:
                     - step
@@ -619,7 +619,7 @@ spec:
                   type: string
                   format: date-time
                 upkeep:
-                  description: What tells whether a host is due for a restart or a reboot. None stands for what is not known yet.
+                  description: The facts that decide whether a host is due for a restart or a reboot. A field is absent while it is unknown.
                   type: object
                   properties:
                     started:
@@ -641,7 +641,7 @@ spec:
                       type: string
                       maxLength: 262144
                 alsoKept:
-                  description: The binary that ran before the running one.
+                  description: A k0s binary that the host ran earlier, and has kept so that it can roll back.
                   type: object
                   required:
                     - version
@@ -658,7 +658,7 @@ spec:
                 turns:
                   type: array
                   items:
-                    description: One order, or one local rollback, that has ended on a host. The times are by the host's clock.
+                    description: A finished order or local rollback on a host. The times are by the host's clock.
                     type: object
                     required:
                       - began
@@ -706,7 +706,7 @@ spec:
                 onlyProgramDown:
                   type: boolean
                 lateCrash:
-                  description: The k0s that a turn brought has exited by itself, within ten minutes of the end of that turn.
+                  description: Reports that the k0s which a turn started exited by itself within ten minutes after the turn ended.
                   type: object
                   required:
                     - order
@@ -733,7 +733,7 @@ spec:
                 configs:
                   type: array
                   items:
-                    description: How a controller's k0s.yaml compares with one Upgrade's config. It names fields, and holds no value.
+                    description: How a controller's k0s.yaml compares with one Upgrade's config. It lists field names, and never their values.
                     type: object
                     required:
                       - upgrade

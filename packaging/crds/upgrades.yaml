@@ -75,7 +75,7 @@ spec:
                 binaries:
                   type: array
                   items:
-                    description: Where the k0s for one architecture comes from.
+                    description: Where to download the k0s binary for one architecture.
                     type: object
                     required:
                       - arch
@@ -456,7 +456,7 @@ spec:
                 gates:
                   type: array
                   items:
-                    description: Something that must hold for a host's turn to begin. One that cannot be read is closed.
+                    description: A condition that must hold before a host's turn begins. A gate that cannot be read counts as closed.
                     type: object
                     required:
                       - name
@@ -930,7 +930,7 @@ spec:
                         type: string
                         format: date-time
                 run:
-                  description: A plan, and how far it has come.
+                  description: 'One attempt to bring the hosts to the spec: its plan and its progress.'
                   type: object
                   required:
                     - id
@@ -957,7 +957,7 @@ spec:
                         - Halted
                         - Superseded
                     halt:
-                      description: Why a run stops. Once it is stored it stands, even if its cause passes.
+                      description: Why a run halts. Once it is stored, the run stays halted even if the cause goes away.
                       type: object
                       required:
                         - code
@@ -988,7 +988,7 @@ spec:
                       type: boolean
                       description: 'Whether the controllers are done, so that kubelets may follow. Default: false.'
                     system:
-                      description: What a run has seen of all that k0s runs for the cluster.
+                      description: What a run has observed of the system components that k0s runs for the cluster.
                       type: object
                       properties:
                         stage:
@@ -1001,7 +1001,7 @@ spec:
                         before:
                           type: object
                           additionalProperties:
-                            description: A scheduler, a controller manager, a leader's Lease, or a workload of k0s's system stacks.
+                            description: "One system component of k0s: a scheduler, a controller manager, a leader's Lease, or a system workload."
                             type: object
                             properties:
                               revision:
@@ -1045,7 +1045,7 @@ spec:
                           format: date-time
                           description: Since when no part has been down.
                         unproven:
-                          description: A rollout of system pods that has not ended, because some Nodes are down.
+                          description: A rollout of system pods that has not finished, because some Nodes are down.
                           type: object
                           required:
                             - version
@@ -1063,7 +1063,7 @@ spec:
                             before:
                               type: object
                               additionalProperties:
-                                description: A scheduler, a controller manager, a leader's Lease, or a workload of k0s's system stacks.
+                                description: "One system component of k0s: a scheduler, a controller manager, a leader's Lease, or a system workload."
                                 type: object
                                 properties:
                                   revision:
@@ -1099,7 +1099,7 @@ spec:
                           type: boolean
                           description: "False if k0s's pull policy is Never. Default: true."
                     configSeries:
-                      description: "The runs that one rollback takes back: a change of spec.config, its retries, and unfinished ones before it. The old values are kept under the series' id, on each controller and in an annotation of the ClusterConfig."
+                      description: "The runs that one rollback undoes together: a change of spec.config, its retries, and unfinished runs before it. The old values are saved under the series' id, on each controller and in an annotation of the ClusterConfig."
                       type: object
                       required:
                         - id
@@ -1237,7 +1237,7 @@ spec:
                       x-kubernetes-preserve-unknown-fields: true
                       description: For each worker profile that the run changes, the values to go back to.
                     configUndo:
-                      description: The fields that get their old values again. The values themselves stay where they were.
+                      description: The fields that a rollback restores. Only their names are listed here, and not the saved values.
                       type: object
                       properties:
                         files:
@@ -1282,7 +1282,7 @@ spec:
                 waits:
                   type: array
                   items:
-                    description: Why nothing moves, what a person can do about it, and when it becomes overdue.
+                    description: What is being waited for, what an operator can do about it, and when the wait becomes overdue.
                     type: object
                     required:
                       - code
@@ -1325,7 +1325,7 @@ spec:
                 history:
                   type: array
                   items:
-                    description: A plan, and how far it has come.
+                    description: 'One attempt to bring the hosts to the spec: its plan and its progress.'
                     type: object
                     required:
                       - id
@@ -1352,7 +1352,7 @@ spec:
                           - Halted
                           - Superseded
                       halt:
-                        description: Why a run stops. Once it is stored it stands, even if its cause passes.
+                        description: Why a run halts. Once it is stored, the run stays halted even if the cause goes away.
                         type: object
                         required:
                           - code
@@ -1383,7 +1383,7 @@ spec:
                         type: boolean
                         description: 'Whether the controllers are done, so that kubelets may follow. Default: false.'
                       system:
-                        description: What a run has seen of all that k0s runs for the cluster.
+                        description: What a run has observed of the system components that k0s runs for the cluster.
                         type: object
                         properties:
                           stage:
@@ -1396,7 +1396,7 @@ spec:
                           before:
                             type: object
                             additionalProperties:
-                              description: A scheduler, a controller manager, a leader's Lease, or a workload of k0s's system stacks.
+                              description: "One system component of k0s: a scheduler, a controller manager, a leader's Lease, or a system workload."
                               type: object
                               properties:
                                 revision:
@@ -1440,7 +1440,7 @@ spec:
                             format: date-time
                             description: Since when no part has been down.
                           unproven:
-                            description: A rollout of system pods that has not ended, because some Nodes are down.
+                            description: A rollout of system pods that has not finished, because some Nodes are down.
                             type: object
                             required:
                               - version
@@ -1458,7 +1458,7 @@ spec:
                               before:
                                 type: object
                                 additionalProperties:
-                                  description: A scheduler, a controller manager, a leader's Lease, or a workload of k0s's system stacks.
+                                  description: "One system component of k0s: a scheduler, a controller manager, a leader's Lease, or a system workload."
                                   type: object
                                   properties:
                                     revision:
@@ -1494,7 +1494,7 @@ spec:
                             type: boolean
                             description: "False if k0s's pull policy is Never. Default: true."
                       configSeries:
-                        description: "The runs that one rollback takes back: a change of spec.config, its retries, and unfinished ones before it. The old values are kept under the series' id, on each controller and in an annotation of the ClusterConfig."
+                        description: "The runs that one rollback undoes together: a change of spec.config, its retries, and unfinished runs before it. The old values are saved under the series' id, on each controller and in an annotation of the ClusterConfig."
                         type: object
                         required:
                           - id
@@ -1632,7 +1632,7 @@ spec:
                         x-kubernetes-preserve-unknown-fields: true
                         description: For each worker profile that the run changes, the values to go back to.
                       configUndo:
-                        description: The fields that get their old values again. The values themselves stay where they were.
+                        description: The fields that a rollback restores. Only their names are listed here, and not the saved values.
                         type: object
                         properties:
                           files:
@@ -1666,7 +1666,7 @@ spec:
                 failed:
                   type: array
                   items:
-                    description: A release that has failed on a host. Only a retry tries it again.
+                    description: A release that has failed on a host. It is not tried again until someone asks for a retry.
                     type: object
                     required:
                       - release
@@ -1685,7 +1685,7 @@ spec:
                         type: string
                         description: "Identifies the run: the Upgrade's name, the run's id and a hash."
                 follow:
-                  description: What has come of spec.follow.
+                  description: 'The state of spec.follow: the release that was chosen, and those that may come next.'
                   type: object
                   required:
                     - source
@@ -1704,7 +1704,7 @@ spec:
                         binaries:
                           type: array
                           items:
-                            description: Where the k0s for one architecture comes from.
+                            description: Where to download the k0s binary for one architecture.
                             type: object
                             required:
                               - arch
@@ -1769,7 +1769,7 @@ spec:
                         binaries:
                           type: array
                           items:
-                            description: Where the k0s for one architecture comes from.
+                            description: Where to download the k0s binary for one architecture.
                             type: object
                             required:
                               - arch
@@ -1829,7 +1829,7 @@ spec:
                           - seen
                         properties:
                           release:
-                            description: As a list of releases names it. With no binaries, it is the official one.
+                            description: A k0s release from a release list. If it lists no binaries, the official ones are used.
                             type: object
                             required:
                               - version
@@ -1839,7 +1839,7 @@ spec:
                               binaries:
                                 type: array
                                 items:
-                                  description: Where the k0s for one architecture comes from.
+                                  description: Where to download the k0s binary for one architecture.
                                   type: object
                                   required:
                                     - arch
