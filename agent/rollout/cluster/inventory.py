@@ -1,4 +1,4 @@
-"""One Host for every machine, and for each Node the rights to its own Host and no other."""
+"""Keeps one Host for every machine, and the RBAC that gives each worker access to its own Host only."""
 
 import re
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _OBJECT_NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[
 
 
 def strangers(snapshot: Snapshot) -> list[str]:
-    """Controllers that k0s or etcd knows of, and for which no agent has registered."""
+    """Return the names of controllers that k0s or etcd knows of, but for which no agent has registered."""
     registered = [member for member in snapshot.controllers if member.status.agent]
     seen = {name.lower() for name in snapshot.live_controllers}
     known: set[str] = set()
@@ -29,14 +29,14 @@ def strangers(snapshot: Snapshot) -> list[str]:
 
 
 def _wanted(snapshot: Snapshot) -> dict[str, bool]:
-    """The machines that need a Host, and whether each is known to be a controller."""
+    """Return the machines that need a Host, each mapped to whether it is known to be a controller."""
     wanted = {name: True for name in strangers(snapshot) if _OBJECT_NAME.fullmatch(name)}
     wanted |= {slot.host: not slot.has_node for slot in snapshot.ledger.slots}
     return wanted | {name: False for name in snapshot.nodes if name not in snapshot.left_out}
 
 
 def unlisted(snapshot: Snapshot) -> dict[str, HostSpec]:
-    """The machines that lack a Host, and the spec that each would get."""
+    """Return the machines that have no Host yet, each with the spec that its Host would get."""
     return {
         name: HostSpec(controller=controller)
         for name, controller in _wanted(snapshot).items()
@@ -52,7 +52,8 @@ def missing_hosts(snapshot: Snapshot) -> Iterator[Write]:
 def stale_hosts(snapshot: Snapshot) -> Iterator[Write]:
     wanted = _wanted(snapshot)
     for name, host in snapshot.hosts.items():
-        # A stopped controller and a removed one look alike, so only a person deletes one that registered.
+        # A stopped controller looks the same as a removed one, so once a controller has registered, its Host
+        # is left for a person to delete.
         registered = host.spec.controller and (host.status.agent or MANAGED_BY not in host.metadata.labels)
         if name not in wanted and not registered and not host.metadata.deletion_timestamp:
             yield delete(HOST, host)
@@ -65,7 +66,9 @@ def no_agent_status() -> Json:
 
 
 def rights_writes(snapshot: Snapshot) -> Iterator[Write]:
-    # A controller's agent uses the admin kubeconfig, so its kubelet must not be able to speak for it.
+    """Yield the writes that give each worker a Role and a RoleBinding for its Host, and delete the unused ones."""
+    # Controllers get no Role. Their agents use the admin kubeconfig, and their kubelets must not be able to
+    # write their Host's status.
     workers = {f"{NAMESPACE}/{_ROLE_PREFIX}{each.name}": each.name for each in snapshot.workers if each.node}
     for key, name in workers.items():
         role = _ROLE_PREFIX + name

@@ -1,4 +1,7 @@
-"""Others that restart or delete Nodes: Autopilot, system-upgrade-controller, kured and cluster-autoscaler."""
+"""Coordinates with other tools that restart or delete Nodes.
+
+These are Autopilot, system-upgrade-controller, kured and cluster-autoscaler.
+"""
 
 from datetime import datetime
 from typing import Annotated
@@ -15,17 +18,18 @@ from agent.rollout.cluster.writes import Write, patch
 
 AUTOPILOT_REMEDY = "If it does not move, remove it with `kubectl delete plan autopilot`."
 KURED_LOCK = "weave.works/kured-node-lock"
-# Our name in that lock. No Node can have it.
+# The holder name under which the agent takes kured's lock. It is not a valid Node name, so it cannot clash.
 OUR_LOCK = "(k0s-agent)"
-# kured with --concurrency N goes on while the lock lists fewer than N holders.
+# With --concurrency N, kured reboots while the lock has fewer than N holders. The agent therefore lists
+# itself this many times.
 _MOST_CONCURRENCY = 32
 SCALE_DOWN_DISABLED = "cluster-autoscaler.kubernetes.io/scale-down-disabled"
-# Present while that annotation is ours. It holds the value from before, and is empty if there was none.
+# Present while the agent has set SCALE_DOWN_DISABLED. It holds the previous value, or is empty if there was none.
 SCALE_DOWN_WAS = f"{GROUP}/scale-down-was"
 
 
 def busy_neighbour(snapshot: Snapshot) -> Wait | None:
-    """The wait for another tool that is restarting hosts now. No turn begins meanwhile."""
+    """Return a wait if another tool is restarting hosts now. No host's turn begins until that tool is done."""
     return autopilot_wait(snapshot) or _rancher_wait(snapshot) or kured_wait(snapshot)
 
 
@@ -55,7 +59,7 @@ def autopilot_wait(snapshot: Snapshot) -> Wait | None:
 
 
 class _Lock(Data, frozen=True, rename={"node": "nodeID", "nanoseconds": "TTL"}):
-    """One lock of kured's or, with `--concurrency`, several."""
+    """The content of kured's lock annotation: a single lock or, with `--concurrency`, a list of locks."""
 
     node: str | None = None
     created: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
@@ -77,7 +81,7 @@ def kured_holders(annotation: str, now: datetime) -> list[str]:
 
 
 def kured_wait(snapshot: Snapshot) -> Wait | None:
-    # Charts give kured's DaemonSet any name and namespace, so it is known by its lock.
+    # Charts give kured's DaemonSet any name and namespace, so it is recognised by its lock annotation.
     for owner in snapshot.daemon_sets:
         lock = owner.metadata.annotations.get(KURED_LOCK)
         if lock and (holders := [each for each in kured_holders(lock, snapshot.now) if each != OUR_LOCK]):
@@ -91,7 +95,7 @@ def kured_wait(snapshot: Snapshot) -> Wait | None:
 
 
 def kured_writes(snapshot: Snapshot, wanted: bool) -> list[Write]:
-    """Takes kured's lock while `wanted`, as soon as it is free, and gives it back afterwards."""
+    """Return the writes that take kured's lock if it is `wanted` and free, or release it once it is not wanted."""
     writes = []
     for owner in snapshot.daemon_sets:
         lock = owner.metadata.annotations.get(KURED_LOCK)
@@ -117,13 +121,13 @@ def _lock_write(owner: PodOwner, lock: str | None) -> Write:
 
 
 def scale_down_held(node: Node) -> Json:
-    """The annotations that keep cluster-autoscaler from deleting a Node that a drain has made look idle."""
+    """Return the annotations that stop cluster-autoscaler from deleting a Node that looks idle after its drain."""
     before = node.metadata.annotations.get(SCALE_DOWN_DISABLED, "")
     return {} if before == "true" else {SCALE_DOWN_DISABLED: "true", SCALE_DOWN_WAS: before}
 
 
 def scale_down_restored(node: Node) -> Json:
-    """The annotations that undo that, if it was our doing."""
+    """Return the annotations that undo `scale_down_held`. A value that someone else has set is left alone."""
     annotations = node.metadata.annotations
     if SCALE_DOWN_WAS not in annotations:
         return {}

@@ -1,4 +1,4 @@
-"""The cluster's pods, sorted in the ways that a decision asks for them."""
+"""An index of the cluster's pods by Node, by owner and by readiness."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -9,12 +9,12 @@ from agent.api.core import Pod
 
 
 class PodIndex:
-    """It never changes. A newer one is made from it, with no look at the pods that have stayed the same."""
+    """An immutable index of pods. `changed` derives the next index without looking at the unchanged pods."""
 
     def __init__(self, pods: Iterable[Pod] = ()) -> None:
         self.by_node: dict[str, list[Pod]] = {}
         self.ready_by_owner: Counter[str] = Counter()
-        # By `namespace/name`.
+        # The pods that are not Ready, by `namespace/name`.
         self.unready: dict[str, Pod] = {}
         for pod in pods:
             self.by_node.setdefault(pod.spec.node_name, []).append(pod)
@@ -24,7 +24,11 @@ class PodIndex:
         return chain.from_iterable(self.by_node.values())
 
     def changed(self, changes: Iterable[tuple[Pod | None, Pod | None]]) -> "PodIndex":
-        """Each change is a pod as this index holds it, and as it is now."""
+        """Return a new index with the changes applied.
+
+        Each change pairs the pod object that this index holds with its new state. The first is None for a new
+        pod, and the second is None for a deleted pod.
+        """
         new = copy(self)
         new.by_node, new.unready = dict(self.by_node), dict(self.unready)
         new.ready_by_owner = self.ready_by_owner.copy()

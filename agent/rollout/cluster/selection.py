@@ -1,4 +1,4 @@
-"""Which hosts an Upgrade means, by every name that a host goes by."""
+"""Works out which hosts an Upgrade selects. A host can be selected by any of its names and addresses."""
 
 import difflib
 import heapq
@@ -14,7 +14,7 @@ from agent.api.upgrade import UpgradeSpec
 from agent.rollout.cluster.snapshot import Member
 
 MACHINE_ANNOTATION = "cluster.x-k8s.io/machine"
-# On the Upgrade that the Cluster API extension writes: whose hosts it names.
+# On an Upgrade that the Cluster API extension writes: the group of Machines whose hosts it names.
 GROUP_ANNOTATION = f"{GROUP}/machines-of"
 _MOST_FAULTS = 5
 _MOST_COMPARED = 10
@@ -23,12 +23,15 @@ _MOST_COMPARED = 10
 @dataclass(frozen=True)
 class Selection:
     hosts: tuple[str, ...]
-    # Set if a name matches no host or several, or if nothing is selected.
+    # The error message if a name matches no host or several, or if nothing is selected. Otherwise empty.
     fault: str
 
 
 def names_of(member: Member, *, claimed: bool = True) -> set[str]:
-    """In lower case. `claimed`: with those that only a worker's own status vouches for."""
+    """Return every name and address of the host, in lower case.
+
+    With `claimed=False`, leave out the names that come only from a worker's own status, which is not trusted.
+    """
     names = {member.name}
     if (machine := member.status.machine) and (claimed or member.controller):
         names |= {machine.hostname, *machine.aliases}
@@ -39,6 +42,7 @@ def names_of(member: Member, *, claimed: bool = True) -> set[str]:
 
 
 def select(spec: UpgradeSpec, members: Collection[Member]) -> Selection:
+    """Return the hosts that the spec selects. A spec with only `config` selects only hosts that read that config."""
     chosen = {member.name for member in members}
     faults: list[str] = []
     if spec.hosts:
@@ -54,7 +58,11 @@ def select(spec: UpgradeSpec, members: Collection[Member]) -> Selection:
 
 
 def _reads_config(member: Member, spec: UpgradeSpec) -> bool:
-    """Of k0s's config, a worker reads only its profile. One that has not said which may have any."""
+    """Return whether the spec's config change can affect this host.
+
+    A worker reads only its worker profile. A worker that has not reported its profile may be using any of
+    them.
+    """
     profiles, seen = profiles_in(spec.config.change if spec.config else None), member.status.upkeep
     return member.controller or bool(profiles and (seen is None or seen.profile in ("", *profiles)))
 
@@ -68,11 +76,11 @@ def _index(members: Collection[Member], *, claimed: bool) -> dict[str, list[str]
 
 
 def _named(names: Collection[str], members: Collection[Member]) -> tuple[set[str], list[str]]:
-    # A worker's claim to a name counts only if no host is known to have it.
+    # A name that a worker only claims in its status counts only if no host is known to have that name.
     index = _index(members, claimed=True) | _index(members, claimed=False) if names else {}
     matches = {name: index.get(name.lower(), []) for name in names}
     chosen = {hosts[0] for hosts in matches.values() if len(hosts) == 1}
-    # This runs in every pass, also for a halted Upgrade, so only the faults that will be shown are worked out.
+    # This runs in every pass, even for a halted Upgrade, so build messages only for the errors that will be shown.
     faulty = [name for name, hosts in matches.items() if len(hosts) != 1][:_MOST_FAULTS]
     return chosen, [_fault(name, matches[name], index) for name in faulty]
 
@@ -85,7 +93,10 @@ def _fault(name: str, hosts: list[str], known: Collection[str]) -> str:
 
 
 def _closest(name: str, known: Collection[str]) -> list[str]:
-    """difflib is slow, so it ranks only the names that share the most pairs of letters with this name."""
+    """Return up to three known names that are most like `name`.
+
+    difflib is slow, so it ranks only the candidates that share the most pairs of letters with `name`.
+    """
     pairs = set(pairwise(name))
     usable = (each for each in known if len(each) <= HOST_NAME.longest)
     likely = heapq.nsmallest(

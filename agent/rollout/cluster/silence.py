@@ -1,4 +1,4 @@
-"""Hosts whose last word is too old to be believed."""
+"""Finds the hosts whose status is too old to be trusted, and marks them as Unknown."""
 
 from collections.abc import Iterator
 from datetime import datetime, timedelta
@@ -11,14 +11,17 @@ from agent.rollout.cluster.selection import names_of
 from agent.rollout.cluster.snapshot import Member, Snapshot
 from agent.rollout.cluster.writes import Write, patch
 
-# Two heartbeats are missed.
+# A host counts as silent once it has missed two heartbeats, with a minute to spare.
 SILENT_AFTER = timedelta(seconds=2 * HEARTBEAT + 60)
-# A live agent corrects its claim of health within this time, when its kubelet or its k0s stops.
+# When the kubelet or k0s stops, a live agent stops reporting `healthy` within this time.
 CONTRADICTED_AFTER = timedelta(seconds=45)
 
 
 def last_heard(host: Host, before: Host | None, heard: datetime | None, now: datetime) -> datetime:
-    """When its status was written, by the reader's clock if it saw the change. `heard` is the same of `before`."""
+    """Return when the Host's status was last written, by the reader's clock if the reader saw it change.
+
+    `before` is the previous read of the Host, and `heard` is what this function returned for that read.
+    """
     if before and heard:
         return heard if before.status == host.status else now
     seen = host.status.seen
@@ -26,13 +29,16 @@ def last_heard(host: Host, before: Host | None, heard: datetime | None, now: dat
 
 
 def unheard(snapshot: Snapshot) -> dict[str, HostStatus]:
-    """By name, what to store in place of each status that can no longer be believed."""
+    """Return the Unknown status to store for each host whose own status can no longer be trusted, by host name."""
     causes = ((member, _cause(member, snapshot)) for member in snapshot.members.values())
     return {each.name: as_unknown(each.status, cause, snapshot.stamp) for each, cause in causes if cause}
 
 
 def silence_writes(snapshot: Snapshot) -> Iterator[Write]:
-    """An agent that is alive after all sees this, and writes its own status again at once."""
+    """Yield the writes that mark silent hosts as Unknown.
+
+    An agent that is alive after all sees the write, and restores its own status at once.
+    """
     for name, status in unheard(snapshot).items():
         host = snapshot.hosts[name]
         change = replacing_patch(to_json(host.status), to_json(status))
@@ -40,6 +46,7 @@ def silence_writes(snapshot: Snapshot) -> Iterator[Write]:
 
 
 def _cause(member: Member, snapshot: Snapshot) -> str:
+    """Return why the host's status can no longer be trusted, or an empty string if it still can."""
     status = member.status
     heard = snapshot.heard.get(member.name) or status.seen
     if status.agent is None or status.unknown or heard is None or heard.tzinfo is None:

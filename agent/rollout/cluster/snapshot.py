@@ -18,7 +18,7 @@ from agent.rollout.cluster.podindex import PodIndex
 
 ROLE_LABEL = f"{GROUP}/role"
 
-# Each host, with the id of its last slot that has been freed.
+# Pairs of a host's name and the id of its last slot that has been freed.
 TurnsEnded = tuple[tuple[str, int], ...]
 
 
@@ -80,7 +80,7 @@ class Member:
 
     @cached_property
     def trouble(self) -> str:
-        """Why it counts as down. Empty if it does not."""
+        """Why the host counts as down. Empty if it counts as up."""
         status = self.status
         if status.phase.in_flight:
             return f"it is {status.phase}"
@@ -92,7 +92,8 @@ class Member:
             return "it has no Node"
         if status.healthy or (status.starting and not self.controller):
             return ""
-        # The other controllers stand in for a scheduler or a controller manager, which `system.py` judges.
+        # The other controllers take over from a broken scheduler or controller manager. `rollout/system`
+        # judges those programs.
         if status.only_program_down and self.controller:
             return ""
         return status.problem or "k0s is not healthy"
@@ -100,7 +101,7 @@ class Member:
 
 @dataclass(frozen=True)
 class Workloads:
-    """Pods and what governs them. They are watched only while a run needs them."""
+    """Pods, with their owners, disruption budgets and volumes. They are watched only while a run needs them."""
 
     pods: tuple[Pod, ...] | PodIndex = ()
     # By uid.
@@ -130,18 +131,18 @@ class Workloads:
 
 @dataclass(frozen=True)
 class System:
-    """What k0s runs for the cluster. Empty where the control plane is someone else's."""
+    """The system components that k0s runs for the cluster. Empty if the control plane is hosted."""
 
     daemon_sets: tuple[core.StackWorkload, ...] = ()
     deployments: tuple[core.StackWorkload, ...] = ()
-    # The names of the leaders' Leases that nobody renews.
+    # The names of the leader-election Leases that nobody is renewing.
     unled: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
 class GateReading:
     gate: Gate
-    # As it was before the reading began.
+    # The value of `Snapshot.turns_ended` before the gate was read. It shows whether a turn has ended since.
     turns_ended: TurnsEnded
     # Why the gate is closed. Empty if it is open.
     closed: str
@@ -149,23 +150,23 @@ class GateReading:
 
 @dataclass(frozen=True)
 class Listing:
-    """One reading of a list of releases."""
+    """The result of fetching a release list once."""
 
     at: datetime
     releases: tuple[Release, ...] = ()
-    # Why it could not be read.
+    # Why the list could not be read.
     problem: str = ""
 
 
 @dataclass(frozen=True)
 class DeprecatedApi:
-    """An API that has been requested, and that a later Kubernetes no longer serves."""
+    """An API that a client has requested, and that a later Kubernetes no longer serves."""
 
     # Such as flowcontrol.apiserver.k8s.io/v1beta3.
     api_version: str
     resource: str
     removed_in: Minor
-    # 0 if it was only read.
+    # The number of write requests. It is 0 if clients have only read from the API.
     writes: int = 0
 
     def __str__(self) -> str:
@@ -177,7 +178,7 @@ class ApiUsage:
     """What one API server's metrics say of deprecated APIs."""
 
     server: str
-    # None if its metrics have never been read.
+    # None if the server's metrics have never been read.
     apis: tuple[DeprecatedApi, ...] | None = None
     # Why the last reading failed, if it did.
     problem: str | None = None
@@ -194,7 +195,9 @@ class Refusal:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Objects are by name, unless it says otherwise."""
+    """The state of the cluster that one decision works on. Dicts are keyed by name, unless a comment says
+    otherwise.
+    """
 
     now: datetime
     lease: Lease
@@ -205,11 +208,11 @@ class Snapshot:
     roles: dict[str, core.RbacRole] = field(default_factory=dict)
     role_bindings: dict[str, Object] = field(default_factory=dict)
     worker_configs: dict[str, core.ConfigMap] = field(default_factory=dict)
-    # The names in the live Leases that k0s's controllers hold.
+    # The names of the k0s controllers whose Leases are live.
     live_controllers: tuple[str, ...] = ()
-    # Set if the control plane is someone else's: the minor that its API server reports.
+    # Set only for a hosted control plane: the Kubernetes minor that its API server reports.
     hosted: Minor | None = None
-    # This and all below it are read only while a run is unfinished or a slot is held.
+    # The fields from here to `system` are read only while a run is unfinished or a slot is held.
     workloads: Workloads = field(default_factory=Workloads)
     cluster_config: core.Untyped | None = None
     charts: dict[str, core.Untyped] = field(default_factory=dict)
@@ -217,28 +220,31 @@ class Snapshot:
     # The Plans of Rancher's system-upgrade-controller.
     rancher_plans: tuple[core.Untyped, ...] = ()
     gate_readings: tuple[GateReading, ...] = ()
-    # What the API server said to writes that it refused, by `Write.key`.
+    # The API server's answers to the writes that it refused, by `Write.key`.
     refusals: dict[str, Refusal] = field(default_factory=dict)
     system: System = System()
-    # These two are always read. When each Host's status last changed, by the reader's clock.
+    # When each Host's status last changed, by the reader's clock. This field and the next are always read.
     heard: dict[str, datetime] = field(default_factory=dict)
-    # By the name in each Lease of k0s's controllers, whether it is being renewed.
+    # Whether each k0s controller's Lease is being renewed, by the controller name in the Lease.
     controller_leases: dict[str, bool] = field(default_factory=dict)
-    # Always read too, since kured's lock must be given back after the last slot.
+    # DaemonSets are always read, because kured's lock must be released after the last slot is freed.
     daemon_sets: tuple[core.PodOwner, ...] = ()
-    # So are the rest. By URL, the lists that Upgrades follow, once they have been read.
+    # The release lists that Upgrades follow, by URL, once they have been fetched. They are read even with no run.
     listings: dict[str, Listing] = field(default_factory=dict)
-    # By Upgrade, who last changed its spec.
+    # Who last changed each Upgrade's spec.
     editors: dict[str, str] = field(default_factory=dict)
-    # None stands for not read. The other upgraders that are armed, and the history's ConfigMap if there is one.
+    # The other upgrade tools that are set to act on the cluster. None if they have not been read.
     upgraders: tuple[str, ...] | None = None
+    # The history's ConfigMap, or an empty tuple if there is none. None if it has not been read.
     history: tuple[core.ConfigMap, ...] | None = None
     freezes: dict[str, Freeze] = field(default_factory=dict)
-    # The uids of Freezes that the Lease lists, and that a direct read of the API server has shown to be gone.
+    # The uids of Freezes that the Lease still lists, but that a direct read from the API server shows to be
+    # deleted.
     deleted_freezes: frozenset[str] = frozenset()
     # The ConfigMap with the record of decisions and failed releases, if it exists.
     decisions: core.ConfigMap | None = None
-    # Read only before the first restart of a run to a later minor. None until the first reading has ended.
+    # The use of deprecated APIs. It is read only before the first restart of a run to a later minor, and is
+    # None until the first reading has finished.
     api_usage: tuple[ApiUsage, ...] | None = ()
 
     @property
@@ -252,8 +258,10 @@ class Snapshot:
 
     @cached_property
     def turns_ended(self) -> TurnsEnded:
-        """It changes when a slot is freed, and not while one is opened or closed."""
-        # An order with no step only follows the host's journal, which a worker can raise at will.
+        """Each host's last finished turn. The value changes when a slot is freed, and not when it is opened
+        or closed.
+        """
+        # Ignore an order with no step: its id only follows the host's journal, which a worker can raise at will.
         last = {name: host.spec.order.id if host.spec.order.step else 0 for name, host in self.hosts.items()}
         held = {slot.host: slot.id - 1 for slot in self.ledger.slots}
         return tuple(sorted((last | held).items()))
@@ -267,7 +275,10 @@ class Snapshot:
 
     @cached_property
     def left_out(self) -> frozenset[str]:
-        """Nodes that can never run the agent. A Node writes its own labels, so one with an agent stays in."""
+        """The Nodes that can never run the agent, such as Windows Nodes and virtual kubelets.
+
+        A Node writes its own labels, so a Node whose agent has reported is never left out.
+        """
         foreign = (name for name, node in self.nodes.items() if _cannot_run_agent(node))
         return frozenset(
             name for name in foreign if not (name in self.hosts and self.hosts[name].status.agent)

@@ -12,7 +12,7 @@ OURS = {MANAGED_BY: MANAGER}
 
 @dataclass(frozen=True)
 class Note:
-    """An Event on an Upgrade, recorded if the write that carries it lands."""
+    """An Event to record on an Upgrade if the write that carries it succeeds."""
 
     upgrade: str
     reason: str
@@ -62,7 +62,9 @@ def delete(kind: Kind[Object], seen: Object) -> Write:
 
 
 def delete_pod(pod: Pod, grace: int | None = None) -> Write:
-    """By uid, since a StatefulSet's next pod has the same name on another Node."""
+    """Return a write that deletes the pod by uid, since a StatefulSet's next pod has the same name on another
+    Node.
+    """
     options: Json = {"preconditions": {"uid": pod.metadata.uid}}
     if grace is not None:
         options["gracePeriodSeconds"] = grace
