@@ -1,1 +1,1 @@
-"""The coordinator's decision, run forward over a pretend cluster."""
+"""Forecasts a run by repeating the coordinator's real decision on a simulated cluster."""

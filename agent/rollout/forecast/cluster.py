@@ -1,4 +1,6 @@
-"""A pretend API server and Kubernetes: a write lands at once, and an evicted pod is Ready elsewhere at once."""
+"""A simulated API server and Kubernetes. Writes take effect at once, and an evicted pod is Ready elsewhere at
+once.
+"""
 
 import dataclasses
 from collections.abc import Iterable
@@ -33,12 +35,14 @@ _SINGLE = {kinds.LEASE.name: "lease", kinds.CLUSTER_CONFIG.name: "cluster_config
 
 
 def with_upgrade(snapshot: Snapshot, wanted: Upgrade) -> Snapshot:
-    """As after `agentctl apply`: an Upgrade that exists keeps its status, and the requests made of it."""
+    """Return the snapshot as it would be after `agentctl apply`. An existing Upgrade keeps its status and
+    requests.
+    """
     stored = snapshot.upgrades.get(wanted.name)
     stored = stored or Upgrade(
         Metadata(wanted.name, uid=f"new {wanted.name}", creation_timestamp=snapshot.stamp)
     )
-    # An edit is newer than every other Upgrade's.
+    # Give the edit a higher resource version than any other Upgrade has, so that it counts as the newest.
     versions = (each.metadata.resource_version for each in snapshot.upgrades.values())
     newest = max((int(each) for each in versions if each.isdecimal()), default=0)
     metadata = replace(
@@ -52,7 +56,10 @@ def with_upgrade(snapshot: Snapshot, wanted: Upgrade) -> Snapshot:
 
 
 def with_gates_read(snapshot: Snapshot, found: Iterable[GateReading]) -> Snapshot:
-    """Each gate stays as it was found. One that was not read is open."""
+    """Return the snapshot with a fresh reading of each gate.
+
+    A gate in `found` keeps the result of that real reading, and any other gate is assumed to be open.
+    """
     closed = {each.gate: each.closed for each in found}
     gates = gates_to_read(snapshot)
     if not gates:
@@ -62,7 +69,10 @@ def with_gates_read(snapshot: Snapshot, found: Iterable[GateReading]) -> Snapsho
 
 
 def with_profiles(snapshot: Snapshot, profiles: Json) -> Snapshot | None:
-    """As once k0s has written those values to the kubelets' ConfigMaps. None if it has."""
+    """Return the snapshot as it would be once k0s has written these worker profiles to the kubelets' ConfigMaps.
+
+    Return None if the ConfigMaps already have the values.
+    """
     minors = {snapshot.hosted, *(each.version.minor for each in snapshot.controllers if each.version)}
     wanted = {config_map_name(name, minor): profiles[name] for name in profiles for minor in minors if minor}
     changed = {
@@ -76,7 +86,9 @@ def with_profiles(snapshot: Snapshot, profiles: Json) -> Snapshot | None:
 
 
 def with_work_finished(snapshot: Snapshot, waits: Iterable[Wait], policy: Drain) -> Snapshot | None:
-    """As once the work that the run waits for has ended. None if it waits for none."""
+    """Return the snapshot as it would be once the pods that the run waits for have ended, or None if there
+    are none.
+    """
     hosts = {wait.host for wait in waits if wait.code == Code.RUNNING_WORK}
     drains = (NodeDrain(host, snapshot, policy, True, False, snapshot.now) for host in hosts)
     ending = {id(pod) for drain in drains for pod in drain.running_work}
@@ -84,7 +96,7 @@ def with_work_finished(snapshot: Snapshot, waits: Iterable[Wait], policy: Drain)
 
 
 def written(snapshot: Snapshot, writes: list[Write]) -> Snapshot:
-    """The same snapshot, if the writes change nothing."""
+    """Return the snapshot with the writes applied. If they change nothing, the same object is returned."""
     changed: dict[str, Any] = {}
     for write in writes:
         kind = write.kind.name
@@ -128,7 +140,10 @@ def _merged(old: object, patch: Json) -> Json:
 
 
 def _drained(snapshot: Snapshot, removals: list[Write]) -> Workloads | None:
-    """None if no pod leaves. One that leaves is on no Node afterwards, and still counts for its owner."""
+    """Return the workloads after these evictions and deletions, or None if no pod leaves its Node.
+
+    A pod that leaves is given no Node, and still counts towards its owner's pods.
+    """
     workloads, verbs = snapshot.workloads, {(each.namespace, each.name): each.verb for each in removals}
     cordoned = (workloads.by_node.get(slot.host, ()) for slot in snapshot.ledger.slots)
     leaving = {
@@ -137,7 +152,7 @@ def _drained(snapshot: Snapshot, removals: list[Write]) -> Workloads | None:
         for pod in pods
         if pod.metadata.deletion_timestamp
         or (verb := verbs.get((pod.metadata.namespace, pod.name))) == "delete"
-        # The API server lets a pod that never started go, whatever its budgets say.
+        # The API server evicts a Pending pod regardless of its disruption budgets.
         or (verb and (pod.status.phase == "Pending" or not blocking_budgets(pod, workloads)))
     }
     return _moved(workloads, leaving) if leaving else None

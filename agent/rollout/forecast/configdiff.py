@@ -19,15 +19,18 @@ from agent.rollout.intent.goal import Goal
 class FieldChange(Data):
     field: str
     place: Literal["k0s.yaml", "ClusterConfig"]
-    # Whose k0s.yaml.
+    # The controllers whose k0s.yaml changes. Empty for the ClusterConfig.
     hosts: tuple[str, ...]
-    # Each as JSON, or "(unset)" or "(hidden)". `before` is None if it could not be read.
+    # Each value is JSON, "(unset)" or "(hidden)". `before` is None if the current value could not be read.
     before: str | None
     after: str
 
 
 def left_by_runs(snapshot: Snapshot) -> dict[str, Json]:
-    """By controller, the fields that completed runs put in k0s.yaml. No host publishes the file itself."""
+    """Return the fields that completed runs have written to each controller's k0s.yaml, by controller name.
+
+    No host publishes the file itself, so the forecast has to infer its content.
+    """
     goals = [Goal.of(each, snapshot) for each in snapshot.upgrades.values() if each.status.run]
     found: dict[str, Json] = {}
     for goal in sorted(
@@ -35,7 +38,7 @@ def left_by_runs(snapshot: Snapshot) -> dict[str, Json]:
     ):
         run = goal.run
         if run is None or run.result != "Complete" or run.rollback:
-            # What an unfinished run has written is not known, and may have replaced anything.
+            # An unfinished run may have overwritten any field, so forget what earlier runs wrote.
             found = {} if goal.spec.config else found
         elif goal.spec.config:
             for member in snapshot.controllers:
@@ -48,7 +51,11 @@ def left_by_runs(snapshot: Snapshot) -> dict[str, Json]:
 def config_diff(
     change: Json, members: Iterable[Member], snapshot: Snapshot, partly: Configs, wholly: Configs
 ) -> Iterator[FieldChange]:
-    """`partly` has some fields of a controller's k0s.yaml, and `wholly` all of them."""
+    """Yield each field that the change would alter, in the controllers' k0s.yaml files and in the ClusterConfig.
+
+    `wholly` has the complete k0s.yaml of the controllers where it could be read. `partly` has only the fields
+    that are known from earlier runs.
+    """
     files = defaultdict(list)
     for member in (each for each in members if each.controller):
         known = wholly.get(member.name, partly.get(member.name, {}))
@@ -63,10 +70,11 @@ def config_diff(
 
 
 def _rows(known: Json, change: Json, whole: bool) -> Iterator[tuple[str, str | None, str]]:
+    """Yield the path, old value and new value of each changed field. `whole` says whether `known` is complete."""
     old, new = dict(_leaves(known)), dict(_leaves(merged(known, change)))
     removed = list(removed_fields(change))
     unread = [] if whole else [each for each in removed if all(field[: len(each)] != each for field in old)]
-    # A section that a removal leaves empty is no change of its own.
+    # Do not report a section as changed only because a removal leaves it empty.
     emptied = {each[:depth] for each in removed for depth in range(len(each))}
     for field in (each for each in new | old | dict.fromkeys(unread) if each not in emptied):
         before, after = old.get(field), new.get(field)
@@ -76,7 +84,7 @@ def _rows(known: Json, change: Json, whole: bool) -> Iterator[tuple[str, str | N
 
 
 def _leaves(value: Any, field: Field = ()) -> Iterator[tuple[Field, Any]]:
-    """The entries of a list that all have names, such as charts, count as fields."""
+    """Yield each leaf value with its path. A list whose entries all have names, such as charts, is keyed by name."""
     if value and isinstance(value, list) and all(isinstance(each, dict) and "name" in each for each in value):
         value = {str(each["name"]): each for each in value}
     if isinstance(value, dict) and (value or not field):
@@ -89,6 +97,6 @@ def _leaves(value: Any, field: Field = ()) -> Iterator[tuple[Field, Any]]:
 def _shown(field: Field, value: Any) -> str:
     if value is None:
         return "(unset)"
-    # A forecast is printed in CI logs. The value is masked together with the name of its field.
+    # Forecasts are printed in CI logs, so secrets are masked. `mask` needs the field's name to recognise them.
     (masked,) = mask({field[-1]: msgspec.to_builtins(value, enc_hook=str)}).values()
     return "(hidden)" if masked == MASK else quoted(msgspec.json.encode(masked).decode())

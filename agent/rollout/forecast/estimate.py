@@ -1,4 +1,4 @@
-"""How long a run would take, from how long earlier ones did."""
+"""Estimates how long a run would take from the length of earlier runs."""
 
 import math
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from agent.api.upgrade import Run
 
 
 class Estimate(Data, frozen=True):
-    """In seconds: at the pace of the middle, the quickest and the slowest of `runs` past runs."""
+    """A run's length in seconds, at the median, the fastest and the slowest pace of `runs` earlier runs."""
 
     seconds: int
     least: int
@@ -18,8 +18,11 @@ class Estimate(Data, frozen=True):
 
 
 def estimate(past: Iterable[Run], restarts: int) -> Estimate | None:
-    """None if nothing would restart, or no run has been completed that did."""
-    # A halted run did not make all of its restarts, and a rollback is no measure of an upgrade.
+    """Estimate the length of a run with this many restarts.
+
+    Return None if there are no restarts, or if no earlier run that restarted a host has completed.
+    """
+    # Leave out halted runs, which did not make all of their restarts, and rollbacks, which differ from upgrades.
     lengths = [
         (run.ready - run.started).total_seconds()
         + (run.ended - run.ready).total_seconds() / run.restarts * restarts
@@ -33,7 +36,7 @@ def estimate(past: Iterable[Run], restarts: int) -> Estimate | None:
 
 
 def no_less_than(found: Estimate | None, least: float) -> Estimate | None:
-    """Past runs may have had a shorter probation."""
+    """Raise the estimate to at least `least` seconds, since earlier runs may have had a shorter probation."""
     if found is None:
         return None
     floor = math.ceil(least)

@@ -1,4 +1,4 @@
-"""Pretend agents. Each does at once, and with success, what its Host asks, unless it is known that it would not."""
+"""Simulated agents. Each does what its Host asks at once, and succeeds unless its status shows that it would fail."""
 
 from collections.abc import Collection, Mapping
 from datetime import UTC, datetime
@@ -26,7 +26,7 @@ from agent.api.host import (
 from agent.api.meta import Json
 from agent.api.waits import Code, Wait
 
-# By controller: the fields of k0s.yaml that its running k0s is known to have read.
+# For each controller, the fields of k0s.yaml that its running k0s is known to have read.
 Configs = Mapping[str, Json]
 
 _LATER = datetime(9000, 1, 1, tzinfo=UTC)
@@ -35,7 +35,7 @@ _IN_A_TURN = (State.SWITCHING, State.VERIFYING, State.PROBATION)
 
 
 def file_change(host: Host, config: Json | None) -> Json:
-    """The part of a change that goes into this host's k0s.yaml."""
+    """Return the part of a config change that goes into this host's k0s.yaml."""
     machine = host.status.machine
     return split(config or {})[0] if machine and machine.dynamic_config else config or {}
 
@@ -45,20 +45,23 @@ def needs_reboot(host: Host, step: Step) -> bool:
 
 
 def needs_restart(host: Host, step: Step, configs: Configs, changing: Collection[str] = ()) -> bool:
-    """`changing`: the worker profiles whose values the run alters."""
+    """Return whether the step would restart k0s on the host. `changing` names the worker profiles that the
+    run alters.
+    """
     upkeep = host.status.upkeep or Upkeep()
     if needs_reboot(host, step) or (step.restart and step.restart.due(upkeep)):
         return True
     if step.profiles and upkeep.profile in changing:
         return True
     change = file_change(host, step.config)
-    # Of a file that is known in part, it is not known that it lacks a field.
+    # If nothing is known of the host's k0s.yaml, assume that any change alters it, even one that only removes
+    # fields.
     differs = changed_fields(configs.get(host.name, {}), change) or (change and host.name not in configs)
     return step.version not in ("", host.status.version) or bool(differs)
 
 
 def answer(host: Host, configs: Configs, changing: Collection[str] = ()) -> HostStatus:
-    """What its agent says, short of a restart."""
+    """Return the status that the host's agent would report for its current spec, before any restart."""
     spec, status = host.spec, host.status
     if status.agent is None or status.phase not in _AT_REST:
         return status
@@ -89,7 +92,7 @@ def answer(host: Host, configs: Configs, changing: Collection[str] = ()) -> Host
 
 
 def _obstacle(status: HostStatus, step: Step, restarts: bool) -> Wait | None:
-    """What the host has said of itself already, and would say again of this step."""
+    """Return the wait that would block this step, judging by what the host has already reported, or None."""
     able = status.agent.capabilities if status.agent else ()
     if able and (lacking := [need for need in step.needs if need not in able]):
         reason = f"this agent cannot do {', '.join(lacking)}"
@@ -101,14 +104,14 @@ def _obstacle(status: HostStatus, step: Step, restarts: bool) -> Wait | None:
         return None
     if last is None or wait.code == Code.JOURNAL_FAULT:
         return wait
-    # A change to the config may be the very cure for these two.
+    # A step that changes the config may be the fix for these two checks, so their failures do not count.
     curable = ("config", "arguments") if step.config else ()
     failed = any(each.result is Result.FAIL and each.name not in curable for each in last.checks)
     return wait if failed and restarts and last.version == step.version else None
 
 
 def has_turn(host: Host) -> bool:
-    """Whether it has an order to carry out, or is doing so."""
+    """Return whether the host is carrying out an order to restart, or has an order that it is ready to begin."""
     order, status = host.spec.order, host.status
     if order.closed or host.spec.step is None:
         return False
@@ -116,7 +119,7 @@ def has_turn(host: Host) -> bool:
 
 
 def switched(host: Host) -> Host:
-    """At the end of a turn that went well."""
+    """Return the Host as it would be after its turn has succeeded."""
     order, step, was = host.spec.order, host.spec.step, host.status
     assert step is not None
     version = step.version or was.version
@@ -140,7 +143,7 @@ def switched(host: Host) -> Host:
 
 
 def with_kubelet(node: Node, version: str) -> Node:
-    """Ready, on that k0s's kubelet."""
+    """Return the Node as it would be when it is Ready and runs the kubelet of this k0s version."""
     info = replace(node.status.node_info, kubelet_version=version)
     conditions = tuple(
         replace(each, status="True") if each.type == "Ready" else each for each in node.status.conditions

@@ -14,8 +14,10 @@ from agent.api.upgrade import UpgradeSpec
 
 
 def k0sctl_changes(spec: UpgradeSpec, hosts: Collection[Host], changed: Collection[str]) -> tuple[str, ...]:
-    """`changed` names the hosts that the run brings to the spec."""
-    # With no controller the control plane is hosted, and k0sctl did not make it.
+    """Return the edits that k0sctl.yaml needs, as advice. `changed` names the hosts that the run brings to
+    the spec.
+    """
+    # A cluster with no controller has a hosted control plane, so k0sctl did not create it.
     if not any(host.spec.controller for host in hosts):
         return ()
     changes = []
@@ -27,7 +29,7 @@ def k0sctl_changes(spec: UpgradeSpec, hosts: Collection[Host], changed: Collecti
         if left := sorted(host.name for host in others if host.status.version != spec.version):
             changes.append(f"k0sctl would then upgrade {some(left)} too, since it has one version for all")
     if spec.config:
-        # Names alone: the values may be passwords, and this is printed in CI logs.
+        # List only the field names: the values may be passwords, and this text is printed in CI logs.
         if fields := some(_fields(spec.config.spec or {}), 12):
             changes.append(f"if it has spec.k0s.config, copy these from the Upgrade's spec.config: {fields}")
         if removed := some((f"spec.{path}" for path in spec.config.remove or ()), 12):

@@ -1,4 +1,4 @@
-"""Runs `decide` until the run of one Upgrade has ended, or can go no further."""
+"""Simulates one Upgrade's run by calling `decide` until the run has ended or can go no further."""
 
 import dataclasses
 import math
@@ -26,15 +26,18 @@ from agent.rollout.slots.turns import MOST_SLOTS
 from agent.rollout.system.health import STEADY
 from agent.rollout.triggers.table import goal_of, intent_of
 
-# A decision's cost grows with the hosts, and so does the number of turns. So in a larger cluster than this,
-# the workers after the canary get their slots many at a time. They get them in the same order.
+# The cost of a decision and the number of turns both grow with the number of hosts. To stay fast, the
+# simulation of a run with more hosts than this lets many workers go at once after the canary, in the real
+# order.
 ONE_BY_ONE = 20
-# Decisions in a row with no restart. A turn takes about ten.
+# The limit on consecutive decisions without a restart. One host's turn takes about ten.
 _MOST_PASSES = 2000
 
 
 @dataclass
 class Play:
+    """The state and the results of one simulated run of the Upgrade called `name`."""
+
     name: str
     snapshot: Snapshot
     configs: hosts.Configs
@@ -42,11 +45,11 @@ class Play:
     one_by_one: int
     # Each host that has restarted for this Upgrade, with the version that it started.
     restarts: list[tuple[str, str]] = field(default_factory=list)
-    # The waits that end by themselves, or that the spec asks for.
+    # The waits that the simulation went through, by code. They end by themselves, or the spec asks for them.
     passed: dict[str, Wait] = field(default_factory=dict)
     # The seconds spent in probation, and in watching the system pods.
     seconds: float = 0.0
-    # How many workers really go at once. 0 unless more do here.
+    # How many workers would go at once in the real run. It is 0 until `_widen` lets more go in the simulation.
     _width: int = 0
     _watched: bool = False
     _gave_way: bool = False
@@ -60,7 +63,7 @@ class Play:
 
     @property
     def stuck(self) -> tuple[Wait, ...]:
-        """What the run still waits for, and only a person can end."""
+        """The waits that remain when the simulation stops, which only a person can end."""
         early = {slot.host for slot in self.snapshot.ledger.slots[self._width :]} if self._width else set()
         waits = self.upgrade.status.waits
         return tuple(wait for wait in waits if wait.code != Code.CHART and wait.host not in early)
@@ -78,11 +81,11 @@ class Play:
         self._settle()
         while self._end_turns() or self._wait_out():
             self._settle()
-        # k0s applies charts, and nothing stands in for it here.
+        # k0s applies Helm charts, and the simulation has no stand-in for that, so assume that these waits end.
         self.passed |= {wait.code: wait for wait in self.upgrade.status.waits if wait.code == Code.CHART}
 
     def _settle(self) -> None:
-        """Everyone works, with no time passing, until nothing changes."""
+        """Let the agents and the coordinator act alternately, with the clock stopped, until nothing changes."""
         for _ in range(_MOST_PASSES):
             self._answer()
             before = cluster.with_gates_read(self.snapshot, self.gates)
@@ -101,6 +104,7 @@ class Play:
             self.snapshot = dataclasses.replace(self.snapshot, hosts=self.snapshot.hosts | new)
 
     def _end_turns(self) -> bool:
+        """Finish the turn of each host that may restart now. Return whether there was such a host."""
         snapshot = self.snapshot
         if not (going := self._going()):
             return False
@@ -128,7 +132,11 @@ class Play:
         return True
 
     def _going(self) -> list[Host]:
-        """Those with a turn, less any that got its slot early, and would really be behind hosts that are stuck."""
+        """Return the hosts that may restart now.
+
+        A host is left out if it got its slot only through `_widen`, and would really be queued behind stuck
+        hosts.
+        """
         going, stuck = [], 0
         for slot in self.snapshot.ledger.slots:
             if (host := self.snapshot.hosts.get(slot.host)) and hosts.has_turn(host):
@@ -138,18 +146,22 @@ class Play:
         return going
 
     def _widen(self) -> None:
+        """In a large run, raise `workers.maxUnavailable` so that the simulation needs fewer decisions."""
         goal = goal_of(self.upgrade, self.snapshot)
         if self._width or goal.run is None or len(goal.run.hosts) <= self.one_by_one:
             return
         rollout = Rollout(goal, goal.run, self.snapshot)
         self._width = min(max(worker_budget(rollout) - len(rollout.strays), 1), MOST_SLOTS)
         room = MOST_SLOTS // self._width * self._width
-        # A multiple of the real number, so that the rounds can be counted.
+        # The new limit is a multiple of the real one, so that the real number of rounds can still be counted.
         if worker_budget(rollout) < MOST_SLOTS:
             self._edit(workers=replace(goal.spec.workers, max_unavailable=room + len(rollout.strays)))
 
     def _wait_out(self) -> bool:
-        """Ends a wait of the run that may go, if time would end it or the spec asks for it."""
+        """Skip past one wait of the run that is first in the queue, and return whether there was a wait to skip.
+
+        A wait is skipped only if time would end it, or if the spec itself asks for it.
+        """
         goal, now = self._first_goal(), self.snapshot.now
         codes = {wait.code for wait in goal.upgrade.status.waits}
         opening = goal.schedule(self.snapshot).next_turn
@@ -177,7 +189,7 @@ class Play:
             self._note(Code.NOT_YET)
             self._tick(goal.following.due - now)
         elif Code.OTHER_RUN in self._own_waits and goal.name != self.name and not self._gave_way:
-            # The other run waits for a person, so it gives way.
+            # The other run is waiting for a person, so after a while it lets this run go first.
             self._gave_way = True
             self._tick(WAITS_BEFORE_GIVING_WAY)
         elif Code.PAUSED in codes and goal.name == self.name and goal.spec.paused:
@@ -190,7 +202,7 @@ class Play:
         return True
 
     def _first_goal(self) -> Goal:
-        """The goal whose run has the cluster, or else that of the forecast."""
+        """Return the goal of the run that is first in the queue, or else the goal of the Upgrade being forecast."""
         entries = queue_of(intent_of(self.snapshot).goals, self.snapshot).entries
         return entries[0].goal if entries else goal_of(self.upgrade, self.snapshot)
 
@@ -204,7 +216,7 @@ class Play:
         } | self.passed
 
     def _tick(self, length: timedelta) -> None:
-        """The agents that were alive go on reporting meanwhile."""
+        """Advance the simulated clock. Agents that were alive are assumed to keep reporting meanwhile."""
         now = self.snapshot.now + length
         heard, listings = dict.fromkeys(self.snapshot.hosts, now), self.snapshot.listings
         if self._first_goal().release_wait:
@@ -217,7 +229,7 @@ class Play:
 
 
 def play(name: str, snapshot: Snapshot, configs: hosts.Configs, one_by_one: int = ONE_BY_ONE) -> Play:
-    """The Upgrade of that name is in the snapshot."""
+    """Simulate the run of the Upgrade called `name`, which must already be in the snapshot."""
     played = Play(name, snapshot, configs, snapshot.gate_readings, one_by_one)
     played.run()
     return played

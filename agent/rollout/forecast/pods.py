@@ -1,4 +1,4 @@
-"""What a run would do to each pod, in words. The drain's own `fate_of` decides."""
+"""Describes what a run would do to each pod. The real drain's `fate_of` makes the decisions."""
 
 import dataclasses
 from collections import defaultdict
@@ -20,15 +20,15 @@ class PodOutcome(Data, frozen=True):
     host: str
     action: Action
     cause: Cause
-    # Whether its containers are stopped, by an eviction or with the host's.
+    # Whether the pod's containers are stopped, either by an eviction or together with all containers on the host.
     interrupted: bool
     loses_empty_dir: bool
-    # The same as a phrase.
+    # The action and the cause, as a phrase for people.
     why: str
 
 
 class Blocker(Data, frozen=True):
-    """A disruption budget that would not let these pods be evicted, or be down with their host, now."""
+    """A PodDisruptionBudget that would not currently let these pods be evicted, or go down with their host."""
 
     budget: str
     hosts: tuple[str, ...]
@@ -67,7 +67,7 @@ _EVICTED_IF_AWAY = "; Kubernetes evicts it, and the data is lost, if the host is
 
 
 def drains(rollout: Rollout, order: Sequence[str]) -> list[NodeDrain]:
-    """The drain of each host's last turn, were it to begin now with no other host in its turn."""
+    """Return the drain of each host's last turn, as if that turn began now and no other host were in its turn."""
     at_rest = dataclasses.replace(rollout.snapshot, lease=Lease())
     found = []
     for member in (rollout.snapshot.members[name] for name in order):
@@ -82,7 +82,7 @@ def outcomes(drains: Sequence[NodeDrain]) -> tuple[PodOutcome, ...]:
 
 
 def _living(drain: NodeDrain) -> Iterator[Fate]:
-    """A pod that is being deleted goes whatever the run does, unless the run waits for it."""
+    """Yield the fates of the pods, except terminating pods that the run does not wait for: those go in any case."""
     return (f for f in drain.fates if f.action is Action.WAIT or not f.pod.metadata.deletion_timestamp)
 
 
@@ -109,7 +109,7 @@ def _phrase(fate: Fate, stopped: bool, loses_empty_dir: bool) -> str:
 
 
 def bare_pods(drains: Sequence[NodeDrain]) -> tuple[str, ...]:
-    """The pods with no owner that a drain leaves."""
+    """Return the pods that have no owner and that a drain leaves on their Node."""
     fates = (fate for drain in drains if is_drained(drain.policy, drain.snapshot) for fate in _living(drain))
     return tuple(fate.pod.key for fate in fates if fate.pod.owner is None and fate.action is Action.STAY)
 

@@ -1,4 +1,4 @@
-"""What a run would do: the report on one that was played, with nothing written."""
+"""Builds the report of what a run would do, by simulating the run. Nothing is written to the cluster."""
 
 import math
 from collections import defaultdict
@@ -55,51 +55,52 @@ class NoReturn(Data, frozen=True):
 
 
 class Preview(Data, frozen=True):
-    # The hosts that would restart, by their first turn, and those that need no restart.
+    # The hosts that would restart, in the order of their first turn, and the hosts that need no restart.
     order: tuple[str, ...]
     done: tuple[str, ...]
-    # The stops on the way, then the target.
+    # The intermediate versions on the way, followed by the target version.
     hops: tuple[str, ...]
     restarts: tuple[PlannedRestart, ...]
-    # The hosts that would go back to the binary that they have kept.
+    # The hosts that would go back to an older binary that they have kept.
     reverted: tuple[str, ...]
     blocking_budgets: tuple[Blocker, ...]
     no_return: tuple[NoReturn, ...]
     # How many of the restarts take the Kubernetes API down.
     api_outages: int
-    # None if a slot could be granted now.
+    # When the next maintenance window opens. None if the windows allow a turn now.
     next_window: datetime | None
     duration: Estimate | None
     k0sctl: tuple[str, ...]
     notes: tuple[str, ...]
-    # What would stop the run until a person acts, and after how many of the restarts.
+    # The waits that would stop the run until a person acts, and how many restarts would happen before that.
     blockers: tuple[Wait, ...] = ()
     blocked_after: int | None = None
     # The waits that end by themselves, or that the spec asks for.
     waits: tuple[Wait, ...] = ()
-    # The time that the spec itself takes, mostly in probation. None if the run is blocked.
+    # The least time that the spec's own settings take, mostly in probation. None if the run is blocked.
     least_seconds: int | None = None
     config_diff: tuple[FieldChange, ...] = ()
-    # The evicted pods that have an emptyDir, and the pods with no owner that a drain leaves.
+    # The evicted pods that have an emptyDir, and the pods with no owner that a drain leaves on their Node.
     losing_data: tuple[str, ...] = ()
     bare_pods: tuple[str, ...] = ()
-    # Those of `order` that would reboot.
+    # The hosts in `order` that would reboot.
     reboots: tuple[str, ...] = ()
-    # Every pod on those hosts, with what would become of it.
+    # Every pod on the hosts in `order`, with what would happen to it.
     pods: tuple[PodOutcome, ...] = ()
 
 
 def preview(upgrade: Upgrade, snapshot: Snapshot, files: Configs | None = None) -> Preview:
-    """Raises BadInput with what would halt the run at once.
+    """Forecast what applying the Upgrade would do. Raise BadInput if its run would halt at once.
 
-    `files` has the k0s.yaml that a controller's k0s started with, for those where it could be read.
+    `files` has the k0s.yaml that each controller's k0s started with, for the controllers where it could be
+    read.
     """
     partly, wholly = left_by_runs(snapshot), dict(files or {})
     snapshot = with_upgrade(snapshot, upgrade)
     rollout = _rollout(upgrade.name, snapshot)
     played = play(upgrade.name, snapshot, partly | wholly)
     if rollout.goal.following and (chosen := played.upgrade.status.follow):
-        # The release may be chosen only after its soak.
+        # A followed release may be chosen only after its soak time, so use the choice that the simulation made.
         stored = snapshot.upgrades[upgrade.name]
         later = struct_replace(stored, status=struct_replace(stored.status, follow=chosen))
         rollout = _rollout(
@@ -143,7 +144,7 @@ def preview(upgrade: Upgrade, snapshot: Snapshot, files: Configs | None = None) 
 
 
 def _rollout(name: str, snapshot: Snapshot) -> Rollout:
-    """Of the run that the Upgrade has, or else of the one that it would start now."""
+    """Return the Rollout of the Upgrade's current run, or else of the run that it would start now."""
     goal = goal_of(snapshot.upgrades[name], snapshot)
     if fault := goal.invalid or goal.selection.fault:
         raise BadInput(fault)
@@ -168,12 +169,12 @@ def _blockers(played: Play, goal: Goal) -> tuple[Wait, ...]:
 
 
 def _undated(wait: Wait) -> Wait:
-    """Its times are those of the pretend clock."""
+    """Return the wait without its times, which come from the simulated clock."""
     return struct_replace(wait, since=None, deadline=None)
 
 
 def _unmade(played: Play) -> list[tuple[str, str]]:
-    """The restarts that a blocked run has yet to make."""
+    """Return the restarts that a blocked run has not made yet, each as a host and a version."""
     rollout = _rollout(played.name, played.snapshot)
     if rollout.run.ended:
         return []
@@ -189,7 +190,9 @@ def _unmade(played: Play) -> list[tuple[str, str]]:
 
 
 def refused_return(upgrade: Upgrade, host: str, snapshot: Snapshot) -> str:
-    """What would halt the run that `agentctl rollback` asks for. Empty if nothing would."""
+    """Return why `agentctl rollback` of this host, or of ALL_HOSTS, would be refused or would halt. Empty if
+    neither.
+    """
     goal = goal_of(upgrade, snapshot)
     run, asked = upgrade.status.run, goal.requests.rollback
     going = asked or (some(run.hosts) if run and run.rollback and not run.ended else "")
@@ -207,14 +210,18 @@ def refused_return(upgrade: Upgrade, host: str, snapshot: Snapshot) -> str:
 
 
 def _no_return(snapshot: Snapshot, restarts: Itinerary) -> Iterator[NoReturn]:
-    """Nothing is downloaded for a forecast, so each release is taken to have the official one's etcd."""
+    """Yield the restarts after which etcd has migrated, so that the controllers cannot go back.
+
+    A forecast downloads nothing, so each release is assumed to have the same etcd as the official build.
+    """
     running = {member.name: member.version for member in snapshot.controllers}
     etcd = {
         each.name: each.status.etcd_version or usual_etcd(each.version)
         for each in snapshot.controllers
         if each.version and (each.status.etcd_version or each.status.etcd)
     }
-    # By etcd minor. The cluster migrates when its last member does, so a later restart replaces an earlier.
+    # Keyed by etcd minor. The cluster migrates when its last member does, so a later restart replaces an
+    # earlier one.
     points: dict[str, NoReturn] = {}
     for name, version in restarts:
         before, coming = running[name], usual_etcd(version)
@@ -238,7 +245,10 @@ def _costs_of_going_back(rollout: Rollout, order: Sequence[str]) -> Iterator[str
 
 
 def _notes(rollout: Rollout, order: Sequence[str], played: Play, assumed: set[str]) -> Iterator[str]:
-    """`assumed`: the controllers whose k0s.yaml is taken to be as earlier runs left it."""
+    """Yield the forecast's warnings and remarks.
+
+    `assumed` names the controllers whose k0s.yaml was not read, and is assumed to be as earlier runs left it.
+    """
     spec = rollout.spec
     if order:
         yield from warnings(rollout)
