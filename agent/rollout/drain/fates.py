@@ -1,4 +1,4 @@
-"""What a host's turn does to each pod on its Node. The drain and the forecast both act on `fate_of`."""
+"""Decides what a host's turn does to each pod on its Node. The drain and the forecast both use `fate_of`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,9 +26,10 @@ class Action(StrEnum):
     # The turn waits, with the Node cordoned, until the pod has ended by itself.
     WAIT = "Wait"
     EVICT = "Evict"
-    # The pod is down until its Node is back, so it runs for as long as the drain allows.
+    # No other Node can take the pod, so it will be down until its Node is back. Evicting it last keeps it
+    # running for as long as possible.
     EVICT_LAST = "EvictLast"
-    # The turn cannot go on until something changes.
+    # The pod blocks the host's turn until something changes.
     HOLD = "Hold"
 
 
@@ -55,7 +56,7 @@ class Cause(StrEnum):
 
 
 EVICTIONS = (Action.EVICT, Action.EVICT_LAST)
-# The causes for which a pod stays in order to keep it alive.
+# The causes for which a pod is left on its Node in order to keep it alive.
 _SPARED = (Cause.JOB, Cause.WAIT_FOR, Cause.RUNS_ONCE, Cause.ONLY_COPY, Cause.NO_NODE)
 
 
@@ -64,37 +65,44 @@ class Fate:
     pod: Pod
     action: Action
     cause: Cause
-    # With NO_OTHER_NODE: what keeps the Nodes that suit the pod out of service, if there are any.
+    # Only with NO_OTHER_NODE: why the other Nodes that suit the pod are out of service, if there are such Nodes.
     obstacle: str | None = None
 
 
 @dataclass(frozen=True)
 class NodeDrain:
-    """One host's turn, as its pods experience it."""
+    """The drain of one host's Node: all the facts that decide what its turn does to each pod."""
 
     host: str
     snapshot: Snapshot
     policy: Drain
-    # Containers outlive a restart of k0s. They stop at a reboot, and when containerd goes back a major version.
+    # Whether the turn stops the Node's containers. Containers outlive a restart of k0s, but stop at a reboot,
+    # and when containerd goes back a major version.
     containers_stop: bool
-    # A rollback waits for no pod.
+    # True in a rollback, which waits for no pod.
     urgent: bool
-    # When the host got its slot. If it has none yet, now.
+    # When the host got its slot, its permission to be down. If it has no slot yet, the current time.
     since: datetime
-    # The hosts that get a slot in the same write as this host.
+    # The hosts that get a slot in the same write as this host, and so are not yet listed on the Lease.
     granted: frozenset[str] = frozenset()
-    # `DrainRecord.budgeted`, once the Node is cordoned.
+    # `DrainRecord.budgeted`: the owners of run-once pods that had a disruption budget when the Node was cordoned.
     budgeted: tuple[str, ...] = ()
 
     @cached_property
     def fates(self) -> list[Fate]:
-        """Sorted by pod. Pods that have ended and are not being deleted have none."""
+        """The fate of each pod on the Node, sorted by pod. Pods that have ended and are not terminating are
+        left out.
+        """
         pods = sorted(self.snapshot.workloads.by_node.get(self.host, ()), key=lambda pod: pod.key)
-        # An evicted pod ends first, and is deleted once the kubelet has let go of its volumes.
+        # An ended pod that is terminating still counts: an evicted pod ends first, and is deleted only once
+        # the kubelet has released its volumes.
         return [fate_of(pod, self) for pod in pods if not pod.ended or pod.metadata.deletion_timestamp]
 
     def is_in_turn(self, node: Node) -> bool:
-        """Whether a run is taking that Node down. A Node that is uncordoned again takes pods, slot or no slot."""
+        """Return whether a run is taking that Node down.
+
+        Once the run has uncordoned a Node, the Node takes pods again, even if its host still holds a slot.
+        """
         slot = self._slots.get(node.name)
         return node.name in self.granted or (slot is not None and node_mark(node) < slot.closed)
 
@@ -107,12 +115,12 @@ class NodeDrain:
 
     @cached_property
     def running_work(self) -> list[Pod]:
-        """The pods that the turn must let finish."""
+        """The pods that must finish by themselves before the turn may stop the Node's containers."""
         return self.pods(Action.WAIT) if self.containers_stop else []
 
     @property
     def stopped_work(self) -> list[Pod]:
-        """The pods that stay and are stopped with their containers, apart from those that belong to the Node."""
+        """The pods that stay on the Node and whose containers the turn stops, except DaemonSet and static pods."""
         return [fate.pod for fate in self.fates if self.stops(fate) and fate.cause is not Cause.NODE_BOUND]
 
     def stops(self, fate: Fate) -> bool:
@@ -121,12 +129,16 @@ class NodeDrain:
 
 
 def is_drained(policy: Drain, snapshot: Snapshot) -> bool:
-    """Whether Nodes are drained at all. The pods of a cluster's only Node have nowhere to go."""
+    """Return whether Nodes are drained at all. By default a cluster's only Node is not: its pods have nowhere
+    to go.
+    """
     return policy.enabled and (len(snapshot.nodes) > 1 or policy.only_node)
 
 
 def fate_of(pod: Pod, drain: NodeDrain) -> Fate:
-    """The first rule that applies decides. A pod that no rule spares is evicted."""
+    """Return what the turn does to the pod. The first of `_RULES` that applies decides, and the default is
+    eviction.
+    """
     ruled = (fate for rule in _RULES if (fate := rule(pod, drain)))
     fate = next(ruled, None) or Fate(pod, Action.EVICT, Cause.MOVABLE)
     if fate.action in EVICTIONS and fate.cause is not Cause.TERMINATING:
@@ -135,7 +147,11 @@ def fate_of(pod: Pod, drain: NodeDrain) -> Fate:
 
 
 def _rejected_by_kubelet(fate: Fate, drain: NodeDrain) -> Fate:
-    """A kubelet that starts admits its pods anew, and kills those whose selector its Node no longer matches."""
+    """Adjust the fate of a pod that stays, if the restarted kubelet would kill it.
+
+    A starting kubelet runs admission again, and kills the pods whose node selector or affinity the Node no
+    longer matches. If the pod was staying in order to keep it alive, it blocks the turn instead.
+    """
     node = drain.snapshot.nodes.get(drain.host)
     if node is None or fate.cause is Cause.NODE_BOUND or placement.selects(fate.pod, node):
         return fate
@@ -144,7 +160,7 @@ def _rejected_by_kubelet(fate: Fate, drain: NodeDrain) -> Fate:
 
 
 def kind_of_work(pod: Pod, policy: Drain) -> Cause | None:
-    """Why the pod is expected to end by itself. None for a pod that serves until it is told to stop."""
+    """Return why the pod is expected to end by itself, or None if it runs until it is told to stop."""
     if policy.wait_for and policy.wait_for.matches(pod.metadata.labels):
         return Cause.WAIT_FOR
     if pod.owner and pod.owner.kind == "Job":
@@ -153,7 +169,7 @@ def kind_of_work(pod: Pod, policy: Drain) -> Cause | None:
 
 
 def lineage(pod: Pod) -> str:
-    """The uid that a pod shares with its replacement, or its own if it has no owner."""
+    """Return the uid of the pod's owner, which its replacement shares, or the pod's own uid if it has no owner."""
     return pod.owner.uid if pod.owner else pod.metadata.uid
 
 
@@ -164,17 +180,19 @@ def _belongs_to_node(pod: Pod, drain: NodeDrain) -> Fate | None:
 
 
 def _stuck_terminating(pod: Pod, drain: NodeDrain) -> Fate | None:
+    """Leave a pod that was already stuck terminating when the turn began, so that the drain does not wait for it."""
     gone_by = pod.metadata.deletion_timestamp
     return Fate(pod, Action.STAY, Cause.BROKEN) if gone_by and gone_by + STUCK_AFTER <= drain.since else None
 
 
 def _runs_to_completion(pod: Pod, drain: NodeDrain) -> Fate | None:
+    """Spare a pod that ends by itself, such as a Job's. If the turn stops containers, wait for the pod to end."""
     work = kind_of_work(pod, drain.policy)
     if work is None or pod.ended or drain.policy.force:
         return None
     if not drain.containers_stop:
         return Fate(pod, Action.STAY, work)
-    # A budget shows that the pod's operator expects evictions, and decides when one is safe.
+    # A disruption budget shows that the pod's operator expects evictions, and decides when an eviction is safe.
     if work is Cause.RUNS_ONCE and _has_budget(pod, drain):
         return None
     # A pod that cannot pull its image would never end, and an eviction would count against its Job.
@@ -184,7 +202,7 @@ def _runs_to_completion(pod: Pod, drain: NodeDrain) -> Fate | None:
 
 
 def _waits_for(work: Cause, drain: NodeDrain) -> bool:
-    """With the drain turned off, only the pods that the spec names are waited for."""
+    """Return whether the turn waits for this kind of pod. With the drain disabled, only `drain.waitFor` counts."""
     return not drain.urgent and (drain.policy.enabled or work is Cause.WAIT_FOR)
 
 
@@ -204,7 +222,9 @@ def _outside_the_drain(pod: Pod, drain: NodeDrain) -> Fate | None:
 
 
 def _came_despite_cordon(pod: Pod, drain: NodeDrain) -> Fate | None:
-    """Such a pod would come again after each eviction."""
+    """Leave a pod that tolerates the cordon and arrived during the turn, since it would return after each
+    eviction.
+    """
     created = pod.metadata.creation_timestamp
     came = pod.ignores_cordon and created and created > drain.since
     return Fate(pod, Action.STAY, Cause.IGNORES_CORDON) if came else None
@@ -215,7 +235,10 @@ def _terminating(pod: Pod, drain: NodeDrain) -> Fate | None:
 
 
 def _broken(pod: Pod, drain: NodeDrain) -> Fate | None:
-    """A pod that is broken already loses nothing by staying, so its budget never holds a run up."""
+    """Leave a running pod that is not Ready, if its disruption budget forbids evicting it.
+
+    The pod is already broken and loses nothing by staying, so its budget should not block the run.
+    """
     broken = not pod.ready and pod.status.phase == "Running"
     return Fate(pod, Action.STAY, Cause.BROKEN) if broken and _budget_refuses(pod, drain) else None
 
@@ -225,7 +248,7 @@ def _budget_refuses(pod: Pod, drain: NodeDrain) -> bool:
 
 
 def _unspared_work(pod: Pod, drain: NodeDrain) -> Fate | None:
-    """Work gets this far only under `drain.force`, or with a disruption budget."""
+    """Evict a pod that would end by itself. It reaches this rule only with `drain.force` or a disruption budget."""
     work = kind_of_work(pod, drain.policy)
     return Fate(pod, Action.EVICT, work) if work else None
 
@@ -236,6 +259,10 @@ def _only_copy(pod: Pod, drain: NodeDrain) -> Fate | None:
 
 
 def _nowhere_to_go(pod: Pod, drain: NodeDrain) -> Fate | None:
+    """Decide the fate of a pod whose replacement no other Node would take now.
+
+    If a suitable Node is only out of service, a Ready pod blocks a turn that would stop its containers.
+    """
     if pod.owner is None:
         return None
     volumes, obstacles = volumes_of(pod, drain.snapshot.workloads), []
@@ -252,10 +279,11 @@ def _nowhere_to_go(pod: Pod, drain: NodeDrain) -> Fate | None:
 def _without_other_node(pod: Pod, drain: NodeDrain) -> Fate:
     nodes = drain.snapshot.nodes
     own = nodes.get(drain.host)
-    # After an eviction this pod would never run again, while the kubelet restarts a pod that stays.
+    # Not even its own Node would accept a replacement, so an evicted pod would never run again. If the pod
+    # stays, the kubelet restarts it.
     if own and (not placement.suits(own, pod) or placement.cordoned_by_others(own, pod)):
         return Fate(pod, Action.STAY, Cause.NO_NODE)
-    # A cluster's only Node is drained only because `drain.onlyNode` asks for it.
+    # A cluster with one Node gets here only if `drain.onlyNode` asks for a drain, so the pod is evicted.
     leaves = drain.containers_stop or len(nodes) == 1
     return Fate(pod, Action.EVICT_LAST if leaves else Action.STAY, Cause.NO_OTHER_NODE)
 

@@ -1,4 +1,4 @@
-"""The outages that keep a turn from beginning."""
+"""Finds the pod outages that a host's turn would cause, and that must keep the turn from beginning."""
 
 from collections import defaultdict
 
@@ -10,7 +10,10 @@ from agent.rollout.drain.pods import covering_budgets
 
 
 def forbidden_outage(drain: NodeDrain) -> Wait | None:
-    """Asked before the cordon, and again until the host has accepted its order."""
+    """Return a wait if the turn would take down pods that must stay up.
+
+    The coordinator checks this before the cordon, and again until the host has accepted its order to restart.
+    """
     return _relabelled(drain) or _no_other_node(drain) or _over_budget(drain)
 
 
@@ -42,9 +45,10 @@ def _no_other_node(drain: NodeDrain) -> Wait | None:
 
 
 def exceeded_budgets(drain: NodeDrain) -> dict[str, list[Pod]]:
-    """By `namespace/name`, the budgets that allow fewer disruptions than the pods that stop with the host.
+    """Return the disruption budgets that would be exceeded by pods that stay and go down with the host.
 
-    Pods that are evicted are left to the Eviction API: Rook and CloudNativePG relax a budget only once a drain begins.
+    The result maps each budget's `namespace/name` to those pods. Pods that will be evicted are left to the
+    Eviction API, because Rook and CloudNativePG relax a budget only once a drain begins.
     """
     if not drain.containers_stop or drain.urgent or drain.policy.disable_eviction:
         return {}

@@ -1,6 +1,7 @@
-"""Whether a Node would take a pod's replacement.
+"""Predicts whether a Node would accept a pod's replacement.
 
-Room and the other pods are left to the scheduler, since they change from one moment to the next.
+Free resources and other pods are not considered. They change from moment to moment, so they are left to the
+scheduler.
 """
 
 import operator
@@ -10,9 +11,9 @@ from agent.api.core import Node, NodeRequirement, NodeTerm, PersistentVolume, Po
 from agent.api.meta import Json
 from agent.api.slots import CORDON_ANNOTATION
 
-# These taints follow a Node's condition or its cordon, and pass with it.
+# Taints with these prefixes reflect a Node's condition or its cordon, and disappear together with it.
 _PASSING = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/")
-# Kubernetes lifts these a moment after their cause has passed, so the cause is read in their place.
+# Kubernetes removes these taints a moment after their cause has gone, so the cause is checked in their place.
 _LAGGING = tuple(f"node.kubernetes.io/{name}" for name in ("unschedulable", "not-ready", "unreachable"))
 
 
@@ -36,7 +37,7 @@ def _fits_any(terms: tuple[NodeTerm, ...], node: Node) -> bool:
 
 
 def out_of_service(node: Node, pod: Pod, in_turn: bool) -> str | None:
-    """Why a Node that suits the pod would not take it now."""
+    """Return why a Node that suits the pod would not accept it now, or None if it would."""
     if in_turn:
         return f"{node.name} is in its own turn"
     if not node.ready:
@@ -48,7 +49,7 @@ def out_of_service(node: Node, pod: Pod, in_turn: bool) -> str | None:
 
 
 def cordoned_by_others(node: Node, pod: Pod) -> bool:
-    """Whether the pod is kept off by a cordon that someone else set, which stays after the Node's turn."""
+    """Return whether someone else's cordon keeps the pod off the Node. Such a cordon stays after the Node's turn."""
     ours = CORDON_ANNOTATION in node.metadata.annotations
     return node.spec.unschedulable and not ours and not pod.ignores_cordon
 
@@ -73,7 +74,7 @@ def _holds(requirement: NodeRequirement, labels: dict[str, str]) -> bool:
                 return bool(compare(int(value or ""), int("".join(requirement.values))))
             except ValueError:
                 return False
-    # One that a later Kubernetes has added.
+    # Assume that an unknown operator, which a later Kubernetes may add, matches.
     return True
 
 

@@ -1,4 +1,4 @@
-"""Facts about the pods of a Node that is drained, and whether their owners have recovered afterwards."""
+"""Facts about the pods of a Node that is being drained, and whether their workloads have recovered afterwards."""
 
 import math
 from datetime import datetime, timedelta
@@ -12,18 +12,19 @@ from agent.api.upgrade import Drain
 from agent.rollout.cluster.snapshot import Snapshot, Workloads
 from agent.rollout.cluster.writes import Write, delete_pod, evict
 
-# Owners whose wanted count is known. Others, such as Jobs, owe no pod.
+# The kinds of owner whose desired number of pods is known. Others, such as Jobs, need not replace a pod.
 _COUNTED = ("ReplicaSet", "StatefulSet", "DaemonSet")
-# How long past its own deadline a pod must have been terminating, when the slot opened, to count as broken.
+# A pod or VolumeAttachment counts as stuck if its deletionTimestamp was this far in the past when the turn began.
 STUCK_AFTER = timedelta(seconds=30)
-# What a program keeps under these folders, it does not expect to find again.
+# Programs do not expect data under these directories to last.
 _SCRATCH = ("/tmp", "/run", "/var/run")
 
 
 def holds_only_copy(pod: Pod, snapshot: Snapshot) -> bool:
-    """Whether an eviction would delete data that exists nowhere else.
+    """Return whether evicting the pod would delete data that exists nowhere else.
 
-    The API does not show what an emptyDir contains, so one that is mounted where data is kept is taken to hold some.
+    The API does not show what an emptyDir contains, so any emptyDir on disk is assumed to hold data unless it
+    is mounted under a scratch directory.
     """
     paths = (PurePosixPath("/", mount.mount_path) for mount in pod.spec.disk_mounts)
     if all(any(map(path.is_relative_to, _SCRATCH)) for path in paths):
@@ -44,13 +45,13 @@ def _is_part_of_k0s(pod: Pod, snapshot: Snapshot) -> bool:
 def _replicas(owner: Owner, workloads: Workloads) -> int:
     if known := workloads.owners.get(owner.uid):
         return known.spec.replicas
-    # An operator's own kind of owner is not watched, so its pods are counted.
+    # Other kinds of owner, such as an operator's custom resource, are not watched, so count their pods.
     unready = (pod for pod in workloads.unready if pod.owner == owner and not pod.ended)
     return workloads.ready_by_owner[owner.uid] + sum(1 for _ in unready)
 
 
 def volumes_of(pod: Pod, workloads: Workloads) -> list[PersistentVolume]:
-    """The volumes that the pod's replacement would need. An ephemeral volume is made anew for each pod."""
+    """Return the PersistentVolumes that the pod's replacement would need. Each pod gets new ephemeral volumes."""
     names = (
         each.persistent_volume_claim.claim_name for each in pod.spec.volumes if each.persistent_volume_claim
     )
@@ -59,7 +60,9 @@ def volumes_of(pod: Pod, workloads: Workloads) -> list[PersistentVolume]:
 
 
 def awaited(pods: list[Pod], drain: Drain, now: datetime) -> list[Pod]:
-    """Less those that have been terminating for longer than the spec cares to wait."""
+    """Return the pods to wait for, without those that have been terminating beyond
+    `drain.skipWaitForDeleteTimeout`.
+    """
     if drain.skip_wait_for_delete_timeout is None:
         return pods
     given_up = now - timedelta(seconds=seconds(drain.skip_wait_for_delete_timeout))
@@ -73,7 +76,10 @@ def removals(pods: list[Pod], drain: Drain) -> tuple[Write, ...]:
 
 
 def still_attached(slot: Slot, workloads: Workloads) -> list[str]:
-    """The volumes on a drained Node that no pod there uses. Until they detach, their pods cannot start."""
+    """Return the volumes that are still attached to a drained Node, although no pod there uses them.
+
+    The evicted pods' replacements cannot start until these volumes detach.
+    """
     claims = (workloads.claims.get(key) for pod in workloads.by_node.get(slot.host, ()) for key in pod.claims)
     staying = {claim.spec.volume_name for claim in claims if claim}
     attached = set()
@@ -83,7 +89,8 @@ def still_attached(slot: Slot, workloads: Workloads) -> list[str]:
         ) is not None and deleted + STUCK_AFTER <= slot.since
         if each.spec.node_name == slot.host and not stuck:
             attached.add(each.spec.source.persistent_volume_name)
-    # An attachment for a pod's inline volume names none, and cannot be told from that of a pod that stays.
+    # The attachment of an inline volume names no PersistentVolume. It is ignored, because it might belong to
+    # a pod that stays.
     return sorted(attached - staying - {""})
 
 
@@ -99,7 +106,7 @@ def covering_budgets(pod: Pod, workloads: Workloads) -> list[DisruptionBudget]:
 
 def blocking_budgets(pod: Pod, workloads: Workloads) -> list[str]:
     covering = covering_budgets(pod, workloads)
-    # The API server evicts no pod that two budgets cover.
+    # The API server refuses to evict a pod that more than one budget covers.
     return [each.name for each in covering if len(covering) > 1 or each.status.disruptions_allowed < 1]
 
 
@@ -114,6 +121,7 @@ def describe(pods: list[Pod], workloads: Workloads) -> str:
 
 
 def workloads_on(node: str, workloads: Workloads) -> tuple[Workload, ...]:
+    """Return the owners of the Node's Ready pods with their Ready counts, which `missing` checks after the turn."""
     found = {}
     for pod in workloads.by_node.get(node, ()):
         if pod.ready and (owner := pod.owner) and owner.kind in _COUNTED:
@@ -125,13 +133,13 @@ def workloads_on(node: str, workloads: Workloads) -> tuple[Workload, ...]:
 
 
 def missing(before: tuple[Workload, ...], node: str, workloads: Workloads) -> list[str]:
-    """The owners that are less ready than they were, unless they were scaled down or deleted meanwhile."""
+    """Describe each workload that has fewer Ready pods than `before`, unless it was scaled down or deleted since."""
     short = []
     for workload in before:
         owner = workloads.owners.get(workload.uid)
         wanted = min(workload.ready, owner.spec.replicas) if owner else 0
         if workload.kind == "DaemonSet" and not _pods_of(workload.uid, node, workloads):
-            # Nothing evicts a DaemonSet's pod, so its owner has stopped wanting one here.
+            # A drain never evicts a DaemonSet's pod, so the DaemonSet no longer wants a pod on this Node.
             continue
         if (ready := _ready(workload.kind, workload.uid, node, workloads)) < wanted:
             why = _why_not_ready(workload.uid, node if workload.kind == "DaemonSet" else None, workloads)

@@ -1,4 +1,7 @@
-"""Between the cordon and the order: the host's hooks run, its pods leave, and their volumes detach."""
+"""The steps between cordoning a Node and ordering its host to restart.
+
+First the host's hooks run, then its pods leave, and then their volumes detach.
+"""
 
 from dataclasses import dataclass
 
@@ -19,17 +22,19 @@ _KEEPS_EMPTY_DIR = (Action.HOLD, Cause.EMPTY_DIR)
 
 @dataclass(frozen=True)
 class Delay:
+    """What a drain is still waiting for, with the writes that move it forward."""
+
     code: Code
     reason: str
-    # What to name if time runs out.
+    # What is left to do, for the message that reports a drain timeout.
     left: str
-    # With no full stop.
+    # Has no full stop, because the timeout message continues the sentence.
     remedy: str
     writes: tuple[Write, ...] = ()
 
 
 def vacating(slot: Slot, member: Member, drain: NodeDrain) -> Delay | None:
-    """What the order still waits for."""
+    """Return what must still happen before the host may be ordered to restart, or None if the drain is done."""
     if hooks := _hooks(slot, member.host):
         return hooks
     if member.node is None or not is_drained(drain.policy, drain.snapshot):
@@ -38,7 +43,11 @@ def vacating(slot: Slot, member: Member, drain: NodeDrain) -> Delay | None:
 
 
 def _hooks(slot: Slot, host: Host) -> Delay | None:
-    """Outside the protocol's marks: a request that lands late runs hooks, and can restart nothing."""
+    """Ask the host to run its `before-drain` hooks, and wait until it reports that they have ended for this slot.
+
+    The request is not fenced by the slot's marks. That is safe, because a late request only runs hooks and
+    cannot restart anything.
+    """
     hooks = host.status.drain_hooks
     if hooks is None or hooks.id == host.spec.draining == slot.id:
         return None
@@ -52,19 +61,23 @@ def _hooks(slot: Slot, host: Host) -> Delay | None:
 
 
 def _next_to_leave(drain: NodeDrain) -> list[Pod]:
-    """The pods with nowhere to go leave once all others have, so that a drain that fails costs them nothing."""
+    """Return the pods to evict or wait for now.
+
+    Pods with nowhere to go leave only after all others, so that a drain that fails has not taken them down.
+    """
     first = awaited(drain.pods(Action.EVICT), drain.policy, drain.snapshot.now)
     last = drain.pods(Action.EVICT_LAST)
-    # Among them, those that a budget may yet hold go before the rest.
+    # Among the pods with nowhere to go, evict first those whose disruption budget may still refuse.
     last = [pod for pod in last if covering_budgets(pod, drain.snapshot.workloads)] or last
-    # A storage system such as Longhorn lets its own pod go only after the pods that use its volumes.
+    # A storage system such as Longhorn lets its own pod be evicted only after the pods that use its volumes
+    # have left, so those pods must not wait for it.
     only_storage_left = all(kind_of_work(pod, drain.policy) is Cause.RUNS_ONCE for pod in first)
     return first + [pod for pod in last if not first or (only_storage_left and pod.claims)]
 
 
 def _pods(drain: NodeDrain) -> Delay | None:
     snapshot, policy = drain.snapshot, drain.policy
-    # As with kubectl, no pod is disturbed for a drain that cannot end.
+    # Like `kubectl drain`, evict no pod at all if the drain cannot finish.
     if keeping := [fate.pod for fate in drain.fates if (fate.action, fate.cause) == _KEEPS_EMPTY_DIR]:
         left = f"{some(pod.key for pod in keeping)} would lose the data in an emptyDir"
         remedy = "Delete such pods yourself, leave them out with drain.podSelector, or set drain.deleteEmptyDirData"

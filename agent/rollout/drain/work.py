@@ -1,7 +1,8 @@
-"""Waiting for running work to end, before a turn that would stop its containers.
+"""Waits for running work, such as Jobs, to end before a turn that would stop its containers.
 
-The Node is cordoned, so that no new work arrives, and nothing else is disturbed: no hook runs and no pod is evicted.
-At `drain.waitTimeout` the slot is given back. The `DrainRecord` on the Node lets any coordinator carry on.
+The Node is cordoned so that no new work arrives, but no hook runs and no pod is evicted. After
+`drain.waitTimeout` the host gives back its slot, its permission to be down, so that other hosts can go first.
+The `DrainRecord` on the Node lets another coordinator take over the wait.
 """
 
 from dataclasses import dataclass
@@ -28,29 +29,30 @@ from agent.rollout.cluster.writes import Write, patch
 from agent.rollout.drain.fates import Cause, NodeDrain, kind_of_work, lineage
 from agent.rollout.drain.pods import covering_budgets, workloads_on
 
-# However short `drain.waitTimeout` is, a Node that was given back stays schedulable for this long.
+# After its slot is given back, a Node stays schedulable for at least this long, however short
+# `drain.waitTimeout` is.
 _SHORTEST_REST = timedelta(minutes=1)
 _REMEDY = "Let these pods finish, or delete them. To evict such pods, set drain.force."
 
 
 @dataclass(frozen=True)
 class GiveBack:
-    """The slot is to be closed, with no failure."""
+    """Tells the caller to close the slot without reporting a failure."""
 
     why: str
 
 
 @dataclass(frozen=True)
 class Postponement:
-    """A host gave its slot back, and still has running work."""
+    """The delay of a host that gave its slot back and still has running work."""
 
     wait: Wait
-    # When its Node may be cordoned again.
+    # When the host's Node may be cordoned again.
     until: datetime
 
 
 def cordon_annotations(slot: Slot, node: Node, drain: NodeDrain) -> Json:
-    """What the cordon notes on the Node."""
+    """Return the annotations to write on the Node together with the cordon."""
     workloads = drain.snapshot.workloads
     pods = workloads.by_node.get(node.name, ())
     once = (pod for pod in pods if kind_of_work(pod, drain.policy) is Cause.RUNS_ONCE)
@@ -60,7 +62,8 @@ def cordon_annotations(slot: Slot, node: Node, drain: NodeDrain) -> Json:
         waiting=bool(drain.running_work),
         given_back=node_drain_record(node, slot.step).given_back,
     )
-    # What was Ready is noted when the wait is over, since an hour later the turn is not to blame for a difference.
+    # Record the Ready counts only once the wait is over. A workload may lose pods during a long wait, and the
+    # turn must not be blamed for that.
     ready = () if record.waiting else workloads_on(node.name, workloads)
     return {
         DRAIN_ANNOTATION: None if record == DrainRecord(slot.step) else _encoded(record),
@@ -69,19 +72,19 @@ def cordon_annotations(slot: Slot, node: Node, drain: NodeDrain) -> Json:
 
 
 def await_work(slot: Slot, node: Node, drain: NodeDrain) -> Write | Wait | GiveBack | None:
-    """The next move of a slot whose Node has been cordoned. None once the drain may go on."""
+    """Return the next action in the wait for running work on a cordoned Node, or None once the drain may go on."""
     record, now = node_drain_record(node, slot.step), drain.snapshot.now
     if record.given_back == slot.id:
         return GiveBack("its running work has not ended, so it gives its slot back")
     if not drain.running_work:
         return _end_wait(slot, node, record, drain) if record.waiting else None
     deadline = slot.since + _timeout(drain)
-    # A person who lifts the cordon wants the Node back in service.
+    # If someone has uncordoned the Node, they want it back in service, so the wait ends too.
     if now >= deadline or not node.spec.unschedulable:
         return _write(node, replace(record, given_back=slot.id))
     if not record.waiting:
         return _write(node, replace(record, waiting=True))
-    # A run that has stalled on this host stays Stalled during the next try.
+    # If the host has given a slot back before, the wait is overdue from the start, so that the run stays Stalled.
     overdue_at = deadline if record.given_back is None else slot.since
     return Wait(
         Code.RUNNING_WORK, f"waiting for {_named(drain)} to end", _REMEDY, slot.host, None, overdue_at
@@ -89,9 +92,9 @@ def await_work(slot: Slot, node: Node, drain: NodeDrain) -> Write | Wait | GiveB
 
 
 def drain_began(slot: Slot, node: Node | None, drain: NodeDrain) -> datetime:
-    """The moment from which `drain.timeout` counts."""
+    """Return the time from which `drain.timeout` counts. The wait for running work is not part of it."""
     waited = node_drain_record(node, slot.step).waited if node else 0
-    # A kubelet can write its Node's annotations, so the number is held to what is possible.
+    # A kubelet can write its Node's annotations, so clamp the number to the possible range.
     return slot.since + timedelta(seconds=min(max(waited, 0), _timeout(drain).total_seconds()))
 
 
@@ -100,7 +103,10 @@ def has_given_back(member: Member, step: str) -> bool:
 
 
 def postponement(member: Member, step: str, drain: NodeDrain) -> Postponement | None:
-    """For a host that holds no slot. It ends early, as soon as the Node has no running work."""
+    """Return the postponement of a host that holds no slot because it gave one back, or None.
+
+    The postponement ends early, as soon as the Node has no running work.
+    """
     closed_at = member.host.spec.order.at
     if not (closed_at and has_given_back(member, step) and drain.running_work):
         return None
@@ -114,7 +120,8 @@ def postponement(member: Member, step: str, drain: NodeDrain) -> Postponement | 
 
 def _end_wait(slot: Slot, node: Node, record: DrainRecord, drain: NodeDrain) -> Write:
     waited = (drain.snapshot.stamp - slot.since).total_seconds()
-    # If the work arrived in the middle of the drain, the pods that have left must still come back.
+    # Keep the Ready counts if there are any. If the work arrived in the middle of the drain, the pods that
+    # were already evicted must still come back.
     ready = node_workloads(node) or workloads_on(node.name, drain.snapshot.workloads)
     return _write(
         node, replace(record, waiting=False, waited=waited), {WORKLOADS_ANNOTATION: _encoded(ready)}
