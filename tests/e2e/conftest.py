@@ -15,3 +15,6 @@ def _no_upgrade_outlives_its_test(request):
 
         eventually(lambda: lab.kubectl("delete", "upgrades.k0s-agent.dev", "--all"), "the API")
         eventually(lambda: not slots(lab), "the slots to be free", 180)
+        # The releases that failed in one test would be refused in the next.
+        forget = ("delete", "configmap", "-n", "k0s-agent", "decisions", "--ignore-not-found")
+        eventually(lambda: lab.kubectl(*forget), "the API")
