@@ -97,6 +97,8 @@ def _leaves(value: Any, field: Field = ()) -> Iterator[tuple[Field, Any]]:
 def _shown(field: Field, value: Any) -> str:
     if value is None:
         return "(unset)"
-    # Forecasts are printed in CI logs, so secrets are masked. `mask` needs the field's name to recognise them.
-    (masked,) = mask({field[-1]: msgspec.to_builtins(value, enc_hook=str)}).values()
-    return "(hidden)" if masked == MASK else quoted(msgspec.json.encode(masked).decode())
+    # Forecasts are printed in CI logs, so secrets are masked. A secret's name may be any key on the field's path.
+    plain = msgspec.to_builtins(value, enc_hook=str)
+    if any(mask({key: plain})[key] == MASK for key in field):
+        return "(hidden)"
+    return quoted(msgspec.json.encode(mask({field[-1]: plain})[field[-1]]).decode())

@@ -111,6 +111,16 @@ def test_a_static_change_restarts_the_controllers_that_lack_it():
     assert "k0s.yaml was not read on c2" in found.notes[0]
 
 
+def test_a_value_under_a_secret_key_is_hidden_however_deep_it_stands():
+    chart = {"name": "app", "values": {"credentials": {"admin": "hunter2"}}}
+    config = {"spec": {"extensions": {"helm": {"charts": [chart]}}}}
+    upgrade = Upgrade(Metadata("k0s"), msgspec.convert({"config": config}, UpgradeSpec))
+
+    found = preview(upgrade, Cluster("c1").snapshot())
+
+    assert found.config_diff and "hunter2" not in str(found)
+
+
 def test_a_dynamic_change_is_compared_with_the_cluster_config_chart_by_chart():
     def helm(*charts):
         return {"extensions": {"helm": {"charts": list(charts)}}}
