@@ -68,11 +68,19 @@ def run_fuzz(options):
 
 
 def run_sim(options):
-    report = BUILD / "sim.json"
+    return _simulate(options, "sim", "tests.sim", "--schedules", options.schedules)
+
+
+def run_scenarios(options):
+    return _simulate(options, "scenarios", "tests.sim.product", "--scenarios", options.scenarios)
+
+
+def _simulate(options, name, *command):
+    report = BUILD / f"{name}.json"
     report.unlink(missing_ok=True)
-    passed = _python("tests.sim", "--schedules", options.schedules, "--guards", "--report", report) == 0
+    passed = _python(*command, "--guards", "--report", report) == 0
     found = json.loads(report.read_text()) if report.exists() else {}
-    results.append(options.results, "sim", "sim", {**found, "passed": passed})
+    results.append(options.results, "sim", name, {**found, "passed": passed})
     return passed
 
 
@@ -81,7 +89,13 @@ def _python(module, *arguments, **env):
     return subprocess.call(command, cwd=CHECKOUT, env={**os.environ, **env})
 
 
-PARTS = {"sweep": run_sweep, "cluster": run_cluster, "fuzz": run_fuzz, "sim": run_sim}
+PARTS = {
+    "sweep": run_sweep,
+    "cluster": run_cluster,
+    "fuzz": run_fuzz,
+    "sim": run_sim,
+    "scenarios": run_scenarios,
+}
 
 
 def main():
@@ -103,6 +117,7 @@ def main():
     add("--lanes", type=int, default=4, metavar="N", help="hosts that are cut side by side (default: 4)")
     add("-k", metavar="EXPRESSION", help="the cluster tests to run, as for pytest")
     add("--schedules", type=int, default=1_000_000, metavar="N", help="to simulate (default: 1000000)")
+    add("--scenarios", type=int, default=20_000, metavar="N", help="of the whole product (default: 20000)")
     options = parser.parse_args()
     if unknown := set(options.parts) - {*PARTS, "sum"}:
         parser.error(f"no part is named {min(unknown)}")

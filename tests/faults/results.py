@@ -26,11 +26,13 @@ def summary(path):
     failed += [name for name, result in (cluster | fuzz | sim).items() if not result["passed"]]
     return {
         "schedules": sim.get("sim", {}).get("schedules", 0),
+        "scenarios": sim.get("scenarios", {}).get("scenarios", 0),
         "cuts": list(cuts.values()),
         "cutsNotMade": [name for name in due if name not in cuts],
         "cluster": cluster,
         "fuzz": fuzz.get("fuzz"),
         "simulation": sim.get("sim"),
+        "productSimulation": sim.get("scenarios"),
         "failed": failed,
     }
 
@@ -42,5 +44,5 @@ def in_words(summary):
         f"and {len(summary['cutsNotMade'])} not made. "
         f"Cluster failures: {sum(test['passed'] for test in tests)} of {len(tests)} passed. "
         f"Fuzzing: {'not run' if not fuzz else 'passed' if fuzz['passed'] else 'failed'}. "
-        f"Schedules: {summary['schedules']}."
+        f"Schedules: {summary['schedules']}. Scenarios: {summary['scenarios']}."
     )

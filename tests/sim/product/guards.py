@@ -6,7 +6,7 @@ from unittest import mock
 from msgspec.structs import replace
 
 from agent.api.upgrade import Rules
-from agent.rollout import queue
+from agent.rollout import decide, queue
 from agent.rollout.executor import faults
 from agent.rollout.executor.rollout import Rollout
 from agent.rollout.intent import decisions, follow
@@ -15,7 +15,7 @@ from agent.rollout.report import status, verdict
 from agent.rollout.triggers import backward, forward, table
 from tests.sim.product.scenario import play
 
-MOST_SCENARIOS = 2000
+MOST_SCENARIOS = 300
 
 
 class Guard(NamedTuple):
@@ -30,10 +30,19 @@ def _without_trigger(trigger):
     return table, "TRIGGERS", tuple(each for each in table.TRIGGERS if each is not trigger)
 
 
+class _StubbornQueue(queue.Queue):
+    def gives_way_until(self, now):
+        return None
+
+
+def _first_come_first_served(goals, snapshot):
+    found = queue.queue_of(goals, snapshot)
+    entries = sorted(found.entries, key=lambda each: (not each.started, each.run.started))
+    return _StubbornQueue(entries, found.halting)
+
+
 GUARDS = {
-    "drift is judged against the target": Guard(
-        1, ("converge",), (verdict, "_has_drifted", lambda *_: False)
-    ),
+    "drift is judged against the target": Guard(1, ("converge",), (verdict, "_is_drift", lambda *_: False)),
     "converge closes the gap to the target": Guard(1, ("converge",), _without_trigger(forward.converge)),
     "only the deciding Upgrade changes a version": Guard(
         2, ("converge",), (Goal, "decides", lambda *_: True)
@@ -51,7 +60,9 @@ GUARDS = {
         ("rollbacks", "freezes"),
         (backward, "ROLLBACK_RULES", replace(backward.ROLLBACK_RULES, scheduled=True)),
     ),
-    "a run that waits gives way": Guard(6, ("windows",), (queue.Entry, "prospect", queue.Prospect.RESTART)),
+    "a run that waits gives way": Guard(
+        6, ("windows", "upkeep"), (decide, "queue_of", _first_come_first_served)
+    ),
     "a failed release needs a retry": Guard(7, ("failures",), (faults, "failure_among", lambda *_: None)),
     "a withdrawn release is dropped": Guard(
         8, ("follow", "windows"), (follow.Follower, "without_withdrawn", lambda _, following: following)
@@ -62,7 +73,7 @@ GUARDS = {
     "a crashed host goes back": Guard(9, ("late crashes",), _without_trigger(backward.late_crash)),
     "a Freeze holds the run": Guard(10, ("freezes",), (Rollout, "pause", None)),
     "requests survive kubectl replace": Guard(
-        10, ("requests",), (status, "_copy_of_requests", lambda *_: "")
+        10, ("requests", "windows"), (status, "_copy_of_requests", lambda *_: "")
     ),
 }
 

@@ -38,6 +38,7 @@ _MEETINGS = (
     ("rollbacks", "converge", "freezes"),
     ("rollbacks", "late crashes"),
     ("failures", "deletions"),
+    ("requests", "windows"),
 )
 _FLAWS = {
     "failures": (Flaw.FAILS, Flaw.FAILS_ON_WORKERS, Flaw.FAILS_ONCE),
