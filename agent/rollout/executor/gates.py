@@ -52,7 +52,9 @@ def _skew(rollout: Rollout, member: Member) -> Wait | None:
         apart = {name: its for name, its in servers.items() if its and not kubelet_fits(target, its)}
         rule = "A kubelet may never be ahead of an API server"
         rule += f", nor over {KUBELET_MAY_LAG} minors behind." if back else "."
-        if unknown := [name for name, minor in servers.items() if minor is None]:
+        unknown = [name for name, minor in servers.items() if minor is None]
+        # Workers roll back before controllers, so a wait for a controller that crashed too would never end.
+        if unknown and not (back and rollout.rules.repair):
             reason = f"cannot go to {target} while no version is seen on {some(sorted(unknown))}"
             return Wait(Code.VERSION_SKEW, reason, f"{rule} Start k0s and its agent there.", member.name)
     if not apart:

@@ -204,3 +204,5 @@ class World:
         if any(each and self.now < each <= moment for each in self._appointments()):
             self._changed = moment
         self.api.now = moment
+        # Each agent that is alive has sent its heartbeats meanwhile.
+        self.heard = self.heard | {name: moment for name, agent in self.agents.items() if agent.powered}

@@ -146,3 +146,17 @@ def test_rollback_all_takes_the_controller_back_past_a_worker_that_cannot_be_rep
     world.run_for(timedelta(minutes=20))
 
     assert (world.agents["c1"].version, [wait.host for wait in status(world).waits]) == (FIRST, ["w3"])
+
+
+def test_a_worker_and_a_controller_that_are_both_down_do_not_wait_for_each_other():
+    world = upgrading(controllers=("c1", "c2", "c3"))
+    world.run_for(timedelta(minutes=3))
+    for name in ("c3", "w1"):
+        world.agents[name].stop_k0s()
+    world.stir()
+    world.run_for(timedelta(seconds=5))
+
+    ask_for_rollback(world)
+    world.run_for(timedelta(minutes=20))
+
+    assert {(agent.version, agent.up) for agent in world.agents.values()} == {(FIRST, True)}
