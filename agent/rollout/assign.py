@@ -55,7 +55,8 @@ def assignment_writes(snapshot: Snapshot, goals: list[Goal], turns: Turns | None
             halted = spec.step and (spec.step.upgrade, spec.step.run) not in going
             spec = replace(spec, halted=spec.step.hash if spec.step and halted else "")
             if journal_ahead(host) and member.name not in in_run:
-                # Any run that it was in has halted on this. Raising the mark lets the next slot have a fresh id.
+                # Any run that included the host has halted on this mismatch. Raising the order's id to that
+                # of the host's journal gives the next slot an id that the host has not used.
                 spec = replace(spec, order=Order(id=host.status.journal))
         if spec != host.spec or host.metadata.labels.get(ROLE_LABEL) != member.role_label:
             metadata: Json = {"labels": {ROLE_LABEL: member.role_label}}
@@ -84,7 +85,7 @@ def _step(member: Member, goals: dict[str, Goal], turns: Turns | None, in_run: b
 
 
 def _runs_going(goals: list[Goal], turns: Turns | None) -> set[tuple[str, int]]:
-    """The Upgrade's name and the id of each run that goes on, or only waits for another run."""
+    """Return the Upgrade's name and the run's id for each unfinished run, except the one that is halting now."""
     halting = turns.rollout.goal.name if turns and turns.halt else None
     return {
         (goal.name, goal.run.id) for goal in goals if goal.run and goal.unfinished and goal.name != halting
@@ -92,7 +93,11 @@ def _runs_going(goals: list[Goal], turns: Turns | None) -> set[tuple[str, int]]:
 
 
 def _hands_out(goal: Goal, turns: Turns | None) -> bool:
-    """An Upgrade with a fault in it changes no host. One that got past that keeps its directories in place."""
+    """Whether the hosts should be given this Upgrade's current directories.
+
+    A run that halts before its hosts are ready changes no host. Once they have been ready, the Upgrade goes
+    on maintaining its directories.
+    """
     if turns and turns.rollout.goal is goal and not turns.halt:
         return True
     return goal.run is not None and goal.run.ready is not None
@@ -120,12 +125,14 @@ def _node_metadata(node: Node, host: Host, has_slot: bool) -> Json:
     wanted = {}
     for each in host.spec.directories:
         label = PREPARED_LABEL_PREFIX + each.upgrade
-        # Until the host has judged a changed list the label stays, or its DaemonSet's pod would be deleted.
+        # Keep the label until the host has reported on a changed list of directories. Removing it would
+        # delete the pod of any DaemonSet that selects it.
         if reported.get((each.upgrade, each.hash), label in held):
             wanted[label] = "true"
     metadata: Json = {"labels": difference(held, wanted)} if held != wanted else {}
-    # Not with the uncordon: the Node is still empty then, and its slot lasts until the workloads are back.
-    # The mark counts too, since the Lease that was read may be older than the Node.
+    # Remove the slot's annotations only after the slot is freed. At the uncordon the Node is still empty, and
+    # the slot lasts until the workloads are back. Check the Node's mark too, since our copy of the Lease may
+    # be older than the Node.
     if not has_slot and (undo := _left_by_slot(node)) and node_mark(node).closed:
         metadata["annotations"] = undo
     return metadata

@@ -42,12 +42,15 @@ def needs_workloads(snapshot: Snapshot) -> bool:
 
 
 def decide(snapshot: Snapshot) -> list[Write]:
-    """The most urgent first, and at most one for each object. Any of them may be lost, or land late."""
+    """Return the writes that are due, most urgent first and at most one for each object.
+
+    The caller may lose any of them, or deliver it late.
+    """
     return decide_turns(snapshot)[0]
 
 
 def decide_turns(snapshot: Snapshot) -> tuple[list[Write], Turns | None]:
-    """The writes, with the run that has the cluster if its next turns need no whole decision."""
+    """Return the writes that are due, and the active run's turns if a `Focus` may carry them on."""
     intent = intent_of(snapshot)
     queue = queue_of(intent.goals, snapshot)
     turns = queue.active
@@ -81,7 +84,7 @@ def decide_turns(snapshot: Snapshot) -> tuple[list[Write], Turns | None]:
 def slot_writes(
     snapshot: Snapshot, turns: Turns | None, may_grant: bool = True, rollback_waits: bool = False
 ) -> tuple[list[Write], dict[Slot, SlotAction]]:
-    """Those of the slot protocol, and the move of each slot that is held."""
+    """Return the writes that grant, advance and free slots, and the action for each slot that is held."""
     moves = {slot: protocol.advance(slot, snapshot, turns, rollback_waits) for slot in snapshot.ledger.slots}
     freed = [slot for slot, move in moves.items() if move.free]
     granted = turns.next if turns and may_grant and isinstance(turns.next, tuple) else ()
@@ -95,7 +98,8 @@ def in_order(writes: list[Write]) -> list[Write]:
     first_of_each: dict[str, Write] = {}
     for write in writes:
         first_of_each.setdefault(write.key, write)
-    # Evictions go last: many that a budget refuses must not starve the status that says so.
+    # Evictions go last, so that many refused by a disruption budget cannot starve the status that reports
+    # them.
     return sorted(first_of_each.values(), key=lambda write: write.kind is POD)
 
 
@@ -118,24 +122,26 @@ def _next_version(rollout: Rollout) -> Version | None:
 
 
 def _lost(turns: Turns, new_hosts: list[Write]) -> str:
-    """A host of the run whose Host has been deleted."""
+    """Return the name of a host in the run whose Host object has been deleted, or "" if there is none."""
     return next((write.name for write in new_hosts if write.name in turns.rollout.run.hosts), "")
 
 
 def _run(
     turns: Turns, queue: Queue, moves: dict[Slot, SlotAction], new_hosts: list[Write]
 ) -> tuple[list[Write], UpgradeStatus]:
-    """What a run writes outside the slot protocol, and its status."""
+    """Return a run's writes outside the slot protocol, and its Upgrade's new status."""
     rollout, snapshot, active = turns.rollout, turns.rollout.snapshot, turns is queue.active
     own = [move.wait for slot, move in moves.items() if slot.upgrade == rollout.goal.name]
     waits = [wait for wait in ([move.wait for move in moves.values()] if active else own) if wait]
     writes, upcoming = _next_step(turns, new_hosts)
     if isinstance(upcoming, Wait):
         waits.append(upcoming)
-    # During a turn, pods move and restart as a matter of course.
+    # Pods move and restart in any turn, so while a slot is held, report the system pods only if their
+    # rollout's timeout is running.
     if (system := rollout.system.wait) and (not rollout.slots or rollout.system.record.progressed):
         waits.insert(0, system)
-    # A worker can fill its Host until no patch fits, which must not hold up a run that goes on without it.
+    # Ignore refused writes to Hosts outside the run. A worker can fill its Host until no patch fits, and that
+    # must not hold up a run that goes on without it.
     outside = snapshot.hosts.keys() - {member.name for member in rollout.members} - rollout.slots.keys()
     waits += [
         *turns.unready.values(),
@@ -143,7 +149,8 @@ def _run(
         *_refusal(snapshot, outside),
         *still_starting(rollout),
     ]
-    # Slots of an earlier run count too, which a coordinator with a stale Lease may have ended too soon.
+    # Slots of this Upgrade's earlier runs count too: a coordinator with a stale Lease may have ended such a
+    # run too soon.
     moving = any(not wait or not (wait.code == Code.STRANDED or wait.overdue(snapshot.now)) for wait in own)
     moving = moving or (rollout.system.undecided and not rollout.goal.requests.abort)
     not_before = queue.gives_way_until(snapshot.stamp) if active and not turns.halt else None
@@ -174,7 +181,7 @@ def _next_step(
 
 
 def _status_at_rest(goal: Goal, snapshot: Snapshot, moves: dict[Slot, SlotAction]) -> UpgradeStatus | None:
-    """None for an Upgrade whose run is unfinished, or is due to start."""
+    """Return the status of an Upgrade with no run to carry out. None if a run is unfinished or due to start."""
     if goal.invalid:
         return progress.invalid(goal)
     if goal.run and goal.run.ended:
@@ -190,7 +197,10 @@ def _status_at_rest(goal: Goal, snapshot: Snapshot, moves: dict[Slot, SlotAction
 def _status_in_line(
     entry: Entry, queue: Queue, moves: dict[Slot, SlotAction], intent: Intent, may_start: bool
 ) -> UpgradeStatus | None:
-    """For a run that does not have the cluster. None if it is about to, and nothing is worth saying."""
+    """Return the status of an Upgrade whose run is starting or queued.
+
+    None if the run is about to start and has no wait to report.
+    """
     goal, snapshot, first = entry.goal, entry.turns.rollout.snapshot, queue.entries[0]
     if not entry.started:
         goal = next(each for each in intent.goals if each.name == goal.name)
@@ -207,7 +217,7 @@ def _refusal(snapshot: Snapshot, ignored_hosts: Iterable[str] = ()) -> list[Wait
     remedy = "Look for an admission webhook or a policy that refuses it. It is tried again every second."
     ignored = {write_key(HOST, NAMESPACE, name) for name in ignored_hosts} if snapshot.refusals else set()
     ignored.add(write_key(HISTORY, NAMESPACE, history.NAME))
-    # A pod's refusal is named by its drain.
+    # A refused eviction is reported by the drain instead.
     others = (key for key in snapshot.refusals if key not in ignored and not key.startswith(f"{POD.name} "))
     refused = (f"{key}: {snapshot.refusals[key]}" for key in others)
     return [Wait(Code.WRITE_REFUSED, reason, remedy) for reason in refused][:1]

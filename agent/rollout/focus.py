@@ -1,8 +1,9 @@
-"""Moves the workers' turns on between two whole decisions, at a cost that does not grow with the cluster.
+"""A cheaper decision that advances the workers' turns between two full decisions.
 
-It runs the same code as a whole decision, over fewer hosts. Those that it leaves out were healthy, ready and not next
-in line when they were last looked at, and neither their Host nor their Node has changed since. Whatever is out of the
-ordinary, such as a fault, a request, a new host or the end of the line, it leaves to a whole decision.
+It runs the same code as a full decision over fewer hosts, so its cost does not grow with the cluster. The
+hosts that it leaves out were healthy, ready and not next in line when last examined, and neither their Host
+nor their Node has changed since. Anything unusual, such as a fault, a request, a new host or the end of the
+line, is left to a full decision.
 """
 
 import dataclasses
@@ -25,20 +26,24 @@ from agent.rollout.taints import taint_writes
 
 @dataclass(frozen=True)
 class Focus:
-    """What the last decision found, as far as the next one may rely on it."""
+    """The findings of the last decision that the next, narrower decision may rely on."""
 
     seen: Snapshot
-    # With the budget as a count, since a percentage is of all workers.
+    # Its workers.maxUnavailable is resolved to a count, since a percentage refers to all workers.
     goal: Goal
     run: Run
     # The workers that may restart, in order.
     line: tuple[str, ...]
-    # The hosts that a decision needs though they have not changed.
+    # The hosts to include even if they have not changed: controllers, the canary, slot holders, and hosts
+    # that are down or not ready.
     notable: frozenset[str]
 
     @classmethod
     def of(cls, turns: Turns | None) -> "Focus | None":
-        """After a whole decision. None unless a run is going through its workers, with the canary behind it."""
+        """Build a focus from a full decision.
+
+        Returns None unless a run is going through its workers and the canary has had its turn.
+        """
         if turns is None or (notable := _notable(turns)) is None:
             return None
         rollout, goal = turns.rollout, turns.rollout.goal
@@ -47,7 +52,7 @@ class Focus:
         return cls(rollout.snapshot, goal, rollout.run, tuple(each.name for each in turns.line), notable)
 
     def decide(self, snapshot: Snapshot) -> "tuple[list[Write], Focus] | None":
-        """The writes for slots and taints, and the next focus. None if a whole decision is needed."""
+        """Return the writes for slots and taints, and the next focus. None if a full decision is needed."""
         if not _same_cluster(self.seen, snapshot):
             return None
         front = self.line[: min(self.goal.spec.workers.budget(0), MOST_SLOTS) + len(self.notable)]
@@ -60,7 +65,8 @@ class Focus:
             return None
         waiting = {each.name for each in turns.line}
         granted = [slot.host for slot in turns.next] if isinstance(turns.next, tuple) else []
-        # Otherwise a host that is out of sight may be the one whose turn it is.
+        # If the next hosts are not from the front of the line, a host outside the focus may be due before
+        # them.
         in_front = {turns.line[0].name, *granted} <= set(front)
         if not (in_front and waiting.issubset(self.line)) or turns.grants_to_busy_host:
             return None
@@ -71,7 +77,7 @@ class Focus:
 
 
 def _notable(turns: Turns) -> frozenset[str] | None:
-    """None if the run is in no state for a focus."""
+    """Return the hosts that a focus must always include, or None if the run needs full decisions."""
     rollout, snapshot = turns.rollout, turns.rollout.snapshot
     held = {slot.host for slot in snapshot.ledger.slots}
     controllers = {each.name for each in snapshot.controllers}
@@ -99,7 +105,7 @@ def _same_cluster(was: Snapshot, now: Snapshot) -> bool:
 
 
 def _asks(upgrade: Upgrade) -> object:
-    """All of it but the status's account of how things stand."""
+    """Return the parts of an Upgrade that decisions depend on, without the status fields that only report."""
     status = upgrade.status
     metadata = replace(upgrade.metadata, resource_version="")
     return metadata, upgrade.spec, status.run, status.failed, status.follow, status.requests
@@ -114,7 +120,8 @@ def _narrowed(snapshot: Snapshot, names: set[str]) -> Snapshot:
     narrow = dataclasses.replace(snapshot, hosts=hosts)
     if not snapshot.gate_readings:
         return narrow
-    # A reading counts if no turn has ended since, on any host.
+    # A gate reading is valid only if no turn has ended since, on any host. The narrow snapshot sees fewer
+    # hosts, so restate the valid readings in its terms.
     readings = tuple(
         dataclasses.replace(each, turns_ended=narrow.turns_ended)
         if each.turns_ended == snapshot.turns_ended

@@ -1,7 +1,7 @@
-"""Which run has the cluster. Only one run at a time hands out steps and is granted slots.
+"""Chooses the active run, which is said to have the cluster: only it gives hosts steps and is granted slots.
 
-A run that holds a slot keeps the cluster. Otherwise a rollback goes first, and a run that waits gives way to any run
-that can move. The order follows from stored objects alone, so every coordinator finds the same one.
+A run that holds a slot stays active. Otherwise a rollback goes first, and a run that waits gives way to any
+run that can move. The order follows from stored objects alone, so every coordinator finds the same one.
 """
 
 import dataclasses
@@ -20,21 +20,21 @@ from agent.rollout.intent.goal import Goal
 from agent.rollout.slots.turns import Turns
 from agent.rollout.triggers.start import new_run, rollout_at_start
 
-# Most waits show only while a run has its steps on the hosts. A run that has had such a wait for the first
-# length of time lets others go for the second, and then looks again.
+# Most waits can be seen only while a run is active and its hosts have their steps. After waiting for
+# WAITS_BEFORE_GIVING_WAY, a run lets others go for GIVES_WAY_FOR, and then tries again.
 WAITS_BEFORE_GIVING_WAY = timedelta(seconds=60)
 GIVES_WAY_FOR = timedelta(minutes=10)
-# These waits are progress, until they are overdue.
+# These waits mean that work is going on, so they count as a standstill only once overdue.
 _WORKING = (Code.DOWNLOADING, Code.DOWNLOAD_QUEUE, Code.IMPORTING, Code.SYSTEM)
 
 
 class Prospect(IntEnum):
-    """What a run could do if it had the cluster, as far as that can be told without giving it the cluster."""
+    """What a run could do if it were active, best first, as far as can be told without making it active."""
 
     RESTART = auto()
-    # It may restart no host now, but its hosts have yet to stage and check.
+    # The run may restart no host now, but its hosts can still download files and run their checks.
     STAGE = auto()
-    # It was found waiting a short while ago.
+    # The run was waiting when it was last active, and is giving way to others for a while.
     LITTLE = auto()
     NOTHING = auto()
 
@@ -57,9 +57,10 @@ class Entry:
 
     @cached_property
     def obstacle(self) -> Wait | None:
-        """What keeps the run from restarting a host, whichever run has the cluster."""
+        """The wait that would keep this run from restarting a host even if it were the active run."""
         rollout = self.turns.rollout
-        # A run must see the system pods through that it has changed, or nobody would take a bad release back.
+        # A run that has changed the system pods must stay to watch them, or nothing would roll back a bad
+        # release.
         if not rollout.pending or (self.run.phase is RunPhase.ROLLING and rollout.system.wait):
             return None
         return _host_down(rollout) or rollout.pause or rollout.closed_window or _closed_gate(rollout)
@@ -85,14 +86,14 @@ class Entry:
 
 @dataclass(frozen=True)
 class Queue:
-    # The first has the cluster, or is about to start.
+    # In order of priority. The first entry is the active run, or is about to start.
     entries: list[Entry]
     # Runs that hold no slot and have a fault. They need no place in line to halt.
     halting: list[Entry]
 
     @property
     def active(self) -> Turns | None:
-        """The run that has the cluster."""
+        """The turns of the active run, or None if no run is active."""
         first = next(iter(self.entries or self.halting), None)
         return first.turns if first and first.started else None
 
@@ -102,7 +103,7 @@ class Queue:
         return any(_is_waiting_rollback(each) for each in self.entries)
 
     def gives_way_until(self, now: datetime) -> datetime | None:
-        """Set if the first run has waited long enough that another should have the cluster for a while."""
+        """Return until when the first run should let others go, or None if it need not give way."""
         first, *others = self.entries
         rollout = first.turns.rollout
         if rollout.slots or not any(_is_standstill(wait, now) for wait in first.goal.upgrade.status.waits):
@@ -132,7 +133,7 @@ def queue_of(goals: list[Goal], snapshot: Snapshot) -> Queue:
 
 
 def _keeps_place(entry: Entry) -> bool:
-    """A halting run has the cluster until its turns have ended, and its system pods have been judged."""
+    """Whether a halting run stays in the queue: it does until its turns end and its system pods are judged."""
     rollout = entry.turns.rollout
     return bool(rollout.slots) or rollout.system.undecided
 
@@ -142,7 +143,7 @@ def _is_waiting_rollback(entry: Entry) -> bool:
 
 
 def _host_down(rollout: Rollout) -> Wait | None:
-    """Before its first restart, a run needs every one of its hosts."""
+    """Return the wait for a host that is down or silent. A run needs all its hosts before its first restart."""
     if rollout.run.begun or rollout.rules.repair:
         return None
     for member in rollout.members:

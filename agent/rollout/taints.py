@@ -23,7 +23,10 @@ def taint_writes(
 
 
 def tainting(node: Node, wanted: bool) -> Json:
-    """The change to a Node's spec, if one is due. It replaces the whole list, so it needs a compare-and-swap."""
+    """Return the patch to a Node's spec that adds or removes the taint, or {} if none is needed.
+
+    The patch replaces the whole list of taints, so it needs a compare-and-swap.
+    """
     others = [taint for taint in node.spec.taints if taint.get("key") != TAINT["key"]]
     if wanted == (len(others) < len(node.spec.taints)):
         return {}
