@@ -23,7 +23,7 @@ RECORD_PREFIX = f"config.{GROUP}/"
 
 
 class ConfigRecord(Data):
-    """What one Upgrade has done to the ClusterConfig."""
+    """What one Upgrade has changed in the ClusterConfig, and how to undo that."""
 
     series: str = ""
     # The change that puts the old values back.
@@ -35,7 +35,10 @@ class ConfigRecord(Data):
     defaults: Json = {}
 
     def outstanding(self, current: Untyped, change: Json) -> list[Edit]:
-        """What the change would still alter. A removed field that has its default counts as removed."""
+        """Return the edits that the change would still make.
+
+        A removed field that has its default value counts as removed.
+        """
         found = edits(current.spec, change)
         return [
             e for e in found if not (e.after is None and same(e.before, self.defaults.get(path_of(e.field))))
@@ -61,7 +64,7 @@ def needs_cluster_config(snapshot: Snapshot) -> bool:
 
 
 def dynamic_part(change: Json, snapshot: Snapshot) -> Json:
-    """The part of the change that goes into the ClusterConfig. Empty under static config."""
+    """Return the part of the change that goes into the ClusterConfig. It is empty under static config."""
     return split(change)[1] if _is_dynamic(snapshot) else {}
 
 
@@ -79,7 +82,10 @@ def cluster_config_undo(upgrade: str, series: ConfigSeries | None, snapshot: Sna
 
 
 def open_series(last: Run | None) -> ConfigSeries | None:
-    """The series that a rollback would take back after that run. None once a rollback has done so."""
+    """Return the series of config changes that a rollback would undo after that run.
+
+    None if there is none, or a rollback has undone it already.
+    """
     if last is None or last.config_series is None:
         return None
     if last.phase is not RunPhase.COMPLETE:
@@ -90,7 +96,11 @@ def open_series(last: Run | None) -> ConfigSeries | None:
 
 
 def series_for(goal: Goal, plan: Plan, last: Run | None, snapshot: Snapshot) -> ConfigSeries | None:
-    """An edit after a Complete run begins a new series. Every other run carries the present one on."""
+    """Return the series of config changes that a new run belongs to.
+
+    A rollback undoes a series as a whole. An edit after a Complete run begins a new series, and every other
+    run continues the present one.
+    """
     series = open_series(last)
     if not plan.work.config:
         return series
@@ -127,7 +137,7 @@ def _report(member: Member, upgrade: str) -> ConfigStatus | None:
 
 
 def described(undo: ConfigUndo) -> Iterator[str]:
-    """The fields with their places, such as "api.sans in k0s.yaml on c1, c2"."""
+    """Describe which fields the undo restores and where, such as "api.sans in k0s.yaml on c1, c2"."""
     for fields in dict.fromkeys(undo.files.values()):
         hosts = sorted(name for name, own in undo.files.items() if own == fields)
         yield f"{some(fields, 12)} in k0s.yaml on {some(hosts)}"

@@ -11,7 +11,8 @@ from agent.api.decisions import Decision
 from agent.api.meta import digest, to_json
 from agent.api.upgrade import Run, Trigger, Upgrade
 
-# Decisions that no host follows any more. A few are kept, in case their Upgrade is only missing from a stale list.
+# How many decisions to keep that govern no host any more. Their Upgrade may only be missing from a stale
+# list.
 _UNUSED_KEPT = 16
 
 
@@ -22,7 +23,7 @@ class Claim:
     upgrade: Upgrade
     # None if the Upgrade asks for no version.
     version: str | None
-    # None if the spec is invalid. Its earlier decision then stands as it is.
+    # None if the spec is invalid, in which case the Upgrade's earlier decision stands.
     hosts: frozenset[str] | None
 
     @property
@@ -31,7 +32,7 @@ class Claim:
 
     @property
     def asked(self) -> str:
-        # As text, because an empty value in a selector means something.
+        # Hash the hosts as text, because an empty value in a selector means something.
         hosts = self.upgrade.spec.hosts
         return digest(self.version, hosts and repr(in_key_order(to_json(hosts))))
 
@@ -70,14 +71,14 @@ def in_key_order(value: object) -> object:
 
 
 def latest_by_upgrade(decisions: Iterable[Decision]) -> dict[str, Decision]:
-    """By the Upgrade's uid."""
+    """Return each Upgrade's latest decision, by the Upgrade's uid."""
     return {each.uid: each for each in decisions}
 
 
 def updated(
     stored: tuple[Decision, ...], claims: Collection[Claim], hosts: Collection[str]
 ) -> tuple[Decision, ...]:
-    """The decisions, after the edits, rollbacks and retries that the Upgrades show and the record lacks."""
+    """Return the stored decisions, updated with the edits, rollbacks and retries that they do not yet reflect."""
     book = _Book(stored, claims, hosts)
     for claim in sorted(claims, key=lambda each: _decided_at(each, first_record=not stored)):
         book.take_in(claim)
@@ -86,7 +87,7 @@ def updated(
 
 
 def deciders(decisions: tuple[Decision, ...], claims: Iterable[Claim]) -> dict[str, Decider]:
-    """By host. A host that no Upgrade with a version has ever selected has none."""
+    """Return the deciding Upgrade by host. A host that no Upgrade with a version has ever selected is left out."""
     selected = _selections(decisions, claims)
     found: dict[str, Decider] = {}
     for each in decisions:
@@ -102,7 +103,7 @@ def deciders(decisions: tuple[Decision, ...], claims: Iterable[Claim]) -> dict[s
 
 
 def _selections(decisions: Iterable[Decision], claims: Iterable[Claim]) -> dict[int, frozenset[str]]:
-    """By number, the hosts that are selected now by each decision that its Upgrade still stands by."""
+    """Return the hosts that each living Upgrade's latest decision selects now, by the decision's number."""
     latest, found = latest_by_upgrade(decisions), {}
     for claim in claims:
         if (decision := latest.get(claim.uid)) is None:
@@ -115,9 +116,11 @@ def _selections(decisions: Iterable[Decision], claims: Iterable[Claim]) -> dict[
 
 
 def _decided_at(claim: Claim, first_record: bool) -> tuple[float, int]:
-    """Edits that are first seen together count in the order of their resource versions.
+    """Return the sort key that orders the Upgrades' decisions, oldest first.
 
-    When the record is first made, Upgrades count in the order in which they last set out for their version.
+    Edits first seen in the same pass are ordered by resource version. When the record is first made, each
+    Upgrade is dated by its rollback if its last run is one, or else by its earliest remembered run to its
+    version.
     """
     status = claim.upgrade.status
     runs = [run for run in (status.run, *status.history) if run and first_record and claim.upgrade.observed]
@@ -135,7 +138,8 @@ class _Book:
     ) -> None:
         self._claims = claims
         self._by_number = {each.number: each for each in stored}
-        # By host: the number of its decision, and the version that it was rolled back to.
+        # These two map each host to the number of its decision, and to the version that it was rolled back
+        # to.
         self._owner = {host: each.number for each in stored for host in each.hosts if host in hosts}
         self._rolled_back = {host: to for each in stored for host, to in each.rolled_back.items()}
 
@@ -159,7 +163,10 @@ class _Book:
             self._by_number[last.number] = seen
 
     def _rolled_back_by_others(self, claim: Claim) -> set[str]:
-        """Nobody has asked for a followed release, so it leaves these hosts to their rollbacks."""
+        """Return the hosts that other Upgrades have rolled back.
+
+        No person asked for a followed release, so it must not undo those rollbacks.
+        """
         owners = {
             host: self._by_number[self._owner[host]] for host in self._rolled_back if host in self._owner
         }
@@ -184,7 +191,7 @@ class _Book:
             self._give([*own, *(self._abandoned(selected) if run.retried else ())], decision.number)
 
     def _abandoned(self, hosts: Iterable[str]) -> list[str]:
-        """Those of the hosts whose deciding Upgrade is gone, or no longer selects them."""
+        """Return the given hosts whose deciding Upgrade is gone, or no longer selects them."""
         selected = _selections(self._by_number.values(), self._claims)
         return [host for host in hosts if host not in selected.get(self._owner.get(host, 0), ())]
 
@@ -194,7 +201,7 @@ class _Book:
             self._rolled_back.pop(host, None)
 
     def adopt_selected_hosts(self) -> None:
-        """A host that joins, or gets a label, follows the latest decision that selects it."""
+        """Give each host that has joined or been relabelled to the latest decision that selects it."""
         for number, hosts in _selections(self._by_number.values(), self._claims).items():
             free = hosts.difference(self._rolled_back)
             self._give([host for host in free if self._owner.get(host, 0) < number], number)

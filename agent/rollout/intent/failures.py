@@ -16,7 +16,7 @@ _CONFIG = "config"
 
 
 def run_key(upgrade: Upgrade, run: Run) -> str:
-    """Tells this run from all others, including those of a deleted Upgrade of the same name."""
+    """Return a key unique to this run, even among the runs of a deleted Upgrade of the same name."""
     return f"{upgrade.name}/{run.id}/{digest(upgrade.metadata.uid, run.inputs, run.started)[:8]}"
 
 
@@ -26,19 +26,23 @@ def runs_of(upgrade: Upgrade) -> list[Run]:
 
 
 def release_of(version: str, sha256: str) -> str:
-    """The name of a release. It is short, since each slot on the Lease carries one."""
+    """Return a release's name: its version and the start of its checksum.
+
+    The name is short because each slot on the Lease carries one.
+    """
     return f"{version}@{sha256[:16]}"
 
 
 def config_release(spec: UpgradeSpec) -> str:
-    """The name under which a config is blamed, when its restart changes no version."""
+    """Return the release name under which a config's failure is recorded, when a restart changes no version."""
     return release_of(_CONFIG, digest(repr(spec.config and spec.config.change)))
 
 
 def release_failed(host: Host) -> bool:
-    """Whether the host gave up the k0s that its last order started."""
+    """Whether the k0s that the host's last order started has failed, so that the host went back or is stranded."""
     said, order = host.status.order, host.spec.order
-    # A released host may be given another slot for the same step, and have it withdrawn, before it has spoken.
+    # Match by step as well as by id. After `agentctl release`, a host may be given another slot for the same
+    # step, and have it withdrawn, before it reports on the first.
     if said is None or not order.release or (said.id != order.id and said.step != order.step):
         return False
     going_back = said.outcome is Outcome.ACCEPTED and host.status.phase is State.ROLLING_BACK
@@ -46,7 +50,7 @@ def release_failed(host: Host) -> bool:
 
 
 def late_crash(host: Host) -> LateCrash | None:
-    """The host's report of a crash after its turn, if the host has had such a turn and still runs that k0s."""
+    """Return the host's report that k0s crashed after its turn, if it had that turn and runs no other version."""
     crash = host.status.late_crash
     if crash is None or not 0 < crash.order <= host.spec.order.id:
         return None
@@ -59,7 +63,7 @@ def crash_cause(host: Host, crash: LateCrash) -> str:
 
 
 def known_failures(snapshot: Snapshot) -> tuple[KnownFailure, ...]:
-    """The failures in the record, with those that have come to light since, and with the retries noted."""
+    """Return the recorded failures together with newly reported ones, each marked if it has been retried."""
     known = {_identity(each.failure): each for each in read_record(snapshot.decisions).failures}
     for failure in _in_statuses(snapshot):
         known.setdefault(_identity(failure), KnownFailure(failure))
@@ -83,7 +87,10 @@ def known_failures(snapshot: Snapshot) -> tuple[KnownFailure, ...]:
 def _add_crash(
     known: dict[tuple[str, str], KnownFailure], turn: str, failure: Failure, snapshot: Snapshot
 ) -> None:
-    """A crash that comes after a retry of its release is a new failure, and counts against the run of that retry."""
+    """Record a crash after a host's turn in `known`, unless it is there already.
+
+    A crash that comes after a retry of its release is a new failure, and counts against the retry's run.
+    """
     if any(turn in each.crashes and each.failure.version == failure.version for each in known.values()):
         return
     runs = ((upgrade, run) for upgrade in snapshot.upgrades.values() for run in runs_of(upgrade))
@@ -103,7 +110,10 @@ def _current_keys(snapshot: Snapshot) -> set[str]:
 
 
 def _in_statuses(snapshot: Snapshot) -> Iterator[Failure]:
-    """A failure of the system pods first appears in a status. So do those that k0s-agent 0.2.0 stored."""
+    """Yield the failures in the Upgrades' statuses.
+
+    A failure of the system pods first appears there, and k0s-agent 0.2.0 stored its failures there.
+    """
     for upgrade in snapshot.upgrades.values():
         for failure in upgrade.status.failed:
             if not failure.key:
@@ -114,7 +124,11 @@ def _in_statuses(snapshot: Snapshot) -> Iterator[Failure]:
 
 
 def _reported(snapshot: Snapshot) -> Iterator[Failure]:
-    """A run may be edited away before its status shows the failure, and a host may fail after its run."""
+    """Yield the failures that the Lease and the Hosts report.
+
+    The statuses are not enough: an edit may replace a run before its status shows the failure, and a host may
+    fail after its run has ended.
+    """
     reports = [(halt.run, halt.release, halt.message) for halt in snapshot.ledger.halts if halt.release]
     for host in snapshot.hosts.values():
         order = host.spec.order
@@ -124,7 +138,7 @@ def _reported(snapshot: Snapshot) -> Iterator[Failure]:
 
 
 def _credible_crashes(snapshot: Snapshot) -> dict[str, Failure]:
-    """By turn, the late crashes that name a run which the cluster knows of."""
+    """Return the crashes after a turn that name a run which the cluster knows, keyed by "host/order id"."""
     found = {}
     for host in snapshot.hosts.values():
         crash = late_crash(host)
@@ -149,7 +163,7 @@ def _all_keys(snapshot: Snapshot) -> set[str]:
 
 
 def _with_answers(known: KnownFailure, snapshot: Snapshot) -> KnownFailure:
-    """Notes the retry that forgives the failure, and the rollbacks that take crashed hosts away from it."""
+    """Return the failure marked with any retry of it, and with the crashed hosts that a rollback has taken on."""
     if known.retried:
         return known
     failure, undone = known.failure, set(known.undone)
@@ -164,7 +178,10 @@ def _with_answers(known: KnownFailure, snapshot: Snapshot) -> KnownFailure:
 
 
 def _follows_last_turn(run: Run, host: Host) -> bool:
-    """Another Upgrade's status may still show a rollback from long before the host got this release."""
+    """Whether the rollback is unfinished or began after the host's last order.
+
+    Another Upgrade's status may still show a rollback from long before the host got this release.
+    """
     return not run.ended or host.spec.order.at is None or host.spec.order.at <= run.started
 
 
@@ -181,7 +198,7 @@ def forgives(upgrade: Upgrade, run: Run, failure: Failure) -> bool:
         return False
     if failure.key in run.retries:
         return True
-    # A released host may report a failure of an earlier run only after the retry has started.
+    # A host freed by `agentctl release` may report an earlier run's failure only after the retry has started.
     earlier = (each for each in runs_of(upgrade) if each.id == failure.run < run.id)
     return any(run_key(upgrade, each) == failure.key for each in earlier)
 
@@ -197,7 +214,7 @@ def is_release(failure: Failure, version: str, binaries: Iterable[Binary]) -> bo
 def failure_among(
     spec: UpgradeSpec, versions: Collection[str], failures: Iterable[Failure]
 ) -> Failure | None:
-    """The first failure of the spec's config, or of its release of one of these versions."""
+    """Return the first failure that is of the spec's config, or of the spec's release of one of these versions."""
     for failure in failures:
         version = failure.version
         binaries = (each for each in spec.binaries if (each.version or spec.version) == version)

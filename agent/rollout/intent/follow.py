@@ -20,7 +20,8 @@ from agent.rollout.cluster.snapshot import Listing, Member, Snapshot
 from agent.rollout.intent.failures import is_release
 
 MOST_CANDIDATES = 16
-# The seconds between readings while a run has yet to restart a host, so that a withdrawal is noticed in time.
+# The seconds between readings of the list before a run's first restart, so that a withdrawn release is
+# noticed in time.
 READ_BEFORE_FIRST_RESTART = 60.0
 _LONGEST_PROBLEM = 1000
 
@@ -34,7 +35,7 @@ def source_of(follow: Follow) -> str:
 
 
 def with_release(spec: UpgradeSpec, following: Following | None) -> UpgradeSpec:
-    """The spec as if it named the chosen release itself."""
+    """Return the spec with the followed release filled in as its version, binaries and bundles."""
     if not (spec.follow and following and (chosen := following.chosen)):
         return spec
     bundles = tuple(dict.fromkeys((*spec.bundles, *chosen.bundles)))
@@ -42,7 +43,10 @@ def with_release(spec: UpgradeSpec, following: Following | None) -> UpgradeSpec:
 
 
 def lists_to_read(snapshot: Snapshot) -> dict[str, tuple[float, datetime | None]]:
-    """By URL: the seconds between readings, and the end of a soak that the next reading must come after."""
+    """Return the release lists to read, by URL.
+
+    Each has the seconds between readings, and the end of any soak period that a reading must come after.
+    """
     wanted: dict[str, tuple[float, datetime | None]] = {}
     for upgrade in (each for each in snapshot.upgrades.values() if each.spec.follow):
         try:
@@ -61,7 +65,7 @@ def lists_to_read(snapshot: Snapshot) -> dict[str, tuple[float, datetime | None]
 
 @dataclass(frozen=True)
 class Follower:
-    """One Upgrade's view of its list of releases. Each method gives the `status.follow` that results."""
+    """Applies a release list to one Upgrade. Each public method returns the resulting `status.follow`."""
 
     follow: Follow
     # The hosts that the Upgrade selects.
@@ -70,7 +74,7 @@ class Follower:
     snapshot: Snapshot
 
     def observed(self, upgrade: Upgrade) -> Following:
-        """With what the list says now. Nothing is chosen here, and a list that is of no use changes nothing."""
+        """Update the candidates from the list, and choose none. An unusable list only has its problem recorded."""
         following = self._carried_over(upgrade)
         if self._listing is None or self._floor is None:
             return self._with_next(following)
@@ -85,10 +89,14 @@ class Follower:
         )
 
     def chosen(self, following: Following, asked: bool) -> Following:
-        """With the newest release that is due. `asked`: a person has retried the Upgrade, or edited it."""
+        """Choose the newest release whose soak is over.
+
+        `asked` says that a person has retried or edited the Upgrade.
+        """
         if self._listing is None or self._floor is None or following.problem:
             return following
-        # By the time of the reading, so that a release which was withdrawn in its soak's last hour is not taken.
+        # Compare with the time when the list was read, not with now, so that a release withdrawn just before
+        # its soak ended is not taken.
         ripe = [
             each.release for each in self._usable(following) if each.seen + self._soak <= self._listing.at
         ]
@@ -99,7 +107,7 @@ class Follower:
         return following
 
     def without_withdrawn(self, following: Following) -> Following:
-        """If the list no longer names the chosen release, what runs now takes its place."""
+        """Drop the chosen release if the list no longer names it, and fall back to the release that runs now."""
         release, listing = following.chosen, self._listing
         if release is None or release == following.completed or release in self._listed:
             return following
@@ -121,7 +129,8 @@ class Follower:
         if chosen and not following.chosen_from:
             following = replace(following, chosen_from=address)
         if run and run.phase is RunPhase.COMPLETE and chosen and following.chosen_from == address:
-            # A run also completes when other Upgrades have taken all of its hosts away.
+            # Check that some host runs the release, since a run also completes when other Upgrades have taken
+            # all of its hosts away.
             runs = any(each.status.version == chosen.version for each in self.members)
             completed = chosen if runs and run.work.release and run.version == chosen.version else completed
         if completed and (
@@ -140,7 +149,11 @@ class Follower:
 
     @cached_property
     def _floor(self) -> Version | None:
-        """What runs. Nothing older is chosen. A worker could claim any version, so the oldest speaks for all."""
+        """The running version, below which no release is chosen.
+
+        It is that of the newest controller. With only workers it is the oldest, since a worker could claim
+        any version.
+        """
         controllers = (each.version for each in self.members if each.controller and each.version)
         workers = (each.version for each in self.members if not each.controller and each.version)
         if any(each.controller for each in self.members):
@@ -160,7 +173,7 @@ class Follower:
         return [each for each in self._listed if _version(each).minor == minor and _version(each).final]
 
     def _problem(self, listing: Listing, floor: Version) -> str:
-        """Why the list is of no use. Empty if it is."""
+        """Return why the list cannot be used, or "" if it can."""
         minor = _wanted(self.follow, floor)
         if listing.problem:
             return listing.problem
@@ -184,7 +197,10 @@ class Follower:
         return self._floor is not None and version > self._floor
 
     def _needing_no_soak(self, following: Following, floor: Version) -> Release | None:
-        """The release that runs already. Its files may have moved since it was chosen."""
+        """Return the release that runs already, if it may be chosen with no soak.
+
+        The list's entry is preferred, since the files may have moved since the release was chosen.
+        """
         if (following.chosen and _version(following.chosen) > floor) or self._has_ever_failed(floor):
             return None
         if listed := next((each for each in self._offered if _version(each) == floor), None):
@@ -213,7 +229,9 @@ class Follower:
         )
 
     def _with_next(self, following: Following) -> Following:
-        """Names the newest candidate whose soak is over, or else the newest of those whose soak ends first."""
+        """Set `next` and `due` to the newest candidate whose soak is over, or else the newest whose soak ends
+        first.
+        """
         usable, now = reversed(self._usable(following)), self.snapshot.now
         first = min(usable, key=lambda each: max(each.seen + self._soak, now), default=None)
         return replace(
@@ -254,7 +272,7 @@ def _next(following: Following) -> str:
 
 
 def outlook(following: Following, held: str) -> str:
-    """For the message of an Upgrade at rest. `held` says what keeps a release from being chosen."""
+    """Describe the next release, for an idle Upgrade's message. `held` says what keeps it from being chosen."""
     if following.problem:
         return f"the list of releases cannot be used: {following.problem}"
     return following.next and _next(following) + (held and f", {held}")

@@ -27,8 +27,8 @@ from agent.rollout.intent.schedule import Schedule
 
 
 def inputs_hash(spec: UpgradeSpec) -> str:
-    """Of the fields whose change starts a run. The others, such as timeouts, apply to the run under way."""
-    # These two go in as text, because in a label or a config an empty value means something.
+    """Hash the fields whose change starts a new run. Other fields, such as timeouts, apply to the run under way."""
+    # Hash these two as text, because an empty value means something in a label or a config.
     hosts = spec.hosts and repr(in_key_order(to_json(spec.hosts)))
     config = spec.config and (repr(in_key_order(spec.config.change)), spec.config.force)
     later = ({name: each} for name in ("restart", "reboot") if (each := getattr(spec, name)))
@@ -39,13 +39,16 @@ def inputs_hash(spec: UpgradeSpec) -> str:
 
 
 def asked_for(upgrade: Upgrade) -> UpgradeSpec:
-    """Its spec, checked, with the release that it follows. Raises BadInput."""
+    """Return the Upgrade's validated spec, with the followed release filled in. Raises BadInput."""
     return follow.with_release(checked(upgrade.spec), upgrade.status.follow)
 
 
 @lru_cache(maxsize=512)
 def _checked(encoded: bytes) -> tuple[UpgradeSpec, str]:
-    """With its inputs' hash. Kept, since a spec is read on every pass and seldom changes."""
+    """Return the validated spec and its inputs hash.
+
+    Cached, since a spec is read on every pass and seldom changes.
+    """
     spec = checked(msgspec.json.decode(encoded, type=UpgradeSpec))
     return spec, inputs_hash(spec)
 
@@ -54,7 +57,7 @@ def _checked(encoded: bytes) -> tuple[UpgradeSpec, str]:
 class Goal:
     """What one Upgrade asks for now."""
 
-    # With `spec.follow`, the chosen release stands in `spec.version` of both.
+    # With `spec.follow`, the chosen release is filled in as the version in both `upgrade` and `spec`.
     upgrade: Upgrade
     spec: UpgradeSpec
     # Why the spec cannot be used. Empty if it can.
@@ -65,7 +68,7 @@ class Goal:
     # The failed releases of the whole cluster.
     known_failures: tuple[KnownFailure, ...] = ()
     following: Following | None = None
-    # Set if the followed release has just changed with no edit or retry: why it has.
+    # Why the followed release has just changed, if no edit or retry caused that.
     release_news: str | None = None
     # By host, the Upgrade that decides its version.
     deciders: Mapping[str, Decider] = field(default_factory=dict)
@@ -74,7 +77,7 @@ class Goal:
 
     @classmethod
     def of(cls, upgrade: Upgrade, snapshot: Snapshot, failures: tuple[KnownFailure, ...] = ()) -> "Goal":
-        """Judges the Upgrade alone. `triggers.table.intent_of` adds what follows from all Upgrades together."""
+        """Build the goal from this Upgrade alone. `triggers.table.intent_of` adds the deciders and the plan."""
         requests = requests_for(upgrade)
         try:
             refuse_unknown_fields(upgrade)
@@ -113,14 +116,17 @@ class Goal:
 
     @property
     def failure_after_completion(self) -> Failure | None:
-        """A failure of the present release or config in a run of this Upgrade, which ends its being Complete."""
+        """A failure of the present release or config in one of this Upgrade's runs.
+
+        It halts even a Complete run.
+        """
         keys = {run_key(self.upgrade, run) for run in runs_of(self.upgrade)} if self.failures else set()
         own = (each for each in self.failures if each.key in keys)
         return failure_among(self.spec, [self.spec.version or ""], own)
 
     @property
     def awaited(self) -> dict[str, str]:
-        """After a Complete run, the times in the spec that the run did not cover."""
+        """The `restart.after` and `reboot.after` times that the last run, if Complete, did not cover."""
         run = self.last_run
         complete = run and run.phase is RunPhase.COMPLETE and not run.rollback and not self.invalid
         return times_outstanding(self.spec, run) if run and complete else {}
@@ -159,7 +165,7 @@ class Goal:
 
     @property
     def rollback(self) -> str:
-        """The host that a person wants taken back, or ALL_HOSTS. A later edit ends the request."""
+        """The host that a person has asked to roll back, ALL_HOSTS, or "". A later edit ends the request."""
         run, seen = self.last_run, self.requests.seen
         return self.requests.rollback if run and (seen or run).inputs == self.inputs else ""
 
@@ -177,19 +183,19 @@ class Goal:
 
 
 def times_asked(spec: UpgradeSpec) -> dict[str, str]:
-    """The `after` of `restart` and of `reboot`, by those names."""
+    """Return `restart.after` and `reboot.after`, where set, under the keys "restart" and "reboot"."""
     parts = {"restart": spec.restart, "reboot": spec.reboot}
     return {name: part.after for name, part in parts.items() if part and part.after}
 
 
 def times_outstanding(spec: UpgradeSpec, run: Plan) -> dict[str, str]:
-    """Those of the spec's times that had not come when the run started."""
+    """Return the spec's restart and reboot times that had not yet come when the run started."""
     done = {"restart": run.restart_after, "reboot": run.reboot_after}
     return {name: after for name, after in times_asked(spec).items() if after != done[name]}
 
 
 def rolled_back_locally(goal: Goal, snapshot: Snapshot) -> list[Member]:
-    """The hosts that a person has taken back, on the host itself, from the version of this Complete Upgrade."""
+    """Return the hosts that `agentctl rollback --local` has taken below this Complete Upgrade's version."""
     run, target = goal.last_run, Version.of(goal.spec.version or "")
     if run is None or target is None:
         return []
@@ -199,12 +205,19 @@ def rolled_back_locally(goal: Goal, snapshot: Snapshot) -> list[Member]:
 
 
 def _was_rolled_back_by_hand(status: HostStatus) -> bool:
-    """A host also shows RolledBack after a turn that failed. An agent before 0.2.0 reports no turns."""
+    """Whether the host's rollback was a local one, since a failed turn also leaves the phase RolledBack.
+
+    An agent older than 0.2.0 reports no turns, so its rollbacks all count as local.
+    """
     return status.phase is State.ROLLED_BACK and all(turn.local for turn in status.turns[-1:])
 
 
 def _following(goal: Goal, wanted: Follow, snapshot: Snapshot) -> Goal:
-    """No release is chosen while a run is going, halted or paused, unless a person has just ended that."""
+    """Return the goal with its followed release brought up to date.
+
+    No new release is chosen while a run is under way or halted, unless a person has just edited or retried
+    the Upgrade. A pause keeps the release that is already chosen.
+    """
     members = [snapshot.members[name] for name in goal.selection.hosts] or list(snapshot.members.values())
     follower = follow.Follower(wanted, members, goal.known_failures, snapshot)
     seen = follower.observed(goal.upgrade)
@@ -244,7 +257,10 @@ def _at_rest(goal: Goal, snapshot: Snapshot) -> bool:
 
 
 def _has_yet_to_restart(goal: Goal, run: Run, snapshot: Snapshot) -> bool:
-    """A host that has been given its order may have accepted it unseen, so an order counts as a restart."""
+    """Whether the run is to install a release and has restarted no host yet.
+
+    An open order counts as a restart, since the host may have accepted it without our seeing that.
+    """
     if run.ended or run.halt or run.begun or not run.work.release:
         return False
     key = run_key(goal.upgrade, run)
@@ -255,7 +271,10 @@ def _has_yet_to_restart(goal: Goal, run: Run, snapshot: Snapshot) -> bool:
 
 
 def _refuse_own_label(name: str, spec: UpgradeSpec) -> None:
-    """Setting the label would change the selection, and so take the label off again, for ever."""
+    """Refuse a selector on the label that this Upgrade sets.
+
+    Setting the label would change the selection, which would take the label off again, for ever.
+    """
     selector, label = spec.hosts.selector if spec.hosts else None, PREPARED_LABEL_PREFIX + name
     if selector and label in (*selector.match_labels, *(each.key for each in selector.match_expressions)):
         raise BadInput(

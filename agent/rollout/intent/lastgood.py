@@ -11,7 +11,10 @@ from agent.rollout.intent.goal import Goal
 
 
 class Series:
-    """A series begins for all hosts of a run at once, including those that never get their turn."""
+    """Tracks each host's series of attempts to change version, which lasts until a run completes.
+
+    A series begins for all hosts of a run at once, including those that never get their turn.
+    """
 
     def __init__(self, goals: Iterable[Goal]) -> None:
         self._complete: set[str] = set()
@@ -46,9 +49,10 @@ class Series:
 
 
 def way_back(member: Member) -> str | None:
-    """The host's last good version. None if the host is not ahead of it.
+    """Return the host's last good version, or None if the host is not ahead of it.
 
-    A host whose k0s is down may be ahead. A host with no record ran its kept binary before its last upgrade.
+    A host whose k0s is down counts as ahead. With no record, the version is that of the binary which the host
+    kept from before its last upgrade.
     """
     good, kept, running = member.host.spec.last_good, member.status.kept, member.status.version
     version = good.version if good else kept.version if kept else None
@@ -56,7 +60,10 @@ def way_back(member: Member) -> str | None:
 
 
 def way_back_for_all(goal: Goal, snapshot: Snapshot) -> dict[str, str]:
-    """By host, the version to go back to. A host with no record goes only if it runs the Upgrade's version."""
+    """Return the version that `rollback --all` takes each host to.
+
+    A host with no recorded last good version is included only if it runs the Upgrade's version.
+    """
     if not (goal.spec.version or goal.spec.follow):
         return {}
     members = (snapshot.members[name] for name in goal.selection.hosts)

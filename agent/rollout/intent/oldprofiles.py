@@ -27,7 +27,7 @@ def maintained(profile: str, snapshot: Snapshot) -> list[ConfigMap]:
 
 
 def in_use(profile: str, snapshot: Snapshot) -> list[ConfigMap]:
-    """Those, and the ones that a kubelet of an older minor reads, now or once its host has gone back."""
+    """Return the profile's ConfigMaps for every minor that a kubelet reads now, or would after a rollback."""
     members = snapshot.members.values()
     kept = (Version.of(k.version) for each in members for k in (each.status.kept, each.status.also_kept) if k)
     versions = filter(None, (*kept, *(each.version for each in members)))
@@ -41,7 +41,11 @@ def _of_minors(profile: str, minors: set[Minor | None], snapshot: Snapshot) -> l
 
 
 def old_profiles(spec: UpgradeSpec, last: Run | None, snapshot: Snapshot) -> Json:
-    """What a run that did not complete has changed is unproven, so its own record counts first."""
+    """Return the present values of the profile fields that the spec sets, so that the change can be undone.
+
+    If the last run did not complete, its changes are unproven, so the old values that it recorded take
+    precedence.
+    """
     earlier = last.old_profiles if last and last.result != "Complete" else {}
     return {
         name: undoing(served(configs[0]), values) | earlier.get(name, {})

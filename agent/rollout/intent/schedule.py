@@ -20,7 +20,7 @@ from agent.api.waits import Code, Wait
 from agent.rollout.cluster.snapshot import Snapshot
 
 _DAY, _MINUTE = timedelta(days=1), timedelta(minutes=1)
-# The clock may skip the whole of a weekly window, and then the one after it is next.
+# Look over two weeks ahead, since a change of the clocks may skip the whole of a weekly window.
 _DAYS_AHEAD = 16
 _NEVER = datetime.max.replace(tzinfo=UTC)
 
@@ -30,7 +30,7 @@ class Schedule:
     """The one reader of an Upgrade's windows, its `spec.paused`, and the cluster's Freezes."""
 
     upgrade: Upgrade
-    # Those of the checked spec.
+    # The windows of the validated spec.
     windows: Sequence[Window]
     snapshot: Snapshot
 
@@ -60,7 +60,7 @@ class Schedule:
         return None if self.upgrade.spec.paused or requests_for(self.upgrade).pause else moment
 
     def _freezes_at(self, moment: datetime) -> list[Freeze]:
-        """The Freezes that hold the Upgrade then. The Freeze that lasts longest comes first."""
+        """Return the Freezes that hold the Upgrade at that moment, the longest-lasting first."""
         covering = (each for each in binding_freezes(self.snapshot) if each.spec.covers(self.upgrade.name))
         holding = (each for each in covering if each.spec.in_force(moment))
         return sorted(holding, key=lambda each: (each.spec.until or _NEVER, each.name), reverse=True)
@@ -91,7 +91,7 @@ def _freeze_wait(freeze: Freeze) -> Wait:
 
 
 def is_open(windows: Sequence[Window], now: datetime) -> bool:
-    """The windows are those of a checked spec. With none, any time will do."""
+    """Whether one of the validated windows is open. With no windows, any time will do."""
     return not windows or any(_covers(window, now) for window in windows)
 
 
@@ -134,7 +134,7 @@ def _opening(window: Window, now: datetime) -> datetime:
 
 
 def _edges(window: Window, now: datetime) -> Iterator[datetime]:
-    """The clock enters a window by reaching its start, or by jumping."""
+    """Yield the moments at which the window could open: its start on each day, and each change of the clocks."""
     zone, start = ZoneInfo(window.time_zone), time.fromisoformat(window.start)
     first = now.astimezone(UTC).replace(second=0, microsecond=0) - _DAY
     for moment in (first + days * _DAY for days in range(_DAYS_AHEAD + 1)):
@@ -145,7 +145,7 @@ def _edges(window: Window, now: datetime) -> Iterator[datetime]:
 
 
 def _jump(zone: ZoneInfo, since: datetime) -> datetime | None:
-    """When the clock jumps, if it does within a day."""
+    """Return when the zone's UTC offset changes, if it does so within a day of `since`."""
     offset = since.astimezone(zone).utcoffset()
     if (since + _DAY).astimezone(zone).utcoffset() == offset:
         return None

@@ -1,4 +1,4 @@
-"""What each host should be like, and how it differs from that. Ready, drift and the triggers all ask here."""
+"""Each host's target state, and how the host differs from it. Ready, drift and the triggers all use this."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from agent.rollout.intent.goal import Goal
 class Gap(Enum):
     """One way in which a host differs from its target."""
 
-    # No agent vouches for the host, so nothing else can be told.
+    # No agent reports on the host, so its version is unknown.
     UNKNOWN = auto()
     NO_K0S = auto()
     BEHIND = auto()
@@ -37,7 +37,7 @@ class Target:
     version: Version | None
     # Set if another Upgrade has decided the version since.
     decided_by: str | None
-    # The Upgrade whose directories the host must have.
+    # The name of the Upgrade whose directories the host must have.
     directories_of: str | None
     certificates_valid_until: datetime | None
     reboot_when_needed: bool
@@ -54,10 +54,10 @@ class Difference:
 
 
 def target_of(member: Member, goal: Goal, now: datetime) -> Target:
-    """The version comes from the latest decision of any Upgrade.
+    """Return the host's target, whose version comes from the latest decision of any Upgrade.
 
-    A host that its deciding Upgrade has left behind is compared with this Upgrade's version, which a retry
-    would bring. So is a host that this Upgrade has rolled back.
+    If the deciding Upgrade is gone or no longer selects the host, the target is this Upgrade's version, which
+    a retry would bring. The same holds for a host that this Upgrade has rolled back.
     """
     spec, decider = goal.spec, goal.deciders.get(member.name)
     version, decided_by = spec.version, None
@@ -108,7 +108,7 @@ def unmet_in_file(member: Member, target: Target) -> tuple[str, ...]:
 
 
 def differences(goal: Goal, members: Iterable[Member], now: datetime) -> dict[str, Difference]:
-    """By name, those of the hosts that are not at their target."""
+    """Return the difference for each host that is not at its target, by the host's name."""
     found = {}
     # Hosts with the same deciding Upgrade and the same role have the same target.
     targets: dict[tuple[Decider | None, bool], Target] = {}
