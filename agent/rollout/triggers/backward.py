@@ -1,4 +1,4 @@
-"""The causes that take hosts back. Every way back is a plan like any other, with the rules of a rollback."""
+"""The triggers that roll hosts back. A rollback is a plan like any other, with its own rules."""
 
 from collections import Counter
 
@@ -49,7 +49,7 @@ def refused_request(goal: Goal, snapshot: Snapshot) -> str:
 
 
 def late_crash(goal: Goal, snapshot: Snapshot) -> Plan | None:
-    """Takes back the hosts on which a release crashed after their turn, once the run that brought it has halted."""
+    """Plan the rollback of hosts whose k0s crashed after their turn, once the run that installed it has halted."""
     last = goal.last_run
     if last is None or not goal.failures or (last.rollback and not last.ended):
         return None
@@ -68,7 +68,10 @@ def late_crash(goal: Goal, snapshot: Snapshot) -> Plan | None:
 
 
 def undo(rollout: Rollout, halt: Halt) -> Plan | None:
-    """For a run that is halting: the way back for what no single host can take back, if it is due and safe."""
+    """Plan the undo of a halting run that broke the system pods or a worker profile.
+
+    No host can undo those alone. Returns None if no undo is needed, or if it is not safe.
+    """
     system, run = rollout.system, rollout.run
     if run.rules.repair:
         return None
@@ -84,7 +87,8 @@ def undo(rollout: Rollout, halt: Halt) -> Plan | None:
         )
     else:
         return None
-    # While system pods are down the cluster is broken, and evicted pods might not start elsewhere.
+    # Skip drain and probation while system pods are down: the cluster is broken, and evicted pods might not
+    # start elsewhere.
     unhurried = not system.record.down
     rules = replace(plan.rules, drain=unhurried, probation=unhurried)
     return replace(plan, trigger=Trigger.UNDO, rules=rules, asked_by=MANAGER)
@@ -102,7 +106,11 @@ def going_back(version: str, hosts: tuple[str, ...]) -> Plan:
 
 
 def _some_hosts(goal: Goal, version: str, hosts: tuple[str, ...]) -> Plan:
-    """System pods that the last run left down may stay down until other hosts go back too."""
+    """Plan a rollback of these hosts only.
+
+    It does not wait for system pods that the last run left down, since they may stay down until other hosts
+    go back too.
+    """
     rules = replace(ROLLBACK_RULES, await_system=left_by(goal.last_run) is None)
     return replace(going_back(version, hosts), rules=rules)
 
@@ -117,7 +125,7 @@ def _all_hosts(versions: dict[str, str], snapshot: Snapshot) -> Plan:
 
 
 def _with_config(plan: Plan, goal: Goal, snapshot: Snapshot) -> Plan:
-    """Adds the undo of the Upgrade's config change, with the controllers and the kubelets that it concerns."""
+    """Add to the plan the undo of the Upgrade's config change, and the hosts that the undo affects."""
     series, config_undo = open_series(goal.last_run), undo_for(goal, snapshot)
     if series is None or config_undo is None:
         return plan

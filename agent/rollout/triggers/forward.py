@@ -1,4 +1,4 @@
-"""The causes that take hosts forward. Each function gives the plan of a new run, or None."""
+"""The triggers that take hosts forward. Each returns the plan of a new run, or None."""
 
 from collections.abc import Iterable
 from datetime import timedelta
@@ -15,7 +15,8 @@ from agent.rollout.intent.goal import Goal, rolled_back_locally, times_asked
 from agent.rollout.intent.oldprofiles import old_profiles
 from agent.rollout.intent.targets import Gap, having, is_dead
 
-# A worker can claim to need a reboot at will, and its runs must not crowd out everything else.
+# The least time between runs that start by themselves. A worker can claim to need a reboot at will, and such
+# runs must not crowd out everything else.
 BETWEEN_RUNS = timedelta(seconds=30)
 
 
@@ -44,7 +45,8 @@ def scheduled_time(goal: Goal, snapshot: Snapshot) -> Plan | None:
     if not (times := goal.awaited) or _completed(goal, snapshot) is None:
         return None
     come = [f"the time of {name}.after has come" for name, at in times.items() if moment(at) <= snapshot.now]
-    # An abort of a time that is still to come is answered at once, by a run that halts as it starts.
+    # If a person aborts a restart or reboot whose time is still to come, answer at once with a run that halts
+    # as it starts.
     if not (come or goal.inherited_requests.abort):
         return None
     return _upkeep(goal, snapshot, Trigger.TIME, goal.selection.hosts, "; ".join(come))
@@ -77,7 +79,8 @@ def converge(goal: Goal, snapshot: Snapshot) -> Plan | None:
     if last is None or not goal.spec.converge or not (late := _stragglers(goal, last, snapshot)):
         return None
     hosts = tuple(each.name for each in late)
-    # With no controller among them, the cluster has its config already, and only their kubelets may lack it.
+    # If none of these hosts is a controller, the cluster has its config already, and only their kubelets may
+    # lack it.
     work = replace(ALL_WORK, config=any(each.controller for each in late))
     plan = replace(whole_spec(goal, snapshot), trigger=Trigger.CONVERGE, work=work)
     due = f"{some(hosts)} joined, returned or fell behind"
@@ -95,14 +98,14 @@ def whole_spec(goal: Goal, snapshot: Snapshot) -> Plan:
         version=spec.version or "",
         restart_after=come.get("restart", ""),
         reboot_after=come.get("reboot", ""),
-        # Nobody has chosen a followed release for the hosts that are ahead of it.
+        # No person chose a followed release, so it must not downgrade the hosts that are ahead of it.
         rules=AUTOMATIC_RULES if spec.follow else Rules(),
         old_profiles=old_profiles(spec, goal.last_run, snapshot),
     )
 
 
 def _upkeep(goal: Goal, snapshot: Snapshot, trigger: Trigger, hosts: Iterable[str], due: str) -> Plan:
-    """Restarts and reboots the hosts that are due, and changes no version and no config."""
+    """Plan the restarts and reboots that are due on these hosts, with no change of version or config."""
     plan = replace(
         whole_spec(goal, snapshot), trigger=trigger, version="", work=Work(upkeep=True), old_profiles={}
     )
@@ -117,11 +120,14 @@ def _only_for(plan: Plan, hosts: tuple[str, ...], settled: set[str], due: str, g
 
 
 def _completed(goal: Goal, snapshot: Snapshot) -> Run | None:
-    """The Upgrade's run, if another may follow it unasked. None may follow a halt or a rollback."""
+    """Return the Upgrade's Complete run, if an automatic run may follow it.
+
+    None may follow a halt or a rollback.
+    """
     run = goal.run
     if run is None or run.phase is not RunPhase.COMPLETE or run.rollback:
         return None
-    # These two are about to halt the Upgrade.
+    # Either of these is about to halt the Upgrade.
     return None if goal.failure_after_completion or rolled_back_locally(goal, snapshot) else run
 
 

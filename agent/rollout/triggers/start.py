@@ -20,7 +20,10 @@ _MOST_VERSIONS_NOTED = 8
 
 
 def new_run(goal: Goal, snapshot: Snapshot, plan: Plan | None = None, last: Run | None = None) -> Run:
-    """The run for that plan, or else for the goal's. `last` is the run before it, if the status lacks its end."""
+    """Build the run for `plan`, or else for the goal's plan.
+
+    Pass the previous run as `last` if the status does not yet show that it has ended.
+    """
     plan, last = plan or goal.plan or whole_spec(goal, snapshot), last or goal.last_run
     requests, spec = goal.inherited_requests, goal.spec
     running = {snapshot.members[name].version for name in plan.hosts if name in snapshot.members}
@@ -48,12 +51,12 @@ def new_run(goal: Goal, snapshot: Snapshot, plan: Plan | None = None, last: Run 
 
 
 def rollout_at_start(goal: Goal, run: Run, snapshot: Snapshot) -> Rollout:
-    """Of a run that is not stored yet. The requests that named the last run do not apply to it."""
+    """Return the Rollout of a run that is not stored yet, without the requests that named the previous run."""
     return Rollout(dataclasses.replace(goal, requests=Requests(run.id, skip=run.skip)), run, snapshot)
 
 
 def refused_start(goal: Goal, snapshot: Snapshot) -> Halt | None:
-    """Why the goal's new run halts as it starts."""
+    """Return the halt with which the goal's new run must end as it starts, or None if it can go ahead."""
     if goal.inherited_requests.abort and not (goal.plan and goal.plan.trigger == Trigger.LATE_CRASH):
         return Halt(ABORTED, ABORT)
     if goal.rollback:
@@ -62,7 +65,7 @@ def refused_start(goal: Goal, snapshot: Snapshot) -> Halt | None:
 
 
 def _reason(plan: Plan, last: Run | None) -> str:
-    """An automatic rollback carries the code of the failure that it undoes."""
+    """Return the code of the failure that an automatic rollback undoes, or "" for any other run."""
     if plan.trigger == Trigger.LATE_CRASH:
         return RELEASE_FAILED
     if plan.trigger == Trigger.UNDO and last:
@@ -73,8 +76,8 @@ def _reason(plan: Plan, last: Run | None) -> str:
 def _retry_used(goal: Goal, plan: Plan, last: Run | None) -> str:
     if not plan.rollback or last is None:
         return goal.spec.retry or ""
-    # Keep a pending change of spec.retry, so that it still applies after this rollback. A person's request
-    # has the last word, though: only a change that came after the request outlives it.
+    # Keep a pending change of spec.retry, so that it still applies after this rollback. If a person asked for
+    # the rollback, only a change made after that request stays pending.
     return goal.requests.seen.retry if goal.rollback and goal.requests.seen else last.retry
 
 

@@ -1,4 +1,4 @@
-"""The cause for a run that restarts no host, and only watches k0s's system pods."""
+"""The trigger for a run that restarts no host, and only watches k0s's system pods."""
 
 from agent.api.meta import MANAGER
 from agent.api.units import some
@@ -9,7 +9,10 @@ from agent.rollout.system import unproven
 
 
 def rollout_resumed(goal: Goal, snapshot: Snapshot) -> Plan | None:
-    """Judges a rollout that a dead Node had held back. Until that Node changes, no pod needs to be watched."""
+    """Plan a run to watch the rollout of system pods that a dead Node had held back.
+
+    The run is due once that Node is Ready again or deleted. Until then, no pod needs watching.
+    """
     last = goal.run
     if last is None or last.phase is not RunPhase.COMPLETE or last.rollback:
         return None

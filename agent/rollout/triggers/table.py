@@ -1,4 +1,4 @@
-"""Reads all Upgrades together, and asks each cause in turn whether an Upgrade needs a new run."""
+"""Reads all Upgrades together, and asks each trigger in turn whether an Upgrade needs a new run."""
 
 import dataclasses
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from agent.rollout.intent.failures import known_failures
 from agent.rollout.intent.goal import Goal
 from agent.rollout.triggers import backward, forward, systempods
 
-# The first cause that gives a plan wins. To add a cause, write its function and list it here.
+# The first trigger that returns a plan wins. To add a trigger, write its function and list it here.
 TRIGGERS: tuple[Callable[[Goal, Snapshot], Plan | None], ...] = (
     backward.rollback_request,
     forward.retry,
@@ -32,10 +32,10 @@ class Intent:
     """What all Upgrades ask for now."""
 
     goals: list[Goal]
-    # As it should be stored.
+    # The record of decisions and failures, as it should be stored.
     record: DecisionRecord
-    # Whether the stored record is that record, and no Upgrade was read from before it. Only then may a run
-    # start or a turn be granted, so that every coordinator agrees on who decides a host's version.
+    # Whether `record` is stored already, and no Upgrade in the snapshot is older than it. Only then may a run
+    # start or a slot be granted, so that every coordinator agrees on which Upgrade decides a host's version.
     recorded: bool
 
 
@@ -57,14 +57,17 @@ def intent_of(snapshot: Snapshot) -> Intent:
 
 
 def goal_of(upgrade: Upgrade, snapshot: Snapshot) -> Goal:
-    """That Upgrade's goal, as the coordinator would see it if the cluster held this form of the Upgrade."""
+    """Return the goal that the coordinator would see if the cluster held this copy of the Upgrade."""
     snapshot = dataclasses.replace(snapshot, upgrades=snapshot.upgrades | {upgrade.name: upgrade})
     found = (goal for goal in intent_of(snapshot).goals if goal.name == upgrade.name)
     return next(found, None) or Goal.of(upgrade, snapshot)
 
 
 def _claim(stored: Upgrade, goal: Goal) -> decisions.Claim:
-    """A followed release counts as a decision once the status holds it."""
+    """Return the version and hosts that the Upgrade claims.
+
+    A followed release counts only once the status holds it.
+    """
     if goal.invalid:
         return decisions.Claim(stored, None, None)
     version = stored.target if stored.spec.follow else goal.spec.version
