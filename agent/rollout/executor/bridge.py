@@ -1,9 +1,9 @@
-"""The worker-config bridge, for k0s releases in which only the leader writes worker config.
+"""Keeps worker config available while minors are mixed, for k0s releases in which only the leader writes it.
 
-Such a leader writes its own minor's ConfigMaps and prunes all others. While minors are mixed, a kubelet of
-either one may therefore find none and never start, going forward or going back. So for that time the
-coordinator keeps a copy of each profile's config, makes again whatever is missing, and grants kubelets the
-right to read it. It never changes an object that k0s wrote, and removes its own once k0s's are enough.
+Such a leader writes its own minor's ConfigMaps and prunes all others. A kubelet of either minor may therefore
+find none and never start, going forward or going back. So for that time the coordinator keeps a copy of each
+profile's config, recreates whatever is missing, and grants kubelets the right to read it. It never changes an
+object that k0s wrote, and removes its own once k0s's are enough.
 """
 
 from collections.abc import Iterator
@@ -25,7 +25,10 @@ _KEPT = "k0s-agent-kept-"
 
 
 def bridge_writes(snapshot: Snapshot, target: Version | None) -> Iterator[Write]:
-    """`target` is the version that a run is moving hosts to, if one is."""
+    """Yield the writes that set up or remove the copies.
+
+    `target` is the version that a run is moving to, if any.
+    """
     versions = {each for each in (target, *(member.version for member in snapshot.controllers)) if each}
     minors = {version.minor for version in versions}
     minors |= {member.kubelet for member in snapshot.members.values() if member.kubelet}
@@ -56,7 +59,7 @@ def _kept_minors(snapshot: Snapshot) -> set[Minor]:
 def _build(snapshot: Snapshot, minors: set[Minor]) -> Iterator[Write]:
     configs = snapshot.worker_configs
     sources: dict[str, dict[Minor, ConfigMap]] = {}
-    # What k0s itself wrote comes last, and so wins.
+    # Sort the ConfigMaps that k0s wrote last, so that they win over our copies.
     for config in sorted(configs.values(), key=lambda each: not _is_ours(each)):
         profile, minor = config.metadata.labels.get(_PROFILE_LABEL), _minor_of(config)
         if profile and minor:
@@ -66,7 +69,7 @@ def _build(snapshot: Snapshot, minors: set[Minor]) -> Iterator[Write]:
     for profile, by_minor in sources.items():
         labels = {**OURS, **COMPONENT_LABEL, _PROFILE_LABEL: profile}
         for minor in sorted(minors):
-            # A kubelet reads an older minor's config, and may not read a newer one's.
+            # A kubelet can read an older minor's config, but might not understand a newer one's.
             source = by_minor[max((each for each in by_minor if each <= minor), default=min(by_minor))]
             name = config_map_name(profile, minor)
             kept = configs.get(_KEPT + name)

@@ -26,8 +26,9 @@ from agent.rollout.intent.configs import RECORD_PREFIX, ConfigRecord, dynamic_pa
 NAMESPACE = "kube-system"
 NAME = "k0s"
 _CHART_PREFIX = "k0s-addon-chart-"
-# They wrote a field once and will not write it again: k0s fills the object from the file when it is first
-# made, and the others are a person's one-off commands. Any other manager declares the field, and would undo us.
+# Field managers that write a field once and will not write it again: k0s fills the object from k0s.yaml when
+# it creates it, and the kubectl ones are a person's one-off commands. Any other manager declares the field,
+# and would undo our change.
 _PAST_WRITERS = (MANAGER, "k0s", "kubectl-create", "kubectl-edit", "kubectl-patch", "kubectl-replace")
 
 
@@ -66,7 +67,7 @@ def _manages(entry: FieldManager, path: tuple[str, ...]) -> bool:
 
 
 def write_due(rollout: Rollout) -> Write | Wait | None:
-    """None once the ClusterConfig has the change, or needs none."""
+    """Return the write that the ClusterConfig still needs, or a wait if it is missing. None if nothing is due."""
     change, current = _dynamic_change(rollout), rollout.snapshot.cluster_config
     if change and current is None:
         remedy = "Check that every controller runs with --enable-dynamic-config."
@@ -91,7 +92,7 @@ def _changed(rollout: Rollout, current: Untyped, change: Json, record: ConfigRec
     if rollout.run.work.config and (series := rollout.run.config_series):
         earlier = record.undo if record.series == series.id else {}
         record = replace(record, series=series.id, undo=reversal(current.spec, change, earlier))
-    # Only what differs is sent, so no other field changes hands.
+    # Send only what differs, so that we become the field manager of nothing else.
     body = {"spec": difference(current.spec, merged(current.spec, change))}
     changed = ", ".join(".".join(path) for path in changed_fields(current.spec, change))
     note = Note(rollout.goal.name, "ConfigChanged", f"changed {changed}")
@@ -107,7 +108,7 @@ def _annotated(rollout: Rollout, current: Untyped, record: ConfigRecord) -> Json
 
 
 def settle(rollout: Rollout) -> Write | Wait | None:
-    """What is left to do or see, once every host is done."""
+    """Return the config write or wait that remains once every host is done, or None if there is none."""
     if rollout.spec.config is None:
         return None
     if rollout.profiles and not rollout.run.configured:

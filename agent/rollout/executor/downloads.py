@@ -6,7 +6,7 @@ from agent.rollout.executor.rollout import Rollout
 
 
 def queued(rollout: Rollout) -> dict[str, Wait]:
-    """By host, those that must not be given their step yet."""
+    """Return a wait for each host that must not be given its step yet, because too many hosts are downloading."""
     limit = rollout.spec.max_downloads
     if limit is None:
         return {}
@@ -25,7 +25,7 @@ def queued(rollout: Rollout) -> dict[str, Wait]:
 
 
 def _downloading(rollout: Rollout, member: Member) -> bool:
-    """A download that failed keeps its place, since it is tried again."""
+    """Whether the host counts against `spec.maxDownloads`. A failed download does, since it is tried again."""
     wait = member.status.wait
     fetching = wait is not None and wait.code in (Code.DOWNLOADING, Code.STAGING_FAILED)
     return rollout.report(member) is None or fetching

@@ -16,7 +16,7 @@ from agent.rollout.executor.rollout import Rollout, zone_of
 
 
 def reboot_due(member: Member, step: Step) -> bool:
-    """Whether the host reboots in this run. If it has several steps to make, it does so in the last."""
+    """Whether the host reboots in this run. A host with several steps reboots in the last of them."""
     return bool(step.reboot and step.reboot.due(member.status.upkeep or Upkeep()))
 
 
@@ -53,7 +53,7 @@ def postponed(rollout: Rollout, member: Member) -> Postponement | None:
 
 
 def held_by_pods(rollout: Rollout, member: Member, drain: NodeDrain) -> Wait | None:
-    """Why the pods of a host that holds no slot keep it from getting one now."""
+    """Return why the pods on this host keep it from getting a slot now, or None if they do not."""
     put_off = postponed(rollout, member)
     return put_off.wait if put_off and rollout.snapshot.now < put_off.until else forbidden_outage(drain)
 
@@ -61,9 +61,9 @@ def held_by_pods(rollout: Rollout, member: Member, drain: NodeDrain) -> Wait | N
 def idle_hosts_first(
     rollout: Rollout, line: Sequence[Member], granted: Collection[str]
 ) -> Iterator[tuple[Member, Wait | None]]:
-    """The line, with the hosts that have running work at its end. Each comes with what its pods hold it for.
+    """Yield the hosts in line, each with any wait that its pods cause. Hosts with running work come last.
 
-    Pods are looked at only as far as the caller reads, and the caller may add to `granted` meanwhile.
+    A host's pods are examined only when the caller reaches it, and the caller may add to `granted` meanwhile.
     """
     first_zone, busy = zone_of(line[0]), []
     # A zone that the operator has put first is finished first.
@@ -77,7 +77,7 @@ def idle_hosts_first(
             busy.append(member)
         else:
             yield member, held_by_pods(rollout, member, drain)
-    # Those that have had a try go behind those that have not, the longest ago first.
+    # Hosts that have already given a slot back go behind the others, with the oldest attempt first.
     tried = {each.name: put_off.until.timestamp() for each in busy if (put_off := postponed(rollout, each))}
     for member in sorted(busy, key=lambda each: tried.get(each.name, 0)):
         yield member, held_by_pods(rollout, member, drain_of(rollout, member, granted))

@@ -1,4 +1,4 @@
-"""What halts a run. Each function gives its cause with the remedy, or nothing."""
+"""The faults that halt a run. Each function in FAULTS yields a message with cause and remedy, or nothing."""
 
 from collections.abc import Callable, Iterator
 from itertools import pairwise
@@ -21,7 +21,7 @@ _FAILURES = {Outcome.FAILED: "failed", Outcome.ROLLED_BACK: "rolled back", Outco
 
 
 def slot_failure(slot: Slot, host: Host | None) -> str:
-    """Why this slot must halt its run, as far as its Host shows it yet."""
+    """Return the failure in this slot that must halt its run, or "" if the Host shows none yet."""
     if host is None:
         return ""
     if host.spec.order.mark == slot.closed and host.spec.order.failure:
@@ -30,7 +30,8 @@ def slot_failure(slot: Slot, host: Host | None) -> str:
     if reported is None or reported.id != slot.id:
         return ""
     if reported.counts_as_refusal and slot.again:
-        # Otherwise its Node would be drained for ever, with no wait ever growing overdue.
+        # Halt on the second refusal. Otherwise the Node would be drained again and again, and no wait would
+        # ever become overdue.
         return (
             f"{host.name} refused its order twice: {reported.message.rstrip('.')}. Its k0s was not touched. "
             "Fix that, then run `agentctl retry`."
@@ -85,7 +86,8 @@ def _lost_records(rollout: Rollout) -> Iterator[str]:
 
 
 def _impossible_moves(rollout: Rollout) -> Iterator[str]:
-    # Hosts that are alike have the same moves to make, so the first of each kind speaks for the others.
+    # Hosts with the same version, architecture, role and route make the same moves, so check only one of each
+    # kind.
     kinds: dict[object, Member] = {}
     for each in rollout.members:
         kinds.setdefault((each.status.version, each.arch, each.controller, rollout.routes[each.name]), each)
@@ -93,7 +95,7 @@ def _impossible_moves(rollout: Rollout) -> Iterator[str]:
         running, versions = member.version, rollout.routes[member.name]
         if not running or running == rollout.target_of(member) or rollout.goes_back(member):
             continue
-        # In its slot a host may run the version of its step already.
+        # A host that holds a slot may already run the version of its step, so only later versions are moves.
         for one, other in pairwise([running, *(each for each in versions if each > running)]):
             if refusal := refused_move(one, other, member.controller):
                 yield f"{member.name}: {refusal}"
@@ -111,7 +113,10 @@ def _impossible_moves(rollout: Rollout) -> Iterator[str]:
 
 
 def _no_way_back(rollout: Rollout) -> Iterator[str]:
-    """An older version is reached only by going back to the binary that a host has kept."""
+    """Yield why a host cannot be downgraded.
+
+    The only way to an older version is a binary that the host has kept.
+    """
     staying = [each for each in rollout.snapshot.workers if not rollout.routes.get(each.name)]
     for member in rollout.members if rollout.target else ():
         target, running, status = rollout.target_of(member), member.version, member.status
@@ -162,9 +167,14 @@ def _bad_binaries(rollout: Rollout) -> Iterator[str]:
 
 
 def _undone_while_queued(rollout: Rollout) -> Iterator[str]:
-    """A host that has the run's step reports a local rollback as a fault of that step. These hosts had no step."""
+    """Yield a fault for each host that was rolled back locally while the run was queued.
+
+    A host that has the run's step reports a local rollback as a fault of that step, but a queued run gives
+    out no steps.
+    """
     run = rollout.run
-    # The time of a turn is by the host's clock, so a retry is not judged by it.
+    # Exempt a retry: the rollback's time is by the host's clock, which could place it after the retry's
+    # start.
     for member in () if run.retried or rollout.rules.repair else rollout.members:
         last = next((each for each in member.status.turns[-1:] if each.local), None)
         if last and last.ended > run.started and rollout.target_of(member) not in (None, member.version):
@@ -179,10 +189,10 @@ def _system_down(rollout: Rollout) -> Iterator[str]:
 
 
 def _failed_after_turn(rollout: Rollout) -> Iterator[str]:
-    """The record has the failure even if the host has since stopped reporting it."""
+    """Yield the failures of this run's release. The record has them even if the host has stopped reporting them."""
     yield from (each.cause for each in rollout.failures if each.key == rollout.key)
     for member in rollout.members:
-        # A focused decision sees the report before the record does.
+        # Check the hosts too, since a focused decision (focus.py) sees a report before the record has it.
         if (crash := late_crash(member.host)) and crash.run == rollout.key:
             yield crash_cause(member.host, crash)
 
@@ -194,7 +204,7 @@ def _failed_before(rollout: Rollout) -> Iterator[str]:
             yield tried_before(failure, rollout.goal.name)
 
 
-# With the code of each, which stands in the run's `halt` and in the metrics.
+# Each fault's finder, with the code that appears in the run's `halt` and in the metrics.
 FAULTS: dict[Callable[[Rollout], Iterator[str]], str] = {
     _failed_slots: "TurnFailed",
     _not_back: "HostNotBack",
@@ -214,7 +224,7 @@ FAULTS: dict[Callable[[Rollout], Iterator[str]], str] = {
 
 
 def halt_of(rollout: Rollout) -> Halt | None:
-    """The first fault that is found. A halt that was stored stands, even if its cause has passed."""
+    """Return the halt for the first fault found. A stored halt stands even if its cause has passed."""
     for find, code in FAULTS.items():
         if message := next(filter(None, find(rollout)), ""):
             release_failed = find is _failed_slots and any(

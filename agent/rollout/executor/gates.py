@@ -41,7 +41,7 @@ def _skew(rollout: Rollout, member: Member) -> Wait | None:
         apart = {name: its for name, its in servers.items() if its and not controllers_fit(its, target)}
         kubelets = {each.name: each.kubelet for each in snapshot.workers}
         if back:
-            # Those that go back too would each wait for the other.
+            # Leave out the kubelets of controllers that also go back, or each would wait for the other.
             staying = (each for each in snapshot.controllers if not _goes_back(rollout, each))
             kubelets |= {each.name: each.kubelet for each in staying}
         apart |= {name: its for name, its in kubelets.items() if its and not kubelet_fits(its, target)}
@@ -65,7 +65,7 @@ def _skew(rollout: Rollout, member: Member) -> Wait | None:
 
 
 def _left_behind(rollout: Rollout, member: Member) -> Wait | None:
-    """The skew policy, for what no run upgrades: the kubelets of Windows Nodes, and a pinned kube-proxy."""
+    """Check the skew policy for what no run upgrades: the kubelets of Windows Nodes, and a pinned kube-proxy."""
     running, destination = member.version, rollout.destination(member)
     if not (member.controller and running and destination and running.minor < destination.minor):
         return None
@@ -76,7 +76,7 @@ def _left_behind(rollout: Rollout, member: Member) -> Wait | None:
 
 
 def _windows_too_old(snapshot: Snapshot, host: str, target: Minor) -> Wait | None:
-    # A virtual kubelet is left out too, but its version says nothing of Kubernetes.
+    # `left_out` also holds virtual kubelets, whose version says nothing about Kubernetes.
     nodes = (snapshot.nodes[name] for name in sorted(snapshot.left_out))
     windows = (node for node in nodes if node.metadata.labels.get("kubernetes.io/os") == "windows")
     kubelets = {node.name: Minor.of(node.status.node_info.kubelet_version) for node in windows}
@@ -100,8 +100,9 @@ def _is_repaired(rollout: Rollout, member: Member) -> bool:
 
 
 def _other_controllers(rollout: Rollout, member: Member) -> Wait | None:
-    # A skip does not count here: it cannot give etcd its quorum back. A controller that lost power claims to be
-    # healthy for a minute more. The host's own preflight finds that out, by asking every API server and etcd peer.
+    # A skipped controller still counts, since a skip cannot give etcd its quorum back. A controller that lost
+    # power appears healthy here for another minute. The restarting host's own preflight catches that, by
+    # asking every API server and etcd peer.
     if not member.controller or _is_repaired(rollout, member):
         return None
     for other in rollout.snapshot.controllers:
@@ -144,7 +145,7 @@ def _scheduling(rollout: Rollout, member: Member) -> Wait | None:
 
 
 def worker_budget(rollout: Rollout) -> int:
-    """A percentage is of the workers that the run selected."""
+    """Return how many workers may be down at once. A percentage is of the workers that the run selected."""
     return rollout.spec.workers.budget(rollout.worker_count)
 
 
@@ -161,12 +162,18 @@ GATES: tuple[Callable[[Rollout, Member], Wait | None], ...] = (
 
 
 def unsafe(rollout: Rollout, member: Member) -> Wait | None:
-    """Asked before the slot, and again before the order."""
+    """Return the first built-in gate that holds the host.
+
+    It is checked before the slot and again before the order.
+    """
     return next((wait for gate in GATES if (wait := gate(rollout, member))), None)
 
 
 def _unread_list(rollout: Rollout) -> Wait | None:
-    """A coordinator that has just taken over must first see whether the release has been withdrawn."""
+    """Hold the first restart until the release list has been read.
+
+    A coordinator that has just taken over does not yet know whether the release has been withdrawn.
+    """
     follow = rollout.spec.follow
     if (
         not (follow and rollout.run.work.release)
@@ -178,8 +185,8 @@ def _unread_list(rollout: Rollout) -> Wait | None:
 
 
 def closed_gate(rollout: Rollout, member: Member) -> Wait | None:
-    # Windows, the system pods and the spec's gates only let a turn begin: its own drain may be what degrades them.
-    # Nor do they hold up a host's way back.
+    # Windows, the system pods and the spec's gates are checked only before a turn begins, since the turn's
+    # own drain may degrade the last two. None of them holds up a rollback.
     if member.name in rollout.slots or not rollout.rules.scheduled:
         return unsafe(rollout, member)
     return (

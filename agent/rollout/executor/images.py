@@ -27,7 +27,9 @@ class Images:
 
     @cached_property
     def _listers(self) -> dict[str, ImageList | None]:
-        """By controller that has yet to change its version: what it says for its step, if anything."""
+        """The image list from each controller that has yet to change version, or None if it has not reported
+        one.
+        """
         rollout, found = self.rollout, {}
         for member in rollout.members if rollout.target and not rollout.rules.repair else ():
             step, said = rollout.steps.get(member.name), member.status.image_list
@@ -38,7 +40,10 @@ class Images:
 
     @cached_property
     def known(self) -> SystemImages | None:
-        """Kept in the run, since a controller no longer lists a version that it has left."""
+        """The system images of each version.
+
+        The run stores them, since a controller stops listing a version it has left.
+        """
         lists = [each.images for each in self._listers.values() if each and not each.problem]
         stored = self.rollout.run.images
         if not lists or (stored and self.rollout.begun):
@@ -61,7 +66,10 @@ class Images:
 
     @cached_property
     def waits(self) -> dict[str, Wait]:
-        """By host. They hold the first restart."""
+        """The waits, by host, for images that are not yet listed or present.
+
+        They hold only the run's first restart.
+        """
         if self.rollout.begun or self.rollout.spec.allow_missing_images:
             return {}
         waits = {}
@@ -104,7 +112,10 @@ class Images:
         return {member.name for member in self.rollout.members}
 
     def _answers(self, member: Member) -> bool:
-        """A Node that is down and outside the run does not hold it."""
+        """Whether the run waits for this Node's report on images.
+
+        It does not if the agent cannot report, if the host is skipped, or if it is down and outside the run.
+        """
         outside = member.name not in self._taking_part
         excused = member.name in self.rollout.goal.requests.skip or (outside and bool(member.trouble))
         return _can(member) and not excused

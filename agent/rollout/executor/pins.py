@@ -15,7 +15,10 @@ KUBE_PROXY_MAY_LAG = 3
 
 
 def kube_proxy_too_old(rollout: Rollout, host: str, api_server: Minor) -> Wait | None:
-    """A pin is harmless in a cluster that runs no kube-proxy."""
+    """Return a wait if a pinned kube-proxy would be too far behind the API server.
+
+    A pin is harmless in a cluster that runs no kube-proxy.
+    """
     if not any(each.name == "kube-proxy" for each in rollout.snapshot.system.daemon_sets):
         return None
     for (field, version), places in sorted(pinned_images(rollout).items()):
@@ -31,7 +34,7 @@ def kube_proxy_too_old(rollout: Rollout, host: str, api_server: Minor) -> Wait |
 
 
 def pinned_images(rollout: Rollout) -> dict[tuple[str, str], list[str]]:
-    """By field and version, where each pin will stand once the run has applied its own config."""
+    """Return the places that will pin each (field, version) once the run has applied its own config."""
     snapshot, change = rollout.snapshot, rollout.spec.config.change if rollout.spec.config else {}
     found, changed = defaultdict(list), pins(merged({}, change))
     removed = tuple(f"{path_of(each)}." for each in removed_fields(change))

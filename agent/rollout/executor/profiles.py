@@ -1,8 +1,9 @@
-"""A changed worker profile: a kubelet's turn waits until the cluster serves it, and one that breaks is withdrawn.
+"""Changes to worker profiles. A kubelet's turn waits until the new profile is served, and a bad one is withdrawn.
 
 A host that rolls back fetches the profile again. Undoing the change at its source may take a restart of every
-controller, which the host's slot rules out. So the coordinator first puts the old values into the ConfigMap,
-which k0s leaves alone until its config changes, and a run that takes the config back follows the halt.
+controller, which cannot happen while that host holds its slot. So the coordinator first puts the old values
+into the ConfigMap, which k0s leaves alone until its config changes. After the halt, another run restores the
+config.
 """
 
 from collections.abc import Iterator
@@ -25,7 +26,8 @@ from agent.rollout.intent.failures import release_failed
 from agent.rollout.intent.oldprofiles import KUBELET, in_use, served
 
 _CHECKSUM = "k0s.k0sproject.io/stack-checksum"
-# k0s's checksum at the time when the old values were put back. While that is the same, k0s has not written since.
+# This annotation holds k0s's checksum from when the old values were put back. While the two match, k0s has
+# not rewritten the ConfigMap.
 _WITHDRAWN = f"{GROUP}/withdrawn-at"
 
 
@@ -54,7 +56,7 @@ def unserved(rollout: Rollout, member: Member) -> Wait | None:
 
 
 def broken(rollout: Rollout) -> list[Member]:
-    """The hosts with a changed profile whose k0s was given up in this run."""
+    """Return the hosts that use a changed profile and whose k0s failed in this run."""
     changed = rollout.run.old_profiles
     present = (rollout.snapshot.members.get(name) for name in rollout.run.hosts if changed)
     users = (each for each in present if each and profile_of(each) in changed)
@@ -62,7 +64,10 @@ def broken(rollout: Rollout) -> list[Member]:
 
 
 def writes(rollout: Rollout, configured: bool) -> Iterator[Write]:
-    """`configured`: k0s's own config has the run's values."""
+    """Yield the patches that put old values into the profiles' ConfigMaps, or the new ones back after a withdrawal.
+
+    `configured` says that k0s's own config has the run's values.
+    """
     run, snapshot = rollout.run, rollout.snapshot
     if rollout.rules.repair or broken(rollout):
         for name, values in run.old_profiles.items():
@@ -89,13 +94,18 @@ def _give(config: ConfigMap, values: Json, mark: str | None, note: Note | None) 
 
 
 def may_go_back(rollout: Rollout) -> set[str]:
-    """The hosts that wait in their rollback for the old values, once those are served."""
+    """Return the failed hosts that may go on with their rollback, because the old profile values are served
+    again.
+    """
     waiting = {each.name for each in broken(rollout)}
     return set() if waiting and any(writes(rollout, False)) else waiting
 
 
 def still_in_use(rollout: Rollout) -> Iterator[str]:
-    """A k0s whose worker profile is gone cannot start again."""
+    """Yield a fault for each profile that the run would remove while a host uses it.
+
+    A k0s whose worker profile is gone cannot start again.
+    """
     config, undo = rollout.spec.config, rollout.run.config_undo
     if undo:
         fields = map(parse_path, chain(undo.cluster_config, *undo.files.values()))

@@ -15,13 +15,13 @@ def or_skip(remedy: str, name: str) -> str:
 
 
 def relayed(host: Host, otherwise: Wait) -> Wait:
-    """The host's own account of its wait."""
+    """Return the wait that the host reports, or `otherwise` if it has none or only waits for its turn."""
     wait = host.status.wait
     return replace(wait, host=host.name) if wait and wait.code != Code.TURN else otherwise
 
 
 def unready(rollout: Rollout, member: Member) -> Wait | None:
-    """What keeps this host, and before the first restart every host, from starting."""
+    """Return why this host is not ready for its turn. Before the first restart, that holds up every host."""
     name, status = member.name, member.status
     if name in rollout.dead:
         allowed = rollout.spec.workers.max_absent
@@ -45,7 +45,7 @@ def unready(rollout: Rollout, member: Member) -> Wait | None:
     if not prepared or status.phase.in_flight:
         return relayed(member.host, silent)
     if not rollout.has_directories(member):
-        # It has taken up its step, and says nothing of its directories until their hooks have ended.
+        # The host has taken up its step, and reports its directories only after their hooks have ended.
         making = Wait(Code.HOOK, "making its directories, and running their hooks", remedy, name)
         return relayed(member.host, making)
     step = rollout.steps[name]
@@ -56,7 +56,10 @@ def unready(rollout: Rollout, member: Member) -> Wait | None:
 
 
 def deferred(rollout: Rollout, member: Member) -> Wait | None:
-    """A check that could not be made before the controllers were upgraded, and has not passed since."""
+    """Return a wait if something blocks the host's reboot, or a deferred check has not passed.
+
+    A check is deferred if it could not be made before the controllers were upgraded.
+    """
     if wait := reboots.blocked(member.host):
         return wait
     report = rollout.report(member)
@@ -68,7 +71,10 @@ def deferred(rollout: Rollout, member: Member) -> Wait | None:
 
 
 def still_starting(rollout: Rollout) -> list[Wait]:
-    """A worker's turn may end before its k0s gives a status. The run does not."""
+    """Return a wait for each host whose k0s is still starting, once no turns remain.
+
+    A worker's turn may end before its k0s reports a status, but the run may not.
+    """
     members = () if rollout.pending else rollout.members
     return [
         Wait(Code.VERIFYING, each.status.problem, "None needed.", each.name)

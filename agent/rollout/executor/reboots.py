@@ -6,12 +6,12 @@ from agent.api.host import REBOOT_BLOCKERS, Host, Outcome
 from agent.api.slots import Slot
 from agent.api.waits import Code, Wait
 
-# It gets this many health timeouts to boot, since firmware alone can take minutes.
+# A host gets this many health timeouts to boot, since firmware alone can take minutes.
 TIMEOUTS_TO_BOOT = 2
 
 
 def blocked(host: Host) -> Wait | None:
-    """The package managers and shutdown inhibitors that keep this host from its turn."""
+    """Return a wait if a package manager or a shutdown inhibitor keeps this host from rebooting."""
     checks = host.status.step.checks if host.status.step else ()
     found = next((each for each in checks if each.name == REBOOT_BLOCKERS), None)
     return Wait(Code.REBOOT_BLOCKED, found.finding, found.remedy, host.name) if found else None

@@ -45,7 +45,7 @@ def removed_by(minor: Minor, snapshot: Snapshot) -> list[DeprecatedApi]:
 
 
 def wait(rollout: Rollout) -> Wait | None:
-    """What holds the run's first restart. The wait names no host."""
+    """Return the wait that holds the run's first restart while a client writes to an API that the run removes."""
     minor = _coming_minor(rollout)
     if minor is None:
         return None
@@ -69,7 +69,7 @@ def warnings(rollout: Rollout) -> Iterator[str]:
     if minor := _coming_minor(rollout):
         yield from (WARNING_PREFIX + finding for finding in _findings(minor, rollout))
     elif rollout.begun and not rollout.rules.repair:
-        # A restart resets an API server's counters, so the run keeps what was found before its first.
+        # A restart resets an API server's counters, so keep the warnings from before the run's first restart.
         yield from (each for each in rollout.goal.upgrade.status.warnings if each.startswith(WARNING_PREFIX))
 
 
@@ -88,7 +88,10 @@ def _findings(minor: Minor, rollout: Rollout) -> Iterator[str]:
 
 
 def _coming_minor(rollout: Rollout) -> Minor | None:
-    """The later minor to which the run takes the API servers, until its first restart."""
+    """Return the later minor that the run takes the API servers to.
+
+    None if there is none, or a host has restarted.
+    """
     target = rollout.target
     if target is None or rollout.rules.repair:
         return None
@@ -97,6 +100,9 @@ def _coming_minor(rollout: Rollout) -> Minor | None:
 
 
 def _is_waived(api: DeprecatedApi, coming: Minor, rollout: Rollout) -> bool:
-    """A waiver for a minor that the run does not reach counts for nothing, so none can be given for ever."""
+    """Whether `spec.allowRemovedApis` covers this API.
+
+    A minor beyond the run's target does not count, so that nobody can waive the check for ever.
+    """
     allowed = Minor.of(rollout.spec.allow_removed_apis or "")
     return allowed is not None and api.removed_in <= allowed <= coming

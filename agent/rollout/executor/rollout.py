@@ -45,7 +45,10 @@ def zone_of(member: Member) -> str:
 
 
 def turn_order(member: Member, zones: tuple[str, ...]) -> tuple[int, int, str, str]:
-    """Controllers, with the etcd leader last so that it changes only once; then workers, zone by zone."""
+    """Return a host's sort key: controllers first, then workers zone by zone.
+
+    The etcd leader is the last controller, so that leadership changes only once.
+    """
     if member.controller:
         etcd = member.status.etcd
         return int(etcd is not None and etcd.leader), 0, "", member.name
@@ -54,7 +57,7 @@ def turn_order(member: Member, zones: tuple[str, ...]) -> tuple[int, int, str, s
 
 
 def node_agrees(member: Member, version: str, kubernetes: str) -> bool:
-    """A worker's status is only a claim, so the kubelet on its Node must be the one that the step brings."""
+    """Whether the Node's kubelet has the version that the step installs. A worker's own status is only a claim."""
     if member.node is None:
         return not member.needs_node
     if not (target := Version.of(version)):
@@ -84,7 +87,7 @@ class Rollout:
     run: Run
     snapshot: Snapshot
 
-    # Whether a rollback waits for this run's turns to end, so that the run may begin no more.
+    # Whether a rollback is waiting for this run's turns to end, in which case this run begins no more.
     yields: bool = False
 
     @property
@@ -107,7 +110,7 @@ class Rollout:
         # With no scheduler, nothing would replace an evicted pod, and the repair may be what brings one back.
         if not rules.drain or (rules.repair and cannot_schedule(self.snapshot)):
             spec = replace(spec, drain=replace(spec.drain, enabled=False))
-        # A backup that fails must not bar the way back.
+        # A rollback takes no backup, since a failed backup must not prevent it.
         return replace(spec, backup=None) if rules.repair else spec
 
     @property
@@ -122,7 +125,7 @@ class Rollout:
 
     @cached_property
     def profiles(self) -> Json:
-        """By name, the values that the run gives worker profiles."""
+        """The values that the run gives to worker profiles, by profile name."""
         if self.run.config_undo:
             return self.run.old_profiles
         config = self.goal.spec.config if self.run.work.profiles else self.spec.config
@@ -146,7 +149,9 @@ class Rollout:
 
     @cached_property
     def members(self) -> list[Member]:
-        """In the order of their turns, less those that are skipped or absent, or have left the cluster."""
+        """The run's hosts in the order of their turns, without any that are skipped, absent or gone from the
+        cluster.
+        """
         taking_part = (each for each in self._not_skipped if each.name not in self.absent)
         in_order = sorted(taking_part, key=lambda member: turn_order(member, self.spec.workers.zone_order))
         # A host that is broken already uses up the budget, so its repair must come first.
@@ -174,9 +179,10 @@ class Rollout:
 
     @cached_property
     def dead(self) -> list[str]:
-        """The workers that `workers.maxAbsent` is about. Empty if it is not set.
+        """The dead workers that `workers.maxAbsent` may let the run pass over. Empty if that field is not set.
 
-        A worker that died in its turn, or after it, may have died of the release. Only a person passes that.
+        A worker that died in or after its turn is not included, since the release may have killed it. Only a
+        person can skip such a worker.
         """
         slots = {slot.host for slot in self.snapshot.ledger.slots}
         dead = (each for each in self._not_skipped if self.spec.workers.max_absent and is_dead(each))
@@ -190,7 +196,10 @@ class Rollout:
 
     @cached_property
     def absent(self) -> tuple[str, ...]:
-        """The dead workers that it goes on without. If there are too many, it waits for them all."""
+        """The dead workers that the run goes on without.
+
+        Empty if there are too many, so that it waits for them all.
+        """
         return tuple(self.dead) if len(self.dead) <= (self.spec.workers.max_absent or 0) else ()
 
     def target_of(self, member: Member) -> Version | None:
@@ -216,16 +225,17 @@ class Rollout:
 
     @cached_property
     def strays(self) -> dict[str, str]:
-        """The cluster's workers that are down, with no slot and no skip to show for it, and their trouble."""
+        """The trouble of each worker in the cluster that is down, but neither holds a slot nor is skipped."""
         excused = {*self.goal.requests.skip, *(slot.host for slot in self.snapshot.ledger.slots)}
         workers = (each for each in self.snapshot.workers if each.name not in excused)
         return {each.name: each.trouble for each in workers if each.trouble}
 
     @cached_property
     def stops(self) -> tuple[Version, ...]:
-        """The versions on the way to the target. They are settled once every host has been ready."""
+        """The intermediate versions on the way to the target. They are fixed once every host has been ready."""
         recorded = tuple(filter(None, map(Version.of, self.run.path)))
-        # Controllers make every stop, so a worker adds one only if its Node bears its version out.
+        # Controllers install every intermediate version, so a worker may add one only if its Node confirms
+        # the version that it claims.
         credible = [
             each
             for each in self.members
@@ -251,7 +261,7 @@ class Rollout:
 
     @cached_property
     def versions_by_hash(self) -> dict[str, Version | None]:
-        """Every step of the run, past or to come."""
+        """The version of every step of the run, past or to come, by the step's hash."""
         found = {fingerprint: version for (_, _, version), fingerprint in self._hashes.items()}
         return found | ({self._reload_hash: self.target} if self.profiles else {})
 
@@ -260,7 +270,9 @@ class Rollout:
         return digest(self.key, "profiles")
 
     def reloads(self, member: Member) -> bool:
-        """Whether it is a controller that is done but for its kubelet's profile, which needs a step of its own."""
+        """Whether the host is a controller with a kubelet, which needs one more step to load the changed
+        profiles.
+        """
         return self.run.configured and member.controller and member.needs_node
 
     @cached_property
@@ -278,7 +290,7 @@ class Rollout:
 
     @cached_property
     def routes(self) -> dict[str, tuple[Version, ...]]:
-        """By host: the version of its step, then those of its later steps."""
+        """The versions that each host is to install, in order, beginning with that of its current step."""
         return {member.name: self._route(member) for member in self.members}
 
     def _route(self, member: Member) -> tuple[Version, ...]:
@@ -301,7 +313,7 @@ class Rollout:
         return [*(stop for stop in self.stops if member.controller and target < stop < start), target]
 
     def destination(self, member: Member) -> Version | None:
-        """The version of its step."""
+        """Return the version that the host's current step installs."""
         return next(iter(self.routes.get(member.name, ())), self.target_of(member))
 
     def goes_back(self, member: Member) -> bool:
@@ -314,7 +326,10 @@ class Rollout:
         return member.kubelet is not None and member.kubelet > target.minor
 
     def rank(self, member: Member, version: Version | None) -> tuple[tuple[Version, ...], _Group]:
-        """Restarts of a lower rank all come first, so that no kubelet is ever ahead of an API server."""
+        """Return the sort key of the host's restart to that version.
+
+        All restarts of a lower rank come first, so that no kubelet is ever ahead of an API server.
+        """
         group, version = self._group(member), version or self.target
         if self.rules.repair:
             return (), _Group.CONTROLLERS_TO_A_STOP if version in self.stops and member.controller else group
@@ -329,7 +344,7 @@ class Rollout:
 
     @cached_property
     def steps(self) -> dict[str, Step]:
-        """By host. One that has not named its architecture yet has none."""
+        """Each host's current step. A host that has not reported its architecture yet has none."""
         kinds = {
             each.name: (each.arch, each.controller, each.needs_node, self.routes[each.name])
             for each in self.members
@@ -400,15 +415,18 @@ class Rollout:
         return source_for(self.spec, arch, str(version)) if version and self.run.work.release else None
 
     def _config(self, controller: bool, version: Version | None) -> Json | None:
-        """The change is written for the target, and a stop on the way may not know its fields.
+        """Return the config change for a controller's step to that version, if that step should carry it.
 
-        An undo holds old values of the ClusterConfig, which a Host must not show.
+        Only the last step does, since an intermediate version may not know the change's fields. An undo is
+        never carried, since it holds old values of the ClusterConfig, which a Host must not show.
         """
         last = version in (None, self.target) and not self.run.config_undo
         return self.spec.config.change if self.spec.config and controller and last else None
 
     def release(self, member: Member) -> str:
-        """What its next restart puts to the test."""
+        """Return the name of the release or config to blame if the host's next restart fails, or "" if there
+        is none.
+        """
         step, report = self.steps[member.name], self.report(member)
         if step.version in ("", member.status.version):
             return config_release(self.goal.spec) if self.run.work.profiles and self.goal.spec.config else ""
@@ -422,7 +440,7 @@ class Rollout:
         return tuple(each for each in self.goal.failures if not forgives(self.goal.upgrade, self.run, each))
 
     def report(self, member: Member) -> StepStatus | None:
-        """What the host says of its step in this run. What it says of any other step counts for nothing."""
+        """Return the host's status for its current step in this run. A status for any other step is ignored."""
         step, reported = self.steps.get(member.name), member.status.step
         return reported if step and reported and reported.hash == step.hash else None
 
@@ -434,7 +452,7 @@ class Rollout:
         )
 
     def switched(self, member: Member) -> bool:
-        """Whether it is seen running what its step asks for."""
+        """Whether the host has finished its step, and both it and its Node show the step's version."""
         report, status = self.report(member), member.status
         version = self.steps[member.name].version if report else ""
         return (
@@ -446,12 +464,15 @@ class Rollout:
         )
 
     def restarted(self, member: Member) -> bool:
-        """Whether it took an order of this run, and got as far as touching k0s."""
+        """Whether the host has answered an order of this run with anything but a refusal."""
         order = self.answer(member.host)
         return order is not None and order.outcome is not Outcome.REFUSED
 
     def answer(self, host: Host) -> OrderStatus | None:
-        """What it says of an order of this run. It counts only if the host was given one."""
+        """Return the host's answer to an order of this run.
+
+        It counts only if the Host's spec shows such an order.
+        """
         order, ours = host.status.order, self.versions_by_hash
         return order if order and order.step in ours and host.spec.order.step in ours else None
 
@@ -461,7 +482,7 @@ class Rollout:
 
     @cached_property
     def pending(self) -> list[Member]:
-        """Those that still need a turn, or hold one."""
+        """The hosts that still need a turn, or hold a slot now."""
         return [each for each in self.members if each.name in self.slots or not self.switched(each)]
 
     @cached_property
@@ -478,7 +499,7 @@ class Rollout:
 
     @cached_property
     def system(self) -> SystemHealth:
-        # Under dynamic config a change reaches the stacks with no turn at all.
+        # Under dynamic config, a config change reaches the system pods without any host having a turn.
         touched = bool(self.slots or self.begun or (self.spec.config and self.run.ready))
         controllers = any(each.controller for each in self.pending) and not self.run.configured
         waiting = bool(self.pending) if self.rules.repair else controllers

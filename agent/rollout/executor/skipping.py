@@ -1,4 +1,4 @@
-"""A host that is skipped can still hold its run, since no request lifts the rules of quorum and skew."""
+"""Explains when a skipped host still holds up its run, since a skip lifts neither quorum nor the skew policy."""
 
 from agent.api.units import some
 from agent.releases.skew import controllers_fit, kubelet_fits
@@ -7,7 +7,7 @@ from agent.rollout.cluster.snapshot import Member
 
 
 def still_held_by(skipped: Member, others: list[Member], target: Version | None) -> str:
-    """Why the others, which have yet to restart, cannot all do so without it. Empty if they can."""
+    """Return why the skipped host still keeps some of `others` from restarting, or "" if it does not."""
     name = skipped.name
     gone = f"take it out of etcd with `k0s etcd leave`, and run `kubectl -n k0s-agent delete host {name}`"
     controllers = [each.name for each in others if each.controller]

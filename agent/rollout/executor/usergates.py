@@ -1,4 +1,4 @@
-"""The gates of a spec: what an answer means, and whether a reading is recent enough to grant a slot on."""
+"""Judges the gates in `spec.gates`: what an answer means, and whether it is recent enough to grant a slot."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -38,7 +38,7 @@ def gate_wait(rollout: Rollout) -> Wait | None:
         reading = next((each for each in snapshot.gate_readings if each.gate == gate), None)
         if reading and reading.closed:
             return _wait(rollout, gate, f"gate {gate.name} is closed: {reading.closed}")
-        # The last turn may be the very thing that closes it.
+        # A reading from before the last turn ended is stale, since that turn may be what closes the gate.
         if reading is None or reading.turns_ended != snapshot.turns_ended:
             unread = unread or _wait(rollout, gate, f"reading gate {gate.name}")
     return unread
@@ -129,7 +129,7 @@ def judge_answer(status: int, body: bytes) -> str:
         if answer.error:
             return f"it cannot be read: Prometheus says: {quoted(answer.error)}"
         if status == 200 and answer.status == "success" and answer.data:
-            # Thanos and remote read give a partial answer in this way.
+            # Thanos and remote read mark a partial answer with warnings.
             if answer.warnings:
                 return f"its answer may be incomplete: {quoted(answer.warnings[0])}"
             return _judge_result(answer.data)

@@ -9,7 +9,10 @@ _MEND = "Fix the cause and run `agentctl retry`, or set spec.version to a releas
 
 
 def refused_rollback(member: Member, version: str = "") -> str:
-    """Why the host cannot go back to that kept binary, or else to its previous one. Empty if it can."""
+    """Return why the host cannot go back to its kept binary of `version`, or "" if it can.
+
+    If it has kept no such version, its previous binary is judged instead.
+    """
     name, status, running = member.name, member.status, member.version
     kept = status.kept_of(version) or status.kept
     if status.unknown or status.agent is None:
@@ -28,7 +31,9 @@ def kubelets_ahead(workers: list[Member], version: Version) -> list[str]:
 
 
 def system_fault(rollout: Rollout) -> str:
-    """Why failed system pods halt the run, and what to do if the controllers are not going to be taken back."""
+    """Return the halt message for failed system pods, with a remedy unless the controllers go back
+    automatically.
+    """
     failure = rollout.system.failure
     if not failure or rollout.rules.repair:
         return failure and f"{failure}. {_MEND}"
@@ -40,7 +45,7 @@ def system_fault(rollout: Rollout) -> str:
 
 
 def refused_take_back(rollout: Rollout) -> str:
-    """Why the controllers that brought the failed system pods cannot go back by themselves. Empty if they can."""
+    """Return why the controllers whose release broke the system pods cannot go back automatically, or ""."""
     goal, snapshot, moved = rollout.goal, rollout.snapshot, rollout.system.moved
     by_hand = f"`agentctl rollback HOST` for each of {some(member.name for member in moved)}"
     for member in moved:
