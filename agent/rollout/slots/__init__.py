@@ -1,1 +1,1 @@
-"""Which hosts may be down now."""
+"""Grants and frees slots. A slot is permission for one host to be down."""

@@ -21,7 +21,8 @@ from agent.rollout.intent.goal import Goal
 from agent.rollout.intent.schedule import binding_freezes
 from agent.rollout.slots.protocol import write_ledger
 
-# More might not fit in the Lease's annotations. Others hold runs all the same, but wait to be acknowledged.
+# More Freezes might not fit in the Lease's annotations. The rest still hold runs, but are not acknowledged
+# until there is room.
 MOST_ON_LEASE = 24
 
 
@@ -37,7 +38,10 @@ def freeze_writes(snapshot: Snapshot, goals: Iterable[Goal]) -> Iterator[Write]:
 
 
 def _copies(snapshot: Snapshot) -> tuple[KnownFreeze, ...]:
-    """Of the Freezes that have not ended, with those in force first. The reason is left out, to save room."""
+    """Return the copies of unended Freezes for the Lease, preferring those in force if not all fit.
+
+    Each reason is left out, to save room.
+    """
     now = snapshot.now
     coming = (each for each in binding_freezes(snapshot) if not each.spec.has_ended(now))
     soonest = sorted(
@@ -50,7 +54,7 @@ def _copies(snapshot: Snapshot) -> tuple[KnownFreeze, ...]:
 
 
 def _phase(freeze: Freeze, snapshot: Snapshot) -> FreezePhase | None:
-    """None while a turn could still begin in spite of the Freeze."""
+    """Return the Freeze's phase, or None while a turn could still begin in spite of the Freeze."""
     metadata, ledger = freeze.metadata, snapshot.ledger
     if freeze.spec.has_ended(snapshot.now):
         return FreezePhase.ENDED
@@ -79,7 +83,10 @@ def _may_yet_begin(slot: Slot, snapshot: Snapshot) -> bool:
 
 
 def _pause_as_freeze(goal: Goal, snapshot: Snapshot) -> Iterator[Write]:
-    """k0s-agent 0.2.0 stored a pause among the Upgrade's requests. It is taken out once its Freeze is binding."""
+    """Replace a pause that k0s-agent 0.2.0 stored among the Upgrade's requests with a Freeze.
+
+    The request is removed only once the Freeze is binding.
+    """
     name = f"pause-{goal.name}-run-{goal.requests.run}"
     if name not in snapshot.freezes:
         spec = {"upgrades": [goal.name], "reason": "paused with an earlier version of agentctl"}

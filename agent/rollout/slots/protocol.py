@@ -1,9 +1,9 @@
-"""The slot protocol, as the coordinator speaks it.
+"""The coordinator's side of the slot protocol. A slot is permission for one host to be down.
 
-A slot opens on the Lease, the Node, then the Host, and closes on the Host, the Node, then the Lease. The
-Host and the Node each carry a mark that only rises, and every write is a compare-and-swap. So a late writer
-either holds an old version and is refused, or holds a new one and sees that the mark has passed it.
-No read needs to be fresh, and no reply needs to arrive.
+A slot opens on the Lease, the Node, then the Host, and closes on the Host, the Node, then the Lease. The Host
+and the Node each carry a mark, which is the slot's id and whether it is open. A mark only rises, and every
+write is a compare-and-swap. So a late writer either holds an old resource version and is refused, or holds a
+new one and sees that the mark has passed it. No read needs to be fresh, and no reply needs to arrive.
 """
 
 from collections.abc import Collection, Sequence
@@ -48,7 +48,8 @@ from agent.rollout.slots.turns import Turns
 
 HALTS_KEPT = 8
 ACCEPT_PATIENCE = 60
-# What an order may take beyond verifying, a rollback and probation: hooks, a backup, stopping and starting.
+# The seconds that a host may spend on hooks, a backup, and stopping and starting k0s. They come on top of the
+# time for verifying, a rollback and probation.
 LONGEST_OWN_WORK = 3600
 _UNTOUCHED = "Its k0s was not touched."
 
@@ -59,12 +60,15 @@ class SlotAction:
 
     writes: tuple[Write, ...] = ()
     wait: Wait | None = None
-    # Whether nothing is left but to take it off the Lease.
+    # Whether the slot is finished, and only needs to be removed from the Lease.
     free: bool = False
 
 
 def grant_and_free(granted: Sequence[Slot], freed: Collection[Slot], snapshot: Snapshot) -> Write | None:
-    """One write for all, since only one write to the Lease can land in a pass. It records their halts too."""
+    """Return one write that grants and frees these slots, and records the failures of the freed ones.
+
+    Only one write to the Lease can succeed in a pass.
+    """
     if not granted and not freed:
         return None
     halts = snapshot.ledger.halts
@@ -81,7 +85,7 @@ def grant_and_free(granted: Sequence[Slot], freed: Collection[Slot], snapshot: S
 
 
 def recover(snapshot: Snapshot, turns: Turns | None) -> Write | None:
-    """A Lease that someone deleted is made anew with no slots. The marks that are still open say what they were."""
+    """Return the write that restores the slots of a deleted Lease, from the open marks on Hosts and Nodes."""
     if not snapshot.ledger.rebuild:
         return None
     found = []
@@ -116,10 +120,14 @@ def recover(snapshot: Snapshot, turns: Turns | None) -> Write | None:
 
 
 def advance(slot: Slot, snapshot: Snapshot, turns: Turns | None, rollback_waits: bool = False) -> SlotAction:
-    """`rollback_waits`: a rollback needs the slot, so it is freed without waiting for its workloads."""
+    """Return the next action for a slot that is held.
+
+    If `rollback_waits`, a rollback needs the slot, so it is freed without waiting for the Node's workloads.
+    """
     host = snapshot.hosts.get(slot.host)
     node = snapshot.nodes.get(slot.host) if slot.has_node else None
-    # No timer frees a slot, since a silent host may be mid-restart. Only a person does, in these two ways.
+    # No timer frees a slot, since a silent host may be mid-restart. Only a person does, by deleting the Node
+    # or with `agentctl release`.
     released = (slot.has_node and node is None) or (
         host is not None and host.metadata.annotations.get(RELEASED_ANNOTATION) == str(slot.id)
     )
@@ -132,7 +140,8 @@ def advance(slot: Slot, snapshot: Snapshot, turns: Turns | None, rollback_waits:
     if node is not None and node_mark(node) < slot.closed:
         return SlotAction((_uncordon(slot, node),))
     short = pods.missing(node_workloads(node), node.name, snapshot.workloads) if node and not released else []
-    # Pods may not come back while the system pods are down, and the cure for that needs a slot.
+    # Do not wait for workloads while the system pods are down: they may not come back, and the repair needs a
+    # slot.
     system = turns.rollout.system if turns else None
     system_broken = system and (system.failure or (system.record.inherited and system.down))
     if host is not None and short and not (system_broken or rollback_waits):
@@ -151,7 +160,8 @@ def _while_open(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns | N
         if turns is None or not turns.still_wants(slot):
             return _close(slot, host, snapshot, "withdrawn")
         return _towards_order(slot, member, snapshot, turns)
-    # An accepted order is never withdrawn. Nor is one whose Host was made anew, until its agent has spoken.
+    # An accepted order is never withdrawn. Nor is the order of a recreated Host, until its agent has
+    # reported.
     if reported is None or reported.outcome in (Outcome.ACCEPTED, Outcome.STRANDED):
         silent = _silent(slot, "waiting for its agent to report on the restart", ordered)
         if rebooting := away(slot, host):
@@ -163,11 +173,11 @@ def _while_open(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns | N
         wait = relayed(host, silent)
         if wait is silent:
             return SlotAction(wait=wait)
-        # The host names its own deadlines, so it could put them off for ever.
+        # Cap the deadline that the host reports, or the host could put it off for ever.
         latest = ordered + timedelta(seconds=2 * slot.health_timeout + slot.probation + LONGEST_OWN_WORK)
         if wait.code == Code.STRANDED or wait.deadline is None:
             return SlotAction(wait=replace(wait, deadline=min(wait.deadline or latest, latest)))
-        # At its deadline the host acts by itself, and it takes a moment to say so.
+        # At its deadline the host acts by itself, so allow it a moment to report that.
         wait = replace(wait, deadline=min(wait.deadline, latest) + timedelta(seconds=ACCEPT_PATIENCE))
         if wait.overdue(snapshot.now):
             reason = f"silent in its slot; it last said: {wait.reason}"
@@ -253,12 +263,16 @@ def _drain_then_order(
 
 
 def _uncordoned(slot: Slot, host: Host, snapshot: Snapshot, began: datetime, late: bool) -> SlotAction:
-    """Pods may have come back, so the next slot cordons and drains afresh, in the time that is left."""
+    """Close a slot whose Node someone has uncordoned.
+
+    Pods may have come back, so the next slot cordons and drains afresh, in what remains of the drain timeout.
+    """
     failure = (
         f"{slot.host} was not drained in {spoken(slot.drain_timeout)}: someone keeps lifting its cordon. "
         f"{_UNTOUCHED} Stop whatever uncordons it, then run `agentctl retry`."
     )
-    # A slot counts for a second at least, so that even the quickest uncordoner meets the deadline.
+    # Count at least a second for each slot, so that the drain times out even if every cordon is lifted at
+    # once.
     used = slot.drained_for + max((snapshot.now - began).total_seconds(), 1)
     again = failure if late and slot.drained_for else ""
     return _close(slot, host, snapshot, "withdrawn: its Node is no longer cordoned", again, used)
@@ -296,7 +310,10 @@ def _uncordon(slot: Slot, node: Node) -> Write:
 def _close(
     slot: Slot, host: Host, snapshot: Snapshot, why: str, failure: str = "", drained_for: float | None = None
 ) -> SlotAction:
-    """Even if no order was written: one may still be on its way from a deposed coordinator."""
+    """Close the slot on the Host.
+
+    This is needed even if no order was written, since one may still be on its way from a deposed coordinator.
+    """
     order = replace(_order(slot, snapshot), failure=failure, drained_for=drained_for)
     reason = "HostFailed" if failure else "SlotClosed"
     note = Note(slot.upgrade, reason, failure or f"{slot.host}: {why}", warning=bool(failure))

@@ -1,4 +1,4 @@
-"""Whose turn it is."""
+"""Chooses which hosts of a run get a slot next."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ from agent.rollout.executor.readiness import deferred, unready
 from agent.rollout.executor.rollout import Rollout, zone_of
 from agent.rollout.slots.fence import fenced_off
 
-# With the longest names, more would not fit in the 256 KiB of the Lease's annotations.
+# With the longest host names, more slots would not fit in the 256 KiB of the Lease's annotations.
 MOST_SLOTS = 300
 
 
@@ -47,15 +47,15 @@ class Turns:
 
     @cached_property
     def unready(self) -> dict[str, Wait]:
-        """By host, for those that hold no slot. A wait of the whole cluster has an empty name."""
+        """The wait of each host that is not ready and holds no slot. A cluster-wide wait has the key ""."""
         rollout = self.rollout
         free = (member for member in rollout.members if member.name not in rollout.slots)
         waits = {member.name: wait for member in free if (wait := unready(rollout, member))}
         waits = self.images.waits | waits | self.queued
         if removed := removedapis.wait(rollout):
             waits = {removed.host: removed} | waits
-        # A deadline stays, however often a host's reason changes. Before the first restart there is one for all.
-        # After it, each host gets its own when it is first seen waiting.
+        # A deadline must not move when a host's reason changes. Before the first restart all hosts share one
+        # deadline. After it, each host's is counted from when it was first seen waiting.
         if not rollout.begun:
             deadline = rollout.run.started + timedelta(seconds=seconds(rollout.spec.prepare_timeout))
             return {name: replace(wait, deadline=deadline) for name, wait in waits.items()}
@@ -64,7 +64,10 @@ class Turns:
 
     @property
     def preparing(self) -> bool:
-        """Nothing restarts until every host is ready. A repair does not wait for a host that is down."""
+        """Whether the first restart still waits for every host to be ready.
+
+        A rollback does not wait for hosts that are down.
+        """
         rollout = self.rollout
         down = {each.name for each in rollout.members if each.trouble} if rollout.rules.repair else set()
         return bool(self.unready.keys() - down) and not rollout.begun
@@ -78,7 +81,7 @@ class Turns:
 
     @cached_property
     def line(self) -> list[Member]:
-        """Those of the wave who may restart."""
+        """The hosts that are next to restart, in order, without those that `spec.restartOnly` leaves out."""
         rollout, wave = self.rollout, self.rollout.wave
         if workers_may_go_first(rollout):
             wave = [*(each for each in rollout.pending if not each.controller), *wave]
@@ -94,7 +97,10 @@ class Turns:
         )
 
     def _next_wave_to_repair(self) -> list[Member]:
-        """A rollback goes on past such hosts. The gates still keep the skew policy, quorum and the budget."""
+        """Return the hosts that come next if a rollback passes over those beyond repair.
+
+        The gates still enforce the skew policy, quorum and the budget.
+        """
         rollout = self.rollout
         others = [each for each in rollout.pending if not self._is_beyond_repair(each)]
         ranks = [rollout.rank(each, rollout.destination(each)) for each in others]
@@ -137,19 +143,24 @@ class Turns:
 
     @cached_property
     def next(self) -> tuple[Slot, ...] | Wait | None:
-        """The slots to grant now, or else what the host that is next in line waits for, beyond being ready."""
+        """The slots to grant now, or else the wait of the next host in line.
+
+        A host's own readiness is in `unready`.
+        """
         rollout = self.rollout
         held = rollout.snapshot.ledger.slots
         if self.stopped or self.preparing or len(held) > len(rollout.slots) or not self.line:
             return None
-        # Of the whole cluster, since a host that is skipped in its turn still holds its slot.
+        # Look the holders up in the whole cluster, since a host that is skipped in its turn still holds its
+        # slot.
         out = [member for slot in held if (member := rollout.snapshot.members.get(slot.host))]
         proven = self.canary(self.line[0]) is not None
         shared = proven and len(out) == len(held) and not any(member.controller for member in out)
         room = (min(worker_budget(rollout), MOST_SLOTS) if shared else 1) - len(held)
         if room < 1:
             return None
-        # The gates judge each host as if it were the only one to get a slot.
+        # The gates judge each host as if it alone got a slot, so subtract the workers that are down already
+        # here.
         return self._grant(max(room - len(rollout.strays), 1), out, proven)
 
     def _grant(self, room: int, out: list[Member], proven: bool) -> tuple[Slot, ...] | Wait | None:
@@ -170,14 +181,16 @@ class Turns:
     def _candidates(
         self, out: list[Member], granted: Collection[str]
     ) -> Iterator[tuple[Member, Wait | None]]:
-        """The hosts that may be down beside those that are out, each with what its pods hold it for."""
+        """Yield the hosts that may be down together with the slot holders in `out`, each with any wait for
+        its pods.
+        """
         zones: set[str] = set()
         for member, held in idle_hosts_first(self.rollout, self.line, granted):
             if not held:
                 zones = zones or set(map(zone_of, (member, *out)))
             if member.name in self.rollout.slots or member.name in self.unready:
                 continue
-            # A controller goes alone. Replicas are spread over zones, so two are never down together.
+            # A controller goes alone. Replicas are spread over zones, so two zones are never down together.
             # Nor does a zone overtake one whose hosts are not ready yet.
             in_the_way = (out or granted) if member.controller else zones != {zone_of(member)}
             if in_the_way and not held:
@@ -185,7 +198,7 @@ class Turns:
             yield member, held
 
     def canary(self, member: Member) -> Member | None:
-        """A worker which has shown that this worker's next version works."""
+        """Return a worker that has already restarted on this worker's next version in this run, if there is one."""
         rollout = self.rollout
         version = rollout.destination(member)
         proven = (
@@ -202,7 +215,8 @@ class Turns:
 
     def _slot(self, member: Member, on_trial: bool) -> Slot:
         rollout, spec = self.rollout, self.rollout.spec
-        # A kubelet can write its Node's mark, and an id that outgrew the mark could never be closed.
+        # Cap the id taken from the Node: a kubelet can write its Node's mark, and a slot whose id is too
+        # large for a mark could never be closed.
         marked = min(node_mark(member.node).id, 2 * HIGHEST_ID) if member.node else 0
         order = member.host.spec.order
         highest = max(order.id, marked)
