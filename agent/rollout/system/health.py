@@ -1,7 +1,8 @@
-"""Whether all that k0s runs for the cluster works as well as it did before the run.
+"""Whether the components that k0s runs for the cluster work as well as they did before the run.
 
-Only k0s's leader applies the system stacks, and they roll over all Nodes at once, whoever's turn it is. So no host
-can judge them. The coordinator does, and keeps what it has seen in the run, for the next coordinator to go on from.
+Only k0s's leader applies the system stacks, and they roll out to all Nodes regardless of whose turn it is. So
+no host can judge them. The coordinator does, and stores its findings in the run so that its successor can go
+on.
 """
 
 from collections.abc import Iterator
@@ -23,7 +24,8 @@ from agent.rollout.cluster.snapshot import Member, Snapshot
 from agent.rollout.system import unproven
 from agent.rollout.system.parts import Part, parts
 
-# A pod with no probe is Ready until it crashes, and a leader that died seems alive for RENEWED_WITHIN.
+# How long the components must stay up. A pod with no probe is Ready until it crashes, and a leader that died
+# seems alive for RENEWED_WITHIN.
 STEADY = timedelta(seconds=system.RENEWED_WITHIN)
 _LOOK = f"See `kubectl -n {system.NAMESPACE} get pods -o wide`, the logs of those pods, and k0s's log."
 _RESTARTING = (State.SWITCHING, State.VERIFYING, State.ROLLING_BACK)
@@ -31,7 +33,10 @@ _MOST_IMAGE_LISTS = 6
 
 
 def left_by(last: Run | None) -> SystemRecord | None:
-    """What a run broke is not excused in the next one for having been broken before."""
+    """Return the components that the last run left down, with their baselines from before that run.
+
+    The next run inherits them, so that it does not excuse them as having been broken beforehand.
+    """
     record = last.system if last else None
     if record is None or not record.down:
         return None
@@ -75,12 +80,18 @@ class SystemHealth:
 
     @cached_property
     def _returned(self) -> list[str]:
-        """The Nodes that held a rollout back, and no longer do. A way back does not judge the release it leaves."""
+        """The Nodes that held a rollout back, and no longer do.
+
+        Empty in a rollback, which does not judge the release that it leaves.
+        """
         return [] if self.run.rules.repair else unproven.returned(self._unproven, self.snapshot)
 
     @cached_property
     def _last(self) -> SystemRecord:
-        """A rollout that resumes is measured against the time before its release, even in a later run."""
+        """The record before this pass.
+
+        A rollout that resumes keeps its baseline from before its release, even in a later run.
+        """
         record = self._with_baseline
         resumed = self._unproven.before if self._unproven and self._returned else {}
         return replace(record, before=record.before | resumed, unproven=self._unproven)
@@ -92,7 +103,7 @@ class SystemHealth:
 
     @property
     def _with_baseline(self) -> SystemRecord:
-        """The stored record. Until the first turn, how things stand now is what they are measured against."""
+        """The stored record, whose baseline is refreshed from the present state until the run's first turn."""
         stored = self.run.system or SystemRecord()
         if stored.stage != "Before" or (self.touched and stored.mark):
             return stored
@@ -103,7 +114,8 @@ class SystemHealth:
             stored,
             before=before | (stored.before if stored.inherited else {}),
             controllers={each.name: each.status.version for each in self.snapshot.controllers},
-            # With no baseline from before the first turn, the stacks may have changed.
+            # With no baseline from before the first turn, the stacks may have changed. An empty mark makes
+            # `record` treat them as changed.
             mark="" if self.touched or stored.inherited else self._mark,
         )
 
@@ -125,7 +137,10 @@ class SystemHealth:
         return [part for part in self._parts if part.is_worse(self._baseline(part), self._away)]
 
     def _baseline(self, part: Part) -> SystemPart:
-        """On a way back, the faults of the pods that are replaced do not excuse those that replace them."""
+        """Return the state to compare the part with.
+
+        In a rollback that changes the part, faults of the outgoing pods do not excuse their replacements.
+        """
         before = self._last.before.get(part.name, SystemPart())
         return SystemPart() if self.run.rules.repair and before.revision != part.revision else before
 
@@ -144,7 +159,7 @@ class SystemHealth:
 
     @cached_property
     def _in_turn(self) -> list[Member]:
-        """Those whose slot is open or cordoned. One that only waits for its workloads is not among them."""
+        """The hosts whose slot is still open on the Host or the Node, as opposed to only waiting for workloads."""
         held = ((slot, self.snapshot.members.get(slot.host)) for slot in self.snapshot.ledger.slots)
         return [
             member
@@ -172,7 +187,7 @@ class SystemHealth:
         if steady and (not stacks or now - steady >= STEADY):
             record = replace(record, stage="Up", inherited=False, reached=0, progressed=None, steady=None)
             return replace(record, unproven=self._still_unproven())
-        # Time counts only while nothing that the run does could be the cause, or the cure.
+        # The timeout runs only while nothing that the run does could be the cause or the cure.
         timed = not (
             self._in_turn or (self.controllers_pending and (last.inherited or self.run.rules.repair))
         )
@@ -185,7 +200,7 @@ class SystemHealth:
         )
 
     def _still_unproven(self) -> UnprovenRollout | None:
-        """What is left to judge later, now that all that could be judged has stayed up."""
+        """Return the rollout that a dead Node still holds back, now that everything else has stayed up."""
         if self.run.rules.repair or not self.moved:
             return self._unproven
         in_turn = {each.name for each in self._in_turn}
@@ -203,7 +218,7 @@ class SystemHealth:
 
     @cached_property
     def wait(self) -> Wait | None:
-        """What holds the next turn, and the end of the run."""
+        """The wait for the system components, which holds up the next turn and the end of the run."""
         record, rules = self.record, self.run.rules
         if not rules.await_system or (self.controllers_pending and (record.inherited or rules.repair)):
             return None
@@ -216,7 +231,10 @@ class SystemHealth:
 
     @cached_property
     def failure(self) -> str:
-        """Set once the rollout has made no progress for healthTimeout. It has no full stop."""
+        """The failure message, with no full stop, once the rollout has made no progress for healthTimeout.
+
+        Otherwise "".
+        """
         deadline = self._deadline
         if not (self.down and self.wait and deadline and self.snapshot.now >= deadline):
             return ""

@@ -1,4 +1,4 @@
-"""All that k0s runs for the cluster, as a list of parts that each say how well they work now."""
+"""The components that k0s runs for the cluster, as a list of parts that each say how well they work now."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -15,31 +15,32 @@ from agent.rollout.cluster.snapshot import Snapshot
 @dataclass(frozen=True)
 class Part:
     name: str
-    # What a new release changes about it.
+    # A value that changes when a release changes the part: its pod template's digest, or the k0s version.
     revision: str = ""
-    # An entry for each copy that does not work: its host, or "" if it is bound to none.
+    # An entry for each replica that does not work: its Node's name, or "" if it is bound to none.
     lacking: tuple[str, ...] = ()
     finding: str = ""
-    # Why its rollout has not ended, whatever it lacks.
+    # Why the part's rollout has not ended, regardless of missing replicas. Empty if it has ended.
     unfinished: str = ""
-    # Whether k0s has yet to give it the template of the release that all controllers run.
+    # Whether k0s has yet to give the part the template of the release that all controllers run.
     outdated: bool = False
-    # Whether a pod of it crashes or cannot get its image, and is not merely starting.
+    # Whether one of the part's pods crashes or cannot pull its image, and is not merely starting.
     failing: bool = False
-    # Rises as its rollout goes on.
+    # A number that rises as the part's rollout goes on.
     progress: int = 0
 
     def is_worse(self, before: SystemPart, away: Collection[str]) -> bool:
-        """`away`: the Nodes whose pods say nothing about the release."""
+        """Whether the part works less well than `before`. Pods on the Nodes in `away` are not held against it."""
         here = Counter(host for host in self.lacking if host not in away)
         if self.outdated or here - Counter(before.lacking):
             return True
-        # A pod that is excused can still use up maxUnavailable, and then the rollout never ends.
+        # A pod that is excused can still use up maxUnavailable, and then the rollout never ends. So an
+        # unfinished rollout counts only if no replica is missing.
         return bool(self.unfinished) and not (self.lacking or before.unfinished)
 
 
 def parts(snapshot: Snapshot, images: Mapping[str, Sequence[str]]) -> list[Part]:
-    """`images`: those of each k0s version, as far as they are known."""
+    """Return every part, sorted by name. `images` holds the system images of each k0s version, where known."""
     seen, replaced = snapshot.system, _replaced_images(snapshot, images)
     found = [
         *(_workload("DaemonSet", each, snapshot, replaced) for each in seen.daemon_sets),
@@ -68,7 +69,7 @@ def _programs(snapshot: Snapshot) -> Iterator[Part]:
         status = member.status
         for program in status.programs:
             elected |= {program.name} if program.elected else set()
-            # In its turn a host judges its own, and goes back by itself.
+            # During its turn a host judges its own programs, and rolls back by itself.
             lacking = ("",) if program.problem and not status.phase.in_flight else ()
             finding = f"on {member.name}, {program.problem}"
             yield Part(f"{program.name} on {member.name}", status.version, lacking, finding, failing=True)
@@ -80,7 +81,10 @@ def _lease(name: str, finding: str, snapshot: Snapshot) -> Part:
 
 
 def _replaced_images(snapshot: Snapshot, images: Mapping[str, Sequence[str]]) -> set[str]:
-    """Those that the leader will take out of the stacks. While controllers differ, either release may lead."""
+    """Return the images of other releases, which the leader will replace.
+
+    Empty while the controllers' versions differ, since either release may lead.
+    """
     versions = {member.status.version for member in snapshot.controllers}
     current = images.get(versions.pop()) if len(versions) == 1 else None
     return {name for names in images.values() for name in names}.difference(current) if current else set()
@@ -132,10 +136,11 @@ def _unready(workload: StackWorkload, snapshot: Snapshot) -> list[Pod]:
 
 
 def _silent_nodes_to_blame(down: list[Pod], available: int, snapshot: Snapshot) -> list[str]:
-    """A Deployment's pods belong to no host, but a Node that has gone silent accounts for some that are down.
+    """Return the unreachable Nodes that explain a Deployment's unready pods, with one entry for each such pod.
 
-    It accounts for those that are on it, or else for one that cannot be scheduled: CoreDNS's replicas each
-    need a Node of their own. That is no excuse for having no replica at all while some Node is Ready.
+    A Node explains the pods that are on it, or else one pod that cannot be scheduled, since CoreDNS's
+    replicas each need a Node of their own. The latter does not excuse having no replica at all while some
+    Node is Ready.
     """
     if not down:
         return []

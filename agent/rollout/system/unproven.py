@@ -18,7 +18,7 @@ def held_back(
     in_turn: Collection[str],
     snapshot: Snapshot,
 ) -> UnprovenRollout | None:
-    """The workloads that this version has changed, and that lack a pod because a Node is down."""
+    """Return the rollout of the workloads that this version changed and that lack a pod because a Node is down."""
     down = {name for name, node in snapshot.nodes.items() if not node.ready and name not in in_turn}
     nodes: set[str] = set()
     baselines = {}
@@ -39,6 +39,6 @@ def standing(run: Run, snapshot: Snapshot) -> UnprovenRollout | None:
 
 
 def returned(rollout: UnprovenRollout | None, snapshot: Snapshot) -> list[str]:
-    """Those of the rollout's Nodes that are Ready again, or have been deleted."""
+    """Return the rollout's Nodes that are Ready again, or have been deleted."""
     names = rollout.nodes if rollout else ()
     return [name for name in names if name not in snapshot.nodes or snapshot.nodes[name].ready]
