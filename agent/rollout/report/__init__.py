@@ -1,1 +1,1 @@
-"""What an operator is told of a run, before it and during it."""
+"""What an operator is told about runs: the Upgrade's status, its warnings, and the history."""

@@ -1,4 +1,4 @@
-"""The audit trail: what is stored, joined with what the Upgrades and the Hosts say now."""
+"""The audit trail: the stored history, merged with what the Upgrades and the Hosts report now."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -27,7 +27,7 @@ _DELETED = "its Upgrade was deleted"
 
 
 def summary(run: Run) -> Run:
-    """Without what grows with the cluster."""
+    """Return the run without its bulky fields, such as those that grow with the cluster."""
     run = replace(run, config_series=None)
     return replace(
         run, hosts=(), skip=(), system=None, images=None, settled=(), back_to={}, retries=(), halt=None
@@ -35,14 +35,14 @@ def summary(run: Run) -> Run:
 
 
 def history_writes(snapshot: Snapshot) -> Iterator[Write]:
-    """A run is written when it starts and when it ends, and not at every turn."""
+    """Yield the write that updates the history. A run is written when it starts and ends, and not at every turn."""
     if snapshot.history is None:
         return
     stored = next(iter(snapshot.history), None)
     try:
         was = read_history(stored)
     except AgentError:
-        # `agentctl history` says why.
+        # Leave an unreadable history alone. `agentctl history` reports the error.
         return
     now = joined(was, snapshot.upgrades.values(), snapshot.hosts.values(), snapshot.stamp, whole=False)
     if now != was:
@@ -56,7 +56,11 @@ def history_writes(snapshot: Snapshot) -> Iterator[Write]:
 def joined(
     stored: History, upgrades: Iterable[Upgrade], hosts: Iterable[Host], now: datetime, whole: bool = True
 ) -> History:
-    """`whole`: with all that is known of a run that is going."""
+    """Merge the stored history with the runs and turns that the Upgrades and Hosts report now.
+
+    With `whole`, unfinished runs come with all that is known of them. Without it, the result is cut down for
+    storing.
+    """
     entries = {each.key: _orphaned(each, now) for each in stored.runs}
     earlier = {each.key: each for each in stored.runs}
     for upgrade in upgrades:
@@ -83,20 +87,26 @@ def joined(
 
 
 def _orphaned(entry: Entry, now: datetime) -> Entry:
-    """As it stands if no Upgrade has it any more."""
+    """Return the entry as it stands if its Upgrade is gone: an unfinished run becomes Superseded."""
     if entry.run.ended:
         return entry
     return replace(entry, run=replace(entry.run.ended_as(RunPhase.SUPERSEDED, now), message=_DELETED))
 
 
 def _recorded(run: Run) -> Run:
-    """A worker profile's values may be anything, and nothing is taken back from here."""
+    """Return the run cut down for storing.
+
+    Old profile values are dropped, since they may hold anything and no rollback reads the history.
+    """
     cut = replace(run, message=run.message[:_LONGEST_MESSAGE], cause=run.cause[:_LONGEST_MESSAGE])
     return replace(summary(cut), old_profiles={}, absent=run.absent[:20])
 
 
 def _turns(hosts: Iterable[Host], runs: set[str] | None) -> Iterator[HostTurn]:
-    """Those of these runs, or of any, and the local rollbacks. A worker may say anything, so each text is cut."""
+    """Yield the hosts' local rollbacks, and their turns in `runs`, or in any run if that is None.
+
+    Each text is truncated, since a worker may report anything.
+    """
     for host in hosts:
         for turn in host.status.turns[-TURNS_TOLD:]:
             wanted = runs is None or turn.local or turn.run in runs
@@ -117,7 +127,7 @@ def _in_order(each: HostTurn) -> tuple[datetime, str, int, bytes]:
 
 
 def _latest(turns: set[HostTurn]) -> tuple[HostTurn, ...]:
-    """Newest first, and so few of each host that none can push the others out."""
+    """Return the turns newest first, with a limit for each host so that no host can push the others out."""
     count, kept = defaultdict[str, int](int), []
     for each in sorted(turns, key=_in_order, reverse=True):
         count[each.host] += 1
@@ -126,7 +136,9 @@ def _latest(turns: set[HostTurn]) -> tuple[HostTurn, ...]:
 
 
 def _fitted(history: History) -> History:
-    """Without the oldest runs, as far as they do not fit."""
+    """Return the history cut to MOST_BYTES, by dropping the oldest runs and the successful turns of very
+    large ones.
+    """
     room, runs = MOST_BYTES - len(msgspec.json.encode(history.local_rollbacks)), []
     for entry in history.runs:
         if len(msgspec.json.encode(entry)) > room // 2:

@@ -31,7 +31,7 @@ def armed(snapshot: Snapshot) -> Iterator[str]:
 
 
 def standing_warnings(spec: UpgradeSpec, members: Iterable[Member]) -> Iterator[str]:
-    """What holds for the selected hosts whether or not a run is under way."""
+    """Yield the warnings about the selected hosts that apply whether or not a run is under way."""
     by_cause = defaultdict(list)
     for member in members if spec.reboot and spec.reboot.when_needed else ():
         if member.status.upkeep and (cause := member.status.upkeep.no_reboot_signal):

@@ -1,4 +1,4 @@
-"""Images whose version the cluster's config sets. An upgrade leaves them behind, so it says so."""
+"""Warns about images whose version the cluster's config pins, since an upgrade does not change them."""
 
 from collections.abc import Iterator
 

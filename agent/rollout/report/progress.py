@@ -32,7 +32,7 @@ def invalid(goal: Goal) -> UpgradeStatus:
 
 
 def queued(goal: Goal, waits: list[Wait], snapshot: Snapshot) -> UpgradeStatus:
-    """For a run that waits for another, or that cannot start yet."""
+    """Return the status of an Upgrade whose run waits for another run, or cannot start yet."""
     status = goal.upgrade.status
     if goal.run:
         status = replace(status, run=goal.run.moved_to(RunPhase.QUEUED))
@@ -42,7 +42,10 @@ def queued(goal: Goal, waits: list[Wait], snapshot: Snapshot) -> UpgradeStatus:
 
 
 def without_release(goal: Goal, wait: Wait, snapshot: Snapshot) -> UpgradeStatus:
-    """For an Upgrade whose list has yet to supply a release. A run to a release that was withdrawn ends here."""
+    """Return the status of an Upgrade whose list has yet to supply a release.
+
+    An unfinished run, whose release was withdrawn, ends here as Superseded.
+    """
     status, run = goal.upgrade.status, goal.last_run
     if run and not run.ended:
         status = replace(status, run=run.ended_as(RunPhase.SUPERSEDED, snapshot.stamp))
@@ -50,7 +53,7 @@ def without_release(goal: Goal, wait: Wait, snapshot: Snapshot) -> UpgradeStatus
 
 
 def started(goal: Goal, run: Run, halt: Halt | None) -> UpgradeStatus:
-    """`halt` is set if the run ends as it starts."""
+    """Return the status that starts the run. `halt` is set if the run ends as it starts."""
     fresh = _followed_by(run, goal.upgrade.status)
     if halt:
         return _ended(fresh, run.halted(halt, run.started))
@@ -85,7 +88,11 @@ def _taking_back(run: Run) -> str:
 def running(
     turns: Turns, waits: list[Wait], slots_moving: bool, busy: bool, not_before: datetime | None
 ) -> UpgradeStatus:
-    """`slots_moving`: some slot of the run can end without a person. `busy`: a write for the run is due."""
+    """Return the status of an Upgrade whose run is active or halting.
+
+    `slots_moving` says that some slot of the run can end without a person, and `busy` that the run has a
+    further write, grant or wait.
+    """
     rollout = turns.rollout
     goal, now = rollout.goal, rollout.snapshot.stamp
     run = replace(_advanced(turns), not_before=not_before)
@@ -104,7 +111,7 @@ def running(
 
 
 def _advanced(turns: Turns) -> Run:
-    """The run, with what this pass has found out."""
+    """Return the run, updated with what this pass has found out."""
     rollout, run = turns.rollout, turns.rollout.run
     staged = {
         each.arch: report.sha256
@@ -128,7 +135,8 @@ def _advanced(turns: Turns) -> Run:
     )
     if turns.halt:
         return run.halting(turns.halt)
-    # There is nothing to retry yet, and a halt that comes later must stand.
+    # Use up a change of spec.retry made during the run: there is nothing to retry yet, and it must not lift a
+    # later halt.
     run = run if run.rollback else replace(run, retry=rollout.spec.retry or "")
     return run.moved_to(RunPhase.ROLLING if run.ready else RunPhase.PREPARING)
 
@@ -165,7 +173,10 @@ def _phase_under_way(turns: Turns, waits: list[Wait]) -> tuple[Phase, list[Wait]
 
 
 def _halted(turns: Turns, halt: Halt, status: UpgradeStatus, run: Run, waits: list[Wait]) -> UpgradeStatus:
-    """One write halts the run and starts its undo, if it has one, so that no coordinator sees only the halt."""
+    """Return the status that halts the run.
+
+    The same status starts the run's undo, if it has one, so that no coordinator sees the halt alone.
+    """
     rollout = turns.rollout
     goal, snapshot = rollout.goal, rollout.snapshot
     halt = replace(halt, message=_whole_story(turns, halt))
@@ -173,7 +184,7 @@ def _halted(turns: Turns, halt: Halt, status: UpgradeStatus, run: Run, waits: li
         halted = run.halted(halt, snapshot.stamp)
         return _followed_by(new_run(goal, snapshot, plan, last=halted), _ended(status, halted))
     status = _ended(status, run.halted(_with_way_back(halt, goal, run, snapshot), snapshot.stamp))
-    # A host that the halt does not wait for may still restart, so the same write names it.
+    # A host that still holds a slot may yet restart, so the status that shows the halt also names that host.
     holders = {slot.host for slot in snapshot.ledger.slots if slot.upgrade == goal.name}
     held = (wait for wait in waits if wait.host in holders)
     return replace(waiting(goal, status, Phase.HALTED, held, snapshot.stamp), message=status.message)
@@ -202,7 +213,9 @@ def _failed_system(turns: Turns) -> Iterator[Failure]:
 
 
 def _whole_story(turns: Turns, halt: Halt) -> str:
-    """The first fault, and what has become of the cluster besides."""
+    """Return the halt's full message: any failure that the run was undoing, its own fault, and the system
+    pods' state.
+    """
     run = turns.rollout.run
     before = run.cause and f"{run.cause}. The way back{run.version and f' to {run.version}'} has halted too:"
     down = turns.rollout.system.finding
@@ -211,13 +224,16 @@ def _whole_story(turns: Turns, halt: Halt) -> str:
 
 
 def at_rest(goal: Goal, run: Run, slot_waits: list[Wait], snapshot: Snapshot) -> UpgradeStatus:
-    """For a run that has ended. A stranded host may still hold its slot."""
+    """Return the status of an Upgrade whose run has ended. A stranded host may still hold its slot."""
     status = waiting(goal, goal.upgrade.status, _last_phase(run), slot_waits, snapshot.now)
     return replace(status, message=run.message)
 
 
 def overturned(goal: Goal, run: Run, snapshot: Snapshot) -> UpgradeStatus | None:
-    """A Complete run ends in a halt after all if its release fails later, or a person rolls a host back."""
+    """Return the status that halts a Complete Upgrade after all, or None if it stays Complete.
+
+    That happens if its release fails later, or a person rolls a host back locally.
+    """
     status, now = goal.upgrade.status, snapshot.stamp
     if _last_phase(run) is not Phase.COMPLETE:
         return None
@@ -238,7 +254,10 @@ def overturned(goal: Goal, run: Run, snapshot: Snapshot) -> UpgradeStatus | None
 
 
 def _last_phase(run: Run) -> Phase:
-    """After a rollback the spec is not met, however well that went."""
+    """Return the Upgrade's phase after this run.
+
+    Even a successful rollback gives Halted, as the spec is not met.
+    """
     return Phase.COMPLETE if run.phase is RunPhase.COMPLETE and not run.rollback else Phase.HALTED
 
 

@@ -1,4 +1,4 @@
-"""The write of an Upgrade's status: its run's progress, what is observed now, and the conditions."""
+"""Builds the write of an Upgrade's status from its run's progress, what is observed now, and the conditions."""
 
 from datetime import datetime, timedelta
 
@@ -65,7 +65,7 @@ def _note(name: str, was: UpgradeStatus, status: UpgradeStatus, unmet: str) -> N
 
 
 def _awaiting(goal: Goal, status: UpgradeStatus, now: datetime) -> UpgradeStatus:
-    """A run that is over does not make the Upgrade Complete while the spec names a time that is still to come."""
+    """Turn Complete into Pending while a restart or reboot time, or a followed release, is still to come."""
     times = times_outstanding(goal.spec, status.run) if status.run and status.phase is Phase.COMPLETE else {}
     remedy = "None needed. To call it off, remove that field, or run `agentctl abort`."
     waits = [
@@ -83,7 +83,7 @@ def _awaiting(goal: Goal, status: UpgradeStatus, now: datetime) -> UpgradeStatus
 
 
 def _with_standing_facts(goal: Goal, status: UpgradeStatus, snapshot: Snapshot) -> UpgradeStatus:
-    """What may change long after the run has ended."""
+    """Refresh the warnings and `status.follow`, which may change long after the run has ended."""
     if snapshot.upgraders is not None:
         others = (each for each in status.warnings if not each.startswith(notes.ARMED))
         status = replace(status, warnings=(*notes.armed(snapshot), *others))
@@ -103,7 +103,7 @@ def _with_standing_facts(goal: Goal, status: UpgradeStatus, snapshot: Snapshot) 
 
 
 def _failed(goal: Goal, status: UpgradeStatus) -> tuple[Failure, ...]:
-    """The Upgrade's own failed releases, and those of other Upgrades that it asks for or would follow."""
+    """Return the Upgrade's own failed releases, and those of other Upgrades that it asks for or would follow."""
     candidates = goal.following.candidates if goal.following else ()
     wanted = {goal.spec.version, *(each.release.version for each in candidates)}
     known = {(each.failure.key, each.failure.version) for each in goal.known_failures}
@@ -116,7 +116,10 @@ def _failed(goal: Goal, status: UpgradeStatus) -> tuple[Failure, ...]:
 
 
 def _copy_of_requests(goal: Goal, status: UpgradeStatus) -> str:
-    """Requests that name an earlier run have had their effect, or were taken over by the run that followed."""
+    """Return the requests to copy into the status, or "" if they name an earlier run.
+
+    Such requests have had their effect, or were taken over by the run that followed.
+    """
     same_run = requests_for(goal.upgrade).run == (status.run.id if status.run else 0)
     return stored_requests(goal.upgrade) if same_run else ""
 

@@ -17,7 +17,10 @@ _DUE = {Gap.CERTIFICATES: "the certificates of {} expire soon", Gap.REBOOT: "a r
 
 
 def observed(goal: Goal, status: UpgradeStatus, snapshot: Snapshot) -> tuple[UpgradeStatus, str]:
-    """The status with what is seen now. And a code for why a Complete run's result no longer holds, if so."""
+    """Return the status with the hosts' present versions and drift, and a code.
+
+    The code says why a Complete run's result no longer holds, and is empty if it does hold.
+    """
     run = status.run
     names = () if run is None else goal.selection.hosts if run.rollback else run.covered
     members = [snapshot.members[name] for name in names if name in snapshot.members]
@@ -52,7 +55,7 @@ def observed(goal: Goal, status: UpgradeStatus, snapshot: Snapshot) -> tuple[Upg
 
 
 def _accounted_for(status: UpgradeStatus) -> tuple[str, ...]:
-    """The hosts that the status names in another way: as `behind` while a run is to change them, or as `skipped`."""
+    """Return the hosts that do not count as drift, since the status shows them as part of a run or as skipped."""
     run = status.run
     if run and run.rollback and run.ended:
         return ()
@@ -78,7 +81,7 @@ def _decided_by_others(goal: Goal, snapshot: Snapshot) -> dict[str, tuple[str, .
 
 
 def _overwritten(goal: Goal, snapshot: Snapshot) -> tuple[str, str] | None:
-    """The code and the words for a ClusterConfig that has lost the Upgrade's change."""
+    """Return the code and message for a ClusterConfig that has lost the Upgrade's change, or else None."""
     wanted = goal.wanted_config
     if not (wanted and (fields := unmet_in_cluster_config(goal.name, wanted.change, snapshot))):
         return None
@@ -92,7 +95,7 @@ def _overwritten(goal: Goal, snapshot: Snapshot) -> tuple[str, str] | None:
 def _unmet(
     goal: Goal, members: list[Member], off_target: dict[str, Difference], snapshot: Snapshot
 ) -> tuple[str, str]:
-    """The code and the words for how those hosts differ from their targets. Both are empty if none does."""
+    """Return the code and message for how these hosts differ from their targets. Both are empty if none does."""
     found = [off_target[each.name] for each in members if each.name in off_target]
     if off := [each for each in found if each.gaps[0] not in _DUE]:
         code = "Unknown" if all(each.member.status.unknown for each in off) else "Drift"
@@ -127,7 +130,7 @@ def _described(found: Difference) -> str:
 
 
 def left_behind(run: Run, members: list[Member], follows: bool = False) -> str:
-    """For a halt: the hosts that stay on the new version, and the way back. Empty if there are none."""
+    """Return the sentences for a halt that name the hosts left on the new version and the way back, or ""."""
     ahead = [
         (each, kept)
         for each in members

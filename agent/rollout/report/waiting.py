@@ -27,7 +27,8 @@ def waiting(
     ]
     dated.sort(key=lambda wait: not stalls(wait, now))
     if not dated:
-        # Between two writes of the protocol. The last reason stands for that instant, rather than flicker.
+        # No wait exists for an instant between two writes of the slot protocol. Keep the last message, so
+        # that the status does not flicker.
         message = status.message if status.phase is phase else "taking the next step"
         return replace(status, phase=phase, waits=(), message=message)
     more = f" (and {len(dated) - 1} more)" if len(dated) > 1 else ""
