@@ -24,6 +24,7 @@ from agent.rollout.triggers.start import new_run, rollout_at_start
 # WAITS_BEFORE_GIVING_WAY, a run lets others go for GIVES_WAY_FOR, and then tries again.
 WAITS_BEFORE_GIVING_WAY = timedelta(seconds=60)
 GIVES_WAY_FOR = timedelta(minutes=10)
+ROLLBACK_GIVES_WAY_FOR = timedelta(seconds=60)
 # These waits mean that work is going on, so they count as a standstill only once overdue.
 _WORKING = (Code.DOWNLOADING, Code.DOWNLOAD_QUEUE, Code.IMPORTING, Code.SYSTEM)
 
@@ -110,7 +111,8 @@ class Queue:
             return None
         if first.prospect is Prospect.LITTLE:
             return first.run.not_before
-        return now + GIVES_WAY_FOR if any(each.prospect <= Prospect.STAGE for each in others) else None
+        length = ROLLBACK_GIVES_WAY_FOR if first.run.rollback else GIVES_WAY_FOR
+        return now + length if any(each.prospect <= Prospect.STAGE for each in others) else None
 
 
 def queue_of(goals: list[Goal], snapshot: Snapshot) -> Queue:
@@ -139,7 +141,9 @@ def _keeps_place(entry: Entry) -> bool:
 
 
 def _is_waiting_rollback(entry: Entry) -> bool:
-    return entry.run.rollback and not entry.turns.rollout.slots and entry.prospect is Prospect.RESTART
+    """A rollback that has given way looks again only between turns, or no long drain would ever end."""
+    run = entry.run
+    return run.rollback and run.not_before is None and not entry.turns.rollout.slots
 
 
 def _host_down(rollout: Rollout) -> Wait | None:

@@ -10,7 +10,9 @@ from agent.api.meta import MANAGER
 from agent.api.requests import requester
 from agent.api.units import moment, some
 from agent.api.upgrade import ALL_WORK, AUTOMATIC_RULES, Plan, Rules, Run, RunPhase, Trigger, Work
+from agent.releases.version import Version
 from agent.rollout.cluster.snapshot import Member, Snapshot
+from agent.rollout.intent.failures import config_release
 from agent.rollout.intent.goal import Goal, rolled_back_locally, times_asked
 from agent.rollout.intent.oldprofiles import old_profiles
 from agent.rollout.intent.targets import Gap, having, is_dead
@@ -25,7 +27,13 @@ def retry(goal: Goal, snapshot: Snapshot) -> Plan | None:
     if not (last and goal.retry and (last.ended or last.inputs != goal.inputs)) or goal.lacks_release:
         return None
     asker = requester(goal.upgrade) if goal.requests.retry else snapshot.editors.get(goal.name, "")
-    keys = tuple(dict.fromkeys(each.key for each in goal.failures))
+    # A retry must not forgive another Upgrade's config. `forgives` matches a failed version against the run's.
+    ours = (
+        each
+        for each in goal.failures
+        if Version.of(each.version) or each.release == config_release(goal.spec)
+    )
+    keys = tuple(dict.fromkeys(each.key for each in ours))
     return replace(whole_spec(goal, snapshot), trigger=Trigger.RETRY, asked_by=asker, retries=keys)
 
 

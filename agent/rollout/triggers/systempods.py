@@ -16,6 +16,9 @@ def rollout_resumed(goal: Goal, snapshot: Snapshot) -> Plan | None:
     last = goal.run
     if last is None or last.phase is not RunPhase.COMPLETE or last.rollback:
         return None
+    # While a controller is down, it cannot be told whether the controllers still run the unproven release.
+    if not all(each.version for each in snapshot.controllers):
+        return None
     rollout = unproven.standing(last, snapshot)
     if rollout is None or not (nodes := unproven.returned(rollout, snapshot)):
         return None

@@ -13,7 +13,7 @@ from agent.releases.official import RELEASE_LIST
 from agent.rollout.cluster.snapshot import Listing
 from agent.rollout.intent.follow import lists_to_read
 from tests.sim.cluster import Cluster
-from tests.sim.upkeep import PROFILE, RAISED, stamp
+from tests.sim.upkeep import BAD_PROFILE, PROFILE, RAISED, stamp
 
 A, B, C, D = (f"v1.33.{patch}+k0s.0" for patch in (4, 5, 6, 7))
 WHEN_NEEDED = {"whenNeeded": True}
@@ -208,6 +208,33 @@ def test_a_failed_release_is_not_tried_under_another_name_without_a_retry():
     assert f"{B} failed in run 1 of Upgrade k0s" in other.message
 
     assert versions(cluster.request("other", retry=True).settle()) == [B] * 3
+
+
+def test_a_retry_of_one_upgrade_does_not_forgive_the_failed_config_of_another():
+    cluster = cluster_of()
+    cluster["w1"].bad[BAD_PROFILE] = "ails"
+    play_out(cluster.apply(config=PROFILE, healthTimeout="30s"))
+    assert [each.version for each in cluster.status.failed] == ["config"]
+
+    cluster.apply("other", directories=[{"path": "/etc/kubernetes/a"}]).settle().request("other", retry=True)
+
+    assert [each.version for each in cluster.settle().status.failed] == ["config"]
+
+
+def test_a_rollback_that_had_to_give_way_is_back_within_a_minute():
+    cluster = cluster_of().apply(version=B).settle().wait(5)
+    cluster["w2"].blocked = True
+    cluster.request(rollback="w2").settle()
+    cluster.apply("restart", restart={"after": stamp(cluster)}, hosts=only("c1", "w1"), probation="90s").wait(
+        61
+    )
+    assert cluster["c1"].journal.attempt
+    cluster["w2"].blocked = False
+    cluster.restarts.clear()
+
+    play_out(cluster, 4)
+
+    assert cluster.restarts[0] == "w2"
 
 
 def test_a_release_that_is_withdrawn_while_its_run_waits_for_a_window_is_not_installed():
