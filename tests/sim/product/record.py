@@ -51,6 +51,8 @@ class Policy:
     awaits_freeze: bool = False
     # A rollback counts as a decision from the start of its run, which may have to wait for a slot.
     rollback_pending: bool = False
+    # So does a retry, which therefore forgives what fails while it waits.
+    retry_pending: bool = False
     # Whether its next run has a cause that may turn out to need no restart.
     prompted: bool = True
 
@@ -106,6 +108,8 @@ class Record:
         self.brought_by, self.left = {}, {}
         # By failed release: whether the failure binds yet. Then those that crashed late, and all that ever failed.
         self.failed, self.crashed_late, self.ever_failed = {}, set(), set()
+        # The versions that some host has run. A list offers such a version with no soak.
+        self.ever_run = set()
         # When each listed release was first read, and those that the coordinator may still take as listed.
         self.first_listed, self.recently_listed, self._listed = {}, set(), set()
         # Counts the operator's acts and the machines' mishaps.
@@ -208,6 +212,7 @@ class Record:
         policy = self.policies[name]
         self._touch(policy)
         self._start_afresh(policy)
+        policy.retry_pending = True
         if policy.build is None:
             return
         self.failed.pop(policy.build, None)
@@ -247,6 +252,9 @@ class Record:
     def rolled_back_locally(self, agent, left):
         self.left[agent.name], earlier = left, self.possible_claims(agent.name)
         self._excuse_all(agent.name, "a local rollback")
+        # It halts any run that the host is in, even a rollback of other hosts.
+        for host, claims in self.claims.items():
+            self.claims[host] = [replace(each, owed=each.owed and not each.goes_back) for each in claims]
         claim = self.sole_claim(agent.name)
         owner = claim.policy if claim and claim.policy is self.brought_by.get(agent.name) else None
         # An edit that the coordinator has yet to read may count as the later of the two.
@@ -293,6 +301,7 @@ class Record:
 
     def turn_ended(self, agent, attempt, failed):
         policies = self.named(attempt.step.upgrade)
+        self.ever_run.add(agent.version)
         if failed:
             self._fail(attempt.target, policies)
             self.left[agent.name] = attempt.target.version
@@ -310,7 +319,8 @@ class Record:
         self.crashed_late.add(agent.build)
         self._excuse_all(agent.name, "a late crash")
         repair = Claim(Cause.LATE_CRASH, policy, may_lower=True)
-        if policy and claim and claim.policy is policy and claim.build == agent.build and not policy.touches:
+        brought = policy and claim and claim.policy is policy and claim.build == agent.build
+        if brought and not policy.touches and not self._is_retried(agent.build):
             self._claim(agent.name, replace(repair, owed=agent.name not in policy.ever_skipped))
         else:
             self._also(agent.name, repair)
@@ -338,9 +348,13 @@ class Record:
         stored = self.world.upgrade(policy.name)
         return policy.prompted or not (stored.status.run and stored.status.run.ended)
 
+    def _is_retried(self, build):
+        return any(each.retry_pending and each.build == build for each in self.policies.values())
+
     def _fail(self, build, policies):
         self.inputs += 1
-        self.failed.setdefault(build, False)
+        if not self._is_retried(build):
+            self.failed.setdefault(build, False)
         self.ever_failed.add(build)
         for policy in (*policies, *(each for each in self.policies.values() if each.build == build)):
             policy.excuses.add("a failed release")
@@ -384,7 +398,7 @@ class Record:
             else:
                 self._also(agent.name, self._forward(policy))
         self._excuse_downgrade(policy)
-        if policy.build in self.failed:
+        if policy.build in self.ever_failed:
             policy.excuses.add("a failed release")
 
     def _rebuilt(self, policy):

@@ -83,6 +83,7 @@ class Rules:
             inputs = None if policy.prompted or timed else self.record.inputs
             self._unprompted[policy.name], policy.prompted = inputs, bool(policy.touches)
             policy.rollback_pending &= bool(policy.touches) and not run.rollback
+            policy.retry_pending &= bool(policy.touches) and not run.retried
             self.world.count("run")
         if run.result == "Complete" and self._unprompted.get(policy.name) == self.record.inputs:
             raise broken(4, f"run {run.id} of {policy.name} started by itself, and had nothing to do")
@@ -164,7 +165,7 @@ class Rules:
         if not in_use and all(e.cause is Cause.FOLLOW and target not in e.policy.begun for e in claims):
             if target not in record.recently_listed:
                 raise broken(8, f"{agent.name} is the first to get {target}, which the list has withdrawn")
-            if self.world.now < record.first_listed[target] + SOAK and not _version_tried(target, claims):
+            if self.world.now < record.first_listed[target] + SOAK and target.version not in record.ever_run:
                 raise broken(8, f"{agent.name} gets {target} before its soak has ended")
         for claim in claims:
             claim.policy.begun.add(target)
@@ -362,11 +363,6 @@ def _asks_for(claim, target, lowers, policies):
 
 def _would_lose_a_minor(agent):
     return agent.controller and any(minor(each.version) < minor(agent.version) for each in agent.kept)
-
-
-def _version_tried(target, claims):
-    """A retry takes a release that has been built again with no new soak."""
-    return any(each.version == target.version for claim in claims for each in claim.policy.begun)
 
 
 def _upkeep_due(spec, agent, now):
