@@ -223,6 +223,8 @@ class Record:
                 self._claim(agent.name, forward)
             elif any(taken) or any(each.policy is None for each in claims):
                 self._also(agent.name, forward)
+            if any(each.cause is Cause.ORPHANED for each in claims):
+                self._also(agent.name, *self._later_claims(agent.name, policy))
         self._excuse_downgrade(policy)
 
     def rolled_back(self, name, versions, ends_skips=False):
@@ -400,6 +402,11 @@ class Record:
         self._excuse_downgrade(policy)
         if policy.build in self.ever_failed:
             policy.excuses.add("a failed release")
+
+    def _later_claims(self, host, policy):
+        """When a retry takes up a host that was let go of, a later decision that selects the host may win."""
+        later = (each for each in self.policies.values() if each.build and each.decided > policy.decided)
+        return [self._forward(each) for each in later if each.selects(host)]
 
     def _rebuilt(self, policy):
         for host, claims in self.claims.items():
