@@ -7,6 +7,8 @@ import re
 from itertools import chain
 from typing import NamedTuple
 
+from msgspec import Meta
+
 from agent.api.meta import Json
 from agent.api.units import DAYS_DURATION_PATTERN
 
@@ -114,6 +116,16 @@ SERVER_URL = Text(
 )
 QUERY = Text(r"^\s*\S[\s\S]*$", 4096, "a PromQL query")
 CERTIFICATES = Text(r"^[\s\S]*-----BEGIN CERTIFICATE-----[\s\S]*$", 32768, "certificates in PEM form")
+
+
+def about(description: str, schema: Text | Json | None = None) -> Meta:
+    """Return the description and constraints of a field for the CRD.
+
+    Decoding does not enforce the constraints, so that one invalid Upgrade cannot make a whole list
+    unreadable.
+    """
+    extra = schema.schema if isinstance(schema, Text) else schema
+    return Meta(description=description, extra_json_schema=extra)
 
 
 def plain_arch(name: str) -> str:

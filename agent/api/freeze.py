@@ -7,10 +7,10 @@ from typing import Annotated
 from msgspec import field
 
 from agent.api import constraints as c
+from agent.api.constraints import about
 from agent.api.core import ManagedMetadata
 from agent.api.meta import GROUP, Data, Object
 from agent.api.requests import REQUESTER_ANNOTATION
-from agent.api.upgrade import about
 
 # Set to "true" on a Freeze that `agentctl pause` created. `agentctl resume` deletes only Freezes with this label.
 PAUSE_LABEL = f"{GROUP}/pause"

@@ -8,7 +8,7 @@ from agent.api.core import ConfigMap
 from agent.api.errors import AgentError
 from agent.api.host import Turn
 from agent.api.meta import NAMESPACE, Data
-from agent.api.upgrade import Run
+from agent.api.run import Run
 
 NAME = "history"
 KEY = "history.json"

@@ -8,8 +8,9 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from agent.api.meta import Data, Json, Object
+from agent.api.run import SystemImages
 from agent.api.slots import Mark
-from agent.api.upgrade import Directory, SystemImages
+from agent.api.upgrade import Directory
 from agent.api.waits import Code, Wait
 
 # An agent rewrites its status after this many seconds, even if nothing has changed.

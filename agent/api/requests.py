@@ -9,7 +9,8 @@ import msgspec
 from msgspec.structs import replace
 
 from agent.api.meta import GROUP, Data
-from agent.api.upgrade import Run, Upgrade
+from agent.api.run import Run
+from agent.api.upgrade import Upgrade
 
 # On an Upgrade: `Requests` as JSON.
 REQUESTS_ANNOTATION = f"{GROUP}/requests"

@@ -7,8 +7,9 @@ import msgspec
 from agent.api import decisions, history
 from agent.api.kinds import DECISIONS, HISTORY, HOST, POD
 from agent.api.meta import NAMESPACE
+from agent.api.run import ABORTED
 from agent.api.slots import Slot
-from agent.api.upgrade import ABORTED, UpgradeStatus
+from agent.api.upgrade import UpgradeStatus
 from agent.api.waits import Code, Wait
 from agent.releases.version import Version
 from agent.rollout.assign import assignment_writes

@@ -13,7 +13,8 @@ from itertools import filterfalse
 
 from msgspec.structs import replace
 
-from agent.api.upgrade import Run, Upgrade
+from agent.api.run import Run
+from agent.api.upgrade import Upgrade
 from agent.rollout.cluster.snapshot import Snapshot
 from agent.rollout.cluster.writes import Write
 from agent.rollout.decide import in_order, slot_writes

@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 from enum import IntEnum, auto
 from functools import cached_property
 
-from agent.api.upgrade import Run, RunPhase
+from agent.api.run import Run, RunPhase
 from agent.api.waits import Code, Wait
 from agent.rollout.cluster.snapshot import Snapshot
 from agent.rollout.executor.readiness import unready

@@ -10,8 +10,9 @@ from agent.api.freeze import Freeze, FreezeSpec
 from agent.api.host import Finding, Host, HostStatus, Report, Result, State, StepStatus, Upkeep, as_unknown
 from agent.api.meta import Metadata
 from agent.api.requests import REQUESTER_ANNOTATION
+from agent.api.run import Run
 from agent.api.slots import SLOTS_ANNOTATION, Ledger, Slot
-from agent.api.upgrade import Condition, Following, Phase, Run, Upgrade, UpgradeSpec, UpgradeStatus
+from agent.api.upgrade import Condition, Following, Phase, Upgrade, UpgradeSpec, UpgradeStatus
 from agent.api.waits import Code, Wait
 from agent.metrics.readings import Readings
 from agent.rollout.cluster.snapshot import Snapshot

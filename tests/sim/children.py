@@ -4,7 +4,7 @@ import hashlib
 
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import DirectoryStatus, Finding, ImageStatus, Result
-from agent.api.upgrade import SystemImages
+from agent.api.run import SystemImages
 from agent.host.act.placement import Kept
 from agent.host.k0s.commands import Components
 from agent.host.observe.health import Baseline

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from agent.api import kinds
 from agent.api.core import Pod, PodOwner, StackWorkload
 from agent.api.host import AgentInfo, ImageList, ImageStatus, Program
-from agent.api.upgrade import SystemImages
+from agent.api.run import SystemImages
 from agent.rollout.cluster.snapshot import System
 from agent.rollout.decide import needs_workloads
 from tests.sim.cluster import OLD, Cluster

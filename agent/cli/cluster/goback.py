@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from agent.api.errors import AgentError
 from agent.api.kinds import CLUSTER_CONFIG
 from agent.api.requests import ALL_HOSTS, requests_for
+from agent.api.run import ConfigUndo
 from agent.api.units import some
-from agent.api.upgrade import ConfigUndo, Upgrade
+from agent.api.upgrade import Upgrade
 from agent.cli.cluster import steer
 from agent.cli.cluster.access import Cluster, connect, named
 from agent.cli.cluster.consent import MOST_HOSTS_NAMED, confirm_on, will_ask

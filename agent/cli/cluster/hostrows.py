@@ -5,9 +5,10 @@ from itertools import takewhile
 
 from agent.api.host import Host, HostStatus, Outcome, Result, State
 from agent.api.meta import Data
+from agent.api.run import Run
 from agent.api.slots import Slot
 from agent.api.units import some, spoken
-from agent.api.upgrade import Run, Upgrade
+from agent.api.upgrade import Upgrade
 from agent.api.waits import Code, Wait
 from agent.cli.cluster.timeleft import probation_left
 from agent.cli.host.faults import TROUBLED_STATES, faults

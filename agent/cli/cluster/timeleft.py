@@ -5,8 +5,9 @@ from datetime import datetime
 from math import ceil
 
 from agent.api.host import Host, State
+from agent.api.run import Run
 from agent.api.units import seconds, spoken
-from agent.api.upgrade import Phase, Run, Upgrade, UpgradeSpec
+from agent.api.upgrade import Phase, Upgrade, UpgradeSpec
 from agent.api.validation import checked
 from agent.api.waits import Code
 

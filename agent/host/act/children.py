@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from agent.api.host import DirectoryStatus, ImageStatus
-from agent.api.upgrade import SystemImages
+from agent.api.run import SystemImages
 from agent.host.act.jobs import Job
 from agent.host.act.stage import Staged, StagedBundle
 from agent.host.state import tasks

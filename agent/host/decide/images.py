@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from agent.api.errors import AgentError
 from agent.api.host import HostSpec, ImageList, ImageStatus
-from agent.api.upgrade import SystemImages
+from agent.api.run import SystemImages
 from agent.host.decide.draft import Draft
 from agent.host.decide.preparation import checks_to_come
 from agent.host.state import tasks

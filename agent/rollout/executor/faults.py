@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 
 from agent.api.host import Host, Outcome, State
+from agent.api.run import ABORTED, Halt
 from agent.api.slots import Slot
 from agent.api.units import some, spoken
-from agent.api.upgrade import ABORTED, Halt
 from agent.releases.skew import refused_move
 from agent.rollout.cluster.snapshot import Member
 from agent.rollout.executor import clusterconfig, profiles

@@ -11,8 +11,8 @@ from functools import cached_property
 
 from agent.api.host import ImageList, ImageSet
 from agent.api.meta import digest
+from agent.api.run import SystemImages
 from agent.api.units import some
-from agent.api.upgrade import SystemImages
 from agent.api.waits import Code, Wait
 from agent.rollout.cluster.snapshot import Member
 from agent.rollout.executor.rollout import Rollout

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 from agent.api.host import Host, OrderStatus, Outcome, Source, Spare, Step, StepStatus
 from agent.api.meta import Json, digest
 from agent.api.profiles import profiles_in
+from agent.api.run import Rules, Run
 from agent.api.slots import Slot
-from agent.api.upgrade import ConfigChange, Failure, Rules, Run, UpgradeSpec
+from agent.api.upgrade import ConfigChange, Failure, UpgradeSpec
 from agent.api.urls import address_of, is_plain_http
 from agent.api.waits import Wait
 from agent.releases.official import ARCHITECTURES, is_official, official_source

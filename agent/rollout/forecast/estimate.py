@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from statistics import median
 
 from agent.api.meta import Data
-from agent.api.upgrade import Run
+from agent.api.run import Run
 
 
 class Estimate(Data, frozen=True):

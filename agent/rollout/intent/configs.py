@@ -14,8 +14,8 @@ from agent.api.core import Untyped
 from agent.api.host import ConfigStatus
 from agent.api.meta import GROUP, Data, Json, digest
 from agent.api.profiles import profiles_in
+from agent.api.run import ConfigSeries, ConfigUndo, Plan, Run, RunPhase
 from agent.api.units import some
-from agent.api.upgrade import ConfigSeries, ConfigUndo, Plan, Run, RunPhase
 from agent.rollout.cluster.snapshot import Member, Snapshot
 from agent.rollout.intent.goal import Goal
 

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from agent.api.decisions import Decision
 from agent.api.meta import digest, to_json
-from agent.api.upgrade import Run, Trigger, Upgrade
+from agent.api.run import Run, Trigger
+from agent.api.upgrade import Upgrade
 
 # How many decisions to keep that govern no host any more. Their Upgrade may only be missing from a stale
 # list.

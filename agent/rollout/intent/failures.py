@@ -7,7 +7,8 @@ from msgspec.structs import replace
 from agent.api.decisions import KnownFailure, read_record
 from agent.api.host import Host, LateCrash, Outcome, State
 from agent.api.meta import digest
-from agent.api.upgrade import Binary, Failure, Run, Upgrade, UpgradeSpec
+from agent.api.run import Run
+from agent.api.upgrade import Binary, Failure, Upgrade, UpgradeSpec
 from agent.rollout.cluster.snapshot import Snapshot
 
 FAILURES_KEPT = 32

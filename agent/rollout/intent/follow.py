@@ -9,8 +9,9 @@ from msgspec.structs import replace
 from agent.api.decisions import KnownFailure
 from agent.api.errors import BadInput
 from agent.api.meta import digest
+from agent.api.run import RunPhase
 from agent.api.units import seconds
-from agent.api.upgrade import Candidate, Follow, Following, Release, RunPhase, Upgrade, UpgradeSpec
+from agent.api.upgrade import Candidate, Follow, Following, Release, Upgrade, UpgradeSpec
 from agent.api.urls import address_of
 from agent.api.validation import checked
 from agent.api.waits import Code, Wait

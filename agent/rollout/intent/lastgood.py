@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from agent.api.host import LastGood
-from agent.api.upgrade import RunPhase
+from agent.api.run import RunPhase
 from agent.releases.version import Version, is_older
 from agent.rollout.cluster.snapshot import Member, Snapshot
 from agent.rollout.intent.failures import run_key, runs_of

@@ -5,7 +5,8 @@ import msgspec
 from agent.api.core import ConfigMap
 from agent.api.meta import Json
 from agent.api.profiles import profiles_in, undoing
-from agent.api.upgrade import Run, UpgradeSpec
+from agent.api.run import Run
+from agent.api.upgrade import UpgradeSpec
 from agent.releases.version import Minor, Version
 from agent.releases.workerconfig import config_map_name
 from agent.rollout.cluster.snapshot import Snapshot

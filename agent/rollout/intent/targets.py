@@ -6,8 +6,9 @@ from datetime import datetime, timedelta
 from enum import Enum, auto
 
 from agent.api.host import RebootStep, RestartStep, State, WantedConfig
+from agent.api.run import Run
 from agent.api.units import moment, seconds
-from agent.api.upgrade import Reboot, Restart, Run, UpgradeSpec
+from agent.api.upgrade import Reboot, Restart, UpgradeSpec
 from agent.releases.version import Version
 from agent.rollout.cluster.snapshot import Member, Snapshot
 from agent.rollout.intent.decisions import Decider

@@ -12,7 +12,8 @@ from agent.api.history import KEY, NAME, Entry, History, HostTurn, read_history
 from agent.api.host import TURNS_TOLD, Host, Outcome
 from agent.api.kinds import HISTORY
 from agent.api.meta import NAMESPACE
-from agent.api.upgrade import Run, RunPhase, Upgrade
+from agent.api.run import Run, RunPhase
+from agent.api.upgrade import Upgrade
 from agent.rollout.cluster.snapshot import Snapshot
 from agent.rollout.cluster.writes import Write, create, patch
 from agent.rollout.intent.failures import run_key

@@ -6,8 +6,9 @@ from itertools import chain, islice
 
 from msgspec.structs import replace
 
+from agent.api.run import ConfigUndo, Halt, Run, RunPhase
 from agent.api.units import some
-from agent.api.upgrade import ConfigUndo, Failure, Halt, Phase, Run, RunPhase, UpgradeStatus
+from agent.api.upgrade import Failure, Phase, UpgradeStatus
 from agent.api.waits import Code, Wait
 from agent.releases.official import ARCHITECTURES
 from agent.rollout.cluster.snapshot import Snapshot

@@ -6,8 +6,9 @@ resource version of the Upgrade that holds the request. A coordinator with an ol
 
 from msgspec.structs import replace
 
+from agent.api.run import ABORTED
 from agent.api.slots import Fence, Ledger
-from agent.api.upgrade import ABORTED, Phase, Upgrade, UpgradeStatus
+from agent.api.upgrade import Phase, Upgrade, UpgradeStatus
 
 FENCES_KEPT = 8
 

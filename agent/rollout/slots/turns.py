@@ -8,9 +8,9 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from agent.api.host import State
+from agent.api.run import Halt
 from agent.api.slots import Slot, node_mark
 from agent.api.units import seconds
-from agent.api.upgrade import Halt
 from agent.api.waits import Wait
 from agent.rollout.cluster.claims import HIGHEST_ID
 from agent.rollout.cluster.selection import names_of

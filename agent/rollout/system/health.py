@@ -14,9 +14,9 @@ from msgspec.structs import replace
 
 from agent.api.host import State
 from agent.api.meta import digest
+from agent.api.run import Run, SystemPart, SystemRecord, UnprovenRollout
 from agent.api.slots import node_mark
 from agent.api.units import seconds, some, spoken
-from agent.api.upgrade import Run, SystemPart, SystemRecord, UnprovenRollout
 from agent.api.waits import Code, Wait
 from agent.releases import system
 from agent.releases.version import Version

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from agent.api.core import Pod, StackWorkload
 from agent.api.meta import digest
+from agent.api.run import SystemPart
 from agent.api.units import some
-from agent.api.upgrade import SystemPart
 from agent.releases import system
 from agent.rollout.cluster.snapshot import Snapshot
 

@@ -6,7 +6,7 @@ without having seen the release's images work. Kubernetes goes on with the rollo
 
 from collections.abc import Collection, Iterable, Mapping
 
-from agent.api.upgrade import Run, SystemPart, UnprovenRollout
+from agent.api.run import Run, SystemPart, UnprovenRollout
 from agent.rollout.cluster.snapshot import Snapshot
 from agent.rollout.system.parts import Part
 

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from agent.api.meta import MANAGER
 from agent.api.requests import ALL_HOSTS, requester
-from agent.api.upgrade import ROLLBACK_RULES, Halt, Plan, Trigger, Work
+from agent.api.run import ROLLBACK_RULES, Halt, Plan, Trigger, Work
 from agent.releases.skew import controllers_fit
 from agent.releases.version import Version
 from agent.rollout.cluster.snapshot import Member, Snapshot

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from agent.api.host import State
 from agent.api.meta import MANAGER
 from agent.api.requests import requester
+from agent.api.run import ALL_WORK, AUTOMATIC_RULES, Plan, Rules, Run, RunPhase, Trigger, Work
 from agent.api.units import moment, some
-from agent.api.upgrade import ALL_WORK, AUTOMATIC_RULES, Plan, Rules, Run, RunPhase, Trigger, Work
 from agent.releases.version import Version
 from agent.rollout.cluster.snapshot import Member, Snapshot
 from agent.rollout.intent.failures import config_release

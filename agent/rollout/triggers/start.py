@@ -5,7 +5,7 @@ import dataclasses
 from msgspec.structs import asdict, replace
 
 from agent.api.requests import Requests
-from agent.api.upgrade import ABORTED, Halt, Plan, Run, RunPhase, Trigger
+from agent.api.run import ABORTED, Halt, Plan, Run, RunPhase, Trigger
 from agent.releases.version import Version
 from agent.rollout.cluster.snapshot import Snapshot
 from agent.rollout.executor.faults import ABORT, RELEASE_FAILED

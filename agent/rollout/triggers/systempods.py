@@ -1,8 +1,8 @@
 """The trigger for a run that restarts no host, and only watches k0s's system pods."""
 
 from agent.api.meta import MANAGER
+from agent.api.run import Plan, Rules, RunPhase, Trigger, Work
 from agent.api.units import some
-from agent.api.upgrade import Plan, Rules, RunPhase, Trigger, Work
 from agent.rollout.cluster.snapshot import Snapshot
 from agent.rollout.intent.goal import Goal, rolled_back_locally
 from agent.rollout.system import unproven

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from agent.api.decisions import DecisionRecord, read_record
-from agent.api.upgrade import Plan, Upgrade
+from agent.api.run import Plan
+from agent.api.upgrade import Upgrade
 from agent.rollout.cluster.snapshot import Snapshot
 from agent.rollout.intent import decisions
 from agent.rollout.intent.failures import known_failures

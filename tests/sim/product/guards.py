@@ -5,7 +5,7 @@ from unittest import mock
 
 from msgspec.structs import replace
 
-from agent.api.upgrade import Rules
+from agent.api.run import Rules
 from agent.rollout import decide, queue
 from agent.rollout.executor import faults
 from agent.rollout.executor.rollout import Rollout

@@ -7,12 +7,14 @@ import json
 from pathlib import Path
 
 import jsonschema
+import msgspec
 import pytest
 
 from agent import config
-from agent.api import history, kinds, slots
+from agent.api import decisions, history, kinds, slots
 from agent.api.core import ConfigMap, Lease
 from agent.api.meta import API_VERSION, to_json
+from agent.api.run import Halt, Run
 from agent.api.schema import crds
 from agent.coordinator.install import VERSION_ANNOTATION, is_newer
 from agent.host.act.stage import kept
@@ -22,6 +24,7 @@ from agent.rollout.executor.rollout import Rollout
 from agent.rollout.intent.goal import Goal
 
 STORED = Path(__file__).parents[2] / "stored"
+STARTED = "2027-01-01T12:00:00Z"
 OBJECTS = [
     (kind, path) for kind in (kinds.UPGRADE, kinds.HOST) for path in STORED.glob(f"{kind.name.lower()}-*")
 ]
@@ -31,6 +34,7 @@ each_object = pytest.mark.parametrize(("kind", "path"), OBJECTS, ids=[path.stem 
 def test_every_current_format_has_a_sample():
     version = API_VERSION.partition("/")[2]
     formats = {"journal": journal.FORMAT, "config": config.FORMAT, "ledger": slots.LEDGER_FORMAT}
+    formats["decisions"] = decisions.FORMAT
 
     for name, number in (
         formats | {"kept": kept.FORMAT, "history": history.FORMAT, "upgrade": version, "host": version}
@@ -82,6 +86,36 @@ def test_a_stored_history_opens_whole():
     text = (STORED / "history-1.json").read_text()
 
     assert holds(to_json(history.read_history(ConfigMap(data={history.KEY: text}))), json.loads(text))
+
+
+def test_a_stored_record_of_decisions_opens_whole():
+    text = (STORED / "decisions-1.json").read_text()
+
+    assert holds(to_json(decisions.read_record(ConfigMap(data={decisions.KEY: text}))), json.loads(text))
+
+
+@pytest.mark.parametrize(
+    ("flags", "trigger", "phase", "lowers", "repairs"),
+    [
+        ({}, "Edit", "Preparing", True, False),
+        ({"ready": STARTED, "retried": True}, "Retry", "Rolling", True, False),
+        ({"ready": STARTED, "due": "a reboot is needed on w1"}, "Time", "Rolling", False, False),
+        ({"due": "w2 joined", "settled": ["c1"]}, "Converge", "Preparing", False, False),
+        ({"message": "w1 rolled back", "reason": "ReleaseFailed"}, "Edit", "Halting", True, False),
+        ({"rollback": True, "result": "Complete", "ended": STARTED}, "Rollback", "Complete", True, True),
+        ({"rollback": True, "cause": "kube-proxy crashes"}, "Undo", "Preparing", True, True),
+    ],
+)
+def test_a_run_that_was_stored_with_flags_opens_as_a_plan(flags, trigger, phase, lowers, repairs):
+    run = msgspec.convert({"id": 1, "inputs": "", "started": STARTED} | flags, Run)
+
+    assert (run.trigger, run.phase, run.rules.may_lower, run.rules.repair) == (
+        trigger,
+        phase,
+        lowers,
+        repairs,
+    )
+    assert run.halt == (Halt("ReleaseFailed", "w1 rolled back") if phase == "Halting" else None)
 
 
 def test_a_later_agent_carries_a_stored_run_on():

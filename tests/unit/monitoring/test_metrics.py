@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from agent import __version__
 from agent.api.host import HostStatus, State, StepStatus, as_unknown
-from agent.api.upgrade import Condition, Phase, Run
+from agent.api.run import Run
+from agent.api.upgrade import Condition, Phase
 from agent.api.waits import Code
 from agent.metrics.readings import MOST_NAMED_HOSTS, Readings
 from tests.monitoring import shipped

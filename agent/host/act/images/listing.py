@@ -10,7 +10,7 @@ from agent.api.errors import AgentError
 from agent.api.host import Role
 from agent.api.kinds import CLUSTER_CONFIG
 from agent.api.meta import Json
-from agent.api.upgrade import SystemImages
+from agent.api.run import SystemImages
 from agent.host.init.programs import run
 from agent.host.k0s.install import Install
 from agent.host.k0s.settings import startup_config

@@ -10,7 +10,7 @@ from agent.api.history import KEY, NAME, Entry, History, read_history
 from agent.api.host import Host, HostStatus, Outcome, Turn
 from agent.api.meta import NAMESPACE, Metadata
 from agent.api.requests import REQUESTER_ANNOTATION
-from agent.api.upgrade import Run
+from agent.api.run import Run
 from agent.rollout.report import history
 from tests.sim.cluster import NEW, NEWER, OLD, Cluster
 

@@ -10,7 +10,8 @@ from agent.api import kinds
 from agent.api.core import Untyped
 from agent.api.errors import BadInput
 from agent.api.meta import Metadata
-from agent.api.upgrade import Run, Upgrade, UpgradeSpec
+from agent.api.run import Run
+from agent.api.upgrade import Upgrade, UpgradeSpec
 from agent.rollout.cluster.snapshot import Workloads
 from agent.rollout.forecast.configdiff import FieldChange
 from agent.rollout.forecast.estimate import Estimate, estimate

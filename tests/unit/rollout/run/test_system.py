@@ -5,7 +5,7 @@ import pytest
 
 from agent.api import kinds
 from agent.api.core import Lease, StackWorkload
-from agent.api.upgrade import SystemPart
+from agent.api.run import SystemPart
 from agent.rollout.cluster.snapshot import Snapshot, System
 from agent.rollout.system.parts import parts
 from tests.sim.cluster import NEW, NEWER, OLD

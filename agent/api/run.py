@@ -1,0 +1,275 @@
+"""A run of an Upgrade, as `status.run` stores it: its plan, its phase, and what it has seen."""
+
+from datetime import datetime
+from enum import StrEnum
+from typing import Annotated, Literal
+
+from msgspec.structs import force_setattr, replace
+
+from agent.api.constraints import about
+from agent.api.errors import AgentError
+from agent.api.meta import Data, Json
+
+# The `reason` of a run that a person has aborted.
+ABORTED = "Aborted"
+
+
+class SystemPart(Data):
+    """One system component of k0s: a scheduler, a controller manager, a leader's Lease, or a system workload."""
+
+    revision: Annotated[str, about("A hash of its pod template, or its controller's version.")] = ""
+    lacking: Annotated[
+        tuple[str, ...], about("For each copy of it that does not work: its host, if it is bound to one.")
+    ] = ()
+    unfinished: Annotated[bool, about("Whether its rollout had not ended.")] = False
+
+
+class UnprovenRollout(Data):
+    """A rollout of system pods that has not finished, because some Nodes are down."""
+
+    version: Annotated[str, about("The release that changed the pods.")]
+    nodes: Annotated[tuple[str, ...], about("The Nodes that it waits for.")]
+    before: Annotated[dict[str, SystemPart], about("Its workloads as they were before that release.")]
+
+
+class SystemRecord(Data):
+    """What a run has observed of the system components that k0s runs for the cluster."""
+
+    stage: Annotated[
+        Literal["Before", "Rolling", "Up"],
+        about("Before the first turn; changed or failing since; or seen to work since the last change."),
+    ] = "Before"
+    before: Annotated[dict[str, SystemPart], about("Each part as it was before the first turn.")] = {}
+    controllers: Annotated[dict[str, str], about("Each controller's version before the first turn.")] = {}
+    down: Annotated[tuple[str, ...], about("The parts that work less well than before.")] = ()
+    inherited: Annotated[bool, about("Whether the last run left parts down, which are not up yet.")] = False
+    mark: Annotated[str, about("A hash that changes with a controller's restart or a pod template.")] = ""
+    reached: Annotated[int, about("The furthest that the rollout has come, in pods.")] = 0
+    progressed: Annotated[datetime | None, about("When the rollout last made progress.")] = None
+    steady: Annotated[datetime | None, about("Since when no part has been down.")] = None
+    unproven: UnprovenRollout | None = None
+    earlier_images: Annotated[
+        dict[str, tuple[str, ...]], about("By version, the system images that earlier runs listed.")
+    ] = {}
+
+
+class SystemImages(Data):
+    """The images of the system pods that the cluster's config makes k0s run."""
+
+    by_version: dict[str, tuple[str, ...]] = {}
+    pull: Annotated[bool, about("False if k0s's pull policy is Never.")] = True
+
+
+class Trigger(StrEnum):
+    """What started a run. It is stored as plain text, so that a later release can add to this list."""
+
+    EDIT = "Edit"
+    RETRY = "Retry"
+    FOLLOW = "Follow"
+    TIME = "Time"
+    CERTIFICATES = "Certificates"
+    REBOOT_SIGNAL = "RebootSignal"
+    CONVERGE = "Converge"
+    SYSTEM_PODS = "SystemPods"
+    ROLLBACK = "Rollback"
+    LATE_CRASH = "LateCrash"
+    # The run rolls back an earlier run whose system pods or worker profile failed.
+    UNDO = "Undo"
+
+
+class Work(Data):
+    """The parts of the Upgrade's spec that a run carries out."""
+
+    release: Annotated[bool, about("Download binaries, import bundles and take backups.")] = False
+    config: Annotated[bool, about("Apply spec.config to the controllers and the cluster.")] = False
+    profiles: Annotated[bool, about("Restart kubelets that lack the worker profiles of spec.config.")] = False
+    upkeep: Annotated[bool, about("Restart or reboot the hosts that are due for it.")] = False
+
+
+ALL_WORK = Work(release=True, config=True, profiles=True, upkeep=True)
+
+
+class ConfigSeries(Data):
+    """The runs that one rollback undoes together: a change of spec.config, its retries, and unfinished runs
+    before it.
+
+    The old values are saved under the series' id, on each controller and in an annotation of the
+    ClusterConfig.
+    """
+
+    id: str
+    completed: Annotated[bool, about("Whether an earlier run of the series was Complete.")] = False
+    old_profiles: Annotated[Json, about("What the cluster served for the changed worker profiles.")] = {}
+
+
+class ConfigUndo(Data):
+    """The fields that a rollback restores. Only their names are listed here, and not the saved values."""
+
+    files: Annotated[dict[str, tuple[str, ...]], about("By controller, the fields of its k0s.yaml.")] = {}
+    cluster_config: Annotated[tuple[str, ...], about("The fields of the ClusterConfig.")] = ()
+
+
+class Rules(Data):
+    """What a run waits for, and what it may do."""
+
+    scheduled: Annotated[bool, about("Windows, gates, pauses and restartOnly hold its turns.")] = True
+    repair: Annotated[
+        bool, about("Hosts return to binaries that they have kept, and need not be healthy first.")
+    ] = False
+    may_lower: Annotated[bool, about("If false, a host that is ahead keeps its version.")] = True
+    drain: Annotated[bool, about("If false, no pod is evicted, whatever spec.drain says.")] = True
+    probation: Annotated[bool, about("If false, a turn ends as soon as its host is healthy.")] = True
+    await_system: Annotated[bool, about("The run ends only when k0s's system pods work.")] = True
+
+
+AUTOMATIC_RULES = Rules(may_lower=False)
+ROLLBACK_RULES = Rules(scheduled=False, repair=True)
+
+
+class Plan(Data, kw_only=True):
+    """What a run is to do. The trigger that starts the run makes the plan, and the coordinator carries it out."""
+
+    trigger: Annotated[str, about("What started the run, such as Edit, Follow or RebootSignal.")] = ""
+    due: Annotated[str, about("Why the run started, if it did so by itself.")] = ""
+    cause: Annotated[str, about("The failure that the run undoes, if it is an automatic rollback.")] = ""
+    asked_by: Annotated[str, about("Who or what asked for the run.")] = ""
+    rollback: Annotated[bool, about("Whether the run takes hosts back. It then goes before others.")] = False
+
+    hosts: Annotated[tuple[str, ...], about("The hosts that take part.")] = ()
+    version: Annotated[str, about("The version for its hosts. Empty if each keeps its own.")] = ""
+    back_to: Annotated[dict[str, str], about("In a rollback of all hosts: the version for each.")] = {}
+    path: Annotated[tuple[str, ...], about("The versions at which controllers stop on the way.")] = ()
+    restart_after: Annotated[str, about("restart.after, if that time had come when the run started.")] = ""
+    reboot_after: Annotated[str, about("reboot.after, if that time had come when the run started.")] = ""
+    work: Work = ALL_WORK
+    rules: Rules = Rules()
+
+    old_profiles: Annotated[
+        Json, about("For each worker profile that the run changes, the values to go back to.")
+    ] = {}
+    config_undo: ConfigUndo | None = None
+    retries: Annotated[
+        tuple[str, ...], about("In a retry: the keys of the earlier runs whose failures it forgives.")
+    ] = ()
+    settled: Annotated[
+        tuple[str, ...], about("In a run for only some hosts: those that earlier runs brought to the spec.")
+    ] = ()
+    absent: Annotated[tuple[str, ...], about("The dead workers that the run went on without.")] = ()
+
+    @property
+    def covered(self) -> tuple[str, ...]:
+        """The hosts that match the spec once the run is Complete."""
+        return self.hosts + self.settled if self.work.release or self.rollback else self.settled
+
+
+class RunPhase(StrEnum):
+    # Only one run at a time may change hosts, and another run is doing so.
+    QUEUED = "Queued"
+    # The hosts download their files and run preflight checks. No host has been allowed to restart yet.
+    PREPARING = "Preparing"
+    ROLLING = "Rolling"
+    # A failure has been found, and the hosts that are in their turn are finishing it.
+    HALTING = "Halting"
+    COMPLETE = "Complete"
+    HALTED = "Halted"
+    # A later run of the same Upgrade began before this one had ended.
+    SUPERSEDED = "Superseded"
+
+
+_ANY_END = (RunPhase.HALTING, RunPhase.HALTED, RunPhase.SUPERSEDED, RunPhase.COMPLETE)
+TRANSITIONS: dict[RunPhase, tuple[RunPhase, ...]] = {
+    RunPhase.QUEUED: (RunPhase.PREPARING, RunPhase.ROLLING, *_ANY_END),
+    RunPhase.PREPARING: (RunPhase.QUEUED, RunPhase.ROLLING, *_ANY_END),
+    RunPhase.ROLLING: (RunPhase.QUEUED, *_ANY_END),
+    RunPhase.HALTING: (RunPhase.HALTED, RunPhase.SUPERSEDED),
+    # A release can still fail after the last turn.
+    RunPhase.COMPLETE: (RunPhase.HALTED,),
+    RunPhase.HALTED: (),
+    RunPhase.SUPERSEDED: (),
+}
+
+
+class Halt(Data):
+    """Why a run halts. Once it is stored, the run stays halted even if the cause goes away."""
+
+    code: Annotated[str, about("A short fixed name, such as ReleaseFailed.")]
+    message: str
+
+
+class Run(Plan):
+    """One attempt to bring the hosts to the spec: its plan and its progress."""
+
+    id: int
+    inputs: Annotated[str, about("A hash of the fields whose change starts a run.")]
+    started: datetime
+    phase: RunPhase = RunPhase.PREPARING
+    halt: Halt | None = None
+    not_before: Annotated[
+        datetime | None, about("Until when it lets other runs go first, because it could not move.")
+    ] = None
+    digests: Annotated[dict[str, str], about("The SHA-256 of the binary for each architecture.")] = {}
+    ready: Annotated[
+        datetime | None, about("When every host had been ready at once, so that restarts could begin.")
+    ] = None
+    begun: Annotated[bool, about("Whether a host has restarted for it.")] = False
+    configured: Annotated[bool, about("Whether the controllers are done, so that kubelets may follow.")] = (
+        False
+    )
+    system: SystemRecord | None = None
+    images: SystemImages | None = None
+    config_series: ConfigSeries | None = None
+
+    restarts: Annotated[int, about("How many restarts of k0s it needed when it started.")] = 0
+    previous: Annotated[tuple[str, ...], about("The versions that its hosts ran when it started.")] = ()
+    ended: datetime | None = None
+    result: Annotated[Literal["", "Complete", "Halted", "Superseded"], about("Its last phase.")] = ""
+    reason: Annotated[str, about("The code of its halt, or of the failure that it undoes.")] = ""
+    message: str = ""
+
+    asked: Annotated[str, about("spec.version when it started, if it goes to another.")] = ""
+    retry: Annotated[str, about("The value of spec.retry that has had its effect.")] = ""
+    retried: Annotated[bool, about("Whether a retry started it.")] = False
+    paused: Annotated[bool, about("Whether it took over a pause that has yet to become a Freeze.")] = False
+    skip: Annotated[tuple[str, ...], about("The skips that it took over from the run before.")] = ()
+
+    def __post_init__(self) -> None:
+        if not self.trigger:
+            for name, value in _implied_by_flags(self).items():
+                force_setattr(self, name, value)
+
+    def moved_to(self, phase: RunPhase) -> "Run":
+        if phase is not self.phase and phase not in TRANSITIONS[self.phase]:
+            raise AgentError(
+                f"a run cannot go from {self.phase} to {phase}", "This is a bug. Please report it."
+            )
+        return replace(self, phase=phase)
+
+    def halting(self, halt: Halt) -> "Run":
+        return replace(self.moved_to(RunPhase.HALTING), halt=halt, reason=halt.code, message=halt.message)
+
+    def ended_as(self, phase: RunPhase, now: datetime) -> "Run":
+        return replace(self.moved_to(phase), ended=now, result=phase.value)
+
+    def halted(self, halt: Halt, now: datetime) -> "Run":
+        return replace(self.ended_as(RunPhase.HALTED, now), halt=halt, reason=halt.code, message=halt.message)
+
+
+def _implied_by_flags(run: Run) -> Json:
+    """Derive the plan, phase and halt of a run stored by k0s-agent 0.1.0 or 0.2.0, which recorded only flags."""
+    if run.rollback:
+        trigger, rules = Trigger.UNDO if run.cause else Trigger.ROLLBACK, ROLLBACK_RULES
+        urgent = bool(run.cause and run.system and run.system.inherited)
+        rules = replace(rules, drain=not urgent, probation=not urgent, await_system=bool(run.cause))
+    elif run.due and not run.retried:
+        trigger, rules = Trigger.CONVERGE if run.settled else Trigger.TIME, AUTOMATIC_RULES
+    else:
+        trigger, rules = Trigger.RETRY if run.retried else Trigger.EDIT, Rules()
+    going = RunPhase.HALTING if run.message else RunPhase.ROLLING if run.ready else RunPhase.PREPARING
+    phase = RunPhase(run.result) if run.result else going
+    return {
+        "trigger": trigger,
+        "rules": rules,
+        "work": Work() if run.rollback else ALL_WORK,
+        "phase": phase,
+        "halt": Halt(run.reason, run.message) if phase in (RunPhase.HALTING, RunPhase.HALTED) else None,
+    }
