@@ -27,6 +27,7 @@ def test_prometheus_finds_every_host_and_alerts_on_a_failing_run(start_lab):
 
         # Held for a moment, since a rollout in the lab can be over between two scrapes.
         lab.on("w1", "touch", "/run/reboot-required")
+        lab.agentctl("pause", "--for", "1h")
         kit.start(lab, release | {"paused": True})
         kit.until_phase(lab, "Paused")
         answered = set()
@@ -37,6 +38,7 @@ def test_prometheus_finds_every_host_and_alerts_on_a_failing_run(start_lab):
 
         kit.eventually(lambda: prometheus.query('k0s_agent_wait{reason="Turn"}'), "w1 to be seen prepared")
         unanswered()
+        lab.agentctl("resume")
         kit.run(lab, release, expect=1)
 
         failed = {"version": release["version"], "severity": "warning"}
