@@ -202,9 +202,8 @@ def _status_in_line(
 
     None if the run is about to start and has no wait to report.
     """
-    goal, snapshot, first = entry.goal, entry.turns.rollout.snapshot, queue.entries[0]
+    goal, snapshot, first = entry.goal, entry.snapshot, queue.entries[0]
     if not entry.started:
-        goal = next(each for each in intent.goals if each.name == goal.name)
         halt = refused_start(goal, snapshot)
         # An aborted run halts as it starts, so it need not wait in line.
         aborted = halt and halt.code == ABORTED and all(slot.upgrade != goal.name for slot in moves)
@@ -228,9 +227,7 @@ def _behind(entry: Entry, first: Entry) -> list[Wait]:
     name = first.goal.name
     remedy = f"Let it finish, or end it with `agentctl abort --upgrade {name}`."
     other = Wait(Code.OTHER_RUN, f"waiting for the run of Upgrade {name}", remedy)
-    # A pause is shown whatever else stands in the way, since a person relies on it.
-    own = entry.turns.rollout.pause or entry.obstacle
-    return [own, other] if own else [other]
+    return [own, other] if (own := entry.own_wait) else [other]
 
 
 def _slots_held(moves: dict[Slot, SlotAction]) -> list[Wait]:

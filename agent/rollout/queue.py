@@ -44,17 +44,42 @@ class Prospect(IntEnum):
 class Entry:
     """A run that is unfinished, or is due to start."""
 
-    turns: Turns
-    # False if the run is only planned, and not yet in its Upgrade's status.
-    started: bool
+    goal: Goal
+    snapshot: Snapshot
+    # Whether a rollback is waiting for this run's turns to end.
+    yields: bool = False
 
     @property
-    def goal(self) -> Goal:
-        return self.turns.rollout.goal
+    def started(self) -> bool:
+        """False if the run is only planned, and not yet in its Upgrade's status."""
+        return self.goal.plan is None
 
-    @property
+    @cached_property
     def run(self) -> Run:
-        return self.turns.rollout.run
+        """Making a planned run looks at all its hosts, so the queue asks for as few as it can."""
+        return self.goal.run or new_run(self.goal, self.snapshot)
+
+    @cached_property
+    def turns(self) -> Turns:
+        if self.started:
+            return Turns(Rollout(self.goal, self.run, self.snapshot, self.yields))
+        return Turns(rollout_at_start(self.goal, self.run, self.snapshot))
+
+    @property
+    def is_rollback(self) -> bool:
+        return (self.goal.plan or self.run).rollback
+
+    @property
+    def holds_slot(self) -> bool:
+        return self.started and bool(self.turns.rollout.slots)
+
+    @property
+    def own_wait(self) -> Wait | None:
+        """The reason to show while the run waits in line. A pause comes first, since a person relies on it."""
+        if self.started:
+            return self.turns.rollout.pause or self.obstacle
+        schedule = self.goal.schedule(self.snapshot)
+        return None if self.is_rollback else schedule.pause or schedule.closed_window
 
     @cached_property
     def obstacle(self) -> Wait | None:
@@ -76,18 +101,18 @@ class Entry:
         return Prospect.STAGE if self.obstacle else Prospect.RESTART
 
     @property
-    def place(self) -> tuple[bool, Prospect, bool, bool, tuple[bool, float], str]:
-        run = self.run
-        since = run.started if self.started else self.goal.upgrade.metadata.creation_timestamp
-        waiting = run.phase is RunPhase.QUEUED
+    def place(self) -> tuple[bool, bool, tuple[bool, float], str]:
+        """The order among runs with the same prospect."""
+        since = self.run.started if self.started else self.goal.upgrade.metadata.creation_timestamp
+        waiting = not self.started or self.run.phase is RunPhase.QUEUED
         # A run that has started goes before a planned one, which might otherwise take its work away.
         age = (not self.started, since.timestamp() if since else 0)
-        return not self.turns.rollout.slots, self.prospect, not run.rollback, waiting, age, self.goal.name
+        return not self.is_rollback, waiting, age, self.goal.name
 
 
 @dataclass(frozen=True)
 class Queue:
-    # In order of priority. The first entry is the active run, or is about to start.
+    # The first entry is the active run, or is about to start.
     entries: list[Entry]
     # Runs that hold no slot and have a fault. They need no place in line to halt.
     halting: list[Entry]
@@ -118,20 +143,24 @@ class Queue:
 def queue_of(goals: list[Goal], snapshot: Snapshot) -> Queue:
     entries: list[Entry] = []
     halting: list[Entry] = []
-    for goal in goals:
-        if goal.plan:
-            entries.append(
-                Entry(Turns(rollout_at_start(goal, new_run(goal, snapshot), snapshot)), started=False)
-            )
-        elif goal.run and goal.unfinished:
-            entry = Entry(Turns(Rollout(goal, goal.run, snapshot)), started=True)
-            (halting if entry.turns.halt and not _keeps_place(entry) else entries).append(entry)
-    if len(entries) > 1:
-        entries.sort(key=lambda each: each.place)
-        first = entries[0].turns.rollout
-        if first.slots and not first.run.rollback and any(map(_is_waiting_rollback, entries)):
-            entries[0] = Entry(Turns(dataclasses.replace(first, yields=True)), started=True)
-    return Queue(entries, halting)
+    for entry in (Entry(goal, snapshot) for goal in goals if goal.plan or goal.unfinished):
+        only_halts = entry.started and entry.turns.halt and not _keeps_place(entry)
+        (halting if only_halts else entries).append(entry)
+    if len(entries) < 2:
+        return Queue(entries, halting)
+    entries.sort(key=lambda each: each.place)
+    first = _first_of(entries)
+    others = [each for each in entries if each is not first]
+    if first.holds_slot and not first.is_rollback and any(map(_is_waiting_rollback, others)):
+        first = dataclasses.replace(first, yields=True)
+    return Queue([first, *others], halting)
+
+
+def _first_of(entries: list[Entry]) -> Entry:
+    """Return the run that holds a slot, or else the earliest in place among those with the best prospect."""
+    holding = (each for each in entries if each.holds_slot)
+    able = (each for each in entries if each.prospect is Prospect.RESTART)
+    return next(holding, None) or next(able, None) or min(entries, key=lambda each: each.prospect)
 
 
 def _keeps_place(entry: Entry) -> bool:
@@ -142,8 +171,7 @@ def _keeps_place(entry: Entry) -> bool:
 
 def _is_waiting_rollback(entry: Entry) -> bool:
     """A rollback that has given way looks again only between turns, or no long drain would ever end."""
-    run = entry.run
-    return run.rollback and run.not_before is None and not entry.turns.rollout.slots
+    return entry.is_rollback and entry.run.not_before is None and not entry.holds_slot
 
 
 def _host_down(rollout: Rollout) -> Wait | None:

@@ -151,7 +151,9 @@ class Runs:
         began, status, fleet.most_out = time.monotonic(), {}, 0
         await self.admin.must("POST", UPGRADES, kit.manifest(spec))
         for number in range(queued):
-            await self.admin.must("POST", UPGRADES, kit.manifest(spec, f"queued-{number}"))
+            # With a version of their own, these would take the hosts away from the run that is measured.
+            waiting = {"directories": [{"path": f"/opt/queued-{number}"}]}
+            await self.admin.must("POST", UPGRADES, kit.manifest(waiting, f"queued-{number}"))
         while status.get("phase") not in ("Complete", "Halted"):
             assert time.monotonic() - began < PATIENCE, status
             await asyncio.sleep(0.5)

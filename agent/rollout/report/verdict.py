@@ -11,7 +11,7 @@ from agent.releases.version import Version
 from agent.rollout.cluster.snapshot import Member, Snapshot
 from agent.rollout.intent.configs import unmet_in_cluster_config
 from agent.rollout.intent.goal import Goal
-from agent.rollout.intent.targets import Difference, Gap, differences, is_dead, target_of, unmet_in_file
+from agent.rollout.intent.targets import Difference, Gap, differences, is_dead, unmet_in_file
 
 # A run that starts by itself closes these gaps.
 _DUE = {Gap.CERTIFICATES: "the certificates of {} expire soon", Gap.REBOOT: "a reboot is needed on {}"}
@@ -37,7 +37,7 @@ def observed(goal: Goal, status: UpgradeStatus, snapshot: Snapshot) -> tuple[Upg
         versions={version: count for version, count in seen.items() if version},
         drift=tuple(name for name in judged if name in off_target and _is_drift(off_target[name])),
         absent=absent,
-        decided_by=_decided_by_others(goal, snapshot),
+        decided_by=_decided_by_others(goal),
     )
     if run is None or status.phase is not Phase.COMPLETE:
         return status, ""
@@ -73,11 +73,11 @@ def _is_drift(found: Difference) -> bool:
     return any(gap in closable for gap in found.gaps)
 
 
-def _decided_by_others(goal: Goal, snapshot: Snapshot) -> dict[str, tuple[str, ...]]:
+def _decided_by_others(goal: Goal) -> dict[str, tuple[str, ...]]:
     hosts = defaultdict(list)
-    for name in (each for each in goal.selection.hosts if not goal.decides(each)):
-        if other := target_of(snapshot.members[name], goal, snapshot.stamp).decided_by:
-            hosts[other].append(name)
+    for name in goal.selection.hosts if goal.spec.version else ():
+        if not goal.decides(name) and (decider := goal.deciders[name]).version:
+            hosts[decider.upgrade].append(name)
     return {other: tuple(hosts[other]) for other in sorted(hosts)}
 
 
