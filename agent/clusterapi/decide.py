@@ -39,7 +39,7 @@ def decide(view: View, machine: Machine, version: Version) -> Decision:
     if host is None:
         return _hostless([machine])
     if not view.wanted(machine):
-        return _given_up(view, machine, host, version)
+        return _is_superseded(view, machine, host, version)
     if (view.holder, view.target) == (machine.group, str(version)):
         return _follow(view, machine, host, version)
     if lacking := [each for each in view.machines_of(machine.group) if not view.host_of(each)]:
@@ -131,7 +131,7 @@ def _verdict(host: Member, version: Version) -> Decision:
     return Decision(f"{host.name} is healthy on {version}", done=True)
 
 
-def _given_up(view: View, machine: Machine, host: Member, version: Version) -> Decision:
+def _is_superseded(view: View, machine: Machine, host: Member, version: Version) -> Decision:
     """Decide for a Machine whose group has since moved on to another version.
 
     Cluster API does not act on the new version until this Machine's update ends.

@@ -29,7 +29,7 @@ def assignment_writes(snapshot: Snapshot, goals: list[Goal], turns: Turns | None
     control_plane = str(oldest) if oldest else None
     slots = {slot.host for slot in snapshot.ledger.slots}
     by_name = {goal.name: goal for goal in goals}
-    standing = {goal.name: set(goal.selection.hosts) for goal in goals if _hands_out(goal, turns)}
+    standing = {goal.name: set(goal.selection.hosts) for goal in goals if _maintains_directories(goal, turns)}
     in_run = {member.name for member in turns.rollout.members} if turns else set()
     if turns and turns.rollout.goal.name in standing:
         # The run waits for its own hosts, even one that the selector no longer matches.
@@ -92,7 +92,7 @@ def _runs_going(goals: list[Goal], turns: Turns | None) -> set[tuple[str, int]]:
     }
 
 
-def _hands_out(goal: Goal, turns: Turns | None) -> bool:
+def _maintains_directories(goal: Goal, turns: Turns | None) -> bool:
     """Whether the hosts should be given this Upgrade's current directories.
 
     A run that halts before its hosts are ready changes no host. Once they have been ready, the Upgrade goes

@@ -17,7 +17,7 @@ from agent.cli.cluster.follow import follow
 from agent.cli.cluster.survey import survey
 from agent.cli.output import answer, note, suggested
 from agent.rollout.cluster.snapshot import Member, Snapshot
-from agent.rollout.forecast.preview import refused_return
+from agent.rollout.forecast.preview import rollback_refusal
 from agent.rollout.intent.configs import described, needs_cluster_config, open_series, undo_for
 from agent.rollout.intent.goal import Goal
 from agent.rollout.intent.lastgood import way_back, way_back_for_all
@@ -43,7 +43,7 @@ def roll_back_all(args: argparse.Namespace) -> int:
         versions, config = way_back_for_all(goal, snapshot), undo_for(goal, snapshot)
         if not (versions or config or goal.invalid):
             return _none_is_ahead(cluster, args, goal, snapshot)
-        if refusal := refused_return(upgrade, ALL_HOSTS, snapshot):
+        if refusal := rollback_refusal(upgrade, ALL_HOSTS, snapshot):
             raise AgentError(refusal)
         _confirm(cluster, args, versions, snapshot, _config_lines(goal, config) if config else [])
         parts = (versions and "every host back to its last good version", config and "the config change back")
@@ -70,7 +70,7 @@ def roll_back_host(args: argparse.Namespace) -> int:
             return _host_is_not_ahead(args, member, upgrades)
         candidates = _targeting_running_version(member, upgrades)
         upgrade = steer.only_candidate(candidates, args.upgrade, "sets a version", _WITHOUT_AN_UPGRADE)
-        if refusal := refused_return(upgrade, member.name, snapshot):
+        if refusal := rollback_refusal(upgrade, member.name, snapshot):
             raise AgentError(refusal)
         _confirm(cluster, args, {member.name: version}, snapshot)
         return _ask(cluster, args, upgrade, member.name, f"{member.name} back to {version}")

@@ -12,7 +12,7 @@ from agent.api.meta import Json
 from agent.api.slots import CORDON_ANNOTATION
 
 # Taints with these prefixes reflect a Node's condition or its cordon, and disappear together with it.
-_PASSING = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/")
+_TEMPORARY_TAINTS = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/")
 # Kubernetes removes these taints a moment after their cause has gone, so the cause is checked in their place.
 _LAGGING = tuple(f"node.kubernetes.io/{name}" for name in ("unschedulable", "not-ready", "unreachable"))
 
@@ -22,7 +22,7 @@ def suits(node: Node, pod: Pod, volumes: Iterable[PersistentVolume] = ()) -> boo
     return (
         selects(pod, node)
         and all(_fits_any(volume.node_terms, node) for volume in volumes)
-        and all(key.startswith(_PASSING) for key in _untolerated_taints(node, pod))
+        and all(key.startswith(_TEMPORARY_TAINTS) for key in _untolerated_taints(node, pod))
     )
 
 
@@ -55,13 +55,13 @@ def cordoned_by_others(node: Node, pod: Pod) -> bool:
 
 
 def _fits(term: NodeTerm, node: Node) -> bool:
-    held = [_holds(each, node.metadata.labels) for each in term.match_expressions]
-    held += [_holds(each, {"metadata.name": node.name}) for each in term.match_fields]
+    held = [_requirement_matches(each, node.metadata.labels) for each in term.match_expressions]
+    held += [_requirement_matches(each, {"metadata.name": node.name}) for each in term.match_fields]
     # An empty term matches no Node.
     return bool(held) and all(held)
 
 
-def _holds(requirement: NodeRequirement, labels: dict[str, str]) -> bool:
+def _requirement_matches(requirement: NodeRequirement, labels: dict[str, str]) -> bool:
     value = labels.get(requirement.key)
     match requirement.operator:
         case "In" | "NotIn":

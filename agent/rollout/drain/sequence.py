@@ -33,7 +33,7 @@ class Delay:
     writes: tuple[Write, ...] = ()
 
 
-def vacating(slot: Slot, member: Member, drain: NodeDrain) -> Delay | None:
+def drain_delay(slot: Slot, member: Member, drain: NodeDrain) -> Delay | None:
     """Return what must still happen before the host may be ordered to restart, or None if the drain is done."""
     if hooks := _hooks(slot, member.host):
         return hooks

@@ -21,7 +21,7 @@ from agent.api.meta import MANAGER, Json
 from agent.api.waits import Code, Wait
 from agent.rollout.cluster.writes import Note, Write, difference, patch, write_key
 from agent.rollout.executor.rollout import Rollout
-from agent.rollout.intent.configs import RECORD_PREFIX, ConfigRecord, dynamic_part, record_of
+from agent.rollout.intent.configs import RECORD_PREFIX, ConfigRecord, config_record_of, dynamic_part
 
 NAMESPACE = "kube-system"
 NAME = "k0s"
@@ -74,7 +74,7 @@ def write_due(rollout: Rollout) -> Write | Wait | None:
         return Wait(Code.CONFIG, f"there is no ClusterConfig {NAMESPACE}/{NAME}", remedy)
     if not change or current is None:
         return None
-    record = record_of(rollout.goal.name, current)
+    record = config_record_of(rollout.goal.name, current)
     if not (outstanding := record.outstanding(current, change)):
         return None
     just_written = record.run == rollout.key and current.metadata.generation <= record.generation + 1

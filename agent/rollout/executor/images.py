@@ -34,7 +34,7 @@ class Images:
         for member in rollout.members if rollout.target and not rollout.rules.repair else ():
             step, said = rollout.steps.get(member.name), member.status.image_list
             changes = step is not None and bool(step.version) and member.version != rollout.target
-            if step and changes and member.controller and _can(member):
+            if step and changes and member.controller and _supports_images(member):
                 found[member.name] = said if said and said.step == step.hash else None
         return found
 
@@ -100,7 +100,7 @@ class Images:
             )
         run, before = self.rollout.run, self.rollout.system.record.controllers
         moving = [each for each in self.rollout.members if before.get(each.name, run.version) != run.version]
-        if run.version and not run.rules.repair and moving and not any(map(_can, moving)):
+        if run.version and not run.rules.repair and moving and not any(map(_supports_images, moving)):
             yield "The system images are not checked, since no controller's agent can list them."
 
     @cached_property
@@ -118,7 +118,7 @@ class Images:
         """
         outside = member.name not in self._taking_part
         excused = member.name in self.rollout.goal.requests.skip or (outside and bool(member.trouble))
-        return _can(member) and not excused
+        return _supports_images(member) and not excused
 
     def _wait_of(self, member: Member) -> Wait | None:
         said, wanted, name = member.status.images, self.wanted, member.name
@@ -131,6 +131,6 @@ class Images:
         return Wait(Code.IMAGES, f"lacks the image {some(said.missing)}: {said.problem}", remedy, name)
 
 
-def _can(member: Member) -> bool:
+def _supports_images(member: Member) -> bool:
     agent = member.status.agent
     return agent is not None and _CAPABILITY in agent.capabilities

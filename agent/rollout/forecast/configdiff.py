@@ -26,7 +26,7 @@ class FieldChange(Data):
     after: str
 
 
-def left_by_runs(snapshot: Snapshot) -> dict[str, Json]:
+def fields_written_by_runs(snapshot: Snapshot) -> dict[str, Json]:
     """Return the fields that completed runs have written to each controller's k0s.yaml, by controller name.
 
     No host publishes the file itself, so the forecast has to infer its content.

@@ -23,7 +23,7 @@ from agent.rollout.executor.faults import halt_of
 from agent.rollout.executor.rollout import Rollout
 from agent.rollout.forecast import pods as fates
 from agent.rollout.forecast.cluster import with_upgrade
-from agent.rollout.forecast.configdiff import FieldChange, config_diff, left_by_runs
+from agent.rollout.forecast.configdiff import FieldChange, config_diff, fields_written_by_runs
 from agent.rollout.forecast.estimate import Estimate, estimate, no_less_than
 from agent.rollout.forecast.hosts import Configs, file_change, needs_restart
 from agent.rollout.forecast.k0sctl import k0sctl_changes
@@ -95,7 +95,7 @@ def preview(upgrade: Upgrade, snapshot: Snapshot, files: Configs | None = None) 
     `files` has the k0s.yaml that each controller's k0s started with, for the controllers where it could be
     read.
     """
-    partly, wholly = left_by_runs(snapshot), dict(files or {})
+    partly, wholly = fields_written_by_runs(snapshot), dict(files or {})
     snapshot = with_upgrade(snapshot, upgrade)
     rollout = _rollout(upgrade.name, snapshot)
     played = play(upgrade.name, snapshot, partly | wholly)
@@ -108,7 +108,7 @@ def preview(upgrade: Upgrade, snapshot: Snapshot, files: Configs | None = None) 
         )
     goal, members, spec = rollout.goal, snapshot.members, rollout.spec
     blockers = _blockers(played, goal)
-    restarts = [*played.restarts, *(_unmade(played) if blockers else ())]
+    restarts = [*played.restarts, *(_remaining_restarts(played) if blockers else ())]
     order = tuple(dict.fromkeys(name for name, _ in restarts))
     moves = [(name, Version.parse(version)) for name, version in restarts if Version.of(version)]
     of_controllers = [(name, version) for name, version in moves if members[name].controller]
@@ -173,7 +173,7 @@ def _undated(wait: Wait) -> Wait:
     return struct_replace(wait, since=None, deadline=None)
 
 
-def _unmade(played: Play) -> list[tuple[str, str]]:
+def _remaining_restarts(played: Play) -> list[tuple[str, str]]:
     """Return the restarts that a blocked run has not made yet, each as a host and a version."""
     rollout = _rollout(played.name, played.snapshot)
     if rollout.run.ended:
@@ -189,7 +189,7 @@ def _unmade(played: Play) -> list[tuple[str, str]]:
     return [*((each.name, each.status.version) for each in for_config), *moves]
 
 
-def refused_return(upgrade: Upgrade, host: str, snapshot: Snapshot) -> str:
+def rollback_refusal(upgrade: Upgrade, host: str, snapshot: Snapshot) -> str:
     """Return why `agentctl rollback` of this host, or of ALL_HOSTS, would be refused or would halt. Empty if
     neither.
     """

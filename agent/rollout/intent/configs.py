@@ -45,7 +45,7 @@ class ConfigRecord(Data):
         ]
 
 
-def record_of(upgrade: str, config: Untyped | None) -> ConfigRecord:
+def config_record_of(upgrade: str, config: Untyped | None) -> ConfigRecord:
     text = config.metadata.annotations.get(RECORD_PREFIX + upgrade, "{}") if config else "{}"
     try:
         return msgspec.json.decode(text, type=ConfigRecord)
@@ -72,12 +72,12 @@ def unmet_in_cluster_config(upgrade: str, change: Json, snapshot: Snapshot) -> t
     """The paths of the ClusterConfig's fields that are not as the change asks."""
     if (current := snapshot.cluster_config) is None:
         return ()
-    found = record_of(upgrade, current).outstanding(current, dynamic_part(change, snapshot))
+    found = config_record_of(upgrade, current).outstanding(current, dynamic_part(change, snapshot))
     return tuple(path_of(each.field) for each in found)
 
 
 def cluster_config_undo(upgrade: str, series: ConfigSeries | None, snapshot: Snapshot) -> Json:
-    record = record_of(upgrade, snapshot.cluster_config)
+    record = config_record_of(upgrade, snapshot.cluster_config)
     return record.undo if series and record.series == series.id else {}
 
 

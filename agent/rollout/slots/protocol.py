@@ -35,7 +35,7 @@ from agent.rollout.cluster.writes import Note, Write, patch
 from agent.rollout.drain import pods, work
 from agent.rollout.drain.fates import NodeDrain
 from agent.rollout.drain.outages import forbidden_outage
-from agent.rollout.drain.sequence import vacating
+from agent.rollout.drain.sequence import drain_delay
 from agent.rollout.executor.drains import drain_of
 from agent.rollout.executor.faults import slot_failure
 from agent.rollout.executor.gates import closed_gate
@@ -244,7 +244,7 @@ def _drain_then_order(
             f"{slot.host}: {hooks.failure.rstrip('.')}. {_UNTOUCHED} Fix that, then run `agentctl retry`."
         )
         return _close(slot, host, snapshot, "a hook failed", failure)
-    if delay := vacating(slot, member, drain):
+    if delay := drain_delay(slot, member, drain):
         if snapshot.now < deadline:
             wait = Wait(delay.code, delay.reason, f"{delay.remedy}.", slot.host, None, deadline)
             return SlotAction(delay.writes, wait)

@@ -48,7 +48,7 @@ def parts(snapshot: Snapshot, images: Mapping[str, Sequence[str]]) -> list[Part]
     ]
     if found:
         found.append(_lease(system.LEADER_LEASE, "no controller leads k0s", snapshot))
-    return sorted([*found, *_programs(snapshot)], key=lambda part: part.name)
+    return sorted([*found, *_scheduler_and_manager_parts(snapshot)], key=lambda part: part.name)
 
 
 def cannot_schedule(snapshot: Snapshot) -> str:
@@ -63,7 +63,7 @@ def cannot_schedule(snapshot: Snapshot) -> str:
     return ""
 
 
-def _programs(snapshot: Snapshot) -> Iterator[Part]:
+def _scheduler_and_manager_parts(snapshot: Snapshot) -> Iterator[Part]:
     elected = set()
     for member in snapshot.controllers:
         status = member.status

@@ -17,7 +17,7 @@ from agent.api.waits import Code
 from agent.rollout.cluster.snapshot import GateReading, Workloads
 from agent.rollout.forecast import play
 from agent.rollout.forecast.cluster import with_upgrade
-from agent.rollout.forecast.configdiff import left_by_runs
+from agent.rollout.forecast.configdiff import fields_written_by_runs
 from agent.rollout.forecast.preview import preview
 from tests.sim.api import merge
 from tests.sim.cluster import NEW, NEWER, OLD, Cluster
@@ -174,7 +174,9 @@ def test_the_forecast_has_the_restarts_the_waits_and_the_probation_of_the_run(se
     if not found.blockers:
         assert found.least_seconds == pytest.approx(seconds, abs=len(restarts))
     # As a large cluster is played.
-    hurried = play.play("k0s", with_upgrade(snapshot, upgrade), left_by_runs(snapshot), one_by_one=0)
+    hurried = play.play(
+        "k0s", with_upgrade(snapshot, upgrade), fields_written_by_runs(snapshot), one_by_one=0
+    )
     assert hurried.restarts == listed
     assert {(each.code, each.host) for each in hurried.stuck} == set(cluster.waits)
     assert found.blockers or hurried.seconds == found.least_seconds

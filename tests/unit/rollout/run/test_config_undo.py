@@ -10,7 +10,7 @@ from agent.api.host import ConfigStatus
 from agent.api.meta import to_json
 from agent.api.upgrade import ConfigChange, UpgradeSpec
 from agent.rollout.forecast.configdiff import config_diff
-from agent.rollout.forecast.preview import refused_return
+from agent.rollout.forecast.preview import rollback_refusal
 from agent.rollout.intent.goal import inputs_hash
 from agent.rollout.triggers.start import new_run, rollout_at_start
 from agent.rollout.triggers.table import goal_of
@@ -56,7 +56,7 @@ def test_a_removal_is_rolled_back_once_and_a_retry_repeats_it(cluster):
     edit(cluster, flags(later="1")).request(rollback="*").settle()
     assert (stored(cluster), cluster.restarts) == (flags(v="old-secret", later="1"), [])
     assert "scheduler.extraArgs.v in the ClusterConfig" in cluster.status.message
-    assert "nothing to go back to" in refused_return(cluster.upgrade(), "*", cluster.snapshot())
+    assert "nothing to go back to" in rollback_refusal(cluster.upgrade(), "*", cluster.snapshot())
     others = [write.body for write in cluster.landed if write.kind is not kinds.CLUSTER_CONFIG]
     assert "old-secret" not in str(to_json(others))
 

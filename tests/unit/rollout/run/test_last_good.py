@@ -2,7 +2,7 @@
 
 import pytest
 
-from agent.rollout.forecast.preview import refused_return
+from agent.rollout.forecast.preview import rollback_refusal
 from tests.sim.cluster import Cluster
 
 Z, A, B, C, D = (f"v1.33.{patch}+k0s.0" for patch in range(3, 8))
@@ -31,7 +31,7 @@ def test_after_any_number_of_failures_one_request_leads_back_past_a_closed_windo
 
     assert (runs(cluster), cluster.restarts[before:]) == ([A] * 4, ["w1", "c1"])
     assert cluster.status.phase == "Halted" and f"c1, w1 went back to {A}" in cluster.status.message
-    assert "nothing to go back to" in refused_return(cluster.upgrade(), "*", cluster.snapshot())
+    assert "nothing to go back to" in rollback_refusal(cluster.upgrade(), "*", cluster.snapshot())
 
 
 def test_so_does_asking_for_that_version():
@@ -65,7 +65,7 @@ def test_it_is_refused_whole_once_etcd_has_migrated():
     cluster = Cluster(version=A)
     cluster.migrates_at = NEXT_MINOR
     cluster.apply(version=NEXT_MINOR).settle()
-    assert "etcd has moved on" in refused_return(cluster.upgrade(), "*", cluster.snapshot())
+    assert "etcd has moved on" in rollback_refusal(cluster.upgrade(), "*", cluster.snapshot())
 
     assert runs(cluster.request(rollback="*").settle()) == [NEXT_MINOR] * 3
 
