@@ -176,7 +176,11 @@ def _is_waiting_rollback(entry: Entry) -> bool:
 
 def _host_down(rollout: Rollout) -> Wait | None:
     """Return the wait for a host that is down or silent. A run needs all its hosts before its first restart."""
-    if rollout.run.begun or rollout.rules.repair:
+    if rollout.rules.repair:
+        # A rollback goes on past hosts that are down, until only silent hosts are left.
+        silent = all(each.status.unknown for each in rollout.pending)
+        return unready(rollout, rollout.pending[0]) if silent else None
+    if rollout.run.begun:
         return None
     for member in rollout.members:
         step = rollout.steps.get(member.name)

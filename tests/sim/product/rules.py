@@ -258,7 +258,10 @@ class Rules:
             return False
         down = [each for each in self.world.agents.values() if each is not agent and not each.up]
         if agent.controller:
-            return not any(each.controller for each in down)
+            # Workers go back first, and a worker that is down may use up their budget.
+            workers = (each for each in self.world.agents.values() if each.up and not each.controller)
+            held_up = down and any(each.kept for each in workers)
+            return not (held_up or any(each.controller for each in down))
         return not down or (not agent.up and all(each.powered and not each.controller for each in down))
 
     def _check_progress(self, policy, status):

@@ -390,3 +390,20 @@ def test_a_withdrawn_release_that_never_ran_is_not_installed_by_a_retry():
     play_out(cluster.wait(4 * DAY + 3 * 3600))
 
     assert versions(cluster) == [A, A]
+
+
+def test_two_rollbacks_that_wait_for_the_same_dead_worker_do_not_keep_trading_places():
+    cluster = cluster_of("c1 w1")
+    cluster.heartbeats = True
+    cluster.apply(version=B).settle().apply("other", version=B).settle()
+    cluster["w1"].power_off()
+    play_out(cluster)
+    for name in ("k0s", "other"):
+        play_out(cluster.request(name, rollback="*"), rounds=30)
+    cluster.landed.clear()
+
+    play_out(cluster)
+
+    assert [write.key for write in cluster.landed if write.kind is kinds.UPGRADE] == []
+    cluster["w1"].power_on()
+    assert versions(play_out(cluster)) == [A, A]
