@@ -88,7 +88,7 @@ def test_the_crds_are_included(venv, tmp_path):
     printed = run(venv / "bin/k0s-agent", "crds", cwd=tmp_path)
     shipped = sorted(venv.glob("lib/*/site-packages/agent/data/crds/*.yaml"))
 
-    assert [path.stem for path in shipped] == ["hosts", "upgrades"]
+    assert [path.stem for path in shipped] == ["freezes", "hosts", "upgrades"]
     for path in shipped:
         assert f"name: {path.stem}.k0s-agent.dev" in path.read_text()
         assert f"name: {path.stem}.k0s-agent.dev" in printed

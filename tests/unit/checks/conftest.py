@@ -160,6 +160,9 @@ class FakeHost:
         if self._k0s.poll() is None:
             os.killpg(self._k0s.pid, signal.SIGKILL)
             self._k0s.wait()
+            # A child that has forked and not yet died looks just like k0s.
+            while find_process(self.install, None):
+                time.sleep(0.005)
         self.service = ServiceState(active=False, changing=False, pid=None, exit="exit status 1")
 
     def last_log(self, lines):
