@@ -26,6 +26,8 @@ class Claim:
     version: str | None
     # None if the spec is invalid, in which case the Upgrade's earlier decision stands.
     hosts: frozenset[str] | None
+    # Whether a person has asked for a retry whose run has yet to start.
+    retrying: bool = False
 
     @property
     def uid(self) -> str:
@@ -162,6 +164,17 @@ class _Book:
             version, generation, run_id = claim.state
             seen = replace(last, resource_version=version, generation=generation, run=run_id)
             self._by_number[last.number] = seen
+        if claim.retrying and claim.version and run and not edited:
+            self._take_in_retry(latest_by_upgrade(self._by_number.values())[claim.uid], run, claim.hosts)
+
+    def _take_in_retry(self, decision: Decision, last_run: Run, selected: frozenset[str]) -> None:
+        """Give the Upgrade the hosts that no other decides any more, once, when the retry is first seen.
+
+        The retry may wait long for its turn, and nobody asked it to take hosts that are abandoned meanwhile.
+        """
+        if decision.retry_after != last_run.id:
+            self._by_number[decision.number] = replace(decision, retry_after=last_run.id)
+            self._give(self._abandoned(selected), decision.number)
 
     def _rolled_back_by_others(self, claim: Claim) -> set[str]:
         """Return the hosts that other Upgrades have rolled back.
@@ -189,7 +202,7 @@ class _Book:
         elif run.trigger in (Trigger.EDIT, Trigger.RETRY) and decision.version:
             # A person has sent the Upgrade forward again, which ends its own rollbacks.
             own = [host for host in selected if self._owner.get(host) == decision.number]
-            self._give([*own, *(self._abandoned(selected) if run.retried else ())], decision.number)
+            self._give(own, decision.number)
 
     def _abandoned(self, hosts: Iterable[str]) -> list[str]:
         """Return the given hosts whose deciding Upgrade is gone, or no longer selects them."""

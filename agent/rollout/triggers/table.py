@@ -72,7 +72,8 @@ def _claim(stored: Upgrade, goal: Goal) -> decisions.Claim:
     if goal.invalid:
         return decisions.Claim(stored, None, None)
     version = stored.target if stored.spec.follow else goal.spec.version
-    return decisions.Claim(stored, version or None, frozenset(goal.selection.hosts))
+    retrying = bool(goal.retry and goal.last_run and goal.last_run.ended)
+    return decisions.Claim(stored, version or None, frozenset(goal.selection.hosts), retrying)
 
 
 def _planned(goal: Goal, snapshot: Snapshot) -> Goal:

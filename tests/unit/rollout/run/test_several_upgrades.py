@@ -135,6 +135,14 @@ def test_deleting_an_upgrade_leaves_its_hosts_as_they_are_until_a_retry():
     assert versions(cluster.request(retry=True).settle()) == [B] * 3
 
 
+def test_a_retry_that_waits_in_line_takes_no_host_that_is_abandoned_meanwhile():
+    cluster = cluster_of().apply(version=B).settle().apply("canary", version=C, hosts=only("w1")).settle()
+    cluster.apply("restart", restart={"after": stamp(cluster, 1)}, probation="60s").wait(1)
+    cluster.request(retry=True).settle().api.remove(kinds.UPGRADE, "canary")
+
+    assert (versions(play_out(cluster)), cluster.status.run.id) == ([B, C, B], 2)
+
+
 def test_a_rollback_goes_before_a_reboot_that_waits_for_its_window():
     cluster = cluster_of().apply(version=B).settle()
     cluster.apply("reboot", reboot={"after": stamp(cluster)}, windows=SATURDAY).wait(1)
