@@ -57,7 +57,7 @@ def test_the_report_counts_the_violations_of_each_rule(tmp_path):
     path = tmp_path / "scenarios.json"
 
     with mock.patch.object(*guards.GUARDS["an overruled Upgrade names the other"].removal):
-        assert main(["--scenarios", "12", "--jobs", "1", "--report", str(path)]) == 1
+        assert main(["--scenarios", "100", "--jobs", "1", "--report", str(path)]) == 1
 
     report = json.loads(path.read_text())
-    assert (report["scenarios"], report["violationsByRule"]) == (12, {"rule 2": len(report["violations"])})
+    assert (report["scenarios"], report["violationsByRule"]) == (100, {"rule 2": len(report["violations"])})
