@@ -29,7 +29,7 @@ class Text(NamedTuple):
         return {"pattern": self.pattern, "maxLength": self.longest}
 
 
-# These two constants duplicate agent.releases, which this layer may not import. A test keeps them equal.
+# These two constants duplicate agent.k0s, which this layer may not import. A test keeps them equal.
 RELEASES = "https://github.com/k0sproject/k0s/releases/download"
 ARCHITECTURES = {
     "amd64": ("amd64", "x86_64", "x86-64", "x64"),

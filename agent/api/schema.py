@@ -9,7 +9,7 @@ from agent import __version__
 from agent.api import constraints, kinds
 from agent.api.configpatch import merged
 from agent.api.meta import GROUP, MANAGED_BY, MANAGER, Json, Object
-from agent.formats.documents import dump_yaml
+from agent.runtime.documents import dump_yaml
 
 AGENT_VERSION_ANNOTATION = f"{GROUP}/agent-version"
 

@@ -31,7 +31,7 @@ from agent.api.upgrade import (
     UpgradeSpec,
     Workers,
 )
-from agent.formats.documents import nearest, refusal
+from agent.runtime.documents import nearest, refusal
 
 _Source = TypeVar("_Source", Binary, Bundle)
 
@@ -85,9 +85,9 @@ def lacks_checksum(binary: Binary, version: str) -> bool:
 
 
 def _rank(version: str) -> tuple[int | str, ...]:
-    """Return a sort key that orders versions as agent.releases does.
+    """Return a sort key that orders versions as agent.k0s does.
 
-    This layer may not import agent.releases, so a test keeps the two orders equal.
+    This layer may not import agent.k0s, so a test keeps the two orders equal.
     """
     release, _, build = version.removeprefix("v").partition("+k0s.")
     numbers, _, early = release.partition("-")

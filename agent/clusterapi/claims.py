@@ -10,8 +10,8 @@ from agent.api.host import State
 from agent.clusterapi.objects import CONTROLLER_CONFIG, Config, Group, MachineSpec
 from agent.clusterapi.versions import allows, k0s_version
 from agent.clusterapi.view import View
-from agent.releases.skew import refused_move
-from agent.releases.version import Version
+from agent.k0s.skew import refused_move
+from agent.k0s.version import Version
 
 _CONFIGS = {CONTROLLER_CONFIG, "K0sWorkerConfig", "K0sWorkerConfigTemplate"}
 

@@ -10,7 +10,7 @@ from agent.clusterapi.leave import due, may_restart
 from agent.clusterapi.objects import Machine
 from agent.clusterapi.settings import UpgradeTarget
 from agent.clusterapi.view import UPGRADE_NAME, View
-from agent.releases.version import Version
+from agent.k0s.version import Version
 from agent.rollout.cluster.snapshot import Member
 from agent.rollout.executor.rollout import node_agrees
 

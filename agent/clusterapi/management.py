@@ -8,8 +8,8 @@ from agent.clusterapi import objects
 from agent.clusterapi.objects import MACHINE, SKIP_REMEDIATION, UPDATING_LABEL, Group, Machine, Owner, Texts
 from agent.clusterapi.settings import CONFIG_MAP_NAME, HOME, Settings, read_settings
 from agent.clusterapi.versions import k0s_version
+from agent.k0s.version import Version
 from agent.kube.client import ApiError, Client, ignoring
-from agent.releases.version import Version
 
 _OWNERS = {kind.name: kind for kind in (objects.DEPLOYMENT, objects.CONTROL_PLANE)}
 

@@ -10,9 +10,9 @@ from agent.api.errors import BadInput
 from agent.api.meta import Data, Json
 from agent.api.upgrade import Binary, Bundle, Drain, Gate, HostSelection, UpgradeSpec, Window, Workers
 from agent.api.validation import checked
-from agent.formats.documents import convert, load_written
-from agent.releases.official import official_source
-from agent.releases.version import Version
+from agent.k0s.official import official_source
+from agent.k0s.version import Version
+from agent.runtime.documents import convert, load_written
 
 CONFIG_MAP_NAME = "k0s-agent"
 # The extension's namespace. It differs from the agent's, since the management cluster may run the agent too.

@@ -1,6 +1,6 @@
 """Maps a version in Cluster API, which may be a plain Kubernetes version, to a k0s version."""
 
-from agent.releases.version import Version
+from agent.k0s.version import Version
 
 
 def k0s_version(machine: str, bootstrap: str = "") -> Version | None:

@@ -12,11 +12,11 @@ from agent.api.meta import MANAGER, NAMESPACE, Json, merge_patch, to_json
 from agent.api.upgrade import Upgrade, UpgradeSpec
 from agent.clusterapi.objects import Group, Texts
 from agent.clusterapi.view import UPGRADE_NAME
-from agent.formats.documents import load_documents
 from agent.kube.client import ApiError, Client
 from agent.kube.kubeconfig import parse_kubeconfig
 from agent.rollout.cluster.selection import GROUP_ANNOTATION
 from agent.rollout.cluster.snapshot import Member
+from agent.runtime.documents import load_documents
 
 _MANAGER = f"{MANAGER}-cluster-api"
 # These kubeconfig keys name a program or a local file, and are refused. Otherwise whoever can write the

@@ -12,12 +12,12 @@ from agent.coordinator import sources
 from agent.coordinator.controllerleases import ControllerLeases
 from agent.coordinator.freezes import DeletedFreezes
 from agent.coordinator.sources import Reader, Source
+from agent.k0s import system
+from agent.k0s.version import Minor
 from agent.kube.apiserver import served_minor
 from agent.kube.client import Client
 from agent.kube.renewals import Renewals
 from agent.kube.upgraders import armed_upgraders
-from agent.releases import system
-from agent.releases.version import Minor
 from agent.rollout.cluster.claims import bounded
 from agent.rollout.cluster.podindex import PodIndex
 from agent.rollout.cluster.selection import names_of

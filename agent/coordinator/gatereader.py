@@ -15,9 +15,9 @@ from agent.api.kinds import Kind
 from agent.api.meta import Data, Json, Object
 from agent.api.upgrade import Gate, PrometheusGate, ResourceGate
 from agent.kube.client import Client, ignoring
-from agent.loop import Loop
 from agent.rollout.cluster.snapshot import GateReading, TurnsEnded
 from agent.rollout.executor.usergates import judge_answer, judge_objects, quoted
+from agent.runtime.loop import Loop
 
 TIMEOUT = 10.0
 READ_EVERY = 5.0

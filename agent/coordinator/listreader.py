@@ -5,8 +5,8 @@ from datetime import UTC, datetime
 
 from agent.api.errors import AgentError
 from agent.api.upgrade import Release
-from agent.loop import Loop
 from agent.rollout.cluster.snapshot import Listing
+from agent.runtime.loop import Loop
 
 # Downloads a release list. The daemon supplies this function, since the proxy, CAs and logins are in the
 # host's config.

@@ -24,9 +24,9 @@ from agent.coordinator.view import View
 from agent.coordinator.writer import MOST_UNDER_WAY, Writer
 from agent.kube.cache import Cache
 from agent.kube.client import Client
-from agent.loop import Loop
 from agent.rollout.cluster.snapshot import Snapshot
 from agent.rollout.cluster.writes import Write, patch, write_key
+from agent.runtime.loop import Loop
 
 log = logging.getLogger(__name__)
 

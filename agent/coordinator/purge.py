@@ -12,9 +12,9 @@ from agent.api.meta import API_VERSION, GROUP, MANAGED_BY, MANAGER, NAMESPACE, J
 from agent.api.slots import CORDON_ANNOTATION, LEASE_NAME, read_ledger
 from agent.api.units import some
 from agent.coordinator.election import DURATION, RENEW_EVERY
+from agent.k0s import workerconfig
+from agent.k0s.version import Minor
 from agent.kube.client import Client, ignoring
-from agent.releases import workerconfig
-from agent.releases.version import Minor
 from agent.rollout.cluster.neighbours import kured_writes, scale_down_restored
 from agent.rollout.cluster.snapshot import Snapshot
 from agent.rollout.taints import tainting

@@ -9,9 +9,9 @@ from agent.api import decisions, history, kinds
 from agent.api.errors import AgentError
 from agent.api.kinds import Kind
 from agent.api.meta import NAMESPACE, Object
+from agent.k0s import system, workerconfig
 from agent.kube.cache import Cache
 from agent.kube.client import Client, ignoring
-from agent.releases import system, workerconfig
 from agent.rollout.cluster.writes import OURS
 from agent.rollout.executor import bridge, clusterconfig
 

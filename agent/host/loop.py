@@ -7,14 +7,11 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from agent import paths
 from agent.api.errors import AgentError
 from agent.api.host import Report
-from agent.config import Config
 from agent.host.act import effects, hooks, jobs
 from agent.host.act.children import Children
 from agent.host.decide import decide, drainhooks, orders
-from agent.host.k0s.install import Install
 from agent.host.local.requests import Requests
 from agent.host.observe.clock import this_boot, uptime
 from agent.host.observe.configs import ConfigComparison, with_old_values
@@ -29,7 +26,10 @@ from agent.host.state.journal import HOOK_POINTS, Attempt, Journal, Leg, Watch, 
 from agent.host.state.memory import Memory
 from agent.host.state.observation import Cluster, Files, K0s, Observation, WatchFacts
 from agent.host.state.switch import Facts
-from agent.loop import Loop
+from agent.k0s.install import Install
+from agent.runtime import paths
+from agent.runtime.config import Config
+from agent.runtime.loop import Loop
 
 
 class World(Protocol):

@@ -8,8 +8,8 @@ import httpx
 from agent.api.errors import BadInput
 from agent.api.masking import mask
 from agent.api.urls import is_plain_http
-from agent.config import Config
-from agent.paths import CONFIG_FILE
+from agent.runtime.config import Config
+from agent.runtime.paths import CONFIG_FILE
 
 
 def parse(url: str) -> httpx.URL:

@@ -6,8 +6,8 @@ import msgspec
 
 from agent.api.errors import AgentError
 from agent.api.meta import Data
+from agent.k0s.version import Minor
 from agent.kube.client import UNREADABLE, ApiError, Client
-from agent.releases.version import Minor
 
 
 class _VersionInfo(Data):

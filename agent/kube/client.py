@@ -13,13 +13,13 @@ import httpx
 import msgspec
 
 from agent import __version__
-from agent.answers import check_content_encoding
 from agent.api import nesting
 from agent.api.errors import AgentError
 from agent.api.kinds import Kind
 from agent.api.meta import MANAGER, Json, Object
 from agent.kube.background import ends_within, in_background
 from agent.kube.kubeconfig import Kubeconfig, load_kubeconfig
+from agent.runtime.answers import check_content_encoding
 
 T = TypeVar("T", bound=Object)
 Item = TypeVar("Item")

@@ -19,8 +19,8 @@ from msgspec.structs import replace
 from agent.api.errors import AgentError, BadInput
 from agent.api.meta import Data, Json
 from agent.api.units import some
-from agent.children import finish, memory_file
-from agent.formats.documents import convert, load_written, read_text
+from agent.runtime.children import finish, memory_file
+from agent.runtime.documents import convert, load_written, read_text
 
 T = TypeVar("T")
 S = TypeVar("S", bound=Data)

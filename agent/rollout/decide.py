@@ -11,7 +11,7 @@ from agent.api.run import ABORTED
 from agent.api.slots import Slot
 from agent.api.upgrade import UpgradeStatus
 from agent.api.waits import Code, Wait
-from agent.releases.version import Version
+from agent.k0s.version import Version
 from agent.rollout.assign import assignment_writes
 from agent.rollout.cluster.inventory import missing_hosts, rights_writes, stale_hosts
 from agent.rollout.cluster.neighbours import kured_writes

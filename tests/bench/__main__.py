@@ -9,7 +9,7 @@ import timeit
 import traceback
 from pathlib import Path
 
-from agent.releases.version import Version
+from agent.k0s.version import Version
 from tests.bench import figures, hosts, peers, scale, traffic
 from tests.e2e import kit
 from tests.lab.base import ARCH, CHECKOUT, say

@@ -15,8 +15,8 @@ import msgspec
 import psutil
 
 from agent.api.host import HEARTBEAT, Source
-from agent.config import Config
 from agent.host.state import tasks
+from agent.runtime.config import Config
 from tests.lab import admin, agent_build, releases
 from tests.lab.base import on_host
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from agent.formats.documents import load_documents
+from agent.runtime.documents import load_documents
 from tests.bench import bare
 from tests.bench.onlooker import NODES, Onlooker, is_ready_on
 from tests.e2e import kit

@@ -1,6 +1,6 @@
 """A list of releases on the lab's server, for an Upgrade to follow."""
 
-from agent.formats.documents import dump_yaml
+from agent.runtime.documents import dump_yaml
 from tests.e2e import kit
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ruamel.yaml import YAML
 
-from agent.formats.documents import dump_yaml
+from agent.runtime.documents import dump_yaml
 from tests.lab.host import capture
 
 ROOT = Path(__file__).parents[2]

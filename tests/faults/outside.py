@@ -7,7 +7,7 @@ import json
 from datetime import datetime
 from pathlib import Path
 
-from agent.paths import SOCKET
+from agent.runtime.paths import SOCKET
 from tests.e2e import kit
 from tests.faults.mirror import mirror
 from tests.faults.trap import Trap

@@ -14,7 +14,7 @@ from datetime import UTC, datetime
 from agent.api.host import State
 from agent.host.decide.legs import MOST_BOOTS
 from agent.host.state.journal import HOOK_POINTS, load_journal
-from agent.paths import HOOKS_DIR
+from agent.runtime.paths import HOOKS_DIR
 from tests.e2e import kit
 from tests.faults.mirror import mirror
 from tests.faults.outside import K0S, Outside, replace_binary

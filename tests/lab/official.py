@@ -10,16 +10,16 @@ from pathlib import Path
 
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import Source
-from agent.config import Config
-from agent.files import sha256_of
 from agent.host.act.stage.checksums import expected_sha256
 from agent.host.act.stage.contents import check_architecture
 from agent.host.act.stage.download import BINARY, fetch, partial_file
 from agent.host.act.stage.remote import Remote
 from agent.host.act.stage.signature import check_signature
-from agent.releases.official import RELEASES, official_source
-from agent.releases.stops import newest_of
-from agent.releases.version import Minor, Version
+from agent.k0s.official import RELEASES, official_source
+from agent.k0s.stops import newest_of
+from agent.k0s.version import Minor, Version
+from agent.runtime.config import Config
+from agent.runtime.files import sha256_of
 
 from .base import ARCH, say
 

@@ -14,8 +14,8 @@ from agent.api.run import Run
 from agent.api.slots import SLOTS_ANNOTATION, Ledger, Slot
 from agent.api.upgrade import Condition, Following, Phase, Upgrade, UpgradeSpec, UpgradeStatus
 from agent.api.waits import Code, Wait
-from agent.metrics.readings import Readings
 from agent.rollout.cluster.snapshot import Snapshot
+from agent.runtime.metrics import Readings
 
 OLD = "v1.33.4+k0s.0"
 NEW = "v1.34.3+k0s.0"

@@ -5,7 +5,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from agent.formats.documents import load_documents
+from agent.runtime.documents import load_documents
 from tests.lab.base import CHECKOUT
 
 FOLDER = CHECKOUT / "packaging/monitoring"

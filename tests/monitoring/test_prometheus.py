@@ -8,9 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from agent.config import Metrics
-from agent.metrics.readings import Readings
-from agent.metrics.server import serve
+from agent.runtime.config import Metrics
+from agent.runtime.metrics import Readings, serve
 from tests.lab.base import wait_for
 from tests.monitoring.prometheus import Prometheus, dashboard_queries
 from tests.monitoring.samples import troubled

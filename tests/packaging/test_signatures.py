@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from agent.api.errors import BadInput
 from agent.api.host import Source
-from agent.config import Config
 from agent.host.act.stage.bundles import fetch_bundle
+from agent.runtime.config import Config
 from tests.lab import images
 from tests.lab.base import CACHE, HERE, run
 from tests.lab.cache import cached, prepare_machine, tools_python

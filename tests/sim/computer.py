@@ -1,8 +1,8 @@
 """What a simulated agent stands on: a disk, an init system, and a k0s that may be a bad release."""
 
 from agent.api.host import KeptStatus, Role
-from agent.host.k0s.process import Process
-from agent.releases.version import Version
+from agent.k0s.process import Process
+from agent.k0s.version import Version
 from tests.sim.upkeep import BAD_PROFILE, LIFE, RAISED, fetch_profile
 
 OLD_ETCD, NEW_ETCD = "3.5.32", "3.6.4"

@@ -11,10 +11,7 @@ from agent.api import host as api
 from agent.api.errors import AgentError
 from agent.api.kinds import HOST
 from agent.api.meta import NAMESPACE, replacing_patch, to_json
-from agent.config import Config
 from agent.host.decide import drainhooks, orders, staging
-from agent.host.init.service import ServiceState
-from agent.host.k0s.install import Install
 from agent.host.loop import decide_and_save
 from agent.host.state.decision import Perform
 from agent.host.state.journal import EARLY_LEGS, HOOK_POINTS, Journal, Leg
@@ -22,7 +19,10 @@ from agent.host.state.memory import Memory
 from agent.host.state.observation import Child, Cluster, Files, K0s, Observation, Running
 from agent.host.state.switch import Effect, Facts
 from agent.host.work import reboot, restart
+from agent.k0s.init.service import ServiceState
+from agent.k0s.install import Install
 from agent.rollout.cluster.writes import Write, create, patch
+from agent.runtime.config import Config
 from tests.sim import upkeep
 from tests.sim.children import result_of
 from tests.sim.computer import Computer

@@ -9,8 +9,8 @@ from agent.api.host import Upkeep
 from agent.api.meta import digest
 from agent.api.profiles import lacking, profiles_in
 from agent.api.units import moment
-from agent.releases.version import Version
-from agent.releases.workerconfig import NAMESPACE, config_map_name
+from agent.k0s.version import Version
+from agent.k0s.workerconfig import NAMESPACE, config_map_name
 from agent.rollout.intent.oldprofiles import KUBELET, served
 from tests.sim.violation import require
 

@@ -12,8 +12,8 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import padding
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
-from agent.releases.stops import newest_of
-from agent.releases.version import Minor
+from agent.k0s.stops import newest_of
+from agent.k0s.version import Minor
 from tests.e2e.kit import eventually
 from tests.lab import official
 from tests.lab.base import ARCH, HERE

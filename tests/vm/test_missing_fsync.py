@@ -26,7 +26,7 @@ CASES = {
         "journal-start",
         f"{BIN}/k0s",
     ),
-    "of-the-journal": ([("agent/files.py", "write_durably", FSYNC)], "previous-binary", JOURNAL),
+    "of-the-journal": ([("agent/runtime/files.py", "write_durably", FSYNC)], "previous-binary", JOURNAL),
 }
 
 

@@ -22,7 +22,7 @@ from agent.api.upgrade import Phase, Upgrade
 from agent.cli.host.saved import saved_endpoints
 from agent.cli.output import moment, note, now
 from agent.cli.suggestions import current_scope, set_scope
-from agent.host.k0s.install import find_install
+from agent.k0s.install import find_install
 from agent.kube.client import ApiError, Client, ignoring
 from agent.kube.kubeconfig import load_kubeconfig
 

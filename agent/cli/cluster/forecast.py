@@ -22,7 +22,7 @@ from agent.cli.cluster.wholeview import listing_for, own_config, whole_view
 from agent.cli.output import FAILED, Row, json_about, labelled, moment, now, say, say_objects
 from agent.cli.suggestions import for_upgrade
 from agent.coordinator.gatereader import read_gates
-from agent.releases.version import Minor
+from agent.k0s.version import Minor
 from agent.rollout.cluster.snapshot import DeprecatedApi, GateReading, Snapshot
 from agent.rollout.drain.fates import Cause
 from agent.rollout.executor.removedapis import WARNING_PREFIX, is_later_minor, removed_by

@@ -34,8 +34,8 @@ from agent.cli.cluster.judgement import run_is_due
 from agent.cli.cluster.why import after_a_halt
 from agent.cli.output import FAILED, note, say, say_objects
 from agent.cli.suggestions import for_upgrade
-from agent.host.k0s.identity import this_arch
-from agent.releases.official import official_source
+from agent.k0s.identity import this_arch
+from agent.k0s.official import official_source
 from agent.rollout.intent.goal import asked_for, inputs_hash
 
 # An Upgrade's name, and a function from its current spec to the Upgrade that should be stored.

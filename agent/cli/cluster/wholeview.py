@@ -10,17 +10,17 @@ from agent.api.meta import Json
 from agent.api.upgrade import Follow, Upgrade
 from agent.cli.cluster.access import Cluster
 from agent.cli.cluster.survey import survey
-from agent.config import load_config
 from agent.coordinator.apiusage import api_servers, read_api_usage
 from agent.coordinator.listreader import read_listing
 from agent.host.act.releaselist import read_releases
-from agent.host.init import service_for
-from agent.host.k0s.install import find_install
-from agent.host.k0s.process import find_process
-from agent.host.k0s.settings import startup_config
+from agent.k0s.init import service_for
+from agent.k0s.install import find_install
+from agent.k0s.process import find_process
+from agent.k0s.settings import startup_config
 from agent.rollout.cluster.snapshot import Listing, Snapshot
 from agent.rollout.executor.removedapis import is_later_minor
 from agent.rollout.intent.follow import url_of
+from agent.runtime.config import load_config
 
 
 def whole_view(cluster: Cluster, wanted: Sequence[Upgrade]) -> tuple[Snapshot, dict[str, str]]:

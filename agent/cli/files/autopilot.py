@@ -12,8 +12,8 @@ from agent.api.meta import Data, Json, Metadata, Requirement, Selector
 from agent.api.upgrade import Binary, Bundle, HostSelection, Upgrade, UpgradeSpec, Workers
 from agent.api.validation import checked, lacks_checksum
 from agent.cli.files.manifests import found_instead, is_plan, load_objects
-from agent.formats.documents import convert
 from agent.rollout.cluster.snapshot import ROLE_LABEL
+from agent.runtime.documents import convert
 
 _WORD = r"[^\s!=<>(),]"
 _HOSTNAME_LABEL = "kubernetes.io/hostname"

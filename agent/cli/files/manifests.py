@@ -19,9 +19,9 @@ from agent.api.units import some
 from agent.api.upgrade import Upgrade, UpgradeSpec
 from agent.api.validation import checked, freeze_faults, text_fault
 from agent.cli.output import suggested
-from agent.formats.documents import convert, load_written, nearest, read_stream, read_text, refusal
-from agent.formats.documents import dump_yaml as dump_yaml
-from agent.formats.written import UnquotedScalar, plain
+from agent.runtime.documents import convert, load_written, nearest, read_stream, read_text, refusal
+from agent.runtime.documents import dump_yaml as dump_yaml
+from agent.runtime.written import UnquotedScalar, plain
 
 T = TypeVar("T", bound=Object)
 

@@ -13,7 +13,7 @@ from agent.api.units import seconds
 from agent.api.upgrade import Follow, Upgrade, UpgradeSpec, Window, Workers
 from agent.api.validation import checked
 from agent.cli.files.autopilot import Targets, hosts_of
-from agent.formats.documents import convert
+from agent.runtime.documents import convert
 
 _OFFICIAL = "https://updates.k0sproject.io"
 _DAY = 24 * 60

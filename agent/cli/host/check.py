@@ -9,14 +9,14 @@ from agent.api.errors import AgentError
 from agent.api.host import Result
 from agent.cli.host.saved import saved_endpoints
 from agent.cli.output import FAILED, say, say_json
-from agent.files import sha256_of
 from agent.host.act.placement import staging_folder
 from agent.host.act.stage import Staged
 from agent.host.checks import preflight
-from agent.host.k0s.commands import components
-from agent.host.k0s.install import find_install
 from agent.host.state.preflight import Subject
-from agent.releases.version import Version
+from agent.k0s.commands import components
+from agent.k0s.install import find_install
+from agent.k0s.version import Version
+from agent.runtime.files import sha256_of
 
 _COLOURS = {Result.PASS: "", Result.WARN: "yellow", Result.DEFERRED: "yellow", Result.FAIL: "red"}
 

@@ -10,14 +10,14 @@ from pathlib import Path
 
 import tomlkit
 
-from agent import paths
 from agent.api.errors import AgentError, BadInput
 from agent.api.meta import Data
 from agent.cli.output import FAILED, note, say, say_json
-from agent.files import write_durably
 from agent.host.act import dropins
-from agent.releases.containerd import BYTE_ORDER_MARK, refusal
-from agent.releases.conversion import convert
+from agent.k0s.containerd import BYTE_ORDER_MARK, refusal
+from agent.k0s.conversion import convert
+from agent.runtime import paths
+from agent.runtime.files import write_durably
 
 _BY_HAND = (
     "Write that replacement yourself. containerd 2 has dropped these settings, or k0s gives them no place; "

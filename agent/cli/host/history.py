@@ -3,12 +3,12 @@
 import argparse
 from datetime import UTC, datetime
 
-from agent import paths
 from agent.api.errors import BadInput
 from agent.api.host import Outcome, Turn
 from agent.api.units import spoken
 from agent.cli.output import say, say_json, table
 from agent.host.state.journal import load_journal
+from agent.runtime import paths
 
 HEADER = ("FROM", "TO", "STARTED (UTC)", "TOOK", "RESULT", "MESSAGE")
 

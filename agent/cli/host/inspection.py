@@ -6,7 +6,7 @@ import shlex
 from agent.api.errors import BadInput
 from agent.api.meta import Json
 from agent.cli.output import answer, labelled, note
-from agent.host.k0s.install import Install, find_install
+from agent.k0s.install import Install, find_install
 
 
 def inspect(args: argparse.Namespace) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from agent import __version__, paths
+from agent import __version__
 from agent.api.errors import AgentError, BadInput
 from agent.api.kinds import EVENT, HOST, LEASE, NODE, UPGRADE, Kind
 from agent.api.masking import mask
@@ -22,13 +22,14 @@ from agent.cli.host.inspection import install_json
 from agent.cli.host.saved import saved_endpoints
 from agent.cli.output import answer, json_text, note, now, say_json
 from agent.cli.service.installer import is_installed, running_init_name
-from agent.formats.documents import load_documents, read_text
 from agent.host.checks import preflight
-from agent.host.init import service_for
-from agent.host.k0s.flags import masked
-from agent.host.k0s.install import Install, find_install
 from agent.host.state.preflight import Subject
+from agent.k0s.flags import masked
+from agent.k0s.init import service_for
+from agent.k0s.install import Install, find_install
 from agent.kube.client import Client, Unreachable
+from agent.runtime import paths
+from agent.runtime.documents import load_documents, read_text
 
 FORMAT = 1
 LOG_LINES = 500

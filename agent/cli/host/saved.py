@@ -5,9 +5,9 @@ from typing import TypeVar
 
 import msgspec
 
-from agent import paths
 from agent.api.host import Report
 from agent.api.meta import Data
+from agent.runtime import paths
 
 T = TypeVar("T")
 

@@ -14,7 +14,6 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from agent import paths
 from agent.api.errors import AgentError
 from agent.api.host import DirectoryStatus, Finding, KeptStatus, OrderStatus, Outcome, Report, Result, State
 from agent.api.meta import Data, Json
@@ -23,6 +22,7 @@ from agent.api.waits import Wait
 from agent.cli.host.faults import TROUBLED_STATES, faults, past_failure
 from agent.cli.host.saved import MOST_BYTES, failed_hooks, saved_report
 from agent.cli.output import FAILED, Row, labelled, moment, now, say, say_json, wait_rows
+from agent.runtime import paths
 
 Daemon = Literal["up", "down", "hung", "absent"]
 
@@ -275,8 +275,8 @@ def _with_journal(summary: Summary) -> Summary:
 
 
 def _with_k0s_now(summary: Summary) -> Summary:
-    from agent.host.k0s.install import find_install
-    from agent.host.k0s.status import read_status
+    from agent.k0s.install import find_install
+    from agent.k0s.status import read_status
 
     try:
         install = find_install()

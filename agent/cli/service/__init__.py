@@ -6,10 +6,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from agent import __version__, paths
+from agent import __version__
 from agent.api.errors import AgentError
 from agent.cli import completion
 from agent.cli.output import FAILED, run_with_error_handling, say
+from agent.runtime import paths
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -87,9 +88,9 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _serve(args: argparse.Namespace) -> int:
-    from agent.config import load_config
-    from agent.daemon import run, run_coordinator, run_without_config
-    from agent.supervision import start_logging
+    from agent.runtime.config import load_config
+    from agent.runtime.daemon import run, run_coordinator, run_without_config
+    from agent.runtime.supervision import start_logging
 
     start_logging()
     try:
@@ -118,7 +119,7 @@ def _stay_small() -> None:
 
 def _serve_hooks(args: argparse.Namespace) -> int:
     from agent.clusterapi.server import serve
-    from agent.supervision import start_logging
+    from agent.runtime.supervision import start_logging
 
     start_logging()
     return serve(args.listen, args.cert_dir, args.kubeconfig)
@@ -140,7 +141,7 @@ def _uninstall(args: argparse.Namespace) -> int:
 
 def _print_crds(args: argparse.Namespace) -> int:
     from agent.api.schema import crds
-    from agent.formats.documents import dump_yaml
+    from agent.runtime.documents import dump_yaml
 
     print("---\n".join(dump_yaml(crd) for crd in crds()), end="", flush=True)
     return 0

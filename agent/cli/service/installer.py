@@ -10,7 +10,7 @@ from pathlib import Path
 
 import agent
 from agent.api.errors import AgentError, BadInput
-from agent.files import write_durably
+from agent.runtime.files import write_durably
 
 ROOT = Path("/")
 # The executable's path in the shipped service files. `install` replaces it with the actual path.

@@ -7,7 +7,6 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from agent import paths
 from agent.api.errors import AgentError
 from agent.api.kinds import HOST, LEASE, NODE
 from agent.api.meta import NAMESPACE
@@ -16,9 +15,10 @@ from agent.cli.host.saved import saved_endpoints
 from agent.cli.output import note
 from agent.cli.service import installer
 from agent.host.act.placement import release_reserve, staging_folder
-from agent.host.k0s.install import Install, find_install
 from agent.host.state.journal import load_journal
+from agent.k0s.install import Install, find_install
 from agent.kube.client import Client, ignoring
+from agent.runtime import paths
 
 # Only the OpenRC service logs to this directory.
 _LOG_DIR = "var/log/k0s-agent"

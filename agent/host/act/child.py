@@ -10,18 +10,18 @@ from pathlib import Path
 import httpcore
 import msgspec
 
-from agent import paths
 from agent.api.errors import AgentError, BadInput
-from agent.files import known_digests
 from agent.host.act.directories import provide
 from agent.host.act.hooks import run_hooks
 from agent.host.act.jobs import Line, kill_tree
 from agent.host.act.stage import stage
 from agent.host.act.stage.kept import stage_kept
-from agent.host.k0s.commands import components
-from agent.host.k0s.install import find_install
 from agent.host.state import tasks
-from agent.supervision import start_logging
+from agent.k0s.commands import components
+from agent.k0s.install import find_install
+from agent.runtime import paths
+from agent.runtime.files import known_digests
+from agent.runtime.supervision import start_logging
 
 _told_at = 0.0
 

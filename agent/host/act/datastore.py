@@ -16,10 +16,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from agent.api.errors import AgentError
-from agent.files import sync_folder
-from agent.host.k0s import commands
-from agent.host.k0s.install import Install
-from agent.host.k0s.process import find_process, supervised
+from agent.k0s import commands
+from agent.k0s.install import Install
+from agent.k0s.process import find_process, supervised
+from agent.runtime.files import sync_folder
 
 _SNAPSHOT = "etcd-snapshot.db"
 _SQLITE = "kine-state-backup.db"

@@ -12,14 +12,14 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from agent import paths
 from agent.api.errors import AgentError
 from agent.api.meta import Data
-from agent.files import read_bounded, sync_folder
 from agent.host.act import placement
-from agent.host.k0s.install import Install
-from agent.releases.containerd import has_containerd_2, parsed
-from agent.releases.version import Version
+from agent.k0s.containerd import has_containerd_2, parsed
+from agent.k0s.install import Install
+from agent.k0s.version import Version
+from agent.runtime import paths
+from agent.runtime.files import read_bounded, sync_folder
 
 _MOST_BYTES = 1 << 20
 _MANAGED = "# k0s_managed=true"

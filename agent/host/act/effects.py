@@ -6,12 +6,12 @@ from pathlib import Path
 from agent.api.errors import AgentError
 from agent.host.act import placement
 from agent.host.act.stage.tidy import tidy
-from agent.host.init import service_for
-from agent.host.k0s.process import kill
 from agent.host.state.decision import Action, Perform, Tidy
 from agent.host.state.journal import Journal, save_journal
 from agent.host.state.switch import Effect
 from agent.host.work import KINDS
+from agent.k0s.init import service_for
+from agent.k0s.process import kill
 
 
 def store(path: Path, journal: Journal) -> AgentError | None:

@@ -18,8 +18,8 @@ from typing import IO
 
 from agent.api.errors import AgentError
 from agent.api.units import spoken
-from agent.files import write_durably
-from agent.paths import CONFIG_FILE, HOOK_OUTPUT_DIR, HOOKS_DIR
+from agent.runtime.files import write_durably
+from agent.runtime.paths import CONFIG_FILE, HOOK_OUTPUT_DIR, HOOKS_DIR
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ import msgspec
 import psutil
 
 from agent.api.errors import AgentError, BadInput
-from agent.files import Digest, learn_digests
 from agent.host.state.tasks import SHARE_A_CHILD, Task
+from agent.runtime.files import Digest, learn_digests
 
 T = TypeVar("T")
 

@@ -20,7 +20,7 @@ from msgspec.structs import replace
 
 from agent.api.errors import AgentError
 from agent.api.meta import Data
-from agent.files import sha256_of, sync_folder
+from agent.runtime.files import sha256_of, sync_folder
 
 _PREVIOUS = ".previous"
 # A second hard link to the previous file. It is made in advance, so that a rollback needs only a rename.

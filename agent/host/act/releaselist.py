@@ -12,12 +12,12 @@ from agent.api.meta import Data
 from agent.api.upgrade import Binary, Bundle, Release, UpgradeSpec
 from agent.api.urls import without_login
 from agent.api.validation import checked, lacks_checksum
-from agent.config import Config
-from agent.formats.documents import convert, decode, load_written
 from agent.host.act.stage.contents import is_html
 from agent.host.act.stage.remote import Remote
-from agent.paths import CONFIG_FILE
-from agent.releases.version import Version
+from agent.k0s.version import Version
+from agent.runtime.config import Config
+from agent.runtime.documents import convert, decode, load_written
+from agent.runtime.paths import CONFIG_FILE
 
 SIZE_LIMIT = 1 << 20
 

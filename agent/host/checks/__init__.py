@@ -16,9 +16,9 @@ from agent.api.host import Finding, Result, Role
 from agent.host.checks import arguments, boot, cluster, config, credentials, hazards, machine, service
 from agent.host.checks.context import Context
 from agent.host.checks.verdict import NotChecked, Verdict, combined, warning
-from agent.host.k0s.install import Install
-from agent.host.k0s.settings import uses_etcd
 from agent.host.state.preflight import Preflight, Subject
+from agent.k0s.install import Install
+from agent.k0s.settings import uses_etcd
 
 __all__ = ["CHECKS", "Preflight", "Subject", "preflight"]
 

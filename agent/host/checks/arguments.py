@@ -19,11 +19,11 @@ from agent.host.act.stage import Staged
 from agent.host.checks.cluster import fetch_worker_config
 from agent.host.checks.context import Context
 from agent.host.checks.verdict import NotChecked, Verdict, combined, deferred, failed, passed, warning
-from agent.host.init.programs import Finished, describe_exit
-from agent.host.k0s.flags import split_extra_args
-from agent.host.k0s.payload import NotEmbedded, Payload
-from agent.host.k0s.settings import setting, startup_config
-from agent.releases.version import Version
+from agent.k0s.flags import split_extra_args
+from agent.k0s.init.programs import Finished, describe_exit
+from agent.k0s.payload import NotEmbedded, Payload
+from agent.k0s.settings import setting, startup_config
+from agent.k0s.version import Version
 
 # No further program is unpacked after this many seconds, which is well inside the preflight's timeout.
 # Answers are cached, so the next preflight continues where this one stopped.

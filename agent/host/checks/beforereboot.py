@@ -15,12 +15,12 @@ from agent.api.units import some
 from agent.host.checks import boot, cluster
 from agent.host.checks.context import Context
 from agent.host.checks.verdict import NotChecked
-from agent.host.init.boot import ask_for_reboot
-from agent.host.k0s.etcd import silent_peers
-from agent.host.k0s.install import find_install
 from agent.host.observe.blockers import reboot_blockers
 from agent.host.state.journal import Attempt, Before, PostponedReboot
 from agent.host.state.preflight import Subject
+from agent.k0s.etcd import silent_peers
+from agent.k0s.init.boot import ask_for_reboot
+from agent.k0s.install import find_install
 from agent.kube.apiserver import unready
 
 

@@ -9,27 +9,27 @@ from msgspec.structs import replace
 
 from agent.api.errors import AgentError
 from agent.api.host import Finding, Result
-from agent.files import SETTLED_AFTER, hash_ahead, sha256_of
-from agent.formats.documents import read_text
 from agent.host.act import dropins, placement
 from agent.host.act.stage import Staged
 from agent.host.act.stage.kept import kept_status, stage_kept
 from agent.host.checks import preflight
 from agent.host.checks.hazards import with_containerd
 from agent.host.checks.lastgood import version_to_go_back_to
-from agent.host.init import service_for
-from agent.host.k0s.commands import components, validate_config
-from agent.host.k0s.identity import known_api_servers
-from agent.host.k0s.install import Install, find_install
-from agent.host.k0s.process import Process, find_process
 from agent.host.observe.health import Baseline, network, take_baseline
 from agent.host.state.journal import Attempt, Before
 from agent.host.state.preflight import Preflight, Subject
 from agent.host.state.switch import RESTORE_BY_HAND, RollbackPlan
 from agent.host.work import KINDS
+from agent.k0s.commands import components, validate_config
+from agent.k0s.hazards import GOING_BACK, Facts, hazards_of
+from agent.k0s.identity import known_api_servers
+from agent.k0s.init import service_for
+from agent.k0s.install import Install, find_install
+from agent.k0s.process import Process, find_process
+from agent.k0s.version import Version
 from agent.kube.client import Client
-from agent.releases.hazards import GOING_BACK, Facts, hazards_of
-from agent.releases.version import Version
+from agent.runtime.documents import read_text
+from agent.runtime.files import SETTLED_AFTER, hash_ahead, sha256_of
 
 
 def check(subject: Subject, reserve: bool) -> Preflight:

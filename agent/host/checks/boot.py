@@ -6,13 +6,13 @@ from pathlib import Path
 
 import psutil
 
-from agent import paths
 from agent.host.checks.context import Context
 from agent.host.checks.verdict import Verdict, combined, failed, passed
-from agent.host.init.boot import enabling, reboot_command, starts_at_boot
-from agent.host.init.programs import clean_environment
-from agent.host.k0s.install import Install
 from agent.host.observe.clock import booted_at
+from agent.k0s.init.boot import enabling, reboot_command, starts_at_boot
+from agent.k0s.init.programs import clean_environment
+from agent.k0s.install import Install
+from agent.runtime import paths
 
 _AGENT = "k0s-agent"
 _HOSTNAME = Path("/etc/hostname")

@@ -8,12 +8,12 @@ from agent.api.units import some
 from agent.host.act.stage.kept import kept_status
 from agent.host.checks.context import Context
 from agent.host.checks.verdict import NotChecked, Verdict, deferred, failed, passed, warning
-from agent.host.k0s.etcd import etcd_view, silent_peers
+from agent.k0s.etcd import etcd_view, silent_peers
+from agent.k0s.skew import refused_move
+from agent.k0s.version import Minor
+from agent.k0s.workerconfig import NAMESPACE, config_map_name, writes_config_without_leading
 from agent.kube.apiserver import unready
 from agent.kube.client import ApiError
-from agent.releases.skew import refused_move
-from agent.releases.version import Minor
-from agent.releases.workerconfig import NAMESPACE, config_map_name, writes_config_without_leading
 
 _BUILT_IN_PROFILES = ("default", "default-windows")
 _COORDINATOR_CREATES = "The coordinator creates it. If this lasts, see `agentctl why`."

@@ -9,12 +9,12 @@ from agent.api.configpatch import changed_fields, merged, split
 from agent.api.kinds import CLUSTER_CONFIG
 from agent.api.meta import Json
 from agent.api.units import some
-from agent.formats.documents import read_text
 from agent.host.act.configfile import file_change, patched_text
 from agent.host.checks.context import Context
 from agent.host.checks.verdict import NotChecked, Verdict, combined, failed, passed, warning
-from agent.host.k0s.commands import validate_config
-from agent.host.k0s.settings import startup_config
+from agent.k0s.commands import validate_config
+from agent.k0s.settings import startup_config
+from agent.runtime.documents import read_text
 
 # In these sections, `k0s config validate` lets unknown fields pass.
 _LENIENT_SECTIONS = ("api", "images", "network", "storage")

@@ -15,17 +15,17 @@ from agent.api.errors import AgentError
 from agent.api.kinds import CLUSTER_CONFIG
 from agent.api.meta import Json
 from agent.host.checks.verdict import NotChecked
-from agent.host.init import ServiceState, service_for
-from agent.host.k0s.commands import Components, components
-from agent.host.k0s.identity import known_api_servers
-from agent.host.k0s.process import Process, find_process
-from agent.host.k0s.settings import startup_config
-from agent.host.k0s.status import K0sStatus, read_status
 from agent.host.state.preflight import Subject
+from agent.k0s.commands import Components, components
+from agent.k0s.identity import known_api_servers
+from agent.k0s.init import ServiceState, service_for
+from agent.k0s.process import Process, find_process
+from agent.k0s.settings import startup_config
+from agent.k0s.status import K0sStatus, read_status
+from agent.k0s.version import Minor, Version
 from agent.kube.apiserver import served_minor
 from agent.kube.client import ApiError, Client
 from agent.kube.kubeconfig import Kubeconfig, load_kubeconfig
-from agent.releases.version import Minor, Version
 
 T = TypeVar("T")
 

@@ -7,14 +7,14 @@ from cryptography import x509
 
 from agent.api.errors import AgentError
 from agent.api.kinds import NODE
-from agent.formats.documents import read_text
 from agent.host.checks.context import TIMEOUT, Context
 from agent.host.checks.verdict import NotChecked, Verdict, failed, passed, warning
-from agent.host.k0s.install import Install
-from agent.host.k0s.token import JoinToken, read_token
+from agent.k0s.hazards import always_reads_token
+from agent.k0s.install import Install
+from agent.k0s.token import JoinToken, read_token
 from agent.kube.client import ApiError, Client
 from agent.kube.kubeconfig import load_kubeconfig, parse_kubeconfig
-from agent.releases.hazards import always_reads_token
+from agent.runtime.documents import read_text
 
 _NEW_TOKEN = "a fresh token from `k0s token create --role=worker`"
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import msgspec
 
-from agent import paths
 from agent.api.configpatch import merged
 from agent.api.errors import AgentError
 from agent.api.meta import Json
@@ -14,10 +13,11 @@ from agent.host.act import dropins, placement
 from agent.host.checks.cluster import fetch_worker_config
 from agent.host.checks.context import Context
 from agent.host.checks.verdict import Verdict, combined, failed, passed
-from agent.host.k0s.install import Install
-from agent.host.k0s.settings import etcd_arguments, startup_config, uses_etcd
-from agent.releases.containerd import has_containerd_2
-from agent.releases.hazards import Facts, hazards_of, usual_containerd, usual_etcd
+from agent.k0s.containerd import has_containerd_2
+from agent.k0s.hazards import Facts, hazards_of, usual_containerd, usual_etcd
+from agent.k0s.install import Install
+from agent.k0s.settings import etcd_arguments, startup_config, uses_etcd
+from agent.runtime import paths
 
 CONTAINERD_DROP_INS = paths.DROP_INS_DIR
 CGROUP_ROOT = Path("/sys/fs/cgroup")

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from agent.api.errors import BadInput
 from agent.host.act.stage.kept import last_good_version, older
-from agent.host.k0s.install import Install
-from agent.releases.skew import controllers_fit
-from agent.releases.version import Version, is_older
+from agent.k0s.install import Install
+from agent.k0s.skew import controllers_fit
+from agent.k0s.version import Version, is_older
 
 
 def version_to_go_back_to(install: Install, installed: str, named_by_cluster: str | None) -> str | None:

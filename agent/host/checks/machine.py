@@ -12,10 +12,10 @@ from agent.host.checks import writable
 from agent.host.checks.context import Context
 from agent.host.checks.hazards import etcd_versions
 from agent.host.checks.verdict import Verdict, combined, failed, passed, warning
-from agent.host.k0s import commands
 from agent.host.observe.health.pods import resident_pods
-from agent.paths import BACKUPS_DIR
-from agent.releases.hazards import point_of_no_return
+from agent.k0s import commands
+from agent.k0s.hazards import point_of_no_return
+from agent.runtime.paths import BACKUPS_DIR
 
 # Required space is rounded up to this size. That leaves a margin, and keeps the finding stable as data grows.
 _GRAIN = 128 << 20

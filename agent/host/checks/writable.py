@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from agent import paths
 from agent.api.errors import AgentError
 from agent.host.act import dropins, placement
 from agent.host.act.configfile import file_change, patched_text
 from agent.host.checks.context import Context
 from agent.host.checks.verdict import NotChecked, Verdict, failed
+from agent.runtime import paths
 
 # Enough for a few small files, each with its next version beside it.
 _LEAST_BYTES = 1 << 20

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from agent.api.host import Outcome
 from agent.host.state.journal import EARLY_LEGS, Attempt, Before, Leg, PostponedReboot
 from agent.host.state.switch import Effect, Facts, Move
-from agent.releases.version import Minor
+from agent.k0s.version import Minor
 
 # The position before an attempt begins. An attempt ends at an Outcome.
 AT_REST = "AtRest"

@@ -17,7 +17,7 @@ from agent.host.state.memory import Preparation
 from agent.host.state.observation import Child, Running
 from agent.host.state.preflight import Preflight, Subject
 from agent.host.state.switch import AFTER_THE_BLOCKERS
-from agent.releases.version import Minor
+from agent.k0s.version import Minor
 
 CAPABILITIES = (
     "backup",

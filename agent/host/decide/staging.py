@@ -6,7 +6,6 @@ from agent.api.errors import AgentError, BadInput
 from agent.api.host import Source, State, Step
 from agent.api.urls import address_of
 from agent.api.waits import Code, Wait
-from agent.config import Config
 from agent.host.decide.draft import Draft
 from agent.host.state import tasks
 from agent.host.state.decision import Tidy
@@ -15,7 +14,8 @@ from agent.host.state.memory import Need, Staging, StagingKind
 from agent.host.state.observation import Child, Running
 from agent.host.state.values import Staged, StagedBundle
 from agent.host.urls import check_list_trusted
-from agent.releases.version import is_older
+from agent.k0s.version import is_older
+from agent.runtime.config import Config
 
 CHILD = "staging"
 # The first and the longest wait before a retry, in seconds.

@@ -10,8 +10,8 @@ from agent.api.waits import Code
 from agent.host.decide.moves import enter, give_up, without_reboot
 from agent.host.state.journal import Attempt, Leg
 from agent.host.state.switch import BY_ITSELF, Facts, Hold, Move, Trial
-from agent.releases.containerd import lost_containers
-from agent.releases.version import Version
+from agent.k0s.containerd import lost_containers
+from agent.k0s.version import Version
 
 # Seconds that an init system may take to spawn the process of a service that it reports as started.
 SPAWN_GRACE = 5

@@ -9,8 +9,8 @@ import socket
 
 import msgspec
 
-from agent import paths
 from agent.api.errors import AgentError
+from agent.runtime import paths
 
 ROLL_BACK = b"rollback\n"
 # The timeout in seconds. Before replying, the daemon runs the kept (previous) binary to read its versions and

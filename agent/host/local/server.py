@@ -11,10 +11,10 @@ from collections.abc import Callable
 
 import msgspec
 
-from agent import paths
 from agent.api.host import Report
-from agent.files import write_durably
 from agent.host.local.client import ROLL_BACK, Reply
+from agent.runtime import paths
+from agent.runtime.files import write_durably
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from agent.api.masking import last_lines
-from agent.files import read_bounded
-from agent.host.init.procfs import read_pid_file, read_stat
-from agent.host.k0s.process import Process, boot_id
+from agent.k0s.init.procfs import read_pid_file, read_stat
+from agent.k0s.process import Process, boot_id
+from agent.runtime.files import read_bounded
 
 # The files that a package manager locks with fcntl or flock while it changes the system.
 LOCK_FILES = (

@@ -6,10 +6,10 @@ from pathlib import Path
 from cryptography import x509
 
 from agent.api.errors import AgentError
-from agent.files import read_bounded
-from agent.host.k0s.install import Install
-from agent.host.k0s.settings import uses_etcd
+from agent.k0s.install import Install
+from agent.k0s.settings import uses_etcd
 from agent.kube.kubeconfig import load_kubeconfig
+from agent.runtime.files import read_bounded
 
 # The certificates that a controller reissues at each start, by name under its `pki` folder.
 _ISSUED = (

@@ -3,8 +3,8 @@
 import time
 from functools import cache
 
-from agent.host.init.procfs import read_stat
-from agent.host.k0s.process import boot_id
+from agent.k0s.init.procfs import read_stat
+from agent.k0s.process import boot_id
 
 
 def uptime() -> float:

@@ -12,8 +12,8 @@ from agent.api.errors import AgentError
 from agent.api.host import ConfigStatus, Host, WantedConfig
 from agent.api.meta import Json
 from agent.host.act.configfile import file_change, oldvalues
-from agent.host.k0s.install import Install
-from agent.host.k0s.settings import startup_config
+from agent.k0s.install import Install
+from agent.k0s.settings import startup_config
 
 _MOST_FIELDS = 64
 

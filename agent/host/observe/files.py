@@ -3,19 +3,19 @@
 from pathlib import Path
 
 from agent.api.host import Host, Outcome, Source, Step
-from agent.config import Config
 from agent.host.act.directories import in_place
 from agent.host.act.placement import staging_folder
 from agent.host.act.stage import Staged, staged_file
 from agent.host.act.stage.generations import images_folder, placed_in
 from agent.host.act.stage.proof import Proof
 from agent.host.decide.orders import outcome_of_step
-from agent.host.k0s.install import Install
 from agent.host.observe.blockers import reboot_blockers
 from agent.host.state.journal import Journal, run_of
 from agent.host.state.memory import Preparation, Staging
 from agent.host.state.observation import Files, K0s
 from agent.host.work import KINDS, reboot
+from agent.k0s.install import Install
+from agent.runtime.config import Config
 
 
 def observe_files(host: Host, journal: Journal, k0s: K0s, ready: Preparation | None, config: Config) -> Files:

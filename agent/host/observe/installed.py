@@ -5,11 +5,11 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from agent.host.act.jobs import Job
-from agent.host.k0s.commands import Components
-from agent.host.k0s.install import Install
-from agent.host.k0s.process import Process
 from agent.host.observe.clock import uptime
 from agent.host.state import tasks
+from agent.k0s.commands import Components
+from agent.k0s.install import Install
+from agent.k0s.process import Process
 
 # Seconds until a binary that failed to report its version is run again.
 ASK_AGAIN = 60

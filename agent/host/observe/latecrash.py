@@ -3,13 +3,13 @@
 from contextlib import suppress
 
 from agent.api.errors import AgentError
-from agent.host.init import service_for
-from agent.host.k0s.install import Install
-from agent.host.k0s.process import alive
 from agent.host.observe.probe import Probe
 from agent.host.observe.shutdown import shutting_down
 from agent.host.state.journal import Watch
 from agent.host.state.observation import K0s, WatchFacts
+from agent.k0s.init import service_for
+from agent.k0s.install import Install
+from agent.k0s.process import alive
 from agent.kube.apiserver import silence
 from agent.kube.client import Client
 

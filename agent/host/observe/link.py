@@ -10,20 +10,20 @@ from functools import partial
 import msgspec
 from msgspec.structs import replace
 
-from agent import paths
 from agent.api.errors import AgentError
 from agent.api.host import HEARTBEAT, Host, HostSpec, HostStatus, as_unknown
 from agent.api.kinds import HOST
 from agent.api.meta import NAMESPACE, replacing_patch, to_json
 from agent.api.waits import Code, Wait
-from agent.files import read_bounded, write_durably
-from agent.host.k0s.identity import known_api_servers
-from agent.host.k0s.install import Install
 from agent.host.observe.clock import uptime
 from agent.host.state.observation import Cluster
+from agent.k0s.identity import known_api_servers
+from agent.k0s.install import Install
 from agent.kube.background import ends_within, in_background
 from agent.kube.cache import Cache
 from agent.kube.client import ApiError, Client
+from agent.runtime import paths
+from agent.runtime.files import read_bounded, write_durably
 
 log = logging.getLogger(__name__)
 

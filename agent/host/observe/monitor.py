@@ -12,17 +12,8 @@ from msgspec.structs import replace
 
 from agent.api.errors import AgentError
 from agent.api.host import EtcdStatus, Machine, Program, Upkeep
-from agent.config import RebootSettings
 from agent.host.act.jobs import Job
 from agent.host.act.stage.kept import reported_kept
-from agent.host.init import service_for
-from agent.host.k0s.commands import Components
-from agent.host.k0s.etcd import etcd_view
-from agent.host.k0s.identity import describe
-from agent.host.k0s.install import Install, find_install, remember_command
-from agent.host.k0s.process import Process, alive, find_process
-from agent.host.k0s.settings import runs_etcd, startup_config
-from agent.host.k0s.status import STARTUP_PROBE_TIMEOUT, K0sStatus, is_starting, read_status
 from agent.host.observe.clock import booted_at, uptime
 from agent.host.observe.health import elected, own_api_problem, routine_problem
 from agent.host.observe.installed import Installed
@@ -32,7 +23,16 @@ from agent.host.observe.signals import Signals
 from agent.host.state import tasks
 from agent.host.state.observation import K0s, ProgramDown
 from agent.host.state.values import Staged
-from agent.releases.images import pins
+from agent.k0s.commands import Components
+from agent.k0s.etcd import etcd_view
+from agent.k0s.identity import describe
+from agent.k0s.images import pins
+from agent.k0s.init import service_for
+from agent.k0s.install import Install, find_install, remember_command
+from agent.k0s.process import Process, alive, find_process
+from agent.k0s.settings import runs_etcd, startup_config
+from agent.k0s.status import STARTUP_PROBE_TIMEOUT, K0sStatus, is_starting, read_status
+from agent.runtime.config import RebootSettings
 
 # Seconds between looks at k0s, in each situation. An exit of k0s is noticed at once.
 WHILE_STARTING = 0.2

@@ -8,8 +8,8 @@ from functools import lru_cache
 from pathlib import Path
 
 from agent.api.errors import AgentError
-from agent.host.k0s.install import Install
-from agent.host.k0s.process import Process
+from agent.k0s.install import Install
+from agent.k0s.process import Process
 from agent.kube.kubeconfig import load_kubeconfig
 
 # In DER, the byte before the common name is its length. A regex is used because a certificate parser is too

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from agent.api.errors import AgentError
-from agent.host.init.programs import run
+from agent.k0s.init.programs import run
 
 # OpenRC writes the new runlevel here before it stops any service.
 _RUNLEVEL = Path("/run/openrc/softlevel")

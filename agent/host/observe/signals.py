@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from agent.api.errors import AgentError
-from agent.config import RebootSettings
-from agent.host.init.programs import Finished, run
 from agent.host.observe.clock import booted_at, uptime
+from agent.k0s.init.programs import Finished, run
 from agent.kube.background import ends_within, in_background
+from agent.runtime.config import RebootSettings
 
 log = logging.getLogger(__name__)
 

@@ -9,12 +9,6 @@ from pathlib import Path
 from agent.api.errors import AgentError
 from agent.api.units import spoken
 from agent.host.act import jobs
-from agent.host.init import ServiceState, service_for
-from agent.host.k0s.commands import Components
-from agent.host.k0s.etcd import cluster_version, etcd_view
-from agent.host.k0s.etcddata import stored_version
-from agent.host.k0s.install import find_install
-from agent.host.k0s.process import Process, alive, find_process, supervised
 from agent.host.observe.blockers import reboot_blockers
 from agent.host.observe.clock import this_boot, uptime
 from agent.host.observe.health import Evidence, Examiner, network, routine_problem
@@ -26,6 +20,12 @@ from agent.host.state import tasks
 from agent.host.state.journal import Attempt, Before, Leg
 from agent.host.state.switch import Facts
 from agent.host.work import KINDS
+from agent.k0s.commands import Components
+from agent.k0s.etcd import cluster_version, etcd_view
+from agent.k0s.etcddata import stored_version
+from agent.k0s.init import ServiceState, service_for
+from agent.k0s.install import find_install
+from agent.k0s.process import Process, alive, find_process, supervised
 from agent.kube.apiserver import silence
 from agent.kube.background import ends_within, in_background
 from agent.kube.client import Client

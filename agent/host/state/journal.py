@@ -13,16 +13,16 @@ from agent.api.errors import AgentError
 from agent.api.host import LateCrash, OrderStatus, State, Step, Turn
 from agent.api.meta import Data
 from agent.api.units import some
-from agent.config import RebootSettings
-from agent.files import read_bounded, write_durably
 from agent.host.act.dropins import Swap
 from agent.host.act.placement import Kept
 from agent.host.act.stage import Staged
-from agent.host.k0s.commands import Components
-from agent.host.k0s.etcd import EtcdMember
-from agent.host.k0s.install import Install
-from agent.host.k0s.process import Process
 from agent.host.observe.health import Baseline
+from agent.k0s.commands import Components
+from agent.k0s.etcd import EtcdMember
+from agent.k0s.install import Install
+from agent.k0s.process import Process
+from agent.runtime.config import RebootSettings
+from agent.runtime.files import read_bounded, write_durably
 
 FORMAT = 1
 LARGEST = 16 << 20

@@ -8,13 +8,13 @@ from msgspec import Struct
 from agent.api import host as api
 from agent.api.errors import AgentError
 from agent.api.waits import Wait
-from agent.config import Config
-from agent.host.init.service import ServiceState
 from agent.host.state.journal import Journal
 from agent.host.state.switch import Facts
 from agent.host.state.tasks import Task
 from agent.host.state.values import Install, Process
-from agent.releases.version import is_older
+from agent.k0s.init.service import ServiceState
+from agent.k0s.version import is_older
+from agent.runtime.config import Config
 
 
 class ProgramDown(AgentError):

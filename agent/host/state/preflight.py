@@ -5,10 +5,10 @@ They are apart from the checks, which are too heavy to import into the daemon.
 
 from agent.api.host import Finding
 from agent.api.meta import Data, Json
-from agent.config import RebootSettings
 from agent.host.act.stage import Staged
-from agent.host.k0s.commands import Components
-from agent.host.k0s.install import Install
+from agent.k0s.commands import Components
+from agent.k0s.install import Install
+from agent.runtime.config import RebootSettings
 
 
 class Subject(Data):

@@ -2,11 +2,11 @@
 
 from agent.api.host import DirectorySet, ImageSet, Source
 from agent.api.meta import Data, Json
-from agent.config import Config
 from agent.host.act.stage import StagedBundle
-from agent.host.k0s.install import Install
 from agent.host.state.journal import Attempt
 from agent.host.state.preflight import Subject
+from agent.k0s.install import Install
+from agent.runtime.config import Config
 
 
 class Stage(Data, tag=True):

@@ -6,11 +6,11 @@ All kinds share the same journal, slot, probation and rollback.
 from typing import Protocol
 
 from agent.api.host import Step
-from agent.host.k0s.process import Process
 from agent.host.state.journal import Attempt, Before
 from agent.host.state.observation import Running
 from agent.host.work import binary, checkpoints, config, profile, reboot, restart
 from agent.host.work.ondisk import OnDisk
+from agent.k0s.process import Process
 
 
 class Work(Protocol):

@@ -7,13 +7,13 @@ from msgspec.structs import replace
 from agent.api.host import Step
 from agent.host.act import dropins, placement
 from agent.host.act.stage.kept import remember
-from agent.host.k0s.etcd import etcd_view
-from agent.host.k0s.settings import etcd_data_dir, uses_etcd
 from agent.host.state.journal import Attempt, Before
 from agent.host.state.observation import Running
 from agent.host.work import nothing
 from agent.host.work.ondisk import OnDisk, compare
-from agent.releases.hazards import point_of_no_return
+from agent.k0s.etcd import etcd_view
+from agent.k0s.hazards import point_of_no_return
+from agent.k0s.settings import etcd_data_dir, uses_etcd
 
 shortfall = nothing.shortfall
 

@@ -14,11 +14,11 @@ from msgspec.structs import replace
 from agent.api.host import Step
 from agent.api.meta import Data
 from agent.api.profiles import profiles_in
-from agent.files import read_bounded, sync_folder
 from agent.host.state.journal import Attempt, Before, Checkpoint, Leg
 from agent.host.state.observation import Running
 from agent.host.work import nothing
 from agent.host.work.ondisk import OnDisk
+from agent.runtime.files import read_bounded, sync_folder
 
 shortfall = nothing.shortfall
 

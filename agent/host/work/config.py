@@ -9,11 +9,11 @@ from agent.api.errors import AgentError
 from agent.api.host import Step
 from agent.host.act import placement
 from agent.host.act.configfile import file_change, oldvalues, patched_text
-from agent.host.k0s.settings import startup_config
 from agent.host.state.journal import Attempt, Before
 from agent.host.state.observation import Running
 from agent.host.work import nothing
 from agent.host.work.ondisk import OnDisk, compare
+from agent.k0s.settings import startup_config
 
 shortfall = nothing.shortfall
 

@@ -1,8 +1,8 @@
 """No-op functions for the kinds of work that change no file, or that need no check beyond their files."""
 
-from agent.host.k0s.process import Process
 from agent.host.state.journal import Attempt, Before
 from agent.host.work.ondisk import OnDisk
+from agent.k0s.process import Process
 
 
 def keep(attempt: Attempt, before: Before) -> Before:

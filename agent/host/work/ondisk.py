@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from agent.files import sha256_of
+from agent.runtime.files import sha256_of
 
 
 class OnDisk(NamedTuple):

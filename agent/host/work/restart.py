@@ -10,12 +10,12 @@ from agent.api.errors import AgentError
 from agent.api.host import Step
 from agent.api.units import spoken
 from agent.host.act.jobs import Job
-from agent.host.k0s.install import find_install
-from agent.host.k0s.process import Process
 from agent.host.state import tasks
 from agent.host.state.journal import Attempt
 from agent.host.state.observation import Running
 from agent.host.work import nothing
+from agent.k0s.install import find_install
+from agent.k0s.process import Process
 
 READ_TIMEOUT = 60
 

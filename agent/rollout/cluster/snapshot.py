@@ -13,7 +13,7 @@ from agent.api.host import Host, HostStatus, Role
 from agent.api.meta import GROUP, Object
 from agent.api.slots import Ledger, read_ledger
 from agent.api.upgrade import Gate, Release, Upgrade
-from agent.releases.version import Minor, Version
+from agent.k0s.version import Minor, Version
 from agent.rollout.cluster.podindex import PodIndex
 
 ROLE_LABEL = f"{GROUP}/role"

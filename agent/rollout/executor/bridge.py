@@ -10,9 +10,9 @@ from collections.abc import Iterator
 
 from agent.api.core import ConfigMap
 from agent.api.kinds import CONFIG_MAP, ROLE, ROLE_BINDING
-from agent.releases.system import STACK_LABEL
-from agent.releases.version import Minor, Version
-from agent.releases.workerconfig import NAMESPACE, config_map_name, writes_config_without_leading
+from agent.k0s.system import STACK_LABEL
+from agent.k0s.version import Minor, Version
+from agent.k0s.workerconfig import NAMESPACE, config_map_name, writes_config_without_leading
 from agent.rollout.cluster.inventory import binding
 from agent.rollout.cluster.snapshot import Snapshot
 from agent.rollout.cluster.writes import OURS, Write, create, delete, patch

@@ -6,8 +6,8 @@ from agent.api.host import Step, Upkeep
 from agent.api.slots import node_drain_record, node_mark
 from agent.api.units import some
 from agent.api.waits import Wait
-from agent.releases.containerd import leaves_containerd_2
-from agent.releases.version import Version
+from agent.k0s.containerd import leaves_containerd_2
+from agent.k0s.version import Version
 from agent.rollout.cluster.snapshot import Member
 from agent.rollout.drain.fates import NodeDrain
 from agent.rollout.drain.outages import forbidden_outage

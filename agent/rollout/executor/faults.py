@@ -7,7 +7,7 @@ from agent.api.host import Host, Outcome, State
 from agent.api.run import ABORTED, Halt
 from agent.api.slots import Slot
 from agent.api.units import some, spoken
-from agent.releases.skew import refused_move
+from agent.k0s.skew import refused_move
 from agent.rollout.cluster.snapshot import Member
 from agent.rollout.executor import clusterconfig, profiles
 from agent.rollout.executor.reboots import TIMEOUTS_TO_BOOT, away

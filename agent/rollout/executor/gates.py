@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from agent.api.units import some
 from agent.api.waits import Code, Wait
-from agent.releases.skew import KUBELET_MAY_LAG, controllers_fit, kubelet_fits
-from agent.releases.version import Minor
+from agent.k0s.skew import KUBELET_MAY_LAG, controllers_fit, kubelet_fits
+from agent.k0s.version import Minor
 from agent.rollout.cluster.inventory import strangers
 from agent.rollout.cluster.snapshot import Member, Snapshot
 from agent.rollout.drain.fates import EVICTIONS

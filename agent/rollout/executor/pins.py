@@ -5,8 +5,8 @@ from collections import defaultdict
 from agent.api.configpatch import merged, path_of, removed_fields
 from agent.api.units import some
 from agent.api.waits import Code, Wait
-from agent.releases.images import KUBE_PROXY, pins
-from agent.releases.version import Minor
+from agent.k0s.images import KUBE_PROXY, pins
+from agent.k0s.version import Minor
 from agent.rollout.executor.rollout import Rollout
 
 KUBE_PROXY_VERSION = f"{KUBE_PROXY}.version"

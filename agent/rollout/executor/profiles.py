@@ -18,7 +18,7 @@ from agent.api.meta import GROUP, Json
 from agent.api.profiles import lacking
 from agent.api.units import some
 from agent.api.waits import Code, Wait
-from agent.releases.workerconfig import NAMESPACE, config_map_name
+from agent.k0s.workerconfig import NAMESPACE, config_map_name
 from agent.rollout.cluster.snapshot import Member
 from agent.rollout.cluster.writes import Note, Write, patch
 from agent.rollout.executor.rollout import Rollout

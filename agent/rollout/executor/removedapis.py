@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from agent.api.units import some
 from agent.api.waits import Code, Wait
-from agent.releases.version import Minor
+from agent.k0s.version import Minor
 from agent.rollout.cluster.snapshot import DeprecatedApi, Snapshot
 from agent.rollout.executor.rollout import Rollout
 from agent.rollout.intent.goal import Goal

@@ -14,9 +14,9 @@ from agent.api.slots import Slot
 from agent.api.upgrade import ConfigChange, Failure, UpgradeSpec
 from agent.api.urls import address_of, is_plain_http
 from agent.api.waits import Wait
-from agent.releases.official import ARCHITECTURES, is_official, official_source
-from agent.releases.stops import official_stops, route
-from agent.releases.version import Version
+from agent.k0s.official import ARCHITECTURES, is_official, official_source
+from agent.k0s.stops import official_stops, route
+from agent.k0s.version import Version
 from agent.rollout.cluster.neighbours import busy_neighbour
 from agent.rollout.cluster.snapshot import Member, Snapshot
 from agent.rollout.intent.configs import cluster_config_undo

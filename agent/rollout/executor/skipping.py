@@ -1,8 +1,8 @@
 """Explains when a skipped host still holds up its run, since a skip lifts neither quorum nor the skew policy."""
 
 from agent.api.units import some
-from agent.releases.skew import controllers_fit, kubelet_fits
-from agent.releases.version import Minor, Version
+from agent.k0s.skew import controllers_fit, kubelet_fits
+from agent.k0s.version import Minor, Version
 from agent.rollout.cluster.snapshot import Member
 
 

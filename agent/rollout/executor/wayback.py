@@ -1,7 +1,7 @@
 """Whether a host can go back to a binary that it has kept."""
 
 from agent.api.units import some
-from agent.releases.version import Version
+from agent.k0s.version import Version
 from agent.rollout.cluster.snapshot import Member
 from agent.rollout.executor.rollout import Rollout
 

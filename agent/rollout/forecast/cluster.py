@@ -15,7 +15,7 @@ from agent.api.meta import Json, Metadata, to_json
 from agent.api.profiles import lacking
 from agent.api.upgrade import Drain, Upgrade
 from agent.api.waits import Code, Wait
-from agent.releases.workerconfig import config_map_name
+from agent.k0s.workerconfig import config_map_name
 from agent.rollout.cluster.snapshot import GateReading, Snapshot, Workloads
 from agent.rollout.cluster.writes import Write
 from agent.rollout.drain.fates import NodeDrain

@@ -15,8 +15,8 @@ from agent.api.requests import ALL_HOSTS, Requests
 from agent.api.units import some
 from agent.api.upgrade import Phase, Upgrade
 from agent.api.waits import Wait
-from agent.releases.hazards import point_of_no_return, usual_etcd
-from agent.releases.version import Minor, Version
+from agent.k0s.hazards import point_of_no_return, usual_etcd
+from agent.k0s.version import Minor, Version
 from agent.rollout.cluster.snapshot import Snapshot
 from agent.rollout.drain.fates import is_drained
 from agent.rollout.executor.faults import halt_of

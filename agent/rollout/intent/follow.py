@@ -15,8 +15,8 @@ from agent.api.upgrade import Candidate, Follow, Following, Release, Upgrade, Up
 from agent.api.urls import address_of
 from agent.api.validation import checked
 from agent.api.waits import Code, Wait
-from agent.releases.official import RELEASE_LIST
-from agent.releases.version import Minor, Version
+from agent.k0s.official import RELEASE_LIST
+from agent.k0s.version import Minor, Version
 from agent.rollout.cluster.snapshot import Listing, Member, Snapshot
 from agent.rollout.intent.failures import is_release
 

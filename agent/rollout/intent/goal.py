@@ -18,7 +18,7 @@ from agent.api.unknown import refuse_unknown_fields
 from agent.api.upgrade import Failure, Follow, Following, Upgrade, UpgradeSpec
 from agent.api.validation import checked, refuse_empty_hosts
 from agent.api.waits import Wait
-from agent.releases.version import Version
+from agent.k0s.version import Version
 from agent.rollout.cluster.selection import Selection, select
 from agent.rollout.cluster.snapshot import Member, Snapshot
 from agent.rollout.intent import follow

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from agent.api.host import LastGood
 from agent.api.run import RunPhase
-from agent.releases.version import Version, is_older
+from agent.k0s.version import Version, is_older
 from agent.rollout.cluster.snapshot import Member, Snapshot
 from agent.rollout.intent.failures import run_key, runs_of
 from agent.rollout.intent.goal import Goal

@@ -7,8 +7,8 @@ from agent.api.meta import Json
 from agent.api.profiles import profiles_in, undoing
 from agent.api.run import Run
 from agent.api.upgrade import UpgradeSpec
-from agent.releases.version import Minor, Version
-from agent.releases.workerconfig import config_map_name
+from agent.k0s.version import Minor, Version
+from agent.k0s.workerconfig import config_map_name
 from agent.rollout.cluster.snapshot import Snapshot
 
 KUBELET = "kubeletConfiguration"

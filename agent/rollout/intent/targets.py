@@ -9,7 +9,7 @@ from agent.api.host import RebootStep, RestartStep, State, WantedConfig
 from agent.api.run import Run
 from agent.api.units import moment, seconds
 from agent.api.upgrade import Reboot, Restart, UpgradeSpec
-from agent.releases.version import Version
+from agent.k0s.version import Version
 from agent.rollout.cluster.snapshot import Member, Snapshot
 from agent.rollout.intent.decisions import Decider
 from agent.rollout.intent.goal import Goal

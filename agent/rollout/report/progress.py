@@ -10,7 +10,7 @@ from agent.api.run import ConfigUndo, Halt, Run, RunPhase
 from agent.api.units import some
 from agent.api.upgrade import Failure, Phase, UpgradeStatus
 from agent.api.waits import Code, Wait
-from agent.releases.official import ARCHITECTURES
+from agent.k0s.official import ARCHITECTURES
 from agent.rollout.cluster.snapshot import Snapshot
 from agent.rollout.executor.faults import RELEASE_FAILED
 from agent.rollout.executor.wayback import system_fault

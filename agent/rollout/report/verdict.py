@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from agent.api.run import Run
 from agent.api.units import some
 from agent.api.upgrade import Phase, UpgradeStatus
-from agent.releases.version import Version
+from agent.k0s.version import Version
 from agent.rollout.cluster.snapshot import Member, Snapshot
 from agent.rollout.intent.configs import unmet_in_cluster_config
 from agent.rollout.intent.goal import Goal

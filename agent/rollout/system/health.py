@@ -18,8 +18,8 @@ from agent.api.run import Run, SystemPart, SystemRecord, UnprovenRollout
 from agent.api.slots import node_mark
 from agent.api.units import seconds, some, spoken
 from agent.api.waits import Code, Wait
-from agent.releases import system
-from agent.releases.version import Version
+from agent.k0s import system
+from agent.k0s.version import Version
 from agent.rollout.cluster.snapshot import Member, Snapshot
 from agent.rollout.system import unproven
 from agent.rollout.system.parts import Part, parts

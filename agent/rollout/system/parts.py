@@ -8,7 +8,7 @@ from agent.api.core import Pod, StackWorkload
 from agent.api.meta import digest
 from agent.api.run import SystemPart
 from agent.api.units import some
-from agent.releases import system
+from agent.k0s import system
 from agent.rollout.cluster.snapshot import Snapshot
 
 

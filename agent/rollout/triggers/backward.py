@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from agent.api.meta import MANAGER
 from agent.api.requests import ALL_HOSTS, requester
 from agent.api.run import ROLLBACK_RULES, Halt, Plan, Trigger, Work
-from agent.releases.skew import controllers_fit
-from agent.releases.version import Version
+from agent.k0s.skew import controllers_fit
+from agent.k0s.version import Version
 from agent.rollout.cluster.snapshot import Member, Snapshot
 from agent.rollout.executor import profiles
 from agent.rollout.executor.rollout import Rollout

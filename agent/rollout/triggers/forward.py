@@ -10,7 +10,7 @@ from agent.api.meta import MANAGER
 from agent.api.requests import requester
 from agent.api.run import ALL_WORK, AUTOMATIC_RULES, Plan, Rules, Run, RunPhase, Trigger, Work
 from agent.api.units import moment, some
-from agent.releases.version import Version
+from agent.k0s.version import Version
 from agent.rollout.cluster.snapshot import Member, Snapshot
 from agent.rollout.intent.failures import config_release
 from agent.rollout.intent.goal import Goal, rolled_back_locally, times_asked

@@ -6,7 +6,7 @@ from msgspec.structs import asdict, replace
 
 from agent.api.requests import Requests
 from agent.api.run import ABORTED, Halt, Plan, Run, RunPhase, Trigger
-from agent.releases.version import Version
+from agent.k0s.version import Version
 from agent.rollout.cluster.snapshot import Snapshot
 from agent.rollout.executor.faults import ABORT, RELEASE_FAILED
 from agent.rollout.executor.rollout import Rollout

@@ -7,7 +7,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from agent.formats.documents import load_documents
+from agent.runtime.documents import load_documents
 from tests.e2e import channel, kit
 from tests.e2e.guide import Guide
 from tests.e2e.witness import Witness

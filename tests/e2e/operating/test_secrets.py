@@ -8,7 +8,7 @@ import pytest
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, utils
 
-from agent.formats.documents import dump_yaml
+from agent.runtime.documents import dump_yaml
 from tests.e2e import channel, kit
 
 SECRET = "hunter2"

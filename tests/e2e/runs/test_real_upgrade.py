@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from agent.releases.version import Version
+from agent.k0s.version import Version
 from tests.e2e import services, workloads
 from tests.e2e.kit import assert_at_rest, by_name, release_spec, run, versions
 from tests.lab.base import ARCH

@@ -6,7 +6,7 @@ from functools import cache
 from typing import NamedTuple
 
 from agent.api.upgrade import Binary, Release
-from agent.releases.version import Version
+from agent.k0s.version import Version
 
 ARCH = "amd64"
 

@@ -25,20 +25,20 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from agent import paths
 from agent.api.host import Role
-from agent.files import sha256_of
 from agent.host.act.stage import Staged
 from agent.host.checks import cluster, context, hazards, machine, preflight
-from agent.host.init import ServiceState
-from agent.host.k0s.commands import components
-from agent.host.k0s.etcd import EtcdView
-from agent.host.k0s.install import Install
-from agent.host.k0s.process import child, find_process
 from agent.host.observe import health
 from agent.host.observe.health import elected, selinux
 from agent.host.state.preflight import Subject
-from agent.releases.system import ELECTED
+from agent.k0s.commands import components
+from agent.k0s.etcd import EtcdView
+from agent.k0s.init import ServiceState
+from agent.k0s.install import Install
+from agent.k0s.process import child, find_process
+from agent.k0s.system import ELECTED
+from agent.runtime import paths
+from agent.runtime.files import sha256_of
 
 KEY = ec.generate_private_key(ec.SECP256R1())
 KEY_PEM = KEY.private_bytes(

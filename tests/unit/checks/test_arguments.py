@@ -16,9 +16,9 @@ from agent.api.host import Result, Role
 from agent.host.act.stage import Staged
 from agent.host.checks import arguments
 from agent.host.checks.context import Context
-from agent.host.k0s import payload
-from agent.host.k0s.commands import Components
 from agent.host.state.preflight import Subject
+from agent.k0s import payload
+from agent.k0s.commands import Components
 
 OLD, NEW, LATER = "v1.35.4+k0s.0", "v1.36.3+k0s.2", "v1.37.1+k0s.0"
 SERVERS = ("kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubelet")

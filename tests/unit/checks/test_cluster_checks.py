@@ -10,9 +10,9 @@ import pytest
 from agent.api.host import Result, Role
 from agent.host.act import placement
 from agent.host.act.stage.kept import remember
-from agent.host.k0s.commands import components
-from agent.host.k0s.etcd import EtcdView
 from agent.host.observe.certificates import expiries
+from agent.k0s.commands import components
+from agent.k0s.etcd import EtcdView
 
 OLD, MINOR = "v1.33.4+k0s.0", "v1.34.3+k0s.0"
 SECRET = "abcdef.0123456789abcdef"

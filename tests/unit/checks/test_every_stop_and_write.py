@@ -6,13 +6,13 @@ from contextlib import ExitStack
 
 import pytest
 
-from agent import paths
 from agent.api.host import Result, Role
-from agent.files import sha256_of
 from agent.host.act.stage import Staged
 from agent.host.checks import preflight
-from agent.host.k0s.commands import components
 from agent.host.state.preflight import Subject
+from agent.k0s.commands import components
+from agent.runtime import paths
+from agent.runtime.files import sha256_of
 
 V132, V133, V134 = "v1.32.5+k0s.0", "v1.33.4+k0s.0", "v1.34.3+k0s.0"
 CHANGE = {"api": {"sans": ["api.example"]}}

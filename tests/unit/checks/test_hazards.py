@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent.api.host import Result, Role
-from agent.releases.hazards import Facts, always_reads_token, hazards_of, point_of_no_return
-from agent.releases.version import Version
+from agent.k0s.hazards import Facts, always_reads_token, hazards_of, point_of_no_return
+from agent.k0s.version import Version
 
 DROP_IN = "/etc/k0s/containerd.d/gpu.toml"
 

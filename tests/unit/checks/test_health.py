@@ -10,15 +10,15 @@ import pytest
 
 from agent.api.errors import AgentError
 from agent.api.host import Role
-from agent.files import sha256_of
-from agent.host.k0s import status
-from agent.host.k0s.etcd import EtcdView
-from agent.host.k0s.process import alive, boot_id
 from agent.host.observe import health
 from agent.host.observe.health import Baseline, Evidence, Examiner, elected, routine_problem, take_baseline
 from agent.host.observe.health.network import Address, Network, Route
+from agent.k0s import status
+from agent.k0s.etcd import EtcdView
+from agent.k0s.process import alive, boot_id
+from agent.k0s.system import ELECTED
 from agent.kube.client import Client
-from agent.releases.system import ELECTED
+from agent.runtime.files import sha256_of
 
 VERSION = "v1.33.4+k0s.0"
 NODE = "/api/v1/nodes/node-1"

@@ -14,8 +14,8 @@ import pytest
 from agent.api.errors import AgentError
 from agent.api.host import Finding, Result, Role
 from agent.host.checks import CHECKS, service
-from agent.host.init import ServiceState
 from agent.host.state.preflight import Preflight
+from agent.k0s.init import ServiceState
 
 PATCH, MINOR = "v1.33.5+k0s.0", "v1.34.3+k0s.0"
 COMMON = {"service", "flags", "placement", "disk", "arguments", "sysinfo", "api", "skew", "hazards"}
@@ -166,12 +166,12 @@ def test_flags_that_a_restart_would_change_are_listed(make_host, added, result, 
 
 def test_a_script_that_computes_flags_must_be_older_than_the_k0s_that_it_started(make_host, monkeypatch):
     host = make_host()
-    monkeypatch.setattr("agent.paths.STATE_DIR", host.folder)
+    monkeypatch.setattr("agent.runtime.paths.STATE_DIR", host.folder)
     host.edit_install(computed_by={"/bin/sh": "a digest"})
     assert host.findings()["flags"].result is Result.PASS
     assert (host.folder / "command.json").exists()
 
-    monkeypatch.setattr("agent.paths.STATE_DIR", host.folder / "absent")
+    monkeypatch.setattr("agent.runtime.paths.STATE_DIR", host.folder / "absent")
     assert "cannot write" in host.findings()["flags"].finding
 
     host.edit_install(computed_by={str(shutil.copy2("/bin/sh", host.folder / "start")): "a digest"})

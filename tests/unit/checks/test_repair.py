@@ -5,12 +5,12 @@ from pathlib import Path
 import pytest
 
 from agent.api.host import Result, Role
-from agent.files import sha256_of
 from agent.host.act import placement
 from agent.host.act.stage.kept import remember, stage_kept
 from agent.host.checks import Subject, preflight
-from agent.host.k0s.commands import components
-from agent.host.k0s.etcd import EtcdMember, EtcdView
+from agent.k0s.commands import components
+from agent.k0s.etcd import EtcdMember, EtcdView
+from agent.runtime.files import sha256_of
 
 GOOD, FAILED = "v1.33.3+k0s.0", "v1.33.4+k0s.0"
 

@@ -12,7 +12,6 @@ from urllib.parse import urlsplit
 import msgspec
 import pytest
 
-from agent import paths
 from agent.api.errors import AgentError
 from agent.api.host import HostStatus, as_unknown
 from agent.api.meta import to_json
@@ -23,6 +22,7 @@ from agent.cli.cluster import access, follow, freezes, oneoff, reading, watch
 from agent.cli.main import main
 from agent.cli.service import installer
 from agent.rollout.intent.goal import inputs_hash
+from agent.runtime import paths
 
 OLD, NEW = "v1.33.4+k0s.0", "v1.34.3+k0s.0"
 STARTED = "2025-01-01T10:00:00Z"

@@ -5,8 +5,8 @@ import tomllib
 
 import pytest
 
-from agent import paths
 from agent.cli.main import main
+from agent.runtime import paths
 
 CRI = 'plugins."io.containerd.grpc.v1.cri"'
 IMAGES, RUNTIME = 'plugins."io.containerd.cri.v1.images"', 'plugins."io.containerd.cri.v1.runtime"'

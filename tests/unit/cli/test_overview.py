@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from agent import paths
 from agent.cli.cluster import access
+from agent.runtime import paths
 
 OLD, NEW = "v1.33.4+k0s.0", "v1.34.3+k0s.0"
 WAIT = {

@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agent import paths
 from agent.api.errors import AgentError
 from agent.api.masking import mask
 from agent.cli.host import report
-from agent.host.k0s import install
+from agent.k0s import install
+from agent.runtime import paths
 
 NEW, SUM = "v1.34.3+k0s.0", "0123456789abcdef" * 4
 KEY = base64.b64encode(bytes(range(7, 103))).decode()

@@ -11,7 +11,7 @@ import pytest
 from agent import __version__
 from agent.api.schema import crds
 from agent.cli.service import main
-from agent.formats.documents import load_documents
+from agent.runtime.documents import load_documents
 
 UNIT, SCRIPT = "etc/systemd/system/k0s-agent.service", "etc/init.d/k0s-agent"
 

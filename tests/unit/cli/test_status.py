@@ -10,12 +10,12 @@ import threading
 import pytest
 from msgspec.structs import replace
 
-from agent import paths
 from agent.api.host import OrderStatus, Outcome, State, Step
 from agent.cli.host import status
 from agent.cli.output import now
-from agent.host.k0s import install
 from agent.host.state.journal import Attempt, Journal, Leg, save_journal
+from agent.k0s import install
+from agent.runtime import paths
 
 OLD, NEW = "v1.33.4+k0s.0", "v1.34.3+k0s.0"
 THEN = "2025-01-01T10:00:00Z"
@@ -235,8 +235,8 @@ def test_a_hook_that_failed_is_a_fault_while_probation_goes_on(agentctl, install
 def test_it_imports_nothing_heavy_while_the_daemon_answers(serve, pytestconfig):
     serve(paths.SOCKET, report())
     code = f"""
-import sys, agent.paths, agent.cli.main
-agent.paths.SOCKET = {str(paths.SOCKET)!r}
+import sys, agent.runtime.paths, agent.cli.main
+agent.runtime.paths.SOCKET = {str(paths.SOCKET)!r}
 status = agent.cli.main.main(["status"])
 print(status, sorted({{"httpx", "ruamel", "rich", "psutil", "cryptography", "hashlib"}} & sys.modules.keys()))
 """

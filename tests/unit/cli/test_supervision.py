@@ -11,8 +11,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from agent import paths, supervision
-from agent.supervision import Supervisor, start_logging
+from agent.runtime import paths, supervision
+from agent.runtime.supervision import Supervisor, start_logging
 
 
 def inherited():

@@ -6,10 +6,10 @@ import subprocess
 
 import pytest
 
-from agent import paths
 from agent.cli.cluster import progress
 from agent.cli.output import now, suggested
-from agent.host.k0s import install
+from agent.k0s import install
+from agent.runtime import paths
 
 OLD, NEW = "v1.33.4+k0s.0", "v1.34.3+k0s.0"
 # A title, a cleared screen, a C1 CSI, a carriage return, bidi overrides, a tag character and rich's markup.

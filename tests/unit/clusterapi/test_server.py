@@ -152,17 +152,17 @@ def test_a_new_certificate_is_served_at_once_and_a_broken_one_never(caller, fold
     ],
 )
 def test_a_bad_flag_ends_it_with_the_cause(folder, capsys, monkeypatch, flag, said):
-    monkeypatch.setattr("agent.supervision.start_logging", lambda: None)
+    monkeypatch.setattr("agent.runtime.supervision.start_logging", lambda: None)
 
     assert main([*command(1, folder, folder / "kubeconfig")[3:], flag]) == 2
     assert said in capsys.readouterr().err
 
 
 def test_the_host_daemon_loads_none_of_it(pytestconfig):
-    script = "import sys, agent.cli.service, agent.daemon; print(*sys.modules)"
+    script = "import sys, agent.cli.service, agent.runtime.daemon; print(*sys.modules)"
 
     loaded = subprocess.check_output([sys.executable, "-c", script], cwd=pytestconfig.rootpath, text=True)
 
-    assert {"agent.daemon", "agent.clusterapi", "uvicorn", "starlette"} & set(loaded.split()) == {
-        "agent.daemon"
+    assert {"agent.runtime.daemon", "agent.clusterapi", "uvicorn", "starlette"} & set(loaded.split()) == {
+        "agent.runtime.daemon"
     }

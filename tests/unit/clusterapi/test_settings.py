@@ -5,7 +5,7 @@ import pytest
 from agent.api.errors import BadInput
 from agent.api.upgrade import UpgradeSpec
 from agent.clusterapi.settings import UpgradeTarget, read_settings, upgrade_spec
-from agent.releases.version import Version
+from agent.k0s.version import Version
 from tests.samples import OFFICIAL, SHA, VERSION
 
 MIRROR = "mirror: https://mirror.example/{version}/k0s-{arch}"

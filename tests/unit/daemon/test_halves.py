@@ -8,12 +8,12 @@ from unittest.mock import Mock
 
 import pytest
 
-from agent import daemon, loop
 from agent.api.errors import AgentError
 from agent.api.host import HostStatus, Report, Role, State
 from agent.cli.host.status import summarise, troubles
-from agent.config import Config
-from agent.daemon import GRACE, HUNG_AFTER, MOST_HUNG
+from agent.runtime import daemon, loop
+from agent.runtime.config import Config
+from agent.runtime.daemon import GRACE, HUNG_AFTER, MOST_HUNG
 
 # It only ends a test that would hang.
 PATIENCE = 30

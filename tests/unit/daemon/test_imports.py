@@ -9,7 +9,7 @@ def test_a_workers_daemon_loads_nothing_that_only_its_children_need():
 import sys
 from agent.cli import service
 service._stay_small()
-import httpcore, agent.daemon
+import httpcore, agent.runtime.daemon
 from agent.formats.documents import load_documents
 assert load_documents("a: 1", "f") == [{"a": 1}]
 print(*{name.partition(".")[0] for name, module in sys.modules.items() if module})

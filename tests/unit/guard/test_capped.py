@@ -23,25 +23,24 @@ from pathlib import Path
 import httpx
 import pytest
 
-from agent import paths, supervision
 from agent.api.errors import AgentError
 from agent.api.kinds import HOST, UPGRADE
 from agent.api.upgrade import Gate, PrometheusGate
 from agent.api.validation import checked
-from agent.config import Config, Downloads, Metrics
 from agent.coordinator.gatereader import read_gate
 from agent.host.act.releaselist import read_releases
 from agent.host.act.stage.remote import Remote
-from agent.host.init.programs import run
-from agent.host.k0s.answers import ask
-from agent.host.k0s.install import find_install
-from agent.host.k0s.token import read_token
 from agent.host.state.journal import load_journal
+from agent.k0s.answers import ask
+from agent.k0s.init.programs import run
+from agent.k0s.install import find_install
+from agent.k0s.token import read_token
 from agent.kube.client import Client
 from agent.kube.kubeconfig import parse_kubeconfig
-from agent.metrics.readings import Readings
-from agent.metrics.server import serve
 from agent.rollout.cluster.claims import bounded
+from agent.runtime import paths, supervision
+from agent.runtime.config import Config, Downloads, Metrics
+from agent.runtime.metrics import Readings, serve
 from tests.mirror import Mirror
 from tests.unit.guard.test_limits import SERVICES, YAML, YAML_READERS, write_tree
 

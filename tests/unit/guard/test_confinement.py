@@ -6,13 +6,13 @@ import os
 
 import pytest
 
-from agent import supervision
 from agent.api.host import DirectorySet
 from agent.api.masking import mask
 from agent.api.upgrade import Directory
-from agent.config import Config
 from agent.host.act import hooks
 from agent.host.act.directories import provide
+from agent.runtime import supervision
+from agent.runtime.config import Config
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="it makes root's directories and hooks")
 

@@ -19,20 +19,20 @@ from agent.api.masking import last_lines
 from agent.api.units import seconds, spoken
 from agent.cli.files.autopilot import import_plan
 from agent.cli.files.manifests import load_manifests
-from agent.config import load_config
-from agent.formats.documents import dump_yaml, load_documents
 from agent.host.act.configfile import patched_text
 from agent.host.act.stage.checksums import listed_sha256
-from agent.host.init.script import log_files
-from agent.host.init.tree import Tree
-from agent.host.k0s.flags import differences, masked
-from agent.host.k0s.identity import describe
-from agent.host.k0s.install import find_install
-from agent.host.k0s.token import read_token
 from agent.host.state.journal import load_journal
 from agent.host.urls import check_allowed
+from agent.k0s.flags import differences, masked
+from agent.k0s.identity import describe
+from agent.k0s.init.script import log_files
+from agent.k0s.init.tree import Tree
+from agent.k0s.install import find_install
+from agent.k0s.token import read_token
+from agent.k0s.version import Minor, Version
 from agent.kube.kubeconfig import parse_kubeconfig
-from agent.releases.version import Minor, Version
+from agent.runtime.config import load_config
+from agent.runtime.documents import dump_yaml, load_documents
 from tests.samples import EVERYTHING, SHA
 
 STORED = Path(__file__).parents[2] / "stored"

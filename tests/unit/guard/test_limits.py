@@ -7,7 +7,6 @@ from pathlib import Path
 import httpx
 import pytest
 
-from agent import children
 from agent.api.core import Lease, Node
 from agent.api.errors import AgentError
 from agent.api.masking import last_lines
@@ -17,18 +16,18 @@ from agent.api.slots import SLOTS_ANNOTATION, WORKLOADS_ANNOTATION, node_workloa
 from agent.api.upgrade import Upgrade
 from agent.cli.files.autopilot import import_plan
 from agent.cli.files.manifests import load_manifests
-from agent.config import load_config
-from agent.files import sha256_of
-from agent.formats import yamltree
-from agent.formats.documents import load_documents, read_text
 from agent.host.act.configfile import patched_text
-from agent.host.init.procfs import read_pid_file
-from agent.host.init.programs import run
-from agent.host.k0s.answers import ask
-from agent.host.k0s.install import find_install
-from agent.host.k0s.status import K0sStatus
 from agent.host.state.journal import load_journal
+from agent.k0s.answers import ask
+from agent.k0s.init.procfs import read_pid_file
+from agent.k0s.init.programs import run
+from agent.k0s.install import find_install
+from agent.k0s.status import K0sStatus
 from agent.kube.kubeconfig import load_kubeconfig, parse_kubeconfig
+from agent.runtime import children, yamltree
+from agent.runtime.config import load_config
+from agent.runtime.documents import load_documents, read_text
+from agent.runtime.files import sha256_of
 
 YAML_READERS = {
     "upgrade": lambda path: load_manifests(str(path)),

@@ -3,17 +3,15 @@
 import re
 from pathlib import Path
 
-from agent import children, daemon, supervision
 from agent.api import validation
 from agent.coordinator import gatereader
-from agent.formats import documents, yamltree
 from agent.host.act import releaselist
-from agent.host.init import launch, shell, shellsyntax, tree
-from agent.host.k0s import answers, token
 from agent.host.state import journal
+from agent.k0s import answers, token
+from agent.k0s.init import launch, shell, shellsyntax, tree
 from agent.kube import client
-from agent.metrics import server
 from agent.rollout.cluster import claims
+from agent.runtime import children, daemon, documents, metrics, supervision, yamltree
 
 PAGE = (Path(__file__).parents[3] / "docs/safety.md").read_text()
 UNITS = {"": 1, " KiB": 1 << 10, " MiB": 1 << 20}
@@ -44,7 +42,7 @@ def test_the_table_of_limits_is_true():
         "A list of releases": [releaselist.SIZE_LIMIT, daemon.LIST_TIMEOUT],
         "The output of k0s, systemctl or an exec plugin": [children.MOST_OUTPUT],
         "An Upgrade's `config.spec`, from the API": [validation.DEEPEST],
-        "A request for the metrics": [server.LARGEST_REQUEST, server.MOST_CLIENTS],
+        "A request for the metrics": [metrics.LARGEST_REQUEST, metrics.MOST_CLIENTS],
         "The agent's log under OpenRC": [supervision.LARGEST_LOG],
         "The journal": [journal.LARGEST],
         "A worker's status, which is cut and not refused": [claims.LONGEST_TEXT, claims.MOST_ENTRIES],

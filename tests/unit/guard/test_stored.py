@@ -10,7 +10,6 @@ import jsonschema
 import msgspec
 import pytest
 
-from agent import config
 from agent.api import decisions, history, kinds, slots
 from agent.api.core import ConfigMap, Lease
 from agent.api.meta import API_VERSION, to_json
@@ -22,6 +21,7 @@ from agent.host.state import journal
 from agent.rollout.cluster.snapshot import Snapshot
 from agent.rollout.executor.rollout import Rollout
 from agent.rollout.intent.goal import Goal
+from agent.runtime import config
 
 STORED = Path(__file__).parents[2] / "stored"
 STARTED = "2027-01-01T12:00:00Z"

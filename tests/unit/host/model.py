@@ -8,16 +8,16 @@ import msgspec
 
 from agent.api.errors import AgentError
 from agent.api.host import Host, HostSpec, HostStatus, Order, OrderStatus, Outcome
-from agent.config import Config
 from agent.host import loop
 from agent.host.act import children, effects
-from agent.host.init.service import ServiceState
-from agent.host.k0s.process import Process
 from agent.host.state import tasks
 from agent.host.state.journal import Journal, Leg
 from agent.host.state.observation import Cluster, Files, K0s
 from agent.host.state.preflight import Preflight
 from agent.host.state.switch import Facts, RollbackPlan
+from agent.k0s.init.service import ServiceState
+from agent.k0s.process import Process
+from agent.runtime.config import Config
 from tests.unit.host.kit import BEFORE, INSTALL, STAGED, STEP
 
 NEVER = float("inf")

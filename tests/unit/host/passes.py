@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 from msgspec.structs import replace
 
-from agent.config import Config
 from agent.host.decide import decide
 from agent.host.state.memory import Memory
 from agent.host.state.observation import Child, Cluster, K0s, Observation
+from agent.runtime.config import Config
 from tests.unit.host.kit import BEFORE, BOOT, INSTALL, OLD
 
 RUNS = K0s(install=INSTALL, process=OLD, version=BEFORE.components.k0s)

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from agent.api.errors import AgentError
 from agent.api.host import Host, HostSpec, KeptStatus, LateCrash, Order, Outcome, State, Step
 from agent.host.decide import legs, records
-from agent.host.init.service import ServiceState
 from agent.host.state import tasks
 from agent.host.state.journal import Journal, Leg, Watch
 from agent.host.state.observation import Files, K0s, WatchFacts
 from agent.host.state.preflight import Preflight
 from agent.host.state.switch import Move, Trial
+from agent.k0s.init.service import ServiceState
 from tests.unit.host.kit import (
     BEFORE,
     BOOT,

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from agent.api.errors import AgentError
 from agent.host.act import datastore
-from agent.host.k0s import commands
+from agent.k0s import commands
 from tests.unit.host.kit import INSTALL
 
 K0S = """#!/bin/sh -e

@@ -7,9 +7,9 @@ from agent.api.errors import AgentError
 from agent.host.decide.legs import DATASTORE_TIMEOUT, RESTORE_TIMEOUT, SHUTDOWN_TIMEOUT, decide
 from agent.host.decide.localrollback import give_up_now
 from agent.host.decide.verdict import EXIT_GRACE, UNVERIFIED_AFTER
-from agent.host.init.service import ServiceState
 from agent.host.state.journal import Leg
 from agent.host.state.switch import Trial
+from agent.k0s.init.service import ServiceState
 from tests.unit.host.kit import (
     BEGAN,
     DOWN,

@@ -6,9 +6,9 @@ from msgspec.structs import replace
 from agent.api.errors import AgentError
 from agent.host.decide.legs import decide
 from agent.host.decide.moves import give_up
-from agent.host.init.service import ServiceState
 from agent.host.state.journal import Leg
 from agent.host.state.switch import Trial
+from agent.k0s.init.service import ServiceState
 from tests.unit.host.kit import (
     BEFORE,
     BEGAN,

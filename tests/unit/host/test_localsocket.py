@@ -10,11 +10,11 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from agent import paths
 from agent.api.errors import AgentError
 from agent.api.host import HostStatus, Report
 from agent.host.local import client, server
 from agent.host.local.client import ROLL_BACK, Reply, roll_back
+from agent.runtime import paths
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="the socket serves only root")
 

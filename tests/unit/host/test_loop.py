@@ -3,13 +3,13 @@
 from types import SimpleNamespace
 from unittest.mock import Mock
 
-from agent import paths
 from agent.api.host import Host, HostSpec, HostStatus, Order, OrderStatus, Outcome, State
 from agent.api.waits import Code
-from agent.config import Config
 from agent.host import loop
 from agent.host.act import children, effects
 from agent.host.state.observation import Cluster
+from agent.runtime import paths
+from agent.runtime.config import Config
 from tests.unit.host.kit import INSTALL, STEP
 
 

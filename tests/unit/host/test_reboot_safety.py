@@ -23,19 +23,19 @@ from agent.api.host import (
     Upkeep,
 )
 from agent.api.upgrade import Reboot, UpgradeSpec
-from agent.config import RebootSettings
 from agent.host.checks import beforereboot, boot
 from agent.host.checks.context import Context
 from agent.host.decide import legs, moves, records
-from agent.host.k0s.etcd import EtcdMember as EtcdMember
 from agent.host.observe import blockers, naming, signals
 from agent.host.state.journal import Journal, Leg, PostponedReboot
 from agent.host.state.observation import Files
 from agent.host.state.preflight import Preflight
 from agent.host.state.switch import Trial
+from agent.k0s.etcd import EtcdMember as EtcdMember
 from agent.rollout.cluster.snapshot import Member
 from agent.rollout.executor import reboots
 from agent.rollout.report.notes import standing_warnings
+from agent.runtime.config import RebootSettings
 from tests.unit.host.kit import BEFORE, DOWN, INSTALL, NEW, OLD, at, gist, seen, table
 from tests.unit.host.passes import Passes
 

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from agent.api.host import Host, HostSpec, Order, OrderStatus, Outcome, State, StepStatus
 from agent.api.waits import Code, Wait
-from agent.config import Config
 from agent.host.decide import orders, records
 from agent.host.decide.draft import Draft
 from agent.host.decide.status import Preparing, status_of
@@ -15,6 +14,7 @@ from agent.host.state.journal import Journal, Leg, Undone
 from agent.host.state.memory import Memory
 from agent.host.state.observation import Cluster, Observation
 from agent.host.state.switch import Hold, Move
+from agent.runtime.config import Config
 from tests.unit.host.kit import STEP, at
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)

@@ -11,13 +11,13 @@ from agent.api.configpatch import REMOVED, merged
 from agent.api.errors import AgentError
 from agent.api.host import RebootStep, RestartStep, Upkeep
 from agent.api.profiles import lacking, undoing
-from agent.config import RebootSettings
 from agent.host.act import children
 from agent.host.decide import legs
 from agent.host.observe import signals
 from agent.host.state import tasks
 from agent.host.state.journal import Leg
 from agent.host.state.switch import Trial
+from agent.runtime.config import RebootSettings
 from tests.unit.host.kit import BEGAN, DOWN, NEW, OLD, at, gist, seen
 
 THEN = datetime(2030, 1, 1, tzinfo=UTC)

@@ -2,10 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from agent import paths
 from agent.api.errors import BadInput
 from agent.cli.service import main
-from agent.config import Config, Credential, Downloads, Metrics, Proxy, Tls, load_config
+from agent.runtime import paths
+from agent.runtime.config import Config, Credential, Downloads, Metrics, Proxy, Tls, load_config
 
 
 @pytest.fixture
@@ -127,7 +127,7 @@ def test_the_stored_sample_of_format_1_opens():
 
 def test_the_daemon_refuses_a_newer_format_before_it_touches_anything(file, tmp_path, monkeypatch, capsys):
     file.write_text("format: 2\nrenamed: {}\n")
-    monkeypatch.setattr("agent.daemon.run", lambda *_: pytest.fail("the daemon was started"))
+    monkeypatch.setattr("agent.runtime.daemon.run", lambda *_: pytest.fail("the daemon was started"))
 
     assert main(["run"]) == 2
     assert "has format 2, and this agent knows only 1. Upgrade k0s-agent" in capsys.readouterr().err

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from agent.api.errors import BadInput
 from agent.api.upgrade import UpgradeSpec
-from agent.formats.documents import MAX_BYTES, convert, dump_yaml, load_documents, load_written, read_text
+from agent.runtime.documents import MAX_BYTES, convert, dump_yaml, load_documents, load_written, read_text
 
 quick = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 TEXT = "a: é\nb: 2\n"

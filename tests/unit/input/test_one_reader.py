@@ -3,9 +3,9 @@
 import pytest
 
 from agent.api.configpatch import same
-from agent.formats.documents import convert, load_documents, load_written, read_text
 from agent.host.act.configfile import patched_text
 from agent.host.act.configfile.edit import edited
+from agent.runtime.documents import convert, load_documents, load_written, read_text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -8,8 +8,8 @@ from agent.api.errors import BadInput
 from agent.api.upgrade import Binary, Bundle, UpgradeSpec, Window
 from agent.api.validation import checked
 from agent.cli.files.manifests import load_manifests, manifest
-from agent.formats.documents import dump_yaml
-from agent.releases.version import Version
+from agent.k0s.version import Version
+from agent.runtime.documents import dump_yaml
 from tests.pacing_samples import CAUGHT, GOOD, NOT_CAUGHT, STOP, prometheus
 from tests.samples import MIRROR, SHA, VERSION
 

@@ -7,8 +7,8 @@ from msgspec import inspect
 from agent.api.schema import crds, write_crds
 from agent.api.upgrade import UpgradeSpec, UpgradeStatus
 from agent.cli.files.manifests import load_manifests
-from agent.config import Config, load_config
-from agent.formats.documents import load_documents
+from agent.runtime.config import Config, load_config
+from agent.runtime.documents import load_documents
 
 ROOT = Path(__file__).parents[3]
 UPGRADE, HOST, _ = (crd["spec"]["versions"][0] for crd in crds())

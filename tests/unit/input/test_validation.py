@@ -7,8 +7,8 @@ from agent.api import constraints
 from agent.api.errors import BadInput
 from agent.api.upgrade import Binary, Directory, Upgrade, UpgradeSpec, Workers
 from agent.api.validation import checked, lacks_checksum
-from agent.releases import official
-from agent.releases.version import Version
+from agent.k0s import official
+from agent.k0s.version import Version
 from tests import samples
 from tests.samples import MIRROR, SHA, VERSION
 

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from agent.api.host import Role
-from agent.host.k0s.install import Install, find_install
+from agent.k0s.install import Install, find_install
 
 
 @pytest.fixture

@@ -1,8 +1,8 @@
 import pytest
 
 from agent.api.errors import AgentError
-from agent.host.init.programs import run
-from agent.host.k0s.commands import Components, backup, components, sysinfo, validate_config
+from agent.k0s.commands import Components, backup, components, sysinfo, validate_config
+from agent.k0s.init.programs import run
 
 
 def test_components(program):

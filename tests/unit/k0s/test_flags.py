@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from agent.api.errors import AgentError
 from agent.api.masking import mask
-from agent.host.k0s.flags import Flags, differences, parse_flags
+from agent.k0s.flags import Flags, differences, parse_flags
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from agent import paths
 from agent.api.errors import AgentError
-from agent.host.init import ServiceState
-from agent.host.init.tree import Tree
-from agent.host.k0s import computed
-from agent.host.k0s.install import find_install, remember_command
+from agent.k0s import computed
+from agent.k0s.init import ServiceState
+from agent.k0s.init.tree import Tree
+from agent.k0s.install import find_install, remember_command
+from agent.runtime import paths
 from tests.lab.base import wait_for
 
 UNITS, K0S = "etc/systemd/system", "/usr/local/bin/k0s"

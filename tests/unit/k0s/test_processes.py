@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from agent.host.k0s.process import alive, child, find_process, kill, supervised
+from agent.k0s.process import alive, child, find_process, kill, supervised
 
 
 @pytest.fixture

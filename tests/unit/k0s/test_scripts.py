@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent.api.errors import AgentError
-from agent.host.init.shell import Shell
-from agent.host.init.tree import Tree
+from agent.k0s.init.shell import Shell
+from agent.k0s.init.tree import Tree
 
 SCRIPT = "etc/init.d/k0sworker"
 CONF = "etc/conf.d/k0sworker"

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from agent.api.errors import AgentError
-from agent.host.init import ServiceState
-from agent.host.init.openrc import OpenrcService
-from agent.host.init.systemd import SystemdService
+from agent.k0s.init import ServiceState
+from agent.k0s.init.openrc import OpenrcService
+from agent.k0s.init.systemd import SystemdService
 
 STARTED = "run/openrc/started/k0sworker"
 CHILD_PID = "run/openrc/options/k0sworker/child_pid"

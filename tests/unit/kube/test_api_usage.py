@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from agent.api.errors import AgentError
 from agent.coordinator import apiusage
 from agent.coordinator.apiusage import DEPRECATED, REQUESTS, UsageReader, deprecated_apis, read_api_usage
-from agent.releases.version import Minor
+from agent.k0s.version import Minor
 from agent.rollout.cluster.snapshot import DeprecatedApi
 
 GROUP = "flowcontrol.apiserver.k8s.io"

@@ -11,7 +11,7 @@ from agent.api.host import HostStatus, State, StepStatus, as_unknown
 from agent.api.run import Run
 from agent.api.upgrade import Condition, Phase
 from agent.api.waits import Code
-from agent.metrics.readings import MOST_NAMED_HOSTS, Readings
+from agent.runtime.metrics import MOST_NAMED_HOSTS, Readings
 from tests.monitoring import shipped
 from tests.monitoring.samples import NEW, NOW, OLD, STALLED, report, snapshot, troubled, wait
 
@@ -104,7 +104,7 @@ def test_with_no_new_version_to_go_to_the_target_is_what_runs(step):
 def test_time_is_counted_to_the_state_that_it_was_spent_in(monkeypatch):
     readings = Readings(lambda: None)
     clock = SimpleNamespace(monotonic=lambda: now)
-    monkeypatch.setattr("agent.metrics.readings.time", clock)
+    monkeypatch.setattr("agent.runtime.metrics.time", clock)
     now = 100
     for state, seconds in ((State.IDLE, 5), (State.STAGING, 7), (State.IDLE, 1), (State.IDLE, 2)):
         readings.take(report(phase=state), 0, {})

@@ -10,11 +10,10 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from agent import daemon
 from agent.api.errors import BadInput
-from agent.config import Config, Metrics, Tls, load_config
-from agent.metrics import server as metrics
-from agent.metrics.readings import Readings
+from agent.runtime import daemon, metrics
+from agent.runtime.config import Config, Metrics, Tls, load_config
+from agent.runtime.metrics import Readings
 
 READINGS = Readings(lambda: None)
 SAMPLE = "k0s_agent_coordinator 0.0"

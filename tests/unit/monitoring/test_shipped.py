@@ -7,7 +7,7 @@ import pytest
 from msgspec import inspect
 
 from agent.api.host import State
-from agent.config import Config, Metrics
+from agent.runtime.config import Config, Metrics
 from tests.monitoring import shipped
 from tests.monitoring.samples import troubled
 from tests.monitoring.shipped import CHECKOUT, FOLDER, MANUAL

@@ -7,9 +7,9 @@ from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 
-from agent import paths
 from agent.api.kinds import LEASE
 from agent.api.slots import SLOTS_ANNOTATION
+from agent.runtime import paths
 
 
 def _merged(old, patch):

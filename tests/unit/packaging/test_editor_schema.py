@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from jsonschema.validators import validator_for
 
-from agent.formats.documents import load_documents
+from agent.runtime.documents import load_documents
 
 FOLDER = Path(__file__).parents[3] / "packaging/schema"
 SCHEMA = json.loads((FOLDER / "upgrade.json").read_text())

@@ -10,7 +10,7 @@ from agent import __version__
 from agent.api import kinds
 from agent.api.schema import crds
 from agent.coordinator import sources
-from agent.releases.version import Minor
+from agent.k0s.version import Minor
 from tests.sim.cluster import NEW, Cluster
 from tests.unit.rollout.run.test_bridge import FROM, UNFIXED, lead
 

@@ -4,13 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from agent import paths
 from agent.api.errors import AgentError
 from agent.api.host import Role, Step
 from agent.api.kinds import HOST, NODE
 from agent.cli.service import installer, main, uninstaller
-from agent.host.k0s.install import Install
 from agent.host.state.journal import Attempt, Journal, Leg, save_journal
+from agent.k0s.install import Install
+from agent.runtime import paths
 
 K0S_FILES = {"bin/k0s", "etc/k0s/k0s.yaml", "var/lib/k0s/db"}
 STAGED = {

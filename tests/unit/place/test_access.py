@@ -6,8 +6,8 @@ import socket
 
 import pytest
 
-from agent.config import Credential, Downloads
-from agent.config import Proxy as Settings
+from agent.runtime.config import Credential, Downloads
+from agent.runtime.config import Proxy as Settings
 from tests.mirror import Proxy, basic, private_ca
 
 

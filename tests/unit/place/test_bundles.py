@@ -17,12 +17,12 @@ from msgspec.structs import replace
 
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import Source
-from agent.config import Config
 from agent.host.act.stage import archive, bundles
 from agent.host.act.stage.archive import images_in
 from agent.host.act.stage.generations import Placed, obsolete, placed_in, places_for
 from agent.host.act.stage.tidy import tidy
-from agent.host.k0s.identity import this_arch
+from agent.k0s.identity import this_arch
+from agent.runtime.config import Config
 from tests.staging import sha256
 from tests.unit.host.kit import INSTALL
 

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from agent import paths
 from agent.api.configpatch import merged, reversal
 from agent.api.errors import AgentError
 from agent.api.host import Host, HostSpec, Step, WantedConfig
@@ -13,6 +12,7 @@ from agent.api.upgrade import ConfigChange
 from agent.host.act.configfile import oldvalues
 from agent.host.observe import configs
 from agent.host.work import config as work
+from agent.runtime import paths
 
 A, B = {"name": "a", "chartname": "one/a", "version": "1"}, {"name": "b", "chartname": "two/b"}
 ONE, TWO = {"name": "one", "url": "https://one.example"}, {"name": "two", "url": "https://two.example"}

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from agent import paths
 from agent.api.errors import AgentError
 from agent.api.host import Role
 from agent.host.act import dropins
+from agent.runtime import paths
 from tests.unit.host.kit import INSTALL
 
 OLD, NEW = "v1.35.4+k0s.0", "v1.36.3+k0s.2"

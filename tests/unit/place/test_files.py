@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from agent.files import sha256_of, write_durably
+from agent.runtime.files import sha256_of, write_durably
 
 
 def test_a_write_syncs_the_data_then_renames_then_syncs_the_folder(tmp_path, disk_calls):
@@ -51,7 +51,7 @@ def test_a_running_program_is_hashed_through_proc():
 
 @pytest.mark.parametrize("settled_after", [0, 2.0], ids=["an old ctime", "a young ctime"])
 def test_a_wary_hash_sees_a_change_whose_mtime_was_set_back(tmp_path, monkeypatch, settled_after):
-    monkeypatch.setattr("agent.files.SETTLED_AFTER", settled_after)
+    monkeypatch.setattr("agent.runtime.files.SETTLED_AFTER", settled_after)
     path, changed = tmp_path / "file", None
     for data in (b"one", b"two"):
         while path.write_bytes(data) and settled_after == 0 and path.stat().st_ctime_ns == changed:

@@ -11,7 +11,7 @@ from agent.api.host import KeptStatus, Role, Source, Spare, Step
 from agent.host.act import placement
 from agent.host.act.stage.kept import all_kept, kept_status, record_file, remember, reported_kept, stage_kept
 from agent.host.act.stage.tidy import tidy
-from agent.host.k0s.commands import Components
+from agent.k0s.commands import Components
 from tests.staging import VERSION, sha256
 from tests.unit.host.kit import INSTALL
 

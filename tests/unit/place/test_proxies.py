@@ -4,9 +4,9 @@ import httpx
 import pytest
 
 from agent.api.errors import AgentError
-from agent.config import Downloads, Proxy
 from agent.host.act.stage import proxies
 from agent.host.act.stage.remote import Remote
+from agent.runtime.config import Downloads, Proxy
 
 URL = "http://mirror.site.example/file"
 

@@ -7,11 +7,11 @@ import pytest
 
 from agent.api.errors import AgentError, BadInput
 from agent.api.upgrade import Binary, Bundle, Release
-from agent.config import Config
 from agent.host.act import jobs
 from agent.host.act.releaselist import read_releases, releases_in
 from agent.host.state import tasks
 from agent.host.urls import check_list_trusted
+from agent.runtime.config import Config
 
 SUM = "a" * 64
 INDEX = f"""\

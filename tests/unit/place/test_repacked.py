@@ -8,11 +8,11 @@ import httpx
 import pytest
 
 from agent.api.errors import AgentError
-from agent.config import Downloads
 from agent.host.act.stage.remote import Remote
-from agent.host.k0s.answers import ask
+from agent.k0s.answers import ask
 from agent.kube.client import Client
 from agent.kube.kubeconfig import parse_kubeconfig
+from agent.runtime.config import Downloads
 
 
 def download(url):

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent.releases.hazards import NEWEST_KNOWN
-from agent.releases.skew import KUBELET_MAY_LAG, refused_move
-from agent.releases.stops import official_stops, route
-from agent.releases.version import Version
+from agent.k0s.hazards import NEWEST_KNOWN
+from agent.k0s.skew import KUBELET_MAY_LAG, refused_move
+from agent.k0s.stops import official_stops, route
+from agent.k0s.version import Version
 
 
 def v(text):

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent.api.errors import BadInput
-from agent.releases.official import is_official, official_source
-from agent.releases.skew import controllers_fit, kubelet_fits, refused_move
-from agent.releases.version import Minor, Version
-from agent.releases.workerconfig import config_map_name, writes_config_without_leading
+from agent.k0s.official import is_official, official_source
+from agent.k0s.skew import controllers_fit, kubelet_fits, refused_move
+from agent.k0s.version import Minor, Version
+from agent.k0s.workerconfig import config_map_name, writes_config_without_leading
 
 IN_ORDER = """
     v1.9.11+k0s.0 v1.33.4+k0s.0 v1.33.4+k0s.2 v1.33.4+k0s.10 v1.33.10+k0s.0 v1.34.0-alpha.2+k0s.0

@@ -6,9 +6,9 @@ from pathlib import Path
 from agent.api.configpatch import changed_fields, merged, split
 from agent.api.errors import AgentError, BadInput
 from agent.api.meta import Json
-from agent.files import read_bounded
-from agent.formats.documents import MAX_BYTES, decode
-from agent.host.k0s.install import Install
+from agent.k0s.install import Install
+from agent.runtime.documents import MAX_BYTES, decode
+from agent.runtime.files import read_bounded
 
 _REMEDY = "Correct the file on this host."
 # `k0sctl init --k0s` writes the kind "Cluster".
@@ -36,8 +36,8 @@ def patched_text(path: Path, change: Json) -> str | None:
     Only the first YAML document is edited, since k0s reads no other.
     """
     # These imports are deferred so that workers, which never edit k0s.yaml, do not load the parser.
-    from agent.formats.yamltree import read_trees
     from agent.host.act.configfile.edit import edited
+    from agent.runtime.yamltree import read_trees
 
     data = _read(path)
     try:

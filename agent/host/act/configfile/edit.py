@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from agent.api.configpatch import same
 from agent.api.errors import BadInput
 from agent.api.meta import Json
-from agent.formats.yamltree import Node, plain_value, read_trees
+from agent.runtime.yamltree import Node, plain_value, read_trees
 
 # A splice may change a second value too, for example through an alias. The next pass corrects that value.
 _MOST_PASSES = 10

@@ -8,12 +8,12 @@ from urllib.parse import quote
 
 import msgspec
 
-from agent import paths
 from agent.api.configpatch import reversal
 from agent.api.errors import AgentError
 from agent.api.meta import Data, Json
-from agent.files import read_bounded, sync_folder, write_durably
 from agent.host.act.placement import explained
+from agent.runtime import paths
+from agent.runtime.files import read_bounded, sync_folder, write_durably
 
 _LARGEST = 16 << 20
 

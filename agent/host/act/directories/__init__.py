@@ -12,10 +12,10 @@ from agent.api.errors import AgentError
 from agent.api.host import DirectorySet, DirectoryStatus
 from agent.api.units import seconds, some
 from agent.api.upgrade import Directory
-from agent.config import Config
 from agent.host.act.directories.mkdir import Access, open_directory
 from agent.host.act.hooks import run_hooks
-from agent.paths import CONFIG_FILE, HOOKS_DIR, RUN_DIR, STATE_DIR
+from agent.runtime.config import Config
+from agent.runtime.paths import CONFIG_FILE, HOOKS_DIR, RUN_DIR, STATE_DIR
 
 DEFAULT_DATA_DIR = Path("/var/lib/k0s")
 # chown treats the highest 32-bit id as "do not change".

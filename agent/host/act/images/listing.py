@@ -11,12 +11,12 @@ from agent.api.host import Role
 from agent.api.kinds import CLUSTER_CONFIG
 from agent.api.meta import Json
 from agent.api.run import SystemImages
-from agent.host.init.programs import run
-from agent.host.k0s.install import Install
-from agent.host.k0s.settings import startup_config
+from agent.k0s import images, system
+from agent.k0s.init.programs import run
+from agent.k0s.install import Install
+from agent.k0s.settings import startup_config
 from agent.kube.client import Client
 from agent.kube.kubeconfig import load_kubeconfig
-from agent.releases import images, system
 
 _TIMEOUT = 60
 # `k0s airgap list-images` includes the images of components that will not run, and does not say which

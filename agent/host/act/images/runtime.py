@@ -6,7 +6,7 @@ import grpc
 from google.protobuf.wrappers_pb2 import BytesValue, StringValue
 
 from agent.api.host import ImageSet, ImageStatus
-from agent.host.k0s.install import Install
+from agent.k0s.install import Install
 
 _SERVICE = "/runtime.v1.ImageService"
 _ASK_TIMEOUT = 30

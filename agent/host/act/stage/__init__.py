@@ -9,20 +9,20 @@ from agent.api.errors import AgentError, BadInput
 from agent.api.host import Source
 from agent.api.masking import mask
 from agent.api.meta import Data
-from agent.config import Config
-from agent.files import sha256_of, sync_folder
 from agent.host.act import placement
 from agent.host.act.stage.contents import check_architecture
 from agent.host.act.stage.download import BINARY, Progress, arriving, fetch
 from agent.host.act.stage.generations import images_folder
 from agent.host.act.stage.proof import Proof
 from agent.host.act.stage.remote import Remote
-from agent.host.init import programs
-from agent.host.k0s.commands import Components
-from agent.host.k0s.identity import this_arch
-from agent.host.k0s.install import Install
 from agent.host.urls import check_allowed
-from agent.releases.version import Version
+from agent.k0s.commands import Components
+from agent.k0s.identity import this_arch
+from agent.k0s.init import programs
+from agent.k0s.install import Install
+from agent.k0s.version import Version
+from agent.runtime.config import Config
+from agent.runtime.files import sha256_of, sync_folder
 
 # The first run of a binary reads it from a disk that may be slow and busy.
 _FIRST_RUN_TIMEOUT = 60

@@ -11,11 +11,11 @@ import httpx
 
 from agent import __version__
 from agent.api.errors import AgentError
-from agent.config import Downloads
-from agent.files import as_text, open_regular
 from agent.host.act.stage.proxies import find_proxies
 from agent.host.urls import is_under, parse
-from agent.paths import CONFIG_FILE
+from agent.runtime.config import Downloads
+from agent.runtime.files import as_text, open_regular
+from agent.runtime.paths import CONFIG_FILE
 
 SECRET_LIMIT = 1 << 14
 # A bundled Python looks for certificates under its own prefix, and not where the distribution keeps them.

@@ -13,8 +13,6 @@ from agent.api.errors import AgentError, BadInput
 from agent.api.host import Source
 from agent.api.masking import mask
 from agent.api.units import some, spoken
-from agent.config import Config
-from agent.files import sha256_of, sync_folder
 from agent.host.act.placement import explained, make_staging_folder, staging_folder
 from agent.host.act.stage import StagedBundle, bundle_file
 from agent.host.act.stage.archive import images_in
@@ -23,12 +21,14 @@ from agent.host.act.stage.download import BUNDLE, Progress, arriving, fetch
 from agent.host.act.stage.generations import images_folder, placed_in, places_for
 from agent.host.act.stage.proof import Proof
 from agent.host.act.stage.remote import Remote
-from agent.host.init.programs import Finished, run
-from agent.host.k0s.identity import this_arch
-from agent.host.k0s.install import Install
 from agent.host.urls import check_allowed, is_listed
-from agent.paths import CONFIG_FILE
-from agent.releases.version import Version
+from agent.k0s.identity import this_arch
+from agent.k0s.init.programs import Finished, run
+from agent.k0s.install import Install
+from agent.k0s.version import Version
+from agent.runtime.config import Config
+from agent.runtime.files import sha256_of, sync_folder
+from agent.runtime.paths import CONFIG_FILE
 
 # From this version k0s watches its images folder. Older versions read the folder only at startup, and fail to
 # start if a file there is invalid.

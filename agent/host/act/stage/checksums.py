@@ -5,10 +5,10 @@ import re
 from agent.api.errors import BadInput
 from agent.api.host import Source
 from agent.api.masking import mask
-from agent.files import as_text
 from agent.host.act.stage.contents import is_html
 from agent.host.act.stage.remote import Remote
 from agent.host.urls import parse
+from agent.runtime.files import as_text
 
 SIZE_LIMIT = 1 << 20
 

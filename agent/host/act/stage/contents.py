@@ -5,7 +5,7 @@ from pathlib import Path
 
 from agent.api.errors import BadInput
 from agent.api.masking import mask
-from agent.files import as_text
+from agent.runtime.files import as_text
 
 # Maps ELF's e_machine values to the architecture names that Go and k0s use.
 _MACHINES = {3: "386", 21: "ppc64le", 22: "s390x", 40: "arm", 62: "amd64", 183: "arm64", 243: "riscv64"}

@@ -14,15 +14,15 @@ from msgspec.structs import replace
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import KeptStatus
 from agent.api.meta import Data
-from agent.files import read_bounded, sha256_of, write_durably
 from agent.host.act import placement
 from agent.host.act.stage import Staged, kept_file
-from agent.host.k0s.commands import Components
-from agent.host.k0s.install import Install
-from agent.host.k0s.settings import uses_etcd
-from agent.releases.containerd import lost_containers
-from agent.releases.skew import controllers_fit
-from agent.releases.version import Minor, Version, is_older
+from agent.k0s.commands import Components
+from agent.k0s.containerd import lost_containers
+from agent.k0s.install import Install
+from agent.k0s.settings import uses_etcd
+from agent.k0s.skew import controllers_fit
+from agent.k0s.version import Minor, Version, is_older
+from agent.runtime.files import read_bounded, sha256_of, write_durably
 
 FORMAT = 1
 

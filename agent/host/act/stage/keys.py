@@ -10,8 +10,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, padding, rsa, utils
 
 from agent.api.errors import AgentError
-from agent.files import as_text, open_regular
-from agent.paths import CONFIG_FILE
+from agent.runtime.files import as_text, open_regular
+from agent.runtime.paths import CONFIG_FILE
 
 Key = ec.EllipticCurvePublicKey | rsa.RSAPublicKey | ed25519.Ed25519PublicKey
 

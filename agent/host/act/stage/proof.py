@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agent.api.host import Source
-from agent.config import Config
-from agent.files import read_bounded, write_durably
 from agent.host.act.stage.checksums import expected_sha256
 from agent.host.act.stage.remote import Remote
+from agent.runtime.config import Config
+from agent.runtime.files import read_bounded, write_durably
 
 
 @dataclass(frozen=True)

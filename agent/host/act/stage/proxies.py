@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import httpx
 
-from agent.config import Downloads
-from agent.host.k0s.service import service_environment
-from agent.paths import CONFIG_FILE
+from agent.k0s.service import service_environment
+from agent.runtime.config import Downloads
+from agent.runtime.paths import CONFIG_FILE
 
 _SCHEMES = ("http", "https")
 

@@ -12,14 +12,14 @@ from typing import BinaryIO
 
 import httpx
 
-from agent.answers import check_content_encoding
 from agent.api.errors import AgentError, BadInput
 from agent.api.masking import mask
 from agent.api.units import spoken
-from agent.config import Downloads
 from agent.host.act.stage.access import ProxyTransport, authorization, new_client
 from agent.host.urls import check_allowed, parse
-from agent.paths import CONFIG_FILE
+from agent.runtime.answers import check_content_encoding
+from agent.runtime.config import Downloads
+from agent.runtime.paths import CONFIG_FILE
 
 STALL_TIMEOUT = 30.0
 _MOST_REDIRECTS = 10

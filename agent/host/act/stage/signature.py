@@ -6,13 +6,13 @@ from pathlib import Path
 
 from agent.api.errors import BadInput
 from agent.api.masking import mask
-from agent.files import as_text
 from agent.host.act.stage.checksums import Unsigned
 from agent.host.act.stage.contents import is_html
 from agent.host.act.stage.keys import load_key, needs_file, signs_file, signs_sha256
 from agent.host.act.stage.remote import Remote
 from agent.host.urls import parse
-from agent.paths import CONFIG_FILE
+from agent.runtime.files import as_text
+from agent.runtime.paths import CONFIG_FILE
 
 SIZE_LIMIT = 1 << 16
 

@@ -10,8 +10,8 @@ from agent.host.act.stage.download import partial_file
 from agent.host.act.stage.generations import images_folder, obsolete, placed_in
 from agent.host.act.stage.proof import Proof
 from agent.host.decide.staging import binaries_ahead
-from agent.host.k0s.install import Install
 from agent.host.state.journal import run_of
+from agent.k0s.install import Install
 
 
 def tidy(install: Install, step: Step | None, running: str) -> None:

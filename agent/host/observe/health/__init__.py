@@ -13,17 +13,17 @@ from agent.api.host import Role
 from agent.api.kinds import LEASE, Kind
 from agent.api.meta import Data
 from agent.api.units import some
-from agent.host.k0s.etcd import etcd_view
-from agent.host.k0s.install import Install
-from agent.host.k0s.process import Process, alive, boot_id, child
-from agent.host.k0s.settings import startup_config, uses_etcd
-from agent.host.k0s.status import STARTUP_PROBE_TIMEOUT, is_starting, read_status
 from agent.host.observe.clock import earliest_boot_time
 from agent.host.observe.health import elected, pods, selinux
 from agent.host.observe.health.network import Network, read_network, virtual_ips
+from agent.k0s.etcd import etcd_view
+from agent.k0s.install import Install
+from agent.k0s.process import Process, alive, boot_id, child
+from agent.k0s.settings import startup_config, uses_etcd
+from agent.k0s.status import STARTUP_PROBE_TIMEOUT, is_starting, read_status
+from agent.k0s.version import Minor
 from agent.kube.apiserver import served_minor, silence, unready
 from agent.kube.client import Client
-from agent.releases.version import Minor
 
 log = logging.getLogger(__name__)
 

@@ -10,12 +10,12 @@ import httpx
 
 from agent.api.host import Program
 from agent.api.kinds import LEASE
-from agent.host.init import service_for
-from agent.host.k0s.install import Install
-from agent.host.k0s.process import Process, child
+from agent.k0s import system
+from agent.k0s.init import service_for
+from agent.k0s.install import Install
+from agent.k0s.process import Process, child
 from agent.kube.client import Client
 from agent.kube.renewals import Renewals
-from agent.releases import system
 
 _PORTS = {"kube-scheduler": "10259", "kube-controller-manager": "10257"}
 _TIMEOUT = 2

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from agent.api import core
 from agent.api.kinds import Kind
 from agent.api.meta import Data
+from agent.k0s import system
 from agent.kube.client import Client
-from agent.releases import system
 
 _REVISION = "controller-revision-hash"
 

@@ -3,7 +3,7 @@
 import pytest
 
 from agent.api import kinds
-from agent.releases.version import Minor
+from agent.k0s.version import Minor
 from tests.samples import source
 from tests.sim.cluster import NEW, OLD, Cluster
 

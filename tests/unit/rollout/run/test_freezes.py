@@ -7,7 +7,7 @@ from agent.api.freeze import PAUSE_LABEL
 from agent.api.requests import REQUESTS_ANNOTATION
 from agent.api.slots import SLOTS_ANNOTATION
 from agent.api.upgrade import Release
-from agent.releases.official import RELEASE_LIST
+from agent.k0s.official import RELEASE_LIST
 from agent.rollout.cluster.snapshot import Listing
 from tests.sim.cluster import NEW, NEWER, OLD, Cluster
 from tests.sim.upkeep import stamp

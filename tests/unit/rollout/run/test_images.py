@@ -3,7 +3,7 @@
 import pytest
 
 from agent.api import kinds
-from agent.releases.images import pins, unused
+from agent.k0s.images import pins, unused
 from agent.rollout.forecast.preview import preview
 from tests.sim.cluster import NEW, OLD
 from tests.sim.system import SystemCluster, image

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from agent.releases.version import Minor
+from agent.k0s.version import Minor
 from agent.rollout.cluster.snapshot import ApiUsage, DeprecatedApi
 from agent.rollout.executor.removedapis import needs_metrics
 from tests.sim.cluster import NEW, NEWER, OLD, Cluster

@@ -1,1 +1,0 @@
-"""Reading and writing YAML and JSON documents."""

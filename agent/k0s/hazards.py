@@ -1,0 +1,292 @@
+"""Known ways in which a move between k0s releases goes wrong.
+
+To add a hazard, write a function and list it in `HAZARDS`.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import PurePath
+
+from agent.api.host import Result, Role
+from agent.k0s import containerd
+from agent.k0s.version import Minor, Version
+from agent.k0s.workerconfig import writes_config_without_leading
+from agent.runtime import paths
+
+# Raise this once a new minor version's release notes have been checked for hazards.
+NEWEST_KNOWN = Minor(1, 37)
+# The first etcd 3.5 patch release from which etcd's upgrade guide allows a move to 3.6.
+_FIT_FOR_3_6 = 32
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What the hazard checks know about one host and the version change that it is about to make."""
+
+    running: Version
+    target: Version
+    role: Role
+    # The etcd versions before and after the change. They are empty unless k0s runs etcd on this host.
+    running_etcd: str = ""
+    target_etcd: str = ""
+    # True if the target binary is not available to ask, so that `target_etcd` is that of the official release.
+    etcd_assumed: bool = False
+    # The target's containerd version. It is empty unless k0s runs containerd on this host, or k0s's own
+    # pre-flight checks would reject an old drop-in.
+    target_containerd: str = ""
+    # The text of each containerd drop-in, by path.
+    drop_ins: Mapping[str, str] = field(default_factory=dict)
+    cgroup_v1: bool = False
+    # Whether the kubelet will have `failCgroupV1: false`.
+    kubelet_allows_cgroup_v1: bool = False
+    ignores_preflight: bool = False
+    # The names of the flags that k0s.yaml gives etcd.
+    etcd_flags: tuple[str, ...] = ()
+    external_runtime: bool = False
+    # The text of each file that the operator supplies to replace a drop-in, by path.
+    replacements: Mapping[str, str] = field(default_factory=dict)
+    # The paths of the drop-ins whose original, in config version 2, has been saved.
+    originals: frozenset[str] = frozenset()
+    # The text of containerd.toml, or None if k0s generates that file. `imported` has the drop-ins that it
+    # imports.
+    custom_config: str | None = None
+    imported: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Hazard:
+    result: Result
+    # Returns what is wrong with the version change, or "" if this hazard does not apply.
+    find: Callable[[Facts], str]
+    remedy: str
+
+
+def usual_etcd(version: Version) -> str:
+    """Return the etcd minor version in the official release, for use when the binary is not available to ask."""
+    return "3.7" if version.minor >= Minor(1, 37) else "3.6" if version.minor >= Minor(1, 34) else "3.5"
+
+
+def usual_containerd(version: Version) -> str:
+    return "2.3" if containerd.has_containerd_2(version) else "1.7"
+
+
+def point_of_no_return(running_etcd: str, target_etcd: str) -> bool:
+    """Whether the move changes etcd's minor, after which the old binary may be unable to open the data."""
+    running, target = Minor.of(running_etcd), Minor.of(target_etcd)
+    return running is not None and target is not None and running != target
+
+
+def etcd_needs_patch(running_etcd: str, target_etcd: str) -> bool:
+    """Whether etcd must move to a later 3.5 patch release before it can move to the target's 3.6."""
+    patch = re.match(r"v?3\.5\.([0-9]{1,9})", running_etcd)
+    return patch is not None and int(patch[1]) < _FIT_FOR_3_6 and Minor.of(target_etcd) == Minor(3, 6)
+
+
+def always_reads_token(version: Version) -> bool:
+    """Whether a worker-only host on this version decodes its join token at every start, even long after it joined."""
+    return Version.parse("v1.35.1-rc.0+k0s.0") <= version < Version.parse("v1.35.1+k0s.1")
+
+
+def _needs_version_3(facts: Facts) -> bool:
+    minor = Minor.of(facts.target_containerd)
+    return minor is not None and minor.major >= 2
+
+
+def _moves_to_containerd_2(facts: Facts) -> bool:
+    """Whether the host moves from containerd 1 to containerd 2."""
+    return _needs_version_3(facts) and not containerd.has_containerd_2(facts.running)
+
+
+def _returns_to_containerd_1(facts: Facts) -> bool:
+    """Whether the host's k0s-managed containerd moves from version 2 back to version 1."""
+    own = facts.role.runs_kubelet and not facts.external_runtime
+    return own and containerd.leaves_containerd_2(facts.running, facts.target)
+
+
+def _replacement(path: str) -> str:
+    return str(paths.REPLACEMENTS_DIR / PurePath(path).name)
+
+
+def _next_drop_ins(facts: Facts) -> dict[str, tuple[str, str]]:
+    """Map each drop-in's path to the source path and text of the file that the target version will find there."""
+    supplied = facts.replacements if _moves_to_containerd_2(facts) else {}
+    return {
+        path: (new, supplied[new]) if (new := _replacement(path)) in supplied else (path, text)
+        for path, text in sorted(facts.drop_ins.items())
+    }
+
+
+def _rejected_drop_ins(facts: Facts) -> str:
+    files = _next_drop_ins(facts).values()
+    faults = [f"{path} ({fault})" for path, text in files if (fault := containerd.refusal(text))]
+    return f"{facts.target} has containerd 2, and rejects {', '.join(faults)}" if faults else ""
+
+
+def _old_drop_ins(facts: Facts) -> str:
+    return _rejected_drop_ins(facts) if _moves_to_containerd_2(facts) else ""
+
+
+def _late_drop_ins(facts: Facts) -> str:
+    return _rejected_drop_ins(facts) if _needs_version_3(facts) and not _moves_to_containerd_2(facts) else ""
+
+
+def _unused_replacements(facts: Facts) -> str:
+    unused = (
+        sorted(facts.replacements.keys() - map(_replacement, facts.drop_ins))
+        if _moves_to_containerd_2(facts)
+        else []
+    )
+    return f"no drop-in has the name of {', '.join(unused)}, which will not be used" if unused else ""
+
+
+def _custom_config(facts: Facts) -> str:
+    if not _moves_to_containerd_2(facts) or facts.custom_config is None:
+        return ""
+    return f"k0s does not manage {paths.CONTAINERD_CONFIG}, so containerd 2 gets it as it is"
+
+
+def _imports_newer(facts: Facts) -> str:
+    version = containerd.parsed(facts.custom_config or "").get("version")
+    if not _needs_version_3(facts) or version not in (1, 2):
+        return ""
+    files = [file for path, file in _next_drop_ins(facts).items() if path in facts.imported]
+    newer = ", ".join(path for path, text in files if containerd.parsed(text).get("version") == 3)
+    return newer and f"containerd 2 refuses {newer}, for a higher version than {paths.CONTAINERD_CONFIG} has"
+
+
+def _no_original(facts: Facts) -> str:
+    if not _returns_to_containerd_1(facts):
+        return ""
+    used = {
+        path: text
+        for path, text in facts.drop_ins.items()
+        if path not in facts.originals and (facts.custom_config is None or path in facts.imported)
+    } | {str(paths.CONTAINERD_CONFIG): facts.custom_config or ""}
+    newer = ", ".join(path for path, text in sorted(used.items()) if containerd.only_for_containerd_2(text))
+    return newer and f"{facts.target} has containerd 1, which does not read the settings in {newer}"
+
+
+def _edited_since(facts: Facts) -> str:
+    if not _returns_to_containerd_1(facts):
+        return ""
+    edited = ", ".join(
+        path
+        for path, text in sorted(facts.drop_ins.items())
+        if path in facts.originals and facts.replacements.get(_replacement(path), text) != text
+    )
+    return edited and f"{edited} goes back to what it was under containerd 1, without the edits made since"
+
+
+def _lost_containers(facts: Facts) -> str:
+    return containerd.lost_containers(facts.running, facts.target) if _returns_to_containerd_1(facts) else ""
+
+
+def _cgroup_v1(facts: Facts) -> str:
+    applies = facts.target.minor >= Minor(1, 35) and facts.role.runs_kubelet and facts.cgroup_v1
+    if not applies or (facts.ignores_preflight and facts.kubelet_allows_cgroup_v1):
+        return ""
+    return f"this host uses cgroup v1, on which {facts.target} does not start a kubelet"
+
+
+def _etcd_too_old(facts: Facts) -> str:
+    return "" if facts.etcd_assumed else _unsafe_etcd(facts)
+
+
+def _etcd_likely_too_old(facts: Facts) -> str:
+    found = _unsafe_etcd(facts) if facts.etcd_assumed else ""
+    return found and f"{found}, so a run to the official {facts.target} needs a stop at a later 1.33"
+
+
+def _unsafe_etcd(facts: Facts) -> str:
+    if not etcd_needs_patch(facts.running_etcd, facts.target_etcd):
+        return ""
+    return f"etcd {facts.running_etcd} runs here, and only 3.5.{_FIT_FOR_3_6} or later upgrades safely to 3.6"
+
+
+def _experimental_flags(facts: Facts) -> str:
+    etcd = Minor.of(facts.target_etcd)
+    flags = ", ".join(f"--{name}" for name in sorted(facts.etcd_flags) if name.startswith("experimental-"))
+    if not flags or etcd is None or etcd < Minor(3, 7):
+        return ""
+    return f"{facts.target} has etcd {etcd}, which does not start with {flags}"
+
+
+def _no_return(facts: Facts) -> str:
+    if not point_of_no_return(facts.running_etcd, facts.target_etcd):
+        return ""
+    return (
+        f"etcd goes from {Minor.of(facts.running_etcd)} to {Minor.of(facts.target_etcd)}, "
+        f"so {facts.running} cannot be put back once the last controller has started {facts.target}"
+    )
+
+
+def _unwritten_worker_config(facts: Facts) -> str:
+    new_minor = facts.target.minor != facts.running.minor
+    if (
+        facts.role is not Role.CONTROLLER_WORKER
+        or not new_minor
+        or writes_config_without_leading(facts.target)
+    ):
+        return ""
+    return f"{facts.target} writes the worker config that its own kubelet needs only while it leads"
+
+
+def _unknown_release(facts: Facts) -> str:
+    if facts.target.minor <= NEWEST_KNOWN:
+        return ""
+    return f"{facts.target} is newer than {NEWEST_KNOWN}, the last release whose hazards this agent knows"
+
+
+_NEWER_ETCD = "Upgrade the controllers to v1.33.13+k0s.1 or a later 1.33 first, or list one in spec.binaries."
+
+GOING_BACK = (
+    Hazard(
+        Result.FAIL,
+        _no_original,
+        "Remove the file, or give a drop-in its version 2 form as .k0s-agent/NAME.toml.v2 beside it.",
+    ),
+    Hazard(Result.WARN, _edited_since, "The edited file is kept in .k0s-agent beside it."),
+    Hazard(Result.WARN, _lost_containers, "Pods that no drain has moved are started again."),
+)
+
+HAZARDS = (
+    Hazard(
+        Result.FAIL,
+        _old_drop_ins,
+        f"Put a version 3 file of the same name in {paths.REPLACEMENTS_DIR}, and the switch swaps it in. "
+        "`agentctl containerd-config` proposes one. Do not edit the drop-in itself: k0s reloads it at once.",
+    ),
+    Hazard(Result.FAIL, _late_drop_ins, "Rewrite each file in containerd's version 3 format, or remove it."),
+    Hazard(Result.FAIL, _imports_newer, "Leave the `version` line out of the imported file."),
+    Hazard(Result.WARN, _unused_replacements, "Give it the name of the drop-in that it replaces."),
+    Hazard(
+        Result.WARN,
+        _custom_config,
+        "containerd 2 converts version 2 as it reads it. Check the file for settings that it has dropped.",
+    ),
+    *GOING_BACK,
+    Hazard(
+        Result.FAIL,
+        _cgroup_v1,
+        "Boot the host with cgroup v2. To stay on v1, give k0s --ignore-pre-flight-checks and set "
+        "`failCgroupV1: false` in its worker profile.",
+    ),
+    Hazard(
+        Result.FAIL,
+        _experimental_flags,
+        "Take them out of spec.storage.etcd in k0s.yaml. etcd 3.6 has a plain flag or a feature gate for most.",
+    ),
+    Hazard(Result.FAIL, _etcd_too_old, _NEWER_ETCD),
+    Hazard(Result.WARN, _etcd_likely_too_old, _NEWER_ETCD),
+    Hazard(
+        Result.WARN, _no_return, "The agent takes a backup first; after that point, going back is a restore."
+    ),
+    Hazard(Result.WARN, _unwritten_worker_config, "The coordinator creates that config before the restart."),
+    Hazard(Result.WARN, _unknown_release, "Read its release notes, or upgrade the agent. The run goes on."),
+)
+
+
+def hazards_of(facts: Facts) -> list[tuple[Hazard, str]]:
+    """The hazards that apply, each with what it found."""
+    return [(hazard, finding) for hazard in HAZARDS if (finding := hazard.find(facts))]

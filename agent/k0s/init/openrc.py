@@ -1,0 +1,203 @@
+"""Starts and stops a service through rc-service, and watches it through OpenRC's files in /run."""
+
+import fcntl
+import os
+import subprocess
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from agent.api.errors import AgentError
+from agent.api.masking import last_lines
+from agent.k0s.init.procfs import read_pid_file, read_stat
+from agent.k0s.init.programs import clean_environment, describe_exit, tail
+from agent.k0s.init.script import log_files
+from agent.k0s.init.service import ServiceState
+from agent.k0s.init.tree import Tree
+from agent.runtime.files import open_regular, read_bounded
+
+# The kernel keeps only the first 15 characters of a program's name.
+_SUPERVISOR = "supervise-daemon"[:15]
+# rc-service returns before the supervisor has written its own pid and its child's. For this many seconds
+# after a start, a missing pid means that the service is still starting.
+_PID_GRACE = 5
+_LOG_TAIL = 128 << 10
+
+
+@dataclass(frozen=True)
+class _Seen:
+    # An rc-service command is in progress, whether the agent or someone else ran it.
+    busy: bool
+    # OpenRC records the service as starting, started, stopping or inactive.
+    marked: bool
+    failed: bool
+    # The process that OpenRC started exists: the supervisor or, if the script uses none, the service itself.
+    running: bool
+    child: int | None
+
+
+class OpenrcService:
+    def __init__(self, name: str, root: Path = Path("/")) -> None:
+        self._name = name
+        self._root = root
+        self._lock = threading.Lock()
+        # The pending request, "start" or "stop". It is cleared when the worker thread picks it up.
+        self._wanted = ""
+        self._working = False
+        self._failure = ""
+
+    def state(self) -> ServiceState:
+        # Read this flag first. If it were read last, the worker thread could finish in between, and a state
+        # from before its work would be reported as settled.
+        working = self._working
+        seen = self._look()
+        stat = read_stat(seen.child) if seen.child else None
+        return ServiceState(
+            active=seen.running,
+            changing=working or seen.busy,
+            # Between fork and exec the child is still a copy of its supervisor, so its pid is not reported yet.
+            pid=seen.child if stat and stat.name != _SUPERVISOR else None,
+            exit=self._failure or _exit_of(seen),
+            crashed=bool(_exit_of(seen)),
+            respawns=read_pid_file(self._path("options") / "start_count") or 0,
+        )
+
+    def dependents(self) -> tuple[str, ...]:
+        """Return no services, because `stop` uses --nodeps and so stops no others."""
+        return ()
+
+    def start(self, dependents: Sequence[str] = ()) -> None:
+        self._want("start")
+
+    def stop(self) -> None:
+        self._want("stop")
+
+    def last_log(self, lines: int) -> tuple[str, ...]:
+        tree = Tree(self._root)
+        text = ""
+        for path in log_files(tree, self._name):
+            with suppress(OSError, AgentError):
+                if (found := tree.resolve(path)).is_file():
+                    with found.open("rb") as file:
+                        text += "\n".join(last_lines(tail(file, _LOG_TAIL), lines)) + "\n"
+        return last_lines(text, lines)
+
+    def _want(self, verb: str) -> None:
+        with self._lock:
+            self._wanted = verb
+            if not self._working:
+                self._working = True
+                threading.Thread(target=self._work, name="rc-service", daemon=True).start()
+
+    def _work(self) -> None:
+        """Carry out start and stop requests one at a time, in the worker thread.
+
+        rc-service blocks, and drops a request that arrives while another is in progress.
+        """
+        while True:
+            while (seen := self._look()).busy:
+                time.sleep(0.05)
+            with self._lock:
+                verb, self._wanted = self._wanted, ""
+                if not verb:
+                    self._working = False
+                    return
+            for step in _steps(verb, seen):
+                self._failure = self._rc_service(step)
+
+    def _rc_service(self, verb: str) -> str:
+        """Run rc-service, and return an error message, or "" if it succeeded."""
+        # Without --nodeps, a stop also stops the services that need this one, and a start does not bring them
+        # back.
+        argv = ["rc-service", *(["--nodeps"] if verb == "stop" else []), self._name, verb]
+        null = subprocess.DEVNULL
+        try:
+            # A separate session lets rc-service finish even if the agent is killed.
+            status = subprocess.call(
+                argv, stdin=null, stdout=null, stderr=null, env=clean_environment(), start_new_session=True
+            )
+        except OSError as error:
+            return f"cannot run rc-service: {error.strerror}"
+        return f"`{' '.join(argv)}` failed: {describe_exit(status)}" if status else ""
+
+    def _look(self) -> _Seen:
+        moving = self._has("starting") or self._has("stopping")
+        busy = moving and self._locked()
+        options = self._path("options")
+        child = read_pid_file(options / "child_pid")
+        main = read_pid_file(self._pid_file())
+        stat = read_stat(main) if main else None
+        if stat and stat.name == _SUPERVISOR:
+            running, settled = True, child is not None
+            child_stat = read_stat(child) if child else None
+            child = child if child_stat and child_stat.parent == main else None
+        else:
+            # If the service had a supervisor, its pid may now belong to an unrelated process. That must not
+            # count as running, or `rc-service stop` would signal it.
+            running = stat is not None and child is None and self._has("started")
+            settled = main is not None
+            child = main if running else None
+        return _Seen(
+            busy=busy or (not settled and self._just_started()),
+            marked=moving or self._has("started") or self._has("inactive"),
+            failed=self._has("failed"),
+            running=running,
+            child=child,
+        )
+
+    def _pid_file(self) -> Path:
+        try:
+            recorded = read_bounded(self._path("options") / "pidfile", 1 << 20).decode(errors="replace")
+        except OSError:
+            recorded = ""
+        return self._root / (recorded.strip().lstrip("/") or f"run/supervise-{self._name}.pid")
+
+    def _locked(self) -> bool:
+        """Whether an rc-service command holds the service's lock.
+
+        An rc-service that was killed leaves its "starting" or "stopping" marker behind, but not its lock.
+        """
+        try:
+            with open_regular(self._path("exclusive")) as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError)
+        return False
+
+    def _just_started(self) -> bool:
+        try:
+            return abs(time.time() - self._path("started").lstat().st_mtime) < _PID_GRACE
+        except OSError:
+            return False
+
+    def _has(self, mark: str) -> bool:
+        return os.path.lexists(self._path(mark))
+
+    def _path(self, folder: str) -> Path:
+        return self._root / "run/openrc" / folder / self._name
+
+
+def _steps(verb: str, seen: _Seen) -> list[str]:
+    """Return the rc-service commands that carry out a start or a stop from the observed state."""
+    if not seen.running:
+        # OpenRC refuses to start a service that it records as started, so `zap` resets that record first.
+        reset = ["zap"] if seen.marked or seen.failed else []
+        return [*reset, "start"] if verb == "start" else reset
+    if verb == "stop":
+        return ["stop"]
+    # A supervisor with no child is waiting out respawn_delay. Restarting the service skips that wait.
+    return [] if seen.child else ["stop", "start"]
+
+
+def _exit_of(seen: _Seen) -> str:
+    """Describe how the service ended. There is no exit status: supervise-daemon reports that only to syslog."""
+    if seen.busy or seen.child:
+        return ""
+    if seen.running:
+        return "exited, and supervise-daemon is about to respawn it"
+    if seen.failed:
+        return "failed to start, or exited so often that supervise-daemon gave up"
+    return "crashed" if seen.marked else ""

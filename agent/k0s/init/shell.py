@@ -1,0 +1,250 @@
+"""Interprets a shell script without running it, to learn its variables and what it would exec.
+
+Assignments, sourced files and simple tests are understood. Any value that depends on more becomes UNKNOWN.
+"""
+
+import os
+import re
+from dataclasses import dataclass
+
+from agent.api.errors import AgentError
+from agent.k0s.init.launch import UNKNOWN, Opaque
+from agent.k0s.init.shellsyntax import Allowance, Command, Expander, commands
+from agent.k0s.init.tree import Tree
+
+_ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)(\+?)=(.*)", re.DOTALL)
+_KEYWORDS = {"if", "then", "elif", "else", "fi", "while", "until", "do", "done", "esac", "{", "}"}
+# OpenRC calls none of these functions before it starts a service, so their bodies are ignored.
+_NOT_BEFORE_START = {"depend", "start_post", "stop_pre", "stop", "stop_post", "status", "reload"}
+_BEYOND_FOLLOWING = {"eval", "shift", "return", "declare", "typeset", "function"}
+_MOST_FILES = 100
+MOST_BLOCKS = 200
+
+# True, False, or None if the answer cannot be known without running the script.
+Maybe = bool | None
+
+
+def _all(*values: Maybe) -> Maybe:
+    return False if False in values else None if None in values else True
+
+
+def _not(value: Maybe) -> Maybe:
+    return None if value is None else not value
+
+
+@dataclass
+class _Block:
+    runs: Maybe
+    kind: str = ""
+    # In an `if`: whether the conditions of all earlier branches were false, so that a later branch can run.
+    open: Maybe = True
+
+
+class Shell:
+    def __init__(self, tree: Tree, env: dict[str, str], arguments: tuple[str, ...] = ()) -> None:
+        # Only some shells set these variables automatically, so their values are unknown unless `env` has them.
+        self.variables = dict.fromkeys(("HOSTNAME", "HOME", "PWD", "RANDOM"), UNKNOWN) | env
+        # The file and line at which each variable was last assigned.
+        self.sources: dict[str, str] = {}
+        self.functions: set[str] = set()
+        # The program and arguments of the `exec` that ends the script.
+        self.exec: list[str] | None = None
+        # The directory that `cd` has changed to, relative to the script's initial working directory.
+        self.directory = ""
+        self._tree = tree
+        self._arguments = arguments
+        self._exported = set(env)
+        self._export_all = False
+        self._set_in_functions: set[str] = set()
+        self._blocks: list[_Block] = []
+        self._status: Maybe = True
+        self._files = 0
+        self._allowance = Allowance()
+        self._allowance.spend(words=len(env))
+
+    @property
+    def env(self) -> dict[str, str]:
+        return {name: value for name, value in self.variables.items() if name in self._exported}
+
+    def source(self, path: str) -> None:
+        self._files += 1
+        if self._files > _MOST_FILES:
+            raise AgentError(f"{path} is sourced in a loop", "Remove the line that sources it again.")
+        self.follow(self._tree.read(path), path)
+
+    def follow(self, text: str, path: str) -> None:
+        depth = len(self._blocks)
+        before, function = "\n", ""
+        for command in commands(text, path):
+            self._admit(command)
+            words = list(command.words)
+            while words and words[0] in _KEYWORDS:
+                self._keyword(words.pop(0), function)
+                function = ""
+            if command.end == "()" and words:
+                function = words[-1]
+                self.functions.add(function)
+            elif words:
+                self._step(command._replace(words=words), before)
+            if command.end == "(":
+                # Assignments in a subshell do not affect the parent shell, so its commands are skipped.
+                self._blocks.append(_Block(False, "subshell"))
+            elif command.end == ")" and self._blocks and self._blocks[-1].kind == "subshell":
+                self._blocks.pop()
+                self._status = None
+            # A newline after && or || continues the list, so an empty line must not replace the operator.
+            if command.words or command.end != "\n":
+                before = command.end
+        if len(self._blocks) != depth:
+            raise AgentError(f"{path} has a block that is never closed", f"Check it with `sh -n {path}`.")
+
+    def split(self, text: str, source: str) -> list[str] | None:
+        """Split text into words as `eval` would split an unquoted variable.
+
+        Returns None if the text is more than one command.
+        """
+        first, *others = commands(re.sub(r"[ \t\n]+", " ", text), source)
+        if first.end != "\n" or any(each.words for each in others):
+            return None
+        self._admit(first)
+        return Expander(dict(self.variables), self._allowance).fields(first.words)
+
+    def _admit(self, command: Command) -> None:
+        self._allowance.source = command.source
+        self._allowance.spend(words=len(command.words))
+        if len(self._blocks) > MOST_BLOCKS:
+            raise AgentError(
+                f"{command.source} is nested more than {MOST_BLOCKS} blocks deep", "Simplify it."
+            )
+
+    def _keyword(self, word: str, function: str) -> None:
+        block = self._blocks[-1] if self._blocks else _Block(True)
+        match word:
+            case "{" if function:
+                self._blocks.append(_Block(False if function in _NOT_BEFORE_START else None, "function"))
+            case "if" | "{":
+                self._blocks.append(_Block(True))
+            case "while" | "until":
+                self._blocks.append(_Block(None))
+            case "then":
+                block.runs, block.open = _all(block.open, self._status), _all(block.open, _not(self._status))
+            case "elif" | "else":
+                block.runs = block.open
+            case "fi" | "done" | "esac" | "}":
+                del self._blocks[-1:]
+                self._status = None
+
+    def _step(self, command: Command, before: str) -> None:
+        chained = {"&&": self._status, "||": _not(self._status), "|": False}.get(before, True)
+        if command.words[0] in ("for", "case"):
+            self._blocks.append(_Block(None))
+            if command.words[0] == "for" and command.words[1:]:
+                self.variables[command.words[1]] = UNKNOWN
+            return
+        runs = _all(chained, self.exec is None, *(block.runs for block in self._blocks))
+        if runs is not False:
+            status = self._run(command, certain=runs is True)
+            self._status = status if chained else None
+
+    def _run(self, command: Command, *, certain: bool) -> Maybe:
+        expanded = dict(self.variables)
+        expander = Expander(expanded, self._allowance, self._arguments)
+        words = command.words
+        declares = words[0] in ("export", "readonly")
+        own: list[str] = []
+        while words and (found := _ASSIGNMENT.fullmatch(words[0])):
+            name, append, word = found.groups()
+            expanded[name] = (expanded.get(name, "") if append else "") + expander.value(word)
+            # `name=(...)` is a bash array, which is not supported.
+            if command.end == "(":
+                expanded[name] = UNKNOWN
+            own.append(name)
+            words = words[1:]
+        if declares:
+            # Unlike other arguments, an assignment after `export` is not split into words.
+            fields = [
+                each
+                for word in words[1:]
+                for each in ([expander.value(word)] if _ASSIGNMENT.match(word) else expander.fields([word]))
+            ]
+            if any(UNKNOWN in field.partition("=")[0] for field in fields):
+                raise _cannot_follow(command)
+            expanded |= {name: value for name, equals, value in (f.partition("=") for f in fields) if equals}
+            if words[0] == "export":
+                self._exported |= {field.partition("=")[0] for field in fields}
+            self._allowance.spend(words=len(fields))
+        argv = [] if declares else expander.fields(words)
+        self._allowance.spend(words=max(0, len(argv) - len(words)))
+        if argv[:1] == ["exec"] or self._export_all:
+            self._exported.update(own)
+        # An assignment in front of a command applies only to that command, except for `exec`, `:` and `.`.
+        passing = own if argv and argv[0] not in ("exec", ":", ".") else []
+        for name, value in expanded.items():
+            if name not in passing and value != self.variables.get(name):
+                self._assign(name, value if certain else UNKNOWN, command.source)
+        return self._builtin(argv, command, certain)
+
+    def _assign(self, name: str, value: str, source: str) -> None:
+        # OpenRC calls functions after it has read the whole script. So once a function may set a variable, a
+        # later top-level assignment does not make its value known again.
+        if name not in self._set_in_functions:
+            self.variables[name], self.sources[name] = value, source
+        if self._in_function():
+            self._set_in_functions.add(name)
+
+    def _in_function(self) -> bool:
+        return any(block.kind == "function" for block in self._blocks)
+
+    def _builtin(self, argv: list[str], command: Command, certain: bool) -> Maybe:
+        match argv:
+            case ["." | "source", path, *_]:
+                if UNKNOWN in path or not path.startswith("/"):
+                    raise _cannot_follow(command)
+                if certain and not self._tree.is_file(path):
+                    raise AgentError(
+                        f"{command.source} sources {path}, which is missing", "Restore the file."
+                    )
+                self._blocks.append(_Block(certain or None))
+                self.source(path)
+                del self._blocks[-1:]
+            case [verb, *rest] if verb in _BEYOND_FOLLOWING or (verb == "set" and "--" in rest):
+                if not self._in_function():
+                    raise _cannot_follow(command)
+            case ["set", "-o" | "+o" as switch, "allexport"]:
+                self._export_all = switch == "-o"
+            case ["set", switch, *_] if "a" in switch:
+                self._export_all = switch.startswith("-")
+            case ["unset" | "read" as verb, *names]:
+                for name in names:
+                    self._assign(name, UNKNOWN, command.source)
+                    if certain and verb == "unset":
+                        self.variables.pop(name, None)
+            case ["cd", path]:
+                self.directory = os.path.join(self.directory, path) if certain else UNKNOWN
+            case ["exec", _, *_]:
+                self.exec = argv[1:] if certain else [UNKNOWN]
+            case ["[", *test, "]"] | ["test", *test]:
+                return self._test(test)
+        return None
+
+    def _test(self, words: list[str]) -> Maybe:
+        # POSIX defines `test` for at most four arguments.
+        if len(words) > 4 or any(UNKNOWN in word for word in words):
+            return None
+        match words:
+            case ["!", *rest]:
+                return _not(self._test(rest))
+            case ["-f" | "-r" | "-e" as kind, path] if path.startswith("/"):
+                return self._tree.is_file(path) if kind == "-f" else os.path.exists(self._tree.resolve(path))
+            case ["-n" | "-z" as kind, text]:
+                return bool(text) == (kind == "-n")
+            case [left, "=" | "!=" as kind, right]:
+                return (left == right) == (kind == "=")
+        return None
+
+
+def _cannot_follow(command: Command) -> AgentError:
+    return Opaque(
+        f"{command.source} does something that cannot be followed without running the script",
+        "Use plain assignments, and source files by their full paths.",
+    )

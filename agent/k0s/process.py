@@ -1,0 +1,173 @@
+"""Finds the running k0s and its children. A pid alone is never trusted, because pids are reused."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+from agent.api.errors import AgentError
+from agent.api.meta import Data
+from agent.k0s.flags import Flags, parse_flags
+from agent.k0s.init.procfs import read_pid_file, read_stat
+from agent.k0s.install import Install, absolute
+
+# The programs that k0s supervises, keyed by the first 15 characters of the name, which is all that the kernel
+# keeps. k0s puts _MARK in their environment. containerd's shims inherit _MARK but must keep running, so the
+# name is checked as well.
+_SUPERVISED = {
+    name[:15]: name
+    for name in (
+        *("etcd", "kine", "kube-apiserver", "kube-scheduler", "kube-controller-manager"),
+        *("konnectivity-server", "kubelet", "containerd"),
+    )
+}
+_MARK = b"_K0S_MANAGED=yes"
+
+
+class Process(Data, frozen=True):
+    pid: int
+    boot: str
+    # The start time, in seconds of CLOCK_BOOTTIME.
+    started: float
+
+    @property
+    def exe(self) -> Path:
+        """A path that opens the running executable, even if that file has since been replaced or deleted."""
+        return Path(f"/proc/{self.pid}/exe")
+
+    def started_at(self) -> float:
+        return time.time() - (time.clock_gettime(time.CLOCK_BOOTTIME) - self.started)
+
+    def args(self) -> list[str]:
+        """Return the whole command line, starting with the binary, or [] if the process has exited."""
+        try:
+            data = Path(f"/proc/{self.pid}/cmdline").read_bytes()
+        except OSError:
+            return []
+        return data.decode(errors="replace").removesuffix("\0").split("\0") if data else []
+
+
+@cache
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def alive(process: Process) -> bool:
+    return _process(process.pid) == process
+
+
+def kill(process: Process, number: signal.Signals = signal.SIGKILL) -> None:
+    with suppress(ProcessLookupError):
+        try:
+            handle = os.pidfd_open(process.pid)
+        except OSError:
+            # Either the process has exited, or the kernel is older than 5.3 and has no pidfd_open.
+            if alive(process):
+                os.kill(process.pid, number)
+            return
+        try:
+            # Check after opening the pidfd, to be sure that it refers to this process and not to a reused pid.
+            if alive(process):
+                signal.pidfd_send_signal(handle, number)
+        finally:
+            os.close(handle)
+
+
+def find_process(install: Install, pid: int | None) -> Process | None:
+    """Return the running k0s, or None.
+
+    `pid` is the process that the init system reports. If that is not k0s, all processes are searched for a
+    k0s of this install that the init system has lost track of.
+    """
+    paths = {install.binary, os.path.realpath(install.binary)}
+    # The service may have been edited since k0s started, so the role and data directory are not compared here.
+    if pid and (process := _if_k0s(pid, paths)) and _flags(process).command:
+        return process
+    running = filter(None, (_if_k0s(each, paths) for each in psutil.pids()))
+    lost = [process for process in running if _belongs_to(process, install, paths)]
+    # Take the oldest, because between fork and exec a child of k0s looks just like k0s.
+    return min(lost, key=lambda each: (each.started, each.pid), default=None)
+
+
+def child(install: Install, k0s: Process, name: str) -> Process | None:
+    """Return the process in `name`'s pid file, if it is that program and descends from this k0s."""
+    pid = read_pid_file(install.run_dir / f"{name}.pid")
+    if not pid or not (process := _process(pid)):
+        return None
+    if name not in map(os.path.basename, (_executable(pid), *process.args()[:1])):
+        return None
+    while stat := read_stat(pid):
+        if stat.parent == k0s.pid:
+            return process if alive(k0s) else None
+        pid = stat.parent
+    return None
+
+
+def supervised(install: Install) -> dict[Process, str]:
+    """Return the running programs that this install's k0s started, with their names. They may outlive k0s.
+
+    Pid files cannot be used: k0s 1.35 stops waiting for a program after five seconds, and removes its pid
+    file.
+    """
+    data_dir, found = os.path.realpath(install.data_dir), {}
+    for pid in psutil.pids():
+        stat = read_stat(pid)
+        if not stat or stat.name not in _SUPERVISED or _link(pid, "ns/pid") != _link("self", "ns/pid"):
+            continue
+        # An exiting process no longer shows its environment, directory or executable. It is counted anyway,
+        # because it may still hold its ports and locks.
+        if (_is_marked(pid) and _link(pid, "cwd") == data_dir) or not _executable(pid):
+            found[Process(pid, boot_id(), stat.started)] = _SUPERVISED[stat.name]
+    return found
+
+
+def _is_marked(pid: int) -> bool:
+    with suppress(OSError):
+        return _MARK in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
+    return False
+
+
+def _process(pid: int) -> Process | None:
+    stat = read_stat(pid)
+    return Process(pid, boot_id(), stat.started) if stat else None
+
+
+def _link(pid: int | str, name: str) -> str:
+    try:
+        return os.readlink(f"/proc/{pid}/{name}")
+    except OSError:
+        return ""
+
+
+def _executable(pid: int) -> str:
+    return _link(pid, "exe").removesuffix(" (deleted)")
+
+
+def _if_k0s(pid: int, paths: set[str]) -> Process | None:
+    executable = _executable(pid)
+    # If the binary is a symlink, it may have been repointed since k0s started, so the file name is enough.
+    if executable not in paths and "k0s" not in os.path.basename(executable):
+        return None
+    # Require the agent's own PID namespace, because a pod may run its own k0s under the same path.
+    return _process(pid) if _link(pid, "ns/pid") == _link("self", "ns/pid") else None
+
+
+def _flags(process: Process) -> Flags:
+    try:
+        return parse_flags(process.args()[1:])
+    except AgentError:
+        return parse_flags(())
+
+
+def _belongs_to(process: Process, install: Install, paths: set[str]) -> bool:
+    flags = _flags(process)
+    data_dir = absolute(_link(process.pid, "cwd"), flags.data_dir)
+    return (
+        flags.command == ("controller" if install.role.controls else "worker")
+        and os.path.realpath(data_dir) == os.path.realpath(install.data_dir)
+        and not paths.isdisjoint((_executable(process.pid), *process.args()[:1]))
+    )

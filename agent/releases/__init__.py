@@ -1,1 +1,0 @@
-"""Facts about k0s versions. Nothing in this package does I/O."""

@@ -1,0 +1,192 @@
+"""Reads hand-written YAML and JSON, and reports where and why a document does not match its expected type."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+import msgspec
+from msgspec import inspect
+
+from agent.api.errors import BadInput
+from agent.runtime.files import as_text, open_regular
+from agent.runtime.written import MappingWithLines, UnquotedScalar, plain
+
+T = TypeVar("T")
+
+MAX_BYTES = 4 << 20
+_MOST_FAULTS = 20
+# A pipe is read only at the paths that a shell provides, as for `<(command)`. A pipe elsewhere may never get
+# a writer.
+_HANDED_OVER = re.compile(r"/dev/(null|stdin)|/(dev|proc/self)/fd/[0-9]+")
+
+
+def read_text(path: Path) -> str:
+    """The file's text, with no byte-order mark and with Unix line ends."""
+    try:
+        with path.open("rb") if _HANDED_OVER.fullmatch(str(path)) else open_regular(path) as file:
+            return read_stream(file, str(path))
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise BadInput(f"{str(path)!r} is not a possible file name") from error
+
+
+def read_stream(stream: BinaryIO, source: str) -> str:
+    data = stream.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise BadInput(f"{source} is larger than {MAX_BYTES >> 20} MiB", "Check that it is the right file.")
+    return _tidied(decode(data, source))
+
+
+def decode(data: bytes, source: str) -> str:
+    """Decode a file's bytes. The byte-order mark is removed, and the line ends are left as they are."""
+    try:
+        text = as_text(data, "strict")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise BadInput(
+            f"{source}, line {line}: not {error.encoding.upper()} text", "Save it as UTF-8."
+        ) from None
+    if "\0" in text:
+        raise BadInput(f"{source} is binary", "Save it as UTF-8 text.")
+    return text.lstrip("\ufeff")
+
+
+def _tidied(text: str) -> str:
+    # Files joined with `cat` have a byte-order mark at the start of each part.
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n").lstrip("\ufeff")
+
+
+def load_written(text: str, source: str) -> list[Any]:
+    """Parse the non-empty YAML or JSON documents, keeping the spellings and line numbers that `convert` uses."""
+    # Imported late, to keep `agentctl status` quick.
+    from agent.runtime.yamltree import parse
+
+    return [document for document in parse(_tidied(text), source) if document not in (None, {})]
+
+
+def load_documents(text: str, source: str) -> list[Any]:
+    """Parse the non-empty YAML or JSON documents into plain Python data."""
+    return [plain(document) for document in load_written(text, source)]
+
+
+def dump_yaml(data: Any) -> str:
+    """Write the data as one YAML document, from which kubectl reads the same values."""
+    from agent.runtime.yamltree import dump
+
+    return dump(plain(data))
+
+
+def convert(data: Any, type: type[T], source: str, *, ignore_unknown: bool = False) -> T:
+    """Convert plain data, or a document from `load_written`, to the given type.
+
+    A null field counts as absent. Error messages never quote a value.
+    """
+    fitter = _Fitter(ignore_unknown)
+    fitted = fitter.fit(data, inspect.type_info(type), "", 0)
+    if fitter.faults:
+        raise refusal(fitter.faults, source)
+    try:
+        return msgspec.convert(fitted, type)
+    except msgspec.ValidationError as error:
+        raise BadInput(f"{source}: {error}") from None
+
+
+def refusal(faults: list[str], source: str = "") -> BadInput:
+    """Combine all the faults of one input into a single error."""
+    shown = faults[:_MOST_FAULTS]
+    if len(faults) > len(shown):
+        shown.append(f"and {len(faults) - len(shown)} more")
+    return BadInput((f"{source}: " if source else "") + "; ".join(shown))
+
+
+def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """Return the known word of which `word` is most likely a misspelling, or None if none is close."""
+    folded = {each.lower(): each for each in known}
+    import difflib
+
+    found = difflib.get_close_matches(word.lower()[:100], folded, 1, cutoff)
+    return folded[found[0]] if found else None
+
+
+class _Fitter:
+    """Checks data against its type, and collects every fault with its line number. msgspec alone stops at the
+    first fault, and knows no line numbers.
+    """
+
+    def __init__(self, ignore_unknown: bool) -> None:
+        self._ignore_unknown = ignore_unknown
+        self.faults: list[str] = []
+
+    def fit(self, data: Any, wanted: inspect.Type, path: str, line: int) -> Any:
+        value = data.value if isinstance(data, UnquotedScalar) else data
+        match wanted:
+            case inspect.Metadata():
+                return self.fit(data, wanted.type, path, line)
+            case inspect.UnionType():
+                if data is None and wanted.includes_none:
+                    return None
+                options = [each for each in wanted.types if not isinstance(each, inspect.NoneType)]
+                if type(value) is int and any(isinstance(each, inspect.IntType) for each in options):
+                    return value
+                texts = [each for each in options if isinstance(each, inspect.StrType)]
+                return self.fit(data, (texts or options)[0], path, line)
+            case inspect.StructType() if isinstance(data, dict):
+                return self._struct(data, wanted, path, line)
+            case inspect.DictType() if isinstance(data, dict):
+                return {
+                    key: self.fit(item, wanted.value_type, f"{path}.{key}", _line(data, key, line))
+                    for key, item in data.items()
+                }
+            case inspect.StructType() | inspect.DictType():
+                self._mismatch(path, line, "a mapping", value)
+            case inspect.CollectionType() if isinstance(data, list | tuple):
+                return [
+                    self.fit(item, wanted.item_type, f"{path}[{at}]", line) for at, item in enumerate(data)
+                ]
+            case inspect.CollectionType():
+                self._mismatch(path, line, "a list", value)
+            case inspect.StrType() if isinstance(data, UnquotedScalar):
+                return data.text
+            case inspect.StrType() if not isinstance(value, str):
+                self._mismatch(path, line, "text", value)
+            case inspect.BoolType() if not isinstance(value, bool):
+                self._mismatch(path, line, "true or false, with no quotes", value)
+            case inspect.IntType() if type(value) is not int:
+                self._mismatch(path, line, "a whole number", value)
+            case inspect.LiteralType() if value not in wanted.values:
+                self._fault(path, line, f"must be one of {', '.join(map(str, wanted.values))}")
+        return plain(data)
+
+    def _struct(self, data: dict[str, Any], wanted: inspect.StructType, path: str, line: int) -> Any:
+        fields = {field.encode_name: field for field in wanted.fields}
+        prefix = f"{path}." if path else ""
+        fitted = {}
+        meant = set()
+        for key, item in data.items():
+            at = _line(data, key, line)
+            if key in fields:
+                if item is not None:
+                    fitted[key] = self.fit(item, fields[key].type, prefix + key, at)
+            elif not self._ignore_unknown:
+                # Guessing is slow, and only the first faults are shown.
+                meant.add(guess := nearest(key, fields) if len(self.faults) < _MOST_FAULTS else None)
+                hint = f"did you mean {guess}?" if guess else f"the fields here are {', '.join(fields)}"
+                self._fault(prefix + key[:100], at, f"is an unknown field: {hint}")
+        for name, field in fields.items():
+            if field.required and name not in fitted and name not in meant:
+                self._fault(prefix + name, line, "is missing")
+        return fitted
+
+    def _mismatch(self, path: str, line: int, wanted: str, value: Any) -> None:
+        kinds = ((dict, "a mapping"), (list, "a list"), (str, "text"), (bool, "a boolean"))
+        found = next((name for kind, name in kinds if isinstance(value, kind)), "a number")
+        self._fault(path, line, f"must be {wanted}, but is {'empty' if value is None else found}")
+
+    def _fault(self, path: str, line: int, text: str) -> None:
+        self.faults.append(f"{path or 'the document'}{f' (line {line})' if line else ''} {text}")
+
+
+def _line(data: dict[str, Any], key: str, otherwise: int) -> int:
+    return data.lines.get(key, otherwise) if isinstance(data, MappingWithLines) else otherwise
