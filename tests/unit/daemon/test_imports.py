@@ -10,7 +10,7 @@ import sys
 from agent.cli import service
 service._stay_small()
 import httpcore, agent.runtime.daemon
-from agent.formats.documents import load_documents
+from agent.runtime.documents import load_documents
 assert load_documents("a: 1", "f") == [{"a": 1}]
 print(*{name.partition(".")[0] for name, module in sys.modules.items() if module})
 """
