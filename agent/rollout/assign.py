@@ -16,7 +16,7 @@ from agent.rollout.cluster.writes import Write, difference, patch
 from agent.rollout.executor import profiles
 from agent.rollout.executor.faults import journal_ahead
 from agent.rollout.intent.goal import Goal
-from agent.rollout.intent.lastgood import Series
+from agent.rollout.intent.targets import Series
 from agent.rollout.slots.turns import Turns
 
 

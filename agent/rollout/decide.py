@@ -27,13 +27,11 @@ from agent.rollout.queue import Entry, Queue, queue_of
 from agent.rollout.report import progress, status
 from agent.rollout.report.history import history_writes
 from agent.rollout.slots import protocol
-from agent.rollout.slots.fence import ledger_before
 from agent.rollout.slots.freezes import freeze_writes
 from agent.rollout.slots.protocol import SlotAction
-from agent.rollout.slots.turns import Turns
+from agent.rollout.slots.turns import Turns, ledger_before
 from agent.rollout.taints import taint_writes
-from agent.rollout.triggers.start import refused_start
-from agent.rollout.triggers.table import Intent, intent_of
+from agent.rollout.triggers.table import Intent, intent_of, refused_start
 
 
 def needs_workloads(snapshot: Snapshot) -> bool:

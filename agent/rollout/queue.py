@@ -18,7 +18,7 @@ from agent.rollout.executor.rollout import Rollout
 from agent.rollout.executor.usergates import gate_wait
 from agent.rollout.intent.goal import Goal
 from agent.rollout.slots.turns import Turns
-from agent.rollout.triggers.start import new_run, rollout_at_start
+from agent.rollout.triggers.table import new_run, rollout_at_start
 
 # Most waits can be seen only while a run is active and its hosts have their steps. After waiting for
 # WAITS_BEFORE_GIVING_WAY, a run lets others go for GIVES_WAY_FOR, and then tries again.

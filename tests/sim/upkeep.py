@@ -11,7 +11,7 @@ from agent.api.profiles import lacking, profiles_in
 from agent.api.units import moment
 from agent.k0s.version import Version
 from agent.k0s.workerconfig import NAMESPACE, config_map_name
-from agent.rollout.intent.oldprofiles import KUBELET, served
+from agent.rollout.intent.configs import KUBELET, served_profiles
 from tests.sim.violation import require
 
 USUAL, RAISED = {"maxPods": 110}, {"maxPods": 200}
@@ -53,7 +53,7 @@ def publish_profile(cluster):
 
 def fetch_profile(machine):
     name = config_map_name("default", Version.of(machine.files[0]).minor)
-    found = served(machine.cluster.api.get(kinds.CONFIG_MAP, name, NAMESPACE))
+    found = served_profiles(machine.cluster.api.get(kinds.CONFIG_MAP, name, NAMESPACE))
     # The first controller of a minor writes the ConfigMap that its own kubelet waits for.
     return (
         (found or USUAL | profiles_in(machine.files[1]).get("default", {}))

@@ -20,7 +20,7 @@ from agent.rollout.cluster.snapshot import Member, Snapshot
 from agent.rollout.forecast.preview import rollback_refusal
 from agent.rollout.intent.configs import described, needs_cluster_config, open_series, undo_for
 from agent.rollout.intent.goal import Goal
-from agent.rollout.intent.lastgood import way_back, way_back_for_all
+from agent.rollout.intent.targets import way_back, way_back_for_all
 
 _WITHOUT_AN_UPGRADE = "To go back without one, run `agentctl upgrade` with the version to go back to."
 

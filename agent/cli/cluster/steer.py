@@ -40,11 +40,10 @@ from agent.cli.cluster.survey import survey
 from agent.cli.output import answer, confirm, note, now, suggested
 from agent.cli.suggestions import current_scope, set_scope
 from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.executor.gates import still_held_by
 from agent.rollout.executor.rollout import Rollout
-from agent.rollout.executor.skipping import still_held_by
 from agent.rollout.intent.goal import Goal, asked_for, inputs_hash
-from agent.rollout.triggers.start import new_run
-from agent.rollout.triggers.table import goal_of
+from agent.rollout.triggers.table import goal_of, new_run
 
 _LOOK = "See `agentctl status --cluster`."
 

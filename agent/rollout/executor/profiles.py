@@ -22,8 +22,8 @@ from agent.k0s.workerconfig import NAMESPACE, config_map_name
 from agent.rollout.cluster.snapshot import Member
 from agent.rollout.cluster.writes import Note, Write, patch
 from agent.rollout.executor.rollout import Rollout
+from agent.rollout.intent.configs import KUBELET, profiles_in_use, served_profiles
 from agent.rollout.intent.failures import release_failed
-from agent.rollout.intent.oldprofiles import KUBELET, in_use, served
 
 _CHECKSUM = "k0s.k0sproject.io/stack-checksum"
 # This annotation holds k0s's checksum from when the old values were put back. While the two match, k0s has
@@ -44,7 +44,7 @@ def unserved(rollout: Rollout, member: Member) -> Wait | None:
     if not (wanted and version):
         return None
     config = config_map_name(name, version.minor)
-    if not (fields := lacking(served(rollout.snapshot.worker_configs.get(config)), wanted)):
+    if not (fields := lacking(served_profiles(rollout.snapshot.worker_configs.get(config)), wanted)):
         return None
     remedy = (
         "k0s drops a field that it does not know, so check the spelling. Check too that the run includes every "
@@ -71,14 +71,14 @@ def writes(rollout: Rollout, configured: bool) -> Iterator[Write]:
     run, snapshot = rollout.run, rollout.snapshot
     if rollout.rules.repair or broken(rollout):
         for name, values in run.old_profiles.items():
-            for config in in_use(name, snapshot):
+            for config in profiles_in_use(name, snapshot):
                 note = Note(
                     rollout.goal.name, "ProfileWithdrawn", f"{config.name} has its old values again", True
                 )
                 yield from _give(config, values, _checksum(config), note)
     elif configured:
         for name, values in rollout.profiles.items():
-            for config in in_use(name, snapshot):
+            for config in profiles_in_use(name, snapshot):
                 if config.metadata.annotations.get(_WITHDRAWN) == _checksum(config):
                     yield from _give(config, values, None, None)
 
@@ -88,8 +88,8 @@ def _checksum(config: ConfigMap) -> str:
 
 
 def _give(config: ConfigMap, values: Json, mark: str | None, note: Note | None) -> Iterator[Write]:
-    if lacking(served(config), values):
-        data = {KUBELET: msgspec.json.encode(merged(served(config), values)).decode()}
+    if lacking(served_profiles(config), values):
+        data = {KUBELET: msgspec.json.encode(merged(served_profiles(config), values)).decode()}
         yield patch(CONFIG_MAP, config, {"metadata": {"annotations": {_WITHDRAWN: mark}}, "data": data}, note)
 
 

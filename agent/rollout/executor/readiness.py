@@ -1,13 +1,17 @@
-"""Whether a host is ready for its turn, and what it waits for if it is not."""
+"""Whether a host is ready for its turn, and what it waits for if it is not: its agent, a download or a reboot."""
+
+from datetime import timedelta
 
 from msgspec.structs import replace
 
-from agent.api.host import Host, Result, State
+from agent.api.host import REBOOT_BLOCKERS, Host, Outcome, Result, State
+from agent.api.slots import Slot
 from agent.api.units import some
 from agent.api.waits import Code, Wait
 from agent.rollout.cluster.snapshot import Member
-from agent.rollout.executor import reboots
 from agent.rollout.executor.rollout import Rollout
+
+# Whether a host is ready for its turn, and what it waits for if it is not.
 
 
 def or_skip(remedy: str, name: str) -> str:
@@ -60,7 +64,7 @@ def deferred(rollout: Rollout, member: Member) -> Wait | None:
 
     A check is deferred if it could not be made before the controllers were upgraded.
     """
-    if wait := reboots.blocked(member.host):
+    if wait := reboot_blocked(member.host):
         return wait
     report = rollout.report(member)
     for check in report.checks if report else ():
@@ -94,3 +98,60 @@ def unconfirmed(member: Member) -> Wait:
         "Run `agentctl status` there, and look for the kubelet in k0s's log.",
         member.name,
     )
+
+
+# The waits of a host that is to reboot: before its turn, and while it is away.
+
+
+# A host gets this many health timeouts to boot, since firmware alone can take minutes.
+TIMEOUTS_TO_BOOT = 2
+
+
+def reboot_blocked(host: Host) -> Wait | None:
+    """Return a wait if a package manager or a shutdown inhibitor keeps this host from rebooting."""
+    checks = host.status.step.checks if host.status.step else ()
+    found = next((each for each in checks if each.name == REBOOT_BLOCKERS), None)
+    return Wait(Code.REBOOT_BLOCKED, found.finding, found.remedy, host.name) if found else None
+
+
+def away_for_reboot(slot: Slot, host: Host) -> Wait | None:
+    step, order, wait = host.spec.step, host.status.order, host.status.wait
+    begun = order and (order.id, order.outcome) == (slot.id, Outcome.ACCEPTED)
+    if not (step and step.reboot and begun and wait and wait.code in (Code.REBOOTING, Code.UNKNOWN)):
+        return None
+    remedy = (
+        f"Look at its console. If it is off for good, delete its Node or run `agentctl release {slot.host}`."
+    )
+    deadline = (wait.since or slot.since) + timedelta(seconds=TIMEOUTS_TO_BOOT * slot.health_timeout)
+    return Wait(
+        Code.REBOOTING, "waiting for it to come back from its reboot", remedy, slot.host, None, deadline
+    )
+
+
+# Holds steps back, so that no more hosts download at once than `spec.maxDownloads`.
+
+
+def queued_downloads(rollout: Rollout) -> dict[str, Wait]:
+    """Return a wait for each host that must not be given its step yet, because too many hosts are downloading."""
+    limit = rollout.spec.max_downloads
+    if limit is None:
+        return {}
+    busy, waiting = 0, []
+    for member in rollout.members:
+        step, given = rollout.steps.get(member.name), member.host.spec.step
+        if step is None or not (step.bundles or step.version not in ("", member.status.version)):
+            continue
+        if given and given.hash in rollout.versions_by_hash:
+            busy += _downloading(rollout, member)
+        else:
+            waiting.append(member.name)
+    reason = f"waiting for its turn to download: spec.maxDownloads is {limit}"
+    remedy = "Raise spec.maxDownloads, or look at the hosts that are downloading."
+    return {name: Wait(Code.DOWNLOAD_QUEUE, reason, remedy, name) for name in waiting[max(limit - busy, 0) :]}
+
+
+def _downloading(rollout: Rollout, member: Member) -> bool:
+    """Whether the host counts against `spec.maxDownloads`. A failed download does, since it is tried again."""
+    wait = member.status.wait
+    fetching = wait is not None and wait.code in (Code.DOWNLOADING, Code.STAGING_FAILED)
+    return rollout.report(member) is None or fetching

@@ -21,7 +21,7 @@ from agent.rollout.cluster.writes import Write
 from agent.rollout.drain.fates import NodeDrain
 from agent.rollout.drain.pods import blocking_budgets
 from agent.rollout.executor.usergates import gates_to_read
-from agent.rollout.intent.oldprofiles import KUBELET, served
+from agent.rollout.intent.configs import KUBELET, served_profiles
 
 # The field of the snapshot that holds each kind.
 _BY_NAME = {
@@ -78,7 +78,7 @@ def with_profiles(snapshot: Snapshot, profiles: Json) -> Snapshot | None:
     changed = {
         name: ConfigMap(Metadata(name), {KUBELET: msgspec.json.encode(values).decode()})
         for name, values in wanted.items()
-        if lacking(served(snapshot.worker_configs.get(name)), values)
+        if lacking(served_profiles(snapshot.worker_configs.get(name)), values)
     }
     return (
         dataclasses.replace(snapshot, worker_configs=snapshot.worker_configs | changed) if changed else None

@@ -19,8 +19,8 @@ from agent.rollout.decide import decide
 from agent.rollout.executor.gates import worker_budget
 from agent.rollout.executor.rollout import Rollout
 from agent.rollout.forecast import cluster, hosts
+from agent.rollout.intent.configs import maintained, served_profiles
 from agent.rollout.intent.goal import Goal
-from agent.rollout.intent.oldprofiles import maintained, served
 from agent.rollout.queue import WAITS_BEFORE_GIVING_WAY, queue_of
 from agent.rollout.slots.turns import MOST_SLOTS
 from agent.rollout.system.health import STEADY
@@ -76,7 +76,7 @@ class Play:
         self.changing = {
             name
             for name, values in self._profiles.items()
-            if any(lacking(served(each), values) for each in maintained(name, self.snapshot))
+            if any(lacking(served_profiles(each), values) for each in maintained(name, self.snapshot))
         }
         self._settle()
         while self._end_turns() or self._wait_out():

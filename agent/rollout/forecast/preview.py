@@ -34,8 +34,7 @@ from agent.rollout.intent.goal import Goal
 from agent.rollout.intent.schedule import next_opening
 from agent.rollout.report.notes import warnings
 from agent.rollout.triggers.backward import refused_request, rollback_request
-from agent.rollout.triggers.start import itinerary, new_run, rollout_at_start
-from agent.rollout.triggers.table import goal_of
+from agent.rollout.triggers.table import goal_of, itinerary, new_run, rollout_at_start
 
 Itinerary = Sequence[tuple[str, Version]]
 

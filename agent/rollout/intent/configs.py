@@ -1,8 +1,4 @@
-"""How the cluster's config compares with an Upgrade's, and what a rollback would take back.
-
-The values that an Upgrade has replaced in the ClusterConfig are kept in an annotation of that object. They are
-written in the same patch as the change, and only those who may read the ClusterConfig can read them.
-"""
+"""How the cluster's config and worker profiles compare with an Upgrade's, and what a rollback would take back."""
 
 from collections.abc import Iterator
 
@@ -10,14 +6,23 @@ import msgspec
 from msgspec.structs import replace
 
 from agent.api.configpatch import Edit, edits, path_of, same, split
-from agent.api.core import Untyped
+from agent.api.core import ConfigMap, Untyped
 from agent.api.host import ConfigStatus
 from agent.api.meta import GROUP, Data, Json, digest
-from agent.api.profiles import profiles_in
+from agent.api.profiles import profiles_in, undoing
 from agent.api.run import ConfigSeries, ConfigUndo, Plan, Run, RunPhase
 from agent.api.units import some
+from agent.api.upgrade import UpgradeSpec
+from agent.k0s.version import Minor, Version
+from agent.k0s.workerconfig import config_map_name
 from agent.rollout.cluster.snapshot import Member, Snapshot
 from agent.rollout.intent.goal import Goal
+
+# How the cluster's config compares with an Upgrade's, and what a rollback would take back.
+#
+# The values that an Upgrade has replaced in the ClusterConfig are kept in an annotation of that object. They are
+# written in the same patch as the change, and only those who may read the ClusterConfig can read them.
+
 
 RECORD_PREFIX = f"config.{GROUP}/"
 
@@ -143,3 +148,50 @@ def described(undo: ConfigUndo) -> Iterator[str]:
         yield f"{some(fields, 12)} in k0s.yaml on {some(hosts)}"
     if undo.cluster_config:
         yield f"{some(undo.cluster_config, 12)} in the ClusterConfig"
+
+
+# The worker profiles that the cluster serves, and the record from which a change to them is taken back.
+
+
+KUBELET = "kubeletConfiguration"
+
+
+def served_profiles(config: ConfigMap | None) -> Json:
+    try:
+        return msgspec.json.decode(config.data.get(KUBELET, "{}") if config else "{}", type=Json)
+    except (msgspec.DecodeError, RecursionError):
+        return {}
+
+
+def maintained(profile: str, snapshot: Snapshot) -> list[ConfigMap]:
+    """The profile's ConfigMaps that a controller still writes, oldest minor first."""
+    minors = {snapshot.hosted, *(each.version and each.version.minor for each in snapshot.controllers)}
+    return _of_minors(profile, minors, snapshot)
+
+
+def profiles_in_use(profile: str, snapshot: Snapshot) -> list[ConfigMap]:
+    """Return the profile's ConfigMaps for every minor that a kubelet reads now, or would after a rollback."""
+    members = snapshot.members.values()
+    kept = (Version.of(k.version) for each in members for k in (each.status.kept, each.status.also_kept) if k)
+    versions = filter(None, (*kept, *(each.version for each in members)))
+    minors = {snapshot.hosted, *(each.kubelet for each in members), *(each.minor for each in versions)}
+    return _of_minors(profile, minors, snapshot)
+
+
+def _of_minors(profile: str, minors: set[Minor | None], snapshot: Snapshot) -> list[ConfigMap]:
+    names = (config_map_name(profile, minor) for minor in sorted(filter(None, minors)))
+    return [snapshot.worker_configs[name] for name in names if name in snapshot.worker_configs]
+
+
+def old_profiles(spec: UpgradeSpec, last: Run | None, snapshot: Snapshot) -> Json:
+    """Return the present values of the profile fields that the spec sets, so that the change can be undone.
+
+    If the last run did not complete, its changes are unproven, so the old values that it recorded take
+    precedence.
+    """
+    earlier = last.old_profiles if last and last.result != "Complete" else {}
+    return {
+        name: undoing(served_profiles(configs[0]), values) | earlier.get(name, {})
+        for name, values in profiles_in(spec.config.change if spec.config else None).items()
+        if (configs := maintained(name, snapshot))
+    }

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from agent.api.units import some
 from agent.k0s.version import Minor
-from agent.rollout.executor.pins import KUBE_PROXY_MAY_LAG, KUBE_PROXY_VERSION, pinned_images
+from agent.rollout.executor.images import KUBE_PROXY_MAY_LAG, KUBE_PROXY_VERSION, pinned_images
 from agent.rollout.executor.rollout import Rollout
 
 

@@ -12,8 +12,7 @@ from agent.api.upgrade import Failure, Phase, UpgradeStatus
 from agent.api.waits import Code, Wait
 from agent.k0s.official import ARCHITECTURES
 from agent.rollout.cluster.snapshot import Snapshot
-from agent.rollout.executor.faults import RELEASE_FAILED
-from agent.rollout.executor.wayback import system_fault
+from agent.rollout.executor.faults import RELEASE_FAILED, system_fault
 from agent.rollout.intent.configs import described
 from agent.rollout.intent.failures import LONGEST_CAUSE, release_of, tried_before
 from agent.rollout.intent.goal import Goal, rolled_back_locally
@@ -22,7 +21,7 @@ from agent.rollout.report.history import summary
 from agent.rollout.report.waiting import MOST_LISTED, waiting
 from agent.rollout.slots.turns import Turns
 from agent.rollout.triggers import backward
-from agent.rollout.triggers.start import new_run
+from agent.rollout.triggers.table import new_run
 
 RUNS_KEPT = 10
 ROLLED_BACK = "RolledBack"

@@ -39,8 +39,7 @@ from agent.rollout.drain.sequence import drain_delay
 from agent.rollout.executor.drains import drain_of
 from agent.rollout.executor.faults import slot_failure
 from agent.rollout.executor.gates import closed_gate
-from agent.rollout.executor.readiness import or_skip, relayed, unconfirmed
-from agent.rollout.executor.reboots import away
+from agent.rollout.executor.readiness import away_for_reboot, or_skip, relayed, unconfirmed
 from agent.rollout.executor.rollout import node_agrees
 from agent.rollout.executor.usergates import gate_wait
 from agent.rollout.intent.failures import release_failed
@@ -164,7 +163,7 @@ def _while_open(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns | N
     # reported.
     if reported is None or reported.outcome in (Outcome.ACCEPTED, Outcome.STRANDED):
         silent = _silent(slot, "waiting for its agent to report on the restart", ordered)
-        if rebooting := away(slot, host):
+        if rebooting := away_for_reboot(slot, host):
             return SlotAction(wait=rebooting)
         if status.unknown:
             return SlotAction(

@@ -1,4 +1,4 @@
-"""Chooses which hosts of a run get a slot next."""
+"""Chooses which hosts of a run get a slot next, and keeps a coordinator that has missed a pause from granting one."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -8,22 +8,24 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from agent.api.host import State
-from agent.api.run import Halt
-from agent.api.slots import Slot, node_mark
+from agent.api.run import ABORTED, Halt
+from agent.api.slots import Fence, Ledger, Slot, node_mark
 from agent.api.units import seconds
+from agent.api.upgrade import Phase, Upgrade, UpgradeStatus
 from agent.api.waits import Wait
 from agent.rollout.cluster.claims import HIGHEST_ID
 from agent.rollout.cluster.selection import names_of
 from agent.rollout.cluster.snapshot import Member
 from agent.rollout.executor import removedapis
-from agent.rollout.executor.downloads import queued
 from agent.rollout.executor.drains import drain_of, idle_hosts_first, postponed, workers_may_go_first
 from agent.rollout.executor.faults import halt_of
 from agent.rollout.executor.gates import closed_gate, worker_budget
 from agent.rollout.executor.images import Images
-from agent.rollout.executor.readiness import deferred, unready
+from agent.rollout.executor.readiness import deferred, queued_downloads, unready
 from agent.rollout.executor.rollout import Rollout, zone_of
-from agent.rollout.slots.fence import fenced_off
+
+# Chooses which hosts of a run get a slot next.
+
 
 # With the longest host names, more slots would not fit in the 256 KiB of the Lease's annotations.
 MOST_SLOTS = 300
@@ -39,7 +41,7 @@ class Turns:
 
     @cached_property
     def queued(self) -> dict[str, Wait]:
-        return queued(self.rollout)
+        return queued_downloads(self.rollout)
 
     @cached_property
     def images(self) -> Images:
@@ -240,3 +242,44 @@ class Turns:
             drained_for=(order.drained_for or 0.0) if order.step == step else 0.0,
             release=rollout.release(member),
         )
+
+
+# Makes a pause or an abort binding before the status shows it.
+#
+# A slot is granted by a compare-and-swap on the Lease, and not on the Upgrade. So the Lease first records the
+# resource version of the Upgrade that holds the request. A coordinator with an older copy then grants nothing.
+
+
+FENCES_KEPT = 8
+
+
+def _fence(upgrade: Upgrade) -> Fence:
+    version = upgrade.metadata.resource_version
+    return Fence(upgrade.metadata.uid, int(version) if version.isdecimal() else 0)
+
+
+def fenced_off(upgrade: Upgrade, ledger: Ledger) -> bool:
+    """Whether no slot may be granted on this copy of the Upgrade, because it is stale or shows Paused.
+
+    The end of a pause thus takes effect only once the status shows it.
+    """
+    ours = _fence(upgrade)
+    stale = any(each.upgrade == ours.upgrade and each.version > ours.version for each in ledger.fences)
+    return stale or upgrade.status.phase is Phase.PAUSED
+
+
+def ledger_before(upgrade: Upgrade, status: UpgradeStatus, ledger: Ledger) -> Ledger | None:
+    """Return the ledger that the Lease must hold before a status may show a new pause or abort.
+
+    None if the Lease has that fence already, or the status needs none.
+    """
+    run, was = status.run, upgrade.status
+    pauses = status.phase is Phase.PAUSED and was.phase is not Phase.PAUSED
+    aborts = run is not None and run.reason == ABORTED and run.ended is not None and run != was.run
+    if not (pauses or aborts):
+        return None
+    ours = _fence(upgrade)
+    if any(each.upgrade == ours.upgrade and each.version >= ours.version for each in ledger.fences):
+        return None
+    others = (each for each in ledger.fences if each.upgrade != ours.upgrade)
+    return replace(ledger, fences=(*others, ours)[-FENCES_KEPT:])

@@ -11,12 +11,12 @@ from agent.k0s.skew import controllers_fit
 from agent.k0s.version import Version
 from agent.rollout.cluster.snapshot import Member, Snapshot
 from agent.rollout.executor import profiles
+from agent.rollout.executor.faults import kubelets_ahead, refused_rollback, refused_take_back
 from agent.rollout.executor.rollout import Rollout
-from agent.rollout.executor.wayback import kubelets_ahead, refused_rollback, refused_take_back
 from agent.rollout.intent.configs import open_series, undo_for
 from agent.rollout.intent.failures import crashed_with, run_key
 from agent.rollout.intent.goal import Goal
-from agent.rollout.intent.lastgood import way_back, way_back_for_all
+from agent.rollout.intent.targets import way_back, way_back_for_all
 from agent.rollout.system.health import left_by
 
 ALREADY_GOOD = "No host is ahead of its last good version, so there is nothing to go back to."

@@ -1,17 +1,30 @@
-"""Reads all Upgrades together, and asks each trigger in turn whether an Upgrade needs a new run."""
+"""Asks each trigger in turn whether an Upgrade needs a new run, and turns the plan into that run."""
 
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from msgspec.structs import asdict, replace
+
 from agent.api.decisions import DecisionRecord, read_record
-from agent.api.run import Plan
+from agent.api.requests import Requests
+from agent.api.run import ABORTED, Halt, Plan, Run, RunPhase, Trigger
 from agent.api.upgrade import Upgrade
+from agent.k0s.version import Version
 from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.executor.faults import ABORT, RELEASE_FAILED
+from agent.rollout.executor.rollout import Rollout
 from agent.rollout.intent import decisions
+from agent.rollout.intent.configs import series_for
 from agent.rollout.intent.failures import known_failures
 from agent.rollout.intent.goal import Goal
-from agent.rollout.triggers import backward, forward, systempods
+from agent.rollout.system.health import first_record
+from agent.rollout.triggers import backward, forward
+from agent.rollout.triggers.backward import refused_request
+from agent.rollout.triggers.forward import whole_spec
+
+# Reads all Upgrades together, and asks each trigger in turn whether an Upgrade needs a new run.
+
 
 # The first trigger that returns a plan wins. To add a trigger, write its function and list it here.
 TRIGGERS: tuple[Callable[[Goal, Snapshot], Plan | None], ...] = (
@@ -20,7 +33,7 @@ TRIGGERS: tuple[Callable[[Goal, Snapshot], Plan | None], ...] = (
     forward.new_release,
     forward.edit,
     backward.late_crash,
-    systempods.rollout_resumed,
+    forward.rollout_resumed,
     forward.scheduled_time,
     forward.reboot_signal,
     forward.expiring_certificates,
@@ -80,3 +93,82 @@ def _planned(goal: Goal, snapshot: Snapshot) -> Goal:
     plans = () if goal.invalid else (trigger(goal, snapshot) for trigger in TRIGGERS)
     plan = next(filter(None, plans), None)
     return dataclasses.replace(goal, plan=plan) if plan else goal
+
+
+# Turns a plan into the run that follows an Upgrade's last one.
+
+
+_MOST_VERSIONS_NOTED = 8
+
+
+def new_run(goal: Goal, snapshot: Snapshot, plan: Plan | None = None, last: Run | None = None) -> Run:
+    """Build the run for `plan`, or else for the goal's plan.
+
+    Pass the previous run as `last` if the status does not yet show that it has ended.
+    """
+    plan, last = plan or goal.plan or whole_spec(goal, snapshot), last or goal.last_run
+    requests, spec = goal.inherited_requests, goal.spec
+    running = {snapshot.members[name].version for name in plan.hosts if name in snapshot.members}
+    binaries = spec.binaries if plan.work.release else ()
+    run = Run(
+        id=last.id + 1 if last else 1,
+        inputs=goal.inputs,
+        started=snapshot.stamp,
+        phase=RunPhase.QUEUED,
+        digests={each.arch: each.sha256 for each in binaries if each.sha256 and not each.version},
+        system=first_record(last),
+        images=last.images if last and plan.rollback else None,
+        config_series=series_for(goal, plan, last, snapshot),
+        previous=tuple(map(str, sorted(filter(None, running))))[:_MOST_VERSIONS_NOTED],
+        reason=_reason(plan, last),
+        asked="" if plan.work.release else spec.version or "",
+        retry=_retry_used(goal, plan, last),
+        retried=plan.trigger == Trigger.RETRY,
+        paused=requests.pause,
+        skip=requests.skip,
+        **asdict(plan),
+    )
+    rollout = rollout_at_start(goal, run, snapshot)
+    return replace(run, path=tuple(map(str, rollout.stops)), restarts=len(itinerary(rollout)))
+
+
+def rollout_at_start(goal: Goal, run: Run, snapshot: Snapshot) -> Rollout:
+    """Return the Rollout of a run that is not stored yet, without the requests that named the previous run."""
+    return Rollout(dataclasses.replace(goal, requests=Requests(run.id, skip=run.skip)), run, snapshot)
+
+
+def refused_start(goal: Goal, snapshot: Snapshot) -> Halt | None:
+    """Return the halt with which the goal's new run must end as it starts, or None if it can go ahead."""
+    if goal.inherited_requests.abort and not (goal.plan and goal.plan.trigger == Trigger.LATE_CRASH):
+        return Halt(ABORTED, ABORT)
+    if goal.rollback:
+        return Halt("NoWayBack", refusal) if (refusal := refused_request(goal, snapshot)) else None
+    return Halt("NoSuchHost", goal.selection.fault) if goal.selection.fault else None
+
+
+def _reason(plan: Plan, last: Run | None) -> str:
+    """Return the code of the failure that an automatic rollback undoes, or "" for any other run."""
+    if plan.trigger == Trigger.LATE_CRASH:
+        return RELEASE_FAILED
+    if plan.trigger == Trigger.UNDO and last:
+        return "SystemDown" if plan.version else last.reason
+    return ""
+
+
+def _retry_used(goal: Goal, plan: Plan, last: Run | None) -> str:
+    if not plan.rollback or last is None:
+        return goal.spec.retry or ""
+    # Keep a pending change of spec.retry, so that it still applies after this rollback. If a person asked for
+    # the rollback, only a change made after that request stays pending.
+    return goal.requests.seen.retry if goal.rollback and goal.requests.seen else last.retry
+
+
+def itinerary(rollout: Rollout) -> list[tuple[str, Version]]:
+    """The restarts for a new version that are still to come, in order."""
+    restarts = [
+        (rollout.rank(member, version), at, member.name, version)
+        for at, member in enumerate(rollout.members)
+        for version in rollout.routes[member.name]
+        if version != member.version
+    ]
+    return [(name, version) for _, _, name, version in sorted(restarts)]

@@ -33,7 +33,7 @@ from agent.host.state.preflight import Preflight
 from agent.host.state.switch import Trial
 from agent.k0s.etcd import EtcdMember as EtcdMember
 from agent.rollout.cluster.snapshot import Member
-from agent.rollout.executor import reboots
+from agent.rollout.executor import readiness
 from agent.rollout.report.notes import standing_warnings
 from agent.runtime.config import RebootSettings
 from tests.unit.host.kit import BEFORE, DOWN, INSTALL, NEW, OLD, at, gist, seen, table
@@ -109,7 +109,7 @@ def test_a_blocked_host_stays_prepared_defers_its_turn_and_accepts_no_order():
     status = passes.status
     assert (status.phase, status.wait.code, status.order) == (State.PREPARED, "RebootBlocked", None)
     assert [each.result for each in status.step.checks] == [Result.DEFERRED]
-    assert DPKG[0] in reboots.blocked(replace(host, status=status)).reason
+    assert DPKG[0] in readiness.reboot_blocked(replace(host, status=status)).reason
 
     passes.settle(host, files=Files(reboot=True))
     assert (passes.status.step.checks, passes.status.order.outcome) == ((), Outcome.ACCEPTED)

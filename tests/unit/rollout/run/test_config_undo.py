@@ -12,8 +12,7 @@ from agent.api.upgrade import ConfigChange, UpgradeSpec
 from agent.rollout.forecast.configdiff import config_diff
 from agent.rollout.forecast.preview import rollback_refusal
 from agent.rollout.intent.goal import inputs_hash
-from agent.rollout.triggers.start import new_run, rollout_at_start
-from agent.rollout.triggers.table import goal_of
+from agent.rollout.triggers.table import goal_of, new_run, rollout_at_start
 from tests.sim.cluster import Cluster
 
 A, B = "v1.33.4+k0s.0", "v1.33.5+k0s.0"

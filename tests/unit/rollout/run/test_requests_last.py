@@ -5,7 +5,7 @@ import pytest
 from agent.api import kinds
 from agent.api.slots import SLOTS_ANNOTATION
 from agent.k0s.version import Version
-from agent.rollout.executor.skipping import still_held_by
+from agent.rollout.executor.gates import still_held_by
 from tests.sim.cluster import NEW, NEWER, OLD, Cluster
 
 DIRECTORY = {"directories": [{"path": "/opt/a"}]}
