@@ -12,7 +12,7 @@ from agent.api.errors import AgentError
 from agent.k0s.version import Minor
 from agent.kube.background import in_background
 from agent.kube.client import Client
-from agent.rollout.cluster.snapshot import ApiUsage, DeprecatedApi, Snapshot
+from agent.rollout.cluster.snapshot import ApiUsage, Cluster, DeprecatedApi
 from agent.runtime.loop import Loop
 
 # The first metric names the release that removes an API. Only the second distinguishes writes from reads.
@@ -31,7 +31,7 @@ _WRITE_VERBS = tuple(f'verb="{verb}"'.encode() for verb in ("POST", "PUT", "PATC
 _Api = tuple[str, str]
 
 
-def api_servers(snapshot: Snapshot) -> tuple[str, ...]:
+def api_servers(snapshot: Cluster) -> tuple[str, ...]:
     return tuple(sorted({url for each in snapshot.controllers for url in each.host.spec.endpoints}))
 
 

@@ -18,11 +18,9 @@ from agent.kube.apiserver import served_minor
 from agent.kube.client import Client
 from agent.kube.renewals import Renewals
 from agent.kube.upgraders import armed_upgraders
-from agent.rollout.cluster.claims import bounded
-from agent.rollout.cluster.podindex import PodIndex
+from agent.rollout.cluster.inventory import bounded, last_heard
 from agent.rollout.cluster.selection import names_of
-from agent.rollout.cluster.silence import last_heard
-from agent.rollout.cluster.snapshot import Member, Snapshot, System, Workloads
+from agent.rollout.cluster.snapshot import Cluster, Member, PodIndex, System, Workloads
 from agent.rollout.decide import needs_workloads
 
 T = TypeVar("T", bound=Object)
@@ -54,11 +52,11 @@ class SnapshotBuilder:
         self._owners: dict[str, PodOwner] = {}
         self._leaders: dict[str, Renewals] = {}
 
-    def base(self, lease: Lease, now: datetime) -> Snapshot:
+    def base(self, lease: Lease, now: datetime) -> Cluster:
         """Build the part of the snapshot that every decision needs."""
         self._follow_hosts(now)
         history = self._reader.items(sources.HISTORY)
-        snapshot = Snapshot(
+        snapshot = Cluster(
             now,
             lease,
             upgrades=self._by_name(sources.UPGRADES),
@@ -85,10 +83,10 @@ class SnapshotBuilder:
             upgraders=self._armed_upgraders(snapshot),
         )
 
-    def with_config(self, base: Snapshot) -> Snapshot:
+    def with_config(self, base: Cluster) -> Cluster:
         return replace(base, cluster_config=self._single(sources.CLUSTER_CONFIG))
 
-    def for_a_run(self, base: Snapshot) -> Snapshot:
+    def for_a_run(self, base: Cluster) -> Cluster:
         """Add to the base snapshot the parts that only a run needs, such as the pods and the system components."""
         self._follow_workloads()
         return replace(
@@ -145,7 +143,7 @@ class SnapshotBuilder:
         renewals = self._leaders.setdefault(source.name, Renewals(self._leader_patience))
         return not renewals.live(lease, now.timestamp())
 
-    def _poll_control_plane(self, snapshot: Snapshot) -> None:
+    def _poll_control_plane(self, snapshot: Cluster) -> None:
         """Refresh the list of live controllers or, for a hosted control plane, the API server's version.
 
         The controllers' Leases are polled because they have no label, so a watch would also deliver every
@@ -162,14 +160,14 @@ class SnapshotBuilder:
             self._live_controllers = live or ()
         self._polled_at = time.monotonic()
 
-    def _renewed_leases(self, snapshot: Snapshot) -> dict[str, bool]:
+    def _renewed_leases(self, snapshot: Cluster) -> dict[str, bool]:
         controllers = (host for host in snapshot.hosts.values() if host.spec.controller)
         names = {
             name for each in controllers for name in names_of(Member(each, snapshot.nodes.get(each.name)))
         }
         return self._reader.ask("leases", lambda: self._controller_leases.renewed(names, snapshot.now)) or {}
 
-    def _armed_upgraders(self, snapshot: Snapshot) -> tuple[str, ...] | None:
+    def _armed_upgraders(self, snapshot: Cluster) -> tuple[str, ...] | None:
         """Return the other upgrade tools that could start by themselves.
 
         They are polled, because a watch would keep retrying for kinds that the cluster does not have.

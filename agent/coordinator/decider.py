@@ -5,7 +5,7 @@ This keeps the time spent on deciding to a fixed share of a large run.
 
 import time
 
-from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.cluster.snapshot import Cluster
 from agent.rollout.cluster.writes import Write
 from agent.rollout.decide import decide_turns
 from agent.rollout.focus import Focus
@@ -29,7 +29,7 @@ class Decider:
         """Whether the next decision may be a focused one, which does not write the Upgrade's status."""
         return self._focus is not None
 
-    def decide(self, snapshot: Snapshot) -> list[Write]:
+    def decide(self, snapshot: Cluster) -> list[Write]:
         began, focus, self._focus = time.monotonic(), self._focus, None
         found = focus.decide(snapshot) if focus and began < self._whole_due else None
         self.whole = found is None

@@ -24,7 +24,7 @@ from agent.coordinator.view import View
 from agent.coordinator.writer import MOST_UNDER_WAY, Writer
 from agent.kube.cache import Cache
 from agent.kube.client import Client
-from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.cluster.snapshot import Cluster
 from agent.rollout.cluster.writes import Write, patch, write_key
 from agent.runtime.loop import Loop
 
@@ -50,7 +50,7 @@ class Coordinator(Loop):
     def __init__(self, client: Client, hosted: bool = False, read_releases: Read | None = None) -> None:
         super().__init__("coordinator")
         # The last snapshot, while this process holds the Lease.
-        self.snapshot: Snapshot | None = None
+        self.snapshot: Cluster | None = None
         # Why the coordinator cannot do its work, or "" if it can.
         self.problem = ""
         self._client = client
@@ -133,7 +133,7 @@ class Coordinator(Loop):
             return 0 if self._act(self.snapshot, began) else TICK
         return TICK
 
-    def _act(self, snapshot: Snapshot, began: float) -> bool:
+    def _act(self, snapshot: Cluster, began: float) -> bool:
         """Decide, and send the writes. Return whether another pass should follow at once."""
         writes = self._decider.decide(snapshot)
         thought = time.monotonic() - began

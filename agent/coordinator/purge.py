@@ -15,9 +15,9 @@ from agent.coordinator.election import DURATION, RENEW_EVERY
 from agent.k0s import workerconfig
 from agent.k0s.version import Minor
 from agent.kube.client import Client, ignoring
+from agent.rollout.assign import tainting
 from agent.rollout.cluster.neighbours import kured_writes, scale_down_restored
-from agent.rollout.cluster.snapshot import Snapshot
-from agent.rollout.taints import tainting
+from agent.rollout.cluster.snapshot import Cluster
 
 _OURS = f"{MANAGED_BY}={MANAGER}"
 # An object that k0s has taken over carries k0s's stack label, and no longer belongs to the agent.
@@ -73,7 +73,7 @@ def purge(client: Client) -> Purged:
         with ignoring(404):
             _clean(client, node)
     daemon_sets = tuple(client.list(kinds.DAEMON_SET))
-    for write in kured_writes(Snapshot(datetime.now(UTC), Lease(), daemon_sets=daemon_sets), wanted=False):
+    for write in kured_writes(Cluster(datetime.now(UTC), Lease(), daemon_sets=daemon_sets), wanted=False):
         client.patch(write.kind, write.name, write.body, write.namespace)
     kept = _remove_bridge(client, nodes)
     for kind in (kinds.ROLE_BINDING, kinds.ROLE, kinds.LEASE, kinds.CONFIG_MAP):

@@ -16,7 +16,7 @@ from agent.coordinator.gatereader import GateReaders
 from agent.coordinator.listreader import ListReaders, Read
 from agent.kube.cache import Cache
 from agent.kube.client import Client
-from agent.rollout.cluster.snapshot import ApiUsage, Snapshot
+from agent.rollout.cluster.snapshot import ApiUsage, Cluster
 from agent.rollout.decide import needs_workloads
 from agent.rollout.executor import removedapis
 from agent.rollout.executor.usergates import gates_to_read
@@ -47,7 +47,7 @@ class View:
     def cache(self, kind: Kind[Object]) -> Cache[Any] | None:
         return self._watches.cache(kind)
 
-    def snapshot(self, lease: Lease, now: datetime) -> Snapshot | None:
+    def snapshot(self, lease: Lease, now: datetime) -> Cluster | None:
         """Build a snapshot, or return None while a watch has not finished its first list.
 
         Raise if a watch is broken.
@@ -70,7 +70,7 @@ class View:
         readings = self._gates.readings(gates, snapshot.turns_ended if gates else ())
         return replace(self._builder.for_a_run(snapshot), gate_readings=readings)
 
-    def _at_rest(self, snapshot: Snapshot) -> Snapshot | None:
+    def _at_rest(self, snapshot: Cluster) -> Cluster | None:
         """Complete the snapshot while no run is under way, and close the watches that only a run needs."""
         self._gates.close()
         self._watches.close(self._run_sources)
@@ -81,7 +81,7 @@ class View:
         self._watches.open(sources.CONFIG)
         return self._builder.with_config(snapshot) if self._watches.are_current(sources.CONFIG) else None
 
-    def _api_usage(self, snapshot: Snapshot) -> tuple[ApiUsage, ...] | None:
+    def _api_usage(self, snapshot: Cluster) -> tuple[ApiUsage, ...] | None:
         if not removedapis.needs_metrics(snapshot):
             self._stop_reading_usage()
             return None

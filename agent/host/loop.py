@@ -24,7 +24,7 @@ from agent.host.observe.switch import Observer
 from agent.host.state.decision import Decision
 from agent.host.state.journal import HOOK_POINTS, Attempt, Journal, Leg, Watch, load_journal
 from agent.host.state.memory import Memory
-from agent.host.state.observation import Cluster, Files, K0s, Observation, WatchFacts
+from agent.host.state.observation import ClusterFacts, Files, K0s, Observation, WatchFacts
 from agent.host.state.switch import Facts
 from agent.k0s.install import Install
 from agent.runtime import paths
@@ -71,7 +71,7 @@ class HostLoop(Loop):
         # Whether the last write failed, so that the file's content is unknown and must be written again.
         self._in_doubt = False
         self._mishap: str | None = None
-        self._cluster = Cluster()
+        self._cluster = ClusterFacts()
         self._retry: float | None = None
 
     @property
@@ -100,7 +100,7 @@ class HostLoop(Loop):
             self.monitor.proven = None if attempt.going_back else (attempt.incoming, attempt.staged)
         k0s = self.monitor.latest(memory.look, quick=bool(attempt and attempt.leg in (Leg.STOP, Leg.START)))
         link = self._connect(attempt.install if attempt else k0s.install)
-        cluster = self._cluster = link.observe() if link else Cluster()
+        cluster = self._cluster = link.observe() if link else ClusterFacts()
         cluster = replace(cluster, host=cluster.host and with_old_values(cluster.host))
         files, facts = Files(), None
         if link and attempt:

@@ -1,18 +1,19 @@
 """What each Host's spec and each Node's labels should hold, apart from the slot protocol."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
 from agent.api.core import Node
 from agent.api.host import DirectorySet, Host, Order, Step, WantedConfig
 from agent.api.kinds import HOST, NODE
-from agent.api.meta import PREPARED_LABEL_PREFIX, Json
+from agent.api.meta import GROUP, PREPARED_LABEL_PREFIX, Json
 from agent.api.slots import WORKLOADS_ANNOTATION, node_mark
 from agent.rollout.cluster.inventory import no_agent_status
 from agent.rollout.cluster.neighbours import scale_down_restored
-from agent.rollout.cluster.snapshot import ROLE_LABEL, Member, Snapshot
+from agent.rollout.cluster.snapshot import ROLE_LABEL, Cluster, Member
 from agent.rollout.cluster.writes import Write, difference, patch
+from agent.rollout.drain.fates import is_drained
 from agent.rollout.executor import profiles
 from agent.rollout.executor.faults import journal_ahead
 from agent.rollout.intent.goal import Goal
@@ -20,7 +21,7 @@ from agent.rollout.intent.targets import Series
 from agent.rollout.slots.turns import Turns
 
 
-def assignment_writes(snapshot: Snapshot, goals: list[Goal], turns: Turns | None) -> Iterator[Write]:
+def assignment_writes(snapshot: Cluster, goals: list[Goal], turns: Turns | None) -> Iterator[Write]:
     machines = (member.status.machine for member in snapshot.controllers)
     endpoints = tuple(sorted({machine.endpoint for machine in machines if machine and machine.endpoint}))
     minors = [member.version.minor for member in snapshot.controllers if member.version]
@@ -141,3 +142,44 @@ def _node_metadata(node: Node, host: Host, has_slot: bool) -> Json:
 def _left_by_slot(node: Node) -> Json:
     baseline = {WORKLOADS_ANNOTATION: None} if WORKLOADS_ANNOTATION in node.metadata.annotations else {}
     return baseline | scale_down_restored(node)
+
+
+# A soft taint on the Nodes that are still to be drained, so that an evicted pod moves only once.
+
+
+TAINT: Json = {"key": f"{GROUP}/pending", "effect": "PreferNoSchedule"}
+
+
+def taint_writes(
+    snapshot: Cluster, turns: Turns | None, only: Iterable[Node] | None = None
+) -> Iterator[Write]:
+    wanted = _to_taint(turns) if turns else set()
+    for node in snapshot.nodes.values() if only is None else only:
+        if change := tainting(node, node.name in wanted):
+            yield patch(NODE, node, {"spec": change})
+
+
+def tainting(node: Node, wanted: bool) -> Json:
+    """Return the patch to a Node's spec that adds or removes the taint, or {} if none is needed.
+
+    The patch replaces the whole list of taints, so it needs a compare-and-swap.
+    """
+    others = [taint for taint in node.spec.taints if taint.get("key") != TAINT["key"]]
+    if wanted == (len(others) < len(node.spec.taints)):
+        return {}
+    return {"taints": [*others, TAINT] if wanted else others or None}
+
+
+def _to_taint(turns: Turns) -> set[str]:
+    rollout, snapshot = turns.rollout, turns.rollout.snapshot
+    rolling_forward = not (turns.stopped or turns.preparing or rollout.rules.repair)
+    if not (rolling_forward and is_drained(rollout.spec.drain, snapshot)):
+        return set()
+    # Between windows the scheduler would crowd new pods onto the few Nodes that are done, perhaps for days.
+    if not rollout.slots and rollout.closed_window:
+        return set()
+    return {
+        member.name
+        for member in rollout.pending
+        if len(rollout.routes[member.name]) > 1 or not rollout.switched(member)
+    }

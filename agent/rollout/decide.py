@@ -12,11 +12,10 @@ from agent.api.slots import Slot
 from agent.api.upgrade import UpgradeStatus
 from agent.api.waits import Code, Wait
 from agent.k0s.version import Version
-from agent.rollout.assign import assignment_writes
-from agent.rollout.cluster.inventory import missing_hosts, rights_writes, stale_hosts
+from agent.rollout.assign import assignment_writes, taint_writes
+from agent.rollout.cluster.inventory import missing_hosts, rights_writes, silence_writes, stale_hosts
 from agent.rollout.cluster.neighbours import kured_writes
-from agent.rollout.cluster.silence import silence_writes
-from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.cluster.snapshot import Cluster
 from agent.rollout.cluster.writes import Write, create, patch, write_key
 from agent.rollout.executor import clusterconfig, profiles
 from agent.rollout.executor.bridge import bridge_writes
@@ -30,17 +29,16 @@ from agent.rollout.slots import protocol
 from agent.rollout.slots.freezes import freeze_writes
 from agent.rollout.slots.protocol import SlotAction
 from agent.rollout.slots.turns import Turns, ledger_before
-from agent.rollout.taints import taint_writes
 from agent.rollout.triggers.table import Intent, intent_of, refused_start
 
 
-def needs_workloads(snapshot: Snapshot) -> bool:
+def needs_workloads(snapshot: Cluster) -> bool:
     """Whether `decide` needs the part of the snapshot that is costly to keep."""
     runs = (upgrade.status.run for upgrade in snapshot.upgrades.values())
     return bool(snapshot.ledger.slots) or any(run and not run.ended for run in runs)
 
 
-def decide(snapshot: Snapshot) -> list[Write]:
+def decide(snapshot: Cluster) -> list[Write]:
     """Return the writes that are due, most urgent first and at most one for each object.
 
     The caller may lose any of them, or deliver it late.
@@ -48,7 +46,7 @@ def decide(snapshot: Snapshot) -> list[Write]:
     return decide_turns(snapshot)[0]
 
 
-def decide_turns(snapshot: Snapshot) -> tuple[list[Write], Turns | None]:
+def decide_turns(snapshot: Cluster) -> tuple[list[Write], Turns | None]:
     """Return the writes that are due, and the active run's turns if a `Focus` may carry them on."""
     intent = intent_of(snapshot)
     queue = queue_of(intent.goals, snapshot)
@@ -81,7 +79,7 @@ def decide_turns(snapshot: Snapshot) -> tuple[list[Write], Turns | None]:
 
 
 def slot_writes(
-    snapshot: Snapshot, turns: Turns | None, may_grant: bool = True, rollback_waits: bool = False
+    snapshot: Cluster, turns: Turns | None, may_grant: bool = True, rollback_waits: bool = False
 ) -> tuple[list[Write], dict[Slot, SlotAction]]:
     """Return the writes that grant, advance and free slots, and the action for each slot that is held."""
     moves = {slot: protocol.advance(slot, snapshot, turns, rollback_waits) for slot in snapshot.ledger.slots}
@@ -102,14 +100,14 @@ def in_order(writes: list[Write]) -> list[Write]:
     return sorted(first_of_each.values(), key=lambda write: write.kind is POD)
 
 
-def _record_writes(intent: Intent, snapshot: Snapshot) -> Iterator[Write]:
+def _record_writes(intent: Intent, snapshot: Cluster) -> Iterator[Write]:
     stored = snapshot.decisions
     if intent.record != decisions.read_record(stored):
         body = {"data": {decisions.KEY: msgspec.json.encode(intent.record).decode()}}
         yield patch(DECISIONS, stored, body) if stored else create(DECISIONS, NAMESPACE, decisions.NAME, body)
 
 
-def _status_writes(goal: Goal, new: UpgradeStatus | None, snapshot: Snapshot) -> Iterator[Write]:
+def _status_writes(goal: Goal, new: UpgradeStatus | None, snapshot: Cluster) -> Iterator[Write]:
     if new and (fenced := ledger_before(goal.upgrade, new, snapshot.ledger)):
         yield protocol.write_ledger(snapshot, fenced, None)
     elif new and (write := status.status_write(goal, new, snapshot)):
@@ -179,7 +177,7 @@ def _next_step(
     return writes, upcoming
 
 
-def _status_at_rest(goal: Goal, snapshot: Snapshot, moves: dict[Slot, SlotAction]) -> UpgradeStatus | None:
+def _status_at_rest(goal: Goal, snapshot: Cluster, moves: dict[Slot, SlotAction]) -> UpgradeStatus | None:
     """Return the status of an Upgrade with no run to carry out. None if a run is unfinished or due to start."""
     if goal.invalid:
         return progress.invalid(goal)
@@ -211,7 +209,7 @@ def _status_in_line(
     return progress.queued(goal, waits, snapshot) if waits else None
 
 
-def _refusal(snapshot: Snapshot, ignored_hosts: Iterable[str] = ()) -> list[Wait]:
+def _refusal(snapshot: Cluster, ignored_hosts: Iterable[str] = ()) -> list[Wait]:
     remedy = "Look for an admission webhook or a policy that refuses it. It is tried again every second."
     ignored = {write_key(HOST, NAMESPACE, name) for name in ignored_hosts} if snapshot.refusals else set()
     ignored.add(write_key(HISTORY, NAMESPACE, history.NAME))

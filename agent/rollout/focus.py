@@ -15,21 +15,21 @@ from msgspec.structs import replace
 
 from agent.api.run import Run
 from agent.api.upgrade import Upgrade
-from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.assign import taint_writes
+from agent.rollout.cluster.snapshot import Cluster
 from agent.rollout.cluster.writes import Write
 from agent.rollout.decide import in_order, slot_writes
 from agent.rollout.executor.gates import worker_budget
 from agent.rollout.executor.rollout import Rollout
 from agent.rollout.intent.goal import Goal
 from agent.rollout.slots.turns import MOST_SLOTS, Turns
-from agent.rollout.taints import taint_writes
 
 
 @dataclass(frozen=True)
 class Focus:
     """The findings of the last decision that the next, narrower decision may rely on."""
 
-    seen: Snapshot
+    seen: Cluster
     # Its workers.maxUnavailable is resolved to a count, since a percentage refers to all workers.
     goal: Goal
     run: Run
@@ -52,7 +52,7 @@ class Focus:
         goal = dataclasses.replace(goal, spec=replace(goal.spec, workers=workers))
         return cls(rollout.snapshot, goal, rollout.run, tuple(each.name for each in turns.line), notable)
 
-    def decide(self, snapshot: Snapshot) -> "tuple[list[Write], Focus] | None":
+    def decide(self, snapshot: Cluster) -> "tuple[list[Write], Focus] | None":
         """Return the writes for slots and taints, and the next focus. None if a full decision is needed."""
         if not _same_cluster(self.seen, snapshot):
             return None
@@ -91,7 +91,7 @@ def _notable(turns: Turns) -> frozenset[str] | None:
     return frozenset({canary.name, *controllers, *held, *down, *turns.unready})
 
 
-def _same_cluster(was: Snapshot, now: Snapshot) -> bool:
+def _same_cluster(was: Cluster, now: Cluster) -> bool:
     return (
         not now.ledger.rebuild
         and (was.decisions, was.freezes, was.listings) == (now.decisions, now.freezes, now.listings)
@@ -116,7 +116,7 @@ def _changed(was: Mapping[str, object], now: Mapping[str, object]) -> Iterator[s
     return (name for name, each in now.items() if each is not was[name])
 
 
-def _narrowed(snapshot: Snapshot, names: set[str]) -> Snapshot:
+def _narrowed(snapshot: Cluster, names: set[str]) -> Cluster:
     hosts = {name: snapshot.hosts[name] for name in names if name in snapshot.hosts}
     narrow = dataclasses.replace(snapshot, hosts=hosts)
     if not snapshot.gate_readings:

@@ -12,7 +12,7 @@ from functools import cached_property
 
 from agent.api.run import Run, RunPhase
 from agent.api.waits import Code, Wait
-from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.cluster.snapshot import Cluster
 from agent.rollout.executor.readiness import unready
 from agent.rollout.executor.rollout import Rollout
 from agent.rollout.executor.usergates import gate_wait
@@ -45,7 +45,7 @@ class Entry:
     """A run that is unfinished, or is due to start."""
 
     goal: Goal
-    snapshot: Snapshot
+    snapshot: Cluster
     # Whether a rollback is waiting for this run's turns to end.
     yields: bool = False
 
@@ -140,7 +140,7 @@ class Queue:
         return now + length if any(each.prospect <= Prospect.STAGE for each in others) else None
 
 
-def queue_of(goals: list[Goal], snapshot: Snapshot) -> Queue:
+def queue_of(goals: list[Goal], snapshot: Cluster) -> Queue:
     entries: list[Entry] = []
     halting: list[Entry] = []
     for entry in (Entry(goal, snapshot) for goal in goals if goal.plan or goal.unfinished):

@@ -28,7 +28,7 @@ from agent.api.host import Report, Result, State, Upkeep
 from agent.api.upgrade import Phase, Upgrade
 from agent.api.waits import Code, Wait
 from agent.k0s.version import Version
-from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.cluster.snapshot import Cluster
 from agent.runtime.config import Metrics, Tls
 
 # The Prometheus metrics, built at each scrape from what the daemon last observed.
@@ -87,7 +87,7 @@ def _halt_code(upgrade: Upgrade) -> str:
 @dataclass(eq=False)
 class Readings(Collector):
     # Returns the coordinator's last snapshot, or None if this process is not the coordinator.
-    snapshot: Callable[[], Snapshot | None]
+    snapshot: Callable[[], Cluster | None]
     report: Report | None = None
     rollbacks: int = 0
     expiries: dict[str, float] = field(default_factory=dict)
@@ -155,7 +155,7 @@ class Readings(Collector):
         )
 
 
-def _upgrades(snapshot: Snapshot) -> Iterator[Metric]:
+def _upgrades(snapshot: Cluster) -> Iterator[Metric]:
     phases: dict[tuple[str, ...], float] = {}
     progress: dict[tuple[str, ...], float] = {}
     stalled: dict[str, float] = {}
@@ -191,7 +191,7 @@ def _upgrades(snapshot: Snapshot) -> Iterator[Metric]:
     yield _gauge("host_left_behind", "1 for a host that no run is moving.", behind, *by_host)
 
 
-def _outcomes(snapshot: Snapshot) -> Iterator[Metric]:
+def _outcomes(snapshot: Cluster) -> Iterator[Metric]:
     upgrades = snapshot.upgrades
     versions = {name: next(iter(_version(each.target)), "") for name, each in upgrades.items()}
     ready = {name: each.observed and _holds(each, "Ready") for name, each in upgrades.items()}
@@ -213,7 +213,7 @@ def _outcomes(snapshot: Snapshot) -> Iterator[Metric]:
     yield _gauge("upgrade_source_usable", "1 if its list of releases can be used.", usable, "upgrade")
 
 
-def _freezes(snapshot: Snapshot) -> Iterator[Metric]:
+def _freezes(snapshot: Cluster) -> Iterator[Metric]:
     """Yield the Freeze metrics.
 
     Free text is safe in these labels: its length is limited, and only someone who may write Freezes chooses
@@ -235,7 +235,7 @@ def _freezes(snapshot: Snapshot) -> Iterator[Metric]:
     yield _gauge("upgrade_frozen", "1 while a Freeze holds it.", frozen, "upgrade")
 
 
-def _cluster(snapshot: Snapshot) -> Iterator[Metric]:
+def _cluster(snapshot: Cluster) -> Iterator[Metric]:
     statuses = {name: host.status for name, host in sorted(snapshot.hosts.items())}
     counts = Counter(status.state for status in statuses.values())
     yield _gauge("hosts", "Hosts of the cluster, by state.", {each: counts[each] for each in State}, "state")

@@ -14,7 +14,7 @@ from agent.api.run import Run
 from agent.api.slots import SLOTS_ANNOTATION, Ledger, Slot
 from agent.api.upgrade import Condition, Following, Phase, Upgrade, UpgradeSpec, UpgradeStatus
 from agent.api.waits import Code, Wait
-from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.cluster.snapshot import Cluster
 from agent.runtime.metrics import Readings
 
 OLD = "v1.33.4+k0s.0"
@@ -40,7 +40,7 @@ def _status(state):
 
 def snapshot(states, slots="{}", **status):
     """Of hosts in those states, and of the Upgrade `k0s` with that status."""
-    return Snapshot(
+    return Cluster(
         NOW,
         Lease(metadata=Metadata(annotations={SLOTS_ANNOTATION: slots})),
         upgrades={"k0s": Upgrade(Metadata("k0s"), UpgradeSpec(NEW), UpgradeStatus(**status))},

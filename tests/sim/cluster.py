@@ -11,8 +11,8 @@ from agent.api.host import Role
 from agent.api.meta import NAMESPACE
 from agent.api.requests import RELEASED_ANNOTATION, REQUESTS_ANNOTATION, asked
 from agent.api.slots import LEASE_NAME, read_ledger
-from agent.rollout.cluster.claims import bounded
-from agent.rollout.cluster.snapshot import GateReading, Refusal, Snapshot, Workloads
+from agent.rollout.cluster.inventory import bounded
+from agent.rollout.cluster.snapshot import Cluster, GateReading, Refusal, Workloads
 from agent.rollout.decide import decide_turns, needs_workloads
 from agent.rollout.executor.usergates import gates_to_read
 from agent.rollout.intent.goal import Goal
@@ -41,7 +41,7 @@ _ONLY_IN_A_RUN = (
 )
 
 
-class Cluster:
+class SimCluster:
     def __init__(self, names="c1 w1 w2", version=OLD, **versions):
         self.api = Api()
         self.apps = Apps(self.api)
@@ -169,7 +169,7 @@ class Cluster:
     def in_force(self, name="k0s", **changes):
         """The requests as agentctl would store them."""
         upgrade = self.upgrade(name)
-        return asked(upgrade, Goal.of(upgrade, Snapshot(self.api.now, Lease())).inputs, **changes)
+        return asked(upgrade, Goal.of(upgrade, Cluster(self.api.now, Lease())).inputs, **changes)
 
     def request(self, name="k0s", **changes):
         requests = msgspec.json.encode(self.in_force(name, **changes)).decode()
@@ -242,7 +242,7 @@ class Cluster:
         # It is costly, and changes an honest status only if a clock is wrong.
         if skew or any(machine.skew for machine in self.machines.values()):
             hosts = {name: bounded(host, now) for name, host in hosts.items()}
-        snapshot = Snapshot(
+        snapshot = Cluster(
             now,
             api.get(kinds.LEASE, LEASE_NAME, NAMESPACE, pick),
             upgrades=api.list(kinds.UPGRADE, pick),
@@ -347,7 +347,7 @@ class Cluster:
         upgrades, self.readings = self.api.list(kinds.UPGRADE), ()
         if any(upgrade.spec.gates for upgrade in upgrades.values()):
             lease = self.api.get(kinds.LEASE, LEASE_NAME, NAMESPACE)
-            seen = Snapshot(self.api.now, lease, upgrades, self.api.list(kinds.HOST))
+            seen = Cluster(self.api.now, lease, upgrades, self.api.list(kinds.HOST))
             self.readings = tuple(
                 GateReading(gate, seen.turns_ended, self.gate_closed) for gate in gates_to_read(seen)
             )

@@ -10,7 +10,7 @@ from agent.host.decide import legs, orders, verdict
 from agent.host.decide.orders import Answer
 from agent.rollout import decide
 from agent.rollout.cluster import writes
-from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.cluster.snapshot import Cluster
 from agent.rollout.drain import sequence
 from agent.rollout.executor import faults
 from agent.rollout.executor import gates as conditions
@@ -18,7 +18,6 @@ from agent.rollout.executor.rollout import Rollout
 from agent.rollout.intent import goal as upgrades
 from agent.rollout.intent import schedule
 from agent.rollout.report import progress, status
-from agent.rollout.report import verdict as readiness
 from agent.rollout.slots import protocol, turns
 from agent.rollout.slots.turns import Turns
 from tests.sim.schedule import SEEDS_PER_FAMILY, SEEDS_PER_SCENARIO, forget, play
@@ -89,7 +88,7 @@ GUARDS = {
     "the download queue": ((turns, "queued", lambda rollout: {}), "downloads"),
     "windows": ((Rollout, "closed_window", None), "windows"),
     "gates": ((conditions, "gate_wait", lambda rollout: None), "gates"),
-    "gates are read after each turn": ((Snapshot, "turns_ended", ()), "gates"),
+    "gates are read after each turn": ((Cluster, "turns_ended", ()), "gates"),
     "before-drain hooks": ((sequence, "_hooks", lambda *seen: None), "hooks"),
     "the autoscaler is held off": ((protocol, "scale_down_held", lambda node: {}), "neighbours"),
     "only our cordon is lifted": ((protocol, "_uncordon", _lift_any_cordon), "cordons"),
@@ -107,7 +106,7 @@ GUARDS = {
     "the Lease's copy of a Freeze": ((schedule, "binding_freezes", _as_watched), "pause"),
     "a skip outlives an edit": (_not_handed_on(skip=()), "requests"),
     "an abort after an edit holds": (_not_handed_on(abort=False), "requests"),
-    "Ready needs every host on the target": ((readiness, "_unmet", lambda *seen: ("", "")), "ready"),
+    "Ready needs every host on the target": ((status, "_unmet", lambda *seen: ("", "")), "ready"),
     "a late failure ends Ready": ((upgrades.Goal, "failure_after_completion", None), "ready"),
     "a failed release needs a retry": ((faults, "failure_among", lambda *seen: None), "failed release"),
 }

@@ -16,7 +16,7 @@ from agent.host.loop import decide_and_save
 from agent.host.state.decision import Perform
 from agent.host.state.journal import EARLY_LEGS, HOOK_POINTS, Journal, Leg
 from agent.host.state.memory import Memory
-from agent.host.state.observation import Child, Cluster, Files, K0s, Observation, Running
+from agent.host.state.observation import Child, ClusterFacts, Files, K0s, Observation, Running
 from agent.host.state.switch import Effect, Facts
 from agent.host.work import reboot, restart
 from agent.k0s.init.service import ServiceState
@@ -250,7 +250,7 @@ class Machine(Computer):
             config=_CONFIG,
             journal=self.journal,
             k0s=self._k0s(memory.look),
-            cluster=Cluster(host, current=host is not None),
+            cluster=ClusterFacts(host, current=host is not None),
             files=self._files(host) if host and not attempt else Files(),
             facts=attempt
             and self._facts(orders.released(host, self.journal), attempt.going_back or self._asked),

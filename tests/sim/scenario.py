@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 from agent.api import kinds
 from agent.api.upgrade import Phase
 from agent.api.waits import Code
-from tests.sim.cluster import NEW, NEWER, OLD, Cluster
+from tests.sim.cluster import NEW, NEWER, OLD, SimCluster
 from tests.sim.promises import WINDOW, ZONE_LABEL
 from tests.sim.upkeep import BAD_PROFILE, PROFILE, USUAL, fetch_profile, stamp
 from tests.sim.violation import require
@@ -44,7 +44,7 @@ class Scenario:
     start: str
     spec: dict
     # The cluster after each change, from when the run was asked for until it ended.
-    moments: list[Cluster]
+    moments: list[SimCluster]
 
     @cached_property
     def weights(self):
@@ -82,7 +82,7 @@ def scenario(seed, watch=None):
         names = dice.choice(("b1", "b1", "c1 w1", "c1 c2 b3"))
     start = OLD if kind != "hops" else dice.choice((FAR, BACK)) if len(names.split()) < 4 else BACK
     ahead = {name: NEW for name in names.split() if kind == "workers" and name[0] != "w"}
-    cluster = Cluster(names, start, **ahead)
+    cluster = SimCluster(names, start, **ahead)
     cluster.migrates_at = NEW if kind == "migration" else ""
     spec = draw_spec(dice, NEW)
     _furnish(cluster, spec, dice)

@@ -9,7 +9,7 @@ from collections import Counter
 from agent.api import kinds
 from agent.api.freeze import Freeze
 from agent.host.state.journal import Leg
-from agent.rollout.cluster.silence import SILENT_AFTER
+from agent.rollout.cluster.inventory import SILENT_AFTER
 from tests.sim.cluster import NEW, NEWER
 from tests.sim.forks import fork
 from tests.sim.person import Person

@@ -11,7 +11,7 @@ from agent.api.host import AgentInfo, ImageList, ImageStatus, Program
 from agent.api.run import SystemImages
 from agent.rollout.cluster.snapshot import System
 from agent.rollout.decide import needs_workloads
-from tests.sim.cluster import OLD, Cluster
+from tests.sim.cluster import OLD, SimCluster
 
 _OWNER = {"kind": "DaemonSet", "name": "kube-proxy", "uid": "kube-proxy", "controller": True}
 
@@ -20,7 +20,7 @@ def image(version):
     return f"registry.example/kube-proxy:{version.replace('+', '-')}"
 
 
-class SystemCluster(Cluster):
+class SystemCluster(SimCluster):
     def __init__(self, names="c1 w1 w2", version=OLD, **versions):
         # The releases whose kube-proxy crashes, and the Nodes on which any does.
         self.crashing, self.broken_nodes = set(), set()

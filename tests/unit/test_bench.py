@@ -2,7 +2,7 @@ from unittest.mock import Mock
 
 from tests.bench.figures import table, values
 from tests.bench.fleet import Worker
-from tests.sim.cluster import NEW, OLD, Cluster
+from tests.sim.cluster import NEW, OLD, SimCluster
 
 
 def test_a_machine_that_slows_down_in_the_second_round_does_not_turn_a_ratio():
@@ -25,7 +25,7 @@ def test_the_table_gives_the_spread_and_names_a_miss():
 
 
 def test_a_worker_of_the_simulated_fleet_takes_its_turn():
-    cluster = Cluster("c1 w1", c1=NEW).apply(version=NEW)
+    cluster = SimCluster("c1 w1", c1=NEW).apply(version=NEW)
     cluster.until(lambda: cluster.host("w1").status.order)
     worker = Worker(Mock(tasks=Mock(create_task=lambda coming_up: coming_up.close())), "w1", OLD)
 

@@ -35,7 +35,7 @@ _ATTEMPTS = 10
 _LEASE_SLACK = 15
 
 
-class Cluster:
+class Connection:
     def __init__(self, kubeconfig: Path, *more: Path, context: str = "") -> None:
         self.kubeconfig = kubeconfig
         # --context may name another cluster, so do not fail over to the API servers that this host has saved.
@@ -89,9 +89,9 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def connect(args: argparse.Namespace) -> Iterator[Cluster]:
+def connect(args: argparse.Namespace) -> Iterator[Connection]:
     files = find_kubeconfigs(args.kubeconfig)
-    cluster, kubeconfig = Cluster(*files, context=getattr(args, "context", "")), ":".join(map(str, files))
+    cluster, kubeconfig = Connection(*files, context=getattr(args, "context", "")), ":".join(map(str, files))
     if not (args.kubeconfig or os.environ.get("KUBECONFIG")) and files == [_admin_kubeconfig()]:
         set_scope(current_scope()._replace(admin_kubeconfig=files[0]))
     with cluster.client:
@@ -162,7 +162,7 @@ def coordinator_problem(lease: Lease) -> str:
     return ""
 
 
-def warn_if_no_coordinator(cluster: Cluster) -> None:
+def warn_if_no_coordinator(cluster: Connection) -> None:
     """After a write, warn if there is no coordinator to act on it.
 
     A failure to read the Lease is ignored, because the write has already succeeded.

@@ -11,14 +11,14 @@ from agent.api.meta import API_VERSION, merge_patch, to_json
 from agent.api.requests import REQUESTER_ANNOTATION
 from agent.api.upgrade import Upgrade, UpgradeSpec
 from agent.cli.cluster import freezes, start
-from agent.cli.cluster.access import Cluster, connect, retry_on_conflict
+from agent.cli.cluster.access import Connection, connect, retry_on_conflict
 from agent.cli.cluster.consent import confirm_runs
 from agent.cli.cluster.events import asker
 from agent.cli.cluster.steer import has_active_or_due_run
 from agent.cli.files.manifests import freeze_manifest, load_manifests
 from agent.cli.output import answer, note, say, say_objects
 from agent.cli.suggestions import current_scope, set_scope
-from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.cluster.snapshot import Cluster
 
 
 def apply(args: argparse.Namespace) -> int:
@@ -48,7 +48,7 @@ def _replaced(wanted: Upgrade, _: UpgradeSpec) -> Upgrade:
     return wanted
 
 
-def _freed(cluster: Cluster, wanted: Sequence[Freeze]) -> list[Upgrade]:
+def _freed(cluster: Connection, wanted: Sequence[Freeze]) -> list[Upgrade]:
     """Return the Upgrades with unfinished runs that the file's changes to existing Freezes would stop holding."""
     if not wanted:
         return []
@@ -61,7 +61,7 @@ def _freed(cluster: Cluster, wanted: Sequence[Freeze]) -> list[Upgrade]:
     ]
 
 
-def _write(cluster: Cluster, wanted: Freeze, as_json: bool) -> Freeze:
+def _write(cluster: Connection, wanted: Freeze, as_json: bool) -> Freeze:
     before = cluster.client.get(FREEZE, wanted.name)
     body = freeze_manifest(wanted)
     if before is None or before.spec != wanted.spec:
@@ -77,7 +77,9 @@ def _write(cluster: Cluster, wanted: Freeze, as_json: bool) -> Freeze:
     return written
 
 
-def _dry_run(cluster: Cluster, upgrades: Sequence[Upgrade], wanted: Sequence[Freeze], as_json: bool) -> int:
+def _dry_run(
+    cluster: Connection, upgrades: Sequence[Upgrade], wanted: Sequence[Freeze], as_json: bool
+) -> int:
     from agent.cli.cluster.forecast import dry_run
 
     if upgrades:
@@ -87,5 +89,5 @@ def _dry_run(cluster: Cluster, upgrades: Sequence[Upgrade], wanted: Sequence[Fre
     return 0
 
 
-def _with_freezes(wanted: Sequence[Freeze], snapshot: Snapshot) -> Snapshot:
+def _with_freezes(wanted: Sequence[Freeze], snapshot: Cluster) -> Cluster:
     return dataclasses.replace(snapshot, freezes=snapshot.freezes | {each.name: each for each in wanted})

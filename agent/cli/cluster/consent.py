@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from agent.api.units import some
 from agent.api.upgrade import Upgrade, UpgradeSpec
-from agent.cli.cluster.access import Cluster
+from agent.cli.cluster.access import Connection
 from agent.cli.cluster.survey import survey
 from agent.cli.output import confirm
 from agent.rollout.cluster.selection import select
-from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.cluster.snapshot import Cluster
 
 MOST_HOSTS_NAMED = 50
 
@@ -21,11 +21,13 @@ def will_ask(args: argparse.Namespace) -> bool:
     return not args.yes and sys.stdin.isatty()
 
 
-def confirm_on(cluster: Cluster, *effects: str) -> None:
+def confirm_on(cluster: Connection, *effects: str) -> None:
     confirm(f"Cluster: {cluster.described}", *effects, question="Go on?", otherwise="nothing was changed")
 
 
-def confirm_runs(cluster: Cluster, args: argparse.Namespace, read: Callable[[], Sequence[Upgrade]]) -> None:
+def confirm_runs(
+    cluster: Connection, args: argparse.Namespace, read: Callable[[], Sequence[Upgrade]]
+) -> None:
     """Ask for confirmation if any Upgrade that `read` returns would restart a host.
 
     `read` is called only on a terminal, and only without --yes.
@@ -36,7 +38,7 @@ def confirm_runs(cluster: Cluster, args: argparse.Namespace, read: Callable[[], 
             confirm_on(cluster, *effects)
 
 
-def _effects(upgrade: Upgrade, snapshot: Snapshot) -> Iterator[str]:
+def _effects(upgrade: Upgrade, snapshot: Cluster) -> Iterator[str]:
     spec = upgrade.spec
     if spec.paused or not (work := _work(spec)):
         return

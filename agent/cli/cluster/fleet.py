@@ -9,7 +9,7 @@ from pathlib import Path
 from agent.api.errors import AgentError, BadInput
 from agent.api.meta import Data, Json
 from agent.api.units import some
-from agent.cli.cluster.access import Cluster, find_kubeconfigs
+from agent.cli.cluster.access import Connection, find_kubeconfigs
 from agent.cli.cluster.freezes import freezes_json, in_force, what_it_holds
 from agent.cli.cluster.reading import judged
 from agent.cli.output import FAILED, say, say_json, table
@@ -65,7 +65,7 @@ def _glance(files: list[Path], scope: Scope, context: str) -> ClusterSummary:
     for_cluster = partial(completed, scope=scope._replace(context=context))
     remedy = for_cluster("See `agentctl status --cluster`.")
     try:
-        cluster = Cluster(*files, context=context)
+        cluster = Connection(*files, context=context)
         with cluster.client:
             found = judged(cluster)
     except AgentError as error:

@@ -19,7 +19,7 @@ from agent.api.units import some, spoken
 from agent.api.upgrade import Phase, Upgrade, UpgradeStatus
 from agent.api.validation import checked
 from agent.api.waits import Code
-from agent.cli.cluster.access import START_AN_AGENT, Cluster, coordinator_problem
+from agent.cli.cluster.access import START_AN_AGENT, Connection, coordinator_problem
 from agent.cli.cluster.hostrows import HostRow, failure_lines, host_rows, route_of
 from agent.cli.cluster.judgement import UpgradeState, is_valid, run_is_due, standing_of
 from agent.cli.cluster.progress import Progress, progress
@@ -28,7 +28,7 @@ from agent.cli.cluster.timeleft import time_left
 from agent.cli.cluster.why import after_a_halt
 from agent.cli.output import FAILED, json_about, note, now, say, say_objects
 from agent.cli.suggestions import about_upgrade
-from agent.rollout.forecast.k0sctl import k0sctl_changes
+from agent.rollout.forecast.configdiff import k0sctl_changes
 from agent.rollout.intent.goal import asked_for, inputs_hash
 
 POLL = 0.5
@@ -65,7 +65,7 @@ class View:
 
 
 def follow(
-    cluster: Cluster, written: Sequence[Upgrade], as_json: bool, after_run: int = 0, back: str = ""
+    cluster: Connection, written: Sequence[Upgrade], as_json: bool, after_run: int = 0, back: str = ""
 ) -> int:
     """Follow the Upgrades that a command has just written, and return the exit status.
 
@@ -76,14 +76,14 @@ def follow(
     return 0 if all(_succeeded(view, back) for view in views) else FAILED
 
 
-def attach(cluster: Cluster, upgrades: Sequence[Upgrade], as_json: bool) -> int:
+def attach(cluster: Connection, upgrades: Sequence[Upgrade], as_json: bool) -> int:
     """Follow each Upgrade until it is Complete or Halted, even through pauses and edits. Return the exit status."""
     views = _to_their_ends(cluster, upgrades, as_json, after_run=0, attached=True)
     return 0 if all(view.standing.ready for view in views) else FAILED
 
 
 def _to_their_ends(
-    cluster: Cluster, upgrades: Sequence[Upgrade], as_json: bool, after_run: int, attached: bool
+    cluster: Connection, upgrades: Sequence[Upgrade], as_json: bool, after_run: int, attached: bool
 ) -> list[View]:
     ends = []
     for upgrade in upgrades:
@@ -193,7 +193,7 @@ def _rows_tell(status: UpgradeStatus, rows: Sequence[HostRow]) -> bool:
 
 class _Follower:
     def __init__(
-        self, cluster: Cluster, written: Upgrade, after_run: int, shown: Progress, attached: bool
+        self, cluster: Connection, written: Upgrade, after_run: int, shown: Progress, attached: bool
     ) -> None:
         self._cluster = cluster
         self._written = written

@@ -16,19 +16,18 @@ from agent.api.meta import Json, to_json
 from agent.api.units import some, spoken
 from agent.api.upgrade import Upgrade
 from agent.api.waits import Code, Wait
-from agent.cli.cluster.access import Cluster, coordinator_problem
+from agent.cli.cluster.access import Connection, coordinator_problem
 from agent.cli.cluster.freezes import freezes_json, not_ended, what_it_holds
 from agent.cli.cluster.wholeview import listing_for, own_config, whole_view
 from agent.cli.output import FAILED, Row, json_about, labelled, moment, now, say, say_objects
 from agent.cli.suggestions import for_upgrade
 from agent.coordinator.gatereader import read_gates
 from agent.k0s.version import Minor
-from agent.rollout.cluster.snapshot import DeprecatedApi, GateReading, Snapshot
+from agent.rollout.cluster.snapshot import Cluster, DeprecatedApi, GateReading
 from agent.rollout.drain.fates import Cause
 from agent.rollout.executor.removedapis import WARNING_PREFIX, is_later_minor, removed_by
-from agent.rollout.forecast.cluster import with_upgrade
-from agent.rollout.forecast.hosts import Configs
 from agent.rollout.forecast.preview import Preview, preview
+from agent.rollout.forecast.standins import Configs, with_upgrade
 
 # The resources that must all be readable to forecast which PodDisruptionBudgets would block a drain.
 _FOR_DRAINS = (kinds.NODE.plural, kinds.POD.plural, kinds.BUDGET.plural)
@@ -57,10 +56,10 @@ class Forecast:
 
 
 def dry_run(
-    cluster: Cluster,
+    cluster: Connection,
     wanted: Sequence[Upgrade],
     as_json: bool,
-    prepared: Callable[[Snapshot], Snapshot] = lambda snapshot: snapshot,
+    prepared: Callable[[Cluster], Cluster] = lambda snapshot: snapshot,
 ) -> int:
     """Print a forecast for each Upgrade, and return a failing exit status if any run would be blocked.
 
@@ -85,7 +84,7 @@ def dry_run(
 
 
 def _forecast(
-    cluster: Cluster, upgrade: Upgrade, snapshot: Snapshot, unread: dict[str, str], files: Configs
+    cluster: Connection, upgrade: Upgrade, snapshot: Cluster, unread: dict[str, str], files: Configs
 ) -> Forecast:
     gates = read_gates(cluster.client, upgrade.spec.gates)
     readings = tuple(GateReading(gate, (), gates[gate.name]) for gate in upgrade.spec.gates)

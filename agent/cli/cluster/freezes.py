@@ -10,7 +10,7 @@ from agent.api.freeze import PAUSE_LABEL, Freeze
 from agent.api.kinds import FREEZE
 from agent.api.meta import Json
 from agent.api.units import some, spoken
-from agent.cli.cluster.access import Cluster, coordinator_problem
+from agent.cli.cluster.access import Connection, coordinator_problem
 from agent.cli.output import Row, note, now, suggested
 from agent.kube.client import ApiError, Unreachable, ignoring
 
@@ -21,7 +21,7 @@ PATIENCE = 60.0
 _WITHOUT_FREEZES = "To hold a run meanwhile, set `paused: true` in its Upgrade."
 
 
-def stored_freezes(cluster: Cluster) -> list[Freeze]:
+def stored_freezes(cluster: Connection) -> list[Freeze]:
     """List the cluster's Freezes. A cluster with older agents has no Freeze CRD, which gives an empty list."""
     with ignoring(404):
         return sorted(cluster.client.list(FREEZE), key=lambda each: each.name)
@@ -88,7 +88,7 @@ def freeze_json(freeze: Freeze) -> Json:
     }
 
 
-def warn_of_freezes(cluster: Cluster, upgrades: Sequence[str]) -> None:
+def warn_of_freezes(cluster: Connection, upgrades: Sequence[str]) -> None:
     """Warn about each Freeze that is holding one of these Upgrades.
 
     A failure to read the Freezes is ignored, because the run's status also names any Freeze that holds it.
@@ -100,7 +100,7 @@ def warn_of_freezes(cluster: Cluster, upgrades: Sequence[str]) -> None:
                 note(f"warning: Upgrade {name} restarts no host during {each.described}", how_to_end(each))
 
 
-def create_freeze(cluster: Cluster, body: Json) -> Freeze:
+def create_freeze(cluster: Connection, body: Json) -> Freeze:
     try:
         return cluster.client.create(FREEZE, body)
     except ApiError as error:
@@ -110,7 +110,7 @@ def create_freeze(cluster: Cluster, body: Json) -> Freeze:
         raise AgentError("this cluster's agents are too old to know Freezes", remedy) from error
 
 
-def until_acknowledged(cluster: Cluster, written: Freeze) -> Freeze:
+def until_acknowledged(cluster: Connection, written: Freeze) -> Freeze:
     """Wait until the coordinator has acknowledged the Freeze, and return the Freeze as then stored.
 
     Before that, a coordinator that has not read the Freeze may still take a host down.
@@ -131,7 +131,7 @@ def until_acknowledged(cluster: Cluster, written: Freeze) -> Freeze:
     return freeze
 
 
-def _read_again(cluster: Cluster, written: Freeze) -> Freeze:
+def _read_again(cluster: Connection, written: Freeze) -> Freeze:
     found = cluster.client.get(FREEZE, written.name)
     if found is None or found.metadata.uid != written.metadata.uid:
         raise AgentError(f"Freeze {written.name} was deleted by someone else")

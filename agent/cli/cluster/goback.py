@@ -11,12 +11,12 @@ from agent.api.run import ConfigUndo
 from agent.api.units import some
 from agent.api.upgrade import Upgrade
 from agent.cli.cluster import steer
-from agent.cli.cluster.access import Cluster, connect, named
+from agent.cli.cluster.access import Connection, connect, named
 from agent.cli.cluster.consent import MOST_HOSTS_NAMED, confirm_on, will_ask
 from agent.cli.cluster.follow import follow
 from agent.cli.cluster.survey import survey
 from agent.cli.output import answer, note, suggested
-from agent.rollout.cluster.snapshot import Member, Snapshot
+from agent.rollout.cluster.snapshot import Cluster, Member
 from agent.rollout.forecast.preview import rollback_refusal
 from agent.rollout.intent.configs import described, needs_cluster_config, open_series, undo_for
 from agent.rollout.intent.goal import Goal
@@ -111,7 +111,7 @@ def _host_is_not_ahead(args: argparse.Namespace, member: Member, upgrades: list[
     return _left_alone(args, message, host=member.name)
 
 
-def _none_is_ahead(cluster: Cluster, args: argparse.Namespace, goal: Goal, snapshot: Snapshot) -> int:
+def _none_is_ahead(cluster: Connection, args: argparse.Namespace, goal: Goal, snapshot: Cluster) -> int:
     """Handle `rollback --all` when there is nothing to roll back.
 
     Any unfinished forward run is still aborted, since it would otherwise upgrade the hosts a moment later.
@@ -134,10 +134,10 @@ def _left_alone(args: argparse.Namespace, message: str, **subject: str) -> int:
 
 
 def _confirm(
-    cluster: Cluster,
+    cluster: Connection,
     args: argparse.Namespace,
     versions: dict[str, str],
-    snapshot: Snapshot,
+    snapshot: Cluster,
     config: Sequence[str] = (),
 ) -> None:
     if not will_ask(args):
@@ -157,7 +157,7 @@ def _confirm(
     )
 
 
-def _ask(cluster: Cluster, args: argparse.Namespace, upgrade: Upgrade, host: str, what: str) -> int:
+def _ask(cluster: Connection, args: argparse.Namespace, upgrade: Upgrade, host: str, what: str) -> int:
     stored = steer.request(cluster, upgrade, rollback=host)
     effect = f"will be followed by one that takes {what}."
     if args.no_wait:

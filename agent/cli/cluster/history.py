@@ -12,7 +12,7 @@ from agent.api.kinds import HISTORY
 from agent.api.meta import NAMESPACE, Json
 from agent.api.units import some
 from agent.api.upgrade import Upgrade
-from agent.cli.cluster.access import Cluster, connect, message_of, named, phase_of
+from agent.cli.cluster.access import Connection, connect, message_of, named, phase_of
 from agent.cli.cluster.hostrows import route_of
 from agent.cli.host.history import times, turn_cells
 from agent.cli.output import note, now, say, say_json, table
@@ -41,7 +41,7 @@ def history(args: argparse.Namespace) -> int:
     return 0
 
 
-def _stored(cluster: Cluster) -> History:
+def _stored(cluster: Connection) -> History:
     try:
         return read_history(cluster.client.get(HISTORY, NAME, NAMESPACE))
     except AgentError as error:

@@ -16,13 +16,13 @@ from agent.api.meta import Metadata
 from agent.api.upgrade import Reboot, Restart, Upgrade, UpgradeSpec
 from agent.api.validation import checked, text_fault
 from agent.cli.cluster import start
-from agent.cli.cluster.access import Cluster, connect, phase_of, retry_on_conflict
+from agent.cli.cluster.access import Connection, connect, phase_of, retry_on_conflict
 from agent.cli.cluster.consent import confirm_runs
 from agent.cli.cluster.events import server_time
 from agent.cli.cluster.steer import has_active_or_due_run
 from agent.cli.output import note, now, say
 from agent.kube.client import ignoring
-from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.cluster.snapshot import Cluster
 
 
 def restart_or_reboot(args: argparse.Namespace) -> int:
@@ -51,7 +51,7 @@ def _wanted(args: argparse.Namespace, at: datetime) -> Upgrade:
     return Upgrade(Metadata(args.name), checked(start.with_scope(spec, args)))
 
 
-def _next_second(cluster: Cluster) -> datetime:
+def _next_second(cluster: Connection) -> datetime:
     """Wait for the next second on the API server's clock, and return that time as the time of the request.
 
     If this machine's clock were used and were slow, a host that started a moment ago would be skipped. The
@@ -63,12 +63,12 @@ def _next_second(cluster: Cluster) -> datetime:
     return present + timedelta(seconds=1)
 
 
-def _without(name: str, snapshot: Snapshot) -> Snapshot:
+def _without(name: str, snapshot: Cluster) -> Cluster:
     others = {key: each for key, each in snapshot.upgrades.items() if key != name}
     return dataclasses.replace(snapshot, upgrades=others)
 
 
-def _replaceable(cluster: Cluster, name: str) -> Upgrade | None:
+def _replaceable(cluster: Connection, name: str) -> Upgrade | None:
     """Return the existing Upgrade with this name, or None.
 
     Raise an error if replacing it would remove a standing policy or drop an unfinished run.
@@ -104,7 +104,7 @@ def _standing_fields(spec: UpgradeSpec) -> list[str]:
     return [name for name, value in values.items() if value]
 
 
-def _replace(cluster: Cluster, wanted: Upgrade, args: argparse.Namespace) -> Upgrade:
+def _replace(cluster: Connection, wanted: Upgrade, args: argparse.Namespace) -> Upgrade:
     """Delete any Upgrade with this name, and create the new one.
 
     Editing the old Upgrade would keep its status and annotations, which hold the hosts skipped in its last

@@ -16,7 +16,7 @@ from agent.api.units import seconds, some
 from agent.api.upgrade import Phase, Upgrade
 from agent.api.validation import text_fault
 from agent.cli.cluster import freezes
-from agent.cli.cluster.access import Cluster, connect, message_of, phase_of, warn_if_no_coordinator
+from agent.cli.cluster.access import Connection, connect, message_of, phase_of, warn_if_no_coordinator
 from agent.cli.cluster.consent import confirm_runs
 from agent.cli.cluster.events import asker, record, server_time
 from agent.cli.cluster.steer import has_active_or_due_run
@@ -71,7 +71,7 @@ def _length(text: str | None) -> timedelta | None:
     return timedelta(seconds=round(seconds(text)))
 
 
-def _stored_pause(cluster: Cluster, spec: FreezeSpec) -> Freeze:
+def _stored_pause(cluster: Connection, spec: FreezeSpec) -> Freeze:
     """Create a Freeze for this pause, or reuse an identical one, and delete the pauses that have expired.
 
     Each pause has its own Freeze, so that a short pause never shortens an earlier, longer one.
@@ -116,7 +116,7 @@ def resume(args: argparse.Namespace) -> int:
     return 0
 
 
-def _upgrades_meant(cluster: Cluster, name: str | None, must_exist: bool) -> list[Upgrade]:
+def _upgrades_meant(cluster: Connection, name: str | None, must_exist: bool) -> list[Upgrade]:
     """Return the named Upgrade, or all Upgrades if there is no name.
 
     A missing Upgrade is an error only with `must_exist`, because a pause can outlive the Upgrade that it
@@ -161,12 +161,12 @@ def _holds(remaining: Sequence[Freeze], upgrades: Sequence[Upgrade]) -> list[str
     ]
 
 
-def _delete(cluster: Cluster, pauses: Sequence[Freeze]) -> None:
+def _delete(cluster: Connection, pauses: Sequence[Freeze]) -> None:
     for each in pauses:
         with ignoring(404):
             cluster.client.delete(FREEZE, each.name)
 
 
-def _record(cluster: Cluster, request: str, subjects: Sequence[Upgrade | Freeze], message: str) -> None:
+def _record(cluster: Connection, request: str, subjects: Sequence[Upgrade | Freeze], message: str) -> None:
     for subject in subjects:
         record(cluster.client, subject, request, message)

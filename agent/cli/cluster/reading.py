@@ -16,14 +16,13 @@ from agent.api.freeze import Freeze
 from agent.api.host import Host, HostStatus
 from agent.api.kinds import LEASE, NODE
 from agent.api.meta import Metadata
-from agent.cli.cluster.access import Cluster, coordinator_problem
+from agent.cli.cluster.access import Connection, coordinator_problem
 from agent.cli.cluster.freezes import not_ended, stored_freezes
 from agent.cli.cluster.judgement import Judgement, judge, standing_of
 from agent.cli.output import now
 from agent.kube.client import ignoring
-from agent.rollout.cluster.inventory import unlisted
-from agent.rollout.cluster.silence import CONTRADICTED_AFTER, unheard
-from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.cluster.inventory import CONTRADICTED_AFTER, unheard, unlisted
+from agent.rollout.cluster.snapshot import Cluster
 
 # A live coordinator gets up to _PAUSES waits of _PAUSE seconds to pick up changes made just before the command.
 _PAUSES = 10
@@ -31,7 +30,7 @@ _PAUSE = 0.5
 _CONTROLLER_LEASE = "k0s-ctrl-"
 
 
-def judged(cluster: Cluster, name: str | None = None) -> Judgement:
+def judged(cluster: Connection, name: str | None = None) -> Judgement:
     """Read the cluster and judge its state, covering every Upgrade or only the named one."""
     for pauses in range(_PAUSES + 1):
         hosts, upgrades, lease = cluster.hosts(), cluster.upgrades(name), cluster.lease()
@@ -47,7 +46,7 @@ def judged(cluster: Cluster, name: str | None = None) -> Judgement:
     return dataclasses.replace(found, freezes=_freezes(cluster, name))
 
 
-def _freezes(cluster: Cluster, upgrade: str | None) -> list[Freeze] | None:
+def _freezes(cluster: Connection, upgrade: str | None) -> list[Freeze] | None:
     """Return the Freezes that have not ended, or only those of them that cover `upgrade`.
 
     Return None if listing is forbidden, as it may be under a role that was written for an older agent.
@@ -58,7 +57,7 @@ def _freezes(cluster: Cluster, upgrade: str | None) -> list[Freeze] | None:
     return None
 
 
-def _unlisted(cluster: Cluster, hosts: list[Host], lease: Lease) -> list[Host]:
+def _unlisted(cluster: Connection, hosts: list[Host], lease: Lease) -> list[Host]:
     """Return placeholder Hosts for the machines that have no Host, so that those machines are still counted.
 
     The coordinator may not have created their Hosts yet, or may not be allowed to.
@@ -66,7 +65,7 @@ def _unlisted(cluster: Cluster, hosts: list[Host], lease: Lease) -> list[Host]:
     nodes: dict[str, Node] = {}
     with ignoring(403):
         nodes = {each.name: each for each in cluster.client.list(NODE)}
-    snapshot = Snapshot(now(), lease, hosts={each.name: each for each in hosts}, nodes=nodes)
+    snapshot = Cluster(now(), lease, hosts={each.name: each for each in hosts}, nodes=nodes)
     status = HostStatus(message="It has no Host yet. If that lasts, see the coordinator's log.")
     return [
         Host(metadata=Metadata(name=name), spec=spec, status=status)
@@ -74,7 +73,7 @@ def _unlisted(cluster: Cluster, hosts: list[Host], lease: Lease) -> list[Host]:
     ]
 
 
-def with_stale_marked_unknown(cluster: Cluster, hosts: list[Host], lease: Lease) -> list[Host]:
+def with_stale_marked_unknown(cluster: Connection, hosts: list[Host], lease: Lease) -> list[Host]:
     """Return the Hosts. If there is no coordinator, mark stale statuses as Unknown, as a coordinator would."""
     if not coordinator_problem(lease):
         return hosts
@@ -86,7 +85,7 @@ def with_stale_marked_unknown(cluster: Cluster, hosts: list[Host], lease: Lease)
         leases = cluster.client.list(LEASE, "kube-node-lease")
     current = now()
     silent = unheard(
-        Snapshot(
+        Cluster(
             current,
             lease,
             hosts={each.name: each for each in hosts},

@@ -19,7 +19,7 @@ from agent.api.units import some
 from agent.api.upgrade import Binary, HostSelection, Phase, Upgrade, UpgradeSpec
 from agent.api.validation import checked, refuse_empty_hosts, text_fault
 from agent.cli.cluster.access import (
-    Cluster,
+    Connection,
     connect,
     message_of,
     phase_of,
@@ -133,7 +133,7 @@ def with_scope(spec: UpgradeSpec, args: argparse.Namespace) -> UpgradeSpec:
     return spec if args.probation is None else replace(spec, probation=args.probation)
 
 
-def write_and_follow(cluster: Cluster, changes: Sequence[Change], args: argparse.Namespace) -> int:
+def write_and_follow(cluster: Connection, changes: Sequence[Change], args: argparse.Namespace) -> int:
     written, halted = [], []
     for name, change in changes:
         before, after = retry_on_conflict(partial(_write, cluster, name, change, args))
@@ -150,7 +150,7 @@ def write_and_follow(cluster: Cluster, changes: Sequence[Change], args: argparse
     return follow_unless_no_wait(cluster, written, args)
 
 
-def follow_unless_no_wait(cluster: Cluster, written: Sequence[Upgrade], args: argparse.Namespace) -> int:
+def follow_unless_no_wait(cluster: Connection, written: Sequence[Upgrade], args: argparse.Namespace) -> int:
     """Follow the runs to their end, unless --no-wait was given."""
     warn_of_freezes(cluster, [each.name for each in written])
     if not args.no_wait:
@@ -159,13 +159,13 @@ def follow_unless_no_wait(cluster: Cluster, written: Sequence[Upgrade], args: ar
     return 0
 
 
-def _leave(cluster: Cluster, written: Sequence[Upgrade], as_json: bool) -> None:
+def _leave(cluster: Connection, written: Sequence[Upgrade], as_json: bool) -> None:
     warn_if_no_coordinator(cluster)
     if as_json:
         say_objects([whole(each) for each in written])
 
 
-def changed(cluster: Cluster, changes: Sequence[Change]) -> list[Upgrade]:
+def changed(cluster: Connection, changes: Sequence[Change]) -> list[Upgrade]:
     """Return the Upgrades that these changes would create or modify, in their new form."""
     stored = {each.name: each for each in cluster.upgrades()}
     pairs = ((stored.get(name, Upgrade()), change) for name, change in changes)
@@ -177,7 +177,7 @@ def changed(cluster: Cluster, changes: Sequence[Change]) -> list[Upgrade]:
 
 
 def _write(
-    cluster: Cluster, name: str, change: Callable[[UpgradeSpec], Upgrade], args: argparse.Namespace
+    cluster: Connection, name: str, change: Callable[[UpgradeSpec], Upgrade], args: argparse.Namespace
 ) -> tuple[Upgrade | None, Upgrade]:
     before = cluster.client.get(UPGRADE, name)
     wanted = change(before.spec if before else UpgradeSpec())
@@ -200,7 +200,7 @@ def _write(
     return before, cluster.client.patch(UPGRADE, name, patch)
 
 
-def create(cluster: Cluster, wanted: Upgrade, args: argparse.Namespace) -> Upgrade:
+def create(cluster: Connection, wanted: Upgrade, args: argparse.Namespace) -> Upgrade:
     signed = {"metadata": {"name": wanted.name, "annotations": {EDITOR_ANNOTATION: asker(cluster.client)}}}
     return cluster.client.create(UPGRADE, merged(_body(wanted.spec, args, wanted.metadata), signed))
 

@@ -24,7 +24,7 @@ from agent.api.units import some
 from agent.api.upgrade import Upgrade
 from agent.api.validation import checked_upgrade
 from agent.cli.cluster.access import (
-    Cluster,
+    Connection,
     connect,
     named,
     phase_of,
@@ -39,7 +39,7 @@ from agent.cli.cluster.judgement import standing_of
 from agent.cli.cluster.survey import survey
 from agent.cli.output import answer, confirm, note, now, suggested
 from agent.cli.suggestions import current_scope, set_scope
-from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.cluster.snapshot import Cluster
 from agent.rollout.executor.gates import still_held_by
 from agent.rollout.executor.rollout import Rollout
 from agent.rollout.intent.goal import Goal, asked_for, inputs_hash
@@ -91,7 +91,7 @@ def skip(args: argparse.Namespace) -> int:
         return done(cluster, args, upgrade, f"will go on without {host}.", host=host)
 
 
-def _still_held(cluster: Cluster, upgrade: Upgrade, host: str) -> str:
+def _still_held(cluster: Connection, upgrade: Upgrade, host: str) -> str:
     """Return why the run cannot finish even with this host skipped, or "" if it can."""
     snapshot, _ = survey(cluster, workloads=False)
     goal = goal_of(upgrade, snapshot)
@@ -135,7 +135,7 @@ def release(args: argparse.Namespace) -> int:
     return 0
 
 
-def _slot_of(cluster: Cluster, host: str, upgrade: str | None) -> Slot:
+def _slot_of(cluster: Connection, host: str, upgrade: str | None) -> Slot:
     slots = [slot for slot in cluster.slots() if upgrade in (None, slot.upgrade)]
     for slot in slots:
         if slot.host == host:
@@ -158,12 +158,12 @@ def _inputs(upgrade: Upgrade) -> str:
 
 def has_active_or_due_run(upgrade: Upgrade) -> bool:
     """Return whether the Upgrade has a run in progress, or is due to start one that will inherit requests."""
-    goal = Goal.of(upgrade, Snapshot(now(), Lease()))
+    goal = Goal.of(upgrade, Cluster(now(), Lease()))
     run_is_due = not goal.invalid and (goal.run is None or goal.retry or bool(goal.rollback))
     return unfinished(upgrade) or run_is_due or bool(goal.awaited)
 
 
-def _under_way(cluster: Cluster, name: str | None, remedy: str = _LOOK) -> Upgrade:
+def _under_way(cluster: Connection, name: str | None, remedy: str = _LOOK) -> Upgrade:
     steerable = [each for each in cluster.upgrades(name) if has_active_or_due_run(each)]
     return only_candidate(steerable, name, "is under way", remedy)
 
@@ -185,12 +185,12 @@ def only_candidate(candidates: list[Upgrade], name: str | None, state: str, reme
     return candidates[0]
 
 
-def _skip(cluster: Cluster, upgrade: Upgrade, host: str) -> Upgrade:
+def _skip(cluster: Connection, upgrade: Upgrade, host: str) -> Upgrade:
     return request(cluster, upgrade, lambda was: replace(was, skip=tuple(sorted({*was.skip, host}))))
 
 
 def request(
-    cluster: Cluster,
+    cluster: Connection,
     upgrade: Upgrade,
     change: Callable[[Requests], Requests] = lambda requests: requests,
     may_lapse: bool = False,
@@ -222,7 +222,7 @@ def request(
     return retry_on_conflict(write)
 
 
-def announce(cluster: Cluster, args: argparse.Namespace, upgrade: Upgrade, effect: str) -> str:
+def announce(cluster: Connection, args: argparse.Namespace, upgrade: Upgrade, effect: str) -> str:
     """Record a stored request as an Event, and return the Event's message."""
     run = requests_for(upgrade).run
     message = f"{f'Run {run} of ' if run else ''}Upgrade {upgrade.name} {effect}"
@@ -230,7 +230,7 @@ def announce(cluster: Cluster, args: argparse.Namespace, upgrade: Upgrade, effec
     return message
 
 
-def done(cluster: Cluster, args: argparse.Namespace, upgrade: Upgrade, effect: str, **more: str) -> int:
+def done(cluster: Connection, args: argparse.Namespace, upgrade: Upgrade, effect: str, **more: str) -> int:
     """Record a stored request as an Event, print the result, and return the exit status 0."""
     message, run = announce(cluster, args, upgrade, effect), requests_for(upgrade).run
     warn_if_no_coordinator(cluster)

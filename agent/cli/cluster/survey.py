@@ -9,11 +9,11 @@ import msgspec
 
 from agent.api import kinds
 from agent.api.core import Lease, Node
-from agent.cli.cluster.access import Cluster
+from agent.cli.cluster.access import Connection
 from agent.cli.output import now
 from agent.coordinator import sources
 from agent.coordinator.builder import SnapshotBuilder
-from agent.rollout.cluster.snapshot import Member, Snapshot
+from agent.rollout.cluster.snapshot import Cluster, Member
 
 # Extra seconds for which a leader's Lease counts as renewed. Each Lease is read only once here, and this
 # machine's clock may differ from the controllers'.
@@ -23,7 +23,7 @@ _CLOCK_SLACK = 50
 _NOT_NEEDED = (sources.ROLES, sources.ROLE_BINDINGS, sources.HISTORY, sources.ATTACHMENTS)
 
 
-def survey(cluster: Cluster, workloads: bool = True) -> tuple[Snapshot, dict[str, str]]:
+def survey(cluster: Connection, workloads: bool = True) -> tuple[Cluster, dict[str, str]]:
     """Return the snapshot, and the reason why each missing part could not be read."""
     left_out: sources.Group = _NOT_NEEDED if workloads else _NOT_NEEDED + sources.WORKLOADS
     # The Hosts and Upgrades are essential, so a failure to read them is raised.

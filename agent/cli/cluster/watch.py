@@ -8,7 +8,7 @@ from agent.api.errors import AgentError, BadInput
 from agent.api.host import Host
 from agent.api.units import spoken
 from agent.api.upgrade import Phase, Upgrade
-from agent.cli.cluster.access import Cluster, connect
+from agent.cli.cluster.access import Connection, connect
 from agent.cli.cluster.follow import POLL, attach
 from agent.cli.cluster.judgement import standing_of
 from agent.cli.output import note
@@ -31,7 +31,7 @@ def watch(args: argparse.Namespace) -> int:
         return attach(cluster, current, args.json)
 
 
-def _first_look(cluster: Cluster, name: str | None) -> tuple[list[Host], list[Upgrade]]:
+def _first_look(cluster: Connection, name: str | None) -> tuple[list[Host], list[Upgrade]]:
     """Read the Hosts and Upgrades, waiting for the API in case the run itself has just taken it down.
 
     Once the API has been seen down, other API errors are retried too, because a server that is starting may

@@ -8,7 +8,7 @@ from pathlib import Path
 from agent.api.errors import AgentError
 from agent.api.meta import Json
 from agent.api.upgrade import Follow, Upgrade
-from agent.cli.cluster.access import Cluster
+from agent.cli.cluster.access import Connection
 from agent.cli.cluster.survey import survey
 from agent.coordinator.apiusage import api_servers, read_api_usage
 from agent.coordinator.listreader import read_listing
@@ -17,13 +17,13 @@ from agent.k0s.init import service_for
 from agent.k0s.install import find_install
 from agent.k0s.process import find_process
 from agent.k0s.settings import startup_config
-from agent.rollout.cluster.snapshot import Listing, Snapshot
+from agent.rollout.cluster.snapshot import Cluster, Listing
 from agent.rollout.executor.removedapis import is_later_minor
 from agent.rollout.intent.follow import url_of
 from agent.runtime.config import load_config
 
 
-def whole_view(cluster: Cluster, wanted: Sequence[Upgrade]) -> tuple[Snapshot, dict[str, str]]:
+def whole_view(cluster: Connection, wanted: Sequence[Upgrade]) -> tuple[Cluster, dict[str, str]]:
     """Return the result of `survey`, plus deprecated API usage if a run may raise the controllers' minor version."""
     snapshot, unread = survey(cluster)
     specs = (each.spec for each in (*wanted, *snapshot.upgrades.values()))
@@ -44,7 +44,7 @@ def listing_for(follow: Follow) -> dict[str, Listing]:
     return {url: dataclasses.replace(found, problem=problem)}
 
 
-def own_config(cluster: Cluster) -> dict[str, Json]:
+def own_config(cluster: Connection) -> dict[str, Json]:
     """Return this machine's k0s.yaml, keyed by host name, or an empty dict if the file does not apply.
 
     The file applies only if this machine is a controller of that cluster, and k0s has started since the file

@@ -16,7 +16,7 @@ from agent.api.errors import AgentError, BadInput
 from agent.api.kinds import EVENT, HOST, LEASE, NODE, UPGRADE, Kind
 from agent.api.masking import mask
 from agent.api.meta import API_VERSION, GROUP, NAMESPACE, Json, Object
-from agent.cli.cluster.access import Cluster, find_kubeconfigs
+from agent.cli.cluster.access import Connection, find_kubeconfigs
 from agent.cli.host import status
 from agent.cli.host.inspection import install_json
 from agent.cli.host.saved import saved_endpoints
@@ -155,7 +155,7 @@ def _log(init: str, service: str) -> tuple[str, ...]:
 
 def _add_cluster(found: _Report, kubeconfig: Path | None, context: str) -> None:
     try:
-        client = Cluster(*find_kubeconfigs(kubeconfig), context=context).client
+        client = Connection(*find_kubeconfigs(kubeconfig), context=context).client
     except AgentError as error:
         found.missing["cluster"] = str(error)
         return

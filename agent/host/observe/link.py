@@ -16,7 +16,7 @@ from agent.api.kinds import HOST
 from agent.api.meta import NAMESPACE, replacing_patch, to_json
 from agent.api.waits import Code, Wait
 from agent.host.observe.clock import uptime
-from agent.host.state.observation import Cluster
+from agent.host.state.observation import ClusterFacts
 from agent.k0s.identity import known_api_servers
 from agent.k0s.install import Install
 from agent.kube.background import ends_within, in_background
@@ -82,10 +82,10 @@ class Link:
     def current(self) -> bool:
         return self._cache.synced and not self._cache.problem
 
-    def observe(self) -> Cluster:
+    def observe(self) -> ClusterFacts:
         # Read `current` before the Host. Otherwise a Host from before the watch recovered could pass as current.
         current = self.current
-        return Cluster(self.host, current, self.wait, self.endpoints)
+        return ClusterFacts(self.host, current, self.wait, self.endpoints)
 
     @property
     def wait(self) -> Wait | None:

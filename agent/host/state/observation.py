@@ -84,7 +84,7 @@ class WatchFacts(Struct, frozen=True):
     shutting_down: bool = False
 
 
-class Cluster(Struct, frozen=True):
+class ClusterFacts(Struct, frozen=True):
     # This host's Host object as last seen, and whether the watch on it was working at that time.
     host: api.Host | None = None
     current: bool = False
@@ -130,7 +130,7 @@ class Observation(Struct, frozen=True):
     # Set only when the pass is decided for a second time, because its journal could not be written.
     unwritable: AgentError | None = None
     k0s: K0s = K0s()
-    cluster: Cluster = Cluster()
+    cluster: ClusterFacts = ClusterFacts()
     files: Files = Files()
     # The facts for the attempt under way, or the error from querying the init system.
     facts: Facts | AgentError | None = None

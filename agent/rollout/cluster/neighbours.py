@@ -13,7 +13,7 @@ from agent.api.kinds import DAEMON_SET
 from agent.api.meta import GROUP, Data, Json
 from agent.api.units import some
 from agent.api.waits import Code, Wait
-from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.cluster.snapshot import Cluster
 from agent.rollout.cluster.writes import Write, patch
 
 AUTOPILOT_REMEDY = "If it does not move, remove it with `kubectl delete plan autopilot`."
@@ -28,12 +28,12 @@ SCALE_DOWN_DISABLED = "cluster-autoscaler.kubernetes.io/scale-down-disabled"
 SCALE_DOWN_WAS = f"{GROUP}/scale-down-was"
 
 
-def busy_neighbour(snapshot: Snapshot) -> Wait | None:
+def busy_neighbour(snapshot: Cluster) -> Wait | None:
     """Return a wait if another tool is restarting hosts now. No host's turn begins until that tool is done."""
     return autopilot_wait(snapshot) or _rancher_wait(snapshot) or kured_wait(snapshot)
 
 
-def _rancher_wait(snapshot: Snapshot) -> Wait | None:
+def _rancher_wait(snapshot: Cluster) -> Wait | None:
     for plan in snapshot.rancher_plans:
         applying = plan.status.get("applying")
         if applying and isinstance(applying, list):
@@ -46,11 +46,11 @@ def _rancher_wait(snapshot: Snapshot) -> Wait | None:
     return None
 
 
-def autopilot_state(snapshot: Snapshot) -> str | None:
+def autopilot_state(snapshot: Cluster) -> str | None:
     return str(snapshot.autopilot_plan.status.get("state", "")) if snapshot.autopilot_plan else None
 
 
-def autopilot_wait(snapshot: Snapshot) -> Wait | None:
+def autopilot_wait(snapshot: Cluster) -> Wait | None:
     state = autopilot_state(snapshot)
     if state not in ("", "Schedulable", "SchedulableWait"):
         return None
@@ -80,7 +80,7 @@ def kured_holders(annotation: str, now: datetime) -> list[str]:
     return [each.node[:253] for each in lock.locks or (lock,) if each.node and not each.expired(now)]
 
 
-def kured_wait(snapshot: Snapshot) -> Wait | None:
+def kured_wait(snapshot: Cluster) -> Wait | None:
     # Charts give kured's DaemonSet any name and namespace, so it is recognised by its lock annotation.
     for owner in snapshot.daemon_sets:
         lock = owner.metadata.annotations.get(KURED_LOCK)
@@ -94,7 +94,7 @@ def kured_wait(snapshot: Snapshot) -> Wait | None:
     return None
 
 
-def kured_writes(snapshot: Snapshot, wanted: bool) -> list[Write]:
+def kured_writes(snapshot: Cluster, wanted: bool) -> list[Write]:
     """Return the writes that take kured's lock if it is `wanted` and free, or release it once it is not wanted."""
     writes = []
     for owner in snapshot.daemon_sets:

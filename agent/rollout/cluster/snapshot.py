@@ -1,10 +1,12 @@
 """What the coordinator has seen of the cluster. Any part of it may be stale."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from copy import copy
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
+from itertools import chain
 
 from agent.api import core
 from agent.api.core import Lease, Node, Pod
@@ -14,7 +16,58 @@ from agent.api.meta import GROUP, Object
 from agent.api.slots import Ledger, read_ledger
 from agent.api.upgrade import Gate, Release, Upgrade
 from agent.k0s.version import Minor, Version
-from agent.rollout.cluster.podindex import PodIndex
+
+# An index of the cluster's pods by Node, by owner and by readiness.
+
+
+class PodIndex:
+    """An immutable index of pods. `changed` derives the next index without looking at the unchanged pods."""
+
+    def __init__(self, pods: Iterable[Pod] = ()) -> None:
+        self.by_node: dict[str, list[Pod]] = {}
+        self.ready_by_owner: Counter[str] = Counter()
+        # The pods that are not Ready, by `namespace/name`.
+        self.unready: dict[str, Pod] = {}
+        for pod in pods:
+            self.by_node.setdefault(pod.spec.node_name, []).append(pod)
+            self._count(pod, 1)
+
+    def __iter__(self) -> Iterator[Pod]:
+        return chain.from_iterable(self.by_node.values())
+
+    def changed(self, changes: Iterable[tuple[Pod | None, Pod | None]]) -> "PodIndex":
+        """Return a new index with the changes applied.
+
+        Each change pairs the pod object that this index holds with its new state. The first is None for a new
+        pod, and the second is None for a deleted pod.
+        """
+        new = copy(self)
+        new.by_node, new.unready = dict(self.by_node), dict(self.unready)
+        new.ready_by_owner = self.ready_by_owner.copy()
+        for old, pod in changes:
+            if old:
+                others = [each for each in new.by_node.pop(old.spec.node_name) if each is not old]
+                new.by_node |= {old.spec.node_name: others} if others else {}
+                new._count(old, -1)
+            if pod:
+                new.by_node[pod.spec.node_name] = [*new.by_node.get(pod.spec.node_name, ()), pod]
+                new._count(pod, 1)
+        return new
+
+    def _count(self, pod: Pod, sign: int) -> None:
+        if not pod.ready:
+            if sign > 0:
+                self.unready[pod.key] = pod
+            else:
+                del self.unready[pod.key]
+        elif owner := pod.owner:
+            self.ready_by_owner[owner.uid] += sign
+            if not self.ready_by_owner[owner.uid]:
+                del self.ready_by_owner[owner.uid]
+
+
+# What the coordinator has seen of the cluster. Any part of it may be stale.
+
 
 ROLE_LABEL = f"{GROUP}/role"
 
@@ -142,7 +195,7 @@ class System:
 @dataclass(frozen=True)
 class GateReading:
     gate: Gate
-    # The value of `Snapshot.turns_ended` before the gate was read. It shows whether a turn has ended since.
+    # The value of `Cluster.turns_ended` before the gate was read. It shows whether a turn has ended since.
     turns_ended: TurnsEnded
     # Why the gate is closed. Empty if it is open.
     closed: str
@@ -194,7 +247,7 @@ class Refusal:
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class Cluster:
     """The state of the cluster that one decision works on. Dicts are keyed by name, unless a comment says
     otherwise.
     """

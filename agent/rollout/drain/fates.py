@@ -1,5 +1,6 @@
-"""Decides what a host's turn does to each pod on its Node. The drain and the forecast both use `fate_of`."""
+"""Decides what a host's turn does to each pod on its Node, and which outages keep the turn from beginning."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
@@ -10,8 +11,9 @@ from agent.api.core import Node, Pod
 from agent.api.slots import Slot, node_mark
 from agent.api.units import some
 from agent.api.upgrade import Drain
-from agent.rollout.cluster.snapshot import Snapshot
-from agent.rollout.drain import placement
+from agent.api.waits import Code, Wait
+from agent.rollout.cluster.snapshot import Cluster
+from agent.rollout.drain import pods
 from agent.rollout.drain.pods import (
     STUCK_AFTER,
     blocking_budgets,
@@ -19,6 +21,8 @@ from agent.rollout.drain.pods import (
     holds_only_copy,
     volumes_of,
 )
+
+# Decides what a host's turn does to each pod on its Node. The drain and the forecast both use `fate_of`.
 
 
 class Action(StrEnum):
@@ -74,7 +78,7 @@ class NodeDrain:
     """The drain of one host's Node: all the facts that decide what its turn does to each pod."""
 
     host: str
-    snapshot: Snapshot
+    snapshot: Cluster
     policy: Drain
     # Whether the turn stops the Node's containers. Containers outlive a restart of k0s, but stop at a reboot,
     # and when containerd goes back a major version.
@@ -128,7 +132,7 @@ class NodeDrain:
         return fate.action is Action.STAY and (self.containers_stop or fate.cause is Cause.RELABELLED)
 
 
-def is_drained(policy: Drain, snapshot: Snapshot) -> bool:
+def is_drained(policy: Drain, snapshot: Cluster) -> bool:
     """Return whether Nodes are drained at all. By default a cluster's only Node is not: its pods have nowhere
     to go.
     """
@@ -153,7 +157,7 @@ def _rejected_by_kubelet(fate: Fate, drain: NodeDrain) -> Fate:
     longer matches. If the pod was staying in order to keep it alive, it blocks the turn instead.
     """
     node = drain.snapshot.nodes.get(drain.host)
-    if node is None or fate.cause is Cause.NODE_BOUND or placement.selects(fate.pod, node):
+    if node is None or fate.cause is Cause.NODE_BOUND or pods.selects(fate.pod, node):
         return fate
     holds = fate.cause in _SPARED and fate.pod.ready and drain.policy.enabled and not drain.urgent
     return Fate(fate.pod, Action.HOLD if holds else Action.STAY, Cause.RELABELLED)
@@ -267,8 +271,8 @@ def _nowhere_to_go(pod: Pod, drain: NodeDrain) -> Fate | None:
         return None
     volumes, obstacles = volumes_of(pod, drain.snapshot.workloads), []
     for node in drain.snapshot.nodes.values():
-        if node.name != drain.host and placement.suits(node, pod, volumes):
-            if not (obstacle := placement.out_of_service(node, pod, drain.is_in_turn(node))):
+        if node.name != drain.host and pods.suits(node, pod, volumes):
+            if not (obstacle := pods.out_of_service(node, pod, drain.is_in_turn(node))):
                 return None
             obstacles.append(obstacle)
     if obstacles and drain.containers_stop and pod.ready and not drain.urgent:
@@ -281,7 +285,7 @@ def _without_other_node(pod: Pod, drain: NodeDrain) -> Fate:
     own = nodes.get(drain.host)
     # Not even its own Node would accept a replacement, so an evicted pod would never run again. If the pod
     # stays, the kubelet restarts it.
-    if own and (not placement.suits(own, pod) or placement.cordoned_by_others(own, pod)):
+    if own and (not pods.suits(own, pod) or pods.cordoned_by_others(own, pod)):
         return Fate(pod, Action.STAY, Cause.NO_NODE)
     # A cluster with one Node gets here only if `drain.onlyNode` asks for a drain, so the pod is evicted.
     leaves = drain.containers_stop or len(nodes) == 1
@@ -306,3 +310,70 @@ _RULES: tuple[Callable[[Pod, NodeDrain], Fate | None], ...] = (
     _only_copy,
     _nowhere_to_go,
 )
+
+
+# Finds the pod outages that a host's turn would cause, and that must keep the turn from beginning.
+
+
+def forbidden_outage(drain: NodeDrain) -> Wait | None:
+    """Return a wait if the turn would take down pods that must stay up.
+
+    The coordinator checks this before the cordon, and again until the host has accepted its order to restart.
+    """
+    return _relabelled(drain) or _no_other_node(drain) or _over_budget(drain)
+
+
+def _relabelled(drain: NodeDrain) -> Wait | None:
+    held = [
+        fate.pod.key for fate in drain.fates if (fate.action, fate.cause) == (Action.HOLD, Cause.RELABELLED)
+    ]
+    if not held:
+        return None
+    reason = (
+        f"a restarted kubelet would kill {some(held)}, "
+        "since the Node no longer matches their node selector or node affinity"
+    )
+    remedy = "Give the Node its labels back, or delete these pods yourself."
+    return Wait(Code.NO_OTHER_NODE, reason, remedy, drain.host)
+
+
+def _no_other_node(drain: NodeDrain) -> Wait | None:
+    held = [fate for fate in drain.fates if (fate.action, fate.cause) == (Action.HOLD, Cause.NO_OTHER_NODE)]
+    if not held:
+        return None
+    obstacles = "; ".join(dict.fromkeys(fate.obstacle or "" for fate in held))
+    reason = f"no other Node would take {some(fate.pod.key for fate in held)} while {obstacles}"
+    remedy = (
+        "Uncordon or repair that Node, or delete the Node if it is gone for good. "
+        "To accept the outage, leave these pods out with drain.podSelector."
+    )
+    return Wait(Code.NO_OTHER_NODE, reason, remedy, drain.host)
+
+
+def exceeded_budgets(drain: NodeDrain) -> dict[str, list[Pod]]:
+    """Return the disruption budgets that would be exceeded by pods that stay and go down with the host.
+
+    The result maps each budget's `namespace/name` to those pods. Pods that will be evicted are left to the
+    Eviction API, because Rook and CloudNativePG relax a budget only once a drain begins.
+    """
+    if not drain.containers_stop or drain.urgent or drain.policy.disable_eviction:
+        return {}
+    down, allowed = defaultdict(list), {}
+    for fate in drain.fates:
+        if fate.cause in (Cause.ONLY_COPY, Cause.NO_NODE) and fate.pod.ready:
+            for budget in covering_budgets(fate.pod, drain.snapshot.workloads):
+                down[budget.key].append(fate.pod)
+                allowed[budget.key] = budget.status.disruptions_allowed
+    return {key: pods for key, pods in sorted(down.items()) if len(pods) > allowed[key]}
+
+
+def _over_budget(drain: NodeDrain) -> Wait | None:
+    if not (exceeded := exceeded_budgets(drain)):
+        return None
+    pods = some(dict.fromkeys(pod.key for pods in exceeded.values() for pod in pods))
+    reason = (
+        f"{pods} cannot move and would be down with this host, "
+        f"which disruption budget {some(exceeded)} does not allow"
+    )
+    remedy = "Relax the budget, or move these pods and their data to another Node yourself."
+    return Wait(Code.DISRUPTION_BUDGET, reason, remedy, drain.host)

@@ -14,7 +14,7 @@ from agent.k0s.system import STACK_LABEL
 from agent.k0s.version import Minor, Version
 from agent.k0s.workerconfig import NAMESPACE, config_map_name, writes_config_without_leading
 from agent.rollout.cluster.inventory import binding
-from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.cluster.snapshot import Cluster
 from agent.rollout.cluster.writes import OURS, Write, create, delete, patch
 
 COMPONENT_LABEL = {"app.kubernetes.io/component": "worker-config"}
@@ -24,7 +24,7 @@ _PROFILE_LABEL = "k0s.k0sproject.io/worker-profile"
 _KEPT = "k0s-agent-kept-"
 
 
-def bridge_writes(snapshot: Snapshot, target: Version | None) -> Iterator[Write]:
+def bridge_writes(snapshot: Cluster, target: Version | None) -> Iterator[Write]:
     """Yield the writes that set up or remove the copies.
 
     `target` is the version that a run is moving to, if any.
@@ -51,12 +51,12 @@ def _is_ours(config: ConfigMap) -> bool:
     return OURS.items() <= config.metadata.labels.items() and STACK_LABEL not in config.metadata.labels
 
 
-def _kept_minors(snapshot: Snapshot) -> set[Minor]:
+def _kept_minors(snapshot: Cluster) -> set[Minor]:
     kept = (config for name, config in snapshot.worker_configs.items() if name.startswith(_KEPT))
     return {minor for config in kept if (minor := _minor_of(config))}
 
 
-def _build(snapshot: Snapshot, minors: set[Minor]) -> Iterator[Write]:
+def _build(snapshot: Cluster, minors: set[Minor]) -> Iterator[Write]:
     configs = snapshot.worker_configs
     sources: dict[str, dict[Minor, ConfigMap]] = {}
     # Sort the ConfigMaps that k0s wrote last, so that they win over our copies.
@@ -81,7 +81,7 @@ def _build(snapshot: Snapshot, minors: set[Minor]) -> Iterator[Write]:
                 yield patch(CONFIG_MAP, kept, {"data": dict.fromkeys(kept.data) | source.data})
 
 
-def _grant(snapshot: Snapshot, names: list[str]) -> Iterator[Write]:
+def _grant(snapshot: Cluster, names: list[str]) -> Iterator[Write]:
     rule = {
         "apiGroups": [""],
         "resources": ["configmaps"],
@@ -98,7 +98,7 @@ def _grant(snapshot: Snapshot, names: list[str]) -> Iterator[Write]:
         yield create(ROLE_BINDING, NAMESPACE, ROLE_NAME, subjects)
 
 
-def _clean_up(snapshot: Snapshot, minor: Minor) -> Iterator[Write]:
+def _clean_up(snapshot: Cluster, minor: Minor) -> Iterator[Write]:
     configs = snapshot.worker_configs
     in_use = configs.get(config_map_name("default", minor))
     if in_use is None or _is_ours(in_use):

@@ -9,9 +9,8 @@ from agent.api.waits import Wait
 from agent.k0s.containerd import leaves_containerd_2
 from agent.k0s.version import Version
 from agent.rollout.cluster.snapshot import Member
-from agent.rollout.drain.fates import NodeDrain
-from agent.rollout.drain.outages import forbidden_outage
-from agent.rollout.drain.work import Postponement, has_given_back, postponement
+from agent.rollout.drain.fates import NodeDrain, forbidden_outage
+from agent.rollout.drain.sequence import Postponement, has_given_back, postponement
 from agent.rollout.executor.rollout import Rollout, zone_of
 
 

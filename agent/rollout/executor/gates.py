@@ -7,7 +7,7 @@ from agent.api.waits import Code, Wait
 from agent.k0s.skew import KUBELET_MAY_LAG, controllers_fit, kubelet_fits
 from agent.k0s.version import Minor, Version
 from agent.rollout.cluster.inventory import strangers
-from agent.rollout.cluster.snapshot import Member, Snapshot
+from agent.rollout.cluster.snapshot import Cluster, Member
 from agent.rollout.drain.fates import EVICTIONS
 from agent.rollout.executor.drains import drain_of
 from agent.rollout.executor.images import kube_proxy_too_old
@@ -77,7 +77,7 @@ def _left_behind(rollout: Rollout, member: Member) -> Wait | None:
     )
 
 
-def _windows_too_old(snapshot: Snapshot, host: str, target: Minor) -> Wait | None:
+def _windows_too_old(snapshot: Cluster, host: str, target: Minor) -> Wait | None:
     # `left_out` also holds virtual kubelets, whose version says nothing about Kubernetes.
     nodes = (snapshot.nodes[name] for name in sorted(snapshot.left_out))
     windows = (node for node in nodes if node.metadata.labels.get("kubernetes.io/os") == "windows")

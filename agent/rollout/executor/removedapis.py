@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from agent.api.units import some
 from agent.api.waits import Code, Wait
 from agent.k0s.version import Minor
-from agent.rollout.cluster.snapshot import DeprecatedApi, Snapshot
+from agent.rollout.cluster.snapshot import Cluster, DeprecatedApi
 from agent.rollout.executor.rollout import Rollout
 from agent.rollout.intent.goal import Goal
 
 WARNING_PREFIX = "Removed APIs: "
 
 
-def needs_metrics(snapshot: Snapshot) -> bool:
+def needs_metrics(snapshot: Cluster) -> bool:
     """Whether some run's first restart depends on the API servers' metrics."""
     runs = (upgrade.status.run for upgrade in snapshot.upgrades.values())
     if not any(run and not run.ended and is_later_minor(run.version, snapshot) for run in runs):
@@ -26,7 +26,7 @@ def needs_metrics(snapshot: Snapshot) -> bool:
     return any(_coming_minor(Rollout(goal, run, snapshot)) for goal, run in runs_now if run and not run.ended)
 
 
-def is_later_minor(version: str, snapshot: Snapshot) -> bool:
+def is_later_minor(version: str, snapshot: Cluster) -> bool:
     """Whether some controller runs an earlier minor than `version`, which may be a minor alone."""
     minor = Minor.of(version)
     return minor is not None and any(
@@ -34,7 +34,7 @@ def is_later_minor(version: str, snapshot: Snapshot) -> bool:
     )
 
 
-def removed_by(minor: Minor, snapshot: Snapshot) -> list[DeprecatedApi]:
+def removed_by(minor: Minor, snapshot: Cluster) -> list[DeprecatedApi]:
     """The APIs in use that are gone in that minor, each with the writes that all API servers have counted."""
     writes = Counter[tuple[str, str, Minor]]()
     for reading in snapshot.api_usage or ():

@@ -18,7 +18,7 @@ from agent.k0s.official import ARCHITECTURES, is_official, official_source
 from agent.k0s.stops import official_stops, route
 from agent.k0s.version import Version
 from agent.rollout.cluster.neighbours import busy_neighbour
-from agent.rollout.cluster.snapshot import Member, Snapshot
+from agent.rollout.cluster.snapshot import Cluster, Member
 from agent.rollout.intent.configs import cluster_config_undo
 from agent.rollout.intent.failures import config_release, forgives, release_of, run_key
 from agent.rollout.intent.follow import url_of
@@ -86,7 +86,7 @@ class _Group(IntEnum):
 class Rollout:
     goal: Goal
     run: Run
-    snapshot: Snapshot
+    snapshot: Cluster
 
     # Whether a rollback is waiting for this run's turns to end, in which case this run begins no more.
     yields: bool = False

@@ -13,14 +13,14 @@ from agent.api.meta import Data, Json
 from agent.api.units import seconds, some
 from agent.api.upgrade import Gate, Phase, ResourceGate
 from agent.api.waits import Code, Wait
-from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.cluster.snapshot import Cluster
 from agent.rollout.executor.rollout import Rollout
 
 _STEP = re.compile(r"\[([0-9]+)\]|((?:\\\.|[^.\[])+)")
 _LONGEST_QUOTE = 200
 
 
-def gates_to_read(snapshot: Snapshot) -> list[Gate]:
+def gates_to_read(snapshot: Cluster) -> list[Gate]:
     found: list[Gate] = []
     for upgrade in snapshot.upgrades.values():
         status = upgrade.status

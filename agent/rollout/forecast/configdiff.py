@@ -1,19 +1,24 @@
-"""What `spec.config` would change, field by field, and where."""
+"""What a run would change in k0s's config, and what k0sctl.yaml needs so that k0sctl does not undo the run."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, Literal
 
 import msgspec
 
 from agent.api.configpatch import Field, merged, removed_fields, same
+from agent.api.host import Host
 from agent.api.masking import MASK, mask
 from agent.api.meta import Data, Json
-from agent.rollout.cluster.snapshot import Member, Snapshot
+from agent.api.units import some
+from agent.api.upgrade import UpgradeSpec
+from agent.rollout.cluster.snapshot import Cluster, Member
 from agent.rollout.executor.usergates import quoted
-from agent.rollout.forecast.hosts import Configs, file_change
+from agent.rollout.forecast.standins import Configs, file_change
 from agent.rollout.intent.configs import dynamic_part
 from agent.rollout.intent.goal import Goal
+
+# What `spec.config` would change, field by field, and where.
 
 
 class FieldChange(Data):
@@ -26,7 +31,7 @@ class FieldChange(Data):
     after: str
 
 
-def fields_written_by_runs(snapshot: Snapshot) -> dict[str, Json]:
+def fields_written_by_runs(snapshot: Cluster) -> dict[str, Json]:
     """Return the fields that completed runs have written to each controller's k0s.yaml, by controller name.
 
     No host publishes the file itself, so the forecast has to infer its content.
@@ -49,7 +54,7 @@ def fields_written_by_runs(snapshot: Snapshot) -> dict[str, Json]:
 
 
 def config_diff(
-    change: Json, members: Iterable[Member], snapshot: Snapshot, partly: Configs, wholly: Configs
+    change: Json, members: Iterable[Member], snapshot: Cluster, partly: Configs, wholly: Configs
 ) -> Iterator[FieldChange]:
     """Yield each field that the change would alter, in the controllers' k0s.yaml files and in the ClusterConfig.
 
@@ -102,3 +107,39 @@ def _shown(field: Field, value: Any) -> str:
     if any(mask({key: plain})[key] == MASK for key in field):
         return "(hidden)"
     return quoted(msgspec.json.encode(mask({field[-1]: plain})[field[-1]]).decode())
+
+
+# What to change in k0sctl.yaml, so that a later `k0sctl apply` does not undo a run.
+#
+# k0sctl refuses to apply if its leader runs a newer version than the file's, and otherwise reinstalls every host
+# that differs. It uploads a `k0sBinaryPath` whenever the file differs, whatever its version. It overwrites k0s.yaml
+# with `spec.k0s.config` if there is one, and otherwise starts from the leader's.
+
+
+def k0sctl_changes(spec: UpgradeSpec, hosts: Collection[Host], changed: Collection[str]) -> tuple[str, ...]:
+    """Return the edits that k0sctl.yaml needs, as advice. `changed` names the hosts that the run brings to
+    the spec.
+    """
+    # A cluster with no controller has a hosted control plane, so k0sctl did not create it.
+    if not any(host.spec.controller for host in hosts):
+        return ()
+    changes = []
+    if spec.version:
+        changes.append(
+            f"set spec.k0s.version to {spec.version}, and point any k0sBinaryPath or k0sDownloadURL at it"
+        )
+        others = (host for host in hosts if host.name not in changed)
+        if left := sorted(host.name for host in others if host.status.version != spec.version):
+            changes.append(f"k0sctl would then upgrade {some(left)} too, since it has one version for all")
+    if spec.config:
+        # List only the field names: the values may be passwords, and this text is printed in CI logs.
+        if fields := some(_fields(spec.config.spec or {}), 12):
+            changes.append(f"if it has spec.k0s.config, copy these from the Upgrade's spec.config: {fields}")
+        if removed := some((f"spec.{path}" for path in spec.config.remove or ()), 12):
+            changes.append(f"if it has spec.k0s.config, remove these there too: {removed}")
+    return tuple(changes)
+
+
+def _fields(config: Json, path: str = "spec") -> Iterator[str]:
+    for key, value in config.items():
+        yield from _fields(value, f"{path}.{key}") if value and isinstance(value, dict) else [f"{path}.{key}"]

@@ -14,11 +14,11 @@ from agent.api.profiles import lacking, profiles_in
 from agent.api.units import moment
 from agent.api.upgrade import Upgrade
 from agent.api.waits import Code, Wait
-from agent.rollout.cluster.snapshot import GateReading, Snapshot
+from agent.rollout.cluster.snapshot import Cluster, GateReading
 from agent.rollout.decide import decide
 from agent.rollout.executor.gates import worker_budget
 from agent.rollout.executor.rollout import Rollout
-from agent.rollout.forecast import cluster, hosts
+from agent.rollout.forecast import standins
 from agent.rollout.intent.configs import maintained, served_profiles
 from agent.rollout.intent.goal import Goal
 from agent.rollout.queue import WAITS_BEFORE_GIVING_WAY, queue_of
@@ -39,8 +39,8 @@ class Play:
     """The state and the results of one simulated run of the Upgrade called `name`."""
 
     name: str
-    snapshot: Snapshot
-    configs: hosts.Configs
+    snapshot: Cluster
+    configs: standins.Configs
     gates: tuple[GateReading, ...]
     one_by_one: int
     # Each host that has restarted for this Upgrade, with the version that it started.
@@ -88,15 +88,16 @@ class Play:
         """Let the agents and the coordinator act alternately, with the clock stopped, until nothing changes."""
         for _ in range(_MOST_PASSES):
             self._answer()
-            before = cluster.with_gates_read(self.snapshot, self.gates)
-            self.snapshot = cluster.written(before, decide(before))
+            before = standins.with_gates_read(self.snapshot, self.gates)
+            self.snapshot = standins.written(before, decide(before))
             if self.snapshot is before:
                 return
         raise AgentError("the forecast does not come to an end", "This is a bug. Please report it.")
 
     def _answer(self) -> None:
         answers = (
-            (host, hosts.answer(host, self.configs, self.changing)) for host in self.snapshot.hosts.values()
+            (host, standins.reported_status(host, self.configs, self.changing))
+            for host in self.snapshot.hosts.values()
         )
         if new := {
             host.name: replace(host, status=said) for host, said in answers if said is not host.status
@@ -108,9 +109,9 @@ class Play:
         snapshot = self.snapshot
         if not (going := self._going()):
             return False
-        done = {host.name: hosts.switched(host) for host in going}
+        done = {host.name: standins.switched(host) for host in going}
         nodes = {
-            name: hosts.with_kubelet(snapshot.nodes[name], host.status.version)
+            name: standins.with_kubelet(snapshot.nodes[name], host.status.version)
             for name, host in done.items()
             if name in snapshot.nodes
         }
@@ -121,7 +122,7 @@ class Play:
         begun_here = (each.name for each in ours if not each.status.phase.in_flight)
         self.restarts += [(name, done[name].status.version) for name in begun_here]
         self.reboots += [
-            each.name for each in ours if each.spec.step and hosts.needs_reboot(each, each.spec.step)
+            each.name for each in ours if each.spec.step and standins.needs_reboot(each, each.spec.step)
         ]
         rounds = math.ceil(len(going) / self._width) if self._width else 1
         self.seconds += rounds * max((each.spec.order.probation for each in ours), default=0)
@@ -139,7 +140,7 @@ class Play:
         """
         going, stuck = [], 0
         for slot in self.snapshot.ledger.slots:
-            if (host := self.snapshot.hosts.get(slot.host)) and hosts.has_turn(host):
+            if (host := self.snapshot.hosts.get(slot.host)) and standins.has_turn(host):
                 going.append(host)
             elif (stuck := stuck + 1) == self._width:
                 break
@@ -169,7 +170,7 @@ class Play:
             self._note(Code.WINDOW)
             self._note(Code.PAUSED)
             self._tick(opening - now)
-        elif finished := cluster.with_work_finished(
+        elif finished := standins.with_work_finished(
             self.snapshot, goal.upgrade.status.waits, goal.spec.drain
         ):
             self._note(Code.RUNNING_WORK)
@@ -178,7 +179,7 @@ class Play:
             self._watched = True
             self.seconds += STEADY.total_seconds() if goal.name == self.name else 0
             self._tick(STEADY)
-        elif Code.PROFILE in codes and (serving := cluster.with_profiles(self.snapshot, self._profiles)):
+        elif Code.PROFILE in codes and (serving := standins.with_profiles(self.snapshot, self._profiles)):
             self.snapshot = serving
         elif not goal.unfinished and (times := goal_of(self.upgrade, self.snapshot).awaited.values()):
             if (wait := min(map(moment, times)) - now) <= timedelta(0):
@@ -225,10 +226,10 @@ class Play:
 
     def _edit(self, **fields: object) -> None:
         edited = replace(self.upgrade, spec=replace(self.upgrade.spec, **fields))
-        self.snapshot = cluster.with_upgrade(self.snapshot, edited)
+        self.snapshot = standins.with_upgrade(self.snapshot, edited)
 
 
-def play(name: str, snapshot: Snapshot, configs: hosts.Configs, one_by_one: int = ONE_BY_ONE) -> Play:
+def play(name: str, snapshot: Cluster, configs: standins.Configs, one_by_one: int = ONE_BY_ONE) -> Play:
     """Simulate the run of the Upgrade called `name`, which must already be in the snapshot."""
     played = Play(name, snapshot, configs, snapshot.gate_readings, one_by_one)
     played.run()

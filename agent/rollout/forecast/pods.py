@@ -9,8 +9,7 @@ from msgspec.structs import replace
 from agent.api.core import Lease, Pod
 from agent.api.meta import Data
 from agent.rollout.drain import pods
-from agent.rollout.drain.fates import EVICTIONS, Action, Cause, Fate, NodeDrain, is_drained
-from agent.rollout.drain.outages import exceeded_budgets
+from agent.rollout.drain.fates import EVICTIONS, Action, Cause, Fate, NodeDrain, exceeded_budgets, is_drained
 from agent.rollout.executor.drains import containers_stop, drain_of, reboot_due
 from agent.rollout.executor.rollout import Rollout
 

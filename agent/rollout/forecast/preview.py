@@ -2,9 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
+from statistics import median
 
 from msgspec.structs import replace as struct_replace
 
@@ -12,29 +13,68 @@ from agent.api.errors import BadInput
 from agent.api.host import State
 from agent.api.meta import Data
 from agent.api.requests import ALL_HOSTS, Requests
+from agent.api.run import Run
 from agent.api.units import some
 from agent.api.upgrade import Phase, Upgrade
 from agent.api.waits import Wait
 from agent.k0s.hazards import point_of_no_return, usual_etcd
 from agent.k0s.version import Minor, Version
-from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.cluster.snapshot import Cluster
 from agent.rollout.drain.fates import is_drained
 from agent.rollout.executor.faults import halt_of
 from agent.rollout.executor.rollout import Rollout
 from agent.rollout.forecast import pods as fates
-from agent.rollout.forecast.cluster import with_upgrade
-from agent.rollout.forecast.configdiff import FieldChange, config_diff, fields_written_by_runs
-from agent.rollout.forecast.estimate import Estimate, estimate, no_less_than
-from agent.rollout.forecast.hosts import Configs, file_change, needs_restart
-from agent.rollout.forecast.k0sctl import k0sctl_changes
+from agent.rollout.forecast.configdiff import FieldChange, config_diff, fields_written_by_runs, k0sctl_changes
 from agent.rollout.forecast.play import Play, play
 from agent.rollout.forecast.pods import Blocker, PodOutcome
+from agent.rollout.forecast.standins import Configs, file_change, needs_restart, with_upgrade
 from agent.rollout.intent import follow
 from agent.rollout.intent.goal import Goal
 from agent.rollout.intent.schedule import next_opening
 from agent.rollout.report.notes import warnings
 from agent.rollout.triggers.backward import refused_request, rollback_request
 from agent.rollout.triggers.table import goal_of, itinerary, new_run, rollout_at_start
+
+# Estimates how long a run would take from the length of earlier runs.
+
+
+class Estimate(Data, frozen=True):
+    """A run's length in seconds, at the median, the fastest and the slowest pace of `runs` earlier runs."""
+
+    seconds: int
+    least: int
+    most: int
+    runs: int
+
+
+def estimate(past: Iterable[Run], restarts: int) -> Estimate | None:
+    """Estimate the length of a run with this many restarts.
+
+    Return None if there are no restarts, or if no earlier run that restarted a host has completed.
+    """
+    # Leave out halted runs, which did not make all of their restarts, and rollbacks, which differ from upgrades.
+    lengths = [
+        (run.ready - run.started).total_seconds()
+        + (run.ended - run.ready).total_seconds() / run.restarts * restarts
+        for run in past
+        if run.result == "Complete" and run.restarts > 0 and not run.rollback
+        if run.ready and run.ended and run.started <= run.ready <= run.ended
+    ]
+    if not (lengths and restarts):
+        return None
+    return Estimate(round(median(lengths)), round(min(lengths)), round(max(lengths)), len(lengths))
+
+
+def no_less_than(found: Estimate | None, least: float) -> Estimate | None:
+    """Raise the estimate to at least `least` seconds, since earlier runs may have had a shorter probation."""
+    if found is None:
+        return None
+    floor = math.ceil(least)
+    return Estimate(max(found.seconds, floor), max(found.least, floor), max(found.most, floor), found.runs)
+
+
+# Builds the report of what a run would do, by simulating the run. Nothing is written to the cluster.
+
 
 Itinerary = Sequence[tuple[str, Version]]
 
@@ -88,7 +128,7 @@ class Preview(Data, frozen=True):
     pods: tuple[PodOutcome, ...] = ()
 
 
-def preview(upgrade: Upgrade, snapshot: Snapshot, files: Configs | None = None) -> Preview:
+def preview(upgrade: Upgrade, snapshot: Cluster, files: Configs | None = None) -> Preview:
     """Forecast what applying the Upgrade would do. Raise BadInput if its run would halt at once.
 
     `files` has the k0s.yaml that each controller's k0s started with, for the controllers where it could be
@@ -142,7 +182,7 @@ def preview(upgrade: Upgrade, snapshot: Snapshot, files: Configs | None = None) 
     )
 
 
-def _rollout(name: str, snapshot: Snapshot) -> Rollout:
+def _rollout(name: str, snapshot: Cluster) -> Rollout:
     """Return the Rollout of the Upgrade's current run, or else of the run that it would start now."""
     goal = goal_of(snapshot.upgrades[name], snapshot)
     if fault := goal.invalid or goal.selection.fault:
@@ -188,7 +228,7 @@ def _remaining_restarts(played: Play) -> list[tuple[str, str]]:
     return [*((each.name, each.status.version) for each in for_config), *moves]
 
 
-def rollback_refusal(upgrade: Upgrade, host: str, snapshot: Snapshot) -> str:
+def rollback_refusal(upgrade: Upgrade, host: str, snapshot: Cluster) -> str:
     """Return why `agentctl rollback` of this host, or of ALL_HOSTS, would be refused or would halt. Empty if
     neither.
     """
@@ -208,7 +248,7 @@ def rollback_refusal(upgrade: Upgrade, host: str, snapshot: Snapshot) -> str:
     return refused_request(goal, snapshot) or (halt.message if halt else "")
 
 
-def _no_return(snapshot: Snapshot, restarts: Itinerary) -> Iterator[NoReturn]:
+def _no_return(snapshot: Cluster, restarts: Itinerary) -> Iterator[NoReturn]:
     """Yield the restarts after which etcd has migrated, so that the controllers cannot go back.
 
     A forecast downloads nothing, so each release is assumed to have the same etcd as the official build.

@@ -15,7 +15,7 @@ from agent.api.units import some
 from agent.api.upgrade import UpgradeSpec
 from agent.k0s.version import Minor, Version
 from agent.k0s.workerconfig import config_map_name
-from agent.rollout.cluster.snapshot import Member, Snapshot
+from agent.rollout.cluster.snapshot import Cluster, Member
 from agent.rollout.intent.goal import Goal
 
 # How the cluster's config compares with an Upgrade's, and what a rollback would take back.
@@ -58,22 +58,22 @@ def config_record_of(upgrade: str, config: Untyped | None) -> ConfigRecord:
         return ConfigRecord()
 
 
-def _is_dynamic(snapshot: Snapshot) -> bool:
+def _is_dynamic(snapshot: Cluster) -> bool:
     machines = (member.status.machine for member in snapshot.controllers)
     return bool(snapshot.hosted) or any(machine and machine.dynamic_config for machine in machines)
 
 
-def needs_cluster_config(snapshot: Snapshot) -> bool:
+def needs_cluster_config(snapshot: Cluster) -> bool:
     """Whether the ClusterConfig must be read even while no run is under way."""
     return any(each.spec.config for each in snapshot.upgrades.values()) and _is_dynamic(snapshot)
 
 
-def dynamic_part(change: Json, snapshot: Snapshot) -> Json:
+def dynamic_part(change: Json, snapshot: Cluster) -> Json:
     """Return the part of the change that goes into the ClusterConfig. It is empty under static config."""
     return split(change)[1] if _is_dynamic(snapshot) else {}
 
 
-def unmet_in_cluster_config(upgrade: str, change: Json, snapshot: Snapshot) -> tuple[str, ...]:
+def unmet_in_cluster_config(upgrade: str, change: Json, snapshot: Cluster) -> tuple[str, ...]:
     """The paths of the ClusterConfig's fields that are not as the change asks."""
     if (current := snapshot.cluster_config) is None:
         return ()
@@ -81,7 +81,7 @@ def unmet_in_cluster_config(upgrade: str, change: Json, snapshot: Snapshot) -> t
     return tuple(path_of(each.field) for each in found)
 
 
-def cluster_config_undo(upgrade: str, series: ConfigSeries | None, snapshot: Snapshot) -> Json:
+def cluster_config_undo(upgrade: str, series: ConfigSeries | None, snapshot: Cluster) -> Json:
     record = config_record_of(upgrade, snapshot.cluster_config)
     return record.undo if series and record.series == series.id else {}
 
@@ -100,7 +100,7 @@ def open_series(last: Run | None) -> ConfigSeries | None:
     return replace(last.config_series, completed=True) if last.work.config else last.config_series
 
 
-def series_for(goal: Goal, plan: Plan, last: Run | None, snapshot: Snapshot) -> ConfigSeries | None:
+def series_for(goal: Goal, plan: Plan, last: Run | None, snapshot: Cluster) -> ConfigSeries | None:
     """Return the series of config changes that a new run belongs to.
 
     A rollback undoes a series as a whole. An edit after a Complete run begins a new series, and every other
@@ -120,7 +120,7 @@ def series_for(goal: Goal, plan: Plan, last: Run | None, snapshot: Snapshot) -> 
     return replace(series, old_profiles=old)
 
 
-def undo_for(goal: Goal, snapshot: Snapshot) -> ConfigUndo | None:
+def undo_for(goal: Goal, snapshot: Cluster) -> ConfigUndo | None:
     """What `agentctl rollback --all` would put back. None if the Upgrade has left no change to undo."""
     last = goal.last_run
     if last is None or (series := open_series(last)) is None:
@@ -163,13 +163,13 @@ def served_profiles(config: ConfigMap | None) -> Json:
         return {}
 
 
-def maintained(profile: str, snapshot: Snapshot) -> list[ConfigMap]:
+def maintained(profile: str, snapshot: Cluster) -> list[ConfigMap]:
     """The profile's ConfigMaps that a controller still writes, oldest minor first."""
     minors = {snapshot.hosted, *(each.version and each.version.minor for each in snapshot.controllers)}
     return _of_minors(profile, minors, snapshot)
 
 
-def profiles_in_use(profile: str, snapshot: Snapshot) -> list[ConfigMap]:
+def profiles_in_use(profile: str, snapshot: Cluster) -> list[ConfigMap]:
     """Return the profile's ConfigMaps for every minor that a kubelet reads now, or would after a rollback."""
     members = snapshot.members.values()
     kept = (Version.of(k.version) for each in members for k in (each.status.kept, each.status.also_kept) if k)
@@ -178,12 +178,12 @@ def profiles_in_use(profile: str, snapshot: Snapshot) -> list[ConfigMap]:
     return _of_minors(profile, minors, snapshot)
 
 
-def _of_minors(profile: str, minors: set[Minor | None], snapshot: Snapshot) -> list[ConfigMap]:
+def _of_minors(profile: str, minors: set[Minor | None], snapshot: Cluster) -> list[ConfigMap]:
     names = (config_map_name(profile, minor) for minor in sorted(filter(None, minors)))
     return [snapshot.worker_configs[name] for name in names if name in snapshot.worker_configs]
 
 
-def old_profiles(spec: UpgradeSpec, last: Run | None, snapshot: Snapshot) -> Json:
+def old_profiles(spec: UpgradeSpec, last: Run | None, snapshot: Cluster) -> Json:
     """Return the present values of the profile fields that the spec sets, so that the change can be undone.
 
     If the last run did not complete, its changes are unproven, so the old values that it recorded take

@@ -9,7 +9,7 @@ from agent.api.host import Host, LateCrash, Outcome, State
 from agent.api.meta import digest
 from agent.api.run import Run
 from agent.api.upgrade import Binary, Failure, Upgrade, UpgradeSpec
-from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.cluster.snapshot import Cluster
 
 FAILURES_KEPT = 32
 LONGEST_CAUSE = 400
@@ -63,7 +63,7 @@ def crash_cause(host: Host, crash: LateCrash) -> str:
     return f"{crash.version} failed on {host.name} after its turn: {crash.message}"
 
 
-def known_failures(snapshot: Snapshot) -> tuple[KnownFailure, ...]:
+def known_failures(snapshot: Cluster) -> tuple[KnownFailure, ...]:
     """Return the recorded failures together with newly reported ones, each marked if it has been retried."""
     known = {_identity(each.failure): each for each in read_record(snapshot.decisions).failures}
     for failure in _in_statuses(snapshot):
@@ -86,7 +86,7 @@ def known_failures(snapshot: Snapshot) -> tuple[KnownFailure, ...]:
 
 
 def _add_crash(
-    known: dict[tuple[str, str], KnownFailure], turn: str, failure: Failure, snapshot: Snapshot
+    known: dict[tuple[str, str], KnownFailure], turn: str, failure: Failure, snapshot: Cluster
 ) -> None:
     """Record a crash after a host's turn in `known`, unless it is there already.
 
@@ -106,11 +106,11 @@ def _identity(failure: Failure) -> tuple[str, str]:
     return failure.key, failure.version
 
 
-def _current_keys(snapshot: Snapshot) -> set[str]:
+def _current_keys(snapshot: Cluster) -> set[str]:
     return {run_key(each, each.status.run) for each in snapshot.upgrades.values() if each.status.run}
 
 
-def _in_statuses(snapshot: Snapshot) -> Iterator[Failure]:
+def _in_statuses(snapshot: Cluster) -> Iterator[Failure]:
     """Yield the failures in the Upgrades' statuses.
 
     A failure of the system pods first appears there, and k0s-agent 0.2.0 stored its failures there.
@@ -124,7 +124,7 @@ def _in_statuses(snapshot: Snapshot) -> Iterator[Failure]:
                 yield failure
 
 
-def _reported(snapshot: Snapshot) -> Iterator[Failure]:
+def _reported(snapshot: Cluster) -> Iterator[Failure]:
     """Yield the failures that the Lease and the Hosts report.
 
     The statuses are not enough: an edit may replace a run before its status shows the failure, and a host may
@@ -138,7 +138,7 @@ def _reported(snapshot: Snapshot) -> Iterator[Failure]:
     yield from filter(None, (_failure(*each) for each in reports))
 
 
-def _credible_crashes(snapshot: Snapshot) -> dict[str, Failure]:
+def _credible_crashes(snapshot: Cluster) -> dict[str, Failure]:
     """Return the crashes after a turn that name a run which the cluster knows, keyed by "host/order id"."""
     found = {}
     for host in snapshot.hosts.values():
@@ -159,11 +159,11 @@ def _failure(key: str, release: str, cause: str) -> Failure | None:
     return Failure(release, int(number), cause[:LONGEST_CAUSE], key) if number.isdecimal() else None
 
 
-def _all_keys(snapshot: Snapshot) -> set[str]:
+def _all_keys(snapshot: Cluster) -> set[str]:
     return {run_key(upgrade, run) for upgrade in snapshot.upgrades.values() for run in runs_of(upgrade)}
 
 
-def _with_answers(known: KnownFailure, snapshot: Snapshot) -> KnownFailure:
+def _with_answers(known: KnownFailure, snapshot: Cluster) -> KnownFailure:
     """Return the failure marked with any retry of it, and with the crashed hosts that a rollback has taken on."""
     if known.retried:
         return known

@@ -17,7 +17,7 @@ from agent.api.validation import checked
 from agent.api.waits import Code, Wait
 from agent.k0s.official import RELEASE_LIST
 from agent.k0s.version import Minor, Version
-from agent.rollout.cluster.snapshot import Listing, Member, Snapshot
+from agent.rollout.cluster.snapshot import Cluster, Listing, Member
 from agent.rollout.intent.failures import is_release
 
 MOST_CANDIDATES = 16
@@ -43,7 +43,7 @@ def with_release(spec: UpgradeSpec, following: Following | None) -> UpgradeSpec:
     return replace(spec, version=chosen.version, binaries=chosen.binaries, bundles=bundles)
 
 
-def lists_to_read(snapshot: Snapshot) -> dict[str, tuple[float, datetime | None]]:
+def lists_to_read(snapshot: Cluster) -> dict[str, tuple[float, datetime | None]]:
     """Return the release lists to read, by URL.
 
     Each has the seconds between readings, and the end of any soak period that a reading must come after.
@@ -72,7 +72,7 @@ class Follower:
     # The hosts that the Upgrade selects.
     members: list[Member]
     failures: tuple[KnownFailure, ...]
-    snapshot: Snapshot
+    snapshot: Cluster
 
     def observed(self, upgrade: Upgrade) -> Following:
         """Update the candidates from the list, and choose none. An unusable list only has its problem recorded."""

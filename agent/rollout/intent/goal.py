@@ -20,7 +20,7 @@ from agent.api.validation import checked, refuse_empty_hosts
 from agent.api.waits import Wait
 from agent.k0s.version import Version
 from agent.rollout.cluster.selection import Selection, select
-from agent.rollout.cluster.snapshot import Member, Snapshot
+from agent.rollout.cluster.snapshot import Cluster, Member
 from agent.rollout.intent import follow
 from agent.rollout.intent.decisions import Decider, in_key_order
 from agent.rollout.intent.failures import failure_among, run_key, runs_of
@@ -77,7 +77,7 @@ class Goal:
     plan: Plan | None = None
 
     @classmethod
-    def of(cls, upgrade: Upgrade, snapshot: Snapshot, failures: tuple[KnownFailure, ...] = ()) -> "Goal":
+    def of(cls, upgrade: Upgrade, snapshot: Cluster, failures: tuple[KnownFailure, ...] = ()) -> "Goal":
         """Build the goal from this Upgrade alone. `triggers.table.intent_of` adds the deciders and the plan."""
         requests = requests_for(upgrade)
         try:
@@ -132,7 +132,7 @@ class Goal:
         complete = run and run.phase is RunPhase.COMPLETE and not run.rollback and not self.invalid
         return times_outstanding(self.spec, run) if run and complete else {}
 
-    def schedule(self, snapshot: Snapshot) -> Schedule:
+    def schedule(self, snapshot: Cluster) -> Schedule:
         return Schedule(self.upgrade, self.spec.windows, snapshot)
 
     def decides(self, host: str) -> bool:
@@ -195,7 +195,7 @@ def times_outstanding(spec: UpgradeSpec, run: Plan) -> dict[str, str]:
     return {name: after for name, after in times_asked(spec).items() if after != done[name]}
 
 
-def rolled_back_locally(goal: Goal, snapshot: Snapshot) -> list[Member]:
+def rolled_back_locally(goal: Goal, snapshot: Cluster) -> list[Member]:
     """Return the hosts that `agentctl rollback --local` has taken below this Complete Upgrade's version."""
     run, target = goal.last_run, Version.of(goal.spec.version or "")
     if run is None or target is None:
@@ -213,7 +213,7 @@ def _was_rolled_back_by_hand(status: HostStatus) -> bool:
     return status.phase is State.ROLLED_BACK and all(turn.local for turn in status.turns[-1:])
 
 
-def _following(goal: Goal, wanted: Follow, snapshot: Snapshot) -> Goal:
+def _following(goal: Goal, wanted: Follow, snapshot: Cluster) -> Goal:
     """Return the goal with its followed release brought up to date.
 
     No new release is chosen while a run is under way or halted, unless a person has just edited or retried
@@ -250,14 +250,14 @@ def _with_release(goal: Goal, following: Following) -> Goal:
     return dataclasses.replace(goal, upgrade=named, spec=spec, inputs=inputs_hash(spec), following=following)
 
 
-def _at_rest(goal: Goal, snapshot: Snapshot) -> bool:
+def _at_rest(goal: Goal, snapshot: Cluster) -> bool:
     run = goal.last_run
     if run is None or run.phase is not RunPhase.COMPLETE or run.rollback:
         return False
     return not (goal.failure_after_completion or rolled_back_locally(goal, snapshot))
 
 
-def _has_yet_to_restart(goal: Goal, run: Run, snapshot: Snapshot) -> bool:
+def _has_yet_to_restart(goal: Goal, run: Run, snapshot: Cluster) -> bool:
     """Whether the run is to install a release and has restarted no host yet.
 
     An open order counts as a restart, since the host may have accepted it without our seeing that.

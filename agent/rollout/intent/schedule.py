@@ -17,7 +17,7 @@ from agent.api.requests import requests_for
 from agent.api.slots import KnownFreeze
 from agent.api.upgrade import Upgrade, Window
 from agent.api.waits import Code, Wait
-from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.cluster.snapshot import Cluster
 
 _DAY, _MINUTE = timedelta(days=1), timedelta(minutes=1)
 # Look over two weeks ahead, since a change of the clocks may skip the whole of a weekly window.
@@ -32,7 +32,7 @@ class Schedule:
     upgrade: Upgrade
     # The windows of the validated spec.
     windows: Sequence[Window]
-    snapshot: Snapshot
+    snapshot: Cluster
 
     @property
     def pause(self) -> Wait | None:
@@ -66,7 +66,7 @@ class Schedule:
         return sorted(holding, key=lambda each: (each.spec.until or _NEVER, each.name), reverse=True)
 
 
-def binding_freezes(snapshot: Snapshot) -> list[Freeze]:
+def binding_freezes(snapshot: Cluster) -> list[Freeze]:
     """The cluster's Freezes. Where the Lease has a newer copy than the watch has brought, that copy counts."""
     by_uid = {each.metadata.uid: each for each in snapshot.freezes.values()}
     for known in snapshot.ledger.freezes:

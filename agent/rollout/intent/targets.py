@@ -10,7 +10,7 @@ from agent.api.run import Run, RunPhase
 from agent.api.units import moment, seconds
 from agent.api.upgrade import Reboot, Restart, UpgradeSpec
 from agent.k0s.version import Version, is_older
-from agent.rollout.cluster.snapshot import Member, Snapshot
+from agent.rollout.cluster.snapshot import Cluster, Member
 from agent.rollout.intent.decisions import Decider
 from agent.rollout.intent.failures import run_key, runs_of
 from agent.rollout.intent.goal import Goal
@@ -123,7 +123,7 @@ def differences(goal: Goal, members: Iterable[Member], now: datetime) -> dict[st
     return found
 
 
-def having(gap: Gap, members: Iterable[Member], goal: Goal, snapshot: Snapshot) -> list[Member]:
+def having(gap: Gap, members: Iterable[Member], goal: Goal, snapshot: Cluster) -> list[Member]:
     return [each.member for each in differences(goal, members, snapshot.stamp).values() if gap in each.gaps]
 
 
@@ -197,7 +197,7 @@ def way_back(member: Member) -> str | None:
     return version if version and (not running or is_older(version, running)) else None
 
 
-def way_back_for_all(goal: Goal, snapshot: Snapshot) -> dict[str, str]:
+def way_back_for_all(goal: Goal, snapshot: Cluster) -> dict[str, str]:
     """Return the version that `rollback --all` takes each host to.
 
     A host with no recorded last good version is included only if it runs the Upgrade's version.

@@ -14,7 +14,7 @@ from agent.api.kinds import HISTORY
 from agent.api.meta import NAMESPACE
 from agent.api.run import Run, RunPhase
 from agent.api.upgrade import Upgrade
-from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.cluster.snapshot import Cluster
 from agent.rollout.cluster.writes import Write, create, patch
 from agent.rollout.intent.failures import run_key
 
@@ -35,7 +35,7 @@ def summary(run: Run) -> Run:
     )
 
 
-def history_writes(snapshot: Snapshot) -> Iterator[Write]:
+def history_writes(snapshot: Cluster) -> Iterator[Write]:
     """Yield the write that updates the history. A run is written when it starts and ends, and not at every turn."""
     if snapshot.history is None:
         return

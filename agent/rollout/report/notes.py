@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator
 from agent.api.host import Result
 from agent.api.units import some
 from agent.api.upgrade import UpgradeSpec
+from agent.k0s.version import Minor
 from agent.rollout.cluster.neighbours import AUTOPILOT_REMEDY, autopilot_state
 from agent.rollout.cluster.selection import GROUP_ANNOTATION, MACHINE_ANNOTATION
-from agent.rollout.cluster.snapshot import Member, Snapshot
+from agent.rollout.cluster.snapshot import Cluster, Member
 from agent.rollout.executor import profiles, removedapis
 from agent.rollout.executor.drains import interruptions
+from agent.rollout.executor.images import KUBE_PROXY_MAY_LAG, KUBE_PROXY_VERSION, pinned_images
 from agent.rollout.executor.rollout import Rollout
-from agent.rollout.report.pins import pin_warnings
 
 ARMED = "Another upgrader is armed"
 NO_SIGNAL = "reboot.whenNeeded has no signal on"
@@ -25,7 +26,7 @@ _AUTOPILOT_WEDGED = (
 )
 
 
-def armed(snapshot: Snapshot) -> Iterator[str]:
+def armed(snapshot: Cluster) -> Iterator[str]:
     if snapshot.upgraders:
         yield f"{ARMED}, and may restart hosts outside the budget: {some(snapshot.upgraders)}. Delete it."
 
@@ -84,3 +85,21 @@ def warnings(rollout: Rollout) -> Iterator[str]:
             if each.upgrade == rollout.goal.name and each.ready and each.finding:
                 found[f"{each.finding}. {each.remedy}"].append(member.name)
     yield from (f"{some(sorted(hosts))}: {finding}" for finding, hosts in found.items())
+
+
+# Warns about images whose version the cluster's config pins, since an upgrade does not change them.
+
+
+def pin_warnings(rollout: Rollout) -> Iterator[str]:
+    target = rollout.target
+    if target is None or rollout.rules.repair:
+        return
+    for (field, version), places in sorted(pinned_images(rollout).items()):
+        said = f"{field} is pinned to {version} in {some(places)}, so {target} will not change that image."
+        minor = Minor.of(version) if field == KUBE_PROXY_VERSION else None
+        if minor and not target.minor.minor - KUBE_PROXY_MAY_LAG <= minor.minor <= target.minor.minor:
+            said += (
+                f" That breaks Kubernetes's skew policy: kube-proxy may not be ahead of the API server, nor over "
+                f"{KUBE_PROXY_MAY_LAG} minors behind. Remove the pin, or change it."
+            )
+        yield said

@@ -11,14 +11,14 @@ from agent.api.units import some
 from agent.api.upgrade import Failure, Phase, UpgradeStatus
 from agent.api.waits import Code, Wait
 from agent.k0s.official import ARCHITECTURES
-from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.cluster.snapshot import Cluster
 from agent.rollout.executor.faults import RELEASE_FAILED, system_fault
 from agent.rollout.intent.configs import described
 from agent.rollout.intent.failures import LONGEST_CAUSE, release_of, tried_before
 from agent.rollout.intent.goal import Goal, rolled_back_locally
-from agent.rollout.report import notes, verdict
+from agent.rollout.report import notes, status
 from agent.rollout.report.history import summary
-from agent.rollout.report.waiting import MOST_LISTED, waiting
+from agent.rollout.report.status import MOST_LISTED, waiting
 from agent.rollout.slots.turns import Turns
 from agent.rollout.triggers import backward
 from agent.rollout.triggers.table import new_run
@@ -31,7 +31,7 @@ def invalid(goal: Goal) -> UpgradeStatus:
     return replace(goal.upgrade.status, phase=Phase.HALTED, message=goal.invalid, waits=())
 
 
-def queued(goal: Goal, waits: list[Wait], snapshot: Snapshot) -> UpgradeStatus:
+def queued(goal: Goal, waits: list[Wait], snapshot: Cluster) -> UpgradeStatus:
     """Return the status of an Upgrade whose run waits for another run, or cannot start yet."""
     status = goal.upgrade.status
     if goal.run:
@@ -41,7 +41,7 @@ def queued(goal: Goal, waits: list[Wait], snapshot: Snapshot) -> UpgradeStatus:
     return waiting(goal, status, Phase.PAUSED if paused else Phase.PENDING, waits, snapshot.now)
 
 
-def without_release(goal: Goal, wait: Wait, snapshot: Snapshot) -> UpgradeStatus:
+def without_release(goal: Goal, wait: Wait, snapshot: Cluster) -> UpgradeStatus:
     """Return the status of an Upgrade whose list has yet to supply a release.
 
     An unfinished run, whose release was withdrawn, ends here as Superseded.
@@ -190,9 +190,9 @@ def _halted(turns: Turns, halt: Halt, status: UpgradeStatus, run: Run, waits: li
     return replace(waiting(goal, status, Phase.HALTED, held, snapshot.stamp), message=status.message)
 
 
-def _with_way_back(halt: Halt, goal: Goal, run: Run, snapshot: Snapshot) -> Halt:
+def _with_way_back(halt: Halt, goal: Goal, run: Run, snapshot: Cluster) -> Halt:
     present = [snapshot.members[name] for name in run.hosts if name in snapshot.members]
-    left = verdict.left_behind(run, present, goal.following is not None)
+    left = status.left_behind(run, present, goal.following is not None)
     return replace(halt, message=f"{halt.message.rstrip('.')}. {left}") if left else halt
 
 
@@ -223,13 +223,13 @@ def _whole_story(turns: Turns, halt: Halt) -> str:
     return " ".join(filter(None, dict.fromkeys([before, halt.message, besides])))
 
 
-def at_rest(goal: Goal, run: Run, slot_waits: list[Wait], snapshot: Snapshot) -> UpgradeStatus:
+def at_rest(goal: Goal, run: Run, slot_waits: list[Wait], snapshot: Cluster) -> UpgradeStatus:
     """Return the status of an Upgrade whose run has ended. A stranded host may still hold its slot."""
     status = waiting(goal, goal.upgrade.status, _last_phase(run), slot_waits, snapshot.now)
     return replace(status, message=run.message)
 
 
-def overturned(goal: Goal, run: Run, snapshot: Snapshot) -> UpgradeStatus | None:
+def overturned(goal: Goal, run: Run, snapshot: Cluster) -> UpgradeStatus | None:
     """Return the status that halts a Complete Upgrade after all, or None if it stays Complete.
 
     That happens if its release fails later, or a person rolls a host back locally.

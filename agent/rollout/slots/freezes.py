@@ -14,7 +14,7 @@ from agent.api.kinds import FREEZE, UPGRADE
 from agent.api.meta import to_json
 from agent.api.requests import REQUESTS_ANNOTATION
 from agent.api.slots import KnownFreeze, Slot
-from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.cluster.snapshot import Cluster
 from agent.rollout.cluster.writes import OURS, Write, create, patch
 from agent.rollout.intent.failures import run_key
 from agent.rollout.intent.goal import Goal
@@ -26,7 +26,7 @@ from agent.rollout.slots.protocol import write_ledger
 MOST_ON_LEASE = 24
 
 
-def freeze_writes(snapshot: Snapshot, goals: Iterable[Goal]) -> Iterator[Write]:
+def freeze_writes(snapshot: Cluster, goals: Iterable[Goal]) -> Iterator[Write]:
     if (copies := _copies(snapshot)) != snapshot.ledger.freezes:
         yield write_ledger(snapshot, replace(snapshot.ledger, freezes=copies), None)
     for freeze in snapshot.freezes.values():
@@ -37,7 +37,7 @@ def freeze_writes(snapshot: Snapshot, goals: Iterable[Goal]) -> Iterator[Write]:
         yield from _pause_as_freeze(goal, snapshot)
 
 
-def _copies(snapshot: Snapshot) -> tuple[KnownFreeze, ...]:
+def _copies(snapshot: Cluster) -> tuple[KnownFreeze, ...]:
     """Return the copies of unended Freezes for the Lease, preferring those in force if not all fit.
 
     Each reason is left out, to save room.
@@ -53,7 +53,7 @@ def _copies(snapshot: Snapshot) -> tuple[KnownFreeze, ...]:
     )
 
 
-def _phase(freeze: Freeze, snapshot: Snapshot) -> FreezePhase | None:
+def _phase(freeze: Freeze, snapshot: Cluster) -> FreezePhase | None:
     """Return the Freeze's phase, or None while a turn could still begin in spite of the Freeze."""
     metadata, ledger = freeze.metadata, snapshot.ledger
     if freeze.spec.has_ended(snapshot.now):
@@ -68,13 +68,13 @@ def _phase(freeze: Freeze, snapshot: Snapshot) -> FreezePhase | None:
     return None if any(_may_yet_begin(slot, snapshot) for slot in held) else FreezePhase.ACTIVE
 
 
-def _is_exempt(slot: Slot, snapshot: Snapshot) -> bool:
+def _is_exempt(slot: Slot, snapshot: Cluster) -> bool:
     upgrade = snapshot.upgrades.get(slot.upgrade)
     run = upgrade.status.run if upgrade else None
     return bool(upgrade and run and not run.rules.scheduled and run_key(upgrade, run) == slot.run)
 
 
-def _may_yet_begin(slot: Slot, snapshot: Snapshot) -> bool:
+def _may_yet_begin(slot: Slot, snapshot: Cluster) -> bool:
     """Whether the slot's order is neither accepted nor withdrawn."""
     if (host := snapshot.hosts.get(slot.host)) is None:
         return True
@@ -82,7 +82,7 @@ def _may_yet_begin(slot: Slot, snapshot: Snapshot) -> bool:
     return host.spec.order.mark < slot.closed and not accepted
 
 
-def _pause_as_freeze(goal: Goal, snapshot: Snapshot) -> Iterator[Write]:
+def _pause_as_freeze(goal: Goal, snapshot: Cluster) -> Iterator[Write]:
     """Replace a pause that k0s-agent 0.2.0 stored among the Upgrade's requests with a Freeze.
 
     The request is removed only once the Freeze is binding.

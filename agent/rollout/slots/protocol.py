@@ -30,11 +30,10 @@ from agent.api.slots import (
 from agent.api.units import some, spoken
 from agent.api.waits import Code, Wait
 from agent.rollout.cluster.neighbours import scale_down_held
-from agent.rollout.cluster.snapshot import Member, Snapshot
+from agent.rollout.cluster.snapshot import Cluster, Member
 from agent.rollout.cluster.writes import Note, Write, patch
-from agent.rollout.drain import pods, work
-from agent.rollout.drain.fates import NodeDrain
-from agent.rollout.drain.outages import forbidden_outage
+from agent.rollout.drain import pods, sequence
+from agent.rollout.drain.fates import NodeDrain, forbidden_outage
 from agent.rollout.drain.sequence import drain_delay
 from agent.rollout.executor.drains import drain_of
 from agent.rollout.executor.faults import slot_failure
@@ -63,7 +62,7 @@ class SlotAction:
     free: bool = False
 
 
-def grant_and_free(granted: Sequence[Slot], freed: Collection[Slot], snapshot: Snapshot) -> Write | None:
+def grant_and_free(granted: Sequence[Slot], freed: Collection[Slot], snapshot: Cluster) -> Write | None:
     """Return one write that grants and frees these slots, and records the failures of the freed ones.
 
     Only one write to the Lease can succeed in a pass.
@@ -83,7 +82,7 @@ def grant_and_free(granted: Sequence[Slot], freed: Collection[Slot], snapshot: S
     return write_ledger(snapshot, replace(snapshot.ledger, slots=slots, halts=halts, rebuild=False), note)
 
 
-def recover(snapshot: Snapshot, turns: Turns | None) -> Write | None:
+def recover(snapshot: Cluster, turns: Turns | None) -> Write | None:
     """Return the write that restores the slots of a deleted Lease, from the open marks on Hosts and Nodes."""
     if not snapshot.ledger.rebuild:
         return None
@@ -118,7 +117,7 @@ def recover(snapshot: Snapshot, turns: Turns | None) -> Write | None:
     )
 
 
-def advance(slot: Slot, snapshot: Snapshot, turns: Turns | None, rollback_waits: bool = False) -> SlotAction:
+def advance(slot: Slot, snapshot: Cluster, turns: Turns | None, rollback_waits: bool = False) -> SlotAction:
     """Return the next action for a slot that is held.
 
     If `rollback_waits`, a rollback needs the slot, so it is freed without waiting for the Node's workloads.
@@ -151,7 +150,7 @@ def advance(slot: Slot, snapshot: Snapshot, turns: Turns | None, rollback_waits:
     return SlotAction(free=True)
 
 
-def _while_open(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns | None) -> SlotAction:
+def _while_open(slot: Slot, member: Member, snapshot: Cluster, turns: Turns | None) -> SlotAction:
     host, status = member.host, member.status
     reported = status.order if status.order and status.order.id == slot.id else None
     ordered = host.spec.order.at or slot.since
@@ -191,14 +190,14 @@ def _while_open(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns | N
     return _close(slot, host, snapshot, f"{reported.outcome}: {reported.message}", slot_failure(slot, host))
 
 
-def _towards_order(slot: Slot, member: Member, snapshot: Snapshot, turns: Turns) -> SlotAction:
+def _towards_order(slot: Slot, member: Member, snapshot: Cluster, turns: Turns) -> SlotAction:
     host, node, drain = member.host, member.node, drain_of(turns.rollout, member)
     if node is not None and node_mark(node) < slot.open:
         return SlotAction((_cordon(slot, node, drain),))
     if move := _while_work_runs(slot, member, drain, turns):
         return move
     gate = closed_gate(turns.rollout, member) or forbidden_outage(drain)
-    began = work.drain_began(slot, node, drain)
+    began = sequence.drain_began(slot, node, drain)
     deadline = began + timedelta(seconds=slot.drain_timeout - slot.drained_for)
     if node is not None and (node_mark(node) != slot.open or not node.spec.unschedulable):
         return _uncordoned(slot, host, snapshot, began, late=snapshot.now >= deadline)
@@ -221,10 +220,10 @@ def _while_work_runs(slot: Slot, member: Member, drain: NodeDrain, turns: Turns)
         return None
     if host.spec.order.mark == slot.open:
         return _close(slot, host, snapshot, "withdrawn: new work has started") if drain.running_work else None
-    step = work.await_work(slot, node, drain)
+    step = sequence.await_work(slot, node, drain)
     if step is None:
         return None
-    if isinstance(step, work.GiveBack):
+    if isinstance(step, sequence.GiveBack):
         return _close(slot, host, snapshot, step.why)
     # The work may end long after the turn began, so the host goes down only if a turn could begin now.
     closed = turns.rollout.closed_window or (None if drain.running_work else gate_wait(turns.rollout))
@@ -261,7 +260,7 @@ def _drain_then_order(
     return SlotAction((_write_order(host, order, Note(slot.upgrade, "Ordered", said)),))
 
 
-def _uncordoned(slot: Slot, host: Host, snapshot: Snapshot, began: datetime, late: bool) -> SlotAction:
+def _uncordoned(slot: Slot, host: Host, snapshot: Cluster, began: datetime, late: bool) -> SlotAction:
     """Close a slot whose Node someone has uncordoned.
 
     Pods may have come back, so the next slot cordons and drains afresh, in what remains of the drain timeout.
@@ -291,7 +290,7 @@ def _cordon(slot: Slot, node: Node, drain: NodeDrain) -> Write:
     annotations = {
         MARK_ANNOTATION: str(slot.open),
         CORDON_ANNOTATION: "true" if ours else None,
-        **work.cordon_annotations(slot, node, drain),
+        **sequence.cordon_annotations(slot, node, drain),
         **scale_down_held(node),
     }
     body = {"metadata": {"annotations": annotations}, "spec": {"unschedulable": True}}
@@ -307,7 +306,7 @@ def _uncordon(slot: Slot, node: Node) -> Write:
 
 
 def _close(
-    slot: Slot, host: Host, snapshot: Snapshot, why: str, failure: str = "", drained_for: float | None = None
+    slot: Slot, host: Host, snapshot: Cluster, why: str, failure: str = "", drained_for: float | None = None
 ) -> SlotAction:
     """Close the slot on the Host.
 
@@ -319,7 +318,7 @@ def _close(
     return SlotAction((_write_order(host, order, note),))
 
 
-def _order(slot: Slot, snapshot: Snapshot) -> Order:
+def _order(slot: Slot, snapshot: Cluster) -> Order:
     order = Order(slot.id, True, slot.step, slot.health_timeout, slot.probation, snapshot.stamp)
     return replace(order, run=slot.run, release=slot.release)
 
@@ -330,5 +329,5 @@ def _write_order(host: Host, order: Order, note: Note) -> Write:
     )
 
 
-def write_ledger(snapshot: Snapshot, ledger: Ledger, note: Note | None) -> Write:
+def write_ledger(snapshot: Cluster, ledger: Ledger, note: Note | None) -> Write:
     return patch(LEASE, snapshot.lease, ledger_patch(ledger), note)

@@ -13,7 +13,7 @@ from agent.api.slots import Fence, Ledger, Slot, node_mark
 from agent.api.units import seconds
 from agent.api.upgrade import Phase, Upgrade, UpgradeStatus
 from agent.api.waits import Wait
-from agent.rollout.cluster.claims import HIGHEST_ID
+from agent.rollout.cluster.inventory import HIGHEST_ID
 from agent.rollout.cluster.selection import names_of
 from agent.rollout.cluster.snapshot import Member
 from agent.rollout.executor import removedapis

@@ -5,7 +5,7 @@ no host can judge them. The coordinator does, and stores its findings in the run
 on.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cached_property
@@ -20,8 +20,7 @@ from agent.api.units import seconds, some, spoken
 from agent.api.waits import Code, Wait
 from agent.k0s import system
 from agent.k0s.version import Version
-from agent.rollout.cluster.snapshot import Member, Snapshot
-from agent.rollout.system import unproven
+from agent.rollout.cluster.snapshot import Cluster, Member
 from agent.rollout.system.parts import Part, parts
 
 # How long the components must stay up. A pod with no probe is Ready until it crashes, and a leader that died
@@ -60,7 +59,7 @@ def first_record(last: Run | None) -> SystemRecord | None:
 @dataclass(frozen=True)
 class SystemHealth:
     run: Run
-    snapshot: Snapshot
+    snapshot: Cluster
     health_timeout: str
     skipped: tuple[str, ...]
     # Whether the run may have changed anything yet.
@@ -76,7 +75,7 @@ class SystemHealth:
 
     @cached_property
     def _unproven(self) -> UnprovenRollout | None:
-        return unproven.standing(self.run, self.snapshot)
+        return standing(self.run, self.snapshot)
 
     @cached_property
     def _returned(self) -> list[str]:
@@ -84,7 +83,7 @@ class SystemHealth:
 
         Empty in a rollback, which does not judge the release that it leaves.
         """
-        return [] if self.run.rules.repair else unproven.returned(self._unproven, self.snapshot)
+        return [] if self.run.rules.repair else returned(self._unproven, self.snapshot)
 
     @cached_property
     def _last(self) -> SystemRecord:
@@ -148,7 +147,7 @@ class SystemHealth:
     def _away(self) -> set[str]:
         """The Nodes whose pods say nothing about the release."""
         away = {*self.skipped, *(self._unproven.nodes if self._unproven else ())}
-        away.difference_update(unproven.returned(self._unproven, self.snapshot))
+        away.difference_update(returned(self._unproven, self.snapshot))
         away.update(each.name for each in self._in_turn)
         lacking = (self.snapshot.nodes.get(name) for part in self._parts for name in part.lacking)
         for node in filter(None, lacking):
@@ -205,7 +204,7 @@ class SystemHealth:
             return self._unproven
         in_turn = {each.name for each in self._in_turn}
         version = self.moved[0].status.version
-        return unproven.held_back(version, self._parts, self._last.before, in_turn, self.snapshot)
+        return held_back(version, self._parts, self._last.before, in_turn, self.snapshot)
 
     @property
     def _deadline(self) -> datetime | None:
@@ -279,3 +278,42 @@ class SystemHealth:
         for part in self._parts:
             if part.unfinished and (holding := sorted(cut_off.intersection(part.lacking))):
                 yield f"{part.name} keeps old pods, since its rollout may wait for {some(holding)} to return."
+
+
+# Rollouts of system pods that a dead Node holds back.
+#
+# The dead Node's pod uses up the workload's maxUnavailable, so others may keep their old pods, and the run ends
+# without having seen the release's images work. The rollout goes on when the Node returns or is deleted.
+
+
+def held_back(
+    version: str,
+    parts: Iterable[Part],
+    before: Mapping[str, SystemPart],
+    in_turn: Collection[str],
+    snapshot: Cluster,
+) -> UnprovenRollout | None:
+    """Return the rollout of the workloads that this version changed and that lack a pod because a Node is down."""
+    down = {name for name, node in snapshot.nodes.items() if not node.ready and name not in in_turn}
+    nodes: set[str] = set()
+    baselines = {}
+    for part in parts:
+        was, holding = before.get(part.name, SystemPart()), down.intersection(part.lacking)
+        if holding and was.revision != part.revision:
+            nodes |= holding
+            baselines[part.name] = SystemPart(was.revision, tuple(n for n in was.lacking if n not in holding))
+    return UnprovenRollout(version, tuple(sorted(nodes)), baselines) if nodes else None
+
+
+def standing(run: Run, snapshot: Cluster) -> UnprovenRollout | None:
+    """The run's unproven rollout, unless every controller has since been seen on another version."""
+    rollout = run.system.unproven if run.system else None
+    if rollout and any(each.status.version in ("", rollout.version) for each in snapshot.controllers):
+        return rollout
+    return None
+
+
+def returned(rollout: UnprovenRollout | None, snapshot: Cluster) -> list[str]:
+    """Return the rollout's Nodes that are Ready again, or have been deleted."""
+    names = rollout.nodes if rollout else ()
+    return [name for name in names if name not in snapshot.nodes or snapshot.nodes[name].ready]

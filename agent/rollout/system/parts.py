@@ -9,7 +9,7 @@ from agent.api.meta import digest
 from agent.api.run import SystemPart
 from agent.api.units import some
 from agent.k0s import system
-from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.cluster.snapshot import Cluster
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Part:
         return bool(self.unfinished) and not (self.lacking or before.unfinished)
 
 
-def parts(snapshot: Snapshot, images: Mapping[str, Sequence[str]]) -> list[Part]:
+def parts(snapshot: Cluster, images: Mapping[str, Sequence[str]]) -> list[Part]:
     """Return every part, sorted by name. `images` holds the system images of each k0s version, where known."""
     seen, replaced = snapshot.system, _replaced_images(snapshot, images)
     found = [
@@ -51,7 +51,7 @@ def parts(snapshot: Snapshot, images: Mapping[str, Sequence[str]]) -> list[Part]
     return sorted([*found, *_scheduler_and_manager_parts(snapshot)], key=lambda part: part.name)
 
 
-def cannot_schedule(snapshot: Snapshot) -> str:
+def cannot_schedule(snapshot: Cluster) -> str:
     """Why nothing would replace an evicted pod. Empty if something would."""
     programs = [program for member in snapshot.controllers for program in member.status.programs]
     for name in system.ELECTED:
@@ -63,7 +63,7 @@ def cannot_schedule(snapshot: Snapshot) -> str:
     return ""
 
 
-def _scheduler_and_manager_parts(snapshot: Snapshot) -> Iterator[Part]:
+def _scheduler_and_manager_parts(snapshot: Cluster) -> Iterator[Part]:
     elected = set()
     for member in snapshot.controllers:
         status = member.status
@@ -76,11 +76,11 @@ def _scheduler_and_manager_parts(snapshot: Snapshot) -> Iterator[Part]:
     yield from (_lease(name, f"no {name} leads", snapshot) for name in elected)
 
 
-def _lease(name: str, finding: str, snapshot: Snapshot) -> Part:
+def _lease(name: str, finding: str, snapshot: Cluster) -> Part:
     return Part(f"Lease {name}", lacking=("",) if name in snapshot.system.unled else (), finding=finding)
 
 
-def _replaced_images(snapshot: Snapshot, images: Mapping[str, Sequence[str]]) -> set[str]:
+def _replaced_images(snapshot: Cluster, images: Mapping[str, Sequence[str]]) -> set[str]:
     """Return the images of other releases, which the leader will replace.
 
     Empty while the controllers' versions differ, since either release may lead.
@@ -90,7 +90,7 @@ def _replaced_images(snapshot: Snapshot, images: Mapping[str, Sequence[str]]) ->
     return {name for names in images.values() for name in names}.difference(current) if current else set()
 
 
-def _workload(kind: str, workload: StackWorkload, snapshot: Snapshot, replaced: set[str]) -> Part:
+def _workload(kind: str, workload: StackWorkload, snapshot: Cluster, replaced: set[str]) -> Part:
     spec, status, name = workload.spec, workload.status, f"{kind} {workload.name}"
     if kind == "DaemonSet":
         wanted = total = status.desired_number_scheduled
@@ -128,14 +128,14 @@ def _workload(kind: str, workload: StackWorkload, snapshot: Snapshot, replaced: 
     )
 
 
-def _unready(workload: StackWorkload, snapshot: Snapshot) -> list[Pod]:
+def _unready(workload: StackWorkload, snapshot: Cluster) -> list[Pod]:
     pods = (pod for pod in snapshot.workloads.unready if pod.metadata.namespace == system.NAMESPACE)
     unready = (pod for pod in pods if pod.status.phase not in ("Succeeded", "Failed"))
     own = (pod for pod in unready if workload.spec.selector.matches(pod.metadata.labels))
     return sorted(own, key=lambda pod: (not pod.failure, pod.spec.node_name, pod.name))
 
 
-def _silent_nodes_to_blame(down: list[Pod], available: int, snapshot: Snapshot) -> list[str]:
+def _silent_nodes_to_blame(down: list[Pod], available: int, snapshot: Cluster) -> list[str]:
     """Return the unreachable Nodes that explain a Deployment's unready pods, with one entry for each such pod.
 
     A Node explains the pods that are on it, or else one pod that cannot be scheduled, since CoreDNS's

@@ -9,7 +9,7 @@ from agent.api.requests import ALL_HOSTS, requester
 from agent.api.run import ROLLBACK_RULES, Halt, Plan, Trigger, Work
 from agent.k0s.skew import controllers_fit
 from agent.k0s.version import Version
-from agent.rollout.cluster.snapshot import Member, Snapshot
+from agent.rollout.cluster.snapshot import Cluster, Member
 from agent.rollout.executor import profiles
 from agent.rollout.executor.faults import kubelets_ahead, refused_rollback, refused_take_back
 from agent.rollout.executor.rollout import Rollout
@@ -22,7 +22,7 @@ from agent.rollout.system.health import left_by
 ALREADY_GOOD = "No host is ahead of its last good version, so there is nothing to go back to."
 
 
-def rollback_request(goal: Goal, snapshot: Snapshot) -> Plan | None:
+def rollback_request(goal: Goal, snapshot: Cluster) -> Plan | None:
     if not (name := goal.rollback):
         return None
     if name == ALL_HOSTS:
@@ -34,7 +34,7 @@ def rollback_request(goal: Goal, snapshot: Snapshot) -> Plan | None:
     return replace(plan, asked_by=requester(goal.upgrade))
 
 
-def refused_request(goal: Goal, snapshot: Snapshot) -> str:
+def refused_request(goal: Goal, snapshot: Cluster) -> str:
     """Why the rollback that a person asks for cannot start. Empty if it can."""
     name = goal.rollback
     if name == ALL_HOSTS:
@@ -48,7 +48,7 @@ def refused_request(goal: Goal, snapshot: Snapshot) -> str:
     return refused_rollback(member, version)
 
 
-def late_crash(goal: Goal, snapshot: Snapshot) -> Plan | None:
+def late_crash(goal: Goal, snapshot: Cluster) -> Plan | None:
     """Plan the rollback of hosts whose k0s crashed after their turn, once the run that installed it has halted."""
     last = goal.last_run
     if last is None or not goal.failures or (last.rollback and not last.ended):
@@ -115,7 +115,7 @@ def _some_hosts(goal: Goal, version: str, hosts: tuple[str, ...]) -> Plan:
     return replace(going_back(version, hosts), rules=rules)
 
 
-def _all_hosts(versions: dict[str, str], snapshot: Snapshot) -> Plan:
+def _all_hosts(versions: dict[str, str], snapshot: Cluster) -> Plan:
     commonest = max(sorted(set(versions.values())), key=Counter(versions.values()).__getitem__, default="")
     far = (
         snapshot.members[name] for name in versions if _skips_a_minor(snapshot.members[name], versions[name])
@@ -124,7 +124,7 @@ def _all_hosts(versions: dict[str, str], snapshot: Snapshot) -> Plan:
     return replace(going_back(commonest, tuple(versions)), back_to=versions, path=tuple(sorted(stops)))
 
 
-def _with_config(plan: Plan, goal: Goal, snapshot: Snapshot) -> Plan:
+def _with_config(plan: Plan, goal: Goal, snapshot: Cluster) -> Plan:
     """Add to the plan the undo of the Upgrade's config change, and the hosts that the undo affects."""
     series, config_undo = open_series(goal.last_run), undo_for(goal, snapshot)
     if series is None or config_undo is None:
@@ -150,7 +150,7 @@ def _may_restart(goal: Goal, member: Member) -> bool:
     return name in goal.deciders and goal.decides(name) and name not in goal.requests.skip
 
 
-def _safe_way_back(member: Member, snapshot: Snapshot) -> str | None:
+def _safe_way_back(member: Member, snapshot: Cluster) -> str | None:
     """The version to which `agentctl rollback HOST` would take the host, if it would be allowed."""
     version = way_back(member)
     if version is None or not member.status.kept_of(version) or _skips_a_minor(member, version):

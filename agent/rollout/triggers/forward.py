@@ -11,19 +11,19 @@ from agent.api.requests import requester
 from agent.api.run import ALL_WORK, AUTOMATIC_RULES, Plan, Rules, Run, RunPhase, Trigger, Work
 from agent.api.units import moment, some
 from agent.k0s.version import Version
-from agent.rollout.cluster.snapshot import Member, Snapshot
+from agent.rollout.cluster.snapshot import Cluster, Member
 from agent.rollout.intent.configs import old_profiles
 from agent.rollout.intent.failures import config_release
 from agent.rollout.intent.goal import Goal, rolled_back_locally, times_asked
 from agent.rollout.intent.targets import Gap, having, is_dead
-from agent.rollout.system import unproven
+from agent.rollout.system import health
 
 # The least time between runs that start by themselves. A worker can claim to need a reboot at will, and such
 # runs must not crowd out everything else.
 BETWEEN_RUNS = timedelta(seconds=30)
 
 
-def retry(goal: Goal, snapshot: Snapshot) -> Plan | None:
+def retry(goal: Goal, snapshot: Cluster) -> Plan | None:
     last = goal.last_run
     if not (last and goal.retry and (last.ended or last.inputs != goal.inputs)) or goal.lacks_release:
         return None
@@ -38,7 +38,7 @@ def retry(goal: Goal, snapshot: Snapshot) -> Plan | None:
     return replace(whole_spec(goal, snapshot), trigger=Trigger.RETRY, asked_by=asker, retries=keys)
 
 
-def new_release(goal: Goal, snapshot: Snapshot) -> Plan | None:
+def new_release(goal: Goal, snapshot: Cluster) -> Plan | None:
     if goal.release_news is None or goal.lacks_release:
         return None
     return replace(
@@ -46,11 +46,11 @@ def new_release(goal: Goal, snapshot: Snapshot) -> Plan | None:
     )
 
 
-def edit(goal: Goal, snapshot: Snapshot) -> Plan | None:
+def edit(goal: Goal, snapshot: Cluster) -> Plan | None:
     return None if goal.run or goal.lacks_release else whole_spec(goal, snapshot)
 
 
-def scheduled_time(goal: Goal, snapshot: Snapshot) -> Plan | None:
+def scheduled_time(goal: Goal, snapshot: Cluster) -> Plan | None:
     if not (times := goal.awaited) or _completed(goal, snapshot) is None:
         return None
     come = [f"the time of {name}.after has come" for name, at in times.items() if moment(at) <= snapshot.now]
@@ -61,7 +61,7 @@ def scheduled_time(goal: Goal, snapshot: Snapshot) -> Plan | None:
     return _upkeep(goal, snapshot, Trigger.TIME, goal.selection.hosts, "; ".join(come))
 
 
-def reboot_signal(goal: Goal, snapshot: Snapshot) -> Plan | None:
+def reboot_signal(goal: Goal, snapshot: Cluster) -> Plan | None:
     if not (goal.spec.reboot and goal.spec.reboot.when_needed):
         return None
     asking = having(Gap.REBOOT, _free_to_restart(goal, snapshot), goal, snapshot)
@@ -70,7 +70,7 @@ def reboot_signal(goal: Goal, snapshot: Snapshot) -> Plan | None:
     return _upkeep(goal, snapshot, Trigger.REBOOT_SIGNAL, hosts, f"a reboot is needed on {some(hosts)}")
 
 
-def expiring_certificates(goal: Goal, snapshot: Snapshot) -> Plan | None:
+def expiring_certificates(goal: Goal, snapshot: Cluster) -> Plan | None:
     if not (within := goal.spec.restart and goal.spec.restart.certificates_expire_within):
         return None
     if not (
@@ -83,7 +83,7 @@ def expiring_certificates(goal: Goal, snapshot: Snapshot) -> Plan | None:
     return _upkeep(goal, snapshot, Trigger.CERTIFICATES, hosts, due)
 
 
-def converge(goal: Goal, snapshot: Snapshot) -> Plan | None:
+def converge(goal: Goal, snapshot: Cluster) -> Plan | None:
     last = goal.run
     if last is None or not goal.spec.converge or not (late := _stragglers(goal, last, snapshot)):
         return None
@@ -96,7 +96,7 @@ def converge(goal: Goal, snapshot: Snapshot) -> Plan | None:
     return _only_for(plan, hosts, set(last.covered).difference(hosts), due, goal)
 
 
-def whole_spec(goal: Goal, snapshot: Snapshot) -> Plan:
+def whole_spec(goal: Goal, snapshot: Cluster) -> Plan:
     """The plan that brings every selected host to everything that the spec asks for."""
     spec = goal.spec
     come = {name: at for name, at in times_asked(spec).items() if moment(at) <= snapshot.now}
@@ -113,7 +113,7 @@ def whole_spec(goal: Goal, snapshot: Snapshot) -> Plan:
     )
 
 
-def _upkeep(goal: Goal, snapshot: Snapshot, trigger: Trigger, hosts: Iterable[str], due: str) -> Plan:
+def _upkeep(goal: Goal, snapshot: Cluster, trigger: Trigger, hosts: Iterable[str], due: str) -> Plan:
     """Plan the restarts and reboots that are due on these hosts, with no change of version or config."""
     plan = replace(
         whole_spec(goal, snapshot), trigger=trigger, version="", work=Work(upkeep=True), old_profiles={}
@@ -128,7 +128,7 @@ def _only_for(plan: Plan, hosts: tuple[str, ...], settled: set[str], due: str, g
     return replace(plan, due=due, asked_by=MANAGER, rules=AUTOMATIC_RULES)
 
 
-def _completed(goal: Goal, snapshot: Snapshot) -> Run | None:
+def _completed(goal: Goal, snapshot: Cluster) -> Run | None:
     """Return the Upgrade's Complete run, if an automatic run may follow it.
 
     None may follow a halt or a rollback.
@@ -140,7 +140,7 @@ def _completed(goal: Goal, snapshot: Snapshot) -> Run | None:
     return None if goal.failure_after_completion or rolled_back_locally(goal, snapshot) else run
 
 
-def _free_to_restart(goal: Goal, snapshot: Snapshot) -> list[Member]:
+def _free_to_restart(goal: Goal, snapshot: Cluster) -> list[Member]:
     """The selected hosts for which a run may start by itself now."""
     run = _completed(goal, snapshot)
     if run is None or goal.schedule(snapshot).pause:
@@ -150,7 +150,7 @@ def _free_to_restart(goal: Goal, snapshot: Snapshot) -> list[Member]:
     return [snapshot.members[name] for name in goal.selection.hosts if name not in goal.requests.skip]
 
 
-def _stragglers(goal: Goal, last: Run, snapshot: Snapshot) -> list[Member]:
+def _stragglers(goal: Goal, last: Run, snapshot: Cluster) -> list[Member]:
     """The healthy hosts that lack the Upgrade's version, or have missed the rest of its spec."""
     spec, had = goal.spec, set(last.covered) - set(last.absent)
     free = _free_to_restart(goal, snapshot)
@@ -164,7 +164,7 @@ def _stragglers(goal: Goal, last: Run, snapshot: Snapshot) -> list[Member]:
 # The trigger for a run that restarts no host, and only watches k0s's system pods.
 
 
-def rollout_resumed(goal: Goal, snapshot: Snapshot) -> Plan | None:
+def rollout_resumed(goal: Goal, snapshot: Cluster) -> Plan | None:
     """Plan a run to watch the rollout of system pods that a dead Node had held back.
 
     The run is due once that Node is Ready again or deleted. Until then, no pod needs watching.
@@ -175,8 +175,8 @@ def rollout_resumed(goal: Goal, snapshot: Snapshot) -> Plan | None:
     # While a controller is down, it cannot be told whether the controllers still run the unproven release.
     if not all(each.version for each in snapshot.controllers):
         return None
-    rollout = unproven.standing(last, snapshot)
-    if rollout is None or not (nodes := unproven.returned(rollout, snapshot)):
+    rollout = health.standing(last, snapshot)
+    if rollout is None or not (nodes := health.returned(rollout, snapshot)):
         return None
     if goal.failure_after_completion or rolled_back_locally(goal, snapshot):
         return None

@@ -11,7 +11,7 @@ from agent.api.requests import Requests
 from agent.api.run import ABORTED, Halt, Plan, Run, RunPhase, Trigger
 from agent.api.upgrade import Upgrade
 from agent.k0s.version import Version
-from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.cluster.snapshot import Cluster
 from agent.rollout.executor.faults import ABORT, RELEASE_FAILED
 from agent.rollout.executor.rollout import Rollout
 from agent.rollout.intent import decisions
@@ -27,7 +27,7 @@ from agent.rollout.triggers.forward import whole_spec
 
 
 # The first trigger that returns a plan wins. To add a trigger, write its function and list it here.
-TRIGGERS: tuple[Callable[[Goal, Snapshot], Plan | None], ...] = (
+TRIGGERS: tuple[Callable[[Goal, Cluster], Plan | None], ...] = (
     backward.rollback_request,
     forward.retry,
     forward.new_release,
@@ -53,7 +53,7 @@ class Intent:
     recorded: bool
 
 
-def intent_of(snapshot: Snapshot) -> Intent:
+def intent_of(snapshot: Cluster) -> Intent:
     stored, failures = read_record(snapshot.decisions), known_failures(snapshot)
     living = [each for _, each in sorted(snapshot.upgrades.items()) if not each.metadata.deletion_timestamp]
     goals = [Goal.of(upgrade, snapshot, failures) for upgrade in living]
@@ -70,7 +70,7 @@ def intent_of(snapshot: Snapshot) -> Intent:
     return Intent(planned, record, recorded=record == stored and not stale)
 
 
-def goal_of(upgrade: Upgrade, snapshot: Snapshot) -> Goal:
+def goal_of(upgrade: Upgrade, snapshot: Cluster) -> Goal:
     """Return the goal that the coordinator would see if the cluster held this copy of the Upgrade."""
     snapshot = dataclasses.replace(snapshot, upgrades=snapshot.upgrades | {upgrade.name: upgrade})
     found = (goal for goal in intent_of(snapshot).goals if goal.name == upgrade.name)
@@ -89,7 +89,7 @@ def _claim(stored: Upgrade, goal: Goal) -> decisions.Claim:
     return decisions.Claim(stored, version or None, frozenset(goal.selection.hosts), retrying)
 
 
-def _planned(goal: Goal, snapshot: Snapshot) -> Goal:
+def _planned(goal: Goal, snapshot: Cluster) -> Goal:
     plans = () if goal.invalid else (trigger(goal, snapshot) for trigger in TRIGGERS)
     plan = next(filter(None, plans), None)
     return dataclasses.replace(goal, plan=plan) if plan else goal
@@ -101,7 +101,7 @@ def _planned(goal: Goal, snapshot: Snapshot) -> Goal:
 _MOST_VERSIONS_NOTED = 8
 
 
-def new_run(goal: Goal, snapshot: Snapshot, plan: Plan | None = None, last: Run | None = None) -> Run:
+def new_run(goal: Goal, snapshot: Cluster, plan: Plan | None = None, last: Run | None = None) -> Run:
     """Build the run for `plan`, or else for the goal's plan.
 
     Pass the previous run as `last` if the status does not yet show that it has ended.
@@ -132,12 +132,12 @@ def new_run(goal: Goal, snapshot: Snapshot, plan: Plan | None = None, last: Run 
     return replace(run, path=tuple(map(str, rollout.stops)), restarts=len(itinerary(rollout)))
 
 
-def rollout_at_start(goal: Goal, run: Run, snapshot: Snapshot) -> Rollout:
+def rollout_at_start(goal: Goal, run: Run, snapshot: Cluster) -> Rollout:
     """Return the Rollout of a run that is not stored yet, without the requests that named the previous run."""
     return Rollout(dataclasses.replace(goal, requests=Requests(run.id, skip=run.skip)), run, snapshot)
 
 
-def refused_start(goal: Goal, snapshot: Snapshot) -> Halt | None:
+def refused_start(goal: Goal, snapshot: Cluster) -> Halt | None:
     """Return the halt with which the goal's new run must end as it starts, or None if it can go ahead."""
     if goal.inherited_requests.abort and not (goal.plan and goal.plan.trigger == Trigger.LATE_CRASH):
         return Halt(ABORTED, ABORT)

@@ -6,7 +6,7 @@ from agent.api import decisions, kinds
 from agent.api.meta import NAMESPACE
 from agent.api.slots import LEASE_NAME
 from agent.rollout import decide
-from agent.rollout.cluster.snapshot import GateReading, Listing, Snapshot
+from agent.rollout.cluster.snapshot import Cluster, GateReading, Listing
 
 LIST_URL = "https://mirror.example/index.yaml"
 # Each of these has a watch of its own, so each can lag behind the others.
@@ -87,7 +87,7 @@ class Coordinator:
 
     def _snapshot(self, seen):
         api, world = self.api, self.world
-        snapshot = Snapshot(
+        snapshot = Cluster(
             api.now,
             **seen,
             roles={each.key: each for each in api.list(kinds.ROLE).values()},

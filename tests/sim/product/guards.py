@@ -11,7 +11,7 @@ from agent.rollout.executor import faults
 from agent.rollout.executor.rollout import Rollout
 from agent.rollout.intent import decisions, follow
 from agent.rollout.intent.goal import Goal
-from agent.rollout.report import status, verdict
+from agent.rollout.report import status
 from agent.rollout.triggers import backward, forward, table
 from tests.sim.product.scenario import play
 
@@ -42,12 +42,12 @@ def _first_come_first_served(goals, snapshot):
 
 
 GUARDS = {
-    "drift is judged against the target": Guard(1, ("converge",), (verdict, "_is_drift", lambda *_: False)),
+    "drift is judged against the target": Guard(1, ("converge",), (status, "_is_drift", lambda *_: False)),
     "converge closes the gap to the target": Guard(1, ("converge",), _without_trigger(forward.converge)),
     "only the deciding Upgrade changes a version": Guard(
         2, ("converge",), (Goal, "decides", lambda *_: True)
     ),
-    "an overruled Upgrade names the other": Guard(2, (), (verdict, "_decided_by_others", lambda *_: {})),
+    "an overruled Upgrade names the other": Guard(2, (), (status, "_decided_by_others", lambda *_: {})),
     "windows": Guard(2, ("windows",), (Rollout, "closed_window", None)),
     "a followed release lowers no version": Guard(3, ("follow",), (forward, "AUTOMATIC_RULES", Rules())),
     "a followed release spares rollbacks": Guard(

@@ -137,7 +137,7 @@ def test_a_command_for_another_cluster_never_fails_over_to_this_hosts(monkeypatc
 
     def failover_of(server):
         monkeypatch.setattr(access, "load_kubeconfig", lambda *_, context: SimpleNamespace(server=server))
-        return access.Cluster(tmp_path / "kubeconfig")._local_servers
+        return access.Connection(tmp_path / "kubeconfig")._local_servers
 
     assert failover_of("https://other.example:6443") == ()
     assert failover_of("https://10.0.0.1:6443") == ("https://10.0.0.1:6443",)

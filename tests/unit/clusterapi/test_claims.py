@@ -13,7 +13,7 @@ from agent.clusterapi.hooks import Hooks
 from agent.clusterapi.objects import Texts
 from agent.clusterapi.versions import k0s_version
 from tests.clusterapi import requests
-from tests.sim.cluster import NEW, OLD, Cluster
+from tests.sim.cluster import NEW, OLD, SimCluster
 from tests.unit.clusterapi.estate import Estate
 
 
@@ -32,7 +32,7 @@ def claimed(updater, old, new, kind="K0sWorkerConfig", configs=({}, {})):
 
 @pytest.fixture
 def site(monkeypatch):
-    return Estate(Cluster("c1 w1", c1=NEW), monkeypatch)
+    return Estate(SimCluster("c1 w1", c1=NEW), monkeypatch)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from agent.api import kinds
 from agent.api.meta import NAMESPACE
 from agent.clusterapi.view import UPGRADE_NAME
-from tests.sim.cluster import NEW, NEWER, OLD, Cluster
+from tests.sim.cluster import NEW, NEWER, OLD, SimCluster
 from tests.sim.system import SystemCluster
 from tests.unit.clusterapi.estate import CONTROL_PLANE, POOL, Estate
 
@@ -20,7 +20,7 @@ def estate(monkeypatch):
 
 @pytest.fixture
 def pool(estate):
-    return estate(Cluster("c1 w1 w2 w3", c1=NEWER))
+    return estate(SimCluster("c1 w1 w2 w3", c1=NEWER))
 
 
 def test_only_the_machine_that_is_asked_for_restarts_and_all_are_one_run(pool):
@@ -34,7 +34,7 @@ def test_only_the_machine_that_is_asked_for_restarts_and_all_are_one_run(pool):
 
 @pytest.mark.parametrize("names", ["c1 c2 c3 w1", "b1 b2 b3 w1"])
 def test_controllers_go_in_cluster_api_s_order_with_or_without_nodes(estate, names):
-    site, order = estate(Cluster(names)), names.split()[2::-1]
+    site, order = estate(SimCluster(names)), names.split()[2::-1]
 
     assert all(site.ask(name, NEW).follow(name).done for name in order)
     assert site.sim.restarts == order
@@ -70,7 +70,7 @@ def test_a_host_that_has_failed_since_its_turn_is_not_done(pool):
 
 
 def test_a_host_that_runs_the_version_is_done_with_no_restart_but_only_on_a_coordinator_s_word(estate):
-    site = estate(Cluster("c1 w1", NEW)).ask("w1", NEW)
+    site = estate(SimCluster("c1 w1", NEW)).ask("w1", NEW)
     site.site = replace(site.site, mirror="https://mirror.example/{version}")
 
     site.call("w1")
@@ -79,7 +79,7 @@ def test_a_host_that_runs_the_version_is_done_with_no_restart_but_only_on_a_coor
 
 
 def test_a_failed_release_shows_on_every_machine_and_is_tried_on_no_other(estate):
-    site = estate(Cluster("c1 w1 w2 w3", c1=NEW), other_pool=["w3"])
+    site = estate(SimCluster("c1 w1 w2 w3", c1=NEW), other_pool=["w3"])
     site.sim["w1"].bad = {NEW: "exit"}
 
     answers = [site.ask(name, NEW).follow(name, 120) for name in ("w1", "w2", "w3")]
@@ -89,7 +89,7 @@ def test_a_failed_release_shows_on_every_machine_and_is_tried_on_no_other(estate
 
 
 def test_a_release_that_one_pool_has_given_up_is_not_tried_on_the_next(estate):
-    site = estate(Cluster("c1 w1 w2", c1=NEW), other_pool=["w2"])
+    site = estate(SimCluster("c1 w1 w2", c1=NEW), other_pool=["w2"])
     site.sim["w1"].bad = {NEW: "exit"}
     site.ask("w1", NEW).follow("w1", 120)
     site.wishes[POOL] = OLD
@@ -125,7 +125,7 @@ def test_after_a_failure_the_old_version_frees_the_machine_and_takes_the_others_
 
 
 def test_a_controller_whose_release_failed_goes_straight_to_the_next(estate):
-    site = estate(Cluster("c1 w1"))
+    site = estate(SimCluster("c1 w1"))
     site.sim["c1"].bad = {NEW: "exit"}
     site.ask("c1", NEW).follow("c1", 120)
 
@@ -159,7 +159,7 @@ def test_a_release_that_breaks_the_system_pods_is_never_done(estate):
 
 
 def test_controllers_that_must_stop_on_the_way_go_together(estate):
-    site = estate(Cluster("c1 c2 c3", "v1.32.3+k0s.0"))
+    site = estate(SimCluster("c1 c2 c3", "v1.32.3+k0s.0"))
 
     assert site.ask("c2", NEW).follow("c2", 60).done
 
@@ -176,7 +176,7 @@ def test_a_paused_cluster_begins_no_turn(pool):
 
 
 def test_workers_wait_for_the_control_plane(estate):
-    site = estate(Cluster("c1 w1")).ask("w1", NEW)
+    site = estate(SimCluster("c1 w1")).ask("w1", NEW)
 
     assert "Raise the control plane's version" in site.follow("w1").message
     assert "the control plane goes first" in site.ask("c1", NEW).call("w1").message
@@ -184,7 +184,7 @@ def test_workers_wait_for_the_control_plane(estate):
 
 
 def test_a_pool_keeps_the_upgrade_between_its_machines_but_not_for_ever(estate):
-    site = estate(Cluster("c1 w1 w2 w3", c1=NEW), other_pool=["w3"])
+    site = estate(SimCluster("c1 w1 w2 w3", c1=NEW), other_pool=["w3"])
     site.ask("w1", NEW).follow("w1")
 
     assert f"waiting for {POOL}" in site.ask("w3", NEW).follow("w3").message

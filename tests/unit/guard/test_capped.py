@@ -37,7 +37,7 @@ from agent.k0s.install import find_install
 from agent.k0s.token import read_token
 from agent.kube.client import Client
 from agent.kube.kubeconfig import parse_kubeconfig
-from agent.rollout.cluster.claims import bounded
+from agent.rollout.cluster.inventory import bounded
 from agent.runtime import paths, supervision
 from agent.runtime.config import Config, Downloads, Metrics
 from agent.runtime.metrics import Readings, serve

@@ -10,7 +10,7 @@ from agent.host.state import journal
 from agent.k0s import answers, token
 from agent.k0s.init import launch, shell, shellsyntax, tree
 from agent.kube import client
-from agent.rollout.cluster import claims
+from agent.rollout.cluster import inventory
 from agent.runtime import children, daemon, documents, metrics, supervision, yamltree
 
 PAGE = (Path(__file__).parents[3] / "docs/safety.md").read_text()
@@ -45,5 +45,5 @@ def test_the_table_of_limits_is_true():
         "A request for the metrics": [metrics.LARGEST_REQUEST, metrics.MOST_CLIENTS],
         "The agent's log under OpenRC": [supervision.LARGEST_LOG],
         "The journal": [journal.LARGEST],
-        "A worker's status, which is cut and not refused": [claims.LONGEST_TEXT, claims.MOST_ENTRIES],
+        "A worker's status, which is cut and not refused": [inventory.LONGEST_TEXT, inventory.MOST_ENTRIES],
     }

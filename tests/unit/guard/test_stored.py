@@ -18,7 +18,7 @@ from agent.api.schema import crds
 from agent.coordinator.install import VERSION_ANNOTATION, is_newer
 from agent.host.act.stage import kept
 from agent.host.state import journal
-from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.cluster.snapshot import Cluster
 from agent.rollout.executor.rollout import Rollout
 from agent.rollout.intent.goal import Goal
 from agent.runtime import config
@@ -122,7 +122,7 @@ def test_a_later_agent_carries_a_stored_run_on():
     """With other hashes it would start a new run, and take no host's step or directories for its own."""
     upgrade = kinds.UPGRADE.decode((STORED / "upgrade-v1alpha1.json").read_bytes())
     host = kinds.HOST.decode((STORED / "host-v1alpha1.json").read_bytes())
-    snapshot = Snapshot(upgrade.status.run.started, Lease(), {"k0s": upgrade}, {host.name: host})
+    snapshot = Cluster(upgrade.status.run.started, Lease(), {"k0s": upgrade}, {host.name: host})
 
     goal = Goal.of(upgrade, snapshot)
 

@@ -12,7 +12,7 @@ from agent.host import loop
 from agent.host.act import children, effects
 from agent.host.state import tasks
 from agent.host.state.journal import Journal, Leg
-from agent.host.state.observation import Cluster, Files, K0s
+from agent.host.state.observation import ClusterFacts, Files, K0s
 from agent.host.state.preflight import Preflight
 from agent.host.state.switch import Facts, RollbackPlan
 from agent.k0s.init.service import ServiceState
@@ -77,7 +77,7 @@ class Model:
             apply=lambda *_: self._place(self.new_files), undo=lambda *_: self._place(OLD_FILES)
         )
         link = SimpleNamespace(name="w1", client=None, wait=None, serves=bool, sync=lambda *_: None)
-        link.observe = lambda: Cluster(self.host, current=self.host is not None)
+        link.observe = lambda: ClusterFacts(self.host, current=self.host is not None)
         stand_ins = {
             effects: {
                 "service_for": lambda *_: self,

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from agent.host.decide import decide
 from agent.host.state.memory import Memory
-from agent.host.state.observation import Child, Cluster, K0s, Observation
+from agent.host.state.observation import Child, ClusterFacts, K0s, Observation
 from agent.runtime.config import Config
 from tests.unit.host.kit import BEFORE, BOOT, INSTALL, OLD
 
@@ -27,7 +27,7 @@ class Passes:
         observed = Observation(
             datetime.now(UTC), self.now, BOOT, Config(), k0s=k0s, children=children, **seen
         )
-        decision = decide(replace(observed, cluster=Cluster(host, current)), self.memory)
+        decision = decide(replace(observed, cluster=ClusterFacts(host, current)), self.memory)
         self.memory, self.status = decision.memory, decision.status or self.status
         for name, job in list(self._running.items()):
             if decision.children.get(name) != job.task:

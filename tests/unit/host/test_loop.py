@@ -7,7 +7,7 @@ from agent.api.host import Host, HostSpec, HostStatus, Order, OrderStatus, Outco
 from agent.api.waits import Code
 from agent.host import loop
 from agent.host.act import children, effects
-from agent.host.state.observation import Cluster
+from agent.host.state.observation import ClusterFacts
 from agent.runtime import paths
 from agent.runtime.config import Config
 from tests.unit.host.kit import INSTALL, STEP
@@ -30,7 +30,7 @@ def test_a_host_that_meets_a_newer_journal_says_so_and_touches_nothing(monkeypat
     host.monitor.install, host.monitor.refresh = INSTALL, lambda **_: 1.0
     host.link = SimpleNamespace(
         name="w1",
-        observe=lambda: Cluster(ordered, True),
+        observe=lambda: ClusterFacts(ordered, True),
         wait=None,
         serves=lambda _: True,
         sync=lambda *_: None,

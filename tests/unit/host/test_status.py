@@ -12,7 +12,7 @@ from agent.host.decide.draft import Draft
 from agent.host.decide.status import Preparing, status_of
 from agent.host.state.journal import Journal, Leg, Undone
 from agent.host.state.memory import Memory
-from agent.host.state.observation import Cluster, Observation
+from agent.host.state.observation import ClusterFacts, Observation
 from agent.host.state.switch import Hold, Move
 from agent.runtime.config import Config
 from tests.unit.host.kit import STEP, at
@@ -30,7 +30,7 @@ def given(step=STEP, **spec):
 
 
 def status(host, journal, preparing=None, **remembered):
-    seen = Observation(NOW, 100, "", Config(), journal, cluster=Cluster(host))
+    seen = Observation(NOW, 100, "", Config(), journal, cluster=ClusterFacts(host))
     return status_of(Draft(seen, Memory(**remembered)), preparing, accepting=False)
 
 

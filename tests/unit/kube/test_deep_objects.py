@@ -11,7 +11,7 @@ from agent.api.errors import BadInput
 from agent.api.kinds import UPGRADE
 from agent.api.validation import checked
 from agent.kube.cache import Cache
-from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.cluster.snapshot import Cluster
 from agent.rollout.intent.goal import Goal
 from tests.lab.base import wait_for
 
@@ -36,7 +36,7 @@ def test_it_is_listed_beside_the_others_and_is_invalid(serve, connect, depth):
     assert checked(plain.spec).config.spec == {"a": {"a": 1}}
     with pytest.raises(BadInput, match="is nested more than 64 levels deep"):
         checked(deep.spec)
-    assert "is nested more" in Goal.of(deep, Snapshot(None, None, {}, {})).invalid
+    assert "is nested more" in Goal.of(deep, Cluster(None, None, {}, {})).invalid
 
 
 def test_a_watch_goes_on_past_it(serve, connect, cleanup):

@@ -7,7 +7,7 @@ from agent.api.core import Lease
 from agent.api.kinds import POD
 from agent.api.meta import NAMESPACE
 from agent.coordinator import decider, loop
-from agent.rollout.cluster.snapshot import Snapshot
+from agent.rollout.cluster.snapshot import Cluster
 from agent.rollout.cluster.writes import Write
 
 # It only ends a test that would hang.
@@ -29,7 +29,7 @@ def test_its_watches_end_and_when_it_wakes_it_only_gives_up_the_lease(serve, con
             return {"metadata": {"resourceVersion": "1"}, "items": [{"metadata": metadata}]}
         return {"metadata": {**metadata, "resourceVersion": "2"}, "spec": request.body.get("spec", {})}
 
-    view = Mock(snapshot=lambda lease, now: Snapshot(now, Lease()))
+    view = Mock(snapshot=lambda lease, now: Cluster(now, Lease()))
     monkeypatch.setattr(loop, "View", lambda *_: view)
     monkeypatch.setattr(loop, "install", lambda _: None)
     monkeypatch.setattr(decider, "decide_turns", decide)

@@ -11,7 +11,7 @@ from agent.api import kinds
 from agent.api.schema import crds
 from agent.coordinator import sources
 from agent.k0s.version import Minor
-from tests.sim.cluster import NEW, Cluster
+from tests.sim.cluster import NEW, SimCluster
 from tests.unit.rollout.run.test_bridge import FROM, UNFIXED, lead
 
 CHECKOUT = Path(__file__).parents[3]
@@ -119,7 +119,7 @@ def test_the_image_is_of_this_version(path):
 
 
 def hosted_run(**spec):
-    cluster = Cluster("w1 w2 w3")
+    cluster = SimCluster("w1 w2 w3")
     cluster.hosted = Minor(1, 34)
     cluster.apps.deploy("web", ["w1", "w2"])
     cluster.apply(version=NEW, **spec).settle()
@@ -144,7 +144,7 @@ def test_deleting_pods_needs_its_optional_file():
 
 
 def test_the_bridge_needs_its_optional_file():
-    cluster = lead(Cluster("w1 w2", FROM), "1.29")
+    cluster = lead(SimCluster("w1 w2", FROM), "1.29")
     cluster.hosted = Minor(1, 30)
     cluster.apply(version=UNFIXED).settle()
     lead(cluster, "1.30").settle()

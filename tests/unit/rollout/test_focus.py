@@ -13,7 +13,7 @@ from agent.rollout.executor.rollout import ZONE_LABEL
 from agent.rollout.focus import Focus
 from tests.sim import focus as check
 from tests.sim.calm import calm
-from tests.sim.cluster import NEW, OLD, Cluster
+from tests.sim.cluster import NEW, OLD, SimCluster
 from tests.sim.scenario import GATE, Scenario
 from tests.sim.storm import Storm
 
@@ -21,7 +21,7 @@ from tests.sim.storm import Storm
 def rolling(zones=1, **spec):
     """Just after the first grant that follows the canary."""
     names = [f"w{number:02}" for number in range(12)]
-    cluster = Cluster(" ".join(["c1", *names]), c1=NEW)
+    cluster = SimCluster(" ".join(["c1", *names]), c1=NEW)
     for number, name in enumerate(names):
         cluster.label(name, {ZONE_LABEL: f"z{number % zones}"})
     cluster.apply(**{"version": NEW, "workers": {"maxUnavailable": 2}, **spec})

@@ -9,13 +9,13 @@ from agent.api.meta import NAMESPACE
 from agent.api.slots import LEASE_NAME, SLOTS_ANNOTATION
 from agent.api.waits import Code
 from agent.cli.cluster.hostrows import host_rows
-from tests.sim.cluster import NEW, OLD, Cluster
+from tests.sim.cluster import NEW, OLD, SimCluster
 from tests.sim.forks import fork
 
 
 @pytest.fixture
 def cluster():
-    return Cluster(c1=NEW).apply(version=NEW)
+    return SimCluster(c1=NEW).apply(version=NEW)
 
 
 MOMENTS = {
@@ -126,7 +126,7 @@ def test_deleting_the_node_frees_its_slot_and_its_host(cluster, moment):
 
 
 def test_a_controller_that_has_lost_its_node_is_not_restarted():
-    cluster = Cluster("b1 w1")
+    cluster = SimCluster("b1 w1")
     cluster.api.remove(kinds.NODE, "b1")
     cluster.apply(version=NEW).settle()
 
@@ -231,7 +231,7 @@ def test_slots_that_cannot_be_understood_stop_every_write(cluster, stored, said)
 
 
 def test_only_an_order_that_follows_the_canary_says_that_the_release_is_proven():
-    cluster = Cluster("c1 c2 w1 w2 w3").apply(version=NEW).settle()
+    cluster = SimCluster("c1 c2 w1 w2 w3").apply(version=NEW).settle()
 
     orders = [(each.name, each.body.get("spec", {}).get("order", {})) for each in cluster.landed]
     opened = {name: bool(order.get("proven")) for name, order in orders if order.get("closed") is False}
@@ -239,7 +239,7 @@ def test_only_an_order_that_follows_the_canary_says_that_the_release_is_proven()
 
 
 def test_a_k0s_that_is_still_starting_holds_no_turn_and_holds_the_end_of_the_run():
-    cluster = Cluster("c1 w1 w2 w3").apply(version=NEW)
+    cluster = SimCluster("c1 w1 w2 w3").apply(version=NEW)
     cluster.until(lambda: cluster.host("w2").spec.order.mark == (1, True))
     agent = cluster.machines.pop("w2")
     starting = {"healthy": False, "starting": True, "problem": "no socket yet"}

@@ -5,13 +5,13 @@ from datetime import timedelta
 import pytest
 
 from agent.api import kinds
-from tests.sim.cluster import NEW, Cluster
+from tests.sim.cluster import NEW, SimCluster
 from tests.sim.pods import NAMESPACE, pod
 
 
 @pytest.fixture
 def cluster():
-    return Cluster(c1=NEW)
+    return SimCluster(c1=NEW)
 
 
 def evicted(cluster):
@@ -62,7 +62,7 @@ def test_which_pods_leave(cluster, owner, state, drain, leaves):
 
 @pytest.mark.parametrize("asked", [False, True])
 def test_the_only_node_is_drained_only_if_asked(asked):
-    cluster = Cluster("s1")
+    cluster = SimCluster("s1")
     put_pod(cluster, "ReplicaSet", "s1")
     cluster.apply(version=NEW, drain={"onlyNode": asked}).settle()
 

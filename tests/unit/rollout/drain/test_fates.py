@@ -16,7 +16,7 @@ from agent.api.core import (
     VolumeClaim,
 )
 from agent.api.upgrade import Drain
-from agent.rollout.cluster.snapshot import Snapshot, System, Workloads
+from agent.rollout.cluster.snapshot import Cluster, System, Workloads
 from agent.rollout.drain.fates import NodeDrain
 from tests.sim.api import merge
 from tests.sim.pods import NAMESPACE, pod
@@ -53,7 +53,7 @@ def fates(owner="ReplicaSet", spec=None, *, drain=None, other=READY, replicas=1,
     selecting = {"metadata": {"namespace": NAMESPACE}, "spec": {"selector": {"matchLabels": {"app": "p"}}}}
     budget = selecting | {"status": {"disruptionsAllowed": allowed}}
     nodes = {"w1": READY | more.get("own", {})} | ({"w2": READY | other} if other else {})
-    snapshot = Snapshot(
+    snapshot = Cluster(
         NOW,
         Lease(),
         nodes={name: msgspec.convert(n | {"metadata": {"name": name}}, Node) for name, n in nodes.items()},

@@ -6,7 +6,7 @@ import pytest
 
 from agent.api import kinds
 from agent.api.slots import CORDON_ANNOTATION
-from agent.rollout.drain.placement import out_of_service, suits
+from agent.rollout.drain.pods import out_of_service, suits
 
 
 def node(annotations=None, ready=True, **spec):

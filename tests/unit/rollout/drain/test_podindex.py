@@ -3,7 +3,7 @@ import random
 
 from agent.api.kinds import POD
 from agent.kube.cache import Cache
-from agent.rollout.cluster.podindex import PodIndex
+from agent.rollout.cluster.snapshot import PodIndex
 
 
 def pod(name, dice):

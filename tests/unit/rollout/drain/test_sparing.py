@@ -17,7 +17,7 @@ from agent.rollout.executor.rollout import ZONE_LABEL
 from agent.rollout.forecast.preview import preview
 from tests.sim import computer
 from tests.sim.api import merge
-from tests.sim.cluster import NEW, Cluster
+from tests.sim.cluster import NEW, SimCluster
 from tests.sim.pods import NAMESPACE, pod
 from tests.sim.scenario import GATE
 from tests.sim.upkeep import stamp
@@ -30,7 +30,7 @@ HOUR = 3600
 MINUTE = timedelta(minutes=1)
 
 
-class Shop(Cluster):
+class Shop(SimCluster):
     def __init__(self, names="c1 w1 w2", **versions):
         super().__init__(names, **versions)
         self.upkeep = True

@@ -10,11 +10,11 @@ from agent.api.core import PodOwner
 from agent.api.slots import Workload
 from agent.rollout.cluster.snapshot import Workloads
 from agent.rollout.drain import pods
-from tests.sim.cluster import NEW, Cluster
+from tests.sim.cluster import NEW, SimCluster
 from tests.sim.pods import NAMESPACE, pod
 
 
-class WithVolumes(Cluster):
+class WithVolumes(SimCluster):
     def run(self, name, *volumes, owner="ReplicaSet"):
         self.api.put(kinds.STATEFUL_SET, "owner", {}, NAMESPACE)
         body = pod("w1", name, (owner, self.api.get(kinds.STATEFUL_SET, "owner", NAMESPACE)))
@@ -118,7 +118,7 @@ def test_hooks_run_after_the_cordon_and_before_any_eviction(cluster):
 
 
 def test_an_agent_that_dies_under_its_hooks_halts_the_run_at_a_deadline():
-    cluster = Cluster(c1=NEW)
+    cluster = SimCluster(c1=NEW)
     cluster["w1"].drain_hooks = "hang"
     cluster.apply(version=NEW).settle()["w1"].agent_runs = False
     assert (cluster.wait(600).status.phase, cluster.restarts) == ("Halted", [])
@@ -128,7 +128,7 @@ def test_an_agent_that_dies_under_its_hooks_halts_the_run_at_a_deadline():
 @pytest.mark.parametrize("host", ["c1", "w1"])
 @pytest.mark.parametrize(("hooks", "said"), [("fail", "exit status 1"), ("hang", "did not finish in time")])
 def test_hooks_that_fail_or_hang_halt_the_run_with_k0s_untouched(host, hooks, said):
-    cluster = Cluster(c1=NEW) if host == "w1" else Cluster()
+    cluster = SimCluster(c1=NEW) if host == "w1" else SimCluster()
     cluster[host].drain_hooks = hooks
     cluster.apply(version=NEW).settle().wait(600)
     assert (cluster.status.phase, cluster.restarts, cluster.at_rest) == ("Halted", [], True)

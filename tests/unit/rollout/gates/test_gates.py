@@ -5,11 +5,11 @@ import pytest
 from agent.api import kinds
 from agent.k0s.version import Minor
 from tests.samples import source
-from tests.sim.cluster import NEW, OLD, Cluster
+from tests.sim.cluster import NEW, OLD, SimCluster
 
 
 def test_a_worker_waits_without_a_slot_and_names_the_controller_that_lags():
-    cluster = Cluster("c1 c2 c3 w1", c1=NEW, c2=NEW).apply(version=NEW, hosts={"names": ["w1"]}).settle()
+    cluster = SimCluster("c1 c2 c3 w1", c1=NEW, c2=NEW).apply(version=NEW, hosts={"names": ["w1"]}).settle()
 
     assert cluster.waits == [("VersionSkew", "w1")]
     assert cluster.status.message == "w1: cannot go to 1.34 while c3 runs 1.33"
@@ -18,7 +18,7 @@ def test_a_worker_waits_without_a_slot_and_names_the_controller_that_lags():
 
 
 def test_a_controller_never_skips_a_minor_and_the_path_is_printed():
-    cluster = Cluster("c1 w1", "v1.32.8+k0s.0").apply(version=NEW, binaries=[source()]).settle()
+    cluster = SimCluster("c1 w1", "v1.32.8+k0s.0").apply(version=NEW, binaries=[source()]).settle()
 
     assert (cluster.status.phase, cluster.restarts) == ("Halted", [])
     assert "1.32 -> 1.33 -> 1.34" in cluster.status.message
@@ -26,7 +26,7 @@ def test_a_controller_never_skips_a_minor_and_the_path_is_printed():
 
 
 def test_a_worker_may_skip_minors():
-    cluster = Cluster("c1 w1", c1=NEW, w1="v1.31.2+k0s.0").apply(version=NEW).settle()
+    cluster = SimCluster("c1 w1", c1=NEW, w1="v1.31.2+k0s.0").apply(version=NEW).settle()
 
     assert (cluster.status.phase, cluster.restarts) == ("Complete", ["w1"])
 
@@ -39,13 +39,13 @@ def test_a_worker_may_skip_minors():
     ],
 )
 def test_a_controller_leaves_no_other_host_too_far_behind(versions, said):
-    cluster = Cluster("c1 c2 w1", **versions).apply(version=NEW, hosts={"names": ["c1"]}).settle()
+    cluster = SimCluster("c1 c2 w1", **versions).apply(version=NEW, hosts={"names": ["c1"]}).settle()
 
     assert (cluster.status.message, cluster.restarts) == (f"c1: cannot go to 1.34 while {said}", [])
 
 
 def test_a_worker_waits_while_a_controller_s_version_is_unknown():
-    cluster = Cluster("c1 c2 w1", NEW, w1=OLD)
+    cluster = SimCluster("c1 c2 w1", NEW, w1=OLD)
     cluster["c2"].stop_k0s()
     cluster.apply(version=NEW, hosts={"names": ["w1"]}).settle()
 
@@ -53,7 +53,7 @@ def test_a_worker_waits_while_a_controller_s_version_is_unknown():
 
 
 def test_a_hosted_control_plane_must_go_first():
-    cluster = Cluster("w1")
+    cluster = SimCluster("w1")
     cluster.hosted = Minor(1, 33)
     cluster.apply(version=NEW).settle()
     assert cluster.status.message == "w1: cannot go to 1.34 while the hosted control plane runs 1.33"
@@ -63,7 +63,7 @@ def test_a_hosted_control_plane_must_go_first():
 
 
 def test_no_controller_restarts_while_another_is_ill_even_if_that_one_is_skipped():
-    cluster = Cluster("c1 c2 c3")
+    cluster = SimCluster("c1 c2 c3")
     cluster["c3"].ill = True
     cluster.apply(version=NEW).settle().request(skip=("c3",)).settle()
 
@@ -71,7 +71,7 @@ def test_no_controller_restarts_while_another_is_ill_even_if_that_one_is_skipped
 
 
 def test_health_is_asked_again_before_the_order():
-    cluster = Cluster("b1 c2 c3").apply(version=NEW)
+    cluster = SimCluster("b1 c2 c3").apply(version=NEW)
     cluster.until(lambda: cluster.slots)
     cluster["c3"].ill = True
     cluster.settle().wait(600)
@@ -83,7 +83,7 @@ def test_health_is_asked_again_before_the_order():
 
 @pytest.mark.parametrize("known_by", ["etcd_members", "live_controllers"])
 def test_a_controller_with_no_agent_blocks_even_a_run_that_does_not_select_it(known_by):
-    cluster = Cluster("c1 w1")
+    cluster = SimCluster("c1 w1")
     setattr(cluster, known_by, ("c1", "C9"))
     cluster.settle().apply(version=NEW, hosts={"names": ["c1"]}).settle()
     assert (cluster.waits, cluster.restarts) == ([("UnknownController", "")], [])
@@ -104,7 +104,7 @@ def test_a_controller_with_no_agent_blocks_even_a_run_that_does_not_select_it(kn
     ],
 )
 def test_a_busy_autopilot_plan_holds_the_run_and_a_wedged_one_is_named(state, phase, warned):
-    cluster = Cluster("s1")
+    cluster = SimCluster("s1")
     cluster.api.put(kinds.AUTOPILOT_PLAN, "autopilot", {"status": {"state": state}})
     cluster.apply(version=NEW).settle()
 
@@ -114,7 +114,7 @@ def test_a_busy_autopilot_plan_holds_the_run_and_a_wedged_one_is_named(state, ph
 
 
 def test_a_controller_does_not_go_back_below_the_kubelet_of_another():
-    cluster = Cluster("c1 b2 c3").apply(version=NEW).settle()
+    cluster = SimCluster("c1 b2 c3").apply(version=NEW).settle()
     cluster.apply(version=OLD, hosts={"names": ["c1"]}).settle()
 
     assert cluster.status.message == "c1: cannot go to 1.33 while b2 runs 1.34"
@@ -122,6 +122,6 @@ def test_a_controller_does_not_go_back_below_the_kubelet_of_another():
 
 
 def test_controllers_that_all_go_back_do_not_wait_for_each_other_s_kubelets():
-    cluster = Cluster("b1 b2 b3").apply(version=NEW).settle().apply(version=OLD).settle()
+    cluster = SimCluster("b1 b2 b3").apply(version=NEW).settle().apply(version=OLD).settle()
 
     assert (cluster.status.phase, cluster.status.version) == ("Complete", OLD)

@@ -8,10 +8,10 @@ import pytest
 from agent.api import kinds
 from agent.api.core import Lease, ManagedMetadata, Untyped
 from agent.coordinator.purge import node_cleaning
+from agent.rollout.assign import TAINT
 from agent.rollout.cluster.neighbours import KURED_LOCK, SCALE_DOWN_DISABLED, busy_neighbour, kured_holders
-from agent.rollout.cluster.snapshot import Snapshot
-from agent.rollout.taints import TAINT
-from tests.sim.cluster import NEW, Cluster
+from agent.rollout.cluster.snapshot import Cluster
+from tests.sim.cluster import NEW, SimCluster
 from tests.sim.pods import NAMESPACE
 
 THEIRS = {"key": "gpu", "value": "a", "effect": "NoExecute", "timeAdded": "2029-01-01T00:00:00Z"}
@@ -20,7 +20,7 @@ HOUR = 3600 * 10**9
 
 @pytest.fixture
 def cluster():
-    return Cluster(c1=NEW)
+    return SimCluster(c1=NEW)
 
 
 def tainted(cluster):
@@ -156,6 +156,6 @@ def test_a_lock_that_kured_takes_during_a_drain_holds_the_order_back(cluster):
 def test_system_upgrade_controller_is_busy_while_a_plan_is_being_applied(status, busy):
     plan = Untyped(ManagedMetadata("os", "system-upgrade"), status=status)
 
-    wait = busy_neighbour(Snapshot(datetime(2030, 1, 1, tzinfo=UTC), Lease(), rancher_plans=(plan,)))
+    wait = busy_neighbour(Cluster(datetime(2030, 1, 1, tzinfo=UTC), Lease(), rancher_plans=(plan,)))
 
     assert (wait and wait.reason.endswith("its Plan system-upgrade/os to w2")) is (True if busy else None)

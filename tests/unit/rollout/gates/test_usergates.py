@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from agent.api.upgrade import ResourceGate
 from agent.rollout.executor.usergates import gates_to_read, judge_answer, judge_objects
-from tests.sim.cluster import NEW, OLD, Cluster
+from tests.sim.cluster import NEW, OLD, SimCluster
 
 GATE = {"name": "slo", "timeout": "1h", "prometheus": {"url": "http://prometheus.example", "query": "up"}}
 VOLUME = {
@@ -114,7 +114,7 @@ def test_no_damaged_answer_of_zero_raises_or_opens_the_gate(at, noise):
     assert judge_answer(200, body[:at] + noise + body[at + 1 :])
 
 
-class Gated(Cluster):
+class Gated(SimCluster):
     """Its gates are read only when the test says so."""
 
     def read(self, closed=""):

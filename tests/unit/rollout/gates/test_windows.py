@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from agent.api.upgrade import Window
 from agent.rollout.intent.schedule import is_open, next_opening
-from tests.sim.cluster import NEW, Cluster
+from tests.sim.cluster import NEW, SimCluster
 
 BERLIN = "Europe/Berlin"
 MINUTE = timedelta(minutes=1)
@@ -77,7 +77,7 @@ def test_around_a_clock_change_it_is_the_first_open_moment(times, change, quarte
 
 def test_a_run_prepares_then_waits_for_days_without_stalling():
     window = {"days": ["Fri"], "start": "22:00", "end": "04:00", "timeZone": BERLIN}
-    cluster = Cluster().apply(version=NEW, windows=[window]).settle()
+    cluster = SimCluster().apply(version=NEW, windows=[window]).settle()
     cluster.wait((utc("2030-01-04 20:59:59") - cluster.api.now).total_seconds())
 
     assert (
@@ -89,7 +89,7 @@ def test_a_run_prepares_then_waits_for_days_without_stalling():
 
 
 def test_a_turn_that_has_begun_outlasts_its_window_and_the_next_one_waits():
-    cluster = Cluster(c1=NEW).apply(version=NEW, windows=[{"start": "00:00", "end": "00:01"}])
+    cluster = SimCluster(c1=NEW).apply(version=NEW, windows=[{"start": "00:00", "end": "00:01"}])
     cluster.until(lambda: cluster.slots).wait(60)
 
     assert (cluster.restarts, cluster.waits, cluster.at_rest) == (["w1"], [("Window", "")], True)

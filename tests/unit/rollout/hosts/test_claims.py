@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from agent.api.kinds import HOST
-from agent.rollout.cluster.claims import HIGHEST_ID, LONGEST_TEXT, MOST_ENTRIES, bounded
+from agent.rollout.cluster.inventory import HIGHEST_ID, LONGEST_TEXT, MOST_ENTRIES, bounded
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 

@@ -12,10 +12,10 @@ from agent.api.meta import NAMESPACE, to_json
 from agent.api.schema import crds
 from agent.api.slots import MARK_ANNOTATION
 from agent.api.waits import Code
-from agent.rollout.cluster.claims import bounded
+from agent.rollout.cluster.inventory import bounded
 from agent.rollout.cluster.writes import write_key
 from agent.rollout.decide import decide
-from tests.sim.cluster import NEW, OLD, Cluster
+from tests.sim.cluster import NEW, OLD, SimCluster
 from tests.sim.promises import Unchecked
 
 HONEST = ("c1", "w1", "w2")
@@ -23,7 +23,7 @@ HONEST = ("c1", "w1", "w2")
 LARGEST_OBJECT = 3 << 19
 
 
-class Infiltrated(Cluster):
+class Infiltrated(SimCluster):
     lie = None
 
     def __init__(self, version=OLD):

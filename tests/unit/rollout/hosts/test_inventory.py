@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from agent.api import kinds
 from agent.api.meta import NAMESPACE
-from tests.sim.cluster import NEW, OLD, Cluster
+from tests.sim.cluster import NEW, OLD, SimCluster
 
 
 def names(cluster, kind):
@@ -13,7 +13,7 @@ def names(cluster, kind):
 
 
 def test_every_machine_has_a_host_with_its_role_and_every_api_server():
-    cluster = Cluster("c1 b2 w1", c1=NEW)
+    cluster = SimCluster("c1 b2 w1", c1=NEW)
 
     hosts = cluster.api.list(kinds.HOST).values()
     roles = {host.name: host.metadata.labels["k0s-agent.dev/role"] for host in hosts}
@@ -23,14 +23,14 @@ def test_every_machine_has_a_host_with_its_role_and_every_api_server():
 
 
 def test_the_oldest_controller_s_minor_stands_while_it_is_down():
-    cluster = Cluster("c1 c2 w1", c1=NEW)
+    cluster = SimCluster("c1 c2 w1", c1=NEW)
     cluster["c2"].stop_k0s()
 
     assert cluster.settle().host("w1").spec.control_plane == "1.33"
 
 
 def test_a_worker_may_read_its_own_host_and_write_its_status_and_no_more():
-    cluster = Cluster("c1 b2 w1")
+    cluster = SimCluster("c1 b2 w1")
 
     assert names(cluster, kinds.ROLE) == names(cluster, kinds.ROLE_BINDING) == ["host:w1"]
     rules = cluster.api.get(kinds.ROLE, "host:w1", NAMESPACE).rules
@@ -43,7 +43,7 @@ def test_a_worker_may_read_its_own_host_and_write_its_status_and_no_more():
 
 
 def test_a_controller_whose_agent_comes_late_loses_its_kubelet_s_rights():
-    cluster = Cluster("c1")
+    cluster = SimCluster("c1")
     cluster.join("b2").agent_runs = False
     assert names(cluster.settle(), kinds.ROLE) == ["host:b2"]
 
@@ -52,7 +52,7 @@ def test_a_controller_whose_agent_comes_late_loses_its_kubelet_s_rights():
 
 
 def test_a_worker_cannot_pass_for_a_controller_through_its_status():
-    cluster = Cluster()
+    cluster = SimCluster()
     cluster["w1"].facts = replace(cluster["w1"].facts, role="controller", endpoint="https://elsewhere")
     cluster.settle()
 
@@ -60,7 +60,7 @@ def test_a_worker_cannot_pass_for_a_controller_through_its_status():
 
 
 def test_a_deleted_node_takes_its_host_and_rights_along_but_a_controller_stays():
-    cluster = Cluster("c1 b2 w1 w2")
+    cluster = SimCluster("c1 b2 w1 w2")
     cluster.leave("w1")
     cluster.leave("b2")
     cluster.settle()
@@ -70,7 +70,7 @@ def test_a_deleted_node_takes_its_host_and_rights_along_but_a_controller_stays()
 
 
 def test_cloned_hosts_are_two_hosts():
-    cluster = Cluster("c1")
+    cluster = SimCluster("c1")
     for name in ("w1", "w2"):
         clone = cluster.join(name)
         clone.facts = replace(clone.facts, hostname="template")
@@ -82,14 +82,14 @@ def test_cloned_hosts_are_two_hosts():
 
 
 def test_a_run_does_not_start_before_a_new_node_has_its_host():
-    cluster = Cluster("c1")
+    cluster = SimCluster("c1")
     cluster.join("w1")
 
     assert cluster.apply(version=NEW).settle().status.run.hosts == ("c1", "w1")
 
 
 def test_a_host_that_cannot_be_made_is_named_in_the_upgrade_that_waits_for_it():
-    cluster = Cluster("c1")
+    cluster = SimCluster("c1")
     cluster.api.refuses["Host k0s-agent/w1"] = 403
     cluster.join("w1")
     cluster.apply(version=NEW).settle()
@@ -100,7 +100,7 @@ def test_a_host_that_cannot_be_made_is_named_in_the_upgrade_that_waits_for_it():
 
 
 def test_a_host_that_a_finalizer_keeps_is_named_and_deleted_only_once():
-    cluster = Cluster()
+    cluster = SimCluster()
     cluster.api.put(kinds.HOST, "w2", {"metadata": {"finalizers": ["example.org/keep"]}}, NAMESPACE)
     cluster.leave("w2")
     cluster.settle().apply(version=NEW).settle()
@@ -111,7 +111,7 @@ def test_a_host_that_a_finalizer_keeps_is_named_and_deleted_only_once():
 
 @pytest.mark.parametrize("remedy", ["install", "skip"])
 def test_a_node_with_no_agent_shows_as_such_and_keeps_the_run_preparing(remedy):
-    cluster = Cluster("c1")
+    cluster = SimCluster("c1")
     cluster.join("w1").agent_runs = False
     cluster.apply(version=NEW).settle()
     assert cluster.host("w1").status.phase == "NoAgent"

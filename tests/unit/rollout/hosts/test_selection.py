@@ -4,12 +4,12 @@ import pytest
 from msgspec.structs import replace
 
 from agent.api import kinds
-from tests.sim.cluster import NEW, Cluster
+from tests.sim.cluster import NEW, SimCluster
 
 
 @pytest.fixture
 def cluster():
-    cluster = Cluster("c1 w1 w2", NEW)
+    cluster = SimCluster("c1 w1 w2", NEW)
     cluster["c1"].facts = replace(cluster["c1"].facts, aliases=("Control-A", "10.0.0.1"))
     cluster["w1"].facts = replace(cluster["w1"].facts, hostname="Alpha.example")
     addresses = [{"type": "InternalIP", "address": each} for each in ("10.0.0.11", "fd00::a", "172.17.0.1")]

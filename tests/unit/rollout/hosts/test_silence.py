@@ -10,9 +10,9 @@ from agent.api import kinds
 from agent.api.host import as_unknown
 from agent.api.meta import NAMESPACE, Metadata, replacing_patch, to_json
 from agent.api.upgrade import Upgrade, UpgradeSpec, Window
-from agent.rollout.cluster.silence import last_heard, unheard
+from agent.rollout.cluster.inventory import last_heard, unheard
 from agent.rollout.forecast.preview import preview
-from tests.sim.cluster import NEW, OLD, Cluster
+from tests.sim.cluster import NEW, OLD, SimCluster
 
 UNREACHABLE = {"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}}
 
@@ -42,7 +42,7 @@ def stop_agent(cluster, name):
 def test_a_host_is_unknown_when_it_is_silent_or_its_health_is_contradicted(
     name, age, heartbeat, evidence, unknown
 ):
-    cluster = Cluster("c1 w1")
+    cluster = SimCluster("c1 w1")
     if evidence == "node":
         cluster.api.put(kinds.NODE, name, UNREACHABLE)
     snapshot, host = cluster.snapshot(), cluster.host(name)
@@ -61,7 +61,7 @@ def test_a_host_is_unknown_when_it_is_silent_or_its_health_is_contradicted(
 
 @pytest.mark.parametrize("skew", [-86400, 86400])
 def test_a_heartbeat_that_is_seen_to_arrive_is_dated_by_the_readers_clock(skew):
-    cluster = Cluster("c1")
+    cluster = SimCluster("c1")
     before, now = cluster.host("c1"), cluster.api.now
     host = replace(before, status=replace(before.status, seen=now + timedelta(seconds=skew)))
     long_ago = now - timedelta(hours=1)
@@ -72,7 +72,7 @@ def test_a_heartbeat_that_is_seen_to_arrive_is_dated_by_the_readers_clock(skew):
 
 
 def test_an_upgrade_is_ready_only_while_its_hosts_are_seen_on_the_target():
-    cluster = stop_agent(Cluster("c1 w1").apply(version=NEW).settle(), "w1")
+    cluster = stop_agent(SimCluster("c1 w1").apply(version=NEW).settle(), "w1")
     ready = next(each for each in cluster.status.conditions if each.type == "Ready")
     assert (cluster.holding, ready.reason, cluster.status.version) == (set(), "Unknown", "")
     assert "w1 is Unknown (its agent was stopped)" in cluster.status.message
@@ -84,7 +84,7 @@ def test_an_upgrade_is_ready_only_while_its_hosts_are_seen_on_the_target():
 
 
 def test_nothing_restarts_on_the_word_of_a_host_that_is_unknown():
-    cluster = stop_agent(Cluster("c1 w1").apply(version=NEW, paused=True).settle(), "w1")
+    cluster = stop_agent(SimCluster("c1 w1").apply(version=NEW, paused=True).settle(), "w1")
     cluster.apply(paused=False).settle()
     assert (cluster.waits, cluster.restarts) == ([("Unknown", "w1")], [])
 
@@ -92,7 +92,7 @@ def test_nothing_restarts_on_the_word_of_a_host_that_is_unknown():
 
 
 def test_a_local_rollback_after_complete_halts_with_an_event_and_a_line_of_history():
-    cluster = Cluster("s1").apply(version=NEW).settle()
+    cluster = SimCluster("s1").apply(version=NEW).settle()
     cluster.promises.excused.add("s1")
     cluster["s1"].roll_back_by_hand()
     status = cluster.settle().status
@@ -117,7 +117,7 @@ def test_a_local_rollback_after_complete_halts_with_an_event_and_a_line_of_histo
     ],
 )
 def test_a_node_that_cannot_run_the_agent_is_left_out_and_named_once(node):
-    cluster = Cluster("c1 w1")
+    cluster = SimCluster("c1 w1")
     kubelet = "v1.31.4" if "windows" in str(node) else "v1.18.4"
     cluster.api.put(kinds.NODE, "far", node | {"status": {"nodeInfo": {"kubeletVersion": kubelet}}})
     status = cluster.apply(version=NEW).settle().status
@@ -127,7 +127,7 @@ def test_a_node_that_cannot_run_the_agent_is_left_out_and_named_once(node):
 
 
 def test_a_windows_kubelet_that_would_fall_too_far_behind_holds_the_controllers():
-    cluster = Cluster("c1 w1")
+    cluster = SimCluster("c1 w1")
     windows = {"metadata": {"labels": {"kubernetes.io/os": "windows"}}}
     cluster.api.put(kinds.NODE, "far", windows | {"status": {"nodeInfo": {"kubeletVersion": "v1.30.4"}}})
     status = cluster.apply(version=NEW).settle().status
@@ -143,7 +143,7 @@ def in_two_hours(cluster):
 
 
 def test_a_forecast_that_waits_for_a_window_does_not_take_the_agents_for_dead():
-    cluster = Cluster("c1 w1")
+    cluster = SimCluster("c1 w1")
     snapshot = cluster.snapshot()
     heard = {
         name: replace(each, status=replace(each.status, seen=snapshot.now))
@@ -161,7 +161,7 @@ def test_a_forecast_that_waits_for_a_window_does_not_take_the_agents_for_dead():
 
 
 def test_a_run_that_waits_for_its_window_is_not_called_rolling():
-    cluster = Cluster("c1 w1")
+    cluster = SimCluster("c1 w1")
     start, end = in_two_hours(cluster)
 
     status = cluster.apply(version=NEW, windows=[{"start": start, "end": end}]).settle().status

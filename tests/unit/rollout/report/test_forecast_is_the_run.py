@@ -16,11 +16,11 @@ from agent.api.validation import checked
 from agent.api.waits import Code
 from agent.rollout.cluster.snapshot import GateReading, Workloads
 from agent.rollout.forecast import play
-from agent.rollout.forecast.cluster import with_upgrade
 from agent.rollout.forecast.configdiff import fields_written_by_runs
 from agent.rollout.forecast.preview import preview
+from agent.rollout.forecast.standins import with_upgrade
 from tests.sim.api import merge
-from tests.sim.cluster import NEW, NEWER, OLD, Cluster
+from tests.sim.cluster import NEW, NEWER, OLD, SimCluster
 from tests.sim.pods import NAMESPACE, pod
 from tests.sim.promises import ZONE_LABEL
 from tests.sim.scenario import BACK, GATE
@@ -47,7 +47,7 @@ CONFIG = {"spec": {"telemetry": {"enabled": False}}}
 def draw(seed):
     dice = random.Random(seed)
     change, names = CHANGES[seed % len(CHANGES)], dice.choice(LAYOUTS)
-    cluster = Cluster(names, BACK if change == "hops" else OLD)
+    cluster = SimCluster(names, BACK if change == "hops" else OLD)
     cluster.pace, cluster.etcd_leader = 3, dice.choice(cluster.etcd_members)
     spec = {
         "probation": dice.choice(("0s", "20s")),
@@ -184,7 +184,7 @@ def test_the_forecast_has_the_restarts_the_waits_and_the_probation_of_the_run(se
 
 def large(workers):
     """One real worker's objects, under many names, each with ten pods."""
-    cluster = Cluster("c1 c2 c3 w1")
+    cluster = SimCluster("c1 c2 c3 w1")
     snapshot, names = cluster.snapshot(), [f"w{number:04}" for number in range(workers)]
     owner = ("ReplicaSet", Upgrade(Metadata("web", uid="web")))
 

@@ -12,13 +12,13 @@ from agent.api.meta import NAMESPACE, Metadata
 from agent.api.requests import REQUESTER_ANNOTATION
 from agent.api.run import Run
 from agent.rollout.report import history
-from tests.sim.cluster import NEW, NEWER, OLD, Cluster
+from tests.sim.cluster import NEW, NEWER, OLD, SimCluster
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 
 
 def audited():
-    cluster = Cluster()
+    cluster = SimCluster()
     cluster.audited = True
     return cluster
 

@@ -14,9 +14,8 @@ from agent.api.run import Run
 from agent.api.upgrade import Upgrade, UpgradeSpec
 from agent.rollout.cluster.snapshot import Workloads
 from agent.rollout.forecast.configdiff import FieldChange
-from agent.rollout.forecast.estimate import Estimate, estimate
-from agent.rollout.forecast.preview import Blocker, NoReturn, preview
-from tests.sim.cluster import NEW, Cluster
+from agent.rollout.forecast.preview import Blocker, Estimate, NoReturn, estimate, preview
+from tests.sim.cluster import NEW, SimCluster
 from tests.sim.pods import pod
 from tests.sim.system import SystemCluster
 
@@ -33,7 +32,7 @@ def previewed(cluster, etcd=None, **spec):
 
 
 def test_the_order_is_the_one_that_the_run_takes():
-    cluster = Cluster("c1 c2 c3 w1 w2", c3=NEW)
+    cluster = SimCluster("c1 c2 c3 w1 w2", c3=NEW)
     cluster.etcd_leader = "c1"
 
     found = previewed(cluster.settle(), version=NEW[1:])
@@ -43,13 +42,13 @@ def test_the_order_is_the_one_that_the_run_takes():
 
 
 def test_directories_restart_nobody():
-    found = previewed(Cluster(), directories=[{"path": "/opt/a"}])
+    found = previewed(SimCluster(), directories=[{"path": "/opt/a"}])
 
     assert (found.order, found.done, found.notes) == ((), ("c1", "w1", "w2"), ())
 
 
 def test_a_missing_agent_blocks_the_run_and_the_order_is_still_given():
-    cluster = Cluster("c1")
+    cluster = SimCluster("c1")
     cluster.join("w1").agent_runs = False
 
     found = previewed(cluster.settle(), version=NEW, config={"spec": {"api": {"sans": ["a"]}}})
@@ -60,7 +59,7 @@ def test_a_missing_agent_blocks_the_run_and_the_order_is_still_given():
 
 
 def test_a_paused_spec_is_forecast_as_if_resumed_and_a_pause_request_blocks():
-    cluster = Cluster()
+    cluster = SimCluster()
     found = previewed(cluster, version=NEW, paused=True)
     assert (found.order, found.blockers, found.waits[0].code) == (("c1", "w1", "w2"), (), "Paused")
 
@@ -70,7 +69,7 @@ def test_a_paused_spec_is_forecast_as_if_resumed_and_a_pause_request_blocks():
 
 
 def test_a_check_that_fails_for_this_version_blocks_an_edited_run_too():
-    cluster = Cluster()
+    cluster = SimCluster()
     cluster["w2"].blocked = True
     cluster.apply(version=NEW, paused=True).settle()
 
@@ -81,7 +80,7 @@ def test_a_check_that_fails_for_this_version_blocks_an_edited_run_too():
 
 
 def test_in_mid_run_only_the_restarts_to_come_are_listed():
-    cluster = Cluster().apply(version=NEW, probation="60s").settle()
+    cluster = SimCluster().apply(version=NEW, probation="60s").settle()
     assert cluster.restarts == ["c1"]
 
     found = previewed(cluster, version=NEW, probation="60s")
@@ -90,7 +89,7 @@ def test_in_mid_run_only_the_restarts_to_come_are_listed():
 
 
 def test_the_watch_of_the_system_pods_is_time_and_no_blocker():
-    cluster = Cluster()
+    cluster = SimCluster()
     snapshot = replace(cluster.snapshot(), system=SystemCluster().snapshot().system)
 
     found = preview(Upgrade(Metadata("k0s"), UpgradeSpec(NEW, probation="30s")), snapshot)
@@ -102,7 +101,7 @@ def test_a_static_change_restarts_the_controllers_that_lack_it():
     change = {"api": {"sans": ["a"]}, "storage": {"kine": {"dataSource": "mysql://u:hunter2@db"}}}
     upgrade = Upgrade(Metadata("k0s"), msgspec.convert({"config": {"spec": change}}, UpgradeSpec))
 
-    found = preview(upgrade, Cluster("c1 c2 w1").snapshot(), {"c1": change})
+    found = preview(upgrade, SimCluster("c1 c2 w1").snapshot(), {"c1": change})
 
     assert (found.order, found.api_outages, found.hops) == (("c2",), 1, ())
     assert found.config_diff == (
@@ -117,7 +116,7 @@ def test_a_value_under_a_secret_key_is_hidden_however_deep_it_stands():
     config = {"spec": {"extensions": {"helm": {"charts": [chart]}}}}
     upgrade = Upgrade(Metadata("k0s"), msgspec.convert({"config": config}, UpgradeSpec))
 
-    found = preview(upgrade, Cluster("c1").snapshot())
+    found = preview(upgrade, SimCluster("c1").snapshot())
 
     assert found.config_diff and "hunter2" not in str(found)
 
@@ -126,7 +125,7 @@ def test_a_dynamic_change_is_compared_with_the_cluster_config_chart_by_chart():
     def helm(*charts):
         return {"extensions": {"helm": {"charts": list(charts)}}}
 
-    cluster = Cluster()
+    cluster = SimCluster()
     cluster["c1"].facts = msgspec.structs.replace(cluster["c1"].facts, dynamic_config=True)
     current = Untyped(spec=helm({"name": "a", "version": "1.0.0"}, {"name": "b", "version": "1.0.0"}))
     spec = msgspec.convert({"config": {"spec": helm({"name": "b", "version": "1.1.0"})}}, UpgradeSpec)
@@ -149,7 +148,7 @@ def test_a_dynamic_change_is_compared_with_the_cluster_config_chart_by_chart():
     ],
 )
 def test_the_pods_that_lose_data_are_evicted_and_the_bare_ones_stay(options, losing, bare):
-    cluster = Cluster()
+    cluster = SimCluster()
     for name, owner in (("cache", ("ReplicaSet", cluster.node("w1"))), ("bare", None)):
         body = pod("w1", name, owner)
         body["spec"]["volumes"] = [{"name": "scratch", "emptyDir": {}}]
@@ -179,18 +178,18 @@ def test_the_pods_that_lose_data_are_evicted_and_the_bare_ones_stay(options, los
 )
 def test_what_would_halt_the_run_is_bad_input(spec, said):
     with pytest.raises(BadInput, match=said):
-        previewed(Cluster(), **spec)
+        previewed(SimCluster(), **spec)
 
 
 def test_an_earlier_abort_does_not_spoil_the_preview_of_an_edit():
-    cluster = Cluster().apply(version=NEW, paused=True).settle().request(abort=True).settle()
+    cluster = SimCluster().apply(version=NEW, paused=True).settle().request(abort=True).settle()
 
     assert previewed(cluster, version="v1.34.3+k0s.0").order == ("c1", "w1", "w2")
 
 
 def test_controllers_take_every_hop_and_workers_the_last():
     stop = {"arch": "amd64", "url": "file:///k0s", "sha256": "a" * 64}
-    cluster = Cluster("c1 w1", version=V132)
+    cluster = SimCluster("c1 w1", version=V132)
 
     found = previewed(cluster, version=V134, binaries=[stop, stop | {"version": V133}])
 
@@ -205,7 +204,7 @@ def test_controllers_take_every_hop_and_workers_the_last():
 
 @pytest.mark.parametrize(("names", "outages"), [("c1 w1", 1), ("c1 c2 w1", 2), ("c1 c2 c3", 0)])
 def test_the_api_is_lost_only_with_fewer_than_three_controllers(names, outages):
-    assert previewed(Cluster(names), version=NEW).api_outages == outages
+    assert previewed(SimCluster(names), version=NEW).api_outages == outages
 
 
 @pytest.mark.parametrize(
@@ -220,7 +219,7 @@ def test_the_api_is_lost_only_with_fewer_than_three_controllers(names, outages):
     ],
 )
 def test_the_point_of_no_return_is_the_last_controller_to_get_a_new_etcd(running, etcd, target, points):
-    assert previewed(Cluster("c1 c2 c3 w1", version=running), etcd, version=target).no_return == points
+    assert previewed(SimCluster("c1 c2 c3 w1", version=running), etcd, version=target).no_return == points
 
 
 @pytest.mark.parametrize(
@@ -234,7 +233,7 @@ def test_the_point_of_no_return_is_the_last_controller_to_get_a_new_etcd(running
     ],
 )
 def test_a_budget_is_named_only_if_it_would_block_a_drain(min_available, spec, blocks):
-    cluster = Cluster(c1=NEW)
+    cluster = SimCluster(c1=NEW)
     cluster.apps.deploy("web", ["w1", "w2"], min_available=min_available)
     (budget,) = cluster.settle().api.list(kinds.BUDGET).values()
     pods = tuple(
@@ -247,7 +246,7 @@ def test_a_budget_is_named_only_if_it_would_block_a_drain(min_available, spec, b
 
 
 def test_a_closed_window_is_given_with_its_next_opening():
-    cluster = Cluster()
+    cluster = SimCluster()
     opens = (cluster.api.now + timedelta(hours=2)).replace(second=0, microsecond=0)
     window = {"start": f"{opens:%H:%M}", "end": f"{opens + timedelta(hours=1):%H:%M}"}
 
@@ -256,10 +255,10 @@ def test_a_closed_window_is_given_with_its_next_opening():
 
 
 def test_k0sctl_is_told_of_hosts_that_it_would_upgrade_itself():
-    changes = previewed(Cluster(), version=NEW, hosts={"names": ["c1", "w1"]}).k0sctl
+    changes = previewed(SimCluster(), version=NEW, hosts={"names": ["c1", "w1"]}).k0sctl
 
     assert f"spec.k0s.version to {NEW}" in changes[0] and "upgrade w2 too" in changes[1]
-    assert previewed(Cluster(), directories=[{"path": "/opt/a"}]).k0sctl == ()
+    assert previewed(SimCluster(), directories=[{"path": "/opt/a"}]).k0sctl == ()
 
 
 def past(preparing, rolling, restarts, result="Complete", rollback=False):

@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 from agent.api import kinds
-from tests.sim.cluster import NEW, NEWER, OLD, Cluster
+from tests.sim.cluster import NEW, NEWER, OLD, SimCluster
 
 
 def condition(cluster, name):
@@ -28,7 +28,7 @@ def events(cluster):
     ],
 )
 def test_the_conditions_of_each_phase(spec, blocked, phase, holding):
-    cluster = Cluster("s1")
+    cluster = SimCluster("s1")
     cluster["s1"].blocked = blocked
     cluster.apply(**{"version": NEW} | spec).settle()
 
@@ -37,14 +37,14 @@ def test_the_conditions_of_each_phase(spec, blocked, phase, holding):
 
 
 def test_complete_is_never_shown_for_a_generation_that_it_does_not_hold_for():
-    cluster = Cluster("s1").apply(version=NEW).settle().apply(version=NEWER)
+    cluster = SimCluster("s1").apply(version=NEW).settle().apply(version=NEWER)
     cluster.until(lambda: cluster.status.observed_generation == 2)
 
     assert cluster.holding == {"Reconciling"}
 
 
 def test_a_wait_stalls_at_its_deadline_and_clears_by_itself():
-    cluster = Cluster()
+    cluster = SimCluster()
     began, cluster["w1"].blocked = cluster.api.now, True
     cluster.apply(version=NEW, prepareTimeout="2m").settle().wait(119)
     (wait,) = cluster.status.waits
@@ -62,7 +62,7 @@ def test_a_wait_stalls_at_its_deadline_and_clears_by_itself():
 
 
 def test_a_wait_costs_no_writes_while_it_lasts():
-    cluster = Cluster()
+    cluster = SimCluster()
     cluster["w1"].blocked = True
     cluster.apply(version=NEW).settle().tick(300)
 
@@ -70,7 +70,7 @@ def test_a_wait_costs_no_writes_while_it_lasts():
 
 
 def test_the_end_of_a_probation_is_not_a_stall():
-    cluster = Cluster("s1").apply(version=NEW, probation="90s").settle()
+    cluster = SimCluster("s1").apply(version=NEW, probation="90s").settle()
     cluster.tick(92)
     cluster.coordinate()
 
@@ -78,7 +78,7 @@ def test_the_end_of_a_probation_is_not_a_stall():
 
 
 def test_many_waits_are_cut_short_and_counted():
-    cluster = Cluster("c1")
+    cluster = SimCluster("c1")
     for number in range(25):
         cluster.join(f"w{number:02}").agent_runs = False
     cluster.apply(version=NEW).settle().wait(600)
@@ -88,7 +88,7 @@ def test_many_waits_are_cut_short_and_counted():
 
 
 def test_a_refused_write_is_a_wait():
-    cluster = Cluster(c1=NEW)
+    cluster = SimCluster(c1=NEW)
     cluster.api.refuses["Node w1"] = 403
     cluster.apply(version=NEW).settle()
     assert cluster.status.message == "Node w1: refused with 403"
@@ -98,7 +98,7 @@ def test_a_refused_write_is_a_wait():
 
 
 def test_versions_are_those_seen_running():
-    cluster = Cluster().apply(version=NEW)
+    cluster = SimCluster().apply(version=NEW)
     cluster.until(lambda: not cluster.host("w1").status.version).coordinate()
 
     assert (cluster.status.version, cluster.status.versions) == ("", {NEW: 1, OLD: 1})
@@ -107,7 +107,7 @@ def test_versions_are_those_seen_running():
 
 @pytest.mark.parametrize(("version", "agent", "drift"), [(OLD, True, 1), (NEW, False, 1), (NEW, True, 0)])
 def test_a_host_that_joins_later_shows_as_drift_and_is_left_alone(version, agent, drift):
-    cluster = Cluster("c1", NEW).apply(version=NEW).settle()
+    cluster = SimCluster("c1", NEW).apply(version=NEW).settle()
     cluster.join("w1", version).agent_runs = agent
     cluster.settle()
 
@@ -117,7 +117,7 @@ def test_a_host_that_joins_later_shows_as_drift_and_is_left_alone(version, agent
 
 
 def test_a_host_that_someone_took_back_shows_as_drift_and_a_retry_mends_it():
-    cluster = Cluster().apply(version=NEW).settle()
+    cluster = SimCluster().apply(version=NEW).settle()
     cluster["w1"].files = (OLD, None)
     cluster["w1"].stop_k0s()
     cluster["w1"].start_k0s()
@@ -129,13 +129,13 @@ def test_a_host_that_someone_took_back_shows_as_drift_and_a_retry_mends_it():
 
 @pytest.mark.parametrize(("names", "warned"), [("c1", True), ("c1 c2", True), ("c1 c2 c3", False)])
 def test_a_small_control_plane_is_warned_that_it_loses_its_api(names, warned):
-    cluster = Cluster(names).apply(version=NEW, paused=True).settle()
+    cluster = SimCluster(names).apply(version=NEW, paused=True).settle()
 
     assert any("the Kubernetes API is down" in each for each in cluster.status.warnings) == warned
 
 
 def test_a_node_that_cluster_api_owns_is_named():
-    cluster = Cluster(c1=NEW)
+    cluster = SimCluster(c1=NEW)
     cluster.api.put(kinds.NODE, "w2", {"metadata": {"annotations": {"cluster.x-k8s.io/machine": "m"}}})
 
     (warning,) = cluster.apply(version=NEW).settle().status.warnings

@@ -4,7 +4,7 @@ import pytest
 
 from agent.api import kinds
 from agent.rollout.executor.bridge import COMPONENT_LABEL, ROLE_NAME
-from tests.sim.cluster import Cluster
+from tests.sim.cluster import SimCluster
 
 FROM, UNFIXED = "v1.29.4+k0s.0", "v1.30.0+k0s.0"
 NAMESPACE = "kube-system"
@@ -44,7 +44,7 @@ def objects(cluster):
 
 @pytest.fixture
 def cluster():
-    return lead(Cluster("b1 b2 w1", FROM), "1.29")
+    return lead(SimCluster("b1 b2 w1", FROM), "1.29")
 
 
 def test_the_target_s_config_exists_for_every_profile_before_the_first_restart(cluster):
@@ -106,7 +106,7 @@ def test_it_outlives_the_upgrade_while_minors_are_mixed(cluster):
     ("old", "new"), [("v1.29.5+k0s.0", "v1.30.1+k0s.0"), (FROM, "v1.29.9+k0s.0")], ids=["fixed", "same-minor"]
 )
 def test_none_is_built_where_none_is_needed(old, new):
-    cluster = lead(Cluster("b1 w1", old), "1.29").apply(version=new).settle()
+    cluster = lead(SimCluster("b1 w1", old), "1.29").apply(version=new).settle()
 
     assert cluster.status.phase == "Complete"
     assert [write.key for write in cluster.landed if write.namespace == NAMESPACE] == []

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from agent.api import kinds
-from tests.sim.cluster import Cluster
+from tests.sim.cluster import SimCluster
 
 NAMESPACE = "kube-system"
 KEY = "ClusterConfig kube-system/k0s"
@@ -21,7 +21,7 @@ SANS = {"api": {"sans": ["k0s.example"]}}
 
 @pytest.fixture
 def cluster():
-    cluster = Cluster("c1 c2 w1")
+    cluster = SimCluster("c1 c2 w1")
     for name in ("c1", "c2"):
         cluster[name].facts = replace(cluster[name].facts, dynamic_config=True)
     cluster.api.put(kinds.CLUSTER_CONFIG, "k0s", {"spec": STORED}, NAMESPACE)
@@ -33,7 +33,7 @@ def sent(cluster):
 
 
 def test_static_config_restarts_the_controllers_and_no_worker():
-    cluster = Cluster("c1 c2 w1").apply(config={"spec": IPVS}).settle()
+    cluster = SimCluster("c1 c2 w1").apply(config={"spec": IPVS}).settle()
 
     assert (cluster.status.phase, cluster.restarts, sent(cluster)) == ("Complete", ["c1", "c2"], [])
     assert cluster["c1"].loaded[1] == IPVS

@@ -13,7 +13,7 @@ from agent.rollout.forecast.configdiff import config_diff
 from agent.rollout.forecast.preview import rollback_refusal
 from agent.rollout.intent.goal import inputs_hash
 from agent.rollout.triggers.table import goal_of, new_run, rollout_at_start
-from tests.sim.cluster import Cluster
+from tests.sim.cluster import SimCluster
 
 A, B = "v1.33.4+k0s.0", "v1.33.5+k0s.0"
 NAMESPACE = "kube-system"
@@ -38,7 +38,7 @@ def ready(cluster, name="k0s"):
 
 @pytest.fixture
 def cluster():
-    cluster = Cluster("c1 c2 w1", A)
+    cluster = SimCluster("c1 c2 w1", A)
     for name in ("c1", "c2"):
         cluster[name].facts = replace(cluster[name].facts, dynamic_config=True)
     return edit(cluster, flags(v="old-secret")).settle()
@@ -85,7 +85,7 @@ def test_a_retry_that_changed_nothing_does_not_hide_the_change(cluster):
 
 
 def test_only_a_controller_that_was_changed_is_told_to_undo_and_is_given_no_values():
-    cluster = Cluster("c1 c2 w1", A).apply(config={"spec": flags(v="2")}).settle().request(rollback="*")
+    cluster = SimCluster("c1 c2 w1", A).apply(config={"spec": flags(v="2")}).settle().request(rollback="*")
     snapshot, series = cluster.snapshot(), cluster.status.run.config_series.id
     said = ConfigStatus("k0s", "hash", series=series, changed=("scheduler.extraArgs.v",))
     changed = replace(snapshot.hosts["c1"], status=replace(snapshot.hosts["c1"].status, configs=(said,)))
@@ -130,7 +130,7 @@ def test_a_field_that_another_manager_declares_is_not_removed(cluster):
 
 
 def test_a_worker_profile_that_is_in_use_is_not_removed():
-    cluster = Cluster("c1 w1", A)
+    cluster = SimCluster("c1 w1", A)
     cluster.upkeep = True
     cluster["w1"].crash_agent()
 

@@ -1,6 +1,6 @@
 """spec.converge and workers.maxAbsent."""
 
-from tests.sim.cluster import NEW, OLD, Cluster
+from tests.sim.cluster import NEW, OLD, SimCluster
 
 
 def cut(cluster, *names):
@@ -11,7 +11,7 @@ def cut(cluster, *names):
 
 
 def test_a_host_that_joins_gets_a_run_of_its_own_inside_the_window():
-    cluster = Cluster().apply(version=NEW, converge=True).settle()
+    cluster = SimCluster().apply(version=NEW, converge=True).settle()
     cluster.apply(windows=[{"start": "01:00", "end": "03:00"}]).join("w3", OLD)
     assert cluster.settle().waits == [("Window", "")]
 
@@ -24,7 +24,7 @@ def test_a_host_that_joins_gets_a_run_of_its_own_inside_the_window():
 
 
 def test_ready_still_speaks_for_the_hosts_that_such_a_run_left_alone():
-    cluster = Cluster().apply(version=NEW, converge=True).settle()
+    cluster = SimCluster().apply(version=NEW, converge=True).settle()
     cluster.join("w3", OLD)
     cluster.settle()["w1"].stop_k0s()
 
@@ -32,14 +32,14 @@ def test_ready_still_speaks_for_the_hosts_that_such_a_run_left_alone():
 
 
 def test_without_converge_it_stays_drift():
-    cluster = Cluster().apply(version=NEW).settle()
+    cluster = SimCluster().apply(version=NEW).settle()
     cluster.join("w3", OLD)
 
     assert (cluster.wait(60).status.drift, cluster["w3"].version) == (("w3",), OLD)
 
 
 def test_it_undoes_no_skip_no_rollback_and_no_other_upgrade():
-    cluster = Cluster("c1 w1 w2 w3").apply(version=NEW, converge=True, paused=True).settle()
+    cluster = SimCluster("c1 w1 w2 w3").apply(version=NEW, converge=True, paused=True).settle()
     cluster.request(skip=("w3",)).apply(paused=False).wait(60)
     cluster.apply("back", version=OLD, hosts={"names": ["w2"]}).wait(60).wait(60)
     assert [cluster[name].version for name in ("w1", "w2", "w3")] == [NEW, OLD, OLD]
@@ -49,7 +49,7 @@ def test_it_undoes_no_skip_no_rollback_and_no_other_upgrade():
 
 
 def test_a_dead_worker_is_passed_and_named_and_converges_when_it_returns():
-    cluster = cut(Cluster("c1 w1 w2 w3"), "w2")
+    cluster = cut(SimCluster("c1 w1 w2 w3"), "w2")
     cluster.apply(version=NEW, converge=True, workers={"maxAbsent": 1, "maxUnavailable": 2}).settle()
     assert cluster.status.message == f"{NEW} runs on 3 hosts; absent: w2"
     assert (cluster.status.absent, cluster.status.progress, cluster.promises.most_down) == (("w2",), "3/4", 1)
@@ -61,7 +61,9 @@ def test_a_dead_worker_is_passed_and_named_and_converges_when_it_returns():
 
 
 def test_one_that_returns_with_no_converge_ends_ready():
-    cluster = cut(Cluster(), "w2").apply(version=NEW, workers={"maxAbsent": 1, "maxUnavailable": 2}).settle()
+    cluster = (
+        cut(SimCluster(), "w2").apply(version=NEW, workers={"maxAbsent": 1, "maxUnavailable": 2}).settle()
+    )
     assert "Ready" in cluster.holding
 
     cluster["w2"].power_on()
@@ -70,14 +72,14 @@ def test_one_that_returns_with_no_converge_ends_ready():
 
 
 def test_an_absent_worker_counts_against_the_budget_and_the_wait_says_so():
-    cluster = cut(Cluster(), "w2").apply(version=NEW, workers={"maxAbsent": 1}).settle()
+    cluster = cut(SimCluster(), "w2").apply(version=NEW, workers={"maxAbsent": 1}).settle()
 
     assert (cluster.restarts, cluster.waits) == (["c1"], [("Budget", "")])
     assert "w2 is down" in cluster.status.message and "Absent workers count" in cluster.status.message
 
 
 def test_too_many_dead_workers_hold_the_run():
-    cluster = cut(Cluster("c1 w1 w2 w3"), "w1", "w2")
+    cluster = cut(SimCluster("c1 w1 w2 w3"), "w1", "w2")
     cluster.apply(version=NEW, workers={"maxAbsent": 1, "maxUnavailable": 3}).settle()
 
     assert cluster.restarts == []
@@ -85,7 +87,7 @@ def test_too_many_dead_workers_hold_the_run():
 
 
 def test_a_worker_that_dies_after_its_turn_is_not_passed():
-    cluster = Cluster("c1 w1 w2 w3").apply(version=NEW, workers={"maxAbsent": 1, "maxUnavailable": 2})
+    cluster = SimCluster("c1 w1 w2 w3").apply(version=NEW, workers={"maxAbsent": 1, "maxUnavailable": 2})
     cluster.until(lambda: cluster["w1"].version == NEW and not cluster.slots)
 
     cut(cluster, "w1").wait(60)

@@ -6,7 +6,7 @@ from agent.api import kinds
 from agent.host.state import tasks
 from tests.sim import machine
 from tests.sim.children import result_of
-from tests.sim.cluster import NEW, Cluster
+from tests.sim.cluster import NEW, SimCluster
 
 ONE, TWO = [{"path": "/opt/a"}], [{"path": "/opt/a"}, {"path": "/opt/b"}]
 POOL = {"selector": {"matchLabels": {"pool": "a"}}}
@@ -14,7 +14,7 @@ POOL = {"selector": {"matchLabels": {"pool": "a"}}}
 
 @pytest.fixture
 def cluster():
-    return Cluster()
+    return SimCluster()
 
 
 def labelled(cluster, upgrade="k0s"):
@@ -79,7 +79,7 @@ def test_an_edit_with_a_fault_in_it_leaves_the_hosts_as_they_were(cluster, fault
 
 
 def test_a_host_that_the_selector_drops_mid_run_is_finished_and_then_let_go():
-    cluster = Cluster(c1=NEW)
+    cluster = SimCluster(c1=NEW)
     for name in ("w1", "w2"):
         cluster.label(name, {"pool": "a"})
     cluster.apply(version=NEW, directories=ONE, hosts=POOL).until(lambda: cluster["w1"].switching)

@@ -7,7 +7,7 @@ from agent.k0s.official import RELEASE_LIST
 from agent.rollout.cluster.snapshot import Listing
 from agent.rollout.forecast.preview import preview
 from agent.rollout.intent.follow import lists_to_read
-from tests.sim.cluster import Cluster
+from tests.sim.cluster import SimCluster
 
 A, B, C, D = (f"v1.33.{patch}+k0s.0" for patch in (4, 5, 6, 7))
 NEXT_MINOR = "v1.34.1+k0s.0"
@@ -22,7 +22,7 @@ def read(cluster, *versions, problem=""):
 
 
 def following(*listed, **follow):
-    return read(Cluster("c1 w1 w2", A).apply(follow={"minor": "1.33", "soak": "0s"} | follow), *listed)
+    return read(SimCluster("c1 w1 w2", A).apply(follow={"minor": "1.33", "soak": "0s"} | follow), *listed)
 
 
 def runs(cluster):
@@ -30,7 +30,7 @@ def runs(cluster):
 
 
 def test_nothing_is_complete_before_the_list_has_been_read():
-    cluster = Cluster("c1 w1", A).apply(follow={}).settle()
+    cluster = SimCluster("c1 w1", A).apply(follow={}).settle()
     assert (cluster.status.phase, cluster.waits, cluster.status.run) == ("Pending", [("Source", "")], None)
 
     read(cluster, problem="it answered 503").wait(601)

@@ -9,13 +9,13 @@ from agent.api.slots import SLOTS_ANNOTATION
 from agent.api.upgrade import Release
 from agent.k0s.official import RELEASE_LIST
 from agent.rollout.cluster.snapshot import Listing
-from tests.sim.cluster import NEW, NEWER, OLD, Cluster
+from tests.sim.cluster import NEW, NEWER, OLD, SimCluster
 from tests.sim.upkeep import stamp
 
 
 @pytest.fixture
 def cluster():
-    return Cluster("c1 w1 w2")
+    return SimCluster("c1 w1 w2")
 
 
 def phase(cluster, name="pause"):

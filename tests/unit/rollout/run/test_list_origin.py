@@ -4,7 +4,7 @@ import pytest
 
 from agent.api.upgrade import Binary, Release
 from agent.rollout.cluster.snapshot import Listing
-from tests.sim.cluster import Cluster
+from tests.sim.cluster import SimCluster
 
 RUNNING, FORGED = "v1.33.4+k0s.0", "v1.33.99+k0s.0"
 PLAIN, SECURE = "http://m.example/index.yaml", "https://m.example/index.yaml"
@@ -23,13 +23,13 @@ def test_a_step_names_its_list_without_the_login_and_an_agent_that_cannot_check_
 ):
     url = f"{address.replace('//', '//me:hunter2@')}?token=hunter2"
 
-    step = follow(Cluster("c1 w1", RUNNING), url, FORGED, restartOnly=[]).host("w1").spec.step
+    step = follow(SimCluster("c1 w1", RUNNING), url, FORGED, restartOnly=[]).host("w1").spec.step
 
     assert (step.release_list, "release-list" in step.needs) == (address, needs_check)
 
 
 def test_a_release_from_a_plain_http_list_is_not_passed_off_as_one_from_the_https_list_that_replaces_it():
-    cluster = follow(Cluster("c1 w1", RUNNING), PLAIN, FORGED)
+    cluster = follow(SimCluster("c1 w1", RUNNING), PLAIN, FORGED)
     assert cluster.status.phase == "Halted"
 
     follow(cluster, SECURE, RUNNING, retry="1")

@@ -3,7 +3,7 @@
 import pytest
 
 from agent.rollout.executor.rollout import ZONE_LABEL
-from tests.sim.cluster import NEW, Cluster
+from tests.sim.cluster import NEW, SimCluster
 
 FIVE = "c1 w1 w2 w3 w4 w5"
 
@@ -14,7 +14,7 @@ def holders(cluster):
 
 @pytest.mark.parametrize(("leader", "order"), [("c1", "b3 c2 c1 w1"), ("b3", "c1 c2 b3 w1")])
 def test_controllers_go_first_one_at_a_time_with_the_etcd_leader_last(leader, order):
-    cluster = Cluster("c1 c2 b3 w1")
+    cluster = SimCluster("c1 c2 b3 w1")
     cluster.etcd_leader = leader
     cluster.apply(version=NEW, workers={"maxUnavailable": 3}).settle()
 
@@ -22,7 +22,7 @@ def test_controllers_go_first_one_at_a_time_with_the_etcd_leader_last(leader, or
 
 
 def test_workers_go_zone_by_zone():
-    cluster = Cluster("c1 w1 w2 w3 w4", c1=NEW)
+    cluster = SimCluster("c1 w1 w2 w3 w4", c1=NEW)
     for name, zone in {"w1": "b", "w2": "a", "w3": "b", "w4": "a"}.items():
         cluster.label(name, {ZONE_LABEL: zone})
 
@@ -30,7 +30,7 @@ def test_workers_go_zone_by_zone():
 
 
 def test_the_canary_goes_alone_and_serves_the_longer_probation():
-    cluster = Cluster("c1 w1 w2 w3")
+    cluster = SimCluster("c1 w1 w2 w3")
     cluster.apply(version=NEW, probation="90s", workers={"maxUnavailable": 3, "probation": "10s"})
 
     seen = [
@@ -42,7 +42,7 @@ def test_the_canary_goes_alone_and_serves_the_longer_probation():
 
 
 def test_a_worker_that_needed_no_restart_is_no_canary():
-    cluster = Cluster("c1 w1 w2 w3", c1=NEW, w1=NEW)
+    cluster = SimCluster("c1 w1 w2 w3", c1=NEW, w1=NEW)
     cluster.apply(version=NEW, probation="90s", workers={"maxUnavailable": 3}).settle()
 
     assert holders(cluster) == ["w2"]
@@ -50,14 +50,14 @@ def test_a_worker_that_needed_no_restart_is_no_canary():
 
 @pytest.mark.parametrize(("budget", "most"), [(1, 1), (3, 3), (9, 4), ("10%", 1), ("59%", 2), ("100%", 4)])
 def test_the_budget_is_filled_and_a_percentage_rounds_down(budget, most):
-    cluster = Cluster(FIVE, c1=NEW)
+    cluster = SimCluster(FIVE, c1=NEW)
     cluster.apply(version=NEW, workers={"maxUnavailable": budget, "probation": "10s"}).settle().wait(10)
 
     assert len(cluster.slots) == most
 
 
 def test_a_slot_is_refilled_without_waiting_for_a_slow_neighbour():
-    cluster = Cluster(FIVE, c1=NEW)
+    cluster = SimCluster(FIVE, c1=NEW)
     cluster["w2"].bad[NEW] = "ails"
     cluster.apply(version=NEW, workers={"maxUnavailable": 2}).settle()
 
@@ -65,7 +65,7 @@ def test_a_slot_is_refilled_without_waiting_for_a_slow_neighbour():
 
 
 def test_a_worker_that_is_down_uses_the_budget_even_if_it_is_not_selected():
-    cluster = Cluster(c1=NEW)
+    cluster = SimCluster(c1=NEW)
     cluster["w2"].power_off()
     cluster.apply(version=NEW, hosts={"names": ["w1"]}).settle()
 
@@ -84,7 +84,7 @@ def test_a_worker_that_is_down_uses_the_budget_even_if_it_is_not_selected():
     ids=["mend", "skip", "raise", "delete"],
 )
 def test_each_remedy_for_a_used_up_budget_works(remedy):
-    cluster = Cluster(c1=NEW)
+    cluster = SimCluster(c1=NEW)
     cluster["w2"].power_off()
     remedy(cluster.apply(version=NEW, hosts={"names": ["w1"]}).settle())
 
@@ -92,7 +92,7 @@ def test_each_remedy_for_a_used_up_budget_works(remedy):
 
 
 def test_a_worker_that_is_down_narrows_the_pace():
-    cluster = Cluster(FIVE, c1=NEW)
+    cluster = SimCluster(FIVE, c1=NEW)
     cluster["w5"].power_off()
     cluster.apply(version=NEW, hosts={"names": ["w1", "w2", "w3", "w4"]}, workers={"maxUnavailable": 3})
 
@@ -100,7 +100,7 @@ def test_a_worker_that_is_down_narrows_the_pace():
 
 
 def test_a_deferred_check_gates_that_host_and_not_the_run():
-    cluster = Cluster()
+    cluster = SimCluster()
     cluster["w1"].defers = True
     cluster.apply(version=NEW).settle()
     assert (cluster.restarts, cluster.waits) == (["c1", "w2"], [("CheckDeferred", "w1")])

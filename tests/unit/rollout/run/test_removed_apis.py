@@ -7,12 +7,12 @@ import pytest
 from agent.k0s.version import Minor
 from agent.rollout.cluster.snapshot import ApiUsage, DeprecatedApi
 from agent.rollout.executor.removedapis import needs_metrics
-from tests.sim.cluster import NEW, NEWER, OLD, Cluster
+from tests.sim.cluster import NEW, NEWER, OLD, SimCluster
 
 HELD = [("RemovedApi", "")]
 
 
-class Metered(Cluster):
+class Metered(SimCluster):
     """As the coordinator's view does, it gives a reading only while a run needs one."""
 
     usage = ()

@@ -6,20 +6,20 @@ from agent.api import kinds
 from agent.api.slots import SLOTS_ANNOTATION
 from agent.k0s.version import Version
 from agent.rollout.executor.gates import still_held_by
-from tests.sim.cluster import NEW, NEWER, OLD, Cluster
+from tests.sim.cluster import NEW, NEWER, OLD, SimCluster
 
 DIRECTORY = {"directories": [{"path": "/opt/a"}]}
 
 
 @pytest.fixture
 def cluster():
-    cluster = Cluster("c1 w1 w2").apply(version=NEW)
+    cluster = SimCluster("c1 w1 w2").apply(version=NEW)
     return cluster.until(lambda: cluster.status.run)
 
 
 @pytest.fixture
 def failed():
-    cluster = Cluster("c1 w1 w2")
+    cluster = SimCluster("c1 w1 w2")
     cluster["w1"].bad = {NEW: "crashes"}
     cluster.apply(version=NEW).settle()
     cluster["w1"].bad = {}
@@ -144,7 +144,7 @@ def test_no_host_stays_prepared_for_a_version_that_nobody_asks_for(failed):
     ],
 )
 def test_a_skip_that_cannot_free_the_run_says_why(skipped, ill, target, said):
-    cluster = Cluster("c1 c2 w1")
+    cluster = SimCluster("c1 c2 w1")
     cluster[skipped].ill = ill
     members = dict(cluster.wait(60).snapshot().members)
 
@@ -161,7 +161,7 @@ def test_an_upgrade_in_line_can_be_aborted(cluster):
 
 @pytest.fixture
 def complete():
-    return Cluster("c1 w1 w2").apply(version=NEW).settle()
+    return SimCluster("c1 w1 w2").apply(version=NEW).settle()
 
 
 def test_a_rollback_asked_after_an_edit_is_carried_out(complete):

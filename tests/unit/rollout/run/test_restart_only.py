@@ -2,11 +2,11 @@
 
 from agent.api.upgrade import UpgradeSpec
 from agent.rollout.intent.goal import inputs_hash
-from tests.sim.cluster import NEW, OLD, Cluster
+from tests.sim.cluster import NEW, OLD, SimCluster
 
 
 def test_hosts_restart_in_the_order_in_which_they_are_named_all_in_one_run():
-    cluster = Cluster("c1 w1 w2 w3", c1=NEW).apply(version=NEW, restartOnly=[]).settle()
+    cluster = SimCluster("c1 w1 w2 w3", c1=NEW).apply(version=NEW, restartOnly=[]).settle()
     assert (cluster.status.phase, cluster.restarts) == ("Paused", [])
     assert {cluster.host(name).status.phase for name in ("w1", "w2", "w3")} == {"Prepared"}
 
@@ -22,7 +22,7 @@ def test_hosts_restart_in_the_order_in_which_they_are_named_all_in_one_run():
 
 
 def test_a_host_that_is_left_out_must_still_be_ready_before_the_first_restart():
-    cluster = Cluster("c1 w1 w2", c1=NEW)
+    cluster = SimCluster("c1 w1 w2", c1=NEW)
     cluster["w2"].stop_k0s()
 
     cluster.apply(version=NEW, restartOnly=["w1"]).settle()
@@ -32,13 +32,13 @@ def test_a_host_that_is_left_out_must_still_be_ready_before_the_first_restart():
 
 
 def test_a_worker_does_not_overtake_a_controller_that_is_left_out():
-    cluster = Cluster("c1 w1").apply(version=NEW, restartOnly=["w1"]).settle()
+    cluster = SimCluster("c1 w1").apply(version=NEW, restartOnly=["w1"]).settle()
 
     assert (cluster.status.message, cluster.restarts) == ("spec.restartOnly leaves out c1", [])
 
 
 def test_a_turn_that_has_not_begun_is_withdrawn_with_its_name():
-    cluster = Cluster("c1 w1", c1=NEW).apply(version=NEW, restartOnly=["w1"])
+    cluster = SimCluster("c1 w1", c1=NEW).apply(version=NEW, restartOnly=["w1"])
     cluster.until(lambda: cluster.slots)
 
     cluster.apply(restartOnly=[]).settle()
@@ -48,7 +48,7 @@ def test_a_turn_that_has_not_begun_is_withdrawn_with_its_name():
 
 
 def test_a_rollback_ignores_it():
-    cluster = Cluster("c1 w1", c1=NEW).apply(version=NEW).settle().apply(restartOnly=[])
+    cluster = SimCluster("c1 w1", c1=NEW).apply(version=NEW).settle().apply(restartOnly=[])
 
     cluster.request(rollback="w1").settle()
 

@@ -11,7 +11,7 @@ from agent.k0s.official import official_source
 from agent.rollout.executor.rollout import ZONE_LABEL
 from agent.rollout.slots import protocol, turns
 from tests.samples import source
-from tests.sim.cluster import NEW, OLD, Cluster
+from tests.sim.cluster import NEW, OLD, SimCluster
 
 FIRST = "v1.29.4+k0s.0"
 STOPS = ["v1.30.3+k0s.0", "v1.31.4+k0s.0", "v1.32.3+k0s.0", OLD]
@@ -40,7 +40,7 @@ def started(cluster):
 
 
 def test_controllers_take_every_stop_and_a_worker_only_what_the_skew_policy_needs():
-    cluster = Cluster("c1 w1", FIRST).apply(version=NEW, binaries=binaries(STOPS))
+    cluster = SimCluster("c1 w1", FIRST).apply(version=NEW, binaries=binaries(STOPS))
 
     assert started(cluster) == [
         *(("c1", stop) for stop in STOPS[:3]),
@@ -51,7 +51,7 @@ def test_controllers_take_every_stop_and_a_worker_only_what_the_skew_policy_need
 
 
 def test_every_stop_is_staged_before_the_first_restart():
-    cluster = Cluster("c1 w1", FIRST).apply(version=NEW, binaries=binaries(STOPS), paused=True).settle()
+    cluster = SimCluster("c1 w1", FIRST).apply(version=NEW, binaries=binaries(STOPS), paused=True).settle()
 
     assert cluster.status.run.path == tuple(STOPS)
     assert (cluster["c1"].staged, cluster["w1"].staged) == ({*STOPS, NEW}, {STOPS[2], NEW})
@@ -59,7 +59,7 @@ def test_every_stop_is_staged_before_the_first_restart():
 
 
 def test_official_releases_need_no_list_of_stops():
-    cluster = Cluster("c1 w1", "v1.31.4+k0s.0").apply(version=NEW).settle()
+    cluster = SimCluster("c1 w1", "v1.31.4+k0s.0").apply(version=NEW).settle()
 
     assert [stop[:5] for stop in cluster.status.run.path] == ["v1.32", "v1.33"]
     assert (cluster.status.phase, cluster.restarts) == ("Complete", ["c1", "c1", "c1", "w1"])
@@ -67,7 +67,7 @@ def test_official_releases_need_no_list_of_stops():
 
 def test_a_stop_with_no_published_checksums_is_named_at_once_and_needs_only_its_own_sha256():
     stop, target = "v1.27.16+k0s.0", "v1.28.15+k0s.0"
-    cluster = Cluster("c1 w1", "v1.26.15+k0s.0").apply(version=target).settle()
+    cluster = SimCluster("c1 w1", "v1.26.15+k0s.0").apply(version=target).settle()
 
     assert cluster.status.phase == "Halted"
     assert f"needs {stop}, and k0s published no checksums" in cluster.status.message
@@ -79,7 +79,7 @@ def test_a_stop_with_no_published_checksums_is_named_at_once_and_needs_only_its_
 
 
 def test_a_missing_stop_halts_the_run_before_anything_is_staged():
-    cluster = Cluster("c1 w1", FIRST).apply(version=NEW, binaries=binaries(STOPS[1:])).settle()
+    cluster = SimCluster("c1 w1", FIRST).apply(version=NEW, binaries=binaries(STOPS[1:])).settle()
 
     assert cluster.status.phase == "Halted"
     assert "skips a minor version" in cluster.status.message
@@ -87,14 +87,14 @@ def test_a_missing_stop_halts_the_run_before_anything_is_staged():
 
 
 def test_a_revert_takes_the_workers_back_first():
-    cluster = Cluster().apply(version=NEW).settle()
+    cluster = SimCluster().apply(version=NEW).settle()
 
     assert started(cluster.apply(version=OLD)) == [("w1", OLD), ("w2", OLD), ("c1", OLD)]
     assert (cluster.status.phase, cluster.at_rest) == ("Complete", True)
 
 
 def test_a_revert_restarts_only_the_hosts_that_had_switched():
-    cluster = Cluster().apply(version=NEW, hosts={"names": ["c1", "w2"]}).settle()
+    cluster = SimCluster().apply(version=NEW, hosts={"names": ["c1", "w2"]}).settle()
 
     assert started(cluster.apply(version=OLD, hosts=None)) == [("w2", OLD), ("c1", OLD)]
 
@@ -108,7 +108,7 @@ def test_a_revert_restarts_only_the_hosts_that_had_switched():
     ],
 )
 def test_an_unsafe_revert_is_refused_with_its_reason_and_touches_no_host(migrates_at, change, reason):
-    cluster = Cluster()
+    cluster = SimCluster()
     cluster.migrates_at = migrates_at
     cluster.apply(version=NEW).settle()
 
@@ -118,7 +118,7 @@ def test_an_unsafe_revert_is_refused_with_its_reason_and_touches_no_host(migrate
 
 
 def test_one_host_rolled_back_stays_back_until_a_retry():
-    cluster = Cluster().apply(version=NEW).settle()
+    cluster = SimCluster().apply(version=NEW).settle()
 
     assert started(cluster.request(rollback="w2")) == [("w2", OLD)]
     assert (cluster.wait(3600).status.phase, cluster["w2"].version) == ("Halted", OLD)
@@ -128,14 +128,14 @@ def test_one_host_rolled_back_stays_back_until_a_retry():
 
 
 def test_a_skip_of_the_last_run_is_not_counted_in_the_next():
-    cluster = Cluster().apply(version=NEW, paused=True).settle()
+    cluster = SimCluster().apply(version=NEW, paused=True).settle()
     cluster.request(skip=("w2",)).apply(paused=False).settle()
 
     assert cluster.request(retry=True).settle().status.run.restarts == 1
 
 
 def test_named_zones_go_first_and_the_others_by_name():
-    cluster = Cluster("c1 w1 w2 w3 w4", c1=NEW)
+    cluster = SimCluster("c1 w1 w2 w3 w4", c1=NEW)
     for name, zone in {"w1": "b", "w2": "a", "w3": "c", "w4": "c"}.items():
         cluster.label(name, {ZONE_LABEL: zone})
 
@@ -146,7 +146,7 @@ def test_named_zones_go_first_and_the_others_by_name():
 
 @pytest.mark.parametrize(("flaw", "code"), [("defers", "CheckDeferred"), ("blocked", "CheckFailed")])
 def test_no_zone_overtakes_one_that_is_not_ready(flaw, code):
-    cluster = Cluster()
+    cluster = SimCluster()
     cluster.label("w1", {ZONE_LABEL: "a"})
     cluster.label("w2", {ZONE_LABEL: "b"})
     cluster.apply(version=NEW).until(lambda: cluster["c1"].switching)
@@ -159,7 +159,7 @@ def test_no_zone_overtakes_one_that_is_not_ready(flaw, code):
 
 
 def test_no_more_hosts_download_than_allowed():
-    cluster = Cluster("c1 w1 w2 w3")
+    cluster = SimCluster("c1 w1 w2 w3")
     for machine in cluster.machines.values():
         machine.download_hangs = True
     cluster.apply(version=NEW, maxDownloads=2).settle()
@@ -174,7 +174,7 @@ def test_no_more_hosts_download_than_allowed():
 
 
 def test_a_host_that_changes_its_reason_keeps_its_deadline():
-    cluster = Cluster().apply(version=NEW)
+    cluster = SimCluster().apply(version=NEW)
     cluster.until(lambda: cluster["c1"].switching)["w2"].blocked = True
     (first,) = cluster.settle().status.waits
 
@@ -187,7 +187,7 @@ def test_a_host_that_changes_its_reason_keeps_its_deadline():
 
 
 def test_all_the_slots_that_fit_are_granted_in_one_write():
-    cluster = Cluster("c1 w1 w2 w3 w4 w5 w6", c1=NEW)
+    cluster = SimCluster("c1 w1 w2 w3 w4 w5 w6", c1=NEW)
     cluster["w6"].power_off()
     hosts = {"names": ["w1", "w2", "w3", "w4", "w5"]}
 
@@ -202,7 +202,7 @@ def test_all_the_slots_that_fit_are_granted_in_one_write():
 
 
 def test_a_host_that_is_skipped_in_its_turn_still_keeps_other_zones_waiting():
-    cluster = Cluster("c1 w1 w2 w3", c1=NEW)
+    cluster = SimCluster("c1 w1 w2 w3", c1=NEW)
     for name, zone in {"w1": "a", "w2": "a", "w3": "b"}.items():
         cluster.label(name, {ZONE_LABEL: zone})
     cluster.apply(version=NEW, workers={"maxUnavailable": 3}).until(lambda: cluster["w2"].switching)
@@ -222,6 +222,6 @@ def test_no_budget_grants_more_slots_than_the_lease_can_hold(monkeypatch):
     assert len(msgspec.json.encode(fullest)) < 256 << 10
 
     monkeypatch.setattr(turns, "MOST_SLOTS", 2)
-    cluster = Cluster("c1 w1 w2 w3 w4", c1=NEW).apply(version=NEW, workers={"maxUnavailable": "100%"})
+    cluster = SimCluster("c1 w1 w2 w3 w4", c1=NEW).apply(version=NEW, workers={"maxUnavailable": "100%"})
 
     assert max(len(cluster.slots) for _ in cluster.turns()) == 2

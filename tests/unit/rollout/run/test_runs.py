@@ -3,11 +3,11 @@
 import pytest
 
 from agent.api import kinds
-from tests.sim.cluster import NEW, NEWER, OLD, Cluster
+from tests.sim.cluster import NEW, NEWER, OLD, SimCluster
 
 
 def switching(name, **spec):
-    cluster = Cluster().apply(version=NEW, **spec)
+    cluster = SimCluster().apply(version=NEW, **spec)
     return cluster.until(lambda: cluster[name].switching)
 
 
@@ -16,7 +16,7 @@ def versions(cluster):
 
 
 def test_a_run_upgrades_every_host_once_and_leaves_nothing_behind():
-    cluster = Cluster().apply(version=NEW).settle()
+    cluster = SimCluster().apply(version=NEW).settle()
 
     status = cluster.status
     assert (status.phase, status.message, status.progress) == ("Complete", f"{NEW} runs on 3 hosts", "3/3")
@@ -28,14 +28,14 @@ def test_a_run_upgrades_every_host_once_and_leaves_nothing_behind():
 
 
 def test_nothing_is_written_at_rest_however_much_time_passes():
-    cluster = Cluster().apply(version=NEW, directories=[{"path": "/opt/a"}]).settle()
+    cluster = SimCluster().apply(version=NEW, directories=[{"path": "/opt/a"}]).settle()
     cluster.tick(10**6)
 
     assert cluster.decide() == []
 
 
 def test_hosts_that_run_the_version_are_not_restarted():
-    cluster = Cluster(c1=NEW, w1=NEW).apply(version=NEW).settle()
+    cluster = SimCluster(c1=NEW, w1=NEW).apply(version=NEW).settle()
 
     assert (cluster.status.phase, cluster.restarts) == ("Complete", ["w2"])
 
@@ -45,7 +45,7 @@ def test_hosts_that_run_the_version_are_not_restarted():
     [("blocked", "CheckFailed"), ("ill", "HostUnhealthy"), ("lacks_directories", "Directories")],
 )
 def test_nothing_restarts_until_every_host_is_ready_and_mending_is_enough(flaw, code):
-    cluster = Cluster()
+    cluster = SimCluster()
     setattr(cluster["w2"], flaw, True)
     cluster.apply(version=NEW, directories=[{"path": "/opt/a"}]).settle()
     assert (cluster.status.phase, cluster.waits, cluster.restarts) == ("Preparing", [(code, "w2")], [])
@@ -77,7 +77,7 @@ ARM = [{"arch": "arm64", "url": "https://mirror.example/k0s", "sha256": "0" * 64
     ],
 )
 def test_a_fault_in_the_upgrade_halts_before_any_restart(spec, flaw, said):
-    cluster = Cluster()
+    cluster = SimCluster()
     vars(cluster["w2"]).update(flaw)
     cluster.apply(**spec).settle()
 
@@ -87,7 +87,7 @@ def test_a_fault_in_the_upgrade_halts_before_any_restart(spec, flaw, said):
 
 @pytest.mark.parametrize("how", ["crashes", "ails"])
 def test_the_first_failure_halts_and_a_retry_goes_on_from_there(how):
-    cluster = Cluster()
+    cluster = SimCluster()
     cluster["w1"].bad[NEW] = how
     cluster.apply(version=NEW).settle().wait(300)
     assert (cluster.status.phase, cluster.status.behind) == ("Halted", ("w1", "w2"))
@@ -138,7 +138,7 @@ def test_an_edit_lets_the_host_in_flight_finish_and_starts_a_new_run():
     ],
 )
 def test_only_a_change_of_what_is_asked_for_starts_a_run(change, run):
-    cluster = Cluster("s1", NEW).apply(version=NEW).settle().apply(**change).settle()
+    cluster = SimCluster("s1", NEW).apply(version=NEW).settle().apply(**change).settle()
 
     assert cluster.status.run.id == run
 
@@ -153,7 +153,7 @@ def test_a_deletion_lets_the_host_in_flight_finish_and_touches_no_other():
 
 
 def test_an_upgrade_made_again_tries_the_release_that_failed_only_after_a_retry():
-    cluster = Cluster("s1")
+    cluster = SimCluster("s1")
     cluster["s1"].bad[NEW] = "crashes"
     cluster.apply(version=NEW).settle().api.remove(kinds.UPGRADE, "k0s")
     cluster["s1"].bad.clear()
@@ -182,14 +182,14 @@ def test_pause_lets_the_host_in_flight_finish_and_never_stalls():
 
 
 def test_a_paused_spec_stages_everywhere_and_restarts_nothing():
-    cluster = Cluster().apply(version=NEW, paused=True).settle()
+    cluster = SimCluster().apply(version=NEW, paused=True).settle()
 
     assert (cluster.status.phase, cluster.restarts) == ("Paused", [])
     assert {cluster.host(name).status.phase for name in cluster.machines} == {"Prepared"}
 
 
 def test_a_skipped_host_stays_named_and_the_next_run_includes_it():
-    cluster = Cluster()
+    cluster = SimCluster()
     cluster["w1"].blocked = True
     cluster.apply(version=NEW).settle().request(skip=("w1",)).settle()
     status = cluster.status
@@ -202,7 +202,7 @@ def test_a_skipped_host_stays_named_and_the_next_run_includes_it():
 
 
 def test_history_keeps_the_last_ten_runs_newest_first():
-    cluster = Cluster("s1", NEW).apply(version=NEW).settle()
+    cluster = SimCluster("s1", NEW).apply(version=NEW).settle()
     for _ in range(12):
         cluster.request(retry=True).settle()
 

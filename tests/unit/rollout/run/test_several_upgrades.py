@@ -12,7 +12,7 @@ from agent.api.waits import Code
 from agent.k0s.official import RELEASE_LIST
 from agent.rollout.cluster.snapshot import Listing
 from agent.rollout.intent.follow import lists_to_read
-from tests.sim.cluster import Cluster
+from tests.sim.cluster import SimCluster
 from tests.sim.upkeep import BAD_PROFILE, PROFILE, RAISED, stamp
 
 A, B, C, D = (f"v1.33.{patch}+k0s.0" for patch in (4, 5, 6, 7))
@@ -23,7 +23,7 @@ DAY = 24 * 3600
 
 
 def cluster_of(names="c1 w1 w2"):
-    cluster = Cluster(names, A)
+    cluster = SimCluster(names, A)
     cluster.upkeep = True
     for machine in cluster.machines.values():
         machine.crash_agent()

@@ -6,7 +6,7 @@ import pytest
 from agent.api import kinds
 from agent.api.core import Lease, StackWorkload
 from agent.api.run import SystemPart
-from agent.rollout.cluster.snapshot import Snapshot, System
+from agent.rollout.cluster.snapshot import Cluster, System
 from agent.rollout.system.parts import parts
 from tests.sim.cluster import NEW, NEWER, OLD
 from tests.sim.promises import Unchecked
@@ -282,5 +282,5 @@ def test_a_deployment_is_judged_by_its_rollout_and_not_only_by_its_ready_pods(sp
     body = {"metadata": {"name": "coredns"}, "spec": {"replicas": 2} | spec, "status": counts}
     system = System(deployments=(msgspec.convert(body, StackWorkload),))
 
-    coredns, _ = parts(Snapshot(SystemCluster("s1").api.now, Lease(), system=system), {})
+    coredns, _ = parts(Cluster(SystemCluster("s1").api.now, Lease(), system=system), {})
     assert coredns.is_worse(before, ()) is worse

@@ -7,7 +7,7 @@ from agent.api.meta import Metadata
 from agent.api.upgrade import Upgrade, UpgradeSpec
 from agent.rollout.decide import needs_workloads
 from agent.rollout.forecast.preview import preview
-from tests.sim.cluster import NEW, NEWER, OLD, Cluster
+from tests.sim.cluster import NEW, NEWER, OLD, SimCluster
 from tests.sim.system import SystemCluster
 
 PATCH = "v1.33.6+k0s.0"
@@ -189,6 +189,6 @@ def test_after_a_run_with_a_stop_the_controllers_go_back_one_minor_at_a_time():
 def test_the_forecast_says_that_there_is_no_way_back_only_past_two_stops(first, warned):
     upgrade = Upgrade(Metadata("k0s"), UpgradeSpec(version=NEW))
 
-    notes = preview(upgrade, Cluster("c1 w1", first).snapshot()).notes
+    notes = preview(upgrade, SimCluster("c1 w1", first).snapshot()).notes
 
     assert any("cannot undo this run" in each for each in notes) is warned

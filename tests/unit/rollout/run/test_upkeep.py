@@ -9,14 +9,14 @@ from agent.api import kinds
 from agent.api.upgrade import Phase
 from agent.api.waits import Code
 from agent.rollout.cluster.neighbours import KURED_LOCK, OUR_LOCK
-from tests.sim.cluster import NEW, OLD, Cluster
+from tests.sim.cluster import NEW, OLD, SimCluster
 from tests.sim.upkeep import BAD_PROFILE, PROFILE, RAISED, USUAL, fetch_profile, stamp
 
 WHEN_NEEDED = {"whenNeeded": True}
 
 
 def cluster_of(names="c1 w1 w2"):
-    cluster = Cluster(names)
+    cluster = SimCluster(names)
     cluster.upkeep = True
     for machine in cluster.machines.values():
         machine.crash_agent()
@@ -164,7 +164,7 @@ def test_a_profile_that_breaks_a_later_host_is_taken_back_from_all_and_a_retry_t
 
 
 def test_a_change_of_spec_retry_after_a_rollback_request_is_not_lost():
-    cluster = Cluster().apply(version=NEW).settle()
+    cluster = SimCluster().apply(version=NEW).settle()
 
     cluster.request(rollback="w2").apply(retry="again").settle()
 

@@ -1,0 +1,314 @@
+"""Stand-ins for the API server, Kubernetes and the agents. Each does at once what it is asked."""
+
+import dataclasses
+from collections.abc import Collection, Iterable, Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from agent.api import kinds
+from agent.api.configpatch import changed_fields, split
+from agent.api.core import ConfigMap, Node
+from agent.api.host import (
+    DirectoryStatus,
+    DrainHooks,
+    Host,
+    HostStatus,
+    ImageList,
+    ImageStatus,
+    KeptStatus,
+    OrderStatus,
+    Outcome,
+    Result,
+    State,
+    Step,
+    StepStatus,
+    Upkeep,
+)
+from agent.api.meta import Json, Metadata, to_json
+from agent.api.profiles import lacking
+from agent.api.upgrade import Drain, Upgrade
+from agent.api.waits import Code, Wait
+from agent.k0s.workerconfig import config_map_name
+from agent.rollout.cluster.snapshot import Cluster, GateReading, Workloads
+from agent.rollout.cluster.writes import Write
+from agent.rollout.drain.fates import NodeDrain
+from agent.rollout.drain.pods import blocking_budgets
+from agent.rollout.executor.usergates import gates_to_read
+from agent.rollout.intent.configs import KUBELET, served_profiles
+
+# A simulated API server and Kubernetes. Writes take effect at once, and an evicted pod is Ready elsewhere at
+# once.
+
+
+# The field of the snapshot that holds each kind.
+_BY_NAME = {
+    kinds.UPGRADE.name: "upgrades",
+    kinds.HOST.name: "hosts",
+    kinds.NODE.name: "nodes",
+    kinds.FREEZE.name: "freezes",
+}
+_BY_KEY = {kinds.ROLE.name: "roles", kinds.ROLE_BINDING.name: "role_bindings"}
+_SINGLE = {kinds.LEASE.name: "lease", kinds.CLUSTER_CONFIG.name: "cluster_config"}
+
+
+def with_upgrade(snapshot: Cluster, wanted: Upgrade) -> Cluster:
+    """Return the snapshot as it would be after `agentctl apply`. An existing Upgrade keeps its status and
+    requests.
+    """
+    stored = snapshot.upgrades.get(wanted.name)
+    stored = stored or Upgrade(
+        Metadata(wanted.name, uid=f"new {wanted.name}", creation_timestamp=snapshot.stamp)
+    )
+    # Give the edit a higher resource version than any other Upgrade has, so that it counts as the newest.
+    versions = (each.metadata.resource_version for each in snapshot.upgrades.values())
+    newest = max((int(each) for each in versions if each.isdecimal()), default=0)
+    metadata = replace(
+        stored.metadata,
+        resource_version=str(newest + 1),
+        generation=stored.metadata.generation + (stored.spec != wanted.spec),
+        annotations=stored.metadata.annotations | wanted.metadata.annotations,
+    )
+    upgrade = replace(stored, metadata=metadata, spec=wanted.spec)
+    return dataclasses.replace(snapshot, upgrades=snapshot.upgrades | {wanted.name: upgrade})
+
+
+def with_gates_read(snapshot: Cluster, found: Iterable[GateReading]) -> Cluster:
+    """Return the snapshot with a fresh reading of each gate.
+
+    A gate in `found` keeps the result of that real reading, and any other gate is assumed to be open.
+    """
+    closed = {each.gate: each.closed for each in found}
+    gates = gates_to_read(snapshot)
+    if not gates:
+        return snapshot
+    readings = tuple(GateReading(gate, snapshot.turns_ended, closed.get(gate, "")) for gate in gates)
+    return dataclasses.replace(snapshot, gate_readings=readings)
+
+
+def with_profiles(snapshot: Cluster, profiles: Json) -> Cluster | None:
+    """Return the snapshot as it would be once k0s has written these worker profiles to the kubelets' ConfigMaps.
+
+    Return None if the ConfigMaps already have the values.
+    """
+    minors = {snapshot.hosted, *(each.version.minor for each in snapshot.controllers if each.version)}
+    wanted = {config_map_name(name, minor): profiles[name] for name in profiles for minor in minors if minor}
+    changed = {
+        name: ConfigMap(Metadata(name), {KUBELET: msgspec.json.encode(values).decode()})
+        for name, values in wanted.items()
+        if lacking(served_profiles(snapshot.worker_configs.get(name)), values)
+    }
+    return (
+        dataclasses.replace(snapshot, worker_configs=snapshot.worker_configs | changed) if changed else None
+    )
+
+
+def with_work_finished(snapshot: Cluster, waits: Iterable[Wait], policy: Drain) -> Cluster | None:
+    """Return the snapshot as it would be once the pods that the run waits for have ended, or None if there
+    are none.
+    """
+    hosts = {wait.host for wait in waits if wait.code == Code.RUNNING_WORK}
+    drains = (NodeDrain(host, snapshot, policy, True, False, snapshot.now) for host in hosts)
+    ending = {id(pod) for drain in drains for pod in drain.running_work}
+    return dataclasses.replace(snapshot, workloads=_moved(snapshot.workloads, ending)) if ending else None
+
+
+def written(snapshot: Cluster, writes: list[Write]) -> Cluster:
+    """Return the snapshot with the writes applied. If they change nothing, the same object is returned."""
+    changed: dict[str, Any] = {}
+    for write in writes:
+        kind = write.kind.name
+        if field := "decisions" if write.kind is kinds.DECISIONS else _SINGLE.get(kind):
+            if (new := _patched(getattr(snapshot, field), write)) != getattr(snapshot, field):
+                changed[field] = new
+        elif field := _BY_NAME.get(kind) or _BY_KEY.get(kind):
+            key = write.name if kind in _BY_NAME else f"{write.namespace}/{write.name}"
+            old = getattr(snapshot, field).get(key)
+            new = None if write.verb == "delete" else _patched(old, write)
+            if new == old:
+                continue
+            if field not in changed:
+                changed[field] = dict(getattr(snapshot, field))
+            if new is None:
+                del changed[field][key]
+            else:
+                changed[field][key] = new
+    if locks := {write.key: write for write in writes if write.kind is kinds.DAEMON_SET}:
+        # kured keeps its lock on its DaemonSet, and no turn begins until the coordinator holds it.
+        due = ((each, locks.get(f"{kinds.DAEMON_SET.name} {each.key}")) for each in snapshot.daemon_sets)
+        changed["daemon_sets"] = tuple(_patched(each, write) if write else each for each, write in due)
+    if workloads := _drained(snapshot, [write for write in writes if write.kind is kinds.POD]):
+        changed["workloads"] = workloads
+    return dataclasses.replace(snapshot, **changed) if changed else snapshot
+
+
+def _patched(old: object, write: Write) -> object:
+    start = to_json(old) if old else {"metadata": {"namespace": write.namespace}}
+    return msgspec.convert(_merged(start, write.body), write.kind.type)
+
+
+def _merged(old: object, patch: Json) -> Json:
+    new = dict(old) if isinstance(old, dict) else {}
+    for key, value in patch.items():
+        if value is None:
+            new.pop(key, None)
+        else:
+            new[key] = _merged(new.get(key), value) if isinstance(value, dict) else value
+    return new
+
+
+def _drained(snapshot: Cluster, removals: list[Write]) -> Workloads | None:
+    """Return the workloads after these evictions and deletions, or None if no pod leaves its Node.
+
+    A pod that leaves is given no Node, and still counts towards its owner's pods.
+    """
+    workloads, verbs = snapshot.workloads, {(each.namespace, each.name): each.verb for each in removals}
+    cordoned = (workloads.by_node.get(slot.host, ()) for slot in snapshot.ledger.slots)
+    leaving = {
+        id(pod)
+        for pods in cordoned
+        for pod in pods
+        if pod.metadata.deletion_timestamp
+        or (verb := verbs.get((pod.metadata.namespace, pod.name))) == "delete"
+        # The API server evicts a Pending pod regardless of its disruption budgets.
+        or (verb and (pod.status.phase == "Pending" or not blocking_budgets(pod, workloads)))
+    }
+    return _moved(workloads, leaving) if leaving else None
+
+
+def _moved(workloads: Workloads, leaving: set[int]) -> Workloads:
+    moved = (
+        replace(pod, spec=replace(pod.spec, node_name="")) if id(pod) in leaving else pod
+        for pod in workloads.pods
+    )
+    return dataclasses.replace(workloads, pods=tuple(moved))
+
+
+# Simulated agents. Each does what its Host asks at once, and succeeds unless its status shows that it would fail.
+
+
+# For each controller, the fields of k0s.yaml that its running k0s is known to have read.
+Configs = Mapping[str, Json]
+
+_LATER = datetime(9000, 1, 1, tzinfo=UTC)
+_AT_REST = (State.IDLE, State.STAGING, State.BLOCKED, State.PREPARED, State.ROLLED_BACK)
+_IN_A_TURN = (State.SWITCHING, State.VERIFYING, State.PROBATION)
+
+
+def file_change(host: Host, config: Json | None) -> Json:
+    """Return the part of a config change that goes into this host's k0s.yaml."""
+    machine = host.status.machine
+    return split(config or {})[0] if machine and machine.dynamic_config else config or {}
+
+
+def needs_reboot(host: Host, step: Step) -> bool:
+    return bool(step.reboot and not step.spares and step.reboot.due(host.status.upkeep or Upkeep()))
+
+
+def needs_restart(host: Host, step: Step, configs: Configs, changing: Collection[str] = ()) -> bool:
+    """Return whether the step would restart k0s on the host. `changing` names the worker profiles that the
+    run alters.
+    """
+    upkeep = host.status.upkeep or Upkeep()
+    if needs_reboot(host, step) or (step.restart and step.restart.due(upkeep)):
+        return True
+    if step.profiles and upkeep.profile in changing:
+        return True
+    change = file_change(host, step.config)
+    # If nothing is known of the host's k0s.yaml, assume that any change alters it, even one that only removes
+    # fields.
+    differs = changed_fields(configs.get(host.name, {}), change) or (change and host.name not in configs)
+    return step.version not in ("", host.status.version) or bool(differs)
+
+
+def reported_status(host: Host, configs: Configs, changing: Collection[str] = ()) -> HostStatus:
+    """Return the status that the host's agent would report for its current spec, before any restart."""
+    spec, status = host.spec, host.status
+    if status.agent is None or status.phase not in _AT_REST:
+        return status
+    known = {(each.upgrade, each.hash): each for each in status.directories}
+    wanted = ((each.upgrade, each.hash) for each in spec.directories)
+    directories = tuple(known.get(each) or DirectoryStatus(*each, ready=True) for each in wanted)
+    if directories != status.directories:
+        status = replace(status, directories=directories)
+    if spec.images and (status.images is None or status.images.hash != spec.images.hash):
+        status = replace(status, images=ImageStatus(spec.images.hash))
+    if status.drain_hooks and status.drain_hooks.id != spec.draining:
+        status = replace(status, drain_hooks=DrainHooks(spec.draining))
+    if spec.step is None:
+        return status
+    if spec.controller and (status.image_list is None or status.image_list.step != spec.step.hash):
+        status = replace(status, image_list=ImageList(spec.step.hash))
+    said = status.step
+    if said and said.hash == spec.step.hash:
+        unfinished = status.phase is State.STAGING or any(c.result is Result.DEFERRED for c in said.checks)
+        if not unfinished or status.phase is State.BLOCKED:
+            return status
+    report = StepStatus(spec.step.hash, spec.step.version)
+    restarts = needs_restart(host, spec.step, configs, changing)
+    if wait := _obstacle(status, spec.step, restarts):
+        return replace(status, phase=State.BLOCKED, wait=wait, step=report)
+    phase = State.PREPARED if restarts else State.IDLE
+    return replace(status, phase=phase, wait=None, step=replace(report, done=not restarts))
+
+
+def _obstacle(status: HostStatus, step: Step, restarts: bool) -> Wait | None:
+    """Return the wait that would block this step, judging by what the host has already reported, or None."""
+    able = status.agent.capabilities if status.agent else ()
+    if able and (lacking := [need for need in step.needs if need not in able]):
+        reason = f"this agent cannot do {', '.join(lacking)}"
+        return Wait(Code.UNSUPPORTED, reason, "Upgrade k0s-agent on this host.")
+    wait, last = status.wait, status.step
+    if not status.version:
+        return wait or Wait(Code.K0S_DOWN, status.problem or "k0s is not running", "Start k0s there.")
+    if status.phase is not State.BLOCKED or wait is None:
+        return None
+    if last is None or wait.code == Code.JOURNAL_FAULT:
+        return wait
+    # A step that changes the config may be the fix for these two checks, so their failures do not count.
+    curable = ("config", "arguments") if step.config else ()
+    failed = any(each.result is Result.FAIL and each.name not in curable for each in last.checks)
+    return wait if failed and restarts and last.version == step.version else None
+
+
+def has_turn(host: Host) -> bool:
+    """Return whether the host is carrying out an order to restart, or has an order that it is ready to begin."""
+    order, status = host.spec.order, host.status
+    if order.closed or host.spec.step is None:
+        return False
+    return status.phase in _IN_A_TURN or (status.phase is State.PREPARED and order.id > status.journal)
+
+
+def switched(host: Host) -> Host:
+    """Return the Host as it would be after its turn has succeeded."""
+    order, step, was = host.spec.order, host.spec.step, host.status
+    assert step is not None
+    version = step.version or was.version
+    upkeep = was.upkeep and replace(was.upkeep, started=_LATER, certificates_expire=_LATER)
+    if upkeep and needs_reboot(host, step):
+        upkeep = replace(upkeep, booted=_LATER, reboot_needed="")
+    status = replace(
+        was,
+        phase=State.IDLE,
+        wait=None,
+        version=version,
+        healthy=True,
+        problem="",
+        step=StepStatus(step.hash, step.version, done=True),
+        order=OrderStatus(order.id, Outcome.SUCCEEDED, order.step),
+        journal=order.id,
+        upkeep=upkeep,
+        kept=KeptStatus(was.version) if was.version not in ("", version) else was.kept,
+    )
+    return replace(host, status=status)
+
+
+def with_kubelet(node: Node, version: str) -> Node:
+    """Return the Node as it would be when it is Ready and runs the kubelet of this k0s version."""
+    info = replace(node.status.node_info, kubelet_version=version)
+    conditions = tuple(
+        replace(each, status="True") if each.type == "Ready" else each for each in node.status.conditions
+    )
+    return replace(node, status=replace(node.status, node_info=info, conditions=conditions))
