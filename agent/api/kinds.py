@@ -1,19 +1,161 @@
-"""The API path and the decoder for each kind of object."""
+"""The API path of each kind of object, and how its JSON is decoded."""
 
-from collections.abc import Callable
+import re
+import sys
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from functools import lru_cache
+from typing import Any, Generic, TypeVar, cast
 from urllib.parse import quote
 
 import msgspec
+from msgspec.structs import replace
 
-from agent.api import core, nesting
+from agent.api import core
+from agent.api.core import Container, Pod, PodSpec, PodStatus
+from agent.api.errors import BadInput
 from agent.api.freeze import Freeze
 from agent.api.host import Host, HostSpec, HostStatus
-from agent.api.meta import API_VERSION, Object
-from agent.api.slim import slim_pod
-from agent.api.unknown import mark_unknown_fields
+from agent.api.meta import API_VERSION, Json, Object
+from agent.api.units import some
 from agent.api.upgrade import Upgrade
+
+# Handles JSON that is nested too deeply for Python to decode.
+#
+# The API server accepts such objects, and one of them must not make the other objects in a list unreadable.
+
+
+T = TypeVar("T")
+
+# Anything nested this deeply is cut off. Validation's limit is far lower, so an object that was cut is never
+# acted on.
+CUT_AT = 100
+# The closing quote of a string is optional. If it were required, each escaped quote inside an unterminated
+# string would start a new search.
+_TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
+
+
+def _shallow(body: bytes) -> bytes:
+    """Return the JSON with an empty list in place of each value that is nested too deeply."""
+    kept, depth, kept_from = bytearray(), 0, 0
+    for token in _TOKEN.finditer(body):
+        if token[0] in (b"[", b"{"):
+            if (depth := depth + 1) == CUT_AT:
+                kept += body[kept_from : token.start()] + b"[]"
+        elif token[0] in (b"]", b"}"):
+            kept_from, depth = token.end() if depth == CUT_AT else kept_from, depth - 1
+    return bytes(kept + body[kept_from:])
+
+
+def decode_any_depth(body: bytes, type: type[T]) -> T:
+    """Decode a list or a watch event, cutting off the deepest values if an object in it is nested too deeply."""
+    try:
+        return msgspec.json.decode(body, type=type)
+    except RecursionError:
+        return msgspec.json.decode(_shallow(body), type=type)
+
+
+# Shrinks pods in memory, because the coordinator holds every pod of the cluster.
+#
+# Pods share the values that they have in common, and drop the fields that the agent never reads.
+
+
+H = TypeVar("H", bound=Hashable)
+
+# A small cache is enough, since the API lists the pods of one owner together.
+_REMEMBERED = 256
+_NO_ANNOTATIONS: dict[str, str] = {}
+
+
+@lru_cache(_REMEMBERED)
+def _first_seen(value: Hashable) -> Hashable:
+    return value
+
+
+def _shared(value: H) -> H:
+    return cast(H, _first_seen(value))
+
+
+@lru_cache(_REMEMBERED)
+def _labels(pairs: tuple[tuple[str, str], ...]) -> dict[str, str]:
+    return {sys.intern(key): value for key, value in pairs}
+
+
+def slim_pod(pod: Pod) -> Pod:
+    metadata, spec, status = pod.metadata, pod.spec, pod.status
+    metadata = replace(
+        metadata,
+        namespace=sys.intern(metadata.namespace),
+        labels=_labels(tuple(metadata.labels.items())),
+        annotations=_NO_ANNOTATIONS,
+        owner_references=_shared(metadata.owner_references),
+    )
+    # A drain cares only about emptyDir volumes and claims.
+    volumes = tuple(v for v in spec.volumes if v.empty_dir or v.ephemeral or v.persistent_volume_claim)
+    # A pod with a Node needs only its Ready condition, and a pod without one needs only the scheduler's message.
+    kept = "Ready" if spec.node_name else "PodScheduled"
+    readiness = tuple(each for each in status.conditions if each.type == kept)
+    selector, affinity = _labels(tuple(spec.node_selector.items())), _shared(spec.affinity)
+    # Of the containers, only the mounts that may hold data are read.
+    containers = _shared((Container(mounts),)) if (mounts := spec.disk_mounts) else ()
+    node, restart_policy = sys.intern(spec.node_name), sys.intern(spec.restart_policy)
+    spec = PodSpec(
+        node, _shared(spec.tolerations), _shared(volumes), selector, affinity, restart_policy, containers
+    )
+    status = PodStatus(status.phase, readiness, container_statuses=() if pod.ready else status.containers)
+    return Pod(metadata, spec, _shared(status))
+
+
+# Detects fields in an Upgrade's spec that this agent does not know, because a newer agent installed the CRD.
+#
+# An unknown field might forbid a restart, so the agent must not act on any part of such an Upgrade.
+
+
+class NewerUpgrade(Upgrade):
+    """An Upgrade whose spec has unknown fields.
+
+    The list is outside the spec, the status and the metadata, so no write sends it to the API server.
+    """
+
+    unknown_fields: tuple[str, ...] = ()
+
+
+class _Stored(msgspec.Struct):
+    spec: Json = {}
+
+
+def mark_unknown_fields(upgrade: Upgrade, body: bytes | msgspec.Raw) -> Upgrade:
+    """Return a NewerUpgrade if decoding `body`, the raw JSON, dropped fields of the spec. Otherwise return
+    `upgrade`.
+    """
+    stored = msgspec.json.decode(body, type=_Stored).spec
+    dropped = tuple(_dropped(stored, msgspec.to_builtins(upgrade.spec), "spec"))
+    return NewerUpgrade(**msgspec.structs.asdict(upgrade), unknown_fields=dropped) if dropped else upgrade
+
+
+def refuse_unknown_fields(upgrade: Upgrade) -> None:
+    if isinstance(upgrade, NewerUpgrade):
+        raise BadInput(
+            f"this k0s-agent does not know {some(upgrade.unknown_fields)}, so it acts on none of this Upgrade",
+            "Update k0s-agent on every controller, and wherever else a coordinator or agentctl runs.",
+        )
+
+
+def _dropped(stored: object, decoded: object, path: str) -> Iterator[str]:
+    if isinstance(stored, dict) and isinstance(decoded, dict):
+        for key, value in stored.items():
+            if key in decoded:
+                yield from _dropped(value, decoded[key], f"{path}.{key}")
+            # The CRD defaults some lists to empty in every Upgrade. An unknown empty list asks for nothing.
+            elif value not in (None, []):
+                yield f"{path}.{key}"
+    elif isinstance(stored, list) and isinstance(decoded, list | tuple):
+        for index, pair in enumerate(zip(stored, decoded, strict=True)):
+            yield from _dropped(*pair, f"{path}[{index}]")
+
+
+# The API path and the decoder for each kind of object.
+
 
 T_co = TypeVar("T_co", bound=Object, covariant=True)
 
@@ -34,7 +176,7 @@ class Kind(Generic[T_co]):
     free_form: bool = False
 
     def decode(self, body: bytes | msgspec.Raw) -> T_co:
-        body = nesting.shallow(bytes(body)) if self.free_form else body
+        body = _shallow(bytes(body)) if self.free_form else body
         try:
             found = msgspec.json.decode(body, type=self.type)
             found = self.mark(found, body) if self.mark else found

@@ -1,21 +1,22 @@
 """Validates the spec of an Upgrade or a Freeze, and normalises an Upgrade's values to one spelling."""
 
 import re
+from collections import Counter
+from collections.abc import Iterable, Sequence, Sized
 from datetime import UTC
+from functools import lru_cache
 from typing import Any, TypeVar
 
+import msgspec
 from msgspec.structs import replace
 
 from agent.api import constraints as c
-from agent.api.checker import Checker
-from agent.api.checker import text_fault as text_fault
-from agent.api.configpatch import parse_path
-from agent.api.emptyhosts import faults_as_applied
+from agent.api.configpatch import MERGED_BY_NAME, PROFILES, Field, parse_path, path_of, value_at
+from agent.api.constraints import EVERY_HOST, FIXED_NETWORK_FIELDS
 from agent.api.freeze import LONGEST_REASON, FreezeSpec
-from agent.api.gatechecker import GateChecker
-from agent.api.meta import Json
-from agent.api.removals import refused_removal
-from agent.api.units import moment
+from agent.api.meta import Json, Selector, to_json
+from agent.api.profiles import FILLED_IN_BY_K0S
+from agent.api.units import moment, seconds
 from agent.api.upgrade import (
     LONGEST_RETRY,
     Binary,
@@ -24,14 +25,282 @@ from agent.api.upgrade import (
     Directory,
     Drain,
     Follow,
+    Gate,
     HostSelection,
     Reboot,
+    ResourceGate,
     Restart,
     Upgrade,
     UpgradeSpec,
+    Window,
     Workers,
 )
 from agent.runtime.documents import nearest, refusal
+
+# Validation helpers shared by the checkers for each part of a spec.
+
+
+T = TypeVar("T")
+
+
+def text_fault(rule: c.Text, text: str, path: str) -> str:
+    """Return the error message for a text that breaks the rule, or an empty string if the text is valid."""
+    if rule.fits(text):
+        return ""
+    if len(text) > rule.longest:
+        return f"{path} has {len(text)} characters, and must be {rule.wanted} (at most {rule.longest})"
+    # Do not quote these values: a URL may hold a password or a token, and someone may have pasted a private
+    # key in place of a certificate.
+    quoted = "" if rule in (c.URL, c.SERVER_URL, c.CERTIFICATES) else f", not {text!r}"
+    return f"{path} must be {rule.wanted}{quoted}"
+
+
+class Checker:
+    """Base class for validators.
+
+    Each method appends its error messages to `faults`. A method that returns a value returns it normalised,
+    as far as its errors allow.
+    """
+
+    def __init__(self, faults: list[str]) -> None:
+        self.faults = faults
+
+    def _fits(self, rule: c.Text, text: str | None, path: str) -> bool:
+        if fault := "" if text is None else text_fault(rule, text, path):
+            self.faults.append(fault)
+        return not fault
+
+    def _at_most(self, items: Sized, path: str, most: int = c.MOST_ITEMS) -> None:
+        if len(items) > most:
+            self.faults.append(f"{path} has {len(items)} entries, and may have {most}")
+
+    def _entries(self, items: Sequence[T], path: str, most: int = c.MOST_ITEMS) -> list[tuple[T, str]]:
+        """Checks the length of a list, and returns each entry with its path."""
+        self._at_most(items, path, most)
+        return [(item, f"{path}[{at}]") for at, item in enumerate(items)]
+
+    def _unique(self, keys: Iterable[str], path: str) -> None:
+        self.faults += [f"{path} lists {key} more than once" for key, n in Counter(keys).items() if n > 1]
+
+    def _selector(self, selector: Selector | None, path: str) -> None:
+        if selector is None:
+            return
+        self._at_most(selector.match_labels, f"{path}.matchLabels")
+        requirements = self._entries(selector.match_expressions, f"{path}.matchExpressions")
+        for key, value in selector.match_labels.items():
+            if self._fits(c.LABEL_KEY, key, f"a key of {path}.matchLabels"):
+                self._fits(c.LABEL_VALUE, value, f"{path}.matchLabels.{key}")
+        for requirement, here in requirements:
+            self._fits(c.LABEL_KEY, requirement.key, f"{here}.key")
+            self._at_most(requirement.values, f"{here}.values", c.MOST_NAMES)
+            for value in requirement.values:
+                self._fits(c.LABEL_VALUE, value, f"{here}.values")
+            if requirement.operator.endswith("In") != bool(requirement.values):
+                need = "takes no" if requirement.values else "needs"
+                self.faults.append(f"{here}: the operator {requirement.operator} {need} values")
+
+    def _duration(
+        self, duration: str, path: str, may_be_zero: bool = False, hours: int = c.LONGEST_HOURS
+    ) -> str:
+        if not self._fits(c.DURATION, duration, path):
+            return duration
+        duration = "0s" if duration == "0" else duration
+        if seconds(duration) > hours * 3600:
+            self.faults.append(f"{path} must be at most {hours}h")
+        elif not seconds(duration) and not may_be_zero:
+            self.faults.append(f"{path} must be longer than zero")
+        return duration
+
+
+# Checks the windows and gates of a spec.
+
+
+class GateChecker(Checker):
+    def windows(self, windows: tuple[Window, ...]) -> tuple[Window, ...]:
+        return tuple(self._window(each, path) for each, path in self._entries(windows, "spec.windows"))
+
+    def gates(self, gates: tuple[Gate, ...]) -> tuple[Gate, ...]:
+        entries = self._entries(gates, "spec.gates", c.MOST_GATES)
+        self._unique((gate.name for gate in gates), "spec.gates")
+        for gate, path in entries:
+            self._fits(c.NAME, gate.name, f"{path}.name")
+            self._duration(gate.timeout, f"{path}.timeout")
+            if (gate.resource is None) == (gate.prometheus is None):
+                self.faults.append(f"{path} needs either resource or prometheus")
+            if gate.resource is not None:
+                self._resource(gate.resource, f"{path}.resource")
+            if gate.prometheus is not None:
+                self._fits(c.SERVER_URL, gate.prometheus.url, f"{path}.prometheus.url")
+                self._fits(c.QUERY, gate.prometheus.query, f"{path}.prometheus.query")
+                self._fits(c.CERTIFICATES, gate.prometheus.ca, f"{path}.prometheus.ca")
+        return gates
+
+    def _window(self, window: Window, path: str) -> Window:
+        self._fits(c.START, window.start, f"{path}.start")
+        self._fits(c.END, window.end, f"{path}.end")
+        start, end = window.start.zfill(5), window.end.zfill(5)
+        if start == end:
+            self.faults.append(f"{path} starts when it ends: a whole day is 00:00 to 24:00")
+        if window.days == ():
+            self.faults.append(f"{path}.days is empty: name a day, or leave the list out for every day")
+        for day, here in self._entries(window.days or (), f"{path}.days", len(c.DAYS)):
+            self._fits(c.DAY, day, here)
+        if self._fits(c.TIME_ZONE, window.time_zone, f"{path}.timeZone"):
+            # Imported late, to keep it out of a worker's memory.
+            from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+            try:
+                ZoneInfo(window.time_zone)
+            except (ZoneInfoNotFoundError, ValueError, OSError):
+                self.faults.append(f"{path}.timeZone must be {c.TIME_ZONE.wanted}, not {window.time_zone!r}")
+        days = window.days and tuple(day[:3].title() for day in window.days)
+        return replace(window, start=start, end=end, days=days)
+
+    def _resource(self, resource: ResourceGate, path: str) -> None:
+        self._fits(c.API_VERSION, resource.api_version, f"{path}.apiVersion")
+        self._fits(c.KIND, resource.kind, f"{path}.kind")
+        self._fits(c.NAME, resource.namespace, f"{path}.namespace")
+        self._fits(c.OBJECT_NAME, resource.name, f"{path}.name")
+        self._fits(c.CONDITION, resource.condition, f"{path}.condition")
+        self._fits(c.FIELD, resource.path, f"{path}.field")
+        self._fits(c.VALUE, resource.equals, f"{path}.equals")
+        self._fits(c.VALUE, resource.not_equals, f"{path}.notEquals")
+        for value in resource.one_of or ():
+            self._fits(c.VALUE, value, f"{path}.in")
+        # The Upgrade's status shows whether the gate is open, which would leak the Secret's data.
+        if (resource.api_version, resource.kind) == ("v1", "Secret"):
+            self.faults.append(f"{path}: a gate may not read Secrets")
+        self._selector(resource.selector, f"{path}.selector")
+        if resource.selector is not None and resource.name is not None:
+            self.faults.append(f"{path} takes a name or a selector, not both")
+        if (resource.condition is None) == (resource.path is None):
+            self.faults.append(f"{path} needs either condition or field")
+        given = sum(each is not None for each in (resource.equals, resource.not_equals, resource.one_of))
+        if given > 1 or (not given and resource.path is not None):
+            self.faults.append(f"{path} needs one of equals, notEquals and in")
+        if resource.one_of == ():
+            self.faults.append(f"{path}.in is empty, so the gate could never open")
+        self._at_most(resource.one_of or (), f"{path}.in")
+
+
+# Finds the keys under `spec.hosts` that a manifest leaves without a value.
+#
+# YAML reads such a key as null. Most likely its last entry was commented out, and treating the key as absent
+# would select more hosts than the author meant.
+
+
+LAST_APPLIED_ANNOTATION = "kubectl.kubernetes.io/last-applied-configuration"
+
+KeyPath = tuple[str, ...]
+
+
+class _AppliedSpec(msgspec.Struct):
+    hosts: Any = msgspec.UNSET
+
+
+class _Applied(msgspec.Struct):
+    spec: _AppliedSpec
+
+
+def faults_as_written(spec: object) -> list[str]:
+    """Return an error message for each null key in a manifest's spec. Call this before the nulls are dropped."""
+    return [_fault(path) for path in _null_keys(spec)]
+
+
+def faults_as_applied(upgrade: Upgrade) -> list[str]:
+    """Return an error message for each null key in the manifest from which a stored Upgrade was applied.
+
+    `kubectl apply` drops nulls before it sends the object, so only the last-applied annotation shows them. A
+    key that someone has filled in since then is not reported.
+    """
+    paths = _applied_null_keys(upgrade.metadata.annotations.get(LAST_APPLIED_ANNOTATION))
+    stored = {"hosts": to_json(upgrade.spec.hosts)} if paths else {}
+    return [_fault(path) for path in paths if _at(stored, path) in (None, {}, [])]
+
+
+@lru_cache(maxsize=64)
+def _applied_null_keys(annotation: str | None) -> list[KeyPath]:
+    try:
+        hosts = msgspec.json.decode(annotation or "", type=_Applied).spec.hosts
+    except (msgspec.DecodeError, RecursionError):
+        return []
+    return _null_keys({"hosts": hosts})
+
+
+def _null_keys(spec: object) -> list[KeyPath]:
+    selector = ("hosts", "selector")
+    labels = _at(spec, (*selector, "matchLabels"))
+    paths = [
+        ("hosts",),
+        (*selector, "matchLabels"),
+        (*selector, "matchExpressions"),
+        *((*selector, "matchLabels", key) for key in (labels if isinstance(labels, dict) else ())),
+    ]
+    return [path for path in paths if _at(spec, path, absent=msgspec.UNSET) is None]
+
+
+def _at(value: object, path: KeyPath, absent: object = None) -> object:
+    for key in path:
+        if not isinstance(value, dict) or key not in value:
+            return absent
+        value = value[key]
+    return value
+
+
+def _fault(path: KeyPath) -> str:
+    return f"spec.{'.'.join(map(str, path))} is empty: fill it in or remove it. {EVERY_HOST}"
+
+
+# The paths that `spec.config.remove` may not name.
+
+
+_FIXED = (("network",), *(("network", name) for name in FIXED_NETWORK_FIELDS))
+# These lists do not merge by name. A path into one would match nothing, and so would look already removed.
+_PLAIN_LISTS = (("api", "sans"), ("featureGates",))
+
+
+def refused_removal(field: Field, wanted: Json) -> str | None:
+    """Return why a change that also sets `wanted` may not remove the field, or None if it may.
+
+    The reason is worded to follow the field's path in an error message.
+    """
+    if field in _FIXED:
+        return "cannot be changed in a cluster that exists"
+    if _is_set(field, wanted):
+        return "is also set by spec.config.spec: give the field in only one of them"
+    for parent in (field[:depth] for depth in range(1, len(field))):
+        if parent in _PLAIN_LISTS or parent[-1] == "rawArgs":
+            return f"is inside a list: set {path_of(parent)} to the entries that are to stay"
+    return _refused_in_named_list(field) or _refused_in_profile(field)
+
+
+def _is_set(field: Field, wanted: Json) -> bool:
+    parents = (field[:depth] for depth in range(1, len(field)) if field[:depth] not in MERGED_BY_NAME)
+    replaced = any(not isinstance(value_at(wanted, parent), dict | None) for parent in parents)
+    return replaced or value_at(wanted, field) is not None
+
+
+def _refused_in_named_list(field: Field) -> str | None:
+    for named in MERGED_BY_NAME:
+        if named[: len(field)] == field:
+            return f"would remove every entry of {path_of(named)}: name each, as in {path_of(named)}.NAME"
+        if field[:-2] == named and field[-1] == "name":
+            return f"identifies its entry: to remove the entry, give {path_of(field[:-1])}"
+    return None
+
+
+def _refused_in_profile(field: Field) -> str | None:
+    if field[:1] != PROFILES or field[2:3] != ("values",):
+        return None
+    if len(field) == 3:
+        return f"would remove every value: name each, as in {path_of(field)}.maxPods"
+    if field[3] in FILLED_IN_BY_K0S:
+        return "would get a value from k0s, which cannot be verified: set the value that it should have"
+    return None
+
+
+# Validates the spec of an Upgrade or a Freeze, and normalises an Upgrade's values to one spelling.
+
 
 _Source = TypeVar("_Source", Binary, Bundle)
 

@@ -18,7 +18,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
-from agent.api import nesting
+from agent.api import kinds
 from agent.api.errors import AgentError, BadInput
 from agent.api.meta import MANAGER, Json
 from agent.clusterapi import protocol
@@ -28,8 +28,7 @@ from agent.clusterapi.management import Management
 from agent.clusterapi.rounds import Rounds
 from agent.clusterapi.updater import Updater
 from agent.kube.client import UNREADABLE, Client
-from agent.kube.kubeconfig import load_kubeconfig
-from agent.kube.serviceaccount import load_service_account
+from agent.kube.kubeconfig import load_kubeconfig, load_service_account
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -98,7 +97,7 @@ def _route(shape: type[T], hook: Callable[[T], Json], pool: Executor, large: asy
 
     def call(body: bytes) -> Response:
         try:
-            request = nesting.decode(body, shape)
+            request = kinds.decode_any_depth(body, shape)
         except UNREADABLE as error:
             return _response(name, protocol.answer("Failure", f"this is no {name}Request: {error}"), 400)
         try:

@@ -10,10 +10,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from agent.api.errors import AgentError
 from agent.k0s.version import Minor
-from agent.kube.background import in_background
 from agent.kube.client import Client
 from agent.rollout.cluster.snapshot import ApiUsage, Cluster, DeprecatedApi
-from agent.runtime.loop import Loop
+from agent.runtime.loop import Loop, in_background
 
 # The first metric names the release that removes an API. Only the second distinguishes writes from reads.
 DEPRECATED = "apiserver_requested_deprecated_apis"

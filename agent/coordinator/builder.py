@@ -14,9 +14,8 @@ from agent.coordinator.freezes import DeletedFreezes
 from agent.coordinator.sources import Reader, Source
 from agent.k0s import system
 from agent.k0s.version import Minor
-from agent.kube.apiserver import served_minor
 from agent.kube.client import Client
-from agent.kube.renewals import Renewals
+from agent.kube.liveness import Renewals, served_minor
 from agent.kube.upgraders import armed_upgraders
 from agent.rollout.cluster.inventory import bounded, last_heard
 from agent.rollout.cluster.selection import names_of

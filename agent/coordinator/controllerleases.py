@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 from agent.api.core import Lease
 from agent.api.kinds import LEASE
 from agent.kube.client import Client
-from agent.kube.renewals import Renewals
+from agent.kube.liveness import Renewals
 
 _NAMESPACE = "kube-node-lease"
 _PREFIX = "k0s-ctrl-"

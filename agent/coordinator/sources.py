@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
-from agent.api import decisions, history, kinds
+from agent.api import kinds, records
 from agent.api.errors import AgentError
 from agent.api.kinds import Kind
 from agent.api.meta import NAMESPACE, Object
@@ -44,14 +44,14 @@ def _selector(labels: dict[str, str]) -> str:
 
 UPGRADES = Source(kinds.UPGRADE)
 FREEZES = Source(kinds.FREEZE)
-DECISIONS = Source(kinds.DECISIONS, NAMESPACE, name=decisions.NAME)
+DECISIONS = Source(kinds.DECISIONS, NAMESPACE, name=records.DECISIONS_NAME)
 HOSTS = Source(kinds.HOST, NAMESPACE)
 NODES = Source(kinds.NODE)
 DAEMON_SETS = Source(kinds.DAEMON_SET)
 WORKER_CONFIGS = Source(kinds.CONFIG_MAP, workerconfig.NAMESPACE, _selector(bridge.COMPONENT_LABEL))
 ROLES = Source(kinds.ROLE, labels=_selector(OURS))
 ROLE_BINDINGS = Source(kinds.ROLE_BINDING, labels=_selector(OURS))
-HISTORY = Source(kinds.HISTORY, NAMESPACE, name=history.NAME)
+HISTORY = Source(kinds.HISTORY, NAMESPACE, name=records.HISTORY_NAME)
 PODS = Source(kinds.POD)
 BUDGETS = Source(kinds.BUDGET)
 VOLUME_CLAIMS = Source(kinds.VOLUME_CLAIM)

@@ -10,11 +10,11 @@ from agent.api.errors import AgentError
 from agent.api.meta import MANAGER, Json
 from agent.api.upgrade import Upgrade
 from agent.coordinator.events import Events
-from agent.kube.background import in_background
 from agent.kube.cache import Cache
 from agent.kube.client import ApiError, Client, decode
 from agent.rollout.cluster.snapshot import Refusal
 from agent.rollout.cluster.writes import Note, Write
+from agent.runtime.loop import in_background
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import httpx
 
 from agent.api.errors import BadInput
-from agent.api.masking import mask
-from agent.api.urls import is_plain_http
+from agent.api.masking import is_plain_http, mask
 from agent.runtime.config import Config
 from agent.runtime.paths import CONFIG_FILE
 

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from agent.api import nesting
+from agent.api import kinds
 from agent.api.errors import AgentError
 from agent.api.kinds import Kind
 from agent.api.meta import Object
@@ -164,7 +164,7 @@ class Cache(Generic[T]):
         namespace, labels, fields = self._scope
         params = {"resourceVersion": version, "labelSelector": labels, "fieldSelector": fields}
         for line in self._client.watch(self.kind.path(namespace), params, self._stopped):
-            event = nesting.decode(line, _Event)
+            event = kinds.decode_any_depth(line, _Event)
             if event.type == "ERROR":
                 return ""
             if event.type == "BOOKMARK":

@@ -13,13 +13,13 @@ import httpx
 import msgspec
 
 from agent import __version__
-from agent.api import nesting
+from agent.api import kinds
 from agent.api.errors import AgentError
 from agent.api.kinds import Kind
 from agent.api.meta import MANAGER, Json, Object
-from agent.kube.background import ends_within, in_background
 from agent.kube.kubeconfig import Kubeconfig, load_kubeconfig
 from agent.runtime.answers import check_content_encoding
+from agent.runtime.loop import ends_within, in_background
 
 T = TypeVar("T", bound=Object)
 Item = TypeVar("Item")
@@ -198,7 +198,7 @@ class Client:
         while True:
             body = self.request("GET", kind.path(namespace), params=params)
             try:
-                page = nesting.decode(body, Page[msgspec.Raw])
+                page = kinds.decode_any_depth(body, Page[msgspec.Raw])
             except UNREADABLE as error:
                 raise AgentError(f"the list of {kind.plural} cannot be read: {error}") from error
             yield page

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
-from agent.api import decisions, history
+from agent.api import records
 from agent.api.kinds import DECISIONS, HISTORY, HOST, POD
 from agent.api.meta import NAMESPACE
 from agent.api.run import ABORTED
@@ -102,9 +102,13 @@ def in_order(writes: list[Write]) -> list[Write]:
 
 def _record_writes(intent: Intent, snapshot: Cluster) -> Iterator[Write]:
     stored = snapshot.decisions
-    if intent.record != decisions.read_record(stored):
-        body = {"data": {decisions.KEY: msgspec.json.encode(intent.record).decode()}}
-        yield patch(DECISIONS, stored, body) if stored else create(DECISIONS, NAMESPACE, decisions.NAME, body)
+    if intent.record != records.read_record(stored):
+        body = {"data": {records.DECISIONS_KEY: msgspec.json.encode(intent.record).decode()}}
+        yield (
+            patch(DECISIONS, stored, body)
+            if stored
+            else create(DECISIONS, NAMESPACE, records.DECISIONS_NAME, body)
+        )
 
 
 def _status_writes(goal: Goal, new: UpgradeStatus | None, snapshot: Cluster) -> Iterator[Write]:
@@ -212,7 +216,7 @@ def _status_in_line(
 def _refusal(snapshot: Cluster, ignored_hosts: Iterable[str] = ()) -> list[Wait]:
     remedy = "Look for an admission webhook or a policy that refuses it. It is tried again every second."
     ignored = {write_key(HOST, NAMESPACE, name) for name in ignored_hosts} if snapshot.refusals else set()
-    ignored.add(write_key(HISTORY, NAMESPACE, history.NAME))
+    ignored.add(write_key(HISTORY, NAMESPACE, records.HISTORY_NAME))
     # A refused eviction is reported by the drain instead.
     others = (key for key in snapshot.refusals if key not in ignored and not key.startswith(f"{POD.name} "))
     refused = (f"{key}: {snapshot.refusals[key]}" for key in others)

@@ -25,13 +25,11 @@ from agent.host.local.server import ReportServer
 from agent.host.loop import HostLoop
 from agent.host.state import tasks
 from agent.host.state.journal import load_journal
-from agent.kube.background import in_background
 from agent.kube.client import Client
-from agent.kube.kubeconfig import load_kubeconfig
-from agent.kube.serviceaccount import load_service_account
+from agent.kube.kubeconfig import load_kubeconfig, load_service_account
 from agent.runtime import paths
 from agent.runtime.config import Config, Metrics
-from agent.runtime.loop import Loop
+from agent.runtime.loop import Loop, in_background
 from agent.runtime.metrics import Readings, serve
 from agent.runtime.supervision import Supervisor
 

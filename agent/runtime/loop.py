@@ -1,9 +1,15 @@
-"""A reconcile loop: a thread that owns its state, and runs a pass whenever it is woken or its delay has passed."""
+"""The agent's threads: reconcile loops, and single calls that run in the background."""
 
 import logging
 import threading
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import TypeVar
+
+# A reconcile loop: a thread that owns its state, and runs a pass whenever it is woken or its delay has passed.
+
 
 log = logging.getLogger(__name__)
 
@@ -57,3 +63,30 @@ class Loop(ABC):
                     log.exception("the %s loop failed, and goes on; repeats are logged every 5m", self.name)
                 self.rest(2)
         self.finish()
+
+
+# Runs a request in its own thread, for a caller that must not block on it.
+
+
+T = TypeVar("T")
+
+
+def in_background(request: Callable[[], T]) -> Future[T]:
+    """Run the request in a daemon thread.
+
+    Unlike an executor's thread, it does not keep the process from exiting.
+    """
+    answer: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            answer.set_result(request())
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=run, name="request", daemon=True).start()
+    return answer
+
+
+def ends_within(answer: Future[T], seconds: float) -> bool:
+    return bool(wait([answer], seconds).done)

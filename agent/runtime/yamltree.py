@@ -43,20 +43,20 @@ _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 
 
 @dataclass
-class Node:
+class YamlNode:
     """A value as k0s reads it, and its place in the text."""
 
     start: int
     end: int
     value: Any = None
     # A collection's items. In a mapping, keys and values alternate.
-    children: list["Node"] = field(default_factory=list)
+    children: list["YamlNode"] = field(default_factory=list)
     # Whether this is a collection in block style (indented), as opposed to flow style (in brackets).
     block: bool = False
     # A scalar's quote or block indicator, if it has one.
     style: str = ""
     # The node that an alias repeats.
-    target: "Node | None" = None
+    target: "YamlNode | None" = None
     # The node's size and depth of nesting, with every alias expanded.
     values: int = 1
     characters: int = 0
@@ -65,14 +65,14 @@ class Node:
     # A scalar as it was written. Mapping keys use this, so that a key such as `on` or `0750` stays text.
     text: str = ""
     # A mapping's key and value nodes by key, including those merged in with `<<`.
-    members: dict[str, tuple["Node", "Node"]] = field(default_factory=dict)
+    members: dict[str, tuple["YamlNode", "YamlNode"]] = field(default_factory=dict)
 
-    def walk(self) -> Iterator["Node"]:
+    def walk(self) -> Iterator["YamlNode"]:
         yield self
         for child in self.children:
             yield from child.walk()
 
-    def entries(self) -> list[tuple["Node", "Node"]]:
+    def entries(self) -> list[tuple["YamlNode", "YamlNode"]]:
         return list(zip(self.children[::2], self.children[1::2], strict=True))
 
 
@@ -104,7 +104,7 @@ def parse(text: str, source: str) -> list[Any]:
     return [_written(root) for root in read_trees(text, source)]
 
 
-def _written(node: Node) -> Any:
+def _written(node: YamlNode) -> Any:
     node = node.target or node
     if isinstance(node.value, dict):
         fields = MappingWithLines()
@@ -116,7 +116,7 @@ def _written(node: Node) -> Any:
     return UnquotedScalar(node.text, node.value) if isinstance(node.value, int | float) else node.value
 
 
-def read_trees(text: str, source: str) -> Iterator[Node]:
+def read_trees(text: str, source: str) -> Iterator[YamlNode]:
     """Yield the root node of each document. A document is not parsed until the caller asks for it."""
     yaml = YAML(typ="safe", pure=True)
     yaml.Scanner = _Scanner
@@ -160,17 +160,17 @@ class _Builder:
 
     def __init__(self, text: str, source: str, stream: Iterator[Any]) -> None:
         self._text, self._source, self._stream = text, source, stream
-        self._anchors: dict[str, Node] = {}
+        self._anchors: dict[str, YamlNode] = {}
         self._values = self._characters = 0
 
-    def roots(self) -> Iterator[Node]:
+    def roots(self) -> Iterator[YamlNode]:
         for event in self._stream:
             if isinstance(event, events.NodeEvent):
                 self._anchors = {}
                 yield self._node(event, 0)
 
-    def _node(self, event: Any, depth: int) -> Node:
-        node = Node(event.start_mark.index, event.end_mark.index, line=event.start_mark.line + 1)
+    def _node(self, event: Any, depth: int) -> YamlNode:
+        node = YamlNode(event.start_mark.index, event.end_mark.index, line=event.start_mark.line + 1)
         if isinstance(event, events.AliasEvent):
             if not (target := self._anchors.get(event.anchor)):
                 raise self._fault(node, f"not valid YAML: found undefined alias {event.anchor!r}")
@@ -187,7 +187,7 @@ class _Builder:
             self._collection(node, event, depth)
         return node
 
-    def _count(self, node: Node, depth: int) -> None:
+    def _count(self, node: YamlNode, depth: int) -> None:
         self._values += node.values
         self._characters += node.characters
         if depth + node.height > MAX_DEPTH:
@@ -199,7 +199,7 @@ class _Builder:
                 f"{self._source} has more than {MAX_VALUES} values", "Check that it is the right file."
             )
 
-    def _scalar(self, node: Node, event: Any) -> None:
+    def _scalar(self, node: YamlNode, event: Any) -> None:
         try:
             # JSON escapes a rare character as a surrogate pair, which the parser does not join.
             node.text = event.value.encode("utf-16", "surrogatepass").decode("utf-16")
@@ -210,7 +210,7 @@ class _Builder:
         # The parser ends a block scalar after its line break and any blank lines.
         node.end = node.start + len(self._text[node.start : node.end].rstrip("\r\n"))
 
-    def _collection(self, node: Node, event: Any, depth: int) -> None:
+    def _collection(self, node: YamlNode, event: Any, depth: int) -> None:
         # An alias to a collection from inside it would nest without end. This height makes `_count` reject one.
         node.height = MAX_DEPTH + 1
         while not isinstance(inner := next(self._stream), events.CollectionEndEvent):
@@ -225,8 +225,8 @@ class _Builder:
         else:
             node.value = [child.value for child in node.children]
 
-    def _mapping(self, node: Node) -> None:
-        parents: list[Node] = []
+    def _mapping(self, node: YamlNode) -> None:
+        parents: list[YamlNode] = []
         for key, child in node.entries():
             if isinstance(key.value, dict | list):
                 raise self._fault(key, "a key must be text", "If this is a template, render it first.")
@@ -249,7 +249,7 @@ class _Builder:
                 node.members.setdefault(name, entry)
         node.value = {name: child.value for name, (_, child) in node.members.items()}
 
-    def _fault(self, node: Node, cause: str, remedy: str = "") -> BadInput:
+    def _fault(self, node: YamlNode, cause: str, remedy: str = "") -> BadInput:
         return BadInput(f"{self._source}, line {node.line}: {cause}", remedy)
 
 

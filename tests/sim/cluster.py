@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import msgspec
 
-from agent.api import decisions, kinds
+from agent.api import kinds, records
 from agent.api.core import Lease
 from agent.api.host import Role
 from agent.api.meta import NAMESPACE
@@ -263,7 +263,7 @@ class SimCluster:
             listings=self.listings,
             freezes=api.list(kinds.FREEZE, pick),
             deleted_freezes=self.deleted_freezes,
-            decisions=api.get(kinds.DECISIONS, decisions.NAME, NAMESPACE, pick),
+            decisions=api.get(kinds.DECISIONS, records.DECISIONS_NAME, NAMESPACE, pick),
             history=tuple(filter(None, [api.get(kinds.HISTORY, "history", NAMESPACE, pick)]))
             if self.audited
             else None,

@@ -7,9 +7,9 @@ import msgspec
 from msgspec.structs import replace
 
 from agent.api.errors import AgentError
-from agent.api.history import NAME, Entry, History, HostTurn, read_history
 from agent.api.kinds import HISTORY
 from agent.api.meta import NAMESPACE, Json
+from agent.api.records import HISTORY_NAME, History, HistoryEntry, HostTurn, read_history
 from agent.api.units import some
 from agent.api.upgrade import Upgrade
 from agent.cli.cluster.access import Connection, connect, message_of, named, phase_of
@@ -43,13 +43,13 @@ def history(args: argparse.Namespace) -> int:
 
 def _stored(cluster: Connection) -> History:
     try:
-        return read_history(cluster.client.get(HISTORY, NAME, NAMESPACE))
+        return read_history(cluster.client.get(HISTORY, HISTORY_NAME, NAMESPACE))
     except AgentError as error:
         note(f"warning: only what the Upgrades and Hosts still hold is shown: {error.cause}")
         return History()
 
 
-def _run_json(entry: Entry) -> Json:
+def _run_json(entry: HistoryEntry) -> Json:
     turns = list(map(_turn_json, entry.turns))
     return {"upgrade": entry.upgrade, **msgspec.to_builtins(entry.run), "turns": turns}
 
@@ -76,7 +76,7 @@ def _lines(found: History, upgrades: dict[str, Upgrade]) -> Iterator[str]:
         yield from (row, *(f"    {line}" for line in details))
 
 
-def _run_cells(entry: Entry, upgrade: Upgrade | None) -> tuple[str, ...]:
+def _run_cells(entry: HistoryEntry, upgrade: Upgrade | None) -> tuple[str, ...]:
     run = entry.run
     result, message = (
         (phase_of(upgrade), message_of(upgrade)) if upgrade and not run.result else (run.result, run.message)
@@ -90,7 +90,7 @@ def _run_cells(entry: Entry, upgrade: Upgrade | None) -> tuple[str, ...]:
     return entry.upgrade, str(run.id), *cells
 
 
-def _details(entry: Entry) -> Iterator[str]:
+def _details(entry: HistoryEntry) -> Iterator[str]:
     run = entry.run
     said = {"asked by": run.asked_by, "since": run.due, "from": some(run.previous)}
     if line := ", ".join(f"{word} {text}" for word, text in said.items() if text):

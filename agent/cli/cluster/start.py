@@ -9,7 +9,6 @@ from msgspec.structs import fields, replace
 
 from agent.api.configpatch import merged
 from agent.api.constraints import NAME, RELEASES, plain_arch
-from agent.api.emptyhosts import LAST_APPLIED_ANNOTATION, faults_as_applied
 from agent.api.errors import BadInput
 from agent.api.host import Host
 from agent.api.kinds import UPGRADE
@@ -17,7 +16,13 @@ from agent.api.meta import Data, Json, Metadata, merge_patch
 from agent.api.requests import EDITOR_ANNOTATION
 from agent.api.units import some
 from agent.api.upgrade import Binary, HostSelection, Phase, Upgrade, UpgradeSpec
-from agent.api.validation import checked, refuse_empty_hosts, text_fault
+from agent.api.validation import (
+    LAST_APPLIED_ANNOTATION,
+    checked,
+    faults_as_applied,
+    refuse_empty_hosts,
+    text_fault,
+)
 from agent.cli.cluster.access import (
     Connection,
     connect,

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 from agent.api import constraints
 from agent.api.core import ManagedMetadata
-from agent.api.emptyhosts import LAST_APPLIED_ANNOTATION, faults_as_written
 from agent.api.errors import BadInput
 from agent.api.freeze import Freeze, FreezeSpec
 from agent.api.kinds import AUTOPILOT_PLAN, FREEZE, UPDATE_CONFIG, UPGRADE, Kind
@@ -17,7 +16,13 @@ from agent.api.meta import API_VERSION, GROUP, Data, Json, Metadata, Object, to_
 from agent.api.requests import EDITOR_ANNOTATION, REQUESTER_ANNOTATION, REQUESTS_ANNOTATION
 from agent.api.units import some
 from agent.api.upgrade import Upgrade, UpgradeSpec
-from agent.api.validation import checked, freeze_faults, text_fault
+from agent.api.validation import (
+    LAST_APPLIED_ANNOTATION,
+    checked,
+    faults_as_written,
+    freeze_faults,
+    text_fault,
+)
 from agent.cli.output import suggested
 from agent.runtime.documents import convert, load_written, nearest, read_stream, read_text, refusal
 from agent.runtime.documents import dump_yaml as dump_yaml

@@ -7,10 +7,9 @@ import msgspec
 
 from agent.api import constraints
 from agent.api.errors import BadInput
-from agent.api.masking import is_secret_name, mask
+from agent.api.masking import is_secret_name, mask, without_login
 from agent.api.meta import Data
 from agent.api.upgrade import Binary, Bundle, Release, UpgradeSpec
-from agent.api.urls import without_login
 from agent.api.validation import checked, lacks_checksum
 from agent.host.act.stage.contents import is_html
 from agent.host.act.stage.remote import Remote

@@ -21,7 +21,7 @@ from agent.host.state.preflight import Subject
 from agent.k0s.etcd import silent_peers
 from agent.k0s.init.boot import ask_for_reboot
 from agent.k0s.install import find_install
-from agent.kube.apiserver import unready
+from agent.kube.liveness import unready
 
 
 def reboot_if_safe(attempt: Attempt, endpoints: tuple[str, ...]) -> str | PostponedReboot:

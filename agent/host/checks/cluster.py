@@ -12,8 +12,8 @@ from agent.k0s.etcd import etcd_view, silent_peers
 from agent.k0s.skew import refused_move
 from agent.k0s.version import Minor
 from agent.k0s.workerconfig import NAMESPACE, config_map_name, writes_config_without_leading
-from agent.kube.apiserver import unready
 from agent.kube.client import ApiError
+from agent.kube.liveness import unready
 
 _BUILT_IN_PROFILES = ("default", "default-windows")
 _COORDINATOR_CREATES = "The coordinator creates it. If this lasts, see `agentctl why`."

@@ -23,9 +23,9 @@ from agent.k0s.process import Process, find_process
 from agent.k0s.settings import startup_config
 from agent.k0s.status import K0sStatus, read_status
 from agent.k0s.version import Minor, Version
-from agent.kube.apiserver import served_minor
 from agent.kube.client import ApiError, Client
 from agent.kube.kubeconfig import Kubeconfig, load_kubeconfig
+from agent.kube.liveness import served_minor
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import Source, State, Step
-from agent.api.urls import address_of
+from agent.api.masking import address_of
 from agent.api.waits import Code, Wait
 from agent.host.decide.draft import Draft
 from agent.host.state import tasks

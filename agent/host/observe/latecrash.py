@@ -10,8 +10,8 @@ from agent.host.state.observation import K0s, WatchFacts
 from agent.k0s.init import service_for
 from agent.k0s.install import Install
 from agent.k0s.process import alive
-from agent.kube.apiserver import silence
 from agent.kube.client import Client
+from agent.kube.liveness import silence
 
 
 def watch_facts(watch: Watch, k0s: K0s, client: Client, probe: Probe[WatchFacts | None]) -> WatchFacts | None:

@@ -19,11 +19,11 @@ from agent.host.observe.clock import uptime
 from agent.host.state.observation import ClusterFacts
 from agent.k0s.identity import known_api_servers
 from agent.k0s.install import Install
-from agent.kube.background import ends_within, in_background
 from agent.kube.cache import Cache
 from agent.kube.client import ApiError, Client
 from agent.runtime import paths
 from agent.runtime.files import read_bounded, write_durably
+from agent.runtime.loop import ends_within, in_background
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from typing import Generic, TypeVar
 
 from agent.host.observe.clock import uptime
-from agent.kube.background import ends_within, in_background
+from agent.runtime.loop import ends_within, in_background
 
 T = TypeVar("T")
 

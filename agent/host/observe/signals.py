@@ -11,8 +11,8 @@ from typing import NamedTuple
 from agent.api.errors import AgentError
 from agent.host.observe.clock import booted_at, uptime
 from agent.k0s.init.programs import Finished, run
-from agent.kube.background import ends_within, in_background
 from agent.runtime.config import RebootSettings
+from agent.runtime.loop import ends_within, in_background
 
 log = logging.getLogger(__name__)
 

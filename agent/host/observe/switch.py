@@ -26,9 +26,9 @@ from agent.k0s.etcddata import stored_version
 from agent.k0s.init import ServiceState, service_for
 from agent.k0s.install import find_install
 from agent.k0s.process import Process, alive, find_process, supervised
-from agent.kube.apiserver import silence
-from agent.kube.background import ends_within, in_background
 from agent.kube.client import Client
+from agent.kube.liveness import silence
+from agent.runtime.loop import ends_within, in_background
 
 # A health probe that began this many seconds ago counts as a problem, whether it is late or its answer is old.
 PROBE_TIMEOUT = 90

@@ -7,12 +7,12 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from agent.api.host import Host, OrderStatus, Outcome, Source, Spare, Step, StepStatus
+from agent.api.masking import address_of, is_plain_http
 from agent.api.meta import Json, digest
 from agent.api.profiles import profiles_in
 from agent.api.run import Rules, Run
 from agent.api.slots import Slot
 from agent.api.upgrade import ConfigChange, Failure, UpgradeSpec
-from agent.api.urls import address_of, is_plain_http
 from agent.api.waits import Wait
 from agent.k0s.official import ARCHITECTURES, is_official, official_source
 from agent.k0s.stops import official_stops, route

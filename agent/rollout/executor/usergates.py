@@ -7,11 +7,11 @@ from typing import Any
 
 import msgspec
 
-from agent.api.gatechecker import GateChecker
 from agent.api.masking import mask
 from agent.api.meta import Data, Json
 from agent.api.units import seconds, some
 from agent.api.upgrade import Gate, Phase, ResourceGate
+from agent.api.validation import GateChecker
 from agent.api.waits import Code, Wait
 from agent.rollout.cluster.snapshot import Cluster
 from agent.rollout.executor.rollout import Rollout

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from agent.api.decisions import Decision
 from agent.api.meta import digest, to_json
+from agent.api.records import Decision
 from agent.api.run import Run, Trigger
 from agent.api.upgrade import Upgrade
 

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterable, Iterator
 
 from msgspec.structs import replace
 
-from agent.api.decisions import KnownFailure, read_record
 from agent.api.host import Host, LateCrash, Outcome, State
 from agent.api.meta import digest
+from agent.api.records import KnownFailure, read_record
 from agent.api.run import Run
 from agent.api.upgrade import Binary, Failure, Upgrade, UpgradeSpec
 from agent.rollout.cluster.snapshot import Cluster

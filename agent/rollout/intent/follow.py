@@ -6,13 +6,13 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from agent.api.decisions import KnownFailure
 from agent.api.errors import BadInput
+from agent.api.masking import address_of
 from agent.api.meta import digest
+from agent.api.records import KnownFailure
 from agent.api.run import RunPhase
 from agent.api.units import seconds
 from agent.api.upgrade import Candidate, Follow, Following, Release, Upgrade, UpgradeSpec
-from agent.api.urls import address_of
 from agent.api.validation import checked
 from agent.api.waits import Code, Wait
 from agent.k0s.official import RELEASE_LIST

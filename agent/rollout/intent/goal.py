@@ -8,13 +8,13 @@ from functools import cached_property, lru_cache
 import msgspec
 from msgspec.structs import replace
 
-from agent.api.decisions import KnownFailure
 from agent.api.errors import BadInput
 from agent.api.host import DirectorySet, HostStatus, State, WantedConfig
+from agent.api.kinds import refuse_unknown_fields
 from agent.api.meta import PREPARED_LABEL_PREFIX, digest, to_json
+from agent.api.records import KnownFailure
 from agent.api.requests import Requests, requests_for, still_in_force
 from agent.api.run import Plan, Run, RunPhase
-from agent.api.unknown import refuse_unknown_fields
 from agent.api.upgrade import Failure, Follow, Following, Upgrade, UpgradeSpec
 from agent.api.validation import checked, refuse_empty_hosts
 from agent.api.waits import Wait

@@ -8,10 +8,10 @@ import msgspec
 from msgspec.structs import replace
 
 from agent.api.errors import AgentError
-from agent.api.history import KEY, NAME, Entry, History, HostTurn, read_history
 from agent.api.host import TURNS_TOLD, Host, Outcome
 from agent.api.kinds import HISTORY
 from agent.api.meta import NAMESPACE
+from agent.api.records import HISTORY_KEY, HISTORY_NAME, History, HistoryEntry, HostTurn, read_history
 from agent.api.run import Run, RunPhase
 from agent.api.upgrade import Upgrade
 from agent.rollout.cluster.snapshot import Cluster
@@ -47,10 +47,10 @@ def history_writes(snapshot: Cluster) -> Iterator[Write]:
         return
     now = joined(was, snapshot.upgrades.values(), snapshot.hosts.values(), snapshot.stamp, whole=False)
     if now != was:
-        body = {"data": {KEY: msgspec.json.encode(_fitted(now)).decode()}}
+        body = {"data": {HISTORY_KEY: msgspec.json.encode(_fitted(now)).decode()}}
         if stored is None:
-            yield create(HISTORY, NAMESPACE, NAME, body)
-        elif body["data"][KEY] != stored.data.get(KEY):
+            yield create(HISTORY, NAMESPACE, HISTORY_NAME, body)
+        elif body["data"][HISTORY_KEY] != stored.data.get(HISTORY_KEY):
             yield patch(HISTORY, stored, body)
 
 
@@ -69,7 +69,7 @@ def joined(
             key = run_key(upgrade, run)
             was = earlier.get(key)
             kept = was.run if was and not (was.run.ended or run.ended) else _recorded(run)
-            entries[key] = Entry(upgrade.name, key, run if whole else kept, was.turns if was else ())
+            entries[key] = HistoryEntry(upgrade.name, key, run if whole else kept, was.turns if was else ())
     told, local = defaultdict(list), set(stored.local_rollbacks)
     ended = None if whole else {key for key, each in entries.items() if each.run.ended}
     for each in _turns(hosts, ended):
@@ -87,7 +87,7 @@ def joined(
     )
 
 
-def _orphaned(entry: Entry, now: datetime) -> Entry:
+def _orphaned(entry: HistoryEntry, now: datetime) -> HistoryEntry:
     """Return the entry as it stands if its Upgrade is gone: an unfinished run becomes Superseded."""
     if entry.run.ended:
         return entry
@@ -116,7 +116,7 @@ def _turns(hosts: Iterable[Host], runs: set[str] | None) -> Iterator[HostTurn]:
                 yield HostTurn(host.name, replace(cut, message=turn.message[:300], backup=turn.backup[:200]))
 
 
-def _with_turns(entry: Entry, told: list[HostTurn]) -> Entry:
+def _with_turns(entry: HistoryEntry, told: list[HostTurn]) -> HistoryEntry:
     turns = _latest({*entry.turns, *told})
     if len(turns) > MOST_TURNS:
         turns = tuple(sorted(turns, key=lambda each: each.turn.outcome is Outcome.SUCCEEDED))[:MOST_TURNS]

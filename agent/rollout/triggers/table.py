@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import asdict, replace
 
-from agent.api.decisions import DecisionRecord, read_record
+from agent.api.records import DecisionRecord, read_record
 from agent.api.requests import Requests
 from agent.api.run import ABORTED, Halt, Plan, Run, RunPhase, Trigger
 from agent.api.upgrade import Upgrade

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from agent.api import decisions, kinds
+from agent.api import kinds, records
 from agent.api.meta import NAMESPACE
 from agent.api.slots import LEASE_NAME
 from agent.rollout import decide
@@ -82,7 +82,7 @@ class Coordinator:
             "hosts": api.list(kinds.HOST),
             "nodes": api.list(kinds.NODE),
             "freezes": api.list(kinds.FREEZE),
-            "decisions": api.get(kinds.DECISIONS, decisions.NAME, NAMESPACE),
+            "decisions": api.get(kinds.DECISIONS, records.DECISIONS_NAME, NAMESPACE),
         }
 
     def _snapshot(self, seen):

@@ -1,6 +1,6 @@
 """Tells a scenario as it happens. A line with a star is an input, and the others are what came of it."""
 
-from agent.api import decisions, kinds
+from agent.api import kinds, records
 from agent.api.slots import read_ledger
 from tests.sim.product.releases import short
 
@@ -32,7 +32,7 @@ def _freeze(freeze):
 
 
 def _config_map(stored):
-    return stored.name == decisions.NAME and f"    decisions: {stored.data}"
+    return stored.name == records.DECISIONS_NAME and f"    decisions: {stored.data}"
 
 
 # By kind: how an object is told, and whether that is a detail.

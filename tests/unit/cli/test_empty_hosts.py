@@ -5,10 +5,9 @@ import json
 import msgspec
 import pytest
 
-from agent.api.emptyhosts import LAST_APPLIED_ANNOTATION
 from agent.api.errors import BadInput
 from agent.api.upgrade import Upgrade
-from agent.api.validation import checked_upgrade
+from agent.api.validation import LAST_APPLIED_ANNOTATION, checked_upgrade
 
 NEW = "v1.34.3+k0s.0"
 

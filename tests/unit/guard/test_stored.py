@@ -10,7 +10,7 @@ import jsonschema
 import msgspec
 import pytest
 
-from agent.api import decisions, history, kinds, slots
+from agent.api import kinds, records, slots
 from agent.api.core import ConfigMap, Lease
 from agent.api.meta import API_VERSION, to_json
 from agent.api.run import Halt, Run
@@ -34,10 +34,11 @@ each_object = pytest.mark.parametrize(("kind", "path"), OBJECTS, ids=[path.stem 
 def test_every_current_format_has_a_sample():
     version = API_VERSION.partition("/")[2]
     formats = {"journal": journal.FORMAT, "config": config.FORMAT, "ledger": slots.LEDGER_FORMAT}
-    formats["decisions"] = decisions.FORMAT
+    formats["decisions"] = records.DECISIONS_FORMAT
 
     for name, number in (
-        formats | {"kept": kept.FORMAT, "history": history.FORMAT, "upgrade": version, "host": version}
+        formats
+        | {"kept": kept.FORMAT, "history": records.HISTORY_FORMAT, "upgrade": version, "host": version}
     ).items():
         assert list(STORED.glob(f"{name}-{number}[-.]*")), name
 
@@ -85,13 +86,15 @@ def test_a_stored_record_of_kept_binaries_opens_whole_and_names_the_way_back(tmp
 def test_a_stored_history_opens_whole():
     text = (STORED / "history-1.json").read_text()
 
-    assert holds(to_json(history.read_history(ConfigMap(data={history.KEY: text}))), json.loads(text))
+    assert holds(to_json(records.read_history(ConfigMap(data={records.HISTORY_KEY: text}))), json.loads(text))
 
 
 def test_a_stored_record_of_decisions_opens_whole():
     text = (STORED / "decisions-1.json").read_text()
 
-    assert holds(to_json(decisions.read_record(ConfigMap(data={decisions.KEY: text}))), json.loads(text))
+    assert holds(
+        to_json(records.read_record(ConfigMap(data={records.DECISIONS_KEY: text}))), json.loads(text)
+    )
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agent.api import nesting
+from agent.api import kinds
 from agent.api.errors import BadInput
 from agent.api.kinds import UPGRADE
 from agent.api.validation import checked
@@ -63,5 +63,5 @@ def test_only_what_lies_too_deep_is_cut_whatever_the_strings_hold(value):
         return inner if isinstance(value, dict) else list(inner.values())
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(nesting, "CUT_AT", 3)
-        assert json.loads(nesting.shallow(json.dumps(value).encode())) == cut(value, 1)
+        patch.setattr(kinds, "CUT_AT", 3)
+        assert json.loads(kinds._shallow(json.dumps(value).encode())) == cut(value, 1)

@@ -5,7 +5,7 @@ import pytest
 
 from agent.api.errors import BadInput
 from agent.kube.client import Client
-from agent.kube.serviceaccount import load_service_account
+from agent.kube.kubeconfig import load_service_account
 
 
 @pytest.fixture

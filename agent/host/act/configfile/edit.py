@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from agent.api.configpatch import same
 from agent.api.errors import BadInput
 from agent.api.meta import Json
-from agent.runtime.yamltree import Node, plain_value, read_trees
+from agent.runtime.yamltree import YamlNode, plain_value, read_trees
 
 # A splice may change a second value too, for example through an alias. The next pass corrects that value.
 _MOST_PASSES = 10
@@ -55,12 +55,12 @@ def _spliced(text: str, splices: list[_Splice], newline: str) -> str:
     return result + text[done:]
 
 
-def _first_content(text: str, root: Node | None, wanted: Json) -> _Splice:
+def _first_content(text: str, root: YamlNode | None, wanted: Json) -> _Splice:
     start, end = (root.start, root.end) if root else (len(text), len(text))
     return _Splice(start, end, ("\n" if _column(text, start) else "") + _block(wanted, 0) + "\n")
 
 
-def _orphaned_aliases(root: Node, splices: list[_Splice]) -> list[_Splice]:
+def _orphaned_aliases(root: YamlNode, splices: list[_Splice]) -> list[_Splice]:
     """Splices that replace an alias with its value wherever `splices` would overwrite the alias's anchor."""
     return [
         _Splice(node.start, node.end, _flow(node.value))
@@ -69,7 +69,7 @@ def _orphaned_aliases(root: Node, splices: list[_Splice]) -> list[_Splice]:
     ]
 
 
-def _changes(text: str, node: Node, wanted: Any) -> list[_Splice]:
+def _changes(text: str, node: YamlNode, wanted: Any) -> list[_Splice]:
     """The splices inside a mapping or list that turn it into `wanted`.
 
     The result is empty if the whole collection must be rewritten instead.
@@ -80,7 +80,7 @@ def _changes(text: str, node: Node, wanted: Any) -> list[_Splice]:
     return list(changes(text, node, wanted))
 
 
-def _mapping_changes(text: str, node: Node, wanted: Json) -> Iterator[_Splice]:
+def _mapping_changes(text: str, node: YamlNode, wanted: Json) -> Iterator[_Splice]:
     entries = {key.text: (key, child) for key, child in node.entries()}
     removed = [name for name in node.value if name not in wanted]
     changed = [name for name in node.value if name in wanted and not same(node.value[name], wanted[name])]
@@ -102,7 +102,7 @@ def _mapping_changes(text: str, node: Node, wanted: Json) -> Iterator[_Splice]:
         yield _append(text, node, added, column)
 
 
-def _list_changes(text: str, node: Node, wanted: list[Any]) -> Iterator[_Splice]:
+def _list_changes(text: str, node: YamlNode, wanted: list[Any]) -> Iterator[_Splice]:
     if len(wanted) < len(node.children):
         return
     for child, value in zip(node.children, wanted, strict=False):
@@ -112,7 +112,7 @@ def _list_changes(text: str, node: Node, wanted: list[Any]) -> Iterator[_Splice]
         yield _append(text, node, added, _dash_column(text, node))
 
 
-def _append(text: str, node: Node, added: Json | list[Any], column: int) -> _Splice:
+def _append(text: str, node: YamlNode, added: Json | list[Any], column: int) -> _Splice:
     if not node.block:
         end = node.children[-1].end
         return _Splice(end, end, f", {_flow(added)[1:-1]}")
@@ -120,7 +120,7 @@ def _append(text: str, node: Node, added: Json | list[Any], column: int) -> _Spl
     return _Splice(end, end, f"\n{' ' * column}{_block(added, column)}")
 
 
-def _new_value(text: str, parent: Node, key: Node, old: Node, value: Any) -> _Splice:
+def _new_value(text: str, parent: YamlNode, key: YamlNode, old: YamlNode, value: Any) -> _Splice:
     """The splice that replaces a mapping entry's value, keeping its flow or block style where possible."""
     in_brackets = old.children and not old.block
     if old.start < old.end and (not parent.block or in_brackets):
@@ -140,7 +140,7 @@ def _new_value(text: str, parent: Node, key: Node, old: Node, value: Any) -> _Sp
     return _Splice(key.end, _line_end(text, end), f":{first}{comment}{newline}{rest}")
 
 
-def _rewrite(text: str, old: Node, value: Any) -> _Splice:
+def _rewrite(text: str, old: YamlNode, value: Any) -> _Splice:
     if old.block and isinstance(value, dict | list):
         return _Splice(old.start, old.end, _block(value, _column(text, old.start)) or _flow(value))
     if isinstance(value, str) and old.style == "'" and value.isprintable():
@@ -149,7 +149,7 @@ def _rewrite(text: str, old: Node, value: Any) -> _Splice:
     return _Splice(old.start, old.end, new if old.start < old.end else f" {new}")
 
 
-def _entry_end(text: str, key: Node, child: Node) -> int:
+def _entry_end(text: str, key: YamlNode, child: YamlNode) -> int:
     return child.end if child.start < child.end else text.index(":", key.end) + 1
 
 
@@ -157,7 +157,7 @@ def _column(text: str, place: int) -> int:
     return place - text.rfind("\n", 0, place) - 1
 
 
-def _dash_column(text: str, node: Node) -> int:
+def _dash_column(text: str, node: YamlNode) -> int:
     """The column of a block list's first dash."""
     # The node may start before the dash, at its anchor or tag.
     dash = re.compile(r"(?:[&!]\S*|#.*|\s)*").match(text, node.start)

@@ -22,8 +22,8 @@ from agent.k0s.process import Process, alive, boot_id, child
 from agent.k0s.settings import startup_config, uses_etcd
 from agent.k0s.status import STARTUP_PROBE_TIMEOUT, is_starting, read_status
 from agent.k0s.version import Minor
-from agent.kube.apiserver import served_minor, silence, unready
 from agent.kube.client import Client
+from agent.kube.liveness import served_minor, silence, unready
 
 log = logging.getLogger(__name__)
 

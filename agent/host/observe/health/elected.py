@@ -15,7 +15,7 @@ from agent.k0s.init import service_for
 from agent.k0s.install import Install
 from agent.k0s.process import Process, child
 from agent.kube.client import Client
-from agent.kube.renewals import Renewals
+from agent.kube.liveness import Renewals
 
 _PORTS = {"kube-scheduler": "10259", "kube-controller-manager": "10257"}
 _TIMEOUT = 2

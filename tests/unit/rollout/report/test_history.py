@@ -6,9 +6,9 @@ import msgspec
 from msgspec.structs import replace
 
 from agent.api import kinds
-from agent.api.history import KEY, NAME, Entry, History, read_history
 from agent.api.host import Host, HostStatus, Outcome, Turn
 from agent.api.meta import NAMESPACE, Metadata
+from agent.api.records import HISTORY_KEY, HISTORY_NAME, History, HistoryEntry, read_history
 from agent.api.requests import REQUESTER_ANNOTATION
 from agent.api.run import Run
 from agent.rollout.report import history
@@ -24,7 +24,7 @@ def audited():
 
 
 def stored(cluster):
-    return read_history(cluster.api.get(kinds.HISTORY, NAME, NAMESPACE))
+    return read_history(cluster.api.get(kinds.HISTORY, HISTORY_NAME, NAMESPACE))
 
 
 def turns(entry):
@@ -51,24 +51,24 @@ def test_it_has_each_run_and_turn_and_outlives_the_upgrade_and_the_host():
 def test_it_is_not_written_at_every_turn():
     cluster = audited().apply(version=NEW).settle()
 
-    assert sum(write.name == NAME for write in cluster.landed) == 2
+    assert sum(write.name == HISTORY_NAME for write in cluster.landed) == 2
 
 
 def test_a_refused_or_damaged_history_holds_no_run_and_is_left_alone():
     cluster = audited()
-    cluster.api.refuses[f"ConfigMap {NAMESPACE}/{NAME}"] = 403
+    cluster.api.refuses[f"ConfigMap {NAMESPACE}/{HISTORY_NAME}"] = 403
     assert cluster.apply(version=NEW).settle().status.phase == "Complete"
 
     cluster.api.refuses.clear()
     for text in ("{", '{"format": 2}'):
-        cluster.api.put(kinds.HISTORY, NAME, {"data": {KEY: text}}, NAMESPACE)
+        cluster.api.put(kinds.HISTORY, HISTORY_NAME, {"data": {HISTORY_KEY: text}}, NAMESPACE)
         cluster.request(retry=True).settle()
-        assert cluster.api.get(kinds.HISTORY, NAME, NAMESPACE).data == {KEY: text}
+        assert cluster.api.get(kinds.HISTORY, HISTORY_NAME, NAMESPACE).data == {HISTORY_KEY: text}
 
 
 def test_it_is_bounded_and_keeps_the_newest_runs_and_the_failures():
     runs = [Run(n, "", NOW + timedelta(days=n), ended=NOW, result="Complete") for n in range(150)]
-    found = History(runs=tuple(Entry("k0s", f"k0s/{run.id}/x", run) for run in runs))
+    found = History(runs=tuple(HistoryEntry("k0s", f"k0s/{run.id}/x", run) for run in runs))
     for number in range(140, 150):
         hosts = []
         for at in range(2000):

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import pytest
 
-from agent.api import decisions, kinds
+from agent.api import kinds, records
 from agent.api.errors import AgentError
 from agent.api.meta import NAMESPACE
 from agent.api.upgrade import Binary, Release
@@ -313,7 +313,7 @@ def test_a_worker_that_returns_gets_a_static_worker_profile_with_no_controller_i
 
 def test_no_turn_is_granted_until_the_record_of_decisions_is_stored():
     cluster = cluster_of()
-    cluster.api.refuses[f"ConfigMap {NAMESPACE}/{decisions.NAME}"] = 403
+    cluster.api.refuses[f"ConfigMap {NAMESPACE}/{records.DECISIONS_NAME}"] = 403
     cluster.apply(version=B).settle()
     assert (cluster.restarts, cluster.waits) == ([], [(Code.WRITE_REFUSED, "")])
 
@@ -325,7 +325,7 @@ def test_a_record_that_was_deleted_is_rebuilt_in_the_same_order_and_starts_no_ru
     cluster = cluster_of().apply(version=B, converge=True).settle().wait(5)
     cluster.apply("pin", version=A, hosts=only("w2")).settle().wait(5).request(retry=True).settle()
 
-    cluster.api.remove(kinds.DECISIONS, decisions.NAME, NAMESPACE)
+    cluster.api.remove(kinds.DECISIONS, records.DECISIONS_NAME, NAMESPACE)
 
     assert (versions(play_out(cluster)), cluster.status.run.id) == ([B, B, A], 2)
 
@@ -333,7 +333,9 @@ def test_a_record_that_was_deleted_is_rebuilt_in_the_same_order_and_starts_no_ru
 @pytest.mark.parametrize(("text", "said"), [('{"format": 2}', "has format 2"), ("[", "is damaged")])
 def test_a_record_that_cannot_be_read_stops_every_write(text, said):
     cluster = cluster_of()
-    cluster.api.put(kinds.DECISIONS, decisions.NAME, {"data": {decisions.KEY: text}}, NAMESPACE)
+    cluster.api.put(
+        kinds.DECISIONS, records.DECISIONS_NAME, {"data": {records.DECISIONS_KEY: text}}, NAMESPACE
+    )
 
     with pytest.raises(AgentError, match=said):
         cluster.decide()

@@ -1,0 +1,133 @@
+"""The two records that outlive Upgrades, each in a ConfigMap: version decisions, and the history of runs."""
+
+from functools import lru_cache
+
+import msgspec
+
+from agent.api.core import ConfigMap
+from agent.api.errors import AgentError
+from agent.api.host import Turn
+from agent.api.meta import NAMESPACE, Data
+from agent.api.run import Run
+from agent.api.upgrade import Failure
+
+# The record of which Upgrade decides each host's version, and of the releases that have failed.
+#
+# The record is kept in a ConfigMap, so that it outlives the Upgrades that it names.
+
+
+DECISIONS_NAME = "decisions"
+DECISIONS_KEY = "decisions.json"
+DECISIONS_FORMAT = 1
+
+
+class Decision(Data):
+    """One change to an Upgrade's version or hosts. If two decisions select a host, the higher number wins."""
+
+    number: int
+    upgrade: str
+    uid: str
+    version: str
+    # A hash of the version and of spec.hosts.
+    asked: str
+    # The newest state of the Upgrade that this record has seen. These three fields keep a stale read of the
+    # Upgrade from being taken for an edit.
+    resource_version: int
+    generation: int
+    run: int
+    # The hosts whose version this decision sets. They stay listed after the Upgrade is deleted, or stops
+    # selecting them.
+    hosts: tuple[str, ...] = ()
+    # Each of `hosts` that was rolled back, with the version that it returned to.
+    rolled_back: dict[str, str] = {}
+    # The id of the last run for which the record has seen a retry.
+    retry_after: int = 0
+
+
+class KnownFailure(Data):
+    failure: Failure
+    # A retried failure stays in the record for as long as a host or the Lease still reports it.
+    retried: bool = False
+    # The host turns after which the release crashed, each as HOST/ORDER. A retry forgives only the crashes
+    # that were already listed, so a later crash counts again.
+    crashes: tuple[str, ...] = ()
+    # The hosts on which the release crashed after their turn, and for which a rollback has been started.
+    undone: tuple[str, ...] = ()
+
+
+class DecisionRecord(Data):
+    format: int = DECISIONS_FORMAT
+    # Both lists are ordered oldest first.
+    decisions: tuple[Decision, ...] = ()
+    failures: tuple[KnownFailure, ...] = ()
+
+
+def read_record(stored: ConfigMap | None) -> DecisionRecord:
+    return _decoded_decisions(stored.data.get(DECISIONS_KEY, "{}") if stored else "{}")
+
+
+@lru_cache(maxsize=2)
+def _decoded_decisions(text: str) -> DecisionRecord:
+    subject = f"the ConfigMap {NAMESPACE}/{DECISIONS_NAME}"
+    try:
+        if (
+            stored := msgspec.json.decode(text, type=dict[str, object]).get("format", DECISIONS_FORMAT)
+        ) != DECISIONS_FORMAT:
+            raise AgentError(
+                f"{subject} has format {stored}, and this agent knows only {DECISIONS_FORMAT}",
+                "Upgrade k0s-agent on this host.",
+            )
+        return msgspec.json.decode(text, type=DecisionRecord)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise AgentError(
+            f"{subject} is damaged: {error}",
+            "Save a copy and delete it. The coordinator then rebuilds it from the Upgrades that exist.",
+        ) from error
+
+
+# The audit trail of past runs. It is stored in a ConfigMap, so that it outlives Upgrades and Hosts.
+
+
+HISTORY_NAME = "history"
+HISTORY_KEY = "history.json"
+HISTORY_FORMAT = 1
+
+
+class HostTurn(Data):
+    host: str
+    turn: Turn
+
+
+class HistoryEntry(Data):
+    upgrade: str
+    # The run's identifier, as `run_key` computes it.
+    key: str
+    run: Run
+    turns: tuple[HostTurn, ...] = ()
+
+
+class History(Data):
+    format: int = HISTORY_FORMAT
+    # Both lists are ordered newest first.
+    runs: tuple[HistoryEntry, ...] = ()
+    local_rollbacks: tuple[HostTurn, ...] = ()
+
+
+def read_history(stored: ConfigMap | None) -> History:
+    found = _decoded_history(stored.data.get(HISTORY_KEY, "{}") if stored else "{}")
+    if isinstance(found, str):
+        raise AgentError(f"the ConfigMap {NAMESPACE}/{HISTORY_NAME} {found}")
+    return found
+
+
+@lru_cache(maxsize=2)
+def _decoded_history(text: str) -> History | str:
+    """Return the history, or the reason why it cannot be read. `lru_cache` would not cache an exception."""
+    try:
+        if (
+            stored := msgspec.json.decode(text, type=dict[str, object]).get("format", HISTORY_FORMAT)
+        ) != HISTORY_FORMAT:
+            return f"has format {stored}, and this agent knows only {HISTORY_FORMAT}: upgrade k0s-agent"
+        return msgspec.json.decode(text, type=History)
+    except (msgspec.DecodeError, RecursionError) as error:
+        return f"is damaged ({error}): save a copy and delete it, and a new one is begun"
