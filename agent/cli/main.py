@@ -14,8 +14,7 @@ from typing import Any, NoReturn
 from agent import __version__
 from agent.api.errors import BadInput
 from agent.cli import completion
-from agent.cli.output import run_with_error_handling
-from agent.cli.suggestions import Scope, set_scope
+from agent.cli.output import Scope, run_with_error_handling, set_scope
 
 _EPILOG = """\
 examples:
@@ -146,7 +145,7 @@ def _add_host_commands(commands: _Commands) -> None:
         "--cluster",
         action="store_const",
         dest="act",
-        const="cluster.overview:overview",
+        const="cluster.status:overview",
         help="show every Upgrade and host",
     )
     status.add_flag("--all-contexts", help="show one line for each cluster of the kubeconfig")
@@ -157,7 +156,7 @@ def _add_host_commands(commands: _Commands) -> None:
     )
     check.add_argument("--version", metavar="VERSION", help="default: a restart of what runs now")
     inspect = commands.add(
-        "host.inspection:inspect",
+        "host.check:inspect",
         "show the k0s install, as read from its files",
         ["inspect", "inspect --root /mnt/image -o json"],
     )
@@ -189,12 +188,12 @@ def _add_host_commands(commands: _Commands) -> None:
 
 def _add_file_commands(commands: _Commands) -> None:
     validate = commands.add(
-        "files.offline:validate",
+        "autopilot:validate",
         "check Upgrades and Freezes offline, and print them with their defaults",
         ["validate upgrade.yaml"],
     )
     import_ = commands.add(
-        "files.offline:import_",
+        "autopilot:import_",
         "print the Upgrade for an Autopilot Plan or UpdateConfig",
         ["import plan.yaml > upgrade.yaml"],
     )
@@ -204,7 +203,7 @@ def _add_file_commands(commands: _Commands) -> None:
 
 def _add_run_commands(commands: _Commands) -> None:
     upgrade = commands.add(
-        "cluster.start:upgrade",
+        "cluster.apply:upgrade",
         "upgrade the cluster to a version, and follow the run",
         [
             "upgrade v1.34.3+k0s.0 --dry-run",
@@ -219,12 +218,12 @@ def _add_run_commands(commands: _Commands) -> None:
     upgrade.add_argument("--sha256", metavar="SUM", help="of the binary")
     upgrade.add_argument("--arch", help="that --url and --sha256 are for (default: this machine's)")
     restart = commands.add(
-        "cluster.oneoff:restart_or_reboot",
+        "cluster.upgrade:restart_or_reboot",
         "restart k0s on one host after another, and follow the run",
         ["restart --dry-run", "restart --hosts w1,w2"],
     )
     reboot = commands.add(
-        "cluster.oneoff:restart_or_reboot",
+        "cluster.upgrade:restart_or_reboot",
         "reboot one host after another, and follow the run",
         ["reboot --dry-run", "reboot --hosts w1,w2"],
     )
@@ -245,7 +244,7 @@ def _add_run_commands(commands: _Commands) -> None:
         help="restart hosts even while a Node lacks an image of k0s's system pods",
     )
     apply = commands.add(
-        "cluster.applyfile:apply",
+        "cluster.apply:apply",
         "create or replace Upgrades and Freezes from a file, and follow the runs",
         ["apply -f upgrade.yaml", "apply -f upgrade.yaml --dry-run"],
     )
@@ -257,11 +256,11 @@ def _add_run_commands(commands: _Commands) -> None:
         each.add_flag("--no-wait", help="do not follow the run")
         _add_yes(each)
     watch = commands.add(
-        "cluster.watch:watch",
+        "cluster.follow:watch",
         "follow the current run, and exit 0 if it ends Complete and Ready",
         ["watch", "watch --upgrade k0s"],
     )
-    why = commands.add("cluster.why:why", "say what the run waits for, and what to do", ["why"])
+    why = commands.add("cluster.status:why", "say what the run waits for, and what to do", ["why"])
     history = commands.add(
         "cluster.history:history",
         "list the runs, newest first, with who asked and each host's turn",
@@ -271,7 +270,7 @@ def _add_run_commands(commands: _Commands) -> None:
         "--local",
         action="store_const",
         dest="act",
-        const="host.history:history",
+        const="cluster.history:local_history",
         help="this host's own, with no API server",
     )
     for each in (watch, why, history):
@@ -326,7 +325,7 @@ def _add_steering_commands(commands: _Commands) -> None:
 
 def _add_setup_commands(commands: _Commands, program: _Parser) -> None:
     purge = commands.add(
-        "cluster.purge:purge",
+        "cluster.purge:purge_command",
         "remove the agent's objects from a cluster, once the agents are gone",
         ["purge", "purge --yes --kubeconfig admin.conf"],
     )

@@ -1,18 +1,105 @@
-"""Decides the answer to UpdateMachine for one Machine, and what the workload cluster's Upgrade must ask for."""
+"""Decides the answers to Cluster API: whether a change can be made in place, and how a Machine's update goes on."""
 
 from dataclasses import dataclass
 from datetime import timedelta
 
+from agent.api.errors import AgentError
+from agent.api.host import State
 from agent.api.units import some
 from agent.api.upgrade import Phase
 from agent.api.waits import Code
-from agent.clusterapi.leave import due, may_restart
-from agent.clusterapi.objects import Machine
+from agent.clusterapi.objects import CONTROLLER_CONFIG, BootstrapConfig, Machine, MachineGroup, MachineSpec
 from agent.clusterapi.settings import UpgradeTarget
-from agent.clusterapi.view import UPGRADE_NAME, View
+from agent.clusterapi.view import UPGRADE_NAME, ClusterView, allows, due, k0s_version, may_restart
+from agent.k0s.skew import refused_move
 from agent.k0s.version import Version
 from agent.rollout.cluster.snapshot import Member
 from agent.rollout.executor.rollout import node_agrees
+
+# Decides which changes the agent can make in place.
+#
+# Cluster API replaces the Machine for any other change.
+
+
+_CONFIGS = {CONTROLLER_CONFIG, "K0sWorkerConfig", "K0sWorkerConfigTemplate"}
+
+
+@dataclass(frozen=True)
+class MachineTemplateState:
+    """The Machine spec and bootstrap config of a Machine or MachineSet, either before a change or after it."""
+
+    spec: MachineSpec
+    config: BootstrapConfig
+
+    @property
+    def version(self) -> Version | None:
+        return k0s_version(self.spec.version, self.config.spec.version)
+
+
+@dataclass(frozen=True)
+class Change:
+    namespace: str
+    # The Machine to update, or the MachineSet that currently owns the Machines to update.
+    subject: MachineGroup
+    current: MachineTemplateState
+    desired: MachineTemplateState
+
+    @property
+    def goes_back(self) -> bool:
+        old, new = self.current.version, self.desired.version
+        return old is not None and new is not None and new < old
+
+    @property
+    def covers_config(self) -> bool:
+        """Whether the bootstrap config's version changes to one that the host will in fact run."""
+        old, new, version = (
+            self.current.config.spec.version,
+            self.desired.config.spec.version,
+            self.desired.version,
+        )
+        return old != new and version is not None and (not new or allows(new, version))
+
+
+def refusal(change: Change) -> str:
+    """Return why the change cannot be made in place, judging by the request alone, or "" if it may be possible."""
+    kinds = {side.spec.bootstrap.config_ref.kind for side in (change.current, change.desired)}
+    if not kinds <= _CONFIGS:
+        return "k0smotron does not bootstrap it"
+    if change.desired.config.spec.provisioner.platform == "windows":
+        return "the agent does not run on Windows"
+    old, new = change.current.version, change.desired.version
+    if old is None or new is None:
+        return "its version is missing, or is not one of k0s"
+    if new > old and refused_move(old, new, controller=CONTROLLER_CONFIG in kinds):
+        return f"no host can go from {old} to {new} in one step"
+    return ""
+
+
+def refusal_by_hosts(change: Change, view: ClusterView) -> str:
+    """Return why the workload cluster's hosts rule out an in-place change, or "" if they do not.
+
+    Raise if that cannot be known yet.
+    """
+    if not any(member.status.agent for member in view.members.values()):
+        return "no k0s-agent runs in the workload cluster"
+    version = str(change.desired.version)
+    machines = (e for e in view.machines if change.subject in (e.owner, MachineGroup("Machine", e.name)))
+    for member in filter(None, map(view.host_of, machines)) if change.goes_back else ():
+        status = member.status
+        if status.unknown or (status.phase.in_flight and status.phase is not State.STRANDED):
+            raise AgentError(
+                f"{member.name} is {status.state}, so it is not known yet whether it can go back"
+            )
+        kept = status.kept_of(version)
+        if (kept is None or kept.danger) and not (
+            member.version and member.version <= Version.parse(version)
+        ):
+            return f"{member.name} has not kept {version}, or cannot go back to it without harm"
+    return ""
+
+
+# Decides the answer to UpdateMachine for one Machine, and what the workload cluster's Upgrade must ask for.
+
 
 # How long a group of Machines keeps the Upgrade to itself while Cluster API has yet to ask for its next Machine.
 BETWEEN_MACHINES = timedelta(minutes=1)
@@ -22,7 +109,7 @@ _RETRY = f"`agentctl retry --upgrade {UPGRADE_NAME}` in the workload cluster"
 
 
 @dataclass(frozen=True)
-class Decision:
+class MachineDecision:
     message: str
     done: bool = False
     aim: UpgradeTarget | None = None
@@ -30,9 +117,9 @@ class Decision:
     machine_version: str = ""
 
 
-def decide(view: View, machine: Machine, version: Version) -> Decision:
+def decide(view: ClusterView, machine: Machine, version: Version) -> MachineDecision:
     if view.upgrade and not view.holder:
-        return Decision(
+        return MachineDecision(
             f"the workload cluster has an Upgrade {UPGRADE_NAME} that this extension did not write. Delete it."
         )
     host = view.host_of(machine)
@@ -45,20 +132,22 @@ def decide(view: View, machine: Machine, version: Version) -> Decision:
     if lacking := [each for each in view.machines_of(machine.group) if not view.host_of(each)]:
         return _hostless(lacking)
     if reason := _held_back(view, machine, version):
-        return Decision(reason)
+        return MachineDecision(reason)
     # Start a run even if no host needs a restart, because only a live agent can respond to a run.
     aim = _aim(view, machine, _hosts_moving_with(view, machine, host, version), version)
-    return Decision(f"Upgrade {UPGRADE_NAME} is to take {some(aim.hosts)} to {version}", aim=aim)
+    return MachineDecision(f"Upgrade {UPGRADE_NAME} is to take {some(aim.hosts)} to {version}", aim=aim)
 
 
-def _hostless(machines: list[Machine]) -> Decision:
-    return Decision(
+def _hostless(machines: list[Machine]) -> MachineDecision:
+    return MachineDecision(
         f"no Host in the workload cluster belongs to Machine {some(each.name for each in machines)}. "
         "Install and start k0s-agent there. `agentctl status --cluster` lists the hosts."
     )
 
 
-def _hosts_moving_with(view: View, machine: Machine, host: Member, version: Version) -> tuple[str, ...]:
+def _hosts_moving_with(
+    view: ClusterView, machine: Machine, host: Member, version: Version
+) -> tuple[str, ...]:
     """Return the hosts of the Machine's group that move in the same direction as `host`, or need not move.
 
     The others are left out because, in a single run, all hosts that downgrade would have to go first.
@@ -69,13 +158,13 @@ def _hosts_moving_with(view: View, machine: Machine, host: Member, version: Vers
     return tuple(sorted({each.name for each in same_way}))
 
 
-def _aim(view: View, machine: Machine, hosts: tuple[str, ...], version: Version) -> UpgradeTarget:
+def _aim(view: ClusterView, machine: Machine, hosts: tuple[str, ...], version: Version) -> UpgradeTarget:
     running = (view.members[name].version for name in hosts if name in view.members)
     downloads = any(each is not None and each < version for each in running)
     return UpgradeTarget(version, hosts, may_restart(view, machine.group, str(version)), downloads)
 
 
-def _follow(view: View, machine: Machine, host: Member, version: Version) -> Decision:
+def _follow(view: ClusterView, machine: Machine, host: Member, version: Version) -> MachineDecision:
     """Decide for a Machine whose group and version are already those of the Upgrade."""
     assert view.upgrade
     company, run = _hosts_moving_with(view, machine, host, version), view.upgrade.status.run
@@ -88,18 +177,20 @@ def _follow(view: View, machine: Machine, host: Member, version: Version) -> Dec
     if not renamed and _is_finished(view, host):
         verdict = _verdict(host, version)
         if view.phase is Phase.COMPLETE and host.version not in (None, version):
-            return Decision(f"{verdict.message}. It was skipped, or has gone back. Run {_RETRY}.", aim=aim)
-        return Decision(verdict.message, verdict.done, aim)
+            return MachineDecision(
+                f"{verdict.message}. It was skipped, or has gone back. Run {_RETRY}.", aim=aim
+            )
+        return MachineDecision(verdict.message, verdict.done, aim)
     if view.paused(machine) and view.phase is not Phase.HALTED:
-        return Decision(
+        return MachineDecision(
             f"no turn begins while the Cluster, {machine.group} or this Machine is paused", aim=aim
         )
     if view.unfinished and host.name not in view.allowed:
-        return Decision(f"{host.name} may restart now", aim=aim)
-    return Decision(_report(view), aim=aim)
+        return MachineDecision(f"{host.name} may restart now", aim=aim)
+    return MachineDecision(_report(view), aim=aim)
 
 
-def _is_finished(view: View, host: Member) -> bool:
+def _is_finished(view: ClusterView, host: Member) -> bool:
     """Whether the run has nothing left to do or verify for this host.
 
     The last host waits for the phase Complete.
@@ -119,19 +210,19 @@ def _is_finished(view: View, host: Member) -> bool:
     return host.name in run.hosts and bool(behind) and host.name not in behind and not (doubted or unwatched)
 
 
-def _verdict(host: Member, version: Version) -> Decision:
+def _verdict(host: Member, version: Version) -> MachineDecision:
     """Report whether the host is healthy on the version. No other function decides that an update is done."""
     if host.version != version:
         state = f"it runs {host.version}" if host.version else host.status.problem or host.status.state
-        return Decision(f"{host.name} is not seen running {version}: {state}")
+        return MachineDecision(f"{host.name} is not seen running {version}: {state}")
     if host.trouble or not host.status.healthy:
-        return Decision(f"{host.name} runs {version}, but {host.trouble or host.status.problem}")
+        return MachineDecision(f"{host.name} runs {version}, but {host.trouble or host.status.problem}")
     if not host.host.spec.order.closed or not node_agrees(host, str(version), ""):
-        return Decision(f"{host.name} runs {version}, which its Node has yet to confirm")
-    return Decision(f"{host.name} is healthy on {version}", done=True)
+        return MachineDecision(f"{host.name} runs {version}, which its Node has yet to confirm")
+    return MachineDecision(f"{host.name} is healthy on {version}", done=True)
 
 
-def _is_superseded(view: View, machine: Machine, host: Member, version: Version) -> Decision:
+def _is_superseded(view: ClusterView, machine: Machine, host: Member, version: Version) -> MachineDecision:
     """Decide for a Machine whose group has since moved on to another version.
 
     Cluster API does not act on the new version until this Machine's update ends.
@@ -139,17 +230,17 @@ def _is_superseded(view: View, machine: Machine, host: Member, version: Version)
     wanted = view.owners[machine.group].version
     changed = f"{machine.group} has changed to {wanted}"
     if host.name in due(view):
-        return Decision(f"{changed}. First the turn of {host.name} must end. {_report(view)}")
+        return MachineDecision(f"{changed}. First the turn of {host.name} must end. {_report(view)}")
     if host.version in (None, version):
         verdict = _verdict(host, version)
-        return Decision(f"{changed}. {verdict.message}", verdict.done)
+        return MachineDecision(f"{changed}. {verdict.message}", verdict.done)
     # A worker's new MachineSet may require replacing it. So record the version that the worker really runs,
     # and let Cluster API decide.
     instead = wanted if machine.controls else str(host.version)
-    return Decision(f"{changed}, so this Machine's version becomes {instead}", machine_version=instead)
+    return MachineDecision(f"{changed}, so this Machine's version becomes {instead}", machine_version=instead)
 
 
-def _held_back(view: View, machine: Machine, version: Version) -> str:
+def _held_back(view: ClusterView, machine: Machine, version: Version) -> str:
     """Return why the Upgrade cannot yet be rewritten for this Machine's group and version, or "" if it can."""
     if (
         view.awaited
@@ -173,7 +264,7 @@ def _held_back(view: View, machine: Machine, version: Version) -> str:
     return ""
 
 
-def _between_machines(view: View) -> bool:
+def _between_machines(view: ClusterView) -> bool:
     """Whether the run is between two Machines: it paused only a short time ago, or its spec has just changed."""
     if not (view.upgrade and view.unfinished):
         return False
@@ -181,7 +272,7 @@ def _between_machines(view: View) -> bool:
     return view.phase is None or any(since and view.now < since + BETWEEN_MACHINES for since in pauses)
 
 
-def _report(view: View) -> str:
+def _report(view: ClusterView) -> str:
     """Describe the state of the Upgrade, for the message on a Machine."""
     assert view.upgrade
     status, name = view.upgrade.status, f"Upgrade {UPGRADE_NAME} to {view.target}"

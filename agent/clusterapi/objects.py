@@ -1,10 +1,15 @@
-"""The objects of Cluster API and k0smotron, cut down to the fields that the extension reads."""
+"""Cluster API's objects and hook messages, and k0smotron's objects, cut down to the fields that the extension reads."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+import msgspec
 
 from agent.api.core import NodeAddress
 from agent.api.kinds import Kind
-from agent.api.meta import GROUP, Data, Object
+from agent.api.meta import GROUP, Data, Json, Object
+
+# The objects of Cluster API and k0smotron, cut down to the fields that the extension reads.
+
 
 CLUSTER_LABEL = "cluster.x-k8s.io/cluster-name"
 CONTROL_PLANE_LABEL = "cluster.x-k8s.io/control-plane"
@@ -23,7 +28,7 @@ UPDATING_LABEL = f"{GROUP}/updating"
 PROGRESS_ANNOTATION = f"{GROUP}/progress"
 
 
-class Group(NamedTuple):
+class MachineGroup(NamedTuple):
     """The object that sets the version of several Machines at once: a control plane or a MachineDeployment."""
 
     kind: str
@@ -64,16 +69,18 @@ class Machine(Object):
         return CONTROL_PLANE_LABEL in self.metadata.labels
 
     @property
-    def owner(self) -> Group:
-        owners = (Group(each.kind, each.name) for each in self.metadata.owner_references if each.controller)
-        return next(owners, Group("Machine", self.name))
+    def owner(self) -> MachineGroup:
+        owners = (
+            MachineGroup(each.kind, each.name) for each in self.metadata.owner_references if each.controller
+        )
+        return next(owners, MachineGroup("Machine", self.name))
 
     @property
-    def group(self) -> Group:
+    def group(self) -> MachineGroup:
         if deployment := self.metadata.labels.get(DEPLOYMENT_LABEL):
-            return Group(DEPLOYMENT.name, deployment)
+            return MachineGroup(DEPLOYMENT.name, deployment)
         if self.controls and self.owner.kind == "Machine":
-            return Group("Cluster", self.spec.cluster_name)
+            return MachineGroup("Cluster", self.spec.cluster_name)
         return self.owner
 
     @property
@@ -130,7 +137,7 @@ class ConfigSpec(Data):
     provisioner: Provisioner = Provisioner()
 
 
-class Config(Object):
+class BootstrapConfig(Object):
     """A K0sWorkerConfig or a K0sControllerConfig."""
 
     spec: ConfigSpec = ConfigSpec()
@@ -148,6 +155,90 @@ CLUSTER = Kind(_CORE, "Cluster", "clusters", Owner)
 MACHINE = Kind(_CORE, "Machine", "machines", Machine)
 DEPLOYMENT = Kind(_CORE, "MachineDeployment", "machinedeployments", Owner)
 CONTROL_PLANE = Kind(f"controlplane.{_CORE}", "K0sControlPlane", "k0scontrolplanes", Owner)
-WORKER_CONFIG = Kind(f"bootstrap.{_CORE}", "K0sWorkerConfig", "k0sworkerconfigs", Config)
+WORKER_CONFIG = Kind(f"bootstrap.{_CORE}", "K0sWorkerConfig", "k0sworkerconfigs", BootstrapConfig)
 SECRET = Kind("v1", "Secret", "secrets", Texts)
 SETTINGS = Kind("v1", "ConfigMap", "configmaps", Texts)
+
+
+# The wire format of the requests and responses of Cluster API's runtime hooks.
+
+
+HOOKS_API_VERSION = "hooks.runtime.cluster.x-k8s.io/v1alpha1"
+HANDLERS = {
+    "CanUpdateMachine": "can-update-machine",
+    "CanUpdateMachineSet": "can-update-machine-set",
+    "UpdateMachine": "update-machine",
+}
+# The longest hook timeout that Cluster API allows, in seconds.
+TIMEOUT = 30
+RETRY_AFTER = 5
+_LONGEST_MESSAGE = 2000
+
+
+class MachineObjects(Data):
+    machine: Machine
+    bootstrap_config: BootstrapConfig | None = None
+
+
+class ConfigTemplateSpec(Data):
+    template: BootstrapConfig = BootstrapConfig()
+
+
+class ConfigTemplate(Data):
+    spec: ConfigTemplateSpec = ConfigTemplateSpec()
+
+
+class MachineSetObjects(Data):
+    machine_set: Owner
+    bootstrap_config_template: ConfigTemplate | None = None
+
+
+class CanUpdateMachine(Data):
+    current: MachineObjects
+    desired: MachineObjects
+
+
+class CanUpdateMachineSet(Data):
+    current: MachineSetObjects
+    desired: MachineSetObjects
+
+
+class UpdateMachine(Data):
+    desired: MachineObjects
+
+
+def answer(status: Literal["Success", "Failure"], message: str = "", **fields: object) -> Json:
+    return {"status": status, "message": message[:_LONGEST_MESSAGE], **fields}
+
+
+def progress(message: str, done: bool = False) -> Json:
+    """Build an UpdateMachine response.
+
+    Problems are reported this way too, since the message of a Failure never reaches the Machine.
+    """
+    return answer("Success", message, retryAfterSeconds=0 if done else RETRY_AFTER)
+
+
+def version_patch(version: str, *path: str) -> Json:
+    """Build the patch that tells Cluster API that the `version` under `path` can change in place.
+
+    The patch is bytes, which become base64 on the wire.
+    """
+    patch: Json = {"version": version or None}
+    for key in reversed(path):
+        patch = {key: patch}
+    return {"patchType": "JSONMergePatch", "patch": msgspec.json.encode(patch)}
+
+
+def discovery() -> Json:
+    handlers = [
+        {
+            "name": name,
+            "requestHook": {"apiVersion": HOOKS_API_VERSION, "hook": hook},
+            "timeoutSeconds": TIMEOUT,
+            # With Ignore, Cluster API would treat a failed call as a finished update.
+            "failurePolicy": "Fail",
+        }
+        for hook, name in HANDLERS.items()
+    ]
+    return answer("Success", handlers=handlers)

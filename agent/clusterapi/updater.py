@@ -1,12 +1,11 @@
-"""Reconciles one Cluster: reads the management and workload clusters, decides, and writes.
-
-No state is kept between passes.
-"""
+"""Reconciles each Cluster, on a hook's call and periodically. No state is kept between passes."""
 
 import contextlib
 import dataclasses
 import logging
+import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 from msgspec.structs import replace
@@ -14,14 +13,18 @@ from msgspec.structs import replace
 from agent.api.errors import AgentError
 from agent.api.units import some
 from agent.api.upgrade import Upgrade, UpgradeSpec
-from agent.clusterapi import workload
-from agent.clusterapi.decide import Decision, decide
-from agent.clusterapi.leave import exempt, may_restart
-from agent.clusterapi.management import Management
-from agent.clusterapi.objects import Group, Machine
+from agent.clusterapi import clients
+from agent.clusterapi.clients import Management
+from agent.clusterapi.decide import MachineDecision, decide
+from agent.clusterapi.objects import RETRY_AFTER, Machine, MachineGroup
 from agent.clusterapi.settings import upgrade_spec
-from agent.clusterapi.view import UPGRADE_NAME, View
+from agent.clusterapi.view import UPGRADE_NAME, ClusterView, exempt, may_restart
 from agent.kube.client import Client, ignoring
+
+# Reconciles one Cluster: reads the management and workload clusters, decides, and writes.
+#
+# No state is kept between passes.
+
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +33,11 @@ class Updater:
     def __init__(self, management: Management) -> None:
         self._management = management
 
-    def look(self, namespace: str, cluster: str) -> View:
+    def look(self, namespace: str, cluster: str) -> ClusterView:
         with self._opened(namespace, cluster) as (view, _):
             return view
 
-    def update(self, machine: Machine) -> Decision:
+    def update(self, machine: Machine) -> MachineDecision:
         """Advance the update of a Machine that Cluster API is waiting for.
 
         An error becomes the decision's message.
@@ -43,17 +46,17 @@ class Updater:
             with self._opened(machine.metadata.namespace, machine.spec.cluster_name) as (view, client):
                 fresh = next((each for each in view.machines if each.name == machine.name), None)
                 if not (fresh and fresh.asked and fresh.spec == machine.spec):
-                    return Decision("the Machine has just changed, or lacks the label of its Cluster")
+                    return MachineDecision("the Machine has just changed, or lacks the label of its Cluster")
                 return self._update(view, client, fresh)
         except AgentError as error:
-            return Decision(str(error))
+            return MachineDecision(str(error))
 
     def tend(self, namespace: str, cluster: str) -> None:
         """Withdraw the permissions to restart, and the exemptions from remediation, that no longer apply."""
         with self._opened(namespace, cluster) as (view, client):
             self._tend(view, client)
 
-    def _update(self, view: View, client: Client, machine: Machine) -> Decision:
+    def _update(self, view: ClusterView, client: Client, machine: Machine) -> MachineDecision:
         decision = decide(view, machine, self._management.version(machine))
         if decision.machine_version:
             log.info("Machine %s: %s", machine.key, decision.message)
@@ -66,7 +69,7 @@ class Updater:
         self._write(view, client, upgrade_spec(settings, decision.aim, present), machine.group)
         return decision
 
-    def _tend(self, view: View, client: Client) -> None:
+    def _tend(self, view: ClusterView, client: Client) -> None:
         if not (view.upgrade and view.holder):
             self._exempt(view, exempt(view))
             return
@@ -76,37 +79,96 @@ class Updater:
         kept = tuple(name for name in view.allowed if name in still)
         self._write(view, client, replace(view.upgrade.spec, restart_only=kept), view.holder)
 
-    def _write(self, view: View, client: Client, spec: UpgradeSpec, group: Group) -> None:
+    def _write(self, view: ClusterView, client: Client, spec: UpgradeSpec, group: MachineGroup) -> None:
         if view.upgrade and (view.upgrade.spec, view.holder) == (spec, group):
             self._exempt(view, exempt(view))
             return
         # Exempt a Machine from remediation before writing anything that can restart its host.
         self._exempt(view, exempt(view) | exempt(dataclasses.replace(view, upgrade=Upgrade(spec=spec))))
         with ignoring(409):
-            workload.write(client, view.upgrade, spec, group)
+            clients.write_upgrade(client, view.upgrade, spec, group)
             said = (
                 f"asks {spec.version} of {group}, and lets {some(spec.restart_only or ()) or 'none'} restart"
             )
             log.info("%s: Upgrade %s %s", view.cluster.key, UPGRADE_NAME, said)
 
-    def _exempt(self, view: View, names: set[str]) -> None:
+    def _exempt(self, view: ClusterView, names: set[str]) -> None:
         for machine in view.machines:
             self._management.set_exempt(machine, machine.name in names)
 
     @contextlib.contextmanager
-    def _opened(self, namespace: str, cluster: str) -> Iterator[tuple[View, Client]]:
+    def _opened(self, namespace: str, cluster: str) -> Iterator[tuple[ClusterView, Client]]:
         management = self._management
-        with workload.connect(management.kubeconfig(namespace, cluster)) as client:
+        with clients.connect_to_workload(management.kubeconfig(namespace, cluster)) as client:
             # Read the Upgrade before the Machines. If another pass then writes it from newer Machines, this
             # pass's compare-and-swap fails.
-            members, upgrade = workload.read(client)
+            members, upgrade = clients.read_workload(client)
             machines = management.machines(namespace, cluster)
             owners = management.owners(namespace, machines)
             yield (
-                View(_now(), management.cluster(namespace, cluster), machines, owners, members, upgrade),
+                ClusterView(
+                    _now(), management.cluster(namespace, cluster), machines, owners, members, upgrade
+                ),
                 client,
             )
 
 
 def _now() -> datetime:
     return datetime.now(UTC)
+
+
+# A periodic loop for the work for which Cluster API calls no hook.
+#
+# It withdraws a paused Machine's permission to restart, lifts exemptions from remediation, and updates
+# controllers that have no Node.
+
+
+_CLUSTERS_AT_ONCE = 8
+
+
+class Rounds:
+    def __init__(self, management: Management, updater: Updater) -> None:
+        self._management = management
+        self._updater = updater
+
+    def run(self) -> None:
+        said: set[str] = set()
+        while True:
+            try:
+                problems = self.once()
+            except Exception:
+                log.exception("a round failed, and is tried again")
+            else:
+                for problem in sorted(problems - said):
+                    log.warning("%s", problem)
+                said = problems
+            time.sleep(RETRY_AFTER)
+
+    def once(self) -> set[str]:
+        """Reconcile each cluster that needs it, and return the error messages."""
+        clusters: dict[tuple[str, str], dict[str, Machine]] = {}
+        try:
+            for each in self._management.needing_rounds():
+                clusters.setdefault((each.metadata.namespace, each.spec.cluster_name), {})[each.name] = each
+        except AgentError as error:
+            return {f"cannot list the Machines of the management cluster: {error}"}
+        with ThreadPoolExecutor(_CLUSTERS_AT_ONCE) as pool:
+            return set(filter(None, pool.map(self._visit, clusters, clusters.values())))
+
+    def _visit(self, cluster: tuple[str, str], machines: dict[str, Machine]) -> str:
+        try:
+            for machine in machines.values():
+                if machine.nodeless and machine.asked:
+                    self._update(machine)
+            self._updater.tend(*cluster)
+        except AgentError as error:
+            return f"{'/'.join(cluster)}: {error}"
+        return ""
+
+    def _update(self, machine: Machine) -> None:
+        decision = self._updater.update(machine)
+        if decision.done:
+            log.info("Machine %s: %s", machine.key, decision.message)
+            self._management.end_update(machine)
+        else:
+            self._management.set_progress(machine, decision.message)

@@ -1,14 +1,17 @@
-"""A snapshot of one Cluster: its Machines in the management cluster, and its hosts in the workload cluster."""
+"""A snapshot of one Cluster: its Machines, its hosts, and which of those Cluster API has permitted to restart."""
 
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 
 from agent.api.upgrade import Phase, Upgrade
-from agent.clusterapi.objects import PAUSED, Group, Machine, Owner
-from agent.clusterapi.versions import agree
+from agent.clusterapi.objects import PAUSED, Machine, MachineGroup, Owner
+from agent.k0s.version import Version
 from agent.rollout.cluster.selection import GROUP_ANNOTATION, names_of
 from agent.rollout.cluster.snapshot import Member
+
+# A snapshot of one Cluster: its Machines in the management cluster, and its hosts in the workload cluster.
+
 
 # The groups of a cluster take turns with a single Upgrade, so that a release that failed in one group is
 # known to the next.
@@ -16,12 +19,12 @@ UPGRADE_NAME = "cluster-api"
 
 
 @dataclass(frozen=True)
-class View:
+class ClusterView:
     now: datetime
     cluster: Owner
     machines: tuple[Machine, ...]
     # The control plane or MachineDeployment of each group that has a Machine with a pending update.
-    owners: dict[Group, Owner]
+    owners: dict[MachineGroup, Owner]
     members: dict[str, Member]
     upgrade: Upgrade | None
 
@@ -44,7 +47,7 @@ class View:
                 index.setdefault(name, []).append(member)
         return index
 
-    def machines_of(self, group: Group | None) -> list[Machine]:
+    def machines_of(self, group: MachineGroup | None) -> list[Machine]:
         """Return the group's Machines, except those being deleted and workers that have not joined yet."""
         living = (e for e in self.machines if e.group == group and not e.metadata.deletion_timestamp)
         return [each for each in living if each.controls or each.status.node_ref.name or self.host_of(each)]
@@ -62,11 +65,11 @@ class View:
         return self.cluster.paused or owner.paused or PAUSED in machine.metadata.annotations
 
     @property
-    def holder(self) -> Group | None:
+    def holder(self) -> MachineGroup | None:
         """The group whose hosts the Upgrade names."""
         text = self.upgrade.metadata.annotations.get(GROUP_ANNOTATION, "") if self.upgrade else ""
         kind, _, name = text.partition("/")
-        return Group(kind, name) if name else None
+        return MachineGroup(kind, name) if name else None
 
     @property
     def target(self) -> str:
@@ -97,3 +100,91 @@ class View:
         """Whether a Machine of the group that holds the Upgrade is waiting for the Upgrade's version."""
         machines = self.machines_of(self.holder)
         return any(self.wanted(each) and agree(each.spec.version, self.target) for each in machines)
+
+
+# Maps a version in Cluster API, which may be a plain Kubernetes version, to a k0s version.
+
+
+def k0s_version(machine: str, bootstrap: str = "") -> Version | None:
+    """Return the k0s version for a Machine's version, or None if it is not valid.
+
+    A plain Kubernetes version takes its k0s build number from the bootstrap config if that names the same
+    release, and otherwise means build 0.
+    """
+    if exact := _exact(machine):
+        return exact
+    configured = _exact(bootstrap)
+    return configured if configured and allows(machine, configured) else Version.of(f"{machine}+k0s.0")
+
+
+def allows(text: str, version: Version) -> bool:
+    """Whether the text names that k0s version, or names its Kubernetes release without a build number."""
+    return version in (_exact(text), Version.of(f"{text}+k0s.{version.build}"))
+
+
+def agree(one: str, other: str) -> bool:
+    """Whether two version strings can both name the same k0s version."""
+    version = _exact(one) or _exact(other) or k0s_version(one)
+    return version is not None and allows(one, version) and allows(other, version)
+
+
+def _exact(text: str) -> Version | None:
+    # k0smotron accepts both spellings, since a ClusterClass puts the version where a plus sign is not allowed.
+    return Version.of(text.replace("-k0s.", "+k0s."))
+
+
+# Which hosts Cluster API has permitted to restart, and which Machines must meanwhile be exempt from remediation.
+
+
+def may_restart(view: ClusterView, group: MachineGroup, version: str) -> tuple[str, ...]:
+    """Return the hosts of the group that may restart, for the Upgrade's `spec.restartOnly`.
+
+    A Machine that was reported done keeps its permission, so that a retry upgrades its host again if that
+    host was rolled back.
+    """
+
+    def has_leave(machine: Machine) -> bool:
+        if machine.asked:
+            return view.wanted(machine) and agree(machine.spec.version, version)
+        return str(k0s_version(machine.spec.version)) == version
+
+    machines = [each for each in view.machines_of(group) if not view.paused(each)]
+    chosen = [each for each in machines if has_leave(each)]
+    run = view.upgrade.status.run if view.upgrade else None
+    # If the run passes through intermediate releases, every controller must reach one before any moves to the
+    # next. So the requested Machine cannot be updated alone.
+    if run and run.path and run.version == version and any(each.asked for each in chosen):
+        chosen = machines
+    return tuple(sorted({host.name for host in map(view.host_of, chosen) if host}))
+
+
+def in_turn(host: Member) -> bool:
+    return host.status.phase.in_flight or not host.host.spec.order.closed
+
+
+def due(view: ClusterView) -> set[str]:
+    """Return the hosts that the run is restarting, or may restart without another write from the extension."""
+    turning = {name for name in view.named if name in view.members and in_turn(view.members[name])}
+    if not (view.upgrade and view.unfinished):
+        return turning
+    status = view.upgrade.status
+    if view.phase is None:
+        there = {name for name, host in view.members.items() if host.status.version == view.target}
+        return turning | (set(view.allowed) - there)
+    going = status.run.hosts if status.run and status.run.rollback else view.allowed
+    return turning | set(going).intersection(status.behind)
+
+
+def exempt(view: ClusterView) -> set[str]:
+    """Return the Machines that no MachineHealthCheck may replace now.
+
+    A Machine whose update is pending stays exempt after the run halts, since its replacement would start on
+    the release that failed.
+    """
+    moving, allowed = due(view), set(view.allowed)
+    hosts = ((machine, view.host_of(machine)) for machine in view.machines)
+    return {
+        machine.name
+        for machine, host in hosts
+        if host and (host.name in moving or (machine.asked and host.name in allowed))
+    }

@@ -1,16 +1,18 @@
 """Builds the snapshot from its sources, in the same way for the coordinator and for agentctl."""
 
 import time
+from collections.abc import Iterable, Set
 from dataclasses import replace
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import TypeVar
 
 from agent.api.core import Lease, PodOwner
+from agent.api.freeze import Freeze
 from agent.api.host import Host
+from agent.api.kinds import FREEZE, LEASE
 from agent.api.meta import Object
+from agent.api.slots import KnownFreeze
 from agent.coordinator import sources
-from agent.coordinator.controllerleases import ControllerLeases
-from agent.coordinator.freezes import DeletedFreezes
 from agent.coordinator.sources import Reader, Source
 from agent.k0s import system
 from agent.k0s.version import Minor
@@ -21,6 +23,9 @@ from agent.rollout.cluster.inventory import bounded, last_heard
 from agent.rollout.cluster.selection import names_of
 from agent.rollout.cluster.snapshot import Cluster, Member, PodIndex, System, Workloads
 from agent.rollout.decide import needs_workloads
+
+# Builds the snapshot from its sources, in the same way for the coordinator and for agentctl.
+
 
 T = TypeVar("T", bound=Object)
 
@@ -188,3 +193,79 @@ class SnapshotBuilder:
 
     def _single(self, source: Source[T]) -> T | None:
         return self._by_name(source).get(source.name)
+
+
+# Reads the Leases that k0s's controllers renew.
+#
+# For a controller with no Node, these are the only sign of life.
+
+
+_NAMESPACE = "kube-node-lease"
+_PREFIX = "k0s-ctrl-"
+CONTROLLER_LEASES_EVERY = 10
+# k0s renews every 5 s.
+LAPSED_AFTER = 45
+
+
+class ControllerLeases:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        # The renewals of each controller's Lease, by the controller's name.
+        self._known: dict[str, Renewals] = {}
+        self._renewed: dict[str, bool] = {}
+        self._read_at = float("-inf")
+
+    def live(self, now: datetime) -> tuple[str, ...]:
+        """Return the controllers whose Leases have not expired.
+
+        This lists every kubelet's Lease too, so call it seldom.
+        """
+        listed = (each for each in self._client.list(LEASE, _NAMESPACE) if each.name.startswith(_PREFIX))
+        leases = {each.name.removeprefix(_PREFIX): each for each in listed}
+        self._known = {name: self._known.get(name) or Renewals(LAPSED_AFTER) for name in leases}
+        return tuple(name for name, lease in leases.items() if _is_live(lease, now))
+
+    def renewed(self, names: Set[str], now: datetime) -> dict[str, bool]:
+        """For each of the named controllers that has a Lease, return whether that Lease is being renewed."""
+        if time.monotonic() - self._read_at >= CONTROLLER_LEASES_EVERY:
+            self._renewed = {
+                name: renewals.live(self._client.get(LEASE, _PREFIX + name, _NAMESPACE), now.timestamp())
+                for name, renewals in self._known.items()
+                if name in names
+            }
+            self._read_at = time.monotonic()
+        return self._renewed
+
+
+def _is_live(lease: Lease, now: datetime) -> bool:
+    spec = lease.spec
+    lasts = timedelta(seconds=spec.lease_duration_seconds or 0)
+    return bool(spec.holder_identity and spec.renew_time and spec.renew_time + lasts > now)
+
+
+# Finds out which of the Freezes that the Lease lists have been deleted.
+
+
+class DeletedFreezes:
+    """Confirms each deletion with a direct read, since a watch that lacks a Freeze may only be lagging."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._deleted: frozenset[str] = frozenset()
+
+    def among(self, listed: Iterable[KnownFreeze], seen: Iterable[Freeze]) -> frozenset[str]:
+        """Return the UIDs of the `listed` Freezes that were deleted.
+
+        A UID is never reused, so a deletion is remembered.
+        """
+        present = {freeze.metadata.uid for freeze in seen}
+        self._deleted = frozenset(
+            known.uid
+            for known in listed
+            if known.uid in self._deleted or (known.uid not in present and self._is_gone(known))
+        )
+        return self._deleted
+
+    def _is_gone(self, known: KnownFreeze) -> bool:
+        stored = self._client.get(FREEZE, known.name)
+        return stored is None or stored.metadata.uid != known.uid

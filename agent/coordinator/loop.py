@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import re
 import socket
 import time
 import uuid
@@ -11,22 +12,69 @@ from datetime import UTC, datetime
 from itertools import takewhile
 from typing import Any
 
+from agent import __version__
 from agent.api.core import Lease
 from agent.api.errors import AgentError
-from agent.api.kinds import LEASE, UPGRADE
-from agent.api.meta import NAMESPACE
+from agent.api.kinds import CRD, LEASE, NAMESPACE_KIND, UPGRADE
+from agent.api.meta import GROUP, NAMESPACE
+from agent.api.schema import crds
 from agent.api.slots import LEASE_NAME, LEDGER_FORMAT, ledger_patch, read_ledger
-from agent.coordinator.decider import Decider
 from agent.coordinator.election import Election
-from agent.coordinator.install import install
-from agent.coordinator.listreader import Read
-from agent.coordinator.view import View
+from agent.coordinator.observer import Observer, Read
 from agent.coordinator.writer import MOST_UNDER_WAY, Writer
 from agent.kube.cache import Cache
-from agent.kube.client import Client
+from agent.kube.client import Client, ignoring
 from agent.rollout.cluster.snapshot import Cluster
-from agent.rollout.cluster.writes import Write, patch, write_key
+from agent.rollout.cluster.writes import OURS, Write, patch, write_key
+from agent.rollout.decide import decide_turns
+from agent.rollout.focus import Focus
 from agent.runtime.loop import Loop
+
+# Chooses between a whole decision, over all hosts, and a cheaper focused one, over the hosts that matter now.
+#
+# This keeps the time spent on deciding to a fixed share of a large run.
+
+
+# With fewer hosts than this, a whole decision takes only a few milliseconds, so no focused ones are made.
+LARGE = 50
+# The next whole decision is due after this many times the duration of the last, and within WHOLE_WITHIN seconds.
+WHOLE_DECISION_COST_RATIO = 30
+WHOLE_WITHIN = 20.0
+
+
+class Decider:
+    def __init__(self) -> None:
+        # Whether the last decision was a whole one.
+        self.whole = True
+        self._focus: Focus | None = None
+        self._whole_due = 0.0
+
+    @property
+    def focused(self) -> bool:
+        """Whether the next decision may be a focused one, which does not write the Upgrade's status."""
+        return self._focus is not None
+
+    def decide(self, snapshot: Cluster) -> list[Write]:
+        began, focus, self._focus = time.monotonic(), self._focus, None
+        found = focus.decide(snapshot) if focus and began < self._whole_due else None
+        self.whole = found is None
+        if found:
+            writes, self._focus = found
+            return writes
+        writes, turns = decide_turns(snapshot)
+        self._focus = Focus.of(turns) if len(snapshot.hosts) >= LARGE else None
+        self._whole_due = time.monotonic() + min(
+            WHOLE_DECISION_COST_RATIO * (time.monotonic() - began), WHOLE_WITHIN
+        )
+        return writes
+
+    def widen(self) -> None:
+        """Make the next decision a whole one."""
+        self._focus = None
+
+
+# The coordinator's thread: hold the Lease, then observe, decide and write.
+
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +107,7 @@ class Coordinator(Loop):
         self._leases = Cache(client, LEASE, self.wake, NAMESPACE, fields=f"metadata.name={LEASE_NAME}")
         self._writer = Writer(client, self.wake)
         self._decider = Decider()
-        self._view: View | None = None
+        self._view: Observer | None = None
         self._installed = False
         self._status_due: float | None = None
         self._paid_at = 0.0
@@ -126,7 +174,7 @@ class Coordinator(Loop):
             return TICK
         if self._view is None:
             log.info("this host is the coordinator now")
-            self._view = View(self._client, self.wake, self._hosted, self._read_releases)
+            self._view = Observer(self._client, self.wake, self._hosted, self._read_releases)
         began = time.monotonic()
         if snapshot := self._view.snapshot(lease, datetime.now(UTC)):
             self.snapshot = replace(snapshot, refusals=dict(self._writer.refusals))
@@ -197,3 +245,30 @@ class Coordinator(Loop):
             self._view.close()
         self._view = self.snapshot = None
         self._decider.widen()
+
+
+# Installs the agent's namespace and CRDs. Every agent that can become the coordinator does this.
+
+
+VERSION_ANNOTATION = f"{GROUP}/agent-version"
+
+
+def install(client: Client) -> None:
+    if client.get(NAMESPACE_KIND, NAMESPACE) is None:
+        with ignoring(409):
+            client.create(NAMESPACE_KIND, {"metadata": {"name": NAMESPACE, "labels": OURS}})
+    for crd in crds():
+        installed = client.get(CRD, crd["metadata"]["name"])
+        with ignoring(409):
+            if installed is None:
+                client.create(CRD, crd)
+            elif not is_newer(installed.metadata.annotations.get(VERSION_ANNOTATION, ""), __version__):
+                metadata = {**crd["metadata"], "resourceVersion": installed.metadata.resource_version}
+                client.patch(CRD, installed.name, {"metadata": metadata, "spec": crd["spec"]})
+
+
+def is_newer(theirs: str, ours: str) -> bool:
+    def numbers(version: str) -> list[int]:
+        return [int(number) for number in re.findall(r"[0-9]+", version)[:3]]
+
+    return numbers(theirs) > numbers(ours)

@@ -4,7 +4,7 @@ import base64
 import json
 from pathlib import Path
 
-from agent.clusterapi.protocol import API_VERSION, HANDLERS
+from agent.clusterapi.objects import HANDLERS, HOOKS_API_VERSION
 
 
 def _recorded(name):
@@ -12,7 +12,7 @@ def _recorded(name):
 
 
 def path(hook):
-    return f"/{API_VERSION}/{hook.lower()}/{HANDLERS[hook]}?timeout=30s"
+    return f"/{HOOKS_API_VERSION}/{hook.lower()}/{HANDLERS[hook]}?timeout=30s"
 
 
 def update_machine(machine=None):
@@ -29,7 +29,7 @@ def can_update_machine(old, new):
     """k0smotron never calls this hook, so it has UpdateMachine's objects on both sides."""
     current, desired = update_machine()["desired"], update_machine()["desired"]
     current["machine"]["spec"]["version"], desired["machine"]["spec"]["version"] = old, new
-    kind = {"apiVersion": API_VERSION, "kind": "CanUpdateMachineRequest"}
+    kind = {"apiVersion": HOOKS_API_VERSION, "kind": "CanUpdateMachineRequest"}
     return {**kind, "current": current, "desired": desired}
 
 

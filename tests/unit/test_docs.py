@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from agent.api.host import HostSpec, HostStatus, State
-from agent.cli.files.manifests import load_manifests
+from agent.cli.manifests import load_manifests
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])

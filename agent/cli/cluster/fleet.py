@@ -11,9 +11,8 @@ from agent.api.meta import Data, Json
 from agent.api.units import some
 from agent.cli.cluster.access import Connection, find_kubeconfigs
 from agent.cli.cluster.freezes import freezes_json, in_force, what_it_holds
-from agent.cli.cluster.reading import judged
-from agent.cli.output import FAILED, say, say_json, table
-from agent.cli.suggestions import Scope, completed, current_scope
+from agent.cli.cluster.judgement import judged
+from agent.cli.output import FAILED, Scope, completed, current_scope, say, say_json, table
 from agent.kube.kubeconfig import context_names
 
 _AT_ONCE = 32

@@ -1,15 +1,12 @@
-"""Follows a run until it ends. This module only reads, so the run continues if the command is interrupted.
+"""Follows a run until it ends, for `agentctl watch` and for the commands that start one."""
 
-It polls, because an API server that is cut off could serve a stale watch, and an open watch would delay an
-API server that is shutting down.
-"""
-
+import argparse
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from agent.api.core import Lease
-from agent.api.errors import AgentError
+from agent.api.errors import AgentError, BadInput
 from agent.api.host import Host, State
 from agent.api.kinds import UPGRADE
 from agent.api.meta import API_VERSION, Json, to_json
@@ -19,17 +16,27 @@ from agent.api.units import some, spoken
 from agent.api.upgrade import Phase, Upgrade, UpgradeStatus
 from agent.api.validation import checked
 from agent.api.waits import Code
-from agent.cli.cluster.access import START_AN_AGENT, Connection, coordinator_problem
+from agent.cli.cluster.access import START_AN_AGENT, Connection, connect, coordinator_problem
 from agent.cli.cluster.hostrows import HostRow, failure_lines, host_rows, route_of
-from agent.cli.cluster.judgement import UpgradeState, is_valid, run_is_due, standing_of
-from agent.cli.cluster.progress import Progress, progress
-from agent.cli.cluster.reading import with_stale_marked_unknown
-from agent.cli.cluster.timeleft import time_left
-from agent.cli.cluster.why import after_a_halt
-from agent.cli.output import FAILED, json_about, note, now, say, say_objects
-from agent.cli.suggestions import about_upgrade
+from agent.cli.cluster.judgement import (
+    UpgradeState,
+    is_valid,
+    run_is_due,
+    standing_of,
+    with_stale_marked_unknown,
+)
+from agent.cli.cluster.progress import Progress, progress, time_left
+from agent.cli.cluster.status import after_a_halt
+from agent.cli.output import FAILED, about_upgrade, json_about, note, now, say, say_objects
+from agent.kube.client import ApiError, Unreachable
 from agent.rollout.forecast.configdiff import k0sctl_changes
 from agent.rollout.intent.goal import asked_for, inputs_hash
+
+# Follows a run until it ends. This module only reads, so the run continues if the command is interrupted.
+#
+# It polls, because an API server that is cut off could serve a stale watch, and an open watch would delay an
+# API server that is shutting down.
+
 
 POLL = 0.5
 API_PATIENCE = 30 * 60.0
@@ -44,7 +51,7 @@ _GOES_ON = "The run goes on: see `agentctl watch`, or stop it with `agentctl pau
 
 
 @dataclass(frozen=True)
-class View:
+class RunView:
     upgrade: Upgrade
     hosts: list[Host]
     lease: Lease
@@ -84,7 +91,7 @@ def attach(cluster: Connection, upgrades: Sequence[Upgrade], as_json: bool) -> i
 
 def _to_their_ends(
     cluster: Connection, upgrades: Sequence[Upgrade], as_json: bool, after_run: int, attached: bool
-) -> list[View]:
+) -> list[RunView]:
     ends = []
     for upgrade in upgrades:
         with about_upgrade(upgrade.name):
@@ -100,7 +107,7 @@ def _to_their_ends(
     return ends
 
 
-def _succeeded(view: View, back: str) -> bool:
+def _succeeded(view: RunView, back: str) -> bool:
     run = view.upgrade.status.run
     if back:
         meant = run is not None and (
@@ -152,7 +159,7 @@ def status_describes_run(upgrade: Upgrade, inputs: str, after_run: int) -> bool:
     return status.phase is Phase.HALTED or (run is not None and run.inputs == inputs)
 
 
-def result_lines(view: View) -> list[str]:
+def result_lines(view: RunView) -> list[str]:
     """Return the lines to print when following ends: the result, any warnings, and what to do next."""
     upgrade, status = view.upgrade, view.upgrade.status
     lines = [view.standing.sentence]
@@ -206,7 +213,7 @@ class _Follower:
         # picked up the Upgrade), "unled" (it was picked up, but there is no coordinator now) and "halted".
         self._began: dict[str, float] = {}
 
-    def to_the_end(self) -> View:
+    def to_the_end(self) -> RunView:
         while True:
             started = time.monotonic()
             view = self._look()
@@ -215,7 +222,7 @@ class _Follower:
             # Poll less often in a cluster whose Hosts are slow to list.
             time.sleep(min(max(POLL, 2 * (time.monotonic() - started)), 10 * POLL))
 
-    def _look(self) -> View | None:
+    def _look(self) -> RunView | None:
         name = self._written.name
         try:
             upgrade = self._cluster.client.get(UPGRADE, name)
@@ -239,7 +246,7 @@ class _Follower:
                 raise AgentError(f"Upgrade {name} was changed by someone else", remedy)
             self._edit = edit
             self._shown.tell(f"Upgrade {name} has been changed")
-        return View(upgrade, hosts, lease)
+        return RunView(upgrade, hosts, lease)
 
     def _lost(self, error: AgentError) -> None:
         # No coordinator can act while the API is down, so restart the timers that wait for one.
@@ -252,7 +259,7 @@ class _Follower:
             ) from error
         self._once("away", f"waiting for the API, which a controller's restart can take away: {error.cause}")
 
-    def _ended(self, view: View) -> bool:
+    def _ended(self, view: RunView) -> bool:
         upgrade, status = view.upgrade, view.upgrade.status
         seen = status_describes_run(upgrade, self._inputs, self._after_run)
         self._mind_the_coordinator(view, seen)
@@ -273,7 +280,7 @@ class _Follower:
             return bool(unusable) or _soaking(upgrade)
         return status.phase is Phase.COMPLETE
 
-    def _mind_the_coordinator(self, view: View, seen: bool) -> None:
+    def _mind_the_coordinator(self, view: RunView, seen: bool) -> None:
         problem = coordinator_problem(view.lease)
         unseen = self._lasted("unseen", not seen)
         detail = f": {problem}" if problem else ""
@@ -288,7 +295,7 @@ class _Follower:
         if unled > COORDINATOR_NOTICE:
             self._once("unled", f"{problem}. {START_AN_AGENT}")
 
-    def _show(self, view: View) -> None:
+    def _show(self, view: RunView) -> None:
         upgrade, status = view.upgrade, view.upgrade.status
         # `status.run` may still be an earlier run.
         own = status.run and status.run.inputs == self._inputs and status.run.id > self._after_run
@@ -317,3 +324,62 @@ class _Follower:
         if key not in self._told:
             self._told.add(key)
             self._shown.tell(text)
+
+
+# `agentctl watch`: follows the run in progress, or reports how the last run ended.
+
+
+# How long to wait for the API at first. This is long enough for a single controller to fail at the default
+# `healthTimeout` and to roll back.
+FIRST_PATIENCE = 10 * 60.0
+
+
+def watch(args: argparse.Namespace) -> int:
+    with connect(args) as cluster:
+        hosts, upgrades = _first_look(cluster, args.upgrade)
+        if not upgrades:
+            raise AgentError("there is no Upgrade to watch", "Start one with `agentctl upgrade VERSION`.")
+        current = _current(upgrades)
+        for other in (standing_of(each, hosts, "") for each in upgrades if each not in current):
+            if not other.ready:
+                note(f"warning: Upgrade {other.upgrade.name} is {other.title}, and is not watched.")
+        return attach(cluster, current, args.json)
+
+
+def _first_look(cluster: Connection, name: str | None) -> tuple[list[Host], list[Upgrade]]:
+    """Read the Hosts and Upgrades, waiting for the API in case the run itself has just taken it down.
+
+    Once the API has been seen down, other API errors are retried too, because a server that is starting may
+    refuse any request.
+    """
+    deadline, away = time.monotonic() + FIRST_PATIENCE, False
+    while True:
+        try:
+            return cluster.hosts(), cluster.upgrades(name)
+        except AgentError as error:
+            down = isinstance(error, Unreachable) or (isinstance(error, ApiError) and error.status >= 500)
+            if isinstance(error, BadInput) or not (down or away) or time.monotonic() >= deadline:
+                raise
+            if not away:
+                note(f"waiting up to {spoken(FIRST_PATIENCE)} for the API: {error.cause}")
+            away = True
+        time.sleep(POLL)
+
+
+def _current(upgrades: Sequence[Upgrade]) -> list[Upgrade]:
+    """Return the Upgrades to watch: the unfinished ones, with those that have an active run first.
+
+    If all have ended, return the one that changed last.
+    """
+    phases = {each.name: standing_of(each, (), "").phase for each in upgrades}
+    going = [each for each in upgrades if phases[each.name] not in (Phase.COMPLETE, Phase.HALTED)]
+    going.sort(key=lambda each: each.status.run is None or each.status.run.ended is not None)
+    return going or [max(upgrades, key=_last_change)]
+
+
+def _last_change(upgrade: Upgrade) -> float:
+    run = upgrade.status.run
+    # An Upgrade whose spec was refused has no run, so only its Failed condition says when it ended.
+    failed = (c for c in upgrade.status.conditions if (c.type, c.status) == ("Failed", "True"))
+    times = [*(each.last_transition_time for each in failed), *([run.ended or run.started] if run else [])]
+    return max((each.timestamp() for each in times), default=0)

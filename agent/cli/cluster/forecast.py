@@ -3,31 +3,44 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
 from itertools import groupby
+from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
 from agent.api import kinds
+from agent.api.errors import AgentError
 from agent.api.freeze import Freeze
 from agent.api.meta import Json, to_json
 from agent.api.units import some, spoken
-from agent.api.upgrade import Upgrade
+from agent.api.upgrade import Follow, Upgrade
 from agent.api.waits import Code, Wait
-from agent.cli.cluster.access import Connection, coordinator_problem
+from agent.cli.cluster.access import Connection, coordinator_problem, survey
 from agent.cli.cluster.freezes import freezes_json, not_ended, what_it_holds
-from agent.cli.cluster.wholeview import listing_for, own_config, whole_view
-from agent.cli.output import FAILED, Row, json_about, labelled, moment, now, say, say_objects
-from agent.cli.suggestions import for_upgrade
+from agent.cli.output import FAILED, Row, for_upgrade, json_about, labelled, moment, now, say, say_objects
+from agent.coordinator.apiusage import api_servers, read_api_usage
 from agent.coordinator.gatereader import read_gates
+from agent.coordinator.observer import read_listing
+from agent.host.act.releaselist import read_releases
+from agent.k0s.init import service_for
+from agent.k0s.install import find_install
+from agent.k0s.process import find_process
+from agent.k0s.settings import startup_config
 from agent.k0s.version import Minor
-from agent.rollout.cluster.snapshot import Cluster, DeprecatedApi, GateReading
+from agent.rollout.cluster.snapshot import Cluster, DeprecatedApi, GateReading, Listing
 from agent.rollout.drain.fates import Cause
 from agent.rollout.executor.removedapis import WARNING_PREFIX, is_later_minor, removed_by
 from agent.rollout.forecast.preview import Preview, preview
 from agent.rollout.forecast.standins import Configs, with_upgrade
+from agent.rollout.intent.follow import url_of
+from agent.runtime.config import load_config
+
+# `--dry-run`: forecasts what a run would do, and what would block it.
+
 
 # The resources that must all be readable to forecast which PodDisruptionBudgets would block a drain.
 _FOR_DRAINS = (kinds.NODE.plural, kinds.POD.plural, kinds.BUDGET.plural)
@@ -250,3 +263,43 @@ def _duration(plan: Preview) -> str:
     return (
         f"{least}about {spoken(found.seconds)} for {count}, at the pace of {basis}, pauses and waits included"
     )
+
+
+# Reads what a forecast needs beyond `survey`: API server metrics, the list of releases, and k0s.yaml.
+
+
+def whole_view(cluster: Connection, wanted: Sequence[Upgrade]) -> tuple[Cluster, dict[str, str]]:
+    """Return the result of `survey`, plus deprecated API usage if a run may raise the controllers' minor version."""
+    snapshot, unread = survey(cluster)
+    specs = (each.spec for each in (*wanted, *snapshot.upgrades.values()))
+    versions = (spec.follow.minor if spec.follow else spec.version for spec in specs)
+    if not any(version and is_later_minor(version, snapshot) for version in versions):
+        return snapshot, unread
+    usage = read_api_usage(cluster.client, api_servers(snapshot))
+    if problems := [f"{each.server}: {each.problem}" for each in usage if each.problem]:
+        unread = unread | {"metrics": "; ".join(problems)}
+    return dataclasses.replace(snapshot, api_usage=usage), unread
+
+
+def listing_for(follow: Follow) -> dict[str, Listing]:
+    """Fetch the list of releases from this machine, with the local agent's proxy and credentials if there are any."""
+    url = url_of(follow)
+    found = read_listing(lambda url: read_releases(url, load_config(None)), url)
+    problem = found.problem and f"as read from this machine, {found.problem}"
+    return {url: dataclasses.replace(found, problem=problem)}
+
+
+def own_config(cluster: Connection) -> dict[str, Json]:
+    """Return this machine's k0s.yaml, keyed by host name, or an empty dict if the file does not apply.
+
+    The file applies only if this machine is a controller of that cluster, and k0s has started since the file
+    last changed.
+    """
+    with suppress(AgentError, OSError):
+        install = find_install()
+        if not (install.config_file and cluster.kubeconfig.samefile(install.admin_kubeconfig)):
+            return {}
+        process = find_process(install, service_for(install.init, install.service).state().pid)
+        if process and Path(install.config_file).stat().st_mtime < process.started_at():
+            return {install.name: startup_config(install)}
+    return {}

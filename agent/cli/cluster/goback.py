@@ -11,10 +11,9 @@ from agent.api.run import ConfigUndo
 from agent.api.units import some
 from agent.api.upgrade import Upgrade
 from agent.cli.cluster import steer
-from agent.cli.cluster.access import Connection, connect, named
-from agent.cli.cluster.consent import MOST_HOSTS_NAMED, confirm_on, will_ask
+from agent.cli.cluster.access import Connection, connect, named, survey
 from agent.cli.cluster.follow import follow
-from agent.cli.cluster.survey import survey
+from agent.cli.cluster.requester import MOST_HOSTS_NAMED, confirm_on, will_ask
 from agent.cli.output import answer, note, suggested
 from agent.rollout.cluster.snapshot import Cluster, Member
 from agent.rollout.forecast.preview import rollback_refusal

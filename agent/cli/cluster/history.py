@@ -1,23 +1,28 @@
-"""`agentctl history`: lists the runs, with who requested each and its hosts' turns, and local rollbacks."""
+"""`agentctl history`: lists the cluster's runs and turns, or with --local the turns in this host's journal."""
 
 import argparse
 from collections.abc import Iterator
+from datetime import UTC, datetime
 
 import msgspec
 from msgspec.structs import replace
 
-from agent.api.errors import AgentError
+from agent.api.errors import AgentError, BadInput
+from agent.api.host import Outcome, Turn
 from agent.api.kinds import HISTORY
 from agent.api.meta import NAMESPACE, Json
 from agent.api.records import HISTORY_NAME, History, HistoryEntry, HostTurn, read_history
-from agent.api.units import some
+from agent.api.units import some, spoken
 from agent.api.upgrade import Upgrade
 from agent.cli.cluster.access import Connection, connect, message_of, named, phase_of
 from agent.cli.cluster.hostrows import route_of
-from agent.cli.host.history import times, turn_cells
-from agent.cli.output import note, now, say, say_json, table
-from agent.cli.suggestions import for_upgrade
+from agent.cli.output import for_upgrade, note, now, say, say_json, table
+from agent.host.state.journal import load_journal
 from agent.rollout.report.history import joined
+from agent.runtime import paths
+
+# `agentctl history`: lists the runs, with who requested each and its hosts' turns, and local rollbacks.
+
 
 _HEADER = ("UPGRADE", "RUN", "VERSION", "STARTED (UTC)", "TOOK", "RESULT", "MESSAGE")
 
@@ -98,3 +103,49 @@ def _details(entry: HistoryEntry) -> Iterator[str]:
     turns = ((each.host, *turn_cells(each.turn)) for each in entry.turns)
     if rows := [(host, f"{previous} -> {target}", *rest) for host, previous, target, *rest in turns]:
         yield from table(rows)
+
+
+# `agentctl history --local`: this host's turns and rollbacks, from its journal.
+
+
+_TURN_HEADER = ("FROM", "TO", "STARTED (UTC)", "TOOK", "RESULT", "MESSAGE")
+
+
+def local_history(args: argparse.Namespace) -> int:
+    if args.kubeconfig:
+        raise BadInput("--local reads only this host's journal, so it takes no --kubeconfig")
+    turns = [
+        each
+        for each in reversed(load_journal(paths.JOURNAL_FILE).turns)
+        if args.upgrade in (None, _upgrade_and_run(each)[0])
+    ]
+    if args.json:
+        say_json({"turns": turns})
+    elif turns:
+        say(
+            *table(
+                [
+                    ("UPGRADE", "RUN", *_TURN_HEADER),
+                    *((*_upgrade_and_run(each), *turn_cells(each)) for each in turns),
+                ]
+            )
+        )
+    else:
+        say("No turn has ended on this host.")
+    return 0
+
+
+def _upgrade_and_run(turn: Turn) -> tuple[str, ...]:
+    """Return the Upgrade's name and the run number for a turn, or dashes if the turn belongs to no run."""
+    return tuple(turn.run.split("/")[:2]) if "/" in turn.run else ("-", "-")
+
+
+def times(began: datetime, ended: datetime) -> tuple[str, str]:
+    """Return the table cells for a start time and a duration."""
+    return f"{began.astimezone(UTC):%Y-%m-%d %H:%M:%S}", spoken(max(0, (ended - began).total_seconds()))
+
+
+def turn_cells(turn: Turn) -> tuple[str, ...]:
+    message = turn.message or (f"backup: {turn.backup}" if turn.backup else "")
+    outcome = "RolledBack, locally" if turn.local and turn.outcome is Outcome.ROLLED_BACK else turn.outcome
+    return turn.previous or "-", turn.target or "-", *times(turn.began, turn.ended), outcome, message

@@ -1,6 +1,7 @@
 """Summarises each Host as a table row, for `status --cluster` and for a run's progress display."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from itertools import takewhile
 
 from agent.api.host import Host, HostStatus, Outcome, Result, State
@@ -10,10 +11,8 @@ from agent.api.slots import Slot
 from agent.api.units import some, spoken
 from agent.api.upgrade import Upgrade
 from agent.api.waits import Code, Wait
-from agent.cli.cluster.timeleft import probation_left
-from agent.cli.host.faults import TROUBLED_STATES, faults
-from agent.cli.output import now
-from agent.cli.suggestions import for_upgrade
+from agent.cli.host.status import TROUBLED_STATES, faults
+from agent.cli.output import for_upgrade, now
 
 DRAINING = "Draining"
 
@@ -210,3 +209,11 @@ def failure_lines(upgrade: Upgrade, hosts: Sequence[Host]) -> list[str]:
             lines.append(f"{host.name}: {outcome.outcome}, {running}{'' if said else f': {outcome.message}'}")
             lines += [f"  | {line}" for line in outcome.log]
     return lines
+
+
+def probation_left(host: Host, current: datetime) -> float | None:
+    """Return the host's remaining seconds of probation, or None unless it is healthy and on probation."""
+    wait = host.status.wait
+    if host.status.phase is State.PROBATION and wait and wait.code == Code.PROBATION and wait.deadline:
+        return max(wait.deadline.timestamp() - current.timestamp(), 0)
+    return None

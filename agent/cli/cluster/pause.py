@@ -17,8 +17,7 @@ from agent.api.upgrade import Phase, Upgrade
 from agent.api.validation import text_fault
 from agent.cli.cluster import freezes
 from agent.cli.cluster.access import Connection, connect, message_of, phase_of, warn_if_no_coordinator
-from agent.cli.cluster.consent import confirm_runs
-from agent.cli.cluster.events import asker, record, server_time
+from agent.cli.cluster.requester import asker, confirm_runs, record, server_time
 from agent.cli.cluster.steer import has_active_or_due_run
 from agent.cli.output import answer, now
 from agent.kube.client import ignoring

@@ -29,16 +29,14 @@ from agent.cli.cluster.access import (
     named,
     phase_of,
     retry_on_conflict,
+    survey,
     warn_if_no_coordinator,
 )
-from agent.cli.cluster.consent import confirm_runs
-from agent.cli.cluster.events import asker, record
 from agent.cli.cluster.follow import follow
 from agent.cli.cluster.freezes import warn_of_freezes
 from agent.cli.cluster.judgement import standing_of
-from agent.cli.cluster.survey import survey
-from agent.cli.output import answer, confirm, note, now, suggested
-from agent.cli.suggestions import current_scope, set_scope
+from agent.cli.cluster.requester import asker, confirm_runs, record
+from agent.cli.output import answer, confirm, current_scope, note, now, set_scope, suggested
 from agent.rollout.cluster.snapshot import Cluster
 from agent.rollout.executor.gates import still_held_by
 from agent.rollout.executor.rollout import Rollout

@@ -1,22 +1,27 @@
-"""`agentctl check`: runs the daemon's preflight checks on demand."""
+"""`agentctl inspect` shows this host's k0s installation, and `agentctl check` runs the preflight checks on it."""
 
 import argparse
+import shlex
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from agent.api.errors import AgentError
+from agent.api.errors import AgentError, BadInput
 from agent.api.host import Result
+from agent.api.meta import Json
 from agent.cli.host.saved import saved_endpoints
-from agent.cli.output import FAILED, say, say_json
+from agent.cli.output import FAILED, answer, labelled, note, say, say_json
 from agent.host.act.placement import staging_folder
 from agent.host.act.stage import Staged
 from agent.host.checks import preflight
 from agent.host.state.preflight import Subject
 from agent.k0s.commands import components
-from agent.k0s.install import find_install
+from agent.k0s.install import Install, find_install
 from agent.k0s.version import Version
 from agent.runtime.files import sha256_of
+
+# `agentctl check`: runs the daemon's preflight checks on demand.
+
 
 _COLOURS = {Result.PASS: "", Result.WARN: "yellow", Result.DEFERRED: "yellow", Result.FAIL: "red"}
 
@@ -55,3 +60,42 @@ def find_staged(binary: Path, version: str) -> Staged | None:
             if path.name == f"k0s-{sha256}" and (found := components(path)).k0s == version:
                 return Staged(str(path), sha256, path.stat().st_size, found)
     return None
+
+
+# `agentctl inspect`: shows the k0s installation as the agent detects it.
+
+
+def inspect(args: argparse.Namespace) -> int:
+    if not args.root.is_dir():
+        raise BadInput(f"--root {args.root} is not a directory")
+    install = find_install(args.root)
+    note(*(f"warning: {warning}" for warning in install.warnings))
+    rows = [
+        ("Host", install.name),
+        ("Service", f"{install.service} ({install.init})"),
+        ("Role", install.role),
+        ("Binary", install.binary),
+        ("Arguments", shlex.join(install.shown_args)),
+        ("Data", install.data_dir),
+        ("Config", install.config_file or ""),
+        ("Hostname", install.hostname),
+        ("Node", install.node_name or ""),
+    ]
+    answer(args.json, install_json(install), *labelled(rows))
+    return 0
+
+
+def install_json(install: Install) -> Json:
+    return {
+        "init": install.init,
+        "service": install.service,
+        "role": install.role,
+        "binary": install.binary,
+        "args": install.shown_args,
+        "dataDir": install.data_dir,
+        "configFile": install.config_file,
+        "nodeName": install.node_name,
+        "hostname": install.hostname,
+        "name": install.name,
+        "warnings": install.warnings,
+    }

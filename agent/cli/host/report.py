@@ -18,7 +18,7 @@ from agent.api.masking import mask
 from agent.api.meta import API_VERSION, GROUP, NAMESPACE, Json, Object
 from agent.cli.cluster.access import Connection, find_kubeconfigs
 from agent.cli.host import status
-from agent.cli.host.inspection import install_json
+from agent.cli.host.check import install_json
 from agent.cli.host.saved import saved_endpoints
 from agent.cli.output import answer, json_text, note, now, say_json
 from agent.cli.service.installer import is_installed, running_init_name

@@ -133,7 +133,7 @@ def _install(args: argparse.Namespace) -> int:
 
 
 def _uninstall(args: argparse.Namespace) -> int:
-    from agent.cli.service.uninstaller import uninstall
+    from agent.cli.service.installer import uninstall
 
     say(uninstall(args.purge, args.force))
     return 0

@@ -18,7 +18,7 @@ from agent.api.meta import to_json
 from agent.api.slots import SLOTS_ANNOTATION, Ledger, Slot
 from agent.api.upgrade import UpgradeSpec
 from agent.api.validation import checked
-from agent.cli.cluster import access, follow, freezes, oneoff, reading, watch
+from agent.cli.cluster import access, follow, freezes, judgement, upgrade
 from agent.cli.main import main
 from agent.cli.service import installer
 from agent.rollout.intent.goal import inputs_hash
@@ -245,10 +245,10 @@ def api(machine, monkeypatch):
             api.script.pop(0)()
 
     monkeypatch.setattr(follow, "time", SimpleNamespace(monotonic=lambda: api.clock, sleep=sleep))
-    monkeypatch.setattr(watch, "time", follow.time)
+    monkeypatch.setattr(follow, "time", follow.time)
     monkeypatch.setattr(freezes, "time", follow.time)
-    monkeypatch.setattr(oneoff, "time", SimpleNamespace(sleep=lambda _: None))
-    monkeypatch.setattr(reading, "time", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr(upgrade, "time", SimpleNamespace(sleep=lambda _: None))
+    monkeypatch.setattr(judgement, "time", SimpleNamespace(sleep=sleep))
     yield api
     while api.servers:
         api.stop()

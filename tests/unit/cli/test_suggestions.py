@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from agent.cli.main import build_parser
-from agent.cli.suggestions import ASK_A_CLUSTER, Scope, completed
+from agent.cli.output import ASK_A_CLUSTER, Scope, completed
 
 PROD = Scope("prod", upgrade="k0s")
 

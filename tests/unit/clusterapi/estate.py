@@ -7,17 +7,16 @@ import msgspec
 from agent.api import kinds
 from agent.api.meta import merge_patch, to_json
 from agent.api.upgrade import UpgradeSpec
-from agent.clusterapi import objects, workload
-from agent.clusterapi.objects import Group, Machine, Owner
+from agent.clusterapi import clients, objects
+from agent.clusterapi.objects import Machine, MachineGroup, Owner
 from agent.clusterapi.settings import Settings
 from agent.clusterapi.updater import Updater
-from agent.clusterapi.versions import k0s_version
-from agent.clusterapi.view import UPGRADE_NAME
+from agent.clusterapi.view import UPGRADE_NAME, k0s_version
 from agent.rollout.cluster.selection import GROUP_ANNOTATION
 
-CONTROL_PLANE = Group("K0sControlPlane", "cp")
-POOL = Group("MachineDeployment", "pool")
-OTHER_POOL = Group("MachineDeployment", "other")
+CONTROL_PLANE = MachineGroup("K0sControlPlane", "cp")
+POOL = MachineGroup("MachineDeployment", "pool")
+OTHER_POOL = MachineGroup("MachineDeployment", "other")
 
 
 class Estate:
@@ -32,9 +31,9 @@ class Estate:
         }
         self.versions = {name: host.version for name, host in sim.machines.items()}
         self.wishes, self.asked, self.exempt, self.paused = {}, set(), set(), False
-        monkeypatch.setattr(workload, "connect", contextlib.nullcontext)
-        monkeypatch.setattr(workload, "read", lambda _: (sim.snapshot().members, self.upgrade))
-        monkeypatch.setattr(workload, "write", self._write)
+        monkeypatch.setattr(clients, "connect_to_workload", contextlib.nullcontext)
+        monkeypatch.setattr(clients, "read_workload", lambda _: (sim.snapshot().members, self.upgrade))
+        monkeypatch.setattr(clients, "write_upgrade", self._write)
         monkeypatch.setattr("agent.clusterapi.updater._now", lambda: sim.api.now)
 
     @property

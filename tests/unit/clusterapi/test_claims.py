@@ -8,10 +8,10 @@ import msgspec
 import pytest
 
 from agent.api.errors import AgentError
-from agent.clusterapi import protocol, workload
-from agent.clusterapi.hooks import Hooks
+from agent.clusterapi import clients, objects
 from agent.clusterapi.objects import Texts
-from agent.clusterapi.versions import k0s_version
+from agent.clusterapi.server import Hooks
+from agent.clusterapi.view import k0s_version
 from tests.clusterapi import requests
 from tests.sim.cluster import NEW, OLD, SimCluster
 from tests.unit.clusterapi.estate import Estate
@@ -24,7 +24,7 @@ def claimed(updater, old, new, kind="K0sWorkerConfig", configs=({}, {})):
         side["machine"]["metadata"]["name"] = "m-w1"
         side["machine"]["spec"]["bootstrap"]["configRef"]["kind"] = kind
         side["bootstrapConfig"]["spec"] |= config
-    answer = Hooks(None, updater).can_update_machine(msgspec.convert(request, protocol.CanUpdateMachine))
+    answer = Hooks(None, updater).can_update_machine(msgspec.convert(request, objects.CanUpdateMachine))
     patches = requests.patches(json.loads(msgspec.json.encode(answer)))
     assert all(each.keys() == {"spec"} and each["spec"].keys() == {"version"} for each in patches.values())
     return {name: each["spec"]["version"] for name, each in patches.items()} or answer["message"]
@@ -80,7 +80,7 @@ def test_the_way_back_to_a_kept_binary_is_claimed_but_not_in_mid_turn(site):
 
 def test_a_cluster_with_no_agent_is_left_to_replacement():
     def look(*_):
-        raise workload.NoAgent("no k0s-agent runs in the workload cluster")
+        raise clients.NoAgent("no k0s-agent runs in the workload cluster")
 
     assert "left to replacement: no k0s-agent" in claimed(SimpleNamespace(look=look), OLD, NEW)
 
@@ -107,4 +107,4 @@ def test_a_workload_kubeconfig_may_name_no_program_and_no_file(user):
     text = json.dumps({"users": [{"name": "a", "user": user}]})
 
     with pytest.raises(AgentError, match="embed the credentials"):
-        workload.connect(Texts(data={"value": base64.b64encode(text.encode()).decode()}))
+        clients.connect_to_workload(Texts(data={"value": base64.b64encode(text.encode()).decode()}))

@@ -10,13 +10,13 @@ import sys
 import pytest
 
 from agent.cli.service import main
-from agent.clusterapi.protocol import API_VERSION
+from agent.clusterapi.objects import HOOKS_API_VERSION
 from agent.clusterapi.server import LARGEST_REQUEST
 from tests.clusterapi import requests
 from tests.clusterapi.extension import Caller, command, issue_certificate
 from tests.e2e.kit import NEW, OLD, eventually
 
-DISCOVERY = f"/{API_VERSION}/discovery"
+DISCOVERY = f"/{HOOKS_API_VERSION}/discovery"
 UPDATE = requests.path("UpdateMachine")
 
 
@@ -58,7 +58,7 @@ def test_discovery_names_three_hooks_that_are_served_and_may_not_be_ignored(call
     assert list(hooks) == ["CanUpdateMachine", "CanUpdateMachineSet", "UpdateMachine"]
     for hook, handler in hooks.items():
         assert (handler["failurePolicy"], handler["timeoutSeconds"]) == ("Fail", 30)
-        assert caller.send(f"/{API_VERSION}/{hook.lower()}/{handler['name']}")[0] == 400
+        assert caller.send(f"/{HOOKS_API_VERSION}/{hook.lower()}/{handler['name']}")[0] == 400
 
 
 def test_an_outage_replaces_no_machine(caller):

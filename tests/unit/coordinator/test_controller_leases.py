@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import msgspec
 
 from agent.api.core import Lease
-from agent.coordinator import controllerleases
+from agent.coordinator import builder
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
 
@@ -18,14 +18,14 @@ def lease(name, renewed):
 
 def test_one_that_is_not_renewed_lapses_and_a_slow_clock_does_not_count(monkeypatch):
     clock = SimpleNamespace(seconds=0)
-    monkeypatch.setattr(controllerleases, "time", SimpleNamespace(monotonic=lambda: clock.seconds))
+    monkeypatch.setattr(builder, "time", SimpleNamespace(monotonic=lambda: clock.seconds))
 
     def get(_kind, name, _namespace=""):
         an_hour_slow = START + timedelta(seconds=clock.seconds - 3600)
         return lease(name, START if name == "k0s-ctrl-dead" else an_hour_slow)
 
     listed = [get(None, name) for name in ("k0s-ctrl-dead", "k0s-ctrl-slow", "w1")]
-    leases = controllerleases.ControllerLeases(SimpleNamespace(list=lambda *_: listed, get=get))
+    leases = builder.ControllerLeases(SimpleNamespace(list=lambda *_: listed, get=get))
     leases.live(START)
 
     found = {}

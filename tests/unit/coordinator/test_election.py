@@ -10,7 +10,7 @@ from agent.api.meta import NAMESPACE
 from agent.api.slots import LEASE_NAME
 from agent.coordinator import loop
 from agent.coordinator.election import DURATION, RENEW_EVERY, Election
-from agent.coordinator.install import is_newer
+from agent.coordinator.loop import is_newer
 from tests.sim.api import Api
 
 

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from agent.api.errors import AgentError
 from agent.api.masking import last_lines
 from agent.api.units import seconds, spoken
-from agent.cli.files.autopilot import import_plan
-from agent.cli.files.manifests import load_manifests
+from agent.cli.autopilot import import_plan
+from agent.cli.manifests import load_manifests
 from agent.host.act.configfile import patched_text
 from agent.host.act.stage.checksums import listed_sha256
 from agent.host.state.journal import load_journal

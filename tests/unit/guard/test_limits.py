@@ -14,8 +14,8 @@ from agent.api.meta import Metadata
 from agent.api.requests import REQUESTS_ANNOTATION, Requests, requests_for
 from agent.api.slots import SLOTS_ANNOTATION, WORKLOADS_ANNOTATION, node_workloads, read_ledger
 from agent.api.upgrade import Upgrade
-from agent.cli.files.autopilot import import_plan
-from agent.cli.files.manifests import load_manifests
+from agent.cli.autopilot import import_plan
+from agent.cli.manifests import load_manifests
 from agent.host.act.configfile import patched_text
 from agent.host.state.journal import load_journal
 from agent.k0s.answers import ask

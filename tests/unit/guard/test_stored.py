@@ -15,7 +15,7 @@ from agent.api.core import ConfigMap, Lease
 from agent.api.meta import API_VERSION, to_json
 from agent.api.run import Halt, Run
 from agent.api.schema import crds
-from agent.coordinator.install import VERSION_ANNOTATION, is_newer
+from agent.coordinator.loop import VERSION_ANNOTATION, is_newer
 from agent.host.act.stage import kept
 from agent.host.state import journal
 from agent.rollout.cluster.snapshot import Cluster

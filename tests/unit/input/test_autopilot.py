@@ -6,7 +6,7 @@ from agent.api.errors import BadInput
 from agent.api.meta import Requirement, Selector
 from agent.api.upgrade import Binary, Bundle, HostSelection
 from agent.api.validation import checked
-from agent.cli.files.autopilot import import_plan
+from agent.cli.autopilot import import_plan
 from tests.samples import MIRROR, OFFICIAL, SHA, VERSION
 
 ROLE = "k0s-agent.dev/role"

@@ -8,7 +8,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from agent.api.errors import BadInput
-from agent.cli.files.manifests import dump_yaml, load_manifests, manifest
+from agent.cli.manifests import dump_yaml, load_manifests, manifest
 from tests import samples
 from tests.samples import MIRROR, SHA, VERSION
 

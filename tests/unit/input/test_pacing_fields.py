@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from agent.api.errors import BadInput
 from agent.api.upgrade import Binary, Bundle, UpgradeSpec, Window
 from agent.api.validation import checked
-from agent.cli.files.manifests import load_manifests, manifest
+from agent.cli.manifests import load_manifests, manifest
 from agent.k0s.version import Version
 from agent.runtime.documents import dump_yaml
 from tests.pacing_samples import CAUGHT, GOOD, NOT_CAUGHT, STOP, prometheus

@@ -6,7 +6,7 @@ from msgspec import inspect
 
 from agent.api.schema import crds, write_crds
 from agent.api.upgrade import UpgradeSpec, UpgradeStatus
-from agent.cli.files.manifests import load_manifests
+from agent.cli.manifests import load_manifests
 from agent.runtime.config import Config, load_config
 from agent.runtime.documents import load_documents
 

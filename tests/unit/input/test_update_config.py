@@ -4,7 +4,7 @@ import pytest
 
 from agent.api.errors import BadInput
 from agent.api.upgrade import Follow, Window
-from agent.cli.files.updateconfig import upgrade_for_config
+from agent.cli.autopilot import upgrade_for_config
 
 PERIODIC = {
     "type": "periodic",

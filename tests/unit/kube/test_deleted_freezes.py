@@ -6,7 +6,7 @@ from agent.api.errors import AgentError
 from agent.api.freeze import Freeze, FreezeSpec
 from agent.api.meta import Metadata
 from agent.api.slots import KnownFreeze
-from agent.coordinator.freezes import DeletedFreezes
+from agent.coordinator.builder import DeletedFreezes
 
 LISTED = [KnownFreeze("holidays", "uid-1", 1, FreezeSpec())]
 

@@ -6,7 +6,7 @@ from unittest.mock import Mock
 from agent.api.core import Lease
 from agent.api.kinds import POD
 from agent.api.meta import NAMESPACE
-from agent.coordinator import decider, loop
+from agent.coordinator import loop
 from agent.rollout.cluster.snapshot import Cluster
 from agent.rollout.cluster.writes import Write
 
@@ -32,7 +32,7 @@ def test_its_watches_end_and_when_it_wakes_it_only_gives_up_the_lease(serve, con
     view = Mock(snapshot=lambda lease, now: Cluster(now, Lease()))
     monkeypatch.setattr(loop, "View", lambda *_: view)
     monkeypatch.setattr(loop, "install", lambda _: None)
-    monkeypatch.setattr(decider, "decide_turns", decide)
+    monkeypatch.setattr(loop, "decide_turns", decide)
     server = serve(answer)
     coordinator = loop.Coordinator(connect(server))
     monkeypatch.setattr(coordinator, "stop", lambda: loop.Coordinator.stop(coordinator, patience=0))

@@ -6,8 +6,8 @@ import pytest
 
 from agent.api.meta import Metadata
 from agent.api.upgrade import Upgrade
-from agent.coordinator import events as module
-from agent.coordinator.events import Events
+from agent.coordinator import writer
+from agent.coordinator.writer import Events
 from agent.rollout.cluster.writes import Note
 
 PATIENCE = 30
@@ -35,7 +35,7 @@ def sent(server):
     ids=["taken", "no answer", "refused"],
 )
 def test_they_go_in_order_and_only_an_unanswered_one_goes_again(serve, add, monkeypatch, first, expected):
-    monkeypatch.setattr(module, "PAUSE", 0.05)
+    monkeypatch.setattr(writer, "PAUSE", 0.05)
     server, deadline = serve(first, {}), time.monotonic() + PATIENCE
     add(server, "A", "B")
     while "B" not in sent(server):
@@ -46,8 +46,8 @@ def test_they_go_in_order_and_only_an_unanswered_one_goes_again(serve, add, monk
 
 @pytest.mark.parametrize("reply", [{}, None], ids=["taken", "no answer"])
 def test_closing_gives_the_newest_one_try_each(serve, add, monkeypatch, reply):
-    monkeypatch.setattr(module, "PAUSE", 2 * PATIENCE)
-    monkeypatch.setattr(module, "MOST_WAITING", 2)
+    monkeypatch.setattr(writer, "PAUSE", 2 * PATIENCE)
+    monkeypatch.setattr(writer, "MOST_WAITING", 2)
     server = serve(reply)
     add(server, "A", "B", "C").close(PATIENCE)
     assert sent(server) == ["B", "C"]

@@ -11,7 +11,7 @@ from agent.api.errors import AgentError
 from agent.api.kinds import DECISIONS
 from agent.coordinator import sources
 from agent.coordinator.builder import SnapshotBuilder
-from agent.coordinator.view import View
+from agent.coordinator.observer import Observer
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 # It only ends a test that would hang.
@@ -31,7 +31,7 @@ def one_of_each(request):
 
 def first_snapshot(client, cleanup):
     woken = threading.Event()
-    view = View(client, woken.set, hosted=False)
+    view = Observer(client, woken.set, hosted=False)
     cleanup.callback(view.close)
     while (snapshot := view.snapshot(Lease(), NOW)) is None:
         assert woken.wait(PATIENCE)

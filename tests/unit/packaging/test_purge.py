@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from agent.api.kinds import CONFIG_MAP, CRD, EVENT, HOST, NAMESPACE_KIND, NODE, ROLE, ROLE_BINDING
+from agent.cli.cluster import purge
 from agent.cli.main import main
-from agent.coordinator import purge
 
 OURS = {"app.kubernetes.io/managed-by": "k0s-agent"}
 TAKEN_OVER = OURS | {"k0s.k0sproject.io/stack": "worker-config"}

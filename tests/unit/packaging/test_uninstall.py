@@ -7,7 +7,7 @@ import pytest
 from agent.api.errors import AgentError
 from agent.api.host import Role, Step
 from agent.api.kinds import HOST, NODE
-from agent.cli.service import installer, main, uninstaller
+from agent.cli.service import installer, main
 from agent.host.state.journal import Attempt, Journal, Leg, save_journal
 from agent.k0s.install import Install
 from agent.runtime import paths
@@ -60,7 +60,7 @@ def machine(tmp_path, monkeypatch, api):
         config_file=root / "etc/k0s/k0s.yaml",
         data_dir=root / "var/lib/k0s",
     )
-    monkeypatch.setattr(uninstaller, "find_install", lambda: k0s)
+    monkeypatch.setattr(installer, "find_install", lambda: k0s)
     machine = Machine(root)
     machine.add(*K0S_FILES, *STAGED, *OWN)
     save_journal(paths.JOURNAL_FILE, Journal())
@@ -157,6 +157,6 @@ def test_it_works_after_k0s_is_gone(machine, monkeypatch):
     def no_k0s():
         raise AgentError("k0s is not installed")
 
-    monkeypatch.setattr(uninstaller, "find_install", no_k0s)
+    monkeypatch.setattr(installer, "find_install", no_k0s)
 
     assert (main(["uninstall", "--purge"]), machine.files() & OWN) == (0, set())

@@ -7,7 +7,7 @@ import pytest
 from agent.api import kinds
 from agent.api.meta import NAMESPACE
 from agent.api.upgrade import Phase
-from agent.coordinator import decider
+from agent.coordinator import loop
 from agent.rollout.decide import decide_turns
 from agent.rollout.executor.rollout import ZONE_LABEL
 from agent.rollout.focus import Focus
@@ -124,11 +124,11 @@ def test_a_large_cluster_gets_a_whole_decision_from_time_to_time(monkeypatch):
         clock[0] += 1
         return clock[0]
 
-    monkeypatch.setattr(decider.time, "monotonic", monotonic)
+    monkeypatch.setattr(loop.time, "monotonic", monotonic)
     wholes = {}
     for large in (13, 14):
-        monkeypatch.setattr(decider, "LARGE", large)
-        one, wholes[large] = decider.Decider(), []
+        monkeypatch.setattr(loop, "LARGE", large)
+        one, wholes[large] = loop.Decider(), []
         for _ in range(45):
             one.decide(cluster.snapshot())
             wholes[large].append(one.whole)

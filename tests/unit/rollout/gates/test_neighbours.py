@@ -7,7 +7,7 @@ import pytest
 
 from agent.api import kinds
 from agent.api.core import Lease, ManagedMetadata, Untyped
-from agent.coordinator.purge import node_cleaning
+from agent.cli.cluster.purge import node_cleaning
 from agent.rollout.assign import TAINT
 from agent.rollout.cluster.neighbours import KURED_LOCK, SCALE_DOWN_DISABLED, busy_neighbour, kured_holders
 from agent.rollout.cluster.snapshot import Cluster

@@ -15,10 +15,9 @@ from agent.api.kinds import UPGRADE
 from agent.api.meta import Metadata
 from agent.api.upgrade import Reboot, Restart, Upgrade, UpgradeSpec
 from agent.api.validation import checked, text_fault
-from agent.cli.cluster import start
+from agent.cli.cluster import apply
 from agent.cli.cluster.access import Connection, connect, phase_of, retry_on_conflict
-from agent.cli.cluster.consent import confirm_runs
-from agent.cli.cluster.events import server_time
+from agent.cli.cluster.requester import confirm_runs, server_time
 from agent.cli.cluster.steer import has_active_or_due_run
 from agent.cli.output import note, now, say
 from agent.kube.client import ignoring
@@ -40,7 +39,7 @@ def restart_or_reboot(args: argparse.Namespace) -> int:
         confirm_runs(cluster, args, lambda: [draft])
         wanted = _wanted(args, _next_second(cluster))
         written = retry_on_conflict(partial(_replace, cluster, wanted, args))
-        return start.follow_unless_no_wait(cluster, [written], args)
+        return apply.follow_unless_no_wait(cluster, [written], args)
 
 
 def _wanted(args: argparse.Namespace, at: datetime) -> Upgrade:
@@ -48,7 +47,7 @@ def _wanted(args: argparse.Namespace, at: datetime) -> Upgrade:
     spec = (
         UpgradeSpec(reboot=Reboot(after)) if args.command == "reboot" else UpgradeSpec(restart=Restart(after))
     )
-    return Upgrade(Metadata(args.name), checked(start.with_scope(spec, args)))
+    return Upgrade(Metadata(args.name), checked(apply.with_scope(spec, args)))
 
 
 def _next_second(cluster: Connection) -> datetime:
@@ -113,6 +112,6 @@ def _replace(cluster: Connection, wanted: Upgrade, args: argparse.Namespace) -> 
     if earlier := _replaceable(cluster, wanted.name):
         with ignoring(404):
             cluster.client.delete(UPGRADE, earlier.name, version=earlier.metadata.resource_version)
-    written = start.create(cluster, wanted, args)
+    written = apply.create(cluster, wanted, args)
     (note if args.json else say)(f"Upgrade {written.name} {'replaced' if earlier else 'created'}.")
     return written

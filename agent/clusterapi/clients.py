@@ -1,15 +1,36 @@
-"""What the extension reads and writes in the management cluster."""
+"""What the extension reads and writes in the management cluster, and in a workload cluster."""
 
+import base64
+import binascii
 from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
 
-from agent.api.errors import AgentError
-from agent.api.meta import MANAGER, Json
+from agent.api.errors import AgentError, BadInput
+from agent.api.kinds import HOST, NODE, UPGRADE
+from agent.api.meta import MANAGER, NAMESPACE, Json, merge_patch, to_json
+from agent.api.upgrade import Upgrade, UpgradeSpec
 from agent.clusterapi import objects
-from agent.clusterapi.objects import MACHINE, SKIP_REMEDIATION, UPDATING_LABEL, Group, Machine, Owner, Texts
+from agent.clusterapi.objects import (
+    MACHINE,
+    SKIP_REMEDIATION,
+    UPDATING_LABEL,
+    Machine,
+    MachineGroup,
+    Owner,
+    Texts,
+)
 from agent.clusterapi.settings import CONFIG_MAP_NAME, HOME, Settings, read_settings
-from agent.clusterapi.versions import k0s_version
+from agent.clusterapi.view import UPGRADE_NAME, k0s_version
 from agent.k0s.version import Version
 from agent.kube.client import ApiError, Client, ignoring
+from agent.kube.kubeconfig import parse_kubeconfig
+from agent.rollout.cluster.selection import GROUP_ANNOTATION
+from agent.rollout.cluster.snapshot import Member
+from agent.runtime.documents import load_documents
+
+# What the extension reads and writes in the management cluster.
+
 
 _OWNERS = {kind.name: kind for kind in (objects.DEPLOYMENT, objects.CONTROL_PLANE)}
 
@@ -34,7 +55,7 @@ class Management:
     def cluster(self, namespace: str, name: str) -> Owner:
         return self._client.get(objects.CLUSTER, name, namespace) or Owner()
 
-    def owners(self, namespace: str, machines: Iterable[Machine]) -> dict[Group, Owner]:
+    def owners(self, namespace: str, machines: Iterable[Machine]) -> dict[MachineGroup, Owner]:
         groups = {each.group for each in machines if each.asked and each.group.kind in _OWNERS}
         found = {group: self._client.get(_OWNERS[group.kind], group.name, namespace) for group in groups}
         return {group: owner for group, owner in found.items() if owner}
@@ -127,3 +148,86 @@ class Management:
     def _patch(self, machine: Machine, body: Json) -> None:
         with ignoring(404):
             self._client.patch(MACHINE, machine.name, body, machine.metadata.namespace)
+
+
+# Reads and writes a workload cluster, using the kubeconfig that Cluster API keeps for it.
+
+
+_MANAGER = f"{MANAGER}-cluster-api"
+# These kubeconfig keys name a program or a local file, and are refused. Otherwise whoever can write the
+# Secret could make the extension run a program, or send the extension's own token to another server.
+_LOCAL = {"exec", "tokenFile", "client-certificate", "client-key", "certificate-authority"}
+
+
+class NoAgent(AgentError):
+    """The workload cluster answers but lacks the agent's CRDs, so no agent has run there."""
+
+
+def connect_to_workload(secret: Texts) -> Client:
+    source = f"the Secret {secret.key}"
+    try:
+        text = base64.b64decode(secret.data["value"]).decode()
+    except (KeyError, binascii.Error, UnicodeError):
+        raise BadInput(f"{source} has no kubeconfig under the key `value`") from None
+    if local := sorted(_LOCAL.intersection(_keys(load_documents(text, source)))):
+        raise BadInput(
+            f"{source} uses {local[0]}", "It may name no file and no program: embed the credentials."
+        )
+    return Client(parse_kubeconfig(text, source, Path("/")), manager=_MANAGER)
+
+
+def _keys(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield from (key for key, item in value.items() if item)
+        value = list(value.values())
+    for item in value if isinstance(value, list) else ():
+        yield from _keys(item)
+
+
+def read_workload(client: Client) -> tuple[dict[str, Member], Upgrade | None]:
+    try:
+        # Read the Upgrade first, so that no Host is older than the Upgrade's phase.
+        upgrade = client.get(UPGRADE, UPGRADE_NAME)
+        hosts = client.list(HOST, NAMESPACE)
+        nodes = {node.name: node for node in client.list(NODE)}
+    except AgentError as error:
+        status = error.status if isinstance(error, ApiError) else 503
+        if status == 404:
+            raise NoAgent(
+                "no k0s-agent runs in the workload cluster",
+                "Install it on every host, and for a hosted control plane the coordinator too.",
+            ) from error
+        if status < 500:
+            raise AgentError(
+                f"the workload cluster refuses Cluster API's kubeconfig: {error.cause}"
+            ) from error
+        raise AgentError(
+            f"the workload cluster is out of reach: {error.cause}",
+            "That is expected while the controller at that address restarts. A run under way goes on.",
+        ) from error
+    return {host.name: Member(host, nodes.get(host.name)) for host in hosts}, upgrade
+
+
+def write_upgrade(client: Client, present: Upgrade | None, spec: UpgradeSpec, group: MachineGroup) -> None:
+    """Create the Upgrade, or patch it with a compare-and-swap.
+
+    If two groups ask at once, only one of them gets it.
+    """
+    change = merge_patch(to_json(present.spec if present else UpgradeSpec()), to_json(spec))
+    metadata: Json = {"name": UPGRADE_NAME, "annotations": {GROUP_ANNOTATION: str(group)}}
+    if present:
+        method, path = "PATCH", UPGRADE.path(name=UPGRADE_NAME)
+        metadata["resourceVersion"] = present.metadata.resource_version
+    else:
+        method, path = "POST", UPGRADE.path()
+    body = {"apiVersion": UPGRADE.api_version, "kind": UPGRADE.name, "metadata": metadata, "spec": change}
+    try:
+        # Validate strictly, because an older CRD would drop `restartOnly`, and then every host would restart.
+        client.request(method, path, body, {"fieldManager": _MANAGER, "fieldValidation": "Strict"})
+    except ApiError as error:
+        if "unknown field" not in error.cause:
+            raise
+        raise AgentError(
+            f"the workload cluster's agent is older than the extension: {error.cause}",
+            "Upgrade k0s-agent on its controllers.",
+        ) from error

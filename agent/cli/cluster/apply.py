@@ -1,6 +1,7 @@
-"""`agentctl upgrade`, and the code that commands share to write an Upgrade and follow its run."""
+"""`agentctl apply`, and the code that commands share to write an Upgrade and follow its run."""
 
 import argparse
+import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -10,10 +11,11 @@ from msgspec.structs import fields, replace
 from agent.api.configpatch import merged
 from agent.api.constraints import NAME, RELEASES, plain_arch
 from agent.api.errors import BadInput
+from agent.api.freeze import Freeze
 from agent.api.host import Host
-from agent.api.kinds import UPGRADE
-from agent.api.meta import Data, Json, Metadata, merge_patch
-from agent.api.requests import EDITOR_ANNOTATION
+from agent.api.kinds import FREEZE, UPGRADE
+from agent.api.meta import API_VERSION, Data, Json, Metadata, merge_patch, to_json
+from agent.api.requests import EDITOR_ANNOTATION, REQUESTER_ANNOTATION
 from agent.api.units import some
 from agent.api.upgrade import Binary, HostSelection, Phase, Upgrade, UpgradeSpec
 from agent.api.validation import (
@@ -23,6 +25,7 @@ from agent.api.validation import (
     refuse_empty_hosts,
     text_fault,
 )
+from agent.cli.cluster import freezes
 from agent.cli.cluster.access import (
     Connection,
     connect,
@@ -31,17 +34,96 @@ from agent.cli.cluster.access import (
     retry_on_conflict,
     warn_if_no_coordinator,
 )
-from agent.cli.cluster.consent import confirm_runs
-from agent.cli.cluster.events import asker
 from agent.cli.cluster.follow import follow, whole
 from agent.cli.cluster.freezes import warn_of_freezes
 from agent.cli.cluster.judgement import run_is_due
-from agent.cli.cluster.why import after_a_halt
-from agent.cli.output import FAILED, note, say, say_objects
-from agent.cli.suggestions import for_upgrade
+from agent.cli.cluster.requester import asker, confirm_runs
+from agent.cli.cluster.status import after_a_halt
+from agent.cli.cluster.steer import has_active_or_due_run
+from agent.cli.manifests import freeze_manifest, load_manifests
+from agent.cli.output import FAILED, answer, current_scope, for_upgrade, note, say, say_objects, set_scope
 from agent.k0s.identity import this_arch
 from agent.k0s.official import official_source
+from agent.rollout.cluster.snapshot import Cluster
 from agent.rollout.intent.goal import asked_for, inputs_hash
+
+# `agentctl apply`: writes the Freezes of a file, and then its Upgrades.
+
+
+def apply(args: argparse.Namespace) -> int:
+    upgrades, wanted = load_manifests(args.file)
+    changes = [(each.name, partial(_replaced, each)) for each in upgrades]
+    if len(upgrades) == 1:
+        set_scope(current_scope()._replace(upgrade=upgrades[0].name))
+    with connect(args) as cluster:
+        cluster.hosts()
+        if args.dry_run:
+            return _dry_run(cluster, upgrades, wanted, args.json)
+        confirm_runs(cluster, args, lambda: [*changed(cluster, changes), *_freed(cluster, wanted)])
+        written = [retry_on_conflict(partial(_write_freeze, cluster, each, args.json)) for each in wanted]
+        # Wait for the coordinator to acknowledge the Freezes before writing any Upgrade, even with --no-wait.
+        # Otherwise a run could take a host down before the coordinator has read the Freeze that should hold
+        # it.
+        if changes or not args.no_wait:
+            written = [freezes.until_acknowledged(cluster, each) for each in written]
+        if changes:
+            return write_and_follow(cluster, changes, args)
+    if args.json:
+        say_objects([{"apiVersion": API_VERSION, "kind": FREEZE.name, **to_json(each)} for each in written])
+    return 0
+
+
+def _replaced(wanted: Upgrade, _: UpgradeSpec) -> Upgrade:
+    return wanted
+
+
+def _freed(cluster: Connection, wanted: Sequence[Freeze]) -> list[Upgrade]:
+    """Return the Upgrades with unfinished runs that the file's changes to existing Freezes would stop holding."""
+    if not wanted:
+        return []
+    names = {each.name for each in wanted}
+    replaced = [each for each in freezes.stored_freezes(cluster) if each.name in names]
+    return [
+        each
+        for each in filter(has_active_or_due_run, cluster.upgrades())
+        if freezes.in_force(replaced, each.name) and not freezes.in_force(wanted, each.name)
+    ]
+
+
+def _write_freeze(cluster: Connection, wanted: Freeze, as_json: bool) -> Freeze:
+    before = cluster.client.get(FREEZE, wanted.name)
+    body = freeze_manifest(wanted)
+    if before is None or before.spec != wanted.spec:
+        body["metadata"].setdefault("annotations", {})[REQUESTER_ANNOTATION] = asker(cluster.client)
+    if before is None:
+        written, verb = freezes.create_freeze(cluster, body), "created"
+    else:
+        metadata = body["metadata"] | {"resourceVersion": before.metadata.resource_version}
+        spec = merge_patch(freeze_manifest(before)["spec"], body["spec"])
+        written = cluster.client.patch(FREEZE, wanted.name, {"metadata": metadata, "spec": spec})
+        verb = "unchanged" if before.spec == wanted.spec else "changed"
+    (note if as_json else say)(f"Freeze {written.name} {verb}.")
+    return written
+
+
+def _dry_run(
+    cluster: Connection, upgrades: Sequence[Upgrade], wanted: Sequence[Freeze], as_json: bool
+) -> int:
+    from agent.cli.cluster.forecast import dry_run
+
+    if upgrades:
+        return dry_run(cluster, upgrades, as_json, partial(_with_freezes, wanted))
+    lines = (f"Freeze {each.name} is valid. {freezes.what_it_holds(each)}" for each in wanted)
+    answer(as_json, {"freezes": list(map(freezes.freeze_json, wanted))}, *lines, "Nothing was changed.")
+    return 0
+
+
+def _with_freezes(wanted: Sequence[Freeze], snapshot: Cluster) -> Cluster:
+    return dataclasses.replace(snapshot, freezes=snapshot.freezes | {each.name: each for each in wanted})
+
+
+# `agentctl upgrade`, and the code that commands share to write an Upgrade and follow its run.
+
 
 # An Upgrade's name, and a function from its current spec to the Upgrade that should be stored.
 Change = tuple[str, Callable[[UpgradeSpec], Upgrade]]

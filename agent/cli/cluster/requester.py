@@ -1,23 +1,87 @@
-"""Records a user's requests as Kubernetes Events.
+"""The person behind a request: asks them to confirm it, and records in the cluster who they are."""
 
-agentctl writes these Events itself, because only it knows who asked, and so that no coordinator is needed.
-"""
-
+import argparse
 import os
 import socket
+import sys
 import time
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 
 import msgspec
+from msgspec.structs import replace
 
 from agent.api.errors import AgentError
 from agent.api.freeze import Freeze
 from agent.api.host import Host
 from agent.api.kinds import EVENT
 from agent.api.meta import API_VERSION, Data, Object
-from agent.api.upgrade import Upgrade
-from agent.cli.output import note, now
+from agent.api.units import some
+from agent.api.upgrade import Upgrade, UpgradeSpec
+from agent.cli.cluster.access import Connection, survey
+from agent.cli.output import confirm, note, now
 from agent.kube.client import Client
+from agent.rollout.cluster.selection import select
+from agent.rollout.cluster.snapshot import Cluster
+
+# Asks for confirmation, on a terminal, before a command restarts hosts.
+
+
+MOST_HOSTS_NAMED = 50
+
+
+def will_ask(args: argparse.Namespace) -> bool:
+    return not args.yes and sys.stdin.isatty()
+
+
+def confirm_on(cluster: Connection, *effects: str) -> None:
+    confirm(f"Cluster: {cluster.described}", *effects, question="Go on?", otherwise="nothing was changed")
+
+
+def confirm_runs(
+    cluster: Connection, args: argparse.Namespace, read: Callable[[], Sequence[Upgrade]]
+) -> None:
+    """Ask for confirmation if any Upgrade that `read` returns would restart a host.
+
+    `read` is called only on a terminal, and only without --yes.
+    """
+    if will_ask(args) and (upgrades := read()):
+        snapshot, _ = survey(cluster, workloads=False)
+        if effects := [effect for upgrade in upgrades for effect in _effects(upgrade, snapshot)]:
+            confirm_on(cluster, *effects)
+
+
+def _effects(upgrade: Upgrade, snapshot: Cluster) -> Iterator[str]:
+    spec = upgrade.spec
+    if spec.paused or not (work := _work(spec)):
+        return
+    hosts = select(spec, snapshot.members.values()).hosts
+    if not _work(replace(spec, version=None)):
+        hosts = tuple(name for name in hosts if snapshot.members[name].status.version != spec.version)
+    if hosts:
+        count = f"{len(hosts)} host{'' if len(hosts) == 1 else 's'}"
+        yield f"Upgrade {upgrade.name} will {' and '.join(work)} {count}: {some(hosts, MOST_HOSTS_NAMED)}."
+
+
+def _work(spec: UpgradeSpec) -> list[str]:
+    """Describe the spec's disruptive work, as phrases that a list of hosts can follow.
+
+    Directories and bundles are left out, because they restart nothing.
+    """
+    phrases = (
+        (spec.version, f"install {spec.version} on"),
+        (spec.follow, "install the releases that it follows on"),
+        (spec.config, "change the config of"),
+        (spec.restart or spec.version or spec.follow or spec.config, "restart k0s on"),
+        (spec.reboot, "reboot"),
+    )
+    return [phrase for asked, phrase in phrases if asked]
+
+
+# Records a user's requests as Kubernetes Events.
+#
+# agentctl writes these Events itself, because only it knows who asked, and so that no coordinator is needed.
+
 
 _REVIEWS = "authentication.k8s.io/v1"
 

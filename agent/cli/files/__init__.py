@@ -1,1 +1,0 @@
-"""Reading, validating and converting manifests, without a cluster."""
