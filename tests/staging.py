@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import Source
-from agent.host.act.stage import stage
+from agent.host.downloads.staging import stage
 from agent.runtime.config import Config
 
 VERSION = "v1.34.3+k0s.0"

@@ -10,8 +10,7 @@ from agent.api.errors import BadInput
 from agent.api.meta import Data, Json
 from agent.api.upgrade import Binary, Bundle, Drain, Gate, HostSelection, UpgradeSpec, Window, Workers
 from agent.api.validation import checked
-from agent.k0s.official import official_source
-from agent.k0s.version import Version
+from agent.k0s.version import Version, official_source
 from agent.runtime.documents import convert, load_written
 
 CONFIG_MAP_NAME = "k0s-agent"

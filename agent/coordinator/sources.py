@@ -9,7 +9,7 @@ from agent.api import kinds, records
 from agent.api.errors import AgentError
 from agent.api.kinds import Kind
 from agent.api.meta import NAMESPACE, Object
-from agent.k0s import system, workerconfig
+from agent.k0s import system
 from agent.kube.cache import Cache
 from agent.kube.client import Client, ignoring
 from agent.rollout.cluster.writes import OURS
@@ -48,7 +48,7 @@ DECISIONS = Source(kinds.DECISIONS, NAMESPACE, name=records.DECISIONS_NAME)
 HOSTS = Source(kinds.HOST, NAMESPACE)
 NODES = Source(kinds.NODE)
 DAEMON_SETS = Source(kinds.DAEMON_SET)
-WORKER_CONFIGS = Source(kinds.CONFIG_MAP, workerconfig.NAMESPACE, _selector(bridge.COMPONENT_LABEL))
+WORKER_CONFIGS = Source(kinds.CONFIG_MAP, system.NAMESPACE, _selector(bridge.COMPONENT_LABEL))
 ROLES = Source(kinds.ROLE, labels=_selector(OURS))
 ROLE_BINDINGS = Source(kinds.ROLE_BINDING, labels=_selector(OURS))
 HISTORY = Source(kinds.HISTORY, NAMESPACE, name=records.HISTORY_NAME)

@@ -11,16 +11,13 @@ from agent.api.errors import AgentError
 from agent.api.host import Report
 from agent.host.act import effects, hooks, jobs
 from agent.host.act.children import Children
+from agent.host.clock import this_boot, uptime
 from agent.host.decide import decide, drainhooks, orders
-from agent.host.local.requests import Requests
-from agent.host.observe.clock import this_boot, uptime
-from agent.host.observe.configs import ConfigComparison, with_old_values
-from agent.host.observe.files import observe_files
-from agent.host.observe.latecrash import watch_facts
-from agent.host.observe.link import Link
-from agent.host.observe.monitor import Monitor
-from agent.host.observe.probe import Probe
-from agent.host.observe.switch import Observer
+from agent.host.facts import Observer, watch_facts
+from agent.host.files.compare import ConfigComparison, observe_files, with_old_values
+from agent.host.health.monitor import Monitor, Probe
+from agent.host.link import Link
+from agent.host.local import RollbackRequests
 from agent.host.state.decision import Decision
 from agent.host.state.journal import HOOK_POINTS, Attempt, Journal, Leg, Watch, load_journal
 from agent.host.state.memory import Memory
@@ -57,7 +54,7 @@ class HostLoop(Loop):
         super().__init__("host")
         self.monitor = Monitor(self.wake, config.reboot)
         self.link: Link | None = None
-        self.local_rollback = Requests(self.wake)
+        self.local_rollback = RollbackRequests(self.wake)
         self._config, self._config_fault, self._announce = config, config_fault, announce
         self._memory = Memory()
         self._configs = ConfigComparison()

@@ -12,12 +12,11 @@ import msgspec
 
 from agent.api.errors import AgentError
 from agent.api.masking import last_lines
-from agent.api.meta import Data
 from agent.k0s.flags import DEFAULT_CONFIG
-from agent.k0s.init.programs import Finished, run
-from agent.k0s.install import Install
+from agent.k0s.install import Components, Install
 from agent.runtime.children import LARGE_PROGRAM
 from agent.runtime.files import sync_folder, write_durably
+from agent.runtime.programs import Finished, run
 
 # The first run of a binary reads it from a disk that may be slow and busy.
 _TIMEOUT = 60
@@ -30,16 +29,6 @@ NO_SETTINGS = (
 )
 # Matches the first line of a failure in `k0s sysinfo`. The message may continue on further lines.
 _REJECTION = re.compile(r"\(rejected(: |\)$)|: error(: |$)")
-
-
-class Components(Data, frozen=True):
-    """The versions that `k0s version --json` prints. A component that it does not list is empty."""
-
-    k0s: str
-    kubernetes: str = ""
-    etcd: str = ""
-    containerd: str = ""
-    kine: str = ""
 
 
 def _run(binary: Path, *words: str, **options: Any) -> Finished:

@@ -10,8 +10,8 @@ from pathlib import PurePath
 
 from agent.api.host import Result, Role
 from agent.k0s import containerd
+from agent.k0s.system import writes_config_without_leading
 from agent.k0s.version import Minor, Version
-from agent.k0s.workerconfig import writes_config_without_leading
 from agent.runtime import paths
 
 # Raise this once a new minor version's release notes have been checked for hazards.
@@ -21,7 +21,7 @@ _FIT_FOR_3_6 = 32
 
 
 @dataclass(frozen=True)
-class Facts:
+class VersionChange:
     """What the hazard checks know about one host and the version change that it is about to make."""
 
     running: Version
@@ -58,7 +58,7 @@ class Facts:
 class Hazard:
     result: Result
     # Returns what is wrong with the version change, or "" if this hazard does not apply.
-    find: Callable[[Facts], str]
+    find: Callable[[VersionChange], str]
     remedy: str
 
 
@@ -88,17 +88,17 @@ def always_reads_token(version: Version) -> bool:
     return Version.parse("v1.35.1-rc.0+k0s.0") <= version < Version.parse("v1.35.1+k0s.1")
 
 
-def _needs_version_3(facts: Facts) -> bool:
+def _needs_version_3(facts: VersionChange) -> bool:
     minor = Minor.of(facts.target_containerd)
     return minor is not None and minor.major >= 2
 
 
-def _moves_to_containerd_2(facts: Facts) -> bool:
+def _moves_to_containerd_2(facts: VersionChange) -> bool:
     """Whether the host moves from containerd 1 to containerd 2."""
     return _needs_version_3(facts) and not containerd.has_containerd_2(facts.running)
 
 
-def _returns_to_containerd_1(facts: Facts) -> bool:
+def _returns_to_containerd_1(facts: VersionChange) -> bool:
     """Whether the host's k0s-managed containerd moves from version 2 back to version 1."""
     own = facts.role.runs_kubelet and not facts.external_runtime
     return own and containerd.leaves_containerd_2(facts.running, facts.target)
@@ -108,7 +108,7 @@ def _replacement(path: str) -> str:
     return str(paths.REPLACEMENTS_DIR / PurePath(path).name)
 
 
-def _next_drop_ins(facts: Facts) -> dict[str, tuple[str, str]]:
+def _next_drop_ins(facts: VersionChange) -> dict[str, tuple[str, str]]:
     """Map each drop-in's path to the source path and text of the file that the target version will find there."""
     supplied = facts.replacements if _moves_to_containerd_2(facts) else {}
     return {
@@ -117,21 +117,21 @@ def _next_drop_ins(facts: Facts) -> dict[str, tuple[str, str]]:
     }
 
 
-def _rejected_drop_ins(facts: Facts) -> str:
+def _rejected_drop_ins(facts: VersionChange) -> str:
     files = _next_drop_ins(facts).values()
     faults = [f"{path} ({fault})" for path, text in files if (fault := containerd.refusal(text))]
     return f"{facts.target} has containerd 2, and rejects {', '.join(faults)}" if faults else ""
 
 
-def _old_drop_ins(facts: Facts) -> str:
+def _old_drop_ins(facts: VersionChange) -> str:
     return _rejected_drop_ins(facts) if _moves_to_containerd_2(facts) else ""
 
 
-def _late_drop_ins(facts: Facts) -> str:
+def _late_drop_ins(facts: VersionChange) -> str:
     return _rejected_drop_ins(facts) if _needs_version_3(facts) and not _moves_to_containerd_2(facts) else ""
 
 
-def _unused_replacements(facts: Facts) -> str:
+def _unused_replacements(facts: VersionChange) -> str:
     unused = (
         sorted(facts.replacements.keys() - map(_replacement, facts.drop_ins))
         if _moves_to_containerd_2(facts)
@@ -140,13 +140,13 @@ def _unused_replacements(facts: Facts) -> str:
     return f"no drop-in has the name of {', '.join(unused)}, which will not be used" if unused else ""
 
 
-def _custom_config(facts: Facts) -> str:
+def _custom_config(facts: VersionChange) -> str:
     if not _moves_to_containerd_2(facts) or facts.custom_config is None:
         return ""
     return f"k0s does not manage {paths.CONTAINERD_CONFIG}, so containerd 2 gets it as it is"
 
 
-def _imports_newer(facts: Facts) -> str:
+def _imports_newer(facts: VersionChange) -> str:
     version = containerd.parsed(facts.custom_config or "").get("version")
     if not _needs_version_3(facts) or version not in (1, 2):
         return ""
@@ -155,7 +155,7 @@ def _imports_newer(facts: Facts) -> str:
     return newer and f"containerd 2 refuses {newer}, for a higher version than {paths.CONTAINERD_CONFIG} has"
 
 
-def _no_original(facts: Facts) -> str:
+def _no_original(facts: VersionChange) -> str:
     if not _returns_to_containerd_1(facts):
         return ""
     used = {
@@ -167,7 +167,7 @@ def _no_original(facts: Facts) -> str:
     return newer and f"{facts.target} has containerd 1, which does not read the settings in {newer}"
 
 
-def _edited_since(facts: Facts) -> str:
+def _edited_since(facts: VersionChange) -> str:
     if not _returns_to_containerd_1(facts):
         return ""
     edited = ", ".join(
@@ -178,33 +178,33 @@ def _edited_since(facts: Facts) -> str:
     return edited and f"{edited} goes back to what it was under containerd 1, without the edits made since"
 
 
-def _lost_containers(facts: Facts) -> str:
+def _lost_containers(facts: VersionChange) -> str:
     return containerd.lost_containers(facts.running, facts.target) if _returns_to_containerd_1(facts) else ""
 
 
-def _cgroup_v1(facts: Facts) -> str:
+def _cgroup_v1(facts: VersionChange) -> str:
     applies = facts.target.minor >= Minor(1, 35) and facts.role.runs_kubelet and facts.cgroup_v1
     if not applies or (facts.ignores_preflight and facts.kubelet_allows_cgroup_v1):
         return ""
     return f"this host uses cgroup v1, on which {facts.target} does not start a kubelet"
 
 
-def _etcd_too_old(facts: Facts) -> str:
+def _etcd_too_old(facts: VersionChange) -> str:
     return "" if facts.etcd_assumed else _unsafe_etcd(facts)
 
 
-def _etcd_likely_too_old(facts: Facts) -> str:
+def _etcd_likely_too_old(facts: VersionChange) -> str:
     found = _unsafe_etcd(facts) if facts.etcd_assumed else ""
     return found and f"{found}, so a run to the official {facts.target} needs a stop at a later 1.33"
 
 
-def _unsafe_etcd(facts: Facts) -> str:
+def _unsafe_etcd(facts: VersionChange) -> str:
     if not etcd_needs_patch(facts.running_etcd, facts.target_etcd):
         return ""
     return f"etcd {facts.running_etcd} runs here, and only 3.5.{_FIT_FOR_3_6} or later upgrades safely to 3.6"
 
 
-def _experimental_flags(facts: Facts) -> str:
+def _experimental_flags(facts: VersionChange) -> str:
     etcd = Minor.of(facts.target_etcd)
     flags = ", ".join(f"--{name}" for name in sorted(facts.etcd_flags) if name.startswith("experimental-"))
     if not flags or etcd is None or etcd < Minor(3, 7):
@@ -212,7 +212,7 @@ def _experimental_flags(facts: Facts) -> str:
     return f"{facts.target} has etcd {etcd}, which does not start with {flags}"
 
 
-def _no_return(facts: Facts) -> str:
+def _no_return(facts: VersionChange) -> str:
     if not point_of_no_return(facts.running_etcd, facts.target_etcd):
         return ""
     return (
@@ -221,7 +221,7 @@ def _no_return(facts: Facts) -> str:
     )
 
 
-def _unwritten_worker_config(facts: Facts) -> str:
+def _unwritten_worker_config(facts: VersionChange) -> str:
     new_minor = facts.target.minor != facts.running.minor
     if (
         facts.role is not Role.CONTROLLER_WORKER
@@ -232,7 +232,7 @@ def _unwritten_worker_config(facts: Facts) -> str:
     return f"{facts.target} writes the worker config that its own kubelet needs only while it leads"
 
 
-def _unknown_release(facts: Facts) -> str:
+def _unknown_release(facts: VersionChange) -> str:
     if facts.target.minor <= NEWEST_KNOWN:
         return ""
     return f"{facts.target} is newer than {NEWEST_KNOWN}, the last release whose hazards this agent knows"
@@ -287,6 +287,6 @@ HAZARDS = (
 )
 
 
-def hazards_of(facts: Facts) -> list[tuple[Hazard, str]]:
+def hazards_of(facts: VersionChange) -> list[tuple[Hazard, str]]:
     """The hazards that apply, each with what it found."""
     return [(hazard, finding) for hazard in HAZARDS if (finding := hazard.find(facts))]

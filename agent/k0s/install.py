@@ -1,17 +1,12 @@
-"""Describes how k0s is installed on a host: the command that its next start will run, and where its files are."""
+"""The values that describe k0s on a host: how it is installed, the versions in its binary, and its process."""
 
 import os
+import time
 from pathlib import Path
 
-from agent.api.errors import AgentError
 from agent.api.host import Role
-from agent.api.masking import MASK
 from agent.api.meta import Data
-from agent.k0s import computed
-from agent.k0s.flags import DEFAULT_CONFIG, Flags, masked, parse_flags
-from agent.k0s.init.launch import Launch
-from agent.k0s.init.tree import Tree
-from agent.k0s.service import command_of, find_k0s_service
+from agent.k0s.flags import masked, parse_flags
 
 
 class Install(Data, frozen=True):
@@ -111,62 +106,34 @@ def absolute(directory: str, path: str) -> str:
     return os.path.normpath(os.path.join(directory, path))
 
 
-def find_install(root: Path = Path("/")) -> Install:
-    tree = Tree(root)
-    service, others = find_k0s_service(root)
-    launch, computed_by = command_of(service, root)
-    flags = parse_flags(launch.argv[1:])
-    if flags.command == "controller" and flags.values.get("config") == "-":
-        raise AgentError(
-            f"{launch.source} has k0s read its config from standard input", "Give --config a file."
-        )
-    role = _role(flags)
-    hostname = tree.hostname()
-    override = flags.kubelet_args.get("--hostname-override")
-    data_dir = absolute(launch.directory, flags.data_dir)
-    config_file = absolute(launch.directory, flags.values.get("config") or DEFAULT_CONFIG)
-    warnings = [*others, *launch.warnings]
-    if not hostname:
-        warnings.append(f"{root / 'etc/hostname'} is missing or empty, so the host's name is not known")
-    if {"true", "false"} & set(flags.positional):
-        warnings.append(f"{launch.source}: a boolean flag takes a value only after `=`, as in --single=false")
-    return Install(
-        init=service.init,
-        service=service.name,
-        role=role,
-        binary=launch.argv[0],
-        args=launch.argv[1:],
-        data_dir=data_dir,
-        config_file=config_file if role.controls else None,
-        hostname=hostname,
-        node_name=((override or hostname).lower() or None) if role.runs_kubelet else None,
-        env=_env(launch),
-        warnings=tuple(warnings),
-        directory=os.path.normpath(launch.directory),
-        run_directory="/run/k0s" if launch.user in ("", "root", "0") else f"{data_dir}/run",
-        computed_by=computed_by or {},
-    )
+class Process(Data, frozen=True):
+    pid: int
+    boot: str
+    # The start time, in seconds of CLOCK_BOOTTIME.
+    started: float
+
+    @property
+    def exe(self) -> Path:
+        """A path that opens the running executable, even if that file has since been replaced or deleted."""
+        return Path(f"/proc/{self.pid}/exe")
+
+    def started_at(self) -> float:
+        return time.time() - (time.clock_gettime(time.CLOCK_BOOTTIME) - self.started)
+
+    def args(self) -> list[str]:
+        """Return the whole command line, starting with the binary, or [] if the process has exited."""
+        try:
+            data = Path(f"/proc/{self.pid}/cmdline").read_bytes()
+        except OSError:
+            return []
+        return data.decode(errors="replace").removesuffix("\0").split("\0") if data else []
 
 
-def remember_command(install: Install) -> None:
-    """Save a command that the service computes at run time, so that `find_install` works while k0s is down."""
-    if install.computed_by:
-        argv, as_root = (install.binary, *install.args), install.run_directory == "/run/k0s"
-        computed.remember(
-            computed.SavedCommand(install.service, argv, install.env, install.directory, as_root)
-        )
+class Components(Data, frozen=True):
+    """The versions that `k0s version --json` prints. A component that it does not list is empty."""
 
-
-def _role(flags: Flags) -> Role:
-    if flags.command == "worker":
-        return Role.WORKER
-    if flags.values.get("single") == "true":
-        return Role.SINGLE
-    return Role.CONTROLLER_WORKER if flags.values.get("enable-worker") == "true" else Role.CONTROLLER
-
-
-def _env(launch: Launch) -> dict[str, str]:
-    env = {"K0S_TOKEN": MASK} if launch.env.get("K0S_TOKEN") else {}
-    if name := launch.env.get("AUTOPILOT_HOSTNAME"):
-        env["AUTOPILOT_HOSTNAME"] = name
-    return env
+    k0s: str
+    kubernetes: str = ""
+    etcd: str = ""
+    containerd: str = ""
+    kine: str = ""

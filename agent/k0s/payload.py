@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from agent.api.errors import AgentError
-from agent.k0s.init.programs import Finished, as_nobody, clean_environment, tail
 from agent.runtime.children import LARGE_PROGRAM, finish, memory_file
+from agent.runtime.programs import Finished, as_nobody, clean_environment, tail
 
 _CHUNK = 1 << 20
 # How much disk space must remain free after a program is extracted.

@@ -1,4 +1,4 @@
-"""Finds the running k0s and its children. A pid alone is never trusted, because pids are reused."""
+"""Finds the running k0s and its children, and reads its status. A pid alone is never trusted: pids are reused."""
 
 import os
 import signal
@@ -7,13 +7,20 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+import httpx
+import msgspec
 import psutil
 
 from agent.api.errors import AgentError
-from agent.api.meta import Data
+from agent.api.meta import Json
 from agent.k0s.flags import Flags, parse_flags
-from agent.k0s.init.procfs import read_pid_file, read_stat
-from agent.k0s.install import Install, absolute
+from agent.k0s.install import Install, Process, absolute
+from agent.runtime.answers import ask
+from agent.runtime.files import sha256_of
+from agent.runtime.programs import read_pid_file, read_stat
+
+# Finds the running k0s and its children. A pid alone is never trusted, because pids are reused.
+
 
 # The programs that k0s supervises, keyed by the first 15 characters of the name, which is all that the kernel
 # keeps. k0s puts _MARK in their environment. containerd's shims inherit _MARK but must keep running, so the
@@ -26,29 +33,6 @@ _SUPERVISED = {
     )
 }
 _MARK = b"_K0S_MANAGED=yes"
-
-
-class Process(Data, frozen=True):
-    pid: int
-    boot: str
-    # The start time, in seconds of CLOCK_BOOTTIME.
-    started: float
-
-    @property
-    def exe(self) -> Path:
-        """A path that opens the running executable, even if that file has since been replaced or deleted."""
-        return Path(f"/proc/{self.pid}/exe")
-
-    def started_at(self) -> float:
-        return time.time() - (time.clock_gettime(time.CLOCK_BOOTTIME) - self.started)
-
-    def args(self) -> list[str]:
-        """Return the whole command line, starting with the binary, or [] if the process has exited."""
-        try:
-            data = Path(f"/proc/{self.pid}/cmdline").read_bytes()
-        except OSError:
-            return []
-        return data.decode(errors="replace").removesuffix("\0").split("\0") if data else []
 
 
 @cache
@@ -171,3 +155,54 @@ def _belongs_to(process: Process, install: Install, paths: set[str]) -> bool:
         and os.path.realpath(data_dir) == os.path.realpath(install.data_dir)
         and not paths.isdisjoint((_executable(process.pid), *process.args()[:1]))
     )
+
+
+# Reads the status of the running k0s from its status socket.
+
+
+# A worker opens its socket 5 s after starting its kubelet, and takes another second to send the first
+# response. If k0s has not responded this many seconds after it started, that is a fault.
+SOCKET_WITHIN = 20
+# The timeout for querying a k0s that may still be starting. Some releases accept connections long before they
+# respond.
+STARTUP_PROBE_TIMEOUT = 0.05
+
+
+class K0sStatus(msgspec.Struct, frozen=True, rename="pascal"):
+    """k0s's status response. `args` and `cluster_config` can hold tokens and passwords, so repr omits them."""
+
+    version: str
+    pid: int
+    # The whole command line, with the binary first.
+    args: tuple[str, ...] = ()
+    # Always "controller" or "worker", even on a host that is both.
+    role: str = ""
+    workloads: bool = False
+    single_node: bool = False
+    # The config that k0s started with, including defaults. None on a worker.
+    cluster_config: Json | None = None
+
+    def __repr__(self) -> str:
+        return f"K0sStatus(version={self.version!r}, pid={self.pid})"
+
+
+def is_starting(k0s: Process, sha256: str) -> bool:
+    """Whether k0s runs the binary with this SHA-256, and started too recently to be expected to report a status."""
+    if time.clock_gettime(time.CLOCK_BOOTTIME) > k0s.started + SOCKET_WITHIN:
+        return False
+    with suppress(OSError):
+        return sha256_of(k0s.exe) == sha256
+    return False
+
+
+def read_status(install: Install, timeout: float = 3) -> K0sStatus:
+    # The socket has no TLS, and verify=False avoids loading the system's certificates.
+    transport = httpx.HTTPTransport(uds=str(install.status_socket), verify=False, trust_env=False)
+    try:
+        with httpx.Client(transport=transport, timeout=timeout, trust_env=False) as client:
+            return ask(client, "GET", "http://localhost/status", K0sStatus)
+    except AgentError as error:
+        raise AgentError(
+            f"k0s gives no status on {install.status_socket}: {error.cause}",
+            f"If it is not just starting, see the log of {install.service}.",
+        ) from None

@@ -1,15 +1,27 @@
-"""Reads k0s.yaml, the config that a controller starts with."""
+"""Reads what k0s is configured with: k0s.yaml, the host's names and addresses, and the join token."""
 
+import base64
 import os
+import platform
+import re
+import sys
+import zlib
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from agent.api.errors import AgentError
-from agent.api.host import Role
+import msgspec
+
+from agent.api.errors import AgentError, BadInput
+from agent.api.host import Machine, Role
 from agent.api.meta import Json
 from agent.k0s.flags import DEFAULT_CONFIG
 from agent.k0s.install import Install, absolute
+from agent.k0s.process import K0sStatus
 from agent.runtime.documents import load_documents, read_text
+
+# Reads k0s.yaml, the config that a controller starts with.
 
 
 def first_document(path: Path) -> Any:
@@ -74,3 +86,125 @@ def etcd_data_dir(install: Install) -> str:
     """Return etcd's data directory, or "" if --wal-dir keeps the write-ahead log somewhere else."""
     arguments = etcd_arguments(startup_config(install))
     return "" if "wal-dir" in arguments else absolute(install.data_dir, arguments.get("data-dir", "etcd"))
+
+
+# Finds this host's names and addresses, and the API servers that its k0s knows of.
+
+
+_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+# Wildcard and loopback addresses, which do not identify a host.
+_NON_IDENTIFYING_ADDRESSES = ("", "0.0.0.0", "::", "127.0.0.1", "::1")
+
+
+def this_arch() -> str:
+    """Return this host's CPU architecture under k0s's name for it, such as amd64."""
+    machine = platform.machine()
+    # Raspberry Pi OS runs 32-bit programs on a 64-bit kernel.
+    if machine.startswith("armv") or (machine == "aarch64" and sys.maxsize < 1 << 32):
+        return "arm"
+    return _ARCHITECTURES.get(machine, machine)
+
+
+def describe(install: Install, status: K0sStatus | None) -> Machine:
+    aliases = [install.env.get("AUTOPILOT_HOSTNAME", "").lower()]
+    kubelet = install.kubelet_args
+    aliases += kubelet.get("--node-ip", "").split(",")
+    if install.node_name is None:
+        # A controller without a worker has no kubelet, but k0s still names its Lease after this kubelet flag.
+        aliases.append(kubelet.get("--hostname-override", "").lower())
+    endpoint = ""
+    if install.role.controls:
+        spec = _spec(install, status)
+        # externalAddress is not used, because all controllers share it.
+        if (address := setting(spec, "api", "address")) and address not in ("0.0.0.0", "::"):
+            host = f"[{address}]" if ":" in str(address) else address
+            endpoint = f"https://{host}:{setting(spec, 'api', 'port') or 6443}"
+            aliases.append(str(address))
+        if runs_etcd(install.role, spec):
+            aliases.append(etcd_member_name(install, spec))
+            aliases.append(str(setting(spec, "storage", "etcd", "peerAddress") or ""))
+    return Machine(
+        hostname=install.hostname,
+        arch=this_arch(),
+        init=install.init,
+        role=install.role,
+        aliases=tuple(
+            each
+            for each in dict.fromkeys(aliases)
+            if each not in (*_NON_IDENTIFYING_ADDRESSES, install.hostname)
+        ),
+        dynamic_config=install.dynamic_config,
+        endpoint=endpoint,
+    )
+
+
+def _spec(install: Install, status: K0sStatus | None) -> Json:
+    """Return the ClusterConfig's spec from the running k0s, or else from k0s.yaml.
+
+    The running k0s is preferred, because it has filled in the addresses that the file omits.
+    """
+    running = setting(status.cluster_config, "spec") if status else None
+    if isinstance(running, dict):
+        return running
+    with suppress(AgentError):
+        return startup_config(install)
+    return {}
+
+
+def known_api_servers(install: Install) -> list[str]:
+    """Return the API server URLs in the worker profile that k0s last loaded, or [] if there is no profile."""
+    path = Path(install.data_dir, "worker-profile.yaml")
+    try:
+        profile = first_document(path)
+        listed = msgspec.json.decode(str(setting(profile, "data", "apiServerAddresses")), type=list[str])
+    except (AgentError, msgspec.DecodeError):
+        return []
+    return [f"https://{each}" for each in listed if re.fullmatch(r"[\w.:\[\]-]+:[0-9]+", each)]
+
+
+# Decodes a k0s join token, which is a gzipped kubeconfig in base64. Errors never quote any part of a token.
+
+
+LARGEST_TOKEN = 1 << 20
+
+
+@dataclass(frozen=True)
+class JoinToken:
+    # "kubelet-bootstrap" or "controller-bootstrap".
+    user: str
+    # The public half of the bootstrap token, which names its Secret.
+    token_id: str
+    kubeconfig: str = field(repr=False)
+
+
+def read_token(text: str) -> JoinToken:
+    kubeconfig = _unpacked(text)
+    try:
+        users = setting(next(iter(load_documents(kubeconfig, "the join token")), None), "users")
+    except AgentError:
+        users = None
+    entry = users[0] if isinstance(users, list) and users else None
+    user, token = setting(entry, "name"), setting(entry, "user", "token")
+    if not isinstance(user, str) or not isinstance(token, str) or token.find(".") != 6:
+        raise _bad("does not hold a kubeconfig with a bootstrap token")
+    return JoinToken(user, token[:6], kubeconfig)
+
+
+def _unpacked(text: str) -> str:
+    lines = [line.strip() for line in text.removeprefix("\ufeff").splitlines()]
+    if not (encoded := "".join(line for line in lines if not line.startswith("#"))):
+        raise _bad("is only a comment, such as k0sctl leaves after a join" if any(lines) else "is empty")
+    unpacker = zlib.decompressobj(wbits=zlib.MAX_WBITS | 16)
+    try:
+        data = unpacker.decompress(base64.b64decode(encoded, validate=True), LARGEST_TOKEN)
+    except ValueError:
+        raise _bad("is not base64, or was cut short") from None
+    except zlib.error:
+        raise _bad("is not gzip data, or is damaged") from None
+    if not unpacker.eof:
+        raise _bad("unpacks to more than 1 MiB" if len(data) == LARGEST_TOKEN else "was cut short")
+    return data.decode(errors="replace")
+
+
+def _bad(fault: str) -> BadInput:
+    return BadInput(f"The join token {fault}", "Make a new one with `k0s token create` on a controller.")

@@ -1,6 +1,12 @@
-"""Which moves between versions the Kubernetes skew policy allows."""
+"""Which moves between versions the skew policy allows, and the stops on the way to a distant version."""
 
+from collections.abc import Iterable
+
+from agent.k0s.hazards import etcd_needs_patch, usual_etcd
 from agent.k0s.version import Minor, Version
+
+# Which moves between versions the Kubernetes skew policy allows.
+
 
 KUBELET_MAY_LAG = 3
 
@@ -30,3 +36,46 @@ def kubelet_fits(kubelet: Minor, api_server: Minor) -> bool:
 
 def controllers_fit(one: Minor, other: Minor) -> bool:
     return one.major == other.major and abs(one.minor - other.minor) <= 1
+
+
+# Chooses the stops: the intermediate releases that hosts install on the way to a distant version.
+
+
+# The newest official release of each minor that this agent knows to exist.
+_NEWEST = tuple(
+    Version.parse(f"v1.{rest}")
+    for rest in (
+        *("26.15+k0s.0", "27.16+k0s.0", "28.15+k0s.0", "29.15+k0s.0", "30.14+k0s.0", "31.14+k0s.0"),
+        *("32.13+k0s.0", "33.13+k0s.1", "34.10+k0s.0", "35.7+k0s.0", "36.3+k0s.2", "37.1+k0s.0"),
+    )
+)
+
+
+def newest_of(minor: Minor) -> Version | None:
+    return next((each for each in _NEWEST if each.minor == minor), None)
+
+
+def official_stops(running: Version, target: Version, etcd: str) -> list[Version]:
+    """Return the official releases to install between the two versions.
+
+    There is one for each minor version in between. A later patch of the running minor comes first if the
+    running `etcd` is too old for the next one.
+    """
+    later = [each for each in _NEWEST if running < each and each.minor < target.minor]
+    between = [each for each in later if each.minor > running.minor]
+    return later if etcd_needs_patch(etcd, usual_etcd(next(iter(between), target))) else between
+
+
+def route(running: Version, target: Version, stops: Iterable[Version], controller: bool) -> list[Version]:
+    """Return the versions that a host installs, in order, ending with the target.
+
+    A controller installs every stop. A worker installs only those that the skew policy requires.
+    """
+    ahead = sorted(stop for stop in stops if running < stop < target)
+    if controller:
+        return [*ahead, target]
+    reach = Minor(running.minor.major, running.minor.minor + KUBELET_MAY_LAG)
+    within = [stop for stop in ahead if running.minor < stop.minor <= reach]
+    if target.minor <= reach or not within:
+        return [target]
+    return [within[-1], *route(within[-1], target, ahead, controller)]

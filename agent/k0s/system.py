@@ -1,4 +1,13 @@
-"""The components that k0s runs for the whole cluster, apart from etcd and the API server."""
+"""What k0s keeps in the cluster: its system components, their images, and the workers' ConfigMaps."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from agent.api.meta import Json
+from agent.k0s.version import Minor, Version
+
+# The components that k0s runs for the whole cluster, apart from etcd and the API server.
+
 
 NAMESPACE = "kube-system"
 # Every controller runs both of these. Only one copy of each is active, elected through a Lease of the same name.
@@ -14,3 +23,71 @@ DAEMON_SETS = frozenset(
 STACK_SELECTOR = f"{STACK_LABEL} in ({','.join(STACKS)})"
 # Each of the leader Leases above is renewed at least twice within this many seconds.
 RENEWED_WITHIN = 10
+
+
+# The ConfigMaps that a k0s worker must fetch at every start, and which releases mishandle them.
+
+
+# For each minor version, the first patch in which a controller writes the worker config for its own minor
+# even when it is not the leader. Later minor versions always do so, and earlier ones never do.
+_FIRST_FIXED_PATCH = {Minor(1, 27): 14, Minor(1, 28): 10, Minor(1, 29): 5, Minor(1, 30): 1}
+
+
+def writes_config_without_leading(version: Version) -> bool:
+    """Whether a controller on this version writes its own minor's worker config even when it is not the leader."""
+    if version.minor in _FIRST_FIXED_PATCH:
+        return version.patch >= _FIRST_FIXED_PATCH[version.minor]
+    return version.minor > max(_FIRST_FIXED_PATCH)
+
+
+def worker_config_name(profile: str, minor: Minor) -> str:
+    return f"worker-config-{profile}-{minor}"
+
+
+# The fields of k0s's config that set the images of its system pods.
+
+
+KUBE_PROXY = "images.kubeproxy"
+_BALANCER = "network.nodeLocalLoadBalancing"
+_KUBE_ROUTER = ("images.kuberouter.cni", "images.kuberouter.cniInstaller")
+_CALICO = ("images.calico.cni", "images.calico.node", "images.calico.kubecontrollers")
+PUSHGATEWAY = "images.pushgateway"
+_IMAGE_FIELDS = (
+    *(KUBE_PROXY, "images.coredns", "images.konnectivity", "images.metricsserver", "images.pause"),
+    *(PUSHGATEWAY, *_KUBE_ROUTER, *_CALICO, f"{_BALANCER}.envoyProxy.image", f"{_BALANCER}.traefik.image"),
+)
+
+
+def image_pins(spec: Json) -> dict[str, str]:
+    """Return the image versions that a ClusterConfig's `spec` pins, by field.
+
+    An upgrade does not change these.
+    """
+    found = ((f"{field}.version", _at(spec, f"{field}.version")) for field in _IMAGE_FIELDS)
+    return {field: str(version) for field, version in found if version}
+
+
+def may_pull_images(spec: Json) -> bool:
+    return bool(_at(spec, "images.default_pull_policy") != "Never")
+
+
+def unused_images(spec: Json, disabled: set[str]) -> Iterator[str]:
+    """Yield the config fields of the images that no pod will run, though `k0s airgap list-images` may list them."""
+    provider = "" if "network-provider" in disabled else _at(spec, "network.provider") or "kuberouter"
+    yield from _KUBE_ROUTER if provider != "kuberouter" else ()
+    yield from _CALICO if provider != "calico" else ()
+    if "kube-proxy" in disabled or _at(spec, "network.kubeProxy.disabled"):
+        yield KUBE_PROXY
+    components = {
+        "coredns": "coredns",
+        "konnectivity-server": "konnectivity",
+        "metrics-server": "metricsserver",
+    }
+    yield from (f"images.{field}" for component, field in components.items() if component in disabled)
+
+
+def _at(spec: Json, path: str) -> Any:
+    found: Any = spec
+    for key in path.split("."):
+        found = found.get(key) if isinstance(found, dict) else None
+    return found

@@ -1,10 +1,14 @@
-"""k0s versions and their order."""
+"""k0s versions, their order, and where the k0s project publishes them."""
 
 import re
 from functools import lru_cache
 from typing import NamedTuple
+from urllib.parse import quote
 
 from agent.api.errors import BadInput
+from agent.api.host import Source
+
+# k0s versions and their order.
 
 
 class Minor(NamedTuple):
@@ -73,3 +77,24 @@ class Version(NamedTuple):
 def is_older(version: str, than: str) -> bool:
     one, other = Version.of(version), Version.of(than)
     return one is not None and other is not None and one < other
+
+
+# Where the k0s project publishes its releases.
+
+
+RELEASES = "https://github.com/k0sproject/k0s/releases/download"
+RELEASE_LIST = "https://docs.k0sproject.io/versions.json"
+ARCHITECTURES = ("amd64", "arm64", "arm")
+
+_CHECKSUMS_SINCE = Version.parse("v1.28.2-rc.0+k0s.0")
+
+
+@lru_cache(maxsize=64)
+def official_source(version: str, arch: str) -> Source:
+    folder, known = f"{RELEASES}/{quote(version)}", Version.of(version)
+    checksums = "" if known and known < _CHECKSUMS_SINCE else f"{folder}/sha256sums.txt"
+    return Source(url=f"{folder}/k0s-{quote(version)}-{arch}", checksums_url=checksums)
+
+
+def is_official(url: str, version: str, arch: str) -> bool:
+    return url.replace("+", "%2B").replace("%2b", "%2B") == official_source(version, arch).url

@@ -1,6 +1,11 @@
 """A check on the encoding of HTTP responses, which applies to any server."""
 
+from typing import TypeVar
+
 import httpx
+import msgspec
+
+from agent.api.errors import AgentError
 
 
 def check_content_encoding(response: httpx.Response) -> None:
@@ -15,3 +20,37 @@ def check_content_encoding(response: httpx.Response) -> None:
         raise httpx.DecodingError(
             f"its answer is encoded as {encodings[:40]!r}, and one gzip is the most taken"
         )
+
+
+# Sends a small HTTP request and decodes the JSON response. Used for k0s's status socket and for etcd.
+
+
+T = TypeVar("T")
+LARGEST_ANSWER = 4 << 20
+
+
+def ask(client: httpx.Client, method: str, url: str, type: type[T], also: int = 200) -> T:
+    """Send the request, and decode the response as `type`.
+
+    `also` is a status code to accept besides 200. Errors do not name the server, so the caller must add that.
+    """
+    body = bytearray()
+    try:
+        with client.stream(method, url, content=b"{}" if method == "POST" else None) as response:
+            if response.status_code not in (200, also):
+                raise AgentError(f"HTTP status {response.status_code}")
+            check_content_encoding(response)
+            for chunk in response.iter_bytes():
+                body += chunk
+                if len(body) > LARGEST_ANSWER:
+                    raise AgentError("the answer is larger than 4 MiB")
+        return msgspec.json.decode(body, type=type)
+    except httpx.TimeoutException:
+        raise AgentError("no answer in time") from None
+    except httpx.ConnectError as error:
+        absent = "No such file" in str(error) or "Connection refused" in str(error)
+        raise AgentError("nothing listens there" if absent else str(error)) from None
+    except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
+        raise AgentError(str(error) or "the connection was lost") from None
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise AgentError(f"the answer is not as expected ({error})") from None

@@ -21,7 +21,7 @@ from agent.api.errors import AgentError
 from agent.api.host import HostStatus, Report, State
 from agent.api.upgrade import Release
 from agent.host.act import jobs
-from agent.host.local.server import ReportServer
+from agent.host.local import ReportServer
 from agent.host.loop import HostLoop
 from agent.host.state import tasks
 from agent.host.state.journal import load_journal

@@ -21,7 +21,7 @@ OLD_CONFIG_DIR = STATE_DIR / "old-config"
 BACKUPS_DIR = STATE_DIR / "backups"
 RUN_DIR = Path("/run/k0s-agent")
 # The daemon answers each connection with a `Report` as JSON, and accepts a request to roll back. See
-# `agent.host.local.server`.
+# `agent.host.local`.
 SOCKET = RUN_DIR / "agent.sock"
 # The file to which the OpenRC service script sends the daemon's output.
 LOG_FILE = Path("/var/log/k0s-agent/agent.log")

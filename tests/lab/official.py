@@ -10,14 +10,11 @@ from pathlib import Path
 
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import Source
-from agent.host.act.stage.checksums import expected_sha256
-from agent.host.act.stage.contents import check_architecture
-from agent.host.act.stage.download import BINARY, fetch, partial_file
-from agent.host.act.stage.remote import Remote
-from agent.host.act.stage.signature import check_signature
-from agent.k0s.official import RELEASES, official_source
-from agent.k0s.stops import newest_of
-from agent.k0s.version import Minor, Version
+from agent.host.downloads.remote import Remote
+from agent.host.downloads.signature import check_signature
+from agent.host.downloads.transfer import BINARY, check_architecture, expected_sha256, fetch, partial_file
+from agent.k0s.skew import newest_of
+from agent.k0s.version import RELEASES, Minor, Version, official_source
 from agent.runtime.config import Config
 from agent.runtime.files import sha256_of
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from agent.api.errors import BadInput
 from agent.api.host import Source
-from agent.host.act.stage.bundles import fetch_bundle
+from agent.host.downloads.bundles import fetch_bundle
 from agent.runtime.config import Config
 from tests.lab import images
 from tests.lab.base import CACHE, HERE, run

@@ -1,7 +1,7 @@
 """What a simulated agent stands on: a disk, an init system, and a k0s that may be a bad release."""
 
 from agent.api.host import KeptStatus, Role
-from agent.k0s.process import Process
+from agent.k0s.install import Process
 from agent.k0s.version import Version
 from tests.sim.upkeep import BAD_PROFILE, LIFE, RAISED, fetch_profile
 

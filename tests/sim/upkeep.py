@@ -9,8 +9,8 @@ from agent.api.host import Upkeep
 from agent.api.meta import digest
 from agent.api.profiles import lacking, profiles_in
 from agent.api.units import moment
+from agent.k0s.system import NAMESPACE, worker_config_name
 from agent.k0s.version import Version
-from agent.k0s.workerconfig import NAMESPACE, config_map_name
 from agent.rollout.intent.configs import KUBELET, served_profiles
 from tests.sim.violation import require
 
@@ -43,7 +43,7 @@ def publish_profile(cluster):
     running = [each for each in cluster.machines.values() if each.role.controls and each.process]
     for minor, machine in {Version.of(each.version).minor: each for each in reversed(running)}.items():
         values = USUAL | profiles_in(machine.loaded[1]).get("default", {})
-        name = config_map_name("default", minor)
+        name = worker_config_name("default", minor)
         stored = cluster.api.get(kinds.CONFIG_MAP, name, NAMESPACE)
         if not stored or stored.metadata.annotations[_CHECKSUM] != digest(values):
             data = {KUBELET: msgspec.json.encode(values).decode()}
@@ -52,7 +52,7 @@ def publish_profile(cluster):
 
 
 def fetch_profile(machine):
-    name = config_map_name("default", Version.of(machine.files[0]).minor)
+    name = worker_config_name("default", Version.of(machine.files[0]).minor)
     found = served_profiles(machine.cluster.api.get(kinds.CONFIG_MAP, name, NAMESPACE))
     # The first controller of a minor writes the ConfigMap that its own kubelet waits for.
     return (

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import padding
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
-from agent.k0s.stops import newest_of
+from agent.k0s.skew import newest_of
 from agent.k0s.version import Minor
 from tests.e2e.kit import eventually
 from tests.lab import official

@@ -17,7 +17,7 @@ FSYNC = "os.fsync(descriptor)"
 CASES = {
     # Either of the two is enough.
     "of-the-download": (
-        [("agent/host/act/stage/download.py", "fetch", FSYNC), (PLACEMENT, "copy_access", FSYNC)],
+        [("agent/host/downloads/transfer.py", "fetch", FSYNC), (PLACEMENT, "copy_access", FSYNC)],
         "previous-binary",
         f"{STAGING}/k0s-*",
     ),

@@ -27,7 +27,7 @@ from agent.cli.host.saved import saved_endpoints
 from agent.cli.output import current_scope, moment, note, now, set_scope
 from agent.coordinator import sources
 from agent.coordinator.builder import SnapshotBuilder
-from agent.k0s.install import find_install
+from agent.k0s.discovery import find_install
 from agent.kube.client import ApiError, Client, ignoring
 from agent.kube.kubeconfig import load_kubeconfig
 from agent.rollout.cluster.snapshot import Cluster, Member

@@ -42,8 +42,8 @@ from agent.cli.cluster.status import after_a_halt
 from agent.cli.cluster.steer import has_active_or_due_run
 from agent.cli.manifests import freeze_manifest, load_manifests
 from agent.cli.output import FAILED, answer, current_scope, for_upgrade, note, say, say_objects, set_scope
-from agent.k0s.identity import this_arch
-from agent.k0s.official import official_source
+from agent.k0s.settings import this_arch
+from agent.k0s.version import official_source
 from agent.rollout.cluster.snapshot import Cluster
 from agent.rollout.intent.goal import asked_for, inputs_hash
 

@@ -25,9 +25,9 @@ from agent.cli.output import FAILED, Row, for_upgrade, json_about, labelled, mom
 from agent.coordinator.apiusage import api_servers, read_api_usage
 from agent.coordinator.gatereader import read_gates
 from agent.coordinator.observer import read_listing
-from agent.host.act.releaselist import read_releases
-from agent.k0s.init import service_for
-from agent.k0s.install import find_install
+from agent.host.downloads.releaselist import read_releases
+from agent.k0s.discovery import find_install
+from agent.k0s.init.manager import service_for
 from agent.k0s.process import find_process
 from agent.k0s.settings import startup_config
 from agent.k0s.version import Minor

@@ -16,7 +16,7 @@ from agent.api.units import some
 from agent.cli.cluster.access import connect
 from agent.cli.output import confirm, note, say, say_json
 from agent.coordinator.election import DURATION, RENEW_EVERY
-from agent.k0s import workerconfig
+from agent.k0s import system
 from agent.k0s.version import Minor
 from agent.kube.client import Client, ignoring
 from agent.rollout.assign import tainting
@@ -176,7 +176,7 @@ def node_cleaning(node: Node) -> Json:
 def needed_configs(ours: list[ConfigMap], nodes: list[Node]) -> tuple[str, ...]:
     """Return the agent's worker config ConfigMaps that some kubelet would fetch at its next start."""
     minors = {Minor.of(node.status.node_info.kubelet_version) for node in nodes}
-    patterns = [workerconfig.config_map_name("*", minor).split("*") for minor in minors if minor]
+    patterns = [system.worker_config_name("*", minor).split("*") for minor in minors if minor]
     return tuple(
         config.name
         for config in ours
@@ -189,15 +189,15 @@ def _remove_bridge(client: Client, nodes: list[Node]) -> tuple[str, ...]:
 
     Return the names of the rest.
     """
-    ours = client.list(kinds.CONFIG_MAP, workerconfig.NAMESPACE, labels=_OURS_ALONE)
+    ours = client.list(kinds.CONFIG_MAP, system.NAMESPACE, labels=_OURS_ALONE)
     needed = needed_configs(ours, nodes)
     for config in ours:
         if config.name not in needed:
             with ignoring(404):
-                client.delete(kinds.CONFIG_MAP, config.name, workerconfig.NAMESPACE)
+                client.delete(kinds.CONFIG_MAP, config.name, system.NAMESPACE)
     if not needed:
         for kind in (kinds.ROLE_BINDING, kinds.ROLE):
-            _delete_all(client, kind, workerconfig.NAMESPACE, labelSelector=_OURS_ALONE)
+            _delete_all(client, kind, system.NAMESPACE, labelSelector=_OURS_ALONE)
     return needed
 
 

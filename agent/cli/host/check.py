@@ -12,11 +12,12 @@ from agent.api.meta import Json
 from agent.cli.host.saved import saved_endpoints
 from agent.cli.output import FAILED, answer, labelled, note, say, say_json
 from agent.host.act.placement import staging_folder
-from agent.host.act.stage import Staged
 from agent.host.checks import preflight
 from agent.host.state.preflight import Subject
+from agent.host.state.values import Staged
 from agent.k0s.commands import components
-from agent.k0s.install import Install, find_install
+from agent.k0s.discovery import find_install
+from agent.k0s.install import Install
 from agent.k0s.version import Version
 from agent.runtime.files import sha256_of
 

@@ -24,9 +24,10 @@ from agent.cli.output import answer, json_text, note, now, say_json
 from agent.cli.service.installer import is_installed, running_init_name
 from agent.host.checks import preflight
 from agent.host.state.preflight import Subject
+from agent.k0s.discovery import find_install
 from agent.k0s.flags import masked
-from agent.k0s.init import service_for
-from agent.k0s.install import Install, find_install
+from agent.k0s.init.manager import service_for
+from agent.k0s.install import Install
 from agent.kube.client import Client, Unreachable
 from agent.runtime import paths
 from agent.runtime.documents import load_documents, read_text

@@ -9,7 +9,7 @@ from agent.api.units import spoken
 from agent.cli.cluster.progress import Lines, progress_stream
 from agent.cli.host import status
 from agent.cli.output import FAILED, confirm, labelled, note, now, say, say_json
-from agent.host.local import client
+from agent.host import local
 
 POLL = 0.5
 # How long to wait for a daemon that has stopped answering. The rollback itself needs no timeout here, because
@@ -20,7 +20,7 @@ DAEMON_PATIENCE = 120.0
 def roll_back_here(args: argparse.Namespace) -> int:
     if not args.yes:
         _confirm(status.look())
-    reply = client.roll_back()
+    reply = local.roll_back()
     (note if args.json else say)(reply.message)
     follows = not (args.no_wait or reply.already_there)
     try:

@@ -287,8 +287,8 @@ def _with_journal(summary: Summary) -> Summary:
 
 
 def _with_k0s_now(summary: Summary) -> Summary:
-    from agent.k0s.install import find_install
-    from agent.k0s.status import read_status
+    from agent.k0s.discovery import find_install
+    from agent.k0s.process import read_status
 
     try:
         install = find_install()

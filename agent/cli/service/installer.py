@@ -18,7 +18,8 @@ from agent.cli.host.saved import saved_endpoints
 from agent.cli.output import note
 from agent.host.act.placement import release_reserve, staging_folder
 from agent.host.state.journal import load_journal
-from agent.k0s.install import Install, find_install
+from agent.k0s.discovery import find_install
+from agent.k0s.install import Install
 from agent.kube.client import Client, ignoring
 from agent.runtime import paths
 from agent.runtime.files import write_durably

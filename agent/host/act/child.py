@@ -11,14 +11,14 @@ import httpcore
 import msgspec
 
 from agent.api.errors import AgentError, BadInput
-from agent.host.act.directories import provide
 from agent.host.act.hooks import run_hooks
 from agent.host.act.jobs import Line, kill_tree
-from agent.host.act.stage import stage
-from agent.host.act.stage.kept import stage_kept
+from agent.host.downloads.kept import stage_kept
+from agent.host.downloads.staging import stage
+from agent.host.files.directories import provide
 from agent.host.state import tasks
 from agent.k0s.commands import components
-from agent.k0s.install import find_install
+from agent.k0s.discovery import find_install
 from agent.runtime import paths
 from agent.runtime.files import known_digests
 from agent.runtime.supervision import start_logging
@@ -34,19 +34,19 @@ def perform(task: tasks.Task) -> object:
         case tasks.StageKept():
             return stage_kept(Path(task.binary), task.running, task.version, task.sha256)
         case tasks.FetchBundle():
-            from agent.host.act.stage.bundles import fetch_bundle
+            from agent.host.downloads.bundles import fetch_bundle
 
             return fetch_bundle(task.source, task.install, task.config, _tell_progress, task.run)
         case tasks.ImportBundles():
-            from agent.host.act.stage.bundles import import_bundles
+            from agent.host.downloads.bundles import import_bundles
 
             return import_bundles(task.bundles, task.version, task.install, Path(task.k0s), task.running)
         case tasks.ListImages():
-            from agent.host.act.images.listing import list_images
+            from agent.host.downloads.images import list_images
 
             return list_images(task.install, task.binaries, task.target, task.config)
         case tasks.GetImages():
-            from agent.host.act.images.runtime import endpoint_of, get_images
+            from agent.host.downloads.images import endpoint_of, get_images
 
             return get_images(task.wanted, endpoint_of(task.install))
         case tasks.CreateDirectories():
@@ -60,26 +60,26 @@ def perform(task: tasks.Task) -> object:
 
             return last_check(task.attempt, task.endpoints)
         case tasks.TakeBackup():
-            from agent.host.act.datastore import back_up
+            from agent.host.files.datastore import back_up
 
             return str(back_up(task.install, paths.BACKUPS_DIR, task.migrates))
         case tasks.ReadReleases():
-            from agent.host.act.releaselist import read_releases
+            from agent.host.downloads.releaselist import read_releases
 
             return read_releases(task.url, task.config)
         case tasks.Reboot():
-            from agent.host.checks.beforereboot import reboot_if_safe
+            from agent.host.checks.reboot import reboot_if_safe
 
             return reboot_if_safe(task.attempt, task.endpoints)
         case tasks.ReadExpiries():
-            from agent.host.observe.certificates import expiries, issued
+            from agent.host.health.certificates import expiries, issued
 
             return tasks.Expiries(expiries(task.install), issued(task.install))
         case tasks.Hooks():
             run_hooks(task.point, task.env, task.timeout)
             return task.point
         case tasks.RestoreBackup():
-            from agent.host.act.datastore import restore
+            from agent.host.files.datastore import restore
 
             return str(restore(task.install, Path(task.backup)))
         case tasks.PlanRollback():
@@ -89,9 +89,9 @@ def perform(task: tasks.Task) -> object:
         case tasks.ReadComponents():
             return components(Path(task.binary))
         case tasks.ReadNetwork():
-            from agent.host.observe.health import network
+            from agent.host.health import network
 
-            network.read_here()
+            network.load_pyroute2()
             return network.read_network()
 
 

@@ -6,12 +6,12 @@ from typing import Any
 from agent.api.host import DirectoryStatus, ImageStatus
 from agent.api.run import SystemImages
 from agent.host.act.jobs import Job
-from agent.host.act.stage import Staged, StagedBundle
 from agent.host.state import tasks
 from agent.host.state.journal import Before, PostponedReboot
 from agent.host.state.observation import Child
 from agent.host.state.preflight import Preflight
 from agent.host.state.switch import RollbackPlan
+from agent.host.state.values import Staged, StagedBundle
 
 # The result type of each task.
 _RESULTS: dict[type, Any] = {

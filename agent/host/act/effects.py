@@ -5,12 +5,12 @@ from pathlib import Path
 
 from agent.api.errors import AgentError
 from agent.host.act import placement
-from agent.host.act.stage.tidy import tidy
+from agent.host.downloads.kept import tidy
 from agent.host.state.decision import Action, Perform, Tidy
 from agent.host.state.journal import Journal, save_journal
 from agent.host.state.switch import Effect
 from agent.host.work import KINDS
-from agent.k0s.init import service_for
+from agent.k0s.init.manager import service_for
 from agent.k0s.process import kill
 
 

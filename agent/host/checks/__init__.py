@@ -13,9 +13,8 @@ from operator import attrgetter
 
 from agent.api.errors import AgentError
 from agent.api.host import Finding, Result, Role
-from agent.host.checks import arguments, boot, cluster, config, credentials, hazards, machine, service
-from agent.host.checks.context import Context
-from agent.host.checks.verdict import NotChecked, Verdict, combined, warning
+from agent.host.checks import arguments, cluster, config, hazards, machine, reboot, service
+from agent.host.checks.context import Context, NotChecked, Verdict, combined, warning
 from agent.host.state.preflight import Preflight, Subject
 from agent.k0s.install import Install
 from agent.k0s.settings import uses_etcd
@@ -59,16 +58,16 @@ CHECKS = {
     "arguments": Check(arguments.arguments, on_error=Result.WARN),
     "sysinfo": Check(machine.sysinfo, every_stop=True),
     "api": Check(cluster.api),
-    "node-name": Check(credentials.node_name, _runs_kubelet),
-    "kubelet-certificate": Check(credentials.kubelet_certificate, _runs_kubelet),
+    "node-name": Check(cluster.node_name, _runs_kubelet),
+    "kubelet-certificate": Check(cluster.kubelet_certificate, _runs_kubelet),
     # A controller reads its token only until it has joined, and makes its own kubelet's.
-    "join-token": Check(credentials.join_token, lambda install: install.role is Role.WORKER, every_stop=True),
+    "join-token": Check(cluster.join_token, lambda install: install.role is Role.WORKER, every_stop=True),
     "worker-config": Check(cluster.worker_config, _runs_kubelet),
     "skew": Check(cluster.skew),
     "etcd": Check(cluster.etcd, lambda install: _controls(install) and uses_etcd(install)),
     "controllers": Check(cluster.controllers, _controls),
     "hazards": Check(hazards.hazards, every_stop=True),
-    "boot": Check(boot.boot),
+    "boot": Check(reboot.boot),
     "host-paths": Check(machine.host_paths, _runs_kubelet, on_error=Result.WARN),
 }
 

@@ -15,15 +15,23 @@ from agent.api.errors import AgentError
 from agent.api.masking import last_lines
 from agent.api.meta import Json
 from agent.host.act.configfile import file_change
-from agent.host.act.stage import Staged
 from agent.host.checks.cluster import fetch_worker_config
-from agent.host.checks.context import Context
-from agent.host.checks.verdict import NotChecked, Verdict, combined, deferred, failed, passed, warning
+from agent.host.checks.context import (
+    Context,
+    NotChecked,
+    Verdict,
+    combined,
+    deferred,
+    failed,
+    passed,
+    warning,
+)
+from agent.host.state.values import Staged
 from agent.k0s.flags import split_extra_args
-from agent.k0s.init.programs import Finished, describe_exit
 from agent.k0s.payload import NotEmbedded, Payload
 from agent.k0s.settings import setting, startup_config
 from agent.k0s.version import Version
+from agent.runtime.programs import Finished, describe_exit
 
 # No further program is unpacked after this many seconds, which is well inside the preflight's timeout.
 # Answers are cached, so the next preflight continues where this one stopped.

@@ -7,26 +7,27 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from agent.api.errors import AgentError
+from agent.api.errors import AgentError, BadInput
 from agent.api.host import Finding, Result
 from agent.host.act import dropins, placement
-from agent.host.act.stage import Staged
-from agent.host.act.stage.kept import kept_status, stage_kept
 from agent.host.checks import preflight
 from agent.host.checks.hazards import with_containerd
-from agent.host.checks.lastgood import version_to_go_back_to
-from agent.host.observe.health import Baseline, network, take_baseline
+from agent.host.downloads.kept import kept_status, last_good_version, older_binaries, stage_kept
+from agent.host.health import Baseline, network, take_baseline
 from agent.host.state.journal import Attempt, Before
 from agent.host.state.preflight import Preflight, Subject
 from agent.host.state.switch import RESTORE_BY_HAND, RollbackPlan
+from agent.host.state.values import Staged
 from agent.host.work import KINDS
 from agent.k0s.commands import components, validate_config
-from agent.k0s.hazards import GOING_BACK, Facts, hazards_of
-from agent.k0s.identity import known_api_servers
-from agent.k0s.init import service_for
-from agent.k0s.install import Install, find_install
-from agent.k0s.process import Process, find_process
-from agent.k0s.version import Version
+from agent.k0s.discovery import find_install
+from agent.k0s.hazards import GOING_BACK, VersionChange, hazards_of
+from agent.k0s.init.manager import service_for
+from agent.k0s.install import Install, Process
+from agent.k0s.process import find_process
+from agent.k0s.settings import known_api_servers
+from agent.k0s.skew import controllers_fit
+from agent.k0s.version import Version, is_older
 from agent.kube.client import Client
 from agent.runtime.documents import read_text
 from agent.runtime.files import SETTLED_AFTER, hash_ahead, sha256_of
@@ -51,7 +52,7 @@ def warm_up(subject: Subject) -> None:
     """While the host waits for its turn, do the slow parts of `last_check` whose results cannot go stale."""
     time.sleep(SETTLED_AFTER)
     hash_ahead(Path(subject.install.binary), *([Path(subject.staged.path)] if subject.staged else []))
-    network.read_here()
+    network.load_pyroute2()
 
 
 def last_check(attempt: Attempt, endpoints: tuple[str, ...]) -> Before:
@@ -90,7 +91,7 @@ def _dependents(install: Install) -> tuple[str, ...]:
 
 
 def _baseline(install: Install, endpoints: tuple[str, ...], repair: bool) -> Baseline:
-    network.read_here()
+    network.load_pyroute2()
     k0s = _running(install) if install.role.controls else None
     try:
         with Client(install.kubeconfig, lambda: (*endpoints, *known_api_servers(install))) as client:
@@ -134,6 +135,29 @@ def _caveats(install: Install, present: Staged, kept: Staged) -> tuple[str, ...]
     """
     running, target = Version.parse(present.components.k0s), Version.parse(kept.components.k0s)
     with suppress(AgentError, OSError):
-        facts = with_containerd(Facts(running, target, install.role), install)
+        facts = with_containerd(VersionChange(running, target, install.role), install)
         return tuple(finding for hazard, finding in hazards_of(facts) if hazard in GOING_BACK)
     return ()
+
+
+# Chooses the version that `agentctl rollback --local` returns to.
+
+
+def version_to_go_back_to(install: Install, installed: str, named_by_cluster: str | None) -> str | None:
+    """The last good version, or None if the installed version is not ahead of it.
+
+    A controller goes back one minor version at a time, so it may first return to an intermediate version that
+    it ran on the way up.
+    """
+    binary = Path(install.binary)
+    previous = next((each.components.k0s for each in older_binaries(binary, installed)), None)
+    # A coordinator before 0.2.0 named no last good version.
+    good = named_by_cluster or last_good_version(binary) or previous
+    if good is None:
+        raise BadInput(
+            "this host has kept no older binary", "A host goes back only to a binary that it has kept."
+        )
+    if not is_older(good, installed):
+        return None
+    too_far = not controllers_fit(Version.parse(good).minor, Version.parse(installed).minor)
+    return previous if install.role.controls and too_far and previous else good

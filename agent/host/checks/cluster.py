@@ -1,19 +1,31 @@
-"""Checks of what the next start needs from the rest of the cluster."""
+"""Checks of what the next start needs from the rest of the cluster, and of the kubelet's credentials."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+
+from cryptography import x509
 
 from agent.api.core import ConfigMap
 from agent.api.errors import AgentError
 from agent.api.host import Role
-from agent.api.kinds import CONFIG_MAP
+from agent.api.kinds import CONFIG_MAP, NODE
 from agent.api.units import some
-from agent.host.act.stage.kept import kept_status
-from agent.host.checks.context import Context
-from agent.host.checks.verdict import NotChecked, Verdict, deferred, failed, passed, warning
+from agent.host.checks.context import TIMEOUT, Context, NotChecked, Verdict, deferred, failed, passed, warning
+from agent.host.downloads.kept import kept_status
 from agent.k0s.etcd import etcd_view, silent_peers
+from agent.k0s.hazards import always_reads_token
+from agent.k0s.install import Install
+from agent.k0s.settings import JoinToken, read_token
 from agent.k0s.skew import refused_move
+from agent.k0s.system import NAMESPACE, worker_config_name, writes_config_without_leading
 from agent.k0s.version import Minor
-from agent.k0s.workerconfig import NAMESPACE, config_map_name, writes_config_without_leading
-from agent.kube.client import ApiError
+from agent.kube.client import ApiError, Client
+from agent.kube.kubeconfig import load_kubeconfig, parse_kubeconfig
 from agent.kube.liveness import unready
+from agent.runtime.documents import read_text
+
+# Checks of what the next start needs from the rest of the cluster.
+
 
 _BUILT_IN_PROFILES = ("default", "default-windows")
 _COORDINATOR_CREATES = "The coordinator creates it. If this lasts, see `agentctl why`."
@@ -48,7 +60,7 @@ def fetch_worker_config(context: Context, minor: Minor) -> ConfigMap | None:
 
     Returns None if the ConfigMap does not exist or the kubelet may not read it.
     """
-    name = config_map_name(context.install.profile, minor)
+    name = worker_config_name(context.install.profile, minor)
     try:
         return context.kubelet_client().get(CONFIG_MAP, name, NAMESPACE)
     except ApiError as error:
@@ -63,7 +75,7 @@ def fetch_worker_config(context: Context, minor: Minor) -> ConfigMap | None:
 def worker_config(context: Context) -> Verdict:
     """Check that the kubelet can fetch its worker ConfigMap for both the running and the target version."""
     profile, running, target = context.install.profile, context.running().minor, context.target()
-    old, new = (f"{NAMESPACE}/{config_map_name(profile, minor)}" for minor in (running, target.minor))
+    old, new = (f"{NAMESPACE}/{worker_config_name(profile, minor)}" for minor in (running, target.minor))
     remedy = (
         f"See that the profile {profile} is `default` or in the controllers' spec.workerProfiles, "
         f"and that a Role in {NAMESPACE} lets system:nodes get that ConfigMap."
@@ -135,3 +147,122 @@ def controllers(context: Context) -> Verdict:
             "Fix that controller first: one restarts only while all the others are healthy.",
         )
     return passed("every controller's API server is ready")
+
+
+# Checks that the kubelet will come back as the same Node, with credentials that work.
+
+
+_NEW_TOKEN = "a fresh token from `k0s token create --role=worker`"
+
+
+def read_certificate(install: Install) -> x509.Certificate:
+    path = install.kubelet_kubeconfig
+    try:
+        return x509.load_pem_x509_certificate(load_kubeconfig(path).client_certificate)
+    except AgentError as error:
+        raise AgentError(error.cause, _rejoin(install)) from error
+    except ValueError as error:
+        raise AgentError(f"{path} leads to no client certificate", _rejoin(install)) from error
+
+
+def _rejoin(install: Install) -> str:
+    # A controller makes its own kubelet's token.
+    token = "" if install.role.controls else f", give k0s {_NEW_TOKEN}"
+    return f"Join the kubelet again: remove {install.kubelet_kubeconfig}{token}, and restart k0s."
+
+
+def node_name(context: Context) -> Verdict:
+    name = context.install.name
+    try:
+        subject = read_certificate(context.install).subject
+    except AgentError as error:
+        raise NotChecked("the kubelet's certificate cannot be read") from error
+    common_names = subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
+    joined_as = str(common_names[0].value).removeprefix("system:node:") if common_names else name
+    if joined_as != name:
+        return failed(
+            f"a restart would register the Node {name}, but the kubelet's certificate is for {joined_as}",
+            f"Restore the host's name, or add --hostname-override={joined_as} to --kubelet-extra-args.",
+        )
+    if context.client().get(NODE, name) is None:
+        return failed(
+            f"there is no Node {name}",
+            "Compare the host's name and the kubelet's --hostname-override with `kubectl get nodes`. "
+            "If the Node was deleted, restart k0s to register it again.",
+        )
+    return passed(f"this host is the Node {name}")
+
+
+def kubelet_certificate(context: Context) -> Verdict:
+    certificate = read_certificate(context.install)
+    start, end = certificate.not_valid_before_utc, certificate.not_valid_after_utc
+    until, now = f"{end:%Y-%m-%d %H:%M} UTC", datetime.now(UTC)
+    if end <= now:
+        return failed(f"the kubelet's certificate expired on {until}", _rejoin(context.install))
+    if _is_refused(context.kubelet_client()):
+        return failed(
+            "the API server refuses the kubelet's certificate",
+            f"Check the clocks of this host and the controllers. {_rejoin(context.install)}",
+        )
+    # The kubelet renews its certificate when between 30 % and 10 % of the lifetime is left.
+    if end - now < (end - start) / 10:
+        return warning(
+            f"the kubelet's certificate expires on {until}, and should have been renewed by now",
+            "Look for a pending request in `kubectl get csr`, and in the kubelet's log.",
+        )
+    return passed(f"the API accepts the kubelet's certificate, which lasts until {until}")
+
+
+def _is_refused(client: Client) -> bool:
+    try:
+        client.request("GET", "/version")
+    except ApiError as error:
+        if error.status not in (401, 403):
+            raise
+        return True
+    return False
+
+
+def join_token(context: Context) -> Verdict:
+    install = context.install
+    if not (install.kubelet_kubeconfig.exists() or Path(install.data_dir, "kubelet-bootstrap.conf").exists()):
+        return _token_can_join(install)
+    # The running version counts too, since a rollback starts it.
+    readers = [each for each in (context.target(), context.running()) if always_reads_token(each)]
+    if not readers or not install.token_file:
+        return passed("the next start needs no join token")
+    try:
+        _worker_token(install.token_file)
+    except AgentError as error:
+        return failed(
+            f"{readers[0]} decodes its join token at every start, and {error.cause}",
+            f"Write any well-formed worker token, even an expired one, to {install.token_file}.",
+        )
+    return passed(f"{install.token_file} holds a well-formed token, which {readers[0]} needs at every start")
+
+
+def _token_can_join(install: Install) -> Verdict:
+    need = f"{install.kubelet_kubeconfig} is missing, so the next start joins anew"
+    if not install.token_file:
+        return warning(f"{need}, and there is no --token-file to check", f"See that k0s has {_NEW_TOKEN}.")
+    path = install.token_file
+    remedy = f"Write {_NEW_TOKEN} to {path}."
+    try:
+        token = _worker_token(path)
+        with Client(parse_kubeconfig(token.kubeconfig, str(path), path.parent), timeout=TIMEOUT) as client:
+            if _is_refused(client):
+                return failed(f"{need}, but the token in {path} has expired or was revoked", remedy)
+    except AgentError as error:
+        return failed(f"{need}, but {error.cause}", remedy)
+    return passed(f"{need}, and the API accepts the token in {path}")
+
+
+def _worker_token(path: Path) -> JoinToken:
+    text = read_text(path)
+    try:
+        token = read_token(text)
+    except AgentError as error:
+        raise AgentError(f"{path} holds no usable token ({error.cause})") from error
+    if token.user != "kubelet-bootstrap":
+        raise AgentError(f"the token in {path} is not a worker's")
+    return token

@@ -10,8 +10,7 @@ from agent.api.kinds import CLUSTER_CONFIG
 from agent.api.meta import Json
 from agent.api.units import some
 from agent.host.act.configfile import file_change, patched_text
-from agent.host.checks.context import Context
-from agent.host.checks.verdict import NotChecked, Verdict, combined, failed, passed, warning
+from agent.host.checks.context import Context, NotChecked, Verdict, combined, failed, passed, warning
 from agent.k0s.commands import validate_config
 from agent.k0s.settings import startup_config
 from agent.runtime.documents import read_text

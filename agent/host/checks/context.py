@@ -1,4 +1,4 @@
-"""The facts that several checks need, each read once."""
+"""What a check is given, with each fact read only once, and what a check returns."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -6,26 +6,82 @@ from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from functools import lru_cache, wraps
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from msgspec.structs import replace
 
 from agent.api.configpatch import merged
 from agent.api.errors import AgentError
+from agent.api.host import Result
 from agent.api.kinds import CLUSTER_CONFIG
 from agent.api.meta import Json
-from agent.host.checks.verdict import NotChecked
 from agent.host.state.preflight import Subject
-from agent.k0s.commands import Components, components
-from agent.k0s.identity import known_api_servers
-from agent.k0s.init import ServiceState, service_for
-from agent.k0s.process import Process, find_process
-from agent.k0s.settings import startup_config
-from agent.k0s.status import K0sStatus, read_status
+from agent.k0s.commands import components
+from agent.k0s.init.manager import service_for
+from agent.k0s.init.service import ServiceState
+from agent.k0s.install import Components, Process
+from agent.k0s.process import K0sStatus, find_process, read_status
+from agent.k0s.settings import known_api_servers, startup_config
 from agent.k0s.version import Minor, Version
 from agent.kube.client import ApiError, Client
 from agent.kube.kubeconfig import Kubeconfig, load_kubeconfig
 from agent.kube.liveness import served_minor
+
+# What a check returns.
+
+
+_BY_GRAVITY = (Result.PASS, Result.WARN, Result.DEFERRED, Result.FAIL)
+
+
+class Verdict(NamedTuple):
+    """The result of one check.
+
+    The text is stored in the Host's status, so it must stay the same for as long as the host is unchanged.
+    """
+
+    result: Result
+    finding: str
+    remedy: str = ""
+
+
+class NotChecked(Exception):
+    """Raised when a check lacks something that it needs, and reported as a warning.
+
+    Either another check fails for the same cause, or the new binary is not staged.
+    """
+
+
+def passed(finding: str) -> Verdict:
+    return Verdict(Result.PASS, finding)
+
+
+def warning(finding: str, remedy: str = "") -> Verdict:
+    return Verdict(Result.WARN, finding, remedy)
+
+
+def deferred(finding: str, remedy: str = "This host goes on once every controller is upgraded.") -> Verdict:
+    return Verdict(Result.DEFERRED, finding, remedy)
+
+
+def failed(finding: str, remedy: str) -> Verdict:
+    return Verdict(Result.FAIL, finding, remedy)
+
+
+def combined(verdicts: list[Verdict]) -> Verdict:
+    """Merge verdicts into one with the worst result.
+
+    It lists every finding and remedy, worst first, so that all can be fixed at once.
+    """
+    ordered = sorted(verdicts, key=lambda each: _BY_GRAVITY.index(each.result), reverse=True)
+    return Verdict(
+        ordered[0].result,
+        "; ".join(dict.fromkeys(each.finding for each in ordered)),
+        " ".join(dict.fromkeys(each.remedy for each in ordered if each.remedy)),
+    )
+
+
+# The facts that several checks need, each read once.
+
 
 T = TypeVar("T")
 

@@ -11,10 +11,9 @@ from agent.api.errors import AgentError
 from agent.api.meta import Json
 from agent.host.act import dropins, placement
 from agent.host.checks.cluster import fetch_worker_config
-from agent.host.checks.context import Context
-from agent.host.checks.verdict import Verdict, combined, failed, passed
+from agent.host.checks.context import Context, Verdict, combined, failed, passed
 from agent.k0s.containerd import has_containerd_2
-from agent.k0s.hazards import Facts, hazards_of, usual_containerd, usual_etcd
+from agent.k0s.hazards import VersionChange, hazards_of, usual_containerd, usual_etcd
 from agent.k0s.install import Install
 from agent.k0s.settings import etcd_arguments, startup_config, uses_etcd
 from agent.runtime import paths
@@ -29,7 +28,7 @@ def hazards(context: Context) -> Verdict:
     # Under cgroup v1, hybrid or not, each cgroup controller has a hierarchy of its own.
     cgroup_v1 = install.role.runs_kubelet and (CGROUP_ROOT / "memory/tasks").exists()
     next_config = merged(startup_config(install), context.subject.config or {}) if target_etcd else {}
-    facts = Facts(
+    facts = VersionChange(
         running=context.running(),
         target=context.target(),
         role=install.role,
@@ -47,7 +46,7 @@ def hazards(context: Context) -> Verdict:
     return combined(verdicts) if verdicts else passed("no known hazard applies")
 
 
-def with_containerd(facts: Facts, install: Install) -> Facts:
+def with_containerd(facts: VersionChange, install: Install) -> VersionChange:
     """`facts`, with the host's containerd config and drop-ins added if either version has containerd 2."""
     own = install.runs_containerd
     # k0s's own preflight rejects an old drop-in even where no containerd would read it.

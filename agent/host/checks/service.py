@@ -9,11 +9,11 @@ import psutil
 
 from agent.api.errors import AgentError
 from agent.host.act.placement import cannot_replace
-from agent.host.checks.context import Context
-from agent.host.checks.verdict import NotChecked, Verdict, combined, failed, passed, warning
+from agent.host.checks.context import Context, NotChecked, Verdict, combined, failed, passed, warning
 from agent.k0s.commands import components
+from agent.k0s.discovery import remember_command
 from agent.k0s.flags import differences, parse_flags
-from agent.k0s.install import Install, absolute, remember_command
+from agent.k0s.install import Install, absolute
 from agent.k0s.settings import first_document, setting
 from agent.runtime.files import sha256_of
 

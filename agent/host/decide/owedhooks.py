@@ -12,7 +12,7 @@ from agent.host.decide.draft import Draft
 from agent.host.state import tasks
 from agent.host.state.journal import HOOK_POINTS, Leg
 from agent.host.state.memory import Preparation
-from agent.host.state.values import Install
+from agent.k0s.install import Install
 
 POINT = CHILD = HOOK_POINTS[Leg.AFTER_SWITCH]
 

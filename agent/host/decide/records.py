@@ -9,7 +9,8 @@ from agent.host.decide.hooklegs import first_leg
 from agent.host.decide.latecrash import new_watch
 from agent.host.state.journal import Attempt, Journal, Leg, Undone
 from agent.host.state.switch import Move
-from agent.host.state.values import Install, Staged
+from agent.host.state.values import Staged
+from agent.k0s.install import Install
 
 TURNS_KEPT = 100
 _LONGEST_MESSAGE = 300

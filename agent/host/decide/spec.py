@@ -5,7 +5,7 @@ from agent.host.decide import directories, drainhooks, images, orders, owedhooks
 from agent.host.decide.draft import Draft
 from agent.host.state.decision import Tidy
 from agent.host.state.memory import Preparation
-from agent.host.state.values import Install
+from agent.k0s.install import Install
 
 # The child processes whose work belongs to one particular step.
 _OF_A_STEP = (staging.CHILD, preparation.CHILD, owedhooks.CHILD)

@@ -15,7 +15,8 @@ from agent.host.state.decision import Perform
 from agent.host.state.journal import EARLY_LEGS, Attempt, Leg
 from agent.host.state.memory import Switch
 from agent.host.state.switch import BY_ITSELF, Effect, Facts, Hold, Move
-from agent.host.state.values import Install, Staged
+from agent.host.state.values import Staged
+from agent.k0s.install import Install
 
 CHILD = "switch"
 # The least and the most seconds between passes in each leg. Within those bounds, the delay is _SHARE of the

@@ -9,7 +9,8 @@ from agent.host.state.journal import Attempt, Journal
 from agent.host.state.memory import Memory
 from agent.host.state.switch import Effect
 from agent.host.state.tasks import Task
-from agent.host.state.values import Install, Process, Reply
+from agent.host.state.values import Reply
+from agent.k0s.install import Install, Process
 
 
 class Perform(Struct, frozen=True):

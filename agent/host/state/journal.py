@@ -15,12 +15,10 @@ from agent.api.meta import Data
 from agent.api.units import some
 from agent.host.act.dropins import Swap
 from agent.host.act.placement import Kept
-from agent.host.act.stage import Staged
-from agent.host.observe.health import Baseline
-from agent.k0s.commands import Components
+from agent.host.health import Baseline
+from agent.host.state.values import Staged
 from agent.k0s.etcd import EtcdMember
-from agent.k0s.install import Install
-from agent.k0s.process import Process
+from agent.k0s.install import Components, Install, Process
 from agent.runtime.config import RebootSettings
 from agent.runtime.files import read_bounded, write_durably
 

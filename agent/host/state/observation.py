@@ -11,8 +11,8 @@ from agent.api.waits import Wait
 from agent.host.state.journal import Journal
 from agent.host.state.switch import Facts
 from agent.host.state.tasks import Task
-from agent.host.state.values import Install, Process
 from agent.k0s.init.service import ServiceState
+from agent.k0s.install import Install, Process
 from agent.k0s.version import is_older
 from agent.runtime.config import Config
 

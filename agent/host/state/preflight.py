@@ -5,9 +5,8 @@ They are apart from the checks, which are too heavy to import into the daemon.
 
 from agent.api.host import Finding
 from agent.api.meta import Data, Json
-from agent.host.act.stage import Staged
-from agent.k0s.commands import Components
-from agent.k0s.install import Install
+from agent.host.state.values import Staged
+from agent.k0s.install import Components, Install
 from agent.runtime.config import RebootSettings
 
 

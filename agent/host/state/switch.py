@@ -9,8 +9,9 @@ from agent.api.host import Outcome
 from agent.api.meta import Data
 from agent.api.waits import Code
 from agent.host.state.journal import Attempt, Before, PostponedReboot
-from agent.host.state.values import Install, Process, Staged
+from agent.host.state.values import Staged
 from agent.k0s.init.service import ServiceState
+from agent.k0s.install import Install, Process
 
 BY_ITSELF = "None needed: the host goes on, or back, by itself."
 AFTER_THE_BLOCKERS = "None needed: the host reboots once that has ended. End it yourself only if it is stuck."

@@ -2,9 +2,9 @@
 
 from agent.api.host import DirectorySet, ImageSet, Source
 from agent.api.meta import Data, Json
-from agent.host.act.stage import StagedBundle
 from agent.host.state.journal import Attempt
 from agent.host.state.preflight import Subject
+from agent.host.state.values import StagedBundle
 from agent.k0s.install import Install
 from agent.runtime.config import Config
 

@@ -1,8 +1,31 @@
-"""Re-exports the plain values that the I/O modules return, so that decisions need not import those modules."""
+"""The values that staging returns, and the reply to a local rollback."""
 
-from agent.host.act.stage import Staged, StagedBundle
-from agent.host.local.client import Reply
-from agent.k0s.install import Install
-from agent.k0s.process import Process
+import msgspec
 
-__all__ = ["Install", "Process", "Reply", "Staged", "StagedBundle"]
+from agent.api.meta import Data
+from agent.k0s.install import Components
+
+
+class Staged(Data, frozen=True):
+    path: str
+    sha256: str
+    size: int
+    components: Components
+
+
+class StagedBundle(Data, frozen=True):
+    """An image archive that has been verified."""
+
+    path: str
+    sha256: str
+    size: int
+    # The digest of each image, by image name.
+    images: dict[str, str]
+
+
+class Reply(msgspec.Struct, frozen=True):
+    message: str
+    refused: bool = False
+    remedy: str = ""
+    # The host already runs its last good version, so no rollback was started.
+    already_there: bool = False

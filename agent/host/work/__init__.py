@@ -10,7 +10,7 @@ from agent.host.state.journal import Attempt, Before
 from agent.host.state.observation import Running
 from agent.host.work import binary, checkpoints, config, profile, reboot, restart
 from agent.host.work.ondisk import OnDisk
-from agent.k0s.process import Process
+from agent.k0s.install import Process
 
 
 class Work(Protocol):

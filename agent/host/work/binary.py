@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from agent.api.host import Step
 from agent.host.act import dropins, placement
-from agent.host.act.stage.kept import remember
+from agent.host.downloads.kept import remember
 from agent.host.state.journal import Attempt, Before
 from agent.host.state.observation import Running
 from agent.host.work import nothing

@@ -2,7 +2,7 @@
 
 from agent.host.state.journal import Attempt, Before
 from agent.host.work.ondisk import OnDisk
-from agent.k0s.process import Process
+from agent.k0s.install import Process
 
 
 def keep(attempt: Attempt, before: Before) -> Before:

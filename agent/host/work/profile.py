@@ -10,8 +10,8 @@ from agent.api.units import some
 from agent.host.state.journal import Attempt
 from agent.host.state.observation import Running
 from agent.host.work import nothing
-from agent.k0s.install import Install
-from agent.k0s.process import Process, child
+from agent.k0s.install import Install, Process
+from agent.k0s.process import child
 from agent.k0s.settings import first_document
 
 keep, apply, on_disk, undo = nothing.keep, nothing.change, nothing.on_disk, nothing.change

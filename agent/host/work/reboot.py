@@ -3,12 +3,12 @@
 from msgspec.structs import replace
 
 from agent.api.host import Step
-from agent.host.observe.signals import signal_now
+from agent.host.reboots import signal_now
 from agent.host.state.journal import Attempt, Before
 from agent.host.state.observation import Running
 from agent.host.work import nothing
 from agent.k0s.etcd import etcd_view
-from agent.k0s.process import Process
+from agent.k0s.install import Process
 from agent.k0s.settings import uses_etcd
 
 apply, on_disk, undo = nothing.change, nothing.on_disk, nothing.change

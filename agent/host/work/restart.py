@@ -14,8 +14,8 @@ from agent.host.state import tasks
 from agent.host.state.journal import Attempt
 from agent.host.state.observation import Running
 from agent.host.work import nothing
-from agent.k0s.install import find_install
-from agent.k0s.process import Process
+from agent.k0s.discovery import find_install
+from agent.k0s.install import Process
 
 READ_TIMEOUT = 60
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from agent.api.errors import AgentError
-from agent.k0s.init.launch import UNKNOWN
+from agent.k0s.init.service import UNKNOWN
 
 _BLANKS = re.compile(r"(?:[ \t]|\\\n)*(?:#[^\n]*)?")
 _OPERATOR = re.compile(r"&&|\|\||;;|\([ \t]*\)|[;&|()\n]")

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from agent.api.errors import AgentError
 from agent.api.masking import last_lines
-from agent.k0s.init.programs import describe_exit, run
 from agent.k0s.init.service import ServiceState
+from agent.runtime.programs import describe_exit, run
 
 log = logging.getLogger(__name__)
 

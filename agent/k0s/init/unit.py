@@ -3,15 +3,153 @@
 import os
 import re
 from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from agent.api.errors import AgentError
-from agent.k0s.init import unitsyntax
-from agent.k0s.init.launch import LONGEST_COMMAND, UNKNOWN, Launch, Opaque, too_long
+from agent.k0s.init.service import LONGEST_COMMAND, UNKNOWN, Launch, Opaque, too_long
 from agent.k0s.init.tree import Tree
-from agent.k0s.init.unitsyntax import Setting, split_words, with_specifiers
+
+# Parses the syntax of systemd's files: settings, words, variables and environment files. No I/O.
+
+
+_ESCAPE = re.compile(
+    r"\\(?:x(?!00)([0-9a-fA-F]{2})|(?!000)([0-3][0-7]{2})|"
+    r"u(?!0000|[dD][89a-fA-F])([0-9a-fA-F]{4})|U(?!0000)(000[0-9a-fA-F]{5})|(.?))",
+    re.DOTALL,
+)
+_LETTERS = dict(zip("abfnrtvs\\\"'", "\a\b\f\n\r\t\v \\\"'", strict=True))
+_ENV_LINE = re.compile(
+    r"""[ \t]*+ (?: [#;][^\n]*                             # a comment
+        | ([^=\n]*) = [ \t]*                               # or a name,
+          ((?: (?:'[^']*' | "(?:\\.|[^"\\])*") [ \t]* )*)  # the value's quoted beginning
+          ((?: \\. | [^\n\\] )*)                           # and its bare rest
+        | [^\n]* )                                         # or a line that means nothing
+    """,
+    re.DOTALL | re.VERBOSE,
+)
+_VARIABLE = re.compile(r"\$\$|\$\{([^}:]{0,255})\}")
+_QUOTED = re.compile(r"""'([^']*)'|"((?:\\.|[^"\\])*)\"""", re.DOTALL)
+
+
+class Setting(NamedTuple):
+    key: str
+    value: str
+    # Where the setting is, as "path:line".
+    source: str
+
+
+def service_settings(text: str, path: str) -> Iterator[Setting]:
+    section = ""
+    for number, line in _logical_lines(text):
+        key, equals, value = line.partition("=")
+        if line.startswith("["):
+            if not line.endswith("]"):
+                raise AgentError(f"{path}:{number} is not a valid section header", "Write it as [Service].")
+            section = line
+        elif equals and section == "[Service]":
+            yield Setting(key.strip(), value.strip(), f"{path}:{number}")
+
+
+def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
+    joined, first = "", 0
+    for number, line in enumerate([*text.split("\n"), ""], 1):
+        # systemd drops a comment even within a continued line, and a backslash does not continue a comment.
+        if line.lstrip().startswith(("#", ";")):
+            continue
+        first = first or number
+        if (len(line) - len(line.rstrip("\\"))) % 2:
+            joined += line[:-1] + " "
+        else:
+            yield first, (joined + line).strip()
+            joined, first = "", 0
+
+
+def split_words(text: str, source: str, *, c_escapes: bool = True) -> list[str]:
+    r"""Split a value into words as systemd does. An escaped space, such as \x20, stays inside its word."""
+    words: list[bytearray] = []
+    quote, inside, at = "", False, 0
+    while at < len(text):
+        char = text[at]
+        at += 1
+        if not quote and char in " \t\n\r":
+            inside = False
+            continue
+        if not inside:
+            words.append(bytearray())
+            inside = True
+        if escape := _ESCAPE.match(text, at - 1) if c_escapes else None:
+            words[-1] += _unescaped(escape)
+            at = escape.end()
+        elif char == "\\":
+            words[-1] += text[at : at + 1].encode()
+            at += 1
+        elif char == quote:
+            quote = ""
+        elif not quote and char in "\"'":
+            quote = char
+        else:
+            words[-1] += char.encode()
+    if quote:
+        raise AgentError(f"{source} has a quote that is never closed", "Close it.")
+    return [word.decode(errors="replace") for word in words]
+
+
+def _unescaped(escape: re.Match[str]) -> bytes:
+    byte, octal, short, long, letter = escape.groups()
+    if byte or octal:
+        return bytes([int(byte, 16) if byte else int(octal, 8)])
+    if short or long:
+        return chr(int(short or long, 16)).encode()
+    # systemd keeps an unknown escape as written, including the backslash.
+    return _LETTERS.get(letter, escape[0]).encode()
+
+
+def with_specifiers(text: str, specifiers: Mapping[str, str]) -> str:
+    return re.sub(r"%([%A-Za-z0-9])", lambda found: specifiers.get(found[1], UNKNOWN), text)
+
+
+def with_variables(word: str, env: Mapping[str, str], source: str) -> list[str]:
+    """Expand the variables in one word of ExecStart=, which may turn it into several words.
+
+    `$NAME` is expanded only as a whole word, and its value is split. `${NAME}` is expanded anywhere in a
+    word, and is not split.
+    """
+    if _is_variable(word):
+        return split_words(env.get(word[1:], ""), f"{word} in {source}", c_escapes=False)
+    return [_VARIABLE.sub(lambda m: "$" if m[1] is None else env.get(m[1], ""), word)]
+
+
+def variables_in(word: str) -> list[str]:
+    return [word[1:]] if _is_variable(word) else _VARIABLE.findall(word)
+
+
+def _is_variable(word: str) -> bool:
+    return word.startswith("$") and word[1:2] not in ("{", "$")
+
+
+def parse_environment_file(text: str) -> dict[str, str]:
+    """Parse an EnvironmentFile= as systemd does.
+
+    The syntax is like a shell's, but nothing is expanded, `export` is not supported, and a comment must be on
+    its own line.
+    """
+    env = {}
+    for name, quoted, bare in _ENV_LINE.findall(text):
+        if name.strip().isidentifier():
+            parts = [
+                single or re.sub(r'\\(?:\n|(["\\`$]))', r"\1", double)
+                for single, double in _QUOTED.findall(quoted)
+            ]
+            env[name.strip()] = "".join(parts) + re.sub(r"\\(?:\n|(.))", r"\1", bare.rstrip())
+    return env
+
+
+# Works out what systemd would run for a service, from its unit, drop-ins and environment files.
+
 
 # systemd's search path for units. The first folder that has the file wins.
-FOLDERS = (
+UNIT_FOLDERS = (
     "/etc/systemd/system.control",
     "/run/systemd/system.control",
     "/run/systemd/transient",
@@ -48,7 +186,7 @@ _Settings = defaultdict[str, list[Setting]]
 
 
 def unit_path(tree: Tree, name: str) -> str | None:
-    return next((path for folder in FOLDERS if tree.has(path := f"{folder}/{name}.service")), None)
+    return next((path for folder in UNIT_FOLDERS if tree.has(path := f"{folder}/{name}.service")), None)
 
 
 def is_masked(tree: Tree, path: str) -> bool:
@@ -58,7 +196,7 @@ def is_masked(tree: Tree, path: str) -> bool:
 def is_enabled(tree: Tree, name: str) -> bool:
     return any(
         tree.has(f"{wants}/{name}.service")
-        for folder in FOLDERS
+        for folder in UNIT_FOLDERS
         for kind in ("wants", "requires")
         for wants in tree.glob(f"{folder}/*.{kind}")
     )
@@ -91,14 +229,14 @@ def _settings(tree: Tree, name: str, path: str) -> _Settings:
     # The drop-ins of a-.service apply to a-b.service too.
     prefixes = [name[: at + 1] for at in reversed(range(len(name))) if name[at] == "-"]
     for unit in (*(f"{each}.service" for each in (name, *prefixes)), "service"):
-        for folder in FOLDERS:
+        for folder in UNIT_FOLDERS:
             for found in tree.glob(f"{folder}/{unit}.d/*.conf"):
                 # A drop-in hides those of the same name later in the search, even if it is empty or links to
                 # /dev/null.
                 drop_ins.setdefault(os.path.basename(found), found)
     settings: _Settings = defaultdict(list)
     for file in [path, *(drop_ins[each] for each in sorted(drop_ins))]:
-        for setting in unitsyntax.service_settings(tree.read(file), file):
+        for setting in service_settings(tree.read(file), file):
             if setting.value:
                 settings[setting.key].append(setting)
             else:
@@ -155,7 +293,7 @@ def _environment(tree: Tree, settings: _Settings, specifiers: dict[str, str]) ->
                 "Restore the file, or make it optional with a leading `-`.",
             )
         for file in files:
-            env |= unitsyntax.parse_environment_file(tree.read(file))
+            env |= parse_environment_file(tree.read(file))
     unset = words("UnsetEnvironment")
     return {name: value for name, value in env.items() if not {name, f"{name}={value}"} & set(unset)}
 
@@ -187,10 +325,10 @@ def _command(
         used = (m for word in words for m in re.finditer(r"\$\$|^\$(\w+)$|\$\{(\w+)\}", word))
         unset = sorted({name for m in used if (name := m[1] or m[2]) and name not in env})
         # Check the size before expanding, since the expansion itself could exhaust memory.
-        names = (name for word in words for name in unitsyntax.variables_in(word))
+        names = (name for word in words for name in variables_in(word))
         if sum(len(env.get(name, "")) for name in names) > LONGEST_COMMAND:
             raise too_long(start.source)
-        words = [each for word in words for each in unitsyntax.with_variables(word, env, start.source)]
+        words = [each for word in words for each in with_variables(word, env, start.source)]
     if any(UNKNOWN in word for word in (program, *words)):
         raise _unknown_specifier(start)
     return (program, *words), unset

@@ -10,9 +10,8 @@ from collections.abc import Iterator
 
 from agent.api.core import ConfigMap
 from agent.api.kinds import CONFIG_MAP, ROLE, ROLE_BINDING
-from agent.k0s.system import STACK_LABEL
+from agent.k0s.system import NAMESPACE, STACK_LABEL, worker_config_name, writes_config_without_leading
 from agent.k0s.version import Minor, Version
-from agent.k0s.workerconfig import NAMESPACE, config_map_name, writes_config_without_leading
 from agent.rollout.cluster.inventory import binding
 from agent.rollout.cluster.snapshot import Cluster
 from agent.rollout.cluster.writes import OURS, Write, create, delete, patch
@@ -64,14 +63,14 @@ def _build(snapshot: Cluster, minors: set[Minor]) -> Iterator[Write]:
         profile, minor = config.metadata.labels.get(_PROFILE_LABEL), _minor_of(config)
         if profile and minor:
             sources.setdefault(profile, {})[minor] = config
-    names = sorted(config_map_name(profile, minor) for profile in sources for minor in minors)
+    names = sorted(worker_config_name(profile, minor) for profile in sources for minor in minors)
     yield from _grant(snapshot, names) if names else ()
     for profile, by_minor in sources.items():
         labels = {**OURS, **COMPONENT_LABEL, _PROFILE_LABEL: profile}
         for minor in sorted(minors):
             # A kubelet can read an older minor's config, but might not understand a newer one's.
             source = by_minor[max((each for each in by_minor if each <= minor), default=min(by_minor))]
-            name = config_map_name(profile, minor)
+            name = worker_config_name(profile, minor)
             kept = configs.get(_KEPT + name)
             if name not in configs:
                 yield create(CONFIG_MAP, NAMESPACE, name, {"data": source.data}, labels)
@@ -100,7 +99,7 @@ def _grant(snapshot: Cluster, names: list[str]) -> Iterator[Write]:
 
 def _clean_up(snapshot: Cluster, minor: Minor) -> Iterator[Write]:
     configs = snapshot.worker_configs
-    in_use = configs.get(config_map_name("default", minor))
+    in_use = configs.get(worker_config_name("default", minor))
     if in_use is None or _is_ours(in_use):
         # No leader of this minor has written its config yet, nor the Role that goes with it.
         return

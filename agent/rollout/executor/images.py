@@ -15,7 +15,7 @@ from agent.api.meta import digest
 from agent.api.run import SystemImages
 from agent.api.units import some
 from agent.api.waits import Code, Wait
-from agent.k0s.images import KUBE_PROXY, pins
+from agent.k0s.system import KUBE_PROXY, image_pins
 from agent.k0s.version import Minor
 from agent.rollout.cluster.snapshot import Member
 from agent.rollout.executor.rollout import Rollout
@@ -169,7 +169,7 @@ def kube_proxy_too_old(rollout: Rollout, host: str, api_server: Minor) -> Wait |
 def pinned_images(rollout: Rollout) -> dict[tuple[str, str], list[str]]:
     """Return the places that will pin each (field, version) once the run has applied its own config."""
     snapshot, change = rollout.snapshot, rollout.spec.config.change if rollout.spec.config else {}
-    found, changed = defaultdict(list), pins(merged({}, change))
+    found, changed = defaultdict(list), image_pins(merged({}, change))
     removed = tuple(f"{path_of(each)}." for each in removed_fields(change))
     # With dynamic config, k0s.yaml only seeds the ClusterConfig. Without it, k0s ignores a leftover one.
     static = [
@@ -179,7 +179,7 @@ def pinned_images(rollout: Rollout) -> dict[tuple[str, str], list[str]]:
     ]
     places = {f"k0s.yaml on {member.name}": member.status.pins for member in static}
     if snapshot.cluster_config and not static:
-        places["the ClusterConfig"] = pins(snapshot.cluster_config.spec)
+        places["the ClusterConfig"] = image_pins(snapshot.cluster_config.spec)
     for place, pinned in places.items():
         for field, version in pinned.items():
             if field not in changed and not f"{field}.".startswith(removed):

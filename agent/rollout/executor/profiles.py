@@ -18,7 +18,7 @@ from agent.api.meta import GROUP, Json
 from agent.api.profiles import lacking
 from agent.api.units import some
 from agent.api.waits import Code, Wait
-from agent.k0s.workerconfig import NAMESPACE, config_map_name
+from agent.k0s.system import NAMESPACE, worker_config_name
 from agent.rollout.cluster.snapshot import Member
 from agent.rollout.cluster.writes import Note, Write, patch
 from agent.rollout.executor.rollout import Rollout
@@ -43,7 +43,7 @@ def unserved(rollout: Rollout, member: Member) -> Wait | None:
     )
     if not (wanted and version):
         return None
-    config = config_map_name(name, version.minor)
+    config = worker_config_name(name, version.minor)
     if not (fields := lacking(served_profiles(rollout.snapshot.worker_configs.get(config)), wanted)):
         return None
     remedy = (

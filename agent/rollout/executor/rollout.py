@@ -14,9 +14,8 @@ from agent.api.run import Rules, Run
 from agent.api.slots import Slot
 from agent.api.upgrade import ConfigChange, Failure, UpgradeSpec
 from agent.api.waits import Wait
-from agent.k0s.official import ARCHITECTURES, is_official, official_source
-from agent.k0s.stops import official_stops, route
-from agent.k0s.version import Version
+from agent.k0s.skew import official_stops, route
+from agent.k0s.version import ARCHITECTURES, Version, is_official, official_source
 from agent.rollout.cluster.neighbours import busy_neighbour
 from agent.rollout.cluster.snapshot import Cluster, Member
 from agent.rollout.intent.configs import cluster_config_undo

@@ -31,7 +31,7 @@ from agent.api.meta import Json, Metadata, to_json
 from agent.api.profiles import lacking
 from agent.api.upgrade import Drain, Upgrade
 from agent.api.waits import Code, Wait
-from agent.k0s.workerconfig import config_map_name
+from agent.k0s.system import worker_config_name
 from agent.rollout.cluster.snapshot import Cluster, GateReading, Workloads
 from agent.rollout.cluster.writes import Write
 from agent.rollout.drain.fates import NodeDrain
@@ -94,7 +94,9 @@ def with_profiles(snapshot: Cluster, profiles: Json) -> Cluster | None:
     Return None if the ConfigMaps already have the values.
     """
     minors = {snapshot.hosted, *(each.version.minor for each in snapshot.controllers if each.version)}
-    wanted = {config_map_name(name, minor): profiles[name] for name in profiles for minor in minors if minor}
+    wanted = {
+        worker_config_name(name, minor): profiles[name] for name in profiles for minor in minors if minor
+    }
     changed = {
         name: ConfigMap(Metadata(name), {KUBELET: msgspec.json.encode(values).decode()})
         for name, values in wanted.items()

@@ -13,8 +13,8 @@ from agent.api.profiles import profiles_in, undoing
 from agent.api.run import ConfigSeries, ConfigUndo, Plan, Run, RunPhase
 from agent.api.units import some
 from agent.api.upgrade import UpgradeSpec
+from agent.k0s.system import worker_config_name
 from agent.k0s.version import Minor, Version
-from agent.k0s.workerconfig import config_map_name
 from agent.rollout.cluster.snapshot import Cluster, Member
 from agent.rollout.intent.goal import Goal
 
@@ -179,7 +179,7 @@ def profiles_in_use(profile: str, snapshot: Cluster) -> list[ConfigMap]:
 
 
 def _of_minors(profile: str, minors: set[Minor | None], snapshot: Cluster) -> list[ConfigMap]:
-    names = (config_map_name(profile, minor) for minor in sorted(filter(None, minors)))
+    names = (worker_config_name(profile, minor) for minor in sorted(filter(None, minors)))
     return [snapshot.worker_configs[name] for name in names if name in snapshot.worker_configs]
 
 

@@ -15,8 +15,7 @@ from agent.api.units import seconds
 from agent.api.upgrade import Candidate, Follow, Following, Release, Upgrade, UpgradeSpec
 from agent.api.validation import checked
 from agent.api.waits import Code, Wait
-from agent.k0s.official import RELEASE_LIST
-from agent.k0s.version import Minor, Version
+from agent.k0s.version import RELEASE_LIST, Minor, Version
 from agent.rollout.cluster.snapshot import Cluster, Listing, Member
 from agent.rollout.intent.failures import is_release
 

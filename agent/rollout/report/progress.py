@@ -10,7 +10,7 @@ from agent.api.run import ConfigUndo, Halt, Run, RunPhase
 from agent.api.units import some
 from agent.api.upgrade import Failure, Phase, UpgradeStatus
 from agent.api.waits import Code, Wait
-from agent.k0s.official import ARCHITECTURES
+from agent.k0s.version import ARCHITECTURES
 from agent.rollout.cluster.snapshot import Cluster
 from agent.rollout.executor.faults import RELEASE_FAILED, system_fault
 from agent.rollout.intent.configs import described

@@ -26,14 +26,15 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from agent.api.host import Role
-from agent.host.act.stage import Staged
+from agent.host import health
 from agent.host.checks import cluster, context, hazards, machine, preflight
-from agent.host.observe import health
-from agent.host.observe.health import elected, selinux
+from agent.host.health import controller
 from agent.host.state.preflight import Subject
+from agent.host.state.values import Staged
+from agent.k0s import selinux
 from agent.k0s.commands import components
 from agent.k0s.etcd import EtcdView
-from agent.k0s.init import ServiceState
+from agent.k0s.init.service import ServiceState
 from agent.k0s.install import Install
 from agent.k0s.process import child, find_process
 from agent.k0s.system import ELECTED
@@ -264,8 +265,8 @@ def make_host(tmp_path_factory, monkeypatch):
         def make(role=Role.WORKER, version="v1.33.4+k0s.0", flags=(), etcd="3.5.33"):
             host = FakeHost(folder, cleanup, role, version, flags, etcd)
             monkeypatch.setattr(context, "service_for", lambda *_: host)
-            monkeypatch.setattr(elected, "service_for", lambda *_: host)
-            elected._last_errors.cache_clear()
+            monkeypatch.setattr(controller, "service_for", lambda *_: host)
+            controller._last_errors.cache_clear()
             monkeypatch.setattr(cluster, "etcd_view", lambda _: host.etcd)
             monkeypatch.setattr(health, "etcd_view", lambda _: host.etcd)
             monkeypatch.setattr(cluster, "silent_peers", lambda *_: host.silent_peers)

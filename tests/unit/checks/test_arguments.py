@@ -13,12 +13,12 @@ import pytest
 
 from agent.api.errors import AgentError
 from agent.api.host import Result, Role
-from agent.host.act.stage import Staged
 from agent.host.checks import arguments
 from agent.host.checks.context import Context
 from agent.host.state.preflight import Subject
+from agent.host.state.values import Staged
 from agent.k0s import payload
-from agent.k0s.commands import Components
+from agent.k0s.install import Components
 
 OLD, NEW, LATER = "v1.35.4+k0s.0", "v1.36.3+k0s.2", "v1.37.1+k0s.0"
 SERVERS = ("kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubelet")

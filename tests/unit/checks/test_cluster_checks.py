@@ -9,8 +9,8 @@ import pytest
 
 from agent.api.host import Result, Role
 from agent.host.act import placement
-from agent.host.act.stage.kept import remember
-from agent.host.observe.certificates import expiries
+from agent.host.downloads.kept import remember
+from agent.host.health.certificates import expiries
 from agent.k0s.commands import components
 from agent.k0s.etcd import EtcdView
 

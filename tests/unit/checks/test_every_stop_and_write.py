@@ -7,9 +7,9 @@ from contextlib import ExitStack
 import pytest
 
 from agent.api.host import Result, Role
-from agent.host.act.stage import Staged
 from agent.host.checks import preflight
 from agent.host.state.preflight import Subject
+from agent.host.state.values import Staged
 from agent.k0s.commands import components
 from agent.runtime import paths
 from agent.runtime.files import sha256_of

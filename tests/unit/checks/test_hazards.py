@@ -3,14 +3,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent.api.host import Result, Role
-from agent.k0s.hazards import Facts, always_reads_token, hazards_of, point_of_no_return
+from agent.k0s.hazards import VersionChange, always_reads_token, hazards_of, point_of_no_return
 from agent.k0s.version import Version
 
 DROP_IN = "/etc/k0s/containerd.d/gpu.toml"
 
 
 def found(running, target, role=Role.WORKER, **facts):
-    move = Facts(Version.parse(f"{running}+k0s.0"), Version.parse(f"{target}+k0s.0"), role, **facts)
+    move = VersionChange(Version.parse(f"{running}+k0s.0"), Version.parse(f"{target}+k0s.0"), role, **facts)
     return [(hazard.result, finding) for hazard, finding in hazards_of(move)]
 
 

@@ -10,10 +10,10 @@ import pytest
 
 from agent.api.errors import AgentError
 from agent.api.host import Role
-from agent.host.observe import health
-from agent.host.observe.health import Baseline, Evidence, Examiner, elected, routine_problem, take_baseline
-from agent.host.observe.health.network import Address, Network, Route
-from agent.k0s import status
+from agent.host import health
+from agent.host.health import Baseline, Evidence, Examiner, controller, routine_problem, take_baseline
+from agent.host.health.network import Address, Network, Route
+from agent.k0s import process
 from agent.k0s.etcd import EtcdView
 from agent.k0s.process import alive, boot_id
 from agent.k0s.system import ELECTED
@@ -378,7 +378,7 @@ def test_a_dead_scheduler_or_controller_manager_is_named_with_its_error(restarte
 
     problem = f"{name} is not working (its last error: unrecognized feature gate: Gone)"
     assert host.examine() == Evidence(problem)
-    assert [each.problem for each in elected.programs(host.install, host.process) if each.problem] == [
+    assert [each.problem for each in controller.programs(host.install, host.process) if each.problem] == [
         problem
     ]
 
@@ -434,7 +434,7 @@ def test_a_scheduler_that_is_disabled_or_was_dead_before_is_not_held_against_the
     [
         ("proven", 0, True, ""),
         ("proven", 0, False, "is not Ready"),
-        ("proven", status.SOCKET_WITHIN, True, "gives no status"),
+        ("proven", process.SOCKET_WITHIN, True, "gives no status"),
         ("another", 0, True, "gives no status"),
         ("untried", 0, True, "gives no status"),
     ],
@@ -446,7 +446,7 @@ def test_only_a_young_k0s_of_a_proven_binary_needs_no_status_socket(
     host.install.status_socket.unlink()
     set_node(host, ready=kubelet)
     monkeypatch.setattr(health, "_SOCKET_PATIENCE", 0)
-    monkeypatch.setattr(status, "time", Mock(clock_gettime=lambda _: host.process.started + age + 1))
+    monkeypatch.setattr(process, "time", Mock(clock_gettime=lambda _: host.process.started + age + 1))
     sha256 = {"proven": sha256_of(host.process.exe), "another": "0" * 64, "untried": ""}[binary]
 
     with Client(host.install.kubeconfig) as client:

@@ -3,7 +3,7 @@
 import pytest
 
 from agent.api.host import Role
-from agent.host.observe.naming import joined_as
+from agent.host.health.node import joined_as
 
 
 @pytest.mark.parametrize("node", ["w1", "ip-10-0-0-1.eu-west-1.compute.internal"])

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from agent.api.errors import AgentError
-from agent.host.observe.health.network import Address, Network, Route, read_network, virtual_ips
+from agent.host.health.network import Address, Network, Route, read_network, virtual_ips
 
 OWN = Address("eth0", "192.0.2.8/24")
 

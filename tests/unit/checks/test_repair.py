@@ -6,8 +6,8 @@ import pytest
 
 from agent.api.host import Result, Role
 from agent.host.act import placement
-from agent.host.act.stage.kept import remember, stage_kept
 from agent.host.checks import Subject, preflight
+from agent.host.downloads.kept import remember, stage_kept
 from agent.k0s.commands import components
 from agent.k0s.etcd import EtcdMember, EtcdView
 from agent.runtime.files import sha256_of

@@ -10,7 +10,7 @@ from agent.api.errors import AgentError
 from agent.api.host import State
 from agent.api.requests import REQUESTS_ANNOTATION
 from agent.cli.host import rollback, status
-from agent.host.local import client
+from agent.host import local
 
 OLD, NEW = "v1.33.4+k0s.0", "v1.34.3+k0s.0"
 BACK = {"id": 2, "rollback": True, "hosts": ["w1"], "version": OLD}
@@ -136,12 +136,12 @@ def daemon(monkeypatch):
 
     def roll_back():
         daemon.asked += 1
-        return client.Reply(f"going back to {OLD}", already_there=daemon.already_there)
+        return local.Reply(f"going back to {OLD}", already_there=daemon.already_there)
 
     def sleep(_):
         daemon.clock += 10
 
-    monkeypatch.setattr(client, "roll_back", roll_back)
+    monkeypatch.setattr(local, "roll_back", roll_back)
     monkeypatch.setattr(status, "look", lambda: daemon.seen.pop(0) if daemon.seen[1:] else daemon.seen[0])
     monkeypatch.setattr(rollback, "time", SimpleNamespace(monotonic=lambda: daemon.clock, sleep=sleep))
     return daemon
@@ -174,7 +174,7 @@ def test_the_daemons_refusal_is_passed_on(agentctl, monkeypatch):
     def refuse():
         raise AgentError("no binary is kept")
 
-    monkeypatch.setattr(client, "roll_back", refuse)
+    monkeypatch.setattr(local, "roll_back", refuse)
 
     done = agentctl("rollback", "--local", "--yes")
 

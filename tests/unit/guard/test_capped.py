@@ -28,19 +28,19 @@ from agent.api.kinds import HOST, UPGRADE
 from agent.api.upgrade import Gate, PrometheusGate
 from agent.api.validation import checked
 from agent.coordinator.gatereader import read_gate
-from agent.host.act.releaselist import read_releases
-from agent.host.act.stage.remote import Remote
+from agent.host.downloads.releaselist import read_releases
+from agent.host.downloads.remote import Remote
 from agent.host.state.journal import load_journal
-from agent.k0s.answers import ask
-from agent.k0s.init.programs import run
-from agent.k0s.install import find_install
-from agent.k0s.token import read_token
+from agent.k0s.discovery import find_install
+from agent.k0s.settings import read_token
 from agent.kube.client import Client
 from agent.kube.kubeconfig import parse_kubeconfig
 from agent.rollout.cluster.inventory import bounded
 from agent.runtime import paths, supervision
+from agent.runtime.answers import ask
 from agent.runtime.config import Config, Downloads, Metrics
 from agent.runtime.metrics import Readings, serve
+from agent.runtime.programs import run
 from tests.mirror import Mirror
 from tests.unit.guard.test_limits import SERVICES, YAML, YAML_READERS, write_tree
 

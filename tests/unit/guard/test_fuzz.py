@@ -20,15 +20,14 @@ from agent.api.units import seconds, spoken
 from agent.cli.autopilot import import_plan
 from agent.cli.manifests import load_manifests
 from agent.host.act.configfile import patched_text
-from agent.host.act.stage.checksums import listed_sha256
+from agent.host.downloads.transfer import listed_sha256
+from agent.host.downloads.urls import check_allowed
 from agent.host.state.journal import load_journal
-from agent.host.urls import check_allowed
+from agent.k0s.discovery import find_install
 from agent.k0s.flags import differences, masked
-from agent.k0s.identity import describe
-from agent.k0s.init.script import log_files
+from agent.k0s.init.openrc import log_files
 from agent.k0s.init.tree import Tree
-from agent.k0s.install import find_install
-from agent.k0s.token import read_token
+from agent.k0s.settings import describe, read_token
 from agent.k0s.version import Minor, Version
 from agent.kube.kubeconfig import parse_kubeconfig
 from agent.runtime.config import load_config

@@ -18,16 +18,15 @@ from agent.cli.autopilot import import_plan
 from agent.cli.manifests import load_manifests
 from agent.host.act.configfile import patched_text
 from agent.host.state.journal import load_journal
-from agent.k0s.answers import ask
-from agent.k0s.init.procfs import read_pid_file
-from agent.k0s.init.programs import run
-from agent.k0s.install import find_install
-from agent.k0s.status import K0sStatus
+from agent.k0s.discovery import find_install
+from agent.k0s.process import K0sStatus
 from agent.kube.kubeconfig import load_kubeconfig, parse_kubeconfig
 from agent.runtime import children, yamltree
+from agent.runtime.answers import ask
 from agent.runtime.config import load_config
 from agent.runtime.documents import load_documents, read_text
 from agent.runtime.files import sha256_of
+from agent.runtime.programs import read_pid_file, run
 
 YAML_READERS = {
     "upgrade": lambda path: load_manifests(str(path)),

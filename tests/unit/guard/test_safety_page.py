@@ -5,13 +5,13 @@ from pathlib import Path
 
 from agent.api import validation
 from agent.coordinator import gatereader
-from agent.host.act import releaselist
+from agent.host.downloads import releaselist
 from agent.host.state import journal
-from agent.k0s import answers, token
-from agent.k0s.init import launch, shell, shellsyntax, tree
+from agent.k0s import settings
+from agent.k0s.init import service, shell, shellsyntax, tree
 from agent.kube import client
 from agent.rollout.cluster import inventory
-from agent.runtime import children, daemon, documents, metrics, supervision, yamltree
+from agent.runtime import answers, children, daemon, documents, metrics, supervision, yamltree
 
 PAGE = (Path(__file__).parents[3] / "docs/safety.md").read_text()
 UNITS = {"": 1, " KiB": 1 << 10, " MiB": 1 << 20}
@@ -32,9 +32,9 @@ def test_the_table_of_limits_is_true():
     assert stated == {
         "An Upgrade, Plan, kubeconfig, k0s.yaml or agent config": [documents.MAX_BYTES],
         "YAML, with aliases expanded": [yamltree.MAX_DEPTH, yamltree.MAX_VALUES, yamltree.MAX_CHARACTERS],
-        "A join token, unpacked": [token.LARGEST],
+        "A join token, unpacked": [settings.LARGEST_TOKEN],
         "A service's files": [tree.LARGEST_FILE, tree.MOST_READ, tree.MOST_MATCHES],
-        "k0s's command line": [launch.MOST_WORDS, launch.LONGEST_COMMAND],
+        "k0s's command line": [service.MOST_WORDS, service.LONGEST_COMMAND],
         "An OpenRC or wrapper script": [shellsyntax.MOST_WORDS, shell.MOST_BLOCKS, shellsyntax.MOST_EXPANDED],
         "An API server's answer": [client.LARGEST_ANSWER, client.LARGEST_EVENT],
         "An answer of k0s's status socket or etcd": [answers.LARGEST_ANSWER],

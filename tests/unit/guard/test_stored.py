@@ -16,7 +16,7 @@ from agent.api.meta import API_VERSION, to_json
 from agent.api.run import Halt, Run
 from agent.api.schema import crds
 from agent.coordinator.loop import VERSION_ANNOTATION, is_newer
-from agent.host.act.stage import kept
+from agent.host.downloads import kept
 from agent.host.state import journal
 from agent.rollout.cluster.snapshot import Cluster
 from agent.rollout.executor.rollout import Rollout
@@ -79,7 +79,7 @@ def test_a_stored_record_of_kept_binaries_opens_whole_and_names_the_way_back(tmp
 
     for entry in (newer, older):
         running = entry["successor"]["k0s"]
-        assert holds(to_json(kept.before(binary, running)), entry)
+        assert holds(to_json(kept.previous_binary(binary, running)), entry)
         assert Path(entry["path"]) in kept.files_to_keep(binary, running)
 
 

@@ -4,14 +4,12 @@ from msgspec.structs import replace
 
 from agent.api.host import Role, Source, Step
 from agent.host.act.placement import Kept
-from agent.host.act.stage import Staged
-from agent.host.observe.health import Baseline
+from agent.host.health import Baseline
 from agent.host.state.journal import Attempt, Before, Leg
 from agent.host.state.switch import Facts
-from agent.k0s.commands import Components
+from agent.host.state.values import Staged
 from agent.k0s.init.service import ServiceState
-from agent.k0s.install import Install
-from agent.k0s.process import Process
+from agent.k0s.install import Components, Install, Process
 
 BOOT = "first boot"
 BEGAN = 1000.0

@@ -16,7 +16,7 @@ from agent.host.state.observation import ClusterFacts, Files, K0s
 from agent.host.state.preflight import Preflight
 from agent.host.state.switch import Facts, RollbackPlan
 from agent.k0s.init.service import ServiceState
-from agent.k0s.process import Process
+from agent.k0s.install import Process
 from agent.runtime.config import Config
 from tests.unit.host.kit import BEFORE, INSTALL, STAGED, STEP
 

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from agent.api.configpatch import REMOVED
 from agent.api.host import Step
+from agent.host import facts, health
 from agent.host.decide import legs
-from agent.host.observe import health, switch
 from agent.host.state.journal import Leg
 from agent.host.state.switch import Trial
 from agent.host.work import checkpoints
@@ -62,13 +62,11 @@ def test_going_back_removes_the_checkpoint_that_the_new_kubelet_wrote(tmp_path):
 
 def test_a_kubelet_that_has_gone_when_a_probation_of_no_time_ends_is_rolled_back(tmp_path):
     attempt = turn(tmp_path, {"maxPods": 50}, Leg.VERIFY)
-    proof = switch._shortfall(attempt, NEW)
+    proof = facts._shortfall(attempt, NEW)
 
     def move_after(seconds):
         return gist(
-            legs.decide(
-                attempt, Trial(failing_since=0), switch._with_proof(seen(seconds, process=NEW), proof)
-            )
+            legs.decide(attempt, Trial(failing_since=0), facts._with_proof(seen(seconds, process=NEW), proof))
         )
 
     assert (move_after(1), move_after(300)) == ("Verify waits:Verifying", "back Stop")

@@ -10,7 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from agent.api.errors import AgentError
-from agent.host.act import datastore
+from agent.host.files import datastore
 from agent.k0s import commands
 from tests.unit.host.kit import INSTALL
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from agent.api.errors import AgentError
 from agent.api.host import AgentInfo, Host, HostStatus, State
 from agent.api.meta import NAMESPACE
-from agent.host.observe import link
+from agent.host import link
 from tests.unit.host.kit import INSTALL
 
 IDLE = HostStatus(phase=State.IDLE, agent=AgentInfo("0.2.0"), version="v1.34.3+k0s.0", healthy=True)

@@ -16,8 +16,9 @@ from agent.api.errors import AgentError, BadInput
 from agent.api.host import Source
 from agent.host.act import jobs
 from agent.host.act.jobs import Job
-from agent.host.act.stage import Staged, staged_file
+from agent.host.downloads.staging import staged_file
 from agent.host.state import tasks
+from agent.host.state.values import Staged
 from agent.runtime.config import Config
 from agent.runtime.files import sha256_of
 from tests.unit.host.kit import INSTALL
@@ -36,7 +37,8 @@ sys.stdin.read()
 def backup(tmp_path, monkeypatch):
     """Gives the task for a k0s that runs this script. Children keep their backups under tmp_path."""
     (tmp_path / "sitecustomize.py").write_text(
-        f"import pathlib, agent.runtime.paths\nagent.paths.BACKUPS_DIR = pathlib.Path({str(tmp_path / 'backups')!r})\n"
+        "import pathlib, agent.runtime.paths\n"
+        f"agent.runtime.paths.BACKUPS_DIR = pathlib.Path({str(tmp_path / 'backups')!r})\n"
     )
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
 

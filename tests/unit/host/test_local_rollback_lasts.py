@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from agent.api.host import Host, HostSpec, State
 from agent.api.meta import NAMESPACE
-from agent.host.observe import link
+from agent.host import link
 from agent.host.state.journal import Journal, Undone
 from tests.unit.host.kit import INSTALL, STEP
 from tests.unit.host.passes import Passes

@@ -12,8 +12,9 @@ import pytest
 
 from agent.api.errors import AgentError
 from agent.api.host import HostStatus, Report
-from agent.host.local import client, server
-from agent.host.local.client import ROLL_BACK, Reply, roll_back
+from agent.host import local
+from agent.host.local import ROLL_BACK, roll_back
+from agent.host.state.values import Reply
 from agent.runtime import paths
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="the socket serves only root")
@@ -30,8 +31,8 @@ def replies(monkeypatch):
         os.chmod(name, 0o755)
         for key, path in {"RUN_DIR": "", "SOCKET": "agent.sock", "REPORT_FILE": "report.json"}.items():
             monkeypatch.setattr(paths, key, Path(name, path))
-        monkeypatch.setattr(server, "PATIENCE", 600)
-        server.ReportServer(lambda answer: answer(waiting.pop())).post(REPORT)
+        monkeypatch.setattr(local, "CLIENT_TIMEOUT", 600)
+        local.ReportServer(lambda answer: answer(waiting.pop())).post(REPORT)
         yield waiting
 
 
@@ -61,7 +62,8 @@ def test_a_refusal_is_raised_with_its_remedy(replies):
 
 @pytest.mark.parametrize("command", [b"upgrade\n", ROLL_BACK[:-1], ROLL_BACK * 1000])
 def test_no_other_input_is_a_command(replies, monkeypatch, command):
-    monkeypatch.setattr(client, "ROLL_BACK", command)
+    send = local._send
+    monkeypatch.setattr(local, "_send", lambda _: send(command))
     with pytest.raises(AgentError, match=r"does not know that command|gave no answer"):
         roll_back()
     assert replies and report() == REPORT

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
+from agent.host import facts as switch
 from agent.host.act.placement import Kept
-from agent.host.observe import switch
-from agent.host.observe.clock import this_boot
+from agent.host.clock import this_boot
 from agent.host.state.journal import Leg
 from tests.unit.host.kit import BEFORE, DOWN, INSTALL, STAGED, at
 

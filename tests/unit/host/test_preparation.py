@@ -6,11 +6,11 @@ from msgspec.structs import replace
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import Finding, Host, HostSpec, OrderStatus, Outcome, Result, Source, Spare, State
 from agent.api.waits import Code
-from agent.host.act.stage import StagedBundle
 from agent.host.state import tasks
 from agent.host.state.journal import Journal
 from agent.host.state.observation import Files, K0s, Running
 from agent.host.state.preflight import Preflight
+from agent.host.state.values import StagedBundle
 from tests.unit.host.kit import INSTALL, NEW, OLD, STAGED, STEP
 from tests.unit.host.passes import Passes
 

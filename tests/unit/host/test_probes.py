@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from agent.api.host import Host, HostSpec, Outcome, Role
 from agent.api.waits import Code
+from agent.host import facts as switch
+from agent.host.clock import this_boot
 from agent.host.decide import draft
-from agent.host.observe import monitor, probe, switch
-from agent.host.observe.clock import this_boot
-from agent.host.observe.health import Evidence
+from agent.host.health import Evidence, monitor
 from agent.host.state.journal import Journal, Leg
 from agent.host.state.observation import K0s
 from tests.unit.host.kit import INSTALL, NEW, RESPAWNING, STEP, UP, at, seen
@@ -20,7 +20,7 @@ from tests.unit.host.passes import RUNS, Passes
 
 @pytest.fixture
 def rig(monkeypatch):
-    monkeypatch.setattr("agent.host.observe.switch.renamed", lambda *_: None)
+    monkeypatch.setattr("agent.host.facts.renamed", lambda *_: None)
     """A controller on probation. Its examiner gives the `answers` in turn, and then hangs."""
     over = threading.Event()
     rig = SimpleNamespace(now=1000.0, process=NEW, answers=[], hang=over.wait)
@@ -36,9 +36,9 @@ def rig(monkeypatch):
         "LOG_PATIENCE": 0,
     }.items():
         monkeypatch.setattr(switch, name, stand_in)
-    monkeypatch.setattr(probe, "uptime", lambda: rig.now)
+    monkeypatch.setattr(monitor, "uptime", lambda: rig.now)
     # A probe that has an answer is waited for, however busy the machine is.
-    monkeypatch.setattr(probe, "ends_within", lambda future, _: rig.waits and future.result() is not None)
+    monkeypatch.setattr(monitor, "ends_within", lambda future, _: rig.waits and future.result() is not None)
     observer = switch.Observer(None)
     attempt = at(Leg.PROBATION, boot=this_boot(), install=replace(INSTALL, role=Role.CONTROLLER))
 
@@ -81,7 +81,7 @@ def test_a_probe_that_raises_is_a_problem():
     def broken():
         raise KeyError("x")
 
-    asking = probe.Probe((ended := threading.Event()).set, Evidence)
+    asking = monitor.Probe((ended := threading.Event()).set, Evidence)
     answer = asking.ask(broken) or (ended.wait() and asking.ask(broken))
     assert answer == Evidence("a probe of k0s failed: KeyError('x')")
 

@@ -23,10 +23,11 @@ from agent.api.host import (
     Upkeep,
 )
 from agent.api.upgrade import Reboot, UpgradeSpec
-from agent.host.checks import beforereboot, boot
+from agent.host import reboots
+from agent.host.checks import reboot
 from agent.host.checks.context import Context
 from agent.host.decide import legs, moves, records
-from agent.host.observe import blockers, naming, signals
+from agent.host.health import node
 from agent.host.state.journal import Journal, Leg, PostponedReboot
 from agent.host.state.observation import Files
 from agent.host.state.preflight import Preflight
@@ -48,9 +49,9 @@ BLOCKED = PostponedReboot.because_of(DPKG)
 def machine(tmp_path, monkeypatch):
     paths = SimpleNamespace(lock=tmp_path / "lock", pid=tmp_path / "zypp.pid", inhibit=tmp_path / "inhibit")
     paths.inhibit.mkdir()
-    monkeypatch.setattr(blockers, "LOCK_FILES", (str(paths.lock),))
-    monkeypatch.setattr(blockers, "PID_FILES", (str(paths.pid),))
-    monkeypatch.setattr(blockers, "INHIBITORS", paths.inhibit)
+    monkeypatch.setattr(reboots, "LOCK_FILES", (str(paths.lock),))
+    monkeypatch.setattr(reboots, "PID_FILES", (str(paths.pid),))
+    monkeypatch.setattr(reboots, "INHIBITORS", paths.inhibit)
     return paths
 
 
@@ -58,24 +59,24 @@ def machine(tmp_path, monkeypatch):
 def test_only_a_lock_that_is_held_for_writing_blocks_and_looking_leaves_it_held(machine, lock):
     with machine.lock.open("w+") as file:
         lock(file, fcntl.LOCK_SH)
-        assert blockers.reboot_blockers() == ()
+        assert reboots.reboot_blockers() == ()
 
         lock(file, fcntl.LOCK_EX)
         for _ in range(2):
-            (found,) = blockers.reboot_blockers()
+            (found,) = reboots.reboot_blockers()
             assert found.endswith(f"(process {os.getpid()}) holds {machine.lock}")
-    assert blockers.reboot_blockers() == ()
+    assert reboots.reboot_blockers() == ()
 
 
 def test_a_pid_file_blocks_only_while_the_process_that_wrote_it_lives(machine):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
         machine.pid.write_text(f"{process.pid}\n")
-        assert blockers.reboot_blockers() == (f"cat (process {process.pid}) holds {machine.pid}",)
+        assert reboots.reboot_blockers() == (f"cat (process {process.pid}) holds {machine.pid}",)
 
         os.utime(machine.pid, (0, 0))
-        assert blockers.reboot_blockers() == ()
+        assert reboots.reboot_blockers() == ()
     machine.pid.touch()
-    assert blockers.reboot_blockers() == ()
+    assert reboots.reboot_blockers() == ()
 
 
 @pytest.mark.parametrize(
@@ -93,9 +94,7 @@ def test_an_inhibitor_that_blocks_shutdown_is_named_without_its_arguments(machin
         f"WHAT={what}\nMODE={mode}\nPID=9\nWHO=backup -p hunter2\nWHY=Nightly\n"
     )
 
-    assert blockers.reboot_blockers() == (
-        ("backup (process 9) inhibits shutdown: Nightly",) if blocks else ()
-    )
+    assert reboots.reboot_blockers() == (("backup (process 9) inhibits shutdown: Nightly",) if blocks else ())
 
 
 def test_a_blocked_host_stays_prepared_defers_its_turn_and_accepts_no_order():
@@ -169,17 +168,17 @@ def last_moment(monkeypatch):
         "reboot_blockers": lambda: world.blockers,
         "ask_for_reboot": lambda *_: world.command(),
     }.items():
-        monkeypatch.setattr(beforereboot, name, stand_in)
-    monkeypatch.setattr(boot, "starts_at_boot", lambda *_: world.boots)
-    monkeypatch.setattr(boot, "_in_memory", lambda _: False)
-    monkeypatch.setattr(boot, "_name_at_boot", lambda _: [])
+        monkeypatch.setattr(reboot, name, stand_in)
+    monkeypatch.setattr(reboot, "starts_at_boot", lambda *_: world.boots)
+    monkeypatch.setattr(reboot, "_in_memory", lambda _: False)
+    monkeypatch.setattr(reboot, "_name_at_boot", lambda _: [])
     monkeypatch.setattr(Context, "found_process", lambda _: None)
     monkeypatch.setattr(Context, "client", lambda _: node)
     monkeypatch.setattr(Context, "ask_each", lambda _, urls, ask: {url: url in world.unready for url in urls})
     before = replace(BEFORE, other_etcd_members=(EtcdMember("c2", "2", ""), EtcdMember("c3", "3", "")))
     install = replace(INSTALL, role=Role.CONTROLLER_WORKER)
     attempt = at(Leg.REBOOT, reboot=RebootSettings(("true",)), install=install, before=before)
-    world.go = lambda: beforereboot.reboot_if_safe(attempt, ("own", "c2", "c3"))
+    world.go = lambda: reboot.reboot_if_safe(attempt, ("own", "c2", "c3"))
     return world
 
 
@@ -212,21 +211,21 @@ def test_a_reboot_that_an_inhibitor_has_just_refused_is_put_off_and_does_not_fai
 
 
 def test_a_name_that_was_edited_since_the_boot_fails_the_preflight(tmp_path, monkeypatch):
-    monkeypatch.setattr(boot, "_HOSTNAME", file := tmp_path / "hostname")
+    monkeypatch.setattr(reboot, "_HOSTNAME", file := tmp_path / "hostname")
     file.write_text("# a comment\nW1\n")
-    assert boot._name_at_boot(INSTALL) == []
+    assert reboot._name_at_boot(INSTALL) == []
     file.write_text("other\n")
-    assert "back as other" in boot._name_at_boot(INSTALL)[0].finding
+    assert "back as other" in reboot._name_at_boot(INSTALL)[0].finding
     os.utime(file, (0, 0))
-    assert boot._name_at_boot(INSTALL) == []
+    assert reboot._name_at_boot(INSTALL) == []
 
 
 def test_a_host_under_another_name_is_told_to_restore_its_name(monkeypatch):
-    monkeypatch.setattr(naming.socket, "gethostname", lambda: "Other")
+    monkeypatch.setattr(node.socket, "gethostname", lambda: "Other")
     overridden = replace(INSTALL, args=("worker", "--kubelet-extra-args=--hostname-override=w1"))
-    assert (naming.renamed(overridden, "w1"), naming.renamed(INSTALL, None)) == (None, None)
+    assert (node.renamed(overridden, "w1"), node.renamed(INSTALL, None)) == (None, None)
 
-    error = naming.renamed(INSTALL, "w1")
+    error = node.renamed(INSTALL, "w1")
     facts = seen(process=NEW, problem=error.cause, remedy=error.remedy)
     hold = legs.decide(at(Leg.STRANDED, incoming=NEW, failure=error.cause), Trial(), facts).hold
 
@@ -252,12 +251,12 @@ def test_a_failure_of_dnf_is_no_signal_and_no_source(tmp_path, monkeypatch, prog
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(signals, "_FILE_WRITERS", (str(tmp_path / "hook"),))
+    monkeypatch.setattr(reboots, "_FILE_WRITERS", (str(tmp_path / "hook"),))
 
-    answer = signals.ask_commands(REBOOT)
+    answer = reboots.ask_commands(REBOOT)
 
     assert (bool(answer.signal), answer.missing_source is None) == (asks, has_source)
-    assert signals.ask_commands(RebootSettings(signal_file="/run/mine")).missing_source is None
+    assert reboots.ask_commands(RebootSettings(signal_file="/run/mine")).missing_source is None
 
 
 def test_an_upgrade_that_relies_on_the_signal_names_the_hosts_that_have_none():

@@ -11,9 +11,9 @@ from agent.api.configpatch import REMOVED, merged
 from agent.api.errors import AgentError
 from agent.api.host import RebootStep, RestartStep, Upkeep
 from agent.api.profiles import lacking, undoing
+from agent.host import reboots
 from agent.host.act import children
 from agent.host.decide import legs
-from agent.host.observe import signals
 from agent.host.state import tasks
 from agent.host.state.journal import Leg
 from agent.host.state.switch import Trial
@@ -79,19 +79,19 @@ def test_every_task_that_a_decision_can_ask_for_has_a_result():
 
 
 def test_a_signal_file_counts_only_if_it_is_from_this_boot(tmp_path, monkeypatch):
-    monkeypatch.setattr(signals, "_FILES", ())
+    monkeypatch.setattr(reboots, "_FILES", ())
     settings = RebootSettings(signal_file=str(file := tmp_path / "reboot"))
-    assert signals.file_signal(settings) == ""
+    assert reboots.file_signal(settings) == ""
     file.touch()
-    assert signals.file_signal(settings) == f"{file} exists"
+    assert reboots.file_signal(settings) == f"{file} exists"
     os.utime(file, (0, 0))
-    assert signals.file_signal(settings) == ""
+    assert reboots.file_signal(settings) == ""
 
 
 def test_no_signal_is_claimed_until_the_command_has_answered(tmp_path, monkeypatch):
-    monkeypatch.setattr(signals, "_FILES", ())
+    monkeypatch.setattr(reboots, "_FILES", ())
     os.mkfifo(gate := tmp_path / "gate")
-    watch = signals.Signals(RebootSettings(signal_command=("cat", str(gate))))
+    watch = reboots.RebootSignals(RebootSettings(signal_command=("cat", str(gate))))
     assert watch.look() is None
 
     gate.write_text("")

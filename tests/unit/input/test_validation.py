@@ -7,7 +7,7 @@ from agent.api import constraints
 from agent.api.errors import BadInput
 from agent.api.upgrade import Binary, Directory, Upgrade, UpgradeSpec, Workers
 from agent.api.validation import checked, lacks_checksum
-from agent.k0s import official
+from agent.k0s import version
 from agent.k0s.version import Version
 from tests import samples
 from tests.samples import MIRROR, SHA, VERSION
@@ -53,11 +53,11 @@ def test_the_version_pattern_agrees_with_releases(text):
 
 
 def test_what_is_official_agrees_with_releases():
-    assert tuple(constraints.ARCHITECTURES) == official.ARCHITECTURES
-    for arch in official.ARCHITECTURES:
-        escaped = official.official_source(VERSION, arch).url
+    assert tuple(constraints.ARCHITECTURES) == version.ARCHITECTURES
+    for arch in version.ARCHITECTURES:
+        escaped = version.official_source(VERSION, arch).url
         for url in (escaped, escaped.lower(), samples.OFFICIAL, f"{escaped}.exe", MIRROR):
-            assert lacks_checksum(Binary(arch, url), VERSION) != official.is_official(url, VERSION, arch)
+            assert lacks_checksum(Binary(arch, url), VERSION) != version.is_official(url, VERSION, arch)
 
 
 @quick

@@ -7,7 +7,8 @@ import msgspec
 import pytest
 
 from agent.api.host import Role
-from agent.k0s.install import Install, find_install
+from agent.k0s.discovery import find_install
+from agent.k0s.install import Install
 
 
 @pytest.fixture

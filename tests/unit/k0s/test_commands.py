@@ -1,8 +1,9 @@
 import pytest
 
 from agent.api.errors import AgentError
-from agent.k0s.commands import Components, backup, components, sysinfo, validate_config
-from agent.k0s.init.programs import run
+from agent.k0s.commands import backup, components, sysinfo, validate_config
+from agent.k0s.install import Components
+from agent.runtime.programs import run
 
 
 def test_components(program):

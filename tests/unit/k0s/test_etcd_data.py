@@ -4,7 +4,7 @@ import struct
 
 import pytest
 
-from agent.k0s.etcddata import _fnv, stored_version
+from agent.k0s.etcd import _fnv, stored_version
 
 PAGE = 4096
 

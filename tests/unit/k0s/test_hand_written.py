@@ -9,10 +9,10 @@ import psutil
 import pytest
 
 from agent.api.errors import AgentError
-from agent.k0s import computed
-from agent.k0s.init import ServiceState
+from agent.k0s import discovery
+from agent.k0s.discovery import find_install, remember_command
+from agent.k0s.init.service import ServiceState
 from agent.k0s.init.tree import Tree
-from agent.k0s.install import find_install, remember_command
 from agent.runtime import paths
 from tests.lab.base import wait_for
 
@@ -78,7 +78,7 @@ def service(tmp_path, monkeypatch):
     with subprocess.Popen(argv, cwd=tmp_path, stdin=subprocess.PIPE, env={"K0S_TOKEN": "hush"}) as k0s:
         wait_for("the exec", lambda: psutil.Process(k0s.pid).cmdline() == argv)
         found = SimpleNamespace(pid=k0s.pid, argv=argv, state=lambda: ServiceState(True, pid=found.pid))
-        monkeypatch.setattr(computed, "service_for", lambda *_: found)
+        monkeypatch.setattr(discovery, "service_for", lambda *_: found)
         yield found
 
 

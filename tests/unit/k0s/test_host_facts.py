@@ -6,10 +6,8 @@ import pytest
 
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import Role
-from agent.k0s.identity import describe, known_api_servers
-from agent.k0s.settings import startup_config, uses_etcd
-from agent.k0s.status import K0sStatus, read_status
-from agent.k0s.token import JoinToken, read_token
+from agent.k0s.process import K0sStatus, read_status
+from agent.k0s.settings import JoinToken, describe, known_api_servers, read_token, startup_config, uses_etcd
 
 KUBECONFIG = "users:\n- name: kubelet-bootstrap\n  user: {token: abcdef.0123456789abcdef}\n"
 

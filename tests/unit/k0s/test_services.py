@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from agent.api.errors import AgentError
-from agent.k0s.init import ServiceState
 from agent.k0s.init.openrc import OpenrcService
+from agent.k0s.init.service import ServiceState
 from agent.k0s.init.systemd import SystemdService
 
 STARTED = "run/openrc/started/k0sworker"

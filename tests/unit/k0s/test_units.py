@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from agent.api.errors import AgentError
 from agent.api.host import Role
-from agent.k0s.identity import describe
-from agent.k0s.init.unitsyntax import parse_environment_file, service_settings, split_words
+from agent.k0s.init.unit import parse_environment_file, service_settings, split_words
 from agent.k0s.install import Install
+from agent.k0s.settings import describe
 
 WORKER = "etc/systemd/system/k0sworker.service"
 CONTROLLER = "etc/systemd/system/k0scontroller.service"

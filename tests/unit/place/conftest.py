@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from agent.host.act.stage import access
+from agent.host.downloads import remote
 from tests.mirror import Mirror, private_ca
 from tests.staging import Machine, program
 
@@ -44,7 +44,7 @@ def start_mirror(k0s, monkeypatch):
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
     # Loading the system's certificates takes longer than the rest of a test.
-    monkeypatch.setattr(access, "_SYSTEM_BUNDLES", ())
+    monkeypatch.setattr(remote, "_SYSTEM_BUNDLES", ())
     monkeypatch.setenv("SSL_CERT_FILE", os.devnull)
     with ExitStack() as servers:
 

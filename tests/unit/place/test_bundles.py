@@ -17,11 +17,11 @@ from msgspec.structs import replace
 
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import Source
-from agent.host.act.stage import archive, bundles
-from agent.host.act.stage.archive import images_in
-from agent.host.act.stage.generations import Placed, obsolete, placed_in, places_for
-from agent.host.act.stage.tidy import tidy
-from agent.k0s.identity import this_arch
+from agent.host.downloads import bundles
+from agent.host.downloads.bundles import images_in
+from agent.host.downloads.kept import tidy
+from agent.host.downloads.staging import Placed, obsolete, placed_in, places_for
+from agent.k0s.settings import this_arch
 from agent.runtime.config import Config
 from tests.staging import sha256
 from tests.unit.host.kit import INSTALL
@@ -107,7 +107,7 @@ def test_an_unfit_archive_is_refused(tmp_path, data, words):
 
 
 def test_an_archive_has_a_limit_on_its_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(archive, "MOST_FILES", 5)
+    monkeypatch.setattr(bundles, "MOST_FILES", 5)
     with pytest.raises(BadInput, match="more than 5 files"):
         listed(tmp_path, oci())
 

@@ -10,7 +10,7 @@ from agent.api.errors import AgentError
 from agent.api.host import Host, HostSpec, Step, WantedConfig
 from agent.api.upgrade import ConfigChange
 from agent.host.act.configfile import oldvalues
-from agent.host.observe import configs
+from agent.host.files import compare
 from agent.host.work import config as work
 from agent.runtime import paths
 
@@ -109,7 +109,7 @@ def test_within_a_series_the_first_values_are_kept_and_a_new_series_forgets_them
 
 def test_a_step_whose_old_values_are_lost_is_never_done(install):
     step = Step("hash", "k0s", 2, undo_config="one")
-    step = configs.with_old_values(Host(spec=HostSpec(step=step))).spec.step
+    step = compare.with_old_values(Host(spec=HostSpec(step=step))).spec.step
 
     assert not work.in_effect(step, SimpleNamespace(install=install), switched=False)
     with pytest.raises(AgentError, match="no longer has the old values"):
@@ -117,11 +117,11 @@ def test_a_step_whose_old_values_are_lost_is_never_done(install):
 
 
 def test_the_file_is_read_only_when_it_changes_and_only_fields_are_reported(install, monkeypatch):
-    reads, read = [], configs.startup_config
-    monkeypatch.setattr(configs, "startup_config", lambda each: reads.append(each) or read(each))
+    reads, read = [], compare.startup_config
+    monkeypatch.setattr(compare, "startup_config", lambda each: reads.append(each) or read(each))
     oldvalues.save("k0s", "one", flags(v="secret"), flags(v="new"))
     host = Host(spec=HostSpec(configs=(WantedConfig("k0s", "hash", flags(v="new")),)))
-    comparison = configs.ConfigComparison()
+    comparison = compare.ConfigComparison()
 
     (first,), _ = comparison.statuses(host, install), comparison.statuses(host, install)
     Path(install.config_file).write_text("spec: {api: {extraArgs: {v: secret}}}")

@@ -10,9 +10,9 @@ import pytest
 from agent.api.host import DirectorySet, DirectoryStatus
 from agent.api.upgrade import Directory
 from agent.host.act import hooks
-from agent.host.act.directories import in_place, provide
-from agent.k0s.init.procfs import read_stat
+from agent.host.files.directories import in_place, provide
 from agent.runtime.config import Config
+from agent.runtime.programs import read_stat
 from tests.lab.base import wait_for
 
 pytestmark = pytest.mark.usefixtures("as_root")

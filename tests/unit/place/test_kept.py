@@ -9,9 +9,16 @@ from msgspec.structs import replace
 from agent.api.errors import BadInput
 from agent.api.host import KeptStatus, Role, Source, Spare, Step
 from agent.host.act import placement
-from agent.host.act.stage.kept import all_kept, kept_status, record_file, remember, reported_kept, stage_kept
-from agent.host.act.stage.tidy import tidy
-from agent.k0s.commands import Components
+from agent.host.downloads.kept import (
+    all_kept,
+    kept_status,
+    record_file,
+    remember,
+    reported_kept,
+    stage_kept,
+    tidy,
+)
+from agent.k0s.install import Components
 from tests.staging import VERSION, sha256
 from tests.unit.host.kit import INSTALL
 

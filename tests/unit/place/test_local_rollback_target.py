@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from agent.api.host import Role
-from agent.host.checks.lastgood import version_to_go_back_to
+from agent.host.checks.beforeswitch import version_to_go_back_to
 from tests.unit.place.test_kept import A, B, Box, C
 
 

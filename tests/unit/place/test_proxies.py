@@ -4,8 +4,8 @@ import httpx
 import pytest
 
 from agent.api.errors import AgentError
-from agent.host.act.stage import proxies
-from agent.host.act.stage.remote import Remote
+from agent.host.downloads import remote
+from agent.host.downloads.remote import Remote
 from agent.runtime.config import Downloads, Proxy
 
 URL = "http://mirror.site.example/file"
@@ -14,7 +14,7 @@ URL = "http://mirror.site.example/file"
 @pytest.fixture
 def k0s_env(monkeypatch, mirror):
     env = {"HTTP_PROXY": mirror.url.replace("//", "//site:hunter2@")}
-    monkeypatch.setattr(proxies, "service_environment", lambda: env)
+    monkeypatch.setattr(remote, "service_environment", lambda: env)
     return env
 
 
@@ -50,7 +50,7 @@ def test_one_that_cannot_be_used_is_not_quoted(k0s_env, url):
 
 
 def chosen(url, proxy=None):
-    return proxies.find_proxies(Downloads(proxy)).url_for(httpx.URL(url))
+    return remote.find_proxies(Downloads(proxy)).url_for(httpx.URL(url))
 
 
 @pytest.mark.parametrize(

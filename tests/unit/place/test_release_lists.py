@@ -8,9 +8,9 @@ import pytest
 from agent.api.errors import AgentError, BadInput
 from agent.api.upgrade import Binary, Bundle, Release
 from agent.host.act import jobs
-from agent.host.act.releaselist import read_releases, releases_in
+from agent.host.downloads.releaselist import read_releases, releases_in
+from agent.host.downloads.urls import check_list_trusted
 from agent.host.state import tasks
-from agent.host.urls import check_list_trusted
 from agent.runtime.config import Config
 
 SUM = "a" * 64

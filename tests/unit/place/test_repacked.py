@@ -8,10 +8,10 @@ import httpx
 import pytest
 
 from agent.api.errors import AgentError
-from agent.host.act.stage.remote import Remote
-from agent.k0s.answers import ask
+from agent.host.downloads.remote import Remote
 from agent.kube.client import Client
 from agent.kube.kubeconfig import parse_kubeconfig
+from agent.runtime.answers import ask
 from agent.runtime.config import Downloads
 
 

@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from agent.api.errors import BadInput
-from agent.host.act.stage import access, download, remote
+from agent.host.downloads import remote, transfer
 from tests.staging import VERSION, sha256
 
 PEM = serialization.Encoding.PEM
@@ -153,7 +153,7 @@ def test_another_program_is_refused(host, mirror, program):
 
 @pytest.mark.parametrize("says_length", [True, False])
 def test_a_download_has_a_size_limit(host, mirror, monkeypatch, says_length):
-    monkeypatch.setattr("agent.host.act.stage.BINARY", download.DownloadKind("k0s", 1000, 1))
+    monkeypatch.setattr("agent.host.downloads.staging.BINARY", transfer.DownloadKind("k0s", 1000, 1))
     mirror.says_length = says_length
 
     assert "is larger than" in host.refused()
@@ -239,7 +239,7 @@ def test_https_trusts_the_hosts_cas_and_no_others(host, tls_mirror, k0s, tmp_pat
     if store == "environment":
         monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
     else:
-        monkeypatch.setattr(access, "_SYSTEM_BUNDLES", (tmp_path / "lost.pem", tmp_path / "ca.pem"))
+        monkeypatch.setattr(remote, "_SYSTEM_BUNDLES", (tmp_path / "lost.pem", tmp_path / "ca.pem"))
 
     assert host.stage(f"{tls_mirror.url}/k0s").sha256 == sha256(k0s.data)
 
@@ -294,7 +294,7 @@ def test_a_bad_trusted_key_is_the_hosts_fault(host, tmp_path):
 
 
 def test_importing_staged_does_not_load_cryptography():
-    code = "import sys, agent.host.act.stage; print('cryptography' in sys.modules)"
-    root = Path(remote.__file__).parents[4]
+    code = "import sys, agent.host.downloads.staging; print('cryptography' in sys.modules)"
+    root = Path(remote.__file__).parents[3]
 
     assert subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True) == "False\n"

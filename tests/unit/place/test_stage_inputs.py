@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from agent.api.errors import BadInput
 from agent.api.masking import mask
-from agent.host.act.stage.checksums import listed_sha256
-from agent.host.urls import check_allowed
+from agent.host.downloads.transfer import listed_sha256
+from agent.host.downloads.urls import check_allowed
 
 NAME = "k0s-v1.34.3+k0s.0-amd64"
 RIGHT, OTHER = "ab" * 32, "cd" * 32

@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agent.k0s.hazards import NEWEST_KNOWN
-from agent.k0s.skew import KUBELET_MAY_LAG, refused_move
-from agent.k0s.stops import official_stops, route
+from agent.k0s.skew import KUBELET_MAY_LAG, official_stops, refused_move, route
 from agent.k0s.version import Version
 
 

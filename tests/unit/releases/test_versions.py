@@ -7,10 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent.api.errors import BadInput
-from agent.k0s.official import is_official, official_source
 from agent.k0s.skew import controllers_fit, kubelet_fits, refused_move
-from agent.k0s.version import Minor, Version
-from agent.k0s.workerconfig import config_map_name, writes_config_without_leading
+from agent.k0s.system import worker_config_name, writes_config_without_leading
+from agent.k0s.version import Minor, Version, is_official, official_source
 
 IN_ORDER = """
     v1.9.11+k0s.0 v1.33.4+k0s.0 v1.33.4+k0s.2 v1.33.4+k0s.10 v1.33.10+k0s.0 v1.34.0-alpha.2+k0s.0
@@ -114,7 +113,7 @@ def test_which_releases_write_their_worker_config_without_leading(unfixed, fixed
 
 
 def test_the_name_of_a_worker_config():
-    assert config_map_name("edge", Minor(1, 30)) == "worker-config-edge-1.30"
+    assert worker_config_name("edge", Minor(1, 30)) == "worker-config-edge-1.30"
 
 
 def test_the_official_release():

@@ -3,7 +3,7 @@
 import pytest
 
 from agent.api.upgrade import Binary, Bundle, Release
-from agent.k0s.official import RELEASE_LIST
+from agent.k0s.version import RELEASE_LIST
 from agent.rollout.cluster.snapshot import Listing
 from agent.rollout.forecast.preview import preview
 from agent.rollout.intent.follow import lists_to_read

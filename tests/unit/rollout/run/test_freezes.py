@@ -7,7 +7,7 @@ from agent.api.freeze import PAUSE_LABEL
 from agent.api.requests import REQUESTS_ANNOTATION
 from agent.api.slots import SLOTS_ANNOTATION
 from agent.api.upgrade import Release
-from agent.k0s.official import RELEASE_LIST
+from agent.k0s.version import RELEASE_LIST
 from agent.rollout.cluster.snapshot import Listing
 from tests.sim.cluster import NEW, NEWER, OLD, SimCluster
 from tests.sim.upkeep import stamp

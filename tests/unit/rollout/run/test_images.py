@@ -3,7 +3,7 @@
 import pytest
 
 from agent.api import kinds
-from agent.k0s.images import pins, unused
+from agent.k0s.system import image_pins, unused_images
 from agent.rollout.forecast.preview import preview
 from tests.sim.cluster import NEW, OLD
 from tests.sim.system import SystemCluster, image
@@ -131,8 +131,8 @@ def test_only_a_version_is_a_pin():
         }
     }
 
-    assert pins(spec) == {"images.calico.node.version": "3.1"}
-    assert pins({"images": None, "network": "x"}) == {}
+    assert image_pins(spec) == {"images.calico.node.version": "3.1"}
+    assert image_pins({"images": None, "network": "x"}) == {}
 
 
 @pytest.mark.parametrize(
@@ -150,4 +150,4 @@ def test_only_a_version_is_a_pin():
     ],
 )
 def test_the_images_of_components_that_do_not_run_do_not_count(spec, disabled, words):
-    assert {field.split(".")[1] for field in unused(spec, set(disabled.split()))} == set(words.split())
+    assert {field.split(".")[1] for field in unused_images(spec, set(disabled.split()))} == set(words.split())

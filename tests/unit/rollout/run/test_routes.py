@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from agent.api.slots import FailedTurn, Ledger, Slot
-from agent.k0s.official import official_source
+from agent.k0s.version import official_source
 from agent.rollout.executor.rollout import ZONE_LABEL
 from agent.rollout.slots import protocol, turns
 from tests.samples import source

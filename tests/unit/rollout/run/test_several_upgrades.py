@@ -9,7 +9,7 @@ from agent.api.errors import AgentError
 from agent.api.meta import NAMESPACE
 from agent.api.upgrade import Binary, Release
 from agent.api.waits import Code
-from agent.k0s.official import RELEASE_LIST
+from agent.k0s.version import RELEASE_LIST
 from agent.rollout.cluster.snapshot import Listing
 from agent.rollout.intent.follow import lists_to_read
 from tests.sim.cluster import SimCluster

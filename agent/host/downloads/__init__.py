@@ -1,0 +1,1 @@
+"""Downloads, verifies and keeps what a host installs: k0s binaries, image bundles and system images."""

@@ -1,0 +1,238 @@
+"""Gathers the facts from which the host decides an attempt's next move, and judges a crash after the attempt."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+
+from agent.api.errors import AgentError
+from agent.api.units import spoken
+from agent.host.act import jobs
+from agent.host.clock import this_boot, uptime
+from agent.host.health import Evidence, Examiner, network, routine_problem
+from agent.host.health.monitor import Probe
+from agent.host.health.network import Network
+from agent.host.health.node import renamed
+from agent.host.reboots import reboot_blockers
+from agent.host.state import tasks
+from agent.host.state.journal import Attempt, Before, Leg, Watch
+from agent.host.state.observation import K0s, WatchFacts
+from agent.host.state.switch import Facts
+from agent.host.work import KINDS
+from agent.k0s.discovery import find_install
+from agent.k0s.etcd import cluster_version, etcd_view, stored_version
+from agent.k0s.init.manager import service_for, shutting_down
+from agent.k0s.init.service import ServiceState
+from agent.k0s.install import Components, Install, Process
+from agent.k0s.process import alive, find_process, supervised
+from agent.kube.client import Client
+from agent.kube.liveness import silence
+from agent.runtime.loop import ends_within, in_background
+
+# Gathers the facts from which each leg of an attempt decides its next move.
+
+
+# A health probe that began this many seconds ago counts as a problem, whether it is late or its answer is old.
+PROBE_TIMEOUT = 90
+LOG_LINES = 10
+# While the k0s being verified is alive, the init system is queried at most once in this many seconds.
+SERVICE_EVERY = 1
+# Seconds that a rollback waits to read k0s's log before the stop adds its own lines.
+LOG_PATIENCE = 2
+
+
+class Observer:
+    """Gathers facts for one attempt, and holds that attempt's probes between passes."""
+
+    def __init__(self, client: Client, wake: Callable[[], None] = lambda: None) -> None:
+        self._client, self._wake = client, wake
+        # The Examiner accumulates evidence, so it is stored with the process and the version that it is judging.
+        self._examiner: tuple[tuple[Process, Components], Examiner] | None = None
+        # The health probe for one process in one leg, and the last problem that it found.
+        self._probe: tuple[object, Probe[Evidence]] | None = None
+        self._ill: Evidence | None = None
+        self._log: Future[tuple[str, ...]] | None = None
+        self._proof: Probe[str | Evidence] = Probe(wake, Evidence)
+        self._service = (float("-inf"), ServiceState(active=False))
+
+    def facts(self, attempt: Attempt, released: bool) -> Facts:
+        facts, before, install = self._look(attempt, released), attempt.before, attempt.install
+        if before and attempt.leg in (Leg.VERIFY, Leg.PROBATION, Leg.STRANDED) and attempt.boot == facts.boot:
+            facts = _with_name(self._with_health(facts, attempt, before), attempt)
+            may_end = facts.now >= attempt.leg_began + attempt.probation and not (
+                facts.problem or facts.probing
+            )
+            if may_end and facts.process and not attempt.going_back and attempt.leg is not Leg.STRANDED:
+                facts = _with_proof(facts, self._proof.ask(partial(_shortfall, attempt, facts.process)))
+                facts = replace(facts, replaced=_replaced(attempt, before))
+        if attempt.going_back and not (attempt.local or attempt.log):
+            facts = replace(facts, log=self._failed_log(attempt))
+        expected = attempt.incoming if before else facts.process
+        if facts.process is None or facts.process != expected or facts.problem or attempt.leg is Leg.REBOOT:
+            # Check this last: a shutdown that stopped k0s began before the stop was seen, so it cannot be missed.
+            return replace(facts, shutting_down=shutting_down(install.init))
+        return facts
+
+    def facts_for_going_back(self, attempt: Attempt) -> Facts:
+        """The facts that a local rollback needs, whichever leg the attempt is in."""
+        facts, before = self._look(attempt, released=False), attempt.before
+        return _with_datastore(_with_files(facts, attempt, before), attempt, before) if before else facts
+
+    def _failed_log(self, attempt: Attempt) -> tuple[str, ...]:
+        if self._log is None and attempt.leg in (Leg.BEFORE_ROLLBACK, Leg.STOP, Leg.STRANDED):
+            service = service_for(attempt.install.init, attempt.install.service)
+            self._log = in_background(partial(service.last_log, LOG_LINES))
+            ends_within(self._log, LOG_PATIENCE)
+        return self._log.result() if self._log and self._log.done() and not self._log.exception() else ()
+
+    def _look(self, attempt: Attempt, released: bool) -> Facts:
+        install, before = attempt.install, attempt.before
+        service = self._service_state(attempt)
+        facts = Facts(uptime(), this_boot(), service, find_process(install, service.pid), released=released)
+        if attempt.reboot and attempt.leg in (Leg.CHECK, Leg.STOP) and not attempt.has_booted:
+            facts = replace(facts, reboot_blockers=reboot_blockers())
+        if before is None:
+            return facts
+        if facts.process is None:
+            facts = replace(facts, leftovers=supervised(install))
+        if attempt.leg in (Leg.STOP, Leg.STRANDED) or attempt.boot != facts.boot or attempt.incoming is None:
+            facts = _with_files(facts, attempt, before)
+        if attempt.leg is Leg.STOP and attempt.going_back and not attempt.restoring:
+            facts = _with_datastore(facts, attempt, before)
+        return facts
+
+    def _service_state(self, attempt: Attempt) -> ServiceState:
+        (asked, state), k0s = self._service, attempt.incoming
+        judging = attempt.leg in (Leg.VERIFY, Leg.PROBATION) and k0s and state.pid == k0s.pid and alive(k0s)
+        if not (judging and uptime() < asked + SERVICE_EVERY):
+            self._service = (uptime(), service_for(attempt.install.init, attempt.install.service).state())
+        return self._service[1]
+
+    def _with_health(self, facts: Facts, attempt: Attempt, before: Before) -> Facts:
+        if attempt.install.role.controls and (facts.process is None or facts.process != attempt.incoming):
+            return facts
+        subject = (facts.process, attempt.incoming, attempt.leg_began, facts.released, facts.old_files)
+        if self._probe is None or self._probe[0] != subject:
+            self._probe, self._ill = (subject, Probe(self._wake, Evidence)), None
+        probe = self._probe[1]
+        evidence = probe.ask(self._health_probe(facts, attempt, before))
+        if evidence:
+            self._ill = None if evidence == Evidence() else evidence
+        if uptime() >= probe.began + PROBE_TIMEOUT and self._ill is None:
+            self._ill = Evidence(f"a probe of k0s's health took more than {spoken(PROBE_TIMEOUT)}")
+        # A problem stands until a probe clears it, so that deadlines can expire. Health is never assumed.
+        evidence = self._ill or evidence
+        return replace(facts, now=uptime(), **asdict(evidence)) if evidence else replace(facts, probing=True)
+
+    def _health_probe(self, facts: Facts, attempt: Attempt, before: Before) -> Callable[[], Evidence]:
+        install, process = attempt.install, facts.process
+        if process is None or process != attempt.incoming:
+            return lambda: Evidence(api_answers=not silence(self._client))
+        if attempt.leg is Leg.STRANDED and facts.released:
+            # A person has taken over, and may have installed any version.
+            return lambda: Evidence(routine_problem(install, process))
+        old = facts.old_files if attempt.leg is Leg.STRANDED else attempt.going_back
+        wanted = before.components if old or attempt.staged is None else attempt.staged.components
+        if self._examiner is None or self._examiner[0] != (process, wanted):
+            proven = (
+                attempt.staged.sha256 if attempt.staged and attempt.proven and not attempt.going_back else ""
+            )
+            versions = (wanted.k0s, wanted.kubernetes, proven)
+            examiner = Examiner(
+                install, self._client, before.baseline, *versions, _network, attempt.has_booted
+            )
+            self._examiner = ((process, wanted), examiner)
+        return partial(self._examiner[1].examine, process)
+
+
+def _network() -> Network:
+    """Read the network in the child process that ran the last preflight, which has already loaded pyroute2."""
+    return jobs.result_of(
+        tasks.ReadNetwork(), Network, network.TIMEOUT, "reading this host's addresses and routes"
+    )
+
+
+def _with_name(facts: Facts, attempt: Attempt) -> Facts:
+    """Report a host that has booted under another name.
+
+    Every other probe fails then too, so the name replaces their problem.
+    """
+    taken_over = attempt.leg is Leg.STRANDED and facts.released
+    if attempt.has_booted and not taken_over and (error := renamed(attempt.install, attempt.install.name)):
+        return replace(facts, problem=error.cause, remedy=error.remedy, probing=False)
+    return facts
+
+
+def _with_datastore(facts: Facts, attempt: Attempt, before: Before) -> Facts:
+    if not before.migrates or facts.old_files:
+        return facts
+    members = len(etcd_view(attempt.install).members) if attempt.may_restore else 0
+    datastore = cluster_version(attempt.install, before.etcd_peers)
+    if datastore is None and before.etcd_data and "etcd" not in supervised(attempt.install).values():
+        datastore = stored_version(Path(before.etcd_data))
+    return replace(facts, datastore=datastore, members=members or None)
+
+
+def _with_files(facts: Facts, attempt: Attempt, before: Before) -> Facts:
+    found = [kind.on_disk(attempt, before) for kind in KINDS]
+    foreign = next((each.foreign for each in found if each.foreign), "")
+    old, new = all(each.old for each in found), all(each.new for each in found)
+    tampered = f"someone else has changed {foreign}" if foreign else _service_changed(attempt)
+    return replace(facts, old_files=old, new_files=new, tampered=tampered)
+
+
+def _replaced(attempt: Attempt, before: Before) -> str:
+    """A file that no longer has the content that the attempt installed. Empty if there is none."""
+    changed = (found for kind in KINDS if not (found := kind.on_disk(attempt, before)).new)
+    return next((found.foreign or "its files" for found in changed), "")
+
+
+def _shortfall(attempt: Attempt, process: Process) -> str | Evidence:
+    try:
+        return next(filter(None, (kind.shortfall(attempt, process) for kind in KINDS)), "")
+    except AgentError as error:
+        return Evidence(error.cause, crashed=True)
+
+
+def _with_proof(facts: Facts, proof: str | Evidence | None) -> Facts:
+    if isinstance(proof, Evidence):
+        return replace(facts, **asdict(proof))
+    return replace(facts, probing=proof is None, shortfall=proof or "")
+
+
+def _service_changed(attempt: Attempt) -> str:
+    was = attempt.install
+    try:
+        now = find_install()
+    except AgentError as error:
+        return f"someone else has changed the service {was.service}: {error.cause}"
+    # Changed flags do not block a rollback, since they may be someone's attempt to help. If the service
+    # computes its command, that may differ at each start, so the files that compute it are compared instead.
+    unchanged = now.computed_by == was.computed_by and (bool(was.computed_by) or now.args == was.args)
+    same_flags = attempt.going_back or unchanged
+    same = same_flags and (now.service, now.binary) == (was.service, was.binary)
+    return "" if same else f"someone else has changed the service {was.service}"
+
+
+# Gathers the facts that tell whether a recently upgraded k0s crashed or was stopped on purpose.
+
+
+def watch_facts(watch: Watch, k0s: K0s, client: Client, probe: Probe[WatchFacts | None]) -> WatchFacts | None:
+    """The state of k0s's service, once the watched process has exited or a suspended watch can resume.
+
+    Returns None while that process lives, or while there is no healthy k0s to watch in its place.
+    """
+    install = k0s.install
+    changed = not alive(watch.process) if watch.process else k0s.running and not k0s.problem
+    return probe.ask(lambda: _look(install, client)) if install and changed else None
+
+
+def _look(install: Install, client: Client) -> WatchFacts | None:
+    with suppress(AgentError):
+        service = service_for(install.init, install.service).state()
+        # A controller's API server exits with k0s, so for a controller the monitor's last look is used instead.
+        api_answers = install.role.controls or not silence(client)
+        return WatchFacts(service, api_answers, shutting_down(install.init))
+    return None

@@ -1,0 +1,1 @@
+"""Changes the host's files, and compares them with what the Host's spec asks for."""

@@ -1,0 +1,369 @@
+"""Keeps track of this host's k0s: how it is installed, which process runs, and whether it is healthy."""
+
+import contextlib
+import os
+import select
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partial
+from typing import Generic, TypeVar
+
+from msgspec.structs import replace
+
+from agent.api.errors import AgentError
+from agent.api.host import EtcdStatus, Machine, Program, Upkeep
+from agent.host.act.jobs import Job
+from agent.host.clock import booted_at, uptime
+from agent.host.downloads.kept import reported_kept
+from agent.host.health import controller, own_api_problem, routine_problem
+from agent.host.health.node import joined_as, renamed
+from agent.host.reboots import RebootSignals
+from agent.host.state import tasks
+from agent.host.state.observation import K0s, ProgramDown
+from agent.host.state.values import Staged
+from agent.k0s.discovery import find_install, remember_command
+from agent.k0s.etcd import etcd_view
+from agent.k0s.init.manager import service_for
+from agent.k0s.install import Components, Install, Process
+from agent.k0s.process import STARTUP_PROBE_TIMEOUT, K0sStatus, alive, find_process, is_starting, read_status
+from agent.k0s.settings import describe, runs_etcd, startup_config
+from agent.k0s.system import image_pins
+from agent.runtime.config import RebootSettings
+from agent.runtime.loop import ends_within, in_background
+
+# Seconds between looks at k0s, in each situation. An exit of k0s is noticed at once.
+WHILE_STARTING = 0.2
+WHILE_ILL = 1
+WHILE_ABSENT = 3
+ON_A_CONTROLLER = 5
+ON_A_WORKER = 15
+REREAD_INSTALL = 60
+REREAD_EXPIRIES = 3600
+# Seconds to wait before reading the certificates of a k0s that has just started. It is still issuing them,
+# and needs the CPU more than the expiry metric does.
+EXPIRIES_AFTER_A_START = 3
+_NOT_RUNNING = AgentError("k0s is not running", "Its init system should start it again.")
+_STARTING = AgentError("its kubelet runs, and k0s has yet to open its status socket", "None needed.")
+
+
+def _steady(was: datetime | None, seconds: float | None) -> datetime | None:
+    """`seconds` as a datetime, or `was` if the two are nearly equal.
+
+    A time that is computed from two clocks jitters, and each change would be a write to the API.
+    """
+    if seconds is None:
+        return None
+    return (
+        was
+        if was and abs(was.timestamp() + 0.5 - seconds) < 0.6
+        else datetime.fromtimestamp(int(seconds), UTC)
+    )
+
+
+class Monitor:
+    def __init__(self, wake: Callable[[], None], reboot: RebootSettings | None = None) -> None:
+        self.install: Install | None = None
+        self.machine: Machine | None = None
+        self.process: Process | None = None
+        self.etcd: EtcdStatus | None = None
+        self.programs: tuple[Program, ...] = ()
+        self.pins: dict[str, str] = {}
+        # Why no k0s installation was found, or why k0s is not healthy.
+        self.problem: AgentError | None = None
+        self.expiries: dict[str, float] = {}
+        # The process that the current attempt has started, and its binary, if that binary has run on a canary.
+        self.proven: tuple[Process, Staged] | None = None
+        self.in_turn = False
+        # The host's name when the current attempt began. Set only if the host has booted during that attempt.
+        self.name_before_boot: str | None = None
+        self._wake = wake
+        self._status: K0sStatus | None = None
+        self._due = self._install_due = self._expiries_due = 0.0
+        # The job that reads the certificates, and the earliest expiry that it found. Each is paired with the
+        # k0s process that was running when the job began.
+        self._expiries_job: tuple[Process | None, Job[tasks.Expiries]] | None = None
+        self._issued: tuple[Process | None, float | None] = (None, None)
+        self._cut_off = False
+        self._installed = InstalledVersion(wake)
+        self._signals = RebootSignals(reboot or RebootSettings())
+        # The etcd version that each k0s version contains.
+        self._etcd_versions: dict[str, str] = {}
+        self._components_job: Job[Components] | None = None
+        self._components_due = 0.0
+        self._latest, self._asked = K0s(), 0
+        self._probe = Probe(wake, self._unseen)
+
+    @property
+    def version(self) -> str:
+        """The version that the running process has reported or, while it starts, the version of its executable."""
+        if self.problem is _STARTING and self.proven:
+            return self.proven[1].components.k0s
+        return self._status.version if self._status else ""
+
+    @property
+    def etcd_version(self) -> str:
+        return self._etcd_versions.get(self.version, "") if self.etcd else ""
+
+    def latest(self, look: int, quick: bool) -> K0s:
+        """The result of the last finished look at k0s.
+
+        This starts a new look if one is due, or if the request counter `look` has risen.
+        """
+        self._asked = look
+        for _ in range(2):
+            thorough = look > self._latest.look
+            found = self._probe.ask(partial(self._observe, look, thorough, quick and not thorough))
+            self._latest = found or self._latest
+            # If the look that just finished had begun before `look` rose, go round again to start a fresh one.
+            if found is None or found.look >= look:
+                break
+        if (process := self._latest.process) and not alive(process):
+            gone = replace(self._latest, process=None, version="", etcd_version="", starting=False)
+            return replace(gone, problem=_NOT_RUNNING)
+        return self._latest
+
+    def _observe(self, look: int, thorough: bool, quick: bool) -> K0s:
+        began, due = uptime(), self._due
+        next_at = self.refresh(thorough=thorough, quick=quick) + uptime()
+        at = self._latest.at if self._due == due else began
+        # During an attempt the binary is about to be started, and k0s will then report its own version.
+        installed = self._installed.version(self.install, self.process, self.version, ask=not self.in_turn)
+        version = self.version or installed
+        ways_back = iter(reported_kept(self.install, version) if self.install and version else [])
+        kept, also_kept = next(ways_back, None), next(ways_back, None)
+        found = K0s(look, at, next_at, self.install, self.machine, self.process, self.version, self.problem)
+        found = replace(found, etcd=self.etcd, etcd_version=self.etcd_version, also_kept=also_kept)
+        found = replace(found, starting=self.problem is _STARTING, installed=installed, cut_off=self._cut_off)
+        return replace(found, programs=self.programs, pins=self.pins, kept=kept, upkeep=self._upkeep())
+
+    def _upkeep(self) -> Upkeep:
+        was, process, install = self._latest.upkeep or Upkeep(), self.process, self.install
+        return Upkeep(
+            started=_steady(was.started, process.started_at() if process else None),
+            booted=_steady(was.booted, booted_at()),
+            certificates_expire=_steady(None, self._issued[1] if process == self._issued[0] else None),
+            reboot_needed=self._signals.look(),
+            no_reboot_signal=self._signals.missing_source,
+            profile=install.profile if install and install.role.runs_kubelet else "",
+        )
+
+    def _unseen(self, cause: str) -> K0s:
+        problem = AgentError(cause, "Report this as a fault of k0s-agent.")
+        return K0s(self._asked, uptime(), install=self.install, machine=self.machine, problem=problem)
+
+    def refresh(self, *, thorough: bool = False, quick: bool = False) -> float:
+        """Inspect k0s if that is due, and return the seconds until the next look.
+
+        `thorough` forces a full look now. `quick` only checks whether the process has exited.
+        """
+        if self.process and not alive(self.process):
+            self.process, self._status, self._due = None, None, 0.0
+            self.problem = _NOT_RUNNING
+        if quick:
+            return WHILE_ILL
+        if thorough:
+            self._due = self._install_due = 0.0
+        if uptime() >= self._due:
+            try:
+                self.problem = self._look(awaited=thorough or self.in_turn)
+            except AgentError as error:
+                self.problem = error
+            self.problem = self._name_problem() or self.problem
+            well = ON_A_CONTROLLER if self.install and self.install.role.controls else ON_A_WORKER
+            ill = WHILE_STARTING if self.problem is _STARTING else WHILE_ILL if self.process else WHILE_ABSENT
+            self._due = uptime() + (ill if self.problem else well)
+        self._read_expiries()
+        self._read_components()
+        return self._due - uptime()
+
+    def _look(self, awaited: bool) -> AgentError | None:
+        """Inspect k0s, and raise AgentError if something is wrong.
+
+        Returns a temporary problem (k0s is still starting), or None. `awaited` is true if the end of an
+        attempt may be waiting for this look.
+        """
+        if self.install is None or self.process is None or uptime() >= self._install_due:
+            try:
+                self.install = find_install()
+            except AgentError:
+                self.process = self._status = None
+                raise
+            self._install_due = uptime() + REREAD_INSTALL
+            # If the command cannot be saved, the preflight reports that.
+            with contextlib.suppress(AgentError):
+                remember_command(self.install)
+            if self._status or self.machine is None:
+                self.machine = describe(self.install, self._status)
+        install = self.install
+        systemd = install.init == "systemd"
+        see_log = f"See k0s's log: {f'`journalctl -u {install.service}`' if systemd else '/var/log/k0s.log'}."
+        if self.process is None:
+            service = service_for(install.init, install.service).state()
+            self.process = find_process(install, service.pid)
+            if self.process is None:
+                name = install.service
+                start = f"systemctl start {name}" if systemd else f"rc-service {name} start"
+                remedy = see_log if service.active else f"Start it with `{start}`."
+                raise AgentError("k0s is not running", remedy)
+            threading.Thread(target=self._await_exit, args=(self.process,), daemon=True).start()
+            if install.computed_by:
+                # This process may have started after its command was read, so read the installation again.
+                self._install_due = 0.0
+        if self._status is None:
+            process, staged = self.proven or (None, None)
+            young = staged and process == self.process and is_starting(self.process, staged.sha256)
+            try:
+                # Ask only once for each process, since every request makes k0s call the API.
+                status = (
+                    read_status(install, STARTUP_PROBE_TIMEOUT) if young and awaited else read_status(install)
+                )
+            except AgentError:
+                if young and not routine_problem(install, self.process):
+                    return _STARTING
+                raise
+            if status.pid != self.process.pid:
+                cause = f"the status socket belongs to process {status.pid}, not to the service"
+                raise AgentError(cause, see_log)
+            self._status, self._components_due = status, 0.0
+            self._expiries_due = uptime() + EXPIRIES_AFTER_A_START if self.expiries else 0.0
+            self.machine = describe(install, status)
+        problem = routine_problem(install, self.process)
+        self._cut_off = bool(problem and install.role.controls and own_api_problem(install))
+        config = startup_config(install)
+        self.pins = image_pins(config)
+        if runs_etcd(install.role, config):
+            view = etcd_view(install)
+            if view.members:
+                members = tuple(sorted(each.name for each in view.members))
+                self.etcd = EtcdStatus(view.member, view.leader, members)
+            problem = problem or view.problem
+            self._cut_off |= not view.healthy
+        self.programs = controller.programs(install, self.process)
+        if problem:
+            raise AgentError(problem, see_log)
+        if down := next((each for each in self.programs if each.problem), None):
+            raise ProgramDown(down.problem, see_log)
+        return None
+
+    def _name_problem(self) -> AgentError | None:
+        if self.install is None:
+            return None
+        certified = joined_as(self.install, self.process) if self.process else None
+        return renamed(self.install, self.name_before_boot or certified)
+
+    def _await_exit(self, process: Process) -> None:
+        # On a kernel without pidfd, the next periodic look notices the exit.
+        with contextlib.suppress(OSError):
+            handle = os.pidfd_open(process.pid)
+            if alive(process):
+                select.select([handle], [], [])
+            os.close(handle)
+            self._wake()
+
+    def _read_components(self) -> None:
+        if self._components_job and (found := self._components_job.result()) is not None:
+            self._components_job = None
+            if isinstance(found, Components):
+                self._etcd_versions[found.k0s] = found.etcd
+        unknown = self.etcd and self.version and self.version not in self._etcd_versions
+        if self.process and unknown and not self._components_job and uptime() >= self._components_due:
+            self._components_due = uptime() + REREAD_INSTALL
+            self._components_job = Job(tasks.ReadComponents(str(self.process.exe)), Components, self._wake)
+
+    def _read_expiries(self) -> None:
+        if self._expiries_job and (found := self._expiries_job[1].result()) is not None:
+            if isinstance(found, tasks.Expiries):
+                self.expiries = found.clients
+                self._issued = (self._expiries_job[0], min(found.issued.values(), default=None))
+            else:
+                self._expiries_due = uptime() + REREAD_INSTALL
+            self._expiries_job = None
+        if self.install and not self.problem and not self._expiries_job and uptime() >= self._expiries_due:
+            self._expiries_due = uptime() + REREAD_EXPIRIES
+            self._expiries_job = (
+                self.process,
+                Job(tasks.ReadExpiries(self.install), tasks.Expiries, self._wake),
+            )
+
+
+# Tracks the version of the installed k0s binary, which a rollback must know even while k0s is down.
+
+
+# Seconds until a binary that failed to report its version is run again.
+ASK_AGAIN = 60
+
+
+class InstalledVersion:
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self._wake = wake
+        # The inode, size and mtime of the binary that the fields below describe.
+        self._file: tuple[int, int, int] | None = None
+        self._version: str | None = None
+        self._job: Job[Components] | None = None
+        self._due = 0.0
+
+    def version(
+        self, install: Install | None, process: Process | None, running: str, ask: bool
+    ) -> str | None:
+        """The installed binary's version, or None if it is not known yet.
+
+        `running` is the version that `process` has reported, and is used if the process runs that same file.
+        If k0s has reported no version and `ask` is set, a child process runs the binary to find out.
+        """
+        try:
+            stat = os.stat(install.binary if install else "")
+        except OSError:
+            return None
+        if (file := (stat.st_ino, stat.st_size, stat.st_mtime_ns)) != self._file:
+            self._file, self._version, self._job, self._due = file, None, None, 0.0
+        with suppress(OSError):
+            if process and running and os.path.samestat(stat, process.exe.stat()):
+                self._version = running
+        if install and ask and not running and self._version is None:
+            self._ask(install.binary)
+        return self._version
+
+    def _ask(self, binary: str) -> None:
+        if self._job is None and uptime() >= self._due:
+            self._job, self._due = (
+                Job(tasks.ReadComponents(binary), Components, self._wake),
+                uptime() + ASK_AGAIN,
+            )
+        if self._job and (found := self._job.result()) is not None:
+            self._job, self._version = None, found.k0s if isinstance(found, Components) else None
+
+
+# Runs a probe in a background thread, so that a probe that hangs cannot block the loop.
+
+
+T = TypeVar("T")
+
+# Most probes end within this many seconds, and waiting for them saves a pass.
+PATIENCE = 0.25
+
+
+class Probe(Generic[T]):
+    def __init__(self, wake: Callable[[], None], failed: Callable[[str], T]) -> None:
+        """`failed` builds the result to return when a probe raises, from a description of the exception."""
+        # When the latest probe began, in seconds since boot.
+        self.began = 0.0
+        self._wake, self._failed = wake, failed
+        self._under_way: Future[T] | None = None
+
+    def ask(self, probe: Callable[[], T]) -> T | None:
+        """Start the probe, unless one is already running, and return its result.
+
+        Returns None if the probe is not finished yet. The loop is woken when it finishes.
+        """
+        if self._under_way is None:
+            self.began, self._under_way = uptime(), in_background(probe)
+            if not ends_within(self._under_way, PATIENCE):
+                self._under_way.add_done_callback(lambda _: self._wake())
+        if not self._under_way.done():
+            return None
+        ended, self._under_way = self._under_way, None
+        error = ended.exception()
+        return self._failed(f"a probe of k0s failed: {error!r}") if error else ended.result()

@@ -1,1 +1,0 @@
-"""Observes k0s, its health, the disk, and this host's Host object."""

@@ -1,0 +1,135 @@
+"""Runs a short-lived program with a deadline and a clean environment, and looks up processes in /proc."""
+
+import os
+import shutil
+import stat
+import subprocess
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from agent.api.errors import AgentError
+from agent.api.masking import last_lines
+from agent.runtime.children import finish, memory_file
+from agent.runtime.files import open_regular
+
+# Runs a short-lived program, with a deadline and a clean environment.
+
+
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_LARGEST_OUTPUT = 1 << 20
+_NOBODY = 65534
+_FOR_OTHERS = stat.S_IROTH | stat.S_IXOTH
+
+
+@dataclass(frozen=True)
+class Finished:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def complaint(self) -> str:
+        return " ".join(last_lines(self.err or self.out, 10)) or describe_exit(self.status)
+
+
+def describe_exit(status: int) -> str:
+    """Describe an exit status. As in `subprocess`, a negative status is the number of a signal."""
+    return f"killed by signal {-status}" if status < 0 else f"exit status {status}"
+
+
+def clean_environment() -> dict[str, str]:
+    """Return a minimal environment, so that no child inherits the agent's NOTIFY_SOCKET, RC_SVCNAME or proxies."""
+    return {"PATH": os.environ.get("PATH") or SYSTEM_PATH, "LC_ALL": "C"}
+
+
+def as_nobody(descriptor: int) -> dict[str, Any]:
+    """Return the Popen options that execute an open file as the user nobody, if the agent runs as root.
+
+    The file is executed through its descriptor, so that user needs no access to its directory.
+    """
+    nobody = {"user": _NOBODY, "group": _NOBODY, "extra_groups": []} if os.geteuid() == 0 else {}
+    return {"executable": f"/proc/self/fd/{descriptor}", "pass_fds": [descriptor], "cwd": "/", **nobody}
+
+
+def _open_to_all(path: str, opened: ExitStack) -> int:
+    """Open the program so that any user can execute it, and return the descriptor.
+
+    If only the file's owner or group may run it, the descriptor is of a copy in memory.
+    """
+    file = opened.enter_context(open(path, "rb"))  # noqa: SIM115
+    if os.fstat(file.fileno()).st_mode & _FOR_OTHERS == _FOR_OTHERS:
+        return file.fileno()
+    with memory_file() as copy:
+        shutil.copyfileobj(file, copy)
+        # Reopen the copy read-only, because a file that is open for writing cannot be executed.
+        return opened.enter_context(open(f"/proc/self/fd/{copy.fileno()}", "rb")).fileno()
+
+
+def run(
+    *argv: str, timeout: float, stdin: str = "", scratch: Path | None = None, nobody: bool = False
+) -> Finished:
+    env = clean_environment() | ({"TMPDIR": str(scratch)} if scratch else {})
+    with memory_file() as source, memory_file() as out, memory_file() as err, ExitStack() as opened:
+        source.write(stdin.encode())
+        source.seek(0)
+        try:
+            user = as_nobody(_open_to_all(argv[0], opened)) if nobody else {}
+            process = subprocess.Popen(argv, stdin=source, stdout=out, stderr=err, env=env, **user)
+        except OSError as error:
+            raise AgentError(
+                f"Cannot run {argv[0]}: {error.strerror}",
+                "Check that it is a program for this machine, on a file system that is not mounted noexec.",
+            ) from None
+        status = finish(process, f"`{' '.join(argv)}`", timeout, out, err)
+        return Finished(status, tail(out, _LARGEST_OUTPUT), tail(err, _LARGEST_OUTPUT))
+
+
+def tail(file: IO[bytes], size: int) -> str:
+    """Return the last `size` bytes of the file, without a partial first line.
+
+    A partial line could hold part of a secret, which masking would not recognise.
+    """
+    start = max(0, file.seek(0, os.SEEK_END) - size)
+    file.seek(start)
+    text = file.read(size).decode(errors="replace")
+    return text.partition("\n")[2] if start else text
+
+
+# Reads a process's name, parent and start time from /proc.
+#
+# psutil gives start times by the wall clock, which can jump. The start times here are seconds since boot, so
+# together with the pid they identify a process.
+
+
+class Stat(NamedTuple):
+    # The program's name, cut to 15 characters.
+    name: str
+    parent: int
+    started: float
+
+
+def read_stat(pid: int) -> Stat | None:
+    """Return the process's /proc entry, or None if the process does not exist or is a zombie."""
+    try:
+        text = Path(f"/proc/{pid}/stat").read_text(errors="replace")
+    except OSError:
+        return None
+    # The name is in parentheses, and may itself contain spaces and parentheses.
+    head, _, rest = text.rpartition(")")
+    fields = rest.split()
+    # A process shows as a zombie as soon as its main thread ends, although its other threads may still hold
+    # its files open. So it counts as gone only when the thread count (field 17 here) is at most 1.
+    if not fields or (fields[0] in "ZX" and int(fields[17]) <= 1):
+        return None
+    return Stat(head.partition("(")[2], int(fields[1]), int(fields[19]) / os.sysconf("SC_CLK_TCK"))
+
+
+def read_pid_file(path: Path) -> int | None:
+    try:
+        with open_regular(path) as file:
+            pid = int(file.read(32))
+    except (OSError, ValueError):
+        return None
+    return pid if 0 < pid < 1 << 31 else None
