@@ -1,13 +1,14 @@
-"""What each Host's spec and each Node's labels should hold, apart from the slot protocol."""
+"""What each Host's spec and each Node's labels and taints should hold, apart from the slot protocol."""
 
 from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
 from agent.api.core import Node
-from agent.api.host import DirectorySet, Host, Order, Step, WantedConfig
+from agent.api.host import DirectorySet, Host, HostSpec, Order, Step, WantedConfig
 from agent.api.kinds import HOST, NODE
 from agent.api.meta import GROUP, PREPARED_LABEL_PREFIX, Json
+from agent.api.run import Run
 from agent.api.slots import WORKLOADS_ANNOTATION, node_mark
 from agent.rollout.cluster.inventory import no_agent_status
 from agent.rollout.cluster.neighbours import scale_down_restored
@@ -20,69 +21,115 @@ from agent.rollout.intent.goal import Goal
 from agent.rollout.intent.targets import Series
 from agent.rollout.slots.turns import Turns
 
+# A soft taint on the Nodes that are still to be drained, so that an evicted pod moves only once.
+TAINT: Json = {"key": f"{GROUP}/pending", "effect": "PreferNoSchedule"}
+
 
 def assignment_writes(snapshot: Cluster, goals: list[Goal], turns: Turns | None) -> Iterator[Write]:
-    machines = (member.status.machine for member in snapshot.controllers)
-    endpoints = tuple(sorted({machine.endpoint for machine in machines if machine and machine.endpoint}))
-    minors = [member.version.minor for member in snapshot.controllers if member.version]
-    # While a controller is down its version is unknown, so the Hosts keep the minor that they were last given.
-    oldest = snapshot.hosted or (min(minors) if minors and len(minors) == len(snapshot.controllers) else None)
-    control_plane = str(oldest) if oldest else None
-    slots = {slot.host for slot in snapshot.ledger.slots}
-    by_name = {goal.name: goal for goal in goals}
-    standing = {goal.name: set(goal.selection.hosts) for goal in goals if _maintains_directories(goal, turns)}
-    in_run = {member.name for member in turns.rollout.members} if turns else set()
-    if turns and turns.rollout.goal.name in standing:
-        # The run waits for its own hosts, even one that the selector no longer matches.
-        standing[turns.rollout.goal.name] |= in_run
-    images = turns.images.wanted if turns and not turns.halt else None
-    may_go_back = profiles.may_go_back(turns.rollout) if turns else set()
-    series, going = Series(goals), _runs_going(goals, turns)
+    """Yield the writes that bring each Host and its Node up to date. `turns` is the run that has the cluster."""
+    specs = _HostSpecs(snapshot, goals, turns)
     for member in snapshot.members.values():
-        host = member.host
-        spec = replace(
-            host.spec,
-            endpoints=endpoints or host.spec.endpoints,
-            control_plane=control_plane or host.spec.control_plane,
-            directories=_directories(member, by_name, standing),
-            images=images if member.node and not (turns and member.name in turns.queued) else None,
-            last_good=series.last_good(member),
-            configs=_configs(member, goals) if member.controller else (),
-        )
-        if member.name in may_go_back:
-            spec = replace(spec, old_profiles_for=spec.order.id)
-        if member.name not in slots:
-            spec = replace(spec, step=_step(member, by_name, turns, member.name in in_run))
-            halted = spec.step and (spec.step.upgrade, spec.step.run) not in going
-            spec = replace(spec, halted=spec.step.hash if spec.step and halted else "")
-            if journal_ahead(host) and member.name not in in_run:
-                # Any run that included the host has halted on this mismatch. Raising the order's id to that
-                # of the host's journal gives the next slot an id that the host has not used.
-                spec = replace(spec, order=Order(id=host.status.journal))
+        host, spec = member.host, specs.wanted_for(member)
         if spec != host.spec or host.metadata.labels.get(ROLE_LABEL) != member.role_label:
             metadata: Json = {"labels": {ROLE_LABEL: member.role_label}}
             yield patch(HOST, host, {"metadata": metadata, "spec": difference(host.spec, spec)})
         elif host.status.agent is None and not host.status.message:
             yield patch(HOST, host, no_agent_status(), subresource="status")
-        if member.node and (metadata := _node_metadata(member.node, host, member.name in slots)):
+        if member.node and (metadata := _node_metadata(member.node, host, member.name in specs.slot_holders)):
             yield patch(NODE, member.node, {"metadata": metadata})
 
 
-def _step(member: Member, goals: dict[str, Goal], turns: Turns | None, in_run: bool) -> Step | None:
-    if turns and in_run and not turns.halt and member.name not in turns.queued:
-        return turns.rollout.steps.get(member.name)
+class _HostSpecs:
+    """Computes the spec that each Host should have. What all hosts share is computed once."""
+
+    def __init__(self, snapshot: Cluster, goals: list[Goal], turns: Turns | None) -> None:
+        self.slot_holders = {slot.host for slot in snapshot.ledger.slots}
+        self._goals = {goal.name: goal for goal in goals}
+        self._turns = turns
+        self._endpoints = _api_endpoints(snapshot)
+        self._control_plane = _oldest_control_plane(snapshot)
+        self._in_run = {member.name for member in turns.rollout.members} if turns else set()
+        self._directory_hosts = _directory_hosts(goals, turns, self._in_run)
+        self._images = turns.images.wanted if turns and not turns.halt else None
+        self._may_go_back = profiles.may_go_back(turns.rollout) if turns else set()
+        self._series = Series(goals)
+        self._runs_going = _runs_going(goals, turns)
+
+    def wanted_for(self, member: Member) -> HostSpec:
+        spec, turns = member.host.spec, self._turns
+        spec = replace(
+            spec,
+            endpoints=self._endpoints or spec.endpoints,
+            control_plane=self._control_plane or spec.control_plane,
+            directories=_directories(member, self._goals, self._directory_hosts),
+            images=self._images if member.node and not (turns and member.name in turns.queued) else None,
+            last_good=self._series.last_good(member),
+            configs=_configs(member, self._goals.values()) if member.controller else (),
+        )
+        if member.name in self._may_go_back:
+            spec = replace(spec, old_profiles_for=spec.order.id)
+        # A host's step must not change during its turn.
+        return spec if member.name in self.slot_holders else self._with_step(member, spec)
+
+    def _with_step(self, member: Member, spec: HostSpec) -> HostSpec:
+        turns, in_run = self._turns, member.name in self._in_run
+        if turns and in_run and not turns.halt and member.name not in turns.queued:
+            step = turns.rollout.steps.get(member.name)
+        else:
+            step = _step_to_keep(member, self._goals)
+        halted = step.hash if step and (step.upgrade, step.run) not in self._runs_going else ""
+        spec = replace(spec, step=step, halted=halted)
+        if journal_ahead(member.host) and not in_run:
+            # Any run that included the host has halted on this mismatch. Raising the order's id to that
+            # of the host's journal gives the next slot an id that the host has not used.
+            return replace(spec, order=Order(id=member.status.journal))
+        return spec
+
+
+def _api_endpoints(snapshot: Cluster) -> tuple[str, ...]:
+    machines = (member.status.machine for member in snapshot.controllers)
+    return tuple(sorted({machine.endpoint for machine in machines if machine and machine.endpoint}))
+
+
+def _oldest_control_plane(snapshot: Cluster) -> str | None:
+    """Return the oldest minor among the API servers, or None while a controller's version is unknown."""
+    if snapshot.hosted:
+        return str(snapshot.hosted)
+    minors = [member.version.minor for member in snapshot.controllers if member.version]
+    return str(min(minors)) if minors and len(minors) == len(snapshot.controllers) else None
+
+
+def _directory_hosts(goals: list[Goal], turns: Turns | None, in_run: set[str]) -> dict[str, set[str]]:
+    """Return the hosts that get each Upgrade's current directories, by the Upgrade's name."""
+    hosts = {goal.name: set(goal.selection.hosts) for goal in goals if _maintains_directories(goal, turns)}
+    if turns and turns.rollout.goal.name in hosts:
+        # The run waits for its own hosts, even one that the selector no longer matches.
+        hosts[turns.rollout.goal.name] |= in_run
+    return hosts
+
+
+def _step_to_keep(member: Member, goals: dict[str, Goal]) -> Step | None:
+    """Return the step that the host has from a run that is halted or waiting, unless that run no longer wants it.
+
+    With its step, the host goes on showing the cause of a halt, and a retry finds the binary staged.
+    """
     step = member.host.spec.step
     goal = goals.get(step.upgrade) if step else None
     if step is None or goal is None:
         return None
-    # After a halt the step stays: the host goes on showing the cause, and a retry finds the binary staged.
     run = goal.upgrade.status.run
-    dropped = goal.requests.abort or member.name in goal.requests.skip
-    if run and goal.run and not run.rollback:
-        dropped = dropped or member.name not in run.hosts
-        if step.version:
-            dropped = dropped or step.version not in (run.version, *run.path) or not goal.decides(member.name)
-    return step if run and run.result != "Complete" and not dropped else None
+    if run is None or run.result == "Complete" or goal.requests.abort or member.name in goal.requests.skip:
+        return None
+    return None if goal.run and not run.rollback and _is_obsolete(step, member, goal, run) else step
+
+
+def _is_obsolete(step: Step, member: Member, goal: Goal, run: Run) -> bool:
+    """Whether the run leaves the host out, or no longer takes it to the step's version."""
+    if member.name not in run.hosts:
+        return True
+    return bool(step.version) and (
+        step.version not in (run.version, *run.path) or not goal.decides(member.name)
+    )
 
 
 def _runs_going(goals: list[Goal], turns: Turns | None) -> set[tuple[str, int]]:
@@ -104,18 +151,19 @@ def _maintains_directories(goal: Goal, turns: Turns | None) -> bool:
     return goal.run is not None and goal.run.ready is not None
 
 
-def _configs(member: Member, goals: list[Goal]) -> tuple[WantedConfig, ...]:
+def _configs(member: Member, goals: Iterable[Goal]) -> tuple[WantedConfig, ...]:
     selecting = (goal for goal in goals if goal.wanted_config and member.name in goal.selection.hosts)
     return tuple(filter(None, (goal.wanted_config for goal in selecting)))
 
 
 def _directories(
-    member: Member, goals: dict[str, Goal], standing: dict[str, set[str]]
+    member: Member, goals: dict[str, Goal], maintained: dict[str, set[str]]
 ) -> tuple[DirectorySet, ...]:
+    """Return the host's directories. An Upgrade that is not in `maintained` keeps those that it gave earlier."""
     if not (member.host.spec.directories or any(goal.directories for goal in goals.values())):
         return ()
-    kept = [each for each in member.host.spec.directories if each.upgrade in goals.keys() - standing.keys()]
-    wanted = (goals[name].directories for name, hosts in standing.items() if member.name in hosts)
+    kept = [each for each in member.host.spec.directories if each.upgrade in goals.keys() - maintained.keys()]
+    wanted = (goals[name].directories for name, hosts in maintained.items() if member.name in hosts)
     return tuple(sorted([*kept, *filter(None, wanted)], key=lambda each: each.upgrade))
 
 
@@ -142,12 +190,6 @@ def _node_metadata(node: Node, host: Host, has_slot: bool) -> Json:
 def _left_by_slot(node: Node) -> Json:
     baseline = {WORKLOADS_ANNOTATION: None} if WORKLOADS_ANNOTATION in node.metadata.annotations else {}
     return baseline | scale_down_restored(node)
-
-
-# A soft taint on the Nodes that are still to be drained, so that an evicted pod moves only once.
-
-
-TAINT: Json = {"key": f"{GROUP}/pending", "effect": "PreferNoSchedule"}
 
 
 def taint_writes(

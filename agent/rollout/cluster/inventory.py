@@ -1,4 +1,8 @@
-"""Keeps one Host for every machine, and limits how far the status that a host writes there is believed."""
+"""Keeps one Host for every machine, and limits how far the status that a host writes there is believed.
+
+RBAC gives each worker access to its own Host only. A worker's status is cut down to what cannot harm other hosts,
+and any status that is too old to be trusted is marked as Unknown.
+"""
 
 import re
 from collections.abc import Iterator
@@ -20,12 +24,23 @@ from agent.rollout.cluster.selection import names_of
 from agent.rollout.cluster.snapshot import Cluster, Member
 from agent.rollout.cluster.writes import Write, create, delete, patch
 
-# Keeps one Host for every machine, and the RBAC that gives each worker access to its own Host only.
-
-
 _RBAC = "rbac.authorization.k8s.io"
 _ROLE_PREFIX = "host:"
 _OBJECT_NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
+# A worker's text is quoted in the Upgrade's status and on the Lease, which must still fit in the datastore.
+LONGEST_TEXT = 2000
+MOST_ENTRIES = 128
+# The id of a host's next slot is derived from `status.journal`, and must fit the nine digits of a Node's mark.
+HIGHEST_ID = 100_000_000
+# The wait codes that a host may report, which `Code` lists first. A worker must not use the codes of a run,
+# because they affect whether the run counts as Stalled.
+_HOST_CODES = frozenset(takewhile(lambda code: code is not Code.OTHER_RUN, Code))
+_CLOCK_SKEW = timedelta(minutes=5)
+_LONGEST_WAIT = timedelta(hours=LONGEST_HOURS)
+# A host counts as silent once it has missed two heartbeats, with a minute to spare.
+SILENT_AFTER = timedelta(seconds=2 * HEARTBEAT + 60)
+# When the kubelet or k0s stops, a live agent stops reporting `healthy` within this time.
+CONTRADICTED_AFTER = timedelta(seconds=45)
 
 
 def strangers(snapshot: Cluster) -> list[str]:
@@ -41,7 +56,7 @@ def strangers(snapshot: Cluster) -> list[str]:
     return sorted(seen - known)
 
 
-def _wanted(snapshot: Cluster) -> dict[str, bool]:
+def _machines_needing_host(snapshot: Cluster) -> dict[str, bool]:
     """Return the machines that need a Host, each mapped to whether it is known to be a controller."""
     wanted = {name: True for name in strangers(snapshot) if _OBJECT_NAME.fullmatch(name)}
     wanted |= {slot.host: not slot.has_node for slot in snapshot.ledger.slots}
@@ -52,7 +67,7 @@ def unlisted(snapshot: Cluster) -> dict[str, HostSpec]:
     """Return the machines that have no Host yet, each with the spec that its Host would get."""
     return {
         name: HostSpec(controller=controller)
-        for name, controller in _wanted(snapshot).items()
+        for name, controller in _machines_needing_host(snapshot).items()
         if name not in snapshot.hosts
     }
 
@@ -63,7 +78,7 @@ def missing_hosts(snapshot: Cluster) -> Iterator[Write]:
 
 
 def stale_hosts(snapshot: Cluster) -> Iterator[Write]:
-    wanted = _wanted(snapshot)
+    wanted = _machines_needing_host(snapshot)
     for name, host in snapshot.hosts.items():
         # A stopped controller looks the same as a removed one, so once a controller has registered, its Host
         # is left for a person to delete.
@@ -104,23 +119,6 @@ def binding(role: str, kind: str, *subjects: str) -> Json:
         "roleRef": {"apiGroup": _RBAC, "kind": "Role", "name": role},
         "subjects": [{"apiGroup": _RBAC, "kind": kind, "name": name} for name in subjects],
     }
-
-
-# Sanitises a worker's Host status.
-#
-# A worker writes its own status, so the coordinator limits it to what cannot harm other hosts.
-
-
-# A worker's text is quoted in the Upgrade's status and on the Lease, which must still fit in the datastore.
-LONGEST_TEXT = 2000
-MOST_ENTRIES = 128
-# The id of a host's next slot is derived from `status.journal`, and must fit the nine digits of a Node's mark.
-HIGHEST_ID = 100_000_000
-# The wait codes that a host may report, which `Code` lists first. A worker must not use the codes of a run,
-# because they affect whether the run counts as Stalled.
-_HOST_CODES = frozenset(takewhile(lambda code: code is not Code.OTHER_RUN, Code))
-_CLOCK_SKEW = timedelta(minutes=5)
-_LONGEST_WAIT = timedelta(hours=LONGEST_HOURS)
 
 
 def bounded(host: Host, now: datetime) -> Host:
@@ -165,15 +163,6 @@ def _plausible(wait: Wait, now: datetime) -> Wait:
     )
 
 
-# Finds the hosts whose status is too old to be trusted, and marks them as Unknown.
-
-
-# A host counts as silent once it has missed two heartbeats, with a minute to spare.
-SILENT_AFTER = timedelta(seconds=2 * HEARTBEAT + 60)
-# When the kubelet or k0s stops, a live agent stops reporting `healthy` within this time.
-CONTRADICTED_AFTER = timedelta(seconds=45)
-
-
 def last_heard(host: Host, before: Host | None, heard: datetime | None, now: datetime) -> datetime:
     """Return when the Host's status was last written, by the reader's clock if the reader saw it change.
 
@@ -187,7 +176,7 @@ def last_heard(host: Host, before: Host | None, heard: datetime | None, now: dat
 
 def unheard(snapshot: Cluster) -> dict[str, HostStatus]:
     """Return the Unknown status to store for each host whose own status can no longer be trusted, by host name."""
-    causes = ((member, _cause(member, snapshot)) for member in snapshot.members.values())
+    causes = ((member, _reason_to_distrust(member, snapshot)) for member in snapshot.members.values())
     return {each.name: as_unknown(each.status, cause, snapshot.stamp) for each, cause in causes if cause}
 
 
@@ -202,23 +191,24 @@ def silence_writes(snapshot: Cluster) -> Iterator[Write]:
         yield patch(HOST, host, {"status": change}, subresource="status")
 
 
-def _cause(member: Member, snapshot: Cluster) -> str:
-    """Return why the host's status can no longer be trusted, or an empty string if it still can."""
+def _reason_to_distrust(member: Member, snapshot: Cluster) -> str | None:
+    """Return why the host's status can no longer be trusted, or None if it still can."""
     status = member.status
     heard = snapshot.heard.get(member.name) or status.seen
     if status.agent is None or status.unknown or heard is None or heard.tzinfo is None:
-        return ""
+        return None
     age = snapshot.now - heard
     if age >= SILENT_AFTER:
         return f"its agent has not reported for over {spoken(SILENT_AFTER.total_seconds())}"
-    if not status.healthy or age < CONTRADICTED_AFTER:
-        return ""
+    return _contradiction(member, snapshot) if status.healthy and age >= CONTRADICTED_AFTER else None
+
+
+def _contradiction(member: Member, snapshot: Cluster) -> str | None:
+    """Return what Kubernetes shows against a host that last reported itself healthy, or None."""
     if member.node and member.node.unreachable:
         return "its kubelet has stopped reporting, and its agent is silent"
-    if member.controller and snapshot.controller_leases:
-        renewed = [
-            snapshot.controller_leases[each] for each in names_of(member) & {*snapshot.controller_leases}
-        ]
-        if renewed and not any(renewed):
-            return "its k0s has stopped renewing its Lease, and its agent is silent"
-    return ""
+    leases = snapshot.controller_leases
+    own = names_of(member) & leases.keys() if member.controller else set()
+    if own and not any(leases[name] for name in own):
+        return "its k0s has stopped renewing its Lease, and its agent is silent"
+    return None

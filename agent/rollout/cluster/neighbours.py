@@ -28,9 +28,23 @@ SCALE_DOWN_DISABLED = "cluster-autoscaler.kubernetes.io/scale-down-disabled"
 SCALE_DOWN_WAS = f"{GROUP}/scale-down-was"
 
 
+class _Lock(Data, frozen=True, rename={"node": "nodeID", "nanoseconds": "TTL"}):
+    """The content of kured's lock annotation: a single lock or, with `--concurrency`, a list of locks."""
+
+    node: str | None = None
+    created: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
+    nanoseconds: int = 0
+    locks: "tuple[_Lock, ...] | None" = None
+
+    def expired(self, now: datetime) -> bool:
+        if self.nanoseconds <= 0:
+            return False
+        return self.created is None or (now - self.created).total_seconds() * 1e9 >= self.nanoseconds
+
+
 def busy_neighbour(snapshot: Cluster) -> Wait | None:
     """Return a wait if another tool is restarting hosts now. No host's turn begins until that tool is done."""
-    return autopilot_wait(snapshot) or _rancher_wait(snapshot) or kured_wait(snapshot)
+    return _autopilot_wait(snapshot) or _rancher_wait(snapshot) or _kured_wait(snapshot)
 
 
 def _rancher_wait(snapshot: Cluster) -> Wait | None:
@@ -50,26 +64,12 @@ def autopilot_state(snapshot: Cluster) -> str | None:
     return str(snapshot.autopilot_plan.status.get("state", "")) if snapshot.autopilot_plan else None
 
 
-def autopilot_wait(snapshot: Cluster) -> Wait | None:
+def _autopilot_wait(snapshot: Cluster) -> Wait | None:
     state = autopilot_state(snapshot)
     if state not in ("", "Schedulable", "SchedulableWait"):
         return None
     reason = f"the Autopilot Plan is busy ({state or 'not started'}), and may restart hosts itself"
     return Wait(Code.AUTOPILOT, reason, AUTOPILOT_REMEDY)
-
-
-class _Lock(Data, frozen=True, rename={"node": "nodeID", "nanoseconds": "TTL"}):
-    """The content of kured's lock annotation: a single lock or, with `--concurrency`, a list of locks."""
-
-    node: str | None = None
-    created: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
-    nanoseconds: int = 0
-    locks: "tuple[_Lock, ...] | None" = None
-
-    def expired(self, now: datetime) -> bool:
-        if self.nanoseconds <= 0:
-            return False
-        return self.created is None or (now - self.created).total_seconds() * 1e9 >= self.nanoseconds
 
 
 def kured_holders(annotation: str, now: datetime) -> list[str]:
@@ -80,7 +80,7 @@ def kured_holders(annotation: str, now: datetime) -> list[str]:
     return [each.node[:253] for each in lock.locks or (lock,) if each.node and not each.expired(now)]
 
 
-def kured_wait(snapshot: Cluster) -> Wait | None:
+def _kured_wait(snapshot: Cluster) -> Wait | None:
     # Charts give kured's DaemonSet any name and namespace, so it is recognised by its lock annotation.
     for owner in snapshot.daemon_sets:
         lock = owner.metadata.annotations.get(KURED_LOCK)
@@ -100,20 +100,25 @@ def kured_writes(snapshot: Cluster, wanted: bool) -> list[Write]:
     for owner in snapshot.daemon_sets:
         lock = owner.metadata.annotations.get(KURED_LOCK)
         holders = kured_holders(lock, snapshot.now) if lock else []
-        names = (owner.name, *(owner.metadata.labels.get(key) for key in ("app", "app.kubernetes.io/name")))
-        is_kured = lock is not None or any("kured" in (name or "").split("-") for name in names)
-        if wanted and is_kured and not holders:
+        if wanted and _is_kured(owner) and not holders:
             ours = {
                 "nodeID": OUR_LOCK,
                 "metadata": {"unschedulable": False},
                 "created": snapshot.stamp,
                 "TTL": 0,
             }
+            # One value serves as both of kured's formats: a single lock, and a list of locks.
             both = ours | {"maxOwners": _MOST_CONCURRENCY, "locks": [ours] * _MOST_CONCURRENCY}
             writes.append(_lock_write(owner, msgspec.json.encode(both).decode()))
         elif not wanted and set(holders) == {OUR_LOCK}:
             writes.append(_lock_write(owner, None))
     return writes
+
+
+def _is_kured(daemon_set: PodOwner) -> bool:
+    metadata = daemon_set.metadata
+    names = (daemon_set.name, *(metadata.labels.get(key, "") for key in ("app", "app.kubernetes.io/name")))
+    return KURED_LOCK in metadata.annotations or any("kured" in name.split("-") for name in names)
 
 
 def _lock_write(owner: PodOwner, lock: str | None) -> Write:

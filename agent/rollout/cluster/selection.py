@@ -23,8 +23,8 @@ _MOST_COMPARED = 10
 @dataclass(frozen=True)
 class Selection:
     hosts: tuple[str, ...]
-    # The error message if a name matches no host or several, or if nothing is selected. Otherwise empty.
-    fault: str
+    # The error message if a name matches no host or several, or if nothing is selected.
+    fault: str | None = None
 
 
 def names_of(member: Member, *, claimed: bool = True) -> set[str]:
@@ -51,10 +51,14 @@ def select(spec: UpgradeSpec, members: Collection[Member]) -> Selection:
             chosen |= {member.name for member in members if selector.matches(member.labels)}
     if not chosen and not faults:
         faults.append("spec.hosts selects no host. `kubectl get nodes --show-labels` shows what there is.")
-    others = (spec.version, spec.follow, spec.directories, spec.bundles, spec.restart, spec.reboot)
-    if spec.config and not any(others):
+    if _changes_only_config(spec):
         chosen &= {member.name for member in members if _reads_config(member, spec)}
-    return Selection(tuple(sorted(chosen)), " ".join(faults))
+    return Selection(tuple(sorted(chosen)), " ".join(faults) or None)
+
+
+def _changes_only_config(spec: UpgradeSpec) -> bool:
+    others = (spec.version, spec.follow, spec.directories, spec.bundles, spec.restart, spec.reboot)
+    return spec.config is not None and not any(others)
 
 
 def _reads_config(member: Member, spec: UpgradeSpec) -> bool:

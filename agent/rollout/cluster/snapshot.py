@@ -17,72 +17,11 @@ from agent.api.slots import Ledger, read_ledger
 from agent.api.upgrade import Gate, Release, Upgrade
 from agent.k0s.version import Minor, Version
 
-# An index of the cluster's pods by Node, by owner and by readiness.
-
-
-class PodIndex:
-    """An immutable index of pods. `changed` derives the next index without looking at the unchanged pods."""
-
-    def __init__(self, pods: Iterable[Pod] = ()) -> None:
-        self.by_node: dict[str, list[Pod]] = {}
-        self.ready_by_owner: Counter[str] = Counter()
-        # The pods that are not Ready, by `namespace/name`.
-        self.unready: dict[str, Pod] = {}
-        for pod in pods:
-            self.by_node.setdefault(pod.spec.node_name, []).append(pod)
-            self._count(pod, 1)
-
-    def __iter__(self) -> Iterator[Pod]:
-        return chain.from_iterable(self.by_node.values())
-
-    def changed(self, changes: Iterable[tuple[Pod | None, Pod | None]]) -> "PodIndex":
-        """Return a new index with the changes applied.
-
-        Each change pairs the pod object that this index holds with its new state. The first is None for a new
-        pod, and the second is None for a deleted pod.
-        """
-        new = copy(self)
-        new.by_node, new.unready = dict(self.by_node), dict(self.unready)
-        new.ready_by_owner = self.ready_by_owner.copy()
-        for old, pod in changes:
-            if old:
-                others = [each for each in new.by_node.pop(old.spec.node_name) if each is not old]
-                new.by_node |= {old.spec.node_name: others} if others else {}
-                new._count(old, -1)
-            if pod:
-                new.by_node[pod.spec.node_name] = [*new.by_node.get(pod.spec.node_name, ()), pod]
-                new._count(pod, 1)
-        return new
-
-    def _count(self, pod: Pod, sign: int) -> None:
-        if not pod.ready:
-            if sign > 0:
-                self.unready[pod.key] = pod
-            else:
-                del self.unready[pod.key]
-        elif owner := pod.owner:
-            self.ready_by_owner[owner.uid] += sign
-            if not self.ready_by_owner[owner.uid]:
-                del self.ready_by_owner[owner.uid]
-
-
-# What the coordinator has seen of the cluster. Any part of it may be stale.
-
-
 ROLE_LABEL = f"{GROUP}/role"
+
 
 # Pairs of a host's name and the id of its last slot that has been freed.
 TurnsEnded = tuple[tuple[str, int], ...]
-
-
-def _cannot_run_agent(node: Node) -> bool:
-    labels = node.metadata.labels
-    return (
-        labels.get("kubernetes.io/os", "linux") != "linux"
-        or labels.get("type") == "virtual-kubelet"
-        or "-vk-" in node.status.node_info.kubelet_version
-        or any(taint.get("key") == "virtual-kubelet.io/provider" for taint in node.spec.taints)
-    )
 
 
 @dataclass(frozen=True)
@@ -132,24 +71,72 @@ class Member:
         return not self.controller or (machine is not None and machine.role not in (None, Role.CONTROLLER))
 
     @cached_property
-    def trouble(self) -> str:
-        """Why the host counts as down. Empty if it counts as up."""
+    def trouble(self) -> str | None:
+        """Why the host counts as down, or None if it counts as up."""
         status = self.status
         if status.phase.in_flight:
             return f"it is {status.phase}"
         if self.node and not self.node.ready:
             return "its Node is not Ready"
         if status.agent is None or status.unknown:
-            return "" if self.node and not self.controller else status.unknown or "it has no agent"
+            # A worker with a Ready Node runs pods, whether or not its agent reports.
+            return None if self.node and not self.controller else status.unknown or "it has no agent"
         if self.node is None and self.needs_node:
             return "it has no Node"
-        if status.healthy or (status.starting and not self.controller):
-            return ""
+        return None if self._k0s_counts_as_up else status.problem or "k0s is not healthy"
+
+    @property
+    def _k0s_counts_as_up(self) -> bool:
         # The other controllers take over from a broken scheduler or controller manager. `rollout/system`
         # judges those programs.
-        if status.only_program_down and self.controller:
-            return ""
-        return status.problem or "k0s is not healthy"
+        tolerated = self.status.only_program_down if self.controller else self.status.starting
+        return self.status.healthy or tolerated
+
+
+class PodIndex:
+    """An immutable index of pods. `changed` derives the next index without looking at the unchanged pods."""
+
+    def __init__(self, pods: Iterable[Pod] = ()) -> None:
+        self.by_node: dict[str, list[Pod]] = {}
+        self.ready_by_owner: Counter[str] = Counter()
+        # The pods that are not Ready, by `namespace/name`.
+        self.unready: dict[str, Pod] = {}
+        for pod in pods:
+            self.by_node.setdefault(pod.spec.node_name, []).append(pod)
+            self._count(pod, 1)
+
+    def __iter__(self) -> Iterator[Pod]:
+        return chain.from_iterable(self.by_node.values())
+
+    def changed(self, changes: Iterable[tuple[Pod | None, Pod | None]]) -> "PodIndex":
+        """Return a new index with the changes applied.
+
+        Each change pairs the pod object that this index holds with its new state. The first is None for a new
+        pod, and the second is None for a deleted pod.
+        """
+        new = copy(self)
+        new.by_node, new.unready = dict(self.by_node), dict(self.unready)
+        new.ready_by_owner = self.ready_by_owner.copy()
+        for old, pod in changes:
+            if old:
+                others = [each for each in new.by_node.pop(old.spec.node_name) if each is not old]
+                new.by_node |= {old.spec.node_name: others} if others else {}
+                new._count(old, -1)
+            if pod:
+                new.by_node[pod.spec.node_name] = [*new.by_node.get(pod.spec.node_name, ()), pod]
+                new._count(pod, 1)
+        return new
+
+    def _count(self, pod: Pod, sign: int) -> None:
+        if not pod.ready:
+            if sign > 0:
+                self.unready[pod.key] = pod
+            else:
+                del self.unready[pod.key]
+        elif owner := pod.owner:
+            self.ready_by_owner[owner.uid] += sign
+            if not self.ready_by_owner[owner.uid]:
+                del self.ready_by_owner[owner.uid]
 
 
 @dataclass(frozen=True)
@@ -197,8 +184,8 @@ class GateReading:
     gate: Gate
     # The value of `Cluster.turns_ended` before the gate was read. It shows whether a turn has ended since.
     turns_ended: TurnsEnded
-    # Why the gate is closed. Empty if it is open.
-    closed: str
+    # Why the gate is closed. None if it is open.
+    closed: str | None
 
 
 @dataclass(frozen=True)
@@ -208,7 +195,7 @@ class Listing:
     at: datetime
     releases: tuple[Release, ...] = ()
     # Why the list could not be read.
-    problem: str = ""
+    problem: str | None = None
 
 
 @dataclass(frozen=True)
@@ -344,3 +331,13 @@ class Cluster:
     @cached_property
     def workers(self) -> list[Member]:
         return [member for member in self.members.values() if not member.controller]
+
+
+def _cannot_run_agent(node: Node) -> bool:
+    labels = node.metadata.labels
+    return (
+        labels.get("kubernetes.io/os", "linux") != "linux"
+        or labels.get("type") == "virtual-kubelet"
+        or "-vk-" in node.status.node_info.kubelet_version
+        or any(taint.get("key") == "virtual-kubelet.io/provider" for taint in node.spec.taints)
+    )

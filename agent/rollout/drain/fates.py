@@ -1,4 +1,7 @@
-"""Decides what a host's turn does to each pod on its Node, and which outages keep the turn from beginning."""
+"""Decides what a host's turn does to each pod on its Node, and which outages keep the turn from beginning.
+
+The drain and the forecast both use `fate_of`.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -21,8 +24,6 @@ from agent.rollout.drain.pods import (
     holds_only_copy,
     volumes_of,
 )
-
-# Decides what a host's turn does to each pod on its Node. The drain and the forecast both use `fate_of`.
 
 
 class Action(StrEnum):
@@ -312,42 +313,12 @@ _RULES: tuple[Callable[[Pod, NodeDrain], Fate | None], ...] = (
 )
 
 
-# Finds the pod outages that a host's turn would cause, and that must keep the turn from beginning.
-
-
 def forbidden_outage(drain: NodeDrain) -> Wait | None:
     """Return a wait if the turn would take down pods that must stay up.
 
     The coordinator checks this before the cordon, and again until the host has accepted its order to restart.
     """
-    return _relabelled(drain) or _no_other_node(drain) or _over_budget(drain)
-
-
-def _relabelled(drain: NodeDrain) -> Wait | None:
-    held = [
-        fate.pod.key for fate in drain.fates if (fate.action, fate.cause) == (Action.HOLD, Cause.RELABELLED)
-    ]
-    if not held:
-        return None
-    reason = (
-        f"a restarted kubelet would kill {some(held)}, "
-        "since the Node no longer matches their node selector or node affinity"
-    )
-    remedy = "Give the Node its labels back, or delete these pods yourself."
-    return Wait(Code.NO_OTHER_NODE, reason, remedy, drain.host)
-
-
-def _no_other_node(drain: NodeDrain) -> Wait | None:
-    held = [fate for fate in drain.fates if (fate.action, fate.cause) == (Action.HOLD, Cause.NO_OTHER_NODE)]
-    if not held:
-        return None
-    obstacles = "; ".join(dict.fromkeys(fate.obstacle or "" for fate in held))
-    reason = f"no other Node would take {some(fate.pod.key for fate in held)} while {obstacles}"
-    remedy = (
-        "Uncordon or repair that Node, or delete the Node if it is gone for good. "
-        "To accept the outage, leave these pods out with drain.podSelector."
-    )
-    return Wait(Code.NO_OTHER_NODE, reason, remedy, drain.host)
+    return _wait_for_labels(drain) or _wait_for_other_node(drain) or _wait_for_budget(drain)
 
 
 def exceeded_budgets(drain: NodeDrain) -> dict[str, list[Pod]]:
@@ -367,7 +338,34 @@ def exceeded_budgets(drain: NodeDrain) -> dict[str, list[Pod]]:
     return {key: pods for key, pods in sorted(down.items()) if len(pods) > allowed[key]}
 
 
-def _over_budget(drain: NodeDrain) -> Wait | None:
+def _wait_for_other_node(drain: NodeDrain) -> Wait | None:
+    held = [fate for fate in drain.fates if (fate.action, fate.cause) == (Action.HOLD, Cause.NO_OTHER_NODE)]
+    if not held:
+        return None
+    obstacles = "; ".join(dict.fromkeys(fate.obstacle or "" for fate in held))
+    reason = f"no other Node would take {some(fate.pod.key for fate in held)} while {obstacles}"
+    remedy = (
+        "Uncordon or repair that Node, or delete the Node if it is gone for good. "
+        "To accept the outage, leave these pods out with drain.podSelector."
+    )
+    return Wait(Code.NO_OTHER_NODE, reason, remedy, drain.host)
+
+
+def _wait_for_labels(drain: NodeDrain) -> Wait | None:
+    held = [
+        fate.pod.key for fate in drain.fates if (fate.action, fate.cause) == (Action.HOLD, Cause.RELABELLED)
+    ]
+    if not held:
+        return None
+    reason = (
+        f"a restarted kubelet would kill {some(held)}, "
+        "since the Node no longer matches their node selector or node affinity"
+    )
+    remedy = "Give the Node its labels back, or delete these pods yourself."
+    return Wait(Code.NO_OTHER_NODE, reason, remedy, drain.host)
+
+
+def _wait_for_budget(drain: NodeDrain) -> Wait | None:
     if not (exceeded := exceeded_budgets(drain)):
         return None
     pods = some(dict.fromkeys(pod.key for pods in exceeded.values() for pod in pods))

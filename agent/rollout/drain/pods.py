@@ -1,4 +1,8 @@
-"""Facts about the pods of a Node that is being drained: their data, their budgets, and where they could go."""
+"""Facts about the pods of a Node that is being drained.
+
+They cover a pod's data and disruption budgets, whether another Node would accept its replacement, and whether its
+workload has recovered afterwards.
+"""
 
 import math
 import operator
@@ -22,15 +26,16 @@ from agent.api.upgrade import Drain
 from agent.rollout.cluster.snapshot import Cluster, Workloads
 from agent.rollout.cluster.writes import Write, delete_pod, evict
 
-# Facts about the pods of a Node that is being drained, and whether their workloads have recovered afterwards.
-
-
 # The kinds of owner whose desired number of pods is known. Others, such as Jobs, need not replace a pod.
 _COUNTED = ("ReplicaSet", "StatefulSet", "DaemonSet")
 # A pod or VolumeAttachment counts as stuck if its deletionTimestamp was this far in the past when the turn began.
 STUCK_AFTER = timedelta(seconds=30)
 # Programs do not expect data under these directories to last.
 _SCRATCH = ("/tmp", "/run", "/var/run")
+# Taints with these prefixes reflect a Node's condition or its cordon, and disappear together with it.
+_TEMPORARY_TAINTS = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/")
+# Kubernetes removes these taints a moment after their cause has gone, so the cause is checked in their place.
+_LAGGING = tuple(f"node.kubernetes.io/{name}" for name in ("unschedulable", "not-ready", "unreachable"))
 
 
 def holds_only_copy(pod: Pod, snapshot: Cluster) -> bool:
@@ -97,9 +102,8 @@ def still_attached(slot: Slot, workloads: Workloads) -> list[str]:
     staying = {claim.spec.volume_name for claim in claims if claim}
     attached = set()
     for each in workloads.attachments:
-        stuck = (
-            deleted := each.metadata.deletion_timestamp
-        ) is not None and deleted + STUCK_AFTER <= slot.since
+        deleted = each.metadata.deletion_timestamp
+        stuck = deleted is not None and deleted + STUCK_AFTER <= slot.since
         if each.spec.node_name == slot.host and not stuck:
             attached.add(each.spec.source.persistent_volume_name)
     # The attachment of an inline volume names no PersistentVolume. It is ignored, because it might belong to
@@ -178,20 +182,11 @@ def _ready(kind: str, uid: str, node: str, workloads: Workloads) -> int:
     return workloads.ready_by_owner[uid]
 
 
-# Predicts whether a Node would accept a pod's replacement.
-#
-# Free resources and other pods are not considered. They change from moment to moment, so they are left to the
-# scheduler.
-
-
-# Taints with these prefixes reflect a Node's condition or its cordon, and disappear together with it.
-_TEMPORARY_TAINTS = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/")
-# Kubernetes removes these taints a moment after their cause has gone, so the cause is checked in their place.
-_LAGGING = tuple(f"node.kubernetes.io/{name}" for name in ("unschedulable", "not-ready", "unreachable"))
-
-
 def suits(node: Node, pod: Pod, volumes: Iterable[PersistentVolume] = ()) -> bool:
-    """Whether the pod's selector, affinity, tolerations and volumes allow this Node while it is in service."""
+    """Whether the pod's selector, affinity, tolerations and volumes allow this Node while it is in service.
+
+    Free resources and other pods change from moment to moment, so they are left to the scheduler.
+    """
     return (
         selects(pod, node)
         and all(_fits_any(volume.node_terms, node) for volume in volumes)

@@ -1,4 +1,11 @@
-"""The steps between cordoning a Node and ordering its host to restart."""
+"""The steps between cordoning a Node and ordering its host to restart.
+
+1. If the turn will stop containers, it waits for running work, such as Jobs, to end. After `drain.waitTimeout` the
+   host gives back its slot, its permission to be down, so that other hosts can go first. The `DrainRecord` on the
+   Node lets another coordinator take over this wait.
+2. The host's `before-drain` hooks run.
+3. The pods leave, and then their volumes detach.
+"""
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -33,17 +40,11 @@ from agent.rollout.drain.pods import (
     workloads_on,
 )
 
-# Waits for running work, such as Jobs, to end before a turn that would stop its containers.
-#
-# The Node is cordoned so that no new work arrives, but no hook runs and no pod is evicted. After
-# `drain.waitTimeout` the host gives back its slot, its permission to be down, so that other hosts can go first.
-# The `DrainRecord` on the Node lets another coordinator take over the wait.
-
-
 # After its slot is given back, a Node stays schedulable for at least this long, however short
 # `drain.waitTimeout` is.
 _SHORTEST_REST = timedelta(minutes=1)
-_REMEDY = "Let these pods finish, or delete them. To evict such pods, set drain.force."
+_WORK_REMEDY = "Let these pods finish, or delete them. To evict such pods, set drain.force."
+_KEEPS_EMPTY_DIR = (Action.HOLD, Cause.EMPTY_DIR)
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,19 @@ class Postponement:
     wait: Wait
     # When the host's Node may be cordoned again.
     until: datetime
+
+
+@dataclass(frozen=True)
+class Delay:
+    """What a drain is still waiting for, with the writes that move it forward."""
+
+    code: Code
+    reason: str
+    # What is left to do, for the message that reports a drain timeout.
+    left: str
+    # Has no full stop, because the timeout message continues the sentence.
+    remedy: str
+    writes: tuple[Write, ...] = ()
 
 
 def cordon_annotations(slot: Slot, node: Node, drain: NodeDrain) -> Json:
@@ -89,16 +103,21 @@ def await_work(slot: Slot, node: Node, drain: NodeDrain) -> Write | Wait | GiveB
         return GiveBack("its running work has not ended, so it gives its slot back")
     if not drain.running_work:
         return _end_wait(slot, node, record, drain) if record.waiting else None
-    deadline = slot.since + _timeout(drain)
+    deadline = slot.since + _wait_timeout(drain)
     # If someone has uncordoned the Node, they want it back in service, so the wait ends too.
     if now >= deadline or not node.spec.unschedulable:
-        return _write(node, replace(record, given_back=slot.id))
+        return _record_write(node, replace(record, given_back=slot.id))
     if not record.waiting:
-        return _write(node, replace(record, waiting=True))
+        return _record_write(node, replace(record, waiting=True))
     # If the host has given a slot back before, the wait is overdue from the start, so that the run stays Stalled.
     overdue_at = deadline if record.given_back is None else slot.since
     return Wait(
-        Code.RUNNING_WORK, f"waiting for {_named(drain)} to end", _REMEDY, slot.host, None, overdue_at
+        Code.RUNNING_WORK,
+        f"waiting for {_running_pods(drain)} to end",
+        _WORK_REMEDY,
+        slot.host,
+        None,
+        overdue_at,
     )
 
 
@@ -106,7 +125,7 @@ def drain_began(slot: Slot, node: Node | None, drain: NodeDrain) -> datetime:
     """Return the time from which `drain.timeout` counts. The wait for running work is not part of it."""
     waited = node_drain_record(node, slot.step).waited if node else 0
     # A kubelet can write its Node's annotations, so clamp the number to the possible range.
-    return slot.since + timedelta(seconds=min(max(waited, 0), _timeout(drain).total_seconds()))
+    return slot.since + timedelta(seconds=min(max(waited, 0), _wait_timeout(drain).total_seconds()))
 
 
 def has_given_back(member: Member, step: str) -> bool:
@@ -121,12 +140,12 @@ def postponement(member: Member, step: str, drain: NodeDrain) -> Postponement | 
     closed_at = member.host.spec.order.at
     if not (closed_at and has_given_back(member, step) and drain.running_work):
         return None
-    until = closed_at + max(_timeout(drain), _SHORTEST_REST)
+    until = closed_at + max(_wait_timeout(drain), _SHORTEST_REST)
     reason = (
-        f"its turn is put off, since {_named(drain)} did not end within drain.waitTimeout. "
+        f"its turn is put off, since {_running_pods(drain)} did not end within drain.waitTimeout. "
         f"The next try is when they have ended, or from {until:%Y-%m-%d %H:%M:%S} UTC"
     )
-    return Postponement(Wait(Code.RUNNING_WORK, reason, _REMEDY, member.name, None, closed_at), until)
+    return Postponement(Wait(Code.RUNNING_WORK, reason, _WORK_REMEDY, member.name, None, closed_at), until)
 
 
 def _end_wait(slot: Slot, node: Node, record: DrainRecord, drain: NodeDrain) -> Write:
@@ -134,12 +153,12 @@ def _end_wait(slot: Slot, node: Node, record: DrainRecord, drain: NodeDrain) -> 
     # Keep the Ready counts if there are any. If the work arrived in the middle of the drain, the pods that
     # were already evicted must still come back.
     ready = node_workloads(node) or workloads_on(node.name, drain.snapshot.workloads)
-    return _write(
+    return _record_write(
         node, replace(record, waiting=False, waited=waited), {WORKLOADS_ANNOTATION: _encoded(ready)}
     )
 
 
-def _write(node: Node, record: DrainRecord, more: Json | None = None) -> Write:
+def _record_write(node: Node, record: DrainRecord, more: Json | None = None) -> Write:
     annotations = {DRAIN_ANNOTATION: _encoded(record), **(more or {})}
     return patch(NODE, node, {"metadata": {"annotations": annotations}})
 
@@ -148,45 +167,26 @@ def _encoded(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 
-def _timeout(drain: NodeDrain) -> timedelta:
+def _wait_timeout(drain: NodeDrain) -> timedelta:
     return timedelta(seconds=seconds(drain.policy.wait_timeout))
 
 
-def _named(drain: NodeDrain) -> str:
+def _running_pods(drain: NodeDrain) -> str:
     return some(pod.key for pod in drain.running_work)
-
-
-# The steps between cordoning a Node and ordering its host to restart.
-#
-# First the host's hooks run, then its pods leave, and then their volumes detach.
-
-
-_KEEPS_EMPTY_DIR = (Action.HOLD, Cause.EMPTY_DIR)
-
-
-@dataclass(frozen=True)
-class Delay:
-    """What a drain is still waiting for, with the writes that move it forward."""
-
-    code: Code
-    reason: str
-    # What is left to do, for the message that reports a drain timeout.
-    left: str
-    # Has no full stop, because the timeout message continues the sentence.
-    remedy: str
-    writes: tuple[Write, ...] = ()
 
 
 def drain_delay(slot: Slot, member: Member, drain: NodeDrain) -> Delay | None:
     """Return what must still happen before the host may be ordered to restart, or None if the drain is done."""
-    if hooks := _hooks(slot, member.host):
+    if hooks := _hooks_delay(slot, member.host):
         return hooks
     if member.node is None or not is_drained(drain.policy, drain.snapshot):
         return None
-    return _pods(drain) or (_volumes(slot, drain.snapshot) if drain.policy.wait_for_volumes else None)
+    return _pods_delay(drain) or (
+        _volumes_delay(slot, drain.snapshot) if drain.policy.wait_for_volumes else None
+    )
 
 
-def _hooks(slot: Slot, host: Host) -> Delay | None:
+def _hooks_delay(slot: Slot, host: Host) -> Delay | None:
     """Ask the host to run its `before-drain` hooks, and wait until it reports that they have ended for this slot.
 
     The request is not fenced by the slot's marks. That is safe, because a late request only runs hooks and
@@ -219,7 +219,7 @@ def _next_to_leave(drain: NodeDrain) -> list[Pod]:
     return first + [pod for pod in last if not first or (only_storage_left and pod.claims)]
 
 
-def _pods(drain: NodeDrain) -> Delay | None:
+def _pods_delay(drain: NodeDrain) -> Delay | None:
     snapshot, policy = drain.snapshot, drain.policy
     # Like `kubectl drain`, evict no pod at all if the drain cannot finish.
     if keeping := [fate.pod for fate in drain.fates if (fate.action, fate.cause) == _KEEPS_EMPTY_DIR]:
@@ -238,14 +238,15 @@ def _evicting(pods: list[Pod], snapshot: Cluster, policy: Drain) -> Delay:
     refusals = (
         (pod, snapshot.refusals.get(write_key(POD, pod.metadata.namespace, pod.name))) for pod in pods
     )
-    if refused := next((f"for {pod.key}, the API server says: {said}" for pod, said in refusals if said), ""):
+    quoted = (f"for {pod.key}, the API server says: {refusal}" for pod, refusal in refusals if refusal)
+    if refused := next(quoted, None):
         remedy = "Fix what the refusal names, move that pod yourself, or leave it out with drain.podSelector"
         reason = f"waiting for {left} to leave; {refused}"
         return Delay(Code.DRAINING, reason, f"{left}; {refused}", remedy, removals(pods, policy))
     return Delay(Code.DRAINING, f"waiting for {left} to leave", left, remedy, removals(pods, policy))
 
 
-def _volumes(slot: Slot, snapshot: Cluster) -> Delay | None:
+def _volumes_delay(slot: Slot, snapshot: Cluster) -> Delay | None:
     volumes = some(still_attached(slot, snapshot.workloads))
     if not volumes:
         return None

@@ -18,8 +18,6 @@ from agent.rollout.forecast.standins import Configs, file_change
 from agent.rollout.intent.configs import dynamic_part
 from agent.rollout.intent.goal import Goal
 
-# What `spec.config` would change, field by field, and where.
-
 
 class FieldChange(Data):
     field: str
@@ -36,11 +34,8 @@ def fields_written_by_runs(snapshot: Cluster) -> dict[str, Json]:
 
     No host publishes the file itself, so the forecast has to infer its content.
     """
-    goals = [Goal.of(each, snapshot) for each in snapshot.upgrades.values() if each.status.run]
     found: dict[str, Json] = {}
-    for goal in sorted(
-        goals, key=lambda each: ((run := each.upgrade.status.run) and run.started) or snapshot.now
-    ):
+    for goal in _goals_by_start_of_run(snapshot):
         run = goal.run
         if run is None or run.result != "Complete" or run.rollback:
             # An unfinished run may have overwritten any field, so forget what earlier runs wrote.
@@ -51,6 +46,11 @@ def fields_written_by_runs(snapshot: Cluster) -> dict[str, Json]:
                     change = file_change(member.host, goal.spec.config.change)
                     found[member.name] = merged(found.get(member.name, {}), change)
     return found
+
+
+def _goals_by_start_of_run(snapshot: Cluster) -> list[Goal]:
+    started = {name: run.started for name, each in snapshot.upgrades.items() if (run := each.status.run)}
+    return [Goal.of(snapshot.upgrades[name], snapshot) for name in sorted(started, key=started.__getitem__)]
 
 
 def config_diff(
@@ -109,35 +109,36 @@ def _shown(field: Field, value: Any) -> str:
     return quoted(msgspec.json.encode(mask({field[-1]: plain})[field[-1]]).decode())
 
 
-# What to change in k0sctl.yaml, so that a later `k0sctl apply` does not undo a run.
-#
-# k0sctl refuses to apply if its leader runs a newer version than the file's, and otherwise reinstalls every host
-# that differs. It uploads a `k0sBinaryPath` whenever the file differs, whatever its version. It overwrites k0s.yaml
-# with `spec.k0s.config` if there is one, and otherwise starts from the leader's.
-
-
 def k0sctl_changes(spec: UpgradeSpec, hosts: Collection[Host], changed: Collection[str]) -> tuple[str, ...]:
     """Return the edits that k0sctl.yaml needs, as advice. `changed` names the hosts that the run brings to
     the spec.
+
+    k0sctl refuses to apply if its leader runs a newer version than the file's, and otherwise reinstalls every host
+    that differs. It uploads a `k0sBinaryPath` whenever the file differs, whatever its version. It overwrites k0s.yaml
+    with `spec.k0s.config` if there is one, and otherwise starts from the leader's.
     """
     # A cluster with no controller has a hosted control plane, so k0sctl did not create it.
     if not any(host.spec.controller for host in hosts):
         return ()
-    changes = []
-    if spec.version:
-        changes.append(
-            f"set spec.k0s.version to {spec.version}, and point any k0sBinaryPath or k0sDownloadURL at it"
-        )
-        others = (host for host in hosts if host.name not in changed)
-        if left := sorted(host.name for host in others if host.status.version != spec.version):
-            changes.append(f"k0sctl would then upgrade {some(left)} too, since it has one version for all")
-    if spec.config:
-        # List only the field names: the values may be passwords, and this text is printed in CI logs.
-        if fields := some(_fields(spec.config.spec or {}), 12):
-            changes.append(f"if it has spec.k0s.config, copy these from the Upgrade's spec.config: {fields}")
-        if removed := some((f"spec.{path}" for path in spec.config.remove or ()), 12):
-            changes.append(f"if it has spec.k0s.config, remove these there too: {removed}")
-    return tuple(changes)
+    for_version = _k0sctl_version(spec.version, hosts, changed) if spec.version else ()
+    return (*for_version, *_k0sctl_config(spec))
+
+
+def _k0sctl_version(version: str, hosts: Collection[Host], changed: Collection[str]) -> Iterator[str]:
+    yield f"set spec.k0s.version to {version}, and point any k0sBinaryPath or k0sDownloadURL at it"
+    others = (host for host in hosts if host.name not in changed)
+    if left := sorted(host.name for host in others if host.status.version != version):
+        yield f"k0sctl would then upgrade {some(left)} too, since it has one version for all"
+
+
+def _k0sctl_config(spec: UpgradeSpec) -> Iterator[str]:
+    if spec.config is None:
+        return
+    # List only the field names: the values may be passwords, and this text is printed in CI logs.
+    if fields := some(_fields(spec.config.spec or {}), 12):
+        yield f"if it has spec.k0s.config, copy these from the Upgrade's spec.config: {fields}"
+    if removed := some((f"spec.{path}" for path in spec.config.remove or ()), 12):
+        yield f"if it has spec.k0s.config, remove these there too: {removed}"
 
 
 def _fields(config: Json, path: str = "spec") -> Iterator[str]:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from dataclasses import dataclass, field
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
@@ -49,8 +49,9 @@ class Play:
     passed: dict[str, Wait] = field(default_factory=dict)
     # The seconds spent in probation, and in watching the system pods.
     seconds: float = 0.0
-    # How many workers would go at once in the real run. It is 0 until `_widen` lets more go in the simulation.
-    _width: int = 0
+    # How many workers would go at once in the real run. It is None until `_widen` lets more go in the simulation.
+    _width: int | None = None
+    # Whether the watch of the system pods has been skipped since the last turn.
     _watched: bool = False
     _gave_way: bool = False
     reboots: list[str] = field(default_factory=list)
@@ -119,18 +120,22 @@ class Play:
             snapshot, hosts=snapshot.hosts | done, nodes=snapshot.nodes | nodes
         )
         ours = [each for each in going if each.spec.step and each.spec.step.upgrade == self.name]
-        begun_here = (each.name for each in ours if not each.status.phase.in_flight)
-        self.restarts += [(name, done[name].status.version) for name in begun_here]
-        self.reboots += [
-            each.name for each in ours if each.spec.step and standins.needs_reboot(each, each.spec.step)
-        ]
-        rounds = math.ceil(len(going) / self._width) if self._width else 1
-        self.seconds += rounds * max((each.spec.order.probation for each in ours), default=0)
+        self._count_turns(ours, len(going))
         self._watched = False
         self._note(Code.OTHER_RUN)
         if any(not each.spec.controller for each in ours):
             self._widen()
         return True
+
+    def _count_turns(self, ours: list[Host], at_once: int) -> None:
+        """Record the turns that have just ended. `ours` are this Upgrade's Hosts as they were before their turn."""
+        for host in ours:
+            if not host.status.phase.in_flight:
+                self.restarts.append((host.name, self.snapshot.hosts[host.name].status.version))
+            if host.spec.step and standins.needs_reboot(host, host.spec.step):
+                self.reboots.append(host.name)
+        rounds = math.ceil(at_once / self._width) if self._width else 1
+        self.seconds += rounds * max((each.spec.order.probation for each in ours), default=0)
 
     def _going(self) -> list[Host]:
         """Return the hosts that may restart now.
@@ -163,44 +168,73 @@ class Play:
 
         A wait is skipped only if time would end it, or if the spec itself asks for it.
         """
-        goal, now = self._first_goal(), self.snapshot.now
+        goal = self._first_goal()
         codes = {wait.code for wait in goal.upgrade.status.waits}
-        opening = goal.schedule(self.snapshot).next_turn
-        if codes & {Code.WINDOW, Code.PAUSED} and opening and opening > now:
-            self._note(Code.WINDOW)
-            self._note(Code.PAUSED)
-            self._tick(opening - now)
-        elif finished := standins.with_work_finished(
-            self.snapshot, goal.upgrade.status.waits, goal.spec.drain
-        ):
+        skips = (self._skip_schedule, self._skip_running_work, self._skip_system_watch, self._skip_profiles)
+        if any(skip(goal, codes) for skip in skips):
+            return True
+        if not goal.unfinished and (times := goal_of(self.upgrade, self.snapshot).awaited.values()):
+            return self._skip_to(min(map(moment, times)), Code.NOT_YET)
+        return any(skip(goal, codes) for skip in (self._skip_soak, self._skip_other_run, self._skip_pause))
+
+    def _skip_to(self, end: datetime | None, *codes: Code) -> bool:
+        """Advance the clock to `end` if that is in the future, and record the waits with these codes as passed."""
+        if end is None or end <= self.snapshot.now:
+            return False
+        for code in codes:
+            self._note(code)
+        self._tick(end - self.snapshot.now)
+        return True
+
+    def _skip_schedule(self, goal: Goal, codes: set[str]) -> bool:
+        if codes.isdisjoint({Code.WINDOW, Code.PAUSED}):
+            return False
+        return self._skip_to(goal.schedule(self.snapshot).next_turn, Code.WINDOW, Code.PAUSED)
+
+    def _skip_running_work(self, goal: Goal, codes: set[str]) -> bool:
+        finished = standins.with_work_finished(self.snapshot, goal.upgrade.status.waits, goal.spec.drain)
+        if finished:
             self._note(Code.RUNNING_WORK)
             self.snapshot = finished
-        elif Code.SYSTEM in codes and not self._watched:
-            self._watched = True
-            self.seconds += STEADY.total_seconds() if goal.name == self.name else 0
-            self._tick(STEADY)
-        elif Code.PROFILE in codes and (serving := standins.with_profiles(self.snapshot, self._profiles)):
-            self.snapshot = serving
-        elif not goal.unfinished and (times := goal_of(self.upgrade, self.snapshot).awaited.values()):
-            if (wait := min(map(moment, times)) - now) <= timedelta(0):
-                return False
-            self._note(Code.NOT_YET)
-            self._tick(wait)
-        elif Code.NOT_YET in codes and goal.following and goal.following.due and goal.following.due > now:
-            self._note(Code.NOT_YET)
-            self._tick(goal.following.due - now)
-        elif Code.OTHER_RUN in self._own_waits and goal.name != self.name and not self._gave_way:
-            # The other run is waiting for a person, so after a while it lets this run go first.
-            self._gave_way = True
-            self._tick(WAITS_BEFORE_GIVING_WAY)
-        elif Code.PAUSED in codes and goal.name == self.name and goal.spec.paused:
+        return finished is not None
+
+    def _skip_system_watch(self, goal: Goal, codes: set[str]) -> bool:
+        if Code.SYSTEM not in codes or self._watched:
+            return False
+        self._watched = True
+        self.seconds += STEADY.total_seconds() if goal.name == self.name else 0
+        self._tick(STEADY)
+        return True
+
+    def _skip_profiles(self, goal: Goal, codes: set[str]) -> bool:
+        serving = standins.with_profiles(self.snapshot, self._profiles) if Code.PROFILE in codes else None
+        self.snapshot = serving or self.snapshot
+        return serving is not None
+
+    def _skip_soak(self, goal: Goal, codes: set[str]) -> bool:
+        due = goal.following.due if goal.following else None
+        return Code.NOT_YET in codes and self._skip_to(due, Code.NOT_YET)
+
+    def _skip_other_run(self, goal: Goal, codes: set[str]) -> bool:
+        """The other run is waiting for a person, so after a while it lets this run go first."""
+        if Code.OTHER_RUN not in self._own_waits or goal.name == self.name or self._gave_way:
+            return False
+        self._gave_way = True
+        self._tick(WAITS_BEFORE_GIVING_WAY)
+        return True
+
+    def _skip_pause(self, goal: Goal, codes: set[str]) -> bool:
+        """Remove `spec.paused` or `spec.restartOnly`, as the operator will."""
+        if Code.PAUSED not in codes or goal.name != self.name:
+            return False
+        if goal.spec.paused:
             self._note(Code.PAUSED)
             self._edit(paused=False)
-        elif Code.PAUSED in codes and goal.name == self.name and goal.spec.restart_only is not None:
+            return True
+        if goal.spec.restart_only is not None:
             self._edit(restart_only=None)
-        else:
-            return False
-        return True
+            return True
+        return False
 
     def _first_goal(self) -> Goal:
         """Return the goal of the run that is first in the queue, or else the goal of the Upgrade being forecast."""
@@ -212,6 +246,7 @@ class Play:
         return {wait.code for wait in self.upgrade.status.waits}
 
     def _note(self, code: Code) -> None:
+        """Record the Upgrade's current wait with this code as passed, unless an earlier one is recorded."""
         self.passed = {
             wait.code: wait for wait in self.upgrade.status.waits if wait.code == code
         } | self.passed

@@ -107,6 +107,10 @@ def _phrase(fate: Fate, stopped: bool, loses_empty_dir: bool) -> str:
     return f"{action} ({cause} while {fate.obstacle})" if fate.obstacle else f"{action} ({cause})"
 
 
+def losing_data(outcomes: Sequence[PodOutcome]) -> tuple[str, ...]:
+    return tuple(each.pod for each in outcomes if each.loses_empty_dir)
+
+
 def bare_pods(drains: Sequence[NodeDrain]) -> tuple[str, ...]:
     """Return the pods that have no owner and that a drain leaves on their Node."""
     fates = (fate for drain in drains if is_drained(drain.policy, drain.snapshot) for fate in _living(drain))

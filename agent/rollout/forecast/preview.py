@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
+from itertools import starmap
 from statistics import median
 
 from msgspec.structs import replace as struct_replace
@@ -19,7 +20,7 @@ from agent.api.upgrade import Phase, Upgrade
 from agent.api.waits import Wait
 from agent.k0s.hazards import point_of_no_return, usual_etcd
 from agent.k0s.version import Minor, Version
-from agent.rollout.cluster.snapshot import Cluster
+from agent.rollout.cluster.snapshot import Cluster, Member
 from agent.rollout.drain.fates import is_drained
 from agent.rollout.executor.faults import halt_of
 from agent.rollout.executor.rollout import Rollout
@@ -35,7 +36,7 @@ from agent.rollout.report.notes import warnings
 from agent.rollout.triggers.backward import refused_request, rollback_request
 from agent.rollout.triggers.table import goal_of, itinerary, new_run, rollout_at_start
 
-# Estimates how long a run would take from the length of earlier runs.
+Itinerary = Sequence[tuple[str, Version]]
 
 
 class Estimate(Data, frozen=True):
@@ -45,38 +46,6 @@ class Estimate(Data, frozen=True):
     least: int
     most: int
     runs: int
-
-
-def estimate(past: Iterable[Run], restarts: int) -> Estimate | None:
-    """Estimate the length of a run with this many restarts.
-
-    Return None if there are no restarts, or if no earlier run that restarted a host has completed.
-    """
-    # Leave out halted runs, which did not make all of their restarts, and rollbacks, which differ from upgrades.
-    lengths = [
-        (run.ready - run.started).total_seconds()
-        + (run.ended - run.ready).total_seconds() / run.restarts * restarts
-        for run in past
-        if run.result == "Complete" and run.restarts > 0 and not run.rollback
-        if run.ready and run.ended and run.started <= run.ready <= run.ended
-    ]
-    if not (lengths and restarts):
-        return None
-    return Estimate(round(median(lengths)), round(min(lengths)), round(max(lengths)), len(lengths))
-
-
-def no_less_than(found: Estimate | None, least: float) -> Estimate | None:
-    """Raise the estimate to at least `least` seconds, since earlier runs may have had a shorter probation."""
-    if found is None:
-        return None
-    floor = math.ceil(least)
-    return Estimate(max(found.seconds, floor), max(found.least, floor), max(found.most, floor), found.runs)
-
-
-# Builds the report of what a run would do, by simulating the run. Nothing is written to the cluster.
-
-
-Itinerary = Sequence[tuple[str, Version]]
 
 
 class PlannedRestart(Data, frozen=True):
@@ -138,36 +107,27 @@ def preview(upgrade: Upgrade, snapshot: Cluster, files: Configs | None = None) -
     snapshot = with_upgrade(snapshot, upgrade)
     rollout = _rollout(upgrade.name, snapshot)
     played = play(upgrade.name, snapshot, partly | wholly)
-    if rollout.goal.following and (chosen := played.upgrade.status.follow):
-        # A followed release may be chosen only after its soak time, so use the choice that the simulation made.
-        stored = snapshot.upgrades[upgrade.name]
-        later = struct_replace(stored, status=struct_replace(stored.status, follow=chosen))
-        rollout = _rollout(
-            upgrade.name, replace(snapshot, upgrades=snapshot.upgrades | {upgrade.name: later})
-        )
-    goal, members, spec = rollout.goal, snapshot.members, rollout.spec
-    blockers = _blockers(played, goal)
+    rollout = _with_chosen_release(rollout, played, snapshot)
+    spec = rollout.spec
+    blockers = _blockers(played, rollout.goal)
     restarts = [*played.restarts, *(_remaining_restarts(played) if blockers else ())]
     order = tuple(dict.fromkeys(name for name, _ in restarts))
-    moves = [(name, Version.parse(version)) for name, version in restarts if Version.of(version)]
-    of_controllers = [(name, version) for name, version in moves if members[name].controller]
-    opening = next_opening(goal.spec.windows, snapshot.now)
-    statuses = (each.status for each in snapshot.upgrades.values())
-    past = (run for status in statuses for run in (status.run, *status.history) if run)
-    drains, restarting = fates.drains(rollout, order), set(order)
+    of_controllers = [(name, to) for name, to in _itinerary(restarts) if snapshot.members[name].controller]
+    opening = next_opening(rollout.goal.spec.windows, snapshot.now)
+    drains = fates.drains(rollout, order)
     outcomes = fates.outcomes(drains)
     diff = config_diff(spec.config.change, rollout.members, snapshot, partly, wholly) if spec.config else ()
     return Preview(
         order=order,
-        done=tuple(member.name for member in rollout.members if member.name not in restarting),
+        done=_not_restarting(rollout, set(order)),
         hops=(*rollout.run.path, rollout.run.version) if restarts and rollout.target else (),
-        restarts=tuple(PlannedRestart(name, version) for name, version in restarts),
-        reverted=tuple(name for name, to in moves if to < (members[name].version or to)),
+        restarts=tuple(starmap(PlannedRestart, restarts)),
+        reverted=_going_back(_itinerary(restarts), snapshot),
         blocking_budgets=tuple(fates.blocking_budgets(drains)),
         no_return=tuple(_no_return(snapshot, of_controllers)),
         api_outages=len(of_controllers) if len(snapshot.controllers) <= 2 else 0,
         next_window=opening if opening > snapshot.now else None,
-        duration=no_less_than(estimate(past, len(restarts)), played.seconds),
+        duration=_no_less_than(estimate(_past_runs(snapshot), len(restarts)), played.seconds),
         k0sctl=k0sctl_changes(spec, snapshot.hosts.values(), rollout.run.hosts),
         notes=tuple(_notes(rollout, order, played, partly.keys() - wholly.keys())),
         blockers=blockers,
@@ -175,11 +135,38 @@ def preview(upgrade: Upgrade, snapshot: Cluster, files: Configs | None = None) -
         waits=tuple(map(_undated, played.passed.values())),
         least_seconds=None if blockers else math.ceil(played.seconds),
         config_diff=tuple(diff),
-        losing_data=tuple(each.pod for each in outcomes if each.loses_empty_dir),
+        losing_data=fates.losing_data(outcomes),
         bare_pods=fates.bare_pods(drains),
         reboots=tuple(dict.fromkeys([*played.reboots, *fates.rebooting(rollout, order)])),
         pods=outcomes,
     )
+
+
+def _with_chosen_release(rollout: Rollout, played: Play, snapshot: Cluster) -> Rollout:
+    """Return the Rollout of the release that the simulation chose, which may be only after its soak time."""
+    chosen = played.upgrade.status.follow
+    if not (rollout.goal.following and chosen):
+        return rollout
+    stored = snapshot.upgrades[played.name]
+    later = struct_replace(stored, status=struct_replace(stored.status, follow=chosen))
+    return _rollout(played.name, replace(snapshot, upgrades=snapshot.upgrades | {played.name: later}))
+
+
+def _itinerary(restarts: Iterable[tuple[str, str]]) -> Itinerary:
+    return [(name, Version.parse(version)) for name, version in restarts if Version.of(version)]
+
+
+def _going_back(restarts: Itinerary, snapshot: Cluster) -> tuple[str, ...]:
+    return tuple(name for name, to in restarts if to < (snapshot.members[name].version or to))
+
+
+def _not_restarting(rollout: Rollout, restarting: set[str]) -> tuple[str, ...]:
+    return tuple(member.name for member in rollout.members if member.name not in restarting)
+
+
+def _past_runs(snapshot: Cluster) -> list[Run]:
+    statuses = (each.status for each in snapshot.upgrades.values())
+    return [run for status in statuses for run in (status.run, *status.history) if run]
 
 
 def _rollout(name: str, snapshot: Cluster) -> Rollout:
@@ -228,16 +215,11 @@ def _remaining_restarts(played: Play) -> list[tuple[str, str]]:
     return [*((each.name, each.status.version) for each in for_config), *moves]
 
 
-def rollback_refusal(upgrade: Upgrade, host: str, snapshot: Cluster) -> str:
-    """Return why `agentctl rollback` of this host, or of ALL_HOSTS, would be refused or would halt. Empty if
-    neither.
-    """
+def rollback_refusal(upgrade: Upgrade, host: str, snapshot: Cluster) -> str | None:
+    """Return why `agentctl rollback` of this host, or of ALL_HOSTS, would be refused or would halt, or None."""
     goal = goal_of(upgrade, snapshot)
-    run, asked = upgrade.status.run, goal.requests.rollback
-    going = asked or (some(run.hosts) if run and run.rollback and not run.ended else "")
-    if host != ALL_HOSTS and going not in ("", host):
-        going = "Every host" if going == ALL_HOSTS or (run and run.back_to) else going
-        return f"{going} is being rolled back, and one host goes at a time. See `agentctl why`."
+    if host != ALL_HOSTS and (other := _other_rollback(goal, upgrade.status.run, host)):
+        return f"{other} is being rolled back, and one host goes at a time. See `agentctl why`."
     goal = replace(goal, requests=Requests(goal.requests.run, rollback=host))
     if not goal.rollback:
         return (
@@ -245,7 +227,15 @@ def rollback_refusal(upgrade: Upgrade, host: str, snapshot: Cluster) -> str:
             or f"Upgrade {goal.name} was changed, and its new run has not begun. See `agentctl why`."
         )
     halt = halt_of(Rollout(goal, new_run(goal, snapshot, rollback_request(goal, snapshot)), snapshot))
-    return refused_request(goal, snapshot) or (halt.message if halt else "")
+    return refused_request(goal, snapshot) or (halt.message if halt else None)
+
+
+def _other_rollback(goal: Goal, run: Run | None, host: str) -> str | None:
+    """Return who is being rolled back, in words, unless that is nobody or only `host`."""
+    going = goal.requests.rollback or (some(run.hosts) if run and run.rollback and not run.ended else None)
+    if not going or going == host:
+        return None
+    return "Every host" if going == ALL_HOSTS or (run and run.back_to) else going
 
 
 def _no_return(snapshot: Cluster, restarts: Itinerary) -> Iterator[NoReturn]:
@@ -288,14 +278,12 @@ def _notes(rollout: Rollout, order: Sequence[str], played: Play, assumed: set[st
 
     `assumed` names the controllers whose k0s.yaml was not read, and is assumed to be as earlier runs left it.
     """
-    spec = rollout.spec
     if order:
         yield from warnings(rollout)
     yield from _costs_of_going_back(rollout, order)
     if rollout.goal.following and (outlook := follow.outlook(rollout.goal.following, "")):
         yield outlook
-    running = {each.version.minor for each in rollout.controllers if each.version}
-    if order and len({stop.minor for stop in rollout.stops} - running) > 1:
+    if order and _minors_crossed(rollout) > 1:
         yield (
             "`agentctl rollback --all` cannot undo this run: controllers go back one minor at a time, "
             "and keep the binary of only their last stop."
@@ -304,18 +292,63 @@ def _notes(rollout: Rollout, order: Sequence[str], played: Play, assumed: set[st
         if rollout.goal.upgrade.status.phase is Phase.COMPLETE:
             yield "it is already Complete with this spec, so only `agentctl retry` starts a run"
         return
-    edited = [each for each in rollout.members if (step := rollout.steps.get(each.name)) and step.config]
-    edited = [each for each in edited if spec.config and file_change(each.host, spec.config.change)]
-    staying = [each.name for each in edited if spec.version in (None, each.status.version)]
+    yield from _notes_on_unread_configs(rollout, order, played, assumed)
+    yield from _notes_on_held_hosts(rollout, played)
+
+
+def _minors_crossed(rollout: Rollout) -> int:
+    running = {each.version.minor for each in rollout.controllers if each.version}
+    return len({stop.minor for stop in rollout.stops} - running)
+
+
+def _notes_on_unread_configs(
+    rollout: Rollout, order: Sequence[str], played: Play, assumed: set[str]
+) -> Iterator[str]:
+    staying = [each.name for each in rollout.members if _only_config_file_changes(rollout, each)]
     if unseen := [name for name in staying if name not in played.configs]:
         yield f"k0s.yaml was not read on {some(unseen)}. One that runs with these values already does not restart."
     if spared := [name for name in staying if name in assumed and name not in order]:
         yield f"An earlier run put these values on {some(spared)}. One whose k0s.yaml was edited since restarts."
+
+
+def _only_config_file_changes(rollout: Rollout, member: Member) -> bool:
+    spec, step = rollout.spec, rollout.steps.get(member.name)
+    edited = step and step.config and spec.config and file_change(member.host, spec.config.change)
+    return bool(edited) and spec.version in (None, member.status.version)
+
+
+def _notes_on_held_hosts(rollout: Rollout, played: Play) -> Iterator[str]:
     stopping = {wait.host for wait in played.stuck}
     for each in rollout.members:
         if each.status.phase is State.BLOCKED and each.name not in stopping:
             yield f"{each.name} is Blocked now, and may be in this run too: {each.status.message}"
-    if spec.restart_only is not None:
+    if rollout.spec.restart_only is not None:
         yield "spec.restartOnly is set: a host that it leaves out stages and checks, and then waits."
-    if spec.paused:
+    if rollout.spec.paused:
         yield "spec.paused is true: the hosts stage and check, and none restarts until it is false."
+
+
+def estimate(past: Iterable[Run], restarts: int) -> Estimate | None:
+    """Estimate the length of a run with this many restarts.
+
+    Return None if there are no restarts, or if no earlier run that restarted a host has completed.
+    """
+    # Leave out halted runs, which did not make all of their restarts, and rollbacks, which differ from upgrades.
+    lengths = [
+        (run.ready - run.started).total_seconds()
+        + (run.ended - run.ready).total_seconds() / run.restarts * restarts
+        for run in past
+        if run.result == "Complete" and run.restarts > 0 and not run.rollback
+        if run.ready and run.ended and run.started <= run.ready <= run.ended
+    ]
+    if not (lengths and restarts):
+        return None
+    return Estimate(round(median(lengths)), round(min(lengths)), round(max(lengths)), len(lengths))
+
+
+def _no_less_than(found: Estimate | None, least: float) -> Estimate | None:
+    """Raise the estimate to at least `least` seconds, since earlier runs may have had a shorter probation."""
+    if found is None:
+        return None
+    floor = math.ceil(least)
+    return Estimate(max(found.seconds, floor), max(found.least, floor), max(found.most, floor), found.runs)

@@ -1,4 +1,8 @@
-"""Stand-ins for the API server, Kubernetes and the agents. Each does at once what it is asked."""
+"""Stand-ins for the API server, Kubernetes and the agents.
+
+A write takes effect at once, and an evicted pod is Ready elsewhere at once. An agent does what its Host asks at once,
+and succeeds unless its status shows that it would fail.
+"""
 
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping
@@ -15,6 +19,7 @@ from agent.api.host import (
     DirectoryStatus,
     DrainHooks,
     Host,
+    HostSpec,
     HostStatus,
     ImageList,
     ImageStatus,
@@ -39,10 +44,6 @@ from agent.rollout.drain.pods import blocking_budgets
 from agent.rollout.executor.usergates import gates_to_read
 from agent.rollout.intent.configs import KUBELET, served_profiles
 
-# A simulated API server and Kubernetes. Writes take effect at once, and an evicted pod is Ready elsewhere at
-# once.
-
-
 # The field of the snapshot that holds each kind.
 _BY_NAME = {
     kinds.UPGRADE.name: "upgrades",
@@ -52,6 +53,11 @@ _BY_NAME = {
 }
 _BY_KEY = {kinds.ROLE.name: "roles", kinds.ROLE_BINDING.name: "role_bindings"}
 _SINGLE = {kinds.LEASE.name: "lease", kinds.CLUSTER_CONFIG.name: "cluster_config"}
+_LATER = datetime(9000, 1, 1, tzinfo=UTC)
+_AT_REST = (State.IDLE, State.STAGING, State.BLOCKED, State.PREPARED, State.ROLLED_BACK)
+_IN_A_TURN = (State.SWITCHING, State.VERIFYING, State.PROBATION)
+# For each controller, the fields of k0s.yaml that its running k0s is known to have read.
+Configs = Mapping[str, Json]
 
 
 def with_upgrade(snapshot: Cluster, wanted: Upgrade) -> Cluster:
@@ -84,7 +90,7 @@ def with_gates_read(snapshot: Cluster, found: Iterable[GateReading]) -> Cluster:
     gates = gates_to_read(snapshot)
     if not gates:
         return snapshot
-    readings = tuple(GateReading(gate, snapshot.turns_ended, closed.get(gate, "")) for gate in gates)
+    readings = tuple(GateReading(gate, snapshot.turns_ended, closed.get(gate)) for gate in gates)
     return dataclasses.replace(snapshot, gate_readings=readings)
 
 
@@ -119,24 +125,7 @@ def with_work_finished(snapshot: Cluster, waits: Iterable[Wait], policy: Drain) 
 
 def written(snapshot: Cluster, writes: list[Write]) -> Cluster:
     """Return the snapshot with the writes applied. If they change nothing, the same object is returned."""
-    changed: dict[str, Any] = {}
-    for write in writes:
-        kind = write.kind.name
-        if field := "decisions" if write.kind is kinds.DECISIONS else _SINGLE.get(kind):
-            if (new := _patched(getattr(snapshot, field), write)) != getattr(snapshot, field):
-                changed[field] = new
-        elif field := _BY_NAME.get(kind) or _BY_KEY.get(kind):
-            key = write.name if kind in _BY_NAME else f"{write.namespace}/{write.name}"
-            old = getattr(snapshot, field).get(key)
-            new = None if write.verb == "delete" else _patched(old, write)
-            if new == old:
-                continue
-            if field not in changed:
-                changed[field] = dict(getattr(snapshot, field))
-            if new is None:
-                del changed[field][key]
-            else:
-                changed[field][key] = new
+    changed = _single_objects(snapshot, writes) | _collections(snapshot, writes)
     if locks := {write.key: write for write in writes if write.kind is kinds.DAEMON_SET}:
         # kured keeps its lock on its DaemonSet, and no turn begins until the coordinator holds it.
         due = ((each, locks.get(f"{kinds.DAEMON_SET.name} {each.key}")) for each in snapshot.daemon_sets)
@@ -144,6 +133,37 @@ def written(snapshot: Cluster, writes: list[Write]) -> Cluster:
     if workloads := _drained(snapshot, [write for write in writes if write.kind is kinds.POD]):
         changed["workloads"] = workloads
     return dataclasses.replace(snapshot, **changed) if changed else snapshot
+
+
+def _single_objects(snapshot: Cluster, writes: list[Write]) -> dict[str, Any]:
+    """Return the new value of each field of the snapshot that holds one object, if the writes change it."""
+    changed = {}
+    for write in writes:
+        field = "decisions" if write.kind is kinds.DECISIONS else _SINGLE.get(write.kind.name)
+        if field and (new := _patched(getattr(snapshot, field), write)) != getattr(snapshot, field):
+            changed[field] = new
+    return changed
+
+
+def _collections(snapshot: Cluster, writes: list[Write]) -> dict[str, Any]:
+    """Return the new value of each field of the snapshot that holds a dict of objects, if the writes change it."""
+    changed: dict[str, Any] = {}
+    for write in writes:
+        kind = write.kind.name
+        if not (field := _BY_NAME.get(kind) or _BY_KEY.get(kind)):
+            continue
+        key = write.name if kind in _BY_NAME else f"{write.namespace}/{write.name}"
+        old = getattr(snapshot, field).get(key)
+        new = None if write.verb == "delete" else _patched(old, write)
+        if new == old:
+            continue
+        if field not in changed:
+            changed[field] = dict(getattr(snapshot, field))
+        if new is None:
+            del changed[field][key]
+        else:
+            changed[field][key] = new
+    return changed
 
 
 def _patched(old: object, write: Write) -> object:
@@ -188,17 +208,6 @@ def _moved(workloads: Workloads, leaving: set[int]) -> Workloads:
     return dataclasses.replace(workloads, pods=tuple(moved))
 
 
-# Simulated agents. Each does what its Host asks at once, and succeeds unless its status shows that it would fail.
-
-
-# For each controller, the fields of k0s.yaml that its running k0s is known to have read.
-Configs = Mapping[str, Json]
-
-_LATER = datetime(9000, 1, 1, tzinfo=UTC)
-_AT_REST = (State.IDLE, State.STAGING, State.BLOCKED, State.PREPARED, State.ROLLED_BACK)
-_IN_A_TURN = (State.SWITCHING, State.VERIFYING, State.PROBATION)
-
-
 def file_change(host: Host, config: Json | None) -> Json:
     """Return the part of a config change that goes into this host's k0s.yaml."""
     machine = host.status.machine
@@ -227,41 +236,57 @@ def needs_restart(host: Host, step: Step, configs: Configs, changing: Collection
 
 def reported_status(host: Host, configs: Configs, changing: Collection[str] = ()) -> HostStatus:
     """Return the status that the host's agent would report for its current spec, before any restart."""
-    spec, status = host.spec, host.status
+    step, status = host.spec.step, host.status
     if status.agent is None or status.phase not in _AT_REST:
         return status
-    known = {(each.upgrade, each.hash): each for each in status.directories}
-    wanted = ((each.upgrade, each.hash) for each in spec.directories)
-    directories = tuple(known.get(each) or DirectoryStatus(*each, ready=True) for each in wanted)
-    if directories != status.directories:
-        status = replace(status, directories=directories)
-    if spec.images and (status.images is None or status.images.hash != spec.images.hash):
-        status = replace(status, images=ImageStatus(spec.images.hash))
-    if status.drain_hooks and status.drain_hooks.id != spec.draining:
-        status = replace(status, drain_hooks=DrainHooks(spec.draining))
-    if spec.step is None:
+    status = _with_side_work_done(host.spec, _with_directories_ready(host.spec, status))
+    if step is None or _has_answered(status, step):
         return status
-    if spec.controller and (status.image_list is None or status.image_list.step != spec.step.hash):
-        status = replace(status, image_list=ImageList(spec.step.hash))
-    said = status.step
-    if said and said.hash == spec.step.hash:
-        unfinished = status.phase is State.STAGING or any(c.result is Result.DEFERRED for c in said.checks)
-        if not unfinished or status.phase is State.BLOCKED:
-            return status
-    report = StepStatus(spec.step.hash, spec.step.version)
-    restarts = needs_restart(host, spec.step, configs, changing)
-    if wait := _obstacle(status, spec.step, restarts):
+    report = StepStatus(step.hash, step.version)
+    restarts = needs_restart(host, step, configs, changing)
+    if wait := _unsupported(status, step) or _obstacle(status, step, restarts):
         return replace(status, phase=State.BLOCKED, wait=wait, step=report)
     phase = State.PREPARED if restarts else State.IDLE
     return replace(status, phase=phase, wait=None, step=replace(report, done=not restarts))
 
 
+def _with_directories_ready(spec: HostSpec, status: HostStatus) -> HostStatus:
+    known = {(each.upgrade, each.hash): each for each in status.directories}
+    wanted = ((each.upgrade, each.hash) for each in spec.directories)
+    directories = tuple(known.get(each) or DirectoryStatus(*each, ready=True) for each in wanted)
+    return status if directories == status.directories else replace(status, directories=directories)
+
+
+def _with_side_work_done(spec: HostSpec, status: HostStatus) -> HostStatus:
+    """Return the status once the host has listed and pulled the system images, and run its drain hooks."""
+    if spec.images and (status.images is None or status.images.hash != spec.images.hash):
+        status = replace(status, images=ImageStatus(spec.images.hash))
+    if status.drain_hooks and status.drain_hooks.id != spec.draining:
+        status = replace(status, drain_hooks=DrainHooks(spec.draining))
+    step, listed = spec.step, status.image_list
+    if step and spec.controller and (listed is None or listed.step != step.hash):
+        status = replace(status, image_list=ImageList(step.hash))
+    return status
+
+
+def _has_answered(status: HostStatus, step: Step) -> bool:
+    """Whether the host has given its final answer to this step: it is either ready for it, or Blocked."""
+    if status.step is None or status.step.hash != step.hash:
+        return False
+    deferred = any(check.result is Result.DEFERRED for check in status.step.checks)
+    return status.phase is State.BLOCKED or not (status.phase is State.STAGING or deferred)
+
+
+def _unsupported(status: HostStatus, step: Step) -> Wait | None:
+    able = status.agent.capabilities if status.agent else ()
+    if able and (missing := [need for need in step.needs if need not in able]):
+        reason = f"this agent cannot do {', '.join(missing)}"
+        return Wait(Code.UNSUPPORTED, reason, "Upgrade k0s-agent on this host.")
+    return None
+
+
 def _obstacle(status: HostStatus, step: Step, restarts: bool) -> Wait | None:
     """Return the wait that would block this step, judging by what the host has already reported, or None."""
-    able = status.agent.capabilities if status.agent else ()
-    if able and (lacking := [need for need in step.needs if need not in able]):
-        reason = f"this agent cannot do {', '.join(lacking)}"
-        return Wait(Code.UNSUPPORTED, reason, "Upgrade k0s-agent on this host.")
     wait, last = status.wait, status.step
     if not status.version:
         return wait or Wait(Code.K0S_DOWN, status.problem or "k0s is not running", "Start k0s there.")

@@ -86,7 +86,7 @@ class Goal:
             spec, inputs = _checked(msgspec.json.encode(upgrade.spec))
             _refuse_own_label(upgrade.name, spec)
         except BadInput as error:
-            return cls(upgrade, upgrade.spec, str(error), "", requests, Selection((), ""), failures)
+            return cls(upgrade, upgrade.spec, str(error), "", requests, Selection(()), failures)
         goal = cls(upgrade, spec, "", inputs, requests, select(spec, snapshot.members.values()), failures)
         return _following(goal, spec.follow, snapshot) if spec.follow else goal
 

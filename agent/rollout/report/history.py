@@ -62,21 +62,16 @@ def joined(
     With `whole`, unfinished runs come with all that is known of them. Without it, the result is cut down for
     storing.
     """
-    entries = {each.key: _orphaned(each, now) for each in stored.runs}
-    earlier = {each.key: each for each in stored.runs}
-    for upgrade in upgrades:
-        for run in filter(None, (upgrade.status.run, *upgrade.status.history)):
-            key = run_key(upgrade, run)
-            was = earlier.get(key)
-            kept = was.run if was and not (was.run.ended or run.ended) else _recorded(run)
-            entries[key] = HistoryEntry(upgrade.name, key, run if whole else kept, was.turns if was else ())
-    told, local = defaultdict(list), set(stored.local_rollbacks)
+    entries = _entries(stored, upgrades, now, whole)
+    reported, local = defaultdict(list), set(stored.local_rollbacks)
     ended = None if whole else {key for key, each in entries.items() if each.run.ended}
     for each in _turns(hosts, ended):
-        told[each.turn.run].append(each)
+        reported[each.turn.run].append(each)
         local |= {each} if each.turn.local else set()
     runs = (
-        _with_turns(each, told[each.key]) if told.get(each.key) and (whole or each.run.ended) else each
+        _with_turns(each, reported[each.key])
+        if reported.get(each.key) and (whole or each.run.ended)
+        else each
         for each in entries.values()
     )
     newest = sorted(
@@ -85,6 +80,21 @@ def joined(
     return History(
         runs=tuple(newest if whole else newest[:MOST_RUNS]), local_rollbacks=_latest(local)[:MOST_LOCAL]
     )
+
+
+def _entries(
+    stored: History, upgrades: Iterable[Upgrade], now: datetime, whole: bool
+) -> dict[str, HistoryEntry]:
+    """Return an entry for each run that is stored or that an Upgrade reports, by the run's key."""
+    entries = {each.key: _orphaned(each, now) for each in stored.runs}
+    earlier = {each.key: each for each in stored.runs}
+    for upgrade in upgrades:
+        for run in filter(None, (upgrade.status.run, *upgrade.status.history)):
+            key = run_key(upgrade, run)
+            was = earlier.get(key)
+            kept = was.run if was and not (was.run.ended or run.ended) else _recorded(run)
+            entries[key] = HistoryEntry(upgrade.name, key, run if whole else kept, was.turns if was else ())
+    return entries
 
 
 def _orphaned(entry: HistoryEntry, now: datetime) -> HistoryEntry:
@@ -116,8 +126,8 @@ def _turns(hosts: Iterable[Host], runs: set[str] | None) -> Iterator[HostTurn]:
                 yield HostTurn(host.name, replace(cut, message=turn.message[:300], backup=turn.backup[:200]))
 
 
-def _with_turns(entry: HistoryEntry, told: list[HostTurn]) -> HistoryEntry:
-    turns = _latest({*entry.turns, *told})
+def _with_turns(entry: HistoryEntry, reported: list[HostTurn]) -> HistoryEntry:
+    turns = _latest({*entry.turns, *reported})
     if len(turns) > MOST_TURNS:
         turns = tuple(sorted(turns, key=lambda each: each.turn.outcome is Outcome.SUCCEEDED))[:MOST_TURNS]
     return replace(entry, turns=tuple(sorted(turns, key=_in_order)))

@@ -27,6 +27,7 @@ _AUTOPILOT_WEDGED = (
 
 
 def armed(snapshot: Cluster) -> Iterator[str]:
+    """Yield a warning if another upgrade tool is set to act on the cluster."""
     if snapshot.upgraders:
         yield f"{ARMED}, and may restart hosts outside the budget: {some(snapshot.upgraders)}. Delete it."
 
@@ -45,22 +46,45 @@ def standing_warnings(spec: UpgradeSpec, members: Iterable[Member]) -> Iterator[
 
 
 def warnings(rollout: Rollout) -> Iterator[str]:
-    snapshot, members = rollout.snapshot, rollout.members
+    """Yield the run's warnings. The status lists only the first ones, so the order matters."""
+    snapshot = rollout.snapshot
     yield from armed(snapshot)
-    controllers = len(snapshot.controllers)
-    if rollout.target and controllers <= 2 and any(member.controller for member in rollout.pending):
+    if rollout.target:
+        yield from _api_outage(rollout)
+        yield from _owned_by_cluster_api(rollout)
+    if (state := autopilot_state(snapshot)) in _AUTOPILOT_WEDGED:
+        yield f"The Autopilot Plan is wedged in state {state}, and upgrades nothing. {AUTOPILOT_REMEDY}"
+    yield from _hosts_passed_over(rollout)
+    yield from removedapis.warnings(rollout)
+    yield from interruptions(rollout)
+    yield from _pin_warnings(rollout)
+    yield from profiles.left_out(rollout)
+    yield from rollout.system.warnings()
+    yield from _reported_by_hosts(rollout)
+
+
+def _api_outage(rollout: Rollout) -> Iterator[str]:
+    controllers = len(rollout.snapshot.controllers)
+    if controllers <= 2 and any(member.controller for member in rollout.pending):
         count = "one controller" if controllers == 1 else "two controllers"
         yield f"With {count}, the Kubernetes API is down while a controller restarts."
+
+
+def _owned_by_cluster_api(rollout: Rollout) -> Iterator[str]:
     owned = [
-        each.name for each in members if each.node and MACHINE_ANNOTATION in each.node.metadata.annotations
+        each.name
+        for each in rollout.members
+        if each.node and MACHINE_ANNOTATION in each.node.metadata.annotations
     ]
-    if rollout.target and owned and GROUP_ANNOTATION not in rollout.goal.upgrade.metadata.annotations:
+    if owned and GROUP_ANNOTATION not in rollout.goal.upgrade.metadata.annotations:
         yield (
             f"Cluster API owns {some(owned)}. A replacement Machine would come back on its template's version, "
             f"so set {rollout.target} there too."
         )
-    if (state := autopilot_state(snapshot)) in _AUTOPILOT_WEDGED:
-        yield f"The Autopilot Plan is wedged in state {state}, and upgrades nothing. {AUTOPILOT_REMEDY}"
+
+
+def _hosts_passed_over(rollout: Rollout) -> Iterator[str]:
+    snapshot = rollout.snapshot
     if gone := [name for name in rollout.run.hosts if name not in snapshot.hosts]:
         yield f"Left the cluster during the run: {some(gone)}."
     if snapshot.left_out:
@@ -70,13 +94,12 @@ def warnings(rollout: Rollout) -> Iterator[str]:
         )
     if rollout.absent:
         yield f"Absent, and passed under workers.maxAbsent: {some(rollout.absent)}."
-    yield from removedapis.warnings(rollout)
-    yield from interruptions(rollout)
-    yield from pin_warnings(rollout)
-    yield from profiles.left_out(rollout)
-    yield from rollout.system.warnings()
+
+
+def _reported_by_hosts(rollout: Rollout) -> Iterator[str]:
+    """Yield each warning of the hosts' preflight checks and directories once, with the hosts that report it."""
     found = defaultdict(list)
-    for member in members:
+    for member in rollout.members:
         report = rollout.report(member)
         for check in report.checks if report else ():
             if check.result is Result.WARN:
@@ -87,10 +110,8 @@ def warnings(rollout: Rollout) -> Iterator[str]:
     yield from (f"{some(sorted(hosts))}: {finding}" for finding, hosts in found.items())
 
 
-# Warns about images whose version the cluster's config pins, since an upgrade does not change them.
-
-
-def pin_warnings(rollout: Rollout) -> Iterator[str]:
+def _pin_warnings(rollout: Rollout) -> Iterator[str]:
+    """Warn about images whose version the cluster's config pins, since an upgrade does not change them."""
     target = rollout.target
     if target is None or rollout.rules.repair:
         return

@@ -6,17 +6,19 @@ from itertools import chain, islice
 
 from msgspec.structs import replace
 
+from agent.api.host import KeptStatus
 from agent.api.run import ConfigUndo, Halt, Run, RunPhase
 from agent.api.units import some
 from agent.api.upgrade import Failure, Phase, UpgradeStatus
 from agent.api.waits import Code, Wait
-from agent.k0s.version import ARCHITECTURES
-from agent.rollout.cluster.snapshot import Cluster
+from agent.k0s.version import ARCHITECTURES, Version
+from agent.rollout.cluster.snapshot import Cluster, Member
 from agent.rollout.executor.faults import RELEASE_FAILED, system_fault
+from agent.rollout.executor.rollout import Rollout
 from agent.rollout.intent.configs import described
 from agent.rollout.intent.failures import LONGEST_CAUSE, release_of, tried_before
 from agent.rollout.intent.goal import Goal, rolled_back_locally
-from agent.rollout.report import notes, status
+from agent.rollout.report import notes
 from agent.rollout.report.history import summary
 from agent.rollout.report.status import MOST_LISTED, waiting
 from agent.rollout.slots.turns import Turns
@@ -64,6 +66,7 @@ def started(goal: Goal, run: Run, halt: Halt | None) -> UpgradeStatus:
 
 
 def _followed_by(run: Run, status: UpgradeStatus) -> UpgradeStatus:
+    """Return a fresh status for the new run, with the run before it moved to the history."""
     history = status.history
     if last := status.run:
         last = last if last.ended else last.ended_as(RunPhase.SUPERSEDED, run.started)
@@ -80,9 +83,10 @@ def _followed_by(run: Run, status: UpgradeStatus) -> UpgradeStatus:
     )
 
 
-def _taking_back(run: Run) -> str:
+def _taking_back(run: Run) -> str | None:
+    """Return the sentences that explain a run which undoes a failure, or None for any other run."""
     what = f"{some(run.hosts)} back to {run.version}" if run.version else "the worker profile back"
-    return run.cause and f"{run.cause}. Taking {what}."
+    return f"{run.cause}. Taking {what}." if run.cause else None
 
 
 def running(
@@ -113,24 +117,15 @@ def running(
 def _advanced(turns: Turns) -> Run:
     """Return the run, updated with what this pass has found out."""
     rollout, run = turns.rollout, turns.rollout.run
-    staged = {
-        each.arch: report.sha256
-        for each in rollout.members
-        if each.arch in ARCHITECTURES
-        if (report := rollout.report(each)) and report.sha256 and report.version == run.version
-    }
-    controllers_done = not (
-        turns.stopped or turns.preparing or any(each.controller for each in rollout.pending)
-    )
     run = replace(
         run,
-        digests=staged | run.digests,
+        digests=_staged_digests(rollout) | run.digests,
         path=tuple(map(str, rollout.stops)),
         system=rollout.system.record,
         images=turns.images.known,
         ready=run.ready or (None if turns.preparing or turns.halt else rollout.snapshot.stamp),
         begun=run.begun or rollout.begun,
-        configured=run.configured or (bool(rollout.profiles) and controllers_done),
+        configured=run.configured or (bool(rollout.profiles) and _controllers_done(turns)),
         absent=tuple(dict.fromkeys((*rollout.absent, *(name for name in run.absent if name in run.settled)))),
     )
     if turns.halt:
@@ -139,6 +134,20 @@ def _advanced(turns: Turns) -> Run:
     # later halt.
     run = run if run.rollback else replace(run, retry=rollout.spec.retry or "")
     return run.moved_to(RunPhase.ROLLING if run.ready else RunPhase.PREPARING)
+
+
+def _staged_digests(rollout: Rollout) -> dict[str, str]:
+    """Return the SHA-256 of the run's binary as the hosts have staged it, by architecture."""
+    return {
+        each.arch: report.sha256
+        for each in rollout.members
+        if each.arch in ARCHITECTURES
+        if (report := rollout.report(each)) and report.sha256 and report.version == rollout.run.version
+    }
+
+
+def _controllers_done(turns: Turns) -> bool:
+    return not (turns.stopped or turns.preparing or any(each.controller for each in turns.rollout.pending))
 
 
 def _with_progress(turns: Turns, run: Run) -> UpgradeStatus:
@@ -164,12 +173,16 @@ def _phase_under_way(turns: Turns, waits: list[Wait]) -> tuple[Phase, list[Wait]
         return Phase.PREPARING, waits
     if rollout.pause and all(slot.upgrade != rollout.goal.name for slot in rollout.snapshot.ledger.slots):
         return Phase.PAUSED, [rollout.pause, *waits]
-    if rollout.wave and not (turns.line or rollout.slots or waits):
-        reason = f"spec.restartOnly leaves out {some(each.name for each in rollout.wave)}"
+    return (Phase.ROLLING, waits) if rollout.slots else _phase_between_turns(turns, waits)
+
+
+def _phase_between_turns(turns: Turns, waits: list[Wait]) -> tuple[Phase, list[Wait]]:
+    if turns.rollout.wave and not (turns.line or waits):
+        reason = f"spec.restartOnly leaves out {some(each.name for each in turns.rollout.wave)}"
         remedy = "Add the next host to spec.restartOnly, or remove that field."
         return Phase.PAUSED, [Wait(Code.PAUSED, reason, remedy)]
-    closed = not rollout.slots and any(wait.code == Code.WINDOW for wait in waits)
-    return Phase.PENDING if closed else Phase.ROLLING, waits
+    window_closed = any(wait.code == Code.WINDOW for wait in waits)
+    return Phase.PENDING if window_closed else Phase.ROLLING, waits
 
 
 def _halted(turns: Turns, halt: Halt, status: UpgradeStatus, run: Run, waits: list[Wait]) -> UpgradeStatus:
@@ -191,20 +204,42 @@ def _halted(turns: Turns, halt: Halt, status: UpgradeStatus, run: Run, waits: li
 
 
 def _with_way_back(halt: Halt, goal: Goal, run: Run, snapshot: Cluster) -> Halt:
-    present = [snapshot.members[name] for name in run.hosts if name in snapshot.members]
-    left = status.left_behind(run, present, goal.following is not None)
-    return replace(halt, message=f"{halt.message.rstrip('.')}. {left}") if left else halt
+    """Add to the halt's message the hosts that are left on the new version, and how to take them back."""
+    present = (snapshot.members[name] for name in run.hosts if name in snapshot.members)
+    ahead = [(each, way) for each in present if (way := _binary_to_go_back_to(each, run))]
+    if run.rollback or not ahead:
+        return halt
+    versions = some(sorted({each.status.version for each, _ in ahead}))
+    left = f"Left on {versions}: {some(each.name for each, _ in ahead)}."
+    return replace(halt, message=f"{halt.message.rstrip('.')}. {left} {_how_to_go_back(ahead, goal)}")
+
+
+def _binary_to_go_back_to(member: Member, run: Run) -> KeptStatus | None:
+    """Return the binary that a rollback would start, or None if the run has not raised the host's version."""
+    status, previous = member.status, member.status.kept
+    if not (member.version and previous and status.version in (run.version, *run.path)):
+        return None
+    if (Version.of(previous.version) or member.version) >= member.version:
+        return None
+    last_good = member.host.spec.last_good
+    return (status.kept_of(last_good.version) if last_good else None) or previous
+
+
+def _how_to_go_back(ahead: list[tuple[Member, KeptStatus]], goal: Goal) -> str:
+    for member, binary in ahead:
+        if binary.danger:
+            return f"{member.name} cannot go back: {binary.danger.rstrip('.')}."
+    olds = {binary.version for _, binary in ahead}
+    by_edit = f"set spec.version to {olds.pop()}, or " if len(olds) == 1 and goal.following is None else ""
+    return f"To go back, {by_edit}run `agentctl rollback --all`."
 
 
 def _failed_system(turns: Turns) -> Iterator[Failure]:
+    """Yield the failure to record against a release whose system components have halted the run."""
     rollout, system = turns.rollout, turns.rollout.system
-    if (
-        turns.halt
-        and not rollout.rules.repair
-        and system.failure
-        and system.broken_by_release
-        and system.moved
-    ):
+    if turns.halt is None or rollout.rules.repair:
+        return
+    if system.failure and system.broken_by_release and system.moved:
         run, first = rollout.run, system.moved[0]
         sha256 = run.digests.get(first.arch, "") if first.status.version == run.version else ""
         yield Failure(
@@ -262,6 +297,7 @@ def _last_phase(run: Run) -> Phase:
 
 
 def _completion(turns: Turns, run: Run, skipped: tuple[str, ...]) -> str:
+    """Return the message of a run that has completed."""
     rollout = turns.rollout
     if run.cause:
         return f"{run.cause}. {_undone(run, skipped)}"
@@ -271,6 +307,10 @@ def _completion(turns: Turns, run: Run, skipped: tuple[str, ...]) -> str:
         return f"{some(run.hosts)} is back on {run.version}, on request. `agentctl retry` goes forward again."
     if run.settled and not run.hosts:
         return f"{run.due}, and no system pod has failed"
+    return _what_was_done(rollout, run, skipped)
+
+
+def _what_was_done(rollout: Rollout, run: Run, skipped: tuple[str, ...]) -> str:
     done = [each.name for each in rollout.members if each.name not in rollout.keeping_version]
     hosts = f"{len(done)} host{'' if len(done) == 1 else 's'}"
     message = f"{run.version} runs on {hosts}" if run.version else f"the change is in place on {hosts}"

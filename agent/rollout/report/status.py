@@ -1,8 +1,12 @@
-"""Builds the write of an Upgrade's status from its run's progress, what is observed now, and the conditions."""
+"""Builds the write of an Upgrade's status: its waits, its conditions, and what is observed now.
+
+Whether the cluster is as the Upgrade asks is judged afresh for as long as the Upgrade exists.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -13,7 +17,6 @@ from agent.api.run import Run
 from agent.api.units import moment, seconds, some
 from agent.api.upgrade import Condition, Failure, Phase, UpgradeStatus
 from agent.api.waits import Code, Wait
-from agent.k0s.version import Version
 from agent.rollout.cluster.snapshot import Cluster, Member
 from agent.rollout.cluster.writes import Note, Write, patch
 from agent.rollout.intent import follow
@@ -23,22 +26,41 @@ from agent.rollout.intent.goal import Goal, times_outstanding
 from agent.rollout.intent.targets import Difference, Gap, differences, is_dead, unmet_in_file
 from agent.rollout.report import notes
 
+MOST_LISTED = 20
+PAUSE_PATIENCE = 24 * 3600
+# A run that starts by itself closes these gaps.
+_DUE = {Gap.CERTIFICATES: "the certificates of {} expire soon", Gap.REBOOT: "a reboot is needed on {}"}
 
-def _conditions(status: UpgradeStatus, unmet: str, now: datetime) -> tuple[Condition, ...]:
-    phase = status.phase
-    late = next((wait for wait in status.waits if stalls(wait, now)), None)
-    complete, halted = phase is Phase.COMPLETE, phase is Phase.HALTED
-    stalled = halted or (late is not None and not complete)
-    summary = (unmet or str(phase), status.message)
-    stall = (late.code, f"{wait_summary(late)}. {late.remedy}") if late and not halted else summary
-    wanted = [
-        ("Complete", complete and not unmet, summary),
-        ("Failed", halted, summary),
-        ("Ready", complete and not unmet, summary),
-        ("Reconciling", not (complete or stalled or phase is Phase.PAUSED), summary),
-        ("Stalled", stalled, stall),
-        ("Drifted", bool(status.drift), ("Drift" if status.drift else "NoDrift", some(status.drift))),
-    ]
+
+class _Unmet(NamedTuple):
+    """Why the result of a Complete run no longer holds."""
+
+    # The reason of the Ready condition.
+    reason: str
+    finding: str
+
+
+def status_write(goal: Goal, status: UpgradeStatus, snapshot: Cluster) -> Write | None:
+    upgrade = goal.upgrade
+    status = _awaiting(goal, status, snapshot.now)
+    status, unmet = observed(goal, status, snapshot)
+    status = _with_standing_facts(goal, status, snapshot)
+    status = replace(
+        status,
+        observed_generation=upgrade.metadata.generation,
+        invalid=bool(goal.invalid),
+        failed=_failed(goal, status),
+        requests=_copy_of_requests(goal, status),
+    )
+    status = replace(status, conditions=_conditions(status, unmet, snapshot.now))
+    if status == upgrade.status:
+        return None
+    note = _event(goal.name, upgrade.status, status, unmet)
+    change = replacing_patch(to_json(upgrade.status), to_json(status))
+    return patch(UPGRADE, upgrade, {"status": change}, note, "status")
+
+
+def _conditions(status: UpgradeStatus, unmet: str | None, now: datetime) -> tuple[Condition, ...]:
     since = {(each.type, each.status == "True"): each.last_transition_time for each in status.conditions}
     return tuple(
         Condition(
@@ -49,24 +71,56 @@ def _conditions(status: UpgradeStatus, unmet: str, now: datetime) -> tuple[Condi
             observed_generation=status.observed_generation,
             last_transition_time=since.get((name, holds), now.replace(microsecond=0)),
         )
-        for name, holds, (reason, message) in wanted
+        for name, holds, (reason, message) in _condition_table(status, unmet, now)
     )
 
 
-def _holding(status: UpgradeStatus, name: str) -> Condition | None:
+def _condition_table(
+    status: UpgradeStatus, unmet: str | None, now: datetime
+) -> list[tuple[str, bool, tuple[str, str]]]:
+    """Return each condition's type, whether it holds, and its reason and message."""
+    phase = status.phase
+    late = next((wait for wait in status.waits if stalls(wait, now)), None)
+    complete, halted = phase is Phase.COMPLETE, phase is Phase.HALTED
+    ready = complete and unmet is None
+    stalled = halted or (late is not None and not complete)
+    summary = (unmet or str(phase), status.message)
+    stall = (late.code, f"{_wait_summary(late)}. {late.remedy}") if late and not halted else summary
+    return [
+        ("Complete", ready, summary),
+        ("Failed", halted, summary),
+        ("Ready", ready, summary),
+        ("Reconciling", not (stalled or phase in (Phase.COMPLETE, Phase.PAUSED)), summary),
+        ("Stalled", stalled, stall),
+        ("Drifted", bool(status.drift), ("Drift" if status.drift else "NoDrift", some(status.drift))),
+    ]
+
+
+def _true_condition(status: UpgradeStatus, name: str) -> Condition | None:
     return next((each for each in status.conditions if (each.type, each.status) == (name, "True")), None)
 
 
-def _note(name: str, was: UpgradeStatus, status: UpgradeStatus, unmet: str) -> Note | None:
-    run = status.run
-    if status.phase is not was.phase or (run and run.id) != (was.run and was.run.id):
-        bad = status.phase is Phase.HALTED or bool(unmet or (run and run.cause))
-        return Note(name, str(status.phase), status.message, bad)
-    if (stall := _holding(status, "Stalled")) and not _holding(was, "Stalled"):
+def _event(name: str, was: UpgradeStatus, status: UpgradeStatus, unmet: str | None) -> Note | None:
+    """Return the Event that announces this change of the Upgrade's status, if the change deserves one."""
+    if status.phase is not was.phase or _run_id(status) != _run_id(was):
+        undoing = status.run is not None and bool(status.run.cause)
+        warning = status.phase is Phase.HALTED or unmet is not None or undoing
+        return Note(name, str(status.phase), status.message, warning)
+    if (stall := _true_condition(status, "Stalled")) and not _true_condition(was, "Stalled"):
         return Note(name, "Stalled", stall.message, warning=True)
-    if status.follow and status.follow.problem and not (was.follow and was.follow.problem):
-        return Note(name, Code.SOURCE, f"the list of releases cannot be used: {status.follow.problem}", True)
-    return Note(name, unmet, status.message, warning=True) if unmet and _holding(was, "Ready") else None
+    if (problem := _release_list_problem(status)) and not _release_list_problem(was):
+        return Note(name, Code.SOURCE, f"the list of releases cannot be used: {problem}", warning=True)
+    return (
+        Note(name, unmet, status.message, warning=True) if unmet and _true_condition(was, "Ready") else None
+    )
+
+
+def _run_id(status: UpgradeStatus) -> int | None:
+    return status.run.id if status.run else None
+
+
+def _release_list_problem(status: UpgradeStatus) -> str | None:
+    return status.follow.problem if status.follow else None
 
 
 def _awaiting(goal: Goal, status: UpgradeStatus, now: datetime) -> UpgradeStatus:
@@ -97,14 +151,17 @@ def _with_standing_facts(goal: Goal, status: UpgradeStatus, snapshot: Cluster) -
     others = (each for each in status.warnings if not each.startswith(notes.NO_SIGNAL))
     selected = (snapshot.members[name] for name in goal.selection.hosts)
     status = replace(status, warnings=(*others, *notes.standing_warnings(goal.spec, selected)))
-    if goal.following and status.phase in (Phase.COMPLETE, Phase.HALTED):
-        paused = "once the pause is lifted" if goal.schedule(snapshot).pause else ""
-        if outlook := follow.outlook(
-            goal.following, "after a retry" if status.phase is Phase.HALTED else paused
-        ):
-            stop = " " if status.message.endswith(".") else "; "
-            status = replace(status, message=f"{status.message}{stop}{outlook}")
-    return replace(status, follow=goal.following)
+    return replace(status, follow=goal.following, message=_with_next_release(goal, status, snapshot))
+
+
+def _with_next_release(goal: Goal, status: UpgradeStatus, snapshot: Cluster) -> str:
+    """Return the status's message, followed by what `spec.follow` will take next if the run has ended."""
+    if goal.following is None or status.phase not in (Phase.COMPLETE, Phase.HALTED):
+        return status.message
+    paused = "once the pause is lifted" if goal.schedule(snapshot).pause else ""
+    outlook = follow.outlook(goal.following, "after a retry" if status.phase is Phase.HALTED else paused)
+    separator = " " if status.message.endswith(".") else "; "
+    return f"{status.message}{separator}{outlook}" if outlook else status.message
 
 
 def _failed(goal: Goal, status: UpgradeStatus) -> tuple[Failure, ...]:
@@ -129,33 +186,6 @@ def _copy_of_requests(goal: Goal, status: UpgradeStatus) -> str:
     return stored_requests(goal.upgrade) if same_run else ""
 
 
-def status_write(goal: Goal, status: UpgradeStatus, snapshot: Cluster) -> Write | None:
-    upgrade = goal.upgrade
-    status = _awaiting(goal, status, snapshot.now)
-    status, unmet = observed(goal, status, snapshot)
-    status = _with_standing_facts(goal, status, snapshot)
-    status = replace(
-        status,
-        observed_generation=upgrade.metadata.generation,
-        invalid=bool(goal.invalid),
-        failed=_failed(goal, status),
-        requests=_copy_of_requests(goal, status),
-    )
-    status = replace(status, conditions=_conditions(status, unmet, snapshot.now))
-    if status == upgrade.status:
-        return None
-    note = _note(goal.name, upgrade.status, status, unmet)
-    change = replacing_patch(to_json(upgrade.status), to_json(status))
-    return patch(UPGRADE, upgrade, {"status": change}, note, "status")
-
-
-# The waits in an Upgrade's status: their dates, their order, and the message that sums them up.
-
-
-MOST_LISTED = 20
-PAUSE_PATIENCE = 24 * 3600
-
-
 def waiting(
     goal: Goal, status: UpgradeStatus, phase: Phase, waits: Iterable[Wait], now: datetime
 ) -> UpgradeStatus:
@@ -175,11 +205,11 @@ def waiting(
         return replace(status, phase=phase, waits=(), message=message)
     more = f" (and {len(dated) - 1} more)" if len(dated) > 1 else ""
     return replace(
-        status, phase=phase, waits=tuple(dated[:MOST_LISTED]), message=wait_summary(dated[0]) + more
+        status, phase=phase, waits=tuple(dated[:MOST_LISTED]), message=_wait_summary(dated[0]) + more
     )
 
 
-def wait_summary(wait: Wait) -> str:
+def _wait_summary(wait: Wait) -> str:
     return f"{wait.host}: {wait.reason}" if wait.host else wait.reason
 
 
@@ -187,40 +217,55 @@ def stalls(wait: Wait, now: datetime) -> bool:
     return wait.code != Code.PAUSED and wait.overdue(now)
 
 
-# Whether the cluster is as an Upgrade asks, judged afresh for as long as the Upgrade exists.
+def observed(goal: Goal, status: UpgradeStatus, snapshot: Cluster) -> tuple[UpgradeStatus, str | None]:
+    """Return the status with the hosts' present versions and drift, and a reason for the conditions.
 
-
-# A run that starts by itself closes these gaps.
-_DUE = {Gap.CERTIFICATES: "the certificates of {} expire soon", Gap.REBOOT: "a reboot is needed on {}"}
-
-
-def observed(goal: Goal, status: UpgradeStatus, snapshot: Cluster) -> tuple[UpgradeStatus, str]:
-    """Return the status with the hosts' present versions and drift, and a code.
-
-    The code says why a Complete run's result no longer holds, and is empty if it does hold.
+    The reason says why a Complete run's result no longer holds, and is None if it does hold.
     """
     run = status.run
-    names = () if run is None else goal.selection.hosts if run.rollback else run.covered
-    members = [snapshot.members[name] for name in names if name in snapshot.members]
-    seen = Counter(str(member.version) if member.version else "" for member in members)
+    members = _hosts_of_run(goal, run, snapshot)
     absent = tuple(each.name for each in members if run and each.name in run.absent and is_dead(each))
     excused = {*_accounted_for(status), *absent}
-    judged = () if status.phase is Phase.PENDING else goal.selection.hosts
-    compared = (snapshot.members[name] for name in {*judged, *names} - excused if name in snapshot.members)
-    off_target = differences(goal, compared, snapshot.stamp)
+    selected = () if status.phase is Phase.PENDING else goal.selection.hosts
+    compared = {*selected, *(each.name for each in members)} - excused
+    off_target = differences(goal, filter(None, map(snapshot.members.get, compared)), snapshot.stamp)
     status = replace(
-        status,
-        version=next(iter(seen)) if len(seen) == 1 else "",
-        versions={version: count for version, count in seen.items() if version},
-        drift=tuple(name for name in judged if name in off_target and _is_drift(off_target[name])),
+        _with_versions(status, members),
+        drift=_drift(selected, off_target),
         absent=absent,
         decided_by=_decided_by_others(goal),
     )
     if run is None or status.phase is not Phase.COMPLETE:
-        return status, ""
-    judged_now = [each for each in members if each.name not in excused]
-    unmet, finding = _overwritten(goal, snapshot) or _unmet(goal, judged_now, off_target, snapshot)
-    remarks = [f"run {run.id} completed, but now {finding}" if unmet else status.message]
+        return status, None
+    judged = [each for each in members if each.name not in excused]
+    unmet = _overwritten(goal, snapshot) or _unmet(goal, judged, off_target, snapshot)
+    return replace(
+        status, message=_complete_message(goal, run, status, unmet)
+    ), unmet.reason if unmet else None
+
+
+def _hosts_of_run(goal: Goal, run: Run | None, snapshot: Cluster) -> list[Member]:
+    if run is None:
+        return []
+    names = goal.selection.hosts if run.rollback else run.covered
+    return [snapshot.members[name] for name in names if name in snapshot.members]
+
+
+def _with_versions(status: UpgradeStatus, members: list[Member]) -> UpgradeStatus:
+    seen = Counter(str(member.version) if member.version else "" for member in members)
+    return replace(
+        status,
+        version=next(iter(seen)) if len(seen) == 1 else "",
+        versions={version: count for version, count in seen.items() if version},
+    )
+
+
+def _drift(selected: Iterable[str], off_target: dict[str, Difference]) -> tuple[str, ...]:
+    return tuple(name for name in selected if name in off_target and _is_drift(off_target[name]))
+
+
+def _complete_message(goal: Goal, run: Run, status: UpgradeStatus, unmet: _Unmet | None) -> str:
+    remarks = [f"run {run.id} completed, but now {unmet.finding}" if unmet else status.message]
     remarks += [
         f"Upgrade {name} decides the version of {some(hosts)}" for name, hosts in status.decided_by.items()
     ]
@@ -229,7 +274,7 @@ def observed(goal: Goal, status: UpgradeStatus, snapshot: Cluster) -> tuple[Upgr
         remarks.append(
             f"drift on {some(status.drift)}: `{retry}` starts a run that includes every selected host"
         )
-    return replace(status, message="; ".join(remarks)), unmet
+    return "; ".join(remarks)
 
 
 def _accounted_for(status: UpgradeStatus) -> tuple[str, ...]:
@@ -258,13 +303,13 @@ def _decided_by_others(goal: Goal) -> dict[str, tuple[str, ...]]:
     return {other: tuple(hosts[other]) for other in sorted(hosts)}
 
 
-def _overwritten(goal: Goal, snapshot: Cluster) -> tuple[str, str] | None:
-    """Return the code and message for a ClusterConfig that has lost the Upgrade's change, or else None."""
+def _overwritten(goal: Goal, snapshot: Cluster) -> _Unmet | None:
+    """Report a ClusterConfig that has lost the Upgrade's change."""
     wanted = goal.wanted_config
     if not (wanted and (fields := unmet_in_cluster_config(goal.name, wanted.change, snapshot))):
         return None
     retry = f"agentctl retry --upgrade {goal.name}"
-    return (
+    return _Unmet(
         "Drift",
         f"the ClusterConfig differs from spec.config in {some(fields)}. `{retry}` applies it again",
     )
@@ -272,18 +317,26 @@ def _overwritten(goal: Goal, snapshot: Cluster) -> tuple[str, str] | None:
 
 def _unmet(
     goal: Goal, members: list[Member], off_target: dict[str, Difference], snapshot: Cluster
-) -> tuple[str, str]:
-    """Return the code and message for how these hosts differ from their targets. Both are empty if none does."""
+) -> _Unmet | None:
+    """Return how these hosts differ from their targets, or None if none does."""
     found = [off_target[each.name] for each in members if each.name in off_target]
     if off := [each for each in found if each.gaps[0] not in _DUE]:
-        code = "Unknown" if all(each.member.status.unknown for each in off) else "Drift"
-        return code, some(f"{each.member.name} {_described(each)}" for each in off)
+        return _drifted(off)
     if goal.spec.version and members and not any(_follows(each, goal) for each in members):
-        return "Superseded", f"no host runs {goal.spec.version}"
+        return _Unmet("Superseded", f"no host runs {goal.spec.version}")
+    return _due(goal, found, snapshot)
+
+
+def _drifted(found: list[Difference]) -> _Unmet:
+    reason = "Unknown" if all(each.member.status.unknown for each in found) else "Drift"
+    return _Unmet(reason, some(f"{each.member.name} {_described(each)}" for each in found))
+
+
+def _due(goal: Goal, found: list[Difference], snapshot: Cluster) -> _Unmet | None:
     for gap, words in _DUE.items():
         if hosts := [each.member.name for each in found if gap in each.gaps]:
-            return "Due", f"{words.format(some(hosts))}. A run starts {_when(goal, hosts, snapshot)}"
-    return "", ""
+            return _Unmet("Due", f"{words.format(some(hosts))}. A run starts {_when(goal, hosts, snapshot)}")
+    return None
 
 
 def _follows(member: Member, goal: Goal) -> bool:
@@ -305,27 +358,3 @@ def _described(found: Difference) -> str:
         Gap.CONFIG: f"differs from spec.config in {some(unmet_in_file(member, target))} of its k0s.yaml",
     }
     return words.get(found.gaps[0], f"runs {status.version or 'no k0s'}, not {target.version}")
-
-
-def left_behind(run: Run, members: list[Member], follows: bool = False) -> str:
-    """Return the sentences for a halt that name the hosts left on the new version and the way back, or ""."""
-    ahead = [
-        (each, kept)
-        for each in members
-        if each.version and each.status.version in (run.version, *run.path)
-        if (kept := each.status.kept) and (Version.of(kept.version) or each.version) < each.version
-    ]
-    if run.rollback or not ahead:
-        return ""
-    versions = some(sorted({each.status.version for each, _ in ahead}))
-    left = f"Left on {versions}: {some(each.name for each, _ in ahead)}."
-    goods = [
-        each.status.kept_of(good.version) if (good := each.host.spec.last_good) else kept
-        for each, kept in ahead
-    ]
-    ways = [(each, good or kept) for (each, kept), good in zip(ahead, goods, strict=True)]
-    if barred := [(each, way) for each, way in ways if way.danger]:
-        return f"{left} {barred[0][0].name} cannot go back: {barred[0][1].danger.rstrip('.')}."
-    olds = {way.version for _, way in ways}
-    at_once = f"set spec.version to {olds.pop()}, or " if len(olds) == 1 and not follows else ""
-    return f"{left} To go back, {at_once}run `agentctl rollback --all`."
