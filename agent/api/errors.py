@@ -1,5 +1,11 @@
 """Errors whose messages are written for operators."""
 
+import difflib
+from collections.abc import Iterable
+
+# How many faults of one input an error lists.
+MOST_FAULTS = 20
+
 
 class AgentError(Exception):
     """A failure with its cause and, where there is one, its remedy. A retry may help."""
@@ -17,3 +23,18 @@ class BadInput(AgentError):
     """The request itself is wrong, so a retry cannot help. Examples are a malformed file, a wrong checksum or
     a 404.
     """
+
+
+def refusal(faults: list[str], source: str = "") -> BadInput:
+    """Combine all the faults of one input into a single error."""
+    shown = faults[:MOST_FAULTS]
+    if len(faults) > len(shown):
+        shown.append(f"and {len(faults) - len(shown)} more")
+    return BadInput((f"{source}: " if source else "") + "; ".join(shown))
+
+
+def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """Return the known word of which `word` is most likely a misspelling, or None if none is close."""
+    folded = {each.lower(): each for each in known}
+    found = difflib.get_close_matches(word.lower()[:100], folded, 1, cutoff)
+    return folded[found[0]] if found else None

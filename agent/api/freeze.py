@@ -6,31 +6,46 @@ from typing import Annotated
 
 from msgspec import field
 
-from agent.api import constraints as c
-from agent.api.constraints import about
+from agent.api import formats
 from agent.api.core import ManagedMetadata
 from agent.api.meta import GROUP, Data, Object
 from agent.api.requests import REQUESTER_ANNOTATION
+from agent.api.rules import Require, about, max_entries, max_length, not_empty, obeys
 
 # Set to "true" on a Freeze that `agentctl pause` created. `agentctl resume` deletes only Freezes with this label.
 PAUSE_LABEL = f"{GROUP}/pause"
-LONGEST_REASON = 500
+REASON = max_length(500)
 _LONGEST_AUTHOR = 200
+# The API server refuses a date-time with no zone by itself.
+_HAS_ZONE = Require(lambda time: time.tzinfo, f"must be {formats.TIMESTAMP.wanted}")
+
+
+def _ends_after_start(spec: "FreezeSpec") -> bool:
+    return spec.start is None or spec.until is None or spec.start.timestamp() < spec.until.timestamp()
 
 
 class FreezeSpec(Data):
-    start: Annotated[datetime | None, about("When the freeze begins. If absent, at once.")] = field(
-        default=None, name="from"
+    start: Annotated[datetime | None, about("When the freeze begins. If absent, at once.", _HAS_ZONE)] = (
+        field(default=None, name="from")
     )
-    until: Annotated[datetime | None, about("When it ends. If absent, when it is deleted.")] = None
-    reason: Annotated[str, about("Shown wherever a run is held.", {"maxLength": LONGEST_REASON})] = ""
+    until: Annotated[datetime | None, about("When it ends. If absent, when it is deleted.", _HAS_ZONE)] = None
+    reason: Annotated[str, about("Shown wherever a run is held.", REASON)] = ""
     upgrades: Annotated[
-        tuple[str, ...] | None,
+        tuple[Annotated[str, obeys(formats.NAME)], ...] | None,
         about(
             "The Upgrades that it holds. If absent, all, including those made later.",
-            {"minItems": 1, "maxItems": c.MOST_ITEMS, "items": c.NAME.schema},
+            not_empty("name an Upgrade, or leave the list out to hold all"),
+            max_entries(formats.MOST_ITEMS),
         ),
     ] = None
+
+    RULES = (
+        Require(
+            _ends_after_start,
+            "ends before it begins: spec.until must be later than spec.from",
+            "!has(self.from) || !has(self.until) || self.from < self.until",
+        ),
+    )
 
     def has_ended(self, now: datetime) -> bool:
         return self.until is not None and self.until <= now
@@ -55,21 +70,11 @@ class FreezeStatus(Data):
     ] = None
 
 
-_ENDS_AFTER_START = {
-    "x-kubernetes-validations": [
-        {
-            "rule": "!has(self.from) || !has(self.until) || self.from < self.until",
-            "message": "until must be later than from",
-        }
-    ]
-}
-
-
 class Freeze(Object):
     """A period in which no host of the cluster restarts, except to roll back."""
 
     metadata: ManagedMetadata = ManagedMetadata()
-    spec: Annotated[FreezeSpec, about("When it holds, and which Upgrades.", _ENDS_AFTER_START)] = FreezeSpec()
+    spec: Annotated[FreezeSpec, about("When it holds, and which Upgrades.")] = FreezeSpec()
     status: Annotated[FreezeStatus, about("What the coordinator has acknowledged.")] = FreezeStatus()
 
     @property

@@ -1,10 +1,14 @@
 """What all objects share: names, metadata, selectors, and their form on the wire."""
 
+from collections.abc import Iterator
 from datetime import datetime
 from functools import lru_cache
-from typing import Any, Literal, dataclass_transform
+from typing import Annotated, Any, Literal, dataclass_transform
 
 import msgspec
+
+from agent.api.formats import LABEL_KEY, LABEL_VALUE, MOST_ITEMS, MOST_NAMES
+from agent.api.rules import Custom, cel, max_entries, obeys
 
 GROUP = "k0s-agent.dev"
 API_VERSION = f"{GROUP}/v1alpha1"
@@ -14,6 +18,8 @@ MANAGER = "k0s-agent"
 PREPARED_LABEL_PREFIX = f"prepared.{GROUP}/"
 
 Json = dict[str, Any]
+LabelKey = Annotated[str, obeys(LABEL_KEY)]
+LabelValue = Annotated[str, obeys(LABEL_VALUE)]
 _NESTED = (dict, list, tuple)
 
 
@@ -56,10 +62,25 @@ class Object(Data):
         return f"{self.metadata.namespace}/{self.name}" if self.metadata.namespace else self.name
 
 
+def _misfit_values(requirement: "Requirement", path: str) -> Iterator[str]:
+    if requirement.operator.endswith("In") != bool(requirement.values):
+        yield f"{path}: the operator {requirement.operator} {'takes no' if requirement.values else 'needs'} values"
+
+
 class Requirement(Data):
-    key: str
+    key: LabelKey
     operator: Literal["In", "NotIn", "Exists", "DoesNotExist"]
-    values: tuple[str, ...] = ()
+    values: Annotated[tuple[LabelValue, ...], obeys(max_entries(MOST_NAMES))] = ()
+
+    RULES = (
+        Custom(
+            _misfit_values,
+            cel(
+                "(self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)",
+                "In and NotIn need values, and Exists and DoesNotExist take none",
+            ),
+        ),
+    )
 
     def matches(self, labels: dict[str, str]) -> bool:
         found = labels.get(self.key) in self.values if self.operator.endswith("In") else self.key in labels
@@ -67,8 +88,8 @@ class Requirement(Data):
 
 
 class Selector(Data):
-    match_labels: dict[str, str] = {}
-    match_expressions: tuple[Requirement, ...] = ()
+    match_labels: Annotated[dict[LabelKey, LabelValue], obeys(max_entries(MOST_ITEMS, "maxProperties"))] = {}
+    match_expressions: Annotated[tuple[Requirement, ...], obeys(max_entries(MOST_ITEMS))] = ()
 
     def matches(self, labels: dict[str, str]) -> bool:
         return self.match_labels.items() <= labels.items() and all(

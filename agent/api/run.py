@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 
 from msgspec.structs import force_setattr, replace
 
-from agent.api.constraints import about
 from agent.api.errors import AgentError
 from agent.api.meta import Data, Json
+from agent.api.rules import about
 
 # The `reason` of a run that a person has aborted.
 ABORTED = "Aborted"

@@ -6,9 +6,10 @@ from pathlib import Path
 from msgspec import inspect
 
 from agent import __version__
-from agent.api import constraints, kinds
-from agent.api.configpatch import merged
+from agent.api import formats, kinds
 from agent.api.meta import GROUP, MANAGED_BY, MANAGER, Json, Object
+from agent.api.rules import joined, rule_of
+from agent.api.specrules import no_nulls
 from agent.runtime.documents import dump_yaml
 
 AGENT_VERSION_ANNOTATION = f"{GROUP}/agent-version"
@@ -34,7 +35,7 @@ def _upgrade_crd() -> Json:
     _refuse_nulls(schema)
     # The Upgrade's name becomes part of a label key, which limits its length.
     schema["properties"]["metadata"]["properties"] = {
-        "name": {"type": "string", "maxLength": constraints.NAME.longest}
+        "name": {"type": "string", "maxLength": formats.NAME.longest}
     }
     # Without this default, Flux and other users of kstatus would take a new Upgrade, which has no status, as ready.
     schema["properties"]["status"]["default"] = {"observedGeneration": -1}
@@ -130,33 +131,45 @@ def _schema(info: inspect.Type, constrained: bool) -> Json:
     """
     match info:
         case inspect.Metadata():
-            extra = info.extra_json_schema or {}
-            kept = {key: value for key, value in extra.items() if constrained or key == "description"}
-            return merged(_schema(info.type, constrained), kept)
-        case inspect.UnionType():
-            options = [each for each in info.types if not isinstance(each, inspect.NoneType)]
-            if {type(each) for each in options} == {inspect.IntType, inspect.StrType}:
-                return {"x-kubernetes-int-or-string": True}
-            (only,) = options
-            return _schema(only, constrained)
+            schema = _schema(info.type, constrained) | (info.extra_json_schema or {})
+            return joined(schema, rule_of(info).schema()) if constrained else schema
         case inspect.StructType():
-            schema: Json = {"description": " ".join(info.cls.__doc__.split())} if info.cls.__doc__ else {}
-            schema["type"] = "object"
-            if required := [field.encode_name for field in info.fields if field.required]:
-                schema["required"] = required
-            schema["properties"] = {field.encode_name: _field(field, constrained) for field in info.fields}
-            return schema
+            schema = _object(info, constrained)
+            return joined(schema, rule_of(info).schema()) if constrained else schema
+        case inspect.UnionType():
+            return _union(info, constrained)
         case inspect.DictType(value_type=inspect.AnyType()):
             return {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
         case inspect.DictType():
             return {"type": "object", "additionalProperties": _schema(info.value_type, constrained)}
         case inspect.CollectionType():
             return {"type": "array", "items": _schema(info.item_type, constrained)}
-        case inspect.EnumType():
-            return {"type": "string", "enum": [member.value for member in info.cls]}
-        case inspect.LiteralType():
-            return {"type": "string", "enum": sorted(map(str, info.values))}
+    return _scalar(info)
+
+
+def _scalar(info: inspect.Type) -> Json:
+    if isinstance(info, inspect.EnumType):
+        return {"type": "string", "enum": [member.value for member in info.cls]}
+    if isinstance(info, inspect.LiteralType):
+        return {"type": "string", "enum": sorted(map(str, info.values))}
     return dict(_SCALARS[type(info)])
+
+
+def _union(info: inspect.UnionType, constrained: bool) -> Json:
+    options = [each for each in info.types if not isinstance(each, inspect.NoneType)]
+    if {type(each) for each in options} == {inspect.IntType, inspect.StrType}:
+        return {"x-kubernetes-int-or-string": True}
+    (only,) = options
+    return _schema(only, constrained)
+
+
+def _object(info: inspect.StructType, constrained: bool) -> Json:
+    schema: Json = {"description": " ".join(info.cls.__doc__.split())} if info.cls.__doc__ else {}
+    schema["type"] = "object"
+    if required := [field.encode_name for field in info.fields if field.required]:
+        schema["required"] = required
+    schema["properties"] = {field.encode_name: _field(field, constrained) for field in info.fields}
+    return schema
 
 
 def _field(field: inspect.Field, constrained: bool) -> Json:
@@ -176,8 +189,7 @@ def _field(field: inspect.Field, constrained: bool) -> Json:
 def _refuse_nulls(schema: Json) -> None:
     fields = schema.get("properties", {})
     if any(each.get("nullable") for each in fields.values()):
-        rules = schema.get("x-kubernetes-validations", [])
-        schema["x-kubernetes-validations"] = [*rules, constraints.no_nulls(fields)]
+        schema |= joined(schema, no_nulls(fields))
     for each in fields.values():
         _refuse_nulls(each)
 

@@ -6,59 +6,96 @@ from typing import Annotated, Literal
 
 from msgspec import field
 
-from agent.api import constraints as c
+from agent.api import configrules, formats, specrules
 from agent.api.configpatch import parse_path, with_removals
-from agent.api.constraints import about
-from agent.api.meta import Data, Json, Object, Selector
+from agent.api.meta import Data, Json, LabelValue, Object, Selector
+from agent.api.rules import (
+    DISTINCT,
+    Require,
+    about,
+    at_least,
+    count_given,
+    either,
+    either_or_both,
+    keyed_by,
+    max_entries,
+    max_length,
+    not_both,
+    not_empty,
+    obeys,
+)
 from agent.api.run import Run
 from agent.api.waits import Wait
 
-LONGEST_RETRY = 128
+MOST_BINARIES = 48
+MOST_GATES = 16
+_SHORT_LIST = max_entries(formats.MOST_ITEMS)
+_LONG_LIST = max_entries(formats.MOST_NAMES)
+
+_HostName = Annotated[str, obeys(formats.HOST_NAME)]
+_Day = Annotated[str, obeys(formats.DAY)]
+_Value = Annotated[str, obeys(formats.VALUE)]
+_RelativePath = Annotated[str, obeys(formats.RELATIVE_PATH)]
+_RemovablePath = Annotated[str, obeys(configrules.REMOVABLE_PATH)]
 
 
 class Binary(Data):
     """Where to download the k0s binary for one architecture."""
 
-    arch: Annotated[str, about("amd64, arm64 or arm.", c.ARCH)]
-    url: Annotated[str, about("An https, http or file URL.", c.URL)]
-    sha256: Annotated[str, about("Needed unless the URL is that of the official release.", c.SHA256)] = ""
-    version: Annotated[str | None, about("For a stop on the way. If absent, spec.version.", c.VERSION)] = None
+    arch: Annotated[str, about("amd64, arm64 or arm.", formats.ARCH)]
+    url: Annotated[str, about("An https, http or file URL.", formats.URL)]
+    sha256: Annotated[
+        str, about("Needed unless the URL is that of the official release.", formats.SHA256_OR_EMPTY)
+    ] = ""
+    version: Annotated[
+        str | None, about("For a stop on the way. If absent, spec.version.", formats.VERSION)
+    ] = None
 
 
 class Bundle(Data):
     """An archive of container images, for the hosts of one architecture that run a kubelet."""
 
-    arch: Annotated[str, about("amd64, arm64 or arm.", c.ARCH)]
-    url: Annotated[str, about("An https, http or file URL.", c.URL)]
-    sha256: Annotated[str, about("The archive's checksum.", c.GIVEN_SHA256)]
+    arch: Annotated[str, about("amd64, arm64 or arm.", formats.ARCH)]
+    url: Annotated[str, about("An https, http or file URL.", formats.URL)]
+    sha256: Annotated[str, about("The archive's checksum.", formats.SHA256)]
 
 
 class HostSelection(Data):
     """The hosts that `names` names, together with those that `selector` matches."""
 
     names: Annotated[
-        tuple[str, ...] | None,
-        about("Node names, hostnames, Machine names, provider IDs or addresses.", c.NAMES_SCHEMA),
+        tuple[_HostName, ...] | None,
+        about(
+            "Node names, hostnames, Machine names, provider IDs or addresses.",
+            not_empty("name a host, or leave the list out"),
+            _LONG_LIST,
+        ),
     ] = None
-    selector: Annotated[
-        Selector | None, about("Matches the labels of a Host together with its Node's.", c.SELECTOR_SCHEMA)
-    ] = None
+    selector: Annotated[Selector | None, about("Matches the labels of a Host together with its Node's.")] = (
+        None
+    )
+
+    RULES = (
+        either_or_both(
+            "names", "selector", "is empty: give names or a selector, or leave it out for every host"
+        ),
+    )
 
 
 class Workers(Data):
     max_unavailable: Annotated[
-        int | str, about("How many may be down at once: a count, or a percentage.", c.BUDGET_SCHEMA)
+        int | str, about("How many may be down at once: a count, or a percentage.", formats.BUDGET)
     ] = 1
     probation: Annotated[
-        str, about("How long each worker after the canary must stay healthy.", c.PERIOD_SCHEMA)
+        str, about("How long each worker after the canary must stay healthy.", formats.PERIOD)
     ] = "0s"
     zone_order: Annotated[
-        tuple[str, ...],
-        about("Zones to upgrade first, in this order. The others follow by name.", c.ZONES_SCHEMA),
+        tuple[LabelValue, ...],
+        about("Zones to upgrade first, in this order. The others follow by name.", _SHORT_LIST, DISTINCT),
     ] = ()
     max_absent: Annotated[
         int | None,
-        about("How many whose Node is not Ready a run may pass. If absent, none.", {"minimum": 0}),
+        about("How many whose Node is not Ready a run may pass. If absent, none.", at_least(0)),
     ] = None
 
     def budget(self, workers: int) -> int:
@@ -70,20 +107,16 @@ class Workers(Data):
 
 class Drain(Data):
     enabled: Annotated[bool, about("Whether to evict a Node's pods before its restart.")] = True
-    timeout: Annotated[str, about("How long a drain may take before the run halts.", c.TIMEOUT_SCHEMA)] = (
-        "10m"
-    )
+    timeout: Annotated[str, about("How long a drain may take before the run halts.", formats.TIMEOUT)] = "10m"
     # Off by default: containers outlive a restart of k0s, and nothing would recreate an evicted pod with no owner.
     force: Annotated[bool, about("Also evict pods that have no owner, and pods that run to completion.")] = (
         False
     )
     only_node: Annotated[bool, about("Drain even a cluster's only Node.")] = False
     grace_period: Annotated[
-        str | None, about("How long each pod has to end. If absent, the pod's own time.", c.TIMEOUT_SCHEMA)
+        str | None, about("How long each pod has to end. If absent, the pod's own time.", formats.TIMEOUT)
     ] = None
-    pod_selector: Annotated[
-        Selector | None, about("Evict only the pods that match. If absent, all.", c.SELECTOR_SCHEMA)
-    ] = None
+    pod_selector: Annotated[Selector | None, about("Evict only the pods that match. If absent, all.")] = None
     delete_empty_dir_data: Annotated[
         bool | None,
         about(
@@ -93,76 +126,117 @@ class Drain(Data):
     ] = None
     disable_eviction: Annotated[bool, about("Delete pods, whatever their disruption budgets say.")] = False
     skip_wait_for_delete_timeout: Annotated[
-        str | None, about("Stop waiting for a pod this long after it should have ended.", c.TIMEOUT_SCHEMA)
+        str | None, about("Stop waiting for a pod this long after it should have ended.", formats.TIMEOUT)
     ] = None
     wait_for_volumes: Annotated[bool, about("Wait until the evicted pods' volumes are detached.")] = True
-    wait_for: Annotated[
-        Selector | None, about("Pods that must end by themselves, as a Job's do.", c.SELECTOR_SCHEMA)
-    ] = None
+    wait_for: Annotated[Selector | None, about("Pods that must end by themselves, as a Job's do.")] = None
     wait_timeout: Annotated[
-        str, about("How long a cordoned Node waits for such pods before other hosts go on.", c.TIMEOUT_SCHEMA)
+        str, about("How long a cordoned Node waits for such pods before other hosts go on.", formats.TIMEOUT)
     ] = "1h"
 
 
 class Window(Data):
     """A time of the week at which a host's turn may begin."""
 
-    start: Annotated[str, about("When it opens, such as 22:00.", c.START)]
-    end: Annotated[str, about("When it closes. If before start, on the next day.", c.END)]
+    start: Annotated[str, about("When it opens, such as 22:00.", formats.START)]
+    end: Annotated[str, about("When it closes. If before start, on the next day.", formats.END)]
     days: Annotated[
-        tuple[str, ...] | None, about("The days on which it opens. If absent, all.", c.DAYS_SCHEMA)
+        tuple[_Day, ...] | None,
+        about(
+            "The days on which it opens. If absent, all.",
+            not_empty("name a day, or leave the list out for every day"),
+            max_entries(len(formats.DAYS)),
+        ),
     ] = None
-    time_zone: Annotated[str, about("An IANA name, such as Europe/Berlin.", c.TIME_ZONE)] = "UTC"
+    time_zone: Annotated[str, about("An IANA name, such as Europe/Berlin.", formats.TIME_ZONE)] = "UTC"
+
+    RULES = (
+        Require(
+            lambda window: window.start != window.end,
+            "starts when it ends: a whole day is 00:00 to 24:00",
+            "self.start != self.end && '0' + self.start != self.end && self.start != '0' + self.end",
+        ),
+    )
+
+
+# `in` is a CEL keyword, so Kubernetes exposes the field as `__in__`.
+_COMPARISONS = count_given("equals", "notEquals", "__in__")
+
+
+def _compares_once(gate: "ResourceGate") -> bool:
+    comparisons = sum(each is not None for each in (gate.equals, gate.not_equals, gate.one_of))
+    return comparisons == 1 or (comparisons == 0 and gate.condition is not None)
 
 
 class ResourceGate(Data):
-    api_version: Annotated[str, about("Such as longhorn.io/v1beta2.", c.API_VERSION)]
-    kind: Annotated[str, about("Any kind but Secret.", c.KIND)]
-    namespace: Annotated[str | None, about("If absent, every namespace.", c.NAME)] = None
-    name: Annotated[str | None, about("Only the object of this name.", c.OBJECT_NAME)] = None
-    selector: Annotated[Selector | None, about("Only objects with these labels.", c.SELECTOR_SCHEMA)] = None
+    api_version: Annotated[str, about("Such as longhorn.io/v1beta2.", formats.API_VERSION)]
+    kind: Annotated[str, about("Any kind but Secret.", formats.KIND)]
+    namespace: Annotated[str | None, about("If absent, every namespace.", formats.NAME)] = None
+    name: Annotated[str | None, about("Only the object of this name.", formats.OBJECT_NAME)] = None
+    selector: Annotated[Selector | None, about("Only objects with these labels.")] = None
     condition: Annotated[
         str | None,
-        about("The condition whose status is compared, by default with True.", c.CONDITION),
+        about("The condition whose status is compared, by default with True.", formats.CONDITION),
     ] = None
-    path: Annotated[str | None, about("The field that is compared, such as status.phase.", c.FIELD)] = field(
-        default=None, name="field"
+    path: Annotated[str | None, about("The field that is compared, such as status.phase.", formats.FIELD)] = (
+        field(default=None, name="field")
     )
-    equals: Annotated[str | None, about("The value that it must have.", c.VALUE)] = None
-    not_equals: Annotated[str | None, about("A value that it must not have.", c.VALUE)] = None
-    one_of: Annotated[tuple[str, ...] | None, about("The values that it may have.", c.VALUES_SCHEMA)] = field(
-        default=None, name="in"
-    )
+    equals: Annotated[str | None, about("The value that it must have.", formats.VALUE)] = None
+    not_equals: Annotated[str | None, about("A value that it must not have.", formats.VALUE)] = None
+    one_of: Annotated[
+        tuple[_Value, ...] | None,
+        about("The values that it may have.", not_empty("the gate could never open"), _SHORT_LIST),
+    ] = field(default=None, name="in")
     allow_empty: Annotated[bool, about("Whether the gate is open when no object matches.")] = False
+
+    RULES = (
+        # The Upgrade's status shows whether the gate is open, which would leak the Secret's data.
+        Require(
+            lambda gate: (gate.api_version, gate.kind) != ("v1", "Secret"),
+            "may not read Secrets",
+            "!(self.apiVersion == 'v1' && self.kind == 'Secret')",
+        ),
+        not_both("name", "selector"),
+        either("condition", "field"),
+        Require(
+            _compares_once,
+            "needs one of equals, notEquals and in",
+            f"{_COMPARISONS} == 1 || ({_COMPARISONS} == 0 && has(self.condition))",
+        ),
+    )
 
 
 class PrometheusGate(Data):
-    url: Annotated[str, about("The server, as the controllers reach it.", c.SERVER_URL)]
-    query: Annotated[str, about("Must return at least one sample, and 1 for each.", c.QUERY)]
+    url: Annotated[str, about("The server, as the controllers reach it.", formats.SERVER_URL)]
+    query: Annotated[str, about("Must return at least one sample, and 1 for each.", formats.QUERY)]
     ca: Annotated[
-        str | None, about("PEM certificates to trust in place of the system's.", c.CERTIFICATES)
+        str | None, about("PEM certificates to trust in place of the system's.", formats.CERTIFICATES)
     ] = None
 
 
 class Gate(Data):
     """A condition that must hold before a host's turn begins. A gate that cannot be read counts as closed."""
 
-    name: Annotated[str, about("Shown while the run waits for it.", c.NAME)]
-    resource: Annotated[
-        ResourceGate | None, about("A test that every matching object must pass.", c.RESOURCE_SCHEMA)
-    ] = None
+    name: Annotated[str, about("Shown while the run waits for it.", formats.NAME)]
+    resource: Annotated[ResourceGate | None, about("A test that every matching object must pass.")] = None
     prometheus: Annotated[PrometheusGate | None, about("A PromQL query.")] = None
     timeout: Annotated[
-        str, about("How long it may stay closed before the run is Stalled.", c.TIMEOUT_SCHEMA)
+        str, about("How long it may stay closed before the run is Stalled.", formats.TIMEOUT)
     ] = "30m"
+
+    RULES = (either("resource", "prometheus"),)
 
 
 class Directory(Data):
-    path: Annotated[str, about("An absolute path that the host allows.", c.PATH_SCHEMA)]
-    mode: Annotated[str, about("Octal, in quotes. Used only if the directory is made.", c.MODE)] = "0755"
-    owner: Annotated[str, about("user or user:group. Used only if the directory is made.", c.OWNER)] = "root"
+    path: Annotated[str, about("An absolute path that the host allows.", formats.ABSOLUTE_PATH)]
+    mode: Annotated[str, about("Octal, in quotes. Used only if the directory is made.", formats.MODE)] = (
+        "0755"
+    )
+    owner: Annotated[str, about("user or user:group. Used only if the directory is made.", formats.OWNER)] = (
+        "root"
+    )
     must_contain: Annotated[
-        tuple[str, ...], about("Files without which the host is not ready.", c.MUST_CONTAIN_SCHEMA)
+        tuple[_RelativePath, ...], about("Files without which the host is not ready.", _SHORT_LIST)
     ] = ()
 
 
@@ -171,13 +245,22 @@ class ConfigChange(Data):
 
     spec: Annotated[
         Json | None,
-        about("Fields of the ClusterConfig's spec. All others stay as they are.", c.CONFIG_SCHEMA),
+        about("Fields of the ClusterConfig's spec. All others stay as they are.", configrules.SETTABLE),
     ] = None
     force: Annotated[bool, about("Change a field even if another manager declares it.")] = False
     remove: Annotated[
-        tuple[str, ...] | None,
-        about("Paths under the ClusterConfig's spec to remove, such as api.extraArgs.v.", c.REMOVE_SCHEMA),
+        tuple[_RemovablePath, ...] | None,
+        about("Paths under the ClusterConfig's spec to remove, such as api.extraArgs.v.", _SHORT_LIST),
     ] = None
+
+    RULES = (
+        Require(
+            lambda config: config.spec is not None or config.remove,
+            "needs spec or remove",
+            "has(self.spec) || (has(self.remove) && size(self.remove) > 0)",
+        ),
+        configrules.SAFE_REMOVALS,
+    )
 
     @property
     def change(self) -> Json:
@@ -188,88 +271,99 @@ class ConfigChange(Data):
 
 class Restart(Data):
     after: Annotated[
-        str | None, about("At this time, restart every k0s that started before it.", c.MOMENT_SCHEMA)
+        str | None, about("At this time, restart every k0s that started before it.", formats.MOMENT)
     ] = None
     certificates_expire_within: Annotated[
-        str | None, about("Restart a controller whose certificates run out sooner.", c.LIFE_SCHEMA)
+        str | None, about("Restart a controller whose certificates run out sooner.", formats.LIFETIME)
     ] = None
+
+    RULES = (either_or_both("after", "certificatesExpireWithin"),)
 
 
 class Reboot(Data):
     after: Annotated[
-        str | None, about("At this time, reboot every host that booted before it.", c.MOMENT_SCHEMA)
+        str | None, about("At this time, reboot every host that booted before it.", formats.MOMENT)
     ] = None
     when_needed: Annotated[bool | None, about("Reboot a host whose operating system asks for it.")] = None
 
+    RULES = (either_or_both("after", "whenNeeded"),)
+
 
 class Follow(Data):
-    minor: Annotated[str | None, about("If absent, the one that the cluster runs.", c.MINOR)] = None
+    minor: Annotated[str | None, about("If absent, the one that the cluster runs.", formats.MINOR)] = None
     url: Annotated[
-        str | None, about("An index.yaml or a versions.json. If absent, k0s's own list.", c.URL)
+        str | None, about("An index.yaml or a versions.json. If absent, k0s's own list.", formats.URL)
     ] = None
     soak: Annotated[
-        str, about("How long after this cluster first saw a release it is due.", c.PERIOD_SCHEMA)
+        str, about("How long after this cluster first saw a release it is due.", formats.PERIOD)
     ] = "72h"
-    every: Annotated[str, about("How often the list is read.", c.TIMEOUT_SCHEMA)] = "1h"
+    every: Annotated[str, about("How often the list is read.", formats.TIMEOUT)] = "1h"
     bundles: Annotated[bool, about("Also import the airgap bundles that an index.yaml names.")] = False
 
 
 class UpgradeSpec(Data):
-    version: Annotated[str | None, about("The k0s to run, such as v1.34.3+k0s.0.", c.VERSION)] = None
+    version: Annotated[str | None, about("The k0s to run, such as v1.34.3+k0s.0.", formats.VERSION)] = None
     binaries: Annotated[
         tuple[Binary, ...],
-        about("Where to download it, if not from the official release.", c.BINARIES_SCHEMA),
+        about(
+            "Where to download it, if not from the official release.",
+            max_entries(MOST_BINARIES),
+            specrules.BINARIES_LISTED_ONCE,
+        ),
     ] = ()
     bundles: Annotated[
-        tuple[Bundle, ...], about("Images to import before the first restart.", c.BUNDLES_SCHEMA)
+        tuple[Bundle, ...],
+        about("Images to import before the first restart.", _SHORT_LIST, specrules.BUNDLES_LISTED_ONCE),
     ] = ()
     max_downloads: Annotated[
-        int | None, about("How many hosts may download at once. If absent, all.", {"minimum": 1})
+        int | None, about("How many hosts may download at once. If absent, all.", at_least(1))
     ] = None
     hosts: Annotated[
-        HostSelection | None, about("The hosts to change. If absent, every host.", c.HOSTS_SCHEMA)
+        HostSelection | None,
+        about("The hosts to change. If absent, every host.", specrules.HOSTS_WITHOUT_NULLS),
     ] = None
     workers: Annotated[Workers, about("The pace for hosts that are not controllers.")] = Workers()
     probation: Annotated[
-        str, about("How long each controller and the canary must stay healthy.", c.PERIOD_SCHEMA)
+        str, about("How long each controller and the canary must stay healthy.", formats.PERIOD)
     ] = "90s"
     health_timeout: Annotated[
-        str, about("How long k0s has to become healthy before it is rolled back.", c.TIMEOUT_SCHEMA)
+        str, about("How long k0s has to become healthy before it is rolled back.", formats.TIMEOUT)
     ] = "5m"
     prepare_timeout: Annotated[
-        str, about("How long hosts may take to get ready before the run is Stalled.", c.TIMEOUT_SCHEMA)
+        str, about("How long hosts may take to get ready before the run is Stalled.", formats.TIMEOUT)
     ] = "10m"
     drain: Annotated[Drain, about("How pods leave a Node before its restart.")] = Drain()
     windows: Annotated[
-        tuple[Window, ...], about("When a host's turn may begin. If absent, at any time.", c.WINDOWS_SCHEMA)
+        tuple[Window, ...], about("When a host's turn may begin. If absent, at any time.", _SHORT_LIST)
     ] = ()
-    gates: Annotated[tuple[Gate, ...], about("What must hold before each turn.", c.GATES_SCHEMA)] = ()
+    gates: Annotated[
+        tuple[Gate, ...], about("What must hold before each turn.", max_entries(MOST_GATES), keyed_by("name"))
+    ] = ()
     on_failure: Annotated[
         Literal["Rollback", "Restore"],
         about("Restore lets a lone controller whose datastore has migrated go back to its backup."),
     ] = "Rollback"
     paused: Annotated[bool, about("Stage and check, but restart nothing.")] = False
     directories: Annotated[
-        tuple[Directory, ...], about("Directories to keep in place on the hosts.", c.DIRECTORIES_SCHEMA)
+        tuple[Directory, ...],
+        about("Directories to keep in place on the hosts.", _SHORT_LIST, keyed_by("path")),
     ] = ()
-    config: Annotated[
-        ConfigChange | None, about("A change to k0s's configuration.", c.CONFIG_CHANGE_SCHEMA)
-    ] = None
+    config: Annotated[ConfigChange | None, about("A change to k0s's configuration.")] = None
     allow_missing_images: Annotated[
         bool | None, about("If true, hosts restart even while a Node lacks an image of k0s's system pods.")
     ] = None
     allow_removed_apis: Annotated[
         str | None,
-        about("Go to this minor, though a client has written to an API that it removes.", c.MINOR),
+        about("Go to this minor, though a client has written to an API that it removes.", formats.MINOR),
     ] = None
-    retry: Annotated[
-        str | None, about("Any change of this text retries a halted run.", {"maxLength": LONGEST_RETRY})
-    ] = None
-    restart: Annotated[Restart | None, about("When to restart k0s.", c.RESTART_SCHEMA)] = None
-    reboot: Annotated[Reboot | None, about("When to reboot hosts.", c.REBOOT_SCHEMA)] = None
+    retry: Annotated[str | None, about("Any change of this text retries a halted run.", max_length(128))] = (
+        None
+    )
+    restart: Annotated[Restart | None, about("When to restart k0s.")] = None
+    reboot: Annotated[Reboot | None, about("When to reboot hosts.")] = None
     restart_only: Annotated[
-        tuple[str, ...] | None,
-        about("Only these hosts may restart. The others stage, check and wait.", c.ANY_NAMES_SCHEMA),
+        tuple[_HostName, ...] | None,
+        about("Only these hosts may restart. The others stage, check and wait.", _LONG_LIST),
     ] = None
     follow: Annotated[Follow | None, about("In place of version: stay on a minor's newest patch.")] = None
     converge: Annotated[
@@ -279,6 +373,17 @@ class UpgradeSpec(Data):
         Literal["Migration", "Minor", "Always"] | None,
         about("Before which restarts a controller takes a backup. If absent, Migration."),
     ] = None
+
+    RULES = (
+        specrules.asks_for_something(
+            "version", "follow", "config", "restart", "reboot", lists=("directories", "bundles")
+        ),
+        not_both(
+            "version", "follow", "has follow, which chooses the version itself: remove it, or spec.version"
+        ),
+        specrules.BINARIES_HAVE_VERSION,
+        specrules.STOPS_ARE_ON_THE_WAY,
+    )
 
 
 class Phase(StrEnum):
@@ -381,7 +486,7 @@ class UpgradeStatus(Data):
 class Upgrade(Object):
     """A k0s version, directories, configuration or restart that the hosts of the cluster should have."""
 
-    spec: Annotated[UpgradeSpec, about("What is asked for.", c.SPEC_SCHEMA)] = UpgradeSpec()
+    spec: Annotated[UpgradeSpec, about("What is asked for.", specrules.CHECKSUMS_GIVEN)] = UpgradeSpec()
     status: Annotated[UpgradeStatus, about("What has been seen.")] = UpgradeStatus()
 
     @property

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 from msgspec import field
 from msgspec.structs import replace
 
-from agent.api import constraints
+from agent.api import formats
 from agent.api.errors import BadInput
 from agent.api.meta import Data, Json, Metadata, Requirement, Selector
+from agent.api.specrules import lacks_checksum
 from agent.api.units import seconds
 from agent.api.upgrade import Binary, Bundle, Follow, HostSelection, Upgrade, UpgradeSpec, Window, Workers
-from agent.api.validation import checked, lacks_checksum
+from agent.api.validation import checked
 from agent.cli.manifests import (
     dump_yaml,
     found_instead,
@@ -132,7 +133,7 @@ def upgrade_for_plan(source: str, objects: list[Json]) -> tuple[Upgrade, list[st
     except BadInput as error:
         raise BadInput(f"{source}: {error.cause}", error.remedy) from None
     name = plan.metadata.get("name")
-    valid = isinstance(name, str) and constraints.NAME.fits(name)
+    valid = isinstance(name, str) and formats.NAME.fits(name)
     return Upgrade(Metadata(str(name) if valid else "autopilot"), spec), warnings
 
 
@@ -240,7 +241,7 @@ def _platforms(
     """Yield the architecture and platform of each entry that k0s-agent supports, and warn about the others."""
     for name, platform in platforms.items():
         system, _, arch = name.partition("-")
-        if system == "linux" and constraints.ARCH.fits(arch):
+        if system == "linux" and formats.ARCH.fits(arch):
             yield arch, platform
         else:
             warnings.append(
@@ -308,7 +309,7 @@ def _choice(discovery: _Discovery, role: str, warnings: list[str], under: str = 
     if len(requirements) < len(terms):
         warnings.append(f"{path}.selector.labels ({labels}) is not understood, {remedy}")
         return _Choice()
-    if named and (role == "controller" or not constraints.LABEL_VALUE.fits(named[1])):
+    if named and (role == "controller" or not formats.LABEL_VALUE.fits(named[1])):
         # The name cannot become a hostname label requirement: a controller without a kubelet has no Node to
         # carry that label, and a long name does not fit in a label value.
         warnings.append(f"{path}.selector.labels ({labels}) is left out: check that {named[1]} is meant.")
@@ -404,7 +405,7 @@ def upgrade_for_config(source: str, document: Json) -> tuple[Upgrade, list[str]]
         raise BadInput(f"{source}: {error.cause}", error.remedy) from None
     name = config.metadata.get("name")
     warnings.append("Delete the UpdateConfig before you apply this, or both will upgrade the cluster.")
-    valid = isinstance(name, str) and constraints.NAME.fits(name)
+    valid = isinstance(name, str) and formats.NAME.fits(name)
     return Upgrade(Metadata(str(name) if valid else "autopilot"), spec), warnings
 
 
@@ -465,7 +466,7 @@ def _windows(strategy: _Strategy, warnings: list[str]) -> tuple[Window, ...]:
         )
         return ()
     period = strategy.periodic
-    if not (constraints.START.fits(period.start_time) and constraints.DURATION.fits(period.length)):
+    if not (formats.START.fits(period.start_time) and formats.DURATION.fits(period.length)):
         raise BadInput("upgradeStrategy.periodic needs a startTime such as 13:00, and a length such as 2h")
     # k0s's own documentation writes days in the plural, such as `Tuesdays`.
     days = tuple(day.removesuffix("s") for day in period.days)

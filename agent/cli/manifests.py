@@ -5,26 +5,21 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from agent.api import constraints
+from agent.api import formats
 from agent.api.core import ManagedMetadata
-from agent.api.errors import BadInput
+from agent.api.errors import BadInput, nearest, refusal
 from agent.api.freeze import Freeze, FreezeSpec
 from agent.api.kinds import AUTOPILOT_PLAN, FREEZE, UPDATE_CONFIG, UPGRADE, Kind
-from agent.api.meta import API_VERSION, GROUP, Data, Json, Metadata, Object, to_json
+from agent.api.meta import API_VERSION, GROUP, Data, Json, LabelKey, LabelValue, Metadata, Object, to_json
 from agent.api.requests import EDITOR_ANNOTATION, REQUESTER_ANNOTATION, REQUESTS_ANNOTATION
+from agent.api.rules import check, obeys
 from agent.api.units import some
 from agent.api.upgrade import Upgrade, UpgradeSpec
-from agent.api.validation import (
-    LAST_APPLIED_ANNOTATION,
-    checked,
-    faults_as_written,
-    freeze_faults,
-    text_fault,
-)
+from agent.api.validation import LAST_APPLIED_ANNOTATION, checked, faults_as_written
 from agent.cli.output import suggested
-from agent.runtime.documents import convert, load_written, nearest, read_stream, read_text, refusal
+from agent.runtime.documents import convert, load_written, read_stream, read_text
 from agent.runtime.documents import dump_yaml as dump_yaml
 from agent.runtime.written import UnquotedScalar, plain
 
@@ -44,8 +39,8 @@ _STORED_ANNOTATIONS = (
 
 
 class _Metadata(Data):
-    name: str = ""
-    labels: dict[str, str] = {}
+    name: Annotated[str, obeys(formats.NAME)] | None = None
+    labels: dict[LabelKey, LabelValue] = {}
     annotations: dict[str, str] = {}
 
 
@@ -181,15 +176,19 @@ def _without_stored_metadata(document: Json) -> Json:
 
 def _freeze(document: Json, source: str) -> Freeze:
     found = convert(_without_stored_metadata(document), _FreezeManifest, source)
-    if faults := [*filter(None, _envelope_faults(found, FREEZE)), *freeze_faults(found.spec)]:
+    faults = _envelope_faults(found, FREEZE)
+    check(found.spec, "spec", faults)
+    if faults:
         raise refusal(faults, source)
     given = found.metadata
-    return Freeze(ManagedMetadata(given.name, labels=given.labels, annotations=found.annotations), found.spec)
+    return Freeze(
+        ManagedMetadata(given.name or "", labels=given.labels, annotations=found.annotations), found.spec
+    )
 
 
 def _upgrade(document: Json, source: str) -> Upgrade:
     found = convert(_without_stored_metadata(document), _Manifest, source)
-    faults = [*filter(None, _envelope_faults(found, UPGRADE)), *_ambiguities(document.get("spec") or {})]
+    faults = [*_envelope_faults(found, UPGRADE), *_ambiguities(document.get("spec") or {})]
     try:
         spec = checked(found.spec)
     except BadInput as error:
@@ -197,19 +196,19 @@ def _upgrade(document: Json, source: str) -> Upgrade:
     if faults:
         raise refusal(faults, source)
     given = found.metadata
-    return Upgrade(Metadata(given.name, labels=given.labels, annotations=found.annotations), spec)
+    return Upgrade(Metadata(given.name or "", labels=given.labels, annotations=found.annotations), spec)
 
 
-def _envelope_faults(found: _Envelope, kind: Kind[Object]) -> Iterator[str]:
+def _envelope_faults(found: _Envelope, kind: Kind[Object]) -> list[str]:
+    faults = []
     if found.api_version != API_VERSION:
-        yield f"apiVersion must be {API_VERSION}, not {found.api_version!r}"
+        faults.append(f"apiVersion must be {API_VERSION}, not {found.api_version!r}")
     if found.kind != kind.name:
-        yield f"kind must be {kind.name}, not {found.kind!r}"
-    name = found.metadata.name
-    yield text_fault(constraints.NAME, name, "metadata.name") if name else "metadata.name is missing"
-    for key, value in found.metadata.labels.items():
-        yield text_fault(constraints.LABEL_KEY, key, "a key of metadata.labels")
-        yield text_fault(constraints.LABEL_VALUE, value, f"metadata.labels.{key}")
+        faults.append(f"kind must be {kind.name}, not {found.kind!r}")
+    if found.metadata.name is None:
+        faults.append("metadata.name is missing")
+    check(found.metadata, "metadata", faults)
+    return faults
 
 
 def _ambiguities(spec: Json) -> Iterator[str]:

@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 from agent.api.errors import BadInput
 from agent.api.host import Source
+from agent.api.specrules import RELEASES
 
 # k0s versions and their order.
 
@@ -82,7 +83,6 @@ def is_older(version: str, than: str) -> bool:
 # Where the k0s project publishes its releases.
 
 
-RELEASES = "https://github.com/k0sproject/k0s/releases/download"
 RELEASE_LIST = "https://docs.k0sproject.io/versions.json"
 ARCHITECTURES = ("amd64", "arm64", "arm")
 

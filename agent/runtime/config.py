@@ -4,88 +4,162 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Annotated
 
 from msgspec import field
 from msgspec.structs import replace
 
-from agent.api import constraints
-from agent.api.errors import BadInput
+from agent.api.errors import BadInput, refusal
+from agent.api.formats import duration
 from agent.api.meta import Data, Json
-from agent.api.units import seconds
-from agent.api.validation import text_fault
+from agent.api.rules import AllOf, Require, Respell, Rule, Text, check, obeys
 from agent.runtime import paths
-from agent.runtime.documents import convert, load_written, read_text, refusal
+from agent.runtime.documents import convert, load_written, read_text
 
 FORMAT = 1
 
-_ADDRESS = re.compile(r"(\[[0-9a-fA-F:.]+\]|[-A-Za-z0-9.]*):([0-9]{1,5})")
-_PROXY = re.compile(r"https?://[^/\s?#@]+/?")
-_HOST = re.compile(r"[-A-Za-z0-9.:]+")
-_URL_PREFIX = re.compile(r"(https?://[^/\s?#@]+|file://(?=/))(/\S*)?")
+_LONGEST = 4096
+
+
+def _text(pattern: str, wanted: str) -> Rule:
+    """A format whose messages do not quote the value, which could be a misplaced secret."""
+    return Text(pattern, _LONGEST, wanted, secret=True)
+
+
+def _file(content: str = "", *, optional: bool = False) -> Rule:
+    """A file's path, and not PEM content that was pasted in its place."""
+    return Require(
+        lambda text: (text or optional) and "-----" not in text and "\0" not in text,
+        f"must be the path of a file{content}",
+    )
+
+
+def _url_prefix(start: str, schemes: str) -> Rule:
+    return Require(
+        lambda url: re.fullmatch(rf"({start})(/\S*)?", url) and "*" not in url,
+        f"must start with {schemes}, and have no wildcard, space or password",
+    )
+
+
+def _has_valid_port(address: str) -> bool:
+    return not address or 0 < int(address.rpartition(":")[2]) < 65536
+
+
+def _is_command(words: tuple[str, ...]) -> bool:
+    return not words or (re.fullmatch(r"/.+|[^\s/]+", words[0]) is not None and "\0" not in "".join(words))
+
+
+_SERVER = r"https?://[^/\s?#@]+"
+_ANY_PREFIX = _url_prefix(f"{_SERVER}|file://(?=/)", "https://, http:// or file:///")
+_ADDRESS = AllOf(
+    Text(r"((\[[0-9a-fA-F:.]+\]|[-A-Za-z0-9.]*):[0-9]{1,5})?", _LONGEST, 'host:port, or "" for no metrics'),
+    Require(_has_valid_port, "must be host:port, with a port from 1 to 65535"),
+    Respell(lambda address: f"0.0.0.0{address}" if address.startswith(":") else address),
+)
+_DIRECTORY = Text(
+    r"(?!(?s:.*)/\.\.(/|\Z))/[^*]*",
+    _LONGEST,
+    "an absolute path with no `..` or `*`",
+    canonical=lambda path: os.path.normpath(f"/{path.lstrip('/')}"),
+)
+
+# Without its slash, https://mirror.example would also allow https://mirror.example.net.
+_AllowedUrl = Annotated[
+    str, obeys(_ANY_PREFIX, Respell(lambda url: url if url.count("/") > 2 else f"{url}/"))
+]
+_PemFile = Annotated[str, obeys(_file(" in PEM form"))]
+_SecretFile = Annotated[str, obeys(_file(optional=True))]
+_ProxiedHost = Annotated[str, obeys(_text("[-A-Za-z0-9.:]+", "a host's name or address, or .domain"))]
+_Command = Annotated[
+    tuple[str, ...],
+    obeys(Require(_is_command, "must list a program and then each argument, as in [systemctl, reboot]")),
+]
 
 
 class Tls(Data):
     """The paths of the PEM files with which the metrics are served over TLS."""
 
-    certificate: str
-    key: str
+    certificate: _PemFile
+    key: _PemFile
     # If set, a client needs a certificate that one of these authorities signed.
-    client_ca: str | None = field(default=None, name="clientCA")
+    client_ca: _PemFile | None = field(default=None, name="clientCA")
 
 
 class Metrics(Data):
     # The host:port to listen on, or "" to serve no metrics.
-    address: str = "0.0.0.0:9853"
+    address: Annotated[str, obeys(_ADDRESS)] = "0.0.0.0:9853"
     tls: Tls | None = None
 
 
 class Proxy(Data):
-    url: str
+    url: Annotated[
+        str, obeys(_text(f"{_SERVER}/?", "http://host:port or https://host:port, with no password"))
+    ]
     username: str = ""
-    password_file: str = ""
+    password_file: _SecretFile = ""
     # Hosts that are reached without the proxy. A name with a leading dot stands for a whole domain.
-    bypass: tuple[str, ...] = ()
+    bypass: tuple[_ProxiedHost, ...] = ()
+
+    RULES = (
+        Require(
+            lambda proxy: bool(proxy.username) == bool(proxy.password_file),
+            "needs both username and passwordFile, or neither",
+        ),
+    )
 
 
 class Credential(Data):
     """A login for the URLs under a prefix. Secrets stay in files, so that this config holds none."""
 
-    url: str
+    url: Annotated[str, obeys(_url_prefix(_SERVER, "https:// or http://"))]
     username: str = ""
-    password_file: str = ""
-    token_file: str = ""
+    password_file: _SecretFile = ""
+    token_file: _SecretFile = ""
+
+    RULES = (
+        Require(
+            lambda login: bool(login.username) == bool(login.password_file) != bool(login.token_file),
+            "needs either username and passwordFile, or tokenFile",
+        ),
+    )
 
 
 class Downloads(Data):
     # If set, this replaces any proxy that the environment names.
     proxy: Proxy | None = None
-    # Paths of PEM certificates that are trusted in addition to the system's.
-    ca_files: tuple[str, ...] = ()
+    # Certificates that are trusted in addition to the system's.
+    ca_files: tuple[_PemFile, ...] = ()
     credentials: tuple[Credential, ...] = ()
 
 
 class RebootSettings(Data):
     # The command that reboots the host. If empty, the init system's own command is used.
-    command: tuple[str, ...] = ()
+    command: _Command = ()
     # These add to the usual signals that a reboot is needed: a file that then exists, or a command that then
     # exits 0.
-    signal_file: str = ""
-    signal_command: tuple[str, ...] = ()
+    signal_file: Annotated[str, obeys(_text(r"(/[^\x00]*)?", "an absolute path"))] = ""
+    signal_command: _Command = ()
 
 
 class Config(Data):
     format: int = FORMAT
     metrics: Metrics = Metrics()
     # The URL prefixes that the host may download from. If empty, any URL is allowed.
-    allowed_urls: tuple[str, ...] = ()
-    allowed_directories: tuple[str, ...] = ("/etc/kubernetes", "/var/lib", "/var/log", "/opt", "/srv", "/mnt")
-    # Paths of PEM public keys. If any is listed, binaries and image bundles need a signature.
-    trusted_keys: tuple[str, ...] = ()
+    allowed_urls: tuple[_AllowedUrl, ...] = ()
+    allowed_directories: tuple[Annotated[str, obeys(_DIRECTORY)], ...] = (
+        "/etc/kubernetes",
+        "/var/lib",
+        "/var/log",
+        "/opt",
+        "/srv",
+        "/mnt",
+    )
+    # Public keys. If any is listed, binaries and image bundles need a signature.
+    trusted_keys: tuple[_PemFile, ...] = ()
     downloads: Downloads = Downloads()
-    # A duration, as `agent.api.units.seconds` parses it.
-    hook_timeout: str = "5m"
+    hook_timeout: Annotated[str, obeys(duration(most_hours=24))] = "5m"
     # An image bundle whose URL has one of these prefixes needs no signature.
-    unsigned_bundle_urls: tuple[str, ...] = ()
+    unsigned_bundle_urls: tuple[Annotated[str, obeys(_ANY_PREFIX)], ...] = ()
     reboot: RebootSettings = RebootSettings()
 
 
@@ -112,33 +186,25 @@ def load_config(path: Path | None) -> Config:
             f"Upgrade k0s-agent, or write the file in format {FORMAT}.",
         )
     config = convert(document, Config, source)
-    if faults := [
-        *_blanks(document.get("metrics") or {}),
-        *_faults(config),
-        *_download_faults(config.downloads),
-        *_reboot_faults(config.reboot),
-    ]:
+    faults = list(_blanks(document.get("metrics") or {}))
+    config = check(config, "", faults)
+    if faults:
         raise refusal(faults, source)
-    return _normalised(config, path.absolute().parent)
+    return _with_absolute_paths(config, path.absolute().parent)
 
 
-def _normalised(config: Config, folder: Path) -> Config:
-    """Return the config with each value in canonical form, and with relative paths resolved against `folder`."""
+def _with_absolute_paths(config: Config, folder: Path) -> Config:
+    """Return the config with its relative paths resolved against `folder`."""
 
     def path(file: str) -> str:
         return file and str(folder / file)
 
-    address, tls, proxy = config.metrics.address, config.metrics.tls, config.downloads.proxy
+    tls, proxy = config.metrics.tls, config.downloads.proxy
     return replace(
         config,
-        metrics=Metrics(
-            address=f"0.0.0.0{address}" if address.startswith(":") else address,
+        metrics=replace(
+            config.metrics,
             tls=tls and Tls(path(tls.certificate), path(tls.key), tls.client_ca and path(tls.client_ca)),
-        ),
-        # Without its slash, https://mirror.example would also allow https://mirror.example.net.
-        allowed_urls=tuple(url if url.count("/") > 2 else f"{url}/" for url in config.allowed_urls),
-        allowed_directories=tuple(
-            os.path.normpath(f"/{each.lstrip('/')}") for each in config.allowed_directories
         ),
         trusted_keys=tuple(map(path, config.trusted_keys)),
         downloads=Downloads(
@@ -164,71 +230,3 @@ def _blanks(metrics: Json) -> Iterator[str]:
         yield "metrics.tls has no value: give it a certificate and a key, or remove it"
     elif metrics.get("tls", {}).get("clientCA", "") is None:
         yield "metrics.tls.clientCA has no value: give it a path, or remove it"
-
-
-def _faults(config: Config) -> Iterator[str]:
-    address = _ADDRESS.fullmatch(config.metrics.address)
-    if config.metrics.address and not (address and 0 < int(address[2]) < 65536):
-        yield f'metrics.address must be host:port, or "" for no metrics, not {config.metrics.address!r}'
-    if tls := config.metrics.tls:
-        for name, file in (("certificate", tls.certificate), ("key", tls.key), ("clientCA", tls.client_ca)):
-            if file is not None and not _is_path(file):
-                yield f"metrics.tls.{name} must be the path of a PEM file"
-    prefixes = {"allowedUrls": config.allowed_urls, "unsignedBundleUrls": config.unsigned_bundle_urls}
-    for name, urls in prefixes.items():
-        for at, url in enumerate(urls):
-            if not _URL_PREFIX.fullmatch(url) or "*" in url:
-                yield (
-                    f"{name}[{at}] must start with https://, http:// or file:///, "
-                    "and have no wildcard, space or password"
-                )
-    for at, directory in enumerate(config.allowed_directories):
-        if not directory.startswith("/") or ".." in directory.split("/") or "*" in directory:
-            yield f"allowedDirectories[{at}] must be an absolute path with no `..` or `*`, not {directory!r}"
-    for at, key in enumerate(config.trusted_keys):
-        if not _is_path(key):
-            yield f"trustedKeys[{at}] must be the path of a file that holds a PEM public key"
-    if fault := text_fault(constraints.DURATION, config.hook_timeout, "hookTimeout"):
-        yield fault
-    elif config.hook_timeout == "0" or not 0 < seconds(config.hook_timeout) <= 24 * 3600:
-        yield "hookTimeout must be longer than zero, and at most 24h"
-
-
-def _download_faults(downloads: Downloads) -> Iterator[str]:
-    """Report what is wrong under `downloads`.
-
-    No message quotes a value, which could be a misplaced secret.
-    """
-    files = {f"downloads.caFiles[{at}]": file or "\0" for at, file in enumerate(downloads.ca_files)}
-    if proxy := downloads.proxy:
-        files["downloads.proxy.passwordFile"] = proxy.password_file
-        if not _PROXY.fullmatch(proxy.url):
-            yield "downloads.proxy.url must be http://host:port or https://host:port, with no password"
-        if bool(proxy.username) != bool(proxy.password_file):
-            yield "downloads.proxy needs both username and passwordFile, or neither"
-        for at, host in enumerate(proxy.bypass):
-            if not _HOST.fullmatch(host):
-                yield f"downloads.proxy.bypass[{at}] must be a host's name or address, or .domain"
-    for at, each in enumerate(downloads.credentials):
-        name = f"downloads.credentials[{at}]"
-        files |= {f"{name}.passwordFile": each.password_file, f"{name}.tokenFile": each.token_file}
-        if not (each.url.startswith("http") and _URL_PREFIX.fullmatch(each.url)) or "*" in each.url:
-            yield f"{name}.url must start with https:// or http://, and have no wildcard, space or password"
-        if not bool(each.username) == bool(each.password_file) != bool(each.token_file):
-            yield f"{name} needs either username and passwordFile, or tokenFile"
-    yield from (
-        f"{name} must be the path of a file" for name, file in files.items() if file and not _is_path(file)
-    )
-
-
-def _reboot_faults(reboot: RebootSettings) -> Iterator[str]:
-    for name, words in (("command", reboot.command), ("signalCommand", reboot.signal_command)):
-        if words and (not re.fullmatch(r"/.+|[^\s/]+", words[0]) or "\0" in "".join(words)):
-            yield f"reboot.{name} must list a program and then each argument, as in [systemctl, reboot]"
-    if reboot.signal_file and not (reboot.signal_file.startswith("/") and _is_path(reboot.signal_file)):
-        yield "reboot.signalFile must be an absolute path"
-
-
-def _is_path(text: str) -> bool:
-    """Whether the text could be a file's path, and is not PEM content that was pasted in its place."""
-    return bool(text) and "-----" not in text and "\0" not in text

@@ -1,21 +1,19 @@
 """Reads hand-written YAML and JSON, and reports where and why a document does not match its expected type."""
 
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 from msgspec import inspect
 
-from agent.api.errors import BadInput
+from agent.api.errors import MOST_FAULTS, BadInput, nearest, refusal
 from agent.runtime.files import as_text, open_regular
 from agent.runtime.written import MappingWithLines, UnquotedScalar, plain
 
 T = TypeVar("T")
 
 MAX_BYTES = 4 << 20
-_MOST_FAULTS = 20
 # A pipe is read only at the paths that a shell provides, as for `<(command)`. A pipe elsewhere may never get
 # a writer.
 _HANDED_OVER = re.compile(r"/dev/(null|stdin)|/(dev|proc/self)/fd/[0-9]+")
@@ -93,23 +91,6 @@ def convert(data: Any, type: type[T], source: str, *, ignore_unknown: bool = Fal
         raise BadInput(f"{source}: {error}") from None
 
 
-def refusal(faults: list[str], source: str = "") -> BadInput:
-    """Combine all the faults of one input into a single error."""
-    shown = faults[:_MOST_FAULTS]
-    if len(faults) > len(shown):
-        shown.append(f"and {len(faults) - len(shown)} more")
-    return BadInput((f"{source}: " if source else "") + "; ".join(shown))
-
-
-def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
-    """Return the known word of which `word` is most likely a misspelling, or None if none is close."""
-    folded = {each.lower(): each for each in known}
-    import difflib
-
-    found = difflib.get_close_matches(word.lower()[:100], folded, 1, cutoff)
-    return folded[found[0]] if found else None
-
-
 class _Fitter:
     """Checks data against its type, and collects every fault with its line number. msgspec alone stops at the
     first fault, and knows no line numbers.
@@ -171,7 +152,7 @@ class _Fitter:
                     fitted[key] = self.fit(item, fields[key].type, prefix + key, at)
             elif not self._ignore_unknown:
                 # Guessing is slow, and only the first faults are shown.
-                meant.add(guess := nearest(key, fields) if len(self.faults) < _MOST_FAULTS else None)
+                meant.add(guess := nearest(key, fields) if len(self.faults) < MOST_FAULTS else None)
                 hint = f"did you mean {guess}?" if guess else f"the fields here are {', '.join(fields)}"
                 self._fault(prefix + key[:100], at, f"is an unknown field: {hint}")
         for name, field in fields.items():

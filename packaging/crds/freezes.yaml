@@ -71,10 +71,10 @@ spec:
                   description: The Upgrades that it holds. If absent, all, including those made later.
                   minItems: 1
                   maxItems: 64
-              description: When it holds, and which Upgrades.
               x-kubernetes-validations:
                 - rule: '!has(self.from) || !has(self.until) || self.from < self.until'
-                  message: until must be later than from
+                  message: 'ends before it begins: spec.until must be later than spec.from'
+              description: When it holds, and which Upgrades.
             status:
               type: object
               properties:

@@ -205,10 +205,10 @@ spec:
                       x-kubernetes-validations:
                         - rule: 'size(dyn(self)) == (has(self.matchLabels) ? 1 : 0) + (has(self.matchExpressions) ? 1 : 0)'
                           message: 'matchLabels or matchExpressions is empty: fill it in or remove it. To select every host, leave spec.hosts out, or write `hosts: {selector: {}}`'
-                  nullable: true
                   x-kubernetes-validations:
                     - rule: has(self.names) || has(self.selector)
-                      message: needs names or a selector; for every host, leave it out
+                      message: 'is empty: give names or a selector, or leave it out for every host'
+                  nullable: true
                 workers:
                   type: object
                   properties:
@@ -450,7 +450,7 @@ spec:
                         maxLength: 64
                     x-kubernetes-validations:
                       - rule: self.start != self.end && '0' + self.start != self.end && self.start != '0' + self.end
-                        message: starts when it ends; a whole day is 00:00 to 24:00
+                        message: 'starts when it ends: a whole day is 00:00 to 24:00'
                   description: When a host's turn may begin. If absent, at any time.
                   maxItems: 64
                 gates:
@@ -565,16 +565,16 @@ spec:
                           allowEmpty:
                             type: boolean
                             description: 'Whether the gate is open when no object matches. Default: false.'
-                        description: A test that every matching object must pass.
                         x-kubernetes-validations:
                           - rule: "!(self.apiVersion == 'v1' && self.kind == 'Secret')"
-                            message: a gate may not read Secrets
+                            message: may not read Secrets
                           - rule: '!(has(self.name) && has(self.selector))'
-                            message: takes a name or a selector, not both
+                            message: takes name or selector, not both
                           - rule: has(self.condition) != has(self.field)
                             message: needs either condition or field
                           - rule: '(has(self.equals) ? 1 : 0) + (has(self.notEquals) ? 1 : 0) + (has(self.__in__) ? 1 : 0) == 1 || ((has(self.equals) ? 1 : 0) + (has(self.notEquals) ? 1 : 0) + (has(self.__in__) ? 1 : 0) == 0 && has(self.condition))'
                             message: needs one of equals, notEquals and in
+                        description: A test that every matching object must pass.
                       prometheus:
                         type: object
                         required:
@@ -635,11 +635,11 @@ spec:
                       path:
                         type: string
                         description: An absolute path that the host allows.
-                        pattern: ^/[/.]*[^/.\x00-\x1f][^\x00-\x1f]*$
-                        maxLength: 1024
                         x-kubernetes-validations:
                           - rule: "!self.matches('(^|/)[.][.](/|$)')"
                             message: must not contain `..`
+                        pattern: ^/[/.]*[^/.\x00-\x1f][^\x00-\x1f]*$
+                        maxLength: 1024
                       mode:
                         type: string
                         description: 'Octal, in quotes. Used only if the directory is made. Default: 0755.'
@@ -654,11 +654,11 @@ spec:
                         type: array
                         items:
                           type: string
-                          pattern: ^(\.[/.]*[^/.\x00-\x1f][^\x00-\x1f]*|[^/.\x00-\x1f][^\x00-\x1f]*)$
-                          maxLength: 255
                           x-kubernetes-validations:
                             - rule: "!self.matches('(^|/)[.][.](/|$)')"
                               message: must not contain `..`
+                          pattern: ^(\.[/.]*[^/.\x00-\x1f][^\x00-\x1f]*|[^/.\x00-\x1f][^\x00-\x1f]*)$
+                          maxLength: 255
                         description: Files without which the host is not ready.
                         maxItems: 64
                   description: Directories to keep in place on the hosts.
@@ -793,10 +793,10 @@ spec:
                           message: must be longer than zero
                         - rule: "self.contains('d') ? double(self.split('d')[0]) * 86400.0 + (self.endsWith('d') ? 0.0 : double(duration(self.split('d')[1]).getSeconds())) <= 315360000.0 : duration(self) <= duration('87600h')"
                           message: must be at most 87600h
-                  description: When to restart k0s.
                   x-kubernetes-validations:
                     - rule: has(self.after) || has(self.certificatesExpireWithin)
                       message: needs after or certificatesExpireWithin
+                  description: When to restart k0s.
                 reboot:
                   type: object
                   properties:
@@ -811,10 +811,10 @@ spec:
                     whenNeeded:
                       type: boolean
                       description: Reboot a host whose operating system asks for it.
-                  description: When to reboot hosts.
                   x-kubernetes-validations:
                     - rule: has(self.after) || has(self.whenNeeded)
                       message: needs after or whenNeeded
+                  description: When to reboot hosts.
                 restartOnly:
                   type: array
                   items:
@@ -868,18 +868,18 @@ spec:
                     - Migration
                     - Minor
                   description: Before which restarts a controller takes a backup. If absent, Migration.
-              description: What is asked for.
               x-kubernetes-validations:
-                - rule: has(self.version) || has(self.config) || (has(self.directories) && size(self.directories) > 0) || (has(self.bundles) && size(self.bundles) > 0) || has(self.restart) || has(self.reboot) || has(self.follow)
-                  message: 'asks for nothing: give version, follow, bundles, directories, config, restart or reboot'
+                - rule: has(self.version) || has(self.follow) || has(self.config) || has(self.restart) || has(self.reboot) || (has(self.directories) && size(self.directories) > 0) || (has(self.bundles) && size(self.bundles) > 0)
+                  message: 'asks for nothing: give version, follow, config, restart, reboot, directories or bundles'
                 - rule: '!(has(self.version) && has(self.follow))'
-                  message: takes version or follow, not both
+                  message: 'has follow, which chooses the version itself: remove it, or spec.version'
                 - rule: has(self.version) || !(has(self.binaries) && size(self.binaries) > 0)
-                  message: binaries need a version
+                  message: has binaries, but spec.version is missing
                 - rule: "!has(self.version) || !(has(self.binaries) && size(self.binaries) > 0) || self.binaries.all(b, (has(b.sha256) && b.sha256 != '') || (has(b.version) ? ((b.arch.lowerAscii() in ['amd64', 'x86_64', 'x86-64', 'x64'] && b.url.replace('%2B', '+').replace('%2b', '+') == ('https://github.com/k0sproject/k0s/releases/download/v' + b.version + '/k0s-v' + b.version + '-amd64').replace('vv', 'v')) || (b.arch.lowerAscii() in ['arm64', 'aarch64'] && b.url.replace('%2B', '+').replace('%2b', '+') == ('https://github.com/k0sproject/k0s/releases/download/v' + b.version + '/k0s-v' + b.version + '-arm64').replace('vv', 'v')) || (b.arch.lowerAscii() in ['arm', 'armv7', 'armv7l', 'armhf'] && b.url.replace('%2B', '+').replace('%2b', '+') == ('https://github.com/k0sproject/k0s/releases/download/v' + b.version + '/k0s-v' + b.version + '-arm').replace('vv', 'v'))) : ((b.arch.lowerAscii() in ['amd64', 'x86_64', 'x86-64', 'x64'] && b.url.replace('%2B', '+').replace('%2b', '+') == ('https://github.com/k0sproject/k0s/releases/download/v' + self.version + '/k0s-v' + self.version + '-amd64').replace('vv', 'v')) || (b.arch.lowerAscii() in ['arm64', 'aarch64'] && b.url.replace('%2B', '+').replace('%2b', '+') == ('https://github.com/k0sproject/k0s/releases/download/v' + self.version + '/k0s-v' + self.version + '-arm64').replace('vv', 'v')) || (b.arch.lowerAscii() in ['arm', 'armv7', 'armv7l', 'armhf'] && b.url.replace('%2B', '+').replace('%2b', '+') == ('https://github.com/k0sproject/k0s/releases/download/v' + self.version + '/k0s-v' + self.version + '-arm').replace('vv', 'v')))))"
                   message: a binary needs a sha256, unless its URL is that of the official release
                 - rule: 'size(dyn(self)) == (has(self.version) ? 1 : 0) + (has(self.binaries) ? 1 : 0) + (has(self.bundles) ? 1 : 0) + (has(self.maxDownloads) ? 1 : 0) + (has(self.hosts) ? 1 : 0) + (has(self.workers) ? 1 : 0) + (has(self.probation) ? 1 : 0) + (has(self.healthTimeout) ? 1 : 0) + (has(self.prepareTimeout) ? 1 : 0) + (has(self.drain) ? 1 : 0) + (has(self.windows) ? 1 : 0) + (has(self.gates) ? 1 : 0) + (has(self.onFailure) ? 1 : 0) + (has(self.paused) ? 1 : 0) + (has(self.directories) ? 1 : 0) + (has(self.config) ? 1 : 0) + (has(self.allowMissingImages) ? 1 : 0) + (has(self.allowRemovedApis) ? 1 : 0) + (has(self.retry) ? 1 : 0) + (has(self.restart) ? 1 : 0) + (has(self.reboot) ? 1 : 0) + (has(self.restartOnly) ? 1 : 0) + (has(self.follow) ? 1 : 0) + (has(self.converge) ? 1 : 0) + (has(self.backup) ? 1 : 0)'
                   message: 'hosts is empty: fill it in or remove it. To select every host, leave spec.hosts out, or write `hosts: {selector: {}}`'
+              description: What is asked for.
             status:
               type: object
               properties:

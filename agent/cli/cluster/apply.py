@@ -9,22 +9,18 @@ from typing import Any
 from msgspec.structs import fields, replace
 
 from agent.api.configpatch import merged
-from agent.api.constraints import NAME, RELEASES, plain_arch
 from agent.api.errors import BadInput
+from agent.api.formats import NAME, plain_arch
 from agent.api.freeze import Freeze
 from agent.api.host import Host
 from agent.api.kinds import FREEZE, UPGRADE
 from agent.api.meta import API_VERSION, Data, Json, Metadata, merge_patch, to_json
 from agent.api.requests import EDITOR_ANNOTATION, REQUESTER_ANNOTATION
+from agent.api.rules import enforce
+from agent.api.specrules import RELEASES
 from agent.api.units import some
 from agent.api.upgrade import Binary, HostSelection, Phase, Upgrade, UpgradeSpec
-from agent.api.validation import (
-    LAST_APPLIED_ANNOTATION,
-    checked,
-    faults_as_applied,
-    refuse_empty_hosts,
-    text_fault,
-)
+from agent.api.validation import LAST_APPLIED_ANNOTATION, checked, faults_as_applied, refuse_empty_hosts
 from agent.cli.cluster import freezes
 from agent.cli.cluster.access import (
     Connection,
@@ -130,8 +126,7 @@ Change = tuple[str, Callable[[UpgradeSpec], Upgrade]]
 
 
 def upgrade(args: argparse.Namespace) -> int:
-    if fault := text_fault(NAME, args.name, "--name"):
-        raise BadInput(fault)
+    enforce(NAME, args.name, "--name")
     if args.arch and args.url is None and args.sha256 is None:
         raise BadInput("--arch only says what --url and --sha256 are for", "Each host gets its own binary.")
     # Reject bad flags before contacting the cluster. No checksum is required yet, since the stored Upgrade

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
 
-from agent.api import constraints
+from agent.api import formats
 from agent.api.errors import AgentError, BadInput
-from agent.api.freeze import LONGEST_REASON, PAUSE_LABEL, Freeze, FreezeSpec
+from agent.api.freeze import PAUSE_LABEL, REASON, Freeze, FreezeSpec
 from agent.api.kinds import FREEZE
 from agent.api.meta import to_json
 from agent.api.requests import REQUESTER_ANNOTATION
+from agent.api.rules import enforce
 from agent.api.units import seconds, some
 from agent.api.upgrade import Phase, Upgrade
-from agent.api.validation import text_fault
 from agent.cli.cluster import freezes
 from agent.cli.cluster.access import Connection, connect, message_of, phase_of, warn_if_no_coordinator
 from agent.cli.cluster.requester import asker, confirm_runs, record, server_time
@@ -25,8 +25,7 @@ from agent.kube.client import ignoring
 
 def pause(args: argparse.Namespace) -> int:
     until, length = _until(args.until), _length(args.duration)
-    if len(args.reason) > LONGEST_REASON:
-        raise BadInput(f"--reason may have at most {LONGEST_REASON} characters")
+    enforce(REASON, args.reason, "--reason")
     with connect(args) as cluster:
         upgrades = cluster.upgrades(args.upgrade)
         spec = FreezeSpec(
@@ -54,7 +53,7 @@ def _until(text: str | None) -> datetime | None:
     except ValueError:
         until = None
     if until is None or until.tzinfo is None:
-        raise BadInput(f"--until must be {constraints.MOMENT.wanted}, not {text!r}")
+        raise BadInput(f"--until must be {formats.TIMESTAMP.wanted}, not {text!r}")
     if until <= now():
         raise BadInput(f"--until {text} has passed already")
     return until
@@ -63,10 +62,8 @@ def _until(text: str | None) -> datetime | None:
 def _length(text: str | None) -> timedelta | None:
     if text is None:
         return None
-    if fault := text_fault(constraints.DURATION, text, "--for"):
-        raise BadInput(fault)
-    if text == "0" or not 1 <= seconds(text) <= constraints.LONGEST_LIFE_HOURS * 3600:
-        raise BadInput(f"--for must be from 1s to {constraints.LONGEST_LIFE_HOURS}h")
+    if seconds(enforce(formats.LIFETIME, text, "--for")) < 1:
+        raise BadInput("--for must be at least 1s")
     return timedelta(seconds=round(seconds(text)))
 
 

@@ -9,12 +9,13 @@ import time
 from datetime import datetime, timedelta
 from functools import partial
 
-from agent.api.constraints import NAME
-from agent.api.errors import AgentError, BadInput
+from agent.api.errors import AgentError
+from agent.api.formats import NAME
 from agent.api.kinds import UPGRADE
 from agent.api.meta import Metadata
+from agent.api.rules import enforce
 from agent.api.upgrade import Reboot, Restart, Upgrade, UpgradeSpec
-from agent.api.validation import checked, text_fault
+from agent.api.validation import checked
 from agent.cli.cluster import apply
 from agent.cli.cluster.access import Connection, connect, phase_of, retry_on_conflict
 from agent.cli.cluster.requester import confirm_runs, server_time
@@ -25,8 +26,7 @@ from agent.rollout.cluster.snapshot import Cluster
 
 
 def restart_or_reboot(args: argparse.Namespace) -> int:
-    if fault := text_fault(NAME, args.name, "--name"):
-        raise BadInput(fault)
+    enforce(NAME, args.name, "--name")
     draft = _wanted(args, now())
     with connect(args) as cluster:
         # Listing the Hosts gives the client the other API servers, and a clear error if the CRDs are missing.

@@ -5,12 +5,13 @@ from urllib.parse import parse_qsl
 
 import msgspec
 
-from agent.api import constraints
+from agent.api import formats
 from agent.api.errors import BadInput
 from agent.api.masking import is_secret_name, mask, without_login
 from agent.api.meta import Data
+from agent.api.specrules import lacks_checksum
 from agent.api.upgrade import Binary, Bundle, Release, UpgradeSpec
-from agent.api.validation import checked, lacks_checksum
+from agent.api.validation import checked
 from agent.host.downloads.remote import Remote
 from agent.host.downloads.transfer import is_html
 from agent.k0s.version import Version
@@ -71,7 +72,7 @@ def _public(url: str, source: str) -> str:
 
 
 def _indexed(index: _Index, source: str) -> Release:
-    usable = [each for each in index.downloads if each.os == "linux" and constraints.ARCH.fits(each.arch)]
+    usable = [each for each in index.downloads if each.os == "linux" and formats.ARCH.fits(each.arch)]
     binaries = tuple(Binary(each.arch, _public(each.url, source), each.sha256) for each in usable)
     packed = (each for each in usable if each.airgap_bundle and each.airgap_sha256)
     bundles = tuple(

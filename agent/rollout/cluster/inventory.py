@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict, replace
 
-from agent.api.constraints import LONGEST_HOURS
+from agent.api.formats import LONGEST_HOURS
 from agent.api.host import HEARTBEAT, Host, HostSpec, HostStatus, as_unknown
 from agent.api.kinds import HOST, ROLE, ROLE_BINDING
 from agent.api.meta import GROUP, MANAGED_BY, NAMESPACE, Json, replacing_patch, to_json

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import pairwise
 
-from agent.api.constraints import HOST_NAME
+from agent.api.formats import HOST_NAME
 from agent.api.meta import GROUP
 from agent.api.profiles import profiles_in
 from agent.api.upgrade import UpgradeSpec

@@ -2,16 +2,18 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
 import msgspec
 
+from agent.api.errors import BadInput
 from agent.api.masking import mask
 from agent.api.meta import Data, Json
 from agent.api.units import seconds, some
 from agent.api.upgrade import Gate, Phase, ResourceGate
-from agent.api.validation import GateChecker
+from agent.api.validation import checked
 from agent.api.waits import Code, Wait
 from agent.rollout.cluster.snapshot import Cluster
 from agent.rollout.executor.rollout import Rollout
@@ -26,9 +28,8 @@ def gates_to_read(snapshot: Cluster) -> list[Gate]:
         status = upgrade.status
         resting = status.phase is Phase.PAUSED or any(wait.code == Code.WINDOW for wait in status.waits)
         if upgrade.spec.gates and status.run and not status.run.ended and not resting:
-            checker = GateChecker([])
-            gates = checker.gates(upgrade.spec.gates)
-            found += () if checker.faults else gates
+            with suppress(BadInput):
+                found += checked(upgrade.spec).gates
     return found
 
 

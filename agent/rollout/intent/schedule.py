@@ -10,8 +10,8 @@ from datetime import UTC, datetime, time, timedelta
 from itertools import count
 from zoneinfo import ZoneInfo
 
-from agent.api.constraints import DAYS
 from agent.api.core import ManagedMetadata
+from agent.api.formats import DAYS
 from agent.api.freeze import PAUSE_LABEL, Freeze
 from agent.api.requests import requests_for
 from agent.api.slots import KnownFreeze

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from agent.api import validation
+from agent.api import configrules
 from agent.coordinator import gatereader
 from agent.host.downloads import releaselist
 from agent.host.state import journal
@@ -41,7 +41,7 @@ def test_the_table_of_limits_is_true():
         "A Prometheus gate's answer": [gatereader.MOST_BYTES],
         "A list of releases": [releaselist.SIZE_LIMIT, daemon.LIST_TIMEOUT],
         "The output of k0s, systemctl or an exec plugin": [children.MOST_OUTPUT],
-        "An Upgrade's `config.spec`, from the API": [validation.DEEPEST],
+        "An Upgrade's `config.spec`, from the API": [configrules.DEEPEST],
         "A request for the metrics": [metrics.LARGEST_REQUEST, metrics.MOST_CLIENTS],
         "The agent's log under OpenRC": [supervision.LARGEST_LOG],
         "The journal": [journal.LARGEST],

@@ -3,10 +3,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agent.api import constraints
+from agent.api import formats
 from agent.api.errors import BadInput
+from agent.api.specrules import lacks_checksum
 from agent.api.upgrade import Binary, Directory, Upgrade, UpgradeSpec, Workers
-from agent.api.validation import checked, lacks_checksum
+from agent.api.validation import checked
 from agent.k0s import version
 from agent.k0s.version import Version
 from tests import samples
@@ -49,11 +50,11 @@ def test_an_upgrade_that_breaks_a_constraint_still_decodes():
 @quick
 @given(st.from_regex(r"[vV]?1\.[0-9]{1,10}(\.3)?(-(rc|beta|dev)\.1)?([-+]k0s(\.0)?)?\n?", fullmatch=True))
 def test_the_version_pattern_agrees_with_releases(text):
-    assert constraints.VERSION.fits(text) == (Version.of(text) is not None)
+    assert formats.VERSION.fits(text) == (Version.of(text) is not None)
 
 
 def test_what_is_official_agrees_with_releases():
-    assert tuple(constraints.ARCHITECTURES) == version.ARCHITECTURES
+    assert tuple(formats.ARCHITECTURES) == version.ARCHITECTURES
     for arch in version.ARCHITECTURES:
         escaped = version.official_source(VERSION, arch).url
         for url in (escaped, escaped.lower(), samples.OFFICIAL, f"{escaped}.exe", MIRROR):
