@@ -2,7 +2,6 @@
 
 import argparse
 import re
-import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -17,24 +16,22 @@ from agent.api.units import seconds
 from agent.api.upgrade import Binary, Bundle, Follow, HostSelection, Upgrade, UpgradeSpec, Window, Workers
 from agent.api.validation import checked
 from agent.cli.manifests import (
-    dump_yaml,
     found_instead,
-    freeze_manifest,
     is_plan,
     is_update_config,
-    load_manifests,
     load_objects,
     manifest,
+    print_manifests,
 )
-from agent.cli.output import note, say_objects
+from agent.cli.output import note
 from agent.rollout.cluster.snapshot import ROLE_LABEL
 from agent.runtime.documents import convert
 
-# Converts an Autopilot Plan to an Upgrade, with a warning for each setting that cannot be converted.
-
-
 _WORD = r"[^\s!=<>(),]"
 _HOSTNAME_LABEL = "kubernetes.io/hostname"
+
+_OFFICIAL = "https://updates.k0sproject.io"
+_DAY = 24 * 60
 
 
 class _Static(Data):
@@ -60,7 +57,7 @@ class _Target(Data):
     limits: _Limits = _Limits()
 
 
-class Targets(Data):
+class _Targets(Data):
     controllers: _Target = _Target()
     workers: _Target = _Target()
 
@@ -73,7 +70,7 @@ class _Platform(Data):
 class _Update(Data):
     version: str
     platforms: dict[str, _Platform] = {}
-    targets: Targets = Targets()
+    targets: _Targets = _Targets()
     forceupdate: bool = False
 
 
@@ -110,9 +107,61 @@ class _Choice(NamedTuple):
     requirements: tuple[Requirement, ...] | None = None
 
 
-def import_plan(path: str) -> tuple[Upgrade, list[str]]:
-    """Read a Plan from a file (`-` is standard input), and return the equivalent Upgrade and warnings."""
-    return upgrade_for_plan(*load_objects(path))
+class _Periodic(Data):
+    days: tuple[str, ...] = ()
+    start_time: str = ""
+    length: str = ""
+
+
+class _Strategy(Data):
+    type: str = ""
+    cron: str = ""
+    periodic: _Periodic = _Periodic()
+
+
+class _ConfigUpdate(Data):
+    targets: _Targets = _Targets()
+    forceupdate: bool = False
+
+
+class _ConfigCommand(Data):
+    update: _ConfigUpdate | None = field(default=None, name="k0supdate")
+    airgapupdate: Json | None = None
+
+
+class _PlanSpec(Data):
+    commands: tuple[_ConfigCommand, ...] = ()
+
+
+class _ConfigSpec(Data):
+    channel: str = "stable"
+    update_server: str = _OFFICIAL
+    upgrade_strategy: _Strategy = _Strategy()
+    plan_spec: _PlanSpec = _PlanSpec()
+
+
+class _UpdateConfig(Data):
+    api_version: str
+    kind: str
+    spec: _ConfigSpec = _ConfigSpec()
+    metadata: Json = {}
+    status: Any = None
+
+
+def import_(args: argparse.Namespace) -> int:
+    source, objects = load_objects(args.file)
+    configs = list(filter(is_update_config, objects))
+    if configs and any(map(is_plan, objects)):
+        note("warning: the UpdateConfig beside the Plan is left out. Import it from a file of its own.")
+        configs = []
+    if len(configs) > 1:
+        raise BadInput(f"{source} holds {len(configs)} UpdateConfigs", "Import them one at a time.")
+    upgrade, warnings = (
+        upgrade_for_config(source, configs[0]) if configs else upgrade_for_plan(source, objects)
+    )
+    note(*(f"warning: {warning}" for warning in warnings))
+    print_manifests([manifest(upgrade)], args.json)
+    return 0
 
 
 def upgrade_for_plan(source: str, objects: list[Json]) -> tuple[Upgrade, list[str]]:
@@ -132,9 +181,13 @@ def upgrade_for_plan(source: str, objects: list[Json]) -> tuple[Upgrade, list[st
             spec = _spec(update, bundles, warnings)
     except BadInput as error:
         raise BadInput(f"{source}: {error.cause}", error.remedy) from None
-    name = plan.metadata.get("name")
+    return _named_after(plan.metadata, spec), warnings
+
+
+def _named_after(metadata: Json, spec: UpgradeSpec) -> Upgrade:
+    name = metadata.get("name")
     valid = isinstance(name, str) and formats.NAME.fits(name)
-    return Upgrade(Metadata(str(name) if valid else "autopilot"), spec), warnings
+    return Upgrade(Metadata(str(name) if valid else "autopilot"), spec)
 
 
 def _first_update(commands: tuple[_Command, ...], warnings: list[str]) -> _Update | None:
@@ -222,7 +275,7 @@ def _spec(update: _Update, bundles: tuple[Bundle, ...], warnings: list[str]) -> 
         version=update.version,
         binaries=binaries,
         bundles=bundles,
-        hosts=hosts_of(targets, warnings),
+        hosts=_hosts_of(targets, warnings),
         workers=Workers(max_unavailable=targets.workers.limits.concurrent),
     )
     spec = _checked(unchecked)
@@ -250,7 +303,7 @@ def _platforms(
             )
 
 
-def hosts_of(targets: Targets, warnings: list[str]) -> HostSelection | None:
+def _hosts_of(targets: _Targets, warnings: list[str]) -> HostSelection | None:
     """Merge a Plan's controller and worker targets into one host selection. None selects every host."""
     reasons: list[str] = []
     controllers = _choice(targets.controllers.discovery, "controller", reasons)
@@ -295,7 +348,11 @@ def _choice(discovery: _Discovery, role: str, warnings: list[str], under: str = 
     if discovery.selector is None:
         warnings.append(f"{path} is not given, so no {role} is selected, as in Autopilot.")
         return _Choice()
-    labels, fields = discovery.selector.labels.strip(), discovery.selector.fields.strip()
+    return _choice_by_selector(discovery.selector, role, path, warnings)
+
+
+def _choice_by_selector(selector: _Selector, role: str, path: str, warnings: list[str]) -> _Choice:
+    labels, fields = selector.labels.strip(), selector.fields.strip()
     named = re.fullmatch(rf"metadata\.name==?({_WORD}+)", fields)
     if named and not labels:
         return _Choice((named[1],))
@@ -348,54 +405,6 @@ def _selector(requirements: tuple[Requirement, ...]) -> Selector:
     return Selector(labels, tuple(expressions))
 
 
-# Converts an Autopilot UpdateConfig to an Upgrade that follows the same release channel.
-
-
-_OFFICIAL = "https://updates.k0sproject.io"
-_DAY = 24 * 60
-
-
-class _Periodic(Data):
-    days: tuple[str, ...] = ()
-    start_time: str = ""
-    length: str = ""
-
-
-class _Strategy(Data):
-    type: str = ""
-    cron: str = ""
-    periodic: _Periodic = _Periodic()
-
-
-class _ConfigUpdate(Data):
-    targets: Targets = Targets()
-    forceupdate: bool = False
-
-
-class _ConfigCommand(Data):
-    update: _ConfigUpdate | None = field(default=None, name="k0supdate")
-    airgapupdate: Json | None = None
-
-
-class _PlanSpec(Data):
-    commands: tuple[_ConfigCommand, ...] = ()
-
-
-class _ConfigSpec(Data):
-    channel: str = "stable"
-    update_server: str = _OFFICIAL
-    upgrade_strategy: _Strategy = _Strategy()
-    plan_spec: _PlanSpec = _PlanSpec()
-
-
-class _UpdateConfig(Data):
-    api_version: str
-    kind: str
-    spec: _ConfigSpec = _ConfigSpec()
-    metadata: Json = {}
-    status: Any = None
-
-
 def upgrade_for_config(source: str, document: Json) -> tuple[Upgrade, list[str]]:
     """Return the Upgrade for an UpdateConfig, and warnings about how the two differ."""
     config, warnings = convert(document, _UpdateConfig, source), list[str]()
@@ -403,10 +412,8 @@ def upgrade_for_config(source: str, document: Json) -> tuple[Upgrade, list[str]]
         spec = checked(_spec_for_config(config.spec, warnings))
     except BadInput as error:
         raise BadInput(f"{source}: {error.cause}", error.remedy) from None
-    name = config.metadata.get("name")
     warnings.append("Delete the UpdateConfig before you apply this, or both will upgrade the cluster.")
-    valid = isinstance(name, str) and formats.NAME.fits(name)
-    return Upgrade(Metadata(str(name) if valid else "autopilot"), spec), warnings
+    return _named_after(config.metadata, spec), warnings
 
 
 def _spec_for_config(config: _ConfigSpec, warnings: list[str]) -> UpgradeSpec:
@@ -430,7 +437,7 @@ def _spec_for_config(config: _ConfigSpec, warnings: list[str]) -> UpgradeSpec:
         warnings.append("forceupdate is not carried over: the checks always run.")
     targets = updates[0].targets
     return replace(
-        spec, hosts=hosts_of(targets, warnings), workers=Workers(targets.workers.limits.concurrent)
+        spec, hosts=_hosts_of(targets, warnings), workers=Workers(targets.workers.limits.concurrent)
     )
 
 
@@ -482,44 +489,3 @@ def _windows(strategy: _Strategy, warnings: list[str]) -> tuple[Window, ...]:
 
 
 # `agentctl validate` and `agentctl import`, which read a file and print manifests without a cluster.
-
-
-def validate(args: argparse.Namespace) -> int:
-    upgrades, freezes = load_manifests(args.file)
-    print_manifests([*map(freeze_manifest, freezes), *map(manifest, upgrades)], args.json)
-    return 0
-
-
-def import_(args: argparse.Namespace) -> int:
-    source, objects = load_objects(args.file)
-    configs = list(filter(is_update_config, objects))
-    if configs and any(map(is_plan, objects)):
-        note("warning: the UpdateConfig beside the Plan is left out. Import it from a file of its own.")
-        configs = []
-    if len(configs) > 1:
-        raise BadInput(f"{source} holds {len(configs)} UpdateConfigs", "Import them one at a time.")
-    upgrade, warnings = (
-        upgrade_for_config(source, configs[0]) if configs else upgrade_for_plan(source, objects)
-    )
-    note(*(f"warning: {warning}" for warning in warnings))
-    print_manifests([manifest(upgrade)], args.json)
-    return 0
-
-
-def print_manifests(manifests: list[Json], as_json: bool) -> None:
-    if as_json:
-        say_objects(manifests)
-    else:
-        # YAML is UTF-8, whatever the locale.
-        sys.stdout.buffer.write("---\n".join(map(_document, manifests)).encode())
-        sys.stdout.flush()
-
-
-def _document(manifest: Json) -> str:
-    """Return the manifest as YAML, with unprintable characters escaped so that a terminal cannot obey them.
-
-    The YAML writer leaves some of them unescaped, but only inside double quotes, where escapes are valid.
-    """
-    return "".join(
-        each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in dump_yaml(manifest)
-    )

@@ -79,17 +79,39 @@ def _asks_for_json(words: list[str]) -> bool:
 def _run(words: list[str], as_json: bool) -> int:
     completion.answer_shell(parser := build_parser())
     args = parser.parse_args(words, argparse.Namespace(json=as_json, kubeconfig=None, context=""))
-    if args.command == "status" and args.all_contexts:
-        args.act = "cluster.fleet:fleet"
-    elif args.context and not (args.act.startswith("cluster.") or args.command == "report"):
+    action = _action(args)
+    if args.context and not (action.startswith("cluster.") or args.command == "report"):
         # The command would describe this host, and the user would take the output to be about that context.
         instead = "Add --cluster." if args.command == "status" else ""
         raise BadInput(f"`agentctl {args.command}` asks no cluster, so it takes no --context", instead)
     upgrade = getattr(args, "upgrade", None) or getattr(args, "name", None)
     set_scope(Scope(args.context, args.kubeconfig, upgrade=upgrade))
-    module, function = args.act.split(":")
+    module, function = action.split(":")
     status: int = getattr(importlib.import_module(f"agent.cli.{module}"), function)(args)
     return status
+
+
+def _action(args: argparse.Namespace) -> str:
+    """Return the function that runs the command, as `module:function`."""
+    if args.command == "status" and args.all_contexts:
+        return "cluster.fleet:fleet"
+    if args.command == "rollback":
+        return _rollback_action(args)
+    return str(args.act)
+
+
+def _rollback_action(args: argparse.Namespace) -> str:
+    if args.local + args.all + (args.host is not None) != 1:
+        raise BadInput(
+            "give either HOST or --local, or --all for every host", "See `agentctl rollback --help`."
+        )
+    if not args.local:
+        return "cluster.rollback:roll_back_all" if args.all else "cluster.rollback:roll_back_host"
+    if args.upgrade or args.kubeconfig or args.context:
+        raise BadInput(
+            "--local asks only this host's daemon, so it takes no --upgrade, --kubeconfig or --context"
+        )
+    return "host.rollback:roll_back_here"
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -188,7 +210,7 @@ def _add_host_commands(commands: _Commands) -> None:
 
 def _add_file_commands(commands: _Commands) -> None:
     validate = commands.add(
-        "autopilot:validate",
+        "manifests:validate",
         "check Upgrades and Freezes offline, and print them with their defaults",
         ["validate upgrade.yaml"],
     )
@@ -203,7 +225,7 @@ def _add_file_commands(commands: _Commands) -> None:
 
 def _add_run_commands(commands: _Commands) -> None:
     upgrade = commands.add(
-        "cluster.apply:upgrade",
+        "cluster.upgrade:upgrade",
         "upgrade the cluster to a version, and follow the run",
         [
             "upgrade v1.34.3+k0s.0 --dry-run",
@@ -314,7 +336,6 @@ def _add_steering_commands(commands: _Commands) -> None:
         "rollback --all",
         "rollback --local",
     )
-    rollback.set_defaults(act="cluster.rollback:rollback")
     rollback.add_argument("host", metavar="HOST", nargs="?", help="as `agentctl status --cluster` names it")
     rollback.add_flag("--local", help="this host, with no API server and no drain")
     rollback.add_flag("--all", help="every host, whatever windows and gates say")

@@ -1,5 +1,6 @@
-"""Reads Upgrades and Freezes from manifests, and converts them back to manifests."""
+"""Reads Upgrades and Freezes from manifests and prints them as manifests, as `agentctl validate` does."""
 
+import argparse
 import re
 import sys
 from collections import Counter
@@ -18,7 +19,7 @@ from agent.api.rules import check, obeys
 from agent.api.units import some
 from agent.api.upgrade import Upgrade, UpgradeSpec
 from agent.api.validation import LAST_APPLIED_ANNOTATION, checked, faults_as_written
-from agent.cli.output import suggested
+from agent.cli.output import say_objects, suggested
 from agent.runtime.documents import convert, load_written, read_stream, read_text
 from agent.runtime.documents import dump_yaml as dump_yaml
 from agent.runtime.written import UnquotedScalar, plain
@@ -63,6 +64,12 @@ class _Manifest(_Envelope):
 
 class _FreezeManifest(_Envelope):
     spec: FreezeSpec = FreezeSpec()
+
+
+def validate(args: argparse.Namespace) -> int:
+    upgrades, freezes = load_manifests(args.file)
+    print_manifests([*map(freeze_manifest, freezes), *map(manifest, upgrades)], args.json)
+    return 0
 
 
 def load_manifests(path: str) -> tuple[list[Upgrade], list[Freeze]]:
@@ -227,3 +234,22 @@ def _ambiguities(spec: Json) -> Iterator[str]:
                 f"spec.directories[{at}].mode {mode.text} may be octal or decimal: "
                 f'write it in octal and in quotes, such as "{int(mode.text):04o}" for decimal {mode.text}'
             )
+
+
+def print_manifests(manifests: list[Json], as_json: bool) -> None:
+    if as_json:
+        say_objects(manifests)
+    else:
+        # YAML is UTF-8, whatever the locale.
+        sys.stdout.buffer.write("---\n".join(map(_document, manifests)).encode())
+        sys.stdout.flush()
+
+
+def _document(manifest: Json) -> str:
+    """Return the manifest as YAML, with unprintable characters escaped so that a terminal cannot obey them.
+
+    The YAML writer leaves some of them unescaped, but only inside double quotes, where escapes are valid.
+    """
+    return "".join(
+        each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in dump_yaml(manifest)
+    )

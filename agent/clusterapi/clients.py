@@ -29,10 +29,12 @@ from agent.rollout.cluster.selection import GROUP_ANNOTATION
 from agent.rollout.cluster.snapshot import Member
 from agent.runtime.documents import load_documents
 
-# What the extension reads and writes in the management cluster.
-
-
 _OWNERS = {kind.name: kind for kind in (objects.DEPLOYMENT, objects.CONTROL_PLANE)}
+
+_MANAGER = f"{MANAGER}-cluster-api"
+# These kubeconfig keys name a program or a local file, and are refused. Otherwise whoever can write the
+# Secret could make the extension run a program, or send the extension's own token to another server.
+_LOCAL = {"exec", "tokenFile", "client-certificate", "client-key", "certificate-authority"}
 
 
 class Management:
@@ -148,15 +150,6 @@ class Management:
     def _patch(self, machine: Machine, body: Json) -> None:
         with ignoring(404):
             self._client.patch(MACHINE, machine.name, body, machine.metadata.namespace)
-
-
-# Reads and writes a workload cluster, using the kubeconfig that Cluster API keeps for it.
-
-
-_MANAGER = f"{MANAGER}-cluster-api"
-# These kubeconfig keys name a program or a local file, and are refused. Otherwise whoever can write the
-# Secret could make the extension run a program, or send the extension's own token to another server.
-_LOCAL = {"exec", "tokenFile", "client-certificate", "client-key", "certificate-authority"}
 
 
 class NoAgent(AgentError):

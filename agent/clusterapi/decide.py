@@ -16,12 +16,13 @@ from agent.k0s.version import Version
 from agent.rollout.cluster.snapshot import Member
 from agent.rollout.executor.rollout import node_agrees
 
-# Decides which changes the agent can make in place.
-#
-# Cluster API replaces the Machine for any other change.
-
-
 _CONFIGS = {CONTROLLER_CONFIG, "K0sWorkerConfig", "K0sWorkerConfigTemplate"}
+
+# How long a group of Machines keeps the Upgrade to itself while Cluster API has yet to ask for its next Machine.
+BETWEEN_MACHINES = timedelta(minutes=1)
+# Every healthy run has these waits, so their remedies are shown only once they are overdue.
+_ROUTINE = (Code.DOWNLOADING, Code.CHECKING, Code.IMAGES, Code.AGENT_SILENT, Code.UNCONFIRMED)
+_RETRY = f"`agentctl retry --upgrade {UPGRADE_NAME}` in the workload cluster"
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,17 @@ class Change:
         return old != new and version is not None and (not new or allows(new, version))
 
 
-def refusal(change: Change) -> str:
-    """Return why the change cannot be made in place, judging by the request alone, or "" if it may be possible."""
+@dataclass(frozen=True)
+class MachineDecision:
+    message: str
+    done: bool = False
+    aim: UpgradeTarget | None = None
+    # If set, this is written to the Machine's spec.version, to replace a version that its group no longer wants.
+    machine_version: str | None = None
+
+
+def refusal(change: Change) -> str | None:
+    """Return why the change cannot be made in place, judging by the request alone, or None if it may be possible."""
     kinds = {side.spec.bootstrap.config_ref.kind for side in (change.current, change.desired)}
     if not kinds <= _CONFIGS:
         return "k0smotron does not bootstrap it"
@@ -72,11 +82,11 @@ def refusal(change: Change) -> str:
         return "its version is missing, or is not one of k0s"
     if new > old and refused_move(old, new, controller=CONTROLLER_CONFIG in kinds):
         return f"no host can go from {old} to {new} in one step"
-    return ""
+    return None
 
 
-def refusal_by_hosts(change: Change, view: ClusterView) -> str:
-    """Return why the workload cluster's hosts rule out an in-place change, or "" if they do not.
+def refusal_by_hosts(change: Change, view: ClusterView) -> str | None:
+    """Return why the workload cluster's hosts rule out an in-place change, or None if they do not.
 
     Raise if that cannot be known yet.
     """
@@ -95,26 +105,7 @@ def refusal_by_hosts(change: Change, view: ClusterView) -> str:
             member.version and member.version <= Version.parse(version)
         ):
             return f"{member.name} has not kept {version}, or cannot go back to it without harm"
-    return ""
-
-
-# Decides the answer to UpdateMachine for one Machine, and what the workload cluster's Upgrade must ask for.
-
-
-# How long a group of Machines keeps the Upgrade to itself while Cluster API has yet to ask for its next Machine.
-BETWEEN_MACHINES = timedelta(minutes=1)
-# Every healthy run has these waits, so their remedies are shown only once they are overdue.
-_ROUTINE = (Code.DOWNLOADING, Code.CHECKING, Code.IMAGES, Code.AGENT_SILENT, Code.UNCONFIRMED)
-_RETRY = f"`agentctl retry --upgrade {UPGRADE_NAME}` in the workload cluster"
-
-
-@dataclass(frozen=True)
-class MachineDecision:
-    message: str
-    done: bool = False
-    aim: UpgradeTarget | None = None
-    # If set, this is written to the Machine's spec.version, to replace a version that its group no longer wants.
-    machine_version: str = ""
+    return None
 
 
 def decide(view: ClusterView, machine: Machine, version: Version) -> MachineDecision:
@@ -166,15 +157,10 @@ def _aim(view: ClusterView, machine: Machine, hosts: tuple[str, ...], version: V
 
 def _follow(view: ClusterView, machine: Machine, host: Member, version: Version) -> MachineDecision:
     """Decide for a Machine whose group and version are already those of the Upgrade."""
-    assert view.upgrade
-    company, run = _hosts_moving_with(view, machine, host, version), view.upgrade.status.run
-    unnamed = set(company).difference(view.named)
-    left_out = [name for name in unnamed if name == host.name or view.members[name].version != version]
-    # Changing the list of hosts starts a new run, which would undo a halt. So after a halt the list changes
-    # only if the run named a host that no longer exists, since such a run never began.
-    renamed = bool(run and run.reason == "NoSuchHost") if view.phase is Phase.HALTED else bool(left_out)
-    aim = _aim(view, machine, company if renamed else view.named, version)
-    if not renamed and _is_finished(view, host):
+    company = _hosts_moving_with(view, machine, host, version)
+    hosts_change = _needs_other_hosts(view, company, host, version)
+    aim = _aim(view, machine, company if hosts_change else view.named, version)
+    if not hosts_change and _is_finished(view, host):
         verdict = _verdict(host, version)
         if view.phase is Phase.COMPLETE and host.version not in (None, version):
             return MachineDecision(
@@ -190,6 +176,20 @@ def _follow(view: ClusterView, machine: Machine, host: Member, version: Version)
     return MachineDecision(_report(view), aim=aim)
 
 
+def _needs_other_hosts(view: ClusterView, company: tuple[str, ...], host: Member, version: Version) -> bool:
+    """Whether the Upgrade's list of hosts must be replaced with `company`.
+
+    Changing the list starts a new run, which would undo a halt. So after a halt the list changes only if the run
+    named a host that no longer exists, since such a run never began.
+    """
+    assert view.upgrade
+    if view.phase is Phase.HALTED:
+        run = view.upgrade.status.run
+        return run is not None and run.reason == "NoSuchHost"
+    unnamed = set(company).difference(view.named)
+    return any(name == host.name or view.members[name].version != version for name in unnamed)
+
+
 def _is_finished(view: ClusterView, host: Member) -> bool:
     """Whether the run has nothing left to do or verify for this host.
 
@@ -201,13 +201,15 @@ def _is_finished(view: ClusterView, host: Member) -> bool:
         return True
     if view.phase not in (Phase.PAUSED, Phase.ROLLING) or not run or run.rollback or run.halt:
         return False
-    doubted = run.system is not None and (run.system.stage == "Rolling" or bool(run.system.down))
-    asked = {each.name for each in map(view.host_of, (e for e in view.machines if e.asked)) if each}
-    # Look for a host that is due to restart while no Machine waits for it. That happens when a host was
-    # reported done and was then rolled back.
-    unwatched = due(view) - asked
-    behind = status.behind
-    return host.name in run.hosts and bool(behind) and host.name not in behind and not (doubted or unwatched)
+    system_pods_pending = run.system is not None and (run.system.stage == "Rolling" or bool(run.system.down))
+    others_remain = host.name in run.hosts and bool(status.behind) and host.name not in status.behind
+    return others_remain and not (system_pods_pending or _has_unwatched_host(view))
+
+
+def _has_unwatched_host(view: ClusterView) -> bool:
+    """Whether a host is due to restart while no Machine waits for it, as after a rollback of a host reported done."""
+    watched = (view.host_of(machine) for machine in view.machines if machine.asked)
+    return bool(due(view) - {host.name for host in watched if host})
 
 
 def _verdict(host: Member, version: Version) -> MachineDecision:
@@ -240,8 +242,8 @@ def _is_superseded(view: ClusterView, machine: Machine, host: Member, version: V
     return MachineDecision(f"{changed}, so this Machine's version becomes {instead}", machine_version=instead)
 
 
-def _held_back(view: ClusterView, machine: Machine, version: Version) -> str:
-    """Return why the Upgrade cannot yet be rewritten for this Machine's group and version, or "" if it can."""
+def _held_back(view: ClusterView, machine: Machine, version: Version) -> str | None:
+    """Return why the Upgrade cannot yet be rewritten for this Machine's group and version, or None if it can."""
     if (
         view.awaited
         or (view.unfinished and due(view))
@@ -251,8 +253,10 @@ def _held_back(view: ClusterView, machine: Machine, version: Version) -> str:
     controllers = [each for each in view.members.values() if each.controller]
     if old := [e.name for e in controllers if e.status.agent and e.status.agent.version.startswith("0.1.")]:
         return f"the agent on {some(old)} would restart hosts that are not asked for. Install 0.2.0 or later."
-    if machine.controls:
-        return ""
+    return None if machine.controls else _wait_for_control_plane(view, controllers, version)
+
+
+def _wait_for_control_plane(view: ClusterView, controllers: list[Member], version: Version) -> str | None:
     # If workers took the Upgrade now, they would wait for the controllers while keeping the controllers from
     # using it.
     if first := [each.name for each in view.machines if each.controls and each.asked]:
@@ -261,7 +265,7 @@ def _held_back(view: ClusterView, machine: Machine, version: Version) -> str:
         return (
             f"no worker may go to {version.minor} before {some(behind)}. Raise the control plane's version."
         )
-    return ""
+    return None
 
 
 def _between_machines(view: ClusterView) -> bool:

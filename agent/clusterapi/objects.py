@@ -8,9 +8,6 @@ from agent.api.core import NodeAddress
 from agent.api.kinds import Kind
 from agent.api.meta import GROUP, Data, Json, Object
 
-# The objects of Cluster API and k0smotron, cut down to the fields that the extension reads.
-
-
 CLUSTER_LABEL = "cluster.x-k8s.io/cluster-name"
 CONTROL_PLANE_LABEL = "cluster.x-k8s.io/control-plane"
 DEPLOYMENT_LABEL = "cluster.x-k8s.io/deployment-name"
@@ -26,6 +23,18 @@ UPDATING_LABEL = f"{GROUP}/updating"
 # On a Machine that has no Node, this annotation holds the message that the UpdateMachine hook would have
 # returned.
 PROGRESS_ANNOTATION = f"{GROUP}/progress"
+
+_CORE = "cluster.x-k8s.io/v1beta2"
+HOOKS_API_VERSION = "hooks.runtime.cluster.x-k8s.io/v1alpha1"
+HANDLERS = {
+    "CanUpdateMachine": "can-update-machine",
+    "CanUpdateMachineSet": "can-update-machine-set",
+    "UpdateMachine": "update-machine",
+}
+# The longest hook timeout that Cluster API allows, in seconds.
+TIMEOUT = 30
+RETRY_AFTER = 5
+_LONGEST_MESSAGE = 2000
 
 
 class MachineGroup(NamedTuple):
@@ -149,8 +158,6 @@ class Texts(Object):
     data: dict[str, str] = {}
 
 
-_CORE = "cluster.x-k8s.io/v1beta2"
-
 CLUSTER = Kind(_CORE, "Cluster", "clusters", Owner)
 MACHINE = Kind(_CORE, "Machine", "machines", Machine)
 DEPLOYMENT = Kind(_CORE, "MachineDeployment", "machinedeployments", Owner)
@@ -158,21 +165,6 @@ CONTROL_PLANE = Kind(f"controlplane.{_CORE}", "K0sControlPlane", "k0scontrolplan
 WORKER_CONFIG = Kind(f"bootstrap.{_CORE}", "K0sWorkerConfig", "k0sworkerconfigs", BootstrapConfig)
 SECRET = Kind("v1", "Secret", "secrets", Texts)
 SETTINGS = Kind("v1", "ConfigMap", "configmaps", Texts)
-
-
-# The wire format of the requests and responses of Cluster API's runtime hooks.
-
-
-HOOKS_API_VERSION = "hooks.runtime.cluster.x-k8s.io/v1alpha1"
-HANDLERS = {
-    "CanUpdateMachine": "can-update-machine",
-    "CanUpdateMachineSet": "can-update-machine-set",
-    "UpdateMachine": "update-machine",
-}
-# The longest hook timeout that Cluster API allows, in seconds.
-TIMEOUT = 30
-RETRY_AFTER = 5
-_LONGEST_MESSAGE = 2000
 
 
 class MachineObjects(Data):

@@ -31,152 +31,10 @@ from agent.clusterapi.updater import Rounds, Updater
 from agent.kube.client import UNREADABLE, Client
 from agent.kube.kubeconfig import load_kubeconfig, load_service_account
 
-# The handlers of Cluster API's three in-place update hooks.
-#
-# Anyone who reaches the port can send a request, so a request only tells the extension which stored objects to
-# look at.
-
-
 log = logging.getLogger(__name__)
 
 
-class Hooks:
-    def __init__(self, management: Management, updater: Updater) -> None:
-        self._management = management
-        self._updater = updater
-
-    def can_update_machine(self, request: objects.CanUpdateMachine) -> Json:
-        machine = request.current.machine
-        current, desired = (
-            MachineTemplateState(each.machine.spec, each.bootstrap_config or BootstrapConfig())
-            for each in (request.current, request.desired)
-        )
-        change = Change(machine.metadata.namespace, MachineGroup("Machine", machine.name), current, desired)
-        return self._claim(change, "machinePatch", "bootstrapConfigPatch", ("spec",))
-
-    def can_update_machine_set(self, request: objects.CanUpdateMachineSet) -> Json:
-        old = request.current.machine_set
-        current, desired = (
-            MachineTemplateState(
-                each.machine_set.spec.template.spec,
-                (each.bootstrap_config_template or objects.ConfigTemplate()).spec.template,
-            )
-            for each in (request.current, request.desired)
-        )
-        change = Change(old.metadata.namespace, MachineGroup("MachineSet", old.name), current, desired)
-        path = ("spec", "template", "spec")
-        return self._claim(change, "machineSetPatch", "bootstrapConfigTemplatePatch", path)
-
-    def update_machine(self, request: objects.UpdateMachine) -> Json:
-        asked = request.desired.machine
-        if not _are_names(asked.name, asked.metadata.namespace):
-            return answer("Failure", "the request names no Machine")
-        try:
-            machine = self._management.machine(asked.metadata.namespace, asked.name)
-        except AgentError as error:
-            return progress(f"the extension cannot read the Machine in the management cluster: {error}")
-        if machine is None or not machine.asked:
-            return answer("Failure", f"Cluster API is not updating a Machine {asked.key}")
-        if (machine.spec.version, machine.spec.cluster_name) != (asked.spec.version, asked.spec.cluster_name):
-            return answer(
-                "Failure", f"the request's version or cluster is not that of the Machine {asked.key}"
-            )
-        decision = self._updater.update(machine)
-        if decision.done:
-            log.info("Machine %s: %s", machine.key, decision.message)
-        return progress(decision.message, decision.done)
-
-    def _claim(self, change: Change, machine_patch: str, config_patch: str, path: tuple[str, ...]) -> Json:
-        """Answer a CanUpdate hook with patches for the version fields only.
-
-        If anything else differs too, Cluster API replaces the Machine.
-        """
-        if reason := decide.refusal(change) or self._refusal_by_hosts(change):
-            log.info("%.300r is left to replacement: %s", f"{change.namespace}/{change.subject}", reason)
-            return answer("Success", f"left to replacement: {reason}")
-        patches = {}
-        if change.current.spec.version != change.desired.spec.version:
-            patches[machine_patch] = version_patch(change.desired.spec.version, *path)
-        if change.covers_config:
-            patches[config_patch] = version_patch(change.desired.config.spec.version, *path)
-        return answer("Success") | patches
-
-    def _refusal_by_hosts(self, change: Change) -> str:
-        cluster = change.current.spec.cluster_name
-        if not _are_names(change.namespace, cluster):
-            return "the request names no Cluster"
-        try:
-            view = self._updater.look(change.namespace, cluster)
-        except NoAgent as error:
-            return error.cause
-        except AgentError:
-            # An outage must not get a Machine replaced. Accept an upgrade, for which UpdateMachine will wait
-            # and say why. For a downgrade, fail the call.
-            if change.goes_back:
-                raise
-            return ""
-        return decide.refusal_by_hosts(change, view)
-
-
-def _are_names(*texts: str) -> bool:
-    """Whether all texts are valid object names.
-
-    They will go into a URL path, a label selector and the log.
-    """
-    return all(re.fullmatch(r"[a-z0-9][a-z0-9.-]{0,252}", text) for text in texts)
-
-
-# The server's TLS certificate, which is reloaded when its files change.
-
-
-class Certificate:
-    def __init__(self, folder: Path) -> None:
-        self._files = (folder / "tls.crt", folder / "tls.key")
-        self._stamp = self._stamped()
-        self._current = self._load()
-        self.context = self._current
-        # OpenSSL calls this in every handshake, whether or not the client names a server.
-        self.context.sni_callback = self._choose
-
-    def _choose(self, connection: ssl.SSLSocket | ssl.SSLObject, _name: str | None, _: object) -> None:
-        if (stamp := self._stamped()) != self._stamp:
-            self._stamp = stamp
-            try:
-                self._current = self._load()
-                log.info("serving the new certificate in %s", self._files[0])
-            except BadInput as error:
-                # The two files may be replaced one after the other.
-                log.warning("%s The last certificate is still served.", error)
-        connection.context = self._current
-
-    def _stamped(self) -> object:
-        with contextlib.suppress(OSError):
-            return [(found.st_ino, found.st_ctime_ns, found.st_size) for found in map(Path.stat, self._files)]
-        return None
-
-    def _load(self) -> ssl.SSLContext:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        try:
-            # With no password given, OpenSSL would ask the terminal for one.
-            context.load_cert_chain(*self._files, password="")
-        except OSError as error:
-            cause = (
-                "one is damaged, or they are not a pair"
-                if isinstance(error, ssl.SSLError)
-                else error.strerror
-            )
-            raise BadInput(
-                f"cannot load tls.crt and tls.key from {self._files[0].parent}: {cause}",
-                "Put a PEM certificate and its unencrypted key there.",
-            ) from error
-        return context
-
-
-# `k0s-agent cluster-api`: serves Cluster API's runtime hooks over HTTPS.
-
-
 T = TypeVar("T")
-
 
 # A request holds two bootstrap configs, with their files, and etcd stores no object of more than 1.5 MiB.
 LARGEST_REQUEST = 4 << 20
@@ -218,7 +76,7 @@ def serve(listen: str, cert_dir: Path, kubeconfig: Path | None) -> int:
     return 0
 
 
-def application(hooks: Hooks) -> Starlette:
+def application(hooks: "Hooks") -> Starlette:
     pool, large = ThreadPoolExecutor(_HOOKS_AT_ONCE), asyncio.Semaphore(_LARGE_REQUESTS_AT_ONCE)
 
     async def discovery(_: Request) -> Response:
@@ -295,3 +153,139 @@ def _listen(host: str, port: int) -> socket.socket:
         return socket.create_server((host, port), family=family, dualstack_ipv6=both)
     except OSError as error:
         raise AgentError(f"cannot listen at {host}:{port}: {error.strerror}") from error
+
+
+class Hooks:
+    """The handlers of the three hooks.
+
+    Anyone who reaches the port can send a request, so a request only says which stored objects to look at.
+    """
+
+    def __init__(self, management: Management, updater: Updater) -> None:
+        self._management = management
+        self._updater = updater
+
+    def can_update_machine(self, request: objects.CanUpdateMachine) -> Json:
+        machine = request.current.machine
+        current, desired = (
+            MachineTemplateState(each.machine.spec, each.bootstrap_config or BootstrapConfig())
+            for each in (request.current, request.desired)
+        )
+        change = Change(machine.metadata.namespace, MachineGroup("Machine", machine.name), current, desired)
+        return self._claim(change, "machinePatch", "bootstrapConfigPatch", ("spec",))
+
+    def can_update_machine_set(self, request: objects.CanUpdateMachineSet) -> Json:
+        old = request.current.machine_set
+        current, desired = (
+            MachineTemplateState(
+                each.machine_set.spec.template.spec,
+                (each.bootstrap_config_template or objects.ConfigTemplate()).spec.template,
+            )
+            for each in (request.current, request.desired)
+        )
+        change = Change(old.metadata.namespace, MachineGroup("MachineSet", old.name), current, desired)
+        path = ("spec", "template", "spec")
+        return self._claim(change, "machineSetPatch", "bootstrapConfigTemplatePatch", path)
+
+    def update_machine(self, request: objects.UpdateMachine) -> Json:
+        asked = request.desired.machine
+        if not _are_names(asked.name, asked.metadata.namespace):
+            return answer("Failure", "the request names no Machine")
+        try:
+            machine = self._management.machine(asked.metadata.namespace, asked.name)
+        except AgentError as error:
+            return progress(f"the extension cannot read the Machine in the management cluster: {error}")
+        if machine is None or not machine.asked:
+            return answer("Failure", f"Cluster API is not updating a Machine {asked.key}")
+        if (machine.spec.version, machine.spec.cluster_name) != (asked.spec.version, asked.spec.cluster_name):
+            return answer(
+                "Failure", f"the request's version or cluster is not that of the Machine {asked.key}"
+            )
+        decision = self._updater.update(machine)
+        if decision.done:
+            log.info("Machine %s: %s", machine.key, decision.message)
+        return progress(decision.message, decision.done)
+
+    def _claim(self, change: Change, machine_patch: str, config_patch: str, path: tuple[str, ...]) -> Json:
+        """Answer a CanUpdate hook with patches for the version fields only.
+
+        If anything else differs too, Cluster API replaces the Machine.
+        """
+        if reason := decide.refusal(change) or self._refusal_by_hosts(change):
+            log.info("%.300r is left to replacement: %s", f"{change.namespace}/{change.subject}", reason)
+            return answer("Success", f"left to replacement: {reason}")
+        patches = {}
+        if change.current.spec.version != change.desired.spec.version:
+            patches[machine_patch] = version_patch(change.desired.spec.version, *path)
+        if change.covers_config:
+            patches[config_patch] = version_patch(change.desired.config.spec.version, *path)
+        return answer("Success") | patches
+
+    def _refusal_by_hosts(self, change: Change) -> str | None:
+        cluster = change.current.spec.cluster_name
+        if not _are_names(change.namespace, cluster):
+            return "the request names no Cluster"
+        try:
+            view = self._updater.look(change.namespace, cluster)
+        except NoAgent as error:
+            return error.cause
+        except AgentError:
+            # An outage must not get a Machine replaced. Accept an upgrade, for which UpdateMachine will wait
+            # and say why. For a downgrade, fail the call.
+            if change.goes_back:
+                raise
+            return None
+        return decide.refusal_by_hosts(change, view)
+
+
+def _are_names(*texts: str) -> bool:
+    """Whether all texts are valid object names.
+
+    They will go into a URL path, a label selector and the log.
+    """
+    return all(re.fullmatch(r"[a-z0-9][a-z0-9.-]{0,252}", text) for text in texts)
+
+
+class Certificate:
+    """The server's TLS certificate, which is reloaded when its files change."""
+
+    def __init__(self, folder: Path) -> None:
+        self._files = (folder / "tls.crt", folder / "tls.key")
+        self._stamp = self._stamped()
+        self._current = self._load()
+        self.context = self._current
+        # OpenSSL calls this in every handshake, whether or not the client names a server.
+        self.context.sni_callback = self._choose
+
+    def _choose(self, connection: ssl.SSLSocket | ssl.SSLObject, _name: str | None, _: object) -> None:
+        if (stamp := self._stamped()) != self._stamp:
+            self._stamp = stamp
+            try:
+                self._current = self._load()
+                log.info("serving the new certificate in %s", self._files[0])
+            except BadInput as error:
+                # The two files may be replaced one after the other.
+                log.warning("%s The last certificate is still served.", error)
+        connection.context = self._current
+
+    def _stamped(self) -> object:
+        with contextlib.suppress(OSError):
+            return [(found.st_ino, found.st_ctime_ns, found.st_size) for found in map(Path.stat, self._files)]
+        return None
+
+    def _load(self) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        try:
+            # With no password given, OpenSSL would ask the terminal for one.
+            context.load_cert_chain(*self._files, password="")
+        except OSError as error:
+            cause = (
+                "one is damaged, or they are not a pair"
+                if isinstance(error, ssl.SSLError)
+                else error.strerror
+            )
+            raise BadInput(
+                f"cannot load tls.crt and tls.key from {self._files[0].parent}: {cause}",
+                "Put a PEM certificate and its unencrypted key there.",
+            ) from error
+        return context

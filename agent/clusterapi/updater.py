@@ -21,12 +21,10 @@ from agent.clusterapi.settings import upgrade_spec
 from agent.clusterapi.view import UPGRADE_NAME, ClusterView, exempt, may_restart
 from agent.kube.client import Client, ignoring
 
-# Reconciles one Cluster: reads the management and workload clusters, decides, and writes.
-#
-# No state is kept between passes.
-
-
 log = logging.getLogger(__name__)
+
+
+_CLUSTERS_AT_ONCE = 8
 
 
 class Updater:
@@ -117,16 +115,13 @@ def _now() -> datetime:
     return datetime.now(UTC)
 
 
-# A periodic loop for the work for which Cluster API calls no hook.
-#
-# It withdraws a paused Machine's permission to restart, lifts exemptions from remediation, and updates
-# controllers that have no Node.
-
-
-_CLUSTERS_AT_ONCE = 8
-
-
 class Rounds:
+    """A periodic loop for the work for which Cluster API calls no hook.
+
+    It withdraws a paused Machine's permission to restart, lifts exemptions from remediation, and updates
+    controllers that have no Node.
+    """
+
     def __init__(self, management: Management, updater: Updater) -> None:
         self._management = management
         self._updater = updater
@@ -155,7 +150,7 @@ class Rounds:
         with ThreadPoolExecutor(_CLUSTERS_AT_ONCE) as pool:
             return set(filter(None, pool.map(self._visit, clusters, clusters.values())))
 
-    def _visit(self, cluster: tuple[str, str], machines: dict[str, Machine]) -> str:
+    def _visit(self, cluster: tuple[str, str], machines: dict[str, Machine]) -> str | None:
         try:
             for machine in machines.values():
                 if machine.nodeless and machine.asked:
@@ -163,7 +158,7 @@ class Rounds:
             self._updater.tend(*cluster)
         except AgentError as error:
             return f"{'/'.join(cluster)}: {error}"
-        return ""
+        return None
 
     def _update(self, machine: Machine) -> None:
         decision = self._updater.update(machine)

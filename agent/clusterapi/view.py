@@ -10,9 +10,6 @@ from agent.k0s.version import Version
 from agent.rollout.cluster.selection import GROUP_ANNOTATION, names_of
 from agent.rollout.cluster.snapshot import Member
 
-# A snapshot of one Cluster: its Machines in the management cluster, and its hosts in the workload cluster.
-
-
 # The groups of a cluster take turns with a single Upgrade, so that a release that failed in one group is
 # known to the next.
 UPGRADE_NAME = "cluster-api"
@@ -102,9 +99,6 @@ class ClusterView:
         return any(self.wanted(each) and agree(each.spec.version, self.target) for each in machines)
 
 
-# Maps a version in Cluster API, which may be a plain Kubernetes version, to a k0s version.
-
-
 def k0s_version(machine: str, bootstrap: str = "") -> Version | None:
     """Return the k0s version for a Machine's version, or None if it is not valid.
 
@@ -133,9 +127,6 @@ def _exact(text: str) -> Version | None:
     return Version.of(text.replace("-k0s.", "+k0s."))
 
 
-# Which hosts Cluster API has permitted to restart, and which Machines must meanwhile be exempt from remediation.
-
-
 def may_restart(view: ClusterView, group: MachineGroup, version: str) -> tuple[str, ...]:
     """Return the hosts of the group that may restart, for the Upgrade's `spec.restartOnly`.
 
@@ -143,13 +134,13 @@ def may_restart(view: ClusterView, group: MachineGroup, version: str) -> tuple[s
     host was rolled back.
     """
 
-    def has_leave(machine: Machine) -> bool:
+    def is_permitted(machine: Machine) -> bool:
         if machine.asked:
             return view.wanted(machine) and agree(machine.spec.version, version)
         return str(k0s_version(machine.spec.version)) == version
 
     machines = [each for each in view.machines_of(group) if not view.paused(each)]
-    chosen = [each for each in machines if has_leave(each)]
+    chosen = [each for each in machines if is_permitted(each)]
     run = view.upgrade.status.run if view.upgrade else None
     # If the run passes through intermediate releases, every controller must reach one before any moves to the
     # next. So the requested Machine cannot be updated alone.
@@ -158,13 +149,13 @@ def may_restart(view: ClusterView, group: MachineGroup, version: str) -> tuple[s
     return tuple(sorted({host.name for host in map(view.host_of, chosen) if host}))
 
 
-def in_turn(host: Member) -> bool:
+def _in_turn(host: Member) -> bool:
     return host.status.phase.in_flight or not host.host.spec.order.closed
 
 
 def due(view: ClusterView) -> set[str]:
     """Return the hosts that the run is restarting, or may restart without another write from the extension."""
-    turning = {name for name in view.named if name in view.members and in_turn(view.members[name])}
+    turning = {name for name in view.named if name in view.members and _in_turn(view.members[name])}
     if not (view.upgrade and view.unfinished):
         return turning
     status = view.upgrade.status

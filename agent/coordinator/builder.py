@@ -24,13 +24,16 @@ from agent.rollout.cluster.selection import names_of
 from agent.rollout.cluster.snapshot import Cluster, Member, PodIndex, System, Workloads
 from agent.rollout.decide import needs_workloads
 
-# Builds the snapshot from its sources, in the same way for the coordinator and for agentctl.
-
-
 T = TypeVar("T", bound=Object)
 
 _UPGRADERS_EVERY = 60
 _OWNERS = (sources.REPLICA_SETS, sources.STATEFUL_SETS, sources.DAEMON_SETS)
+
+_LEASE_NAMESPACE = "kube-node-lease"
+CONTROLLER_LEASE_PREFIX = "k0s-ctrl-"
+CONTROLLER_LEASES_EVERY = 10
+# k0s renews every 5 s.
+LAPSED_AFTER = 45
 
 
 class SnapshotBuilder:
@@ -195,19 +198,9 @@ class SnapshotBuilder:
         return self._by_name(source).get(source.name)
 
 
-# Reads the Leases that k0s's controllers renew.
-#
-# For a controller with no Node, these are the only sign of life.
-
-
-_NAMESPACE = "kube-node-lease"
-_PREFIX = "k0s-ctrl-"
-CONTROLLER_LEASES_EVERY = 10
-# k0s renews every 5 s.
-LAPSED_AFTER = 45
-
-
 class ControllerLeases:
+    """Reads the Leases that k0s's controllers renew. For a controller with no Node, they are the only sign of life."""
+
     def __init__(self, client: Client) -> None:
         self._client = client
         # The renewals of each controller's Lease, by the controller's name.
@@ -220,8 +213,12 @@ class ControllerLeases:
 
         This lists every kubelet's Lease too, so call it seldom.
         """
-        listed = (each for each in self._client.list(LEASE, _NAMESPACE) if each.name.startswith(_PREFIX))
-        leases = {each.name.removeprefix(_PREFIX): each for each in listed}
+        listed = (
+            each
+            for each in self._client.list(LEASE, _LEASE_NAMESPACE)
+            if each.name.startswith(CONTROLLER_LEASE_PREFIX)
+        )
+        leases = {each.name.removeprefix(CONTROLLER_LEASE_PREFIX): each for each in listed}
         self._known = {name: self._known.get(name) or Renewals(LAPSED_AFTER) for name in leases}
         return tuple(name for name, lease in leases.items() if _is_live(lease, now))
 
@@ -229,7 +226,9 @@ class ControllerLeases:
         """For each of the named controllers that has a Lease, return whether that Lease is being renewed."""
         if time.monotonic() - self._read_at >= CONTROLLER_LEASES_EVERY:
             self._renewed = {
-                name: renewals.live(self._client.get(LEASE, _PREFIX + name, _NAMESPACE), now.timestamp())
+                name: renewals.live(
+                    self._client.get(LEASE, CONTROLLER_LEASE_PREFIX + name, _LEASE_NAMESPACE), now.timestamp()
+                )
                 for name, renewals in self._known.items()
                 if name in names
             }
@@ -241,9 +240,6 @@ def _is_live(lease: Lease, now: datetime) -> bool:
     spec = lease.spec
     lasts = timedelta(seconds=spec.lease_duration_seconds or 0)
     return bool(spec.holder_identity and spec.renew_time and spec.renew_time + lasts > now)
-
-
-# Finds out which of the Freezes that the Lease lists have been deleted.
 
 
 class DeletedFreezes:

@@ -30,11 +30,6 @@ from agent.rollout.decide import decide_turns
 from agent.rollout.focus import Focus
 from agent.runtime.loop import Loop
 
-# Chooses between a whole decision, over all hosts, and a cheaper focused one, over the hosts that matter now.
-#
-# This keeps the time spent on deciding to a fixed share of a large run.
-
-
 # With fewer hosts than this, a whole decision takes only a few milliseconds, so no focused ones are made.
 LARGE = 50
 # The next whole decision is due after this many times the duration of the last, and within WHOLE_WITHIN seconds.
@@ -42,7 +37,30 @@ WHOLE_DECISION_COST_RATIO = 30
 WHOLE_WITHIN = 20.0
 
 
-class Decider:
+log = logging.getLogger(__name__)
+TICK = 1.0
+# After PASS seconds a pass stops writing and observes again, so that its decisions stay fresh and the Lease
+# is renewed in time. In a large cluster deciding is costly, so a pass may write for up to LONGEST_PASS
+# seconds.
+PASS, LONGEST_PASS = 1.0, 4.0
+# Ending one host's turn and starting the next takes five passes. The Upgrade's status update waits for those,
+# for at most this many seconds.
+STATUS_WITHIN = 0.25
+# After a decision that took this many seconds, a status update alone is no reason to decide again at once.
+COSTLY = 0.05
+# The rate limit on deciding saves up this many idle seconds, so that the few passes between one host's turn
+# and the next need no sleep between them.
+BURST = 0.5
+_LEASE_KEY = write_key(LEASE, NAMESPACE, LEASE_NAME)
+VERSION_ANNOTATION = f"{GROUP}/agent-version"
+
+
+class DecisionPacer:
+    """Chooses between a whole decision, over all hosts, and a cheaper focused one, over the hosts that matter now.
+
+    This keeps the time spent on deciding to a fixed share of a large run.
+    """
+
     def __init__(self) -> None:
         # Whether the last decision was a whole one.
         self.whole = True
@@ -73,27 +91,6 @@ class Decider:
         self._focus = None
 
 
-# The coordinator's thread: hold the Lease, then observe, decide and write.
-
-
-log = logging.getLogger(__name__)
-
-TICK = 1.0
-# After PASS seconds a pass stops writing and observes again, so that its decisions stay fresh and the Lease
-# is renewed in time. In a large cluster deciding is costly, so a pass may write for up to LONGEST_PASS
-# seconds.
-PASS, LONGEST_PASS = 1.0, 4.0
-# Ending one host's turn and starting the next takes five passes. The Upgrade's status update waits for those,
-# for at most this many seconds.
-STATUS_WITHIN = 0.25
-# After a decision that took this many seconds, a status update alone is no reason to decide again at once.
-COSTLY = 0.05
-# The rate limit on deciding saves up this many idle seconds, so that the few passes between one host's turn
-# and the next need no sleep between them.
-BURST = 0.5
-_LEASE_KEY = write_key(LEASE, NAMESPACE, LEASE_NAME)
-
-
 class Coordinator(Loop):
     def __init__(self, client: Client, hosted: bool = False, read_releases: Read | None = None) -> None:
         super().__init__("coordinator")
@@ -106,8 +103,8 @@ class Coordinator(Loop):
         self._election = Election(f"{socket.gethostname()}_{uuid.uuid4().hex[:12]}")
         self._leases = Cache(client, LEASE, self.wake, NAMESPACE, fields=f"metadata.name={LEASE_NAME}")
         self._writer = Writer(client, self.wake)
-        self._decider = Decider()
-        self._view: Observer | None = None
+        self._pacer = DecisionPacer()
+        self._observer: Observer | None = None
         self._installed = False
         self._status_due: float | None = None
         self._paid_at = 0.0
@@ -156,6 +153,21 @@ class Coordinator(Loop):
             raise AgentError(self._leases.problem)
         if not self._leases.synced:
             return TICK
+        self._campaign()
+        lease = self._lease()
+        if lease is None or not self._election.leads(lease, time.monotonic()):
+            return TICK
+        if self._observer is None:
+            log.info("this host is the coordinator now")
+            self._observer = Observer(self._client, self.wake, self._hosted, self._read_releases)
+        began = time.monotonic()
+        if snapshot := self._observer.snapshot(lease, datetime.now(UTC)):
+            self.snapshot = replace(snapshot, refusals=dict(self._writer.refusals))
+            return 0 if self._act(self.snapshot, began) else TICK
+        return TICK
+
+    def _campaign(self) -> None:
+        """Prepare the cluster for coordination, and take or renew the Lease if that is due."""
         # This raises if the slots on the Lease have a newer format, which leaves the Lease free for the newer
         # agent.
         ledger = read_ledger(held) if (held := self._lease()) else None
@@ -169,32 +181,21 @@ class Coordinator(Loop):
         takes = self._writer.took.get(LEASE.name, 0)
         if renewal := self._election.due(self._lease(), time.monotonic(), datetime.now(UTC), takes):
             self._send_all([renewal], math.inf)
-        lease = self._lease()
-        if lease is None or not self._election.leads(lease, time.monotonic()):
-            return TICK
-        if self._view is None:
-            log.info("this host is the coordinator now")
-            self._view = Observer(self._client, self.wake, self._hosted, self._read_releases)
-        began = time.monotonic()
-        if snapshot := self._view.snapshot(lease, datetime.now(UTC)):
-            self.snapshot = replace(snapshot, refusals=dict(self._writer.refusals))
-            return 0 if self._act(self.snapshot, began) else TICK
-        return TICK
 
     def _act(self, snapshot: Cluster, began: float) -> bool:
         """Decide, and send the writes. Return whether another pass should follow at once."""
-        writes = self._decider.decide(snapshot)
+        writes = self._pacer.decide(snapshot)
         thought = time.monotonic() - began
-        if self._decider.whole:
+        if self._pacer.whole:
             self._writer.keep_only(writes)
         until = time.monotonic() + min(max(PASS, 30 * thought), LONGEST_PASS)
         urgent = list(takewhile(lambda write: write.kind is not UPGRADE, writes))
         landed, others = self._send_all(urgent, until), writes[len(urgent) :]
-        if others and not self._may_report(busy=bool(landed) and not self._decider.focused):
+        if others and not self._may_report(busy=bool(landed) and not self._pacer.focused):
             others = [write for write in others if write.kind is not UPGRADE]
         landed += self._send_all(others, until)
         if time.monotonic() >= until:
-            self._decider.widen()
+            self._pacer.widen()
             return True
         if not landed or (thought > COSTLY and all(write.kind is UPGRADE for write in landed)):
             # In a busy cluster, watch events never stop. This sleep limits deciding to a fifth of one core.
@@ -232,7 +233,13 @@ class Coordinator(Loop):
         return self._status_due is None
 
     def _cache_of(self, write: Write) -> Cache[Any] | None:
-        return self._leases if write.kind is LEASE else self._view.cache(write.kind) if self._view else None
+        return (
+            self._leases
+            if write.kind is LEASE
+            else self._observer.cache(write.kind)
+            if self._observer
+            else None
+        )
 
     def _lease(self) -> Lease | None:
         lease = next(iter(self._leases.items().values()), None)
@@ -240,20 +247,15 @@ class Coordinator(Loop):
         return lease
 
     def _step_down(self) -> None:
-        if self._view:
+        if self._observer:
             log.info("this host is no longer the coordinator")
-            self._view.close()
-        self._view = self.snapshot = None
-        self._decider.widen()
-
-
-# Installs the agent's namespace and CRDs. Every agent that can become the coordinator does this.
-
-
-VERSION_ANNOTATION = f"{GROUP}/agent-version"
+            self._observer.close()
+        self._observer = self.snapshot = None
+        self._pacer.widen()
 
 
 def install(client: Client) -> None:
+    """Create the agent's namespace and CRDs, or update the CRDs unless a newer agent wrote them."""
     if client.get(NAMESPACE_KIND, NAMESPACE) is None:
         with ignoring(409):
             client.create(NAMESPACE_KIND, {"metadata": {"name": NAMESPACE, "labels": OURS}})

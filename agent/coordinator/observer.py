@@ -25,15 +25,14 @@ from agent.rollout.intent.configs import needs_cluster_config
 from agent.rollout.intent.follow import lists_to_read
 from agent.runtime.loop import Loop
 
-# Reads the lists of releases that Upgrades follow, each in a thread of its own.
-
-
 # Downloads a release list. The daemon supplies this function, since the proxy, CAs and logins are in the
 # host's config.
 Read = Callable[[str], tuple[Release, ...]]
 
 RETRY_WITHIN = 60.0
 _SOONEST = 1.0
+
+_LONGEST_EDITOR = 200
 
 
 def read_listing(read: Read, url: str) -> Listing:
@@ -65,6 +64,8 @@ class _ListReader(Loop):
 
 
 class ListReaders:
+    """Reads the lists of releases that Upgrades follow, each in a thread of its own."""
+
     def __init__(self, read: Read | None, wake: Callable[[], None]) -> None:
         self._read, self._wake = read, wake
         self._readers: dict[str, _ListReader] = {}
@@ -86,9 +87,6 @@ class ListReaders:
 
     def close(self) -> None:
         self.listings({})
-
-
-# The watches and the background readers behind the coordinator's snapshot. Only the Lease's holder keeps them.
 
 
 class Observer:
@@ -164,17 +162,12 @@ class Observer:
         self._usage = None
 
 
-# Finds out who last changed each Upgrade's spec, as far as its managedFields tell.
-
-
-_LONGEST = 200
-
-
 def editor_of(upgrade: Untyped) -> str:
+    """Return who last changed the Upgrade's spec, as far as its managedFields tell."""
     writers = [each for each in upgrade.metadata.managed_fields if "f:spec" in each.fields_v1]
     manager = max(writers, key=lambda each: each.time).manager if writers else ""
     person = upgrade.metadata.annotations.get(EDITOR_ANNOTATION) if manager == "agentctl" else ""
-    return (person or manager)[:_LONGEST]
+    return (person or manager)[:_LONGEST_EDITOR]
 
 
 class Editors:

@@ -70,10 +70,10 @@ LEADER_LEASES = (
     Source(kinds.LEASE, "kube-node-lease", name=system.LEADER_LEASE, quiet=True),
 )
 
-Group = tuple[Source[Any], ...]
+Sources = tuple[Source[Any], ...]
 
 # The coordinator decides nothing until it has read these.
-ALWAYS: Group = (
+ALWAYS: Sources = (
     UPGRADES,
     FREEZES,
     DECISIONS,
@@ -85,15 +85,15 @@ ALWAYS: Group = (
     ROLE_BINDINGS,
 )
 # The coordinator always watches these too, but works without them if it cannot read them.
-IF_ALLOWED: Group = (HISTORY,)
+IF_ALLOWED: Sources = (HISTORY,)
 # The coordinator watches these two groups only while a run is unfinished or a host holds a slot.
-WORKLOADS: Group = (PODS, BUDGETS, VOLUME_CLAIMS, VOLUMES, ATTACHMENTS, REPLICA_SETS, STATEFUL_SETS)
-DURING_A_RUN: Group = (*WORKLOADS, CHARTS, AUTOPILOT_PLAN, RANCHER_PLANS)
+WORKLOADS: Sources = (PODS, BUDGETS, VOLUME_CLAIMS, VOLUMES, ATTACHMENTS, REPLICA_SETS, STATEFUL_SETS)
+DURING_A_RUN: Sources = (*WORKLOADS, CHARTS, AUTOPILOT_PLAN, RANCHER_PLANS)
 # The coordinator watches the ClusterConfig during a run, and as long as an Upgrade has a `spec.config` under
 # dynamic config.
-CONFIG: Group = (CLUSTER_CONFIG,)
+CONFIG: Sources = (CLUSTER_CONFIG,)
 # k0s's own system components. These are not read when the control plane is hosted.
-SYSTEM: Group = (STACK_DAEMON_SETS, STACK_DEPLOYMENTS, *LEADER_LEASES)
+SYSTEM: Sources = (STACK_DAEMON_SETS, STACK_DEPLOYMENTS, *LEADER_LEASES)
 
 
 class Reader(Protocol):
@@ -121,21 +121,21 @@ class Watches:
         self._caches: dict[Source[Any], Cache[Any]] = {}
         self._synced: set[Source[Any]] = set()
 
-    def open(self, group: Group) -> None:
+    def open(self, group: Sources) -> None:
         for source in (each for each in group if each not in self._caches):
             wake = partial(self._changed, source)
             scope = (source.namespace, source.labels, source.fields)
             self._caches[source] = Cache(self._client, source.kind, wake, *scope, optional=source.optional)
             self._caches[source].start()
 
-    def close(self, group: Group | None = None) -> None:
+    def close(self, group: Sources | None = None) -> None:
         """End the watches of that group, or all watches if no group is given."""
         for source in tuple(self._caches) if group is None else group:
             if cache := self._caches.pop(source, None):
                 cache.stop()
             self._synced.discard(source)
 
-    def are_current(self, group: Group) -> bool:
+    def are_current(self, group: Sources) -> bool:
         """Whether every watch of the group has finished its first list.
 
         Raise if a watch is broken, since the cluster's health cannot be judged from stale objects.

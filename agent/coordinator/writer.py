@@ -20,9 +20,6 @@ from agent.rollout.cluster.snapshot import Refusal
 from agent.rollout.cluster.writes import Note, Write
 from agent.runtime.loop import in_background
 
-# Sends the writes that were decided, and records their Events.
-
-
 log = logging.getLogger(__name__)
 
 # The same write is not repeated within this many seconds. Either its effect has yet to reach the watch, or it
@@ -36,6 +33,11 @@ _METHODS = {"create": "POST", "evict": "POST", "patch": "PATCH", "delete": "DELE
 # These statuses mean a lost race, or a delay from a disruption budget or a busy server. The next decision
 # deals with them.
 _TRANSIENT_STATUSES = (404, 409, 429)
+
+# The seconds to wait before the first Event of a burst, so that the host's turn is under way by then. This is
+# also the delay between retries.
+PAUSE = 0.5
+MOST_WAITING = 2000
 
 
 class _UnderWay(NamedTuple):
@@ -172,18 +174,10 @@ class Writer:
         self._events.close()
 
 
-# Sends Kubernetes Events from a separate thread, so that they never delay a write that a host is waiting for.
-
-
-# The seconds to wait before the first Event of a burst, so that the host's turn is under way by then. This is
-# also the delay between retries.
-PAUSE = 0.5
-MOST_WAITING = 2000
-
-
 class Events:
     """A queue of Events that outlasts an API outage, such as the restart of the only controller.
 
+    A thread of its own sends them, so that they never delay a write that a host is waiting for.
     When the queue is full, the oldest Events are dropped.
     """
 

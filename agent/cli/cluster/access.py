@@ -32,9 +32,6 @@ from agent.kube.client import ApiError, Client, ignoring
 from agent.kube.kubeconfig import load_kubeconfig
 from agent.rollout.cluster.snapshot import Cluster, Member
 
-# How agentctl reaches a cluster: choosing the kubeconfig and API servers, and the reads that commands share.
-
-
 T = TypeVar("T", bound=Object)
 Result = TypeVar("Result")
 
@@ -42,6 +39,13 @@ START_AN_AGENT = "Run `agentctl status` on a controller; if k0s-agent is not the
 _ATTEMPTS = 10
 # Extra seconds before the coordinator's Lease counts as expired, to allow for a takeover and for clock skew.
 _LEASE_SLACK = 15
+
+# Extra seconds for which a leader's Lease counts as renewed. Each Lease is read only once here, and this
+# machine's clock may differ from the controllers'.
+_CLOCK_SLACK = 50
+# No command needs the coordinator's RBAC objects or history. VolumeAttachments are not needed either, because
+# a forecast assumes that volumes detach at once.
+_NOT_NEEDED = (sources.ROLES, sources.ROLE_BINDINGS, sources.HISTORY, sources.ATTACHMENTS)
 
 
 class Connection:
@@ -115,10 +119,6 @@ def connect(args: argparse.Namespace) -> Iterator[Connection]:
             raise
 
 
-def find_kubeconfig(given: Path | None) -> Path:
-    return find_kubeconfigs(given)[0]
-
-
 def find_kubeconfigs(given: Path | None) -> list[Path]:
     """Return the kubeconfig files to merge.
 
@@ -160,15 +160,15 @@ def retry_on_conflict(write: Callable[[], Result]) -> Result:
     raise AgentError(f"the object was changed by someone else {_ATTEMPTS} times in a row", "Try again.")
 
 
-def coordinator_problem(lease: Lease) -> str:
-    """Return why the cluster has no coordinator, or "" if the coordinator's Lease has a live holder."""
+def coordinator_problem(lease: Lease) -> str | None:
+    """Return why the cluster has no coordinator, or None if the coordinator's Lease has a live holder."""
     spec, current = lease.spec, now()
     if not spec.holder_identity or spec.renew_time is None:
         return "no agent holds the coordinator's Lease"
     if current - spec.renew_time > timedelta(seconds=(spec.lease_duration_seconds or 0) + _LEASE_SLACK):
         renewed = moment(spec.renew_time, current)
         return f"the coordinator, {spec.holder_identity}, last renewed its Lease at {renewed}"
-    return ""
+    return None
 
 
 def warn_if_no_coordinator(cluster: Connection) -> None:
@@ -190,22 +190,9 @@ def message_of(upgrade: Upgrade) -> str:
     return upgrade.status.message if upgrade.observed else "no coordinator has picked this spec up yet"
 
 
-# Builds the coordinator's snapshot of the cluster once, with GET requests alone.
-#
-# Parts that cannot be read are left out of the snapshot, and reported to the caller.
-
-
-# Extra seconds for which a leader's Lease counts as renewed. Each Lease is read only once here, and this
-# machine's clock may differ from the controllers'.
-_CLOCK_SLACK = 50
-# No command needs the coordinator's RBAC objects or history. VolumeAttachments are not needed either, because
-# a forecast assumes that volumes detach at once.
-_NOT_NEEDED = (sources.ROLES, sources.ROLE_BINDINGS, sources.HISTORY, sources.ATTACHMENTS)
-
-
 def survey(cluster: Connection, workloads: bool = True) -> tuple[Cluster, dict[str, str]]:
-    """Return the snapshot, and the reason why each missing part could not be read."""
-    left_out: sources.Group = _NOT_NEEDED if workloads else _NOT_NEEDED + sources.WORKLOADS
+    """Build the coordinator's snapshot once, with GET requests alone. Also return why each missing part is missing."""
+    left_out: sources.Sources = _NOT_NEEDED if workloads else _NOT_NEEDED + sources.WORKLOADS
     # The Hosts and Upgrades are essential, so a failure to read them is raised.
     hosts, upgrades = cluster.hosts(), cluster.upgrades()
     lists = sources.Lists(

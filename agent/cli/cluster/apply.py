@@ -6,21 +6,16 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from msgspec.structs import fields, replace
+from msgspec.structs import fields
 
 from agent.api.configpatch import merged
-from agent.api.errors import BadInput
-from agent.api.formats import NAME, plain_arch
 from agent.api.freeze import Freeze
-from agent.api.host import Host
 from agent.api.kinds import FREEZE, UPGRADE
 from agent.api.meta import API_VERSION, Data, Json, Metadata, merge_patch, to_json
 from agent.api.requests import EDITOR_ANNOTATION, REQUESTER_ANNOTATION
-from agent.api.rules import enforce
-from agent.api.specrules import RELEASES
 from agent.api.units import some
-from agent.api.upgrade import Binary, HostSelection, Phase, Upgrade, UpgradeSpec
-from agent.api.validation import LAST_APPLIED_ANNOTATION, checked, faults_as_applied, refuse_empty_hosts
+from agent.api.upgrade import Phase, Upgrade, UpgradeSpec
+from agent.api.validation import LAST_APPLIED_ANNOTATION, faults_as_applied, refuse_empty_hosts
 from agent.cli.cluster import freezes
 from agent.cli.cluster.access import (
     Connection,
@@ -38,12 +33,11 @@ from agent.cli.cluster.status import after_a_halt
 from agent.cli.cluster.steer import has_active_or_due_run
 from agent.cli.manifests import freeze_manifest, load_manifests
 from agent.cli.output import FAILED, answer, current_scope, for_upgrade, note, say, say_objects, set_scope
-from agent.k0s.settings import this_arch
-from agent.k0s.version import official_source
 from agent.rollout.cluster.snapshot import Cluster
 from agent.rollout.intent.goal import asked_for, inputs_hash
 
-# `agentctl apply`: writes the Freezes of a file, and then its Upgrades.
+# An Upgrade's name, and a function from its current spec to the Upgrade that should be stored.
+Change = tuple[str, Callable[[UpgradeSpec], Upgrade]]
 
 
 def apply(args: argparse.Namespace) -> int:
@@ -116,103 +110,6 @@ def _dry_run(
 
 def _with_freezes(wanted: Sequence[Freeze], snapshot: Cluster) -> Cluster:
     return dataclasses.replace(snapshot, freezes=snapshot.freezes | {each.name: each for each in wanted})
-
-
-# `agentctl upgrade`, and the code that commands share to write an Upgrade and follow its run.
-
-
-# An Upgrade's name, and a function from its current spec to the Upgrade that should be stored.
-Change = tuple[str, Callable[[UpgradeSpec], Upgrade]]
-
-
-def upgrade(args: argparse.Namespace) -> int:
-    enforce(NAME, args.name, "--name")
-    if args.arch and args.url is None and args.sha256 is None:
-        raise BadInput("--arch only says what --url and --sha256 are for", "Each host gets its own binary.")
-    # Reject bad flags before contacting the cluster. No checksum is required yet, since the stored Upgrade
-    # may have one.
-    checked(with_flags(UpgradeSpec(), args), need_checksums=False)
-
-    with connect(args) as cluster:
-        changes = [(args.name, partial(_upgraded, args, cluster.hosts()))]
-        if args.dry_run:
-            from agent.cli.cluster.forecast import dry_run
-
-            stored = cluster.client.get(UPGRADE, args.name) or Upgrade()
-            return dry_run(cluster, [change(stored.spec) for _, change in changes], args.json)
-        confirm_runs(cluster, args, partial(changed, cluster, changes))
-        return write_and_follow(cluster, changes, args)
-
-
-def _upgraded(args: argparse.Namespace, hosts: Sequence[Host], before: UpgradeSpec) -> Upgrade:
-    if before.follow:
-        raise BadInput(
-            f"Upgrade {args.name} chooses its version by spec.follow",
-            "To pin one, replace `follow` with `version` in its manifest. "
-            "To go back, run `agentctl rollback --all`.",
-        )
-    spec = checked(with_flags(before, args))
-    # A host needs no download if it runs the version already, or has kept that binary for a rollback.
-    has_it = [
-        host.status.version == spec.version or host.status.kept_of(spec.version or "") for host in hosts
-    ]
-    if (lost := _lost_sources(before, spec)) and not (hosts and all(has_it)):
-        raise BadInput(
-            f"Upgrade {args.name} has its own {' and '.join(lost)} for {before.version}, "
-            f"and would have none for {spec.version}",
-            "Give the new binary with --url and --sha256. For bundles, for several architectures, or to go "
-            "over to the official release, use `agentctl apply -f FILE`.",
-        )
-    return Upgrade(metadata=Metadata(name=args.name), spec=spec)
-
-
-def _lost_sources(before: UpgradeSpec, after: UpgradeSpec) -> list[str]:
-    """Name the custom binaries and the bundles that the old spec has and the new spec lacks.
-
-    Without them, the official release would replace a custom build, and an air-gapped cluster would stall.
-    """
-    own = {plain_arch(each.arch) for each in before.binaries if not each.url.startswith(f"{RELEASES}/")}
-    lost = [f"{arch} binary" for arch in sorted(own - {each.arch for each in after.binaries})]
-    return [*lost, "bundles"] if before.bundles and not after.bundles else lost
-
-
-def with_flags(spec: UpgradeSpec, args: argparse.Namespace) -> UpgradeSpec:
-    """Return the spec with the flags of `agentctl upgrade` applied, and its other fields unchanged.
-
-    Binaries, bundles and `allowMissingImages` belong to one version, so a change of version clears them.
-    """
-    version = checked(UpgradeSpec(version=args.version)).version or ""
-    if (spec.version or "").removeprefix("v") != version.removeprefix("v"):
-        spec = replace(spec, binaries=(), bundles=(), allow_missing_images=None)
-    spec = replace(spec, version=version)
-    if args.url is not None or args.sha256 is not None:
-        arch = plain_arch(args.arch or this_arch())
-        others = [
-            each
-            for each in spec.binaries
-            if plain_arch(each.arch) != arch or each.version not in (None, "", version, version[1:])
-        ]
-        official = Binary(arch, official_source(version, arch).url)
-        earlier = next((each for each in spec.binaries if each not in others), official)
-        given = {key: value for key in ("url", "sha256") if (value := getattr(args, key)) is not None}
-        binary = replace(earlier, **given)
-        in_place = tuple(binary if each is earlier else each for each in spec.binaries)
-        spec = replace(spec, binaries=(*others, binary) if earlier is official else in_place)
-    return with_scope(spec, args)
-
-
-def with_scope(spec: UpgradeSpec, args: argparse.Namespace) -> UpgradeSpec:
-    """Return the spec with the flags for hosts, availability, probation and missing images applied."""
-    if args.hosts is not None:
-        names = (name.strip() for listed in args.hosts for name in listed.split(","))
-        spec = replace(spec, hosts=HostSelection(names=tuple(filter(None, names))))
-    if getattr(args, "all_hosts", False):
-        spec = replace(spec, hosts=None)
-    if args.max_unavailable is not None:
-        spec = replace(spec, workers=replace(spec.workers, max_unavailable=args.max_unavailable))
-    if getattr(args, "allow_missing_images", None) is not None:
-        spec = replace(spec, allow_missing_images=args.allow_missing_images)
-    return spec if args.probation is None else replace(spec, probation=args.probation)
 
 
 def write_and_follow(cluster: Connection, changes: Sequence[Change], args: argparse.Namespace) -> int:

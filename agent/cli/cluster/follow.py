@@ -1,8 +1,12 @@
-"""Follows a run until it ends, for `agentctl watch` and for the commands that start one."""
+"""Follows a run until it ends, for `agentctl watch` and for the commands that start one.
+
+This module only reads, so the run continues if the command is interrupted. It polls, because an API server that is
+cut off could serve a stale watch, and an open watch would delay an API server that is shutting down.
+"""
 
 import argparse
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from agent.api.core import Lease
@@ -32,12 +36,6 @@ from agent.kube.client import ApiError, Unreachable
 from agent.rollout.forecast.configdiff import k0sctl_changes
 from agent.rollout.intent.goal import asked_for, inputs_hash
 
-# Follows a run until it ends. This module only reads, so the run continues if the command is interrupted.
-#
-# It polls, because an API server that is cut off could serve a stale watch, and an open watch would delay an
-# API server that is shutting down.
-
-
 POLL = 0.5
 API_PATIENCE = 30 * 60.0
 # Seconds without a coordinator acting before a notice is printed, and before the command gives up on an
@@ -48,6 +46,10 @@ COORDINATOR_PATIENCE = 120.0
 SETTLING = 60.0
 
 _GOES_ON = "The run goes on: see `agentctl watch`, or stop it with `agentctl pause` or `agentctl abort`."
+
+# How long to wait for the API at first. This is long enough for a single controller to fail at the default
+# `healthTimeout` and to roll back.
+FIRST_PATIENCE = 10 * 60.0
 
 
 @dataclass(frozen=True)
@@ -71,8 +73,63 @@ class RunView:
         return [slot.host for slot in self.slots if slot.host not in stuck]
 
 
+def watch(args: argparse.Namespace) -> int:
+    with connect(args) as cluster:
+        hosts, upgrades = _first_look(cluster, args.upgrade)
+        if not upgrades:
+            raise AgentError("there is no Upgrade to watch", "Start one with `agentctl upgrade VERSION`.")
+        current = _current(upgrades)
+        for other in (standing_of(each, hosts) for each in upgrades if each not in current):
+            if not other.ready:
+                note(f"warning: Upgrade {other.upgrade.name} is {other.title}, and is not watched.")
+        return _attach(cluster, current, args.json)
+
+
+def _first_look(cluster: Connection, name: str | None) -> tuple[list[Host], list[Upgrade]]:
+    """Read the Hosts and Upgrades, waiting for the API in case the run itself has just taken it down.
+
+    Once the API has been seen down, other API errors are retried too, because a server that is starting may
+    refuse any request.
+    """
+    deadline, away = time.monotonic() + FIRST_PATIENCE, False
+    while True:
+        try:
+            return cluster.hosts(), cluster.upgrades(name)
+        except AgentError as error:
+            down = isinstance(error, Unreachable) or (isinstance(error, ApiError) and error.status >= 500)
+            if isinstance(error, BadInput) or not (down or away) or time.monotonic() >= deadline:
+                raise
+            if not away:
+                note(f"waiting up to {spoken(FIRST_PATIENCE)} for the API: {error.cause}")
+            away = True
+        time.sleep(POLL)
+
+
+def _current(upgrades: Sequence[Upgrade]) -> list[Upgrade]:
+    """Return the Upgrades to watch: the unfinished ones, with those that have an active run first.
+
+    If all have ended, return the one that changed last.
+    """
+    phases = {each.name: standing_of(each, ()).phase for each in upgrades}
+    going = [each for each in upgrades if phases[each.name] not in (Phase.COMPLETE, Phase.HALTED)]
+    going.sort(key=lambda each: each.status.run is None or each.status.run.ended is not None)
+    return going or [max(upgrades, key=_last_change)]
+
+
+def _last_change(upgrade: Upgrade) -> float:
+    run = upgrade.status.run
+    # An Upgrade whose spec was refused has no run, so only its Failed condition says when it ended.
+    failed = (c for c in upgrade.status.conditions if (c.type, c.status) == ("Failed", "True"))
+    times = [*(each.last_transition_time for each in failed), *([run.ended or run.started] if run else [])]
+    return max((each.timestamp() for each in times), default=0)
+
+
 def follow(
-    cluster: Connection, written: Sequence[Upgrade], as_json: bool, after_run: int = 0, back: str = ""
+    cluster: Connection,
+    written: Sequence[Upgrade],
+    as_json: bool,
+    after_run: int = 0,
+    back: str | None = None,
 ) -> int:
     """Follow the Upgrades that a command has just written, and return the exit status.
 
@@ -83,7 +140,7 @@ def follow(
     return 0 if all(_succeeded(view, back) for view in views) else FAILED
 
 
-def attach(cluster: Connection, upgrades: Sequence[Upgrade], as_json: bool) -> int:
+def _attach(cluster: Connection, upgrades: Sequence[Upgrade], as_json: bool) -> int:
     """Follow each Upgrade until it is Complete or Halted, even through pauses and edits. Return the exit status."""
     views = _to_their_ends(cluster, upgrades, as_json, after_run=0, attached=True)
     return 0 if all(view.standing.ready for view in views) else FAILED
@@ -107,7 +164,7 @@ def _to_their_ends(
     return ends
 
 
-def _succeeded(view: RunView, back: str) -> bool:
+def _succeeded(view: RunView, back: str | None) -> bool:
     run = view.upgrade.status.run
     if back:
         meant = run is not None and (
@@ -118,6 +175,15 @@ def _succeeded(view: RunView, back: str) -> bool:
     return standing.ready or (
         standing.attended and (standing.phase is Phase.PAUSED or _soaking(view.upgrade))
     )
+
+
+def _may_wait_for_days(view: RunView) -> bool:
+    """Whether the run has done what it can until a pause ends, or until the list of releases offers one."""
+    status = view.upgrade.status
+    if status.phase is Phase.PAUSED:
+        return status.run is not None and status.run.ready is not None and not view.in_flight
+    unusable = status.follow and status.follow.problem and Code.SOURCE in (wait.code for wait in status.waits)
+    return status.phase is Phase.PENDING and (bool(unusable) or _soaking(view.upgrade))
 
 
 def _soaking(upgrade: Upgrade) -> bool:
@@ -161,32 +227,36 @@ def status_describes_run(upgrade: Upgrade, inputs: str, after_run: int) -> bool:
 
 def result_lines(view: RunView) -> list[str]:
     """Return the lines to print when following ends: the result, any warnings, and what to do next."""
+    warnings = (f"warning: {warning}" for warning in view.upgrade.status.warnings)
+    # The k0sctl advice goes first, because scripts read the last line as the result.
+    return [*_k0sctl_advice(view), view.standing.sentence, *warnings, *_next_steps(view)]
+
+
+def _k0sctl_advice(view: RunView) -> list[str]:
+    status = view.upgrade.status
+    if not (view.standing.ready and status.run):
+        return []
+    changed = set(status.run.covered) - {*status.skipped, *status.absent}
+    changes = [f"  - {change}" for change in k0sctl_changes(asked_for(view.upgrade), view.hosts, changed)]
+    return changes and ["If k0sctl manages this cluster, edit k0sctl.yaml before its next apply:", *changes]
+
+
+def _next_steps(view: RunView) -> Iterator[str]:
     upgrade, status = view.upgrade, view.upgrade.status
-    lines = [view.standing.sentence]
-    lines += [f"warning: {warning}" for warning in status.warnings]
     if status.phase is Phase.HALTED:
-        lines += failure_lines(upgrade, view.hosts)
-        if view.slots:
-            held = some(slot.host for slot in view.slots)
-            lines.append(f"Still in a slot, and so perhaps cordoned: {held}. See `agentctl why`.")
-        lines.append(after_a_halt(upgrade))
+        yield from failure_lines(upgrade, view.hosts)
+        if held := some(slot.host for slot in view.slots):
+            yield f"Still in a slot, and so perhaps cordoned: {held}. See `agentctl why`."
+        yield after_a_halt(upgrade)
+    elif status.phase is Phase.PAUSED and upgrade.spec.paused:
+        yield "To go on, set `paused: false` in its manifest, and apply that."
     elif status.phase is Phase.PAUSED:
-        if upgrade.spec.paused:
-            lines.append("To go on, set `paused: false` in its manifest, and apply that.")
-        else:
-            remedies = [wait.remedy for wait in status.waits if wait.code == Code.PAUSED]
-            lines += dict.fromkeys(remedies or ["See `agentctl why`."])
+        remedies = [wait.remedy for wait in status.waits if wait.code == Code.PAUSED]
+        yield from dict.fromkeys(remedies or ["See `agentctl why`."])
     elif status.phase is Phase.PENDING:
-        lines += [wait.remedy for wait in status.waits]
+        yield from (wait.remedy for wait in status.waits)
     elif not view.standing.ready:
-        lines.append("See `agentctl why`.")
-    elif status.run:
-        changed = set(status.run.covered) - {*status.skipped, *status.absent}
-        if changes := k0sctl_changes(asked_for(upgrade), view.hosts, changed):
-            heading = "If k0sctl manages this cluster, edit k0sctl.yaml before its next apply:"
-            # The k0sctl advice goes first, because scripts read the last line as the result.
-            lines[:0] = [heading, *(f"  - {change}" for change in changes)]
-    return lines
+        yield "See `agentctl why`."
 
 
 def _rows_tell(status: UpgradeStatus, rows: Sequence[HostRow]) -> bool:
@@ -210,7 +280,7 @@ class _Follower:
         self._shown = shown
         self._told: set[str] = set()
         # When each timed condition began: "away" (the API cannot be read), "unseen" (no coordinator has
-        # picked up the Upgrade), "unled" (it was picked up, but there is no coordinator now) and "halted".
+        # picked up the Upgrade), "no coordinator" (it was picked up, but there is no coordinator now) and "halted".
         self._began: dict[str, float] = {}
 
     def to_the_end(self) -> RunView:
@@ -251,7 +321,7 @@ class _Follower:
     def _lost(self, error: AgentError) -> None:
         # No coordinator can act while the API is down, so restart the timers that wait for one.
         self._began.pop("unseen", None)
-        self._began.pop("unled", None)
+        self._began.pop("no coordinator", None)
         if self._lasted("away", True) >= API_PATIENCE:
             raise AgentError(
                 f"the cluster could not be read for {spoken(API_PATIENCE)}: {error.cause}",
@@ -267,18 +337,16 @@ class _Follower:
             return False
         self._show(view)
         if status.phase is Phase.HALTED:
-            run = status.run
-            late = self._attached and run and run.ended and (now() - run.ended).total_seconds() >= SETTLING
-            return bool(late) or not view.in_flight or self._lasted("halted", True) >= SETTLING
+            return self._has_settled(view)
         self._lasted("halted", False)
-        if status.phase is Phase.PAUSED and not self._attached:
-            return status.run is not None and status.run.ready is not None and not view.in_flight
-        if status.phase is Phase.PENDING and not self._attached:
-            unusable = (
-                status.follow and status.follow.problem and Code.SOURCE in (w.code for w in status.waits)
-            )
-            return bool(unusable) or _soaking(upgrade)
-        return status.phase is Phase.COMPLETE
+        return status.phase is Phase.COMPLETE or (not self._attached and _may_wait_for_days(view))
+
+    def _has_settled(self, view: RunView) -> bool:
+        """Whether the hosts of a halted run have finished their turns, or have had enough time to do so."""
+        run = view.upgrade.status.run
+        if self._attached and run and run.ended and (now() - run.ended).total_seconds() >= SETTLING:
+            return True
+        return not view.in_flight or self._lasted("halted", True) >= SETTLING
 
     def _mind_the_coordinator(self, view: RunView, seen: bool) -> None:
         problem = coordinator_problem(view.lease)
@@ -289,26 +357,26 @@ class _Follower:
             raise AgentError(cause, f"It is stored, and starts when one does. {START_AN_AGENT}")
         if not seen and unseen >= COORDINATOR_NOTICE:
             self._once("unseen", f"{cause}. {START_AN_AGENT}")
-        unled = self._lasted("unled", seen and bool(problem))
-        if unled >= API_PATIENCE:
+        no_coordinator = self._lasted("no coordinator", seen and bool(problem))
+        if no_coordinator >= API_PATIENCE:
             raise AgentError(f"nothing has moved for {spoken(API_PATIENCE)}: {problem}", START_AN_AGENT)
-        if unled > COORDINATOR_NOTICE:
-            self._once("unled", f"{problem}. {START_AN_AGENT}")
+        if no_coordinator > COORDINATOR_NOTICE:
+            self._once("no coordinator", f"{problem}. {START_AN_AGENT}")
 
     def _show(self, view: RunView) -> None:
         upgrade, status = view.upgrade, view.upgrade.status
+        rows: list[HostRow] = []
+        done, left = "", None
         # `status.run` may still be an earlier run.
-        own = status.run and status.run.inputs == self._inputs and status.run.id > self._after_run
-        run = status.run if own else None
-        selected = set(run.hosts if run else ())
-        rows = host_rows([host for host in view.hosts if host.name in selected], [upgrade], view.slots)
-        done = f" {status.progress}" if run and status.progress else ""
-        if run and (run.path or run.rollback):
-            self._once(f"route {run.id}", f"run {run.id}: {route_of(run)}")
-        standing = view.standing
-        said = "" if _rows_tell(status, rows) else f": {standing.message}"
-        left = time_left(upgrade, view.hosts, now()) if run and standing.attended else ""
-        self._shown.show(f"{upgrade.name}: {standing.title}{done}{said}", rows, left)
+        if (run := status.run) and run.inputs == self._inputs and run.id > self._after_run:
+            selected = set(run.hosts)
+            rows = host_rows([host for host in view.hosts if host.name in selected], [upgrade], view.slots)
+            done = f" {status.progress}".rstrip()
+            left = time_left(upgrade, view.hosts, now()) if view.standing.attended else None
+            if run.path or run.rollback:
+                self._once(f"route {run.id}", f"run {run.id}: {route_of(run)}")
+        said = "" if _rows_tell(status, rows) else f": {view.standing.message}"
+        self._shown.show(f"{upgrade.name}: {view.standing.title}{done}{said}", rows, left)
         for wait in status.waits:
             if wait.overdue(now()):
                 self._once(f"{wait.code} {wait.host} {wait.since}", f"overdue: {wait.reason}. {wait.remedy}")
@@ -327,59 +395,3 @@ class _Follower:
 
 
 # `agentctl watch`: follows the run in progress, or reports how the last run ended.
-
-
-# How long to wait for the API at first. This is long enough for a single controller to fail at the default
-# `healthTimeout` and to roll back.
-FIRST_PATIENCE = 10 * 60.0
-
-
-def watch(args: argparse.Namespace) -> int:
-    with connect(args) as cluster:
-        hosts, upgrades = _first_look(cluster, args.upgrade)
-        if not upgrades:
-            raise AgentError("there is no Upgrade to watch", "Start one with `agentctl upgrade VERSION`.")
-        current = _current(upgrades)
-        for other in (standing_of(each, hosts, "") for each in upgrades if each not in current):
-            if not other.ready:
-                note(f"warning: Upgrade {other.upgrade.name} is {other.title}, and is not watched.")
-        return attach(cluster, current, args.json)
-
-
-def _first_look(cluster: Connection, name: str | None) -> tuple[list[Host], list[Upgrade]]:
-    """Read the Hosts and Upgrades, waiting for the API in case the run itself has just taken it down.
-
-    Once the API has been seen down, other API errors are retried too, because a server that is starting may
-    refuse any request.
-    """
-    deadline, away = time.monotonic() + FIRST_PATIENCE, False
-    while True:
-        try:
-            return cluster.hosts(), cluster.upgrades(name)
-        except AgentError as error:
-            down = isinstance(error, Unreachable) or (isinstance(error, ApiError) and error.status >= 500)
-            if isinstance(error, BadInput) or not (down or away) or time.monotonic() >= deadline:
-                raise
-            if not away:
-                note(f"waiting up to {spoken(FIRST_PATIENCE)} for the API: {error.cause}")
-            away = True
-        time.sleep(POLL)
-
-
-def _current(upgrades: Sequence[Upgrade]) -> list[Upgrade]:
-    """Return the Upgrades to watch: the unfinished ones, with those that have an active run first.
-
-    If all have ended, return the one that changed last.
-    """
-    phases = {each.name: standing_of(each, (), "").phase for each in upgrades}
-    going = [each for each in upgrades if phases[each.name] not in (Phase.COMPLETE, Phase.HALTED)]
-    going.sort(key=lambda each: each.status.run is None or each.status.run.ended is not None)
-    return going or [max(upgrades, key=_last_change)]
-
-
-def _last_change(upgrade: Upgrade) -> float:
-    run = upgrade.status.run
-    # An Upgrade whose spec was refused has no run, so only its Failed condition says when it ended.
-    failed = (c for c in upgrade.status.conditions if (c.type, c.status) == ("Failed", "True"))
-    times = [*(each.last_transition_time for each in failed), *([run.ended or run.started] if run else [])]
-    return max((each.timestamp() for each in times), default=0)

@@ -39,9 +39,6 @@ from agent.rollout.forecast.standins import Configs, with_upgrade
 from agent.rollout.intent.follow import url_of
 from agent.runtime.config import load_config
 
-# `--dry-run`: forecasts what a run would do, and what would block it.
-
-
 # The resources that must all be readable to forecast which PodDisruptionBudgets would block a drain.
 _FOR_DRAINS = (kinds.NODE.plural, kinds.POD.plural, kinds.BUDGET.plural)
 # Pods that are evicted normally or are bound to their Node are listed only up to _MOST_PODS in each group.
@@ -78,9 +75,9 @@ def dry_run(
 
     `prepared` applies the command's other changes to the snapshot, such as adding the Freezes in its file.
     """
-    snapshot, unread = whole_view(cluster, wanted)
+    snapshot, unread = _whole_view(cluster, wanted)
     snapshot = prepared(snapshot)
-    files = own_config(cluster) if any(each.spec.config for each in wanted) else {}
+    files = _own_config(cluster) if any(each.spec.config for each in wanted) else {}
     forecasts = []
     for upgrade in wanted:
         # The Upgrades are applied together, so each is forecast with the others present: it may have to wait
@@ -151,12 +148,22 @@ def _rows(forecast: Forecast) -> Iterator[Row]:
         yield "Duration", _duration(plan)
     yield "Downtime", _downtime(plan)
     yield from (("Waits", _said(each)) for each in plan.waits if each.code not in _OWN_LINES)
+    yield from _schedule_rows(forecast)
+    yield from _note_rows(forecast)
+
+
+def _schedule_rows(forecast: Forecast) -> Iterator[Row]:
+    plan, spec = forecast.plan, forecast.upgrade.spec
     if spec.windows:
         yield "Window", f"next opens at {moment(plan.next_window, now())}" if plan.next_window else "open now"
     closed = [
         f"{gate} is closed, as read from this machine: {why}" for gate, why in forecast.gates.items() if why
     ]
     yield from _under("Gates", closed or ["all are open"] if spec.gates else [])
+
+
+def _note_rows(forecast: Forecast) -> Iterator[Row]:
+    plan = forecast.plan
     yield from _under("k0sctl.yaml", plan.k0sctl)
     # Notes about removed APIs are left out, because they are shown under "Old APIs".
     yield from (("Note", text) for text in plan.notes if not text.startswith(WARNING_PREFIX))
@@ -265,10 +272,7 @@ def _duration(plan: Preview) -> str:
     )
 
 
-# Reads what a forecast needs beyond `survey`: API server metrics, the list of releases, and k0s.yaml.
-
-
-def whole_view(cluster: Connection, wanted: Sequence[Upgrade]) -> tuple[Cluster, dict[str, str]]:
+def _whole_view(cluster: Connection, wanted: Sequence[Upgrade]) -> tuple[Cluster, dict[str, str]]:
     """Return the result of `survey`, plus deprecated API usage if a run may raise the controllers' minor version."""
     snapshot, unread = survey(cluster)
     specs = (each.spec for each in (*wanted, *snapshot.upgrades.values()))
@@ -289,7 +293,7 @@ def listing_for(follow: Follow) -> dict[str, Listing]:
     return {url: dataclasses.replace(found, problem=problem)}
 
 
-def own_config(cluster: Connection) -> dict[str, Json]:
+def _own_config(cluster: Connection) -> dict[str, Json]:
     """Return this machine's k0s.yaml, keyed by host name, or an empty dict if the file does not apply.
 
     The file applies only if this machine is a controller of that cluster, and k0s has started since the file

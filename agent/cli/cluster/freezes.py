@@ -61,7 +61,7 @@ def how_to_end(freeze: Freeze) -> str:
 def freeze_rows(freezes: Iterable[Freeze] | None) -> list[Row]:
     if freezes is None:
         return [("Freeze", "unknown, since this user may not list Freezes")]
-    rows = []
+    rows: list[Row] = []
     for each in freezes:
         rows += [("Freeze", each.described), ("", what_it_holds(each))]
         rows += [("  warning", "" if each.acknowledged else "no coordinator has acknowledged it yet")]

@@ -21,10 +21,9 @@ from agent.host.state.journal import load_journal
 from agent.rollout.report.history import joined
 from agent.runtime import paths
 
-# `agentctl history`: lists the runs, with who requested each and its hosts' turns, and local rollbacks.
-
-
 _HEADER = ("UPGRADE", "RUN", "VERSION", "STARTED (UTC)", "TOOK", "RESULT", "MESSAGE")
+
+_TURN_HEADER = ("FROM", "TO", "STARTED (UTC)", "TOOK", "RESULT", "MESSAGE")
 
 
 def history(args: argparse.Namespace) -> int:
@@ -70,7 +69,7 @@ def _lines(found: History, upgrades: dict[str, Upgrade]) -> Iterator[str]:
         for each in found.runs
     ]
     for each in (each for each in found.local_rollbacks if not each.turn.run):
-        previous, *cells = turn_cells(each.turn)
+        previous, *cells = _turn_cells(each.turn)
         blocks.append(
             (each.turn.began, ("-", "-", *cells), [f"asked by root on {each.host}, from {previous}"])
         )
@@ -88,7 +87,7 @@ def _run_cells(entry: HistoryEntry, upgrade: Upgrade | None) -> tuple[str, ...]:
     )
     cells = (
         route_of(run) or "-",
-        *times(run.started, run.ended or now()),
+        *_times(run.started, run.ended or now()),
         result,
         for_upgrade(entry.upgrade, message),
     )
@@ -100,20 +99,14 @@ def _details(entry: HistoryEntry) -> Iterator[str]:
     said = {"asked by": run.asked_by, "since": run.due, "from": some(run.previous)}
     if line := ", ".join(f"{word} {text}" for word, text in said.items() if text):
         yield line
-    turns = ((each.host, *turn_cells(each.turn)) for each in entry.turns)
+    turns = ((each.host, *_turn_cells(each.turn)) for each in entry.turns)
     if rows := [(host, f"{previous} -> {target}", *rest) for host, previous, target, *rest in turns]:
         yield from table(rows)
 
 
-# `agentctl history --local`: this host's turns and rollbacks, from its journal.
-
-
-_TURN_HEADER = ("FROM", "TO", "STARTED (UTC)", "TOOK", "RESULT", "MESSAGE")
-
-
 def local_history(args: argparse.Namespace) -> int:
-    if args.kubeconfig:
-        raise BadInput("--local reads only this host's journal, so it takes no --kubeconfig")
+    if args.kubeconfig or args.context:
+        raise BadInput("--local reads only this host's journal, so it takes no --kubeconfig or --context")
     turns = [
         each
         for each in reversed(load_journal(paths.JOURNAL_FILE).turns)
@@ -126,7 +119,7 @@ def local_history(args: argparse.Namespace) -> int:
             *table(
                 [
                     ("UPGRADE", "RUN", *_TURN_HEADER),
-                    *((*_upgrade_and_run(each), *turn_cells(each)) for each in turns),
+                    *((*_upgrade_and_run(each), *_turn_cells(each)) for each in turns),
                 ]
             )
         )
@@ -140,12 +133,12 @@ def _upgrade_and_run(turn: Turn) -> tuple[str, ...]:
     return tuple(turn.run.split("/")[:2]) if "/" in turn.run else ("-", "-")
 
 
-def times(began: datetime, ended: datetime) -> tuple[str, str]:
+def _times(began: datetime, ended: datetime) -> tuple[str, str]:
     """Return the table cells for a start time and a duration."""
     return f"{began.astimezone(UTC):%Y-%m-%d %H:%M:%S}", spoken(max(0, (ended - began).total_seconds()))
 
 
-def turn_cells(turn: Turn) -> tuple[str, ...]:
+def _turn_cells(turn: Turn) -> tuple[str, ...]:
     message = turn.message or (f"backup: {turn.backup}" if turn.backup else "")
     outcome = "RolledBack, locally" if turn.local and turn.outcome is Outcome.ROLLED_BACK else turn.outcome
-    return turn.previous or "-", turn.target or "-", *times(turn.began, turn.ended), outcome, message
+    return turn.previous or "-", turn.target or "-", *_times(turn.began, turn.ended), outcome, message

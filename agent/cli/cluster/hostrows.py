@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from datetime import datetime
 from itertools import takewhile
 
+from msgspec.structs import replace
+
 from agent.api.host import Host, HostStatus, Outcome, Result, State
 from agent.api.meta import Data
 from agent.api.run import Run
@@ -18,7 +20,7 @@ DRAINING = "Draining"
 
 # The wait codes that a host reports itself, which `Code` lists before OTHER_RUN. The coordinator's copy of
 # such a wait lags behind the host's state.
-_OWN: frozenset[str] = frozenset(takewhile(lambda code: code is not Code.OTHER_RUN, Code))
+_REPORTED_BY_HOST: frozenset[str] = frozenset(takewhile(lambda code: code is not Code.OTHER_RUN, Code))
 # The states in which each wait applies. After a host changes state, it still reports the previous state's
 # wait for one pass of its loop.
 _BELONGS_TO: dict[str, tuple[State, ...]] = {
@@ -74,41 +76,59 @@ class HostRow(Data):
 def host_rows(hosts: Sequence[Host], upgrades: Sequence[Upgrade], slots: Sequence[Slot]) -> list[HostRow]:
     """Return a row for each Host, with controllers first, as in a run."""
     held = {slot.host: slot.id for slot in slots}
-    drift = {name for upgrade in upgrades for name in upgrade.status.drift}
-    skipped = {name for upgrade in upgrades for name in upgrade.status.skipped}
     waits = {wait.host: wait for upgrade in upgrades for wait in reversed(upgrade.status.waits)}
-    rows = []
-    for host in sorted(hosts, key=lambda host: (not host.spec.controller, host.name)):
-        seen = host.status
-        checks = seen.step.checks if seen.step else ()
-        role = seen.machine.role if seen.machine else None
-        code, message = _said(host, waits.get(host.name), host.name in held)
-        message = for_upgrade(host.spec.step.upgrade if host.spec.step else None, message)
-        left = probation_left(host, now())
-        row = HostRow(
-            name=host.name,
-            role=role or ("controller" if host.spec.controller else "worker"),
-            phase=seen.state,
-            version=seen.version,
-            target=host.spec.step.version if host.spec.step else "",
-            healthy=seen.healthy,
-            slot=held.get(host.name),
+    statuses = [upgrade.status for upgrade in upgrades]
+    drift = set[str]().union(*(status.drift for status in statuses))
+    skipped = set[str]().union(*(status.skipped for status in statuses))
+    absent = set[str]().union(*(status.absent for status in statuses))
+    return [
+        replace(
+            _row(host, waits.get(host.name), held.get(host.name)),
             drift=host.name in drift,
             skipped=host.name in skipped,
-            message=message if left is None else _on_probation(left),
-            warnings=tuple(f"{each.name}: {each.finding}" for each in checks if each.result is Result.WARN),
-            kept=seen.kept.version if seen.kept and not seen.kept.danger else "",
-            draining=code in (Code.DRAINING, Code.VOLUMES),
-            code=code,
-            probation_left=None if left is None else round(left),
-            trouble=_trouble(seen, host.name in held),
-            reboot_needed=(seen.upkeep.reboot_needed if seen.upkeep else None) or "",
-            agent=seen.agent.version if seen.agent else "",
-            absent=any(host.name in upgrade.status.absent for upgrade in upgrades),
-            last_good=host.spec.last_good.version if host.spec.last_good else "",
+            absent=host.name in absent,
         )
-        rows.append(row)
-    return rows
+        for host in sorted(hosts, key=lambda host: (not host.spec.controller, host.name))
+    ]
+
+
+def _row(host: Host, coordinators_wait: Wait | None, slot: int | None) -> HostRow:
+    seen, step = host.status, host.spec.step
+    code, message = _code_and_message(host, coordinators_wait, has_slot=slot is not None)
+    message = for_upgrade(step.upgrade if step else None, message)
+    left = probation_left(host, now())
+    return HostRow(
+        name=host.name,
+        role=_role(host),
+        phase=seen.state,
+        version=seen.version,
+        target=step.version if step else "",
+        healthy=seen.healthy,
+        slot=slot,
+        drift=False,
+        skipped=False,
+        message=message if left is None else _on_probation(left),
+        warnings=_preflight_warnings(seen),
+        kept=seen.kept.version if seen.kept and not seen.kept.danger else "",
+        draining=code in (Code.DRAINING, Code.VOLUMES),
+        code=code,
+        probation_left=None if left is None else round(left),
+        trouble=_trouble(seen, has_slot=slot is not None),
+        reboot_needed=(seen.upkeep.reboot_needed if seen.upkeep else None) or "",
+        agent=seen.agent.version if seen.agent else "",
+        last_good=host.spec.last_good.version if host.spec.last_good else "",
+    )
+
+
+def _role(host: Host) -> str:
+    if host.status.machine and host.status.machine.role:
+        return host.status.machine.role
+    return "controller" if host.spec.controller else "worker"
+
+
+def _preflight_warnings(seen: HostStatus) -> tuple[str, ...]:
+    checks = seen.step.checks if seen.step else ()
+    return tuple(f"{each.name}: {each.finding}" for each in checks if each.result is Result.WARN)
 
 
 def _on_probation(left: float) -> str:
@@ -122,7 +142,7 @@ def _adds_to(seen: HostStatus, wait: Wait) -> bool:
 
     The wait must say something that the host cannot know, and must still fit the host's current state.
     """
-    if wait.code in _OWN:
+    if wait.code in _REPORTED_BY_HOST:
         return False
     if wait.code == Code.AGENT_SILENT:
         return wait.overdue(now())
@@ -131,18 +151,22 @@ def _adds_to(seen: HostStatus, wait: Wait) -> bool:
     return not seen.phase.in_flight
 
 
-def _said(host: Host, coordinators: Wait | None, has_slot: bool) -> tuple[str, str]:
+def _code_and_message(host: Host, coordinators_wait: Wait | None, has_slot: bool) -> tuple[str, str]:
     """Return the wait code and message for a host's row, leaving out any that belong to an earlier state."""
     seen = host.status
-    if seen.unknown and coordinators and coordinators.code == Code.REBOOTING:
-        return Code.REBOOTING, coordinators.reason
+    if seen.unknown and coordinators_wait and coordinators_wait.code == Code.REBOOTING:
+        return Code.REBOOTING, coordinators_wait.reason
     if seen.unknown:
         last = f"; it was last seen {seen.phase}" if seen.phase.in_flight else ""
         return Code.UNKNOWN, seen.unknown + last
     if _makes_directories(host):
         return Code.HOOK, "making its directories, and running their hooks"
-    if coordinators and _adds_to(seen, coordinators):
-        return coordinators.code, coordinators.reason
+    if coordinators_wait and _adds_to(seen, coordinators_wait):
+        return coordinators_wait.code, coordinators_wait.reason
+    return _reported_by_host(seen, has_slot)
+
+
+def _reported_by_host(seen: HostStatus, has_slot: bool) -> tuple[str, str]:
     if seen.wait is None:
         # An idle host's message only repeats its version.
         return "", (seen.message if seen.phase is not State.IDLE else "") or seen.problem

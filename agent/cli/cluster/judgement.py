@@ -25,11 +25,14 @@ from agent.cli.cluster.access import Connection, coordinator_problem, message_of
 from agent.cli.cluster.freezes import not_ended, stored_freezes
 from agent.cli.cluster.hostrows import HostRow, host_rows
 from agent.cli.output import now
+from agent.coordinator.builder import CONTROLLER_LEASE_PREFIX
 from agent.kube.client import ignoring
 from agent.rollout.cluster.inventory import CONTRADICTED_AFTER, unheard, unlisted
 from agent.rollout.cluster.snapshot import Cluster
 
-# Judges the cluster's state in one place, so that all headlines, rows and exit statuses agree.
+# A live coordinator gets up to _PAUSES waits of _PAUSE seconds to pick up changes made just before the command.
+_PAUSES = 10
+_PAUSE = 0.5
 
 
 @dataclass(frozen=True)
@@ -53,8 +56,8 @@ class UpgradeState:
         return f"Upgrade {self.upgrade.name} is {self.title}: {self.message}"
 
     @property
-    def trouble(self) -> str:
-        """The Upgrade's problem, worded to follow its name. Empty if it is fine or is progressing normally."""
+    def trouble(self) -> str | None:
+        """The Upgrade's problem, worded to follow its name. None if it is fine or is progressing normally."""
         if not self.attended:
             return "is not being looked after"
         if self.phase in (Phase.HALTED, Phase.COMPLETE) and not self.ready:
@@ -63,11 +66,11 @@ class UpgradeState:
             return "is Stalled"
         if (following := self.upgrade.status.follow) and following.problem:
             return "cannot use its list of releases"
-        return "has drift" if self.upgrade.status.drift else ""
+        return "has drift" if self.upgrade.status.drift else None
 
 
-def standing_of(upgrade: Upgrade, hosts: Sequence[Host], unled: str) -> UpgradeState:
-    """Judge one Upgrade. `unled` is the reason why there is no coordinator, or "" if there is one."""
+def standing_of(upgrade: Upgrade, hosts: Sequence[Host], no_coordinator: str | None = None) -> UpgradeState:
+    """Judge one Upgrade. `no_coordinator` is the reason why there is no coordinator, if there is none."""
     status, phase = upgrade.status, phase_of(upgrade)
     if upgrade.metadata.deletion_timestamp:
         return UpgradeState(upgrade, phase, "it is being deleted, and a finalizer holds it")
@@ -77,7 +80,7 @@ def standing_of(upgrade: Upgrade, hosts: Sequence[Host], unled: str) -> UpgradeS
         return UpgradeState(
             upgrade, Phase.PENDING, "no coordinator has started the run that was asked for yet"
         )
-    if unled:
+    if no_coordinator:
         message = f"there is no coordinator, and the last one said: {status.message}"
         return UpgradeState(upgrade, phase, message, waits=status.waits)
     message = status.message
@@ -108,9 +111,9 @@ def is_valid(upgrade: Upgrade) -> bool:
 
 @dataclass(frozen=True)
 class Judgement:
-    # The coordinator's name. If there is no coordinator, this is None and `unled` gives the reason.
+    # The coordinator's name. If there is no coordinator, this is None and `no_coordinator` gives the reason.
     coordinator: str | None
-    unled: str
+    no_coordinator: str | None
     upgrades: list[UpgradeState]
     hosts: Sequence[Host]
     rows: list[HostRow]
@@ -125,7 +128,7 @@ class Judgement:
     @property
     def troubles(self) -> list[str]:
         return [
-            *(["there is no coordinator"] if self.unled else []),
+            *(["there is no coordinator"] if self.no_coordinator else []),
             *([] if self.rows else ["no host is known"]),
             *(f"Upgrade {each.upgrade.name} {each.trouble}" for each in self.upgrades if each.trouble),
             *(f"{row.name} {row.trouble}" for row in self.rows if row.trouble),
@@ -133,32 +136,27 @@ class Judgement:
 
 
 def judge(hosts: Sequence[Host], upgrades: Sequence[Upgrade], lease: Lease) -> Judgement:
-    unled, slots = coordinator_problem(lease), read_ledger(lease).slots
+    no_coordinator, slots = coordinator_problem(lease), read_ledger(lease).slots
     rows = host_rows(hosts, upgrades, slots)
-    if unled:
+    if no_coordinator:
         # Without a coordinator, nothing marks a silent host as Unknown, so a report of health cannot be trusted.
         rows = [replace(row, healthy=None) if row.healthy else row for row in rows]
-    standings = [standing_of(upgrade, hosts, unled) for upgrade in upgrades]
-    return Judgement(None if unled else lease.spec.holder_identity, unled, standings, hosts, rows, slots)
-
-
-# Reads the objects from which the cluster's state is judged.
-#
-# When there is no coordinator, this module also does the coordinator's job of marking silent hosts as Unknown.
-
-
-# A live coordinator gets up to _PAUSES waits of _PAUSE seconds to pick up changes made just before the command.
-_PAUSES = 10
-_PAUSE = 0.5
-_CONTROLLER_LEASE = "k0s-ctrl-"
+    standings = [standing_of(upgrade, hosts, no_coordinator) for upgrade in upgrades]
+    return Judgement(
+        None if no_coordinator else lease.spec.holder_identity, no_coordinator, standings, hosts, rows, slots
+    )
 
 
 def judged(cluster: Connection, name: str | None = None) -> Judgement:
     """Read the cluster and judge its state, covering every Upgrade or only the named one."""
     for pauses in range(_PAUSES + 1):
         hosts, upgrades, lease = cluster.hosts(), cluster.upgrades(name), cluster.lease()
-        unled = coordinator_problem(lease)
-        if pauses == _PAUSES or unled or all(standing_of(each, hosts, unled).attended for each in upgrades):
+        no_coordinator = coordinator_problem(lease)
+        if (
+            pauses == _PAUSES
+            or no_coordinator
+            or all(standing_of(each, hosts, no_coordinator).attended for each in upgrades)
+        ):
             break
         time.sleep(_PAUSE)
     found = judge(
@@ -214,9 +212,9 @@ def with_stale_marked_unknown(cluster: Connection, hosts: list[Host], lease: Lea
             hosts={each.name: each for each in hosts},
             nodes={each.name: each for each in nodes},
             controller_leases={
-                each.name.removeprefix(_CONTROLLER_LEASE): _renewed(each, current - CONTRADICTED_AFTER)
+                each.name.removeprefix(CONTROLLER_LEASE_PREFIX): _renewed(each, current - CONTRADICTED_AFTER)
                 for each in leases
-                if each.name.startswith(_CONTROLLER_LEASE)
+                if each.name.startswith(CONTROLLER_LEASE_PREFIX)
             },
         )
     )

@@ -6,18 +6,15 @@ import sys
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from math import ceil
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from agent.api.host import Host, State
 from agent.api.run import Run
 from agent.api.units import seconds, spoken
-from agent.api.upgrade import Phase, Upgrade, UpgradeSpec
+from agent.api.upgrade import Phase, Upgrade, UpgradeSpec, UpgradeStatus
 from agent.api.validation import checked
 from agent.cli.cluster.hostrows import DRAINING, HostRow, probation_left, remark
 from agent.cli.output import now, printable
-
-# Shows a run's progress: as a live table on a terminal, and otherwise as one line for each change.
-
 
 _STYLES: dict[str, str] = {
     DRAINING: "yellow",
@@ -43,7 +40,7 @@ class Lines:
     def tell(self, text: str) -> None:
         print(f"{now():%H:%M:%S} {printable(text)}", file=self._stream, flush=True)
 
-    def show(self, headline: str, rows: Sequence[HostRow], left: str = "") -> None:
+    def show(self, headline: str, rows: Sequence[HostRow], left: str | None = None) -> None:
         """Print a line for each host that has changed, and the headline if that has changed.
 
         `left` is the run's remaining time. It changes constantly, so a change in it alone prints nothing.
@@ -84,7 +81,7 @@ class LiveTable:
 
         self.live.console.print(Text(f"{now():%H:%M:%S} {printable(text)}"))
 
-    def show(self, headline: str, rows: Sequence[HostRow], left: str = "") -> None:
+    def show(self, headline: str, rows: Sequence[HostRow], left: str | None = None) -> None:
         from rich.console import Group
         from rich.table import Table
         from rich.text import Text
@@ -130,41 +127,62 @@ def progress(as_json: bool) -> Iterator[Progress]:
         yield Lines(stream)
 
 
-# Estimates the remaining time of a run in progress.
-
-
-def time_left(upgrade: Upgrade, hosts: Sequence[Host], current: datetime) -> str:
-    """Describe the run's remaining time, or return "" if there is no estimate.
+def time_left(upgrade: Upgrade, hosts: Sequence[Host], current: datetime) -> str | None:
+    """Describe the run's remaining time, or return None if there is no estimate.
 
     The estimate uses the pace of the hosts that have finished. If that pace is unknown or unreliable, the sum
     of the remaining probations is given as a minimum.
     """
     status, run = upgrade.status, upgrade.status.run
-    if not (run and run.ready and run.restarts) or run.rollback or status.phase is not Phase.ROLLING:
-        return ""
-    # An unfinished run has a message only if it is halting.
-    if run.message or not status.behind:
-        return ""
-    spec = checked(upgrade.spec)
-    selected, names = set(run.hosts) - {*status.skipped, *status.absent}, set(status.behind)
-    ours = [host for host in hosts if host.name in selected]
-    behind = [host for host in ours if host.name in names]
-    ended = {host.name: at for host in ours if host.name not in names and (at := _turn_ended(host, run))}
-    done = [host for host in ours if host.name in ended]
-    budget = spec.workers.budget(sum(not host.spec.controller for host in ours))
-    past = _probations(spec, done, budget, canary=True)
-    coming = _probations(spec, behind, budget, canary=all(host.spec.controller for host in done))
-    serving = [rest for host in behind if (rest := probation_left(host, current)) is not None]
-    if serving:
-        coming[0] = max(serving)
-    if past and _pace_holds(upgrade, run):
-        last = max(ended.values())
+    if not (run and run.ready and _is_rolling_forward(status, run)):
+        return None
+    turns = _turns(upgrade, run, hosts, current)
+    least = sum(turns.coming)
+    if turns.last_ended and _pace_holds(upgrade, run):
         # The average time that a host's turn takes apart from probation: the drain, the restart and the checks.
-        work = max((last - run.ready).total_seconds() - sum(past), 0) / len(past)
-        this_turn = 0 if serving else max(work - (current - last).total_seconds(), 0)
-        if (left := sum(coming) + this_turn + work * (len(coming) - 1)) >= 1:
+        work = max((turns.last_ended - run.ready).total_seconds() - sum(turns.past), 0) / len(turns.past)
+        this_turn = 0 if turns.on_probation else max(work - (current - turns.last_ended).total_seconds(), 0)
+        if (left := least + this_turn + work * (len(turns.coming) - 1)) >= 1:
             return f"about {spoken(left)} left"
-    return f"at least {spoken(sum(coming))} left" if sum(coming) >= 1 else ""
+    return f"at least {spoken(least)} left" if least >= 1 else None
+
+
+def _is_rolling_forward(status: UpgradeStatus, run: Run) -> bool:
+    return (
+        status.phase is Phase.ROLLING
+        and bool(run.restarts and status.behind)
+        and not (run.rollback or run.halt)
+    )
+
+
+class _Turns(NamedTuple):
+    # The seconds of probation of each turn that has ended, and of each turn that has not.
+    past: list[float]
+    coming: list[float]
+    last_ended: datetime | None
+    # Whether the turn in progress has only its probation left.
+    on_probation: bool
+
+
+def _turns(upgrade: Upgrade, run: Run, hosts: Sequence[Host], current: datetime) -> _Turns:
+    spec, status = checked(upgrade.spec), upgrade.status
+    selected, unfinished = set(run.hosts) - {*status.skipped, *status.absent}, set(status.behind)
+    behind, done, ends, workers = [], [], [], 0
+    for host in (each for each in hosts if each.name in selected):
+        workers += not host.spec.controller
+        if host.name in unfinished:
+            behind.append(host)
+        elif ended := _turn_ended(host, run):
+            done.append(host)
+            ends.append(ended)
+    budget = spec.workers.budget(workers)
+    coming = _probations(spec, behind, budget, canary=all(host.spec.controller for host in done))
+    remaining = [rest for host in behind if (rest := probation_left(host, current)) is not None]
+    if remaining:
+        coming[0] = max(remaining)
+    return _Turns(
+        _probations(spec, done, budget, canary=True), coming, max(ends, default=None), bool(remaining)
+    )
 
 
 def _turn_ended(host: Host, run: Run) -> datetime | None:

@@ -23,7 +23,19 @@ from agent.rollout.assign import tainting
 from agent.rollout.cluster.neighbours import kured_writes, scale_down_restored
 from agent.rollout.cluster.snapshot import Cluster
 
-# `agentctl purge`: remove the agent's objects from a cluster whose agents are gone.
+_OURS = f"{MANAGED_BY}={MANAGER}"
+# An object that k0s has taken over carries k0s's stack label, and no longer belongs to the agent.
+_OURS_ALONE = f"{_OURS},!k0s.k0sproject.io/stack"
+_CRDS = tuple(f"{kind.plural}.{GROUP}" for kind in (kinds.UPGRADE, kinds.HOST, kinds.FREEZE))
+_POLL = 0.5
+_PATIENCE = 120
+
+
+@dataclass(frozen=True)
+class Purged:
+    uncordoned: tuple[str, ...]
+    # The worker config ConfigMaps that were left in place, because kubelets could not start without them.
+    kept: tuple[str, ...]
 
 
 def purge_command(args: argparse.Namespace) -> int:
@@ -73,24 +85,6 @@ def _confirm(cluster: str) -> None:
     )
 
 
-# Removes from a cluster everything that coordinators have created. Every step is safe to repeat.
-
-
-_OURS = f"{MANAGED_BY}={MANAGER}"
-# An object that k0s has taken over carries k0s's stack label, and no longer belongs to the agent.
-_OURS_ALONE = f"{_OURS},!k0s.k0sproject.io/stack"
-_CRDS = tuple(f"{kind.plural}.{GROUP}" for kind in (kinds.UPGRADE, kinds.HOST, kinds.FREEZE))
-_POLL = 0.5
-_PATIENCE = 120
-
-
-@dataclass(frozen=True)
-class Purged:
-    uncordoned: tuple[str, ...]
-    # The worker config ConfigMaps that were left in place, because kubelets could not start without them.
-    kept: tuple[str, ...]
-
-
 def slot_holders(client: Client) -> list[str]:
     """Return the hosts that hold a slot, and so may be down now.
 
@@ -103,8 +97,8 @@ def slot_holders(client: Client) -> list[str]:
     return sorted(holders)
 
 
-def live_coordinator(client: Client) -> str:
-    """Return the identity of the running coordinator, or "" if there is none.
+def live_coordinator(client: Client) -> str | None:
+    """Return the identity of the running coordinator, or None if there is none.
 
     This waits for the Lease to change and does not trust its timestamps, since this machine's clock may be
     wrong.
@@ -116,7 +110,7 @@ def live_coordinator(client: Client) -> str:
         time.sleep(_POLL)
         if (latest := _lease_spec(client)) != first and latest.holder_identity:
             return latest.holder_identity
-    return ""
+    return None
 
 
 def _lease_spec(client: Client) -> LeaseSpec:

@@ -24,10 +24,21 @@ from agent.kube.client import Client
 from agent.rollout.cluster.selection import select
 from agent.rollout.cluster.snapshot import Cluster
 
-# Asks for confirmation, on a terminal, before a command restarts hosts.
-
-
 MOST_HOSTS_NAMED = 50
+
+_REVIEWS = "authentication.k8s.io/v1"
+
+
+class _UserInfo(Data):
+    username: str | None = None
+
+
+class _ReviewStatus(Data):
+    user_info: _UserInfo = _UserInfo()
+
+
+class _Review(Object):
+    status: _ReviewStatus = _ReviewStatus()
 
 
 def will_ask(args: argparse.Namespace) -> bool:
@@ -78,16 +89,11 @@ def _work(spec: UpgradeSpec) -> list[str]:
     return [phrase for asked, phrase in phrases if asked]
 
 
-# Records a user's requests as Kubernetes Events.
-#
-# agentctl writes these Events itself, because only it knows who asked, and so that no coordinator is needed.
-
-
-_REVIEWS = "authentication.k8s.io/v1"
-
-
 def record(client: Client, subject: Upgrade | Host | Freeze, request: str, message: str) -> None:
-    """Create an Event for a request. The request is already stored, so a failure here is only a warning."""
+    """Create an Event for a request. The request is already stored, so a failure here is only a warning.
+
+    agentctl writes the Event itself, because only it knows who asked, and so that no coordinator is needed.
+    """
     stamp = now().strftime("%Y-%m-%dT%H:%M:%SZ")
     namespace = subject.metadata.namespace
     user = _user(client)
@@ -124,25 +130,13 @@ def asker(client: Client) -> str:
     return f"{_user(client) or 'unknown'} ({login} on {socket.gethostname()})"
 
 
-class _UserInfo(Data):
-    username: str = ""
-
-
-class _ReviewStatus(Data):
-    user_info: _UserInfo = _UserInfo()
-
-
-class _Review(Object):
-    status: _ReviewStatus = _ReviewStatus()
-
-
 def server_time(client: Client) -> datetime:
     """Return the API server's time to the second, or this machine's time if the server does not give it."""
     return _review(client).metadata.creation_timestamp or now().replace(microsecond=0)
 
 
-def _user(client: Client) -> str:
-    """Return the caller's Kubernetes username, or "" if the API server does not give it."""
+def _user(client: Client) -> str | None:
+    """Return the caller's Kubernetes username, or None if the API server does not give it."""
     return _review(client).status.user_info.username
 
 

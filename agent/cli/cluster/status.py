@@ -31,10 +31,10 @@ from agent.cli.output import (
 )
 from agent.rollout.intent.follow import url_of
 
-# `agentctl status --cluster`: shows the coordinator, and every Freeze, Upgrade and host.
-
-
 _MOST_IN_A_HEADLINE = 6
+
+_UNKNOWN_REMEDY = "Check that it is on, and run `agentctl status` there."
+_UNATTENDED_REMEDY = "See the log of the coordinator's agent, which `agentctl status --cluster` names."
 
 
 def overview(args: argparse.Namespace) -> int:
@@ -47,7 +47,7 @@ def overview(args: argparse.Namespace) -> int:
                 "ok": not wrong,
                 "troubles": wrong,
                 "coordinator": found.coordinator,
-                "coordinatorProblem": found.unled,
+                "coordinatorProblem": found.no_coordinator or "",
                 "upgrades": [json_about(each.upgrade.name, _upgrade_json(each)) for each in found.upgrades],
                 "freezes": freezes_json(found.freezes),
                 "hosts": rows,
@@ -58,8 +58,8 @@ def overview(args: argparse.Namespace) -> int:
         headline = some(wrong, _MOST_IN_A_HEADLINE) or "nothing is wrong"
         say(*labelled([("Cluster", headline)]), colour="red" if wrong else "green")
         say(*labelled(freeze_rows(found.freezes)), colour="yellow")
-        remedy = found.unled and START_AN_AGENT
-        say(*labelled([("Coordinator", found.coordinator or found.unled), ("  remedy", remedy)]))
+        remedy = found.no_coordinator and START_AN_AGENT
+        say(*labelled([("Coordinator", found.coordinator or found.no_coordinator), ("  remedy", remedy)]))
         say(*labelled([("Agents", _agents(rows))]))
         for standing in found.upgrades:
             say(*(for_upgrade(standing.upgrade.name, line) for line in _upgrade_lines(standing)))
@@ -139,13 +139,6 @@ def _host_cells(row: HostRow) -> tuple[str, ...]:
     return (*(cell or "-" for cell in cells), remark(row))
 
 
-# `agentctl why`: what each run waits for, since when, until when, and what to do.
-
-
-_UNKNOWN_REMEDY = "Check that it is on, and run `agentctl status` there."
-_UNATTENDED_REMEDY = "See the log of the coordinator's agent, which `agentctl status --cluster` names."
-
-
 def why(args: argparse.Namespace) -> int:
     """Explain what each run is waiting for.
 
@@ -158,7 +151,7 @@ def why(args: argparse.Namespace) -> int:
     if args.json:
         say_json(
             {
-                "coordinatorProblem": found.unled,
+                "coordinatorProblem": found.no_coordinator or "",
                 "upgrades": [json_about(each.upgrade.name, _explanation_json(each)) for each in waiting],
                 "freezes": freezes_json(found.freezes),
                 "unknown": {row.name: row.message for row in found.unknown},
@@ -167,12 +160,12 @@ def why(args: argparse.Namespace) -> int:
     else:
         _say_cluster(found)
         _say_upgrades(found, waiting)
-    return FAILED if found.unled or found.unknown or any(map(_left_alone, waiting)) else 0
+    return FAILED if found.no_coordinator or found.unknown or any(map(_needs_a_person, waiting)) else 0
 
 
 def _say_cluster(found: Judgement) -> None:
-    if found.unled:
-        say(f"Nothing can move: {found.unled}.", START_AN_AGENT, colour="red")
+    if found.no_coordinator:
+        say(f"Nothing can move: {found.no_coordinator}.", START_AN_AGENT, colour="red")
     for row in found.unknown:
         say(f"{row.name} is Unknown: {row.message}. {_UNKNOWN_REMEDY}", colour="red")
     say(*labelled(freeze_rows(found.freezes)), colour="yellow")
@@ -181,7 +174,7 @@ def _say_cluster(found: Judgement) -> None:
 def _say_upgrades(found: Judgement, waiting: Sequence[UpgradeState]) -> None:
     for each in waiting:
         say(*(for_upgrade(each.upgrade.name, line) for line in _explanation_lines(each, found.hosts)))
-        if not (each.attended or found.unled):
+        if not (each.attended or found.no_coordinator):
             say(_UNATTENDED_REMEDY)
     if not waiting:
         say("Nothing waits: " + ("every run is Complete." if found.upgrades else "there is no Upgrade."))
@@ -190,7 +183,7 @@ def _say_upgrades(found: Judgement, waiting: Sequence[UpgradeState]) -> None:
         say(*(f"warning: {upgrade.name}: {text}" for text in warnings))
 
 
-def _left_alone(standing: UpgradeState) -> bool:
+def _needs_a_person(standing: UpgradeState) -> bool:
     """Return whether no coordinator is handling the Upgrade, or it is no longer Ready and no run will fix that."""
     return not standing.attended or (standing.phase is Phase.COMPLETE and not standing.ready)
 

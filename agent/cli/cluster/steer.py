@@ -56,7 +56,7 @@ def abort(args: argparse.Namespace) -> int:
 def retry(args: argparse.Namespace) -> int:
     with connect(args) as cluster:
         ended = [each for each in cluster.upgrades(args.upgrade) if each.status.run and not unfinished(each)]
-        unmet = [each for each in ended if not standing_of(each, (), "").ready or each.status.drift]
+        unmet = [each for each in ended if not standing_of(each, ()).ready or each.status.drift]
         upgrade = only_candidate(unmet or ended, args.upgrade, "has ended")
         # This raises if the spec is invalid, which no retry could fix.
         spec = checked_upgrade(upgrade)
@@ -89,12 +89,12 @@ def skip(args: argparse.Namespace) -> int:
         return done(cluster, args, upgrade, f"will go on without {host}.", host=host)
 
 
-def _still_held(cluster: Connection, upgrade: Upgrade, host: str) -> str:
-    """Return why the run cannot finish even with this host skipped, or "" if it can."""
+def _still_held(cluster: Connection, upgrade: Upgrade, host: str) -> str | None:
+    """Return why the run cannot finish even with this host skipped, or None if it can."""
     snapshot, _ = survey(cluster, workloads=False)
     goal = goal_of(upgrade, snapshot)
     if goal.invalid or host not in snapshot.members:
-        return ""
+        return None
     rollout = Rollout(goal, goal.run or new_run(goal, snapshot), snapshot)
     restarts = any(step.may_restart for step in rollout.steps.values())
     return still_held_by(snapshot.members[host], rollout.pending if restarts else [], rollout.target)

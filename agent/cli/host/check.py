@@ -21,10 +21,7 @@ from agent.k0s.install import Install
 from agent.k0s.version import Version
 from agent.runtime.files import sha256_of
 
-# `agentctl check`: runs the daemon's preflight checks on demand.
-
-
-_COLOURS = {Result.PASS: "", Result.WARN: "yellow", Result.DEFERRED: "yellow", Result.FAIL: "red"}
+_COLOURS = {Result.PASS: None, Result.WARN: "yellow", Result.DEFERRED: "yellow", Result.FAIL: "red"}
 
 
 def check(args: argparse.Namespace) -> int:
@@ -61,9 +58,6 @@ def find_staged(binary: Path, version: str) -> Staged | None:
             if path.name == f"k0s-{sha256}" and (found := components(path)).k0s == version:
                 return Staged(str(path), sha256, path.stat().st_size, found)
     return None
-
-
-# `agentctl inspect`: shows the k0s installation as the agent detects it.
 
 
 def inspect(args: argparse.Namespace) -> int:

@@ -146,7 +146,7 @@ def _without_arguments(data: Any) -> Any:
     return {key: masked(tuple(it)) if key == "args" else _without_arguments(it) for key, it in data.items()}
 
 
-def _log(init: str, service: str) -> tuple[str, ...]:
+def _log(init: str | None, service: str) -> tuple[str, ...]:
     if not init:
         raise AgentError("neither systemd nor OpenRC runs here")
     if lines := service_for(init, service).last_log(LOG_LINES):

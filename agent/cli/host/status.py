@@ -30,12 +30,6 @@ from agent.cli.host.saved import MOST_BYTES, failed_hooks, saved_report
 from agent.cli.output import FAILED, Row, labelled, moment, now, say, say_json, wait_rows
 from agent.runtime import paths
 
-# `agentctl status`: shows this host on one screen, even if k0s, the API or the daemon is down.
-#
-# Heavy modules are imported only if the daemon does not answer, because a host in trouble may be slow and short
-# of memory.
-
-
 Daemon = Literal["up", "down", "hung", "absent"]
 
 PATIENCE = 2.0
@@ -44,6 +38,16 @@ PATIENCE = 2.0
 _STALE_AFTER = 90
 _LOG_LINES = 8
 _NOT_JOURNALED = (State.STAGING, State.BLOCKED, State.PREPARED)
+
+TROUBLED_STATES = (State.BLOCKED, State.ROLLING_BACK, State.ROLLED_BACK, State.STRANDED)
+# The waits that are part of normal work, and are a problem only when overdue. Any code that is neither here
+# nor in _NEVER_LATE counts as a problem, including unknown codes from a newer agent.
+_WORK = (
+    *(Code.DOWNLOADING, Code.IMPORTING, Code.HOOK, Code.CHECKING, Code.CHECK_DEFERRED),
+    *(Code.SNAPSHOT, Code.STOPPING, Code.STARTING, Code.VERIFYING),
+)
+# These waits are never overdue: a host's turn may be weeks away, and probation succeeds at its deadline.
+_NEVER_LATE = (Code.TURN, Code.PROBATION)
 
 
 class Summary(Data):
@@ -110,45 +114,60 @@ def troubles(summary: Summary) -> list[str]:
 
 
 def screen(summary: Summary, current: datetime) -> list[Row]:
-    live = summary.daemon == "up"
+    return [
+        *_overview_rows(summary),
+        *_state_rows(summary, current),
+        *(("Kept", _kept_text(each)) for each in (summary.kept, summary.also_kept) if each),
+        *(wait_rows(summary.wait, current) if summary.wait else ()),
+        *_check_rows(summary),
+        *_directory_rows(summary),
+        *(("Failed hook", each) for each in summary.hook_failures),
+        *_outcome_rows(summary),
+    ]
+
+
+def _overview_rows(summary: Summary) -> list[Row]:
     health = {True: "healthy", False: summary.problem or "not healthy", None: "unknown without k0s-agent"}
     running = f"running {summary.agent_version}".strip() + (
         ", the coordinator" if summary.coordinator else ""
     )
     api = {"up": "reachable", "down": summary.api_problem or "unreachable", None: ""}
-    rows = [
+    return [
         ("Host", ", ".join(filter(None, (summary.name, summary.role, summary.init)))),
-        ("Agent", running if live else summary.daemon_problem),
+        ("Agent", running if summary.daemon == "up" else summary.daemon_problem),
         ("  remedy", summary.daemon_remedy),
         ("k0s", f"{summary.version} is running" if summary.version else "not seen running"),
         ("Health", health[summary.healthy]),
         ("API", api[summary.api]),
     ]
-    if summary.as_of and not live:
-        rows.append(("Last known", f"what follows is as of {moment(summary.as_of, current)}"))
+
+
+def _state_rows(summary: Summary, current: datetime) -> Iterator[Row]:
+    if summary.as_of and summary.daemon != "up":
+        yield "Last known", f"what follows is as of {moment(summary.as_of, current)}"
     repeated = summary.phase is State.IDLE or (summary.wait and summary.wait.reason == summary.message)
     if summary.phase is not State.NO_AGENT:
         detail = f": {summary.message}" if summary.message and not repeated else ""
-        rows.append(("State", f"{summary.phase}{detail}"))
-    rows.append(("Target", summary.target))
-    for kept in filter(None, (summary.kept, summary.also_kept)):
-        use = f"but there is no going back: {kept.danger}" if kept.danger else "for a rollback"
-        use += f", but {kept.caveat}" if kept.caveat and not kept.danger else ""
-        rows.append(("Kept", f"{kept.version}, {use}"))
-    if summary.wait:
-        rows += wait_rows(summary.wait, current)
-    rows += _check_rows(summary)
+        yield "State", f"{summary.phase}{detail}"
+    yield "Target", summary.target
+
+
+def _kept_text(kept: KeptStatus) -> str:
+    if kept.danger:
+        return f"{kept.version}, but there is no going back: {kept.danger}"
+    return f"{kept.version}, for a rollback" + (f", but {kept.caveat}" if kept.caveat else "")
+
+
+def _directory_rows(summary: Summary) -> Iterator[Row]:
     for each in summary.directories:
-        rows.append(("Directories", f"of {each.upgrade}: {'in place' if each.ready else each.finding}"))
-        rows.append(("  remedy", each.remedy))
-    rows += [("Failed hook", each) for each in summary.hook_failures]
-    return rows + _outcome_rows(summary)
+        yield "Directories", f"of {each.upgrade}: {'in place' if each.ready else each.finding}"
+        yield "  remedy", each.remedy
 
 
 def _check_rows(summary: Summary) -> list[Row]:
     open_checks = [check for check in summary.checks if check.result is not Result.PASS]
     passed = len(summary.checks) - len(open_checks)
-    rows = [("Checks", f"{passed} of {len(summary.checks)} pass")] if summary.checks else []
+    rows: list[Row] = [("Checks", f"{passed} of {len(summary.checks)} pass")] if summary.checks else []
     for check in sorted(open_checks, key=lambda check: check.result is not Result.FAIL):
         said = summary.wait is not None and summary.wait.remedy == check.remedy
         rows += [(f"  {check.result}", f"{check.name}: {check.finding}"), ("", "" if said else check.remedy)]
@@ -162,7 +181,7 @@ def _outcome_rows(summary: Summary) -> list[Row]:
         # The order's message is left out, because it calls healthy a k0s version that no longer runs.
         return [("Last order", "Succeeded, and has since been undone")]
     said = not order.message or (order.message == summary.message and summary.phase is not State.IDLE)
-    rows = [("Last order", order.outcome if said else f"{order.outcome}: {order.message}")]
+    rows: list[Row] = [("Last order", order.outcome if said else f"{order.outcome}: {order.message}")]
     return rows + [("", f"| {line}") for line in order.log[-_LOG_LINES:]]
 
 
@@ -191,7 +210,7 @@ def summarise(report: Report) -> Summary:
         coordinator=report.coordinator,
         as_of=report.at,
         faults=tuple(faults(seen, now())),
-        past_failure=past_failure(seen),
+        past_failure=_past_failure(seen) or "",
         hook_failures=(seen.drain_hooks.failure,) if seen.drain_hooks and seen.drain_hooks.failure else (),
     )
 
@@ -299,50 +318,38 @@ def _with_k0s_now(summary: Summary) -> Summary:
     return replace(summary, version=version, healthy=None, problem="")
 
 
-# Finds the problems that a Host's status shows apart from the host's state and k0s's health.
-
-
-TROUBLED_STATES = (State.BLOCKED, State.ROLLING_BACK, State.ROLLED_BACK, State.STRANDED)
-
-# The waits that are part of normal work, and are a problem only when overdue. Any code that is neither here
-# nor in _NEVER_LATE counts as a problem, including unknown codes from a newer agent.
-_WORK = (
-    *(Code.DOWNLOADING, Code.IMPORTING, Code.HOOK, Code.CHECKING, Code.CHECK_DEFERRED),
-    *(Code.SNAPSHOT, Code.STOPPING, Code.STARTING, Code.VERIFYING),
-)
-# These waits are never overdue: a host's turn may be weeks away, and probation succeeds at its deadline.
-_NEVER_LATE = (Code.TURN, Code.PROBATION)
-
-
 def faults(seen: HostStatus, current: datetime) -> Iterator[str]:
-    wait, step = seen.wait, seen.step
-    if wait and wait.code not in _NEVER_LATE:
+    """Yield the problems that a Host's status shows apart from the host's state and k0s's health."""
+    if (wait := seen.wait) and wait.code not in _NEVER_LATE:
         if wait.code not in _WORK:
             yield f"{wait.reason} [{wait.code}]"
         elif wait.deadline and wait.deadline.timestamp() <= current.timestamp():
             yield f"its wait is overdue [{wait.code}]"
-    if step and step.fault:
-        yield f"its step has failed: {step.fault}"
-    if step and any(check.result is Result.FAIL for check in step.checks):
-        yield "a preflight check fails"
-    if step and _drain_hook_failed(seen):
-        yield "a before-drain hook has failed"
-    if step and _order_failed(seen) and seen.order and seen.order.step == step.hash:
-        yield "its last order failed"
+    yield from _step_faults(seen)
     if not all(each.ready for each in seen.directories):
         yield "its directories are not in place"
     if seen.images and seen.images.problem:
         yield f"an image is missing: {seen.images.problem}"
 
 
-def past_failure(seen: HostStatus) -> str:
-    """Describe a failure that no longer blocks a run, but stays in the status until the host's next turn.
+def _step_faults(seen: HostStatus) -> Iterator[str]:
+    if (step := seen.step) is None:
+        return
+    if step.fault:
+        yield f"its step has failed: {step.fault}"
+    if any(check.result is Result.FAIL for check in step.checks):
+        yield "a preflight check fails"
+    if _drain_hook_failed(seen):
+        yield "a before-drain hook has failed"
+    if _order_failed(seen) and seen.order and seen.order.step == step.hash:
+        yield "its last order failed"
 
-    Return "" if there is none.
-    """
+
+def _past_failure(seen: HostStatus) -> str | None:
+    """Describe a failure that no longer blocks a run, but stays in the status until the host's next turn."""
     if _order_failed(seen):
         return "its last order failed"
-    return "its last before-drain hooks failed" if _drain_hook_failed(seen) else ""
+    return "its last before-drain hooks failed" if _drain_hook_failed(seen) else None
 
 
 def _order_failed(seen: HostStatus) -> bool:

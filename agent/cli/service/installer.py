@@ -24,13 +24,13 @@ from agent.kube.client import Client, ignoring
 from agent.runtime import paths
 from agent.runtime.files import write_durably
 
-# `k0s-agent install`: writes the service file for this host's init system, and starts the service.
-
-
 ROOT = Path("/")
 # The executable's path in the shipped service files. `install` replaces it with the actual path.
 _PACKAGED_PATH = "/usr/bin/k0s-agent"
 _PATIENCE = 120
+
+# Only the OpenRC service logs to this directory.
+_LOG_DIR = "var/log/k0s-agent"
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Init:
     # The symlink that starts the service at boot.
     enabled: str
     mode: int
-    reload: str
+    reload: str | None
     enable: str
     restart: str
     stop: str
@@ -72,7 +72,7 @@ INITS = {
         packaged=(),
         enabled="etc/runlevels/default/k0s-agent",
         mode=0o755,
-        reload="",
+        reload=None,
         enable="rc-update add k0s-agent default",
         restart="rc-service k0s-agent restart",
         stop="rc-service k0s-agent stop",
@@ -81,20 +81,21 @@ INITS = {
 }
 
 
-def running_init_name() -> str:
-    return next((name for name, init in INITS.items() if (ROOT / init.sign).is_dir()), "")
+def running_init_name() -> str | None:
+    return next((name for name, init in INITS.items() if (ROOT / init.sign).is_dir()), None)
 
 
 def running_init() -> Init | None:
-    return INITS.get(running_init_name())
+    name = running_init_name()
+    return INITS[name] if name else None
 
 
-def has_service(init: Init) -> bool:
+def _has_service(init: Init) -> bool:
     return any((ROOT / path).exists() for path in (init.installed, *init.packaged))
 
 
 def is_installed() -> bool:
-    return any(map(has_service, INITS.values()))
+    return any(map(_has_service, INITS.values()))
 
 
 def install(root: Path | None, init_name: str | None) -> str:
@@ -151,22 +152,16 @@ def run(command: str, init: Init) -> None:
         raise AgentError(f"`{command}` did not end in {_PATIENCE}s", f"See `{init.log}`.") from error
 
 
-# `k0s-agent uninstall`: removes the agent from this host.
-#
-# It refuses while the host holds a slot (permission to be down), since k0s may then be in mid-restart.
-
-
-# Only the OpenRC service logs to this directory.
-_LOG_DIR = "var/log/k0s-agent"
-
-
 def uninstall(purge: bool, force: bool) -> str:
-    """Remove the service and the staged files, and return a message that says what was done."""
+    """Remove the service and the staged files, and return a message that says what was done.
+
+    This refuses while the host holds a slot (permission to be down), since k0s may then be in mid-restart.
+    """
     k0s = _k0s()
     if not force:
         _refuse_if_in_slot(k0s)
     init = running_init()
-    if init and has_service(init):
+    if init and _has_service(init):
         run(init.stop, init)
         try:
             # Check again: the daemon may have accepted an order to restart k0s just before it was stopped.
@@ -205,27 +200,27 @@ def _refuse_if_in_slot(k0s: Install | None) -> None:
         )
 
 
-def _unfinished_switch() -> str:
-    """Describe the unfinished restart in the journal, or why the journal is unreadable. Otherwise return ""."""
+def _unfinished_switch() -> str | None:
+    """Describe the unfinished restart in the journal, or why the journal is unreadable."""
     try:
         journal = load_journal(paths.JOURNAL_FILE)
     except AgentError as error:
         return error.cause
-    return f"this host holds a slot, and is in {journal.state}" if journal.attempt else ""
+    return f"this host holds a slot, and is in {journal.state}" if journal.attempt else None
 
 
-def _slot_in_cluster(k0s: Install) -> str:
-    """Return the cluster's evidence that this host holds a slot, or "" if there is none.
+def _slot_in_cluster(k0s: Install) -> str | None:
+    """Return the cluster's evidence that this host holds a slot, or None if there is none.
 
     If the cluster cannot be read, only warn. A cluster that is gone must not block uninstalling from a host
     whose journal shows no work in progress.
     """
     with Client(k0s.kubeconfig, saved_endpoints, timeout=3) as client:
         try:
-            return next(_signs_of_slot(client, k0s), "")
+            return next(_signs_of_slot(client, k0s), None)
         except AgentError as error:
             note(f"warning: going by the journal alone, since the cluster cannot be asked: {error.cause}")
-            return ""
+            return None
 
 
 def _signs_of_slot(client: Client, k0s: Install) -> Iterator[str]:

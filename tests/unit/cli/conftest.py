@@ -245,7 +245,6 @@ def api(machine, monkeypatch):
             api.script.pop(0)()
 
     monkeypatch.setattr(follow, "time", SimpleNamespace(monotonic=lambda: api.clock, sleep=sleep))
-    monkeypatch.setattr(follow, "time", follow.time)
     monkeypatch.setattr(freezes, "time", follow.time)
     monkeypatch.setattr(upgrade, "time", SimpleNamespace(sleep=lambda _: None))
     monkeypatch.setattr(judgement, "time", SimpleNamespace(sleep=sleep))

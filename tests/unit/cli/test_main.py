@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agent.cli import autopilot
+from agent.cli import manifests
 from agent.cli.main import build_parser
 from agent.cli.output import clean, say, say_json
 
@@ -94,7 +94,7 @@ def test_import_keeps_warnings_out_of_the_manifest(agentctl, file):
 
 def test_a_bug_is_one_line(agentctl, file, monkeypatch):
     monkeypatch.delenv("K0S_AGENT_TRACEBACK")
-    monkeypatch.setattr(autopilot, "load_manifests", lambda _: 1 / 0)
+    monkeypatch.setattr(manifests, "load_manifests", lambda _: 1 / 0)
 
     done = agentctl("validate", file)
 

@@ -172,9 +172,9 @@ def test_kubeconfigs_are_tried_in_order(machine, monkeypatch):
     home.parent.mkdir()
     for path in (home, admin):
         path.touch()
-        assert access.find_kubeconfig(None) == path
+        assert access.find_kubeconfigs(None)[0] == path
 
     listed.touch()
     monkeypatch.setenv("KUBECONFIG", f"{machine}/missing:{listed}")
-    assert access.find_kubeconfig(None) == listed
-    assert access.find_kubeconfig(Path("given")) == Path("given")
+    assert access.find_kubeconfigs(None)[0] == listed
+    assert access.find_kubeconfigs(Path("given"))[0] == Path("given")

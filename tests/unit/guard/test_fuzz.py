@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from agent.api.errors import AgentError
 from agent.api.masking import last_lines
 from agent.api.units import seconds, spoken
-from agent.cli.autopilot import import_plan
-from agent.cli.manifests import load_manifests
+from agent.cli.autopilot import upgrade_for_plan
+from agent.cli.manifests import load_manifests, load_objects
 from agent.host.act.configfile import patched_text
 from agent.host.downloads.transfer import listed_sha256
 from agent.host.downloads.urls import check_allowed
@@ -226,7 +226,7 @@ PARSERS = {
     "k0s-yaml": (K0S_YAML, k0s_yaml),
     "config-edit": (K0S_YAML, config_edit),
     "kubeconfig": (KUBECONFIG, lambda text, folder: parse_kubeconfig(text, "text", folder)),
-    "plan": (PLAN, lambda text, folder: import_plan(str(written(folder, text)))),
+    "plan": (PLAN, lambda text, folder: upgrade_for_plan(*load_objects(str(written(folder, text))))),
     "upgrade": (dump_yaml(EVERYTHING), lambda text, folder: load_manifests(str(written(folder, text)))),
     "agent-config": (
         (STORED / "config-1.yaml").read_text(),

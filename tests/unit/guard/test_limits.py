@@ -14,8 +14,8 @@ from agent.api.meta import Metadata
 from agent.api.requests import REQUESTS_ANNOTATION, Requests, requests_for
 from agent.api.slots import SLOTS_ANNOTATION, WORKLOADS_ANNOTATION, node_workloads, read_ledger
 from agent.api.upgrade import Upgrade
-from agent.cli.autopilot import import_plan
-from agent.cli.manifests import load_manifests
+from agent.cli.autopilot import upgrade_for_plan
+from agent.cli.manifests import load_manifests, load_objects
 from agent.host.act.configfile import patched_text
 from agent.host.state.journal import load_journal
 from agent.k0s.discovery import find_install
@@ -30,7 +30,7 @@ from agent.runtime.programs import read_pid_file, run
 
 YAML_READERS = {
     "upgrade": lambda path: load_manifests(str(path)),
-    "plan": lambda path: import_plan(str(path)),
+    "plan": lambda path: upgrade_for_plan(*load_objects(str(path))),
     "config": load_config,
     "kubeconfig": load_kubeconfig,
     "k0s.yaml": lambda path: patched_text(path, {"api": {"port": 1}}),

@@ -6,7 +6,8 @@ from agent.api.errors import BadInput
 from agent.api.meta import Requirement, Selector
 from agent.api.upgrade import Binary, Bundle, HostSelection
 from agent.api.validation import checked
-from agent.cli.autopilot import import_plan
+from agent.cli.autopilot import upgrade_for_plan
+from agent.cli.manifests import load_objects
 from tests.samples import MIRROR, OFFICIAL, SHA, VERSION
 
 ROLE = "k0s-agent.dev/role"
@@ -31,7 +32,7 @@ NOBODY = {"discovery": {"static": {}}}
 def load(tmp_path):
     def load(text):
         (tmp_path / "plan.yaml").write_text(text)
-        return import_plan(str(tmp_path / "plan.yaml"))
+        return upgrade_for_plan(*load_objects(str(tmp_path / "plan.yaml")))
 
     return load
 

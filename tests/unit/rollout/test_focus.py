@@ -128,7 +128,7 @@ def test_a_large_cluster_gets_a_whole_decision_from_time_to_time(monkeypatch):
     wholes = {}
     for large in (13, 14):
         monkeypatch.setattr(loop, "LARGE", large)
-        one, wholes[large] = loop.Decider(), []
+        one, wholes[large] = loop.DecisionPacer(), []
         for _ in range(45):
             one.decide(cluster.snapshot())
             wholes[large].append(one.whole)
