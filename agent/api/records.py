@@ -40,6 +40,8 @@ class Decision(Data):
     hosts: tuple[str, ...] = ()
     # Each of `hosts` that was rolled back, with the version that it returned to.
     rolled_back: dict[str, str] = {}
+    # The selected hosts that this decision, a followed release, left with the Upgrade that had rolled them back.
+    passed_over: tuple[str, ...] = ()
     # The id of the last run for which the record has seen a retry.
     retry_after: int = 0
 

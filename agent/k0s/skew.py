@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from agent.k0s.hazards import etcd_needs_patch, usual_etcd
 from agent.k0s.version import Minor, Version
 
-# Which moves between versions the Kubernetes skew policy allows.
-
-
-KUBELET_MAY_LAG = 3
+# k0s supports a kubelet one minor behind the API server. Kubernetes itself supports three, which leaves a
+# worker room to roll back alone after a run that crossed several minors.
+KUBELET_MAY_LAG = 1
+KUBELET_WORKS_BEHIND = 3
 
 
 def refused_move(running: Version, target: Version, controller: bool) -> str:
@@ -32,6 +32,11 @@ def refused_move(running: Version, target: Version, controller: bool) -> str:
 def kubelet_fits(kubelet: Minor, api_server: Minor) -> bool:
     """Whether the skew policy allows this pair: a kubelet may be older than the API server, but never newer."""
     return kubelet.major == api_server.major and 0 <= api_server.minor - kubelet.minor <= KUBELET_MAY_LAG
+
+
+def kubelet_works(kubelet: Minor, api_server: Minor) -> bool:
+    """Whether Kubernetes supports this pair, even if k0s does not."""
+    return kubelet.major == api_server.major and 0 <= api_server.minor - kubelet.minor <= KUBELET_WORKS_BEHIND
 
 
 def controllers_fit(one: Minor, other: Minor) -> bool:
@@ -69,13 +74,11 @@ def official_stops(running: Version, target: Version, etcd: str) -> list[Version
 def route(running: Version, target: Version, stops: Iterable[Version], controller: bool) -> list[Version]:
     """Return the versions that a host installs, in order, ending with the target.
 
-    A controller installs every stop. A worker installs only those that the skew policy requires.
+    A controller installs every stop. A worker installs the newest of each minor in between, since a later
+    patch of the minor that it runs is a stop only for the sake of etcd.
     """
     ahead = sorted(stop for stop in stops if running < stop < target)
     if controller:
         return [*ahead, target]
-    reach = Minor(running.minor.major, running.minor.minor + KUBELET_MAY_LAG)
-    within = [stop for stop in ahead if running.minor < stop.minor <= reach]
-    if target.minor <= reach or not within:
-        return [target]
-    return [within[-1], *route(within[-1], target, ahead, controller)]
+    by_minor = {stop.minor: stop for stop in ahead if running.minor < stop.minor < target.minor}
+    return [*by_minor.values(), target]

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 import msgspec
+from msgspec.structs import replace
 
 from agent.api import records
 from agent.api.kinds import DECISIONS, HISTORY, HOST, POD
@@ -20,7 +21,7 @@ from agent.rollout.cluster.writes import Write, create, patch, write_key
 from agent.rollout.executor import clusterconfig, profiles
 from agent.rollout.executor.bridge import bridge_writes
 from agent.rollout.executor.readiness import still_starting
-from agent.rollout.executor.rollout import Rollout
+from agent.rollout.executor.rollout import Rollout, is_stranded
 from agent.rollout.intent.goal import Goal
 from agent.rollout.queue import Entry, Queue, queue_of
 from agent.rollout.report import progress, status
@@ -59,7 +60,7 @@ def decide_turns(snapshot: Cluster) -> tuple[list[Write], Turns | None]:
     writes += [*_record_writes(intent, snapshot), *freeze_writes(snapshot, intent.goals)]
 
     # A run selects its hosts once, so it starts only when every machine has its Host.
-    may_start = intent.recorded and not (moves or new_hosts)
+    may_start = intent.recorded and not new_hosts
     statuses = {goal.name: _status_at_rest(goal, snapshot, moves) for goal in intent.goals}
     for entry in (*queue.entries, *queue.halting):
         if entry.started and (entry.turns is turns or entry.turns.halt):
@@ -133,7 +134,8 @@ def _run(
     """Return a run's writes outside the slot protocol, and its Upgrade's new status."""
     rollout, snapshot, active = turns.rollout, turns.rollout.snapshot, turns is queue.active
     own = [move.wait for slot, move in moves.items() if slot.upgrade == rollout.goal.name]
-    waits = [wait for wait in ([move.wait for move in moves.values()] if active else own) if wait]
+    slot_waits = [moves[slot].wait for slot in rollout.turns_under_way] if active else own
+    waits = [wait for wait in slot_waits if wait]
     writes, upcoming = _next_step(turns, new_hosts)
     if isinstance(upcoming, Wait):
         waits.append(upcoming)
@@ -154,8 +156,11 @@ def _run(
     # run too soon.
     moving = any(not wait or not (wait.code == Code.STRANDED or wait.overdue(snapshot.now)) for wait in own)
     moving = moving or (rollout.system.undecided and not rollout.goal.requests.abort)
-    not_before = queue.gives_way_until(snapshot.stamp) if active and not turns.halt else None
-    return writes, progress.running(turns, waits, moving, upcoming is not None, not_before)
+    new = progress.running(turns, waits, moving, upcoming is not None)
+    if active and new.run and not turns.halt:
+        not_before = queue.gives_way_until(new.waits, snapshot.stamp)
+        new = replace(new, run=replace(new.run, not_before=not_before))
+    return writes, new
 
 
 def _next_step(
@@ -203,11 +208,13 @@ def _status_in_line(
     None if the run is about to start and has no wait to report.
     """
     goal, snapshot, first = entry.goal, entry.snapshot, queue.entries[0]
+    if entry.is_rollback:
+        moves = {slot: move for slot, move in moves.items() if not is_stranded(slot, snapshot)}
     if not entry.started:
         halt = refused_start(goal, snapshot)
         # An aborted run halts as it starts, so it need not wait in line.
         aborted = halt and halt.code == ABORTED and all(slot.upgrade != goal.name for slot in moves)
-        if (aborted and intent.recorded) or (may_start and entry is first):
+        if (aborted and intent.recorded) or (may_start and entry is first and not moves):
             return progress.started(goal, entry.run, halt)
     waits = _slots_held(moves) or _refusal(snapshot) if entry is first else _behind(entry, first)
     return progress.queued(goal, waits, snapshot) if waits else None

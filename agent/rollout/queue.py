@@ -5,6 +5,7 @@ run that can move. The order follows from stored objects alone, so every coordin
 """
 
 import dataclasses
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from enum import IntEnum, auto
@@ -12,7 +13,8 @@ from functools import cached_property
 
 from agent.api.run import Run, RunPhase
 from agent.api.waits import Code, Wait
-from agent.rollout.cluster.snapshot import Cluster
+from agent.rollout.cluster.snapshot import Cluster, Member
+from agent.rollout.executor.gates import cluster_forbids
 from agent.rollout.executor.readiness import unready
 from agent.rollout.executor.rollout import Rollout
 from agent.rollout.executor.usergates import gate_wait
@@ -89,12 +91,18 @@ class Entry:
         # release.
         if not rollout.pending or (self.run.phase is RunPhase.ROLLING and rollout.system.wait):
             return None
-        return _host_down(rollout) or rollout.pause or rollout.closed_window or _closed_gate(rollout)
+        return (
+            _holds_every_host(rollout)
+            or rollout.pause
+            or rollout.closed_window
+            or _closed_gate(rollout)
+            or _holds_next_hosts(rollout)
+        )
 
     @cached_property
     def prospect(self) -> Prospect:
         rollout, run = self.turns.rollout, self.run
-        if self.obstacle and (run.ready or _host_down(rollout)):
+        if self.obstacle and (run.ready or _holds_every_host(rollout)):
             return Prospect.NOTHING
         if run.not_before and rollout.snapshot.now < run.not_before:
             return Prospect.LITTLE
@@ -128,11 +136,10 @@ class Queue:
         """Whether a rollback that could move is waiting for other runs' slots to be freed."""
         return any(_is_waiting_rollback(each) for each in self.entries)
 
-    def gives_way_until(self, now: datetime) -> datetime | None:
-        """Return until when the first run should let others go, or None if it need not give way."""
+    def gives_way_until(self, waits: Iterable[Wait], now: datetime) -> datetime | None:
+        """Return until when the active run, which has these waits, should let others go. None if it need not."""
         first, *others = self.entries
-        rollout = first.turns.rollout
-        if rollout.slots or not any(_is_standstill(wait, now) for wait in first.goal.upgrade.status.waits):
+        if first.holds_slot or not any(_is_standstill(wait, now) for wait in waits):
             return None
         if first.prospect is Prospect.LITTLE:
             return first.run.not_before
@@ -171,23 +178,55 @@ def _keeps_place(entry: Entry) -> bool:
 
 def _is_waiting_rollback(entry: Entry) -> bool:
     """A rollback that has given way looks again only between turns, or no long drain would ever end."""
-    return entry.is_rollback and entry.run.not_before is None and not entry.holds_slot
+    if not entry.is_rollback or entry.run.not_before or entry.holds_slot:
+        return False
+    return entry.obstacle is None
 
 
-def _host_down(rollout: Rollout) -> Wait | None:
-    """Return the wait for a host that is down or silent. A run needs all its hosts before its first restart."""
-    if rollout.rules.repair:
-        # A rollback goes on past hosts that are down, until only silent hosts are left.
-        silent = all(each.status.unknown for each in rollout.pending)
-        return unready(rollout, rollout.pending[0]) if silent else None
-    if rollout.run.begun:
+def _holds_every_host(rollout: Rollout) -> Wait | None:
+    """Return the wait for a host that is down or silent, if the run needs all its hosts before it may begin."""
+    if rollout.rules.repair or rollout.run.begun:
         return None
-    for member in rollout.members:
-        step = rollout.steps.get(member.name)
-        if member.status.agent is None or member.status.unknown:
-            return unready(rollout, member)
-        if step and step.may_restart and member.trouble and not member.status.phase.in_flight:
-            return Wait(Code.HOST_UNHEALTHY, member.trouble, "Run `agentctl status` there.", member.name)
+    return next(filter(None, (_down(rollout, member) for member in rollout.members)), None)
+
+
+def _holds_next_hosts(rollout: Rollout) -> Wait | None:
+    """Return a wait if each host that is next in line is down, or may not go down as the cluster stands."""
+    waiting = _outstanding(rollout)
+    if rollout.rules.repair:
+        # A rollback goes on past silent hosts, until no others are left.
+        waiting = [each for each in waiting if not each.status.unknown] or waiting
+    first = None
+    for member in rollout.first_wave(waiting):
+        if (wait := _down(rollout, member) or cluster_forbids(rollout, member)) is None:
+            return None
+        first = first or wait
+    return first
+
+
+def _outstanding(rollout: Rollout) -> list[Member]:
+    """Return the hosts that still need a turn, judged alike whether or not the run is active.
+
+    A queued run gives out no steps, so none of its hosts can report that it is done. The status remembers
+    which were.
+    """
+    if not rollout.run.ready:
+        return rollout.pending
+    behind = set(rollout.goal.upgrade.status.behind)
+    return [
+        each
+        for each in rollout.members
+        if each.name in behind or rollout.target_of(each) not in (None, each.version)
+    ]
+
+
+def _down(rollout: Rollout, member: Member) -> Wait | None:
+    if member.status.agent is None or member.status.unknown:
+        return unready(rollout, member)
+    step = rollout.steps.get(member.name)
+    restarts = step is not None and step.may_restart and not rollout.rules.repair
+    if restarts and member.trouble and not member.status.phase.in_flight:
+        return Wait(Code.HOST_UNHEALTHY, member.trouble, "Run `agentctl status` there.", member.name)
     return None
 
 

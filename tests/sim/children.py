@@ -98,7 +98,8 @@ def _before(machine, version, **more):
 
 
 def _last_check(machine):
-    if machine.blocked or machine.fails_last_check or not machine.healthy:
+    fit = machine.healthy or (machine.process and machine.journal.attempt.step.repair)
+    if machine.blocked or machine.fails_last_check or not fit:
         return AgentError("the last preflight failed")
     if machine.new[0] != machine.version:
         machine.keep(machine.journal.attempt.last_good)

@@ -73,6 +73,16 @@ class Computer:
             found[-1] = KeptStatus(found[-1].version, "a controller goes back one minor at a time")
         return found
 
+    @property
+    def reported_kept(self):
+        """A host judges a binary that two steps back can reach by the second of those steps."""
+        match self.all_kept:
+            case [between, last] if last.danger and not between.danger:
+                one_step = Version.of(between.version).minor[1] - Version.of(last.version).minor[1] <= 1
+                if one_step and not self.migrates(last.version, between.version):
+                    return [between, KeptStatus(last.version)]
+        return self.all_kept
+
     def keep(self, last_good=""):
         self.earlier = (self.version, *(each for each in self.earlier if each != self.version))[:2]
         self.last_good = last_good if last_good in self.earlier else self.last_good

@@ -85,7 +85,7 @@ GUARDS = {
     "workers that are down count": (_without_gate(conditions._budget), "promise 2"),
     "the skew policy": (_without_gate(conditions._skew), "skew"),
     "one zone at a time": ((turns, "zone_of", lambda member: ""), "zones"),
-    "the download queue": ((turns, "queued", lambda rollout: {}), "downloads"),
+    "the download queue": ((turns, "queued_downloads", lambda rollout: {}), "downloads"),
     "windows": ((Rollout, "closed_window", None), "windows"),
     "gates": ((conditions, "gate_wait", lambda rollout: None), "gates"),
     "gates are read after each turn": ((Cluster, "turns_ended", ()), "gates"),

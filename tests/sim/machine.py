@@ -282,7 +282,7 @@ class Machine(Computer):
             if runs_etcd
             else None,
             self.etcd_of(self.version) if runs_etcd and self.process else "",
-            kept=next(iter(kept := self.all_kept), None),
+            kept=next(iter(kept := self.reported_kept), None),
             also_kept=next(iter(kept[1:]), None),
             upkeep=upkeep.upkeep_of(self) if cluster.upkeep else None,
         )

@@ -107,6 +107,9 @@ class Promises:
         step, order = attempt.step, (name, machine.journal.order_id)
         run = (step.upgrade, step.run)
         left_out = self._skipped[run] | self._overruled[run] | self.excused
+        if step.repair:
+            # A rollback goes on past hosts that are down.
+            left_out |= {each.name for each in self._cluster.machines.values() if not each.healthy}
         unready = self._hosts[run] - self._ready[run] - left_out
         require(not unready, "promise 1", f"{name} restarts, and {sorted(unready)} never were ready")
         in_hand = self._in_hand.setdefault(run, self._staged | self._ran)
@@ -143,7 +146,9 @@ class Promises:
                 and (machine.role.controls or other.role.controls)
             ):
                 lead = minor(version) - minor(other.files[0])
-                allowed = (-3, 0) if not machine.role.controls else (-1, 1) if other.role.controls else (0, 3)
+                over_workers = (0, 1) if minor(version) > minor(was) else (0, 3)
+                over_other = (-1, 1) if other.role.controls else over_workers
+                allowed = over_other if machine.role.controls else (-3, 0)
                 clash = f"{name} goes to {version} while {other.name} has {other.files[0]}"
                 require(allowed[0] <= lead <= allowed[1], "skew", clash)
 
@@ -204,11 +209,20 @@ class Promises:
         cluster, names = self._cluster, sorted(slots)
         require(len(slots) == len(cluster.slots), "promise 2", "a host has two slots")
         controllers = [name for name in slots if name in cluster.machines and cluster[name].role.controls]
+        if controllers and self._is_rollback_beside_stranded_workers(slots, controllers):
+            return
         require(not controllers, "promise 2", f"a controller shares the slots: {names}")
         budget = min(self._budgets[slot.upgrade] for slot in slots.values())
         require(len(slots) <= budget, "promise 2", f"{names} hold slots, of {budget}")
         zones = {node.metadata.labels.get(ZONE_LABEL) for node in map(cluster.node, names) if node}
         require(len(zones) <= 1, "zones", f"{names} hold slots, and are not in one zone")
+
+    def _is_rollback_beside_stranded_workers(self, slots, controllers):
+        """A rollback takes a controller back past workers that are down, and a stranded one keeps its slot."""
+        cluster, (first, *others) = self._cluster, controllers
+        step, workers = cluster.host(first).spec.step, slots.keys() - {first}
+        stranded = all(cluster.host(name).status.phase is State.STRANDED for name in workers)
+        return not others and step is not None and step.repair and stranded
 
     def _check_host(self, machine, slot, node):
         name, switching = machine.name, machine.switching

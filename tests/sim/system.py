@@ -140,9 +140,6 @@ class SystemCluster(SimCluster):
             status = replace(status, images=ImageStatus(wanted.hash, missing, "not found" * bool(missing)))
         if not host.spec.controller:
             return status
-        if status.also_kept and not status.kept.danger and not self.migrates_at:
-            # A host judges a binary that two steps back can reach by the second of those steps.
-            status = replace(status, also_kept=replace(status.also_kept, danger=""))
         if step and step.version and status.version:
             versions = (status.version, step.version, *(each.version for each in step.spares))
             listed = SystemImages({each: (image(each),) for each in versions})

@@ -42,9 +42,9 @@ class _Lock(Data, frozen=True, rename={"node": "nodeID", "nanoseconds": "TTL"}):
         return self.created is None or (now - self.created).total_seconds() * 1e9 >= self.nanoseconds
 
 
-def busy_neighbour(snapshot: Cluster) -> Wait | None:
-    """Return a wait if another tool is restarting hosts now. No host's turn begins until that tool is done."""
-    return _autopilot_wait(snapshot) or _rancher_wait(snapshot) or _kured_wait(snapshot)
+def busy_upgrader(snapshot: Cluster) -> Wait | None:
+    """Return a wait if another tool is upgrading k0s now. No host's turn begins until that tool is done."""
+    return _autopilot_wait(snapshot) or _rancher_wait(snapshot)
 
 
 def _rancher_wait(snapshot: Cluster) -> Wait | None:
@@ -80,7 +80,7 @@ def kured_holders(annotation: str, now: datetime) -> list[str]:
     return [each.node[:253] for each in lock.locks or (lock,) if each.node and not each.expired(now)]
 
 
-def _kured_wait(snapshot: Cluster) -> Wait | None:
+def kured_wait(snapshot: Cluster) -> Wait | None:
     # Charts give kured's DaemonSet any name and namespace, so it is recognised by its lock annotation.
     for owner in snapshot.daemon_sets:
         lock = owner.metadata.annotations.get(KURED_LOCK)

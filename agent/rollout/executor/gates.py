@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from agent.api.units import some
 from agent.api.waits import Code, Wait
-from agent.k0s.skew import KUBELET_MAY_LAG, controllers_fit, kubelet_fits
+from agent.k0s.skew import KUBELET_WORKS_BEHIND, controllers_fit, kubelet_fits, kubelet_works
 from agent.k0s.version import Minor, Version
 from agent.rollout.cluster.inventory import strangers
 from agent.rollout.cluster.snapshot import Cluster, Member
@@ -32,38 +32,52 @@ def _every_controller_known(rollout: Rollout, member: Member) -> Wait | None:
 
 
 def _skew(rollout: Rollout, member: Member) -> Wait | None:
-    snapshot, running, destination = rollout.snapshot, member.version, rollout.destination(member)
+    running, destination = member.version, rollout.destination(member)
     if not destination or (running and running.minor == destination.minor):
         return None
     target, back = destination.minor, _goes_back(rollout, member)
-    servers = {each.name: each.version.minor if each.version else None for each in snapshot.controllers}
-    if snapshot.hosted:
-        servers["the hosted control plane"] = snapshot.hosted
+    servers = _api_servers(rollout.snapshot)
     if member.controller:
-        apart = {name: its for name, its in servers.items() if its and not controllers_fit(its, target)}
-        kubelets = {each.name: each.kubelet for each in snapshot.workers}
-        if back:
-            # Leave out the kubelets of controllers that also go back, or each would wait for the other.
-            staying = (each for each in snapshot.controllers if not _goes_back(rollout, each))
-            kubelets |= {each.name: each.kubelet for each in staying}
-        apart |= {name: its for name, its in kubelets.items() if its and not kubelet_fits(its, target)}
-        rule = (
-            f"Controllers stay within one minor of each other, and kubelets within {KUBELET_MAY_LAG} below."
-        )
+        apart = _apart_from_controller(rollout, servers, target, back)
+        rule = "Controllers stay within one minor of each other, and kubelets at most one minor below them."
     else:
-        apart = {name: its for name, its in servers.items() if its and not kubelet_fits(target, its)}
+        apart = {name: its for name, its in servers.items() if its and not _may_join(target, its, back)}
         rule = "A kubelet may never be ahead of an API server"
-        rule += f", nor over {KUBELET_MAY_LAG} minors behind." if back else "."
-        unknown = [name for name, minor in servers.items() if minor is None]
+        rule += f", nor over {KUBELET_WORKS_BEHIND} minors behind." if back else "."
+        unknown = sorted(name for name, minor in servers.items() if minor is None)
         # Workers roll back before controllers, so a wait for a controller that crashed too would never end.
         if unknown and not (back and rollout.rules.repair):
-            reason = f"cannot go to {target} while no version is seen on {some(sorted(unknown))}"
+            reason = f"cannot go to {target} while no version is seen on {some(unknown)}"
             return Wait(Code.VERSION_SKEW, reason, f"{rule} Start k0s and its agent there.", member.name)
     if not apart:
         return None
     lag = some(f"{name} runs {minor}" for name, minor in apart.items())
     remedy = f"{rule} {'Take that back' if back else 'Upgrade that'} first."
     return Wait(Code.VERSION_SKEW, f"cannot go to {target} while {lag}", remedy, member.name)
+
+
+def _api_servers(snapshot: Cluster) -> dict[str, Minor | None]:
+    servers = {each.name: each.version.minor if each.version else None for each in snapshot.controllers}
+    return servers | ({"the hosted control plane": snapshot.hosted} if snapshot.hosted else {})
+
+
+def _may_join(kubelet: Minor, api_server: Minor, back: bool) -> bool:
+    """Whether a worker may move to this minor. A move forward only brings a cluster closer together."""
+    return kubelet_works(kubelet, api_server) if back else kubelet <= api_server
+
+
+def _apart_from_controller(
+    rollout: Rollout, servers: dict[str, Minor | None], target: Minor, back: bool
+) -> dict[str, Minor]:
+    """Return the API servers and kubelets that would be too far from a controller on the target minor."""
+    apart = {name: its for name, its in servers.items() if its and not controllers_fit(its, target)}
+    kubelets = {each.name: each.kubelet for each in rollout.snapshot.workers if each.kubelet}
+    if not back:
+        return apart | {name: its for name, its in kubelets.items() if not kubelet_fits(its, target)}
+    # Leave out the kubelets of controllers that also go back, or each would wait for the other.
+    staying = (each for each in rollout.snapshot.controllers if not _goes_back(rollout, each))
+    kubelets |= {each.name: each.kubelet for each in staying if each.kubelet}
+    return apart | {name: its for name, its in kubelets.items() if its > target}
 
 
 def _left_behind(rollout: Rollout, member: Member) -> Wait | None:
@@ -86,7 +100,7 @@ def _windows_too_old(snapshot: Cluster, host: str, target: Minor) -> Wait | None
         f"{name} runs {its}" for name, its in kubelets.items() if its and not kubelet_fits(its, target)
     )
     remedy = (
-        f"A kubelet may not be over {KUBELET_MAY_LAG} minors behind an API server. "
+        "k0s supports a kubelet at most one minor behind the API servers. "
         "Upgrade k0s there by hand, since k0s-agent does not run on Windows."
     )
     return Wait(Code.VERSION_SKEW, f"cannot go to {target} while {lag}", remedy, host) if lag else None
@@ -99,6 +113,12 @@ def _goes_back(rollout: Rollout, member: Member) -> bool:
 def _is_repaired(rollout: Rollout, member: Member) -> bool:
     """Whether the run takes back a host that is down already, so that its turn makes nothing worse."""
     return rollout.rules.repair and bool(member.trouble)
+
+
+def _neighbours(rollout: Rollout, member: Member) -> Wait | None:
+    # kured only reboots, so its lock need not hold the repair of a host that is down already. Other upgraders
+    # replace the same binary as the agent does.
+    return rollout.other_upgrader or (None if _is_repaired(rollout, member) else rollout.kured)
 
 
 def _other_controllers(rollout: Rollout, member: Member) -> Wait | None:
@@ -125,8 +145,7 @@ def _budget(rollout: Rollout, member: Member) -> Wait | None:
     down = rollout.strays
     if not (strays := sorted(down.keys() - {member.name})):
         return None
-    slots = {slot.host for slot in rollout.snapshot.ledger.slots}
-    if len({*slots, *strays, member.name}) <= worker_budget(rollout):
+    if len({*rollout.slots, *strays, member.name}) <= worker_budget(rollout):
         return None
     absent = ". Absent workers count against it" if set(strays) & set(rollout.absent) else ""
     return Wait(
@@ -152,23 +171,24 @@ def worker_budget(rollout: Rollout) -> int:
 
 
 GATES: tuple[Callable[[Rollout, Member], Wait | None], ...] = (
-    lambda rollout, _: rollout.busy_neighbour,
+    _neighbours,
     _every_controller_known,
     _other_controllers,
     _skew,
     _left_behind,
     _budget,
     _scheduling,
-    unserved,
 )
 
 
-def unsafe(rollout: Rollout, member: Member) -> Wait | None:
-    """Return the first built-in gate that holds the host.
-
-    It is checked before the slot and again before the order.
-    """
+def cluster_forbids(rollout: Rollout, member: Member) -> Wait | None:
+    """Return the first built-in gate that holds the host. The answer is the same while the run is queued."""
     return next((wait for gate in GATES if (wait := gate(rollout, member))), None)
+
+
+def _unsafe(rollout: Rollout, member: Member) -> Wait | None:
+    """Return what holds the host both before its slot and again before its order."""
+    return cluster_forbids(rollout, member) or unserved(rollout, member)
 
 
 def _unread_list(rollout: Rollout) -> Wait | None:
@@ -190,10 +210,10 @@ def closed_gate(rollout: Rollout, member: Member) -> Wait | None:
     # Windows, the system pods and the spec's gates are checked only before a turn begins, since the turn's
     # own drain may degrade the last two. None of them holds up a rollback.
     if member.name in rollout.slots or not rollout.rules.scheduled:
-        return unsafe(rollout, member)
+        return _unsafe(rollout, member)
     return (
         rollout.closed_window
-        or unsafe(rollout, member)
+        or _unsafe(rollout, member)
         or rollout.system.wait
         or _unread_list(rollout)
         or gate_wait(rollout)
@@ -231,4 +251,4 @@ def _fits(skipped: Member, other: Member, target: Minor) -> bool:
     if skipped.version is None:
         return other.controller
     minor = skipped.version.minor
-    return controllers_fit(minor, target) if other.controller else kubelet_fits(target, minor)
+    return controllers_fit(minor, target) if other.controller else target <= minor

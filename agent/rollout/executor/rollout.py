@@ -1,12 +1,13 @@
 """One run as it stands now: each host's step, and how far the host has come."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from functools import cached_property
 
 from msgspec.structs import replace
 
-from agent.api.host import Host, OrderStatus, Outcome, Source, Spare, Step, StepStatus
+from agent.api.host import Host, OrderStatus, Outcome, Source, Spare, State, Step, StepStatus
 from agent.api.masking import address_of, is_plain_http
 from agent.api.meta import Json, digest
 from agent.api.profiles import profiles_in
@@ -16,7 +17,7 @@ from agent.api.upgrade import ConfigChange, Failure, UpgradeSpec
 from agent.api.waits import Wait
 from agent.k0s.skew import official_stops, route
 from agent.k0s.version import ARCHITECTURES, Version, is_official, official_source
-from agent.rollout.cluster.neighbours import busy_neighbour
+from agent.rollout.cluster.neighbours import busy_upgrader, kured_wait
 from agent.rollout.cluster.snapshot import Cluster, Member
 from agent.rollout.intent.configs import cluster_config_undo
 from agent.rollout.intent.failures import config_release, forgives, release_of, run_key
@@ -66,16 +67,41 @@ def node_agrees(member: Member, version: str, kubernetes: str) -> bool:
     return member.kubelet == target.minor and kubernetes.removeprefix("v") in ("", kubelet)
 
 
+def is_stranded(slot: Slot, snapshot: Cluster) -> bool:
+    """Whether the slot's host could not roll itself back. It restarts no more until a person has fixed it."""
+    host = snapshot.hosts.get(slot.host)
+    if host is None or host.status.order is None or host.status.phase is not State.STRANDED:
+        return False
+    return (host.status.order.id, host.status.order.outcome) == (slot.id, Outcome.STRANDED)
+
+
 def _needs_repair(member: Member) -> bool:
     """Whether the host is down, while its agent is there to take an order."""
     return bool(member.trouble) and member.status.agent is not None and not member.status.unknown
+
+
+def _stops_for(members: Iterable[Member], target: Version, spec: UpgradeSpec) -> set[Version]:
+    """Return every version that these hosts install on their way to the target."""
+    # Controllers install every stop, so a worker may add one only if its Node confirms the version that it
+    # claims.
+    starts = {
+        (each.version, each.controller, each.status.etcd_version if each.controller else "")
+        for each in members
+        if each.version and (each.controller or each.version.minor == each.kubelet)
+    }
+    if not any(controller for _, controller, _ in starts):
+        return set()
+    if spec.binaries:
+        offered = {Version.parse(binary.version) for binary in spec.binaries if binary.version}
+    else:
+        offered = {stop for version, _, etcd in starts for stop in official_stops(version, target, etcd)}
+    return {stop for version, controller, _ in starts for stop in route(version, target, offered, controller)}
 
 
 class _Group(IntEnum):
     """The order in which hosts restart for one version."""
 
     WORKERS_GOING_BACK = auto()
-    CONTROLLERS_TO_A_STOP = auto()
     CONTROLLERS = auto()
     WORKERS = auto()
     KUBELETS_OF_CONTROLLERS = auto()
@@ -213,6 +239,14 @@ class Rollout:
         return {slot.host: slot for slot in self.snapshot.ledger.slots if slot.run == self.key}
 
     @cached_property
+    def turns_under_way(self) -> list[Slot]:
+        """The cluster's slots, less those that a rollback counts only as hosts that are down."""
+        slots = self.snapshot.ledger.slots
+        if not self.rules.repair:
+            return list(slots)
+        return [slot for slot in slots if slot.run == self.key or not is_stranded(slot, self.snapshot)]
+
+    @cached_property
     def worker_count(self) -> int:
         settled = (self.snapshot.members.get(name) for name in self.run.settled)
         return len(
@@ -220,44 +254,28 @@ class Rollout:
         )
 
     @cached_property
-    def busy_neighbour(self) -> Wait | None:
-        return busy_neighbour(self.snapshot)
+    def other_upgrader(self) -> Wait | None:
+        return busy_upgrader(self.snapshot)
+
+    @cached_property
+    def kured(self) -> Wait | None:
+        return kured_wait(self.snapshot)
 
     @cached_property
     def strays(self) -> dict[str, str]:
-        """The trouble of each worker in the cluster that is down, but neither holds a slot nor is skipped."""
-        excused = {*self.goal.requests.skip, *(slot.host for slot in self.snapshot.ledger.slots)}
+        """The trouble of each worker in the cluster that is down, but is neither in its turn nor skipped."""
+        excused = {*self.goal.requests.skip, *(slot.host for slot in self.turns_under_way)}
         workers = (each for each in self.snapshot.workers if each.name not in excused)
         return {each.name: each.trouble for each in workers if each.trouble}
 
     @cached_property
     def stops(self) -> tuple[Version, ...]:
         """The intermediate versions on the way to the target. They are fixed once every host has been ready."""
-        recorded = tuple(filter(None, map(Version.of, self.run.path)))
-        # Controllers install every intermediate version, so a worker may add one only if its Node confirms
-        # the version that it claims.
-        credible = [
-            each
-            for each in self.members
-            if each.controller or (each.version and each.version.minor == each.kubelet)
-            if each.name not in self.keeping_version
-        ]
-        seen = {(each.version, each.controller) for each in credible}
-        starts = {(version, controller) for version, controller in seen if version}
-        if (
-            self.run.ready
-            or self.rules.repair
-            or self.target is None
-            or not any(controller for _, controller in starts)
-        ):
-            return recorded
-        offered = {Version.parse(binary.version) for binary in self.spec.binaries if binary.version}
-        if not self.spec.binaries:
-            etcds = {(e.version, e.status.etcd_version if e.controller else "") for e in credible}
-            for version, etcd in etcds:
-                offered.update(official_stops(version, self.target, etcd) if version else ())
-        used = {stop for each, controller in starts for stop in route(each, self.target, offered, controller)}
-        return tuple(sorted({*used, *recorded} - {self.target}))
+        recorded = set(filter(None, map(Version.of, self.run.path)))
+        if self.run.ready or self.rules.repair or self.target is None:
+            return tuple(sorted(recorded))
+        moving = (each for each in self.members if each.name not in self.keeping_version)
+        return tuple(sorted((recorded | _stops_for(moving, self.target, self.spec)) - {self.target}))
 
     @cached_property
     def versions_by_hash(self) -> dict[str, Version | None]:
@@ -309,8 +327,9 @@ class Rollout:
     def _onwards(self, member: Member, start: Version, target: Version) -> list[Version]:
         if not self.rules.repair:
             return route(start, target, self.stops, member.controller)
-        # Controllers go back one minor at a time.
-        return [*(stop for stop in self.stops if member.controller and target < stop < start), target]
+        # Hosts go back one minor at a time. A worker that never ran a stop has no binary of it, and goes past.
+        between = (stop for stop in self.stops if target < stop < start)
+        return [*(stop for stop in between if member.controller or member.status.kept_of(str(stop))), target]
 
     def destination(self, member: Member) -> Version | None:
         """Return the version that the host's current step installs."""
@@ -332,8 +351,15 @@ class Rollout:
         """
         group, version = self._group(member), version or self.target
         if self.rules.repair:
-            return (), _Group.CONTROLLERS_TO_A_STOP if version in self.stops and member.controller else group
+            return self._stops_behind(member, version), group
         return (version,) if version else (), group
+
+    def _stops_behind(self, member: Member, version: Version | None) -> tuple[Version, ...]:
+        """Return the stops of a rollback that the host has reached before it restarts to that version."""
+        route = self.routes.get(member.name, ())
+        at = route.index(version) if version in route else 0
+        leaving = route[at - 1] if at else member.version
+        return tuple(stop for stop in reversed(self.stops) if leaving and leaving.minor <= stop.minor)
 
     def _group(self, member: Member) -> _Group:
         if self.reloads(member):
@@ -488,9 +514,13 @@ class Rollout:
     @cached_property
     def wave(self) -> list[Member]:
         """The pending hosts whose turns come before those of all others."""
-        ranks = [self.rank(member, self.destination(member)) for member in self.pending]
+        return self.first_wave(self.pending)
+
+    def first_wave(self, members: list[Member]) -> list[Member]:
+        """Return those of the given hosts whose next restart has the lowest rank."""
+        ranks = [self.rank(member, self.destination(member)) for member in members]
         first = min(ranks, default=None)
-        return [member for member, rank in zip(self.pending, ranks, strict=True) if rank == first]
+        return [member for member, rank in zip(members, ranks, strict=True) if rank == first]
 
     @cached_property
     def behind(self) -> list[str]:

@@ -151,21 +151,37 @@ class _Book:
         if claim.hosts is None or (last and claim.is_older_than(last)):
             return
         run = claim.upgrade.status.run
-        unseen = run if run and (last is None or run.id > last.run) else None
+        if last and run and run.id > last.run:
+            self._take_in_run(last, run, claim.hosts)
         edited = claim.asked != last.asked if last else claim.version is not None
-        if last and unseen:
-            self._take_in_run(last, unseen, claim.hosts)
         if edited:
-            followed = last is not None and claim.only_follows_on_from(last)
-            self._decide(claim, claim.hosts - self._rolled_back_by_others(claim) if followed else claim.hosts)
-            if unseen and last is None and claim.upgrade.observed:
-                self._take_in_run(self._by_number[max(self._by_number)], unseen, frozenset())
-        elif last and unseen:
-            version, generation, run_id = claim.state
-            seen = replace(last, resource_version=version, generation=generation, run=run_id)
-            self._by_number[last.number] = seen
-        if claim.retrying and claim.version and run and not edited:
-            self._take_in_retry(latest_by_upgrade(self._by_number.values())[claim.uid], run, claim.hosts)
+            self._take_in_edit(claim, claim.hosts, last)
+        elif last:
+            self._note_progress(claim, claim.hosts, last)
+
+    def _take_in_edit(self, claim: Claim, selected: frozenset[str], last: Decision | None) -> None:
+        followed = last is not None and claim.only_follows_on_from(last)
+        passed_over = selected & self._rolled_back_by_others(claim) if followed else frozenset()
+        number = max(self._by_number, default=0) + 1
+        decision = Decision(
+            number, claim.upgrade.name, claim.uid, claim.version or "", claim.asked, *claim.state
+        )
+        self._by_number[number] = replace(decision, passed_over=tuple(sorted(passed_over)))
+        self._give(selected - passed_over if claim.version else (), number)
+        # An Upgrade that is older than the record may have rolled hosts back already.
+        if last is None and claim.upgrade.observed and (run := claim.upgrade.status.run):
+            self._take_in_run(decision, run, frozenset())
+
+    def _note_progress(self, claim: Claim, selected: frozenset[str], last: Decision) -> None:
+        """Note a new run or a retry of an Upgrade whose version and hosts have not changed."""
+        if (run := claim.upgrade.status.run) is None:
+            return
+        if run.id > last.run:
+            version, generation, _ = claim.state
+            last = replace(last, resource_version=version, generation=generation, run=run.id)
+            self._by_number[last.number] = last
+        if claim.retrying and claim.version:
+            self._take_in_retry(last, run, selected)
 
     def _take_in_retry(self, decision: Decision, last_run: Run, selected: frozenset[str]) -> None:
         """Give the Upgrade the hosts that no other decides any more, once, when the retry is first seen.
@@ -185,14 +201,6 @@ class _Book:
             host: self._by_number[self._owner[host]] for host in self._rolled_back if host in self._owner
         }
         return {host for host, decision in owners.items() if decision.uid != claim.uid}
-
-    def _decide(self, claim: Claim, hosts: frozenset[str]) -> None:
-        number = max(self._by_number, default=0) + 1
-        decision = Decision(
-            number, claim.upgrade.name, claim.uid, claim.version or "", claim.asked, *claim.state
-        )
-        self._by_number[number] = decision
-        self._give(hosts if claim.version else (), number)
 
     def _take_in_run(self, decision: Decision, run: Run, selected: frozenset[str]) -> None:
         if run.rollback:
@@ -217,7 +225,7 @@ class _Book:
     def adopt_selected_hosts(self) -> None:
         """Give each host that has joined or been relabelled to the latest decision that selects it."""
         for number, hosts in _selections(self._by_number.values(), self._claims).items():
-            free = hosts.difference(self._rolled_back)
+            free = hosts.difference(self._rolled_back, self._by_number[number].passed_over)
             self._give([host for host in free if self._owner.get(host, 0) < number], number)
 
     def decisions(self) -> tuple[Decision, ...]:

@@ -89,9 +89,7 @@ def _taking_back(run: Run) -> str | None:
     return f"{run.cause}. Taking {what}." if run.cause else None
 
 
-def running(
-    turns: Turns, waits: list[Wait], slots_moving: bool, busy: bool, not_before: datetime | None
-) -> UpgradeStatus:
+def running(turns: Turns, waits: list[Wait], slots_moving: bool, busy: bool) -> UpgradeStatus:
     """Return the status of an Upgrade whose run is active or halting.
 
     `slots_moving` says that some slot of the run can end without a person, and `busy` that the run has a
@@ -99,7 +97,7 @@ def running(
     """
     rollout = turns.rollout
     goal, now = rollout.goal, rollout.snapshot.stamp
-    run = replace(_advanced(turns), not_before=not_before)
+    run = _advanced(turns)
     status = _with_progress(turns, run)
     if turns.halt and slots_moving:
         # A halt is announced once the cordons are lifted, so that whoever reads Halted finds the cluster at rest.

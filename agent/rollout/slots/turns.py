@@ -88,25 +88,17 @@ class Turns:
         if workers_may_go_first(rollout):
             wave = [*(each for each in rollout.pending if not each.controller), *wave]
         if rollout.rules.repair and all(map(self._is_beyond_repair, wave)):
-            wave = [*wave, *self._next_wave_to_repair()]
+            # The gates still enforce the skew policy, quorum and the budget.
+            others = [each for each in rollout.pending if not self._is_beyond_repair(each)]
+            wave = [*wave, *rollout.first_wave(others)]
         return [each for each in wave if each.name not in self._left_out]
 
     def _is_beyond_repair(self, member: Member) -> bool:
-        """Whether the host is down, and is silent or has said that it cannot take its step."""
-        blocked = self.rollout.report(member) is not None and member.status.phase is State.BLOCKED
-        return (
-            bool(member.trouble) and member.name in self.unready and (blocked or bool(member.status.unknown))
-        )
-
-    def _next_wave_to_repair(self) -> list[Member]:
-        """Return the hosts that come next if a rollback passes over those beyond repair.
-
-        The gates still enforce the skew policy, quorum and the budget.
-        """
-        rollout = self.rollout
-        others = [each for each in rollout.pending if not self._is_beyond_repair(each)]
-        ranks = [rollout.rank(each, rollout.destination(each)) for each in others]
-        return [each for each, rank in zip(others, ranks, strict=True) if rank == min(ranks)]
+        """Whether the host is down, and is silent, stranded or has said that it cannot take its step."""
+        status = member.status
+        blocked = self.rollout.report(member) is not None and status.phase is State.BLOCKED
+        hopeless = blocked or status.phase is State.STRANDED or bool(status.unknown)
+        return bool(member.trouble) and member.name in self.unready and hopeless
 
     @property
     def postponed(self) -> list[Wait]:
@@ -150,7 +142,7 @@ class Turns:
         A host's own readiness is in `unready`.
         """
         rollout = self.rollout
-        held = rollout.snapshot.ledger.slots
+        held = rollout.turns_under_way
         if self.stopped or self.preparing or len(held) > len(rollout.slots) or not self.line:
             return None
         # Look the holders up in the whole cluster, since a host that is skipped in its turn still holds its

@@ -5,8 +5,9 @@ from collections import Counter
 from msgspec.structs import replace
 
 from agent.api.meta import MANAGER
+from agent.api.records import KnownFailure
 from agent.api.requests import ALL_HOSTS, requester
-from agent.api.run import ROLLBACK_RULES, Halt, Plan, Trigger, Work
+from agent.api.run import ROLLBACK_RULES, Halt, Plan, Run, Trigger, Work
 from agent.k0s.skew import controllers_fit
 from agent.k0s.version import Version
 from agent.rollout.cluster.snapshot import Cluster, Member
@@ -51,20 +52,42 @@ def refused_request(goal: Goal, snapshot: Cluster) -> str:
 def late_crash(goal: Goal, snapshot: Cluster) -> Plan | None:
     """Plan the rollback of hosts whose k0s crashed after their turn, once the run that installed it has halted."""
     last = goal.last_run
-    if last is None or not goal.failures or (last.rollback and not last.ended):
+    if last is None or not goal.failures:
         return None
-    for known in (each for each in goal.known_failures if not each.retried):
-        if known.failure.key == run_key(goal.upgrade, last) and not (last.ended and last.halt):
+    for known in goal.known_failures:
+        halting = known.failure.key == run_key(goal.upgrade, last) and not (last.ended and last.halt)
+        if known.retried or halting or not (versions := _crashed_hosts(known, goal, snapshot)):
             continue
-        crashed = (each for each in snapshot.members.values() if crashed_with(each.host, known))
-        ours = (each for each in crashed if each.name not in known.undone and _may_restart(goal, each))
-        versions = {each.name: version for each in ours if (version := _safe_way_back(each, snapshot))}
-        if version := min(versions.values(), default=None):
-            plan = _some_hosts(goal, version, tuple(name for name in versions if versions[name] == version))
-            return replace(
-                plan, trigger=Trigger.LATE_CRASH, cause=known.failure.cause.rstrip("."), asked_by=MANAGER
-            )
+        if last.rollback and not last.ended:
+            return _joined(last, versions, goal, snapshot)
+        oldest = min(versions.values())
+        plan = _some_hosts(goal, oldest, tuple(name for name in versions if versions[name] == oldest))
+        cause = known.failure.cause.rstrip(".")
+        return replace(plan, trigger=Trigger.LATE_CRASH, cause=cause, asked_by=MANAGER)
     return None
+
+
+def _crashed_hosts(known: KnownFailure, goal: Goal, snapshot: Cluster) -> dict[str, str]:
+    """Return the version to go back to for each host that crashed with this release and has no rollback yet."""
+    crashed = (each for each in snapshot.members.values() if crashed_with(each.host, known))
+    ours = (each for each in crashed if each.name not in known.undone and _may_restart(goal, each))
+    return {each.name: version for each in ours if (version := _safe_way_back(each, snapshot))}
+
+
+def _joined(rollback: Run, crashed: dict[str, str], goal: Goal, snapshot: Cluster) -> Plan | None:
+    """Plan an unfinished rollback again, with these hosts added. Return None while one of its turns goes on.
+
+    The crashed hosts cannot wait for that rollback to end, since it may be waiting for the budget that they
+    use up.
+    """
+    crashed = {name: version for name, version in crashed.items() if name not in rollback.hosts}
+    in_a_turn = any(slot.upgrade == goal.name for slot in snapshot.ledger.slots)
+    if not crashed or not rollback.version or rollback.halt or goal.requests.abort or in_a_turn:
+        return None
+    versions = (rollback.back_to or dict.fromkeys(rollback.hosts, rollback.version)) | crashed
+    alike = not rollback.back_to and set(versions.values()) == {rollback.version}
+    plan = Plan(**{name: getattr(rollback, name) for name in Plan.__struct_fields__})
+    return replace(plan, hosts=(*rollback.hosts, *crashed), back_to={} if alike else versions)
 
 
 def undo(rollout: Rollout, halt: Halt) -> Plan | None:

@@ -63,7 +63,7 @@ def test_a_bad_binary_for_a_later_stop_halts_the_run_before_the_first_restart(la
     witness.assert_nothing_was_taken_out()
 
 
-def test_controllers_take_every_stop_workers_only_what_skew_needs_and_a_revert_goes_workers_first(lab):
+def test_all_hosts_take_each_minor_before_any_takes_the_next_and_a_revert_goes_workers_first(lab):
     spec = far(lab, STOPS, paused=True)
     for number, binary in enumerate(spec["binaries"]):
         binary["url"] = lab.serve(
@@ -80,11 +80,10 @@ def test_controllers_take_every_stop_workers_only_what_skew_needs_and_a_revert_g
         for number in range(len(spec["binaries"])):
             lab.serve(f"hops/{number}", b"")
         ended = kit.run(lab, {**spec, "paused": False})
-    assert (ended["version"], ended["run"]["restarts"]) == (kit.NEW, 9)
+    assert (ended["version"], ended["run"]["restarts"]) == (kit.NEW, 13)
     assert switches(forward) == [
-        *(("c1", stop) for stop in STOPS),
-        *(("w1", kit.OLD), ("w2", kit.OLD)),
-        *(("c1", kit.NEW), ("w1", kit.NEW), ("w2", kit.NEW)),
+        ("c1", STOPS[0]),
+        *((host, version) for version in (*STOPS[1:], kit.NEW) for host in ("c1", "w1", "w2")),
     ]
     forward.assert_promises(lab.hosts)
 
@@ -97,6 +96,22 @@ def test_controllers_take_every_stop_workers_only_what_skew_needs_and_a_revert_g
     with Witness(lab) as back:
         kit.run(lab, {"version": kit.OLD, **kit.QUICK})
     assert switches(back) == [("w1", kit.OLD), ("w2", kit.OLD), ("c1", kit.OLD)]
+    back.assert_promises(lab.hosts)
+    assert set(kit.versions(lab).values()) == {kit.OLD}
+    kit.assert_at_rest(lab)
+
+
+def test_rollback_all_takes_all_hosts_back_one_minor_at_a_time(lab):
+    spec = kit.release_spec(lab, "v1.35.1+k0s.0")
+    spec["binaries"].append({**lab.release(kit.NEW), "version": kit.NEW})
+    kit.run(lab, spec)
+
+    with Witness(lab) as back:
+        lab.agentctl("rollback", "--all")
+
+    assert switches(back) == [
+        (host, version) for version in (kit.NEW, kit.OLD) for host in ("w1", "w2", "c1")
+    ]
     back.assert_promises(lab.hosts)
     assert set(kit.versions(lab).values()) == {kit.OLD}
     kit.assert_at_rest(lab)

@@ -31,7 +31,7 @@ def _without_trigger(trigger):
 
 
 class _StubbornQueue(queue.Queue):
-    def gives_way_until(self, now):
+    def gives_way_until(self, waits, now):
         return None
 
 

@@ -122,7 +122,11 @@ class Record:
         return claims[0] if len(claims) == 1 else None
 
     def possible_claims(self, host):
-        return [*self.claims.get(host, ()), *self.outgoing.get(host, ()), *self._finishing.get(host, ())]
+        claims = [*self.claims.get(host, ()), *self.outgoing.get(host, ()), *self._finishing.get(host, ())]
+        # No edit cancels the repair of a host that is still on the release that crashed there.
+        crashed = (agent := self.world.agents.get(host)) and agent.late_crash
+        repairs = [Claim(Cause.LATE_CRASH, self.brought_by.get(host), may_lower=True)] if crashed else []
+        return claims + repairs
 
     def selected(self, policy):
         return [agent for name, agent in self.world.agents.items() if policy.selects(name)]

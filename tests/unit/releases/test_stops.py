@@ -46,13 +46,13 @@ def test_there_is_a_stop_for_every_minor_that_the_agent_knows():
 @pytest.mark.parametrize(
     ("running", "target", "way"),
     [
-        ("1.31.0", "1.34.0", "1.34.0"),
-        ("1.30.0", "1.34.0", "1.33.9 1.34.0"),
-        ("1.26.0", "1.34.0", "1.29.1 1.32.1 1.34.0"),
+        ("1.33.0", "1.34.0", "1.34.0"),
+        ("1.31.0", "1.34.0", "1.32.1 1.33.9 1.34.0"),
+        ("1.31.0", "1.33.10", "1.32.1 1.33.10"),
         ("1.34.0", "1.33.9", "1.33.9"),
     ],
 )
-def test_a_worker_stops_only_where_the_skew_policy_makes_it(running, target, way):
+def test_a_worker_stops_once_in_each_minor_between(running, target, way):
     stops = vs("1.27.1 1.28.1 1.29.1 1.30.1 1.31.1 1.32.1 1.33.1 1.33.9")
 
     assert route(v(running), v(target), stops, controller=False) == vs(way)

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent.api.errors import BadInput
-from agent.k0s.skew import controllers_fit, kubelet_fits, refused_move
+from agent.k0s.skew import controllers_fit, kubelet_fits, kubelet_works, refused_move
 from agent.k0s.system import worker_config_name, writes_config_without_leading
 from agent.k0s.version import Minor, Version, is_official, official_source
 
@@ -91,7 +91,8 @@ def test_a_refused_leap_prints_the_path():
 
 def test_who_may_run_beside_an_api_server():
     server, minors = Minor(1, 33), [Minor(major, minor) for major in (1, 2) for minor in range(28, 37)]
-    assert [str(each) for each in minors if kubelet_fits(each, server)] == ["1.30", "1.31", "1.32", "1.33"]
+    assert [str(each) for each in minors if kubelet_fits(each, server)] == ["1.32", "1.33"]
+    assert [str(each) for each in minors if kubelet_works(each, server)] == ["1.30", "1.31", "1.32", "1.33"]
     assert [str(each) for each in minors if controllers_fit(each, server)] == ["1.32", "1.33", "1.34"]
 
 

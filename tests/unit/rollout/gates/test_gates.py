@@ -25,8 +25,24 @@ def test_a_controller_never_skips_a_minor_and_the_path_is_printed():
     assert cluster.host("c1").spec.step is None
 
 
-def test_a_worker_may_skip_minors():
+def test_a_worker_that_is_too_far_behind_already_catches_up_one_minor_at_a_time():
     cluster = SimCluster("c1 w1", c1=NEW, w1="v1.31.2+k0s.0").apply(version=NEW).settle()
+
+    assert (cluster.status.phase, cluster.restarts) == ("Complete", ["w1"] * 3)
+
+
+def test_an_upgrade_for_workers_alone_takes_them_straight_to_the_controllers_version():
+    cluster = SimCluster("c1 w1", c1=NEW, w1="v1.30.2+k0s.0")
+
+    cluster.apply(version=NEW, hosts={"names": ["w1"]}).settle()
+
+    assert (cluster.status.phase, cluster.restarts) == ("Complete", ["w1"])
+
+
+def test_a_worker_may_come_closer_to_controllers_that_it_still_lags_by_two_minors():
+    cluster = SimCluster("c1 w1", c1=NEW, w1="v1.31.2+k0s.0")
+
+    cluster.apply(version="v1.32.1+k0s.0", hosts={"names": ["w1"]}).settle()
 
     assert (cluster.status.phase, cluster.restarts) == ("Complete", ["w1"])
 
@@ -34,8 +50,8 @@ def test_a_worker_may_skip_minors():
 @pytest.mark.parametrize(
     ("versions", "said"),
     [
-        ({"w1": "v1.30.1+k0s.0"}, "w1 runs 1.30"),
-        ({"c2": "v1.32.1+k0s.0", "w1": "v1.32.1+k0s.0"}, "c2 runs 1.32"),
+        ({"w1": "v1.32.1+k0s.0"}, "w1 runs 1.32"),
+        ({"c2": "v1.32.1+k0s.0", "w1": "v1.32.1+k0s.0"}, "c2 runs 1.32, w1 runs 1.32"),
     ],
 )
 def test_a_controller_leaves_no_other_host_too_far_behind(versions, said):

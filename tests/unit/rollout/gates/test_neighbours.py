@@ -9,7 +9,7 @@ from agent.api import kinds
 from agent.api.core import Lease, ManagedMetadata, Untyped
 from agent.cli.cluster.purge import node_cleaning
 from agent.rollout.assign import TAINT
-from agent.rollout.cluster.neighbours import KURED_LOCK, SCALE_DOWN_DISABLED, busy_neighbour, kured_holders
+from agent.rollout.cluster.neighbours import KURED_LOCK, SCALE_DOWN_DISABLED, busy_upgrader, kured_holders
 from agent.rollout.cluster.snapshot import Cluster
 from tests.sim.cluster import NEW, SimCluster
 from tests.sim.pods import NAMESPACE
@@ -150,12 +150,24 @@ def test_a_lock_that_kured_takes_during_a_drain_holds_the_order_back(cluster):
     assert cluster.settle().status.phase == "Complete"
 
 
+def test_kured_s_lock_holds_the_rollback_of_a_healthy_host_but_not_the_repair_of_a_broken_one():
+    cluster = SimCluster("c1 w1 w2", "v1.33.4+k0s.0").apply(version="v1.33.5+k0s.0").settle()
+    locked = {"metadata": {"annotations": {KURED_LOCK: json.dumps(lock("w9"))}}}
+    cluster.api.put(kinds.DAEMON_SET, "kured", locked, NAMESPACE)
+    cluster["w2"].bad = {"v1.33.5+k0s.0": "ails"}
+
+    cluster.wait(60).request(rollback="*").settle().wait(60)
+
+    assert [cluster[name].version for name in ("w1", "w2")] == ["v1.33.5+k0s.0", "v1.33.4+k0s.0"]
+    assert cluster.waits == [("Kured", "")]
+
+
 @pytest.mark.parametrize(
     ("status", "busy"), [({"applying": ["w2"]}, True), ({"applying": []}, False), ({}, False)]
 )
 def test_system_upgrade_controller_is_busy_while_a_plan_is_being_applied(status, busy):
     plan = Untyped(ManagedMetadata("os", "system-upgrade"), status=status)
 
-    wait = busy_neighbour(Cluster(datetime(2030, 1, 1, tzinfo=UTC), Lease(), rancher_plans=(plan,)))
+    wait = busy_upgrader(Cluster(datetime(2030, 1, 1, tzinfo=UTC), Lease(), rancher_plans=(plan,)))
 
     assert (wait and wait.reason.endswith("its Plan system-upgrade/os to w2")) is (True if busy else None)

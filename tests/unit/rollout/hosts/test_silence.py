@@ -118,7 +118,7 @@ def test_a_local_rollback_after_complete_halts_with_an_event_and_a_line_of_histo
 )
 def test_a_node_that_cannot_run_the_agent_is_left_out_and_named_once(node):
     cluster = SimCluster("c1 w1")
-    kubelet = "v1.31.4" if "windows" in str(node) else "v1.18.4"
+    kubelet = "v1.33.4" if "windows" in str(node) else "v1.18.4"
     cluster.api.put(kinds.NODE, "far", node | {"status": {"nodeInfo": {"kubeletVersion": kubelet}}})
     status = cluster.apply(version=NEW).settle().status
 

@@ -187,7 +187,7 @@ def test_an_earlier_abort_does_not_spoil_the_preview_of_an_edit():
     assert previewed(cluster, version="v1.34.3+k0s.0").order == ("c1", "w1", "w2")
 
 
-def test_controllers_take_every_hop_and_workers_the_last():
+def test_every_host_takes_every_hop():
     stop = {"arch": "amd64", "url": "file:///k0s", "sha256": "a" * 64}
     cluster = SimCluster("c1 w1", version=V132)
 
@@ -196,6 +196,7 @@ def test_controllers_take_every_hop_and_workers_the_last():
     assert found.hops == (V133, V134)
     assert [(each.host, each.version) for each in found.restarts] == [
         ("c1", V133),
+        ("w1", V133),
         ("c1", V134),
         ("w1", V134),
     ]

@@ -160,3 +160,25 @@ def test_a_worker_and_a_controller_that_are_both_down_do_not_wait_for_each_other
     world.run_for(timedelta(minutes=20))
 
     assert {(agent.version, agent.up) for agent in world.agents.values()} == {(FIRST, True)}
+
+
+def test_a_host_that_crashes_joins_a_rollback_that_waits_for_the_budget():
+    world = upgrading(crashes_after=500)
+    while not world.agents["w3"].attempt:
+        world.run_rounds(1)
+    world.flaws[RELEASE] = Flaw.CRASHES_LATE
+    world.run_for(timedelta(minutes=3))
+    world.agents["w2"].power_off()
+    world.stir()
+    world.record.rolled_back("k0s", {"w1": FIRST})
+    commands.request(world, "k0s", rollback="w1")
+    world.run_for(timedelta(minutes=1))
+    assert status(world).waits[0].code == "Budget"
+
+    world.run_for(timedelta(minutes=6))
+    assert [world.agents[name].version for name in ("w1", "w3")] == [RELEASE.version, FIRST]
+
+    world.agents["w2"].revive()
+    world.stir()
+    world.run_for(timedelta(minutes=2))
+    assert (world.agents["w1"].version, status(world).run.result) == (FIRST, "Complete")

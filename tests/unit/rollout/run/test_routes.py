@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 import msgspec
 import pytest
 
+from agent.api.requests import ALL_HOSTS
 from agent.api.slots import FailedTurn, Ledger, Slot
 from agent.k0s.version import official_source
 from agent.rollout.executor.rollout import ZONE_LABEL
@@ -39,22 +40,29 @@ def started(cluster):
     return seen
 
 
-def test_controllers_take_every_stop_and_a_worker_only_what_the_skew_policy_needs():
+def test_all_hosts_take_each_minor_before_any_takes_the_next():
     cluster = SimCluster("c1 w1", FIRST).apply(version=NEW, binaries=binaries(STOPS))
 
-    assert started(cluster) == [
-        *(("c1", stop) for stop in STOPS[:3]),
-        ("w1", STOPS[2]),
-        *(("c1", OLD), ("c1", NEW), ("w1", NEW)),
-    ]
-    assert (cluster.status.phase, cluster.status.run.restarts, cluster.at_rest) == ("Complete", 7, True)
+    assert started(cluster) == [(name, version) for version in (*STOPS, NEW) for name in ("c1", "w1")]
+    assert (cluster.status.phase, cluster.status.run.restarts, cluster.at_rest) == ("Complete", 10, True)
+
+
+def test_rollback_all_takes_all_hosts_back_one_minor_before_any_goes_further():
+    first, stop, target = STOPS[:3]
+    stops = [source(sha256=digest(target)), source(version=stop, sha256=digest(stop))]
+    cluster = SimCluster("c1 c2 w1 w2", first).apply(version=target, binaries=stops).settle()
+
+    back = started(cluster.request(rollback=ALL_HOSTS))
+
+    assert back == [(name, version) for version in (stop, first) for name in ("w1", "w2", "c1", "c2")]
+    assert (cluster.status.run.result, cluster.at_rest) == ("Complete", True)
 
 
 def test_every_stop_is_staged_before_the_first_restart():
     cluster = SimCluster("c1 w1", FIRST).apply(version=NEW, binaries=binaries(STOPS), paused=True).settle()
 
     assert cluster.status.run.path == tuple(STOPS)
-    assert (cluster["c1"].staged, cluster["w1"].staged) == ({*STOPS, NEW}, {STOPS[2], NEW})
+    assert (cluster["c1"].staged, cluster["w1"].staged) == ({*STOPS, NEW}, {*STOPS, NEW})
     assert cluster.restarts == []
 
 
@@ -62,7 +70,7 @@ def test_official_releases_need_no_list_of_stops():
     cluster = SimCluster("c1 w1", "v1.31.4+k0s.0").apply(version=NEW).settle()
 
     assert [stop[:5] for stop in cluster.status.run.path] == ["v1.32", "v1.33"]
-    assert (cluster.status.phase, cluster.restarts) == ("Complete", ["c1", "c1", "c1", "w1"])
+    assert (cluster.status.phase, cluster.restarts) == ("Complete", ["c1", "w1"] * 3)
 
 
 def test_a_stop_with_no_published_checksums_is_named_at_once_and_needs_only_its_own_sha256():

@@ -417,3 +417,69 @@ def test_two_rollbacks_that_wait_for_the_same_dead_worker_do_not_keep_trading_pl
     assert [write.key for write in cluster.landed if write.kind is kinds.UPGRADE] == []
     cluster["w1"].power_on()
     assert versions(play_out(cluster)) == [A, A]
+
+
+def test_a_rollback_and_an_upgrade_that_both_wait_for_the_budget_do_not_keep_trading_places():
+    cluster = cluster_of("c1 w1 w2 w3")
+    cluster.heartbeats = True
+    cluster.apply(version=B, hosts=only("w1")).settle()
+    cluster["w3"].power_off()
+    play_out(cluster.apply("other", version=B, hosts=only("w2")).request(rollback="*"), rounds=30)
+    cluster.landed.clear()
+
+    play_out(cluster, rounds=30)
+
+    assert [write.key for write in cluster.landed if write.kind is kinds.UPGRADE] == []
+    cluster["w3"].power_on()
+    assert versions(play_out(cluster)) == [A, A, B, A]
+
+
+def test_a_run_does_not_give_way_for_a_long_pause_that_has_just_ended():
+    cluster = cluster_of().freeze().apply(version=B, hosts=only("w1")).settle().wait(7200)
+
+    cluster.thaw().apply("other", version=B, hosts=only("w2")).settle()
+
+    assert cluster.restarts == ["w1", "w2"]
+
+
+def test_a_retry_takes_forward_a_rolled_back_host_that_a_followed_release_passed_over():
+    cluster = read(cluster_of().apply("patches", follow={"soak": "1h"}), A, B)
+    cluster.apply(version=B, hosts=only("w1")).settle().request(rollback="w1").settle()
+    play_out(read(cluster.wait(3601), A, B))
+
+    play_out(cluster.request(retry=True))
+
+    assert (versions(cluster), cluster.status.drift) == ([B, B, B], ())
+
+
+def stranded_w2(**spec):
+    """c1, w1 and w2 have had their turns, and w2 can start neither version."""
+    cluster = cluster_of("c1 w1 w2")
+    cluster.apply(version=B, **spec).until(lambda: cluster["w2"].switching)
+    cluster["w2"].bad = {A: "crashes", B: "crashes"}
+    assert play_out(cluster).waits == [("Stranded", "w2")]
+    return cluster
+
+
+def test_a_rollback_counts_a_stranded_host_against_the_budget_and_does_not_wait_for_its_slot():
+    cluster = stranded_w2(workers={"maxUnavailable": 2})
+
+    play_out(cluster.request(rollback="*"))
+
+    assert (cluster["c1"].version, cluster["w1"].version) == (A, A)
+    assert ([slot.host for slot in cluster.slots], cluster.node("w2").spec.unschedulable) == (["w2"], True)
+
+
+def test_a_rollback_restarts_no_healthy_worker_while_a_stranded_one_uses_up_the_budget():
+    cluster = stranded_w2()
+
+    play_out(cluster.request(rollback="*"))
+    assert (cluster["w1"].version, cluster.waits[0][0]) == (B, "Budget")
+
+    cluster["w2"].bad.clear()
+    cluster["w2"].start_k0s()
+    assert (versions(play_out(cluster)), cluster.status.run.result, cluster.at_rest) == (
+        [A] * 3,
+        "Complete",
+        True,
+    )
