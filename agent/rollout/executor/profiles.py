@@ -22,7 +22,7 @@ from agent.k0s.system import NAMESPACE, worker_config_name
 from agent.rollout.cluster.snapshot import Member
 from agent.rollout.cluster.writes import Note, Write, patch
 from agent.rollout.executor.rollout import Rollout
-from agent.rollout.intent.configs import KUBELET, profiles_in_use, served_profiles
+from agent.rollout.intent.configs import KUBELET, maintained, profiles_in_use, served_profiles
 from agent.rollout.intent.failures import release_failed
 
 _CHECKSUM = "k0s.k0sproject.io/stack-checksum"
@@ -81,6 +81,23 @@ def writes(rollout: Rollout, configured: bool) -> Iterator[Write]:
             for config in profiles_in_use(name, snapshot):
                 if config.metadata.annotations.get(_WITHDRAWN) == _checksum(config):
                     yield from _give(config, values, None, None)
+    elif rollout.profiles and run.ready and not (run.halt or rollout.pause):
+        yield from _for_older_minors(rollout)
+
+
+def _for_older_minors(rollout: Rollout) -> Iterator[Write]:
+    """Yield the patches that serve the new values to workers that go back to a minor which no controller runs.
+
+    Those workers must go back before the controllers, and until then k0s does not write their ConfigMap.
+    """
+    snapshot = rollout.snapshot
+    workers = [each for each in rollout.pending if not each.controller and rollout.goes_back(each)]
+    for name, values in rollout.profiles.items():
+        versions = {rollout.destination(each) for each in workers if profile_of(each) == name}
+        needed = {worker_config_name(name, version.minor) for version in versions if version}
+        for key in sorted(needed - {each.name for each in maintained(name, snapshot)}):
+            if config := snapshot.worker_configs.get(key):
+                yield from _give(config, values, None, None)
 
 
 def _checksum(config: ConfigMap) -> str:

@@ -169,3 +169,12 @@ def test_a_change_of_spec_retry_after_a_rollback_request_is_not_lost():
     cluster.request(rollback="w2").apply(retry="again").settle()
 
     assert (cluster.restarts[3:], cluster["w2"].version) == (["w2", "w2"], NEW)
+
+
+def test_workers_that_go_back_a_minor_get_a_changed_profile_before_any_controller_serves_that_minor():
+    cluster = cluster_of().apply(version=NEW, config=PROFILE).settle()
+
+    play_out(cluster.apply(version=OLD))
+
+    assert (cluster.status.phase, cluster.restarts[-3:]) == (Phase.COMPLETE, ["w1", "w2", "c1"])
+    assert [(cluster[name].version, cluster[name].kubelet) for name in ("w1", "w2")] == [(OLD, RAISED)] * 2
