@@ -9,7 +9,7 @@ from pathlib import Path
 
 from agent.api.errors import AgentError
 from agent.api.units import spoken
-from agent.host.act import jobs
+from agent.host import children
 from agent.host.clock import this_boot, uptime
 from agent.host.health import Evidence, Examiner, network, routine_problem
 from agent.host.health.monitor import Probe
@@ -17,9 +17,8 @@ from agent.host.health.network import Network
 from agent.host.health.node import renamed
 from agent.host.reboots import reboot_blockers
 from agent.host.state import tasks
-from agent.host.state.journal import Attempt, Before, Leg, Watch
-from agent.host.state.observation import K0s, WatchFacts
-from agent.host.state.switch import Facts
+from agent.host.state.journal import Attempt, AttemptState, Before, Watch
+from agent.host.state.observation import Facts, K0s, WatchFacts
 from agent.host.work import KINDS
 from agent.k0s.discovery import find_install
 from agent.k0s.etcd import cluster_version, etcd_view, stored_version
@@ -59,18 +58,32 @@ class Observer:
 
     def facts(self, attempt: Attempt, released: bool) -> Facts:
         facts, before, install = self._look(attempt, released), attempt.before, attempt.install
-        if before and attempt.leg in (Leg.VERIFY, Leg.PROBATION, Leg.STRANDED) and attempt.boot == facts.boot:
+        if (
+            before
+            and attempt.state in (AttemptState.VERIFY, AttemptState.PROBATION, AttemptState.STRANDED)
+            and attempt.boot == facts.boot
+        ):
             facts = _with_name(self._with_health(facts, attempt, before), attempt)
-            may_end = facts.now >= attempt.leg_began + attempt.probation and not (
+            may_end = facts.now >= attempt.state_began + attempt.probation and not (
                 facts.problem or facts.probing
             )
-            if may_end and facts.process and not attempt.going_back and attempt.leg is not Leg.STRANDED:
+            if (
+                may_end
+                and facts.process
+                and not attempt.going_back
+                and attempt.state is not AttemptState.STRANDED
+            ):
                 facts = _with_proof(facts, self._proof.ask(partial(_shortfall, attempt, facts.process)))
                 facts = replace(facts, replaced=_replaced(attempt, before))
         if attempt.going_back and not (attempt.local or attempt.log):
             facts = replace(facts, log=self._failed_log(attempt))
         expected = attempt.incoming if before else facts.process
-        if facts.process is None or facts.process != expected or facts.problem or attempt.leg is Leg.REBOOT:
+        if (
+            facts.process is None
+            or facts.process != expected
+            or facts.problem
+            or attempt.state is AttemptState.REBOOT
+        ):
             # Check this last: a shutdown that stopped k0s began before the stop was seen, so it cannot be missed.
             return replace(facts, shutting_down=shutting_down(install.init))
         return facts
@@ -81,7 +94,11 @@ class Observer:
         return _with_datastore(_with_files(facts, attempt, before), attempt, before) if before else facts
 
     def _failed_log(self, attempt: Attempt) -> tuple[str, ...]:
-        if self._log is None and attempt.leg in (Leg.BEFORE_ROLLBACK, Leg.STOP, Leg.STRANDED):
+        if self._log is None and attempt.state in (
+            AttemptState.BEFORE_ROLLBACK,
+            AttemptState.STOP,
+            AttemptState.STRANDED,
+        ):
             service = service_for(attempt.install.init, attempt.install.service)
             self._log = in_background(partial(service.last_log, LOG_LINES))
             ends_within(self._log, LOG_PATIENCE)
@@ -91,21 +108,34 @@ class Observer:
         install, before = attempt.install, attempt.before
         service = self._service_state(attempt)
         facts = Facts(uptime(), this_boot(), service, find_process(install, service.pid), released=released)
-        if attempt.reboot and attempt.leg in (Leg.CHECK, Leg.STOP) and not attempt.has_booted:
+        if (
+            attempt.reboot
+            and attempt.state in (AttemptState.CHECK, AttemptState.STOP)
+            and not attempt.has_booted
+        ):
             facts = replace(facts, reboot_blockers=reboot_blockers())
         if before is None:
             return facts
         if facts.process is None:
             facts = replace(facts, leftovers=supervised(install))
-        if attempt.leg in (Leg.STOP, Leg.STRANDED) or attempt.boot != facts.boot or attempt.incoming is None:
+        if (
+            attempt.state in (AttemptState.STOP, AttemptState.STRANDED)
+            or attempt.boot != facts.boot
+            or attempt.incoming is None
+        ):
             facts = _with_files(facts, attempt, before)
-        if attempt.leg is Leg.STOP and attempt.going_back and not attempt.restoring:
+        if attempt.state is AttemptState.STOP and attempt.going_back and not attempt.restoring:
             facts = _with_datastore(facts, attempt, before)
         return facts
 
     def _service_state(self, attempt: Attempt) -> ServiceState:
         (asked, state), k0s = self._service, attempt.incoming
-        judging = attempt.leg in (Leg.VERIFY, Leg.PROBATION) and k0s and state.pid == k0s.pid and alive(k0s)
+        judging = (
+            attempt.state in (AttemptState.VERIFY, AttemptState.PROBATION)
+            and k0s
+            and state.pid == k0s.pid
+            and alive(k0s)
+        )
         if not (judging and uptime() < asked + SERVICE_EVERY):
             self._service = (uptime(), service_for(attempt.install.init, attempt.install.service).state())
         return self._service[1]
@@ -113,7 +143,7 @@ class Observer:
     def _with_health(self, facts: Facts, attempt: Attempt, before: Before) -> Facts:
         if attempt.install.role.controls and (facts.process is None or facts.process != attempt.incoming):
             return facts
-        subject = (facts.process, attempt.incoming, attempt.leg_began, facts.released, facts.old_files)
+        subject = (facts.process, attempt.incoming, attempt.state_began, facts.released, facts.old_files)
         if self._probe is None or self._probe[0] != subject:
             self._probe, self._ill = (subject, Probe(self._wake, Evidence)), None
         probe = self._probe[1]
@@ -130,10 +160,10 @@ class Observer:
         install, process = attempt.install, facts.process
         if process is None or process != attempt.incoming:
             return lambda: Evidence(api_answers=not silence(self._client))
-        if attempt.leg is Leg.STRANDED and facts.released:
+        if attempt.state is AttemptState.STRANDED and facts.released:
             # A person has taken over, and may have installed any version.
             return lambda: Evidence(routine_problem(install, process))
-        old = facts.old_files if attempt.leg is Leg.STRANDED else attempt.going_back
+        old = facts.old_files if attempt.state is AttemptState.STRANDED else attempt.going_back
         wanted = before.components if old or attempt.staged is None else attempt.staged.components
         if self._examiner is None or self._examiner[0] != (process, wanted):
             proven = (
@@ -149,7 +179,7 @@ class Observer:
 
 def _network() -> Network:
     """Read the network in the child process that ran the last preflight, which has already loaded pyroute2."""
-    return jobs.result_of(
+    return children.result_of(
         tasks.ReadNetwork(), Network, network.TIMEOUT, "reading this host's addresses and routes"
     )
 
@@ -159,7 +189,7 @@ def _with_name(facts: Facts, attempt: Attempt) -> Facts:
 
     Every other probe fails then too, so the name replaces their problem.
     """
-    taken_over = attempt.leg is Leg.STRANDED and facts.released
+    taken_over = attempt.state is AttemptState.STRANDED and facts.released
     if attempt.has_booted and not taken_over and (error := renamed(attempt.install, attempt.install.name)):
         return replace(facts, problem=error.cause, remedy=error.remedy, probing=False)
     return facts

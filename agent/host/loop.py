@@ -9,20 +9,19 @@ from msgspec.structs import replace
 
 from agent.api.errors import AgentError
 from agent.api.host import Report
-from agent.host.act import effects, hooks, jobs
-from agent.host.act.children import Children
+from agent.host import children, effects, hooks
+from agent.host.children import Children
 from agent.host.clock import this_boot, uptime
 from agent.host.decide import decide, drainhooks, orders
 from agent.host.facts import Observer, watch_facts
 from agent.host.files.compare import ConfigComparison, observe_files, with_old_values
+from agent.host.files.journal import load_journal
 from agent.host.health.monitor import Monitor, Probe
 from agent.host.link import Link
 from agent.host.local import RollbackRequests
-from agent.host.state.decision import Decision
-from agent.host.state.journal import HOOK_POINTS, Attempt, Journal, Leg, Watch, load_journal
-from agent.host.state.memory import Memory
-from agent.host.state.observation import ClusterFacts, Files, K0s, Observation, WatchFacts
-from agent.host.state.switch import Facts
+from agent.host.state.decision import Decision, Memory
+from agent.host.state.journal import HOOK_POINTS, Attempt, AttemptState, Journal, Watch
+from agent.host.state.observation import ClusterFacts, Facts, Files, K0s, Observation, WatchFacts
 from agent.k0s.install import Install
 from agent.runtime import paths
 from agent.runtime.config import Config
@@ -83,7 +82,7 @@ class HostLoop(Loop):
 
     def finish(self) -> None:
         self._children.kill_all_but({})
-        jobs.standby.want(False)
+        children.standby.want(False)
         if self.link:
             self.link.sign_off()
             self.link.close()
@@ -95,7 +94,9 @@ class HostLoop(Loop):
         self.monitor.name_before_boot = attempt.install.name if attempt and attempt.has_booted else None
         if attempt and attempt.proven and attempt.incoming and attempt.staged:
             self.monitor.proven = None if attempt.going_back else (attempt.incoming, attempt.staged)
-        k0s = self.monitor.latest(memory.look, quick=bool(attempt and attempt.leg in (Leg.STOP, Leg.START)))
+        k0s = self.monitor.latest(
+            memory.look, quick=bool(attempt and attempt.state in (AttemptState.STOP, AttemptState.START))
+        )
         link = self._connect(attempt.install if attempt else k0s.install)
         cluster = self._cluster = link.observe() if link else ClusterFacts()
         cluster = replace(cluster, host=cluster.host and with_old_values(cluster.host))
@@ -133,7 +134,7 @@ class HostLoop(Loop):
         return fault
 
     def act(self, decision: Decision) -> None:
-        jobs.standby.want(decision.standby)
+        children.standby.want(decision.standby)
         self._children.kill_all_but(decision.children)
         self._mishap = effects.carry_out(decision.actions)
         self._children.start(decision.children)

@@ -18,22 +18,13 @@ import httpx
 import msgspec
 
 from agent.api.errors import AgentError
-from agent.api.meta import Data
-from agent.k0s.install import Install
+from agent.k0s.install import EtcdMember, Install
 from agent.k0s.version import Minor
 from agent.runtime.answers import ask
 from agent.runtime.files import open_regular
 
 LOCAL_URL = "https://127.0.0.1:2379"
 _TIMEOUT = 2
-
-
-class EtcdMember(Data, frozen=True):
-    # A member that was added but never started has no name, so its id is used here.
-    name: str
-    # In hexadecimal, as etcdctl shows it.
-    id: str
-    peer_url: str
 
 
 @dataclass(frozen=True)

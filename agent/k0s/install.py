@@ -137,3 +137,11 @@ class Components(Data, frozen=True):
     etcd: str = ""
     containerd: str = ""
     kine: str = ""
+
+
+class EtcdMember(Data, frozen=True):
+    # A member that was added but never started has no name, so its id is used here.
+    name: str
+    # In hexadecimal, as etcdctl shows it.
+    id: str
+    peer_url: str

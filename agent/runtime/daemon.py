@@ -20,11 +20,11 @@ from agent import __version__
 from agent.api.errors import AgentError
 from agent.api.host import HostStatus, Report, State
 from agent.api.upgrade import Release
-from agent.host.act import jobs
+from agent.host import children
+from agent.host.files.journal import load_journal
 from agent.host.local import ReportServer
 from agent.host.loop import HostLoop
 from agent.host.state import tasks
-from agent.host.state.journal import load_journal
 from agent.kube.client import Client
 from agent.kube.kubeconfig import load_kubeconfig, load_service_account
 from agent.runtime import paths
@@ -105,7 +105,7 @@ def _new_coordinator(
         if config_fault:
             # The invalid config may have restricted where this host reads from.
             raise config_fault
-        return jobs.result_of(tasks.ReadReleases(url, config), tuple[Release, ...], LIST_TIMEOUT)
+        return children.result_of(tasks.ReadReleases(url, config), tuple[Release, ...], LIST_TIMEOUT)
 
     return Coordinator(client, hosted, read_releases)
 

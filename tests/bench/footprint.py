@@ -50,14 +50,14 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
 _AS_THE_DAEMON_DOES = """
 import sys, threading, time, msgspec
-from agent.host.act import jobs, stage
-from agent.host.state import tasks
+from agent.host import children
+from agent.host.state import tasks, values
 done, task = threading.Event(), msgspec.json.decode(sys.argv[1], type=tasks.Stage)
 began = time.monotonic()
-job = jobs.Job(task, stage.Staged, done.set)
+job = children.RunningTask(task, values.Staged, done.set)
 done.wait()
 print(time.monotonic() - began)
-assert isinstance(job.result(), stage.Staged), job.result()
+assert isinstance(job.result(), values.Staged), job.result()
 """
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from agent.api.host import State
-from agent.host.state.journal import Attempt, Leg
+from agent.host.state.journal import Attempt, AttemptState
 
 KINDS = ("kill", "power")
 ROLES = ("controller", "single", "worker")
@@ -71,8 +71,8 @@ EXCUSED = {
 def _states():
     states = {}
     for failure in ("", "it failed"):
-        for leg in Leg:
-            state = Attempt(None, 0, 0, None, None, "", 0, leg=leg, failure=failure).state
+        for leg in AttemptState:
+            state = Attempt(None, 0, 0, None, None, "", 0, state=leg, failure=failure).phase
             states[f"back/{leg}" if failure and state is not State.STRANDED else str(leg)] = state
     states |= {str(state): state for state in State if state not in states.values()}
     # Moments within a step, at which the world is ahead of the journal.

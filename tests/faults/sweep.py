@@ -13,7 +13,8 @@ from datetime import UTC, datetime
 
 from agent.api.host import State
 from agent.host.decide.legs import MOST_BOOTS
-from agent.host.state.journal import HOOK_POINTS, load_journal
+from agent.host.files.journal import load_journal
+from agent.host.state.journal import HOOK_POINTS
 from agent.runtime.paths import HOOKS_DIR
 from tests.e2e import kit
 from tests.faults.mirror import mirror
@@ -209,7 +210,7 @@ class Run:
         # The product's own reading of what the cut has left must agree with the trap's.
         journal = self._journal()
         assert read_step(trap.root) == trap.step, f"it slipped from {trap.step} to {read_step(trap.root)}"
-        assert journal.state is state or not (state.in_flight or journal.attempt), journal
+        assert journal.phase is state or not (state.in_flight or journal.attempt), journal
         if self.lane.kind == "power":
             self.host.boot()
 

@@ -4,7 +4,7 @@ from agent.api import kinds
 from agent.api.requests import requests_for
 from agent.api.upgrade import Phase
 from agent.api.waits import Code
-from agent.host.state.journal import Leg
+from agent.host.state.journal import AttemptState
 from tests.sim.upkeep import BAD_PROFILE
 from tests.sim.violation import Violation, require
 
@@ -51,7 +51,7 @@ def _step_in(cluster, abort):
         elif not abort and upgrade.spec.paused:
             cluster.apply(name, paused=False)
     for machine in cluster.machines.values():
-        if machine.bad and machine.journal.attempt and machine.journal.attempt.leg is Leg.STRANDED:
+        if machine.bad and machine.journal.attempt and machine.journal.attempt.state is AttemptState.STRANDED:
             machine.bad.clear()
             machine.start_k0s()
         # A kubelet that starts outside its turn takes the new profile, with nobody to take it back.

@@ -5,13 +5,10 @@ import hashlib
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import DirectoryStatus, Finding, ImageStatus, Result
 from agent.api.run import SystemImages
-from agent.host.act.placement import Kept
-from agent.host.health import Baseline
 from agent.host.state import tasks
 from agent.host.state.journal import Before
-from agent.host.state.preflight import Preflight
-from agent.host.state.switch import RollbackPlan
-from agent.host.state.values import Staged, StagedBundle
+from agent.host.state.tasks import Preflight, RollbackPlan
+from agent.host.state.values import Baseline, Kept, Staged, StagedBundle
 from agent.k0s.install import Components
 from tests.sim.computer import older
 

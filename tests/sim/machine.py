@@ -13,11 +13,9 @@ from agent.api.kinds import HOST
 from agent.api.meta import NAMESPACE, replacing_patch, to_json
 from agent.host.decide import drainhooks, orders, staging
 from agent.host.loop import decide_and_save
-from agent.host.state.decision import Perform
-from agent.host.state.journal import EARLY_LEGS, HOOK_POINTS, Journal, Leg
-from agent.host.state.memory import Memory
-from agent.host.state.observation import Child, ClusterFacts, Files, K0s, Observation, Running
-from agent.host.state.switch import Effect, Facts
+from agent.host.state.decision import Effect, Memory, Perform
+from agent.host.state.journal import EARLY_STATES, HOOK_POINTS, AttemptState, Journal
+from agent.host.state.observation import Child, ClusterFacts, Facts, Files, K0s, Observation, Running
 from agent.host.work import reboot, restart
 from agent.k0s.init.service import ServiceState
 from agent.k0s.install import Install
@@ -56,11 +54,11 @@ class Machine(Computer):
     def switching(self):
         """Whether its k0s may be down because of an order."""
         attempt = self.journal.attempt
-        return attempt is not None and attempt.leg not in EARLY_LEGS and not attempt.local
+        return attempt is not None and attempt.state not in EARLY_STATES and not attempt.local
 
     @property
     def hold(self):
-        return self.memory.switch.hold
+        return self.memory.attempt.wait
 
     @property
     def waits_for_time(self):
@@ -131,7 +129,7 @@ class Machine(Computer):
         cluster = self.cluster
         return (
             host and host.metadata.resource_version,
-            (self.journal.attempt or self.memory.drain_hold) and (cluster.uptime, cluster.ask_etcd()),
+            (self.journal.attempt or self.memory.drain_wait) and (cluster.uptime, cluster.ask_etcd()),
             (self.journal, self.process, self.active, self.files, self.boot, self.healthy, self._flaws_now()),
             (
                 self.download_hangs,
@@ -226,11 +224,11 @@ class Machine(Computer):
         if before and not attempt:
             outcome = api.Outcome.ROLLED_BACK if before.local else self.journal.outcome.outcome
             promises.ended(self, outcome, self.old, self.new, before.local)
-        elif before and attempt.leg is Leg.STRANDED and before.leg is not Leg.STRANDED:
+        elif before and attempt.state is AttemptState.STRANDED and before.state is not AttemptState.STRANDED:
             promises.stranding(self, self.old[0], self.new[0])
         if cluster.say and (attempt or outcome):
             told = (
-                attempt and attempt.leg,
+                attempt and attempt.state,
                 *(each.effect.name for each in effects),
                 outcome,
                 self.journal.message,

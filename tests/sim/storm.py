@@ -8,7 +8,7 @@ from collections import Counter
 
 from agent.api import kinds
 from agent.api.freeze import Freeze
-from agent.host.state.journal import Leg
+from agent.host.state.journal import AttemptState
 from agent.rollout.cluster.inventory import SILENT_AFTER
 from tests.sim.cluster import NEW, NEWER
 from tests.sim.forks import fork
@@ -231,7 +231,9 @@ class Storm:
             busy = [
                 each
                 for each in cluster.busy
-                if each.powered and each.agent_runs and each.journal.attempt.leg is not Leg.STRANDED
+                if each.powered
+                and each.agent_runs
+                and each.journal.attempt.state is not AttemptState.STRANDED
             ]
             if not busy:
                 return "it has lasted until every switch was over"

@@ -10,7 +10,7 @@ from tests.lab.base import CHECKOUT
 from tests.vm.cuts import STEPS, cut_at
 from tests.vm.watcher import BIN, JOURNAL, STAGING
 
-PLACEMENT = "agent/host/act/placement.py"
+PLACEMENT = "agent/host/files/placement.py"
 FSYNC = "os.fsync(descriptor)"
 
 # The calls to take out, each by its file and function; the step to cut at; and the file that is then harmed.

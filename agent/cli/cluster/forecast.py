@@ -37,7 +37,7 @@ from agent.rollout.executor.removedapis import WARNING_PREFIX, is_later_minor, r
 from agent.rollout.forecast.preview import Preview, preview
 from agent.rollout.forecast.standins import Configs, with_upgrade
 from agent.rollout.intent.follow import url_of
-from agent.runtime.config import load_config
+from agent.runtime.configloader import load_config
 
 # The resources that must all be readable to forecast which PodDisruptionBudgets would block a drain.
 _FOR_DRAINS = (kinds.NODE.plural, kinds.POD.plural, kinds.BUDGET.plural)

@@ -17,7 +17,7 @@ from agent.api.upgrade import Upgrade
 from agent.cli.cluster.access import Connection, connect, message_of, named, phase_of
 from agent.cli.cluster.hostrows import route_of
 from agent.cli.output import for_upgrade, note, now, say, say_json, table
-from agent.host.state.journal import load_journal
+from agent.host.files.journal import load_journal
 from agent.rollout.report.history import joined
 from agent.runtime import paths
 

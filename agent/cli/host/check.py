@@ -11,9 +11,9 @@ from agent.api.host import Result
 from agent.api.meta import Json
 from agent.cli.host.saved import saved_endpoints
 from agent.cli.output import FAILED, answer, labelled, note, say, say_json
-from agent.host.act.placement import staging_folder
 from agent.host.checks import preflight
-from agent.host.state.preflight import Subject
+from agent.host.files.placement import staging_folder
+from agent.host.state.tasks import Subject
 from agent.host.state.values import Staged
 from agent.k0s.commands import components
 from agent.k0s.discovery import find_install

@@ -13,7 +13,7 @@ import tomlkit
 from agent.api.errors import AgentError, BadInput
 from agent.api.meta import Data
 from agent.cli.output import FAILED, note, say, say_json
-from agent.host.act import dropins
+from agent.host.files import dropins
 from agent.k0s.containerd import BYTE_ORDER_MARK, convert, refusal
 from agent.runtime import paths
 from agent.runtime.files import write_durably

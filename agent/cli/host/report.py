@@ -23,7 +23,7 @@ from agent.cli.host.saved import saved_endpoints
 from agent.cli.output import answer, json_text, note, now, say_json
 from agent.cli.service.installer import is_installed, running_init_name
 from agent.host.checks import preflight
-from agent.host.state.preflight import Subject
+from agent.host.state.tasks import Subject
 from agent.k0s.discovery import find_install
 from agent.k0s.flags import masked
 from agent.k0s.init.manager import service_for

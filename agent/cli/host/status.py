@@ -278,7 +278,7 @@ def _with_journal(summary: Summary) -> Summary:
 
     The daemon writes the journal before each action, and the report only afterwards.
     """
-    from agent.host.state.journal import load_journal
+    from agent.host.files.journal import load_journal
 
     if os.path.isdir(paths.STATE_DIR) and not os.access(paths.STATE_DIR, os.X_OK):
         raise AgentError(
@@ -292,14 +292,14 @@ def _with_journal(summary: Summary) -> Summary:
         journal = load_journal(paths.JOURNAL_FILE)
     except AgentError as error:
         return replace(summary, phase=State.BLOCKED, message=str(error), wait=None)
-    at_rest = journal.state is State.IDLE and journal.outcome == summary.outcome
+    at_rest = journal.phase is State.IDLE and journal.outcome == summary.outcome
     if at_rest and summary.phase in _NOT_JOURNALED:
         return summary
     return replace(
         summary,
-        phase=journal.state,
+        phase=journal.phase,
         message=journal.message,
-        wait=summary.wait if journal.state is summary.phase else None,
+        wait=summary.wait if journal.phase is summary.phase else None,
         target=journal.attempt.step.version if journal.attempt else summary.target,
         outcome=journal.outcome,
     )

@@ -88,7 +88,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _serve(args: argparse.Namespace) -> int:
-    from agent.runtime.config import load_config
+    from agent.runtime.configloader import load_config
     from agent.runtime.daemon import run, run_coordinator, run_without_config
     from agent.runtime.supervision import start_logging
 

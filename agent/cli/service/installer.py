@@ -16,8 +16,8 @@ from agent.api.meta import NAMESPACE
 from agent.api.slots import LEASE_NAME, node_mark, read_ledger
 from agent.cli.host.saved import saved_endpoints
 from agent.cli.output import note
-from agent.host.act.placement import release_reserve, staging_folder
-from agent.host.state.journal import load_journal
+from agent.host.files.journal import load_journal
+from agent.host.files.placement import release_reserve, staging_folder
 from agent.k0s.discovery import find_install
 from agent.k0s.install import Install
 from agent.kube.client import Client, ignoring
@@ -206,7 +206,7 @@ def _unfinished_switch() -> str | None:
         journal = load_journal(paths.JOURNAL_FILE)
     except AgentError as error:
         return error.cause
-    return f"this host holds a slot, and is in {journal.state}" if journal.attempt else None
+    return f"this host holds a slot, and is in {journal.phase}" if journal.attempt else None
 
 
 def _slot_in_cluster(k0s: Install) -> str | None:

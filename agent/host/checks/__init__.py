@@ -15,7 +15,7 @@ from agent.api.errors import AgentError
 from agent.api.host import Finding, Result, Role
 from agent.host.checks import arguments, cluster, config, hazards, machine, reboot, service
 from agent.host.checks.context import Context, NotChecked, Verdict, combined, warning
-from agent.host.state.preflight import Preflight, Subject
+from agent.host.state.tasks import Preflight, Subject
 from agent.k0s.install import Install
 from agent.k0s.settings import uses_etcd
 

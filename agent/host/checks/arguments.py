@@ -14,7 +14,6 @@ from agent.api.configpatch import merged
 from agent.api.errors import AgentError
 from agent.api.masking import last_lines
 from agent.api.meta import Json
-from agent.host.act.configfile import file_change
 from agent.host.checks.cluster import fetch_worker_config
 from agent.host.checks.context import (
     Context,
@@ -26,6 +25,7 @@ from agent.host.checks.context import (
     passed,
     warning,
 )
+from agent.host.files.k0sconfig import file_change
 from agent.host.state.values import Staged
 from agent.k0s.flags import split_extra_args
 from agent.k0s.payload import NotEmbedded, Payload

@@ -9,15 +9,15 @@ from msgspec.structs import replace
 
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import Finding, Result
-from agent.host.act import dropins, placement
 from agent.host.checks import preflight
 from agent.host.checks.hazards import with_containerd
 from agent.host.downloads.kept import kept_status, last_good_version, older_binaries, stage_kept
-from agent.host.health import Baseline, network, take_baseline
+from agent.host.files import dropins, placement
+from agent.host.health import network, take_baseline
+from agent.host.state.decision import RESTORE_BY_HAND
 from agent.host.state.journal import Attempt, Before
-from agent.host.state.preflight import Preflight, Subject
-from agent.host.state.switch import RESTORE_BY_HAND, RollbackPlan
-from agent.host.state.values import Staged
+from agent.host.state.tasks import Preflight, RollbackPlan, Subject
+from agent.host.state.values import Baseline, Kept, Staged
 from agent.host.work import KINDS
 from agent.k0s.commands import components, validate_config
 from agent.k0s.discovery import find_install
@@ -75,7 +75,7 @@ def last_check(attempt: Attempt, endpoints: tuple[str, ...]) -> Before:
     process = _running(install)
     if (process is None and not repair) or found.running is None:
         raise AgentError("k0s has just stopped")
-    nothing_kept = placement.Kept("", "")
+    nothing_kept = Kept("", "")
     before = Before(found.running, process, nothing_kept, baseline.result(), dependents=dependents.result())
     for kind in KINDS:
         before = kind.keep(attempt, before)
@@ -122,7 +122,7 @@ def way_back(install: Install, last_good: str | None) -> RollbackPlan:
         raise AgentError(f"{version} refuses {config}: {fault}", "Correct that file, and ask again.")
     process = _running(install)
     # The baseline is empty: a person rolls a host back because its present state is not worth preserving.
-    before = Before(kept.components, process, placement.Kept(kept.sha256, kept.path), Baseline())
+    before = Before(kept.components, process, Kept(kept.sha256, kept.path), Baseline())
     swaps = dropins.as_if_made(dropins.swaps_for(install, present.components.k0s, version))
     before = replace(before, drop_ins=swaps, dependents=_dependents(install))
     return RollbackPlan(install, present, before, _caveats(install, present, kept))

@@ -9,8 +9,8 @@ from agent.api.configpatch import changed_fields, merged, split
 from agent.api.kinds import CLUSTER_CONFIG
 from agent.api.meta import Json
 from agent.api.units import some
-from agent.host.act.configfile import file_change, patched_text
 from agent.host.checks.context import Context, NotChecked, Verdict, combined, failed, passed, warning
+from agent.host.files.k0sconfig import file_change, patched_text
 from agent.k0s.commands import validate_config
 from agent.k0s.settings import startup_config
 from agent.runtime.documents import read_text

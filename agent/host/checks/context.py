@@ -15,7 +15,7 @@ from agent.api.errors import AgentError
 from agent.api.host import Result
 from agent.api.kinds import CLUSTER_CONFIG
 from agent.api.meta import Json
-from agent.host.state.preflight import Subject
+from agent.host.state.tasks import Subject
 from agent.k0s.commands import components
 from agent.k0s.init.manager import service_for
 from agent.k0s.init.service import ServiceState

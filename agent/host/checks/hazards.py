@@ -9,9 +9,9 @@ import msgspec
 from agent.api.configpatch import merged
 from agent.api.errors import AgentError
 from agent.api.meta import Json
-from agent.host.act import dropins, placement
 from agent.host.checks.cluster import fetch_worker_config
 from agent.host.checks.context import Context, Verdict, combined, failed, passed
+from agent.host.files import dropins, placement
 from agent.k0s.containerd import has_containerd_2
 from agent.k0s.hazards import VersionChange, hazards_of, usual_containerd, usual_etcd
 from agent.k0s.install import Install

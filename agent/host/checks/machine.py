@@ -10,10 +10,10 @@ from pathlib import Path
 
 from agent.api.errors import AgentError
 from agent.api.units import some
-from agent.host.act import dropins, placement
-from agent.host.act.configfile import file_change, patched_text
 from agent.host.checks.context import Context, NotChecked, Verdict, combined, failed, passed, warning
 from agent.host.checks.hazards import etcd_versions
+from agent.host.files import dropins, placement
+from agent.host.files.k0sconfig import file_change, patched_text
 from agent.host.health.node import resident_pods
 from agent.k0s import commands
 from agent.k0s.hazards import point_of_no_return

@@ -16,7 +16,7 @@ from agent.host.checks.context import Context, NotChecked, Verdict, combined, fa
 from agent.host.clock import booted_at
 from agent.host.reboots import reboot_blockers
 from agent.host.state.journal import Attempt, Before, PostponedReboot
-from agent.host.state.preflight import Subject
+from agent.host.state.tasks import Subject
 from agent.k0s.discovery import find_install
 from agent.k0s.etcd import silent_peers
 from agent.k0s.init.manager import ask_for_reboot, enable_command, reboot_command, starts_at_boot

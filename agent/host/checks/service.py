@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 
 from agent.api.errors import AgentError
-from agent.host.act.placement import cannot_replace
 from agent.host.checks.context import Context, NotChecked, Verdict, combined, failed, passed, warning
+from agent.host.files.placement import cannot_replace
 from agent.k0s.commands import components
 from agent.k0s.discovery import remember_command
 from agent.k0s.flags import differences, parse_flags

@@ -9,9 +9,8 @@ from agent.api.host import Host, Outcome
 from agent.host.decide import latecrash, localrollback, orders, preparation, records, spec, status, switching
 from agent.host.decide.draft import Draft
 from agent.host.decide.orders import Answer
-from agent.host.state.decision import Decision
-from agent.host.state.journal import Leg
-from agent.host.state.memory import Memory
+from agent.host.state.decision import Decision, Memory
+from agent.host.state.journal import AttemptState
 from agent.host.state.observation import Observation
 
 # Seconds for which a worker delays reporting its last preflight. That preflight usually ends sooner, and is
@@ -22,7 +21,7 @@ BRIEF = 0.3
 def decide(seen: Observation, memory: Memory) -> Decision:
     draft, host = Draft(seen, memory), seen.cluster.host
     if seen.mishap is not None:
-        draft.remember(switch=replace(memory.switch, mishap=seen.mishap))
+        draft.remember(attempt=replace(memory.attempt, mishap=seen.mishap))
     if seen.rollback_asked:
         localrollback.answer(draft)
     elif attempt := draft.journal.attempt:
@@ -45,7 +44,9 @@ def _notice_progress(draft: Draft) -> None:
     rollback, the step's preparation is discarded too.
     """
     before, now, outcome = draft.seen.journal.attempt, draft.recorded.attempt, draft.recorded.outcome
-    if before and (now is None or (now.leg is Leg.PROBATION and before.leg is not Leg.PROBATION)):
+    if before and (
+        now is None or (now.state is AttemptState.PROBATION and before.state is not AttemptState.PROBATION)
+    ):
         draft.look_again()
     refused = before and now is None and outcome and outcome.outcome is Outcome.REFUSED
     if refused or draft.journal.undone:
@@ -79,7 +80,7 @@ def _answer_order(draft: Draft, host: Host) -> bool:
 def _conclude(draft: Draft, accepting: bool) -> Decision:
     """Turn the draft into a Decision, adding the status and the time of the next pass."""
     seen, host, attempt = draft.seen, draft.seen.cluster.host, draft.recorded.attempt
-    if child := draft.memory.switch.child:
+    if child := draft.memory.attempt.child:
         draft.children[switching.CHILD] = child
     # An overdue look at k0s wakes the loop itself when it finishes.
     draft.within(seen.k0s.next_at - draft.now if seen.k0s.next_at > draft.now else 1)
@@ -90,13 +91,15 @@ def _conclude(draft: Draft, accepting: bool) -> Decision:
         said = status.status_of(draft, status.progress(draft), accepting)
         draft.remember(wait=said.wait)
     # A controller reports without that delay, since stopping its k0s may take the API down.
-    checking = attempt and attempt.leg is Leg.CHECK and not attempt.install.role.controls
-    if attempt and checking and 0 <= (lasted := draft.now - attempt.leg_began) < BRIEF:
+    checking = attempt and attempt.state is AttemptState.CHECK and not attempt.install.role.controls
+    if attempt and checking and 0 <= (lasted := draft.now - attempt.state_began) < BRIEF:
         publish = False
         draft.within(BRIEF - lasted)
     ready = draft.memory.preparation if host and orders.may_prepare(host, draft.recorded) else None
     standby = (
-        attempt.leg is not Leg.STRANDED if attempt else bool(ready and preparation.checks_to_come(ready))
+        attempt.state is not AttemptState.STRANDED
+        if attempt
+        else bool(ready and preparation.checks_to_come(ready))
     )
     draft.remember(unsaved=None if draft.journal is draft.recorded else draft.journal)
     work = (draft.recorded, tuple(draft.actions), draft.children, standby)

@@ -7,7 +7,7 @@ from agent.api.host import DirectorySet, DirectoryStatus
 from agent.api.waits import Code, Wait
 from agent.host.decide.draft import Draft
 from agent.host.state import tasks
-from agent.host.state.memory import Directories, Memory
+from agent.host.state.decision import Directories, Memory
 
 CHILD = "directories"
 # Seconds between checks while all directories are ready, and while one is missing.

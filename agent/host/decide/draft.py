@@ -4,9 +4,8 @@ from msgspec.structs import replace
 
 from agent.api.errors import AgentError
 from agent.api.units import spoken
-from agent.host.state.decision import Action
+from agent.host.state.decision import Action, Memory
 from agent.host.state.journal import Journal
-from agent.host.state.memory import Memory
 from agent.host.state.observation import K0s, Observation
 from agent.host.state.tasks import Task
 from agent.host.state.values import Reply

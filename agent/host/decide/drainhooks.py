@@ -26,12 +26,12 @@ def advance(draft: Draft, host: Host, role: str, may_start: bool) -> None:
     name = f"{POINT} {spec.draining}"
     child, hold = draft.seen.children.get(name), None
     if not count and not child:
-        draft.remember(drain_hooks=None, drain_hold=None)
+        draft.remember(drain_hooks=None, drain_wait=None)
         return
     done = draft.memory.drain_hooks or host.status.drain_hooks or DrainHooks()
     # Slot ids start over when a Host is recreated or restored, so a higher id is stale.
     done = done if done.id <= spec.draining else DrainHooks()
-    if due(spec, done.id) and child and (hold := draft.memory.drain_hold):
+    if due(spec, done.id) and child and (hold := draft.memory.drain_wait):
         result = child.result
         if result is None and draft.now >= hold.deadline:
             result = AgentError(f"the {POINT} hooks did not finish in time")
@@ -44,4 +44,4 @@ def advance(draft: Draft, host: Host, role: str, may_start: bool) -> None:
         timeout = seconds(draft.seen.config.hook_timeout)
         draft.children[name] = tasks.Hooks(POINT, hooklegs.environment(host.name, role, spec.step), timeout)
         hold = hooklegs.waiting_for(POINT, draft.now + count * timeout + hooklegs.GRACE)
-    draft.remember(drain_hooks=done, drain_hold=hold)
+    draft.remember(drain_hooks=done, drain_wait=hold)

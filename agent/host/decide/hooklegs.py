@@ -8,16 +8,16 @@ from agent.api.units import seconds
 from agent.api.waits import Code
 from agent.host.decide.moves import enter
 from agent.host.state import tasks
-from agent.host.state.journal import EARLY_LEGS, HOOK_POINTS, Attempt, Leg
-from agent.host.state.observation import Observation
-from agent.host.state.switch import Effect, Facts, Hold, Move, Trial
+from agent.host.state.decision import Effect, TimedWait, Timers, Transition
+from agent.host.state.journal import EARLY_STATES, HOOK_POINTS, Attempt, AttemptState
+from agent.host.state.observation import Facts, Observation
 
 # Extra seconds before the daemon kills the child process. The child times each hook itself, and this gives it
 # time to report which one hung.
 GRACE = 15
 
 
-def time_allowed(seen: Observation) -> dict[Leg, float]:
+def time_allowed(seen: Observation) -> dict[AttemptState, float]:
     """The seconds that each hook leg may take. Legs with no hooks are left out."""
     each = seconds(seen.config.hook_timeout)
     return {leg: seen.hooks[point] * each for leg, point in HOOK_POINTS.items() if seen.hooks.get(point)}
@@ -37,42 +37,51 @@ def task(seen: Observation, attempt: Attempt) -> tasks.Hooks:
     env = environment(attempt.install.name, attempt.install.role, attempt.step)
     if attempt.going_back:
         env["K0S_AGENT_FAILURE"] = attempt.failure.replace("\0", "")
-    return tasks.Hooks(HOOK_POINTS[attempt.leg], env, seconds(seen.config.hook_timeout))
+    return tasks.Hooks(HOOK_POINTS[attempt.state], env, seconds(seen.config.hook_timeout))
 
 
-def waiting_for(point: str, deadline: float) -> Hold:
+def waiting_for(point: str, deadline: float) -> TimedWait:
     remedy = "None needed. At the deadline they are killed."
-    return Hold(Code.HOOK, f"running the {point} hooks", remedy, deadline)
+    return TimedWait(Code.HOOK, f"running the {point} hooks", remedy, deadline)
 
 
-def first_leg(hooks: dict[Leg, float]) -> Leg:
-    return next((leg for leg in (Leg.AFTER_DRAIN, Leg.BEFORE_SWITCH) if leg in hooks), Leg.CHECK)
+def first_leg(hooks: dict[AttemptState, float]) -> AttemptState:
+    return next(
+        (leg for leg in (AttemptState.AFTER_DRAIN, AttemptState.BEFORE_SWITCH) if leg in hooks),
+        AttemptState.CHECK,
+    )
 
 
-def run(attempt: Attempt, trial: Trial, facts: Facts) -> Move:
+def run(attempt: Attempt, timers: Timers, facts: Facts) -> Transition:
     """Run this leg's hooks, then move to the next leg.
 
     A failure before k0s is touched fails the attempt. A later failure is recorded, and the attempt continues.
     """
-    leg, point, early = attempt.leg, HOOK_POINTS[attempt.leg], attempt.leg in EARLY_LEGS
+    leg, point, early = attempt.state, HOOK_POINTS[attempt.state], attempt.state in EARLY_STATES
     if early and facts.released:
-        return Move(attempt, outcome=Outcome.REFUSED, message="its slot was released")
-    if leg is Leg.AFTER_SWITCH and facts.process != attempt.incoming:
+        return Transition(attempt, outcome=Outcome.REFUSED, message="its slot was released")
+    if leg is AttemptState.AFTER_SWITCH and facts.process != attempt.incoming:
         # k0s has exited, so go back to Verify without waiting for the hooks.
-        return Move(enter(attempt, Leg.VERIFY, facts))
-    began = facts.now if trial.hooks_began is None else trial.hooks_began
+        return Transition(enter(attempt, AttemptState.VERIFY, facts))
+    began = facts.now if timers.hooks_began is None else timers.hooks_began
     # In a rollback the deadline counts from the journalled start, so that an agent crash cannot extend it.
-    deadline = attempt.hooks[leg] + (attempt.leg_began if attempt.going_back else began + GRACE)
+    deadline = attempt.hooks[leg] + (attempt.state_began if attempt.going_back else began + GRACE)
     if facts.result is None and facts.now < deadline:
-        return Move(attempt, Trial(hooks_began=began), Effect.HOOKS, waiting_for(point, deadline))
+        return Transition(attempt, Timers(hooks_began=began), Effect.HOOKS, waiting_for(point, deadline))
     if not isinstance(facts.result, str):
         late = AgentError(f"the {point} hooks did not finish in time")
         failure = facts.result if isinstance(facts.result, AgentError) else late
         if early:
             message = f"{failure.cause}, so k0s was not touched. {failure.remedy}".rstrip()
-            return Move(attempt, outcome=Outcome.FAILED, message=message)
+            return Transition(attempt, outcome=Outcome.FAILED, message=message)
         attempt = replace(attempt, hook_failures=(*attempt.hook_failures, failure.cause))
     left = {each: time for each, time in attempt.hooks.items() if each is not leg}
     # Hooks that follow a start lead back to Verify, so that the outcome rests on health seen after the last hook.
-    then = first_leg(left) if early else Leg.STOP if leg is Leg.BEFORE_ROLLBACK else Leg.VERIFY
-    return Move(enter(replace(attempt, hooks=left), then, facts))
+    then = (
+        first_leg(left)
+        if early
+        else AttemptState.STOP
+        if leg is AttemptState.BEFORE_ROLLBACK
+        else AttemptState.VERIFY
+    )
+    return Transition(enter(replace(attempt, hooks=left), then, facts))

@@ -8,7 +8,7 @@ from agent.api.run import SystemImages
 from agent.host.decide.draft import Draft
 from agent.host.decide.preparation import checks_to_come
 from agent.host.state import tasks
-from agent.host.state.memory import Images, Repeated
+from agent.host.state.decision import Images, Repeated
 from agent.host.state.observation import Running
 
 LISTING, PULLING = "list images", "pull images"

@@ -14,8 +14,10 @@ from agent.host.decide.moves import (
     turned_back,
 )
 from agent.host.state import tasks
-from agent.host.state.journal import EARLY_LEGS, Attempt, Leg
-from agent.host.state.switch import RESTORE_BY_HAND, Facts, Move, RollbackPlan, Trial
+from agent.host.state.decision import RESTORE_BY_HAND, Timers, Transition
+from agent.host.state.journal import EARLY_STATES, Attempt, AttemptState
+from agent.host.state.observation import Facts
+from agent.host.state.tasks import RollbackPlan
 from agent.host.state.values import Reply
 
 CAUSE = "`agentctl rollback --local` was run on the host"
@@ -47,7 +49,7 @@ def _interrupt(draft: Draft, attempt: Attempt) -> str | AgentError | None:
     facts = draft.seen.facts
     if not isinstance(facts, Facts):
         return facts
-    move = give_up_now(attempt, draft.memory.switch.trial, facts)
+    move = give_up_now(attempt, draft.memory.attempt.timers, facts)
     if isinstance(move, AgentError):
         return move
     if not switching.make(draft, attempt, move, facts):
@@ -85,17 +87,19 @@ def begin(draft: Draft, way: RollbackPlan) -> str | Reply | AgentError:
     return " ".join((begun, *(f"Note: {caveat}." for caveat in way.caveats)))
 
 
-def local_attempt(way: RollbackPlan, hooks: dict[Leg, float], boot: str, now: float) -> Attempt:
+def local_attempt(way: RollbackPlan, hooks: dict[AttemptState, float], boot: str, now: float) -> Attempt:
     """An attempt that looks as if the installed binary had just been started and had failed."""
     step = Step(hash="", upgrade="", run=0, version=way.present.components.k0s)
-    hooks = {leg: hooks[leg] for leg in (Leg.BEFORE_ROLLBACK, Leg.AFTER_ROLLBACK) if leg in hooks}
-    leg = Leg.BEFORE_ROLLBACK if Leg.BEFORE_ROLLBACK in hooks else Leg.STOP
+    hooks = {
+        leg: hooks[leg] for leg in (AttemptState.BEFORE_ROLLBACK, AttemptState.AFTER_ROLLBACK) if leg in hooks
+    }
+    leg = AttemptState.BEFORE_ROLLBACK if AttemptState.BEFORE_ROLLBACK in hooks else AttemptState.STOP
     attempt = Attempt(step, HEALTH_TIMEOUT, 0, way.install, way.present, boot, now, leg, way.before)
     outgoing = way.before.process if way.before else None
     return replace(attempt, outgoing=outgoing, failure=CAUSE, hooks=hooks, asked=True, local=True)
 
 
-def give_up_now(attempt: Attempt, trial: Trial, facts: Facts) -> Move | AgentError:
+def give_up_now(attempt: Attempt, timers: Timers, facts: Facts) -> Transition | AgentError:
     """The move that cancels or rolls back the attempt, or the reason for refusing.
 
     A refusal leaves the attempt to continue unchanged.
@@ -104,12 +108,14 @@ def give_up_now(attempt: Attempt, trial: Trial, facts: Facts) -> Move | AgentErr
         return AgentError("the agent has not yet taken up the switch after the reboot", "Try again.")
     service = facts.service
     undisturbed = facts.process == attempt.outgoing and service.active and not service.changing
-    unstopped = attempt.leg is Leg.STOP and facts.old_files and undisturbed and trial.stop_asked is None
-    if attempt.leg in EARLY_LEGS or (unstopped and not attempt.going_back):
-        return Move(attempt, outcome=Outcome.FAILED, message=f"{CAUSE}, before k0s was touched")
+    unstopped = (
+        attempt.state is AttemptState.STOP and facts.old_files and undisturbed and timers.stop_asked is None
+    )
+    if attempt.state in EARLY_STATES or (unstopped and not attempt.going_back):
+        return Transition(attempt, outcome=Outcome.FAILED, message=f"{CAUSE}, before k0s was touched")
     attempt = replace(attempt, asked=True)
-    if attempt.going_back and attempt.leg is not Leg.STRANDED:
-        return Move(attempt, trial)
+    if attempt.going_back and attempt.state is not AttemptState.STRANDED:
+        return Transition(attempt, timers)
     if facts.tampered:
         remedy = "Put the k0s you want there by hand."
         return AgentError(f"{facts.tampered}, and it is not overwritten", remedy)
@@ -120,7 +126,7 @@ def give_up_now(attempt: Attempt, trial: Trial, facts: Facts) -> Move | AgentErr
         return AgentError(f"going back is not safe, because {danger}", RESTORE_BY_HAND)
     # Never restore the backup here: a person who asks for a rollback does not expect to lose data.
     attempt = replace(attempt, may_restore=False)
-    if attempt.leg is not Leg.STRANDED:
+    if attempt.state is not AttemptState.STRANDED:
         return give_up(attempt, facts, CAUSE)
     cause = attempt.failure if CAUSE in attempt.failure else f"{attempt.failure}; then {CAUSE}"
-    return Move(enter(turned_back(attempt, facts, cause), Leg.STOP, facts))
+    return Transition(enter(turned_back(attempt, facts, cause), AttemptState.STOP, facts))

@@ -5,7 +5,7 @@ from enum import Enum, auto
 from msgspec.structs import replace
 
 from agent.api.host import Host, OrderStatus, Outcome, State
-from agent.host.state.journal import Journal, Leg, Undone, run_of
+from agent.host.state.journal import AttemptState, Journal, Undone, run_of
 
 
 class Answer(Enum):
@@ -43,7 +43,7 @@ def order_status(host: Host | None, journal: Journal, accepting: bool) -> OrderS
     if host and host.status.order and host.status.order.id > journal.order_id:
         return host.status.order
     if (attempt := journal.attempt) and not attempt.local:
-        outcome = Outcome.STRANDED if attempt.leg is Leg.STRANDED else Outcome.ACCEPTED
+        outcome = Outcome.STRANDED if attempt.state is AttemptState.STRANDED else Outcome.ACCEPTED
         return OrderStatus(journal.order_id, outcome, attempt.step.hash, attempt.failure, attempt.log)
     return journal.outcome
 

@@ -10,11 +10,11 @@ from agent.api.units import seconds
 from agent.host.decide import hooklegs
 from agent.host.decide.draft import Draft
 from agent.host.state import tasks
-from agent.host.state.journal import HOOK_POINTS, Leg
-from agent.host.state.memory import Preparation
+from agent.host.state.decision import Preparation
+from agent.host.state.journal import HOOK_POINTS, AttemptState
 from agent.k0s.install import Install
 
-POINT = CHILD = HOOK_POINTS[Leg.AFTER_SWITCH]
+POINT = CHILD = HOOK_POINTS[AttemptState.AFTER_SWITCH]
 
 
 def advance(draft: Draft, was: Preparation, install: Install) -> Preparation:

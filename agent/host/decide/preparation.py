@@ -13,10 +13,9 @@ from agent.api.waits import Code, Wait
 from agent.host.decide import staging
 from agent.host.decide.draft import Draft
 from agent.host.state import tasks
-from agent.host.state.memory import Preparation
+from agent.host.state.decision import AFTER_THE_BLOCKERS, Preparation
 from agent.host.state.observation import Child, Running
-from agent.host.state.preflight import Preflight, Subject
-from agent.host.state.switch import AFTER_THE_BLOCKERS
+from agent.host.state.tasks import Preflight, Subject
 from agent.k0s.version import Minor
 
 CAPABILITIES = (

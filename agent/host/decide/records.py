@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from agent.api.host import Order, OrderStatus, Outcome, Step, Turn
 from agent.host.decide.hooklegs import first_leg
 from agent.host.decide.latecrash import new_watch
-from agent.host.state.journal import Attempt, Journal, Leg, Undone
-from agent.host.state.switch import Move
+from agent.host.state.decision import Transition
+from agent.host.state.journal import Attempt, AttemptState, Journal, Undone
 from agent.host.state.values import Staged
 from agent.k0s.install import Install
 
@@ -21,7 +21,7 @@ def ordered_attempt(
     step: Step,
     install: Install,
     staged: Staged | None,
-    hooks: dict[Leg, float],
+    hooks: dict[AttemptState, float],
     boot: str,
     now: float,
 ) -> Attempt:
@@ -29,7 +29,7 @@ def ordered_attempt(
     last_stop = staged is not None and not step.spares
     attempt = replace(attempt, proven=order.proven == order.id and last_stop and not install.role.controls)
     attempt = replace(attempt, release=order.release)
-    return replace(attempt, leg=first_leg(hooks), hooks=hooks, may_restore=order.restore, run=order.run)
+    return replace(attempt, state=first_leg(hooks), hooks=hooks, may_restore=order.restore, run=order.run)
 
 
 def begun(journal: Journal, order: Order, attempt: Attempt) -> Journal:
@@ -48,7 +48,7 @@ def refused(journal: Journal, order: Order, message: str, postponed: bool = Fals
     return replace(journal, order_id=order.id, outcome=outcome, rolled_back=rolled_back)
 
 
-def moved(journal: Journal, move: Move) -> Journal:
+def moved(journal: Journal, move: Transition) -> Journal:
     attempt = move.attempt
     if move.outcome is None:
         return replace(journal, attempt=attempt)
@@ -57,12 +57,16 @@ def moved(journal: Journal, move: Move) -> Journal:
     if attempt.local:
         return replace(ended, undone=Undone(move.message, journal.undone.run if journal.undone else None))
     outcome = OrderStatus(journal.order_id, move.outcome, attempt.step.hash, move.message, attempt.log)
-    mended = move.outcome is Outcome.FAILED and attempt.leg is Leg.STRANDED
-    postponed = move.outcome is Outcome.REFUSED and attempt.put_off is not None and attempt.put_off.blocked
+    mended = move.outcome is Outcome.FAILED and attempt.state is AttemptState.STRANDED
+    postponed = (
+        move.outcome is Outcome.REFUSED
+        and attempt.postponed_reboot is not None
+        and attempt.postponed_reboot.blocked
+    )
     return replace(ended, outcome=replace(outcome, was_stranded=mended, postponed=postponed))
 
 
-def with_aftermath(journal: Journal, move: Move, respawns: int, now: datetime) -> Journal:
+def with_aftermath(journal: Journal, move: Transition, respawns: int, now: datetime) -> Journal:
     """If the move ends the attempt, record what remains: a watch for a late crash, or hooks to run again."""
     attempt, outcome = move.attempt, move.outcome
     # An attempt that ends as Refused only because its reboot was postponed has still started the new version.
@@ -75,7 +79,7 @@ def with_aftermath(journal: Journal, move: Move, respawns: int, now: datetime) -
     return replace(journal, watch=watch, late_crash=None, owes_hooks=owes_hooks)
 
 
-def with_turn(journal: Journal, move: Move, now: datetime) -> Journal:
+def with_turn(journal: Journal, move: Transition, now: datetime) -> Journal:
     """If the move ends the attempt, add the attempt to the host's history."""
     attempt, ended = move.attempt, now.replace(microsecond=0)
     if move.outcome is None:

@@ -3,8 +3,7 @@
 from agent.api.host import Host, Outcome
 from agent.host.decide import directories, drainhooks, images, orders, owedhooks, preparation, staging
 from agent.host.decide.draft import Draft
-from agent.host.state.decision import Tidy
-from agent.host.state.memory import Preparation
+from agent.host.state.decision import Preparation, Tidy
 from agent.k0s.install import Install
 
 # The child processes whose work belongs to one particular step.

@@ -9,9 +9,8 @@ from agent.api.waits import Code, Wait
 from agent.host.decide.draft import Draft
 from agent.host.downloads.urls import check_list_trusted
 from agent.host.state import tasks
-from agent.host.state.decision import Tidy
+from agent.host.state.decision import Need, Staging, StagingKind, Tidy
 from agent.host.state.journal import run_of
-from agent.host.state.memory import Need, Staging, StagingKind
 from agent.host.state.observation import Child, Running
 from agent.host.state.values import Staged, StagedBundle
 from agent.k0s.version import is_older

@@ -11,9 +11,9 @@ from agent.api.units import some
 from agent.api.waits import Code, Wait
 from agent.host.decide import directories, orders, preparation, staging
 from agent.host.decide.draft import Draft
+from agent.host.state.decision import TimedWait
 from agent.host.state.journal import run_of
 from agent.host.state.observation import ProgramDown
-from agent.host.state.switch import Hold
 
 # How long a wait with no deadline of its own may last before it is overdue.
 PATIENCE = 600
@@ -46,11 +46,11 @@ def phase_of(draft: Draft, preparing: Preparing | None) -> tuple[State, Wait | N
     seen, memory, journal, host = draft.seen, draft.memory, draft.recorded, draft.seen.cluster.host
     if fault := seen.unreadable or seen.unwritable:
         wait = Wait(Code.JOURNAL_FAULT, fault.cause, fault.remedy)
-        return journal.state if journal.attempt else State.BLOCKED, wait
+        return journal.phase if journal.attempt else State.BLOCKED, wait
     if journal.attempt:
-        if memory.switch.hold:
-            return journal.state, _as_wait(memory.switch.hold, draft)
-        return journal.state, memory.wait if memory.wait and memory.wait.code != Code.TURN else None
+        if memory.attempt.wait:
+            return journal.phase, _as_wait(memory.attempt.wait, draft)
+        return journal.phase, memory.wait if memory.wait and memory.wait.code != Code.TURN else None
     if fault := seen.config_fault:
         remedy = f"{fault.remedy} Then restart k0s-agent.".lstrip()
         return State.ROLLED_BACK if journal.rolled_back else State.BLOCKED, Wait(
@@ -64,7 +64,7 @@ def phase_of(draft: Draft, preparing: Preparing | None) -> tuple[State, Wait | N
         remedy = "Fix that, then run `agentctl retry`."
         return State.BLOCKED, Wait(Code.CHECK_FAILED, journal.message, remedy)
     if preparing is None or journal.rolled_back or journal.undone:
-        return journal.state, ill or seen.cluster.wait or directories.missing(memory)
+        return journal.phase, ill or seen.cluster.wait or directories.missing(memory)
     if not preparing.judged:
         reading = Wait(
             Code.CHECKING, "reading its certificates, and its signals for a reboot", "See the agent's log."
@@ -72,8 +72,8 @@ def phase_of(draft: Draft, preparing: Preparing | None) -> tuple[State, Wait | N
         return (State.STAGING, reading) if draft.k0s.running and not ill else (State.BLOCKED, ill)
     if preparing.missing and preparing.state in (State.IDLE, State.PREPARED):
         return State.BLOCKED, preparing.missing
-    if memory.drain_hold and preparing.state is State.PREPARED:
-        return State.PREPARED, _as_wait(memory.drain_hold, draft)
+    if memory.drain_wait and preparing.state is State.PREPARED:
+        return State.PREPARED, _as_wait(memory.drain_wait, draft)
     halted = host is not None and host.spec.halted == preparing.report.hash
     if halted and memory.preparation and preparing.state is State.PREPARED:
         reason = f"ready for {memory.preparation.step.purpose}, but its run has halted"
@@ -134,7 +134,7 @@ def _step_status(draft: Draft, preparing: Preparing | None) -> StepStatus | None
     return StepStatus(step.hash, step.version) if step else None
 
 
-def _as_wait(hold: Hold, draft: Draft) -> Wait:
+def _as_wait(hold: TimedWait, draft: Draft) -> Wait:
     """The Wait for a Hold, with its deadline converted from uptime to wall-clock time."""
     left = timedelta(seconds=min(hold.deadline - draft.now, _LONGEST_DEADLINE))
     deadline, last = (draft.seen.now + left).replace(microsecond=0), draft.memory.wait

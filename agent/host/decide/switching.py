@@ -11,17 +11,21 @@ from agent.host.decide import hooklegs, legs, moves, records
 from agent.host.decide.draft import Draft
 from agent.host.decide.moves import give_up
 from agent.host.state import tasks
-from agent.host.state.decision import Perform
-from agent.host.state.journal import EARLY_LEGS, Attempt, Leg
-from agent.host.state.memory import Switch
-from agent.host.state.switch import BY_ITSELF, Effect, Facts, Hold, Move
+from agent.host.state.decision import BY_ITSELF, AttemptMemory, Effect, Perform, TimedWait, Transition
+from agent.host.state.journal import EARLY_STATES, Attempt, AttemptState
+from agent.host.state.observation import Facts
 from agent.host.state.values import Staged
 from agent.k0s.install import Install
 
 CHILD = "switch"
 # The least and the most seconds between passes in each leg. Within those bounds, the delay is _SHARE of the
 # time that the leg has taken so far.
-_PACE = {Leg.STOP: (0.01, 0.1), Leg.START: (0.01, 0.1), Leg.VERIFY: (0.05, 0.2), Leg.STRANDED: (3.0, 3.0)}
+_PACE = {
+    AttemptState.STOP: (0.01, 0.1),
+    AttemptState.START: (0.01, 0.1),
+    AttemptState.VERIFY: (0.05, 0.2),
+    AttemptState.STRANDED: (3.0, 3.0),
+}
 _SHARE = 0.02
 
 
@@ -43,23 +47,25 @@ def begin(draft: Draft, order: Order, step: Step, install: Install, staged: Stag
 
 
 def advance(draft: Draft, attempt: Attempt) -> None:
-    facts, switch = draft.seen.facts, draft.memory.switch
+    facts, switch = draft.seen.facts, draft.memory.attempt
     if isinstance(facts, AgentError):
-        deadline = switch.hold.deadline if switch.hold else draft.now + attempt.health_timeout
-        hold = Hold(Code.K0S_DOWN, facts.cause, facts.remedy or "Check the init system.", deadline)
-        draft.remember(switch=replace(switch, hold=hold))
-    elif facts and facts.probing and attempt.leg is not Leg.STRANDED:
-        hold = Hold(Code.VERIFYING, "probing k0s's health", BY_ITSELF, draft.now + attempt.health_timeout)
-        draft.remember(switch=replace(switch, hold=switch.hold or hold))
+        deadline = switch.wait.deadline if switch.wait else draft.now + attempt.health_timeout
+        hold = TimedWait(Code.K0S_DOWN, facts.cause, facts.remedy or "Check the init system.", deadline)
+        draft.remember(attempt=replace(switch, wait=hold))
+    elif facts and facts.probing and attempt.state is not AttemptState.STRANDED:
+        hold = TimedWait(
+            Code.VERIFYING, "probing k0s's health", BY_ITSELF, draft.now + attempt.health_timeout
+        )
+        draft.remember(attempt=replace(switch, wait=switch.wait or hold))
     elif facts:
         child = draft.seen.children.get(CHILD)
         result = child.result if child and child.task == switch.child else None
         facts = dataclasses.replace(facts, result=result, mishap=switch.mishap)  # type: ignore[arg-type]
-        make(draft, attempt, legs.decide(attempt, switch.trial, facts), facts)
+        make(draft, attempt, legs.decide(attempt, switch.timers, facts), facts)
     draft.within(1)
 
 
-def make(draft: Draft, attempt: Attempt, wanted: Move, facts: Facts) -> bool:
+def make(draft: Draft, attempt: Attempt, wanted: Transition, facts: Facts) -> bool:
     """Journal the move and add its effect to the draft.
 
     Returns False if the journal's failure prevents any move.
@@ -68,22 +74,22 @@ def make(draft: Draft, attempt: Attempt, wanted: Move, facts: Facts) -> bool:
     if move is None:
         return False
     stays = not move.outcome and moves.position(move.attempt) == moves.position(attempt)
-    switch = replace(draft.memory.switch if stays else Switch(), trial=move.trial, hold=move.hold)
+    switch = replace(draft.memory.attempt if stays else AttemptMemory(), timers=move.timers, wait=move.wait)
     if move.effect and (task := _task(draft, move.effect, move.attempt)):
         switch = replace(switch, child=switch.child or task)
     elif move.effect:
         processes = (facts.process,) if facts.process else tuple(facts.leftovers)
         draft.actions.append(Perform(move.effect, move.attempt, processes))
-    draft.remember(switch=switch)
-    if move.hold:
-        least, most = _PACE.get(move.attempt.leg, (1.0, 1.0))
-        draft.within(min(max(least, _SHARE * (draft.now - move.attempt.leg_began)), most))
+    draft.remember(attempt=switch)
+    if move.wait:
+        least, most = _PACE.get(move.attempt.state, (1.0, 1.0))
+        draft.within(min(max(least, _SHARE * (draft.now - move.attempt.state_began)), most))
     else:
         draft.go_on()
     return True
 
 
-def _record(draft: Draft, attempt: Attempt, move: Move, facts: Facts) -> Move | None:
+def _record(draft: Draft, attempt: Attempt, move: Transition, facts: Facts) -> Transition | None:
     """Journal the move, and return it.
 
     If the journal cannot be written, return the move that is safe to make regardless, such as a rollback, or
@@ -97,7 +103,7 @@ def _record(draft: Draft, attempt: Attempt, move: Move, facts: Facts) -> Move | 
         return move
     # Without the journal, an attempt that has not touched k0s just waits. So does a restore, which could
     # otherwise be left half done, or be repeated over newer writes.
-    if attempt.leg in EARLY_LEGS or attempt.restore_pending != move.attempt.restore_pending:
+    if attempt.state in EARLY_STATES or attempt.restore_pending != move.attempt.restore_pending:
         return None
     if not move.attempt.going_back and not move.outcome:
         return _record(draft, attempt, give_up(attempt, facts, str(draft.seen.unwritable)), facts)

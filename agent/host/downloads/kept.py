@@ -14,7 +14,6 @@ from msgspec.structs import replace
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import KeptStatus, Step
 from agent.api.meta import Data
-from agent.host.act import placement
 from agent.host.decide.staging import binaries_ahead
 from agent.host.downloads.staging import (
     bundle_file,
@@ -25,8 +24,9 @@ from agent.host.downloads.staging import (
     staged_file,
 )
 from agent.host.downloads.transfer import Proof, partial_file
+from agent.host.files import placement
 from agent.host.state.journal import run_of
-from agent.host.state.values import Staged
+from agent.host.state.values import Kept, Staged
 from agent.k0s.containerd import lost_containers
 from agent.k0s.install import Components, Install
 from agent.k0s.settings import uses_etcd
@@ -59,7 +59,7 @@ def record_file(binary: Path) -> Path:
 
 
 def remember(
-    binary: Path, kept: placement.Kept, running: Components, incoming: Components | None, last_good: str = ""
+    binary: Path, kept: Kept, running: Components, incoming: Components | None, last_good: str = ""
 ) -> None:
     """Record the running k0s as a binary to roll back to. Call this after `placement.keep_binary`.
 

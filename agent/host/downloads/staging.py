@@ -12,10 +12,10 @@ import msgspec
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import Source
 from agent.api.masking import mask
-from agent.host.act import placement
 from agent.host.downloads.remote import Remote
 from agent.host.downloads.transfer import BINARY, Progress, Proof, arriving, check_architecture, fetch
 from agent.host.downloads.urls import check_allowed
+from agent.host.files import placement
 from agent.host.state.values import Staged
 from agent.k0s.install import Components, Install
 from agent.k0s.settings import this_arch

@@ -9,15 +9,16 @@ from agent.api.configpatch import edits, path_of
 from agent.api.errors import AgentError
 from agent.api.host import ConfigStatus, Host, Outcome, Source, Step, WantedConfig
 from agent.api.meta import Json
-from agent.host.act.configfile import file_change, oldvalues
-from agent.host.act.placement import staging_folder
 from agent.host.decide.orders import outcome_of_step
 from agent.host.downloads.staging import images_folder, placed_in, staged_file
 from agent.host.downloads.transfer import Proof
+from agent.host.files import k0sconfig
 from agent.host.files.directories import in_place
+from agent.host.files.k0sconfig import file_change
+from agent.host.files.placement import staging_folder
 from agent.host.reboots import reboot_blockers
+from agent.host.state.decision import Preparation, Staging
 from agent.host.state.journal import Journal, run_of
-from agent.host.state.memory import Preparation, Staging
 from agent.host.state.observation import Files, K0s
 from agent.host.state.values import Staged
 from agent.host.work import KINDS, reboot
@@ -84,7 +85,7 @@ def with_old_values(host: Host) -> Host:
     step = host.spec.step
     if step is None or step.undo_config is None:
         return host
-    step = replace(step, config=oldvalues.undo_of(step.upgrade, step.undo_config))
+    step = replace(step, config=k0sconfig.undo_of(step.upgrade, step.undo_config))
     return replace(host, spec=replace(host.spec, step=step))
 
 
@@ -101,7 +102,7 @@ class ConfigComparison:
         wanted = host.spec.configs
         if not (wanted and install.config_file):
             return ()
-        files = (Path(install.config_file), *(oldvalues.file_of(each.upgrade) for each in wanted))
+        files = (Path(install.config_file), *(k0sconfig.old_values_file(each.upgrade) for each in wanted))
         basis = (wanted, install, [_identity(each) for each in files])
         if basis != self._basis:
             self._basis, self._found = basis, _compared(wanted, install)
@@ -129,7 +130,7 @@ def _compared(wanted: tuple[WantedConfig, ...], install: Install) -> tuple[Confi
     statuses = []
     for each in wanted:
         status = ConfigStatus(each.upgrade, each.hash, altered_by(each.change))
-        if old := oldvalues.load(each.upgrade):
+        if old := k0sconfig.load_old_values(each.upgrade):
             status = replace(status, series=old.series, changed=altered_by(old.undo))
         statuses.append(status)
     return tuple(statuses)

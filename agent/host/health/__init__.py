@@ -11,11 +11,11 @@ from agent.api.core import Lease, Node, NodeInfo, NodeStatus
 from agent.api.errors import AgentError
 from agent.api.host import Role
 from agent.api.kinds import LEASE, Kind
-from agent.api.meta import Data
 from agent.api.units import some
 from agent.host.clock import earliest_boot_time
 from agent.host.health import controller, node
 from agent.host.health.network import Network, read_network, virtual_ips
+from agent.host.state.values import Baseline
 from agent.k0s import selinux
 from agent.k0s.etcd import etcd_view
 from agent.k0s.install import Install, Process
@@ -50,21 +50,6 @@ class _Node(Node, frozen=True):
 
 
 _NODE = Kind("v1", "Node", "nodes", _Node)
-
-
-class Baseline(Data, frozen=True):
-    """What worked before k0s was restarted. Whatever was already broken is never held against the new release."""
-
-    # Addresses and default routes.
-    network: tuple[str, ...] = ()
-    # This Node's Ready DaemonSet pods and static pods, each as its `NodePod.lineage`.
-    pods: tuple[str, ...] = ()
-    # Files whose SELinux label was wrong already.
-    mislabelled: tuple[str, ...] = ()
-    # The revision of each Ready pod of k0s's own DaemonSets, by lineage.
-    revisions: dict[str, str] = {}
-    # The scheduler and the controller manager, or their Leases, if they were already not working.
-    down: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

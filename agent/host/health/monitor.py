@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from agent.api.errors import AgentError
 from agent.api.host import EtcdStatus, Machine, Program, Upkeep
-from agent.host.act.jobs import Job
+from agent.host.children import RunningTask
 from agent.host.clock import booted_at, uptime
 from agent.host.downloads.kept import reported_kept
 from agent.host.health import controller, own_api_problem, routine_problem
@@ -84,14 +84,14 @@ class Monitor:
         self._due = self._install_due = self._expiries_due = 0.0
         # The job that reads the certificates, and the earliest expiry that it found. Each is paired with the
         # k0s process that was running when the job began.
-        self._expiries_job: tuple[Process | None, Job[tasks.Expiries]] | None = None
+        self._expiries_job: tuple[Process | None, RunningTask[tasks.Expiries]] | None = None
         self._issued: tuple[Process | None, float | None] = (None, None)
         self._cut_off = False
         self._installed = InstalledVersion(wake)
         self._signals = RebootSignals(reboot or RebootSettings())
         # The etcd version that each k0s version contains.
         self._etcd_versions: dict[str, str] = {}
-        self._components_job: Job[Components] | None = None
+        self._components_job: RunningTask[Components] | None = None
         self._components_due = 0.0
         self._latest, self._asked = K0s(), 0
         self._probe = Probe(wake, self._unseen)
@@ -271,7 +271,9 @@ class Monitor:
         unknown = self.etcd and self.version and self.version not in self._etcd_versions
         if self.process and unknown and not self._components_job and uptime() >= self._components_due:
             self._components_due = uptime() + REREAD_INSTALL
-            self._components_job = Job(tasks.ReadComponents(str(self.process.exe)), Components, self._wake)
+            self._components_job = RunningTask(
+                tasks.ReadComponents(str(self.process.exe)), Components, self._wake
+            )
 
     def _read_expiries(self) -> None:
         if self._expiries_job and (found := self._expiries_job[1].result()) is not None:
@@ -285,7 +287,7 @@ class Monitor:
             self._expiries_due = uptime() + REREAD_EXPIRIES
             self._expiries_job = (
                 self.process,
-                Job(tasks.ReadExpiries(self.install), tasks.Expiries, self._wake),
+                RunningTask(tasks.ReadExpiries(self.install), tasks.Expiries, self._wake),
             )
 
 
@@ -302,7 +304,7 @@ class InstalledVersion:
         # The inode, size and mtime of the binary that the fields below describe.
         self._file: tuple[int, int, int] | None = None
         self._version: str | None = None
-        self._job: Job[Components] | None = None
+        self._job: RunningTask[Components] | None = None
         self._due = 0.0
 
     def version(
@@ -329,7 +331,7 @@ class InstalledVersion:
     def _ask(self, binary: str) -> None:
         if self._job is None and uptime() >= self._due:
             self._job, self._due = (
-                Job(tasks.ReadComponents(binary), Components, self._wake),
+                RunningTask(tasks.ReadComponents(binary), Components, self._wake),
                 uptime() + ASK_AGAIN,
             )
         if self._job and (found := self._job.result()) is not None:

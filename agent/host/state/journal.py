@@ -5,28 +5,20 @@ The journal holds enough to finish or undo a restart of k0s (a switch) without a
 
 from datetime import datetime
 from enum import StrEnum
-from pathlib import Path
 
-import msgspec
+from msgspec import field
 
-from agent.api.errors import AgentError
 from agent.api.host import LateCrash, OrderStatus, State, Step, Turn
 from agent.api.meta import Data
 from agent.api.units import some
-from agent.host.act.dropins import Swap
-from agent.host.act.placement import Kept
-from agent.host.health import Baseline
-from agent.host.state.values import Staged
-from agent.k0s.etcd import EtcdMember
-from agent.k0s.install import Components, Install, Process
+from agent.host.state.values import Baseline, Kept, Staged, Swap
+from agent.k0s.install import Components, EtcdMember, Install, Process
 from agent.runtime.config import RebootSettings
-from agent.runtime.files import read_bounded, write_durably
 
 FORMAT = 1
-LARGEST = 16 << 20
 
 
-class Leg(StrEnum):
+class AttemptState(StrEnum):
     """The stages of an attempt, in order. A rollback goes through Stop, Start and Verify again."""
 
     AFTER_DRAIN = "AfterDrain"
@@ -48,14 +40,19 @@ class Leg(StrEnum):
 
 # The legs that run hooks, and the folder of each. A leg is skipped if its folder has no hooks.
 HOOK_POINTS = {
-    Leg.AFTER_DRAIN: "after-drain",
-    Leg.BEFORE_SWITCH: "before-switch",
-    Leg.AFTER_SWITCH: "after-switch",
-    Leg.BEFORE_ROLLBACK: "before-rollback",
-    Leg.AFTER_ROLLBACK: "after-rollback",
+    AttemptState.AFTER_DRAIN: "after-drain",
+    AttemptState.BEFORE_SWITCH: "before-switch",
+    AttemptState.AFTER_SWITCH: "after-switch",
+    AttemptState.BEFORE_ROLLBACK: "before-rollback",
+    AttemptState.AFTER_ROLLBACK: "after-rollback",
 }
 # In these legs k0s has not been touched.
-EARLY_LEGS = (Leg.AFTER_DRAIN, Leg.BEFORE_SWITCH, Leg.CHECK, Leg.SNAPSHOT)
+EARLY_STATES = (
+    AttemptState.AFTER_DRAIN,
+    AttemptState.BEFORE_SWITCH,
+    AttemptState.CHECK,
+    AttemptState.SNAPSHOT,
+)
 
 
 class Checkpoint(Data):
@@ -115,10 +112,10 @@ class Attempt(Data):
     install: Install
     # None if the binary does not change.
     staged: Staged | None
-    # Identifies the current boot. `leg_began` is in seconds since that boot.
+    # Identifies the current boot. `state_began` is in seconds since that boot.
     boot: str
-    leg_began: float
-    leg: Leg = Leg.CHECK
+    state_began: float = field(name="legBegan")
+    state: AttemptState = field(default=AttemptState.CHECK, name="leg")
     before: Before | None = None
     backup: str = ""
     # The k0s process that must exit, and the new one whose health is being judged.
@@ -128,12 +125,12 @@ class Attempt(Data):
     # blamed on an API outage.
     starts: int = 0
     boots: int = 0
-    excuses: int = 0
+    tolerated_exits: int = field(default=0, name="excuses")
     # Why the attempt is rolling back or is stranded. Empty until then.
     failure: str = ""
     log: tuple[str, ...] = ()
     # The hook legs that have yet to run, with the seconds that each may take.
-    hooks: dict[Leg, float] = {}
+    hooks: dict[AttemptState, float] = {}
     hook_failures: tuple[str, ...] = ()
     # Whether the order allows restoring the backup, and whether the agent has decided to restore it.
     may_restore: bool = False
@@ -158,7 +155,7 @@ class Attempt(Data):
     # Whether a canary has run the new binary, so that verification need not wait for k0s's status socket.
     proven: bool = False
     # Set once the reboot has been postponed. The host then asks the coordinator for another turn.
-    put_off: PostponedReboot | None = None
+    postponed_reboot: PostponedReboot | None = field(default=None, name="putOff")
     # The order's `release`, for the report if k0s crashes shortly after the attempt.
     release: str = ""
 
@@ -179,14 +176,14 @@ class Attempt(Data):
         return self.restoring and not self.set_aside
 
     @property
-    def state(self) -> State:
-        if self.leg is Leg.STRANDED:
+    def phase(self) -> State:
+        if self.state is AttemptState.STRANDED:
             return State.STRANDED
         if self.going_back:
             return State.ROLLING_BACK
-        if self.leg in (Leg.VERIFY, Leg.AFTER_SWITCH):
+        if self.state in (AttemptState.VERIFY, AttemptState.AFTER_SWITCH):
             return State.VERIFYING
-        return State.PROBATION if self.leg is Leg.PROBATION else State.SWITCHING
+        return State.PROBATION if self.state is AttemptState.PROBATION else State.SWITCHING
 
 
 class Undone(Data):
@@ -242,8 +239,8 @@ class Journal(Data):
     owes_hooks: bool = False
 
     @property
-    def state(self) -> State:
-        return self.attempt.state if self.attempt else State.ROLLED_BACK if self.rolled_back else State.IDLE
+    def phase(self) -> State:
+        return self.attempt.phase if self.attempt else State.ROLLED_BACK if self.rolled_back else State.IDLE
 
     @property
     def message(self) -> str:
@@ -251,32 +248,3 @@ class Journal(Data):
             return self.attempt.failure
         ended = self.undone or self.outcome
         return ended.message if ended else ""
-
-
-def load_journal(path: Path) -> Journal:
-    try:
-        data = read_bounded(path, LARGEST)
-        stored = msgspec.json.decode(data, type=dict[str, object]).get("format")
-        if stored != FORMAT:
-            raise AgentError(
-                f"{path} has format {stored}, and this agent knows only {FORMAT}",
-                "Install the k0s-agent that wrote it, or a later one.",
-            )
-        return msgspec.json.decode(data, type=Journal)
-    except FileNotFoundError:
-        return Journal()
-    except OSError as error:
-        raise AgentError(f"cannot read {path}: {error.strerror}", "Check that file and its disk.") from error
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise AgentError(
-            f"{path} is damaged: {error}",
-            "Make sure that k0s runs the version you want, then remove that file.",
-        ) from error
-
-
-def save_journal(path: Path, journal: Journal) -> None:
-    try:
-        write_durably(path, msgspec.json.encode(journal))
-    except OSError as error:
-        remedy = "Free some space there, or fix its disk."
-        raise AgentError(f"cannot write {path}: {error.strerror}", remedy) from error

@@ -1,6 +1,7 @@
 """Everything that one pass knows about the host and the cluster. Nothing is read again during the pass."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from datetime import datetime
 
 from msgspec import Struct
@@ -8,8 +9,7 @@ from msgspec import Struct
 from agent.api import host as api
 from agent.api.errors import AgentError
 from agent.api.waits import Wait
-from agent.host.state.journal import Journal
-from agent.host.state.switch import Facts
+from agent.host.state.journal import Before, Journal, PostponedReboot
 from agent.host.state.tasks import Task
 from agent.k0s.init.service import ServiceState
 from agent.k0s.install import Install, Process
@@ -115,6 +115,60 @@ class Files(Struct, frozen=True):
     reboot: bool = False
     # The package managers and shutdown inhibitors that block that reboot.
     reboot_blockers: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What one pass has observed for the attempt under way. A leg reads only the facts that it needs."""
+
+    # Seconds since `boot`.
+    now: float
+    boot: str
+    service: ServiceState
+    process: Process | None = None
+    # Whether the binary, config and drop-ins on disk are the old ones, and whether they are the new ones.
+    # Both are true if the step changes no file.
+    old_files: bool = True
+    new_files: bool = False
+    # Describes a change that someone else has made to those files or to k0s's service. Empty if there is none.
+    tampered: str = ""
+    # etcd's cluster-wide minor version. It is read only when rolling back a step that migrates etcd.
+    datastore: str | None = None
+    # The number of etcd members, if etcd answers. It is read only when the backup may be restored.
+    members: int | None = None
+    # Why `process` is not healthy. Empty if it is.
+    problem: str = ""
+    # False on a worker that cannot reach any API server.
+    api_answers: bool = True
+    # The result of this leg's child process: `Before`, a path, `PostponedReboot`, the name of a hook folder, or an
+    # error. None until the child has finished.
+    result: Before | PostponedReboot | str | AgentError | None = None
+    # Why the last effect failed.
+    mishap: str = ""
+    # Whether the coordinator has closed the order. For an accepted order, this means that a person released
+    # the host's slot (its permission to be down).
+    released: bool = False
+    # Whether the init system is shutting the host down. It is read only when k0s does not look healthy, or
+    # during the Reboot leg.
+    shutting_down: bool = False
+    # The processes that k0s has left running, with their names. Set only when `process` is None.
+    leftovers: Mapping[Process, str] = field(default_factory=dict)
+    # Whether the `problem` is that one of k0s's programs has exited.
+    crashed: bool = False
+    # Whether a health probe has yet to answer, so that health cannot be judged.
+    probing: bool = False
+    # The last lines of the failed k0s's log. They are read once, before the old k0s starts and adds to the log.
+    log: tuple[str, ...] = ()
+    # A file that has changed since the running k0s started from it. It is checked only as probation ends.
+    replaced: str = ""
+    # What the restart was meant to achieve and did not. It is also checked only as probation ends.
+    shortfall: str = ""
+    # Whether the cluster is again serving the worker profiles from before the run.
+    old_profiles: bool = False
+    # The package managers and shutdown inhibitors that block the reboot. They are read only in Check and Stop.
+    reboot_blockers: tuple[str, ...] = ()
+    # What a person must do about the `problem`, if no restart or rollback can cure it.
+    remedy: str | None = None
 
 
 class Observation(Struct, frozen=True):

@@ -1,12 +1,46 @@
-"""The slow or memory-heavy tasks that the daemon hands to a child process, `agent.host.act.child`."""
+"""The slow or memory-heavy tasks that the daemon hands to a child process, and their results."""
 
-from agent.api.host import DirectorySet, ImageSet, Source
+from agent.api.host import DirectorySet, Finding, ImageSet, Source
 from agent.api.meta import Data, Json
-from agent.host.state.journal import Attempt
-from agent.host.state.preflight import Subject
-from agent.host.state.values import StagedBundle
-from agent.k0s.install import Install
-from agent.runtime.config import Config
+from agent.host.state.journal import Attempt, Before
+from agent.host.state.values import Staged, StagedBundle
+from agent.k0s.install import Components, Install
+from agent.runtime.config import Config, RebootSettings
+
+# The input and result of a preflight.
+#
+# They are apart from the checks, which are too heavy to import into the daemon.
+
+
+class Subject(Data):
+    """What a preflight checks: the next start of k0s on this host."""
+
+    install: Install
+    # Empty for a restart of the running version.
+    version: str = ""
+    staged: Staged | None = None
+    # Fields of the ClusterConfig's `spec` that will change.
+    config: Json | None = None
+    # Every controller's API server, as URLs.
+    endpoints: tuple[str, ...] = ()
+    # The versions that this host is to start after this one.
+    later: tuple[str, ...] = ()
+    # Those later versions that are already staged, each with the `config` of its step.
+    ahead: tuple[tuple[Staged, Json | None], ...] = ()
+    # Set if the host is to reboot.
+    reboot: RebootSettings | None = None
+    # Whether to take a backup even if the datastore is not migrated.
+    backup: bool = False
+    # Whether the host is rolling back from a failed release, in which case k0s need not be running.
+    repair: bool = False
+
+
+class Preflight(Data):
+    findings: tuple[Finding, ...]
+    running: Components | None = None
+
+
+# The slow or memory-heavy tasks that the daemon hands to a child process, `agent.host.taskrunner`.
 
 
 class Stage(Data, tag=True):
@@ -159,3 +193,14 @@ Task = (
 # The tasks that lead up to a restart or follow it. They can share one child process, because none of them
 # runs a hook or leaves a process behind.
 SHARE_A_CHILD = (Stage, StageKept, Check, LastCheck, ReadNetwork)
+
+
+class RollbackPlan(Data):
+    """The plan for a local rollback: the installed binary, and the older one that is to replace it."""
+
+    install: Install
+    present: Staged
+    # None if the host is not ahead of its last good version.
+    before: Before | None
+    # Warnings about the rollback, to show to the person who requested it.
+    caveats: tuple[str, ...] = ()

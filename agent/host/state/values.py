@@ -29,3 +29,48 @@ class Reply(msgspec.Struct, frozen=True):
     remedy: str = ""
     # The host already runs its last good version, so no rollback was started.
     already_there: bool = False
+
+
+class Kept(Data):
+    """The saved copies of the old binary and config, which a rollback puts back."""
+
+    sha256: str
+    binary: str
+    # Both fields are empty if the config is not being changed, or if there was no config file.
+    config_sha256: str = ""
+    config: str = ""
+    # The config file is created by this change, so a rollback removes it.
+    config_was_missing: bool = False
+
+
+class DropInVersion(Data):
+    """One version of a drop-in's content."""
+
+    sha256: str
+    # Where this version is stored while the other one is in use.
+    aside: str
+
+
+class Swap(Data):
+    """The replacement of one drop-in's content during a change of k0s version."""
+
+    path: str
+    old: DropInVersion
+    new: DropInVersion
+    # The operator's file from which the new form is copied. Empty when the swap goes back to version 2.
+    supplied: str = ""
+
+
+class Baseline(Data, frozen=True):
+    """What worked before k0s was restarted. Whatever was already broken is never held against the new release."""
+
+    # Addresses and default routes.
+    network: tuple[str, ...] = ()
+    # This Node's Ready DaemonSet pods and static pods, each as its `NodePod.lineage`.
+    pods: tuple[str, ...] = ()
+    # Files whose SELinux label was wrong already.
+    mislabelled: tuple[str, ...] = ()
+    # The revision of each Ready pod of k0s's own DaemonSets, by lineage.
+    revisions: dict[str, str] = {}
+    # The scheduler and the controller manager, or their Leases, if they were already not working.
+    down: tuple[str, ...] = ()

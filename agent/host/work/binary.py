@@ -5,8 +5,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from agent.api.host import Step
-from agent.host.act import dropins, placement
 from agent.host.downloads.kept import remember
+from agent.host.files import dropins, placement
 from agent.host.state.journal import Attempt, Before
 from agent.host.state.observation import Running
 from agent.host.work import nothing

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from agent.api.errors import AgentError
 from agent.api.host import Step
-from agent.host.act import placement
-from agent.host.act.configfile import file_change, oldvalues, patched_text
+from agent.host.files import k0sconfig, placement
+from agent.host.files.k0sconfig import file_change, patched_text
 from agent.host.state.journal import Attempt, Before
 from agent.host.state.observation import Running
 from agent.host.work import nothing
@@ -36,13 +36,13 @@ def in_effect(step: Step, running: Running, switched: bool) -> bool:
 def keep(attempt: Attempt, before: Before) -> Before:
     step, install = attempt.step, attempt.install
     if step.undo_config:
-        oldvalues.require(step.upgrade, step.undo_config)
+        k0sconfig.require_old_values(step.upgrade, step.undo_config)
     change, file = file_change(install, step.config or {}), install.config_file
     if not change or not file or (text := patched_text(Path(file), change)) is None:
         return before
     if step.config_series:
         current = startup_config(install) if Path(file).exists() else {}
-        oldvalues.save(step.upgrade, step.config_series, current, change)
+        k0sconfig.save_old_values(step.upgrade, step.config_series, current, change)
     return replace(before, config_text=text, kept=placement.keep_config(Path(file), before.kept))
 
 

@@ -29,7 +29,7 @@ def keep(attempt: Attempt, before: Before) -> Before:
 
 def shortfall(attempt: Attempt, process: Process) -> str:
     settings, wanted = attempt.reboot, attempt.step.reboot
-    if settings is None or wanted is None or attempt.put_off:
+    if settings is None or wanted is None or attempt.postponed_reboot:
         return ""
     if not attempt.rebooted:
         return f"the host did not reboot: {attempt.reboot_failure}"

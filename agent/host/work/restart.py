@@ -9,7 +9,7 @@ from pathlib import Path
 from agent.api.errors import AgentError
 from agent.api.host import Step
 from agent.api.units import spoken
-from agent.host.act.jobs import Job
+from agent.host.children import RunningTask
 from agent.host.state import tasks
 from agent.host.state.journal import Attempt
 from agent.host.state.observation import Running
@@ -52,7 +52,7 @@ def _issued_by(process: Process) -> dict[str, float] | AgentError:
     A child process reads them, since the certificate library is too large to load into the daemon.
     """
     ended = threading.Event()
-    job = Job(tasks.ReadExpiries(find_install()), tasks.Expiries, ended.set)
+    job = RunningTask(tasks.ReadExpiries(find_install()), tasks.Expiries, ended.set)
     if job.result() is None and not ended.wait(READ_TIMEOUT):
         job.kill()
     found = job.result() or AgentError(f"that took more than {spoken(READ_TIMEOUT)}")

@@ -29,7 +29,7 @@ from agent.api.host import Role
 from agent.host import health
 from agent.host.checks import cluster, context, hazards, machine, preflight
 from agent.host.health import controller
-from agent.host.state.preflight import Subject
+from agent.host.state.tasks import Subject
 from agent.host.state.values import Staged
 from agent.k0s import selinux
 from agent.k0s.commands import components

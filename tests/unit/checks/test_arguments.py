@@ -15,7 +15,7 @@ from agent.api.errors import AgentError
 from agent.api.host import Result, Role
 from agent.host.checks import arguments
 from agent.host.checks.context import Context
-from agent.host.state.preflight import Subject
+from agent.host.state.tasks import Subject
 from agent.host.state.values import Staged
 from agent.k0s import payload
 from agent.k0s.install import Components

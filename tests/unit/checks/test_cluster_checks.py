@@ -8,8 +8,8 @@ import time
 import pytest
 
 from agent.api.host import Result, Role
-from agent.host.act import placement
 from agent.host.downloads.kept import remember
+from agent.host.files import placement
 from agent.host.health.certificates import expiries
 from agent.k0s.commands import components
 from agent.k0s.etcd import EtcdView

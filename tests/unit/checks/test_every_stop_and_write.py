@@ -8,7 +8,7 @@ import pytest
 
 from agent.api.host import Result, Role
 from agent.host.checks import preflight
-from agent.host.state.preflight import Subject
+from agent.host.state.tasks import Subject
 from agent.host.state.values import Staged
 from agent.k0s.commands import components
 from agent.runtime import paths

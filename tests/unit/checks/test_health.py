@@ -11,8 +11,9 @@ import pytest
 from agent.api.errors import AgentError
 from agent.api.host import Role
 from agent.host import health
-from agent.host.health import Baseline, Evidence, Examiner, controller, routine_problem, take_baseline
+from agent.host.health import Evidence, Examiner, controller, routine_problem, take_baseline
 from agent.host.health.network import Address, Network, Route
+from agent.host.state.values import Baseline
 from agent.k0s import process
 from agent.k0s.etcd import EtcdView
 from agent.k0s.process import alive, boot_id

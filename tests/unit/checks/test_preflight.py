@@ -14,7 +14,7 @@ import pytest
 from agent.api.errors import AgentError
 from agent.api.host import Finding, Result, Role
 from agent.host.checks import CHECKS, service
-from agent.host.state.preflight import Preflight
+from agent.host.state.tasks import Preflight
 from agent.k0s.init.service import ServiceState
 
 PATCH, MINOR = "v1.33.5+k0s.0", "v1.34.3+k0s.0"
@@ -75,7 +75,7 @@ def test_a_check_that_raises_becomes_a_finding(make_host, monkeypatch, name, res
 
 
 def test_the_daemons_modules_load_nothing_heavy():
-    code = "import sys, agent.host.health, agent.host.state.preflight\n"
+    code = "import sys, agent.host.health, agent.host.state.tasks\n"
     code += "print({'cryptography', 'pyroute2'} & {*sys.modules})"
 
     assert subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[3]) == b"set()\n"

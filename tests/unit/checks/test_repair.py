@@ -5,11 +5,13 @@ from pathlib import Path
 import pytest
 
 from agent.api.host import Result, Role
-from agent.host.act import placement
 from agent.host.checks import Subject, preflight
 from agent.host.downloads.kept import remember, stage_kept
+from agent.host.files import placement
+from agent.host.state.values import Kept
 from agent.k0s.commands import components
-from agent.k0s.etcd import EtcdMember, EtcdView
+from agent.k0s.etcd import EtcdView
+from agent.k0s.install import EtcdMember
 from agent.runtime.files import sha256_of
 
 GOOD, FAILED = "v1.33.3+k0s.0", "v1.33.4+k0s.0"
@@ -18,7 +20,7 @@ GOOD, FAILED = "v1.33.3+k0s.0", "v1.33.4+k0s.0"
 def failures(host, etcd="3.5.33", repair=True):
     old = host.write_binary(host.folder / "bin/old", GOOD, etcd)
     placement.make_staging_folder(host.binary)
-    remember(host.binary, placement.Kept(sha256_of(old), str(old)), components(old), components(host.binary))
+    remember(host.binary, Kept(sha256_of(old), str(old)), components(old), components(host.binary))
     staged = stage_kept(Path(host.binary), FAILED, GOOD)
     found = preflight(Subject(host.install, GOOD, staged, endpoints=(host.api.url,), repair=repair))
     return {each.name: each.finding for each in found.findings if each.result is Result.FAIL}

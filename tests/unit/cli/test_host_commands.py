@@ -8,7 +8,7 @@ import pytest
 
 from agent.api.host import Finding, Result
 from agent.cli.host import check
-from agent.host.state.preflight import Preflight
+from agent.host.state.tasks import Preflight
 from agent.k0s.discovery import find_install
 
 NEW = "v1.34.3+k0s.0"

@@ -13,7 +13,8 @@ from msgspec.structs import replace
 from agent.api.host import OrderStatus, Outcome, State, Step
 from agent.cli.host import status
 from agent.cli.output import now
-from agent.host.state.journal import Attempt, Journal, Leg, save_journal
+from agent.host.files.journal import save_journal
+from agent.host.state.journal import Attempt, AttemptState, Journal
 from agent.k0s import discovery
 from agent.runtime import paths
 
@@ -220,7 +221,7 @@ def test_a_failure_that_no_run_waits_on_is_still_named(agentctl, serve, seen):
 
 def test_a_hook_that_failed_is_a_fault_while_probation_goes_on(agentctl, installed, serve):
     attempt = Attempt(
-        Step("h", "k0s", 1, NEW), 300, 0, discovery.find_install(), None, "boot", 0, Leg.PROBATION
+        Step("h", "k0s", 1, NEW), 300, 0, discovery.find_install(), None, "boot", 0, AttemptState.PROBATION
     )
     failed = replace(attempt, hook_failures=("10-smoke exited with 3",))
     save_journal(paths.JOURNAL_FILE, Journal(order_id=1, attempt=failed))
@@ -265,7 +266,9 @@ def test_with_the_daemon_down_k0s_says_what_runs_and_the_journal_gives_the_state
     agentctl, installed, serve, machine
 ):
     paths.REPORT_FILE.write_bytes(report(phase="Blocked", wait=WAIT))
-    attempt = Attempt(Step("h", "k0s", 1, NEW), 300, 0, discovery.find_install(), None, "boot", 0, Leg.VERIFY)
+    attempt = Attempt(
+        Step("h", "k0s", 1, NEW), 300, 0, discovery.find_install(), None, "boot", 0, AttemptState.VERIFY
+    )
     save_journal(paths.JOURNAL_FILE, Journal(order_id=1, attempt=attempt))
     body = json.dumps({"Version": NEW, "Pid": 7})
     serve(machine / "k0s", f"HTTP/1.0 200 OK\r\n\r\n{body}".encode(), after_request=True)

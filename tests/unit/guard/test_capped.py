@@ -30,7 +30,7 @@ from agent.api.validation import checked
 from agent.coordinator.gatereader import read_gate
 from agent.host.downloads.releaselist import read_releases
 from agent.host.downloads.remote import Remote
-from agent.host.state.journal import load_journal
+from agent.host.files.journal import load_journal
 from agent.k0s.discovery import find_install
 from agent.k0s.settings import read_token
 from agent.kube.client import Client

@@ -9,7 +9,7 @@ import pytest
 from agent.api.host import DirectorySet
 from agent.api.masking import mask
 from agent.api.upgrade import Directory
-from agent.host.act import hooks
+from agent.host import hooks
 from agent.host.files.directories import provide
 from agent.runtime import supervision
 from agent.runtime.config import Config

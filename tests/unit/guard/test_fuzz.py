@@ -19,10 +19,10 @@ from agent.api.masking import last_lines
 from agent.api.units import seconds, spoken
 from agent.cli.autopilot import upgrade_for_plan
 from agent.cli.manifests import load_manifests, load_objects
-from agent.host.act.configfile import patched_text
 from agent.host.downloads.transfer import listed_sha256
 from agent.host.downloads.urls import check_allowed
-from agent.host.state.journal import load_journal
+from agent.host.files.journal import load_journal
+from agent.host.files.k0sconfig import patched_text
 from agent.k0s.discovery import find_install
 from agent.k0s.flags import differences, masked
 from agent.k0s.init.openrc import log_files
@@ -30,7 +30,7 @@ from agent.k0s.init.tree import Tree
 from agent.k0s.settings import describe, read_token
 from agent.k0s.version import Minor, Version
 from agent.kube.kubeconfig import parse_kubeconfig
-from agent.runtime.config import load_config
+from agent.runtime.configloader import load_config
 from agent.runtime.documents import dump_yaml, load_documents
 from tests.samples import EVERYTHING, SHA
 

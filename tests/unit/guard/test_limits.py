@@ -16,14 +16,14 @@ from agent.api.slots import SLOTS_ANNOTATION, WORKLOADS_ANNOTATION, node_workloa
 from agent.api.upgrade import Upgrade
 from agent.cli.autopilot import upgrade_for_plan
 from agent.cli.manifests import load_manifests, load_objects
-from agent.host.act.configfile import patched_text
-from agent.host.state.journal import load_journal
+from agent.host.files.journal import load_journal
+from agent.host.files.k0sconfig import patched_text
 from agent.k0s.discovery import find_install
 from agent.k0s.process import K0sStatus
 from agent.kube.kubeconfig import load_kubeconfig, parse_kubeconfig
 from agent.runtime import children, yamltree
 from agent.runtime.answers import ask
-from agent.runtime.config import load_config
+from agent.runtime.configloader import load_config
 from agent.runtime.documents import load_documents, read_text
 from agent.runtime.files import sha256_of
 from agent.runtime.programs import read_pid_file, run

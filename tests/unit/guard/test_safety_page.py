@@ -6,7 +6,7 @@ from pathlib import Path
 from agent.api import configrules
 from agent.coordinator import gatereader
 from agent.host.downloads import releaselist
-from agent.host.state import journal
+from agent.host.files.journal import LARGEST
 from agent.k0s import settings
 from agent.k0s.init import service, shell, shellsyntax, tree
 from agent.kube import client
@@ -44,6 +44,6 @@ def test_the_table_of_limits_is_true():
         "An Upgrade's `config.spec`, from the API": [configrules.DEEPEST],
         "A request for the metrics": [metrics.LARGEST_REQUEST, metrics.MOST_CLIENTS],
         "The agent's log under OpenRC": [supervision.LARGEST_LOG],
-        "The journal": [journal.LARGEST],
+        "The journal": [LARGEST],
         "A worker's status, which is cut and not refused": [inventory.LONGEST_TEXT, inventory.MOST_ENTRIES],
     }

@@ -3,11 +3,9 @@
 from msgspec.structs import replace
 
 from agent.api.host import Role, Source, Step
-from agent.host.act.placement import Kept
-from agent.host.health import Baseline
-from agent.host.state.journal import Attempt, Before, Leg
-from agent.host.state.switch import Facts
-from agent.host.state.values import Staged
+from agent.host.state.journal import Attempt, AttemptState, Before
+from agent.host.state.observation import Facts
+from agent.host.state.values import Baseline, Kept, Staged
 from agent.k0s.init.service import ServiceState
 from agent.k0s.install import Components, Install, Process
 
@@ -45,9 +43,9 @@ MIGRATING = replace(BEFORE, migrates=True)
 def at(leg, **changes):
     """An attempt that entered this leg at BEGAN, and got there without trouble."""
     attempt = Attempt(STEP, 300, 90, INSTALL, STAGED, BOOT, BEGAN, leg)
-    if leg is not Leg.CHECK:
+    if leg is not AttemptState.CHECK:
         attempt = replace(attempt, before=BEFORE, outgoing=OLD)
-    if leg in (Leg.VERIFY, Leg.PROBATION):
+    if leg in (AttemptState.VERIFY, AttemptState.PROBATION):
         attempt = replace(attempt, incoming=NEW, starts=1)
     return replace(attempt, **changes)
 
@@ -60,10 +58,10 @@ def seen(after=0, service=UP, process=None, files="old", boot=BOOT, **more):
 
 def gist(move):
     """Where a move leads, and what it does or waits for: `Stop STOP`, `back Start`, `RolledBack`."""
-    leg = move.attempt.leg
-    back = "back" if move.attempt.failure and leg is not Leg.STRANDED else ""
+    leg = move.attempt.state
+    back = "back" if move.attempt.failure and leg is not AttemptState.STRANDED else ""
     place = [move.outcome] if move.outcome else [back, leg]
-    act = move.effect.name if move.effect else move.hold and f"waits:{move.hold.code}"
+    act = move.effect.name if move.effect else move.wait and f"waits:{move.wait.code}"
     return " ".join(filter(None, [*place, act]))
 
 

@@ -8,13 +8,11 @@ import msgspec
 
 from agent.api.errors import AgentError
 from agent.api.host import Host, HostSpec, HostStatus, Order, OrderStatus, Outcome
-from agent.host import loop
-from agent.host.act import children, effects
+from agent.host import children, effects, loop
 from agent.host.state import tasks
-from agent.host.state.journal import Journal, Leg
-from agent.host.state.observation import ClusterFacts, Files, K0s
-from agent.host.state.preflight import Preflight
-from agent.host.state.switch import Facts, RollbackPlan
+from agent.host.state.journal import AttemptState, Journal
+from agent.host.state.observation import ClusterFacts, Facts, Files, K0s
+from agent.host.state.tasks import Preflight, RollbackPlan
 from agent.k0s.init.service import ServiceState
 from agent.k0s.install import Process
 from agent.runtime.config import Config
@@ -87,7 +85,7 @@ class Model:
                 "kill": self._kill,
                 "save_journal": self._save,
             },
-            children: {"Job": self._job},
+            children: {"RunningTask": self._job},
             loop: {
                 **dict.fromkeys(("Observer", "Monitor"), lambda *_: self),
                 "Link": lambda *_: link,
@@ -150,7 +148,7 @@ class Model:
         return delay
 
     def run_to(self, leg):
-        while self.journal.attempt.leg is not leg:
+        while self.journal.attempt.state is not leg:
             self.round()
 
     def run_out(self):
@@ -158,7 +156,7 @@ class Model:
         unpaused = 0
         for _ in range(1000):
             attempt = self.in_mind.attempt
-            if attempt is None or attempt.leg is Leg.STRANDED:
+            if attempt is None or attempt.state is AttemptState.STRANDED:
                 return self.in_mind
             unpaused = 0 if self.round() else unpaused + 1
             assert unpaused < 10, "it spins"

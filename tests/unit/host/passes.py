@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from msgspec.structs import replace
 
 from agent.host.decide import decide
-from agent.host.state.memory import Memory
+from agent.host.state.decision import Memory
 from agent.host.state.observation import Child, ClusterFacts, K0s, Observation
 from agent.runtime.config import Config
 from tests.unit.host.kit import BEFORE, BOOT, INSTALL, OLD

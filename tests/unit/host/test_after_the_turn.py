@@ -10,10 +10,10 @@ from agent.api.errors import AgentError
 from agent.api.host import Host, HostSpec, KeptStatus, LateCrash, Order, Outcome, State, Step
 from agent.host.decide import legs, records
 from agent.host.state import tasks
-from agent.host.state.journal import Journal, Leg, Watch
+from agent.host.state.decision import Timers, Transition
+from agent.host.state.journal import AttemptState, Journal, Watch
 from agent.host.state.observation import Files, K0s, WatchFacts
-from agent.host.state.preflight import Preflight
-from agent.host.state.switch import Move, Trial
+from agent.host.state.tasks import Preflight
 from agent.k0s.init.service import ServiceState
 from tests.unit.host.kit import (
     BEFORE,
@@ -65,7 +65,7 @@ def test_a_successful_change_of_version_begins_a_watch(monkeypatch):
 
 
 def test_a_mere_restart_begins_no_watch():
-    move = Move(at(Leg.VERIFY, staged=None), outcome=Outcome.SUCCEEDED)
+    move = Transition(at(AttemptState.VERIFY, staged=None), outcome=Outcome.SUCCEEDED)
 
     assert records.with_aftermath(watching(), move, 0, datetime.now(UTC)).watch is None
 
@@ -128,8 +128,10 @@ def test_a_late_crash_is_reported_until_another_version_runs_or_a_turn_has_acted
     assert [after_a_pass(journal, each).late_crash for each in (GONE, RESTARTED)] == [CRASH, CRASH]
     assert after_a_pass(journal, replace(RESTARTED, version="v1.33.8+k0s.1")).late_crash is None
 
-    begun = records.begun(journal, Order(5), at(Leg.CHECK))
-    refused, failed = (Move(at(Leg.CHECK), outcome=each) for each in (Outcome.REFUSED, Outcome.FAILED))
+    begun = records.begun(journal, Order(5), at(AttemptState.CHECK))
+    refused, failed = (
+        Transition(at(AttemptState.CHECK), outcome=each) for each in (Outcome.REFUSED, Outcome.FAILED)
+    )
     assert records.with_aftermath(begun, refused, 0, now).late_crash == CRASH
     assert records.with_aftermath(begun, failed, 0, now).late_crash is None
 
@@ -169,9 +171,9 @@ def test_a_step_that_is_no_repair_still_needs_a_running_k0s():
     ],
 )
 def test_a_repair_stops_the_respawning_before_it_places_the_old_binary(facts, leads_to):
-    attempt = at(Leg.STOP, step=BACK, outgoing=None, before=replace(BEFORE, process=None))
+    attempt = at(AttemptState.STOP, step=BACK, outgoing=None, before=replace(BEFORE, process=None))
 
-    assert gist(legs.decide(attempt, Trial(), facts)) == leads_to
+    assert gist(legs.decide(attempt, Timers(), facts)) == leads_to
 
 
 @pytest.mark.parametrize("passes_now", [True, False])

@@ -12,15 +12,15 @@ from agent.api.configpatch import REMOVED
 from agent.api.host import Step
 from agent.host import facts, health
 from agent.host.decide import legs
-from agent.host.state.journal import Leg
-from agent.host.state.switch import Trial
+from agent.host.state.decision import Timers
+from agent.host.state.journal import AttemptState
 from agent.host.work import checkpoints
 from tests.unit.host.kit import BEFORE, INSTALL, NEW, at, gist, seen
 
 
-def turn(folder, values, leg=Leg.STOP):
+def turn(folder, values, state=AttemptState.STOP):
     step = Step("step", "k0s", 1, profiles={"default": values})
-    return at(leg, step=step, staged=None, probation=0, install=replace(INSTALL, data_dir=str(folder)))
+    return at(state, step=step, staged=None, probation=0, install=replace(INSTALL, data_dir=str(folder)))
 
 
 def written(folder, policy):
@@ -61,12 +61,14 @@ def test_going_back_removes_the_checkpoint_that_the_new_kubelet_wrote(tmp_path):
 
 
 def test_a_kubelet_that_has_gone_when_a_probation_of_no_time_ends_is_rolled_back(tmp_path):
-    attempt = turn(tmp_path, {"maxPods": 50}, Leg.VERIFY)
+    attempt = turn(tmp_path, {"maxPods": 50}, AttemptState.VERIFY)
     proof = facts._shortfall(attempt, NEW)
 
     def move_after(seconds):
         return gist(
-            legs.decide(attempt, Trial(failing_since=0), facts._with_proof(seen(seconds, process=NEW), proof))
+            legs.decide(
+                attempt, Timers(failing_since=0), facts._with_proof(seen(seconds, process=NEW), proof)
+            )
         )
 
     assert (move_after(1), move_after(300)) == ("Verify waits:Verifying", "back Stop")

@@ -43,13 +43,13 @@ def test_they_run_once_even_across_a_restart_of_the_agent(ending, failure):
     agent.jobs[0].result = ending
     assert look(agent, 1) == look(agent, 1) == DrainHooks(1, failure)
     assert look(restarted, 1, stored=agent.status.drain_hooks) == DrainHooks(1, failure)
-    assert (len(agent.jobs), restarted.jobs, agent.memory.drain_hold) == (1, [], None)
+    assert (len(agent.jobs), restarted.jobs, agent.memory.drain_wait) == (1, [], None)
 
 
 def test_they_are_killed_when_their_slot_closes():
     agent = Passes()
     look(agent, 1)
-    assert (look(agent, 1, closed=1), agent.jobs[0].killed, agent.memory.drain_hold) == (
+    assert (look(agent, 1, closed=1), agent.jobs[0].killed, agent.memory.drain_wait) == (
         DrainHooks(),
         True,
         None,
@@ -66,7 +66,7 @@ def test_they_start_anew_for_the_next_slot():
 def test_a_child_that_hangs_is_killed_and_is_a_failure():
     agent = Passes()
     look(agent, 1)
-    agent.now = agent.memory.drain_hold.deadline
+    agent.now = agent.memory.drain_wait.deadline
     assert "did not finish" in look(agent, 1).failure and agent.jobs[0].killed
 
 

@@ -7,8 +7,8 @@ from agent.api.errors import AgentError
 from agent.host.decide.legs import DATASTORE_TIMEOUT, RESTORE_TIMEOUT, SHUTDOWN_TIMEOUT, decide
 from agent.host.decide.localrollback import give_up_now
 from agent.host.decide.verdict import EXIT_GRACE, UNVERIFIED_AFTER
-from agent.host.state.journal import Leg
-from agent.host.state.switch import Trial
+from agent.host.state.decision import Timers
+from agent.host.state.journal import AttemptState
 from agent.k0s.init.service import ServiceState
 from tests.unit.host.kit import (
     BEGAN,
@@ -26,9 +26,11 @@ from tests.unit.host.kit import (
 )
 
 LONE = replace(MIGRATING, etcd_peers=("https://c1:2380",))
-FAILED = at(Leg.STOP, failure="it exited", outgoing=NEW, before=LONE, backup="/b.tar.gz", may_restore=True)
+FAILED = at(
+    AttemptState.STOP, failure="it exited", outgoing=NEW, before=LONE, backup="/b.tar.gz", may_restore=True
+)
 DECIDED = replace(FAILED, restoring=True)
-RESTORING = replace(DECIDED, leg=Leg.RESTORE)
+RESTORING = replace(DECIDED, state=AttemptState.RESTORE)
 MOVED = seen(process=NEW, files="new", datastore="3.6.0", members=1)
 
 
@@ -66,7 +68,7 @@ MOVED = seen(process=NEW, files="new", datastore="3.6.0", members=1)
 def test_a_restore_is_decided_only_for_a_lone_member_that_has_no_other_way_back(
     attempt, facts, restores, expected
 ):
-    move = decide(attempt, Trial(), facts)
+    move = decide(attempt, Timers(), facts)
     assert (move.attempt.restoring, gist(move)) == (restores, expected)
 
 
@@ -92,37 +94,44 @@ def test_a_restore_is_decided_only_for_a_lone_member_that_has_no_other_way_back(
     ),
 )
 def test_the_steps_of_a_restore(attempt, facts, expected):
-    assert gist(decide(attempt, Trial(), facts)) == expected
+    assert gist(decide(attempt, Timers(), facts)) == expected
 
 
 @pytest.mark.parametrize("failure", ["", "it exited"])
-@pytest.mark.parametrize("leg", list(Leg))
+@pytest.mark.parametrize("leg", list(AttemptState))
 def test_nothing_is_judged_or_started_while_the_host_shuts_down(leg, failure):
     attempt = at(leg, failure=failure)
-    move = decide(attempt, Trial(), seen(500, DOWN, files="new", shutting_down=True))
+    move = decide(attempt, Timers(), seen(500, DOWN, files="new", shutting_down=True))
     assert (move.attempt, move.effect, move.outcome) == (attempt, None, None)
-    assert move.hold.reason == "the host is shutting down"
+    assert move.wait.reason == "the host is shutting down"
 
 
 def test_a_shutdown_that_never_ends_is_waited_for_once():
     late = seen(SHUTDOWN_TIMEOUT, DOWN, files="new", shutting_down=True)
-    first = decide(at(Leg.PROBATION), Trial(shutdown_seen=BEGAN), late)
-    assert (gist(first), gist(decide(first.attempt, first.trial, late))) == ("back Stop", "back Stop RESTORE")
+    first = decide(at(AttemptState.PROBATION), Timers(shutdown_seen=BEGAN), late)
+    assert (gist(first), gist(decide(first.attempt, first.timers, late))) == (
+        "back Stop",
+        "back Stop RESTORE",
+    )
 
 
 RUNS_NEW = seen(process=NEW, files="new")
-STRANDED = at(Leg.STRANDED, failure="it exited")
+STRANDED = at(AttemptState.STRANDED, failure="it exited")
 
 
 @pytest.mark.parametrize(
     ("attempt", "facts", "expected"),
     **table(
         {
-            "checking": (at(Leg.CHECK), seen(process=OLD), "Failed"),
-            "about to stop": (at(Leg.STOP), seen(process=OLD), "Failed"),
-            "stopping": (at(Leg.STOP), seen(0, STOPPING, OLD), "back Stop"),
-            "on probation": (at(Leg.PROBATION), RUNS_NEW, "back Stop"),
-            "going back already": (at(Leg.VERIFY, failure="it exited"), seen(process=NEW), "back Verify"),
+            "checking": (at(AttemptState.CHECK), seen(process=OLD), "Failed"),
+            "about to stop": (at(AttemptState.STOP), seen(process=OLD), "Failed"),
+            "stopping": (at(AttemptState.STOP), seen(0, STOPPING, OLD), "back Stop"),
+            "on probation": (at(AttemptState.PROBATION), RUNS_NEW, "back Stop"),
+            "going back already": (
+                at(AttemptState.VERIFY, failure="it exited"),
+                seen(process=NEW),
+                "back Verify",
+            ),
             "stranded": (STRANDED, RUNS_NEW, "back Stop"),
             "etcd is as it was": (
                 replace(STRANDED, before=MIGRATING),
@@ -133,39 +142,39 @@ STRANDED = at(Leg.STRANDED, failure="it exited")
     ),
 )
 def test_giving_up_on_request(attempt, facts, expected):
-    assert gist(give_up_now(attempt, Trial(), facts)) == expected
+    assert gist(give_up_now(attempt, Timers(), facts)) == expected
 
 
 @pytest.mark.parametrize(
     ("attempt", "facts", "reason"),
     [
-        (at(Leg.VERIFY, before=MIGRATING), MOVED, "etcd has moved to 3.6.0"),
+        (at(AttemptState.VERIFY, before=MIGRATING), MOVED, "etcd has moved to 3.6.0"),
         (replace(STRANDED, before=MIGRATING), RUNS_NEW, "no etcd member says"),
-        (replace(DECIDED, leg=Leg.STRANDED), seen(0, DOWN), "has not been restored"),
+        (replace(DECIDED, state=AttemptState.STRANDED), seen(0, DOWN), "has not been restored"),
         (STRANDED, seen(files="mixed", tampered="someone else has changed k0s"), "someone else"),
-        (at(Leg.VERIFY), seen(boot="another"), "after the reboot"),
+        (at(AttemptState.VERIFY), seen(boot="another"), "after the reboot"),
     ],
 )
 def test_a_request_that_would_do_harm_is_refused_with_the_reason(attempt, facts, reason):
-    refusal = give_up_now(attempt, Trial(), facts)
+    refusal = give_up_now(attempt, Timers(), facts)
     assert reason in refusal.cause and refusal.remedy
 
 
 def test_a_request_never_leads_to_a_restore():
-    assert not give_up_now(at(Leg.VERIFY, may_restore=True), Trial(), RUNS_NEW).attempt.may_restore
+    assert not give_up_now(at(AttemptState.VERIFY, may_restore=True), Timers(), RUNS_NEW).attempt.may_restore
 
 
 def test_only_a_rollback_that_was_asked_for_ends_unverified_when_no_api_answers():
-    back = at(Leg.VERIFY, failure="asked")
+    back = at(AttemptState.VERIFY, failure="asked")
     early, late = (seen(after, RESPAWNING, api_answers=False) for after in (1, UNVERIFIED_AFTER))
-    move = decide(replace(back, asked=True), Trial(), late)
+    move = decide(replace(back, asked=True), Timers(), late)
     assert gist(move) == "RolledBack" and "is back in place, but no API server answers" in move.message
-    assert gist(decide(replace(back, asked=True), Trial(), early)) == "back Verify waits:NoApi"
-    assert gist(decide(back, Trial(), late)) == "back Verify waits:NoApi"
+    assert gist(decide(replace(back, asked=True), Timers(), early)) == "back Verify waits:NoApi"
+    assert gist(decide(back, Timers(), late)) == "back Verify waits:NoApi"
 
 
 def test_a_local_rollback_of_a_controller_with_no_quorum_ends_and_says_what_it_saw():
-    back, ill = at(Leg.VERIFY, failure="asked", asked=True), Trial(failing_since=BEGAN)
+    back, ill = at(AttemptState.VERIFY, failure="asked", asked=True), Timers(failing_since=BEGAN)
     facts = seen(back.health_timeout, UP, NEW, problem="etcd is unhealthy")
     move = decide(replace(back, local=True), ill, facts)
     assert gist(move) == "RolledBack" and "was not seen healthy: etcd is unhealthy" in move.message
@@ -174,9 +183,9 @@ def test_a_local_rollback_of_a_controller_with_no_quorum_ends_and_says_what_it_s
 
 def test_the_init_system_gets_a_moment_to_say_how_k0s_exited():
     unaware = ServiceState(active=True, pid=NEW.pid)
-    first = decide(at(Leg.VERIFY), Trial(), seen(0, unaware, files="new"))
-    told = decide(first.attempt, first.trial, seen(1, RESPAWNING, files="new"))
-    untold = decide(first.attempt, first.trial, seen(EXIT_GRACE, unaware, files="new"))
+    first = decide(at(AttemptState.VERIFY), Timers(), seen(0, unaware, files="new"))
+    told = decide(first.attempt, first.timers, seen(1, RESPAWNING, files="new"))
+    untold = decide(first.attempt, first.timers, seen(EXIT_GRACE, unaware, files="new"))
     assert [gist(move) for move in (first, told, untold)] == [
         "Verify waits:Verifying",
         "back Stop",

@@ -14,8 +14,8 @@ import pytest
 
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import Source
-from agent.host.act import jobs
-from agent.host.act.jobs import Job
+from agent.host import children
+from agent.host.children import RunningTask
 from agent.host.downloads.staging import staged_file
 from agent.host.state import tasks
 from agent.host.state.values import Staged
@@ -26,9 +26,9 @@ from tests.unit.host.kit import INSTALL
 PATIENCE = 60
 DAEMON = """
 import sys, msgspec
-from agent.host.act import jobs
+from agent.host import children
 from agent.host.state import tasks
-jobs.Job(msgspec.json.decode(sys.argv[1], type=tasks.Task), str, lambda: None)
+children.RunningTask(msgspec.json.decode(sys.argv[1], type=tasks.Task), str, lambda: None)
 sys.stdin.read()
 """
 
@@ -61,7 +61,7 @@ def until(condition):
 
 def result_of(task, kind):
     woken = threading.Event()
-    job = Job(task, kind, woken.set)
+    job = RunningTask(task, kind, woken.set)
     assert woken.wait(PATIENCE)
     return job.result()
 
@@ -106,11 +106,13 @@ def test_bad_input_stays_bad_input(tmp_path):
 
 def test_a_child_that_cannot_be_started_is_an_error_at_once(backup, monkeypatch):
     monkeypatch.setattr(sys, "executable", "/nonexistent/python")
-    assert Job(backup(""), str, lambda: None).result().cause.startswith("cannot start a child process")
+    assert (
+        RunningTask(backup(""), str, lambda: None).result().cause.startswith("cannot start a child process")
+    )
 
 
 def test_a_kill_takes_the_whole_tree(backup, tmp_path):
-    job = Job(hanging(backup), str, lambda: None)
+    job = RunningTask(hanging(backup), str, lambda: None)
     try:
         family = child_and_grandchild(tmp_path)
         assert job.result() is None
@@ -150,15 +152,15 @@ def stage(backup, tmp_path):
         result = result_of(tasks.Stage(source, version, str(tmp_path / "k0s"), Config()), Staged)
         return result, int((tmp_path / "pid").read_text())
 
-    jobs.standby.want(True)
+    children.standby.want(True)
     yield stage
-    jobs.standby.want(False)
+    children.standby.want(False)
 
 
 def test_a_child_stands_by_for_the_next_task_until_it_is_not_wanted(stage):
     (first, child), again = stage(), stage()
     assert isinstance(first, Staged) and again == (first, child)
-    jobs.standby.want(False)
+    children.standby.want(False)
     until(lambda: not psutil.pid_exists(child))
     assert not psutil.pid_exists(stage()[1])
 
@@ -172,7 +174,7 @@ def test_a_child_that_died_standing_by_is_replaced(stage):
 
 
 def test_a_child_is_not_kept_after_an_error_nor_for_ever(stage, monkeypatch):
-    monkeypatch.setattr(jobs, "MOST_TASKS", 2)
+    monkeypatch.setattr(children, "MOST_TASKS", 2)
     (_, child), (_, same) = stage(), stage()
     assert child == same and not psutil.pid_exists(child)
     error, child = stage("v1.35.0+k0s.0")

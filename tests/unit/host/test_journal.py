@@ -8,7 +8,8 @@ import pytest
 
 from agent.api.errors import AgentError
 from agent.api.host import OrderStatus, Outcome, Role, State
-from agent.host.state.journal import FORMAT, Journal, Leg, load_journal, save_journal
+from agent.host.files.journal import load_journal, save_journal
+from agent.host.state.journal import FORMAT, AttemptState, Journal
 from tests.unit.host.kit import at
 
 SAMPLES = Path(__file__).parents[2] / "stored"
@@ -32,22 +33,22 @@ def test_a_host_with_no_journal_has_begun_nothing(path):
 @pytest.mark.parametrize(
     ("leg", "failure", "state"),
     [
-        (Leg.CHECK, "", State.SWITCHING),
-        (Leg.SNAPSHOT, "", State.SWITCHING),
-        (Leg.STOP, "", State.SWITCHING),
-        (Leg.START, "", State.SWITCHING),
-        (Leg.VERIFY, "", State.VERIFYING),
-        (Leg.PROBATION, "", State.PROBATION),
-        (Leg.STOP, "it exited", State.ROLLING_BACK),
-        (Leg.VERIFY, "it exited", State.ROLLING_BACK),
-        (Leg.STRANDED, "it exited", State.STRANDED),
+        (AttemptState.CHECK, "", State.SWITCHING),
+        (AttemptState.SNAPSHOT, "", State.SWITCHING),
+        (AttemptState.STOP, "", State.SWITCHING),
+        (AttemptState.START, "", State.SWITCHING),
+        (AttemptState.VERIFY, "", State.VERIFYING),
+        (AttemptState.PROBATION, "", State.PROBATION),
+        (AttemptState.STOP, "it exited", State.ROLLING_BACK),
+        (AttemptState.VERIFY, "it exited", State.ROLLING_BACK),
+        (AttemptState.STRANDED, "it exited", State.STRANDED),
     ],
 )
 def test_every_leg_comes_back_as_it_was_saved(path, leg, failure, state):
     journal = Journal(order_id=3, attempt=at(leg, failure=failure))
     save_journal(path, journal)
     loaded = load_journal(path)
-    assert (loaded, loaded.state, loaded.message) == (journal, state, failure)
+    assert (loaded, loaded.phase, loaded.message) == (journal, state, failure)
 
 
 def test_only_root_may_read_it_since_the_arguments_can_hold_a_token(path):
@@ -68,7 +69,7 @@ def test_no_field_of_a_stored_journal_is_lost(sample, path):
 def test_a_rollback_of_format_1_can_be_carried_on():
     journal = load_journal(SAMPLES / "journal-1-rolling-back.json")
     attempt = journal.attempt
-    assert (journal.order_id, journal.state, attempt.leg) == (7, State.ROLLING_BACK, Leg.STOP)
+    assert (journal.order_id, journal.phase, attempt.state) == (7, State.ROLLING_BACK, AttemptState.STOP)
     assert (attempt.install.role, attempt.install.binary) == (Role.CONTROLLER_WORKER, "/usr/local/bin/k0s")
     assert attempt.before.kept.binary == "/usr/local/bin/.k0s-agent/k0s.previous"
     assert (attempt.before.migrates, attempt.outgoing.pid) == (True, 2200)
@@ -76,7 +77,7 @@ def test_a_rollback_of_format_1_can_be_carried_on():
 
 def test_an_outcome_of_format_1_can_be_reported():
     journal = load_journal(SAMPLES / "journal-1-rolled-back.json")
-    assert journal.state is State.ROLLED_BACK
+    assert journal.phase is State.ROLLED_BACK
     assert journal.outcome == OrderStatus(7, Outcome.ROLLED_BACK, "5f1c9a0b7d3e2468", "it exited", ("panic",))
 
 
@@ -134,13 +135,13 @@ def test_it_is_written_then_synced_then_renamed_and_then_its_folder_is_synced(pa
 
 def test_a_restore_and_a_local_rollback_of_format_1_can_be_carried_on():
     attempt = load_journal(SAMPLES / "journal-1-restoring.json").attempt
-    assert (attempt.leg, attempt.restore_pending, attempt.hooks) == (
-        Leg.RESTORE,
+    assert (attempt.state, attempt.restore_pending, attempt.hooks) == (
+        AttemptState.RESTORE,
         True,
-        {Leg.AFTER_ROLLBACK: 300},
+        {AttemptState.AFTER_ROLLBACK: 300},
     )
     undone = load_journal(SAMPLES / "journal-1-undone.json")
-    assert (undone.state, undone.outcome.outcome, undone.undone.run) == (
+    assert (undone.phase, undone.outcome.outcome, undone.undone.run) == (
         State.ROLLED_BACK,
         Outcome.SUCCEEDED,
         "k0s/1",

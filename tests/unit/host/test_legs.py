@@ -6,8 +6,8 @@ from msgspec.structs import replace
 from agent.api.errors import AgentError
 from agent.host.decide.legs import decide
 from agent.host.decide.moves import give_up
-from agent.host.state.journal import Leg
-from agent.host.state.switch import Trial
+from agent.host.state.decision import Timers
+from agent.host.state.journal import AttemptState
 from agent.k0s.init.service import ServiceState
 from tests.unit.host.kit import (
     BEFORE,
@@ -27,9 +27,11 @@ from tests.unit.host.kit import (
     table,
 )
 
-FRESH, ASKED, PLACING = Trial(), Trial(stop_asked=BEGAN), Trial(placing=True)
-CHECK, SNAPSHOT, STOP, START = (at(leg) for leg in (Leg.CHECK, Leg.SNAPSHOT, Leg.STOP, Leg.START))
-BACK = at(Leg.STOP, failure="it exited", outgoing=NEW)
+FRESH, ASKED, PLACING = Timers(), Timers(stop_asked=BEGAN), Timers(placing=True)
+CHECK, SNAPSHOT, STOP, START = (
+    at(leg) for leg in (AttemptState.CHECK, AttemptState.SNAPSHOT, AttemptState.STOP, AttemptState.START)
+)
+BACK = at(AttemptState.STOP, failure="it exited", outgoing=NEW)
 RISKY = replace(BACK, before=MIGRATING, backup="/backups/one.tar.gz")
 EDITED = "someone else has changed /usr/local/bin/k0s"
 
@@ -37,7 +39,7 @@ BEFORE_THE_STOP = {
     "checks first": (CHECK, seen(), "Check CHECK"),
     "then stops": (CHECK, seen(result=BEFORE), "Stop"),
     "a migration is backed up": (CHECK, seen(result=MIGRATING), "Snapshot"),
-    "but only once": (at(Leg.CHECK, backup="/b"), seen(result=MIGRATING), "Stop"),
+    "but only once": (at(AttemptState.CHECK, backup="/b"), seen(result=MIGRATING), "Stop"),
     "a failed check": (CHECK, seen(result=AgentError("disk: full")), "Refused"),
     "a slow check": (CHECK, seen(119), "Check CHECK"),
     "a check that hangs": (CHECK, seen(120), "Refused"),
@@ -81,9 +83,9 @@ FORWARD = {
 }
 
 
-@pytest.mark.parametrize(("trial", "facts", "expected"), **table(FORWARD))
-def test_stopping_the_old_k0s(trial, facts, expected):
-    assert gist(decide(STOP, trial, facts)) == expected
+@pytest.mark.parametrize(("timers", "facts", "expected"), **table(FORWARD))
+def test_stopping_the_old_k0s(timers, facts, expected):
+    assert gist(decide(STOP, timers, facts)) == expected
 
 
 def test_the_target_on_disk_under_the_old_process_still_needs_a_restart():
@@ -123,9 +125,9 @@ BACKWARD = {
 }
 
 
-@pytest.mark.parametrize(("attempt", "trial", "facts", "expected"), **table(BACKWARD))
-def test_going_back(attempt, trial, facts, expected):
-    assert gist(decide(attempt, trial, facts)) == expected
+@pytest.mark.parametrize(("attempt", "timers", "facts", "expected"), **table(BACKWARD))
+def test_going_back(attempt, timers, facts, expected):
+    assert gist(decide(attempt, timers, facts)) == expected
 
 
 def test_a_migrated_datastore_strands_the_host_and_names_the_backup():
@@ -140,11 +142,11 @@ def test_a_migrated_datastore_strands_the_host_and_names_the_backup():
 @pytest.mark.parametrize(
     ("attempt", "may_have_migrated"),
     [
-        (at(Leg.STOP), False),
-        (at(Leg.START), False),
-        (at(Leg.START, starts=1), True),
-        (at(Leg.STOP, boots=1), True),
-        (at(Leg.VERIFY), True),
+        (at(AttemptState.STOP), False),
+        (at(AttemptState.START), False),
+        (at(AttemptState.START, starts=1), True),
+        (at(AttemptState.STOP, boots=1), True),
+        (at(AttemptState.VERIFY), True),
     ],
 )
 def test_etcd_is_asked_only_if_the_new_k0s_may_have_run(attempt, may_have_migrated):
@@ -173,7 +175,7 @@ STARTS = {
 @pytest.mark.parametrize(("starts", "facts", "expected"), **table(STARTS))
 def test_starting(starts, facts, expected):
     facts = seen(facts.now - BEGAN, facts.service, facts.process, "new", mishap=facts.mishap)
-    move = decide(at(Leg.START, starts=starts), FRESH, facts)
+    move = decide(at(AttemptState.START, starts=starts), FRESH, facts)
     assert gist(move) == expected
     if expected == "Start START":
         assert move.attempt.starts == starts + 1
@@ -181,10 +183,10 @@ def test_starting(starts, facts, expected):
 
 def test_a_failed_start_keeps_the_exit_status_and_a_failed_rollback_keeps_both():
     failed = ServiceState(active=False, exit="exit status 203")
-    back = decide(at(Leg.START, starts=3), FRESH, seen(0, failed, None, "new")).attempt
+    back = decide(at(AttemptState.START, starts=3), FRESH, seen(0, failed, None, "new")).attempt
     assert (back.failure, back.starts) == ("k0s did not start: exit status 203", 0)
 
-    stranded = decide(replace(back, leg=Leg.START, starts=3), FRESH, seen(0, DOWN)).attempt
+    stranded = decide(replace(back, state=AttemptState.START, starts=3), FRESH, seen(0, DOWN)).attempt
     assert stranded.failure == (
         "k0s did not start: exit status 203; "
         "going back failed too: k0s did not start: the init system gives no reason"
@@ -198,13 +200,13 @@ REBOOTS = {
     "and k0s does not start at boot": (STOP, DOWN, "old", "Refused START"),
     "in the install": (STOP, UP, "mixed", "Stop"),
     "in the start": (START, UP, "new", "Stop"),
-    "on probation": (at(Leg.PROBATION), UP, "new", "Stop"),
-    "for the third time": (at(Leg.VERIFY, boots=2), UP, "new", "Stop"),
-    "for the fourth": (at(Leg.VERIFY, boots=3), UP, "new", "back Stop"),
+    "on probation": (at(AttemptState.PROBATION), UP, "new", "Stop"),
+    "for the third time": (at(AttemptState.VERIFY, boots=2), UP, "new", "Stop"),
+    "for the fourth": (at(AttemptState.VERIFY, boots=3), UP, "new", "back Stop"),
     "going back": (BACK, UP, "new", "back Stop"),
-    "nearly back": (at(Leg.VERIFY, failure="it exited"), UP, "old", "back Stop"),
+    "nearly back": (at(AttemptState.VERIFY, failure="it exited"), UP, "old", "back Stop"),
     "too often going back": (replace(BACK, boots=3), UP, "old", "Stranded"),
-    "stranded": (at(Leg.STRANDED, failure="it exited", boots=9), DOWN, "old", "Stranded"),
+    "stranded": (at(AttemptState.STRANDED, failure="it exited", boots=9), DOWN, "old", "Stranded"),
 }
 
 
@@ -214,4 +216,4 @@ def test_a_reboot(attempt, service, files, expected):
     move = decide(attempt, FRESH, facts)
     assert gist(move) == expected
     if not move.outcome:
-        assert (move.attempt.boot, move.attempt.leg_began, move.attempt.incoming) == (facts.boot, 10, None)
+        assert (move.attempt.boot, move.attempt.state_began, move.attempt.incoming) == (facts.boot, 10, None)

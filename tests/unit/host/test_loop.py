@@ -5,8 +5,7 @@ from unittest.mock import Mock
 
 from agent.api.host import Host, HostSpec, HostStatus, Order, OrderStatus, Outcome, State
 from agent.api.waits import Code
-from agent.host import loop
-from agent.host.act import children, effects
+from agent.host import children, effects, loop
 from agent.host.state.observation import ClusterFacts
 from agent.runtime import paths
 from agent.runtime.config import Config
@@ -18,7 +17,7 @@ def test_a_host_that_meets_a_newer_journal_says_so_and_touches_nothing(monkeypat
     journal.write_text('{"format": 2}')
     monkeypatch.setattr(paths, "JOURNAL_FILE", journal)
     acts = Mock()
-    monkeypatch.setattr(children, "Job", acts.Job)
+    monkeypatch.setattr(children, "RunningTask", acts.Job)
     for name in ("placement", "tidy", "save_journal", "service_for"):
         monkeypatch.setattr(effects, name, getattr(acts, name))
     accepted = OrderStatus(1, Outcome.ACCEPTED, STEP.hash)

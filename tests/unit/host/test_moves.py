@@ -8,16 +8,24 @@ from agent.api.errors import AgentError
 from agent.api.host import Outcome
 from agent.host.decide import legs, localrollback, moves
 from agent.host.decide.moves import AT_REST, MOVES, position
-from agent.host.state.journal import EARLY_LEGS, HOOK_POINTS, Leg
-from agent.host.state.switch import Move, Trial
+from agent.host.state.decision import Timers, Transition
+from agent.host.state.journal import EARLY_STATES, HOOK_POINTS, AttemptState
 from tests import diagram
 from tests.unit.host import kit
 from tests.unit.host.kit import at, seen
 
-_ONLY_BACK = (Leg.BEFORE_ROLLBACK, Leg.RESTORE, Leg.AFTER_ROLLBACK, Leg.STRANDED)
+_ONLY_BACK = (
+    AttemptState.BEFORE_ROLLBACK,
+    AttemptState.RESTORE,
+    AttemptState.AFTER_ROLLBACK,
+    AttemptState.STRANDED,
+)
 _PLACES = [
-    *((leg, "") for leg in Leg if leg not in _ONLY_BACK),
-    *((leg, "it failed") for leg in (*_ONLY_BACK, Leg.STOP, Leg.START, Leg.VERIFY)),
+    *((leg, "") for leg in AttemptState if leg not in _ONLY_BACK),
+    *(
+        (leg, "it failed")
+        for leg in (*_ONLY_BACK, AttemptState.STOP, AttemptState.START, AttemptState.VERIFY)
+    ),
 ]
 _PROCESSES = st.sampled_from([None, kit.OLD, kit.NEW, kit.THIRD])
 
@@ -26,9 +34,11 @@ _PROCESSES = st.sampled_from([None, kit.OLD, kit.NEW, kit.THIRD])
 def attempts(draw):
     leg, failure = draw(st.sampled_from(_PLACES))
     # Hooks are done in order, and those that have run leave the list.
-    done = (Leg.AFTER_DRAIN,) * (leg is not Leg.AFTER_DRAIN) + (Leg.AFTER_SWITCH,) * (leg is Leg.PROBATION)
+    done = (AttemptState.AFTER_DRAIN,) * (leg is not AttemptState.AFTER_DRAIN) + (
+        AttemptState.AFTER_SWITCH,
+    ) * (leg is AttemptState.PROBATION)
     hooks = {*draw(st.sets(st.sampled_from([each for each in HOOK_POINTS if each not in done]))), leg}
-    restoring = bool(failure) and (leg is Leg.RESTORE or draw(st.booleans()))
+    restoring = bool(failure) and (leg is AttemptState.RESTORE or draw(st.booleans()))
     return at(
         leg,
         failure=failure,
@@ -60,14 +70,14 @@ _FACTS = st.builds(
     released=st.booleans(),
 )
 _TRIALS = st.sampled_from(
-    [Trial(), Trial(stop_asked=0), Trial(placing=True), Trial(healthy_since=0), Trial(excused=True)]
+    [Timers(), Timers(stop_asked=0), Timers(placing=True), Timers(healthy_since=0), Timers(excused=True)]
 )
 
 
 @settings(derandomize=True, max_examples=3000, deadline=None, database=None)
 @given(attempts(), _TRIALS, _FACTS)
-def test_whatever_is_seen_the_move_is_in_the_table(attempt, trial, facts):
-    for move in (legs.decide(attempt, trial, facts), localrollback.give_up_now(attempt, trial, facts)):
+def test_whatever_is_seen_the_move_is_in_the_table(attempt, timers, facts):
+    for move in (legs.decide(attempt, timers, facts), localrollback.give_up_now(attempt, timers, facts)):
         assert isinstance(move, AgentError) or moves.allowed(attempt, move, facts) is move
 
 
@@ -77,19 +87,28 @@ def test_the_table_has_every_position_and_each_can_be_reached():
 
 
 def test_nothing_leads_from_a_rollback_to_success():
-    reached, due = set(), [moves.STOP_NEW, Leg.BEFORE_ROLLBACK]
+    reached, due = set(), [moves.STOP_NEW, AttemptState.BEFORE_ROLLBACK]
     while due:
         reached.add(here := due.pop())
         due += MOVES.get(here, {}).keys() - reached
-    assert not reached & {Outcome.SUCCEEDED, Leg.STOP, Leg.START, Leg.PROBATION, *EARLY_LEGS}
+    assert not reached & {
+        Outcome.SUCCEEDED,
+        AttemptState.STOP,
+        AttemptState.START,
+        AttemptState.PROBATION,
+        *EARLY_STATES,
+    }
 
 
 def test_a_move_that_the_table_lacks_is_not_made():
-    early, stopped = at(Leg.CHECK), at(Leg.STOP)
-    assert moves.allowed(early, Move(replace(early, leg=Leg.START)), seen()).outcome is Outcome.FAILED
+    early, stopped = at(AttemptState.CHECK), at(AttemptState.STOP)
+    assert (
+        moves.allowed(early, Transition(replace(early, state=AttemptState.START)), seen()).outcome
+        is Outcome.FAILED
+    )
 
-    move = moves.allowed(stopped, Move(stopped, outcome=Outcome.SUCCEEDED), seen())
-    assert (move.outcome, move.attempt.leg) == (None, Leg.STRANDED)
+    move = moves.allowed(stopped, Transition(stopped, outcome=Outcome.SUCCEEDED), seen())
+    assert (move.outcome, move.attempt.state) == (None, AttemptState.STRANDED)
     assert "may not go from Stop to Succeeded" in move.attempt.failure
 
 

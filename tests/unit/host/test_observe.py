@@ -7,9 +7,9 @@ import pytest
 from msgspec.structs import replace
 
 from agent.host import facts as switch
-from agent.host.act.placement import Kept
 from agent.host.clock import this_boot
-from agent.host.state.journal import Leg
+from agent.host.state.journal import AttemptState
+from agent.host.state.values import Kept
 from tests.unit.host.kit import BEFORE, DOWN, INSTALL, STAGED, at
 
 
@@ -34,7 +34,7 @@ def look(tmp_path, monkeypatch):
         monkeypatch.setattr(switch, "find_install", lambda: replace(install, **edit))
         kept = Kept(sha256("old"), "", sha256("old") if had_config else "")
         attempt = at(
-            Leg.STOP,
+            AttemptState.STOP,
             boot=this_boot(),
             install=install,
             staged=replace(STAGED, sha256=sha256("new")),

@@ -4,13 +4,13 @@ import pytest
 
 from agent.api.host import Host, HostSpec, HostStatus, Order, OrderStatus, Outcome, State
 from agent.host.decide.orders import Answer, answer, order_status, released
-from agent.host.state.journal import Journal, Leg
+from agent.host.state.journal import AttemptState, Journal
 from tests.unit.host.kit import STEP, at, table
 
 OPEN, CLOSED = Order(2, False, STEP.hash), Order(2, True, STEP.hash)
 EARLIER = OrderStatus(1, Outcome.SUCCEEDED, "step-0")
 ACCEPTED, SUCCEEDED = (OrderStatus(2, each, STEP.hash) for each in (Outcome.ACCEPTED, Outcome.SUCCEEDED))
-IDLE, BUSY = Journal(order_id=1, outcome=EARLIER), Journal(order_id=2, attempt=at(Leg.VERIFY))
+IDLE, BUSY = Journal(order_id=1, outcome=EARLIER), Journal(order_id=2, attempt=at(AttemptState.VERIFY))
 DONE = Journal(order_id=2, outcome=SUCCEEDED)
 
 
@@ -56,13 +56,13 @@ STATUSES = {
     "with no API server": (None, BUSY, False, ACCEPTED),
     "a rollback is no outcome yet": (
         host(stored=ACCEPTED),
-        troubled(Leg.VERIFY),
+        troubled(AttemptState.VERIFY),
         False,
         OrderStatus(2, Outcome.ACCEPTED, STEP.hash, "it exited", ("panic",)),
     ),
     "stranded": (
         host(stored=ACCEPTED),
-        troubled(Leg.STRANDED),
+        troubled(AttemptState.STRANDED),
         False,
         OrderStatus(2, Outcome.STRANDED, STEP.hash, "it exited", ("panic",)),
     ),

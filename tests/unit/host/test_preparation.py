@@ -9,7 +9,7 @@ from agent.api.waits import Code
 from agent.host.state import tasks
 from agent.host.state.journal import Journal
 from agent.host.state.observation import Files, K0s, Running
-from agent.host.state.preflight import Preflight
+from agent.host.state.tasks import Preflight
 from agent.host.state.values import StagedBundle
 from tests.unit.host.kit import INSTALL, NEW, OLD, STAGED, STEP
 from tests.unit.host.passes import Passes

@@ -12,7 +12,7 @@ from agent.host import facts as switch
 from agent.host.clock import this_boot
 from agent.host.decide import draft
 from agent.host.health import Evidence, monitor
-from agent.host.state.journal import Journal, Leg
+from agent.host.state.journal import AttemptState, Journal
 from agent.host.state.observation import K0s
 from tests.unit.host.kit import INSTALL, NEW, RESPAWNING, STEP, UP, at, seen
 from tests.unit.host.passes import RUNS, Passes
@@ -40,7 +40,7 @@ def rig(monkeypatch):
     # A probe that has an answer is waited for, however busy the machine is.
     monkeypatch.setattr(monitor, "ends_within", lambda future, _: rig.waits and future.result() is not None)
     observer = switch.Observer(None)
-    attempt = at(Leg.PROBATION, boot=this_boot(), install=replace(INSTALL, role=Role.CONTROLLER))
+    attempt = at(AttemptState.PROBATION, boot=this_boot(), install=replace(INSTALL, role=Role.CONTROLLER))
 
     def facts(*answers, **changes):
         rig.waits, rig.answers = bool(answers), list(answers)
@@ -74,7 +74,7 @@ def test_an_exit_is_seen_while_a_probe_hangs(rig):
 
 
 def test_a_log_that_cannot_be_read_holds_up_no_rollback(rig):
-    assert rig.facts(leg=Leg.BEFORE_ROLLBACK, failure="it exited").log == ()
+    assert rig.facts(state=AttemptState.BEFORE_ROLLBACK, failure="it exited").log == ()
 
 
 def test_a_probe_that_raises_is_a_problem():
@@ -97,7 +97,9 @@ def test_the_monitor_gives_its_last_look_while_the_next_hangs(rig):
 
 def on_probation(agent, facts, **more):
     agent.now = facts.now
-    return agent.once(None, journal=Journal(order_id=1, attempt=at(Leg.PROBATION)), facts=facts, **more)
+    return agent.once(
+        None, journal=Journal(order_id=1, attempt=at(AttemptState.PROBATION)), facts=facts, **more
+    )
 
 
 def test_probation_does_not_end_while_a_probe_is_under_way():
@@ -134,5 +136,5 @@ def test_a_host_whose_look_at_k0s_hangs_stops_saying_that_it_is_healthy():
 
 
 def test_a_probation_of_any_length_has_a_deadline_that_can_be_written():
-    journal = Journal(order_id=1, attempt=at(Leg.PROBATION, probation=1e300))
+    journal = Journal(order_id=1, attempt=at(AttemptState.PROBATION, probation=1e300))
     assert Passes().once(None, journal=journal, facts=seen(0, process=NEW)).status.wait.deadline

@@ -28,11 +28,11 @@ from agent.host.checks import reboot
 from agent.host.checks.context import Context
 from agent.host.decide import legs, moves, records
 from agent.host.health import node
-from agent.host.state.journal import Journal, Leg, PostponedReboot
+from agent.host.state.decision import Timers
+from agent.host.state.journal import AttemptState, Journal, PostponedReboot
 from agent.host.state.observation import Files
-from agent.host.state.preflight import Preflight
-from agent.host.state.switch import Trial
-from agent.k0s.etcd import EtcdMember as EtcdMember
+from agent.host.state.tasks import Preflight
+from agent.k0s.install import EtcdMember as EtcdMember
 from agent.rollout.cluster.snapshot import Member
 from agent.rollout.executor import readiness
 from agent.rollout.report.notes import standing_warnings
@@ -127,19 +127,23 @@ def test_a_reboot_that_has_become_due_since_a_sparing_drain_waits_for_another_dr
 
 
 LATE = {
-    "a hook has started apt": (Leg.CHECK, seen(reboot_blockers=DPKG), "Check waits:RebootBlocked"),
-    "apt goes on": (Leg.CHECK, seen(60, reboot_blockers=DPKG), "Refused"),
-    "apt starts during the preflight": (Leg.CHECK, seen(reboot_blockers=DPKG, result=BEFORE), "Refused"),
-    "apt starts before the stop": (Leg.STOP, seen(process=OLD, reboot_blockers=DPKG), "Refused"),
-    "k0s still runs": (Leg.REBOOT, seen(process=OLD, files="both", result=BLOCKED), "Refused"),
-    "k0s has been stopped": (Leg.REBOOT, seen(service=DOWN, files="new", result=BLOCKED), "Start"),
+    "a hook has started apt": (AttemptState.CHECK, seen(reboot_blockers=DPKG), "Check waits:RebootBlocked"),
+    "apt goes on": (AttemptState.CHECK, seen(60, reboot_blockers=DPKG), "Refused"),
+    "apt starts during the preflight": (
+        AttemptState.CHECK,
+        seen(reboot_blockers=DPKG, result=BEFORE),
+        "Refused",
+    ),
+    "apt starts before the stop": (AttemptState.STOP, seen(process=OLD, reboot_blockers=DPKG), "Refused"),
+    "k0s still runs": (AttemptState.REBOOT, seen(process=OLD, files="both", result=BLOCKED), "Refused"),
+    "k0s has been stopped": (AttemptState.REBOOT, seen(service=DOWN, files="new", result=BLOCKED), "Start"),
 }
 
 
 @pytest.mark.parametrize(("leg", "facts", "leads_to"), **table(LATE))
 def test_a_blocker_that_comes_after_the_drain_stops_the_reboot_and_counts_as_no_refusal(leg, facts, leads_to):
     attempt = at(leg, reboot=REBOOT)
-    move = moves.allowed(attempt, legs.decide(attempt, Trial(), facts), facts)
+    move = moves.allowed(attempt, legs.decide(attempt, Timers(), facts), facts)
 
     assert gist(move) == leads_to
     if outcome := records.moved(Journal(), move).outcome:
@@ -147,11 +151,15 @@ def test_a_blocker_that_comes_after_the_drain_stops_the_reboot_and_counts_as_no_
         assert not outcome.counts_as_refusal
 
 
-@pytest.mark.parametrize(("put_off", "counts"), [(BLOCKED, False), (PostponedReboot("c2 is down"), True)])
-def test_a_new_version_whose_reboot_was_put_off_is_no_success_so_the_reboot_stays_due(put_off, counts):
-    attempt = at(Leg.VERIFY, reboot=REBOOT, put_off=put_off, probation=0)
+@pytest.mark.parametrize(
+    ("postponed_reboot", "counts"), [(BLOCKED, False), (PostponedReboot("c2 is down"), True)]
+)
+def test_a_new_version_whose_reboot_was_put_off_is_no_success_so_the_reboot_stays_due(
+    postponed_reboot, counts
+):
+    attempt = at(AttemptState.VERIFY, reboot=REBOOT, postponed_reboot=postponed_reboot, probation=0)
 
-    outcome = records.moved(Journal(), legs.decide(attempt, Trial(), seen(process=NEW, files="new"))).outcome
+    outcome = records.moved(Journal(), legs.decide(attempt, Timers(), seen(process=NEW, files="new"))).outcome
 
     assert (outcome.outcome, outcome.counts_as_refusal) == (Outcome.REFUSED, counts)
 
@@ -177,7 +185,7 @@ def last_moment(monkeypatch):
     monkeypatch.setattr(Context, "ask_each", lambda _, urls, ask: {url: url in world.unready for url in urls})
     before = replace(BEFORE, other_etcd_members=(EtcdMember("c2", "2", ""), EtcdMember("c3", "3", "")))
     install = replace(INSTALL, role=Role.CONTROLLER_WORKER)
-    attempt = at(Leg.REBOOT, reboot=RebootSettings(("true",)), install=install, before=before)
+    attempt = at(AttemptState.REBOOT, reboot=RebootSettings(("true",)), install=install, before=before)
     world.go = lambda: reboot.reboot_if_safe(attempt, ("own", "c2", "c3"))
     return world
 
@@ -227,7 +235,7 @@ def test_a_host_under_another_name_is_told_to_restore_its_name(monkeypatch):
 
     error = node.renamed(INSTALL, "w1")
     facts = seen(process=NEW, problem=error.cause, remedy=error.remedy)
-    hold = legs.decide(at(Leg.STRANDED, incoming=NEW, failure=error.cause), Trial(), facts).hold
+    hold = legs.decide(at(AttemptState.STRANDED, incoming=NEW, failure=error.cause), Timers(), facts).wait
 
     assert "back to w1" in hold.remedy and "binary" not in hold.remedy
 

@@ -10,18 +10,17 @@ from agent.api.waits import Code, Wait
 from agent.host.decide import orders, records
 from agent.host.decide.draft import Draft
 from agent.host.decide.status import Preparing, status_of
-from agent.host.state.journal import Journal, Leg, Undone
-from agent.host.state.memory import Memory
+from agent.host.state.decision import Memory, TimedWait, Transition
+from agent.host.state.journal import AttemptState, Journal, Undone
 from agent.host.state.observation import ClusterFacts, Observation
-from agent.host.state.switch import Hold, Move
 from agent.runtime.config import Config
 from tests.unit.host.kit import STEP, at
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 UPGRADED = Journal(order_id=3, outcome=OrderStatus(3, Outcome.SUCCEEDED, STEP.hash, "it is healthy"))
-LOCAL = at(Leg.STOP, failure="asked", local=True, asked=True)
+LOCAL = at(AttemptState.STOP, failure="asked", local=True, asked=True)
 GOING_BACK = records.begun_locally(UPGRADED, LOCAL)
-BACK = records.moved(GOING_BACK, Move(LOCAL, outcome=Outcome.ROLLED_BACK, message="the old one runs"))
+BACK = records.moved(GOING_BACK, Transition(LOCAL, outcome=Outcome.ROLLED_BACK, message="the old one runs"))
 READY = Preparing(State.PREPARED, Wait(Code.TURN, "ready", ""), StepStatus(STEP.hash))
 
 
@@ -50,7 +49,7 @@ def test_it_holds_for_every_step_of_the_run_that_the_host_hears_of_first_and_for
 
     assert not status(retried, bound).step.fault
     freed = orders.caught_up(retried, bound)
-    assert freed.state is State.IDLE and orders.may_prepare(retried, freed)
+    assert freed.phase is State.IDLE and orders.may_prepare(retried, freed)
 
 
 def test_with_no_step_it_is_shown_and_does_not_halt_an_upgrade_that_is_made_anew():
@@ -62,7 +61,7 @@ def test_with_no_step_it_is_shown_and_does_not_halt_an_upgrade_that_is_made_anew
 
 def test_refusing_an_order_does_not_forget_it():
     journal = records.refused(BACK, Order(4, False, STEP.hash), "not ready")
-    assert (journal.order_id, journal.state, journal.undone) == (
+    assert (journal.order_id, journal.phase, journal.undone) == (
         4,
         State.ROLLED_BACK,
         Undone("the old one runs"),
@@ -70,6 +69,6 @@ def test_refusing_an_order_does_not_forget_it():
 
 
 def test_a_host_stays_prepared_while_its_before_drain_hooks_run_and_says_until_when():
-    said = status(given(), Journal(), preparing=READY, drain_hold=Hold(Code.HOOK, "running", "", 160))
+    said = status(given(), Journal(), preparing=READY, drain_wait=TimedWait(Code.HOOK, "running", "", 160))
     assert (said.phase, said.wait.code) == (State.PREPARED, Code.HOOK)
     assert (said.wait.deadline - NOW).total_seconds() == 60

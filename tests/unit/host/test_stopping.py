@@ -4,53 +4,53 @@ import pytest
 from msgspec.structs import replace
 
 from agent.host.decide.legs import decide
-from agent.host.state.journal import Leg
-from agent.host.state.switch import Trial
+from agent.host.state.decision import Timers
+from agent.host.state.journal import AttemptState
 from tests.unit.host.kit import BEGAN, DOWN, MIGRATING, NEW, RESPAWNING, THIRD, at, gist, seen, table
 
 LEFT = {"service": DOWN, "leftovers": {THIRD: "etcd"}}
-ASKED = Trial(stop_asked=BEGAN, leftovers_asked=BEGAN)
+ASKED = Timers(stop_asked=BEGAN, leftovers_asked=BEGAN)
 LONE = replace(MIGRATING, etcd_peers=("c1",), etcd_data="/data/etcd")
-BACK = at(Leg.STOP, before=LONE, failure="it exited", outgoing=NEW)
+BACK = at(AttemptState.STOP, before=LONE, failure="it exited", outgoing=NEW)
 RESTORING = replace(BACK, restoring=True, backup="/backup")
 
 CASES = {
-    "no file changes beside them": (at(Leg.STOP), Trial(), seen(**LEFT), "Stop TERMINATE"),
-    "nor is k0s started": (at(Leg.STOP), Trial(), seen(files="new", **LEFT), "Stop TERMINATE"),
-    "nor a backup restored": (RESTORING, Trial(), seen(**LEFT), "back Stop TERMINATE"),
-    "even in that leg": (replace(RESTORING, leg=Leg.RESTORE), Trial(), seen(**LEFT), "back Stop"),
+    "no file changes beside them": (at(AttemptState.STOP), Timers(), seen(**LEFT), "Stop TERMINATE"),
+    "nor is k0s started": (at(AttemptState.STOP), Timers(), seen(files="new", **LEFT), "Stop TERMINATE"),
+    "nor a backup restored": (RESTORING, Timers(), seen(**LEFT), "back Stop TERMINATE"),
+    "even in that leg": (replace(RESTORING, state=AttemptState.RESTORE), Timers(), seen(**LEFT), "back Stop"),
     "the respawns are ended first": (
-        at(Leg.STOP),
-        Trial(),
+        at(AttemptState.STOP),
+        Timers(),
         seen(**LEFT | {"service": RESPAWNING}),
         "Stop STOP",
     ),
-    "they get time": (at(Leg.STOP), ASKED, seen(9, **LEFT), "Stop waits:Stopping"),
-    "and are killed": (at(Leg.STOP), ASKED, seen(10, **LEFT), "Stop KILL"),
-    "one that outlives that strands": (at(Leg.STOP), ASKED, seen(40, **LEFT), "Stranded START"),
+    "they get time": (at(AttemptState.STOP), ASKED, seen(9, **LEFT), "Stop waits:Stopping"),
+    "and are killed": (at(AttemptState.STOP), ASKED, seen(10, **LEFT), "Stop KILL"),
+    "one that outlives that strands": (at(AttemptState.STOP), ASKED, seen(40, **LEFT), "Stranded START"),
     "unmigrated files go back": (
         BACK,
-        Trial(),
+        Timers(),
         seen(service=DOWN, files="new", datastore="3.5.0"),
         "back Stop RESTORE",
     ),
     "a silent etcd gets time": (
         BACK,
-        Trial(),
+        Timers(),
         seen(29, process=NEW, files="new"),
         "back Stop waits:Stopping",
     ),
-    "and is then stopped for a look": (BACK, Trial(), seen(30, process=NEW, files="new"), "back Stop STOP"),
+    "and is then stopped for a look": (BACK, Timers(), seen(30, process=NEW, files="new"), "back Stop STOP"),
     "unless it has peers": (
         replace(BACK, before=MIGRATING),
-        Trial(),
+        Timers(),
         seen(30, process=NEW, files="new"),
         "Stranded",
     ),
-    "files that do not say strand": (BACK, Trial(), seen(30, service=DOWN, files="new"), "Stranded START"),
+    "files that do not say strand": (BACK, Timers(), seen(30, service=DOWN, files="new"), "Stranded START"),
 }
 
 
-@pytest.mark.parametrize(("attempt", "trial", "facts", "expected"), **table(CASES))
-def test_nothing_of_k0s_runs_when_its_files_or_its_data_are_touched(attempt, trial, facts, expected):
-    assert gist(decide(attempt, trial, facts)) == expected
+@pytest.mark.parametrize(("attempt", "timers", "facts", "expected"), **table(CASES))
+def test_nothing_of_k0s_runs_when_its_files_or_its_data_are_touched(attempt, timers, facts, expected):
+    assert gist(decide(attempt, timers, facts)) == expected

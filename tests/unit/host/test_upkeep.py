@@ -11,12 +11,11 @@ from agent.api.configpatch import REMOVED, merged
 from agent.api.errors import AgentError
 from agent.api.host import RebootStep, RestartStep, Upkeep
 from agent.api.profiles import lacking, undoing
-from agent.host import reboots
-from agent.host.act import children
+from agent.host import children, reboots
 from agent.host.decide import legs
 from agent.host.state import tasks
-from agent.host.state.journal import Leg
-from agent.host.state.switch import Trial
+from agent.host.state.decision import Timers
+from agent.host.state.journal import AttemptState
 from agent.runtime.config import RebootSettings
 from tests.unit.host.kit import BEGAN, DOWN, NEW, OLD, at, gist, seen
 
@@ -48,28 +47,32 @@ def test_what_is_not_known_is_never_taken_for_done(step, upkeep, due):
 @pytest.mark.parametrize(
     ("attempt", "facts", "leads_to"),
     [
-        (at(Leg.STOP, reboot=REBOOT), seen(process=OLD, files="both"), "Reboot"),
-        (at(Leg.STOP, reboot=REBOOT), seen(process=OLD), "Stop STOP"),
-        (at(Leg.STOP, reboot=REBOOT), seen(service=DOWN, files="new"), "Reboot"),
-        (at(Leg.STOP, reboot=REBOOT, rebooted=True), seen(process=NEW, files="new"), "Start"),
-        (at(Leg.REBOOT, reboot=REBOOT), seen(files="new"), "Reboot REBOOT"),
-        (at(Leg.REBOOT, reboot=REBOOT), seen(files="new", boot="second"), "Stop"),
-        (at(Leg.REBOOT, reboot=REBOOT), seen(300, files="new"), "Start"),
-        (at(Leg.REBOOT, reboot=REBOOT), seen(files="new", result=AgentError("inhibited")), "Start"),
-        (at(Leg.REBOOT, reboot=REBOOT), seen(files="new", released=True), "Start"),
-        (at(Leg.REBOOT, reboot=REBOOT), seen(files="new", shutting_down=True), "Reboot waits:Rebooting"),
+        (at(AttemptState.STOP, reboot=REBOOT), seen(process=OLD, files="both"), "Reboot"),
+        (at(AttemptState.STOP, reboot=REBOOT), seen(process=OLD), "Stop STOP"),
+        (at(AttemptState.STOP, reboot=REBOOT), seen(service=DOWN, files="new"), "Reboot"),
+        (at(AttemptState.STOP, reboot=REBOOT, rebooted=True), seen(process=NEW, files="new"), "Start"),
+        (at(AttemptState.REBOOT, reboot=REBOOT), seen(files="new"), "Reboot REBOOT"),
+        (at(AttemptState.REBOOT, reboot=REBOOT), seen(files="new", boot="second"), "Stop"),
+        (at(AttemptState.REBOOT, reboot=REBOOT), seen(300, files="new"), "Start"),
+        (at(AttemptState.REBOOT, reboot=REBOOT), seen(files="new", result=AgentError("inhibited")), "Start"),
+        (at(AttemptState.REBOOT, reboot=REBOOT), seen(files="new", released=True), "Start"),
+        (
+            at(AttemptState.REBOOT, reboot=REBOOT),
+            seen(files="new", shutting_down=True),
+            "Reboot waits:Rebooting",
+        ),
     ],
 )
 def test_a_host_reboots_once_with_its_new_files_in_place(attempt, facts, leads_to):
-    assert gist(legs.decide(attempt, Trial(), facts)) == leads_to
+    assert gist(legs.decide(attempt, Timers(), facts)) == leads_to
 
 
 def test_a_release_does_not_start_k0s_on_a_host_that_has_been_told_to_go_down():
     move = legs.decide(
-        at(Leg.REBOOT, reboot=REBOOT), Trial(stop_asked=BEGAN), seen(files="new", released=True)
+        at(AttemptState.REBOOT, reboot=REBOOT), Timers(stop_asked=BEGAN), seen(files="new", released=True)
     )
 
-    assert move.attempt.leg is Leg.REBOOT
+    assert move.attempt.state is AttemptState.REBOOT
 
 
 def test_every_task_that_a_decision_can_ask_for_has_a_result():

@@ -4,14 +4,14 @@ import pytest
 from msgspec.structs import replace
 
 from agent.host.decide.legs import decide
-from agent.host.state.journal import Leg
-from agent.host.state.switch import Trial
+from agent.host.state.decision import Timers
+from agent.host.state.journal import AttemptState
 from tests.unit.host.kit import BEGAN, DOWN, NEW, RESPAWNING, STARTING, THIRD, UP, at, gist, seen, table
 
-VERIFY, PROBATION = at(Leg.VERIFY), at(Leg.PROBATION)
-UNSEEN = at(Leg.VERIFY, incoming=None)
-BACK = at(Leg.VERIFY, failure="it exited")
-STRANDED = at(Leg.STRANDED, failure="it exited", incoming=NEW)
+VERIFY, PROBATION = at(AttemptState.VERIFY), at(AttemptState.PROBATION)
+UNSEEN = at(AttemptState.VERIFY, incoming=None)
+BACK = at(AttemptState.VERIFY, failure="it exited")
+STRANDED = at(AttemptState.STRANDED, failure="it exited", incoming=NEW)
 VERIFYING, ON_PROBATION, NO_API = "Verify waits:Verifying", "Probation waits:Probation", "Verify waits:NoApi"
 WAITING = "Stranded waits:Stranded"
 
@@ -45,10 +45,10 @@ def gone(after, service=RESPAWNING, **more):
 
 
 def last_move(attempt, history):
-    trial = Trial()
+    timers = Timers()
     for facts in history:
-        move = decide(attempt, trial, facts)
-        attempt, trial = move.attempt, move.trial
+        move = decide(attempt, timers, facts)
+        attempt, timers = move.attempt, move.timers
     return move
 
 
@@ -161,11 +161,11 @@ def test_a_rollback_says_why_and_what_runs():
     [([ill(0), ill(7)], 300), ([cut_off(0), cut_off(7)], 900), ([ill(0), well(10), well(17)], 100)],
 )
 def test_a_deadline_does_not_move_while_the_wait_lasts(history, deadline):
-    assert last_move(VERIFY, history).hold.deadline == BEGAN + deadline
+    assert last_move(VERIFY, history).wait.deadline == BEGAN + deadline
 
 
 def test_a_stranded_host_names_the_old_binary_and_the_way_out():
-    hold = last_move(STRANDED, [ill(0)]).hold
+    hold = last_move(STRANDED, [ill(0)]).wait
     assert hold.reason == "it exited"
     assert "/nonexistent/previous" in hold.remedy
     assert "`agentctl release w1`" in hold.remedy

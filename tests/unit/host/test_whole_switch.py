@@ -8,7 +8,7 @@ from agent.api.errors import AgentError
 from agent.api.host import Host, HostSpec, Outcome, State, Step
 from agent.api.waits import Code
 from agent.host.decide.legs import MOST_BOOTS
-from agent.host.state.journal import HOOK_POINTS, Leg
+from agent.host.state.journal import HOOK_POINTS, AttemptState
 from tests.unit.host.model import GOOD, HOOK_TIMEOUT, NEVER, OLD_FILES, PROBATION, Model, Release
 
 CRASHES, ILL = Release(exits_after=2), Release(healthy_after=NEVER)
@@ -50,7 +50,7 @@ def live_through(mishaps, **layout):
         for rounds, mishap in mishaps:
             for _ in range(rounds):
                 host.round()
-                if host.journal.state is State.STRANDED or not host.journal.attempt:
+                if host.journal.phase is State.STRANDED or not host.journal.attempt:
                     return judge(host, mishaps)
             MISHAPS[mishap](host)
         host.disk_full = False
@@ -72,7 +72,7 @@ def judge(host, mishaps):
         assert host.healthy
         assert ("are lost" in host.journal.message) == bool(host.restores)
     elif outcome is Outcome.STRANDED:
-        assert host.journal.state is State.STRANDED
+        assert host.journal.phase is State.STRANDED
         stuck = host.old != GOOD or not host.new.killable or host.boots > MOST_BOOTS
         assert stuck or (host.migration == "lone" and not host.may_restore), host.journal.message
     else:
@@ -136,7 +136,7 @@ def test_a_rollback_keeps_the_log_of_the_k0s_that_failed_and_frees_the_reserve(m
 
     host.host = Host(spec=HostSpec(step=Step("step-2", "k0s", 2)))
     host.round()
-    assert (host.journal.state, host.journal.outcome) == (State.IDLE, journal.outcome)
+    assert (host.journal.phase, host.journal.outcome) == (State.IDLE, journal.outcome)
 
 
 def test_a_failed_write_stops_progress_before_k0s_is_touched(monkeypatch):
@@ -152,7 +152,7 @@ def test_a_failed_write_stops_progress_before_k0s_is_touched(monkeypatch):
     assert host.stops == 0
 
 
-@pytest.mark.parametrize("leg", [Leg.STOP, Leg.START, Leg.VERIFY])
+@pytest.mark.parametrize("leg", [AttemptState.STOP, AttemptState.START, AttemptState.VERIFY])
 def test_a_failed_write_never_stops_a_rollback_but_only_what_is_saved_is_reported(monkeypatch, leg):
     host = Model(new_files=("new", "old")).attach(monkeypatch).begin()
     host.run_to(leg)
@@ -160,20 +160,20 @@ def test_a_failed_write_never_stops_a_rollback_but_only_what_is_saved_is_reporte
     assert "No space left" in host.run_out().message
     assert (host.runs, host.healthy) == (OLD_FILES, True)
     host.round()
-    assert host.journal.attempt.leg is leg
-    assert (host.status.phase, host.status.wait.code) == (host.journal.state, Code.JOURNAL_FAULT)
+    assert host.journal.attempt.state is leg
+    assert (host.status.phase, host.status.wait.code) == (host.journal.phase, Code.JOURNAL_FAULT)
 
     host.disk_full = False
     host.round()
     host.round()
-    assert (host.status.phase, host.journal.state) == (State.ROLLED_BACK, State.ROLLED_BACK)
+    assert (host.status.phase, host.journal.phase) == (State.ROLLED_BACK, State.ROLLED_BACK)
 
 
 def test_a_full_disk_does_not_make_the_agent_start_a_migration(monkeypatch):
     host = Model(new_files=("new", "old"), migration="lone").attach(monkeypatch).begin()
-    host.run_to(Leg.STOP)
+    host.run_to(AttemptState.STOP)
     host.disk_full = True
-    assert host.run_out().state is State.ROLLED_BACK
+    assert host.run_out().phase is State.ROLLED_BACK
     assert host.etcd == "3.5.0"
 
 
@@ -204,7 +204,7 @@ def test_a_silent_init_system_is_a_wait_with_a_deadline_that_stands(monkeypatch)
     host.facts = silent
     for _ in range(3):
         host.round()
-        assert (host.status.wait.code, host.loop._memory.switch.hold.deadline) == (Code.K0S_DOWN, 130)
+        assert (host.status.wait.code, host.loop._memory.attempt.wait.deadline) == (Code.K0S_DOWN, 130)
 
 
 @pytest.mark.parametrize("mishap", [each for each in MISHAPS if each != "disk freed"])
@@ -264,15 +264,15 @@ def test_a_failed_after_switch_hook_halts_and_keeps_the_healthy_k0s(monkeypatch,
 def test_a_k0s_that_exits_under_its_after_switch_hook_is_rolled_back_without_waiting(monkeypatch):
     host = Model(new=Release(exits_after=8), hooks={"after-switch": "hang"}).attach(monkeypatch).begin()
     began = host.now
-    assert host.run_out().state is State.ROLLED_BACK
+    assert host.run_out().phase is State.ROLLED_BACK
     assert host.hooks_run and host.now - began < HOOK_TIMEOUT
 
 
 def test_a_hung_rollback_hook_costs_its_timeout_however_often_the_agent_crashes(monkeypatch):
     host = Model(new=ILL, hooks={"before-rollback": "hang"}).attach(monkeypatch).begin()
-    host.run_to(Leg.BEFORE_ROLLBACK)
+    host.run_to(AttemptState.BEFORE_ROLLBACK)
     began = host.now
-    while host.journal.attempt.leg is Leg.BEFORE_ROLLBACK:
+    while host.journal.attempt.state is AttemptState.BEFORE_ROLLBACK:
         host.round()
         host.restart_agent()
     assert host.now - began == HOOK_TIMEOUT
@@ -297,7 +297,7 @@ def test_asked_at_any_round_a_switch_ends_on_the_old_k0s(monkeypatch):
 
 def test_asking_is_refused_past_the_point_of_no_return_and_the_switch_goes_on(monkeypatch):
     host = Model(migration="lone", may_restore=True).attach(monkeypatch).begin()
-    host.run_to(Leg.PROBATION)
+    host.run_to(AttemptState.PROBATION)
     reply = host.ask_to_go_back()
     assert reply.refused and "etcd has moved to 3.6.0" in reply.message
     assert host.run_out().outcome.outcome is Outcome.SUCCEEDED
@@ -305,7 +305,7 @@ def test_asking_is_refused_past_the_point_of_no_return_and_the_switch_goes_on(mo
 
 def test_asking_leads_out_of_stranded_once_the_old_k0s_can_run(monkeypatch):
     host = Model(new=CRASHES, old=CRASHES).attach(monkeypatch).begin()
-    assert host.run_out().state is State.STRANDED
+    assert host.run_out().phase is State.STRANDED
     host.old = GOOD
     host.ask_to_go_back()
     assert (host.run_out().outcome.outcome, host.healthy) == (Outcome.ROLLED_BACK, True)
@@ -322,7 +322,7 @@ def test_a_local_rollback_survives_any_mishap_and_leaves_the_order_as_it_was(mon
             host.round()
         MISHAPS[mishap](host)
         journal = host.run_out()
-        assert (journal.state, journal.rollbacks, host.runs) == (State.ROLLED_BACK, 1, OLD_FILES)
+        assert (journal.phase, journal.rollbacks, host.runs) == (State.ROLLED_BACK, 1, OLD_FILES)
         assert (journal.order_id, journal.outcome) == (1, upgraded.outcome)
         assert "v1.33.8+k0s.1 is running again." in journal.message
 
@@ -337,7 +337,7 @@ def test_a_local_rollback_that_cannot_be_journalled_is_refused(monkeypatch):
 
 def test_an_agent_whose_config_is_broken_still_rolls_back_and_then_says_what_is_wrong(monkeypatch):
     host = Model(new=ILL).attach(monkeypatch).begin()
-    host.run_to(Leg.VERIFY)
+    host.run_to(AttemptState.VERIFY)
     host.config_fault = AgentError("config.yaml has an unknown field")
     host.restart_agent()
 

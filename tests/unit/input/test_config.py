@@ -5,7 +5,8 @@ import pytest
 from agent.api.errors import BadInput
 from agent.cli.service import main
 from agent.runtime import paths
-from agent.runtime.config import Config, Credential, Downloads, Metrics, Proxy, Tls, load_config
+from agent.runtime.config import Config, Credential, Downloads, Metrics, Proxy, Tls
+from agent.runtime.configloader import load_config
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@
 import pytest
 
 from agent.api.configpatch import same
-from agent.host.act.configfile import patched_text
-from agent.host.act.configfile.edit import edited
+from agent.host.files.k0sconfig import patched_text
+from agent.host.files.yamledit import edited
 from agent.runtime.documents import convert, load_documents, load_written, read_text
 
 

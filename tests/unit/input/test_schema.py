@@ -7,7 +7,8 @@ from msgspec import inspect
 from agent.api.schema import crds, write_crds
 from agent.api.upgrade import UpgradeSpec, UpgradeStatus
 from agent.cli.manifests import load_manifests
-from agent.runtime.config import Config, load_config
+from agent.runtime.config import Config
+from agent.runtime.configloader import load_config
 from agent.runtime.documents import load_documents
 
 ROOT = Path(__file__).parents[3]

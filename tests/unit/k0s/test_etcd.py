@@ -9,7 +9,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from agent.k0s import etcd
-from agent.k0s.etcd import EtcdMember, EtcdView, cluster_version, etcd_view, silent_peers
+from agent.k0s.etcd import EtcdView, cluster_version, etcd_view, silent_peers
+from agent.k0s.install import EtcdMember
 
 MEMBERS = (EtcdMember("ctl-1", "ff", "https://192.0.2.1:2380"), EtcdMember("10", "10", ""))
 

@@ -12,7 +12,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from agent.api.errors import BadInput
 from agent.runtime import daemon, metrics
-from agent.runtime.config import Config, Metrics, Tls, load_config
+from agent.runtime.config import Config, Metrics, Tls
+from agent.runtime.configloader import load_config
 from agent.runtime.metrics import Readings
 
 READINGS = Readings(lambda: None)

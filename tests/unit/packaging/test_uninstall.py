@@ -8,7 +8,8 @@ from agent.api.errors import AgentError
 from agent.api.host import Role, Step
 from agent.api.kinds import HOST, NODE
 from agent.cli.service import installer, main
-from agent.host.state.journal import Attempt, Journal, Leg, save_journal
+from agent.host.files.journal import save_journal
+from agent.host.state.journal import Attempt, AttemptState, Journal
 from agent.k0s.install import Install
 from agent.runtime import paths
 
@@ -69,7 +70,7 @@ def machine(tmp_path, monkeypatch, api):
 
 def in_probation(_=None):
     install = Install("systemd", "k0sworker", Role.WORKER, "/bin/k0s", (), "/var/lib/k0s", None, "w1", "w1")
-    attempt = Attempt(Step("hash", "k0s", 1), 300, 90, install, None, "boot", 0, Leg.PROBATION)
+    attempt = Attempt(Step("hash", "k0s", 1), 300, 90, install, None, "boot", 0, AttemptState.PROBATION)
     save_journal(paths.JOURNAL_FILE, Journal(order_id=1, attempt=attempt))
 
 

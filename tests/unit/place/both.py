@@ -1,6 +1,6 @@
 """Each step of a switch, for the binary and k0s.yaml together."""
 
-from agent.host.act import placement
+from agent.host.files import placement
 
 
 def keep(binary, running_exe, config_file):

@@ -9,8 +9,7 @@ from agent.api.configpatch import merged, reversal
 from agent.api.errors import AgentError
 from agent.api.host import Host, HostSpec, Step, WantedConfig
 from agent.api.upgrade import ConfigChange
-from agent.host.act.configfile import oldvalues
-from agent.host.files import compare
+from agent.host.files import compare, k0sconfig
 from agent.host.work import config as work
 from agent.runtime import paths
 
@@ -99,12 +98,12 @@ def install(tmp_path, monkeypatch):
 
 
 def test_within_a_series_the_first_values_are_kept_and_a_new_series_forgets_them(install):
-    oldvalues.save("k0s", "one", flags(v="first"), flags(v="second"))
-    oldvalues.save("k0s", "one", flags(v="second"), flags(v="third", w="1"))
-    assert merged(flags(v="third", w="1"), oldvalues.undo_of("k0s", "one")) == flags(v="first")
+    k0sconfig.save_old_values("k0s", "one", flags(v="first"), flags(v="second"))
+    k0sconfig.save_old_values("k0s", "one", flags(v="second"), flags(v="third", w="1"))
+    assert merged(flags(v="third", w="1"), k0sconfig.undo_of("k0s", "one")) == flags(v="first")
 
-    oldvalues.save("k0s", "two", flags(v="third"), flags(v="fourth"))
-    assert (oldvalues.undo_of("k0s", "one"), oldvalues.undo_of("k0s", "two")) == (None, flags(v="third"))
+    k0sconfig.save_old_values("k0s", "two", flags(v="third"), flags(v="fourth"))
+    assert (k0sconfig.undo_of("k0s", "one"), k0sconfig.undo_of("k0s", "two")) == (None, flags(v="third"))
 
 
 def test_a_step_whose_old_values_are_lost_is_never_done(install):
@@ -119,7 +118,7 @@ def test_a_step_whose_old_values_are_lost_is_never_done(install):
 def test_the_file_is_read_only_when_it_changes_and_only_fields_are_reported(install, monkeypatch):
     reads, read = [], compare.startup_config
     monkeypatch.setattr(compare, "startup_config", lambda each: reads.append(each) or read(each))
-    oldvalues.save("k0s", "one", flags(v="secret"), flags(v="new"))
+    k0sconfig.save_old_values("k0s", "one", flags(v="secret"), flags(v="new"))
     host = Host(spec=HostSpec(configs=(WantedConfig("k0s", "hash", flags(v="new")),)))
     comparison = compare.ConfigComparison()
 

@@ -8,8 +8,8 @@ from ruamel.yaml import YAML
 
 from agent.api.configpatch import merged, same
 from agent.api.errors import AgentError
-from agent.host.act.configfile import file_change, patched_text
-from agent.host.act.configfile.edit import edited
+from agent.host.files.k0sconfig import file_change, patched_text
+from agent.host.files.yamledit import edited
 
 CONFIG = """\
 # Site config

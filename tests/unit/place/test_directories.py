@@ -9,7 +9,7 @@ import pytest
 
 from agent.api.host import DirectorySet, DirectoryStatus
 from agent.api.upgrade import Directory
-from agent.host.act import hooks
+from agent.host import hooks
 from agent.host.files.directories import in_place, provide
 from agent.runtime.config import Config
 from agent.runtime.programs import read_stat

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from agent.api.errors import AgentError
 from agent.api.host import Role
-from agent.host.act import dropins
+from agent.host.files import dropins
 from agent.runtime import paths
 from tests.unit.host.kit import INSTALL
 

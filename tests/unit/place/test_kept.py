@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from agent.api.errors import BadInput
 from agent.api.host import KeptStatus, Role, Source, Spare, Step
-from agent.host.act import placement
 from agent.host.downloads.kept import (
     all_kept,
     kept_status,
@@ -18,6 +17,7 @@ from agent.host.downloads.kept import (
     stage_kept,
     tidy,
 )
+from agent.host.files import placement
 from agent.k0s.install import Components
 from tests.staging import VERSION, sha256
 from tests.unit.host.kit import INSTALL

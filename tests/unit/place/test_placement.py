@@ -13,8 +13,9 @@ import msgspec
 import pytest
 
 from agent.api.errors import AgentError
-from agent.host.act import placement
-from agent.host.act.placement import Kept, cannot_replace, prune
+from agent.host.files import placement
+from agent.host.files.placement import cannot_replace, prune
+from agent.host.state.values import Kept
 from tests.unit.place.both import install, keep, restore
 
 
@@ -48,7 +49,7 @@ def in_own_mounts(script, code, folder):
     """What the Python code prints after the script, in a mount namespace that ends with it."""
     if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
         pytest.skip("needs a mount namespace")
-    imports = "from agent.host.act.placement import *\nfrom tests.unit.place.both import *"
+    imports = "from agent.host.files.placement import *\nfrom tests.unit.place.both import *"
     code = f"from pathlib import Path\n{imports}\n{code}"
     command = ["unshare", "--mount", "sh", "-ec", f'{script}; exec "$0" -c "$1"', sys.executable, code]
     env = {**os.environ, "PYTHONPATH": str(Path(placement.__file__).parents[3])}

@@ -7,7 +7,7 @@ import pytest
 
 from agent.api.errors import AgentError, BadInput
 from agent.api.upgrade import Binary, Bundle, Release
-from agent.host.act import jobs
+from agent.host import children
 from agent.host.downloads.releaselist import read_releases, releases_in
 from agent.host.downloads.urls import check_list_trusted
 from agent.host.state import tasks
@@ -139,7 +139,7 @@ def test_a_child_reads_it_within_the_hosts_allowed_urls(mirror, monkeypatch):
 
     def read(config):
         task = tasks.ReadReleases(f"{mirror.url}/stable/index.yaml", config)
-        return jobs.result_of(task, tuple[Release, ...], 60)
+        return children.result_of(task, tuple[Release, ...], 60)
 
     assert read(Config()) == (RELEASE,)
     with pytest.raises(AgentError, match="not among this host's allowed URLs"):

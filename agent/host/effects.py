@@ -4,11 +4,11 @@ import signal
 from pathlib import Path
 
 from agent.api.errors import AgentError
-from agent.host.act import placement
 from agent.host.downloads.kept import tidy
-from agent.host.state.decision import Action, Perform, Tidy
-from agent.host.state.journal import Journal, save_journal
-from agent.host.state.switch import Effect
+from agent.host.files import placement
+from agent.host.files.journal import save_journal
+from agent.host.state.decision import Action, Effect, Perform, Tidy
+from agent.host.state.journal import Journal
 from agent.host.work import KINDS
 from agent.k0s.init.manager import service_for
 from agent.k0s.process import kill

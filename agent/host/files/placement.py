@@ -19,7 +19,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from agent.api.errors import AgentError
-from agent.api.meta import Data
+from agent.host.state.values import Kept
 from agent.runtime.files import sha256_of, sync_folder
 
 _PREVIOUS = ".previous"
@@ -31,18 +31,6 @@ _STORES = ("/nix/store", "/gnu/store")
 _ACCESS_ATTRIBUTES = ("security.selinux", "system.posix_acl_access")
 _FS_IOC_GETFLAGS = 0x80006601 | struct.calcsize("l") << 16
 _IMMUTABLE_OR_APPEND_ONLY = 0x10 | 0x20
-
-
-class Kept(Data):
-    """The saved copies of the old binary and config, which a rollback puts back."""
-
-    sha256: str
-    binary: str
-    # Both fields are empty if the config is not being changed, or if there was no config file.
-    config_sha256: str = ""
-    config: str = ""
-    # The config file is created by this change, so a rollback removes it.
-    config_was_missing: bool = False
 
 
 def staging_folder(binary: Path) -> Path:

@@ -1,4 +1,4 @@
-"""The child process of `agent.host.act.jobs`. It reads a task, performs it, prints the result, and repeats."""
+"""The child process of `agent.host.children`. It reads a task, performs it, prints the result, and repeats."""
 
 import os
 import queue
@@ -11,11 +11,11 @@ import httpcore
 import msgspec
 
 from agent.api.errors import AgentError, BadInput
-from agent.host.act.hooks import run_hooks
-from agent.host.act.jobs import Line, kill_tree
+from agent.host.children import Line, kill_tree
 from agent.host.downloads.kept import stage_kept
 from agent.host.downloads.staging import stage
 from agent.host.files.directories import provide
+from agent.host.hooks import run_hooks
 from agent.host.state import tasks
 from agent.k0s.commands import components
 from agent.k0s.discovery import find_install

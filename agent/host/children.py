@@ -1,18 +1,27 @@
-"""Runs a task in a child process, so that the task can be killed and its memory is freed when it exits."""
+"""Runs tasks in child processes, so that a task can be killed and its memory is freed when it ends."""
 
 import contextlib
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, TypeVar
 
 import msgspec
 import psutil
 
 from agent.api.errors import AgentError, BadInput
-from agent.host.state.tasks import SHARE_A_CHILD, Task
+from agent.api.host import DirectoryStatus, ImageStatus
+from agent.api.run import SystemImages
+from agent.host.state import tasks
+from agent.host.state.journal import Before, PostponedReboot
+from agent.host.state.observation import Child
+from agent.host.state.tasks import SHARE_A_CHILD, Preflight, RollbackPlan, Task
+from agent.host.state.values import Staged, StagedBundle
 from agent.runtime.files import Digest, learn_digests
+
+# Runs a task in a child process, so that the task can be killed and its memory is freed when it exits.
+
 
 T = TypeVar("T")
 
@@ -44,7 +53,7 @@ def kill_tree(pid: int) -> None:
 class _Child(subprocess.Popen[bytes]):
     def __init__(self) -> None:
         # -P keeps the working directory off the module path.
-        command = [sys.executable, "-P", "-m", "agent.host.act.child"]
+        command = [sys.executable, "-P", "-m", "agent.host.taskrunner"]
         super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
         self.tasks_done = 0
 
@@ -92,7 +101,7 @@ class Standby:
 standby = Standby()
 
 
-class Job(Generic[T]):
+class RunningTask(Generic[T]):
     def __init__(self, task: Task, result: type[T], wake: Callable[[], None]) -> None:
         # The bytes downloaded so far, and the total.
         self.progress = (0, 0)
@@ -151,7 +160,7 @@ class Job(Generic[T]):
 def result_of(task: Task, kind: type[T], timeout: float, what: str = "it") -> T:
     """Run a task in a child process, and return its result. This blocks for up to `timeout` seconds."""
     ended = threading.Event()
-    job = Job(task, kind, ended.set)
+    job = RunningTask(task, kind, ended.set)
     if job.result() is None:
         ended.wait(timeout)
     result = job.result()
@@ -161,3 +170,42 @@ def result_of(task: Task, kind: type[T], timeout: float, what: str = "it") -> T:
     if isinstance(result, AgentError):
         raise result
     return result
+
+
+# Starts and kills child processes, so that only those that the latest decision asks for are running.
+
+
+# The result type of each task.
+_RESULTS: dict[type, Any] = {
+    **dict.fromkeys((tasks.Stage, tasks.StageKept), Staged),
+    **dict.fromkeys((tasks.TakeBackup, tasks.Hooks, tasks.RestoreBackup), str),
+    tasks.Reboot: str | PostponedReboot,
+    tasks.FetchBundle: StagedBundle,
+    tasks.ImportBundles: bool,
+    tasks.ListImages: SystemImages,
+    tasks.GetImages: ImageStatus,
+    tasks.CreateDirectories: DirectoryStatus,
+    tasks.Check: Preflight,
+    tasks.LastCheck: Before,
+    tasks.PlanRollback: RollbackPlan,
+}
+
+
+class Children:
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self._wake = wake
+        self._jobs: dict[str, tuple[tasks.Task, RunningTask[Any]]] = {}
+
+    def observe(self) -> dict[str, Child]:
+        return {name: Child(task, job.result(), job.progress) for name, (task, job) in self._jobs.items()}
+
+    def kill_all_but(self, wanted: Mapping[str, tasks.Task]) -> None:
+        for name, (task, job) in list(self._jobs.items()):
+            if wanted.get(name) != task:
+                job.kill()
+                del self._jobs[name]
+
+    def start(self, wanted: Mapping[str, tasks.Task]) -> None:
+        for name, task in wanted.items():
+            if name not in self._jobs:
+                self._jobs[name] = (task, RunningTask(task, _RESULTS[type(task)], self._wake))

@@ -1,14 +1,22 @@
-"""Changes the named fields of k0s.yaml, and leaves everything else as it was written."""
+"""Changes the named fields of k0s.yaml, and saves their old values so that the change can be undone."""
 
 from codecs import BOM_UTF8
 from pathlib import Path
+from urllib.parse import quote
 
-from agent.api.configpatch import changed_fields, merged, split
+import msgspec
+
+from agent.api.configpatch import changed_fields, merged, reversal, split
 from agent.api.errors import AgentError, BadInput
-from agent.api.meta import Json
+from agent.api.meta import Data, Json
+from agent.host.files.placement import explained
 from agent.k0s.install import Install
+from agent.runtime import paths
 from agent.runtime.documents import MAX_BYTES, decode
-from agent.runtime.files import read_bounded
+from agent.runtime.files import read_bounded, sync_folder, write_durably
+
+# Changes the named fields of k0s.yaml, and leaves everything else as it was written.
+
 
 _REMEDY = "Correct the file on this host."
 # `k0sctl init --k0s` writes the kind "Cluster".
@@ -36,7 +44,7 @@ def patched_text(path: Path, change: Json) -> str | None:
     Only the first YAML document is edited, since k0s reads no other.
     """
     # These imports are deferred so that workers, which never edit k0s.yaml, do not load the parser.
-    from agent.host.act.configfile.edit import edited
+    from agent.host.files.yamledit import edited
     from agent.runtime.yamltree import read_trees
 
     data = _read(path)
@@ -67,3 +75,57 @@ def _read(path: Path) -> bytes:
         return b""
     except OSError as error:
         raise AgentError(f"cannot read {path}: {error.strerror}", "Check that file.") from error
+
+
+# Stores the values that an Upgrade has replaced in k0s.yaml, so that the change can be undone.
+#
+# The values may be secrets, so they never leave this host.
+
+
+_LARGEST = 16 << 20
+
+
+class OldValues(Data):
+    # Identifies the series of config changes that `undo` reverses.
+    series: str
+    # The change that puts the old values back.
+    undo: Json
+
+
+def old_values_file(upgrade: str) -> Path:
+    return paths.OLD_CONFIG_DIR / f"{quote(upgrade, safe='')}.json"
+
+
+def load_old_values(upgrade: str) -> OldValues | None:
+    """The Upgrade's saved values, or None if the file is missing or unreadable."""
+    try:
+        return msgspec.json.decode(read_bounded(old_values_file(upgrade), _LARGEST), type=OldValues)
+    except (OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
+
+
+def undo_of(upgrade: str, series: str) -> Json | None:
+    record = load_old_values(upgrade)
+    return record.undo if record and record.series == series else None
+
+
+def require_old_values(upgrade: str, series: str) -> None:
+    if undo_of(upgrade, series) is None:
+        raise AgentError(
+            f"{old_values_file(upgrade)} no longer has the old values of k0s.yaml",
+            "Set them with spec.config.",
+        )
+
+
+def save_old_values(upgrade: str, series: str, current: Json, change: Json) -> None:
+    """Save the values that `change` will replace.
+
+    Call this before changing k0s.yaml.
+
+    If a series changes a field more than once, the value from before its first change is the one saved.
+    """
+    record = OldValues(series, reversal(current, change, undo_of(upgrade, series) or {}))
+    with explained(f"keep the old values of k0s.yaml in {paths.OLD_CONFIG_DIR}"):
+        paths.OLD_CONFIG_DIR.mkdir(0o700, exist_ok=True)
+        sync_folder(paths.OLD_CONFIG_DIR.parent)
+        write_durably(old_values_file(upgrade), msgspec.json.encode(record))

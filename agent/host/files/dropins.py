@@ -13,8 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from agent.api.errors import AgentError
-from agent.api.meta import Data
-from agent.host.act import placement
+from agent.host.files import placement
+from agent.host.state.values import DropInVersion, Swap
 from agent.k0s.containerd import has_containerd_2, parsed
 from agent.k0s.install import Install
 from agent.k0s.version import Version
@@ -23,24 +23,6 @@ from agent.runtime.files import read_bounded, sync_folder
 
 _MOST_BYTES = 1 << 20
 _MANAGED = "# k0s_managed=true"
-
-
-class DropInVersion(Data):
-    """One version of a drop-in's content."""
-
-    sha256: str
-    # Where this version is stored while the other one is in use.
-    aside: str
-
-
-class Swap(Data):
-    """The replacement of one drop-in's content during a change of k0s version."""
-
-    path: str
-    old: DropInVersion
-    new: DropInVersion
-    # The operator's file from which the new form is copied. Empty when the swap goes back to version 2.
-    supplied: str = ""
 
 
 def files_in(folder: Path) -> list[Path]:

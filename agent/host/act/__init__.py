@@ -1,1 +1,0 @@
-"""Changing the host: staging, placing files, hooks, directories and child processes."""
