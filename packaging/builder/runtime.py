@@ -47,7 +47,8 @@ _UNUSED = (
 
 
 def runtime(arch: str) -> Path:
-    wanted = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["dependencies"]
+    project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
+    wanted = [*project["dependencies"], *project["optional-dependencies"]["daemon"]]
 
     def fill(root: Path) -> None:
         conda = _conda(arch)

@@ -72,7 +72,9 @@ def on_machine(path: Path, script: str) -> list[str]:
 
 def _dependencies(source: Path) -> Path:
     """A venv with the dependencies alone, which change seldom and take most of the time."""
-    wanted = tomllib.loads((source / "pyproject.toml").read_text())["project"]["dependencies"]
+    project = tomllib.loads((source / "pyproject.toml").read_text())["project"]
+    # Releases before 0.3.0 have no such extra. Sorted, so that moving a dependency rebuilds nothing.
+    wanted = sorted([*project["dependencies"], *project["optional-dependencies"].get("daemon", ())])
     pins = source / "requirements-dev.txt"
 
     def build(path: Path) -> None:

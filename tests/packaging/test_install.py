@@ -44,7 +44,7 @@ def run(*words, cwd, input=None):
 def wheel(checkout, folder):
     # By way of the source distribution, so that it is tested too.
     run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder / "dist", checkout, cwd=folder)
-    return next((folder / "dist").glob("*.whl"))
+    return next((folder / "dist").glob("*.whl")).as_uri()
 
 
 def git_url(checkout, folder):
@@ -65,7 +65,7 @@ def venv(request, pytestconfig, tmp_path_factory):
     folder = tmp_path_factory.mktemp("install")
     source = request.param(pytestconfig.rootpath, folder)
     run(sys.executable, "-m", "venv", folder / "venv", cwd=folder)
-    run(folder / "venv/bin/pip", "install", "--no-compile", source, cwd=folder)
+    run(folder / "venv/bin/pip", "install", "--no-compile", f"k0s-agent[daemon] @ {source}", cwd=folder)
     return (folder / "venv").resolve()
 
 
