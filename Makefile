@@ -5,7 +5,7 @@ BIN := .venv/bin
 ARCH ?= $(shell dpkg --print-architecture)
 export K0S K0SCTL
 
-.PHONY: test test-parts test-whole quick lint e2e official faults vm bench demo packages generate clean
+.PHONY: test test-parts test-whole quick lint e2e official faults vm bench demo packages release test-release generate clean
 
 # All quick tests, and the most telling lab tests. Two halves run side by side, each with a lab of its own.
 test: lint
@@ -57,6 +57,14 @@ demo: .venv/ready
 
 packages: .venv/ready
 	$(BIN)/python packaging/build.py --arch $(ARCH)
+
+# Signs dist/ with the gpg key KEY, and makes it an apt and a dnf repository.
+release: .venv/ready
+	$(BIN)/python packaging/release.py --key '$(KEY)'
+
+# Builds both architectures, and tries them with apt, dnf, pipx, uv and an emulated arm64.
+test-release: .venv/ready
+	$(BIN)/pytest -v --durations=5 tests/release
 
 # The files that are made from the types, the alert rules and the table of moves.
 generate: .venv/ready

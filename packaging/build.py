@@ -4,14 +4,22 @@ It runs on Debian, for either architecture, and installs the programs that it la
 """
 
 import argparse
-import hashlib
 import shutil
 import sys
 from pathlib import Path
 
 from builder import formats, tree
 from builder.runtime import NOTICES
-from builder.tools import ARCHITECTURES, CHECKOUT, NATIVE, WORK, BuildError, prepare_machine, say
+from builder.tools import (
+    ARCHITECTURES,
+    CHECKOUT,
+    NATIVE,
+    WORK,
+    BuildError,
+    prepare_machine,
+    say,
+    write_checksums,
+)
 
 LARGEST = 40_000_000
 
@@ -35,13 +43,6 @@ def build(arch: str, dist: Path) -> None:
         if size >= LARGEST:
             raise BuildError(f"{package} is over {LARGEST // 10**6} MB; trim builder/runtime.py's tree")
     write_checksums(dist)
-
-
-def write_checksums(dist: Path) -> None:
-    """Of all that is there, since the architectures are built one after the other."""
-    files = sorted(dist.glob("k0s[-_]agent*"))
-    lines = (f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.name}\n" for path in files)
-    (dist / "SHA256SUMS").write_text("".join(lines))
 
 
 if __name__ == "__main__":

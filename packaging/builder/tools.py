@@ -55,12 +55,17 @@ def toolchain(arch: str, program: str) -> str:
 
 
 def prepare_machine(arch: str) -> None:
-    # The modes of the files that are made become those of the files that are installed.
-    os.umask(0o022)
     needs = {"rpmbuild": ["rpm"], "/usr/include/systemd/sd-daemon.h": ["libsystemd-dev"]}
     for each in {arch, NATIVE}:
         cross = [f"gcc-{ARCHITECTURES[each].machine.replace('_', '-')}-linux-gnu", f"libc6-dev-{each}-cross"]
         needs[toolchain(each, "gcc")] = ["gcc", "libc6-dev"] if each == NATIVE else cross
+    provide(needs)
+
+
+def provide(needs: dict[str, list[str]]) -> None:
+    """Install the Debian packages of each program or file that this machine lacks."""
+    # The modes of the files that are made become those of the files that are installed or served.
+    os.umask(0o022)
     missing = [
         package
         for need, packages in needs.items()
@@ -111,3 +116,10 @@ def write(path: Path, text: str, mode: int = 0o644) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text)
     path.chmod(mode)
+
+
+def write_checksums(dist: Path) -> None:
+    """Sum every file of the agent in the folder, since the architectures are built one after the other."""
+    files = sorted(dist.glob("k0s[-_]agent*"))
+    lines = (f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.name}\n" for path in files)
+    (dist / "SHA256SUMS").write_text("".join(lines))
