@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar, cast
 from urllib.parse import quote
 
 import msgspec
+from msgspec import inspect
 from msgspec.structs import replace
 
 from agent.api import core
@@ -20,12 +21,9 @@ from agent.api.meta import API_VERSION, Json, Object
 from agent.api.units import some
 from agent.api.upgrade import Upgrade
 
-# Handles JSON that is nested too deeply for Python to decode.
-#
-# The API server accepts such objects, and one of them must not make the other objects in a list unreadable.
-
-
 T = TypeVar("T")
+T_co = TypeVar("T_co", bound=Object, covariant=True)
+H = TypeVar("H", bound=Hashable)
 
 # Anything nested this deeply is cut off. Validation's limit is far lower, so an object that was cut is never
 # acted on.
@@ -33,131 +31,10 @@ CUT_AT = 100
 # The closing quote of a string is optional. If it were required, each escaped quote inside an unterminated
 # string would start a new search.
 _TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
-
-
-def _shallow(body: bytes) -> bytes:
-    """Return the JSON with an empty list in place of each value that is nested too deeply."""
-    kept, depth, kept_from = bytearray(), 0, 0
-    for token in _TOKEN.finditer(body):
-        if token[0] in (b"[", b"{"):
-            if (depth := depth + 1) == CUT_AT:
-                kept += body[kept_from : token.start()] + b"[]"
-        elif token[0] in (b"]", b"}"):
-            kept_from, depth = token.end() if depth == CUT_AT else kept_from, depth - 1
-    return bytes(kept + body[kept_from:])
-
-
-def decode_any_depth(body: bytes, type: type[T]) -> T:
-    """Decode a list or a watch event, cutting off the deepest values if an object in it is nested too deeply."""
-    try:
-        return msgspec.json.decode(body, type=type)
-    except RecursionError:
-        return msgspec.json.decode(_shallow(body), type=type)
-
-
-# Shrinks pods in memory, because the coordinator holds every pod of the cluster.
-#
-# Pods share the values that they have in common, and drop the fields that the agent never reads.
-
-
-H = TypeVar("H", bound=Hashable)
-
-# A small cache is enough, since the API lists the pods of one owner together.
+# How many values `_slim_pod` remembers for sharing. A few are enough, since the API lists the pods of one owner
+# together.
 _REMEMBERED = 256
 _NO_ANNOTATIONS: dict[str, str] = {}
-
-
-@lru_cache(_REMEMBERED)
-def _first_seen(value: Hashable) -> Hashable:
-    return value
-
-
-def _shared(value: H) -> H:
-    return cast(H, _first_seen(value))
-
-
-@lru_cache(_REMEMBERED)
-def _labels(pairs: tuple[tuple[str, str], ...]) -> dict[str, str]:
-    return {sys.intern(key): value for key, value in pairs}
-
-
-def slim_pod(pod: Pod) -> Pod:
-    metadata, spec, status = pod.metadata, pod.spec, pod.status
-    metadata = replace(
-        metadata,
-        namespace=sys.intern(metadata.namespace),
-        labels=_labels(tuple(metadata.labels.items())),
-        annotations=_NO_ANNOTATIONS,
-        owner_references=_shared(metadata.owner_references),
-    )
-    # A drain cares only about emptyDir volumes and claims.
-    volumes = tuple(v for v in spec.volumes if v.empty_dir or v.ephemeral or v.persistent_volume_claim)
-    # A pod with a Node needs only its Ready condition, and a pod without one needs only the scheduler's message.
-    kept = "Ready" if spec.node_name else "PodScheduled"
-    readiness = tuple(each for each in status.conditions if each.type == kept)
-    selector, affinity = _labels(tuple(spec.node_selector.items())), _shared(spec.affinity)
-    # Of the containers, only the mounts that may hold data are read.
-    containers = _shared((Container(mounts),)) if (mounts := spec.disk_mounts) else ()
-    node, restart_policy = sys.intern(spec.node_name), sys.intern(spec.restart_policy)
-    spec = PodSpec(
-        node, _shared(spec.tolerations), _shared(volumes), selector, affinity, restart_policy, containers
-    )
-    status = PodStatus(status.phase, readiness, container_statuses=() if pod.ready else status.containers)
-    return Pod(metadata, spec, _shared(status))
-
-
-# Detects fields in an Upgrade's spec that this agent does not know, because a newer agent installed the CRD.
-#
-# An unknown field might forbid a restart, so the agent must not act on any part of such an Upgrade.
-
-
-class NewerUpgrade(Upgrade):
-    """An Upgrade whose spec has unknown fields.
-
-    The list is outside the spec, the status and the metadata, so no write sends it to the API server.
-    """
-
-    unknown_fields: tuple[str, ...] = ()
-
-
-class _Stored(msgspec.Struct):
-    spec: Json = {}
-
-
-def mark_unknown_fields(upgrade: Upgrade, body: bytes | msgspec.Raw) -> Upgrade:
-    """Return a NewerUpgrade if decoding `body`, the raw JSON, dropped fields of the spec. Otherwise return
-    `upgrade`.
-    """
-    stored = msgspec.json.decode(body, type=_Stored).spec
-    dropped = tuple(_dropped(stored, msgspec.to_builtins(upgrade.spec), "spec"))
-    return NewerUpgrade(**msgspec.structs.asdict(upgrade), unknown_fields=dropped) if dropped else upgrade
-
-
-def refuse_unknown_fields(upgrade: Upgrade) -> None:
-    if isinstance(upgrade, NewerUpgrade):
-        raise BadInput(
-            f"this k0s-agent does not know {some(upgrade.unknown_fields)}, so it acts on none of this Upgrade",
-            "Update k0s-agent on every controller, and wherever else a coordinator or agentctl runs.",
-        )
-
-
-def _dropped(stored: object, decoded: object, path: str) -> Iterator[str]:
-    if isinstance(stored, dict) and isinstance(decoded, dict):
-        for key, value in stored.items():
-            if key in decoded:
-                yield from _dropped(value, decoded[key], f"{path}.{key}")
-            # The CRD defaults some lists to empty in every Upgrade. An unknown empty list asks for nothing.
-            elif value not in (None, []):
-                yield f"{path}.{key}"
-    elif isinstance(stored, list) and isinstance(decoded, list | tuple):
-        for index, pair in enumerate(zip(stored, decoded, strict=True)):
-            yield from _dropped(*pair, f"{path}[{index}]")
-
-
-# The API path and the decoder for each kind of object.
-
-
-T_co = TypeVar("T_co", bound=Object, covariant=True)
 
 
 @dataclass(frozen=True)
@@ -193,6 +70,114 @@ class Kind(Generic[T_co]):
         return "/".join(parts)
 
 
+def decode_any_depth(body: bytes, type: type[T]) -> T:
+    """Decode a list or a watch event, cutting off the deepest values if an object in it is nested too deeply.
+
+    The API server accepts JSON that is too deep for Python, and one such object must not hide the others.
+    """
+    try:
+        return msgspec.json.decode(body, type=type)
+    except RecursionError:
+        return msgspec.json.decode(_shallow(body), type=type)
+
+
+def _shallow(body: bytes) -> bytes:
+    """Return the JSON with an empty list in place of each value that is nested too deeply."""
+    kept, depth, kept_from = bytearray(), 0, 0
+    for token in _TOKEN.finditer(body):
+        if token[0] in (b"[", b"{"):
+            if (depth := depth + 1) == CUT_AT:
+                kept += body[kept_from : token.start()] + b"[]"
+        elif token[0] in (b"]", b"}"):
+            kept_from, depth = token.end() if depth == CUT_AT else kept_from, depth - 1
+    return bytes(kept + body[kept_from:])
+
+
+class NewerUpgrade(Upgrade):
+    """An Upgrade with a field or an enum value that this agent does not know, because a newer agent's CRD has it.
+
+    The unknown part might forbid a restart, so the agent must not act on any part of such an Upgrade.
+    """
+
+    # This list is outside the spec, the status and the metadata, so no write sends it to the API server.
+    unknown: tuple[str, ...] = ()
+
+
+def refuse_unknown_fields(upgrade: Upgrade) -> None:
+    if isinstance(upgrade, NewerUpgrade):
+        raise BadInput(
+            f"this k0s-agent does not know {some(upgrade.unknown)}, so it acts on none of this Upgrade",
+            "Update k0s-agent on every controller, and wherever else a coordinator or agentctl runs.",
+        )
+
+
+class _Stored(msgspec.Struct):
+    spec: Json = {}
+
+
+def _mark_unknown_fields(upgrade: Upgrade, body: bytes | msgspec.Raw) -> Upgrade:
+    """Return a NewerUpgrade if decoding `body`, the raw JSON, dropped fields of the spec. Otherwise return
+    `upgrade`.
+    """
+    stored = msgspec.json.decode(body, type=_Stored).spec
+    dropped = tuple(_dropped(stored, msgspec.to_builtins(upgrade.spec), "spec"))
+    return NewerUpgrade(**msgspec.structs.asdict(upgrade), unknown=dropped) if dropped else upgrade
+
+
+def _dropped(stored: object, decoded: object, path: str) -> Iterator[str]:
+    if isinstance(stored, dict) and isinstance(decoded, dict):
+        for key, value in stored.items():
+            if key in decoded:
+                yield from _dropped(value, decoded[key], f"{path}.{key}")
+            # The CRD defaults some lists to empty in every Upgrade. An unknown empty list asks for nothing.
+            elif value not in (None, []):
+                yield f"{path}.{key}"
+    elif isinstance(stored, list) and isinstance(decoded, list | tuple):
+        for index, pair in enumerate(zip(stored, decoded, strict=True)):
+            yield from _dropped(*pair, f"{path}[{index}]")
+
+
+def _salvage_upgrade(body: bytes | msgspec.Raw) -> Upgrade | None:
+    """Return a NewerUpgrade with a known value in place of each unknown enum value, or None if there is none."""
+    unknown: list[str] = []
+    readable = _with_known_values(msgspec.json.decode(body), inspect.type_info(Upgrade), "", unknown)
+    if not unknown:
+        return None
+    upgrade = msgspec.convert(readable, Upgrade)
+    return NewerUpgrade(**msgspec.structs.asdict(upgrade), unknown=tuple(unknown))
+
+
+def _with_known_values(data: Any, info: inspect.Type, path: str, unknown: list[str]) -> Any:
+    """Replace each enum value that the type lacks with the enum's first value, and describe it in `unknown`."""
+    match info:
+        case inspect.Metadata():
+            return _with_known_values(data, info.type, path, unknown)
+        case inspect.UnionType():
+            return _with_known_values(data, info.types[0], path, unknown)
+        case inspect.StructType() if isinstance(data, dict):
+            types = {field.encode_name: field.type for field in info.fields}
+            return {
+                key: _with_known_values(value, types.get(key, inspect.AnyType()), f"{path}.{key}", unknown)
+                for key, value in data.items()
+            }
+        case inspect.CollectionType() if isinstance(data, list):
+            return [
+                _with_known_values(item, info.item_type, f"{path}[{index}]", unknown)
+                for index, item in enumerate(data)
+            ]
+    if isinstance(data, str) and (known := enum_values(info)) and data not in known:
+        unknown.append(f"the value {data[:64]!r} of {path.removeprefix('.')}")
+        return known[0]
+    return data
+
+
+def enum_values(info: inspect.Type) -> list[str]:
+    """Return the values that an enum or a Literal allows. Any other type has none."""
+    if isinstance(info, inspect.EnumType):
+        return [member.value for member in info.cls]
+    return sorted(map(str, info.values)) if isinstance(info, inspect.LiteralType) else []
+
+
 class _HostWithoutStatus(Object):
     spec: HostSpec = HostSpec()
 
@@ -208,13 +193,58 @@ def _salvage_worker(body: bytes | msgspec.Raw) -> Host | None:
     return None if host.spec.controller else Host(host.metadata, host.spec, HostStatus(message=message))
 
 
+def _slim_pod(pod: Pod) -> Pod:
+    """Shrink a pod, because the coordinator holds every pod of the cluster.
+
+    Pods share the values that they have in common, and drop the fields that the agent never reads.
+    """
+    metadata, spec, status = pod.metadata, pod.spec, pod.status
+    metadata = replace(
+        metadata,
+        namespace=sys.intern(metadata.namespace),
+        labels=_labels(tuple(metadata.labels.items())),
+        annotations=_NO_ANNOTATIONS,
+        owner_references=_shared(metadata.owner_references),
+    )
+    # A drain cares only about emptyDir volumes and claims.
+    volumes = tuple(v for v in spec.volumes if v.empty_dir or v.ephemeral or v.persistent_volume_claim)
+    # A pod with a Node needs only its Ready condition, and a pod without one needs only the scheduler's message.
+    kept = "Ready" if spec.node_name else "PodScheduled"
+    readiness = tuple(each for each in status.conditions if each.type == kept)
+    selector, affinity = _labels(tuple(spec.node_selector.items())), _shared(spec.affinity)
+    # Of the containers, only the mounts that may hold data are read.
+    containers = _shared((Container(mounts),)) if (mounts := spec.disk_mounts) else ()
+    node, restart_policy = sys.intern(spec.node_name), sys.intern(spec.restart_policy)
+    spec = PodSpec(
+        node, _shared(spec.tolerations), _shared(volumes), selector, affinity, restart_policy, containers
+    )
+    status = PodStatus(status.phase, readiness, container_statuses=() if pod.ready else status.containers)
+    return Pod(metadata, spec, _shared(status))
+
+
+@lru_cache(_REMEMBERED)
+def _first_seen(value: Hashable) -> Hashable:
+    return value
+
+
+def _shared(value: H) -> H:
+    return cast(H, _first_seen(value))
+
+
+@lru_cache(_REMEMBERED)
+def _labels(pairs: tuple[tuple[str, str], ...]) -> dict[str, str]:
+    return {sys.intern(key): value for key, value in pairs}
+
+
 _RBAC = "rbac.authorization.k8s.io/v1"
 
-UPGRADE = Kind(API_VERSION, "Upgrade", "upgrades", Upgrade, mark=mark_unknown_fields, free_form=True)
+UPGRADE = Kind(
+    API_VERSION, "Upgrade", "upgrades", Upgrade, _salvage_upgrade, mark=_mark_unknown_fields, free_form=True
+)
 FREEZE = Kind(API_VERSION, "Freeze", "freezes", Freeze)
 HOST = Kind(API_VERSION, "Host", "hosts", Host, _salvage_worker)
 NODE = Kind("v1", "Node", "nodes", core.Node)
-POD = Kind("v1", "Pod", "pods", core.Pod, slim=slim_pod)
+POD = Kind("v1", "Pod", "pods", core.Pod, slim=_slim_pod)
 VOLUME_CLAIM = Kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims", core.VolumeClaim)
 VOLUME = Kind("v1", "PersistentVolume", "persistentvolumes", core.PersistentVolume)
 ATTACHMENT = Kind("storage.k8s.io/v1", "VolumeAttachment", "volumeattachments", core.VolumeAttachment)

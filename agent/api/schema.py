@@ -148,10 +148,8 @@ def _schema(info: inspect.Type, constrained: bool) -> Json:
 
 
 def _scalar(info: inspect.Type) -> Json:
-    if isinstance(info, inspect.EnumType):
-        return {"type": "string", "enum": [member.value for member in info.cls]}
-    if isinstance(info, inspect.LiteralType):
-        return {"type": "string", "enum": sorted(map(str, info.values))}
+    if values := kinds.enum_values(info):
+        return {"type": "string", "enum": values}
     return dict(_SCALARS[type(info)])
 
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from agent.api.kinds import UPGRADE
-from agent.api.meta import replacing_patch, to_json
+from agent.api.kinds import UPGRADE, NewerUpgrade
+from agent.api.meta import merge_patch, replacing_patch, to_json
 from agent.api.requests import requests_for, stored_requests
 from agent.api.run import Run
 from agent.api.units import moment, seconds, some
@@ -56,7 +56,9 @@ def status_write(goal: Goal, status: UpgradeStatus, snapshot: Cluster) -> Write 
     if status == upgrade.status:
         return None
     note = _event(goal.name, upgrade.status, status, unmet)
-    change = replacing_patch(to_json(upgrade.status), to_json(status))
+    # A NewerUpgrade holds stand-ins for the values that this agent does not know, which must not be written back.
+    diff = merge_patch if isinstance(upgrade, NewerUpgrade) else replacing_patch
+    change = diff(to_json(upgrade.status), to_json(status))
     return patch(UPGRADE, upgrade, {"status": change}, note, "status")
 
 

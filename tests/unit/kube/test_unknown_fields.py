@@ -1,4 +1,4 @@
-"""An Upgrade whose spec has a field of a newer agent's."""
+"""An Upgrade whose spec has a field or a value of a newer agent's."""
 
 import json
 
@@ -52,3 +52,28 @@ def test_such_an_upgrade_hides_no_other(serve, connect):
     items = [{"metadata": {"name": "a"}, "spec": {"approval": True}}, {"metadata": {"name": "b"}}]
 
     assert [each.name for each in connect(serve({"items": items})).list(UPGRADE)] == ["a", "b"]
+
+
+RUN = {"id": 1, "inputs": "a", "started": "2027-01-01T00:00:00Z", "trigger": "Edit"}
+
+
+@pytest.mark.parametrize(
+    ("newer", "named"),
+    [
+        ({"spec": {"backup": "Hourly"}}, "'Hourly' of spec.backup"),
+        (
+            {"spec": {"hosts": {"selector": {"matchExpressions": [{"key": "a", "operator": "Gt"}]}}}},
+            "'Gt' of spec.hosts.selector.matchExpressions[0].operator",
+        ),
+        ({"status": {"run": RUN | {"phase": "Soaking"}}}, "'Soaking' of status.run.phase"),
+    ],
+)
+def test_an_unknown_enum_value_stops_only_its_own_upgrade(serve, connect, newer, named):
+    items = [{"metadata": {"name": "a"}, **newer}, {"metadata": {"name": "b"}, "spec": KNOWN}]
+
+    stopped, other = connect(serve({"items": items})).list(UPGRADE)
+
+    refuse_unknown_fields(other)
+    with pytest.raises(BadInput) as refused:
+        refuse_unknown_fields(stopped)
+    assert f"does not know the value {named}, so" in refused.value.cause

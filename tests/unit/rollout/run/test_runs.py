@@ -1,8 +1,13 @@
 """How runs start, end and are steered."""
 
+import dataclasses
+import json
+
 import pytest
 
 from agent.api import kinds
+from agent.api.meta import to_json
+from agent.rollout.decide import decide_turns
 from tests.sim.cluster import NEW, NEWER, OLD, SimCluster
 
 
@@ -207,3 +212,16 @@ def test_history_keeps_the_last_ten_runs_newest_first():
         cluster.request(retry=True).settle()
 
     assert [run.id for run in cluster.status.history] == list(range(12, 2, -1))
+
+
+def test_a_run_in_a_phase_of_a_newer_agent_stops_and_keeps_that_phase():
+    cluster = SimCluster().apply(version=NEW, paused=True).settle()
+    stored = to_json(cluster.upgrade())
+    stored["status"]["run"]["phase"] = "Soaking"
+    newer = kinds.UPGRADE.decode(json.dumps(stored).encode())
+
+    writes, _ = decide_turns(dataclasses.replace(cluster.snapshot(), upgrades={"k0s": newer}))
+
+    (status,) = (write.body["status"] for write in writes if write.kind is kinds.UPGRADE)
+    assert (status["phase"], "run" in status) == ("Halted", False)
+    assert "does not know the value 'Soaking' of status.run.phase" in status["message"]
