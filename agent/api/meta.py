@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from datetime import datetime
 from functools import lru_cache
-from typing import Annotated, Any, Literal, dataclass_transform
+from typing import Annotated, Any, Literal, TypeVar, dataclass_transform
 
 import msgspec
 
+from agent.api.errors import AgentError
 from agent.api.formats import LABEL_KEY, LABEL_VALUE, MOST_ITEMS, MOST_NAMES
 from agent.api.rules import Custom, cel, max_entries, obeys
 
@@ -17,6 +18,7 @@ MANAGED_BY = "app.kubernetes.io/managed-by"
 MANAGER = "k0s-agent"
 PREPARED_LABEL_PREFIX = f"prepared.{GROUP}/"
 
+T = TypeVar("T")
 Json = dict[str, Any]
 LabelKey = Annotated[str, obeys(LABEL_KEY)]
 LabelValue = Annotated[str, obeys(LABEL_VALUE)]
@@ -116,6 +118,24 @@ def _without_nulls(value: Any) -> Any:
     if isinstance(value, _NESTED):
         return [_without_nulls(item) if isinstance(item, _NESTED) else item for item in value]
     return value
+
+
+def decode_versioned(text: str, type: type[T], subject: str, newest: int, if_damaged: str) -> T:
+    """Decode stored JSON whose `format` field may be any number from 1 to `newest`.
+
+    The format is read first, since a newer one may have changed any other field. `subject` names the
+    place where the JSON is stored, and `if_damaged` is the remedy for JSON that cannot be decoded.
+    """
+    try:
+        stored = msgspec.json.decode(text, type=dict[str, object]).get("format", newest)
+        if stored not in range(1, newest + 1):
+            raise AgentError(
+                f"{subject} has format {stored}, and this agent knows only formats up to {newest}",
+                "Upgrade k0s-agent on this host.",
+            )
+        return msgspec.json.decode(text, type=type)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise AgentError(f"{subject} cannot be read, because it is damaged: {error}", if_damaged) from error
 
 
 def merge_patch(old: Json, new: Json) -> Json:

@@ -2,23 +2,19 @@
 
 from functools import lru_cache
 
-import msgspec
-
 from agent.api.core import ConfigMap
 from agent.api.errors import AgentError
 from agent.api.host import Turn
-from agent.api.meta import NAMESPACE, Data
+from agent.api.meta import NAMESPACE, Data, decode_versioned
 from agent.api.run import Run
 from agent.api.upgrade import Failure
-
-# The record of which Upgrade decides each host's version, and of the releases that have failed.
-#
-# The record is kept in a ConfigMap, so that it outlives the Upgrades that it names.
-
 
 DECISIONS_NAME = "decisions"
 DECISIONS_KEY = "decisions.json"
 DECISIONS_FORMAT = 1
+HISTORY_NAME = "history"
+HISTORY_KEY = "history.json"
+HISTORY_FORMAT = 1
 
 
 class Decision(Data):
@@ -58,6 +54,8 @@ class KnownFailure(Data):
 
 
 class DecisionRecord(Data):
+    """Which Upgrade decides each host's version, and which releases have failed."""
+
     format: int = DECISIONS_FORMAT
     # Both lists are ordered oldest first.
     decisions: tuple[Decision, ...] = ()
@@ -71,28 +69,8 @@ def read_record(stored: ConfigMap | None) -> DecisionRecord:
 @lru_cache(maxsize=2)
 def _decoded_decisions(text: str) -> DecisionRecord:
     subject = f"the ConfigMap {NAMESPACE}/{DECISIONS_NAME}"
-    try:
-        if (
-            stored := msgspec.json.decode(text, type=dict[str, object]).get("format", DECISIONS_FORMAT)
-        ) != DECISIONS_FORMAT:
-            raise AgentError(
-                f"{subject} has format {stored}, and this agent knows only {DECISIONS_FORMAT}",
-                "Upgrade k0s-agent on this host.",
-            )
-        return msgspec.json.decode(text, type=DecisionRecord)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise AgentError(
-            f"{subject} is damaged: {error}",
-            "Save a copy and delete it. The coordinator then rebuilds it from the Upgrades that exist.",
-        ) from error
-
-
-# The audit trail of past runs. It is stored in a ConfigMap, so that it outlives Upgrades and Hosts.
-
-
-HISTORY_NAME = "history"
-HISTORY_KEY = "history.json"
-HISTORY_FORMAT = 1
+    remedy = "Save a copy and delete it. The coordinator then rebuilds it from the Upgrades that exist."
+    return decode_versioned(text, DecisionRecord, subject, DECISIONS_FORMAT, remedy)
 
 
 class HostTurn(Data):
@@ -109,6 +87,8 @@ class HistoryEntry(Data):
 
 
 class History(Data):
+    """The audit trail of past runs."""
+
     format: int = HISTORY_FORMAT
     # Both lists are ordered newest first.
     runs: tuple[HistoryEntry, ...] = ()
@@ -117,19 +97,18 @@ class History(Data):
 
 def read_history(stored: ConfigMap | None) -> History:
     found = _decoded_history(stored.data.get(HISTORY_KEY, "{}") if stored else "{}")
-    if isinstance(found, str):
-        raise AgentError(f"the ConfigMap {NAMESPACE}/{HISTORY_NAME} {found}")
+    if isinstance(found, AgentError):
+        raise AgentError(found.cause, found.remedy)
     return found
 
 
 @lru_cache(maxsize=2)
-def _decoded_history(text: str) -> History | str:
-    """Return the history, or the reason why it cannot be read. `lru_cache` would not cache an exception."""
+def _decoded_history(text: str) -> History | AgentError:
+    """Return the history, or the error in reading it. `lru_cache` would not cache an error that is raised."""
+    subject = f"the ConfigMap {NAMESPACE}/{HISTORY_NAME}"
     try:
-        if (
-            stored := msgspec.json.decode(text, type=dict[str, object]).get("format", HISTORY_FORMAT)
-        ) != HISTORY_FORMAT:
-            return f"has format {stored}, and this agent knows only {HISTORY_FORMAT}: upgrade k0s-agent"
-        return msgspec.json.decode(text, type=History)
-    except (msgspec.DecodeError, RecursionError) as error:
-        return f"is damaged ({error}): save a copy and delete it, and a new one is begun"
+        return decode_versioned(
+            text, History, subject, HISTORY_FORMAT, "Save a copy and delete it, to begin a new history."
+        )
+    except AgentError as error:
+        return error

@@ -10,9 +10,8 @@ import msgspec
 from msgspec.structs import replace
 
 from agent.api.core import Lease, Node
-from agent.api.errors import AgentError
 from agent.api.freeze import FreezeSpec
-from agent.api.meta import GROUP, Data, Json
+from agent.api.meta import GROUP, Data, Json, decode_versioned
 
 LEASE_NAME = "coordinator"
 # On the Lease: `Ledger` as JSON.
@@ -132,19 +131,8 @@ def ledger_patch(ledger: Ledger) -> Json:
 
 @lru_cache(maxsize=4)
 def _ledger(text: str) -> Ledger:
-    try:
-        stored = msgspec.json.decode(text, type=dict[str, object]).get("format", LEDGER_FORMAT)
-        if stored not in (1, LEDGER_FORMAT):
-            raise AgentError(
-                f"the Lease's slots have format {stored}, and this agent knows only formats up to {LEDGER_FORMAT}",
-                "Upgrade k0s-agent on this host.",
-            )
-        return msgspec.json.decode(text, type=Ledger)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise AgentError(
-            f"the annotation {SLOTS_ANNOTATION} on the Lease cannot be read: {error}",
-            "Make sure that no host is restarting, then remove the annotation.",
-        ) from error
+    remedy = "Make sure that no host is restarting, then remove the annotation."
+    return decode_versioned(text, Ledger, f"the Lease's annotation {SLOTS_ANNOTATION}", LEDGER_FORMAT, remedy)
 
 
 class Workload(Data):

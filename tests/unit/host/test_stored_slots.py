@@ -46,7 +46,7 @@ def test_a_new_lease_has_no_slots():
 @pytest.mark.parametrize(
     ("text", "fault"),
     [
-        ('{"format": 3, "slots": {}}', "have format 3"),
+        ('{"format": 3, "slots": {}}', "has format 3"),
         ("", "cannot be read"),
         ("[]", "cannot be read"),
         ('{"slots": [{"host": "w1"}]}', "cannot be read"),

@@ -14,7 +14,5 @@ def test_it_says_so_and_leaves_even_a_free_lease_to_the_newer_agent(serve, conne
 
     coordinator.once()
 
-    assert (
-        "have format 3, and this agent knows only formats up to 2. Upgrade k0s-agent" in coordinator.problem
-    )
+    assert "has format 3, and this agent knows only formats up to 2. Upgrade k0s-agent" in coordinator.problem
     assert {request.method for request in server.requests} == {"GET"}

@@ -219,7 +219,7 @@ def test_a_worker_s_claim_is_checked_against_its_node(cluster, monkeypatch):
     assert cluster.restarts == ["w1"]
 
 
-@pytest.mark.parametrize(("stored", "said"), [('{"format": 3}', "have format 3"), ("[", "cannot be read")])
+@pytest.mark.parametrize(("stored", "said"), [('{"format": 3}', "has format 3"), ("[", "cannot be read")])
 def test_slots_that_cannot_be_understood_stop_every_write(cluster, stored, said):
     annotations = {SLOTS_ANNOTATION: stored}
     # The simulation's own checks read the slots too.
