@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,8 +13,6 @@ from agent.runtime import paths
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if argv is None and sys.argv[1:2] == ["run"]:
-        _stay_small()
     completion.answer_shell(parser := build_parser())
     args = parser.parse_args(argv)
     return run_with_error_handling("k0s-agent", lambda: args.act(args))
@@ -107,14 +104,6 @@ def _serve(args: argparse.Namespace) -> int:
         # A daemon's crash cannot be repeated with K0S_AGENT_TRACEBACK set, so the traceback is always logged.
         logging.getLogger(__name__).exception("k0s-agent crashed")
         return FAILED
-
-
-def _stay_small() -> None:
-    """Reduce the daemon's memory use. This must run before the daemon's modules are imported."""
-    # httpcore and shutil import these modules if they can, but the daemon needs none of them. A None in
-    # sys.modules makes the import fail.
-    for name in ("anyio", "trio", "bz2", "lzma"):
-        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
 
 
 def _serve_hooks(args: argparse.Namespace) -> int:

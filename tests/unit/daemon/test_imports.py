@@ -7,15 +7,12 @@ import sys
 def test_a_workers_daemon_loads_nothing_that_only_its_children_need():
     script = """
 import sys
-from agent.cli import service
-service._stay_small()
-import httpcore, agent.runtime.daemon
+import agent.cli.service, agent.runtime.daemon, httpcore
 from agent.runtime.documents import load_documents
 assert load_documents("a: 1", "f") == [{"a": 1}]
 print(*{name.partition(".")[0] for name, module in sys.modules.items() if module})
 """
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
 
-    heavy = {"rich", "click", "anyio", "grpc", "cryptography", "pyroute2", "ctypes", "tomllib"}
-    heavy |= {"bz2", "lzma"}
+    heavy = {"rich", "click", "grpc", "cryptography", "pyroute2", "ctypes", "tomllib"}
     assert "httpx" in loaded.split() and not heavy.intersection(loaded.split())
