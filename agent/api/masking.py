@@ -13,6 +13,7 @@ from urllib.parse import quote, unquote
 T = TypeVar("T")
 
 MASK = "***"
+_LOGIN = re.compile(r"^([A-Za-z]+://)[^/?#]*@")
 
 # kine's dataSource has each database's own syntax, and configText is a whole k0s.yaml.
 _SECRET_NAME = re.compile(
@@ -217,12 +218,6 @@ def _mask_data(data: Any, known: _KnownSecrets) -> Any:
         text = _mask_text(data)
         return _mask_spans(text, known.spans(text))
     return data
-
-
-# Helpers for the URLs of release lists and of the files in them, shared by the coordinator and the hosts.
-
-
-_LOGIN = re.compile(r"^([A-Za-z]+://)[^/?#]*@")
 
 
 def without_login(url: str) -> str:

@@ -254,16 +254,21 @@ class Run(Plan):
         return replace(self.ended_as(RunPhase.HALTED, now), halt=halt, reason=halt.code, message=halt.message)
 
 
+def _implied_trigger(run: Run) -> tuple[Trigger, Rules]:
+    if run.rollback:
+        urgent = bool(run.cause and run.system and run.system.inherited)
+        rules = replace(ROLLBACK_RULES, drain=not urgent, probation=not urgent, await_system=bool(run.cause))
+        return Trigger.UNDO if run.cause else Trigger.ROLLBACK, rules
+    if run.retried:
+        return Trigger.RETRY, Rules()
+    if run.due:
+        return Trigger.CONVERGE if run.settled else Trigger.TIME, AUTOMATIC_RULES
+    return Trigger.EDIT, Rules()
+
+
 def _implied_by_flags(run: Run) -> Json:
     """Derive the plan, phase and halt of a run stored by k0s-agent 0.1.0 or 0.2.0, which recorded only flags."""
-    if run.rollback:
-        trigger, rules = Trigger.UNDO if run.cause else Trigger.ROLLBACK, ROLLBACK_RULES
-        urgent = bool(run.cause and run.system and run.system.inherited)
-        rules = replace(rules, drain=not urgent, probation=not urgent, await_system=bool(run.cause))
-    elif run.due and not run.retried:
-        trigger, rules = Trigger.CONVERGE if run.settled else Trigger.TIME, AUTOMATIC_RULES
-    else:
-        trigger, rules = Trigger.RETRY if run.retried else Trigger.EDIT, Rules()
+    trigger, rules = _implied_trigger(run)
     going = RunPhase.HALTING if run.message else RunPhase.ROLLING if run.ready else RunPhase.PREPARING
     phase = RunPhase(run.result) if run.result else going
     return {

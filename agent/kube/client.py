@@ -113,14 +113,16 @@ class _ServerConnection(NamedTuple):
         check_content_encoding(response)
         return response, b"" if stream and response.is_success else _body(response)
 
-    def write(
-        self, method: str, path: str, body: Json | None, params: dict[str, str], timeout: float
+    def send(
+        self, method: str, path: str, body: Json | None, params: dict[str, str], timeout: float, stream: bool
     ) -> tuple[_Answer, bool]:
-        """Send a write.
+        """Return the answer to a request, and whether the request was a write that took longer than `timeout`.
 
-        Return the answer, and whether it took longer than `timeout`. Only a read can tell a slow webhook from
-        a hung server, so this goes on waiting while the server passes /readyz.
+        Only a read can tell a slow webhook from a hung server, so a write goes on waiting while the server
+        passes /readyz.
         """
+        if method == "GET":
+            return self.ask(method, path, body, params, timeout, stream), False
         longest, slow = max(timeout, WRITE_TIMEOUT), False
         answer = in_background(lambda: self.ask(method, path, body, params, longest, stream=False))
         while not ends_within(answer, timeout):
@@ -296,18 +298,12 @@ class Client:
         ailing = []
         refusal = None
         for server in self._servers(config):
-            line, slow = _ServerConnection(config, session, server), False
+            connection = _ServerConnection(config, session, server)
             try:
-                if method == "GET":
-                    response, answer = line.ask(method, path, body, params, timeout, stream)
-                else:
-                    (response, answer), slow = line.write(method, path, body, params, timeout)
+                (response, answer), slow = connection.send(method, path, body, params, timeout, stream)
             except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
                 failures.append(f"{server}: {str(error) or type(error).__name__}")
-                # One slow response is no reason to end the watches on a server that is still ready.
-                slow = isinstance(error, httpx.ReadTimeout) and self._watches_at(server)
-                if not (slow and line.is_ready(self._timeout)):
-                    self.end_watches(server=server)
+                self._give_up_on(connection, error)
                 continue
             # A slow 5xx from a ready server comes from an admission webhook, so another server would do no
             # better.
@@ -320,14 +316,23 @@ class Client:
                 self._preferred = server
             for each in ailing:
                 self.end_watches(server=each)
-            if response.status_code == 401:
-                self._forget_credentials()
-            if not response.is_success:
-                raise _refusal(response.status_code, answer)
+            self._raise_for_status(response, answer)
             with contextlib.closing(response):
                 yield response, answer
             return
         raise refusal or Unreachable(f"no API server answers ({'; '.join(sorted(failures))})")
+
+    def _give_up_on(self, connection: _ServerConnection, error: Exception) -> None:
+        """End the watches on a server that has not answered, unless it was only slow and is still ready."""
+        slow = isinstance(error, httpx.ReadTimeout) and self._watches_at(connection.server)
+        if not (slow and connection.is_ready(self._timeout)):
+            self.end_watches(server=connection.server)
+
+    def _raise_for_status(self, response: httpx.Response, answer: bytes) -> None:
+        if response.status_code == 401:
+            self._forget_credentials()
+        if not response.is_success:
+            raise _refusal(response.status_code, answer)
 
     def _watches_at(self, server: str) -> bool:
         with self._lock:

@@ -1,4 +1,4 @@
-"""Turns a kubeconfig into what an HTTP client needs: a server, a TLS context and headers."""
+"""Turns a kubeconfig, or the service account of a pod, into a server, a TLS context and headers."""
 
 import base64
 import os
@@ -25,6 +25,7 @@ from agent.runtime.documents import convert, load_written, read_text
 T = TypeVar("T")
 S = TypeVar("S", bound=Data)
 
+SERVICE_ACCOUNT_DIR = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 # Long enough for a person to log in through a browser.
 _PLUGIN_TIMEOUT = 120
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
@@ -192,14 +193,7 @@ class _Reader:
     def _current(self, sources: list[_Source]) -> tuple[str, _Cluster, _User]:
         """The name of the context to use, with its cluster and its user."""
         documents = [(self._document(each), each.base) for each in sources]
-        files = [convert(each, _File, self.source, ignore_unknown=True) for each, _ in documents]
-        if not any(file.clusters for file in files):
-            raise self._fault("it has no clusters, so it is not a kubeconfig")
-        contexts = [each for document, _ in documents for each in document.get("contexts") or ()]
-        name = self.context or next((file.current_context for file in files if file.current_context), "")
-        if not name and len(contexts) != 1:
-            raise self._fault("current-context is not set", "Choose one with `kubectl config use-context`.")
-        name = name or self._name(contexts[0])
+        name = self._context_name([document for document, _ in documents])
         context, _ = self._entry(documents, "context", name, _Context)
         cluster, base = self._entry(documents, "cluster", context.cluster, _Cluster)
         cluster = _rooted(cluster, base, "certificate_authority")
@@ -209,6 +203,19 @@ class _Reader:
         if user.exec and "/" in user.exec.command:
             user = replace(user, exec=_rooted(user.exec, base, "command"))
         return name, cluster, _rooted(user, base, "client_certificate", "client_key", "token_file")
+
+    def _context_name(self, documents: list[Json]) -> str:
+        """Return the context that was asked for, or else current-context, or else the only context."""
+        files = [convert(each, _File, self.source, ignore_unknown=True) for each in documents]
+        if not any(file.clusters for file in files):
+            raise self._fault("it has no clusters, so it is not a kubeconfig")
+        for name in (self.context, *(file.current_context for file in files)):
+            if name:
+                return name
+        contexts = [each for document in documents for each in document.get("contexts") or ()]
+        if len(contexts) != 1:
+            raise self._fault("current-context is not set", "Choose one with `kubectl config use-context`.")
+        return self._name(contexts[0])
 
     def _document(self, source: _Source) -> Any:
         documents = _parsed(source.text, source.name)
@@ -226,15 +233,8 @@ class _Reader:
 
         Only the entries in use are converted, so a mistake in another entry does no harm.
         """
-        listed = [(document.get(f"{kind}s") or [], base) for document, base in documents]
-        named = (([each for each in entries if self._name(each) == name], base) for entries, base in listed)
-        found, base = next((each for each in named if each[0]), ([], Path()))
-        if not found:
-            known = some(self._name(each) for entries, _ in listed for each in entries) or "none"
-            raise self._fault(f"there is no {kind} named {name!r} (it has: {known})")
-        if len(found) > 1:
-            raise self._fault(f"{len(found)} {kind}s are named {name!r}", "Keep one of them.")
-        body = found[0].get(kind) or {}
+        entry, base = self._find(documents, kind, name)
+        body = entry.get(kind) or {}
         converted = convert(body, type, f"{self.source}, {kind} {name!r}", ignore_unknown=True)
         if unsupported := [key for key in _UNSUPPORTED if body.get(key)]:
             raise self._fault(
@@ -242,6 +242,19 @@ class _Reader:
                 "Connect directly, with a client certificate, a token or an exec plugin.",
             )
         return converted, base
+
+    def _find(self, documents: list[tuple[Json, Path]], kind: str, name: str) -> tuple[Json, Path]:
+        """Return the entry of that name from the first file that has one, and that file's directory."""
+        names: list[str] = []
+        for document, base in documents:
+            entries = document.get(f"{kind}s") or []
+            found = [each for each in entries if self._name(each) == name]
+            if len(found) > 1:
+                raise self._fault(f"{len(found)} {kind}s are named {name!r}", "Keep one of them.")
+            if found:
+                return found[0], base
+            names += map(self._name, entries)
+        raise self._fault(f"there is no {kind} named {name!r} (it has: {some(names) or 'none'})")
 
     def _server(self, cluster: _Cluster) -> str:
         server = cluster.server.strip().rstrip("/")
@@ -354,12 +367,6 @@ class _Reader:
 
     def _fault(self, cause: str, remedy: str = "") -> BadInput:
         return BadInput(f"{self.source}: {cause}", remedy)
-
-
-# The credentials that Kubernetes gives a pod.
-
-
-SERVICE_ACCOUNT_DIR = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
 
 def load_service_account(folder: Path = SERVICE_ACCOUNT_DIR) -> Kubeconfig:

@@ -11,7 +11,7 @@ from agent.api.meta import Data
 from agent.k0s.version import Minor
 from agent.kube.client import UNREADABLE, ApiError, Client
 
-# Asks an API server for its version and its readiness.
+_DEFAULT_LEASE_SECONDS = 15
 
 
 class _VersionInfo(Data):
@@ -44,17 +44,12 @@ def unready(client: Client) -> str:
     return ""
 
 
-# Judges whether the holder of a Lease is alive.
-#
-# renewTime comes from another host's clock. So it is trusted only on the first reading, and after that a
-# renewal is dated by when this host sees it.
-
-
-_DEFAULT_SECONDS = 15
-
-
 class Renewals:
-    """Tracks the renewals of one Lease. `now` is this host's time, in seconds since the epoch."""
+    """Tracks the renewals of one Lease. `now` is this host's time, in seconds since the epoch.
+
+    renewTime comes from another host's clock. So it is trusted only on the first reading, and after that a
+    renewal is dated by when this host sees it.
+    """
 
     def __init__(self, patience: float | None = None) -> None:
         """`patience` is how many seconds a renewal stays valid.
@@ -74,5 +69,5 @@ class Renewals:
             self._renewed = now if self._stamp else min(stamp.timestamp(), now)
             self._stamp = stamp
         # Kubernetes's leaders give up when they have not renewed for two thirds of the duration.
-        patience = self._patience or (lease.spec.lease_duration_seconds or _DEFAULT_SECONDS) * 2 / 3
+        patience = self._patience or (lease.spec.lease_duration_seconds or _DEFAULT_LEASE_SECONDS) * 2 / 3
         return bool(lease.spec.holder_identity) and self._renewed > max(since, now - patience)

@@ -1,6 +1,7 @@
 """Reads hand-written YAML and JSON, and reports where and why a document does not match its expected type."""
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -14,6 +15,7 @@ from agent.runtime.written import MappingWithLines, UnquotedScalar, plain
 T = TypeVar("T")
 
 MAX_BYTES = 4 << 20
+_FOUND = {dict: "a mapping", list: "a list", str: "text", bool: "a boolean", type(None): "empty"}
 # A pipe is read only at the paths that a shell provides, as for `<(command)`. A pipe elsewhere may never get
 # a writer.
 _HANDED_OVER = re.compile(r"/dev/(null|stdin)|/(dev|proc/self)/fd/[0-9]+")
@@ -101,18 +103,11 @@ class _Fitter:
         self.faults: list[str] = []
 
     def fit(self, data: Any, wanted: inspect.Type, path: str, line: int) -> Any:
-        value = data.value if isinstance(data, UnquotedScalar) else data
         match wanted:
             case inspect.Metadata():
                 return self.fit(data, wanted.type, path, line)
             case inspect.UnionType():
-                if data is None and wanted.includes_none:
-                    return None
-                options = [each for each in wanted.types if not isinstance(each, inspect.NoneType)]
-                if type(value) is int and any(isinstance(each, inspect.IntType) for each in options):
-                    return value
-                texts = [each for each in options if isinstance(each, inspect.StrType)]
-                return self.fit(data, (texts or options)[0], path, line)
+                return self._union(data, wanted, path, line)
             case inspect.StructType() if isinstance(data, dict):
                 return self._struct(data, wanted, path, line)
             case inspect.DictType() if isinstance(data, dict):
@@ -120,25 +115,25 @@ class _Fitter:
                     key: self.fit(item, wanted.value_type, f"{path}.{key}", _line(data, key, line))
                     for key, item in data.items()
                 }
-            case inspect.StructType() | inspect.DictType():
-                self._mismatch(path, line, "a mapping", value)
             case inspect.CollectionType() if isinstance(data, list | tuple):
                 return [
                     self.fit(item, wanted.item_type, f"{path}[{at}]", line) for at, item in enumerate(data)
                 ]
-            case inspect.CollectionType():
-                self._mismatch(path, line, "a list", value)
             case inspect.StrType() if isinstance(data, UnquotedScalar):
                 return data.text
-            case inspect.StrType() if not isinstance(value, str):
-                self._mismatch(path, line, "text", value)
-            case inspect.BoolType() if not isinstance(value, bool):
-                self._mismatch(path, line, "true or false, with no quotes", value)
-            case inspect.IntType() if type(value) is not int:
-                self._mismatch(path, line, "a whole number", value)
-            case inspect.LiteralType() if value not in wanted.values:
-                self._fault(path, line, f"must be one of {', '.join(map(str, wanted.values))}")
-        return plain(data)
+        value = plain(data)
+        if fault := _mismatch(value, wanted):
+            self._fault(path, line, fault)
+        return value
+
+    def _union(self, data: Any, wanted: inspect.UnionType, path: str, line: int) -> Any:
+        """Fit a value to an optional type, or to a number-or-text such as maxUnavailable."""
+        if data is None and wanted.includes_none:
+            return None
+        options = {type(each): each for each in wanted.types if not isinstance(each, inspect.NoneType)}
+        if isinstance(data, UnquotedScalar | int) and type(plain(data)) is int and inspect.IntType in options:
+            return plain(data)
+        return self.fit(data, options.get(inspect.StrType, next(iter(options.values()))), path, line)
 
     def _struct(self, data: dict[str, Any], wanted: inspect.StructType, path: str, line: int) -> Any:
         fields = {field.encode_name: field for field in wanted.fields}
@@ -151,22 +146,42 @@ class _Fitter:
                 if item is not None:
                     fitted[key] = self.fit(item, fields[key].type, prefix + key, at)
             elif not self._ignore_unknown:
-                # Guessing is slow, and only the first faults are shown.
-                meant.add(guess := nearest(key, fields) if len(self.faults) < MOST_FAULTS else None)
-                hint = f"did you mean {guess}?" if guess else f"the fields here are {', '.join(fields)}"
-                self._fault(prefix + key[:100], at, f"is an unknown field: {hint}")
+                meant.add(self._unknown_field(key, fields, prefix, at))
         for name, field in fields.items():
             if field.required and name not in fitted and name not in meant:
                 self._fault(prefix + name, line, "is missing")
         return fitted
 
-    def _mismatch(self, path: str, line: int, wanted: str, value: Any) -> None:
-        kinds = ((dict, "a mapping"), (list, "a list"), (str, "text"), (bool, "a boolean"))
-        found = next((name for kind, name in kinds if isinstance(value, kind)), "a number")
-        self._fault(path, line, f"must be {wanted}, but is {'empty' if value is None else found}")
+    def _unknown_field(self, key: str, fields: Collection[str], prefix: str, line: int) -> str | None:
+        """Report an unknown field, and return the field that was probably meant."""
+        # Guessing is slow, and only the first faults are shown.
+        guess = nearest(key, fields) if len(self.faults) < MOST_FAULTS else None
+        hint = f"did you mean {guess}?" if guess else f"the fields here are {', '.join(fields)}"
+        self._fault(prefix + key[:100], line, f"is an unknown field: {hint}")
+        return guess
 
     def _fault(self, path: str, line: int, text: str) -> None:
         self.faults.append(f"{path or 'the document'}{f' (line {line})' if line else ''} {text}")
+
+
+def _mismatch(value: Any, wanted: inspect.Type) -> str | None:
+    """Say how a value differs from the wanted type, or return None if the value has that type."""
+    match wanted:
+        case inspect.LiteralType() if value not in wanted.values:
+            return f"must be one of {', '.join(map(str, wanted.values))}"
+        case inspect.StructType() | inspect.DictType():
+            expected = "a mapping"
+        case inspect.CollectionType():
+            expected = "a list"
+        case inspect.StrType() if not isinstance(value, str):
+            expected = "text"
+        case inspect.BoolType() if not isinstance(value, bool):
+            expected = "true or false, with no quotes"
+        case inspect.IntType() if type(value) is not int:
+            expected = "a whole number"
+        case _:
+            return None
+    return f"must be {expected}, but is {_FOUND.get(type(value), 'a number')}"
 
 
 def _line(data: dict[str, Any], key: str, otherwise: int) -> int:

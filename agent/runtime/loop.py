@@ -8,13 +8,14 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TypeVar
 
-# A reconcile loop: a thread that owns its state, and runs a pass whenever it is woken or its delay has passed.
-
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
 
 class Loop(ABC):
+    """A thread that owns its state, and runs a pass whenever it is woken or its delay has passed."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         # On the monotonic clock, `beat` is when the last pass ended, and `worked` is when the last pass ended
@@ -65,14 +66,8 @@ class Loop(ABC):
         self.finish()
 
 
-# Runs a request in its own thread, for a caller that must not block on it.
-
-
-T = TypeVar("T")
-
-
 def in_background(request: Callable[[], T]) -> Future[T]:
-    """Run the request in a daemon thread.
+    """Run the request in a daemon thread, for a caller that must not block on it.
 
     Unlike an executor's thread, it does not keep the process from exiting.
     """

@@ -1,4 +1,8 @@
-"""The Prometheus metrics, built at each scrape from what the daemon last observed, and their server."""
+"""The Prometheus metrics, built at each scrape from what the daemon last observed, and their server.
+
+docs/monitoring.md lists them. No label holds free text from a Host's status, since a worker writes that
+status itself.
+"""
 
 import contextlib
 import io
@@ -31,12 +35,13 @@ from agent.k0s.version import Version
 from agent.rollout.cluster.snapshot import Cluster
 from agent.runtime.config import Metrics, Tls
 
-# The Prometheus metrics, built at each scrape from what the daemon last observed.
-#
-# docs/monitoring.md lists them. No label holds free text from a Host's status, since a worker writes that
-# status itself.
+log = logging.getLogger(__name__)
 
-
+# Each client takes a thread of the daemon. A client is dropped after `CLIENT_TIMEOUT` seconds of silence, or
+# when it is the oldest and there are too many.
+MOST_CLIENTS = 32
+CLIENT_TIMEOUT = 10
+LARGEST_REQUEST = 32 << 10
 # The most hosts (for each reason) and Freezes that a metric names, so that the number of series stays bounded
 # however large or broken the cluster is.
 MOST_NAMED_HOSTS = 50
@@ -110,23 +115,23 @@ class Readings(Collector):
         yield _gauge("coordinator", "1 if this process is the coordinator.", snapshot is not None)
         if report:
             yield from self._host(report)
+            yield from self._states(report.status.phase)
+            yield from self._upkeep(report.status.upkeep or Upkeep())
         if snapshot:
             yield from _upgrades(snapshot)
+            yield from _upgrade_hosts(snapshot)
             yield from _outcomes(snapshot)
             yield from _freezes(snapshot)
             yield from _cluster(snapshot)
+            yield from _hosts_needing_attention(snapshot)
 
     def _host(self, report: Report) -> Iterator[Metric]:
         status, wait = report.status, report.status.wait
-        states = [state for state in State if state not in (State.NO_AGENT, State.UNKNOWN)]
-        age = time.monotonic() - self._entered
         target = (status.step and status.step.version) or status.version
         checks = status.step.checks if status.step else ()
         # The name is exported because service discovery knows a controller with no Node only by its address.
         name = report.name or socket.gethostname().lower()
         running, last = _version(status.version), _version(self._last_version)
-        present = {each: each is status.phase for each in states}
-        spent = {each: self._spent[each] + age * present[each] for each in states}
         results = {(check.name, each): check.result is each for check in checks for each in Result}
         overdue = wait is not None and wait.overdue(datetime.now(UTC))
         yield _gauge("host_info", "The name of this host's Host.", {name: 1}, "host")
@@ -135,17 +140,24 @@ class Readings(Collector):
         yield _gauge("target_version_info", "The k0s version to run.", _version(target), "version")
         yield _gauge("k0s_healthy", "1 if k0s runs and is healthy.", status.healthy)
         yield _gauge("api_reachable", "1 if the agent can watch its Host.", not report.api_problem)
-        yield _gauge("state", "1 for the host's state.", present, "state")
-        yield _gauge("state_age_seconds", "Time in the present state.", age)
-        yield _counter("state_seconds", "Time spent in each state.", spent, "state")
         yield _gauge("preflight", "1 for each check's last result.", results, "check", "result")
         yield _gauge("wait", "1 for what the host waits for.", {_code(wait): 1} if wait else {}, "reason")
         yield _gauge("wait_overdue", "1 if that wait is past its deadline.", overdue)
-        upkeep = status.upkeep or Upkeep()
+        yield _counter("rollbacks", "Rollbacks on this host.", self.rollbacks)
+
+    def _states(self, phase: State) -> Iterator[Metric]:
+        states = [state for state in State if state not in (State.NO_AGENT, State.UNKNOWN)]
+        age = time.monotonic() - self._entered
+        present = {each: each is phase for each in states}
+        spent = {each: self._spent[each] + age * present[each] for each in states}
+        yield _gauge("state", "1 for the host's state.", present, "state")
+        yield _gauge("state_age_seconds", "Time in the present state.", age)
+        yield _counter("state_seconds", "Time spent in each state.", spent, "state")
+
+    def _upkeep(self, upkeep: Upkeep) -> Iterator[Metric]:
         yield _gauge(
             "reboot_needed", "1 if its operating system asks for a reboot.", bool(upkeep.reboot_needed)
         )
-        yield _counter("rollbacks", "Rollbacks on this host.", self.rollbacks)
         yield _gauge(
             "certificate_expiry_timestamp_seconds",
             "When a certificate expires.",
@@ -157,16 +169,29 @@ class Readings(Collector):
 
 def _upgrades(snapshot: Cluster) -> Iterator[Metric]:
     phases: dict[tuple[str, ...], float] = {}
-    progress: dict[tuple[str, ...], float] = {}
     stalled: dict[str, float] = {}
-    behind: dict[tuple[str, ...], float] = {}
     overdue: dict[tuple[str, ...], float] = {}
     waits = Counter[tuple[str, ...]]()
     for name, upgrade in snapshot.upgrades.items():
         status = upgrade.status
         phases |= {(name, phase): phase is status.phase for phase in Phase}
-        stuck = _holds(upgrade, "Stalled")
-        stalled[name] = stuck
+        stalled[name] = _holds(upgrade, "Stalled")
+        for wait in status.waits:
+            waits[name, _code(wait)] += 1
+            if wait.overdue(snapshot.now):
+                overdue[name, wait.host if wait.host in snapshot.hosts else "", _code(wait)] = 1
+    by_host = ["upgrade", "host", "reason"]
+    yield _gauge("upgrade_phase", "1 for each Upgrade's phase.", phases, "upgrade", "phase")
+    yield _gauge("upgrade_stalled", "1 if it is halted, or a wait is overdue.", stalled, "upgrade")
+    yield _gauge("upgrade_waits", "What each Upgrade waits for.", waits, "upgrade", "reason")
+    yield _gauge("upgrade_wait_overdue", "1 for a wait that is past its deadline.", overdue, *by_host)
+
+
+def _upgrade_hosts(snapshot: Cluster) -> Iterator[Metric]:
+    progress: dict[tuple[str, ...], float] = {}
+    behind: dict[tuple[str, ...], float] = {}
+    for name, upgrade in snapshot.upgrades.items():
+        status = upgrade.status
         done = re.match(r"[0-9]{1,9}", status.progress)
         progress[name, "done"] = int(done[0]) if done else 0
         groups = {"behind": status.behind, "skipped": status.skipped, "drift": status.drift}
@@ -174,21 +199,14 @@ def _upgrades(snapshot: Cluster) -> Iterator[Metric]:
         for group, hosts in groups.items():
             progress[name, group] = len(hosts)
             # While a run makes progress, hosts that still wait for their turn do not count as left behind.
-            if stuck or group != "behind":
+            if group != "behind" or _holds(upgrade, "Stalled"):
                 # The status of a finished run still lists hosts that have since left the cluster.
                 present = [host for host in hosts if host in snapshot.hosts]
                 behind |= {(name, host, group): 1 for host in present[:MOST_NAMED_HOSTS]}
-        for wait in status.waits:
-            waits[name, _code(wait)] += 1
-            if wait.overdue(snapshot.now):
-                overdue[name, wait.host if wait.host in snapshot.hosts else "", _code(wait)] = 1
-    by_host = ["upgrade", "host", "reason"]
-    yield _gauge("upgrade_phase", "1 for each Upgrade's phase.", phases, "upgrade", "phase")
     yield _gauge("upgrade_hosts", "Hosts of each Upgrade, by progress.", progress, "upgrade", "progress")
-    yield _gauge("upgrade_stalled", "1 if it is halted, or a wait is overdue.", stalled, "upgrade")
-    yield _gauge("upgrade_waits", "What each Upgrade waits for.", waits, "upgrade", "reason")
-    yield _gauge("upgrade_wait_overdue", "1 for a wait that is past its deadline.", overdue, *by_host)
-    yield _gauge("host_left_behind", "1 for a host that no run is moving.", behind, *by_host)
+    yield _gauge(
+        "host_left_behind", "1 for a host that no run is moving.", behind, "upgrade", "host", "reason"
+    )
 
 
 def _outcomes(snapshot: Cluster) -> Iterator[Metric]:
@@ -239,6 +257,18 @@ def _cluster(snapshot: Cluster) -> Iterator[Metric]:
     statuses = {name: host.status for name, host in sorted(snapshot.hosts.items())}
     counts = Counter(status.state for status in statuses.values())
     yield _gauge("hosts", "Hosts of the cluster, by state.", {each: counts[each] for each in State}, "state")
+    asking = [name for name, each in statuses.items() if each.upkeep and each.upkeep.reboot_needed]
+    yield _gauge("hosts_needing_reboot", "Hosts whose operating system asks for a reboot.", len(asking))
+    yield _gauge(
+        "host_needs_reboot", "1 for such a host.", dict.fromkeys(asking[:MOST_NAMED_HOSTS], 1), "host"
+    )
+    # An unreadable slots annotation on the Lease must not fail the whole scrape. The coordinator logs the cause.
+    with suppress(AgentError):
+        yield _gauge("slots", "Hosts that may be down now.", len(snapshot.ledger.slots))
+
+
+def _hosts_needing_attention(snapshot: Cluster) -> Iterator[Metric]:
+    statuses = {name: host.status for name, host in sorted(snapshot.hosts.items())}
     # The coordinator reports these hosts because Prometheus may not scrape them: a host may have no agent,
     # and service discovery drops a controller that is down.
     by_state = {
@@ -253,26 +283,6 @@ def _cluster(snapshot: Cluster) -> Iterator[Metric]:
     ill = [name for name, each in statuses.items() if each.state in at_rest and not each.healthy]
     text = "1 for a host whose k0s is not healthy outside a restart."
     yield _gauge("host_unhealthy", text, dict.fromkeys(ill[:MOST_NAMED_HOSTS], 1), "host")
-    asking = [name for name, each in statuses.items() if each.upkeep and each.upkeep.reboot_needed]
-    yield _gauge("hosts_needing_reboot", "Hosts whose operating system asks for a reboot.", len(asking))
-    yield _gauge(
-        "host_needs_reboot", "1 for such a host.", dict.fromkeys(asking[:MOST_NAMED_HOSTS], 1), "host"
-    )
-    # An unreadable slots annotation on the Lease must not fail the whole scrape. The coordinator logs the cause.
-    with suppress(AgentError):
-        yield _gauge("slots", "Hosts that may be down now.", len(snapshot.ledger.slots))
-
-
-# Serves the metrics, over TLS if the config asks for it.
-
-
-log = logging.getLogger(__name__)
-
-# Each client takes a thread of the daemon. A client is dropped after `CLIENT_TIMEOUT` seconds of silence, or
-# when it is the oldest and there are too many.
-MOST_CLIENTS = 32
-CLIENT_TIMEOUT = 10
-LARGEST_REQUEST = 32 << 10
 
 
 def serve(settings: Metrics, readings: Readings) -> socketserver.TCPServer:

@@ -228,10 +228,7 @@ class _Builder:
     def _mapping(self, node: YamlNode) -> None:
         parents: list[YamlNode] = []
         for key, child in node.entries():
-            if isinstance(key.value, dict | list):
-                raise self._fault(key, "a key must be text", "If this is a template, render it first.")
-            if _HARD_SPACE in key.text and not key.style:
-                raise self._fault(key, _HARD_SPACE_FAULT, "Type it again.")
+            self._check_key(key)
             if key.text == "<<" and not key.style:
                 parents += (child.target or child).children if isinstance(child.value, list) else [child]
             elif first := node.members.get(key.text):
@@ -248,6 +245,12 @@ class _Builder:
             for name, entry in (parent.target or parent).members.items():
                 node.members.setdefault(name, entry)
         node.value = {name: child.value for name, (_, child) in node.members.items()}
+
+    def _check_key(self, key: YamlNode) -> None:
+        if isinstance(key.value, dict | list):
+            raise self._fault(key, "a key must be text", "If this is a template, render it first.")
+        if _HARD_SPACE in key.text and not key.style:
+            raise self._fault(key, _HARD_SPACE_FAULT, "Type it again.")
 
     def _fault(self, node: YamlNode, cause: str, remedy: str = "") -> BadInput:
         return BadInput(f"{self._source}, line {node.line}: {cause}", remedy)
