@@ -47,10 +47,10 @@ class Cache(Generic[T]):
         """If `optional` is set, a kind that the cluster does not serve counts as empty, not as an error."""
         self.kind = kind
         self.synced = False
-        # Why the cache is not being kept current, or "" if it is.
-        self.problem = ""
-        # The HTTP status of that problem, or 0 if no server answered.
-        self.refused = 0
+        # Why the cache is not being kept current, or None if it is.
+        self.problem: str | None = None
+        # The HTTP status of that problem, or None if no server answered.
+        self.refused: int | None = None
         self._client = client
         self._wake = wake
         self._scope = (namespace, labels, fields)
@@ -112,19 +112,19 @@ class Cache(Generic[T]):
         while not self._stopped.is_set():
             try:
                 version = self._list()
-                self._report("")
+                self._report(None)
                 began = time.monotonic()
                 try:
                     # A server that is shutting down ends each new watch at once, hence the pause.
-                    while (version := self._watch(version)) and not self._stopped.wait(FIRST_RETRY):
-                        pass
+                    while (reached := self._watch(version)) and not self._stopped.wait(FIRST_RETRY):
+                        version = reached
                 finally:
                     retry = FIRST_RETRY if time.monotonic() - began > LONGEST_RETRY else retry
             except AgentError as error:
-                status = error.status if isinstance(error, ApiError) else 0
+                status = error.status if isinstance(error, ApiError) else None
                 if status == 404 and self._optional:
                     self._replace({})
-                    self._report("")
+                    self._report(None)
                 else:
                     self._report(str(error), status)
             except Exception as error:
@@ -134,7 +134,7 @@ class Cache(Generic[T]):
             self._stopped.wait(retry)
             retry = min(retry * 2, LONGEST_RETRY)
 
-    def _report(self, problem: str, refused: int = 0) -> None:
+    def _report(self, problem: str | None, refused: int | None = None) -> None:
         self.problem, self.refused = problem, refused
         self._wake()
 
@@ -156,17 +156,17 @@ class Cache(Generic[T]):
             self._items, self._before = items, None
         self.synced = True
 
-    def _watch(self, version: str) -> str:
+    def _watch(self, version: str) -> str | None:
         """Follow one watch to its end.
 
-        Return the resource version to resume from, or "" if a new list is needed.
+        Return the resource version to resume from, or None if a new list is needed.
         """
         namespace, labels, fields = self._scope
         params = {"resourceVersion": version, "labelSelector": labels, "fieldSelector": fields}
         for line in self._client.watch(self.kind.path(namespace), params, self._stopped):
             event = kinds.decode_any_depth(line, _Event)
             if event.type == "ERROR":
-                return ""
+                return None
             if event.type == "BOOKMARK":
                 version = msgspec.json.decode(event.object, type=Object).metadata.resource_version
                 continue

@@ -152,7 +152,7 @@ class Client:
         kubeconfig: Path | Kubeconfig | Callable[[], Kubeconfig],
         others: Callable[[], Iterable[str]] = tuple,
         *,
-        only: str = "",
+        only: str | None = None,
         timeout: float = 5,
         manager: str = MANAGER,
     ) -> None:
@@ -279,7 +279,7 @@ class Client:
                     self._moving.add(connection)
                     _cut(connection)
 
-    def end_watches(self, *, stopped: threading.Event | None = None, server: str = "") -> None:
+    def end_watches(self, *, stopped: threading.Event | None = None, server: str | None = None) -> None:
         with self._lock:
             for connection, (url, event) in self._watches.items():
                 if event is stopped or (server and url.startswith(f"{server}/")):

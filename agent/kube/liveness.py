@@ -26,22 +26,22 @@ def served_minor(client: Client) -> Minor:
     raise AgentError("the answer to /version is not that of a Kubernetes API server")
 
 
-def silence(client: Client) -> str:
-    """Return why no API server is up, or "" if one is. A server that rejects the credentials counts as up."""
+def silence(client: Client) -> str | None:
+    """Return why no API server is up, or None if one is. A server that rejects the credentials counts as up."""
     try:
         client.request("GET", "/version")
     except AgentError as error:
-        return "" if isinstance(error, ApiError) and error.status < 500 else error.cause
-    return ""
+        return None if isinstance(error, ApiError) and error.status < 500 else error.cause
+    return None
 
 
-def unready(client: Client) -> str:
-    """Return why the API server fails /readyz, or "" if it is ready."""
+def unready(client: Client) -> str | None:
+    """Return why the API server fails /readyz, or None if it is ready."""
     try:
         client.request("GET", "/readyz")
     except AgentError as error:
         return error.cause
-    return ""
+    return None
 
 
 class Renewals:

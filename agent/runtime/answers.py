@@ -1,4 +1,4 @@
-"""A check on the encoding of HTTP responses, which applies to any server."""
+"""Reads the answer of any HTTP server safely: its encoding is checked, and its size is limited."""
 
 from typing import TypeVar
 
@@ -6,6 +6,10 @@ import httpx
 import msgspec
 
 from agent.api.errors import AgentError
+
+T = TypeVar("T")
+
+LARGEST_ANSWER = 4 << 20
 
 
 def check_content_encoding(response: httpx.Response) -> None:
@@ -20,13 +24,6 @@ def check_content_encoding(response: httpx.Response) -> None:
         raise httpx.DecodingError(
             f"its answer is encoded as {encodings[:40]!r}, and one gzip is the most taken"
         )
-
-
-# Sends a small HTTP request and decodes the JSON response. Used for k0s's status socket and for etcd.
-
-
-T = TypeVar("T")
-LARGEST_ANSWER = 4 << 20
 
 
 def ask(client: httpx.Client, method: str, url: str, type: type[T], also: int = 200) -> T:

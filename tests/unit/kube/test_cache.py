@@ -161,7 +161,7 @@ def test_through_an_outage_it_keeps_its_copy_and_says_why_it_is_stale(serve, con
 
     server.replies = [listing(9, b=8)]
     watched.comes_to_hold(b=8)
-    assert watched.cache.refused == 0
+    assert watched.cache.refused is None
 
 
 def test_a_kind_that_the_cluster_lacks_is_empty_only_if_optional(serve, connect, watch):
@@ -203,7 +203,7 @@ def test_a_watch_follows_the_preferred_server_and_back_with_no_list_and_no_probl
         watched.comes_to_hold(a=version)
         client.prefer(preferred)
     assert own.next_watch().query["resourceVersion"] == "7"
-    assert (len(own.requests), len(other.requests), watched.cache.problem) == (1, 0, "")
+    assert (len(own.requests), len(other.requests), watched.cache.problem) == (1, 0, None)
 
 
 def test_a_preferred_server_that_is_down_is_passed_over(serve, connect, watch, down):

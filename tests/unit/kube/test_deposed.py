@@ -30,7 +30,7 @@ def test_its_watches_end_and_when_it_wakes_it_only_gives_up_the_lease(serve, con
         return {"metadata": {**metadata, "resourceVersion": "2"}, "spec": request.body.get("spec", {})}
 
     view = Mock(snapshot=lambda lease, now: Cluster(now, Lease()))
-    monkeypatch.setattr(loop, "View", lambda *_: view)
+    monkeypatch.setattr(loop, "Observer", lambda *_: view)
     monkeypatch.setattr(loop, "install", lambda _: None)
     monkeypatch.setattr(loop, "decide_turns", decide)
     server = serve(answer)
