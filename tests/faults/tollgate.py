@@ -1,20 +1,11 @@
 """An admission webhook that holds one write of the slot protocol inside the API server, for as long as a test likes."""
 
 import contextlib
-import ipaddress
 import json
-import ssl
 import threading
-from base64 import b64encode
-from datetime import UTC, datetime, timedelta
-from http.server import BaseHTTPRequestHandler
-
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 from tests.e2e import kit
-from tests.faults.mirror import serving
+from tests.e2e.webhook import webhook_server
 from tests.faults.outside import HOSTS, LEASE
 
 STEPS = ("grant", "cordon", "order", "accept", "close", "uncordon", "free")
@@ -73,35 +64,15 @@ def _annotation(item, name):
 
 @contextlib.contextmanager
 def tollgate(outside, folder):
-    gate, listener = Tollgate(), outside.lab.listen()
-    address, port = listener.getsockname()
+    gate = Tollgate()
 
-    class Handler(BaseHTTPRequestHandler):
-        protocol_version = "HTTP/1.1"
+    def judge(request):
+        gate.admit(request["oldObject"], request["object"])
+        return {"allowed": True}
 
-        def do_POST(self):
-            review = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            request = review.pop("request")
-            gate.admit(request["oldObject"], request["object"])
-            answer = json.dumps({**review, "response": {"uid": request["uid"], "allowed": True}}).encode()
-            with contextlib.suppress(OSError):
-                self.send_response(200)
-                self.send_header("Content-Type", "application/json")
-                self.send_header("Content-Length", str(len(answer)))
-                self.end_headers()
-                self.wfile.write(answer)
-
-        def log_message(self, *_):
-            pass
-
-    certificate, key = _self_signed(address)
-    (folder / "tollgate.pem").write_bytes(certificate + key)
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(folder / "tollgate.pem")
     resources = ["leases", "nodes", "hosts", "hosts/status"]
     webhook = {
         "name": "tollgate.lab.test",
-        "clientConfig": {"url": f"https://{address}:{port}/", "caBundle": b64encode(certificate).decode()},
         "rules": [
             {"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["UPDATE"], "resources": resources}
         ],
@@ -112,7 +83,8 @@ def tollgate(outside, folder):
         "timeoutSeconds": 30,
         "failurePolicy": "Ignore",
     }
-    with serving(tls.wrap_socket(listener, server_side=True), Handler):
+    with webhook_server(outside.lab, folder, judge) as client_config:
+        webhook["clientConfig"] = client_config
         assert outside.ask(_CONFIGURATIONS, "POST", {"metadata": {"name": "tollgate"}, "webhooks": [webhook]})
         try:
             kit.eventually(lambda: gate.seen, "a renewal of the Lease to pass the webhook")
@@ -120,16 +92,3 @@ def tollgate(outside, folder):
         finally:
             gate.let_pass()
             outside.ask(f"{_CONFIGURATIONS}/tollgate", "DELETE")
-
-
-def _self_signed(address):
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
-    name = x509.Name.from_rfc4514_string("CN=tollgate")
-    certificate = (
-        x509.CertificateBuilder(name, name, key.public_key(), 1, now - timedelta(1), now + timedelta(1))
-        .add_extension(x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address(address))]), False)
-        .sign(key, hashes.SHA256())
-    )
-    pem = serialization.Encoding.PEM
-    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    return certificate.public_bytes(pem), secret

@@ -3,8 +3,6 @@
 import json
 import socket
 import subprocess
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -13,6 +11,7 @@ from agent.runtime.metrics import Readings, serve
 from tests.lab.base import wait_for
 from tests.monitoring.prometheus import Prometheus, dashboard_queries
 from tests.monitoring.samples import troubled
+from tests.server import Reply, Server
 
 # The shipped port is fixed, so each host has a loopback address of its own.
 PURE, BOTH, WORKER, LISTED = (f"127.98.53.{number}" for number in range(1, 5))
@@ -37,18 +36,18 @@ ANSWERS = {
 }
 
 
-class Api(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.send_response(200)
-        self.send_header("Content-Type", "application/json")
-        self.end_headers()
-        if "watch=true" in self.path:
-            self.rfile.read()
-        else:
-            self.wfile.write(json.dumps(ANSWERS.get(self.path.partition("?")[0], {})).encode())
+class Api(Server):
+    def __init__(self):
+        super().__init__(self._answer)
 
-    def log_message(self, *_):
-        pass
+    def _answer(self, request):
+        if "watch" in request.query:
+            return Reply(200, self._no_events(), {"Content-Type": "application/json"})
+        return Reply(200, ANSWERS.get(request.path, {}))
+
+    def _no_events(self):
+        self.stopped.wait()
+        yield b""
 
 
 class Loopback:
@@ -66,18 +65,17 @@ class Loopback:
 
 @pytest.fixture(scope="module")
 def prometheus(tmp_path_factory):
-    api = ThreadingHTTPServer(("127.0.0.1", 0), Api)
-    threading.Thread(target=api.serve_forever, daemon=True).start()
+    api = Api()
     kubeconfig = tmp_path_factory.mktemp("api") / "kubeconfig"
-    cluster = {"name": "mock", "cluster": {"server": f"http://127.0.0.1:{api.server_port}"}}
+    cluster = {"name": "mock", "cluster": {"server": api.url}}
     context = {"name": "mock", "context": {"cluster": "mock"}}
     kubeconfig.write_text(
         json.dumps({"clusters": [cluster], "contexts": [context], "current-context": "mock"})
     )
     idle = Readings(lambda: None)
     hosts = {PURE: troubled(), BOTH: idle, WORKER: idle, LISTED: idle}
-    servers = [api, *(serve(Metrics(f"{host}:9853"), readings) for host, readings in hosts.items())]
-    with Prometheus(Loopback(kubeconfig)) as prometheus:
+    servers = [serve(Metrics(f"{host}:9853"), readings) for host, readings in hosts.items()]
+    with api, Prometheus(Loopback(kubeconfig)) as prometheus:
         wait_for("scrapes", lambda: len(prometheus.query("up == 1")) >= 3)
         yield prometheus
     for server in servers:

@@ -2,15 +2,11 @@
 
 import contextlib
 import json
-import ssl
-from base64 import b64encode
-from http.server import BaseHTTPRequestHandler
 
 import pytest
 
 from tests.e2e import kit, workloads
-from tests.faults.mirror import serving
-from tests.faults.tollgate import _self_signed
+from tests.e2e.webhook import webhook_server
 from tests.mirror import Mirror
 
 SERVICE = "edge-node"
@@ -128,34 +124,17 @@ def test_the_log_under_openrc_is_cut_at_its_limit(lab):
 
 @contextlib.contextmanager
 def evictions_denied(lab, folder, code, message):
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            review = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            denial = {"allowed": False, "status": {"code": code, "message": message}}
-            review["response"] = {"uid": review.pop("request")["uid"], **denial}
-            self.send_response(200)
-            self.send_header("Content-Type", "application/json")
-            self.end_headers()
-            self.wfile.write(json.dumps(review).encode())
-
-        def log_message(self, *_):
-            pass
-
-    listener, tls = lab.listen(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    address, port = listener.getsockname()
-    certificate, key = _self_signed(address)
-    (folder / "webhook.pem").write_bytes(certificate + key)
-    tls.load_cert_chain(folder / "webhook.pem")
+    denial = {"allowed": False, "status": {"code": code, "message": message}}
     rule = {"apiGroups": [""], "apiVersions": ["*"], "operations": ["CREATE"], "resources": ["pods/eviction"]}
     webhook = {
         "name": "guests.lab.test",
-        "clientConfig": {"url": f"https://{address}:{port}/", "caBundle": b64encode(certificate).decode()},
         "rules": [rule],
         "admissionReviewVersions": ["v1"],
         "sideEffects": "None",
     }
     kind = {"apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingWebhookConfiguration"}
-    with serving(tls.wrap_socket(listener, server_side=True), Handler):
+    with webhook_server(lab, folder, lambda _: denial) as client_config:
+        webhook["clientConfig"] = client_config
         kit.create(lab, {**kind, "metadata": {"name": "guests"}, "webhooks": [webhook]})
         try:
             yield

@@ -8,22 +8,13 @@ import json
 import os
 import shutil
 import signal
-import socketserver
-import ssl
 import subprocess
-import threading
 import time
 from contextlib import ExitStack
-from datetime import UTC, datetime, timedelta
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from ipaddress import ip_address
 from pathlib import Path
 
 import msgspec
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 from agent.api.host import Role
 from agent.host import health
@@ -40,11 +31,8 @@ from agent.k0s.process import child, find_process
 from agent.k0s.system import ELECTED
 from agent.runtime import paths
 from agent.runtime.files import sha256_of
+from tests.server import Reply, Server, self_signed, server_tls, unix_listener
 
-KEY = ec.generate_private_key(ec.SECP256R1())
-KEY_PEM = KEY.private_bytes(
-    serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-)
 SCRIPTS = {
     "version": "tail -n 1 /proc/$$/exe",
     "sysinfo": "! cat rejections 2>/dev/null",
@@ -66,38 +54,26 @@ ARGS = {
 }
 
 
-def certificate(name, days_left=300):
-    subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
-    end = datetime.now(UTC) + timedelta(days=days_left)
-    return (
-        x509.CertificateBuilder(subject, subject, KEY.public_key(), 1)
-        .not_valid_before(end - timedelta(days=365))
-        .not_valid_after(end)
-        .add_extension(x509.SubjectAlternativeName([x509.IPAddress(ip_address("127.0.0.1"))]), False)
-        .sign(KEY, hashes.SHA256())
-        .public_bytes(serialization.Encoding.PEM)
-    )
+SERVER_PEM, SERVER_KEY = self_signed(name="api", days_left=300)
 
 
-SERVER_PEM = certificate("api")
+class Answering(Server):
+    """Answers from `answers`, where a number is an HTTP status. It refuses the tokens in `refused`."""
 
+    def __init__(self, listener=None, tls=None):
+        self.answers, self.asked, self.refused = {}, [], set()
+        super().__init__(self._answer, listener, tls)
 
-class Handler(BaseHTTPRequestHandler):
-    """Answers from `server.answers`, where a number is an HTTP status."""
+    def add_worker_config(self, minor, profile="default", **data):
+        path = f"/api/v1/namespaces/kube-system/configmaps/worker-config-{profile}-{minor}"
+        self.answers[path] = {"data": data}
 
-    def do_GET(self):
-        self.server.asked.append(self.path)
-        path = self.path.partition("?")[0]
-        answer = self.server.answers.get(path, 403 if "/configmaps/" in path else 404)
-        if self.headers.get("Authorization", "").removeprefix("Bearer ") in self.server.refused:
+    def _answer(self, request):
+        self.asked.append(request.target)
+        answer = self.answers.get(request.path, 403 if "/configmaps/" in request.path else 404)
+        if request.headers.get("Authorization", "").removeprefix("Bearer ") in self.refused:
             answer = 401
-        status, body = (answer, {"message": "no"}) if isinstance(answer, int) else (200, answer)
-        self.send_response(status)
-        self.end_headers()
-        self.wfile.write(json.dumps(body).encode())
-
-    def log_message(self, *_):
-        pass
+        return Reply(answer, {"message": "no"}) if isinstance(answer, int) else Reply(200, answer)
 
 
 class FakeHost:
@@ -112,7 +88,7 @@ class FakeHost:
         for name, text in SCRIPTS.items():
             (folder / name).write_text(text)
         shutil.copy(shutil.which("sleep"), folder / "kubelet")
-        (folder / "server.pem").write_bytes(SERVER_PEM + KEY_PEM)
+        self._tls = server_tls(folder / "server.pem", SERVER_PEM + SERVER_KEY)
         self.config = folder / "k0s.yaml"
         self.config.write_text("apiVersion: k0s.k0sproject.io/v1beta1\nkind: ClusterConfig\nspec: {}\n")
         self.binary = self.write_binary(folder / "bin/k0s", version, etcd)
@@ -133,7 +109,7 @@ class FakeHost:
         for name, server in self.healthz.items():
             server.answers["/healthz"] = "ok"
             shutil.copy("/bin/sh", folder / name)
-            (folder / f"{name}.flag").write_text(f"--secure-port={server.server_port}")
+            (folder / f"{name}.flag").write_text(f"--secure-port={server.address[1]}")
         self.write_kubeconfig(self.install.admin_kubeconfig, "admin", self.api)
         self.write_kubeconfig(self.install.kubelet_kubeconfig, "kubelet", self.api)
         self.issue_certificate("node-1")
@@ -148,7 +124,7 @@ class FakeHost:
         self.kubelet = self.await_kubelet()
         for name in ELECTED if role.controls else ():
             self.await_child(name)
-        self.socket = self._serve(socketserver.UnixStreamServer("run/status.sock", Handler))
+        self.socket = cleanup.enter_context(Answering(unix_listener("run/status.sock")))
         self.socket.answers["/status"] = {"Version": version, "Pid": self._k0s.pid}
 
     def dependents(self):
@@ -190,7 +166,8 @@ class FakeHost:
         return path
 
     def issue_certificate(self, node, days_left=300):
-        (self.folder / "kubelet.pem").write_bytes(certificate(f"system:node:{node}", days_left) + KEY_PEM)
+        certificate, key = self_signed(name=f"system:node:{node}", days_left=days_left)
+        (self.folder / "kubelet.pem").write_bytes(certificate + key)
 
     def kubeconfig(self, user, credentials, server):
         authority = base64.b64encode(SERVER_PEM).decode()
@@ -212,28 +189,14 @@ class FakeHost:
         path.write_text(self.kubeconfig(user, credentials, server))
 
     def add_api_server(self, version):
-        server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        tls.load_cert_chain(self.folder / "server.pem")
-        server.socket = tls.wrap_socket(server.socket, server_side=True)
-        server.url = f"https://127.0.0.1:{server.server_port}"
-        self._serve(server).answers = {
+        server = self._cleanup.enter_context(Answering(tls=self._tls))
+        server.answers = {
             "/version": {"gitVersion": version},
             "/readyz": "ok",
             "/api/v1/nodes/node-1": {},
             "/api/v1/pods": {"items": []},
         }
         server.add_worker_config(version[1:5])
-        return server
-
-    def _serve(self, server):
-        server.answers, server.asked, server.refused = {}, [], set()
-        server.stop = lambda: (server.shutdown(), server.server_close())
-        server.add_worker_config = lambda minor, profile="default", **data: server.answers.update(
-            {f"/api/v1/namespaces/kube-system/configmaps/worker-config-{profile}-{minor}": {"data": data}}
-        )
-        threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
-        self._cleanup.callback(server.stop)
         return server
 
     def preflight(self, version="", *, stage=True, etcd="3.5.33", config=None, others=()):

@@ -3,11 +3,8 @@
 import json
 import os
 import pty
-import threading
 from datetime import UTC, datetime
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
-from urllib.parse import urlsplit
 
 import msgspec
 import pytest
@@ -23,17 +20,10 @@ from agent.cli.main import main
 from agent.cli.service import installer
 from agent.rollout.intent.goal import inputs_hash
 from agent.runtime import paths
+from tests.server import Reply, Server, merged
 
 OLD, NEW = "v1.33.4+k0s.0", "v1.34.3+k0s.0"
 STARTED = "2025-01-01T10:00:00Z"
-
-
-def merged(old, patch):
-    if not isinstance(patch, dict):
-        return patch
-    old = old if isinstance(old, dict) else {}
-    both = {**old, **{key: merged(old.get(key), value) for key, value in patch.items()}}
-    return {key: value for key, value in both.items() if value is not None}
 
 
 def condition(kind, holds):
@@ -73,42 +63,24 @@ class Api:
         self.lease()
 
     def listen(self):
-        api = self
-
-        class Handler(BaseHTTPRequestHandler):
-            def answer(self):
-                body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
-                status, reply = api.answer(self.command, urlsplit(self.path), body)
-                self.send_response(status)
-                self.end_headers()
-                self.wfile.write(reply if isinstance(reply, bytes) else json.dumps(reply).encode())
-
-            do_GET = do_POST = do_PATCH = do_DELETE = answer
-
-            def log_message(self, *_):
-                pass
-
-        server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-        threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
-        self.servers.append(server)
-        return f"http://127.0.0.1:{server.server_port}"
+        self.servers.append(Server(lambda request: Reply(*self.answer(request))))
+        return self.servers[-1].url
 
     def stop(self, at=0):
-        server = self.servers.pop(at)
-        server.shutdown()
-        server.server_close()
+        self.servers.pop(at).stop()
 
-    def answer(self, method, url, body):
-        parts = url.path.split("/")
+    def answer(self, request):
+        method, body = request.method, request.body
+        parts = request.path.split("/")
         plural, name = (parts[-1], "") if parts[-1] in self.objects else parts[-2:]
         if self.refusal:
             return self.refusal, {"message": "refused"}
         self.methods.add(method)
         if self.forbidden & {plural, name}:
             return 403, {"message": "forbidden"}
-        if url.path == "/metrics":
+        if request.path == "/metrics":
             return 200, self.metrics
-        if url.path == "/version":
+        if request.path == "/version":
             return 200, {"gitVersion": "v1.33.4+k0s"}
         if name == "selfsubjectreviews":
             metadata = {"creationTimestamp": (self.time or datetime.now(UTC)).strftime("%Y-%m-%dT%H:%M:%SZ")}
@@ -131,7 +103,7 @@ class Api:
             return 200, stored.pop(name)
         if current and (method == "POST" or body["metadata"].get("resourceVersion", current) != current):
             return 409, {"message": "conflict"}
-        assert url.query == "fieldManager=agentctl"
+        assert request.query == {"fieldManager": "agentctl"}
         self.writes.append((plural, name, body))
         return 200, self.put(plural, name, body)
 

@@ -17,6 +17,7 @@ from agent.host.files.journal import save_journal
 from agent.host.state.journal import Attempt, AttemptState, Journal
 from agent.k0s import discovery
 from agent.runtime import paths
+from tests.server import unix_listener
 
 OLD, NEW = "v1.33.4+k0s.0", "v1.34.3+k0s.0"
 THEN = "2025-01-01T10:00:00Z"
@@ -55,9 +56,7 @@ def serve():
     with contextlib.ExitStack() as stack:
 
         def start(path, answer, after_request=False):
-            listener = stack.enter_context(socket.socket(socket.AF_UNIX))
-            listener.bind(str(path))
-            listener.listen()
+            listener = stack.enter_context(unix_listener(path))
 
             def reply():
                 with listener.accept()[0] as connection:

@@ -1,6 +1,5 @@
 import os
-import threading
-from http.server import BaseHTTPRequestHandler
+from contextlib import ExitStack
 from pathlib import Path
 
 import msgspec
@@ -9,6 +8,7 @@ import pytest
 from agent.api.host import Role
 from agent.k0s.discovery import find_install
 from agent.k0s.install import Install
+from tests.server import Reply, Server
 
 
 @pytest.fixture
@@ -71,29 +71,12 @@ def program(tmp_path, monkeypatch):
 @pytest.fixture
 def serve():
     """Serves a dict from path to (status, JSON value), which the test may change as it goes."""
-    servers = []
+    with ExitStack() as servers:
 
-    def serve(server_type, address, answers, tls=None):
-        class Handler(BaseHTTPRequestHandler):
-            def do_GET(self):
-                self.rfile.read(int(self.headers.get("Content-Length", 0)))
-                status, value = answers.get(self.path, (404, None))
-                self.send_response(status)
-                self.end_headers()
-                self.wfile.write(msgspec.json.encode(value))
+        def serve(answers, listener=None, tls=None):
+            def answer(request):
+                return Reply(*answers.get(request.target, (404, None)))
 
-            do_POST = do_GET
+            return servers.enter_context(Server(answer, listener, tls))
 
-            def log_message(self, *_):
-                pass
-
-        servers.append(server := server_type(address, Handler))
-        if tls:
-            server.socket = tls.wrap_socket(server.socket, server_side=True)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        return server
-
-    yield serve
-    for server in servers:
-        server.shutdown()
-        server.server_close()
+        yield serve

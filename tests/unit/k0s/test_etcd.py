@@ -1,16 +1,11 @@
 import ssl
-from datetime import UTC, datetime, timedelta
-from ipaddress import ip_address
-from socketserver import TCPServer
 
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 from agent.k0s import etcd
 from agent.k0s.etcd import EtcdView, cluster_version, etcd_view, silent_peers
 from agent.k0s.install import EtcdMember
+from tests.server import self_signed, server_tls
 
 MEMBERS = (EtcdMember("ctl-1", "ff", "https://192.0.2.1:2380"), EtcdMember("10", "10", ""))
 
@@ -18,24 +13,13 @@ MEMBERS = (EtcdMember("ctl-1", "ff", "https://192.0.2.1:2380"), EtcdMember("10",
 @pytest.fixture
 def member(write, serve, tmp_path):
     """Serves answers to clients with a certificate. One self-signed certificate plays every part."""
-    key = ec.generate_private_key(ec.SECP256R1())
-    name, now = x509.Name.from_rfc4514_string("CN=etcd"), datetime.now(UTC)
-    certificate = (
-        x509.CertificateBuilder(name, name, key.public_key(), 1, now - timedelta(1), now + timedelta(1))
-        .add_extension(x509.SubjectAlternativeName([x509.IPAddress(ip_address("127.0.0.1"))]), critical=False)
-        .sign(key, hashes.SHA256())
-    )
-    pem = serialization.Encoding.PEM
-    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    certificate, secret = self_signed(name="etcd")
     for each in ("etcd/ca", "etcd/peer", "apiserver-etcd-client"):
-        write({f"data/pki/{each}.crt": certificate.public_bytes(pem), f"data/pki/{each}.key": secret})
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        write({f"data/pki/{each}.crt": certificate, f"data/pki/{each}.key": secret})
+    tls = server_tls(tmp_path / "server.pem", certificate + secret)
     tls.verify_mode = ssl.CERT_REQUIRED
     tls.load_verify_locations(tmp_path / "data/pki/etcd/ca.crt")
-    tls.load_cert_chain(tmp_path / "data/pki/etcd/ca.crt", tmp_path / "data/pki/etcd/ca.key")
-    return lambda answers: (
-        f"https://127.0.0.1:{serve(TCPServer, ('127.0.0.1', 0), answers, tls).server_address[1]}"
-    )
+    return lambda answers: serve(answers, tls=tls).url
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 import base64
 import gzip
-from socketserver import UnixStreamServer
 
 import pytest
 
@@ -8,6 +7,7 @@ from agent.api.errors import AgentError, BadInput
 from agent.api.host import Role
 from agent.k0s.process import K0sStatus, read_status
 from agent.k0s.settings import JoinToken, describe, known_api_servers, read_token, startup_config, uses_etcd
+from tests.server import unix_listener
 
 KUBECONFIG = "users:\n- name: kubelet-bootstrap\n  user: {token: abcdef.0123456789abcdef}\n"
 
@@ -117,7 +117,7 @@ def test_the_status_socket(make_install, serve, tmp_path, monkeypatch):
         "ClusterConfig": None,
     }
     answers = {"/status": (200, said)}
-    serve(UnixStreamServer, "status.sock", answers)
+    serve(answers, unix_listener("status.sock"))
     assert read_status(install) == K0sStatus("v1", 7, ("k0s",), "worker", workloads=True)
     answers["/status"] = (200, {})
     with pytest.raises(AgentError, match="not as expected"):

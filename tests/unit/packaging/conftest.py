@@ -1,22 +1,13 @@
 """An API server on loopback that keeps objects by their path."""
 
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 
 from agent.api.kinds import LEASE
 from agent.api.slots import SLOTS_ANNOTATION
 from agent.runtime import paths
-
-
-def _merged(old, patch):
-    if not isinstance(patch, dict):
-        return patch
-    both = {**(old or {}), **{key: _merged((old or {}).get(key), value) for key, value in patch.items()}}
-    return {key: value for key, value in both.items() if value is not None}
+from tests.server import Reply, Server, merged
 
 
 def _selected(item, query):
@@ -47,51 +38,36 @@ class Api:
         labels = {"app.kubernetes.io/managed-by": "k0s-agent"}
         self.put(LEASE, "coordinator", "k0s-agent", labels, annotations, spec=spec)
 
-    def answer(self, method, url, body):
+    def answer(self, request):
         self.meanwhile()
-        if any(part in url.path for part in self.forbidden):
-            return 403, {"message": "forbidden"}
-        query = dict(parse_qsl(url.query))
+        if any(part in request.path for part in self.forbidden):
+            return Reply(403, {"message": "forbidden"})
+        query = request.query
         below = [
             path
             for path, item in self.objects.items()
-            if path.rpartition("/")[0] == url.path and _selected(item, query)
+            if path.rpartition("/")[0] == request.path and _selected(item, query)
         ]
-        if url.path not in self.objects and not query:
-            return 404, {"message": "not found"}
-        if method == "PATCH":
-            self.objects[url.path] = _merged(self.objects[url.path], body)
-        reply = self.objects.get(url.path) or {"items": [self.objects[path] for path in below]}
-        if method == "DELETE":
+        if request.path not in self.objects and not query:
+            return Reply(404, {"message": "not found"})
+        if request.method == "PATCH":
+            self.objects[request.path] = merged(self.objects[request.path], request.body)
+        reply = self.objects.get(request.path) or {"items": [self.objects[path] for path in below]}
+        if request.method == "DELETE":
             self.objects = {
-                path: item for path, item in self.objects.items() if path not in (url.path, *below)
+                path: item for path, item in self.objects.items() if path not in (request.path, *below)
             }
-        return 200, reply
+        return Reply(200, reply)
 
 
 @pytest.fixture
 def api(tmp_path, monkeypatch):
     api = Api()
-
-    class Handler(BaseHTTPRequestHandler):
-        def answer(self):
-            body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
-            status, reply = api.answer(self.command, urlsplit(self.path), body)
-            self.send_response(status)
-            self.end_headers()
-            self.wfile.write(json.dumps(reply).encode())
-
-        do_GET = do_PATCH = do_DELETE = answer
-
-        def log_message(self, *_):
-            pass
-
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
+    server = Server(api.answer)
     kubeconfig = {
         "current-context": "test",
         "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
-        "clusters": [{"name": "test", "cluster": {"server": f"http://127.0.0.1:{server.server_port}"}}],
+        "clusters": [{"name": "test", "cluster": {"server": server.url}}],
         "users": [{"name": "test", "user": {"token": "test"}}],
     }
     api.kubeconfig = tmp_path / "kubeconfig"
@@ -101,5 +77,4 @@ def api(tmp_path, monkeypatch):
     # Loading the system's certificates would take most of each test's time.
     monkeypatch.setenv("SSL_CERT_FILE", "/dev/null")
     yield api
-    server.shutdown()
-    server.server_close()
+    server.stop()
