@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from agent.api.meta import Data, Json, Metadata, Object, Owner, Selector
+from agent.api.meta import Data, Json, Metadata, Object, OwnerReference, Selector
 
 
 class _Condition(Data):
@@ -205,7 +205,7 @@ class Pod(Object):
         )
 
     @property
-    def owner(self) -> Owner | None:
+    def owner(self) -> OwnerReference | None:
         return next((owner for owner in self.metadata.owner_references if owner.controller), None)
 
     @property

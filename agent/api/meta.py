@@ -31,7 +31,7 @@ class Data(msgspec.Struct, frozen=True, rename="camel"):
     """Base class for API data: immutable, with camelCase names in JSON. Decoding ignores unknown fields."""
 
 
-class Owner(Data):
+class OwnerReference(Data):
     kind: str
     name: str
     uid: str = ""
@@ -48,7 +48,7 @@ class Metadata(Data, omit_defaults=True):
     deletion_timestamp: datetime | None = None
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
-    owner_references: tuple[Owner, ...] = ()
+    owner_references: tuple[OwnerReference, ...] = ()
 
 
 class Object(Data):

@@ -17,7 +17,7 @@ HISTORY_KEY = "history.json"
 HISTORY_FORMAT = 1
 
 
-class Decision(Data):
+class VersionDecision(Data):
     """One change to an Upgrade's version or hosts. If two decisions select a host, the higher number wins."""
 
     number: int
@@ -58,7 +58,7 @@ class DecisionRecord(Data):
 
     format: int = DECISIONS_FORMAT
     # Both lists are ordered oldest first.
-    decisions: tuple[Decision, ...] = ()
+    decisions: tuple[VersionDecision, ...] = ()
     failures: tuple[KnownFailure, ...] = ()
 
 

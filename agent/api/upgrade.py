@@ -269,7 +269,7 @@ class ConfigChange(Data):
         return with_removals(wanted, map(parse_path, self.remove)) if self.remove else wanted
 
 
-class Restart(Data):
+class RestartSpec(Data):
     after: Annotated[
         str | None, about("At this time, restart every k0s that started before it.", formats.MOMENT)
     ] = None
@@ -280,7 +280,7 @@ class Restart(Data):
     RULES = (either_or_both("after", "certificatesExpireWithin"),)
 
 
-class Reboot(Data):
+class RebootSpec(Data):
     after: Annotated[
         str | None, about("At this time, reboot every host that booted before it.", formats.MOMENT)
     ] = None
@@ -359,8 +359,8 @@ class UpgradeSpec(Data):
     retry: Annotated[str | None, about("Any change of this text retries a halted run.", max_length(128))] = (
         None
     )
-    restart: Annotated[Restart | None, about("When to restart k0s.")] = None
-    reboot: Annotated[Reboot | None, about("When to reboot hosts.")] = None
+    restart: Annotated[RestartSpec | None, about("When to restart k0s.")] = None
+    reboot: Annotated[RebootSpec | None, about("When to reboot hosts.")] = None
     restart_only: Annotated[
         tuple[_HostName, ...] | None,
         about("Only these hosts may restart. The others stage, check and wait.", _LONG_LIST),

@@ -22,7 +22,7 @@ from agent.api.validation import LAST_APPLIED_ANNOTATION, checked, faults_as_wri
 from agent.cli.output import say_objects, suggested
 from agent.runtime.documents import convert, load_written, read_stream, read_text
 from agent.runtime.documents import dump_yaml as dump_yaml
-from agent.runtime.written import UnquotedScalar, plain
+from agent.runtime.yamltree import UnquotedScalar, plain
 
 T = TypeVar("T", bound=Object)
 

@@ -15,7 +15,7 @@ from agent.clusterapi.objects import (
     MACHINE,
     SKIP_REMEDIATION,
     UPDATING_LABEL,
-    Machine,
+    ClusterApiMachine,
     MachineGroup,
     Owner,
     Texts,
@@ -41,14 +41,14 @@ class Management:
     def __init__(self, client: Client) -> None:
         self._client = client
 
-    def machine(self, namespace: str, name: str) -> Machine | None:
+    def machine(self, namespace: str, name: str) -> ClusterApiMachine | None:
         return self._client.get(MACHINE, name, namespace)
 
-    def machines(self, namespace: str, cluster: str) -> tuple[Machine, ...]:
+    def machines(self, namespace: str, cluster: str) -> tuple[ClusterApiMachine, ...]:
         found = self._client.list(MACHINE, namespace, f"{objects.CLUSTER_LABEL}={cluster}")
         return tuple(each for each in found if each.spec.cluster_name == cluster)
 
-    def needing_rounds(self) -> Iterator[Machine]:
+    def needing_rounds(self) -> Iterator[ClusterApiMachine]:
         """Yield the Machines that may need work although Cluster API calls no hook for them."""
         yield from self._client.list(MACHINE, labels=UPDATING_LABEL)
         pure = f"{objects.CONTROL_PLANE_LABEL},{objects.WORKER_ENABLED_LABEL}!=true"
@@ -57,12 +57,12 @@ class Management:
     def cluster(self, namespace: str, name: str) -> Owner:
         return self._client.get(objects.CLUSTER, name, namespace) or Owner()
 
-    def owners(self, namespace: str, machines: Iterable[Machine]) -> dict[MachineGroup, Owner]:
+    def owners(self, namespace: str, machines: Iterable[ClusterApiMachine]) -> dict[MachineGroup, Owner]:
         groups = {each.group for each in machines if each.asked and each.group.kind in _OWNERS}
         found = {group: self._client.get(_OWNERS[group.kind], group.name, namespace) for group in groups}
         return {group: owner for group, owner in found.items() if owner}
 
-    def version(self, machine: Machine) -> Version:
+    def version(self, machine: ClusterApiMachine) -> Version:
         reference, config = machine.spec.bootstrap.config_ref, None
         if "k0s" not in machine.spec.version and reference.kind == objects.WORKER_CONFIG.name:
             config = self._client.get(objects.WORKER_CONFIG, reference.name, machine.metadata.namespace)
@@ -105,7 +105,7 @@ class Management:
             layers += [(f"{key} in {source}", data[key]) for key in keys if key in data]
         return read_settings(layers)
 
-    def set_exempt(self, machine: Machine, exempt: bool) -> None:
+    def set_exempt(self, machine: ClusterApiMachine, exempt: bool) -> None:
         """Add or remove the Machine's exemption from remediation.
 
         An exemption that someone else set is left alone.
@@ -122,14 +122,14 @@ class Management:
                 # Machine was read.
                 self._swap(machine, change, {})
 
-    def set_version(self, machine: Machine, version: str) -> None:
+    def set_version(self, machine: ClusterApiMachine, version: str) -> None:
         self._swap(machine, {}, {"spec": {"version": version}})
 
-    def set_progress(self, machine: Machine, message: str) -> None:
+    def set_progress(self, machine: ClusterApiMachine, message: str) -> None:
         if machine.metadata.annotations.get(objects.PROGRESS_ANNOTATION) != message:
             self._patch(machine, {"metadata": {"annotations": {objects.PROGRESS_ANNOTATION: message}}})
 
-    def end_update(self, machine: Machine) -> None:
+    def end_update(self, machine: ClusterApiMachine) -> None:
         """Mark the update as finished.
 
         Cluster API then clears the pending hook, and its annotations on the Machine's other objects.
@@ -138,7 +138,7 @@ class Management:
             machine, {"annotations": {objects.IN_PROGRESS: None, objects.PROGRESS_ANNOTATION: None}}, {}
         )
 
-    def _swap(self, machine: Machine, metadata: Json, rest: Json) -> None:
+    def _swap(self, machine: ClusterApiMachine, metadata: Json, rest: Json) -> None:
         """Patch the Machine only if it is unchanged since it was read.
 
         After a conflict, the next pass decides again.
@@ -147,7 +147,7 @@ class Management:
             version = {"resourceVersion": machine.metadata.resource_version}
             self._patch(machine, {"metadata": {**metadata, **version}, **rest})
 
-    def _patch(self, machine: Machine, body: Json) -> None:
+    def _patch(self, machine: ClusterApiMachine, body: Json) -> None:
         with ignoring(404):
             self._client.patch(MACHINE, machine.name, body, machine.metadata.namespace)
 

@@ -8,7 +8,13 @@ from agent.api.host import State
 from agent.api.units import some
 from agent.api.upgrade import Phase
 from agent.api.waits import Code
-from agent.clusterapi.objects import CONTROLLER_CONFIG, BootstrapConfig, Machine, MachineGroup, MachineSpec
+from agent.clusterapi.objects import (
+    CONTROLLER_CONFIG,
+    BootstrapConfig,
+    ClusterApiMachine,
+    MachineGroup,
+    MachineSpec,
+)
 from agent.clusterapi.settings import UpgradeTarget
 from agent.clusterapi.view import UPGRADE_NAME, ClusterView, allows, due, k0s_version, may_restart
 from agent.k0s.skew import refused_move
@@ -108,7 +114,7 @@ def refusal_by_hosts(change: Change, view: ClusterView) -> str | None:
     return None
 
 
-def decide(view: ClusterView, machine: Machine, version: Version) -> MachineDecision:
+def decide(view: ClusterView, machine: ClusterApiMachine, version: Version) -> MachineDecision:
     if view.upgrade and not view.holder:
         return MachineDecision(
             f"the workload cluster has an Upgrade {UPGRADE_NAME} that this extension did not write. Delete it."
@@ -129,7 +135,7 @@ def decide(view: ClusterView, machine: Machine, version: Version) -> MachineDeci
     return MachineDecision(f"Upgrade {UPGRADE_NAME} is to take {some(aim.hosts)} to {version}", aim=aim)
 
 
-def _hostless(machines: list[Machine]) -> MachineDecision:
+def _hostless(machines: list[ClusterApiMachine]) -> MachineDecision:
     return MachineDecision(
         f"no Host in the workload cluster belongs to Machine {some(each.name for each in machines)}. "
         "Install and start k0s-agent there. `agentctl status --cluster` lists the hosts."
@@ -137,7 +143,7 @@ def _hostless(machines: list[Machine]) -> MachineDecision:
 
 
 def _hosts_moving_with(
-    view: ClusterView, machine: Machine, host: Member, version: Version
+    view: ClusterView, machine: ClusterApiMachine, host: Member, version: Version
 ) -> tuple[str, ...]:
     """Return the hosts of the Machine's group that move in the same direction as `host`, or need not move.
 
@@ -149,13 +155,15 @@ def _hosts_moving_with(
     return tuple(sorted({each.name for each in same_way}))
 
 
-def _aim(view: ClusterView, machine: Machine, hosts: tuple[str, ...], version: Version) -> UpgradeTarget:
+def _aim(
+    view: ClusterView, machine: ClusterApiMachine, hosts: tuple[str, ...], version: Version
+) -> UpgradeTarget:
     running = (view.members[name].version for name in hosts if name in view.members)
     downloads = any(each is not None and each < version for each in running)
     return UpgradeTarget(version, hosts, may_restart(view, machine.group, str(version)), downloads)
 
 
-def _follow(view: ClusterView, machine: Machine, host: Member, version: Version) -> MachineDecision:
+def _follow(view: ClusterView, machine: ClusterApiMachine, host: Member, version: Version) -> MachineDecision:
     """Decide for a Machine whose group and version are already those of the Upgrade."""
     company = _hosts_moving_with(view, machine, host, version)
     hosts_change = _needs_other_hosts(view, company, host, version)
@@ -224,7 +232,9 @@ def _verdict(host: Member, version: Version) -> MachineDecision:
     return MachineDecision(f"{host.name} is healthy on {version}", done=True)
 
 
-def _is_superseded(view: ClusterView, machine: Machine, host: Member, version: Version) -> MachineDecision:
+def _is_superseded(
+    view: ClusterView, machine: ClusterApiMachine, host: Member, version: Version
+) -> MachineDecision:
     """Decide for a Machine whose group has since moved on to another version.
 
     Cluster API does not act on the new version until this Machine's update ends.
@@ -242,7 +252,7 @@ def _is_superseded(view: ClusterView, machine: Machine, host: Member, version: V
     return MachineDecision(f"{changed}, so this Machine's version becomes {instead}", machine_version=instead)
 
 
-def _held_back(view: ClusterView, machine: Machine, version: Version) -> str | None:
+def _held_back(view: ClusterView, machine: ClusterApiMachine, version: Version) -> str | None:
     """Return why the Upgrade cannot yet be rewritten for this Machine's group and version, or None if it can."""
     if (
         view.awaited

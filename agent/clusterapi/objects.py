@@ -69,7 +69,7 @@ class MachineStatus(Data):
     addresses: tuple[NodeAddress, ...] = ()
 
 
-class Machine(Object):
+class ClusterApiMachine(Object):
     spec: MachineSpec = MachineSpec()
     status: MachineStatus = MachineStatus()
 
@@ -159,7 +159,7 @@ class Texts(Object):
 
 
 CLUSTER = Kind(_CORE, "Cluster", "clusters", Owner)
-MACHINE = Kind(_CORE, "Machine", "machines", Machine)
+MACHINE = Kind(_CORE, "Machine", "machines", ClusterApiMachine)
 DEPLOYMENT = Kind(_CORE, "MachineDeployment", "machinedeployments", Owner)
 CONTROL_PLANE = Kind(f"controlplane.{_CORE}", "K0sControlPlane", "k0scontrolplanes", Owner)
 WORKER_CONFIG = Kind(f"bootstrap.{_CORE}", "K0sWorkerConfig", "k0sworkerconfigs", BootstrapConfig)
@@ -168,7 +168,7 @@ SETTINGS = Kind("v1", "ConfigMap", "configmaps", Texts)
 
 
 class MachineObjects(Data):
-    machine: Machine
+    machine: ClusterApiMachine
     bootstrap_config: BootstrapConfig | None = None
 
 

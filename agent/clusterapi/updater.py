@@ -16,7 +16,7 @@ from agent.api.upgrade import Upgrade, UpgradeSpec
 from agent.clusterapi import clients
 from agent.clusterapi.clients import Management
 from agent.clusterapi.decide import MachineDecision, decide
-from agent.clusterapi.objects import RETRY_AFTER, Machine, MachineGroup
+from agent.clusterapi.objects import RETRY_AFTER, ClusterApiMachine, MachineGroup
 from agent.clusterapi.settings import upgrade_spec
 from agent.clusterapi.view import UPGRADE_NAME, ClusterView, exempt, may_restart
 from agent.kube.client import Client, ignoring
@@ -35,7 +35,7 @@ class Updater:
         with self._opened(namespace, cluster) as (view, _):
             return view
 
-    def update(self, machine: Machine) -> MachineDecision:
+    def update(self, machine: ClusterApiMachine) -> MachineDecision:
         """Advance the update of a Machine that Cluster API is waiting for.
 
         An error becomes the decision's message.
@@ -54,7 +54,7 @@ class Updater:
         with self._opened(namespace, cluster) as (view, client):
             self._tend(view, client)
 
-    def _update(self, view: ClusterView, client: Client, machine: Machine) -> MachineDecision:
+    def _update(self, view: ClusterView, client: Client, machine: ClusterApiMachine) -> MachineDecision:
         decision = decide(view, machine, self._management.version(machine))
         if decision.machine_version:
             log.info("Machine %s: %s", machine.key, decision.message)
@@ -141,7 +141,7 @@ class Rounds:
 
     def once(self) -> set[str]:
         """Reconcile each cluster that needs it, and return the error messages."""
-        clusters: dict[tuple[str, str], dict[str, Machine]] = {}
+        clusters: dict[tuple[str, str], dict[str, ClusterApiMachine]] = {}
         try:
             for each in self._management.needing_rounds():
                 clusters.setdefault((each.metadata.namespace, each.spec.cluster_name), {})[each.name] = each
@@ -150,7 +150,7 @@ class Rounds:
         with ThreadPoolExecutor(_CLUSTERS_AT_ONCE) as pool:
             return set(filter(None, pool.map(self._visit, clusters, clusters.values())))
 
-    def _visit(self, cluster: tuple[str, str], machines: dict[str, Machine]) -> str | None:
+    def _visit(self, cluster: tuple[str, str], machines: dict[str, ClusterApiMachine]) -> str | None:
         try:
             for machine in machines.values():
                 if machine.nodeless and machine.asked:
@@ -160,7 +160,7 @@ class Rounds:
             return f"{'/'.join(cluster)}: {error}"
         return None
 
-    def _update(self, machine: Machine) -> None:
+    def _update(self, machine: ClusterApiMachine) -> None:
         decision = self._updater.update(machine)
         if decision.done:
             log.info("Machine %s: %s", machine.key, decision.message)

@@ -5,7 +5,7 @@ from datetime import datetime
 from functools import cached_property
 
 from agent.api.upgrade import Phase, Upgrade
-from agent.clusterapi.objects import PAUSED, Machine, MachineGroup, Owner
+from agent.clusterapi.objects import PAUSED, ClusterApiMachine, MachineGroup, Owner
 from agent.k0s.version import Version
 from agent.rollout.cluster.selection import GROUP_ANNOTATION, names_of
 from agent.rollout.cluster.snapshot import Member
@@ -19,13 +19,13 @@ UPGRADE_NAME = "cluster-api"
 class ClusterView:
     now: datetime
     cluster: Owner
-    machines: tuple[Machine, ...]
+    machines: tuple[ClusterApiMachine, ...]
     # The control plane or MachineDeployment of each group that has a Machine with a pending update.
     owners: dict[MachineGroup, Owner]
     members: dict[str, Member]
     upgrade: Upgrade | None
 
-    def host_of(self, machine: Machine) -> Member | None:
+    def host_of(self, machine: ClusterApiMachine) -> Member | None:
         if node := machine.status.node_ref.name:
             return self.members.get(node)
         # Two hosts may share an address, such as a load balancer's, so the names are tried first.
@@ -44,12 +44,12 @@ class ClusterView:
                 index.setdefault(name, []).append(member)
         return index
 
-    def machines_of(self, group: MachineGroup | None) -> list[Machine]:
+    def machines_of(self, group: MachineGroup | None) -> list[ClusterApiMachine]:
         """Return the group's Machines, except those being deleted and workers that have not joined yet."""
         living = (e for e in self.machines if e.group == group and not e.metadata.deletion_timestamp)
         return [each for each in living if each.controls or each.status.node_ref.name or self.host_of(each)]
 
-    def wanted(self, machine: Machine) -> bool:
+    def wanted(self, machine: ClusterApiMachine) -> bool:
         """Whether the Machine has a pending update to a version that its group still specifies.
 
         Cluster API does not withdraw a request when the group's version changes.
@@ -57,7 +57,7 @@ class ClusterView:
         owner = self.owners.get(machine.group, Owner())
         return machine.asked and (not owner.version or agree(owner.version, machine.spec.version))
 
-    def paused(self, machine: Machine) -> bool:
+    def paused(self, machine: ClusterApiMachine) -> bool:
         owner = self.owners.get(machine.group, Owner())
         return self.cluster.paused or owner.paused or PAUSED in machine.metadata.annotations
 
@@ -134,7 +134,7 @@ def may_restart(view: ClusterView, group: MachineGroup, version: str) -> tuple[s
     host was rolled back.
     """
 
-    def is_permitted(machine: Machine) -> bool:
+    def is_permitted(machine: ClusterApiMachine) -> bool:
         if machine.asked:
             return view.wanted(machine) and agree(machine.spec.version, version)
         return str(k0s_version(machine.spec.version)) == version

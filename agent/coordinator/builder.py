@@ -13,7 +13,7 @@ from agent.api.kinds import FREEZE, LEASE
 from agent.api.meta import Object
 from agent.api.slots import KnownFreeze
 from agent.coordinator import sources
-from agent.coordinator.sources import Reader, Source
+from agent.coordinator.sources import ObjectSet, Reader
 from agent.k0s import system
 from agent.k0s.version import Minor
 from agent.kube.client import Client
@@ -139,7 +139,7 @@ class SnapshotBuilder:
         unled = frozenset(source.name for source in sources.LEADER_LEASES if self._has_no_leader(source, now))
         return System(self._all(sources.STACK_DAEMON_SETS), self._all(sources.STACK_DEPLOYMENTS), unled)
 
-    def _has_no_leader(self, source: Source[Lease], now: datetime) -> bool:
+    def _has_no_leader(self, source: ObjectSet[Lease], now: datetime) -> bool:
         """Whether the component that is elected through this Lease has no live leader."""
         if self._reader.items(source) is None:
             return False
@@ -185,16 +185,16 @@ class SnapshotBuilder:
             self._upgraders_read_at = time.monotonic()
         return self._upgraders
 
-    def _by_key(self, source: Source[T]) -> dict[str, T]:
+    def _by_key(self, source: ObjectSet[T]) -> dict[str, T]:
         return self._reader.items(source) or {}
 
-    def _all(self, source: Source[T]) -> tuple[T, ...]:
+    def _all(self, source: ObjectSet[T]) -> tuple[T, ...]:
         return tuple(self._by_key(source).values())
 
-    def _by_name(self, source: Source[T]) -> dict[str, T]:
+    def _by_name(self, source: ObjectSet[T]) -> dict[str, T]:
         return {item.name: item for item in self._all(source)}
 
-    def _single(self, source: Source[T]) -> T | None:
+    def _single(self, source: ObjectSet[T]) -> T | None:
         return self._by_name(source).get(source.name)
 
 

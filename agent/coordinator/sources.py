@@ -21,7 +21,7 @@ Answer = TypeVar("Answer")
 
 
 @dataclass(frozen=True, eq=False)
-class Source(Generic[T_co]):
+class ObjectSet(Generic[T_co]):
     """A set of objects of one kind. As in the API, an empty namespace, selector or name matches all."""
 
     kind: Kind[T_co]
@@ -42,35 +42,37 @@ def _selector(labels: dict[str, str]) -> str:
     return ",".join(f"{key}={value}" for key, value in labels.items())
 
 
-UPGRADES = Source(kinds.UPGRADE)
-FREEZES = Source(kinds.FREEZE)
-DECISIONS = Source(kinds.DECISIONS, NAMESPACE, name=records.DECISIONS_NAME)
-HOSTS = Source(kinds.HOST, NAMESPACE)
-NODES = Source(kinds.NODE)
-DAEMON_SETS = Source(kinds.DAEMON_SET)
-WORKER_CONFIGS = Source(kinds.CONFIG_MAP, system.NAMESPACE, _selector(bridge.COMPONENT_LABEL))
-ROLES = Source(kinds.ROLE, labels=_selector(OURS))
-ROLE_BINDINGS = Source(kinds.ROLE_BINDING, labels=_selector(OURS))
-HISTORY = Source(kinds.HISTORY, NAMESPACE, name=records.HISTORY_NAME)
-PODS = Source(kinds.POD)
-BUDGETS = Source(kinds.BUDGET)
-VOLUME_CLAIMS = Source(kinds.VOLUME_CLAIM)
-VOLUMES = Source(kinds.VOLUME)
-ATTACHMENTS = Source(kinds.ATTACHMENT)
-REPLICA_SETS = Source(kinds.REPLICA_SET)
-STATEFUL_SETS = Source(kinds.STATEFUL_SET)
-CLUSTER_CONFIG = Source(kinds.CLUSTER_CONFIG, clusterconfig.NAMESPACE, name=clusterconfig.NAME, optional=True)
-CHARTS = Source(kinds.CHART, clusterconfig.NAMESPACE, optional=True)
-AUTOPILOT_PLAN = Source(kinds.AUTOPILOT_PLAN, name="autopilot", optional=True)
-RANCHER_PLANS = Source(kinds.RANCHER_PLAN, optional=True)
-STACK_DAEMON_SETS = Source(kinds.STACK_DAEMON_SET, system.NAMESPACE, system.STACK_SELECTOR)
-STACK_DEPLOYMENTS = Source(kinds.STACK_DEPLOYMENT, system.NAMESPACE, system.STACK_SELECTOR)
+UPGRADES = ObjectSet(kinds.UPGRADE)
+FREEZES = ObjectSet(kinds.FREEZE)
+DECISIONS = ObjectSet(kinds.DECISIONS, NAMESPACE, name=records.DECISIONS_NAME)
+HOSTS = ObjectSet(kinds.HOST, NAMESPACE)
+NODES = ObjectSet(kinds.NODE)
+DAEMON_SETS = ObjectSet(kinds.DAEMON_SET)
+WORKER_CONFIGS = ObjectSet(kinds.CONFIG_MAP, system.NAMESPACE, _selector(bridge.COMPONENT_LABEL))
+ROLES = ObjectSet(kinds.ROLE, labels=_selector(OURS))
+ROLE_BINDINGS = ObjectSet(kinds.ROLE_BINDING, labels=_selector(OURS))
+HISTORY = ObjectSet(kinds.HISTORY, NAMESPACE, name=records.HISTORY_NAME)
+PODS = ObjectSet(kinds.POD)
+BUDGETS = ObjectSet(kinds.BUDGET)
+VOLUME_CLAIMS = ObjectSet(kinds.VOLUME_CLAIM)
+VOLUMES = ObjectSet(kinds.VOLUME)
+ATTACHMENTS = ObjectSet(kinds.ATTACHMENT)
+REPLICA_SETS = ObjectSet(kinds.REPLICA_SET)
+STATEFUL_SETS = ObjectSet(kinds.STATEFUL_SET)
+CLUSTER_CONFIG = ObjectSet(
+    kinds.CLUSTER_CONFIG, clusterconfig.NAMESPACE, name=clusterconfig.NAME, optional=True
+)
+CHARTS = ObjectSet(kinds.CHART, clusterconfig.NAMESPACE, optional=True)
+AUTOPILOT_PLAN = ObjectSet(kinds.AUTOPILOT_PLAN, name="autopilot", optional=True)
+RANCHER_PLANS = ObjectSet(kinds.RANCHER_PLAN, optional=True)
+STACK_DAEMON_SETS = ObjectSet(kinds.STACK_DAEMON_SET, system.NAMESPACE, system.STACK_SELECTOR)
+STACK_DEPLOYMENTS = ObjectSet(kinds.STACK_DEPLOYMENT, system.NAMESPACE, system.STACK_SELECTOR)
 LEADER_LEASES = (
-    *(Source(kinds.LEASE, system.NAMESPACE, name=name, quiet=True) for name in system.ELECTED),
-    Source(kinds.LEASE, "kube-node-lease", name=system.LEADER_LEASE, quiet=True),
+    *(ObjectSet(kinds.LEASE, system.NAMESPACE, name=name, quiet=True) for name in system.ELECTED),
+    ObjectSet(kinds.LEASE, "kube-node-lease", name=system.LEADER_LEASE, quiet=True),
 )
 
-Sources = tuple[Source[Any], ...]
+Sources = tuple[ObjectSet[Any], ...]
 
 # The coordinator decides nothing until it has read these.
 ALWAYS: Sources = (
@@ -97,10 +99,10 @@ SYSTEM: Sources = (STACK_DAEMON_SETS, STACK_DEPLOYMENTS, *LEADER_LEASES)
 
 
 class Reader(Protocol):
-    def items(self, source: Source[T]) -> dict[str, T] | None:
+    def items(self, source: ObjectSet[T]) -> dict[str, T] | None:
         """Return the source's objects by `Object.key`, or None if the source has not been read."""
 
-    def changes(self, source: Source[T]) -> tuple[list[tuple[T | None, T | None]], bool]:
+    def changes(self, source: ObjectSet[T]) -> tuple[list[tuple[T | None, T | None]], bool]:
         """Return what has changed since the last call, as `Cache.changes` does."""
 
     def ask(self, part: str, request: Callable[[], Answer]) -> Answer | None:
@@ -118,8 +120,8 @@ class Watches:
 
     def __init__(self, client: Client, wake: Callable[[], None]) -> None:
         self._client, self._wake = client, wake
-        self._caches: dict[Source[Any], Cache[Any]] = {}
-        self._synced: set[Source[Any]] = set()
+        self._caches: dict[ObjectSet[Any], Cache[Any]] = {}
+        self._synced: set[ObjectSet[Any]] = set()
 
     def open(self, group: Sources) -> None:
         for source in (each for each in group if each not in self._caches):
@@ -151,20 +153,20 @@ class Watches:
         """Return the cache that should store the reply to a write of that kind."""
         return next((cache for source, cache in self._caches.items() if source.kind is kind), None)
 
-    def items(self, source: Source[T]) -> dict[str, T] | None:
+    def items(self, source: ObjectSet[T]) -> dict[str, T] | None:
         cache = self._caches[source]
         # A watch may break just after `are_current` has passed it. Use its last contents then, so that the
         # snapshot does not lack those objects.
         usable = source in self._synced or (cache.synced and not cache.problem)
         return cache.items() if usable else None
 
-    def changes(self, source: Source[T]) -> tuple[list[tuple[T | None, T | None]], bool]:
+    def changes(self, source: ObjectSet[T]) -> tuple[list[tuple[T | None, T | None]], bool]:
         return self._caches[source].changes()
 
     def ask(self, part: str, request: Callable[[], Answer]) -> Answer:
         return request()
 
-    def _changed(self, source: Source[Any]) -> None:
+    def _changed(self, source: ObjectSet[Any]) -> None:
         if not (source.quiet and source in self._synced):
             self._wake()
 
@@ -172,21 +174,21 @@ class Watches:
 class Lists:
     """Lists each source once, for agentctl. What cannot be read is left out, and named in `unread`."""
 
-    def __init__(self, client: Client, known: Mapping[Source[Any], Iterable[Object]]) -> None:
+    def __init__(self, client: Client, known: Mapping[ObjectSet[Any], Iterable[Object]]) -> None:
         """The sources in `known` are not listed. The objects given for them are used instead."""
         # Why each part could not be read, by the plural of its kind or the name that was passed to `ask`.
         self.unread: dict[str, str] = {}
         self._client = client
-        self._found: dict[Source[Any], dict[str, Any] | None] = {
+        self._found: dict[ObjectSet[Any], dict[str, Any] | None] = {
             source: {each.key: each for each in objects} for source, objects in known.items()
         }
 
-    def items(self, source: Source[T]) -> dict[str, T] | None:
+    def items(self, source: ObjectSet[T]) -> dict[str, T] | None:
         if source not in self._found:
             self._found[source] = self.ask(source.kind.plural, lambda: self._list(source))
         return self._found[source]
 
-    def changes(self, source: Source[T]) -> tuple[list[tuple[T | None, T | None]], bool]:
+    def changes(self, source: ObjectSet[T]) -> tuple[list[tuple[T | None, T | None]], bool]:
         return [(None, each) for each in (self.items(source) or {}).values()], True
 
     def ask(self, part: str, request: Callable[[], Answer]) -> Answer | None:
@@ -196,7 +198,7 @@ class Lists:
             self.unread[part] = error.cause
             return None
 
-    def _list(self, source: Source[T]) -> dict[str, T]:
+    def _list(self, source: ObjectSet[T]) -> dict[str, T]:
         # Any kind may be missing here: a cluster whose agents are older has no Freezes.
         with ignoring(404):
             found = self._client.list(source.kind, source.namespace, source.labels, source.fields)

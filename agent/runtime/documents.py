@@ -10,7 +10,7 @@ from msgspec import inspect
 
 from agent.api.errors import MOST_FAULTS, BadInput, nearest, refusal
 from agent.runtime.files import as_text, open_regular
-from agent.runtime.written import MappingWithLines, UnquotedScalar, plain
+from agent.runtime.yamltree import MappingWithLines, UnquotedScalar, dump, parse, plain
 
 T = TypeVar("T")
 
@@ -60,9 +60,6 @@ def _tidied(text: str) -> str:
 
 def load_written(text: str, source: str) -> list[Any]:
     """Parse the non-empty YAML or JSON documents, keeping the spellings and line numbers that `convert` uses."""
-    # Imported late, to keep `agentctl status` quick.
-    from agent.runtime.yamltree import parse
-
     return [document for document in parse(_tidied(text), source) if document not in (None, {})]
 
 
@@ -73,8 +70,6 @@ def load_documents(text: str, source: str) -> list[Any]:
 
 def dump_yaml(data: Any) -> str:
     """Write the data as one YAML document, from which kubectl reads the same values."""
-    from agent.runtime.yamltree import dump
-
     return dump(plain(data))
 
 

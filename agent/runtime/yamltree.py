@@ -20,7 +20,6 @@ from ruamel.yaml.representer import SafeRepresenter
 from ruamel.yaml.scanner import Scanner
 
 from agent.api.errors import BadInput
-from agent.runtime.written import MappingWithLines, UnquotedScalar
 
 MAX_DEPTH = 64
 # The limits on a file's values and characters, counted with every alias expanded.
@@ -40,6 +39,34 @@ _WORDS = {
 }
 _INTEGER = re.compile(r"[-+]?(0[xX][0-9a-fA-F]+|0[bB][01]+|0[oO][0-7]+|(?P<octal>0[0-7]*)|[1-9][0-9]*)")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
+
+
+@dataclass(frozen=True)
+class UnquotedScalar:
+    """An unquoted number or boolean.
+
+    If the field is a string, `0750`, `1.30` and `no` are taken as written.
+    """
+
+    text: str
+    value: bool | int | float
+
+
+class MappingWithLines(dict[str, Any]):
+    """A mapping that knows the line of each key."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: dict[str, int] = {}
+
+
+def plain(data: Any) -> Any:
+    """Drop the spellings and line numbers, which leaves the data as kubectl and k0s would read it."""
+    if isinstance(data, dict):
+        return {key: plain(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [plain(item) for item in data]
+    return data.value if isinstance(data, UnquotedScalar) else data
 
 
 @dataclass

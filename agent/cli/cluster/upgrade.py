@@ -16,7 +16,7 @@ from agent.api.kinds import UPGRADE
 from agent.api.meta import Metadata
 from agent.api.rules import enforce
 from agent.api.specrules import RELEASES
-from agent.api.upgrade import Binary, HostSelection, Reboot, Restart, Upgrade, UpgradeSpec
+from agent.api.upgrade import Binary, HostSelection, RebootSpec, RestartSpec, Upgrade, UpgradeSpec
 from agent.api.validation import checked
 from agent.cli.cluster.access import Connection, connect, phase_of, retry_on_conflict
 from agent.cli.cluster.apply import changed, create, follow_unless_no_wait, write_and_follow
@@ -141,7 +141,9 @@ def restart_or_reboot(args: argparse.Namespace) -> int:
 def _one_off(args: argparse.Namespace, at: datetime) -> Upgrade:
     after = f"{at:%Y-%m-%dT%H:%M:%SZ}"
     spec = (
-        UpgradeSpec(reboot=Reboot(after)) if args.command == "reboot" else UpgradeSpec(restart=Restart(after))
+        UpgradeSpec(reboot=RebootSpec(after))
+        if args.command == "reboot"
+        else UpgradeSpec(restart=RestartSpec(after))
     )
     return Upgrade(Metadata(args.name), checked(with_scope(spec, args)))
 

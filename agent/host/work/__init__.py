@@ -13,7 +13,7 @@ from agent.host.work.ondisk import OnDisk
 from agent.k0s.install import Process
 
 
-class Work(Protocol):
+class WorkKind(Protocol):
     """The functions of one kind's module. Each must be safe to interrupt at any point and to run again."""
 
     def in_effect(self, step: Step, running: Running, switched: bool) -> bool | None:
@@ -50,4 +50,4 @@ class Work(Protocol):
         """Revert the change, without needing any free disk space. This is called while k0s is stopped."""
 
 
-KINDS: tuple[Work, ...] = (binary, config, profile, checkpoints, restart, reboot)
+KINDS: tuple[WorkKind, ...] = (binary, config, profile, checkpoints, restart, reboot)

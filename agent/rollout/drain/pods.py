@@ -19,7 +19,7 @@ from agent.api.core import (
     Pod,
     Toleration,
 )
-from agent.api.meta import Json, Owner
+from agent.api.meta import Json, OwnerReference
 from agent.api.slots import CORDON_ANNOTATION, Slot, Workload
 from agent.api.units import seconds, some
 from agent.api.upgrade import Drain
@@ -60,7 +60,7 @@ def _is_part_of_k0s(pod: Pod, snapshot: Cluster) -> bool:
     )
 
 
-def _replicas(owner: Owner, workloads: Workloads) -> int:
+def _replicas(owner: OwnerReference, workloads: Workloads) -> int:
     if known := workloads.owners.get(owner.uid):
         return known.spec.replicas
     # Other kinds of owner, such as an operator's custom resource, are not watched, so count their pods.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from agent.api.meta import digest, to_json
-from agent.api.records import Decision
+from agent.api.records import VersionDecision
 from agent.api.run import Run, Trigger
 from agent.api.upgrade import Upgrade
 
@@ -46,12 +46,12 @@ class Claim:
         version = int(metadata.resource_version) if metadata.resource_version.isdecimal() else 0
         return version, metadata.generation, run.id if run else 0
 
-    def only_follows_on_from(self, decision: Decision) -> bool:
+    def only_follows_on_from(self, decision: VersionDecision) -> bool:
         """Whether all that has changed since that decision is the release that the Upgrade follows."""
         same_hosts = dataclasses.replace(self, version=decision.version).asked == decision.asked
         return self.upgrade.spec.follow is not None and same_hosts
 
-    def is_older_than(self, decision: Decision) -> bool:
+    def is_older_than(self, decision: VersionDecision) -> bool:
         version, generation, run = self.state
         return version < decision.resource_version and (
             generation < decision.generation or run < decision.run
@@ -73,14 +73,14 @@ def in_key_order(value: object) -> object:
     return [in_key_order(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def latest_by_upgrade(decisions: Iterable[Decision]) -> dict[str, Decision]:
+def latest_by_upgrade(decisions: Iterable[VersionDecision]) -> dict[str, VersionDecision]:
     """Return each Upgrade's latest decision, by the Upgrade's uid."""
     return {each.uid: each for each in decisions}
 
 
 def updated(
-    stored: tuple[Decision, ...], claims: Collection[Claim], hosts: Collection[str]
-) -> tuple[Decision, ...]:
+    stored: tuple[VersionDecision, ...], claims: Collection[Claim], hosts: Collection[str]
+) -> tuple[VersionDecision, ...]:
     """Return the stored decisions, updated with the edits, rollbacks and retries that they do not yet reflect."""
     book = _Book(stored, claims, hosts)
     for claim in sorted(claims, key=lambda each: _decided_at(each, first_record=not stored)):
@@ -89,7 +89,7 @@ def updated(
     return book.decisions()
 
 
-def deciders(decisions: tuple[Decision, ...], claims: Iterable[Claim]) -> dict[str, Decider]:
+def deciders(decisions: tuple[VersionDecision, ...], claims: Iterable[Claim]) -> dict[str, Decider]:
     """Return the deciding Upgrade by host. A host that no Upgrade with a version has ever selected is left out."""
     selected = _selections(decisions, claims)
     found: dict[str, Decider] = {}
@@ -105,7 +105,7 @@ def deciders(decisions: tuple[Decision, ...], claims: Iterable[Claim]) -> dict[s
     return found
 
 
-def _selections(decisions: Iterable[Decision], claims: Iterable[Claim]) -> dict[int, frozenset[str]]:
+def _selections(decisions: Iterable[VersionDecision], claims: Iterable[Claim]) -> dict[int, frozenset[str]]:
     """Return the hosts that each living Upgrade's latest decision selects now, by the decision's number."""
     latest, found = latest_by_upgrade(decisions), {}
     for claim in claims:
@@ -137,7 +137,7 @@ class _Book:
     """The decisions while they are being brought up to date."""
 
     def __init__(
-        self, stored: tuple[Decision, ...], claims: Collection[Claim], hosts: Collection[str]
+        self, stored: tuple[VersionDecision, ...], claims: Collection[Claim], hosts: Collection[str]
     ) -> None:
         self._claims = claims
         self._by_number = {each.number: each for each in stored}
@@ -159,11 +159,11 @@ class _Book:
         elif last:
             self._note_progress(claim, claim.hosts, last)
 
-    def _take_in_edit(self, claim: Claim, selected: frozenset[str], last: Decision | None) -> None:
+    def _take_in_edit(self, claim: Claim, selected: frozenset[str], last: VersionDecision | None) -> None:
         followed = last is not None and claim.only_follows_on_from(last)
         passed_over = selected & self._rolled_back_by_others(claim) if followed else frozenset()
         number = max(self._by_number, default=0) + 1
-        decision = Decision(
+        decision = VersionDecision(
             number, claim.upgrade.name, claim.uid, claim.version or "", claim.asked, *claim.state
         )
         self._by_number[number] = replace(decision, passed_over=tuple(sorted(passed_over)))
@@ -172,7 +172,7 @@ class _Book:
         if last is None and claim.upgrade.observed and (run := claim.upgrade.status.run):
             self._take_in_run(decision, run, frozenset())
 
-    def _note_progress(self, claim: Claim, selected: frozenset[str], last: Decision) -> None:
+    def _note_progress(self, claim: Claim, selected: frozenset[str], last: VersionDecision) -> None:
         """Note a new run or a retry of an Upgrade whose version and hosts have not changed."""
         if (run := claim.upgrade.status.run) is None:
             return
@@ -183,7 +183,7 @@ class _Book:
         if claim.retrying and claim.version:
             self._take_in_retry(last, run, selected)
 
-    def _take_in_retry(self, decision: Decision, last_run: Run, selected: frozenset[str]) -> None:
+    def _take_in_retry(self, decision: VersionDecision, last_run: Run, selected: frozenset[str]) -> None:
         """Give the Upgrade the hosts that no other decides any more, once, when the retry is first seen.
 
         The retry may wait long for its turn, and nobody asked it to take hosts that are abandoned meanwhile.
@@ -202,7 +202,7 @@ class _Book:
         }
         return {host for host, decision in owners.items() if decision.uid != claim.uid}
 
-    def _take_in_run(self, decision: Decision, run: Run, selected: frozenset[str]) -> None:
+    def _take_in_run(self, decision: VersionDecision, run: Run, selected: frozenset[str]) -> None:
         if run.rollback:
             versions = run.back_to or dict.fromkeys(run.hosts if run.version else (), run.version)
             self._give(versions, decision.number)
@@ -228,7 +228,7 @@ class _Book:
             free = hosts.difference(self._rolled_back, self._by_number[number].passed_over)
             self._give([host for host in free if self._owner.get(host, 0) < number], number)
 
-    def decisions(self) -> tuple[Decision, ...]:
+    def decisions(self) -> tuple[VersionDecision, ...]:
         hosts: Mapping[int, list[str]] = {number: [] for number in self._by_number}
         for host, number in sorted(self._owner.items()):
             hosts[number].append(host)

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from agent.api.host import LastGood, RebootStep, RestartStep, State, WantedConfig
 from agent.api.run import Run, RunPhase
 from agent.api.units import moment, seconds
-from agent.api.upgrade import Reboot, Restart, UpgradeSpec
+from agent.api.upgrade import RebootSpec, RestartSpec, UpgradeSpec
 from agent.k0s.version import Version, is_older
 from agent.rollout.cluster.snapshot import Cluster, Member
 from agent.rollout.intent.decisions import Decider
@@ -132,7 +132,7 @@ def is_dead(member: Member) -> bool:
 
 
 def restart_step(spec: UpgradeSpec, run: Run, controller: bool) -> RestartStep | None:
-    within = (spec.restart or Restart()).certificates_expire_within if controller else None
+    within = (spec.restart or RestartSpec()).certificates_expire_within if controller else None
     started_before = moment(run.restart_after) if run.restart_after else None
     if within:
         return RestartStep(started_before, run.started + timedelta(seconds=seconds(within)), seconds(within))
@@ -140,7 +140,7 @@ def restart_step(spec: UpgradeSpec, run: Run, controller: bool) -> RestartStep |
 
 
 def reboot_step(spec: UpgradeSpec, run: Run) -> RebootStep | None:
-    when_needed = bool((spec.reboot or Reboot()).when_needed)
+    when_needed = bool((spec.reboot or RebootSpec()).when_needed)
     step = RebootStep(moment(run.reboot_after) if run.reboot_after else None, when_needed)
     return None if step == RebootStep() else step
 

@@ -8,7 +8,7 @@ from agent.api import kinds
 from agent.api.meta import merge_patch, to_json
 from agent.api.upgrade import UpgradeSpec
 from agent.clusterapi import clients, objects
-from agent.clusterapi.objects import Machine, MachineGroup, Owner
+from agent.clusterapi.objects import ClusterApiMachine, MachineGroup, Owner
 from agent.clusterapi.settings import Settings
 from agent.clusterapi.updater import Updater
 from agent.clusterapi.view import UPGRADE_NAME, k0s_version
@@ -79,7 +79,7 @@ class Estate:
         }
         status = {"addresses": [address]} if name[0] == "c" else {"nodeRef": {"name": name}}
         document = {"metadata": metadata, "spec": {"version": self.versions[name]}, "status": status}
-        return msgspec.convert(document, Machine)
+        return msgspec.convert(document, ClusterApiMachine)
 
     def _write(self, _, present, spec, group):
         change = merge_patch(to_json(present.spec if present else UpgradeSpec()), to_json(spec))

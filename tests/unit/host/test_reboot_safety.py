@@ -22,7 +22,7 @@ from agent.api.host import (
     Step,
     Upkeep,
 )
-from agent.api.upgrade import Reboot, UpgradeSpec
+from agent.api.upgrade import RebootSpec, UpgradeSpec
 from agent.host import reboots
 from agent.host.checks import reboot
 from agent.host.checks.context import Context
@@ -274,6 +274,6 @@ def test_an_upgrade_that_relies_on_the_signal_names_the_hosts_that_have_none():
 
     members = [member("w1", "nothing asks"), member("w2", None), member("w3", "nothing asks")]
 
-    (warning,) = standing_warnings(UpgradeSpec(reboot=Reboot(when_needed=True)), members)
+    (warning,) = standing_warnings(UpgradeSpec(reboot=RebootSpec(when_needed=True)), members)
     assert "no signal on w1, w3: nothing asks" in warning
     assert list(standing_warnings(UpgradeSpec(), members)) == []
