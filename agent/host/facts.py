@@ -30,9 +30,6 @@ from agent.kube.client import Client
 from agent.kube.liveness import silence
 from agent.runtime.loop import ends_within, in_background
 
-# Gathers the facts from which each leg of an attempt decides its next move.
-
-
 # A health probe that began this many seconds ago counts as a problem, whether it is late or its answer is old.
 PROBE_TIMEOUT = 90
 LOG_LINES = 10
@@ -244,9 +241,6 @@ def _service_changed(attempt: Attempt) -> str:
     same_flags = attempt.going_back or unchanged
     same = same_flags and (now.service, now.binary) == (was.service, was.binary)
     return "" if same else f"someone else has changed the service {was.service}"
-
-
-# Gathers the facts that tell whether a recently upgraded k0s crashed or was stopped on purpose.
 
 
 def watch_facts(watch: Watch, k0s: K0s, client: Client, probe: Probe[WatchFacts | None]) -> WatchFacts | None:

@@ -1,4 +1,8 @@
-"""The Unix socket through which agentctl reads this host's report and asks for a local rollback."""
+"""The Unix socket through which agentctl reads this host's report and asks for a local rollback.
+
+On every connection the daemon sends its report and closes its sending side at once, because `agentctl status`
+sends nothing and reads until EOF. So a client that asks for a rollback passes along a second socket for the reply.
+"""
 
 import contextlib
 import logging
@@ -18,17 +22,21 @@ from agent.host.state.values import Reply
 from agent.runtime import paths
 from agent.runtime.files import write_durably
 
-# The client side of `agentctl rollback --local`, the only command that the local socket accepts.
-#
-# On every connection the daemon sends its report and closes its sending side at once, because `agentctl status`
-# sends nothing and reads until EOF. So the command passes along a second socket for the reply.
-
-
 ROLL_BACK = b"rollback\n"
 # The timeout in seconds. Before replying, the daemon runs the kept (previous) binary to read its versions and
 # to validate the config, and the disk may be slow.
 REPLY_TIMEOUT = 150
 _LARGEST_REPLY = 1 << 16
+
+log = logging.getLogger(__name__)
+
+# The seconds that a client gets to read the report, and again to send a command.
+CLIENT_TIMEOUT = 5
+LONGEST_COMMAND = 64
+# struct ucred: pid, uid, gid.
+_CREDENTIALS = struct.Struct("iII")
+
+Answer = Callable[[Reply], None]
 
 
 def roll_back() -> Reply:
@@ -67,18 +75,6 @@ def _send(command: bytes) -> bytes:
             pass
         ours.settimeout(REPLY_TIMEOUT)
         return ours.recv(_LARGEST_REPLY)
-
-
-# Serves the local socket, where `agentctl status` reads this host's report and root can request a rollback.
-
-
-log = logging.getLogger(__name__)
-
-# The seconds that a client gets to read the report, and again to send a command.
-CLIENT_TIMEOUT = 5
-LONGEST_COMMAND = 64
-# struct ucred: pid, uid, gid.
-_CREDENTIALS = struct.Struct("iII")
 
 
 class ReportServer:
@@ -165,13 +161,9 @@ def _answerer(descriptor: int) -> Callable[[Reply], None]:
     return answer
 
 
-# Passes `agentctl rollback --local` requests from the socket's threads to the host's loop, and replies back.
-
-
-Answer = Callable[[Reply], None]
-
-
 class RollbackRequests:
+    """Passes requests for a rollback from the socket's threads to the host's loop, and the replies back."""
+
     def __init__(self, wake: Callable[[], None]) -> None:
         self._wake = wake
         self._inbox: queue.SimpleQueue[Answer] = queue.SimpleQueue()

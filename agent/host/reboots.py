@@ -1,4 +1,7 @@
-"""Whether the operating system asks for a reboot, and what a reboot must wait for."""
+"""Whether the operating system asks for a reboot, and what a reboot must wait for.
+
+Nothing here takes a lock, not even for an instant: dpkg and apk give up at once if they find their lock taken.
+"""
 
 import logging
 import os
@@ -20,13 +23,10 @@ from agent.runtime.files import read_bounded
 from agent.runtime.loop import ends_within, in_background
 from agent.runtime.programs import Finished, read_pid_file, read_stat, run
 
-# The signals by which an operating system asks for a reboot.
-
-
 log = logging.getLogger(__name__)
 
 # The first file is used by Debian, Ubuntu and Flatcar, and the second by SUSE.
-_FILES = ("/run/reboot-required", "/run/reboot-needed")
+_SIGNAL_FILES = ("/run/reboot-required", "/run/reboot-needed")
 # The programs that write those files. On Debian and its derivatives, a new kernel signals a reboot only if
 # one of the first three is installed. The last two belong to Flatcar and SUSE.
 _FILE_WRITERS = (
@@ -50,6 +50,27 @@ _RPM_QUERIES = (
 # Seconds between runs of the commands. They are costly, since dnf reads the whole package database.
 ASK_EVERY = 600
 _TIMEOUT = 60
+# The files that a package manager locks with fcntl or flock while it changes the system.
+LOCK_FILES = (
+    # apt and unattended-upgrades hold these two between their runs of dpkg as well.
+    "/var/lib/dpkg/lock-frontend",
+    "/run/unattended-upgrades.lock",
+    "/var/lib/dpkg/lock",
+    "/var/lib/rpm/.rpm.lock",
+    "/usr/lib/sysimage/rpm/.rpm.lock",
+    # dnf 5
+    "/run/dnf/rpmtransaction.lock",
+    "/usr/lib/sysimage/libdnf5/system-repo.lock",
+    "/var/lib/dnf/system-repo.lock",
+    "/lib/apk/db/lock",
+    "/run/apk/db.lock",
+)
+# dnf 4, yum and zypper hold no lock while they work. They write their process id into a file instead.
+PID_FILES = ("/var/lib/dnf/rpmdb_lock.pid", "/run/yum.pid", "/run/zypp.pid")
+# systemd-logind and elogind both keep a file here for each inhibitor. Reading them needs no D-Bus client.
+INHIBITORS = Path("/run/systemd/inhibit")
+# Seconds of tolerance, since a file's mtime and a process's start time come from different clocks.
+_CLOCK_SLACK = 5
 
 
 class SignalAnswer(NamedTuple):
@@ -61,13 +82,20 @@ class SignalAnswer(NamedTuple):
     missing_source: str | None = None
 
 
+class _Lock(NamedTuple):
+    # Negative for an open file description lock, whose holder the kernel does not report.
+    pid: int
+    device: int
+    inode: int
+
+
 def signal_now(settings: RebootSettings) -> str:
     return file_signal(settings) or ask_commands(settings).signal
 
 
 def file_signal(settings: RebootSettings) -> str:
     """Describes the first signal file that exists, or "". Files from before this boot are ignored."""
-    for path in filter(None, (*_FILES, settings.signal_file)):
+    for path in filter(None, (*_SIGNAL_FILES, settings.signal_file)):
         with suppress(OSError):
             if Path(path).stat().st_mtime >= booted_at():
                 return f"{path} exists"
@@ -146,46 +174,11 @@ class RebootSignals:
         return file_signal(self._settings) or (self._answer.signal if self._answer else None)
 
 
-# The package managers and shutdown inhibitors that a reboot must wait for.
-#
-# Nothing here takes a lock, not even for an instant: dpkg and apk give up at once if they find their lock taken.
-
-
-# The files that a package manager locks with fcntl or flock while it changes the system.
-LOCK_FILES = (
-    # apt and unattended-upgrades hold these two between their runs of dpkg as well.
-    "/var/lib/dpkg/lock-frontend",
-    "/run/unattended-upgrades.lock",
-    "/var/lib/dpkg/lock",
-    "/var/lib/rpm/.rpm.lock",
-    "/usr/lib/sysimage/rpm/.rpm.lock",
-    # dnf 5
-    "/run/dnf/rpmtransaction.lock",
-    "/usr/lib/sysimage/libdnf5/system-repo.lock",
-    "/var/lib/dnf/system-repo.lock",
-    "/lib/apk/db/lock",
-    "/run/apk/db.lock",
-)
-# dnf 4, yum and zypper hold no lock while they work. They write their process id into a file instead.
-PID_FILES = ("/var/lib/dnf/rpmdb_lock.pid", "/run/yum.pid", "/run/zypp.pid")
-# systemd-logind and elogind both keep a file here for each inhibitor. Reading them needs no D-Bus client.
-INHIBITORS = Path("/run/systemd/inhibit")
-# Seconds of tolerance, since a file's mtime and a process's start time come from different clocks.
-_CLOCK_SLACK = 5
-
-
-class _Lock(NamedTuple):
-    # Negative for an open file description lock, whose holder the kernel does not report.
-    pid: int
-    device: int
-    inode: int
-
-
 def reboot_blockers() -> tuple[str, ...]:
     """A phrase for each blocker, such as "dpkg (process 812) holds /var/lib/dpkg/lock"."""
     holders: dict[int, str] = {}
     for pid, path in (*_lock_holders(), *_pid_file_owners()):
-        holders.setdefault(pid, f"{_describe(pid)} holds {path}")
+        holders.setdefault(pid, f"{_describe_process(pid)} holds {path}")
     return (*holders.values(), *_inhibitors())
 
 
@@ -248,6 +241,6 @@ def _describe_inhibitor(fields: dict[str, str]) -> str:
     return "".join(last_lines(f"{who} (process {fields.get('PID', 'unknown')}) inhibits shutdown: {why}", 1))
 
 
-def _describe(pid: int) -> str:
+def _describe_process(pid: int) -> str:
     stat = read_stat(pid)
     return f"{stat.name} (process {pid})" if stat else "a package manager"

@@ -5,13 +5,44 @@ from typing import Any
 
 from agent.k0s.version import Minor, Version
 
-# What changes with containerd 2, which k0s ships from 1.36 on: the config format and the shims.
-
-
 OLD_CRI = "io.containerd.grpc.v1.cri"
 IMAGES = "io.containerd.cri.v1.images"
 RUNTIME = "io.containerd.cri.v1.runtime"
 BYTE_ORDER_MARK = "\ufeff"
+
+Key = tuple[str, ...]
+Table = dict[str, Any]
+
+_CRI, _IMAGES, _RUNTIME = (("plugins", name) for name in (OLD_CRI, IMAGES, RUNTIME))
+_RUNTIMES = (*_CRI, "containerd", "runtimes", "*")
+# Settings under these keys do not exist in version 3, unless `_MOVES` lists them.
+_GONE: tuple[Key, ...] = (
+    _CRI,
+    ("plugins", "cri"),
+    ("plugins", "io.containerd.runtime.v1.linux"),
+    ("plugins", "io.containerd.snapshotter.v1.aufs"),
+    ("plugins", "io.containerd.runtime.v2.task", "sched_core"),
+)
+# A removed setting can be dropped if it has its default value. These are the defaults that are not empty.
+_DEFAULTS: dict[str, object] = {
+    "disable_tcp_service": True,
+    "stream_server_address": "127.0.0.1",
+    "stream_server_port": "0",
+    "stream_idle_timeout": "4h0m0s",
+    "runtime": "runc",
+    "shim": "containerd-shim",
+}
+_REMOVED_VALUES = {
+    "runtime_type": ("io.containerd.runc.v1", "io.containerd.runtime.v1.linux"),
+    "snapshotter": ("aufs",),
+}
+
+
+@dataclass
+class Conversion:
+    config: Table = field(default_factory=lambda: {"version": 3})
+    # The settings that cannot be carried over, as dotted keys.
+    refused: list[str] = field(default_factory=list)
 
 
 def has_containerd_2(version: Version) -> bool:
@@ -71,18 +102,6 @@ def _plugins(config: dict[str, Any]) -> dict[str, Any]:
     return plugins if isinstance(plugins, dict) else {}
 
 
-# Converts a containerd drop-in from config version 2 to version 3.
-#
-# A setting with no counterpart is reported, never dropped silently.
-
-
-Key = tuple[str, ...]
-Table = dict[str, Any]
-
-_CRI, _IMAGES, _RUNTIME = (("plugins", name) for name in (OLD_CRI, IMAGES, RUNTIME))
-_RUNTIMES = (*_CRI, "containerd", "runtimes", "*")
-
-
 def _keys(table: Key, names: str) -> list[Key]:
     return [(*table, *name.split(".")) for name in names.split()]
 
@@ -132,37 +151,10 @@ _MOVES: dict[Key, Key] = {
         "io.containerd.monitor.container.v1.restart",
     ),
 }
-# Settings under these keys do not exist in version 3, unless `_MOVES` lists them.
-_GONE: tuple[Key, ...] = (
-    _CRI,
-    ("plugins", "cri"),
-    ("plugins", "io.containerd.runtime.v1.linux"),
-    ("plugins", "io.containerd.snapshotter.v1.aufs"),
-    ("plugins", "io.containerd.runtime.v2.task", "sched_core"),
-)
-# A removed setting can be dropped if it has its default value. These are the defaults that are not empty.
-_DEFAULTS: dict[str, object] = {
-    "disable_tcp_service": True,
-    "stream_server_address": "127.0.0.1",
-    "stream_server_port": "0",
-    "stream_idle_timeout": "4h0m0s",
-    "runtime": "runc",
-    "shim": "containerd-shim",
-}
-_REMOVED_VALUES = {
-    "runtime_type": ("io.containerd.runc.v1", "io.containerd.runtime.v1.linux"),
-    "snapshotter": ("aufs",),
-}
-
-
-@dataclass
-class Conversion:
-    config: Table = field(default_factory=lambda: {"version": 3})
-    # The settings that cannot be carried over, as dotted keys.
-    refused: list[str] = field(default_factory=list)
 
 
 def convert(old: Table) -> Conversion:
+    """Convert a drop-in from config version 2 to 3. A setting with no counterpart is reported, never dropped."""
     conversion = Conversion()
     for name, value in old.items():
         if name != "version":

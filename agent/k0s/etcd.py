@@ -2,6 +2,9 @@
 
 The local member is queried through its JSON gateway, which listens only on loopback. Other members can be
 reached only on their peer ports, which report the version and little else.
+
+While no etcd runs, the cluster version is read from etcd's files. The database is a bbolt file. It can lag
+behind the write-ahead log, so both are searched.
 """
 
 import mmap
@@ -25,6 +28,23 @@ from agent.runtime.files import open_regular
 
 LOCAL_URL = "https://127.0.0.1:2379"
 _TIMEOUT = 2
+
+# A page header: page id, flags, number of elements, overflow pages.
+_BBOLT_PAGE = struct.Struct("=QHHI")
+# A meta page: magic, format, page size, flags, root page, sequence, free list, pages, transaction, checksum.
+_BBOLT_META = struct.Struct("=IIIIQQQQQQ")
+# A branch element: key offset, key size, child page.
+_BBOLT_BRANCH = struct.Struct("=IIQ")
+# A leaf element: flags, key offset, key size, value size.
+_BBOLT_LEAF = struct.Struct("=IIII")
+# A bucket header: root page (0 if the page follows inline), sequence.
+_BBOLT_BUCKET = struct.Struct("=QQ")
+_BBOLT_MAGIC = 0xED0CDAED
+_IS_BRANCH = 1
+_DEEPEST_TREE = 32
+# Matches the log entry that sets the cluster version, in either of its two encodings. The byte before the
+# captured version is its length.
+_SETS_VERSION = re.compile(rb"(?:/0/version\x22|\xa2\x51[\x07-\x09]\x0a)[\x05-\x07]([0-9]+\.[0-9]+\.[0-9]+)")
 
 
 @dataclass(frozen=True)
@@ -96,7 +116,10 @@ def silent_peers(install: Install, members: Sequence[EtcdMember]) -> list[str]:
 def cluster_version(install: Install, peer_urls: Iterable[str]) -> str | None:
     """Return the highest etcd cluster version that any member reports, or None if none reports one."""
     # Ask the peers even if the local member responds, because a member that has just started may be behind.
-    answers = [_version(install, "apiserver-etcd-client", LOCAL_URL), *_ask_peers(install, list(peer_urls))]
+    answers = [
+        _ask_version(install, "apiserver-etcd-client", LOCAL_URL),
+        *_ask_peers(install, list(peer_urls)),
+    ]
     # A member that has no quorum yet reports "not_decided", which is ignored.
     decided = [(minor, answer) for answer in answers if answer and (minor := Minor.of(answer))]
     return max(decided)[1] if decided else None
@@ -110,10 +133,10 @@ def _member(listed: _Listed) -> EtcdMember:
 def _ask_peers(install: Install, urls: list[str]) -> list[str | None]:
     # Query the peers in parallel, so that several unreachable peers cost only one timeout.
     with ThreadPoolExecutor(max_workers=8) as pool:
-        return list(pool.map(lambda url: _version(install, "etcd/peer", url), urls))
+        return list(pool.map(lambda url: _ask_version(install, "etcd/peer", url), urls))
 
 
-def _version(install: Install, certificate: str, url: str) -> str | None:
+def _ask_version(install: Install, certificate: str, url: str) -> str | None:
     try:
         with _client(install, certificate) as client:
             return ask(client, "GET", f"{url.rstrip('/')}/version", _Versions).etcdcluster
@@ -125,7 +148,7 @@ def _client(install: Install, certificate: str) -> httpx.Client:
     pki = Path(install.data_dir, "pki")
     files = (pki / "etcd/ca.crt", pki / f"{certificate}.crt", pki / f"{certificate}.key")
     try:
-        context = _context(files, tuple(file.stat().st_mtime_ns for file in files))
+        context = _tls_context(files, tuple(file.stat().st_mtime_ns for file in files))
     except OSError as error:
         raise AgentError(f"cannot load {error.filename or files[1]}: {error.strerror}") from None
     return httpx.Client(verify=context, timeout=_TIMEOUT, trust_env=False)
@@ -133,34 +156,11 @@ def _client(install: Install, certificate: str) -> httpx.Client:
 
 # k0s reissues the certificates at each start, so their mtimes are part of the cache key.
 @lru_cache(maxsize=2)
-def _context(files: tuple[Path, Path, Path], _changed: tuple[int, ...]) -> ssl.SSLContext:
+def _tls_context(files: tuple[Path, Path, Path], _changed: tuple[int, ...]) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.load_verify_locations(files[0])
     context.load_cert_chain(files[1], files[2])
     return context
-
-
-# Reads the etcd cluster version from etcd's data files, for use when no etcd is running.
-#
-# The database is a bbolt file. It can lag behind the write-ahead log, so both are searched for the version.
-
-
-# A page header: page id, flags, number of elements, overflow pages.
-_PAGE = struct.Struct("=QHHI")
-# A meta page: magic, format, page size, flags, root page, sequence, free list, pages, transaction, checksum.
-_META = struct.Struct("=IIIIQQQQQQ")
-# A branch element: key offset, key size, child page.
-_BRANCH = struct.Struct("=IIQ")
-# A leaf element: flags, key offset, key size, value size.
-_LEAF = struct.Struct("=IIII")
-# A bucket header: root page (0 if the page follows inline), sequence.
-_BUCKET = struct.Struct("=QQ")
-_MAGIC = 0xED0CDAED
-_IS_BRANCH = 1
-_DEEPEST = 32
-# Matches the log entry that sets the cluster version, in either of its two encodings. The byte before the
-# captured version is its length.
-_SETS_VERSION = re.compile(rb"(?:/0/version\x22|\xa2\x51[\x07-\x09]\x0a)[\x05-\x07]([0-9]+\.[0-9]+\.[0-9]+)")
 
 
 def stored_version(data_dir: Path) -> str | None:
@@ -173,18 +173,18 @@ def stored_version(data_dir: Path) -> str | None:
             open_regular(data_dir / "member/snap/db") as file,
             mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as database,
         ):
-            versions = [_read(database, b"cluster", b"clusterVersion")]
-            versions += filter(None, [_read(database, b"meta", b"storageVersion")])
+            versions = [_bbolt_value(database, b"cluster", b"clusterVersion")]
+            versions += filter(None, [_bbolt_value(database, b"meta", b"storageVersion")])
         # Changes that have not reached the database are at the end of the log, so two files are enough.
         logs = sorted((data_dir / "member/wal").glob("*.wal"))[-2:]
-        versions += (version for path in logs for version in _logged(path))
+        versions += (version for path in logs for version in _versions_in_log(path))
     except (OSError, ValueError, OverflowError, struct.error):
         return None
     known = [(minor, version) for version in versions if (minor := Minor.of(version))]
     return max(known)[1] if logs and len(known) == len(versions) else None
 
 
-def _logged(path: Path) -> Iterator[str]:
+def _versions_in_log(path: Path) -> Iterator[str]:
     with open_regular(path) as log:
         data = b""
         while more := log.read(1 << 20):
@@ -192,13 +192,15 @@ def _logged(path: Path) -> Iterator[str]:
             yield from (found.decode() for found in _SETS_VERSION.findall(data))
 
 
-def _read(database: mmap.mmap, bucket: bytes, key: bytes) -> str:
+def _bbolt_value(database: mmap.mmap, bucket: bytes, key: bytes) -> str:
     """Return the value of a key in a bbolt bucket, or "" if the key does not exist."""
     page_size, root = _newest_meta(database)
-    found = _find(database, page_size, root * page_size, bucket)
+    found = _find_key(database, page_size, root * page_size, bucket)
     if found:
-        page = _BUCKET.unpack_from(database, found.start)[0]
-        found = _find(database, page_size, page * page_size if page else found.start + _BUCKET.size, key)
+        page = _BBOLT_BUCKET.unpack_from(database, found.start)[0]
+        found = _find_key(
+            database, page_size, page * page_size if page else found.start + _BBOLT_BUCKET.size, key
+        )
     return database[found][:32].decode() if found else ""
 
 
@@ -208,9 +210,9 @@ def _newest_meta(database: mmap.mmap) -> tuple[int, int]:
     bbolt keeps two meta pages, and a power cut may have left one of them half written.
     """
     whole = []
-    for at in (_PAGE.size, _PAGE.size + _META.unpack_from(database, _PAGE.size)[2]):
-        magic, _, page_size, _, root, _, _, _, transaction, checksum = _META.unpack_from(database, at)
-        if magic == _MAGIC and checksum == _fnv(database[at : at + _META.size - 8]):
+    for at in (_BBOLT_PAGE.size, _BBOLT_PAGE.size + _BBOLT_META.unpack_from(database, _BBOLT_PAGE.size)[2]):
+        magic, _, page_size, _, root, _, _, _, transaction, checksum = _BBOLT_META.unpack_from(database, at)
+        if magic == _BBOLT_MAGIC and checksum == _fnv(database[at : at + _BBOLT_META.size - 8]):
             whole.append((transaction, page_size, root))
     return max(whole)[1:]
 
@@ -222,20 +224,22 @@ def _fnv(data: bytes) -> int:
     return value
 
 
-def _find(database: mmap.mmap, page_size: int, at: int, key: bytes) -> slice | None:
+def _find_key(database: mmap.mmap, page_size: int, at: int, key: bytes) -> slice | None:
     """Return the byte range of the key's value, or None. `at` is the offset of the B+tree's root page."""
-    for _ in range(_DEEPEST):
-        _, flags, count, _ = _PAGE.unpack_from(database, at)
-        elements = range(at + _PAGE.size, at + _PAGE.size + count * _LEAF.size, _LEAF.size)
+    for _ in range(_DEEPEST_TREE):
+        _, flags, count, _ = _BBOLT_PAGE.unpack_from(database, at)
+        elements = range(
+            at + _BBOLT_PAGE.size, at + _BBOLT_PAGE.size + count * _BBOLT_LEAF.size, _BBOLT_LEAF.size
+        )
         if not flags & _IS_BRANCH:
             for element in elements:
-                _, offset, size, length = _LEAF.unpack_from(database, element)
+                _, offset, size, length = _BBOLT_LEAF.unpack_from(database, element)
                 end = element + offset + size
                 if size == len(key) and database[end - size : end] == key:
                     return slice(end, end + length)
             return None
         for element in elements:
-            offset, size, child = _BRANCH.unpack_from(database, element)
+            offset, size, child = _BBOLT_BRANCH.unpack_from(database, element)
             if element == elements[0] or database[element + offset : element + offset + size] <= key:
                 at = child * page_size
     raise ValueError("the pages lead in a circle")

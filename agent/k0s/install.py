@@ -9,6 +9,39 @@ from agent.api.meta import Data
 from agent.k0s.flags import masked, parse_flags
 
 
+class Process(Data, frozen=True):
+    pid: int
+    boot: str
+    # The start time, in seconds of CLOCK_BOOTTIME.
+    started: float
+
+    @property
+    def exe(self) -> Path:
+        """A path that opens the running executable, even if that file has since been replaced or deleted."""
+        return Path(f"/proc/{self.pid}/exe")
+
+    def started_at(self) -> float:
+        return time.time() - (time.clock_gettime(time.CLOCK_BOOTTIME) - self.started)
+
+    def args(self) -> list[str]:
+        """Return the whole command line, starting with the binary, or [] if the process has exited."""
+        try:
+            data = Path(f"/proc/{self.pid}/cmdline").read_bytes()
+        except OSError:
+            return []
+        return data.decode(errors="replace").removesuffix("\0").split("\0") if data else []
+
+
+class Components(Data, frozen=True):
+    """The versions that `k0s version --json` prints. A component that it does not list is empty."""
+
+    k0s: str
+    kubernetes: str = ""
+    etcd: str = ""
+    containerd: str = ""
+    kine: str = ""
+
+
 class Install(Data, frozen=True):
     init: str
     service: str
@@ -104,39 +137,6 @@ class Install(Data, frozen=True):
 
 def absolute(directory: str, path: str) -> str:
     return os.path.normpath(os.path.join(directory, path))
-
-
-class Process(Data, frozen=True):
-    pid: int
-    boot: str
-    # The start time, in seconds of CLOCK_BOOTTIME.
-    started: float
-
-    @property
-    def exe(self) -> Path:
-        """A path that opens the running executable, even if that file has since been replaced or deleted."""
-        return Path(f"/proc/{self.pid}/exe")
-
-    def started_at(self) -> float:
-        return time.time() - (time.clock_gettime(time.CLOCK_BOOTTIME) - self.started)
-
-    def args(self) -> list[str]:
-        """Return the whole command line, starting with the binary, or [] if the process has exited."""
-        try:
-            data = Path(f"/proc/{self.pid}/cmdline").read_bytes()
-        except OSError:
-            return []
-        return data.decode(errors="replace").removesuffix("\0").split("\0") if data else []
-
-
-class Components(Data, frozen=True):
-    """The versions that `k0s version --json` prints. A component that it does not list is empty."""
-
-    k0s: str
-    kubernetes: str = ""
-    etcd: str = ""
-    containerd: str = ""
-    kine: str = ""
 
 
 class EtcdMember(Data, frozen=True):

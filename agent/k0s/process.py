@@ -19,9 +19,6 @@ from agent.runtime.answers import ask
 from agent.runtime.files import sha256_of
 from agent.runtime.programs import read_pid_file, read_stat
 
-# Finds the running k0s and its children. A pid alone is never trusted, because pids are reused.
-
-
 # The programs that k0s supervises, keyed by the first 15 characters of the name, which is all that the kernel
 # keeps. k0s puts _MARK in their environment. containerd's shims inherit _MARK but must keep running, so the
 # name is checked as well.
@@ -33,6 +30,30 @@ _SUPERVISED = {
     )
 }
 _MARK = b"_K0S_MANAGED=yes"
+# A worker opens its socket 5 s after starting its kubelet, and takes another second to send the first
+# response. If k0s has not responded this many seconds after it started, that is a fault.
+SOCKET_WITHIN = 20
+# The timeout for querying a k0s that may still be starting. Some releases accept connections long before they
+# respond.
+STARTUP_PROBE_TIMEOUT = 0.05
+
+
+class K0sStatus(msgspec.Struct, frozen=True, rename="pascal"):
+    """k0s's status response. `args` and `cluster_config` can hold tokens and passwords, so repr omits them."""
+
+    version: str
+    pid: int
+    # The whole command line, with the binary first.
+    args: tuple[str, ...] = ()
+    # Always "controller" or "worker", even on a host that is both.
+    role: str = ""
+    workloads: bool = False
+    single_node: bool = False
+    # The config that k0s started with, including defaults. None on a worker.
+    cluster_config: Json | None = None
+
+    def __repr__(self) -> str:
+        return f"K0sStatus(version={self.version!r}, pid={self.pid})"
 
 
 @cache
@@ -155,35 +176,6 @@ def _belongs_to(process: Process, install: Install, paths: set[str]) -> bool:
         and os.path.realpath(data_dir) == os.path.realpath(install.data_dir)
         and not paths.isdisjoint((_executable(process.pid), *process.args()[:1]))
     )
-
-
-# Reads the status of the running k0s from its status socket.
-
-
-# A worker opens its socket 5 s after starting its kubelet, and takes another second to send the first
-# response. If k0s has not responded this many seconds after it started, that is a fault.
-SOCKET_WITHIN = 20
-# The timeout for querying a k0s that may still be starting. Some releases accept connections long before they
-# respond.
-STARTUP_PROBE_TIMEOUT = 0.05
-
-
-class K0sStatus(msgspec.Struct, frozen=True, rename="pascal"):
-    """k0s's status response. `args` and `cluster_config` can hold tokens and passwords, so repr omits them."""
-
-    version: str
-    pid: int
-    # The whole command line, with the binary first.
-    args: tuple[str, ...] = ()
-    # Always "controller" or "worker", even on a host that is both.
-    role: str = ""
-    workloads: bool = False
-    single_node: bool = False
-    # The config that k0s started with, including defaults. None on a worker.
-    cluster_config: Json | None = None
-
-    def __repr__(self) -> str:
-        return f"K0sStatus(version={self.version!r}, pid={self.pid})"
 
 
 def is_starting(k0s: Process, sha256: str) -> bool:

@@ -21,7 +21,19 @@ from agent.k0s.install import Install, absolute
 from agent.k0s.process import K0sStatus
 from agent.runtime.documents import load_documents, read_text
 
-# Reads k0s.yaml, the config that a controller starts with.
+_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+# Wildcard and loopback addresses, which do not identify a host.
+_NON_IDENTIFYING_ADDRESSES = ("", "0.0.0.0", "::", "127.0.0.1", "::1")
+LARGEST_TOKEN = 1 << 20
+
+
+@dataclass(frozen=True)
+class JoinToken:
+    # "kubelet-bootstrap" or "controller-bootstrap".
+    user: str
+    # The public half of the bootstrap token, which names its Secret.
+    token_id: str
+    kubeconfig: str = field(repr=False)
 
 
 def first_document(path: Path) -> Any:
@@ -88,14 +100,6 @@ def etcd_data_dir(install: Install) -> str:
     return "" if "wal-dir" in arguments else absolute(install.data_dir, arguments.get("data-dir", "etcd"))
 
 
-# Finds this host's names and addresses, and the API servers that its k0s knows of.
-
-
-_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
-# Wildcard and loopback addresses, which do not identify a host.
-_NON_IDENTIFYING_ADDRESSES = ("", "0.0.0.0", "::", "127.0.0.1", "::1")
-
-
 def this_arch() -> str:
     """Return this host's CPU architecture under k0s's name for it, such as amd64."""
     machine = platform.machine()
@@ -114,7 +118,7 @@ def describe(install: Install, status: K0sStatus | None) -> Machine:
         aliases.append(kubelet.get("--hostname-override", "").lower())
     endpoint = ""
     if install.role.controls:
-        spec = _spec(install, status)
+        spec = _effective_spec(install, status)
         # externalAddress is not used, because all controllers share it.
         if (address := setting(spec, "api", "address")) and address not in ("0.0.0.0", "::"):
             host = f"[{address}]" if ":" in str(address) else address
@@ -138,7 +142,7 @@ def describe(install: Install, status: K0sStatus | None) -> Machine:
     )
 
 
-def _spec(install: Install, status: K0sStatus | None) -> Json:
+def _effective_spec(install: Install, status: K0sStatus | None) -> Json:
     """Return the ClusterConfig's spec from the running k0s, or else from k0s.yaml.
 
     The running k0s is preferred, because it has filled in the addresses that the file omits.
@@ -162,23 +166,9 @@ def known_api_servers(install: Install) -> list[str]:
     return [f"https://{each}" for each in listed if re.fullmatch(r"[\w.:\[\]-]+:[0-9]+", each)]
 
 
-# Decodes a k0s join token, which is a gzipped kubeconfig in base64. Errors never quote any part of a token.
-
-
-LARGEST_TOKEN = 1 << 20
-
-
-@dataclass(frozen=True)
-class JoinToken:
-    # "kubelet-bootstrap" or "controller-bootstrap".
-    user: str
-    # The public half of the bootstrap token, which names its Secret.
-    token_id: str
-    kubeconfig: str = field(repr=False)
-
-
 def read_token(text: str) -> JoinToken:
-    kubeconfig = _unpacked(text)
+    """Decode a join token, which is a gzipped kubeconfig in base64. Errors never quote any part of the token."""
+    kubeconfig = _unpack_token(text)
     try:
         users = setting(next(iter(load_documents(kubeconfig, "the join token")), None), "users")
     except AgentError:
@@ -186,25 +176,27 @@ def read_token(text: str) -> JoinToken:
     entry = users[0] if isinstance(users, list) and users else None
     user, token = setting(entry, "name"), setting(entry, "user", "token")
     if not isinstance(user, str) or not isinstance(token, str) or token.find(".") != 6:
-        raise _bad("does not hold a kubeconfig with a bootstrap token")
+        raise _bad_token("does not hold a kubeconfig with a bootstrap token")
     return JoinToken(user, token[:6], kubeconfig)
 
 
-def _unpacked(text: str) -> str:
+def _unpack_token(text: str) -> str:
     lines = [line.strip() for line in text.removeprefix("\ufeff").splitlines()]
     if not (encoded := "".join(line for line in lines if not line.startswith("#"))):
-        raise _bad("is only a comment, such as k0sctl leaves after a join" if any(lines) else "is empty")
+        raise _bad_token(
+            "is only a comment, such as k0sctl leaves after a join" if any(lines) else "is empty"
+        )
     unpacker = zlib.decompressobj(wbits=zlib.MAX_WBITS | 16)
     try:
         data = unpacker.decompress(base64.b64decode(encoded, validate=True), LARGEST_TOKEN)
     except ValueError:
-        raise _bad("is not base64, or was cut short") from None
+        raise _bad_token("is not base64, or was cut short") from None
     except zlib.error:
-        raise _bad("is not gzip data, or is damaged") from None
+        raise _bad_token("is not gzip data, or is damaged") from None
     if not unpacker.eof:
-        raise _bad("unpacks to more than 1 MiB" if len(data) == LARGEST_TOKEN else "was cut short")
+        raise _bad_token("unpacks to more than 1 MiB" if len(data) == LARGEST_TOKEN else "was cut short")
     return data.decode(errors="replace")
 
 
-def _bad(fault: str) -> BadInput:
+def _bad_token(fault: str) -> BadInput:
     return BadInput(f"The join token {fault}", "Make a new one with `k0s token create` on a controller.")

@@ -9,6 +9,14 @@ from agent.k0s.version import Minor, Version
 # worker room to roll back alone after a run that crossed several minors.
 KUBELET_MAY_LAG = 1
 KUBELET_WORKS_BEHIND = 3
+# The newest official release of each minor that this agent knows to exist.
+_NEWEST = tuple(
+    Version.parse(f"v1.{rest}")
+    for rest in (
+        *("26.15+k0s.0", "27.16+k0s.0", "28.15+k0s.0", "29.15+k0s.0", "30.14+k0s.0", "31.14+k0s.0"),
+        *("32.13+k0s.0", "33.13+k0s.1", "34.10+k0s.0", "35.7+k0s.0", "36.3+k0s.2", "37.1+k0s.0"),
+    )
+)
 
 
 def refused_move(running: Version, target: Version, controller: bool) -> str:
@@ -41,19 +49,6 @@ def kubelet_works(kubelet: Minor, api_server: Minor) -> bool:
 
 def controllers_fit(one: Minor, other: Minor) -> bool:
     return one.major == other.major and abs(one.minor - other.minor) <= 1
-
-
-# Chooses the stops: the intermediate releases that hosts install on the way to a distant version.
-
-
-# The newest official release of each minor that this agent knows to exist.
-_NEWEST = tuple(
-    Version.parse(f"v1.{rest}")
-    for rest in (
-        *("26.15+k0s.0", "27.16+k0s.0", "28.15+k0s.0", "29.15+k0s.0", "30.14+k0s.0", "31.14+k0s.0"),
-        *("32.13+k0s.0", "33.13+k0s.1", "34.10+k0s.0", "35.7+k0s.0", "36.3+k0s.2", "37.1+k0s.0"),
-    )
-)
 
 
 def newest_of(minor: Minor) -> Version | None:

@@ -6,9 +6,6 @@ from typing import Any
 from agent.api.meta import Json
 from agent.k0s.version import Minor, Version
 
-# The components that k0s runs for the whole cluster, apart from etcd and the API server.
-
-
 NAMESPACE = "kube-system"
 # Every controller runs both of these. Only one copy of each is active, elected through a Lease of the same name.
 ELECTED = ("kube-scheduler", "kube-controller-manager")
@@ -24,13 +21,20 @@ STACK_SELECTOR = f"{STACK_LABEL} in ({','.join(STACKS)})"
 # Each of the leader Leases above is renewed at least twice within this many seconds.
 RENEWED_WITHIN = 10
 
-
-# The ConfigMaps that a k0s worker must fetch at every start, and which releases mishandle them.
-
-
 # For each minor version, the first patch in which a controller writes the worker config for its own minor
 # even when it is not the leader. Later minor versions always do so, and earlier ones never do.
 _FIRST_FIXED_PATCH = {Minor(1, 27): 14, Minor(1, 28): 10, Minor(1, 29): 5, Minor(1, 30): 1}
+
+# The fields of k0s's config that set the images of its system pods.
+KUBE_PROXY = "images.kubeproxy"
+_BALANCER = "network.nodeLocalLoadBalancing"
+_KUBE_ROUTER = ("images.kuberouter.cni", "images.kuberouter.cniInstaller")
+_CALICO = ("images.calico.cni", "images.calico.node", "images.calico.kubecontrollers")
+PUSHGATEWAY = "images.pushgateway"
+_IMAGE_FIELDS = (
+    *(KUBE_PROXY, "images.coredns", "images.konnectivity", "images.metricsserver", "images.pause"),
+    *(PUSHGATEWAY, *_KUBE_ROUTER, *_CALICO, f"{_BALANCER}.envoyProxy.image", f"{_BALANCER}.traefik.image"),
+)
 
 
 def writes_config_without_leading(version: Version) -> bool:
@@ -41,21 +45,8 @@ def writes_config_without_leading(version: Version) -> bool:
 
 
 def worker_config_name(profile: str, minor: Minor) -> str:
+    """The name of the ConfigMap that a k0s worker must fetch at every start."""
     return f"worker-config-{profile}-{minor}"
-
-
-# The fields of k0s's config that set the images of its system pods.
-
-
-KUBE_PROXY = "images.kubeproxy"
-_BALANCER = "network.nodeLocalLoadBalancing"
-_KUBE_ROUTER = ("images.kuberouter.cni", "images.kuberouter.cniInstaller")
-_CALICO = ("images.calico.cni", "images.calico.node", "images.calico.kubecontrollers")
-PUSHGATEWAY = "images.pushgateway"
-_IMAGE_FIELDS = (
-    *(KUBE_PROXY, "images.coredns", "images.konnectivity", "images.metricsserver", "images.pause"),
-    *(PUSHGATEWAY, *_KUBE_ROUTER, *_CALICO, f"{_BALANCER}.envoyProxy.image", f"{_BALANCER}.traefik.image"),
-)
 
 
 def image_pins(spec: Json) -> dict[str, str]:

@@ -9,7 +9,14 @@ from agent.api.errors import BadInput
 from agent.api.host import Source
 from agent.api.specrules import RELEASES
 
-# k0s versions and their order.
+_STAGES = ("alpha", "beta", "rc", "")
+_NUMBER = "([0-9]{1,9})"
+_SUFFIX = "((?:[-.][0-9A-Za-z]{1,16}){0,4})"
+_VERSION = re.compile(
+    rf"v?{_NUMBER}\.{_NUMBER}\.{_NUMBER}(?:-(alpha|beta|rc)\.{_NUMBER})?\+k0s\.{_NUMBER}{_SUFFIX}"
+)
+RELEASE_LIST = "https://docs.k0sproject.io/versions.json"
+ARCHITECTURES = ("amd64", "arm64", "arm")
 
 
 class Minor(NamedTuple):
@@ -25,14 +32,6 @@ class Minor(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.major}.{self.minor}"
-
-
-_STAGES = ("alpha", "beta", "rc", "")
-_NUMBER = "([0-9]{1,9})"
-_SUFFIX = "((?:[-.][0-9A-Za-z]{1,16}){0,4})"
-_VERSION = re.compile(
-    rf"v?{_NUMBER}\.{_NUMBER}\.{_NUMBER}(?:-(alpha|beta|rc)\.{_NUMBER})?\+k0s\.{_NUMBER}{_SUFFIX}"
-)
 
 
 class Version(NamedTuple):
@@ -79,12 +78,6 @@ def is_older(version: str, than: str) -> bool:
     one, other = Version.of(version), Version.of(than)
     return one is not None and other is not None and one < other
 
-
-# Where the k0s project publishes its releases.
-
-
-RELEASE_LIST = "https://docs.k0sproject.io/versions.json"
-ARCHITECTURES = ("amd64", "arm64", "arm")
 
 _CHECKSUMS_SINCE = Version.parse("v1.28.2-rc.0+k0s.0")
 

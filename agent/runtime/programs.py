@@ -14,9 +14,6 @@ from agent.api.masking import last_lines
 from agent.runtime.children import finish, memory_file
 from agent.runtime.files import open_regular
 
-# Runs a short-lived program, with a deadline and a clean environment.
-
-
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _LARGEST_OUTPUT = 1 << 20
 _NOBODY = 65534
@@ -32,6 +29,15 @@ class Finished:
     @property
     def complaint(self) -> str:
         return " ".join(last_lines(self.err or self.out, 10)) or describe_exit(self.status)
+
+
+class Stat(NamedTuple):
+    # The program's name, cut to 15 characters.
+    name: str
+    parent: int
+    # In seconds since boot, so that it identifies the process together with the pid. psutil gives start times
+    # by the wall clock, which can jump.
+    started: float
 
 
 def describe_exit(status: int) -> str:
@@ -95,19 +101,6 @@ def tail(file: IO[bytes], size: int) -> str:
     file.seek(start)
     text = file.read(size).decode(errors="replace")
     return text.partition("\n")[2] if start else text
-
-
-# Reads a process's name, parent and start time from /proc.
-#
-# psutil gives start times by the wall clock, which can jump. The start times here are seconds since boot, so
-# together with the pid they identify a process.
-
-
-class Stat(NamedTuple):
-    # The program's name, cut to 15 characters.
-    name: str
-    parent: int
-    started: float
 
 
 def read_stat(pid: int) -> Stat | None:

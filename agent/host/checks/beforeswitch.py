@@ -140,9 +140,6 @@ def _caveats(install: Install, present: Staged, kept: Staged) -> tuple[str, ...]
     return ()
 
 
-# Chooses the version that `agentctl rollback --local` returns to.
-
-
 def version_to_go_back_to(install: Install, installed: str, named_by_cluster: str | None) -> str | None:
     """The last good version, or None if the installed version is not ahead of it.
 

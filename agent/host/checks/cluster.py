@@ -24,11 +24,9 @@ from agent.kube.kubeconfig import load_kubeconfig, parse_kubeconfig
 from agent.kube.liveness import unready
 from agent.runtime.documents import read_text
 
-# Checks of what the next start needs from the rest of the cluster.
-
-
 _BUILT_IN_PROFILES = ("default", "default-windows")
 _COORDINATOR_CREATES = "The coordinator creates it. If this lasts, see `agentctl why`."
+_NEW_TOKEN = "a fresh token from `k0s token create --role=worker`"
 
 
 def api(context: Context) -> Verdict:
@@ -147,12 +145,6 @@ def controllers(context: Context) -> Verdict:
             "Fix that controller first: one restarts only while all the others are healthy.",
         )
     return passed("every controller's API server is ready")
-
-
-# Checks that the kubelet will come back as the same Node, with credentials that work.
-
-
-_NEW_TOKEN = "a fresh token from `k0s token create --role=worker`"
 
 
 def read_certificate(install: Install) -> x509.Certificate:

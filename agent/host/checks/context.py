@@ -27,10 +27,9 @@ from agent.kube.client import ApiError, Client
 from agent.kube.kubeconfig import Kubeconfig, load_kubeconfig
 from agent.kube.liveness import served_minor
 
-# What a check returns.
-
-
 _BY_GRAVITY = (Result.PASS, Result.WARN, Result.DEFERRED, Result.FAIL)
+T = TypeVar("T")
+TIMEOUT = 3
 
 
 class Verdict(NamedTuple):
@@ -78,14 +77,6 @@ def combined(verdicts: list[Verdict]) -> Verdict:
         "; ".join(dict.fromkeys(each.finding for each in ordered)),
         " ".join(dict.fromkeys(each.remedy for each in ordered if each.remedy)),
     )
-
-
-# The facts that several checks need, each read once.
-
-
-T = TypeVar("T")
-
-TIMEOUT = 3
 
 
 def _once(read: Callable[["Context"], T]) -> Callable[["Context"], T]:

@@ -1,4 +1,7 @@
-"""Checks that this machine can hold and run the next k0s."""
+"""Checks that this machine can hold and run the next k0s, and that the agent can write where a restart needs to.
+
+No test file is written, because k0s watches some of these folders.
+"""
 
 import math
 import os
@@ -22,7 +25,6 @@ from agent.runtime.paths import BACKUPS_DIR
 
 # Required space is rounded up to this size. That leaves a margin, and keeps the finding stable as data grows.
 _GRAIN = 128 << 20
-
 # The hostPath types that the kubelet does not create.
 _MUST_EXIST: dict[str, Callable[[Path], bool]] = {
     "Directory": Path.is_dir,
@@ -31,6 +33,9 @@ _MUST_EXIST: dict[str, Callable[[Path], bool]] = {
     "CharDevice": Path.is_char_device,
     "BlockDevice": Path.is_block_device,
 }
+# Enough for a few small files, each with its next version beside it.
+_LEAST_BYTES = 1 << 20
+_LEAST_INODES = 16
 
 
 def disk(context: Context) -> Verdict:
@@ -107,16 +112,6 @@ def host_paths(context: Context) -> Verdict:
             "Their pods cannot start here. An Upgrade's spec.directories makes a directory on every host.",
         )
     return passed("every hostPath that a DaemonSet needs here exists")
-
-
-# Checks that the agent can write everywhere that a restart needs.
-#
-# No test file is written, because k0s watches some of these folders.
-
-
-# Enough for a few small files, each with its next version beside it.
-_LEAST_BYTES = 1 << 20
-_LEAST_INODES = 16
 
 
 def obstacles(context: Context) -> Iterator[Verdict]:

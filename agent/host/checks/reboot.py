@@ -1,4 +1,8 @@
-"""Checks that a host will come back from a reboot, and reboots it if that is still safe."""
+"""Checks that a host will come back from a reboot, and reboots it if that is still safe.
+
+The checks run again just before the reboot. Minutes may have passed since the last preflight, and this host's
+k0s may have been stopped meanwhile.
+"""
 
 import shutil
 from collections.abc import Iterator
@@ -24,9 +28,6 @@ from agent.k0s.install import Install
 from agent.kube.liveness import unready
 from agent.runtime import paths
 from agent.runtime.programs import clean_environment
-
-# The check that a host which is to reboot will come back.
-
 
 _AGENT = "k0s-agent"
 _HOSTNAME = Path("/etc/hostname")
@@ -74,13 +75,6 @@ def _in_memory(path: Path) -> bool:
     kinds = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
     real = path.resolve()
     return next((kinds[each] for each in (real, *real.parents) if each in kinds), "") in ("tmpfs", "ramfs")
-
-
-# Runs the last checks before a reboot, and then reboots.
-#
-# This runs in a child process.
-#
-# Minutes may have passed since the last preflight, and this host's k0s may have been stopped meanwhile.
 
 
 def reboot_if_safe(attempt: Attempt, endpoints: tuple[str, ...]) -> str | PostponedReboot:

@@ -45,6 +45,50 @@ _SIGN_OR_TRUST = (
     "k0s does not sign its bundles. Sign this one yourself, "
     f"or add its URL's prefix to unsignedBundleUrls in {CONFIG_FILE}."
 )
+T = TypeVar("T")
+# The size limit for an archive's index, and for each manifest and config in it.
+INDEX_LIMIT = 4 << 20
+MOST_FILES = 50_000
+MOST_IMAGES = 1000
+MOST_NESTING = 4
+_NAME_ANNOTATIONS = ("io.containerd.image.name", "org.opencontainers.image.ref.name")
+_ARCHIVE_REMEDY = "Give an uncompressed archive, as `k0s airgap bundle-artifacts` or `docker save` writes it."
+
+
+class _Descriptor(Data, frozen=True):
+    digest: str
+    annotations: dict[str, str] | None = None
+
+
+class _Manifest(Data, frozen=True):
+    """An OCI index, which has `manifests`, or an image manifest, which has `config` and `layers`."""
+
+    manifests: tuple[_Descriptor, ...] | None = None
+    config: _Descriptor | None = None
+    layers: tuple[_Descriptor, ...] | None = None
+
+
+class _Config(Data, frozen=True):
+    architecture: str = ""
+
+
+class _DockerImage(Data, frozen=True):
+    config: str = field(name="Config")
+    tags: tuple[str, ...] | None = field(name="RepoTags", default=None)
+    layers: tuple[str, ...] = field(name="Layers", default=())
+
+
+class _BadArchive(Exception):
+    """The archive is unusable. The message completes a sentence that starts with the archive's URL."""
+
+
+class _Bounded(tarfile.TarInfo):
+    """Limits the size of extended headers, which tarfile would read into memory whatever size they claim."""
+
+    def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
+        if self.type not in (tarfile.REGTYPE, tarfile.AREGTYPE) and self.size > INDEX_LIMIT:
+            raise _BadArchive(f"has a header larger than {INDEX_LIMIT >> 20} MiB")
+        return super()._proc_member(archive)  # type: ignore[misc,no-any-return]
 
 
 def fetch_bundle(
@@ -95,12 +139,12 @@ def import_bundles(
     ordered = sorted(bundles, key=lambda each: places[each.sha256].name)
     wanted = {name: digest for each in ordered for name, digest in each.images.items()}
     patience = IMPORT_TIMEOUT + sum(each.size for each in bundles) // _BYTES_A_SECOND
-    lacking = _lacking(wanted, install, k0s)
+    missing = _missing_images(wanted, install, k0s)
     for bundle in ordered:
         target = folder / places[bundle.sha256].name
         # An earlier attempt may already have moved the bundle.
         source = Path(bundle.path) if Path(bundle.path).exists() else target
-        absent = bool(lacking & bundle.images.keys())
+        absent = bool(missing & bundle.images.keys())
         if absent and Version.parse(running) < WATCHES_SINCE:
             _import(source, install, k0s, patience)
         with explained(f"put a bundle into {folder}"):
@@ -110,10 +154,10 @@ def import_bundles(
                 # k0s retries an import only when the file changes, so touch the file.
                 os.utime(target)
     deadline = time.monotonic() + patience
-    while lacking := _lacking(wanted, install, k0s):
+    while missing := _missing_images(wanted, install, k0s):
         if time.monotonic() >= deadline:
             raise AgentError(
-                f"after {spoken(patience)}, containerd still lacks {some(sorted(lacking))}",
+                f"after {spoken(patience)}, containerd still lacks {some(sorted(missing))}",
                 f"See the lines about OCI bundles in k0s's log, and the free space in {install.data_dir}.",
             )
         time.sleep(_PAUSE)
@@ -157,7 +201,7 @@ def _import(path: Path, install: Install, k0s: Path, timeout: float) -> None:
         )
 
 
-def _lacking(wanted: dict[str, str], install: Install, k0s: Path) -> set[str]:
+def _missing_images(wanted: dict[str, str], install: Install, k0s: Path) -> set[str]:
     """Return the wanted images that containerd lacks, has only in part, or has with a different digest."""
     finished = _ctr(install, k0s, "images", "check", timeout=_CTR_TIMEOUT)
     # The command also fails if an unrelated image is damaged, but in that case it still prints the table.
@@ -176,104 +220,53 @@ def _ctr(install: Install, k0s: Path, *words: str, timeout: float) -> Finished:
     return run(str(k0s), "ctr", "--address", address, "--namespace", "k8s.io", *words, timeout=timeout)
 
 
-# Lists the images in an image archive under the names that containerd would give them. Nothing is extracted.
-
-
-T = TypeVar("T")
-
-# The size limit for an archive's index, and for each manifest and config in it.
-INDEX_LIMIT = 4 << 20
-MOST_FILES = 50_000
-MOST_IMAGES = 1000
-MOST_NESTING = 4
-
-_NAMES = ("io.containerd.image.name", "org.opencontainers.image.ref.name")
-_ARCHIVE_REMEDY = "Give an uncompressed archive, as `k0s airgap bundle-artifacts` or `docker save` writes it."
-
-
-class _Descriptor(Data, frozen=True):
-    digest: str
-    annotations: dict[str, str] | None = None
-
-
-class _Manifest(Data, frozen=True):
-    """An OCI index, which has `manifests`, or an image manifest, which has `config` and `layers`."""
-
-    manifests: tuple[_Descriptor, ...] | None = None
-    config: _Descriptor | None = None
-    layers: tuple[_Descriptor, ...] | None = None
-
-
-class _Config(Data, frozen=True):
-    architecture: str = ""
-
-
-class _DockerImage(Data, frozen=True):
-    config: str = field(name="Config")
-    tags: tuple[str, ...] | None = field(name="RepoTags", default=None)
-    layers: tuple[str, ...] = field(name="Layers", default=())
-
-
-class _Unfit(Exception):
-    """The archive is unusable. The message completes a sentence that starts with the archive's URL."""
-
-
-class _Bounded(tarfile.TarInfo):
-    """Limits the size of extended headers, which tarfile would read into memory whatever size they claim."""
-
-    def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
-        if self.type not in (tarfile.REGTYPE, tarfile.AREGTYPE) and self.size > INDEX_LIMIT:
-            raise _Unfit(f"has a header larger than {INDEX_LIMIT >> 20} MiB")
-        return super()._proc_member(archive)  # type: ignore[misc,no-any-return]
-
-
 def images_in(path: Path, origin: str, arch: str) -> dict[str, str]:
     """Return each image's digest by name. The digests are "" for Docker's old format, which has none."""
     try:
         with tarfile.open(path, "r:", tarinfo=_Bounded) as archive:
-            return _Reader(archive, arch).images()
+            return _ArchiveReader(archive, arch).images()
     except (tarfile.TarError, ValueError, RecursionError):
         raise BadInput(f"{origin} is not a whole, uncompressed tar archive", _ARCHIVE_REMEDY) from None
-    except _Unfit as fault:
+    except _BadArchive as fault:
         raise BadInput(f"{origin} {fault}", _ARCHIVE_REMEDY) from None
 
 
-class _Reader:
+class _ArchiveReader:
     def __init__(self, archive: tarfile.TarFile, arch: str) -> None:
         self._archive, self._arch = archive, arch
         self._files: dict[str, tarfile.TarInfo] = {}
         self._runnable: dict[str, bool] = {}
         for count, member in enumerate(archive):
             if count >= MOST_FILES:
-                raise _Unfit(f"has more than {MOST_FILES} files")
+                raise _BadArchive(f"has more than {MOST_FILES} files")
             self._files[posixpath.normpath(member.name)] = member
 
     def images(self) -> dict[str, str]:
         if "oci-layout" in self._files:
             entries = self._read("index.json", _Manifest).manifests or ()
-            images = {name: each.digest for each in entries if (name := _name(each))}
+            images = {name: each.digest for each in entries if (name := _image_name(each))}
             _check_count(images)
-            lacking = [name for name, digest in images.items() if not self._runs_here(digest, 0)]
+            missing = [name for name, digest in images.items() if not self._runs_here(digest, 0)]
         elif "manifest.json" in self._files:
             saved = self._read("manifest.json", list[_DockerImage])
             tagged = {_in_full(tag): each for each in saved for tag in each.tags or ()}
             images = dict.fromkeys(tagged, "")
             _check_count(images)
-            lacking = [name for name, each in tagged.items() if not self._is_whole(each.config, each.layers)]
+            missing = [name for name, each in tagged.items() if not self._is_whole(each.config, each.layers)]
         else:
-            raise _Unfit("is not an image archive: it has neither oci-layout nor manifest.json")
+            raise _BadArchive("is not an image archive: it has neither oci-layout nor manifest.json")
         # Importing an incomplete image would take the name away from a working one, such as the pod sandbox
         # image.
-        if lacking:
-            raise _Unfit(
-                f"does not hold all of {lacking[0][:200]} for this host's architecture, {self._arch}"
+        if missing:
+            raise _BadArchive(
+                f"does not hold all of {missing[0][:200]} for this host's architecture, {self._arch}"
             )
         return images
 
     def _runs_here(self, digest: str, depth: int) -> bool:
         """Whether the archive holds a complete image for this host's architecture under this digest."""
         if depth > MOST_NESTING:
-            raise _Unfit(f"nests its indexes more than {MOST_NESTING} deep")
+            raise _BadArchive(f"nests its indexes more than {MOST_NESTING} deep")
         # A missing manifest is not an error: k0s's own bundles list every platform, but contain only one.
         if digest not in self._runnable and _blob(digest) in self._files:
             found = self._read(_blob(digest), _Manifest)
@@ -292,24 +285,24 @@ class _Reader:
     def _read(self, name: str, kind: type[T]) -> T:
         member = self._files.get(name)
         if not (member and member.isreg() and (file := self._archive.extractfile(member))):
-            raise _Unfit(f"has no {name[:200]}")
+            raise _BadArchive(f"has no {name[:200]}")
         if member.size > INDEX_LIMIT:
-            raise _Unfit(f"has a {name[:200]} larger than {INDEX_LIMIT >> 20} MiB")
+            raise _BadArchive(f"has a {name[:200]} larger than {INDEX_LIMIT >> 20} MiB")
         try:
             return msgspec.json.decode(file.read(), type=kind)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            raise _Unfit(f"has a malformed {name[:200]}") from None
+            raise _BadArchive(f"has a malformed {name[:200]}") from None
 
 
 def _check_count(images: dict[str, str]) -> None:
     if not images:
-        raise _Unfit("names no image")
+        raise _BadArchive("names no image")
     if len(images) > MOST_IMAGES:
-        raise _Unfit(f"names more than {MOST_IMAGES} images")
+        raise _BadArchive(f"names more than {MOST_IMAGES} images")
 
 
-def _name(entry: _Descriptor) -> str:
-    return next(filter(None, map((entry.annotations or {}).get, _NAMES)), "")
+def _image_name(entry: _Descriptor) -> str:
+    return next(filter(None, map((entry.annotations or {}).get, _NAME_ANNOTATIONS)), "")
 
 
 def _blob(digest: str) -> str:

@@ -21,14 +21,16 @@ from agent.kube.client import Client
 from agent.kube.kubeconfig import load_kubeconfig
 from agent.runtime.programs import run
 
-# Asks k0s binaries which images they would run on this cluster.
-
-
-_TIMEOUT = 60
+_LIST_TIMEOUT = 60
 # `k0s airgap list-images` includes the images of components that will not run, and does not say which
 # component uses which image. So those images get this tag in the config passed to k0s, and are then filtered
 # out.
 _UNUSED = "k0s-agent-unused"
+_SERVICE = "/runtime.v1.ImageService"
+_ASK_TIMEOUT = 30
+_PULL_TIMEOUT = 900
+# Parallel pulls: enough that a dead registry costs few timeouts in a row, and few enough to share a slow link.
+_AT_ONCE = 4
 
 
 def list_images(install: Install, binaries: dict[str, str], target: str, change: Json | None) -> SystemImages:
@@ -37,18 +39,21 @@ def list_images(install: Install, binaries: dict[str, str], target: str, change:
     `binaries` maps each version to its executable. `change` is a config patch that is applied together with
     the `target` version.
     """
-    now = _ruling_config(install)
+    now = _config_in_effect(install)
     then = merged(now, change or {})
     # A dynamic config changes only after the restarts, so the target version runs with both configs in turn.
     of_target = [now, then] if change and install.dynamic_config else [then]
     by_version = {}
     for version, path in binaries.items():
-        lists = (_named_by(Path(path), spec, install) for spec in (of_target if version == target else [now]))
+        lists = (
+            _images_named_by(Path(path), spec, install)
+            for spec in (of_target if version == target else [now])
+        )
         by_version[version] = tuple(sorted(set[str]().union(*lists)))
     return SystemImages(by_version, system.may_pull_images(then))
 
 
-def _ruling_config(install: Install) -> Json:
+def _config_in_effect(install: Install) -> Json:
     """Return the config in effect: the ClusterConfig object with dynamic config, and otherwise k0s.yaml."""
     if install.dynamic_config:
         with Client(load_kubeconfig(install.kubeconfig)) as client:
@@ -57,19 +62,19 @@ def _ruling_config(install: Install) -> Json:
     return startup_config(install)
 
 
-def _named_by(binary: Path, spec: Json, install: Install) -> set[str]:
+def _images_named_by(binary: Path, spec: Json, install: Install) -> set[str]:
     disabled = install.disabled_components
     disabled |= {"konnectivity-server"} if install.role is Role.SINGLE else set()
-    names = _ask(binary, _without(spec, list(system.unused_images(spec, disabled))))
+    names = _run_list_images(binary, _marked_unused(spec, list(system.unused_images(spec, disabled))))
     if install.flag("enable-metrics-scraper") == "true":
         # Only `--all` lists the metrics scraper's image, along with others that do not run. Isolate it by
         # comparing the lists with and without it.
-        others = _ask(binary, _without(spec, [system.PUSHGATEWAY]), "--all")
-        names |= _ask(binary, spec, "--all") - others
+        others = _run_list_images(binary, _marked_unused(spec, [system.PUSHGATEWAY]), "--all")
+        names |= _run_list_images(binary, spec, "--all") - others
     return names
 
 
-def _without(spec: Json, fields: list[str]) -> Json:
+def _marked_unused(spec: Json, fields: list[str]) -> Json:
     """Return the spec with the images at these dotted paths tagged as unused."""
     for field in fields:
         marked: Json = {"image": _UNUSED, "version": _UNUSED}
@@ -77,26 +82,16 @@ def _without(spec: Json, fields: list[str]) -> Json:
     return spec
 
 
-def _ask(binary: Path, spec: Json, *options: str) -> set[str]:
+def _run_list_images(binary: Path, spec: Json, *options: str) -> set[str]:
     config = {"apiVersion": CLUSTER_CONFIG.api_version, "kind": CLUSTER_CONFIG.name, "spec": spec}
     text = msgspec.json.encode(config).decode()
     # If the command finds a running k0s, it ignores --config and reads that k0s's config. It looks in
     # /run/k0s only as root, so it is run as nobody, with a data directory that does not exist.
     words = ("airgap", "list-images", "--config", "-", "--data-dir", "/nonexistent", *options)
-    finished = run(str(binary), *words, stdin=text, timeout=_TIMEOUT, nobody=True)
+    finished = run(str(binary), *words, stdin=text, timeout=_LIST_TIMEOUT, nobody=True)
     if finished.status:
         raise AgentError(f"`k0s airgap list-images` failed: {finished.complaint}")
     return {name for name in finished.out.split() if not name.endswith(f":{_UNUSED}")}
-
-
-# Pulls images through the CRI socket, as the kubelet does, so that the runtime's mirrors and credentials apply.
-
-
-_SERVICE = "/runtime.v1.ImageService"
-_ASK_TIMEOUT = 30
-_PULL_TIMEOUT = 900
-# Parallel pulls: enough that a dead registry costs few timeouts in a row, and few enough to share a slow link.
-_AT_ONCE = 4
 
 
 def endpoint_of(install: Install) -> str:
@@ -106,29 +101,30 @@ def endpoint_of(install: Install) -> str:
 
 
 def get_images(wanted: ImageSet, endpoint: str) -> ImageStatus:
+    """Pull the images through the CRI socket, as the kubelet does, so that the runtime's mirrors and logins apply."""
     with (
         grpc.insecure_channel(endpoint, options=[("grpc.enable_http_proxy", 0)]) as channel,
         ThreadPoolExecutor(_AT_ONCE) as pool,
     ):
-        problems = list(pool.map(lambda name: _get(channel, name, wanted.pull), wanted.names))
+        problems = list(pool.map(lambda name: _get_image(channel, name, wanted.pull), wanted.names))
     missing = tuple(name for name, problem in zip(wanted.names, problems, strict=True) if problem)
     return ImageStatus(wanted.hash, missing, next(filter(None, problems), ""))
 
 
-def _get(channel: grpc.Channel, name: str, pull: bool) -> str:
+def _get_image(channel: grpc.Channel, name: str, pull: bool) -> str:
     """Pull the image if it is missing and `pull` allows that. Returns why it is still missing, or ""."""
     try:
-        if _call(channel, "ImageStatus", name, _ASK_TIMEOUT):
+        if _call_cri(channel, "ImageStatus", name, _ASK_TIMEOUT):
             return ""
         if not pull:
             return "it is not there, and k0s's pull policy is Never"
-        _call(channel, "PullImage", name, _PULL_TIMEOUT)
+        _call_cri(channel, "PullImage", name, _PULL_TIMEOUT)
     except grpc.RpcError as error:
         return error.details() or error.code().name
     return ""
 
 
-def _call(channel: grpc.Channel, method: str, name: str, timeout: float) -> bytes:
+def _call_cri(channel: grpc.Channel, method: str, name: str, timeout: float) -> bytes:
     """Call a method of the CRI image service for one image, and return the first field of the response.
 
     Only the first field of each message is needed, so protobuf's single-field wrapper types stand in for the

@@ -1,4 +1,4 @@
-"""Keeps the previous k0s binary and the last good one, so that the host can roll back without a download.
+"""Keeps the previous k0s binary and the last good one, for a rollback, and removes all other staged files.
 
 The `.previous` file of `placement` cannot serve this purpose. Every attempt replaces that file, even an
 attempt that fails or that only changes the config.
@@ -237,9 +237,6 @@ def stage_kept(binary: Path, running: str, version: str = "", sha256: str = "") 
                 "Put the original file back there.",
             )
         return Staged(str(path), entry.sha256, path.stat().st_size, entry.components)
-
-
-# Removes staged files and image bundles that are no longer needed.
 
 
 def tidy(install: Install, step: Step | None, running: str) -> None:

@@ -1,4 +1,7 @@
-"""Reads https, http and file URLs, with this host's proxy, CAs and credentials."""
+"""Reads https, http and file URLs, with this host's proxy, CAs and credentials.
+
+A mistake in the Upgrade raises BadInput. A failure that is worth retrying raises a plain AgentError.
+"""
 
 import base64
 import ipaddress
@@ -27,10 +30,22 @@ from agent.runtime.config import Downloads
 from agent.runtime.files import as_text, open_regular
 from agent.runtime.paths import CONFIG_FILE
 
-# Chooses the proxy for a download: from the agent's config, else its environment, else k0s's environment.
-
-
 _SCHEMES = ("http", "https")
+SECRET_LIMIT = 1 << 14
+# A bundled Python looks for certificates under its own prefix, and not where the distribution keeps them.
+_SYSTEM_BUNDLES = (
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+)
+_CORRECT_THE_FILE = f"Correct that file, or `downloads` in {CONFIG_FILE}."
+STALL_TIMEOUT = 30.0
+_MOST_REDIRECTS = 10
+# The 4xx codes that do not mean that the URL is wrong: proxy authentication, a timeout and a rate limit.
+_RETRYABLE_STATUSES = (407, 408, 429)
+
+# At INFO, httpx logs each URL in full, including its password and query.
+logging.getLogger("httpx").setLevel(logging.WARNING)
 
 
 class Proxies(NamedTuple):
@@ -53,56 +68,13 @@ class Proxies(NamedTuple):
         return self.urls.get(url.scheme, "")
 
 
-def find_proxies(settings: Downloads) -> Proxies:
-    if proxy := settings.proxy:
-        origin, bypass = f"downloads.proxy in {CONFIG_FILE}", tuple(map(str.lower, proxy.bypass))
-        return Proxies(origin, dict.fromkeys(_SCHEMES, proxy.url), bypass=bypass)
-    # The agent's own environment is read with curl's precedence: lower case first, then ALL_PROXY.
-    names = {each: (f"{each}_proxy", f"{each.upper()}_PROXY", "all_proxy", "ALL_PROXY") for each in _SCHEMES}
-    own = {scheme: url for scheme in _SCHEMES if (url := _first(os.environ, *names[scheme]))}
-    no_proxy = _entries(_first(os.environ, "no_proxy", "NO_PROXY"))
-    if own:
-        return Proxies("the agent's environment", own, no_proxy)
-    # k0s's environment is read as Go, and therefore Autopilot, reads it: upper case first, no ALL_PROXY, and
-    # no proxy for loopback.
-    env = service_environment()
-    urls = {scheme: _first(env, f"{scheme.upper()}_PROXY", f"{scheme}_proxy") for scheme in _SCHEMES}
-    no_proxy += (*_entries(_first(env, "NO_PROXY", "no_proxy")), "localhost", "127.0.0.0/8", "::1")
-    return Proxies("the environment of k0s's service", urls, no_proxy)
-
-
-def _first(env: Mapping[str, str], *names: str) -> str:
-    return next(filter(None, map(env.get, names)), "")
-
-
-def _entries(text: str) -> tuple[str, ...]:
-    return tuple(text.lower().replace(",", " ").split())
-
-
-def _covers(entry: str, url: httpx.URL) -> bool:
-    entry = entry.removeprefix(f"{url.scheme}://")
-    if found := re.fullmatch(r"(\[.*\]|[^:]*):([0-9]{1,5})", entry):
-        if int(found[2]) != (url.port or {"http": 80, "https": 443}.get(url.scheme)):
-            return False
-        entry = found[1]
-    with suppress(ValueError):
-        network = ipaddress.ip_network(entry.strip("[]"), strict=False)
-        return ipaddress.ip_address(url.host) in network
-    domain = entry.removeprefix("*")
-    return entry == "*" or url.host == domain or url.host.endswith(f".{domain.removeprefix('.')}")
-
-
-# The HTTP client for mirrors: the CAs that this host trusts, its proxy, and its credentials.
-
-
-SECRET_LIMIT = 1 << 14
-# A bundled Python looks for certificates under its own prefix, and not where the distribution keeps them.
-_SYSTEM_BUNDLES = (
-    "/etc/ssl/certs/ca-certificates.crt",
-    "/etc/pki/tls/certs/ca-bundle.crt",
-    "/etc/ssl/ca-bundle.pem",
-)
-_REMEDY = f"Correct that file, or `downloads` in {CONFIG_FILE}."
+@dataclass(frozen=True)
+class Body:
+    # The offset in the file at which the chunks begin: the requested offset, or 0.
+    start: int
+    # The size of the whole file, or 0 if unknown.
+    size: int
+    chunks: Iterator[bytes]
 
 
 class ProxyTransport(httpx.BaseTransport):
@@ -115,7 +87,7 @@ class ProxyTransport(httpx.BaseTransport):
         # Keyed by the proxy's URL, and by whether the request is https.
         self._transports: dict[tuple[str, bool], httpx.HTTPTransport] = {}
         # A phrase for error messages that names the last request's proxy. Empty if no proxy was used.
-        self.way = ""
+        self.via = ""
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         url, secure = self._proxies.url_for(request.url), request.url.scheme == "https"
@@ -136,10 +108,10 @@ class ProxyTransport(httpx.BaseTransport):
                 "Correct the proxy's URL, with any special character of its password percent-encoded. "
                 "SOCKS is not supported.",
             ) from None
-        self.way = ""
+        self.via = ""
         if proxy:
             address = f"{proxy.url.scheme}://{proxy.url.netloc.decode()}"
-            self.way = f" (through the proxy {address}, from {self._proxies.origin})"
+            self.via = f" (through the proxy {address}, from {self._proxies.origin})"
         return self._transports[url, secure].handle_request(request)
 
     def close(self) -> None:
@@ -148,7 +120,7 @@ class ProxyTransport(httpx.BaseTransport):
 
     @cached_property
     def _tls(self) -> ssl.SSLContext:
-        return _trust(self._settings)
+        return _tls_context(self._settings)
 
     def _proxy(self, text: str) -> httpx.Proxy:
         url, own = httpx.URL(text if "://" in text else f"http://{text}"), self._settings.proxy
@@ -156,83 +128,6 @@ class ProxyTransport(httpx.BaseTransport):
             raise ValueError("a part of the password was taken for the address")
         login = (own.username, _secret(own.password_file)) if own and own.username else None
         return httpx.Proxy(url, auth=login, ssl_context=self._tls if url.scheme == "https" else None)
-
-
-def new_client(settings: Downloads, timeout: float, router: ProxyTransport | None = None) -> httpx.Client:
-    headers = {"User-Agent": f"k0s-agent/{__version__}", "Accept-Encoding": "identity"}
-    return httpx.Client(
-        transport=router or ProxyTransport(settings), timeout=timeout, headers=headers, trust_env=False
-    )
-
-
-def _trust(settings: Downloads) -> ssl.SSLContext:
-    tls = ssl.create_default_context()
-    # Python 3.13's strict mode rejects many corporate CAs that curl accepts.
-    tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
-    for bundle in _SYSTEM_BUNDLES:
-        with suppress(OSError):
-            tls.load_verify_locations(bundle)
-    for path in settings.ca_files:
-        try:
-            # Check that this is a regular file first, because OpenSSL would block for ever on a pipe.
-            open_regular(Path(path)).close()
-            tls.load_verify_locations(path)
-        except ssl.SSLError:
-            raise AgentError(f"{path} holds no certificate in PEM", _REMEDY) from None
-        except OSError as error:
-            raise AgentError(f"cannot read the CA file {path}: {error.strerror}", _REMEDY) from None
-    return tls
-
-
-def authorization(url: httpx.URL, settings: Downloads) -> str:
-    """Return the Authorization header from the credentials with the longest matching URL prefix, or ""."""
-    matching = [each for each in settings.credentials if is_under(url, parse(each.url))]
-    if not matching:
-        return ""
-    login = max(matching, key=lambda each: len(parse(each.url).path))
-    if not login.token_file:
-        pair = f"{login.username}:{_secret(login.password_file)}"
-        return f"Basic {base64.b64encode(pair.encode()).decode()}"
-    # Check the token here, because the HTTP library would quote an invalid token in its error.
-    if not re.fullmatch("[!-~]+", token := _secret(login.token_file).strip()):
-        raise AgentError(f"{login.token_file} holds more than a token", _REMEDY)
-    return f"Bearer {token}"
-
-
-def _secret(path: str) -> str:
-    """Read a password or token. The file is read at each use, so that it can be rotated without a restart."""
-    try:
-        with open_regular(Path(path)) as file:
-            data = file.read(SECRET_LIMIT + 1)
-        secret = as_text(data, "strict").rstrip("\r\n")
-    except OSError as error:
-        raise AgentError(f"cannot read {path}: {error.strerror}", _REMEDY) from None
-    except UnicodeDecodeError:
-        secret = ""
-    if not secret or "\n" in secret or len(data) > SECRET_LIMIT:
-        raise AgentError(f"{path} is not one line of text of at most {SECRET_LIMIT >> 10} KiB", _REMEDY)
-    return secret
-
-
-# Reads https, http and file URLs. A wrong Upgrade raises BadInput; a failure worth retrying raises AgentError.
-
-
-STALL_TIMEOUT = 30.0
-_MOST_REDIRECTS = 10
-# The 4xx codes that do not mean that the URL is wrong: proxy authentication, a timeout and a rate limit.
-_RETRYABLE_STATUSES = (407, 408, 429)
-
-# At INFO, httpx logs each URL in full, including its password and query.
-logging.getLogger("httpx").setLevel(logging.WARNING)
-
-
-@dataclass(frozen=True)
-class Body:
-    # The offset in the file at which the chunks begin: the requested offset, or 0.
-    start: int
-    # The size of the whole file, or 0 if unknown.
-    size: int
-    chunks: Iterator[bytes]
 
 
 @dataclass(frozen=True)
@@ -261,15 +156,15 @@ class Remote:
             with _open_file(Path(parsed.path)) as file:
                 yield Body(0, os.fstat(file.fileno()).st_size, iter(lambda: file.read(1 << 20), b""))
             return
-        router = ProxyTransport(self.settings)
-        with _explained(url, router), new_client(self.settings, STALL_TIMEOUT, router) as client:
+        transport = ProxyTransport(self.settings)
+        with _explained(url, transport), new_client(self.settings, STALL_TIMEOUT, transport) as client:
             response = self._get(client, url, offset, keep_tls)
             if offset and response.status_code in (206, 416) and _range_start(response) != offset:
                 response.close()
                 response = self._get(client, url, 0, keep_tls)
             with closing(response):
                 self._check_login(response, url)
-                yield _body(response, url, offset, router.way)
+                yield _body(response, url, offset, transport.via)
 
     def _check_login(self, response: httpx.Response, url: str) -> None:
         """Raise a retryable error if credentials are missing or refused, since the host's config is at fault."""
@@ -323,11 +218,11 @@ def _range_start(response: httpx.Response) -> int | None:
     return int(found[1]) if found else None
 
 
-def _body(response: httpx.Response, url: str, offset: int, way: str) -> Body:
+def _body(response: httpx.Response, url: str, offset: int, via: str) -> Body:
     code = response.status_code
     start = offset if code == 206 and _range_start(response) == offset else 0
     if code != 200 and not start:
-        cause = f"{mask(url)} answered {code} {httpx.codes.get_reason_phrase(code)}".rstrip() + way
+        cause = f"{mask(url)} answered {code} {httpx.codes.get_reason_phrase(code)}".rstrip() + via
         if response.is_client_error and code not in _RETRYABLE_STATUSES:
             raise BadInput(cause, "Correct the URL, or make the file available there.")
         raise AgentError(cause, "Check the server, and any proxy on the way.")
@@ -338,17 +233,115 @@ def _body(response: httpx.Response, url: str, offset: int, way: str) -> Body:
 
 
 @contextmanager
-def _explained(url: str, router: ProxyTransport) -> Iterator[None]:
+def _explained(url: str, transport: ProxyTransport) -> Iterator[None]:
     remedy = "Check the server, and this host's network and proxy settings."
     try:
         yield
     except httpx.TimeoutException:
         raise AgentError(
-            f"{mask(url)} sent nothing for {spoken(STALL_TIMEOUT)}{router.way}", remedy
+            f"{mask(url)} sent nothing for {spoken(STALL_TIMEOUT)}{transport.via}", remedy
         ) from None
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
             remedy = (
                 f"Add the server's CA to this host's trust store, or to downloads.caFiles in {CONFIG_FILE}."
             )
-        raise AgentError(f"cannot download {mask(url)}: {mask(str(error))}{router.way}", remedy) from None
+        raise AgentError(f"cannot download {mask(url)}: {mask(str(error))}{transport.via}", remedy) from None
+
+
+def find_proxies(settings: Downloads) -> Proxies:
+    """Take the proxies from the agent's config, or else from its environment, or else from k0s's environment."""
+    if proxy := settings.proxy:
+        origin, bypass = f"downloads.proxy in {CONFIG_FILE}", tuple(map(str.lower, proxy.bypass))
+        return Proxies(origin, dict.fromkeys(_SCHEMES, proxy.url), bypass=bypass)
+    # The agent's own environment is read with curl's precedence: lower case first, then ALL_PROXY.
+    names = {each: (f"{each}_proxy", f"{each.upper()}_PROXY", "all_proxy", "ALL_PROXY") for each in _SCHEMES}
+    own = {scheme: url for scheme in _SCHEMES if (url := _first_set(os.environ, *names[scheme]))}
+    no_proxy = _entries(_first_set(os.environ, "no_proxy", "NO_PROXY"))
+    if own:
+        return Proxies("the agent's environment", own, no_proxy)
+    # k0s's environment is read as Go, and therefore Autopilot, reads it: upper case first, no ALL_PROXY, and
+    # no proxy for loopback.
+    env = service_environment()
+    urls = {scheme: _first_set(env, f"{scheme.upper()}_PROXY", f"{scheme}_proxy") for scheme in _SCHEMES}
+    no_proxy += (*_entries(_first_set(env, "NO_PROXY", "no_proxy")), "localhost", "127.0.0.0/8", "::1")
+    return Proxies("the environment of k0s's service", urls, no_proxy)
+
+
+def _first_set(env: Mapping[str, str], *names: str) -> str:
+    return next(filter(None, map(env.get, names)), "")
+
+
+def _entries(text: str) -> tuple[str, ...]:
+    return tuple(text.lower().replace(",", " ").split())
+
+
+def _covers(entry: str, url: httpx.URL) -> bool:
+    entry = entry.removeprefix(f"{url.scheme}://")
+    if found := re.fullmatch(r"(\[.*\]|[^:]*):([0-9]{1,5})", entry):
+        if int(found[2]) != (url.port or {"http": 80, "https": 443}.get(url.scheme)):
+            return False
+        entry = found[1]
+    with suppress(ValueError):
+        network = ipaddress.ip_network(entry.strip("[]"), strict=False)
+        return ipaddress.ip_address(url.host) in network
+    domain = entry.removeprefix("*")
+    return entry == "*" or url.host == domain or url.host.endswith(f".{domain.removeprefix('.')}")
+
+
+def new_client(settings: Downloads, timeout: float, transport: ProxyTransport | None = None) -> httpx.Client:
+    headers = {"User-Agent": f"k0s-agent/{__version__}", "Accept-Encoding": "identity"}
+    return httpx.Client(
+        transport=transport or ProxyTransport(settings), timeout=timeout, headers=headers, trust_env=False
+    )
+
+
+def _tls_context(settings: Downloads) -> ssl.SSLContext:
+    tls = ssl.create_default_context()
+    # Python 3.13's strict mode rejects many corporate CAs that curl accepts.
+    tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    for bundle in _SYSTEM_BUNDLES:
+        with suppress(OSError):
+            tls.load_verify_locations(bundle)
+    for path in settings.ca_files:
+        try:
+            # Check that this is a regular file first, because OpenSSL would block for ever on a pipe.
+            open_regular(Path(path)).close()
+            tls.load_verify_locations(path)
+        except ssl.SSLError:
+            raise AgentError(f"{path} holds no certificate in PEM", _CORRECT_THE_FILE) from None
+        except OSError as error:
+            raise AgentError(f"cannot read the CA file {path}: {error.strerror}", _CORRECT_THE_FILE) from None
+    return tls
+
+
+def authorization(url: httpx.URL, settings: Downloads) -> str:
+    """Return the Authorization header from the credentials with the longest matching URL prefix, or ""."""
+    matching = [each for each in settings.credentials if is_under(url, parse(each.url))]
+    if not matching:
+        return ""
+    login = max(matching, key=lambda each: len(parse(each.url).path))
+    if not login.token_file:
+        pair = f"{login.username}:{_secret(login.password_file)}"
+        return f"Basic {base64.b64encode(pair.encode()).decode()}"
+    # Check the token here, because the HTTP library would quote an invalid token in its error.
+    if not re.fullmatch("[!-~]+", token := _secret(login.token_file).strip()):
+        raise AgentError(f"{login.token_file} holds more than a token", _CORRECT_THE_FILE)
+    return f"Bearer {token}"
+
+
+def _secret(path: str) -> str:
+    """Read a password or token. The file is read at each use, so that it can be rotated without a restart."""
+    try:
+        with open_regular(Path(path)) as file:
+            data = file.read(SECRET_LIMIT + 1)
+        secret = as_text(data, "strict").rstrip("\r\n")
+    except OSError as error:
+        raise AgentError(f"cannot read {path}: {error.strerror}", _CORRECT_THE_FILE) from None
+    except UnicodeDecodeError:
+        secret = ""
+    if not secret or "\n" in secret or len(data) > SECRET_LIMIT:
+        raise AgentError(
+            f"{path} is not one line of text of at most {SECRET_LIMIT >> 10} KiB", _CORRECT_THE_FILE
+        )
+    return secret

@@ -21,6 +21,12 @@ from agent.runtime.paths import CONFIG_FILE
 
 SIZE_LIMIT = 1 << 16
 
+Key = ec.EllipticCurvePublicKey | rsa.RSAPublicKey | ed25519.Ed25519PublicKey
+_KEY_LIMIT = 1 << 16
+_CHUNK = 1 << 20
+# Newer versions of cosign choose the digest to match the curve. Older versions use SHA-256 for every curve.
+_DIGESTS: dict[str, hashes.HashAlgorithm] = {"secp384r1": hashes.SHA384(), "secp521r1": hashes.SHA512()}
+
 
 def early_signature(url: str, sha256: str, key_files: Sequence[Path], remote: Remote, saved: bytes) -> bytes:
     """Get the signature before the download, and reject it now if that is possible without the file.
@@ -28,7 +34,7 @@ def early_signature(url: str, sha256: str, key_files: Sequence[Path], remote: Re
     The caller must still call `check_signature` on the downloaded file.
     """
     if any(needs_file(load_key(path)) for path in key_files):
-        return saved or _fetch(_address(url), remote)
+        return saved or _fetch_signature(_signature_url(url), remote)
     return check_signature(url, sha256, key_files, remote, saved)
 
 
@@ -48,23 +54,23 @@ def check_signature(
 
     if holds(saved):
         return saved
-    signature = _fetch(_address(url), remote)
+    signature = _fetch_signature(_signature_url(url), remote)
     if signature != saved and holds(signature):
         return signature
     raise BadInput(
-        f"{mask(_address(url))} is not a signature of the file with SHA-256 {sha256} "
+        f"{mask(_signature_url(url))} is not a signature of the file with SHA-256 {sha256} "
         f"by a trusted key ({', '.join(map(str, key_files))})",
         f"Check the checksum, and who signed the file. The keys are trustedKeys in {CONFIG_FILE}.",
     )
 
 
-def _address(url: str) -> str:
+def _signature_url(url: str) -> str:
     parsed = parse(url)
     path, mark, query = parsed.raw_path.partition(b"?")
     return str(parsed.copy_with(raw_path=path + b".sig" + mark + query))
 
 
-def _fetch(address: str, remote: Remote) -> bytes:
+def _fetch_signature(address: str, remote: Remote) -> bytes:
     try:
         data = remote.read(address, SIZE_LIMIT)
     except BadInput as error:
@@ -76,17 +82,6 @@ def _fetch(address: str, remote: Remote) -> bytes:
         raise BadInput(
             f"{mask(address)} is {kind} a signature in base64", "Publish what `cosign sign-blob` prints."
         ) from None
-
-
-# Loads the kinds of public key that cosign supports, and verifies signatures with them.
-
-
-Key = ec.EllipticCurvePublicKey | rsa.RSAPublicKey | ed25519.Ed25519PublicKey
-
-_KEY_LIMIT = 1 << 16
-_CHUNK = 1 << 20
-# Newer versions of cosign choose the digest to match the curve. Older versions use SHA-256 for every curve.
-_DIGESTS: dict[str, hashes.HashAlgorithm] = {"secp384r1": hashes.SHA384(), "secp521r1": hashes.SHA512()}
 
 
 def load_key(path: Path) -> Key:

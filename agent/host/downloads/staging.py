@@ -1,4 +1,9 @@
-"""Staging: downloads the new k0s onto the same file system as the old one, and verifies it."""
+"""Downloads a new k0s onto the same file system as the old one and verifies it, and names all staged files.
+
+The image bundles that a host receives together, in one step of a run, form a numbered generation. Their file
+names are the only state. k0s imports the files in name order at each start, so if two generations use one tag
+for different images, the later generation wins.
+"""
 
 import re
 import signal
@@ -26,6 +31,19 @@ from agent.runtime.files import sha256_of, sync_folder
 
 # The first run of a binary reads it from a disk that may be slow and busy.
 _FIRST_RUN_TIMEOUT = 60
+_NAME = re.compile(r"k0s-agent-([0-9]{6})-(?:(v.+)-)?([0-9a-f]{64})\.tar")
+
+
+class Placed(NamedTuple):
+    generation: int
+    # The k0s version that the bundle came with, or "" if it came with none.
+    version: str
+    sha256: str
+
+    @property
+    def name(self) -> str:
+        parts = ("k0s-agent", f"{self.generation:06}", self.version, self.sha256)
+        return f"{'-'.join(filter(None, parts))}.tar"
 
 
 def bundle_file(install: Install, sha256: str, unsigned: bool = False) -> Path:
@@ -108,28 +126,6 @@ def _components(path: Path, url: str, version: str) -> Components:
             f"{mask(url)} is k0s {found.k0s}, not {version}", "Correct the version, or the binary's URL."
         )
     return found
-
-
-# Names the bundles that the agent puts in k0s's images folder, and decides which are still needed.
-#
-# The bundles that a host receives together, in one step of a run, form a numbered generation. The file names
-# are the only state. k0s imports the files in name order at each start, so if two generations use one tag for
-# different images, the later generation wins.
-
-
-_NAME = re.compile(r"k0s-agent-([0-9]{6})-(?:(v.+)-)?([0-9a-f]{64})\.tar")
-
-
-class Placed(NamedTuple):
-    generation: int
-    # The k0s version that the bundle came with, or "" if it came with none.
-    version: str
-    sha256: str
-
-    @property
-    def name(self) -> str:
-        parts = ("k0s-agent", f"{self.generation:06}", self.version, self.sha256)
-        return f"{'-'.join(filter(None, parts))}.tar"
 
 
 def images_folder(data_dir: str) -> Path:

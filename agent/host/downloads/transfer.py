@@ -20,7 +20,20 @@ from agent.host.downloads.urls import parse
 from agent.runtime.config import Config
 from agent.runtime.files import as_text, read_bounded, write_durably
 
-# Downloads a large file, with resumption and a size limit, and hashes it as it is written.
+# The space that a download must leave free, since k0s uses the same disk.
+_HEADROOM = 16 << 20
+_BATCH = 2 << 20
+_MOST_BATCHES = 4
+
+# A callback that receives the bytes downloaded so far and the total. The total is 0 if the server omits it.
+Progress = Callable[[int, int], None]
+# Maps ELF's e_machine values to the architecture names that Go and k0s use.
+_MACHINES = {3: "386", 21: "ppc64le", 22: "s390x", 40: "arm", 62: "amd64", 183: "arm64", 243: "riscv64"}
+CHECKSUMS_LIMIT = 1 << 20
+_HASH = "(?P<hash>[0-9a-fA-F]{64})"
+_GNU_CHECKSUM_LINE = re.compile(rf"{_HASH}\s+\*?(?P<name>\S.*)")
+_BSD_CHECKSUM_LINE = re.compile(rf"(?i:SHA2?-?256) ?\((?P<name>.+)\) ?= ?{_HASH}")
+_GIVE_A_CHECKSUM = "Give the binary's sha256 in the Upgrade."
 
 
 @dataclass(frozen=True)
@@ -37,13 +50,10 @@ class DownloadKind:
 BINARY = DownloadKind("k0s", 1 << 30, 1)
 # A bundle needs twice its size, because containerd stores its own copy of what it imports.
 BUNDLE = DownloadKind("an image bundle", 32 << 30, 2)
-# The space that a download must leave free, since k0s uses the same disk.
-_HEADROOM = 16 << 20
-_BATCH = 2 << 20
-_MOST_BATCHES = 4
 
-# A callback that receives the bytes downloaded so far and the total. The total is 0 if the server omits it.
-Progress = Callable[[int, int], None]
+
+class Unsigned(BadInput):
+    """This host requires a signature, and none could be found beside the file."""
 
 
 def partial_file(path: Path) -> Path:
@@ -81,7 +91,7 @@ def _discard(*paths: Path) -> None:
 
 
 def fetch(
-    remote: Remote, url: str, sha256: str, partial: Path, progress: Progress, cargo: DownloadKind
+    remote: Remote, url: str, sha256: str, partial: Path, progress: Progress, kind: DownloadKind
 ) -> None:
     """Download `url` into `partial`, resuming if that has content, then verify its SHA-256 and fsync it.
 
@@ -90,7 +100,7 @@ def fetch(
     descriptor = os.open(partial, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     with open(descriptor, "r+b") as file:
         os.fchmod(descriptor, 0o600)
-        download = _Download(file, remote, url, partial.parent, progress, cargo)
+        download = _Download(file, remote, url, partial.parent, progress, kind)
         actual, resumed = download.complete(sha256)
         if actual != sha256 and not download.sized:
             # Without a Content-Length, a broken connection looks like the end of the file, so try to resume once.
@@ -102,7 +112,7 @@ def fetch(
             actual, _ = download.complete(sha256)
         if actual != sha256:
             file.seek(0)
-            page = f" is an HTML page, not {cargo.name}. It" if is_html(file.read(1024)) else ""
+            page = f" is an HTML page, not {kind.name}. It" if is_html(file.read(1024)) else ""
             raise BadInput(
                 f"{mask(url)}{page} has SHA-256 {actual}, but the expected checksum is {sha256}",
                 "Nothing was installed. Correct the checksum or the URL, or replace the file there.",
@@ -111,7 +121,7 @@ def fetch(
         os.fsync(descriptor)
 
 
-def _meanwhile(batches: Iterable[list[bytes]], use: Callable[[bytes], None]) -> None:
+def _consume_in_background(batches: Iterable[list[bytes]], use: Callable[[bytes], None]) -> None:
     """Call `use` on each chunk in order, in a second thread, while this thread produces the next batches."""
     with ThreadPoolExecutor(1) as thread:
         waiting: deque[Future[list[None]]] = deque()
@@ -130,7 +140,7 @@ class _Download:
     url: str
     folder: Path
     progress: Progress
-    cargo: DownloadKind
+    kind: DownloadKind
     # Whether the last response stated its length.
     sized: bool = True
 
@@ -150,9 +160,9 @@ class _Download:
                 file.truncate()
             self.sized = bool(body.size)
             self._check_size(body.size)
-            self._check_room(max(0, body.size * self.cargo.copies - body.start))
+            self._check_room(max(0, body.size * self.kind.copies - body.start))
             self.progress(body.start, body.size)
-            _meanwhile(self._written(body), digest.update)
+            _consume_in_background(self._written(body), digest.update)
         return digest.hexdigest(), body.start > 0
 
     def _written(self, body: Body) -> Iterator[list[bytes]]:
@@ -176,9 +186,9 @@ class _Download:
         yield batch
 
     def _check_size(self, size: int) -> None:
-        if size > self.cargo.limit:
+        if size > self.kind.limit:
             raise BadInput(
-                f"{mask(self.url)} is larger than {self.cargo.limit >> 30} GiB, the limit for {self.cargo.name}",
+                f"{mask(self.url)} is larger than {self.kind.limit >> 30} GiB, the limit for {self.kind.name}",
                 "Check the URL.",
             )
 
@@ -189,13 +199,6 @@ class _Download:
                 f"the download needs {needed >> 20} MiB of disk in {self.folder.parent}; {free >> 20} MiB is free",
                 "Free some space there.",
             )
-
-
-# Identifies a downloaded file from its first bytes, without running it.
-
-
-# Maps ELF's e_machine values to the architecture names that Go and k0s use.
-_MACHINES = {3: "386", 21: "ppc64le", 22: "s390x", 40: "arm", 62: "amd64", 183: "arm64", 243: "riscv64"}
 
 
 def is_html(head: bytes) -> bool:
@@ -220,26 +223,11 @@ def check_architecture(path: Path, url: str, arch: str) -> None:
         )
 
 
-# Finds a download's expected SHA-256, in the Upgrade or in a checksum file.
-
-
-CHECKSUMS_LIMIT = 1 << 20
-
-_HASH = "(?P<hash>[0-9a-fA-F]{64})"
-_GNU = re.compile(rf"{_HASH}\s+\*?(?P<name>\S.*)")
-_BSD = re.compile(rf"(?i:SHA2?-?256) ?\((?P<name>.+)\) ?= ?{_HASH}")
-_REMEDY = "Give the binary's sha256 in the Upgrade."
-
-
-class Unsigned(BadInput):
-    """This host requires a signature, and none could be found beside the file."""
-
-
 def expected_sha256(source: Source, remote: Remote) -> str:
     if re.fullmatch(_HASH, source.sha256):
         return source.sha256.lower()
     if source.sha256 or not source.checksums_url:
-        raise BadInput(f"{mask(source.url)} has no valid checksum", _REMEDY)
+        raise BadInput(f"{mask(source.url)} has no valid checksum", _GIVE_A_CHECKSUM)
     name = parse(source.url).path.rpartition("/")[2]
     return listed_sha256(remote.read(source.checksums_url, CHECKSUMS_LIMIT), name, mask(source.checksums_url))
 
@@ -247,11 +235,11 @@ def expected_sha256(source: Source, remote: Remote) -> str:
 def listed_sha256(data: bytes, name: str, origin: str) -> str:
     """Return the checksum of `name` from a checksum file in the format of sha256sum or of BSD's sha256."""
     if is_html(data):
-        raise BadInput(f"{origin} is an HTML page, not a checksum file", _REMEDY)
+        raise BadInput(f"{origin} is an HTML page, not a checksum file", _GIVE_A_CHECKSUM)
     exact, in_folders = set(), set()
     for line in as_text(data).splitlines():
         entry = re.split(r"\s#", line)[0].strip()
-        if found := _GNU.fullmatch(entry) or _BSD.fullmatch(entry):
+        if found := _GNU_CHECKSUM_LINE.fullmatch(entry) or _BSD_CHECKSUM_LINE.fullmatch(entry):
             listed = found["name"].replace("\\", "/").removeprefix("./")
             if listed == name:
                 exact.add(found["hash"].lower())
@@ -260,17 +248,17 @@ def listed_sha256(data: bytes, name: str, origin: str) -> str:
     hashes = exact or in_folders
     if len(hashes) != 1:
         count = "different checksums" if hashes else "no checksum"
-        raise BadInput(f"{origin} lists {count} for {name}", _REMEDY)
+        raise BadInput(f"{origin} lists {count} for {name}", _GIVE_A_CHECKSUM)
     return hashes.pop()
-
-
-# Obtains and checks the checksum and the signature of a download.
-#
-# Both are saved beside the file, so that it can be verified again later without contacting the mirror.
 
 
 @dataclass(frozen=True)
 class Proof:
+    """Obtains and checks the checksum and the signature of a download.
+
+    Both are saved beside the file, so that it can be verified again later without contacting the mirror.
+    """
+
     source: Source
     # A checksum from a checksum file is cached for one run only, since the mirror may be fixed before the next.
     run: str

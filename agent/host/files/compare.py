@@ -26,7 +26,7 @@ from agent.k0s.install import Install
 from agent.k0s.settings import startup_config
 from agent.runtime.config import Config
 
-# Compares the disk with the Host's spec.
+_MOST_FIELDS = 64
 
 
 def observe_files(host: Host, journal: Journal, k0s: K0s, ready: Preparation | None, config: Config) -> Files:
@@ -68,13 +68,6 @@ def downloaded(step: Step, install: Install) -> frozenset[Source]:
     ]
     placed = {each.sha256 for each in placed_in(images)} if step.bundles else set()
     return frozenset((*found, *(each for each in step.bundles if sha256(each, images) in placed)))
-
-
-# Compares a controller's k0s.yaml with what each Upgrade asks for, and with the values that the Upgrade
-# replaced.
-
-
-_MOST_FIELDS = 64
 
 
 def with_old_values(host: Host) -> Host:

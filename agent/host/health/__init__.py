@@ -162,7 +162,9 @@ class Examiner:
         """Discard all evidence, since it describes the previous k0s process."""
         self._k0s = k0s
         self._identified = False
-        self._electorate = controller.LeaderElectedPrograms(self._install, self._client, self._baseline.down)
+        self._leader_elected = controller.LeaderElectedPrograms(
+            self._install, self._client, self._baseline.down
+        )
         self._children: dict[str, Process] = {}
         self._was_healthy = False
         self._seen_ready: set[str] = set()
@@ -187,7 +189,7 @@ class Examiner:
 
     def _respawned(self, k0s: Process) -> str:
         """Names the programs that k0s has restarted since the last examination. Empty if there are none."""
-        names = [*self._electorate.names, *(["kubelet"] if self._install.role.runs_kubelet else [])]
+        names = [*self._leader_elected.names, *(["kubelet"] if self._install.role.runs_kubelet else [])]
         now = {name: process for name in names if (process := child(self._install, k0s, name))}
         changed = [name for name, process in now.items() if self._children.get(name, process) != process]
         self._children |= now
@@ -209,7 +211,7 @@ class Examiner:
         if role.runs_kubelet and (problem := self._kubelet_problem(k0s)):
             hint = self._skew() if role is Role.CONTROLLER_WORKER else ""
             return f"{problem}. {hint}" if hint else problem
-        return self._electorate.problem(k0s) or (self._pods() if self._baseline.pods else "")
+        return self._leader_elected.problem(k0s) or (self._pods() if self._baseline.pods else "")
 
     def _identity_problem(self, k0s: Process) -> str:
         # Ask only once per process: each request makes k0s call the API, and a process never changes its version.

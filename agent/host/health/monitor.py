@@ -47,6 +47,11 @@ REREAD_EXPIRIES = 3600
 EXPIRIES_AFTER_A_START = 3
 _NOT_RUNNING = AgentError("k0s is not running", "Its init system should start it again.")
 _STARTING = AgentError("its kubelet runs, and k0s has yet to open its status socket", "None needed.")
+# Seconds until a binary that failed to report its version is run again.
+ASK_AGAIN = 60
+T = TypeVar("T")
+# Most probes end within this many seconds, and waiting for them saves a pass.
+PROBE_PATIENCE = 0.25
 
 
 def _steady(was: datetime | None, seconds: float | None) -> datetime | None:
@@ -61,6 +66,74 @@ def _steady(was: datetime | None, seconds: float | None) -> datetime | None:
         if was and abs(was.timestamp() + 0.5 - seconds) < 0.6
         else datetime.fromtimestamp(int(seconds), UTC)
     )
+
+
+class Probe(Generic[T]):
+    """Runs a probe in a background thread, so that a probe that hangs cannot block the loop."""
+
+    def __init__(self, wake: Callable[[], None], failed: Callable[[str], T]) -> None:
+        """`failed` builds the result to return when a probe raises, from a description of the exception."""
+        # When the latest probe began, in seconds since boot.
+        self.began = 0.0
+        self._wake, self._failed = wake, failed
+        self._under_way: Future[T] | None = None
+
+    def ask(self, probe: Callable[[], T]) -> T | None:
+        """Start the probe, unless one is already running, and return its result.
+
+        Returns None if the probe is not finished yet. The loop is woken when it finishes.
+        """
+        if self._under_way is None:
+            self.began, self._under_way = uptime(), in_background(probe)
+            if not ends_within(self._under_way, PROBE_PATIENCE):
+                self._under_way.add_done_callback(lambda _: self._wake())
+        if not self._under_way.done():
+            return None
+        ended, self._under_way = self._under_way, None
+        error = ended.exception()
+        return self._failed(f"a probe of k0s failed: {error!r}") if error else ended.result()
+
+
+class InstalledVersion:
+    """Tracks the version of the installed k0s binary, which a rollback must know even while k0s is down."""
+
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self._wake = wake
+        # The inode, size and mtime of the binary that the fields below describe.
+        self._file: tuple[int, int, int] | None = None
+        self._version: str | None = None
+        self._job: RunningTask[Components] | None = None
+        self._due = 0.0
+
+    def version(
+        self, install: Install | None, process: Process | None, running: str, ask: bool
+    ) -> str | None:
+        """The installed binary's version, or None if it is not known yet.
+
+        `running` is the version that `process` has reported, and is used if the process runs that same file.
+        If k0s has reported no version and `ask` is set, a child process runs the binary to find out.
+        """
+        try:
+            stat = os.stat(install.binary if install else "")
+        except OSError:
+            return None
+        if (file := (stat.st_ino, stat.st_size, stat.st_mtime_ns)) != self._file:
+            self._file, self._version, self._job, self._due = file, None, None, 0.0
+        with suppress(OSError):
+            if process and running and os.path.samestat(stat, process.exe.stat()):
+                self._version = running
+        if install and ask and not running and self._version is None:
+            self._ask(install.binary)
+        return self._version
+
+    def _ask(self, binary: str) -> None:
+        if self._job is None and uptime() >= self._due:
+            self._job, self._due = (
+                RunningTask(tasks.ReadComponents(binary), Components, self._wake),
+                uptime() + ASK_AGAIN,
+            )
+        if self._job and (found := self._job.result()) is not None:
+            self._job, self._version = None, found.k0s if isinstance(found, Components) else None
 
 
 class Monitor:
@@ -172,12 +245,18 @@ class Monitor:
             except AgentError as error:
                 self.problem = error
             self.problem = self._name_problem() or self.problem
-            well = ON_A_CONTROLLER if self.install and self.install.role.controls else ON_A_WORKER
-            ill = WHILE_STARTING if self.problem is _STARTING else WHILE_ILL if self.process else WHILE_ABSENT
-            self._due = uptime() + (ill if self.problem else well)
+            self._due = uptime() + self._interval()
         self._read_expiries()
         self._read_components()
         return self._due - uptime()
+
+    def _interval(self) -> float:
+        """The seconds from one look at k0s to the next."""
+        if self.problem is _STARTING:
+            return WHILE_STARTING
+        if self.problem:
+            return WHILE_ILL if self.process else WHILE_ABSENT
+        return ON_A_CONTROLLER if self.install and self.install.role.controls else ON_A_WORKER
 
     def _look(self, awaited: bool) -> AgentError | None:
         """Inspect k0s, and raise AgentError if something is wrong.
@@ -185,52 +264,68 @@ class Monitor:
         Returns a temporary problem (k0s is still starting), or None. `awaited` is true if the end of an
         attempt may be waiting for this look.
         """
-        if self.install is None or self.process is None or uptime() >= self._install_due:
-            try:
-                self.install = find_install()
-            except AgentError:
-                self.process = self._status = None
-                raise
-            self._install_due = uptime() + REREAD_INSTALL
-            # If the command cannot be saved, the preflight reports that.
-            with contextlib.suppress(AgentError):
-                remember_command(self.install)
-            if self._status or self.machine is None:
-                self.machine = describe(self.install, self._status)
-        install = self.install
-        systemd = install.init == "systemd"
-        see_log = f"See k0s's log: {f'`journalctl -u {install.service}`' if systemd else '/var/log/k0s.log'}."
+        install = self._current_install()
+        process = self.process or self._find_process(install)
+        if self._status is None and not self._identify(install, process, awaited):
+            return _STARTING
+        self._check_health(install, process)
+        return None
+
+    def _current_install(self) -> Install:
+        if self.install and self.process and uptime() < self._install_due:
+            return self.install
+        try:
+            self.install = find_install()
+        except AgentError:
+            self.process = self._status = None
+            raise
+        self._install_due = uptime() + REREAD_INSTALL
+        # If the command cannot be saved, the preflight reports that.
+        with contextlib.suppress(AgentError):
+            remember_command(self.install)
+        if self._status or self.machine is None:
+            self.machine = describe(self.install, self._status)
+        return self.install
+
+    def _find_process(self, install: Install) -> Process:
+        name = install.service
+        service = service_for(install.init, name).state()
+        self.process = find_process(install, service.pid)
         if self.process is None:
-            service = service_for(install.init, install.service).state()
-            self.process = find_process(install, service.pid)
-            if self.process is None:
-                name = install.service
-                start = f"systemctl start {name}" if systemd else f"rc-service {name} start"
-                remedy = see_log if service.active else f"Start it with `{start}`."
-                raise AgentError("k0s is not running", remedy)
-            threading.Thread(target=self._await_exit, args=(self.process,), daemon=True).start()
-            if install.computed_by:
-                # This process may have started after its command was read, so read the installation again.
-                self._install_due = 0.0
-        if self._status is None:
-            process, staged = self.proven or (None, None)
-            young = staged and process == self.process and is_starting(self.process, staged.sha256)
-            try:
-                # Ask only once for each process, since every request makes k0s call the API.
-                status = (
-                    read_status(install, STARTUP_PROBE_TIMEOUT) if young and awaited else read_status(install)
-                )
-            except AgentError:
-                if young and not routine_problem(install, self.process):
-                    return _STARTING
-                raise
-            if status.pid != self.process.pid:
-                cause = f"the status socket belongs to process {status.pid}, not to the service"
-                raise AgentError(cause, see_log)
-            self._status, self._components_due = status, 0.0
-            self._expiries_due = uptime() + EXPIRIES_AFTER_A_START if self.expiries else 0.0
-            self.machine = describe(install, status)
-        problem = routine_problem(install, self.process)
+            start = f"systemctl start {name}" if install.init == "systemd" else f"rc-service {name} start"
+            remedy = _see_log(install) if service.active else f"Start it with `{start}`."
+            raise AgentError("k0s is not running", remedy)
+        threading.Thread(target=self._await_exit, args=(self.process,), daemon=True).start()
+        if install.computed_by:
+            # This process may have started after its command was read, so read the installation again.
+            self._install_due = 0.0
+        return self.process
+
+    def _identify(self, install: Install, process: Process, awaited: bool) -> bool:
+        """Read the status of a new k0s process. Returns False if k0s works but has not opened its socket yet.
+
+        The status is read only once for each process, since every request makes k0s call the API.
+        """
+        started, staged = self.proven or (None, None)
+        young = staged and started == process and is_starting(process, staged.sha256)
+        try:
+            status = (
+                read_status(install, STARTUP_PROBE_TIMEOUT) if young and awaited else read_status(install)
+            )
+        except AgentError:
+            if young and not routine_problem(install, process):
+                return False
+            raise
+        if status.pid != process.pid:
+            cause = f"the status socket belongs to process {status.pid}, not to the service"
+            raise AgentError(cause, _see_log(install))
+        self._status, self._components_due = status, 0.0
+        self._expiries_due = uptime() + EXPIRIES_AFTER_A_START if self.expiries else 0.0
+        self.machine = describe(install, status)
+        return True
+
+    def _check_health(self, install: Install, process: Process) -> None:
+        problem = routine_problem(install, process)
         self._cut_off = bool(problem and install.role.controls and own_api_problem(install))
         config = startup_config(install)
         self.pins = image_pins(config)
@@ -241,12 +336,12 @@ class Monitor:
                 self.etcd = EtcdStatus(view.member, view.leader, members)
             problem = problem or view.problem
             self._cut_off |= not view.healthy
-        self.programs = controller.programs(install, self.process)
+        self.programs = controller.programs(install, process)
         if problem:
-            raise AgentError(problem, see_log)
-        if down := next((each for each in self.programs if each.problem), None):
-            raise ProgramDown(down.problem, see_log)
-        return None
+            raise AgentError(problem, _see_log(install))
+        for program in self.programs:
+            if program.problem:
+                raise ProgramDown(program.problem, _see_log(install))
 
     def _name_problem(self) -> AgentError | None:
         if self.install is None:
@@ -291,81 +386,6 @@ class Monitor:
             )
 
 
-# Tracks the version of the installed k0s binary, which a rollback must know even while k0s is down.
-
-
-# Seconds until a binary that failed to report its version is run again.
-ASK_AGAIN = 60
-
-
-class InstalledVersion:
-    def __init__(self, wake: Callable[[], None]) -> None:
-        self._wake = wake
-        # The inode, size and mtime of the binary that the fields below describe.
-        self._file: tuple[int, int, int] | None = None
-        self._version: str | None = None
-        self._job: RunningTask[Components] | None = None
-        self._due = 0.0
-
-    def version(
-        self, install: Install | None, process: Process | None, running: str, ask: bool
-    ) -> str | None:
-        """The installed binary's version, or None if it is not known yet.
-
-        `running` is the version that `process` has reported, and is used if the process runs that same file.
-        If k0s has reported no version and `ask` is set, a child process runs the binary to find out.
-        """
-        try:
-            stat = os.stat(install.binary if install else "")
-        except OSError:
-            return None
-        if (file := (stat.st_ino, stat.st_size, stat.st_mtime_ns)) != self._file:
-            self._file, self._version, self._job, self._due = file, None, None, 0.0
-        with suppress(OSError):
-            if process and running and os.path.samestat(stat, process.exe.stat()):
-                self._version = running
-        if install and ask and not running and self._version is None:
-            self._ask(install.binary)
-        return self._version
-
-    def _ask(self, binary: str) -> None:
-        if self._job is None and uptime() >= self._due:
-            self._job, self._due = (
-                RunningTask(tasks.ReadComponents(binary), Components, self._wake),
-                uptime() + ASK_AGAIN,
-            )
-        if self._job and (found := self._job.result()) is not None:
-            self._job, self._version = None, found.k0s if isinstance(found, Components) else None
-
-
-# Runs a probe in a background thread, so that a probe that hangs cannot block the loop.
-
-
-T = TypeVar("T")
-
-# Most probes end within this many seconds, and waiting for them saves a pass.
-PATIENCE = 0.25
-
-
-class Probe(Generic[T]):
-    def __init__(self, wake: Callable[[], None], failed: Callable[[str], T]) -> None:
-        """`failed` builds the result to return when a probe raises, from a description of the exception."""
-        # When the latest probe began, in seconds since boot.
-        self.began = 0.0
-        self._wake, self._failed = wake, failed
-        self._under_way: Future[T] | None = None
-
-    def ask(self, probe: Callable[[], T]) -> T | None:
-        """Start the probe, unless one is already running, and return its result.
-
-        Returns None if the probe is not finished yet. The loop is woken when it finishes.
-        """
-        if self._under_way is None:
-            self.began, self._under_way = uptime(), in_background(probe)
-            if not ends_within(self._under_way, PATIENCE):
-                self._under_way.add_done_callback(lambda _: self._wake())
-        if not self._under_way.done():
-            return None
-        ended, self._under_way = self._under_way, None
-        error = ended.exception()
-        return self._failed(f"a probe of k0s failed: {error!r}") if error else ended.result()
+def _see_log(install: Install) -> str:
+    log = f"`journalctl -u {install.service}`" if install.init == "systemd" else "/var/log/k0s.log"
+    return f"See k0s's log: {log}."

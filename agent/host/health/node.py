@@ -20,10 +20,10 @@ from agent.k0s.install import Install, Process
 from agent.kube.client import Client
 from agent.kube.kubeconfig import load_kubeconfig
 
-# The pods that belong to this Node and stay through a drain: DaemonSet pods and static pods.
-
-
 _REVISION = "controller-revision-hash"
+# In DER, the byte before the common name is its length. A regex is used because a certificate parser is too
+# large to load into the daemon.
+_NODE_SUBJECT = re.compile(rb"(.)(system:node:.*)", re.DOTALL)
 
 
 class HostPath(Data, frozen=True):
@@ -120,14 +120,6 @@ def is_revised(pod: NodePod, revisions: Mapping[str, str]) -> bool:
         return False
     leaving = pod.metadata.deletion_timestamp is not None
     return leaving or pod.metadata.labels.get(_REVISION, "") != revisions[pod.lineage]
-
-
-# Detects that a host's name no longer matches the name that the cluster knows it by.
-
-
-# In DER, the byte before the common name is its length. A regex is used because a certificate parser is too
-# large to load into the daemon.
-_NODE_SUBJECT = re.compile(rb"(.)(system:node:.*)", re.DOTALL)
 
 
 def renamed(install: Install, known_as: str | None) -> AgentError | None:

@@ -20,67 +20,13 @@ from agent.k0s.init.unit import is_enabled, is_masked, read_unit, unit_path
 from agent.runtime.config import RebootSettings
 from agent.runtime.programs import read_stat, run
 
-# Reboots the host, and checks whether a service starts at boot.
-
-
-_TIMEOUT = 120
-
-
-def reboot_command(settings: RebootSettings, init: str) -> tuple[str, ...]:
-    if settings.command:
-        return settings.command
-    if init == "systemd":
-        return ("systemctl", "reboot")
-    # On an OpenRC host, PID 1 may be openrc-init, BusyBox's init or sysvinit.
-    first = read_stat(1)
-    return ("openrc-shutdown", "--reboot", "now") if first and first.name == "openrc-init" else ("reboot",)
-
-
-def ask_for_reboot(settings: RebootSettings, init: str) -> str:
-    """Run the reboot command, and return its command line."""
-    command = reboot_command(settings, init)
-    if (finished := run(*command, timeout=_TIMEOUT)).status:
-        raise AgentError(f"`{shlex.join(command)}` failed: {finished.complaint}")
-    return shlex.join(command)
-
-
-def starts_at_boot(init: str, service: str) -> bool:
-    if init != "systemd":
-        return any(
-            Path("/etc/runlevels", level, service).exists() for level in ("sysinit", "boot", "default")
-        )
-    shown = run("systemctl", "show", "--property=UnitFileState,WantedBy,RequiredBy", service, timeout=10).out
-    found = dict(line.partition("=")[::2] for line in shown.splitlines())
-    # Static and generated units have no [Install] section. They start if a target wants or requires them.
-    named = found.get("UnitFileState") in ("static", "generated") and (
-        found["WantedBy"] or found["RequiredBy"]
-    )
-    return found.get("UnitFileState") == "enabled" or bool(named)
-
-
-def enable_command(init: str, service: str) -> str:
-    """Return the command with which an operator can make the service start at boot."""
-    return f"systemctl enable {service}" if init == "systemd" else f"rc-update add {service} default"
-
-
-# Whether the init system is taking this host down.
-
-
+_REBOOT_TIMEOUT = 120
 # OpenRC writes the new runlevel here before it stops any service.
 _RUNLEVEL = Path("/run/openrc/softlevel")
-
-
-def shutting_down(init: str) -> bool:
-    """Whether the host is shutting down. False if that is unknown, so that doubt never delays a rollback."""
-    try:
-        if init == "systemd":
-            return run("systemctl", "is-system-running", timeout=5).out.strip() == "stopping"
-        return _RUNLEVEL.read_bytes().strip() in (b"shutdown", b"reboot")
-    except (AgentError, OSError):
-        return False
-
-
-# Finds which of several services a host really uses, and under which init system.
+_BYTES_SEARCHED = 64 << 10
+_COMMAND_LINE = re.compile(rb"^[ \t]*(?:ExecStart|command|command_args)[ \t]*=.*", re.MULTILINE)
+_PATH = re.compile(rb"/[\w./+-]{1,255}")
+_MOST_PATHS = 8
 
 
 class InstalledService(NamedTuple):
@@ -93,6 +39,12 @@ class InstalledService(NamedTuple):
             raise AgentError(f"{self.path} does not lead to a file", "Restore the file, or remove the link.")
         read = read_unit if self.init == "systemd" else read_script
         return unwrapped(tree, read(tree, self.name, self.path))
+
+
+# The result is cached, because a Service object tracks the start or stop that is in progress.
+@cache
+def service_for(init: str, name: str) -> Service:
+    return SystemdService(name) if init == "systemd" else OpenrcService(name)
 
 
 def find_service(
@@ -141,6 +93,68 @@ def find_service(
     )
 
 
+def services_mentioning(tree: Tree, word: str) -> list[InstalledService]:
+    """Return the services that mention `word` in their name, their file, or a script that they run.
+
+    This is a cheap filter. Working out the command of every service would take seconds.
+    """
+    found: dict[str, InstalledService] = {}
+    for service in _services(tree):
+        with suppress(AgentError):
+            real = tree.real(service.path)
+            # If a service has aliases, prefer the real file to the symlinks.
+            if (real not in found or real == service.path) and _mentions(tree, service, word):
+                found[real] = service
+    return list(found.values())
+
+
+def reboot_command(settings: RebootSettings, init: str) -> tuple[str, ...]:
+    if settings.command:
+        return settings.command
+    if init == "systemd":
+        return ("systemctl", "reboot")
+    # On an OpenRC host, PID 1 may be openrc-init, BusyBox's init or sysvinit.
+    first = read_stat(1)
+    return ("openrc-shutdown", "--reboot", "now") if first and first.name == "openrc-init" else ("reboot",)
+
+
+def ask_for_reboot(settings: RebootSettings, init: str) -> str:
+    """Run the reboot command, and return its command line."""
+    command = reboot_command(settings, init)
+    if (finished := run(*command, timeout=_REBOOT_TIMEOUT)).status:
+        raise AgentError(f"`{shlex.join(command)}` failed: {finished.complaint}")
+    return shlex.join(command)
+
+
+def starts_at_boot(init: str, service: str) -> bool:
+    if init != "systemd":
+        return any(
+            Path("/etc/runlevels", level, service).exists() for level in ("sysinit", "boot", "default")
+        )
+    shown = run("systemctl", "show", "--property=UnitFileState,WantedBy,RequiredBy", service, timeout=10).out
+    found = dict(line.partition("=")[::2] for line in shown.splitlines())
+    # Static and generated units have no [Install] section. They start if a target wants or requires them.
+    named = found.get("UnitFileState") in ("static", "generated") and (
+        found["WantedBy"] or found["RequiredBy"]
+    )
+    return found.get("UnitFileState") == "enabled" or bool(named)
+
+
+def enable_command(init: str, service: str) -> str:
+    """Return the command with which an operator can make the service start at boot."""
+    return f"systemctl enable {service}" if init == "systemd" else f"rc-update add {service} default"
+
+
+def shutting_down(init: str) -> bool:
+    """Whether the host is shutting down. False if that is unknown, so that doubt never delays a rollback."""
+    try:
+        if init == "systemd":
+            return run("systemctl", "is-system-running", timeout=5).out.strip() == "stopping"
+        return _RUNLEVEL.read_bytes().strip() in (b"shutdown", b"reboot")
+    except (AgentError, OSError):
+        return False
+
+
 def _running_init(tree: Tree) -> str | None:
     if tree.has("/run/systemd/system"):
         return "systemd"
@@ -163,30 +177,6 @@ def _is_enabled(tree: Tree, service: InstalledService) -> bool:
     return (is_enabled if service.init == "systemd" else is_in_runlevel)(tree, service.name)
 
 
-# Finds the services whose files mention a program, whatever they are called.
-
-
-_SEARCHED = 64 << 10
-_COMMAND = re.compile(rb"^[ \t]*(?:ExecStart|command|command_args)[ \t]*=.*", re.MULTILINE)
-_PATH = re.compile(rb"/[\w./+-]{1,255}")
-_MOST_PATHS = 8
-
-
-def services_mentioning(tree: Tree, word: str) -> list[InstalledService]:
-    """Return the services that mention `word` in their name, their file, or a script that they run.
-
-    This is a cheap filter. Working out the command of every service would take seconds.
-    """
-    found: dict[str, InstalledService] = {}
-    for service in _services(tree):
-        with suppress(AgentError):
-            real = tree.real(service.path)
-            # If a service has aliases, prefer the real file to the symlinks.
-            if (real not in found or real == service.path) and _mentions(tree, service, word):
-                found[real] = service
-    return list(found.values())
-
-
 def _services(tree: Tree) -> Iterator[InstalledService]:
     for init, folders, ending in (
         ("systemd", unit.UNIT_FOLDERS, ".service"),
@@ -204,15 +194,9 @@ def _services(tree: Tree) -> Iterator[InstalledService]:
 
 
 def _mentions(tree: Tree, service: InstalledService, word: str) -> bool:
-    text = tree.head(service.path, _SEARCHED)
+    text = tree.head(service.path, _BYTES_SEARCHED)
     if word in service.name or word.encode() in text:
         return True
-    paths = _PATH.findall(b" ".join(_COMMAND.findall(text)))[:_MOST_PATHS]
+    paths = _PATH.findall(b" ".join(_COMMAND_LINE.findall(text)))[:_MOST_PATHS]
     scripts = (path for path in map(bytes.decode, paths) if tree.head(path, 2) == b"#!")
-    return any(word.encode() in tree.head(path, _SEARCHED) for path in scripts)
-
-
-# The result is cached, because a Service object tracks the start or stop that is in progress.
-@cache
-def service_for(init: str, name: str) -> Service:
-    return SystemdService(name) if init == "systemd" else OpenrcService(name)
+    return any(word.encode() in tree.head(path, _BYTES_SEARCHED) for path in scripts)

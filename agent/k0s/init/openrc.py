@@ -19,15 +19,13 @@ from agent.k0s.init.tree import Tree
 from agent.runtime.files import open_regular, read_bounded
 from agent.runtime.programs import clean_environment, describe_exit, read_pid_file, read_stat, tail
 
-# Starts and stops a service through rc-service, and watches it through OpenRC's files in /run.
-
-
 # The kernel keeps only the first 15 characters of a program's name.
 _SUPERVISOR = "supervise-daemon"[:15]
 # rc-service returns before the supervisor has written its own pid and its child's. For this many seconds
 # after a start, a missing pid means that the service is still starting.
 _PID_GRACE = 5
 _LOG_TAIL = 128 << 10
+SCRIPT_FOLDERS = ("/etc/init.d", "/usr/local/etc/init.d")
 
 
 @dataclass(frozen=True)
@@ -204,12 +202,6 @@ def _exit_of(seen: _Seen) -> str:
     if seen.failed:
         return "failed to start, or exited so often that supervise-daemon gave up"
     return "crashed" if seen.marked else ""
-
-
-# Works out what OpenRC would run for a service, from its script and conf.d, without running either.
-
-
-SCRIPT_FOLDERS = ("/etc/init.d", "/usr/local/etc/init.d")
 
 
 def script_path(tree: Tree, name: str) -> str | None:

@@ -6,7 +6,13 @@ from typing import Protocol
 
 from agent.api.errors import AgentError
 
-# What the agent needs from an init system.
+# A placeholder for text that cannot be known without running something. No path or argument can contain a
+# NUL, so the placeholder survives every expansion, and is an error only if it reaches a value that the agent
+# needs.
+UNKNOWN = "\0"
+# Limits on a command line after its variables are expanded.
+MOST_WORDS = 1000
+LONGEST_COMMAND = 128 << 10
 
 
 @dataclass(frozen=True)
@@ -41,18 +47,6 @@ class Service(Protocol):
 
     def last_log(self, lines: int) -> tuple[str, ...]:
         """Return the last lines of the service's log with secrets masked, or nothing if it cannot be read."""
-
-
-# The command, environment and working directory with which an init system would start a service.
-
-
-# A placeholder for text that cannot be known without running something. No path or argument can contain a
-# NUL, so the placeholder survives every expansion, and is an error only if it reaches a value that the agent
-# needs.
-UNKNOWN = "\0"
-# Limits on a command line after its variables are expanded.
-MOST_WORDS = 1000
-LONGEST_COMMAND = 128 << 10
 
 
 class Opaque(AgentError):

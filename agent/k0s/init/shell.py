@@ -1,6 +1,8 @@
 """Interprets a shell script without running it, to learn its variables and what it would exec.
 
 Assignments, sourced files and simple tests are understood. Any value that depends on more becomes UNKNOWN.
+
+`unwrapped` uses this to follow `env`, `sh -c` and wrapper scripts to the program that a service really runs.
 """
 
 import os
@@ -23,14 +25,9 @@ MOST_BLOCKS = 200
 
 # True, False, or None if the answer cannot be known without running the script.
 Maybe = bool | None
-
-
-def _all(*values: Maybe) -> Maybe:
-    return False if False in values else None if None in values else True
-
-
-def _not(value: Maybe) -> Maybe:
-    return None if value is None else not value
+_SHELLS = ("sh", "ash", "bash", "dash")
+_SHEBANG = re.compile(rb"#![^\n]*[/ ](?:a|ba|da)?sh\b")
+_MOST_WRAPPERS = 5
 
 
 @dataclass
@@ -39,6 +36,14 @@ class _Block:
     kind: str = ""
     # In an `if`: whether the conditions of all earlier branches were false, so that a later branch can run.
     open: Maybe = True
+
+
+def _all(*values: Maybe) -> Maybe:
+    return False if False in values else None if None in values else True
+
+
+def _not(value: Maybe) -> Maybe:
+    return None if value is None else not value
 
 
 class Shell:
@@ -249,14 +254,6 @@ def _cannot_follow(command: Command) -> AgentError:
         f"{command.source} does something that cannot be followed without running the script",
         "Use plain assignments, and source files by their full paths.",
     )
-
-
-# Follows `env`, `sh -c` and wrapper scripts to find the program that a service really runs.
-
-
-_SHELLS = ("sh", "ash", "bash", "dash")
-_SHEBANG = re.compile(rb"#![^\n]*[/ ](?:a|ba|da)?sh\b")
-_MOST_WRAPPERS = 5
 
 
 def unwrapped(tree: Tree, launch: Launch) -> Launch:

@@ -82,7 +82,7 @@ def test_every_task_that_a_decision_can_ask_for_has_a_result():
 
 
 def test_a_signal_file_counts_only_if_it_is_from_this_boot(tmp_path, monkeypatch):
-    monkeypatch.setattr(reboots, "_FILES", ())
+    monkeypatch.setattr(reboots, "_SIGNAL_FILES", ())
     settings = RebootSettings(signal_file=str(file := tmp_path / "reboot"))
     assert reboots.file_signal(settings) == ""
     file.touch()
@@ -92,7 +92,7 @@ def test_a_signal_file_counts_only_if_it_is_from_this_boot(tmp_path, monkeypatch
 
 
 def test_no_signal_is_claimed_until_the_command_has_answered(tmp_path, monkeypatch):
-    monkeypatch.setattr(reboots, "_FILES", ())
+    monkeypatch.setattr(reboots, "_SIGNAL_FILES", ())
     os.mkfifo(gate := tmp_path / "gate")
     watch = reboots.RebootSignals(RebootSettings(signal_command=("cat", str(gate))))
     assert watch.look() is None
