@@ -1,28 +1,30 @@
-"""What a simulated agent stands on: a disk, an init system, and a k0s that may be a bad release."""
+"""A Computer as a host of the simulated cluster: its kept binaries, etcd, kubelet and reboots."""
 
 from agent.api.host import KeptStatus, Role
-from agent.k0s.install import Process
 from agent.k0s.version import Version
+from tests.computer import NEVER, Computer, Release
 from tests.sim.upkeep import BAD_PROFILE, LIFE, RAISED, fetch_profile
 
 OLD_ETCD, NEW_ETCD = "3.5.32", "3.6.4"
+# The simulation's steps are far longer than a start or a stop, so those take no time.
+_GOOD = Release(healthy_after=0, stops_in=0)
+_BAD = {"crashes": Release(NEVER, exits_after=0, stops_in=0), "ails": Release(NEVER, stops_in=0)}
 
 
 def older(version, than):
     return bool(version and than) and Version.of(version) < Version.of(than)
 
 
-class Computer:
+class ClusterComputer(Computer):
     def __init__(self, cluster, name, role, version):
+        super().__init__((version, None))
         self.cluster, self.name, self.role = cluster, name, role
         self.powered, self.ill = True, False
         # By version: "crashes", or "ails", which is to run and never be healthy.
         self.bad = {}
-        # Its disk: the version and config in place, the staged versions, and those that ran before, newest first.
-        self.files, self.staged, self.earlier = (version, None), frozenset(), ()
-        self.process = self.loaded = None
+        # Its disk: the staged versions, and those that ran before, newest first.
+        self.staged, self.earlier = frozenset(), ()
         self.last_good = ""
-        self.active, self.exit, self.boot, self.starts = False, "", 0, 0
         # What its kubelet last compared, and how many seconds its wall clock is off.
         self.posted, self.skew, self.clock_jumped = None, 0, False
         self.booted = self.started = self.expiry = cluster.api.now
@@ -35,12 +37,16 @@ class Computer:
 
     @property
     def version(self):
-        return self.loaded[0] if self.process else ""
+        return self.runs[0] if self.process else ""
 
     @property
     def healthy(self):
         broken = BAD_PROFILE in self.bad and self.kubelet == RAISED
-        return self.process is not None and not (self.ill or broken) and self.loaded[0] not in self.bad
+        return not (self.ill or broken) and super().healthy
+
+    @property
+    def release(self):
+        return _BAD[self.bad[self.runs[0]]] if self.runs[0] in self.bad else _GOOD
 
     @property
     def runs_etcd(self):
@@ -89,16 +95,17 @@ class Computer:
 
     def start_k0s(self):
         if self.process is None:
-            crashes = self.bad.get(self.files[0]) == "crashes"
-            self.starts += 1
-            self.active, self.loaded, self.exit = True, self.files, "exit status 1" * crashes
-            self.process = None if crashes else Process(self.starts, str(self.boot), 0)
+            self.start()
+            self.spawn()
+            self.reap()
             self.started, self.kubelet = self.cluster.api.now, fetch_profile(self)
             self.expiry = self.started + LIFE
             self.cluster.started()
 
     def stop_k0s(self):
-        self.process, self.active, self.exit = None, False, ""
+        self.stop()
+        self.reap()
+        self.exit = ""
 
     def power_off(self):
         self.powered, self.rebooting = False, ""
@@ -106,7 +113,8 @@ class Computer:
 
     def power_on(self):
         if not self.powered:
-            self.powered, self.boot, self.rebooting = True, self.boot + 1, ""
+            self.boot()
+            self.powered, self.rebooting = True, ""
             self.booted, self.signal = self.cluster.api.now, self.signal and self.signal_sticks
             self.start_k0s()
 

@@ -17,13 +17,12 @@ from agent.host.state.decision import Effect, Memory, Perform
 from agent.host.state.journal import EARLY_STATES, HOOK_POINTS, AttemptState, Journal
 from agent.host.state.observation import Child, ClusterFacts, Facts, Files, K0s, Observation, Running
 from agent.host.work import reboot, restart
-from agent.k0s.init.service import ServiceState
 from agent.k0s.install import Install
 from agent.rollout.cluster.writes import Write, create, patch
 from agent.runtime.config import Config
 from tests.sim import upkeep
 from tests.sim.children import result_of
-from tests.sim.computer import Computer
+from tests.sim.computer import ClusterComputer
 
 _CONFIG = Config(hook_timeout="20s")
 _K0S_DOWN = AgentError("k0s is not healthy", "See its log.")
@@ -32,7 +31,7 @@ _NEVER = float("inf")
 _MOST_IDLE_PASSES = 12
 
 
-class Machine(Computer):
+class Machine(ClusterComputer):
     def __init__(self, cluster, name, role, version):
         super().__init__(cluster, name, role, version)
         self.facts = api.Machine(name, "amd64", "systemd", role, endpoint=f"https://{name}" * role.controls)
@@ -130,7 +129,15 @@ class Machine(Computer):
         return (
             host and host.metadata.resource_version,
             (self.journal.attempt or self.memory.drain_wait) and (cluster.uptime, cluster.ask_etcd()),
-            (self.journal, self.process, self.active, self.files, self.boot, self.healthy, self._flaws_now()),
+            (
+                self.journal,
+                self.process,
+                self.active,
+                self.files,
+                self.boots,
+                self.healthy,
+                self._flaws_now(),
+            ),
             (
                 self.download_hangs,
                 self.drain_hooks,
@@ -244,7 +251,7 @@ class Machine(Computer):
         return Observation(
             now=self._now,
             uptime=cluster.uptime,
-            boot=str(self.boot),
+            boot=str(self.boots),
             config=_CONFIG,
             journal=self.journal,
             k0s=self._k0s(memory.look),
@@ -296,7 +303,7 @@ class Machine(Computer):
         if step is None:
             return Files(directories=found)
         downloaded = frozenset(each.binary for each in (step, *step.spares) if each.version in self.staged)
-        done = self.loaded == self._wanted(step)
+        done = self.runs == self._wanted(step)
         if not (self.cluster.upkeep and self.process):
             return Files(done, downloaded, directories=found)
         running = Running(self.install, self.process, self.version, upkeep.upkeep_of(self))
@@ -309,8 +316,8 @@ class Machine(Computer):
         host, attempt = self._host, self.journal.attempt
         return Facts(
             now=self.cluster.uptime,
-            boot=str(self.boot),
-            service=ServiceState(self.active, pid=self.process and self.process.pid, exit=self.exit),
+            boot=str(self.boots),
+            service=self.service,
             process=self.process,
             old_files=self.files == self.old,
             new_files=self.files == self.new,

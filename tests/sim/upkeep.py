@@ -42,7 +42,7 @@ def publish_profile(cluster):
     """The first controller of each minor writes its ConfigMap, and then leaves it until its own values change."""
     running = [each for each in cluster.machines.values() if each.role.controls and each.process]
     for minor, machine in {Version.of(each.version).minor: each for each in reversed(running)}.items():
-        values = USUAL | profiles_in(machine.loaded[1]).get("default", {})
+        values = USUAL | profiles_in(machine.runs[1]).get("default", {})
         name = worker_config_name("default", minor)
         stored = cluster.api.get(kinds.CONFIG_MAP, name, NAMESPACE)
         if not stored or stored.metadata.annotations[_CHECKSUM] != digest(values):

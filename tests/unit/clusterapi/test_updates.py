@@ -80,7 +80,7 @@ def test_a_host_that_runs_the_version_is_done_with_no_restart_but_only_on_a_coor
 
 def test_a_failed_release_shows_on_every_machine_and_is_tried_on_no_other(estate):
     site = estate(SimCluster("c1 w1 w2 w3", c1=NEW), other_pool=["w3"])
-    site.sim["w1"].bad = {NEW: "exit"}
+    site.sim["w1"].bad = {NEW: "ails"}
 
     answers = [site.ask(name, NEW).follow(name, 120) for name in ("w1", "w2", "w3")]
 
@@ -90,7 +90,7 @@ def test_a_failed_release_shows_on_every_machine_and_is_tried_on_no_other(estate
 
 def test_a_release_that_one_pool_has_given_up_is_not_tried_on_the_next(estate):
     site = estate(SimCluster("c1 w1 w2", c1=NEW), other_pool=["w2"])
-    site.sim["w1"].bad = {NEW: "exit"}
+    site.sim["w1"].bad = {NEW: "ails"}
     site.ask("w1", NEW).follow("w1", 120)
     site.wishes[POOL] = OLD
     assert site.follow("w1").done
@@ -101,7 +101,7 @@ def test_a_release_that_one_pool_has_given_up_is_not_tried_on_the_next(estate):
 
 
 def test_a_retry_in_the_settings_tries_it_again(pool):
-    pool.sim["w1"].bad = {NEW: "exit"}
+    pool.sim["w1"].bad = {NEW: "ails"}
     pool.ask("w1", NEW).follow("w1", 120)
     pool.sim["w1"].bad = {}
     assert not pool.follow("w1").done
@@ -112,7 +112,7 @@ def test_a_retry_in_the_settings_tries_it_again(pool):
 
 
 def test_after_a_failure_the_old_version_frees_the_machine_and_takes_the_others_back(pool):
-    pool.sim["w2"].bad = {NEW: "exit"}
+    pool.sim["w2"].bad = {NEW: "ails"}
     pool.ask("w1", NEW).follow("w1")
     pool.ask("w2", NEW).follow("w2", 120)
 
@@ -126,7 +126,7 @@ def test_after_a_failure_the_old_version_frees_the_machine_and_takes_the_others_
 
 def test_a_controller_whose_release_failed_goes_straight_to_the_next(estate):
     site = estate(SimCluster("c1 w1"))
-    site.sim["c1"].bad = {NEW: "exit"}
+    site.sim["c1"].bad = {NEW: "ails"}
     site.ask("c1", NEW).follow("c1", 120)
 
     site.wishes[CONTROL_PLANE] = "v1.34.4+k0s.0"

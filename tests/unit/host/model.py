@@ -1,7 +1,6 @@
-"""A small host for the real loop to work on: an init system, a k0s, two files, a disk and a clock."""
+"""The agent's real loop on one Computer, with a disk that can fill and an agent that can die at any step."""
 
 from dataclasses import dataclass, field
-from signal import SIGKILL
 from types import SimpleNamespace
 
 import msgspec
@@ -13,29 +12,14 @@ from agent.host.state import tasks
 from agent.host.state.journal import AttemptState, Journal
 from agent.host.state.observation import ClusterFacts, Facts, Files, K0s
 from agent.host.state.tasks import Preflight, RollbackPlan
-from agent.k0s.init.service import ServiceState
-from agent.k0s.install import Process
 from agent.runtime.config import Config
+from tests.computer import Computer, Release
 from tests.unit.host.kit import BEFORE, INSTALL, STAGED, STEP
 
-NEVER = float("inf")
 PROBATION = 20
 HOOK_TIMEOUT = 40
 # The binary, and the config.
 OLD_FILES = ("old", "old")
-
-
-@dataclass(frozen=True)
-class Release:
-    """Seconds from its start, or from SIGTERM."""
-
-    healthy_after: float = 3
-    ill_after: float = NEVER
-    exits_after: float = NEVER
-    stops_in: float = 2
-    killable: bool = True
-
-
 GOOD = Release()
 
 
@@ -44,7 +28,7 @@ class Interrupted(BaseException):
 
 
 @dataclass
-class Model:
+class Model(Computer):
     new: Release = GOOD
     # How the old release does once it is started again.
     old: Release = GOOD
@@ -57,12 +41,10 @@ class Model:
     hooks: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self):
-        self.now, self.boots, self.pids, self.stops = 100.0, 0, 10, 0
-        self.files, self.etcd = OLD_FILES, "3.5.0"
-        self.process, self.runs, self.release = Process(10, "0", 0.0), OLD_FILES, Release(stops_in=2)
-        self.active, self.exit = True, ""
-        self.spawn_at = self.dies_at = NEVER
-        self.stopping_until = 0.0
+        super().__init__(OLD_FILES)
+        self.etcd = "3.5.0"
+        self.spawn()
+        self.now = 100.0
         self.disk_full = self.interrupt = False
         self.reserved = True
         self.host = self.status = self.config_fault = None
@@ -82,7 +64,7 @@ class Model:
                 "KINDS": [work],
                 "placement": SimpleNamespace(release_reserve=lambda _: setattr(self, "reserved", False)),
                 "tidy": lambda *_: None,
-                "kill": self._kill,
+                "kill": self.kill,
                 "save_journal": self._save,
             },
             children: {"RunningTask": self._job},
@@ -162,23 +144,8 @@ class Model:
             assert unpaused < 10, "it spins"
         raise AssertionError(f"it never ends: {self.status.wait}")
 
-    def wait(self, seconds):
-        for _ in range(seconds):
-            self.now += 1
-            if self.process and self.now >= min(
-                self.dies_at, self.process.started + self.release.exits_after
-            ):
-                self.process, self.dies_at = None, NEVER
-                if self.active:
-                    self.exit, self.spawn_at = "exit status 1", self.now + 10
-            if self.now >= self.spawn_at and not self.process:
-                self._spawn()
-
     def reboot(self, k0s_first):
-        self.boots += 1
-        self.now, self.process, self.dies_at, self.stopping_until, self.exit = 1.0, None, NEVER, 0.0, ""
-        # systemd has the start queued from the outset. OpenRC knows nothing of it until it gets there.
-        self.active, self.spawn_at = self.init == "systemd", self.now + 3
+        self.boot()
         if k0s_first:
             self.wait(3)
         self.restart_agent()
@@ -188,14 +155,14 @@ class Model:
         return msgspec.json.decode(self.stored, type=Journal)
 
     @property
-    def age(self):
-        return self.now - self.process.started
+    def release(self):
+        return self._release
 
     @property
     def healthy(self):
         if not self.process or (self.runs[0], self.etcd) == ("old", "3.6.0"):
             return False
-        return self.release.healthy_after <= self.age < self.release.ill_after
+        return super().healthy
 
     # As the Monitor.
 
@@ -206,17 +173,12 @@ class Model:
     # As the Observer.
 
     def facts(self, attempt, released):
-        stopping = self.process is not None and self.now < self.stopping_until
-        starting = self.active and not self.process and not self.exit
-        service = ServiceState(
-            self.active, stopping or starting, self.process and self.process.pid, self.exit
-        )
         # A process tells its version, and not which config it has read.
         wanted = OLD_FILES if attempt.failure else self.new_files
         return Facts(
             self.now,
             str(self.boots),
-            service,
+            self.service,
             self.process,
             old_files=self.files == OLD_FILES,
             new_files=self.files == self.new_files,
@@ -232,33 +194,17 @@ class Model:
 
     def start(self, dependents=()):
         self._may_die()
-        self.active, self.exit = True, ""
-        if not self.process:
-            self.spawn_at = self.now + 1
+        super().start()
 
     def stop(self):
         self._may_die()
-        self.active, self.spawn_at = False, NEVER
-        if self.process:
-            self.stops += 1
-            self.dies_at = self.now + self.release.stops_in
-            # An older OpenRC script calls it stopped after five seconds, whatever k0s does.
-            self.stopping_until = NEVER if self.init == "systemd" else self.now + 5
+        super().stop()
 
-    def _spawn(self):
-        self.pids += 1
-        self.process, self.runs = Process(self.pids, str(self.boots), self.now), self.files
-        self.release = self.old if self.files == OLD_FILES else self.new
-        self.active, self.spawn_at, self.stopping_until = True, NEVER, 0.0
+    def spawn(self):
+        super().spawn()
+        self._release = GOOD if self.starts == 1 else self.old if self.files == OLD_FILES else self.new
         if self.migration == "lone" and self.runs[0] == "new":
             self.etcd = "3.6.0"
-
-    def _kill(self, process, number=SIGKILL):
-        assert process == self.process
-        if number != SIGKILL:
-            self.dies_at = min(self.dies_at, self.now + self.release.stops_in)
-        elif self.release.killable:
-            self.dies_at = self.now
 
     def _place(self, files):
         assert self.process is None, "files changed under a running k0s"

@@ -9,7 +9,8 @@ from agent.api.host import Host, HostSpec, Outcome, State, Step
 from agent.api.waits import Code
 from agent.host.decide.legs import MOST_BOOTS
 from agent.host.state.journal import HOOK_POINTS, AttemptState
-from tests.unit.host.model import GOOD, HOOK_TIMEOUT, NEVER, OLD_FILES, PROBATION, Model, Release
+from tests.computer import NEVER, Release
+from tests.unit.host.model import GOOD, HOOK_TIMEOUT, OLD_FILES, PROBATION, Model
 
 CRASHES, ILL = Release(exits_after=2), Release(healthy_after=NEVER)
 BAD = [

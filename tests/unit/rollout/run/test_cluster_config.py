@@ -36,7 +36,7 @@ def test_static_config_restarts_the_controllers_and_no_worker():
     cluster = SimCluster("c1 c2 w1").apply(config={"spec": IPVS}).settle()
 
     assert (cluster.status.phase, cluster.restarts, sent(cluster)) == ("Complete", ["c1", "c2"], [])
-    assert cluster["c1"].loaded[1] == IPVS
+    assert cluster["c1"].runs[1] == IPVS
 
 
 def test_a_change_to_the_file_needs_a_controller_in_the_run(cluster):

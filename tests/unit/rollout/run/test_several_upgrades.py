@@ -75,7 +75,7 @@ def test_a_reboot_signal_takes_no_host_back_to_the_version_of_its_upgrade(later,
 
     play_out(cluster)
 
-    assert (versions(cluster), cluster.restarts, cluster["w1"].boot) == ([later] * 3, ["w1"], 1)
+    assert (versions(cluster), cluster.restarts, cluster["w1"].boots) == ([later] * 3, ["w1"], 1)
 
 
 def test_a_host_that_is_ahead_does_not_hold_up_the_renewal_of_certificates():

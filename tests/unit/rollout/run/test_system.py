@@ -115,7 +115,7 @@ def test_a_slot_that_waits_for_its_evicted_pods_does_not_keep_the_controllers_fr
 
 def test_a_host_s_own_rollback_does_not_leave_another_leading_with_broken_stacks():
     cluster = SystemCluster("c1 c2 c3 w1")
-    cluster.crashing, cluster["c2"].bad = {NEW}, {NEW: "exit"}
+    cluster.crashing, cluster["c2"].bad = {NEW}, {NEW: "ails"}
     cluster.apply(version=NEW, healthTimeout="1m").settle().pass_time(240)
 
     assert set(versions(cluster).values()) == set(cluster.proxies.values()) == {OLD}

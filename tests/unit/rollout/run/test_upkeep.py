@@ -24,7 +24,7 @@ def cluster_of(names="c1 w1 w2"):
 
 
 def boots(cluster):
-    return {name: machine.boot for name, machine in cluster.machines.items() if machine.boot}
+    return {name: machine.boots for name, machine in cluster.machines.items() if machine.boots}
 
 
 def play_out(cluster):
