@@ -9,6 +9,7 @@ from typing import Any
 
 import pytest
 
+from tests.lab import airgap
 from tests.lab.cluster import LOGS, Lab
 
 
@@ -46,6 +47,20 @@ def k0s_dir(pytestconfig: pytest.Config) -> Path | None:
     """The directory of real k0s releases, or None for the stand-in."""
     directory = pytestconfig.getoption("--k0s")
     return Path(directory) if directory else None
+
+
+@pytest.fixture(scope="session")
+def needs_bundles(k0s_dir: Path | None) -> Callable[..., None]:
+    """A function that skips the test unless the lab can run these releases with their default pods."""
+
+    def skip_without(*versions: str) -> None:
+        for name in map(airgap.file_name, versions):
+            if not (k0s_dir and (k0s_dir / name).is_file()):
+                pytest.skip(
+                    f"a default cluster needs real k0s and its images: use --k0s DIR, with {name} in DIR"
+                )
+
+    return skip_without
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ jobs:
     container:
       image: debian:12
       options: --privileged --cgroupns=host --init --volume /var/lib/k0s-agent-lab
-    timeout-minutes: 120
+    timeout-minutes: 350
     steps:
       - run: apt-get update && apt-get install -y --no-install-recommends ca-certificates git make python3-venv
       - uses: actions/checkout@v4

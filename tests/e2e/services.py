@@ -8,8 +8,12 @@ _APPS = {"kube-proxy": "kube-proxy", "coredns": "kube-dns"}
 
 
 def start(lab):
-    """A pod on every Node that serves, and is the client there too, and a Service in front of them."""
-    create(lab, workloads.daemon_set(workloads.pod(NAME)), _service(NAME))
+    """A pod on every Node that serves, and is the client there too, and a Service in front of them.
+
+    Each pod logs its own name.
+    """
+    template = workloads.pod(NAME, f"hostname; exec {workloads.SERVE}")
+    create(lab, workloads.daemon_set(template), _service(NAME))
     workloads.until_ready(lab, NAME, len(_with_nodes(lab)))
 
 

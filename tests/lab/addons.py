@@ -7,17 +7,22 @@ from .cache import cached, digest
 from .rootfs import SUITE, bootstrap
 
 
-def unpacking(*packages: str) -> tuple[str, ...]:
-    """The command that adds the files of these packages, and of what they depend on, to a host.
-
-    It replaces none of the host's own files, and runs none of the packages' scripts.
-    """
+def files(*packages: str) -> Path:
+    """A root directory with the files of these packages, and of what they depend on."""
 
     def build(path: Path) -> None:
         bootstrap(path / "root", "extract", packages, "--skip=output/dev")
 
     folder = cached(SHARE / f"addon-{digest(SUITE, *packages)}", build, f"fetching {', '.join(packages)}")
-    root = on_host(folder / "root")
+    return folder / "root"
+
+
+def unpacking(*packages: str) -> tuple[str, ...]:
+    """The command that adds the files of these packages, and of what they depend on, to a host.
+
+    It replaces none of the host's own files, and runs none of the packages' scripts.
+    """
+    root = on_host(files(*packages))
     return (
         "sh",
         "-ec",

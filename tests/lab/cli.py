@@ -8,6 +8,7 @@ import time
 
 from .base import LabError, say
 from .cluster import DEFAULT_VERSION, Lab
+from .layout import Balancer
 
 # Their arguments belong to another program, so argparse must not see them.
 _PASSED_ON = {
@@ -31,6 +32,12 @@ def _parser() -> argparse.ArgumentParser:
     up.add_argument("--k0s", metavar="DIR", help="run the real k0s in DIR/k0s-<version>-<arch>")
     up.add_argument("--dynamic-config", action="store_true", help="use k0s's dynamic configuration")
     up.add_argument("--system-pods", action="store_true", help="run kube-proxy and CoreDNS")
+    up.add_argument("--default-pods", action="store_true", help="run all of k0s's default pods; needs --k0s")
+    up.add_argument(
+        "--balancer",
+        choices=[*map(str, Balancer)],
+        help="with --default-pods: haproxy (default), or k0s's own two",
+    )
     up.add_argument("--vm", metavar="HOST", help="a worker that is a virtual machine")
     up.add_argument("--no-agent", default="", metavar="HOST,...", help="hosts with no agent, or all")
 

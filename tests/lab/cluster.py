@@ -15,7 +15,7 @@ from . import admin, agent_build, formation, network, registry, releases, system
 from .base import CHECKOUT, STATE, SYSTEM_PATH, LabError, say, together
 from .cache import prepare_machine, public_directory
 from .host import Result, capture
-from .layout import DEFAULT_VERSION, Layout
+from .layout import DEFAULT_VERSION, Balancer, Layout
 
 __all__ = ["DEFAULT_VERSION", "LOGS", "Lab", "LabError"]
 
@@ -45,8 +45,12 @@ class Lab:
         system_pods: bool = False,
         vm: str | None = None,
         dns: bool = True,
+        default_pods: bool = False,
+        balancer: str | None = None,
     ) -> Self:
         """Return when the cluster is ready and every agent has reported. A failure leaves only logs."""
+        if default_pods and not (balancer or single):
+            balancer = Balancer.HAPROXY
         layout = Layout(
             controllers=controllers,
             workers=int(not single) if workers is None else workers,
@@ -59,9 +63,11 @@ class Lab:
             no_agent=_names(no_agent),
             names=dict(names or {}),
             config=dict(config or {}),
-            system_pods=system_pods,
+            system_pods=system_pods or default_pods,
             vm=vm,
             dns=dns,
+            default_pods=default_pods,
+            balancer=Balancer(balancer) if balancer else None,
         )
         with contextlib.ExitStack() as undo:
             undo.enter_context(cls.empty())
@@ -205,7 +211,7 @@ class Lab:
         return entry
 
     def images(self, version: str, fault: str | None = None) -> dict[str, str]:
-        """The names of a release's images that run in this lab, by `pause`, `kube-proxy` and `coredns`."""
+        """The names of a release's images that run in this lab, by component, such as `kube-proxy`."""
         return system_images.names(self.layout, version, fault)
 
     def bundle(self, version: str, fault: str | None = None) -> dict[str, str]:

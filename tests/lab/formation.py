@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from . import admin, agent_build, images, kubernetes, releases, system_images
-from .base import LabError, on_host, together, wait_for
+from . import admin, agent_build, balancers, images, kubernetes, network, releases, system_images
+from .base import LabError, on_host, say, together, wait_for
 from .host import Host
 from .layout import DEFAULT_VERSION, Layout
 from .provision import TOKEN_FILE, ignore_pre_flight_checks, install_arguments, provision
@@ -17,6 +17,8 @@ from .vm.machine import VirtualMachine
 _TIMEOUT = 180
 # How many times as long a lab with a virtual machine may take.
 _EMULATED = 5
+# The same for a default cluster. Its pods start one after another, and k0s replaces some as controllers join.
+_WITH_DEFAULT_PODS = 4
 _HOSTS = "/apis/k0s-agent.dev/v1alpha1/namespaces/k0s-agent/hosts"
 
 
@@ -42,7 +44,10 @@ def form(layout: Layout) -> None:
     k0s = releases.executable(layout.version, None, layout.real)
     first, *others = layout.hosts
     failed = threading.Event()
-    timeout = _TIMEOUT * (_EMULATED if layout.vm else 1)
+    timeout = _TIMEOUT * (_EMULATED if layout.vm else _WITH_DEFAULT_PODS if layout.default_pods else 1)
+    if layout.default_pods and not network.account_memory():
+        say("the hosts' cgroups count no memory here: an unchanged metrics-server will never be Ready")
+    balancers.start(layout)
 
     def wait(what: str, probe: Callable[[], object]) -> None:
         wait_for(what, lambda: failed.is_set() or probe(), timeout)
@@ -54,6 +59,7 @@ def form(layout: Layout) -> None:
     def bring_up(host: Host, after: Host | None) -> None:
         provision(layout, host, k0s, kubectl(layout))
         host.boot()
+        balancers.equip(layout, host)
         if after:
             wait(f"k0s on {after.name}", started[after.name].is_set)
             role = "controller" if host.is_controller else "worker"
@@ -96,7 +102,7 @@ def form(layout: Layout) -> None:
     accounts = "/api/v1/namespaces/default/serviceaccounts"
     _wait_for_all(first, accounts, ["default"], bool, "the service account")
     if layout.system_pods and nodes:
-        _wait_for_system_pods(first, len(nodes), layout.dns)
+        _wait_for_system_pods(layout, len(nodes), timeout)
     reporters = [layout.node_name(host) for host in layout.agents]
     _wait_for_all(first, _HOSTS, reporters, _has_reported, "a report from the agent", timeout / 2)
     for host in layout.hosts:
@@ -135,23 +141,35 @@ def _wait_for_all(
         raise LabError(f"{error}: {', '.join(sorted(missing))}") from None
 
 
-def _wait_for_system_pods(controller: Host, nodes: int, dns: bool) -> None:
+def _wait_for_system_pods(layout: Layout, nodes: int, timeout: float) -> None:
     def rolled_out(owner: dict[str, Any], least: int, *counts: str) -> bool:
         status = owner.get("status", {})
         first, *others = (status.get(count, 0) for count in counts)
         current = status.get("observedGeneration") == owner["metadata"]["generation"]
         return current and first >= owner["spec"].get("replicas", least) >= least and {*others} == {first}
 
-    def proxies(owner: dict[str, Any]) -> bool:
+    def on_every_node(owner: dict[str, Any]) -> bool:
         return rolled_out(owner, nodes, "desiredNumberScheduled", "updatedNumberScheduled", "numberReady")
 
     def name_servers(owner: dict[str, Any]) -> bool:
         # k0s asks for a second replica, and replaces the first, some time after a second Node has joined.
         return rolled_out(owner, min(nodes, 2), "replicas", "updatedReplicas", "readyReplicas")
 
-    apps, what = "/apis/apps/v1/namespaces/kube-system", "the system pods"
-    _wait_for_all(controller, f"{apps}/daemonsets", ["kube-proxy"], proxies, what, _TIMEOUT)
-    _wait_for_all(controller, f"{apps}/deployments", ["coredns"] * dns, name_servers, what, 2 * _TIMEOUT)
+    def one_replica(owner: dict[str, Any]) -> bool:
+        return rolled_out(owner, 1, "replicas", "updatedReplicas", "readyReplicas")
+
+    def wait(kind: str, name: str, good: Callable[[dict[str, Any]], bool]) -> None:
+        path = f"/apis/apps/v1/namespaces/kube-system/{kind}"
+        _wait_for_all(layout.hosts[0], path, [name], good, "the system pods", 2 * timeout)
+
+    wait("daemonsets", "kube-proxy", on_every_node)
+    if layout.dns:
+        wait("deployments", "coredns", name_servers)
+    if layout.default_pods:
+        wait("daemonsets", "kube-router", on_every_node)
+        wait("deployments", "metrics-server", one_replica)
+    if layout.default_pods and not layout.single:
+        wait("daemonsets", "konnectivity-agent", on_every_node)
 
 
 def _takes_pods(node: dict[str, Any]) -> bool:

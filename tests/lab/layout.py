@@ -1,6 +1,7 @@
 """What a lab is made of. It is saved at `up`, so that later commands can attach."""
 
 from dataclasses import dataclass, field
+from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,12 @@ from .vm.machine import VirtualMachine
 
 DEFAULT_VERSION = "v1.33.4+k0s.0"
 _MOST_HOSTS = 80
+
+
+class Balancer(StrEnum):
+    HAPROXY = "haproxy"
+    # k0s's control plane load balancing and its node-local load balancing, together.
+    K0S = "k0s"
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,9 @@ class Layout:
     vm: str | None = None
     # Whether CoreDNS is among the system pods.
     dns: bool = True
+    # Whether k0s runs all that it does by default: kube-router, konnectivity and metrics-server too.
+    default_pods: bool = False
+    balancer: Balancer | None = None
 
     def __post_init__(self) -> None:
         if not (1 <= self.controllers <= _MOST_HOSTS and 0 <= self.workers <= _MOST_HOSTS):
@@ -42,6 +52,10 @@ class Layout:
             self.host(name)
         if self.vm and (self.host(self.vm).is_controller or self.host(self.vm).init != "systemd"):
             raise LabError("only a worker under systemd can be a virtual machine")
+        if self.default_pods and not self.k0s:
+            raise LabError("the stand-in has no default pods; name a folder of real releases with --k0s DIR")
+        if self.balancer and (self.single or not self.default_pods):
+            raise LabError("a load balancer needs --default-pods, and a cluster that is not --single")
 
     @property
     def real(self) -> Path | None:

@@ -43,6 +43,14 @@ def in_cgroup(group: Path, *command: object) -> list[str]:
     return ["sh", "-c", 'echo $$ >"$0" && exec "$@"', str(group / "cgroup.procs"), *map(str, command)]
 
 
+def account_memory() -> bool:
+    """Let hosts read how much memory they use. Returns False if the machine's cgroup v2 has no such controller."""
+    if "memory" not in (cgroup() / "cgroup.controllers").read_text().split():
+        return False
+    (cgroup() / "cgroup.subtree_control").write_text("+memory")
+    return True
+
+
 def is_populated(group: Path) -> bool:
     try:
         return "populated 1" in (group / "cgroup.events").read_text()

@@ -4,20 +4,32 @@ It runs in the checkout's venv, as `python -m tests.lab.official DIR RELEASE...`
 """
 
 import argparse
+import contextlib
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from urllib.parse import quote
 
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import Source
 from agent.host.downloads.remote import Remote
 from agent.host.downloads.signature import check_signature
-from agent.host.downloads.transfer import BINARY, check_architecture, expected_sha256, fetch, partial_file
+from agent.host.downloads.transfer import (
+    BINARY,
+    BUNDLE,
+    DownloadKind,
+    check_architecture,
+    expected_sha256,
+    fetch,
+    partial_file,
+)
 from agent.k0s.skew import newest_of
 from agent.k0s.version import RELEASES, Minor, Version, official_source
 from agent.runtime.config import Config
 from agent.runtime.files import sha256_of
 
+from . import airgap
 from .base import ARCH, say
 
 _KEY_SINCE = Minor(1, 35)
@@ -47,6 +59,18 @@ def download(folder: Path, versions: list[Version], origin: str, keys: list[Path
             say(f"{path} matches its checksum and its signature")
 
 
+def download_bundles(folder: Path, versions: list[Version], origin: str) -> None:
+    """Download each release's airgap bundle. Only the release's checksum file vouches for it."""
+    remote = Remote((), Config().downloads)
+    for version in versions:
+        binary, path = _source(version, origin), folder / airgap.file_name(str(version))
+        url = f"{binary.url.rpartition('/')[0]}/{quote(path.name)}"
+        sha256 = expected_sha256(Source(url, checksums_url=binary.checksums_url), remote)
+        with _fetched(url, sha256, path, remote, BUNDLE) as partial:
+            partial.chmod(0o644)
+        say(f"{path} matches its checksum")
+
+
 def _source(version: Version, origin: str) -> Source:
     official = official_source(str(version), ARCH)
     if not official.checksums_url:
@@ -69,19 +93,27 @@ def _published_keys(sources: dict[Version, Source], folder: Path, remote: Remote
 
 
 def _download(source: Source, path: Path, keys: list[Path], remote: Remote) -> None:
-    sha256, partial = expected_sha256(source, remote), partial_file(path)
+    sha256 = expected_sha256(source, remote)
+    with _fetched(source.url, sha256, path, remote, BINARY) as partial:
+        check_signature(source.url, sha256, keys, remote, b"", partial)
+        check_architecture(partial, source.url, ARCH)
+        partial.chmod(0o755)
+
+
+@contextlib.contextmanager
+def _fetched(url: str, sha256: str, path: Path, remote: Remote, kind: DownloadKind) -> Iterator[Path]:
+    """Yield a file that has this checksum, and rename it to `path` unless the caller refuses it."""
+    partial = partial_file(path)
     if path.exists():
         path.replace(partial)
     try:
         if not (partial.exists() and sha256_of(partial) == sha256):
             say(f"downloading {path.name}")
-            fetch(remote, source.url, sha256, partial, lambda *_: None, BINARY)
-        check_signature(source.url, sha256, keys, remote, b"", partial)
-        check_architecture(partial, source.url, ARCH)
+            fetch(remote, url, sha256, partial, lambda *_: None, kind)
+        yield partial
     except BadInput:
         partial.unlink(missing_ok=True)
         raise
-    partial.chmod(0o755)
     partial.replace(path)
 
 
@@ -99,9 +131,13 @@ def main(argv: list[str]) -> int:
         default=[],
         help="trust this, and not the releases' own cosign.pub",
     )
+    parser.add_argument("--bundles", action="store_true", help="also the airgap bundles, for --default-pods")
     args = parser.parse_args(argv)
     try:
-        download(args.folder, [release(each) for each in args.releases], args.origin, args.key)
+        versions = [release(each) for each in args.releases]
+        download(args.folder, versions, args.origin, args.key)
+        if args.bundles:
+            download_bundles(args.folder, versions, args.origin)
     except (AgentError, OSError) as error:
         say(str(error))
         return 1

@@ -7,7 +7,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from . import images, kubernetes, network, releases, runtime
+from . import balancers, images, kubernetes, network, releases, runtime
 from .base import HERE, ROOT_ID, on_host
 from .host import Host
 from .layout import Layout
@@ -15,7 +15,7 @@ from .layout import Layout
 K0S = "/usr/local/bin/k0s"
 TOKEN_FILE = "/etc/k0s/join-token"
 
-# The lab has no images of the first, and runs the second only if asked.
+# The first need `default_pods`, and the second `system_pods`.
 _DISABLED = ("konnectivity-server", "metrics-server")
 _SYSTEM_PODS = ("coredns", "kube-proxy")
 
@@ -42,6 +42,9 @@ _KUBELET = {
     "makeIPTablesUtilChains": False,
     "resolvConf": _POD_RESOLV_CONF,
 }
+
+# Without this flag, kube-router on AWS would call the metadata service.
+_KUBE_ROUTER = {"kuberouter": {"extraArgs": {"disable-source-dest-check": "false"}}}
 
 _OPENRC_NET = """\
 #!/sbin/openrc-run
@@ -84,7 +87,8 @@ def provision(layout: Layout, host: Host, k0s: Path, kubectl: Path) -> None:
     if layout.has_kubelet(host):
         runtime.provision(host, layout.version)
         host.write(_POD_RESOLV_CONF, f"nameserver {network.BRIDGE}\n")
-        host.write("/etc/cni/net.d/10-lab.conflist", json.dumps(_pod_network(host), indent=2))
+        if not layout.default_pods:
+            host.write("/etc/cni/net.d/10-lab.conflist", json.dumps(_pod_network(host), indent=2))
         host.write("/var/lib/k0s/images/lab.tar", images.bundle().read_bytes())
 
 
@@ -102,7 +106,9 @@ def install_arguments(layout: Layout, host: Host) -> list[str]:
     if host.is_controller:
         pods = _SYSTEM_PODS if not layout.system_pods else () if layout.dns else ("coredns",)
         disabled = sorted([*_DISABLED, *pods])
-        words += ["--config=/etc/k0s/k0s.yaml", f"--disable-components={','.join(disabled)}"]
+        words.append("--config=/etc/k0s/k0s.yaml")
+        if not layout.default_pods:
+            words.append(f"--disable-components={','.join(disabled)}")
         # No flag turns off k0s's check for updates, so it is pointed at the lab.
         words.append(f"--env=K0S_UPDATE_SERVER=http://{network.BRIDGE}:{network.RELEASE_PORT}")
         if layout.single:
@@ -137,6 +143,7 @@ def _copy_program(source: Path, target: Path) -> None:
 def _cluster_config(layout: Layout, host: Host, k0s: Path) -> dict[str, Any]:
     has_kine = layout.real and ((layout.real / "kine").is_file() or releases.embeds(k0s, "kine"))
     etcd = {"type": "etcd", "etcd": {"peerAddress": host.address}}
+    own_network = {"provider": "custom", "kubeProxy": {"disabled": not layout.system_pods}}
     config = {
         "apiVersion": "k0s.k0sproject.io/v1beta1",
         "kind": "ClusterConfig",
@@ -144,12 +151,12 @@ def _cluster_config(layout: Layout, host: Host, k0s: Path) -> dict[str, Any]:
         "spec": {
             "api": {"address": host.address},
             "storage": {"type": "kine"} if layout.single and has_kine else etcd,
-            "network": {"provider": "custom", "kubeProxy": {"disabled": not layout.system_pods}},
+            "network": _KUBE_ROUTER if layout.default_pods else own_network,
             "telemetry": {"enabled": False},
             "workerProfiles": [{"name": "default", "values": _KUBELET}],
         },
     }
-    return _merged(config, layout.config)
+    return _merged(_merged(config, balancers.config(layout)), layout.config)
 
 
 def _merged(base: Any, extra: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from urllib.parse import quote
 
@@ -13,6 +14,14 @@ def publish(name: str, image: oci.Image) -> None:
     for blob in image.blobs:
         _put(REGISTRY / "blobs" / blob.digest, blob.content)
     _put(_entry("tags", name), REGISTRY / "blobs" / image.manifest.digest)
+
+
+def publish_unpacked(manifests: Mapping[str, Path], blobs: Iterable[Path]) -> None:
+    """Publish the images of a bundle, given as files that are named by their digests."""
+    for blob in blobs:
+        _put(REGISTRY / "blobs" / blob.name, blob)
+    for name, manifest in manifests.items():
+        _put(_entry("tags", name), manifest)
 
 
 def withhold(name: str) -> None:

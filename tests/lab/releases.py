@@ -15,10 +15,12 @@ from .cache import cached, digest, digest_of_files, public_directory
 from .guest.saboteur import MARK_OFFSET, MARKS
 from .rootfs import package_version
 
-REAL_FAULTS = ("exit", "bad-kube-proxy", *MARKS)
-# Hosts keep images by name, so a crashing kube-proxy needs its own. A real k0s has the first written in it.
-SOUND_KUBE_PROXY = "/k0sproject/kube-proxy"
-BAD_KUBE_PROXY = "/k0s-broken/kube-proxy"
+# The faults in which one image crashes, each with the last part of that image's name.
+IMAGE_FAULTS = {"bad-kube-proxy": "kube-proxy", "bad-kube-router": "kube-router"}
+REAL_FAULTS = ("exit", *IMAGE_FAULTS, *MARKS)
+# Hosts keep images by name, so a crashing image needs its own. A real k0s has the first owner written in it.
+_SOUND_OWNER = "/k0sproject/"
+BROKEN_OWNER = "/k0s-broken/"
 _ON_HOSTS = "/opt/lab-releases"
 
 
@@ -34,8 +36,11 @@ def executable(version: str, fault: str | None, real: Path | None) -> Path:
 
 
 def publish(version: str, fault: str | None, real: Path | None) -> dict[str, str]:
-    source = executable(version, fault, real)
-    name = f"{fault}/" * bool(fault) + _file_name(version)
+    return link(f"{fault}/" * bool(fault) + _file_name(version), executable(version, fault, real))
+
+
+def link(name: str, source: Path) -> dict[str, str]:
+    """Serve a large file without copying it."""
     served = network.RELEASES / name
     public_directory(served.parent)
     if not served.exists():
@@ -113,8 +118,8 @@ def _real(version: str, fault: str | None, directory: Path) -> Path:
         raise LabError(f"real k0s cannot have the fault {fault!r}, only {', '.join(REAL_FAULTS)}")
 
     def build(path: Path) -> None:
-        if fault == "bad-kube-proxy":
-            kubernetes.copy_replacing(sound, path / "k0s", SOUND_KUBE_PROXY, BAD_KUBE_PROXY)
+        if image := IMAGE_FAULTS.get(fault):
+            kubernetes.copy_replacing(sound, path / "k0s", _SOUND_OWNER + image, BROKEN_OWNER + image)
             return
         shutil.copyfile(sound, path / "k0s")
         if fault == "exit":

@@ -52,9 +52,9 @@ def package_version(name: str) -> str:
     return found[1]
 
 
-def on_machine(program: str) -> list[str]:
+def on_machine(program: str, root: Path | None = None) -> list[str]:
     """A command that runs one of the hosts' programs outside any host, with its own libraries."""
-    root = rootfs()
+    root = root or rootfs()
     libraries = next(root.glob("usr/lib/*-linux-gnu"))
     return [str(next(libraries.glob("ld-linux*"))), "--library-path", str(libraries), str(root / program)]
 

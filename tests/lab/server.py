@@ -4,6 +4,7 @@ As a registry, it answers the requests of a pull from a directory that registry.
 """
 
 import contextlib
+import json
 import re
 import sys
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -61,8 +62,14 @@ class Registry(Handler):
     def send_response(self, code: int, message: str | None = None) -> None:
         super().send_response(code, message)
         if code == 200 and "/manifests/" in self.path and (path := self.file()):
-            self.send_header("Content-Type", "application/vnd.oci.image.manifest.v1+json")
+            self.send_header("Content-Type", _media_type(json.loads(path.read_bytes())))
             self.send_header("Docker-Content-Digest", path.resolve().name)
+
+
+def _media_type(manifest: dict[str, object]) -> str:
+    """The type that a manifest or an index states. Only those in the OCI formats may leave it out."""
+    kind = "index" if "manifests" in manifest else "manifest"
+    return str(manifest.get("mediaType", f"application/vnd.oci.image.{kind}.v1+json"))
 
 
 if __name__ == "__main__":

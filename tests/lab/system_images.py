@@ -1,29 +1,34 @@
-"""The images of a release's sandbox, kube-proxy and CoreDNS, made under the names that its k0s asks for."""
+"""The images of a release's system pods, under the names that its k0s asks for.
+
+The lab makes the sandbox, kube-proxy and CoreDNS itself. A default cluster takes all images from the release's bundle.
+"""
 
 import functools
 import json
 import re
 from pathlib import Path
 
-from . import conda, images, kubernetes, network, oci, registry, releases
-from .base import ARCH, CACHE, SYSTEM_PATH, LabError, run
+from . import airgap, conda, images, kubernetes, network, oci, registry, releases
+from .base import CACHE, SYSTEM_PATH, LabError, run
 from .cache import cached, digest
 from .layout import Layout
 from .rootfs import on_machine, rootfs
 
 # The key of each in `spec.images`.
 _KEYS = {"pause": "pause", "kube-proxy": "kubeproxy", "coredns": "coredns"}
-_CRASH = b"#!/bin/sh\necho 'this kube-proxy was made to crash' >&2\nexit 1\n"
+_CRASH = b"#!/bin/sh\necho 'this image was made to crash' >&2\nexit 1\n"
 
 
 def names(layout: Layout, version: str, fault: str | None) -> dict[str, str]:
     """By component, for those that run in this lab."""
     settings = layout.config.get("spec", {}).get("images", {})
     # No other fault changes the names.
-    k0s = releases.executable(version, fault if fault == "bad-kube-proxy" else None, layout.real)
+    k0s = releases.executable(version, fault if fault in releases.IMAGE_FAULTS else None, layout.real)
     listed = {
         name.partition("@")[0].rpartition("/")[2].partition(":")[0]: name for name in _ask(k0s, settings)
     }
+    if layout.default_pods:
+        return listed
     found = {}
     for component in _KEYS if layout.system_pods else ["pause"]:
         last = (settings.get(_KEYS[component], {}).get("image") or component).rpartition("/")[2]
@@ -34,18 +39,26 @@ def names(layout: Layout, version: str, fault: str | None) -> dict[str, str]:
 
 
 def publish(layout: Layout, version: str, fault: str | None) -> None:
+    if layout.real and layout.default_pods:
+        registry.publish_unpacked(*airgap.unpack(airgap.find(layout.real, version)))
     for name, image in _images(layout, version, fault).items():
         registry.publish(name, image)
 
 
 def bundle(layout: Layout, version: str, fault: str | None) -> dict[str, str]:
-    platform = f"linux-{ARCH}.tar" if int(version.split(".")[1]) >= 36 else ARCH
-    name = f"{fault}/" * bool(fault) + f"k0s-airgap-bundle-{version}-{platform}"
+    name = f"{fault}/" * bool(fault) + airgap.file_name(version)
+    if layout.real and layout.default_pods:
+        if fault in releases.IMAGE_FAULTS:
+            raise LabError(f"a default cluster has only the release's own bundle, with no image for {fault}")
+        return releases.link(name, airgap.find(layout.real, version))
     releases.serve(name, oci.archive(_images(layout, version, fault)))
     return releases.entry(name)
 
 
 def make(layout: Layout, component: str, name: str, version: str) -> oci.Image:
+    if releases.BROKEN_OWNER in name:
+        path = f"usr/local/bin/{component}"
+        return oci.image(name, [images.busybox_layer(), oci.layer({path: _CRASH})], Entrypoint=[f"/{path}"])
     if component == "pause":
         return images.busybox(name)
     if component == "coredns":
@@ -54,15 +67,18 @@ def make(layout: Layout, component: str, name: str, version: str) -> oci.Image:
         return oci.image(name, layers, Entrypoint=["/coredns"], User="65532:65532")
     if component != "kube-proxy":
         raise LabError(f"the lab makes images of {', '.join(_KEYS)}, not of {component!r}")
-    if releases.BAD_KUBE_PROXY in name:
-        return oci.image(name, [images.busybox_layer(), oci.layer({"usr/local/bin/kube-proxy": _CRASH})])
     given = layout.real and layout.real / f"kube-proxy-{version}"
     program = given if given and given.is_file() else kubernetes.kube_proxy(version)
     return oci.image(name, [_system_layer(), oci.layer({"usr/local/bin/kube-proxy": program})])
 
 
 def _images(layout: Layout, version: str, fault: str | None) -> dict[str, oci.Image]:
-    return {name: make(layout, each, name, version) for each, name in names(layout, version, fault).items()}
+    """The images that the lab makes for a release. For a default cluster, that is only one that crashes."""
+    return {
+        name: make(layout, component, name, version)
+        for component, name in names(layout, version, fault).items()
+        if releases.BROKEN_OWNER in name or not layout.default_pods
+    }
 
 
 def _ask(k0s: Path, settings: dict[str, object]) -> list[str]:

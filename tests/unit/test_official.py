@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from agent.k0s.skew import newest_of
 from agent.k0s.version import Minor
 from tests.e2e.kit import eventually
-from tests.lab import official
+from tests.lab import airgap, official
 from tests.lab.base import ARCH, HERE
 from tests.staging import KEYS, program, sha256
 
@@ -61,7 +61,12 @@ def site(server, made, tmp_path, monkeypatch, capsys):
         assets.mkdir(exist_ok=True)
         (assets / name).write_bytes(data)
         (assets / f"{name}.sig").write_bytes(signed(made.ours, data))
-        (assets / "sha256sums.txt").write_text(f"{sha256(b'')} *{name}.sig\n{sha256(data)} *{name}\n")
+        bundle = airgap.file_name(version)
+        (assets / bundle).write_text(f"images of {version}")
+        listed = {f"{name}.sig": b"", name: data, bundle: (assets / bundle).read_bytes()}
+        (assets / "sha256sums.txt").write_text(
+            "".join(f"{sha256(listed[each])} *{each}\n" for each in listed)
+        )
         if version != EARLY:
             (assets / "cosign.pub").write_bytes(public(made.ours))
 
@@ -85,6 +90,24 @@ def test_releases_arrive_under_the_names_that_the_lab_wants_and_are_downloaded_o
 
     (site.assets / NAME).unlink()
     assert site.run(NEW)[0] == 0
+
+
+def test_bundles_arrive_under_the_name_that_each_minor_gives_them(site):
+    assert site.run(OLD, NEW, "--bundles")[0] == 0
+
+    assert {path.name: path.read_text() for path in site.folder.glob("*bundle*")} == {
+        f"k0s-airgap-bundle-{OLD}-{ARCH}": f"images of {OLD}",
+        f"k0s-airgap-bundle-{NEW}-linux-{ARCH}.tar": f"images of {NEW}",
+    }
+
+
+def test_a_bundle_that_differs_from_its_checksum_is_refused(site):
+    (site.assets / airgap.file_name(NEW)).write_text("other images")
+
+    status, said = site.run(NEW, "--bundles")
+
+    assert (status, "but the expected checksum is" in said) == (1, True), said
+    assert list(site.folder.glob("*bundle*")) == []
 
 
 @pytest.mark.parametrize("name", [NAME, f"{NAME}.partial"])

@@ -1,13 +1,10 @@
 """The main job on real k0s, from the oldest release in the `--k0s` folder to the newest. The tests go in order."""
 
-import re
-
 import pytest
 
 from agent.k0s.version import Version
 from tests.e2e import services, workloads
 from tests.e2e.kit import assert_at_rest, by_name, release_spec, run, versions
-from tests.lab.base import ARCH
 from tests.lab.runtime import DROP_IN
 
 # Five hosts share the machine, and CoreDNS is not Ready for its first 30 s.
@@ -15,20 +12,14 @@ PATIENT = {"healthTimeout": "5m", "probation": "10s"}
 
 
 @pytest.fixture(scope="module")
-def releases(k0s_dir):
-    names = (path.name for path in k0s_dir.iterdir()) if k0s_dir else ()
-    found = sorted(
-        Version.parse(each[1]) for name in names if (each := re.fullmatch(f"k0s-(.+)-{ARCH}", name))
-    )
-    if len(found) < 2 or found[-1].minor.minor - found[0].minor.minor != 1:
-        pytest.skip("it needs real releases of two neighbouring minors: use --k0s DIR")
-    return str(found[0]), str(found[-1])
-
-
-@pytest.fixture(scope="module")
-def lab(start_module_lab, releases):
+def lab(start_module_lab, real_releases):
     lab = start_module_lab(
-        controllers=3, workers=2, enable_worker=True, openrc=["w2"], system_pods=True, version=releases[0]
+        controllers=3,
+        workers=2,
+        enable_worker=True,
+        openrc=["w2"],
+        system_pods=True,
+        version=real_releases[0],
     )
     services.start(lab)
     workloads.start_web(lab, 3)
@@ -52,8 +43,8 @@ def assert_all_on(lab, version):
     assert_at_rest(lab)
 
 
-def test_a_release_that_does_not_start_is_rolled_back_with_its_drop_ins(lab, releases):
-    old, new = releases
+def test_a_release_that_does_not_start_is_rolled_back_with_its_drop_ins(lab, real_releases):
+    old, new = real_releases
 
     ended = run(lab, release_spec(lab, new, "exit", **PATIENT), expect=1)
 
@@ -61,21 +52,21 @@ def test_a_release_that_does_not_start_is_rolled_back_with_its_drop_ins(lab, rel
     assert_all_on(lab, old)
 
 
-def test_a_release_whose_kube_proxy_crashes_takes_the_controllers_back(lab, releases):
-    old, new = releases
+def test_a_release_whose_kube_proxy_crashes_takes_the_controllers_back(lab, real_releases):
+    old, new = real_releases
 
     services.assert_taken_back(lab, new, healthTimeout="2m")
 
     assert_all_on(lab, old)
 
 
-def test_the_cluster_goes_up(lab, releases):
-    assert run(lab, release_spec(lab, releases[1], **PATIENT))["phase"] == "Complete"
+def test_the_cluster_goes_up(lab, real_releases):
+    assert run(lab, release_spec(lab, real_releases[1], **PATIENT))["phase"] == "Complete"
 
-    assert_all_on(lab, releases[1])
+    assert_all_on(lab, real_releases[1])
 
 
-def test_the_cluster_reverts(lab, releases):
-    assert run(lab, {"version": releases[0], **PATIENT})["phase"] == "Complete"
+def test_the_cluster_reverts(lab, real_releases):
+    assert run(lab, {"version": real_releases[0], **PATIENT})["phase"] == "Complete"
 
-    assert_all_on(lab, releases[0])
+    assert_all_on(lab, real_releases[0])
