@@ -22,6 +22,7 @@ class SystemPart(Data):
         tuple[str, ...], about("For each copy of it that does not work: its host, if it is bound to one.")
     ] = ()
     unfinished: Annotated[bool, about("Whether its rollout had not ended.")] = False
+    images: Annotated[str | None, about("A hash of its pod template's images.")] = None
 
 
 class UnprovenRollout(Data):
@@ -47,6 +48,9 @@ class SystemRecord(Data):
     reached: Annotated[int, about("The furthest that the rollout has come, in pods.")] = 0
     progressed: Annotated[datetime | None, about("When the rollout last made progress.")] = None
     steady: Annotated[datetime | None, about("Since when no part has been down.")] = None
+    proven: Annotated[
+        dict[str, str], about("For each part, a hash of the new images that its first pods have proved.")
+    ] = {}
     unproven: UnprovenRollout | None = None
     earlier_images: Annotated[
         dict[str, tuple[str, ...]], about("By version, the system images that earlier runs listed.")

@@ -20,6 +20,11 @@ DAEMON_SETS = frozenset(
 STACK_SELECTOR = f"{STACK_LABEL} in ({','.join(STACKS)})"
 # Each of the leader Leases above is renewed at least twice within this many seconds.
 RENEWED_WITHIN = 10
+# This DaemonSet gets a new image with each minor, and hardly ever with a patch. Its pods are replaced one at a time,
+# and each takes about this many seconds to end and to become Ready again.
+KONNECTIVITY_AGENT = "konnectivity-agent"
+KONNECTIVITY_POD_SECONDS = 60
+KONNECTIVITY_IMAGE = "images.konnectivity"
 
 # For each minor version, the first patch in which a controller writes the worker config for its own minor
 # even when it is not the leader. Later minor versions always do so, and earlier ones never do.
@@ -32,7 +37,7 @@ _KUBE_ROUTER = ("images.kuberouter.cni", "images.kuberouter.cniInstaller")
 _CALICO = ("images.calico.cni", "images.calico.node", "images.calico.kubecontrollers")
 PUSHGATEWAY = "images.pushgateway"
 _IMAGE_FIELDS = (
-    *(KUBE_PROXY, "images.coredns", "images.konnectivity", "images.metricsserver", "images.pause"),
+    *(KUBE_PROXY, "images.coredns", KONNECTIVITY_IMAGE, "images.metricsserver", "images.pause"),
     *(PUSHGATEWAY, *_KUBE_ROUTER, *_CALICO, f"{_BALANCER}.envoyProxy.image", f"{_BALANCER}.traefik.image"),
 )
 

@@ -1015,6 +1015,9 @@ spec:
                               unfinished:
                                 type: boolean
                                 description: 'Whether its rollout had not ended. Default: false.'
+                              images:
+                                type: string
+                                description: A hash of its pod template's images.
                           description: Each part as it was before the first turn.
                         controllers:
                           type: object
@@ -1044,6 +1047,11 @@ spec:
                           type: string
                           format: date-time
                           description: Since when no part has been down.
+                        proven:
+                          type: object
+                          additionalProperties:
+                            type: string
+                          description: For each part, a hash of the new images that its first pods have proved.
                         unproven:
                           description: A rollout of system pods that has not finished, because some Nodes are down.
                           type: object
@@ -1077,6 +1085,9 @@ spec:
                                   unfinished:
                                     type: boolean
                                     description: 'Whether its rollout had not ended. Default: false.'
+                                  images:
+                                    type: string
+                                    description: A hash of its pod template's images.
                               description: Its workloads as they were before that release.
                         earlierImages:
                           type: object
@@ -1410,6 +1421,9 @@ spec:
                                 unfinished:
                                   type: boolean
                                   description: 'Whether its rollout had not ended. Default: false.'
+                                images:
+                                  type: string
+                                  description: A hash of its pod template's images.
                             description: Each part as it was before the first turn.
                           controllers:
                             type: object
@@ -1439,6 +1453,11 @@ spec:
                             type: string
                             format: date-time
                             description: Since when no part has been down.
+                          proven:
+                            type: object
+                            additionalProperties:
+                              type: string
+                            description: For each part, a hash of the new images that its first pods have proved.
                           unproven:
                             description: A rollout of system pods that has not finished, because some Nodes are down.
                             type: object
@@ -1472,6 +1491,9 @@ spec:
                                     unfinished:
                                       type: boolean
                                       description: 'Whether its rollout had not ended. Default: false.'
+                                    images:
+                                      type: string
+                                      description: A hash of its pod template's images.
                                 description: Its workloads as they were before that release.
                           earlierImages:
                             type: object

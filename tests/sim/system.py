@@ -9,6 +9,7 @@ from agent.api import kinds
 from agent.api.core import Pod, PodOwner, StackWorkload
 from agent.api.host import AgentInfo, ImageList, ImageStatus, Program
 from agent.api.run import SystemImages
+from agent.host.decide.preparation import CAPABILITIES
 from agent.rollout.cluster.snapshot import System
 from agent.rollout.decide import needs_workloads
 from tests.sim.cluster import OLD, SimCluster
@@ -79,9 +80,10 @@ class SystemCluster(SimCluster):
             {"metadata": metadata | {"name": f"coredns-{at}"}, "spec": {"nodeName": node}}
             for at, node in enumerate(nodes)
         ]
-        spec = {"replicas": 2, "selector": {"matchLabels": {"app": "dns"}}, "template": {"of": self.template}}
+        template = {"spec": {"containers": [{"image": f"coredns:{self.template}"}]}}
+        spec = {"replicas": 2, "selector": {"matchLabels": {"app": "dns"}}, "template": template}
         status = {"replicas": 2, "updatedReplicas": 2, "availableReplicas": available}
-        body = {"metadata": {"name": "coredns"}, "spec": spec, "status": status}
+        body = {"metadata": {"name": "coredns", "namespace": "kube-system"}, "spec": spec, "status": status}
         return (msgspec.convert(body, StackWorkload),), msgspec.convert(pods, list[Pod])
 
     def _pod(self, node):
@@ -106,7 +108,8 @@ class SystemCluster(SimCluster):
         }
         spec = {"selector": {"matchLabels": {"app": "proxy"}}, "template": template}
         return msgspec.convert(
-            {"metadata": {"name": "kube-proxy"}, "spec": spec, "status": status}, StackWorkload
+            {"metadata": {"name": "kube-proxy", "namespace": "kube-system"}, "spec": spec, "status": status},
+            StackWorkload,
         )
 
     def snapshot(self, pick=None, skew=0.0):
@@ -134,7 +137,7 @@ class SystemCluster(SimCluster):
             return status
         if host.name in self.older_agents:
             return replace(status, agent=AgentInfo("1.0.0"), image_list=None, images=None)
-        status = replace(status, agent=AgentInfo("1.0.0", ("images",)), pins=self.pins.get(host.name, {}))
+        status = replace(status, agent=AgentInfo("1.0.0", CAPABILITIES), pins=self.pins.get(host.name, {}))
         if wanted:
             missing = tuple(each for each in wanted.names if each in self.unpullable.get(host.name, ()))
             status = replace(status, images=ImageStatus(wanted.hash, missing, "not found" * bool(missing)))

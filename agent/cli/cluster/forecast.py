@@ -260,7 +260,11 @@ def _downtime(plan: Preview) -> str:
 
 def _duration(plan: Preview) -> str:
     count = f"{len(plan.restarts)} restart{'' if len(plan.restarts) == 1 else 's'}"
-    least = f"at least {spoken(plan.least_seconds)}, by the spec's probation; " if plan.least_seconds else ""
+    least = (
+        f"at least {spoken(plan.least_seconds)}, for probation and system pods; "
+        if plan.least_seconds
+        else ""
+    )
     if any(each.code == Code.RUNNING_WORK for each in plan.waits):
         count += " (not counting the wait for running work)"
     if (found := plan.duration) is None:

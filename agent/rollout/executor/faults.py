@@ -48,8 +48,10 @@ def system_fault(rollout: Rollout) -> str:
     automatically.
     """
     failure = rollout.system.failure
-    if not failure or rollout.rules.repair:
-        return failure and f"{failure}. {_MEND}"
+    if failure is None:
+        return ""
+    if rollout.rules.repair:
+        return f"{failure}. {_MEND}"
     if not (rollout.system.broken_by_release and rollout.system.moved):
         return f"{failure}. No controller's new version changed that. {_MEND}"
     if refusal := refused_take_back(rollout):

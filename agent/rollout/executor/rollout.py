@@ -534,4 +534,6 @@ class Rollout:
         controllers = any(each.controller for each in self.pending) and not self.run.configured
         waiting = bool(self.pending) if self.rules.repair else controllers
         skip = self.goal.requests.skip
-        return SystemHealth(self.run, self.snapshot, self.spec.health_timeout, skip, touched, waiting)
+        return SystemHealth(
+            self.run, self.snapshot, self.spec.health_timeout, skip, touched, waiting, ending=not self.pending
+        )

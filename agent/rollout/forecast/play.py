@@ -14,9 +14,12 @@ from agent.api.profiles import lacking, profiles_in
 from agent.api.units import moment
 from agent.api.upgrade import Upgrade
 from agent.api.waits import Code, Wait
+from agent.k0s.system import KONNECTIVITY_AGENT, KONNECTIVITY_IMAGE, KONNECTIVITY_POD_SECONDS
+from agent.k0s.version import Minor
 from agent.rollout.cluster.snapshot import Cluster, GateReading
 from agent.rollout.decide import decide
 from agent.rollout.executor.gates import worker_budget
+from agent.rollout.executor.images import pinned_images
 from agent.rollout.executor.rollout import Rollout
 from agent.rollout.forecast import standins
 from agent.rollout.intent.configs import maintained, served_profiles
@@ -24,6 +27,7 @@ from agent.rollout.intent.goal import Goal
 from agent.rollout.queue import WAITS_BEFORE_GIVING_WAY, queue_of
 from agent.rollout.slots.turns import MOST_SLOTS
 from agent.rollout.system.health import STEADY
+from agent.rollout.system.parts import PROVEN_BY
 from agent.rollout.triggers.table import goal_of, intent_of
 
 # The cost of a decision and the number of turns both grow with the number of hosts. To stay fast, the
@@ -47,12 +51,14 @@ class Play:
     restarts: list[tuple[str, str]] = field(default_factory=list)
     # The waits that the simulation went through, by code. They end by themselves, or the spec asks for them.
     passed: dict[str, Wait] = field(default_factory=dict)
-    # The seconds spent in probation, and in watching the system pods.
+    # The seconds spent in probation, and in waiting for the system pods.
     seconds: float = 0.0
     # How many workers would go at once in the real run. It is None until `_widen` lets more go in the simulation.
     _width: int | None = None
     # Whether the watch of the system pods has been skipped since the last turn.
     _watched: bool = False
+    # The value of `seconds` when the first controller started each new minor, which begins a rollout of system pods.
+    _minor_began: dict[Minor, float] = field(default_factory=dict)
     _gave_way: bool = False
     reboots: list[str] = field(default_factory=list)
     # The worker profiles that do not have the spec's values yet.
@@ -82,6 +88,7 @@ class Play:
         self._settle()
         while self._end_turns() or self._wait_out():
             self._settle()
+        self._wait_for_slow_pods(self.slow_pods)
         # k0s applies Helm charts, and the simulation has no stand-in for that, so assume that these waits end.
         self.passed |= {wait.code: wait for wait in self.upgrade.status.waits if wait.code == Code.CHART}
 
@@ -132,10 +139,31 @@ class Play:
         for host in ours:
             if not host.status.phase.in_flight:
                 self.restarts.append((host.name, self.snapshot.hosts[host.name].status.version))
+            if minor := self._new_minor(host):
+                self._minor_began.setdefault(minor, self.seconds)
             if host.spec.step and standins.needs_reboot(host, host.spec.step):
                 self.reboots.append(host.name)
         rounds = math.ceil(at_once / self._width) if self._width else 1
         self.seconds += rounds * max((each.spec.order.probation for each in ours), default=0)
+
+    def _new_minor(self, before: Host) -> Minor | None:
+        """Return the minor that this controller runs after its turn, or None if it has not changed."""
+        minor = Minor.of(self.snapshot.hosts[before.name].status.version)
+        return minor if before.spec.controller and minor != Minor.of(before.status.version) else None
+
+    @property
+    def slow_pods(self) -> int:
+        """How many pods of konnectivity-agent k0s replaces because the run changes the controllers' minor."""
+        if not self._minor_began or _konnectivity_is_pinned(self.upgrade, self.snapshot):
+            return 0
+        daemon_sets = (each for each in self.snapshot.system.daemon_sets if each.name == KONNECTIVITY_AGENT)
+        return sum(each.status.desired_number_scheduled for each in daemon_sets)
+
+    def _wait_for_slow_pods(self, count: int) -> None:
+        """Count the time until this many pods of the newest rollout are replaced and have stayed up."""
+        if count:
+            replaced = max(self._minor_began.values()) + count * KONNECTIVITY_POD_SECONDS
+            self.seconds = max(self.seconds, replaced + STEADY.total_seconds())
 
     def _going(self) -> list[Host]:
         """Return the hosts that may restart now.
@@ -203,6 +231,8 @@ class Play:
             return False
         self._watched = True
         self.seconds += STEADY.total_seconds() if goal.name == self.name else 0
+        if len({each.version for each in self.snapshot.controllers}) == 1:
+            self._wait_for_slow_pods(min(self.slow_pods, PROVEN_BY))
         self._tick(STEADY)
         return True
 
@@ -264,8 +294,16 @@ class Play:
         self.snapshot = standins.with_upgrade(self.snapshot, edited)
 
 
+def _konnectivity_is_pinned(upgrade: Upgrade, snapshot: Cluster) -> bool:
+    goal = goal_of(upgrade, snapshot)
+    pins = pinned_images(Rollout(goal, goal.run, snapshot)) if goal.run else {}
+    return any(pinned == f"{KONNECTIVITY_IMAGE}.version" for pinned, _ in pins)
+
+
 def play(name: str, snapshot: Cluster, configs: standins.Configs, one_by_one: int = ONE_BY_ONE) -> Play:
     """Simulate the run of the Upgrade called `name`, which must already be in the snapshot."""
-    played = Play(name, snapshot, configs, snapshot.gate_readings, one_by_one)
+    played = Play(
+        name, standins.with_rollouts_finished(snapshot), configs, snapshot.gate_readings, one_by_one
+    )
     played.run()
     return played

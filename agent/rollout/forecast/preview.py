@@ -15,10 +15,11 @@ from agent.api.host import State
 from agent.api.meta import Data
 from agent.api.requests import ALL_HOSTS, Requests
 from agent.api.run import Run
-from agent.api.units import some
+from agent.api.units import some, spoken
 from agent.api.upgrade import Phase, Upgrade
 from agent.api.waits import Wait
 from agent.k0s.hazards import point_of_no_return, usual_etcd
+from agent.k0s.system import KONNECTIVITY_AGENT, KONNECTIVITY_POD_SECONDS
 from agent.k0s.version import Minor, Version
 from agent.rollout.cluster.snapshot import Cluster, Member
 from agent.rollout.drain.fates import is_drained
@@ -33,6 +34,7 @@ from agent.rollout.intent import follow
 from agent.rollout.intent.goal import Goal
 from agent.rollout.intent.schedule import next_opening
 from agent.rollout.report.notes import warnings
+from agent.rollout.system.parts import PROVEN_BY
 from agent.rollout.triggers.backward import refused_request, rollback_request
 from agent.rollout.triggers.table import goal_of, itinerary, new_run, rollout_at_start
 
@@ -85,7 +87,7 @@ class Preview(Data, frozen=True):
     blocked_after: int | None = None
     # The waits that end by themselves, or that the spec asks for.
     waits: tuple[Wait, ...] = ()
-    # The least time that the spec's own settings take, mostly in probation. None if the run is blocked.
+    # The least time that probations and the rollout of system pods take. None if the run is blocked.
     least_seconds: int | None = None
     config_diff: tuple[FieldChange, ...] = ()
     # The evicted pods that have an emptyDir, and the pods with no owner that a drain leaves on their Node.
@@ -281,6 +283,11 @@ def _notes(rollout: Rollout, order: Sequence[str], played: Play, assumed: set[st
     if order:
         yield from warnings(rollout)
     yield from _costs_of_going_back(rollout, order)
+    if (count := played.slow_pods) > PROVEN_BY:
+        yield (
+            f"With a new minor, k0s replaces the {count} pods of {KONNECTIVITY_AGENT}, which takes about "
+            f"{spoken(count * KONNECTIVITY_POD_SECONDS)}. Turns wait for the first {PROVEN_BY}, and Complete for all."
+        )
     if rollout.goal.following and (outlook := follow.outlook(rollout.goal.following, "")):
         yield outlook
     if order and _minors_crossed(rollout) > 1:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from agent.api import kinds
 from agent.api.configpatch import changed_fields, split
-from agent.api.core import ConfigMap, Node
+from agent.api.core import ConfigMap, Node, StackStatus, StackWorkload
 from agent.api.host import (
     DirectoryStatus,
     DrainHooks,
@@ -43,6 +43,7 @@ from agent.rollout.drain.fates import NodeDrain
 from agent.rollout.drain.pods import blocking_budgets
 from agent.rollout.executor.usergates import gates_to_read
 from agent.rollout.intent.configs import KUBELET, served_profiles
+from agent.rollout.system.parts import parts
 
 # The field of the snapshot that holds each kind.
 _BY_NAME = {
@@ -121,6 +122,37 @@ def with_work_finished(snapshot: Cluster, waits: Iterable[Wait], policy: Drain) 
     drains = (NodeDrain(host, snapshot, policy, True, False, snapshot.now) for host in hosts)
     ending = {id(pod) for drain in drains for pod in drain.running_work}
     return dataclasses.replace(snapshot, workloads=_moved(snapshot.workloads, ending)) if ending else None
+
+
+def with_rollouts_finished(snapshot: Cluster) -> Cluster:
+    """Return the snapshot as it would be once the rollouts of system pods in which no pod is stuck have ended."""
+    moving = {
+        part.name
+        for part in parts(snapshot, {})
+        if (part.progress.unfinished or part.progress.replacing) and not part.progress.stuck
+    }
+
+    def finished(kind: str, workload: StackWorkload) -> StackWorkload:
+        if f"{kind} {workload.name}" not in moving:
+            return workload
+        nodes, replicas = workload.status.desired_number_scheduled, workload.spec.replicas
+        status = StackStatus(
+            observed_generation=workload.metadata.generation,
+            desired_number_scheduled=nodes,
+            updated_number_scheduled=nodes,
+            number_available=nodes,
+            replicas=replicas,
+            updated_replicas=replicas,
+            available_replicas=replicas,
+        )
+        return replace(workload, status=status)
+
+    system = dataclasses.replace(
+        snapshot.system,
+        daemon_sets=tuple(finished("DaemonSet", each) for each in snapshot.system.daemon_sets),
+        deployments=tuple(finished("Deployment", each) for each in snapshot.system.deployments),
+    )
+    return dataclasses.replace(snapshot, system=system)
 
 
 def written(snapshot: Cluster, writes: list[Write]) -> Cluster:

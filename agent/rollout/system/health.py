@@ -3,6 +3,9 @@
 Only k0s's leader applies the system stacks, and they roll out to all Nodes regardless of whose turn it is. So
 no host can judge them. The coordinator does, and stores its findings in the run so that its successor can go
 on.
+
+Turns wait for pods that fail, and for new images until a few pods have proved them. Only the end of the run waits
+for the rest of a rollout, and for a rollout that changes no image.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -21,7 +24,7 @@ from agent.api.waits import Code, Wait
 from agent.k0s import system
 from agent.k0s.version import Version
 from agent.rollout.cluster.snapshot import Cluster, Member
-from agent.rollout.system.parts import Part, parts
+from agent.rollout.system.parts import Part, Standing, parts
 
 # How long the components must stay up. A pod with no probe is Ready until it crashes, and a leader that died
 # seems alive for RENEWED_WITHIN.
@@ -65,6 +68,8 @@ class SystemHealth:
     # Whether the run may have changed anything yet.
     touched: bool
     controllers_pending: bool
+    # Whether every host has had its turn.
+    ending: bool
 
     @cached_property
     def _parts(self) -> list[Part]:
@@ -75,7 +80,7 @@ class SystemHealth:
 
     @cached_property
     def _unproven(self) -> UnprovenRollout | None:
-        return standing(self.run, self.snapshot)
+        return unproven_rollout(self.run, self.snapshot)
 
     @cached_property
     def _returned(self) -> list[str]:
@@ -83,7 +88,7 @@ class SystemHealth:
 
         Empty in a rollback, which does not judge the release that it leaves.
         """
-        return [] if self.run.rules.repair else returned(self._unproven, self.snapshot)
+        return [] if self.run.rules.repair else returned_nodes(self._unproven, self.snapshot)
 
     @cached_property
     def _last(self) -> SystemRecord:
@@ -106,9 +111,7 @@ class SystemHealth:
         stored = self.run.system or SystemRecord()
         if stored.stage != "Before" or (self.touched and stored.mark):
             return stored
-        before = {
-            part.name: SystemPart(part.revision, part.lacking, bool(part.unfinished)) for part in self._parts
-        }
+        before = {part.name: part.baseline for part in self._parts}
         return replace(
             stored,
             before=before | (stored.before if stored.inherited else {}),
@@ -120,20 +123,36 @@ class SystemHealth:
 
     @cached_property
     def _mark(self) -> str:
+        """A digest that changes with anything after which the components must be seen to stay up."""
         restarts = [
             (each.status.version, each.status.journal, each.status.phase in _RESTARTING)
             for each in self.snapshot.controllers
         ]
         config = self.snapshot.cluster_config
-        revisions = [part.revision for part in self._parts]
+        revisions = [part.images or part.revision for part in self._parts]
         return digest(restarts, revisions, config and config.metadata.generation)
 
     @cached_property
+    def _standings(self) -> list[tuple[Part, Standing]]:
+        proven = self._last.proven
+        return [
+            (part, part.standing(self._baseline(part), self._away, proven.get(part.name)))
+            for part in (self._parts if self._judging else ())
+        ]
+
+    def _parts_that_are(self, *standings: Standing) -> list[Part]:
+        return [part for part, standing in self._standings if standing in standings]
+
+    @cached_property
     def down(self) -> list[Part]:
-        """The parts that work less well than before."""
-        if not self._judging:
-            return []
-        return [part for part in self._parts if part.is_worse(self._baseline(part), self._away)]
+        """The parts that work less well than before, or whose new images are not proven yet."""
+        return self._parts_that_are(Standing.DOWN)
+
+    @cached_property
+    def _awaited(self) -> list[Part]:
+        """The parts that the run waits for now, with those that are down first."""
+        replacing = self._parts_that_are(Standing.REPLACING) if self.ending else []
+        return [*self.down, *self._parts_that_are(Standing.POD_MISSING), *replacing]
 
     def _baseline(self, part: Part) -> SystemPart:
         """Return the state to compare the part with.
@@ -141,13 +160,15 @@ class SystemHealth:
         In a rollback that changes the part, faults of the outgoing pods do not excuse their replacements.
         """
         before = self._last.before.get(part.name, SystemPart())
-        return SystemPart() if self.run.rules.repair and before.revision != part.revision else before
+        if self.run.rules.repair and before.revision != part.revision:
+            return SystemPart(before.revision, images=before.images)
+        return before
 
     @cached_property
     def _away(self) -> set[str]:
         """The Nodes whose pods say nothing about the release."""
         away = {*self.skipped, *(self._unproven.nodes if self._unproven else ())}
-        away.difference_update(returned(self._unproven, self.snapshot))
+        away.difference_update(returned_nodes(self._unproven, self.snapshot))
         away.update(each.name for each in self._in_turn)
         lacking = (self.snapshot.nodes.get(name) for part in self._parts for name in part.lacking)
         for node in filter(None, lacking):
@@ -170,32 +191,75 @@ class SystemHealth:
 
     @cached_property
     def record(self) -> SystemRecord:
-        last, now = self._last, self.snapshot.stamp
+        """The record to store in the run after this pass."""
+        last = self._last
         if not self._judging:
             return last
-        changed = self._mark != last.mark or bool(self._returned and last.stage != "Rolling")
         record = replace(last, mark=self._mark, down=tuple(part.name for part in self.down))
-        # Pods that move for a drain, or for reasons of their own, cast no doubt on a release that was seen to work.
-        if last.stage != "Rolling" and not changed and not any(part.failing for part in self.down):
-            return replace(record, stage="Up")
-        anew = changed or last.stage != "Rolling"
-        progress = sum(part.progress for part in self._parts)
-        advanced = anew or progress > last.reached
-        steady = None if self.down else now if advanced else last.steady or now
-        stacks = self.snapshot.system.daemon_sets or self.snapshot.system.deployments
-        if steady and (not stacks or now - steady >= STEADY):
-            record = replace(record, stage="Up", inherited=False, reached=0, progressed=None, steady=None)
-            return replace(record, unproven=self._still_unproven())
-        # The timeout runs only while nothing that the run does could be the cause or the cure.
-        timed = not (
-            self._in_turn or (self.controllers_pending and (last.inherited or self.run.rules.repair))
+        if last.stage == "Rolling":
+            return self._watched(record, anew=self._mark != last.mark)
+        return self._watched(record, anew=True) if self._in_doubt else replace(record, stage="Up")
+
+    @property
+    def _in_doubt(self) -> bool:
+        """Whether components that were seen to work must be watched again.
+
+        Pods that move for a drain, or for reasons of their own, cast no doubt on them while turns remain.
+        """
+        if self._mark != self._last.mark or self._returned or any(part.failing for part in self.down):
+            return True
+        return self.ending and any(
+            part.progress.unfinished or part.progress.replacing for part in self._awaited
         )
+
+    def _watched(self, record: SystemRecord, anew: bool) -> SystemRecord:
+        """Return the record while the components are watched. `anew` starts the watch and its timeout afresh."""
+        now = self.snapshot.stamp
+        reached = sum(part.progress.reached for part in self._parts)
+        advanced = anew or reached > record.reached
+        steady = self._steady_since(None if anew or (advanced and self.ending) else record.steady)
+        stacks = self.snapshot.system.daemon_sets or self.snapshot.system.deployments
+        if steady and not self._awaited and (not stacks or now - steady >= STEADY):
+            return self._seen_up(record)
+        progressed = now if advanced else record.progressed or now
         return replace(
             record,
             stage="Rolling",
-            reached=progress if advanced else last.reached,
-            progressed=(now if advanced else last.progressed or now) if timed else None,
+            reached=reached if advanced else record.reached,
+            progressed=progressed if self._timed else None,
             steady=steady,
+        )
+
+    def _steady_since(self, earlier: datetime | None) -> datetime | None:
+        """Return since when the components have stayed up. Until the run is ending, a rollout may go on meanwhile."""
+        unsteady = self._awaited if self.ending else self.down
+        return None if unsteady else earlier or self.snapshot.stamp
+
+    @property
+    def _timed(self) -> bool:
+        """Whether the timeout runs. It does only while nothing that the run does could be the cause or the cure."""
+        return not (self._in_turn or self._repair_pending)
+
+    @property
+    def _repair_pending(self) -> bool:
+        """Whether the components may stay down until more controllers have had their turn."""
+        return self.controllers_pending and (self._last.inherited or self.run.rules.repair)
+
+    def _seen_up(self, record: SystemRecord) -> SystemRecord:
+        proven = {
+            part.name: part.images
+            for part in self._parts
+            if part.images and part.progress.proven and part.has_new_images(self._baseline(part))
+        }
+        return replace(
+            record,
+            stage="Up",
+            inherited=False,
+            reached=0,
+            progressed=None,
+            steady=None,
+            proven=record.proven | proven,
+            unproven=self._still_unproven(),
         )
 
     def _still_unproven(self) -> UnprovenRollout | None:
@@ -204,7 +268,7 @@ class SystemHealth:
             return self._unproven
         in_turn = {each.name for each in self._in_turn}
         version = self.moved[0].status.version
-        return held_back(version, self._parts, self._last.before, in_turn, self.snapshot)
+        return _held_back(version, self._parts, self._last.before, in_turn, self.snapshot)
 
     @property
     def _deadline(self) -> datetime | None:
@@ -212,32 +276,34 @@ class SystemHealth:
         return since and since + timedelta(seconds=seconds(self.health_timeout))
 
     @property
-    def finding(self) -> str:
-        return "; ".join(part.finding for part in self.down[:3])
+    def finding(self) -> str | None:
+        """What is down, in words."""
+        return _findings(self.down) if self.down else None
 
     @cached_property
     def wait(self) -> Wait | None:
         """The wait for the system components, which holds up the next turn and the end of the run."""
-        record, rules = self.record, self.run.rules
-        if not rules.await_system or (self.controllers_pending and (record.inherited or rules.repair)):
+        record = self.record
+        if not self.run.rules.await_system or (
+            self.controllers_pending and (record.inherited or self.run.rules.repair)
+        ):
             return None
-        if self.down:
-            return Wait(Code.SYSTEM, self.finding, _LOOK, deadline=self._deadline)
+        if self._awaited:
+            remedy = _LOOK if self.down else f"None needed while pods are being replaced. {_LOOK}"
+            return Wait(Code.SYSTEM, _findings(self._awaited), remedy, deadline=self._deadline)
         if record.stage == "Rolling":
             reason = f"watching k0s's system pods, which must stay up for {spoken(STEADY.total_seconds())}"
             return Wait(Code.SYSTEM, reason, "None needed.")
         return None
 
     @cached_property
-    def failure(self) -> str:
-        """The failure message, with no full stop, once the rollout has made no progress for healthTimeout.
-
-        Otherwise "".
-        """
+    def failure(self) -> str | None:
+        """The failure message, with no full stop, once the rollout has made no progress for healthTimeout."""
         deadline = self._deadline
-        if not (self.down and self.wait and deadline and self.snapshot.now >= deadline):
-            return ""
-        return f"k0s's system components made no progress for {spoken(seconds(self.health_timeout))}: {self.finding}"
+        if not (self._awaited and self.wait and deadline and self.snapshot.now >= deadline):
+            return None
+        timeout = spoken(seconds(self.health_timeout))
+        return f"k0s's system components made no progress for {timeout}: {_findings(self._awaited)}"
 
     @property
     def broken_by_release(self) -> bool:
@@ -256,56 +322,65 @@ class SystemHealth:
     @cached_property
     def moved(self) -> list[Member]:
         """The controllers on the newest version that the run has brought, or whose rollout has resumed."""
+        if risen := self._risen():
+            newest = max(version for version, _ in risen)
+            return [member for version, member in risen if version == newest]
+        if self._unproven and self._returned:
+            return [
+                each for each in self.snapshot.controllers if each.status.version == self._unproven.version
+            ]
+        return []
+
+    def _risen(self) -> list[tuple[Version, Member]]:
         before = {name: Version.of(version) for name, version in self._last.controllers.items()}
-        risen = [
+        return [
             (each.version, each)
             for each in self.snapshot.controllers
             if each.version and each.version > (before.get(each.name) or each.version)
         ]
-        if not risen and self._unproven and self._returned:
-            return [e for e in self.snapshot.controllers if e.status.version == self._unproven.version]
-        newest = max((version for version, _ in risen), default=None)
-        return [member for version, member in risen if version == newest]
 
     def warnings(self) -> Iterator[str]:
         before = self.record.before
         for part in self._parts:
             was = before.get(part.name, SystemPart())
-            broken_before = (part.lacking and was.lacking) or (part.unfinished and was.unfinished)
+            broken_before = (part.lacking and was.lacking) or (part.progress.unfinished and was.unfinished)
             if broken_before and part not in self.down:
                 yield f"Broken before the run, which does not wait for it: {part.finding}."
         cut_off = {name for name, node in self.snapshot.nodes.items() if node.unreachable}
         for part in self._parts:
-            if part.unfinished and (holding := sorted(cut_off.intersection(part.lacking))):
+            if part.progress.unfinished and (holding := sorted(cut_off.intersection(part.lacking))):
                 yield f"{part.name} keeps old pods, since its rollout may wait for {some(holding)} to return."
 
 
-# Rollouts of system pods that a dead Node holds back.
-#
-# The dead Node's pod uses up the workload's maxUnavailable, so others may keep their old pods, and the run ends
-# without having seen the release's images work. The rollout goes on when the Node returns or is deleted.
+def _findings(found: list[Part]) -> str:
+    return "; ".join(part.finding for part in found[:3])
 
 
-def held_back(
+def _held_back(
     version: str,
     parts: Iterable[Part],
     before: Mapping[str, SystemPart],
     in_turn: Collection[str],
     snapshot: Cluster,
 ) -> UnprovenRollout | None:
-    """Return the rollout of the workloads that this version changed and that lack a pod because a Node is down."""
+    """Return the rollout of the workloads that have this version's images and lack a pod because a Node is down.
+
+    The dead Node's pod uses up the workload's maxUnavailable, so other Nodes may keep their old pods, and the run ends
+    without having seen the images work. Kubernetes goes on with the rollout when the Node returns or is deleted.
+    """
     down = {name for name, node in snapshot.nodes.items() if not node.ready and name not in in_turn}
     nodes: set[str] = set()
     baselines = {}
     for part in parts:
         was, holding = before.get(part.name, SystemPart()), down.intersection(part.lacking)
-        if holding and was.revision != part.revision:
+        if holding and part.has_new_images(was):
             nodes |= holding
-            baselines[part.name] = SystemPart(was.revision, tuple(n for n in was.lacking if n not in holding))
+            lacking = tuple(name for name in was.lacking if name not in holding)
+            baselines[part.name] = replace(was, lacking=lacking, unfinished=False)
     return UnprovenRollout(version, tuple(sorted(nodes)), baselines) if nodes else None
 
 
-def standing(run: Run, snapshot: Cluster) -> UnprovenRollout | None:
+def unproven_rollout(run: Run, snapshot: Cluster) -> UnprovenRollout | None:
     """The run's unproven rollout, unless every controller has since been seen on another version."""
     rollout = run.system.unproven if run.system else None
     if rollout and any(each.status.version in ("", rollout.version) for each in snapshot.controllers):
@@ -313,7 +388,7 @@ def standing(run: Run, snapshot: Cluster) -> UnprovenRollout | None:
     return None
 
 
-def returned(rollout: UnprovenRollout | None, snapshot: Cluster) -> list[str]:
+def returned_nodes(rollout: UnprovenRollout | None, snapshot: Cluster) -> list[str]:
     """Return the rollout's Nodes that are Ready again, or have been deleted."""
     names = rollout.nodes if rollout else ()
     return [name for name in names if name not in snapshot.nodes or snapshot.nodes[name].ready]

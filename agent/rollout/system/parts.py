@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
+from enum import Enum, auto
 
 from agent.api.core import Pod, StackWorkload
 from agent.api.meta import digest
@@ -11,48 +13,103 @@ from agent.api.units import some
 from agent.k0s import system
 from agent.rollout.cluster.snapshot import Cluster
 
+# New images count as proven once this many pods of the workload are Ready with them.
+PROVEN_BY = 3
+# How long a pod may take to start or to end. konnectivity-agent, the slowest, takes about a minute for both.
+_REPLACED_WITHIN = timedelta(minutes=2)
+
+
+class Standing(Enum):
+    """How a part compares with its state before the run."""
+
+    UP = auto()
+    # Kubernetes is replacing its pods, none of them fails, and its images are known to work.
+    REPLACING = auto()
+    # A DaemonSet is short of a pod, and no pod explains that. This lasts a moment between an old pod and its
+    # replacement, or for good if the pod cannot be created.
+    POD_MISSING = auto()
+    DOWN = auto()
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far Kubernetes has come in giving a workload's pods its current template."""
+
+    # Whether pods are left to replace, regardless of missing replicas.
+    unfinished: bool = False
+    # Whether a pod is starting or ending as it should.
+    replacing: bool = False
+    # Whether a pod is not Ready for any other reason.
+    stuck: bool = False
+    # Whether enough pods are Ready with the current template to prove its images.
+    proven: bool = True
+    # A number that rises as the rollout goes on.
+    reached: int = 0
+
 
 @dataclass(frozen=True)
 class Part:
     name: str
     # A value that changes when a release changes the part: its pod template's digest, or the k0s version.
     revision: str = ""
-    # An entry for each replica that does not work: its Node's name, or "" if it is bound to none.
+    # An entry for each replica that does not work, unless it is only being replaced: its Node's name, or ""
+    # if it is bound to none.
     lacking: tuple[str, ...] = ()
     finding: str = ""
-    # Why the part's rollout has not ended, regardless of missing replicas. Empty if it has ended.
-    unfinished: str = ""
+    # Whether one of the part's pods crashes, cannot pull its image, or holds up a rollout.
+    failing: bool = False
+    # The remaining fields are for workloads only. This is the digest of the pod template's images.
+    images: str | None = None
     # Whether k0s has yet to give the part the template of the release that all controllers run.
     outdated: bool = False
-    # Whether one of the part's pods crashes or cannot pull its image, and is not merely starting.
-    failing: bool = False
-    # A number that rises as the part's rollout goes on.
-    progress: int = 0
+    daemon_set: bool = False
+    progress: Progress = Progress()
 
-    def is_worse(self, before: SystemPart, away: Collection[str]) -> bool:
-        """Whether the part works less well than `before`. Pods on the Nodes in `away` are not held against it."""
-        here = Counter(host for host in self.lacking if host not in away)
-        if self.outdated or here - Counter(before.lacking):
-            return True
+    @property
+    def baseline(self) -> SystemPart:
+        """The state to compare the part with later. A rollout that is going well is no fault, and excuses none."""
+        stalled = self.progress.unfinished and (self.progress.stuck or bool(self.lacking))
+        return SystemPart(self.revision, self.lacking, stalled, self.images)
+
+    def has_new_images(self, before: SystemPart) -> bool:
+        # A baseline that an older agent stored has no images.
+        return self.images != before.images if before.images else self.revision != before.revision
+
+    def standing(self, before: SystemPart, away: Collection[str], proven: str | None = None) -> Standing:
+        """Compare the part with `before`. Pods on the Nodes in `away` are not held against it.
+
+        `proven` is the digest of images that the part's pods have proved earlier in the run.
+        """
+        lost = Counter(host for host in self.lacking if host not in away) - Counter(before.lacking)
+        if self.outdated or (lost and not (self.daemon_set and lost.keys() == {""})):
+            return Standing.DOWN
         # A pod that is excused can still use up maxUnavailable, and then the rollout never ends. So an
         # unfinished rollout counts only if no replica is missing.
-        return bool(self.unfinished) and not (self.lacking or before.unfinished)
+        unfinished = self.progress.unfinished and not (self.lacking or before.unfinished)
+        if not (lost or unfinished or self.progress.replacing):
+            return Standing.UP
+        if (unfinished and self.progress.stuck) or self._on_trial(before, proven):
+            return Standing.DOWN
+        return Standing.POD_MISSING if lost else Standing.REPLACING
+
+    def _on_trial(self, before: SystemPart, proven: str | None) -> bool:
+        return self.has_new_images(before) and not (self.progress.proven or self.images == proven)
 
 
 def parts(snapshot: Cluster, images: Mapping[str, Sequence[str]]) -> list[Part]:
     """Return every part, sorted by name. `images` holds the system images of each k0s version, where known."""
     seen, replaced = snapshot.system, _replaced_images(snapshot, images)
     found = [
-        *(_workload("DaemonSet", each, snapshot, replaced) for each in seen.daemon_sets),
-        *(_workload("Deployment", each, snapshot, replaced) for each in seen.deployments),
+        *(_Workload("DaemonSet", each, snapshot).as_part(replaced) for each in seen.daemon_sets),
+        *(_Workload("Deployment", each, snapshot).as_part(replaced) for each in seen.deployments),
     ]
     if found:
         found.append(_lease(system.LEADER_LEASE, "no controller leads k0s", snapshot))
     return sorted([*found, *_scheduler_and_manager_parts(snapshot)], key=lambda part: part.name)
 
 
-def cannot_schedule(snapshot: Cluster) -> str:
-    """Why nothing would replace an evicted pod. Empty if something would."""
+def cannot_schedule(snapshot: Cluster) -> str | None:
+    """Return why nothing would replace an evicted pod, or None if something would."""
     programs = [program for member in snapshot.controllers for program in member.status.programs]
     for name in system.ELECTED:
         copies = [program for program in programs if program.name == name]
@@ -60,7 +117,7 @@ def cannot_schedule(snapshot: Cluster) -> str:
             return copies[0].problem
         if name in snapshot.system.unled and any(each.elected for each in copies):
             return f"no {name} leads"
-    return ""
+    return None
 
 
 def _scheduler_and_manager_parts(snapshot: Cluster) -> Iterator[Part]:
@@ -90,49 +147,91 @@ def _replaced_images(snapshot: Cluster, images: Mapping[str, Sequence[str]]) -> 
     return {name for names in images.values() for name in names}.difference(current) if current else set()
 
 
-def _workload(kind: str, workload: StackWorkload, snapshot: Cluster, replaced: set[str]) -> Part:
-    spec, status, name = workload.spec, workload.status, f"{kind} {workload.name}"
-    if kind == "DaemonSet":
-        wanted = total = status.desired_number_scheduled
-        updated, available = status.updated_number_scheduled, status.number_available
-    else:
-        wanted, total = spec.replicas, max(spec.replicas, status.replicas)
-        updated, available = status.updated_replicas, status.available_replicas
-    by_hand = spec.paused or spec.update_strategy.get("type") == "OnDelete"
-    unfinished = ""
-    if status.observed_generation < workload.metadata.generation:
-        unfinished = "has not begun its rollout"
-    elif updated < total and not by_hand:
-        unfinished = f"has {total - updated} of {total} pods left to replace"
-    short = max(wanted - available, 0)
-    down = _unready(workload, snapshot) if short or unfinished else []
-    if kind == "DaemonSet":
-        hosts = sorted({pod.spec.node_name for pod in down})
-    else:
-        hosts = _silent_nodes_to_blame(down, available, snapshot)
-    old = [image for image in workload.images if image in replaced]
-    if old:
-        finding = f"still has the image {old[0]}, which k0s has yet to replace"
-    else:
-        finding = f"has {available} of {wanted} pods available" if short else unfinished
-        finding += f": {some(map(_described, down))}" if down else ""
-    return Part(
-        name,
-        revision=digest(spec.template),
-        lacking=(*hosts, *[""] * short)[:short],
-        finding=f"{name} {finding}",
-        unfinished=unfinished,
-        outdated=bool(old),
-        failing=any(pod.failure or pod.has_crashed for pod in down),
-        progress=updated + available - total,
-    )
+class _Workload:
+    """Reads the status and the pods of one of k0s's DaemonSets or Deployments."""
 
+    def __init__(self, kind: str, workload: StackWorkload, snapshot: Cluster) -> None:
+        self._name, self._workload, self._snapshot = f"{kind} {workload.name}", workload, snapshot
+        self._daemon_set = kind == "DaemonSet"
+        spec, status = workload.spec, workload.status
+        if self._daemon_set:
+            self._wanted = self._total = status.desired_number_scheduled
+            self._updated, self._available = status.updated_number_scheduled, status.number_available
+        else:
+            self._wanted, self._total = spec.replicas, max(spec.replicas, status.replicas)
+            self._updated, self._available = status.updated_replicas, status.available_replicas
+        self._short = max(self._wanted - self._available, 0)
+        self._begun = status.observed_generation >= workload.metadata.generation
+        by_hand = spec.paused or spec.update_strategy.get("type") == "OnDelete"
+        self._unfinished = not self._begun or (self._updated < self._total and not by_hand)
+        self._unready = self._unready_pods() if self._short or self._unfinished else []
+        self._stuck = [pod for pod in self._unready if not self._is_being_replaced(pod)]
 
-def _unready(workload: StackWorkload, snapshot: Cluster) -> list[Pod]:
-    pods = (pod for pod in snapshot.workloads.unready if pod.metadata.namespace == system.NAMESPACE)
-    unready = (pod for pod in pods if pod.status.phase not in ("Succeeded", "Failed"))
-    own = (pod for pod in unready if workload.spec.selector.matches(pod.metadata.labels))
-    return sorted(own, key=lambda pod: (not pod.failure, pod.spec.node_name, pod.name))
+    def as_part(self, replaced_images: set[str]) -> Part:
+        old_image = next((each for each in self._workload.images if each in replaced_images), None)
+        crashing = any(pod.failure or pod.has_crashed for pod in self._stuck)
+        return Part(
+            self._name,
+            revision=digest(self._workload.spec.template),
+            lacking=self._lacking(),
+            finding=f"{self._name} {self._finding(old_image)}",
+            failing=crashing or (self._unfinished and bool(self._stuck)),
+            images=digest(sorted(self._workload.images)),
+            outdated=old_image is not None,
+            daemon_set=self._daemon_set,
+            progress=self._progress(),
+        )
+
+    def _unready_pods(self) -> list[Pod]:
+        namespace, selector = self._workload.metadata.namespace, self._workload.spec.selector
+        pods = (pod for pod in self._snapshot.workloads.unready if pod.metadata.namespace == namespace)
+        own = (pod for pod in pods if not pod.ended and selector.matches(pod.metadata.labels))
+        return sorted(own, key=lambda pod: (not pod.failure, pod.spec.node_name, pod.name))
+
+    def _is_being_replaced(self, pod: Pod) -> bool:
+        """Whether the pod is not Ready only because it has just been created or deleted."""
+        node = self._snapshot.nodes.get(pod.spec.node_name)
+        # A Deployment with no available pod is an outage, whatever the reason.
+        if (node and not node.ready) or not (self._daemon_set or self._available):
+            return False
+        since = pod.metadata.deletion_timestamp
+        if since is None and not (pod.failure or pod.has_crashed):
+            since = pod.metadata.creation_timestamp
+        return since is not None and self._snapshot.now - since < _REPLACED_WITHIN
+
+    def _lacking(self) -> tuple[str, ...]:
+        if self._daemon_set:
+            hosts = sorted({pod.spec.node_name for pod in self._stuck})
+        else:
+            hosts = _silent_nodes_to_blame(self._stuck, self._available, self._snapshot)
+        # A Deployment's spare pod can be starting while another fails, so it explains no stuck pod's absence.
+        replacing = len(self._unready) - len(self._stuck)
+        count = min(max(self._short - replacing, len(self._stuck)), self._short)
+        return (*hosts, *[""] * count)[:count]
+
+    def _progress(self) -> Progress:
+        # The status does not say how many of the updated pods are Ready, so take every unready pod that is
+        # not terminating for an updated one.
+        starting = sum(not pod.metadata.deletion_timestamp for pod in self._unready)
+        working = min(self._updated - starting, self._available) if self._begun else 0
+        return Progress(
+            unfinished=self._unfinished,
+            replacing=len(self._unready) > len(self._stuck),
+            stuck=bool(self._stuck),
+            proven=working >= min(PROVEN_BY, self._wanted),
+            reached=self._updated + self._available - self._total,
+        )
+
+    def _finding(self, old_image: str | None) -> str:
+        if old_image:
+            return f"still has the image {old_image}, which k0s has yet to replace"
+        if self._short and (self._stuck or not self._unfinished):
+            state = f"has {self._available} of {self._wanted} pods available"
+        elif self._begun:
+            state = f"has {self._total - self._updated} of {self._total} pods left to replace"
+        else:
+            state = "has not begun its rollout"
+        return f"{state}: {some(map(_described, self._unready))}" if self._unready else state
 
 
 def _silent_nodes_to_blame(down: list[Pod], available: int, snapshot: Cluster) -> list[str]:

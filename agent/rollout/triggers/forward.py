@@ -175,8 +175,8 @@ def rollout_resumed(goal: Goal, snapshot: Cluster) -> Plan | None:
     # While a controller is down, it cannot be told whether the controllers still run the unproven release.
     if not all(each.version for each in snapshot.controllers):
         return None
-    rollout = health.standing(last, snapshot)
-    if rollout is None or not (nodes := health.returned(rollout, snapshot)):
+    rollout = health.unproven_rollout(last, snapshot)
+    if rollout is None or not (nodes := health.returned_nodes(rollout, snapshot)):
         return None
     if goal.failure_after_completion or rolled_back_locally(goal, snapshot):
         return None

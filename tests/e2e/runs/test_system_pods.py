@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from agent.api.slots import MARK_ANNOTATION
 from tests.e2e import services, workloads
 from tests.e2e.kit import (
     NEW,
@@ -11,7 +12,9 @@ from tests.e2e.kit import (
     assert_at_rest,
     assert_rolls_back,
     cordoned,
+    create,
     eventually,
+    get,
     host_status,
     manifest,
     next_build,
@@ -25,6 +28,7 @@ from tests.e2e.kit import (
     until_phase,
     until_wait,
 )
+from tests.lab.images import BUSYBOX
 
 
 class TestOneController:
@@ -91,6 +95,74 @@ class TestOneController:
         lab.on("c1", "kill", "-CONT", scheduler)
         until_phase(lab, "Complete")
         workloads.until_ready(lab, "web", 2)
+
+
+class TestSlowRollout:
+    """A DaemonSet with the label of one of k0s's stacks, whose template is changed by hand in the middle of a run."""
+
+    NAME = "slow-agent"
+
+    @pytest.fixture(scope="class")
+    def lab(self, start_class_lab):
+        lab = start_class_lab(workers=4, system_pods=True)
+        stand_in_only(lab, "k0s would prune a DaemonSet that has the label of its stack")
+        daemon_set = workloads.daemon_set(workloads.pod(self.NAME))
+        labels = {"k0s.k0sproject.io/stack": "konnectivity"}
+        create(
+            lab, daemon_set | {"metadata": {"name": self.NAME, "namespace": "kube-system", "labels": labels}}
+        )
+        eventually(lambda: self.replaced(lab) == 4, "its pods")
+        return lab
+
+    def replaced(self, lab):
+        """How many pods are Ready with the current template."""
+        found = get(lab, "daemonset", "-nkube-system", self.NAME)
+        wanted = found["metadata"]["annotations"]["deprecated.daemonset.template.generation"]
+        selector = f"app={self.NAME},pod-template-generation={wanted}"
+        return sum(map(workloads.is_ready, get(lab, "pods", "-nkube-system", "-l", selector)["items"]))
+
+    def marks(self, lab):
+        """The Nodes' marks, of which one changes when a turn begins."""
+        return [node["metadata"]["annotations"].get(MARK_ANNOTATION) for node in get(lab, "nodes")["items"]]
+
+    def replaced_at_first_turn(self, lab, image):
+        """Begin a rollout once the controller is done, and return how far it is at the first worker's turn."""
+        start(lab, release_spec(lab, next_build(lab), restartOnly=["c1"]))
+        until_phase(lab, "Paused")
+        command = ["sh", "-c", f"sleep 30; {workloads.SERVE} # {running(lab, 'c1')[1]}"]
+        template = {"spec": {"containers": [{"name": "main", "image": image, "command": command}]}}
+        lab.kubectl(
+            "patch",
+            "-nkube-system",
+            "daemonset",
+            self.NAME,
+            "-p",
+            json.dumps({"spec": {"template": template}}),
+        )
+        eventually(
+            lambda: get(lab, "daemonset", "-nkube-system", self.NAME)["status"]["numberAvailable"] < 4,
+            "a pod to end",
+        )
+        marks = self.marks(lab)
+        lab.kubectl("patch", "upgrade", "k0s", "--type=merge", "-p", '{"spec": {"restartOnly": null}}')
+        eventually(lambda: self.marks(lab) != marks, "a turn", 300)
+        return self.replaced(lab)
+
+    def test_with_the_same_image_only_complete_waits(self, lab):
+        assert self.replaced_at_first_turn(lab, BUSYBOX) == 0
+
+        assert until_phase(lab, "Complete", timeout=600)["run"]["system"].get("down", []) == []
+        assert self.replaced(lab) == 4
+
+    def test_with_a_new_image_turns_wait_for_three_pods_and_complete_for_all(self, lab):
+        image = "lab.example/slow-agent:2"
+        for host in ("w1", "w2", "w3", "w4"):
+            lab.on(host, "k0s", "ctr", "images", "tag", BUSYBOX, image)
+
+        assert self.replaced_at_first_turn(lab, image) == 3
+
+        until_phase(lab, "Complete", timeout=600)
+        assert self.replaced(lab) == 4
 
 
 def test_a_kube_proxy_that_crashes_takes_three_controllers_back_one_at_a_time(start_lab):

@@ -118,9 +118,10 @@ def test_the_duration_comes_from_the_runs_of_any_upgrade(api, agentctl):
     short, long = (agentctl("upgrade", NEW, "--dry-run", "--probation", each).out for each in ("5s", "1h"))
 
     assert (
-        "at least 10s, by the spec's probation; about 3m for 2 restarts, at the pace of 1 past run" in short
+        "at least 10s, for probation and system pods; about 3m for 2 restarts, at the pace of 1 past run"
+        in short
     )
-    assert "at least 2h, by the spec's probation; about 2h for 2 restarts" in long
+    assert "at least 2h, for probation and system pods; about 2h for 2 restarts" in long
 
 
 def test_a_worker_that_is_not_ready_is_named_with_exit_1(api, agentctl):

@@ -7,7 +7,7 @@ from agent.api import kinds
 from agent.api.core import Lease, StackWorkload
 from agent.api.run import SystemPart
 from agent.rollout.cluster.snapshot import Cluster, System
-from agent.rollout.system.parts import parts
+from agent.rollout.system.parts import Standing, parts
 from tests.sim.cluster import NEW, NEWER, OLD
 from tests.sim.promises import Unchecked
 from tests.sim.system import SystemCluster
@@ -283,4 +283,4 @@ def test_a_deployment_is_judged_by_its_rollout_and_not_only_by_its_ready_pods(sp
     system = System(deployments=(msgspec.convert(body, StackWorkload),))
 
     coredns, _ = parts(Cluster(SystemCluster("s1").api.now, Lease(), system=system), {})
-    assert coredns.is_worse(before, ()) is worse
+    assert (coredns.standing(before, ()) is Standing.DOWN) is worse
