@@ -40,7 +40,7 @@ class Link:
         self._known = () if install.role.controls else tuple(known_api_servers(install))
         self.client = Client(install.kubeconfig, self.servers, timeout=3)
         self._cache = Cache(self.client, HOST, wake, NAMESPACE, fields=f"metadata.name={self.name}")
-        self._failure = ""
+        self._failure: str | None = None
         self._retry_at = 0.0
         self._written_at = float("-inf")
         self._wake = wake
@@ -128,23 +128,30 @@ class Link:
         return None
 
     def _conclude(self, seen: Host | None, reply: Future[Host] | None) -> float | None:
+        """Take in the result of a write, or of no write. Returns the seconds until another pass is needed."""
         try:
             written = reply.result() if reply else None
         except AgentError as error:
-            # After a conflict the watch brings the newer version, and wakes the loop.
-            lost_race = isinstance(error, ApiError) and error.status == 409
-            if seen and isinstance(error, ApiError) and error.status == 404:
-                self._cache.drop(seen.key)
-            self._failure = "" if lost_race else f"cannot write Host {self.name}: {error.cause}"
-            self._retry_at = 0.0 if lost_race else uptime() + RETRY
+            self._note_failure(seen, error)
             return RETRY
-        self._failure = ""
-        if written:
-            self._written_at = uptime()
-            self._cache.put(written, may_add=seen is None)
-        if seen and seen.spec.endpoints and seen.spec.endpoints != self.endpoints:
+        self._failure = None
+        if seen and seen.spec.endpoints not in ((), self.endpoints):
             self._keep(seen.spec.endpoints)
-        return 0.0 if written and (seen is None or written.metadata != seen.metadata) else None
+        if written is None:
+            return None
+        self._written_at = uptime()
+        self._cache.put(written, may_add=seen is None)
+        return 0.0 if seen is None or written.metadata != seen.metadata else None
+
+    def _note_failure(self, seen: Host | None, error: AgentError) -> None:
+        status = error.status if isinstance(error, ApiError) else None
+        if status == 409:
+            # After a conflict the watch brings the newer version, and wakes the loop.
+            self._failure, self._retry_at = None, 0.0
+            return
+        if seen and status == 404:
+            self._cache.drop(seen.key)
+        self._failure, self._retry_at = f"cannot write Host {self.name}: {error.cause}", uptime() + RETRY
 
     def _write_due(self, seen: Host | None, status: HostStatus) -> Callable[[], Host] | None:
         controls = self.install.role.controls

@@ -76,8 +76,8 @@ _CLOCK_SLACK = 5
 class SignalAnswer(NamedTuple):
     """What the host's commands report about the need for a reboot."""
 
-    # Describes the command that asks for a reboot. Empty if none does.
-    signal: str = ""
+    # Describes the command that asks for a reboot. None if none does.
+    signal: str | None = None
     # Why nothing on this host would ever signal a reboot. None if something would.
     missing_source: str | None = None
 
@@ -89,24 +89,24 @@ class _Lock(NamedTuple):
     inode: int
 
 
-def signal_now(settings: RebootSettings) -> str:
+def signal_now(settings: RebootSettings) -> str | None:
     return file_signal(settings) or ask_commands(settings).signal
 
 
-def file_signal(settings: RebootSettings) -> str:
-    """Describes the first signal file that exists, or "". Files from before this boot are ignored."""
+def file_signal(settings: RebootSettings) -> str | None:
+    """Describes the first signal file that exists, or None. Files from before this boot are ignored."""
     for path in filter(None, (*_SIGNAL_FILES, settings.signal_file)):
         with suppress(OSError):
             if Path(path).stat().st_mtime >= booted_at():
                 return f"{path} exists"
-    return ""
+    return None
 
 
 def ask_commands(settings: RebootSettings) -> SignalAnswer:
     rpm = _ask_rpm()
     own = _ask_own_command(settings.signal_command) if settings.signal_command else None
     answers = [each for each in (rpm, own) if each]
-    signal = next((each.signal for each in answers if each.signal), "")
+    signal = next((each.signal for each in answers if each.signal), None)
     answered = any(each.missing_source is None for each in answers)
     if answered or settings.signal_file or any(Path(each).exists() for each in _FILE_WRITERS):
         return SignalAnswer(signal)
@@ -136,7 +136,7 @@ def _ask_rpm() -> SignalAnswer | None:
 def _ask_own_command(command: tuple[str, ...]) -> SignalAnswer:
     if (finished := _run(command)) is None:
         return SignalAnswer(missing_source="reboot.signalCommand cannot be run there")
-    return SignalAnswer("" if finished.status else f"`{command[0]}` asks for it")
+    return SignalAnswer(None if finished.status else f"`{command[0]}` asks for it")
 
 
 def _run(command: tuple[str, ...]) -> Finished | None:
@@ -161,7 +161,7 @@ class RebootSignals:
     def look(self) -> str | None:
         """Describes the reboot signal that is set.
 
-        Empty if none is, and None until the commands have first answered.
+        As in the Host's status, the result is empty if none is, and None until the commands have first answered.
         """
         if self._asking is None and uptime() >= self._due:
             self._asking, self._due = (
@@ -171,7 +171,7 @@ class RebootSignals:
             ends_within(self._asking, 0.05)
         if self._asking and self._asking.done():
             self._answer, self._asking = self._asking.result(), None
-        return file_signal(self._settings) or (self._answer.signal if self._answer else None)
+        return file_signal(self._settings) or ((self._answer.signal or "") if self._answer else None)
 
 
 def reboot_blockers() -> tuple[str, ...]:

@@ -47,10 +47,10 @@ def components(binary: Path) -> Components:
         raise AgentError(f"`{binary} version --json` did not print k0s's versions", remedy) from None
 
 
-def validate_config(binary: Path, text: str) -> str:
-    """Return the binary's error for this k0s.yaml, or "" if the config is valid."""
+def validate_config(binary: Path, text: str) -> str | None:
+    """Return the binary's error for this k0s.yaml, or None if the config is valid."""
     finished = _run(binary, "config", "validate", "--config", "-", stdin=text, timeout=_TIMEOUT)
-    return finished.complaint.removeprefix("Error: ") if finished.status else ""
+    return finished.complaint.removeprefix("Error: ") if finished.status else None
 
 
 def sysinfo(binary: Path, install: Install) -> list[str]:

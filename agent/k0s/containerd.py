@@ -55,13 +55,13 @@ def leaves_containerd_2(running: Version | None, target: Version | None) -> bool
     return has_containerd_2(running) and not has_containerd_2(target)
 
 
-def lost_containers(running: Version | None, target: Version | None) -> str:
+def lost_containers(running: Version | None, target: Version | None) -> str | None:
     """Describe what a downgrade does to containers where k0s manages containerd.
 
-    Return "" if they survive.
+    Return None if they survive.
     """
     if not leaves_containerd_2(running, target):
-        return ""
+        return None
     return "containerd 1 cannot take over the containers that containerd 2 started, and kills them"
 
 
@@ -75,8 +75,8 @@ def parsed(text: str) -> dict[str, Any]:
         return {}
 
 
-def refusal(text: str) -> str:
-    """Return why k0s 1.36 or its containerd would not start with this drop-in, or "" if both would."""
+def refusal(text: str) -> str | None:
+    """Return why k0s 1.36 or its containerd would not start with this drop-in, or None if both would."""
     import tomllib
 
     try:
@@ -89,7 +89,7 @@ def refusal(text: str) -> str:
     if OLD_CRI in _plugins(config):
         return f'a plugins."{OLD_CRI}" table'
     # k0s and containerd 1 ignore a byte order mark, but containerd 2 rejects it.
-    return "a byte order mark" if text.startswith(BYTE_ORDER_MARK) else ""
+    return "a byte order mark" if text.startswith(BYTE_ORDER_MARK) else None
 
 
 def only_for_containerd_2(text: str) -> bool:
@@ -167,19 +167,23 @@ def _carry(key: Key, value: Any, conversion: Conversion) -> None:
     if isinstance(value, dict) and value:
         for name, inner in value.items():
             _carry((*key, name), inner, conversion)
-        return
+    elif not _carry_setting(key, value, conversion.config):
+        conversion.refused.append(_dotted(key))
+
+
+def _carry_setting(key: Key, value: Any, config: Table) -> bool:
+    """Write one setting at its version 3 key. Returns False if the setting would be lost."""
     place = _place(key)
     if place is None:
-        if value != _DEFAULTS.get(key[-1], value and None):
-            conversion.refused.append(_dotted(key))
-        return
-    table = conversion.config
+        # The setting has been removed, which does no harm if it had its default value.
+        return bool(value == _DEFAULTS[key[-1]]) if key[-1] in _DEFAULTS else not value
+    table = config
     for name in place[:-1]:
         table = table.setdefault(name, {}) if isinstance(table, dict) else table
+    if not isinstance(table, dict) or value in _REMOVED_VALUES.get(key[-1], ()):
+        return False
     value = [value] if key == (*_CRI, "cni", "bin_dir") else value
-    removed = value in _REMOVED_VALUES.get(key[-1], ())
-    if removed or not isinstance(table, dict) or table.setdefault(place[-1], value) != value:
-        conversion.refused.append(_dotted(key))
+    return bool(table.setdefault(place[-1], value) == value)
 
 
 def _place(key: Key) -> Key | None:

@@ -53,7 +53,7 @@ class EtcdView:
     leader: bool = False
     members: tuple[EtcdMember, ...] = ()
     healthy: bool = False
-    problem: str = ""
+    problem: str | None = None
 
 
 # etcd's JSON gateway encodes 64-bit numbers as strings, and omits fields whose value is zero.
@@ -90,7 +90,7 @@ def etcd_view(install: Install) -> EtcdView:
 
     This never raises. A member that cannot be queried is reported as unhealthy, with the reason in `problem`.
     """
-    member, leader, members, problem = "", False, tuple[EtcdMember, ...](), ""
+    member, leader, members, problem = "", False, tuple[EtcdMember, ...](), None
     try:
         with _client(install, "apiserver-etcd-client") as client:
             status = ask(client, "POST", f"{LOCAL_URL}/v3/maintenance/status", _Status)
@@ -180,7 +180,7 @@ def stored_version(data_dir: Path) -> str | None:
         versions += (version for path in logs for version in _versions_in_log(path))
     except (OSError, ValueError, OverflowError, struct.error):
         return None
-    known = [(minor, version) for version in versions if (minor := Minor.of(version))]
+    known = [(minor, version) for version in versions if version and (minor := Minor.of(version))]
     return max(known)[1] if logs and len(known) == len(versions) else None
 
 
@@ -192,8 +192,8 @@ def _versions_in_log(path: Path) -> Iterator[str]:
             yield from (found.decode() for found in _SETS_VERSION.findall(data))
 
 
-def _bbolt_value(database: mmap.mmap, bucket: bytes, key: bytes) -> str:
-    """Return the value of a key in a bbolt bucket, or "" if the key does not exist."""
+def _bbolt_value(database: mmap.mmap, bucket: bytes, key: bytes) -> str | None:
+    """Return the value of a key in a bbolt bucket, or None if the key does not exist."""
     page_size, root = _newest_meta(database)
     found = _find_key(database, page_size, root * page_size, bucket)
     if found:
@@ -201,7 +201,7 @@ def _bbolt_value(database: mmap.mmap, bucket: bytes, key: bytes) -> str:
         found = _find_key(
             database, page_size, page * page_size if page else found.start + _BBOLT_BUCKET.size, key
         )
-    return database[found][:32].decode() if found else ""
+    return database[found][:32].decode() if found else None
 
 
 def _newest_meta(database: mmap.mmap) -> tuple[int, int]:

@@ -41,8 +41,8 @@ _DEFAULTS = {
 
 @dataclass(frozen=True)
 class Flags:
-    # "controller" or "worker". Empty for any other command.
-    command: str
+    # "controller" or "worker". None for any other command.
+    command: str | None
     # Values by long flag name, without the dashes. A boolean is "true" or "false"; a list is joined with commas.
     values: dict[str, str]
     # The words after the command that are not flags. k0s treats the first as a join token.
@@ -73,7 +73,7 @@ def parse_flags(args: Sequence[str]) -> Flags:
         for name, given in _named(word):
             value = _value(name, given, words)
             values[name] = f"{values[name]},{value}" if name in _LISTS and values.get(name) else value
-    return Flags(_COMMANDS.get(positional[0], "") if positional else "", values, tuple(positional[1:]))
+    return Flags(_COMMANDS.get(positional[0]) if positional else None, values, tuple(positional[1:]))
 
 
 def _named(word: str) -> list[tuple[str, str | None]]:

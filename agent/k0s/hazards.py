@@ -27,14 +27,14 @@ class VersionChange:
     running: Version
     target: Version
     role: Role
-    # The etcd versions before and after the change. They are empty unless k0s runs etcd on this host.
-    running_etcd: str = ""
-    target_etcd: str = ""
+    # The etcd versions before and after the change. They are None unless k0s runs etcd on this host.
+    running_etcd: str | None = None
+    target_etcd: str | None = None
     # True if the target binary is not available to ask, so that `target_etcd` is that of the official release.
     etcd_assumed: bool = False
-    # The target's containerd version. It is empty unless k0s runs containerd on this host, or k0s's own
+    # The target's containerd version. It is None unless k0s runs containerd on this host, or k0s's own
     # pre-flight checks would reject an old drop-in.
-    target_containerd: str = ""
+    target_containerd: str | None = None
     # The text of each containerd drop-in, by path.
     drop_ins: Mapping[str, str] = field(default_factory=dict)
     cgroup_v1: bool = False
@@ -57,8 +57,8 @@ class VersionChange:
 @dataclass(frozen=True)
 class Hazard:
     result: Result
-    # Returns what is wrong with the version change, or "" if this hazard does not apply.
-    find: Callable[[VersionChange], str]
+    # Returns what is wrong with the version change, or None if this hazard does not apply.
+    find: Callable[[VersionChange], str | None]
     remedy: str
 
 
@@ -71,15 +71,15 @@ def usual_containerd(version: Version) -> str:
     return "2.3" if containerd.has_containerd_2(version) else "1.7"
 
 
-def point_of_no_return(running_etcd: str, target_etcd: str) -> bool:
+def point_of_no_return(running_etcd: str | None, target_etcd: str | None) -> bool:
     """Whether the move changes etcd's minor, after which the old binary may be unable to open the data."""
     running, target = Minor.of(running_etcd), Minor.of(target_etcd)
     return running is not None and target is not None and running != target
 
 
-def etcd_needs_patch(running_etcd: str, target_etcd: str) -> bool:
+def etcd_needs_patch(running_etcd: str | None, target_etcd: str | None) -> bool:
     """Whether etcd must move to a later 3.5 patch release before it can move to the target's 3.6."""
-    patch = re.match(r"v?3\.5\.([0-9]{1,9})", running_etcd)
+    patch = re.match(r"v?3\.5\.([0-9]{1,9})", running_etcd or "")
     return patch is not None and int(patch[1]) < _FIT_FOR_3_6 and Minor.of(target_etcd) == Minor(3, 6)
 
 
@@ -88,154 +88,174 @@ def always_reads_token(version: Version) -> bool:
     return Version.parse("v1.35.1-rc.0+k0s.0") <= version < Version.parse("v1.35.1+k0s.1")
 
 
-def _needs_version_3(facts: VersionChange) -> bool:
-    minor = Minor.of(facts.target_containerd)
+def _needs_version_3(change: VersionChange) -> bool:
+    minor = Minor.of(change.target_containerd)
     return minor is not None and minor.major >= 2
 
 
-def _moves_to_containerd_2(facts: VersionChange) -> bool:
+def _moves_to_containerd_2(change: VersionChange) -> bool:
     """Whether the host moves from containerd 1 to containerd 2."""
-    return _needs_version_3(facts) and not containerd.has_containerd_2(facts.running)
+    return _needs_version_3(change) and not containerd.has_containerd_2(change.running)
 
 
-def _returns_to_containerd_1(facts: VersionChange) -> bool:
+def _returns_to_containerd_1(change: VersionChange) -> bool:
     """Whether the host's k0s-managed containerd moves from version 2 back to version 1."""
-    own = facts.role.runs_kubelet and not facts.external_runtime
-    return own and containerd.leaves_containerd_2(facts.running, facts.target)
+    own = change.role.runs_kubelet and not change.external_runtime
+    return own and containerd.leaves_containerd_2(change.running, change.target)
 
 
 def _replacement(path: str) -> str:
     return str(paths.REPLACEMENTS_DIR / PurePath(path).name)
 
 
-def _next_drop_ins(facts: VersionChange) -> dict[str, tuple[str, str]]:
+def _next_drop_ins(change: VersionChange) -> dict[str, tuple[str, str]]:
     """Map each drop-in's path to the source path and text of the file that the target version will find there."""
-    supplied = facts.replacements if _moves_to_containerd_2(facts) else {}
+    supplied = change.replacements if _moves_to_containerd_2(change) else {}
     return {
         path: (new, supplied[new]) if (new := _replacement(path)) in supplied else (path, text)
-        for path, text in sorted(facts.drop_ins.items())
+        for path, text in sorted(change.drop_ins.items())
     }
 
 
-def _rejected_drop_ins(facts: VersionChange) -> str:
-    files = _next_drop_ins(facts).values()
+def _rejected_drop_ins(change: VersionChange) -> str | None:
+    files = _next_drop_ins(change).values()
     faults = [f"{path} ({fault})" for path, text in files if (fault := containerd.refusal(text))]
-    return f"{facts.target} has containerd 2, and rejects {', '.join(faults)}" if faults else ""
+    return f"{change.target} has containerd 2, and rejects {', '.join(faults)}" if faults else None
 
 
-def _old_drop_ins(facts: VersionChange) -> str:
-    return _rejected_drop_ins(facts) if _moves_to_containerd_2(facts) else ""
+def _old_drop_ins(change: VersionChange) -> str | None:
+    return _rejected_drop_ins(change) if _moves_to_containerd_2(change) else None
 
 
-def _late_drop_ins(facts: VersionChange) -> str:
-    return _rejected_drop_ins(facts) if _needs_version_3(facts) and not _moves_to_containerd_2(facts) else ""
+def _late_drop_ins(change: VersionChange) -> str | None:
+    return (
+        _rejected_drop_ins(change)
+        if _needs_version_3(change) and not _moves_to_containerd_2(change)
+        else None
+    )
 
 
-def _unused_replacements(facts: VersionChange) -> str:
+def _unused_replacements(change: VersionChange) -> str | None:
     unused = (
-        sorted(facts.replacements.keys() - map(_replacement, facts.drop_ins))
-        if _moves_to_containerd_2(facts)
+        sorted(change.replacements.keys() - map(_replacement, change.drop_ins))
+        if _moves_to_containerd_2(change)
         else []
     )
-    return f"no drop-in has the name of {', '.join(unused)}, which will not be used" if unused else ""
+    return f"no drop-in has the name of {', '.join(unused)}, which will not be used" if unused else None
 
 
-def _custom_config(facts: VersionChange) -> str:
-    if not _moves_to_containerd_2(facts) or facts.custom_config is None:
-        return ""
+def _custom_config(change: VersionChange) -> str | None:
+    if not _moves_to_containerd_2(change) or change.custom_config is None:
+        return None
     return f"k0s does not manage {paths.CONTAINERD_CONFIG}, so containerd 2 gets it as it is"
 
 
-def _imports_newer(facts: VersionChange) -> str:
-    version = containerd.parsed(facts.custom_config or "").get("version")
-    if not _needs_version_3(facts) or version not in (1, 2):
-        return ""
-    files = [file for path, file in _next_drop_ins(facts).items() if path in facts.imported]
+def _imports_newer(change: VersionChange) -> str | None:
+    version = containerd.parsed(change.custom_config or "").get("version")
+    if not _needs_version_3(change) or version not in (1, 2):
+        return None
+    files = [file for path, file in _next_drop_ins(change).items() if path in change.imported]
     newer = ", ".join(path for path, text in files if containerd.parsed(text).get("version") == 3)
-    return newer and f"containerd 2 refuses {newer}, for a higher version than {paths.CONTAINERD_CONFIG} has"
+    return (
+        f"containerd 2 refuses {newer}, for a higher version than {paths.CONTAINERD_CONFIG} has"
+        if newer
+        else None
+    )
 
 
-def _no_original(facts: VersionChange) -> str:
-    if not _returns_to_containerd_1(facts):
-        return ""
+def _no_original(change: VersionChange) -> str | None:
+    if not _returns_to_containerd_1(change):
+        return None
     used = {
         path: text
-        for path, text in facts.drop_ins.items()
-        if path not in facts.originals and (facts.custom_config is None or path in facts.imported)
-    } | {str(paths.CONTAINERD_CONFIG): facts.custom_config or ""}
+        for path, text in change.drop_ins.items()
+        if path not in change.originals and (change.custom_config is None or path in change.imported)
+    } | {str(paths.CONTAINERD_CONFIG): change.custom_config or ""}
     newer = ", ".join(path for path, text in sorted(used.items()) if containerd.only_for_containerd_2(text))
-    return newer and f"{facts.target} has containerd 1, which does not read the settings in {newer}"
+    return f"{change.target} has containerd 1, which does not read the settings in {newer}" if newer else None
 
 
-def _edited_since(facts: VersionChange) -> str:
-    if not _returns_to_containerd_1(facts):
-        return ""
+def _edited_since(change: VersionChange) -> str | None:
+    if not _returns_to_containerd_1(change):
+        return None
     edited = ", ".join(
         path
-        for path, text in sorted(facts.drop_ins.items())
-        if path in facts.originals and facts.replacements.get(_replacement(path), text) != text
+        for path, text in sorted(change.drop_ins.items())
+        if path in change.originals and change.replacements.get(_replacement(path), text) != text
     )
-    return edited and f"{edited} goes back to what it was under containerd 1, without the edits made since"
-
-
-def _lost_containers(facts: VersionChange) -> str:
-    return containerd.lost_containers(facts.running, facts.target) if _returns_to_containerd_1(facts) else ""
-
-
-def _cgroup_v1(facts: VersionChange) -> str:
-    applies = facts.target.minor >= Minor(1, 35) and facts.role.runs_kubelet and facts.cgroup_v1
-    if not applies or (facts.ignores_preflight and facts.kubelet_allows_cgroup_v1):
-        return ""
-    return f"this host uses cgroup v1, on which {facts.target} does not start a kubelet"
-
-
-def _etcd_too_old(facts: VersionChange) -> str:
-    return "" if facts.etcd_assumed else _unsafe_etcd(facts)
-
-
-def _etcd_likely_too_old(facts: VersionChange) -> str:
-    found = _unsafe_etcd(facts) if facts.etcd_assumed else ""
-    return found and f"{found}, so a run to the official {facts.target} needs a stop at a later 1.33"
-
-
-def _unsafe_etcd(facts: VersionChange) -> str:
-    if not etcd_needs_patch(facts.running_etcd, facts.target_etcd):
-        return ""
-    return f"etcd {facts.running_etcd} runs here, and only 3.5.{_FIT_FOR_3_6} or later upgrades safely to 3.6"
-
-
-def _experimental_flags(facts: VersionChange) -> str:
-    etcd = Minor.of(facts.target_etcd)
-    flags = ", ".join(f"--{name}" for name in sorted(facts.etcd_flags) if name.startswith("experimental-"))
-    if not flags or etcd is None or etcd < Minor(3, 7):
-        return ""
-    return f"{facts.target} has etcd {etcd}, which does not start with {flags}"
-
-
-def _no_return(facts: VersionChange) -> str:
-    if not point_of_no_return(facts.running_etcd, facts.target_etcd):
-        return ""
     return (
-        f"etcd goes from {Minor.of(facts.running_etcd)} to {Minor.of(facts.target_etcd)}, "
-        f"so {facts.running} cannot be put back once the last controller has started {facts.target}"
+        f"{edited} goes back to what it was under containerd 1, without the edits made since"
+        if edited
+        else None
     )
 
 
-def _unwritten_worker_config(facts: VersionChange) -> str:
-    new_minor = facts.target.minor != facts.running.minor
+def _lost_containers(change: VersionChange) -> str | None:
+    return (
+        containerd.lost_containers(change.running, change.target)
+        if _returns_to_containerd_1(change)
+        else None
+    )
+
+
+def _cgroup_v1(change: VersionChange) -> str | None:
+    applies = change.target.minor >= Minor(1, 35) and change.role.runs_kubelet and change.cgroup_v1
+    if not applies or (change.ignores_preflight and change.kubelet_allows_cgroup_v1):
+        return None
+    return f"this host uses cgroup v1, on which {change.target} does not start a kubelet"
+
+
+def _etcd_too_old(change: VersionChange) -> str | None:
+    return None if change.etcd_assumed else _unsafe_etcd(change)
+
+
+def _etcd_likely_too_old(change: VersionChange) -> str | None:
+    found = _unsafe_etcd(change) if change.etcd_assumed else None
+    return (
+        f"{found}, so a run to the official {change.target} needs a stop at a later 1.33" if found else None
+    )
+
+
+def _unsafe_etcd(change: VersionChange) -> str | None:
+    if not etcd_needs_patch(change.running_etcd, change.target_etcd):
+        return None
+    return (
+        f"etcd {change.running_etcd} runs here, and only 3.5.{_FIT_FOR_3_6} or later upgrades safely to 3.6"
+    )
+
+
+def _experimental_flags(change: VersionChange) -> str | None:
+    etcd = Minor.of(change.target_etcd)
+    flags = ", ".join(f"--{name}" for name in sorted(change.etcd_flags) if name.startswith("experimental-"))
+    if not flags or etcd is None or etcd < Minor(3, 7):
+        return None
+    return f"{change.target} has etcd {etcd}, which does not start with {flags}"
+
+
+def _no_return(change: VersionChange) -> str | None:
+    if not point_of_no_return(change.running_etcd, change.target_etcd):
+        return None
+    return (
+        f"etcd goes from {Minor.of(change.running_etcd)} to {Minor.of(change.target_etcd)}, "
+        f"so {change.running} cannot be put back once the last controller has started {change.target}"
+    )
+
+
+def _unwritten_worker_config(change: VersionChange) -> str | None:
+    new_minor = change.target.minor != change.running.minor
     if (
-        facts.role is not Role.CONTROLLER_WORKER
+        change.role is not Role.CONTROLLER_WORKER
         or not new_minor
-        or writes_config_without_leading(facts.target)
+        or writes_config_without_leading(change.target)
     ):
-        return ""
-    return f"{facts.target} writes the worker config that its own kubelet needs only while it leads"
+        return None
+    return f"{change.target} writes the worker config that its own kubelet needs only while it leads"
 
 
-def _unknown_release(facts: VersionChange) -> str:
-    if facts.target.minor <= NEWEST_KNOWN:
-        return ""
-    return f"{facts.target} is newer than {NEWEST_KNOWN}, the last release whose hazards this agent knows"
+def _unknown_release(change: VersionChange) -> str | None:
+    if change.target.minor <= NEWEST_KNOWN:
+        return None
+    return f"{change.target} is newer than {NEWEST_KNOWN}, the last release whose hazards this agent knows"
 
 
 _NEWER_ETCD = "Upgrade the controllers to v1.33.13+k0s.1 or a later 1.33 first, or list one in spec.binaries."
@@ -287,6 +307,6 @@ HAZARDS = (
 )
 
 
-def hazards_of(facts: VersionChange) -> list[tuple[Hazard, str]]:
+def hazards_of(change: VersionChange) -> list[tuple[Hazard, str]]:
     """The hazards that apply, each with what it found."""
-    return [(hazard, finding) for hazard in HAZARDS if (finding := hazard.find(facts))]
+    return [(hazard, finding) for hazard in HAZARDS if (finding := hazard.find(change))]

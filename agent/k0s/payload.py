@@ -43,7 +43,7 @@ class Payload:
     def __init__(self, binary: Path) -> None:
         self.binary = binary
         self._unnamed: list[int] | None = None
-        self._offsets: dict[str, int] = {}
+        self._offsets: dict[str | None, int] = {}
 
     @contextmanager
     def unpacked(self, name: str, folder: Path) -> Iterator[Callable[[Sequence[str]], Finished]]:
@@ -83,18 +83,18 @@ class Payload:
         return self._offsets.get(name)
 
 
-def _name(file: BinaryIO, offset: int) -> str:
+def _name(file: BinaryIO, offset: int) -> str | None:
     """Return the name of the Kubernetes program in the gzip stream at `offset`.
 
     Another Go program yields its full package path. Anything else, such as compressed data within k0s's own
-    code, yields "".
+    code, yields None.
     """
     with suppress(zlib.error, EOFError):
         if next(_inflated(file, offset), b"").startswith(b"\x7fELF"):
             for _, following in _found(_inflated(file, offset), _MAIN_PACKAGE):
                 package = following.partition(b"\n")[0].decode(errors="replace")
                 return package.removeprefix("k8s.io/kubernetes/cmd/")
-    return ""
+    return None
 
 
 def _found(chunks: Iterator[bytes], mark: bytes, ahead: int = 100) -> Iterator[tuple[int, bytes]]:

@@ -19,8 +19,8 @@ _NEWEST = tuple(
 )
 
 
-def refused_move(running: Version, target: Version, controller: bool) -> str:
-    """Return why a host cannot move directly between these versions, with the remedy, or "" if it can."""
+def refused_move(running: Version, target: Version, controller: bool) -> str | None:
+    """Return why a host cannot move directly between these versions, with the remedy, or None if it can."""
     if target < running:
         return (
             f"{running} to {target} is a downgrade, which k0s does not support. Ask for {running} or later."
@@ -34,7 +34,7 @@ def refused_move(running: Version, target: Version, controller: bool) -> str:
             f"{running} to {target} skips a minor version, which no controller may. "
             f"Go {path}: list a binary of each in spec.binaries, with its version."
         )
-    return ""
+    return None
 
 
 def kubelet_fits(kubelet: Minor, api_server: Minor) -> bool:

@@ -69,7 +69,7 @@ def may_pull_images(spec: Json) -> bool:
 
 def unused_images(spec: Json, disabled: set[str]) -> Iterator[str]:
     """Yield the config fields of the images that no pod will run, though `k0s airgap list-images` may list them."""
-    provider = "" if "network-provider" in disabled else _at(spec, "network.provider") or "kuberouter"
+    provider = None if "network-provider" in disabled else _at(spec, "network.provider") or "kuberouter"
     yield from _KUBE_ROUTER if provider != "kuberouter" else ()
     yield from _CALICO if provider != "calico" else ()
     if "kube-proxy" in disabled or _at(spec, "network.kubeProxy.disabled"):

@@ -25,9 +25,9 @@ class Minor(NamedTuple):
 
     @classmethod
     @lru_cache(maxsize=256)
-    def of(cls, text: str) -> "Minor | None":
+    def of(cls, text: str | None) -> "Minor | None":
         """The minor of any dotted version, such as a kubelet's or etcd's. None if it is not one."""
-        found = re.match(r"v?([0-9]{1,9})\.([0-9]{1,9})", text)
+        found = re.match(r"v?([0-9]{1,9})\.([0-9]{1,9})", text) if text else None
         return cls(int(found[1]), int(found[2])) if found else None
 
     def __str__(self) -> str:

@@ -62,7 +62,8 @@ def _propose(source: Path, write: bool) -> Proposal | None:
             return None
         if os.path.lexists(target):
             fault = refusal(dropins.text_of(target))
-            return Proposal(*names, problem=fault and f"{target} is rejected too: {fault}", supplied=True)
+            problem = f"{target} is rejected too: {fault}" if fault else ""
+            return Proposal(*names, problem=problem, supplied=True)
         text = _converted(source, old)
     except AgentError as error:
         return Proposal(*names, problem=str(error))

@@ -67,9 +67,9 @@ class Question(NamedTuple):
     provisional: bool = False
 
 
-# Each program's error message, or "" if it accepted the arguments. The key is the binary's identity, the
+# Each program's error message, or None if it accepted the arguments. The key is the binary's identity, the
 # program, the arguments and `of_gates`.
-_answers: dict[tuple[object, ...], str | NotEmbedded] = {}
+_answers: dict[tuple[object, ...], str | NotEmbedded | None] = {}
 
 
 def arguments(context: Context) -> Verdict:
@@ -123,9 +123,9 @@ def _of_controller(context: Context, start: Start) -> Iterator[Question]:
     in_file = merged(startup_config(install), file_change(install, start.config))
     yield _of_section("kube-apiserver", "api", in_file)
     specs = [in_file]
-    if (ruling := context.cluster_config()) is not None:
+    if (cluster_config := context.cluster_config()) is not None:
         # The ClusterConfig changes only after every host has restarted, so a new binary must accept both forms.
-        specs = [merged(ruling, start.config), *([ruling] if start.staged else [])]
+        specs = [merged(cluster_config, start.config), *([cluster_config] if start.staged else [])]
     disabled = install.disabled_components
     for spec in specs:
         for program, section in _SECTIONS.items():
@@ -224,8 +224,8 @@ def _refusals(
                 yield deferred(finding) if each.provisional else failed(finding, _REMEDY)
 
 
-def _ask(run: Callable[[Sequence[str]], Finished], args: Sequence[str]) -> str:
-    """The program's error for these flags, or "" if it accepts them.
+def _ask(run: Callable[[Sequence[str]], Finished], args: Sequence[str]) -> str | None:
+    """The program's error for these flags, or None if it accepts them.
 
     `--version` keeps it from really starting.
     """
@@ -233,21 +233,21 @@ def _ask(run: Callable[[Sequence[str]], Finished], args: Sequence[str]) -> str:
     # dropped, because `--version=VERSION` would let the program start.
     finished = run(["--version", *(arg for arg in args if arg.partition("=")[0] != "--version")])
     if finished.status == 0:
-        return ""
+        return None
     if not (error := _error(finished)) or run(["--version"]).status:
         raise AgentError(f"it does not say what is wrong ({describe_exit(finished.status)})")
     return error
 
 
-def _ask_of_gates(run: Callable[[Sequence[str]], Finished], args: Sequence[str]) -> str:
-    """The kubelet's error for these feature gates, or "" if it accepts them.
+def _ask_of_gates(run: Callable[[Sequence[str]], Finished], args: Sequence[str]) -> str | None:
+    """The kubelet's error for these feature gates, or None if it accepts them.
 
     The kubelet is given a config path that cannot exist, so it exits just after setting its gates.
     """
     finished = run([f"--config={_NO_CONFIG}", *args])
     error = _error(finished)
     if _NO_CONFIG in error:
-        return ""
+        return None
     if "feature gate" not in error and "invalid argument" not in error:
         raise AgentError(f"it says nothing of its gates ({error or describe_exit(finished.status)})")
     return error.removeprefix("failed to set feature gates from initial flags-based config: ")

@@ -126,7 +126,7 @@ def etcd(context: Context) -> Verdict:
     view = etcd_view(context.install)
     if repair and not view.members:
         return passed("this host's etcd member is down already, so a restart cannot cost the quorum")
-    if not (view.healthy or repair):
+    if view.problem and not repair:
         return failed(view.problem, "See etcd's lines in k0s's log.")
     if silent := silent_peers(context.install, view.members):
         return failed(

@@ -30,22 +30,35 @@ def config(context: Context) -> Verdict:
     if (text := patched or current) is None:
         return combined(verdicts) if verdicts else passed(f"there is no {path}, so k0s uses its defaults")
 
-    old_binary, new_binary = context.running_binary(), None
-    try:
-        new_binary = context.next_binary()
-        if complaint := validate_config(new_binary, text):
-            what = f"{path} with the Upgrade's spec.config" if patched else path
-            remedy = "Correct spec.config, or the file." if patched else "Correct the file."
-            verdicts.append(failed(f"{context.target()} rejects {what}: {complaint}", remedy))
-    except NotChecked as reason:
-        verdicts.append(warning(f"not checked under the new version: {reason}"))
-    unchecked = (old_binary, current) != (new_binary, text)
-    if current and unchecked and (complaint := validate_config(old_binary, current)):
-        finding = f"{context.running()} rejects {path}, so a rollback could not start: {complaint}"
-        remedy = "Make the file valid for the version that runs; new fields go in spec.config."
-        verdicts.append(failed(finding, remedy))
+    old_binary = context.running_binary()
+    verdicts += _rejected_by_target(context, path, text, patched=patched is not None)
+    if current and (text != current or not _starts_same_binary(context)):
+        verdicts += _rejected_by_running(context, old_binary, path, current)
     verdicts += _drift(context, path)
     return combined(verdicts) if verdicts else passed(f"{context.target()} accepts {path}")
+
+
+def _starts_same_binary(context: Context) -> bool:
+    return context.subject.staged is None and context.target() == context.running()
+
+
+def _rejected_by_target(context: Context, path: Path, text: str, patched: bool) -> list[Verdict]:
+    try:
+        complaint = validate_config(context.next_binary(), text)
+    except NotChecked as reason:
+        return [warning(f"not checked under the new version: {reason}")]
+    if complaint is None:
+        return []
+    what = f"{path} with the Upgrade's spec.config" if patched else path
+    remedy = "Correct spec.config, or the file." if patched else "Correct the file."
+    return [failed(f"{context.target()} rejects {what}: {complaint}", remedy)]
+
+
+def _rejected_by_running(context: Context, binary: Path, path: Path, text: str) -> list[Verdict]:
+    if (complaint := validate_config(binary, text)) is None:
+        return []
+    finding = f"{context.running()} rejects {path}, so a rollback could not start: {complaint}"
+    return [failed(finding, "Make the file valid for the version that runs; new fields go in spec.config.")]
 
 
 def _as_cluster_config(context: Context) -> list[Verdict]:
@@ -57,10 +70,10 @@ def _as_cluster_config(context: Context) -> list[Verdict]:
     if not (context.install.dynamic_config and split(change)[1]):
         return []
     try:
-        ruling, binary = context.cluster_config() or {}, context.next_binary()
+        cluster_config, binary = context.cluster_config() or {}, context.next_binary()
     except NotChecked as reason:
         return [failed(f"spec.config cannot be validated: {reason}", "It is tried again by itself.")]
-    spec = merged(merged(split(startup_config(context.install))[0], split(ruling)[1]), change)
+    spec = merged(merged(split(startup_config(context.install))[0], split(cluster_config)[1]), change)
     if complaint := validate_config(binary, _document(spec)):
         finding = f"{context.target()} rejects the ClusterConfig with the Upgrade's spec.config: {complaint}"
         return [failed(finding, "Correct spec.config.")]
@@ -94,11 +107,11 @@ def _document(spec: Json) -> str:
 def _drift(context: Context, path: Path) -> list[Verdict]:
     """With dynamic config, warn if the cluster-wide fields of k0s.yaml differ from the ClusterConfig object."""
     try:
-        ruling = context.cluster_config()
+        cluster_config = context.cluster_config()
     except NotChecked as reason:
         return [warning(f"not compared with the ClusterConfig: {reason}")]
     _, cluster_wide = split(startup_config(context.install))
-    if ruling is None or not (fields := changed_fields(ruling, cluster_wide)):
+    if cluster_config is None or not (fields := changed_fields(cluster_config, cluster_wide)):
         return []
     names = some(sorted(".".join(("spec", *field)) for field in fields))
     finding = f"{path} differs from the ClusterConfig kube-system/k0s in {names}"

@@ -18,7 +18,6 @@ from agent.k0s.install import Install
 from agent.k0s.settings import etcd_arguments, startup_config, uses_etcd
 from agent.runtime import paths
 
-CONTAINERD_DROP_INS = paths.DROP_INS_DIR
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 
@@ -28,7 +27,7 @@ def hazards(context: Context) -> Verdict:
     # Under cgroup v1, hybrid or not, each cgroup controller has a hierarchy of its own.
     cgroup_v1 = install.role.runs_kubelet and (CGROUP_ROOT / "memory/tasks").exists()
     next_config = merged(startup_config(install), context.subject.config or {}) if target_etcd else {}
-    facts = VersionChange(
+    change = VersionChange(
         running=context.running(),
         target=context.target(),
         role=install.role,
@@ -40,26 +39,26 @@ def hazards(context: Context) -> Verdict:
         kubelet_allows_cgroup_v1=cgroup_v1 and context.ignores_preflight() and _allows_cgroup_v1(context),
         ignores_preflight=context.ignores_preflight(),
     )
-    found = hazards_of(with_containerd(facts, install))
+    found = hazards_of(with_containerd(change, install))
     verdicts = [Verdict(hazard.result, finding, hazard.remedy) for hazard, finding in found]
     verdicts += _fixed_drop_ins(context)
     return combined(verdicts) if verdicts else passed("no known hazard applies")
 
 
-def with_containerd(facts: VersionChange, install: Install) -> VersionChange:
-    """`facts`, with the host's containerd config and drop-ins added if either version has containerd 2."""
+def with_containerd(change: VersionChange, install: Install) -> VersionChange:
+    """`change`, with the host's containerd config and drop-ins added if either version has containerd 2."""
     own = install.runs_containerd
     # k0s's own preflight rejects an old drop-in even where no containerd would read it.
-    matters = own or (install.role.runs_kubelet and not facts.ignores_preflight)
-    on_2 = (has_containerd_2(facts.running), has_containerd_2(facts.target))
+    matters = own or (install.role.runs_kubelet and not change.ignores_preflight)
+    on_2 = (has_containerd_2(change.running), has_containerd_2(change.target))
     if not matters or not any(on_2):
-        return replace(facts, external_runtime=not own)
+        return replace(change, external_runtime=not own)
     files = dropins.files_in(paths.DROP_INS_DIR)
     custom = dropins.custom_config() if own else None
     return replace(
-        facts,
+        change,
         external_runtime=not own,
-        target_containerd=usual_containerd(facts.target),
+        target_containerd=usual_containerd(change.target),
         drop_ins=_texts(files),
         replacements={} if all(on_2) else _texts(dropins.files_in(paths.REPLACEMENTS_DIR)),
         originals=frozenset(str(path) for path in files if dropins.has_original(path)),
@@ -83,14 +82,14 @@ def _fixed_drop_ins(context: Context) -> Iterator[Verdict]:
             yield failed(problem.cause, "The switch must replace that drop-in: make it an ordinary file.")
 
 
-def etcd_versions(context: Context) -> tuple[str, str]:
+def etcd_versions(context: Context) -> tuple[str | None, str | None]:
     """The etcd versions before and after this start.
 
-    Both are empty for a downgrade, or if k0s runs no etcd on this host. The `skew` check decides whether etcd
+    Both are None for a downgrade, or if k0s runs no etcd on this host. The `skew` check decides whether etcd
     allows a downgrade.
     """
     if context.target() < context.running() or not uses_etcd(context.install):
-        return "", ""
+        return None, None
     staged = context.target_components()
     before = context.running_components().etcd or usual_etcd(context.running())
     return (

@@ -153,6 +153,11 @@ def import_bundles(
             elif absent:
                 # k0s retries an import only when the file changes, so touch the file.
                 os.utime(target)
+    _await_import(wanted, install, k0s, patience)
+    return True
+
+
+def _await_import(wanted: dict[str, str], install: Install, k0s: Path, patience: float) -> None:
     deadline = time.monotonic() + patience
     while missing := _missing_images(wanted, install, k0s):
         if time.monotonic() >= deadline:
@@ -161,7 +166,6 @@ def import_bundles(
                 f"See the lines about OCI bundles in k0s's log, and the free space in {install.data_dir}.",
             )
         time.sleep(_PAUSE)
-    return True
 
 
 def _place(source: Path, target: Path) -> None:
@@ -243,25 +247,35 @@ class _ArchiveReader:
 
     def images(self) -> dict[str, str]:
         if "oci-layout" in self._files:
-            entries = self._read("index.json", _Manifest).manifests or ()
-            images = {name: each.digest for each in entries if (name := _image_name(each))}
-            _check_count(images)
-            missing = [name for name, digest in images.items() if not self._runs_here(digest, 0)]
-        elif "manifest.json" in self._files:
-            saved = self._read("manifest.json", list[_DockerImage])
-            tagged = {_in_full(tag): each for each in saved for tag in each.tags or ()}
-            images = dict.fromkeys(tagged, "")
-            _check_count(images)
-            missing = [name for name, each in tagged.items() if not self._is_whole(each.config, each.layers)]
-        else:
-            raise _BadArchive("is not an image archive: it has neither oci-layout nor manifest.json")
+            return self._oci_images()
+        if "manifest.json" in self._files:
+            return self._docker_images()
+        raise _BadArchive("is not an image archive: it has neither oci-layout nor manifest.json")
+
+    def _oci_images(self) -> dict[str, str]:
+        entries = self._read("index.json", _Manifest).manifests or ()
+        images = {name: each.digest for each in entries if (name := _image_name(each))}
+        _check_count(images)
+        self._refuse_incomplete([name for name, digest in images.items() if not self._runs_here(digest, 0)])
+        return images
+
+    def _docker_images(self) -> dict[str, str]:
+        saved = self._read("manifest.json", list[_DockerImage])
+        tagged = {_in_full(tag): each for each in saved for tag in each.tags or ()}
+        images = dict.fromkeys(tagged, "")
+        _check_count(images)
+        self._refuse_incomplete(
+            [name for name, each in tagged.items() if not self._is_whole(each.config, each.layers)]
+        )
+        return images
+
+    def _refuse_incomplete(self, names: list[str]) -> None:
         # Importing an incomplete image would take the name away from a working one, such as the pod sandbox
         # image.
-        if missing:
+        if names:
             raise _BadArchive(
-                f"does not hold all of {missing[0][:200]} for this host's architecture, {self._arch}"
+                f"does not hold all of {names[0][:200]} for this host's architecture, {self._arch}"
             )
-        return images
 
     def _runs_here(self, digest: str, depth: int) -> bool:
         """Whether the archive holds a complete image for this host's architecture under this digest."""

@@ -111,17 +111,17 @@ def get_images(wanted: ImageSet, endpoint: str) -> ImageStatus:
     return ImageStatus(wanted.hash, missing, next(filter(None, problems), ""))
 
 
-def _get_image(channel: grpc.Channel, name: str, pull: bool) -> str:
-    """Pull the image if it is missing and `pull` allows that. Returns why it is still missing, or ""."""
+def _get_image(channel: grpc.Channel, name: str, pull: bool) -> str | None:
+    """Pull the image if it is missing and `pull` allows that. Returns why it is still missing, or None."""
     try:
         if _call_cri(channel, "ImageStatus", name, _ASK_TIMEOUT):
-            return ""
+            return None
         if not pull:
             return "it is not there, and k0s's pull policy is Never"
         _call_cri(channel, "PullImage", name, _PULL_TIMEOUT)
     except grpc.RpcError as error:
         return error.details() or error.code().name
-    return ""
+    return None
 
 
 def _call_cri(channel: grpc.Channel, method: str, name: str, timeout: float) -> bytes:

@@ -4,6 +4,7 @@ The `.previous` file of `placement` cannot serve this purpose. Every attempt rep
 attempt that fails or that only changes the config.
 """
 
+from collections.abc import Collection
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -163,9 +164,9 @@ def reported_kept(install: Install, running: str) -> list[KeptStatus]:
             return found
 
 
-def kept_status(install: Install, running: str, version: str = "") -> KeptStatus | None:
+def kept_status(install: Install, running: str, version: str | None = None) -> KeptStatus | None:
     """Return the status of the kept `version`. The default is the version that a rollback of this host leads to."""
-    return next((each for each in all_kept(install, running) if version in ("", each.version)), None)
+    return next((each for each in all_kept(install, running) if version in (None, each.version)), None)
 
 
 def _status(entry: KeptBinary, record: Record, install: Install, running: str) -> KeptStatus:
@@ -245,26 +246,40 @@ def tidy(install: Install, step: Step | None, running: str) -> None:
     `running` is the running k0s version, and is empty while k0s is down.
     """
     binary, images = Path(install.binary), images_folder(install.data_dir)
-    wanted: list[tuple[Proof, bool]] = []
-    if step:
-        run = run_of(step)
-        sources = (source for _, source in binaries_ahead(step, running))
-        wanted += [(Proof(each, run, placement.staging_folder(binary)), True) for each in sources]
-        wanted += [(Proof(each, run, placement.staging_folder(images)), False) for each in step.bundles]
-    digests = [proof.known_sha256() for proof, _ in wanted]
-    # Until every checksum is known, any staged file could turn out to be a wanted one, so remove nothing.
-    if not all(digests):
+    wanted = _files_of_step(install, step, running) if step else {}
+    if wanted is None:
         return
     with suppress(OSError):
-        keep = files_to_keep(binary, running)
-        for (proof, is_binary), sha256 in zip(wanted, digests, strict=True):
-            bundles = [bundle_file(install, sha256, unsigned) for unsigned in (False, True)]
-            paths = [staged_file(binary, sha256)] if is_binary else bundles
-            keep |= {*paths, *map(partial_file, paths), proof.sum_file, proof.signature_file(sha256)}
+        keep = files_to_keep(binary, running).union(*wanted.values())
         for beside in (binary, images):
             placement.prune(beside, {str(path) for path in keep})
         if running:
-            earlier = filter(None, (previous_binary(binary, running), *older_binaries(binary, running)))
-            for each in obsolete(placed_in(images), (running, *(each.components.k0s for each in earlier))):
-                if each.sha256 not in digests:
-                    (images / each.name).unlink()
+            _remove_obsolete_bundles(install, running, wanted)
+
+
+def _files_of_step(install: Install, step: Step, running: str) -> dict[str, set[Path]] | None:
+    """The files that staging writes for each of the step's downloads, by the download's SHA-256.
+
+    Returns None until every checksum is known, since any staged file could turn out to be a wanted one.
+    """
+    binary, images = Path(install.binary), images_folder(install.data_dir)
+    downloads = [(source, binary) for _, source in binaries_ahead(step, running)]
+    downloads += [(source, images) for source in step.bundles]
+    files: dict[str, set[Path]] = {}
+    for source, beside in downloads:
+        proof = Proof(source, run_of(step), placement.staging_folder(beside))
+        if (sha256 := proof.known_sha256()) is None:
+            return None
+        bundles = [bundle_file(install, sha256, unsigned) for unsigned in (False, True)]
+        paths = [staged_file(binary, sha256)] if beside == binary else bundles
+        proofs = (proof.sum_file, proof.signature_file(sha256))
+        files.setdefault(sha256, set()).update(paths, map(partial_file, paths), proofs)
+    return files
+
+
+def _remove_obsolete_bundles(install: Install, running: str, wanted: Collection[str]) -> None:
+    binary, images = Path(install.binary), images_folder(install.data_dir)
+    kept = filter(None, (previous_binary(binary, running), *older_binaries(binary, running)))
+    for each in obsolete(placed_in(images), (running, *(each.components.k0s for each in kept))):
+        if each.sha256 not in wanted:
+            (images / each.name).unlink()

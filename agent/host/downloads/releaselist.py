@@ -78,14 +78,19 @@ def _indexed(index: _Index, source: str) -> Release:
     bundles = tuple(
         Bundle(each.arch, _public(each.airgap_bundle, source), each.airgap_sha256) for each in packed
     )
-    try:
-        spec = checked(UpgradeSpec(index.version, binaries, bundles), need_checksums=False)
-    except BadInput as error:
-        cause = error.cause.replace("spec.binaries", "downloadURLs").replace("spec.", "")
-        raise BadInput(f"{source}: {mask(cause)}") from None
+    spec = _checked_spec(UpgradeSpec(index.version, binaries, bundles), source)
     version = spec.version or ""
     if not binaries:
         raise BadInput(f"{source} names no binary of {version} for Linux")
     if unproven := [each.arch for each in spec.binaries if lacks_checksum(each, version)]:
         raise BadInput(f"{source} gives no k0sSha256 for {version} on {unproven[0]}")
     return Release(version, spec.binaries, spec.bundles)
+
+
+def _checked_spec(spec: UpgradeSpec, source: str) -> UpgradeSpec:
+    """Validate a listed release as an Upgrade's spec, and report any fault under the list's own field names."""
+    try:
+        return checked(spec, need_checksums=False)
+    except BadInput as error:
+        cause = error.cause.replace("spec.binaries", "downloadURLs").replace("spec.", "")
+        raise BadInput(f"{source}: {mask(cause)}") from None

@@ -58,14 +58,14 @@ class Proxies(NamedTuple):
     # Entries of `downloads.proxy.bypass`. Unlike in NO_PROXY, a plain name does not match its subdomains.
     bypass: tuple[str, ...] = ()
 
-    def url_for(self, url: httpx.URL) -> str:
-        """Return the URL of the proxy to use, or "" if the host is reached directly."""
+    def url_for(self, url: httpx.URL) -> str | None:
+        """Return the URL of the proxy to use, or None if the host is reached directly."""
         bypassed = any(
             url.host.endswith(each) if each[0] == "." else url.host == each for each in self.bypass
         )
         if bypassed or any(_covers(entry, url) for entry in self.no_proxy):
-            return ""
-        return self.urls.get(url.scheme, "")
+            return None
+        return self.urls.get(url.scheme) or None
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class ProxyTransport(httpx.BaseTransport):
     def __init__(self, settings: Downloads) -> None:
         self._settings, self._proxies = settings, find_proxies(settings)
         # Keyed by the proxy's URL, and by whether the request is https.
-        self._transports: dict[tuple[str, bool], httpx.HTTPTransport] = {}
+        self._transports: dict[tuple[str | None, bool], httpx.HTTPTransport] = {}
         # A phrase for error messages that names the last request's proxy. Empty if no proxy was used.
         self.via = ""
 
@@ -315,11 +315,11 @@ def _tls_context(settings: Downloads) -> ssl.SSLContext:
     return tls
 
 
-def authorization(url: httpx.URL, settings: Downloads) -> str:
-    """Return the Authorization header from the credentials with the longest matching URL prefix, or ""."""
+def authorization(url: httpx.URL, settings: Downloads) -> str | None:
+    """Return the Authorization header from the credentials with the longest matching URL prefix, or None."""
     matching = [each for each in settings.credentials if is_under(url, parse(each.url))]
     if not matching:
-        return ""
+        return None
     login = max(matching, key=lambda each: len(parse(each.url).path))
     if not login.token_file:
         pair = f"{login.username}:{_secret(login.password_file)}"

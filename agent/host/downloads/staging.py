@@ -36,8 +36,8 @@ _NAME = re.compile(r"k0s-agent-([0-9]{6})-(?:(v.+)-)?([0-9a-f]{64})\.tar")
 
 class Placed(NamedTuple):
     generation: int
-    # The k0s version that the bundle came with, or "" if it came with none.
-    version: str
+    # The k0s version that the bundle came with, or None if it came with none.
+    version: str | None
     sha256: str
 
     @property
@@ -135,7 +135,8 @@ def images_folder(data_dir: str) -> Path:
 def placed_in(folder: Path) -> list[Placed]:
     with suppress(OSError):
         found = filter(None, (_NAME.fullmatch(path.name) for path in folder.iterdir()))
-        return sorted(Placed(int(each[1]), each[2] or "", each[3]) for each in found)
+        placed = (Placed(int(each[1]), each[2], each[3]) for each in found)
+        return sorted(placed, key=lambda each: (each.generation, each.version or "", each.sha256))
     return []
 
 
@@ -149,7 +150,9 @@ def places_for(wanted: Iterable[str], version: str, placed: Collection[Placed]) 
     digests = set(wanted)
     if not current or not (digests <= current.keys() or digests >= current.keys()):
         newest, current = newest + 1, {}
-    return {sha256: current.get(sha256) or Placed(newest, version, sha256) for sha256 in sorted(digests)}
+    return {
+        sha256: current.get(sha256) or Placed(newest, version or None, sha256) for sha256 in sorted(digests)
+    }
 
 
 def obsolete(placed: Collection[Placed], versions: Iterable[str]) -> list[Placed]:
@@ -160,7 +163,7 @@ def obsolete(placed: Collection[Placed], versions: Iterable[str]) -> list[Placed
     perhaps their only copy, and is never obsolete.
     """
     needed = set(sorted({each.generation for each in placed})[-2:])
-    dated = [(version, each.generation) for each in placed if (version := Version.of(each.version))]
+    dated = [(version, each.generation) for each in placed if (version := Version.of(each.version or ""))]
     for limit in filter(None, map(Version.of, versions)):
         if earlier := [each for each in dated if each[0] <= limit]:
             needed.add(max(earlier)[1])

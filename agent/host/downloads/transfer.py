@@ -272,10 +272,10 @@ class Proof:
     def signature_file(self, sha256: str) -> Path:
         return self.folder / f"signature-{sha256}"
 
-    def known_sha256(self) -> str:
-        """Return the checksum from the Upgrade or from the cache, or "" if it must be fetched from the mirror."""
+    def known_sha256(self) -> str | None:
+        """Return the checksum from the Upgrade or from the cache, or None if it must be fetched from the mirror."""
         text = self.source.sha256 or _saved(self.sum_file).decode(errors="replace")
-        return text.lower() if re.fullmatch("[0-9a-fA-F]{64}", text) else ""
+        return text.lower() if re.fullmatch("[0-9a-fA-F]{64}", text) else None
 
     def obtain(self, config: Config, remote: Remote) -> tuple[str, bytes]:
         """Return the SHA-256 that the file must have, and a signature to pass to `confirm` if this host needs

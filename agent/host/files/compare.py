@@ -59,7 +59,7 @@ def downloaded(step: Step, install: Install) -> frozenset[Source]:
     """The step's binaries and bundles that are on disk already."""
     binary, images = Path(install.binary), images_folder(install.data_dir)
 
-    def sha256(source: Source, beside: Path) -> str:
+    def sha256(source: Source, beside: Path) -> str | None:
         return Proof(source, run_of(step), staging_folder(beside)).known_sha256()
 
     binaries = filter(None, (step.binary, *(each.binary for each in step.spares)))

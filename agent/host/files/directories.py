@@ -92,6 +92,15 @@ def _check_allowed(directory: Directory, config: Config, data_dir: Path) -> None
     for name in directory.must_contain:
         if name.startswith("/") or ".." in name.split("/") or not name.isprintable():
             raise AgentError(f"mustContain {name!r} is not a path inside {path}", "Correct the Upgrade.")
+    _check_not_reserved(path, data_dir)
+    if not any(path.is_relative_to(prefix) for prefix in config.allowed_directories):
+        raise AgentError(
+            f"{path} is not under this host's allowed directories ({', '.join(config.allowed_directories)})",
+            f"Name another path, or add it to allowedDirectories in {CONFIG_FILE}.",
+        )
+
+
+def _check_not_reserved(path: PurePosixPath, data_dir: Path) -> None:
     of_k0s = [Path(root, name) for root in (data_dir, DEFAULT_DATA_DIR) for name in ("pki", "manifests")]
     for reserved in (CONFIG_FILE.parent, STATE_DIR, RUN_DIR, *of_k0s):
         if path.is_relative_to(reserved) or path.is_relative_to(os.path.realpath(reserved)):
@@ -99,11 +108,6 @@ def _check_allowed(directory: Directory, config: Config, data_dir: Path) -> None
             raise AgentError(f"{path} is not allowed: {reserved} belongs to {owner}", "Name another path.")
     if any(part.startswith(".k0s-agent") for part in path.parts):
         raise AgentError(f"{path} is not allowed: .k0s-agent belongs to the agent", "Name another path.")
-    if not any(path.is_relative_to(prefix) for prefix in config.allowed_directories):
-        raise AgentError(
-            f"{path} is not under this host's allowed directories ({', '.join(config.allowed_directories)})",
-            f"Name another path, or add it to allowedDirectories in {CONFIG_FILE}.",
-        )
 
 
 def _make(directory: Directory) -> None:

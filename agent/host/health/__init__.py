@@ -77,30 +77,30 @@ def take_baseline(install: Install, client: Client, k0s: Process | None = None) 
         raise AgentError(f"cannot record what works before the restart: {error}") from error
 
 
-def routine_problem(install: Install, k0s: Process) -> str:
-    """What is wrong with an idle host, or "" if nothing is.
+def routine_problem(install: Install, k0s: Process) -> str | None:
+    """What is wrong with an idle host, or None if nothing is.
 
     The only request to the cluster is a controller's call to its own /readyz.
     """
 
-    def probe() -> str:
+    def probe() -> str | None:
         if install.role.controls and (problem := own_api_problem(install)):
             return problem
-        return _NO_KUBELET if install.role.runs_kubelet and not child(install, k0s, "kubelet") else ""
+        return _NO_KUBELET if install.role.runs_kubelet and not child(install, k0s, "kubelet") else None
 
     return _attempt(probe)
 
 
-def node_problem(name: str, node: Node | None, kubernetes: str) -> str:
+def node_problem(name: str, node: Node | None, kubernetes: str) -> str | None:
     if node is None:
         return f"there is no Node {name}"
     reported = node.status.node_info.kubelet_version
     if _upstream(reported) != _upstream(kubernetes):
         return f"Node {name} reports kubelet {reported or 'of no version'}, not v{_upstream(kubernetes)}"
-    return "" if node.ready else f"Node {name} is not Ready"
+    return None if node.ready else f"Node {name} is not Ready"
 
 
-def heartbeat_problem(name: str, lease: Lease | None, kubelet_started: float, now: float) -> str:
+def heartbeat_problem(name: str, lease: Lease | None, kubelet_started: float, now: float) -> str | None:
     """A Node stays Ready through a quick restart, so only its Lease shows that the new kubelet works.
 
     The kubelet writes that time from this host's clock, so skew between hosts does not matter.
@@ -111,18 +111,18 @@ def heartbeat_problem(name: str, lease: Lease | None, kubelet_started: float, no
         lease.spec.lease_duration_seconds or _DEFAULT_LEASE_SECONDS
     ):
         return f"the kubelet has stopped renewing the Lease of Node {name}"
-    return ""
+    return None
 
 
 class _CachedProbe:
     """Wraps a costly probe, and reuses its answer for the given number of seconds."""
 
-    def __init__(self, probe: Callable[[], str], seconds: float) -> None:
+    def __init__(self, probe: Callable[[], str | None], seconds: float) -> None:
         self._probe, self._seconds = probe, seconds
-        self._answer = ""
+        self._answer: str | None = None
         self._due = 0.0
 
-    def __call__(self) -> str:
+    def __call__(self) -> str | None:
         if time.monotonic() >= self._due:
             self._answer = _attempt(self._probe)
             self._due = time.monotonic() + self._seconds
@@ -139,7 +139,7 @@ class Examiner:
         baseline: Baseline,
         version: str,
         kubernetes: str,
-        proven: str = "",
+        proven: str | None = None,
         network: Callable[[], Network] | None = None,
         booted: bool = False,
     ) -> None:
@@ -154,7 +154,7 @@ class Examiner:
         self._install, self._client, self._baseline = install, client, baseline
         self._version, self._kubernetes, self._proven = version, kubernetes, proven
         self._skew = _CachedProbe(self._skew_hint, 5)
-        self._skew_seen = ""
+        self._skew_seen: str | None = None
         self._read_network = network or read_network
         self._begin(None)
 
@@ -181,61 +181,60 @@ class Examiner:
         if problem and self._install.role is Role.WORKER and (silent := silence(self._client)):
             # If this host has lost its own network, report that instead: waiting for the API would never end.
             lost = self._network()
-            return Evidence(lost) if self._network_lost else Evidence(silent, api_answers=False)
+            return Evidence(lost or "") if self._network_lost else Evidence(silent, api_answers=False)
         # Wrong SELinux labels are reported along with the symptom, since they may be its cause.
         problem = "; ".join(filter(None, (problem, _attempt(self._labels_problem)))) or self._network()
         self._was_healthy |= not problem
-        return Evidence(problem)
+        return Evidence(problem or "")
 
-    def _respawned(self, k0s: Process) -> str:
-        """Names the programs that k0s has restarted since the last examination. Empty if there are none."""
+    def _respawned(self, k0s: Process) -> str | None:
+        """Names the programs that k0s has restarted since the last examination. None if there are none."""
         names = [*self._leader_elected.names, *(["kubelet"] if self._install.role.runs_kubelet else [])]
         now = {name: process for name in names if (process := child(self._install, k0s, name))}
         changed = [name for name, process in now.items() if self._children.get(name, process) != process]
         self._children |= now
         # Restarts count only once k0s has been healthy. Until then, a program may have started before what it
         # needs.
-        return " and the ".join(changed) if self._was_healthy else ""
+        return " and the ".join(changed) if self._was_healthy else None
 
-    def _first_problem(self, k0s: Process) -> str:
+    def _first_problem(self, k0s: Process) -> str | None:
         role = self._install.role
         try:
             if problem := self._identity_problem(k0s):
                 return problem
         except AgentError as error:
             # k0s calls the API before it answers on its status socket, so a dead API server may be the cause.
-            cause = own_api_problem(self._install) if role.controls else ""
+            cause = own_api_problem(self._install) if role.controls else None
             return f"{error.cause}; {cause}" if cause else error.cause
         if role.controls and (problem := own_api_problem(self._install) or self._etcd_problem()):
             return problem
         if role.runs_kubelet and (problem := self._kubelet_problem(k0s)):
-            hint = self._skew() if role is Role.CONTROLLER_WORKER else ""
-            return f"{problem}. {hint}" if hint else problem
-        return self._leader_elected.problem(k0s) or (self._pods() if self._baseline.pods else "")
+            return self._with_skew_hint(problem)
+        return self._leader_elected.problem(k0s) or (self._pods() if self._baseline.pods else None)
 
-    def _identity_problem(self, k0s: Process) -> str:
+    def _identity_problem(self, k0s: Process) -> str | None:
         # Ask only once per process: each request makes k0s call the API, and a process never changes its version.
         if not self._identified:
-            starting = self._proven and is_starting(k0s, self._proven)
+            starting = self._proven is not None and is_starting(k0s, self._proven)
             if not starting:
                 _await_socket(self._install, k0s)
             try:
                 status = read_status(self._install, timeout=STARTUP_PROBE_TIMEOUT if starting else _TIMEOUT)
             except AgentError:
                 if starting:
-                    return ""
+                    return None
                 raise
             if status.pid != k0s.pid:
                 return f"the status socket belongs to process {status.pid}, not to the service's {k0s.pid}"
             if status.version != self._version:
                 return f"k0s runs {status.version}, not {self._version}"
             self._identified = True
-        return ""
+        return None
 
-    def _etcd_problem(self) -> str:
-        return etcd_view(self._install).problem if uses_etcd(self._install) else ""
+    def _etcd_problem(self) -> str | None:
+        return etcd_view(self._install).problem if uses_etcd(self._install) else None
 
-    def _kubelet_problem(self, k0s: Process) -> str:
+    def _kubelet_problem(self, k0s: Process) -> str | None:
         kubelet = child(self._install, k0s, "kubelet")
         if kubelet is None:
             return _NO_KUBELET
@@ -249,7 +248,7 @@ class Examiner:
             name, self._client.get(LEASE, name, _NODE_LEASES), kubelet.started_at(), time.time()
         )
 
-    def _pods_problem(self) -> str:
+    def _pods_problem(self) -> str | None:
         resident = node.resident_pods(self._client, self._install.name)
         if self._booted:
             resident = [node.as_seen_since(earliest_boot_time(), pod) for pod in resident]
@@ -263,29 +262,33 @@ class Examiner:
             # Any DaemonSet may happen to roll out during probation, which is not the release's fault.
             broken = [pod for pod in broken if not node.is_being_replaced(pod, self._seen_ready)]
         names = some(sorted(pod.described for pod in broken))
-        return f"pods that were Ready before the restart are not: {names}" if broken else ""
+        return f"pods that were Ready before the restart are not: {names}" if broken else None
 
-    def _network_problem(self) -> str:
+    def _network_problem(self) -> str | None:
         self._network_lost = False
         lost = self._read_network().lacks(self._baseline.network) if self._baseline.network else []
         self._network_lost = bool(lost)
-        return f"this host has lost its {some(lost)}" if lost else ""
+        return f"this host has lost its {some(lost)}" if lost else None
 
-    def _labels_problem(self) -> str:
+    def _labels_problem(self) -> str | None:
         data_dir = self._install.data_dir
         wrong = [path for path in selinux.mislabelled(data_dir) if path not in self._baseline.mislabelled]
         if not wrong:
-            return ""
+            return None
         return (
             f"SELinux enforces, and {', '.join(wrong)} lost the label {selinux.RUNTIME_TYPE}: "
             f"run `restorecon -R {data_dir}/bin`, or use k0s 1.34.4 or later, which labels them"
         )
 
-    def _skew_hint(self) -> str:
-        """A hint that this controller's kubelet talks to an older API server. Empty if none has been seen."""
+    def _with_skew_hint(self, problem: str) -> str:
+        hint = self._skew() if self._install.role is Role.CONTROLLER_WORKER else None
+        return f"{problem}. {hint}" if hint else problem
+
+    def _skew_hint(self) -> str | None:
+        """A hint that this controller's kubelet talks to an older API server. None if none has been seen."""
         # From 1.34 k0s points a controller's kubelet at its own API server, through this file.
         if (self._install.run_dir / "kubelet-direct.conf").exists():
-            return ""
+            return None
         path = self._install.kubelet_kubeconfig
         try:
             with Client(path, timeout=_TIMEOUT) as client:
@@ -339,12 +342,12 @@ def _own_api(admin_kubeconfig: Path) -> Client:
     return Client(admin_kubeconfig, timeout=_TIMEOUT)
 
 
-def own_api_problem(install: Install) -> str:
+def own_api_problem(install: Install) -> str | None:
     cause = unready(_own_api(install.admin_kubeconfig))
-    return f"this controller's API server is not ready: {cause}" if cause else ""
+    return f"this controller's API server is not ready: {cause}" if cause else None
 
 
-def _attempt(probe: Callable[[], str]) -> str:
+def _attempt(probe: Callable[[], str | None]) -> str | None:
     """Run a probe, and return its problem. An exception is reported as a problem too."""
     try:
         return probe()

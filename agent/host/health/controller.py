@@ -54,7 +54,7 @@ class LeaderElectedPrograms:
     def names(self) -> list[str]:
         return list(self._renewals)
 
-    def problem(self, k0s: Process) -> str:
+    def problem(self, k0s: Process) -> str | None:
         found = {name: child(self._install, k0s, name) for name in self.names}
         judged = [_program(self._install, name, process) for name, process in found.items()]
         problems = [each.problem for each in judged if each.problem]
@@ -63,11 +63,11 @@ class LeaderElectedPrograms:
                 lease = self._client.get(LEASE, each.name, system.NAMESPACE)
                 if not self._renewals[each.name].live(lease, time.time(), k0s.started_at()):
                     problems.append(f"no {each.name} leads")
-        return "; ".join(problems)
+        return "; ".join(problems) or None
 
 
 def _enabled(install: Install) -> list[str]:
-    disabled = (install.flag("disable-components") or "").split(",")
+    disabled = install.disabled_components
     return [name for name in system.ELECTED if install.role.controls and name not in disabled]
 
 

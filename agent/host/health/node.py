@@ -60,17 +60,19 @@ class NodePod(core.Pod, frozen=True):
     status: _Status = _Status()
 
     @property
-    def daemon_set(self) -> str:
-        """The `namespace/name` of the DaemonSet that owns this pod. Empty if none does."""
+    def daemon_set(self) -> str | None:
+        """The `namespace/name` of the DaemonSet that owns this pod. None if none does."""
         owner = self.owner
-        return f"{self.metadata.namespace}/{owner.name}" if owner and owner.kind == "DaemonSet" else ""
+        return f"{self.metadata.namespace}/{owner.name}" if owner and owner.kind == "DaemonSet" else None
 
     @property
-    def lineage(self) -> str:
-        """A name that this pod shares with its replacement. Empty for a pod that may move to another Node."""
+    def lineage(self) -> str | None:
+        """A name that this pod shares with its replacement. None for a pod that may move to another Node."""
         if self.daemon_set:
             return f"DaemonSet {self.daemon_set}"
-        return f"static pod {self.key}" if "kubernetes.io/config.mirror" in self.metadata.annotations else ""
+        return (
+            f"static pod {self.key}" if "kubernetes.io/config.mirror" in self.metadata.annotations else None
+        )
 
 
 _NODE_POD = Kind("v1", "Pod", "pods", NodePod)
@@ -93,7 +95,7 @@ def as_seen_since(boot: float, pod: NodePod) -> NodePod:
 
 
 def ready_lineages(pods: Iterable[NodePod]) -> tuple[str, ...]:
-    return tuple(sorted({pod.lineage for pod in pods if pod.ready}))
+    return tuple(sorted({pod.lineage for pod in pods if pod.ready and pod.lineage}))
 
 
 def not_back(pods: Collection[NodePod], were_ready: Collection[str]) -> list[NodePod]:
@@ -111,12 +113,12 @@ def is_being_replaced(pod: NodePod, seen_ready: Collection[str]) -> bool:
 
 def system_revisions(pods: Iterable[NodePod]) -> dict[str, str]:
     own = (pod for pod in pods if pod.ready and pod.daemon_set in system.DAEMON_SETS)
-    return {pod.lineage: pod.metadata.labels.get(_REVISION, "") for pod in own}
+    return {pod.lineage: pod.metadata.labels.get(_REVISION, "") for pod in own if pod.lineage}
 
 
 def is_revised(pod: NodePod, revisions: Mapping[str, str]) -> bool:
     """Whether the pod belongs to one of k0s's own DaemonSets, and is terminating or has a new revision."""
-    if pod.lineage not in revisions:
+    if pod.lineage is None or pod.lineage not in revisions:
         return False
     leaving = pod.metadata.deletion_timestamp is not None
     return leaving or pod.metadata.labels.get(_REVISION, "") != revisions[pod.lineage]

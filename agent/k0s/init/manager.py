@@ -69,17 +69,25 @@ def find_service(
             f"there is no systemd unit or OpenRC script for {' or '.join(names)}, and no other is seen to run k0s",
             "Install the service with `k0s install`.",
         )
-    usable = [each for each in found if not _is_masked(tree, each)]
-    if not usable:
+    candidates = _startable(tree, found, init)
+    return (candidates[0], ()) if len(candidates) == 1 else _choose_among(tree, candidates)
+
+
+def _startable(tree: Tree, found: list[InstalledService], init: str | None) -> list[InstalledService]:
+    """The services that the running init system could start. Raises if there is none."""
+    unmasked = [each for each in found if not _is_masked(tree, each)]
+    if not unmasked:
         raise AgentError(f"{found[0].path} is masked or empty", f"Run `systemctl unmask {found[0].name}`.")
-    candidates = [each for each in usable if init in (None, each.init)]
-    if not candidates:
-        raise AgentError(
-            f"The host runs {init}, which does not use {usable[0].path}",
-            "Write the service again with `k0s install --force`.",
-        )
-    if len(candidates) == 1:
-        return candidates[0], ()
+    if startable := [each for each in unmasked if init in (None, each.init)]:
+        return startable
+    raise AgentError(
+        f"The host runs {init}, which does not use {unmasked[0].path}",
+        "Write the service again with `k0s install --force`.",
+    )
+
+
+def _choose_among(tree: Tree, candidates: list[InstalledService]) -> tuple[InstalledService, tuple[str, ...]]:
+    """The only candidate that is active or, if none is, the only one that is enabled, with a warning."""
     both = " and ".join(each.path for each in candidates)
     for reason, test in (("active", _is_active), ("enabled", _is_enabled)):
         chosen = [each for each in candidates if test(tree, each)]

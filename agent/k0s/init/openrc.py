@@ -46,9 +46,9 @@ class OpenrcService:
         self._root = root
         self._lock = threading.Lock()
         # The pending request, "start" or "stop". It is cleared when the worker thread picks it up.
-        self._wanted = ""
+        self._wanted: str | None = None
         self._working = False
-        self._failure = ""
+        self._failure: str | None = None
 
     def state(self) -> ServiceState:
         # Read this flag first. If it were read last, the worker thread could finish in between, and a state
@@ -102,15 +102,15 @@ class OpenrcService:
             while (seen := self._look()).busy:
                 time.sleep(0.05)
             with self._lock:
-                verb, self._wanted = self._wanted, ""
+                verb, self._wanted = self._wanted, None
                 if not verb:
                     self._working = False
                     return
             for step in _steps(verb, seen):
                 self._failure = self._rc_service(step)
 
-    def _rc_service(self, verb: str) -> str:
-        """Run rc-service, and return an error message, or "" if it succeeded."""
+    def _rc_service(self, verb: str) -> str | None:
+        """Run rc-service, and return an error message, or None if it succeeded."""
         # Without --nodeps, a stop also stops the services that need this one, and a start does not bring them
         # back.
         argv = ["rc-service", *(["--nodeps"] if verb == "stop" else []), self._name, verb]
@@ -122,32 +122,32 @@ class OpenrcService:
             )
         except OSError as error:
             return f"cannot run rc-service: {error.strerror}"
-        return f"`{' '.join(argv)}` failed: {describe_exit(status)}" if status else ""
+        return f"`{' '.join(argv)}` failed: {describe_exit(status)}" if status else None
 
     def _look(self) -> _Seen:
         moving = self._has("starting") or self._has("stopping")
-        busy = moving and self._locked()
-        options = self._path("options")
-        child = read_pid_file(options / "child_pid")
-        main = read_pid_file(self._pid_file())
-        stat = read_stat(main) if main else None
-        if stat and stat.name == _SUPERVISOR:
-            running, settled = True, child is not None
-            child_stat = read_stat(child) if child else None
-            child = child if child_stat and child_stat.parent == main else None
-        else:
-            # If the service had a supervisor, its pid may now belong to an unrelated process. That must not
-            # count as running, or `rc-service stop` would signal it.
-            running = stat is not None and child is None and self._has("started")
-            settled = main is not None
-            child = main if running else None
+        locked = moving and self._locked()
+        running, child, pids_written = self._processes()
         return _Seen(
-            busy=busy or (not settled and self._just_started()),
+            busy=locked or (not pids_written and self._just_started()),
             marked=moving or self._has("started") or self._has("inactive"),
             failed=self._has("failed"),
             running=running,
             child=child,
         )
+
+    def _processes(self) -> tuple[bool, int | None, bool]:
+        """Whether the service runs, the pid of its own program, and whether OpenRC has written its pid files."""
+        child = read_pid_file(self._path("options") / "child_pid")
+        main = read_pid_file(self._pid_file())
+        stat = read_stat(main) if main else None
+        if stat and stat.name == _SUPERVISOR:
+            child_stat = read_stat(child) if child else None
+            return True, child if child_stat and child_stat.parent == main else None, child is not None
+        # If the service had a supervisor, its pid may now belong to an unrelated process. That must not
+        # count as running, or `rc-service stop` would signal it.
+        running = stat is not None and child is None and self._has("started")
+        return running, main if running else None, main is not None
 
     def _pid_file(self) -> Path:
         try:
@@ -193,15 +193,15 @@ def _steps(verb: str, seen: _Seen) -> list[str]:
     return [] if seen.child else ["stop", "start"]
 
 
-def _exit_of(seen: _Seen) -> str:
+def _exit_of(seen: _Seen) -> str | None:
     """Describe how the service ended. There is no exit status: supervise-daemon reports that only to syslog."""
     if seen.busy or seen.child:
-        return ""
+        return None
     if seen.running:
         return "exited, and supervise-daemon is about to respawn it"
     if seen.failed:
         return "failed to start, or exited so often that supervise-daemon gave up"
-    return "crashed" if seen.marked else ""
+    return "crashed" if seen.marked else None
 
 
 def script_path(tree: Tree, name: str) -> str | None:

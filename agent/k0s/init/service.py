@@ -23,8 +23,8 @@ class ServiceState:
     changing: bool = False
     # The pid of the service's own process, never of its supervisor.
     pid: int | None = None
-    # How the process last exited, such as "exit status 1". Empty if that is not known.
-    exit: str = ""
+    # How the process last exited, such as "exit status 1". None if that is not known.
+    exit: str | None = None
     # The unit was edited after systemd loaded it, so the next start will not match the files on disk.
     needs_reload: bool = False
     # The process failed although nobody asked it to stop, and has not been respawned yet.

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from agent.api.errors import AgentError
 from agent.k0s.init.service import UNKNOWN, Launch, Opaque
-from agent.k0s.init.shellsyntax import Allowance, Command, Expander, commands
+from agent.k0s.init.shellsyntax import Allowance, Expander, ShellCommand, commands
 from agent.k0s.init.tree import Tree
 from agent.runtime.programs import SYSTEM_PATH
 
@@ -33,7 +33,8 @@ _MOST_WRAPPERS = 5
 @dataclass
 class _Block:
     runs: Maybe
-    kind: str = ""
+    # "function" or "subshell". None for any other block.
+    kind: str | None = None
     # In an `if`: whether the conditions of all earlier branches were false, so that a later branch can run.
     open: Maybe = True
 
@@ -80,13 +81,13 @@ class Shell:
 
     def follow(self, text: str, path: str) -> None:
         depth = len(self._blocks)
-        before, function = "\n", ""
+        before, function = "\n", None
         for command in commands(text, path):
             self._admit(command)
             words = list(command.words)
             while words and words[0] in _KEYWORDS:
                 self._keyword(words.pop(0), function)
-                function = ""
+                function = None
             if command.end == "()" and words:
                 function = words[-1]
                 self.functions.add(function)
@@ -115,7 +116,7 @@ class Shell:
         self._admit(first)
         return Expander(dict(self.variables), self._allowance).fields(first.words)
 
-    def _admit(self, command: Command) -> None:
+    def _admit(self, command: ShellCommand) -> None:
         self._allowance.source = command.source
         self._allowance.spend(words=len(command.words))
         if len(self._blocks) > MOST_BLOCKS:
@@ -123,7 +124,7 @@ class Shell:
                 f"{command.source} is nested more than {MOST_BLOCKS} blocks deep", "Simplify it."
             )
 
-    def _keyword(self, word: str, function: str) -> None:
+    def _keyword(self, word: str, function: str | None) -> None:
         block = self._blocks[-1] if self._blocks else _Block(True)
         match word:
             case "{" if function:
@@ -140,7 +141,7 @@ class Shell:
                 del self._blocks[-1:]
                 self._status = None
 
-    def _step(self, command: Command, before: str) -> None:
+    def _step(self, command: ShellCommand, before: str) -> None:
         chained = {"&&": self._status, "||": _not(self._status), "|": False}.get(before, True)
         if command.words[0] in ("for", "case"):
             self._blocks.append(_Block(None))
@@ -152,43 +153,45 @@ class Shell:
             status = self._run(command, certain=runs is True)
             self._status = status if chained else None
 
-    def _run(self, command: Command, *, certain: bool) -> Maybe:
-        expanded = dict(self.variables)
-        expander = Expander(expanded, self._allowance, self._arguments)
-        words = command.words
-        declares = words[0] in ("export", "readonly")
-        own: list[str] = []
-        while words and (found := _ASSIGNMENT.fullmatch(words[0])):
-            name, append, word = found.groups()
-            expanded[name] = (expanded.get(name, "") if append else "") + expander.value(word)
-            # `name=(...)` is a bash array, which is not supported.
-            if command.end == "(":
-                expanded[name] = UNKNOWN
-            own.append(name)
-            words = words[1:]
-        if declares:
-            # Unlike other arguments, an assignment after `export` is not split into words.
-            fields = [
-                each
-                for word in words[1:]
-                for each in ([expander.value(word)] if _ASSIGNMENT.match(word) else expander.fields([word]))
-            ]
-            if any(UNKNOWN in field.partition("=")[0] for field in fields):
-                raise _cannot_follow(command)
-            expanded |= {name: value for name, equals, value in (f.partition("=") for f in fields) if equals}
-            if words[0] == "export":
-                self._exported |= {field.partition("=")[0] for field in fields}
-            self._allowance.spend(words=len(fields))
-        argv = [] if declares else expander.fields(words)
-        self._allowance.spend(words=max(0, len(argv) - len(words)))
+    def _run(self, command: ShellCommand, *, certain: bool) -> Maybe:
+        """Apply a simple command to the variables, and return whether it succeeds.
+
+        `certain` is false if the command may not run at all. Whatever it assigns is then unknown.
+        """
+        variables = dict(self.variables)
+        expander = Expander(variables, self._allowance, self._arguments)
+        assigned = _leading_assignments(command, variables, expander)
+        words, argv = command.words[len(assigned) :], []
+        if command.words[0] in ("export", "readonly"):
+            variables |= self._declare(command, expander)
+        else:
+            argv = expander.fields(words)
+            self._allowance.spend(words=max(0, len(argv) - len(words)))
         if argv[:1] == ["exec"] or self._export_all:
-            self._exported.update(own)
+            self._exported.update(assigned)
         # An assignment in front of a command applies only to that command, except for `exec`, `:` and `.`.
-        passing = own if argv and argv[0] not in ("exec", ":", ".") else []
-        for name, value in expanded.items():
-            if name not in passing and value != self.variables.get(name):
+        temporary = assigned if argv and argv[0] not in ("exec", ":", ".") else []
+        for name, value in variables.items():
+            if name not in temporary and value != self.variables.get(name):
                 self._assign(name, value if certain else UNKNOWN, command.source)
         return self._builtin(argv, command, certain)
+
+    def _declare(self, command: ShellCommand, expander: Expander) -> dict[str, str]:
+        """Follow `export` or `readonly`, and return the values that the command assigns."""
+        verb, *words = command.words
+        # Unlike other arguments, an assignment after `export` is not split into words.
+        fields = [
+            each.partition("=")
+            for word in words
+            for each in ([expander.value(word)] if _ASSIGNMENT.match(word) else expander.fields([word]))
+        ]
+        names = {name for name, _, _ in fields}
+        if any(UNKNOWN in name for name in names):
+            raise _cannot_follow(command)
+        if verb == "export":
+            self._exported |= names
+        self._allowance.spend(words=len(fields))
+        return {name: value for name, equals, value in fields if equals}
 
     def _assign(self, name: str, value: str, source: str) -> None:
         # OpenRC calls functions after it has read the whole script. So once a function may set a variable, a
@@ -201,30 +204,17 @@ class Shell:
     def _in_function(self) -> bool:
         return any(block.kind == "function" for block in self._blocks)
 
-    def _builtin(self, argv: list[str], command: Command, certain: bool) -> Maybe:
+    def _builtin(self, argv: list[str], command: ShellCommand, certain: bool) -> Maybe:
         match argv:
             case ["." | "source", path, *_]:
-                if UNKNOWN in path or not path.startswith("/"):
-                    raise _cannot_follow(command)
-                if certain and not self._tree.is_file(path):
-                    raise AgentError(
-                        f"{command.source} sources {path}, which is missing", "Restore the file."
-                    )
-                self._blocks.append(_Block(certain or None))
-                self.source(path)
-                del self._blocks[-1:]
+                self._include(path, command, certain)
             case [verb, *rest] if verb in _BEYOND_FOLLOWING or (verb == "set" and "--" in rest):
                 if not self._in_function():
                     raise _cannot_follow(command)
-            case ["set", "-o" | "+o" as switch, "allexport"]:
-                self._export_all = switch == "-o"
-            case ["set", switch, *_] if "a" in switch:
-                self._export_all = switch.startswith("-")
+            case ["set", *options]:
+                self._set(options)
             case ["unset" | "read" as verb, *names]:
-                for name in names:
-                    self._assign(name, UNKNOWN, command.source)
-                    if certain and verb == "unset":
-                        self.variables.pop(name, None)
+                self._forget(names, command.source, remove=certain and verb == "unset")
             case ["cd", path]:
                 self.directory = os.path.join(self.directory, path) if certain else UNKNOWN
             case ["exec", _, *_]:
@@ -232,6 +222,29 @@ class Shell:
             case ["[", *test, "]"] | ["test", *test]:
                 return self._test(test)
         return None
+
+    def _include(self, path: str, command: ShellCommand, certain: bool) -> None:
+        if UNKNOWN in path or not path.startswith("/"):
+            raise _cannot_follow(command)
+        if certain and not self._tree.is_file(path):
+            raise AgentError(f"{command.source} sources {path}, which is missing", "Restore the file.")
+        self._blocks.append(_Block(certain or None))
+        self.source(path)
+        del self._blocks[-1:]
+
+    def _set(self, options: list[str]) -> None:
+        """Follow the only option of `set` that affects variables: the one that exports them all."""
+        match options:
+            case ["-o" | "+o" as switch, "allexport"]:
+                self._export_all = switch == "-o"
+            case [switch, *_] if "a" in switch:
+                self._export_all = switch.startswith("-")
+
+    def _forget(self, names: list[str], source: str, remove: bool) -> None:
+        for name in names:
+            self._assign(name, UNKNOWN, source)
+            if remove:
+                self.variables.pop(name, None)
 
     def _test(self, words: list[str]) -> Maybe:
         # POSIX defines `test` for at most four arguments.
@@ -249,7 +262,22 @@ class Shell:
         return None
 
 
-def _cannot_follow(command: Command) -> AgentError:
+def _leading_assignments(command: ShellCommand, variables: dict[str, str], expander: Expander) -> list[str]:
+    """Apply the `name=value` words that begin the command to `variables`, and return their names."""
+    names = []
+    for word in command.words:
+        if not (found := _ASSIGNMENT.fullmatch(word)):
+            break
+        name, append, value = found.groups()
+        variables[name] = (variables.get(name, "") if append else "") + expander.value(value)
+        # `name=(...)` is a bash array, which is not supported.
+        if command.end == "(":
+            variables[name] = UNKNOWN
+        names.append(name)
+    return names
+
+
+def _cannot_follow(command: ShellCommand) -> AgentError:
     return Opaque(
         f"{command.source} does something that cannot be followed without running the script",
         "Use plain assignments, and source files by their full paths.",

@@ -25,7 +25,7 @@ _BREAK = "\ud800"
 _QUOTED = "\ud801"
 
 
-class Command(NamedTuple):
+class ShellCommand(NamedTuple):
     # The words as written, with their quotes but without redirections.
     words: list[str]
     # The operator that ends the command: a newline, ";", "&&", "()" and so on.
@@ -57,7 +57,7 @@ class Allowance:
             )
 
 
-def commands(text: str, path: str) -> Iterator[Command]:
+def commands(text: str, path: str) -> Iterator[ShellCommand]:
     text += "\n\n"
     at, line, counted = 0, 1, 0
     words: list[str] = []
@@ -67,7 +67,7 @@ def commands(text: str, path: str) -> Iterator[Command]:
             line, counted = line + text.count("\n", counted, at), at
         if operator := _OPERATOR.match(text, at):
             at = operator.end()
-            yield Command(words, re.sub(r"[ \t]", "", operator[0]), f"{path}:{line}")
+            yield ShellCommand(words, re.sub(r"[ \t]", "", operator[0]), f"{path}:{line}")
             words = []
             while operator[0] == "\n" and here_documents:
                 last = re.compile(rf"^\t*{re.escape(here_documents.pop(0))}$", re.MULTILINE).search(text, at)
@@ -139,42 +139,52 @@ class Expander:
             if name := _NAME.match(text, end) if text[at:end] == "$" else None:
                 end = name.end()
             part, at = text[at:end], end
-            if len(part) == 1:
-                result += part
-            elif part[0] == "\\":
-                result += "" if part[1] == "\n" else part if quoted and part[1] not in '$`"\\' else part[1]
-            elif part[0] == "'":
-                result += _QUOTED + part[1:-1]
-            elif part[0] == '"':
-                result += _QUOTED + self._expand(part[1:-1], quoted=True, split=split)
-            elif part.startswith(("`", "$(")):
-                result += UNKNOWN
-            else:
-                result += self._parameter(part[2:-1] if part[1] == "{" else part[1:], quoted, split)
+            result += self._expand_part(part, quoted, split)
         return result
 
+    def _expand_part(self, part: str, quoted: bool, split: bool) -> str:
+        """Expand one character, escape, quoted string or substitution."""
+        if len(part) == 1:
+            return part
+        if part == "\\\n":
+            return ""
+        if part[0] == "\\":
+            return part if quoted and part[1] not in '$`"\\' else part[1]
+        if part[0] == "'":
+            return _QUOTED + part[1:-1]
+        if part[0] == '"':
+            return _QUOTED + self._expand(part[1:-1], quoted=True, split=split)
+        if part.startswith(("`", "$(")):
+            return UNKNOWN
+        return self._parameter(part[2:-1] if part[1] == "{" else part[1:], quoted, split)
+
     def _parameter(self, text: str, quoted: bool, split: bool) -> str:
+        """Expand what follows a `$`: a name, or a name with an operator and a word, as in `name:-word`."""
         if not (found := _BRACED.fullmatch(text)):
             return UNKNOWN
         name, colon, operator, word = found.groups()
         value = self._lookup(name)
-        self._allowance.spend(characters=len(value or ""))
-        missing = value is None or (bool(colon) and not value)
-        if operator and value and not value.strip(UNKNOWN):
+        missing = not value if colon else value is None
+        value = value or ""
+        self._allowance.spend(characters=len(value))
+        # The operators test whether the value is empty, and a wholly unknown value may be.
+        if operator and set(value) == {UNKNOWN}:
             return UNKNOWN
-        if operator == "=" and missing:
-            value = self._variables[name] = _unmarked(self._expand(word, quoted=quoted, split=False))
-        elif (operator == "-" and missing) or (operator == "+" and not missing):
-            if split and not quoted:
-                # In `${name:-word}` and `${name:+word}`, unquoted blanks in the word also split fields.
-                parts = re.findall(r"""(?:"[^"]*"|'[^']*'|\$\{[^}]*\}|\\.|\S)+|\s""", word)
-                return "".join(
-                    self._expand(p, quoted=False, split=True) if p.strip() else _BREAK for p in parts
-                )
+        match operator, missing:
+            case "=", True:
+                value = self._variables[name] = _unmarked(self._expand(word, quoted=quoted, split=False))
+            case ("-", True) | ("+", False):
+                return self._alternative(word, quoted, split)
+            case "?", True:
+                return UNKNOWN
+        return re.sub(r"[ \t\n]+", _BREAK, value) if split and not quoted else value
+
+    def _alternative(self, word: str, quoted: bool, split: bool) -> str:
+        """Expand the word of `${name:-word}` or `${name:+word}`, in which unquoted blanks also split fields."""
+        if quoted or not split:
             return self._expand(word, quoted=quoted, split=split)
-        elif operator == "?" and missing:
-            return UNKNOWN
-        return re.sub(r"[ \t\n]+", _BREAK, value or "") if split and not quoted else value or ""
+        parts = re.findall(r"""(?:"[^"]*"|'[^']*'|\$\{[^}]*\}|\\.|\S)+|\s""", word)
+        return "".join(self._expand(p, quoted=False, split=True) if p.strip() else _BREAK for p in parts)
 
     def _lookup(self, name: str) -> str | None:
         if name in ("@", "*"):

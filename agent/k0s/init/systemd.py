@@ -25,7 +25,7 @@ class SystemdService:
     def __init__(self, name: str) -> None:
         self._unit = f"{name}.service"
         # The last exit is remembered here, because systemd forgets it as soon as it respawns the process.
-        self._exit = ""
+        self._exit: str | None = None
 
     def state(self) -> ServiceState:
         shown = self._show()
@@ -69,7 +69,7 @@ class SystemdService:
         # During a respawn delay, `start` would wait out RestartSec, which is two minutes in the units of
         # older k0s releases. `restart` does not wait.
         self._systemctl("restart" if _awaits_respawn(shown) else "start", "--no-block")
-        self._exit = ""
+        self._exit = None
 
     def stop(self) -> None:
         self._systemctl("stop", "--no-block")
@@ -82,11 +82,11 @@ class SystemdService:
         except AgentError:
             return ()
 
-    def _show(self, properties: str = _PROPERTIES, unit: str = "") -> dict[str, str]:
+    def _show(self, properties: str = _PROPERTIES, unit: str | None = None) -> dict[str, str]:
         lines = self._systemctl("show", f"--property={properties}", unit=unit).splitlines()
         return {key: value for key, _, value in (line.partition("=") for line in lines)}
 
-    def _systemctl(self, verb: str, *options: str, unit: str = "") -> str:
+    def _systemctl(self, verb: str, *options: str, unit: str | None = None) -> str:
         unit = unit or self._unit
         finished = run("systemctl", verb, *options, unit, timeout=_TIMEOUT)
         if finished.status:
@@ -117,7 +117,7 @@ def _crashed(shown: dict[str, str]) -> bool:
     return unclean and (_awaits_respawn(shown) or given_up)
 
 
-def _exit_of(shown: dict[str, str]) -> str:
+def _exit_of(shown: dict[str, str]) -> str | None:
     if shown.get("ConditionResult") == "no" and shown.get("ConditionTimestampMonotonic", "0") != "0":
         return "not started, because a condition of the unit is not met"
     status = int(shown.get("ExecMainStatus") or 0)
@@ -127,4 +127,4 @@ def _exit_of(shown: dict[str, str]) -> str:
             return describe_exit(status)
         case "2" | "3":
             return describe_exit(-status)
-    return ""
+    return None

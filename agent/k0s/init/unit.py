@@ -168,22 +168,26 @@ def _environment(tree: Tree, settings: _Settings, specifiers: dict[str, str]) ->
     env = {name: value for name, equals, value in (w.partition("=") for w in words("Environment")) if equals}
     # EnvironmentFile= overrides Environment=, whatever the order of the lines.
     for setting in settings["EnvironmentFile"]:
-        pattern = with_specifiers(setting.value, specifiers).removeprefix("-")
-        if UNKNOWN in pattern:
-            raise _unknown_specifier(setting)
-        # systemd ignores a relative path.
-        if not pattern.startswith("/"):
-            continue
-        files = [file for file in tree.glob(pattern) if tree.is_file(file)]
-        if not files and not setting.value.startswith("-"):
-            raise AgentError(
-                f"{setting.source} needs {pattern}, which is missing, so the service cannot start",
-                "Restore the file, or make it optional with a leading `-`.",
-            )
-        for file in files:
+        for file in _environment_files(tree, setting, specifiers):
             env |= parse_environment_file(tree.read(file))
     unset = words("UnsetEnvironment")
     return {name: value for name, value in env.items() if not {name, f"{name}={value}"} & set(unset)}
+
+
+def _environment_files(tree: Tree, setting: Setting, specifiers: dict[str, str]) -> list[str]:
+    pattern = with_specifiers(setting.value, specifiers).removeprefix("-")
+    if UNKNOWN in pattern:
+        raise _unknown_specifier(setting)
+    # systemd ignores a relative path.
+    if not pattern.startswith("/"):
+        return []
+    files = [file for file in tree.glob(pattern) if tree.is_file(file)]
+    if not files and not setting.value.startswith("-"):
+        raise AgentError(
+            f"{setting.source} needs {pattern}, which is missing, so the service cannot start",
+            "Restore the file, or make it optional with a leading `-`.",
+        )
+    return files
 
 
 def _command(
@@ -209,17 +213,26 @@ def _command(
         # With the "@" prefix, the word after the program is argv[0] and not an argument.
         del words[:1]
     unset = []
+    # The ":" prefix turns the expansion of variables off.
     if ":" not in prefixes:
-        used = (m for word in words for m in re.finditer(r"\$\$|^\$(\w+)$|\$\{(\w+)\}", word))
-        unset = sorted({name for m in used if (name := m[1] or m[2]) and name not in env})
-        # Check the size before expanding, since the expansion itself could exhaust memory.
-        names = (name for word in words for name in variables_in(word))
-        if sum(len(env.get(name, "")) for name in names) > LONGEST_COMMAND:
-            raise too_long(start.source)
-        words = [each for word in words for each in with_variables(word, env, start.source)]
+        unset = _unset_variables(words, env)
+        words = _expanded(words, env, start.source)
     if any(UNKNOWN in word for word in (program, *words)):
         raise _unknown_specifier(start)
     return (program, *words), unset
+
+
+def _unset_variables(words: list[str], env: dict[str, str]) -> list[str]:
+    used = (found for word in words for found in re.finditer(r"\$\$|^\$(\w+)$|\$\{(\w+)\}", word))
+    return sorted({name for found in used if (name := found[1] or found[2]) and name not in env})
+
+
+def _expanded(words: list[str], env: dict[str, str], source: str) -> list[str]:
+    # Check the size before expanding, since the expansion itself could exhaust memory.
+    names = (name for word in words for name in variables_in(word))
+    if sum(len(env.get(name, "")) for name in names) > LONGEST_COMMAND:
+        raise too_long(source)
+    return [each for word in words for each in with_variables(word, env, source)]
 
 
 def _unknown_specifier(setting: Setting) -> AgentError:

@@ -128,7 +128,7 @@ def test_a_healthy_host_passes_and_costly_probes_are_not_repeated(restarted, clo
     assert len(lists) == (3 if role.runs_kubelet else 0)
     assert all("fieldSelector=spec.nodeName%3Dnode-1" in path for path in lists)
     assert (host.socket.asked, host.network_reads) == (["/status"], 2)
-    assert routine_problem(host.install, host.process) == ""
+    assert routine_problem(host.install, host.process) is None
 
 
 def test_after_a_boot_a_ready_from_before_it_does_not_count(restarted, clock):

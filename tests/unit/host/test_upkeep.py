@@ -84,11 +84,11 @@ def test_every_task_that_a_decision_can_ask_for_has_a_result():
 def test_a_signal_file_counts_only_if_it_is_from_this_boot(tmp_path, monkeypatch):
     monkeypatch.setattr(reboots, "_SIGNAL_FILES", ())
     settings = RebootSettings(signal_file=str(file := tmp_path / "reboot"))
-    assert reboots.file_signal(settings) == ""
+    assert reboots.file_signal(settings) is None
     file.touch()
     assert reboots.file_signal(settings) == f"{file} exists"
     os.utime(file, (0, 0))
-    assert reboots.file_signal(settings) == ""
+    assert reboots.file_signal(settings) is None
 
 
 def test_no_signal_is_claimed_until_the_command_has_answered(tmp_path, monkeypatch):

@@ -31,7 +31,7 @@ def test_a_command_that_hangs_is_ended(program):
 
 def test_validate_config_gives_the_binary_s_message(program):
     k0s = program("k0s", "grep -q good || { echo 'Error: unknown field' >&2; exit 1; }")
-    assert (validate_config(k0s, "good"), validate_config(k0s, "bad")) == ("", "unknown field")
+    assert (validate_config(k0s, "good"), validate_config(k0s, "bad")) == (None, "unknown field")
 
 
 def test_sysinfo_lists_only_rejections_for_this_role(program, make_install, tmp_path):

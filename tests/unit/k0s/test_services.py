@@ -78,7 +78,7 @@ def test_the_exit_outlives_a_respawn_but_not_a_start(systemd):
     service = systemd("ActiveState=active ExecMainCode=0")
     assert service.state().exit == "exit status 3"
     service.start()
-    assert service.state().exit == ""
+    assert service.state().exit is None
 
 
 def test_a_failing_systemctl_is_quoted(program):
@@ -148,7 +148,7 @@ def test_between_respawns_it_is_active_with_no_pid_and_a_start_cuts_the_wait(
 @pytest.mark.parametrize(
     ("files", "exit", "verbs"),
     [
-        ({}, "", [START]),
+        ({}, None, [START]),
         (
             {"run/openrc/failed/k0sworker": ""},
             "failed to start, or exited so often that supervise-daemon gave up",

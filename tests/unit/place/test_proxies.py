@@ -76,12 +76,12 @@ def chosen(url, proxy=None):
 def test_no_proxy_means_what_it_does_to_k0s(k0s_env, no_proxy, host, direct):
     k0s_env["no_proxy"] = no_proxy
 
-    assert chosen(f"http://{host}/") == ("" if direct else k0s_env["HTTP_PROXY"])
+    assert chosen(f"http://{host}/") == (None if direct else k0s_env["HTTP_PROXY"])
 
 
 def test_the_agents_own_settings_come_first(k0s_env, monkeypatch):
     monkeypatch.setenv("NO_PROXY", "*")
-    assert chosen(URL) == ""
+    assert chosen(URL) is None
 
     monkeypatch.delenv("NO_PROXY")
     monkeypatch.setenv("HTTP_PROXY", "http://127.0.0.1:1")

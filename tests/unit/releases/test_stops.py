@@ -66,6 +66,6 @@ def test_an_official_route_is_legal_and_the_same_from_each_of_its_stops(minor, d
     way = route(running, target, stops, controller)
 
     for at, (one, other) in enumerate(pairwise([running, *way])):
-        assert refused_move(one, other, controller) == ""
+        assert refused_move(one, other, controller) is None
         assert other.minor.minor - one.minor.minor <= KUBELET_MAY_LAG
         assert route(one, target, stops, controller) == way[at:]

@@ -80,7 +80,7 @@ def test_the_minor_of_any_dotted_version(text, minor):
 )
 def test_which_moves_are_refused(running, target, controller, refusal):
     said = refused_move(release(running), release(target), controller)
-    assert refusal in said and bool(said) == bool(refusal)
+    assert refusal in said if refusal else said is None
 
 
 def test_a_refused_leap_prints_the_path():
