@@ -7,6 +7,11 @@ from tests.samples import MIRROR, OFFICIAL, RELEASES, SHA, VERSION, binary, sour
 
 STOP = "v1.33.4+k0s.0"
 OFFICIAL_STOP = f"{RELEASES}/{STOP}/k0s-{STOP}-amd64"
+# Ways to write 2027-01-10T01:00:00Z.
+ONE_O_CLOCK = (
+    *("2027-01-10 02:00:00+0100", "2027-01-10 02:00:00 +0100", "2027-01-10 02:00:00.000+01:00"),
+    *("2027-01-10T02:00+01", "2027-01-09 21:30-03:30", "2027-01-10 01:00 UTC", "2027-01-10t01:00:00z"),
+)
 PEM = "-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n"
 
 
@@ -52,6 +57,9 @@ GOOD = [
     ("upkeep", upgrade(restart={"certificatesExpireWithin": "2160h"}, reboot={"whenNeeded": True})),
     ("drain-options", versioned(drain=_DRAIN)),
     ("window", window(days=["Sat", "sunday"], timeZone="America/Argentina/Buenos_Aires")),
+    ("range-of-days", window(days=["Mon-Fri", "saturday-sunday"])),
+    ("upkeep-in-days", upgrade(restart={"certificatesExpireWithin": "30d"}, follow={"soak": "7d"})),
+    *((f"after-{time}", upgrade(reboot={"after": time})) for time in ONE_O_CLOCK),
     ("whole-day", window(start="0:00", end="24:00")),
     ("condition", resource(condition="Ready", namespace="a", name="system:b")),
     ("condition-false", resource(condition="Degraded", equals="False", selector={"matchLabels": {"a": "b"}})),
@@ -93,7 +101,10 @@ CAUGHT = [
     ("start-at-24", window(start="24:00"), "a time of day"),
     ("empty-window", window(start="4:00"), "starts when it ends"),
     ("no-days", window(days=[]), "days is empty"),
-    ("range-of-days", window(days=["Mon-Fri"]), "a day, such as Sat"),
+    ("open-range-of-days", window(days=["Mon-"]), "a range, such as Mon-Fri"),
+    ("days-in-one", window(days=["Mon,Fri"]), "a day, such as Sat"),
+    ("hour-24", upgrade(restart={"after": "2027-01-10 24:00Z"}), "a date and time"),
+    ("impossible-offset", upgrade(restart={"after": "2027-01-10 02:00+2500"}), "a date and time"),
     ("local-time", window(timeZone="localtime"), "an IANA time zone"),
     ("zone-as-path", window(timeZone="Europe/../UTC"), "an IANA time zone"),
     ("empty-gate", versioned(gates=[{"name": "a"}]), "either resource or prometheus"),

@@ -29,6 +29,10 @@ _ACCOUNT = "[A-Za-z0-9_][-A-Za-z0-9_.]*[$]?"
 _BLANK = r"\x00-\x20\x7f"
 # The rest of a path, with at least one character that is neither a slash nor a dot.
 _PATH = r"[/.]*[^/.\x00-\x1f][^\x00-\x1f]*"
+_HOUR = "([01][0-9]|2[0-3])"
+_MINUTE = "[0-5][0-9]"
+_OFFSET = f"([Zz]|UTC|[-+]{_HOUR}(:?{_MINUTE})?)"
+_DAY = f"({'|'.join(f'{day[:3]}({day[3:]})?' for day in DAYS)})"
 _HOST = rf"([^{_BLANK}/?#@]*@)?([a-z0-9_][-a-z0-9_.]*|\[[0-9a-f:.]+\])(:[0-9]{{1,5}})?"
 
 
@@ -78,6 +82,26 @@ def _impossible_date(text: str, path: str) -> Iterator[str]:
         moment(text)
     except ValueError as error:
         yield f"{path} is not a real date and time: {error}"
+
+
+def cel_timestamp(field: str) -> str:
+    """Return CEL for the time in a field that fits TIMESTAMP. CEL's own `timestamp` takes only RFC 3339."""
+    time = f"{field}.substring(11).find('^[0-9:.]+')"
+    # This is empty for Z and UTC, and otherwise reads like +01 or +0100.
+    offset = f"{field}.substring(16).find('[-+].*').replace(':', '')"
+    zone = f"{offset} == '' ? 'Z' : {offset}.substring(0, 3) + ':' + ({offset} + '00').substring(3, 5)"
+    return f"timestamp({field}.substring(0, 10) + 'T' + {time} + (size({time}) == 5 ? ':00' : '') + ({zone}))"
+
+
+def _single_days(entries: tuple[str, ...]) -> tuple[str, ...]:
+    """Return the short name of each day that the entries cover. A range may span the weekend, as Fri-Mon does."""
+    week = [day[:3] for day in DAYS]
+    days: list[str] = []
+    for entry in filter(DAY_OR_RANGE.fits, entries):
+        ends = [week.index(name[:3].title()) for name in entry.split("-")]
+        length = (ends[-1] - ends[0]) % len(week) + 1
+        days += (week + week)[ends[0] : ends[0] + length]
+    return tuple(dict.fromkeys(days))
 
 
 def duration(most_hours: int, *, may_be_zero: bool = False) -> Rule:
@@ -144,15 +168,14 @@ PERIOD = duration(LONGEST_HOURS, may_be_zero=True)
 TIMEOUT = duration(LONGEST_HOURS)
 LIFETIME = duration(LONGEST_LIFE_HOURS)
 TIMESTAMP = Text(
-    r"^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-9]{1,9})?(Z|[-+][0-9]{2}:[0-9]{2})$",
-    35,
+    rf"^2[0-9]{{3}}-[0-9]{{2}}-[0-9]{{2}}[Tt ]{_HOUR}:{_MINUTE}(:{_MINUTE}(\.[0-9]{{1,9}})?)? ?{_OFFSET}$",
+    36,
     "a date and time with its zone, such as 2027-01-10T00:00:00Z",
 )
+_REAL_DATE = "timestamp(self.substring(0, 10) + 'T00:00:00Z') > timestamp('1999-01-01T00:00:00Z')"
 MOMENT = AllOf(
     TIMESTAMP,
-    Custom(
-        _impossible_date, cel("timestamp(self) > timestamp('1999-01-01T00:00:00Z')", "must be a real date")
-    ),
+    Custom(_impossible_date, cel(_REAL_DATE, "must be a real date")),
     Respell(lambda text: moment(text).astimezone(UTC).isoformat().replace("+00:00", "Z")),
 )
 _NO_PARENT = Require(
@@ -174,12 +197,8 @@ MODE = Text(
     "^(0o?)?[0-7]{3,4}$", 6, 'an octal mode, such as "0750"', canonical=lambda text: f"{int(text, 8):04o}"
 )
 OWNER = Text(f"^{_ACCOUNT}(:{_ACCOUNT})?$", 128, "`user` or `user:group`, as names or numbers")
-DAY = Text(
-    f"(?i)^({'|'.join(f'{day[:3]}({day[3:]})?' for day in DAYS)})$",
-    9,
-    "a day, such as Sat",
-    canonical=lambda text: text[:3].title(),
-)
+DAY_OR_RANGE = Text(f"(?i)^{_DAY}(-{_DAY})?$", 19, "a day, such as Sat, or a range, such as Mon-Fri")
+SINGLE_DAYS = Respell(_single_days)
 START = Text(
     "^([01]?[0-9]|2[0-3]):[0-5][0-9]$",
     5,

@@ -10,14 +10,21 @@ from agent.api import formats
 from agent.api.core import ManagedMetadata
 from agent.api.meta import GROUP, Data, Object
 from agent.api.requests import REQUESTER_ANNOTATION
-from agent.api.rules import Require, about, max_entries, max_length, not_empty, obeys
+from agent.api.rules import Custom, Require, about, max_entries, max_length, not_empty, obeys
 
 # Set to "true" on a Freeze that `agentctl pause` created. `agentctl resume` deletes only Freezes with this label.
 PAUSE_LABEL = f"{GROUP}/pause"
 REASON = max_length(500)
 _LONGEST_AUTHOR = 200
-# The API server refuses a date-time with no zone by itself.
-_HAS_ZONE = Require(lambda time: time.tzinfo, f"must be {formats.TIMESTAMP.wanted}")
+
+
+def _time_faults(time: datetime, path: str) -> list[str]:
+    faults: list[str] = []
+    formats.MOMENT.check(time.isoformat(), path, faults)
+    return faults
+
+
+_TIME = Custom(_time_faults, formats.MOMENT.schema())
 
 
 def _ends_after_start(spec: "FreezeSpec") -> bool:
@@ -25,10 +32,10 @@ def _ends_after_start(spec: "FreezeSpec") -> bool:
 
 
 class FreezeSpec(Data):
-    start: Annotated[datetime | None, about("When the freeze begins. If absent, at once.", _HAS_ZONE)] = (
-        field(default=None, name="from")
+    start: Annotated[datetime | None, about("When the freeze begins. If absent, at once.", _TIME)] = field(
+        default=None, name="from"
     )
-    until: Annotated[datetime | None, about("When it ends. If absent, when it is deleted.", _HAS_ZONE)] = None
+    until: Annotated[datetime | None, about("When it ends. If absent, when it is deleted.", _TIME)] = None
     reason: Annotated[str, about("Shown wherever a run is held.", REASON)] = ""
     upgrades: Annotated[
         tuple[Annotated[str, obeys(formats.NAME)], ...] | None,
@@ -43,7 +50,8 @@ class FreezeSpec(Data):
         Require(
             _ends_after_start,
             "ends before it begins: spec.until must be later than spec.from",
-            "!has(self.from) || !has(self.until) || self.from < self.until",
+            "!has(self.from) || !has(self.until) || "
+            f"{formats.cel_timestamp('self.from')} < {formats.cel_timestamp('self.until')}",
         ),
     )
 

@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Generic, TypeVar, cast
@@ -15,10 +16,11 @@ from msgspec.structs import replace
 from agent.api import core
 from agent.api.core import Container, Pod, PodSpec, PodStatus
 from agent.api.errors import BadInput
+from agent.api.formats import TIMESTAMP
 from agent.api.freeze import Freeze
 from agent.api.host import Host, HostSpec, HostStatus
 from agent.api.meta import API_VERSION, Json, Object
-from agent.api.units import some
+from agent.api.units import moment, some
 from agent.api.upgrade import Upgrade
 
 T = TypeVar("T")
@@ -178,6 +180,17 @@ def enum_values(info: inspect.Type) -> list[str]:
     return sorted(map(str, info.values)) if isinstance(info, inspect.LiteralType) else []
 
 
+def _salvage_freeze(body: bytes | msgspec.Raw) -> Freeze:
+    """Decode a Freeze whose times are in a spelling that the CRD allows and msgspec does not read."""
+    stored = msgspec.json.decode(body, type=Json)
+    spec = stored.get("spec", {})
+    for key in ("from", "until"):
+        if TIMESTAMP.fits(str(spec.get(key))):
+            with suppress(ValueError):
+                spec[key] = moment(spec[key])
+    return msgspec.convert(stored, Freeze)
+
+
 class _HostWithoutStatus(Object):
     spec: HostSpec = HostSpec()
 
@@ -241,7 +254,7 @@ _RBAC = "rbac.authorization.k8s.io/v1"
 UPGRADE = Kind(
     API_VERSION, "Upgrade", "upgrades", Upgrade, _salvage_upgrade, mark=_mark_unknown_fields, free_form=True
 )
-FREEZE = Kind(API_VERSION, "Freeze", "freezes", Freeze)
+FREEZE = Kind(API_VERSION, "Freeze", "freezes", Freeze, _salvage_freeze)
 HOST = Kind(API_VERSION, "Host", "hosts", Host, _salvage_worker)
 NODE = Kind("v1", "Node", "nodes", core.Node)
 POD = Kind("v1", "Pod", "pods", core.Pod, slim=_slim_pod)

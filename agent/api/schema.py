@@ -172,6 +172,9 @@ def _object(info: inspect.StructType, constrained: bool) -> Json:
 
 def _field(field: inspect.Field, constrained: bool) -> Json:
     schema = _schema(field.type, constrained)
+    # A pattern for a time allows more spellings than the format date-time would.
+    if "pattern" in schema:
+        schema.pop("format", None)
     # A default is only mentioned in the description. If the API server wrote it into a list entry, GitOps
     # tools would report drift.
     if "description" in schema and isinstance(field.default, str | int) and field.default != "":

@@ -29,8 +29,9 @@ def seconds(duration: str) -> float:
 
 
 def moment(text: str) -> datetime:
-    """Parse a timestamp that has already passed validation."""
-    return datetime.fromisoformat(text)
+    """Parse a timestamp in any spelling that `formats.TIMESTAMP` allows. Raise ValueError for an impossible date."""
+    time_and_zone = text[11:].replace(" ", "").upper().replace("UTC", "Z")
+    return datetime.fromisoformat(f"{text[:10]}T{time_and_zone}")
 
 
 def spoken(length: float) -> str:

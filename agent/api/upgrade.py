@@ -33,7 +33,7 @@ _SHORT_LIST = max_entries(formats.MOST_ITEMS)
 _LONG_LIST = max_entries(formats.MOST_NAMES)
 
 _HostName = Annotated[str, obeys(formats.HOST_NAME)]
-_Day = Annotated[str, obeys(formats.DAY)]
+_Day = Annotated[str, obeys(formats.DAY_OR_RANGE)]
 _Value = Annotated[str, obeys(formats.VALUE)]
 _RelativePath = Annotated[str, obeys(formats.RELATIVE_PATH)]
 _RemovablePath = Annotated[str, obeys(configrules.REMOVABLE_PATH)]
@@ -143,9 +143,10 @@ class Window(Data):
     days: Annotated[
         tuple[_Day, ...] | None,
         about(
-            "The days on which it opens. If absent, all.",
+            "The days on which it opens, such as Sat or Mon-Fri. If absent, all.",
             not_empty("name a day, or leave the list out for every day"),
             max_entries(len(formats.DAYS)),
+            formats.SINGLE_DAYS,
         ),
     ] = None
     time_zone: Annotated[str, about("An IANA name, such as Europe/Berlin.", formats.TIME_ZONE)] = "UTC"

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import inspect
 
 from agent.api.errors import MOST_FAULTS, BadInput, nearest, refusal
+from agent.api.formats import MOMENT, TIMESTAMP
 from agent.runtime.files import as_text, open_regular
 from agent.runtime.yamltree import MappingWithLines, UnquotedScalar, dump, parse, plain
 
@@ -116,6 +117,8 @@ class _Fitter:
                 ]
             case inspect.StrType() if isinstance(data, UnquotedScalar):
                 return data.text
+            case inspect.DateTimeType() if isinstance(data, str) and TIMESTAMP.fits(data):
+                return MOMENT.check(data, path, self.faults)
         value = plain(data)
         if fault := _mismatch(value, wanted):
             self._fault(path, line, fault)

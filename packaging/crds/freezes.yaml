@@ -52,12 +52,20 @@ spec:
               properties:
                 from:
                   type: string
-                  format: date-time
                   description: When the freeze begins. If absent, at once.
+                  pattern: ^2[0-9]{3}-[0-9]{2}-[0-9]{2}[Tt ]([01][0-9]|2[0-3]):[0-5][0-9](:[0-5][0-9](\.[0-9]{1,9})?)? ?([Zz]|UTC|[-+]([01][0-9]|2[0-3])(:?[0-5][0-9])?)$
+                  maxLength: 36
+                  x-kubernetes-validations:
+                    - rule: timestamp(self.substring(0, 10) + 'T00:00:00Z') > timestamp('1999-01-01T00:00:00Z')
+                      message: must be a real date
                 until:
                   type: string
-                  format: date-time
                   description: When it ends. If absent, when it is deleted.
+                  pattern: ^2[0-9]{3}-[0-9]{2}-[0-9]{2}[Tt ]([01][0-9]|2[0-3]):[0-5][0-9](:[0-5][0-9](\.[0-9]{1,9})?)? ?([Zz]|UTC|[-+]([01][0-9]|2[0-3])(:?[0-5][0-9])?)$
+                  maxLength: 36
+                  x-kubernetes-validations:
+                    - rule: timestamp(self.substring(0, 10) + 'T00:00:00Z') > timestamp('1999-01-01T00:00:00Z')
+                      message: must be a real date
                 reason:
                   type: string
                   description: Shown wherever a run is held.
@@ -72,7 +80,7 @@ spec:
                   minItems: 1
                   maxItems: 64
               x-kubernetes-validations:
-                - rule: '!has(self.from) || !has(self.until) || self.from < self.until'
+                - rule: "!has(self.from) || !has(self.until) || timestamp(self.from.substring(0, 10) + 'T' + self.from.substring(11).find('^[0-9:.]+') + (size(self.from.substring(11).find('^[0-9:.]+')) == 5 ? ':00' : '') + (self.from.substring(16).find('[-+].*').replace(':', '') == '' ? 'Z' : self.from.substring(16).find('[-+].*').replace(':', '').substring(0, 3) + ':' + (self.from.substring(16).find('[-+].*').replace(':', '') + '00').substring(3, 5))) < timestamp(self.until.substring(0, 10) + 'T' + self.until.substring(11).find('^[0-9:.]+') + (size(self.until.substring(11).find('^[0-9:.]+')) == 5 ? ':00' : '') + (self.until.substring(16).find('[-+].*').replace(':', '') == '' ? 'Z' : self.until.substring(16).find('[-+].*').replace(':', '').substring(0, 3) + ':' + (self.until.substring(16).find('[-+].*').replace(':', '') + '00').substring(3, 5)))"
                   message: 'ends before it begins: spec.until must be later than spec.from'
               description: When it holds, and which Upgrades.
             status:

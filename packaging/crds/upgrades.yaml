@@ -438,9 +438,9 @@ spec:
                         type: array
                         items:
                           type: string
-                          pattern: (?i)^(Mon(day)?|Tue(sday)?|Wed(nesday)?|Thu(rsday)?|Fri(day)?|Sat(urday)?|Sun(day)?)$
-                          maxLength: 9
-                        description: The days on which it opens. If absent, all.
+                          pattern: (?i)^(Mon(day)?|Tue(sday)?|Wed(nesday)?|Thu(rsday)?|Fri(day)?|Sat(urday)?|Sun(day)?)(-(Mon(day)?|Tue(sday)?|Wed(nesday)?|Thu(rsday)?|Fri(day)?|Sat(urday)?|Sun(day)?))?$
+                          maxLength: 19
+                        description: The days on which it opens, such as Sat or Mon-Fri. If absent, all.
                         minItems: 1
                         maxItems: 7
                       timeZone:
@@ -778,10 +778,10 @@ spec:
                     after:
                       type: string
                       description: At this time, restart every k0s that started before it.
-                      pattern: ^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-9]{1,9})?(Z|[-+][0-9]{2}:[0-9]{2})$
-                      maxLength: 35
+                      pattern: ^2[0-9]{3}-[0-9]{2}-[0-9]{2}[Tt ]([01][0-9]|2[0-3]):[0-5][0-9](:[0-5][0-9](\.[0-9]{1,9})?)? ?([Zz]|UTC|[-+]([01][0-9]|2[0-3])(:?[0-5][0-9])?)$
+                      maxLength: 36
                       x-kubernetes-validations:
-                        - rule: timestamp(self) > timestamp('1999-01-01T00:00:00Z')
+                        - rule: timestamp(self.substring(0, 10) + 'T00:00:00Z') > timestamp('1999-01-01T00:00:00Z')
                           message: must be a real date
                     certificatesExpireWithin:
                       type: string
@@ -803,10 +803,10 @@ spec:
                     after:
                       type: string
                       description: At this time, reboot every host that booted before it.
-                      pattern: ^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-9]{1,9})?(Z|[-+][0-9]{2}:[0-9]{2})$
-                      maxLength: 35
+                      pattern: ^2[0-9]{3}-[0-9]{2}-[0-9]{2}[Tt ]([01][0-9]|2[0-3]):[0-5][0-9](:[0-5][0-9](\.[0-9]{1,9})?)? ?([Zz]|UTC|[-+]([01][0-9]|2[0-3])(:?[0-5][0-9])?)$
+                      maxLength: 36
                       x-kubernetes-validations:
-                        - rule: timestamp(self) > timestamp('1999-01-01T00:00:00Z')
+                        - rule: timestamp(self.substring(0, 10) + 'T00:00:00Z') > timestamp('1999-01-01T00:00:00Z')
                           message: must be a real date
                     whenNeeded:
                       type: boolean

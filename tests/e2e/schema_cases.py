@@ -6,8 +6,21 @@ from tests import pacing_samples, samples
 
 # A lost connection fails too, and must not pass for a refusal.
 REFUSALS = ("is invalid", "unknown field")
+
+
+def _freeze(start, until):
+    return samples.upgrade(**{"from": start, "until": until}) | {"kind": "Freeze"}
+
+
+_TIMES = pacing_samples.ONE_O_CLOCK
 GOOD = samples.GOOD + pacing_samples.GOOD
 BAD = samples.BAD + [(name, manifest) for name, manifest, _ in pacing_samples.CAUGHT]
+GOOD += [(f"freeze-from-{time}", _freeze(time, "2027-01-10T01:00:01Z")) for time in _TIMES]
+GOOD += [(f"freeze-until-{time}", _freeze("2027-01-10T00:59:59Z", time)) for time in _TIMES]
+BAD += [(f"empty-freeze-{time}", _freeze(time, "2027-01-10T01:00:00Z")) for time in _TIMES]
+BAD += [
+    (f"freeze-until-{time}", _freeze(_TIMES[0], time)) for time in ("2027-02-30 00:00Z", "2027-02-01 00:00")
+]
 
 
 def check_schema(kubectl):

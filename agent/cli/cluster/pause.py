@@ -13,7 +13,7 @@ from agent.api.kinds import FREEZE
 from agent.api.meta import to_json
 from agent.api.requests import REQUESTER_ANNOTATION
 from agent.api.rules import enforce
-from agent.api.units import seconds, some
+from agent.api.units import moment, seconds, some
 from agent.api.upgrade import Phase, Upgrade
 from agent.cli.cluster import freezes
 from agent.cli.cluster.access import Connection, connect, message_of, phase_of, warn_if_no_coordinator
@@ -48,12 +48,7 @@ def pause(args: argparse.Namespace) -> int:
 def _until(text: str | None) -> datetime | None:
     if text is None:
         return None
-    try:
-        until = datetime.fromisoformat(text)
-    except ValueError:
-        until = None
-    if until is None or until.tzinfo is None:
-        raise BadInput(f"--until must be {formats.TIMESTAMP.wanted}, not {text!r}")
+    until = moment(enforce(formats.MOMENT, text, "--until"))
     if until <= now():
         raise BadInput(f"--until {text} has passed already")
     return until

@@ -1,16 +1,18 @@
 import json
+from datetime import UTC, datetime
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent.api.errors import BadInput
-from agent.api.upgrade import Binary, Bundle, UpgradeSpec, Window
+from agent.api.kinds import FREEZE
+from agent.api.upgrade import Binary, Bundle, RestartSpec, UpgradeSpec, Window
 from agent.api.validation import checked
 from agent.cli.manifests import load_manifests, manifest
 from agent.k0s.version import Version
 from agent.runtime.documents import dump_yaml
-from tests.pacing_samples import CAUGHT, GOOD, NOT_CAUGHT, STOP, prometheus
+from tests.pacing_samples import CAUGHT, GOOD, NOT_CAUGHT, ONE_O_CLOCK, STOP, prometheus
 from tests.samples import MIRROR, SHA, VERSION
 
 BAD = CAUGHT + NOT_CAUGHT
@@ -73,3 +75,29 @@ def test_a_refusal_quotes_no_secret(load, field):
         load(json.dumps(prometheus(**field)))
 
     assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("written", "days"),
+    [
+        ("Mon-Fri", "Mon Tue Wed Thu Fri"),
+        ("friday-MONDAY", "Fri Sat Sun Mon"),
+        ("Tue-Tue", "Tue"),
+        ("Sun Mon-Tue Tue-Wed", "Sun Mon Tue Wed"),
+    ],
+)
+def test_a_range_of_days_covers_both_of_its_ends(written, days):
+    spec = checked(UpgradeSpec(VERSION, windows=(Window("2:00", "4:30", tuple(written.split())),)))
+
+    assert spec.windows[0].days == tuple(days.split())
+
+
+@pytest.mark.parametrize("time", ONE_O_CLOCK)
+def test_each_spelling_of_a_time_means_the_same_in_an_upgrade_and_in_a_freeze(tmp_path, time):
+    freeze = {"apiVersion": FREEZE.api_version, "kind": "Freeze", "metadata": {"name": "a"}}
+    (file := tmp_path / "freeze.yaml").write_text(json.dumps(freeze | {"spec": {"until": time}}))
+
+    (validated,), stored = load_manifests(str(file))[1], FREEZE.decode(file.read_bytes())
+
+    assert validated.spec.until == stored.spec.until == datetime(2027, 1, 10, 1, tzinfo=UTC)
+    assert checked(UpgradeSpec(restart=RestartSpec(time))).restart.after == "2027-01-10T01:00:00Z"
