@@ -108,10 +108,10 @@ class Proxy(Server):
         self.logins.append(request.headers["Authorization"])
         if self.login not in (None, request.headers["Proxy-Authorization"]):
             return Reply(407)
-        return Reply(200, _tunnel(request.connection, self.connect()))
+        return Reply(200, tunnel(request.connection, self.connect()))
 
 
-def _tunnel(near, far):
+def tunnel(near, far):
     with far, contextlib.suppress(OSError):
         while data := (ready := select.select([far, near], [], [])[0][0]).recv(1 << 16):
             if ready is far:

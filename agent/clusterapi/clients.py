@@ -34,7 +34,7 @@ _OWNERS = {kind.name: kind for kind in (objects.DEPLOYMENT, objects.CONTROL_PLAN
 _MANAGER = f"{MANAGER}-cluster-api"
 # These kubeconfig keys name a program or a local file, and are refused. Otherwise whoever can write the
 # Secret could make the extension run a program, or send the extension's own token to another server.
-_LOCAL = {"exec", "tokenFile", "client-certificate", "client-key", "certificate-authority"}
+_LOCAL = {"exec", "tokenFile", "client-certificate", "client-key", "certificate-authority", "proxy-url"}
 
 
 class Management:
@@ -164,7 +164,8 @@ def connect_to_workload(secret: Texts) -> Client:
         raise BadInput(f"{source} has no kubeconfig under the key `value`") from None
     if local := sorted(_LOCAL.intersection(_keys(load_documents(text, source)))):
         raise BadInput(
-            f"{source} uses {local[0]}", "It may name no file and no program: embed the credentials."
+            f"{source} uses {local[0]}",
+            "It may name no file, no program and no proxy: embed the credentials.",
         )
     return Client(parse_kubeconfig(text, source, Path("/")), manager=_MANAGER)
 

@@ -11,6 +11,7 @@ from typing import Generic, NamedTuple, Self, TypeVar
 
 import httpx
 import msgspec
+from socksio import SOCKSError
 
 from agent import __version__
 from agent.api import kinds
@@ -98,7 +99,6 @@ class _ServerConnection(NamedTuple):
     ) -> _Answer:
         content = None if body is None else msgspec.json.encode(body)
         media = "application/merge-patch+json" if method == "PATCH" else "application/json"
-        named = self.config.server_name if self.server == self.config.server.rstrip("/") else None
         request = self.session.build_request(
             method,
             self.server + path,
@@ -106,10 +106,13 @@ class _ServerConnection(NamedTuple):
             params={key: value for key, value in params.items() if value},
             headers={"Content-Type": media} if content else None,
             timeout=httpx.Timeout(timeout, connect=min(timeout, CONNECT_TIMEOUT)),
-            extensions={"sni_hostname": named} if named else None,
         )
         _forget_tls_errors(self.config.tls)
-        response = self.session.send(request, stream=True)
+        try:
+            response = self.session.send(request, stream=True)
+        except SOCKSError as error:
+            # httpx lets this error through.
+            raise httpx.ProxyError("the proxy does not answer as a SOCKS5 proxy does") from error
         check_content_encoding(response)
         return response, b"" if stream and response.is_success else _body(response)
 
@@ -320,7 +323,8 @@ class Client:
             with contextlib.closing(response):
                 yield response, answer
             return
-        raise refusal or Unreachable(f"no API server answers ({'; '.join(sorted(failures))})")
+        way = f" through the proxy {config.proxy.url}" if config.proxy else ""
+        raise refusal or Unreachable(f"no API server answers{way} ({'; '.join(sorted(failures))})")
 
     def _give_up_on(self, connection: _ServerConnection, error: Exception) -> None:
         """End the watches on a server that has not answered, unless it was only slow and is still ready."""
@@ -402,8 +406,11 @@ def _forget_tls_errors(tls: ssl.SSLContext) -> None:
 
 
 def _new_session(config: Kubeconfig) -> httpx.Client:
-    transport = httpx.HTTPTransport(verify=config.tls, socket_options=_KEEPALIVE, limits=_LIMITS)
-    headers = {"User-Agent": f"k0s-agent/{__version__}", "Accept": "application/json, */*", **config.headers}
+    transport = httpx.HTTPTransport(
+        verify=config.tls, proxy=config.proxy, socket_options=_KEEPALIVE, limits=_LIMITS
+    )
+    headers = httpx.Headers(config.headers, encoding="utf-8")
+    headers.update({"User-Agent": f"k0s-agent/{__version__}", "Accept": "application/json, */*"})
     return httpx.Client(transport=transport, headers=headers, trust_env=False)
 
 

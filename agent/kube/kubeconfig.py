@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
+import httpx
 import msgspec
 from msgspec.structs import replace
 
@@ -31,15 +32,32 @@ _PLUGIN_TIMEOUT = 120
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
 # These keys are refused. Ignoring one would make the agent connect in another way than kubectl, or as another
 # user.
-_UNSUPPORTED = ("proxy-url", "auth-provider", "username", "as", "as-groups")
+_UNSUPPORTED = ("auth-provider", "username", "as-user-extra")
+
+
+class _TlsContext(ssl.SSLContext):
+    """A TLS context that applies tls-server-name. httpx's own option for that has no effect through a proxy."""
+
+    # By a server's host, the name that its certificate must have instead.
+    server_names: dict[str | None, str] = {}
+
+    def wrap_socket(self, *args: Any, **options: Any) -> ssl.SSLSocket:
+        return super().wrap_socket(*args, **self._renamed(options))
+
+    def wrap_bio(self, *args: Any, **options: Any) -> ssl.SSLObject:
+        return super().wrap_bio(*args, **self._renamed(options))
+
+    def _renamed(self, options: dict[str, Any]) -> dict[str, Any]:
+        host = options.get("server_hostname")
+        return options | {"server_hostname": self.server_names.get(host, host)}
 
 
 @dataclass(frozen=True)
 class Kubeconfig:
     server: str
     tls: ssl.SSLContext
-    server_name: str | None = None
-    headers: dict[str, str] = field(default_factory=dict, repr=False)
+    proxy: httpx.Proxy | None = None
+    headers: httpx.Headers = field(default_factory=httpx.Headers, repr=False)
     # Every file that was read. When one of them changes, the kubeconfig must be loaded again.
     files: tuple[Path, ...] = ()
     # The client certificate as PEM, without its key. It is empty if there is none.
@@ -73,6 +91,7 @@ class _Cluster(_Section):
     certificate_authority: str = ""
     certificate_authority_data: str = ""
     tls_server_name: str = ""
+    proxy_url: str = ""
     insecure_skip_tls_verify: bool = False
 
 
@@ -98,6 +117,9 @@ class _User(_Section):
     token: str = ""
     token_file: str = msgspec.field(default="", name="tokenFile")
     exec: _Plugin | None = None
+    as_user: str = msgspec.field(default="", name="as")
+    as_uid: str = ""
+    as_groups: tuple[str, ...] = ()
 
 
 class _Credentials(Data):
@@ -132,6 +154,19 @@ def context_names(*files: Path) -> list[str]:
 def parse_kubeconfig(text: str, source: str, base: Path) -> Kubeconfig:
     """Parse a kubeconfig from text, and resolve its relative paths against `base`."""
     return _Reader(source, []).read([_Source(source, base, text)])
+
+
+def parse_proxy(url: str, setting: str) -> httpx.Proxy:
+    """Parse a proxy's URL. The error names the `setting` and not the URL, which may hold a password."""
+    with suppress(ValueError, httpx.InvalidURL):
+        proxy = httpx.Proxy(url)
+        # With an unescaped `/` in its password, the start of a login would be taken for the host and the port.
+        if proxy.url.host and "@" not in str(proxy.url):
+            return proxy
+    raise BadInput(
+        f"{setting} is not a URL that starts with http://, https:// or socks5://",
+        "Percent-encode any special character of its password.",
+    )
 
 
 class _Source(NamedTuple):
@@ -171,24 +206,46 @@ class _Reader:
         )
         credentials = self._credentials(user, cluster, authority)
         tls = self._trust(cluster, authority)
+        if cluster.tls_server_name:
+            tls.server_names = {urlsplit(server).hostname: cluster.tls_server_name}
         # Take only the certificates: kubelet-client-current.pem also holds the private key, which must not be
         # passed on.
         chain = "".join(f"{each}\n" for each in _CERTIFICATE.findall(credentials.client_certificate_data))
         if credentials.client_certificate_data or credentials.client_key_data:
             self._present(tls, chain, credentials.client_key_data or credentials.client_certificate_data)
-        token = credentials.token.strip()
-        # httpx would refuse such a token too, but would quote it in its error.
-        if not re.fullmatch(r"[ -~]*", token):
-            raise self._fault("the token has a line break or another character that no token has")
         return Kubeconfig(
             server=server,
             tls=tls,
-            server_name=cluster.tls_server_name or None,
-            headers={"Authorization": f"Bearer {token}"} if token else {},
+            proxy=self._proxy(cluster, authority),
+            headers=self._headers(credentials.token.strip(), user),
             files=tuple(dict.fromkeys(self.files)),
             client_certificate=chain.encode(),
             context=context,
         )
+
+    def _headers(self, token: str, user: _User) -> httpx.Headers:
+        # httpx would refuse such a token too, but would quote it in its error.
+        if not re.fullmatch(r"[ -~]*", token):
+            raise self._fault("the token has a line break or another character that no token has")
+        if (user.as_uid or user.as_groups) and not user.as_user:
+            raise self._fault("as-uid and as-groups need a user's name in `as`")
+        headers = [
+            ("Authorization", token and f"Bearer {token}"),
+            ("Impersonate-User", user.as_user),
+            ("Impersonate-Uid", user.as_uid),
+            *(("Impersonate-Group", group) for group in user.as_groups),
+        ]
+        return httpx.Headers([(name, value) for name, value in headers if value], encoding="utf-8")
+
+    def _proxy(self, cluster: _Cluster, authority: str) -> httpx.Proxy | None:
+        if not cluster.proxy_url:
+            return None
+        proxy = parse_proxy(cluster.proxy_url, f"{self.source}: proxy-url")
+        if proxy.url.scheme == "https":
+            # kubectl checks the proxy's certificate against the cluster's CA. A public CA is accepted here too.
+            proxy.ssl_context = self._trust(cluster, authority)
+            proxy.ssl_context.load_default_certs()
+        return proxy
 
     def _current(self, sources: list[_Source]) -> tuple[str, _Cluster, _User]:
         """The name of the context to use, with its cluster and its user."""
@@ -239,7 +296,7 @@ class _Reader:
         if unsupported := [key for key in _UNSUPPORTED if body.get(key)]:
             raise self._fault(
                 f"the {kind} {name!r} uses {unsupported[0]}, which k0s-agent does not support",
-                "Connect directly, with a client certificate, a token or an exec plugin.",
+                "Use a client certificate, a token or an exec plugin.",
             )
         return converted, base
 
@@ -305,6 +362,7 @@ class _Reader:
             spec["cluster"] = {
                 "server": cluster.server,
                 "tls-server-name": cluster.tls_server_name,
+                "proxy-url": cluster.proxy_url,
                 "insecure-skip-tls-verify": cluster.insecure_skip_tls_verify,
                 "certificate-authority-data": authority.encode(),
             }
@@ -328,10 +386,10 @@ class _Reader:
                 return credentials
         raise AgentError(f"{name} did not print an ExecCredential with a token or a certificate")
 
-    def _trust(self, cluster: _Cluster, authority: str) -> ssl.SSLContext:
+    def _trust(self, cluster: _Cluster, authority: str) -> _TlsContext:
         # Avoid ssl.create_default_context. Since Python 3.13 it requires certificate extensions that Go does
         # not require, and that the certificates of a k0s cluster may lack.
-        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        tls = _TlsContext(ssl.PROTOCOL_TLS_CLIENT)
         # Like Go, trust the given CA even if it is not a root.
         tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
         if cluster.insecure_skip_tls_verify:

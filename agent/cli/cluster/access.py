@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 from urllib.parse import urlsplit
 
+import httpx
 import msgspec
 
 from agent.api import kinds
@@ -27,9 +28,10 @@ from agent.cli.host.saved import saved_endpoints
 from agent.cli.output import current_scope, moment, note, now, set_scope
 from agent.coordinator import sources
 from agent.coordinator.builder import SnapshotBuilder
+from agent.host.downloads.remote import proxies_as_in_go
 from agent.k0s.discovery import find_install
 from agent.kube.client import ApiError, Client, ignoring
-from agent.kube.kubeconfig import load_kubeconfig
+from agent.kube.kubeconfig import Kubeconfig, load_kubeconfig, parse_proxy
 from agent.rollout.cluster.snapshot import Cluster, Member
 
 T = TypeVar("T", bound=Object)
@@ -54,10 +56,21 @@ class Connection:
         # --context may name another cluster, so do not fail over to the API servers that this host has saved.
         self._saved = () if context else saved_endpoints()
         self._published: tuple[str, ...] = ()
-        self.source = partial(load_kubeconfig, kubeconfig, *more, context=context)
+        self._load = partial(load_kubeconfig, kubeconfig, *more, context=context)
         self.client = Client(
             self.source, lambda: (*self._published, *self._local_servers), manager="agentctl"
         )
+
+    def source(self) -> Kubeconfig:
+        """Load the kubeconfig. If it names no proxy, use the one that kubectl would find in the environment."""
+        config = self._load()
+        # A host's own cluster must stay within reach in an emergency, whatever proxy its downloads use.
+        if config.proxy or config.server in self._saved:
+            return config
+        if not (url := proxies_as_in_go(os.environ, "the environment").url_for(httpx.URL(config.server))):
+            return config
+        proxy = parse_proxy(url if "://" in url else f"http://{url}", "HTTPS_PROXY or HTTP_PROXY")
+        return dataclasses.replace(config, proxy=proxy)
 
     @cached_property
     def _local_servers(self) -> tuple[str, ...]:

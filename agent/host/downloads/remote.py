@@ -101,7 +101,7 @@ class ProxyTransport(httpx.BaseTransport):
                     else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
                 )
                 self._transports[url, secure] = httpx.HTTPTransport(verify=tls, proxy=proxy)
-        except (ValueError, ImportError, httpx.InvalidURL):
+        except (ValueError, httpx.InvalidURL):
             # The original error is dropped, because its text may contain the proxy's password.
             raise AgentError(
                 f"the proxy settings in {self._proxies.origin} cannot be used",
@@ -126,6 +126,8 @@ class ProxyTransport(httpx.BaseTransport):
         url, own = httpx.URL(text if "://" in text else f"http://{text}"), self._settings.proxy
         if b"@" in url.raw_path or "@" in url.fragment:
             raise ValueError("a part of the password was taken for the address")
+        if url.scheme not in _SCHEMES:
+            raise ValueError("a download needs an HTTP proxy")
         login = (own.username, _secret(own.password_file)) if own and own.username else None
         return httpx.Proxy(url, auth=login, ssl_context=self._tls if url.scheme == "https" else None)
 
@@ -260,12 +262,15 @@ def find_proxies(settings: Downloads) -> Proxies:
     no_proxy = _entries(_first_set(os.environ, "no_proxy", "NO_PROXY"))
     if own:
         return Proxies("the agent's environment", own, no_proxy)
-    # k0s's environment is read as Go, and therefore Autopilot, reads it: upper case first, no ALL_PROXY, and
-    # no proxy for loopback.
-    env = service_environment()
+    of_k0s = proxies_as_in_go(service_environment(), "the environment of k0s's service")
+    return of_k0s._replace(no_proxy=no_proxy + of_k0s.no_proxy)
+
+
+def proxies_as_in_go(env: Mapping[str, str], origin: str) -> Proxies:
+    """Read an environment as kubectl and Autopilot do: upper case first, no ALL_PROXY, and no proxy for loopback."""
     urls = {scheme: _first_set(env, f"{scheme.upper()}_PROXY", f"{scheme}_proxy") for scheme in _SCHEMES}
-    no_proxy += (*_entries(_first_set(env, "NO_PROXY", "no_proxy")), "localhost", "127.0.0.0/8", "::1")
-    return Proxies("the environment of k0s's service", urls, no_proxy)
+    no_proxy = (*_entries(_first_set(env, "NO_PROXY", "no_proxy")), "localhost", "127.0.0.0/8", "::1")
+    return Proxies(origin, urls, no_proxy)
 
 
 def _first_set(env: Mapping[str, str], *names: str) -> str:

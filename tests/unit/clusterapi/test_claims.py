@@ -108,3 +108,10 @@ def test_a_workload_kubeconfig_may_name_no_program_and_no_file(user):
 
     with pytest.raises(AgentError, match="embed the credentials"):
         clients.connect_to_workload(Texts(data={"value": base64.b64encode(text.encode()).decode()}))
+
+
+def test_a_workload_kubeconfig_may_name_no_proxy():
+    text = json.dumps({"clusters": [{"name": "a", "cluster": {"proxy-url": "http://127.0.0.1:1"}}]})
+
+    with pytest.raises(AgentError, match="uses proxy-url"):
+        clients.connect_to_workload(Texts(data={"value": base64.b64encode(text.encode()).decode()}))

@@ -83,9 +83,9 @@ def seen_as(tmp_path):
     context.load_verify_locations(cadata=CA.certificate)
     context.verify_mode = ssl.CERT_REQUIRED
 
-    def seen_as(config):
+    def seen_as(config, host="kubernetes"):
         up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
-        client = config.tls.wrap_bio(down, up, server_hostname=config.server_name or "kubernetes")
+        client = config.tls.wrap_bio(down, up, server_hostname=host)
         server = context.wrap_bio(up, down, server_side=True)
         for side in (client, server) * 3:
             with contextlib.suppress(ssl.SSLWantReadError):
@@ -97,9 +97,9 @@ def seen_as(tmp_path):
 
 def test_inline_certificates_of_the_current_context_are_used(load, seen_as, tmp_path):
     config = load("\ufeff# mine\r\n---\r\n" + kubeconfig(TRUST | {"tls-server-name": "kubernetes"}))
-    assert (config.server, config.server_name, config.headers) == ("https://localhost:6443", "kubernetes", {})
+    assert (config.server, config.headers) == ("https://localhost:6443", {})
     assert (config.files, config.client_certificate) == ((tmp_path / "config",), CLIENT.certificate.encode())
-    assert seen_as(config) == "admin"
+    assert seen_as(config, "localhost") == "admin"
     assert not config.tls.verify_flags & ssl.VERIFY_X509_STRICT
 
 
@@ -119,7 +119,7 @@ def test_the_kubelets_one_file_holds_certificate_and_key(load, seen_as, tmp_path
 )
 def test_the_server_is_verified(load, seen_as, cluster):
     with pytest.raises(ssl.SSLCertVerificationError):
-        seen_as(load(kubeconfig(cluster)))
+        seen_as(load(kubeconfig(cluster)), "localhost" if "tls-server-name" in cluster else "kubernetes")
 
 
 def test_verification_can_be_turned_off(load, seen_as):
@@ -199,8 +199,10 @@ FAULTS = {
     "encrypted": kubeconfig(user=ADMIN | {"client-key-data": inline(LOCKED)}),
     "line break": kubeconfig(user={"token": "hunter2\nb"}),
     "token .* must be text": kubeconfig(user={"token": ["hunter2"]}),
-    "uses proxy-url": kubeconfig(TRUST | {"proxy-url": "http://me:hunter2@localhost"}),
-    "uses as": kubeconfig(user=ADMIN | {"as": "viewer"}),
+    "proxy-url is not a URL": kubeconfig(TRUST | {"proxy-url": "ftp://me:hunter2@localhost"}),
+    "Percent-encode": kubeconfig(TRUST | {"proxy-url": "http://localhost:1/hunter2@localhost"}),
+    "uses as-user-extra": kubeconfig(user=ADMIN | {"as": "viewer", "as-user-extra": {"a": ["b"]}}),
+    "need a user's name": kubeconfig(user=ADMIN | {"as-groups": ["viewers"]}),
 }
 
 

@@ -39,7 +39,13 @@ def test_a_failure_names_it_without_its_password(mirror, k0s_env, answer):
 
 
 @pytest.mark.parametrize(
-    "url", ["ftp://a:hunter2@127.0.0.1", "http://a:hunter2/x@127.0.0.1", "127.0.0.1:1/hunter2@a"]
+    "url",
+    [
+        "ftp://a:hunter2@127.0.0.1",
+        "socks5://a:hunter2@127.0.0.1:1",
+        "http://a:hunter2/x@127.0.0.1",
+        "127.0.0.1:1/hunter2@a",
+    ],
 )
 def test_one_that_cannot_be_used_is_not_quoted(k0s_env, url):
     k0s_env["HTTP_PROXY"] = url
