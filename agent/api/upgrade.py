@@ -396,12 +396,20 @@ class Phase(StrEnum):
     COMPLETE = "Complete"
 
 
+class UnusableEntry(Data):
+    """An entry of an index.yaml that is incomplete or wrong. It matters only to hosts of its architecture."""
+
+    arch: str
+    problem: str
+
+
 class Release(Data):
     """A k0s release from a release list. If it lists no binaries, the official ones are used."""
 
     version: str
     binaries: tuple[Binary, ...] = ()
     bundles: tuple[Bundle, ...] = ()
+    unusable: tuple[UnusableEntry, ...] = ()
 
 
 class Candidate(Data):

@@ -1777,6 +1777,19 @@ spec:
                                 description: The archive's checksum.
                                 pattern: (?i)^(sha256:)?[0-9a-f]{64}$
                                 maxLength: 71
+                        unusable:
+                          type: array
+                          items:
+                            description: An entry of an index.yaml that is incomplete or wrong. It matters only to hosts of its architecture.
+                            type: object
+                            required:
+                              - arch
+                              - problem
+                            properties:
+                              arch:
+                                type: string
+                              problem:
+                                type: string
                     chosenFrom:
                       type: string
                       description: The address of the list that named the chosen release.
@@ -1842,6 +1855,19 @@ spec:
                                 description: The archive's checksum.
                                 pattern: (?i)^(sha256:)?[0-9a-f]{64}$
                                 maxLength: 71
+                        unusable:
+                          type: array
+                          items:
+                            description: An entry of an index.yaml that is incomplete or wrong. It matters only to hosts of its architecture.
+                            type: object
+                            required:
+                              - arch
+                              - problem
+                            properties:
+                              arch:
+                                type: string
+                              problem:
+                                type: string
                     candidates:
                       type: array
                       items:
@@ -1912,6 +1938,19 @@ spec:
                                       description: The archive's checksum.
                                       pattern: (?i)^(sha256:)?[0-9a-f]{64}$
                                       maxLength: 71
+                              unusable:
+                                type: array
+                                items:
+                                  description: An entry of an index.yaml that is incomplete or wrong. It matters only to hosts of its architecture.
+                                  type: object
+                                  required:
+                                    - arch
+                                    - problem
+                                  properties:
+                                    arch:
+                                      type: string
+                                    problem:
+                                      type: string
                           seen:
                             type: string
                             format: date-time

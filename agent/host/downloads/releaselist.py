@@ -4,14 +4,15 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 import msgspec
+from msgspec.structs import replace
 
 from agent.api import formats
-from agent.api.errors import BadInput
+from agent.api.errors import BadInput, refusal
 from agent.api.masking import is_secret_name, mask, without_login
 from agent.api.meta import Data
+from agent.api.rules import Rule, enforce, repeats
 from agent.api.specrules import lacks_checksum
-from agent.api.upgrade import Binary, Bundle, Release, UpgradeSpec
-from agent.api.validation import checked
+from agent.api.upgrade import Binary, Bundle, Release, UnusableEntry
 from agent.host.downloads.remote import Remote
 from agent.host.downloads.transfer import is_html
 from agent.k0s.version import Version
@@ -72,25 +73,45 @@ def _public(url: str, source: str) -> str:
 
 
 def _indexed(index: _Index, source: str) -> Release:
-    usable = [each for each in index.downloads if each.os == "linux" and formats.ARCH.fits(each.arch)]
-    binaries = tuple(Binary(each.arch, _public(each.url, source), each.sha256) for each in usable)
-    packed = (each for each in usable if each.airgap_bundle and each.airgap_sha256)
-    bundles = tuple(
-        Bundle(each.arch, _public(each.airgap_bundle, source), each.airgap_sha256) for each in packed
-    )
-    spec = _checked_spec(UpgradeSpec(index.version, binaries, bundles), source)
-    version = spec.version or ""
+    """Return the release of an index.yaml. A faulty entry leaves the entries of other architectures usable."""
+    version = enforce(formats.VERSION, index.version, f"{source}: version")
+    binaries: list[Binary] = []
+    bundles: list[Bundle] = []
+    unusable: list[UnusableEntry] = []
+    for entry in (each for each in index.downloads if each.os == "linux" and formats.ARCH.fits(each.arch)):
+        faults: list[str] = []
+        binary, bundle = _files(entry, version, source, faults)
+        if faults:
+            unusable.append(UnusableEntry(binary.arch, mask(", and ".join(faults))))
+        else:
+            binaries.append(binary)
+            bundles += [bundle] if bundle else []
     if not binaries:
-        raise BadInput(f"{source} names no binary of {version} for Linux")
-    if unproven := [each.arch for each in spec.binaries if lacks_checksum(each, version)]:
-        raise BadInput(f"{source} gives no k0sSha256 for {version} on {unproven[0]}")
-    return Release(version, spec.binaries, spec.bundles)
+        causes = "".join(f": it {each.problem}" for each in unusable[:1])
+        raise BadInput(f"{source} names no binary of {version} for Linux{causes}")
+    if repeated := repeats((each.arch for each in binaries), f"{source}: downloadURLs"):
+        raise refusal(repeated)
+    # One problem for each architecture keeps the Upgrade's status small, however long the list is.
+    return Release(
+        version, tuple(binaries), tuple(bundles), tuple({each.arch: each for each in unusable}.values())
+    )
 
 
-def _checked_spec(spec: UpgradeSpec, source: str) -> UpgradeSpec:
-    """Validate a listed release as an Upgrade's spec, and report any fault under the list's own field names."""
-    try:
-        return checked(spec, need_checksums=False)
-    except BadInput as error:
-        cause = error.cause.replace("spec.binaries", "downloadURLs").replace("spec.", "")
-        raise BadInput(f"{source}: {mask(cause)}") from None
+def _files(entry: _Download, version: str, source: str, faults: list[str]) -> tuple[Binary, Bundle | None]:
+    """Return an entry's binary and bundle, and append to `faults` whatever makes the entry unusable."""
+    arch = formats.plain_arch(entry.arch)
+
+    def value(rule: Rule, text: str, key: str) -> str:
+        if not text:
+            faults.append(f"gives no {key} for {version} on {arch}")
+            return text
+        canonical: str = rule.check(text, f"has a fault for {arch}: {key}", faults)
+        return canonical
+
+    binary = Binary(arch, value(formats.URL, _public(entry.url, source), "k0s URL"))
+    if entry.sha256 or lacks_checksum(binary, version):
+        binary = replace(binary, sha256=value(formats.SHA256, entry.sha256, "k0sSha256"))
+    if not (entry.airgap_bundle and entry.airgap_sha256):
+        return binary, None
+    url = value(formats.URL, _public(entry.airgap_bundle, source), "airgapBundle")
+    return binary, Bundle(arch, url, value(formats.SHA256, entry.airgap_sha256, "airgapSha256"))

@@ -184,7 +184,17 @@ class Follower:
             return f"it names no final release of {minor}{newest}"
         if _version(self._offered[-1]) < floor:
             return f"it is stale: its newest release of {minor} is {self._offered[-1].version}, below {floor}"
-        return ""
+        return self._missing_binary(self._offered[-1]) or ""
+
+    def _missing_binary(self, release: Release) -> str | None:
+        """Say which host needs a binary that the list does not give. A release with no binaries is official."""
+        offered = {each.arch for each in release.binaries}
+        problems = {each.arch: each.problem for each in release.unusable}
+        for member in self.members if offered else ():
+            if member.arch and member.arch not in offered and member.status.version != release.version:
+                problem = problems.get(member.arch, f"has no entry for {release.version} on {member.arch}")
+                return f"{member.name} is {member.arch}, and the list {problem}"
+        return None
 
     def _is_candidate(self, release: Release, following: Following) -> bool:
         version, chosen = _version(release), following.chosen

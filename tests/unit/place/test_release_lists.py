@@ -39,6 +39,25 @@ def test_an_index_gives_its_release_for_linux(encoding):
     assert releases_in(INDEX.replace("\n", "\r\n").encode(encoding), "it") == (RELEASE,)
 
 
+@pytest.mark.parametrize(
+    ("entry", "said"),
+    [
+        ("url: https://m.example/arm", "gives no k0s URL for v1.36.3+k0s.2 on arm64"),
+        ("k0s: https://m.example/arm", "gives no k0sSha256 for v1.36.3+k0s.2 on arm64"),
+        ("k0s: https://m.example/arm, k0sSha256: deadbeef", "arm64: k0sSha256 must be a SHA-256"),
+        (
+            f"k0s: https://m.example/arm, k0sSha256: {SUM}, airgapBundle: todo, airgapSha256: {SUM}",
+            "airgapBundle must",
+        ),
+    ],
+)
+def test_a_faulty_entry_leaves_the_other_architectures_usable(entry, said):
+    (release,) = releases_in(f"{INDEX}  - {{arch: aarch64, os: linux, {entry}}}".encode(), "it")
+
+    assert (release.binaries, release.bundles) == (RELEASE.binaries, RELEASE.bundles)
+    assert [(each.arch, said in each.problem) for each in release.unusable] == [("arm64", True)]
+
+
 def test_logins_are_dropped_from_the_urls_that_will_be_copied_into_the_cluster():
     assert releases_in(INDEX.replace("//", "//me:hun%40ter2@").encode(), "it") == (RELEASE,)
 
@@ -112,7 +131,8 @@ def test_the_official_list_gives_its_full_versions():
         ("channel: stable", "version"),
         ("version: 1.36.3+k0s.2", "names no binary"),
         (INDEX.replace(f"    k0sSha256: {SUM}\n", ""), "gives no k0sSha256 for v1.36.3+k0s.2 on amd64"),
-        (INDEX.replace(SUM, "abc"), "downloadURLs[0].sha256 must be a SHA-256"),
+        (INDEX.replace(SUM, "abc"), "for amd64: k0sSha256 must be a SHA-256"),
+        (INDEX + INDEX[INDEX.index("  - arch") :], "downloadURLs lists amd64 more than once"),
         (INDEX.replace("+k0s.2", ""), "version must be a full k0s version"),
     ],
 )

@@ -1,8 +1,10 @@
 """spec.follow, played on the simulated cluster."""
 
+import hashlib
+
 import pytest
 
-from agent.api.upgrade import Binary, Bundle, Release
+from agent.api.upgrade import Binary, Bundle, Release, UnusableEntry
 from agent.k0s.version import RELEASE_LIST
 from agent.rollout.cluster.snapshot import Listing
 from agent.rollout.forecast.preview import preview
@@ -153,3 +155,29 @@ def test_the_bundles_of_the_list_are_imported_only_on_request(wanted):
     cluster = following(Release(B, bundles=(bundle,)), bundles=wanted)
 
     assert (runs(cluster), cluster.status.follow.chosen.bundles) == ({B}, (bundle,) * wanted)
+
+
+def built_for(arch, *unusable):
+    sha256 = hashlib.sha256(B.encode()).hexdigest()
+    return Release(B, (Binary(arch, "https://mirror.example/k0s", sha256),), unusable=unusable)
+
+
+def test_a_faulty_entry_of_another_architecture_holds_nothing():
+    assert runs(following(built_for("amd64", UnusableEntry("arm64", "gives no k0sSha256")))) == {B}
+
+
+@pytest.mark.parametrize(
+    ("unusable", "said"),
+    [
+        ((), f"has no entry for {B} on amd64"),
+        ((UnusableEntry("amd64", "gives no k0sSha256"),), "gives no k0sSha256"),
+    ],
+)
+def test_a_list_without_a_hosts_binary_says_what_is_missing_and_is_followed_once_it_is_complete(
+    unusable, said
+):
+    cluster = following(built_for("arm64", *unusable))
+    assert (cluster.status.run, cluster.waits) == (None, [("Source", "")])
+    assert f"c1 is amd64, and the list {said}" in cluster.status.message
+
+    assert runs(read(cluster, built_for("amd64"))) == {B}
