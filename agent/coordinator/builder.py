@@ -137,7 +137,8 @@ class SnapshotBuilder:
 
     def _system(self, now: datetime) -> System:
         unled = frozenset(source.name for source in sources.LEADER_LEASES if self._has_no_leader(source, now))
-        return System(self._all(sources.STACK_DAEMON_SETS), self._all(sources.STACK_DEPLOYMENTS), unled)
+        deployments = tuple(each for source in sources.STACK_DEPLOYMENTS for each in self._all(source))
+        return System(self._all(sources.STACK_DAEMON_SETS), deployments, unled)
 
     def _has_no_leader(self, source: ObjectSet[Lease], now: datetime) -> bool:
         """Whether the component that is elected through this Lease has no live leader."""

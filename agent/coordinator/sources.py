@@ -66,7 +66,10 @@ CHARTS = ObjectSet(kinds.CHART, clusterconfig.NAMESPACE, optional=True)
 AUTOPILOT_PLAN = ObjectSet(kinds.AUTOPILOT_PLAN, name="autopilot", optional=True)
 RANCHER_PLANS = ObjectSet(kinds.RANCHER_PLAN, optional=True)
 STACK_DAEMON_SETS = ObjectSet(kinds.STACK_DAEMON_SET, system.NAMESPACE, system.STACK_SELECTOR)
-STACK_DEPLOYMENTS = ObjectSet(kinds.STACK_DEPLOYMENT, system.NAMESPACE, system.STACK_SELECTOR)
+STACK_DEPLOYMENTS = tuple(
+    ObjectSet(kinds.STACK_DEPLOYMENT, namespace, system.STACK_SELECTOR)
+    for namespace in system.WORKLOAD_NAMESPACES
+)
 LEADER_LEASES = (
     *(ObjectSet(kinds.LEASE, system.NAMESPACE, name=name, quiet=True) for name in system.ELECTED),
     ObjectSet(kinds.LEASE, "kube-node-lease", name=system.LEADER_LEASE, quiet=True),
@@ -95,7 +98,7 @@ DURING_A_RUN: Sources = (*WORKLOADS, CHARTS, AUTOPILOT_PLAN, RANCHER_PLANS)
 # dynamic config.
 CONFIG: Sources = (CLUSTER_CONFIG,)
 # k0s's own system components. These are not read when the control plane is hosted.
-SYSTEM: Sources = (STACK_DAEMON_SETS, STACK_DEPLOYMENTS, *LEADER_LEASES)
+SYSTEM: Sources = (STACK_DAEMON_SETS, *STACK_DEPLOYMENTS, *LEADER_LEASES)
 
 
 class Reader(Protocol):

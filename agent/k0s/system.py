@@ -1,12 +1,15 @@
 """What k0s keeps in the cluster: its system components, their images, and the workers' ConfigMaps."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from agent.api.meta import Json
 from agent.k0s.version import Minor, Version
 
 NAMESPACE = "kube-system"
+# k0s runs its workloads in these. The second has only the pushgateway of `--enable-metrics-scraper`.
+WORKLOAD_NAMESPACES = (NAMESPACE, "k0s-system")
 # Every controller runs both of these. Only one copy of each is active, elected through a Lease of the same name.
 ELECTED = ("kube-scheduler", "kube-controller-manager")
 # The controller that holds this Lease, in kube-node-lease, applies the stacks.
@@ -40,6 +43,12 @@ _IMAGE_FIELDS = (
     *(KUBE_PROXY, "images.coredns", KONNECTIVITY_IMAGE, "images.metricsserver", "images.pause"),
     *(PUSHGATEWAY, *_KUBE_ROUTER, *_CALICO, f"{_BALANCER}.envoyProxy.image", f"{_BALANCER}.traefik.image"),
 )
+# From 1.36, these lists patch the manifests that k0s generates. A patch's content is a text in YAML or JSON.
+_PATCH_FIELDS = (
+    *(f"network.{name}.patches" for name in ("calico", "coreDNS", "kubeProxy", "kuberouter")),
+    "metricsServer.patches",
+)
+_PATCHED_IMAGE = re.compile(r"""\b(image|value)["']?\s*:\s*["']?(\w[\w.:/@-]*)""")
 
 
 def writes_config_without_leading(version: Version) -> bool:
@@ -55,12 +64,26 @@ def worker_config_name(profile: str, minor: Minor) -> str:
 
 
 def image_pins(spec: Json) -> dict[str, str]:
-    """Return the image versions that a ClusterConfig's `spec` pins, by field.
+    """Return what a ClusterConfig's `spec` pins, by field: an image's version, or the images that patches set.
 
     An upgrade does not change these.
     """
-    found = ((f"{field}.version", _at(spec, f"{field}.version")) for field in _IMAGE_FIELDS)
-    return {field: str(version) for field, version in found if version}
+    versions = {f"{field}.version": _at(spec, f"{field}.version") for field in _IMAGE_FIELDS}
+    patched = {field: ", ".join(_images_in(_at(spec, field))) for field in _PATCH_FIELDS}
+    return {field: str(pin) for field, pin in (versions | patched).items() if pin}
+
+
+def patched_images(pins: Mapping[str, str]) -> set[str]:
+    """Return the images that patches set, given the result of `image_pins`."""
+    return {image for field in _PATCH_FIELDS if field in pins for image in pins[field].split(", ")}
+
+
+def _images_in(patches: Any) -> Iterator[str]:
+    for patch in patches if isinstance(patches, list) else ():
+        content = str(_at(patch, "patch.content"))
+        # A JSON Patch gives an image as the `value` of an operation whose path ends in /image.
+        keys = ("image", "value") if "/image" in content else ("image",)
+        yield from (text for key, text in _PATCHED_IMAGE.findall(content) if key in keys and "/" in text)
 
 
 def may_pull_images(spec: Json) -> bool:

@@ -19,6 +19,7 @@ from agent.k0s.system import KUBE_PROXY, image_pins
 from agent.k0s.version import Minor
 from agent.rollout.cluster.snapshot import Member
 from agent.rollout.executor.rollout import Rollout
+from agent.rollout.system.parts import pins_in_force
 
 _CAPABILITY = "images"
 _OR_WAIVE = "To go on regardless, set spec.allowMissingImages."
@@ -171,16 +172,7 @@ def pinned_images(rollout: Rollout) -> dict[tuple[str, str], list[str]]:
     snapshot, change = rollout.snapshot, rollout.spec.config.change if rollout.spec.config else {}
     found, changed = defaultdict(list), image_pins(merged({}, change))
     removed = tuple(f"{path_of(each)}." for each in removed_fields(change))
-    # With dynamic config, k0s.yaml only seeds the ClusterConfig. Without it, k0s ignores a leftover one.
-    static = [
-        each
-        for each in snapshot.controllers
-        if not (each.status.machine and each.status.machine.dynamic_config)
-    ]
-    places = {f"k0s.yaml on {member.name}": member.status.pins for member in static}
-    if snapshot.cluster_config and not static:
-        places["the ClusterConfig"] = image_pins(snapshot.cluster_config.spec)
-    for place, pinned in places.items():
+    for place, pinned in pins_in_force(snapshot).items():
         for field, version in pinned.items():
             if field not in changed and not f"{field}.".startswith(removed):
                 found[field, version].append(place)

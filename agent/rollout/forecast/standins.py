@@ -43,7 +43,7 @@ from agent.rollout.drain.fates import NodeDrain
 from agent.rollout.drain.pods import blocking_budgets
 from agent.rollout.executor.usergates import gates_to_read
 from agent.rollout.intent.configs import KUBELET, served_profiles
-from agent.rollout.system.parts import parts
+from agent.rollout.system.parts import part_name, parts
 
 # The field of the snapshot that holds each kind.
 _BY_NAME = {
@@ -133,7 +133,7 @@ def with_rollouts_finished(snapshot: Cluster) -> Cluster:
     }
 
     def finished(kind: str, workload: StackWorkload) -> StackWorkload:
-        if f"{kind} {workload.name}" not in moving:
+        if part_name(kind, workload) not in moving:
             return workload
         nodes, replicas = workload.status.desired_number_scheduled, workload.spec.replicas
         status = StackStatus(

@@ -137,21 +137,42 @@ def _lease(name: str, finding: str, snapshot: Cluster) -> Part:
     return Part(f"Lease {name}", lacking=("",) if name in snapshot.system.unled else (), finding=finding)
 
 
+def pins_in_force(snapshot: Cluster) -> dict[str, dict[str, str]]:
+    """Return the pinned images of each config that k0s reads, by a name for that config."""
+    # With dynamic config, k0s.yaml only seeds the ClusterConfig. Without it, k0s ignores a leftover one.
+    static = [
+        each
+        for each in snapshot.controllers
+        if not (each.status.machine and each.status.machine.dynamic_config)
+    ]
+    places = {f"k0s.yaml on {member.name}": member.status.pins for member in static}
+    if snapshot.cluster_config and not static:
+        places["the ClusterConfig"] = system.image_pins(snapshot.cluster_config.spec)
+    return places
+
+
 def _replaced_images(snapshot: Cluster, images: Mapping[str, Sequence[str]]) -> set[str]:
-    """Return the images of other releases, which the leader will replace.
+    """Return the images of other releases, which the leader will replace unless a patch holds them.
 
     Empty while the controllers' versions differ, since either release may lead.
     """
     versions = {member.status.version for member in snapshot.controllers}
     current = images.get(versions.pop()) if len(versions) == 1 else None
-    return {name for names in images.values() for name in names}.difference(current) if current else set()
+    if not current:
+        return set()
+    held = map(system.patched_images, pins_in_force(snapshot).values())
+    return {name for names in images.values() for name in names}.difference(current, *held)
+
+
+def part_name(kind: str, workload: StackWorkload) -> str:
+    return f"{kind} {workload.name if workload.metadata.namespace == system.NAMESPACE else workload.key}"
 
 
 class _Workload:
     """Reads the status and the pods of one of k0s's DaemonSets or Deployments."""
 
     def __init__(self, kind: str, workload: StackWorkload, snapshot: Cluster) -> None:
-        self._name, self._workload, self._snapshot = f"{kind} {workload.name}", workload, snapshot
+        self._name, self._workload, self._snapshot = part_name(kind, workload), workload, snapshot
         self._daemon_set = kind == "DaemonSet"
         spec, status = workload.spec, workload.status
         if self._daemon_set:

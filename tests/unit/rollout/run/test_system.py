@@ -4,13 +4,14 @@ import msgspec
 import pytest
 
 from agent.api import kinds
-from agent.api.core import Lease, StackWorkload
+from agent.api.core import Lease, Pod, StackWorkload
 from agent.api.run import SystemPart
-from agent.rollout.cluster.snapshot import Cluster, System
+from agent.k0s.system import image_pins
+from agent.rollout.cluster.snapshot import Cluster, System, Workloads
 from agent.rollout.system.parts import Standing, parts
 from tests.sim.cluster import NEW, NEWER, OLD
 from tests.sim.promises import Unchecked
-from tests.sim.system import SystemCluster
+from tests.sim.system import SystemCluster, image
 
 DEAD = "kube-scheduler is not working"
 
@@ -284,3 +285,54 @@ def test_a_deployment_is_judged_by_its_rollout_and_not_only_by_its_ready_pods(sp
 
     coredns, _ = parts(Cluster(SystemCluster("s1").api.now, Lease(), system=system), {})
     assert (coredns.standing(before, ()) is Standing.DOWN) is worse
+
+
+def patches(content):
+    return [{"target": {"kind": "DaemonSet", "name": "kube-proxy"}, "patch": {"content": content}}]
+
+
+@pytest.mark.parametrize(
+    ("content", "held"),
+    [
+        ("spec:\n  template:\n    spec:\n      containers:\n      - {name: kube-proxy, image: %s}", True),
+        ('{"spec": {"template": {"spec": {"containers": [{"image":"%s"}]}}}}', True),
+        ("- op: replace\n  path: /spec/template/spec/containers/0/image\n  value: '%s'", True),
+        ("- op: add\n  path: /metadata/annotations/was\n  value: %s", False),
+        ("spec: {template: {spec: {containers: [{image: %s-debug}]}}}", False),
+    ],
+)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_run_does_not_wait_for_k0s_to_replace_an_image_that_a_patch_holds(content, held, dynamic):
+    spec = {"network": {"kubeProxy": {"patches": patches(content % image(OLD))}}}
+    cluster = SystemCluster()
+    cluster.applies = False
+    if dynamic:
+        cluster["c1"].facts = msgspec.structs.replace(cluster["c1"].facts, dynamic_config=True)
+        cluster.api.put(kinds.CLUSTER_CONFIG, "k0s", {"spec": spec}, "kube-system")
+    else:
+        cluster.pins = {"c1": image_pins(spec)}
+
+    status = cluster.apply(version=NEW).settle().pass_time(30).status
+
+    assert status.phase == ("Complete" if held else "Rolling")
+    assert any(f"patches is pinned to {image(OLD)} in" in each for each in status.warnings) is held
+
+
+def test_the_pushgateway_is_judged_by_the_pods_of_its_own_namespace():
+    def pod(namespace):
+        metadata = {"name": f"in-{namespace}", "namespace": namespace, "labels": {"app": "gateway"}}
+        status = {"containerStatuses": [{"restartCount": 1}]}
+        return msgspec.convert({"metadata": metadata, "status": status}, Pod)
+
+    metadata = {"name": "k0s-pushgateway", "namespace": "k0s-system"}
+    body = {"metadata": metadata, "spec": {"selector": {"matchLabels": {"app": "gateway"}}}}
+    system = System(deployments=(msgspec.convert(body, StackWorkload),))
+    workloads = Workloads((pod("k0s-system"), pod("kube-system")))
+
+    gateway, _ = parts(Cluster(SystemCluster("s1").api.now, Lease(), system=system, workloads=workloads), {})
+
+    assert (gateway.failing, gateway.standing(SystemPart(), ())) == (True, Standing.DOWN)
+    assert (
+        gateway.finding
+        == "Deployment k0s-system/k0s-pushgateway has 0 of 1 pods available: in-k0s-system (not scheduled)"
+    )
