@@ -86,6 +86,16 @@ def _images_in(patches: Any) -> Iterator[str]:
         yield from (text for key, text in _PATCHED_IMAGE.findall(content) if key in keys and "/" in text)
 
 
+def omitted_defaults(version: Version) -> Json:
+    """Return the sections that k0s leaves out of the ClusterConfig object when they have these, their defaults."""
+    return {
+        "controllerManager": {},
+        "scheduler": {},
+        "konnectivity": {"adminPort": 8133, "agentPort": 8132},
+        "telemetry": {"enabled": version.minor < Minor(1, 33)},
+    }
+
+
 def may_pull_images(spec: Json) -> bool:
     return bool(_at(spec, "images.default_pull_policy") != "Never")
 

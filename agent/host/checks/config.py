@@ -13,6 +13,7 @@ from agent.host.checks.context import Context, NotChecked, Verdict, combined, fa
 from agent.host.files.k0sconfig import file_change, patched_text
 from agent.k0s.commands import validate_config
 from agent.k0s.settings import startup_config
+from agent.k0s.system import omitted_defaults
 from agent.runtime.documents import read_text
 
 # In these sections, `k0s config validate` lets unknown fields pass.
@@ -111,7 +112,10 @@ def _drift(context: Context, path: Path) -> list[Verdict]:
     except NotChecked as reason:
         return [warning(f"not compared with the ClusterConfig: {reason}")]
     _, cluster_wide = split(startup_config(context.install))
-    if cluster_config is None or not (fields := changed_fields(cluster_config, cluster_wide)):
+    if cluster_config is None:
+        return []
+    in_effect = merged(omitted_defaults(context.running()), cluster_config)
+    if not (fields := changed_fields(in_effect, cluster_wide)):
         return []
     names = some(sorted(".".join(("spec", *field)) for field in fields))
     finding = f"{path} differs from the ClusterConfig kube-system/k0s in {names}"

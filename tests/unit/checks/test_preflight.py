@@ -255,6 +255,24 @@ def test_a_field_that_k0s_would_ignore_is_refused_by_name(make_host):
     assert finding.finding == "v1.33.4+k0s.0 does not know spec.api.snas, and would ignore it"
 
 
+@pytest.mark.parametrize(
+    ("section", "result"),
+    [
+        ("telemetry: {enabled: false}", Result.PASS),
+        ("konnectivity: {adminPort: 8133, agentPort: 8132}", Result.PASS),
+        ("scheduler: {}", Result.PASS),
+        ("telemetry: {enabled: true}", Result.WARN),
+        ("konnectivity: {agentPort: 9132}", Result.WARN),
+    ],
+)
+def test_a_default_that_k0s_leaves_out_of_the_cluster_config_is_no_difference(make_host, section, result):
+    host = make_host(Role.CONTROLLER, flags=["--enable-dynamic-config"])
+    host.config.write_text(f"spec:\n  {section}\n")
+    host.api.answers[CLUSTER_CONFIG] = {"spec": {"network": {"provider": "kuberouter"}}}
+
+    assert host.findings()["config"].result is result
+
+
 def test_only_cluster_wide_fields_are_compared_with_the_cluster_config(make_host):
     host = make_host(Role.CONTROLLER, flags=["--enable-dynamic-config"])
     host.config.write_text("spec:\n  api: {port: 7443}\n  telemetry: {enabled: false}\n")
