@@ -99,6 +99,11 @@ class Install(Data, frozen=True):
         return set((self.flag("disable-components") or "").split(","))
 
     @property
+    def runs_konnectivity(self) -> bool:
+        has_server = self.role.controls and self.role is not Role.SINGLE
+        return has_server and "konnectivity-server" not in self.disabled_components
+
+    @property
     def runs_containerd(self) -> bool:
         return self.role.runs_kubelet and not self.flag("cri-socket")
 

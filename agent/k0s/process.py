@@ -30,6 +30,8 @@ _SUPERVISED = {
     )
 }
 _MARK = b"_K0S_MANAGED=yes"
+# The pid files that are not named after their program.
+_PID_FILES = {"konnectivity-server": "konnectivity.pid"}
 # A worker opens its socket 5 s after starting its kubelet, and takes another second to send the first
 # response. If k0s has not responded this many seconds after it started, that is a fault.
 SOCKET_WITHIN = 20
@@ -100,7 +102,7 @@ def find_process(install: Install, pid: int | None) -> Process | None:
 
 def child(install: Install, k0s: Process, name: str) -> Process | None:
     """Return the process in `name`'s pid file, if it is that program and descends from this k0s."""
-    pid = read_pid_file(install.run_dir / f"{name}.pid")
+    pid = read_pid_file(install.run_dir / _PID_FILES.get(name, f"{name}.pid"))
     if not pid or not (process := _process(pid)):
         return None
     if name not in map(os.path.basename, (_executable(pid), *process.args()[:1])):

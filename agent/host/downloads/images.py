@@ -10,7 +10,7 @@ from google.protobuf.wrappers_pb2 import BytesValue, StringValue
 
 from agent.api.configpatch import merged
 from agent.api.errors import AgentError
-from agent.api.host import ImageSet, ImageStatus, Role
+from agent.api.host import ImageSet, ImageStatus
 from agent.api.kinds import CLUSTER_CONFIG
 from agent.api.meta import Json
 from agent.api.run import SystemImages
@@ -64,7 +64,7 @@ def _config_in_effect(install: Install) -> Json:
 
 def _images_named_by(binary: Path, spec: Json, install: Install) -> set[str]:
     disabled = install.disabled_components
-    disabled |= {"konnectivity-server"} if install.role is Role.SINGLE else set()
+    disabled |= set() if install.runs_konnectivity else {"konnectivity-server"}
     names = _run_list_images(binary, _marked_unused(spec, list(system.unused_images(spec, disabled))))
     if install.flag("enable-metrics-scraper") == "true":
         # Only `--all` lists the metrics scraper's image, along with others that do not run. Isolate it by

@@ -15,6 +15,7 @@ from agent.api.units import some
 from agent.host.clock import earliest_boot_time
 from agent.host.health import controller, node
 from agent.host.health.network import Network, read_network, virtual_ips
+from agent.host.health.tunnels import Tunnels, has_tunnels
 from agent.host.state.values import Baseline
 from agent.k0s import selinux
 from agent.k0s.etcd import etcd_view
@@ -72,6 +73,7 @@ def take_baseline(install: Install, client: Client, k0s: Process | None = None) 
             mislabelled=selinux.mislabelled(install.data_dir),
             revisions=node.system_revisions(resident),
             down=controller.not_working(install, k0s, client) if k0s else (),
+            tunnels=k0s is not None and has_tunnels(install, k0s, client),
         )
     except (OSError, ValueError) as error:
         raise AgentError(f"cannot record what works before the restart: {error}") from error
@@ -171,6 +173,7 @@ class Examiner:
         self._pods = _CachedProbe(self._pods_problem, 1)
         self._network = _CachedProbe(self._network_problem, 10)
         self._network_lost = False
+        self._tunnels = _CachedProbe(Tunnels(self._client).problem, 1)
 
     def examine(self, k0s: Process) -> Evidence:
         if k0s != self._k0s:
@@ -210,7 +213,14 @@ class Examiner:
             return problem
         if role.runs_kubelet and (problem := self._kubelet_problem(k0s)):
             return self._with_skew_hint(problem)
-        return self._leader_elected.problem(k0s) or (self._pods() if self._baseline.pods else None)
+        return self._leader_elected.problem(k0s) or self._regression()
+
+    def _regression(self) -> str | None:
+        """The pods or the tunnels that worked before the restart, and do not work now."""
+        if self._baseline.pods and (problem := self._pods()):
+            return problem
+        # The restart may have applied an edit of the service that turns konnectivity off.
+        return self._tunnels() if self._baseline.tunnels and self._install.runs_konnectivity else None
 
     def _identity_problem(self, k0s: Process) -> str | None:
         # Ask only once per process: each request makes k0s call the API, and a process never changes its version.

@@ -60,6 +60,12 @@ class NodePod(core.Pod, frozen=True):
     status: _Status = _Status()
 
     @property
+    def is_running(self) -> bool:
+        """Whether one of the pod's containers runs, and the pod is not terminating."""
+        started = any(each.state.running.started_at for each in self.status.container_statuses)
+        return started and self.metadata.deletion_timestamp is None
+
+    @property
     def daemon_set(self) -> str | None:
         """The `namespace/name` of the DaemonSet that owns this pod. None if none does."""
         owner = self.owner
@@ -75,11 +81,11 @@ class NodePod(core.Pod, frozen=True):
         )
 
 
-_NODE_POD = Kind("v1", "Pod", "pods", NodePod)
+NODE_POD = Kind("v1", "Pod", "pods", NodePod)
 
 
 def resident_pods(client: Client, node: str) -> list[NodePod]:
-    return [pod for pod in client.list(_NODE_POD, fields=f"spec.nodeName={node}") if pod.lineage]
+    return [pod for pod in client.list(NODE_POD, fields=f"spec.nodeName={node}") if pod.lineage]
 
 
 def as_seen_since(boot: float, pod: NodePod) -> NodePod:

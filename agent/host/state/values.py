@@ -74,3 +74,5 @@ class Baseline(Data, frozen=True):
     revisions: dict[str, str] = {}
     # The scheduler and the controller manager, or their Leases, if they were already not working.
     down: tuple[str, ...] = ()
+    # Whether this controller's konnectivity server had a tunnel to a Node.
+    tunnels: bool = False

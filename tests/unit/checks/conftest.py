@@ -40,7 +40,9 @@ SCRIPTS = {
     # And `sans` is the one field of `api` whose type it checks.
     "config": 'if grep -q -e "sans.: ..true" -e "unknown to $(tail -n 1 /proc/$$/exe | cut -c 10-14)"; '
     'then echo "Error: unknown field" >&2; exit 1; fi',
-    "worker": "while :; do ./kubelet 600 & echo $! >run/kubelet.pid; wait; done",
+    # SIGUSR1 makes k0s run the commands in the file `more`.
+    "worker": "trap '. ./more' USR1; while :; do ./kubelet 600 & echo $! >run/kubelet.pid; "
+    "kubelet=$!; while kill -0 $kubelet 2>/dev/null; do wait $kubelet; done; done",
     "controller": "for name in kube-scheduler kube-controller-manager; do "
     '(while :; do [ -e $name.broken ] || ./$name idle "$(cat $name.flag)" & echo $! >run/$name.pid; wait; sleep 0.02; '
     "done) & done; . ./worker",
@@ -144,6 +146,14 @@ class FakeHost:
 
     def last_log(self, lines):
         return self.log[-lines:]
+
+    def start_child(self, name, pid_file):
+        """Have k0s supervise one more program."""
+        shutil.copy(shutil.which("sleep"), self.folder / name)
+        (self.folder / "more").write_text(
+            f"(while :; do ./{name} 600 & echo $! >run/{pid_file}; wait; done) &"
+        )
+        self._k0s.send_signal(signal.SIGUSR1)
 
     def await_kubelet(self, other_than=None):
         return self.await_child("kubelet", other_than)

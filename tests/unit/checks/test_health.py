@@ -11,7 +11,7 @@ import pytest
 from agent.api.errors import AgentError
 from agent.api.host import Role
 from agent.host import health
-from agent.host.health import Evidence, Examiner, controller, routine_problem, take_baseline
+from agent.host.health import Evidence, Examiner, controller, routine_problem, take_baseline, tunnels
 from agent.host.health.network import Address, Network, Route
 from agent.host.state.values import Baseline
 from agent.k0s import process
@@ -20,6 +20,7 @@ from agent.k0s.process import alive, boot_id
 from agent.k0s.system import ELECTED
 from agent.kube.client import Client
 from agent.runtime.files import sha256_of
+from tests.server import Reply, Server
 
 VERSION = "v1.33.4+k0s.0"
 NODE = "/api/v1/nodes/node-1"
@@ -454,3 +455,102 @@ def test_only_a_young_k0s_of_a_proven_binary_needs_no_status_socket(
         found = Examiner(host.install, client, Baseline(), VERSION, "v1.33.4", sha256).examine(host.process)
 
     assert problem in found.problem and bool(found.problem) == bool(problem)
+
+
+NO_TUNNEL = Evidence("the konnectivity server has no tunnel to any Node, and had one before the restart")
+
+
+def set_agent(host, node_ready=True, state="running", **metadata):
+    """One konnectivity agent, on the Node w1."""
+    container = {"state": {state: {"startedAt": "2027-01-01T00:00:00Z"}}}
+    agent = {"metadata": metadata, "spec": {"nodeName": "w1"}, "status": {"containerStatuses": [container]}}
+    host.api.answers["/api/v1/namespaces/kube-system/pods"] = {"items": [agent]}
+    host.api.answers["/api/v1/nodes/w1"] = {"status": {"conditions": conditions(node_ready)}}
+
+
+@pytest.fixture
+def tunnelled(restarted, monkeypatch, clock):
+    """A controller whose konnectivity server answers with the status in `readyz`. Sleeping moves the clock."""
+
+    def sleep(seconds):
+        clock.ahead += seconds
+        host.readyz = 200 if clock.ahead >= host.connects_at else host.readyz
+
+    host = restarted(Role.CONTROLLER)
+    host.readyz, host.connects_at = 200, float("inf")
+    host.start_child("konnectivity-server", "konnectivity.pid")
+    started = host.await_child("konnectivity-server").started
+    set_agent(host)
+    with Server(lambda _: Reply(host.readyz)) as host.konnectivity:
+        monkeypatch.setattr(tunnels, "READY_URL", f"{host.konnectivity.url}/readyz")
+        monkeypatch.setattr(tunnels, "uptime", lambda: started + clock.ahead)
+        monkeypatch.setattr(tunnels, "time", SimpleNamespace(sleep=sleep))
+        yield host
+
+
+def test_a_controller_that_had_a_tunnel_is_not_healthy_until_it_has_one_again(tunnelled, clock):
+    tunnelled.record()
+    tunnelled.readyz = 500
+    assert tunnelled.examine() == NO_TUNNEL
+
+    tunnelled.readyz, clock.ahead = 200, 1
+    assert tunnelled.examine() == HEALTHY
+
+
+def test_tunnels_get_time_to_reconnect_when_k0s_restarts_their_server_during_probation(tunnelled, clock):
+    tunnelled.record()
+    assert tunnelled.examine() == HEALTHY
+
+    tunnelled.readyz, clock.ahead = 500, 29
+    assert tunnelled.examine() == HEALTHY
+    clock.ahead = 31
+    assert tunnelled.examine() == NO_TUNNEL
+
+
+def test_tunnels_that_were_broken_before_are_not_held_against_the_restart(tunnelled, clock):
+    tunnelled.readyz, clock.ahead = 500, 60
+    tunnelled.record()
+
+    assert (tunnelled.examine(), clock.ahead) == (HEALTHY, 60)
+
+
+def test_a_server_that_the_previous_turn_has_just_restarted_is_not_taken_for_broken(tunnelled):
+    tunnelled.readyz, tunnelled.connects_at = 500, 12
+    tunnelled.record()
+    tunnelled.readyz = 500
+
+    assert tunnelled.examine() == NO_TUNNEL
+
+
+def test_a_cluster_with_no_nodes_waits_for_no_tunnel(tunnelled, clock):
+    tunnelled.api.answers["/api/v1/namespaces/kube-system/pods"] = {"items": []}
+    tunnelled.readyz = 500
+    tunnelled.record()
+
+    assert (tunnelled.examine(), clock.ahead) == (HEALTHY, 0)
+
+
+@pytest.mark.parametrize(
+    "agent", [{"node_ready": False}, {"state": "waiting"}, {"deletionTimestamp": "2027-01-01T00:00:00Z"}]
+)
+def test_with_no_agent_to_connect_only_a_dead_server_is_the_controllers_fault(tunnelled, clock, agent):
+    tunnelled.record()
+    tunnelled.readyz = 500
+    set_agent(tunnelled, **agent)
+    assert tunnelled.examine() == HEALTHY
+
+    tunnelled.konnectivity.stop()
+    clock.ahead = 1
+    assert tunnelled.examine().problem.startswith("the konnectivity server does not answer")
+
+
+@pytest.mark.parametrize(
+    "edit", [{"role": Role.SINGLE}, {"args": ("controller", "--disable-components=helm,konnectivity-server")}]
+)
+def test_no_tunnel_is_asked_of_a_k0s_that_runs_no_konnectivity(tunnelled, edit):
+    tunnelled.edit_install(**edit)
+    with Client(tunnelled.install.kubeconfig) as client:
+        assert not take_baseline(tunnelled.install, client, tunnelled.process).tunnels
+        tunnelled.readyz = 500
+        examiner = Examiner(tunnelled.install, client, Baseline(tunnels=True), VERSION, "v1.33.4")
+        assert examiner.examine(tunnelled.process) == HEALTHY
