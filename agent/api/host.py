@@ -417,6 +417,9 @@ class Machine(Data):
     dynamic_config: bool = False
     # On a controller, the URL at which other hosts reach its API server.
     endpoint: str = ""
+    # Whether this controller's datastore, such as kine on SQLite, allows no second controller. From 1.33, k0s
+    # then renews none of its Leases, and leaves behind those of an earlier version.
+    sole_controller: bool = False
 
 
 class EtcdStatus(Data):

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import parse_qs
 
 import msgspec
 
@@ -78,6 +79,18 @@ def runs_etcd(role: Role, spec: Json) -> bool:
     return role.controls and setting(storage, "type") in (None, "etcd") and managed
 
 
+def is_sole_controller(role: Role, spec: Json) -> bool:
+    """Whether no other controller could join, since the datastore is kine on SQLite or on its embedded NATS."""
+    if role is Role.SINGLE:
+        return True
+    if not role.controls or setting(spec, "storage", "type") != "kine":
+        return False
+    backend, _, address = str(setting(spec, "storage", "kine", "dataSource") or "sqlite://").partition("://")
+    if backend == "nats":
+        return "noEmbed" not in parse_qs(address.partition("?")[2], keep_blank_values=True)
+    return backend == "sqlite"
+
+
 def etcd_member_name(install: Install, spec: Json) -> str:
     return str(setting(spec, "storage", "etcd", "extraArgs", "name") or install.hostname)
 
@@ -116,7 +129,7 @@ def describe(install: Install, status: K0sStatus | None) -> Machine:
     if install.node_name is None:
         # A controller without a worker has no kubelet, but k0s still names its Lease after this kubelet flag.
         aliases.append(kubelet.get("--hostname-override", "").lower())
-    endpoint = ""
+    endpoint, spec = "", {}
     if install.role.controls:
         spec = _effective_spec(install, status)
         # externalAddress is not used, because all controllers share it.
@@ -139,6 +152,7 @@ def describe(install: Install, status: K0sStatus | None) -> Machine:
         ),
         dynamic_config=install.dynamic_config,
         endpoint=endpoint,
+        sole_controller=is_sole_controller(install.role, spec),
     )
 
 

@@ -388,6 +388,8 @@ spec:
                     endpoint:
                       type: string
                       maxLength: 262144
+                    soleController:
+                      type: boolean
                 version:
                   type: string
                   maxLength: 262144

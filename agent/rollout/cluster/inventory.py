@@ -208,7 +208,7 @@ def _contradiction(member: Member, snapshot: Cluster) -> str | None:
     if member.node and member.node.unreachable:
         return "its kubelet has stopped reporting, and its agent is silent"
     leases = snapshot.controller_leases
-    own = names_of(member) & leases.keys() if member.controller else set()
+    own = names_of(member) & leases.keys() if member.renews_leases else set()
     if own and not any(leases[name] for name in own):
         return "its k0s has stopped renewing its Lease, and its agent is silent"
     return None

@@ -66,6 +66,12 @@ class Member:
         return self.status.machine.arch if self.status.machine else ""
 
     @property
+    def renews_leases(self) -> bool:
+        """Whether the host's k0s can be relied on to renew its controller Lease, and to contend for leadership."""
+        machine = self.status.machine
+        return self.controller and not (machine and machine.sole_controller)
+
+    @property
     def needs_node(self) -> bool:
         machine = self.status.machine
         return not self.controller or (machine is not None and machine.role not in (None, Role.CONTROLLER))

@@ -103,7 +103,7 @@ def parts(snapshot: Cluster, images: Mapping[str, Sequence[str]]) -> list[Part]:
         *(_Workload("DaemonSet", each, snapshot).as_part(replaced) for each in seen.daemon_sets),
         *(_Workload("Deployment", each, snapshot).as_part(replaced) for each in seen.deployments),
     ]
-    if found:
+    if found and all(each.renews_leases for each in snapshot.controllers):
         found.append(_lease(system.LEADER_LEASE, "no controller leads k0s", snapshot))
     return sorted([*found, *_scheduler_and_manager_parts(snapshot)], key=lambda part: part.name)
 

@@ -122,3 +122,21 @@ def test_the_status_socket(make_install, serve, tmp_path, monkeypatch):
     answers["/status"] = (200, {})
     with pytest.raises(AgentError, match="not as expected"):
         read_status(install)
+
+
+@pytest.mark.parametrize(
+    ("storage", "sole"),
+    [
+        (None, False),
+        ({"type": "etcd", "kine": {"dataSource": "sqlite://db"}}, False),
+        ({"type": "kine"}, True),
+        ({"type": "kine", "kine": {"dataSource": "sqlite:///var/lib/k0s/db/state.db?mode=rwc"}}, True),
+        ({"type": "kine", "kine": {"dataSource": "postgres://db.example/k0s"}}, False),
+        ({"type": "kine", "kine": {"dataSource": "nats://?bucket=k0s"}}, True),
+        ({"type": "kine", "kine": {"dataSource": "nats://nats.example?noEmbed"}}, False),
+    ],
+)
+def test_a_controller_whose_datastore_cannot_be_shared_says_so(make_install, storage, sole):
+    status = K0sStatus("v", 1, cluster_config={"spec": {"storage": storage}})
+
+    assert describe(make_install(), status).sole_controller is sole

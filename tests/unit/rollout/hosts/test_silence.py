@@ -59,6 +59,20 @@ def test_a_host_is_unknown_when_it_is_silent_or_its_health_is_contradicted(
     assert found == [("Unknown", False, "")] * unknown
 
 
+def test_the_controller_lease_that_k0s_leaves_behind_on_kine_does_not_make_its_host_unknown():
+    cluster = SimCluster("c1 w1")
+    snapshot, host = cluster.snapshot(), cluster.host("c1")
+    status = replace(host.status, machine=replace(host.status.machine, sole_controller=True))
+    snapshot = dataclasses.replace(
+        snapshot,
+        hosts={"c1": replace(host, status=status)},
+        heard={"c1": snapshot.now - timedelta(minutes=5)},
+        controller_leases={"c1": False},
+    )
+
+    assert unheard(snapshot) == {}
+
+
 @pytest.mark.parametrize("skew", [-86400, 86400])
 def test_a_heartbeat_that_is_seen_to_arrive_is_dated_by_the_readers_clock(skew):
     cluster = SimCluster("c1")

@@ -53,6 +53,14 @@ def test_the_stacks_are_not_judged_while_no_controller_leads():
     assert (cluster.pass_time(30).status.message, cluster.restarts) == ("no controller leads k0s", ["c1"])
 
 
+def test_the_leader_lease_that_k0s_leaves_behind_on_kine_holds_no_run():
+    cluster = SystemCluster()
+    cluster["c1"].facts = msgspec.structs.replace(cluster["c1"].facts, sole_controller=True)
+    cluster.apply(version=NEW).until(lambda: cluster.restarts).unled.add("k0s-endpoint-reconciler")
+
+    assert (cluster.pass_time(30).status.phase, cluster.restarts) == ("Complete", ["c1", "w1", "w2"])
+
+
 @pytest.mark.parametrize("names", ["c1 w1 w2", "b1 w1", "s1", "c1 c2 c3 w1", "b1 b2 b3 w1 w2"])
 def test_a_kube_proxy_that_crashes_takes_the_controllers_back_and_reaches_no_worker(names):
     cluster = with_bad_release(names).pass_time(120)
