@@ -123,44 +123,54 @@ def _next_version(rollout: Rollout) -> Version | None:
     return rollout.destination(rollout.wave[0]) if rollout.wave else rollout.target
 
 
-def _lost(turns: Turns, new_hosts: list[Write]) -> str:
-    """Return the name of a host in the run whose Host object has been deleted, or "" if there is none."""
-    return next((write.name for write in new_hosts if write.name in turns.rollout.run.hosts), "")
+def _lost(turns: Turns, new_hosts: list[Write]) -> str | None:
+    """Return the name of a host in the run whose Host object has been deleted, or None if there is none."""
+    return next((write.name for write in new_hosts if write.name in turns.rollout.run.hosts), None)
 
 
 def _run(
     turns: Turns, queue: Queue, moves: dict[Slot, SlotAction], new_hosts: list[Write]
 ) -> tuple[list[Write], UpgradeStatus]:
     """Return a run's writes outside the slot protocol, and its Upgrade's new status."""
-    rollout, snapshot, active = turns.rollout, turns.rollout.snapshot, turns is queue.active
+    rollout, active = turns.rollout, turns is queue.active
+    # Slots of this Upgrade's earlier runs count too: a coordinator with a stale Lease may have ended such a
+    # run too soon.
     own = [move.wait for slot, move in moves.items() if slot.upgrade == rollout.goal.name]
     slot_waits = [moves[slot].wait for slot in rollout.turns_under_way] if active else own
-    waits = [wait for wait in slot_waits if wait]
     writes, upcoming = _next_step(turns, new_hosts)
-    if isinstance(upcoming, Wait):
-        waits.append(upcoming)
+    waits = _waits(turns, [each for each in (*slot_waits, upcoming) if isinstance(each, Wait)])
+    new = progress.running(turns, waits, _still_moves(rollout, own), upcoming is not None)
+    if active and new.run and not turns.halt:
+        not_before = queue.gives_way_until(new.waits, rollout.snapshot.stamp)
+        new = replace(new, run=replace(new.run, not_before=not_before))
+    return writes, new
+
+
+def _waits(turns: Turns, of_turns: list[Wait]) -> list[Wait]:
+    """Return all that the run waits for, given the waits of its present and next turns."""
+    rollout, snapshot = turns.rollout, turns.rollout.snapshot
     # Pods move and restart in any turn, so while a slot is held, report the system pods only if their
     # rollout's timeout is running.
-    if (system := rollout.system.wait) and (not rollout.slots or rollout.system.record.progressed):
-        waits.insert(0, system)
+    system = rollout.system.wait if not rollout.slots or rollout.system.record.progressed else None
     # Ignore refused writes to Hosts outside the run. A worker can fill its Host until no patch fits, and that
     # must not hold up a run that goes on without it.
     outside = snapshot.hosts.keys() - {member.name for member in rollout.members} - rollout.slots.keys()
-    waits += [
+    return [
+        *([system] if system else []),
+        *of_turns,
         *turns.unready.values(),
         *turns.postponed,
         *_refusal(snapshot, outside),
         *still_starting(rollout),
     ]
-    # Slots of this Upgrade's earlier runs count too: a coordinator with a stale Lease may have ended such a
-    # run too soon.
-    moving = any(not wait or not (wait.code == Code.STRANDED or wait.overdue(snapshot.now)) for wait in own)
-    moving = moving or (rollout.system.undecided and not rollout.goal.requests.abort)
-    new = progress.running(turns, waits, moving, upcoming is not None)
-    if active and new.run and not turns.halt:
-        not_before = queue.gives_way_until(new.waits, snapshot.stamp)
-        new = replace(new, run=replace(new.run, not_before=not_before))
-    return writes, new
+
+
+def _still_moves(rollout: Rollout, slot_waits: list[Wait | None]) -> bool:
+    """Whether a turn of the Upgrade, or the verdict on its system pods, can still end without a person."""
+    now = rollout.snapshot.now
+    if any(wait is None or not (wait.code == Code.STRANDED or wait.overdue(now)) for wait in slot_waits):
+        return True
+    return rollout.system.undecided and not rollout.goal.requests.abort
 
 
 def _next_step(

@@ -53,7 +53,7 @@ def _forget_waits(goal, known, phase, waits, now, waiting=progress.waiting):
     return waiting(goal, known, phase, (), now)
 
 
-def _without_spares(*arguments, step=Rollout._step):
+def _without_spares(*arguments, step=Rollout.step):
     return replace(step(*arguments), spares=())
 
 
@@ -75,7 +75,7 @@ def _never_late(wait, now):
 # By name: what to patch, and what may break.
 GUARDS = {
     "every host is ready first": ((Turns, "preparing", False), "promise 1"),
-    "every stop is staged first": ((Rollout, "_step", _without_spares), "promise 1"),
+    "every stop is staged first": ((Rollout, "step", _without_spares), "promise 1"),
     "the Lease's compare-and-swap": (_without_compare_and_swap("Lease"), "promise 2|cordons|rest"),
     "the Node's compare-and-swap": (_without_compare_and_swap("Node"), "promise 2|cordons|rest"),
     "the Host's compare-and-swap": (_without_compare_and_swap("Host"), "promise 2|rest"),

@@ -12,7 +12,8 @@ from agent.k0s.version import Version
 from agent.rollout.cluster.snapshot import Member
 from agent.rollout.executor import clusterconfig, profiles
 from agent.rollout.executor.readiness import TIMEOUTS_TO_BOOT, away_for_reboot
-from agent.rollout.executor.rollout import Rollout, source_for
+from agent.rollout.executor.rollout import Rollout
+from agent.rollout.executor.steps import source_for
 from agent.rollout.intent.failures import crash_cause, failure_among, late_crash, tried_before
 
 # Whether a host can go back to a binary that it has kept.
@@ -21,13 +22,13 @@ from agent.rollout.intent.failures import crash_cause, failure_among, late_crash
 _MEND = "Fix the cause and run `agentctl retry`, or set spec.version to a release that works."
 
 
-def refused_rollback(member: Member, version: str = "") -> str:
-    """Return why the host cannot go back to its kept binary of `version`, or "" if it can.
+def refused_rollback(member: Member, version: str | None = None) -> str | None:
+    """Return why the host cannot go back to its kept binary of `version`, or None if it can.
 
     If it has kept no such version, its previous binary is judged instead.
     """
     name, status, running = member.name, member.status, member.version
-    kept = status.kept_of(version) or status.kept
+    kept = (version and status.kept_of(version)) or status.kept
     if status.unknown or status.agent is None:
         return f"The agent on {name} does not answer. Run `agentctl rollback --local` there."
     if kept is None or (running and (Version.of(kept.version) or running) >= running):
@@ -36,7 +37,7 @@ def refused_rollback(member: Member, version: str = "") -> str:
         )
     if kept.danger:
         return f"{name} cannot go back to {kept.version}: {kept.danger.rstrip('.')}."
-    return ""
+    return None
 
 
 def kubelets_ahead(workers: list[Member], version: Version) -> list[str]:
@@ -59,8 +60,8 @@ def system_fault(rollout: Rollout) -> str:
     return f"{failure}."
 
 
-def refused_take_back(rollout: Rollout) -> str:
-    """Return why the controllers whose release broke the system pods cannot go back automatically, or ""."""
+def refused_take_back(rollout: Rollout) -> str | None:
+    """Return why the controllers whose release broke the system pods cannot go back automatically, or None."""
     goal, snapshot, moved = rollout.goal, rollout.snapshot, rollout.system.moved
     by_hand = f"`agentctl rollback HOST` for each of {some(member.name for member in moved)}"
     for member in moved:
@@ -80,7 +81,7 @@ def refused_take_back(rollout: Rollout) -> str:
         return f"They have kept different versions. Run {by_hand}."
     if goal.requests.abort or any(each.name in goal.requests.skip for each in moved):
         return f"A person has aborted the run, or skipped one of them. Run {by_hand}."
-    return ""
+    return None
 
 
 # The faults that halt a run. Each function in FAULTS yields a message with cause and remedy, or nothing.
@@ -91,15 +92,15 @@ ABORT = "Aborted on request. `agentctl retry` starts a new run."
 _FAILURES = {Outcome.FAILED: "failed", Outcome.ROLLED_BACK: "rolled back", Outcome.STRANDED: "is stranded"}
 
 
-def slot_failure(slot: Slot, host: Host | None) -> str:
-    """Return the failure in this slot that must halt its run, or "" if the Host shows none yet."""
+def slot_failure(slot: Slot, host: Host | None) -> str | None:
+    """Return the failure in this slot that must halt its run, or None if the Host shows none yet."""
     if host is None:
-        return ""
+        return None
     if host.spec.order.mark == slot.closed and host.spec.order.failure:
         return host.spec.order.failure
     reported = host.status.order
     if reported is None or reported.id != slot.id:
-        return ""
+        return None
     if reported.counts_as_refusal and slot.again:
         # Halt on the second refusal. Otherwise the Node would be drained again and again, and no wait would
         # ever become overdue.
@@ -110,20 +111,20 @@ def slot_failure(slot: Slot, host: Host | None) -> str:
     return _reported_failure(host)
 
 
-def _reported_failure(host: Host) -> str:
+def _reported_failure(host: Host) -> str | None:
     reported = host.status.order
     if reported and reported.outcome in _FAILURES:
         return f"{host.name} {_FAILURES[reported.outcome]}: {reported.message}"
     if reported and reported.outcome is Outcome.ACCEPTED and host.status.phase is State.ROLLING_BACK:
         return f"{host.name} is rolling back: {reported.message}"
-    return ""
+    return None
 
 
 def journal_ahead(host: Host) -> bool:
     return host.status.journal > host.spec.order.id
 
 
-def _failed_slots(rollout: Rollout) -> Iterator[str]:
+def _failed_slots(rollout: Rollout) -> Iterator[str | None]:
     yield from (halt.message for halt in rollout.snapshot.ledger.halts if halt.run == rollout.key)
     yield from (slot_failure(slot, rollout.snapshot.hosts.get(slot.host)) for slot in rollout.slots.values())
     # A host whose slot was released goes on from its journal, and may fail afterwards.
@@ -133,7 +134,7 @@ def _failed_slots(rollout: Rollout) -> Iterator[str]:
             yield _reported_failure(host)
 
 
-def _not_back(rollout: Rollout) -> Iterator[str]:
+def _not_back(rollout: Rollout) -> Iterator[str | None]:
     for slot in rollout.slots.values():
         host = rollout.snapshot.hosts.get(slot.host)
         if host and (wait := away_for_reboot(slot, host)) and wait.overdue(rollout.snapshot.now):
@@ -141,12 +142,12 @@ def _not_back(rollout: Rollout) -> Iterator[str]:
             yield f"{slot.host} has not come back from its reboot in {waited}, and keeps its slot. {wait.remedy}"
 
 
-def _abort(rollout: Rollout) -> Iterator[str]:
+def _abort(rollout: Rollout) -> Iterator[str | None]:
     if rollout.goal.requests.abort:
         yield ABORT
 
 
-def _lost_records(rollout: Rollout) -> Iterator[str]:
+def _lost_records(rollout: Rollout) -> Iterator[str | None]:
     for member in rollout.members:
         if journal_ahead(member.host):
             yield (
@@ -156,7 +157,7 @@ def _lost_records(rollout: Rollout) -> Iterator[str]:
             )
 
 
-def _impossible_moves(rollout: Rollout) -> Iterator[str]:
+def _impossible_moves(rollout: Rollout) -> Iterator[str | None]:
     # Hosts with the same version, architecture, role and route make the same moves, so check only one of each
     # kind.
     kinds: dict[object, Member] = {}
@@ -183,7 +184,7 @@ def _impossible_moves(rollout: Rollout) -> Iterator[str]:
                 )
 
 
-def _no_way_back(rollout: Rollout) -> Iterator[str]:
+def _no_way_back(rollout: Rollout) -> Iterator[str | None]:
     """Yield why a host cannot be downgraded.
 
     The only way to an older version is a binary that the host has kept.
@@ -209,14 +210,14 @@ def _no_way_back(rollout: Rollout) -> Iterator[str]:
             )
 
 
-def _missing_bundles(rollout: Rollout) -> Iterator[str]:
+def _missing_bundles(rollout: Rollout) -> Iterator[str | None]:
     for member in rollout.members if rollout.spec.bundles else ():
         step = rollout.steps.get(member.name)
         if step and member.needs_node and not step.bundles:
             yield f"{member.name} is {member.arch}, and spec.bundles has no bundle for that. Add one."
 
 
-def _bad_binaries(rollout: Rollout) -> Iterator[str]:
+def _bad_binaries(rollout: Rollout) -> Iterator[str | None]:
     digests = dict(rollout.run.digests)
     for member in rollout.members:
         report = rollout.report(member)
@@ -237,7 +238,7 @@ def _bad_binaries(rollout: Rollout) -> Iterator[str]:
             )
 
 
-def _undone_while_queued(rollout: Rollout) -> Iterator[str]:
+def _undone_while_queued(rollout: Rollout) -> Iterator[str | None]:
     """Yield a fault for each host that was rolled back locally while the run was queued.
 
     A host that has the run's step reports a local rollback as a fault of that step, but a queued run gives
@@ -255,11 +256,11 @@ def _undone_while_queued(rollout: Rollout) -> Iterator[str]:
             )
 
 
-def _system_down(rollout: Rollout) -> Iterator[str]:
+def _system_down(rollout: Rollout) -> Iterator[str | None]:
     yield system_fault(rollout)
 
 
-def _failed_after_turn(rollout: Rollout) -> Iterator[str]:
+def _failed_after_turn(rollout: Rollout) -> Iterator[str | None]:
     """Yield the failures of this run's release. The record has them even if the host has stopped reporting them."""
     yield from (each.cause for each in rollout.failures if each.key == rollout.key)
     for member in rollout.members:
@@ -268,7 +269,7 @@ def _failed_after_turn(rollout: Rollout) -> Iterator[str]:
             yield crash_cause(member.host, crash)
 
 
-def _failed_before(rollout: Rollout) -> Iterator[str]:
+def _failed_before(rollout: Rollout) -> Iterator[str | None]:
     if rollout.failures and not rollout.rules.repair:
         versions = (rollout.run.version, *map(str, rollout.stops))
         if failure := failure_among(rollout.spec, versions, rollout.failures):
@@ -276,7 +277,7 @@ def _failed_before(rollout: Rollout) -> Iterator[str]:
 
 
 # Each fault's finder, with the code that appears in the run's `halt` and in the metrics.
-FAULTS: dict[Callable[[Rollout], Iterator[str]], str] = {
+FAULTS: dict[Callable[[Rollout], Iterator[str | None]], str] = {
     _failed_slots: "TurnFailed",
     _not_back: "HostNotBack",
     _abort: ABORTED,
@@ -297,7 +298,7 @@ FAULTS: dict[Callable[[Rollout], Iterator[str]], str] = {
 def halt_of(rollout: Rollout) -> Halt | None:
     """Return the halt for the first fault found. A stored halt stands even if its cause has passed."""
     for find, code in FAULTS.items():
-        if message := next(filter(None, find(rollout)), ""):
+        if message := next(filter(None, find(rollout)), None):
             release_failed = find is _failed_slots and any(
                 each.key == rollout.key for each in rollout.failures
             )

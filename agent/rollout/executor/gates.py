@@ -223,8 +223,8 @@ def closed_gate(rollout: Rollout, member: Member) -> Wait | None:
 # Explains when a skipped host still holds up its run, since a skip lifts neither quorum nor the skew policy.
 
 
-def still_held_by(skipped: Member, others: list[Member], target: Version | None) -> str:
-    """Return why the skipped host still keeps some of `others` from restarting, or "" if it does not."""
+def still_held_by(skipped: Member, others: list[Member], target: Version | None) -> str | None:
+    """Return why the skipped host still keeps some of `others` from restarting, or None if it does not."""
     name = skipped.name
     gone = f"take it out of etcd with `k0s etcd leave`, and run `kubectl -n k0s-agent delete host {name}`"
     controllers = [each.name for each in others if each.controller]
@@ -234,10 +234,10 @@ def still_held_by(skipped: Member, others: list[Member], target: Version | None)
             f"{skipped.trouble}. Fix it. If it is gone for good, {gone}."
         )
     if target is None:
-        return ""
+        return None
     moving = (each for each in others if not each.version or each.version.minor != target.minor)
     if not (held := [each.name for each in moving if not _fits(skipped, each, target.minor)]):
-        return ""
+        return None
     minor = (skipped.version and skipped.version.minor) if skipped.controller else skipped.kubelet
     return (
         f"the skew policy keeps {some(held)} from {target.minor} while {name} runs {minor or 'no known version'}. "

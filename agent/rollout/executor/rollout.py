@@ -1,4 +1,4 @@
-"""One run as it stands now: each host's step, and how far the host has come."""
+"""One run as it stands now: its hosts, their order and routes, and how far each has come."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,38 +7,21 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from agent.api.host import Host, OrderStatus, Outcome, Source, Spare, State, Step, StepStatus
-from agent.api.masking import address_of, is_plain_http
-from agent.api.meta import Json, digest
-from agent.api.profiles import profiles_in
-from agent.api.run import Rules, Run
+from agent.api.host import Host, OrderStatus, Outcome, State, Step, StepStatus
+from agent.api.meta import digest
 from agent.api.slots import Slot
-from agent.api.upgrade import ConfigChange, Failure, UpgradeSpec
+from agent.api.upgrade import Failure, UpgradeSpec
 from agent.api.waits import Wait
 from agent.k0s.skew import official_stops, route
-from agent.k0s.version import ARCHITECTURES, Version, is_official, official_source
+from agent.k0s.version import Version
 from agent.rollout.cluster.neighbours import busy_upgrader, kured_wait
 from agent.rollout.cluster.snapshot import Cluster, Member
-from agent.rollout.intent.configs import cluster_config_undo
-from agent.rollout.intent.failures import config_release, forgives, release_of, run_key
-from agent.rollout.intent.follow import url_of
-from agent.rollout.intent.goal import Goal
-from agent.rollout.intent.targets import is_dead, reboot_step, restart_step
+from agent.rollout.executor.steps import PlannedWork
+from agent.rollout.intent.failures import config_release, forgives, release_of
+from agent.rollout.intent.targets import is_dead
 from agent.rollout.system.health import SystemHealth
-from agent.rollout.system.parts import cannot_schedule
 
 ZONE_LABEL = "topology.kubernetes.io/zone"
-
-
-def source_for(spec: UpgradeSpec, arch: str, version: str) -> Source | None:
-    official = official_source(version, arch) if arch in ARCHITECTURES else None
-    if not spec.binaries:
-        return official
-    for binary in spec.binaries:
-        if (binary.arch, binary.version or spec.version) == (arch, version):
-            unpinned = not binary.sha256 and is_official(binary.url, version, arch)
-            return official if unpinned else Source(binary.url, binary.sha256)
-    return None
 
 
 def zone_of(member: Member) -> str:
@@ -108,54 +91,9 @@ class _Group(IntEnum):
 
 
 @dataclass(frozen=True)
-class Rollout:
-    goal: Goal
-    run: Run
-    snapshot: Cluster
-
+class Rollout(PlannedWork):
     # Whether a rollback is waiting for this run's turns to end, in which case this run begins no more.
     yields: bool = False
-
-    @property
-    def rules(self) -> Rules:
-        return self.run.rules
-
-    @cached_property
-    def spec(self) -> UpgradeSpec:
-        """The Upgrade's spec, cut down to the plan's work and rules."""
-        spec, work, rules = self.goal.spec, self.run.work, self.rules
-        spec = replace(spec, version=self.run.version or None, config=self._config_change)
-        if not work.release:
-            spec = replace(spec, binaries=(), bundles=())
-        if not work.upkeep:
-            spec = replace(spec, restart=None, reboot=None)
-        if not rules.scheduled:
-            spec = replace(spec, windows=(), gates=(), restart_only=None)
-        if not rules.probation:
-            spec = replace(spec, probation="0s")
-        # With no scheduler, nothing would replace an evicted pod, and the repair may be what brings one back.
-        if not rules.drain or (rules.repair and cannot_schedule(self.snapshot)):
-            spec = replace(spec, drain=replace(spec.drain, enabled=False))
-        # A rollback takes no backup, since a failed backup must not prevent it.
-        return replace(spec, backup=None) if rules.repair else spec
-
-    @property
-    def _config_change(self) -> ConfigChange | None:
-        if self.run.work.config:
-            return self.goal.spec.config
-        if self.run.config_undo:
-            undo = cluster_config_undo(self.goal.name, self.run.config_series, self.snapshot)
-            return ConfigChange(undo, force=True)
-        listed = [{"name": name, "values": values} for name, values in self.run.old_profiles.items()]
-        return ConfigChange({"workerProfiles": listed}, force=True) if self.rules.repair and listed else None
-
-    @cached_property
-    def profiles(self) -> Json:
-        """The values that the run gives to worker profiles, by profile name."""
-        if self.run.config_undo:
-            return self.run.old_profiles
-        config = self.goal.spec.config if self.run.work.profiles else self.spec.config
-        return profiles_in(config.change if config else None)
 
     @cached_property
     def pause(self) -> Wait | None:
@@ -164,14 +102,6 @@ class Rollout:
     @cached_property
     def closed_window(self) -> Wait | None:
         return self.goal.schedule(self.snapshot).closed_window if self.rules.scheduled else None
-
-    @cached_property
-    def key(self) -> str:
-        return run_key(self.goal.upgrade, self.run)
-
-    @cached_property
-    def target(self) -> Version | None:
-        return Version.of(self.run.version)
 
     @cached_property
     def members(self) -> list[Member]:
@@ -296,12 +226,7 @@ class Rollout:
     @cached_property
     def _hashes(self) -> dict[tuple[str, bool, Version | None], str]:
         return {
-            (arch, controller, version): digest(
-                self.key,
-                self._binary(arch, version),
-                self._config(controller, version) is not None,
-                *([] if version == self.target else [str(version)]),
-            )
+            (arch, controller, version): self.step_hash(arch, controller, version)
             for arch, controller in {(each.arch, each.controller) for each in self.members if each.arch}
             for version in (None, *self.stops, self.target, *map(Version.of, set(self.run.back_to.values())))
         }
@@ -376,7 +301,7 @@ class Rollout:
             for each in self.members
             if each.arch
         }
-        resolved = {kind: self._step(*kind) for kind in set(kinds.values())}
+        resolved = {kind: self.step(*kind) for kind in set(kinds.values())}
         steps = {name: resolved[kind] for name, kind in kinds.items()}
         series, undo = self.run.config_series, self.run.config_undo
         for name in steps.keys() & undo.files.keys() if undo else ():
@@ -392,62 +317,6 @@ class Rollout:
     @cached_property
     def controllers(self) -> list[Member]:
         return [each for each in self.members if each.controller]
-
-    def _step(self, arch: str, controller: bool, kubelet: bool, versions: tuple[Version, ...]) -> Step:
-        version = versions[0] if versions else None
-        binary, config = self._binary(arch, version), self._config(controller, version)
-        later = ((each, self._binary(arch, each)) for each in versions[1:])
-        spares = tuple(
-            Spare(str(each), source, self._config(controller, each)) for each, source in later if source
-        )
-        bundles = tuple(
-            Source(each.url, each.sha256) for each in self.spec.bundles if kubelet and each.arch == arch
-        )
-        restart, reboot = restart_step(self.spec, self.run, controller), reboot_step(self.spec, self.run)
-        last = self.rules.repair or version in (None, self.target)
-        profiles = self.profiles if self.profiles and not controller and last else None
-        parts: Json = {"binary": binary, "spares": spares, "bundles": bundles, "config": config}
-        backup = self.spec.backup if controller and self.spec.backup != "Migration" else None
-        parts |= {"restart": restart, "reboot": reboot, "profiles": profiles, "backup": backup}
-        release_list = self._release_list if binary or bundles else None
-        parts["release-list"] = is_plain_http(release_list)
-        parts["config-remove"] = config and self.spec.config and self.spec.config.remove
-        series = self.run.config_series if config and self.run.work.config else None
-        return Step(
-            hash=self._hashes[arch, controller, version],
-            upgrade=self.goal.name,
-            run=self.run.id,
-            version=str(version or ""),
-            binary=binary,
-            spares=spares,
-            bundles=bundles,
-            config=config,
-            needs=tuple(name for name, part in parts.items() if part),
-            restart=restart,
-            reboot=reboot,
-            profiles=profiles,
-            backup=backup,
-            release_list=release_list,
-            repair=self.rules.repair,
-            config_series=series.id if series else None,
-        )
-
-    @property
-    def _release_list(self) -> str | None:
-        following, follow = self.goal.following, self.spec.follow
-        return (following.chosen_from or address_of(url_of(follow))) if following and follow else None
-
-    def _binary(self, arch: str, version: Version | None) -> Source | None:
-        return source_for(self.spec, arch, str(version)) if version and self.run.work.release else None
-
-    def _config(self, controller: bool, version: Version | None) -> Json | None:
-        """Return the config change for a controller's step to that version, if that step should carry it.
-
-        Only the last step does, since an intermediate version may not know the change's fields. An undo is
-        never carried, since it holds old values of the ClusterConfig, which a Host must not show.
-        """
-        last = version in (None, self.target) and not self.run.config_undo
-        return self.spec.config.change if self.spec.config and controller and last else None
 
     def release(self, member: Member) -> str:
         """Return the name of the release or config to blame if the host's next restart fails, or "" if there

@@ -70,31 +70,42 @@ def judge_objects(gate: ResourceGate, objects: Iterable[Json]) -> str:
     return f"{gate.kind} {some(sorted(failing), 3)}" if failing else ""
 
 
-def _fault(gate: ResourceGate, found: Json) -> str:
+def _fault(gate: ResourceGate, found: Json) -> str | None:
+    """Return why the object does not pass the gate, or None if it passes."""
     if gate.condition is None:
-        what = (gate.path or "").removeprefix(".")
-        value = _field(found, what)
-    else:
-        what, conditions = gate.condition, _field(found, "status.conditions")
-        listed = conditions if isinstance(conditions, list) else []
-        condition: Json = next((each for each in listed if _field(each, "type") == what), {})
-        value, generation = condition.get("status"), _field(found, "metadata.generation")
-        if generation and condition.get("observedGeneration", generation) not in (0, generation):
-            return f"{what} is out of date"
+        path = (gate.path or "").removeprefix(".")
+        # More people may read an Upgrade than may read this object, whose spec or data may hold a password.
+        return _wrong_value(gate, path, _field(found, path), public=path.startswith("status."))
+    conditions = _field(found, "status.conditions")
+    listed = conditions if isinstance(conditions, list) else []
+    condition: Json = next((each for each in listed if _field(each, "type") == gate.condition), {})
+    generation = _field(found, "metadata.generation")
+    if generation and condition.get("observedGeneration", generation) not in (0, generation):
+        return f"{gate.condition} is out of date"
+    return _wrong_value(gate, gate.condition, condition.get("status"), public=True)
+
+
+def _wrong_value(gate: ResourceGate, what: str, value: object, public: bool) -> str | None:
+    """Return why the value does not pass the gate. The reason quotes the value only if it is `public`."""
     if isinstance(value, dict | list):
         return f"{what} is not a single value"
-    text = "" if value is None else value if isinstance(value, str) else msgspec.json.encode(value).decode()
-    if gate.not_equals is not None:
-        passes = value is not None and text != gate.not_equals
-    else:
-        passes = text in (gate.one_of or ("True" if gate.equals is None else gate.equals,))
-    if passes:
-        return ""
+    if _passes(gate, value):
+        return None
     if value is None:
         return f"{what} is absent"
-    # More people may read an Upgrade than may read this object, whose spec or data may hold a password.
-    public = gate.condition is not None or what.startswith("status.")
-    return f"{what} is {quoted(text) or 'empty'}" if public else f"{what} does not pass"
+    return f"{what} is {quoted(_as_text(value)) or 'empty'}" if public else f"{what} does not pass"
+
+
+def _passes(gate: ResourceGate, value: object) -> bool:
+    if gate.not_equals is not None:
+        return value is not None and _as_text(value) != gate.not_equals
+    return _as_text(value) in (gate.one_of or ("True" if gate.equals is None else gate.equals,))
+
+
+def _as_text(value: object) -> str:
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
 def _field(value: Any, path: str) -> Any:

@@ -10,7 +10,7 @@ from agent.api.errors import BadInput
 from agent.api.masking import address_of
 from agent.api.meta import digest
 from agent.api.records import KnownFailure
-from agent.api.run import RunPhase
+from agent.api.run import Run, RunPhase
 from agent.api.units import seconds
 from agent.api.upgrade import Candidate, Follow, Following, Release, Upgrade, UpgradeSpec
 from agent.api.validation import checked
@@ -125,19 +125,27 @@ class Follower:
         following = upgrade.status.follow or Following(source)
         if following.source != source:
             return Following(source, following.chosen, following.chosen_from)
-        chosen, completed = following.chosen, following.completed
-        if chosen and not following.chosen_from:
+        if following.chosen and not following.chosen_from:
             following = replace(following, chosen_from=address)
-        if run and run.phase is RunPhase.COMPLETE and chosen and following.chosen_from == address:
-            # Check that some host runs the release, since a run also completes when other Upgrades have taken
-            # all of its hosts away.
-            runs = any(each.status.version == chosen.version for each in self.members)
-            completed = chosen if runs and run.work.release and run.version == chosen.version else completed
-        if completed and (
-            self._has_failed(completed) or (run and run.rollback and run.asked == completed.version)
-        ):
-            completed = None
-        return replace(following, completed=completed)
+        just_completed = (
+            run and following.chosen_from == address and self._completed_by(run, following.chosen)
+        )
+        completed = following.chosen if just_completed else following.completed
+        return replace(
+            following, completed=None if completed and self._is_undone(completed, run) else completed
+        )
+
+    def _completed_by(self, run: Run, release: Release | None) -> bool:
+        if release is None or run.phase is not RunPhase.COMPLETE or not run.work.release:
+            return False
+        # Check that some host runs the release, since a run also completes when other Upgrades have taken all
+        # of its hosts away.
+        in_use = any(each.status.version == release.version for each in self.members)
+        return in_use and run.version == release.version
+
+    def _is_undone(self, release: Release, run: Run | None) -> bool:
+        """Whether the release has failed, or the Upgrade's last run rolled it back."""
+        return self._has_failed(release) or bool(run and run.rollback and run.asked == release.version)
 
     @property
     def _listing(self) -> Listing | None:
@@ -172,19 +180,19 @@ class Follower:
         minor = self._floor and _wanted(self.follow, self._floor)
         return [each for each in self._listed if _version(each).minor == minor and _version(each).final]
 
-    def _problem(self, listing: Listing, floor: Version) -> str:
-        """Return why the list cannot be used, or "" if it can."""
+    def _problem(self, listing: Listing, floor: Version) -> str | None:
+        """Return why the list cannot be used, or None if it can."""
         minor = _wanted(self.follow, floor)
         if listing.problem:
             return listing.problem
         if minor < floor.minor:
             return f"spec.follow.minor is {minor}, and the cluster is on {floor}. It never goes down."
         if not self._offered:
-            newest = f": its newest is {self._listed[-1].version}" if self._listed else ""
+            newest = f": its newest is {self._listed[-1].version}" if self._listed else None
             return f"it names no final release of {minor}{newest}"
         if _version(self._offered[-1]) < floor:
             return f"it is stale: its newest release of {minor} is {self._offered[-1].version}, below {floor}"
-        return self._missing_binary(self._offered[-1]) or ""
+        return self._missing_binary(self._offered[-1])
 
     def _missing_binary(self, release: Release) -> str | None:
         """Say which host needs a binary that the list does not give. A release with no binaries is official."""

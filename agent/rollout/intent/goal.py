@@ -61,8 +61,8 @@ class Goal:
     # With `spec.follow`, the chosen release is filled in as the version in both `upgrade` and `spec`.
     upgrade: Upgrade
     spec: UpgradeSpec
-    # Why the spec cannot be used. Empty if it can.
-    invalid: str
+    # Why the spec cannot be used. None if it can.
+    invalid: str | None
     inputs: str
     requests: Requests
     selection: Selection
@@ -87,7 +87,7 @@ class Goal:
             _refuse_own_label(upgrade.name, spec)
         except BadInput as error:
             return cls(upgrade, upgrade.spec, str(error), "", requests, Selection(()), failures)
-        goal = cls(upgrade, spec, "", inputs, requests, select(spec, snapshot.members.values()), failures)
+        goal = cls(upgrade, spec, None, inputs, requests, select(spec, snapshot.members.values()), failures)
         return _following(goal, spec.follow, snapshot) if spec.follow else goal
 
     @property
@@ -165,10 +165,11 @@ class Goal:
         return still_in_force(self.upgrade, self.inputs)
 
     @property
-    def rollback(self) -> str:
-        """The host that a person has asked to roll back, ALL_HOSTS, or "". A later edit ends the request."""
+    def rollback(self) -> str | None:
+        """The host that a person has asked to roll back, ALL_HOSTS, or None. A later edit ends the request."""
         run, seen = self.last_run, self.requests.seen
-        return self.requests.rollback if run and (seen or run).inputs == self.inputs else ""
+        stands = run is not None and (seen or run).inputs == self.inputs
+        return self.requests.rollback if stands and self.requests.rollback else None
 
     @cached_property
     def directories(self) -> DirectorySet | None:
@@ -227,14 +228,10 @@ def _following(goal: Goal, wanted: Follow, snapshot: Cluster) -> Goal:
         return _with_release(goal, follower.chosen(follower.without_withdrawn(seen), asked=True))
     if present.rollback or present.inherited_requests.abort:
         return present
-    # A run whose release was withdrawn, with none to take its place, has ended as Superseded.
-    edited = last.inputs != present.inputs and last.phase is not RunPhase.SUPERSEDED
-    asked = edited or bool(last.ended and present.retry)
+    asked = _person_asks_anew(present, last)
     if asked or _has_yet_to_restart(present, last, snapshot):
         seen = follower.without_withdrawn(seen)
-    if seen.chosen is None or (
-        not present.schedule(snapshot).pause and (asked or _at_rest(present, snapshot))
-    ):
+    if seen.chosen is None or _may_choose_again(present, asked, snapshot):
         seen = follower.chosen(seen, asked)
     moved = _with_release(goal, seen)
     if asked or moved.inputs == present.inputs:
@@ -242,6 +239,17 @@ def _following(goal: Goal, wanted: Follow, snapshot: Cluster) -> Goal:
     was, now = present.spec.version, moved.spec.version
     news = f"{now} has soaked for {wanted.soak}" if last.ended else f"{was} was withdrawn from the list"
     return dataclasses.replace(moved, release_news=news)
+
+
+def _person_asks_anew(goal: Goal, last: Run) -> bool:
+    """Whether a person has edited or retried the Upgrade since its last run."""
+    # A run whose release was withdrawn, with none to take its place, has ended as Superseded.
+    edited = last.inputs != goal.inputs and last.phase is not RunPhase.SUPERSEDED
+    return edited or bool(last.ended and goal.retry)
+
+
+def _may_choose_again(goal: Goal, asked: bool, snapshot: Cluster) -> bool:
+    return not goal.schedule(snapshot).pause and (asked or _at_rest(goal, snapshot))
 
 
 def _with_release(goal: Goal, following: Following) -> Goal:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from enum import Enum, auto
 
-from agent.api.host import LastGood, RebootStep, RestartStep, State, WantedConfig
+from agent.api.host import LastGood, RebootStep, RestartStep, State, Upkeep, WantedConfig
 from agent.api.run import Run, RunPhase
 from agent.api.units import moment, seconds
 from agent.api.upgrade import RebootSpec, RestartSpec, UpgradeSpec
@@ -77,7 +77,7 @@ def target_of(member: Member, goal: Goal, now: datetime) -> Target:
 
 
 def _gaps(member: Member, target: Target) -> Iterator[Gap]:
-    status, upkeep = member.status, member.status.upkeep
+    status = member.status
     if status.unknown or status.agent is None:
         yield Gap.UNKNOWN
     elif target.version and (running := member.version) != target.version:
@@ -90,8 +90,11 @@ def _gaps(member: Member, target: Target) -> Iterator[Gap]:
         yield Gap.DIRECTORIES
     if target.config and unmet_in_file(member, target):
         yield Gap.CONFIG
-    if upkeep is None:
-        return
+    if status.upkeep:
+        yield from _upkeep_gaps(status.upkeep, target)
+
+
+def _upkeep_gaps(upkeep: Upkeep, target: Target) -> Iterator[Gap]:
     expiry, wanted = upkeep.certificates_expire, target.certificates_valid_until
     if expiry and wanted and expiry < wanted:
         yield Gap.CERTIFICATES

@@ -137,23 +137,30 @@ def advance(slot: Slot, snapshot: Cluster, turns: Turns | None, rollback_waits: 
         return _while_open(slot, Member(host, node), snapshot, turns)
     if node is not None and node_mark(node) < slot.closed:
         return SlotAction((_uncordon(slot, node),))
-    short = pods.missing(node_workloads(node), node.name, snapshot.workloads) if node and not released else []
-    # Do not wait for workloads while the system pods are down: they may not come back, and the repair needs a
-    # slot.
+    if host is None or node is None or released or rollback_waits:
+        return SlotAction(free=True)
+    wait = _workloads_wait(slot, host, node, snapshot, turns)
+    return SlotAction(wait=wait, free=wait is None)
+
+
+def _workloads_wait(
+    slot: Slot, host: Host, node: Node, snapshot: Cluster, turns: Turns | None
+) -> Wait | None:
+    """Return a wait while workloads that were Ready before the Node's cordon are not Ready again."""
+    if not (short := pods.missing(node_workloads(node), node.name, snapshot.workloads)):
+        return None
+    # Do not wait while the system pods are down: the workloads may not come back, and the repair needs a slot.
     system = turns.rollout.system if turns else None
-    system_broken = system and (system.failure or (system.record.inherited and system.down))
-    if host is not None and short and not (system_broken or rollback_waits):
-        remedy = f"Look at their pods. To go on without them: `agentctl release {slot.host}`."
-        deadline = (host.spec.order.at or slot.since) + timedelta(seconds=slot.health_timeout)
-        wait = Wait(Code.WORKLOADS, f"waiting for {some(short)}", remedy, slot.host, deadline=deadline)
-        return SlotAction(wait=wait)
-    return SlotAction(free=True)
+    if system and (system.failure or (system.record.inherited and system.down)):
+        return None
+    remedy = f"Look at their pods. To go on without them: `agentctl release {slot.host}`."
+    deadline = (host.spec.order.at or slot.since) + timedelta(seconds=slot.health_timeout)
+    return Wait(Code.WORKLOADS, f"waiting for {some(short)}", remedy, slot.host, deadline=deadline)
 
 
 def _while_open(slot: Slot, member: Member, snapshot: Cluster, turns: Turns | None) -> SlotAction:
     host, status = member.host, member.status
     reported = status.order if status.order and status.order.id == slot.id else None
-    ordered = host.spec.order.at or slot.since
     if reported is None and status.agent is not None and not status.phase.in_flight:
         if turns is None or not turns.still_wants(slot):
             return _close(slot, host, snapshot, "withdrawn")
@@ -161,33 +168,40 @@ def _while_open(slot: Slot, member: Member, snapshot: Cluster, turns: Turns | No
     # An accepted order is never withdrawn. Nor is the order of a recreated Host, until its agent has
     # reported.
     if reported is None or reported.outcome in (Outcome.ACCEPTED, Outcome.STRANDED):
-        silent = _silent(slot, "waiting for its agent to report on the restart", ordered)
-        if rebooting := away_for_reboot(slot, host):
-            return SlotAction(wait=rebooting)
-        if status.unknown:
-            return SlotAction(
-                wait=replace(silent, code=Code.UNKNOWN, reason=f"in its turn, {status.unknown}")
-            )
-        wait = relayed(host, silent)
-        if wait is silent:
-            return SlotAction(wait=wait)
-        # Cap the deadline that the host reports, or the host could put it off for ever.
-        latest = ordered + timedelta(seconds=2 * slot.health_timeout + slot.probation + LONGEST_OWN_WORK)
-        if wait.code == Code.STRANDED or wait.deadline is None:
-            return SlotAction(wait=replace(wait, deadline=min(wait.deadline or latest, latest)))
-        # At its deadline the host acts by itself, so allow it a moment to report that.
-        wait = replace(wait, deadline=min(wait.deadline, latest) + timedelta(seconds=ACCEPT_PATIENCE))
-        if wait.overdue(snapshot.now):
-            reason = f"silent in its slot; it last said: {wait.reason}"
-            wait = replace(silent, reason=reason, deadline=wait.deadline)
-        return SlotAction(wait=wait)
-    # A host that has since been rolled back locally reports a fault, and its Node will never agree.
-    if reported.outcome is Outcome.SUCCEEDED and not (status.step and status.step.fault):
-        step = status.step if status.step and status.step.hash == slot.step else None
-        agrees = node_agrees(member, step.version if step else "", step.kubernetes if step else "")
-        if not agrees or (member.node and not member.node.ready):
-            return SlotAction(wait=unconfirmed(member))
+        return SlotAction(wait=away_for_reboot(slot, host) or _restart_wait(slot, host, snapshot.now))
+    if reported.outcome is Outcome.SUCCEEDED and _awaits_node(slot, member):
+        return SlotAction(wait=unconfirmed(member))
     return _close(slot, host, snapshot, f"{reported.outcome}: {reported.message}", slot_failure(slot, host))
+
+
+def _restart_wait(slot: Slot, host: Host, now: datetime) -> Wait:
+    """Return the wait for a host that is carrying out its order: its own, unless it has fallen silent."""
+    ordered = host.spec.order.at or slot.since
+    silent = _silent(slot, "waiting for its agent to report on the restart", ordered)
+    if host.status.unknown:
+        return replace(silent, code=Code.UNKNOWN, reason=f"in its turn, {host.status.unknown}")
+    if (wait := relayed(host, silent)) is silent:
+        return wait
+    # Cap the deadline that the host reports, or the host could put it off for ever.
+    latest = ordered + timedelta(seconds=2 * slot.health_timeout + slot.probation + LONGEST_OWN_WORK)
+    if wait.code == Code.STRANDED or wait.deadline is None:
+        return replace(wait, deadline=min(wait.deadline or latest, latest))
+    # At its deadline the host acts by itself, so allow it a moment to report that.
+    wait = replace(wait, deadline=min(wait.deadline, latest) + timedelta(seconds=ACCEPT_PATIENCE))
+    if wait.overdue(now):
+        reason = f"silent in its slot; it last said: {wait.reason}"
+        return replace(silent, reason=reason, deadline=wait.deadline)
+    return wait
+
+
+def _awaits_node(slot: Slot, member: Member) -> bool:
+    """Whether the Node has yet to confirm the success that its host reports."""
+    step = member.status.step
+    # A host that has since been rolled back locally reports a fault, and its Node will never agree.
+    if step and step.fault:
+        return False
+    version, kubernetes = (step.version, step.kubernetes) if step and step.hash == slot.step else ("", "")
+    return not node_agrees(member, version, kubernetes) or (member.node is not None and not member.node.ready)
 
 
 def _towards_order(slot: Slot, member: Member, snapshot: Cluster, turns: Turns) -> SlotAction:
@@ -272,7 +286,7 @@ def _uncordoned(slot: Slot, host: Host, snapshot: Cluster, began: datetime, late
     # Count at least a second for each slot, so that the drain times out even if every cordon is lifted at
     # once.
     used = slot.drained_for + max((snapshot.now - began).total_seconds(), 1)
-    again = failure if late and slot.drained_for else ""
+    again = failure if late and slot.drained_for else None
     return _close(slot, host, snapshot, "withdrawn: its Node is no longer cordoned", again, used)
 
 
@@ -306,13 +320,18 @@ def _uncordon(slot: Slot, node: Node) -> Write:
 
 
 def _close(
-    slot: Slot, host: Host, snapshot: Cluster, why: str, failure: str = "", drained_for: float | None = None
+    slot: Slot,
+    host: Host,
+    snapshot: Cluster,
+    why: str,
+    failure: str | None = None,
+    drained_for: float | None = None,
 ) -> SlotAction:
     """Close the slot on the Host.
 
     This is needed even if no order was written, since one may still be on its way from a deposed coordinator.
     """
-    order = replace(_order(slot, snapshot), failure=failure, drained_for=drained_for)
+    order = replace(_order(slot, snapshot), failure=failure or "", drained_for=drained_for)
     reason = "HostFailed" if failure else "SlotClosed"
     note = Note(slot.upgrade, reason, failure or f"{slot.host}: {why}", warning=bool(failure))
     return SlotAction((_write_order(host, order, note),))

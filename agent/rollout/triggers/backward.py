@@ -35,11 +35,12 @@ def rollback_request(goal: Goal, snapshot: Cluster) -> Plan | None:
     return replace(plan, asked_by=requester(goal.upgrade))
 
 
-def refused_request(goal: Goal, snapshot: Cluster) -> str:
-    """Why the rollback that a person asks for cannot start. Empty if it can."""
-    name = goal.rollback
+def refused_request(goal: Goal, snapshot: Cluster) -> str | None:
+    """Why the rollback that a person asks for cannot start. None if it can."""
+    if (name := goal.rollback) is None:
+        return None
     if name == ALL_HOSTS:
-        return "" if way_back_for_all(goal, snapshot) or undo_for(goal, snapshot) else ALREADY_GOOD
+        return None if way_back_for_all(goal, snapshot) or undo_for(goal, snapshot) else ALREADY_GOOD
     if (member := snapshot.members.get(name)) is None:
         return f"There is no host {name}. `agentctl status --cluster` lists them."
     if (version := way_back(member)) is None:

@@ -150,7 +150,7 @@ def test_a_skip_that_cannot_free_the_run_says_why(skipped, ill, target, said):
 
     cause = still_held_by(members.pop(skipped), list(members.values()), Version.parse(target))
 
-    assert said in cause and bool(cause) == bool(said)
+    assert said in cause if said else cause is None
 
 
 def test_an_upgrade_in_line_can_be_aborted(cluster):

@@ -1,0 +1,160 @@
+"""What a run's plan asks of each kind of host: the part of the spec to carry out, and the step that says so."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from agent.api.host import Source, Spare, Step
+from agent.api.masking import address_of, is_plain_http
+from agent.api.meta import Json, digest
+from agent.api.profiles import profiles_in
+from agent.api.run import Rules, Run
+from agent.api.upgrade import ConfigChange, UpgradeSpec
+from agent.k0s.version import ARCHITECTURES, Version, is_official, official_source
+from agent.rollout.cluster.snapshot import Cluster
+from agent.rollout.intent.configs import cluster_config_undo
+from agent.rollout.intent.failures import run_key
+from agent.rollout.intent.follow import url_of
+from agent.rollout.intent.goal import Goal
+from agent.rollout.intent.targets import reboot_step, restart_step
+from agent.rollout.system.parts import cannot_schedule
+
+
+def source_for(spec: UpgradeSpec, arch: str, version: str) -> Source | None:
+    official = official_source(version, arch) if arch in ARCHITECTURES else None
+    if not spec.binaries:
+        return official
+    for binary in spec.binaries:
+        if (binary.arch, binary.version or spec.version) == (arch, version):
+            unpinned = not binary.sha256 and is_official(binary.url, version, arch)
+            return official if unpinned else Source(binary.url, binary.sha256)
+    return None
+
+
+@dataclass(frozen=True)
+class PlannedWork:
+    """The part of a run that does not depend on how far its hosts have come."""
+
+    goal: Goal
+    run: Run
+    snapshot: Cluster
+
+    @property
+    def rules(self) -> Rules:
+        return self.run.rules
+
+    @cached_property
+    def spec(self) -> UpgradeSpec:
+        """The Upgrade's spec, cut down to the plan's work and rules."""
+        spec, work, rules = self.goal.spec, self.run.work, self.rules
+        spec = replace(spec, version=self.run.version or None, config=self._config_change)
+        if not work.release:
+            spec = replace(spec, binaries=(), bundles=())
+        if not work.upkeep:
+            spec = replace(spec, restart=None, reboot=None)
+        if not rules.scheduled:
+            spec = replace(spec, windows=(), gates=(), restart_only=None)
+        if not rules.probation:
+            spec = replace(spec, probation="0s")
+        # With no scheduler, nothing would replace an evicted pod, and the repair may be what brings one back.
+        if not rules.drain or (rules.repair and cannot_schedule(self.snapshot)):
+            spec = replace(spec, drain=replace(spec.drain, enabled=False))
+        # A rollback takes no backup, since a failed backup must not prevent it.
+        return replace(spec, backup=None) if rules.repair else spec
+
+    @property
+    def _config_change(self) -> ConfigChange | None:
+        if self.run.work.config:
+            return self.goal.spec.config
+        if self.run.config_undo:
+            undo = cluster_config_undo(self.goal.name, self.run.config_series, self.snapshot)
+            return ConfigChange(undo, force=True)
+        listed = [{"name": name, "values": values} for name, values in self.run.old_profiles.items()]
+        return ConfigChange({"workerProfiles": listed}, force=True) if self.rules.repair and listed else None
+
+    @cached_property
+    def profiles(self) -> Json:
+        """The values that the run gives to worker profiles, by profile name."""
+        if self.run.config_undo:
+            return self.run.old_profiles
+        config = self.goal.spec.config if self.run.work.profiles else self.spec.config
+        return profiles_in(config.change if config else None)
+
+    @cached_property
+    def key(self) -> str:
+        return run_key(self.goal.upgrade, self.run)
+
+    @cached_property
+    def target(self) -> Version | None:
+        return Version.of(self.run.version)
+
+    def step_hash(self, arch: str, controller: bool, version: Version | None) -> str:
+        return digest(
+            self.key,
+            self._binary(arch, version),
+            self._config(controller, version) is not None,
+            *([] if version == self.target else [str(version)]),
+        )
+
+    def step(self, arch: str, controller: bool, kubelet: bool, versions: tuple[Version, ...]) -> Step:
+        """Return the step of a host of this kind that has these versions still to install."""
+        version = versions[0] if versions else None
+        config, series = self._config(controller, version), self.run.config_series
+        is_last = self.rules.repair or version in (None, self.target)
+        step = Step(
+            hash=self.step_hash(arch, controller, version),
+            upgrade=self.goal.name,
+            run=self.run.id,
+            version=str(version or ""),
+            binary=self._binary(arch, version),
+            spares=self._spares(arch, controller, versions[1:]),
+            bundles=self._bundles(arch) if kubelet else (),
+            config=config,
+            restart=restart_step(self.spec, self.run, controller),
+            reboot=reboot_step(self.spec, self.run),
+            profiles=self.profiles if self.profiles and not controller and is_last else None,
+            backup=self.spec.backup if controller and self.spec.backup != "Migration" else None,
+            repair=self.rules.repair,
+            config_series=series.id if series and config and self.run.work.config else None,
+        )
+        if step.binary or step.bundles:
+            step = replace(step, release_list=self._release_list)
+        return replace(step, needs=self._needs(step))
+
+    def _needs(self, step: Step) -> tuple[str, ...]:
+        """Return the capabilities that an agent must have to carry out the step."""
+        parts = ("binary", "spares", "bundles", "config", "restart", "reboot", "profiles", "backup")
+        needs = [name for name in parts if getattr(step, name)]
+        if is_plain_http(step.release_list):
+            needs.append("release-list")
+        if step.config and self.spec.config and self.spec.config.remove:
+            needs.append("config-remove")
+        return tuple(needs)
+
+    def _spares(self, arch: str, controller: bool, later: tuple[Version, ...]) -> tuple[Spare, ...]:
+        """Return the binaries of the host's later steps, which it stages before the run's first restart."""
+        sources = ((each, self._binary(arch, each)) for each in later)
+        return tuple(
+            Spare(str(each), source, self._config(controller, each)) for each, source in sources if source
+        )
+
+    def _bundles(self, arch: str) -> tuple[Source, ...]:
+        return tuple(Source(each.url, each.sha256) for each in self.spec.bundles if each.arch == arch)
+
+    @property
+    def _release_list(self) -> str | None:
+        following, follow = self.goal.following, self.spec.follow
+        return (following.chosen_from or address_of(url_of(follow))) if following and follow else None
+
+    def _binary(self, arch: str, version: Version | None) -> Source | None:
+        return source_for(self.spec, arch, str(version)) if version and self.run.work.release else None
+
+    def _config(self, controller: bool, version: Version | None) -> Json | None:
+        """Return the config change for a controller's step to that version, if that step should carry it.
+
+        Only the last step does, since an intermediate version may not know the change's fields. An undo is
+        never carried, since it holds old values of the ClusterConfig, which a Host must not show.
+        """
+        last = version in (None, self.target) and not self.run.config_undo
+        return self.spec.config.change if self.spec.config and controller and last else None
