@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from agent.host.decide.moves import AT_REST, MOVES, REBOOT
+from agent.host.decide.transitions import AT_REST, REBOOT, TRANSITIONS
 
 PAGE = Path(__file__).parents[1] / "docs/architecture.md"
 
@@ -11,7 +11,7 @@ PAGE = Path(__file__).parents[1] / "docs/architecture.md"
 def drawn():
     arrows = (
         f"    {'[*]' if here == AT_REST else here} --> {there}{f': {cause}' if cause else ''}\n"
-        for here, targets in MOVES.items()
+        for here, targets in TRANSITIONS.items()
         for there, cause in targets.items()
         if cause != REBOOT
     )

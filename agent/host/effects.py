@@ -9,6 +9,7 @@ from agent.host.files import placement
 from agent.host.files.journal import save_journal
 from agent.host.state.decision import Action, Effect, Perform, Tidy
 from agent.host.state.journal import Journal
+from agent.host.state.observation import EffectResult
 from agent.host.work import KINDS
 from agent.k0s.init.manager import service_for
 from agent.k0s.process import kill
@@ -26,12 +27,9 @@ def store(path: Path, journal: Journal) -> AgentError | None:
     return None
 
 
-def carry_out(actions: tuple[Action, ...]) -> str | None:
-    """Perform the actions, and return the result of the last `Perform` among them.
-
-    The result is an error message, "" if that action succeeded, or None if there was no such action.
-    """
-    mishap = None
+def carry_out(actions: tuple[Action, ...]) -> EffectResult | None:
+    """Perform the actions, and return the result of the last `Perform` among them, if there is one."""
+    result = None
     for action in actions:
         if isinstance(action, Tidy):
             tidy(action.install, action.step, action.running)
@@ -40,10 +38,10 @@ def carry_out(actions: tuple[Action, ...]) -> str | None:
             continue
         try:
             _perform(action)
-            mishap = ""
+            result = EffectResult()
         except (AgentError, OSError) as error:
-            mishap = str(error)
-    return mishap
+            result = EffectResult(str(error))
+    return result
 
 
 def _perform(action: Perform) -> None:

@@ -17,7 +17,7 @@ from agent.host.health.network import Network
 from agent.host.health.node import renamed
 from agent.host.reboots import reboot_blockers
 from agent.host.state import tasks
-from agent.host.state.journal import Attempt, AttemptState, Before, Watch
+from agent.host.state.journal import STOP_STATES, VERIFY_STATES, Attempt, AttemptState, Before, Watch
 from agent.host.state.observation import Facts, K0s, WatchFacts
 from agent.host.work import KINDS
 from agent.k0s.discovery import find_install
@@ -57,7 +57,7 @@ class Observer:
         facts, before, install = self._look(attempt, released), attempt.before, attempt.install
         if (
             before
-            and attempt.state in (AttemptState.VERIFY, AttemptState.PROBATION, AttemptState.STRANDED)
+            and attempt.state in (*VERIFY_STATES, AttemptState.PROBATION, AttemptState.STRANDED)
             and attempt.boot == facts.boot
         ):
             facts = _with_name(self._with_health(facts, attempt, before), attempt)
@@ -93,7 +93,7 @@ class Observer:
     def _failed_log(self, attempt: Attempt) -> tuple[str, ...]:
         if self._log is None and attempt.state in (
             AttemptState.BEFORE_ROLLBACK,
-            AttemptState.STOP,
+            AttemptState.STOP_NEW,
             AttemptState.STRANDED,
         ):
             service = service_for(attempt.install.init, attempt.install.service)
@@ -105,30 +105,26 @@ class Observer:
         install, before = attempt.install, attempt.before
         service = self._service_state(attempt)
         facts = Facts(uptime(), this_boot(), service, find_process(install, service.pid), released=released)
-        if (
-            attempt.reboot
-            and attempt.state in (AttemptState.CHECK, AttemptState.STOP)
-            and not attempt.has_booted
-        ):
+        if attempt.reboot and attempt.state in (AttemptState.CHECK, *STOP_STATES) and not attempt.has_booted:
             facts = replace(facts, reboot_blockers=reboot_blockers())
         if before is None:
             return facts
         if facts.process is None:
             facts = replace(facts, leftovers=supervised(install))
         if (
-            attempt.state in (AttemptState.STOP, AttemptState.STRANDED)
+            attempt.state in (*STOP_STATES, AttemptState.STRANDED)
             or attempt.boot != facts.boot
             or attempt.incoming is None
         ):
             facts = _with_files(facts, attempt, before)
-        if attempt.state is AttemptState.STOP and attempt.going_back and not attempt.restoring:
+        if attempt.state is AttemptState.STOP_NEW and not attempt.restoring:
             facts = _with_datastore(facts, attempt, before)
         return facts
 
     def _service_state(self, attempt: Attempt) -> ServiceState:
         (asked, state), k0s = self._service, attempt.incoming
         judging = (
-            attempt.state in (AttemptState.VERIFY, AttemptState.PROBATION)
+            attempt.state in (*VERIFY_STATES, AttemptState.PROBATION)
             and k0s
             and state.pid == k0s.pid
             and alive(k0s)

@@ -12,7 +12,8 @@ from agent.api.host import Report
 from agent.host import children, effects, hooks
 from agent.host.children import Children
 from agent.host.clock import this_boot, uptime
-from agent.host.decide import decide, drainhooks, orders
+from agent.host.decide import decide, orders
+from agent.host.decide.hooks import BEFORE_DRAIN
 from agent.host.facts import Observer, watch_facts
 from agent.host.files.compare import ConfigComparison, observe_files, with_old_values
 from agent.host.files.journal import load_journal
@@ -20,8 +21,23 @@ from agent.host.health.monitor import Monitor, Probe
 from agent.host.link import Link
 from agent.host.local import RollbackRequests
 from agent.host.state.decision import Decision, Memory
-from agent.host.state.journal import HOOK_POINTS, Attempt, AttemptState, Journal, Watch
-from agent.host.state.observation import ClusterFacts, Facts, Files, K0s, Observation, WatchFacts
+from agent.host.state.journal import (
+    HOOK_POINTS,
+    START_STATES,
+    STOP_STATES,
+    Attempt,
+    Journal,
+    Watch,
+)
+from agent.host.state.observation import (
+    ClusterFacts,
+    EffectResult,
+    Facts,
+    Files,
+    K0s,
+    Observation,
+    WatchFacts,
+)
 from agent.k0s.install import Install
 from agent.runtime import paths
 from agent.runtime.config import Config
@@ -66,7 +82,7 @@ class HostLoop(Loop):
         self._journal: Journal | None = None
         # Whether the last write failed, so that the file's content is unknown and must be written again.
         self._in_doubt = False
-        self._mishap: str | None = None
+        self._last_effect: EffectResult | None = None
         self._cluster = ClusterFacts()
         self._retry: float | None = None
 
@@ -95,7 +111,7 @@ class HostLoop(Loop):
         if attempt and attempt.proven and attempt.incoming and attempt.staged:
             self.monitor.proven = None if attempt.going_back else (attempt.incoming, attempt.staged)
         k0s = self.monitor.latest(
-            memory.look, quick=bool(attempt and attempt.state in (AttemptState.STOP, AttemptState.START))
+            memory.look.number, quick=bool(attempt and attempt.state in (*STOP_STATES, *START_STATES))
         )
         link = self._connect(attempt.install if attempt else k0s.install)
         cluster = self._cluster = link.observe() if link else ClusterFacts()
@@ -104,7 +120,7 @@ class HostLoop(Loop):
         if link and attempt:
             facts = self._facts(link, attempt, asked)
         elif cluster.host:
-            files = observe_files(cluster.host, self.journal, k0s, memory.preparation, self._config)
+            files = observe_files(cluster.host, self.journal, k0s, memory.spec.preparation, self._config)
         self._observer = self._observer if attempt else None
         return Observation(
             now=datetime.now(UTC),
@@ -118,9 +134,9 @@ class HostLoop(Loop):
             cluster=cluster,
             files=files,
             facts=facts,
-            mishap=self._mishap,
+            last_effect=self._last_effect,
             children=self._children.observe(),
-            hooks={point: hooks.count_hooks(point) for point in (drainhooks.POINT, *HOOK_POINTS.values())},
+            hooks={point: hooks.count_hooks(point) for point in (BEFORE_DRAIN, *HOOK_POINTS.values())},
             rollback_asked=asked,
             config_fault=self._config_fault,
             watch=self._watch_facts(link, k0s) if link and not attempt else None,
@@ -136,7 +152,7 @@ class HostLoop(Loop):
     def act(self, decision: Decision) -> None:
         children.standby.want(decision.standby)
         self._children.kill_all_but(decision.children)
-        self._mishap = effects.carry_out(decision.actions)
+        self._last_effect = effects.carry_out(decision.actions)
         self._children.start(decision.children)
         link, status = self.link, decision.status
         self._retry = link.sync(self._cluster.host, status) if link and status and decision.publish else None

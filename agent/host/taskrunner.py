@@ -14,6 +14,7 @@ from agent.api.errors import AgentError, BadInput
 from agent.host.children import Line, kill_tree
 from agent.host.downloads.kept import stage_kept
 from agent.host.downloads.staging import stage
+from agent.host.downloads.urls import check_list_trusted
 from agent.host.files.directories import provide
 from agent.host.hooks import run_hooks
 from agent.host.state import tasks
@@ -30,12 +31,14 @@ def perform(task: tasks.Task) -> object:
     # Modules that are slow to load are imported only by the tasks that need them.
     match task:
         case tasks.Stage():
+            check_list_trusted(task.release_list, task.config)
             return stage(task.source, task.version, Path(task.binary), task.config, _tell_progress, task.run)
         case tasks.StageKept():
             return stage_kept(Path(task.binary), task.running, task.version, task.sha256)
         case tasks.FetchBundle():
             from agent.host.downloads.bundles import fetch_bundle
 
+            check_list_trusted(task.release_list, task.config, task.source.url)
             return fetch_bundle(task.source, task.install, task.config, _tell_progress, task.run)
         case tasks.ImportBundles():
             from agent.host.downloads.bundles import import_bundles

@@ -1,9 +1,16 @@
-"""The steps at which a host is cut, made from the product's own lists of states and legs."""
+"""The steps at which a host is cut, made from the product's own lists of a Host's phases and an attempt's states."""
 
 from dataclasses import dataclass
 
 from agent.api.host import State
-from agent.host.state.journal import Attempt, AttemptState
+from agent.host.state.journal import (
+    ROLLBACK_STATES,
+    START_STATES,
+    STOP_STATES,
+    VERIFY_STATES,
+    Attempt,
+    AttemptState,
+)
 
 KINDS = ("kill", "power")
 ROLES = ("controller", "single", "worker")
@@ -57,23 +64,28 @@ SCENES = (UPGRADE, ROLLBACK, STRANDING, RESTORE, REBOOT, RESTART)
 EXCUSED = {
     "NoAgent": "It is the phase of a Host that no agent has reported to, so there is nothing to cut.",
     "Unknown": "It is what the cluster says of a host that has been cut.",
-    "back/Reboot": "A rollback does not reboot.",
-    **dict.fromkeys(("BeforeRollback", "Restore", "AfterRollback"), "Only a rollback has this leg."),
-    **dict.fromkeys(
-        ("back/AfterDrain", "back/BeforeSwitch", "back/Check", "back/Snapshot"),
-        "In this leg k0s has not been touched, so there is nothing to roll back.",
-    ),
-    "back/AfterSwitch": "A rollback has hooks of its own.",
-    "back/Probation": "A rollback ends as soon as the old k0s is healthy.",
+}
+# The trap reads the journal's file, in which these states share their names with the way forward.
+_AS_STORED = {
+    AttemptState.STOP_NEW: "Stop",
+    AttemptState.START_OLD: "Start",
+    AttemptState.VERIFY_OLD: "Verify",
+}
+# The sweep also fails if it sees a journal that contradicts itself: a failure in a state that only the way forward
+# has, or none in a state that only the way back has.
+CONTRADICTORY = {
+    str(state) if state in ROLLBACK_STATES else f"back/{state}"
+    for state in AttemptState
+    if state not in (*STOP_STATES, *START_STATES, *VERIFY_STATES, AttemptState.STRANDED)
 }
 
 
 def _states():
     states = {}
-    for failure in ("", "it failed"):
-        for leg in AttemptState:
-            state = Attempt(None, 0, 0, None, None, "", 0, state=leg, failure=failure).phase
-            states[f"back/{leg}" if failure and state is not State.STRANDED else str(leg)] = state
+    for state in AttemptState:
+        phase = Attempt(None, 0, 0, None, None, "", 0, state).phase
+        prefix = "back/" if phase is State.ROLLING_BACK else ""
+        states[f"{prefix}{_AS_STORED.get(state, state)}"] = phase
     states |= {str(state): state for state in State if state not in states.values()}
     # Moments within a step, at which the world is ahead of the journal.
     moments = ("Prepared+accepted", "Stop+swapped", "back/Stop+swapped", "back/Restore+swapped")

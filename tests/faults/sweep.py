@@ -12,14 +12,14 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from agent.api.host import State
-from agent.host.decide.legs import MOST_BOOTS
+from agent.host.decide.states import MOST_BOOTS
 from agent.host.files.journal import load_journal
 from agent.host.state.journal import HOOK_POINTS
 from agent.runtime.paths import HOOKS_DIR
 from tests.e2e import kit
 from tests.faults.mirror import mirror
 from tests.faults.outside import K0S, Outside, replace_binary
-from tests.faults.steps import EXCUSED, REBOOT, RESTART, RESTORE, SCENES, STATES, STRANDING
+from tests.faults.steps import CONTRADICTORY, EXCUSED, REBOOT, RESTART, RESTORE, SCENES, STATES, STRANDING
 from tests.faults.trap import STATE_DIR, Trap, read_step
 from tests.lab.base import say
 from tests.lab.cluster import LOGS, Lab
@@ -198,6 +198,7 @@ class Run:
             # A run halts as soon as a host is stranded, and the slot is freed later.
             ended = not STATES.get(read_step(trap.root), State.IDLE).in_flight and self.outside.ended()
         assert not trap.passed & EXCUSED.keys(), f"an excused step is among {trap.passed}"
+        assert not trap.passed & CONTRADICTORY, f"an impossible step is among {trap.passed}"
         return None if trap.step else ended
 
     def _cut(self, trap):

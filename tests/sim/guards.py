@@ -6,7 +6,7 @@ from unittest import mock
 
 from msgspec.structs import replace
 
-from agent.host.decide import legs, orders, verdict
+from agent.host.decide import orders, stopping, verdict
 from agent.host.decide.orders import Answer
 from agent.rollout import decide
 from agent.rollout.cluster import writes
@@ -96,7 +96,7 @@ GUARDS = {
         (verdict, "_unhealthy", lambda *seen: verdict._healthy(*seen[:3])),
         "promise 3",
     ),
-    "no way back past a migration": ((legs, "rollback_danger", lambda *seen: ""), "promise 3"),
+    "no way back past a migration": ((stopping, "rollback_danger", lambda *seen: None), "promise 3"),
     "done is observed": ((Rollout, "switched", lambda run, member: bool(run.report(member))), "promise 4"),
     "waits are shown": ((progress, "waiting", _forget_waits), "promise 5"),
     "a late wait stalls the run": ((status, "stalls", _never_late), "promise 5"),

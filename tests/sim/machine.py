@@ -11,9 +11,9 @@ from agent.api import host as api
 from agent.api.errors import AgentError
 from agent.api.kinds import HOST
 from agent.api.meta import NAMESPACE, replacing_patch, to_json
-from agent.host.decide import drainhooks, orders, staging
+from agent.host.decide import hooks, orders, preparation
 from agent.host.loop import decide_and_save
-from agent.host.state.decision import Effect, Memory, Perform
+from agent.host.state.decision import Effect, JobState, Memory, Perform
 from agent.host.state.journal import EARLY_STATES, HOOK_POINTS, AttemptState, Journal
 from agent.host.state.observation import Child, ClusterFacts, Facts, Files, K0s, Observation, Running
 from agent.host.work import reboot, restart
@@ -128,7 +128,8 @@ class Machine(ClusterComputer):
         cluster = self.cluster
         return (
             host and host.metadata.resource_version,
-            (self.journal.attempt or self.memory.drain_wait) and (cluster.uptime, cluster.ask_etcd()),
+            (self.journal.attempt or self.memory.spec.drain_job.deadline)
+            and (cluster.uptime, cluster.ask_etcd()),
             (
                 self.journal,
                 self.process,
@@ -173,17 +174,18 @@ class Machine(ClusterComputer):
 
     @property
     def _downloads(self):
-        return staging.CHILD in self._children
+        return preparation.STAGING.name in self._children
 
     def _look_again(self):
         """The repeated checks come round at once, so that no test has to wait for them."""
-        ready, directories = self.memory.preparation, self.memory.directories
+        ready, directories = self.memory.spec.preparation, self.memory.spec.directories
         self._children.pop("preflight", None)
-        self.memory = replace(
-            self.memory,
-            preparation=ready and replace(ready, due=0.0),
-            directories={each: replace(found, failed_at=-_NEVER) for each, found in directories.items()},
+        spec = replace(
+            self.memory.spec,
+            preparation=ready and replace(ready, preflight=replace(ready.preflight, ended=None)),
+            directories={each: replace(found, job=JobState()) for each, found in directories.items()},
         )
+        self.memory = replace(self.memory, spec=spec)
 
     def _register(self, host):
         body = {"spec": {"controller": True}}
@@ -194,13 +196,13 @@ class Machine(ClusterComputer):
     def _pass(self):
         """Gives the decision, and whether it changed the journal or the host."""
         self._end_children()
-        was, hooked = self.journal, self.memory.drain_hooks
+        was, hooked = self.journal, self.memory.spec.drain_hooks
         decision = decide_and_save(self, self.memory)
         self.memory, self._reply, promises = decision.memory, decision.reply, self.cluster.promises
         if decision.status and self._host:
             promises.reporting(self, self._host.spec.step, decision.status)
-        if self.memory.drain_hooks not in (None, hooked):
-            promises.drain_hooks_ended(self, self.memory.drain_hooks)
+        if self.memory.spec.drain_hooks not in (None, hooked):
+            promises.drain_hooks_ended(self, self.memory.spec.drain_hooks)
         effects = [each for each in decision.actions if isinstance(each, Perform)]
         for action in decision.actions:
             self._perform(action) if action in effects else self._tidy(action)
@@ -254,13 +256,13 @@ class Machine(ClusterComputer):
             boot=str(self.boots),
             config=_CONFIG,
             journal=self.journal,
-            k0s=self._k0s(memory.look),
+            k0s=self._k0s(memory.look.number),
             cluster=ClusterFacts(host, current=host is not None),
             files=self._files(host) if host and not attempt else Files(),
             facts=attempt
             and self._facts(orders.released(host, self.journal), attempt.going_back or self._asked),
             children=self._children,
-            hooks={drainhooks.POINT: bool(self.drain_hooks)}
+            hooks={hooks.BEFORE_DRAIN: bool(self.drain_hooks)}
             | dict.fromkeys(HOOK_POINTS.values(), bool(self.switch_hooks)),
             rollback_asked=self._asked,
         )
@@ -330,7 +332,7 @@ class Machine(ClusterComputer):
         )
 
     def _tidy(self, action):
-        ahead = staging.binaries_ahead(action.step, action.running) if action.step else ()
+        ahead = preparation.binaries_ahead(action.step, action.running) if action.step else ()
         self.staged &= {version for version, _ in ahead}
 
     def _perform(self, action):

@@ -101,7 +101,7 @@ class Promises:
 
     def stopping(self, machine):
         name, attempt = machine.name, machine.journal.attempt
-        if attempt.failure:
+        if attempt.going_back:
             return
         self._trust.stopping(machine)
         step, order = attempt.step, (name, machine.journal.order_id)

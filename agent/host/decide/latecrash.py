@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from agent.api.host import LateCrash
 from agent.api.units import spoken
-from agent.host.decide.draft import Draft
+from agent.host.state.decision import Todo
 from agent.host.state.journal import Attempt, Journal, Watch
-from agent.host.state.observation import WatchFacts
+from agent.host.state.observation import K0s, Observation, WatchFacts
 
 WATCH_FOR = timedelta(minutes=10)
 # Seconds between passes while the init system has not yet reported how k0s ended.
@@ -24,41 +24,40 @@ def new_watch(order: int, attempt: Attempt, respawns: int, now: datetime) -> Wat
     return Watch(*release, began=now, boot=attempt.boot, process=attempt.incoming, respawns=respawns)
 
 
-def advance(draft: Draft) -> None:
+def advance(seen: Observation, journal: Journal, k0s: K0s) -> tuple[Journal, Todo]:
     """Update the watch and the crash report in the journal. Call this only when no attempt is under way."""
-    if draft.awaits_look:
-        return
-    journal, running = draft.journal, draft.k0s.version
-    if journal.late_crash and running not in ("", journal.late_crash.version):
+    if journal.late_crash and k0s.version not in ("", journal.late_crash.version):
         journal = replace(journal, late_crash=None)
-    if watch := journal.watch:
-        ended = not watch.began <= draft.seen.now < watch.began + WATCH_FOR
-        over = ended or running not in ("", watch.version)
-        journal = replace(journal, watch=None) if over else _watched(draft, journal, watch)
-    if journal != draft.journal:
-        draft.record(journal)
-
-
-def _watched(draft: Draft, journal: Journal, watch: Watch) -> Journal:
-    """The journal with the watch resumed, suspended or unchanged, or with a crash recorded."""
-    k0s, facts = draft.k0s, draft.seen.watch
+    if (watch := journal.watch) is None:
+        return journal, Todo()
+    if k0s.version not in ("", watch.version) or not watch.began <= seen.now < watch.began + WATCH_FOR:
+        return replace(journal, watch=None), Todo()
     if watch.process is None:
-        # Resume only once k0s is healthy. A k0s that never starts may have been misconfigured since the upgrade.
-        if facts and k0s.process and k0s.process.pid == facts.service.pid and k0s.version and not k0s.problem:
-            watch = replace(watch, boot=draft.seen.boot, process=k0s.process, respawns=facts.service.respawns)
-        return replace(journal, watch=watch)
-    suspended = replace(journal, watch=replace(watch, process=None))
-    if watch.boot != draft.seen.boot or (k0s.process == watch.process and k0s.cut_off):
-        return suspended
+        return replace(journal, watch=_resumed(seen, watch, k0s)), Todo()
+    return _judge_exit(seen, journal, watch, k0s)
+
+
+def _resumed(seen: Observation, watch: Watch, k0s: K0s) -> Watch:
+    """Resume a suspended watch once k0s is healthy. A k0s that never starts may have been misconfigured since."""
+    facts = seen.watch
+    if facts and k0s.process and k0s.process.pid == facts.service.pid and k0s.version and not k0s.problem:
+        return replace(watch, boot=seen.boot, process=k0s.process, respawns=facts.service.respawns)
+    return watch
+
+
+def _judge_exit(seen: Observation, journal: Journal, watch: Watch, k0s: K0s) -> tuple[Journal, Todo]:
+    """Record a crash if the watched k0s has exited by itself. Suspend the watch if something else is to blame."""
+    facts, suspended = seen.watch, replace(journal, watch=replace(watch, process=None))
+    if watch.boot != seen.boot or (k0s.process == watch.process and k0s.cut_off):
+        return suspended, Todo()
     if facts is None:
-        return journal
+        return journal, Todo()
     if _undecided(watch, facts):
-        draft.within(_WHILE_UNDECIDED)
-        return journal
+        return journal, Todo(delay=_WHILE_UNDECIDED)
     by_itself = facts.service.crashed or facts.service.respawns > watch.respawns
     if not by_itself or facts.shutting_down or not facts.api_answers:
-        return suspended
-    return replace(journal, watch=None, late_crash=_crash(watch, facts, draft.seen.now))
+        return suspended, Todo()
+    return replace(journal, watch=None, late_crash=_crash(watch, facts, seen.now)), Todo()
 
 
 def _undecided(watch: Watch, facts: WatchFacts) -> bool:

@@ -4,8 +4,8 @@ from enum import Enum, auto
 
 from msgspec.structs import replace
 
-from agent.api.host import Host, OrderStatus, Outcome, State
-from agent.host.state.journal import AttemptState, Journal, Undone, run_of
+from agent.api.host import Host, Order, OrderStatus, Outcome, State
+from agent.host.state.journal import Attempt, AttemptState, Journal, Undone, run_of
 
 
 class Answer(Enum):
@@ -83,3 +83,14 @@ def released(host: Host | None, journal: Journal) -> bool:
     A recreated Host's order is closed too.
     """
     return host is not None and (host.spec.order.closed or host.spec.order.id > journal.order_id)
+
+
+def begun(journal: Journal, order: Order, attempt: Attempt) -> Journal:
+    return replace(journal, order_id=order.id, attempt=attempt, outcome=None, rolled_back=False, undone=None)
+
+
+def refused(journal: Journal, order: Order, message: str, postponed: bool = False) -> Journal:
+    outcome = OrderStatus(order.id, Outcome.REFUSED, order.step, message, postponed=postponed)
+    # A refusal must not erase a local rollback, or the next order would upgrade the host again.
+    rolled_back = journal.rolled_back and journal.undone is not None
+    return replace(journal, order_id=order.id, outcome=outcome, rolled_back=rolled_back)

@@ -1,4 +1,4 @@
-"""Prepares the host for a step: stages its files, then runs the preflight repeatedly.
+"""Prepares the host for a step: stages its files one at a time, then runs the preflight repeatedly.
 
 Nothing here is journalled. Preparation changes nothing that k0s sees, except for adding complete image
 bundles, so after a crash it simply starts again.
@@ -6,17 +6,17 @@ bundles, so after a crash it simply starts again.
 
 from msgspec.structs import replace
 
-from agent.api.errors import AgentError
-from agent.api.host import REBOOT_BLOCKERS, Finding, HostSpec, Result, State, Step, StepStatus
-from agent.api.units import some
-from agent.api.waits import Code, Wait
-from agent.host.decide import staging
-from agent.host.decide.draft import Draft
+from agent.api.errors import AgentError, BadInput
+from agent.api.host import Finding, HostSpec, Result, Source, Step
+from agent.host.decide.jobs import Backoff, Job
 from agent.host.state import tasks
-from agent.host.state.decision import AFTER_THE_BLOCKERS, Preparation
-from agent.host.state.observation import Child, Running
+from agent.host.state.decision import JobState, Need, Preparation, Staging, StagingKind, Tidy, Todo
+from agent.host.state.journal import run_of
+from agent.host.state.observation import Observation, Running
 from agent.host.state.tasks import Preflight, Subject
-from agent.k0s.version import Minor
+from agent.host.state.values import Staged, StagedBundle
+from agent.k0s.version import Minor, is_older
+from agent.runtime.config import Config
 
 CAPABILITIES = (
     "backup",
@@ -36,94 +36,54 @@ CAPABILITIES = (
     "spares",
 )
 
-CHILD = "preflight"
-# Seconds between preflights while no check fails.
-RECHECK = 60
-CHECK_TIMEOUT = 120
+STAGING = Job("staging", retry=Backoff(first=1, longest=15))
+PREFLIGHT = Job(
+    "preflight",
+    timeout=120,
+    timeout_error=AgentError("the checks did not finish in time", "Run `agentctl check` here."),
+    retry=Backoff(first=1, longest=15),
+    period=60,
+)
 # Seconds between checks for package managers and shutdown inhibitors, while a reboot is due.
 BLOCKERS_EVERY = 2
+# Seconds between reports of a download's progress.
+_PROGRESS_EVERY = 1
 
 
 def advance(
-    draft: Draft, was: Preparation, running: Running | None, spec: HostSpec, switched: bool
-) -> Preparation:
+    seen: Observation, was: Preparation, running: Running | None, spec: HostSpec, switched: bool
+) -> tuple[Preparation, Todo]:
     """Advance staging and the preflight by one pass. `switched` is true if the journal has this step as done."""
     # The step's hash does not cover its spares (binaries for later versions), so take the latest copy.
     step = spec.step if spec.step and spec.step.hash == was.step.hash else was.step
-    satisfied = draft.seen.files.in_effect if running else None
+    satisfied = seen.files.in_effect if running else None
     unchecked = Preparation(step, was.staging, satisfied, hook_failure=was.hook_failure)
-    if running is None or satisfied is None or _unsupported(unchecked):
-        draft.leave_running(staging.CHILD)
-        return unchecked
+    if running is None or satisfied is None or unsupported(step):
+        return unchecked, STAGING.leave_running(seen.children)
     # Everything was staged before the restart, and nothing may be downloaded while the host holds its slot.
-    needs = [] if satisfied and switched else staging.needs_of(_to_stage(step, running), running.version)
-    files = staging.advance(draft, was.staging, step, running, needs)
-    if files.missing:
-        return replace(unchecked, staging=files)
-    now = replace(was, step=step, staging=files, satisfied=satisfied)
-    now = replace(now, reboot_blockers=draft.seen.files.reboot_blockers)
-    if satisfied and (switched or not step.config):
-        return replace(now, findings=was.findings if switched and was.findings else ())
-    staged = files.staged(step.version) if step.version != running.version else None
-    version, later = step.version if staged else "", tuple(each.version for each in step.spares)
-    spares = ((files.staged(each.version), each.config) for each in step.spares)
-    ahead = tuple((spare, config) for spare, config in spares if spare)
-    reboot = draft.seen.config.reboot if draft.seen.files.reboot else None
-    subject = Subject(running.install, version, staged, step.config, spec.endpoints, later, ahead, reboot)
-    subject = replace(subject, backup=step.backs_up(running.version), repair=running.process is None)
-    now = _check(draft, now, subject, (subject, running.process, spec.control_plane), spec)
-    draft.within(min(now.due - draft.now, BLOCKERS_EVERY if reboot else RECHECK))
-    return now
+    needs = [] if satisfied and switched else _needs(step, running)
+    staging, todo = _stage(seen, was.staging, step, running, needs)
+    if staging.missing:
+        return replace(unchecked, staging=staging), todo
+    staged = replace(
+        was, step=step, staging=staging, satisfied=satisfied, reboot_blockers=seen.files.reboot_blockers
+    )
+    checked, checking = _check_if_needed(seen, staged, running, spec, switched)
+    return checked, todo + checking
 
 
-def _to_stage(step: Step, running: Running) -> Step:
-    """The step, without its bundles if it is a repair.
-
-    A repair needs only the old binary, and importing a bundle would need a working containerd.
-    """
-    return step if running.process else replace(step, bundles=())
+def unsupported(step: Step) -> list[str]:
+    """The capabilities that the step needs and this agent lacks."""
+    return [need for need in step.needs if need not in CAPABILITIES]
 
 
-def _check(draft: Draft, was: Preparation, subject: Subject, basis: object, spec: HostSpec) -> Preparation:
-    """Start a preflight when one is due or its inputs (`basis`) have changed, and collect its result."""
-    child = draft.seen.children.get(CHILD) if was.basis else None
-    if child is None:
-        if basis == was.basis and draft.now < was.due:
-            return was
-        draft.children[CHILD] = tasks.Check(subject, reserve=not was.satisfied)
-        failures = was.failures if basis == was.basis else 0
-        return replace(was, basis=basis, failures=failures, due=draft.now + CHECK_TIMEOUT)
-    result = child.result
-    if result is None and draft.now < was.due:
-        draft.leave_running(CHILD)
-        return was
-    if not isinstance(result, Preflight):
-        late = AgentError("the checks did not finish in time", "Run `agentctl check` here.")
-        error = result if isinstance(result, AgentError) else late
-        result = Preflight((Finding("service", Result.FAIL, error.cause, error.remedy),))
-    # If no restart is needed, only the checks of the config matter.
-    matters = (each for each in result.findings if each.name in ("config", "arguments"))
-    findings = tuple(matters) if was.satisfied else result.findings
-    results = {finding.result for finding in findings}
-    # A deferred check cannot pass until the controllers are upgraded. Their upgrade changes `basis`, which
-    # starts a new preflight, so there is no need to retry sooner.
-    target, oldest = Minor.of(was.step.version), Minor.of(spec.control_plane)
-    controllers_lag = target and oldest and oldest < target
-    soon = Result.FAIL in results or (Result.DEFERRED in results and not controllers_lag)
-    pause = 0 if basis != was.basis else staging.retry_after(was.failures) if soon else RECHECK
-    return replace(was, findings=findings, failures=was.failures + 1 if soon else 0, due=draft.now + pause)
-
-
-def _unsupported(preparation: Preparation) -> list[str]:
-    return [need for need in preparation.step.needs if need not in CAPABILITIES]
-
-
-def _failed(preparation: Preparation) -> list[Finding]:
+def failed_checks(preparation: Preparation) -> list[Finding]:
     return [finding for finding in preparation.findings or () if finding.result is Result.FAIL]
 
 
 def done(preparation: Preparation) -> bool:
-    checked = preparation.findings is not None and not _failed(preparation)
+    """Whether the host already matches the step, so that it needs no restart."""
+    checked = preparation.findings is not None and not failed_checks(preparation)
     return bool(preparation.satisfied) and checked and not preparation.owes_hooks
 
 
@@ -131,56 +91,162 @@ def checks_to_come(preparation: Preparation) -> bool:
     return not (preparation.satisfied or preparation.staging.fault)
 
 
-def report(preparation: Preparation) -> StepStatus:
-    step = preparation.step
-    staged = preparation.staging.staged(step.version)
-    return StepStatus(
-        hash=step.hash,
-        version=step.version,
-        done=done(preparation),
-        sha256=staged.sha256 if staged else "",
-        kubernetes=staged.components.kubernetes if staged else "",
-        fault=preparation.staging.fault or preparation.hook_failure or "",
-        checks=(*_blocked_reboot(preparation), *(preparation.findings or ())),
+def binaries_ahead(step: Step, running: str) -> list[tuple[str, Source]]:
+    """The versions and sources of the step's binary and its spares, leaving out versions already reached."""
+    named = [(step.version, step.binary), *((each.version, each.binary) for each in step.spares)]
+    return [
+        (version, source)
+        for version, source in named
+        if source and version not in ("", running) and not is_older(version, running)
+    ]
+
+
+def _needs(step: Step, running: Running) -> list[Need]:
+    """What the step needs staged, in order.
+
+    All downloads come before the import, so that a bad download leaves containerd unchanged.
+    """
+    needs = [Need(StagingKind.BINARY, *each) for each in binaries_ahead(step, running.version)]
+    if is_older(step.version, running.version):
+        needs.insert(0, Need(StagingKind.KEPT, step.version, step.binary))
+    elif step.version not in ("", running.version) and step.binary is None:
+        needs.insert(0, Need(StagingKind.BINARY, step.version))
+    # A repair needs only the old binary, and importing a bundle would need a working containerd.
+    if step.bundles and running.process:
+        needs += [Need(StagingKind.BUNDLE, source=each) for each in step.bundles]
+        needs.append(Need(StagingKind.IMPORT))
+    return needs
+
+
+def _stage(
+    seen: Observation, was: Staging, step: Step, running: Running, needs: list[Need]
+) -> tuple[Staging, Todo]:
+    """Stage what is missing, including any binary that has been removed since it was staged."""
+    results = ((need, was.met.get(need)) for need in needs)
+    gone = [need for need, each in results if isinstance(each, Staged) and each.path in seen.files.gone]
+    met = {need: each for need, each in was.met.items() if need not in gone}
+    staging, todo = _meet_next_need(seen, replace(was, met=met), step, running, needs)
+    if bool(staging.missing) != bool(was.missing):
+        # Tidy before staging, to make room, and again afterwards, since only then is every checksum known.
+        todo += Todo(actions=(Tidy(running.install, step, running.version),))
+    return staging, todo
+
+
+def _meet_next_need(
+    seen: Observation, was: Staging, step: Step, running: Running, needs: list[Need]
+) -> tuple[Staging, Todo]:
+    """Work on the first missing need, and go on to the next once it is met."""
+    staging = _with_missing(was, needs, seen.files.downloaded)
+    if not staging.missing or staging.fault:
+        return staging, Todo()
+    task = _staging_task(staging, step, running, seen.config)
+    if isinstance(task, BadInput):
+        return replace(staging, job=JobState(result=task)), Todo()
+    job, todo, result = STAGING.poll(staging.job, task, seen.children, seen.uptime)
+    if result is not None and not isinstance(result, AgentError):
+        met = {**staging.met, staging.missing[0]: result}
+        return _meet_next_need(seen, replace(staging, met=met), step, running, needs)
+    staging = replace(staging, job=job)
+    if staging.fault:
+        return staging, Todo()
+    return staging, todo + Todo(delay=_PROGRESS_EVERY) if todo.children else todo
+
+
+def _with_missing(was: Staging, needs: list[Need], downloaded: frozenset[Source]) -> Staging:
+    """List the needs that are not met. If another need is now first, its job starts afresh."""
+    missing = tuple(need for need in needs if need not in was.met)
+    if missing[:1] == was.missing[:1]:
+        return replace(was, missing=missing)
+    sources = {need.source for need in missing if need.source and need.kind is not StagingKind.KEPT}
+    return Staging(was.met, missing, downloads=bool(sources - downloaded))
+
+
+def _staging_task(staging: Staging, step: Step, running: Running, config: Config) -> tasks.Task | BadInput:
+    """The task that meets the first missing need."""
+    (kind, version, source), install = staging.missing[0], running.install
+    if kind is StagingKind.KEPT:
+        return tasks.StageKept(install.binary, running.version, step.version, source.sha256 if source else "")
+    if kind is StagingKind.IMPORT:
+        bundles = tuple(each for each in staging.met.values() if isinstance(each, StagedBundle))
+        return tasks.ImportBundles(bundles, step.version, install, running.exe, running.version)
+    if source is None:
+        return BadInput(f"the step names no binary for {version}", "Add one to spec.binaries.")
+    if kind is StagingKind.BUNDLE:
+        return tasks.FetchBundle(source, install, config, run_of(step), step.release_list)
+    assert version is not None
+    return tasks.Stage(source, version, install.binary, config, run_of(step), step.release_list)
+
+
+def _check_if_needed(
+    seen: Observation, was: Preparation, running: Running, spec: HostSpec, switched: bool
+) -> tuple[Preparation, Todo]:
+    """Run the preflight, unless the host matches the step and has no config left to check."""
+    if was.satisfied and switched:
+        return replace(was, findings=was.findings or ()), Todo()
+    if was.satisfied and not was.step.config:
+        return replace(was, findings=()), Todo()
+    subject = _subject(seen, was, running, spec)
+    checked, todo = _check(seen, was, subject, (subject, running.process, spec.control_plane), spec)
+    return checked, todo + Todo(delay=BLOCKERS_EVERY) if subject.reboot else todo
+
+
+def _subject(seen: Observation, preparation: Preparation, running: Running, spec: HostSpec) -> Subject:
+    """The next start of k0s, as the preflight is to check it."""
+    step, staging = preparation.step, preparation.staging
+    staged = staging.staged(step.version) if step.version != running.version else None
+    spares = ((staging.staged(each.version), each.config) for each in step.spares)
+    return Subject(
+        install=running.install,
+        version=step.version if staged else "",
+        staged=staged,
+        config=step.config,
+        endpoints=spec.endpoints,
+        later=tuple(each.version for each in step.spares),
+        ahead=tuple((spare, config) for spare, config in spares if spare),
+        reboot=seen.config.reboot if seen.files.reboot else None,
+        backup=step.backs_up(running.version),
+        repair=running.process is None,
     )
 
 
-def _blocked_reboot(preparation: Preparation) -> tuple[Finding, ...]:
-    """A deferred finding if the reboot is blocked.
+def _check(
+    seen: Observation, was: Preparation, subject: Subject, inputs: object, spec: HostSpec
+) -> tuple[Preparation, Todo]:
+    """Start a preflight when one is due or its inputs have changed, and collect its findings."""
+    task: tasks.Task = tasks.Check(subject, reserve=not was.satisfied)
+    if was.inputs and (child := seen.children.get(PREFLIGHT.name)):
+        # A preflight that has begun runs to its end, even if its inputs have changed since.
+        task = child.task
+    elif inputs != was.inputs:
+        was = replace(was, preflight=JobState(), inputs=inputs)
 
-    It keeps this host from getting a slot and being drained, while other hosts go ahead.
-    """
-    if not preparation.reboot_blockers:
-        return ()
-    reason = f"the reboot waits, because {some(preparation.reboot_blockers)}"
-    return (Finding(REBOOT_BLOCKERS, Result.DEFERRED, reason, AFTER_THE_BLOCKERS),)
+    def needs_retry(result: object) -> bool:
+        return _may_pass_soon(_findings(result, was), was.step, spec)
 
-
-def state(preparation: Preparation, download: Child | None) -> tuple[State, Wait | None]:
-    """The phase and the wait to report for a preparation, on a host whose k0s is running."""
-    if unsupported := _unsupported(preparation):
-        reason = f"this agent cannot do {', '.join(unsupported)}"
-        return State.BLOCKED, Wait(Code.UNSUPPORTED, reason, "Upgrade k0s-agent on this host.")
-    if done(preparation):
-        return State.IDLE, None
-    if preparation.staging.missing:
-        return staging.state(preparation.staging, download)
-    if preparation.findings is None:
-        return State.STAGING, Wait(Code.CHECKING, "running the preflight", "Run `agentctl check` here.")
-    if failed := _failed(preparation):
-        more = f" (and {', '.join(each.name for each in failed[1:])})" if failed[1:] else ""
-        reason = f"{failed[0].name}: {failed[0].finding}{more}"
-        return State.BLOCKED, Wait(Code.CHECK_FAILED, reason, failed[0].remedy)
-    return _once_checked(preparation)
+    job, todo, result = PREFLIGHT.poll(was.preflight, task, seen.children, seen.uptime, needs_retry)
+    if result is None:
+        return replace(was, preflight=job), todo
+    if inputs != was.inputs:
+        job, todo = replace(job, ended=None), Todo(delay=0)
+    return replace(was, preflight=job, findings=_findings(result, was)), todo
 
 
-def _once_checked(preparation: Preparation) -> tuple[State, Wait]:
-    if preparation.hook_failure:
-        return State.BLOCKED, Wait(Code.CHECK_FAILED, preparation.hook_failure, "Fix the hook.")
-    if preparation.satisfied and preparation.owes_hooks:
-        return State.STAGING, Wait(Code.HOOK, "running the after-switch hooks again", "None needed.")
-    for blocked in _blocked_reboot(preparation):
-        return State.PREPARED, Wait(Code.REBOOT_BLOCKED, blocked.finding, blocked.remedy)
-    reason = f"ready for {preparation.step.purpose}, and waiting for its turn"
-    remedy = "None needed. `agentctl why` shows what the run waits for."
-    return State.PREPARED, Wait(Code.TURN, reason, remedy)
+def _findings(result: object, preparation: Preparation) -> tuple[Finding, ...]:
+    """The findings of a preflight that matter for the step. A preflight that could not run is one failure."""
+    if isinstance(result, AgentError):
+        result = Preflight((Finding("service", Result.FAIL, result.cause, result.remedy),))
+    assert isinstance(result, Preflight)
+    if preparation.satisfied:
+        # No restart is needed, so only the checks of the config matter.
+        return tuple(each for each in result.findings if each.name in ("config", "arguments"))
+    return result.findings
+
+
+def _may_pass_soon(findings: tuple[Finding, ...], step: Step, spec: HostSpec) -> bool:
+    """Whether a check has failed or been deferred, and is worth repeating before the next period."""
+    results = {finding.result for finding in findings}
+    # A deferred check cannot pass until the controllers are upgraded. Their upgrade changes the preflight's
+    # inputs, which starts a new preflight, so there is no need to retry sooner.
+    target, oldest = Minor.of(step.version), Minor.of(spec.control_plane)
+    controllers_lag = target and oldest and oldest < target
+    return Result.FAIL in results or (Result.DEFERRED in results and not controllers_lag)

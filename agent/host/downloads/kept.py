@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import KeptStatus, Step
 from agent.api.meta import Data
-from agent.host.decide.staging import binaries_ahead
+from agent.host.decide.preparation import binaries_ahead
 from agent.host.downloads.staging import (
     bundle_file,
     images_folder,

@@ -3,12 +3,22 @@
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from agent.api.errors import AgentError
-from agent.host.state.journal import FORMAT, Journal
+from agent.host.state.journal import FORMAT, AttemptState, Journal
 from agent.runtime.files import read_bounded, write_durably
 
 LARGEST = 16 << 20
+
+# Format 1 has no names for these three states. It stores each as its counterpart on the way forward, and tells the
+# two apart by whether the attempt has a failure.
+_STORED_AS = {
+    AttemptState.STOP_NEW: AttemptState.STOP,
+    AttemptState.START_OLD: AttemptState.START,
+    AttemptState.VERIFY_OLD: AttemptState.VERIFY,
+}
+_AFTER_A_FAILURE = {stored: state for state, stored in _STORED_AS.items()}
 
 
 def load_journal(path: Path) -> Journal:
@@ -20,7 +30,7 @@ def load_journal(path: Path) -> Journal:
                 f"{path} has format {stored}, and this agent knows only {FORMAT}",
                 "Install the k0s-agent that wrote it, or a later one.",
             )
-        return msgspec.json.decode(data, type=Journal)
+        return decode_journal(data)
     except FileNotFoundError:
         return Journal()
     except OSError as error:
@@ -34,7 +44,24 @@ def load_journal(path: Path) -> Journal:
 
 def save_journal(path: Path, journal: Journal) -> None:
     try:
-        write_durably(path, msgspec.json.encode(journal))
+        write_durably(path, encode_journal(journal))
     except OSError as error:
         remedy = "Free some space there, or fix its disk."
         raise AgentError(f"cannot write {path}: {error.strerror}", remedy) from error
+
+
+def decode_journal(data: bytes) -> Journal:
+    journal = msgspec.json.decode(data, type=Journal)
+    attempt = journal.attempt
+    if attempt and attempt.failure and attempt.state in _AFTER_A_FAILURE:
+        return replace(journal, attempt=replace(attempt, state=_AFTER_A_FAILURE[attempt.state]))
+    return journal
+
+
+def encode_journal(journal: Journal) -> bytes:
+    attempt = journal.attempt
+    if attempt and attempt.state in _STORED_AS:
+        # Without a failure, the rollback would be read back as an upgrade.
+        failure = attempt.failure or "the new k0s failed"
+        journal = replace(journal, attempt=replace(attempt, state=_STORED_AS[attempt.state], failure=failure))
+    return msgspec.json.encode(journal)

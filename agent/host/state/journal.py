@@ -19,8 +19,9 @@ FORMAT = 1
 
 
 class AttemptState(StrEnum):
-    """The stages of an attempt, in order. A rollback goes through Stop, Start and Verify again."""
+    """The states of an attempt. `agent.host.decide.transitions` says which may follow which."""
 
+    # The way forward, in order.
     AFTER_DRAIN = "AfterDrain"
     BEFORE_SWITCH = "BeforeSwitch"
     CHECK = "Check"
@@ -31,14 +32,18 @@ class AttemptState(StrEnum):
     VERIFY = "Verify"
     AFTER_SWITCH = "AfterSwitch"
     PROBATION = "Probation"
+    # The way back, in order.
     BEFORE_ROLLBACK = "BeforeRollback"
-    # Restoring the datastore from a backup. It comes between a rollback's Stop and its Start.
+    STOP_NEW = "StopNew"
     RESTORE = "Restore"
+    START_OLD = "StartOld"
+    VERIFY_OLD = "VerifyOld"
     AFTER_ROLLBACK = "AfterRollback"
+    # There is no safe way forward or back, so the host waits for a person.
     STRANDED = "Stranded"
 
 
-# The legs that run hooks, and the folder of each. A leg is skipped if its folder has no hooks.
+# The states that run hooks, and the folder of each. A state is skipped if its folder has no hooks.
 HOOK_POINTS = {
     AttemptState.AFTER_DRAIN: "after-drain",
     AttemptState.BEFORE_SWITCH: "before-switch",
@@ -46,13 +51,27 @@ HOOK_POINTS = {
     AttemptState.BEFORE_ROLLBACK: "before-rollback",
     AttemptState.AFTER_ROLLBACK: "after-rollback",
 }
-# In these legs k0s has not been touched.
+# In these states k0s has not been touched.
 EARLY_STATES = (
     AttemptState.AFTER_DRAIN,
     AttemptState.BEFORE_SWITCH,
     AttemptState.CHECK,
     AttemptState.SNAPSHOT,
 )
+# In these states the attempt has given up on the new k0s.
+ROLLBACK_STATES = (
+    AttemptState.BEFORE_ROLLBACK,
+    AttemptState.STOP_NEW,
+    AttemptState.RESTORE,
+    AttemptState.START_OLD,
+    AttemptState.VERIFY_OLD,
+    AttemptState.AFTER_ROLLBACK,
+    AttemptState.STRANDED,
+)
+# The states that do the same work on the way forward and on the way back.
+STOP_STATES = (AttemptState.STOP, AttemptState.STOP_NEW)
+START_STATES = (AttemptState.START, AttemptState.START_OLD)
+VERIFY_STATES = (AttemptState.VERIFY, AttemptState.VERIFY_OLD)
 
 
 class Checkpoint(Data):
@@ -126,10 +145,10 @@ class Attempt(Data):
     starts: int = 0
     boots: int = 0
     tolerated_exits: int = field(default=0, name="excuses")
-    # Why the attempt is rolling back or is stranded. Empty until then.
+    # Tells a person why the attempt is rolling back or is stranded. Empty until then.
     failure: str = ""
     log: tuple[str, ...] = ()
-    # The hook legs that have yet to run, with the seconds that each may take.
+    # The states whose hooks have yet to run, with the seconds that each may take.
     hooks: dict[AttemptState, float] = {}
     hook_failures: tuple[str, ...] = ()
     # Whether the order allows restoring the backup, and whether the agent has decided to restore it.
@@ -167,8 +186,8 @@ class Attempt(Data):
 
     @property
     def going_back(self) -> bool:
-        """Whether the attempt is rolling back to the old k0s."""
-        return bool(self.failure)
+        """Whether the attempt is rolling back to the old k0s, or is stranded."""
+        return self.state in ROLLBACK_STATES
 
     @property
     def restore_pending(self) -> bool:
@@ -177,6 +196,7 @@ class Attempt(Data):
 
     @property
     def phase(self) -> State:
+        """The Host's phase during this attempt."""
         if self.state is AttemptState.STRANDED:
             return State.STRANDED
         if self.going_back:

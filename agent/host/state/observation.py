@@ -9,7 +9,7 @@ from msgspec import Struct
 from agent.api import host as api
 from agent.api.errors import AgentError
 from agent.api.waits import Wait
-from agent.host.state.journal import Before, Journal, PostponedReboot
+from agent.host.state.journal import Journal
 from agent.host.state.tasks import Task
 from agent.k0s.init.service import ServiceState
 from agent.k0s.install import Install, Process
@@ -36,7 +36,7 @@ class Running(Struct, frozen=True):
 class K0s(Struct, frozen=True):
     """The result of the latest inspection of k0s (a look). Looks run in a background thread."""
 
-    # The value of `Memory.look` when this look began, which tells whether the look is fresh enough.
+    # The value of `Memory.look.number` when this look began, which tells whether the look is fresh enough.
     look: int = -1
     # When this look began, and when the next is due, in seconds since boot.
     at: float = 0.0
@@ -101,6 +101,11 @@ class Child(Struct, frozen=True):
     progress: tuple[int, int] = (0, 0)
 
 
+class EffectResult(Struct, frozen=True):
+    # None if the effect succeeded.
+    error: str | None = None
+
+
 class Files(Struct, frozen=True):
     """How the disk compares with the Host's spec. This is read only while no attempt is under way."""
 
@@ -119,7 +124,7 @@ class Files(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Facts:
-    """What one pass has observed for the attempt under way. A leg reads only the facts that it needs."""
+    """What one pass has observed for the attempt under way. A state reads only the facts that it needs."""
 
     # Seconds since `boot`.
     now: float
@@ -130,26 +135,25 @@ class Facts:
     # Both are true if the step changes no file.
     old_files: bool = True
     new_files: bool = False
-    # Describes a change that someone else has made to those files or to k0s's service. Empty if there is none.
-    tampered: str = ""
+    # Describes a change that someone else has made to those files or to k0s's service.
+    tampered: str | None = None
     # etcd's cluster-wide minor version. It is read only when rolling back a step that migrates etcd.
     datastore: str | None = None
     # The number of etcd members, if etcd answers. It is read only when the backup may be restored.
     members: int | None = None
-    # Why `process` is not healthy. Empty if it is.
-    problem: str = ""
+    # Why `process` is not healthy. None if it is.
+    problem: str | None = None
     # False on a worker that cannot reach any API server.
     api_answers: bool = True
-    # The result of this leg's child process: `Before`, a path, `PostponedReboot`, the name of a hook folder, or an
-    # error. None until the child has finished.
-    result: Before | PostponedReboot | str | AgentError | None = None
-    # Why the last effect failed.
-    mishap: str = ""
+    # The result of this state's child process, such as a `Before` or an error. None until the child has finished.
+    result: object = None
+    # Why the last effect failed, or None if it did not.
+    effect_error: str | None = None
     # Whether the coordinator has closed the order. For an accepted order, this means that a person released
     # the host's slot (its permission to be down).
     released: bool = False
     # Whether the init system is shutting the host down. It is read only when k0s does not look healthy, or
-    # during the Reboot leg.
+    # during the Reboot state.
     shutting_down: bool = False
     # The processes that k0s has left running, with their names. Set only when `process` is None.
     leftovers: Mapping[Process, str] = field(default_factory=dict)
@@ -160,9 +164,9 @@ class Facts:
     # The last lines of the failed k0s's log. They are read once, before the old k0s starts and adds to the log.
     log: tuple[str, ...] = ()
     # A file that has changed since the running k0s started from it. It is checked only as probation ends.
-    replaced: str = ""
+    replaced: str | None = None
     # What the restart was meant to achieve and did not. It is also checked only as probation ends.
-    shortfall: str = ""
+    shortfall: str | None = None
     # Whether the cluster is again serving the worker profiles from before the run.
     old_profiles: bool = False
     # The package managers and shutdown inhibitors that block the reboot. They are read only in Check and Stop.
@@ -188,8 +192,8 @@ class Observation(Struct, frozen=True):
     files: Files = Files()
     # The facts for the attempt under way, or the error from querying the init system.
     facts: Facts | AgentError | None = None
-    # Why the last pass's effect failed. Empty if it succeeded, and None if that pass had no effect.
-    mishap: str | None = None
+    # None if the last pass carried out no effect.
+    last_effect: EffectResult | None = None
     # The child processes that the last decision asked for, by name.
     children: Mapping[str, Child] = {}
     # The number of hooks in each hook folder.
@@ -201,3 +205,16 @@ class Observation(Struct, frozen=True):
     config_fault: AgentError | None = None
     watch: WatchFacts | None = None
     configs: tuple[api.ConfigStatus, ...] = ()
+
+    @property
+    def host_to_follow(self) -> api.Host | None:
+        """This host's Host object, unless a fault in the journal or the config forbids taking work from it."""
+        return None if self.unreadable or self.config_fault else self.cluster.host
+
+    def if_writable(self, changed: Journal, otherwise: Journal) -> Journal:
+        """The changed journal, unless it cannot be saved."""
+        return otherwise if self.unwritable else changed
+
+    def on_disk(self, decided: Journal) -> Journal:
+        """The journal that is on disk after a pass that has decided on this one."""
+        return self.if_writable(decided, otherwise=self.journal)

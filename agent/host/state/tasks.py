@@ -49,6 +49,8 @@ class Stage(Data, tag=True):
     binary: str
     config: Config
     run: str = ""
+    # The URL of the list of releases that named the source, if one did.
+    release_list: str | None = None
 
 
 class StageKept(Data, tag=True):
@@ -63,6 +65,7 @@ class FetchBundle(Data, tag=True):
     install: Install
     config: Config
     run: str
+    release_list: str | None = None
 
 
 class ImportBundles(Data, tag=True):

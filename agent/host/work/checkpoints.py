@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from agent.api.host import Step
 from agent.api.meta import Data
 from agent.api.profiles import profiles_in
-from agent.host.state.journal import Attempt, AttemptState, Before, Checkpoint
+from agent.host.state.journal import STOP_STATES, Attempt, Before, Checkpoint
 from agent.host.state.observation import Running
 from agent.host.work import nothing
 from agent.host.work.ondisk import OnDisk
@@ -64,7 +64,7 @@ def apply(attempt: Attempt, before: Before) -> None:
 
 
 def on_disk(attempt: Attempt, before: Before) -> OnDisk:
-    if attempt.state is not AttemptState.STOP:
+    if attempt.state not in STOP_STATES:
         # Once k0s has been started, the kubelet owns these files.
         return OnDisk()
     return OnDisk(

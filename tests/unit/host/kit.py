@@ -45,9 +45,11 @@ def at(leg, **changes):
     attempt = Attempt(STEP, 300, 90, INSTALL, STAGED, BOOT, BEGAN, leg)
     if leg is not AttemptState.CHECK:
         attempt = replace(attempt, before=BEFORE, outgoing=OLD)
-    if leg in (AttemptState.VERIFY, AttemptState.PROBATION):
+    if leg in (AttemptState.VERIFY, AttemptState.VERIFY_OLD, AttemptState.PROBATION):
         attempt = replace(attempt, incoming=NEW, starts=1)
-    return replace(attempt, **changes)
+    attempt = replace(attempt, **changes)
+    assert attempt.going_back or not attempt.failure, "only a rollback has a failure"
+    return attempt
 
 
 def seen(after=0, service=UP, process=None, files="old", boot=BOOT, **more):
@@ -57,12 +59,9 @@ def seen(after=0, service=UP, process=None, files="old", boot=BOOT, **more):
 
 
 def gist(move):
-    """Where a move leads, and what it does or waits for: `Stop STOP`, `back Start`, `RolledBack`."""
-    leg = move.attempt.state
-    back = "back" if move.attempt.failure and leg is not AttemptState.STRANDED else ""
-    place = [move.outcome] if move.outcome else [back, leg]
+    """Where a move leads, and what it does or waits for: `Stop STOP`, `StartOld`, `RolledBack`."""
     act = move.effect.name if move.effect else move.wait and f"waits:{move.wait.code}"
-    return " ".join(filter(None, [*place, act]))
+    return " ".join(filter(None, [move.outcome or move.attempt.state, act]))
 
 
 def table(cases):

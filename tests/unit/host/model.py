@@ -8,6 +8,7 @@ import msgspec
 from agent.api.errors import AgentError
 from agent.api.host import Host, HostSpec, HostStatus, Order, OrderStatus, Outcome
 from agent.host import children, effects, loop
+from agent.host.files.journal import decode_journal, encode_journal
 from agent.host.state import tasks
 from agent.host.state.journal import AttemptState, Journal
 from agent.host.state.observation import ClusterFacts, Facts, Files, K0s
@@ -49,7 +50,7 @@ class Model(Computer):
         self.reserved = True
         self.host = self.status = self.config_fault = None
         self.hooks_run, self.restores = [], 0
-        self.stored = msgspec.json.encode(Journal())
+        self.stored = encode_journal(Journal())
 
     def attach(self, patch):
         """Put this model in the place of all that the loop touches."""
@@ -152,7 +153,7 @@ class Model(Computer):
 
     @property
     def journal(self):
-        return msgspec.json.decode(self.stored, type=Journal)
+        return decode_journal(self.stored)
 
     @property
     def release(self):
@@ -174,7 +175,7 @@ class Model(Computer):
 
     def facts(self, attempt, released):
         # A process tells its version, and not which config it has read.
-        wanted = OLD_FILES if attempt.failure else self.new_files
+        wanted = OLD_FILES if attempt.going_back else self.new_files
         return Facts(
             self.now,
             str(self.boots),
@@ -245,7 +246,7 @@ class Model(Computer):
     def _save(self, path, journal):
         if self.disk_full:
             raise AgentError(f"cannot write {path}: No space left on device")
-        self.stored = msgspec.json.encode(journal)
+        self.stored = encode_journal(journal)
 
     def _may_die(self):
         if self.interrupt:

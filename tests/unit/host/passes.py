@@ -22,7 +22,11 @@ class Passes:
 
     def once(self, host, k0s=RUNS, current=True, looked=True, **seen):
         """With `looked`, every look at k0s that was asked for has ended."""
-        k0s = replace(k0s, look=self.memory.look, at=self.now, next_at=self.now + 3600) if looked else k0s
+        k0s = (
+            replace(k0s, look=self.memory.look.number, at=self.now, next_at=self.now + 3600)
+            if looked
+            else k0s
+        )
         children = {name: Child(job.task, job.result, job.progress) for name, job in self._running.items()}
         observed = Observation(
             datetime.now(UTC), self.now, BOOT, Config(), k0s=k0s, children=children, **seen

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from agent.api.errors import AgentError
 from agent.api.host import Host, HostSpec, KeptStatus, LateCrash, Order, Outcome, State, Step
-from agent.host.decide import legs, records
+from agent.host.decide import attempts, orders, states
 from agent.host.state import tasks
 from agent.host.state.decision import Timers, Transition
 from agent.host.state.journal import AttemptState, Journal, Watch
@@ -67,7 +67,7 @@ def test_a_successful_change_of_version_begins_a_watch(monkeypatch):
 def test_a_mere_restart_begins_no_watch():
     move = Transition(at(AttemptState.VERIFY, staged=None), outcome=Outcome.SUCCEEDED)
 
-    assert records.with_aftermath(watching(), move, 0, datetime.now(UTC)).watch is None
+    assert attempts.recorded(watching(), move, 0, datetime.now(UTC)).watch is None
 
 
 EXITS = {
@@ -128,12 +128,12 @@ def test_a_late_crash_is_reported_until_another_version_runs_or_a_turn_has_acted
     assert [after_a_pass(journal, each).late_crash for each in (GONE, RESTARTED)] == [CRASH, CRASH]
     assert after_a_pass(journal, replace(RESTARTED, version="v1.33.8+k0s.1")).late_crash is None
 
-    begun = records.begun(journal, Order(5), at(AttemptState.CHECK))
+    begun = orders.begun(journal, Order(5), at(AttemptState.CHECK))
     refused, failed = (
         Transition(at(AttemptState.CHECK), outcome=each) for each in (Outcome.REFUSED, Outcome.FAILED)
     )
-    assert records.with_aftermath(begun, refused, 0, now).late_crash == CRASH
-    assert records.with_aftermath(begun, failed, 0, now).late_crash is None
+    assert attempts.recorded(begun, refused, 0, now).late_crash == CRASH
+    assert attempts.recorded(begun, failed, 0, now).late_crash is None
 
 
 BACK = Step("back", "k0s", 2, BEFORE.components.k0s, repair=True)
@@ -173,7 +173,7 @@ def test_a_step_that_is_no_repair_still_needs_a_running_k0s():
 def test_a_repair_stops_the_respawning_before_it_places_the_old_binary(facts, leads_to):
     attempt = at(AttemptState.STOP, step=BACK, outgoing=None, before=replace(BEFORE, process=None))
 
-    assert gist(legs.decide(attempt, Timers(), facts)) == leads_to
+    assert gist(states.decide(attempt, Timers(), facts)) == leads_to
 
 
 @pytest.mark.parametrize("passes_now", [True, False])

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from agent.api.configpatch import REMOVED
 from agent.api.host import Step
 from agent.host import facts, health
-from agent.host.decide import legs
+from agent.host.decide import states
 from agent.host.state.decision import Timers
 from agent.host.state.journal import AttemptState
 from agent.host.work import checkpoints
@@ -66,12 +66,12 @@ def test_a_kubelet_that_has_gone_when_a_probation_of_no_time_ends_is_rolled_back
 
     def move_after(seconds):
         return gist(
-            legs.decide(
+            states.decide(
                 attempt, Timers(failing_since=0), facts._with_proof(seen(seconds, process=NEW), proof)
             )
         )
 
-    assert (move_after(1), move_after(300)) == ("Verify waits:Verifying", "back Stop")
+    assert (move_after(1), move_after(300)) == ("Verify waits:Verifying", "StopNew")
 
 
 @pytest.mark.parametrize(("age", "socket_age", "starting"), [(1, 500, True), (1, 0, False), (20, 500, False)])

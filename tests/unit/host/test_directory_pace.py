@@ -1,7 +1,7 @@
 """How often the hooks around a Host's directories run while something is wrong."""
 
 from agent.api.host import DirectorySet, DirectoryStatus, Host, HostSpec
-from agent.host.decide.directories import PROVIDE_AGAIN, WHILE_MISSING
+from agent.host.decide.spec import PROVIDE_AGAIN, WHILE_MISSING
 from agent.host.state.observation import Files
 from tests.unit.host.passes import Passes
 

@@ -4,7 +4,7 @@ import pytest
 
 from agent.api.errors import AgentError
 from agent.api.host import DrainHooks, Host, HostSpec, HostStatus, Order
-from agent.host.decide.drainhooks import due
+from agent.host.decide.hooks import due_before_drain
 from tests.unit.host.passes import Passes
 
 
@@ -26,7 +26,7 @@ def look(agent, draining, closed=0, stored=None, hooks=1):
     ],
 )
 def test_they_are_due_once_for_a_slot_that_has_not_closed(draining, order, done, expected):
-    assert due(HostSpec(order=order, draining=draining), done) is expected
+    assert due_before_drain(HostSpec(order=order, draining=draining), done) is expected
 
 
 def test_a_host_with_no_such_hooks_reports_nothing_and_starts_nothing():
@@ -43,13 +43,13 @@ def test_they_run_once_even_across_a_restart_of_the_agent(ending, failure):
     agent.jobs[0].result = ending
     assert look(agent, 1) == look(agent, 1) == DrainHooks(1, failure)
     assert look(restarted, 1, stored=agent.status.drain_hooks) == DrainHooks(1, failure)
-    assert (len(agent.jobs), restarted.jobs, agent.memory.drain_wait) == (1, [], None)
+    assert (len(agent.jobs), restarted.jobs, agent.memory.spec.drain_job.deadline) == (1, [], None)
 
 
 def test_they_are_killed_when_their_slot_closes():
     agent = Passes()
     look(agent, 1)
-    assert (look(agent, 1, closed=1), agent.jobs[0].killed, agent.memory.drain_wait) == (
+    assert (look(agent, 1, closed=1), agent.jobs[0].killed, agent.memory.spec.drain_job.deadline) == (
         DrainHooks(),
         True,
         None,
@@ -66,7 +66,7 @@ def test_they_start_anew_for_the_next_slot():
 def test_a_child_that_hangs_is_killed_and_is_a_failure():
     agent = Passes()
     look(agent, 1)
-    agent.now = agent.memory.drain_wait.deadline
+    agent.now = agent.memory.spec.drain_job.deadline
     assert "did not finish" in look(agent, 1).failure and agent.jobs[0].killed
 
 

@@ -4,8 +4,9 @@ import pytest
 from msgspec.structs import replace
 
 from agent.api.errors import AgentError
-from agent.host.decide.legs import DATASTORE_TIMEOUT, RESTORE_TIMEOUT, SHUTDOWN_TIMEOUT, decide
 from agent.host.decide.localrollback import give_up_now
+from agent.host.decide.states import RESTORE_TIMEOUT, SHUTDOWN_TIMEOUT, decide
+from agent.host.decide.stopping import DATASTORE_TIMEOUT
 from agent.host.decide.verdict import EXIT_GRACE, UNVERIFIED_AFTER
 from agent.host.state.decision import Timers
 from agent.host.state.journal import AttemptState
@@ -27,7 +28,12 @@ from tests.unit.host.kit import (
 
 LONE = replace(MIGRATING, etcd_peers=("https://c1:2380",))
 FAILED = at(
-    AttemptState.STOP, failure="it exited", outgoing=NEW, before=LONE, backup="/b.tar.gz", may_restore=True
+    AttemptState.STOP_NEW,
+    failure="it exited",
+    outgoing=NEW,
+    before=LONE,
+    backup="/b.tar.gz",
+    may_restore=True,
 )
 DECIDED = replace(FAILED, restoring=True)
 RESTORING = replace(DECIDED, state=AttemptState.RESTORE)
@@ -38,14 +44,14 @@ MOVED = seen(process=NEW, files="new", datastore="3.6.0", members=1)
     ("attempt", "facts", "restores", "expected"),
     **table(
         {
-            "migrated": (FAILED, MOVED, True, "back Stop"),
-            "unknown": (FAILED, seen(DATASTORE_TIMEOUT, DOWN, files="new"), True, "back Stop"),
-            "etcd may yet say": (FAILED, seen(1, DOWN, files="new"), False, "back Stop waits:Stopping"),
+            "migrated": (FAILED, MOVED, True, "StopNew"),
+            "unknown": (FAILED, seen(DATASTORE_TIMEOUT, DOWN, files="new"), True, "StopNew"),
+            "etcd may yet say": (FAILED, seen(1, DOWN, files="new"), False, "StopNew waits:Stopping"),
             "not migrated": (
                 FAILED,
                 seen(0, DOWN, files="new", datastore="3.5.0"),
                 False,
-                "back Stop RESTORE",
+                "StopNew RESTORE",
             ),
             "not opted in": (replace(FAILED, may_restore=False), MOVED, False, "Stranded"),
             "no backup": (replace(FAILED, backup=""), MOVED, False, "Stranded"),
@@ -76,20 +82,20 @@ def test_a_restore_is_decided_only_for_a_lone_member_that_has_no_other_way_back(
     ("attempt", "facts", "expected"),
     **table(
         {
-            "stop first": (DECIDED, MOVED, "back Stop STOP"),
-            "then the binary": (DECIDED, seen(0, DOWN, files="new"), "back Stop RESTORE"),
-            "then the data": (DECIDED, seen(0, DOWN), "back Restore"),
-            "the old k0s has booted on the migrated data": (DECIDED, seen(process=OLD), "back Stop STOP"),
-            "at work": (RESTORING, seen(0, DOWN), "back Restore RESTORE_BACKUP"),
-            "started meanwhile": (RESTORING, seen(0, RESPAWNING), "back Stop"),
-            "done": (RESTORING, seen(0, DOWN, result="/aside"), "back Start"),
+            "stop first": (DECIDED, MOVED, "StopNew STOP"),
+            "then the binary": (DECIDED, seen(0, DOWN, files="new"), "StopNew RESTORE"),
+            "then the data": (DECIDED, seen(0, DOWN), "Restore"),
+            "the old k0s has booted on the migrated data": (DECIDED, seen(process=OLD), "StopNew STOP"),
+            "at work": (RESTORING, seen(0, DOWN), "Restore RESTORE_BACKUP"),
+            "started meanwhile": (RESTORING, seen(0, RESPAWNING), "StopNew"),
+            "done": (RESTORING, seen(0, DOWN, result="/aside"), "StartOld"),
             "failed, so nothing is started": (
                 RESTORING,
                 seen(0, DOWN, result=AgentError("full")),
                 "Stranded",
             ),
             "hung": (RESTORING, seen(RESTORE_TIMEOUT, DOWN), "Stranded"),
-            "never twice": (replace(DECIDED, set_aside="/aside"), seen(process=OLD), "back Start"),
+            "never twice": (replace(DECIDED, set_aside="/aside"), seen(process=OLD), "StartOld"),
         }
     ),
 )
@@ -97,10 +103,9 @@ def test_the_steps_of_a_restore(attempt, facts, expected):
     assert gist(decide(attempt, Timers(), facts)) == expected
 
 
-@pytest.mark.parametrize("failure", ["", "it exited"])
 @pytest.mark.parametrize("leg", list(AttemptState))
-def test_nothing_is_judged_or_started_while_the_host_shuts_down(leg, failure):
-    attempt = at(leg, failure=failure)
+def test_nothing_is_judged_or_started_while_the_host_shuts_down(leg):
+    attempt = at(leg)
     move = decide(attempt, Timers(), seen(500, DOWN, files="new", shutting_down=True))
     assert (move.attempt, move.effect, move.outcome) == (attempt, None, None)
     assert move.wait.reason == "the host is shutting down"
@@ -110,8 +115,8 @@ def test_a_shutdown_that_never_ends_is_waited_for_once():
     late = seen(SHUTDOWN_TIMEOUT, DOWN, files="new", shutting_down=True)
     first = decide(at(AttemptState.PROBATION), Timers(shutdown_seen=BEGAN), late)
     assert (gist(first), gist(decide(first.attempt, first.timers, late))) == (
-        "back Stop",
-        "back Stop RESTORE",
+        "StopNew",
+        "StopNew RESTORE",
     )
 
 
@@ -125,18 +130,18 @@ STRANDED = at(AttemptState.STRANDED, failure="it exited")
         {
             "checking": (at(AttemptState.CHECK), seen(process=OLD), "Failed"),
             "about to stop": (at(AttemptState.STOP), seen(process=OLD), "Failed"),
-            "stopping": (at(AttemptState.STOP), seen(0, STOPPING, OLD), "back Stop"),
-            "on probation": (at(AttemptState.PROBATION), RUNS_NEW, "back Stop"),
+            "stopping": (at(AttemptState.STOP), seen(0, STOPPING, OLD), "StopNew"),
+            "on probation": (at(AttemptState.PROBATION), RUNS_NEW, "StopNew"),
             "going back already": (
-                at(AttemptState.VERIFY, failure="it exited"),
+                at(AttemptState.VERIFY_OLD, failure="it exited"),
                 seen(process=NEW),
-                "back Verify",
+                "VerifyOld",
             ),
-            "stranded": (STRANDED, RUNS_NEW, "back Stop"),
+            "stranded": (STRANDED, RUNS_NEW, "StopNew"),
             "etcd is as it was": (
                 replace(STRANDED, before=MIGRATING),
                 seen(process=NEW, files="new", datastore="3.5.0"),
-                "back Stop",
+                "StopNew",
             ),
         }
     ),
@@ -165,16 +170,16 @@ def test_a_request_never_leads_to_a_restore():
 
 
 def test_only_a_rollback_that_was_asked_for_ends_unverified_when_no_api_answers():
-    back = at(AttemptState.VERIFY, failure="asked")
+    back = at(AttemptState.VERIFY_OLD, failure="asked")
     early, late = (seen(after, RESPAWNING, api_answers=False) for after in (1, UNVERIFIED_AFTER))
     move = decide(replace(back, asked=True), Timers(), late)
     assert gist(move) == "RolledBack" and "is back in place, but no API server answers" in move.message
-    assert gist(decide(replace(back, asked=True), Timers(), early)) == "back Verify waits:NoApi"
-    assert gist(decide(back, Timers(), late)) == "back Verify waits:NoApi"
+    assert gist(decide(replace(back, asked=True), Timers(), early)) == "VerifyOld waits:NoApi"
+    assert gist(decide(back, Timers(), late)) == "VerifyOld waits:NoApi"
 
 
 def test_a_local_rollback_of_a_controller_with_no_quorum_ends_and_says_what_it_saw():
-    back, ill = at(AttemptState.VERIFY, failure="asked", asked=True), Timers(failing_since=BEGAN)
+    back, ill = at(AttemptState.VERIFY_OLD, failure="asked", asked=True), Timers(failing_since=BEGAN)
     facts = seen(back.health_timeout, UP, NEW, problem="etcd is unhealthy")
     move = decide(replace(back, local=True), ill, facts)
     assert gist(move) == "RolledBack" and "was not seen healthy: etcd is unhealthy" in move.message
@@ -188,7 +193,7 @@ def test_the_init_system_gets_a_moment_to_say_how_k0s_exited():
     untold = decide(first.attempt, first.timers, seen(EXIT_GRACE, unaware, files="new"))
     assert [gist(move) for move in (first, told, untold)] == [
         "Verify waits:Verifying",
-        "back Stop",
-        "back Stop",
+        "StopNew",
+        "StopNew",
     ]
     assert "exit status 1" in told.attempt.failure

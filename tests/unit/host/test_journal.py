@@ -39,8 +39,9 @@ def test_a_host_with_no_journal_has_begun_nothing(path):
         (AttemptState.START, "", State.SWITCHING),
         (AttemptState.VERIFY, "", State.VERIFYING),
         (AttemptState.PROBATION, "", State.PROBATION),
-        (AttemptState.STOP, "it exited", State.ROLLING_BACK),
-        (AttemptState.VERIFY, "it exited", State.ROLLING_BACK),
+        (AttemptState.STOP_NEW, "it exited", State.ROLLING_BACK),
+        (AttemptState.START_OLD, "it exited", State.ROLLING_BACK),
+        (AttemptState.VERIFY_OLD, "it exited", State.ROLLING_BACK),
         (AttemptState.STRANDED, "it exited", State.STRANDED),
     ],
 )
@@ -49,6 +50,19 @@ def test_every_leg_comes_back_as_it_was_saved(path, leg, failure, state):
     save_journal(path, journal)
     loaded = load_journal(path)
     assert (loaded, loaded.phase, loaded.message) == (journal, state, failure)
+
+
+@pytest.mark.parametrize("failure", ["it exited", ""])
+@pytest.mark.parametrize(
+    ("state", "stored"),
+    [(AttemptState.STOP_NEW, "Stop"), (AttemptState.START_OLD, "Start"), (AttemptState.VERIFY_OLD, "Verify")],
+)
+def test_a_rollback_is_stored_so_that_every_release_reads_it_as_one(path, state, stored, failure):
+    save_journal(path, Journal(attempt=at(state, failure=failure)))
+
+    written = json.loads(path.read_text())["attempt"]
+    assert (written["leg"], bool(written["failure"])) == (stored, True)
+    assert load_journal(path).attempt.state is state
 
 
 def test_only_root_may_read_it_since_the_arguments_can_hold_a_token(path):
@@ -69,7 +83,7 @@ def test_no_field_of_a_stored_journal_is_lost(sample, path):
 def test_a_rollback_of_format_1_can_be_carried_on():
     journal = load_journal(SAMPLES / "journal-1-rolling-back.json")
     attempt = journal.attempt
-    assert (journal.order_id, journal.phase, attempt.state) == (7, State.ROLLING_BACK, AttemptState.STOP)
+    assert (journal.order_id, journal.phase, attempt.state) == (7, State.ROLLING_BACK, AttemptState.STOP_NEW)
     assert (attempt.install.role, attempt.install.binary) == (Role.CONTROLLER_WORKER, "/usr/local/bin/k0s")
     assert attempt.before.kept.binary == "/usr/local/bin/.k0s-agent/k0s.previous"
     assert (attempt.before.migrates, attempt.outgoing.pid) == (True, 2200)

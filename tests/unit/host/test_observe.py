@@ -34,7 +34,7 @@ def look(tmp_path, monkeypatch):
         monkeypatch.setattr(switch, "find_install", lambda: replace(install, **edit))
         kept = Kept(sha256("old"), "", sha256("old") if had_config else "")
         attempt = at(
-            AttemptState.STOP,
+            AttemptState.STOP_NEW if failure else AttemptState.STOP,
             boot=this_boot(),
             install=install,
             staged=replace(STAGED, sha256=sha256("new")),

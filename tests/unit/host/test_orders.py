@@ -56,7 +56,7 @@ STATUSES = {
     "with no API server": (None, BUSY, False, ACCEPTED),
     "a rollback is no outcome yet": (
         host(stored=ACCEPTED),
-        troubled(AttemptState.VERIFY),
+        troubled(AttemptState.VERIFY_OLD),
         False,
         OrderStatus(2, Outcome.ACCEPTED, STEP.hash, "it exited", ("panic",)),
     ),

@@ -217,3 +217,9 @@ def test_a_newer_version_with_no_binary_is_a_fault(bench):
     bench.give(binary=None)
     bench.look()
     assert bench.status.step.fault.startswith(f"the step names no binary for {STEP.version}")
+
+
+def test_each_download_is_told_which_list_of_releases_chose_it(bench):
+    bench.give(bundles=(ARCHIVE,), release_list="http://mirror.example/index.yaml")
+    bench.answer(bench.staged, BUNDLE)
+    assert [job.task.release_list for job in bench.jobs[:2]] == ["http://mirror.example/index.yaml"] * 2

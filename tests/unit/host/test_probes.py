@@ -10,11 +10,11 @@ from agent.api.host import Host, HostSpec, Outcome, Role
 from agent.api.waits import Code
 from agent.host import facts as switch
 from agent.host.clock import this_boot
-from agent.host.decide import draft
 from agent.host.health import Evidence, monitor
+from agent.host.state import decision
 from agent.host.state.journal import AttemptState, Journal
 from agent.host.state.observation import K0s
-from tests.unit.host.kit import INSTALL, NEW, RESPAWNING, STEP, UP, at, seen
+from tests.unit.host.kit import INSTALL, MIGRATING, NEW, RESPAWNING, STEP, UP, at, seen
 from tests.unit.host.passes import RUNS, Passes
 
 
@@ -64,6 +64,18 @@ def test_a_problem_stands_while_the_next_probe_hangs_so_that_its_deadline_passes
     rig.facts(Evidence("etcd is down"))
     facts = rig.facts()
     assert (facts.probing, facts.problem) == (False, "etcd is down")
+
+
+@pytest.mark.parametrize("state", [AttemptState.VERIFY, AttemptState.VERIFY_OLD, AttemptState.PROBATION])
+def test_health_is_probed_in_every_state_that_judges_it(rig, state):
+    assert rig.facts(Evidence("etcd is down"), state=state).problem == "etcd is down"
+
+
+def test_etcd_is_asked_for_its_version_before_the_old_files_are_put_back(rig, monkeypatch):
+    monkeypatch.setattr(switch, "cluster_version", lambda *_: "3.6.0")
+    monkeypatch.setattr(switch, "find_install", lambda: INSTALL)
+    facts = rig.facts(state=AttemptState.STOP_NEW, before=MIGRATING)
+    assert (facts.old_files, facts.datastore) == (False, "3.6.0")
 
 
 def test_an_exit_is_seen_while_a_probe_hangs(rig):
@@ -119,7 +131,7 @@ def test_an_outcome_is_not_reported_beside_a_look_from_before_it():
     on_probation(agent, seen(0, process=NEW))
     journal, host = on_probation(agent, seen(95, process=NEW)).journal, Host(spec=HostSpec(step=STEP))
 
-    earlier = replace(RUNS, look=agent.memory.look - 1, at=agent.now)
+    earlier = replace(RUNS, look=agent.memory.look.number - 1, at=agent.now)
     assert agent.once(host, earlier, looked=False, journal=journal).status is None
 
 
@@ -127,9 +139,9 @@ def test_a_host_whose_look_at_k0s_hangs_stops_saying_that_it_is_healthy():
     agent, last = Passes(), replace(RUNS, look=0, at=100.0)
     assert agent.once(Host(), last, looked=False).status.healthy
 
-    agent.now += draft.LOOK_LASTS
+    agent.now += decision.LOOK_LASTS
     assert agent.once(Host(), last, looked=False).status is None
-    agent.now += draft.LOOK_PATIENCE
+    agent.now += decision.LOOK_PATIENCE
     status = agent.once(Host(), last, looked=False).status
     assert (status.healthy, status.version, status.wait.code) == (False, "", Code.NO_K0S)
     assert status.problem.startswith("k0s cannot be seen")

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import subprocess
+from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import pytest
@@ -26,7 +27,7 @@ from agent.api.upgrade import RebootSpec, UpgradeSpec
 from agent.host import reboots
 from agent.host.checks import reboot
 from agent.host.checks.context import Context
-from agent.host.decide import legs, moves, records
+from agent.host.decide import attempts, states, transitions
 from agent.host.health import node
 from agent.host.state.decision import Timers
 from agent.host.state.journal import AttemptState, Journal, PostponedReboot
@@ -66,6 +67,10 @@ def test_only_a_lock_that_is_held_for_writing_blocks_and_looking_leaves_it_held(
             (found,) = reboots.reboot_blockers()
             assert found.endswith(f"(process {os.getpid()}) holds {machine.lock}")
     assert reboots.reboot_blockers() == ()
+
+
+def recorded(transition):
+    return attempts.recorded(Journal(), transition, 0, datetime.now(UTC))
 
 
 def test_a_pid_file_blocks_only_while_the_process_that_wrote_it_lives(machine):
@@ -143,10 +148,10 @@ LATE = {
 @pytest.mark.parametrize(("leg", "facts", "leads_to"), **table(LATE))
 def test_a_blocker_that_comes_after_the_drain_stops_the_reboot_and_counts_as_no_refusal(leg, facts, leads_to):
     attempt = at(leg, reboot=REBOOT)
-    move = moves.allowed(attempt, legs.decide(attempt, Timers(), facts), facts)
+    move = transitions.allowed(attempt, states.decide(attempt, Timers(), facts), facts)
 
     assert gist(move) == leads_to
-    if outcome := records.moved(Journal(), move).outcome:
+    if outcome := recorded(move).outcome:
         assert DPKG[0] in outcome.message
         assert not outcome.counts_as_refusal
 
@@ -159,7 +164,7 @@ def test_a_new_version_whose_reboot_was_put_off_is_no_success_so_the_reboot_stay
 ):
     attempt = at(AttemptState.VERIFY, reboot=REBOOT, postponed_reboot=postponed_reboot, probation=0)
 
-    outcome = records.moved(Journal(), legs.decide(attempt, Timers(), seen(process=NEW, files="new"))).outcome
+    outcome = recorded(states.decide(attempt, Timers(), seen(process=NEW, files="new"))).outcome
 
     assert (outcome.outcome, outcome.counts_as_refusal) == (Outcome.REFUSED, counts)
 
@@ -235,7 +240,7 @@ def test_a_host_under_another_name_is_told_to_restore_its_name(monkeypatch):
 
     error = node.renamed(INSTALL, "w1")
     facts = seen(process=NEW, problem=error.cause, remedy=error.remedy)
-    hold = legs.decide(at(AttemptState.STRANDED, incoming=NEW, failure=error.cause), Timers(), facts).wait
+    hold = states.decide(at(AttemptState.STRANDED, incoming=NEW, failure=error.cause), Timers(), facts).wait
 
     assert "back to w1" in hold.remedy and "binary" not in hold.remedy
 

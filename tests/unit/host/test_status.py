@@ -5,12 +5,11 @@ from datetime import UTC, datetime
 import pytest
 from msgspec.structs import replace
 
-from agent.api.host import Host, HostSpec, Order, OrderStatus, Outcome, State, StepStatus
-from agent.api.waits import Code, Wait
-from agent.host.decide import orders, records
-from agent.host.decide.draft import Draft
-from agent.host.decide.status import Preparing, status_of
-from agent.host.state.decision import Memory, TimedWait, Transition
+from agent.api.host import Host, HostSpec, Order, OrderStatus, Outcome, State
+from agent.api.waits import Code
+from agent.host.decide import attempts, localrollback, orders
+from agent.host.decide.status import status_of
+from agent.host.state.decision import JobState, Memory, Preparation, SpecMemory, Transition
 from agent.host.state.journal import AttemptState, Journal, Undone
 from agent.host.state.observation import ClusterFacts, Observation
 from agent.runtime.config import Config
@@ -18,10 +17,12 @@ from tests.unit.host.kit import STEP, at
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 UPGRADED = Journal(order_id=3, outcome=OrderStatus(3, Outcome.SUCCEEDED, STEP.hash, "it is healthy"))
-LOCAL = at(AttemptState.STOP, failure="asked", local=True, asked=True)
-GOING_BACK = records.begun_locally(UPGRADED, LOCAL)
-BACK = records.moved(GOING_BACK, Transition(LOCAL, outcome=Outcome.ROLLED_BACK, message="the old one runs"))
-READY = Preparing(State.PREPARED, Wait(Code.TURN, "ready", ""), StepStatus(STEP.hash))
+LOCAL = at(AttemptState.STOP_NEW, failure="asked", local=True, asked=True)
+GOING_BACK = localrollback.begun(UPGRADED, LOCAL)
+BACK = attempts.recorded(
+    GOING_BACK, Transition(LOCAL, outcome=Outcome.ROLLED_BACK, message="the old one runs"), 0, NOW
+)
+READY = Preparation(STEP, satisfied=False, findings=())
 
 
 def given(step=STEP, **spec):
@@ -30,7 +31,7 @@ def given(step=STEP, **spec):
 
 def status(host, journal, preparing=None, **remembered):
     seen = Observation(NOW, 100, "", Config(), journal, cluster=ClusterFacts(host))
-    return status_of(Draft(seen, Memory(**remembered)), preparing, accepting=False)
+    return status_of(seen, journal, Memory(spec=SpecMemory(preparing, **remembered)), accepting=False)
 
 
 @pytest.mark.parametrize(("journal", "phase"), [(GOING_BACK, State.ROLLING_BACK), (BACK, State.ROLLED_BACK)])
@@ -60,7 +61,7 @@ def test_with_no_step_it_is_shown_and_does_not_halt_an_upgrade_that_is_made_anew
 
 
 def test_refusing_an_order_does_not_forget_it():
-    journal = records.refused(BACK, Order(4, False, STEP.hash), "not ready")
+    journal = orders.refused(BACK, Order(4, False, STEP.hash), "not ready")
     assert (journal.order_id, journal.phase, journal.undone) == (
         4,
         State.ROLLED_BACK,
@@ -69,6 +70,6 @@ def test_refusing_an_order_does_not_forget_it():
 
 
 def test_a_host_stays_prepared_while_its_before_drain_hooks_run_and_says_until_when():
-    said = status(given(), Journal(), preparing=READY, drain_wait=TimedWait(Code.HOOK, "running", "", 160))
+    said = status(given(), Journal(), preparing=READY, drain_job=JobState(deadline=160))
     assert (said.phase, said.wait.code) == (State.PREPARED, Code.HOOK)
     assert (said.wait.deadline - NOW).total_seconds() == 60

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from agent.host.decide.legs import decide
+from agent.host.decide.states import decide
 from agent.host.state.decision import Timers
 from agent.host.state.journal import AttemptState
 from tests.unit.host.kit import BEGAN, DOWN, MIGRATING, NEW, RESPAWNING, THIRD, at, gist, seen, table
@@ -11,14 +11,14 @@ from tests.unit.host.kit import BEGAN, DOWN, MIGRATING, NEW, RESPAWNING, THIRD, 
 LEFT = {"service": DOWN, "leftovers": {THIRD: "etcd"}}
 ASKED = Timers(stop_asked=BEGAN, leftovers_asked=BEGAN)
 LONE = replace(MIGRATING, etcd_peers=("c1",), etcd_data="/data/etcd")
-BACK = at(AttemptState.STOP, before=LONE, failure="it exited", outgoing=NEW)
+BACK = at(AttemptState.STOP_NEW, before=LONE, failure="it exited", outgoing=NEW)
 RESTORING = replace(BACK, restoring=True, backup="/backup")
 
 CASES = {
     "no file changes beside them": (at(AttemptState.STOP), Timers(), seen(**LEFT), "Stop TERMINATE"),
     "nor is k0s started": (at(AttemptState.STOP), Timers(), seen(files="new", **LEFT), "Stop TERMINATE"),
-    "nor a backup restored": (RESTORING, Timers(), seen(**LEFT), "back Stop TERMINATE"),
-    "even in that leg": (replace(RESTORING, state=AttemptState.RESTORE), Timers(), seen(**LEFT), "back Stop"),
+    "nor a backup restored": (RESTORING, Timers(), seen(**LEFT), "StopNew TERMINATE"),
+    "even in that leg": (replace(RESTORING, state=AttemptState.RESTORE), Timers(), seen(**LEFT), "StopNew"),
     "the respawns are ended first": (
         at(AttemptState.STOP),
         Timers(),
@@ -32,15 +32,15 @@ CASES = {
         BACK,
         Timers(),
         seen(service=DOWN, files="new", datastore="3.5.0"),
-        "back Stop RESTORE",
+        "StopNew RESTORE",
     ),
     "a silent etcd gets time": (
         BACK,
         Timers(),
         seen(29, process=NEW, files="new"),
-        "back Stop waits:Stopping",
+        "StopNew waits:Stopping",
     ),
-    "and is then stopped for a look": (BACK, Timers(), seen(30, process=NEW, files="new"), "back Stop STOP"),
+    "and is then stopped for a look": (BACK, Timers(), seen(30, process=NEW, files="new"), "StopNew STOP"),
     "unless it has peers": (
         replace(BACK, before=MIGRATING),
         Timers(),

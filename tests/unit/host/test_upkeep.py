@@ -12,7 +12,7 @@ from agent.api.errors import AgentError
 from agent.api.host import RebootStep, RestartStep, Upkeep
 from agent.api.profiles import lacking, undoing
 from agent.host import children, reboots
-from agent.host.decide import legs
+from agent.host.decide import states
 from agent.host.state import tasks
 from agent.host.state.decision import Timers
 from agent.host.state.journal import AttemptState
@@ -64,11 +64,11 @@ def test_what_is_not_known_is_never_taken_for_done(step, upkeep, due):
     ],
 )
 def test_a_host_reboots_once_with_its_new_files_in_place(attempt, facts, leads_to):
-    assert gist(legs.decide(attempt, Timers(), facts)) == leads_to
+    assert gist(states.decide(attempt, Timers(), facts)) == leads_to
 
 
 def test_a_release_does_not_start_k0s_on_a_host_that_has_been_told_to_go_down():
-    move = legs.decide(
+    move = states.decide(
         at(AttemptState.REBOOT, reboot=REBOOT), Timers(stop_asked=BEGAN), seen(files="new", released=True)
     )
 

@@ -3,14 +3,14 @@
 import pytest
 from msgspec.structs import replace
 
-from agent.host.decide.legs import decide
+from agent.host.decide.states import decide
 from agent.host.state.decision import Timers
 from agent.host.state.journal import AttemptState
 from tests.unit.host.kit import BEGAN, DOWN, NEW, RESPAWNING, STARTING, THIRD, UP, at, gist, seen, table
 
 VERIFY, PROBATION = at(AttemptState.VERIFY), at(AttemptState.PROBATION)
 UNSEEN = at(AttemptState.VERIFY, incoming=None)
-BACK = at(AttemptState.VERIFY, failure="it exited")
+BACK = at(AttemptState.VERIFY_OLD, failure="it exited")
 STRANDED = at(AttemptState.STRANDED, failure="it exited", incoming=NEW)
 VERIFYING, ON_PROBATION, NO_API = "Verify waits:Verifying", "Probation waits:Probation", "Verify waits:NoApi"
 WAITING = "Stranded waits:Stranded"
@@ -54,9 +54,9 @@ def last_move(attempt, history):
 
 HISTORIES = {
     "not healthy yet": (VERIFY, [ill(0), ill(299)], VERIFYING),
-    "never healthy": (VERIFY, [ill(0), ill(300)], "back Stop"),
+    "never healthy": (VERIFY, [ill(0), ill(300)], "StopNew"),
     "the agent was away past the deadline": (VERIFY, [ill(900), ill(909)], VERIFYING),
-    "and it is still ill": (VERIFY, [ill(900), ill(910)], "back Stop"),
+    "and it is still ill": (VERIFY, [ill(900), ill(910)], "StopNew"),
     "healthy": (VERIFY, [ill(0), well(10), well(99)], ON_PROBATION),
     "healthy for long enough": (VERIFY, [ill(0), well(10), well(100)], "Succeeded"),
     "its binary was replaced meanwhile": (
@@ -68,7 +68,7 @@ HISTORIES = {
     "a probation that nobody watched": (PROBATION, [well(900)], ON_PROBATION),
     "a lapse starts it again": (VERIFY, [well(0), ill(70), ill(80), well(81), well(170)], ON_PROBATION),
     "two lapses": (VERIFY, [well(0), *lapse(1), *lapse(21), well(122)], "Succeeded"),
-    "three": (VERIFY, [well(0), *lapse(1), *lapse(21), ill(41), ill(51)], "back Stop"),
+    "three": (VERIFY, [well(0), *lapse(1), *lapse(21), ill(41), ill(51)], "StopNew"),
     "lost probes are no lapses, and cost no time": (
         VERIFY,
         [well(0), *blips(range(5, 90, 10)), well(90)],
@@ -80,32 +80,32 @@ HISTORIES = {
         "Succeeded",
     ),
     "it does not end in the middle of one": (VERIFY, [well(0), ill(90)], "Probation waits:Verifying"),
-    "a k0s that is ill half of the time": (VERIFY, [well(0), *blips(range(1, 66, 2))[:-1]], "back Stop"),
+    "a k0s that is ill half of the time": (VERIFY, [well(0), *blips(range(1, 66, 2))[:-1]], "StopNew"),
     "a crash starts it again": (VERIFY, [well(0), crash(80), well(81), well(170)], ON_PROBATION),
     "three crashes, however brief": (
         VERIFY,
         [well(0), crash(1), well(2), crash(3), well(4), crash(5)],
-        "back Stop",
+        "StopNew",
     ),
     "one lost probe late in a long probation": (
         replace(VERIFY, probation=3600),
         [well(0), ill(3000), ill(3009), well(3010)],
         ON_PROBATION,
     ),
-    "it exits": (VERIFY, [gone(1)], "back Stop"),
+    "it exits": (VERIFY, [gone(1)], "StopNew"),
     "it has not been spawned yet": (UNSEEN, [gone(4, DOWN)], VERIFYING),
-    "it never is": (UNSEEN, [gone(5, DOWN)], "back Stop"),
-    "it exited unseen": (UNSEEN, [gone(0)], "back Stop"),
+    "it never is": (UNSEEN, [gone(5, DOWN)], "StopNew"),
+    "it exited unseen": (UNSEEN, [gone(0)], "StopNew"),
     "a wrapper runs first": (UNSEEN, [gone(60, UP), gone(61, STARTING)], VERIFYING),
     "its first sighting is no evidence": (replace(UNSEEN, probation=0), [well(1)], "Verify"),
     "no API server": (VERIFY, [cut_off(0), cut_off(899)], NO_API),
-    "none ever": (VERIFY, [cut_off(0), cut_off(900)], "back Stop"),
+    "none ever": (VERIFY, [cut_off(0), cut_off(900)], "StopNew"),
     "the timeout counts from the API's return": (VERIFY, [cut_off(400), ill(699)], VERIFYING),
-    "and then runs out": (VERIFY, [cut_off(400), ill(700)], "back Stop"),
+    "and then runs out": (VERIFY, [cut_off(400), ill(700)], "StopNew"),
     "an exit with no API server": (VERIFY, [gone(256, api_answers=False)], NO_API),
     "earns another start": (VERIFY, [gone(256, api_answers=False), gone(400)], "Start"),
-    "but not after the last chance": (VERIFY, [gone(900, api_answers=False)], "back Stop"),
-    "an exit after the outage": (VERIFY, [cut_off(0), ill(5), gone(6)], "back Stop"),
+    "but not after the last chance": (VERIFY, [gone(900, api_answers=False)], "StopNew"),
+    "an exit after the outage": (VERIFY, [cut_off(0), ill(5), gone(6)], "StopNew"),
     "outages are no lapses": (
         VERIFY,
         [well(0), cut_off(1), well(2), cut_off(3), well(4), cut_off(5), well(6)],
@@ -149,7 +149,7 @@ def test_another_process_is_a_crash_however_healthy_it_looks():
 def test_a_release_that_cuts_its_own_host_off_is_not_excused_for_ever():
     lap = [gone(1, api_answers=False), gone(2), well(3)]
     assert gist(last_move(VERIFY, lap * 3)) == "Verify"
-    assert gist(last_move(VERIFY, [*lap * 3, lap[0]])) == "back Stop"
+    assert gist(last_move(VERIFY, [*lap * 3, lap[0]])) == "StopNew"
 
 
 def test_a_rollback_says_why_and_what_runs():

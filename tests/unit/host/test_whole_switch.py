@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from agent.api.errors import AgentError
 from agent.api.host import Host, HostSpec, Outcome, State, Step
 from agent.api.waits import Code
-from agent.host.decide.legs import MOST_BOOTS
+from agent.host.decide.states import MOST_BOOTS
 from agent.host.state.journal import HOOK_POINTS, AttemptState
 from tests.computer import NEVER, Release
 from tests.unit.host.model import GOOD, HOOK_TIMEOUT, OLD_FILES, PROBATION, Model
@@ -352,7 +352,7 @@ def test_an_agent_whose_config_is_broken_stages_nothing_and_begins_nothing(monke
     host.config_fault = AgentError("config.yaml has an unknown field")
     host.restart_agent()
     host.begin()
-    assert (host.status.phase, host.journal.order_id, host.loop._memory.preparation) == (
+    assert (host.status.phase, host.journal.order_id, host.loop._memory.spec.preparation) == (
         State.BLOCKED,
         0,
         None,

@@ -6,12 +6,14 @@ from pathlib import Path
 import pytest
 
 from agent.api.errors import AgentError, BadInput
+from agent.api.host import Source
 from agent.api.upgrade import Binary, Bundle, Release
-from agent.host import children
+from agent.host import children, taskrunner
 from agent.host.downloads.releaselist import read_releases, releases_in
 from agent.host.downloads.urls import check_list_trusted
 from agent.host.state import tasks
 from agent.runtime.config import Config
+from tests.unit.host.kit import INSTALL
 
 SUM = "a" * 64
 INDEX = f"""\
@@ -164,3 +166,14 @@ def test_a_child_reads_it_within_the_hosts_allowed_urls(mirror, monkeypatch):
     assert read(Config()) == (RELEASE,)
     with pytest.raises(AgentError, match="not among this host's allowed URLs"):
         read(Config(allowed_urls=("https://m.example/",)))
+
+
+def test_nothing_is_downloaded_that_a_plain_http_list_has_chosen(mirror, tmp_path):
+    source, listed_in = Source(f"{mirror.url}/k0s", SUM), f"{mirror.url}/index.yaml"
+    binary = tasks.Stage(source, "v1.36.3+k0s.2", str(tmp_path / "k0s"), Config(), "k0s/1", listed_in)
+    bundle = tasks.FetchBundle(source, INSTALL, Config(), "k0s/1", listed_in)
+
+    for task in (binary, bundle):
+        with pytest.raises(BadInput, match="is read over plain http"):
+            taskrunner.perform(task)
+    assert mirror.requests == []

@@ -4,8 +4,8 @@ import pytest
 from msgspec.structs import replace
 
 from agent.api.errors import AgentError
-from agent.host.decide.legs import decide
-from agent.host.decide.moves import give_up
+from agent.host.decide.states import decide
+from agent.host.decide.transitions import give_up
 from agent.host.state.decision import Timers
 from agent.host.state.journal import AttemptState
 from agent.k0s.init.service import ServiceState
@@ -31,7 +31,7 @@ FRESH, ASKED, PLACING = Timers(), Timers(stop_asked=BEGAN), Timers(placing=True)
 CHECK, SNAPSHOT, STOP, START = (
     at(leg) for leg in (AttemptState.CHECK, AttemptState.SNAPSHOT, AttemptState.STOP, AttemptState.START)
 )
-BACK = at(AttemptState.STOP, failure="it exited", outgoing=NEW)
+BACK = at(AttemptState.STOP_NEW, failure="it exited", outgoing=NEW)
 RISKY = replace(BACK, before=MIGRATING, backup="/backups/one.tar.gz")
 EDITED = "someone else has changed /usr/local/bin/k0s"
 
@@ -70,9 +70,9 @@ FORWARD = {
     "installs once k0s is down": (ASKED, seen(2, DOWN), "Stop INSTALL"),
     "finishes half an install": (FRESH, seen(2, DOWN, files="mixed"), "Stop INSTALL"),
     "stops a k0s that booted on half an install": (FRESH, seen(2, UP, THIRD, "mixed"), "Stop STOP"),
-    "a stop that complained but worked": (ASKED, seen(11, DOWN, mishap="timed out"), "Stop INSTALL"),
-    "a failed install": (PLACING, seen(2, DOWN, mishap="no room"), "back Stop"),
-    "an install that changed nothing": (PLACING, seen(2, DOWN, files="mixed"), "back Stop"),
+    "a stop that complained but worked": (ASKED, seen(11, DOWN, effect_error="timed out"), "Stop INSTALL"),
+    "a failed install": (PLACING, seen(2, DOWN, effect_error="no room"), "StopNew"),
+    "an install that changed nothing": (PLACING, seen(2, DOWN, files="mixed"), "StopNew"),
     "starts once installed": (PLACING, seen(2, DOWN, files="new"), "Start"),
     "a step that only restarts": (FRESH, seen(0, UP, OLD, "both"), "Stop STOP"),
     "tampering before the stop": (FRESH, seen(0, UP, OLD, tampered=EDITED), "Failed"),
@@ -100,28 +100,28 @@ def test_a_replay_recognises_the_swap_and_stops_nothing(facts):
 
 
 BACKWARD = {
-    "stops the new k0s": (BACK, FRESH, seen(0, UP, NEW, "new"), "back Stop STOP"),
-    "and its crash loop": (BACK, FRESH, seen(0, RESPAWNING, None, "new"), "back Stop STOP"),
-    "even with no slot": (BACK, FRESH, seen(999, UP, NEW, "new", released=True), "back Stop STOP"),
-    "restores": (BACK, ASKED, seen(1, DOWN, None, "new"), "back Stop RESTORE"),
+    "stops the new k0s": (BACK, FRESH, seen(0, UP, NEW, "new"), "StopNew STOP"),
+    "and its crash loop": (BACK, FRESH, seen(0, RESPAWNING, None, "new"), "StopNew STOP"),
+    "even with no slot": (BACK, FRESH, seen(999, UP, NEW, "new", released=True), "StopNew STOP"),
+    "restores": (BACK, ASKED, seen(1, DOWN, None, "new"), "StopNew RESTORE"),
     "after a stop that complained": (
         BACK,
         ASKED,
-        seen(11, DOWN, None, "new", mishap="x"),
-        "back Stop RESTORE",
+        seen(11, DOWN, None, "new", effect_error="x"),
+        "StopNew RESTORE",
     ),
-    "starts the old": (BACK, PLACING, seen(1, DOWN), "back Start"),
-    "a replay leaves the old one running": (BACK, FRESH, seen(1, UP, THIRD), "back Start"),
-    "a failed restore": (BACK, PLACING, seen(1, DOWN, None, "new", mishap="gone"), "Stranded START"),
+    "starts the old": (BACK, PLACING, seen(1, DOWN), "StartOld"),
+    "a replay leaves the old one running": (BACK, FRESH, seen(1, UP, THIRD), "StartOld"),
+    "a failed restore": (BACK, PLACING, seen(1, DOWN, None, "new", effect_error="gone"), "Stranded START"),
     "tampering": (BACK, FRESH, seen(0, UP, NEW, "mixed", tampered=EDITED), "Stranded"),
-    "etcd has not moved": (RISKY, FRESH, seen(0, UP, NEW, "new", datastore="3.5.0"), "back Stop STOP"),
-    "nor after the stop": (RISKY, ASKED, seen(2, DOWN, None, "new", datastore="3.5.0"), "back Stop RESTORE"),
+    "etcd has not moved": (RISKY, FRESH, seen(0, UP, NEW, "new", datastore="3.5.0"), "StopNew STOP"),
+    "nor after the stop": (RISKY, ASKED, seen(2, DOWN, None, "new", datastore="3.5.0"), "StopNew RESTORE"),
     "etcd has moved": (RISKY, FRESH, seen(0, UP, NEW, "new", datastore="3.6.0"), "Stranded"),
     "it moved in the stop": (RISKY, ASKED, seen(2, DOWN, None, "new", datastore="3.6.0"), "Stranded START"),
-    "a probe lost in the stop": (RISKY, ASKED, seen(60, STOPPING, NEW, "new"), "back Stop waits:Stopping"),
-    "etcd is silent": (RISKY, FRESH, seen(1, UP, NEW, "new"), "back Stop waits:Stopping"),
+    "a probe lost in the stop": (RISKY, ASKED, seen(60, STOPPING, NEW, "new"), "StopNew waits:Stopping"),
+    "etcd is silent": (RISKY, FRESH, seen(1, UP, NEW, "new"), "StopNew waits:Stopping"),
     "and stays so": (RISKY, FRESH, seen(60, UP, NEW, "new"), "Stranded"),
-    "nothing was installed": (RISKY, FRESH, seen(0, DOWN), "back Start"),
+    "nothing was installed": (RISKY, FRESH, seen(0, DOWN), "StartOld"),
 }
 
 
@@ -152,7 +152,7 @@ def test_a_migrated_datastore_strands_the_host_and_names_the_backup():
 def test_etcd_is_asked_only_if_the_new_k0s_may_have_run(attempt, may_have_migrated):
     facts = seen(0, DOWN, None, "new")
     back = give_up(replace(attempt, before=MIGRATING), facts, "the disk is full").attempt
-    expected = "back Stop waits:Stopping" if may_have_migrated else "back Stop RESTORE"
+    expected = "StopNew waits:Stopping" if may_have_migrated else "StopNew RESTORE"
     assert gist(decide(back, FRESH, facts)) == expected
 
 
@@ -163,18 +163,18 @@ STARTS = {
     "waits for another's start": (0, seen(119, STARTING), "Start waits:Starting"),
     "but not for ever": (0, seen(120, STARTING), "Start START"),
     "waits for its own": (1, seen(119, STARTING), "Start waits:Starting"),
-    "which hangs": (1, seen(120, STARTING), "back Stop"),
+    "which hangs": (1, seen(120, STARTING), "StopNew"),
     "a service with no process yet": (1, seen(0, UP), "Verify"),
     "a start that was journalled but not made": (1, seen(0, DOWN), "Start START"),
-    "pauses after a refused start": (1, seen(1, DOWN, mishap="no bus"), "Start waits:Starting"),
-    "then tries again": (1, seen(2, DOWN, mishap="no bus"), "Start START"),
-    "three are enough": (3, seen(0, DOWN), "back Stop"),
+    "pauses after a refused start": (1, seen(1, DOWN, effect_error="no bus"), "Start waits:Starting"),
+    "then tries again": (1, seen(2, DOWN, effect_error="no bus"), "Start START"),
+    "three are enough": (3, seen(0, DOWN), "StopNew"),
 }
 
 
 @pytest.mark.parametrize(("starts", "facts", "expected"), **table(STARTS))
 def test_starting(starts, facts, expected):
-    facts = seen(facts.now - BEGAN, facts.service, facts.process, "new", mishap=facts.mishap)
+    facts = seen(facts.now - BEGAN, facts.service, facts.process, "new", effect_error=facts.effect_error)
     move = decide(at(AttemptState.START, starts=starts), FRESH, facts)
     assert gist(move) == expected
     if expected == "Start START":
@@ -186,7 +186,7 @@ def test_a_failed_start_keeps_the_exit_status_and_a_failed_rollback_keeps_both()
     back = decide(at(AttemptState.START, starts=3), FRESH, seen(0, failed, None, "new")).attempt
     assert (back.failure, back.starts) == ("k0s did not start: exit status 203", 0)
 
-    stranded = decide(replace(back, state=AttemptState.START, starts=3), FRESH, seen(0, DOWN)).attempt
+    stranded = decide(replace(back, state=AttemptState.START_OLD, starts=3), FRESH, seen(0, DOWN)).attempt
     assert stranded.failure == (
         "k0s did not start: exit status 203; "
         "going back failed too: k0s did not start: the init system gives no reason"
@@ -202,9 +202,9 @@ REBOOTS = {
     "in the start": (START, UP, "new", "Stop"),
     "on probation": (at(AttemptState.PROBATION), UP, "new", "Stop"),
     "for the third time": (at(AttemptState.VERIFY, boots=2), UP, "new", "Stop"),
-    "for the fourth": (at(AttemptState.VERIFY, boots=3), UP, "new", "back Stop"),
-    "going back": (BACK, UP, "new", "back Stop"),
-    "nearly back": (at(AttemptState.VERIFY, failure="it exited"), UP, "old", "back Stop"),
+    "for the fourth": (at(AttemptState.VERIFY, boots=3), UP, "new", "StopNew"),
+    "going back": (BACK, UP, "new", "StopNew"),
+    "nearly back": (at(AttemptState.VERIFY_OLD, failure="it exited"), UP, "old", "StopNew"),
     "too often going back": (replace(BACK, boots=3), UP, "old", "Stranded"),
     "stranded": (at(AttemptState.STRANDED, failure="it exited", boots=9), DOWN, "old", "Stranded"),
 }

@@ -1,4 +1,4 @@
-"""The table of an attempt's legal transitions, and the transitions that several legs share.
+"""The table of an attempt's legal transitions, and the transitions that several states share.
 
 The diagram in docs/architecture.md is generated from the table.
 """
@@ -11,42 +11,37 @@ from agent.host.state.journal import EARLY_STATES, Attempt, AttemptState, Before
 from agent.host.state.observation import Facts
 from agent.k0s.version import Minor
 
-# The position before an attempt begins. An attempt ends at an Outcome.
+# Where the host is before an attempt begins. An attempt ends at an Outcome.
 AT_REST = "AtRest"
-# A rollback reuses the legs Stop, Start and Verify, which have these names in the table.
-STOP_NEW, START_OLD, VERIFY_OLD = "StopNew", "StartOld", "VerifyOld"
-_ON_THE_WAY_BACK = {
-    AttemptState.STOP: STOP_NEW,
-    AttemptState.START: START_OLD,
-    AttemptState.VERIFY: VERIFY_OLD,
-}
-
-# Two causes that can interrupt any leg.
+# Two causes that can interrupt any state.
 REBOOT, BY_HAND = "reboot", "rollback --local"
 
-_EARLY: dict[str, str] = {Outcome.REFUSED: "released", Outcome.FAILED: "hook fails"}
-_TRIAL: dict[str, str] = {
+_FROM_EARLY_HOOKS: dict[str, str] = {Outcome.REFUSED: "released", Outcome.FAILED: "hook fails"}
+_FROM_NEW_K0S: dict[str, str] = {
     AttemptState.BEFORE_ROLLBACK: "fails",
-    STOP_NEW: "fails",
+    AttemptState.STOP_NEW: "fails",
     AttemptState.STOP: REBOOT,
     Outcome.REFUSED: REBOOT,
 }
-_VERDICT: dict[str, str] = {
+_FROM_VERDICT: dict[str, str] = {
     AttemptState.START: "exits with the API down",
     Outcome.SUCCEEDED: "healthy throughout",
     Outcome.FAILED: "healthy, but not as asked",
 }
-_BACK: dict[str, str] = {STOP_NEW: REBOOT, AttemptState.STRANDED: "fails"}
+_FROM_ROLLBACK: dict[str, str] = {AttemptState.STOP_NEW: REBOOT, AttemptState.STRANDED: "fails"}
+_TO_LOCAL_ROLLBACK: dict[str, str] = {AttemptState.BEFORE_ROLLBACK: BY_HAND, AttemptState.STOP_NEW: BY_HAND}
 
-# For each position, the positions that may follow, each with its usual cause.
-MOVES: dict[str, dict[str, str]] = {
+# For each state, the states and outcomes that may follow, each with its usual cause.
+TRANSITIONS: dict[str, dict[str, str]] = {
     AT_REST: {
-        **dict.fromkeys((AttemptState.AFTER_DRAIN, AttemptState.BEFORE_SWITCH, AttemptState.CHECK), "order"),
-        **dict.fromkeys((AttemptState.BEFORE_ROLLBACK, STOP_NEW), BY_HAND),
+        AttemptState.AFTER_DRAIN: "order",
+        AttemptState.BEFORE_SWITCH: "order",
+        AttemptState.CHECK: "order",
+        **_TO_LOCAL_ROLLBACK,
         Outcome.REFUSED: "order, and not ready",
     },
-    AttemptState.AFTER_DRAIN: {AttemptState.BEFORE_SWITCH: "", AttemptState.CHECK: "", **_EARLY},
-    AttemptState.BEFORE_SWITCH: {AttemptState.CHECK: "", **_EARLY},
+    AttemptState.AFTER_DRAIN: {AttemptState.BEFORE_SWITCH: "", AttemptState.CHECK: "", **_FROM_EARLY_HOOKS},
+    AttemptState.BEFORE_SWITCH: {AttemptState.CHECK: "", **_FROM_EARLY_HOOKS},
     AttemptState.CHECK: {
         AttemptState.SNAPSHOT: "a backup is due",
         AttemptState.STOP: "",
@@ -57,7 +52,7 @@ MOVES: dict[str, dict[str, str]] = {
     AttemptState.STOP: {
         AttemptState.START: "files in place",
         AttemptState.REBOOT: "a reboot is due",
-        STOP_NEW: "cannot place files",
+        AttemptState.STOP_NEW: "cannot place files",
         AttemptState.STRANDED: "will not stop",
         Outcome.REFUSED: "released",
         Outcome.FAILED: "files were changed",
@@ -65,103 +60,90 @@ MOVES: dict[str, dict[str, str]] = {
     AttemptState.REBOOT: {
         AttemptState.STOP: "it has booted",
         AttemptState.START: "it does not go down",
-        **dict.fromkeys((AttemptState.BEFORE_ROLLBACK, STOP_NEW), BY_HAND),
+        **_TO_LOCAL_ROLLBACK,
         Outcome.REFUSED: "no longer safe",
     },
-    AttemptState.START: {AttemptState.VERIFY: "", **_TRIAL},
+    AttemptState.START: {AttemptState.VERIFY: "", **_FROM_NEW_K0S},
     AttemptState.VERIFY: {
         AttemptState.AFTER_SWITCH: "healthy",
         AttemptState.PROBATION: "healthy",
-        **_VERDICT,
-        **_TRIAL,
+        **_FROM_VERDICT,
+        **_FROM_NEW_K0S,
     },
-    AttemptState.AFTER_SWITCH: {
-        AttemptState.VERIFY: "",
-        **_TRIAL,
-        AttemptState.BEFORE_ROLLBACK: BY_HAND,
-        STOP_NEW: BY_HAND,
-    },
-    AttemptState.PROBATION: {**_VERDICT, **_TRIAL},
-    AttemptState.BEFORE_ROLLBACK: {STOP_NEW: "", AttemptState.STRANDED: REBOOT},
-    STOP_NEW: {
-        START_OLD: "old files in place",
+    AttemptState.AFTER_SWITCH: {AttemptState.VERIFY: "", **_FROM_NEW_K0S, **_TO_LOCAL_ROLLBACK},
+    AttemptState.PROBATION: {**_FROM_VERDICT, **_FROM_NEW_K0S},
+    AttemptState.BEFORE_ROLLBACK: {AttemptState.STOP_NEW: "", AttemptState.STRANDED: REBOOT},
+    AttemptState.STOP_NEW: {
+        AttemptState.START_OLD: "old files in place",
         AttemptState.RESTORE: "restore allowed",
         AttemptState.STRANDED: "no way back",
     },
-    AttemptState.RESTORE: {START_OLD: "", **_BACK},
-    START_OLD: {VERIFY_OLD: "", **_BACK},
-    VERIFY_OLD: {
+    AttemptState.RESTORE: {AttemptState.START_OLD: "", **_FROM_ROLLBACK},
+    AttemptState.START_OLD: {AttemptState.VERIFY_OLD: "", **_FROM_ROLLBACK},
+    AttemptState.VERIFY_OLD: {
         Outcome.ROLLED_BACK: "healthy",
         AttemptState.AFTER_ROLLBACK: "healthy",
-        START_OLD: "exits with the API down",
-        **_BACK,
+        AttemptState.START_OLD: "exits with the API down",
+        **_FROM_ROLLBACK,
     },
-    AttemptState.AFTER_ROLLBACK: {VERIFY_OLD: "", STOP_NEW: REBOOT, AttemptState.STRANDED: REBOOT},
+    AttemptState.AFTER_ROLLBACK: {
+        AttemptState.VERIFY_OLD: "",
+        AttemptState.STOP_NEW: REBOOT,
+        AttemptState.STRANDED: REBOOT,
+    },
     AttemptState.STRANDED: {
         Outcome.ROLLED_BACK: "fixed, old files",
         Outcome.FAILED: "fixed",
-        STOP_NEW: BY_HAND,
+        AttemptState.STOP_NEW: BY_HAND,
     },
 }
 
 
-def position(attempt: Attempt) -> str:
-    return _ON_THE_WAY_BACK.get(attempt.state, attempt.state) if attempt.going_back else attempt.state
+def allowed(attempt: Attempt, transition: Transition, facts: Facts) -> Transition:
+    """The transition itself if TRANSITIONS allows it.
 
-
-def allowed(attempt: Attempt, move: Transition, facts: Facts) -> Transition:
-    """The move itself if MOVES allows it.
-
-    Any other move is a bug in the agent, so the attempt fails or the host is stranded instead.
+    Any other transition is a bug in the agent, so the attempt fails or the host is stranded instead.
     """
-    here, there = position(attempt), move.outcome or position(move.attempt)
-    if there == here or there in MOVES[here]:
-        return move
+    here, there = attempt.state, transition.outcome or transition.attempt.state
+    if there == here or there in TRANSITIONS[here]:
+        return transition
     cause = f"the agent has a fault: it may not go from {here} to {there}"
-    if attempt.state in EARLY_STATES:
+    if here in EARLY_STATES:
         return Transition(attempt, outcome=Outcome.FAILED, message=f"{cause}, so k0s was not touched")
     return strand(attempt, facts, cause)
 
 
-def enter(attempt: Attempt, leg: AttemptState, facts: Facts) -> Attempt:
-    return replace(attempt, state=leg, state_began=facts.now)
+def enter(attempt: Attempt, state: AttemptState, facts: Facts) -> Attempt:
+    return replace(attempt, state=state, state_began=facts.now)
 
 
-def without_reboot(attempt: Attempt, postponed_reboot: PostponedReboot) -> Transition:
+def without_reboot(attempt: Attempt, postponed: PostponedReboot) -> Transition:
     """End the attempt with the reboot still due, so that the coordinator gives the host another turn."""
-    message = f"its reboot was put off: {postponed_reboot.reason}"
-    return Transition(
-        replace(attempt, postponed_reboot=postponed_reboot), outcome=Outcome.REFUSED, message=message
-    )
-
-
-def turned_back(attempt: Attempt, facts: Facts, cause: str) -> Attempt:
-    """The attempt marked as a rollback, with its retry counts reset."""
-    counted_anew = replace(attempt, starts=0, boots=0, tolerated_exits=0)
-    return replace(counted_anew, failure=cause, outgoing=facts.process, incoming=None)
+    message = f"its reboot was put off: {postponed.reason}"
+    return Transition(replace(attempt, postponed_reboot=postponed), outcome=Outcome.REFUSED, message=message)
 
 
 def give_up(attempt: Attempt, facts: Facts, cause: str) -> Transition:
     """Start rolling back to the old k0s. If the rollback is what failed, strand the host."""
     if attempt.going_back:
         return strand(attempt, facts, f"going back failed too: {cause}")
-    unstarted = attempt.state is AttemptState.STOP or (
-        attempt.state is AttemptState.START and not attempt.starts
-    )
+    starting = attempt.state is AttemptState.START
+    unstarted = attempt.state is AttemptState.STOP or (starting and not attempt.starts)
     if attempt.before and unstarted and not attempt.boots and facts.process is None:
         # The new k0s never ran, so it has migrated nothing.
-        attempt = replace(
-            attempt, before=replace(attempt.before, migrates=False, unstarted=attempt.before.migrates)
-        )
+        before = replace(attempt.before, migrates=False, unstarted=attempt.before.migrates)
+        attempt = replace(attempt, before=before)
     # Skip the hooks if the new k0s was never started, since a reboot during the delay would start it.
-    hooked = AttemptState.BEFORE_ROLLBACK in attempt.hooks and not unstarted
-    return Transition(
-        enter(
-            turned_back(attempt, facts, cause),
-            AttemptState.BEFORE_ROLLBACK if hooked else AttemptState.STOP,
-            facts,
-        )
-    )
+    if AttemptState.BEFORE_ROLLBACK in attempt.hooks and not unstarted:
+        return begin_rollback(attempt, AttemptState.BEFORE_ROLLBACK, facts, cause)
+    return begin_rollback(attempt, AttemptState.STOP_NEW, facts, cause)
+
+
+def begin_rollback(attempt: Attempt, first: AttemptState, facts: Facts, cause: str) -> Transition:
+    """Enter the first state of a rollback. The old k0s gets as many starts and reboots as the new one had."""
+    attempt = replace(attempt, starts=0, boots=0, tolerated_exits=0)
+    attempt = replace(attempt, failure=cause, outgoing=facts.process, incoming=None)
+    return Transition(enter(attempt, first, facts))
 
 
 def strand(attempt: Attempt, facts: Facts, cause: str) -> Transition:
@@ -177,9 +159,8 @@ def strand(attempt: Attempt, facts: Facts, cause: str) -> Transition:
     # While a restore is unfinished, the old k0s must not start. It would find the migrated data, or create an
     # empty cluster in that data's place.
     safe = not (attempt.restore_pending and not facts.new_files)
-    return Transition(
-        enter(stranded, AttemptState.STRANDED, facts), effect=Effect.START if idle and safe else None
-    )
+    start = Effect.START if idle and safe else None
+    return Transition(enter(stranded, AttemptState.STRANDED, facts), effect=start)
 
 
 def can_read_etcd_version_from_disk(before: Before | None, facts: Facts) -> bool:
@@ -188,12 +169,12 @@ def can_read_etcd_version_from_disk(before: Before | None, facts: Facts) -> bool
     return before is not None and bool(before.etcd_data) and facts.datastore is None and running
 
 
-def rollback_danger(before: Before | None, datastore: str | None) -> str:
-    """Why the old k0s may be unable to open the data. Empty if it can."""
+def rollback_danger(before: Before | None, datastore: str | None) -> str | None:
+    """Why the old k0s may be unable to open the data, or None if it can."""
     if before is None or not before.migrates:
-        return ""
+        return None
     if datastore is None:
         return "no etcd member says whether the data has been migrated"
     if Minor.of(datastore) != Minor.of(before.components.etcd):
         return f"etcd has moved to {datastore}, which the old k0s cannot open"
-    return ""
+    return None

@@ -6,33 +6,21 @@ from msgspec.structs import replace
 
 from agent.api.errors import AgentError
 from agent.api.host import Outcome
-from agent.host.decide import legs, localrollback, moves
-from agent.host.decide.moves import AT_REST, MOVES, position
+from agent.host.decide import localrollback, states, transitions
+from agent.host.decide.transitions import AT_REST, TRANSITIONS
 from agent.host.state.decision import Timers, Transition
-from agent.host.state.journal import EARLY_STATES, HOOK_POINTS, AttemptState
+from agent.host.state.journal import EARLY_STATES, HOOK_POINTS, ROLLBACK_STATES, AttemptState
 from tests import diagram
 from tests.unit.host import kit
 from tests.unit.host.kit import at, seen
 
-_ONLY_BACK = (
-    AttemptState.BEFORE_ROLLBACK,
-    AttemptState.RESTORE,
-    AttemptState.AFTER_ROLLBACK,
-    AttemptState.STRANDED,
-)
-_PLACES = [
-    *((leg, "") for leg in AttemptState if leg not in _ONLY_BACK),
-    *(
-        (leg, "it failed")
-        for leg in (*_ONLY_BACK, AttemptState.STOP, AttemptState.START, AttemptState.VERIFY)
-    ),
-]
 _PROCESSES = st.sampled_from([None, kit.OLD, kit.NEW, kit.THIRD])
 
 
 @st.composite
 def attempts(draw):
-    leg, failure = draw(st.sampled_from(_PLACES))
+    leg = draw(st.sampled_from(AttemptState))
+    failure = "it failed" if leg in ROLLBACK_STATES else ""
     # Hooks are done in order, and those that have run leave the list.
     done = (AttemptState.AFTER_DRAIN,) * (leg is not AttemptState.AFTER_DRAIN) + (
         AttemptState.AFTER_SWITCH,
@@ -70,27 +58,33 @@ _FACTS = st.builds(
     released=st.booleans(),
 )
 _TRIALS = st.sampled_from(
-    [Timers(), Timers(stop_asked=0), Timers(placing=True), Timers(healthy_since=0), Timers(excused=True)]
+    [
+        Timers(),
+        Timers(stop_asked=0),
+        Timers(placing=True),
+        Timers(healthy_since=0),
+        Timers(exited_in_outage=True),
+    ]
 )
 
 
 @settings(derandomize=True, max_examples=3000, deadline=None, database=None)
 @given(attempts(), _TRIALS, _FACTS)
 def test_whatever_is_seen_the_move_is_in_the_table(attempt, timers, facts):
-    for move in (legs.decide(attempt, timers, facts), localrollback.give_up_now(attempt, timers, facts)):
-        assert isinstance(move, AgentError) or moves.allowed(attempt, move, facts) is move
+    for move in (states.decide(attempt, timers, facts), localrollback.give_up_now(attempt, timers, facts)):
+        assert isinstance(move, AgentError) or transitions.allowed(attempt, move, facts) is move
 
 
 def test_the_table_has_every_position_and_each_can_be_reached():
-    assert set(MOVES) == {AT_REST, *(position(at(leg, failure=failure)) for leg, failure in _PLACES)}
-    assert {each for targets in MOVES.values() for each in targets} >= MOVES.keys() - {AT_REST}
+    assert set(TRANSITIONS) == {AT_REST, *AttemptState}
+    assert {each for targets in TRANSITIONS.values() for each in targets} >= TRANSITIONS.keys() - {AT_REST}
 
 
 def test_nothing_leads_from_a_rollback_to_success():
-    reached, due = set(), [moves.STOP_NEW, AttemptState.BEFORE_ROLLBACK]
+    reached, due = set(), [AttemptState.STOP_NEW, AttemptState.BEFORE_ROLLBACK]
     while due:
         reached.add(here := due.pop())
-        due += MOVES.get(here, {}).keys() - reached
+        due += TRANSITIONS.get(here, {}).keys() - reached
     assert not reached & {
         Outcome.SUCCEEDED,
         AttemptState.STOP,
@@ -103,11 +97,11 @@ def test_nothing_leads_from_a_rollback_to_success():
 def test_a_move_that_the_table_lacks_is_not_made():
     early, stopped = at(AttemptState.CHECK), at(AttemptState.STOP)
     assert (
-        moves.allowed(early, Transition(replace(early, state=AttemptState.START)), seen()).outcome
+        transitions.allowed(early, Transition(replace(early, state=AttemptState.START)), seen()).outcome
         is Outcome.FAILED
     )
 
-    move = moves.allowed(stopped, Transition(stopped, outcome=Outcome.SUCCEEDED), seen())
+    move = transitions.allowed(stopped, Transition(stopped, outcome=Outcome.SUCCEEDED), seen())
     assert (move.outcome, move.attempt.state) == (None, AttemptState.STRANDED)
     assert "may not go from Stop to Succeeded" in move.attempt.failure
 
