@@ -157,7 +157,9 @@ class Link:
         controls = self.install.role.controls
         if seen is None:
             body = {"metadata": {"name": self.name}, "spec": to_json(HostSpec(controller=True))}
-            return partial(self.client.create, HOST, body, NAMESPACE) if controls else None
+            # The agent may outlive k0s on a controller that was removed, and must not bring its Host back.
+            registers = controls and status.version
+            return partial(self.client.create, HOST, body, NAMESPACE) if registers else None
         version = {"metadata": {"resourceVersion": seen.metadata.resource_version}}
         if controls and not seen.spec.controller:
             body = {**version, "spec": {"controller": True}}

@@ -64,7 +64,7 @@ def anchors(text):
 def messages():
     """Every string in the parts of the product that end runs and orders."""
     sources = [
-        path for part in ("rollout", "releases", "host") for path in (ROOT / "agent" / part).rglob("*.py")
+        path for part in ("rollout", "k0s", "host") for path in (ROOT / "agent" / part).rglob("*.py")
     ]
     nodes = (node for path in sources for node in ast.walk(ast.parse(path.read_text())))
     return "\n".join(

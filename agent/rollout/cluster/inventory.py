@@ -80,11 +80,25 @@ def missing_hosts(snapshot: Cluster) -> Iterator[Write]:
 def stale_hosts(snapshot: Cluster) -> Iterator[Write]:
     wanted = _machines_needing_host(snapshot)
     for name, host in snapshot.hosts.items():
-        # A stopped controller looks the same as a removed one, so once a controller has registered, its Host
-        # is left for a person to delete.
+        if name in wanted or host.metadata.deletion_timestamp:
+            continue
+        # A stopped controller has no Node or live Lease either, so only etcd can show that one was removed.
         registered = host.spec.controller and (host.status.agent or MANAGED_BY not in host.metadata.labels)
-        if name not in wanted and not registered and not host.metadata.deletion_timestamp:
+        if not registered or _has_left_etcd(Member(host, None), snapshot):
             yield delete(HOST, host)
+
+
+def _has_left_etcd(controller: Member, snapshot: Cluster) -> bool:
+    """Whether the controller runs no k0s, and every healthy controller lists etcd's members without it."""
+    status = controller.status
+    if status.agent is None or status.version or status.phase.in_flight:
+        return False
+    lists = [
+        each.status.etcd.members for each in snapshot.controllers if each.status.healthy and each.status.etcd
+    ]
+    names = names_of(controller) | ({status.etcd.member.lower()} if status.etcd else set())
+    present = {name.lower() for listed in (*lists, snapshot.live_controllers) for name in listed}
+    return bool(lists) and names.isdisjoint(present)
 
 
 def no_agent_status() -> Json:

@@ -132,8 +132,7 @@ def _other_controllers(rollout: Rollout, member: Member) -> Wait | None:
             return Wait(
                 Code.CONTROLLER_UNHEALTHY,
                 f"no other controller may restart while {other.trouble}",
-                f"Fix {other.name}. If it is gone for good, take it out of etcd with `k0s etcd leave`, and run "
-                f"`kubectl -n k0s-agent delete host {other.name}`.",
+                f"Fix {other.name}. If it is gone for good, {_how_to_remove(other)}.",
                 other.name,
             )
     return None
@@ -226,7 +225,7 @@ def closed_gate(rollout: Rollout, member: Member) -> Wait | None:
 def still_held_by(skipped: Member, others: list[Member], target: Version | None) -> str | None:
     """Return why the skipped host still keeps some of `others` from restarting, or None if it does not."""
     name = skipped.name
-    gone = f"take it out of etcd with `k0s etcd leave`, and run `kubectl -n k0s-agent delete host {name}`"
+    gone = _how_to_remove(skipped)
     controllers = [each.name for each in others if each.controller]
     if skipped.controller and skipped.trouble and controllers:
         return (
@@ -252,3 +251,11 @@ def _fits(skipped: Member, other: Member, target: Minor) -> bool:
         return other.controller
     minor = skipped.version.minor
     return controllers_fit(minor, target) if other.controller else target <= minor
+
+
+def _how_to_remove(controller: Member) -> str:
+    delete_node = "delete its Node, " if controller.node else ""
+    return (
+        f"{delete_node}take it out of etcd with `k0s etcd leave`, and if its Host remains, run "
+        f"`kubectl -n k0s-agent delete host {controller.name}`"
+    )

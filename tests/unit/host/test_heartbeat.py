@@ -2,12 +2,13 @@
 
 from datetime import UTC, datetime
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from msgspec.structs import replace
 
 from agent.api.errors import AgentError
-from agent.api.host import AgentInfo, Host, HostStatus, State
+from agent.api.host import AgentInfo, Host, HostStatus, Role, State
 from agent.api.meta import NAMESPACE
 from agent.host import link
 from tests.unit.host.kit import INSTALL
@@ -58,3 +59,13 @@ def test_an_agent_stops_though_no_api_server_answers(wired):
     wired.link.sign_off()
 
     assert wired.written == []
+
+
+@pytest.mark.parametrize(("version", "creates"), [(IDLE.version, 1), ("", 0)])
+def test_a_controller_registers_only_while_its_k0s_runs(wired, version, creates):
+    wired.link.install = replace(INSTALL, role=Role.CONTROLLER)
+    wired.link.client.create = Mock(return_value=STORED)
+
+    wired.link.sync(None, replace(IDLE, version=version))
+
+    assert wired.link.client.create.call_count == creates

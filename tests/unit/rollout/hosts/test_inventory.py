@@ -1,10 +1,14 @@
 """One Host for every machine, and each worker's rights to its own."""
 
+import dataclasses
+
 import pytest
 from msgspec.structs import replace
 
 from agent.api import kinds
+from agent.api.host import EtcdStatus
 from agent.api.meta import NAMESPACE
+from agent.rollout.cluster.inventory import stale_hosts
 from tests.sim.cluster import NEW, OLD, SimCluster
 
 
@@ -67,6 +71,68 @@ def test_a_deleted_node_takes_its_host_and_rights_along_but_a_controller_stays()
 
     assert names(cluster, kinds.HOST) == ["b2", "c1", "w2"]
     assert names(cluster, kinds.ROLE) == names(cluster, kinds.ROLE_BINDING) == ["host:w2"]
+
+
+def stop_k0s(cluster, name):
+    """k0s is stopped and reset, and the agent has reported that before it lost its credentials."""
+    cluster.machines.pop(name)
+    cluster.promises.excused.add(name)
+    down = {"version": None, "healthy": None, "problem": "k0s is not running"}
+    cluster.api.put(kinds.HOST, name, {"status": down}, NAMESPACE)
+
+
+def test_a_controller_that_was_stopped_and_has_left_etcd_holds_no_run():
+    cluster = SimCluster("c1 c2 c3 w1")
+    stop_k0s(cluster, "c3")
+    cluster.apply(version=NEW).settle()
+    assert (cluster.restarts, names(cluster, kinds.HOST)) == ([], ["c1", "c2", "c3", "w1"])
+
+    cluster.etcd_members = ("c1", "c2")
+    cluster.settle()
+
+    assert names(cluster, kinds.HOST) == ["c1", "c2", "w1"]
+    assert (cluster.status.phase, cluster.restarts) == ("Complete", ["c1", "c2", "w1"])
+    assert len(cluster.host("w1").spec.endpoints) == 2
+
+
+@pytest.mark.parametrize(
+    "doubt",
+    [
+        None,
+        "runs k0s",
+        "renews its Lease",
+        "is listed by one peer",
+        "has another name",
+        "has no healthy peer",
+    ],
+)
+def test_a_controller_keeps_its_host_while_anything_says_that_it_may_be_a_member(doubt):
+    snapshot = SimCluster("c1 c2 c3").snapshot()
+
+    def with_status(name, member, members, **fields):
+        host = snapshot.hosts[name]
+        return replace(host, status=replace(host.status, etcd=EtcdStatus(member, False, members), **fields))
+
+    listed = ("c1", "c2", "Old-Name")
+    healthy = doubt != "has no healthy peer"
+    hosts = {
+        "c1": with_status("c1", "c1", listed, healthy=healthy),
+        "c2": with_status(
+            "c2", "c2", (*listed, "c3") if doubt == "is listed by one peer" else listed, healthy=healthy
+        ),
+        "c3": with_status(
+            "c3",
+            "Old-Name" if doubt == "has another name" else "c3",
+            ("c1", "c2", "c3"),
+            healthy=False,
+            version=OLD if doubt == "runs k0s" else "",
+        ),
+    }
+    live = ("c3",) if doubt == "renews its Lease" else ()
+
+    deleted = stale_hosts(dataclasses.replace(snapshot, hosts=hosts, live_controllers=live))
+
+    assert [write.name for write in deleted] == ([] if doubt else ["c3"])
 
 
 def test_cloned_hosts_are_two_hosts():
