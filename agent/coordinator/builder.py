@@ -1,11 +1,13 @@
 """Builds the snapshot from its sources, in the same way for the coordinator and for agentctl."""
 
 import time
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Iterator, Set
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import TypeVar
 
+from agent.api import kinds
 from agent.api.core import Lease, PodOwner
 from agent.api.freeze import Freeze
 from agent.api.host import Host
@@ -16,9 +18,8 @@ from agent.coordinator import sources
 from agent.coordinator.sources import ObjectSet, Reader
 from agent.k0s import system
 from agent.k0s.version import Minor
-from agent.kube.client import Client
+from agent.kube.client import ApiError, Client
 from agent.kube.liveness import Renewals, served_minor
-from agent.kube.upgraders import armed_upgraders
 from agent.rollout.cluster.inventory import bounded, last_heard
 from agent.rollout.cluster.selection import names_of
 from agent.rollout.cluster.snapshot import Cluster, Member, PodIndex, System, Workloads
@@ -34,6 +35,10 @@ CONTROLLER_LEASE_PREFIX = "k0s-ctrl-"
 CONTROLLER_LEASES_EVERY = 10
 # k0s renews every 5 s.
 LAPSED_AFTER = 45
+_UPGRADER_KINDS = {
+    kinds.UPDATE_CONFIG: "Autopilot's UpdateConfig",
+    kinds.RANCHER_PLAN: "system-upgrade-controller's Plan",
+}
 
 
 class SnapshotBuilder:
@@ -266,3 +271,11 @@ class DeletedFreezes:
     def _is_gone(self, known: KnownFreeze) -> bool:
         stored = self._client.get(FREEZE, known.name)
         return stored is None or stored.metadata.uid != known.uid
+
+
+def armed_upgraders(client: Client) -> Iterator[str]:
+    """Name the other upgrade tools in the cluster that could start an upgrade by themselves at any time."""
+    for kind, title in _UPGRADER_KINDS.items():
+        # Most clusters do not have these kinds, and the caller may lack permission to list them.
+        with suppress(ApiError):
+            yield from sorted(f"{title} {each.key}" for each in client.list(kind))
