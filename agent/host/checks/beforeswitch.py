@@ -19,6 +19,7 @@ from agent.host.state.journal import Attempt, Before
 from agent.host.state.tasks import Preflight, RollbackPlan, Subject
 from agent.host.state.values import Baseline, Kept, Staged
 from agent.host.work import KINDS
+from agent.k0s import selinux
 from agent.k0s.commands import components, validate_config
 from agent.k0s.discovery import find_install
 from agent.k0s.hazards import GOING_BACK, VersionChange, hazards_of
@@ -99,8 +100,13 @@ def _baseline(install: Install, endpoints: tuple[str, ...], repair: bool) -> Bas
     except AgentError:
         if repair:
             # The failed release may have taken down the only API server.
-            return Baseline()
+            return _bare_baseline(install)
         raise
+
+
+def _bare_baseline(install: Install) -> Baseline:
+    """A baseline that expects nothing to work, and has the SELinux labels left as the operator set them."""
+    return Baseline(mislabelled=selinux.mislabelled(install.data_dir))
 
 
 def way_back(install: Install, last_good: str | None) -> RollbackPlan:
@@ -121,8 +127,8 @@ def way_back(install: Install, last_good: str | None) -> RollbackPlan:
     if config and config.exists() and (fault := validate_config(Path(kept.path), read_text(config))):
         raise AgentError(f"{version} refuses {config}: {fault}", "Correct that file, and ask again.")
     process = _running(install)
-    # The baseline is empty: a person rolls a host back because its present state is not worth preserving.
-    before = Before(kept.components, process, Kept(kept.sha256, kept.path), Baseline())
+    # The baseline is bare: a person rolls a host back because its present state is not worth preserving.
+    before = Before(kept.components, process, Kept(kept.sha256, kept.path), _bare_baseline(install))
     swaps = dropins.as_if_made(dropins.swaps_for(install, present.components.k0s, version))
     before = replace(before, drop_ins=swaps, dependents=_dependents(install))
     return RollbackPlan(install, present, before, _caveats(install, present, kept))

@@ -132,7 +132,10 @@ class _CachedProbe:
 
 
 class Examiner:
-    """Judges a restarted k0s, whether the new release or the restored one, against the baseline."""
+    """Judges a restarted k0s, whether the new release or the restored one, against the baseline.
+
+    Its only change to the host is to restore the SELinux labels that the start of k0s has dropped.
+    """
 
     def __init__(
         self,
@@ -173,6 +176,7 @@ class Examiner:
         self._pods = _CachedProbe(self._pods_problem, 1)
         self._network = _CachedProbe(self._network_problem, 10)
         self._network_lost = False
+        self._labels = selinux.RuntimeLabels(self._install, self._baseline.mislabelled)
         self._tunnels = _CachedProbe(Tunnels(self._client).problem, 1)
 
     def examine(self, k0s: Process) -> Evidence:
@@ -180,13 +184,14 @@ class Examiner:
             self._begin(k0s)
         if respawned := self._respawned(k0s):
             return Evidence(f"the {respawned} exited, and k0s started it again", crashed=True)
+        labels = _attempt(lambda: self._labels.restore(k0s))
         problem = _attempt(lambda: self._first_problem(k0s))
         if problem and self._install.role is Role.WORKER and (silent := silence(self._client)):
             # If this host has lost its own network, report that instead: waiting for the API would never end.
             lost = self._network()
             return Evidence(lost or "") if self._network_lost else Evidence(silent, api_answers=False)
         # Wrong SELinux labels are reported along with the symptom, since they may be its cause.
-        problem = "; ".join(filter(None, (problem, _attempt(self._labels_problem)))) or self._network()
+        problem = "; ".join(filter(None, (problem, labels))) or self._network()
         self._was_healthy |= not problem
         return Evidence(problem or "")
 
@@ -279,16 +284,6 @@ class Examiner:
         lost = self._read_network().lacks(self._baseline.network) if self._baseline.network else []
         self._network_lost = bool(lost)
         return f"this host has lost its {some(lost)}" if lost else None
-
-    def _labels_problem(self) -> str | None:
-        data_dir = self._install.data_dir
-        wrong = [path for path in selinux.mislabelled(data_dir) if path not in self._baseline.mislabelled]
-        if not wrong:
-            return None
-        return (
-            f"SELinux enforces, and {', '.join(wrong)} lost the label {selinux.RUNTIME_TYPE}: "
-            f"run `restorecon -R {data_dir}/bin`, or use k0s 1.34.4 or later, which labels them"
-        )
 
     def _with_skew_hint(self, problem: str) -> str:
         hint = self._skew() if self._install.role is Role.CONTROLLER_WORKER else None

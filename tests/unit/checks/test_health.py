@@ -14,7 +14,7 @@ from agent.host import health
 from agent.host.health import Evidence, Examiner, controller, routine_problem, take_baseline, tunnels
 from agent.host.health.network import Address, Network, Route
 from agent.host.state.values import Baseline
-from agent.k0s import process
+from agent.k0s import process, selinux
 from agent.k0s.etcd import EtcdView
 from agent.k0s.process import alive, boot_id
 from agent.k0s.system import ELECTED
@@ -281,23 +281,77 @@ def test_an_idle_worker_is_judged_without_the_api(restarted):
     assert host.api.asked == []
 
 
-@pytest.mark.parametrize("enforcing", [True, False])
-def test_runtime_files_that_lost_their_label_are_named(restarted, monkeypatch, enforcing):
+RUNTIME, FOLDER = "container_runtime_exec_t", "var_lib_t"
+
+
+@pytest.fixture
+def labelled(restarted, monkeypatch):
+    """A worker under enforcing SELinux. `labels` holds the type of each file in k0s's bin folder."""
     host = restarted()
-    folder = host.folder / "data/bin"
-    labels = dict.fromkeys(("containerd", "containerd-shim", "runc"), "container_runtime_exec_t")
-    labels |= {"containerd-stress": "var_lib_t", "kubelet": "var_lib_t"}
-    for name in labels:
-        (folder / name).touch()
-    (host.folder / "enforce").write_text(str(int(enforcing)))
-    monkeypatch.setattr(os, "getxattr", lambda path, _: f"system_u:object_r:{labels[path.name]}:s0".encode())
-    host.record()
-    assert host.examine() == HEALTHY
+    host.labels = dict.fromkeys(("containerd", "containerd-shim", "runc"), RUNTIME)
+    host.labels |= {"containerd-stress": FOLDER, "kubelet": FOLDER}
+    for name in host.labels:
+        (host.folder / "data/bin" / name).touch()
+    (host.folder / "enforce").write_text("1")
 
-    labels |= {"containerd": "var_lib_t", "runc": "var_lib_t"}
+    def set_label(path, _, label):
+        host.labels[os.path.basename(path)] = label.decode().split(":")[2]
 
-    named = f"SELinux enforces, and {folder}/containerd, {folder}/runc" if enforcing else ""
-    assert host.examine().problem.partition(" lost the label")[0] == named
+    monkeypatch.setattr(
+        os, "getxattr", lambda path, _: f"system_u:object_r:{host.labels[path.name]}:s0".encode()
+    )
+    monkeypatch.setattr(os, "setxattr", set_label)
+    host.start_child("containerd", "containerd.pid")
+    host.containerd = host.await_child("containerd")
+    return host
+
+
+def test_labels_that_k0s_dropped_are_restored_and_containerd_restarts_once_with_them(labelled):
+    labelled.record()
+    as_before = dict(labelled.labels)
+    assert labelled.examine() == HEALTHY and alive(labelled.containerd)
+
+    labelled.labels |= {"containerd": FOLDER, "runc": FOLDER}
+
+    assert labelled.examine() == Evidence("containerd has yet to restart with its SELinux label")
+    second = labelled.await_child("containerd", other_than=labelled.containerd)
+    assert (labelled.examine(), labelled.examine(), labelled.labels) == (HEALTHY, HEALTHY, as_before)
+    assert alive(second)
+
+
+def test_containerd_is_not_restarted_before_k0s_has_started_the_kubelet(labelled, monkeypatch):
+    labelled.record()
+    labelled.labels["containerd"] = FOLDER
+    (labelled.folder / "run/kubelet.pid").unlink()
+    monkeypatch.setattr(selinux, "kill", kill := Mock())
+
+    assert "containerd has yet to restart" in labelled.examine().problem
+    assert (labelled.labels["containerd"], kill.call_count) == (RUNTIME, 0)
+
+
+@pytest.mark.parametrize("why", ["permissive", "never labelled", "external runtime"])
+def test_labels_are_left_alone_where_they_did_not_matter_before(labelled, why):
+    if why == "permissive":
+        (labelled.folder / "enforce").write_text("0")
+    elif why == "never labelled":
+        labelled.labels["containerd"] = FOLDER
+    else:
+        labelled.edit_install(args=("worker", "--cri-socket=remote:/run/crio.sock"))
+    labelled.record()
+    labelled.labels = dict.fromkeys(labelled.labels, FOLDER)
+
+    assert (labelled.examine(), set(labelled.labels.values())) == (HEALTHY, {FOLDER})
+
+
+def test_a_runtime_file_whose_label_cannot_be_restored_is_named(labelled, monkeypatch):
+    labelled.record()
+    labelled.labels["runc"] = FOLDER
+    monkeypatch.setattr(os, "setxattr", Mock(side_effect=PermissionError(13, "Permission denied")))
+
+    problem = labelled.examine().problem
+
+    assert problem.startswith(f"SELinux enforces, and {labelled.folder}/data/bin/runc lost the label")
+    assert "(Permission denied): run `restorecon" in problem
 
 
 @pytest.mark.parametrize(
