@@ -72,7 +72,6 @@ def refused(granted, writes):
 
 def test_it_has_rights_on_the_kinds_that_the_code_names_and_on_no_other():
     files = [*CHECKOUT.glob("agent/coordinator/*.py"), *CHECKOUT.glob("agent/rollout/cluster/writes.py")]
-    files.append(CHECKOUT / "agent/coordinator/builder.py")
     trees = (ast.parse(file.read_text()) for file in files if file.name not in ONLY_IN_AGENTCTL)
     words = {
         getattr(node, "id", None) or getattr(node, "attr", "") for tree in trees for node in ast.walk(tree)
