@@ -75,9 +75,10 @@ def perform(task: tasks.Task) -> object:
 
             return reboot_if_safe(task.attempt, task.endpoints)
         case tasks.ReadExpiries():
-            from agent.host.health.certificates import expiries, issued
+            from agent.host.health.certificates import expiries, issued, signed_by_custom_ca
 
-            return tasks.Expiries(expiries(task.install), issued(task.install))
+            found = issued(task.install)
+            return tasks.Expiries(expiries(task.install), found, signed_by_custom_ca(task.install, found))
         case tasks.Hooks():
             run_hooks(task.point, task.env, task.timeout)
             return task.point

@@ -1,9 +1,11 @@
 """Reads the expiry times of the client and server certificates that the agent and k0s use."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from cryptography import x509
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 
 from agent.api.errors import AgentError
 from agent.k0s.install import Install
@@ -17,6 +19,9 @@ _ISSUED = (
     *("apiserver-kubelet-client", "front-proxy-client"),
 )
 _ISSUED_FOR_ETCD = ("etcd/server", "etcd/peer", "apiserver-etcd-client")
+# k0s's CAs, by name under the `pki` folder, and the common names that k0s gives them.
+_CAS = ("ca", "front-proxy-ca", "etcd/ca")
+_K0S_CA_NAMES = {"kubernetes-ca", "kubernetes-front-proxy-ca", "etcd-ca"}
 
 
 def expiries(install: Install) -> dict[str, float]:
@@ -39,6 +44,34 @@ def issued(install: Install) -> dict[str, float]:
         with suppress(AgentError, OSError, ValueError):
             found[str(path)] = _expiry(read_bounded(path, 1 << 20))
     return found
+
+
+def signed_by_custom_ca(install: Install, paths: Iterable[str]) -> tuple[str, ...]:
+    """Those of the certificates that were signed by a CA which the operator gave to k0s, together with its key.
+
+    k0s renews a certificate only if it knows the issuer's name. Before 1.35 it knows only the names of the CAs
+    that it creates itself. From 1.35 it also knows the name in ca.crt.
+    """
+    cas = []
+    for path in (Path(install.data_dir, "pki", f"{name}.crt") for name in _CAS):
+        with suppress(OSError, ValueError):
+            ca = _load(path)
+            names = {each.value for each in ca.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)}
+            if path.with_suffix(".key").exists() and names.isdisjoint(_K0S_CA_NAMES):
+                cas.append(ca)
+    return tuple(path for path in paths if any(_is_signed_by(Path(path), ca) for ca in cas))
+
+
+def _is_signed_by(path: Path, ca: x509.Certificate) -> bool:
+    try:
+        _load(path).verify_directly_issued_by(ca)
+    except (OSError, ValueError, TypeError, InvalidSignature, UnsupportedAlgorithm):
+        return False
+    return True
+
+
+def _load(path: Path) -> x509.Certificate:
+    return x509.load_pem_x509_certificate(read_bounded(path, 1 << 20))
 
 
 def _expiry(pem: bytes) -> float:

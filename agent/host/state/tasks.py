@@ -140,6 +140,8 @@ class Expiries(Data):
     clients: dict[str, float]
     # The certificates that k0s issues at each start, by path.
     issued: dict[str, float]
+    # Those of `issued` whose CA is the operator's own, and has its key on this host.
+    of_custom_ca: tuple[str, ...] = ()
 
 
 class Hooks(Data, tag=True):

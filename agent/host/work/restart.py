@@ -33,21 +33,30 @@ def shortfall(attempt: Attempt, process: Process) -> str:
         return ""
     if isinstance(found := _issued_by(process), AgentError):
         return f"its certificates cannot be read: {found.cause}"
-    path, expiry = min(found.items(), key=lambda each: each[1])
-    if expiry >= time.time() + wanted.lasting:
+    path, expiry = min(found.issued.items(), key=lambda each: each[1])
+    needed_until = time.time() + wanted.lasting
+    if expiry >= needed_until:
         return ""
     when = datetime.fromtimestamp(expiry, UTC)
     said = f"{path} expires at {when:%Y-%m-%d %H:%M} UTC, within {spoken(wanted.lasting)}"
     if Path(path).stat().st_mtime >= process.started_at() - 1:
         return f"{said}, though k0s has issued it anew. Raise k0s's ca.certificatesExpireAfter, or lower the threshold"
+    if path in found.of_custom_ca:
+        pki = Path(attempt.install.data_dir, "pki")
+        expiring = [each for each in found.of_custom_ca if found.issued[each] < needed_until]
+        names = ", ".join(each.removeprefix(f"{pki}/") for each in expiring)
+        return (
+            f"{said}, and k0s has not renewed it, because this k0s does not recognise a custom CA. It does issue a "
+            f"certificate that is missing: stop k0s there, move {names} out of {pki}, and start k0s"
+        )
     return (
         f"{said}, and k0s has not renewed it. It renews only what it has signed, with a CA whose key it has"
     )
 
 
 @lru_cache(maxsize=1)
-def _issued_by(process: Process) -> dict[str, float] | AgentError:
-    """The expiry times of the certificates that k0s issued, by path.
+def _issued_by(process: Process) -> tasks.Expiries | AgentError:
+    """The expiry times of the certificates that k0s issued.
 
     A child process reads them, since the certificate library is too large to load into the daemon.
     """
@@ -56,4 +65,4 @@ def _issued_by(process: Process) -> dict[str, float] | AgentError:
     if job.result() is None and not ended.wait(READ_TIMEOUT):
         job.kill()
     found = job.result() or AgentError(f"that took more than {spoken(READ_TIMEOUT)}")
-    return found if isinstance(found, AgentError) else found.issued or AgentError("there are none")
+    return found if isinstance(found, AgentError) or found.issued else AgentError("there are none")
