@@ -81,7 +81,8 @@ class Upkeep(Data):
     unknown.
     """
 
-    # When k0s started and when the host booted, by the host's clock.
+    # When k0s started and when the host booted, by the host's clock. While the host's step names a time to
+    # compare them with, they are by the slowest API server's clock.
     started: Moment | None = None
     booted: Moment | None = None
     # On a controller, the earliest expiry among the certificates that k0s issues at each start.

@@ -17,14 +17,18 @@ def this_boot() -> str:
 
     It includes the start time of init, because a host that is a container restarts under the same kernel.
     """
+    return f"{boot_id()}/{uptime_at_boot():.2f}"
+
+
+def uptime_at_boot() -> float:
+    """The uptime at which init started. It is close to 0 unless the host is a container."""
     init = read_stat(1)
-    return f"{boot_id()}/{init.started if init else 0:.2f}"
+    return init.started if init else 0
 
 
 def booted_at() -> float:
     """When the host booted, in Unix time according to the clock's current setting."""
-    init = read_stat(1)
-    return time.time() - uptime() + (init.started if init else 0)
+    return time.time() - uptime() + uptime_at_boot()
 
 
 _BOOT_AS_FIRST_SEEN = booted_at()

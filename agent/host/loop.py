@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from agent.api.errors import AgentError
 from agent.api.host import Report
 from agent.host import children, effects, hooks
+from agent.host.apiclock import ApiClock
 from agent.host.children import Children
 from agent.host.clock import this_boot, uptime
 from agent.host.decide import decide, orders
@@ -73,6 +74,7 @@ class HostLoop(Loop):
         self._config, self._config_fault, self._announce = config, config_fault, announce
         self._memory = Memory()
         self._configs = ConfigComparison()
+        self._api_clock = ApiClock(self.wake)
         self._children = Children(self.wake)
         self._observer: Observer | None = None
         # The probe is stored with the Watch that it was started for, since its answer applies only to that
@@ -116,6 +118,8 @@ class HostLoop(Loop):
         link = self._connect(attempt.install if attempt else k0s.install)
         cluster = self._cluster = link.observe() if link else ClusterFacts()
         cluster = replace(cluster, host=cluster.host and with_old_values(cluster.host))
+        if link and cluster.host:
+            k0s = self._api_clock.corrected(k0s, cluster.host.spec.step, link)
         files, facts = Files(), None
         if link and attempt:
             facts = self._facts(link, attempt, asked)

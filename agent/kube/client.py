@@ -6,6 +6,7 @@ import socket
 import ssl
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Generic, NamedTuple, Self, TypeVar
 
@@ -238,6 +239,13 @@ class Client:
     ) -> bytes:
         with self._answer(method, path, body, params or {}, self._timeout, stream=False) as (_, content):
             return content
+
+    def clock(self) -> float | None:
+        """Return the server's Unix time, rounded down to the second, or None if its response has no valid date."""
+        with self._answer("GET", "/version", None, {}, self._timeout, stream=False) as (response, _):
+            with contextlib.suppress(ValueError):
+                return parsedate_to_datetime(response.headers.get("Date", "")).timestamp()
+            return None
 
     def stream(self, path: str) -> Iterator[bytes]:
         """Yield the body of a GET in chunks, for one too large to hold in memory.
