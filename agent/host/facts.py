@@ -155,7 +155,7 @@ class Observer:
             return lambda: Evidence(api_answers=not silence(self._client))
         if attempt.state is AttemptState.STRANDED and facts.released:
             # A person has taken over, and may have installed any version.
-            return lambda: Evidence(routine_problem(install, process) or "")
+            return lambda: Evidence(routine_problem(install, process))
         old = facts.old_files if attempt.state is AttemptState.STRANDED else attempt.going_back
         wanted = before.components if old or attempt.staged is None else attempt.staged.components
         if self._examiner is None or self._examiner[0] != (process, wanted):

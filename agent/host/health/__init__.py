@@ -55,8 +55,8 @@ _NODE = Kind("v1", "Node", "nodes", _Node)
 
 @dataclass(frozen=True)
 class Evidence:
-    # Empty if healthy.
-    problem: str = ""
+    # None if healthy.
+    problem: str | None = None
     # False only on a pure worker that cannot reach any API server. Such a worker could not start on any version.
     api_answers: bool = True
     # Whether the problem is that one of k0s's programs has exited, which a slow probe could not explain.
@@ -189,11 +189,11 @@ class Examiner:
         if problem and self._install.role is Role.WORKER and (silent := silence(self._client)):
             # If this host has lost its own network, report that instead: waiting for the API would never end.
             lost = self._network()
-            return Evidence(lost or "") if self._network_lost else Evidence(silent, api_answers=False)
+            return Evidence(lost) if self._network_lost else Evidence(silent, api_answers=False)
         # Wrong SELinux labels are reported along with the symptom, since they may be its cause.
         problem = "; ".join(filter(None, (problem, labels))) or self._network()
         self._was_healthy |= not problem
-        return Evidence(problem or "")
+        return Evidence(problem)
 
     def _respawned(self, k0s: Process) -> str | None:
         """Names the programs that k0s has restarted since the last examination. None if there are none."""

@@ -25,7 +25,7 @@ from tests.server import Reply, Server
 VERSION = "v1.33.4+k0s.0"
 NODE = "/api/v1/nodes/node-1"
 LEASE = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/node-1"
-HEALTHY = Evidence("", api_answers=True)
+HEALTHY = Evidence(None, api_answers=True)
 
 
 def conditions(ready):
@@ -406,7 +406,7 @@ def test_a_controller_is_not_blamed_for_the_kube_proxy_that_the_leader_rolls_out
     set_pods(host, kube_proxy(revision, ready=False, waiting="CrashLoopBackOff"))
 
     named = f"pods that were Ready before the restart are not: kube-system/kube-proxy-{revision} (CrashLoopBackOff)"
-    assert host.examine().problem == (named if blamed else "")
+    assert host.examine().problem == (named if blamed else None)
 
 
 def kill_for_good(host, name):
@@ -508,7 +508,7 @@ def test_only_a_young_k0s_of_a_proven_binary_needs_no_status_socket(
     with Client(host.install.kubeconfig) as client:
         found = Examiner(host.install, client, Baseline(), VERSION, "v1.33.4", sha256).examine(host.process)
 
-    assert problem in found.problem and bool(found.problem) == bool(problem)
+    assert problem in found.problem if problem else found.problem is None
 
 
 NO_TUNNEL = Evidence("the konnectivity server has no tunnel to any Node, and had one before the restart")
