@@ -1,9 +1,10 @@
-"""A user's requests for a run: abort, retry, skip and rollback.
+"""A user's requests for a run: abort, retry, skip and rollback, and the request to start one sooner.
 
 Requests are stored in annotations, so that re-applying a manifest does not undo them.
 """
 
-from typing import Any
+from datetime import datetime, timedelta
+from typing import Annotated, Any
 
 import msgspec
 from msgspec.structs import replace
@@ -21,6 +22,10 @@ RELEASED_ANNOTATION = f"{GROUP}/released"
 # these names, and nothing verifies them.
 EDITOR_ANNOTATION = f"{GROUP}/edited-by"
 REQUESTER_ANNOTATION = f"{GROUP}/requested-by"
+# On an Upgrade: `Expedite` as JSON.
+EXPEDITE_ANNOTATION = f"{GROUP}/expedite"
+# An `Expedite` that no coordinator has answered by then is void, so that it cannot start a run days later.
+EXPEDITE_LASTS = timedelta(minutes=5)
 # Stands for every host in `Requests.rollback`.
 ALL_HOSTS = "*"
 
@@ -44,6 +49,30 @@ class Requests(Data, omit_defaults=True):
     rollback: str = ""
     # None means the spec that the run began with.
     seen: SeenSpec | None = None
+
+
+class Expedite(Data, omit_defaults=True):
+    """A request to upgrade sooner than the spec would. The coordinator answers it once, in `status.expedited`."""
+
+    id: str
+    at: Annotated[datetime, msgspec.Meta(tz=True)]
+    asked_by: str
+    # The generation of the spec that the person saw.
+    generation: int
+    # Under spec.follow, the release to take with no soak. It may be abbreviated, as 1.36 is.
+    release: str | None = None
+    # Whether the run is to ignore the windows.
+    now: bool = False
+
+
+def unanswered_expedite(upgrade: Upgrade, now: datetime) -> Expedite | None:
+    try:
+        request = msgspec.json.decode(upgrade.metadata.annotations[EXPEDITE_ANNOTATION], type=Expedite)
+    except (KeyError, msgspec.DecodeError, RecursionError):
+        return None
+    answer = upgrade.status.expedited
+    answered = answer is not None and answer.id == request.id
+    return None if answered or abs(now - request.at) > EXPEDITE_LASTS else request
 
 
 def stored_requests(upgrade: Upgrade) -> str:

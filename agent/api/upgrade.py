@@ -457,6 +457,19 @@ class Condition(Data):
     last_transition_time: datetime
 
 
+class Expedited(Data):
+    """The coordinator's answer to the last `agentctl upgrade` that skipped a soak or the windows."""
+
+    id: Annotated[str, about("The id of the request.")]
+    asked_by: str
+    refusal: Annotated[str | None, about("Why the request was not granted.")] = None
+    run: Annotated[int | None, about("The one run that the request applies to, if any.")] = None
+    inputs: Annotated[
+        str | None, about("The inputs of that run. An edit that changes them ends the request.")
+    ] = None
+    now: Annotated[bool, about("Whether that run ignores the windows.")] = False
+
+
 class UpgradeStatus(Data):
     observed_generation: int = 0
     phase: Phase | None = None
@@ -482,6 +495,7 @@ class UpgradeStatus(Data):
     history: Annotated[tuple[Run, ...], about("Earlier runs, newest first, without their hosts.")] = ()
     failed: tuple[Failure, ...] = ()
     follow: Following | None = None
+    expedited: Expedited | None = None
     absent: Annotated[tuple[str, ...], about("Dead workers that workers.maxAbsent lets the run pass.")] = ()
     decided_by: Annotated[
         dict[str, tuple[str, ...]],

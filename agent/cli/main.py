@@ -228,12 +228,17 @@ def _add_run_commands(commands: _Commands) -> None:
         "cluster.upgrade:upgrade",
         "upgrade the cluster to a version, and follow the run",
         [
-            "upgrade v1.34.3+k0s.0 --dry-run",
+            "upgrade 1.34 --dry-run",
+            "upgrade 1.34.3 --now --all-contexts",
             "upgrade v1.34.3+k0s.0 --max-unavailable 25%",
             "upgrade v1.34.3+k0s.0 --url https://mirror.example/k0s --sha256 SUM",
         ],
     )
-    upgrade.add_argument("version", metavar="VERSION", help="such as v1.34.3+k0s.0")
+    upgrade.add_argument(
+        "version",
+        metavar="VERSION",
+        help="such as v1.34.3+k0s.0; 1.34 or 1.34.3 means the newest such release",
+    )
     upgrade.add_argument(
         "--url", help="of the binary (default: the official release); those of stops need `apply`"
     )
@@ -249,10 +254,13 @@ def _add_run_commands(commands: _Commands) -> None:
         "reboot one host after another, and follow the run",
         ["reboot --dry-run", "reboot --hosts w1,w2"],
     )
-    for each, name in ((upgrade, "k0s"), (restart, "restart"), (reboot, "reboot")):
-        each.add_argument(
-            "--name", default=name, help=f"of the Upgrade to create or change (default: {name})"
-        )
+    upgrade.add_argument("--name", help="of the Upgrade (default: k0s, else the one that follows a list)")
+    upgrade.add_flag("--now", help="let this one run ignore the windows; gates and freezes still hold")
+    upgrade.add_flag("--all-contexts", help="start it in each cluster of the kubeconfig, and follow no run")
+    for each, name in ((restart, "restart"), (reboot, "reboot")):
+        each.add_argument("--name", default=name, help=f"of the Upgrade to replace (default: {name})")
+        each.add_flag("--now", help="wait for no window, as is always so: the new Upgrade has none")
+    for each in (upgrade, restart, reboot):
         hosts = each.add_mutually_exclusive_group()
         hosts.add_argument("--hosts", metavar="NAME,...", action="append", help="only these hosts")
         hosts.add_argument("--all-hosts", action="store_true", help="drop an earlier choice of hosts")
@@ -313,6 +321,8 @@ def _add_pause_commands(commands: _Commands) -> None:
     resume = commands.add("cluster.pause:resume", "go on after a pause", ["resume", "resume --upgrade k0s"])
     resume.add_argument("--upgrade", metavar="NAME", help="end the pause of this Upgrade")
     _add_yes(resume)
+    for each in (pause, resume):
+        each.add_flag("--all-contexts", help="in each cluster of the kubeconfig, with a line for each")
 
 
 def _add_steering_commands(commands: _Commands) -> None:

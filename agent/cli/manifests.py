@@ -14,7 +14,12 @@ from agent.api.errors import BadInput, nearest, refusal
 from agent.api.freeze import Freeze, FreezeSpec
 from agent.api.kinds import AUTOPILOT_PLAN, FREEZE, UPDATE_CONFIG, UPGRADE, Kind
 from agent.api.meta import API_VERSION, GROUP, Data, Json, LabelKey, LabelValue, Metadata, Object, to_json
-from agent.api.requests import EDITOR_ANNOTATION, REQUESTER_ANNOTATION, REQUESTS_ANNOTATION
+from agent.api.requests import (
+    EDITOR_ANNOTATION,
+    EXPEDITE_ANNOTATION,
+    REQUESTER_ANNOTATION,
+    REQUESTS_ANNOTATION,
+)
 from agent.api.rules import check, obeys
 from agent.api.units import some
 from agent.api.upgrade import Upgrade, UpgradeSpec
@@ -34,6 +39,7 @@ _STORED_METADATA = (
 _STORED_ANNOTATIONS = (
     LAST_APPLIED_ANNOTATION,
     REQUESTS_ANNOTATION,
+    EXPEDITE_ANNOTATION,
     EDITOR_ANNOTATION,
     REQUESTER_ANNOTATION,
 )

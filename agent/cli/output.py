@@ -49,6 +49,8 @@ class Scope(NamedTuple):
     # A controller's admin.conf. agentctl finds that file by itself, but kubectl needs it as --kubeconfig.
     admin_kubeconfig: Path | None = None
     upgrade: str | None = None
+    # Whether the command acts on several clusters, so that each warning must name its context.
+    one_of_many: bool = False
 
 
 _NO_SCOPE = Scope()
@@ -77,8 +79,11 @@ def say(*lines: str, colour: str | None = None) -> None:
 
 def note(*lines: str) -> None:
     """Print lines on stderr, so that stdout holds only the command's result."""
+    scope = current_scope()
     for line in lines:
-        print(printable(line), file=sys.stderr, flush=True)
+        # One write for each line, so that lines from the threads of several clusters do not mix.
+        sys.stderr.write(printable(f"{scope.context}: {line}" if scope.one_of_many else line) + "\n")
+        sys.stderr.flush()
 
 
 def suggested(*words: str) -> str:
@@ -107,7 +112,12 @@ def json_text(value: object) -> str:
 
 
 def say_json(value: object) -> None:
-    print(json_text(_with_each_text(completed, msgspec.to_builtins(value))), flush=True)
+    print(json_text(json_in_scope(value)), flush=True)
+
+
+def json_in_scope(value: object) -> Any:
+    """Convert a value to JSON data, adding flags such as --context to the commands that its messages suggest."""
+    return _with_each_text(completed, msgspec.to_builtins(value))
 
 
 def json_about(upgrade: str, value: object) -> Any:

@@ -1,6 +1,7 @@
 """k0s versions, their order, and where the k0s project publishes them."""
 
 import re
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import quote
@@ -72,6 +73,20 @@ class Version(NamedTuple):
         name = _STAGES[self.stage[0]]
         stage = f"-{name}.{self.stage[1]}" if name else ""
         return f"v{self.minor}.{self.patch}{stage}+k0s.{self.build}{self.suffix[1]}"
+
+
+def is_abbreviated(text: str) -> bool:
+    """Whether the text names only a minor, as 1.36 does, or a Kubernetes patch, as 1.36.3 does."""
+    return re.fullmatch(rf"v?{_NUMBER}\.{_NUMBER}(\.{_NUMBER})?", text) is not None
+
+
+def newest_named(text: str, versions: Iterable[Version]) -> Version | None:
+    """Return the newest final release among `versions` that a full or an abbreviated version names."""
+    if not is_abbreviated(text):
+        return next((each for each in versions if each.final and each == Version.of(text)), None)
+    numbers = tuple(map(int, text.removeprefix("v").split(".")))
+    named = (each for each in versions if (*each.minor, each.patch)[: len(numbers)] == numbers)
+    return max((each for each in named if each.final), default=None)
 
 
 def is_older(version: str, than: str) -> bool:

@@ -109,7 +109,7 @@ def _asks(upgrade: Upgrade) -> object:
     """Return the parts of an Upgrade that decisions depend on, without the status fields that only report."""
     status = upgrade.status
     metadata = replace(upgrade.metadata, resource_version="")
-    return metadata, upgrade.spec, status.run, status.failed, status.follow, status.requests
+    return metadata, upgrade.spec, status.run, status.failed, status.follow, status.requests, status.expedited
 
 
 def _changed(was: Mapping[str, object], now: Mapping[str, object]) -> Iterator[str]:

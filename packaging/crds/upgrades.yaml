@@ -1970,6 +1970,31 @@ spec:
                     problem:
                       type: string
                       description: Why the list cannot be used now.
+                expedited:
+                  description: The coordinator's answer to the last `agentctl upgrade` that skipped a soak or the windows.
+                  type: object
+                  required:
+                    - id
+                    - askedBy
+                  properties:
+                    id:
+                      type: string
+                      description: The id of the request.
+                    askedBy:
+                      type: string
+                    refusal:
+                      type: string
+                      description: Why the request was not granted.
+                    run:
+                      type: integer
+                      format: int64
+                      description: The one run that the request applies to, if any.
+                    inputs:
+                      type: string
+                      description: The inputs of that run. An edit that changes them ends the request.
+                    now:
+                      type: boolean
+                      description: 'Whether that run ignores the windows. Default: false.'
                 absent:
                   type: array
                   items:

@@ -82,6 +82,9 @@ class Wishes(Struct, frozen=True):
 
     def _shown(self, old, status):
         now, run = self._seeing_paused(), status.run
+        # A new release that `agentctl upgrade` has taken under spec.follow counts as an edit of the version.
+        if status.expedited != old.expedited and status.follow and status.follow.chosen != old.follow.chosen:
+            now = replace(now._without(ABORT, ROLLBACK), skips={})
         if run is None:
             return now
         ends = run.ended and not (old.run and old.run.id == run.id and old.run.ended)

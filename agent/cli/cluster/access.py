@@ -96,6 +96,12 @@ class Connection:
         upgrades = self._list(UPGRADE)
         return [named(upgrades, name, "Upgrade")] if name else upgrades
 
+    def read_again(self, upgrade: Upgrade) -> Upgrade:
+        current = self.client.get(UPGRADE, upgrade.name)
+        if current is None or current.metadata.uid != upgrade.metadata.uid:
+            raise AgentError(f"Upgrade {upgrade.name} was deleted")
+        return current
+
     def lease(self) -> Lease:
         return self.client.get(LEASE, LEASE_NAME, NAMESPACE) or Lease()
 

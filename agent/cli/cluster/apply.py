@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import fields
 
@@ -20,7 +20,6 @@ from agent.cli.cluster import freezes
 from agent.cli.cluster.access import (
     Connection,
     connect,
-    message_of,
     phase_of,
     retry_on_conflict,
     warn_if_no_coordinator,
@@ -112,21 +111,49 @@ def _with_freezes(wanted: Sequence[Freeze], snapshot: Cluster) -> Cluster:
     return dataclasses.replace(snapshot, freezes=snapshot.freezes | {each.name: each for each in wanted})
 
 
+class Written(NamedTuple):
+    upgrade: Upgrade
+    # A sentence that says what the write did.
+    message: str
+    # Whether the Upgrade was Halted before, and the write starts no new run.
+    halted: bool
+
+
 def write_and_follow(cluster: Connection, changes: Sequence[Change], args: argparse.Namespace) -> int:
-    written, halted = [], []
-    for name, change in changes:
-        before, after = retry_on_conflict(partial(_write, cluster, name, change, args))
-        written.append(after)
-        _tell_what_was_written(before, after, args)
-        if before and _halted_already(before, after):
-            halted.append(before)
+    written = []
+    for change in changes:
+        written.append(write_change(cluster, change, args))
+        (note if args.json else say)(written[-1].message)
+    return follow_written(cluster, written, args)
+
+
+def write_change(cluster: Connection, change: Change, args: argparse.Namespace) -> Written:
+    before, after = retry_on_conflict(partial(_write, cluster, *change, args))
+    if args.command != "apply" and args.hosts is None and after.spec.hosts:
+        chosen = some(after.spec.hosts.names or ()) or "a selector"
+        note(
+            f"warning: {after.name} keeps its earlier choice of hosts ({chosen}). To drop that, give --all-hosts."
+        )
+    verb = "created" if before is None else "unchanged" if before.spec == after.spec else "changed"
+    return Written(
+        after, f"Upgrade {after.name} {verb}.", before is not None and _halted_already(before, after)
+    )
+
+
+def follow_written(cluster: Connection, written: Sequence[Written], args: argparse.Namespace) -> int:
+    upgrades = [each.upgrade for each in written]
+    if not (halted := [each.upgrade for each in written if each.halted]):
+        return follow_unless_no_wait(cluster, upgrades, args)
     for each in halted:
-        message = for_upgrade(each.name, message_of(each))
-        note(f"Upgrade {each.name} is already Halted with this spec: {message}", after_a_halt(each))
-    if halted:
-        _leave(cluster, written, args.json)
-        return FAILED
-    return follow_unless_no_wait(cluster, written, args)
+        note(*still_halted(each))
+    _leave(cluster, upgrades, args.json)
+    return FAILED
+
+
+def still_halted(upgrade: Upgrade) -> tuple[str, str]:
+    """Return why the Upgrade is Halted, and what to do about that."""
+    message = for_upgrade(upgrade.name, upgrade.status.message)
+    return f"Upgrade {upgrade.name} is already Halted with this spec: {message}", after_a_halt(upgrade)
 
 
 def follow_unless_no_wait(cluster: Connection, written: Sequence[Upgrade], args: argparse.Namespace) -> int:
@@ -233,11 +260,3 @@ def _halted_already(before: Upgrade, after: Upgrade) -> bool:
         return False
     retried = (before.spec.retry or "") != (after.spec.retry or "") or run_is_due(before)
     return phase_of(before) is Phase.HALTED and (before.spec == after.spec or same_run) and not retried
-
-
-def _tell_what_was_written(before: Upgrade | None, after: Upgrade, args: argparse.Namespace) -> None:
-    verb = "created" if before is None else "unchanged" if before.spec == after.spec else "changed"
-    (note if args.json else say)(f"Upgrade {after.name} {verb}.")
-    if args.command != "apply" and args.hosts is None and after.spec.hosts:
-        chosen = some(after.spec.hosts.names or ()) or "a selector"
-        note(f"warning: it keeps its earlier choice of hosts ({chosen}). To drop that, give --all-hosts.")

@@ -1,19 +1,36 @@
-"""`agentctl status --cluster --all-contexts`: one line for each cluster of the kubeconfig."""
+"""`--all-contexts`: reads or acts on every cluster of the kubeconfig, and prints a line for each."""
 
 import argparse
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 from agent.api.errors import AgentError, BadInput
 from agent.api.meta import Data, Json
 from agent.api.units import some
-from agent.cli.cluster.access import Connection, find_kubeconfigs
+from agent.cli.cluster.access import Connection, connect, find_kubeconfigs
 from agent.cli.cluster.freezes import freezes_json, in_force, what_it_holds
 from agent.cli.cluster.judgement import judged
-from agent.cli.output import FAILED, Scope, completed, current_scope, say, say_json, table
+from agent.cli.cluster.requester import will_ask
+from agent.cli.output import (
+    FAILED,
+    Scope,
+    completed,
+    confirm,
+    current_scope,
+    json_in_scope,
+    note,
+    say,
+    say_json,
+    set_scope,
+    table,
+)
 from agent.kube.kubeconfig import context_names
+from agent.runtime.loop import in_background
 
 _AT_ONCE = 32
 
@@ -38,12 +55,90 @@ class ClusterSummary(Data):
     remedy: str | None = None
 
 
-def fleet(args: argparse.Namespace) -> int:
+class Outcome(NamedTuple):
+    """What a command did in one cluster."""
+
+    line: str
+    data: Json
+    ok: bool = True
+
+
+def on_every_context(
+    args: argparse.Namespace,
+    act: Callable[[Connection], Outcome],
+    effects: Callable[[Connection], list[str]] | None = None,
+) -> int:
+    """Act on all clusters at once, and return a failing exit status if that fails in any of them.
+
+    `effects` says which hosts would restart. On a terminal, the person confirms those of all clusters together.
+    """
+    contexts = _contexts(args)
+    outcomes = _confirmed(args, contexts, effects) if effects and will_ask(args) else {}
+    width = max(map(len, contexts))
+    acting = _in_each(args, [each for each in contexts if each not in outcomes], act)
+    for context, outcome in chain(tuple(outcomes.items()), acting):
+        outcomes[context] = outcome
+        if not args.json:
+            say(f"{context:<{width}}  {outcome.line}", colour=None if outcome.ok else "red")
+    failed = [each for each in contexts if not outcomes[each].ok]
+    if args.json:
+        clusters = [{"context": each, "ok": outcomes[each].ok, **outcomes[each].data} for each in contexts]
+        say_json({"ok": not failed, "failed": failed, "clusters": clusters})
+    elif failed:
+        note(f"Failed in {len(failed)} of {len(contexts)} clusters: {some(failed, len(failed))}")
+    return FAILED if failed else 0
+
+
+def _contexts(args: argparse.Namespace) -> list[str]:
     if args.context:
-        raise BadInput("--all-contexts reads every context, so it takes no --context")
-    files = find_kubeconfigs(args.kubeconfig)
+        raise BadInput("--all-contexts means every context, so it takes no --context")
+    if not (contexts := context_names(*find_kubeconfigs(args.kubeconfig))):
+        raise BadInput("the kubeconfig has no context")
+    return list(contexts)
+
+
+def _confirmed(
+    args: argparse.Namespace, contexts: list[str], effects: Callable[[Connection], list[str]]
+) -> dict[str, Outcome]:
+    """Ask for confirmation. Return the failures of the clusters that were not shown, which must be left alone."""
+    found = dict(_in_each(args, contexts, lambda cluster: Outcome(" ".join(effects(cluster)), {})))
+    if any(each.ok and each.line for each in found.values()):
+        rows = ((each, found[each].line or "no host restarts") for each in contexts)
+        confirm(*table(list(rows)), question="Go on?", otherwise="nothing was changed")
+    return {context: each for context, each in found.items() if not each.ok}
+
+
+def _in_each(
+    args: argparse.Namespace, contexts: list[str], act: Callable[[Connection], Outcome]
+) -> Iterator[tuple[str, Outcome]]:
+    """Yield each cluster's outcome as soon as it is known, so that a cluster that is down delays no other."""
+    waiting = {in_background(partial(_in_one, args, current_scope(), each, act)): each for each in contexts}
+    try:
+        for answer in as_completed(tuple(waiting)):
+            yield waiting.pop(answer), answer.result()
+    except KeyboardInterrupt:
+        unknown = some(waiting.values(), len(waiting))
+        raise KeyboardInterrupt(
+            f"interrupted. These clusters may or may not have the request: {unknown}"
+        ) from None
+
+
+def _in_one(
+    args: argparse.Namespace, scope: Scope, context: str, act: Callable[[Connection], Outcome]
+) -> Outcome:
+    set_scope(scope._replace(context=context, one_of_many=True))
+    try:
+        with connect(argparse.Namespace(kubeconfig=args.kubeconfig, context=context)) as cluster:
+            outcome = act(cluster)
+    except AgentError as error:
+        outcome = Outcome(f"failed: {error}", {"error": error.cause, "remedy": error.remedy}, ok=False)
+    return Outcome(completed(outcome.line), json_in_scope(outcome.data), outcome.ok)
+
+
+def fleet(args: argparse.Namespace) -> int:
+    contexts, files = _contexts(args), find_kubeconfigs(args.kubeconfig)
     with ThreadPoolExecutor(_AT_ONCE) as pool:
-        found = list(pool.map(partial(_glance, files, current_scope()), context_names(*files)))
+        found = list(pool.map(partial(_glance, files, current_scope()), contexts))
     unread, ok = [each.context for each in found if each.error], all(each.ok for each in found)
     if args.json:
         say_json({"ok": ok, "unreachable": unread, "clusters": found})

@@ -75,6 +75,21 @@ def dry_run(
 
     `prepared` applies the command's other changes to the snapshot, such as adding the Freezes in its file.
     """
+    forecasts = forecasts_for(cluster, wanted, prepared)
+    if as_json:
+        say_objects([json_about(each.upgrade.name, forecast_json(each)) for each in forecasts])
+    else:
+        for each in forecasts:
+            say(*(for_upgrade(each.upgrade.name, line) for line in labelled(_rows(each))), "")
+        say("Nothing was changed.")
+    return FAILED if any(each.plan.blockers for each in forecasts) else 0
+
+
+def forecasts_for(
+    cluster: Connection,
+    wanted: Sequence[Upgrade],
+    prepared: Callable[[Cluster], Cluster] = lambda snapshot: snapshot,
+) -> list[Forecast]:
     snapshot, unread = _whole_view(cluster, wanted)
     snapshot = prepared(snapshot)
     files = _own_config(cluster) if any(each.spec.config for each in wanted) else {}
@@ -84,13 +99,17 @@ def dry_run(
         # for them.
         others = (each for each in wanted if each is not upgrade)
         forecasts.append(_forecast(cluster, upgrade, reduce(with_upgrade, others, snapshot), unread, files))
-    if as_json:
-        say_objects([json_about(each.upgrade.name, _as_json(each)) for each in forecasts])
-    else:
-        for each in forecasts:
-            say(*(for_upgrade(each.upgrade.name, line) for line in labelled(_rows(each))), "")
-        say("Nothing was changed.")
-    return FAILED if any(each.plan.blockers for each in forecasts) else 0
+    return forecasts
+
+
+def in_brief(forecast: Forecast) -> str:
+    plan, name = forecast.plan, forecast.upgrade.name
+    if plan.blockers:
+        return f"Upgrade {name} would be blocked: {_said(plan.blockers[0])} [{plan.blockers[0].code}]"
+    if not plan.order:
+        return f"Upgrade {name} would restart no host."
+    window = f", from {moment(plan.next_window, now())}" if plan.next_window else ""
+    return f"Upgrade {name} would take {some(plan.order)} to {' -> '.join(plan.hops)}{window}."
 
 
 def _forecast(
@@ -113,7 +132,7 @@ def _forecast(
     return Forecast(upgrade, plan, removed, servers, gates, unread, freezes)
 
 
-def _as_json(forecast: Forecast) -> Json:
+def forecast_json(forecast: Forecast) -> Json:
     return {
         "name": forecast.upgrade.name,
         "spec": to_json(forecast.upgrade.spec),

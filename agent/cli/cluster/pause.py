@@ -4,20 +4,23 @@ import argparse
 import secrets
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import partial
 
 from agent.api import formats
 from agent.api.errors import AgentError, BadInput
 from agent.api.freeze import PAUSE_LABEL, REASON, Freeze, FreezeSpec
 from agent.api.kinds import FREEZE
-from agent.api.meta import to_json
+from agent.api.meta import Json, to_json
 from agent.api.requests import REQUESTER_ANNOTATION
 from agent.api.rules import enforce
 from agent.api.units import moment, seconds, some
 from agent.api.upgrade import Phase, Upgrade
 from agent.cli.cluster import freezes
 from agent.cli.cluster.access import Connection, connect, message_of, phase_of, warn_if_no_coordinator
-from agent.cli.cluster.requester import asker, confirm_runs, record, server_time
+from agent.cli.cluster.fleet import Outcome, on_every_context
+from agent.cli.cluster.requester import asker, confirm_runs, effects_of, record, server_time
 from agent.cli.cluster.steer import has_active_or_due_run
 from agent.cli.output import answer, now
 from agent.kube.client import ignoring
@@ -26,23 +29,38 @@ from agent.kube.client import ignoring
 def pause(args: argparse.Namespace) -> int:
     until, length = _until(args.until), _length(args.duration)
     enforce(REASON, args.reason, "--reason")
+    act = partial(_pause, args, until, length)
+    if args.all_contexts:
+        return on_every_context(args, lambda cluster: _in_one_line(*act(cluster)))
     with connect(args) as cluster:
-        upgrades = cluster.upgrades(args.upgrade)
-        spec = FreezeSpec(
-            until=server_time(cluster.client) + length if length else until,
-            reason=args.reason,
-            upgrades=(upgrades[0].name,) if args.upgrade else None,
-        )
-        freeze = freezes.until_acknowledged(cluster, _stored_pause(cluster, spec))
-        subject = f"Upgrade {upgrades[0].name}" if args.upgrade else "The cluster"
-        message = f"{subject} is paused by {freeze.described}"
-        _record(cluster, "pause", upgrades or [freeze], message)
-        busy = [slot.host for slot in cluster.slots() if spec.covers(slot.upgrade)]
-        finishing = f", though {some(busy)} may finish a turn that has begun" if busy else ""
-        lines = (f"Cluster: {cluster.described}", message, f"No new turn begins{finishing}.")
-    result = {"request": "pause", "upgrade": args.upgrade, "freeze": freezes.freeze_json(freeze)}
-    answer(args.json, result | {"inFlight": busy, "message": message}, *lines, freezes.how_to_end(freeze))
+        result, lines = act(cluster)
+        answer(args.json, result, f"Cluster: {cluster.described}", *lines)
     return 0
+
+
+def _pause(
+    args: argparse.Namespace, until: datetime | None, length: timedelta | None, cluster: Connection
+) -> tuple[Json, list[str]]:
+    """Pause one cluster, and return the result as JSON data and as lines."""
+    upgrades = cluster.upgrades(args.upgrade)
+    spec = FreezeSpec(
+        until=server_time(cluster.client) + length if length else until,
+        reason=args.reason,
+        upgrades=(upgrades[0].name,) if args.upgrade else None,
+    )
+    freeze = freezes.until_acknowledged(cluster, _stored_pause(cluster, spec))
+    subject = f"Upgrade {upgrades[0].name}" if args.upgrade else "The cluster"
+    message = f"{subject} is paused by {freeze.described}"
+    _record(cluster, "pause", upgrades or [freeze], message)
+    busy = [slot.host for slot in cluster.slots() if spec.covers(slot.upgrade)]
+    finishing = f", though {some(busy)} may finish a turn that has begun" if busy else ""
+    result = {"request": "pause", "upgrade": args.upgrade, "freeze": freezes.freeze_json(freeze)}
+    lines = [message, f"No new turn begins{finishing}.", freezes.how_to_end(freeze)]
+    return result | {"inFlight": busy, "message": message}, lines
+
+
+def _in_one_line(result: Json, lines: list[str]) -> Outcome:
+    return Outcome(" ".join(f"{line.removesuffix('.')}." for line in lines), result)
 
 
 def _until(text: str | None) -> datetime | None:
@@ -86,25 +104,58 @@ def _stored_pause(cluster: Connection, spec: FreezeSpec) -> Freeze:
 
 
 def resume(args: argparse.Namespace) -> int:
+    name = args.upgrade and args.upgrade.lower()
+    if args.all_contexts:
+        return on_every_context(
+            args,
+            lambda cluster: _in_one_line(*_resume(cluster, _Resumption.of(cluster, name))),
+            lambda cluster: effects_of(cluster, _Resumption.of(cluster, name).going_on()),
+        )
     with connect(args) as cluster:
-        name = args.upgrade and args.upgrade.lower()
+        found = _Resumption.of(cluster, name)
+        confirm_runs(cluster, args, found.going_on)
+        result, lines = _resume(cluster, found)
+    answer(args.json, result, *lines)
+    return 0
+
+
+@dataclass(frozen=True)
+class _Resumption:
+    """What `resume` would do in one cluster."""
+
+    name: str | None
+    # The Freezes to delete, and the Freezes that stay in force.
+    pauses: list[Freeze]
+    remaining: list[Freeze]
+    upgrades: list[Upgrade]
+
+    @classmethod
+    def of(cls, cluster: Connection, name: str | None) -> "_Resumption":
         stored = freezes.stored_freezes(cluster)
         pauses = _pauses_meant(freezes.not_ended(filter(freezes.is_pause, stored)), name)
         upgrades = _upgrades_meant(cluster, name, must_exist=not pauses)
         remaining = [each for each in freezes.in_force(stored, name) if each not in pauses]
         if not pauses:
             _refuse_if_held(remaining, upgrades)
-        freed = [each for each in upgrades if freezes.in_force(pauses, each.name)]
-        confirm_runs(cluster, args, lambda: list(filter(has_active_or_due_run, freed)))
-        _delete(cluster, pauses)
-        deleted = [each.name for each in pauses]
-        message = f"Deleted Freeze {some(deleted)}." if pauses else "Nothing was paused."
-        _record(cluster, "resume", freed or pauses, message)
-        warn_if_no_coordinator(cluster)
-    result = {"request": "resume", "upgrade": name, "deleted": deleted}
-    still = {"stillInForce": list(map(freezes.freeze_json, remaining)), "message": message}
-    answer(args.json, result | still, message, *_holds(remaining, upgrades))
-    return 0
+        return cls(name, pauses, remaining, upgrades)
+
+    def freed(self) -> list[Upgrade]:
+        return [each for each in self.upgrades if freezes.in_force(self.pauses, each.name)]
+
+    def going_on(self) -> list[Upgrade]:
+        return list(filter(has_active_or_due_run, self.freed()))
+
+
+def _resume(cluster: Connection, found: _Resumption) -> tuple[Json, list[str]]:
+    """Delete the pauses, and return the result as JSON data and as lines."""
+    freed, deleted = found.freed(), [each.name for each in found.pauses]
+    _delete(cluster, found.pauses)
+    message = f"Deleted Freeze {some(deleted)}." if deleted else "Nothing was paused."
+    _record(cluster, "resume", freed or found.pauses, message)
+    warn_if_no_coordinator(cluster)
+    result = {"request": "resume", "upgrade": found.name, "deleted": deleted}
+    still = {"stillInForce": list(map(freezes.freeze_json, found.remaining)), "message": message}
+    return result | still, [message, *_holds(found.remaining, found.upgrades)]
 
 
 def _upgrades_meant(cluster: Connection, name: str | None, must_exist: bool) -> list[Upgrade]:

@@ -56,10 +56,16 @@ def confirm_runs(
 
     `read` is called only on a terminal, and only without --yes.
     """
-    if will_ask(args) and (upgrades := read()):
-        snapshot, _ = survey(cluster, workloads=False)
-        if effects := [effect for upgrade in upgrades for effect in _effects(upgrade, snapshot)]:
-            confirm_on(cluster, *effects)
+    if will_ask(args) and (effects := effects_of(cluster, read())):
+        confirm_on(cluster, *effects)
+
+
+def effects_of(cluster: Connection, upgrades: Sequence[Upgrade]) -> list[str]:
+    """Return a sentence for each of these Upgrades that would restart a host."""
+    if not upgrades:
+        return []
+    snapshot, _ = survey(cluster, workloads=False)
+    return [effect for upgrade in upgrades for effect in _effects(upgrade, snapshot)]
 
 
 def _effects(upgrade: Upgrade, snapshot: Cluster) -> Iterator[str]:

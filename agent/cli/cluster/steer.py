@@ -202,9 +202,7 @@ def request(
     """
 
     def write() -> Upgrade:
-        current = cluster.client.get(UPGRADE, upgrade.name)
-        if current is None or current.metadata.uid != upgrade.metadata.uid:
-            raise AgentError(f"Upgrade {upgrade.name} was deleted")
+        current = cluster.read_again(upgrade)
         requests = change(asked(current, _inputs(current), **fields))
         if requests.run != requests_for(upgrade).run:
             if may_lapse:

@@ -4,70 +4,281 @@ import argparse
 import dataclasses
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import datetime, timedelta
-from functools import partial
+from functools import cache, partial
 
+import msgspec
 from msgspec.structs import replace
 
 from agent.api.errors import AgentError, BadInput
 from agent.api.formats import NAME, plain_arch
 from agent.api.host import Host
-from agent.api.kinds import UPGRADE
+from agent.api.kinds import MANAGED_UPGRADE, UPGRADE
 from agent.api.meta import Metadata
+from agent.api.requests import EXPEDITE_ANNOTATION, Expedite
 from agent.api.rules import enforce
 from agent.api.specrules import RELEASES
-from agent.api.upgrade import Binary, HostSelection, RebootSpec, RestartSpec, Upgrade, UpgradeSpec
-from agent.api.validation import checked
-from agent.cli.cluster.access import Connection, connect, phase_of, retry_on_conflict
-from agent.cli.cluster.apply import changed, create, follow_unless_no_wait, write_and_follow
-from agent.cli.cluster.requester import confirm_runs, server_time
+from agent.api.units import some
+from agent.api.upgrade import Binary, HostSelection, Phase, RebootSpec, RestartSpec, Upgrade, UpgradeSpec
+from agent.api.validation import checked, checked_upgrade
+from agent.cli.cluster.access import Connection, connect, phase_of, retry_on_conflict, warn_if_no_coordinator
+from agent.cli.cluster.apply import (
+    Change,
+    Written,
+    changed,
+    create,
+    follow_unless_no_wait,
+    follow_written,
+    still_halted,
+    write_change,
+)
+from agent.cli.cluster.expedite import expedite
+from agent.cli.cluster.fleet import Outcome, on_every_context
+from agent.cli.cluster.forecast import dry_run, forecast_json, forecasts_for, in_brief
+from agent.cli.cluster.freezes import warn_of_freezes
+from agent.cli.cluster.judgement import is_valid
+from agent.cli.cluster.requester import confirm_on, confirm_runs, effects_of, record, server_time, will_ask
 from agent.cli.cluster.steer import has_active_or_due_run
-from agent.cli.output import note, now, say
+from agent.cli.output import current_scope, note, now, say, set_scope
+from agent.host.downloads.releaselist import read_releases
 from agent.k0s.settings import this_arch
-from agent.k0s.version import official_source
+from agent.k0s.version import RELEASE_LIST, Version, is_abbreviated, is_older, newest_named, official_source
 from agent.kube.client import ignoring
 from agent.rollout.cluster.snapshot import Cluster
+from agent.runtime.configloader import load_config
+
+DEFAULT_NAME = "k0s"
+# The field managers with which Flux, Argo CD and Fleet apply a manifest from Git.
+_GITOPS = (
+    "kustomize-controller",
+    "helm-controller",
+    "argocd-controller",
+    "argocd-application-controller",
+    "fleetagent",
+)
+# The flags that edit the spec, by their names in the parsed arguments.
+_EDITING = ("url", "sha256", "hosts", "all_hosts", "max_unavailable", "probation", "allow_missing_images")
+
+
+@dataclass(frozen=True)
+class Wish:
+    """What `agentctl upgrade` asks of one cluster."""
+
+    stored: Upgrade
+    # The edit of the spec, if one is needed.
+    change: Change | None
+    # The release to ask of an Upgrade that follows a list.
+    release: str | None
+    now: bool
+
+    @property
+    def wanted(self) -> Upgrade:
+        return (
+            self.change[1](self.stored.spec)
+            if self.change
+            else Upgrade(Metadata(self.stored.name), self.stored.spec)
+        )
+
+    def for_a_forecast(self) -> Upgrade:
+        """Return the wanted Upgrade, with the request that the command would make."""
+        wanted = self.wanted
+        if not (self.release or self.now):
+            return wanted
+        generation = self.stored.metadata.generation + (wanted.spec != self.stored.spec)
+        request = Expedite(
+            "forecast", now().replace(microsecond=0), "agentctl", generation, self.release, self.now
+        )
+        annotations = {EXPEDITE_ANNOTATION: msgspec.json.encode(request).decode()}
+        return Upgrade(Metadata(wanted.name, annotations=annotations), wanted.spec)
 
 
 def upgrade(args: argparse.Namespace) -> int:
-    enforce(NAME, args.name, "--name")
-    if args.arch and args.url is None and args.sha256 is None:
-        raise BadInput("--arch only says what --url and --sha256 are for", "Each host gets its own binary.")
-    # Reject bad flags before contacting the cluster. No checksum is required yet, since the stored Upgrade
-    # may have one.
-    checked(with_flags(UpgradeSpec(), args), need_checksums=False)
-
+    refuse_bad_flags(args)
+    if args.all_contexts:
+        return _on_every_context(args)
     with connect(args) as cluster:
-        changes = [(args.name, partial(_upgraded, args, cluster.hosts()))]
+        wish = wish_of(cluster, args)
         if args.dry_run:
-            from agent.cli.cluster.forecast import dry_run
+            return dry_run(cluster, [wish.for_a_forecast()], args.json)
+        if will_ask(args) and (effects := _effects(cluster, wish)):
+            confirm_on(cluster, *effects)
+        written = _carry_out(cluster, wish, args)
+        (note if args.json else say)(written.message)
+        return follow_written(cluster, [written], args)
 
-            stored = cluster.client.get(UPGRADE, args.name) or Upgrade()
-            return dry_run(cluster, [change(stored.spec) for _, change in changes], args.json)
-        confirm_runs(cluster, args, partial(changed, cluster, changes))
-        return write_and_follow(cluster, changes, args)
 
-
-def _upgraded(args: argparse.Namespace, hosts: Sequence[Host], before: UpgradeSpec) -> Upgrade:
-    if before.follow:
+def refuse_bad_flags(args: argparse.Namespace) -> None:
+    """Check what can be checked without a cluster."""
+    if args.name is not None:
+        enforce(NAME, args.name, "--name")
+    has_binary = args.url is not None or args.sha256 is not None
+    if args.arch and not has_binary:
+        raise BadInput("--arch only says what --url and --sha256 are for", "Each host gets its own binary.")
+    if not is_abbreviated(args.version):
+        # No checksum is required yet, since the stored Upgrade may have one.
+        checked(with_flags(UpgradeSpec(), args.version, args), need_checksums=False)
+    elif has_binary:
         raise BadInput(
-            f"Upgrade {args.name} chooses its version by spec.follow",
-            "To pin one, replace `follow` with `version` in its manifest. "
-            "To go back, run `agentctl rollback --all`.",
+            "--url and --sha256 are for one release", "Write its version in full, such as v1.34.3+k0s.0."
         )
-    spec = checked(with_flags(before, args))
+
+
+def wish_of(cluster: Connection, args: argparse.Namespace) -> Wish:
+    hosts, stored = cluster.hosts(), upgrade_meant(cluster, args.name, any_version=args.now)
+    if stored.spec.follow:
+        if flags := [name for name in _EDITING if getattr(args, name, None) not in (None, False)]:
+            raise BadInput(
+                f"Upgrade {stored.name} follows a list, and --{flags[0].replace('_', '-')} would edit its spec",
+                "Leave that flag out, or change the manifest.",
+            )
+        checked_upgrade(stored)
+        return Wish(stored, None, args.version, args.now)
+    version = _newest_release(args.version, hosts) if is_abbreviated(args.version) else args.version
+    wish = Wish(stored, (stored.name, partial(_upgraded, stored.name, version, args, hosts)), None, args.now)
+    if args.now and is_valid(stored) and wish.wanted.spec == checked(stored.spec):
+        # Even a write of the same values in another spelling would differ from Git.
+        return Wish(stored, None, None, now=True)
+    if args.now:
+        _refuse_if_in_git(cluster, stored.name, version)
+    return wish
+
+
+def upgrade_meant(cluster: Connection, name: str | None, any_version: bool) -> Upgrade:
+    """Return the Upgrade that the command is about, or an empty one if that has yet to be created.
+
+    Without a name or an Upgrade of the default name, it is the one that follows a list or, with `any_version`,
+    that sets a version. A second Upgrade beside that one would take its hosts, and have none of its gates.
+    """
+    stored = {each.name: each for each in cluster.upgrades()}
+    if name is None and DEFAULT_NAME not in stored:
+        names = [
+            each.name for each in stored.values() if each.spec.follow or (any_version and each.spec.version)
+        ]
+        if len(names) > 1:
+            raise BadInput(
+                f"more than one Upgrade could be meant: {', '.join(names)}", "Choose with --name NAME."
+            )
+        name = next(iter(names), None)
+    name = name or DEFAULT_NAME
+    set_scope(current_scope()._replace(upgrade=name))
+    return stored.get(name) or Upgrade(Metadata(name))
+
+
+def _newest_release(abbreviated: str, hosts: Sequence[Host]) -> str:
+    in_full = "Write the version in full, such as v1.34.3+k0s.0."
+    try:
+        listed = _official_versions()
+    except AgentError as error:
+        raise AgentError(
+            f"cannot look {abbreviated} up in k0s's list of releases: {error.cause}", in_full
+        ) from error
+    if (version := newest_named(abbreviated, listed)) is None:
+        raise BadInput(f"k0s's list names no final release {abbreviated}", in_full)
+    if ahead := [host.name for host in hosts if is_older(str(version), host.status.version)]:
+        raise BadInput(
+            f"the newest {abbreviated} is {version}, which is below the version on {some(ahead)}", in_full
+        )
+    return str(version)
+
+
+@cache
+def _official_versions() -> list[Version]:
+    return [Version.parse(each.version) for each in read_releases(RELEASE_LIST, load_config(None))]
+
+
+def _refuse_if_in_git(cluster: Connection, name: str, version: str) -> None:
+    """Refuse to edit a spec that a GitOps tool would restore, since that would take the hosts back."""
+    stored = cluster.client.get(MANAGED_UPGRADE, name)
+    owners = (
+        each.manager
+        for each in (stored.metadata.managed_fields if stored else ())
+        if "f:spec" in each.fields_v1
+    )
+    if tool := next((each for each in owners if each in _GITOPS), None):
+        raise AgentError(
+            f"Upgrade {name} is applied by {tool}, which would undo this edit and take the hosts back",
+            f"Commit version {version}, and run this again with no flag that edits the spec. "
+            "An Upgrade with spec.follow needs no commit.",
+        )
+
+
+def _effects(cluster: Connection, wish: Wish) -> list[str]:
+    if wish.change is None:
+        spec = replace(wish.stored.spec, follow=None, version=wish.release or wish.stored.spec.version)
+        effects = effects_of(cluster, [Upgrade(wish.stored.metadata, spec)])
+    else:
+        effects = effects_of(cluster, [wish.wanted] if wish.now else changed(cluster, [wish.change]))
+    return [*effects, "The run ignores the windows."] if effects and wish.now else effects
+
+
+def _carry_out(cluster: Connection, wish: Wish, args: argparse.Namespace) -> Written:
+    written = write_change(cluster, wish.change, args) if wish.change else None
+    if written and (written.halted or not wish.now):
+        return written
+    answered = expedite(cluster, written.upgrade if written else wish.stored, wish.release, wish.now)
+    granted = answered.status.expedited
+    if granted is None or granted.run is None:
+        message = f"Upgrade {answered.name} has ended its run to {answered.target} already."
+        return Written(answered, message, halted=answered.status.phase is Phase.HALTED)
+    timing = (
+        ", and ignores the windows"
+        if granted.now
+        else ", within its windows"
+        if answered.spec.windows
+        else ""
+    )
+    message = f"Run {granted.run} of Upgrade {answered.name} goes to {answered.target}{timing}."
+    record(cluster.client, answered, "upgrade", message)
+    return Written(answered, message, halted=False)
+
+
+def _on_every_context(args: argparse.Namespace) -> int:
+    if args.dry_run:
+        return on_every_context(args, partial(_forecast_in_brief, args))
+    return on_every_context(
+        args, partial(_start, args), lambda cluster: _effects(cluster, wish_of(cluster, args))
+    )
+
+
+def _start(args: argparse.Namespace, cluster: Connection) -> Outcome:
+    written = _carry_out(cluster, wish_of(cluster, args), args)
+    stored = written.upgrade
+    if written.halted:
+        raise AgentError(*still_halted(stored))
+    warn_of_freezes(cluster, [stored.name])
+    warn_if_no_coordinator(cluster)
+    message = (
+        written.message
+        if stored.target in written.message
+        else f"{written.message} Its version is {stored.target}."
+    )
+    return Outcome(message, {"upgrade": stored.name, "version": stored.target, "message": message})
+
+
+def _forecast_in_brief(args: argparse.Namespace, cluster: Connection) -> Outcome:
+    (found,) = forecasts_for(cluster, [wish_of(cluster, args).for_a_forecast()])
+    return Outcome(in_brief(found), forecast_json(found), ok=not found.plan.blockers)
+
+
+def _upgraded(
+    name: str, version: str, args: argparse.Namespace, hosts: Sequence[Host], before: UpgradeSpec
+) -> Upgrade:
+    if before.follow:
+        raise AgentError(f"Upgrade {name} was changed meanwhile, and follows a list now", "Run this again.")
+    spec = checked(with_flags(before, version, args))
     # A host needs no download if it runs the version already, or has kept that binary for a rollback.
     has_it = [
         host.status.version == spec.version or host.status.kept_of(spec.version or "") for host in hosts
     ]
     if (lost := _lost_sources(before, spec)) and not (hosts and all(has_it)):
         raise BadInput(
-            f"Upgrade {args.name} has its own {' and '.join(lost)} for {before.version}, "
+            f"Upgrade {name} has its own {' and '.join(lost)} for {before.version}, "
             f"and would have none for {spec.version}",
             "Give the new binary with --url and --sha256. For bundles, for several architectures, or to go "
             "over to the official release, use `agentctl apply -f FILE`.",
         )
-    return Upgrade(metadata=Metadata(name=args.name), spec=spec)
+    return Upgrade(metadata=Metadata(name=name), spec=spec)
 
 
 def _lost_sources(before: UpgradeSpec, after: UpgradeSpec) -> list[str]:
@@ -80,12 +291,12 @@ def _lost_sources(before: UpgradeSpec, after: UpgradeSpec) -> list[str]:
     return [*lost, "bundles"] if before.bundles and not after.bundles else lost
 
 
-def with_flags(spec: UpgradeSpec, args: argparse.Namespace) -> UpgradeSpec:
+def with_flags(spec: UpgradeSpec, version: str, args: argparse.Namespace) -> UpgradeSpec:
     """Return the spec with the flags of `agentctl upgrade` applied, and its other fields unchanged.
 
     Binaries, bundles and `allowMissingImages` belong to one version, so a change of version clears them.
     """
-    version = checked(UpgradeSpec(version=args.version)).version or ""
+    version = checked(UpgradeSpec(version=version)).version or ""
     if (spec.version or "").removeprefix("v") != version.removeprefix("v"):
         spec = replace(spec, binaries=(), bundles=(), allow_missing_images=None)
     spec = replace(spec, version=version)
@@ -113,11 +324,11 @@ def with_scope(spec: UpgradeSpec, args: argparse.Namespace) -> UpgradeSpec:
         spec = replace(spec, hosts=HostSelection(names=tuple(filter(None, names))))
     if getattr(args, "all_hosts", False):
         spec = replace(spec, hosts=None)
-    if args.max_unavailable is not None:
+    if getattr(args, "max_unavailable", None) is not None:
         spec = replace(spec, workers=replace(spec.workers, max_unavailable=args.max_unavailable))
     if getattr(args, "allow_missing_images", None) is not None:
         spec = replace(spec, allow_missing_images=args.allow_missing_images)
-    return spec if args.probation is None else replace(spec, probation=args.probation)
+    return spec if getattr(args, "probation", None) is None else replace(spec, probation=args.probation)
 
 
 def restart_or_reboot(args: argparse.Namespace) -> int:
@@ -129,8 +340,6 @@ def restart_or_reboot(args: argparse.Namespace) -> int:
         cluster.hosts()
         _replaceable(cluster, args.name)
         if args.dry_run:
-            from agent.cli.cluster.forecast import dry_run
-
             return dry_run(cluster, [draft], args.json, partial(_without, args.name))
         confirm_runs(cluster, args, lambda: [draft])
         wanted = _one_off(args, _next_second(cluster))

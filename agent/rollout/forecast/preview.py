@@ -13,7 +13,7 @@ from msgspec.structs import replace as struct_replace
 from agent.api.errors import BadInput
 from agent.api.host import State
 from agent.api.meta import Data
-from agent.api.requests import ALL_HOSTS, Requests
+from agent.api.requests import ALL_HOSTS, Requests, unanswered_expedite
 from agent.api.run import Run
 from agent.api.units import some, spoken
 from agent.api.upgrade import Phase, Upgrade
@@ -115,7 +115,7 @@ def preview(upgrade: Upgrade, snapshot: Cluster, files: Configs | None = None) -
     restarts = [*played.restarts, *(_remaining_restarts(played) if blockers else ())]
     order = tuple(dict.fromkeys(name for name, _ in restarts))
     of_controllers = [(name, to) for name, to in _itinerary(restarts) if snapshot.members[name].controller]
-    opening = next_opening(rollout.goal.spec.windows, snapshot.now)
+    opening = next_opening(rollout.goal.schedule(snapshot).windows, snapshot.now)
     drains = fates.drains(rollout, order)
     outcomes = fates.outcomes(drains)
     diff = config_diff(spec.config.change, rollout.members, snapshot, partly, wholly) if spec.config else ()
@@ -176,6 +176,8 @@ def _rollout(name: str, snapshot: Cluster) -> Rollout:
     goal = goal_of(snapshot.upgrades[name], snapshot)
     if fault := goal.invalid or goal.selection.fault:
         raise BadInput(fault)
+    if unanswered_expedite(goal.upgrade, snapshot.now) and goal.expedited and goal.expedited.refusal:
+        raise BadInput(f"Upgrade {name} would refuse: {goal.expedited.refusal}")
     if goal.run:
         return Rollout(goal, goal.run, snapshot)
     return rollout_at_start(goal, new_run(goal, snapshot), snapshot)

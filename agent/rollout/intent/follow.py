@@ -10,12 +10,13 @@ from agent.api.errors import BadInput
 from agent.api.masking import address_of
 from agent.api.meta import digest
 from agent.api.records import KnownFailure
+from agent.api.requests import unanswered_expedite
 from agent.api.run import Run, RunPhase
 from agent.api.units import seconds
 from agent.api.upgrade import Candidate, Follow, Following, Release, Upgrade, UpgradeSpec
 from agent.api.validation import checked
 from agent.api.waits import Code, Wait
-from agent.k0s.version import RELEASE_LIST, Minor, Version
+from agent.k0s.version import RELEASE_LIST, Minor, Version, newest_named
 from agent.rollout.cluster.snapshot import Cluster, Listing, Member
 from agent.rollout.intent.failures import is_release
 
@@ -45,7 +46,8 @@ def with_release(spec: UpgradeSpec, following: Following | None) -> UpgradeSpec:
 def lists_to_read(snapshot: Cluster) -> dict[str, tuple[float, datetime | None]]:
     """Return the release lists to read, by URL.
 
-    Each has the seconds between readings, and the end of any soak period that a reading must come after.
+    Each has the seconds between readings, and the time that a reading must come after: the end of a soak, or a
+    request for a release.
     """
     wanted: dict[str, tuple[float, datetime | None]] = {}
     for upgrade in (each for each in snapshot.upgrades.values() if each.spec.follow):
@@ -58,7 +60,8 @@ def lists_to_read(snapshot: Cluster) -> dict[str, tuple[float, datetime | None]]
         if status.run and status.run.work.release and not (status.run.begun or status.run.ended):
             every = min(every, READ_BEFORE_FIRST_RESTART)
         due = status.follow.due if status.follow else None
-        ended = (each for each in (since, due) if each and each <= snapshot.now)
+        request = unanswered_expedite(upgrade, snapshot.now)
+        ended = (each for each in (since, due, request and request.at) if each and each <= snapshot.now)
         wanted[url_of(follow)] = (min(every, seconds(follow.every)), max(ended, default=None))
     return wanted
 
@@ -105,6 +108,34 @@ class Follower:
         if (asked or following.chosen is None) and (running := self._needing_no_soak(following, self._floor)):
             return self._with_choice(following, running)
         return following
+
+    def has_read_since(self, moment: datetime) -> bool:
+        return self._listing is not None and self._floor is not None and self._listing.at >= moment
+
+    def taken(self, following: Following, wanted: str, halted: bool) -> Following:
+        """Choose, with no soak, the newest release that `wanted` names. Raise BadInput if it may not be chosen."""
+        assert self._floor is not None
+        if (minor := _wanted(self.follow, self._floor)) != Minor.of(wanted):
+            raise BadInput(f"it follows {minor}", f"To go to {Minor.of(wanted)}, set spec.follow.minor.")
+        if following.problem:
+            raise BadInput(f"the list of releases cannot be used: {following.problem}")
+        offered = {_version(each): each for each in self._offered}
+        if (version := newest_named(wanted, offered)) is None:
+            raise BadInput(
+                f"the list names no final release {wanted}: its newest of {minor} is {max(offered)}"
+            )
+        if version < self._floor:
+            raise BadInput(
+                f"{version} is below {self._floor}, which runs", "To go back, run `agentctl rollback --all`."
+            )
+        if following.chosen and version < _version(following.chosen) and not halted:
+            raise BadInput(
+                f"it has taken {following.chosen.version} already",
+                "End that run with `agentctl abort` first.",
+            )
+        if self._has_failed(offered[version]):
+            raise BadInput(f"{version} has failed in this cluster", "Only `agentctl retry` tries it again.")
+        return self._with_choice(following, offered[version])
 
     def without_withdrawn(self, following: Following) -> Following:
         """Drop the chosen release if the list no longer names it, and fall back to the release that runs now."""
@@ -188,7 +219,7 @@ class Follower:
         if minor < floor.minor:
             return f"spec.follow.minor is {minor}, and the cluster is on {floor}. It never goes down."
         if not self._offered:
-            newest = f": its newest is {self._listed[-1].version}" if self._listed else None
+            newest = f": its newest is {self._listed[-1].version}" if self._listed else ""
             return f"it names no final release of {minor}{newest}"
         if _version(self._offered[-1]) < floor:
             return f"it is stale: its newest release of {minor} is {self._offered[-1].version}, below {floor}"
@@ -275,7 +306,7 @@ def release_wait(follow: Follow, following: Following) -> Wait | None:
         remedy = "Fix that, or correct spec.follow. The list is read again within a minute."
         return Wait(Code.SOURCE, f"the list of releases cannot be used: {following.problem}", remedy)
     if following.due:
-        remedy = "None needed. To have it sooner, shorten spec.follow.soak."
+        remedy = f"None needed. To have it sooner, run `agentctl upgrade {following.next}`."
         return Wait(Code.NOT_YET, _next(following), remedy, deadline=following.due + timedelta(minutes=5))
     if unread:
         return Wait(

@@ -13,9 +13,9 @@ from agent.api.host import DirectorySet, HostStatus, State, WantedConfig
 from agent.api.kinds import refuse_unknown_fields
 from agent.api.meta import PREPARED_LABEL_PREFIX, digest, to_json
 from agent.api.records import KnownFailure
-from agent.api.requests import Requests, requests_for, still_in_force
+from agent.api.requests import Expedite, Requests, requests_for, still_in_force, unanswered_expedite
 from agent.api.run import Plan, Run, RunPhase
-from agent.api.upgrade import Failure, Follow, Following, Upgrade, UpgradeSpec
+from agent.api.upgrade import Expedited, Failure, Follow, Following, Phase, Upgrade, UpgradeSpec
 from agent.api.validation import checked, refuse_empty_hosts
 from agent.api.waits import Wait
 from agent.k0s.version import Version
@@ -75,6 +75,8 @@ class Goal:
     deciders: Mapping[str, Decider] = field(default_factory=dict)
     # The plan of the run that is due to start, if a trigger has made one.
     plan: Plan | None = None
+    # The answer to the last request to skip a soak or the windows, as the status should hold it.
+    expedited: Expedited | None = None
 
     @classmethod
     def of(cls, upgrade: Upgrade, snapshot: Cluster, failures: tuple[KnownFailure, ...] = ()) -> "Goal":
@@ -88,7 +90,12 @@ class Goal:
         except BadInput as error:
             return cls(upgrade, upgrade.spec, str(error), "", requests, Selection(()), failures)
         goal = cls(upgrade, spec, None, inputs, requests, select(spec, snapshot.members.values()), failures)
-        return _following(goal, spec.follow, snapshot) if spec.follow else goal
+        goal = dataclasses.replace(goal, expedited=upgrade.status.expedited)
+        if spec.follow:
+            goal = _following(goal, spec.follow, snapshot)
+        elif request := unanswered_expedite(upgrade, snapshot.now):
+            goal = _answered(goal, request, _refusal(goal, request))
+        return _without_ended_request(goal)
 
     @property
     def name(self) -> str:
@@ -132,8 +139,16 @@ class Goal:
         complete = run and run.phase is RunPhase.COMPLETE and not run.rollback and not self.invalid
         return times_outstanding(self.spec, run) if run and complete else {}
 
+    @property
+    def is_expedited(self) -> bool:
+        """Whether a person has asked for the present run, or the one that is due, with `agentctl upgrade`."""
+        answer, last = self.expedited, self.last_run
+        number = self.run.id if self.run else last.id + 1 if last else 1
+        return answer is not None and (answer.run, answer.inputs) == (number, self.inputs)
+
     def schedule(self, snapshot: Cluster) -> Schedule:
-        return Schedule(self.upgrade, self.spec.windows, snapshot)
+        at_once = self.expedited is not None and self.expedited.now and self.is_expedited
+        return Schedule(self.upgrade, () if at_once else self.spec.windows, snapshot)
 
     def decides(self, host: str) -> bool:
         """Whether a run of this Upgrade may change the host's version."""
@@ -215,14 +230,26 @@ def _was_rolled_back_by_hand(status: HostStatus) -> bool:
 
 
 def _following(goal: Goal, wanted: Follow, snapshot: Cluster) -> Goal:
-    """Return the goal with its followed release brought up to date.
+    """Return the goal with its followed release brought up to date."""
+    members = [snapshot.members[name] for name in goal.selection.hosts] or list(snapshot.members.values())
+    follower = follow.Follower(wanted, members, goal.known_failures, snapshot)
+    seen = follower.observed(goal.upgrade)
+    request = unanswered_expedite(goal.upgrade, snapshot.now)
+    if request and follower.has_read_since(request.at):
+        goal, seen = _taking_release(goal, request, follower, seen)
+    present = _with_release(goal, seen)
+    # Until its run starts, the release that a person named is not replaced by a newer one whose soak is over.
+    if present.is_expedited and present.run is None and follower.without_withdrawn(seen) == seen:
+        return present
+    return _with_due_release(goal, follower, seen, snapshot)
+
+
+def _with_due_release(goal: Goal, follower: follow.Follower, seen: Following, snapshot: Cluster) -> Goal:
+    """Drop a release that was withdrawn, and choose one whose soak is over.
 
     No new release is chosen while a run is under way or halted, unless a person has just edited or retried
     the Upgrade. A pause keeps the release that is already chosen.
     """
-    members = [snapshot.members[name] for name in goal.selection.hosts] or list(snapshot.members.values())
-    follower = follow.Follower(wanted, members, goal.known_failures, snapshot)
-    seen = follower.observed(goal.upgrade)
     present, last = _with_release(goal, seen), goal.last_run
     if last is None:
         return _with_release(goal, follower.chosen(follower.without_withdrawn(seen), asked=True))
@@ -237,7 +264,9 @@ def _following(goal: Goal, wanted: Follow, snapshot: Cluster) -> Goal:
     if asked or moved.inputs == present.inputs:
         return moved
     was, now = present.spec.version, moved.spec.version
-    news = f"{now} has soaked for {wanted.soak}" if last.ended else f"{was} was withdrawn from the list"
+    news = (
+        f"{now} has soaked for {follower.follow.soak}" if last.ended else f"{was} was withdrawn from the list"
+    )
     return dataclasses.replace(moved, release_news=news)
 
 
@@ -256,6 +285,58 @@ def _with_release(goal: Goal, following: Following) -> Goal:
     spec = follow.with_release(goal.spec, following)
     named = replace(goal.upgrade, spec=replace(goal.upgrade.spec, version=spec.version))
     return dataclasses.replace(goal, upgrade=named, spec=spec, inputs=inputs_hash(spec), following=following)
+
+
+def _taking_release(
+    goal: Goal, request: Expedite, follower: follow.Follower, seen: Following
+) -> tuple[Goal, Following]:
+    """Answer a request for a release of the followed list, and choose that release unless the request is refused."""
+    present = _with_release(goal, seen)
+    refusal = _refusal(present, request)
+    if request.release and refusal is None:
+        try:
+            seen = follower.taken(seen, request.release, halted=goal.upgrade.status.phase is Phase.HALTED)
+        except BadInput as error:
+            refusal = str(error)
+    answer = _answered(_with_release(goal, seen), request, refusal).expedited
+    return dataclasses.replace(goal, expedited=answer), seen
+
+
+def _refusal(goal: Goal, request: Expedite) -> str | None:
+    if request.generation != goal.upgrade.metadata.generation:
+        return "its spec was changed meanwhile. Run the command again."
+    last = goal.last_run
+    if goal.rollback or (last and last.rollback and not last.ended):
+        return "a rollback is under way, and goes first. Follow it with `agentctl watch`."
+    return None
+
+
+def _answered(goal: Goal, request: Expedite, refusal: str | None) -> Goal:
+    """Bind the request to one run: the unfinished one that installs the version, or else the one that is due."""
+    if refusal:
+        # A refused request takes nothing away from an earlier one that was granted.
+        answer = replace(
+            goal.expedited or Expedited(request.id, request.asked_by), id=request.id, refusal=refusal
+        )
+        return dataclasses.replace(goal, expedited=answer)
+    run, last, number = goal.run, goal.last_run, None
+    if run is None or (run.ended and goal.retry):
+        number = last.id + 1 if last else 1
+    elif not run.ended and run.work.release:
+        number = run.id
+    still_now = goal.expedited is not None and goal.expedited.now and goal.is_expedited
+    answer = Expedited(
+        request.id, request.asked_by, run=number, inputs=goal.inputs, now=request.now or still_now
+    )
+    return dataclasses.replace(goal, expedited=answer)
+
+
+def _without_ended_request(goal: Goal) -> Goal:
+    """Let an edit end the request for good, so that it does not apply again when a later edit restores the spec."""
+    answer = goal.expedited
+    if answer is None or answer.inputs in (None, goal.inputs):
+        return goal
+    return dataclasses.replace(goal, expedited=replace(answer, run=None, inputs=None, now=False))
 
 
 def _at_rest(goal: Goal, snapshot: Cluster) -> bool:

@@ -153,7 +153,12 @@ def _with_standing_facts(goal: Goal, status: UpgradeStatus, snapshot: Cluster) -
     others = (each for each in status.warnings if not each.startswith(notes.NO_SIGNAL))
     selected = (snapshot.members[name] for name in goal.selection.hosts)
     status = replace(status, warnings=(*others, *notes.standing_warnings(goal.spec, selected)))
-    return replace(status, follow=goal.following, message=_with_next_release(goal, status, snapshot))
+    return replace(
+        status,
+        follow=goal.following,
+        expedited=goal.expedited,
+        message=_with_next_release(goal, status, snapshot),
+    )
 
 
 def _with_next_release(goal: Goal, status: UpgradeStatus, snapshot: Cluster) -> str:

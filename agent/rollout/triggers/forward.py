@@ -47,7 +47,10 @@ def new_release(goal: Goal, snapshot: Cluster) -> Plan | None:
 
 
 def edit(goal: Goal, snapshot: Cluster) -> Plan | None:
-    return None if goal.run or goal.lacks_release else whole_spec(goal, snapshot)
+    if goal.run or goal.lacks_release:
+        return None
+    plan = whole_spec(goal, snapshot)
+    return replace(plan, asked_by=goal.expedited.asked_by) if goal.expedited and goal.is_expedited else plan
 
 
 def scheduled_time(goal: Goal, snapshot: Cluster) -> Plan | None:

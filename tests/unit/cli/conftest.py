@@ -15,7 +15,7 @@ from agent.api.meta import to_json
 from agent.api.slots import SLOTS_ANNOTATION, Ledger, Slot
 from agent.api.upgrade import UpgradeSpec
 from agent.api.validation import checked
-from agent.cli.cluster import access, follow, freezes, judgement, upgrade
+from agent.cli.cluster import access, expedite, follow, freezes, judgement, upgrade
 from agent.cli.main import main
 from agent.cli.service import installer
 from agent.rollout.intent.goal import inputs_hash
@@ -52,6 +52,7 @@ class Api:
         # The last words of paths that are refused.
         self.forbidden = set()
         self.metrics = b""
+        self.releases = [OLD, NEW]
         self.script = []
         self.before_write = []
         self.refusal = None
@@ -80,6 +81,8 @@ class Api:
             return 403, {"message": "forbidden"}
         if request.path == "/metrics":
             return 200, self.metrics
+        if request.path == "/versions.json":
+            return 200, [{"version": each} for each in self.releases]
         if request.path == "/version":
             return 200, {"gitVersion": "v1.33.4+k0s"}
         if name == "selfsubjectreviews":
@@ -218,6 +221,9 @@ def api(machine, monkeypatch):
 
     monkeypatch.setattr(follow, "time", SimpleNamespace(monotonic=lambda: api.clock, sleep=sleep))
     monkeypatch.setattr(freezes, "time", follow.time)
+    monkeypatch.setattr(expedite, "time", follow.time)
+    monkeypatch.setattr(upgrade, "RELEASE_LIST", f"{api.url}/versions.json")
+    upgrade._official_versions.cache_clear()
     monkeypatch.setattr(upgrade, "time", SimpleNamespace(sleep=lambda _: None))
     monkeypatch.setattr(judgement, "time", SimpleNamespace(sleep=sleep))
     yield api

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from agent.cli.cluster import access, fleet
+from agent.cli.cluster import access, fleet, freezes
 
 OLD, NEW = "v1.33.4+k0s.0", "v1.34.3+k0s.0"
 
@@ -91,3 +91,39 @@ def test_a_context_that_cannot_apply_is_refused(clusters, agentctl, words, cause
 
     assert done.status == 2
     assert cause in done.err
+
+
+def test_an_upgrade_starts_in_each_cluster_though_one_is_down(api, clusters, agentctl):
+    done = agentctl("upgrade", "1.34", "--all-contexts")
+
+    gone, prod, staging = sorted(" ".join(line.split()) for line in done.out.splitlines())
+    assert gone.startswith("gone failed: no API server answers") and "1 of 3 clusters: gone" in done.err
+    assert (prod, staging) == tuple(
+        f"{each} Upgrade k0s created. Its version is {NEW}." for each in ("prod", "staging")
+    )
+    assert done.status == 1 and all(each.objects["upgrades"]["k0s"]["spec"] for each in (api, clusters))
+
+
+def test_one_question_names_every_clusters_hosts_and_no_changes_nothing(api, clusters, agentctl, type_in):
+    type_in("n\n")
+
+    done = agentctl("upgrade", NEW, "--all-contexts")
+
+    assert "2 hosts: c1, w1" in done.err and "no host restarts" in done.err and done.err.count("Go on?") == 1
+    assert (done.status, api.writes, clusters.writes) == (1, [], [])
+
+
+def test_each_cluster_is_paused_and_resumed_and_its_remedy_names_it(api, clusters, agentctl, monkeypatch):
+    def acknowledged(_, freeze):
+        return freeze
+
+    monkeypatch.setattr(freezes, "until_acknowledged", acknowledged)
+
+    found = agentctl("pause", "--all-contexts", "--reason", "incident", "-o", "json").json()
+    assert (found["ok"], found["failed"]) == (False, ["gone"])
+    assert "`agentctl --context prod resume`" in found["clusters"][1]["freeze"]["remedy"]
+    assert [len(each.objects["freezes"]) for each in (api, clusters)] == [1, 1]
+
+    assert agentctl("resume", "--all-contexts").out.count("Deleted Freeze") == 2
+    assert [each.objects["freezes"] for each in (api, clusters)] == [{}, {}]
+    assert agentctl("pause", "--all-contexts", "--context", "prod").status == 2

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from agent.api.errors import AgentError
 from agent.api.masking import mask
 from agent.cli.host import report
-from agent.k0s import install
+from agent.k0s import discovery
 from agent.runtime import paths
 
 NEW, SUM = "v1.34.3+k0s.0", "0123456789abcdef" * 4
@@ -56,8 +56,8 @@ LOG = (
 
 @pytest.fixture(autouse=True)
 def _only_this_machine(machine, monkeypatch, tmp_path):
-    find_install = install.find_install
-    for module in (install, report):
+    find_install = discovery.find_install
+    for module in (discovery, report):
         monkeypatch.setattr(module, "find_install", lambda: find_install(machine))
     monkeypatch.setattr(paths, "CONFIG_FILE", machine / "config.yaml")
     monkeypatch.setattr(paths, "HOOKS_DIR", machine / "hooks.d")

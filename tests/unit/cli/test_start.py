@@ -79,7 +79,8 @@ def test_a_checksum_alone_pins_the_official_release(api, agentctl):
 @pytest.mark.parametrize(
     ("words", "named"),
     [
-        (["1.34.3"], f"did you mean {NEW}"),
+        (["1.34.3+k0s"], "version"),
+        (["1.34", "--sha256", "a" * 64], "in full"),
         ([NEW, "--url", "https://mirror.example/k0s"], "sha256 is missing"),
         ([NEW, "--sha256", "abc"], "sha256"),
         ([NEW, "--arch", "arm64"], "--arch"),

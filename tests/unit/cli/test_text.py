@@ -8,7 +8,7 @@ import pytest
 
 from agent.cli.cluster import progress
 from agent.cli.output import now, suggested
-from agent.k0s import install
+from agent.k0s import discovery
 from agent.runtime import paths
 
 OLD, NEW = "v1.33.4+k0s.0", "v1.34.3+k0s.0"
@@ -37,9 +37,9 @@ def assert_only_text(done):
 
 @pytest.fixture
 def api(api, machine, monkeypatch):
-    find_install = install.find_install
-    monkeypatch.setattr(install, "find_install", lambda: find_install(machine))
-    monkeypatch.setattr("agent.cli.host.report.find_install", install.find_install)
+    find_install = discovery.find_install
+    monkeypatch.setattr(discovery, "find_install", lambda: find_install(machine))
+    monkeypatch.setattr("agent.cli.host.report.find_install", discovery.find_install)
     api.host("w1", spec={"order": {"id": 1, "at": STARTED}}, **STATUS)
     api.host("c1", version=HOSTILE, kept={"version": HOSTILE})
     api.upgrade()
