@@ -5,12 +5,11 @@ from pathlib import Path
 
 from agent.api.errors import AgentError
 from agent.host.downloads.kept import tidy
-from agent.host.files import placement
+from agent.host.files import placement, swap
 from agent.host.files.journal import save_journal
 from agent.host.state.decision import Action, Effect, Perform, Tidy
 from agent.host.state.journal import Journal
 from agent.host.state.observation import EffectResult
-from agent.host.work import KINDS
 from agent.k0s.init.manager import service_for
 from agent.k0s.process import kill
 
@@ -59,5 +58,7 @@ def _perform(action: Perform) -> None:
         # After an unclean exit k0s leaves its runtime config behind, and another version may conclude from it
         # that k0s is still running.
         (install.run_dir / "k0s.yaml").unlink(missing_ok=True)
-        for kind in KINDS:
-            (kind.undo if effect is Effect.RESTORE else kind.apply)(attempt, before)
+        if effect is Effect.RESTORE:
+            swap.restore(attempt, before)
+        else:
+            swap.install(attempt, before)

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from agent.api.errors import AgentError
 from agent.api.units import spoken
-from agent.host import children
+from agent.host import children, work
 from agent.host.clock import this_boot, uptime
+from agent.host.files import swap
 from agent.host.health import Evidence, Examiner, network, routine_problem
 from agent.host.health.monitor import Probe
 from agent.host.health.network import Network
@@ -19,7 +20,6 @@ from agent.host.reboots import reboot_blockers
 from agent.host.state import tasks
 from agent.host.state.journal import STOP_STATES, VERIFY_STATES, Attempt, AttemptState, Before, Watch
 from agent.host.state.observation import Facts, K0s, WatchFacts
-from agent.host.work import KINDS
 from agent.k0s.discovery import find_install
 from agent.k0s.etcd import cluster_version, etcd_view, stored_version
 from agent.k0s.init.manager import service_for, shutting_down
@@ -201,22 +201,21 @@ def _with_datastore(facts: Facts, attempt: Attempt, before: Before) -> Facts:
 
 
 def _with_files(facts: Facts, attempt: Attempt, before: Before) -> Facts:
-    found = [kind.on_disk(attempt, before) for kind in KINDS]
-    foreign = next((each.foreign for each in found if each.foreign), "")
-    old, new = all(each.old for each in found), all(each.new for each in found)
-    tampered = f"someone else has changed {foreign}" if foreign else _service_changed(attempt)
-    return replace(facts, old_files=old, new_files=new, tampered=tampered)
+    found = swap.on_disk(attempt, before)
+    tampered = f"someone else has changed {found.foreign}" if found.foreign else _service_changed(attempt)
+    return replace(facts, old_files=found.old, new_files=found.new, tampered=tampered)
 
 
-def _replaced(attempt: Attempt, before: Before) -> str:
-    """A file that no longer has the content that the attempt installed. Empty if there is none."""
-    changed = (found for kind in KINDS if not (found := kind.on_disk(attempt, before)).new)
-    return next((found.foreign or "its files" for found in changed), "")
+def _replaced(attempt: Attempt, before: Before) -> str | None:
+    """A file that no longer has the content that the attempt installed, or None if there is none."""
+    found = swap.on_disk(attempt, before)
+    return None if found.new else found.foreign or "its files"
 
 
 def _shortfall(attempt: Attempt, process: Process) -> str | Evidence:
+    """The probe's answer. It is empty if nothing is lacking, since None means that a probe has yet to answer."""
     try:
-        return next(filter(None, (kind.shortfall(attempt, process) for kind in KINDS)), "")
+        return work.shortfall(attempt, process) or ""
     except AgentError as error:
         return Evidence(error.cause, crashed=True)
 

@@ -16,7 +16,7 @@ from agent.host.loop import decide_and_save
 from agent.host.state.decision import Effect, JobState, Memory, Perform
 from agent.host.state.journal import EARLY_STATES, HOOK_POINTS, AttemptState, Journal
 from agent.host.state.observation import Child, ClusterFacts, Facts, Files, K0s, Observation, Running
-from agent.host.work import reboot, restart
+from agent.host.work import reboot_is_due, restart_is_due
 from agent.k0s.install import Install
 from agent.rollout.cluster.writes import Write, create, patch
 from agent.runtime.config import Config
@@ -310,7 +310,8 @@ class Machine(ClusterComputer):
             return Files(done, downloaded, directories=found)
         running = Running(self.install, self.process, self.version, upkeep.upkeep_of(self))
         switched = orders.outcome_of_step(host, self.journal) is api.Outcome.SUCCEEDED
-        restarted, rebooted = (kind.in_effect(step, running, switched) for kind in (restart, reboot))
+        restart, reboot = restart_is_due(step, running, switched), reboot_is_due(step, running, switched)
+        restarted, rebooted = (None if due is None else not due for due in (restart, reboot))
         done = done and restarted and rebooted and (switched or not upkeep.lacks_profile(self, step))
         return Files(done, downloaded, directories=found, reboot=not rebooted)
 

@@ -12,21 +12,21 @@ from agent.api.host import Finding, Result
 from agent.host.checks import preflight
 from agent.host.checks.hazards import with_containerd
 from agent.host.downloads.kept import kept_status, last_good_version, older_binaries, stage_kept
-from agent.host.files import dropins, placement
+from agent.host.files import dropins, placement, swap
 from agent.host.health import network, take_baseline
 from agent.host.state.decision import RESTORE_BY_HAND
 from agent.host.state.journal import Attempt, Before
 from agent.host.state.tasks import Preflight, RollbackPlan, Subject
 from agent.host.state.values import Baseline, Kept, Staged
-from agent.host.work import KINDS
 from agent.k0s import selinux
 from agent.k0s.commands import components, validate_config
 from agent.k0s.discovery import find_install
+from agent.k0s.etcd import etcd_view
 from agent.k0s.hazards import GOING_BACK, VersionChange, hazards_of
 from agent.k0s.init.manager import service_for
-from agent.k0s.install import Install, Process
+from agent.k0s.install import EtcdMember, Install, Process
 from agent.k0s.process import find_process
-from agent.k0s.settings import known_api_servers
+from agent.k0s.settings import known_api_servers, uses_etcd
 from agent.k0s.skew import controllers_fit
 from agent.k0s.version import Version, is_older
 from agent.kube.client import Client
@@ -78,9 +78,15 @@ def last_check(attempt: Attempt, endpoints: tuple[str, ...]) -> Before:
         raise AgentError("k0s has just stopped")
     nothing_kept = Kept("", "")
     before = Before(found.running, process, nothing_kept, baseline.result(), dependents=dependents.result())
-    for kind in KINDS:
-        before = kind.keep(attempt, before)
-    return before
+    return replace(swap.prepare(attempt, before), other_etcd_members=_members_to_outlast_reboot(attempt))
+
+
+def _members_to_outlast_reboot(attempt: Attempt) -> tuple[EtcdMember, ...]:
+    """On a controller that is to reboot, the other etcd members. They cannot be listed once k0s has stopped."""
+    if not (attempt.reboot and attempt.install.role.controls and uses_etcd(attempt.install)):
+        return ()
+    view = etcd_view(attempt.install)
+    return tuple(each for each in view.members if each.name != view.member)
 
 
 def _running(install: Install) -> Process | None:

@@ -9,6 +9,7 @@ from agent.api.configpatch import edits, path_of
 from agent.api.errors import AgentError
 from agent.api.host import ConfigStatus, Host, Outcome, Source, Step, WantedConfig
 from agent.api.meta import Json
+from agent.host import work
 from agent.host.decide.orders import outcome_of_step
 from agent.host.downloads.staging import images_folder, placed_in, staged_file
 from agent.host.downloads.transfer import Proof
@@ -21,7 +22,6 @@ from agent.host.state.decision import Preparation, Staging
 from agent.host.state.journal import Journal, run_of
 from agent.host.state.observation import Files, K0s
 from agent.host.state.values import Staged
-from agent.host.work import KINDS, reboot
 from agent.k0s.install import Install
 from agent.k0s.settings import startup_config
 from agent.runtime.config import Config
@@ -39,9 +39,8 @@ def observe_files(host: Host, journal: Journal, k0s: K0s, ready: Preparation | N
     if not (step and running and ready):
         return Files(directories=directories)
     switched = outcome_of_step(host, journal) is Outcome.SUCCEEDED
-    found = {kind: kind.in_effect(step, running, switched) for kind in KINDS}
-    in_effect = None if None in found.values() else all(found.values())
-    reboots = found[reboot] is False
+    in_effect = work.in_effect(step, running, switched)
+    reboots = bool(work.reboot_is_due(step, running, switched))
     # An upgrade through several versions reboots only with the last one.
     blockers = reboot_blockers() if reboots and not step.spares else ()
     return Files(

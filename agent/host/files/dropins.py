@@ -48,7 +48,7 @@ def original_of(path: Path) -> Path:
 
 
 def has_original(path: Path) -> bool:
-    return bool(_sha256(placement.content_of(path, original_of(path))))
+    return _sha256(placement.content_of(path, original_of(path))) is not None
 
 
 def custom_config() -> str | None:
@@ -85,7 +85,7 @@ def swaps_for(install: Install, running: str, target: str) -> tuple[Swap, ...]:
         coming = (
             _sha256(supplied) if has_containerd_2(comes) else _sha256(placement.content_of(path, original))
         )
-        if not present or coming in ("", present):
+        if present is None or coming is None or coming == present:
             continue
         if has_containerd_2(comes):
             swaps.append(
@@ -141,7 +141,7 @@ def restore(swaps: Iterable[Swap]) -> None:
         path = Path(swap.path)
         with placement.explained(f"restore {path}"):
             if not is_old(swap):
-                present = _sha256(path)
+                present = _sha256(path) or ""
                 _exchange(path, swap.new if is_new(swap) else _newer(path, present), swap.old)
 
 
@@ -151,15 +151,11 @@ def _exchange(path: Path, leaving: DropInVersion, coming: DropInVersion, origin:
             f"cannot replace {path}: {origin or coming.aside} is gone or was changed",
             f"Put the file with SHA-256 {coming.sha256} there.",
         )
-    if os.path.lexists(path):
-        placement.add_hard_link(path, Path(leaving.aside))
-    os.replace(coming.aside, path)
-    sync_folder(path.parent)
-    sync_folder(placement.staging_folder(path))
+    placement.swap_in(path, Path(coming.aside), set_aside=Path(leaving.aside))
 
 
-def _sha256(path: Path) -> str:
-    """Return the file's SHA-256, or "" if it cannot be read."""
+def _sha256(path: Path) -> str | None:
+    """Return the file's SHA-256, or None if it cannot be read."""
     with suppress(OSError):
         return hashlib.sha256(read_bounded(path, _MOST_BYTES)).hexdigest()
-    return ""
+    return None

@@ -94,6 +94,19 @@ def _is_immutable(path: Path) -> bool:
     return False
 
 
+def swap_in(path: Path, incoming: Path, set_aside: Path | None = None) -> None:
+    """Replace `path` with `incoming`, a complete file in its staging folder, so that the change survives a power cut.
+
+    Every binary, config and drop-in gets into place through this function, on the way forward and on the way
+    back. If `set_aside` is given, the outgoing file is kept there as a hard link.
+    """
+    if set_aside and os.path.lexists(path):
+        add_hard_link(path, set_aside)
+    _rename(incoming, path)
+    if set_aside:
+        sync_folder(set_aside.parent)
+
+
 def keep_binary(binary: Path, running_exe: Path) -> Kept:
     """Save the running k0s binary for a rollback. Call this before stopping k0s."""
     with explained(f"keep {binary} for a rollback"):
@@ -137,7 +150,7 @@ def install_binary(binary: Path, staged: Path) -> None:
         _set_own_mtime(staged, (binary, _beside(binary, _PREVIOUS)))
         copy_access(binary, staged, default_mode=0o755)
         _link(staged, _beside(binary, _NEXT))
-        _rename(_beside(binary, _NEXT), binary)
+        swap_in(binary, _beside(binary, _NEXT))
 
 
 def install_config(config_file: Path, text: str) -> None:
@@ -149,7 +162,7 @@ def install_config(config_file: Path, text: str) -> None:
         with open(_create(new), "wb") as file:
             file.write(text.encode())
         copy_access(config, new, default_mode=0o600)
-        _rename(new, config)
+        swap_in(config, new)
 
 
 def _set_own_mtime(staged: Path, others: Collection[Path]) -> None:
@@ -193,7 +206,7 @@ def _put_back(path: Path, previous: Path, sha256: str) -> None:
         )
     if not (os.path.lexists(spare) and os.path.samestat(spare.lstat(), found.lstat())):
         _link(found, spare)
-    _rename(spare, path)
+    swap_in(path, spare)
 
 
 def content_of(path: Path, aside: Path) -> Path:

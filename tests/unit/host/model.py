@@ -54,15 +54,15 @@ class Model(Computer):
 
     def attach(self, patch):
         """Put this model in the place of all that the loop touches."""
-        work = SimpleNamespace(
-            apply=lambda *_: self._place(self.new_files), undo=lambda *_: self._place(OLD_FILES)
+        swap = SimpleNamespace(
+            install=lambda *_: self._place(self.new_files), restore=lambda *_: self._place(OLD_FILES)
         )
         link = SimpleNamespace(name="w1", client=None, wait=None, serves=bool, sync=lambda *_: None)
         link.observe = lambda: ClusterFacts(self.host, current=self.host is not None)
         stand_ins = {
             effects: {
                 "service_for": lambda *_: self,
-                "KINDS": [work],
+                "swap": swap,
                 "placement": SimpleNamespace(release_reserve=lambda _: setattr(self, "reserved", False)),
                 "tidy": lambda *_: None,
                 "kill": self.kill,

@@ -12,15 +12,22 @@ from agent.api.configpatch import REMOVED
 from agent.api.host import Step
 from agent.host import facts, health
 from agent.host.decide import states
+from agent.host.files import swap
 from agent.host.state.decision import Timers
 from agent.host.state.journal import AttemptState
-from agent.host.work import checkpoints
 from tests.unit.host.kit import BEFORE, INSTALL, NEW, at, gist, seen
 
 
 def turn(folder, values, state=AttemptState.STOP):
     step = Step("step", "k0s", 1, profiles={"default": values})
-    return at(state, step=step, staged=None, probation=0, install=replace(INSTALL, data_dir=str(folder)))
+    (folder / "k0s").write_text("k0s")
+    return at(
+        state,
+        step=step,
+        staged=None,
+        probation=0,
+        install=replace(INSTALL, binary=str(folder / "k0s"), data_dir=str(folder)),
+    )
 
 
 def written(folder, policy):
@@ -40,24 +47,24 @@ def written(folder, policy):
 )
 def test_the_checkpoint_is_removed_only_if_the_policy_changes(tmp_path, stored, values, stays):
     file, attempt = written(tmp_path, stored), turn(tmp_path, values)
-    before = checkpoints.keep(attempt, BEFORE)
-    assert (file.exists(), checkpoints.on_disk(attempt, before).new) == (True, stays)
+    before = swap.prepare(attempt, replace(BEFORE, process=None))
+    assert (file.exists(), swap.on_disk(attempt, before).new) == (True, stays)
 
-    checkpoints.apply(attempt, before)
+    swap.install(attempt, before)
 
-    assert (file.exists(), checkpoints.on_disk(attempt, before).new) == (stays, True)
+    assert (file.exists(), swap.on_disk(attempt, before).new) == (stays, True)
 
 
 def test_going_back_removes_the_checkpoint_that_the_new_kubelet_wrote(tmp_path):
     written(tmp_path, "none")
     attempt = turn(tmp_path, {"cpuManagerPolicy": "static"})
-    before = checkpoints.keep(attempt, BEFORE)
+    before = swap.prepare(attempt, replace(BEFORE, process=None))
     file = written(tmp_path, "static")
-    assert not checkpoints.on_disk(attempt, before).old
+    assert not swap.on_disk(attempt, before).old
 
-    checkpoints.undo(attempt, before)
+    swap.restore(attempt, before)
 
-    assert (file.exists(), checkpoints.on_disk(attempt, before).old) == (False, True)
+    assert (file.exists(), swap.on_disk(attempt, before).old) == (False, True)
 
 
 def test_a_kubelet_that_has_gone_when_a_probation_of_no_time_ends_is_rolled_back(tmp_path):

@@ -9,9 +9,11 @@ from agent.api.configpatch import merged, reversal
 from agent.api.errors import AgentError
 from agent.api.host import Host, HostSpec, Step, WantedConfig
 from agent.api.upgrade import ConfigChange
-from agent.host.files import compare, k0sconfig
-from agent.host.work import config as work
+from agent.host import work
+from agent.host.files import compare, k0sconfig, swap
+from agent.host.state.observation import Running
 from agent.runtime import paths
+from tests.unit.host.kit import OLD
 
 A, B = {"name": "a", "chartname": "one/a", "version": "1"}, {"name": "b", "chartname": "two/b"}
 ONE, TWO = {"name": "one", "url": "https://one.example"}, {"name": "two", "url": "https://two.example"}
@@ -110,9 +112,9 @@ def test_a_step_whose_old_values_are_lost_is_never_done(install):
     step = Step("hash", "k0s", 2, undo_config="one")
     step = compare.with_old_values(Host(spec=HostSpec(step=step))).spec.step
 
-    assert not work.in_effect(step, SimpleNamespace(install=install), switched=False)
+    assert not work.in_effect(step, Running(install, OLD, "v1.34.3+k0s.0"), switched=False)
     with pytest.raises(AgentError, match="no longer has the old values"):
-        work.keep(SimpleNamespace(step=step, install=install), None)
+        swap._keep_config(SimpleNamespace(step=step, install=install), None)
 
 
 def test_the_file_is_read_only_when_it_changes_and_only_fields_are_reported(install, monkeypatch):
