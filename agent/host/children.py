@@ -13,21 +13,39 @@ import psutil
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import DirectoryStatus, ImageStatus
 from agent.api.run import SystemImages
+from agent.host.clock import uptime
+from agent.host.decide.jobs import Job
 from agent.host.state import tasks
+from agent.host.state.decision import JobState
 from agent.host.state.journal import Before, PostponedReboot
 from agent.host.state.observation import Child
 from agent.host.state.tasks import SHARE_A_CHILD, Preflight, RollbackPlan, Task
 from agent.host.state.values import Staged, StagedBundle
+from agent.k0s.install import Components
 from agent.runtime.files import Digest, learn_digests
-
-# Runs a task in a child process, so that the task can be killed and its memory is freed when it exits.
-
 
 T = TypeVar("T")
 
 # A reused child is replaced after this many tasks, so that a memory leak cannot keep growing while a run is
 # paused.
 MOST_TASKS = 60
+
+# The result type of each task.
+_RESULTS: dict[type, Any] = {
+    **dict.fromkeys((tasks.Stage, tasks.StageKept), Staged),
+    **dict.fromkeys((tasks.TakeBackup, tasks.Hooks, tasks.RestoreBackup), str),
+    tasks.Reboot: str | PostponedReboot,
+    tasks.FetchBundle: StagedBundle,
+    tasks.ImportBundles: bool,
+    tasks.ListImages: SystemImages,
+    tasks.GetImages: ImageStatus,
+    tasks.CreateDirectories: DirectoryStatus,
+    tasks.Check: Preflight,
+    tasks.LastCheck: Before,
+    tasks.PlanRollback: RollbackPlan,
+    tasks.ReadComponents: Components,
+    tasks.ReadExpiries: tasks.Expiries,
+}
 
 
 class Line(msgspec.Struct, omit_defaults=True):
@@ -51,6 +69,8 @@ def kill_tree(pid: int) -> None:
 
 
 class _Child(subprocess.Popen[bytes]):
+    """A Python process that performs one task after another."""
+
     def __init__(self) -> None:
         # -P keeps the working directory off the module path.
         command = [sys.executable, "-P", "-m", "agent.host.taskrunner"]
@@ -102,6 +122,8 @@ standby = Standby()
 
 
 class RunningTask(Generic[T]):
+    """One run of a task in a child process. A thread follows the child, and calls `wake` when it has ended."""
+
     def __init__(self, task: Task, result: type[T], wake: Callable[[], None]) -> None:
         # The bytes downloaded so far, and the total.
         self.progress = (0, 0)
@@ -160,52 +182,68 @@ class RunningTask(Generic[T]):
 def result_of(task: Task, kind: type[T], timeout: float, what: str = "it") -> T:
     """Run a task in a child process, and return its result. This blocks for up to `timeout` seconds."""
     ended = threading.Event()
-    job = RunningTask(task, kind, ended.set)
-    if job.result() is None:
+    running = RunningTask(task, kind, ended.set)
+    if running.result() is None:
         ended.wait(timeout)
-    result = job.result()
+    result = running.result()
     if result is None:
-        job.kill()
+        running.kill()
         raise AgentError(f"{what} did not finish in {timeout:g} s")
     if isinstance(result, AgentError):
         raise result
     return result
 
 
-# Starts and kills child processes, so that only those that the latest decision asks for are running.
-
-
-# The result type of each task.
-_RESULTS: dict[type, Any] = {
-    **dict.fromkeys((tasks.Stage, tasks.StageKept), Staged),
-    **dict.fromkeys((tasks.TakeBackup, tasks.Hooks, tasks.RestoreBackup), str),
-    tasks.Reboot: str | PostponedReboot,
-    tasks.FetchBundle: StagedBundle,
-    tasks.ImportBundles: bool,
-    tasks.ListImages: SystemImages,
-    tasks.GetImages: ImageStatus,
-    tasks.CreateDirectories: DirectoryStatus,
-    tasks.Check: Preflight,
-    tasks.LastCheck: Before,
-    tasks.PlanRollback: RollbackPlan,
-}
-
-
 class Children:
+    """Starts and kills child processes, so that only those that the latest decision asks for are running."""
+
     def __init__(self, wake: Callable[[], None]) -> None:
         self._wake = wake
-        self._jobs: dict[str, tuple[tasks.Task, RunningTask[Any]]] = {}
+        self._running: dict[str, tuple[tasks.Task, RunningTask[Any]]] = {}
 
     def observe(self) -> dict[str, Child]:
-        return {name: Child(task, job.result(), job.progress) for name, (task, job) in self._jobs.items()}
+        return {
+            name: Child(task, running.result(), running.progress)
+            for name, (task, running) in self._running.items()
+        }
 
     def kill_all_but(self, wanted: Mapping[str, tasks.Task]) -> None:
-        for name, (task, job) in list(self._jobs.items()):
+        for name, (task, running) in list(self._running.items()):
             if wanted.get(name) != task:
-                job.kill()
-                del self._jobs[name]
+                running.kill()
+                del self._running[name]
 
     def start(self, wanted: Mapping[str, tasks.Task]) -> None:
         for name, task in wanted.items():
-            if name not in self._jobs:
-                self._jobs[name] = (task, RunningTask(task, _RESULTS[type(task)], self._wake))
+            if name not in self._running:
+                self._running[name] = (task, RunningTask(task, _RESULTS[type(task)], self._wake))
+
+
+class BackgroundJob:
+    """Runs a Job for code outside the decision, which keeps its own state between calls."""
+
+    def __init__(self, job: Job, wake: Callable[[], None]) -> None:
+        self._job, self._state, self._children = job, JobState(), Children(wake)
+
+    @property
+    def running(self) -> bool:
+        return self._state.deadline is not None
+
+    def poll(self, task: tasks.Task | None) -> object:
+        """Start the task if the job is due, and return a run's result or error once, when the run has ended.
+
+        A run that has begun goes on to its end, even if `task` has changed or is None.
+        """
+        children = self._children.observe()
+        task = children[self._job.name].task if children else task
+        if task is None:
+            return None
+        self._state, todo, result = self._job.poll(self._state, task, children, uptime())
+        self._children.kill_all_but(todo.children)
+        self._children.start(todo.children)
+        return result
+
+    def reset(self) -> None:
+        """Kill the current run, if there is one, and make the job due at once."""
+        self._children.kill_all_but({})
+        self._state = JobState()

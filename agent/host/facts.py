@@ -46,7 +46,7 @@ class Observer:
         self._client, self._wake = client, wake
         # The Examiner accumulates evidence, so it is stored with the process and the version that it is judging.
         self._examiner: tuple[tuple[Process, Components], Examiner] | None = None
-        # The health probe for one process in one leg, and the last problem that it found.
+        # The health probe for one process in one state, and the last problem that it found.
         self._probe: tuple[object, Probe[Evidence]] | None = None
         self._ill: Evidence | None = None
         self._log: Future[tuple[str, ...]] | None = None
@@ -86,7 +86,7 @@ class Observer:
         return facts
 
     def facts_for_going_back(self, attempt: Attempt) -> Facts:
-        """The facts that a local rollback needs, whichever leg the attempt is in."""
+        """The facts that a local rollback needs, whichever state the attempt is in."""
         facts, before = self._look(attempt, released=False), attempt.before
         return _with_datastore(_with_files(facts, attempt, before), attempt, before) if before else facts
 

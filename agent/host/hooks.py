@@ -8,18 +8,15 @@ bug report.
 import logging
 import os
 import shlex
-import signal
-import subprocess
 import threading
 from collections import deque
-from contextlib import suppress
 from pathlib import Path
-from typing import IO
 
 from agent.api.errors import AgentError
 from agent.api.units import spoken
 from agent.runtime.files import write_durably
 from agent.runtime.paths import CONFIG_FILE, HOOK_OUTPUT_DIR, HOOKS_DIR
+from agent.runtime.programs import TimedOut, execute
 
 log = logging.getLogger(__name__)
 
@@ -82,34 +79,8 @@ def _is_executable(path: Path) -> bool:
 
 
 def _run(hook: Path, env: dict[str, str], timeout: float) -> None:
-    try:
-        process = subprocess.Popen(
-            [hook],
-            env=env,
-            cwd="/",
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            process_group=0,
-        )
-    except OSError as error:
-        raise AgentError(f"cannot run the hook {hook}: {error.strerror}", "Check its #! line.") from error
-    output: deque[bytes] = deque(maxlen=_KEPT_LINES)
-    reader = threading.Thread(target=_collect, args=(process.stdout, output), daemon=True)
-    reader.start()
-    try:
-        code = process.wait(timeout)
-    except subprocess.TimeoutExpired:
-        code = None
-    finally:
-        # Kill a failed hook's process group. The hook will be retried, so its processes would otherwise pile up.
-        if process.returncode != 0:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-        # Wait only briefly, because a process that the hook left running may hold the pipe open for ever.
-        reader.join(1)
-    where = _save_output(hook, b"".join(output.copy()))
+    code, output = _execute(hook, env, timeout)
+    where = _save_output(hook, output)
     if code is None:
         raise AgentError(
             f"the hook {hook} did not finish in {spoken(timeout)}, and was killed ({where})",
@@ -119,6 +90,30 @@ def _run(hook: Path, env: dict[str, str], timeout: float) -> None:
         ending = f"exit status {code}" if code > 0 else f"signal {-code}"
         raise AgentError(f"the hook {hook} failed with {ending} ({where})", "Fix the hook.")
     log.info("the hook %s succeeded (%s)", hook, where)
+
+
+def _execute(hook: Path, env: dict[str, str], timeout: float) -> tuple[int | None, bytes]:
+    """Run a hook, and return its exit status, or None if it timed out, with the last lines of its output."""
+    # A hook may print any amount, so its output goes through a pipe, of which only the end is kept.
+    reading, writing = os.pipe()
+    output: deque[bytes] = deque(maxlen=_KEPT_LINES)
+    reader = threading.Thread(target=_collect, args=(reading, output), daemon=True)
+    reader.start()
+    try:
+        # With its own process group, a failed hook is killed whole. It will be retried, so its processes would
+        # otherwise pile up.
+        code = execute(
+            [hook], hook.name, timeout, env=env, cwd="/", stdout=writing, stderr=writing, process_group=0
+        )
+    except TimedOut:
+        code = None
+    except OSError as error:
+        raise AgentError(f"cannot run the hook {hook}: {error.strerror}", "Check its #! line.") from error
+    finally:
+        os.close(writing)
+        # Wait only briefly, because a process that the hook left running may hold the pipe open for ever.
+        reader.join(1)
+    return code, b"".join(output.copy())
 
 
 def _save_output(hook: Path, output: bytes) -> str:
@@ -137,7 +132,7 @@ def _save_output(hook: Path, output: bytes) -> str:
     return f"to read its output, run `cat {shlex.quote(str(path))}` as root on that host"
 
 
-def _collect(pipe: IO[bytes], output: deque[bytes]) -> None:
-    with pipe:
+def _collect(descriptor: int, output: deque[bytes]) -> None:
+    with open(descriptor, "rb") as pipe:
         while line := pipe.readline(1000):
             output.append(line)

@@ -86,6 +86,7 @@ class HostLoop(Loop):
         self._in_doubt = False
         self._last_effect: EffectResult | None = None
         self._cluster = ClusterFacts()
+        # Seconds until a write of the status is due again, if one is.
         self._retry: float | None = None
 
     @property
@@ -108,13 +109,7 @@ class HostLoop(Loop):
     def observe(self, memory: Memory) -> Observation:
         unreadable = self._read_journal()
         attempt, asked = (memory.unsaved or self.journal).attempt, self.local_rollback.take()
-        self.monitor.in_turn = attempt is not None
-        self.monitor.name_before_boot = attempt.install.name if attempt and attempt.has_booted else None
-        if attempt and attempt.proven and attempt.incoming and attempt.staged:
-            self.monitor.proven = None if attempt.going_back else (attempt.incoming, attempt.staged)
-        k0s = self.monitor.latest(
-            memory.look.number, quick=bool(attempt and attempt.state in (*STOP_STATES, *START_STATES))
-        )
+        k0s = self._look_at_k0s(attempt, memory.look.number)
         link = self._connect(attempt.install if attempt else k0s.install)
         cluster = self._cluster = link.observe() if link else ClusterFacts()
         cluster = replace(cluster, host=cluster.host and with_old_values(cluster.host))
@@ -166,6 +161,15 @@ class HostLoop(Loop):
         if decision.reply:
             # Reply last, so that the caller finds the rollback in the status as soon as it has the reply.
             self.local_rollback.reply(decision.reply)
+
+    def _look_at_k0s(self, attempt: Attempt | None, look: int) -> K0s:
+        """Tell the monitor what the attempt knows of k0s, and return its latest look."""
+        self.monitor.in_turn = attempt is not None
+        self.monitor.name_before_boot = attempt.install.name if attempt and attempt.has_booted else None
+        if attempt and attempt.proven and attempt.incoming and attempt.staged:
+            self.monitor.proven = None if attempt.going_back else (attempt.incoming, attempt.staged)
+        restarting = attempt is not None and attempt.state in (*STOP_STATES, *START_STATES)
+        return self.monitor.latest(look, quick=restarting)
 
     def _read_journal(self) -> AgentError | None:
         try:

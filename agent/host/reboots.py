@@ -17,7 +17,7 @@ from agent.api.errors import AgentError
 from agent.api.masking import last_lines
 from agent.host.clock import booted_at, uptime
 from agent.k0s.install import Process
-from agent.k0s.process import boot_id
+from agent.k0s.process import boot_id, start_time
 from agent.runtime.config import RebootSettings
 from agent.runtime.files import read_bounded
 from agent.runtime.loop import ends_within, in_background
@@ -219,7 +219,7 @@ def _pid_file_owners() -> Iterator[tuple[int, str]]:
         if (pid := read_pid_file(path)) and (stat := read_stat(pid)):
             with suppress(OSError):
                 # A package manager that was killed leaves its file, and a later process may get the same id.
-                if Process(pid, boot_id(), stat.started).started_at() <= path.stat().st_mtime + _CLOCK_SLACK:
+                if start_time(Process(pid, boot_id(), stat.started)) <= path.stat().st_mtime + _CLOCK_SLACK:
                     yield pid, str(path)
 
 

@@ -95,7 +95,6 @@ def perform(task: tasks.Task) -> object:
         case tasks.ReadNetwork():
             from agent.host.health import network
 
-            network.load_pyroute2()
             return network.read_network()
 
 

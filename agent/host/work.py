@@ -23,7 +23,7 @@ from agent.host.state.journal import Attempt
 from agent.host.state.observation import Running
 from agent.k0s.discovery import find_install
 from agent.k0s.install import Install, Process
-from agent.k0s.process import child
+from agent.k0s.process import child, command_line, start_time
 from agent.k0s.settings import first_document
 
 _READ_CERTIFICATES_TIMEOUT = 60
@@ -71,7 +71,7 @@ def _has_config(step: Step, running: Running) -> bool:
         return True
     try:
         # k0s reads the file only when it starts.
-        read_since = running.process is not None and Path(file).stat().st_mtime < running.process.started_at()
+        read_since = running.process is not None and Path(file).stat().st_mtime < start_time(running.process)
         return read_since and patched_text(Path(file), change) is None
     except (AgentError, OSError):
         return False
@@ -103,7 +103,7 @@ def _kubelet_config(install: Install, k0s: Process) -> Json:
     This raises AgentError if there is no such kubelet or file, which means that k0s is not healthy.
     """
     kubelet = child(install, k0s, "kubelet")
-    flags = _flags(kubelet.args() if kubelet else [])
+    flags = _flags(command_line(kubelet) if kubelet else [])
     try:
         found = first_document(Path(install.data_dir, flags["config"])) if "config" in flags else None
     except AgentError as error:
@@ -132,7 +132,7 @@ def _certificate_shortfall(attempt: Attempt, process: Process) -> str | None:
         return None
     when = datetime.fromtimestamp(expiry, UTC)
     said = f"{path} expires at {when:%Y-%m-%d %H:%M} UTC, within {spoken(wanted.lasting)}"
-    if Path(path).stat().st_mtime >= process.started_at() - 1:
+    if Path(path).stat().st_mtime >= start_time(process) - 1:
         return f"{said}, though k0s has issued it anew. Raise k0s's ca.certificatesExpireAfter, or lower the threshold"
     if path in found.of_custom_ca:
         pki = Path(attempt.install.data_dir, "pki")

@@ -14,9 +14,8 @@ from agent.api.errors import AgentError
 from agent.api.masking import last_lines
 from agent.k0s.flags import DEFAULT_CONFIG
 from agent.k0s.install import Components, Install
-from agent.runtime.children import LARGE_PROGRAM
 from agent.runtime.files import sync_folder, write_durably
-from agent.runtime.programs import Finished, run
+from agent.runtime.programs import LARGE_PROGRAM, Finished, run
 
 # The first run of a binary reads it from a disk that may be slow and busy.
 _TIMEOUT = 60

@@ -1,6 +1,6 @@
 """Parses k0s's command line the way k0s's own flag library does. No I/O."""
 
-import os
+import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -150,7 +150,7 @@ def _meaning(flags: Flags) -> dict[str, str]:
         elif name.endswith("-extra-args"):
             value = " ".join(f"{k}={v}" if v else k for k, v in sorted(split_extra_args(value).items()))
         elif name in _PATHS and value:
-            value = os.path.normpath(value)
+            value = posixpath.normpath(value)
         if value not in ("", _DEFAULTS.get(name)):
             meaning[name] = value
     return meaning

@@ -1,7 +1,6 @@
 """The values that describe k0s on a host: how it is installed, the versions in its binary, and its process."""
 
-import os
-import time
+import posixpath
 from pathlib import Path
 
 from agent.api.host import Role
@@ -19,17 +18,6 @@ class Process(Data, frozen=True):
     def exe(self) -> Path:
         """A path that opens the running executable, even if that file has since been replaced or deleted."""
         return Path(f"/proc/{self.pid}/exe")
-
-    def started_at(self) -> float:
-        return time.time() - (time.clock_gettime(time.CLOCK_BOOTTIME) - self.started)
-
-    def args(self) -> list[str]:
-        """Return the whole command line, starting with the binary, or [] if the process has exited."""
-        try:
-            data = Path(f"/proc/{self.pid}/cmdline").read_bytes()
-        except OSError:
-            return []
-        return data.decode(errors="replace").removesuffix("\0").split("\0") if data else []
 
 
 class Components(Data, frozen=True):
@@ -141,7 +129,7 @@ class Install(Data, frozen=True):
 
 
 def absolute(directory: str, path: str) -> str:
-    return os.path.normpath(os.path.join(directory, path))
+    return posixpath.normpath(posixpath.join(directory, path))
 
 
 class EtcdMember(Data, frozen=True):

@@ -3,7 +3,6 @@
 import errno
 import os
 import shutil
-import subprocess
 import tempfile
 import time
 import zipfile
@@ -16,8 +15,16 @@ from pathlib import Path
 from typing import BinaryIO
 
 from agent.api.errors import AgentError
-from agent.runtime.children import LARGE_PROGRAM, finish, memory_file
-from agent.runtime.programs import Finished, as_nobody, clean_environment, tail
+from agent.runtime.programs import (
+    DISCARD,
+    LARGE_PROGRAM,
+    Finished,
+    as_nobody,
+    clean_environment,
+    execute,
+    memory_file,
+    tail,
+)
 
 _CHUNK = 1 << 20
 # How much disk space must remain free after a program is extracted.
@@ -137,11 +144,13 @@ def _run(name: str, descriptor: int, args: Sequence[str]) -> Finished:
     """Run an extracted program as the user nobody, so that it has no credentials or rights if it keeps running."""
     options = {"env": clean_environment(), **as_nobody(descriptor)}
     with LARGE_PROGRAM, memory_file() as errors:
-        null, patience = subprocess.DEVNULL, time.monotonic() + 1
+        patience = time.monotonic() + 1
         while True:
             try:
-                process = subprocess.Popen([name, *args], stdin=null, stdout=null, stderr=errors, **options)
-                return Finished(finish(process, name, _TIMEOUT, errors), "", tail(errors, _CHUNK))
+                status = execute(
+                    [name, *args], name, _TIMEOUT, [errors], stdout=DISCARD, stderr=errors, **options
+                )
+                return Finished(status, "", tail(errors, _CHUNK))
             except OSError as error:
                 # ETXTBSY is temporary: between its fork and its exec, another thread's child may hold the
                 # descriptor through which the file was written.

@@ -67,6 +67,20 @@ def alive(process: Process) -> bool:
     return _process(process.pid) == process
 
 
+def start_time(process: Process) -> float:
+    """Return when the process started, in Unix time."""
+    return time.time() - (time.clock_gettime(time.CLOCK_BOOTTIME) - process.started)
+
+
+def command_line(process: Process) -> list[str]:
+    """Return the whole command line, starting with the binary, or [] if the process has exited."""
+    try:
+        data = Path(f"/proc/{process.pid}/cmdline").read_bytes()
+    except OSError:
+        return []
+    return data.decode(errors="replace").removesuffix("\0").split("\0") if data else []
+
+
 def kill(process: Process, number: signal.Signals = signal.SIGKILL) -> None:
     with suppress(ProcessLookupError):
         try:
@@ -105,7 +119,7 @@ def child(install: Install, k0s: Process, name: str) -> Process | None:
     pid = read_pid_file(install.run_dir / _PID_FILES.get(name, f"{name}.pid"))
     if not pid or not (process := _process(pid)):
         return None
-    if name not in map(os.path.basename, (_executable(pid), *process.args()[:1])):
+    if name not in map(os.path.basename, (_executable(pid), *command_line(process)[:1])):
         return None
     while stat := read_stat(pid):
         if stat.parent == k0s.pid:
@@ -165,7 +179,7 @@ def _if_k0s(pid: int, paths: set[str]) -> Process | None:
 
 def _flags(process: Process) -> Flags:
     try:
-        return parse_flags(process.args()[1:])
+        return parse_flags(command_line(process)[1:])
     except AgentError:
         return parse_flags(())
 
@@ -176,7 +190,7 @@ def _belongs_to(process: Process, install: Install, paths: set[str]) -> bool:
     return (
         flags.command == ("controller" if install.role.controls else "worker")
         and os.path.realpath(data_dir) == os.path.realpath(install.data_dir)
-        and not paths.isdisjoint((_executable(process.pid), *process.args()[:1]))
+        and not paths.isdisjoint((_executable(process.pid), *command_line(process)[:1]))
     )
 
 

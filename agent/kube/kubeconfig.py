@@ -4,7 +4,6 @@ import base64
 import os
 import re
 import ssl
-import subprocess
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -20,8 +19,8 @@ from msgspec.structs import replace
 from agent.api.errors import AgentError, BadInput
 from agent.api.meta import Data, Json
 from agent.api.units import some
-from agent.runtime.children import finish, memory_file
 from agent.runtime.documents import convert, load_written, read_text
+from agent.runtime.programs import DISCARD, execute, memory_file
 
 T = TypeVar("T")
 S = TypeVar("S", bound=Data)
@@ -370,14 +369,22 @@ class _Reader:
         env = os.environ | {each.name: each.value for each in plugin.env}
         env["KUBERNETES_EXEC_INFO"] = msgspec.json.encode(request).decode()
         name = f"{self.source}: the exec plugin {plugin.command}"
-        stdin = None if interactive else subprocess.DEVNULL
+        stdin = None if interactive else DISCARD
         with memory_file() as out:
             try:
                 # The plugin inherits stderr, where it may ask the user to log in.
-                process = subprocess.Popen([plugin.command, *plugin.args], env=env, stdin=stdin, stdout=out)
+                status = execute(
+                    [plugin.command, *plugin.args],
+                    name,
+                    _PLUGIN_TIMEOUT,
+                    [out],
+                    env=env,
+                    stdin=stdin,
+                    stdout=out,
+                )
             except (OSError, ValueError) as error:
                 raise BadInput(f"{name} cannot be run: {error}", plugin.install_hint.strip()) from error
-            if status := finish(process, name, _PLUGIN_TIMEOUT, out):
+            if status:
                 raise AgentError(f"{name} failed with exit status {status}", "Check that kubectl works.")
             out.seek(0)
             printed = out.read()

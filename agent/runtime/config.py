@@ -1,6 +1,6 @@
 """The agent's config file on a host. An ordinary host needs no such file."""
 
-import os
+import posixpath
 import re
 from typing import Annotated
 
@@ -54,7 +54,7 @@ _DIRECTORY = Text(
     r"(?!(?s:.*)/\.\.(/|\Z))/[^*]*",
     _LONGEST,
     "an absolute path with no `..` or `*`",
-    canonical=lambda path: os.path.normpath(f"/{path.lstrip('/')}"),
+    canonical=lambda path: posixpath.normpath(f"/{path.lstrip('/')}"),
 )
 
 # Without its slash, https://mirror.example would also allow https://mirror.example.net.

@@ -1,23 +1,41 @@
 """Runs a short-lived program with a deadline and a clean environment, and looks up processes in /proc."""
 
 import os
+import select
 import shutil
+import signal
 import stat
 import subprocess
-from contextlib import ExitStack
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from agent.api.errors import AgentError
 from agent.api.masking import last_lines
-from agent.runtime.children import finish, memory_file
 from agent.runtime.files import open_regular
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+MOST_OUTPUT = 16 << 20
+
+
+# This lock is held while k0s or a program that it embeds runs, to save memory. Each of them takes about 80
+# MiB, even to print its version.
+LARGE_PROGRAM = threading.Lock()
+# Pass this for an output that nobody reads.
+DISCARD = subprocess.DEVNULL
+_LOOK_EVERY = 0.05
+_REMEDY = "Run it by hand to see why."
 _LARGEST_OUTPUT = 1 << 20
 _NOBODY = 65534
 _FOR_OTHERS = stat.S_IROTH | stat.S_IXOTH
+
+
+class TimedOut(AgentError):
+    """A program was killed because it ran for too long."""
 
 
 @dataclass(frozen=True)
@@ -82,14 +100,68 @@ def run(
         source.seek(0)
         try:
             user = as_nobody(_open_to_all(argv[0], opened)) if nobody else {}
-            process = subprocess.Popen(argv, stdin=source, stdout=out, stderr=err, env=env, **user)
+            name = f"`{' '.join(argv)}`"
+            status = execute(
+                argv, name, timeout, (out, err), stdin=source, stdout=out, stderr=err, env=env, **user
+            )
         except OSError as error:
             raise AgentError(
                 f"Cannot run {argv[0]}: {error.strerror}",
                 "Check that it is a program for this machine, on a file system that is not mounted noexec.",
             ) from None
-        status = finish(process, f"`{' '.join(argv)}`", timeout, out, err)
         return Finished(status, tail(out, _LARGEST_OUTPUT), tail(err, _LARGEST_OUTPUT))
+
+
+def execute(
+    argv: Sequence[str | Path], name: str, timeout: float, outputs: Sequence[IO[bytes]] = (), **options: Any
+) -> int:
+    """Run a program to its end, and return its exit status. Every program that the agent runs is started here.
+
+    The program is killed if it runs for too long, or writes too much to the in-memory files `outputs`. Errors call
+    it `name`. `options` are those of `subprocess.Popen`, and a program that cannot be started raises OSError.
+    If the options give the program a process group of its own and it fails, the whole group is killed.
+    """
+    process = subprocess.Popen(argv, **{"stdin": subprocess.DEVNULL, **options})
+    deadline = time.monotonic() + timeout
+    try:
+        while True:
+            _await_exit(process, _LOOK_EVERY)
+            if sum(os.fstat(file.fileno()).st_size for file in outputs) > MOST_OUTPUT:
+                raise AgentError(f"{name} printed more than {MOST_OUTPUT >> 20} MiB", _REMEDY)
+            if process.returncode is not None:
+                return int(process.returncode)
+            if time.monotonic() >= deadline:
+                raise TimedOut(f"{name} did not finish in {timeout:g} s", _REMEDY)
+    finally:
+        if options.get("process_group") == 0 and process.returncode != 0:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        process.kill()
+        process.wait()
+
+
+def _await_exit(process: subprocess.Popen[bytes], timeout: float) -> None:
+    """Wait up to `timeout` seconds for the process to exit.
+
+    This uses a pidfd, which wakes at once. `Popen.wait` polls with a growing delay, which can double the time
+    that a short command takes.
+    """
+    # A kernel older than 5.3 has no pidfd.
+    with suppress(OSError), open(os.pidfd_open(process.pid), "rb", buffering=0) as handle:
+        exits = select.poll()
+        exits.register(handle, select.POLLIN)
+        exits.poll(timeout * 1000)
+        timeout = 0
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(timeout)
+
+
+def memory_file() -> IO[bytes]:
+    """Return an in-memory file for a child's output.
+
+    Unlike a pipe, the file blocks no reader when a grandchild keeps it open. It also needs no disk space.
+    """
+    return open(os.memfd_create("k0s-agent"), "w+b")
 
 
 def tail(file: IO[bytes], size: int) -> str:

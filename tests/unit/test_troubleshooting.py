@@ -63,9 +63,7 @@ def anchors(text):
 @pytest.fixture(scope="module")
 def messages():
     """Every string in the parts of the product that end runs and orders."""
-    sources = [
-        path for part in ("rollout", "k0s", "host") for path in (ROOT / "agent" / part).rglob("*.py")
-    ]
+    sources = [path for part in ("rollout", "k0s", "host") for path in (ROOT / "agent" / part).rglob("*.py")]
     nodes = (node for path in sources for node in ast.walk(ast.parse(path.read_text())))
     return "\n".join(
         node.value for node in nodes if isinstance(node, ast.Constant) and type(node.value) is str

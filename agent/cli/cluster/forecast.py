@@ -28,7 +28,7 @@ from agent.coordinator.observer import read_listing
 from agent.host.downloads.releaselist import read_releases
 from agent.k0s.discovery import find_install
 from agent.k0s.init.manager import service_for
-from agent.k0s.process import find_process
+from agent.k0s.process import find_process, start_time
 from agent.k0s.settings import startup_config
 from agent.k0s.version import Minor
 from agent.rollout.cluster.snapshot import Cluster, DeprecatedApi, GateReading, Listing
@@ -327,6 +327,6 @@ def _own_config(cluster: Connection) -> dict[str, Json]:
         if not (install.config_file and cluster.kubeconfig.samefile(install.admin_kubeconfig)):
             return {}
         process = find_process(install, service_for(install.init, install.service).state().pid)
-        if process and Path(install.config_file).stat().st_mtime < process.started_at():
+        if process and Path(install.config_file).stat().st_mtime < start_time(process):
             return {install.name: startup_config(install)}
     return {}

@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,6 +22,7 @@ from agent.k0s.install import Install
 from agent.kube.client import Client, ignoring
 from agent.runtime import paths
 from agent.runtime.files import write_durably
+from agent.runtime.programs import TimedOut, execute
 
 ROOT = Path("/")
 # The executable's path in the shipped service files. `install` replaces it with the actual path.
@@ -145,11 +145,11 @@ def _this_executable() -> str:
 def run(command: str, init: Init) -> None:
     try:
         # Output is not captured: a supervisor that inherited a pipe and kept it open would block this call.
-        subprocess.run(command.split(), stdin=subprocess.DEVNULL, check=True, timeout=_PATIENCE)
-    except subprocess.CalledProcessError as error:
-        raise AgentError(f"`{command}` exited with {error.returncode}", f"See `{init.log}`.") from error
-    except subprocess.TimeoutExpired as error:
+        status = execute(command.split(), command, _PATIENCE)
+    except TimedOut as error:
         raise AgentError(f"`{command}` did not end in {_PATIENCE}s", f"See `{init.log}`.") from error
+    if status:
+        raise AgentError(f"`{command}` exited with {status}", f"See `{init.log}`.")
 
 
 def uninstall(purge: bool, force: bool) -> str:

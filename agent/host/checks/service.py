@@ -14,6 +14,7 @@ from agent.k0s.commands import components
 from agent.k0s.discovery import remember_command
 from agent.k0s.flags import differences, parse_flags
 from agent.k0s.install import Install, absolute
+from agent.k0s.process import command_line, start_time
 from agent.k0s.settings import first_document, setting
 from agent.runtime.files import sha256_of
 
@@ -78,7 +79,7 @@ def _other_binary(context: Context) -> Verdict | None:
         return failed(f"{install.service} runs {binary}, which does not exist", remedy)
     if process is None or binary.samefile(process.exe):
         return None
-    if context.service_state().needs_reload and process.args()[:1] != [install.binary]:
+    if context.service_state().needs_reload and command_line(process)[:1] != [install.binary]:
         return failed(
             f"{install.service} now names {binary}, but systemd would still start another file",
             "Run `systemctl daemon-reload`.",
@@ -114,7 +115,7 @@ def _stale_pid(context: Context) -> Verdict | None:
 
 def flags(context: Context) -> Verdict:
     install = context.install
-    if not (args := context.process().args()):
+    if not (args := command_line(context.process())):
         raise NotChecked("k0s is not running")
     changes = "; ".join(differences(install.args, args))
     verdicts = _computed(context) if install.computed_by else []
@@ -139,7 +140,7 @@ def _computed(context: Context) -> list[Verdict]:
 
     The known flags come from the running k0s, so only the files' age can show that a restart would differ.
     """
-    install, started = context.install, context.process().started_at()
+    install, started = context.install, start_time(context.process())
     if edited := [path for path in install.computed_by if _changed_since(path, started)]:
         finding = (
             f"{edited[0]} was changed after k0s started, and only running it would tell with what effect"

@@ -15,9 +15,6 @@ from agent.runtime import paths
 from agent.runtime.documents import MAX_BYTES, decode
 from agent.runtime.files import read_bounded, sync_folder, write_durably
 
-# Changes the named fields of k0s.yaml, and leaves everything else as it was written.
-
-
 _REMEDY = "Correct the file on this host."
 # `k0sctl init --k0s` writes the kind "Cluster".
 _KINDS = ("ClusterConfig", "Cluster")
@@ -26,6 +23,16 @@ _MINIMAL: Json = {
     "kind": "ClusterConfig",
     "metadata": {"name": "k0s"},
 }
+_LARGEST_OLD_VALUES = 16 << 20
+
+
+class OldValues(Data):
+    """The values that an Upgrade has replaced in k0s.yaml. They may be secrets, so they never leave this host."""
+
+    # Identifies the series of config changes that `undo` reverses.
+    series: str
+    # The change that puts the old values back.
+    undo: Json
 
 
 def file_change(install: Install, change: Json) -> Json:
@@ -77,21 +84,6 @@ def _read(path: Path) -> bytes:
         raise AgentError(f"cannot read {path}: {error.strerror}", "Check that file.") from error
 
 
-# Stores the values that an Upgrade has replaced in k0s.yaml, so that the change can be undone.
-#
-# The values may be secrets, so they never leave this host.
-
-
-_LARGEST = 16 << 20
-
-
-class OldValues(Data):
-    # Identifies the series of config changes that `undo` reverses.
-    series: str
-    # The change that puts the old values back.
-    undo: Json
-
-
 def old_values_file(upgrade: str) -> Path:
     return paths.OLD_CONFIG_DIR / f"{quote(upgrade, safe='')}.json"
 
@@ -99,7 +91,9 @@ def old_values_file(upgrade: str) -> Path:
 def load_old_values(upgrade: str) -> OldValues | None:
     """The Upgrade's saved values, or None if the file is missing or unreadable."""
     try:
-        return msgspec.json.decode(read_bounded(old_values_file(upgrade), _LARGEST), type=OldValues)
+        return msgspec.json.decode(
+            read_bounded(old_values_file(upgrade), _LARGEST_OLD_VALUES), type=OldValues
+        )
     except (OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None
 

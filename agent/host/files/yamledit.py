@@ -82,24 +82,33 @@ def _changes(text: str, node: YamlNode, wanted: Any) -> list[_Splice]:
 
 def _mapping_changes(text: str, node: YamlNode, wanted: Json) -> Iterator[_Splice]:
     entries = {key.text: (key, child) for key, child in node.entries()}
-    removed = [name for name in node.value if name not in wanted]
-    changed = [name for name in node.value if name in wanted and not same(node.value[name], wanted[name])]
-    added = {name: value for name, value in wanted.items() if name not in node.value}
+    removed, changed, added = _differences(node.value, wanted)
     # k0s refuses a key that overrides one merged in with `<<`, so such a mapping is rewritten in full.
-    if any(name not in entries for name in removed + changed):
+    if not entries.keys() >= {*removed, *changed}:
         return
-    if removed and not (node.block and all(_opens_line(text, entries[name][0].start) for name in removed)):
+    if not all(node.block and _opens_line(text, entries[name][0].start) for name in removed):
         return
     column = _column(text, node.children[0].start)
     for name in removed:
-        key, child = entries[name]
-        end = _line_end(text, _entry_end(text, key, child))
-        yield _Splice(key.start - column, text.find("\n", end) + 1 or end, "")
+        yield _remove_entry(text, *entries[name], column)
     for name in changed:
         key, child = entries[name]
         yield from _changes(text, child, wanted[name]) or [_new_value(text, node, key, child, wanted[name])]
     if added and not removed:
         yield _append(text, node, added, column)
+
+
+def _differences(old: Json, wanted: Json) -> tuple[list[str], list[str], Json]:
+    """The keys that are removed from a mapping, the keys whose values change, and the entries that are added."""
+    removed = [name for name in old if name not in wanted]
+    changed = [name for name in old if name in wanted and not same(old[name], wanted[name])]
+    return removed, changed, {name: value for name, value in wanted.items() if name not in old}
+
+
+def _remove_entry(text: str, key: YamlNode, value: YamlNode, column: int) -> _Splice:
+    """The splice that removes the whole lines of an entry in a block mapping."""
+    end = _line_end(text, _entry_end(text, key, value))
+    return _Splice(key.start - column, text.find("\n", end) + 1 or end, "")
 
 
 def _list_changes(text: str, node: YamlNode, wanted: list[Any]) -> Iterator[_Splice]:

@@ -20,7 +20,15 @@ from agent.host.state.values import Baseline
 from agent.k0s import selinux
 from agent.k0s.etcd import etcd_view
 from agent.k0s.install import Install, Process
-from agent.k0s.process import STARTUP_PROBE_TIMEOUT, alive, boot_id, child, is_starting, read_status
+from agent.k0s.process import (
+    STARTUP_PROBE_TIMEOUT,
+    alive,
+    boot_id,
+    child,
+    is_starting,
+    read_status,
+    start_time,
+)
 from agent.k0s.settings import startup_config, uses_etcd
 from agent.k0s.version import Minor
 from agent.kube.client import Client
@@ -260,7 +268,7 @@ class Examiner:
         if self._booted and node and node.status.node_info.boot_id != boot_id():
             return f"the kubelet has not reported on Node {name} since the boot"
         return node_problem(name, node, self._kubernetes) or heartbeat_problem(
-            name, self._client.get(LEASE, name, _NODE_LEASES), kubelet.started_at(), time.time()
+            name, self._client.get(LEASE, name, _NODE_LEASES), start_time(kubelet), time.time()
         )
 
     def _pods_problem(self) -> str | None:
@@ -316,7 +324,7 @@ def _still_starting(kubelet: Process) -> bool:
     A kubelet renews its Lease before it starts those managers, which may make it exit. It opens the device
     plugin socket only after them. A kubelet that has run for long enough is taken to have passed them too.
     """
-    started = kubelet.started_at()
+    started = start_time(kubelet)
     try:
         return time.time() < started + _KUBELET_STARTS_WITHIN and _DEVICE_SOCKET.stat().st_mtime < started
     except OSError:

@@ -13,7 +13,7 @@ from agent.api.kinds import LEASE
 from agent.k0s import system
 from agent.k0s.init.manager import service_for
 from agent.k0s.install import Install, Process
-from agent.k0s.process import child
+from agent.k0s.process import child, command_line, start_time
 from agent.kube.client import Client
 from agent.kube.liveness import Renewals
 
@@ -61,7 +61,7 @@ class LeaderElectedPrograms:
         for each in () if problems else judged:
             if each.elected and _lease_of(each.name) not in self._excused:
                 lease = self._client.get(LEASE, each.name, system.NAMESPACE)
-                if not self._renewals[each.name].live(lease, time.time(), k0s.started_at()):
+                if not self._renewals[each.name].live(lease, time.time(), start_time(k0s)):
                     problems.append(f"no {each.name} leads")
         return "; ".join(problems) or None
 
@@ -76,7 +76,7 @@ def _lease_of(name: str) -> str:
 
 
 def _program(install: Install, name: str, process: Process | None) -> Program:
-    words = process.args()[1:] if process else []
+    words = command_line(process)[1:] if process else []
     flags = {flag.lstrip("-"): value for flag, _, value in (word.partition("=") for word in words)}
     if process and _serves(flags.get("bind-address", ""), flags.get("secure-port", _PORTS[name])):
         return Program(name, elected=flags.get("leader-elect") != "false")

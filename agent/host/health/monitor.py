@@ -15,8 +15,9 @@ from msgspec.structs import replace
 
 from agent.api.errors import AgentError
 from agent.api.host import EtcdStatus, Machine, Program, Upkeep
-from agent.host.children import RunningTask
+from agent.host.children import BackgroundJob
 from agent.host.clock import booted_at, uptime
+from agent.host.decide.jobs import Backoff, Job
 from agent.host.downloads.kept import reported_kept
 from agent.host.health import controller, own_api_problem, routine_problem
 from agent.host.health.node import joined_as, renamed
@@ -28,7 +29,15 @@ from agent.k0s.discovery import find_install, remember_command
 from agent.k0s.etcd import etcd_view
 from agent.k0s.init.manager import service_for
 from agent.k0s.install import Components, Install, Process
-from agent.k0s.process import STARTUP_PROBE_TIMEOUT, K0sStatus, alive, find_process, is_starting, read_status
+from agent.k0s.process import (
+    STARTUP_PROBE_TIMEOUT,
+    K0sStatus,
+    alive,
+    find_process,
+    is_starting,
+    read_status,
+    start_time,
+)
 from agent.k0s.settings import describe, runs_etcd, startup_config
 from agent.k0s.system import image_pins
 from agent.runtime.config import RebootSettings
@@ -41,14 +50,13 @@ WHILE_ABSENT = 3
 ON_A_CONTROLLER = 5
 ON_A_WORKER = 15
 REREAD_INSTALL = 60
-REREAD_EXPIRIES = 3600
 # Seconds to wait before reading the certificates of a k0s that has just started. It is still issuing them,
 # and needs the CPU more than the expiry metric does.
 EXPIRIES_AFTER_A_START = 3
 _NOT_RUNNING = AgentError("k0s is not running", "Its init system should start it again.")
 _STARTING = AgentError("its kubelet runs, and k0s has yet to open its status socket", "None needed.")
-# Seconds until a binary that failed to report its version is run again.
-ASK_AGAIN = 60
+_READ_VERSIONS = Job("read versions", retry=Backoff(60, 60), period=60)
+_READ_EXPIRIES = Job("read expiries", retry=Backoff(60, 60), period=3600)
 T = TypeVar("T")
 # Most probes end within this many seconds, and waiting for them saves a pass.
 PROBE_PATIENCE = 0.25
@@ -98,12 +106,10 @@ class InstalledVersion:
     """Tracks the version of the installed k0s binary, which a rollback must know even while k0s is down."""
 
     def __init__(self, wake: Callable[[], None]) -> None:
-        self._wake = wake
         # The inode, size and mtime of the binary that the fields below describe.
         self._file: tuple[int, int, int] | None = None
         self._version: str | None = None
-        self._job: RunningTask[Components] | None = None
-        self._due = 0.0
+        self._job = BackgroundJob(_READ_VERSIONS, wake)
 
     def version(
         self, install: Install | None, process: Process | None, running: str, ask: bool
@@ -118,22 +124,15 @@ class InstalledVersion:
         except OSError:
             return None
         if (file := (stat.st_ino, stat.st_size, stat.st_mtime_ns)) != self._file:
-            self._file, self._version, self._job, self._due = file, None, None, 0.0
+            self._file, self._version = file, None
+            self._job.reset()
         with suppress(OSError):
             if process and running and os.path.samestat(stat, process.exe.stat()):
                 self._version = running
         if install and ask and not running and self._version is None:
-            self._ask(install.binary)
+            found = self._job.poll(tasks.ReadComponents(install.binary))
+            self._version = found.k0s if isinstance(found, Components) else None
         return self._version
-
-    def _ask(self, binary: str) -> None:
-        if self._job is None and uptime() >= self._due:
-            self._job, self._due = (
-                RunningTask(tasks.ReadComponents(binary), Components, self._wake),
-                uptime() + ASK_AGAIN,
-            )
-        if self._job and (found := self._job.result()) is not None:
-            self._job, self._version = None, found.k0s if isinstance(found, Components) else None
 
 
 class Monitor:
@@ -155,17 +154,17 @@ class Monitor:
         self._wake = wake
         self._status: K0sStatus | None = None
         self._due = self._install_due = self._expiries_due = 0.0
-        # The job that reads the certificates, and the earliest expiry that it found. Each is paired with the
-        # k0s process that was running when the job began.
-        self._expiries_job: tuple[Process | None, RunningTask[tasks.Expiries]] | None = None
+        self._expiries_job = BackgroundJob(_READ_EXPIRIES, wake)
+        # The k0s process that ran when that job last began.
+        self._expiries_of: Process | None = None
+        # The earliest expiry among the certificates that k0s issues, with the process that it was read for.
         self._issued: tuple[Process | None, float | None] = (None, None)
         self._cut_off = False
         self._installed = InstalledVersion(wake)
         self._signals = RebootSignals(reboot or RebootSettings())
         # The etcd version that each k0s version contains.
         self._etcd_versions: dict[str, str] = {}
-        self._components_job: RunningTask[Components] | None = None
-        self._components_due = 0.0
+        self._components_job = BackgroundJob(_READ_VERSIONS, wake)
         self._latest, self._asked = K0s(), 0
         self._probe = Probe(wake, self._unseen)
 
@@ -215,7 +214,7 @@ class Monitor:
     def _upkeep(self) -> Upkeep:
         was, process, install = self._latest.upkeep or Upkeep(), self.process, self.install
         return Upkeep(
-            started=_steady(was.started, process.started_at() if process else None),
+            started=_steady(was.started, start_time(process) if process else None),
             booted=_steady(was.booted, booted_at()),
             certificates_expire=_steady(None, self._issued[1] if process == self._issued[0] else None),
             reboot_needed=self._signals.look(),
@@ -319,7 +318,9 @@ class Monitor:
         if status.pid != process.pid:
             cause = f"the status socket belongs to process {status.pid}, not to the service"
             raise AgentError(cause, _see_log(install))
-        self._status, self._components_due = status, 0.0
+        self._status = status
+        self._components_job.reset()
+        self._expiries_job.reset()
         self._expiries_due = uptime() + EXPIRIES_AFTER_A_START if self.expiries else 0.0
         self.machine = describe(install, status)
         return True
@@ -359,31 +360,20 @@ class Monitor:
             self._wake()
 
     def _read_components(self) -> None:
-        if self._components_job and (found := self._components_job.result()) is not None:
-            self._components_job = None
-            if isinstance(found, Components):
-                self._etcd_versions[found.k0s] = found.etcd
+        """Find out which etcd version the running k0s contains, once for each k0s version."""
         unknown = self.etcd and self.version and self.version not in self._etcd_versions
-        if self.process and unknown and not self._components_job and uptime() >= self._components_due:
-            self._components_due = uptime() + REREAD_INSTALL
-            self._components_job = RunningTask(
-                tasks.ReadComponents(str(self.process.exe)), Components, self._wake
-            )
+        task = tasks.ReadComponents(str(self.process.exe)) if self.process and unknown else None
+        if isinstance(found := self._components_job.poll(task), Components):
+            self._etcd_versions[found.k0s] = found.etcd
 
     def _read_expiries(self) -> None:
-        if self._expiries_job and (found := self._expiries_job[1].result()) is not None:
-            if isinstance(found, tasks.Expiries):
-                self.expiries = found.clients
-                self._issued = (self._expiries_job[0], min(found.issued.values(), default=None))
-            else:
-                self._expiries_due = uptime() + REREAD_INSTALL
-            self._expiries_job = None
-        if self.install and not self.problem and not self._expiries_job and uptime() >= self._expiries_due:
-            self._expiries_due = uptime() + REREAD_EXPIRIES
-            self._expiries_job = (
-                self.process,
-                RunningTask(tasks.ReadExpiries(self.install), tasks.Expiries, self._wake),
-            )
+        if not self._expiries_job.running:
+            self._expiries_of = self.process
+        may_start = not self.problem and uptime() >= self._expiries_due
+        task = tasks.ReadExpiries(self.install) if self.install and may_start else None
+        if isinstance(found := self._expiries_job.poll(task), tasks.Expiries):
+            self.expiries = found.clients
+            self._issued = (self._expiries_of, min(found.issued.values(), default=None))
 
 
 def _see_log(install: Install) -> str:

@@ -1,16 +1,10 @@
 """Reads this host's addresses and default routes. pyroute2 is heavy, so only child processes load it."""
 
 import importlib
-import os
 import socket
-import subprocess
-import sys
-import weakref
 from collections.abc import Collection
 from contextlib import suppress
 from ipaddress import ip_interface
-
-import msgspec
 
 from agent.api.errors import AgentError
 from agent.api.meta import Data, Json
@@ -25,7 +19,6 @@ _CLUSTER_INTERFACES = (
     *("antrea", "bpf", "cali", "cilium", "cni", "docker", "dummyvip", "flannel", "genev", "kube-", "lxc"),
     *("nodelocaldns", "ovn", "tun-", "tunl", "veth", "vxlan", "weave", "wg-v6.cali", "wireguard.cali"),
 )
-_here = False
 
 
 class Address(Data, frozen=True):
@@ -89,55 +82,14 @@ def virtual_ips(spec: Json) -> list[str]:
     return [str(ip_interface(cidr).ip) for each in instances for cidr in each.get("virtualIPs") or ()]
 
 
-class Reader:
-    """A child process that loads pyroute2 at once, but reads the network only on `read`. It is for one use."""
-
-    def __init__(self) -> None:
-        self._child: subprocess.Popen[bytes] | OSError
-        try:
-            self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-            )
-        except OSError as error:
-            self._child = error
-        else:
-            weakref.finalize(self, _end, self._child)
-
-    def read(self) -> Network:
-        try:
-            if isinstance(self._child, OSError):
-                raise self._child
-            found, complaint = self._child.communicate(timeout=TIMEOUT)
-            if self._child.returncode == 0:
-                return msgspec.json.decode(found, type=Network)
-            cause = complaint.decode(errors="replace").strip().rpartition("\n")[2]
-        except subprocess.TimeoutExpired:
-            cause = f"the reader did not finish in {TIMEOUT} s"
-        except (OSError, msgspec.DecodeError) as error:
-            cause = str(error)
-        raise AgentError(f"cannot read this host's addresses and routes: {cause or 'the reader was killed'}")
-
-
-def _end(child: "subprocess.Popen[bytes]") -> None:
-    with child:
-        child.kill()
-
-
 def load_pyroute2() -> None:
-    """Load pyroute2 into this process, so that `read_network` starts no `Reader`. Call this only in a child."""
-    global _here
+    """Load pyroute2 ahead of time, since that is slower than the query. `read_network` reports a failure to load."""
     with suppress(ImportError):
         importlib.import_module("pyroute2")
-        _here = True
 
 
-def read_network(reader: Reader | None = None) -> Network:
-    if reader or not _here:
-        return (reader or Reader()).read()
+def read_network() -> Network:
+    """Ask the kernel. This loads pyroute2, so the daemon must leave it to a child process."""
     try:
         return _ask_kernel()
     except Exception as error:
@@ -166,13 +118,3 @@ def _ask_kernel() -> Network:
             if each["dst_len"] == 0
         ]
     return Network(tuple(addresses), tuple(routes))
-
-
-if __name__ == "__main__":
-    load_pyroute2()
-    sys.stdin.read()
-    sys.stdout.buffer.write(msgspec.json.encode(_ask_kernel()))
-    sys.stdout.buffer.flush()
-    # Skip Python's cleanup. The health check waits for this exit, and unloading pyroute2 is slower than the
-    # query.
-    os._exit(0)

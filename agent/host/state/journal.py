@@ -123,7 +123,10 @@ class PostponedReboot(Data):
 
 
 class Attempt(Data):
-    """The progress of one restart that the coordinator ordered, or of one local rollback."""
+    """The progress of one restart that the coordinator ordered, or of one local rollback.
+
+    A few fields have an older name in the file, so that every release can read it.
+    """
 
     step: Step
     health_timeout: float
@@ -140,7 +143,7 @@ class Attempt(Data):
     # The k0s process that must exit, and the new one whose health is being judged.
     outgoing: Process | None = None
     incoming: Process | None = None
-    # These counts are journalled so that a crash loop ends. `excuses` counts the exits of k0s that were
+    # These counts are journalled so that a crash loop ends. `tolerated_exits` counts the exits of k0s that were
     # blamed on an API outage.
     starts: int = 0
     boots: int = 0

@@ -7,10 +7,6 @@ from agent.host.state.values import Staged, StagedBundle
 from agent.k0s.install import Components, Install
 from agent.runtime.config import Config, RebootSettings
 
-# The input and result of a preflight.
-#
-# They are apart from the checks, which are too heavy to import into the daemon.
-
 
 class Subject(Data):
     """What a preflight checks: the next start of k0s on this host."""
@@ -40,10 +36,20 @@ class Preflight(Data):
     running: Components | None = None
 
 
-# The slow or memory-heavy tasks that the daemon hands to a child process, `agent.host.taskrunner`.
+class RollbackPlan(Data):
+    """The plan for a local rollback: the installed binary, and the older one that is to replace it."""
+
+    install: Install
+    present: Staged
+    # None if the host is not ahead of its last good version.
+    before: Before | None
+    # Warnings about the rollback, to show to the person who requested it.
+    caveats: tuple[str, ...] = ()
 
 
 class Stage(Data, tag=True):
+    """Download and verify a k0s binary."""
+
     source: Source
     version: str
     binary: str
@@ -54,6 +60,8 @@ class Stage(Data, tag=True):
 
 
 class StageKept(Data, tag=True):
+    """Verify an older binary that was kept on this host."""
+
     binary: str
     running: str
     version: str
@@ -61,6 +69,8 @@ class StageKept(Data, tag=True):
 
 
 class FetchBundle(Data, tag=True):
+    """Download and verify an image bundle."""
+
     source: Source
     install: Install
     config: Config
@@ -69,6 +79,8 @@ class FetchBundle(Data, tag=True):
 
 
 class ImportBundles(Data, tag=True):
+    """Hand the bundles to k0s, and wait until containerd has their images."""
+
     bundles: tuple[StagedBundle, ...]
     # The k0s version of the step.
     version: str
@@ -79,6 +91,8 @@ class ImportBundles(Data, tag=True):
 
 
 class ListImages(Data, tag=True):
+    """List the system images that each version of k0s needs."""
+
     install: Install
     # The path of a k0s binary for each version.
     binaries: dict[str, str]
@@ -88,6 +102,8 @@ class ListImages(Data, tag=True):
 
 
 class GetImages(Data, tag=True):
+    """Pull the images that the container runtime lacks."""
+
     wanted: ImageSet
     install: Install
 
@@ -101,6 +117,8 @@ class CreateDirectories(Data, tag=True):
 
 
 class Check(Data, tag=True):
+    """Run the preflight."""
+
     subject: Subject
     # Whether to reserve disk space for a rollback if no check fails.
     reserve: bool
@@ -114,11 +132,15 @@ class LastCheck(Data, tag=True):
 
 
 class TakeBackup(Data, tag=True):
+    """Back up the datastore."""
+
     install: Install
     migrates: bool = True
 
 
 class ReadReleases(Data, tag=True):
+    """Download a list of releases for the coordinator."""
+
     url: str
     config: Config
 
@@ -131,6 +153,8 @@ class Reboot(Data, tag=True):
 
 
 class ReadExpiries(Data, tag=True):
+    """Read when the certificates expire."""
+
     install: Install
 
 
@@ -145,6 +169,8 @@ class Expiries(Data):
 
 
 class Hooks(Data, tag=True):
+    """Run the hooks of one folder."""
+
     point: str
     env: dict[str, str]
     # The seconds that each hook may take.
@@ -152,6 +178,8 @@ class Hooks(Data, tag=True):
 
 
 class RestoreBackup(Data, tag=True):
+    """Replace the datastore with a backup."""
+
     install: Install
     backup: str
 
@@ -168,6 +196,8 @@ class PlanRollback(Data, tag=True):
 
 
 class ReadComponents(Data, tag=True):
+    """Ask a k0s binary for the versions that it contains."""
+
     binary: str
 
 
@@ -198,14 +228,3 @@ Task = (
 # The tasks that lead up to a restart or follow it. They can share one child process, because none of them
 # runs a hook or leaves a process behind.
 SHARE_A_CHILD = (Stage, StageKept, Check, LastCheck, ReadNetwork)
-
-
-class RollbackPlan(Data):
-    """The plan for a local rollback: the installed binary, and the older one that is to replace it."""
-
-    install: Install
-    present: Staged
-    # None if the host is not ahead of its last good version.
-    before: Before | None
-    # Warnings about the rollback, to show to the person who requested it.
-    caveats: tuple[str, ...] = ()

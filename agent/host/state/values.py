@@ -1,4 +1,4 @@
-"""The values that staging returns, and the reply to a local rollback."""
+"""Plain values that the host's adapters return, and that its decision reads or its journal stores."""
 
 import msgspec
 

@@ -3,12 +3,12 @@
 import fcntl
 import os
 import re
-import subprocess
 import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from math import inf
 from pathlib import Path
 
 from agent.api.errors import AgentError
@@ -17,7 +17,15 @@ from agent.k0s.init.service import UNKNOWN, Launch, Opaque, ServiceState
 from agent.k0s.init.shell import Shell
 from agent.k0s.init.tree import Tree
 from agent.runtime.files import open_regular, read_bounded
-from agent.runtime.programs import clean_environment, describe_exit, read_pid_file, read_stat, tail
+from agent.runtime.programs import (
+    DISCARD,
+    clean_environment,
+    describe_exit,
+    execute,
+    read_pid_file,
+    read_stat,
+    tail,
+)
 
 # The kernel keeps only the first 15 characters of a program's name.
 _SUPERVISOR = "supervise-daemon"[:15]
@@ -114,11 +122,16 @@ class OpenrcService:
         # Without --nodeps, a stop also stops the services that need this one, and a start does not bring them
         # back.
         argv = ["rc-service", *(["--nodeps"] if verb == "stop" else []), self._name, verb]
-        null = subprocess.DEVNULL
         try:
             # A separate session lets rc-service finish even if the agent is killed.
-            status = subprocess.call(
-                argv, stdin=null, stdout=null, stderr=null, env=clean_environment(), start_new_session=True
+            status = execute(
+                argv,
+                argv[0],
+                inf,
+                stdout=DISCARD,
+                stderr=DISCARD,
+                env=clean_environment(),
+                start_new_session=True,
             )
         except OSError as error:
             return f"cannot run rc-service: {error.strerror}"

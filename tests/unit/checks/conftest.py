@@ -27,7 +27,7 @@ from agent.k0s.commands import components
 from agent.k0s.etcd import EtcdView
 from agent.k0s.init.service import ServiceState
 from agent.k0s.install import Install
-from agent.k0s.process import child, find_process
+from agent.k0s.process import child, command_line, find_process
 from agent.k0s.system import ELECTED
 from agent.runtime import paths
 from agent.runtime.files import sha256_of
@@ -160,7 +160,11 @@ class FakeHost:
 
     def await_child(self, name, other_than=None):
         for _ in range(2000):
-            if (found := child(self.install, self.process, name)) and found != other_than and found.args():
+            if (
+                (found := child(self.install, self.process, name))
+                and found != other_than
+                and command_line(found)
+            ):
                 return found
             time.sleep(0.005)
         raise AssertionError(f"no {name} started")

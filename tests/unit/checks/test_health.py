@@ -16,7 +16,7 @@ from agent.host.health.network import Address, Network, Route
 from agent.host.state.values import Baseline
 from agent.k0s import process, selinux
 from agent.k0s.etcd import EtcdView
-from agent.k0s.process import alive, boot_id
+from agent.k0s.process import alive, boot_id, start_time
 from agent.k0s.system import ELECTED
 from agent.kube.client import Client
 from agent.runtime.files import sha256_of
@@ -89,7 +89,7 @@ def restarted(make_host, monkeypatch, clock):
         host.network = Network((Address("eth0", "192.0.2.8/24"),), (Route("eth0", "192.0.2.1"),))
         host.network_reads = 0
 
-        def read_network(reader=None):
+        def read_network():
             host.network_reads += 1
             return host.network
 
@@ -161,7 +161,7 @@ def test_another_build_of_the_same_kubernetes_is_told_apart(restarted):
 
 def test_a_ready_node_needs_a_heartbeat_newer_than_its_kubelet(restarted, clock):
     host = restarted()
-    renew(host, host.kubelet.started_at() - 1)
+    renew(host, start_time(host.kubelet) - 1)
     assert host.examine().problem == "the kubelet has not renewed the Lease of Node node-1 since it started"
 
     renew(host, time.time())
@@ -448,7 +448,7 @@ def test_a_scheduler_that_runs_and_fails_its_own_health_check_is_not_working(res
 
 def test_a_controller_is_not_healthy_on_a_lease_from_before_its_restart(restarted):
     host = restarted(Role.CONTROLLER)
-    lead(host, "kube-controller-manager", host.process.started_at() - 1)
+    lead(host, "kube-controller-manager", start_time(host.process) - 1)
     assert host.examine() == Evidence("no kube-controller-manager leads")
 
     lead(host, "kube-controller-manager", time.time(), holder="")
@@ -502,7 +502,8 @@ def test_only_a_young_k0s_of_a_proven_binary_needs_no_status_socket(
     host.install.status_socket.unlink()
     set_node(host, ready=kubelet)
     monkeypatch.setattr(health, "_SOCKET_PATIENCE", 0)
-    monkeypatch.setattr(process, "time", Mock(clock_gettime=lambda _: host.process.started + age + 1))
+    now, uptime = start_time(host.process) + age + 1, host.process.started + age + 1
+    monkeypatch.setattr(process, "time", Mock(time=lambda: now, clock_gettime=lambda _: uptime))
     sha256 = {"proven": sha256_of(host.process.exe), "another": "0" * 64, "untried": ""}[binary]
 
     with Client(host.install.kubeconfig) as client:

@@ -63,8 +63,8 @@ def test_the_child_sees_the_addresses_that_psutil_does():
     assert read_network().lacks([f"address {each}" for each in expected]) == []
 
 
-def test_a_child_that_fails_is_an_error(monkeypatch):
-    monkeypatch.setattr(sys, "executable", "/bin/false")
+def test_a_failure_to_ask_the_kernel_is_an_error(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyroute2", None)
 
     with pytest.raises(AgentError, match="cannot read this host's addresses"):
         read_network()

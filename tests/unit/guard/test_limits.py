@@ -21,7 +21,7 @@ from agent.host.files.k0sconfig import patched_text
 from agent.k0s.discovery import find_install
 from agent.k0s.process import K0sStatus
 from agent.kube.kubeconfig import load_kubeconfig, parse_kubeconfig
-from agent.runtime import children, yamltree
+from agent.runtime import programs, yamltree
 from agent.runtime.answers import ask
 from agent.runtime.configloader import load_config
 from agent.runtime.documents import load_documents, read_text
@@ -145,7 +145,7 @@ def test_an_answer_of_k0s_or_etcd(content, fault):
 
 
 def test_a_program_that_never_stops_printing_is_ended(monkeypatch, tmp_path):
-    monkeypatch.setattr(children, "MOST_OUTPUT", 1 << 20)
+    monkeypatch.setattr(programs, "MOST_OUTPUT", 1 << 20)
     loop = "while :; do printf %100000s x; done"
     kubeconfig = f"""
 contexts: [{{name: a, context: {{cluster: a, user: a}}}}]

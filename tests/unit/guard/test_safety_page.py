@@ -11,7 +11,8 @@ from agent.k0s import settings
 from agent.k0s.init import service, shell, shellsyntax, tree
 from agent.kube import client
 from agent.rollout.cluster import inventory
-from agent.runtime import answers, children, daemon, documents, metrics, supervision, yamltree
+from agent.runtime import answers, daemon, documents, metrics, supervision, yamltree
+from agent.runtime.programs import MOST_OUTPUT
 
 PAGE = (Path(__file__).parents[3] / "docs/safety.md").read_text()
 UNITS = {"": 1, " KiB": 1 << 10, " MiB": 1 << 20}
@@ -40,7 +41,7 @@ def test_the_table_of_limits_is_true():
         "An answer of k0s's status socket or etcd": [answers.LARGEST_ANSWER],
         "A Prometheus gate's answer": [gatereader.MOST_BYTES],
         "A list of releases": [releaselist.SIZE_LIMIT, daemon.LIST_TIMEOUT],
-        "The output of k0s, systemctl or an exec plugin": [children.MOST_OUTPUT],
+        "The output of k0s, systemctl or an exec plugin": [MOST_OUTPUT],
         "An Upgrade's `config.spec`, from the API": [configrules.DEEPEST],
         "A request for the metrics": [metrics.LARGEST_REQUEST, metrics.MOST_CLIENTS],
         "The agent's log under OpenRC": [supervision.LARGEST_LOG],

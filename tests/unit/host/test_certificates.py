@@ -10,9 +10,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from msgspec.structs import replace
 
 from agent.api.host import RestartStep, Role, Step
-from agent.host import taskrunner
+from agent.host import taskrunner, work
 from agent.host.state import tasks
-from agent.host.work import restart
 from tests.server import self_signed
 from tests.unit.host.kit import INSTALL
 
@@ -47,10 +46,10 @@ def shortfall(pki, monkeypatch):
     """What a restart for certificates that last 30 days reports, if k0s has just left the files as they are."""
     (config := pki / "k0s.yaml").write_text("spec: {}")
     install = replace(INSTALL, role=Role.CONTROLLER, data_dir=str(pki.parent), config_file=str(config))
-    monkeypatch.setattr(restart, "_issued_by", lambda _: taskrunner.perform(tasks.ReadExpiries(install)))
+    monkeypatch.setattr(work, "_issued_by", lambda _: taskrunner.perform(tasks.ReadExpiries(install)))
     step = Step("h", "k0s", 1, restart=RestartStep(None, datetime.now(UTC), 30 * 86400))
-    k0s = SimpleNamespace(started_at=lambda: time.time() + 60)
-    return lambda: restart.shortfall(SimpleNamespace(step=step, install=install), k0s)
+    k0s = SimpleNamespace(started=time.clock_gettime(time.CLOCK_BOOTTIME) + 60)
+    return lambda: work.shortfall(SimpleNamespace(step=step, install=install, reboot=None), k0s)
 
 
 def test_a_custom_ca_is_named_as_the_cause_with_every_file_to_move(pki, shortfall):

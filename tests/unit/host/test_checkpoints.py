@@ -3,7 +3,6 @@
 import json
 import os
 import time
-from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
@@ -15,6 +14,7 @@ from agent.host.decide import states
 from agent.host.files import swap
 from agent.host.state.decision import Timers
 from agent.host.state.journal import AttemptState
+from agent.k0s.install import Process
 from tests.unit.host.kit import BEFORE, INSTALL, NEW, at, gist, seen
 
 
@@ -89,4 +89,4 @@ def test_a_young_kubelet_is_not_healthy_before_its_managers_have_started(
     socket.touch()
     os.utime(socket, (time.time() - socket_age,) * 2)
 
-    assert health._still_starting(SimpleNamespace(started_at=lambda: time.time() - age)) is starting
+    assert health._still_starting(Process(1, "", time.clock_gettime(time.CLOCK_BOOTTIME) - age)) is starting

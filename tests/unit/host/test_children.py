@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import msgspec
 import psutil
@@ -16,6 +17,7 @@ from agent.api.errors import AgentError, BadInput
 from agent.api.host import Source
 from agent.host import children
 from agent.host.children import RunningTask
+from agent.host.decide.jobs import Job
 from agent.host.downloads.staging import staged_file
 from agent.host.state import tasks
 from agent.host.state.values import Staged
@@ -192,3 +194,20 @@ def test_the_daemon_need_not_hash_what_a_child_has(stage, monkeypatch):
     staged, _ = stage()
     monkeypatch.delattr(hashlib, "file_digest")
     assert sha256_of(staged.path) == staged.sha256
+
+
+def test_a_background_job_gives_its_result_once_and_runs_again_only_when_it_is_due(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(children.__file__).parents[2]))
+    binary, woken = tmp_path / "k0s", threading.Event()
+    binary.write_text("""#!/bin/sh\necho '{"k0s": "v1.34.3+k0s.0"}'""")
+    binary.chmod(0o755)
+    job, task = children.BackgroundJob(Job("read", period=3600), woken.set), tasks.ReadComponents(str(binary))
+
+    found = job.poll(task)
+    assert (found, job.running, woken.wait(PATIENCE)) == (None, True, True)
+    assert job.poll(None).k0s == "v1.34.3+k0s.0"
+    assert (job.poll(task), job.running) == (None, False)
+
+    job.reset()
+    assert (job.poll(task), job.running) == (None, True)
+    job.reset()

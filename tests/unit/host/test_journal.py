@@ -45,7 +45,7 @@ def test_a_host_with_no_journal_has_begun_nothing(path):
         (AttemptState.STRANDED, "it exited", State.STRANDED),
     ],
 )
-def test_every_leg_comes_back_as_it_was_saved(path, leg, failure, state):
+def test_every_state_comes_back_as_it_was_saved(path, leg, failure, state):
     journal = Journal(order_id=3, attempt=at(leg, failure=failure))
     save_journal(path, journal)
     loaded = load_journal(path)

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from agent.k0s.process import alive, child, find_process, kill, supervised
+from agent.k0s.process import alive, child, command_line, find_process, kill, start_time, supervised
 
 
 @pytest.fixture
@@ -64,12 +64,12 @@ def test_a_pid_that_was_used_again_is_never_signalled(spawn, make_install, chang
 def test_a_killed_process_is_not_alive_even_as_a_zombie(spawn, make_install):
     k0s = find_process(make_install(), spawn("k0s", "controller"))
     assert alive(k0s)
-    assert k0s.args()[:2] == [make_install().binary, "controller"]
-    assert k0s.started_at() == pytest.approx(time.time(), abs=600)
+    assert command_line(k0s)[:2] == [make_install().binary, "controller"]
+    assert start_time(k0s) == pytest.approx(time.time(), abs=600)
     kill(k0s)
     assert os.waitid(os.P_PID, k0s.pid, os.WEXITED | os.WNOWAIT).si_status == signal.SIGKILL
     assert not alive(k0s)
-    assert k0s.args() == []
+    assert command_line(k0s) == []
 
 
 def test_a_replaced_or_repointed_binary_still_counts(spawn, make_install, tmp_path):
