@@ -127,6 +127,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_run_commands(commands)
     _add_pause_commands(commands)
     _add_steering_commands(commands)
+    _add_install_command(commands)
     _add_setup_commands(commands, parser)
     return parser
 
@@ -352,6 +353,42 @@ def _add_steering_commands(commands: _Commands) -> None:
     rollback.add_flag("--no-wait", help="do not follow the rollback")
     for each in (retry, release, rollback):
         _add_yes(each)
+
+
+def _add_install_command(commands: _Commands) -> None:
+    install = commands.add(
+        "install.command:install",
+        "install or update the agent on many hosts, through ssh",
+        [
+            "install --k0sctl k0sctl.yaml --package dist",
+            "install --ssh root@c1,admin@w1:2222 --package dist/*.deb --dry-run",
+        ],
+    )
+    hosts = install.add_mutually_exclusive_group(required=True)
+    hosts.add_argument("--k0sctl", metavar="FILE", help="the hosts of this k0sctl file; - is standard input")
+    hosts.add_argument("--ssh", metavar="USER@HOST,...", action="append", help="each may end in :PORT")
+    install.add_argument(
+        "--package",
+        metavar="FILE",
+        type=Path,
+        nargs="+",
+        action="extend",
+        required=True,
+        help="debs, rpms and tarballs of one version, or a folder that has them",
+    )
+    install.add_argument("--skip", metavar="HOST,...", action="append", help="leave these hosts out")
+    install.add_argument(
+        "--parallel", metavar="N", type=int, default=8, help="hosts at once, after the first (default: 8)"
+    )
+    install.add_argument(
+        "--timeout",
+        metavar="TIME",
+        default="30m",
+        help="how long to wait for hosts that are passed over (default: 30m)",
+    )
+    install.add_flag("--ignore-turns", help="do not pass over a host that is in its turn")
+    install.add_flag("--allow-downgrade", help="replace a newer agent too")
+    install.add_flag("--dry-run", help="print each host's package, and change nothing")
 
 
 def _add_setup_commands(commands: _Commands, program: _Parser) -> None:

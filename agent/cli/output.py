@@ -35,6 +35,9 @@ BAD_INPUT = 2
 # The exit statuses that a shell reports for a process killed by SIGINT and by SIGPIPE.
 INTERRUPTED = 130
 BROKEN_PIPE = 141
+DAEMON_EXTRA = (
+    "On a k0s host, install a package of k0s-agent, or give pip the wheel with `[daemon]` after its name."
+)
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
 _COLOURS = {"red": 31, "green": 32, "yellow": 33}
 # A label and its text.
@@ -199,6 +202,9 @@ def run_with_error_handling(program: str, command: Callable[[], int], as_json: b
             return _fail(program, AgentError(str(interrupt) or "interrupted"), INTERRUPTED, as_json)
         except AgentError as error:
             return _fail(program, error, BAD_INPUT if isinstance(error, BadInput) else FAILED, as_json)
+        except ModuleNotFoundError as error:
+            cause = f"this command is for a k0s host, and needs the Python module {error.name}"
+            return _fail(program, AgentError(cause, DAEMON_EXTRA), FAILED, as_json)
         except OSError as error:
             remedy = "Run it as root." if isinstance(error, PermissionError) and os.geteuid() else ""
             cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)

@@ -33,7 +33,7 @@
     - name: Install the rpm
       ansible.builtin.dnf:
         name: "{{ folder }}/{{ package }}"
-        # The packages are not signed. Check them against SHA256SUMS before this play.
+        # The hosts do not have the release's key. Check the signed SHA256SUMS before this play.
         disable_gpg_check: true
         disablerepo: "*"
       when: not is_debian | bool

@@ -32,6 +32,14 @@ for module in pkgutil.walk_packages(agent.__path__, "agent."):
     importlib.import_module(module.name)
 print(agent.__path__[0])
 """
+COMMANDS_THAT_CANNOT_LOAD = """
+import agent.cli, importlib, pkgutil
+for module in pkgutil.walk_packages(agent.cli.__path__, "agent.cli."):
+    try:
+        importlib.import_module(module.name)
+    except ModuleNotFoundError:
+        print(module.name)
+"""
 
 
 def run(*words, cwd, input=None):
@@ -102,3 +110,18 @@ def test_the_service_files_are_included(venv, tmp_path, init, path):
     run(venv / "bin/k0s-agent", "install", "--root", tmp_path, "--init", init, cwd=tmp_path)
 
     assert f"={venv}/bin/k0s-agent" in (tmp_path / path).read_text()
+
+
+def test_the_script_for_hosts_is_included(venv):
+    assert list(venv.glob("lib/*/site-packages/agent/cli/install/host.sh"))
+
+
+def test_a_workstation_gets_every_cluster_command_and_cannot_become_a_host(pytestconfig, tmp_path):
+    run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
+    run("venv/bin/pip", "install", "--no-compile", wheel(pytestconfig.rootpath, tmp_path), cwd=tmp_path)
+
+    assert run("venv/bin/python", "-c", COMMANDS_THAT_CANNOT_LOAD, cwd=tmp_path) == "agent.cli.host.check\n"
+    for command in (["agentctl", "check"], ["k0s-agent", "install", "--root=.", "--init=systemd"]):
+        done = subprocess.run([f"venv/bin/{command[0]}", *command[1:]], cwd=tmp_path, capture_output=True)
+        assert done.returncode == 1 and b"cryptography" in done.stderr and b"[daemon]" in done.stderr
+    assert not (tmp_path / "etc").exists()

@@ -18,11 +18,9 @@ from agent.api.masking import mask
 from agent.api.meta import API_VERSION, GROUP, NAMESPACE, Json, Object
 from agent.cli.cluster.access import Connection, find_kubeconfigs
 from agent.cli.host import status
-from agent.cli.host.check import install_json
 from agent.cli.host.saved import saved_endpoints
 from agent.cli.output import answer, json_text, note, now, say_json
 from agent.cli.service.installer import is_installed, running_init_name
-from agent.host.checks import preflight
 from agent.host.state.tasks import Subject
 from agent.k0s.discovery import find_install
 from agent.k0s.flags import masked
@@ -109,6 +107,10 @@ def _add_host(found: _Report) -> None:
 
 
 def _add_k0s(found: _Report, install: Install) -> None:
+    # Imported late, since the checks need libraries that a workstation lacks.
+    from agent.cli.host.check import install_json
+    from agent.host.checks import preflight
+
     found.add("install", partial(install_json, install))
     if install.config_file:
         found.add("k0sConfig", partial(_yaml, Path(install.config_file)))

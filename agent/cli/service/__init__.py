@@ -75,6 +75,9 @@ def build_parser() -> argparse.ArgumentParser:
     uninstall.add_argument("--force", action="store_true", help="even though this host holds a slot")
     uninstall.set_defaults(act=_uninstall)
 
+    slot = command("slot", "print a line if this host holds a slot, and else nothing", "sudo k0s-agent slot")
+    slot.set_defaults(act=_print_slot)
+
     crds = command("crds", "print the CustomResourceDefinitions", "k0s-agent crds | kubectl apply -f -")
     crds.set_defaults(act=_print_crds)
 
@@ -125,6 +128,14 @@ def _uninstall(args: argparse.Namespace) -> int:
     from agent.cli.service.installer import uninstall
 
     say(uninstall(args.purge, args.force))
+    return 0
+
+
+def _print_slot(args: argparse.Namespace) -> int:
+    from agent.cli.service.installer import held_slot
+
+    if evidence := held_slot():
+        say(evidence)
     return 0
 
 

@@ -6,6 +6,7 @@ import shutil
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 
 import agent
@@ -14,7 +15,7 @@ from agent.api.kinds import HOST, LEASE, NODE
 from agent.api.meta import NAMESPACE
 from agent.api.slots import LEASE_NAME, node_mark, read_ledger
 from agent.cli.host.saved import saved_endpoints
-from agent.cli.output import note
+from agent.cli.output import DAEMON_EXTRA, note
 from agent.host.files.journal import load_journal
 from agent.host.files.placement import release_reserve, staging_folder
 from agent.k0s.discovery import find_install
@@ -111,6 +112,7 @@ def install(root: Path | None, init_name: str | None) -> str:
         )
     if root is not None and not root.is_dir():
         raise BadInput(f"--root {root} is not a directory")
+    _check_daemon_extra()
     text = _shipped(init.shipped).replace(_PACKAGED_PATH, _this_executable())
     path = (root or ROOT) / init.installed
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -120,6 +122,22 @@ def install(root: Path | None, init_name: str | None) -> str:
     for command in filter(None, (init.reload, init.enable, init.restart)):
         run(command, init)
     return f"Wrote {path}; k0s-agent is enabled and started. See `agentctl status`."
+
+
+def _check_daemon_extra() -> None:
+    """The daemon imports some libraries only in the middle of a run, which is too late to miss one."""
+    installed = {_normalised(each.name) for each in metadata.distributions()}
+    # A checkout that is run in place has no metadata, and so lists no requirement.
+    requirements = [
+        each for found in metadata.distributions(name="k0s-agent") for each in found.requires or ()
+    ]
+    wanted = [re.split(r"[^\w.-]", each)[0] for each in requirements if re.search("extra == .daemon", each)]
+    if missing := [name for name in wanted if _normalised(name) not in installed]:
+        raise AgentError(f"the daemon needs {', '.join(missing)}", DAEMON_EXTRA)
+
+
+def _normalised(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
 
 
 def _shipped(name: str) -> str:
@@ -159,14 +177,14 @@ def uninstall(purge: bool, force: bool) -> str:
     """
     k0s = _k0s()
     if not force:
-        _refuse_if_in_slot(k0s)
+        _refuse_if_in_slot()
     init = running_init()
     if init and _has_service(init):
         run(init.stop, init)
         try:
             # Check again: the daemon may have accepted an order to restart k0s just before it was stopped.
             if not force:
-                _refuse_if_in_slot(k0s)
+                _refuse_if_in_slot()
         except BaseException:
             run(init.restart, init)
             raise
@@ -192,8 +210,14 @@ def _k0s() -> Install | None:
         return None
 
 
-def _refuse_if_in_slot(k0s: Install | None) -> None:
-    if reason := _unfinished_switch() or (k0s and _slot_in_cluster(k0s)):
+def held_slot() -> str | None:
+    """Return the evidence, in the journal or in the cluster, that this host holds a slot."""
+    k0s = _k0s()
+    return _unfinished_switch() or (_slot_in_cluster(k0s) if k0s else None)
+
+
+def _refuse_if_in_slot() -> None:
+    if reason := held_slot():
         raise AgentError(
             f"not removing the agent, since nothing could then finish or undo a restart of k0s: {reason}",
             "See `agentctl status`, and wait for this host's turn to end. --force overrides this.",

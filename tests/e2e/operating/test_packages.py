@@ -6,44 +6,30 @@ the test reads from /proc that the agent has none of their files mapped or open,
 The packages are built first, unless $PACKAGES names a folder that has them.
 """
 
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from agent import __version__
 from tests.e2e import kit
-from tests.lab.base import ARCH, CHECKOUT, together
+from tests.e2e.packages import NEXT, built, later_release
+from tests.lab.base import ARCH, together
 
-NEXT = "999.0.0"
 TARBALL_HOST = "w2"
 PROBATION = "35s"
-# A later release: the same files, under another version.
-REPACK = f"""
-dpkg-deb -R "$1" deb
-tar -xzf "$2"
-for site in deb/usr/lib/k0s-agent/lib/*/site-packages k0s-agent-*/lib/*/site-packages; do
-    echo '__version__ = "{NEXT}"' >"$site/agent/__init__.py"
-    rm "$site"/agent/__pycache__/__init__.*
-done
-sed -i 's/^Version: .*/Version: {NEXT}/' deb/DEBIAN/control
-dpkg-deb --root-owner-group -Znone --build deb next.deb
-tar -cf next.tar k0s-agent-*
-"""
 
 
 @pytest.fixture
 def packages(tmp_path):
-    if not (folder := os.environ.get("PACKAGES")):
-        subprocess.run([sys.executable, CHECKOUT / "packaging/build.py"], check=True)
-    dist = Path(folder or CHECKOUT / "dist").resolve()
-    deb = dist / f"k0s-agent_{__version__}_{ARCH}.deb"
-    tarball = dist / f"k0s-agent-{__version__}-linux-{ARCH}.tar.gz"
-    subprocess.run(["sh", "-ec", REPACK, "-", deb, tarball], cwd=tmp_path, check=True)
-    return {__version__: (deb, tarball), NEXT: (tmp_path / "next.deb", tmp_path / "next.tar")}
+    folders = {__version__: (dist := built()), NEXT: later_release(dist, tmp_path, "deb", "tarball")}
+    return {
+        version: (
+            folder / f"k0s-agent_{version}_{ARCH}.deb",
+            folder / f"k0s-agent-{version}-linux-{ARCH}.tar.gz",
+        )
+        for version, folder in folders.items()
+    }
 
 
 def install(lab, host, version):

@@ -96,7 +96,7 @@ def host(machine, monkeypatch):
     }
     paths.JOURNAL_FILE.write_text(json.dumps({"format": 99, "attempt": attempt}))
     monkeypatch.setattr(report, "service_for", lambda *_: SimpleNamespace(last_log=lambda _: LOG))
-    monkeypatch.setattr(report, "preflight", no_preflight)
+    monkeypatch.setattr("agent.host.checks.preflight", no_preflight)
     return machine
 
 

@@ -11,7 +11,7 @@ from agent import __version__
 
 CHECKOUT = Path(__file__).parents[3]
 PACKAGING = CHECKOUT / "packaging"
-SCRIPTS = sorted([*PACKAGING.glob("*/*.sh"), *PACKAGING.glob("alpine/*")])
+SCRIPTS = sorted([*PACKAGING.glob("*/*.sh"), *PACKAGING.glob("alpine/*"), *CHECKOUT.glob("agent/**/*.sh")])
 
 
 def load(path):

@@ -115,9 +115,11 @@ def test_a_packaged_unit_is_stopped_and_disabled_but_left_to_its_package(machine
 )
 def test_a_slot_stops_it_unless_forced(machine, api, capsys, hold, reason):
     machine.boot(SYSTEMD)
+    assert (main(["slot"]), capsys.readouterr().out) == (0, "")
     hold(api)
     before = machine.files()
 
+    assert main(["slot"]) == 0 and reason in capsys.readouterr().out
     assert main(["uninstall", "--purge"]) == 1
     assert reason in capsys.readouterr().err
     assert (machine.files(), machine.calls()) == (before, [])

@@ -1,0 +1,1 @@
+"""`agentctl install`, which puts the agent on many hosts through the system's ssh."""
