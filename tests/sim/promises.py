@@ -14,6 +14,7 @@ from tests.sim.violation import Violation, require
 
 ZONE_LABEL = "topology.kubernetes.io/zone"
 SCALE_DOWN_DISABLED = "cluster-autoscaler.kubernetes.io/scale-down-disabled"
+NOT_BALANCED = "node.kubernetes.io/exclude-from-external-load-balancers"
 FOREIGN_TAINT = "example.com/gpu"
 # The clock starts at midnight, so a run must wait for this.
 WINDOW = Window("01:00", "03:00")
@@ -258,6 +259,7 @@ class Promises:
         keys = (*node.metadata.annotations, *(taint["key"] for taint in node.spec.taints))
         found = [key for key in keys if key.startswith(GROUP) and key != MARK_ANNOTATION]
         found += [SCALE_DOWN_DISABLED] * (SCALE_DOWN_DISABLED in keys and node.name not in self.protected)
+        found += [NOT_BALANCED] * (node.metadata.labels.get(NOT_BALANCED) == "k0s-agent")
         return found + ["a cordon"] * (node.spec.unschedulable and node.name not in self.theirs)
 
     # What can only be judged by what the coordinator had read.

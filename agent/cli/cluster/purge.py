@@ -20,7 +20,7 @@ from agent.k0s import system
 from agent.k0s.version import Minor
 from agent.kube.client import Client, ignoring
 from agent.rollout.assign import tainting
-from agent.rollout.cluster.neighbours import kured_writes, scale_down_restored
+from agent.rollout.cluster.neighbours import balancing_restored, kured_writes, scale_down_restored
 from agent.rollout.cluster.snapshot import Cluster
 
 _OURS = f"{MANAGED_BY}={MANAGER}"
@@ -155,7 +155,8 @@ def node_cleaning(node: Node) -> Json:
     def removals(entries: dict[str, str]) -> Json:
         return {key: None for key in entries if "/" in key and f".{key.split('/')[0]}".endswith(f".{GROUP}")}
 
-    labels, annotations = removals(node.metadata.labels), removals(node.metadata.annotations)
+    labels = removals(node.metadata.labels) | balancing_restored(node)
+    annotations = removals(node.metadata.annotations)
     spec = tainting(node, wanted=False)
     if not (labels or annotations or spec):
         return {}

@@ -1,6 +1,6 @@
-"""Coordinates with other tools that restart or delete Nodes.
+"""Coordinates with other tools that restart Nodes, delete them or send traffic to them.
 
-These are Autopilot, system-upgrade-controller, kured and cluster-autoscaler.
+These are Autopilot, system-upgrade-controller, kured, cluster-autoscaler and external load balancers.
 """
 
 from datetime import datetime
@@ -10,7 +10,7 @@ import msgspec
 
 from agent.api.core import Node, PodOwner
 from agent.api.kinds import DAEMON_SET
-from agent.api.meta import GROUP, Data, Json
+from agent.api.meta import GROUP, MANAGER, Data, Json
 from agent.api.units import some
 from agent.api.waits import Code, Wait
 from agent.rollout.cluster.snapshot import Cluster
@@ -26,6 +26,9 @@ _MOST_CONCURRENCY = 32
 SCALE_DOWN_DISABLED = "cluster-autoscaler.kubernetes.io/scale-down-disabled"
 # Present while the agent has set SCALE_DOWN_DISABLED. It holds the previous value, or is empty if there was none.
 SCALE_DOWN_WAS = f"{GROUP}/scale-down-was"
+# Cloud controllers and MetalLB send no traffic to a Node with this label, whatever its value. The agent gives it the
+# value MANAGER, which tells the agent's label from one that a person has set.
+NOT_BALANCED = "node.kubernetes.io/exclude-from-external-load-balancers"
 
 
 class _Lock(Data, frozen=True, rename={"node": "nodeID", "nanoseconds": "TTL"}):
@@ -139,3 +142,8 @@ def scale_down_restored(node: Node) -> Json:
     if annotations.get(SCALE_DOWN_DISABLED) != "true":
         return {SCALE_DOWN_WAS: None}
     return {SCALE_DOWN_WAS: None, SCALE_DOWN_DISABLED: annotations[SCALE_DOWN_WAS] or None}
+
+
+def balancing_restored(node: Node) -> Json:
+    """Return the labels that put a Node back into external load balancers, if the agent took it out."""
+    return {NOT_BALANCED: None} if node.metadata.labels.get(NOT_BALANCED) == MANAGER else {}

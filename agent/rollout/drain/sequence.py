@@ -3,7 +3,7 @@
 1. If the turn will stop containers, it waits for running work, such as Jobs, to end. After `drain.waitTimeout` the
    host gives back its slot, its permission to be down, so that other hosts can go first. The `DrainRecord` on the
    Node lets another coordinator take over this wait.
-2. The host's `before-drain` hooks run.
+2. The Node leaves external load balancers, and the host's `before-drain` hooks run.
 3. The pods leave, and then their volumes detach.
 """
 
@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from agent.api.core import Node, Pod
 from agent.api.host import Host
 from agent.api.kinds import HOST, NODE, POD
-from agent.api.meta import Json
+from agent.api.meta import MANAGER, Json
 from agent.api.slots import (
     DRAIN_ANNOTATION,
     WORKLOADS_ANNOTATION,
@@ -28,6 +28,7 @@ from agent.api.slots import (
 from agent.api.units import seconds, some
 from agent.api.upgrade import Drain
 from agent.api.waits import Code, Wait
+from agent.rollout.cluster.neighbours import NOT_BALANCED
 from agent.rollout.cluster.snapshot import Cluster, Member
 from agent.rollout.cluster.writes import Write, patch, write_key
 from agent.rollout.drain.fates import Action, Cause, NodeDrain, is_drained, kind_of_work, lineage
@@ -36,6 +37,7 @@ from agent.rollout.drain.pods import (
     covering_budgets,
     describe,
     removals,
+    selects,
     still_attached,
     workloads_on,
 )
@@ -96,6 +98,31 @@ def cordon_annotations(slot: Slot, node: Node, drain: NodeDrain) -> Json:
     }
 
 
+def labels_before_drain(node: Node, drain: NodeDrain) -> Json:
+    """Return the label that takes the Node out of external load balancers, or {} if the Node must stay in them."""
+    # Running work may serve clients for hours yet, so the Node leaves only when that work has ended.
+    if (
+        NOT_BALANCED in node.metadata.labels
+        or drain.running_work
+        or not is_drained(drain.policy, drain.snapshot)
+    ):
+        return {}
+    label = {NOT_BALANCED: MANAGER}
+    labelled = replace(node, metadata=replace(node.metadata, labels=node.metadata.labels | label))
+    # A restarted kubelet would kill a pod that stays and whose node affinity forbids the label.
+    forbidden = any(selects(pod, node) and not selects(pod, labelled) for pod in drain.pods(Action.STAY))
+    return label if _another_node_is_balanced(node, drain) and not forbidden else {}
+
+
+def _another_node_is_balanced(node: Node, drain: NodeDrain) -> bool:
+    """Whether load balancers would still have a Node to send traffic to. With none, every Service is down."""
+    others = (each for each in drain.snapshot.nodes.values() if each.name != node.name)
+    return any(
+        each.ready and NOT_BALANCED not in each.metadata.labels and not drain.is_in_turn(each)
+        for each in others
+    )
+
+
 def await_work(slot: Slot, node: Node, drain: NodeDrain) -> Write | Wait | GiveBack | None:
     """Return the next action in the wait for running work on a cordoned Node, or None once the drain may go on."""
     record, now = node_drain_record(node, slot.step), drain.snapshot.now
@@ -153,14 +180,17 @@ def _end_wait(slot: Slot, node: Node, record: DrainRecord, drain: NodeDrain) -> 
     # Keep the Ready counts if there are any. If the work arrived in the middle of the drain, the pods that
     # were already evicted must still come back.
     ready = node_workloads(node) or workloads_on(node.name, drain.snapshot.workloads)
-    return _record_write(
-        node, replace(record, waiting=False, waited=waited), {WORKLOADS_ANNOTATION: _encoded(ready)}
+    annotations = {
+        DRAIN_ANNOTATION: _encoded(replace(record, waiting=False, waited=waited)),
+        WORKLOADS_ANNOTATION: _encoded(ready),
+    }
+    return patch(
+        NODE, node, {"metadata": {"annotations": annotations, "labels": labels_before_drain(node, drain)}}
     )
 
 
-def _record_write(node: Node, record: DrainRecord, more: Json | None = None) -> Write:
-    annotations = {DRAIN_ANNOTATION: _encoded(record), **(more or {})}
-    return patch(NODE, node, {"metadata": {"annotations": annotations}})
+def _record_write(node: Node, record: DrainRecord) -> Write:
+    return patch(NODE, node, {"metadata": {"annotations": {DRAIN_ANNOTATION: _encoded(record)}}})
 
 
 def _encoded(value: object) -> str:

@@ -29,7 +29,7 @@ from agent.api.slots import (
 )
 from agent.api.units import some, spoken
 from agent.api.waits import Code, Wait
-from agent.rollout.cluster.neighbours import scale_down_held
+from agent.rollout.cluster.neighbours import balancing_restored, scale_down_held
 from agent.rollout.cluster.snapshot import Cluster, Member
 from agent.rollout.cluster.writes import Note, Write, patch
 from agent.rollout.drain import pods, sequence
@@ -307,12 +307,14 @@ def _cordon(slot: Slot, node: Node, drain: NodeDrain) -> Write:
         **sequence.cordon_annotations(slot, node, drain),
         **scale_down_held(node),
     }
-    body = {"metadata": {"annotations": annotations}, "spec": {"unschedulable": True}}
+    metadata = {"annotations": annotations, "labels": sequence.labels_before_drain(node, drain)}
+    body = {"metadata": metadata, "spec": {"unschedulable": True}}
     return patch(NODE, node, body, Note(slot.upgrade, "Cordoned", f"{node.name} is cordoned"))
 
 
 def _uncordon(slot: Slot, node: Node) -> Write:
-    body: Json = {"metadata": {"annotations": {MARK_ANNOTATION: str(slot.closed), CORDON_ANNOTATION: None}}}
+    annotations = {MARK_ANNOTATION: str(slot.closed), CORDON_ANNOTATION: None}
+    body: Json = {"metadata": {"annotations": annotations, "labels": balancing_restored(node)}}
     if CORDON_ANNOTATION not in node.metadata.annotations:
         return patch(NODE, node, body)
     note = Note(slot.upgrade, "Uncordoned", f"{node.name} is schedulable again")

@@ -19,6 +19,7 @@ from tests.sim import computer
 from tests.sim.api import merge
 from tests.sim.cluster import NEW, SimCluster
 from tests.sim.pods import NAMESPACE, pod
+from tests.sim.promises import NOT_BALANCED
 from tests.sim.scenario import GATE
 from tests.sim.upkeep import stamp
 
@@ -337,3 +338,25 @@ def test_the_forecast_names_a_budget_that_holds_a_reboot_and_none_that_holds_not
     assert (restart.blockers, restart.blocking_budgets) == ((), ())
     assert [each.code for each in reboot.blockers] == ["DisruptionBudget"]
     assert ([each.budget for each in reboot.blocking_budgets], reboot.reboots) == (["shop/db"], ("w2", "w1"))
+
+
+def test_a_node_leaves_load_balancers_only_once_its_running_work_has_ended():
+    shop = Shop().run("game", "w1")
+    shop.apps.deploy("web", ["w1"], min_available=1)
+    node = shop.apply(**shop.reboot_spec("w1")).settle().node("w1")
+    assert (node.spec.unschedulable, NOT_BALANCED in node.metadata.labels) == (True, False)
+
+    node = shop.finish("game").node("w1")
+
+    assert (shop.waits, NOT_BALANCED in node.metadata.labels) == ([("Draining", "w1")], True)
+
+
+def test_a_node_stays_in_load_balancers_if_the_label_would_kill_a_pod_that_stays():
+    term = {"matchExpressions": [{"key": NOT_BALANCED, "operator": "DoesNotExist"}]}
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+    shop = Shop(c1=NEW).run("report", "w1", affinity={"nodeAffinity": required})
+
+    for _ in shop.apply(version=NEW).turns():
+        assert NOT_BALANCED not in shop.node("w1").metadata.labels
+
+    assert shop.status.phase == "Complete"

@@ -1,4 +1,4 @@
-"""The scheduler, kured and cluster-autoscaler."""
+"""The scheduler, kured, cluster-autoscaler and external load balancers."""
 
 import json
 from datetime import UTC, datetime
@@ -13,6 +13,7 @@ from agent.rollout.cluster.neighbours import KURED_LOCK, SCALE_DOWN_DISABLED, bu
 from agent.rollout.cluster.snapshot import Cluster
 from tests.sim.cluster import NEW, SimCluster
 from tests.sim.pods import NAMESPACE
+from tests.sim.promises import NOT_BALANCED
 
 THEIRS = {"key": "gpu", "value": "a", "effect": "NoExecute", "timeAdded": "2029-01-01T00:00:00Z"}
 HOUR = 3600 * 10**9
@@ -25,6 +26,11 @@ def cluster():
 
 def tainted(cluster):
     return [name for name, node in cluster.api.list(kinds.NODE).items() if TAINT in node.spec.taints]
+
+
+def unbalanced(cluster):
+    labels = {name: node.metadata.labels for name, node in cluster.api.list(kinds.NODE).items()}
+    return {name: each[NOT_BALANCED] for name, each in labels.items() if NOT_BALANCED in each}
 
 
 def hold_w2(cluster):
@@ -56,7 +62,7 @@ def test_nodes_are_tainted_before_the_first_cordon_and_until_they_are_done(clust
     ids=["paused", "aborted", "skipped", "halted", "deleted"],
 )
 def test_nothing_of_ours_stays_on_a_node_when_the_run_stops(cluster, end):
-    assert tainted(hold_w2(cluster)) == ["w2"]
+    assert tainted(hold_w2(cluster)) == list(unbalanced(cluster)) == ["w2"]
 
     end(cluster)
 
@@ -100,6 +106,51 @@ def test_the_autoscaler_is_kept_off_for_the_whole_slot_and_a_value_of_theirs_is_
     assert cluster.settle().node("w1").metadata.annotations.get(SCALE_DOWN_DISABLED) == before
 
 
+def test_a_node_is_out_of_load_balancers_exactly_while_it_is_cordoned(cluster):
+    cluster.apps.deploy("web", ["w1", "w2"])
+    seen = set()
+    for _ in cluster.apply(version=NEW).turns():
+        assert list(unbalanced(cluster)) == [
+            name for name in ("w1", "w2") if cluster.node(name).spec.unschedulable
+        ]
+        seen.update(unbalanced(cluster))
+
+    assert (seen, cluster.status.phase) == ({"w1", "w2"}, "Complete")
+
+
+def test_a_person_s_label_stays_and_the_last_node_stays_in_load_balancers(cluster):
+    cluster.label("w1", {NOT_BALANCED: ""})
+    for _ in cluster.apply(version=NEW).turns():
+        assert unbalanced(cluster) == {"w1": ""}
+
+    assert cluster.restarts == ["w1", "w2"]
+
+
+def test_a_label_that_a_person_takes_over_during_the_turn_stays(cluster):
+    hold_w2(cluster).label("w2", {NOT_BALANCED: "true"})
+
+    assert unbalanced(cluster.request(abort=True).settle()) == {"w2": "true"}
+
+
+def test_turns_that_go_at_once_leave_a_node_in_load_balancers():
+    cluster = SimCluster("b1 w1 w2 w3", b1=NEW)
+    for name in ("b1", "w1"):
+        cluster.label(name, {NOT_BALANCED: ""})
+    most_slots = 0
+    for _ in cluster.apply(version=NEW, workers={"maxUnavailable": 3}).turns():
+        assert len(unbalanced(cluster)) < 4
+        most_slots = max(most_slots, len(cluster.slots))
+
+    assert (most_slots, cluster.status.phase) == (2, "Complete")
+
+
+def test_a_node_that_is_not_drained_stays_in_load_balancers(cluster):
+    for _ in cluster.apply(version=NEW, drain={"enabled": False}).turns():
+        assert unbalanced(cluster) == {}
+
+    assert cluster.restarts == ["w1", "w2"]
+
+
 def test_purge_leaves_a_node_as_it_was(cluster):
     cluster.api.put(kinds.NODE, "w2", {"spec": {"taints": [THEIRS]}})
     node = hold_w2(cluster).node("w2")
@@ -110,7 +161,7 @@ def test_purge_leaves_a_node_as_it_was(cluster):
     clean = cluster.node("w2")
     assert (clean.spec.taints, clean.spec.unschedulable, clean.metadata.annotations) == ((THEIRS,), False, {})
     assert change["metadata"]["resourceVersion"] == node.metadata.resource_version
-    assert node_cleaning(clean) == {}
+    assert (node_cleaning(clean), unbalanced(cluster)) == ({}, {})
 
 
 def lock(node, ttl=0):
