@@ -157,7 +157,7 @@ class TestSlowRollout:
     def test_with_a_new_image_turns_wait_for_three_pods_and_complete_for_all(self, lab):
         image = "lab.example/slow-agent:2"
         for host in ("w1", "w2", "w3", "w4"):
-            lab.on(host, "k0s", "ctr", "images", "tag", BUSYBOX, image)
+            lab.on(host, "k0s", "ctr", "images", "tag", f"docker.io/{BUSYBOX}", image)
 
         assert self.replaced_at_first_turn(lab, image) == 3
 
