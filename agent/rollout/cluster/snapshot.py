@@ -190,8 +190,8 @@ class GateReading:
     gate: Gate
     # The value of `Cluster.turns_ended` before the gate was read. It shows whether a turn has ended since.
     turns_ended: TurnsEnded
-    # Why the gate is closed. None if it is open.
-    closed: str | None
+    # Why the gate is closed. Empty if it is open.
+    closed: str
 
 
 @dataclass(frozen=True)

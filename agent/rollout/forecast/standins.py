@@ -91,7 +91,7 @@ def with_gates_read(snapshot: Cluster, found: Iterable[GateReading]) -> Cluster:
     gates = gates_to_read(snapshot)
     if not gates:
         return snapshot
-    readings = tuple(GateReading(gate, snapshot.turns_ended, closed.get(gate)) for gate in gates)
+    readings = tuple(GateReading(gate, snapshot.turns_ended, closed.get(gate, "")) for gate in gates)
     return dataclasses.replace(snapshot, gate_readings=readings)
 
 
