@@ -89,7 +89,7 @@ GUARDS = {
     "windows": ((Rollout, "closed_window", None), "windows"),
     "gates": ((conditions, "gate_wait", lambda rollout: None), "gates"),
     "gates are read after each turn": ((Cluster, "turns_ended", ()), "gates"),
-    "before-drain hooks": ((sequence, "_hooks", lambda *seen: None), "hooks"),
+    "before-drain hooks": ((sequence, "_hooks_delay", lambda *seen: None), "hooks"),
     "the autoscaler is held off": ((protocol, "scale_down_held", lambda node: {}), "neighbours"),
     "only our cordon is lifted": ((protocol, "_uncordon", _lift_any_cordon), "cordons"),
     "an ill k0s is put back": (
@@ -106,7 +106,7 @@ GUARDS = {
     "the Lease's copy of a Freeze": ((schedule, "binding_freezes", _as_watched), "pause"),
     "a skip outlives an edit": (_not_handed_on(skip=()), "requests"),
     "an abort after an edit holds": (_not_handed_on(abort=False), "requests"),
-    "Ready needs every host on the target": ((status, "_unmet", lambda *seen: ("", "")), "ready"),
+    "Ready needs every host on the target": ((status, "_unmet", lambda *seen: None), "ready"),
     "a late failure ends Ready": ((upgrades.Goal, "failure_after_completion", None), "ready"),
     "a failed release needs a retry": ((faults, "failure_among", lambda *seen: None), "failed release"),
 }
