@@ -7,6 +7,7 @@
 3. The pods leave, and then their volumes detach.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
@@ -109,9 +110,22 @@ def labels_before_drain(node: Node, drain: NodeDrain) -> Json:
         return {}
     label = {NOT_BALANCED: MANAGER}
     labelled = replace(node, metadata=replace(node.metadata, labels=node.metadata.labels | label))
+    staying = drain.pods(Action.STAY)
     # A restarted kubelet would kill a pod that stays and whose node affinity forbids the label.
-    forbidden = any(selects(pod, node) and not selects(pod, labelled) for pod in drain.pods(Action.STAY))
-    return label if _another_node_is_balanced(node, drain) and not forbidden else {}
+    if any(selects(pod, node) and not selects(pod, labelled) for pod in staying):
+        return {}
+    return label if _another_node_is_balanced(node, drain) and not _serves_alone(staying, drain) else {}
+
+
+def _serves_alone(staying: list[Pod], drain: NodeDrain) -> bool:
+    """Whether the pods that stay on the Node are the only Ready ones of some workload.
+
+    A Service with `externalTrafficPolicy: Local` reaches such pods through this Node alone.
+    """
+    servers = (pod for pod in staying if pod.ready and pod.spec.restart_policy == "Always")
+    # A static pod's owner is the Node itself.
+    here = Counter(lineage(pod) for pod in servers if not (pod.owner and pod.owner.kind == "Node"))
+    return any(drain.snapshot.workloads.ready_by_owner[owner] <= count for owner, count in here.items())
 
 
 def _another_node_is_balanced(node: Node, drain: NodeDrain) -> bool:

@@ -360,3 +360,13 @@ def test_a_node_stays_in_load_balancers_if_the_label_would_kill_a_pod_that_stays
         assert NOT_BALANCED not in shop.node("w1").metadata.labels
 
     assert shop.status.phase == "Complete"
+
+
+def test_a_node_stays_in_load_balancers_while_a_workload_is_served_from_it_alone():
+    shop = Shop(c1=NEW).run("ingress", "w1", "DaemonSet")
+    left = set()
+
+    for _ in shop.apply(version=NEW).turns():
+        left.update(name for name in ("w1", "w2") if NOT_BALANCED in shop.node(name).metadata.labels)
+
+    assert (left, shop.status.phase) == ({"w2"}, "Complete")
