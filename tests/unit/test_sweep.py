@@ -5,7 +5,7 @@ from tests.faults import results
 from tests.faults.steps import EXCUSED, INITS, KINDS, ROLES, STATES, steps_of
 
 
-def test_every_state_and_leg_is_either_swept_or_excused():
+def test_every_phase_and_state_is_either_swept_or_excused():
     assert set(STATES.values()) == set(State)
     assert sorted([*steps_of("controller"), *EXCUSED]) == sorted(STATES)
 

@@ -40,12 +40,12 @@ BEFORE = Before(
 MIGRATING = replace(BEFORE, migrates=True)
 
 
-def at(leg, **changes):
-    """An attempt that entered this leg at BEGAN, and got there without trouble."""
-    attempt = Attempt(STEP, 300, 90, INSTALL, STAGED, BOOT, BEGAN, leg)
-    if leg is not AttemptState.CHECK:
+def at(state, **changes):
+    """An attempt that entered this state at BEGAN, and got there without trouble."""
+    attempt = Attempt(STEP, 300, 90, INSTALL, STAGED, BOOT, BEGAN, state)
+    if state is not AttemptState.CHECK:
         attempt = replace(attempt, before=BEFORE, outgoing=OLD)
-    if leg in (AttemptState.VERIFY, AttemptState.VERIFY_OLD, AttemptState.PROBATION):
+    if state in (AttemptState.VERIFY, AttemptState.VERIFY_OLD, AttemptState.PROBATION):
         attempt = replace(attempt, incoming=NEW, starts=1)
     attempt = replace(attempt, **changes)
     assert attempt.going_back or not attempt.failure, "only a rollback has a failure"

@@ -130,8 +130,8 @@ class Model(Computer):
             self.wait(1)
         return delay
 
-    def run_to(self, leg):
-        while self.journal.attempt.state is not leg:
+    def run_to(self, state):
+        while self.journal.attempt.state is not state:
             self.round()
 
     def run_out(self):

@@ -103,9 +103,9 @@ def test_the_steps_of_a_restore(attempt, facts, expected):
     assert gist(decide(attempt, Timers(), facts)) == expected
 
 
-@pytest.mark.parametrize("leg", list(AttemptState))
-def test_nothing_is_judged_or_started_while_the_host_shuts_down(leg):
-    attempt = at(leg)
+@pytest.mark.parametrize("state", list(AttemptState))
+def test_nothing_is_judged_or_started_while_the_host_shuts_down(state):
+    attempt = at(state)
     move = decide(attempt, Timers(), seen(500, DOWN, files="new", shutting_down=True))
     assert (move.attempt, move.effect, move.outcome) == (attempt, None, None)
     assert move.wait.reason == "the host is shutting down"

@@ -31,7 +31,7 @@ def test_a_host_with_no_journal_has_begun_nothing(path):
 
 
 @pytest.mark.parametrize(
-    ("leg", "failure", "state"),
+    ("state", "failure", "phase"),
     [
         (AttemptState.CHECK, "", State.SWITCHING),
         (AttemptState.SNAPSHOT, "", State.SWITCHING),
@@ -45,11 +45,11 @@ def test_a_host_with_no_journal_has_begun_nothing(path):
         (AttemptState.STRANDED, "it exited", State.STRANDED),
     ],
 )
-def test_every_state_comes_back_as_it_was_saved(path, leg, failure, state):
-    journal = Journal(order_id=3, attempt=at(leg, failure=failure))
+def test_every_state_comes_back_as_it_was_saved(path, state, failure, phase):
+    journal = Journal(order_id=3, attempt=at(state, failure=failure))
     save_journal(path, journal)
     loaded = load_journal(path)
-    assert (loaded, loaded.phase, loaded.message) == (journal, state, failure)
+    assert (loaded, loaded.phase, loaded.message) == (journal, phase, failure)
 
 
 @pytest.mark.parametrize("failure", ["it exited", ""])

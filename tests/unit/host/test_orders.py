@@ -44,8 +44,8 @@ def test_the_answer_to_an_order(seen, journal, state, expected):
     assert answer(seen, journal, state) is expected
 
 
-def troubled(leg):
-    return Journal(order_id=2, attempt=at(leg, failure="it exited", log=("panic",)))
+def troubled(state):
+    return Journal(order_id=2, attempt=at(state, failure="it exited", log=("panic",)))
 
 
 STATUSES = {

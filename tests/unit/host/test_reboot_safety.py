@@ -145,9 +145,11 @@ LATE = {
 }
 
 
-@pytest.mark.parametrize(("leg", "facts", "leads_to"), **table(LATE))
-def test_a_blocker_that_comes_after_the_drain_stops_the_reboot_and_counts_as_no_refusal(leg, facts, leads_to):
-    attempt = at(leg, reboot=REBOOT)
+@pytest.mark.parametrize(("state", "facts", "leads_to"), **table(LATE))
+def test_a_blocker_that_comes_after_the_drain_stops_the_reboot_and_counts_as_no_refusal(
+    state, facts, leads_to
+):
+    attempt = at(state, reboot=REBOOT)
     move = transitions.allowed(attempt, states.decide(attempt, Timers(), facts), facts)
 
     assert gist(move) == leads_to

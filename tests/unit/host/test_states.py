@@ -1,4 +1,4 @@
-"""The legs of a switch: state in, move out."""
+"""The states of an attempt: facts in, transition out."""
 
 import pytest
 from msgspec.structs import replace
@@ -29,7 +29,7 @@ from tests.unit.host.kit import (
 
 FRESH, ASKED, PLACING = Timers(), Timers(stop_asked=BEGAN), Timers(placing=True)
 CHECK, SNAPSHOT, STOP, START = (
-    at(leg) for leg in (AttemptState.CHECK, AttemptState.SNAPSHOT, AttemptState.STOP, AttemptState.START)
+    at(state) for state in (AttemptState.CHECK, AttemptState.SNAPSHOT, AttemptState.STOP, AttemptState.START)
 )
 BACK = at(AttemptState.STOP_NEW, failure="it exited", outgoing=NEW)
 RISKY = replace(BACK, before=MIGRATING, backup="/backups/one.tar.gz")

@@ -18,7 +18,7 @@ CASES = {
     "no file changes beside them": (at(AttemptState.STOP), Timers(), seen(**LEFT), "Stop TERMINATE"),
     "nor is k0s started": (at(AttemptState.STOP), Timers(), seen(files="new", **LEFT), "Stop TERMINATE"),
     "nor a backup restored": (RESTORING, Timers(), seen(**LEFT), "StopNew TERMINATE"),
-    "even in that leg": (replace(RESTORING, state=AttemptState.RESTORE), Timers(), seen(**LEFT), "StopNew"),
+    "even in that state": (replace(RESTORING, state=AttemptState.RESTORE), Timers(), seen(**LEFT), "StopNew"),
     "the respawns are ended first": (
         at(AttemptState.STOP),
         Timers(),

@@ -19,16 +19,16 @@ _PROCESSES = st.sampled_from([None, kit.OLD, kit.NEW, kit.THIRD])
 
 @st.composite
 def attempts(draw):
-    leg = draw(st.sampled_from(AttemptState))
-    failure = "it failed" if leg in ROLLBACK_STATES else ""
+    state = draw(st.sampled_from(AttemptState))
+    failure = "it failed" if state in ROLLBACK_STATES else ""
     # Hooks are done in order, and those that have run leave the list.
-    done = (AttemptState.AFTER_DRAIN,) * (leg is not AttemptState.AFTER_DRAIN) + (
+    done = (AttemptState.AFTER_DRAIN,) * (state is not AttemptState.AFTER_DRAIN) + (
         AttemptState.AFTER_SWITCH,
-    ) * (leg is AttemptState.PROBATION)
-    hooks = {*draw(st.sets(st.sampled_from([each for each in HOOK_POINTS if each not in done]))), leg}
-    restoring = bool(failure) and (leg is AttemptState.RESTORE or draw(st.booleans()))
+    ) * (state is AttemptState.PROBATION)
+    hooks = {*draw(st.sets(st.sampled_from([each for each in HOOK_POINTS if each not in done]))), state}
+    restoring = bool(failure) and (state is AttemptState.RESTORE or draw(st.booleans()))
     return at(
-        leg,
+        state,
         failure=failure,
         before=draw(st.sampled_from([kit.BEFORE, kit.MIGRATING])),
         hooks=dict.fromkeys(hooks & HOOK_POINTS.keys(), 20.0),

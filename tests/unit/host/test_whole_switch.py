@@ -153,15 +153,15 @@ def test_a_failed_write_stops_progress_before_k0s_is_touched(monkeypatch):
     assert host.stops == 0
 
 
-@pytest.mark.parametrize("leg", [AttemptState.STOP, AttemptState.START, AttemptState.VERIFY])
-def test_a_failed_write_never_stops_a_rollback_but_only_what_is_saved_is_reported(monkeypatch, leg):
+@pytest.mark.parametrize("state", [AttemptState.STOP, AttemptState.START, AttemptState.VERIFY])
+def test_a_failed_write_never_stops_a_rollback_but_only_what_is_saved_is_reported(monkeypatch, state):
     host = Model(new_files=("new", "old")).attach(monkeypatch).begin()
-    host.run_to(leg)
+    host.run_to(state)
     host.disk_full = True
     assert "No space left" in host.run_out().message
     assert (host.runs, host.healthy) == (OLD_FILES, True)
     host.round()
-    assert host.journal.attempt.state is leg
+    assert host.journal.attempt.state is state
     assert (host.status.phase, host.status.wait.code) == (host.journal.phase, Code.JOURNAL_FAULT)
 
     host.disk_full = False
