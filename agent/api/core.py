@@ -325,6 +325,10 @@ class ConfigMap(Object):
     data: dict[str, str] = {}
 
 
+class Secret(Object):
+    data: dict[str, bytes] = {}
+
+
 class HistoryMap(ConfigMap):
     """The ConfigMap that holds the history of runs."""
 

@@ -262,6 +262,7 @@ VOLUME_CLAIM = Kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims", cor
 VOLUME = Kind("v1", "PersistentVolume", "persistentvolumes", core.PersistentVolume)
 ATTACHMENT = Kind("storage.k8s.io/v1", "VolumeAttachment", "volumeattachments", core.VolumeAttachment)
 CONFIG_MAP = Kind("v1", "ConfigMap", "configmaps", core.ConfigMap)
+SECRET = Kind("v1", "Secret", "secrets", core.Secret)
 EVENT = Kind("v1", "Event", "events", Object)
 NAMESPACE_KIND = Kind("v1", "Namespace", "namespaces", Object)
 LEASE = Kind("coordination.k8s.io/v1", "Lease", "leases", core.Lease)

@@ -20,6 +20,7 @@ from agent.api.meta import GROUP, NAMESPACE
 from agent.api.schema import crds
 from agent.api.slots import LEASE_NAME, LEDGER_FORMAT, ledger_patch, read_ledger
 from agent.coordinator.election import Election
+from agent.coordinator.notifier import Deliver, Notifier
 from agent.coordinator.observer import Observer, Read
 from agent.coordinator.writer import MOST_UNDER_WAY, Writer
 from agent.kube.cache import Cache
@@ -92,7 +93,13 @@ class DecisionPacer:
 
 
 class Coordinator(Loop):
-    def __init__(self, client: Client, hosted: bool = False, read_releases: Read | None = None) -> None:
+    def __init__(
+        self,
+        client: Client,
+        hosted: bool = False,
+        read_releases: Read | None = None,
+        deliver: Deliver | None = None,
+    ) -> None:
         super().__init__("coordinator")
         # The last snapshot, while this process holds the Lease.
         self.snapshot: Cluster | None = None
@@ -109,6 +116,9 @@ class Coordinator(Loop):
         self._status_due: float | None = None
         self._paid_at = 0.0
         self._leases.start()
+        self._notifier = Notifier(client, deliver) if deliver else None
+        if self._notifier:
+            self._notifier.start()
 
     def once(self) -> float:
         try:
@@ -130,8 +140,7 @@ class Coordinator(Loop):
             with contextlib.suppress(AgentError):
                 self._writer.send(resignation, self._leases)
         self._writer.close()
-        self._step_down()
-        self._leases.stop()
+        self._close()
 
     def depose(self) -> None:
         """Stop the coordinator, and end its watches even if its thread is hung.
@@ -139,8 +148,13 @@ class Coordinator(Loop):
         This can block, since the hung thread may hold a lock that it needs.
         """
         self.stop()
+        self._close()
+
+    def _close(self) -> None:
         self._step_down()
         self._leases.stop()
+        if self._notifier:
+            self._notifier.stop()
 
     def _pass(self) -> float:
         for write in self._writer.landed():
@@ -163,6 +177,8 @@ class Coordinator(Loop):
         began = time.monotonic()
         if snapshot := self._observer.snapshot(lease, datetime.now(UTC)):
             self.snapshot = replace(snapshot, refusals=dict(self._writer.refusals))
+            if self._notifier:
+                self._notifier.lead(snapshot)
             return 0 if self._act(self.snapshot, began) else TICK
         return TICK
 
@@ -250,6 +266,8 @@ class Coordinator(Loop):
         if self._observer:
             log.info("this host is no longer the coordinator")
             self._observer.close()
+        if self._notifier:
+            self._notifier.step_down()
         self._observer = self.snapshot = None
         self._pacer.widen()
 

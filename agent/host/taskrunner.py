@@ -70,6 +70,10 @@ def perform(task: tasks.Task) -> object:
             from agent.host.downloads.releaselist import read_releases
 
             return read_releases(task.url, task.config)
+        case tasks.Notify():
+            from agent.host.notify import send
+
+            return send(task.url, task.notification, task.config.downloads)
         case tasks.Reboot():
             from agent.host.checks.reboot import reboot_if_safe
 

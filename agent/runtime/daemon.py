@@ -19,6 +19,7 @@ from msgspec.structs import replace
 from agent import __version__
 from agent.api.errors import AgentError
 from agent.api.host import HostStatus, Report, State
+from agent.api.notifications import Notification
 from agent.api.upgrade import Release
 from agent.host import children
 from agent.host.files.journal import load_journal
@@ -107,7 +108,13 @@ def _new_coordinator(
             raise config_fault
         return children.result_of(tasks.ReadReleases(url, config), tuple[Release, ...], LIST_TIMEOUT)
 
-    return Coordinator(client, hosted, read_releases)
+    def deliver(url: str, notification: Notification, timeout: float) -> None:
+        if config_fault:
+            # The invalid config may have named the proxy or the CAs to use.
+            raise config_fault
+        children.result_of(tasks.Notify(url, notification, config), bool, timeout, "sending")
+
+    return Coordinator(client, hosted, read_releases, deliver)
 
 
 class _Daemon:

@@ -17,6 +17,7 @@ import agent
 # The agent imports these late.
 _LATE = (
     "Cryptodome.Signature.eddsa",
+    "apprise",
     "argcomplete",
     "pyroute2",
     "rich.live",

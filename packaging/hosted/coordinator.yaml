@@ -103,6 +103,15 @@ rules:
     resources: [configmaps]
     resourceNames: [history, decisions]
     verbs: [list, watch, patch]
+  # Where notifications go, and which are still to be sent.
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [notify]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [notifications]
+    verbs: [get, patch]
   # It never gets a Host, but it grants that to each worker, and may grant only what it holds.
   - apiGroups: [k0s-agent.dev]
     resources: [hosts]

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
+from urllib.parse import quote
 
 import httpx
 
@@ -273,6 +274,18 @@ def proxies_as_in_go(env: Mapping[str, str], origin: str) -> Proxies:
     return Proxies(origin, urls, no_proxy)
 
 
+def proxy_environment(settings: Downloads) -> dict[str, str]:
+    """Return this host's proxy settings as environment variables, for a library that takes them in no other way."""
+    proxies, own = find_proxies(settings), settings.proxy
+    urls = proxies.urls
+    if own and own.username:
+        login = f"{quote(own.username, safe='')}:{quote(_secret(own.password_file), safe='')}"
+        urls = dict.fromkeys(_SCHEMES, own.url.replace("://", f"://{login}@", 1))
+    values = {f"{scheme}_proxy": urls.get(scheme, "") for scheme in (*_SCHEMES, "all")}
+    values["no_proxy"] = ",".join((*proxies.no_proxy, *proxies.bypass))
+    return values | {name.upper(): value for name, value in values.items()}
+
+
 def _first_set(env: Mapping[str, str], *names: str) -> str:
     return next(filter(None, map(env.get, names)), "")
 
@@ -318,6 +331,11 @@ def _tls_context(settings: Downloads) -> ssl.SSLContext:
         except OSError as error:
             raise AgentError(f"cannot read the CA file {path}: {error.strerror}", _CORRECT_THE_FILE) from None
     return tls
+
+
+def trusted_certificates(settings: Downloads) -> str:
+    """Return the system's CAs and those of the agent's config, as PEM."""
+    return "".join(map(ssl.DER_cert_to_PEM_cert, _tls_context(settings).get_ca_certs(binary_form=True)))
 
 
 def authorization(url: httpx.URL, settings: Downloads) -> str | None:

@@ -2,6 +2,7 @@
 
 from agent.api.host import DirectorySet, Finding, ImageSet, Source
 from agent.api.meta import Data, Json
+from agent.api.notifications import Notification
 from agent.host.state.journal import Attempt, Before
 from agent.host.state.values import Staged, StagedBundle
 from agent.k0s.install import Components, Install
@@ -145,6 +146,12 @@ class ReadReleases(Data, tag=True):
     config: Config
 
 
+class Notify(Data, tag=True):
+    url: str
+    notification: Notification
+    config: Config
+
+
 class Reboot(Data, tag=True):
     """Check once more that the host can safely go down, and reboot it."""
 
@@ -217,6 +224,7 @@ Task = (
     | LastCheck
     | TakeBackup
     | ReadReleases
+    | Notify
     | Reboot
     | ReadExpiries
     | Hooks

@@ -210,7 +210,7 @@ def test_a_loop_that_raises_beats_but_does_no_work_and_logs_each_kind_of_error_s
 
 
 def test_a_coordinator_reads_no_list_of_releases_while_its_hosts_config_is_invalid(monkeypatch):
-    monkeypatch.setattr("agent.coordinator.loop.Coordinator", lambda client, hosted, read: read)
+    monkeypatch.setattr("agent.coordinator.loop.Coordinator", lambda client, hosted, read, deliver: read)
     fault = AgentError("config.yaml: allowedUrls must be a list")
 
     read = daemon._new_coordinator(None, Config(), config_fault=fault)

@@ -16,3 +16,11 @@ print(*{name.partition(".")[0] for name, module in sys.modules.items() if module
 
     heavy = {"rich", "click", "grpc", "cryptography", "pyroute2", "ctypes", "tomllib"}
     assert "httpx" in loaded.split() and not heavy.intersection(loaded.split())
+
+
+def test_a_coordinator_leaves_apprise_to_its_children():
+    script = "import sys, agent.runtime.daemon, agent.coordinator.loop; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+
+    assert "agent.coordinator.notifier" in loaded.split()
+    assert not {"apprise", "requests"}.intersection(loaded.split())

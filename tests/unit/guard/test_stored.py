@@ -10,7 +10,7 @@ import jsonschema
 import msgspec
 import pytest
 
-from agent.api import kinds, records, slots
+from agent.api import kinds, notifications, records, slots
 from agent.api.core import ConfigMap, Lease
 from agent.api.meta import API_VERSION, to_json
 from agent.api.run import Halt, Run
@@ -35,6 +35,7 @@ def test_every_current_format_has_a_sample():
     version = API_VERSION.partition("/")[2]
     formats = {"journal": journal.FORMAT, "config": config.FORMAT, "ledger": slots.LEDGER_FORMAT}
     formats["decisions"] = records.DECISIONS_FORMAT
+    formats["notifications"] = notifications.OUTBOX_FORMAT
 
     for name, number in (
         formats
@@ -87,6 +88,13 @@ def test_a_stored_history_opens_whole():
     text = (STORED / "history-1.json").read_text()
 
     assert holds(to_json(records.read_history(ConfigMap(data={records.HISTORY_KEY: text}))), json.loads(text))
+
+
+def test_a_stored_outbox_of_notifications_opens_whole():
+    text = (STORED / "notifications-1.json").read_text()
+    outbox = notifications.read_outbox(ConfigMap(data={notifications.OUTBOX_KEY: text}))
+
+    assert holds(to_json(outbox), json.loads(text))
 
 
 def test_a_stored_record_of_decisions_opens_whole():

@@ -8,6 +8,7 @@ from ruamel.yaml import YAML
 
 from agent import __version__
 from agent.api import kinds
+from agent.api.notifications import OUTBOX_NAME, SECRET_NAME
 from agent.api.schema import crds
 from agent.coordinator import sources
 from agent.k0s.version import Minor
@@ -109,7 +110,22 @@ def test_it_may_install_its_own_crds_and_change_no_other():
 def test_no_rule_has_a_wildcard_or_lifts_the_escalation_check():
     words = {word for _, rule in EVERY_RULE for values in rule.values() for word in values}
 
-    assert not words & {"*", "escalate", "bind", "impersonate", "secrets"}
+    assert not words & {"*", "escalate", "bind", "impersonate"}
+
+
+def test_it_may_read_the_secret_for_notifications_and_no_other():
+    on_secrets = [
+        (namespace, rule.get("resourceNames"), rule["verbs"])
+        for namespace, rule in EVERY_RULE
+        if "secrets" in rule.get("resources", ())
+    ]
+
+    assert on_secrets == [("k0s-agent", [SECRET_NAME], ["list", "watch"])]
+
+
+def test_it_may_keep_the_outbox_of_notifications():
+    for verb, name in (("create", ""), ("get", OUTBOX_NAME), ("patch", OUTBOX_NAME)):
+        assert allows(MAIN_RULES, verb, resource_of(kinds.CONFIG_MAP), "k0s-agent", name)
 
 
 @pytest.mark.parametrize("path", [HOSTED / "Containerfile", CHECKOUT / "docs/estates/hosted.md"], ids=str)
