@@ -144,6 +144,10 @@ class Readings(Collector):
         yield _gauge("wait", "1 for what the host waits for.", {_code(wait): 1} if wait else {}, "reason")
         yield _gauge("wait_overdue", "1 if that wait is past its deadline.", overdue)
         yield _counter("rollbacks", "Rollbacks on this host.", self.rollbacks)
+        on_request = any(turn.local for turn in status.turns[-1:])
+        yield _gauge(
+            "rolled_back_on_request", "1 if its last turn was `agentctl rollback --local`.", on_request
+        )
 
     def _states(self, phase: State) -> Iterator[Metric]:
         states = [state for state in State if state not in (State.NO_AGENT, State.UNKNOWN)]

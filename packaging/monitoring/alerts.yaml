@@ -6,13 +6,16 @@
 groups:
   - name: k0s-agent
     rules:
+      # A rollback that a person asked for leaves its Upgrade Halted too, with the reason RolledBack.
       - alert: K0sAgentRunHalted
         expr: |
-          max by (cluster, upgrade, version, reason) (max_over_time(k0s_agent_upgrade_halted[2m]))
-          or on (cluster, upgrade)
-          max by (cluster, upgrade) (max_over_time(k0s_agent_upgrade_phase{phase="Halted"}[2m])) == 1
+          max by (cluster, upgrade, version, reason) (max_over_time(k0s_agent_upgrade_halted{reason!="RolledBack"}[2m]))
+          or on (cluster, upgrade) (
+            max by (cluster, upgrade) (max_over_time(k0s_agent_upgrade_phase{phase="Halted"}[2m])) == 1
+            unless on (cluster, upgrade) max_over_time(k0s_agent_upgrade_halted[2m])
+          )
         labels:
-          severity: warning
+          severity: critical
         annotations:
           summary: The run of Upgrade {{ $labels.upgrade }}{{ with $labels.version }} to {{ . }}{{ end }} is halted{{ with $labels.reason }} ({{ . }}){{ end }}.
           description: It restarts no more hosts until someone acts. `agentctl why` gives the cause.
@@ -24,9 +27,11 @@ groups:
           max by (cluster, host, version) (
             (
               increase(k0s_agent_rollbacks_total[1h]) > 0
+                unless on (cluster, instance) max_over_time(k0s_agent_rolled_back_on_request[1h]) == 1
               or
               k0s_agent_state{state="RolledBack"} == 1
                 and on (cluster) max_over_time(k0s_agent_upgrade_phase{phase="Halted"}[2m]) == 1
+                unless on (cluster, instance) k0s_agent_rolled_back_on_request == 1
             ) * on (cluster, instance) group_left (host, version) (
               k0s_agent_host_info * on (cluster, instance) group_left (version) (
                 k0s_agent_target_version_info unless on (cluster, instance, version) k0s_agent_running_version_info
@@ -142,8 +147,14 @@ groups:
           description: The agent is stopped or missing, the host is off, or the port is closed.
           runbook_url: docs/troubleshooting.md#a-host-has-no-agent
 
+      # The hosts that a person has rolled back differ from their Upgrade on purpose.
       - alert: K0sAgentHostLeftBehind
-        expr: max by (cluster, upgrade, host, reason) (max_over_time(k0s_agent_host_left_behind[2m]))
+        expr: |
+          max by (cluster, upgrade, host, reason) (max_over_time(k0s_agent_host_left_behind[2m]))
+          unless (
+            max by (cluster, upgrade, host, reason) (max_over_time(k0s_agent_host_left_behind{reason="drift"}[2m]))
+            and on (cluster, upgrade) max_over_time(k0s_agent_upgrade_halted{reason="RolledBack"}[2m])
+          )
         for: 15m
         labels:
           severity: warning

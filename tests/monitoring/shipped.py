@@ -37,11 +37,28 @@ def dashboard() -> dict[str, Any]:
     return json.loads((FOLDER / "dashboard.json").read_text())
 
 
-def dashboard_queries(cluster: str = "") -> list[str]:
-    """Every panel's queries, as Grafana sends them with all Upgrades chosen."""
+def _fleet_and_cluster_panels() -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    panels = dashboard()["panels"]
+    fleet, cluster = (at for at, each in enumerate(panels) if each["type"] == "row")
+    return panels[fleet + 1 : cluster], panels[cluster + 1 :]
+
+
+def fleet_queries() -> dict[str, str]:
+    """The query of each panel in the fleet's row, by its title."""
+    return {
+        panel["title"]: each["expr"] for panel in _fleet_and_cluster_panels()[0] for each in panel["targets"]
+    }
+
+
+def dashboard_queries() -> list[str]:
+    return [*fleet_queries().values(), *cluster_queries()]
+
+
+def cluster_queries(cluster: str = "") -> list[str]:
+    """The queries of the chosen cluster's panels, as Grafana sends them with all Upgrades chosen."""
     board = dashboard()
     (every,) = (each["allValue"] for each in board["templating"]["list"] if each["name"] == "upgrade")
-    queries = (each["expr"] for panel in board["panels"] for each in panel["targets"])
+    queries = (each["expr"] for panel in _fleet_and_cluster_panels()[1] for each in panel["targets"])
     return [each.replace("$upgrade", every).replace("$cluster", cluster) for each in queries]
 
 

@@ -38,6 +38,7 @@ VERSIONS = {
 }
 MIXED = VERSIONS | handed_over("coordinator")
 CAUSE = {"upgrade": "k0s", "version": NEW, "reason": "ReleaseFailed"}
+ON_REQUEST = HALTED | handed_over("upgrade_halted", **CAUSE | {"reason": "RolledBack"})
 ROLLED_BACK = {on("w1", "state", state="RolledBack"): ALWAYS} | HALTED | VERSIONS
 ILL = {on("w1", "k0s_healthy"): "1x4 0x20", on("w1", "last_version_info", version=OLD): ALWAYS}
 
@@ -66,6 +67,7 @@ CASES = {
             HALTED | handed_over("upgrade_halted", **CAUSE),
             dict.fromkeys((0, 5, 6, 60), CAUSE),
         ),
+        "not for a rollback that a person asked for": (ON_REQUEST, dict.fromkeys((0, 5, 6, 60))),
         "ends after a retry": (
             {on("c1", "upgrade_phase", upgrade="k0s", phase="Halted"): "0 1 0x9"},
             {0: None, 1: {"upgrade": "k0s"}, 4: None},
@@ -82,6 +84,19 @@ CASES = {
         ),
         "with the version that failed": (ROLLED_BACK | target(NEW), {9: W1 | {"version": NEW}}),
         "never with the version that it went back to": (ROLLED_BACK | target(OLD), {9: W1}),
+        "not for `rollback --local`, nor after the retry that follows": (
+            {
+                on("w1", "rollbacks_total"): "3x4 4x200",
+                on("w1", "state", state="RolledBack"): "0x4 1x20 0x200",
+                on("w1", "rolled_back_on_request"): "0x4 1x20 0x200",
+            }
+            | ON_REQUEST,
+            dict.fromkeys((5, 20, 30, 64, 99)),
+        ),
+        "for a failure that follows `rollback --local`": (
+            ROLLED_BACK | {on("w1", "rolled_back_on_request"): "1x9 0x99"},
+            {5: None, 11: W1},
+        ),
         "not on other hosts": ({on("w1", "state", state="RolledBack"): "0x9"} | HALTED, {5: None}),
     },
     "SourceUnusable": {
@@ -163,6 +178,14 @@ CASES = {
     },
     "HostLeftBehind": {
         "on time despite a handover": (handed_over("host_left_behind", **BEHIND), {14: None, 15: BEHIND}),
+        "not after a rollback that a person asked for": (
+            handed_over("host_left_behind", **BEHIND) | ON_REQUEST,
+            {15: None, 60: None},
+        ),
+        "when that rollback has skipped it": (
+            handed_over("host_left_behind", **BEHIND | {"reason": "skipped"}) | ON_REQUEST,
+            {15: BEHIND | {"reason": "skipped"}},
+        ),
         "not after a retry": ({on("c1", "host_left_behind", **BEHIND): "1x9 stale"}, {15: None}),
     },
     "VersionDrift": {
@@ -271,8 +294,8 @@ def test_no_cluster_raises_or_hides_an_alert_of_another(tmp_path, alert):
     assert_accepted("test", "rules", file)
 
 
-def test_the_dashboard_shows_only_the_chosen_cluster():
-    for query in shipped.dashboard_queries("a"):
+def test_below_the_fleet_the_dashboard_shows_only_the_chosen_cluster():
+    for query in shipped.cluster_queries("a"):
         assert not re.search(r'\b(k0s_agent_\w+|up)\b(?!{cluster="a")', query), query
 
 
@@ -286,8 +309,63 @@ def test_the_dashboard_calls_an_upgrade_complete_only_while_it_is_ready(tmp_path
     samples = [{"labels": f'{{upgrade="k0s", phase="{shown}"}}', "value": 1}]
     test = {
         "input_series": [{"series": key, "values": values} for key, values in series.items()],
-        "promql_expr_test": [{"expr": shipped.dashboard_queries()[0], "exp_samples": samples}],
+        "promql_expr_test": [{"expr": shipped.cluster_queries()[0], "exp_samples": samples}],
     }
     (tmp_path / "tests.json").write_text(json.dumps({"tests": [test | {"interval": "1m"}]}))
 
+    assert_accepted("test", "rules", tmp_path / "tests.json")
+
+
+def test_the_fleets_row_counts_each_cluster_once(tmp_path):
+    def cluster(phase, version, reason=None, stalled=0, freezes=0):
+        return {
+            **{on(host, "up"): 1 for host in ("c1", "w1")},
+            **{on(host, "running_version_info", version=version): 1 for host in ("c1", "w1")},
+            on("c1", "coordinator"): 1,
+            on("w1", "coordinator"): 0,
+            on("c1", "freezes"): freezes,
+            on("c1", "upgrade_info", upgrade="k0s", version=NEW): 1,
+            on("c1", "upgrade_phase", upgrade="k0s", phase="Pending"): 0,
+            on("c1", "upgrade_phase", upgrade="k0s", phase=phase): 1,
+            on("c1", "upgrade_ready", upgrade="k0s"): int(phase == "Complete" and version == NEW),
+            on("c1", "upgrade_stalled", upgrade="k0s"): int(bool(stalled or reason)),
+            **({on("c1", "upgrade_halted", **CAUSE | {"reason": reason}): 1} if reason else {}),
+        }
+
+    fleet = {
+        "done": cluster("Complete", NEW, freezes=2),
+        "drifted": cluster("Complete", OLD),
+        "halted": cluster("Halted", OLD, "ReleaseFailed"),
+        "back": cluster("Halted", OLD, "RolledBack"),
+        "stalled": cluster("Rolling", OLD, stalled=1),
+        "dark": {on("c1", "up"): 0},
+    }
+    phases = {"done": "Complete", "drifted": "Complete, but not Ready", "stalled": "Rolling"}
+    phases |= {"halted": "Halted", "back": "Rolled back on request"}
+    shown = {
+        "Clusters": {"{}": 6},
+        **dict.fromkeys(("Halted", "Stalled", "No coordinator", "Frozen"), {"{}": 1}),  # noqa: RUF024
+        "Upgrades in each cluster": {
+            f'{{cluster="{name}", upgrade="k0s", phase="{phase}", version="{NEW}"}}': 1
+            for name, phase in phases.items()
+        },
+        "k0s in each cluster": {
+            f'{{cluster="{name}", version="{NEW if name == "done" else OLD}"}}': 2 for name in phases
+        },
+    }
+    test = {
+        "interval": "1m",
+        "input_series": [
+            {"series": key.replace("{", f'{{cluster="{name}",'), "values": str(value)}
+            for name, series in fleet.items()
+            for key, value in series.items()
+        ],
+        "promql_expr_test": [
+            {"expr": query, "exp_samples": [{"labels": key, "value": n} for key, n in shown[title].items()]}
+            for title, query in shipped.fleet_queries().items()
+        ],
+    }
+    (tmp_path / "tests.json").write_text(json.dumps({"tests": [test]}))
+
+    assert shipped.fleet_queries().keys() == shown.keys()
     assert_accepted("test", "rules", tmp_path / "tests.json")

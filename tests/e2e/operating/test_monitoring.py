@@ -43,7 +43,9 @@ def test_prometheus_finds_every_host_and_alerts_on_a_failing_run(start_lab):
 
         failed = {"version": release["version"], "severity": "warning"}
         after = {
-            "K0sAgentRunHalted": [{"upgrade": "k0s", "reason": "ReleaseFailed", **failed}],
+            "K0sAgentRunHalted": [
+                {"upgrade": "k0s", "reason": "ReleaseFailed", **failed, "severity": "critical"}
+            ],
             "K0sAgentHostRolledBack": [{"host": "w1", **failed}],
             "K0sAgentHostLeftBehind": [
                 {"upgrade": "k0s", "host": "w1", "reason": "behind", "severity": "warning"}

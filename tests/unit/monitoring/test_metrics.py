@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent import __version__
-from agent.api.host import HostStatus, State, StepStatus, as_unknown
+from agent.api.host import HostStatus, Outcome, State, StepStatus, Turn, as_unknown
 from agent.api.run import Run
 from agent.api.upgrade import Condition, Phase
 from agent.api.waits import Code
@@ -62,6 +62,7 @@ def test_every_metric_of_a_run_that_went_wrong():
         "wait": {"CheckFailed": 1},
         "wait_overdue": {"": 1},
         "rollbacks_total": {"": 2},
+        "rolled_back_on_request": {},
         "certificate_expiry_timestamp_seconds": {"admin": 1e9},
         "upgrade_phase": {"k0s Halted": 1},
         "upgrade_hosts": {"k0s done": 1, "k0s behind": 2, "k0s skipped": 1, "k0s drift": 1},
@@ -210,3 +211,13 @@ def test_the_manual_lists_every_metric_with_its_type_and_labels():
     }
 
     assert {name: (kind, re.findall(r"`(\w+)`", labels)) for name, kind, labels in rows} == served
+
+
+@pytest.mark.parametrize(("local", "value"), [((False, True), 1), ((True, False), 0), ((), 0)])
+def test_a_rollback_counts_as_asked_for_until_the_hosts_next_turn(local, value):
+    readings = Readings(lambda: None)
+    turns = tuple(Turn(NOW, NOW, Outcome.ROLLED_BACK, NEW, OLD, local=each) for each in local)
+    readings.take(report(turns=turns), len(turns), {})
+
+    (family,) = (each for each in readings.collect() if each.name == "k0s_agent_rolled_back_on_request")
+    assert family.samples[0].value == value

@@ -68,9 +68,22 @@ def test_the_operator_gets_the_same_job_on_the_agents_port():
 
 
 def test_every_panel_uses_the_chosen_data_source():
-    panels = shipped.dashboard()["panels"]
+    panels = [each for each in shipped.dashboard()["panels"] if each["type"] != "row"]
     users = [each for panel in panels for each in (panel, *panel["targets"])]
     assert {each["datasource"]["uid"] for each in users} == {"${datasource}"}
+
+
+def test_no_two_panels_share_an_id_or_a_place():
+    panels = shipped.dashboard()["panels"]
+    cells = [
+        (at["x"] + x, at["y"] + y)
+        for at in (each["gridPos"] for each in panels)
+        for x in range(at["w"])
+        for y in range(at["h"])
+    ]
+
+    assert len({each["id"] for each in panels}) == len(panels)
+    assert len(set(cells)) == len(cells) and max(x for x, _ in cells) < 24
 
 
 def test_the_timeline_shows_every_state_under_its_own_name():
