@@ -60,7 +60,7 @@ def serve_folder(lab, name, files):
 
 
 def turn_into_rpm_host(lab, host):
-    lab.on(host, *addons.unpacking("dnf", "dnf-plugins-core", "rpm"))
+    lab.on(host, *addons.unpacking("dnf", "rpm"))
     script = """
         ldconfig
         printf 'ID=rocky\\nID_LIKE="rhel centos fedora"\\n' >/etc/os-release

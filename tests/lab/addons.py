@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from .base import SHARE, on_host
+from .base import ARCH, SHARE, on_host
 from .cache import cached, digest
 from .rootfs import SUITE, bootstrap
 
@@ -11,7 +11,9 @@ def files(*packages: str) -> Path:
     """A root directory with the files of these packages, and of what they depend on."""
 
     def build(path: Path) -> None:
-        bootstrap(path / "root", "extract", packages, "--skip=output/dev")
+        architectures = dict.fromkeys([ARCH, *(name.partition(":")[2] or ARCH for name in packages)])
+        options = ("--skip=output/dev", f"--architectures={','.join(architectures)}")
+        bootstrap(path / "root", "extract", packages, *options)
 
     folder = cached(SHARE / f"addon-{digest(SUITE, *packages)}", build, f"fetching {', '.join(packages)}")
     return folder / "root"
@@ -20,7 +22,7 @@ def files(*packages: str) -> Path:
 def unpacking(*packages: str) -> tuple[str, ...]:
     """The command that adds the files of these packages, and of what they depend on, to a host.
 
-    It replaces none of the host's own files, and runs none of the packages' scripts.
+    It replaces none of the host's own files, and runs none of the packages' scripts. A name may end in `:arm64`.
     """
     root = on_host(files(*packages))
     return (

@@ -3,8 +3,6 @@
 The emulator is registered only in the lab's user namespace, which needs Linux 6.7 or later.
 """
 
-import json
-
 import pytest
 
 from agent import __version__
@@ -16,8 +14,6 @@ from tests.lab.base import ARCH, CHECKOUT
 pytestmark = pytest.mark.skipif(ARCH != "amd64", reason="the other tests run the arm64 packages natively")
 
 EMULATE = """
-    ln -s /usr/aarch64-linux-gnu/lib /usr/lib/aarch64-linux-gnu
-    ln -s aarch64-linux-gnu/ld-linux-aarch64.so.1 /usr/lib
     mkdir /run/binfmt
     mount -t binfmt_misc binfmt_misc /run/binfmt
     # This package has the emulator, but not the link that its rule names.
@@ -42,7 +38,7 @@ def lab(dist, start_module_lab):
     lab = start_module_lab(controllers=1, workers=1, no_agent=["w1"])
     serve_folder(lab, "arm64", [*dist.glob("*arm64*"), *dist.glob("*aarch64*")])
     turn_into_rpm_host(lab, "w1")
-    lab.on("w1", *addons.unpacking("qemu-user", "libc6-arm64-cross", "libstdc++6-arm64-cross"))
+    lab.on("w1", *addons.unpacking("qemu-user", "libstdc++6:arm64", "libsystemd0:arm64"))
     lab.on("w1", "sh", "-ec", EMULATE)
     return lab
 
@@ -53,18 +49,17 @@ def installed(lab, request):
     install, remove = PACKAGES[request.param]
     lab.on("w1", "sh", "-ec", f"cd /opt/lab-releases/arm64; {install}", timeout=300)
 
-    def reports():
-        found = json.loads(lab.on("w1", "agentctl", "status", "-o", "json", check=False).stdout)
-        return found["ok"] and found["healthy"] and found["api"] == "up"
-
-    kit.eventually(reports, "the emulated agent", 300)
+    kit.eventually(lambda: kit.host_status(lab, "w1")["healthy"], "the emulated agent", 300)
     yield "/opt/k0s-agent/current" if request.param == "tarball" else "/usr/lib/k0s-agent"
     lab.on("w1", "sh", "-ec", remove, timeout=300)
+    kit.until_host(lab, "w1", "Unknown")
 
 
 @pytest.mark.parametrize("installed", PACKAGES, indirect=True)
 def test_the_package_installs_an_arm64_agent_that_reports_a_healthy_host(lab, installed):
-    assert kit.host_status(lab, "w1")["machine"]["arch"] == "arm64"
+    found = kit.host_status(lab, "w1")
+
+    assert (found["machine"]["arch"], found["version"]) == ("arm64", kit.running(lab, "w1")[1])
 
 
 @pytest.mark.parametrize("installed", ["deb"], indirect=True)
