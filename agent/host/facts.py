@@ -37,6 +37,8 @@ LOG_LINES = 10
 SERVICE_EVERY = 1
 # Seconds that a rollback waits to read k0s's log before the stop adds its own lines.
 LOG_PATIENCE = 2
+# The states in which the health of k0s is probed.
+_HEALTH_STATES = (*VERIFY_STATES, AttemptState.PROBATION, AttemptState.STRANDED)
 
 
 class Observer:
@@ -54,36 +56,25 @@ class Observer:
         self._service = (float("-inf"), ServiceState(active=False))
 
     def facts(self, attempt: Attempt, released: bool) -> Facts:
-        facts, before, install = self._look(attempt, released), attempt.before, attempt.install
-        if (
-            before
-            and attempt.state in (*VERIFY_STATES, AttemptState.PROBATION, AttemptState.STRANDED)
-            and attempt.boot == facts.boot
-        ):
+        facts, before = self._look(attempt, released), attempt.before
+        if before and attempt.state in _HEALTH_STATES and attempt.boot == facts.boot:
             facts = _with_name(self._with_health(facts, attempt, before), attempt)
-            may_end = facts.now >= attempt.state_began + attempt.probation and not (
-                facts.problem or facts.probing
-            )
-            if (
-                may_end
-                and facts.process
-                and not attempt.going_back
-                and attempt.state is not AttemptState.STRANDED
-            ):
-                facts = _with_proof(facts, self._proof.ask(partial(_shortfall, attempt, facts.process)))
-                facts = replace(facts, replaced=_replaced(attempt, before))
+            facts = self._with_final_checks(facts, attempt, before)
         if attempt.going_back and not (attempt.local or attempt.log):
             facts = replace(facts, log=self._failed_log(attempt))
-        expected = attempt.incoming if before else facts.process
-        if (
-            facts.process is None
-            or facts.process != expected
-            or facts.problem
-            or attempt.state is AttemptState.REBOOT
-        ):
+        if _could_be_a_shutdown(facts, attempt):
             # Check this last: a shutdown that stopped k0s began before the stop was seen, so it cannot be missed.
-            return replace(facts, shutting_down=shutting_down(install.init))
+            return replace(facts, shutting_down=shutting_down(attempt.install.init))
         return facts
+
+    def _with_final_checks(self, facts: Facts, attempt: Attempt, before: Before) -> Facts:
+        """If probation may end now, add whether the step has had its effect, and whether its files are intact."""
+        if attempt.going_back or attempt.state is AttemptState.STRANDED or facts.process is None:
+            return facts
+        if facts.problem or facts.probing or facts.now < attempt.state_began + attempt.probation:
+            return facts
+        facts = _with_proof(facts, self._proof.ask(partial(_shortfall, attempt, facts.process)))
+        return replace(facts, replaced=_replaced(attempt, before))
 
     def facts_for_going_back(self, attempt: Attempt) -> Facts:
         """The facts that a local rollback needs, whichever state the attempt is in."""
@@ -159,17 +150,28 @@ class Observer:
         old = facts.old_files if attempt.state is AttemptState.STRANDED else attempt.going_back
         wanted = before.components if old or attempt.staged is None else attempt.staged.components
         if self._examiner is None or self._examiner[0] != (process, wanted):
-            proven = (
-                attempt.staged.sha256
-                if attempt.staged and attempt.proven and not attempt.going_back
-                else None
-            )
-            versions = (wanted.k0s, wanted.kubernetes, proven)
-            examiner = Examiner(
-                install, self._client, before.baseline, *versions, _network, attempt.has_booted
-            )
-            self._examiner = ((process, wanted), examiner)
+            self._examiner = ((process, wanted), self._new_examiner(attempt, before, wanted))
         return partial(self._examiner[1].examine, process)
+
+    def _new_examiner(self, attempt: Attempt, before: Before, wanted: Components) -> Examiner:
+        proven = attempt.staged if attempt.proven and not attempt.going_back else None
+        return Examiner(
+            attempt.install,
+            self._client,
+            before.baseline,
+            wanted.k0s,
+            wanted.kubernetes,
+            proven=proven.sha256 if proven else None,
+            network=_network,
+            booted=attempt.has_booted,
+        )
+
+
+def _could_be_a_shutdown(facts: Facts, attempt: Attempt) -> bool:
+    """Whether k0s is gone, replaced or unhealthy, or a reboot is due, so that a shutdown would explain the facts."""
+    expected = attempt.incoming if attempt.before else facts.process
+    gone = facts.process is None or facts.process != expected
+    return gone or bool(facts.problem) or attempt.state is AttemptState.REBOOT
 
 
 def _network() -> Network:

@@ -48,7 +48,7 @@ class SavedCommand(Data):
 def find_install(root: Path = Path("/")) -> Install:
     """Describe the k0s that this host's service would start. `root` may be a copy of another host's files."""
     tree = Tree(root)
-    service, others = find_k0s_service(root)
+    service, others = _find_k0s_service(root)
     launch, computed_by = _command_of(service, root)
     flags = parse_flags(launch.argv[1:])
     if flags.command == "controller" and flags.values.get("config") == "-":
@@ -93,7 +93,7 @@ def remember_command(install: Install) -> None:
 def service_environment() -> dict[str, str]:
     """Return the environment of the running k0s, or else the one in its service's files, or else {}."""
     with suppress(AgentError):
-        service, _ = find_k0s_service(Path("/"))
+        service, _ = _find_k0s_service(Path("/"))
         launch = _running_launch(service) or service.launch(Tree(Path("/")))
         return {name: value for name, value in launch.env.items() if UNKNOWN not in value}
     return {}
@@ -114,7 +114,7 @@ def _env(launch: Launch) -> dict[str, str]:
     return env
 
 
-def find_k0s_service(root: Path) -> tuple[InstalledService, tuple[str, ...]]:
+def _find_k0s_service(root: Path) -> tuple[InstalledService, tuple[str, ...]]:
     """Return the service that runs k0s, and a warning if several are installed."""
     return find_service(Tree(root), _USUAL_NAMES, lambda: _hand_written(root))
 

@@ -79,7 +79,7 @@ def runs_etcd(role: Role, spec: Json) -> bool:
     return role.controls and setting(storage, "type") in (None, "etcd") and managed
 
 
-def is_sole_controller(role: Role, spec: Json) -> bool:
+def _is_sole_controller(role: Role, spec: Json) -> bool:
     """Whether no other controller could join, since the datastore is kine on SQLite or on its embedded NATS."""
     if role is Role.SINGLE:
         return True
@@ -91,7 +91,7 @@ def is_sole_controller(role: Role, spec: Json) -> bool:
     return backend == "sqlite"
 
 
-def etcd_member_name(install: Install, spec: Json) -> str:
+def _etcd_member_name(install: Install, spec: Json) -> str:
     return str(setting(spec, "storage", "etcd", "extraArgs", "name") or install.hostname)
 
 
@@ -138,7 +138,7 @@ def describe(install: Install, status: K0sStatus | None) -> Machine:
             endpoint = f"https://{host}:{setting(spec, 'api', 'port') or 6443}"
             aliases.append(str(address))
         if runs_etcd(install.role, spec):
-            aliases.append(etcd_member_name(install, spec))
+            aliases.append(_etcd_member_name(install, spec))
             aliases.append(str(setting(spec, "storage", "etcd", "peerAddress") or ""))
     return Machine(
         hostname=install.hostname,
@@ -152,7 +152,7 @@ def describe(install: Install, status: K0sStatus | None) -> Machine:
         ),
         dynamic_config=install.dynamic_config,
         endpoint=endpoint,
-        sole_controller=is_sole_controller(install.role, spec),
+        sole_controller=_is_sole_controller(install.role, spec),
     )
 
 

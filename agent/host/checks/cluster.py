@@ -147,7 +147,7 @@ def controllers(context: Context) -> Verdict:
     return passed("every controller's API server is ready")
 
 
-def read_certificate(install: Install) -> x509.Certificate:
+def _read_certificate(install: Install) -> x509.Certificate:
     path = install.kubelet_kubeconfig
     try:
         return x509.load_pem_x509_certificate(load_kubeconfig(path).client_certificate)
@@ -166,7 +166,7 @@ def _rejoin(install: Install) -> str:
 def node_name(context: Context) -> Verdict:
     name = context.install.name
     try:
-        subject = read_certificate(context.install).subject
+        subject = _read_certificate(context.install).subject
     except AgentError as error:
         raise NotChecked("the kubelet's certificate cannot be read") from error
     common_names = subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
@@ -186,7 +186,7 @@ def node_name(context: Context) -> Verdict:
 
 
 def kubelet_certificate(context: Context) -> Verdict:
-    certificate = read_certificate(context.install)
+    certificate = _read_certificate(context.install)
     start, end = certificate.not_valid_before_utc, certificate.not_valid_after_utc
     until, now = f"{end:%Y-%m-%d %H:%M} UTC", datetime.now(UTC)
     if end <= now:

@@ -160,7 +160,7 @@ class Remote:
                 yield Body(0, os.fstat(file.fileno()).st_size, iter(lambda: file.read(1 << 20), b""))
             return
         transport = ProxyTransport(self.settings)
-        with _explained(url, transport), new_client(self.settings, STALL_TIMEOUT, transport) as client:
+        with _explained(url, transport), _new_client(self.settings, STALL_TIMEOUT, transport) as client:
             response = self._get(client, url, offset, keep_tls)
             if offset and response.status_code in (206, 416) and _range_start(response) != offset:
                 response.close()
@@ -307,7 +307,7 @@ def _covers(entry: str, url: httpx.URL) -> bool:
     return entry == "*" or url.host == domain or url.host.endswith(f".{domain.removeprefix('.')}")
 
 
-def new_client(settings: Downloads, timeout: float, transport: ProxyTransport | None = None) -> httpx.Client:
+def _new_client(settings: Downloads, timeout: float, transport: ProxyTransport | None = None) -> httpx.Client:
     headers = {"User-Agent": f"k0s-agent/{__version__}", "Accept-Encoding": "identity"}
     return httpx.Client(
         transport=transport or ProxyTransport(settings), timeout=timeout, headers=headers, trust_env=False

@@ -33,7 +33,7 @@ def early_signature(url: str, sha256: str, key_files: Sequence[Path], remote: Re
 
     The caller must still call `check_signature` on the downloaded file.
     """
-    if any(needs_file(load_key(path)) for path in key_files):
+    if any(_needs_file(_load_key(path)) for path in key_files):
         return saved or _fetch_signature(_signature_url(url), remote)
     return check_signature(url, sha256, key_files, remote, saved)
 
@@ -45,11 +45,11 @@ def check_signature(
 
     The `saved` signature is tried first, and then the one at `<url>.sig`.
     """
-    keys = [load_key(path) for path in key_files]
+    keys = [_load_key(path) for path in key_files]
 
     def holds(signature: bytes) -> bool:
-        return any(signs_sha256(key, signature, sha256) for key in keys) or any(
-            file and needs_file(key) and signs_file(key, signature, file) for key in keys
+        return any(_signs_sha256(key, signature, sha256) for key in keys) or any(
+            file and _needs_file(key) and signs_file(key, signature, file) for key in keys
         )
 
     if holds(saved):
@@ -84,7 +84,7 @@ def _fetch_signature(address: str, remote: Remote) -> bytes:
         ) from None
 
 
-def load_key(path: Path) -> Key:
+def _load_key(path: Path) -> Key:
     remedy = f"Correct trustedKeys in {CONFIG_FILE}."
     try:
         with open_regular(path) as file:
@@ -97,7 +97,7 @@ def load_key(path: Path) -> Key:
     raise AgentError(f"the trusted key {path} is not an ECDSA, RSA or Ed25519 public key in PEM", remedy)
 
 
-def signs_sha256(key: Key, signature: bytes, sha256: str) -> bool:
+def _signs_sha256(key: Key, signature: bytes, sha256: str) -> bool:
     """Whether `signature` is the key's signature of this SHA-256. This can be checked before the download."""
     digest, prehashed = bytes.fromhex(sha256), utils.Prehashed(hashes.SHA256())
     with suppress(InvalidSignature):
@@ -110,7 +110,7 @@ def signs_sha256(key: Key, signature: bytes, sha256: str) -> bool:
     return False
 
 
-def needs_file(key: Key) -> bool:
+def _needs_file(key: Key) -> bool:
     """Whether the key may sign something other than the SHA-256, so that verifying needs the file itself."""
     if isinstance(key, ec.EllipticCurvePublicKey):
         return key.curve.name in _DIGESTS
@@ -118,7 +118,7 @@ def needs_file(key: Key) -> bool:
 
 
 def signs_file(key: Key, signature: bytes, path: Path) -> bool:
-    """Whether `signature` is the key's signature of the file. Use this for keys for which `needs_file` is true."""
+    """Whether `signature` is the key's signature of the file. Use this for keys for which `_needs_file` is true."""
     if not (signature and path.stat().st_size):
         return False
     with (

@@ -113,7 +113,7 @@ def _check_not_reserved(path: PurePosixPath, data_dir: Path) -> None:
 def _make(directory: Directory) -> None:
     path = PurePosixPath(directory.path)
     try:
-        with open_directory(path, None if os.path.lexists(path) else _access(directory)) as descriptor:
+        with _open_directory(path, None if os.path.lexists(path) else _access(directory)) as descriptor:
             # Check the mode now, because the after-prepare hooks may put keys in the directory.
             _check_not_too_open(directory, os.fstat(descriptor))
     except OSError as error:
@@ -135,7 +135,7 @@ def _inspect(directory: Directory) -> list[str]:
     """Return notes on how the directory's mode and owner differ from the request. Raises if it is not ready."""
     path = PurePosixPath(directory.path)
     try:
-        with open_directory(path) as descriptor:
+        with _open_directory(path) as descriptor:
             status = os.fstat(descriptor)
             missing = [
                 name for name in directory.must_contain if not os.access(name, os.F_OK, dir_fd=descriptor)
@@ -181,7 +181,7 @@ def _id(directory: Directory, kind: str, name: str, look_up: Callable[[str], int
 
 
 @contextmanager
-def open_directory(path: PurePosixPath, create: Access | None = None) -> Iterator[int]:
+def _open_directory(path: PurePosixPath, create: Access | None = None) -> Iterator[int]:
     """Open the directory without following any symlink, and yield its descriptor.
 
     If `create` is given, a missing directory is created with that mode and owner, along with any missing

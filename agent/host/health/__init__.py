@@ -101,7 +101,7 @@ def routine_problem(install: Install, k0s: Process) -> str | None:
     return _attempt(probe)
 
 
-def node_problem(name: str, node: Node | None, kubernetes: str) -> str | None:
+def _node_problem(name: str, node: Node | None, kubernetes: str) -> str | None:
     if node is None:
         return f"there is no Node {name}"
     reported = node.status.node_info.kubelet_version
@@ -110,7 +110,7 @@ def node_problem(name: str, node: Node | None, kubernetes: str) -> str | None:
     return None if node.ready else f"Node {name} is not Ready"
 
 
-def heartbeat_problem(name: str, lease: Lease | None, kubelet_started: float, now: float) -> str | None:
+def _heartbeat_problem(name: str, lease: Lease | None, kubelet_started: float, now: float) -> str | None:
     """A Node stays Ready through a quick restart, so only its Lease shows that the new kubelet works.
 
     The kubelet writes that time from this host's clock, so skew between hosts does not matter.
@@ -267,7 +267,7 @@ class Examiner:
         node = self._client.get(_NODE, name)
         if self._booted and node and node.status.node_info.boot_id != boot_id():
             return f"the kubelet has not reported on Node {name} since the boot"
-        return node_problem(name, node, self._kubernetes) or heartbeat_problem(
+        return _node_problem(name, node, self._kubernetes) or _heartbeat_problem(
             name, self._client.get(LEASE, name, _NODE_LEASES), start_time(kubelet), time.time()
         )
 

@@ -95,7 +95,7 @@ def read_unit(tree: Tree, name: str, path: str) -> Launch:
     specifiers = _specifiers(tree, name)
 
     def last(key: str) -> str:
-        return with_specifiers(settings[key][-1].value, specifiers) if settings[key] else ""
+        return _with_specifiers(settings[key][-1].value, specifiers) if settings[key] else ""
 
     for setting in settings["RootDirectory"] + settings["RootImage"]:
         raise AgentError(
@@ -163,7 +163,7 @@ def _only_start(starts: list[Setting], path: str) -> Setting:
 def _environment(tree: Tree, settings: _Settings, specifiers: dict[str, str]) -> dict[str, str]:
     def words(key: str) -> list[str]:
         split = (word for each in settings[key] for word in split_words(each.value, each.source))
-        return [with_specifiers(word, specifiers) for word in split]
+        return [_with_specifiers(word, specifiers) for word in split]
 
     env = {name: value for name, equals, value in (w.partition("=") for w in words("Environment")) if equals}
     # EnvironmentFile= overrides Environment=, whatever the order of the lines.
@@ -175,7 +175,7 @@ def _environment(tree: Tree, settings: _Settings, specifiers: dict[str, str]) ->
 
 
 def _environment_files(tree: Tree, setting: Setting, specifiers: dict[str, str]) -> list[str]:
-    pattern = with_specifiers(setting.value, specifiers).removeprefix("-")
+    pattern = _with_specifiers(setting.value, specifiers).removeprefix("-")
     if UNKNOWN in pattern:
         raise _unknown_specifier(setting)
     # systemd ignores a relative path.
@@ -201,7 +201,7 @@ def _command(
         )
     if len(start.value) > LONGEST_COMMAND:
         raise too_long(start.source)
-    first, *words = [with_specifiers(word, specifiers) for word in split_words(start.value, start.source)]
+    first, *words = [_with_specifiers(word, specifiers) for word in split_words(start.value, start.source)]
     program = first.lstrip("-@:+!")
     prefixes = first.removesuffix(program)
     if ";" in words or program.startswith(("|", "$")):
@@ -229,10 +229,10 @@ def _unset_variables(words: list[str], env: dict[str, str]) -> list[str]:
 
 def _expanded(words: list[str], env: dict[str, str], source: str) -> list[str]:
     # Check the size before expanding, since the expansion itself could exhaust memory.
-    names = (name for word in words for name in variables_in(word))
+    names = (name for word in words for name in _variables_in(word))
     if sum(len(env.get(name, "")) for name in names) > LONGEST_COMMAND:
         raise too_long(source)
-    return [each for word in words for each in with_variables(word, env, source)]
+    return [each for word in words for each in _with_variables(word, env, source)]
 
 
 def _unknown_specifier(setting: Setting) -> AgentError:
@@ -308,11 +308,11 @@ def _unescaped(escape: re.Match[str]) -> bytes:
     return _LETTERS.get(letter, escape[0]).encode()
 
 
-def with_specifiers(text: str, specifiers: Mapping[str, str]) -> str:
+def _with_specifiers(text: str, specifiers: Mapping[str, str]) -> str:
     return re.sub(r"%([%A-Za-z0-9])", lambda found: specifiers.get(found[1], UNKNOWN), text)
 
 
-def with_variables(word: str, env: Mapping[str, str], source: str) -> list[str]:
+def _with_variables(word: str, env: Mapping[str, str], source: str) -> list[str]:
     """Expand the variables in one word of ExecStart=, which may turn it into several words.
 
     `$NAME` is expanded only as a whole word, and its value is split. `${NAME}` is expanded anywhere in a
@@ -323,7 +323,7 @@ def with_variables(word: str, env: Mapping[str, str], source: str) -> list[str]:
     return [_VARIABLE.sub(lambda m: "$" if m[1] is None else env.get(m[1], ""), word)]
 
 
-def variables_in(word: str) -> list[str]:
+def _variables_in(word: str) -> list[str]:
     return [word[1:]] if _is_variable(word) else _VARIABLE.findall(word)
 
 

@@ -27,7 +27,7 @@ def rig(monkeypatch):
     examiner = SimpleNamespace(examine=lambda _: rig.answers.pop(0) if rig.answers else over.wait())
     service = SimpleNamespace(state=lambda: UP, last_log=lambda _: over.wait() and ())
     for name, stand_in in {
-        "Examiner": lambda *_: examiner,
+        "Examiner": lambda *_, **__: examiner,
         "service_for": lambda *_: service,
         "find_process": lambda *_: rig.process,
         "supervised": lambda _: {},
