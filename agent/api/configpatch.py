@@ -13,9 +13,9 @@ from agent.api.meta import Json
 # The path of keys that leads to a value. In a list that merges by name, the entry's name counts as a key.
 Field = tuple[str, ...]
 
-_DIRECTIVE = "$patch"
+DIRECTIVE = "$patch"
 # Replaces null in a change that is stored in a Kubernetes object, because the API server drops nulls.
-REMOVED = {_DIRECTIVE: "delete"}
+REMOVED = {DIRECTIVE: "delete"}
 # This directive removes its section if the rest of the change leaves the section empty.
 _REMOVED_IF_EMPTY = "delete-if-empty"
 
@@ -23,9 +23,6 @@ CHARTS = ("extensions", "helm", "charts")
 _REPOSITORIES = ("extensions", "helm", "repositories")
 PROFILES = ("workerProfiles",)
 MERGED_BY_NAME = (CHARTS, _REPOSITORIES, PROFILES)
-# The fields that k0s's GetClusterWideConfig leaves out of the cluster's ClusterConfig object.
-_NODE_LOCAL = ("api", "storage", "installConfig")
-_NODE_LOCAL_NETWORK = ("serviceCIDR", "clusterDomain", "controlPlaneLoadBalancing", "primaryAddressFamily")
 
 
 def merged(current: Json, change: Json) -> Json:
@@ -49,13 +46,13 @@ def _merge(current: Any, change: Any, field: Field) -> Any:
 
 
 def _merge_section(current: Any, change: Json, field: Field) -> Any:
-    directive = change.get(_DIRECTIVE)
-    if directive == REMOVED[_DIRECTIVE]:
+    directive = change.get(DIRECTIVE)
+    if directive == REMOVED[DIRECTIVE]:
         return None
     if field and not isinstance(current, dict) and _only_removes(change, field):
         return current
     result = dict(current) if isinstance(current, dict) else {}
-    for key in (each for each in change if each != _DIRECTIVE):
+    for key in (each for each in change if each != DIRECTIVE):
         result[key] = _merge(result.get(key), change[key], (*field, key))
         if result[key] is None:
             del result[key]
@@ -88,26 +85,11 @@ def _only_removes(change: Any, field: Field) -> bool:
     parts = _parts(change, field)
     if not parts:
         return change is None
-    return all(key == _DIRECTIVE or _only_removes(part, (*field, key)) for key, part in parts.items())
+    return all(key == DIRECTIVE or _only_removes(part, (*field, key)) for key, part in parts.items())
 
 
 def _name(entry: Any) -> str:
     return str(entry.get("name") or "") if isinstance(entry, dict) else ""
-
-
-def split(change: Json) -> tuple[Json, Json]:
-    """Split a change into its node-local part and its cluster-wide part.
-
-    With dynamic config, k0s reads the first from each controller's k0s.yaml, and the second from the
-    ClusterConfig object.
-    """
-    local = {key: value for key, value in change.items() if key in _NODE_LOCAL}
-    wide = {key: value for key, value in change.items() if key not in _NODE_LOCAL}
-    if isinstance(network := change.get("network"), dict):
-        del wide["network"]
-        for key, value in network.items():
-            (local if key in _NODE_LOCAL_NETWORK else wide).setdefault("network", {})[key] = value
-    return local, wide
 
 
 def changed_fields(current: Json, change: Json) -> list[Field]:
@@ -161,13 +143,13 @@ def with_removals(change: Json, fields: Iterable[Field]) -> Json:
     """Return a copy of the change that also removes these fields."""
     result = deepcopy(change)
     for field in sorted(fields):
-        _put(result, (*field, _DIRECTIVE), REMOVED[_DIRECTIVE])
+        _put(result, (*field, DIRECTIVE), REMOVED[DIRECTIVE])
     return result
 
 
 def removed_fields(change: Any, field: Field = ()) -> Iterator[Field]:
     parts = _parts(change, field) or {}
-    if parts.get(_DIRECTIVE) == REMOVED[_DIRECTIVE]:
+    if parts.get(DIRECTIVE) == REMOVED[DIRECTIVE]:
         yield field
     for key, part in parts.items():
         yield from removed_fields(part, (*field, key))
@@ -181,7 +163,7 @@ def _put(change: Json, field: Field, value: Any) -> None:
             if all(_name(entry) != key for entry in section):
                 section.append({"name": key})
             section = next(entry for entry in section if _name(entry) == key)
-        elif not isinstance(section, dict) or section.get(_DIRECTIVE) == REMOVED[_DIRECTIVE]:
+        elif not isinstance(section, dict) or section.get(DIRECTIVE) == REMOVED[DIRECTIVE]:
             return
         elif depth == len(field) - 1:
             section[key] = value
@@ -245,6 +227,6 @@ def _take_out(change: Json, field: Field, value: Any, staying: set[Field]) -> No
         _put(change, field, dict(REMOVED))
         return
     if isinstance(value, dict):
-        _put(change, (*field, _DIRECTIVE), _REMOVED_IF_EMPTY)
+        _put(change, (*field, DIRECTIVE), _REMOVED_IF_EMPTY)
     for key, part in parts.items():
         _take_out(change, (*field, key), part, staying)

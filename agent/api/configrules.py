@@ -19,7 +19,7 @@ DEEPEST = 64
 # looks like a misspelling of one of these.
 _SECTIONS = (
     *("api", "controllerManager", "extensions", "featureGates", "images", "installConfig"),
-    *("konnectivity", "network", "scheduler", "storage", "telemetry", "workerProfiles"),
+    *("konnectivity", "metricsServer", "network", "scheduler", "storage", "telemetry", "workerProfiles"),
 )
 # k0s cannot change these network fields once the cluster exists.
 _FIXED_NETWORK_FIELDS = ("podCIDR", "provider")

@@ -91,6 +91,8 @@ class Upkeep(Data):
     reboot_needed: str | None = None
     # The worker profile that the host's kubelet uses.
     profile: str = ""
+    # Set if the host's container runtime does not take its pause image from k0s's config.
+    own_pause_image: bool | None = None
     # Why nothing on the host would ever ask for a reboot. None if something would, or if that is not known yet.
     no_reboot_signal: str | None = None
 
@@ -150,7 +152,7 @@ class Step(Data):
     needs: tuple[str, ...] = ()
     restart: RestartStep | None = None
     reboot: RebootStep | None = None
-    # For each worker profile, the values that a kubelet with that profile must run with.
+    # For each worker profile, the values that a worker with that profile must run with. See `k0s/workerconfig.py`.
     profiles: Json | None = None
     # `Minor` or `Always` if a controller must take a backup even when its datastore does not migrate.
     backup: str | None = None

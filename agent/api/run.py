@@ -219,6 +219,12 @@ class Run(Plan):
     configured: Annotated[bool, about("Whether the controllers are done, so that kubelets may follow.")] = (
         False
     )
+    config_written: Annotated[
+        datetime | None, about("When the controllers first had a change of fields that workers read.")
+    ] = None
+    served: Annotated[
+        Json | None, about("For each worker profile, what k0s serves to workers for those fields.")
+    ] = None
     system: SystemRecord | None = None
     images: SystemImages | None = None
     config_series: ConfigSeries | None = None

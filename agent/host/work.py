@@ -11,12 +11,13 @@ from itertools import pairwise
 from pathlib import Path
 
 from agent.api.errors import AgentError
-from agent.api.host import Step
+from agent.api.host import ImageSet, ImageStatus, Step
 from agent.api.meta import Json
 from agent.api.profiles import lacking
 from agent.api.units import some, spoken
 from agent.host import children
 from agent.host.files.k0sconfig import file_change, patched_text
+from agent.host.files.loadedconfig import loaded_by
 from agent.host.reboots import signal_now
 from agent.host.state import tasks
 from agent.host.state.journal import Attempt
@@ -24,9 +25,12 @@ from agent.host.state.observation import Running
 from agent.k0s.discovery import find_install
 from agent.k0s.install import Install, Process
 from agent.k0s.process import child, command_line, start_time
+from agent.k0s.readers import PAUSE
 from agent.k0s.settings import first_document
+from agent.k0s.workerconfig import DERIVED, entry, missing, own_values, values_in
 
 _READ_CERTIFICATES_TIMEOUT = 60
+_PULL_TIMEOUT = 120
 
 
 def in_effect(step: Step, running: Running, switched: bool) -> bool | None:
@@ -55,6 +59,7 @@ def shortfall(attempt: Attempt, process: Process) -> str | None:
     This is called as probation ends, and may be slow. It raises AgentError if k0s turns out not to be healthy
     after all, so that the attempt is rolled back.
     """
+    _require_pause_image(attempt, process)
     return (
         _profile_shortfall(attempt.step, attempt.install, process)
         or _certificate_shortfall(attempt, process)
@@ -85,8 +90,43 @@ def _has_profile(step: Step, running: Running) -> bool:
 
 
 def _profile_shortfall(step: Step, install: Install, k0s: Process) -> str | None:
-    """Which settings of the step's worker profile the running kubelet lacks, or None if it has them all."""
-    wanted = (step.profiles or {}).get(install.profile) if install.role.runs_kubelet else None
+    """Which of the step's values for this worker the running k0s lacks, or None if it has them all."""
+    wanted = _wanted_values(step, install)
+    return _kubelet_shortfall(own_values(wanted), install, k0s) or _derived_shortfall(wanted, install, k0s)
+
+
+def _wanted_values(step: Step, install: Install) -> Json:
+    return ((step.profiles or {}).get(install.profile) if install.role.runs_kubelet else None) or {}
+
+
+def _derived_shortfall(wanted: Json, install: Install, k0s: Process) -> str | None:
+    if DERIVED not in wanted:
+        return None
+    if (loaded := loaded_by(install, k0s)) is None:
+        raise AgentError("no kubelet is seen running")
+    if loaded.data is None:
+        return "its worker ConfigMap has changed since k0s started, so what k0s loaded is unknown"
+    names = missing(values_in(loaded.data), {DERIVED: wanted[DERIVED]})
+    names = [name for name in names if not (name == PAUSE and loaded.own_pause_image)]
+    return f"k0s has not loaded the new {some(names)} from its worker ConfigMap" if names else None
+
+
+def _require_pause_image(attempt: Attempt, k0s: Process) -> None:
+    """Raise AgentError if the runtime cannot get the step's pause image.
+
+    Nothing else would show that, since running pods go on and only new ones fail.
+    """
+    pause = entry(_wanted_values(attempt.step, attempt.install), PAUSE)
+    loaded = loaded_by(attempt.install, k0s) if pause and not attempt.step.repair else None
+    if loaded is None or loaded.own_pause_image:
+        return
+    image = f"{pause.get('image')}:{pause.get('version')}"
+    task = tasks.GetImages(ImageSet(attempt.step.hash, (image,)), attempt.install)
+    if problem := children.result_of(task, ImageStatus, _PULL_TIMEOUT, f"pulling {image}").problem:
+        raise AgentError(f"no new pod can start without the pause image {image}: {problem}")
+
+
+def _kubelet_shortfall(wanted: Json, install: Install, k0s: Process) -> str | None:
     if not wanted:
         return None
     if fields := lacking(_kubelet_config(install, k0s), wanted):

@@ -20,6 +20,7 @@ from agent.rollout.cluster.snapshot import Cluster
 from agent.rollout.cluster.writes import Write, create, patch, write_key
 from agent.rollout.executor import clusterconfig, profiles
 from agent.rollout.executor.bridge import bridge_writes
+from agent.rollout.executor.gates import holds_restarts
 from agent.rollout.executor.readiness import still_starting
 from agent.rollout.executor.rollout import Rollout, is_stranded
 from agent.rollout.intent.goal import Goal
@@ -188,7 +189,9 @@ def _next_step(
     # The old values go back first, since an older k0s may not understand the new ones.
     undoing = rollout.run.config_undo is not None and not turns.halt
     if (configured or undoing) and (due := clusterconfig.write_due(rollout)):
-        upcoming, configured = due, False
+        # Opening a local port breaks kube-proxy until the workers restart, so they must be free to follow.
+        held = holds_restarts(rollout) if rollout.opens_local_port else None
+        upcoming, configured = held or due, False
     writes = list(profiles.writes(rollout, configured))
     if isinstance(upcoming, Write) and not rollout.pause:
         remedy = "If this lasts, look for a webhook or a controller that undoes the change."

@@ -18,6 +18,8 @@ ENDPOINTS_FILE = STATE_DIR / "endpoints.json"
 HOOK_OUTPUT_DIR = STATE_DIR / "hook-output"
 # For each Upgrade, the values that its last change replaced in k0s.yaml. Only root can read it.
 OLD_CONFIG_DIR = STATE_DIR / "old-config"
+# What the running k0s loaded from its worker ConfigMap.
+LOADED_CONFIG_FILE = STATE_DIR / "worker-config.json"
 BACKUPS_DIR = STATE_DIR / "backups"
 RUN_DIR = Path("/run/k0s-agent")
 # The daemon answers each connection with a `Report` as JSON, and accepts a request to roll back. See

@@ -639,6 +639,8 @@ spec:
                     profile:
                       type: string
                       maxLength: 262144
+                    ownPauseImage:
+                      type: boolean
                     noRebootSignal:
                       type: string
                       maxLength: 262144

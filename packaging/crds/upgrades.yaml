@@ -987,6 +987,14 @@ spec:
                     configured:
                       type: boolean
                       description: 'Whether the controllers are done, so that kubelets may follow. Default: false.'
+                    configWritten:
+                      type: string
+                      format: date-time
+                      description: When the controllers first had a change of fields that workers read.
+                    served:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                      description: For each worker profile, what k0s serves to workers for those fields.
                     system:
                       description: What a run has observed of the system components that k0s runs for the cluster.
                       type: object
@@ -1393,6 +1401,14 @@ spec:
                       configured:
                         type: boolean
                         description: 'Whether the controllers are done, so that kubelets may follow. Default: false.'
+                      configWritten:
+                        type: string
+                        format: date-time
+                        description: When the controllers first had a change of fields that workers read.
+                      served:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: For each worker profile, what k0s serves to workers for those fields.
                       system:
                         description: What a run has observed of the system components that k0s runs for the cluster.
                         type: object

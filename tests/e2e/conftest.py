@@ -19,7 +19,7 @@ def real_releases(k0s_dir):
     """The oldest and the newest release in the `--k0s` folder."""
     names = (path.name for path in k0s_dir.iterdir()) if k0s_dir else ()
     found = sorted(
-        Version.parse(each[1]) for name in names if (each := re.fullmatch(f"k0s-(.+)-{ARCH}", name))
+        Version.parse(each[1]) for name in names if (each := re.fullmatch(f"k0s-(v.+)-{ARCH}", name))
     )
     if len(found) < 2 or found[-1].minor.minor - found[0].minor.minor != 1:
         pytest.skip("it needs real releases of two neighbouring minors: use --k0s DIR")

@@ -66,6 +66,8 @@ class SimCluster:
         self.heartbeats = False
         # Whether hosts tell of their starts, boots and profiles, and k0s serves a worker profile.
         self.upkeep = False
+        # What each controller's k0s.yaml has before any run, and whether k0s writes the workers' ConfigMaps.
+        self.k0s_yaml, self.serves = {}, True
         # By host: when its status last changed, and to what.
         self._heard = {}
         # By URL, what the coordinator has read of a list of releases. And whether it keeps a history.

@@ -3,7 +3,7 @@
 from agent.api.host import KeptStatus, Role
 from agent.k0s.version import Version
 from tests.computer import NEVER, Computer, Release
-from tests.sim.upkeep import BAD_PROFILE, LIFE, RAISED, fetch_profile
+from tests.sim.upkeep import BAD_PROFILE, LIFE, RAISED, fetch_data, fetch_profile
 
 OLD_ETCD, NEW_ETCD = "3.5.32", "3.6.4"
 # The simulation's steps are far longer than a start or a stop, so those take no time.
@@ -30,6 +30,8 @@ class ClusterComputer(Computer):
         self.booted = self.started = self.expiry = cluster.api.now
         # The values of its kubelet's profile.
         self.kubelet = {}
+        # The data of the worker ConfigMap that k0s loaded, and a text in that data which would break k0s.
+        self.loaded, self.fails_with = {}, None
         # Whether it asks for a reboot, whether that outlives one, and whether it refuses to reboot.
         self.signal = self.signal_sticks = self.inhibited = False
         # In a reboot: "asked", and then "off".
@@ -42,6 +44,7 @@ class ClusterComputer(Computer):
     @property
     def healthy(self):
         broken = BAD_PROFILE in self.bad and self.kubelet == RAISED
+        broken = broken or (self.fails_with and self.fails_with in str(self.loaded))
         return not (self.ill or broken) and super().healthy
 
     @property
@@ -99,6 +102,7 @@ class ClusterComputer(Computer):
             self.spawn()
             self.reap()
             self.started, self.kubelet = self.cluster.api.now, fetch_profile(self)
+            self.loaded = fetch_data(self)
             self.expiry = self.started + LIFE
             self.cluster.started()
 

@@ -5,19 +5,22 @@ from datetime import timedelta
 import msgspec
 
 from agent.api import kinds
+from agent.api.configpatch import merged
 from agent.api.host import Upkeep
 from agent.api.meta import digest
 from agent.api.profiles import lacking, profiles_in
 from agent.api.units import moment
+from agent.k0s.readers import KUBELET
 from agent.k0s.system import NAMESPACE, worker_config_name
 from agent.k0s.version import Version
-from agent.rollout.intent.configs import KUBELET, served_profiles
+from agent.k0s.workerconfig import values_in
 from tests.sim.violation import require
 
 USUAL, RAISED = {"maxPods": 110}, {"maxPods": 200}
 PROFILE = {"spec": {"workerProfiles": [{"name": "default", "values": RAISED}]}}
 # Among a machine's bad releases, this stands for those values.
 BAD_PROFILE = "the raised profile"
+USUAL_PAUSE = {"image": "pause", "version": "3.10"}
 LIFE = timedelta(days=365)
 _CHECKSUM = "k0s.k0sproject.io/stack-checksum"
 
@@ -42,28 +45,50 @@ def publish_profile(cluster):
     """The first controller of each minor writes its ConfigMap, and then leaves it until its own values change."""
     running = [each for each in cluster.machines.values() if each.role.controls and each.process]
     for minor, machine in {Version.of(each.version).minor: each for each in reversed(running)}.items():
-        values = USUAL | profiles_in(machine.runs[1]).get("default", {})
+        live = machine.facts.dynamic_config and cluster.api.get(kinds.CLUSTER_CONFIG, "k0s", NAMESPACE)
+        data = worker_data(live.spec if live else merged(cluster.k0s_yaml, machine.runs[1] or {}))
         name = worker_config_name("default", minor)
         stored = cluster.api.get(kinds.CONFIG_MAP, name, NAMESPACE)
-        if not stored or stored.metadata.annotations[_CHECKSUM] != digest(values):
-            data = {KUBELET: msgspec.json.encode(values).decode()}
-            change = {"metadata": {"annotations": {_CHECKSUM: digest(values)}}, "data": data}
+        if cluster.serves and (not stored or stored.metadata.annotations[_CHECKSUM] != digest(data)):
+            gone = dict.fromkeys(stored.data if stored else ())
+            change = {"metadata": {"annotations": {_CHECKSUM: digest(data)}}, "data": gone | data}
             cluster.api.put(kinds.CONFIG_MAP, name, change, NAMESPACE)
 
 
-def fetch_profile(machine):
+def worker_data(spec):
+    """The data of the default profile's ConfigMap. A later k0s might serve a section `future` to its workers."""
+    gates = {
+        each["name"]: each["enabled"]
+        for each in spec.get("featureGates", ())
+        if "kubelet" in each.get("components", ["kubelet"])
+    }
+    kubelet = USUAL | ({"featureGates": gates} if gates else {}) | profiles_in(spec).get("default", {})
+    entries = {
+        KUBELET: kubelet,
+        "pauseImage": spec.get("images", {}).get("pause", USUAL_PAUSE),
+        "nodeLocalLoadBalancing": spec.get("network", {}).get("nodeLocalLoadBalancing", {"enabled": False}),
+        "future": spec.get("future"),
+    }
+    return {key: msgspec.json.encode(value).decode() for key, value in entries.items() if value}
+
+
+def fetch_data(machine):
+    if not machine.role.runs_kubelet:
+        return {}
     name = worker_config_name("default", Version.of(machine.files[0]).minor)
-    found = served_profiles(machine.cluster.api.get(kinds.CONFIG_MAP, name, NAMESPACE))
+    found = machine.cluster.api.get(kinds.CONFIG_MAP, name, NAMESPACE)
     # The first controller of a minor writes the ConfigMap that its own kubelet waits for.
-    return (
-        (found or USUAL | profiles_in(machine.files[1]).get("default", {}))
-        if machine.role.runs_kubelet
-        else {}
-    )
+    return found.data if found else worker_data(merged(machine.cluster.k0s_yaml, machine.files[1] or {}))
+
+
+def fetch_profile(machine):
+    return msgspec.json.decode(fetch_data(machine).get(KUBELET, "{}"))
 
 
 def lacks_profile(machine, step):
-    return machine.role.runs_kubelet and lacking(machine.kubelet, (step.profiles or {}).get("default", {}))
+    return machine.role.runs_kubelet and lacking(
+        values_in(machine.loaded), (step.profiles or {}).get("default", {})
+    )
 
 
 def shortfall(machine, attempt):

@@ -42,6 +42,7 @@ HALTS = {
     "_undone_while_queued": ["while this run waited"],
     "faults": ["the run has no controller", "The API server refused spec.config", "or set spec.config.force"],
     "still_in_use": ["cannot be removed while"],
+    "unsafe_for_balancer": ["breaks kube-proxy on each Node"],
 }
 
 

@@ -15,6 +15,7 @@ from agent.cli.cluster.access import Connection, connect, named, survey
 from agent.cli.cluster.follow import follow
 from agent.cli.cluster.requester import MOST_HOSTS_NAMED, confirm_on, will_ask
 from agent.cli.output import answer, note, suggested
+from agent.k0s.workerconfig import has_derived, own_values
 from agent.rollout.cluster.snapshot import Cluster, Member
 from agent.rollout.forecast.preview import rollback_refusal
 from agent.rollout.intent.configs import described, needs_cluster_config, open_series, undo_for
@@ -56,9 +57,11 @@ def _refuse_if_config_unread(goal: Goal, snapshot: Cluster, unread: dict[str, st
 def _config_lines(goal: Goal, undo: ConfigUndo) -> list[str]:
     series = open_series(goal.last_run)
     profiles = series.old_profiles if series else {}
+    changed = [name for name, values in profiles.items() if own_values(values)]
     return [
         *(f"Back to the old values: {each}." for each in described(undo)),
-        *(f"Kubelets with the worker profile {name} go back to its old values." for name in profiles),
+        *(f"Kubelets with the worker profile {name} go back to its old values." for name in changed),
+        *(["Each worker that runs with the new values restarts."] if has_derived(profiles) else []),
         "No chart is uninstalled.",
     ]
 

@@ -5,13 +5,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from agent.api.configpatch import changed_fields, merged, split
+from agent.api.configpatch import changed_fields, merged
 from agent.api.kinds import CLUSTER_CONFIG
 from agent.api.meta import Json
 from agent.api.units import some
 from agent.host.checks.context import Context, NotChecked, Verdict, combined, failed, passed, warning
 from agent.host.files.k0sconfig import file_change, patched_text
 from agent.k0s.commands import validate_config
+from agent.k0s.readers import Reader, read_by
 from agent.k0s.settings import startup_config
 from agent.k0s.system import omitted_defaults
 from agent.runtime.documents import read_text
@@ -68,13 +69,14 @@ def _as_cluster_config(context: Context) -> list[Verdict]:
     The API server checks only the object's schema, and nothing rolls back a change to it.
     """
     change = context.subject.config or {}
-    if not (context.install.dynamic_config and split(change)[1]):
+    if not (context.install.dynamic_config and read_by(Reader.LEADER, change)):
         return []
     try:
         cluster_config, binary = context.cluster_config() or {}, context.next_binary()
     except NotChecked as reason:
         return [failed(f"spec.config cannot be validated: {reason}", "It is tried again by itself.")]
-    spec = merged(merged(split(startup_config(context.install))[0], split(cluster_config)[1]), change)
+    from_file = read_by(Reader.CONTROLLER, startup_config(context.install))
+    spec = merged(merged(from_file, read_by(Reader.LEADER, cluster_config)), change)
     if complaint := validate_config(binary, _document(spec)):
         finding = f"{context.target()} rejects the ClusterConfig with the Upgrade's spec.config: {complaint}"
         return [failed(finding, "Correct spec.config.")]
@@ -111,12 +113,14 @@ def _drift(context: Context, path: Path) -> list[Verdict]:
         cluster_config = context.cluster_config()
     except NotChecked as reason:
         return [warning(f"not compared with the ClusterConfig: {reason}")]
-    _, cluster_wide = split(startup_config(context.install))
+    cluster_wide = read_by(Reader.LEADER, startup_config(context.install))
     if cluster_config is None:
         return []
     in_effect = merged(omitted_defaults(context.running()), cluster_config)
+    # A run changes the two places in turn, and the file's own gates matter only to the API server.
+    cluster_wide.pop("featureGates", None)
     if not (fields := changed_fields(in_effect, cluster_wide)):
         return []
     names = some(sorted(".".join(("spec", *field)) for field in fields))
     finding = f"{path} differs from the ClusterConfig kube-system/k0s in {names}"
-    return [warning(finding, "With dynamic config the object rules these fields. A restart changes neither.")]
+    return [warning(finding, "With dynamic config, k0s applies the object. A restart changes neither.")]

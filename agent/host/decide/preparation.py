@@ -34,6 +34,7 @@ CAPABILITIES = (
     "repair",
     "restart",
     "spares",
+    "worker-config",
 )
 
 STAGING = Job("staging", retry=Backoff(first=1, longest=15))

@@ -22,6 +22,7 @@ from agent.host.decide.transitions import (
 from agent.host.state.decision import BY_ITSELF, Effect, TimedWait, Timers, Transition
 from agent.host.state.journal import Attempt, AttemptState, PostponedReboot
 from agent.host.state.observation import Facts
+from agent.k0s.readers import worker_entries
 
 # Seconds after the last preflight within which k0s may still be stopped.
 PREFLIGHT_LASTS = 120
@@ -107,7 +108,8 @@ def _awaiting_old_profile(attempt: Attempt, facts: Facts) -> TimedWait | None:
     k0s fetches its profile from the cluster at each start, so the host cannot revert a profile by itself.
     """
     step, install, deadline = attempt.step, attempt.install, attempt.state_began + OLD_PROFILE_TIMEOUT
-    changed = install.role.runs_kubelet and install.profile in (step.profiles or profiles_in(step.config))
+    read = install.profile in (step.profiles or profiles_in(step.config)) or worker_entries(step.config)
+    changed = install.role.runs_kubelet and read
     if not changed or facts.old_profiles or attempt.asked or attempt.boots or facts.now >= deadline:
         return None
     reason = "waiting for the cluster to serve the old worker profile"

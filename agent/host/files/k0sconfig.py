@@ -1,16 +1,19 @@
 """Changes the named fields of k0s.yaml, and saves their old values so that the change can be undone."""
 
 from codecs import BOM_UTF8
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
 
 import msgspec
 
-from agent.api.configpatch import changed_fields, merged, reversal, split
+from agent.api.configpatch import changed_fields, merged, reversal
 from agent.api.errors import AgentError, BadInput
 from agent.api.meta import Data, Json
 from agent.host.files.placement import explained
 from agent.k0s.install import Install
+from agent.k0s.readers import Reader, for_file, read_by
+from agent.k0s.settings import startup_config
 from agent.runtime import paths
 from agent.runtime.documents import MAX_BYTES, decode
 from agent.runtime.files import read_bounded, sync_folder, write_durably
@@ -38,11 +41,17 @@ class OldValues(Data):
 def file_change(install: Install, change: Json) -> Json:
     """The part of a config change that belongs in this host's k0s.yaml.
 
-    With dynamic config, the cluster-wide fields are left out because they live in the ClusterConfig object.
+    With dynamic config, only the fields that k0s still reads from the file go there.
     """
     if install.config_file is None:
         return {}
-    return split(change)[0] if install.dynamic_config else change
+    if not install.dynamic_config:
+        return change
+    part = read_by(Reader.CONTROLLER, change)
+    # The caller reports an unreadable file when it comes to edit it.
+    with suppress(AgentError):
+        return part and for_file(part, startup_config(install))
+    return part
 
 
 def patched_text(path: Path, change: Json) -> str | None:

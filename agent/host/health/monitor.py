@@ -19,6 +19,7 @@ from agent.host.children import BackgroundJob
 from agent.host.clock import booted_at, uptime
 from agent.host.decide.jobs import Backoff, Job
 from agent.host.downloads.kept import reported_kept
+from agent.host.files.loadedconfig import loaded_by
 from agent.host.health import controller, own_api_problem, routine_problem
 from agent.host.health.node import joined_as, renamed
 from agent.host.reboots import RebootSignals
@@ -213,6 +214,7 @@ class Monitor:
 
     def _upkeep(self) -> Upkeep:
         was, process, install = self._latest.upkeep or Upkeep(), self.process, self.install
+        loaded = loaded_by(install, process) if install and process else None
         return Upkeep(
             started=_steady(was.started, start_time(process) if process else None),
             booted=_steady(was.booted, booted_at()),
@@ -220,6 +222,7 @@ class Monitor:
             reboot_needed=self._signals.look(),
             no_reboot_signal=self._signals.missing_source,
             profile=install.profile if install and install.role.runs_kubelet else "",
+            own_pause_image=(loaded and loaded.own_pause_image) or None,
         )
 
     def _unseen(self, cause: str) -> K0s:

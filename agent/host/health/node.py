@@ -37,6 +37,7 @@ class Volume(core.PodVolume, frozen=True):
 
 class _Spec(core.PodSpec, frozen=True):
     volumes: tuple[Volume, ...] = ()
+    host_network: bool = False
 
 
 class _Started(Data, frozen=True):

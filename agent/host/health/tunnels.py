@@ -10,7 +10,7 @@ import httpx
 
 from agent.api.kinds import NODE
 from agent.host.clock import uptime
-from agent.host.health.node import NODE_POD
+from agent.host.health.node import NODE_POD, NodePod
 from agent.k0s import system
 from agent.k0s.install import Install, Process
 from agent.k0s.process import child
@@ -81,5 +81,11 @@ def _an_agent_runs(client: Client) -> bool:
     """Whether a konnectivity agent runs on a Ready Node. The pod need not be Ready, since that takes a tunnel."""
     pages = client.pages(NODE_POD, system.NAMESPACE, labels=_AGENT_LABEL)
     pods = (decode(NODE_POD, item) for page in pages for item in page.items or ())
-    nodes = (client.get(NODE, pod.spec.node_name) for pod in pods if pod.is_running)
-    return any(node and node.ready for node in nodes)
+    running = (pod for pod in pods if pod.is_running and not _lacks_balancer(pod, client))
+    return any(node and node.ready for node in (client.get(NODE, pod.spec.node_name) for pod in running))
+
+
+def _lacks_balancer(agent: NodePod, client: Client) -> bool:
+    """Whether the agent connects through a node-local load balancer that its Node starts only at its next restart."""
+    balancer = f"nllb-{agent.spec.node_name}"
+    return agent.spec.host_network and client.get(NODE_POD, balancer, system.NAMESPACE) is None

@@ -11,6 +11,7 @@ from agent.api.formats import HOST_NAME
 from agent.api.meta import GROUP
 from agent.api.profiles import profiles_in
 from agent.api.upgrade import UpgradeSpec
+from agent.k0s.readers import worker_entries
 from agent.rollout.cluster.snapshot import Member
 
 MACHINE_ANNOTATION = "cluster.x-k8s.io/machine"
@@ -64,11 +65,13 @@ def _changes_only_config(spec: UpgradeSpec) -> bool:
 def _reads_config(member: Member, spec: UpgradeSpec) -> bool:
     """Return whether the spec's config change can affect this host.
 
-    A worker reads only its worker profile. A worker that has not reported its profile may be using any of
-    them.
+    A worker that has not reported its worker profile may be using any of them.
     """
-    profiles, seen = profiles_in(spec.config.change if spec.config else None), member.status.upkeep
-    return member.controller or bool(profiles and (seen is None or seen.profile in ("", *profiles)))
+    change = spec.config.change if spec.config else None
+    if member.controller or worker_entries(change):
+        return True
+    profiles, seen = profiles_in(change), member.status.upkeep
+    return bool(profiles and (seen is None or seen.profile in ("", *profiles)))
 
 
 def _index(members: Collection[Member], *, claimed: bool) -> dict[str, list[str]]:

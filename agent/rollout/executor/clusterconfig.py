@@ -20,6 +20,7 @@ from agent.api.kinds import CLUSTER_CONFIG
 from agent.api.meta import MANAGER, Json
 from agent.api.waits import Code, Wait
 from agent.rollout.cluster.writes import Note, Write, difference, patch, write_key
+from agent.rollout.executor.profiles import awaiting_k0s
 from agent.rollout.executor.rollout import Rollout
 from agent.rollout.intent.configs import RECORD_PREFIX, ConfigRecord, config_record_of, dynamic_part
 
@@ -109,13 +110,12 @@ def _annotated(rollout: Rollout, current: Untyped, record: ConfigRecord) -> Json
 
 def settle(rollout: Rollout) -> Write | Wait | None:
     """Return the config write or wait that remains once every host is done, or None if there is none."""
-    if rollout.spec.config is None:
-        return None
-    if rollout.profiles and not rollout.run.configured:
+    config = rollout.spec.config
+    if (config or rollout.entries) and rollout.profiles and not rollout.run.configured:
         return Wait(Code.PROFILE, "the kubelets are next", "None needed.")
-    if due := write_due(rollout):
+    if due := write_due(rollout) or awaiting_k0s(rollout):
         return due
-    for name, problem in _chart_problems(rollout, rollout.spec.config.change):
+    for name, problem in _chart_problems(rollout, config.change if config else {}):
         if problem:
             remedy = f"See `kubectl -n {NAMESPACE} describe chart {_CHART_PREFIX}{name}`, and the leader's k0s log."
             return Wait(Code.CHART, f"chart {name} {problem}", remedy)

@@ -292,6 +292,7 @@ FAULTS: dict[Callable[[Rollout], Iterator[str | None]], str] = {
     _undone_while_queued: "StepFailed",
     clusterconfig.faults: "ConfigRefused",
     profiles.still_in_use: "ConfigRefused",
+    profiles.unsafe_for_balancer: "ConfigRefused",
 }
 
 

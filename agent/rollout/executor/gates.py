@@ -205,6 +205,12 @@ def _unread_list(rollout: Rollout) -> Wait | None:
     return Wait(Code.SOURCE, "reading the list of releases before the first restart", "None needed.")
 
 
+def holds_restarts(rollout: Rollout) -> Wait | None:
+    """Return what would hold the next turns, apart from the config that those turns wait for."""
+    forbidden = (wait for member in rollout.wave if (wait := cluster_forbids(rollout, member)))
+    return rollout.closed_window or next(forbidden, None) or gate_wait(rollout)
+
+
 def closed_gate(rollout: Rollout, member: Member) -> Wait | None:
     # Windows, the system pods and the spec's gates are checked only before a turn begins, since the turn's
     # own drain may degrade the last two. None of them holds up a rollback.

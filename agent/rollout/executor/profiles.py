@@ -1,4 +1,7 @@
-"""Changes to worker profiles. A kubelet's turn waits until the new profile is served, and a bad one is withdrawn.
+"""Changes to what workers read at start. A worker's turn waits until that is served, and a bad change is withdrawn.
+
+The values of a worker profile are known from the spec. What k0s derives from other fields, such as the pause image,
+is not. So the run records what k0s serves for those once the controllers have the change, and workers must match that.
 
 A host that rolls back fetches the profile again. Undoing the change at its source may take a restart of every
 controller, which cannot happen while that host holds its slot. So the coordinator first puts the old values
@@ -7,28 +10,41 @@ config.
 """
 
 from collections.abc import Iterator
+from datetime import timedelta
 from itertools import chain
 
 import msgspec
+from msgspec.structs import replace
 
-from agent.api.configpatch import PROFILES, merged, parse_path, removed_fields
+from agent.api.configpatch import PROFILES, parse_path, removed_fields
 from agent.api.core import ConfigMap
+from agent.api.host import Role
 from agent.api.kinds import CONFIG_MAP
 from agent.api.meta import GROUP, Json
-from agent.api.profiles import lacking
+from agent.api.profiles import profiles_in
+from agent.api.run import Run
 from agent.api.units import some
 from agent.api.waits import Code, Wait
+from agent.k0s.readers import BALANCER
 from agent.k0s.system import NAMESPACE, worker_config_name
+from agent.k0s.workerconfig import DERIVED, as_changed, data_patch, derived, entry, missing, own_values
 from agent.rollout.cluster.snapshot import Member
 from agent.rollout.cluster.writes import Note, Write, patch
+from agent.rollout.executor.drains import reboot_due
 from agent.rollout.executor.rollout import Rollout
-from agent.rollout.intent.configs import KUBELET, maintained, profiles_in_use, served_profiles
+from agent.rollout.intent.configs import maintained, profiles_in_use, served_entries, served_profiles
 from agent.rollout.intent.failures import release_failed
+from agent.rollout.system.parts import parts
 
+_KUBE_PROXY = "DaemonSet kube-proxy"
 _CHECKSUM = "k0s.k0sproject.io/stack-checksum"
 # This annotation holds k0s's checksum from when the old values were put back. While the two match, k0s has
 # not rewritten the ConfigMap.
 _WITHDRAWN = f"{GROUP}/withdrawn-at"
+# This annotation holds the values that were withdrawn, so that a retry can serve them again.
+_WITHDRAWN_VALUES = f"{GROUP}/withdrawn-values"
+# How long k0s may take to write the ConfigMaps. A change that leaves them as they are shows in no other way.
+SERVED_WITHIN = timedelta(seconds=10)
 
 
 def profile_of(member: Member) -> str:
@@ -43,16 +59,68 @@ def unserved(rollout: Rollout, member: Member) -> Wait | None:
     )
     if not (wanted and version):
         return None
+    if DERIVED in wanted and (wait := awaiting_k0s(rollout) or _balancer_in_use(rollout, name)):
+        return wait
     config = worker_config_name(name, version.minor)
-    if not (fields := lacking(served_profiles(rollout.snapshot.worker_configs.get(config)), wanted)):
+    fields = missing(served_profiles(rollout.snapshot.worker_configs.get(config)), wanted)
+    return replace(_not_served(config, fields, str(version.minor)), host=member.name) if fields else None
+
+
+def _balancer_in_use(rollout: Rollout, profile: str) -> Wait | None:
+    """Keep the node-local load balancers that a run turns off until k0s has moved every kube-proxy off them."""
+    before, after = rollout.run.old_profiles.get(profile, {}), rollout.profiles[profile]
+    if rollout.rules.repair or entry(after, BALANCER) or not entry(before, BALANCER):
         return None
+    if not any(each.name == _KUBE_PROXY and each.progress.unfinished for each in parts(rollout.snapshot, {})):
+        return None
+    reason = "waiting for k0s to replace the pods of kube-proxy, which still use the node-local load balancer"
+    return Wait(Code.SYSTEM, reason, f"If it lasts, see `kubectl -n {NAMESPACE} get pods -o wide`.")
+
+
+def _not_served(config: str, fields: list[str], minor: str) -> Wait:
     remedy = (
         "k0s drops a field that it does not know, so check the spelling. Check too that the run includes every "
-        f"controller, and that they run {version.minor}."
+        f"controller, and that they run {minor}."
     )
-    return Wait(
-        Code.PROFILE, f"{NAMESPACE}/{config} does not have the new {some(fields)} yet", remedy, member.name
-    )
+    return Wait(Code.PROFILE, f"{NAMESPACE}/{config} does not have the new {some(fields)} yet", remedy)
+
+
+def awaiting_k0s(rollout: Rollout) -> Wait | None:
+    """Return a wait until the run has recorded what k0s serves for its `entries`, and k0s still serves that."""
+    if not rollout.entries or (rollout.run.served and rollout.run.served == _served_now(rollout)):
+        return None
+    if rollout.run.config_written and (wait := _evidently_unserved(rollout)):
+        return wait
+    return Wait(Code.PROFILE, "waiting for k0s to serve the change to its workers", "None needed.")
+
+
+def _evidently_unserved(rollout: Rollout) -> Wait | None:
+    if not (configs := maintained("default", rollout.snapshot)):
+        remedy = "See the log of k0s on the controllers."
+        return Wait(Code.PROFILE, "k0s serves no ConfigMap for the worker profile default", remedy)
+    served = served_profiles(configs[-1])
+    expected = as_changed(served, rollout.workers_change)
+    fields = missing(served, derived(expected, rollout.entries))
+    return _not_served(configs[-1].name, fields, configs[-1].name.rpartition("-")[2]) if fields else None
+
+
+def _served_now(rollout: Rollout) -> Json:
+    return served_entries(rollout.entries, rollout.snapshot)
+
+
+def with_served(rollout: Rollout, run: Run) -> Run:
+    """Return the run, with what k0s serves for its `entries` on record if that is due.
+
+    Call this once the controllers have the change. If k0s later serves something else, the record follows while
+    no host is restarting, and the workers get new steps.
+    """
+    if run.config_written is None:
+        return replace(run, config_written=rollout.snapshot.stamp)
+    restarting = any(not each.host.spec.order.closed for each in rollout.members)
+    early = rollout.snapshot.now < run.config_written + SERVED_WITHIN
+    if early or restarting or broken(rollout) or _evidently_unserved(rollout):
+        return run
+    return replace(run, served=_served_now(rollout))
 
 
 def broken(rollout: Rollout) -> list[Member]:
@@ -80,7 +148,7 @@ def writes(rollout: Rollout, configured: bool) -> Iterator[Write]:
         for name, values in rollout.profiles.items():
             for config in profiles_in_use(name, snapshot):
                 if config.metadata.annotations.get(_WITHDRAWN) == _checksum(config):
-                    yield from _give(config, values, None, None)
+                    yield from _give(config, _withdrawn_from(config) | own_values(values), None, None)
     elif rollout.profiles and run.ready and not (run.halt or rollout.pause):
         yield from _for_older_minors(rollout)
 
@@ -92,7 +160,7 @@ def _for_older_minors(rollout: Rollout) -> Iterator[Write]:
     """
     snapshot = rollout.snapshot
     workers = [each for each in rollout.pending if not each.controller and rollout.goes_back(each)]
-    for name, values in rollout.profiles.items():
+    for name, values in profiles_in(rollout.workers_change).items():
         versions = {rollout.destination(each) for each in workers if profile_of(each) == name}
         needed = {worker_config_name(name, version.minor) for version in versions if version}
         for key in sorted(needed - {each.name for each in maintained(name, snapshot)}):
@@ -104,10 +172,24 @@ def _checksum(config: ConfigMap) -> str:
     return config.metadata.annotations.get(_CHECKSUM, "none")
 
 
+def _withdrawn_from(config: ConfigMap) -> Json:
+    """Return the derived entries that k0s had served before they were withdrawn."""
+    try:
+        return msgspec.json.decode(config.metadata.annotations.get(_WITHDRAWN_VALUES, "{}"), type=Json)
+    except (msgspec.DecodeError, RecursionError):
+        return {}
+
+
 def _give(config: ConfigMap, values: Json, mark: str | None, note: Note | None) -> Iterator[Write]:
-    if lacking(served_profiles(config), values):
-        data = {KUBELET: msgspec.json.encode(merged(served_profiles(config), values)).decode()}
-        yield patch(CONFIG_MAP, config, {"metadata": {"annotations": {_WITHDRAWN: mark}}, "data": data}, note)
+    if not missing(served := served_profiles(config), values):
+        return
+    replaced = derived(served, values.get(DERIVED, ())) if mark else {}
+    annotations = {
+        _WITHDRAWN: mark,
+        _WITHDRAWN_VALUES: msgspec.json.encode(replaced).decode() if replaced else None,
+    }
+    body = {"metadata": {"annotations": annotations}, "data": data_patch(config.data, values)}
+    yield patch(CONFIG_MAP, config, body, note)
 
 
 def may_go_back(rollout: Rollout) -> set[str]:
@@ -138,10 +220,28 @@ def still_in_use(rollout: Rollout) -> Iterator[str]:
             )
 
 
-def left_out(rollout: Rollout) -> Iterator[str]:
-    ours = {each.name for each in rollout.members}
-    others = (
-        each for each in rollout.snapshot.members.values() if rollout.profiles and each.name not in ours
-    )
-    if users := [each.name for each in others if profile_of(each) in rollout.profiles]:
-        yield f"{some(users)}: not in this run, so the changed worker profile has no effect there until k0s restarts."
+def unsafe_for_balancer(rollout: Rollout) -> Iterator[str]:
+    """Yield a fault if the run would open a local port, but could not go on to restart every Node at once."""
+    if not rollout.opens_local_port or rollout.run.ready:
+        return
+    nodes = [each for each in rollout.snapshot.members.values() if each.needs_node]
+    if any(each.status.machine and each.status.machine.role is Role.SINGLE for each in nodes):
+        yield "k0s cannot use node-local load balancing with --single. Remove it from spec.config."
+    yield from _cannot_all_restart(rollout, nodes)
+
+
+def _cannot_all_restart(rollout: Rollout, nodes: list[Member]) -> Iterator[str]:
+    why = "This change of node-local load balancing breaks kube-proxy on each Node until k0s restarts there"
+    if others := [each.name for each in nodes if each.name not in rollout.run.hosts]:
+        yield f"{why}, and the run leaves out {some(others)}. Select every host."
+    if rollout.spec.restart_only is not None:
+        yield f"{why}. Remove spec.restartOnly."
+    if busy := [each.name for each in nodes if _needs_drain(rollout, each)]:
+        yield f"{why}, so the run cannot drain {some(busy)} for a new version or a reboot. Make one change at a time."
+
+
+def _needs_drain(rollout: Rollout, member: Member) -> bool:
+    step = rollout.steps.get(member.name)
+    if step is None or member.version is None:
+        return False
+    return reboot_due(member, step) or rollout.target_of(member) not in (None, member.version)

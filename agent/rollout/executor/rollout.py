@@ -1,6 +1,6 @@
 """One run as it stands now: its hosts, their order and routes, and how far each has come."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from functools import cached_property
@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from agent.api.host import Host, OrderStatus, Outcome, State, Step, StepStatus
 from agent.api.meta import digest
+from agent.api.profiles import profiles_in
 from agent.api.slots import Slot
 from agent.api.upgrade import Failure, UpgradeSpec
 from agent.api.waits import Wait
@@ -211,7 +212,12 @@ class Rollout(PlannedWork):
     def versions_by_hash(self) -> dict[str, Version | None]:
         """The version of every step of the run, past or to come, by the step's hash."""
         found = {fingerprint: version for (_, _, version), fingerprint in self._hashes.items()}
-        return found | ({self._reload_hash: self.target} if self.profiles else {})
+        found |= {self._reload_hash: self.target} if self.profiles else {}
+        return found | {self._as_served(fingerprint): version for fingerprint, version in found.items()}
+
+    def _as_served(self, fingerprint: str) -> str:
+        """Return a step's hash once the run knows what k0s serves, so that no answer from before that counts."""
+        return digest(fingerprint, self.run.served) if self.run.served else fingerprint
 
     @cached_property
     def _reload_hash(self) -> str:
@@ -309,10 +315,19 @@ class Rollout(PlannedWork):
             steps[name] = replace(steps[name], undo_config=series and series.id, needs=needs)
         for name in (each.name for each in self.controllers if each.name in steps and self.reloads(each)):
             step = replace(steps[name], hash=self._reload_hash, config=None, restart=None, reboot=None)
-            steps[name] = replace(
-                step, undo_config=None, profiles=self.profiles, needs=(*step.needs, "profiles")
-            )
-        return steps
+            steps[name] = self.with_needs(replace(step, undo_config=None, profiles=self.profiles))
+        return steps | dict(self._following_served(steps)) if self.entries else steps
+
+    def _following_served(self, steps: dict[str, Step]) -> Iterator[tuple[str, Step]]:
+        """Yield the steps that change because their hosts must have what k0s serves for the run's `entries`."""
+        for member in self.members:
+            if not ((step := steps.get(member.name)) and step.profiles):
+                continue
+            if self.run.served:
+                yield member.name, replace(step, hash=self._as_served(step.hash))
+            elif not member.controller and self.goes_back(member):
+                # The controllers wait for this worker, so it cannot wait for what they will serve.
+                yield member.name, replace(step, profiles=profiles_in(self.workers_change) or None)
 
     @cached_property
     def controllers(self) -> list[Member]:
@@ -404,5 +419,14 @@ class Rollout(PlannedWork):
         waiting = bool(self.pending) if self.rules.repair else controllers
         skip = self.goal.requests.skip
         return SystemHealth(
-            self.run, self.snapshot, self.spec.health_timeout, skip, touched, waiting, ending=not self.pending
+            self.run,
+            self.snapshot,
+            self.spec.health_timeout,
+            skip,
+            touched,
+            waiting,
+            ending=not self.pending,
+            restarts_will_cure=self.opens_local_port
+            and touched
+            and bool(self.pending or not self.run.served),
         )

@@ -11,7 +11,9 @@ from agent.api.meta import Json, digest
 from agent.api.profiles import profiles_in
 from agent.api.run import Rules, Run
 from agent.api.upgrade import ConfigChange, UpgradeSpec
+from agent.k0s.readers import worker_entries
 from agent.k0s.version import ARCHITECTURES, Version, is_official, official_source
+from agent.k0s.workerconfig import NOT_SERVED_YET, has_derived, opens_local_port
 from agent.rollout.cluster.snapshot import Cluster
 from agent.rollout.intent.configs import cluster_config_undo
 from agent.rollout.intent.failures import run_key
@@ -58,7 +60,9 @@ class PlannedWork:
         if not rules.probation:
             spec = replace(spec, probation="0s")
         # With no scheduler, nothing would replace an evicted pod, and the repair may be what brings one back.
-        if not rules.drain or (rules.repair and cannot_schedule(self.snapshot)):
+        unscheduled = rules.repair and cannot_schedule(self.snapshot)
+        # A kube-proxy that cannot reach the API would go on sending traffic to the pods that a drain evicts.
+        if not rules.drain or unscheduled or self.opens_local_port:
             spec = replace(spec, drain=replace(spec.drain, enabled=False))
         # A rollback takes no backup, since a failed backup must not prevent it.
         return replace(spec, backup=None) if rules.repair else spec
@@ -74,12 +78,37 @@ class PlannedWork:
         return ConfigChange({"workerProfiles": listed}, force=True) if self.rules.repair and listed else None
 
     @cached_property
+    def workers_change(self) -> Json:
+        """The config change that the run brings to the workers. A run for late workers has no other config work."""
+        config = self.goal.spec.config if self.run.work.profiles else self.spec.config
+        return config.change if config else {}
+
+    @cached_property
+    def entries(self) -> frozenset[str]:
+        """The entries of the workers' ConfigMaps in which each worker must end up with whatever k0s serves."""
+        return frozenset() if self.rules.repair else worker_entries(self.workers_change)
+
+    @cached_property
     def profiles(self) -> Json:
-        """The values that the run gives to worker profiles, by profile name."""
+        """The values that workers must run with, by profile name."""
         if self.run.config_undo:
             return self.run.old_profiles
-        config = self.goal.spec.config if self.run.work.profiles else self.spec.config
-        return profiles_in(config.change if config else None)
+        own = profiles_in(self.workers_change)
+        if not self.entries:
+            return own
+        served = self.run.served or dict.fromkeys(("default", *self.run.old_profiles, *own), NOT_SERVED_YET)
+        return {name: own.get(name, {}) | served.get(name, {}) for name in sorted({*own, *served})}
+
+    @cached_property
+    def opens_local_port(self) -> bool:
+        """Whether the run turns node-local load balancing on, or moves it to another port.
+
+        kube-proxy and konnectivity then fail on a Node until its k0s has restarted.
+        """
+        before = self.run.old_profiles.get("default")
+        if not (self.run.work.config and self.goal.spec.config and before):
+            return False
+        return opens_local_port(before, self.goal.spec.config.change)
 
     @cached_property
     def key(self) -> str:
@@ -120,17 +149,19 @@ class PlannedWork:
         )
         if step.binary or step.bundles:
             step = replace(step, release_list=self._release_list)
-        return replace(step, needs=self._needs(step))
+        return self.with_needs(step)
 
-    def _needs(self, step: Step) -> tuple[str, ...]:
-        """Return the capabilities that an agent must have to carry out the step."""
+    def with_needs(self, step: Step) -> Step:
+        """Return the step with the capabilities that an agent must have to carry it out."""
         parts = ("binary", "spares", "bundles", "config", "restart", "reboot", "profiles", "backup")
         needs = [name for name in parts if getattr(step, name)]
         if is_plain_http(step.release_list):
             needs.append("release-list")
+        if has_derived(step.profiles):
+            needs.append("worker-config")
         if step.config and self.spec.config and self.spec.config.remove:
             needs.append("config-remove")
-        return tuple(needs)
+        return replace(step, needs=tuple(needs))
 
     def _spares(self, arch: str, controller: bool, later: tuple[Version, ...]) -> tuple[Spare, ...]:
         """Return the binaries of the host's later steps, which it stages before the run's first restart."""

@@ -64,7 +64,7 @@ def config_diff(
     files = defaultdict(list)
     for member in (each for each in members if each.controller):
         known = wholly.get(member.name, partly.get(member.name, {}))
-        for row in _rows(known, file_change(member.host, change), whole=member.name in wholly):
+        for row in _rows(known, file_change(member.host, change, known), whole=member.name in wholly):
             files[row].append(member.name)
     for (field, before, after), names in files.items():
         yield FieldChange(field, "k0s.yaml", tuple(sorted(names)), before, after)

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from agent.api.errors import AgentError
 from agent.api.host import Host
 from agent.api.meta import Json
-from agent.api.profiles import lacking, profiles_in
 from agent.api.units import moment
 from agent.api.upgrade import Upgrade
 from agent.api.waits import Code, Wait
@@ -20,9 +19,9 @@ from agent.rollout.cluster.snapshot import Cluster, GateReading
 from agent.rollout.decide import decide
 from agent.rollout.executor.gates import worker_budget
 from agent.rollout.executor.images import pinned_images
+from agent.rollout.executor.profiles import SERVED_WITHIN
 from agent.rollout.executor.rollout import Rollout
 from agent.rollout.forecast import standins
-from agent.rollout.intent.configs import maintained, served_profiles
 from agent.rollout.intent.goal import Goal
 from agent.rollout.queue import WAITS_BEFORE_GIVING_WAY, queue_of
 from agent.rollout.slots.turns import MOST_SLOTS
@@ -76,15 +75,11 @@ class Play:
         return tuple(wait for wait in waits if wait.code != Code.CHART and wait.host not in early)
 
     @property
-    def _profiles(self) -> Json:
-        return profiles_in(config.change if (config := self.upgrade.spec.config) else None)
+    def _change(self) -> Json:
+        return config.change if (config := self.upgrade.spec.config) else {}
 
     def run(self) -> None:
-        self.changing = {
-            name
-            for name, values in self._profiles.items()
-            if any(lacking(served_profiles(each), values) for each in maintained(name, self.snapshot))
-        }
+        self.changing = standins.changing_profiles(self._change, self.snapshot, self.configs)
         self._settle()
         while self._end_turns() or self._wait_out():
             self._settle()
@@ -237,9 +232,13 @@ class Play:
         return True
 
     def _skip_profiles(self, goal: Goal, codes: set[str]) -> bool:
-        serving = standins.with_profiles(self.snapshot, self._profiles) if Code.PROFILE in codes else None
-        self.snapshot = serving or self.snapshot
-        return serving is not None
+        if Code.PROFILE not in codes:
+            return False
+        if serving := standins.with_profiles(self.snapshot, self._change):
+            self.snapshot = serving
+            return True
+        written = goal.run.config_written if goal.run else None
+        return self._skip_to(written and written + SERVED_WITHIN)
 
     def _skip_soak(self, goal: Goal, codes: set[str]) -> bool:
         due = goal.following.due if goal.following else None

@@ -7,13 +7,14 @@ and succeeds unless its status shows that it would fail.
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping
 from datetime import UTC, datetime
+from itertools import product
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from agent.api import kinds
-from agent.api.configpatch import changed_fields, split
+from agent.api.configpatch import changed_fields
 from agent.api.core import ConfigMap, Node, StackStatus, StackWorkload
 from agent.api.host import (
     DirectoryStatus,
@@ -33,16 +34,19 @@ from agent.api.host import (
     Upkeep,
 )
 from agent.api.meta import Json, Metadata, to_json
-from agent.api.profiles import lacking
+from agent.api.profiles import profiles_in
 from agent.api.upgrade import Drain, Upgrade
 from agent.api.waits import Code, Wait
+from agent.k0s.readers import BALANCER, EVERY_ENTRY, altered_entries, for_file, worker_entries
 from agent.k0s.system import worker_config_name
+from agent.k0s.workerconfig import as_changed, data_patch, derived, entry, missing
 from agent.rollout.cluster.snapshot import Cluster, GateReading, Workloads
 from agent.rollout.cluster.writes import Write
 from agent.rollout.drain.fates import NodeDrain
 from agent.rollout.drain.pods import blocking_budgets
+from agent.rollout.executor.profiles import profile_of
 from agent.rollout.executor.usergates import gates_to_read
-from agent.rollout.intent.configs import KUBELET, served_profiles
+from agent.rollout.intent.configs import dynamic_part, maintained, served_entries, served_profiles
 from agent.rollout.system.parts import part_name, parts
 
 # The field of the snapshot that holds each kind.
@@ -95,23 +99,49 @@ def with_gates_read(snapshot: Cluster, found: Iterable[GateReading]) -> Cluster:
     return dataclasses.replace(snapshot, gate_readings=readings)
 
 
-def with_profiles(snapshot: Cluster, profiles: Json) -> Cluster | None:
-    """Return the snapshot as it would be once k0s has written these worker profiles to the kubelets' ConfigMaps.
+def with_profiles(snapshot: Cluster, change: Json) -> Cluster | None:
+    """Return the snapshot as it would be once k0s has written a config change to the workers' ConfigMaps.
 
     Return None if the ConfigMaps already have the values.
     """
     minors = {snapshot.hosted, *(each.version.minor for each in snapshot.controllers if each.version)}
-    wanted = {
-        worker_config_name(name, minor): profiles[name] for name in profiles for minor in minors if minor
-    }
-    changed = {
-        name: ConfigMap(Metadata(name), {KUBELET: msgspec.json.encode(values).decode()})
-        for name, values in wanted.items()
-        if lacking(served_profiles(snapshot.worker_configs.get(name)), values)
-    }
+    own, entries, changed = profiles_in(change), worker_entries(change), {}
+    names = {*own, *filter(None, map(profile_of, snapshot.members.values())), "default"} if entries else own
+    for profile, minor in product(names, filter(None, minors)):
+        config = snapshot.worker_configs.get(name := worker_config_name(profile, minor))
+        served = served_profiles(config)
+        wanted = own.get(profile, {}) | derived(as_changed(served, change), entries)
+        if config is None or missing(served, wanted):
+            data = config.data if config else {}
+            changed[name] = ConfigMap(Metadata(name), _merged(data, data_patch(data, wanted)))
     return (
         dataclasses.replace(snapshot, worker_configs=snapshot.worker_configs | changed) if changed else None
     )
+
+
+def changing_profiles(change: Json, snapshot: Cluster, configs: Configs) -> set[str]:
+    """Return the worker profiles whose workers the config change would restart."""
+    found = {
+        name
+        for name, values in profiles_in(change).items()
+        if any(missing(served_profiles(each), values) for each in maintained(name, snapshot))
+    }
+    altered = _altered_entries(change, snapshot, configs)
+    for name, served in served_entries([EVERY_ENTRY] if altered else [], snapshot).items():
+        balanced = entry(served, BALANCER) or entry(as_changed(served, change), BALANCER)
+        if balanced or altered != {BALANCER}:
+            found.add(name)
+    return found
+
+
+def _altered_entries(change: Json, snapshot: Cluster, configs: Configs) -> set[str]:
+    """Return the entries of the workers' ConfigMaps whose fields the change alters where k0s reads them."""
+    live, config = dynamic_part(change, snapshot), snapshot.cluster_config
+    altered = altered_entries(live, config.spec if config else None)
+    for member in snapshot.controllers:
+        in_file = altered_entries(file_change(member.host, change), configs.get(member.name))
+        altered |= in_file - worker_entries(live)
+    return altered
 
 
 def with_work_finished(snapshot: Cluster, waits: Iterable[Wait], policy: Drain) -> Cluster | None:
@@ -240,10 +270,10 @@ def _moved(workloads: Workloads, leaving: set[int]) -> Workloads:
     return dataclasses.replace(workloads, pods=tuple(moved))
 
 
-def file_change(host: Host, config: Json | None) -> Json:
-    """Return the part of a config change that goes into this host's k0s.yaml."""
+def file_change(host: Host, config: Json | None, current: Json | None = None) -> Json:
+    """Return the part of a config change that goes into this host's k0s.yaml, whose spec is `current` if known."""
     machine = host.status.machine
-    return split(config or {})[0] if machine and machine.dynamic_config else config or {}
+    return for_file(config or {}, current) if machine and machine.dynamic_config else config or {}
 
 
 def needs_reboot(host: Host, step: Step) -> bool:
@@ -259,7 +289,7 @@ def needs_restart(host: Host, step: Step, configs: Configs, changing: Collection
         return True
     if step.profiles and upkeep.profile in changing:
         return True
-    change = file_change(host, step.config)
+    change = file_change(host, step.config, configs.get(host.name))
     # If nothing is known of the host's k0s.yaml, assume that any change alters it, even one that only removes
     # fields.
     differs = changed_fields(configs.get(host.name, {}), change) or (change and host.name not in configs)

@@ -1,11 +1,11 @@
 """How the cluster's config and worker profiles compare with an Upgrade's, and what a rollback would take back."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import msgspec
 from msgspec.structs import replace
 
-from agent.api.configpatch import Edit, edits, path_of, same, split
+from agent.api.configpatch import REMOVED, Edit, edits, path_of, same
 from agent.api.core import ConfigMap, Untyped
 from agent.api.host import ConfigStatus
 from agent.api.meta import GROUP, Data, Json, digest
@@ -13,8 +13,10 @@ from agent.api.profiles import profiles_in, undoing
 from agent.api.run import ConfigSeries, ConfigUndo, Plan, Run, RunPhase
 from agent.api.units import some
 from agent.api.upgrade import UpgradeSpec
+from agent.k0s.readers import Reader, read_by, worker_entries
 from agent.k0s.system import worker_config_name
 from agent.k0s.version import Minor, Version
+from agent.k0s.workerconfig import DERIVED, derived, values_in
 from agent.rollout.cluster.snapshot import Cluster, Member
 from agent.rollout.intent.goal import Goal
 
@@ -70,7 +72,7 @@ def needs_cluster_config(snapshot: Cluster) -> bool:
 
 def dynamic_part(change: Json, snapshot: Cluster) -> Json:
     """Return the part of the change that goes into the ClusterConfig. It is empty under static config."""
-    return split(change)[1] if _is_dynamic(snapshot) else {}
+    return read_by(Reader.LEADER, change) if _is_dynamic(snapshot) else {}
 
 
 def unmet_in_cluster_config(upgrade: str, change: Json, snapshot: Cluster) -> tuple[str, ...]:
@@ -115,8 +117,12 @@ def series_for(goal: Goal, plan: Plan, last: Run | None, snapshot: Cluster) -> C
         series = ConfigSeries(digest(goal.upgrade.metadata.uid, last.id if last else 0, snapshot.stamp))
     old, wanted = dict(series.old_profiles), profiles_in(goal.spec.config.change)
     for name, values in plan.old_profiles.items():
-        if altered := {key: was for key, was in values.items() if not same(was, wanted[name].get(key, was))}:
-            old[name] = altered | old.get(name, {})
+        new = wanted.get(name, {})
+        altered = {
+            key: was for key, was in values.items() if key == DERIVED or not same(was, new.get(key, was))
+        }
+        if altered:
+            old[name] = _oldest(altered, old.get(name, {}))
     return replace(series, old_profiles=old)
 
 
@@ -153,14 +159,19 @@ def described(undo: ConfigUndo) -> Iterator[str]:
 # The worker profiles that the cluster serves, and the record from which a change to them is taken back.
 
 
-KUBELET = "kubeletConfiguration"
-
-
 def served_profiles(config: ConfigMap | None) -> Json:
-    try:
-        return msgspec.json.decode(config.data.get(KUBELET, "{}") if config else "{}", type=Json)
-    except (msgspec.DecodeError, RecursionError):
-        return {}
+    return values_in(config.data if config else {})
+
+
+def served_entries(entries: Collection[str], snapshot: Cluster, oldest: bool = False) -> Json:
+    """Return these derived entries of each profile's ConfigMap, for the controllers' newest or oldest minor."""
+    start, _ = worker_config_name("*", Minor(0, 0)).split("*")
+    names = {each.removeprefix(start).rpartition("-")[0] for each in snapshot.worker_configs if entries}
+    return {
+        name: derived(served_profiles(configs[0 if oldest else -1]), entries)
+        for name in sorted(names)
+        if (configs := maintained(name, snapshot))
+    }
 
 
 def maintained(profile: str, snapshot: Cluster) -> list[ConfigMap]:
@@ -184,14 +195,27 @@ def _of_minors(profile: str, minors: set[Minor | None], snapshot: Cluster) -> li
 
 
 def old_profiles(spec: UpgradeSpec, last: Run | None, snapshot: Cluster) -> Json:
-    """Return the present values of the profile fields that the spec sets, so that the change can be undone.
+    """Return what workers are served now for the fields that the spec sets, so that the change can be undone.
 
     If the last run did not complete, its changes are unproven, so the old values that it recorded take
     precedence.
     """
+    change = spec.config.change if spec.config else None
+    present = served_entries(worker_entries(change), snapshot, oldest=True)
+    for name, values in profiles_in(change).items():
+        if configs := maintained(name, snapshot):
+            present[name] = undoing(served_profiles(configs[0]), values) | present.get(name, {})
     earlier = last.old_profiles if last and last.result != "Complete" else {}
-    return {
-        name: undoing(served_profiles(configs[0]), values) | earlier.get(name, {})
-        for name, values in profiles_in(spec.config.change if spec.config else None).items()
-        if (configs := maintained(name, snapshot))
-    }
+    return {name: _oldest(values, earlier.get(name, {})) for name, values in present.items()}
+
+
+def _oldest(later: Json, earlier: Json) -> Json:
+    """Combine two records of old values. Where both have a field, the earlier record counts."""
+    sections = (
+        key for key in later.keys() & earlier.keys() if _is_section(later[key]) and _is_section(earlier[key])
+    )
+    return later | earlier | {key: _oldest(later[key], earlier[key]) for key in sorted(sections)}
+
+
+def _is_section(value: object) -> bool:
+    return isinstance(value, dict) and value != REMOVED

@@ -110,7 +110,7 @@ def _recorded(run: Run) -> Run:
     Old profile values are dropped, since they may hold anything and no rollback reads the history.
     """
     cut = replace(run, message=run.message[:_LONGEST_MESSAGE], cause=run.cause[:_LONGEST_MESSAGE])
-    return replace(summary(cut), old_profiles={}, absent=run.absent[:20])
+    return replace(summary(cut), old_profiles={}, served=None, absent=run.absent[:20])
 
 
 def _turns(hosts: Iterable[Host], runs: set[str] | None) -> Iterator[HostTurn]:

@@ -3,16 +3,21 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from agent.api.configpatch import path_of
 from agent.api.host import Result
+from agent.api.meta import Json
+from agent.api.profiles import profiles_in
 from agent.api.units import some
 from agent.api.upgrade import UpgradeSpec
+from agent.k0s.readers import PAUSE, Reader, read_by, rows_of
 from agent.k0s.version import Minor
 from agent.rollout.cluster.neighbours import AUTOPILOT_REMEDY, autopilot_state
 from agent.rollout.cluster.selection import GROUP_ANNOTATION, MACHINE_ANNOTATION
 from agent.rollout.cluster.snapshot import Cluster, Member
-from agent.rollout.executor import profiles, removedapis
+from agent.rollout.executor import removedapis
 from agent.rollout.executor.drains import interruptions
 from agent.rollout.executor.images import KUBE_PROXY_MAY_LAG, KUBE_PROXY_VERSION, pinned_images
+from agent.rollout.executor.profiles import profile_of
 from agent.rollout.executor.rollout import Rollout
 
 ARMED = "Another upgrader is armed"
@@ -58,9 +63,46 @@ def warnings(rollout: Rollout) -> Iterator[str]:
     yield from removedapis.warnings(rollout)
     yield from interruptions(rollout)
     yield from _pin_warnings(rollout)
-    yield from profiles.left_out(rollout)
+    yield from _config_warnings(rollout)
     yield from rollout.system.warnings()
     yield from _reported_by_hosts(rollout)
+
+
+def _config_warnings(rollout: Rollout) -> Iterator[str]:
+    """Warn about the hosts outside the run that read the changed config, and about a run with no drain."""
+    ours = {each.name for each in rollout.members}.union(rollout.run.settled)
+    others = [each for each in rollout.snapshot.members.values() if each.name not in ours]
+    if users := [each.name for each in others if profile_of(each) in rollout.profiles]:
+        yield f"{some(users)}: not in this run, so the changed worker config has no effect there until k0s restarts."
+    controllers = [each.name for each in others if each.controller]
+    if controllers and rollout.run.work.config and read_by(Reader.CONTROLLER, rollout.workers_change):
+        yield f"{some(controllers)}: not in this run, so k0s.yaml does not get the change there."
+    if rollout.opens_local_port:
+        yield (
+            "Until k0s has restarted on a Node, its kube-proxy may miss changes to Services, so no host is drained. "
+            "If you abort the run, follow that with `agentctl rollback --all`."
+        )
+
+
+def without_effect(rollout: Rollout) -> Iterator[str]:
+    """Yield a phrase for each part of the run's config change that nothing uses."""
+    change, snapshot = rollout.workers_change, rollout.snapshot
+    in_use = set(map(profile_of, snapshot.members.values()))
+    if unused := [name for name in profiles_in(change) if name not in in_use]:
+        yield f"no host uses the worker profile {some(unused)}"
+    own = [each.name for each in rollout.members if each.status.upkeep and each.status.upkeep.own_pause_image]
+    if own and PAUSE in rollout.entries:
+        yield f"the container runtime on {some(own)} keeps its own pause image"
+    # The system workloads of a hosted control plane are not read.
+    if not snapshot.hosted:
+        yield from _without_workload(change, snapshot)
+
+
+def _without_workload(change: Json, snapshot: Cluster) -> Iterator[str]:
+    running = {each.name for each in (*snapshot.system.daemon_sets, *snapshot.system.deployments)}
+    for field, row in rows_of(change):
+        if row.workload and row.workload not in running:
+            yield f"{path_of(field)} has no effect, since k0s runs no {row.workload}"
 
 
 def _api_outage(rollout: Rollout) -> Iterator[str]:

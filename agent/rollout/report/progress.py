@@ -13,6 +13,7 @@ from agent.api.upgrade import Failure, Phase, UpgradeStatus
 from agent.api.waits import Code, Wait
 from agent.k0s.version import ARCHITECTURES, Version
 from agent.rollout.cluster.snapshot import Cluster, Member
+from agent.rollout.executor import clusterconfig, profiles
 from agent.rollout.executor.faults import RELEASE_FAILED, system_fault
 from agent.rollout.executor.rollout import Rollout
 from agent.rollout.intent.configs import described
@@ -85,7 +86,8 @@ def _followed_by(run: Run, status: UpgradeStatus) -> UpgradeStatus:
 
 def _taking_back(run: Run) -> str | None:
     """Return the sentences that explain a run which undoes a failure, or None for any other run."""
-    what = f"{some(run.hosts)} back to {run.version}" if run.version else "the worker profile back"
+    undone = "the config change" if run.config_undo else "the worker profile"
+    what = f"{some(run.hosts)} back to {run.version}" if run.version else f"{undone} back"
     return f"{run.cause}. Taking {what}." if run.cause else None
 
 
@@ -128,10 +130,16 @@ def _advanced(turns: Turns) -> Run:
     )
     if turns.halt:
         return run.halting(turns.halt)
+    run = _with_served(rollout, run)
     # Use up a change of spec.retry made during the run: there is nothing to retry yet, and it must not lift a
     # later halt.
     run = run if run.rollback else replace(run, retry=rollout.spec.retry or "")
     return run.moved_to(RunPhase.ROLLING if run.ready else RunPhase.PREPARING)
+
+
+def _with_served(rollout: Rollout, run: Run) -> Run:
+    written = rollout.entries and rollout.run.configured and clusterconfig.write_due(rollout) is None
+    return profiles.with_served(rollout, run) if written else run
 
 
 def _staged_digests(rollout: Rollout) -> dict[str, str]:
@@ -319,10 +327,13 @@ def _what_was_done(rollout: Rollout, run: Run, skipped: tuple[str, ...]) -> str:
         "absent": run.absent,
         "version left as it is": sorted(rollout.keeping_version),
     }
-    return "; ".join([message, *(f"{how}: {some(hosts)}" for how, hosts in passed.items() if hosts)])
+    left = (f"{how}: {some(hosts)}" for how, hosts in passed.items() if hosts)
+    return "; ".join([message, *left, *notes.without_effect(rollout)])
 
 
 def _undone(run: Run, skipped: tuple[str, ...]) -> str:
+    if run.config_undo:
+        return f"Now {', and '.join(_restored(run.config_undo, skipped))}."
     if not run.version:
         return f"The worker profile {some(run.old_profiles)} has its old values again."
     if skipped:

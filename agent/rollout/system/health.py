@@ -70,6 +70,8 @@ class SystemHealth:
     controllers_pending: bool
     # Whether every host has had its turn.
     ending: bool
+    # Whether the run's config change keeps pods down on each Node until that Node has had its turn.
+    restarts_will_cure: bool = False
 
     @cached_property
     def _parts(self) -> list[Part]:
@@ -242,8 +244,9 @@ class SystemHealth:
 
     @property
     def _repair_pending(self) -> bool:
-        """Whether the components may stay down until more controllers have had their turn."""
-        return self.controllers_pending and (self._last.inherited or self.run.rules.repair)
+        """Whether the components may stay down until more hosts have had their turn."""
+        repairing = self._last.inherited or self.run.rules.repair
+        return self.restarts_will_cure or (self.controllers_pending and repairing)
 
     def _seen_up(self, record: SystemRecord) -> SystemRecord:
         proven = {
@@ -284,8 +287,10 @@ class SystemHealth:
     def wait(self) -> Wait | None:
         """The wait for the system components, which holds up the next turn and the end of the run."""
         record = self.record
-        if not self.run.rules.await_system or (
-            self.controllers_pending and (record.inherited or self.run.rules.repair)
+        if (
+            self.restarts_will_cure
+            or not self.run.rules.await_system
+            or (self.controllers_pending and (record.inherited or self.run.rules.repair))
         ):
             return None
         if self._awaited:

@@ -4,17 +4,19 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from agent.api.meta import MANAGER
+from agent.api.meta import MANAGER, Json
 from agent.api.records import KnownFailure
 from agent.api.requests import ALL_HOSTS, requester
 from agent.api.run import ROLLBACK_RULES, Halt, Plan, Run, Trigger, Work
+from agent.k0s.readers import BALANCER
 from agent.k0s.skew import controllers_fit
 from agent.k0s.version import Version
+from agent.k0s.workerconfig import DERIVED, own_values, same_local_ports
 from agent.rollout.cluster.snapshot import Cluster, Member
 from agent.rollout.executor import profiles
 from agent.rollout.executor.faults import kubelets_ahead, refused_rollback, refused_take_back
 from agent.rollout.executor.rollout import Rollout
-from agent.rollout.intent.configs import open_series, undo_for
+from agent.rollout.intent.configs import open_series, served_entries, undo_for
 from agent.rollout.intent.failures import crashed_with, run_key
 from agent.rollout.intent.goal import Goal
 from agent.rollout.intent.targets import way_back, way_back_for_all
@@ -92,11 +94,12 @@ def _joined(rollback: Run, crashed: dict[str, str], goal: Goal, snapshot: Cluste
 
 
 def undo(rollout: Rollout, halt: Halt) -> Plan | None:
-    """Plan the undo of a halting run that broke the system pods or a worker profile.
+    """Plan the undo of a halting run that broke the system pods or the workers' config.
 
     No host can undo those alone. Returns None if no undo is needed, or if it is not safe.
     """
     system, run = rollout.system, rollout.run
+    plan: Plan | None
     if run.rules.repair:
         return None
     if system.failure and system.broken_by_release and system.moved:
@@ -105,17 +108,30 @@ def undo(rollout: Rollout, halt: Halt) -> Plan | None:
             return None
         plan = going_back(kept.version, tuple(member.name for member in system.moved))
         plan = replace(plan, cause=f"On {system.moved[0].version}, {system.failure}")
-    elif profiles.broken(rollout) and not rollout.goal.requests.abort:
-        plan = replace(
-            going_back("", run.hosts), cause=halt.message.rstrip("."), old_profiles=run.old_profiles
-        )
+    elif not rollout.goal.requests.abort and (plan := _for_workers(rollout)):
+        plan = replace(plan, cause=halt.message.rstrip("."))
     else:
         return None
     # Skip drain and probation while system pods are down: the cluster is broken, and evicted pods might not
     # start elsewhere.
     unhurried = not system.record.down
-    rules = replace(plan.rules, drain=unhurried, probation=unhurried)
+    rules = replace(plan.rules, drain=unhurried and plan.rules.drain, probation=unhurried)
     return replace(plan, trigger=Trigger.UNDO, rules=rules, asked_by=MANAGER)
+
+
+def _for_workers(rollout: Rollout) -> Plan | None:
+    """Plan the undo of a config change that has broken a worker, or that would leave kube-proxy broken."""
+    run, failed = rollout.run, bool(profiles.broken(rollout))
+    unproven = run.work.config and run.config_series and not run.config_series.completed
+    # What k0s serves does not show the fields that it was derived from, so the whole change is undone.
+    if rollout.entries and unproven and (failed or (rollout.opens_local_port and run.ready)):
+        plan = _with_config(going_back("", ()), rollout.goal, rollout.snapshot)
+        if plan.config_undo:
+            return replace(
+                plan, rules=replace(plan.rules, drain=plan.rules.drain and not rollout.opens_local_port)
+            )
+    old = {name: own for name, values in run.old_profiles.items() if (own := own_values(values))}
+    return replace(going_back("", run.hosts), old_profiles=old) if failed and old else None
 
 
 def going_back(version: str, hosts: tuple[str, ...]) -> Plan:
@@ -156,7 +172,17 @@ def _with_config(plan: Plan, goal: Goal, snapshot: Cluster) -> Plan:
     selected = (snapshot.members[name] for name in goal.selection.hosts)
     concerned = (e.name for e in selected if e.controller or profiles.profile_of(e) in series.old_profiles)
     hosts = tuple(sorted({*plan.hosts, *concerned}))
-    return replace(plan, hosts=hosts, config_undo=config_undo, old_profiles=series.old_profiles)
+    plan = replace(plan, hosts=hosts, config_undo=config_undo, old_profiles=series.old_profiles)
+    # While kube-proxy is moved to another address it misses changes to Services, so no pod should move.
+    drain = bool(plan.version) or not _moves_kube_proxy(series.old_profiles.get("default", {}), snapshot)
+    return replace(plan, rules=replace(plan.rules, drain=drain))
+
+
+def _moves_kube_proxy(old: Json, snapshot: Cluster) -> bool:
+    """Whether going back to these old values turns node-local load balancing on or off, or changes its ports."""
+    if BALANCER not in old.get(DERIVED, ()):
+        return False
+    return not same_local_ports(old, served_entries([BALANCER], snapshot).get("default", {}))
 
 
 def _skips_a_minor(member: Member, version: str) -> bool:

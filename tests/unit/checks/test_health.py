@@ -515,10 +515,11 @@ def test_only_a_young_k0s_of_a_proven_binary_needs_no_status_socket(
 NO_TUNNEL = Evidence("the konnectivity server has no tunnel to any Node, and had one before the restart")
 
 
-def set_agent(host, node_ready=True, state="running", **metadata):
+def set_agent(host, node_ready=True, state="running", host_network=False, **metadata):
     """One konnectivity agent, on the Node w1."""
     container = {"state": {state: {"startedAt": "2027-01-01T00:00:00Z"}}}
-    agent = {"metadata": metadata, "spec": {"nodeName": "w1"}, "status": {"containerStatuses": [container]}}
+    spec = {"nodeName": "w1", "hostNetwork": host_network}
+    agent = {"metadata": metadata, "spec": spec, "status": {"containerStatuses": [container]}}
     host.api.answers["/api/v1/namespaces/kube-system/pods"] = {"items": [agent]}
     host.api.answers["/api/v1/nodes/w1"] = {"status": {"conditions": conditions(node_ready)}}
 
@@ -574,6 +575,17 @@ def test_a_server_that_the_previous_turn_has_just_restarted_is_not_taken_for_bro
     tunnelled.record()
     tunnelled.readyz = 500
 
+    assert tunnelled.examine() == NO_TUNNEL
+
+
+def test_an_agent_whose_node_local_load_balancer_has_yet_to_start_owes_no_tunnel(tunnelled, clock):
+    tunnelled.record()
+    tunnelled.readyz = 500
+    set_agent(tunnelled, host_network=True)
+    assert tunnelled.examine() == HEALTHY
+
+    tunnelled.api.answers["/api/v1/namespaces/kube-system/pods/nllb-w1"] = {"metadata": {"name": "nllb-w1"}}
+    clock.ahead = 1
     assert tunnelled.examine() == NO_TUNNEL
 
 

@@ -244,7 +244,7 @@ def test_a_change_to_the_cluster_config_is_validated_though_the_file_stays(make_
     host.api.answers[CLUSTER_CONFIG] = {"spec": {"telemetry": {"enabled": True}}}
 
     assert host.findings(config={"telemetry": {"enabled": False}})["config"].result is Result.PASS
-    refused = host.findings(config={"x": "unknown to v1.33"})["config"]
+    refused = host.findings(config={"telemetry": {"x": "unknown to v1.33"}})["config"]
     assert (refused.result, refused.remedy) == (Result.FAIL, "Correct spec.config.")
 
 

@@ -4,7 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agent.api.configpatch import changed_fields, merged, same, split, wanted_charts
+from agent.api.configpatch import changed_fields, merged, same, wanted_charts
+from agent.k0s.readers import Reader, read_by
+
+
+def split(change):
+    return read_by(Reader.CONTROLLER, change), read_by(Reader.LEADER, change)
 
 
 def charts(*entries):

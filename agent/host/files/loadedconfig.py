@@ -1,0 +1,76 @@
+"""What the running k0s has loaded from its worker ConfigMap.
+
+k0s saves the ConfigMap in worker-profile.yaml as it starts. With node-local load balancing, it then keeps that file
+up to date without applying the changes. So the agent keeps its own copy of the file for each k0s process.
+"""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from agent.api.errors import AgentError
+from agent.api.meta import Data
+from agent.host.files import dropins
+from agent.k0s.install import Install, Process
+from agent.k0s.process import child, start_time
+from agent.k0s.settings import first_document, setting
+from agent.runtime import paths
+from agent.runtime.files import read_bounded, write_durably
+
+# k0s's first update of the file can come this many seconds after the kubelet's start.
+_WRITTEN_AT_START = 30
+_SETS_PAUSE_IMAGE = re.compile(r"""^[^#\n]*\bsandbox(_image)?["']?\s*=""", re.MULTILINE)
+
+
+class Loaded(Data):
+    k0s: Process
+    # The ConfigMap's data. None if the file had changed since the start when the agent first saw this process.
+    data: dict[str, str] | None
+    # Whether the container runtime takes its pause image from somewhere other than the ConfigMap.
+    own_pause_image: bool
+
+
+_latest: Loaded | None = None
+
+
+def loaded_by(install: Install, k0s: Process) -> Loaded | None:
+    """Return what this process has loaded, or None if it runs no kubelet yet. Call this soon after each start."""
+    global _latest
+    if not install.role.runs_kubelet:
+        return None
+    if _latest is None or _latest.k0s != k0s:
+        _latest = _stored(k0s) or _first_look(install, k0s)
+    return _latest
+
+
+def _stored(k0s: Process) -> Loaded | None:
+    with suppress(OSError, msgspec.DecodeError, UnicodeDecodeError):
+        found = msgspec.json.decode(read_bounded(paths.LOADED_CONFIG_FILE, 4 << 20), type=Loaded)
+        return found if found.k0s == k0s else None
+    return None
+
+
+def _first_look(install: Install, k0s: Process) -> Loaded | None:
+    if (kubelet := child(install, k0s, "kubelet")) is None:
+        return None
+    path, data = Path(install.data_dir, "worker-profile.yaml"), None
+    with suppress(AgentError, OSError, msgspec.ValidationError):
+        found = msgspec.convert(setting(first_document(path), "data"), dict[str, str])
+        data = found if path.stat().st_mtime < start_time(kubelet) + _WRITTEN_AT_START else None
+    loaded = Loaded(k0s, data, _has_own_pause_image(install))
+    # Without the copy, a later agent may have to restart k0s once more than needed, and nothing worse.
+    with suppress(OSError):
+        write_durably(paths.LOADED_CONFIG_FILE, msgspec.json.encode(loaded))
+    return loaded
+
+
+def _has_own_pause_image(install: Install) -> bool:
+    with suppress(AgentError, OSError):
+        if install.flag("cri-socket") or dropins.custom_config() is not None:
+            return True
+        return any(
+            _SETS_PAUSE_IMAGE.search(dropins.text_of(each)) for each in dropins.files_in(paths.DROP_INS_DIR)
+        )
+    return False
