@@ -134,7 +134,9 @@ def test_a_migrated_datastore_strands_the_host_and_names_the_backup(lab):
 def _objects(lab):
     kinds = "namespaces,configmaps,secrets,serviceaccounts,deployments,pods,nodes,clusterroles,crds"
     items = kit.get(lab, kinds, "--all-namespaces")["items"]
-    return {(each["kind"], each["metadata"]["name"], each["metadata"]["uid"]) for each in items}
+    # The kubelet's bootstrap token expires after five minutes, and Kubernetes then deletes it.
+    lasting = (each for each in items if each.get("type") != "bootstrap.kubernetes.io/token")
+    return {(each["kind"], each["metadata"]["name"], each["metadata"]["uid"]) for each in lasting}
 
 
 def test_with_restore_a_migrated_datastore_is_replaced_by_its_backup_and_every_object_is_back(lab):
