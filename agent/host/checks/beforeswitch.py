@@ -1,7 +1,7 @@
 """Makes sure that the host can restart k0s, and can roll back afterwards. This runs in a child process."""
 
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 
@@ -68,6 +68,9 @@ def last_check(attempt: Attempt, endpoints: tuple[str, ...]) -> Before:
         meanwhile.submit(hash_ahead, Path(install.binary))
         if staged and sha256_of(Path(staged.path), wary=True) != staged.sha256:
             raise AgentError(f"{staged.path} was changed after it was staged")
+        if install.runs_konnectivity:
+            # The baseline may wait for a tunnel, and the preflight must be fresh when k0s is stopped.
+            wait([baseline])
         subject = Subject(install, step.version if staged else "", staged, step.config, endpoints)
         found = preflight(replace(subject, reboot=attempt.reboot, repair=repair))
     for finding in found.findings:

@@ -4,11 +4,14 @@ A controller with no tunnel passes every other check, while each `kubectl logs` 
 """
 
 import time
+from collections.abc import Iterator
 from enum import Enum, auto
+from typing import TypeVar
 
 import httpx
 
-from agent.api.kinds import NODE
+from agent.api.kinds import NODE, Kind
+from agent.api.meta import Object
 from agent.host.clock import uptime
 from agent.host.health.node import NODE_POD, NodePod
 from agent.k0s import system
@@ -16,11 +19,15 @@ from agent.k0s.install import Install, Process
 from agent.k0s.process import child
 from agent.kube.client import Client, decode
 
+T = TypeVar("T", bound=Object)
+
 # k0s fixes this address. The answer is 200 if the server has a tunnel to at least one Node.
 READY_URL = "http://localhost:8092/readyz"
 # Whenever a controller stops or starts, k0s restarts the konnectivity server of every controller. The agents
 # on the Nodes retry at least every 10 s, and a load balancer may send them to another server first.
 RECONNECT_WITHIN = 30
+# k0s also replaces an agent's pod then, which takes about a minute. A cluster with one Node has no tunnel meanwhile.
+REPLACED_WITHIN = 75
 _AGENT_LABEL = "k8s-app=konnectivity-agent"
 _TIMEOUT = 2
 
@@ -34,14 +41,17 @@ class _Server(Enum):
 def has_tunnels(install: Install, k0s: Process, client: Client) -> bool:
     """Whether this controller has a tunnel, for the baseline.
 
-    The turn of the previous controller may have restarted the server a moment ago. A new server gets time to
-    reconnect, or else its tunnels would be recorded as already broken, and would not be checked.
+    The turn of the previous controller may have just restarted the server, or replaced the only agent. They get
+    time to reconnect, or else the tunnels would be recorded as already broken, and would not be checked.
     """
     server = child(install, k0s, "konnectivity-server") if install.runs_konnectivity else None
     if server is None:
         return False
+    disturbed_at, latest = server.started, uptime() + REPLACED_WITHIN
     while _ask_server() is not _Server.CONNECTED:
-        if uptime() >= server.started + RECONNECT_WITHIN or not _an_agent_runs(client):
+        if _agents_are_being_replaced(client):
+            disturbed_at = uptime()
+        if uptime() >= min(disturbed_at + RECONNECT_WITHIN, latest) or not _an_agent_could_connect(client):
             return False
         time.sleep(1)
     return True
@@ -52,18 +62,20 @@ class Tunnels:
 
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._last_connected = float("-inf")
+        self._last_connected: float | None = None
 
     def problem(self) -> str | None:
         server = _ask_server()
         if server is _Server.CONNECTED:
             self._last_connected = uptime()
-        if uptime() < self._last_connected + RECONNECT_WITHIN:
+        if self._last_connected is not None and uptime() < self._last_connected + RECONNECT_WITHIN:
             return None
         if server is _Server.SILENT:
             return f"the konnectivity server does not answer at {READY_URL}"
-        # With no agent to connect, the fault is not this controller's. The coordinator judges the agents.
-        if not _an_agent_runs(self._client):
+        if not _an_agent_could_connect(self._client):
+            return None
+        # Nearly every restart replaces an agent, so that excuses only a server that has already had a tunnel.
+        if self._last_connected is not None and _agents_are_being_replaced(self._client):
             return None
         return "the konnectivity server has no tunnel to any Node, and had one before the restart"
 
@@ -77,12 +89,26 @@ def _ask_server() -> _Server:
         return _Server.SILENT
 
 
-def _an_agent_runs(client: Client) -> bool:
-    """Whether a konnectivity agent runs on a Ready Node. The pod need not be Ready, since that takes a tunnel."""
-    pages = client.pages(NODE_POD, system.NAMESPACE, labels=_AGENT_LABEL)
-    pods = (decode(NODE_POD, item) for page in pages for item in page.items or ())
-    running = (pod for pod in pods if pod.is_running and not _lacks_balancer(pod, client))
-    return any(node and node.ready for node in (client.get(NODE, pod.spec.node_name) for pod in running))
+def _an_agent_could_connect(client: Client) -> bool:
+    """Whether a Ready Node has, or is about to get, a konnectivity agent with a way to the controllers."""
+    has_agents = False
+    for pod in _each(client, NODE_POD, system.NAMESPACE, _AGENT_LABEL):
+        if pod.spec.node_name and (node := client.get(NODE, pod.spec.node_name)) and node.ready:
+            if not _lacks_balancer(pod, client):
+                return True
+            has_agents = True
+    return not has_agents and any(node.ready for node in _each(client, NODE))
+
+
+def _agents_are_being_replaced(client: Client) -> bool:
+    """Whether every konnectivity agent is terminating or has yet to start, and none has failed."""
+    pods = _each(client, NODE_POD, system.NAMESPACE, _AGENT_LABEL)
+    return not any(pod.is_running or pod.failure for pod in pods)
+
+
+def _each(client: Client, kind: Kind[T], namespace: str = "", labels: str = "") -> Iterator[T]:
+    """List the objects page by page, since the first one usually settles the question."""
+    return (decode(kind, item) for page in client.pages(kind, namespace, labels) for item in page.items or ())
 
 
 def _lacks_balancer(agent: NodePod, client: Client) -> bool:

@@ -515,13 +515,14 @@ def test_only_a_young_k0s_of_a_proven_binary_needs_no_status_socket(
 NO_TUNNEL = Evidence("the konnectivity server has no tunnel to any Node, and had one before the restart")
 
 
-def set_agent(host, node_ready=True, state="running", host_network=False, **metadata):
+def set_agent(host, node_ready=True, state="running", host_network=False, reason="", **metadata):
     """One konnectivity agent, on the Node w1."""
-    container = {"state": {state: {"startedAt": "2027-01-01T00:00:00Z"}}}
+    container = {"state": {state: {"startedAt": "2027-01-01T00:00:00Z", "reason": reason}}}
     spec = {"nodeName": "w1", "hostNetwork": host_network}
     agent = {"metadata": metadata, "spec": spec, "status": {"containerStatuses": [container]}}
     host.api.answers["/api/v1/namespaces/kube-system/pods"] = {"items": [agent]}
-    host.api.answers["/api/v1/nodes/w1"] = {"status": {"conditions": conditions(node_ready)}}
+    host.api.answers["/api/v1/nodes/w1"] = node = {"status": {"conditions": conditions(node_ready)}}
+    host.api.answers["/api/v1/nodes"] = {"items": [node]}
 
 
 @pytest.fixture
@@ -563,7 +564,9 @@ def test_tunnels_get_time_to_reconnect_when_k0s_restarts_their_server_during_pro
     assert tunnelled.examine() == NO_TUNNEL
 
 
-def test_tunnels_that_were_broken_before_are_not_held_against_the_restart(tunnelled, clock):
+@pytest.mark.parametrize("agent", [{}, {"state": "waiting", "reason": "ImagePullBackOff"}])
+def test_tunnels_that_were_broken_before_are_not_held_against_the_restart(tunnelled, clock, agent):
+    set_agent(tunnelled, **agent)
     tunnelled.readyz, clock.ahead = 500, 60
     tunnelled.record()
 
@@ -590,20 +593,51 @@ def test_an_agent_whose_node_local_load_balancer_has_yet_to_start_owes_no_tunnel
 
 
 def test_a_cluster_with_no_nodes_waits_for_no_tunnel(tunnelled, clock):
-    tunnelled.api.answers["/api/v1/namespaces/kube-system/pods"] = {"items": []}
+    for listed in ("namespaces/kube-system/pods", "nodes"):
+        tunnelled.api.answers[f"/api/v1/{listed}"] = {"items": []}
     tunnelled.readyz = 500
     tunnelled.record()
 
     assert (tunnelled.examine(), clock.ahead) == (HEALTHY, 0)
 
 
-@pytest.mark.parametrize(
-    "agent", [{"node_ready": False}, {"state": "waiting"}, {"deletionTimestamp": "2027-01-01T00:00:00Z"}]
-)
-def test_with_no_agent_to_connect_only_a_dead_server_is_the_controllers_fault(tunnelled, clock, agent):
+@pytest.mark.parametrize("agent", [{"state": "waiting"}, {"deletionTimestamp": "2027-01-01T00:00:00Z"}])
+def test_an_agent_that_is_being_replaced_excuses_only_a_server_that_has_had_a_tunnel(tunnelled, clock, agent):
     tunnelled.record()
     tunnelled.readyz = 500
     set_agent(tunnelled, **agent)
+    assert tunnelled.examine() == NO_TUNNEL
+
+    tunnelled.readyz, clock.ahead = 200, 1
+    assert tunnelled.examine() == HEALTHY
+    tunnelled.readyz, clock.ahead = 500, 60
+    assert tunnelled.examine() == HEALTHY
+
+
+@pytest.mark.parametrize(("connects_at", "expected"), [(130, NO_TUNNEL), (float("inf"), HEALTHY)])
+def test_the_baseline_waits_a_while_for_the_only_agent_to_be_replaced(
+    tunnelled, clock, connects_at, expected
+):
+    set_agent(tunnelled, state="waiting")
+    tunnelled.readyz, tunnelled.connects_at, clock.ahead = 500, connects_at, 60
+    tunnelled.record()
+    tunnelled.readyz = 500
+
+    assert tunnelled.examine() == expected and clock.ahead <= 136
+
+
+def test_the_moment_between_two_agents_on_a_node_excuses_nothing(tunnelled):
+    tunnelled.record()
+    tunnelled.readyz = 500
+    tunnelled.api.answers["/api/v1/namespaces/kube-system/pods"] = {"items": []}
+
+    assert tunnelled.examine() == NO_TUNNEL
+
+
+def test_with_no_ready_node_only_a_dead_server_is_the_controllers_fault(tunnelled, clock):
+    tunnelled.record()
+    tunnelled.readyz = 500
+    set_agent(tunnelled, node_ready=False)
     assert tunnelled.examine() == HEALTHY
 
     tunnelled.konnectivity.stop()
