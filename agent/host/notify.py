@@ -37,6 +37,11 @@ def send(url: str, notification: Notification, settings: Downloads) -> bool:
 
 def _notify(url: str, notification: Notification) -> bool:
     import apprise
+    from urllib3.util import ssl_
+
+    # On Python 3.13, urllib3 turns on a strict mode that rejects many corporate CAs, which downloads accept.
+    # It has no setting for that.
+    vars(ssl_)["VERIFY_X509_STRICT"] = 0
 
     # Some URLs can name a local file as a template or a key. Whoever writes the Secret must not get to read
     # this host's files.
