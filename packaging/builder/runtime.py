@@ -44,6 +44,11 @@ _UNUSED = (
     *("__pycache__", "site-packages", "config-3*", "test", "_test*", "_xx*", "xx*", "_ctypes_test*"),
     *("curses", "dbm", "ensurepip", "idlelib", "pydoc_data", "tkinter", "turtle*", "venv"),
 )
+# Only the child that sends a notification loads these. It can spare the seconds that compiling them takes, and
+# their bytecode would add 3 MB to each package.
+_FOR_NOTIFICATIONS = "apprise|charset_normalizer|markdown|oauthlib|requests|requests_oauthlib|urllib3|yaml"
+# cffi and pycparser are needed only to build cryptography.
+_NOT_PRECOMPILED = f"/site-packages/({_FOR_NOTIFICATIONS}|cffi|pycparser)/"
 
 
 def runtime(arch: str) -> Path:
@@ -75,7 +80,7 @@ def native_python() -> Path:
 def precompile(root: Path, folder: str) -> None:
     # Unchecked, because copying the bundle changes the sources' times.
     options = ("-q", "--invalidation-mode=unchecked-hash", "-s", root, "-p", PREFIX)
-    run(native_python(), "-I", "-m", "compileall", *options, root / folder)
+    run(native_python(), "-I", "-m", "compileall", "-x", _NOT_PRECOMPILED, *options, root / folder)
 
 
 def _conda(arch: str) -> Path:
@@ -102,7 +107,7 @@ def _copy_python(prefix: Path, root: Path, arch: str) -> None:
         else:
             module.unlink()
     # Not the wheels' libraries, whose headers were patched in ways that strip can break.
-    run(toolchain(arch, "strip"), "--strip-debug", root / PYTHON, *root.glob("lib/**/*.so*"))
+    run(toolchain(arch, "strip"), "--strip-unneeded", root / PYTHON, *root.glob("lib/**/*.so*"))
 
 
 def _libraries(program: Path, arch: str) -> list[str]:
@@ -121,5 +126,11 @@ def _install_wheels(wanted: list[str], site: Path, arch: str) -> None:
     for unused in ("pygments*", "markdown_it*", "mdurl*"):
         for folder in site.glob(unused):
             shutil.rmtree(folder)
+    # Notifications are in English and carry no icon. The two compiled modules only speed up Python ones.
+    for unused in ("apprise/i18n", "apprise/assets/themes"):
+        shutil.rmtree(site / unused)
+    for module in (*site.glob("yaml/*.so"), *site.glob("charset_normalizer/*.so")):
+        module.unlink()
     # These link to nothing that a wheel bundles, so their headers were not patched.
     run(toolchain(arch, "strip"), "--strip-debug", *site.glob("Cryptodome/**/*.so"))
+    run(toolchain(arch, "strip"), "--strip-unneeded", *site.glob("cryptography/**/*.so"))

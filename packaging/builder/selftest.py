@@ -17,7 +17,7 @@ import agent
 # The agent imports these late.
 _LATE = (
     "Cryptodome.Signature.eddsa",
-    "apprise",
+    "apprise.plugins.custom_json",
     "argcomplete",
     "pyroute2",
     "rich.live",
