@@ -1,11 +1,13 @@
 """The two records that outlive Upgrades, each in a ConfigMap: version decisions, and the history of runs."""
 
+from datetime import datetime
 from functools import lru_cache
 
 from agent.api.core import ConfigMap
 from agent.api.errors import AgentError
 from agent.api.host import Turn
 from agent.api.meta import NAMESPACE, Data, decode_versioned
+from agent.api.proven import ProvenRelease
 from agent.api.run import Run
 from agent.api.upgrade import Failure
 
@@ -53,13 +55,22 @@ class KnownFailure(Data):
     undone: tuple[str, ...] = ()
 
 
+class Completion(Data):
+    release: ProvenRelease
+    # The keys of the runs in which other builds of the version had failed. They do not count against this build.
+    failed_builds: tuple[str, ...] = ()
+    # When the release was seen to fail or be rolled back. Only a run that completes later proves it again.
+    withdrawn: datetime | None = None
+
+
 class DecisionRecord(Data):
-    """Which Upgrade decides each host's version, and which releases have failed."""
+    """Which Upgrade decides each host's version, and which releases have failed or been completed."""
 
     format: int = DECISIONS_FORMAT
-    # Both lists are ordered oldest first.
+    # The lists are ordered oldest first.
     decisions: tuple[VersionDecision, ...] = ()
     failures: tuple[KnownFailure, ...] = ()
+    completions: tuple[Completion, ...] = ()
 
 
 def read_record(stored: ConfigMap | None) -> DecisionRecord:

@@ -296,10 +296,13 @@ class Follow(Data):
         str | None, about("An index.yaml or a versions.json. If absent, k0s's own list.", formats.URL)
     ] = None
     soak: Annotated[
-        str, about("How long after this cluster first saw a release it is due.", formats.PERIOD)
+        str, about("How long after a release was first seen, or proven, it is due.", formats.PERIOD)
     ] = "72h"
     every: Annotated[str, about("How often the list is read.", formats.TIMEOUT)] = "1h"
     bundles: Annotated[bool, about("Also import the airgap bundles that an index.yaml names.")] = False
+    proven_by: Annotated[
+        str | None, about("Another cluster's /proven. Only releases that it lists are taken.", formats.URL)
+    ] = None
 
 
 class UpgradeSpec(Data):
@@ -415,6 +418,20 @@ class Release(Data):
 class Candidate(Data):
     release: Release
     seen: Annotated[datetime, about("When this cluster first saw it.")]
+    proven: Annotated[datetime | None, about("When the cluster in provenBy completed it.")] = None
+
+
+class ProofStatus(Data):
+    """What was last read from spec.follow.provenBy."""
+
+    source: Annotated[str, about("Its address.")]
+    made: Annotated[datetime | None, about("When the newest usable document was made.")] = None
+    problem: Annotated[str | None, about("Why it cannot be used now.")] = None
+    withheld: Annotated[str | None, about("Why the newest candidate is not proven.")] = None
+
+    @property
+    def unusable(self) -> str | None:
+        return self.problem and f"releases are withheld, since provenBy cannot be used: {self.problem}"
 
 
 class Following(Data):
@@ -424,11 +441,22 @@ class Following(Data):
     chosen: Annotated[Release | None, about("The release that stands in for spec.version.")] = None
     chosen_from: Annotated[str, about("The address of the list that named the chosen release.")] = ""
     completed: Annotated[Release | None, about("The last chosen release whose run was Complete.")] = None
-    candidates: Annotated[tuple[Candidate, ...], about("The newer ones that the list names.")] = ()
+    candidates: Annotated[tuple[Candidate, ...], about("The newer releases that may be chosen.")] = ()
     next: Annotated[str, about("The version that is to be chosen next.")] = ""
     due: Annotated[datetime | None, about("When its soak ends.")] = None
     checked: Annotated[datetime | None, about("When the list was last read and found usable.")] = None
     problem: Annotated[str, about("Why the list cannot be used now.")] = ""
+    named: Annotated[bool, about("Whether a person named the chosen release, so that it needs no proof.")] = (
+        False
+    )
+    proof: ProofStatus | None = None
+
+    @property
+    def unusable(self) -> str | None:
+        """Say which source cannot be used, the list or provenBy, and why. None if both can."""
+        if self.problem:
+            return f"the list of releases cannot be used: {self.problem}"
+        return self.proof.unusable if self.proof else None
 
 
 class Failure(Data):

@@ -304,6 +304,11 @@ def _add_run_commands(commands: _Commands) -> None:
         const="cluster.history:local_history",
         help="this host's own, with no API server",
     )
+    commands.add(
+        "cluster.history:proven",
+        "print the releases that this cluster has proven, as follow.provenBy reads them",
+        ["proven", "proven --context staging"],
+    )
     for each in (watch, why, history):
         each.add_argument("--upgrade", metavar="NAME", help="only this Upgrade")
 

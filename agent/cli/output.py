@@ -23,7 +23,7 @@ from agent.api.waits import Wait
 _COMMAND = re.compile(r"`(agentctl|kubectl) ([^`\n]+)`")
 # The commands that read a kubeconfig, unless given --local. `status` reads one only with --cluster.
 ASK_A_CLUSTER = frozenset(
-    {"abort", "apply", "history", "pause", "purge", "reboot", "release", "report", "restart"}
+    {"abort", "apply", "history", "pause", "proven", "purge", "reboot", "release", "report", "restart"}
     | {"resume", "retry", "rollback", "skip", "upgrade", "watch", "why"}
 )
 # The commands that get --upgrade added. `pause` and `resume` do not, because without that flag they mean the

@@ -21,7 +21,8 @@ from agent.api.schema import crds
 from agent.api.slots import LEASE_NAME, LEDGER_FORMAT, ledger_patch, read_ledger
 from agent.coordinator.election import Election
 from agent.coordinator.notifier import Deliver, Notifier
-from agent.coordinator.observer import Observer, Read
+from agent.coordinator.observer import Fetchers, Observer
+from agent.coordinator.proven import ProvenCache
 from agent.coordinator.writer import MOST_UNDER_WAY, Writer
 from agent.kube.cache import Cache
 from agent.kube.client import Client, ignoring
@@ -97,7 +98,7 @@ class Coordinator(Loop):
         self,
         client: Client,
         hosted: bool = False,
-        read_releases: Read | None = None,
+        fetchers: Fetchers | None = None,
         deliver: Deliver | None = None,
     ) -> None:
         super().__init__("coordinator")
@@ -105,8 +106,9 @@ class Coordinator(Loop):
         self.snapshot: Cluster | None = None
         # Why the coordinator cannot do its work, or "" if it can.
         self.problem = ""
+        self.proven = ProvenCache(client)
         self._client = client
-        self._hosted, self._read_releases = hosted, read_releases
+        self._hosted, self._fetchers = hosted, fetchers
         self._election = Election(f"{socket.gethostname()}_{uuid.uuid4().hex[:12]}")
         self._leases = Cache(client, LEASE, self.wake, NAMESPACE, fields=f"metadata.name={LEASE_NAME}")
         self._writer = Writer(client, self.wake)
@@ -173,7 +175,7 @@ class Coordinator(Loop):
             return TICK
         if self._observer is None:
             log.info("this host is the coordinator now")
-            self._observer = Observer(self._client, self.wake, self._hosted, self._read_releases)
+            self._observer = Observer(self._client, self.wake, self._hosted, self._fetchers)
         began = time.monotonic()
         if snapshot := self._observer.snapshot(lease, datetime.now(UTC)):
             self.snapshot = replace(snapshot, refusals=dict(self._writer.refusals))

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Any
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from agent.api.core import Lease, Untyped
 from agent.api.errors import AgentError
 from agent.api.kinds import MANAGED_UPGRADE, Kind
 from agent.api.meta import Object
+from agent.api.proven import Proven
 from agent.api.requests import EDITOR_ANNOTATION
 from agent.api.upgrade import Release, Upgrade
 from agent.coordinator import sources
@@ -17,17 +19,15 @@ from agent.coordinator.builder import SnapshotBuilder
 from agent.coordinator.gatereader import GateReaders
 from agent.kube.cache import Cache
 from agent.kube.client import Client
-from agent.rollout.cluster.snapshot import ApiUsage, Cluster, Listing
+from agent.rollout.cluster.snapshot import ApiUsage, Cluster, Listing, ProofReading
 from agent.rollout.decide import needs_workloads
 from agent.rollout.executor import removedapis
 from agent.rollout.executor.usergates import gates_to_read
 from agent.rollout.intent.configs import needs_cluster_config
-from agent.rollout.intent.follow import lists_to_read
+from agent.rollout.intent.follow import ReadingPlan, lists_to_read, proofs_to_read
 from agent.runtime.loop import Loop
 
-# Downloads a release list. The daemon supplies this function, since the proxy, CAs and logins are in the
-# host's config.
-Read = Callable[[str], tuple[Release, ...]]
+Reading = TypeVar("Reading", Listing, ProofReading)
 
 RETRY_WITHIN = 60.0
 _SOONEST = 1.0
@@ -35,22 +35,39 @@ _SOONEST = 1.0
 _LONGEST_EDITOR = 200
 
 
-def read_listing(read: Read, url: str) -> Listing:
+class Fetchers(NamedTuple):
+    """Functions that download a URL. The daemon supplies them, since the proxy, CAs and logins are in its config."""
+
+    releases: Callable[[str], tuple[Release, ...]]
+    proven: Callable[[str], Proven]
+
+
+def read_listing(read: Callable[[str], tuple[Release, ...]], url: str) -> Listing:
     try:
         return Listing(datetime.now(UTC).replace(microsecond=0), read(url))
     except AgentError as error:
         return Listing(datetime.now(UTC), problem=str(error))
 
 
-class _ListReader(Loop):
-    def __init__(self, read: Read, url: str, every: float, wake: Callable[[], None]) -> None:
+def read_proof(read: Callable[[str], Proven], url: str) -> ProofReading:
+    try:
+        return ProofReading(datetime.now(UTC), read(url))
+    except AgentError as error:
+        return ProofReading(datetime.now(UTC), problem=str(error))
+
+
+class _ListReader(Loop, Generic[Reading]):
+    def __init__(
+        self, read: Callable[[str], Reading], url: str, every: float, wake: Callable[[], None]
+    ) -> None:
         super().__init__("releases")
         self.every = every
-        self.listing: Listing | None = None
-        self._read, self._url, self._wake_owner = read, url, wake
+        self.listing: Reading | None = None
+        self._read: Callable[[str], Reading] = read
+        self._url, self._wake_owner = url, wake
 
     def once(self) -> float:
-        self.listing = read_listing(self._read, self._url)
+        self.listing = self._read(self._url)
         self._wake_owner()
         return max(min(self.every, RETRY_WITHIN) if self.listing.problem else self.every, _SOONEST)
 
@@ -63,17 +80,18 @@ class _ListReader(Loop):
         return every != self.every or bool(last and since and not last.problem and last.at < since)
 
 
-class ListReaders:
-    """Reads the lists of releases that Upgrades follow, each in a thread of its own."""
+class ListReaders(Generic[Reading]):
+    """Reads the lists of releases, or of proven ones, that Upgrades follow, each in a thread of its own."""
 
-    def __init__(self, read: Read | None, wake: Callable[[], None]) -> None:
-        self._read, self._wake = read, wake
-        self._readers: dict[str, _ListReader] = {}
+    def __init__(self, read: Callable[[str], Reading] | None, wake: Callable[[], None]) -> None:
+        self._read: Callable[[str], Reading] | None = read
+        self._wake = wake
+        self._readers: dict[str, _ListReader[Reading]] = {}
 
-    def listings(self, wanted: Mapping[str, tuple[float, datetime | None]]) -> dict[str, Listing]:
+    def listings(self, wanted: ReadingPlan) -> dict[str, Reading]:
         """Return the latest reading of each wanted list by URL, without waiting.
 
-        `wanted` comes from `follow.lists_to_read`. Readers are started and stopped to match it.
+        Readers are started and stopped to match `wanted`.
         """
         for url in self._readers.keys() - wanted.keys():
             self._readers.pop(url).stop(patience=0)
@@ -91,20 +109,22 @@ class ListReaders:
 
 class Observer:
     def __init__(
-        self, client: Client, wake: Callable[[], None], hosted: bool, read_releases: Read | None = None
+        self, client: Client, wake: Callable[[], None], hosted: bool, fetchers: Fetchers | None = None
     ) -> None:
         self._client, self._wake = client, wake
         self._watches = sources.Watches(client, wake)
         self._builder = SnapshotBuilder(client, self._watches, hosted)
         self._run_sources = sources.DURING_A_RUN + (() if hosted else sources.SYSTEM)
         self._gates = GateReaders(client, wake)
-        self._lists = ListReaders(read_releases, wake)
+        self._lists = ListReaders(partial(read_listing, fetchers.releases) if fetchers else None, wake)
+        self._proofs = ListReaders(partial(read_proof, fetchers.proven) if fetchers else None, wake)
         self._editors = Editors(client)
         self._usage: UsageReader | None = None
         self._watches.open(sources.ALWAYS + sources.IF_ALLOWED)
 
     def close(self) -> None:
         self._lists.close()
+        self._proofs.close()
         self._gates.close()
         self._stop_reading_usage()
         self._watches.close()
@@ -123,6 +143,7 @@ class Observer:
         snapshot = replace(
             snapshot,
             listings=self._lists.listings(lists_to_read(snapshot)),
+            proofs=self._proofs.listings(proofs_to_read(snapshot)),
             editors=self._editors.of(snapshot.upgrades),
             api_usage=self._api_usage(snapshot),
         )

@@ -9,6 +9,7 @@ from agent.api import kinds, records
 from agent.api.errors import AgentError
 from agent.api.kinds import Kind
 from agent.api.meta import NAMESPACE, Object
+from agent.api.slots import LEASE_NAME
 from agent.k0s import system
 from agent.kube.cache import Cache
 from agent.kube.client import Client, ignoring
@@ -42,6 +43,7 @@ def _selector(labels: dict[str, str]) -> str:
     return ",".join(f"{key}={value}" for key, value in labels.items())
 
 
+COORDINATOR_LEASE = ObjectSet(kinds.LEASE, NAMESPACE, name=LEASE_NAME)
 UPGRADES = ObjectSet(kinds.UPGRADE)
 FREEZES = ObjectSet(kinds.FREEZE)
 DECISIONS = ObjectSet(kinds.DECISIONS, NAMESPACE, name=records.DECISIONS_NAME)

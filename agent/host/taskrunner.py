@@ -74,6 +74,10 @@ def perform(task: tasks.Task) -> object:
             from agent.host.notify import send
 
             return send(task.url, task.notification, task.config.downloads)
+        case tasks.ReadProven():
+            from agent.host.downloads.releaselist import read_proven
+
+            return read_proven(task.url, task.config)
         case tasks.Reboot():
             from agent.host.checks.reboot import reboot_if_safe
 

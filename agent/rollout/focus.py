@@ -95,6 +95,7 @@ def _same_cluster(was: Cluster, now: Cluster) -> bool:
     return (
         not now.ledger.rebuild
         and (was.decisions, was.freezes, was.listings) == (now.decisions, now.freezes, now.listings)
+        and was.proofs == now.proofs
         and was.hosts.keys() == now.hosts.keys()
         and was.nodes.keys() == now.nodes.keys()
         and was.upgrades.keys() == now.upgrades.keys()

@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from msgspec.structs import replace
 
@@ -20,6 +20,7 @@ from agent import __version__
 from agent.api.errors import AgentError
 from agent.api.host import HostStatus, Report, State
 from agent.api.notifications import Notification
+from agent.api.proven import Proven
 from agent.api.upgrade import Release
 from agent.host import children
 from agent.host.files.journal import load_journal
@@ -38,6 +39,8 @@ if TYPE_CHECKING:
     from agent.coordinator.loop import Coordinator
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 ROUND = 1
 # A loop that has not finished a pass for this many seconds is hung. OpenRC has no watchdog, so the daemon
@@ -90,7 +93,7 @@ def run_coordinator(kubeconfig: Path | None, config: Config) -> int:
     else:
         load_service_account()
     coordinator = _new_coordinator(Client(kubeconfig or load_service_account), config, hosted=True)
-    _serve_metrics(config, Readings(lambda: coordinator.snapshot))
+    _serve_metrics(config, Readings(lambda: coordinator.snapshot, coordinator.proven.current))
     coordinator.start()
     # There is no host loop to keep alive here, so a hung coordinator is best replaced by a new process.
     return _supervise(supervisor, lambda now: now - coordinator.worked <= HUNG_AFTER, lambda: [coordinator])
@@ -101,12 +104,13 @@ def _new_coordinator(
 ) -> "Coordinator":
     # Imported here, so that the coordinator's code takes no memory on a worker.
     from agent.coordinator.loop import Coordinator
+    from agent.coordinator.observer import Fetchers
 
-    def read_releases(url: str) -> tuple[Release, ...]:
+    def fetch(task: tasks.Task, result: type[T]) -> T:
         if config_fault:
             # The invalid config may have restricted where this host reads from.
             raise config_fault
-        return children.result_of(tasks.ReadReleases(url, config), tuple[Release, ...], LIST_TIMEOUT)
+        return children.result_of(task, result, LIST_TIMEOUT)
 
     def deliver(url: str, notification: Notification, timeout: float) -> None:
         if config_fault:
@@ -114,7 +118,11 @@ def _new_coordinator(
             raise config_fault
         children.result_of(tasks.Notify(url, notification, config), bool, timeout, "sending")
 
-    return Coordinator(client, hosted, read_releases, deliver)
+    fetchers = Fetchers(
+        releases=lambda url: fetch(tasks.ReadReleases(url, config), tuple[Release, ...]),
+        proven=lambda url: fetch(tasks.ReadProven(url, config), Proven),
+    )
+    return Coordinator(client, hosted, fetchers, deliver)
 
 
 class _Daemon:
@@ -122,7 +130,9 @@ class _Daemon:
         self, config: Config, supervisor: Supervisor, config_fault: AgentError | None = None
     ) -> None:
         self.host = HostLoop(config, self._heard, config_fault)
-        self.readings = Readings(lambda: self._coordinator.snapshot if self._coordinator else None)
+        self.readings = Readings(
+            lambda: self._coordinator.snapshot if self._coordinator else None, self._proven
+        )
         self._config, self._config_fault, self._supervisor = config, config_fault, supervisor
         self._report_server = ReportServer(self.host.local_rollback.ask)
         self._coordinator: Coordinator | None = None
@@ -154,6 +164,10 @@ class _Daemon:
             self._report_server.post(self.readings.report)
             self._supervisor.status(FAILING)
         return now - self.host.beat <= HUNG_AFTER
+
+    def _proven(self) -> Proven | None:
+        coordinator = self._coordinator
+        return coordinator.proven.current() if coordinator else None
 
     def _heard(self, report: Report) -> None:
         """Publish the host loop's report. This runs in the host loop's thread, after each pass."""

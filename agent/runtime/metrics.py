@@ -22,6 +22,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
+import msgspec
 from prometheus_client import CollectorRegistry, MetricsHandler
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -29,6 +30,7 @@ from prometheus_client.registry import Collector
 from agent import __version__
 from agent.api.errors import AgentError
 from agent.api.host import Report, Result, State, Upkeep
+from agent.api.proven import Proven
 from agent.api.upgrade import Phase, Upgrade
 from agent.api.waits import Code, Wait
 from agent.k0s.version import Version
@@ -93,6 +95,8 @@ def _halt_code(upgrade: Upgrade) -> str:
 class Readings(Collector):
     # Returns the coordinator's last snapshot, or None if this process is not the coordinator.
     snapshot: Callable[[], Cluster | None]
+    # Returns the document for /proven, or None if this process cannot make it now.
+    proven: Callable[[], Proven | None] = lambda: None
     report: Report | None = None
     rollbacks: int = 0
     expiries: dict[str, float] = field(default_factory=dict)
@@ -228,11 +232,13 @@ def _outcomes(snapshot: Cluster) -> Iterator[Metric]:
     yield _gauge("upgrade_halted", "1 for an Upgrade that is halted.", halted, "upgrade", "version", "reason")
     following = {name: found for name, each in upgrades.items() if (found := each.status.follow)}
     due = {(name, each.next): each.due.timestamp() for name, each in following.items() if each.due}
-    usable = {name: not each.problem for name, each in following.items()}
+    usable = {name: not each.unusable for name, each in following.items()}
     yield _gauge(
         "upgrade_next_due_timestamp_seconds", "When the next release is due.", due, "upgrade", "version"
     )
-    yield _gauge("upgrade_source_usable", "1 if its list of releases can be used.", usable, "upgrade")
+    yield _gauge(
+        "upgrade_source_usable", "1 if its list of releases and its provenBy can be used.", usable, "upgrade"
+    )
 
 
 def _freezes(snapshot: Cluster) -> Iterator[Metric]:
@@ -296,7 +302,7 @@ def serve(settings: Metrics, readings: Readings) -> socketserver.TCPServer:
     registry.register(readings)
     try:
         family, *_, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
-        server = _Server(family, address, registry, settings.tls)
+        server = _Server(family, address, registry, readings.proven, settings.tls)
     except (OSError, UnicodeError) as error:
         raise AgentError(
             f"cannot serve metrics on {settings.address}: {getattr(error, 'strerror', error)}",
@@ -323,17 +329,35 @@ class _Request(io.BufferedReader):
 
 
 class _Handler(MetricsHandler):
+    server: "_Server"
+
     def setup(self) -> None:
         super().setup()
         self.rfile = _Request(self.rfile.detach())
 
     def do_GET(self) -> None:
         try:
-            urlsplit(self.path)
+            path = urlsplit(self.path).path
         except ValueError:
             self.send_error(400, "The path is not a URL")
             return
-        super().do_GET()
+        if path == "/proven":
+            self._send_proven()
+        else:
+            super().do_GET()
+
+    def _send_proven(self) -> None:
+        if (proven := self.server.proven()) is None:
+            # Anyone may ask, so the cause stays in the log.
+            self.send_error(503, explain="Only a controller whose cluster works can say what is proven")
+            return
+        body = msgspec.json.encode(proven) + b"\n"
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("Cache-Control", "no-store")
+        self.end_headers()
+        self.wfile.write(body)
 
 
 class _Server(socketserver.ThreadingTCPServer):
@@ -345,9 +369,14 @@ class _Server(socketserver.ThreadingTCPServer):
     request_queue_size = MOST_CLIENTS
 
     def __init__(
-        self, family: socket.AddressFamily, address: Any, registry: CollectorRegistry, tls: Tls | None
+        self,
+        family: socket.AddressFamily,
+        address: Any,
+        registry: CollectorRegistry,
+        proven: Callable[[], Proven | None],
+        tls: Tls | None,
     ) -> None:
-        self.address_family = family
+        self.address_family, self.proven = family, proven
         super().__init__(address, _Handler.factory(registry))
         self._tls = tls
         # The open connections, oldest first. Each maps to a duplicate of its socket, since TLS takes over the

@@ -838,7 +838,7 @@ spec:
                       maxLength: 4096
                     soak:
                       type: string
-                      description: 'How long after this cluster first saw a release it is due. Default: 72h.'
+                      description: 'How long after a release was first seen, or proven, it is due. Default: 72h.'
                       pattern: ^0$|^[0-9]+(\.[0-9]+)?(ms|s|m|h|d)([0-9]+(\.[0-9]+)?(ms|s|m|h))*$
                       maxLength: 32
                       x-kubernetes-validations:
@@ -857,6 +857,11 @@ spec:
                     bundles:
                       type: boolean
                       description: 'Also import the airgap bundles that an index.yaml names. Default: false.'
+                    provenBy:
+                      type: string
+                      description: Another cluster's /proven. Only releases that it lists are taken.
+                      pattern: (?i)^(https?://([^\x00-\x20\x7f/?#@]*@)?([a-z0-9_][-a-z0-9_.]*|\[[0-9a-f:.]+\])(:[0-9]{1,5})?([/?][^\x00-\x20\x7f]*)?|file://(localhost)?/[^\x00-\x20\x7f]+)$
+                      maxLength: 4096
                   description: "In place of version: stay on a minor's newest patch."
                 converge:
                   type: boolean
@@ -1971,7 +1976,11 @@ spec:
                             type: string
                             format: date-time
                             description: When this cluster first saw it.
-                      description: The newer ones that the list names.
+                          proven:
+                            type: string
+                            format: date-time
+                            description: When the cluster in provenBy completed it.
+                      description: The newer releases that may be chosen.
                     next:
                       type: string
                       description: The version that is to be chosen next.
@@ -1986,6 +1995,28 @@ spec:
                     problem:
                       type: string
                       description: Why the list cannot be used now.
+                    named:
+                      type: boolean
+                      description: 'Whether a person named the chosen release, so that it needs no proof. Default: false.'
+                    proof:
+                      description: What was last read from spec.follow.provenBy.
+                      type: object
+                      required:
+                        - source
+                      properties:
+                        source:
+                          type: string
+                          description: Its address.
+                        made:
+                          type: string
+                          format: date-time
+                          description: When the newest usable document was made.
+                        problem:
+                          type: string
+                          description: Why it cannot be used now.
+                        withheld:
+                          type: string
+                          description: Why the newest candidate is not proven.
                 expedited:
                   description: The coordinator's answer to the last `agentctl upgrade` that skipped a soak or the windows.
                   type: object

@@ -72,6 +72,8 @@ class SimCluster:
         self._heard = {}
         # By URL, what the coordinator has read of a list of releases. And whether it keeps a history.
         self.listings, self.audited = {}, False
+        # By URL, what it has read of the releases that another cluster has proven.
+        self.proofs = {}
         # What the last decision left for a focused one.
         self.focus = None
         self.deleted_freezes = frozenset()
@@ -263,6 +265,7 @@ class SimCluster:
             gate_readings=self.readings,
             refusals=self._refusals,
             listings=self.listings,
+            proofs=self.proofs,
             freezes=api.list(kinds.FREEZE, pick),
             deleted_freezes=self.deleted_freezes,
             decisions=api.get(kinds.DECISIONS, records.DECISIONS_NAME, NAMESPACE, pick),

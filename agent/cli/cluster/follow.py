@@ -182,14 +182,17 @@ def _may_wait_for_days(view: RunView) -> bool:
     status = view.upgrade.status
     if status.phase is Phase.PAUSED:
         return status.run is not None and status.run.ready is not None and not view.in_flight
-    unusable = status.follow and status.follow.problem and Code.SOURCE in (wait.code for wait in status.waits)
+    unusable = (
+        status.follow and status.follow.unusable and Code.SOURCE in (wait.code for wait in status.waits)
+    )
     return status.phase is Phase.PENDING and (bool(unusable) or _soaking(view.upgrade))
 
 
 def _soaking(upgrade: Upgrade) -> bool:
-    """Return whether the Upgrade is only waiting out the soak time of a new release, which may take days."""
+    """Return whether the Upgrade is only waiting for the proof or the soak of a new release, which may take days."""
     found, codes = upgrade.status.follow, [wait.code for wait in upgrade.status.waits]
-    return bool(found and found.due and not found.problem) and codes == [Code.NOT_YET]
+    awaited = found and not found.unusable and (found.due or (found.proof and found.proof.withheld))
+    return bool(awaited) and codes == [Code.NOT_YET]
 
 
 def _inputs(upgrade: Upgrade) -> str:

@@ -24,14 +24,14 @@ from agent.cli.cluster.freezes import freezes_json, not_ended, what_it_holds
 from agent.cli.output import FAILED, Row, for_upgrade, json_about, labelled, moment, now, say, say_objects
 from agent.coordinator.apiusage import api_servers, read_api_usage
 from agent.coordinator.gatereader import read_gates
-from agent.coordinator.observer import read_listing
-from agent.host.downloads.releaselist import read_releases
+from agent.coordinator.observer import read_listing, read_proof
+from agent.host.downloads.releaselist import read_proven, read_releases
 from agent.k0s.discovery import find_install
 from agent.k0s.init.manager import service_for
 from agent.k0s.process import find_process, start_time
 from agent.k0s.settings import startup_config
 from agent.k0s.version import Minor
-from agent.rollout.cluster.snapshot import Cluster, DeprecatedApi, GateReading, Listing
+from agent.rollout.cluster.snapshot import Cluster, DeprecatedApi, GateReading, Listing, ProofReading
 from agent.rollout.drain.fates import Cause
 from agent.rollout.executor.removedapis import WARNING_PREFIX, is_later_minor, removed_by
 from agent.rollout.forecast.preview import Preview, preview
@@ -118,7 +118,9 @@ def _forecast(
     gates = read_gates(cluster.client, upgrade.spec.gates)
     readings = tuple(GateReading(gate, (), gates[gate.name]) for gate in upgrade.spec.gates)
     listings = listing_for(upgrade.spec.follow) if upgrade.spec.follow else {}
-    plan = preview(upgrade, dataclasses.replace(snapshot, gate_readings=readings, listings=listings), files)
+    proofs = _proof_for(upgrade.spec.follow) if upgrade.spec.follow else {}
+    snapshot = dataclasses.replace(snapshot, gate_readings=readings, listings=listings, proofs=proofs)
+    plan = preview(upgrade, snapshot, files)
     if kinds.LEASE.plural not in unread and (problem := coordinator_problem(snapshot.lease)):
         nobody = Wait("NoCoordinator", problem, "Start k0s-agent on a controller.")
         plan = replace(plan, blockers=(nobody, *plan.blockers), blocked_after=0, least_seconds=None)
@@ -312,6 +314,14 @@ def listing_for(follow: Follow) -> dict[str, Listing]:
     """Fetch the list of releases from this machine, with the local agent's proxy and credentials if there are any."""
     url = url_of(follow)
     found = read_listing(lambda url: read_releases(url, load_config(None)), url)
+    problem = found.problem and f"as read from this machine, {found.problem}"
+    return {url: dataclasses.replace(found, problem=problem)}
+
+
+def _proof_for(follow: Follow) -> dict[str, ProofReading]:
+    if (url := follow.proven_by) is None:
+        return {}
+    found = read_proof(lambda url: read_proven(url, load_config(None)), url)
     problem = found.problem and f"as read from this machine, {found.problem}"
     return {url: dataclasses.replace(found, problem=problem)}
 

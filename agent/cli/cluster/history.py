@@ -1,4 +1,4 @@
-"""`agentctl history`: lists the cluster's runs and turns, or with --local the turns in this host's journal."""
+"""`agentctl history` and `agentctl proven`: past runs and turns, and the releases that those runs have proven."""
 
 import argparse
 from collections.abc import Iterator
@@ -16,7 +16,9 @@ from agent.api.units import some, spoken
 from agent.api.upgrade import Upgrade
 from agent.cli.cluster.access import Connection, connect, message_of, named, phase_of
 from agent.cli.cluster.hostrows import route_of
+from agent.cli.cluster.requester import server_time
 from agent.cli.output import for_upgrade, note, now, say, say_json, table
+from agent.coordinator.proven import read_proven_here
 from agent.host.files.journal import load_journal
 from agent.rollout.report.history import joined
 from agent.runtime import paths
@@ -42,6 +44,15 @@ def history(args: argparse.Namespace) -> int:
         say(*_lines(found, {each.name: each for each in upgrades}))
     else:
         say("There has been no run.")
+    return 0
+
+
+def proven(args: argparse.Namespace) -> int:
+    """Print JSON with or without `-o json`, so that the output can always be published for `follow.provenBy`."""
+    with connect(args) as cluster:
+        # Listing the Hosts gives the client the other API servers, and a clear error if the CRDs are missing.
+        cluster.hosts()
+        say_json(read_proven_here(cluster.client, server_time(cluster.client)))
     return 0
 
 

@@ -64,8 +64,8 @@ class UpgradeState:
             return "is Halted" if self.phase is Phase.HALTED else "is not Ready"
         if any(wait.overdue(now()) and wait.code != Code.PAUSED for wait in self.waits):
             return "is Stalled"
-        if (following := self.upgrade.status.follow) and following.problem:
-            return "cannot use its list of releases"
+        if (following := self.upgrade.status.follow) and following.unusable:
+            return "cannot use its list of releases" if following.problem else "cannot use its provenBy"
         return "has drift" if self.upgrade.status.drift else None
 
 

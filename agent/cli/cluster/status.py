@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from agent.api.host import Host, State
 from agent.api.masking import mask
 from agent.api.units import some
-from agent.api.upgrade import Phase, Upgrade
+from agent.api.upgrade import Phase, ProofStatus, Upgrade
 from agent.api.waits import Code
 from agent.cli.cluster.access import START_AN_AGENT, connect
 from agent.cli.cluster.freezes import freeze_rows, freezes_json
@@ -114,6 +114,7 @@ def _upgrade_lines(standing: UpgradeState) -> list[str]:
             ("  skipped", some(status.skipped)),
             ("  absent", some(status.absent)),
             ("  follows", _follows(upgrade)),
+            ("  proof", _proof(found.proof) if found and found.proof else ""),
             ("  next", f"{found.next}, due {moment(found.due, now())}" if found and found.due else ""),
             ("  drift", some(status.drift)),
             ("  failed", some(dict.fromkeys(each.version for each in status.failed))),
@@ -128,6 +129,14 @@ def _follows(upgrade: Upgrade) -> str:
         return ""
     read = f"last read {moment(found.checked, now())}" if found and found.checked else "not read yet"
     return f"{follow.minor or 'its minor'} in {mask(url_of(follow))}, {read}"
+
+
+def _proof(proof: ProofStatus) -> str:
+    if proof.problem:
+        return f"{proof.source} cannot be used: {proof.problem}"
+    return (
+        f"{proof.source}, made {moment(proof.made, now())}" if proof.made else f"{proof.source}, not read yet"
+    )
 
 
 def _host_cells(row: HostRow) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""Fetches and parses a list of k0s releases, with the same access settings and restrictions as a download."""
+"""Fetches a list of k0s releases, or of proven ones, with the same access settings and restrictions as a download."""
 
 from typing import Any
 from urllib.parse import parse_qsl
@@ -10,6 +10,7 @@ from agent.api import formats
 from agent.api.errors import BadInput, refusal
 from agent.api.masking import is_secret_name, mask, without_login
 from agent.api.meta import Data
+from agent.api.proven import Proven, proven_in
 from agent.api.rules import Rule, enforce, repeats
 from agent.api.specrules import lacks_checksum
 from agent.api.upgrade import Binary, Bundle, Release, UnusableEntry
@@ -41,6 +42,11 @@ class _Index(Data):
 
 def read_releases(url: str, config: Config) -> tuple[Release, ...]:
     return releases_in(Remote(config.allowed_urls, config.downloads).read(url, SIZE_LIMIT), mask(url))
+
+
+def read_proven(url: str, config: Config) -> Proven:
+    data = Remote(config.allowed_urls, config.downloads).read(url, SIZE_LIMIT)
+    return proven_in(decode(data, mask(url)), mask(url))
 
 
 def releases_in(data: bytes, source: str) -> tuple[Release, ...]:

@@ -152,6 +152,13 @@ class Notify(Data, tag=True):
     config: Config
 
 
+class ReadProven(Data, tag=True):
+    """Download another cluster's proven releases for the coordinator."""
+
+    url: str
+    config: Config
+
+
 class Reboot(Data, tag=True):
     """Check once more that the host can safely go down, and reboot it."""
 
@@ -224,6 +231,7 @@ Task = (
     | LastCheck
     | TakeBackup
     | ReadReleases
+    | ReadProven
     | Notify
     | Reboot
     | ReadExpiries

@@ -13,6 +13,7 @@ from agent.api.core import Lease, Node, Pod
 from agent.api.freeze import Freeze
 from agent.api.host import Host, HostStatus, Role
 from agent.api.meta import GROUP, Object
+from agent.api.proven import Proven
 from agent.api.slots import Ledger, read_ledger
 from agent.api.upgrade import Gate, Release, Upgrade
 from agent.k0s.version import Minor, Version
@@ -205,6 +206,15 @@ class Listing:
 
 
 @dataclass(frozen=True)
+class ProofReading:
+    """The result of fetching another cluster's proven releases once: the document, or why there is none."""
+
+    at: datetime
+    proven: Proven | None = None
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
 class DeprecatedApi:
     """An API that a client has requested, and that a later Kubernetes no longer serves."""
 
@@ -277,6 +287,8 @@ class Cluster:
     daemon_sets: tuple[core.PodOwner, ...] = ()
     # The release lists that Upgrades follow, by URL, once they have been fetched. They are read even with no run.
     listings: dict[str, Listing] = field(default_factory=dict)
+    # The same for the documents that `follow.provenBy` names.
+    proofs: dict[str, ProofReading] = field(default_factory=dict)
     # Who last changed each Upgrade's spec.
     editors: dict[str, str] = field(default_factory=dict)
     # The other upgrade tools that are set to act on the cluster. None if they have not been read.

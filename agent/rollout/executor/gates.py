@@ -187,7 +187,15 @@ def cluster_forbids(rollout: Rollout, member: Member) -> Wait | None:
 
 def _unsafe(rollout: Rollout, member: Member) -> Wait | None:
     """Return what holds the host both before its slot and again before its order."""
-    return cluster_forbids(rollout, member) or unserved(rollout, member)
+    return cluster_forbids(rollout, member) or unserved(rollout, member) or _unproven(rollout)
+
+
+def _unproven(rollout: Rollout) -> Wait | None:
+    """Hold the first restart unless the cluster in `provenBy` still proves the binaries that the hosts have staged."""
+    proof, following, run = rollout.goal.proof, rollout.goal.following, rollout.run
+    if not (proof and following and following.chosen and run.work.release) or run.begun or rollout.begun:
+        return None
+    return proof.hold(following.chosen, rollout.digests, rollout.snapshot.now)
 
 
 def _unread_list(rollout: Rollout) -> Wait | None:

@@ -14,7 +14,7 @@ from agent.api.slots import Slot
 from agent.api.upgrade import Failure, UpgradeSpec
 from agent.api.waits import Wait
 from agent.k0s.skew import official_stops, route
-from agent.k0s.version import Version
+from agent.k0s.version import ARCHITECTURES, Version
 from agent.rollout.cluster.neighbours import busy_upgrader, kured_wait
 from agent.rollout.cluster.snapshot import Cluster, Member
 from agent.rollout.executor.steps import PlannedWork
@@ -353,6 +353,17 @@ class Rollout(PlannedWork):
         """Return the host's status for its current step in this run. A status for any other step is ignored."""
         step, reported = self.steps.get(member.name), member.status.step
         return reported if step and reported and reported.hash == step.hash else None
+
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        """The SHA-256 of the run's binary by architecture: as the run has recorded it, or else as hosts staged it."""
+        staged = {
+            each.arch: report.sha256
+            for each in self.members
+            if each.arch in ARCHITECTURES
+            if (report := self.report(each)) and report.sha256 and report.version == self.run.version
+        }
+        return staged | self.run.digests
 
     def has_directories(self, member: Member) -> bool:
         wanted = self.goal.directories

@@ -15,7 +15,7 @@ from agent.api.upgrade import Upgrade
 from agent.api.waits import Code, Wait
 from agent.k0s.system import KONNECTIVITY_AGENT, KONNECTIVITY_IMAGE, KONNECTIVITY_POD_SECONDS
 from agent.k0s.version import Minor
-from agent.rollout.cluster.snapshot import Cluster, GateReading
+from agent.rollout.cluster.snapshot import Cluster, GateReading, ProofReading
 from agent.rollout.decide import decide
 from agent.rollout.executor.gates import worker_budget
 from agent.rollout.executor.images import pinned_images
@@ -286,11 +286,20 @@ class Play:
         heard, listings = dict.fromkeys(self.snapshot.hosts, now), self.snapshot.listings
         if self._first_goal().release_wait:
             listings = {url: dataclasses.replace(each, at=now) for url, each in listings.items()}
-        self.snapshot = dataclasses.replace(self.snapshot, now=now, heard=heard, listings=listings)
+        proofs = {url: _read_later(each, length) for url, each in self.snapshot.proofs.items()}
+        self.snapshot = dataclasses.replace(
+            self.snapshot, now=now, heard=heard, listings=listings, proofs=proofs
+        )
 
     def _edit(self, **fields: object) -> None:
         edited = replace(self.upgrade, spec=replace(self.upgrade.spec, **fields))
         self.snapshot = standins.with_upgrade(self.snapshot, edited)
+
+
+def _read_later(reading: ProofReading, length: timedelta) -> ProofReading:
+    """Assume that the other cluster goes on proving the same releases."""
+    proven = reading.proven and replace(reading.proven, made=reading.proven.made + length)
+    return ProofReading(reading.at + length, proven, reading.problem)
 
 
 def _konnectivity_is_pinned(upgrade: Upgrade, snapshot: Cluster) -> bool:

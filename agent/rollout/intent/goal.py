@@ -24,6 +24,7 @@ from agent.rollout.cluster.snapshot import Cluster, Member
 from agent.rollout.intent import follow
 from agent.rollout.intent.decisions import Decider, in_key_order
 from agent.rollout.intent.failures import failure_among, run_key, runs_of
+from agent.rollout.intent.proof import Proof
 from agent.rollout.intent.schedule import Schedule
 
 
@@ -71,6 +72,8 @@ class Goal:
     following: Following | None = None
     # Why the followed release has just changed, if no edit or retry caused that.
     release_news: str | None = None
+    # What must prove the chosen release before its first restart. None if it needs no proof.
+    proof: Proof | None = None
     # By host, the Upgrade that decides its version.
     deciders: Mapping[str, Decider] = field(default_factory=dict)
     # The plan of the run that is due to start, if a trigger has made one.
@@ -232,7 +235,16 @@ def _was_rolled_back_by_hand(status: HostStatus) -> bool:
 def _following(goal: Goal, wanted: Follow, snapshot: Cluster) -> Goal:
     """Return the goal with its followed release brought up to date."""
     members = [snapshot.members[name] for name in goal.selection.hosts] or list(snapshot.members.values())
-    follower = follow.Follower(wanted, members, goal.known_failures, snapshot)
+    stored = goal.upgrade.status.follow
+    follower = follow.Follower(
+        wanted, members, goal.known_failures, snapshot, stored.proof if stored else None
+    )
+    goal = _with_chosen_release(goal, follower, snapshot)
+    needs_proof = goal.following is not None and follower.needs_proof(goal.following)
+    return dataclasses.replace(goal, proof=follower.proof) if needs_proof else goal
+
+
+def _with_chosen_release(goal: Goal, follower: follow.Follower, snapshot: Cluster) -> Goal:
     seen = follower.observed(goal.upgrade)
     request = unanswered_expedite(goal.upgrade, snapshot.now)
     if request and follower.has_read_since(request.at):
@@ -255,7 +267,7 @@ def _with_due_release(goal: Goal, follower: follow.Follower, seen: Following, sn
         return _with_release(goal, follower.chosen(follower.without_withdrawn(seen), asked=True))
     if present.rollback or present.inherited_requests.abort:
         return present
-    asked = _person_asks_anew(present, last)
+    asked, withdrawal = _person_asks_anew(present, last), follower.withdrawal(seen)
     if asked or _has_yet_to_restart(present, last, snapshot):
         seen = follower.without_withdrawn(seen)
     if seen.chosen is None or _may_choose_again(present, asked, snapshot):
@@ -263,11 +275,8 @@ def _with_due_release(goal: Goal, follower: follow.Follower, seen: Following, sn
     moved = _with_release(goal, seen)
     if asked or moved.inputs == present.inputs:
         return moved
-    was, now = present.spec.version, moved.spec.version
-    news = (
-        f"{now} has soaked for {follower.follow.soak}" if last.ended else f"{was} was withdrawn from the list"
-    )
-    return dataclasses.replace(moved, release_news=news)
+    soaked = f"{moved.spec.version} has soaked for {follower.follow.soak}"
+    return dataclasses.replace(moved, release_news=soaked if last.ended else withdrawal or soaked)
 
 
 def _person_asks_anew(goal: Goal, last: Run) -> bool:

@@ -11,7 +11,7 @@ from agent.api.run import ConfigUndo, Halt, Run, RunPhase
 from agent.api.units import some
 from agent.api.upgrade import Failure, Phase, UpgradeStatus
 from agent.api.waits import Code, Wait
-from agent.k0s.version import ARCHITECTURES, Version
+from agent.k0s.version import Version
 from agent.rollout.cluster.snapshot import Cluster, Member
 from agent.rollout.executor import clusterconfig, profiles
 from agent.rollout.executor.faults import RELEASE_FAILED, system_fault
@@ -119,7 +119,7 @@ def _advanced(turns: Turns) -> Run:
     rollout, run = turns.rollout, turns.rollout.run
     run = replace(
         run,
-        digests=_staged_digests(rollout) | run.digests,
+        digests=rollout.digests,
         path=tuple(map(str, rollout.stops)),
         system=rollout.system.record,
         images=turns.images.known,
@@ -140,16 +140,6 @@ def _advanced(turns: Turns) -> Run:
 def _with_served(rollout: Rollout, run: Run) -> Run:
     written = rollout.entries and rollout.run.configured and clusterconfig.write_due(rollout) is None
     return profiles.with_served(rollout, run) if written else run
-
-
-def _staged_digests(rollout: Rollout) -> dict[str, str]:
-    """Return the SHA-256 of the run's binary as the hosts have staged it, by architecture."""
-    return {
-        each.arch: report.sha256
-        for each in rollout.members
-        if each.arch in ARCHITECTURES
-        if (report := rollout.report(each)) and report.sha256 and report.version == rollout.run.version
-    }
 
 
 def _controllers_done(turns: Turns) -> bool:

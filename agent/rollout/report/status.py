@@ -110,8 +110,8 @@ def _event(name: str, was: UpgradeStatus, status: UpgradeStatus, unmet: str | No
         return Note(name, str(status.phase), status.message, warning)
     if (stall := _true_condition(status, "Stalled")) and not _true_condition(was, "Stalled"):
         return Note(name, "Stalled", stall.message, warning=True)
-    if (problem := _release_list_problem(status)) and not _release_list_problem(was):
-        return Note(name, Code.SOURCE, f"the list of releases cannot be used: {problem}", warning=True)
+    if (unusable := _unusable_source(status)) and not _unusable_source(was):
+        return Note(name, Code.SOURCE, unusable, warning=True)
     return (
         Note(name, unmet, status.message, warning=True) if unmet and _true_condition(was, "Ready") else None
     )
@@ -121,8 +121,8 @@ def _run_id(status: UpgradeStatus) -> int | None:
     return status.run.id if status.run else None
 
 
-def _release_list_problem(status: UpgradeStatus) -> str | None:
-    return status.follow.problem if status.follow else None
+def _unusable_source(status: UpgradeStatus) -> str | None:
+    return status.follow.unusable if status.follow else None
 
 
 def _awaiting(goal: Goal, status: UpgradeStatus, now: datetime) -> UpgradeStatus:

@@ -15,6 +15,7 @@ from agent.rollout.cluster.snapshot import Cluster
 from agent.rollout.executor.faults import ABORT, RELEASE_FAILED
 from agent.rollout.executor.rollout import Rollout
 from agent.rollout.intent import decisions
+from agent.rollout.intent.completions import completions
 from agent.rollout.intent.configs import series_for
 from agent.rollout.intent.failures import known_failures
 from agent.rollout.intent.goal import Goal
@@ -59,7 +60,9 @@ def intent_of(snapshot: Cluster) -> Intent:
     goals = [Goal.of(upgrade, snapshot, failures) for upgrade in living]
     claims = [_claim(upgrade, goal) for upgrade, goal in zip(living, goals, strict=True)]
     record = DecisionRecord(
-        decisions=decisions.updated(stored.decisions, claims, snapshot.hosts), failures=failures
+        decisions=decisions.updated(stored.decisions, claims, snapshot.hosts),
+        failures=failures,
+        completions=completions(snapshot, failures),
     )
     deciders, latest = (
         decisions.deciders(record.decisions, claims),

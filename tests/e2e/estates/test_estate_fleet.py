@@ -35,6 +35,9 @@ def fleet(start_module_lab, tmp_path_factory):
         "https://mirror.example/stable/index.yaml": channel.publish(lab, A),
         '"1.36"': '"1.33"',
         "every: 1h": "every: 3s",
+        "/var/www/html/": f"{folder}/",
+        # One cluster cannot prove a release to itself. test_rings.py has two.
+        "    provenBy: https://staging.example:9853/proven\n": "",
         "probation: 5m": "probation: 1s",
         PRODUCTION_WINDOW: f'{{start: "{later:%H}:00", end: "{later:%H}:30"}}',
     }
@@ -59,6 +62,8 @@ def test_staging_takes_a_new_patch_by_itself(fleet):
         channel.until_on(lab, B)
 
     witness.assert_promises(lab.hosts)
+    fleet.guide.run("staging proven")
+    assert json.loads((fleet.guide.folder / "proven.json").read_text())["releases"][-1]["version"] == B
     second, first = history(lab)["runs"]
     assert (second["askedBy"], second["previous"]) == ("k0s-agent", [A]) and "admin (" in first["askedBy"]
     assert [(each["host"], each["target"]) for each in second["turns"]] == [("c1", B), ("w1", B), ("w2", B)]

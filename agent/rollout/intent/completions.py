@@ -1,0 +1,118 @@
+"""The releases that this cluster has proven: a run has completed them, and nothing has spoken against them since."""
+
+from collections.abc import Iterable
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from agent.api.formats import SHA256
+from agent.api.host import Outcome
+from agent.api.proven import PROVEN_FORMAT, Proven, ProvenRelease
+from agent.api.records import Completion, KnownFailure, read_record
+from agent.api.run import Run, RunPhase
+from agent.api.upgrade import Binary, Failure, Upgrade
+from agent.k0s.version import Version
+from agent.rollout.cluster.snapshot import Cluster, Member
+from agent.rollout.intent.failures import is_release, known_failures, release_of, runs_of
+
+COMPLETIONS_KEPT = 100
+
+
+def proven_by(snapshot: Cluster) -> Proven:
+    """Return the document for other clusters. It includes what the coordinator has yet to record."""
+    standing = (each for each in completions(snapshot, known_failures(snapshot)) if not each.withdrawn)
+    return Proven(PROVEN_FORMAT, snapshot.stamp, tuple(each.release for each in standing))
+
+
+def completions(snapshot: Cluster, known: Iterable[KnownFailure]) -> tuple[Completion, ...]:
+    """Return the recorded completions and the new ones, oldest first, each marked if it has been withdrawn."""
+    failures = [each.failure for each in known if not each.retried]
+    found = list(read_record(snapshot.decisions).completions)
+    for _, upgrade in sorted(snapshot.upgrades.items()):
+        if (new := _completion(upgrade, failures, snapshot)) and _is_news(new.release, found):
+            found.append(new)
+    kept = sorted(found, key=lambda each: each.release.completed)[-COMPLETIONS_KEPT:]
+    left = _versions_left(snapshot.members.values()) if kept else set()
+
+    def judged(completion: Completion) -> Completion:
+        release = completion.release
+        if completion.withdrawn or not (
+            release.version in left or _has_failed(completion, failures) or _is_rolled_back(release, snapshot)
+        ):
+            return completion
+        return replace(completion, withdrawn=max(snapshot.stamp, release.completed))
+
+    return tuple(map(judged, kept))
+
+
+def _completion(upgrade: Upgrade, failures: list[Failure], snapshot: Cluster) -> Completion | None:
+    """Return what the Upgrade's last run has completed, or None if it has completed no release."""
+    run = upgrade.status.run
+    if not (run and run.ended and run.phase is RunPhase.COMPLETE and run.work.release and run.version):
+        return None
+    members = (snapshot.members[name] for name in run.hosts if name in snapshot.members)
+    if not (running := [each for each in members if each.status.version == run.version]):
+        return None
+    installed = _installed(upgrade, run.version, running)
+    binaries = [Binary(arch, "", sha256) for arch, sha256 in (*run.digests.items(), *installed.items())]
+    of_version = (each for each in failures if each.version == run.version)
+    other_builds = tuple(each.key for each in of_version if not is_release(each, run.version, binaries))
+    return Completion(ProvenRelease(run.version, run.ended, installed), other_builds)
+
+
+def _installed(upgrade: Upgrade, version: str, running: list[Member]) -> dict[str, str]:
+    """Return the checksums of the binaries that these hosts got in their last turns, by architecture.
+
+    The run's own checksums are not enough: a host that runs the version already is not given a rebuilt binary.
+    Earlier runs count too, since a retry leaves alone the hosts that they finished.
+    """
+    ordered = {(each.arch, each.host.spec.order.release) for each in running}
+    return {
+        arch: sha256
+        for run in reversed(runs_of(upgrade))
+        for arch, sha256 in run.digests.items()
+        if (arch, release_of(version, sha256)) in ordered and SHA256.fits(sha256)
+    }
+
+
+def _is_news(release: ProvenRelease, known: list[Completion]) -> bool:
+    """Whether the release was completed after its last withdrawal, and adds to what is proven already."""
+    same = [each for each in known if each.release.version == release.version]
+    if any(each.withdrawn and release.completed <= each.withdrawn for each in same):
+        return False
+    standing = [each.release for each in same if not each.withdrawn]
+    proven = {binary for each in standing for binary in each.sha256.items()}
+    return not standing or not proven.issuperset(release.sha256.items())
+
+
+def _has_failed(completion: Completion, failures: list[Failure]) -> bool:
+    version = completion.release.version
+    return any(each.version == version and each.key not in completion.failed_builds for each in failures)
+
+
+def _is_rolled_back(release: ProvenRelease, snapshot: Cluster) -> bool:
+    """Whether a rollback from the release has started since it was completed, even if no host has gone back yet."""
+    runs = (run for upgrade in snapshot.upgrades.values() for run in runs_of(upgrade))
+    return any(_goes_back_from(run, release.version, release.completed) for run in runs)
+
+
+def _goes_back_from(run: Run, version: str, since: datetime) -> bool:
+    if not (run.rollback and run.started > since and version in run.previous):
+        return False
+    return any(_is_below(target, version) for target in (run.version, *run.back_to.values()))
+
+
+def _versions_left(members: Iterable[Member]) -> set[str]:
+    """Return the versions that some host has run and is now below, by whatever means it went back."""
+    moves = {
+        (member.status.version, ran)
+        for member in members
+        for turn in member.status.turns
+        for ran in (turn.previous, turn.target if turn.outcome is Outcome.SUCCEEDED else turn.previous)
+    }
+    return {ran for now, ran in moves if _is_below(now, ran)}
+
+
+def _is_below(one: str, other: str) -> bool:
+    low, high = Version.of(one), Version.of(other)
+    return low is not None and high is not None and low < high
