@@ -49,7 +49,7 @@ def _options():
         parser.error("K0SCTL must name an executable, and needs K0S too")
     options.old, options.new = kit.OLD, kit.NEW
     if options.k0s:
-        names = (path.name[4 : -len(ARCH) - 1] for path in options.k0s.glob(f"k0s-*-{ARCH}"))
+        names = (path.name[4 : -len(ARCH) - 1] for path in options.k0s.glob(f"k0s-v*-{ARCH}"))
         found = sorted(filter(None, map(Version.of, names)))
         if len(found) < 2:
             parser.error(f"{options.k0s} must hold two releases, named like k0s-{kit.NEW}-{ARCH}")
