@@ -452,6 +452,12 @@ class Following(Data):
     proof: ProofStatus | None = None
 
     @property
+    def is_due(self) -> bool:
+        """Whether the list, and any proof, still offered the next release after its soak had ended."""
+        confirmed = (self.checked, self.proof.made) if self.proof else (self.checked,)
+        return self.due is not None and all(each is not None and each >= self.due for each in confirmed)
+
+    @property
     def unusable(self) -> str | None:
         """Say which source cannot be used, the list or provenBy, and why. None if both can."""
         if self.problem:

@@ -118,7 +118,7 @@ def _forecast(
     gates = read_gates(cluster.client, upgrade.spec.gates)
     readings = tuple(GateReading(gate, (), gates[gate.name]) for gate in upgrade.spec.gates)
     listings = listing_for(upgrade.spec.follow) if upgrade.spec.follow else {}
-    proofs = _proof_for(upgrade.spec.follow) if upgrade.spec.follow else {}
+    proofs = _proof_for(upgrade.spec.follow)
     snapshot = dataclasses.replace(snapshot, gate_readings=readings, listings=listings, proofs=proofs)
     plan = preview(upgrade, snapshot, files)
     if kinds.LEASE.plural not in unread and (problem := coordinator_problem(snapshot.lease)):
@@ -318,8 +318,8 @@ def listing_for(follow: Follow) -> dict[str, Listing]:
     return {url: dataclasses.replace(found, problem=problem)}
 
 
-def _proof_for(follow: Follow) -> dict[str, ProofReading]:
-    if (url := follow.proven_by) is None:
+def _proof_for(follow: Follow | None) -> dict[str, ProofReading]:
+    if follow is None or (url := follow.proven_by) is None:
         return {}
     found = read_proof(lambda url: read_proven(url, load_config(None)), url)
     problem = found.problem and f"as read from this machine, {found.problem}"

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from agent.api.host import Host, State
 from agent.api.masking import mask
 from agent.api.units import some
-from agent.api.upgrade import Phase, ProofStatus, Upgrade
+from agent.api.upgrade import Following, Phase, Upgrade
 from agent.api.waits import Code
 from agent.cli.cluster.access import START_AN_AGENT, connect
 from agent.cli.cluster.freezes import freeze_rows, freezes_json
@@ -114,7 +114,7 @@ def _upgrade_lines(standing: UpgradeState) -> list[str]:
             ("  skipped", some(status.skipped)),
             ("  absent", some(status.absent)),
             ("  follows", _follows(upgrade)),
-            ("  proof", _proof(found.proof) if found and found.proof else ""),
+            ("  proof", _proof(found)),
             ("  next", f"{found.next}, due {moment(found.due, now())}" if found and found.due else ""),
             ("  drift", some(status.drift)),
             ("  failed", some(dict.fromkeys(each.version for each in status.failed))),
@@ -131,7 +131,9 @@ def _follows(upgrade: Upgrade) -> str:
     return f"{follow.minor or 'its minor'} in {mask(url_of(follow))}, {read}"
 
 
-def _proof(proof: ProofStatus) -> str:
+def _proof(following: Following | None) -> str:
+    if following is None or (proof := following.proof) is None:
+        return ""
     if proof.problem:
         return f"{proof.source} cannot be used: {proof.problem}"
     return (

@@ -10,7 +10,7 @@ from agent.api.host import Outcome
 from agent.api.proven import PROVEN_FORMAT, Proven, ProvenRelease
 from agent.api.records import Completion, KnownFailure, read_record
 from agent.api.run import Run, RunPhase
-from agent.api.upgrade import Binary, Failure, Upgrade
+from agent.api.upgrade import Binary, Failure, Release, Upgrade
 from agent.k0s.version import Version
 from agent.rollout.cluster.snapshot import Cluster, Member
 from agent.rollout.intent.failures import is_release, known_failures, release_of, runs_of
@@ -45,6 +45,27 @@ def completions(snapshot: Cluster, known: Iterable[KnownFailure]) -> tuple[Compl
     return tuple(map(judged, kept))
 
 
+def is_rebuilt(release: Release, snapshot: Cluster) -> bool:
+    """Whether hosts here have installed the release's version, but from other binaries than the release names."""
+    recorded = (each.release for each in read_record(snapshot.decisions).completions)
+    installed = {
+        (arch, release_of(each.version, sha256)) for each in recorded for arch, sha256 in each.sha256.items()
+    }
+    installed |= _last_installed(
+        each for each in snapshot.members.values() if each.status.version == release.version
+    )
+    known = {arch for arch, name in installed if name.startswith(release_of(release.version, ""))}
+    named = {
+        (each.arch, release_of(release.version, each.sha256)) for each in release.binaries if each.sha256
+    }
+    return any(arch in known for arch, _ in named - installed)
+
+
+def _last_installed(members: Iterable[Member]) -> set[tuple[str, str]]:
+    """Return each host's architecture, with the name of the release that its last order installed."""
+    return {(each.arch, each.host.spec.order.release) for each in members}
+
+
 def _completion(upgrade: Upgrade, failures: list[Failure], snapshot: Cluster) -> Completion | None:
     """Return what the Upgrade's last run has completed, or None if it has completed no release."""
     run = upgrade.status.run
@@ -54,10 +75,16 @@ def _completion(upgrade: Upgrade, failures: list[Failure], snapshot: Cluster) ->
     if not (running := [each for each in members if each.status.version == run.version]):
         return None
     installed = _installed(upgrade, run.version, running)
+    return Completion(
+        ProvenRelease(run.version, run.ended, installed), _failed_builds(run, installed, failures)
+    )
+
+
+def _failed_builds(run: Run, installed: dict[str, str], failures: list[Failure]) -> tuple[str, ...]:
+    """Return the keys of the failures that are of the run's version, but of other binaries."""
     binaries = [Binary(arch, "", sha256) for arch, sha256 in (*run.digests.items(), *installed.items())]
     of_version = (each for each in failures if each.version == run.version)
-    other_builds = tuple(each.key for each in of_version if not is_release(each, run.version, binaries))
-    return Completion(ProvenRelease(run.version, run.ended, installed), other_builds)
+    return tuple(each.key for each in of_version if not is_release(each, run.version, binaries))
 
 
 def _installed(upgrade: Upgrade, version: str, running: list[Member]) -> dict[str, str]:
@@ -66,7 +93,7 @@ def _installed(upgrade: Upgrade, version: str, running: list[Member]) -> dict[st
     The run's own checksums are not enough: a host that runs the version already is not given a rebuilt binary.
     Earlier runs count too, since a retry leaves alone the hosts that they finished.
     """
-    ordered = {(each.arch, each.host.spec.order.release) for each in running}
+    ordered = _last_installed(running)
     return {
         arch: sha256
         for run in reversed(runs_of(upgrade))

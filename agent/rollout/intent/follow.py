@@ -19,6 +19,7 @@ from agent.api.validation import checked
 from agent.api.waits import Code, Wait
 from agent.k0s.version import RELEASE_LIST, Minor, Version, newest_named
 from agent.rollout.cluster.snapshot import Cluster, Listing, Member
+from agent.rollout.intent.completions import is_rebuilt
 from agent.rollout.intent.failures import is_release
 from agent.rollout.intent.proof import REMEDY, Proof, without_proof
 
@@ -193,10 +194,12 @@ class Follower:
     def needs_proof(self, following: Following) -> bool:
         """Whether the chosen release may begin to roll out only while the cluster in `provenBy` proves it."""
         release = following.chosen
-        if self.proof is None or release is None or following.named or release == following.completed:
+        if self.proof is None or release is None or following.named:
             return False
-        # What the controllers run needs no proof, unless it has failed and this may be another build of it.
-        return _version(release) != self._floor or self._has_ever_failed(_version(release))
+        if is_rebuilt(release, self.snapshot):
+            return True
+        runs_here = _version(release) == self._floor and not self._has_ever_failed(_version(release))
+        return not (runs_here or release == following.completed)
 
     def without_withdrawn(self, following: Following) -> Following:
         """Drop the chosen release if the list or `provenBy` has withdrawn it, and fall back to what runs now."""

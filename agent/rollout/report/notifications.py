@@ -70,7 +70,7 @@ def _held_release(upgrade: Upgrade) -> Occurrence | None:
     """Report a release that is due but has no run, as during a pause or after a halt."""
     follow = upgrade.status.follow
     # The list must have been read after the soak, since the release may have been withdrawn meanwhile.
-    if follow and follow.next and follow.due and follow.checked and follow.checked >= follow.due:
+    if follow and follow.due and follow.is_due:
         return _release_due(upgrade.name, follow.next, follow.due)
     return None
 

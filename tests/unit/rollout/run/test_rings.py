@@ -147,6 +147,7 @@ def test_the_soak_counts_from_the_completion_and_needs_a_document_made_after_it(
 
     read(hear(cluster.wait(DAY), proof, age=600), indexed(B))
     assert (runs(cluster), proofs_to_read(cluster.snapshot())[URL][0]) == ({A}, 60)
+    assert not cluster.status.follow.is_due
     assert runs(hear(cluster, proof)) == {B}
     assert "hunter2" not in repr(cluster.status)
 
@@ -287,6 +288,19 @@ def test_a_host_that_joins_gets_what_runs_though_the_source_is_down():
     cluster.join("w3", A)
 
     assert runs(cluster.settle().wait(60)) == {B}
+
+
+def test_a_rebuilt_binary_of_the_version_that_runs_reaches_no_host_without_proof():
+    cluster = read(production(converge=True), indexed(B))
+    proof = done(cluster, B)
+    read(hear(cluster, proof).wait(60), indexed(B, OTHER_BUILD)).request(retry=True).settle()
+    assert cluster.status.follow.chosen == indexed(B, OTHER_BUILD)
+
+    cluster.join("w3", A).other_digest = OTHER_BUILD
+    hear(cluster.settle().wait(60), proof)
+
+    assert cluster["w3"].version == A and "has installed another amd64 binary" in cluster.status.message
+    assert runs(read(ask(cluster, B), indexed(B, OTHER_BUILD))) == {B}
 
 
 def test_a_new_minor_is_pending_and_not_stalled_until_it_is_proven():
