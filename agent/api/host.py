@@ -248,6 +248,15 @@ class LastGood(Data):
     series: str = ""
 
 
+class CheckRequest(Data):
+    """Asks the host whether it could take a step, for `agentctl check --cluster`. The host changes nothing."""
+
+    id: str
+    step: Step
+    # The coordinator removes the request at this time, in case agentctl was killed before it could do so.
+    until: Moment
+
+
 class HostSpec(Data):
     # This is in the spec because a worker can write its own status, and must not be able to pose as a controller.
     controller: bool = False
@@ -267,6 +276,7 @@ class HostSpec(Data):
     old_profiles_for: int = 0
     last_good: LastGood | None = None
     configs: tuple[WantedConfig, ...] = ()
+    check: CheckRequest | None = None
 
 
 class Result(StrEnum):
@@ -280,6 +290,8 @@ class Result(StrEnum):
 
 # The name of the deferred check with which a host reports that a package manager or an inhibitor blocks its reboot.
 REBOOT_BLOCKERS = "reboot-blockers"
+# The name of the check that reports the download of the new k0s.
+BINARY_CHECK = "binary"
 
 
 class Finding(Data):
@@ -289,6 +301,13 @@ class Finding(Data):
     result: Result
     finding: str
     remedy: str = ""
+
+
+class CheckStatus(Data):
+    """The host's answer to `spec.check`."""
+
+    id: str
+    findings: tuple[Finding, ...]
 
 
 class StepStatus(Data):
@@ -500,6 +519,7 @@ class HostStatus(Data):
     # Reported until the host's next turn begins, or the host runs another version. A refused turn brings it back.
     late_crash: LateCrash | None = None
     configs: tuple[ConfigStatus, ...] = ()
+    check: CheckStatus | None = None
 
     def kept_of(self, version: str) -> KeptStatus | None:
         return next((each for each in (self.kept, self.also_kept) if each and each.version == version), None)

@@ -26,6 +26,10 @@ examples:
 exit status: 0 success, 1 a failed check or run, 2 bad input"""
 
 
+# The flags with which `check --cluster` describes the upgrade to check.
+_AS_FOR_UPGRADE = ("name", "url", "sha256", "arch", "hosts")
+
+
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False, **options)
@@ -82,7 +86,7 @@ def _run(words: list[str], as_json: bool) -> int:
     action = _action(args)
     if args.context and not (action.startswith("cluster.") or args.command == "report"):
         # The command would describe this host, and the user would take the output to be about that context.
-        instead = "Add --cluster." if args.command == "status" else ""
+        instead = "Add --cluster." if args.command in ("status", "check") else ""
         raise BadInput(f"`agentctl {args.command}` asks no cluster, so it takes no --context", instead)
     upgrade = getattr(args, "upgrade", None) or getattr(args, "name", None)
     set_scope(Scope(args.context, args.kubeconfig, upgrade=upgrade))
@@ -95,6 +99,10 @@ def _action(args: argparse.Namespace) -> str:
     """Return the function that runs the command, as `module:function`."""
     if args.command == "status" and args.all_contexts:
         return "cluster.fleet:fleet"
+    if args.act == "host.check:check" and any(
+        getattr(args, each) for each in (*_AS_FOR_UPGRADE, "timeout", "kubeconfig")
+    ):
+        raise BadInput("without --cluster, `agentctl check` takes only --version", "Add --cluster.")
     if args.command == "rollback":
         return _rollback_action(args)
     return str(args.act)
@@ -174,10 +182,13 @@ def _add_host_commands(commands: _Commands) -> None:
     status.add_flag("--all-contexts", help="show one line for each cluster of the kubeconfig")
     check = commands.add(
         "host.check:check",
-        "run the preflight checks on this host, changing nothing",
-        ["check", "check --version v1.34.3+k0s.0"],
+        "run the preflight checks on this host or on all, changing nothing",
+        ["check", "check --version v1.34.3+k0s.0", "check --cluster --version 1.34"],
     )
-    check.add_argument("--version", metavar="VERSION", help="default: a restart of what runs now")
+    check.add_argument(
+        "--version", metavar="VERSION", help="default: a restart, or with --cluster the upgrade that is due"
+    )
+    _add_cluster_check(check)
     inspect = commands.add(
         "host.check:inspect",
         "show the k0s install, as read from its files",
@@ -207,6 +218,23 @@ def _add_host_commands(commands: _Commands) -> None:
         metavar="FILE",
         help="a new file; - is standard output (default: a name with the time)",
     )
+
+
+def _add_cluster_check(check: _Parser) -> None:
+    check.add_argument(
+        "--cluster",
+        action="store_const",
+        dest="act",
+        const="cluster.check:check",
+        help="download the binary on every host, check with it, and add the forecast",
+    )
+    _add_kubeconfig(check)
+    options = check.add_argument_group("with --cluster")
+    options.add_argument("--timeout", metavar="TIME", help="how long to wait for the hosts (default: 10m)")
+    for flag in _AS_FOR_UPGRADE:
+        repeats = "append" if flag == "hosts" else "store"
+        options.add_argument(f"--{flag}", action=repeats, help="as for `agentctl upgrade`")
+    check.set_defaults(now=False)
 
 
 def _add_file_commands(commands: _Commands) -> None:

@@ -21,7 +21,7 @@ from agent.api.units import spoken
 from agent.api.waits import Wait
 
 _COMMAND = re.compile(r"`(agentctl|kubectl) ([^`\n]+)`")
-# The commands that read a kubeconfig, unless given --local. `status` reads one only with --cluster.
+# The commands that read a kubeconfig, unless given --local. `status` and `check` need --cluster.
 ASK_A_CLUSTER = frozenset(
     {"abort", "apply", "history", "pause", "proven", "purge", "reboot", "release", "report", "restart"}
     | {"resume", "retry", "rollback", "skip", "upgrade", "watch", "why"}

@@ -11,6 +11,7 @@ from agent.api.errors import AgentError
 from agent.api.host import Report
 from agent.host import children, effects, hooks
 from agent.host.apiclock import ApiClock
+from agent.host.checkrequest import CheckRequests
 from agent.host.children import Children
 from agent.host.clock import this_boot, uptime
 from agent.host.decide import decide, orders
@@ -76,6 +77,7 @@ class HostLoop(Loop):
         self._configs = ConfigComparison()
         self._api_clock = ApiClock(self.wake)
         self._children = Children(self.wake)
+        self._check_requests = CheckRequests(config, config_fault, self.wake)
         self._observer: Observer | None = None
         # The probe is stored with the Watch that it was started for, since its answer applies only to that
         # process.
@@ -101,6 +103,7 @@ class HostLoop(Loop):
 
     def finish(self) -> None:
         self._children.kill_all_but({})
+        self._check_requests.stop()
         children.standby.want(False)
         if self.link:
             self.link.sign_off()
@@ -115,6 +118,7 @@ class HostLoop(Loop):
         cluster = replace(cluster, host=cluster.host and with_old_values(cluster.host))
         if link and cluster.host:
             k0s = self._api_clock.corrected(k0s, cluster.host.spec.step, link)
+        self._check_requests.follow(cluster.host, k0s, in_turn=attempt is not None or asked)
         files, facts = Files(), None
         if link and attempt:
             facts = self._facts(link, attempt, asked)
@@ -153,7 +157,10 @@ class HostLoop(Loop):
         self._children.kill_all_but(decision.children)
         self._last_effect = effects.carry_out(decision.actions)
         self._children.start(decision.children)
-        link, status = self.link, decision.status
+        link, status = (
+            self.link,
+            decision.status and replace(decision.status, check=self._check_requests.answer),
+        )
         self._retry = link.sync(self._cluster.host, status) if link and status and decision.publish else None
         if status:
             name, trouble = (link.name, link.wait) if link else ("", None)

@@ -58,6 +58,10 @@ def perform(task: tasks.Task) -> object:
             from agent.host.checks.beforeswitch import check
 
             return check(task.subject, task.reserve)
+        case tasks.CheckStep():
+            from agent.host.checks.requested import check_step
+
+            return check_step(task)
         case tasks.LastCheck():
             from agent.host.checks.beforeswitch import last_check
 

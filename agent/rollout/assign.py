@@ -45,7 +45,7 @@ class _HostSpecs:
     def __init__(self, snapshot: Cluster, goals: list[Goal], turns: Turns | None) -> None:
         self.slot_holders = {slot.host for slot in snapshot.ledger.slots}
         self._goals = {goal.name: goal for goal in goals}
-        self._turns = turns
+        self._turns, self._now = turns, snapshot.now
         self._endpoints = _api_endpoints(snapshot)
         self._control_plane = _oldest_control_plane(snapshot)
         self._in_run = {member.name for member in turns.rollout.members} if turns else set()
@@ -66,6 +66,8 @@ class _HostSpecs:
             last_good=self._series.last_good(member),
             configs=_configs(member, self._goals.values()) if member.controller else (),
         )
+        if spec.check and spec.check.until <= self._now:
+            spec = replace(spec, check=None)
         if member.name in self._may_go_back:
             spec = replace(spec, old_profiles_for=spec.order.id)
         # A host's step must not change during its turn.

@@ -294,6 +294,127 @@ spec:
                       change:
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
+                check:
+                  description: Asks the host whether it could take a step, for `agentctl check --cluster`. The host changes nothing.
+                  type: object
+                  required:
+                    - id
+                    - step
+                    - until
+                  properties:
+                    id:
+                      type: string
+                    step:
+                      description: The next change that a run asks of one host, with every version, URL and config value resolved.
+                      type: object
+                      required:
+                        - hash
+                        - upgrade
+                        - run
+                      properties:
+                        hash:
+                          type: string
+                        upgrade:
+                          type: string
+                        run:
+                          type: integer
+                          format: int64
+                        version:
+                          type: string
+                        binary:
+                          description: A file to download, with its checksum or the URL of a file that lists the checksum.
+                          type: object
+                          required:
+                            - url
+                          properties:
+                            url:
+                              type: string
+                            sha256:
+                              type: string
+                            checksumsUrl:
+                              type: string
+                        spares:
+                          type: array
+                          items:
+                            description: A binary that the host downloads in advance, because a later step will need it.
+                            type: object
+                            required:
+                              - version
+                              - binary
+                            properties:
+                              version:
+                                type: string
+                              binary:
+                                description: A file to download, with its checksum or the URL of a file that lists the checksum.
+                                type: object
+                                required:
+                                  - url
+                                properties:
+                                  url:
+                                    type: string
+                                  sha256:
+                                    type: string
+                                  checksumsUrl:
+                                    type: string
+                              config:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                        bundles:
+                          type: array
+                          items:
+                            description: A file to download, with its checksum or the URL of a file that lists the checksum.
+                            type: object
+                            required:
+                              - url
+                            properties:
+                              url:
+                                type: string
+                              sha256:
+                                type: string
+                              checksumsUrl:
+                                type: string
+                        config:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        needs:
+                          type: array
+                          items:
+                            type: string
+                        restart:
+                          type: object
+                          properties:
+                            startedBefore:
+                              type: string
+                              format: date-time
+                            expiringBefore:
+                              type: string
+                              format: date-time
+                            lasting:
+                              type: number
+                        reboot:
+                          type: object
+                          properties:
+                            bootedBefore:
+                              type: string
+                              format: date-time
+                            whenNeeded:
+                              type: boolean
+                        profiles:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        backup:
+                          type: string
+                        releaseList:
+                          type: string
+                        repair:
+                          type: boolean
+                        configSeries:
+                          type: string
+                        undoConfig:
+                          type: string
+                    until:
+                      type: string
+                      format: date-time
             status:
               type: object
               properties:
@@ -765,4 +886,41 @@ spec:
                           maxLength: 262144
                         maxItems: 10000
                   maxItems: 10000
+                check:
+                  description: The host's answer to `spec.check`.
+                  type: object
+                  required:
+                    - id
+                    - findings
+                  properties:
+                    id:
+                      type: string
+                      maxLength: 262144
+                    findings:
+                      type: array
+                      items:
+                        description: What one preflight check found.
+                        type: object
+                        required:
+                          - name
+                          - result
+                          - finding
+                        properties:
+                          name:
+                            type: string
+                            maxLength: 262144
+                          result:
+                            type: string
+                            enum:
+                              - Pass
+                              - Warn
+                              - Deferred
+                              - Fail
+                          finding:
+                            type: string
+                            maxLength: 262144
+                          remedy:
+                            type: string
+                            maxLength: 262144
+                      maxItems: 10000
           description: 'One machine: what the coordinator asks of it, and what its agent has seen.'

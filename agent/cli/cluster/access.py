@@ -30,7 +30,7 @@ from agent.coordinator import sources
 from agent.coordinator.builder import SnapshotBuilder
 from agent.host.downloads.remote import proxies_as_in_go
 from agent.k0s.discovery import find_install
-from agent.kube.client import ApiError, Client, ignoring
+from agent.kube.client import ApiError, Client, Unreachable, ignoring
 from agent.kube.kubeconfig import Kubeconfig, load_kubeconfig, parse_proxy
 from agent.rollout.cluster.snapshot import Cluster, Member
 
@@ -177,6 +177,20 @@ def retry_on_conflict(write: Callable[[], Result]) -> Result:
         with ignoring(409):
             return write()
     raise AgentError(f"the object was changed by someone else {_ATTEMPTS} times in a row", "Try again.")
+
+
+def is_outage(error: AgentError) -> bool:
+    return isinstance(error, Unreachable) or (isinstance(error, ApiError) and error.status >= 500)
+
+
+@contextlib.contextmanager
+def despite_outage() -> Iterator[None]:
+    """Ignore an API that is down or still starting, as it is while a controller restarts. The caller tries again."""
+    try:
+        yield
+    except AgentError as error:
+        if not is_outage(error):
+            raise
 
 
 def coordinator_problem(lease: Lease) -> str | None:

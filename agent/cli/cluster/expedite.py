@@ -15,9 +15,14 @@ from agent.api.kinds import UPGRADE
 from agent.api.requests import EXPEDITE_ANNOTATION, Expedite, unanswered_expedite
 from agent.api.units import spoken
 from agent.api.upgrade import Upgrade
-from agent.cli.cluster.access import START_AN_AGENT, Connection, coordinator_problem, retry_on_conflict
+from agent.cli.cluster.access import (
+    START_AN_AGENT,
+    Connection,
+    coordinator_problem,
+    despite_outage,
+    retry_on_conflict,
+)
 from agent.cli.cluster.requester import asker, server_time
-from agent.kube.client import Unreachable
 
 POLL = 0.25
 # Seconds to wait for the answer. A list of releases that could not be read is tried again within a minute.
@@ -56,8 +61,7 @@ def _store(cluster: Connection, upgrade: Upgrade, wanted: Expedite) -> Expedite:
 def _until_answered(cluster: Connection, upgrade: Upgrade, request: Expedite) -> Upgrade:
     deadline = time.monotonic() + PATIENCE
     while time.monotonic() < deadline:
-        # The API can be briefly unreachable while a controller restarts.
-        with suppress(Unreachable):
+        with despite_outage():
             current = cluster.read_again(upgrade)
             if current.status.expedited and current.status.expedited.id == request.id:
                 return current

@@ -20,7 +20,7 @@ from agent.api.units import some, spoken
 from agent.api.upgrade import Phase, Upgrade, UpgradeStatus
 from agent.api.validation import checked
 from agent.api.waits import Code
-from agent.cli.cluster.access import START_AN_AGENT, Connection, connect, coordinator_problem
+from agent.cli.cluster.access import START_AN_AGENT, Connection, connect, coordinator_problem, is_outage
 from agent.cli.cluster.hostrows import HostRow, failure_lines, host_rows, route_of
 from agent.cli.cluster.judgement import (
     UpgradeState,
@@ -32,7 +32,6 @@ from agent.cli.cluster.judgement import (
 from agent.cli.cluster.progress import Progress, progress, time_left
 from agent.cli.cluster.status import after_a_halt
 from agent.cli.output import FAILED, about_upgrade, json_about, note, now, say, say_objects
-from agent.kube.client import ApiError, Unreachable
 from agent.rollout.forecast.configdiff import k0sctl_changes
 from agent.rollout.intent.goal import asked_for, inputs_hash
 
@@ -96,8 +95,7 @@ def _first_look(cluster: Connection, name: str | None) -> tuple[list[Host], list
         try:
             return cluster.hosts(), cluster.upgrades(name)
         except AgentError as error:
-            down = isinstance(error, Unreachable) or (isinstance(error, ApiError) and error.status >= 500)
-            if isinstance(error, BadInput) or not (down or away) or time.monotonic() >= deadline:
+            if isinstance(error, BadInput) or not (is_outage(error) or away) or time.monotonic() >= deadline:
                 raise
             if not away:
                 note(f"waiting up to {spoken(FIRST_PATIENCE)} for the API: {error.cause}")

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from agent.api import kinds
 from agent.api.errors import AgentError
 from agent.api.freeze import Freeze
+from agent.api.host import Step
 from agent.api.meta import Json, to_json
 from agent.api.units import some, spoken
 from agent.api.upgrade import Follow, Upgrade
@@ -34,7 +35,7 @@ from agent.k0s.version import Minor
 from agent.rollout.cluster.snapshot import Cluster, DeprecatedApi, GateReading, Listing, ProofReading
 from agent.rollout.drain.fates import Cause
 from agent.rollout.executor.removedapis import WARNING_PREFIX, is_later_minor, removed_by
-from agent.rollout.forecast.preview import Preview, preview
+from agent.rollout.forecast.preview import Preview, preview, rollout_of
 from agent.rollout.forecast.standins import Configs, with_upgrade
 from agent.rollout.intent.follow import url_of
 from agent.runtime.configloader import load_config
@@ -63,6 +64,8 @@ class Forecast:
     unread: dict[str, str]
     # The Freezes that cover the Upgrade and have not ended.
     freezes: list[Freeze]
+    # The step that the run would give each host first.
+    steps: dict[str, Step]
 
 
 def dry_run(
@@ -80,7 +83,7 @@ def dry_run(
         say_objects([json_about(each.upgrade.name, forecast_json(each)) for each in forecasts])
     else:
         for each in forecasts:
-            say(*(for_upgrade(each.upgrade.name, line) for line in labelled(_rows(each))), "")
+            say(*(for_upgrade(each.upgrade.name, line) for line in labelled(forecast_rows(each))), "")
         say("Nothing was changed.")
     return FAILED if any(each.plan.blockers for each in forecasts) else 0
 
@@ -105,7 +108,7 @@ def forecasts_for(
 def in_brief(forecast: Forecast) -> str:
     plan, name = forecast.plan, forecast.upgrade.name
     if plan.blockers:
-        return f"Upgrade {name} would be blocked: {_said(plan.blockers[0])} [{plan.blockers[0].code}]"
+        return f"Upgrade {name} would be blocked: {wait_text(plan.blockers[0])} [{plan.blockers[0].code}]"
     if not plan.order:
         return f"Upgrade {name} would restart no host."
     window = f", from {moment(plan.next_window, now())}" if plan.next_window else ""
@@ -121,6 +124,7 @@ def _forecast(
     proofs = _proof_for(upgrade.spec.follow)
     snapshot = dataclasses.replace(snapshot, gate_readings=readings, listings=listings, proofs=proofs)
     plan = preview(upgrade, snapshot, files)
+    steps = rollout_of(upgrade.name, with_upgrade(snapshot, upgrade)).steps
     if kinds.LEASE.plural not in unread and (problem := coordinator_problem(snapshot.lease)):
         nobody = Wait("NoCoordinator", problem, "Start k0s-agent on a controller.")
         plan = replace(plan, blockers=(nobody, *plan.blockers), blocked_after=0, least_seconds=None)
@@ -131,7 +135,7 @@ def _forecast(
     removed = removed_by(target, snapshot) if target and raises_minor else None
     servers = sum(each.apis is not None for each in snapshot.api_usage or ())
     freezes = [each for each in not_ended(snapshot.freezes.values()) if each.spec.covers(upgrade.name)]
-    return Forecast(upgrade, plan, removed, servers, gates, unread, freezes)
+    return Forecast(upgrade, plan, removed, servers, gates, unread, freezes, steps)
 
 
 def forecast_json(forecast: Forecast) -> Json:
@@ -149,7 +153,7 @@ def forecast_json(forecast: Forecast) -> Json:
     }
 
 
-def _rows(forecast: Forecast) -> Iterator[Row]:
+def forecast_rows(forecast: Forecast) -> Iterator[Row]:
     plan, name, spec = forecast.plan, forecast.upgrade.name, forecast.upgrade.spec
     yield "Upgrade", f"{name} to {spec.version}" if spec.version else name
     yield from _under("Blocked", _blocked(forecast))
@@ -168,7 +172,7 @@ def _rows(forecast: Forecast) -> Iterator[Row]:
         yield from _under("No return", _no_return(plan))
         yield "Duration", _duration(plan)
     yield "Downtime", _downtime(plan)
-    yield from (("Waits", _said(each)) for each in plan.waits if each.code not in _OWN_LINES)
+    yield from (("Waits", wait_text(each)) for each in plan.waits if each.code not in _OWN_LINES)
     yield from _schedule_rows(forecast)
     yield from _note_rows(forecast)
 
@@ -196,7 +200,7 @@ def _under(label: str, texts: Sequence[str]) -> list[Row]:
     return [("" if at else label, text) for at, text in enumerate(texts)]
 
 
-def _said(wait: Wait) -> str:
+def wait_text(wait: Wait) -> str:
     if wait.code == Code.CHART:
         return "at its end, for k0s to apply the charts"
     return f"{wait.host}: {wait.reason}" if wait.host else wait.reason
@@ -208,7 +212,7 @@ def _blocked(forecast: Forecast) -> list[str]:
         lacking = [part for part in forecast.unread if part != "metrics"]
         return [f"unknown, since {some(lacking)} could not be read"] if lacking else []
     when = f"after {made} of its {len(plan.restarts)} restarts" if made else "before any restart"
-    lines = (line for each in plan.blockers for line in (f"{_said(each)} [{each.code}]", each.remedy))
+    lines = (line for each in plan.blockers for line in (f"{wait_text(each)} [{each.code}]", each.remedy))
     return [f"the run would stop {when}, until this is fixed:", *lines]
 
 

@@ -10,9 +10,9 @@ from agent.api.freeze import PAUSE_LABEL, Freeze
 from agent.api.kinds import FREEZE
 from agent.api.meta import Json
 from agent.api.units import some, spoken
-from agent.cli.cluster.access import Connection, coordinator_problem
+from agent.cli.cluster.access import Connection, coordinator_problem, despite_outage
 from agent.cli.output import Row, note, now, suggested
-from agent.kube.client import ApiError, Unreachable, ignoring
+from agent.kube.client import ApiError, ignoring
 
 POLL = 0.25
 # Seconds to wait for an acknowledgement. This is long enough for another controller to take over the Lease.
@@ -125,8 +125,7 @@ def until_acknowledged(cluster: Connection, written: Freeze) -> Freeze:
                 f"It is stored, and holds once a coordinator has read it. {_WITHOUT_FREEZES}",
             )
         time.sleep(POLL)
-        # The API can be briefly unreachable while a controller restarts.
-        with suppress(Unreachable):
+        with despite_outage():
             freeze = _read_again(cluster, written)
     return freeze
 

@@ -27,7 +27,7 @@ from agent.kube.client import ignoring
 
 
 def pause(args: argparse.Namespace) -> int:
-    until, length = _until(args.until), _length(args.duration)
+    until, length = _until(args.until), None if args.duration is None else length_of(args.duration, "--for")
     enforce(REASON, args.reason, "--reason")
     act = partial(_pause, args, until, length)
     if args.all_contexts:
@@ -72,11 +72,9 @@ def _until(text: str | None) -> datetime | None:
     return until
 
 
-def _length(text: str | None) -> timedelta | None:
-    if text is None:
-        return None
-    if seconds(enforce(formats.LIFETIME, text, "--for")) < 1:
-        raise BadInput("--for must be at least 1s")
+def length_of(text: str, flag: str) -> timedelta:
+    if seconds(enforce(formats.LIFETIME, text, flag)) < 1:
+        raise BadInput(f"{flag} must be at least 1s")
     return timedelta(seconds=round(seconds(text)))
 
 

@@ -340,7 +340,7 @@ def restart_or_reboot(args: argparse.Namespace) -> int:
         cluster.hosts()
         _replaceable(cluster, args.name)
         if args.dry_run:
-            return dry_run(cluster, [draft], args.json, partial(_without, args.name))
+            return dry_run(cluster, [draft], args.json, partial(without_upgrade, args.name))
         confirm_runs(cluster, args, lambda: [draft])
         wanted = _one_off(args, _next_second(cluster))
         written = retry_on_conflict(partial(_replace, cluster, wanted, args))
@@ -369,7 +369,7 @@ def _next_second(cluster: Connection) -> datetime:
     return present + timedelta(seconds=1)
 
 
-def _without(name: str, snapshot: Cluster) -> Cluster:
+def without_upgrade(name: str, snapshot: Cluster) -> Cluster:
     others = {key: each for key, each in snapshot.upgrades.items() if key != name}
     return dataclasses.replace(snapshot, upgrades=others)
 

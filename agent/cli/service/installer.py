@@ -17,7 +17,7 @@ from agent.api.slots import LEASE_NAME, node_mark, read_ledger
 from agent.cli.host.saved import saved_endpoints
 from agent.cli.output import DAEMON_EXTRA, note
 from agent.host.files.journal import load_journal
-from agent.host.files.placement import release_reserve, staging_folder
+from agent.host.files.placement import release_reserve, scratch_folder, staging_folder
 from agent.k0s.discovery import find_install
 from agent.k0s.install import Install
 from agent.kube.client import Client, ignoring
@@ -268,6 +268,7 @@ def _remove_staged(k0s: Install) -> None:
     """
     config = [Path(k0s.config_file).resolve()] if k0s.config_file else []
     _remove(*map(staging_folder, [Path(k0s.binary), Path(k0s.data_dir, "images"), *config]))
+    _remove(scratch_folder(Path(k0s.binary)))
     release_reserve(Path(k0s.data_dir))
 
 

@@ -22,6 +22,7 @@ CAPABILITIES = (
     "backup",
     "binary",
     "bundles",
+    "check",
     "config",
     "config-remove",
     "config-undo",

@@ -37,6 +37,11 @@ def staging_folder(binary: Path) -> Path:
     return binary.parent / ".k0s-agent"
 
 
+def scratch_folder(binary: Path) -> Path:
+    """The folder for the downloads of `agentctl check --cluster`, apart from the files that a run has staged."""
+    return binary.parent / ".k0s-agent-check"
+
+
 def make_staging_folder(binary: Path) -> Path:
     folder = staging_folder(binary)
     with suppress(FileExistsError):

@@ -1,6 +1,6 @@
 """The slow or memory-heavy tasks that the daemon hands to a child process, and their results."""
 
-from agent.api.host import DirectorySet, Finding, ImageSet, Source
+from agent.api.host import DirectorySet, Finding, ImageSet, Source, Step
 from agent.api.meta import Data, Json
 from agent.api.notifications import Notification
 from agent.host.state.journal import Attempt, Before
@@ -125,6 +125,17 @@ class Check(Data, tag=True):
     reserve: bool
 
 
+class CheckStep(Data, tag=True):
+    """Download a step's binaries into a scratch folder, and run the preflight with them."""
+
+    step: Step
+    install: Install
+    # The version of the running k0s.
+    running: str
+    endpoints: tuple[str, ...]
+    config: Config
+
+
 class LastCheck(Data, tag=True):
     """Run the last preflight before k0s is stopped, and save everything that a rollback needs."""
 
@@ -228,6 +239,7 @@ Task = (
     | GetImages
     | CreateDirectories
     | Check
+    | CheckStep
     | LastCheck
     | TakeBackup
     | ReadReleases

@@ -107,7 +107,7 @@ def preview(upgrade: Upgrade, snapshot: Cluster, files: Configs | None = None) -
     """
     partly, wholly = fields_written_by_runs(snapshot), dict(files or {})
     snapshot = with_upgrade(snapshot, upgrade)
-    rollout = _rollout(upgrade.name, snapshot)
+    rollout = rollout_of(upgrade.name, snapshot)
     played = play(upgrade.name, snapshot, partly | wholly)
     rollout = _with_chosen_release(rollout, played, snapshot)
     spec = rollout.spec
@@ -151,7 +151,7 @@ def _with_chosen_release(rollout: Rollout, played: Play, snapshot: Cluster) -> R
         return rollout
     stored = snapshot.upgrades[played.name]
     later = struct_replace(stored, status=struct_replace(stored.status, follow=chosen))
-    return _rollout(played.name, replace(snapshot, upgrades=snapshot.upgrades | {played.name: later}))
+    return rollout_of(played.name, replace(snapshot, upgrades=snapshot.upgrades | {played.name: later}))
 
 
 def _itinerary(restarts: Iterable[tuple[str, str]]) -> Itinerary:
@@ -171,7 +171,7 @@ def _past_runs(snapshot: Cluster) -> list[Run]:
     return [run for status in statuses for run in (status.run, *status.history) if run]
 
 
-def _rollout(name: str, snapshot: Cluster) -> Rollout:
+def rollout_of(name: str, snapshot: Cluster) -> Rollout:
     """Return the Rollout of the Upgrade's current run, or else of the run that it would start now."""
     goal = goal_of(snapshot.upgrades[name], snapshot)
     if fault := goal.invalid or goal.selection.fault:
@@ -205,7 +205,7 @@ def _undated(wait: Wait) -> Wait:
 
 def _remaining_restarts(played: Play) -> list[tuple[str, str]]:
     """Return the restarts that a blocked run has not made yet, each as a host and a version."""
-    rollout = _rollout(played.name, played.snapshot)
+    rollout = rollout_of(played.name, played.snapshot)
     if rollout.run.ended:
         return []
     moves = [(name, str(version)) for name, version in itinerary(rollout)]

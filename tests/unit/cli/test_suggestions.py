@@ -49,7 +49,7 @@ def test_every_command_that_asks_a_cluster_is_known():
     (commands,) = (action.choices for action in build_parser()._actions if action.dest == "command")
     with_a_context = {name for name, parser in commands.items() if "--context" in parser.format_usage()}
 
-    assert with_a_context == ASK_A_CLUSTER | {"status"}
+    assert with_a_context == ASK_A_CLUSTER | {"status", "check"}
 
 
 @pytest.mark.parametrize(
