@@ -82,9 +82,6 @@ class Target:
         """A shell command with which a person can log in, and is asked about an unknown host key."""
         return shlex.join([*self._ssh((("StrictHostKeyChecking", "ask"),), ()), self.address or ""])
 
-    def hops(self) -> list["Target"]:
-        return [*self.bastion.hops(), self] if self.bastion else [self]
-
     def _options(self) -> list[Option]:
         key = [("IdentityFile", path_option(self.key))] if self.key else []
         return [*key, *self.options]
@@ -168,13 +165,9 @@ def _ssh_failure(target: Target, stderr: str) -> AgentError:
             f"the host key of {unknown[1]} is not known",
             f"Add it to known_hosts, or log in once and compare its fingerprint: `{target.login()}`",
         )
-    said = _last_lines(stderr) or "ssh failed, and gave no reason"
     if re.search(r"Permission denied|authentication failures", stderr):
-        missing = [f"{hop.key} does not exist. " for hop in target.hops() if hop.key and not hop.key.exists()]
-        return AgentError(said, "".join(missing) + "A key that has a passphrase must be in ssh-agent.")
-    if re.search(r"Connection|connect |Timeout|Broken pipe", stderr):
-        return Unreachable(said)
-    return AgentError(said)
+        return AgentError(_last_lines(stderr), "A key that has a passphrase must be in ssh-agent.")
+    return Unreachable(f"ssh failed: {_last_lines(stderr) or 'it gave no reason'}")
 
 
 def _last_lines(text: str) -> str:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from agent.api.errors import BadInput
+from agent.api.errors import AgentError, BadInput
 from agent.cli.install.k0sctl import read_inventory, substitute
-from agent.cli.install.ssh import Target, parse_login
+from agent.cli.install.ssh import Target, Unreachable, parse_login, run
 
 HEAD = "apiVersion: k0sctl.k0sproject.io/v1beta1\nkind: Cluster\nspec:\n  hosts:\n"
 REAL = """\
@@ -197,3 +197,23 @@ def test_a_login_on_the_command_line(text, target, name):
 def test_a_bad_login_is_refused(text):
     with pytest.raises(BadInput):
         parse_login(text)
+
+
+@pytest.mark.parametrize(
+    ("stderr", "worth_waiting", "cause"),
+    [
+        ("ssh: connect to host a port 22: No route to host", True, "No route to host"),
+        ("", True, "gave no reason"),
+        ("root@a: Permission denied (publickey).", False, "ssh-agent"),
+        ("No ED25519 host key is known for a and you have requested strict checking.", False, "=ask a`"),
+        ("Host key for a has changed and you have requested strict checking.", False, "is not the one"),
+    ],
+)
+def test_a_refused_login_is_not_taken_for_a_reboot(tmp_path, monkeypatch, stderr, worth_waiting, cause):
+    (tmp_path / "ssh").write_text(f"#!/bin/sh\necho '{stderr}' >&2\nexit 255\n")
+    (tmp_path / "ssh").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+    with pytest.raises(AgentError, match=cause) as raised:
+        run(Target("a"), ["true"], 60)
+    assert isinstance(raised.value, Unreachable) == worth_waiting
