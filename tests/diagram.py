@@ -1,11 +1,11 @@
-"""Draws the host's table of legal moves into the architecture page."""
+"""Draws the host's table of legal moves into the page on internals."""
 
 import re
 from pathlib import Path
 
 from agent.host.decide.transitions import AT_REST, REBOOT, TRANSITIONS
 
-PAGE = Path(__file__).parents[1] / "docs/architecture.md"
+PAGE = Path(__file__).parents[1] / "docs/internals.md"
 
 
 def drawn():
