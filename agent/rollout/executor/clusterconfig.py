@@ -19,6 +19,7 @@ from agent.api.core import FieldManager, Untyped
 from agent.api.kinds import CLUSTER_CONFIG
 from agent.api.meta import MANAGER, Json
 from agent.api.waits import Code, Wait
+from agent.k0s.readers import for_file
 from agent.rollout.cluster.writes import Note, Write, difference, patch, write_key
 from agent.rollout.executor.profiles import awaiting_k0s
 from agent.rollout.executor.rollout import Rollout
@@ -42,7 +43,7 @@ def faults(rollout: Rollout) -> Iterator[str]:
     if wanted is None:
         return
     change = _dynamic_change(rollout)
-    if change != wanted.change and not rollout.controllers:
+    if not rollout.controllers and (change != wanted.change or _also_read_from_file(rollout, change)):
         yield "spec.config changes k0s.yaml, and the run has no controller. Add the controllers to spec.hosts."
     if not change or current is None:
         return
@@ -56,6 +57,14 @@ def faults(rollout: Rollout) -> Iterator[str]:
                     f"spec.config would change spec.{'.'.join(path)} of the ClusterConfig, which {entry.manager!r} "
                     "manages. Change it there, or set spec.config.force."
                 )
+
+
+def _also_read_from_file(rollout: Rollout, change: Json) -> bool:
+    """Whether the change alters a field of the ClusterConfig that controllers read from k0s.yaml too."""
+    current = rollout.snapshot.cluster_config
+    if current is None or not rollout.run.work.config:
+        return False
+    return bool(changed_fields(current.spec, for_file(change, current.spec)))
 
 
 def _manages(entry: FieldManager, path: tuple[str, ...]) -> bool:

@@ -129,6 +129,15 @@ def test_the_forecast_restarts_controllers_for_a_gate_of_the_api_server():
     assert forecast(cluster_with({}), spec={"featureGates": [GATE]}) == ["c1", *WORKERS]
 
 
+@pytest.mark.parametrize(("program", "phase"), [("kube-apiserver", "Halted"), ("kubelet", "Complete")])
+def test_a_run_with_no_controller_is_refused_a_gate_of_the_api_server(program, phase):
+    config = {"spec": {"featureGates": [GATE | {"components": [program]}]}}
+
+    cluster = play_out(cluster_with({}).apply(config=config, hosts={"names": WORKERS}))
+
+    assert (cluster.status.phase, bool(stored(cluster))) == (phase, phase == "Complete")
+
+
 def test_the_run_waits_while_k0s_does_not_serve_the_change():
     cluster = cluster_with({})
     cluster.serves = False
