@@ -76,6 +76,7 @@ def deprecated_apis(chunks: Iterable[bytes]) -> tuple[DeprecatedApi, ...]:
 
 
 def _sample(line: bytes, metric: str) -> tuple[_Api, dict[str, str], int]:
+    """Parse one line of metrics into the API that it is about, its labels and its value."""
     try:
         (family,) = text_string_to_metric_families(line.decode())
         labels, value = family.samples[0].labels, int(family.samples[0].value)

@@ -49,7 +49,7 @@ class SnapshotBuilder:
         self._client, self._reader, self._hosted = client, reader, hosted
         # By host name: each Host as it was last seen, the same Host with limits applied to what a worker
         # reports, and when its status last changed.
-        self._seen: dict[str, Host] = {}
+        self._last_seen_hosts: dict[str, Host] = {}
         self._bounded: dict[str, Host] = {}
         self._heard: dict[str, datetime] = {}
         self._controller_leases = ControllerLeases(client)
@@ -121,16 +121,18 @@ class SnapshotBuilder:
         self._pods, self._owners, self._leaders = PodIndex(), {}, {}
 
     def _follow_hosts(self, now: datetime) -> None:
+        """Apply the changes to Hosts since the last snapshot: limit what each worker reports, and note when it did."""
         changes, anew = self._reader.changes(sources.HOSTS)
         present = {host.name: host for _, host in changes if host}
-        known = self._seen.keys() if anew else {old.name for old, _ in changes if old}
+        known = self._last_seen_hosts.keys() if anew else {old.name for old, _ in changes if old}
         for name in known - present.keys():
-            del self._seen[name], self._bounded[name], self._heard[name]
+            del self._last_seen_hosts[name], self._bounded[name], self._heard[name]
         for name, host in present.items():
-            self._heard[name] = last_heard(host, self._seen.get(name), self._heard.get(name), now)
-            self._seen[name], self._bounded[name] = host, bounded(host, now)
+            self._heard[name] = last_heard(host, self._last_seen_hosts.get(name), self._heard.get(name), now)
+            self._last_seen_hosts[name], self._bounded[name] = host, bounded(host, now)
 
     def _follow_workloads(self) -> None:
+        """Apply the changes since the last snapshot to the index of pods, and to their owners."""
         changes, anew = self._reader.changes(sources.PODS)
         if anew:
             self._pods = PodIndex(pod for _, pod in changes if pod)
@@ -141,6 +143,7 @@ class SnapshotBuilder:
             self._owners = {owner.metadata.uid: owner for source in _OWNERS for owner in self._all(source)}
 
     def _system(self, now: datetime) -> System:
+        """Return k0s's own DaemonSets and Deployments, and the leader-election Leases that nobody renews."""
         unled = frozenset(source.name for source in sources.LEADER_LEASES if self._has_no_leader(source, now))
         deployments = tuple(each for source in sources.STACK_DEPLOYMENTS for each in self._all(source))
         return System(self._all(sources.STACK_DAEMON_SETS), deployments, unled)
@@ -174,6 +177,7 @@ class SnapshotBuilder:
         self._polled_at = time.monotonic()
 
     def _renewed_leases(self, snapshot: Cluster) -> dict[str, bool]:
+        """Return whether each known k0s controller is renewing its Lease, which shows that its k0s is alive."""
         controllers = (host for host in snapshot.hosts.values() if host.spec.controller)
         names = {
             name for each in controllers for name in names_of(Member(each, snapshot.nodes.get(each.name)))
@@ -256,9 +260,9 @@ class DeletedFreezes:
         self._deleted: frozenset[str] = frozenset()
 
     def among(self, listed: Iterable[KnownFreeze], seen: Iterable[Freeze]) -> frozenset[str]:
-        """Return the UIDs of the `listed` Freezes that were deleted.
+        """Return the UIDs of the Freezes that the Lease still lists, but that have been deleted.
 
-        A UID is never reused, so a deletion is remembered.
+        `seen` are those in the watch. A UID is never reused, so a deletion is remembered.
         """
         present = {freeze.metadata.uid for freeze in seen}
         self._deleted = frozenset(

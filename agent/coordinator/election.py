@@ -64,7 +64,7 @@ class Election:
     def resignation(self, lease: Lease | None) -> Write | None:
         """Return the write that releases the Lease, so that another agent can take over at once.
 
-        The slots stay on it.
+        The Lease's annotation, which lists the hosts that may be down, stays for the next coordinator.
         """
         ours = lease is not None and lease.spec.holder_identity == self.identity
         return patch(LEASE, lease, {"spec": {"holderIdentity": None}}) if lease and ours else None

@@ -36,6 +36,7 @@ def read_gates(client: Client, gates: Iterable[Gate]) -> dict[str, str]:
 
 
 def read_gate(client: Client, gate: Gate) -> str:
+    """Return why one of `spec.gates` is closed, or "" if it is open. A gate that cannot be read is closed."""
     try:
         if gate.resource:
             return judge_objects(gate.resource, _objects(client, gate.resource))
@@ -141,9 +142,10 @@ class _Reader(Loop):
         self._client.close()
 
     def reading(self, turns_ended: TurnsEnded) -> GateReading | None:
-        """Return the latest reading.
+        """Return the gate's latest reading, or a closed one if that is too old. None until the first has finished.
 
-        If a host's turn has ended since the last call, also start a new reading.
+        `turns_ended` changes whenever a host finishes its restart. A new reading then starts at once, since that
+        restart may have closed the gate.
         """
         if turns_ended != self._turns_ended:
             self._turns_ended = turns_ended

@@ -75,6 +75,7 @@ class DecisionPacer:
         return self._focus is not None
 
     def decide(self, snapshot: Cluster) -> list[Write]:
+        """Return the writes that are due, from the cheaper decision if that is possible and no whole one is due."""
         began, focus, self._focus = time.monotonic(), self._focus, None
         found = focus.decide(snapshot) if focus and began < self._whole_due else None
         self.whole = found is None
@@ -89,7 +90,7 @@ class DecisionPacer:
         return writes
 
     def widen(self) -> None:
-        """Make the next decision a whole one."""
+        """Make the next decision look at all hosts."""
         self._focus = None
 
 
@@ -116,7 +117,7 @@ class Coordinator(Loop):
         self._observer: Observer | None = None
         self._installed = False
         self._status_due: float | None = None
-        self._paid_at = 0.0
+        self._rest_until = 0.0
         self._leases.start()
         self._notifier = Notifier(client, deliver) if deliver else None
         if self._notifier:
@@ -159,6 +160,7 @@ class Coordinator(Loop):
             self._notifier.stop()
 
     def _pass(self) -> float:
+        """Take or renew the Lease and, as its holder, decide and write once. Return the seconds until the next pass."""
         for write in self._writer.landed():
             self._record(write)
         # Do not step down while a renewal is still in flight, since leading again would mean listing the
@@ -203,10 +205,10 @@ class Coordinator(Loop):
     def _act(self, snapshot: Cluster, began: float) -> bool:
         """Decide, and send the writes. Return whether another pass should follow at once."""
         writes = self._pacer.decide(snapshot)
-        thought = time.monotonic() - began
+        deciding_took = time.monotonic() - began
         if self._pacer.whole:
             self._writer.keep_only(writes)
-        until = time.monotonic() + min(max(PASS, 30 * thought), LONGEST_PASS)
+        until = time.monotonic() + min(max(PASS, 30 * deciding_took), LONGEST_PASS)
         urgent = list(takewhile(lambda write: write.kind is not UPGRADE, writes))
         landed, others = self._send_all(urgent, until), writes[len(urgent) :]
         if others and not self._may_report(busy=bool(landed) and not self._pacer.focused):
@@ -215,10 +217,12 @@ class Coordinator(Loop):
         if time.monotonic() >= until:
             self._pacer.widen()
             return True
-        if not landed or (thought > COSTLY and all(write.kind is UPGRADE for write in landed)):
+        if not landed or (deciding_took > COSTLY and all(write.kind is UPGRADE for write in landed)):
             # In a busy cluster, watch events never stop. This sleep limits deciding to a fifth of one core.
-            self._paid_at = max(self._paid_at, began - BURST) + thought + min(4 * thought, LONGEST_PASS)
-            self.rest(max(self._paid_at - time.monotonic(), 0))
+            self._rest_until = (
+                max(self._rest_until, began - BURST) + deciding_took + min(4 * deciding_took, LONGEST_PASS)
+            )
+            self.rest(max(self._rest_until - time.monotonic(), 0))
         return bool(landed)
 
     def _send_all(self, writes: list[Write], until: float) -> list[Write]:
@@ -236,6 +240,7 @@ class Coordinator(Loop):
         return landed
 
     def _record(self, write: Write) -> None:
+        """Log the Event that a successful write carries, and record it on its Upgrade."""
         if write.note:
             upgrade = self.snapshot.upgrades.get(write.note.upgrade) if self.snapshot else None
             self._writer.record(write.note, upgrade)
@@ -251,6 +256,7 @@ class Coordinator(Loop):
         return self._status_due is None
 
     def _cache_of(self, write: Write) -> Cache[Any] | None:
+        """Return the watch cache that should store the reply to this write, so that the next pass sees its effect."""
         return (
             self._leases
             if write.kind is LEASE

@@ -113,6 +113,7 @@ class Notifier(Loop):
             log.warning("a notification may be sent again, since its result cannot be stored: %s", error)
 
     def _pass(self) -> None:
+        """Store the results of finished sends. Then, as the coordinator, queue new notifications and send them."""
         self._store_results()
         secrets, upgrades = self._secrets, self._upgrades
         if secrets is None or upgrades is None:
@@ -131,8 +132,8 @@ class Notifier(Loop):
 
     def _queue_and_send(self, settings: NotifySettings, upgrades: Mapping[str, Upgrade]) -> None:
         while self._unread:
-            self._note(self._unread.popleft())
-        self._note(upgrades)
+            self._collect_news(self._unread.popleft())
+        self._collect_news(upgrades)
         now, stored = datetime.now(UTC), self._outbox()
         outbox = notifications.opened(stored, settings, now)
         outbox = notifications.queued(outbox, self._unstored.values(), settings, self._host)
@@ -146,7 +147,8 @@ class Notifier(Loop):
             self._sends[send] = in_background(partial(self._send, settings.receivers[send.receiver], send))
             self._sends[send].add_done_callback(lambda _: self.wake())
 
-    def _note(self, upgrades: Mapping[str, Upgrade]) -> None:
+    def _collect_news(self, upgrades: Mapping[str, Upgrade]) -> None:
+        """Remember what these Upgrades' statuses show to have happened, until it is stored in the outbox."""
         for upgrade in upgrades.values():
             self._unstored |= {each.key: each for each in notifications.occurrences(upgrade)}
         for key in list(self._unstored)[:-_MOST_UNSTORED]:
@@ -163,6 +165,7 @@ class Notifier(Loop):
         return True
 
     def _store_results(self) -> None:
+        """Record in the outbox which of the finished sends were delivered, and which must be tried again."""
         ended = {send: future for send, future in self._sends.items() if future.done()}
         results = {send: not future.exception() and future.result() for send, future in ended.items()}
         if results and (stored := self._outbox()):

@@ -50,6 +50,7 @@ def read_listing(read: Callable[[str], tuple[Release, ...]], url: str) -> Listin
 
 
 def read_proof(read: Callable[[str], Proven], url: str) -> ProofReading:
+    """Fetch the list of releases that the cluster in `follow.provenBy` has completed, or note why that failed."""
     try:
         return ProofReading(datetime.now(UTC), read(url))
     except AgentError as error:
@@ -168,6 +169,10 @@ class Observer:
         return self._builder.with_config(snapshot) if self._watches.are_current(sources.CONFIG) else None
 
     def _api_usage(self, snapshot: Cluster) -> tuple[ApiUsage, ...] | None:
+        """Return the latest use of deprecated APIs, and keep its reader running only while a run needs that.
+
+        None if no run needs it, or the first reading has not finished.
+        """
         if not removedapis.needs_metrics(snapshot):
             self._stop_reading_usage()
             return None
@@ -199,12 +204,16 @@ class Editors:
 
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._known: dict[str, str] = {}
-        self._known_of: set[tuple[str, int]] = set()
+        self._editor_by_upgrade: dict[str, str] = {}
+        # The uid and generation of each Upgrade when the editors were last read.
+        self._specs_looked_up: set[tuple[str, int]] = set()
 
     def of(self, upgrades: Mapping[str, Upgrade]) -> dict[str, str]:
+        """Return who last changed each Upgrade's spec, by the Upgrade's name, so that a run can say who asked."""
         specs = {(each.metadata.uid, each.metadata.generation) for each in upgrades.values()}
-        if not specs <= self._known_of:
-            self._known = {each.name: editor_of(each) for each in self._client.list(MANAGED_UPGRADE)}
-            self._known_of = specs
-        return self._known
+        if not specs <= self._specs_looked_up:
+            self._editor_by_upgrade = {
+                each.name: editor_of(each) for each in self._client.list(MANAGED_UPGRADE)
+            }
+            self._specs_looked_up = specs
+        return self._editor_by_upgrade

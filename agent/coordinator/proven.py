@@ -29,7 +29,10 @@ _COORDINATOR_SEEN_WITHIN = 60.0
 
 
 def read_proven_here(client: Client, now: datetime) -> Proven:
-    """Make the document from direct reads, since a watch may lag behind without showing it."""
+    """Return the list of releases that this cluster has completed, for clusters that name it in `provenBy`.
+
+    It is made from direct reads, since a watch may lag behind without showing it.
+    """
 
     def listed(source: sources.ObjectSet[T]) -> dict[str, T]:
         return {each.name: each for each in client.list(source.kind, source.namespace, fields=source.fields)}
@@ -57,7 +60,7 @@ class ProvenCache:
         self._read_at = -math.inf
 
     def current(self) -> Proven | None:
-        """Return the document, or None if the cluster cannot be read now."""
+        """Return the list of releases that this cluster has completed, or None if the cluster cannot be read now."""
         if not self._lock.acquire(timeout=_LONGEST_WAIT):
             return None
         try:
@@ -68,6 +71,7 @@ class ProvenCache:
             self._lock.release()
 
     def _read(self) -> Proven | None:
+        """Read the cluster's completed releases. On failure return None, and log only the first failure in a row."""
         try:
             return read_proven_here(self._client, datetime.now(UTC))
         except AgentError as error:

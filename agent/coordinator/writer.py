@@ -102,6 +102,11 @@ class Writer:
         return self._landed([each for each in self._under_way.values() if each.reply.done()])
 
     def _may_send(self, write: Write) -> bool:
+        """Whether to send this write now.
+
+        It is held back if it was just sent or refused, if its object has a write in flight, or if its kind has too
+        many.
+        """
         body, sent_at = self._sent.get(write.key, (None, 0.0))
         if (body == write.body or write.key in self.refusals) and time.monotonic() - sent_at < REPEAT_AFTER:
             return False

@@ -26,7 +26,7 @@ TAINT: Json = {"key": f"{GROUP}/pending", "effect": "PreferNoSchedule"}
 
 
 def assignment_writes(snapshot: Cluster, goals: list[Goal], turns: Turns | None) -> Iterator[Write]:
-    """Yield the writes that bring each Host and its Node up to date. `turns` is the run that has the cluster."""
+    """Yield the writes that bring each Host and its Node up to date. `turns` is the active run, if there is one."""
     specs = _HostSpecs(snapshot, goals, turns)
     for member in snapshot.members.values():
         host, spec = member.host, specs.wanted_for(member)
@@ -74,6 +74,10 @@ class _HostSpecs:
         return spec if member.name in self.slot_holders else self._with_step(member, spec)
 
     def _with_step(self, member: Member, spec: HostSpec) -> HostSpec:
+        """Return the Host's spec with its step, which tells the host what to download and install next.
+
+        If the step's run has ended or is halting, `halted` is set to the step's hash.
+        """
         turns, in_run = self._turns, member.name in self._in_run
         if turns and in_run and not turns.halt and member.name not in turns.queued:
             step = turns.rollout.steps.get(member.name)
@@ -111,9 +115,10 @@ def _directory_hosts(goals: list[Goal], turns: Turns | None, in_run: set[str]) -
 
 
 def _step_to_keep(member: Member, goals: dict[str, Goal]) -> Step | None:
-    """Return the step that the host has from a run that is halted or waiting, unless that run no longer wants it.
+    """Return the work that a halted or queued run has assigned to the host, unless that run no longer wants it.
 
-    With its step, the host goes on showing the cause of a halt, and a retry finds the binary staged.
+    While its Host keeps that step, the host goes on showing the cause of a halt, and a retry finds the binary
+    downloaded.
     """
     step = member.host.spec.step
     goal = goals.get(step.upgrade) if step else None
@@ -154,6 +159,7 @@ def _maintains_directories(goal: Goal, turns: Turns | None) -> bool:
 
 
 def _configs(member: Member, goals: Iterable[Goal]) -> tuple[WantedConfig, ...]:
+    """Return the `spec.config` of each Upgrade that selects this controller, for it to compare with its k0s.yaml."""
     selecting = (goal for goal in goals if goal.wanted_config and member.name in goal.selection.hosts)
     return tuple(filter(None, (goal.wanted_config for goal in selecting)))
 
@@ -170,6 +176,11 @@ def _directories(
 
 
 def _node_metadata(node: Node, host: Host, has_slot: bool) -> Json:
+    """Return the patch to the Node's labels and annotations, or {} if none is needed.
+
+    A label shows that an Upgrade's directories are ready on the host. Annotations from a finished drain are
+    removed.
+    """
     labels = node.metadata.labels
     held = {key: value for key, value in labels.items() if key.startswith(PREPARED_LABEL_PREFIX)}
     reported = {(each.upgrade, each.hash): each.ready for each in host.status.directories}
@@ -184,12 +195,13 @@ def _node_metadata(node: Node, host: Host, has_slot: bool) -> Json:
     # Remove the slot's annotations only after the slot is freed. At the uncordon the Node is still empty, and
     # the slot lasts until the workloads are back. Check the Node's mark too, since our copy of the Lease may
     # be older than the Node.
-    if not has_slot and (undo := _left_by_slot(node)) and node_mark(node).closed:
+    if not has_slot and (undo := _drain_annotations_undone(node)) and node_mark(node).closed:
         metadata["annotations"] = undo
     return metadata
 
 
-def _left_by_slot(node: Node) -> Json:
+def _drain_annotations_undone(node: Node) -> Json:
+    """Return the patch that undoes the annotations set at the cordon: the workload list and the autoscaler's block."""
     baseline = {WORKLOADS_ANNOTATION: None} if WORKLOADS_ANNOTATION in node.metadata.annotations else {}
     return baseline | scale_down_restored(node)
 
@@ -197,6 +209,10 @@ def _left_by_slot(node: Node) -> Json:
 def taint_writes(
     snapshot: Cluster, turns: Turns | None, only: Iterable[Node] | None = None
 ) -> Iterator[Write]:
+    """Yield the patches that keep a PreferNoSchedule taint on just the Nodes that are still to be drained.
+
+    An evicted pod then tends to move only once. `only` limits which Nodes are looked at.
+    """
     wanted = _to_taint(turns) if turns else set()
     for node in snapshot.nodes.values() if only is None else only:
         if change := tainting(node, node.name in wanted):
@@ -215,6 +231,7 @@ def tainting(node: Node, wanted: bool) -> Json:
 
 
 def _to_taint(turns: Turns) -> set[str]:
+    """Return the Nodes that the run will still drain, and that new pods should therefore avoid."""
     rollout, snapshot = turns.rollout, turns.rollout.snapshot
     rolling_forward = not (turns.stopped or turns.preparing or rollout.rules.repair)
     if not (rolling_forward and is_drained(rollout.spec.drain, snapshot)):

@@ -1,4 +1,4 @@
-"""The coordinator's one decision: given a snapshot, the writes that are due."""
+"""Decides, from one snapshot of the cluster, every write that the coordinator should make."""
 
 from collections.abc import Iterable, Iterator
 
@@ -49,14 +49,17 @@ def decide(snapshot: Cluster) -> list[Write]:
 
 
 def decide_turns(snapshot: Cluster) -> tuple[list[Write], Turns | None]:
-    """Return the writes that are due, and the active run's turns if a `Focus` may carry them on."""
+    """Return the writes that are due, and the state from which `Focus` can make the next, cheaper decision.
+
+    That state is None if no run is active, or if something calls for another full decision.
+    """
     intent = intent_of(snapshot)
     queue = queue_of(intent.goals, snapshot)
     turns = queue.active
     if recovery := protocol.recover(snapshot, turns):
         return [recovery], None
     new_hosts = list(missing_hosts(snapshot))
-    may_grant = intent.recorded and not (turns and _lost(turns, new_hosts))
+    may_grant = intent.recorded and not (turns and _host_with_deleted_object(turns, new_hosts))
     writes, moves = slot_writes(snapshot, turns, may_grant, queue.rollback_waits)
     writes += [*_record_writes(intent, snapshot), *freeze_writes(snapshot, intent.goals)]
 
@@ -65,10 +68,10 @@ def decide_turns(snapshot: Cluster) -> tuple[list[Write], Turns | None]:
     statuses = {goal.name: _status_at_rest(goal, snapshot, moves) for goal in intent.goals}
     for entry in (*queue.entries, *queue.halting):
         if entry.started and (entry.turns is turns or entry.turns.halt):
-            upcoming, statuses[entry.goal.name] = _run(entry.turns, queue, moves, new_hosts)
+            upcoming, statuses[entry.goal.name] = _advance_run(entry.turns, queue, moves, new_hosts)
             writes += upcoming
         else:
-            statuses[entry.goal.name] = _status_in_line(entry, queue, moves, intent, may_start)
+            statuses[entry.goal.name] = _queued_status(entry, queue, moves, intent, may_start)
 
     writes += taint_writes(snapshot, turns)
     writes += bridge_writes(snapshot, _next_version(turns.rollout) if turns and not turns.halt else None)
@@ -83,7 +86,10 @@ def decide_turns(snapshot: Cluster) -> tuple[list[Write], Turns | None]:
 def slot_writes(
     snapshot: Cluster, turns: Turns | None, may_grant: bool = True, rollback_waits: bool = False
 ) -> tuple[list[Write], dict[Slot, SlotAction]]:
-    """Return the writes that grant, advance and free slots, and the action for each slot that is held."""
+    """Return the writes that grant, advance and free slots, and the action for each slot that is held.
+
+    A slot is permission for one host to be down. kured's lock is taken before any is granted.
+    """
     moves = {slot: protocol.advance(slot, snapshot, turns, rollback_waits) for slot in snapshot.ledger.slots}
     freed = [slot for slot, move in moves.items() if move.free]
     granted = turns.next if turns and may_grant and isinstance(turns.next, tuple) else ()
@@ -94,6 +100,7 @@ def slot_writes(
 
 
 def in_order(writes: list[Write]) -> list[Write]:
+    """Return the writes in the order to send them, keeping only the first for each object."""
     first_of_each: dict[str, Write] = {}
     for write in writes:
         first_of_each.setdefault(write.key, write)
@@ -103,6 +110,7 @@ def in_order(writes: list[Write]) -> list[Write]:
 
 
 def _record_writes(intent: Intent, snapshot: Cluster) -> Iterator[Write]:
+    """Yield the write that updates the ConfigMap of version decisions and of failed and completed releases."""
     stored = snapshot.decisions
     if intent.record != records.read_record(stored):
         body = {"data": {records.DECISIONS_KEY: msgspec.json.encode(intent.record).decode()}}
@@ -114,6 +122,11 @@ def _record_writes(intent: Intent, snapshot: Cluster) -> Iterator[Write]:
 
 
 def _status_writes(goal: Goal, new: UpgradeStatus | None, snapshot: Cluster) -> Iterator[Write]:
+    """Yield the write of the Upgrade's new status, if it has changed.
+
+    A new pause or abort is first recorded on the Lease, so that no coordinator with a stale copy of the Upgrade can
+    start a restart once the status shows it.
+    """
     if new and (fenced := ledger_before(goal.upgrade, new, snapshot.ledger)):
         yield protocol.write_ledger(snapshot, fenced, None)
     elif new and (write := status.status_write(goal, new, snapshot)):
@@ -121,26 +134,27 @@ def _status_writes(goal: Goal, new: UpgradeStatus | None, snapshot: Cluster) -> 
 
 
 def _next_version(rollout: Rollout) -> Version | None:
+    """Return the version that the run installs next, which may be a stop on the way to its target."""
     return rollout.destination(rollout.wave[0]) if rollout.wave else rollout.target
 
 
-def _lost(turns: Turns, new_hosts: list[Write]) -> str | None:
+def _host_with_deleted_object(turns: Turns, new_hosts: list[Write]) -> str | None:
     """Return the name of a host in the run whose Host object has been deleted, or None if there is none."""
     return next((write.name for write in new_hosts if write.name in turns.rollout.run.hosts), None)
 
 
-def _run(
+def _advance_run(
     turns: Turns, queue: Queue, moves: dict[Slot, SlotAction], new_hosts: list[Write]
 ) -> tuple[list[Write], UpgradeStatus]:
-    """Return a run's writes outside the slot protocol, and its Upgrade's new status."""
+    """Return a started run's writes to the cluster's config, and its Upgrade's new status."""
     rollout, active = turns.rollout, turns is queue.active
     # Slots of this Upgrade's earlier runs count too: a coordinator with a stale Lease may have ended such a
     # run too soon.
     own = [move.wait for slot, move in moves.items() if slot.upgrade == rollout.goal.name]
     slot_waits = [moves[slot].wait for slot in rollout.turns_under_way] if active else own
-    writes, upcoming = _next_step(turns, new_hosts)
+    writes, upcoming = _config_writes_and_next(turns, new_hosts)
     waits = _waits(turns, [each for each in (*slot_waits, upcoming) if isinstance(each, Wait)])
-    new = progress.running(turns, waits, _still_moves(rollout, own), upcoming is not None)
+    new = progress.running(turns, waits, _can_end_by_itself(rollout, own), upcoming is not None)
     if active and new.run and not turns.halt:
         not_before = queue.gives_way_until(new.waits, rollout.snapshot.stamp)
         new = replace(new, run=replace(new.run, not_before=not_before))
@@ -161,26 +175,26 @@ def _waits(turns: Turns, of_turns: list[Wait]) -> list[Wait]:
         *of_turns,
         *turns.unready.values(),
         *turns.postponed,
-        *_refusal(snapshot, outside),
+        *_refused_write_wait(snapshot, outside),
         *still_starting(rollout),
     ]
 
 
-def _still_moves(rollout: Rollout, slot_waits: list[Wait | None]) -> bool:
-    """Whether a turn of the Upgrade, or the verdict on its system pods, can still end without a person."""
+def _can_end_by_itself(rollout: Rollout, slot_waits: list[Wait | None]) -> bool:
+    """Whether a host's restart or the watch of the system pods is still under way, and needs no person to end."""
     now = rollout.snapshot.now
     if any(wait is None or not (wait.code == Code.STRANDED or wait.overdue(now)) for wait in slot_waits):
         return True
     return rollout.system.undecided and not rollout.goal.requests.abort
 
 
-def _next_step(
+def _config_writes_and_next(
     turns: Turns, new_hosts: list[Write]
 ) -> tuple[list[Write], tuple[Slot, ...] | Write | Wait | None]:
     """The run's writes to the cluster's config, and what it does or waits for next."""
     rollout = turns.rollout
     upcoming: tuple[Slot, ...] | Write | Wait | None = turns.next
-    if lost := _lost(turns, new_hosts):
+    if lost := _host_with_deleted_object(turns, new_hosts):
         upcoming = Wait(Code.NO_AGENT, "its Host is gone, and is being made again", "None needed.", lost)
     elif not (turns.halt or turns.unready or rollout.behind or rollout.slots):
         upcoming = clusterconfig.settle(rollout)
@@ -213,7 +227,7 @@ def _status_at_rest(goal: Goal, snapshot: Cluster, moves: dict[Slot, SlotAction]
     return None
 
 
-def _status_in_line(
+def _queued_status(
     entry: Entry, queue: Queue, moves: dict[Slot, SlotAction], intent: Intent, may_start: bool
 ) -> UpgradeStatus | None:
     """Return the status of an Upgrade whose run is starting or queued.
@@ -229,11 +243,16 @@ def _status_in_line(
         aborted = halt and halt.code == ABORTED and all(slot.upgrade != goal.name for slot in moves)
         if (aborted and intent.recorded) or (may_start and entry is first and not moves):
             return progress.started(goal, entry.run, halt)
-    waits = _slots_held(moves) or _refusal(snapshot) if entry is first else _behind(entry, first)
+    waits = (
+        _held_slot_waits(moves) or _refused_write_wait(snapshot)
+        if entry is first
+        else _waits_behind(entry, first)
+    )
     return progress.queued(goal, waits, snapshot) if waits else None
 
 
-def _refusal(snapshot: Cluster, ignored_hosts: Iterable[str] = ()) -> list[Wait]:
+def _refused_write_wait(snapshot: Cluster, ignored_hosts: Iterable[str] = ()) -> list[Wait]:
+    """Return a wait that names the first write which the API server has refused, as a list of one or none."""
     remedy = "Look for an admission webhook or a policy that refuses it. It is tried again every second."
     ignored = {write_key(HOST, NAMESPACE, name) for name in ignored_hosts} if snapshot.refusals else set()
     ignored.add(write_key(HISTORY, NAMESPACE, records.HISTORY_NAME))
@@ -243,14 +262,16 @@ def _refusal(snapshot: Cluster, ignored_hosts: Iterable[str] = ()) -> list[Wait]
     return [Wait(Code.WRITE_REFUSED, reason, remedy) for reason in refused][:1]
 
 
-def _behind(entry: Entry, first: Entry) -> list[Wait]:
+def _waits_behind(entry: Entry, first: Entry) -> list[Wait]:
+    """Return the waits of a queued run: any reason of its own, and the Upgrade whose run goes first."""
     name = first.goal.name
     remedy = f"Let it finish, or end it with `agentctl abort --upgrade {name}`."
     other = Wait(Code.OTHER_RUN, f"waiting for the run of Upgrade {name}", remedy)
     return [own, other] if (own := entry.own_wait) else [other]
 
 
-def _slots_held(moves: dict[Slot, SlotAction]) -> list[Wait]:
+def _held_slot_waits(moves: dict[Slot, SlotAction]) -> list[Wait]:
+    """Return a wait for each host whose restart for an earlier run must end before a new run starts."""
     return [
         Wait(
             Code.SLOT_HELD,

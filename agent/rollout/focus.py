@@ -45,7 +45,7 @@ class Focus:
 
         Returns None unless a run is going through its workers and the canary has had its turn.
         """
-        if turns is None or (notable := _notable(turns)) is None:
+        if turns is None or (notable := _hosts_to_always_include(turns)) is None:
             return None
         rollout, goal = turns.rollout, turns.rollout.goal
         workers = replace(goal.spec.workers, max_unavailable=worker_budget(rollout))
@@ -58,11 +58,13 @@ class Focus:
             return None
         front = self.line[: min(self.goal.spec.workers.budget(0), MOST_SLOTS) + len(self.notable)]
         names = {*front, *self.notable, *(slot.host for slot in snapshot.ledger.slots)}
-        names.update(_changed(self.seen.hosts, snapshot.hosts), _changed(self.seen.nodes, snapshot.nodes))
+        names.update(
+            _changed_names(self.seen.hosts, snapshot.hosts), _changed_names(self.seen.nodes, snapshot.nodes)
+        )
         narrow = _narrowed(snapshot, names)
         run = replace(self.run, hosts=tuple(filter(names.__contains__, self.run.hosts)), settled=())
         turns = Turns(Rollout(self.goal, run, narrow))
-        if (notable := _notable(turns)) is None:
+        if (notable := _hosts_to_always_include(turns)) is None:
             return None
         waiting = {each.name for each in turns.line}
         granted = [slot.host for slot in turns.next] if isinstance(turns.next, tuple) else []
@@ -77,8 +79,12 @@ class Focus:
         return in_order(writes), dataclasses.replace(self, seen=snapshot, line=line, notable=notable)
 
 
-def _notable(turns: Turns) -> frozenset[str] | None:
-    """Return the hosts that a focus must always include, or None if the run needs full decisions."""
+def _hosts_to_always_include(turns: Turns) -> frozenset[str] | None:
+    """Return the hosts that the cheaper decision must look at even if they have not changed.
+
+    None if it cannot be used: no worker has finished yet, a controller is restarting, the run has stopped, or the
+    findings on the system pods have changed.
+    """
     rollout, snapshot = turns.rollout, turns.rollout.snapshot
     held = {slot.host for slot in snapshot.ledger.slots}
     controllers = {each.name for each in snapshot.controllers}
@@ -92,6 +98,7 @@ def _notable(turns: Turns) -> frozenset[str] | None:
 
 
 def _same_cluster(was: Cluster, now: Cluster) -> bool:
+    """Whether two snapshots have the same Hosts and Nodes by name, and ask for the same work."""
     return (
         not now.ledger.rebuild
         and (was.decisions, was.freezes, was.listings) == (now.decisions, now.freezes, now.listings)
@@ -100,24 +107,26 @@ def _same_cluster(was: Cluster, now: Cluster) -> bool:
         and was.nodes.keys() == now.nodes.keys()
         and was.upgrades.keys() == now.upgrades.keys()
         and all(
-            _asks(was.upgrades[name]) == _asks(now.upgrades[name])
-            for name in _changed(was.upgrades, now.upgrades)
+            _decision_inputs(was.upgrades[name]) == _decision_inputs(now.upgrades[name])
+            for name in _changed_names(was.upgrades, now.upgrades)
         )
     )
 
 
-def _asks(upgrade: Upgrade) -> object:
+def _decision_inputs(upgrade: Upgrade) -> object:
     """Return the parts of an Upgrade that decisions depend on, without the status fields that only report."""
     status = upgrade.status
     metadata = replace(upgrade.metadata, resource_version="")
     return metadata, upgrade.spec, status.run, status.failed, status.follow, status.requests, status.expedited
 
 
-def _changed(was: Mapping[str, object], now: Mapping[str, object]) -> Iterator[str]:
+def _changed_names(was: Mapping[str, object], now: Mapping[str, object]) -> Iterator[str]:
+    """Yield the names of the objects that have changed. The cache replaces an object when it changes."""
     return (name for name, each in now.items() if each is not was[name])
 
 
 def _narrowed(snapshot: Cluster, names: set[str]) -> Cluster:
+    """Return the snapshot with only the named Hosts, so that deciding on it is cheap."""
     hosts = {name: snapshot.hosts[name] for name in names if name in snapshot.hosts}
     narrow = dataclasses.replace(snapshot, hosts=hosts)
     if not snapshot.gate_readings:

@@ -1,7 +1,8 @@
-"""Chooses the active run, which is said to have the cluster: only it gives hosts steps and is granted slots.
+"""Chooses the one active run. Only that run tells hosts what to install, and lets them restart.
 
-A run that holds a slot stays active. Otherwise a rollback goes first, and a run that waits gives way to any
-run that can move. The order follows from stored objects alone, so every coordinator finds the same one.
+A run stays active while one of its hosts holds a slot, which is permission to be down. Otherwise a rollback goes
+first, and a run that waits gives way to any run that can move. The order follows from stored objects alone, so
+every coordinator finds the same one.
 """
 
 import dataclasses
@@ -58,7 +59,7 @@ class Entry:
 
     @cached_property
     def run(self) -> Run:
-        """Making a planned run looks at all its hosts, so the queue asks for as few as it can."""
+        """The unfinished run, or the one that would start. Building the latter is costly, so it is done on demand."""
         return self.goal.run or new_run(self.goal, self.snapshot)
 
     @cached_property
@@ -92,17 +93,18 @@ class Entry:
         if not rollout.pending or (self.run.phase is RunPhase.ROLLING and rollout.system.wait):
             return None
         return (
-            _holds_every_host(rollout)
+            _any_host_down_wait(rollout)
             or rollout.pause
             or rollout.closed_window
             or _closed_gate(rollout)
-            or _holds_next_hosts(rollout)
+            or _next_hosts_wait(rollout)
         )
 
     @cached_property
     def prospect(self) -> Prospect:
+        """What the run could do if it were made the active one. The run with the best prospect goes first."""
         rollout, run = self.turns.rollout, self.run
-        if self.obstacle and (run.ready or _holds_every_host(rollout)):
+        if self.obstacle and (run.ready or _any_host_down_wait(rollout)):
             return Prospect.NOTHING
         if run.not_before and rollout.snapshot.now < run.not_before:
             return Prospect.LITTLE
@@ -110,7 +112,7 @@ class Entry:
 
     @property
     def place(self) -> tuple[bool, bool, tuple[bool, float], str]:
-        """The order among runs with the same prospect."""
+        """The sort key among runs that are equally able to move: rollbacks, then the active run, then the oldest."""
         since = self.run.started if self.started else self.goal.upgrade.metadata.creation_timestamp
         waiting = not self.started or self.run.phase is RunPhase.QUEUED
         # A run that has started goes before a planned one, which might otherwise take its work away.
@@ -148,6 +150,7 @@ class Queue:
 
 
 def queue_of(goals: list[Goal], snapshot: Cluster) -> Queue:
+    """Put the unfinished and due runs of all Upgrades in order. Only the first may restart hosts."""
     entries: list[Entry] = []
     halting: list[Entry] = []
     for entry in (Entry(goal, snapshot) for goal in goals if goal.plan or goal.unfinished):
@@ -164,7 +167,7 @@ def queue_of(goals: list[Goal], snapshot: Cluster) -> Queue:
 
 
 def _first_of(entries: list[Entry]) -> Entry:
-    """Return the run that holds a slot, or else the earliest in place among those with the best prospect."""
+    """Return the run to make active: the one with a host in mid-restart, or else the first that can do the most."""
     holding = (each for each in entries if each.holds_slot)
     able = (each for each in entries if each.prospect is Prospect.RESTART)
     return next(holding, None) or next(able, None) or min(entries, key=lambda each: each.prospect)
@@ -177,20 +180,24 @@ def _keeps_place(entry: Entry) -> bool:
 
 
 def _is_waiting_rollback(entry: Entry) -> bool:
-    """A rollback that has given way looks again only between turns, or no long drain would ever end."""
+    """Whether this is a rollback that could restart a host now, so that the active run should make way.
+
+    A rollback that has already given way (`not_before`) does not count. It would otherwise keep interrupting the
+    other run, whose long drains would never end.
+    """
     if not entry.is_rollback or entry.run.not_before or entry.holds_slot:
         return False
     return entry.obstacle is None
 
 
-def _holds_every_host(rollout: Rollout) -> Wait | None:
+def _any_host_down_wait(rollout: Rollout) -> Wait | None:
     """Return the wait for a host that is down or silent, if the run needs all its hosts before it may begin."""
     if rollout.rules.repair or rollout.run.begun:
         return None
-    return next(filter(None, (_down(rollout, member) for member in rollout.members)), None)
+    return next(filter(None, (_down_host_wait(rollout, member) for member in rollout.members)), None)
 
 
-def _holds_next_hosts(rollout: Rollout) -> Wait | None:
+def _next_hosts_wait(rollout: Rollout) -> Wait | None:
     """Return a wait if each host that is next in line is down, or may not go down as the cluster stands."""
     waiting = _outstanding(rollout)
     if rollout.rules.repair:
@@ -198,17 +205,16 @@ def _holds_next_hosts(rollout: Rollout) -> Wait | None:
         waiting = [each for each in waiting if not each.status.unknown] or waiting
     first = None
     for member in rollout.first_wave(waiting):
-        if (wait := _down(rollout, member) or cluster_forbids(rollout, member)) is None:
+        if (wait := _down_host_wait(rollout, member) or cluster_forbids(rollout, member)) is None:
             return None
         first = first or wait
     return first
 
 
 def _outstanding(rollout: Rollout) -> list[Member]:
-    """Return the hosts that still need a turn, judged alike whether or not the run is active.
+    """Return the hosts that the run has yet to bring up to date, whether or not the run is active.
 
-    A queued run gives out no steps, so none of its hosts can report that it is done. The status remembers
-    which were.
+    Hosts report progress only to the active run, so this uses their versions and the Upgrade's `status.behind`.
     """
     if not rollout.run.ready:
         return rollout.pending
@@ -220,7 +226,8 @@ def _outstanding(rollout: Rollout) -> list[Member]:
     ]
 
 
-def _down(rollout: Rollout, member: Member) -> Wait | None:
+def _down_host_wait(rollout: Rollout, member: Member) -> Wait | None:
+    """Return a wait if the host's agent is silent, or if the host is unhealthy and the run may need to restart it."""
     if member.status.agent is None or member.status.unknown:
         return unready(rollout, member)
     step = rollout.steps.get(member.name)
@@ -231,11 +238,13 @@ def _down(rollout: Rollout, member: Member) -> Wait | None:
 
 
 def _closed_gate(rollout: Rollout) -> Wait | None:
+    """Return a wait if one of `spec.gates` was read as closed. A gate that has not been read yet gives none."""
     closed = any(each.closed and each.gate in rollout.spec.gates for each in rollout.snapshot.gate_readings)
     return gate_wait(rollout) if closed else None
 
 
 def _is_standstill(wait: Wait, now: datetime) -> bool:
+    """Whether a wait has lasted so long that the active run should let other runs go first."""
     if wait.code == Code.OTHER_RUN or wait.since is None:
         return False
     return wait.overdue(now) if wait.code in _WORKING else now - wait.since >= WAITS_BEFORE_GIVING_WAY

@@ -31,7 +31,7 @@ HALTS = {
     "_failed_slots": ["rolled back", "is stranded", "refused its order twice", "was not drained in"],
     "_failed_before": ["and no edit tries it"],
     "_failed_after_turn": ["after its turn"],
-    "_not_back": ["has not come back from its reboot in"],
+    "_not_back_from_reboot": ["has not come back from its reboot in"],
     "_abort": ["Aborted on request"],
     "_system_down": ["made no progress for"],
     "_lost_records": ["has carried out order"],

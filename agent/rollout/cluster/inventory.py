@@ -78,6 +78,7 @@ def missing_hosts(snapshot: Cluster) -> Iterator[Write]:
 
 
 def stale_hosts(snapshot: Cluster) -> Iterator[Write]:
+    """Yield the deletion of each Host whose machine has left the cluster."""
     wanted = _machines_needing_host(snapshot)
     for name, host in snapshot.hosts.items():
         if name in wanted or host.metadata.deletion_timestamp:
@@ -178,9 +179,10 @@ def _plausible(wait: Wait, now: datetime) -> Wait:
 
 
 def last_heard(host: Host, before: Host | None, heard: datetime | None, now: datetime) -> datetime:
-    """Return when the Host's status was last written, by the reader's clock if the reader saw it change.
+    """Return when the Host's status was last written, by our own clock if we saw it change.
 
-    `before` is the previous read of the Host, and `heard` is what this function returned for that read.
+    The host's clock may be wrong. `before` is the previous read of the Host, and `heard` is what this function
+    returned for that read.
     """
     if before and heard:
         return heard if before.status == host.status else now

@@ -64,6 +64,7 @@ def _rancher_wait(snapshot: Cluster) -> Wait | None:
 
 
 def autopilot_state(snapshot: Cluster) -> str | None:
+    """Return the state of k0s Autopilot's Plan: "" if it has not started, and None if there is no Plan."""
     return str(snapshot.autopilot_plan.status.get("state", "")) if snapshot.autopilot_plan else None
 
 
@@ -76,6 +77,7 @@ def _autopilot_wait(snapshot: Cluster) -> Wait | None:
 
 
 def kured_holders(annotation: str, now: datetime) -> list[str]:
+    """Return the Nodes that hold kured's reboot lock. A lock that cannot be parsed counts as held."""
     try:
         lock = msgspec.json.decode(annotation, type=_Lock)
     except (msgspec.DecodeError, RecursionError):

@@ -47,7 +47,7 @@ def select(spec: UpgradeSpec, members: Collection[Member]) -> Selection:
     chosen = {member.name for member in members}
     faults: list[str] = []
     if spec.hosts:
-        chosen, faults = _named(spec.hosts.names or (), members)
+        chosen, faults = _resolve_names(spec.hosts.names or (), members)
         if selector := spec.hosts.selector:
             chosen |= {member.name for member in members if selector.matches(member.labels)}
     if not chosen and not faults:
@@ -74,7 +74,8 @@ def _reads_config(member: Member, spec: UpgradeSpec) -> bool:
     return bool(profiles and (seen is None or seen.profile in ("", *profiles)))
 
 
-def _index(members: Collection[Member], *, claimed: bool) -> dict[str, list[str]]:
+def _hosts_by_name(members: Collection[Member], *, claimed: bool) -> dict[str, list[str]]:
+    """Map every name and address to the hosts that have it. `claimed` includes those that only a worker reports."""
     index = defaultdict(list)
     for member in members:
         for name in names_of(member, claimed=claimed):
@@ -82,17 +83,18 @@ def _index(members: Collection[Member], *, claimed: bool) -> dict[str, list[str]
     return dict(index)
 
 
-def _named(names: Collection[str], members: Collection[Member]) -> tuple[set[str], list[str]]:
+def _resolve_names(names: Collection[str], members: Collection[Member]) -> tuple[set[str], list[str]]:
+    """Return the hosts that `spec.hosts.names` selects, and errors for the names that match none or several."""
     # A name that a worker only claims in its status counts only if no host is known to have that name.
-    index = _index(members, claimed=True) | _index(members, claimed=False) if names else {}
+    index = _hosts_by_name(members, claimed=True) | _hosts_by_name(members, claimed=False) if names else {}
     matches = {name: index.get(name.lower(), []) for name in names}
     chosen = {hosts[0] for hosts in matches.values() if len(hosts) == 1}
     # This runs in every pass, even for a halted Upgrade, so build messages only for the errors that will be shown.
     faulty = [name for name, hosts in matches.items() if len(hosts) != 1][:_MOST_FAULTS]
-    return chosen, [_fault(name, matches[name], index) for name in faulty]
+    return chosen, [_name_error(name, matches[name], index) for name in faulty]
 
 
-def _fault(name: str, hosts: list[str], known: Collection[str]) -> str:
+def _name_error(name: str, hosts: list[str], known: Collection[str]) -> str:
     if hosts:
         return f"spec.hosts.names: {name!r} matches {' and '.join(hosts)}. Use a name that only one has."
     closest = ", ".join(_closest(name.lower(), known))

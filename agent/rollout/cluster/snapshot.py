@@ -74,6 +74,7 @@ class Member:
 
     @property
     def needs_node(self) -> bool:
+        """Whether the host runs a kubelet, and so should have a Node."""
         machine = self.status.machine
         return not self.controller or (machine is not None and machine.role not in (None, Role.CONTROLLER))
 
@@ -135,6 +136,7 @@ class PodIndex:
         return new
 
     def _count(self, pod: Pod, sign: int) -> None:
+        """Add a pod to the counts of Ready and unready pods if `sign` is 1, or take it out if `sign` is -1."""
         if not pod.ready:
             if sign > 0:
                 self.unready[pod.key] = pod
@@ -312,12 +314,14 @@ class Cluster:
 
     @cached_property
     def ledger(self) -> Ledger:
+        """What the coordinator's Lease records: which hosts may be down now, and what forbids further restarts."""
         return read_ledger(self.lease)
 
     @cached_property
     def turns_ended(self) -> TurnsEnded:
-        """Each host's last finished turn. The value changes when a slot is freed, and not when it is opened
-        or closed.
+        """For each host, the id of its last finished slot (its permission to be down for a restart).
+
+        The value changes only when a slot is freed, so it shows whether a restart has ended since a gate was read.
         """
         # Ignore an order with no step: its id only follows the host's journal, which a worker can raise at will.
         last = {name: host.spec.order.id if host.spec.order.step else 0 for name, host in self.hosts.items()}
@@ -326,6 +330,7 @@ class Cluster:
 
     @cached_property
     def members(self) -> dict[str, Member]:
+        """Every machine that can run the agent, as its Host and Node, sorted by name."""
         names = sorted(
             name for name, host in self.hosts.items() if host.status.agent or name not in self.left_out
         )

@@ -46,6 +46,7 @@ def create(kind: Kind[Object], namespace: str, name: str, body: Json, labels: di
 def patch(
     kind: Kind[Object], seen: Object, body: Json, note: Note | None = None, subresource: str = ""
 ) -> Write:
+    """Return a merge patch that the API server refuses if the object has changed since it was `seen`."""
     metadata = {**body.get("metadata", {}), "resourceVersion": seen.metadata.resource_version}
     return Write(
         "patch", kind, seen.metadata.namespace, seen.name, {**body, "metadata": metadata}, subresource, note

@@ -67,6 +67,8 @@ _SPARED = (Cause.JOB, Cause.WAIT_FOR, Cause.RUNS_ONCE, Cause.ONLY_COPY, Cause.NO
 
 @dataclass(frozen=True)
 class Fate:
+    """What a host's drain and restart do to one pod on its Node, and why."""
+
     pod: Pod
     action: Action
     cause: Cause
@@ -104,9 +106,10 @@ class NodeDrain:
         return [fate_of(pod, self) for pod in pods if not pod.ended or pod.metadata.deletion_timestamp]
 
     def is_in_turn(self, node: Node) -> bool:
-        """Return whether a run is taking that Node down.
+        """Return whether a run is draining or restarting that Node, or is about to.
 
-        Once the run has uncordoned a Node, the Node takes pods again, even if its host still holds a slot.
+        Once the run has uncordoned a Node, the Node takes pods again, even while the run still waits for its
+        workloads.
         """
         slot = self._slots.get(node.name)
         return node.name in self.granted or (slot is not None and node_mark(node) < slot.closed)
@@ -216,6 +219,7 @@ def _has_budget(pod: Pod, drain: NodeDrain) -> bool:
 
 
 def _outside_the_drain(pod: Pod, drain: NodeDrain) -> Fate | None:
+    """Leave a pod that the drain does not cover: there is no drain, or the pod has no owner or is not selected."""
     policy = drain.policy
     if not is_drained(policy, drain.snapshot):
         return Fate(pod, Action.STAY, Cause.ONLY_NODE if policy.enabled else Cause.NO_DRAIN)
@@ -259,6 +263,7 @@ def _unspared_work(pod: Pod, drain: NodeDrain) -> Fate | None:
 
 
 def _only_copy(pod: Pod, drain: NodeDrain) -> Fate | None:
+    """Leave a pod whose emptyDir may hold the only copy of its data, unless `drain.deleteEmptyDirData` is set."""
     spared = drain.policy.delete_empty_dir_data is None and holds_only_copy(pod, drain.snapshot)
     return Fate(pod, Action.STAY, Cause.ONLY_COPY) if spared else None
 
@@ -282,6 +287,7 @@ def _nowhere_to_go(pod: Pod, drain: NodeDrain) -> Fate | None:
 
 
 def _without_other_node(pod: Pod, drain: NodeDrain) -> Fate:
+    """Decide the fate of a pod that no other Node can take: it stays if it can keep running, or else goes last."""
     nodes = drain.snapshot.nodes
     own = nodes.get(drain.host)
     # Not even its own Node would accept a replacement, so an evicted pod would never run again. If the pod
@@ -294,6 +300,10 @@ def _without_other_node(pod: Pod, drain: NodeDrain) -> Fate:
 
 
 def _forbidden_eviction(pod: Pod, drain: NodeDrain) -> Fate | None:
+    """Overrule an eviction that `drain.deleteEmptyDirData: false` forbids, or that a budget refuses in a rollback.
+
+    A rollback waits for no pod, so there the pod stays. Otherwise it blocks the drain.
+    """
     if drain.policy.delete_empty_dir_data is False and pod.has_empty_dir:
         return Fate(pod, Action.STAY if drain.urgent else Action.HOLD, Cause.EMPTY_DIR)
     return Fate(pod, Action.STAY, Cause.BUDGET) if drain.urgent and _budget_refuses(pod, drain) else None

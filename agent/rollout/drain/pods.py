@@ -142,7 +142,7 @@ def workloads_on(node: str, workloads: Workloads) -> tuple[Workload, ...]:
     found = {}
     for pod in workloads.by_node.get(node, ()):
         if pod.ready and (owner := pod.owner) and owner.kind in _COUNTED:
-            ready = _ready(owner.kind, owner.uid, node, workloads)
+            ready = _ready_count(owner.kind, owner.uid, node, workloads)
             found[owner.uid] = Workload(
                 owner.kind, f"{pod.metadata.namespace}/{owner.name}", owner.uid, ready
             )
@@ -151,20 +151,24 @@ def workloads_on(node: str, workloads: Workloads) -> tuple[Workload, ...]:
 
 def missing(before: tuple[Workload, ...], node: str, workloads: Workloads) -> list[str]:
     """Describe each workload that has fewer Ready pods than `before`, unless it was scaled down or deleted since."""
-    short = []
+    not_back = []
     for workload in before:
         owner = workloads.owners.get(workload.uid)
         wanted = min(workload.ready, owner.spec.replicas) if owner else 0
         if workload.kind == "DaemonSet" and not _pods_of(workload.uid, node, workloads):
             # A drain never evicts a DaemonSet's pod, so the DaemonSet no longer wants a pod on this Node.
             continue
-        if (ready := _ready(workload.kind, workload.uid, node, workloads)) < wanted:
+        if (ready := _ready_count(workload.kind, workload.uid, node, workloads)) < wanted:
             why = _why_not_ready(workload.uid, node if workload.kind == "DaemonSet" else None, workloads)
-            short.append(f"{workload.kind} {workload.name} ({ready} of {wanted} Ready{why})")
-    return short
+            not_back.append(f"{workload.kind} {workload.name} ({ready} of {wanted} Ready{why})")
+    return not_back
 
 
 def _why_not_ready(uid: str, node: str | None, workloads: Workloads) -> str:
+    """Return why one of the workload's pods is not Ready, as a suffix for a message, or "" if no cause shows.
+
+    Only pods on `node` are looked at, or those on all Nodes if it is None.
+    """
     pods = workloads.unready if node is None else workloads.by_node.get(node, ())
     theirs = (pod for pod in pods if not pod.ready and (owner := pod.owner) and owner.uid == uid)
     return next(
@@ -176,7 +180,8 @@ def _pods_of(uid: str, node: str, workloads: Workloads) -> list[Pod]:
     return [pod for pod in workloads.by_node.get(node, ()) if (owner := pod.owner) and owner.uid == uid]
 
 
-def _ready(kind: str, uid: str, node: str, workloads: Workloads) -> int:
+def _ready_count(kind: str, uid: str, node: str, workloads: Workloads) -> int:
+    """Return how many of a workload's pods are Ready. For a DaemonSet, only those on `node` count."""
     if kind == "DaemonSet":
         return sum(pod.ready for pod in _pods_of(uid, node, workloads))
     return workloads.ready_by_owner[uid]
@@ -201,7 +206,7 @@ def selects(pod: Pod, node: Node) -> bool:
 
 
 def _fits_any(terms: tuple[NodeTerm, ...], node: Node) -> bool:
-    return not terms or any(_fits(term, node) for term in terms)
+    return not terms or any(_term_matches(term, node) for term in terms)
 
 
 def out_of_service(node: Node, pod: Pod, in_turn: bool) -> str | None:
@@ -222,7 +227,7 @@ def cordoned_by_others(node: Node, pod: Pod) -> bool:
     return node.spec.unschedulable and not ours and not pod.ignores_cordon
 
 
-def _fits(term: NodeTerm, node: Node) -> bool:
+def _term_matches(term: NodeTerm, node: Node) -> bool:
     held = [_requirement_matches(each, node.metadata.labels) for each in term.match_expressions]
     held += [_requirement_matches(each, {"metadata.name": node.name}) for each in term.match_fields]
     # An empty term matches no Node.

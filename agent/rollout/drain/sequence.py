@@ -80,7 +80,10 @@ class Delay:
 
 
 def cordon_annotations(slot: Slot, node: Node, drain: NodeDrain) -> Json:
-    """Return the annotations to write on the Node together with the cordon."""
+    """Return the annotations to write on the Node together with the cordon.
+
+    They hold what the drain must remember, and how many pods of each workload must be Ready again afterwards.
+    """
     workloads = drain.snapshot.workloads
     pods = workloads.by_node.get(node.name, ())
     once = (pod for pod in pods if kind_of_work(pod, drain.policy) is Cause.RUNS_ONCE)
@@ -138,7 +141,10 @@ def _another_node_is_balanced(node: Node, drain: NodeDrain) -> bool:
 
 
 def await_work(slot: Slot, node: Node, drain: NodeDrain) -> Write | Wait | GiveBack | None:
-    """Return the next action in the wait for running work on a cordoned Node, or None once the drain may go on."""
+    """Return the next action while a cordoned Node waits for pods such as Jobs to end. None once it may be drained.
+
+    After `drain.waitTimeout` the host gives back its slot, its permission to be down, so that others can go first.
+    """
     record, now = node_drain_record(node, slot.step), drain.snapshot.now
     if record.given_back == slot.id:
         return GiveBack("its running work has not ended, so it gives its slot back")
@@ -170,13 +176,14 @@ def drain_began(slot: Slot, node: Node | None, drain: NodeDrain) -> datetime:
 
 
 def has_given_back(member: Member, step: str) -> bool:
+    """Whether the host has already given up a turn for this step, because pods such as Jobs did not end in time."""
     return member.node is not None and node_drain_record(member.node, step).given_back is not None
 
 
 def postponement(member: Member, step: str, drain: NodeDrain) -> Postponement | None:
-    """Return the postponement of a host that holds no slot because it gave one back, or None.
+    """Return until when a host is passed over, after it gave up its turn because pods such as Jobs did not end.
 
-    The postponement ends early, as soon as the Node has no running work.
+    None if it gave up no turn, or as soon as those pods have ended.
     """
     closed_at = member.host.spec.order.at
     if not (closed_at and has_given_back(member, step) and drain.running_work):
@@ -190,6 +197,7 @@ def postponement(member: Member, step: str, drain: NodeDrain) -> Postponement | 
 
 
 def _end_wait(slot: Slot, node: Node, record: DrainRecord, drain: NodeDrain) -> Write:
+    """Return the patch that records on the Node that the wait for its running pods is over, so the drain can begin."""
     waited = (drain.snapshot.stamp - slot.since).total_seconds()
     # Keep the Ready counts if there are any. If the work arrived in the middle of the drain, the pods that
     # were already evicted must still come back.
@@ -231,9 +239,9 @@ def drain_delay(slot: Slot, member: Member, drain: NodeDrain) -> Delay | None:
 
 
 def _hooks_delay(slot: Slot, host: Host) -> Delay | None:
-    """Ask the host to run its `before-drain` hooks, and wait until it reports that they have ended for this slot.
+    """Ask the host to run its `before-drain` hooks, and wait until it reports that they have ended for this drain.
 
-    The request is not fenced by the slot's marks. That is safe, because a late request only runs hooks and
+    A deposed coordinator could still send this request. That is safe, because a late request only runs hooks and
     cannot restart anything.
     """
     hooks = host.status.drain_hooks
@@ -275,6 +283,7 @@ def _pods_delay(drain: NodeDrain) -> Delay | None:
 
 
 def _evicting(pods: list[Pod], snapshot: Cluster, policy: Drain) -> Delay:
+    """Return the evictions of these pods, with the reason and remedy to show while they have not left."""
     left = describe(pods, snapshot.workloads)
     remedy = "Make room for them on other Nodes, or relax their disruption budgets"
     if all(pod.metadata.deletion_timestamp for pod in pods):

@@ -24,19 +24,20 @@ _KEPT = "k0s-agent-kept-"
 
 
 def bridge_writes(snapshot: Cluster, target: Version | None) -> Iterator[Write]:
-    """Yield the writes that set up or remove the copies.
+    """Yield the writes that keep a worker ConfigMap available for each minor in use, or remove the copies afterwards.
 
-    `target` is the version that a run is moving to, if any.
+    Some k0s releases delete the ConfigMaps of other minors, and a kubelet cannot start without its own. `target` is
+    the version that a run is moving to, if any.
     """
     versions = {each for each in (target, *(member.version for member in snapshot.controllers)) if each}
     minors = {version.minor for version in versions}
     minors |= {member.kubelet for member in snapshot.members.values() if member.kubelet}
     built = _ROLE_KEY in snapshot.roles
     if len(minors) > 1 and (built or not all(map(writes_config_without_leading, versions))):
-        yield from _build(snapshot, minors)
+        yield from _keep_configs_available(snapshot, minors)
     elif built and snapshot.ledger.slots:
         # The host in the slot may yet go back to the minor that it has just left.
-        yield from _build(snapshot, minors | _kept_minors(snapshot))
+        yield from _keep_configs_available(snapshot, minors | _kept_minors(snapshot))
     elif len(minors) == 1 and all(member.version for member in snapshot.controllers):
         yield from _clean_up(snapshot, minors.pop())
 
@@ -51,11 +52,16 @@ def _is_ours(config: ConfigMap) -> bool:
 
 
 def _kept_minors(snapshot: Cluster) -> set[Minor]:
+    """Return the minors for which the coordinator holds a spare copy of a worker ConfigMap."""
     kept = (config for name, config in snapshot.worker_configs.items() if name.startswith(_KEPT))
     return {minor for config in kept if (minor := _minor_of(config))}
 
 
-def _build(snapshot: Cluster, minors: set[Minor]) -> Iterator[Write]:
+def _keep_configs_available(snapshot: Cluster, minors: set[Minor]) -> Iterator[Write]:
+    """Yield the writes that give each worker profile a ConfigMap for each of these minors, which kubelets may read.
+
+    A missing one is made from the best available copy. One that k0s wrote gets a spare, in case k0s deletes it.
+    """
     configs = snapshot.worker_configs
     sources: dict[str, dict[Minor, ConfigMap]] = {}
     # Sort the ConfigMaps that k0s wrote last, so that they win over our copies.
@@ -81,6 +87,7 @@ def _build(snapshot: Cluster, minors: set[Minor]) -> Iterator[Write]:
 
 
 def _grant(snapshot: Cluster, names: list[str]) -> Iterator[Write]:
+    """Yield the writes for a Role and RoleBinding that let kubelets read the named ConfigMaps."""
     rule = {
         "apiGroups": [""],
         "resources": ["configmaps"],
@@ -98,6 +105,7 @@ def _grant(snapshot: Cluster, names: list[str]) -> Iterator[Write]:
 
 
 def _clean_up(snapshot: Cluster, minor: Minor) -> Iterator[Write]:
+    """Yield the deletion of our copies of worker ConfigMaps and their RBAC, once k0s has written those of `minor`."""
     configs = snapshot.worker_configs
     in_use = configs.get(worker_config_name("default", minor))
     if in_use is None or _is_ours(in_use):

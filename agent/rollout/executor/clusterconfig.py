@@ -39,6 +39,7 @@ def _dynamic_change(rollout: Rollout) -> Json:
 
 
 def faults(rollout: Rollout) -> Iterator[str]:
+    """Yield why `spec.config` cannot be applied: no controller, a refusal, or a field that another tool manages."""
     wanted, current = rollout.spec.config, rollout.snapshot.cluster_config
     if wanted is None:
         return
@@ -94,10 +95,11 @@ def write_due(rollout: Rollout) -> Write | Wait | None:
         return patch(
             CLUSTER_CONFIG, current, _annotated(rollout, current, replace(record, defaults=defaults))
         )
-    return _changed(rollout, current, change, record)
+    return _change_write(rollout, current, change, record)
 
 
-def _changed(rollout: Rollout, current: Untyped, change: Json, record: ConfigRecord) -> Write:
+def _change_write(rollout: Rollout, current: Untyped, change: Json, record: ConfigRecord) -> Write:
+    """Return the patch that applies the change to the ClusterConfig, and saves the old values in an annotation."""
     record = replace(record, run=rollout.key, generation=current.metadata.generation)
     if rollout.run.work.config and (series := rollout.run.config_series):
         earlier = record.undo if record.series == series.id else {}
@@ -140,6 +142,7 @@ def _chart_problems(rollout: Rollout, change: Json) -> Iterator[tuple[str, str]]
 
 
 def _chart_problem(rollout: Rollout, name: str, version: str, values: str | None) -> str:
+    """Return why the Helm chart is not yet installed with this version and these values, or "" if it is."""
     chart = rollout.snapshot.charts.get(_CHART_PREFIX + name)
     if chart is None:
         return "has no Chart object yet"
@@ -155,6 +158,7 @@ def _chart_problem(rollout: Rollout, name: str, version: str, values: str | None
 
 
 def _not_installed(chart: Untyped, version: str, values: str | None) -> str:
+    """Return how the Chart's status falls short of the wanted version and values, or "" if it does not."""
     spec, status = chart.spec, chart.status
     reported = str(status.get("version", ""))
     if not reported or version.removeprefix("v") not in ("", reported.removeprefix("v")):

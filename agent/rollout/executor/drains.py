@@ -20,6 +20,7 @@ def reboot_due(member: Member, step: Step) -> bool:
 
 
 def containers_stop(member: Member, step: Step) -> bool:
+    """Whether this step stops the host's containers: a reboot does, as does a downgrade from containerd 2."""
     kept = member.status.kept_of(step.version)
     # A host with a container runtime of its own reports no caveat for the binary that it has kept.
     uses_bundled_containerd = kept is None or bool(kept.caveat)
@@ -45,6 +46,7 @@ def drain_of(rollout: Rollout, member: Member, granted: Collection[str] = ()) ->
 
 
 def postponed(rollout: Rollout, member: Member) -> Postponement | None:
+    """Return until when the host is passed over, if its last turn was given up because pods were still working."""
     step = rollout.steps.get(member.name)
     if step is None or member.name in rollout.slots or not has_given_back(member, step.hash):
         return None
@@ -98,7 +100,7 @@ def workers_may_go_first(rollout: Rollout) -> bool:
 
 
 def interruptions(rollout: Rollout) -> Iterator[str]:
-    """Warnings that name the pods which a rollback stops without waiting for them."""
+    """Yield warnings that name the pods which a rollback stops without waiting for them."""
     for member in rollout.pending:
         drain = drain_of(rollout, member)
         if not drain.urgent:

@@ -16,9 +16,6 @@ from agent.rollout.executor.rollout import Rollout
 from agent.rollout.executor.steps import source_for
 from agent.rollout.intent.failures import crash_cause, failure_among, late_crash, tried_before
 
-# Whether a host can go back to a binary that it has kept.
-
-
 _MEND = "Fix the cause and run `agentctl retry`, or set spec.version to a release that works."
 
 
@@ -84,16 +81,13 @@ def refused_take_back(rollout: Rollout) -> str | None:
     return None
 
 
-# The faults that halt a run. Each function in FAULTS yields a message with cause and remedy, or nothing.
-
-
 RELEASE_FAILED = "ReleaseFailed"
 ABORT = "Aborted on request. `agentctl retry` starts a new run."
 _FAILURES = {Outcome.FAILED: "failed", Outcome.ROLLED_BACK: "rolled back", Outcome.STRANDED: "is stranded"}
 
 
 def slot_failure(slot: Slot, host: Host | None) -> str | None:
-    """Return the failure in this slot that must halt its run, or None if the Host shows none yet."""
+    """Return how the host's drain or restart under this slot has failed, or None if its Host shows no failure."""
     if host is None:
         return None
     if host.spec.order.mark == slot.closed and host.spec.order.failure:
@@ -121,10 +115,15 @@ def _reported_failure(host: Host) -> str | None:
 
 
 def journal_ahead(host: Host) -> bool:
+    """Whether the host has carried out a later restart order than its Host's spec shows.
+
+    That happens when the datastore is restored from a backup, or the Host is deleted and made again.
+    """
     return host.status.journal > host.spec.order.id
 
 
 def _failed_slots(rollout: Rollout) -> Iterator[str | None]:
+    """Yield the failed drains and restarts of this run, as the Lease and the Hosts report them."""
     yield from (halt.message for halt in rollout.snapshot.ledger.halts if halt.run == rollout.key)
     yield from (slot_failure(slot, rollout.snapshot.hosts.get(slot.host)) for slot in rollout.slots.values())
     # A host whose slot was released goes on from its journal, and may fail afterwards.
@@ -134,7 +133,7 @@ def _failed_slots(rollout: Rollout) -> Iterator[str | None]:
             yield _reported_failure(host)
 
 
-def _not_back(rollout: Rollout) -> Iterator[str | None]:
+def _not_back_from_reboot(rollout: Rollout) -> Iterator[str | None]:
     for slot in rollout.slots.values():
         host = rollout.snapshot.hosts.get(slot.host)
         if host and (wait := away_for_reboot(slot, host)) and wait.overdue(rollout.snapshot.now):
@@ -158,6 +157,7 @@ def _lost_records(rollout: Rollout) -> Iterator[str | None]:
 
 
 def _impossible_moves(rollout: Rollout) -> Iterator[str | None]:
+    """Yield why a host cannot be upgraded: a jump between versions that is refused, or no binary or checksum."""
     # Hosts with the same version, architecture, role and route make the same moves, so check only one of each
     # kind.
     kinds: dict[object, Member] = {}
@@ -218,6 +218,7 @@ def _missing_bundles(rollout: Rollout) -> Iterator[str | None]:
 
 
 def _bad_binaries(rollout: Rollout) -> Iterator[str | None]:
+    """Yield the faults that hosts report for their steps, and any two hosts that downloaded different binaries."""
     digests = dict(rollout.run.digests)
     for member in rollout.members:
         report = rollout.report(member)
@@ -270,16 +271,18 @@ def _failed_after_turn(rollout: Rollout) -> Iterator[str | None]:
 
 
 def _failed_before(rollout: Rollout) -> Iterator[str | None]:
+    """Yield a fault if the run would install a release or config that has failed before and was not retried."""
     if rollout.failures and not rollout.rules.repair:
         versions = (rollout.run.version, *map(str, rollout.stops))
         if failure := failure_among(rollout.spec, versions, rollout.failures):
             yield tried_before(failure, rollout.goal.name)
 
 
-# Each fault's finder, with the code that appears in the run's `halt` and in the metrics.
+# Each of these functions yields a message with cause and remedy if the run must halt. It is listed with
+# the code that appears in the run's `halt` and in the metrics.
 FAULTS: dict[Callable[[Rollout], Iterator[str | None]], str] = {
     _failed_slots: "TurnFailed",
-    _not_back: "HostNotBack",
+    _not_back_from_reboot: "HostNotBack",
     _abort: ABORTED,
     _system_down: "SystemDown",
     _lost_records: "RecordsLost",

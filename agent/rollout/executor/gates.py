@@ -1,4 +1,4 @@
-"""What must hold for a host to go down."""
+"""The conditions, called gates, that must hold for a host to go down. Each returns a wait, or None if it holds."""
 
 from collections.abc import Callable
 
@@ -18,10 +18,9 @@ from agent.rollout.executor.usergates import gate_wait
 from agent.rollout.intent.follow import url_of
 from agent.rollout.system.parts import cannot_schedule
 
-# What must hold for a host to go down.
-
 
 def _every_controller_known(rollout: Rollout, member: Member) -> Wait | None:
+    """Return a wait while some controller has no agent, since its health and version are then unknown."""
     if not (names := strangers(rollout.snapshot)):
         return None
     return Wait(
@@ -32,6 +31,7 @@ def _every_controller_known(rollout: Rollout, member: Member) -> Wait | None:
 
 
 def _skew(rollout: Rollout, member: Member) -> Wait | None:
+    """Return a wait if the host's next version would break the version skew policy for API servers and kubelets."""
     running, destination = member.version, rollout.destination(member)
     if not destination or (running and running.minor == destination.minor):
         return None
@@ -62,7 +62,10 @@ def _api_servers(snapshot: Cluster) -> dict[str, Minor | None]:
 
 
 def _may_join(kubelet: Minor, api_server: Minor, back: bool) -> bool:
-    """Whether a worker may move to this minor. A move forward only brings a cluster closer together."""
+    """Whether a worker may move to the minor `kubelet`, given an API server's minor.
+
+    It must never be ahead. Only a move `back` can leave it too far behind, since a move forward narrows the gap.
+    """
     return kubelet_works(kubelet, api_server) if back else kubelet <= api_server
 
 
@@ -110,22 +113,24 @@ def _goes_back(rollout: Rollout, member: Member) -> bool:
     return member.name in rollout.routes and rollout.goes_back(member)
 
 
-def _is_repaired(rollout: Rollout, member: Member) -> bool:
+def _is_down_and_rolling_back(rollout: Rollout, member: Member) -> bool:
     """Whether the run takes back a host that is down already, so that its turn makes nothing worse."""
     return rollout.rules.repair and bool(member.trouble)
 
 
-def _neighbours(rollout: Rollout, member: Member) -> Wait | None:
+def _other_tools(rollout: Rollout, member: Member) -> Wait | None:
+    """Return a wait while another tool, such as Autopilot or kured, is upgrading or rebooting hosts."""
     # kured only reboots, so its lock need not hold the repair of a host that is down already. Other upgraders
     # replace the same binary as the agent does.
-    return rollout.other_upgrader or (None if _is_repaired(rollout, member) else rollout.kured)
+    return rollout.other_upgrader or (None if _is_down_and_rolling_back(rollout, member) else rollout.kured)
 
 
 def _other_controllers(rollout: Rollout, member: Member) -> Wait | None:
+    """Return a wait if the host is a controller and another controller is down, to protect etcd's quorum."""
     # A skipped controller still counts, since a skip cannot give etcd its quorum back. A controller that lost
     # power appears healthy here for another minute. The restarting host's own preflight catches that, by
     # asking every API server and etcd peer.
-    if not member.controller or _is_repaired(rollout, member):
+    if not member.controller or _is_down_and_rolling_back(rollout, member):
         return None
     for other in rollout.snapshot.controllers:
         if other.name != member.name and other.trouble:
@@ -139,7 +144,8 @@ def _other_controllers(rollout: Rollout, member: Member) -> Wait | None:
 
 
 def _budget(rollout: Rollout, member: Member) -> Wait | None:
-    if member.controller or _is_repaired(rollout, member):
+    """Return a wait if workers that are down for other reasons leave no room in `workers.maxUnavailable`."""
+    if member.controller or _is_down_and_rolling_back(rollout, member):
         return None
     down = rollout.strays
     if not (strays := sorted(down.keys() - {member.name})):
@@ -157,6 +163,7 @@ def _budget(rollout: Rollout, member: Member) -> Wait | None:
 
 
 def _scheduling(rollout: Rollout, member: Member) -> Wait | None:
+    """Return a wait if the drain would evict pods while no scheduler or controller manager could replace them."""
     if not (cause := cannot_schedule(rollout.snapshot)) or not drain_of(rollout, member).pods(*EVICTIONS):
         return None
     reason = f"no drain begins, since nothing would replace its pods: {cause}"
@@ -170,7 +177,7 @@ def worker_budget(rollout: Rollout) -> int:
 
 
 GATES: tuple[Callable[[Rollout, Member], Wait | None], ...] = (
-    _neighbours,
+    _other_tools,
     _every_controller_known,
     _other_controllers,
     _skew,
@@ -186,12 +193,12 @@ def cluster_forbids(rollout: Rollout, member: Member) -> Wait | None:
 
 
 def _unsafe(rollout: Rollout, member: Member) -> Wait | None:
-    """Return what holds the host both before its slot and again before its order."""
-    return cluster_forbids(rollout, member) or unserved(rollout, member) or _unproven(rollout)
+    """Return why the host may not go down now. This is checked before its cordon, and again before its restart."""
+    return cluster_forbids(rollout, member) or unserved(rollout, member) or _proven_by_wait(rollout)
 
 
-def _unproven(rollout: Rollout) -> Wait | None:
-    """Hold the first restart unless the cluster in `provenBy` still proves the binaries that the hosts have staged."""
+def _proven_by_wait(rollout: Rollout) -> Wait | None:
+    """Hold the first restart unless the cluster in `provenBy` has completed the very binaries that hosts downloaded."""
     proof, following, run = rollout.goal.proof, rollout.goal.following, rollout.run
     if not (proof and following and following.chosen and run.work.release) or run.begun or rollout.begun:
         return None
@@ -214,12 +221,16 @@ def _unread_list(rollout: Rollout) -> Wait | None:
 
 
 def holds_restarts(rollout: Rollout) -> Wait | None:
-    """Return what would hold the next turns, apart from the config that those turns wait for."""
+    """Return what would keep the next hosts from restarting: a maintenance window, a built-in check or `spec.gates`.
+
+    The wait for k0s to serve a config change is left out, since the caller has yet to write that change.
+    """
     forbidden = (wait for member in rollout.wave if (wait := cluster_forbids(rollout, member)))
     return rollout.closed_window or next(forbidden, None) or gate_wait(rollout)
 
 
 def closed_gate(rollout: Rollout, member: Member) -> Wait | None:
+    """Return the first reason why this host may not be drained or restarted now, or None if there is none."""
     # Windows, the system pods and the spec's gates are checked only before a turn begins, since the turn's
     # own drain may degrade the last two. None of them holds up a rollback.
     if member.name in rollout.slots or not rollout.rules.scheduled:
@@ -233,11 +244,11 @@ def closed_gate(rollout: Rollout, member: Member) -> Wait | None:
     )
 
 
-# Explains when a skipped host still holds up its run, since a skip lifts neither quorum nor the skew policy.
-
-
 def still_held_by(skipped: Member, others: list[Member], target: Version | None) -> str | None:
-    """Return why the skipped host still keeps some of `others` from restarting, or None if it does not."""
+    """Return why a skipped host still keeps some of `others` from restarting, or None if it does not.
+
+    `agentctl skip` lifts neither the need for etcd's quorum nor the version skew policy.
+    """
     name = skipped.name
     gone = _how_to_remove(skipped)
     controllers = [each.name for each in others if each.controller]
@@ -249,7 +260,7 @@ def still_held_by(skipped: Member, others: list[Member], target: Version | None)
     if target is None:
         return None
     moving = (each for each in others if not each.version or each.version.minor != target.minor)
-    if not (held := [each.name for each in moving if not _fits(skipped, each, target.minor)]):
+    if not (held := [each.name for each in moving if not _skew_allows(skipped, each, target.minor)]):
         return None
     minor = (skipped.version and skipped.version.minor) if skipped.controller else skipped.kubelet
     return (
@@ -258,7 +269,8 @@ def still_held_by(skipped: Member, others: list[Member], target: Version | None)
     )
 
 
-def _fits(skipped: Member, other: Member, target: Minor) -> bool:
+def _skew_allows(skipped: Member, other: Member, target: Minor) -> bool:
+    """Whether the skew policy lets `other` move to the minor `target` while `skipped` stays on its version."""
     if not skipped.controller:
         return not (other.controller and skipped.kubelet) or kubelet_fits(skipped.kubelet or target, target)
     if skipped.version is None:

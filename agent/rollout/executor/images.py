@@ -30,7 +30,7 @@ class Images:
     rollout: Rollout
 
     @cached_property
-    def _listers(self) -> dict[str, ImageList | None]:
+    def _lists_by_controller(self) -> dict[str, ImageList | None]:
         """The image list from each controller that has yet to change version, or None if it has not reported
         one.
         """
@@ -48,7 +48,7 @@ class Images:
 
         The run stores them, since a controller stops listing a version it has left.
         """
-        lists = [each.images for each in self._listers.values() if each and not each.problem]
+        lists = [each.images for each in self._lists_by_controller.values() if each and not each.problem]
         stored = self.rollout.run.images
         if not lists or (stored and self.rollout.begun):
             return stored
@@ -61,6 +61,7 @@ class Images:
 
     @cached_property
     def wanted(self) -> ImageSet | None:
+        """The system images that every Node must have before the run's first restart. None in a rollback."""
         rollout, known = self.rollout, self.known
         if known is None or rollout.rules.repair:
             return None
@@ -77,22 +78,23 @@ class Images:
         if self.rollout.begun or self.rollout.spec.allow_missing_images:
             return {}
         waits = {}
-        for name, said in self._listers.items():
+        for name, said in self._lists_by_controller.items():
             if said is None:
                 waits[name] = Wait(Code.IMAGES, "listing the release's system images", "None needed.", name)
             elif said.problem:
                 reason = f"cannot list the release's system images: {said.problem}"
                 waits[name] = Wait(Code.IMAGES, reason, f"Fix that. {_OR_WAIVE}", name)
         for member in self._nodes:
-            if self._answers(member) and (wait := self._wait_of(member)):
+            if self._must_report(member) and (wait := self._wait_of(member)):
                 waits.setdefault(member.name, wait)
         return waits
 
     def warnings(self) -> Iterator[str]:
+        """Yield warnings about system images that are missing or unchecked, but do not hold up the run."""
         unasked, lacking = [], defaultdict(list)
         for member in self._nodes:
             said = member.status.images
-            if not self._answers(member):
+            if not self._must_report(member):
                 unasked.append(member.name)
             elif said and self.wanted and said.hash == self.wanted.hash and member.name not in self.waits:
                 for image in said.missing:
@@ -115,7 +117,7 @@ class Images:
     def _taking_part(self) -> set[str]:
         return {member.name for member in self.rollout.members}
 
-    def _answers(self, member: Member) -> bool:
+    def _must_report(self, member: Member) -> bool:
         """Whether the run waits for this Node's report on images.
 
         It does not if the agent cannot report, if the host is skipped, or if it is down and outside the run.
@@ -125,6 +127,7 @@ class Images:
         return _supports_images(member) and not excused
 
     def _wait_of(self, member: Member) -> Wait | None:
+        """Return a wait until the host reports that it has all the images of the new release's system pods."""
         said, wanted, name = member.status.images, self.wanted, member.name
         if said is None or wanted is None or said.hash != wanted.hash:
             remedy = f"If it lasts, run `agentctl status` there. {_OR_WAIVE}"
@@ -138,9 +141,6 @@ class Images:
 def _supports_images(member: Member) -> bool:
     agent = member.status.agent
     return agent is not None and _CAPABILITY in agent.capabilities
-
-
-# Images whose version the cluster's config sets, and which an upgrade therefore leaves behind.
 
 
 KUBE_PROXY_VERSION = f"{KUBE_PROXY}.version"
@@ -168,7 +168,10 @@ def kube_proxy_too_old(rollout: Rollout, host: str, api_server: Minor) -> Wait |
 
 
 def pinned_images(rollout: Rollout) -> dict[tuple[str, str], list[str]]:
-    """Return the places that will pin each (field, version) once the run has applied its own config."""
+    """Return where the config pins system images, which an upgrade then leaves on their old version.
+
+    The keys are (field, version). The result is as it will be once the run has applied its own `spec.config`.
+    """
     snapshot, change = rollout.snapshot, rollout.spec.config.change if rollout.spec.config else {}
     found, changed = defaultdict(list), image_pins(merged({}, change))
     removed = tuple(f"{path_of(each)}." for each in removed_fields(change))

@@ -52,6 +52,10 @@ def profile_of(member: Member) -> str:
 
 
 def unserved(rollout: Rollout, member: Member) -> Wait | None:
+    """Return a wait until the ConfigMap of the host's worker profile has the new values.
+
+    A kubelet reads that ConfigMap only when k0s starts, so an earlier restart would be wasted.
+    """
     step, name = rollout.steps.get(member.name), profile_of(member)
     wanted, version = (
         ((step and step.profiles) or {}).get(name),
@@ -86,7 +90,10 @@ def _not_served(config: str, fields: list[str], minor: str) -> Wait:
 
 
 def awaiting_k0s(rollout: Rollout) -> Wait | None:
-    """Return a wait until the run has recorded what k0s serves for its `entries`, and k0s still serves that."""
+    """Return a wait until k0s has written the config change into the workers' ConfigMaps, and the run has noted it.
+
+    This concerns only settings that k0s derives, such as the pause image, whose values the spec does not give.
+    """
     if not rollout.entries or (rollout.run.served and rollout.run.served == _served_now(rollout)):
         return None
     if rollout.run.config_written and (wait := _evidently_unserved(rollout)):
@@ -95,6 +102,7 @@ def awaiting_k0s(rollout: Rollout) -> Wait | None:
 
 
 def _evidently_unserved(rollout: Rollout) -> Wait | None:
+    """Return a wait if the default worker profile's ConfigMap is missing, or visibly lacks the config change."""
     if not (configs := maintained("default", rollout.snapshot)):
         remedy = "See the log of k0s on the controllers."
         return Wait(Code.PROFILE, "k0s serves no ConfigMap for the worker profile default", remedy)
@@ -109,10 +117,10 @@ def _served_now(rollout: Rollout) -> Json:
 
 
 def with_served(rollout: Rollout, run: Run) -> Run:
-    """Return the run, with what k0s serves for its `entries` on record if that is due.
+    """Return the run with a record of the derived settings that k0s now writes into the workers' ConfigMaps.
 
-    Call this once the controllers have the change. If k0s later serves something else, the record follows while
-    no host is restarting, and the workers get new steps.
+    Call this once the controllers have the change. k0s is first given SERVED_WITHIN to write them. If k0s later
+    writes something else, the record follows while no host is restarting, and the workers get new steps.
     """
     if run.config_written is None:
         return replace(run, config_written=rollout.snapshot.stamp)
@@ -143,12 +151,12 @@ def writes(rollout: Rollout, configured: bool) -> Iterator[Write]:
                 note = Note(
                     rollout.goal.name, "ProfileWithdrawn", f"{config.name} has its old values again", True
                 )
-                yield from _give(config, values, _checksum(config), note)
+                yield from _patch_values(config, values, _checksum(config), note)
     elif configured:
         for name, values in rollout.profiles.items():
             for config in profiles_in_use(name, snapshot):
                 if config.metadata.annotations.get(_WITHDRAWN) == _checksum(config):
-                    yield from _give(config, _withdrawn_from(config) | own_values(values), None, None)
+                    yield from _patch_values(config, _withdrawn_from(config) | own_values(values), None, None)
     elif rollout.profiles and run.ready and not (run.halt or rollout.pause):
         yield from _for_older_minors(rollout)
 
@@ -165,7 +173,7 @@ def _for_older_minors(rollout: Rollout) -> Iterator[Write]:
         needed = {worker_config_name(name, version.minor) for version in versions if version}
         for key in sorted(needed - {each.name for each in maintained(name, snapshot)}):
             if config := snapshot.worker_configs.get(key):
-                yield from _give(config, values, None, None)
+                yield from _patch_values(config, values, None, None)
 
 
 def _checksum(config: ConfigMap) -> str:
@@ -180,12 +188,19 @@ def _withdrawn_from(config: ConfigMap) -> Json:
         return {}
 
 
-def _give(config: ConfigMap, values: Json, mark: str | None, note: Note | None) -> Iterator[Write]:
+def _patch_values(
+    config: ConfigMap, values: Json, withdrawn_at: str | None, note: Note | None
+) -> Iterator[Write]:
+    """Yield the patch that puts these values into a worker profile's ConfigMap, unless it has them.
+
+    When old values are put back, `withdrawn_at` is k0s's checksum of the ConfigMap. It is saved in an annotation,
+    as are the derived values that are replaced, so that a retry can restore them. None clears both annotations.
+    """
     if not missing(served := served_profiles(config), values):
         return
-    replaced = derived(served, values.get(DERIVED, ())) if mark else {}
+    replaced = derived(served, values.get(DERIVED, ())) if withdrawn_at else {}
     annotations = {
-        _WITHDRAWN: mark,
+        _WITHDRAWN: withdrawn_at,
         _WITHDRAWN_VALUES: msgspec.json.encode(replaced).decode() if replaced else None,
     }
     body = {"metadata": {"annotations": annotations}, "data": data_patch(config.data, values)}
@@ -221,7 +236,10 @@ def still_in_use(rollout: Rollout) -> Iterator[str]:
 
 
 def unsafe_for_balancer(rollout: Rollout) -> Iterator[str]:
-    """Yield a fault if the run would open a local port, but could not go on to restart every Node at once."""
+    """Yield why the run cannot turn on node-local load balancing, or change its port.
+
+    That change breaks kube-proxy on each Node until k0s restarts there, so nothing may hold those restarts up.
+    """
     if not rollout.opens_local_port or rollout.run.ready:
         return
     nodes = [each for each in rollout.snapshot.members.values() if each.needs_node]
@@ -231,6 +249,7 @@ def unsafe_for_balancer(rollout: Rollout) -> Iterator[str]:
 
 
 def _cannot_all_restart(rollout: Rollout, nodes: list[Member]) -> Iterator[str]:
+    """Yield what would keep some Node from restarting k0s promptly after a change of node-local load balancing."""
     why = "This change of node-local load balancing breaks kube-proxy on each Node until k0s restarts there"
     if others := [each.name for each in nodes if each.name not in rollout.run.hosts]:
         yield f"{why}, and the run leaves out {some(others)}. Select every host."

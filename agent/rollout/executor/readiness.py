@@ -11,8 +11,6 @@ from agent.api.waits import Code, Wait
 from agent.rollout.cluster.snapshot import Member
 from agent.rollout.executor.rollout import Rollout
 
-# Whether a host is ready for its turn, and what it waits for if it is not.
-
 
 def or_skip(remedy: str, name: str) -> str:
     return f"{remedy} To go on without it: `agentctl skip {name}`."
@@ -88,6 +86,7 @@ def still_starting(rollout: Rollout) -> list[Wait]:
 
 
 def unconfirmed(member: Member) -> Wait:
+    """Return the wait for a host whose agent reports success, while its Node does not confirm that yet."""
     if node := member.node:
         shown = f"is {'Ready' if node.ready else 'not Ready'} on {node.status.node_info.kubelet_version}"
     else:
@@ -98,9 +97,6 @@ def unconfirmed(member: Member) -> Wait:
         "Run `agentctl status` there, and look for the kubelet in k0s's log.",
         member.name,
     )
-
-
-# The waits of a host that is to reboot: before its turn, and while it is away.
 
 
 # A host gets this many health timeouts to boot, since firmware alone can take minutes.
@@ -115,6 +111,7 @@ def reboot_blocked(host: Host) -> Wait | None:
 
 
 def away_for_reboot(slot: Slot, host: Host) -> Wait | None:
+    """Return a wait, with the deadline to boot, if the host has accepted its order to reboot and is not back yet."""
     step, order, wait = host.spec.step, host.status.order, host.status.wait
     begun = order and (order.id, order.outcome) == (slot.id, Outcome.ACCEPTED)
     if not (step and step.reboot and begun and wait and wait.code in (Code.REBOOTING, Code.UNKNOWN)):
@@ -126,9 +123,6 @@ def away_for_reboot(slot: Slot, host: Host) -> Wait | None:
     return Wait(
         Code.REBOOTING, "waiting for it to come back from its reboot", remedy, slot.host, None, deadline
     )
-
-
-# Holds steps back, so that no more hosts download at once than `spec.maxDownloads`.
 
 
 def queued_downloads(rollout: Rollout) -> dict[str, Wait]:

@@ -52,7 +52,7 @@ def node_agrees(member: Member, version: str, kubernetes: str) -> bool:
 
 
 def is_stranded(slot: Slot, snapshot: Cluster) -> bool:
-    """Whether the slot's host could not roll itself back. It restarts no more until a person has fixed it."""
+    """Whether the host that holds this slot failed, and could not roll itself back. It waits for a person."""
     host = snapshot.hosts.get(slot.host)
     if host is None or host.status.order is None or host.status.phase is not State.STRANDED:
         return False
@@ -93,6 +93,8 @@ class _Group(IntEnum):
 
 @dataclass(frozen=True)
 class Rollout(PlannedWork):
+    """One run against one snapshot: which hosts take part, what each installs next, and which are done."""
+
     # Whether a rollback is waiting for this run's turns to end, in which case this run begins no more.
     yields: bool = False
 
@@ -116,6 +118,10 @@ class Rollout(PlannedWork):
 
     @cached_property
     def _not_skipped(self) -> list[Member]:
+        """The run's hosts that still exist and that no person has skipped.
+
+        If the run only changes versions, the hosts whose version it may not change are left out too.
+        """
         present = (self.snapshot.members.get(name) for name in self.run.hosts)
         wanted = (each for each in present if each and each.name not in self.goal.requests.skip)
         spec = self.spec
@@ -125,7 +131,10 @@ class Rollout(PlannedWork):
 
     @cached_property
     def keeping_version(self) -> frozenset[str]:
-        """The hosts whose version the run may not change: another Upgrade decides it, or it would go down."""
+        """The hosts whose version the run may not change.
+
+        Either another Upgrade sets their version, or they are ahead of the target and this run may not downgrade.
+        """
         if self.target is None or self.rules.repair:
             return frozenset()
         kept = {name for name in self.run.hosts if not self.goal.decides(name)}
@@ -147,6 +156,7 @@ class Rollout(PlannedWork):
         return sorted(each.name for each in untouched if not (self.rules.repair and _needs_repair(each)))
 
     def _had_turn(self, member: Member) -> bool:
+        """Whether the host has answered a restart order of this run, or is restarting now."""
         order, said = member.host.spec.order, member.status.order
         answered = order.run == self.key and said is not None and said.id == order.id
         return answered or member.status.phase.in_flight
@@ -160,6 +170,7 @@ class Rollout(PlannedWork):
         return tuple(self.dead) if len(self.dead) <= (self.spec.workers.max_absent or 0) else ()
 
     def target_of(self, member: Member) -> Version | None:
+        """Return the version that the host should end this run on, or None if the run leaves its version alone."""
         if member.name in self.keeping_version:
             return None
         # A host that `back_to` leaves out takes part only for the config.
@@ -167,11 +178,15 @@ class Rollout(PlannedWork):
 
     @cached_property
     def slots(self) -> dict[str, Slot]:
+        """This run's slots by host. A slot is permission for one host to be down."""
         return {slot.host: slot for slot in self.snapshot.ledger.slots if slot.run == self.key}
 
     @cached_property
     def turns_under_way(self) -> list[Slot]:
-        """The cluster's slots, less those that a rollback counts only as hosts that are down."""
+        """The slots (permissions for a host to be down) that the run must allow for before it grants another.
+
+        A rollback leaves out those of other runs' stranded hosts, which only a person can free.
+        """
         slots = self.snapshot.ledger.slots
         if not self.rules.repair:
             return list(slots)
@@ -179,6 +194,10 @@ class Rollout(PlannedWork):
 
     @cached_property
     def worker_count(self) -> int:
+        """The number of workers that a percentage in `workers.maxUnavailable` refers to.
+
+        It includes those that earlier runs have finished, so that a run for a few hosts gets the same limit.
+        """
         settled = (self.snapshot.members.get(name) for name in self.run.settled)
         return len(
             {each.name for each in (*self._not_skipped, *filter(None, settled)) if not each.controller}
@@ -194,7 +213,7 @@ class Rollout(PlannedWork):
 
     @cached_property
     def strays(self) -> dict[str, str]:
-        """The trouble of each worker in the cluster that is down, but is neither in its turn nor skipped."""
+        """Why each worker is down, for those that are neither skipped nor being restarted by the agent."""
         excused = {*self.goal.requests.skip, *(slot.host for slot in self.turns_under_way)}
         workers = (each for each in self.snapshot.workers if each.name not in excused)
         return {each.name: each.trouble for each in workers if each.trouble}
@@ -211,16 +230,22 @@ class Rollout(PlannedWork):
     @cached_property
     def versions_by_hash(self) -> dict[str, Version | None]:
         """The version of every step of the run, past or to come, by the step's hash."""
-        found = {fingerprint: version for (_, _, version), fingerprint in self._hashes.items()}
+        found = {fingerprint: version for (_, _, version), fingerprint in self._step_hashes.items()}
         found |= {self._reload_hash: self.target} if self.profiles else {}
-        return found | {self._as_served(fingerprint): version for fingerprint, version in found.items()}
+        return found | {
+            self._hash_with_served_config(fingerprint): version for fingerprint, version in found.items()
+        }
 
-    def _as_served(self, fingerprint: str) -> str:
-        """Return a step's hash once the run knows what k0s serves, so that no answer from before that counts."""
+    def _hash_with_served_config(self, fingerprint: str) -> str:
+        """Mix into a step's hash the worker config that k0s serves, once the run has recorded that config.
+
+        Hosts report by step hash, so a report from before the config was served then no longer counts.
+        """
         return digest(fingerprint, self.run.served) if self.run.served else fingerprint
 
     @cached_property
     def _reload_hash(self) -> str:
+        """The hash of the extra step in which a controller's kubelet loads the changed worker profiles."""
         return digest(self.key, "profiles")
 
     def reloads(self, member: Member) -> bool:
@@ -230,7 +255,8 @@ class Rollout(PlannedWork):
         return self.run.configured and member.controller and member.needs_node
 
     @cached_property
-    def _hashes(self) -> dict[tuple[str, bool, Version | None], str]:
+    def _step_hashes(self) -> dict[tuple[str, bool, Version | None], str]:
+        """The hash of each step that the run can give a host, by architecture, controller or not, and version."""
         return {
             (arch, controller, version): self.step_hash(arch, controller, version)
             for arch, controller in {(each.arch, each.controller) for each in self.members if each.arch}
@@ -243,6 +269,7 @@ class Rollout(PlannedWork):
         return {member.name: self._route(member) for member in self.members}
 
     def _route(self, member: Member) -> tuple[Version, ...]:
+        """Return the versions that the host has yet to install, in order. Kubernetes cannot skip a minor version."""
         target, running = self.target_of(member), member.version
         if target is None or not self.stops:
             return (target,) if target else ()
@@ -250,12 +277,13 @@ class Rollout(PlannedWork):
         # A host keeps its step until its slot is free, and for as long as nothing is seen running on it.
         held = slot.step if slot else given.hash if given and running is None else ""
         if current := self.versions_by_hash.get(held):
-            return tuple(dict.fromkeys([current, *self._onwards(member, current, target)]))
+            return tuple(dict.fromkeys([current, *self._versions_from(member, current, target)]))
         if running is None:
             return (*self.stops, target) if member.controller else (target,)
-        return tuple(self._onwards(member, running, target))
+        return tuple(self._versions_from(member, running, target))
 
-    def _onwards(self, member: Member, start: Version, target: Version) -> list[Version]:
+    def _versions_from(self, member: Member, start: Version, target: Version) -> list[Version]:
+        """Return the versions that the host installs to get from `start` to `target`, ending with `target`."""
         if not self.rules.repair:
             return route(start, target, self.stops, member.controller)
         # Hosts go back one minor at a time. A worker that never ran a stop has no binary of it, and goes past.
@@ -267,6 +295,9 @@ class Rollout(PlannedWork):
         return next(iter(self.routes.get(member.name, ())), self.target_of(member))
 
     def goes_back(self, member: Member) -> bool:
+        """Whether the run downgrades the host. If its k0s is down, a rollback does, and otherwise its Node's version
+        tells.
+        """
         if (target := self.target_of(member)) is None:
             return False
         if member.version:
@@ -286,7 +317,10 @@ class Rollout(PlannedWork):
         return (version,) if version else (), group
 
     def _stops_behind(self, member: Member, version: Version | None) -> tuple[Version, ...]:
-        """Return the stops of a rollback that the host has reached before it restarts to that version."""
+        """Return the intermediate versions of a rollback that the host has passed before it restarts to `version`.
+
+        Hosts that have passed fewer go first, so that the whole cluster goes back one minor at a time.
+        """
         route = self.routes.get(member.name, ())
         at = route.index(version) if version in route else 0
         leaving = route[at - 1] if at else member.version
@@ -301,7 +335,10 @@ class Rollout(PlannedWork):
 
     @cached_property
     def steps(self) -> dict[str, Step]:
-        """Each host's current step. A host that has not reported its architecture yet has none."""
+        """By host, what the run asks of it next: a version, with its binary and config.
+
+        A host that has not reported its architecture yet has no step.
+        """
         kinds = {
             each.name: (each.arch, each.controller, each.needs_node, self.routes[each.name])
             for each in self.members
@@ -316,15 +353,15 @@ class Rollout(PlannedWork):
         for name in (each.name for each in self.controllers if each.name in steps and self.reloads(each)):
             step = replace(steps[name], hash=self._reload_hash, config=None, restart=None, reboot=None)
             steps[name] = self.with_needs(replace(step, undo_config=None, profiles=self.profiles))
-        return steps | dict(self._following_served(steps)) if self.entries else steps
+        return steps | dict(self._steps_for_served_config(steps)) if self.entries else steps
 
-    def _following_served(self, steps: dict[str, Step]) -> Iterator[tuple[str, Step]]:
-        """Yield the steps that change because their hosts must have what k0s serves for the run's `entries`."""
+    def _steps_for_served_config(self, steps: dict[str, Step]) -> Iterator[tuple[str, Step]]:
+        """Yield changed steps for the hosts that must load settings which k0s derives, such as the pause image."""
         for member in self.members:
             if not ((step := steps.get(member.name)) and step.profiles):
                 continue
             if self.run.served:
-                yield member.name, replace(step, hash=self._as_served(step.hash))
+                yield member.name, replace(step, hash=self._hash_with_served_config(step.hash))
             elif not member.controller and self.goes_back(member):
                 # The controllers wait for this worker, so it cannot wait for what they will serve.
                 yield member.name, replace(step, profiles=profiles_in(self.workers_change) or None)
@@ -419,11 +456,13 @@ class Rollout(PlannedWork):
 
     @cached_property
     def behind(self) -> list[str]:
+        """The hosts that still need a restart or other work, or lack the directories in the spec."""
         pending = {member.name for member in self.pending}
         return [each.name for each in self.members if each.name in pending or not self.has_directories(each)]
 
     @cached_property
     def system(self) -> SystemHealth:
+        """The health of k0s's system components, such as CoreDNS, compared with before this run."""
         # Under dynamic config, a config change reaches the system pods without any host having a turn.
         touched = bool(self.slots or self.begun or (self.spec.config and self.run.ready))
         controllers = any(each.controller for each in self.pending) and not self.run.configured

@@ -24,6 +24,7 @@ from agent.rollout.system.parts import cannot_schedule
 
 
 def source_for(spec: UpgradeSpec, arch: str, version: str) -> Source | None:
+    """Return where to download this k0s version and its checksum: from `spec.binaries`, or the official release."""
     official = official_source(version, arch) if arch in ARCHITECTURES else None
     if not spec.binaries:
         return official
@@ -69,6 +70,7 @@ class PlannedWork:
 
     @property
     def _config_change(self) -> ConfigChange | None:
+        """The config change to apply: `spec.config`, or in a rollback the change that restores the old values."""
         if self.run.work.config:
             return self.goal.spec.config
         if self.run.config_undo:
@@ -79,13 +81,20 @@ class PlannedWork:
 
     @cached_property
     def workers_change(self) -> Json:
-        """The config change that the run brings to the workers. A run for late workers has no other config work."""
+        """The config change that workers must pick up in this run.
+
+        A run for workers that joined late applies no config to the controllers, but still needs the change for
+        this.
+        """
         config = self.goal.spec.config if self.run.work.profiles else self.spec.config
         return config.change if config else {}
 
     @cached_property
     def entries(self) -> frozenset[str]:
-        """The entries of the workers' ConfigMaps in which each worker must end up with whatever k0s serves."""
+        """The settings that k0s derives for workers from the changed config, such as the pause image.
+
+        They are named as in the workers' ConfigMaps. Each worker must end up with the values that k0s writes there.
+        """
         return frozenset() if self.rules.repair else worker_entries(self.workers_change)
 
     @cached_property
@@ -119,6 +128,10 @@ class PlannedWork:
         return Version.of(self.run.version)
 
     def step_hash(self, arch: str, controller: bool, version: Version | None) -> str:
+        """Return the hash that identifies a step: what this run asks of such a host for this version.
+
+        Hosts quote the hash in their status, which tells a report on this step from one on an earlier step.
+        """
         return digest(
             self.key,
             self._binary(arch, version),
@@ -127,7 +140,7 @@ class PlannedWork:
         )
 
     def step(self, arch: str, controller: bool, kubelet: bool, versions: tuple[Version, ...]) -> Step:
-        """Return the step of a host of this kind that has these versions still to install."""
+        """Return what a Host should be asked for next: the first of `versions`, with its files and config."""
         version = versions[0] if versions else None
         config, series = self._config(controller, version), self.run.config_series
         is_last = self.rules.repair or version in (None, self.target)
@@ -175,6 +188,7 @@ class PlannedWork:
 
     @property
     def _release_list(self) -> str | None:
+        """The address of the list from which `spec.follow` took the release. None without `spec.follow`."""
         following, follow = self.goal.following, self.spec.follow
         return (following.chosen_from or address_of(url_of(follow))) if following and follow else None
 

@@ -23,6 +23,7 @@ _LONGEST_QUOTE = 200
 
 
 def gates_to_read(snapshot: Cluster) -> list[Gate]:
+    """Return the `spec.gates` to poll: those of unfinished runs that are not paused or waiting for a window."""
     found: list[Gate] = []
     for upgrade in snapshot.upgrades.values():
         status = upgrade.status
@@ -34,6 +35,7 @@ def gates_to_read(snapshot: Cluster) -> list[Gate]:
 
 
 def gate_wait(rollout: Rollout) -> Wait | None:
+    """Return a wait unless every gate in `spec.gates` has been read as open since the last host finished."""
     snapshot, unread = rollout.snapshot, None
     for gate in rollout.spec.gates:
         reading = next((each for each in snapshot.gate_readings if each.gate == gate), None)
@@ -46,6 +48,7 @@ def gate_wait(rollout: Rollout) -> Wait | None:
 
 
 def _wait(rollout: Rollout, gate: Gate, reason: str) -> Wait:
+    """Return the wait for a gate, with a deadline that counts from when the run first waited for any gate."""
     earlier = (wait.since for wait in rollout.goal.upgrade.status.waits if wait.code == Code.GATE)
     since = next(earlier, None) or rollout.snapshot.stamp
     remedy = "Fix what it names, or change spec.gates. It is read again every few seconds."
@@ -97,6 +100,7 @@ def _wrong_value(gate: ResourceGate, what: str, value: object, public: bool) -> 
 
 
 def _passes(gate: ResourceGate, value: object) -> bool:
+    """Whether the value meets the gate's `notEquals`, `oneOf` or `equals`. With none of them, it must be "True"."""
     if gate.not_equals is not None:
         return value is not None and _as_text(value) != gate.not_equals
     return _as_text(value) in (gate.one_of or ("True" if gate.equals is None else gate.equals,))
@@ -109,6 +113,7 @@ def _as_text(value: object) -> str:
 
 
 def _field(value: Any, path: str) -> Any:
+    """Return the value at a path such as `status.conditions[0].type` in a JSON object, or None if it is absent."""
     for index, key in _STEP.findall(path):
         if key:
             value = value.get(key.replace("\\.", ".")) if isinstance(value, dict) else None
@@ -153,6 +158,7 @@ def judge_answer(status: int, body: bytes) -> str:
 
 
 def _judge_result(data: _Result) -> str:
+    """Return why a Prometheus result closes the gate, or "" if it has samples and all of them are 1."""
     if data.result_type == "scalar":
         series = [_Series({}, msgspec.json.decode(data.result, type=tuple[float, str]))]
     elif data.result_type == "vector":
@@ -163,11 +169,11 @@ def _judge_result(data: _Result) -> str:
         )
     if not series:
         return "the query returns no sample"
-    failing = sorted(_not_one(series))
+    failing = sorted(_samples_other_than_one(series))
     return f"the query must return 1, and returns {some(failing, 3)}" if failing else ""
 
 
-def _not_one(series: list[_Series]) -> Iterator[str]:
+def _samples_other_than_one(series: list[_Series]) -> Iterator[str]:
     for each in series:
         if float(each.value[1]) != 1:
             labels = ", ".join(f"{key}={value}" for key, value in sorted(each.metric.items()))

@@ -49,11 +49,11 @@ class Play:
     # Each host that has restarted for this Upgrade, with the version that it started.
     restarts: list[tuple[str, str]] = field(default_factory=list)
     # The waits that the simulation went through, by code. They end by themselves, or the spec asks for them.
-    passed: dict[str, Wait] = field(default_factory=dict)
+    skipped_waits: dict[str, Wait] = field(default_factory=dict)
     # The seconds spent in probation, and in waiting for the system pods.
     seconds: float = 0.0
-    # How many workers would go at once in the real run. It is None until `_widen` lets more go in the simulation.
-    _width: int | None = None
+    # How many workers would go at once in the real run. It is None until the simulation lets more go.
+    _real_max_unavailable: int | None = None
     # Whether the watch of the system pods has been skipped since the last turn.
     _watched: bool = False
     # The value of `seconds` when the first controller started each new minor, which begins a rollout of system pods.
@@ -69,8 +69,15 @@ class Play:
 
     @property
     def stuck(self) -> tuple[Wait, ...]:
-        """The waits that remain when the simulation stops, which only a person can end."""
-        early = {slot.host for slot in self.snapshot.ledger.slots[self._width :]} if self._width else set()
+        """The waits that remain when the simulation stops, which only a person can end.
+
+        Waits for Helm charts are left out, as are those of hosts that only the simulation let go so early.
+        """
+        early = (
+            {slot.host for slot in self.snapshot.ledger.slots[self._real_max_unavailable :]}
+            if self._real_max_unavailable
+            else set()
+        )
         waits = self.upgrade.status.waits
         return tuple(wait for wait in waits if wait.code != Code.CHART and wait.host not in early)
 
@@ -79,25 +86,29 @@ class Play:
         return config.change if (config := self.upgrade.spec.config) else {}
 
     def run(self) -> None:
+        """Simulate the run, by finishing restarts and skipping waits until neither is possible."""
         self.changing = standins.changing_profiles(self._change, self.snapshot, self.configs)
         self._settle()
-        while self._end_turns() or self._wait_out():
+        while self._end_turns() or self._skip_one_wait():
             self._settle()
         self._wait_for_slow_pods(self.slow_pods)
         # k0s applies Helm charts, and the simulation has no stand-in for that, so assume that these waits end.
-        self.passed |= {wait.code: wait for wait in self.upgrade.status.waits if wait.code == Code.CHART}
+        self.skipped_waits |= {
+            wait.code: wait for wait in self.upgrade.status.waits if wait.code == Code.CHART
+        }
 
     def _settle(self) -> None:
         """Let the agents and the coordinator act alternately, with the clock stopped, until nothing changes."""
         for _ in range(_MOST_PASSES):
-            self._answer()
+            self._let_agents_report()
             before = standins.with_gates_read(self.snapshot, self.gates)
             self.snapshot = standins.written(before, decide(before))
             if self.snapshot is before:
                 return
         raise AgentError("the forecast does not come to an end", "This is a bug. Please report it.")
 
-    def _answer(self) -> None:
+    def _let_agents_report(self) -> None:
+        """Give each Host the status that its agent would report for its present spec."""
         answers = (
             (host, standins.reported_status(host, self.configs, self.changing))
             for host in self.snapshot.hosts.values()
@@ -110,7 +121,7 @@ class Play:
     def _end_turns(self) -> bool:
         """Finish the turn of each host that may restart now. Return whether there was such a host."""
         snapshot = self.snapshot
-        if not (going := self._going()):
+        if not (going := self._hosts_restarting_now()):
             return False
         done = {host.name: standins.switched(host) for host in going}
         nodes = {
@@ -124,13 +135,17 @@ class Play:
         ours = [each for each in going if each.spec.step and each.spec.step.upgrade == self.name]
         self._count_turns(ours, len(going))
         self._watched = False
-        self._note(Code.OTHER_RUN)
+        self._record_passed_wait(Code.OTHER_RUN)
         if any(not each.spec.controller for each in ours):
-            self._widen()
+            self._raise_max_unavailable()
         return True
 
     def _count_turns(self, ours: list[Host], at_once: int) -> None:
-        """Record the turns that have just ended. `ours` are this Upgrade's Hosts as they were before their turn."""
+        """Add the restarts that have just ended to the forecast, with the time that their probation takes.
+
+        `ours` are this Upgrade's Hosts as they were before. `at_once` is how many hosts the simulation restarted
+        together.
+        """
         for host in ours:
             if not host.status.phase.in_flight:
                 self.restarts.append((host.name, self.snapshot.hosts[host.name].status.version))
@@ -138,7 +153,7 @@ class Play:
                 self._minor_began.setdefault(minor, self.seconds)
             if host.spec.step and standins.needs_reboot(host, host.spec.step):
                 self.reboots.append(host.name)
-        rounds = math.ceil(at_once / self._width) if self._width else 1
+        rounds = math.ceil(at_once / self._real_max_unavailable) if self._real_max_unavailable else 1
         self.seconds += rounds * max((each.spec.order.probation for each in ours), default=0)
 
     def _new_minor(self, before: Host) -> Minor | None:
@@ -160,33 +175,32 @@ class Play:
             replaced = max(self._minor_began.values()) + count * KONNECTIVITY_POD_SECONDS
             self.seconds = max(self.seconds, replaced + STEADY.total_seconds())
 
-    def _going(self) -> list[Host]:
-        """Return the hosts that may restart now.
+    def _hosts_restarting_now(self) -> list[Host]:
+        """Return the hosts that may restart now in the simulation.
 
-        A host is left out if it got its slot only through `_widen`, and would really be queued behind stuck
-        hosts.
+        Once as many hosts are stuck as the real `workers.maxUnavailable` allows, those behind them are left out.
         """
         going, stuck = [], 0
         for slot in self.snapshot.ledger.slots:
             if (host := self.snapshot.hosts.get(slot.host)) and standins.has_turn(host):
                 going.append(host)
-            elif (stuck := stuck + 1) == self._width:
+            elif (stuck := stuck + 1) == self._real_max_unavailable:
                 break
         return going
 
-    def _widen(self) -> None:
+    def _raise_max_unavailable(self) -> None:
         """In a large run, raise `workers.maxUnavailable` so that the simulation needs fewer decisions."""
         goal = goal_of(self.upgrade, self.snapshot)
-        if self._width or goal.run is None or len(goal.run.hosts) <= self.one_by_one:
+        if self._real_max_unavailable or goal.run is None or len(goal.run.hosts) <= self.one_by_one:
             return
         rollout = Rollout(goal, goal.run, self.snapshot)
-        self._width = min(max(worker_budget(rollout) - len(rollout.strays), 1), MOST_SLOTS)
-        room = MOST_SLOTS // self._width * self._width
+        self._real_max_unavailable = min(max(worker_budget(rollout) - len(rollout.strays), 1), MOST_SLOTS)
+        room = MOST_SLOTS // self._real_max_unavailable * self._real_max_unavailable
         # The new limit is a multiple of the real one, so that the real number of rounds can still be counted.
         if worker_budget(rollout) < MOST_SLOTS:
             self._edit(workers=replace(goal.spec.workers, max_unavailable=room + len(rollout.strays)))
 
-    def _wait_out(self) -> bool:
+    def _skip_one_wait(self) -> bool:
         """Skip past one wait of the run that is first in the queue, and return whether there was a wait to skip.
 
         A wait is skipped only if time would end it, or if the spec itself asks for it.
@@ -201,11 +215,11 @@ class Play:
         return any(skip(goal, codes) for skip in (self._skip_soak, self._skip_other_run, self._skip_pause))
 
     def _skip_to(self, end: datetime | None, *codes: Code) -> bool:
-        """Advance the clock to `end` if that is in the future, and record the waits with these codes as passed."""
+        """Advance the clock to `end` if that is in the future, and record the waits with these codes as skipped."""
         if end is None or end <= self.snapshot.now:
             return False
         for code in codes:
-            self._note(code)
+            self._record_passed_wait(code)
         self._tick(end - self.snapshot.now)
         return True
 
@@ -217,11 +231,14 @@ class Play:
     def _skip_running_work(self, goal: Goal, codes: set[str]) -> bool:
         finished = standins.with_work_finished(self.snapshot, goal.upgrade.status.waits, goal.spec.drain)
         if finished:
-            self._note(Code.RUNNING_WORK)
+            self._record_passed_wait(Code.RUNNING_WORK)
             self.snapshot = finished
         return finished is not None
 
     def _skip_system_watch(self, goal: Goal, codes: set[str]) -> bool:
+        """Skip the time for which k0s's system pods must stay up, at most once between restarts, and add it to the
+        total.
+        """
         if Code.SYSTEM not in codes or self._watched:
             return False
         self._watched = True
@@ -232,6 +249,7 @@ class Play:
         return True
 
     def _skip_profiles(self, goal: Goal, codes: set[str]) -> bool:
+        """Skip the wait for k0s to write a config change into the workers' ConfigMaps, by simulating that write."""
         if Code.PROFILE not in codes:
             return False
         if serving := standins.with_profiles(self.snapshot, self._change):
@@ -241,11 +259,12 @@ class Play:
         return self._skip_to(written and written + SERVED_WITHIN)
 
     def _skip_soak(self, goal: Goal, codes: set[str]) -> bool:
+        """Skip to the time when the next release of `spec.follow` is due."""
         due = goal.following.due if goal.following else None
         return Code.NOT_YET in codes and self._skip_to(due, Code.NOT_YET)
 
     def _skip_other_run(self, goal: Goal, codes: set[str]) -> bool:
-        """The other run is waiting for a person, so after a while it lets this run go first."""
+        """If another Upgrade's run goes first but waits for a person, skip to when it makes way for this one."""
         if Code.OTHER_RUN not in self._own_waits or goal.name == self.name or self._gave_way:
             return False
         self._gave_way = True
@@ -257,7 +276,7 @@ class Play:
         if Code.PAUSED not in codes or goal.name != self.name:
             return False
         if goal.spec.paused:
-            self._note(Code.PAUSED)
+            self._record_passed_wait(Code.PAUSED)
             self._edit(paused=False)
             return True
         if goal.spec.restart_only is not None:
@@ -274,11 +293,11 @@ class Play:
     def _own_waits(self) -> set[str]:
         return {wait.code for wait in self.upgrade.status.waits}
 
-    def _note(self, code: Code) -> None:
-        """Record the Upgrade's current wait with this code as passed, unless an earlier one is recorded."""
-        self.passed = {
+    def _record_passed_wait(self, code: Code) -> None:
+        """Note that the run goes through its present wait with this code. Only the first of each code is kept."""
+        self.skipped_waits = {
             wait.code: wait for wait in self.upgrade.status.waits if wait.code == code
-        } | self.passed
+        } | self.skipped_waits
 
     def _tick(self, length: timedelta) -> None:
         """Advance the simulated clock. Agents that were alive are assumed to keep reporting meanwhile."""
@@ -297,7 +316,7 @@ class Play:
 
 
 def _read_later(reading: ProofReading, length: timedelta) -> ProofReading:
-    """Assume that the other cluster goes on proving the same releases."""
+    """Return the `provenBy` reading as if made `length` later, assuming that it would list the same releases."""
     proven = reading.proven and replace(reading.proven, made=reading.proven.made + length)
     return ProofReading(reading.at + length, proven, reading.problem)
 

@@ -77,10 +77,10 @@ def drains(rollout: Rollout, order: Sequence[str]) -> list[NodeDrain]:
 
 
 def outcomes(drains: Sequence[NodeDrain]) -> tuple[PodOutcome, ...]:
-    return tuple(_outcome(fate, drain) for drain in drains for fate in _living(drain))
+    return tuple(_outcome(fate, drain) for drain in drains for fate in _fates_to_report(drain))
 
 
-def _living(drain: NodeDrain) -> Iterator[Fate]:
+def _fates_to_report(drain: NodeDrain) -> Iterator[Fate]:
     """Yield the fates of the pods, except terminating pods that the run does not wait for: those go in any case."""
     return (f for f in drain.fates if f.action is Action.WAIT or not f.pod.metadata.deletion_timestamp)
 
@@ -113,7 +113,12 @@ def losing_data(outcomes: Sequence[PodOutcome]) -> tuple[str, ...]:
 
 def bare_pods(drains: Sequence[NodeDrain]) -> tuple[str, ...]:
     """Return the pods that have no owner and that a drain leaves on their Node."""
-    fates = (fate for drain in drains if is_drained(drain.policy, drain.snapshot) for fate in _living(drain))
+    fates = (
+        fate
+        for drain in drains
+        if is_drained(drain.policy, drain.snapshot)
+        for fate in _fates_to_report(drain)
+    )
     return tuple(fate.pod.key for fate in fates if fate.pod.owner is None and fate.action is Action.STAY)
 
 
@@ -127,7 +132,7 @@ def blocking_budgets(drains: Sequence[NodeDrain]) -> Iterator[Blocker]:
     for drain in drains:
         for budget, down in exceeded_budgets(drain).items():
             held[budget] += down
-        evicted = (fate.pod for fate in _living(drain) if fate.action in EVICTIONS)
+        evicted = (fate.pod for fate in _fates_to_report(drain) if fate.action in EVICTIONS)
         for pod in () if drain.policy.disable_eviction else evicted:
             for name in pods.blocking_budgets(pod, drain.snapshot.workloads):
                 held[f"{pod.metadata.namespace}/{name}"].append(pod)

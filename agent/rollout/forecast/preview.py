@@ -134,7 +134,7 @@ def preview(upgrade: Upgrade, snapshot: Cluster, files: Configs | None = None) -
         notes=tuple(_notes(rollout, order, played, partly.keys() - wholly.keys())),
         blockers=blockers,
         blocked_after=len(played.restarts) if blockers else None,
-        waits=tuple(map(_undated, played.passed.values())),
+        waits=tuple(map(_undated, played.skipped_waits.values())),
         least_seconds=None if blockers else math.ceil(played.seconds),
         config_diff=tuple(diff),
         losing_data=fates.losing_data(outcomes),
@@ -184,6 +184,7 @@ def rollout_of(name: str, snapshot: Cluster) -> Rollout:
 
 
 def _blockers(played: Play, goal: Goal) -> tuple[Wait, ...]:
+    """Return what would stop the simulated run until a person acts. Raise BadInput if it halts with no restart."""
     status = played.upgrade.status
     if status.phase is Phase.COMPLETE:
         return ()
@@ -267,6 +268,7 @@ def _no_return(snapshot: Cluster, restarts: Itinerary) -> Iterator[NoReturn]:
 
 
 def _costs_of_going_back(rollout: Rollout, order: Sequence[str]) -> Iterator[str]:
+    """Yield a warning for hosts whose downgrade has a side effect, such as stopping every container."""
     hosts = defaultdict(list)
     for name in order:
         kept = rollout.snapshot.members[name].status.kept_of(str(rollout.target))

@@ -135,7 +135,7 @@ def changing_profiles(change: Json, snapshot: Cluster, configs: Configs) -> set[
 
 
 def _altered_entries(change: Json, snapshot: Cluster, configs: Configs) -> set[str]:
-    """Return the entries of the workers' ConfigMaps whose fields the change alters where k0s reads them."""
+    """Return the settings in the workers' ConfigMaps that would really change, given the config that k0s has now."""
     live, config = dynamic_part(change, snapshot), snapshot.cluster_config
     altered = altered_entries(live, config.spec if config else None)
     for member in snapshot.controllers:
@@ -151,7 +151,11 @@ def with_work_finished(snapshot: Cluster, waits: Iterable[Wait], policy: Drain) 
     hosts = {wait.host for wait in waits if wait.code == Code.RUNNING_WORK}
     drains = (NodeDrain(host, snapshot, policy, True, False, snapshot.now) for host in hosts)
     ending = {id(pod) for drain in drains for pod in drain.running_work}
-    return dataclasses.replace(snapshot, workloads=_moved(snapshot.workloads, ending)) if ending else None
+    return (
+        dataclasses.replace(snapshot, workloads=_with_pods_off_their_nodes(snapshot.workloads, ending))
+        if ending
+        else None
+    )
 
 
 def with_rollouts_finished(snapshot: Cluster) -> Cluster:
@@ -259,10 +263,11 @@ def _drained(snapshot: Cluster, removals: list[Write]) -> Workloads | None:
         # The API server evicts a Pending pod regardless of its disruption budgets.
         or (verb and (pod.status.phase == "Pending" or not blocking_budgets(pod, workloads)))
     }
-    return _moved(workloads, leaving) if leaving else None
+    return _with_pods_off_their_nodes(workloads, leaving) if leaving else None
 
 
-def _moved(workloads: Workloads, leaving: set[int]) -> Workloads:
+def _with_pods_off_their_nodes(workloads: Workloads, leaving: set[int]) -> Workloads:
+    """Return the workloads with some pods on no Node, as if replaced elsewhere. `leaving` has their Python `id()`."""
     moved = (
         replace(pod, spec=replace(pod.spec, node_name="")) if id(pod) in leaving else pod
         for pod in workloads.pods
@@ -277,6 +282,7 @@ def file_change(host: Host, config: Json | None, current: Json | None = None) ->
 
 
 def needs_reboot(host: Host, step: Step) -> bool:
+    """Whether this step reboots the host. A host with later steps (`spares`) reboots only in the last."""
     return bool(step.reboot and not step.spares and step.reboot.due(host.status.upkeep or Upkeep()))
 
 

@@ -1,4 +1,7 @@
-"""The releases that this cluster has proven: a run has completed them, and nothing has spoken against them since."""
+"""Records the releases that this cluster has completed, for other clusters that name it in `follow.provenBy`.
+
+A completed release is withdrawn again if it later fails or is rolled back.
+"""
 
 from collections.abc import Iterable
 from datetime import datetime
@@ -19,22 +22,29 @@ COMPLETIONS_KEPT = 100
 
 
 def proven_by(snapshot: Cluster) -> Proven:
-    """Return the document for other clusters. It includes what the coordinator has yet to record."""
-    standing = (each for each in completions(snapshot, known_failures(snapshot)) if not each.withdrawn)
-    return Proven(PROVEN_FORMAT, snapshot.stamp, tuple(each.release for each in standing))
+    """Return the list of releases that this cluster has completed, for clusters that name it in `provenBy`.
+
+    It includes those that the coordinator has yet to store.
+    """
+    valid = (each for each in completions(snapshot, known_failures(snapshot)) if not each.withdrawn)
+    return Proven(PROVEN_FORMAT, snapshot.stamp, tuple(each.release for each in valid))
 
 
 def completions(snapshot: Cluster, known: Iterable[KnownFailure]) -> tuple[Completion, ...]:
-    """Return the recorded completions and the new ones, oldest first, each marked if it has been withdrawn."""
+    """Return the stored and the newly completed upgrades, oldest first.
+
+    One whose release has since failed or been rolled back gets a `withdrawn` time.
+    """
     failures = [each.failure for each in known if not each.retried]
     found = list(read_record(snapshot.decisions).completions)
     for _, upgrade in sorted(snapshot.upgrades.items()):
-        if (new := _completion(upgrade, failures, snapshot)) and _is_news(new.release, found):
+        if (new := _completion(upgrade, failures, snapshot)) and _adds_to_record(new.release, found):
             found.append(new)
     kept = sorted(found, key=lambda each: each.release.completed)[-COMPLETIONS_KEPT:]
-    left = _versions_left(snapshot.members.values()) if kept else set()
+    left = _versions_rolled_back_from(snapshot.members.values()) if kept else set()
 
     def judged(completion: Completion) -> Completion:
+        """Return the completed upgrade, marked as withdrawn if its release has since failed or been rolled back."""
         release = completion.release
         if completion.withdrawn or not (
             release.version in left or _has_failed(completion, failures) or _is_rolled_back(release, snapshot)
@@ -102,17 +112,21 @@ def _installed(upgrade: Upgrade, version: str, running: list[Member]) -> dict[st
     }
 
 
-def _is_news(release: ProvenRelease, known: list[Completion]) -> bool:
-    """Whether the release was completed after its last withdrawal, and adds to what is proven already."""
+def _adds_to_record(release: ProvenRelease, known: list[Completion]) -> bool:
+    """Whether a completed release should be added to the `known` ones.
+
+    It is not if it was completed before its version was last withdrawn, or if all its binaries are listed already.
+    """
     same = [each for each in known if each.release.version == release.version]
     if any(each.withdrawn and release.completed <= each.withdrawn for each in same):
         return False
-    standing = [each.release for each in same if not each.withdrawn]
-    proven = {binary for each in standing for binary in each.sha256.items()}
-    return not standing or not proven.issuperset(release.sha256.items())
+    valid = [each.release for each in same if not each.withdrawn]
+    proven = {binary for each in valid for binary in each.sha256.items()}
+    return not valid or not proven.issuperset(release.sha256.items())
 
 
 def _has_failed(completion: Completion, failures: list[Failure]) -> bool:
+    """Whether a completed version has a failure, other than of the builds that were known to be different ones."""
     version = completion.release.version
     return any(each.version == version and each.key not in completion.failed_builds for each in failures)
 
@@ -124,12 +138,13 @@ def _is_rolled_back(release: ProvenRelease, snapshot: Cluster) -> bool:
 
 
 def _goes_back_from(run: Run, version: str, since: datetime) -> bool:
+    """Whether the run is a rollback from `version` to an older one, and started after `since`."""
     if not (run.rollback and run.started > since and version in run.previous):
         return False
     return any(_is_below(target, version) for target in (run.version, *run.back_to.values()))
 
 
-def _versions_left(members: Iterable[Member]) -> set[str]:
+def _versions_rolled_back_from(members: Iterable[Member]) -> set[str]:
     """Return the versions that some host has run and is now below, by whatever means it went back."""
     moves = {
         (member.status.version, ran)

@@ -20,12 +20,8 @@ from agent.k0s.workerconfig import DERIVED, derived, values_in
 from agent.rollout.cluster.snapshot import Cluster, Member
 from agent.rollout.intent.goal import Goal
 
-# How the cluster's config compares with an Upgrade's, and what a rollback would take back.
-#
 # The values that an Upgrade has replaced in the ClusterConfig are kept in an annotation of that object. They are
 # written in the same patch as the change, and only those who may read the ClusterConfig can read them.
-
-
 RECORD_PREFIX = f"config.{GROUP}/"
 
 
@@ -53,6 +49,7 @@ class ConfigRecord(Data):
 
 
 def config_record_of(upgrade: str, config: Untyped | None) -> ConfigRecord:
+    """Return what this Upgrade has changed in the ClusterConfig, from its annotation. Empty if none is readable."""
     text = config.metadata.annotations.get(RECORD_PREFIX + upgrade, "{}") if config else "{}"
     try:
         return msgspec.json.decode(text, type=ConfigRecord)
@@ -61,6 +58,7 @@ def config_record_of(upgrade: str, config: Untyped | None) -> ConfigRecord:
 
 
 def _is_dynamic(snapshot: Cluster) -> bool:
+    """Whether k0s reads its cluster-wide config from the ClusterConfig object, and not only from k0s.yaml."""
     machines = (member.status.machine for member in snapshot.controllers)
     return bool(snapshot.hosted) or any(machine and machine.dynamic_config for machine in machines)
 
@@ -84,14 +82,15 @@ def unmet_in_cluster_config(upgrade: str, change: Json, snapshot: Cluster) -> tu
 
 
 def cluster_config_undo(upgrade: str, series: ConfigSeries | None, snapshot: Cluster) -> Json:
+    """Return the change that restores the ClusterConfig to before this series of config runs. {} if none is saved."""
     record = config_record_of(upgrade, snapshot.cluster_config)
     return record.undo if series and record.series == series.id else {}
 
 
 def open_series(last: Run | None) -> ConfigSeries | None:
-    """Return the series of config changes that a rollback would undo after that run.
+    """Return the group of config runs that a rollback would undo after the run `last`.
 
-    None if there is none, or a rollback has undone it already.
+    A series is one change of `spec.config` with its retries. None if there is none, or it has been rolled back.
     """
     if last is None or last.config_series is None:
         return None
@@ -103,9 +102,9 @@ def open_series(last: Run | None) -> ConfigSeries | None:
 
 
 def series_for(goal: Goal, plan: Plan, last: Run | None, snapshot: Cluster) -> ConfigSeries | None:
-    """Return the series of config changes that a new run belongs to.
+    """Return the group of config runs that a new run joins, with the old worker profile values that it must save.
 
-    A rollback undoes a series as a whole. An edit after a Complete run begins a new series, and every other
+    A rollback undoes such a series as a whole. An edit after a Complete run begins a new series, and every other
     run continues the present one.
     """
     series = open_series(last)
@@ -122,7 +121,7 @@ def series_for(goal: Goal, plan: Plan, last: Run | None, snapshot: Cluster) -> C
             key: was for key, was in values.items() if key == DERIVED or not same(was, new.get(key, was))
         }
         if altered:
-            old[name] = _oldest(altered, old.get(name, {}))
+            old[name] = _merge_old_values(altered, old.get(name, {}))
     return replace(series, old_profiles=old)
 
 
@@ -131,7 +130,7 @@ def undo_for(goal: Goal, snapshot: Cluster) -> ConfigUndo | None:
     last = goal.last_run
     if last is None or (series := open_series(last)) is None:
         return None
-    reports = ((each, _report(each, goal.name)) for each in snapshot.controllers)
+    reports = ((each, _config_report(each, goal.name)) for each in snapshot.controllers)
     files = {each.name: said.changed for each, said in reports if said and said.series == series.id}
     undo = ConfigUndo(
         files={name: fields for name, fields in files.items() if fields},
@@ -143,7 +142,7 @@ def undo_for(goal: Goal, snapshot: Cluster) -> ConfigUndo | None:
     return undo if undo != ConfigUndo() or last.config_undo else None
 
 
-def _report(member: Member, upgrade: str) -> ConfigStatus | None:
+def _config_report(member: Member, upgrade: str) -> ConfigStatus | None:
     return next((each for each in member.status.configs if each.upgrade == upgrade), None)
 
 
@@ -156,15 +155,17 @@ def described(undo: ConfigUndo) -> Iterator[str]:
         yield f"{some(undo.cluster_config, 12)} in the ClusterConfig"
 
 
-# The worker profiles that the cluster serves, and the record from which a change to them is taken back.
-
-
 def served_profiles(config: ConfigMap | None) -> Json:
+    """Return the settings in the ConfigMap that k0s writes for a worker profile, and that workers read at start."""
     return values_in(config.data if config else {})
 
 
 def served_entries(entries: Collection[str], snapshot: Cluster, oldest: bool = False) -> Json:
-    """Return these derived entries of each profile's ConfigMap, for the controllers' newest or oldest minor."""
+    """Return, by worker profile, these entries of the ConfigMap that k0s writes for it.
+
+    `entries` names settings that k0s derives from the cluster's config, such as the pause image. k0s writes a
+    ConfigMap for each minor. That of the controllers' newest minor is read, or with `oldest`, of their oldest.
+    """
     start, _ = worker_config_name("*", Minor(0, 0)).split("*")
     names = {each.removeprefix(start).rpartition("-")[0] for each in snapshot.worker_configs if entries}
     return {
@@ -175,7 +176,10 @@ def served_entries(entries: Collection[str], snapshot: Cluster, oldest: bool = F
 
 
 def maintained(profile: str, snapshot: Cluster) -> list[ConfigMap]:
-    """The profile's ConfigMaps that a controller still writes, oldest minor first."""
+    """Return a worker profile's ConfigMaps for the minors that controllers run now, oldest first.
+
+    k0s keeps only those up to date.
+    """
     minors = {snapshot.hosted, *(each.version and each.version.minor for each in snapshot.controllers)}
     return _of_minors(profile, minors, snapshot)
 
@@ -206,15 +210,15 @@ def old_profiles(spec: UpgradeSpec, last: Run | None, snapshot: Cluster) -> Json
         if configs := maintained(name, snapshot):
             present[name] = undoing(served_profiles(configs[0]), values) | present.get(name, {})
     earlier = last.old_profiles if last and last.result != "Complete" else {}
-    return {name: _oldest(values, earlier.get(name, {})) for name, values in present.items()}
+    return {name: _merge_old_values(values, earlier.get(name, {})) for name, values in present.items()}
 
 
-def _oldest(later: Json, earlier: Json) -> Json:
+def _merge_old_values(later: Json, earlier: Json) -> Json:
     """Combine two records of old values. Where both have a field, the earlier record counts."""
     sections = (
         key for key in later.keys() & earlier.keys() if _is_section(later[key]) and _is_section(earlier[key])
     )
-    return later | earlier | {key: _oldest(later[key], earlier[key]) for key in sorted(sections)}
+    return later | earlier | {key: _merge_old_values(later[key], earlier[key]) for key in sorted(sections)}
 
 
 def _is_section(value: object) -> bool:

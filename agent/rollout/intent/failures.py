@@ -40,7 +40,7 @@ def config_release(spec: UpgradeSpec) -> str:
 
 
 def release_failed(host: Host) -> bool:
-    """Whether the k0s that the host's last order started has failed, so that the host went back or is stranded."""
+    """Whether the k0s that the host last restarted into has failed, so that it rolled back or is stuck."""
     said, order = host.status.order, host.spec.order
     # Match by step as well as by id. After `agentctl release`, a host may be given another slot for the same
     # step, and have it withdrawn, before it reports on the first.
@@ -51,7 +51,10 @@ def release_failed(host: Host) -> bool:
 
 
 def late_crash(host: Host) -> LateCrash | None:
-    """Return the host's report that k0s crashed after its turn, if it had that turn and runs no other version."""
+    """Return the host's report that k0s crashed after its upgrade had succeeded, if that report is plausible.
+
+    It must name a restart order that the host was given, and the host must not run another version now.
+    """
     crash = host.status.late_crash
     if crash is None or not 0 < crash.order <= host.spec.order.id:
         return None
@@ -64,14 +67,17 @@ def crash_cause(host: Host, crash: LateCrash) -> str:
 
 
 def known_failures(snapshot: Cluster) -> tuple[KnownFailure, ...]:
-    """Return the recorded failures together with newly reported ones, each marked if it has been retried."""
+    """Return the releases that have failed in this cluster, both stored and newly reported, oldest first.
+
+    Each says whether a person has retried it. Old ones are dropped unless a host or the Lease still reports them.
+    """
     known = {_identity(each.failure): each for each in read_record(snapshot.decisions).failures}
-    for failure in _in_statuses(snapshot):
+    for failure in _failures_in_statuses(snapshot):
         known.setdefault(_identity(failure), KnownFailure(failure))
-    reported = {_identity(failure): failure for failure in _reported(snapshot)}
+    reported = {_identity(failure): failure for failure in _reported_failures(snapshot)}
     for identity, failure in reported.items():
         # Before the record existed, deleting an Upgrade was the documented way to forget its failures.
-        forgotten = snapshot.decisions is None and failure.key not in _current_keys(snapshot)
+        forgotten = snapshot.decisions is None and failure.key not in _latest_run_keys(snapshot)
         known.setdefault(identity, KnownFailure(failure, retried=forgotten))
     crashes = _credible_crashes(snapshot)
     for turn, failure in crashes.items():
@@ -82,15 +88,16 @@ def known_failures(snapshot: Cluster) -> tuple[KnownFailure, ...]:
         for identity, each in known.items()
         if identity in recent or identity in reported or not crashes.keys().isdisjoint(each.crashes)
     )
-    return tuple(_with_answers(each, snapshot) for each in kept)
+    return tuple(_with_retry_and_rollbacks(each, snapshot) for each in kept)
 
 
 def _add_crash(
     known: dict[tuple[str, str], KnownFailure], turn: str, failure: Failure, snapshot: Cluster
 ) -> None:
-    """Record a crash after a host's turn in `known`, unless it is there already.
+    """Add to `known` a crash of k0s that came after a host's successful restart, unless it is there already.
 
-    A crash that comes after a retry of its release is a new failure, and counts against the retry's run.
+    `turn` names that restart. A crash that comes after a retry of its release is a new failure, and counts against
+    the retry's run.
     """
     if any(turn in each.crashes and each.failure.version == failure.version for each in known.values()):
         return
@@ -106,11 +113,11 @@ def _identity(failure: Failure) -> tuple[str, str]:
     return failure.key, failure.version
 
 
-def _current_keys(snapshot: Cluster) -> set[str]:
+def _latest_run_keys(snapshot: Cluster) -> set[str]:
     return {run_key(each, each.status.run) for each in snapshot.upgrades.values() if each.status.run}
 
 
-def _in_statuses(snapshot: Cluster) -> Iterator[Failure]:
+def _failures_in_statuses(snapshot: Cluster) -> Iterator[Failure]:
     """Yield the failures in the Upgrades' statuses.
 
     A failure of the system pods first appears there, and k0s-agent 0.2.0 stored its failures there.
@@ -124,7 +131,7 @@ def _in_statuses(snapshot: Cluster) -> Iterator[Failure]:
                 yield failure
 
 
-def _reported(snapshot: Cluster) -> Iterator[Failure]:
+def _reported_failures(snapshot: Cluster) -> Iterator[Failure]:
     """Yield the failures that the Lease and the Hosts report.
 
     The statuses are not enough: an edit may replace a run before its status shows the failure, and a host may
@@ -135,36 +142,41 @@ def _reported(snapshot: Cluster) -> Iterator[Failure]:
         order = host.spec.order
         if host.status.order and release_failed(host):
             reports.append((order.run, order.release, f"{host.name}: {host.status.order.message}"))
-    yield from filter(None, (_failure(*each) for each in reports))
+    yield from filter(None, (_failure_of_run(*each) for each in reports))
 
 
 def _credible_crashes(snapshot: Cluster) -> dict[str, Failure]:
-    """Return the crashes after a turn that name a run which the cluster knows, keyed by "host/order id"."""
+    """Return the crashes that hosts report after a successful restart, keyed by "host/order id".
+
+    A report is believed only if it names a run that the cluster knows.
+    """
     found = {}
     for host in snapshot.hosts.values():
         crash = late_crash(host)
-        if not crash or not (crash.run == host.spec.order.run or crash.run in _all_keys(snapshot)):
+        if not crash or not (crash.run == host.spec.order.run or crash.run in _all_run_keys(snapshot)):
             continue
-        if failure := _failure(crash.run, crash.release, crash_cause(host, crash)):
-            found[_turn(host, crash)] = failure
+        if failure := _failure_of_run(crash.run, crash.release, crash_cause(host, crash)):
+            found[_crash_key(host, crash)] = failure
     return found
 
 
-def _turn(host: Host, crash: LateCrash) -> str:
+def _crash_key(host: Host, crash: LateCrash) -> str:
+    """Return "host/order id", which names the restart after which k0s crashed."""
     return f"{host.name}/{crash.order}"
 
 
-def _failure(key: str, release: str, cause: str) -> Failure | None:
+def _failure_of_run(key: str, release: str, cause: str) -> Failure | None:
+    """Return a Failure for the run whose key is "upgrade/id/hash", or None if the key holds no run id."""
     number = key.partition("/")[2].partition("/")[0]
     return Failure(release, int(number), cause[:LONGEST_CAUSE], key) if number.isdecimal() else None
 
 
-def _all_keys(snapshot: Cluster) -> set[str]:
+def _all_run_keys(snapshot: Cluster) -> set[str]:
     return {run_key(upgrade, run) for upgrade in snapshot.upgrades.values() for run in runs_of(upgrade)}
 
 
-def _with_answers(known: KnownFailure, snapshot: Cluster) -> KnownFailure:
-    """Return the failure marked with any retry of it, and with the crashed hosts that a rollback has taken on."""
+def _with_retry_and_rollbacks(known: KnownFailure, snapshot: Cluster) -> KnownFailure:
+    """Return the failure, noting whether it has been retried, and for which crashed hosts a rollback has started."""
     if known.retried:
         return known
     failure, undone = known.failure, set(known.undone)
@@ -174,11 +186,11 @@ def _with_answers(known: KnownFailure, snapshot: Cluster) -> KnownFailure:
         if (run := upgrade.status.run) and run.rollback:
             hosts = (snapshot.hosts.get(name) for name in run.hosts)
             crashed = (host for host in hosts if host and crashed_with(host, known))
-            undone.update(host.name for host in crashed if _follows_last_turn(run, host))
+            undone.update(host.name for host in crashed if _rollback_is_after_last_order(run, host))
     return replace(known, undone=tuple(sorted(undone)))
 
 
-def _follows_last_turn(run: Run, host: Host) -> bool:
+def _rollback_is_after_last_order(run: Run, host: Host) -> bool:
     """Whether the rollback is unfinished or began after the host's last order.
 
     Another Upgrade's status may still show a rollback from long before the host got this release.
@@ -187,9 +199,12 @@ def _follows_last_turn(run: Run, host: Host) -> bool:
 
 
 def crashed_with(host: Host, known: KnownFailure) -> bool:
+    """Whether the host reports a crash of k0s after its restart, and that crash is part of this known failure."""
     crash = late_crash(host)
     return (
-        crash is not None and crash.version == known.failure.version and _turn(host, crash) in known.crashes
+        crash is not None
+        and crash.version == known.failure.version
+        and _crash_key(host, crash) in known.crashes
     )
 
 

@@ -1,4 +1,8 @@
-"""`spec.follow`: which release stands in for `spec.version`, and which one is next."""
+"""`spec.follow`: picks from a list of releases the one that stands in for `spec.version`, and says which is next.
+
+A newer release in the list is a candidate. It is chosen once it has soaked, which means that `follow.soak` has
+passed since it was first seen, or since the cluster in `provenBy` completed it.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -40,6 +44,7 @@ def url_of(follow: Follow) -> str:
 
 
 def source_of(follow: Follow) -> str:
+    """Return a hash of the fields that say where releases come from, by which a change of source is noticed."""
     return digest(follow.minor, url_of(follow), follow.bundles)
 
 
@@ -52,24 +57,33 @@ def with_release(spec: UpgradeSpec, following: Following | None) -> UpgradeSpec:
 
 
 def lists_to_read(snapshot: Cluster) -> ReadingPlan:
-    """Return the release lists to read. A reading must come after the end of a soak, or a request for a release."""
+    """Return the release lists that Upgrades follow, with how often to fetch each and how recent it must be.
+
+    A list is fetched again when a release's soak time has ended, or a person has asked for a release.
+    """
     wanted: ReadingPlan = {}
-    for upgrade, follow in _followers(snapshot):
-        _plan_reading(wanted, url_of(follow), _interval(upgrade, follow), upgrade, snapshot.now)
+    for upgrade, follow in _following_upgrades(snapshot):
+        _plan_reading(
+            wanted, url_of(follow), _seconds_between_readings(upgrade, follow), upgrade, snapshot.now
+        )
     return wanted
 
 
 def proofs_to_read(snapshot: Cluster) -> ReadingPlan:
+    """Return the `follow.provenBy` URLs to fetch, with how often to fetch each and how recent it must be."""
     wanted: ReadingPlan = {}
-    for upgrade, follow in _followers(snapshot):
+    for upgrade, follow in _following_upgrades(snapshot):
         if follow.proven_by:
             soon = _awaits_newer_proof(upgrade.status.follow, snapshot.now)
-            every = min(_interval(upgrade, follow), READ_BEFORE_FIRST_RESTART if soon else float("inf"))
+            every = min(
+                _seconds_between_readings(upgrade, follow),
+                READ_BEFORE_FIRST_RESTART if soon else float("inf"),
+            )
             _plan_reading(wanted, follow.proven_by, every, upgrade, snapshot.now)
     return wanted
 
 
-def _followers(snapshot: Cluster) -> Iterator[tuple[Upgrade, Follow]]:
+def _following_upgrades(snapshot: Cluster) -> Iterator[tuple[Upgrade, Follow]]:
     for upgrade in (each for each in snapshot.upgrades.values() if each.spec.follow):
         try:
             follow = checked(upgrade.spec).follow or Follow()
@@ -78,20 +92,24 @@ def _followers(snapshot: Cluster) -> Iterator[tuple[Upgrade, Follow]]:
         yield upgrade, follow
 
 
-def _interval(upgrade: Upgrade, follow: Follow) -> float:
+def _seconds_between_readings(upgrade: Upgrade, follow: Follow) -> float:
     run, every = upgrade.status.run, seconds(follow.every)
     before_first_restart = run and run.work.release and not (run.begun or run.ended)
     return min(every, READ_BEFORE_FIRST_RESTART) if before_first_restart else every
 
 
 def _awaits_newer_proof(following: Following | None, now: datetime) -> bool:
-    """Whether the last document was of no use, or was made before the end of a soak that is over."""
+    """Whether the list of the cluster in `provenBy` should be fetched again soon.
+
+    It should if the last copy was unusable, or was made before the end of a soak time that has now passed.
+    """
     if following is None or (proof := following.proof) is None:
         return False
     return bool(proof.problem or (proof.made and following.due and proof.made < following.due <= now))
 
 
 def _plan_reading(wanted: ReadingPlan, url: str, every: float, upgrade: Upgrade, now: datetime) -> None:
+    """Add an Upgrade's need to fetch `url` to `wanted`. If Upgrades share a URL, the strictest need counts."""
     others_every, since = wanted.get(url, (every, None))
     due = upgrade.status.follow.due if upgrade.status.follow else None
     request = unanswered_expedite(upgrade, now)
@@ -101,7 +119,7 @@ def _plan_reading(wanted: ReadingPlan, url: str, every: float, upgrade: Upgrade,
 
 @dataclass(frozen=True)
 class Follower:
-    """Applies a release list to one Upgrade. Each public method returns the resulting `status.follow`."""
+    """Picks one Upgrade's release from the list that it follows. Methods take and return its `status.follow`."""
 
     follow: Follow
     # The hosts that the Upgrade selects.
@@ -119,14 +137,18 @@ class Follower:
         return Proof(url, self.snapshot.proofs.get(url), self.stored_proof, architectures)
 
     def observed(self, upgrade: Upgrade) -> Following:
-        """Update the candidates from the list, and choose none. An unusable list only has its problem recorded."""
-        following = self._with_proof(self._with_listed(self._carried_over(upgrade)))
-        return self._with_next(replace(following, candidates=self._fitted(following)))
+        """Return the Upgrade's `status.follow` with the newer releases that the list now offers. None is chosen here.
+
+        If the list cannot be used, only that problem is recorded.
+        """
+        following = self._with_proof(self._with_listed(self._from_status(upgrade)))
+        return self._with_next(replace(following, candidates=self._trimmed_candidates(following)))
 
     def _with_listed(self, following: Following) -> Following:
-        if self._listing is None or self._floor is None:
+        """Update the releases that wait to be chosen from the fetched list, keeping when each was first seen."""
+        if self._listing is None or self._running_version is None:
             return following
-        if problem := self._problem(self._listing, self._floor):
+        if problem := self._problem(self._listing, self._running_version):
             return replace(following, problem=problem[:_LONGEST_PROBLEM])
         # The same version with other files is another release, whose soak begins anew.
         known = {each.release: each for each in following.candidates}
@@ -135,7 +157,10 @@ class Follower:
         return replace(following, candidates=candidates, checked=self._listing.at, problem="")
 
     def _with_proof(self, following: Following) -> Following:
-        """Date the candidates by the other cluster's document. With no usable document, the last dates stay."""
+        """Note on each waiting release when the cluster in `provenBy` completed it, which starts its soak time.
+
+        While that cluster's list cannot be used, the earlier dates stay.
+        """
         if (proof := self.proof) is None:
             undated = tuple(replace(each, proven=None) for each in following.candidates)
             return replace(following, candidates=undated, proof=None)
@@ -144,32 +169,43 @@ class Follower:
         candidates = tuple(replace(each, proven=proof.since(each.release)) for each in following.candidates)
         return replace(following, candidates=candidates, proof=proof.status)
 
-    def _fitted(self, following: Following) -> tuple[Candidate, ...]:
-        """Keep the newest candidates, and the proven one that is due first, which newer ones must not crowd out."""
+    def _trimmed_candidates(self, following: Following) -> tuple[Candidate, ...]:
+        """Return at most MOST_CANDIDATES of the waiting releases, to keep the status small.
+
+        The newest are kept. With `provenBy`, so is the one that is due first, which newer ones must not crowd out.
+        """
         first = self._first_due(following) if self.proof else None
         older, newest = following.candidates[:-MOST_CANDIDATES], following.candidates[-MOST_CANDIDATES:]
         return (first, *newest[1:]) if first and first in older else newest
 
     def chosen(self, following: Following, asked: bool) -> Following:
-        """Choose the newest release whose soak is over.
+        """Choose the newest release that has waited for as long as `follow.soak` asks.
 
-        `asked` says that a person has retried or edited the Upgrade.
+        If there is none, the release that runs already may be chosen, provided that nothing is chosen yet or that a
+        person has just retried or edited the Upgrade (`asked`).
         """
-        if self._listing is None or self._floor is None or following.problem:
+        if self._listing is None or self._running_version is None or following.problem:
             return following
-        if ripe := self._ripe(following, self._listing):
-            return self._with_choice(following, ripe[-1])
-        if (asked or following.chosen is None) and (running := self._needing_no_soak(following, self._floor)):
+        if soaked := self._soaked_releases(following, self._listing):
+            return self._with_choice(following, soaked[-1])
+        if (asked or following.chosen is None) and (
+            running := self._needing_no_soak(following, self._running_version)
+        ):
             return self._with_choice(following, running)
         return following
 
     def has_read_since(self, moment: datetime) -> bool:
-        return self._listing is not None and self._floor is not None and self._listing.at >= moment
+        """Whether the release list was fetched at or after `moment`, and the running version is known."""
+        return self._listing is not None and self._running_version is not None and self._listing.at >= moment
 
     def taken(self, following: Following, wanted: str, halted: bool) -> Following:
-        """Choose, with no soak, the newest release that `wanted` names. Raise BadInput if it may not be chosen."""
-        assert self._floor is not None
-        if (minor := _wanted(self.follow, self._floor)) != Minor.of(wanted):
+        """Choose at once the newest release that matches `wanted`, which a person has named with `agentctl upgrade`.
+
+        Raises BadInput if it may not be chosen. If the Upgrade is `halted`, it may be older than the present
+        choice.
+        """
+        assert self._running_version is not None
+        if (minor := _followed_minor(self.follow, self._running_version)) != Minor.of(wanted):
             raise BadInput(f"it follows {minor}", f"To go to {Minor.of(wanted)}, set spec.follow.minor.")
         if following.problem:
             raise BadInput(f"the list of releases cannot be used: {following.problem}")
@@ -178,9 +214,10 @@ class Follower:
             raise BadInput(
                 f"the list names no final release {wanted}: its newest of {minor} is {max(offered)}"
             )
-        if version < self._floor:
+        if version < self._running_version:
             raise BadInput(
-                f"{version} is below {self._floor}, which runs", "To go back, run `agentctl rollback --all`."
+                f"{version} is below {self._running_version}, which runs",
+                "To go back, run `agentctl rollback --all`.",
             )
         if following.chosen and version < _version(following.chosen) and not halted:
             raise BadInput(
@@ -192,13 +229,18 @@ class Follower:
         return replace(self._with_choice(following, offered[version]), named=True)
 
     def needs_proof(self, following: Following) -> bool:
-        """Whether the chosen release may begin to roll out only while the cluster in `provenBy` proves it."""
+        """Whether the cluster in `provenBy` must have completed the chosen release before hosts here restart for it.
+
+        It need not if a person named the release, or if this cluster already has it from the same binaries.
+        """
         release = following.chosen
         if self.proof is None or release is None or following.named:
             return False
         if is_rebuilt(release, self.snapshot):
             return True
-        runs_here = _version(release) == self._floor and not self._has_ever_failed(_version(release))
+        runs_here = _version(release) == self._running_version and not self._has_ever_failed(
+            _version(release)
+        )
         return not (runs_here or release == following.completed)
 
     def without_withdrawn(self, following: Following) -> Following:
@@ -209,9 +251,11 @@ class Follower:
         if all(each.status.version in ("", release.version) for each in self.members):
             return following
         dropped, completed = replace(following, chosen=None), following.completed
-        if completed and Version.of(completed.version) == self._floor:
+        if completed and Version.of(completed.version) == self._running_version:
             return self._with_choice(dropped, completed)
-        return self._with_choice(dropped, self._floor and self._needing_no_soak(dropped, self._floor))
+        return self._with_choice(
+            dropped, self._running_version and self._needing_no_soak(dropped, self._running_version)
+        )
 
     def withdrawal(self, following: Following) -> str | None:
         """Say how the chosen release was withdrawn, or return None if it was not."""
@@ -227,7 +271,12 @@ class Follower:
             return None
         return f"{release.version} was withdrawn from the list"
 
-    def _carried_over(self, upgrade: Upgrade) -> Following:
+    def _from_status(self, upgrade: Upgrade) -> Following:
+        """Return the stored `status.follow`, with `completed` set to the last release that was installed and still
+        holds.
+
+        If the spec now names another list or minor, only the chosen release is kept.
+        """
         source, address, run = source_of(self.follow), address_of(url_of(self.follow)), upgrade.status.run
         following = upgrade.status.follow or Following(source)
         if following.source != source:
@@ -263,11 +312,11 @@ class Follower:
         return timedelta(seconds=seconds(self.follow.soak))
 
     @cached_property
-    def _floor(self) -> Version | None:
-        """The running version, below which no release is chosen.
+    def _running_version(self) -> Version | None:
+        """The version that the selected hosts run. No older release is chosen.
 
-        It is that of the newest controller. With only workers it is the oldest, since a worker could claim
-        any version.
+        It is that of the newest controller. With only workers it is the oldest, since a worker could report any
+        version.
         """
         controllers = (each.version for each in self.members if each.controller and each.version)
         workers = (each.version for each in self.members if not each.controller and each.version)
@@ -284,13 +333,16 @@ class Follower:
     @cached_property
     def _offered(self) -> list[Release]:
         """The final releases of the minor that is followed, oldest first."""
-        minor = self._floor and _wanted(self.follow, self._floor)
+        minor = self._running_version and _followed_minor(self.follow, self._running_version)
         return [each for each in self._listed if _version(each).minor == minor and _version(each).final]
 
     def _available(self, following: Following) -> list[Release]:
-        """The releases on offer, after the recorded ones that they have replaced. Oldest first."""
+        """Return the releases that may be chosen, oldest first.
+
+        Besides those in the list, they include known ones that left an index.yaml only because a newer one came.
+        """
         recorded = (following.chosen, *(each.release for each in following.candidates))
-        minor = self._floor and _wanted(self.follow, self._floor)
+        minor = self._running_version and _followed_minor(self.follow, self._running_version)
         replaced = (each for each in recorded if each and self._was_replaced(each))
         usable = (
             each for each in replaced if _version(each).minor == minor and not self._missing_binary(each)
@@ -298,25 +350,29 @@ class Follower:
         return [*sorted(dict.fromkeys(usable), key=_version), *self._offered]
 
     def _was_replaced(self, release: Release) -> bool:
-        """Whether an index.yaml has moved on to a newer release, which under `provenBy` does not withdraw this one.
+        """Whether the release left the list only because the list is an index.yaml, which names just its newest
+        release.
 
-        An index.yaml names one release, so patches that come faster than the soak would keep each other out.
+        This counts only with `provenBy`. Otherwise patches that come faster than the soak time would each push the
+        one before out, and none would be installed.
         """
         index = self._listed[-1] if self._listed and self._listed[-1].binaries else None
         return bool(self.proof and index and release.binaries and _version(release) < _version(index))
 
-    def _problem(self, listing: Listing, floor: Version) -> str | None:
+    def _problem(self, listing: Listing, running_version: Version) -> str | None:
         """Return why the list cannot be used, or None if it can."""
-        minor = _wanted(self.follow, floor)
+        minor = _followed_minor(self.follow, running_version)
         if listing.problem:
             return listing.problem
-        if minor < floor.minor:
-            return f"spec.follow.minor is {minor}, and the cluster is on {floor}. It never goes down."
+        if minor < running_version.minor:
+            return (
+                f"spec.follow.minor is {minor}, and the cluster is on {running_version}. It never goes down."
+            )
         if not self._offered:
             newest = f": its newest is {self._listed[-1].version}" if self._listed else ""
             return f"it names no final release of {minor}{newest}"
-        if _version(self._offered[-1]) < floor:
-            return f"it is stale: its newest release of {minor} is {self._offered[-1].version}, below {floor}"
+        if _version(self._offered[-1]) < running_version:
+            return f"it is stale: its newest release of {minor} is {self._offered[-1].version}, below {running_version}"
         return self._missing_binary(self._offered[-1])
 
     def _missing_binary(self, release: Release) -> str | None:
@@ -330,27 +386,30 @@ class Follower:
         return None
 
     def _is_candidate(self, release: Release, following: Following) -> bool:
+        """Whether a listed release is one to wait for and then install, usually since it is newer than what runs."""
         version, chosen = _version(release), following.chosen
         if release == chosen or (chosen in self._listed and chosen and version < _version(chosen)):
             return False
-        if version == self._floor:
+        if version == self._running_version:
             # The controllers may have been left on a release that failed elsewhere, and has been built again.
             lagging = any(each.version and each.version < version for each in self.members)
             return lagging and self._has_ever_failed(version)
-        return self._floor is not None and version > self._floor
+        return self._running_version is not None and version > self._running_version
 
-    def _needing_no_soak(self, following: Following, floor: Version) -> Release | None:
-        """Return the release that runs already, if it may be chosen with no soak.
+    def _needing_no_soak(self, following: Following, running_version: Version) -> Release | None:
+        """Return the release that the cluster runs already, if it may be chosen with no waiting time.
 
         The list's entry is preferred, since the files may have moved since the release was chosen.
         """
-        if (following.chosen and _version(following.chosen) > floor) or self._has_ever_failed(floor):
+        if (following.chosen and _version(following.chosen) > running_version) or self._has_ever_failed(
+            running_version
+        ):
             return None
-        if listed := next((each for each in self._offered if _version(each) == floor), None):
+        if listed := next((each for each in self._offered if _version(each) == running_version), None):
             return listed
-        everywhere = {each.version for each in self.members} <= {floor, None}
-        followed = _wanted(self.follow, floor) == floor.minor
-        return Release(str(floor)) if everywhere and followed and following.chosen is None else None
+        everywhere = {each.version for each in self.members} <= {running_version, None}
+        followed = _followed_minor(self.follow, running_version) == running_version.minor
+        return Release(str(running_version)) if everywhere and followed and following.chosen is None else None
 
     def _has_ever_failed(self, version: Version) -> bool:
         return any(each.failure.version == str(version) for each in self.failures)
@@ -359,16 +418,21 @@ class Follower:
         standing = (each.failure for each in self.failures if not each.retried)
         return any(is_release(each, release.version, release.binaries) for each in standing)
 
-    def _usable(self, following: Following) -> list[Candidate]:
+    def _unfailed_candidates(self, following: Following) -> list[Candidate]:
         return [each for each in following.candidates if not self._has_failed(each.release)]
 
-    def _due(self, following: Following) -> list[tuple[Candidate, datetime]]:
-        """Return the usable candidates whose soak has begun, each with the time when it ends."""
-        begun = ((each, each.proven if self.proof else each.seen) for each in self._usable(following))
+    def _soak_ends(self, following: Following) -> list[tuple[Candidate, datetime]]:
+        """Return each waiting release that has not failed, with the end of its `follow.soak` time.
+
+        With `provenBy`, that time starts when the other cluster completes the release. Until then it is left out.
+        """
+        begun = (
+            (each, each.proven if self.proof else each.seen) for each in self._unfailed_candidates(following)
+        )
         return [(each, start + self._soak) for each, start in begun if start]
 
-    def _ripe(self, following: Following, listing: Listing) -> list[Release]:
-        """Return the releases whose soak was over when the list was read, and when the proof was made.
+    def _soaked_releases(self, following: Following, listing: Listing) -> list[Release]:
+        """Return the releases whose `follow.soak` time was over when the release list and `provenBy` were last current.
 
         Comparing with now instead would take a release that was withdrawn just before its soak ended.
         """
@@ -377,14 +441,15 @@ class Follower:
             if self.proof.document is None:
                 return []
             known_until = min(known_until, self.proof.document.made)
-        return [each.release for each, due in self._due(following) if due <= known_until]
+        return [each.release for each, due in self._soak_ends(following) if due <= known_until]
 
     def _first_due(self, following: Following) -> Candidate | None:
         """Return the newest candidate whose soak is over, or else the newest whose soak ends first."""
-        soaking, now = self._due(following), self.snapshot.now
+        soaking, now = self._soak_ends(following), self.snapshot.now
         return min(reversed(soaking), key=lambda each: max(each[1], now))[0] if soaking else None
 
     def _with_choice(self, following: Following, release: Release | None) -> Following:
+        """Return the status with `release` chosen, and only newer releases left waiting. None clears the choice."""
         later = (
             each for each in following.candidates if not release or _version(each.release) > _version(release)
         )
@@ -394,12 +459,12 @@ class Follower:
         )
 
     def _with_next(self, following: Following) -> Following:
-        """Say which release is next and when, and why the newest is withheld."""
-        first, usable = self._first_due(following), self._usable(following)
+        """Fill in which release is next and when, and why `provenBy` holds back the newest, if it does."""
+        first, usable = self._first_due(following), self._unfailed_candidates(following)
         if self.proof and self.proof.document:
-            withheld = self.proof.lack(usable[-1].release) if usable else None
+            withheld = self.proof.why_unproven(usable[-1].release) if usable else None
             following = replace(following, proof=replace(self.proof.status, withheld=withheld))
-        due = dict(self._due(following))[first] if first else None
+        due = dict(self._soak_ends(following))[first] if first else None
         return replace(following, next=first.release.version if first else "", due=due)
 
 
@@ -407,22 +472,24 @@ def _version(release: Release) -> Version:
     return Version.parse(release.version)
 
 
-def _wanted(follow: Follow, floor: Version) -> Minor:
-    return Minor.of(follow.minor or "") or floor.minor
+def _followed_minor(follow: Follow, running_version: Version) -> Minor:
+    return Minor.of(follow.minor or "") or running_version.minor
 
 
 def release_wait(follow: Follow, following: Following) -> Wait | None:
     """The wait to report until the release list offers a version of the followed minor."""
     chosen = Version.of(following.chosen.version) if following.chosen else None
     unread = not (following.checked or following.problem)
-    if chosen and _wanted(follow, chosen) == chosen.minor and not unread:
+    if chosen and _followed_minor(follow, chosen) == chosen.minor and not unread:
         return None
     if following.unusable:
         remedy = "Fix that, or correct spec.follow. The list is read again within a minute."
         return Wait(Code.SOURCE, following.unusable, remedy if following.problem else REMEDY)
     if following.due:
         remedy = f"None needed. To have it sooner, run `agentctl upgrade {following.next}`."
-        return Wait(Code.NOT_YET, _next(following), remedy, deadline=following.due + timedelta(minutes=5))
+        return Wait(
+            Code.NOT_YET, _next_release_text(following), remedy, deadline=following.due + timedelta(minutes=5)
+        )
     if unread:
         return Wait(
             Code.SOURCE, "reading the list of releases", "If it lasts, see that a controller's k0s runs."
@@ -433,6 +500,7 @@ def release_wait(follow: Follow, following: Following) -> Wait | None:
 
 
 def _proof_wait(following: Following) -> Wait | None:
+    """Return the wait to report while the cluster in `provenBy` has yet to complete the newest release."""
     if (proof := following.proof) is None or not following.candidates:
         return None
     if proof.made is None:
@@ -444,7 +512,7 @@ def _proof_wait(following: Following) -> Wait | None:
     return Wait(Code.NOT_YET, proof.withheld, remedy, deadline=newest.seen + _PROOF_PATIENCE)
 
 
-def _next(following: Following) -> str:
+def _next_release_text(following: Following) -> str:
     return f"{following.next} is next, and due at {following.due:%Y-%m-%dT%H:%M:%SZ}"
 
 
@@ -452,6 +520,6 @@ def outlook(following: Following, held: str) -> str:
     """Describe the next release, for an idle Upgrade's message. `held` says what keeps it from being chosen."""
     if following.unusable:
         return following.unusable
-    upcoming = following.next and _next(following) + (held and f", {held}")
+    upcoming = following.next and _next_release_text(following) + (held and f", {held}")
     withheld = following.proof.withheld if following.proof else None
     return "; ".join(filter(None, (upcoming, withheld)))

@@ -95,10 +95,10 @@ class Goal:
         goal = cls(upgrade, spec, None, inputs, requests, select(spec, snapshot.members.values()), failures)
         goal = dataclasses.replace(goal, expedited=upgrade.status.expedited)
         if spec.follow:
-            goal = _following(goal, spec.follow, snapshot)
+            goal = _with_follow_state(goal, spec.follow, snapshot)
         elif request := unanswered_expedite(upgrade, snapshot.now):
-            goal = _answered(goal, request, _refusal(goal, request))
-        return _without_ended_request(goal)
+            goal = _with_expedite_answer(goal, request, _expedite_refusal(goal, request))
+        return _without_outdated_expedite(goal)
 
     @property
     def name(self) -> str:
@@ -122,14 +122,14 @@ class Goal:
 
     @cached_property
     def failures(self) -> tuple[Failure, ...]:
-        """The failed releases that no retry has forgiven."""
+        """The releases that have failed in this cluster, and that nobody has asked to retry since."""
         return tuple(each.failure for each in self.known_failures if not each.retried)
 
     @property
     def failure_after_completion(self) -> Failure | None:
-        """A failure of the present release or config in one of this Upgrade's runs.
+        """A failure of the spec's release or config in one of this Upgrade's own runs.
 
-        It halts even a Complete run.
+        It halts even a run that is Complete, since k0s can crash after the last host is done.
         """
         keys = {run_key(self.upgrade, run) for run in runs_of(self.upgrade)} if self.failures else set()
         own = (each for each in self.failures if each.key in keys)
@@ -150,11 +150,12 @@ class Goal:
         return answer is not None and (answer.run, answer.inputs) == (number, self.inputs)
 
     def schedule(self, snapshot: Cluster) -> Schedule:
+        """Return when hosts may restart. A request to upgrade now lifts the maintenance windows for one run."""
         at_once = self.expedited is not None and self.expedited.now and self.is_expedited
         return Schedule(self.upgrade, () if at_once else self.spec.windows, snapshot)
 
     def decides(self, host: str) -> bool:
-        """Whether a run of this Upgrade may change the host's version."""
+        """Whether this Upgrade may change the host's version. Of several that select a host, the last changed wins."""
         decider = self.deciders.get(host)
         return decider is None or decider.uid == self.upgrade.metadata.uid
 
@@ -179,7 +180,7 @@ class Goal:
 
     @cached_property
     def inherited_requests(self) -> Requests:
-        """The requests that a new run would take over."""
+        """The requests made with agentctl, such as skips and an abort, that still apply to a new run."""
         return still_in_force(self.upgrade, self.inputs)
 
     @property
@@ -191,11 +192,13 @@ class Goal:
 
     @cached_property
     def directories(self) -> DirectorySet | None:
+        """`spec.directories` in the form that goes into a Host's spec, with a hash that the host reports back."""
         wanted = self.spec.directories
         return DirectorySet(self.name, digest(wanted), wanted) if wanted else None
 
     @cached_property
     def wanted_config(self) -> WantedConfig | None:
+        """`spec.config` in the form that goes into a controller's Host, which compares its k0s.yaml with it."""
         if self.invalid or self.spec.config is None:
             return None
         change = self.spec.config.change
@@ -232,23 +235,24 @@ def _was_rolled_back_by_hand(status: HostStatus) -> bool:
     return status.phase is State.ROLLED_BACK and all(turn.local for turn in status.turns[-1:])
 
 
-def _following(goal: Goal, wanted: Follow, snapshot: Cluster) -> Goal:
-    """Return the goal with its followed release brought up to date."""
+def _with_follow_state(goal: Goal, wanted: Follow, snapshot: Cluster) -> Goal:
+    """Return the goal with the release that `spec.follow` picks now, and the `provenBy` check if that needs one."""
     members = [snapshot.members[name] for name in goal.selection.hosts] or list(snapshot.members.values())
     stored = goal.upgrade.status.follow
     follower = follow.Follower(
         wanted, members, goal.known_failures, snapshot, stored.proof if stored else None
     )
-    goal = _with_chosen_release(goal, follower, snapshot)
+    goal = _with_requested_or_due_release(goal, follower, snapshot)
     needs_proof = goal.following is not None and follower.needs_proof(goal.following)
     return dataclasses.replace(goal, proof=follower.proof) if needs_proof else goal
 
 
-def _with_chosen_release(goal: Goal, follower: follow.Follower, snapshot: Cluster) -> Goal:
+def _with_requested_or_due_release(goal: Goal, follower: follow.Follower, snapshot: Cluster) -> Goal:
+    """Pick the release for `spec.follow`: one that a person has asked for with agentctl, or else one that is due."""
     seen = follower.observed(goal.upgrade)
     request = unanswered_expedite(goal.upgrade, snapshot.now)
     if request and follower.has_read_since(request.at):
-        goal, seen = _taking_release(goal, request, follower, seen)
+        goal, seen = _with_requested_release(goal, request, follower, seen)
     present = _with_release(goal, seen)
     # Until its run starts, the release that a person named is not replaced by a newer one whose soak is over.
     if present.is_expedited and present.run is None and follower.without_withdrawn(seen) == seen:
@@ -257,10 +261,10 @@ def _with_chosen_release(goal: Goal, follower: follow.Follower, snapshot: Cluste
 
 
 def _with_due_release(goal: Goal, follower: follow.Follower, seen: Following, snapshot: Cluster) -> Goal:
-    """Drop a release that was withdrawn, and choose one whose soak is over.
+    """Drop a release that was withdrawn, and pick one that has been on offer for as long as `follow.soak` asks.
 
-    No new release is chosen while a run is under way or halted, unless a person has just edited or retried
-    the Upgrade. A pause keeps the release that is already chosen.
+    No new release is picked while a run is under way or halted, unless a person has just edited or retried the
+    Upgrade. A pause keeps the release that is already picked.
     """
     present, last = _with_release(goal, seen), goal.last_run
     if last is None:
@@ -287,31 +291,34 @@ def _person_asks_anew(goal: Goal, last: Run) -> bool:
 
 
 def _may_choose_again(goal: Goal, asked: bool, snapshot: Cluster) -> bool:
-    return not goal.schedule(snapshot).pause and (asked or _at_rest(goal, snapshot))
+    """Whether `spec.follow` may pick a newer release now. `asked` says that a person has just edited or retried."""
+    return not goal.schedule(snapshot).pause and (asked or _is_cleanly_complete(goal, snapshot))
 
 
 def _with_release(goal: Goal, following: Following) -> Goal:
+    """Return the goal as if its spec named the release that `spec.follow` has picked."""
     spec = follow.with_release(goal.spec, following)
     named = replace(goal.upgrade, spec=replace(goal.upgrade.spec, version=spec.version))
     return dataclasses.replace(goal, upgrade=named, spec=spec, inputs=inputs_hash(spec), following=following)
 
 
-def _taking_release(
+def _with_requested_release(
     goal: Goal, request: Expedite, follower: follow.Follower, seen: Following
 ) -> tuple[Goal, Following]:
-    """Answer a request for a release of the followed list, and choose that release unless the request is refused."""
+    """Answer `agentctl upgrade` on an Upgrade with `spec.follow`, and pick the named release unless that is refused."""
     present = _with_release(goal, seen)
-    refusal = _refusal(present, request)
+    refusal = _expedite_refusal(present, request)
     if request.release and refusal is None:
         try:
             seen = follower.taken(seen, request.release, halted=goal.upgrade.status.phase is Phase.HALTED)
         except BadInput as error:
             refusal = str(error)
-    answer = _answered(_with_release(goal, seen), request, refusal).expedited
+    answer = _with_expedite_answer(_with_release(goal, seen), request, refusal).expedited
     return dataclasses.replace(goal, expedited=answer), seen
 
 
-def _refusal(goal: Goal, request: Expedite) -> str | None:
+def _expedite_refusal(goal: Goal, request: Expedite) -> str | None:
+    """Return why a person's request to upgrade without the usual wait is refused, or None if it is granted."""
     if request.generation != goal.upgrade.metadata.generation:
         return "its spec was changed meanwhile. Run the command again."
     last = goal.last_run
@@ -320,8 +327,11 @@ def _refusal(goal: Goal, request: Expedite) -> str | None:
     return None
 
 
-def _answered(goal: Goal, request: Expedite, refusal: str | None) -> Goal:
-    """Bind the request to one run: the unfinished one that installs the version, or else the one that is due."""
+def _with_expedite_answer(goal: Goal, request: Expedite, refusal: str | None) -> Goal:
+    """Return the goal with the answer to a person's request to skip the soak time or the maintenance windows.
+
+    A granted request applies to one run only: the unfinished one that installs the version, or else the next one.
+    """
     if refusal:
         # A refused request takes nothing away from an earlier one that was granted.
         answer = replace(
@@ -340,15 +350,19 @@ def _answered(goal: Goal, request: Expedite, refusal: str | None) -> Goal:
     return dataclasses.replace(goal, expedited=answer)
 
 
-def _without_ended_request(goal: Goal) -> Goal:
-    """Let an edit end the request for good, so that it does not apply again when a later edit restores the spec."""
+def _without_outdated_expedite(goal: Goal) -> Goal:
+    """Cancel a granted request to skip the soak time or the windows, once the spec has been edited.
+
+    Otherwise the request would apply again when a later edit restores the spec.
+    """
     answer = goal.expedited
     if answer is None or answer.inputs in (None, goal.inputs):
         return goal
     return dataclasses.replace(goal, expedited=replace(answer, run=None, inputs=None, now=False))
 
 
-def _at_rest(goal: Goal, snapshot: Cluster) -> bool:
+def _is_cleanly_complete(goal: Goal, snapshot: Cluster) -> bool:
+    """Whether the last run went forward and is Complete, and no host has failed or been rolled back since."""
     run = goal.last_run
     if run is None or run.phase is not RunPhase.COMPLETE or run.rollback:
         return False
@@ -358,7 +372,7 @@ def _at_rest(goal: Goal, snapshot: Cluster) -> bool:
 def _has_yet_to_restart(goal: Goal, run: Run, snapshot: Cluster) -> bool:
     """Whether the run is to install a release and has restarted no host yet.
 
-    An open order counts as a restart, since the host may have accepted it without our seeing that.
+    A restart order that is still open on a Host counts as a restart, since the host may have accepted it unseen.
     """
     if run.ended or run.halt or run.begun or not run.work.release:
         return False

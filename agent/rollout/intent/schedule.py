@@ -97,13 +97,13 @@ def is_open(windows: Sequence[Window], now: datetime) -> bool:
 
 def next_opening(windows: Sequence[Window], now: datetime) -> datetime:
     """The first moment, from now on, at which a turn may begin."""
-    return now if is_open(windows, now) else min(_opening(window, now) for window in windows)
+    return now if is_open(windows, now) else min(_next_opening_of(window, now) for window in windows)
 
 
 def _window_wait(windows: Sequence[Window], now: datetime) -> Wait | None:
     if is_open(windows, now):
         return None
-    opening, zone = min((_opening(window, now), window.time_zone) for window in windows)
+    opening, zone = min((_next_opening_of(window, now), window.time_zone) for window in windows)
     local = opening.astimezone(ZoneInfo(zone))
     return Wait(
         Code.WINDOW,
@@ -118,6 +118,7 @@ def _day(local: datetime) -> str:
 
 
 def _covers(window: Window, moment: datetime) -> bool:
+    """Whether the maintenance window is open at that moment. One that passes midnight belongs to the day it opens."""
     local = moment.astimezone(ZoneInfo(window.time_zone))
     clock = f"{local:%H:%M}"
     if window.start < window.end:
@@ -129,22 +130,22 @@ def _covers(window: Window, moment: datetime) -> bool:
     return inside and (window.days is None or _day(opened) in window.days)
 
 
-def _opening(window: Window, now: datetime) -> datetime:
-    return min(each for each in _edges(window, now) if each > now and _covers(window, each))
+def _next_opening_of(window: Window, now: datetime) -> datetime:
+    return min(each for each in _possible_openings(window, now) if each > now and _covers(window, each))
 
 
-def _edges(window: Window, now: datetime) -> Iterator[datetime]:
+def _possible_openings(window: Window, now: datetime) -> Iterator[datetime]:
     """Yield the moments at which the window could open: its start on each day, and each change of the clocks."""
     zone, start = ZoneInfo(window.time_zone), time.fromisoformat(window.start)
     first = now.astimezone(UTC).replace(second=0, microsecond=0) - _DAY
     for moment in (first + days * _DAY for days in range(_DAYS_AHEAD + 1)):
         local = datetime.combine(moment.date(), start, zone)
         yield from (local.replace(fold=fold).astimezone(UTC) for fold in (0, 1))
-        if jump := _jump(zone, moment):
+        if jump := _clock_change(zone, moment):
             yield jump
 
 
-def _jump(zone: ZoneInfo, since: datetime) -> datetime | None:
+def _clock_change(zone: ZoneInfo, since: datetime) -> datetime | None:
     """Return when the zone's UTC offset changes, if it does so within a day of `since`."""
     offset = since.astimezone(zone).utcoffset()
     if (since + _DAY).astimezone(zone).utcoffset() == offset:

@@ -56,10 +56,10 @@ class Difference:
 
 
 def target_of(member: Member, goal: Goal, now: datetime) -> Target:
-    """Return the host's target, whose version comes from the latest decision of any Upgrade.
+    """Return the state that the host should be in. Its version comes from the Upgrade that changed last.
 
-    If the deciding Upgrade is gone or no longer selects the host, the target is this Upgrade's version, which
-    a retry would bring. The same holds for a host that this Upgrade has rolled back.
+    If that Upgrade is gone or no longer selects the host, the version is that of `goal`, which a retry would
+    install. The same holds for a host that the Upgrade of `goal` has rolled back.
     """
     spec, decider = goal.spec, goal.deciders.get(member.name)
     version, decided_by = spec.version, None
@@ -77,6 +77,7 @@ def target_of(member: Member, goal: Goal, now: datetime) -> Target:
 
 
 def _gaps(member: Member, target: Target) -> Iterator[Gap]:
+    """Yield each way in which the host differs from its target, the most serious first."""
     status = member.status
     if status.unknown or status.agent is None:
         yield Gap.UNKNOWN
@@ -127,14 +128,20 @@ def differences(goal: Goal, members: Iterable[Member], now: datetime) -> dict[st
 
 
 def having(gap: Gap, members: Iterable[Member], goal: Goal, snapshot: Cluster) -> list[Member]:
+    """Return the hosts that differ from the Upgrade's spec in this way, such as by needing a reboot."""
     return [each.member for each in differences(goal, members, snapshot.stamp).values() if gap in each.gaps]
 
 
 def is_dead(member: Member) -> bool:
+    """Whether the host is a worker whose Node is not Ready."""
     return not member.controller and member.node is not None and not member.node.ready
 
 
 def restart_step(spec: UpgradeSpec, run: Run, controller: bool) -> RestartStep | None:
+    """Return the conditions on which a host restarts k0s for `spec.restart`, or None if the run sets none.
+
+    The host restarts if its k0s started before a given time, or, on a controller, if its certificates expire soon.
+    """
     within = (spec.restart or RestartSpec()).certificates_expire_within if controller else None
     started_before = moment(run.restart_after) if run.restart_after else None
     if within:
@@ -143,18 +150,17 @@ def restart_step(spec: UpgradeSpec, run: Run, controller: bool) -> RestartStep |
 
 
 def reboot_step(spec: UpgradeSpec, run: Run) -> RebootStep | None:
+    """Return the conditions on which a host reboots for `spec.reboot`, or None if the run sets none."""
     when_needed = bool((spec.reboot or RebootSpec()).when_needed)
     step = RebootStep(moment(run.reboot_after) if run.reboot_after else None, when_needed)
     return None if step == RebootStep() else step
 
 
-# Each host's last good version: the version that it ran before the latest series of attempts to change it.
-
-
 class Series:
-    """Tracks each host's series of attempts to change version, which lasts until a run completes.
+    """Works out each host's last good version, which is where a rollback takes it.
 
-    A series begins for all hosts of a run at once, including those that never get their turn.
+    That is the version from before the latest series of attempts to upgrade the host. A series begins for all hosts
+    of a run at once, including those that never restart, and lasts until a run completes.
     """
 
     def __init__(self, goals: Iterable[Goal]) -> None:
@@ -176,6 +182,11 @@ class Series:
                     )
 
     def last_good(self, member: Member) -> LastGood | None:
+        """Return the version that a rollback should take this host to, for its Host's spec.
+
+        It is the version from before the present upgrade, and stays the same through failed attempts.
+        `LastGood.series` holds the key of an attempt's run, and is cleared once that run is Complete.
+        """
         good, running = member.host.spec.last_good, member.version
         if good and good.series in self._complete:
             good = LastGood(good.version)
@@ -190,10 +201,10 @@ class Series:
 
 
 def way_back(member: Member) -> str | None:
-    """Return the host's last good version, or None if the host is not ahead of it.
+    """Return the version that a rollback takes the host to, or None if the host runs nothing newer.
 
-    A host whose k0s is down counts as ahead. With no record, the version is that of the binary which the host
-    kept from before its last upgrade.
+    A host whose k0s is down counts as running a newer one. If the Host's spec records no last good version, that of
+    the binary which the host kept from before its last upgrade is used.
     """
     good, kept, running = member.host.spec.last_good, member.status.kept, member.status.version
     version = good.version if good else kept.version if kept else None

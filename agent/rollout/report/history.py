@@ -57,10 +57,10 @@ def history_writes(snapshot: Cluster) -> Iterator[Write]:
 def joined(
     stored: History, upgrades: Iterable[Upgrade], hosts: Iterable[Host], now: datetime, whole: bool = True
 ) -> History:
-    """Merge the stored history with the runs and turns that the Upgrades and Hosts report now.
+    """Merge the stored history with the runs and host restarts ("turns") that Upgrades and Hosts report now.
 
-    With `whole`, unfinished runs come with all that is known of them. Without it, the result is cut down for
-    storing.
+    With `whole`, as for display, unfinished runs come with all that is known of them. Without it, the result is cut
+    down for storing.
     """
     entries = _entries(stored, upgrades, now, whole)
     reported, local = defaultdict(list), set(stored.local_rollbacks)
@@ -86,25 +86,25 @@ def _entries(
     stored: History, upgrades: Iterable[Upgrade], now: datetime, whole: bool
 ) -> dict[str, HistoryEntry]:
     """Return an entry for each run that is stored or that an Upgrade reports, by the run's key."""
-    entries = {each.key: _orphaned(each, now) for each in stored.runs}
+    entries = {each.key: _ended_if_upgrade_gone(each, now) for each in stored.runs}
     earlier = {each.key: each for each in stored.runs}
     for upgrade in upgrades:
         for run in filter(None, (upgrade.status.run, *upgrade.status.history)):
             key = run_key(upgrade, run)
             was = earlier.get(key)
-            kept = was.run if was and not (was.run.ended or run.ended) else _recorded(run)
+            kept = was.run if was and not (was.run.ended or run.ended) else _for_storing(run)
             entries[key] = HistoryEntry(upgrade.name, key, run if whole else kept, was.turns if was else ())
     return entries
 
 
-def _orphaned(entry: HistoryEntry, now: datetime) -> HistoryEntry:
+def _ended_if_upgrade_gone(entry: HistoryEntry, now: datetime) -> HistoryEntry:
     """Return the entry as it stands if its Upgrade is gone: an unfinished run becomes Superseded."""
     if entry.run.ended:
         return entry
     return replace(entry, run=replace(entry.run.ended_as(RunPhase.SUPERSEDED, now), message=_DELETED))
 
 
-def _recorded(run: Run) -> Run:
+def _for_storing(run: Run) -> Run:
     """Return the run cut down for storing.
 
     Old profile values are dropped, since they may hold anything and no rollback reads the history.
@@ -114,7 +114,7 @@ def _recorded(run: Run) -> Run:
 
 
 def _turns(hosts: Iterable[Host], runs: set[str] | None) -> Iterator[HostTurn]:
-    """Yield the hosts' local rollbacks, and their turns in `runs`, or in any run if that is None.
+    """Yield the restarts that hosts report for these `runs` (all runs if None), and their local rollbacks.
 
     Each text is truncated, since a worker may report anything.
     """
@@ -127,28 +127,30 @@ def _turns(hosts: Iterable[Host], runs: set[str] | None) -> Iterator[HostTurn]:
 
 
 def _with_turns(entry: HistoryEntry, reported: list[HostTurn]) -> HistoryEntry:
+    """Return a run's history entry with the host restarts just reported. If there are too many, failures are kept."""
     turns = _latest({*entry.turns, *reported})
     if len(turns) > MOST_TURNS:
         turns = tuple(sorted(turns, key=lambda each: each.turn.outcome is Outcome.SUCCEEDED))[:MOST_TURNS]
-    return replace(entry, turns=tuple(sorted(turns, key=_in_order)))
+    return replace(entry, turns=tuple(sorted(turns, key=_turn_sort_key)))
 
 
-def _in_order(each: HostTurn) -> tuple[datetime, str, int, bytes]:
+def _turn_sort_key(each: HostTurn) -> tuple[datetime, str, int, bytes]:
     return each.turn.began, each.host, each.turn.order, msgspec.json.encode(each.turn)
 
 
 def _latest(turns: set[HostTurn]) -> tuple[HostTurn, ...]:
-    """Return the turns newest first, with a limit for each host so that no host can push the others out."""
+    """Return the host restarts newest first, with a limit for each host so that no host can push the others out."""
     count, kept = defaultdict[str, int](int), []
-    for each in sorted(turns, key=_in_order, reverse=True):
+    for each in sorted(turns, key=_turn_sort_key, reverse=True):
         count[each.host] += 1
         kept += [each] if count[each.host] <= TURNS_TOLD else []
     return tuple(kept)
 
 
 def _fitted(history: History) -> History:
-    """Return the history cut to MOST_BYTES, by dropping the oldest runs and the successful turns of very
-    large ones.
+    """Return the history cut to fit into its ConfigMap.
+
+    The oldest runs are dropped, and a very large run keeps only the host restarts that did not succeed.
     """
     room, runs = MOST_BYTES - len(msgspec.json.encode(history.local_rollbacks)), []
     for entry in history.runs:

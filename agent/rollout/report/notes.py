@@ -95,10 +95,11 @@ def without_effect(rollout: Rollout) -> Iterator[str]:
         yield f"the container runtime on {some(own)} keeps its own pause image"
     # The system workloads of a hosted control plane are not read.
     if not snapshot.hosted:
-        yield from _without_workload(change, snapshot)
+        yield from _fields_without_workload(change, snapshot)
 
 
-def _without_workload(change: Json, snapshot: Cluster) -> Iterator[str]:
+def _fields_without_workload(change: Json, snapshot: Cluster) -> Iterator[str]:
+    """Yield a phrase for each changed config field that belongs to a system workload which k0s does not run here."""
     running = {each.name for each in (*snapshot.system.daemon_sets, *snapshot.system.deployments)}
     for field, row in rows_of(change):
         if row.workload and row.workload not in running:
@@ -113,6 +114,7 @@ def _api_outage(rollout: Rollout) -> Iterator[str]:
 
 
 def _owned_by_cluster_api(rollout: Rollout) -> Iterator[str]:
+    """Warn if Cluster API owns some of the hosts, unless our Cluster API extension wrote this Upgrade."""
     owned = [
         each.name
         for each in rollout.members

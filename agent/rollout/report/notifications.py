@@ -57,7 +57,7 @@ def occurrences(upgrade: Upgrade) -> Iterator[Occurrence]:
     for run in reversed(runs_of(upgrade)):
         if run.trigger == Trigger.FOLLOW:
             yield _release_due(upgrade.name, run.version, run.started)
-        yield from filter(None, (_start(upgrade.name, run), _end(upgrade.name, run)))
+        yield from filter(None, (_run_started(upgrade.name, run), _run_ended(upgrade.name, run)))
     yield from filter(None, (_held_release(upgrade), _stall(upgrade), _invalid_spec(upgrade)))
 
 
@@ -75,7 +75,8 @@ def _held_release(upgrade: Upgrade) -> Occurrence | None:
     return None
 
 
-def _start(name: str, run: Run) -> Occurrence | None:
+def _run_started(name: str, run: Run) -> Occurrence | None:
+    """Return the news that this run of Upgrade `name` has started, or None if it ended at once."""
     if run.ended == run.started and run.ready is None:
         # The run was refused, or only records a local rollback. Its end says all that there is to say.
         return None
@@ -91,7 +92,8 @@ def _start(name: str, run: Run) -> Occurrence | None:
     )
 
 
-def _end(name: str, run: Run) -> Occurrence | None:
+def _run_ended(name: str, run: Run) -> Occurrence | None:
+    """Return the news that this run of Upgrade `name` has completed or halted, or None if it has not."""
     if run.ended is None or run.phase is RunPhase.SUPERSEDED:
         return None
     if run.phase is RunPhase.HALTED:
@@ -135,7 +137,10 @@ def _true_condition(upgrade: Upgrade, name: str) -> Condition | None:
 
 
 def _key(name: str, run: Run, what: str) -> str:
-    """The start time tells the run from a run with the same id in a deleted Upgrade of the same name."""
+    """Return the key by which one piece of news about a run is sent only once.
+
+    The start time tells the run from a run with the same id in a deleted Upgrade of the same name.
+    """
     return f"{name}/{run.id}/{run.started.timestamp():.0f}/{what}"
 
 
@@ -168,14 +173,20 @@ def _plain(text: str, longest: int) -> str:
 
 
 def opened(stored: Outbox | None, settings: NotifySettings, now: datetime) -> Outbox:
-    """Return the outbox for this Secret: the stored one, or a new one that takes nothing from before the Secret."""
+    """Return the queue of notifications for the Secret that lists the receivers.
+
+    That is the stored queue, unless the Secret is a new one. A new queue ignores what happened before the Secret.
+    """
     if stored and stored.secret == settings.secret:
         return stored
     return Outbox(secret=settings.secret, since=max(settings.created or now, now - LOOK_BACK))
 
 
 def queued(outbox: Outbox, found: Iterable[Occurrence], settings: NotifySettings, host: str | None) -> Outbox:
-    """Queue what is new for the present receivers, and forget the receivers that have left the Secret."""
+    """Return the outbox with a notification for each occurrence that has not been queued before.
+
+    Receivers that have left the Secret are dropped.
+    """
     current = {each.key: each for each in found if each.at >= outbox.since}
     new = sorted(
         (each for key, each in current.items() if key not in outbox.queued), key=lambda each: each.at
@@ -186,12 +197,17 @@ def queued(outbox: Outbox, found: Iterable[Occurrence], settings: NotifySettings
 
 
 def _remembered(keys: tuple[str, ...], current: Collection[str]) -> tuple[str, ...]:
+    """Return the keys of queued notifications to keep, so that none is sent twice.
+
+    All that an Upgrade's status still shows (`current`) are kept, and the newest _FORMER_KEYS of the others.
+    """
     former = [key for key in keys if key not in current]
     forgotten = set(former[:-_FORMER_KEYS])
     return tuple(key for key in keys if key not in forgotten)
 
 
 def _for_receivers(outbox: Outbox, receivers: Collection[str]) -> Outbox:
+    """Return the outbox without anything for other receivers than these, and cut to the newest MOST_PENDING."""
     pending = (_only_to(each, receivers) for each in outbox.pending)
     return replace(
         outbox,
@@ -205,9 +221,10 @@ def _only_to(pending: Pending, receivers: Collection[str]) -> Pending:
 
 
 def claimed(outbox: Outbox, busy: Collection[str], now: datetime) -> tuple[Outbox, list[Send]]:
-    """Choose the oldest notification of each receiver that is free, and hold those receivers.
+    """Pick the oldest waiting notification for each receiver, and reserve the receiver while it is sent.
 
-    The sends may begin once the returned outbox is stored. `busy` has the receivers that this process is sending to.
+    The sends may begin once the returned outbox is stored, so that two coordinators do not both send. Receivers
+    that are reserved, wait for a retry, or are `busy` with a send of this process are passed over.
     """
     oldest: dict[str, Notification] = {}
     for pending in outbox.pending:
@@ -237,6 +254,7 @@ def settled(outbox: Outbox, results: Mapping[Send, bool], now: datetime) -> Outb
 
 
 def _without(pending: Pending, sent: Send) -> Pending:
+    """Return the waiting notification without the receiver that `sent` has just delivered it to."""
     if pending.notification.key != sent.notification.key:
         return pending
     return _only_to(pending, set(pending.receivers) - {sent.receiver})

@@ -57,7 +57,7 @@ def without_release(goal: Goal, wait: Wait, snapshot: Cluster) -> UpgradeStatus:
 
 def started(goal: Goal, run: Run, halt: Halt | None) -> UpgradeStatus:
     """Return the status that starts the run. `halt` is set if the run ends as it starts."""
-    fresh = _followed_by(run, goal.upgrade.status)
+    fresh = _status_for_new_run(run, goal.upgrade.status)
     if halt:
         return _ended(fresh, run.halted(halt, run.started))
     skipped = dict.fromkeys([*goal.upgrade.status.skipped, *goal.requests.skip])
@@ -66,7 +66,7 @@ def started(goal: Goal, run: Run, halt: Halt | None) -> UpgradeStatus:
     return replace(fresh, message="; ".join([fresh.message, *(each for each in remarks if each)]))
 
 
-def _followed_by(run: Run, status: UpgradeStatus) -> UpgradeStatus:
+def _status_for_new_run(run: Run, status: UpgradeStatus) -> UpgradeStatus:
     """Return a fresh status for the new run, with the run before it moved to the history."""
     history = status.history
     if last := status.run:
@@ -74,7 +74,7 @@ def _followed_by(run: Run, status: UpgradeStatus) -> UpgradeStatus:
         history = (summary(last), *history)[:RUNS_KEPT]
     return UpgradeStatus(
         phase=Phase.PREPARING,
-        message=_taking_back(run) or f"run {run.id} has started",
+        message=_automatic_rollback_reason(run) or f"run {run.id} has started",
         conditions=status.conditions,
         run=run,
         history=history,
@@ -84,7 +84,7 @@ def _followed_by(run: Run, status: UpgradeStatus) -> UpgradeStatus:
     )
 
 
-def _taking_back(run: Run) -> str | None:
+def _automatic_rollback_reason(run: Run) -> str | None:
     """Return the sentences that explain a run which undoes a failure, or None for any other run."""
     undone = "the config change" if run.config_undo else "the worker profile"
     what = f"{some(run.hosts)} back to {run.version}" if run.version else f"{undone} back"
@@ -94,12 +94,12 @@ def _taking_back(run: Run) -> str | None:
 def running(turns: Turns, waits: list[Wait], slots_moving: bool, busy: bool) -> UpgradeStatus:
     """Return the status of an Upgrade whose run is active or halting.
 
-    `slots_moving` says that some slot of the run can end without a person, and `busy` that the run has a
-    further write, grant or wait.
+    `slots_moving` says that some host's drain or restart can still end without a person. `busy` says that the run
+    has something more to write, start or wait for, and so is not Complete.
     """
     rollout = turns.rollout
     goal, now = rollout.goal, rollout.snapshot.stamp
-    run = _advanced(turns)
+    run = _updated_run(turns)
     status = _with_progress(turns, run)
     if turns.halt and slots_moving:
         # A halt is announced once the cordons are lifted, so that whoever reads Halted finds the cluster at rest.
@@ -109,13 +109,13 @@ def running(turns: Turns, waits: list[Wait], slots_moving: bool, busy: bool) -> 
     if turns.halt:
         return _halted(turns, turns.halt, status, run, waits)
     if not (waits or busy or rollout.behind or rollout.slots or turns.unready):
-        return _completed(status, run, _completion(turns, run, status.skipped), now)
+        return _completed(status, run, _completion_message(turns, run, status.skipped), now)
     phase, waits = _phase_under_way(turns, waits)
     return waiting(goal, status, phase, waits, now)
 
 
-def _advanced(turns: Turns) -> Run:
-    """Return the run, updated with what this pass has found out."""
+def _updated_run(turns: Turns) -> Run:
+    """Return the run to store, with what this pass has found out and with its next phase."""
     rollout, run = turns.rollout, turns.rollout.run
     run = replace(
         run,
@@ -138,6 +138,7 @@ def _advanced(turns: Turns) -> Run:
 
 
 def _with_served(rollout: Rollout, run: Run) -> Run:
+    """Once the controllers have a config change, note in the run what k0s writes into the workers' ConfigMaps."""
     written = rollout.entries and rollout.run.configured and clusterconfig.write_due(rollout) is None
     return profiles.with_served(rollout, run) if written else run
 
@@ -147,10 +148,13 @@ def _controllers_done(turns: Turns) -> bool:
 
 
 def _with_progress(turns: Turns, run: Run) -> UpgradeStatus:
+    """Return the Upgrade's status with this run, its count of finished hosts, and its warnings."""
     rollout = turns.rollout
     skipped = tuple(name for name in rollout.goal.requests.skip if name in run.hosts or name in run.settled)
     passed = sum(name in run.hosts for name in (*skipped, *rollout.absent))
-    warnings = chain(filter(None, [_taking_back(run)]), notes.warnings(rollout), turns.images.warnings())
+    warnings = chain(
+        filter(None, [_automatic_rollback_reason(run)]), notes.warnings(rollout), turns.images.warnings()
+    )
     return replace(
         rollout.goal.upgrade.status,
         run=run,
@@ -163,6 +167,7 @@ def _with_progress(turns: Turns, run: Run) -> UpgradeStatus:
 
 
 def _phase_under_way(turns: Turns, waits: list[Wait]) -> tuple[Phase, list[Wait]]:
+    """Return the phase to show for an unfinished run, and its waits with any pause added."""
     rollout = turns.rollout
     # With spec.paused, the phase Paused also says that the hosts have staged. A Freeze shows at once.
     if turns.preparing and not rollout.slots and (rollout.spec.paused or not rollout.pause):
@@ -173,6 +178,7 @@ def _phase_under_way(turns: Turns, waits: list[Wait]) -> tuple[Phase, list[Wait]
 
 
 def _phase_between_turns(turns: Turns, waits: list[Wait]) -> tuple[Phase, list[Wait]]:
+    """Return the phase and the waits to show while none of the run's hosts is being drained or restarted."""
     if turns.rollout.wave and not (turns.line or waits):
         reason = f"spec.restartOnly leaves out {some(each.name for each in turns.rollout.wave)}"
         remedy = "Add the next host to spec.restartOnly, or remove that field."
@@ -184,14 +190,15 @@ def _phase_between_turns(turns: Turns, waits: list[Wait]) -> tuple[Phase, list[W
 def _halted(turns: Turns, halt: Halt, status: UpgradeStatus, run: Run, waits: list[Wait]) -> UpgradeStatus:
     """Return the status that halts the run.
 
-    The same status starts the run's undo, if it has one, so that no coordinator sees the halt alone.
+    If the run must be rolled back automatically, the same status starts that rollback, so that no coordinator sees
+    the halt without it.
     """
     rollout = turns.rollout
     goal, snapshot = rollout.goal, rollout.snapshot
-    halt = replace(halt, message=_whole_story(turns, halt))
+    halt = replace(halt, message=_full_halt_message(turns, halt))
     if plan := backward.undo(rollout, halt):
         halted = run.halted(halt, snapshot.stamp)
-        return _followed_by(new_run(goal, snapshot, plan, last=halted), _ended(status, halted))
+        return _status_for_new_run(new_run(goal, snapshot, plan, last=halted), _ended(status, halted))
     status = _ended(status, run.halted(_with_way_back(halt, goal, run, snapshot), snapshot.stamp))
     # A host that still holds a slot may yet restart, so the status that shows the halt also names that host.
     holders = {slot.host for slot in snapshot.ledger.slots if slot.upgrade == goal.name}
@@ -243,7 +250,7 @@ def _failed_system(turns: Turns) -> Iterator[Failure]:
         )
 
 
-def _whole_story(turns: Turns, halt: Halt) -> str:
+def _full_halt_message(turns: Turns, halt: Halt) -> str:
     """Return the halt's full message: any failure that the run was undoing, its own fault, and the system
     pods' state.
     """
@@ -255,7 +262,10 @@ def _whole_story(turns: Turns, halt: Halt) -> str:
 
 
 def at_rest(goal: Goal, run: Run, slot_waits: list[Wait], snapshot: Cluster) -> UpgradeStatus:
-    """Return the status of an Upgrade whose run has ended. A stranded host may still hold its slot."""
+    """Return the status of an Upgrade whose run has ended.
+
+    `slot_waits` are for its hosts that are still down, such as one that failed and could not roll back.
+    """
     status = waiting(goal, goal.upgrade.status, _last_phase(run), slot_waits, snapshot.now)
     return replace(status, message=run.message)
 
@@ -280,7 +290,7 @@ def overturned(goal: Goal, run: Run, snapshot: Cluster) -> UpgradeStatus | None:
         f"{some(record.hosts)} is back on {record.version}, by `agentctl rollback --local`. "
         "`agentctl retry` goes forward again."
     )
-    after = replace(_followed_by(record, status), progress=f"{len(back)}/{len(back)}", behind=())
+    after = replace(_status_for_new_run(record, status), progress=f"{len(back)}/{len(back)}", behind=())
     return _completed(after, record, message, now)
 
 
@@ -292,13 +302,15 @@ def _last_phase(run: Run) -> Phase:
     return Phase.COMPLETE if run.phase is RunPhase.COMPLETE and not run.rollback else Phase.HALTED
 
 
-def _completion(turns: Turns, run: Run, skipped: tuple[str, ...]) -> str:
+def _completion_message(turns: Turns, run: Run, skipped: tuple[str, ...]) -> str:
     """Return the message of a run that has completed."""
     rollout = turns.rollout
     if run.cause:
-        return f"{run.cause}. {_undone(run, skipped)}"
+        return f"{run.cause}. {_automatic_rollback_summary(run, skipped)}"
     if run.back_to or run.config_undo:
-        return f"On request, {_went_back(run, skipped)}. `agentctl retry` goes forward again."
+        return (
+            f"On request, {_requested_rollback_summary(run, skipped)}. `agentctl retry` goes forward again."
+        )
     if run.rollback and rollout.members:
         return f"{some(run.hosts)} is back on {run.version}, on request. `agentctl retry` goes forward again."
     if run.settled and not run.hosts:
@@ -321,9 +333,10 @@ def _what_was_done(rollout: Rollout, run: Run, skipped: tuple[str, ...]) -> str:
     return "; ".join([message, *left, *notes.without_effect(rollout)])
 
 
-def _undone(run: Run, skipped: tuple[str, ...]) -> str:
+def _automatic_rollback_summary(run: Run, skipped: tuple[str, ...]) -> str:
+    """Return the sentence that says what an automatic rollback has restored."""
     if run.config_undo:
-        return f"Now {', and '.join(_restored(run.config_undo, skipped))}."
+        return f"Now {', and '.join(_restored_config_phrases(run.config_undo, skipped))}."
     if not run.version:
         return f"The worker profile {some(run.old_profiles)} has its old values again."
     if skipped:
@@ -333,17 +346,19 @@ def _undone(run: Run, skipped: tuple[str, ...]) -> str:
     return f"{some(run.hosts)} went back to {run.version}, whose system components are up."
 
 
-def _went_back(run: Run, skipped: tuple[str, ...]) -> str:
+def _requested_rollback_summary(run: Run, skipped: tuple[str, ...]) -> str:
+    """Return the words that say which hosts and config `agentctl rollback --all` has taken back."""
     back = {name: version for name, version in run.back_to.items() if name not in (*skipped, *run.absent)}
     versions = sorted(set(back.values()))
     said = [f"{some(name for name in back if back[name] == each)} went back to {each}" for each in versions]
     said += [f"{some(left)} did not"] if (left := sorted(run.back_to.keys() - back.keys())) else []
     if run.config_undo:
-        said += _restored(run.config_undo, skipped)
+        said += _restored_config_phrases(run.config_undo, skipped)
     return ", and ".join(said)
 
 
-def _restored(undo: ConfigUndo, skipped: tuple[str, ...]) -> list[str]:
+def _restored_config_phrases(undo: ConfigUndo, skipped: tuple[str, ...]) -> list[str]:
+    """Return phrases that say where a rollback restored the config, and which skipped hosts keep the change."""
     files = {name: fields for name, fields in undo.files.items() if name not in skipped}
     places = "; ".join(described(replace(undo, files=files)))
     left = sorted(undo.files.keys() - files.keys())
@@ -357,5 +372,6 @@ def _completed(status: UpgradeStatus, run: Run, message: str, now: datetime) -> 
 
 
 def _ended(status: UpgradeStatus, run: Run) -> UpgradeStatus:
-    warnings = tuple(each for each in status.warnings if each != _taking_back(run))
+    """Return the status for a run that has ended, without the warning that announced an automatic rollback."""
+    warnings = tuple(each for each in status.warnings if each != _automatic_rollback_reason(run))
     return replace(status, phase=_last_phase(run), message=run.message, run=run, waits=(), warnings=warnings)

@@ -28,7 +28,7 @@ from agent.rollout.report import notes
 
 MOST_LISTED = 20
 PAUSE_PATIENCE = 24 * 3600
-# A run that starts by itself closes these gaps.
+# A run starts by itself for these two ways of differing from the spec, so they do not count as drift.
 _DUE = {Gap.CERTIFICATES: "the certificates of {} expire soon", Gap.REBOOT: "a reboot is needed on {}"}
 
 
@@ -41,15 +41,19 @@ class _Unmet(NamedTuple):
 
 
 def status_write(goal: Goal, status: UpgradeStatus, snapshot: Cluster) -> Write | None:
+    """Return the patch that stores the Upgrade's status, or None if nothing has changed.
+
+    The hosts' present versions, drift, failures and conditions are filled in here.
+    """
     upgrade = goal.upgrade
-    status = _awaiting(goal, status, snapshot.now)
+    status = _pending_if_more_to_come(goal, status, snapshot.now)
     status, unmet = observed(goal, status, snapshot)
-    status = _with_standing_facts(goal, status, snapshot)
+    status = _with_current_facts(goal, status, snapshot)
     status = replace(
         status,
         observed_generation=upgrade.metadata.generation,
         invalid=bool(goal.invalid),
-        failed=_failed(goal, status),
+        failed=_failures_to_show(goal, status),
         requests=_copy_of_requests(goal, status),
     )
     status = replace(status, conditions=_conditions(status, unmet, snapshot.now))
@@ -63,6 +67,7 @@ def status_write(goal: Goal, status: UpgradeStatus, snapshot: Cluster) -> Write 
 
 
 def _conditions(status: UpgradeStatus, unmet: str | None, now: datetime) -> tuple[Condition, ...]:
+    """Return the Upgrade's conditions. `unmet` is the reason why a Complete Upgrade is not Ready, if there is one."""
     since = {(each.type, each.status == "True"): each.last_transition_time for each in status.conditions}
     return tuple(
         Condition(
@@ -125,7 +130,7 @@ def _unusable_source(status: UpgradeStatus) -> str | None:
     return status.follow.unusable if status.follow else None
 
 
-def _awaiting(goal: Goal, status: UpgradeStatus, now: datetime) -> UpgradeStatus:
+def _pending_if_more_to_come(goal: Goal, status: UpgradeStatus, now: datetime) -> UpgradeStatus:
     """Turn Complete into Pending while a restart or reboot time, or a followed release, is still to come."""
     times = times_outstanding(goal.spec, status.run) if status.run and status.phase is Phase.COMPLETE else {}
     remedy = "None needed. To call it off, remove that field, or run `agentctl abort`."
@@ -143,7 +148,7 @@ def _awaiting(goal: Goal, status: UpgradeStatus, now: datetime) -> UpgradeStatus
     return waiting(goal, status, Phase.PENDING, waits[:1], now) if waits else status
 
 
-def _with_standing_facts(goal: Goal, status: UpgradeStatus, snapshot: Cluster) -> UpgradeStatus:
+def _with_current_facts(goal: Goal, status: UpgradeStatus, snapshot: Cluster) -> UpgradeStatus:
     """Refresh the warnings and `status.follow`, which may change long after the run has ended."""
     if snapshot.upgraders is not None:
         others = (each for each in status.warnings if not each.startswith(notes.ARMED))
@@ -171,7 +176,7 @@ def _with_next_release(goal: Goal, status: UpgradeStatus, snapshot: Cluster) -> 
     return f"{status.message}{separator}{outlook}" if outlook else status.message
 
 
-def _failed(goal: Goal, status: UpgradeStatus) -> tuple[Failure, ...]:
+def _failures_to_show(goal: Goal, status: UpgradeStatus) -> tuple[Failure, ...]:
     """Return the Upgrade's own failed releases, and those of other Upgrades that it asks for or would follow."""
     candidates = goal.following.candidates if goal.following else ()
     wanted = {goal.spec.version, *(each.release.version for each in candidates)}
@@ -180,14 +185,14 @@ def _failed(goal: Goal, status: UpgradeStatus) -> tuple[Failure, ...]:
     relevant = (
         each for each in (*goal.failures, *new) if each.upgrade == goal.name or each.version in wanted
     )
-    standing = (each for each in relevant if not (status.run and forgives(goal.upgrade, status.run, each)))
-    return tuple(dict.fromkeys(standing))[-FAILURES_KEPT:]
+    unretried = (each for each in relevant if not (status.run and forgives(goal.upgrade, status.run, each)))
+    return tuple(dict.fromkeys(unretried))[-FAILURES_KEPT:]
 
 
 def _copy_of_requests(goal: Goal, status: UpgradeStatus) -> str:
-    """Return the requests to copy into the status, or "" if they name an earlier run.
+    """Return the requests made with agentctl, to copy into the status so that they survive `kubectl replace`.
 
-    Such requests have had their effect, or were taken over by the run that followed.
+    Returns "" if they name an earlier run. Such requests have had their effect, or were taken over by the next run.
     """
     same_run = requests_for(goal.upgrade).run == (status.run.id if status.run else 0)
     return stored_requests(goal.upgrade) if same_run else ""
@@ -196,6 +201,10 @@ def _copy_of_requests(goal: Goal, status: UpgradeStatus) -> str:
 def waiting(
     goal: Goal, status: UpgradeStatus, phase: Phase, waits: Iterable[Wait], now: datetime
 ) -> UpgradeStatus:
+    """Return the status with this phase and these waits, with the overdue waits first.
+
+    Each wait keeps the time when it was first seen, and gets a deadline if it has none.
+    """
     earlier = {(wait.code, wait.host): wait for wait in goal.upgrade.status.waits}
     patience = seconds(goal.spec.prepare_timeout)
     dated = [
@@ -252,6 +261,7 @@ def observed(goal: Goal, status: UpgradeStatus, snapshot: Cluster) -> tuple[Upgr
 
 
 def _hosts_of_run(goal: Goal, run: Run | None, snapshot: Cluster) -> list[Member]:
+    """Return the hosts whose versions the status reports: those that the run covers, or in a rollback all selected."""
     if run is None:
         return []
     names = goal.selection.hosts if run.rollback else run.covered
@@ -293,7 +303,7 @@ def _accounted_for(status: UpgradeStatus) -> tuple[str, ...]:
 
 
 def _is_drift(found: Difference) -> bool:
-    """Whether a retry of this Upgrade would close the gap."""
+    """Whether the host differs from the spec in a way that a retry of this Upgrade would put right."""
     target = found.target
     ours = target.version is not None and target.decided_by is None
     if found.member.status.agent is None:
@@ -303,6 +313,7 @@ def _is_drift(found: Difference) -> bool:
 
 
 def _decided_by_others(goal: Goal) -> dict[str, tuple[str, ...]]:
+    """Return the selected hosts whose version another, more recently changed Upgrade sets, by that Upgrade's name."""
     hosts = defaultdict(list)
     for name in goal.selection.hosts if goal.spec.version else ():
         if not goal.decides(name) and (decider := goal.deciders[name]).version:
@@ -329,9 +340,9 @@ def _unmet(
     found = [off_target[each.name] for each in members if each.name in off_target]
     if off := [each for each in found if each.gaps[0] not in _DUE]:
         return _drifted(off)
-    if goal.spec.version and members and not any(_follows(each, goal) for each in members):
+    if goal.spec.version and members and not any(_is_ours_or_on_version(each, goal) for each in members):
         return _Unmet("Superseded", f"no host runs {goal.spec.version}")
-    return _due(goal, found, snapshot)
+    return _due_restarts(goal, found, snapshot)
 
 
 def _drifted(found: list[Difference]) -> _Unmet:
@@ -339,18 +350,22 @@ def _drifted(found: list[Difference]) -> _Unmet:
     return _Unmet(reason, some(f"{each.member.name} {_described(each)}" for each in found))
 
 
-def _due(goal: Goal, found: list[Difference], snapshot: Cluster) -> _Unmet | None:
+def _due_restarts(goal: Goal, found: list[Difference], snapshot: Cluster) -> _Unmet | None:
+    """Report hosts that are due for a reboot or for new certificates, and when the run for them starts."""
     for gap, words in _DUE.items():
         if hosts := [each.member.name for each in found if gap in each.gaps]:
-            return _Unmet("Due", f"{words.format(some(hosts))}. A run starts {_when(goal, hosts, snapshot)}")
+            return _Unmet(
+                "Due", f"{words.format(some(hosts))}. A run starts {_when_run_starts(goal, hosts, snapshot)}"
+            )
     return None
 
 
-def _follows(member: Member, goal: Goal) -> bool:
+def _is_ours_or_on_version(member: Member, goal: Goal) -> bool:
+    """Whether this Upgrade sets the host's version, or the host runs the Upgrade's version anyway."""
     return goal.decides(member.name) or member.status.version == goal.spec.version
 
 
-def _when(goal: Goal, hosts: list[str], snapshot: Cluster) -> str:
+def _when_run_starts(goal: Goal, hosts: list[str], snapshot: Cluster) -> str:
     if goal.schedule(snapshot).pause:
         return "once the pause is lifted"
     return "once the Node is Ready" if all(is_dead(snapshot.members[name]) for name in hosts) else "shortly"

@@ -27,6 +27,7 @@ MOST_ON_LEASE = 24
 
 
 def freeze_writes(snapshot: Cluster, goals: Iterable[Goal]) -> Iterator[Write]:
+    """Yield the writes that copy Freezes to the Lease, and set a Freeze's status once it binds every coordinator."""
     if (copies := _copies(snapshot)) != snapshot.ledger.freezes:
         yield write_ledger(snapshot, replace(snapshot.ledger, freezes=copies), None)
     for freeze in snapshot.freezes.values():
@@ -69,13 +70,14 @@ def _phase(freeze: Freeze, snapshot: Cluster) -> FreezePhase | None:
 
 
 def _is_exempt(slot: Slot, snapshot: Cluster) -> bool:
+    """Whether the slot belongs to a run that Freezes do not hold, such as a rollback."""
     upgrade = snapshot.upgrades.get(slot.upgrade)
     run = upgrade.status.run if upgrade else None
     return bool(upgrade and run and not run.rules.scheduled and run_key(upgrade, run) == slot.run)
 
 
 def _may_yet_begin(slot: Slot, snapshot: Cluster) -> bool:
-    """Whether the slot's order is neither accepted nor withdrawn."""
+    """Whether the host may still begin a restart under this slot: it has accepted no order, and the slot is open."""
     if (host := snapshot.hosts.get(slot.host)) is None:
         return True
     accepted = host.status.order is not None and host.status.order.id == slot.id

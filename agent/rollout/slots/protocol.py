@@ -83,7 +83,10 @@ def grant_and_free(granted: Sequence[Slot], freed: Collection[Slot], snapshot: C
 
 
 def recover(snapshot: Cluster, turns: Turns | None) -> Write | None:
-    """Return the write that restores the slots of a deleted Lease, from the open marks on Hosts and Nodes."""
+    """Return the write that restores the list of hosts that may be down, after the Lease was deleted.
+
+    Each such permission (a slot) is also marked on the host's Host and Node, so it is rebuilt from those.
+    """
     if not snapshot.ledger.rebuild:
         return None
     found = []
@@ -118,9 +121,10 @@ def recover(snapshot: Cluster, turns: Turns | None) -> Write | None:
 
 
 def advance(slot: Slot, snapshot: Cluster, turns: Turns | None, rollback_waits: bool = False) -> SlotAction:
-    """Return the next action for a slot that is held.
+    """Return the next action for a host that holds a slot, which is permission to be down.
 
-    If `rollback_waits`, a rollback needs the slot, so it is freed without waiting for the Node's workloads.
+    The slot is closed on the Host, then on the Node with the uncordon, and is freed once the evicted workloads are
+    Ready again. If `rollback_waits`, a rollback needs the slot, so it is freed without waiting for them.
     """
     host = snapshot.hosts.get(slot.host)
     node = snapshot.nodes.get(slot.host) if slot.has_node else None
@@ -130,7 +134,9 @@ def advance(slot: Slot, snapshot: Cluster, turns: Turns | None, rollback_waits: 
         host is not None and host.metadata.annotations.get(RELEASED_ANNOTATION) == str(slot.id)
     )
     if host is None and not released:
-        return SlotAction(wait=_silent(slot, "its Host is gone, and is being made again", slot.since))
+        return SlotAction(
+            wait=_silent_agent_wait(slot, "its Host is gone, and is being made again", slot.since)
+        )
     if host is not None and host.spec.order.mark < slot.closed:
         if released:
             return _close(slot, host, snapshot, "released", slot_failure(slot, host))
@@ -147,7 +153,7 @@ def _workloads_wait(
     slot: Slot, host: Host, node: Node, snapshot: Cluster, turns: Turns | None
 ) -> Wait | None:
     """Return a wait while workloads that were Ready before the Node's cordon are not Ready again."""
-    if not (short := pods.missing(node_workloads(node), node.name, snapshot.workloads)):
+    if not (not_back := pods.missing(node_workloads(node), node.name, snapshot.workloads)):
         return None
     # Do not wait while the system pods are down: the workloads may not come back, and the repair needs a slot.
     system = turns.rollout.system if turns else None
@@ -155,10 +161,11 @@ def _workloads_wait(
         return None
     remedy = f"Look at their pods. To go on without them: `agentctl release {slot.host}`."
     deadline = (host.spec.order.at or slot.since) + timedelta(seconds=slot.health_timeout)
-    return Wait(Code.WORKLOADS, f"waiting for {some(short)}", remedy, slot.host, deadline=deadline)
+    return Wait(Code.WORKLOADS, f"waiting for {some(not_back)}", remedy, slot.host, deadline=deadline)
 
 
 def _while_open(slot: Slot, member: Member, snapshot: Cluster, turns: Turns | None) -> SlotAction:
+    """Return the next action for a host that may be down: lead up to its restart, wait for it, or close its slot."""
     host, status = member.host, member.status
     reported = status.order if status.order and status.order.id == slot.id else None
     if reported is None and status.agent is not None and not status.phase.in_flight:
@@ -177,7 +184,7 @@ def _while_open(slot: Slot, member: Member, snapshot: Cluster, turns: Turns | No
 def _restart_wait(slot: Slot, host: Host, now: datetime) -> Wait:
     """Return the wait for a host that is carrying out its order: its own, unless it has fallen silent."""
     ordered = host.spec.order.at or slot.since
-    silent = _silent(slot, "waiting for its agent to report on the restart", ordered)
+    silent = _silent_agent_wait(slot, "waiting for its agent to report on the restart", ordered)
     if host.status.unknown:
         return replace(silent, code=Code.UNKNOWN, reason=f"in its turn, {host.status.unknown}")
     if (wait := relayed(host, silent)) is silent:
@@ -205,6 +212,11 @@ def _awaits_node(slot: Slot, member: Member) -> bool:
 
 
 def _towards_order(slot: Slot, member: Member, snapshot: Cluster, turns: Turns) -> SlotAction:
+    """Return the next action for a host that has a slot and has not begun its restart: cordon, drain, then order it.
+
+    The slot is withdrawn if someone uncordons the Node, or if a safety check fails after the order is written or
+    beyond the drain's deadline.
+    """
     host, node, drain = member.host, member.node, drain_of(turns.rollout, member)
     if node is not None and node_mark(node) < slot.open:
         return SlotAction((_cordon(slot, node, drain),))
@@ -214,11 +226,11 @@ def _towards_order(slot: Slot, member: Member, snapshot: Cluster, turns: Turns) 
     began = sequence.drain_began(slot, node, drain)
     deadline = began + timedelta(seconds=slot.drain_timeout - slot.drained_for)
     if node is not None and (node_mark(node) != slot.open or not node.spec.unschedulable):
-        return _uncordoned(slot, host, snapshot, began, late=snapshot.now >= deadline)
+        return _close_after_manual_uncordon(slot, host, snapshot, began, late=snapshot.now >= deadline)
     if host.spec.order.mark == slot.open:
         if gate:
             return _close(slot, host, snapshot, f"withdrawn: {gate.reason}")
-        unheard = _silent(
+        unheard = _silent_agent_wait(
             slot, "waiting for its agent to begin the restart", host.spec.order.at or slot.since
         )
         return SlotAction(wait=replace(unheard, remedy=or_skip("Run `agentctl status` there.", slot.host)))
@@ -229,6 +241,10 @@ def _towards_order(slot: Slot, member: Member, snapshot: Cluster, turns: Turns) 
 
 
 def _while_work_runs(slot: Slot, member: Member, drain: NodeDrain, turns: Turns) -> SlotAction | None:
+    """Return the action for a cordoned Node whose pods must finish their work first, or None if none must.
+
+    The host waits for them or gives up its slot. An order that is not accepted yet is withdrawn if new work starts.
+    """
     host, node, snapshot = member.host, member.node, drain.snapshot
     if node is None or node_mark(node) != slot.open:
         return None
@@ -249,6 +265,10 @@ def _while_work_runs(slot: Slot, member: Member, drain: NodeDrain, turns: Turns)
 def _drain_then_order(
     slot: Slot, member: Member, drain: NodeDrain, turns: Turns, deadline: datetime
 ) -> SlotAction:
+    """Go on with the drain, and once it is done, write the order to restart to the Host.
+
+    A failed hook or a drain past its deadline closes the slot with a failure, which halts the run.
+    """
     host, snapshot = member.host, drain.snapshot
     hooks = host.status.drain_hooks
     if hooks and hooks.id == slot.id and hooks.failure:
@@ -266,7 +286,7 @@ def _drain_then_order(
             f"{delay.remedy}, then run `agentctl retry`."
         )
         return _close(slot, host, snapshot, "drain timed out", failure)
-    order = replace(_order(slot, snapshot), closed=False, restore=slot.restore)
+    order = replace(_closed_order(slot, snapshot), closed=False, restore=slot.restore)
     order = replace(order, proven=slot.id if turns.canary(member) else 0)
     order = replace(order, spares_pods=slot.id if member.node and not drain.containers_stop else 0)
     stopped = some((pod.key for pod in drain.stopped_work), 20)
@@ -274,7 +294,9 @@ def _drain_then_order(
     return SlotAction((_write_order(host, order, Note(slot.upgrade, "Ordered", said)),))
 
 
-def _uncordoned(slot: Slot, host: Host, snapshot: Cluster, began: datetime, late: bool) -> SlotAction:
+def _close_after_manual_uncordon(
+    slot: Slot, host: Host, snapshot: Cluster, began: datetime, late: bool
+) -> SlotAction:
     """Close a slot whose Node someone has uncordoned.
 
     Pods may have come back, so the next slot cordons and drains afresh, in what remains of the drain timeout.
@@ -290,7 +312,7 @@ def _uncordoned(slot: Slot, host: Host, snapshot: Cluster, began: datetime, late
     return _close(slot, host, snapshot, "withdrawn: its Node is no longer cordoned", again, used)
 
 
-def _silent(slot: Slot, reason: str, since: datetime) -> Wait:
+def _silent_agent_wait(slot: Slot, reason: str, since: datetime) -> Wait:
     remedy = (
         "Run `agentctl status` there. "
         f"If it is off for good, delete its Node or run `agentctl release {slot.host}`."
@@ -300,6 +322,11 @@ def _silent(slot: Slot, reason: str, since: datetime) -> Wait:
 
 
 def _cordon(slot: Slot, node: Node, drain: NodeDrain) -> Write:
+    """Return the patch that cordons the Node, and records the slot and the Node's workloads in annotations.
+
+    The slot's mark, such as "open 3", lets a deposed coordinator see that it is late. Another annotation says
+    whether the cordon is ours, so that a person's cordon is never lifted.
+    """
     ours = CORDON_ANNOTATION in node.metadata.annotations or not node.spec.unschedulable
     annotations = {
         MARK_ANNOTATION: str(slot.open),
@@ -313,6 +340,10 @@ def _cordon(slot: Slot, node: Node, drain: NodeDrain) -> Write:
 
 
 def _uncordon(slot: Slot, node: Node) -> Write:
+    """Return the patch that records on the Node that its slot is over, and uncordons it if the cordon was ours.
+
+    The mark, such as "closed 3", keeps a deposed coordinator from cordoning the Node again for this slot.
+    """
     annotations = {MARK_ANNOTATION: str(slot.closed), CORDON_ANNOTATION: None}
     body: Json = {"metadata": {"annotations": annotations, "labels": balancing_restored(node)}}
     if CORDON_ANNOTATION not in node.metadata.annotations:
@@ -329,17 +360,18 @@ def _close(
     failure: str | None = None,
     drained_for: float | None = None,
 ) -> SlotAction:
-    """Close the slot on the Host.
+    """End the host's permission to restart, by writing a closed order to its Host. A `failure` halts the run.
 
     This is needed even if no order was written, since one may still be on its way from a deposed coordinator.
     """
-    order = replace(_order(slot, snapshot), failure=failure or "", drained_for=drained_for)
+    order = replace(_closed_order(slot, snapshot), failure=failure or "", drained_for=drained_for)
     reason = "HostFailed" if failure else "SlotClosed"
     note = Note(slot.upgrade, reason, failure or f"{slot.host}: {why}", warning=bool(failure))
     return SlotAction((_write_order(host, order, note),))
 
 
-def _order(slot: Slot, snapshot: Cluster) -> Order:
+def _closed_order(slot: Slot, snapshot: Cluster) -> Order:
+    """Return the slot's order for the Host's spec, in the closed form that permits no restart."""
     order = Order(slot.id, True, slot.step, slot.health_timeout, slot.probation, snapshot.stamp)
     return replace(order, run=slot.run, release=slot.release)
 
@@ -351,4 +383,5 @@ def _write_order(host: Host, order: Order, note: Note) -> Write:
 
 
 def write_ledger(snapshot: Cluster, ledger: Ledger, note: Note | None) -> Write:
+    """Return the compare-and-swap that stores on the Lease which hosts may be down, and what forbids more."""
     return patch(LEASE, snapshot.lease, ledger_patch(ledger), note)

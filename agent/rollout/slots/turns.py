@@ -24,15 +24,15 @@ from agent.rollout.executor.images import Images
 from agent.rollout.executor.readiness import deferred, queued_downloads, unready
 from agent.rollout.executor.rollout import Rollout, zone_of
 
-# Chooses which hosts of a run get a slot next.
-
-
 # With the longest host names, more slots would not fit in the 256 KiB of the Lease's annotations.
 MOST_SLOTS = 300
+FENCES_KEPT = 8
 
 
 @dataclass(frozen=True)
 class Turns:
+    """Decides which of a run's hosts go down next. Each gets a slot, which is its permission to be down."""
+
     rollout: Rollout
 
     @cached_property
@@ -41,6 +41,7 @@ class Turns:
 
     @cached_property
     def queued(self) -> dict[str, Wait]:
+        """The wait of each host that may not download yet, because of `spec.maxDownloads`."""
         return queued_downloads(self.rollout)
 
     @cached_property
@@ -76,7 +77,7 @@ class Turns:
 
     @property
     def stopped(self) -> bool:
-        """Whether no turn may begin."""
+        """Whether no further host may go down: the run is halting or paused, makes way for a rollback, or is stale."""
         rollout = self.rollout
         held = self.halt or rollout.pause or rollout.yields
         return bool(held) or fenced_off(rollout.goal.upgrade, rollout.snapshot.ledger)
@@ -137,9 +138,10 @@ class Turns:
 
     @cached_property
     def next(self) -> tuple[Slot, ...] | Wait | None:
-        """The slots to grant now, or else the wait of the next host in line.
+        """The slots (permissions to be down) to grant now, or else the wait of the next host in line.
 
-        A host's own readiness is in `unready`.
+        Controllers and the first worker go alone. Later workers go together, up to `workers.maxUnavailable`. The
+        waits of hosts that are not ready yet are in `unready`.
         """
         rollout = self.rollout
         held = rollout.turns_under_way
@@ -147,46 +149,50 @@ class Turns:
             return None
         # Look the holders up in the whole cluster, since a host that is skipped in its turn still holds its
         # slot.
-        out = [member for slot in held if (member := rollout.snapshot.members.get(slot.host))]
-        proven = self.canary(self.line[0]) is not None
-        shared = proven and len(out) == len(held) and not any(member.controller for member in out)
+        holders = [member for slot in held if (member := rollout.snapshot.members.get(slot.host))]
+        canary_done = self.canary(self.line[0]) is not None
+        shared = (
+            canary_done and len(holders) == len(held) and not any(member.controller for member in holders)
+        )
         room = (min(worker_budget(rollout), MOST_SLOTS) if shared else 1) - len(held)
         if room < 1:
             return None
         # The gates judge each host as if it alone got a slot, so subtract the workers that are down already
         # here.
-        return self._grant(max(room - len(rollout.strays), 1), out, proven)
+        return self._grant(max(room - len(rollout.strays), 1), holders, canary_done)
 
-    def _grant(self, room: int, out: list[Member], proven: bool) -> tuple[Slot, ...] | Wait | None:
+    def _grant(self, room: int, holders: list[Member], canary_done: bool) -> tuple[Slot, ...] | Wait | None:
+        """Return slots for up to `room` of the next hosts, or else the first reason why none may go down.
+
+        `holders` have slots already. `canary_done` says that a worker has finished on this version.
+        """
         rollout = self.rollout
         granted: dict[str, Slot] = {}
         first_wait = None
-        for member, held in self._candidates(out, granted):
+        for member, held in self._candidates(holders, granted):
             if gate := closed_gate(rollout, member):
                 return tuple(granted.values()) or gate
             if wait := held or deferred(rollout, member):
                 first_wait = first_wait or wait
                 continue
-            granted[member.name] = self._slot(member, on_trial=member.controller or not proven)
+            granted[member.name] = self._slot(member, full_probation=member.controller or not canary_done)
             if member.controller or len(granted) == room:
                 break
         return tuple(granted.values()) or first_wait
 
     def _candidates(
-        self, out: list[Member], granted: Collection[str]
+        self, holders: list[Member], granted: Collection[str]
     ) -> Iterator[tuple[Member, Wait | None]]:
-        """Yield the hosts that may be down together with the slot holders in `out`, each with any wait for
-        its pods.
-        """
+        """Yield the next hosts that may be down together with `holders`, each with any wait that its pods cause."""
         zones: set[str] = set()
         for member, held in idle_hosts_first(self.rollout, self.line, granted):
             if not held:
-                zones = zones or set(map(zone_of, (member, *out)))
+                zones = zones or set(map(zone_of, (member, *holders)))
             if member.name in self.rollout.slots or member.name in self.unready:
                 continue
             # A controller goes alone. Replicas are spread over zones, so two zones are never down together.
             # Nor does a zone overtake one whose hosts are not ready yet.
-            in_the_way = (out or granted) if member.controller else zones != {zone_of(member)}
+            in_the_way = (holders or granted) if member.controller else zones != {zone_of(member)}
             if in_the_way and not held:
                 return
             yield member, held
@@ -195,7 +201,7 @@ class Turns:
         """Return a worker that has already restarted on this worker's next version in this run, if there is one."""
         rollout = self.rollout
         version = rollout.destination(member)
-        proven = (
+        finished = (
             each
             for each in (() if member.controller else rollout.members)
             if not each.controller
@@ -205,16 +211,20 @@ class Turns:
             and rollout.versions_by_hash[each.host.spec.order.step] == version
             and (version != rollout.target or rollout.switched(each))
         )
-        return next(proven, None)
+        return next(finished, None)
 
-    def _slot(self, member: Member, on_trial: bool) -> Slot:
+    def _slot(self, member: Member, full_probation: bool) -> Slot:
+        """Return a new slot for the host: its permission to be down, with the timeouts for its drain and restart.
+
+        With `full_probation`, as for a controller or the first worker, k0s must stay healthy for `spec.probation`.
+        """
         rollout, spec = self.rollout, self.rollout.spec
         # Cap the id taken from the Node: a kubelet can write its Node's mark, and a slot whose id is too
         # large for a mark could never be closed.
         marked = min(node_mark(member.node).id, 2 * HIGHEST_ID) if member.node else 0
         order = member.host.spec.order
         highest = max(order.id, marked)
-        probations = [spec.probation] if on_trial else []
+        probations = [spec.probation] if full_probation else []
         probations += [] if member.controller else [spec.workers.probation]
         step, last = rollout.steps[member.name].hash, member.status.order
         lone_controller = member.controller and len(rollout.snapshot.controllers) == 1
@@ -236,24 +246,17 @@ class Turns:
         )
 
 
-# Makes a pause or an abort binding before the status shows it.
-#
-# A slot is granted by a compare-and-swap on the Lease, and not on the Upgrade. So the Lease first records the
-# resource version of the Upgrade that holds the request. A coordinator with an older copy then grants nothing.
-
-
-FENCES_KEPT = 8
-
-
 def _fence(upgrade: Upgrade) -> Fence:
+    """Return the Upgrade's uid and resource version, which the Lease stores so that older copies can be recognised."""
     version = upgrade.metadata.resource_version
     return Fence(upgrade.metadata.uid, int(version) if version.isdecimal() else 0)
 
 
 def fenced_off(upgrade: Upgrade, ledger: Ledger) -> bool:
-    """Whether no slot may be granted on this copy of the Upgrade, because it is stale or shows Paused.
+    """Whether no host may be taken down on this copy of the Upgrade, because the copy is stale or shows Paused.
 
-    The end of a pause thus takes effect only once the status shows it.
+    It is stale if the Lease records a later resource version. The end of a pause takes effect only once the status
+    shows it.
     """
     ours = _fence(upgrade)
     stale = any(each.upgrade == ours.upgrade and each.version > ours.version for each in ledger.fences)
@@ -261,9 +264,11 @@ def fenced_off(upgrade: Upgrade, ledger: Ledger) -> bool:
 
 
 def ledger_before(upgrade: Upgrade, status: UpgradeStatus, ledger: Ledger) -> Ledger | None:
-    """Return the ledger that the Lease must hold before a status may show a new pause or abort.
+    """Return what the Lease must record before the Upgrade's status may show a new pause or abort.
 
-    None if the Lease has that fence already, or the status needs none.
+    Restarts are granted by a compare-and-swap on the Lease, and not on the Upgrade. So the Lease first records the
+    Upgrade's resource version, and a coordinator with an older copy then grants nothing. None if the Lease has that
+    version already, or the status shows nothing new of this kind.
     """
     run, was = status.run, upgrade.status
     pauses = status.phase is Phase.PAUSED and was.phase is not Phase.PAUSED

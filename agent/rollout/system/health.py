@@ -1,11 +1,10 @@
-"""Whether the components that k0s runs for the cluster work as well as they did before the run.
+"""Judges whether k0s's system components, such as CoreDNS and kube-proxy, work as well as before the run.
 
-Only k0s's leader applies the system stacks, and they roll out to all Nodes regardless of whose turn it is. So
-no host can judge them. The coordinator does, and stores its findings in the run so that its successor can go
-on.
+k0s's leader updates them on all Nodes at once, whichever host is being upgraded, so no single host can judge them.
+The coordinator does, and stores its findings in the run so that the next coordinator can go on.
 
-Turns wait for pods that fail, and for new images until a few pods have proved them. Only the end of the run waits
-for the rest of a rollout, and for a rollout that changes no image.
+The next host's restart waits while system pods fail, and until a few pods are Ready with any new images. Only the
+end of the run waits for the rest of a rolling update, and for one that changes no image.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -24,7 +23,7 @@ from agent.api.waits import Code, Wait
 from agent.k0s import system
 from agent.k0s.version import Version
 from agent.rollout.cluster.snapshot import Cluster, Member
-from agent.rollout.system.parts import Part, Standing, parts
+from agent.rollout.system.parts import Comparison, Part, parts
 
 # How long the components must stay up. A pod with no probe is Ready until it crashes, and a leader that died
 # seems alive for RENEWED_WITHIN.
@@ -35,9 +34,9 @@ _MOST_IMAGE_LISTS = 6
 
 
 def left_by(last: Run | None) -> SystemRecord | None:
-    """Return the components that the last run left down, with their baselines from before that run.
+    """Return the system components that the last run left broken, with their state from before that run.
 
-    The next run inherits them, so that it does not excuse them as having been broken beforehand.
+    The next run inherits them, so that it does not ignore them as having been broken beforehand.
     """
     record = last.system if last else None
     if record is None or not record.down:
@@ -47,7 +46,10 @@ def left_by(last: Run | None) -> SystemRecord | None:
 
 
 def first_record(last: Run | None) -> SystemRecord | None:
-    """The record with which a run starts: what the last run left down or unproven, and the images it knew."""
+    """Return what a new run takes over from the last about k0s's system pods.
+
+    That is the components left broken, a rolling update that a dead Node blocks, and the images of recent versions.
+    """
     if last is None or last.system is None:
         return None
     images = last.system.earlier_images | (last.images.by_version if last.images else {})
@@ -61,11 +63,13 @@ def first_record(last: Run | None) -> SystemRecord | None:
 
 @dataclass(frozen=True)
 class SystemHealth:
+    """Compares k0s's system components with their state before one run. Each component is a `Part`."""
+
     run: Run
     snapshot: Cluster
     health_timeout: str
     skipped: tuple[str, ...]
-    # Whether the run may have changed anything yet.
+    # Whether the run may have changed anything in the cluster yet.
     touched: bool
     controllers_pending: bool
     # Whether every host has had its turn.
@@ -75,41 +79,48 @@ class SystemHealth:
 
     @cached_property
     def _parts(self) -> list[Part]:
+        """The present state of each system component. A rollback also uses the image lists of earlier runs."""
         run = self.run
         earlier = run.system.earlier_images if run.system and run.rules.repair else {}
         images = earlier | (run.images.by_version if run.images else {})
         return parts(self.snapshot, images)
 
     @cached_property
-    def _unproven(self) -> UnprovenRollout | None:
+    def _blocked_rollout(self) -> UnprovenRollout | None:
+        """The rolling update of system pods that a dead Node kept from finishing, if there is one."""
         return unproven_rollout(self.run, self.snapshot)
 
     @cached_property
-    def _returned(self) -> list[str]:
-        """The Nodes that held a rollout back, and no longer do.
+    def _returned_nodes(self) -> list[str]:
+        """The dead Nodes that had blocked a rolling update of system pods, and are now Ready or deleted.
 
         Empty in a rollback, which does not judge the release that it leaves.
         """
-        return [] if self.run.rules.repair else returned_nodes(self._unproven, self.snapshot)
+        return [] if self.run.rules.repair else returned_nodes(self._blocked_rollout, self.snapshot)
 
     @cached_property
-    def _last(self) -> SystemRecord:
-        """The record before this pass.
+    def _previous_record(self) -> SystemRecord:
+        """What the run had recorded about the system components before this pass.
 
-        A rollout that resumes keeps its baseline from before its release, even in a later run.
+        If a rolling update resumes because a dead Node is back, its workloads are compared with their state from
+        before that release, even in a later run.
         """
         record = self._with_baseline
-        resumed = self._unproven.before if self._unproven and self._returned else {}
-        return replace(record, before=record.before | resumed, unproven=self._unproven)
+        resumed = self._blocked_rollout.before if self._blocked_rollout and self._returned_nodes else {}
+        return replace(record, before=record.before | resumed, unproven=self._blocked_rollout)
 
     @property
-    def _judging(self) -> bool:
-        last = self._last
-        return bool(self.touched or self._returned or last.inherited or last.stage != "Before")
+    def _may_have_changed(self) -> bool:
+        """Whether this run or an earlier one may have affected the system components, so that they must be checked."""
+        last = self._previous_record
+        return bool(self.touched or self._returned_nodes or last.inherited or last.stage != "Before")
 
     @property
     def _with_baseline(self) -> SystemRecord:
-        """The stored record, whose baseline is refreshed from the present state until the run's first turn."""
+        """The stored record, with the state that the system components are later compared with.
+
+        Until the run first changes something, that state is taken afresh from the cluster in every pass.
+        """
         stored = self.run.system or SystemRecord()
         if stored.stage != "Before" or (self.touched and stored.mark):
             return stored
@@ -118,14 +129,17 @@ class SystemHealth:
             stored,
             before=before | (stored.before if stored.inherited else {}),
             controllers={each.name: each.status.version for each in self.snapshot.controllers},
-            # With no baseline from before the first turn, the stacks may have changed. An empty mark makes
+            # With no baseline from before the first turn, the stacks may have changed. An empty hash makes
             # `record` treat them as changed.
-            mark="" if self.touched or stored.inherited else self._mark,
+            mark="" if self.touched or stored.inherited else self._change_hash,
         )
 
     @cached_property
-    def _mark(self) -> str:
-        """A digest that changes with anything after which the components must be seen to stay up."""
+    def _change_hash(self) -> str:
+        """A hash that changes when a controller restarts, or the ClusterConfig or a system workload's images change.
+
+        After any of those, the system components must again be seen to stay up.
+        """
         restarts = [
             (each.status.version, each.status.journal, each.status.phase in _RESTARTING)
             for each in self.snapshot.controllers
@@ -135,42 +149,49 @@ class SystemHealth:
         return digest(restarts, revisions, config and config.metadata.generation)
 
     @cached_property
-    def _standings(self) -> list[tuple[Part, Standing]]:
-        proven = self._last.proven
+    def _comparisons(self) -> list[tuple[Part, Comparison]]:
+        """Each system component, with how it compares with its state before the run."""
+        proven = self._previous_record.proven
         return [
-            (part, part.standing(self._baseline(part), self._away, proven.get(part.name)))
-            for part in (self._parts if self._judging else ())
+            (part, part.compared_with(self._baseline(part), self._ignored_nodes, proven.get(part.name)))
+            for part in (self._parts if self._may_have_changed else ())
         ]
 
-    def _parts_that_are(self, *standings: Standing) -> list[Part]:
-        return [part for part, standing in self._standings if standing in standings]
+    def _parts_that_are(self, *comparisons: Comparison) -> list[Part]:
+        return [part for part, comparison in self._comparisons if comparison in comparisons]
 
     @cached_property
     def down(self) -> list[Part]:
-        """The parts that work less well than before, or whose new images are not proven yet."""
-        return self._parts_that_are(Standing.DOWN)
+        """The system components that work less well than before the run, or have new images not yet seen to work."""
+        return self._parts_that_are(Comparison.DOWN)
 
     @cached_property
     def _awaited(self) -> list[Part]:
-        """The parts that the run waits for now, with those that are down first."""
-        replacing = self._parts_that_are(Standing.REPLACING) if self.ending else []
-        return [*self.down, *self._parts_that_are(Standing.POD_MISSING), *replacing]
+        """The system components that the run waits for now, with the broken ones first.
+
+        A healthy rolling update is waited for only once every host is done.
+        """
+        replacing = self._parts_that_are(Comparison.REPLACING) if self.ending else []
+        return [*self.down, *self._parts_that_are(Comparison.POD_MISSING), *replacing]
 
     def _baseline(self, part: Part) -> SystemPart:
-        """Return the state to compare the part with.
+        """Return the earlier state that a system component is compared with.
 
-        In a rollback that changes the part, faults of the outgoing pods do not excuse their replacements.
+        If a rollback changes the component, its earlier faults are left out: the restored pods must all work.
         """
-        before = self._last.before.get(part.name, SystemPart())
+        before = self._previous_record.before.get(part.name, SystemPart())
         if self.run.rules.repair and before.revision != part.revision:
             return SystemPart(before.revision, images=before.images)
         return before
 
     @cached_property
-    def _away(self) -> set[str]:
-        """The Nodes whose pods say nothing about the release."""
-        away = {*self.skipped, *(self._unproven.nodes if self._unproven else ())}
-        away.difference_update(returned_nodes(self._unproven, self.snapshot))
+    def _ignored_nodes(self) -> set[str]:
+        """The Nodes on which a failed system pod is not blamed on the release.
+
+        They are skipped, being drained or restarted, unreachable, or newer than the run.
+        """
+        away = {*self.skipped, *(self._blocked_rollout.nodes if self._blocked_rollout else ())}
+        away.difference_update(returned_nodes(self._blocked_rollout, self.snapshot))
         away.update(each.name for each in self._in_turn)
         lacking = (self.snapshot.nodes.get(name) for part in self._parts for name in part.lacking)
         for node in filter(None, lacking):
@@ -181,7 +202,11 @@ class SystemHealth:
 
     @cached_property
     def _in_turn(self) -> list[Member]:
-        """The hosts whose slot is still open on the Host or the Node, as opposed to only waiting for workloads."""
+        """The hosts that are being drained or restarted now.
+
+        A host keeps its slot (its permission to be down) until its evicted workloads are back. It is left out here
+        as soon as the Host and the Node both record the slot as closed.
+        """
         held = ((slot, self.snapshot.members.get(slot.host)) for slot in self.snapshot.ledger.slots)
         return [
             member
@@ -193,62 +218,81 @@ class SystemHealth:
 
     @cached_property
     def record(self) -> SystemRecord:
-        """The record to store in the run after this pass."""
-        last = self._last
-        if not self._judging:
+        """The findings on the system components to store in the run after this pass.
+
+        The stage is "Rolling" from a change or a failure until the components have stayed up for STEADY, and then
+        "Up".
+        """
+        last = self._previous_record
+        if not self._may_have_changed:
             return last
-        record = replace(last, mark=self._mark, down=tuple(part.name for part in self.down))
+        record = replace(last, mark=self._change_hash, down=tuple(part.name for part in self.down))
         if last.stage == "Rolling":
-            return self._watched(record, anew=self._mark != last.mark)
-        return self._watched(record, anew=True) if self._in_doubt else replace(record, stage="Up")
+            return self._watched(record, anew=self._change_hash != last.mark)
+        return self._watched(record, anew=True) if self._needs_new_watch else replace(record, stage="Up")
 
     @property
-    def _in_doubt(self) -> bool:
-        """Whether components that were seen to work must be watched again.
+    def _needs_new_watch(self) -> bool:
+        """Whether system components that were seen to work have changed or failed, and must again be seen to stay up.
 
-        Pods that move for a drain, or for reasons of their own, cast no doubt on them while turns remain.
+        While hosts remain to be restarted, pods that merely move, as in a drain, do not count.
         """
-        if self._mark != self._last.mark or self._returned or any(part.failing for part in self.down):
+        if (
+            self._change_hash != self._previous_record.mark
+            or self._returned_nodes
+            or any(part.failing for part in self.down)
+        ):
             return True
         return self.ending and any(
             part.progress.unfinished or part.progress.replacing for part in self._awaited
         )
 
     def _watched(self, record: SystemRecord, anew: bool) -> SystemRecord:
-        """Return the record while the components are watched. `anew` starts the watch and its timeout afresh."""
+        """Return the record after one more look at system components that have yet to stay up for STEADY.
+
+        The timeout starts again whenever their rolling update advances. `anew` restarts both the timeout and the
+        wait for STEADY.
+        """
         now = self.snapshot.stamp
         reached = sum(part.progress.reached for part in self._parts)
         advanced = anew or reached > record.reached
         steady = self._steady_since(None if anew or (advanced and self.ending) else record.steady)
         stacks = self.snapshot.system.daemon_sets or self.snapshot.system.deployments
         if steady and not self._awaited and (not stacks or now - steady >= STEADY):
-            return self._seen_up(record)
+            return self._record_as_working(record)
         progressed = now if advanced else record.progressed or now
         return replace(
             record,
             stage="Rolling",
             reached=reached if advanced else record.reached,
-            progressed=progressed if self._timed else None,
+            progressed=progressed if self._timeout_runs else None,
             steady=steady,
         )
 
     def _steady_since(self, earlier: datetime | None) -> datetime | None:
-        """Return since when the components have stayed up. Until the run is ending, a rollout may go on meanwhile."""
+        """Return since when no system component has been broken, or None if one is now.
+
+        Once every host is done, an unfinished rolling update also gives None.
+        """
         unsteady = self._awaited if self.ending else self.down
         return None if unsteady else earlier or self.snapshot.stamp
 
     @property
-    def _timed(self) -> bool:
-        """Whether the timeout runs. It does only while nothing that the run does could be the cause or the cure."""
+    def _timeout_runs(self) -> bool:
+        """Whether time counts towards the system components' health timeout.
+
+        It does not while a host is being drained or restarted, or while restarts still to come may repair them.
+        """
         return not (self._in_turn or self._repair_pending)
 
     @property
     def _repair_pending(self) -> bool:
         """Whether the components may stay down until more hosts have had their turn."""
-        repairing = self._last.inherited or self.run.rules.repair
+        repairing = self._previous_record.inherited or self.run.rules.repair
         return self.restarts_will_cure or (self.controllers_pending and repairing)
 
-    def _seen_up(self, record: SystemRecord) -> SystemRecord:
+    def _record_as_working(self, record: SystemRecord) -> SystemRecord:
+        """Return the record once the system components have stayed up, noting the new images that were seen to work."""
         proven = {
             part.name: part.images
             for part in self._parts
@@ -262,16 +306,18 @@ class SystemHealth:
             progressed=None,
             steady=None,
             proven=record.proven | proven,
-            unproven=self._still_unproven(),
+            unproven=self._still_blocked_rollout(),
         )
 
-    def _still_unproven(self) -> UnprovenRollout | None:
-        """Return the rollout that a dead Node still holds back, now that everything else has stayed up."""
+    def _still_blocked_rollout(self) -> UnprovenRollout | None:
+        """Return the rolling update of system pods that a dead Node still blocks, for a later run to watch."""
         if self.run.rules.repair or not self.moved:
-            return self._unproven
+            return self._blocked_rollout
         in_turn = {each.name for each in self._in_turn}
         version = self.moved[0].status.version
-        return _held_back(version, self._parts, self._last.before, in_turn, self.snapshot)
+        return _rollout_blocked_by_dead_nodes(
+            version, self._parts, self._previous_record.before, in_turn, self.snapshot
+        )
 
     @property
     def _deadline(self) -> datetime | None:
@@ -312,7 +358,7 @@ class SystemHealth:
 
     @property
     def broken_by_release(self) -> bool:
-        """Whether a part is down that has changed since the run began."""
+        """Whether a broken system component has changed since the run began, so the new k0s is the likely cause."""
         before = self.record.before
         return self.record.stage == "Rolling" and any(
             part.name not in before or before[part.name].revision != part.revision for part in self.down
@@ -320,24 +366,31 @@ class SystemHealth:
 
     @property
     def undecided(self) -> bool:
-        """Whether it is too early to say if the controllers must go back."""
+        """Whether upgraded controllers may yet be rolled back, because the system pods are still being watched."""
         timed = self.record.progressed is not None
         return bool(self.moved and self.wait and timed and not self.failure)
 
     @cached_property
     def moved(self) -> list[Member]:
-        """The controllers on the newest version that the run has brought, or whose rollout has resumed."""
-        if risen := self._risen():
+        """The controllers to roll back if the system pods fail.
+
+        They are those on the newest version that this run has installed, or else those on the version whose rolling
+        update of system pods has resumed after a dead Node blocked it.
+        """
+        if risen := self._upgraded_controllers():
             newest = max(version for version, _ in risen)
             return [member for version, member in risen if version == newest]
-        if self._unproven and self._returned:
+        if self._blocked_rollout and self._returned_nodes:
             return [
-                each for each in self.snapshot.controllers if each.status.version == self._unproven.version
+                each
+                for each in self.snapshot.controllers
+                if each.status.version == self._blocked_rollout.version
             ]
         return []
 
-    def _risen(self) -> list[tuple[Version, Member]]:
-        before = {name: Version.of(version) for name, version in self._last.controllers.items()}
+    def _upgraded_controllers(self) -> list[tuple[Version, Member]]:
+        """Return the controllers that run a newer version than before the run, each with that version."""
+        before = {name: Version.of(version) for name, version in self._previous_record.controllers.items()}
         return [
             (each.version, each)
             for each in self.snapshot.controllers
@@ -345,15 +398,16 @@ class SystemHealth:
         ]
 
     def warnings(self) -> Iterator[str]:
+        """Yield warnings about system components that were broken before the run, or wait for an unreachable Node."""
         before = self.record.before
         for part in self._parts:
             was = before.get(part.name, SystemPart())
             broken_before = (part.lacking and was.lacking) or (part.progress.unfinished and was.unfinished)
             if broken_before and part not in self.down:
                 yield f"Broken before the run, which does not wait for it: {part.finding}."
-        cut_off = {name for name, node in self.snapshot.nodes.items() if node.unreachable}
+        unreachable_nodes = {name for name, node in self.snapshot.nodes.items() if node.unreachable}
         for part in self._parts:
-            if part.progress.unfinished and (holding := sorted(cut_off.intersection(part.lacking))):
+            if part.progress.unfinished and (holding := sorted(unreachable_nodes.intersection(part.lacking))):
                 yield f"{part.name} keeps old pods, since its rollout may wait for {some(holding)} to return."
 
 
@@ -361,17 +415,18 @@ def _findings(found: list[Part]) -> str:
     return "; ".join(part.finding for part in found[:3])
 
 
-def _held_back(
+def _rollout_blocked_by_dead_nodes(
     version: str,
     parts: Iterable[Part],
     before: Mapping[str, SystemPart],
     in_turn: Collection[str],
     snapshot: Cluster,
 ) -> UnprovenRollout | None:
-    """Return the rollout of the workloads that have this version's images and lack a pod because a Node is down.
+    """Return a record of the system workloads that have new images, and lack a pod because a Node is down.
 
-    The dead Node's pod uses up the workload's maxUnavailable, so other Nodes may keep their old pods, and the run ends
-    without having seen the images work. Kubernetes goes on with the rollout when the Node returns or is deleted.
+    The dead Node's pod uses up the workload's maxUnavailable, so other Nodes may keep their old pods, and the run
+    ends without having seen the images work. Kubernetes goes on with the rollout when the Node returns or is
+    deleted.
     """
     down = {name for name, node in snapshot.nodes.items() if not node.ready and name not in in_turn}
     nodes: set[str] = set()
@@ -386,7 +441,10 @@ def _held_back(
 
 
 def unproven_rollout(run: Run, snapshot: Cluster) -> UnprovenRollout | None:
-    """The run's unproven rollout, unless every controller has since been seen on another version."""
+    """Return the run's record of a rolling update of system pods that a dead Node has blocked.
+
+    None if there is none, or if every controller now runs another version. An empty version is an unknown one.
+    """
     rollout = run.system.unproven if run.system else None
     if rollout and any(each.status.version in ("", rollout.version) for each in snapshot.controllers):
         return rollout
@@ -394,6 +452,6 @@ def unproven_rollout(run: Run, snapshot: Cluster) -> UnprovenRollout | None:
 
 
 def returned_nodes(rollout: UnprovenRollout | None, snapshot: Cluster) -> list[str]:
-    """Return the rollout's Nodes that are Ready again, or have been deleted."""
+    """Return the dead Nodes that had blocked this rolling update, and are now Ready again or deleted."""
     names = rollout.nodes if rollout else ()
     return [name for name in names if name not in snapshot.nodes or snapshot.nodes[name].ready]

@@ -1,4 +1,8 @@
-"""The components that k0s runs for the cluster, as a list of parts that each say how well they work now."""
+"""Reads how well each of k0s's system components works now.
+
+Each component is a `Part`: a DaemonSet or Deployment such as CoreDNS, a scheduler or controller manager on one
+controller, or a leader-election Lease.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -19,14 +23,14 @@ PROVEN_BY = 3
 _REPLACED_WITHIN = timedelta(minutes=2)
 
 
-class Standing(Enum):
-    """How a part compares with its state before the run."""
+class Comparison(Enum):
+    """How a system component works now, compared with before the run."""
 
     UP = auto()
     # Kubernetes is replacing its pods, none of them fails, and its images are known to work.
     REPLACING = auto()
-    # A DaemonSet is short of a pod, and no pod explains that. This lasts a moment between an old pod and its
-    # replacement, or for good if the pod cannot be created.
+    # A DaemonSet has too few pods, though none of its pods is failing on a Node. This lasts a moment between an
+    # old pod and its replacement, or for good if the pod cannot be created.
     POD_MISSING = auto()
     DOWN = auto()
 
@@ -49,6 +53,8 @@ class Progress:
 
 @dataclass(frozen=True)
 class Part:
+    """One of k0s's system components, such as CoreDNS or a controller's scheduler, and how well it works now."""
+
     name: str
     # A value that changes when a release changes the part: its pod template's digest, or the k0s version.
     revision: str = ""
@@ -67,7 +73,10 @@ class Part:
 
     @property
     def baseline(self) -> SystemPart:
-        """The state to compare the part with later. A rollout that is going well is no fault, and excuses none."""
+        """The component's present state, to store before an upgrade so that old faults are not blamed on it.
+
+        A rollout is stored as unfinished only if it is stuck, since a healthy one must still be waited for.
+        """
         stalled = self.progress.unfinished and (self.progress.stuck or bool(self.lacking))
         return SystemPart(self.revision, self.lacking, stalled, self.images)
 
@@ -75,36 +84,43 @@ class Part:
         # A baseline that an older agent stored has no images.
         return self.images != before.images if before.images else self.revision != before.revision
 
-    def standing(self, before: SystemPart, away: Collection[str], proven: str | None = None) -> Standing:
-        """Compare the part with `before`. Pods on the Nodes in `away` are not held against it.
+    def compared_with(
+        self, before: SystemPart, away: Collection[str], proven: str | None = None
+    ) -> Comparison:
+        """Say whether this system component works as well as it did `before` the upgrade.
 
-        `proven` is the digest of images that the part's pods have proved earlier in the run.
+        Failed pods on the Nodes in `away` are ignored. `proven` is the hash of the images with which enough of the
+        component's pods were Ready earlier in this run.
         """
         lost = Counter(host for host in self.lacking if host not in away) - Counter(before.lacking)
         if self.outdated or (lost and not (self.daemon_set and lost.keys() == {""})):
-            return Standing.DOWN
-        # A pod that is excused can still use up maxUnavailable, and then the rollout never ends. So an
-        # unfinished rollout counts only if no replica is missing.
+            return Comparison.DOWN
+        # A pod on an ignored Node, or one that was failing before, can still use up maxUnavailable, and then the
+        # rollout never ends. So an unfinished rollout counts only if no replica is missing.
         unfinished = self.progress.unfinished and not (self.lacking or before.unfinished)
         if not (lost or unfinished or self.progress.replacing):
-            return Standing.UP
-        if (unfinished and self.progress.stuck) or self._on_trial(before, proven):
-            return Standing.DOWN
-        return Standing.POD_MISSING if lost else Standing.REPLACING
+            return Comparison.UP
+        if (unfinished and self.progress.stuck) or self._has_untested_images(before, proven):
+            return Comparison.DOWN
+        return Comparison.POD_MISSING if lost else Comparison.REPLACING
 
-    def _on_trial(self, before: SystemPart, proven: str | None) -> bool:
+    def _has_untested_images(self, before: SystemPart, proven: str | None) -> bool:
+        """Whether the component has new images, and too few pods have been Ready with them to show that they work."""
         return self.has_new_images(before) and not (self.progress.proven or self.images == proven)
 
 
 def parts(snapshot: Cluster, images: Mapping[str, Sequence[str]]) -> list[Part]:
-    """Return every part, sorted by name. `images` holds the system images of each k0s version, where known."""
+    """Return the state of each of k0s's system components, sorted by name.
+
+    `images` holds the system images of each k0s version, where known.
+    """
     seen, replaced = snapshot.system, _replaced_images(snapshot, images)
     found = [
         *(_Workload("DaemonSet", each, snapshot).as_part(replaced) for each in seen.daemon_sets),
         *(_Workload("Deployment", each, snapshot).as_part(replaced) for each in seen.deployments),
     ]
     if found and all(each.renews_leases for each in snapshot.controllers):
-        found.append(_lease(system.LEADER_LEASE, "no controller leads k0s", snapshot))
+        found.append(_lease_part(system.LEADER_LEASE, "no controller leads k0s", snapshot))
     return sorted([*found, *_scheduler_and_manager_parts(snapshot)], key=lambda part: part.name)
 
 
@@ -121,6 +137,7 @@ def cannot_schedule(snapshot: Cluster) -> str | None:
 
 
 def _scheduler_and_manager_parts(snapshot: Cluster) -> Iterator[Part]:
+    """Yield the health of the scheduler and controller manager on each controller, and of their leader Leases."""
     elected = set()
     for member in snapshot.controllers:
         status = member.status
@@ -130,10 +147,14 @@ def _scheduler_and_manager_parts(snapshot: Cluster) -> Iterator[Part]:
             lacking = ("",) if program.problem and not status.phase.in_flight else ()
             finding = f"on {member.name}, {program.problem}"
             yield Part(f"{program.name} on {member.name}", status.version, lacking, finding, failing=True)
-    yield from (_lease(name, f"no {name} leads", snapshot) for name in elected)
+    yield from (_lease_part(name, f"no {name} leads", snapshot) for name in elected)
 
 
-def _lease(name: str, finding: str, snapshot: Cluster) -> Part:
+def _lease_part(name: str, finding: str, snapshot: Cluster) -> Part:
+    """Return the health of a leader-election Lease, as a component that has failed if nobody renews the Lease.
+
+    The "" in `lacking` stands for one failed replica that belongs to no Node.
+    """
     return Part(f"Lease {name}", lacking=("",) if name in snapshot.system.unled else (), finding=finding)
 
 
@@ -181,20 +202,21 @@ class _Workload:
         else:
             self._wanted, self._total = spec.replicas, max(spec.replicas, status.replicas)
             self._updated, self._available = status.updated_replicas, status.available_replicas
-        self._short = max(self._wanted - self._available, 0)
+        self._unavailable = max(self._wanted - self._available, 0)
         self._begun = status.observed_generation >= workload.metadata.generation
         by_hand = spec.paused or spec.update_strategy.get("type") == "OnDelete"
         self._unfinished = not self._begun or (self._updated < self._total and not by_hand)
-        self._unready = self._unready_pods() if self._short or self._unfinished else []
+        self._unready = self._unready_pods() if self._unavailable or self._unfinished else []
         self._stuck = [pod for pod in self._unready if not self._is_being_replaced(pod)]
 
     def as_part(self, replaced_images: set[str]) -> Part:
+        """Summarise the workload's health. `replaced_images` belong to other k0s releases, and count as outdated."""
         old_image = next((each for each in self._workload.images if each in replaced_images), None)
         crashing = any(pod.failure or pod.has_crashed for pod in self._stuck)
         return Part(
             self._name,
             revision=digest(self._workload.spec.template),
-            lacking=self._lacking(),
+            lacking=self._nodes_of_failed_replicas(),
             finding=f"{self._name} {self._finding(old_image)}",
             failing=crashing or (self._unfinished and bool(self._stuck)),
             images=digest(sorted(self._workload.images)),
@@ -204,6 +226,7 @@ class _Workload:
         )
 
     def _unready_pods(self) -> list[Pod]:
+        """Return the workload's pods that are not Ready, with the failing ones first so that messages name them."""
         namespace, selector = self._workload.metadata.namespace, self._workload.spec.selector
         pods = (pod for pod in self._snapshot.workloads.unready if pod.metadata.namespace == namespace)
         own = (pod for pod in pods if not pod.ended and selector.matches(pod.metadata.labels))
@@ -220,17 +243,22 @@ class _Workload:
             since = pod.metadata.creation_timestamp
         return since is not None and self._snapshot.now - since < _REPLACED_WITHIN
 
-    def _lacking(self) -> tuple[str, ...]:
+    def _nodes_of_failed_replicas(self) -> tuple[str, ...]:
+        """Return an entry for each unavailable replica, apart from those that are only being replaced.
+
+        The entry is the name of the Node that accounts for the replica, or "" if no Node does.
+        """
         if self._daemon_set:
             hosts = sorted({pod.spec.node_name for pod in self._stuck})
         else:
-            hosts = _silent_nodes_to_blame(self._stuck, self._available, self._snapshot)
-        # A Deployment's spare pod can be starting while another fails, so it explains no stuck pod's absence.
+            hosts = _unreachable_nodes_to_blame(self._stuck, self._available, self._snapshot)
+        # Count each stuck pod even while others are starting: a Deployment can start a surge pod while another fails.
         replacing = len(self._unready) - len(self._stuck)
-        count = min(max(self._short - replacing, len(self._stuck)), self._short)
+        count = min(max(self._unavailable - replacing, len(self._stuck)), self._unavailable)
         return (*hosts, *[""] * count)[:count]
 
     def _progress(self) -> Progress:
+        """Return how far the workload's rolling update has come, and whether enough new pods are Ready to trust it."""
         # The status does not say how many of the updated pods are Ready, so take every unready pod that is
         # not terminating for an updated one.
         starting = sum(not pod.metadata.deletion_timestamp for pod in self._unready)
@@ -244,9 +272,10 @@ class _Workload:
         )
 
     def _finding(self, old_image: str | None) -> str:
+        """Describe what the workload is waiting for, in words that follow its name in a status message."""
         if old_image:
             return f"still has the image {old_image}, which k0s has yet to replace"
-        if self._short and (self._stuck or not self._unfinished):
+        if self._unavailable and (self._stuck or not self._unfinished):
             state = f"has {self._available} of {self._wanted} pods available"
         elif self._begun:
             state = f"has {self._total - self._updated} of {self._total} pods left to replace"
@@ -255,12 +284,12 @@ class _Workload:
         return f"{state}: {some(map(_described, self._unready))}" if self._unready else state
 
 
-def _silent_nodes_to_blame(down: list[Pod], available: int, snapshot: Cluster) -> list[str]:
-    """Return the unreachable Nodes that explain a Deployment's unready pods, with one entry for each such pod.
+def _unreachable_nodes_to_blame(down: list[Pod], available: int, snapshot: Cluster) -> list[str]:
+    """Return the unreachable Nodes that account for a Deployment's unready pods, with an entry for each such pod.
 
-    A Node explains the pods that are on it, or else one pod that cannot be scheduled, since CoreDNS's
-    replicas each need a Node of their own. The latter does not excuse having no replica at all while some
-    Node is Ready.
+    A Node accounts for the pods that are on it. If it has none, it accounts for one pod that cannot be scheduled,
+    since CoreDNS's replicas each need a Node of their own. That second rule is not used if the Deployment has no
+    available pod although some Node is Ready.
     """
     if not down:
         return []

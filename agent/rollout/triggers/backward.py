@@ -26,14 +26,20 @@ ALREADY_GOOD = "No host is ahead of its last good version, so there is nothing t
 
 
 def rollback_request(goal: Goal, snapshot: Cluster) -> Plan | None:
+    """Plan the rollback that a person has asked for with `agentctl rollback`. None if nobody has.
+
+    A request that must be refused still gets a plan, whose run halts at once with the reason.
+    """
     if not (name := goal.rollback):
         return None
     if name == ALL_HOSTS:
-        plan = _with_config(_all_hosts(way_back_for_all(goal, snapshot), snapshot), goal, snapshot)
+        plan = _with_config_undo(
+            _rollback_of_all_hosts(way_back_for_all(goal, snapshot), snapshot), goal, snapshot
+        )
     else:
         member = snapshot.members.get(name)
         version = way_back(member) if member and not refused_request(goal, snapshot) else None
-        plan = _some_hosts(goal, version or "", (name,))
+        plan = _rollback_of_some_hosts(goal, version or "", (name,))
     return replace(plan, asked_by=requester(goal.upgrade))
 
 
@@ -62,9 +68,11 @@ def late_crash(goal: Goal, snapshot: Cluster) -> Plan | None:
         if known.retried or halting or not (versions := _crashed_hosts(known, goal, snapshot)):
             continue
         if last.rollback and not last.ended:
-            return _joined(last, versions, goal, snapshot)
+            return _rollback_with_crashed_hosts(last, versions, goal, snapshot)
         oldest = min(versions.values())
-        plan = _some_hosts(goal, oldest, tuple(name for name in versions if versions[name] == oldest))
+        plan = _rollback_of_some_hosts(
+            goal, oldest, tuple(name for name in versions if versions[name] == oldest)
+        )
         cause = known.failure.cause.rstrip(".")
         return replace(plan, trigger=Trigger.LATE_CRASH, cause=cause, asked_by=MANAGER)
     return None
@@ -77,11 +85,13 @@ def _crashed_hosts(known: KnownFailure, goal: Goal, snapshot: Cluster) -> dict[s
     return {each.name: version for each in ours if (version := _safe_way_back(each, snapshot))}
 
 
-def _joined(rollback: Run, crashed: dict[str, str], goal: Goal, snapshot: Cluster) -> Plan | None:
-    """Plan an unfinished rollback again, with these hosts added. Return None while one of its turns goes on.
+def _rollback_with_crashed_hosts(
+    rollback: Run, crashed: dict[str, str], goal: Goal, snapshot: Cluster
+) -> Plan | None:
+    """Plan an unfinished rollback again, with hosts added whose k0s has crashed since. None if that cannot be now.
 
-    The crashed hosts cannot wait for that rollback to end, since it may be waiting for the budget that they
-    use up.
+    The crashed hosts cannot wait for that rollback to end: they count against `workers.maxUnavailable`, so the
+    rollback may be waiting for them.
     """
     crashed = {name: version for name, version in crashed.items() if name not in rollback.hosts}
     in_a_turn = any(slot.upgrade == goal.name for slot in snapshot.ledger.slots)
@@ -108,7 +118,7 @@ def undo(rollout: Rollout, halt: Halt) -> Plan | None:
             return None
         plan = going_back(kept.version, tuple(member.name for member in system.moved))
         plan = replace(plan, cause=f"On {system.moved[0].version}, {system.failure}")
-    elif not rollout.goal.requests.abort and (plan := _for_workers(rollout)):
+    elif not rollout.goal.requests.abort and (plan := _undo_of_worker_config(rollout)):
         plan = replace(plan, cause=halt.message.rstrip("."))
     else:
         return None
@@ -119,13 +129,13 @@ def undo(rollout: Rollout, halt: Halt) -> Plan | None:
     return replace(plan, trigger=Trigger.UNDO, rules=rules, asked_by=MANAGER)
 
 
-def _for_workers(rollout: Rollout) -> Plan | None:
+def _undo_of_worker_config(rollout: Rollout) -> Plan | None:
     """Plan the undo of a config change that has broken a worker, or that would leave kube-proxy broken."""
     run, failed = rollout.run, bool(profiles.broken(rollout))
     unproven = run.work.config and run.config_series and not run.config_series.completed
     # What k0s serves does not show the fields that it was derived from, so the whole change is undone.
     if rollout.entries and unproven and (failed or (rollout.opens_local_port and run.ready)):
-        plan = _with_config(going_back("", ()), rollout.goal, rollout.snapshot)
+        plan = _with_config_undo(going_back("", ()), rollout.goal, rollout.snapshot)
         if plan.config_undo:
             return replace(
                 plan, rules=replace(plan.rules, drain=plan.rules.drain and not rollout.opens_local_port)
@@ -135,6 +145,7 @@ def _for_workers(rollout: Rollout) -> Plan | None:
 
 
 def going_back(version: str, hosts: tuple[str, ...]) -> Plan:
+    """Return the plan of a rollback of these hosts. With "" as the version, no host's version changes."""
     return Plan(
         trigger=Trigger.ROLLBACK,
         rollback=True,
@@ -145,7 +156,7 @@ def going_back(version: str, hosts: tuple[str, ...]) -> Plan:
     )
 
 
-def _some_hosts(goal: Goal, version: str, hosts: tuple[str, ...]) -> Plan:
+def _rollback_of_some_hosts(goal: Goal, version: str, hosts: tuple[str, ...]) -> Plan:
     """Plan a rollback of these hosts only.
 
     It does not wait for system pods that the last run left down, since they may stay down until other hosts
@@ -155,7 +166,12 @@ def _some_hosts(goal: Goal, version: str, hosts: tuple[str, ...]) -> Plan:
     return replace(going_back(version, hosts), rules=rules)
 
 
-def _all_hosts(versions: dict[str, str], snapshot: Cluster) -> Plan:
+def _rollback_of_all_hosts(versions: dict[str, str], snapshot: Cluster) -> Plan:
+    """Plan a rollback that takes each host to its own entry in `versions`.
+
+    The most common version names the run. A controller that is two minors ahead stops at the binary that it has
+    kept.
+    """
     commonest = max(sorted(set(versions.values())), key=Counter(versions.values()).__getitem__, default="")
     far = (
         snapshot.members[name] for name in versions if _skips_a_minor(snapshot.members[name], versions[name])
@@ -164,7 +180,7 @@ def _all_hosts(versions: dict[str, str], snapshot: Cluster) -> Plan:
     return replace(going_back(commonest, tuple(versions)), back_to=versions, path=tuple(sorted(stops)))
 
 
-def _with_config(plan: Plan, goal: Goal, snapshot: Cluster) -> Plan:
+def _with_config_undo(plan: Plan, goal: Goal, snapshot: Cluster) -> Plan:
     """Add to the plan the undo of the Upgrade's config change, and the hosts that the undo affects."""
     series, config_undo = open_series(goal.last_run), undo_for(goal, snapshot)
     if series is None or config_undo is None:
@@ -186,6 +202,7 @@ def _moves_kube_proxy(old: Json, snapshot: Cluster) -> bool:
 
 
 def _skips_a_minor(member: Member, version: str) -> bool:
+    """Whether the host is a controller that would have to jump over a minor version to reach `version`."""
     target = Version.of(version)
     return bool(
         member.controller
@@ -196,6 +213,7 @@ def _skips_a_minor(member: Member, version: str) -> bool:
 
 
 def _may_restart(goal: Goal, member: Member) -> bool:
+    """Whether this Upgrade sets the host's version and has not skipped the host, so that it may roll it back."""
     name = member.name
     return name in goal.deciders and goal.decides(name) and name not in goal.requests.skip
 

@@ -24,6 +24,7 @@ BETWEEN_RUNS = timedelta(seconds=30)
 
 
 def retry(goal: Goal, snapshot: Cluster) -> Plan | None:
+    """Plan a new run if a person has asked for a retry. The plan lists the failures that may be tried again."""
     last = goal.last_run
     if not (last and goal.retry and (last.ended or last.inputs != goal.inputs)) or goal.lacks_release:
         return None
@@ -39,6 +40,7 @@ def retry(goal: Goal, snapshot: Cluster) -> Plan | None:
 
 
 def new_release(goal: Goal, snapshot: Cluster) -> Plan | None:
+    """Plan a run if `spec.follow` has just picked another release by itself."""
     if goal.release_news is None or goal.lacks_release:
         return None
     return replace(
@@ -47,6 +49,7 @@ def new_release(goal: Goal, snapshot: Cluster) -> Plan | None:
 
 
 def edit(goal: Goal, snapshot: Cluster) -> Plan | None:
+    """Plan a run if the Upgrade is new, or has been edited so that its last run no longer matches its spec."""
     if goal.run or goal.lacks_release:
         return None
     plan = whole_spec(goal, snapshot)
@@ -54,6 +57,7 @@ def edit(goal: Goal, snapshot: Cluster) -> Plan | None:
 
 
 def scheduled_time(goal: Goal, snapshot: Cluster) -> Plan | None:
+    """Plan a run if the time in `restart.after` or `reboot.after` has come since the last run."""
     if not (times := goal.awaited) or _completed(goal, snapshot) is None:
         return None
     come = [f"the time of {name}.after has come" for name, at in times.items() if moment(at) <= snapshot.now]
@@ -61,19 +65,23 @@ def scheduled_time(goal: Goal, snapshot: Cluster) -> Plan | None:
     # as it starts.
     if not (come or goal.inherited_requests.abort):
         return None
-    return _upkeep(goal, snapshot, Trigger.TIME, goal.selection.hosts, "; ".join(come))
+    return _restart_or_reboot_plan(goal, snapshot, Trigger.TIME, goal.selection.hosts, "; ".join(come))
 
 
 def reboot_signal(goal: Goal, snapshot: Cluster) -> Plan | None:
+    """Plan a run for the hosts that report that they need a reboot, if `reboot.whenNeeded` is set."""
     if not (goal.spec.reboot and goal.spec.reboot.when_needed):
         return None
     asking = having(Gap.REBOOT, _free_to_restart(goal, snapshot), goal, snapshot)
     if not (hosts := [each.name for each in asking if not is_dead(each)]):
         return None
-    return _upkeep(goal, snapshot, Trigger.REBOOT_SIGNAL, hosts, f"a reboot is needed on {some(hosts)}")
+    return _restart_or_reboot_plan(
+        goal, snapshot, Trigger.REBOOT_SIGNAL, hosts, f"a reboot is needed on {some(hosts)}"
+    )
 
 
 def expiring_certificates(goal: Goal, snapshot: Cluster) -> Plan | None:
+    """Plan a restart of the controllers whose certificates expire soon. k0s renews them when it starts."""
     if not (within := goal.spec.restart and goal.spec.restart.certificates_expire_within):
         return None
     if not (
@@ -83,10 +91,11 @@ def expiring_certificates(goal: Goal, snapshot: Cluster) -> Plan | None:
     ):
         return None
     due = f"the certificates of {some(hosts)} expire within {within}"
-    return _upkeep(goal, snapshot, Trigger.CERTIFICATES, hosts, due)
+    return _restart_or_reboot_plan(goal, snapshot, Trigger.CERTIFICATES, hosts, due)
 
 
 def converge(goal: Goal, snapshot: Cluster) -> Plan | None:
+    """With `spec.converge`, plan a run for hosts that have joined, returned or fallen behind since the last run."""
     last = goal.run
     if last is None or not goal.spec.converge or not (late := _stragglers(goal, last, snapshot)):
         return None
@@ -96,7 +105,7 @@ def converge(goal: Goal, snapshot: Cluster) -> Plan | None:
     work = replace(ALL_WORK, config=any(each.controller for each in late))
     plan = replace(whole_spec(goal, snapshot), trigger=Trigger.CONVERGE, work=work)
     due = f"{some(hosts)} joined, returned or fell behind"
-    return _only_for(plan, hosts, set(last.covered).difference(hosts), due, goal)
+    return _automatic_run_for(plan, hosts, set(last.covered).difference(hosts), due, goal)
 
 
 def whole_spec(goal: Goal, snapshot: Cluster) -> Plan:
@@ -116,15 +125,22 @@ def whole_spec(goal: Goal, snapshot: Cluster) -> Plan:
     )
 
 
-def _upkeep(goal: Goal, snapshot: Cluster, trigger: Trigger, hosts: Iterable[str], due: str) -> Plan:
+def _restart_or_reboot_plan(
+    goal: Goal, snapshot: Cluster, trigger: Trigger, hosts: Iterable[str], due: str
+) -> Plan:
     """Plan the restarts and reboots that are due on these hosts, with no change of version or config."""
     plan = replace(
         whole_spec(goal, snapshot), trigger=trigger, version="", work=Work(upkeep=True), old_profiles={}
     )
-    return _only_for(plan, tuple(hosts), set(goal.run.covered if goal.run else ()), due, goal)
+    return _automatic_run_for(plan, tuple(hosts), set(goal.run.covered if goal.run else ()), due, goal)
 
 
-def _only_for(plan: Plan, hosts: tuple[str, ...], settled: set[str], due: str, goal: Goal) -> Plan:
+def _automatic_run_for(plan: Plan, hosts: tuple[str, ...], settled: set[str], due: str, goal: Goal) -> Plan:
+    """Limit a plan to `hosts`, as a run that no person asked for. `due` says why it starts.
+
+    `settled` names the hosts that earlier runs have brought to the spec. The plan carries them on, with any of them
+    that were passed over as dead, so that later runs still know.
+    """
     settled = settled.intersection(goal.selection.hosts)
     absent = tuple(name for name in (goal.run.absent if goal.run else ()) if name in settled)
     plan = replace(plan, hosts=hosts, settled=tuple(sorted(settled)), absent=absent)
@@ -164,13 +180,10 @@ def _stragglers(goal: Goal, last: Run, snapshot: Cluster) -> list[Member]:
     return [each for each in healthy if each.status.phase is not State.ROLLED_BACK]
 
 
-# The trigger for a run that restarts no host, and only watches k0s's system pods.
-
-
 def rollout_resumed(goal: Goal, snapshot: Cluster) -> Plan | None:
-    """Plan a run to watch the rollout of system pods that a dead Node had held back.
+    """Plan a run that restarts no host, and only watches a rolling update of system pods that a dead Node blocked.
 
-    The run is due once that Node is Ready again or deleted. Until then, no pod needs watching.
+    The run is due once that Node is Ready again or deleted, since Kubernetes then goes on with the update.
     """
     last = goal.run
     if last is None or last.phase is not RunPhase.COMPLETE or last.rollback:

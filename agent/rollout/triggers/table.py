@@ -24,9 +24,7 @@ from agent.rollout.triggers import backward, forward
 from agent.rollout.triggers.backward import refused_request
 from agent.rollout.triggers.forward import whole_spec
 
-# Reads all Upgrades together, and asks each trigger in turn whether an Upgrade needs a new run.
-
-
+_MOST_VERSIONS_NOTED = 8
 # The first trigger that returns a plan wins. To add a trigger, write its function and list it here.
 TRIGGERS: tuple[Callable[[Goal, Cluster], Plan | None], ...] = (
     backward.rollback_request,
@@ -55,21 +53,22 @@ class Intent:
 
 
 def intent_of(snapshot: Cluster) -> Intent:
+    """Read all Upgrades together: which of them sets each host's version, and which need a new run."""
     stored, failures = read_record(snapshot.decisions), known_failures(snapshot)
     living = [each for _, each in sorted(snapshot.upgrades.items()) if not each.metadata.deletion_timestamp]
     goals = [Goal.of(upgrade, snapshot, failures) for upgrade in living]
-    claims = [_claim(upgrade, goal) for upgrade, goal in zip(living, goals, strict=True)]
+    upgrades_seen = [_as_seen(upgrade, goal) for upgrade, goal in zip(living, goals, strict=True)]
     record = DecisionRecord(
-        decisions=decisions.updated(stored.decisions, claims, snapshot.hosts),
+        decisions=decisions.updated(stored.decisions, upgrades_seen, snapshot.hosts),
         failures=failures,
         completions=completions(snapshot, failures),
     )
     deciders, latest = (
-        decisions.deciders(record.decisions, claims),
+        decisions.deciders(record.decisions, upgrades_seen),
         decisions.latest_by_upgrade(record.decisions),
     )
-    stale = any(each.uid in latest and each.is_older_than(latest[each.uid]) for each in claims)
-    planned = [_planned(dataclasses.replace(goal, deciders=deciders), snapshot) for goal in goals]
+    stale = any(each.uid in latest and each.is_older_than(latest[each.uid]) for each in upgrades_seen)
+    planned = [_with_plan(dataclasses.replace(goal, deciders=deciders), snapshot) for goal in goals]
     return Intent(planned, record, recorded=record == stored and not stale)
 
 
@@ -80,28 +79,23 @@ def goal_of(upgrade: Upgrade, snapshot: Cluster) -> Goal:
     return next(found, None) or Goal.of(upgrade, snapshot)
 
 
-def _claim(stored: Upgrade, goal: Goal) -> decisions.Claim:
-    """Return the version and hosts that the Upgrade claims.
+def _as_seen(stored: Upgrade, goal: Goal) -> decisions.UpgradeSeen:
+    """Return the version and hosts that the Upgrade asks for, to work out which Upgrade sets each host's version.
 
-    A followed release counts only once the status holds it.
+    A release that `spec.follow` has picked counts only once the Upgrade's status holds it.
     """
     if goal.invalid:
-        return decisions.Claim(stored, None, None)
+        return decisions.UpgradeSeen(stored, None, None)
     version = stored.target if stored.spec.follow else goal.spec.version
     retrying = bool(goal.retry and goal.last_run and goal.last_run.ended)
-    return decisions.Claim(stored, version or None, frozenset(goal.selection.hosts), retrying)
+    return decisions.UpgradeSeen(stored, version or None, frozenset(goal.selection.hosts), retrying)
 
 
-def _planned(goal: Goal, snapshot: Cluster) -> Goal:
+def _with_plan(goal: Goal, snapshot: Cluster) -> Goal:
+    """Return the goal with the plan of a new run, if one is due for a cause such as an edit or a retry."""
     plans = () if goal.invalid else (trigger(goal, snapshot) for trigger in TRIGGERS)
     plan = next(filter(None, plans), None)
     return dataclasses.replace(goal, plan=plan) if plan else goal
-
-
-# Turns a plan into the run that follows an Upgrade's last one.
-
-
-_MOST_VERSIONS_NOTED = 8
 
 
 def new_run(goal: Goal, snapshot: Cluster, plan: Plan | None = None, last: Run | None = None) -> Run:
@@ -123,9 +117,9 @@ def new_run(goal: Goal, snapshot: Cluster, plan: Plan | None = None, last: Run |
         images=last.images if last and plan.rollback else None,
         config_series=series_for(goal, plan, last, snapshot),
         previous=tuple(map(str, sorted(filter(None, running))))[:_MOST_VERSIONS_NOTED],
-        reason=_reason(plan, last),
+        reason=_undone_failure_code(plan, last),
         asked="" if plan.work.release else spec.version or "",
-        retry=_retry_used(goal, plan, last),
+        retry=_consumed_retry_value(goal, plan, last),
         retried=plan.trigger == Trigger.RETRY,
         paused=requests.pause,
         skip=requests.skip,
@@ -149,7 +143,7 @@ def refused_start(goal: Goal, snapshot: Cluster) -> Halt | None:
     return Halt("NoSuchHost", goal.selection.fault) if goal.selection.fault else None
 
 
-def _reason(plan: Plan, last: Run | None) -> str:
+def _undone_failure_code(plan: Plan, last: Run | None) -> str:
     """Return the code of the failure that an automatic rollback undoes, or "" for any other run."""
     if plan.trigger == Trigger.LATE_CRASH:
         return RELEASE_FAILED
@@ -158,7 +152,8 @@ def _reason(plan: Plan, last: Run | None) -> str:
     return ""
 
 
-def _retry_used(goal: Goal, plan: Plan, last: Run | None) -> str:
+def _consumed_retry_value(goal: Goal, plan: Plan, last: Run | None) -> str:
+    """Return the value of `spec.retry` that the new run records as handled. Any other value asks for a retry."""
     if not plan.rollback or last is None:
         return goal.spec.retry or ""
     # Keep a pending change of spec.retry, so that it still applies after this rollback. If a person asked for

@@ -51,7 +51,7 @@ GUARDS = {
     "windows": Guard(2, ("windows",), (Rollout, "closed_window", None)),
     "a followed release lowers no version": Guard(3, ("follow",), (forward, "AUTOMATIC_RULES", Rules())),
     "a followed release spares rollbacks": Guard(
-        3, ("follow", "rollbacks"), (decisions._Book, "_rolled_back_by_others", lambda *_: set())
+        3, ("follow", "rollbacks"), (decisions._DecisionUpdate, "_rolled_back_by_others", lambda *_: set())
     ),
     "a reboot that is due gets a run": Guard(3, ("upkeep",), _without_trigger(forward.reboot_signal)),
     "a dead worker starts no run": Guard(4, ("upkeep", "absence"), (forward, "is_dead", lambda _: False)),

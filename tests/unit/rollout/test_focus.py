@@ -109,7 +109,7 @@ def test_in_a_storm_it_sends_nothing_that_a_whole_decision_would_not(seed, monke
 
 def test_the_simulation_notices_a_focus_that_overlooks_a_change(monkeypatch):
     cluster = rolling()
-    monkeypatch.setattr("agent.rollout.focus._changed", lambda was, now: iter(()))
+    monkeypatch.setattr("agent.rollout.focus._changed_names", lambda was, now: iter(()))
     cluster["w10"].ill = cluster["w11"].ill = True
     monkeypatch.setattr(check, "require", lambda holds, *said: holds or pytest.fail("focus"))
 

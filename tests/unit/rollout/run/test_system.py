@@ -8,7 +8,7 @@ from agent.api.core import Lease, Pod, StackWorkload
 from agent.api.run import SystemPart
 from agent.k0s.system import image_pins
 from agent.rollout.cluster.snapshot import Cluster, System, Workloads
-from agent.rollout.system.parts import Standing, parts
+from agent.rollout.system.parts import Comparison, parts
 from tests.sim.cluster import NEW, NEWER, OLD
 from tests.sim.promises import Unchecked
 from tests.sim.system import SystemCluster, image
@@ -292,7 +292,7 @@ def test_a_deployment_is_judged_by_its_rollout_and_not_only_by_its_ready_pods(sp
     system = System(deployments=(msgspec.convert(body, StackWorkload),))
 
     coredns, _ = parts(Cluster(SystemCluster("s1").api.now, Lease(), system=system), {})
-    assert (coredns.standing(before, ()) is Standing.DOWN) is worse
+    assert (coredns.compared_with(before, ()) is Comparison.DOWN) is worse
 
 
 def patches(content):
@@ -339,7 +339,7 @@ def test_the_pushgateway_is_judged_by_the_pods_of_its_own_namespace():
 
     gateway, _ = parts(Cluster(SystemCluster("s1").api.now, Lease(), system=system, workloads=workloads), {})
 
-    assert (gateway.failing, gateway.standing(SystemPart(), ())) == (True, Standing.DOWN)
+    assert (gateway.failing, gateway.compared_with(SystemPart(), ())) == (True, Comparison.DOWN)
     assert (
         gateway.finding
         == "Deployment k0s-system/k0s-pushgateway has 0 of 1 pods available: in-k0s-system (not scheduled)"
