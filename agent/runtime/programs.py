@@ -115,7 +115,7 @@ def run(
 def execute(
     argv: Sequence[str | Path], name: str, timeout: float, outputs: Sequence[IO[bytes]] = (), **options: Any
 ) -> int:
-    """Run a program to its end, and return its exit status. Every program that the agent runs is started here.
+    """Run a program to its end, and return its exit status. Every program that the daemon runs is started here.
 
     The program is killed if it runs for too long, or writes too much to the in-memory files `outputs`. Errors call
     it `name`. `options` are those of `subprocess.Popen`, and a program that cannot be started raises OSError.

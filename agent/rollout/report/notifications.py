@@ -15,8 +15,9 @@ from msgspec.structs import replace
 from agent.api.masking import mask
 from agent.api.notifications import Hold, Notification, NotifySettings, Outbox, Pending, Severity
 from agent.api.run import ABORTED, Run, RunPhase, Trigger
-from agent.api.upgrade import Condition, Phase, Upgrade
+from agent.api.upgrade import Phase, Upgrade
 from agent.rollout.intent.failures import runs_of
+from agent.rollout.report.status import true_condition
 
 SEND_TIMEOUT = timedelta(seconds=45)
 # A coordinator holds a receiver for this long before it sends, which leaves it time to store the result.
@@ -109,7 +110,7 @@ def _run_ended(name: str, run: Run) -> Occurrence | None:
 
 
 def _stall(upgrade: Upgrade) -> Occurrence | None:
-    status, stalled = upgrade.status, _true_condition(upgrade, "Stalled")
+    status, stalled = upgrade.status, true_condition(upgrade.status, "Stalled")
     # A halted Upgrade has this condition too.
     if stalled is None or status.phase is Phase.HALTED:
         return None
@@ -120,19 +121,13 @@ def _stall(upgrade: Upgrade) -> Occurrence | None:
 
 
 def _invalid_spec(upgrade: Upgrade) -> Occurrence | None:
-    status, failed = upgrade.status, _true_condition(upgrade, "Failed")
+    status, failed = upgrade.status, true_condition(upgrade.status, "Failed")
     if failed is None or not status.invalid:
         return None
     at = failed.last_transition_time
     key = f"{upgrade.name}/{at.timestamp():.0f}/invalid"
     return Occurrence(
         upgrade.name, key, at, Severity.FAILURE, "halted by an invalid spec", status.message, "why"
-    )
-
-
-def _true_condition(upgrade: Upgrade, name: str) -> Condition | None:
-    return next(
-        (each for each in upgrade.status.conditions if (each.type, each.status) == (name, "True")), None
     )
 
 

@@ -103,7 +103,7 @@ def _condition_table(
     ]
 
 
-def _true_condition(status: UpgradeStatus, name: str) -> Condition | None:
+def true_condition(status: UpgradeStatus, name: str) -> Condition | None:
     return next((each for each in status.conditions if (each.type, each.status) == (name, "True")), None)
 
 
@@ -113,13 +113,11 @@ def _event(name: str, was: UpgradeStatus, status: UpgradeStatus, unmet: str | No
         undoing = status.run is not None and bool(status.run.cause)
         warning = status.phase is Phase.HALTED or unmet is not None or undoing
         return Note(name, str(status.phase), status.message, warning)
-    if (stall := _true_condition(status, "Stalled")) and not _true_condition(was, "Stalled"):
+    if (stall := true_condition(status, "Stalled")) and not true_condition(was, "Stalled"):
         return Note(name, "Stalled", stall.message, warning=True)
     if (unusable := _unusable_source(status)) and not _unusable_source(was):
         return Note(name, Code.SOURCE, unusable, warning=True)
-    return (
-        Note(name, unmet, status.message, warning=True) if unmet and _true_condition(was, "Ready") else None
-    )
+    return Note(name, unmet, status.message, warning=True) if unmet and true_condition(was, "Ready") else None
 
 
 def _run_id(status: UpgradeStatus) -> int | None:
