@@ -21,7 +21,7 @@ from builder.tools import (
     write_checksums,
 )
 
-LARGEST = 50_000_000
+LARGEST = 40_000_000
 
 
 def build(arch: str, dist: Path) -> None:
