@@ -14,8 +14,7 @@ from agent.api.proven import Proven, proven_in
 from agent.api.rules import Rule, enforce, repeats
 from agent.api.specrules import lacks_checksum
 from agent.api.upgrade import Binary, Bundle, Release, UnusableEntry
-from agent.host.downloads.remote import Remote
-from agent.host.downloads.transfer import is_html
+from agent.host.downloads.remote import Remote, is_html
 from agent.k0s.version import Version
 from agent.runtime.config import Config
 from agent.runtime.documents import convert, decode, load_written

@@ -204,6 +204,11 @@ class Remote:
         raise BadInput(f"{mask(url)} redirects more than {_MOST_REDIRECTS} times", "Correct the mirror.")
 
 
+def is_html(head: bytes) -> bool:
+    """Whether the data is a web page, which a login portal or a file browser may send with status 200."""
+    return bool(re.match(r"(?ais)\s*(?=<).*?<(!doctype html|html|head|body)\b", as_text(head[:1024])))
+
+
 def _open_file(path: Path) -> BinaryIO:
     try:
         # Check the type first, because opening a pipe would block, and opening a device can have side effects.

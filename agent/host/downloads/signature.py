@@ -13,8 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec, ed25519, padding, rsa,
 
 from agent.api.errors import AgentError, BadInput
 from agent.api.masking import mask
-from agent.host.downloads.remote import Remote
-from agent.host.downloads.transfer import Unsigned, is_html
+from agent.host.downloads.remote import Remote, is_html
 from agent.host.downloads.urls import parse
 from agent.runtime.files import as_text, open_regular
 from agent.runtime.paths import CONFIG_FILE
@@ -26,6 +25,10 @@ _KEY_LIMIT = 1 << 16
 _CHUNK = 1 << 20
 # Newer versions of cosign choose the digest to match the curve. Older versions use SHA-256 for every curve.
 _DIGESTS: dict[str, hashes.HashAlgorithm] = {"secp384r1": hashes.SHA384(), "secp521r1": hashes.SHA512()}
+
+
+class Unsigned(BadInput):
+    """This host requires a signature, and none could be found beside the file."""
 
 
 def early_signature(url: str, sha256: str, key_files: Sequence[Path], remote: Remote, saved: bytes) -> bytes:

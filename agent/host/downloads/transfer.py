@@ -15,7 +15,7 @@ from pathlib import Path
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import Source
 from agent.api.masking import mask
-from agent.host.downloads.remote import Body, Remote
+from agent.host.downloads.remote import Body, Remote, is_html
 from agent.host.downloads.urls import parse
 from agent.runtime.config import Config
 from agent.runtime.files import as_text, read_bounded, write_durably
@@ -50,10 +50,6 @@ class DownloadKind:
 BINARY = DownloadKind("k0s", 1 << 30, 1)
 # A bundle needs twice its size, because containerd stores its own copy of what it imports.
 BUNDLE = DownloadKind("an image bundle", 32 << 30, 2)
-
-
-class Unsigned(BadInput):
-    """This host requires a signature, and none could be found beside the file."""
 
 
 def partial_file(path: Path) -> Path:
@@ -199,11 +195,6 @@ class _Download:
                 f"the download needs {needed >> 20} MiB of disk in {self.folder.parent}; {free >> 20} MiB is free",
                 "Free some space there.",
             )
-
-
-def is_html(head: bytes) -> bool:
-    """Whether the data is a web page, which a login portal or a file browser may send with status 200."""
-    return bool(re.match(r"(?ais)\s*(?=<).*?<(!doctype html|html|head|body)\b", as_text(head[:1024])))
 
 
 def check_architecture(path: Path, url: str, arch: str) -> None:
