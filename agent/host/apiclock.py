@@ -49,18 +49,20 @@ class ApiClock:
         )
 
     def _date_of(self, at_uptime: float) -> datetime | None:
+        """The date of a moment that is given in seconds of uptime, or None until an API server has told the time."""
         return None if self._origin is None else datetime.fromtimestamp(int(self._origin + at_uptime), UTC)
 
 
 def _names_a_time(step: Step) -> bool:
+    """Whether the step asks for a restart or a reboot only on hosts that have had none since a given time."""
     return bool((step.restart and step.restart.started_before) or (step.reboot and step.reboot.booted_before))
 
 
 def _slowest_origin(client: Client, servers: tuple[str, ...]) -> float | None:
-    """The earliest origin by any API server's clock, or None if no server answers.
+    """The Unix time at which this host's uptime was 0, by the slowest API server's clock, or None if none answers.
 
     A controller's own API server shares its clock, so every server is asked. Any of them may have dated the
-    request, and by the slowest clock no host is wrongly left out.
+    request for a restart, and by the slowest clock no host is wrongly left out.
     """
     with ThreadPoolExecutor(8) as pool:
         answers = pool.map(partial(_origin_by, client), {None, *servers})
@@ -72,7 +74,10 @@ def _slowest_origin(client: Client, servers: tuple[str, ...]) -> float | None:
 
 
 def _origin_by(client: Client, server: str | None) -> float | None:
-    """The origin by one server's clock. With no `server`, the kubeconfig's server is asked first."""
+    """The Unix time at which this host's uptime was 0, by one API server's clock, or None if the request fails.
+
+    With no `server`, the kubeconfig's server is asked first.
+    """
     try:
         with client.twin(_TIMEOUT, only=server) as asking:
             # The first request opens the connection, so that the second is quick and its timing exact.

@@ -14,6 +14,8 @@ from agent.runtime.config import Config
 
 
 class CheckRequests:
+    """Runs the preflight that `agentctl check --cluster` asks for in a child process, and holds the findings."""
+
     def __init__(self, config: Config, config_fault: AgentError | None, wake: Callable[[], None]) -> None:
         self.answer: CheckStatus | None = None
         self._config, self._config_fault, self._wake = config, config_fault, wake
@@ -35,6 +37,7 @@ class CheckRequests:
             self.stop()
 
     def _advance(self, request: CheckRequest, host: Host, k0s: K0s) -> None:
+        """Start the check's child process, or take its findings once it has ended."""
         if self._config_fault:
             self._conclude(request.id, self._config_fault)
         elif self._child and (result := self._child.result()) is not None:
@@ -56,6 +59,7 @@ class CheckRequests:
             shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _conclude(self, request_id: str, result: tuple[Finding, ...] | AgentError) -> None:
+        """Store the findings for the Host's status. A check that could not run becomes one failed finding."""
         self.stop()
         if isinstance(result, AgentError):
             result = (Finding("agent", Result.FAIL, result.cause, result.remedy),)
@@ -63,4 +67,5 @@ class CheckRequests:
 
 
 def _is_busy(host: Host) -> bool:
+    """Whether a rollout has ordered this host to restart, or is downloading files or running checks here."""
     return not host.spec.order.closed or host.status.phase is State.STAGING

@@ -98,11 +98,13 @@ class Standby:
         self._child: _Child | None = None
 
     def want(self, wanted: bool) -> None:
+        """Say whether an idle child should be kept. If not, end the one that is kept."""
         self._wanted = wanted
         if not wanted and (child := self.take()):
             threading.Thread(target=child.end, daemon=True).start()
 
     def take(self) -> _Child | None:
+        """Hand over the idle child, or None if there is none or it has died."""
         with self._lock:
             child, self._child = self._child, None
         if child and child.poll() is not None:
@@ -150,6 +152,7 @@ class RunningTask(Generic[T]):
                 kill_tree(self._process.pid)
 
     def _follow(self, child: _Child, task: Task, kind: type[T], wake: Callable[[], None]) -> None:
+        """Wait for the task's result, then keep the child for another task or end it, and wake the host's loop."""
         result = self._converse(child, task, kind)
         with self._lock:
             self._process = None
@@ -162,6 +165,7 @@ class RunningTask(Generic[T]):
         wake()
 
     def _converse(self, child: _Child, task: Task, kind: type[T]) -> T | AgentError | None:
+        """Send the task to the child, and read its output up to the result or error. None if the child dies first."""
         assert child.stdin and child.stdout
         with contextlib.suppress(OSError, msgspec.DecodeError):
             # Keep stdin open, because the child treats EOF as the daemon's death.
@@ -202,12 +206,14 @@ class Children:
         self._running: dict[str, tuple[tasks.Task, RunningTask[Any]]] = {}
 
     def observe(self) -> dict[str, Child]:
+        """The task, result and progress of each child process, by name."""
         return {
             name: Child(task, running.result(), running.progress)
             for name, (task, running) in self._running.items()
         }
 
     def kill_all_but(self, wanted: Mapping[str, tasks.Task]) -> None:
+        """Kill and forget every child that is not in `wanted` with the same name and the same task."""
         for name, (task, running) in list(self._running.items()):
             if wanted.get(name) != task:
                 running.kill()
@@ -220,7 +226,7 @@ class Children:
 
 
 class BackgroundJob:
-    """Runs a Job for code outside the decision, which keeps its own state between calls."""
+    """Runs a periodic task in a child process, for callers that are outside the pure `decide` function."""
 
     def __init__(self, job: Job, wake: Callable[[], None]) -> None:
         self._job, self._state, self._children = job, JobState(), Children(wake)

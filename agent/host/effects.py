@@ -44,6 +44,7 @@ def carry_out(actions: tuple[Action, ...]) -> EffectResult | None:
 
 
 def _perform(action: Perform) -> None:
+    """Stop, start or signal k0s, or swap its files forward or back, as the action says."""
     attempt, effect = action.attempt, action.effect
     install, before = attempt.install, attempt.before
     if effect is Effect.STOP:

@@ -50,12 +50,16 @@ class Observer:
         self._examiner: tuple[tuple[Process, Components], Examiner] | None = None
         # The health probe for one process in one state, and the last problem that it found.
         self._probe: tuple[object, Probe[Evidence]] | None = None
-        self._ill: Evidence | None = None
+        self._last_problem: Evidence | None = None
         self._log: Future[tuple[str, ...]] | None = None
-        self._proof: Probe[str | Evidence] = Probe(wake, Evidence)
+        self._shortfall_probe: Probe[str | Evidence] = Probe(wake, Evidence)
         self._service = (float("-inf"), ServiceState(active=False))
 
     def facts(self, attempt: Attempt, released: bool) -> Facts:
+        """Observe what the current state of a restart (an attempt) needs to know of k0s's service, files and health.
+
+        `released` says that the coordinator has closed the order for this restart.
+        """
         facts, before = self._look(attempt, released), attempt.before
         if before and attempt.state in _HEALTH_STATES and attempt.boot == facts.boot:
             facts = _with_name(self._with_health(facts, attempt, before), attempt)
@@ -73,7 +77,7 @@ class Observer:
             return facts
         if facts.problem or facts.probing or facts.now < attempt.state_began + attempt.probation:
             return facts
-        facts = _with_proof(facts, self._proof.ask(partial(_shortfall, attempt, facts.process)))
+        facts = _with_shortfall(facts, self._shortfall_probe.ask(partial(_shortfall, attempt, facts.process)))
         return replace(facts, replaced=_replaced(attempt, before))
 
     def facts_for_going_back(self, attempt: Attempt) -> Facts:
@@ -82,6 +86,7 @@ class Observer:
         return _with_datastore(_with_files(facts, attempt, before), attempt, before) if before else facts
 
     def _failed_log(self, attempt: Attempt) -> tuple[str, ...]:
+        """The last lines that the failed k0s logged. They are read once, before a rollback adds lines of its own."""
         if self._log is None and attempt.state in (
             AttemptState.BEFORE_ROLLBACK,
             AttemptState.STOP_NEW,
@@ -93,6 +98,7 @@ class Observer:
         return self._log.result() if self._log and self._log.done() and not self._log.exception() else ()
 
     def _look(self, attempt: Attempt, released: bool) -> Facts:
+        """Observe k0s's service and process and, where the attempt's state needs them, its files and etcd's version."""
         install, before = attempt.install, attempt.before
         service = self._service_state(attempt)
         facts = Facts(uptime(), this_boot(), service, find_process(install, service.pid), released=released)
@@ -113,6 +119,10 @@ class Observer:
         return facts
 
     def _service_state(self, attempt: Attempt) -> ServiceState:
+        """The state of k0s's service.
+
+        While a restarted k0s stays alive, a recent answer of the init system is reused.
+        """
         (asked, state), k0s = self._service, attempt.incoming
         judging = (
             attempt.state in (*VERIFY_STATES, AttemptState.PROBATION)
@@ -125,22 +135,27 @@ class Observer:
         return self._service[1]
 
     def _with_health(self, facts: Facts, attempt: Attempt, before: Before) -> Facts:
+        """Add the result of the background probe of k0s's health, or note that the probe has yet to answer."""
         if attempt.install.role.controls and (facts.process is None or facts.process != attempt.incoming):
             return facts
         subject = (facts.process, attempt.incoming, attempt.state_began, facts.released, facts.old_files)
         if self._probe is None or self._probe[0] != subject:
-            self._probe, self._ill = (subject, Probe(self._wake, Evidence)), None
+            self._probe, self._last_problem = (subject, Probe(self._wake, Evidence)), None
         probe = self._probe[1]
         evidence = probe.ask(self._health_probe(facts, attempt, before))
         if evidence:
-            self._ill = None if evidence == Evidence() else evidence
-        if uptime() >= probe.began + PROBE_TIMEOUT and self._ill is None:
-            self._ill = Evidence(f"a probe of k0s's health took more than {spoken(PROBE_TIMEOUT)}")
+            self._last_problem = None if evidence == Evidence() else evidence
+        if uptime() >= probe.began + PROBE_TIMEOUT and self._last_problem is None:
+            self._last_problem = Evidence(f"a probe of k0s's health took more than {spoken(PROBE_TIMEOUT)}")
         # A problem stands until a probe clears it, so that deadlines can expire. Health is never assumed.
-        evidence = self._ill or evidence
+        evidence = self._last_problem or evidence
         return replace(facts, now=uptime(), **asdict(evidence)) if evidence else replace(facts, probing=True)
 
     def _health_probe(self, facts: Facts, attempt: Attempt, before: Before) -> Callable[[], Evidence]:
+        """Choose the function that probes the health of the restarted k0s.
+
+        While that k0s does not run, the function only asks whether an API server answers.
+        """
         install, process = attempt.install, facts.process
         if process is None or process != attempt.incoming:
             return lambda: Evidence(api_answers=not silence(self._client))
@@ -154,6 +169,7 @@ class Observer:
         return partial(self._examiner[1].examine, process)
 
     def _new_examiner(self, attempt: Attempt, before: Before, wanted: Components) -> Examiner:
+        """An Examiner that expects the `wanted` versions, and everything that worked before the restart."""
         proven = attempt.staged if attempt.proven and not attempt.going_back else None
         return Examiner(
             attempt.install,
@@ -193,6 +209,10 @@ def _with_name(facts: Facts, attempt: Attempt) -> Facts:
 
 
 def _with_datastore(facts: Facts, attempt: Attempt, before: Before) -> Facts:
+    """Add etcd's cluster version and member count, if the new k0s may have migrated etcd's data.
+
+    They decide whether a rollback is safe.
+    """
     if not before.migrates or facts.old_files:
         return facts
     members = len(etcd_view(attempt.install).members) if attempt.may_restore else 0
@@ -203,6 +223,7 @@ def _with_datastore(facts: Facts, attempt: Attempt, before: Before) -> Facts:
 
 
 def _with_files(facts: Facts, attempt: Attempt, before: Before) -> Facts:
+    """Add whether the old or the new files are in place, and whether someone else has changed them or the service."""
     found = swap.on_disk(attempt, before)
     tampered = f"someone else has changed {found.foreign}" if found.foreign else _service_changed(attempt)
     return replace(facts, old_files=found.old, new_files=found.new, tampered=tampered)
@@ -215,20 +236,25 @@ def _replaced(attempt: Attempt, before: Before) -> str | None:
 
 
 def _shortfall(attempt: Attempt, process: Process) -> str | Evidence:
-    """The probe's answer. It is empty if nothing is lacking, since None means that a probe has yet to answer."""
+    """What the restart was meant to achieve and has not, or the evidence that k0s is unhealthy after all.
+
+    The result is empty if nothing is lacking, since to a `Probe`, None means that there is no answer yet.
+    """
     try:
         return work.shortfall(attempt, process) or ""
     except AgentError as error:
         return Evidence(error.cause, crashed=True)
 
 
-def _with_proof(facts: Facts, proof: str | Evidence | None) -> Facts:
-    if isinstance(proof, Evidence):
-        return replace(facts, **asdict(proof))
-    return replace(facts, probing=proof is None, shortfall=proof or "")
+def _with_shortfall(facts: Facts, answer: str | Evidence | None) -> Facts:
+    """Add the answer of `_shortfall` to the facts. None means that it has not answered yet."""
+    if isinstance(answer, Evidence):
+        return replace(facts, **asdict(answer))
+    return replace(facts, probing=answer is None, shortfall=answer or "")
 
 
 def _service_changed(attempt: Attempt) -> str:
+    """A message if someone has changed k0s's service since the restart began. Empty if nobody has."""
     was = attempt.install
     try:
         now = find_install()
@@ -243,9 +269,10 @@ def _service_changed(attempt: Attempt) -> str:
 
 
 def watch_facts(watch: Watch, k0s: K0s, client: Client, probe: Probe[WatchFacts | None]) -> WatchFacts | None:
-    """The state of k0s's service, once the watched process has exited or a suspended watch can resume.
+    """The facts that tell whether a newly installed k0s has crashed or was stopped on purpose.
 
-    Returns None while that process lives, or while there is no healthy k0s to watch in its place.
+    They are read once the watched process has exited or, if no process is being watched, once k0s is healthy
+    again. Until then, and until the probe has answered, the result is None.
     """
     install = k0s.install
     changed = not alive(watch.process) if watch.process else k0s.running and not k0s.problem
@@ -253,6 +280,10 @@ def watch_facts(watch: Watch, k0s: K0s, client: Client, probe: Probe[WatchFacts 
 
 
 def _look(install: Install, client: Client) -> WatchFacts | None:
+    """Read the state of the k0s service, and whether an outage or a shutdown could explain an exit.
+
+    Returns None if the init system cannot be asked.
+    """
     with suppress(AgentError):
         service = service_for(install.init, install.service).state()
         # A controller's API server exits with k0s, so for a controller the monitor's last look is used instead.

@@ -46,6 +46,7 @@ def count_hooks(point: str) -> int:
 
 
 def _hooks(folder: Path) -> list[Path]:
+    """The executables in a hook folder. Raises if anyone but root could change them, since they run as root."""
     try:
         files = _files(folder)
         hooks = list(filter(_is_executable, files))
@@ -67,6 +68,7 @@ def _hooks(folder: Path) -> list[Path]:
 
 
 def _files(folder: Path) -> list[Path]:
+    """The files in a hook folder in name order, without hidden files and backup copies."""
     return [
         path
         for path in (sorted(folder.iterdir()) if folder.exists() else [])

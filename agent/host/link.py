@@ -33,6 +33,8 @@ PATIENCE = 1.0
 
 
 class Link:
+    """Watches this host's Host object and writes its status, through any API server that answers."""
+
     def __init__(self, install: Install, wake: Callable[[], None]) -> None:
         self.name = install.name
         self.install = install
@@ -80,6 +82,7 @@ class Link:
 
     @property
     def current(self) -> bool:
+        """Whether the watch works, so that the cached Host can be trusted to be up to date."""
         return self._cache.synced and not self._cache.problem
 
     def observe(self) -> ClusterFacts:
@@ -144,6 +147,7 @@ class Link:
         return 0.0 if seen is None or written.metadata != seen.metadata else None
 
     def _note_failure(self, seen: Host | None, error: AgentError) -> None:
+        """Record a failed write of the Host, so that it is reported, and is tried again after a pause."""
         status = error.status if isinstance(error, ApiError) else None
         if status == 409:
             # After a conflict the watch brings the newer version, and wakes the loop.
@@ -154,6 +158,11 @@ class Link:
         self._failure, self._retry_at = f"cannot write Host {self.name}: {error.cause}", uptime() + RETRY
 
     def _write_due(self, seen: Host | None, status: HostStatus) -> Callable[[], Host] | None:
+        """The API call that is due for this host's Host object, or None if none is.
+
+        A controller creates its own Host, and marks it as a controller's. Otherwise the status is patched if it
+        has changed, or if a heartbeat is due.
+        """
         controls = self.install.role.controls
         if seen is None:
             body = {"metadata": {"name": self.name}, "spec": to_json(HostSpec(controller=True))}
@@ -182,6 +191,7 @@ class Link:
 
 
 def _saved_endpoints() -> tuple[str, ...]:
+    """The API servers' URLs that the agent saved before it was restarted. Empty if there are none."""
     with contextlib.suppress(OSError, msgspec.DecodeError, UnicodeDecodeError):
         return msgspec.json.decode(read_bounded(paths.ENDPOINTS_FILE, 1 << 20), type=tuple[str, ...])
     return ()

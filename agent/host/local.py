@@ -64,6 +64,7 @@ def roll_back() -> Reply:
 
 
 def _send(command: bytes) -> bytes:
+    """Send a command to the daemon, together with a second socket, and return the reply that arrives on that socket."""
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     with ours, socket.socket(socket.AF_UNIX) as channel:
         with theirs:
@@ -102,6 +103,7 @@ class ReportServer:
         threading.Thread(target=self._serve, name="socket", daemon=True).start()
 
     def post(self, report: Report) -> None:
+        """Make this the report that clients get, and write it to disk if the Host's status has changed."""
         last, self._report = self._report, report
         self._posted.set()
         if last is None or last.status != report.status:
@@ -121,6 +123,7 @@ class ReportServer:
                 time.sleep(0.1)
 
     def _attend(self, connection: socket.socket) -> None:
+        """Serve one client: send the report, and then take its command if it sends one."""
         with contextlib.suppress(OSError), connection:
             # Check the peer as well as relying on the socket's mode, which an administrator may have loosened.
             if _peer_uid(connection) != 0:
@@ -146,6 +149,7 @@ def _peer_uid(connection: socket.socket) -> int:
 
 
 def _answerer(descriptor: int) -> Callable[[Reply], None]:
+    """A function that sends one reply on the socket that a client has passed, and then closes that socket."""
     try:
         channel = socket.socket(fileno=descriptor)
     except OSError:

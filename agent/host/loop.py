@@ -96,6 +96,7 @@ class HostLoop(Loop):
         return self._journal or Journal()
 
     def once(self) -> float:
+        """Run one pass, and return the seconds until the next."""
         decision = decide_and_save(self, self._memory)
         self._memory = decision.memory
         self.act(decision)
@@ -110,6 +111,7 @@ class HostLoop(Loop):
             self.link.close()
 
     def observe(self, memory: Memory) -> Observation:
+        """Read all that one pass needs to know of k0s, the files, the child processes and the Host object."""
         unreadable = self._read_journal()
         attempt, asked = (memory.unsaved or self.journal).attempt, self.local_rollback.take()
         k0s = self._look_at_k0s(attempt, memory.look.number)
@@ -153,6 +155,7 @@ class HostLoop(Loop):
         return fault
 
     def act(self, decision: Decision) -> None:
+        """Carry out a decision: its actions and child processes, the write of the status, and any reply."""
         children.standby.want(decision.standby)
         self._children.kill_all_but(decision.children)
         self._last_effect = effects.carry_out(decision.actions)
@@ -170,7 +173,7 @@ class HostLoop(Loop):
             self.local_rollback.reply(decision.reply)
 
     def _look_at_k0s(self, attempt: Attempt | None, look: int) -> K0s:
-        """Tell the monitor what the attempt knows of k0s, and return its latest look."""
+        """Tell the monitor about any restart under way, and return the result of its latest inspection of k0s."""
         self.monitor.in_turn = attempt is not None
         self.monitor.name_before_boot = attempt.install.name if attempt and attempt.has_booted else None
         if attempt and attempt.proven and attempt.incoming and attempt.staged:
@@ -186,6 +189,10 @@ class HostLoop(Loop):
         return None
 
     def _connect(self, install: Install | None) -> Link | None:
+        """The connection to the cluster, made anew if k0s's installation has changed.
+
+        None until k0s has been found.
+        """
         if self.link and install and not self.link.serves(install):
             self.link.close()
             self.link = None
@@ -194,6 +201,7 @@ class HostLoop(Loop):
         return self.link
 
     def _watch_facts(self, link: Link, k0s: K0s) -> WatchFacts | None:
+        """The facts for telling whether a newly installed k0s has crashed. None if none is being watched."""
         if (watch := self.journal.watch) is None:
             return None
         if self._watch_probe is None or self._watch_probe[0] != watch:
@@ -201,6 +209,10 @@ class HostLoop(Loop):
         return watch_facts(watch, k0s, link.client, self._watch_probe[1])
 
     def _facts(self, link: Link, attempt: Attempt, going_back: bool) -> Facts | AgentError:
+        """Observe k0s for the restart under way, or return the error.
+
+        `going_back` says that a person has asked for a rollback on this host.
+        """
         self._observer = self._observer or Observer(link.client, self.wake)
         released = self._cluster.current and orders.released(self._cluster.host, self.journal)
         try:

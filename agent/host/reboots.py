@@ -90,6 +90,7 @@ class _Lock(NamedTuple):
 
 
 def signal_now(settings: RebootSettings) -> str | None:
+    """Describes the file or the command by which the operating system asks for a reboot. None if none does."""
     return file_signal(settings) or ask_commands(settings).signal
 
 
@@ -103,6 +104,10 @@ def file_signal(settings: RebootSettings) -> str | None:
 
 
 def ask_commands(settings: RebootSettings) -> SignalAnswer:
+    """Ask `needs-restarting` and the configured command whether the host needs a reboot.
+
+    The answer also says if nothing on this host would ever ask for one.
+    """
     rpm = _ask_rpm()
     own = _ask_own_command(settings.signal_command) if settings.signal_command else None
     answers = [each for each in (rpm, own) if each]
@@ -134,6 +139,7 @@ def _ask_rpm() -> SignalAnswer | None:
 
 
 def _ask_own_command(command: tuple[str, ...]) -> SignalAnswer:
+    """Run `reboot.signalCommand` from the agent's config. An exit status of 0 means that a reboot is needed."""
     if (finished := _run(command)) is None:
         return SignalAnswer(missing_source="reboot.signalCommand cannot be run there")
     return SignalAnswer(None if finished.status else f"`{command[0]}` asks for it")
@@ -148,6 +154,11 @@ def _run(command: tuple[str, ...]) -> Finished | None:
 
 
 class RebootSignals:
+    """Tracks whether the operating system asks for a reboot.
+
+    The costly commands run in the background, and seldom.
+    """
+
     def __init__(self, settings: RebootSettings) -> None:
         self._settings = settings
         self._asking: Future[SignalAnswer] | None = None
@@ -175,7 +186,10 @@ class RebootSignals:
 
 
 def reboot_blockers() -> tuple[str, ...]:
-    """A phrase for each blocker, such as "dpkg (process 812) holds /var/lib/dpkg/lock"."""
+    """A phrase for each package manager or shutdown inhibitor that a reboot must wait for.
+
+    An example is "dpkg (process 812) holds /var/lib/dpkg/lock".
+    """
     holders: dict[int, str] = {}
     for pid, path in (*_lock_holders(), *_pid_file_owners()):
         holders.setdefault(pid, f"{_describe_process(pid)} holds {path}")
@@ -183,6 +197,7 @@ def reboot_blockers() -> tuple[str, ...]:
 
 
 def _lock_holders() -> Iterator[tuple[int, str]]:
+    """The pid of each process that has locked a package manager's lock file, with that file's path."""
     locks = list(_write_locks())
     for path in LOCK_FILES:
         with suppress(OSError):
@@ -215,6 +230,7 @@ def _has_open(pid: int, file: os.stat_result) -> bool:
 
 
 def _pid_file_owners() -> Iterator[tuple[int, str]]:
+    """The pid of each running package manager that has written a pid file, with that file's path."""
     for path in map(Path, PID_FILES):
         if (pid := read_pid_file(path)) and (stat := read_stat(pid)):
             with suppress(OSError):
@@ -224,6 +240,7 @@ def _pid_file_owners() -> Iterator[tuple[int, str]]:
 
 
 def _inhibitors() -> Iterator[str]:
+    """A phrase for each logind inhibitor that blocks a shutdown."""
     # Skip the folder's other entries: the inhibitors' pipes, and files that are still being written.
     for path in sorted(each for each in INHIBITORS.glob("*") if each.name.isalnum()):
         with suppress(OSError):

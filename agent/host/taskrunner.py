@@ -28,6 +28,7 @@ _told_at = 0.0
 
 
 def perform(task: tasks.Task) -> object:
+    """Carry out one task in this child process, and return its result."""
     # Modules that are slow to load are imported only by the tasks that need them.
     match task:
         case tasks.Stage():
@@ -111,6 +112,7 @@ def perform(task: tasks.Task) -> object:
 
 
 def _tell_progress(done: int, total: int) -> None:
+    """Report a download's progress to the daemon, at most twice a second."""
     global _told_at
     if time.monotonic() - _told_at >= 0.5:
         _told_at = time.monotonic()
@@ -132,6 +134,7 @@ def _listen(asked: queue.SimpleQueue[bytes]) -> None:
 
 
 def _answer(task: tasks.Task) -> Line:
+    """Perform a task, and return the line that tells the daemon its result or its error."""
     try:
         result = msgspec.json.encode(perform(task))
     except AgentError as error:

@@ -68,6 +68,7 @@ def shortfall(attempt: Attempt, process: Process) -> str | None:
 
 
 def _has_config(step: Step, running: Running) -> bool:
+    """Whether k0s.yaml has the step's config change, and the running k0s started after the file was last written."""
     if step.undo_config and step.config is None:
         # The old values to restore are lost. The last preflight reports that error.
         return False
@@ -83,6 +84,7 @@ def _has_config(step: Step, running: Running) -> bool:
 
 
 def _has_profile(step: Step, running: Running) -> bool:
+    """Whether the running k0s has loaded the worker profile values that the step asks for."""
     try:
         return running.process is not None and not _profile_shortfall(step, running.install, running.process)
     except AgentError:
@@ -96,10 +98,15 @@ def _profile_shortfall(step: Step, install: Install, k0s: Process) -> str | None
 
 
 def _wanted_values(step: Step, install: Install) -> Json:
+    """The values that the step sets in this host's worker profile. Empty on a host with no kubelet."""
     return ((step.profiles or {}).get(install.profile) if install.role.runs_kubelet else None) or {}
 
 
 def _derived_shortfall(wanted: Json, install: Install, k0s: Process) -> str | None:
+    """Which wanted entries of its worker ConfigMap the running k0s has not loaded, or None if it has them all.
+
+    These are the entries that k0s derives from its cluster config, such as the pause image.
+    """
     if DERIVED not in wanted:
         return None
     if (loaded := loaded_by(install, k0s)) is None:
@@ -127,6 +134,7 @@ def _require_pause_image(attempt: Attempt, k0s: Process) -> None:
 
 
 def _kubelet_shortfall(wanted: Json, install: Install, k0s: Process) -> str | None:
+    """Which of the worker profile's values are not in effect in the running kubelet, or None if all are."""
     if not wanted:
         return None
     if fields := lacking(_kubelet_config(install, k0s), wanted):
@@ -202,6 +210,10 @@ def _issued_by(process: Process) -> tasks.Expiries | AgentError:
 
 
 def _reboot_shortfall(attempt: Attempt) -> str | None:
+    """Why a requested reboot has not had its effect, or None if it has, or if none is due.
+
+    Either the reboot did not happen, or the operating system still asks for one.
+    """
     settings, wanted = attempt.reboot, attempt.step.reboot
     if settings is None or wanted is None or attempt.postponed_reboot:
         return None

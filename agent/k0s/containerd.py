@@ -103,10 +103,12 @@ def _plugins(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _keys(table: Key, names: str) -> list[Key]:
+    """The full key of each of the dotted, space-separated `names` under a TOML table."""
     return [(*table, *name.split(".")) for name in names.split()]
 
 
 def _moved(old: Key, new: Key, names: str) -> dict[Key, Key]:
+    """Map the key of each named setting under the `old` table to its key under the `new` table."""
     return dict(zip(_keys(old, names), _keys(new, names), strict=True))
 
 

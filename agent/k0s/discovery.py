@@ -108,6 +108,7 @@ def _role(flags: Flags) -> Role:
 
 
 def _env(launch: Launch) -> dict[str, str]:
+    """The two variables of k0s's environment that the agent records, with the join token masked."""
     env = {"K0S_TOKEN": MASK} if launch.env.get("K0S_TOKEN") else {}
     if name := launch.env.get("AUTOPILOT_HOSTNAME"):
         env["AUTOPILOT_HOSTNAME"] = name
@@ -116,7 +117,7 @@ def _env(launch: Launch) -> dict[str, str]:
 
 def _find_k0s_service(root: Path) -> tuple[InstalledService, tuple[str, ...]]:
     """Return the service that runs k0s, and a warning if several are installed."""
-    return find_service(Tree(root), _USUAL_NAMES, lambda: _hand_written(root))
+    return find_service(Tree(root), _USUAL_NAMES, lambda: _services_running_k0s(root))
 
 
 def _command_of(service: InstalledService, root: Path) -> ServiceCommand:
@@ -134,7 +135,7 @@ def _command_of(service: InstalledService, root: Path) -> ServiceCommand:
         raise AgentError(error.cause, remedy) from None
 
 
-def _hand_written(root: Path) -> list[InstalledService]:
+def _services_running_k0s(root: Path) -> list[InstalledService]:
     """Return the services that run k0s, whatever they are named."""
 
     def runs_k0s(service: InstalledService) -> bool:
@@ -148,6 +149,10 @@ def _hand_written(root: Path) -> list[InstalledService]:
 
 
 def _checked(launch: Launch, tree: Tree) -> Launch:
+    """Return a service's command if it is `k0s controller` or `k0s worker`, and otherwise raise.
+
+    The error is Opaque if only running the service would show what it starts.
+    """
     try:
         flags = parse_flags(launch.argv[1:])
     except AgentError as error:
@@ -185,13 +190,17 @@ def _running_launch(service: InstalledService) -> Launch | None:
 
 
 def _saved_launch(service: InstalledService) -> Launch | None:
-    """Return the saved command line, or None if k0s was never seen running as this service."""
+    """Return the command line with which k0s last ran, or None if it was never seen running as this service.
+
+    Of the user, only whether it is root was saved, so "other" stands for any other user.
+    """
     if (seen := _load_command()) is None or seen.service != service.name:
         return None
     return Launch(service.path, seen.argv, seen.env, seen.directory, "" if seen.as_root else "other")
 
 
 def _save_command(seen: SavedCommand) -> None:
+    """Save the command line with which k0s runs, if it has changed, for use while k0s is stopped."""
     if _load_command() != seen:
         try:
             # Only root may read the file, because the arguments may hold a join token.
@@ -204,6 +213,10 @@ def _save_command(seen: SavedCommand) -> None:
 
 
 def _load_command() -> SavedCommand | None:
+    """The command line with which k0s last ran, or None if none was saved or the file cannot be read.
+
+    It is saved for a service that computes its command, whose flags cannot be learned while k0s is stopped.
+    """
     try:
         return msgspec.json.decode(read_bounded(_command_file(), 8 * LONGEST_COMMAND), type=SavedCommand)
     except (OSError, ValueError, RecursionError):

@@ -126,17 +126,20 @@ def cluster_version(install: Install, peer_urls: Iterable[str]) -> str | None:
 
 
 def _member(listed: _Listed) -> EtcdMember:
+    """Convert an entry of etcd's member list. A member that has never started has no name, so its id is used."""
     identifier = f"{int(listed.id):x}" if listed.id.isdecimal() else listed.id
     return EtcdMember(listed.name or identifier, identifier, next(iter(listed.peer_urls), ""))
 
 
 def _ask_peers(install: Install, urls: list[str]) -> list[str | None]:
+    """The cluster version that each etcd member reports on its peer URL, with None for one that does not answer."""
     # Query the peers in parallel, so that several unreachable peers cost only one timeout.
     with ThreadPoolExecutor(max_workers=8) as pool:
         return list(pool.map(lambda url: _ask_version(install, "etcd/peer", url), urls))
 
 
 def _ask_version(install: Install, certificate: str, url: str) -> str | None:
+    """The cluster version that the etcd at `url` reports, or None if it does not answer."""
     try:
         with _client(install, certificate) as client:
             return ask(client, "GET", f"{url.rstrip('/')}/version", _Versions).etcdcluster
@@ -145,6 +148,7 @@ def _ask_version(install: Install, certificate: str, url: str) -> str | None:
 
 
 def _client(install: Install, certificate: str) -> httpx.Client:
+    """An HTTPS client for etcd. `certificate` names its client certificate in k0s's `pki` folder."""
     pki = Path(install.data_dir, "pki")
     files = (pki / "etcd/ca.crt", pki / f"{certificate}.crt", pki / f"{certificate}.key")
     try:
@@ -185,6 +189,7 @@ def stored_version(data_dir: Path) -> str | None:
 
 
 def _versions_in_log(path: Path) -> Iterator[str]:
+    """Each cluster version that an entry in this file of etcd's write-ahead log sets."""
     with open_regular(path) as log:
         data = b""
         while more := log.read(1 << 20):
@@ -218,6 +223,7 @@ def _newest_meta(database: mmap.mmap) -> tuple[int, int]:
 
 
 def _fnv(data: bytes) -> int:
+    """The 64-bit FNV-1a hash, which bbolt uses as the checksum of a meta page."""
     value = 0xCBF29CE484222325
     for byte in data:
         value = (value ^ byte) * 0x100000001B3 % 2**64

@@ -91,6 +91,7 @@ def _named(word: str) -> list[tuple[str, str | None]]:
 
 
 def _value(name: str, given: str | None, following: list[str]) -> str:
+    """The value of a flag: the one `given` after `=`, or else the next word, which is removed from `following`."""
     if name in _BOOLEANS:
         if given is not None and given not in _TRUTH:
             raise AgentError(f"--{name} is neither true nor false", f"Write --{name}=true or --{name}=false.")
@@ -111,6 +112,7 @@ def split_extra_args(text: str) -> dict[str, str]:
 
 
 def masked(args: Sequence[str]) -> tuple[str, ...]:
+    """k0s's arguments with the join token and other secrets hidden, for display."""
     positional = parse_flags(args).positional
     return tuple(MASK if word in positional and word not in _COMMANDS else mask(word) for word in args)
 

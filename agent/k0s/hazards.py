@@ -89,6 +89,7 @@ def always_reads_token(version: Version) -> bool:
 
 
 def _needs_version_3(change: VersionChange) -> bool:
+    """Whether the target k0s has containerd 2, and so requires drop-ins in version 3 of containerd's config format."""
     minor = Minor.of(change.target_containerd)
     return minor is not None and minor.major >= 2
 
@@ -105,6 +106,7 @@ def _returns_to_containerd_1(change: VersionChange) -> bool:
 
 
 def _replacement(path: str) -> str:
+    """The path at which the operator may supply a version of this containerd drop-in for containerd 2."""
     return str(paths.REPLACEMENTS_DIR / PurePath(path).name)
 
 
@@ -118,16 +120,19 @@ def _next_drop_ins(change: VersionChange) -> dict[str, tuple[str, str]]:
 
 
 def _rejected_drop_ins(change: VersionChange) -> str | None:
+    """Names the containerd drop-ins with which a k0s that has containerd 2 would not start."""
     files = _next_drop_ins(change).values()
     faults = [f"{path} ({fault})" for path, text in files if (fault := containerd.refusal(text))]
     return f"{change.target} has containerd 2, and rejects {', '.join(faults)}" if faults else None
 
 
 def _old_drop_ins(change: VersionChange) -> str | None:
+    """Names the drop-ins that would keep k0s from starting after the move from containerd 1 to containerd 2."""
     return _rejected_drop_ins(change) if _moves_to_containerd_2(change) else None
 
 
 def _late_drop_ins(change: VersionChange) -> str | None:
+    """Names the drop-ins that would keep k0s from starting again on a host that already has containerd 2."""
     return (
         _rejected_drop_ins(change)
         if _needs_version_3(change) and not _moves_to_containerd_2(change)
@@ -136,6 +141,7 @@ def _late_drop_ins(change: VersionChange) -> str | None:
 
 
 def _unused_replacements(change: VersionChange) -> str | None:
+    """Names the files that the operator has supplied for containerd 2, and that match no drop-in's name."""
     unused = (
         sorted(change.replacements.keys() - map(_replacement, change.drop_ins))
         if _moves_to_containerd_2(change)
@@ -145,12 +151,14 @@ def _unused_replacements(change: VersionChange) -> str | None:
 
 
 def _custom_config(change: VersionChange) -> str | None:
+    """A warning if the operator's own containerd.toml is about to be read by containerd 2 for the first time."""
     if not _moves_to_containerd_2(change) or change.custom_config is None:
         return None
     return f"k0s does not manage {paths.CONTAINERD_CONFIG}, so containerd 2 gets it as it is"
 
 
 def _imports_newer(change: VersionChange) -> str | None:
+    """Names the version 3 drop-ins that an older containerd.toml imports, which containerd 2 refuses."""
     version = containerd.parsed(change.custom_config or "").get("version")
     if not _needs_version_3(change) or version not in (1, 2):
         return None
@@ -164,6 +172,7 @@ def _imports_newer(change: VersionChange) -> str | None:
 
 
 def _no_original(change: VersionChange) -> str | None:
+    """On a return to containerd 1, names the files that it would ignore, and whose old form was not saved."""
     if not _returns_to_containerd_1(change):
         return None
     used = {
@@ -176,6 +185,7 @@ def _no_original(change: VersionChange) -> str | None:
 
 
 def _edited_since(change: VersionChange) -> str | None:
+    """On a return to containerd 1, names the drop-ins whose edits since the upgrade will be undone."""
     if not _returns_to_containerd_1(change):
         return None
     edited = ", ".join(
@@ -199,6 +209,7 @@ def _lost_containers(change: VersionChange) -> str | None:
 
 
 def _cgroup_v1(change: VersionChange) -> str | None:
+    """A finding if the host uses cgroup v1, on which k0s 1.35 and later start no kubelet unless told to."""
     applies = change.target.minor >= Minor(1, 35) and change.role.runs_kubelet and change.cgroup_v1
     if not applies or (change.ignores_preflight and change.kubelet_allows_cgroup_v1):
         return None
@@ -206,10 +217,12 @@ def _cgroup_v1(change: VersionChange) -> str | None:
 
 
 def _etcd_too_old(change: VersionChange) -> str | None:
+    """A finding if the running etcd is too old a patch to upgrade to the etcd that the target binary reports."""
     return None if change.etcd_assumed else _unsafe_etcd(change)
 
 
 def _etcd_likely_too_old(change: VersionChange) -> str | None:
+    """Like `_etcd_too_old`, for a target that is not downloaded, and is assumed to have the official release's etcd."""
     found = _unsafe_etcd(change) if change.etcd_assumed else None
     return (
         f"{found}, so a run to the official {change.target} needs a stop at a later 1.33" if found else None
@@ -225,6 +238,7 @@ def _unsafe_etcd(change: VersionChange) -> str | None:
 
 
 def _experimental_flags(change: VersionChange) -> str | None:
+    """Names the `--experimental-*` flags that k0s.yaml gives etcd, if the target has etcd 3.7 or later."""
     etcd = Minor.of(change.target_etcd)
     flags = ", ".join(f"--{name}" for name in sorted(change.etcd_flags) if name.startswith("experimental-"))
     if not flags or etcd is None or etcd < Minor(3, 7):
@@ -233,6 +247,7 @@ def _experimental_flags(change: VersionChange) -> str | None:
 
 
 def _no_return(change: VersionChange) -> str | None:
+    """A warning if etcd's minor version changes, after which the old k0s can no longer be put back."""
     if not point_of_no_return(change.running_etcd, change.target_etcd):
         return None
     return (
@@ -242,6 +257,7 @@ def _no_return(change: VersionChange) -> str | None:
 
 
 def _unwritten_worker_config(change: VersionChange) -> str | None:
+    """A warning if this controller's own kubelet will need a worker ConfigMap that the target writes only as leader."""
     new_minor = change.target.minor != change.running.minor
     if (
         change.role is not Role.CONTROLLER_WORKER

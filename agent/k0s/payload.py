@@ -69,6 +69,7 @@ class Payload:
             os.close(descriptor)
 
     def _content(self, name: str) -> Iterator[bytes]:
+        """The decompressed bytes of one embedded program. Raises NotEmbedded if the binary lacks it."""
         with open(self.binary, "rb") as file:
             if zipfile.is_zipfile(file):
                 with suppress(KeyError), zipfile.ZipFile(file) as archive, archive.open(name) as member:
@@ -80,6 +81,7 @@ class Payload:
         raise NotEmbedded(f"it carries no {name}")
 
     def _offset(self, file: BinaryIO, name: str) -> int | None:
+        """Where the named program's gzip stream begins in a k0s binary from before 1.36, or None if there is none."""
         if self._unnamed is None:
             file.seek(0)
             self._unnamed = [at for at, _ in _found(iter(partial(file.read, _CHUNK), b""), _GZIP_HEADER)]

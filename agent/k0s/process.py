@@ -64,6 +64,7 @@ def boot_id() -> str:
 
 
 def alive(process: Process) -> bool:
+    """Whether this very process still runs, and not another one that has been given its pid."""
     return _process(process.pid) == process
 
 
@@ -141,12 +142,13 @@ def supervised(install: Install) -> dict[Process, str]:
             continue
         # An exiting process no longer shows its environment, directory or executable. It is counted anyway,
         # because it may still hold its ports and locks.
-        if (_is_marked(pid) and _link(pid, "cwd") == data_dir) or not _executable(pid):
+        if (_started_by_k0s(pid) and _link(pid, "cwd") == data_dir) or not _executable(pid):
             found[Process(pid, boot_id(), stat.started)] = _SUPERVISED[stat.name]
     return found
 
 
-def _is_marked(pid: int) -> bool:
+def _started_by_k0s(pid: int) -> bool:
+    """Whether the process has the environment variable that k0s gives to the programs that it supervises."""
     with suppress(OSError):
         return _MARK in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
     return False
@@ -158,6 +160,7 @@ def _process(pid: int) -> Process | None:
 
 
 def _link(pid: int | str, name: str) -> str:
+    """The target of a symlink in /proc/PID, such as `exe` or `cwd`. Empty if it cannot be read."""
     try:
         return os.readlink(f"/proc/{pid}/{name}")
     except OSError:
@@ -169,6 +172,10 @@ def _executable(pid: int) -> str:
 
 
 def _if_k0s(pid: int, paths: set[str]) -> Process | None:
+    """The process with this pid if its executable is a k0s binary, and otherwise None.
+
+    `paths` has the installed binary's path, with and without symlinks resolved.
+    """
     executable = _executable(pid)
     # If the binary is a symlink, it may have been repointed since k0s started, so the file name is enough.
     if executable not in paths and "k0s" not in os.path.basename(executable):
@@ -185,6 +192,7 @@ def _flags(process: Process) -> Flags:
 
 
 def _belongs_to(process: Process, install: Install, paths: set[str]) -> bool:
+    """Whether a k0s process has this installation's role, data directory and binary."""
     flags = _flags(process)
     data_dir = absolute(_link(process.pid, "cwd"), flags.data_dir)
     return (

@@ -71,6 +71,7 @@ def uses_etcd(install: Install) -> bool:
 
 
 def runs_etcd(role: Role, spec: Json) -> bool:
+    """Whether k0s runs its own etcd on a host with this role and this ClusterConfig `spec`."""
     storage = spec.get("storage")
     if storage is None:
         return role.controls and role is not Role.SINGLE
@@ -123,6 +124,10 @@ def this_arch() -> str:
 
 
 def describe(install: Install, status: K0sStatus | None) -> Machine:
+    """Describe this machine for its Host's status.
+
+    The aliases are the other names and addresses by which the cluster may know it, as in etcd's member list.
+    """
     aliases = [install.env.get("AUTOPILOT_HOSTNAME", "").lower()]
     kubelet = install.kubelet_args
     aliases += kubelet.get("--node-ip", "").split(",")

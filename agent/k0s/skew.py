@@ -48,10 +48,12 @@ def kubelet_works(kubelet: Minor, api_server: Minor) -> bool:
 
 
 def controllers_fit(one: Minor, other: Minor) -> bool:
+    """Whether two controllers may run these versions side by side, which allows a difference of one minor."""
     return one.major == other.major and abs(one.minor - other.minor) <= 1
 
 
 def newest_of(minor: Minor) -> Version | None:
+    """The newest official k0s release of this minor version that the agent knows of, or None."""
     return next((each for each in _NEWEST if each.minor == minor), None)
 
 

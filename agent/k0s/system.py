@@ -79,6 +79,7 @@ def patched_images(pins: Mapping[str, str]) -> set[str]:
 
 
 def _images_in(patches: Any) -> Iterator[str]:
+    """The images that a list of k0s's manifest patches sets."""
     for patch in patches if isinstance(patches, list) else ():
         content = str(_at(patch, "patch.content"))
         # A JSON Patch gives an image as the `value` of an operation whose path ends in /image.

@@ -53,6 +53,7 @@ class Version(NamedTuple):
     @classmethod
     @lru_cache(maxsize=256)
     def of(cls, text: str) -> "Version | None":
+        """Parse a full k0s version, or return None if the text is not one. `parse` raises instead."""
         if not (found := _VERSION.fullmatch(text)):
             return None
         stage = (_STAGES.index(found[4] or ""), int(found[5] or 0))
@@ -67,6 +68,7 @@ class Version(NamedTuple):
 
     @property
     def final(self) -> bool:
+        """Whether this is a release, and not an alpha, a beta or a release candidate."""
         return not _STAGES[self.stage[0]]
 
     def __str__(self) -> str:
@@ -90,6 +92,7 @@ def newest_named(text: str, versions: Iterable[Version]) -> Version | None:
 
 
 def is_older(version: str, than: str) -> bool:
+    """Whether the first k0s version is older than the second. False if either text is not a version."""
     one, other = Version.of(version), Version.of(than)
     return one is not None and other is not None and one < other
 
@@ -99,6 +102,7 @@ _CHECKSUMS_SINCE = Version.parse("v1.28.2-rc.0+k0s.0")
 
 @lru_cache(maxsize=64)
 def official_source(version: str, arch: str) -> Source:
+    """The URLs of an official k0s binary and of its checksum file. Early releases have no checksum file."""
     folder, known = f"{RELEASES}/{quote(version)}", Version.of(version)
     checksums = "" if known and known < _CHECKSUMS_SINCE else f"{folder}/sha256sums.txt"
     return Source(url=f"{folder}/k0s-{quote(version)}-{arch}", checksums_url=checksums)

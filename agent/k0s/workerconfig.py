@@ -23,7 +23,11 @@ _BALANCER_FIELD = ("network", BALANCER)
 
 
 def values_in(data: Mapping[str, str]) -> Json:
-    """Return the document for the `data` of a ConfigMap."""
+    """Turn the `data` of a worker's ConfigMap into one document that can be compared field by field.
+
+    The document is the kubelet's configuration. Its extra key `k0s` holds what k0s derives from its own config,
+    such as the pause image, each as JSON text.
+    """
     entries = {key: _decoded(text) for key, text in data.items() if key != _ADDRESSES}
     kubelet = _mapping(entries.get(KUBELET))
     entries |= {name: kubelet.get(name.partition(".")[2]) for name in (GATES, DNS_SERVER, DOMAIN)}
@@ -34,19 +38,23 @@ def values_in(data: Mapping[str, str]) -> Json:
 
 
 def derived(values: Json, entries: Collection[str]) -> Json:
-    """Return a document that asks for exactly these derived entries, as `values` has or lacks them."""
+    """Return a document that asks a worker's ConfigMap to have the named entries just as `values` has them.
+
+    The entries are those that k0s derives from its own config, such as the pause image. One that `values` lacks
+    is marked as to be removed.
+    """
     present = _mapping(values.get(DERIVED))
     names = {*entries, *present, BALANCER} - {EVERY_ENTRY} if EVERY_ENTRY in entries else entries
     return {DERIVED: {name: present.get(name, REMOVED) for name in sorted(names)}} if names else {}
 
 
 def has_derived(profiles: Json | None) -> bool:
-    """Whether any of these documents, which are keyed by profile name, has derived entries."""
+    """Whether the values for any worker profile include entries that k0s derives, such as the pause image."""
     return any(DERIVED in values for values in (profiles or {}).values())
 
 
 def own_values(values: Json) -> Json:
-    """Return the part of the document that a worker profile sets."""
+    """The kubelet settings among a worker ConfigMap's values, without the entries that k0s derives from its config."""
     return {key: value for key, value in values.items() if key != DERIVED}
 
 
@@ -56,7 +64,7 @@ def missing(actual: Json, wanted: Json) -> list[str]:
 
 
 def entry(values: Json, name: str) -> Json:
-    """Return a derived entry that is a mapping. It is empty if the document lacks it."""
+    """Decode one entry that k0s derives for a worker's ConfigMap, such as the pause image. Empty if it is absent."""
     text = _mapping(values.get(DERIVED)).get(name)
     return _mapping(_decoded(text)) if isinstance(text, str) else {}
 
@@ -74,7 +82,7 @@ def data_patch(data: Mapping[str, str], wanted: Json) -> dict[str, str | None]:
 
 
 def as_changed(values: Json, change: Json) -> Json:
-    """Return the document with what is certain to be served once k0s has applied a config change.
+    """Predict the values of a worker's ConfigMap once k0s has applied a config change, as far as they are certain.
 
     The rest cannot be foreseen, since it depends on k0s's defaults and on the whole config.
     """
@@ -100,10 +108,12 @@ def opens_local_port(before: Json, change: Json) -> bool:
 
 
 def same_local_ports(one: Json, other: Json) -> bool:
+    """Whether two versions of a worker's ConfigMap give the node-local load balancer the same ports."""
     return _ports(entry(one, BALANCER)) == _ports(entry(other, BALANCER))
 
 
 def _ports(balancer: Json) -> tuple[int, int] | None:
+    """The node-local load balancer's ports for the API server and for konnectivity, or None if it is turned off."""
     if not balancer.get("enabled"):
         return None
     proxy = _mapping(balancer.get("traefik" if balancer.get("type") == "Traefik" else "envoyProxy"))

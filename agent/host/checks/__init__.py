@@ -73,6 +73,7 @@ CHECKS = {
 
 
 def preflight(subject: Subject) -> Preflight:
+    """Run every check in parallel, to find out whether k0s could start as `subject` describes."""
     running = None
     with closing(Context(subject)) as context, ThreadPoolExecutor(len(CHECKS)) as pool:
         findings = tuple(filter(None, pool.map(lambda name: _finding(name, context), CHECKS)))
@@ -83,6 +84,10 @@ def preflight(subject: Subject) -> Preflight:
 
 
 def _finding(name: str, context: Context) -> Finding | None:
+    """Run one check, and return its finding, or None if the check does not apply to this host.
+
+    Some checks also run for each later version of an upgrade through several versions. The worst result counts.
+    """
     check = CHECKS[name]
     if context.subject.repair and name in _NOT_FOR_A_REPAIR:
         return None
@@ -95,6 +100,7 @@ def _finding(name: str, context: Context) -> Finding | None:
 
 
 def _verdict(check: Check, context: Context) -> Verdict | None:
+    """Run a check for one k0s version, and turn any exception into a verdict. None if the check does not apply."""
     try:
         return check.run(context) if check.applies(context.install) else None
     except NotChecked as reason:

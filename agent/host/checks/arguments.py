@@ -73,6 +73,11 @@ _answers: dict[tuple[object, ...], str | NotEmbedded | None] = {}
 
 
 def arguments(context: Context) -> Verdict:
+    """Check that the Kubernetes programs of each upcoming k0s accept the operator's flags and feature gates.
+
+    Each program is extracted from the k0s binary and run with those arguments, so that a flag which Kubernetes
+    has removed is found before k0s is stopped.
+    """
     deadline, asked = time.monotonic() + BUDGET, set()
     verdicts: list[Verdict] = []
     for start in _starts(context):
@@ -95,6 +100,7 @@ def arguments(context: Context) -> Verdict:
 
 
 def _starts(context: Context) -> Iterator[Start]:
+    """The next start of k0s, followed by the starts of any later versions that are already downloaded."""
     subject = context.subject
     yield Start(context.target(), subject.staged, subject.config or {})
     for staged, config in subject.ahead:
@@ -102,9 +108,10 @@ def _starts(context: Context) -> Iterator[Start]:
 
 
 def _questions(context: Context, start: Start) -> Iterator[Question]:
+    """The sets of flags and feature gates that this host's Kubernetes programs would get at this start of k0s."""
     install = context.install
     if install.role.controls:
-        yield from _of_controller(context, start)
+        yield from _controller_questions(context, start)
     if not install.role.runs_kubelet:
         return
     given = install.kubelet_args
@@ -115,13 +122,14 @@ def _questions(context: Context, start: Start) -> Iterator[Question]:
     if not install.role.controls:
         # If the cluster cannot be reached, the `api` and `worker-config` checks report that.
         with suppress(NotChecked):
-            yield from _of_profile(context, start)
+            yield from _profile_questions(context, start)
 
 
-def _of_controller(context: Context, start: Start) -> Iterator[Question]:
+def _controller_questions(context: Context, start: Start) -> Iterator[Question]:
+    """The arguments that a controller's config and flags give to the control plane, and the kubelets' gates."""
     install = context.install
     in_file = merged(startup_config(install), file_change(install, start.config))
-    yield _of_section("kube-apiserver", "api", in_file)
+    yield _section_question("kube-apiserver", "api", in_file)
     specs = [in_file]
     if (cluster_config := context.cluster_config()) is not None:
         # The ClusterConfig changes only after every host has restarted, so a new binary must accept both forms.
@@ -130,7 +138,7 @@ def _of_controller(context: Context, start: Start) -> Iterator[Question]:
     for spec in specs:
         for program, section in _SECTIONS.items():
             if program not in disabled:
-                yield _of_section(program, section, spec)
+                yield _section_question(program, section, spec)
         # Test the workers' gates here too, since workers receive them only after the controllers have restarted.
         shared = _gates(spec, _KUBELET)
         yield Question(_KUBELET, _gates_flag(shared), "spec.featureGates", of_gates=True)
@@ -144,7 +152,8 @@ def _of_controller(context: Context, start: Start) -> Iterator[Question]:
         yield Question("kube-controller-manager", _flags(given), f"--{name}")
 
 
-def _of_section(program: str, section: str, spec: Json) -> Question:
+def _section_question(program: str, section: str, spec: Json) -> Question:
+    """The arguments that one section of k0s's config, such as `spec.api`, and the feature gates give a program."""
     parts = {
         f"spec.{section}.extraArgs": _flags(_mapped(setting(spec, section, "extraArgs"))),
         "spec.featureGates": _gates_flag(_gates(spec, program)),
@@ -154,7 +163,12 @@ def _of_section(program: str, section: str, spec: Json) -> Question:
     return Question(program, tuple(arg for args in parts.values() for arg in args), source)
 
 
-def _of_profile(context: Context, start: Start) -> Iterator[Question]:
+def _profile_questions(context: Context, start: Start) -> Iterator[Question]:
+    """The kubelet's feature gates from this worker's ConfigMap.
+
+    The ConfigMap of the target minor version may not exist until the controllers are upgraded. The one of the
+    running version is then used, and its gates are marked as provisional.
+    """
     for minor in dict.fromkeys((start.version.minor, context.running().minor)):
         if found := fetch_worker_config(context, minor):
             settings = msgspec.json.decode(found.data.get("kubeletConfiguration", "{}"))
@@ -164,6 +178,7 @@ def _of_profile(context: Context, start: Start) -> Iterator[Question]:
 
 
 def _gates(spec: Json, program: str) -> Json:
+    """The entries of `spec.featureGates` that apply to a program. A gate that names no component applies to all."""
     return {
         _text(setting(gate, "name")): bool(setting(gate, "enabled"))
         for gate in _listed(spec.get("featureGates"))
@@ -181,6 +196,7 @@ def _flags(values: Json) -> tuple[str, ...]:
 
 
 def _text(value: Any) -> str:
+    """A YAML value as it is written on a command line."""
     return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 

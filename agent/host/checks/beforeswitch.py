@@ -50,7 +50,7 @@ def check(subject: Subject, reserve: bool) -> Preflight:
 
 
 def warm_up(subject: Subject) -> None:
-    """While the host waits for its turn, do the slow parts of `last_check` whose results cannot go stale."""
+    """While the host waits for its turn to restart, hash the binaries and load pyroute2, to speed up `last_check`."""
     time.sleep(SETTLED_AFTER)
     hash_ahead(Path(subject.install.binary), *([Path(subject.staged.path)] if subject.staged else []))
     network.load_pyroute2()
@@ -93,6 +93,7 @@ def _members_to_outlast_reboot(attempt: Attempt) -> tuple[EtcdMember, ...]:
 
 
 def _running(install: Install) -> Process | None:
+    """The running k0s process, or None."""
     return find_process(install, service_for(install.init, install.service).state().pid)
 
 
@@ -101,6 +102,10 @@ def _dependents(install: Install) -> tuple[str, ...]:
 
 
 def _baseline(install: Install, endpoints: tuple[str, ...], repair: bool) -> Baseline:
+    """Record what works before k0s is restarted, so that the new k0s is blamed only for what stops working.
+
+    With `repair`, the host is rolling back from a failed release, so a failure to record is tolerated.
+    """
     network.load_pyroute2()
     k0s = _running(install) if install.role.controls else None
     try:

@@ -38,7 +38,7 @@ def api(context: Context) -> Verdict:
     try:
         context.client()
     except NotChecked as reason:
-        causes = "; ".join(_located(url, answer) for url, answer in servers.items())
+        causes = "; ".join(_error_with_url(url, answer) for url, answer in servers.items())
         return failed(
             f"{reason}: {causes}",
             f"Check the controllers, the network to them, and {context.install.kubeconfig}.",
@@ -46,7 +46,8 @@ def api(context: Context) -> Verdict:
     return passed("an API server answers")
 
 
-def _located(url: str, answer: object) -> str:
+def _error_with_url(url: str, answer: object) -> str:
+    """The error from an API server, as text that names the server's URL."""
     cause = answer.cause if isinstance(answer, AgentError) else str(answer)
     # The client's message for an unreachable server already contains its URL.
     cause = cause.removeprefix("no API server answers (").removesuffix(")") if url in cause else cause
@@ -100,6 +101,7 @@ def worker_config(context: Context) -> Verdict:
 
 
 def skew(context: Context) -> Verdict:
+    """Check that the version skew policy allows this change, or that a downgrade to a kept binary is safe."""
     running, target = context.running(), context.target()
     if target == running:
         return passed(f"the version stays {running}")
@@ -120,6 +122,10 @@ def skew(context: Context) -> Verdict:
 
 
 def etcd(context: Context) -> Verdict:
+    """Check that etcd's members are up, so that restarting this controller cannot cost the quorum.
+
+    A host that is rolling back from a failed release (`repair`) may itself be down or unhealthy.
+    """
     repair = context.subject.repair
     if not repair:
         context.process()
@@ -137,9 +143,10 @@ def etcd(context: Context) -> Verdict:
 
 
 def controllers(context: Context) -> Verdict:
+    """Check that every controller's API server is ready, since only one controller may be down at a time."""
     context.client()
     answers = context.ask_each([context.kubeconfig().server, *context.subject.endpoints], unready)
-    if causes := [_located(url, cause) for url, cause in answers.items() if cause]:
+    if causes := [_error_with_url(url, cause) for url, cause in answers.items() if cause]:
         return failed(
             f"not every controller's API server is ready: {'; '.join(causes)}",
             "Fix that controller first: one restarts only while all the others are healthy.",
@@ -152,18 +159,20 @@ def _read_certificate(install: Install) -> x509.Certificate:
     try:
         return x509.load_pem_x509_certificate(load_kubeconfig(path).client_certificate)
     except AgentError as error:
-        raise AgentError(error.cause, _rejoin(install)) from error
+        raise AgentError(error.cause, _how_to_rejoin(install)) from error
     except ValueError as error:
-        raise AgentError(f"{path} leads to no client certificate", _rejoin(install)) from error
+        raise AgentError(f"{path} leads to no client certificate", _how_to_rejoin(install)) from error
 
 
-def _rejoin(install: Install) -> str:
+def _how_to_rejoin(install: Install) -> str:
+    """The remedy for a kubelet whose client certificate cannot be used."""
     # A controller makes its own kubelet's token.
     token = "" if install.role.controls else f", give k0s {_NEW_TOKEN}"
     return f"Join the kubelet again: remove {install.kubelet_kubeconfig}{token}, and restart k0s."
 
 
 def node_name(context: Context) -> Verdict:
+    """Check that after a restart the kubelet would use the Node that its certificate is for, and that it exists."""
     name = context.install.name
     try:
         subject = _read_certificate(context.install).subject
@@ -186,15 +195,16 @@ def node_name(context: Context) -> Verdict:
 
 
 def kubelet_certificate(context: Context) -> Verdict:
+    """Check that the kubelet's client certificate has not expired, and that the API server accepts it."""
     certificate = _read_certificate(context.install)
     start, end = certificate.not_valid_before_utc, certificate.not_valid_after_utc
     until, now = f"{end:%Y-%m-%d %H:%M} UTC", datetime.now(UTC)
     if end <= now:
-        return failed(f"the kubelet's certificate expired on {until}", _rejoin(context.install))
+        return failed(f"the kubelet's certificate expired on {until}", _how_to_rejoin(context.install))
     if _is_refused(context.kubelet_client()):
         return failed(
             "the API server refuses the kubelet's certificate",
-            f"Check the clocks of this host and the controllers. {_rejoin(context.install)}",
+            f"Check the clocks of this host and the controllers. {_how_to_rejoin(context.install)}",
         )
     # The kubelet renews its certificate when between 30 % and 10 % of the lifetime is left.
     if end - now < (end - start) / 10:
@@ -206,6 +216,7 @@ def kubelet_certificate(context: Context) -> Verdict:
 
 
 def _is_refused(client: Client) -> bool:
+    """Whether the API server rejects the client's credentials."""
     try:
         client.request("GET", "/version")
     except ApiError as error:
@@ -216,6 +227,7 @@ def _is_refused(client: Client) -> bool:
 
 
 def join_token(context: Context) -> Verdict:
+    """Check the worker's join token, if the next start of k0s will read it."""
     install = context.install
     if not (install.kubelet_kubeconfig.exists() or Path(install.data_dir, "kubelet-bootstrap.conf").exists()):
         return _token_can_join(install)
@@ -234,6 +246,7 @@ def join_token(context: Context) -> Verdict:
 
 
 def _token_can_join(install: Install) -> Verdict:
+    """Check that the API server accepts the join token of a worker that has no kubelet credentials."""
     need = f"{install.kubelet_kubeconfig} is missing, so the next start joins anew"
     if not install.token_file:
         return warning(f"{need}, and there is no --token-file to check", f"See that k0s has {_NEW_TOKEN}.")

@@ -22,6 +22,10 @@ _LENIENT_SECTIONS = ("api", "images", "network", "storage")
 
 
 def config(context: Context) -> Verdict:
+    """Check that the next k0s accepts k0s.yaml with the Upgrade's changes.
+
+    The running k0s must also accept the file as it is now, since a rollback would start with that.
+    """
     # This call raises if k0s could not read the file at all.
     startup_config(context.install)
     path = Path(context.install.config_file or "")
@@ -45,6 +49,7 @@ def _starts_same_binary(context: Context) -> bool:
 
 
 def _rejected_by_target(context: Context, path: Path, text: str, patched: bool) -> list[Verdict]:
+    """Have the next k0s validate the text of k0s.yaml. `patched` says that the text has the Upgrade's changes."""
     try:
         complaint = validate_config(context.next_binary(), text)
     except NotChecked as reason:
@@ -57,6 +62,7 @@ def _rejected_by_target(context: Context, path: Path, text: str, patched: bool) 
 
 
 def _rejected_by_running(context: Context, binary: Path, path: Path, text: str) -> list[Verdict]:
+    """Have the running k0s validate the present k0s.yaml, with which a rollback would start it again."""
     if (complaint := validate_config(binary, text)) is None:
         return []
     finding = f"{context.running()} rejects {path}, so a rollback could not start: {complaint}"

@@ -59,6 +59,7 @@ def warning(finding: str, remedy: str = "") -> Verdict:
 
 
 def deferred(finding: str, remedy: str = "This host goes on once every controller is upgraded.") -> Verdict:
+    """The verdict of a check that cannot pass yet, but should later in the rollout, so that the host only waits."""
     return Verdict(Result.DEFERRED, finding, remedy)
 
 
@@ -99,6 +100,8 @@ def _once(read: Callable[["Context"], T]) -> Callable[["Context"], T]:
 
 
 class Context:
+    """What the preflight's checks know of the host and the cluster. Costly facts are read once, and shared."""
+
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
         self.install = subject.install
@@ -140,6 +143,7 @@ class Context:
         return find_process(self.install, self.service_state().pid)
 
     def process(self) -> Process:
+        """The running k0s process. If there is none, the calling check is reported as not checked."""
         if process := self.found_process():
             return process
         raise NotChecked("k0s is not running")
@@ -150,6 +154,7 @@ class Context:
 
     @_once
     def running_components(self) -> Components:
+        """The versions of k0s, Kubernetes, etcd and containerd in the binary that runs now."""
         return components(self.running_binary()) if self.subject.repair else _components_of(self.process())
 
     def running_binary(self) -> Path:
@@ -164,9 +169,11 @@ class Context:
         return Version.parse(self.running_components().k0s)
 
     def target(self) -> Version:
+        """The k0s version of the next start. For a plain restart, that is the running version."""
         return Version.parse(self.subject.version) if self.subject.version else self.running()
 
     def target_components(self) -> Components | None:
+        """The component versions of the next k0s, or None if its binary has not been downloaded."""
         if self.subject.staged:
             return self.subject.staged.components
         return self.running_components() if self.target() == self.running() else None

@@ -22,6 +22,7 @@ CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 
 def hazards(context: Context) -> Verdict:
+    """Check this host against the known ways in which a move between the two k0s versions goes wrong."""
     install, staged = context.install, context.target_components()
     running_etcd, target_etcd = etcd_versions(context)
     # Under cgroup v1, hybrid or not, each cgroup controller has a hierarchy of its own.
@@ -41,7 +42,7 @@ def hazards(context: Context) -> Verdict:
     )
     found = hazards_of(with_containerd(change, install))
     verdicts = [Verdict(hazard.result, finding, hazard.remedy) for hazard, finding in found]
-    verdicts += _fixed_drop_ins(context)
+    verdicts += _irreplaceable_drop_ins(context)
     return combined(verdicts) if verdicts else passed("no known hazard applies")
 
 
@@ -68,6 +69,7 @@ def with_containerd(change: VersionChange, install: Install) -> VersionChange:
 
 
 def _texts(files: list[Path]) -> dict[str, str]:
+    """The text of each containerd drop-in file, by path."""
     try:
         return {str(path): dropins.text_of(path) for path in files}
     except AgentError as error:
@@ -75,7 +77,7 @@ def _texts(files: list[Path]) -> dict[str, str]:
         raise AgentError(error.cause, remedy) from None
 
 
-def _fixed_drop_ins(context: Context) -> Iterator[Verdict]:
+def _irreplaceable_drop_ins(context: Context) -> Iterator[Verdict]:
     """Fail for each containerd drop-in that the upgrade must replace but cannot."""
     for swap in dropins.swaps_for(context.install, str(context.running()), str(context.target())):
         if problem := placement.cannot_replace(Path(swap.path), runs=False):
@@ -99,6 +101,7 @@ def etcd_versions(context: Context) -> tuple[str | None, str | None]:
 
 
 def _allows_cgroup_v1(context: Context) -> bool:
+    """Whether the kubelet will be told to tolerate cgroup v1, by a flag or by its worker profile."""
     by_flag = context.install.kubelet_args.get("--fail-cgroupv1") == "false"
     return by_flag or _kubelet_settings(context).get("failCgroupV1") is False
 

@@ -39,11 +39,13 @@ _LEAST_INODES = 16
 
 
 def disk(context: Context) -> Verdict:
+    """Check that the folders which a restart writes to are writable, and have enough free space."""
     verdicts = [*obstacles(context), *_shortages(context)]
     return combined(verdicts) if verdicts else passed("there is room for the next start")
 
 
 def _shortages(context: Context) -> list[Verdict]:
+    """A failure for each file system that has too little free space for all that the restart writes there."""
     by_device: defaultdict[int, list[tuple[Path, str, int]]] = defaultdict(list)
     for folder, purpose, size in _needs(context):
         existing = next(each for each in (folder, *folder.parents) if each.exists())
@@ -85,6 +87,7 @@ def _size(folder: Path) -> int:
 
 
 def sysinfo(context: Context) -> Verdict:
+    """Check that the next k0s's own pre-flight checks, which `k0s sysinfo` runs, accept this host."""
     # Ignore the new k0s's complaints about drop-ins that will be replaced before it starts.
     swaps = dropins.swaps_for(context.install, str(context.running()), str(context.target()))
     replaced = tuple(f"Containerd config snippet: {Path(swap.path).name}:" for swap in swaps)
@@ -99,6 +102,7 @@ def sysinfo(context: Context) -> Verdict:
 
 
 def host_paths(context: Context) -> Verdict:
+    """Warn of hostPath volumes that this Node's DaemonSet pods need, and that do not exist on the host."""
     missing = {
         f"DaemonSet {pod.daemon_set} needs the {mount.type} {mount.path}"
         for pod in resident_pods(context.client(), context.install.name)
@@ -115,6 +119,7 @@ def host_paths(context: Context) -> Verdict:
 
 
 def obstacles(context: Context) -> Iterator[Verdict]:
+    """A failure for each folder or file that a restart of k0s must write to or replace, and could not."""
     for folder, purpose in _folders(context):
         existing = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
         if fault := _fault(existing):
@@ -135,6 +140,7 @@ def obstacles(context: Context) -> Iterator[Verdict]:
 
 
 def _folders(context: Context) -> Iterator[tuple[Path, str]]:
+    """The folders that a restart of k0s writes to, each with a phrase for what is written there."""
     yield paths.JOURNAL_FILE.parent, "its journal"
     yield Path(context.install.data_dir), "k0s's data"
     for file, purpose in _files_saved_for_rollback(context):

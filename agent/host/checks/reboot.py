@@ -34,6 +34,7 @@ _HOSTNAME = Path("/etc/hostname")
 
 
 def boot(context: Context) -> Verdict | None:
+    """Check that k0s and the agent would come back after a reboot. None if the host is not to reboot."""
     install, settings = context.install, context.subject.reboot
     if settings is None:
         return None
@@ -71,6 +72,7 @@ def _name_at_boot(install: Install) -> list[Verdict]:
 
 
 def _in_memory(path: Path) -> bool:
+    """Whether the path is on a file system that is held in memory, so that a reboot would lose it."""
     # If two file systems are mounted on one folder, the later one counts.
     kinds = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
     real = path.resolve()
@@ -96,6 +98,7 @@ def reboot_if_safe(attempt: Attempt, endpoints: tuple[str, ...]) -> str | Postpo
 
 
 def _dangers(context: Context, before: Before) -> Iterator[str]:
+    """The reasons why the host must not reboot now, though it has passed the preflight."""
     install = context.install
     if (name := find_install().name) != install.name:
         yield f"this host has been renamed from {install.name} to {name}"
@@ -112,6 +115,7 @@ def _dangers(context: Context, before: Before) -> Iterator[str]:
 
 
 def _other_controllers_down(context: Context, before: Before) -> Iterator[str]:
+    """The reasons to think that another controller is down, in which case this one must not reboot."""
     if silent := silent_peers(context.install, before.other_etcd_members):
         yield f"etcd members do not answer: {some(sorted(silent))}"
     stopped = context.found_process() is None

@@ -15,6 +15,7 @@ from agent.host.state.values import Staged
 
 
 def check_step(task: CheckStep) -> tuple[Finding, ...]:
+    """Download the binaries of a proposed upgrade, run the preflight with them, and return all the findings."""
     step, staged, downloads = task.step, {}, []
     try:
         if staged := _download(task):

@@ -22,6 +22,10 @@ _AGENT_UNIT = "k0s-agent.service"
 
 
 def service(context: Context) -> Verdict:
+    """Check that the init system controls the running k0s, and would start the same binary again.
+
+    A host that is rolling back from a failed release (`repair`) need not have a running k0s.
+    """
     install = context.install
     of_the_process = () if context.subject.repair else (_stale_pid, _not_running, _other_binary)
     found = [check(context) for check in (*of_the_process, _tied_agent)]
@@ -30,6 +34,7 @@ def service(context: Context) -> Verdict:
 
 
 def _not_running(context: Context) -> Verdict | None:
+    """Fail unless k0s runs as the service's own process, and that process answers on the status socket."""
     name, state, process = context.install.service, context.service_state(), context.found_process()
     if process is None:
         exited = f" (last: {state.exit})" if state.exit else ""
@@ -60,6 +65,7 @@ def _not_running(context: Context) -> Verdict | None:
 
 
 def _tied_agent(context: Context) -> Verdict | None:
+    """Fail if systemd would stop the agent together with k0s."""
     if _AGENT_UNIT not in context.dependents():
         return None
     return failed(
@@ -114,6 +120,10 @@ def _stale_pid(context: Context) -> Verdict | None:
 
 
 def flags(context: Context) -> Verdict:
+    """Check that a restart would start k0s with the flags that it runs with now.
+
+    A change of the role, the data directory or the Node's name fails. Any other difference is a warning.
+    """
     install = context.install
     if not (args := command_line(context.process())):
         raise NotChecked("k0s is not running")
@@ -176,6 +186,7 @@ def _identity(install: Install, args: Sequence[str]) -> dict[str, object]:
 
 
 def placement(context: Context) -> Verdict:
+    """Check that the k0s binary can be replaced where it is installed."""
     binary = Path(context.install.binary)
     if obstacle := cannot_replace(binary):
         # A restart with no version change does not replace the binary, so it gets only a warning.

@@ -30,6 +30,11 @@ class _Answered(NamedTuple):
 
 
 def decide(seen: Observation, memory: Memory) -> Decision:
+    """Work out what the host saves, does and reports in one pass of its loop.
+
+    First any restart or rollback under way is advanced. Then the host prepares for what its Host's spec asks, and
+    answers the coordinator's order to restart, if there is one.
+    """
     look = memory.look.renewed(seen)
     advanced = _advance(seen, memory, look)
     if _has_restarted(seen.journal.attempt, seen.on_disk(advanced.journal).attempt):
@@ -49,7 +54,11 @@ def decide(seen: Observation, memory: Memory) -> Decision:
 
 
 def _advance(seen: Observation, memory: Memory, look: Look) -> Advanced:
-    """Do the work that needs no API server: a local rollback, the attempt, or the watch for a late crash."""
+    """Do the work that needs no API server.
+
+    That is a rollback requested on the host, or else the restart of k0s that is under way (the attempt), or else
+    the watch for a crash of a newly installed k0s.
+    """
     journal, remembered = memory.unsaved or seen.journal, memory.attempt
     if seen.last_effect:
         remembered = replace(remembered, effect_error=seen.last_effect.error)
@@ -64,14 +73,17 @@ def _advance(seen: Observation, memory: Memory, look: Look) -> Advanced:
 
 
 def _has_restarted(before: Attempt | None, after: Attempt | None) -> bool:
-    """Whether the attempt has ended or entered probation in this pass."""
+    """Whether a restart of k0s (an attempt) has ended, or has reached its probation period, in this pass."""
     if before is None:
         return False
     return after is None or (after.state is AttemptState.PROBATION and before.state is not after.state)
 
 
 def _still_valid(seen: Observation, journal: Journal, memory: SpecMemory) -> SpecMemory:
-    """The memory of the spec, without the step's preparation after a refused order or a local rollback."""
+    """What the host remembers of its work on the Host's spec, without any results that are now stale.
+
+    After a refused order or a local rollback, the downloads must be verified and the preflight run again.
+    """
     saved = seen.on_disk(journal)
     has_ended = seen.journal.attempt is not None and saved.attempt is None
     refused = has_ended and saved.outcome is not None and saved.outcome.outcome is Outcome.REFUSED
@@ -110,7 +122,7 @@ def _begin(seen: Observation, host: Host, journal: Journal, memory: Memory) -> _
 
 
 def _next_look(seen: Observation, before: Look, after: Look) -> Todo:
-    """The pass that starts the next look at k0s."""
+    """When to run the next pass, so that the next inspection of k0s (a look) starts on time."""
     if after.number != before.number:
         return Todo(delay=0.0)
     # An overdue look wakes the loop itself when it finishes.
@@ -120,7 +132,7 @@ def _next_look(seen: Observation, before: Look, after: Look) -> Todo:
 def _conclude(
     seen: Observation, answered: _Answered, memory: Memory, todo: Todo, reply: Reply | None
 ) -> Decision:
-    """Add the status and the time of the next pass."""
+    """Complete the pass's decision with the Host's status and the time of the next pass."""
     saved = seen.on_disk(answered.journal)
     publish, said = todo.settled and not memory.look.is_pending(seen), None
     if publish or reply:
@@ -143,7 +155,10 @@ def _conclude(
 
 
 def _quiet_for(attempt: Attempt | None, now: float) -> float | None:
-    """The seconds for which a worker in its last preflight still holds back its status, or None."""
+    """The seconds for which a worker still delays reporting its last preflight, or None if it reports now.
+
+    That preflight usually ends so soon that it is not worth a write to the API.
+    """
     # A controller reports at once, since stopping its k0s may take the API down.
     if attempt is None or attempt.state is not AttemptState.CHECK or attempt.install.role.controls:
         return None

@@ -66,7 +66,7 @@ class Advanced(NamedTuple):
 
 
 def ordered(seen: Observation, spec: HostSpec, ready: Preparation, install: Install, running: str) -> Attempt:
-    """A new attempt for the order in the Host's spec."""
+    """The record with which a restart of k0s (an attempt) begins, for the coordinator's order in the Host's spec."""
     order, step, allowed_for_hooks = spec.order, ready.step, hooks.time_allowed(seen)
     staged = ready.staging.staged(step.version) if step.version != running else None
     is_final_version = staged is not None and not step.spares
@@ -97,7 +97,7 @@ def reboots(seen: Observation, step: Step) -> bool:
 
 
 def advance(seen: Observation, journal: Journal, attempt: Attempt, memory: AttemptMemory) -> Advanced:
-    """Make the attempt's next transition, unless the facts are not yet known."""
+    """Move the restart under way (the attempt) on by one transition, or wait if k0s's state is not yet known."""
     facts, deadline = seen.facts, seen.uptime + attempt.health_timeout
     advanced = None
     if isinstance(facts, AgentError):
@@ -129,7 +129,10 @@ def running_child(memory: AttemptMemory) -> Todo:
 def make(
     seen: Observation, journal: Journal, memory: AttemptMemory, wanted: Transition, facts: Facts
 ) -> Advanced | None:
-    """Journal a transition and ask for its effect. Returns None if the journal's failure prevents any transition."""
+    """Turn the transition that an attempt wants into a new journal and the action to carry out.
+
+    Returns None if the journal cannot be written, and the attempt must therefore stay where it is.
+    """
     attempt = journal.attempt
     assert attempt is not None
     transition: Transition | None = allowed(attempt, wanted, facts)
@@ -200,6 +203,7 @@ def recorded(journal: Journal, transition: Transition, respawns: int, now: datet
 
 
 def _with_outcome(journal: Journal, attempt: Attempt, outcome: Outcome, message: str) -> Journal:
+    """The journal after an attempt has ended, with the outcome that the Host's status will report."""
     back = outcome is Outcome.ROLLED_BACK
     ended = replace(journal, attempt=None, rolled_back=back, rollbacks=journal.rollbacks + back)
     if attempt.local:

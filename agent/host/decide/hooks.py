@@ -81,6 +81,7 @@ def first_state(hooks: dict[AttemptState, float]) -> AttemptState:
 
 
 def task_of_attempt(seen: Observation, attempt: Attempt) -> tasks.Hooks:
+    """The task that runs the hooks of the attempt's current state. Hooks of a rollback are told what failed."""
     task = _task(seen, HOOK_POINTS[attempt.state], attempt.install.name, attempt.install.role, attempt.step)
     if attempt.going_back:
         return replace(task, env={**task.env, "K0S_AGENT_FAILURE": attempt.failure.replace("\0", "")})
@@ -88,9 +89,10 @@ def task_of_attempt(seen: Observation, attempt: Attempt) -> tasks.Hooks:
 
 
 def due_before_drain(spec: HostSpec, done: int) -> bool:
-    """Whether the coordinator wants the `before-drain` hooks run for a slot that is still open.
+    """Whether the coordinator is about to drain this host, and the `before-drain` hooks have yet to run.
 
-    `done` is the id of the last slot for which they ran.
+    Each permission for a host to be down (a slot) has a rising id. `spec.draining` is the id of the slot that is
+    being drained for, and `done` is the id of the last slot for which the hooks ran.
     """
     order = spec.order
     is_open = spec.draining > order.id or (spec.draining == order.id and not order.closed)
@@ -123,6 +125,7 @@ def run_before_drain(
 
 
 def _last_before_drain(host: Host, memory: SpecMemory) -> DrainHooks:
+    """The result of the last run of the `before-drain` hooks, from memory or else from the Host's status."""
     done = memory.drain_hooks or host.status.drain_hooks or DrainHooks()
     # Slot ids start over when a Host is recreated or restored, so a higher id is stale.
     return done if done.id <= host.spec.draining else DrainHooks()
@@ -157,6 +160,7 @@ def rerun_after_switch(
 
 
 def _task(seen: Observation, point: str, host: str, role: str, step: Step | None) -> tasks.Hooks:
+    """The task that runs the hooks of one folder, such as `before-drain`, with their environment variables."""
     environment = {
         "K0S_AGENT_HOST": host,
         "K0S_AGENT_ROLE": role,

@@ -81,6 +81,9 @@ class Job(Struct, frozen=True):
         return Polled(ended, Todo(delay=self.due(ended) - now), result)
 
     def leave_running(self, children: Mapping[str, Child]) -> Todo:
-        """Keep the job's child, if it has one, through a pass that cannot use its result."""
+        """Keep the job's child process alive through a pass that cannot use its result.
+
+        The loop kills every child that a pass does not ask for.
+        """
         child = children.get(self.name)
         return Todo(children={self.name: child.task} if child else {})

@@ -20,12 +20,17 @@ _WHILE_UNDECIDED = 0.5
 
 
 def new_watch(order: int, attempt: Attempt, respawns: int, now: datetime) -> Watch:
+    """The journal's record that a newly installed k0s is to be watched for a crash in the next ten minutes."""
     release = (order, attempt.run, attempt.release, attempt.step.version)
     return Watch(*release, began=now, boot=attempt.boot, process=attempt.incoming, respawns=respawns)
 
 
 def advance(seen: Observation, journal: Journal, k0s: K0s) -> tuple[Journal, Todo]:
-    """Update the watch and the crash report in the journal. Call this only when no attempt is under way."""
+    """Watch a newly installed k0s for a crash, and update the journal's record of that watch and of any crash.
+
+    The watch ends when its time is up, or when another version runs. Call this only while no restart is under
+    way.
+    """
     if journal.late_crash and k0s.version not in ("", journal.late_crash.version):
         journal = replace(journal, late_crash=None)
     if (watch := journal.watch) is None:
@@ -38,7 +43,11 @@ def advance(seen: Observation, journal: Journal, k0s: K0s) -> tuple[Journal, Tod
 
 
 def _resumed(seen: Observation, watch: Watch, k0s: K0s) -> Watch:
-    """Resume a suspended watch once k0s is healthy. A k0s that never starts may have been misconfigured since."""
+    """The watch for a crash, moved to the current k0s process once that is healthy.
+
+    A watch is suspended after an exit or outage that is not the release's fault. A k0s that does not start again
+    after that is not reported as a crash, since someone may have changed its config.
+    """
     facts = seen.watch
     if facts and k0s.process and k0s.process.pid == facts.service.pid and k0s.version and not k0s.problem:
         return replace(watch, boot=seen.boot, process=k0s.process, respawns=facts.service.respawns)
@@ -48,7 +57,7 @@ def _resumed(seen: Observation, watch: Watch, k0s: K0s) -> Watch:
 def _judge_exit(seen: Observation, journal: Journal, watch: Watch, k0s: K0s) -> tuple[Journal, Todo]:
     """Record a crash if the watched k0s has exited by itself. Suspend the watch if something else is to blame."""
     facts, suspended = seen.watch, replace(journal, watch=replace(watch, process=None))
-    if watch.boot != seen.boot or (k0s.process == watch.process and k0s.cut_off):
+    if watch.boot != seen.boot or (k0s.process == watch.process and k0s.api_or_etcd_down):
         return suspended, Todo()
     if facts is None:
         return journal, Todo()
@@ -61,7 +70,7 @@ def _judge_exit(seen: Observation, journal: Journal, watch: Watch, k0s: K0s) -> 
 
 
 def _undecided(watch: Watch, facts: WatchFacts) -> bool:
-    """Whether the init system has yet to notice the exit, or is still acting on it."""
+    """Whether the init system has yet to notice that the watched k0s has exited, or is still acting on that."""
     service = facts.service
     unnoticed = watch.process is not None and service.pid == watch.process.pid
     respawning = service.active and service.pid is None and not service.exit
@@ -69,6 +78,7 @@ def _undecided(watch: Watch, facts: WatchFacts) -> bool:
 
 
 def _crash(watch: Watch, facts: WatchFacts, now: datetime) -> LateCrash:
+    """The report that k0s has crashed soon after its upgrade, for the Host's status."""
     how = f" ({facts.service.exit})" if facts.service.exit else ""
     within = spoken((now - watch.began).total_seconds())
     message = f"k0s {watch.version} exited by itself{how}, within {within} of the end of its turn"

@@ -43,7 +43,7 @@ _PLAN = Job(
 
 
 def answer(seen: Observation, journal: Journal, memory: AttemptMemory, plan_job: JobState) -> Advanced:
-    """Work on a pending request. The result has a reply once the rollback is journalled or refused."""
+    """Work on a pending `agentctl rollback --local`. The result has a reply once that is journalled or refused."""
     if seen.unreadable:
         advanced = Advanced(journal, memory, reply=_refusal(seen.unreadable))
     elif journal.attempt:
@@ -54,7 +54,7 @@ def answer(seen: Observation, journal: Journal, memory: AttemptMemory, plan_job:
 
 
 def _interrupt(seen: Observation, journal: Journal, attempt: Attempt, memory: AttemptMemory) -> Advanced:
-    """Call off or roll back the attempt under way."""
+    """Call off or roll back the restart of k0s that is under way, because a person on the host asks for that."""
     facts = seen.facts
     if not isinstance(facts, Facts):
         return Advanced(journal, memory, reply=_refusal(facts) if facts else None)
@@ -135,7 +135,10 @@ def _from_rest(seen: Observation, journal: Journal, memory: AttemptMemory, plan_
 
 
 def _attempt(seen: Observation, plan: RollbackPlan, before: Before) -> Attempt:
-    """An attempt that looks as if the installed binary had just been started and had failed."""
+    """The record with which a rollback of an idle host begins.
+
+    It looks as if an upgrade to the installed binary had just failed, so that the usual rollback states can run.
+    """
     with_hooks = (AttemptState.BEFORE_ROLLBACK, AttemptState.AFTER_ROLLBACK)
     allowed = {state: time for state, time in hooks.time_allowed(seen).items() if state in with_hooks}
     return Attempt(

@@ -18,9 +18,10 @@ class Answer(Enum):
 
 
 def answer(host: Host, journal: Journal, state: State) -> Answer | None:
-    """How to answer the Host's order, or None if there is nothing to do.
+    """How to answer the coordinator's order to restart k0s, or None if there is nothing to do.
 
-    `state` is how far the host has prepared the step in `host.spec`.
+    The host first accepts the order in its status, and begins only once it sees that write in the API. `state` is
+    how far the host has come with the downloads and the preflight.
     """
     order, step, stored = host.spec.order, host.spec.step, host.status.order
     if order.closed or order.id <= journal.order_id or journal.attempt:
@@ -61,9 +62,10 @@ def may_prepare(host: Host, journal: Journal) -> bool:
 
 
 def caught_up(host: Host, journal: Journal) -> Journal:
-    """The journal, updated from a Host that is known to be current.
+    """The journal, with its record of a rollback brought up to date with the Host's current spec.
 
-    A rollback is reported until a new step arrives, or for a local rollback, a step of another run.
+    The host reports a rollback until it is given new work (a step). After `agentctl rollback --local`, that work
+    must come from another run of an Upgrade than the one that was undone.
     """
     step, undone = host.spec.step, journal.undone
     if undone and (undone.run is None or step is None):
@@ -78,18 +80,23 @@ def caught_up(host: Host, journal: Journal) -> Journal:
 
 
 def released(host: Host | None, journal: Journal) -> bool:
-    """Whether the journalled order's slot has been closed or superseded.
+    """Whether the coordinator has closed or replaced the order that this host last took up.
 
-    A recreated Host's order is closed too.
+    The host then no longer has permission to be down. The order of a recreated Host is closed too.
     """
     return host is not None and (host.spec.order.closed or host.spec.order.id > journal.order_id)
 
 
 def begun(journal: Journal, order: Order, attempt: Attempt) -> Journal:
+    """The journal once the host has begun to carry out an order to restart."""
     return replace(journal, order_id=order.id, attempt=attempt, outcome=None, rolled_back=False, undone=None)
 
 
 def refused(journal: Journal, order: Order, message: str, postponed: bool = False) -> Journal:
+    """The journal once the host has refused an order to restart.
+
+    `postponed` asks the coordinator for another turn.
+    """
     outcome = OrderStatus(order.id, Outcome.REFUSED, order.step, message, postponed=postponed)
     # A refusal must not erase a local rollback, or the next order would upgrade the host again.
     rolled_back = journal.rolled_back and journal.undone is not None

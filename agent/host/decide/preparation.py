@@ -55,7 +55,11 @@ _PROGRESS_EVERY = 1
 def advance(
     seen: Observation, was: Preparation, running: Running | None, spec: HostSpec, switched: bool
 ) -> tuple[Preparation, Todo]:
-    """Advance staging and the preflight by one pass. `switched` is true if the journal has this step as done."""
+    """Get ready for a restart by one pass: download and verify what the step needs, then run the preflight.
+
+    A step is what a rollout asks of this host next: one k0s version, with its config. `switched` is true if the
+    journal shows that the host has already restarted for this step.
+    """
     # The step's hash does not cover its spares (binaries for later versions), so take the latest copy.
     step = spec.step if spec.step and spec.step.hash == was.step.hash else was.step
     satisfied = seen.files.in_effect if running else None
@@ -90,11 +94,15 @@ def done(preparation: Preparation) -> bool:
 
 
 def checks_to_come(preparation: Preparation) -> bool:
+    """Whether the host still expects to restart: it does not match the step, and no download has failed for good."""
     return not (preparation.satisfied or preparation.staging.fault)
 
 
 def binaries_ahead(step: Step, running: str) -> list[tuple[str, Source]]:
-    """The versions and sources of the step's binary and its spares, leaving out versions already reached."""
+    """The version and source of each k0s binary that the host has yet to install, as far as the step names them.
+
+    A step's `spares` are the later versions of an upgrade through several versions.
+    """
     named = [(step.version, step.binary), *((each.version, each.binary) for each in step.spares)]
     return [
         (version, source)
@@ -137,7 +145,7 @@ def _stage(
 def _meet_next_need(
     seen: Observation, was: Staging, step: Step, running: Running, needs: list[Need]
 ) -> tuple[Staging, Todo]:
-    """Work on the first missing need, and go on to the next once it is met."""
+    """Run the first download, verification or import (a need) that is not done, and go on to the next when it is."""
     staging = _with_missing(was, needs, seen.files.downloaded)
     if not staging.missing or staging.fault:
         return staging, Todo()
@@ -155,7 +163,10 @@ def _meet_next_need(
 
 
 def _with_missing(was: Staging, needs: list[Need], downloaded: frozenset[Source]) -> Staging:
-    """List the needs that are not met. If another need is now first, its job starts afresh."""
+    """Update the list of downloads and imports that are not done.
+
+    If another is now first, its retries start afresh.
+    """
     missing = tuple(need for need in needs if need not in was.met)
     if missing[:1] == was.missing[:1]:
         return replace(was, missing=missing)
@@ -164,7 +175,7 @@ def _with_missing(was: Staging, needs: list[Need], downloaded: frozenset[Source]
 
 
 def _staging_task(staging: Staging, step: Step, running: Running, config: Config) -> tasks.Task | BadInput:
-    """The task that meets the first missing need."""
+    """The child process's task for the first download or import that is not done, or why there can be none."""
     (kind, version, source), install = staging.missing[0], running.install
     if kind is StagingKind.KEPT:
         return tasks.StageKept(install.binary, running.version, step.version, source.sha256 if source else "")

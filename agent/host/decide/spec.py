@@ -41,6 +41,11 @@ class Followed(NamedTuple):
 
 
 def follow(seen: Observation, journal: Journal, memory: SpecMemory, look: Look) -> Followed:
+    """Work towards what the Host's spec asks for, short of restarting k0s.
+
+    That means downloads, the preflight, directories, images and `before-drain` hooks. Most of it waits while a
+    restart is under way.
+    """
     if (host := seen.host_to_follow) is None:
         return Followed(journal, memory, look)
     if seen.cluster.current:
@@ -57,6 +62,7 @@ def follow(seen: Observation, journal: Journal, memory: SpecMemory, look: Look) 
 def _follow_at_rest(
     seen: Observation, host: Host, journal: Journal, memory: SpecMemory, look: Look
 ) -> Followed:
+    """While no restart is under way, take up any new work in the Host's spec (a step), and prepare for it."""
     step, was = host.spec.step, memory.preparation
     same_step = step is not None and was is not None and was.step.hash == step.hash
     if step and not same_step and orders.may_prepare(host, journal):
@@ -160,6 +166,7 @@ def _compare_with_disk(
 
 
 def _next_directory_check(known: Mapping[DirectorySet, Directories], wanted: list[DirectorySet]) -> Todo:
+    """When to look again at the directories that Upgrades ask for. That is sooner while one is not ready."""
     if not wanted:
         return Todo()
     ready = all(each in known and known[each].status.ready for each in wanted)
@@ -206,6 +213,7 @@ def _repeat(seen: Observation, job: Job, was: JobState, task: tasks.Task | None)
 
 
 def _is_failure(result: object) -> bool:
+    """Whether a child's result calls for a retry: an error, a missing image, or a directory that is not ready."""
     if isinstance(result, ImageStatus):
         return bool(result.missing)
     if isinstance(result, DirectoryStatus):
@@ -214,6 +222,7 @@ def _is_failure(result: object) -> bool:
 
 
 def _image_list(spec: HostSpec, result: object) -> ImageList | None:
+    """The result of listing k0s's system images, as the Host's status reports it. None if there is no result."""
     if spec.step and isinstance(result, SystemImages):
         return ImageList(spec.step.hash, result)
     if spec.step and isinstance(result, AgentError):
@@ -222,6 +231,7 @@ def _image_list(spec: HostSpec, result: object) -> ImageList | None:
 
 
 def _image_status(spec: HostSpec, result: object) -> ImageStatus | None:
+    """The result of pulling images, as the Host's status reports it. After an error, all count as missing."""
     if spec.images and isinstance(result, AgentError):
         return ImageStatus(spec.images.hash, spec.images.names, result.cause)
     return result if isinstance(result, ImageStatus) else None

@@ -89,6 +89,7 @@ def _during_shutdown(attempt: Attempt, timers: Timers, facts: Facts) -> Transiti
 
 
 def _by_state(attempt: Attempt, timers: Timers, facts: Facts) -> Transition:
+    """Call the function of the attempt's current state, unless the new k0s's files have gone before it could run."""
     awaits_new_k0s = attempt.state in (AttemptState.START, AttemptState.VERIFY) and attempt.incoming is None
     if awaits_new_k0s and not facts.new_files:
         # A rollback that could not be journalled has already put the old files back.
@@ -115,6 +116,7 @@ def _check(attempt: Attempt, timers: Timers, facts: Facts) -> Transition:
 
 
 def _blocked_before_check(attempt: Attempt, facts: Facts) -> Transition:
+    """Wait briefly for a package manager or shutdown inhibitor that blocks the reboot, and then put the reboot off."""
     postponed = PostponedReboot.because_of(facts.reboot_blockers)
     deadline = attempt.state_began + BLOCKER_PATIENCE
     # If the preflight has already finished, its result would be stale by the end of the wait.

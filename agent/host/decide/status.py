@@ -44,6 +44,7 @@ _LONGEST_DEADLINE = 1e9
 
 
 def status_of(seen: Observation, journal: Journal, memory: Memory, accepting: bool) -> HostStatus:
+    """Build the Host's status. `accepting` says that the status is to accept the coordinator's order to restart."""
     host, k0s, spec = seen.cluster.host, memory.look.result(seen), memory.spec
     phase, wait = phase_of(seen, journal, memory)
     patience = PATIENCE_FOR_A_TURN if wait and wait.code == Code.TURN else PATIENCE
@@ -94,6 +95,7 @@ def phase_of(seen: Observation, journal: Journal, memory: Memory) -> tuple[State
 
 
 def _wait_of_attempt(seen: Observation, memory: Memory) -> Wait | None:
+    """What the restart under way is waiting for, as the Host's status reports it."""
     if memory.attempt.wait:
         return _in_wall_clock_time(memory.attempt.wait, seen, memory.wait)
     # Between two states, the last wait stands, unless it was the wait for this turn.
@@ -101,6 +103,7 @@ def _wait_of_attempt(seen: Observation, memory: Memory) -> Wait | None:
 
 
 def _phase_at_rest(seen: Observation, journal: Journal, memory: Memory) -> tuple[State, Wait | None]:
+    """The host's phase and what it waits for, while no restart or rollback is under way."""
     host, k0s, ready = seen.cluster.host, memory.look.result(seen), memory.spec.preparation
     if host and not journal.undone and orders.outcome_of_step(host, journal) is Outcome.FAILED:
         return State.BLOCKED, Wait(Code.CHECK_FAILED, journal.message, "Fix that, then run `agentctl retry`.")
@@ -118,6 +121,10 @@ def _phase_at_rest(seen: Observation, journal: Journal, memory: Memory) -> tuple
 def _phase_of_step(
     seen: Observation, memory: Memory, ready: Preparation, k0s: K0s
 ) -> tuple[State, Wait | None]:
+    """The phase and the wait of a host that has been given work (a step), and is not restarting for it.
+
+    A directory that the step's Upgrade needs, and that is not ready, blocks the host.
+    """
     phase, wait = _phase_of_preparation(ready, seen.children.get(preparation.STAGING.name))
     if phase in (State.IDLE, State.PREPARED) and (
         missing := _missing_directory(memory.spec, ready.step.upgrade)
@@ -129,6 +136,7 @@ def _phase_of_step(
 
 
 def _wait_while_prepared(seen: Observation, memory: Memory, ready: Preparation, usual: Wait) -> Wait:
+    """What a host that is ready to restart waits for. `usual` is reported unless there is something more specific."""
     host, images = seen.cluster.host, memory.spec.images.status
     if running_hooks := hooks.wait_before_drain(memory.spec):
         return _in_wall_clock_time(running_hooks, seen, memory.wait)
@@ -144,6 +152,7 @@ def _wait_while_prepared(seen: Observation, memory: Memory, ready: Preparation, 
 
 
 def _phase_of_preparation(ready: Preparation, download: Child | None) -> tuple[State, Wait | None]:
+    """The phase and the wait that follow from how far the downloads and the preflight have come."""
     if unsupported := preparation.unsupported(ready.step):
         reason = f"this agent cannot do {', '.join(unsupported)}"
         return State.BLOCKED, Wait(Code.UNSUPPORTED, reason, "Upgrade k0s-agent on this host.")
@@ -161,7 +170,7 @@ def _phase_of_preparation(ready: Preparation, download: Child | None) -> tuple[S
 
 
 def _phase_of_staging(staging: Staging, child: Child | None) -> tuple[State, Wait]:
-    """The phase and the wait to report while a need is still missing."""
+    """The phase and the wait to report while a download or an import of images is unfinished."""
     need, error = staging.missing[0], staging.error
     done, total = child.progress if child and child.result is None else (0, 0)
     if error and not done:
@@ -190,6 +199,7 @@ def _wait_for_file(staging: Staging, done: int, total: int) -> Wait:
 
 
 def _phase_after_preflight(ready: Preparation) -> tuple[State, Wait]:
+    """The phase and the wait of a host whose files are downloaded, and whose preflight has no failure."""
     if ready.hook_failure:
         return State.BLOCKED, Wait(Code.CHECK_FAILED, ready.hook_failure, "Fix the hook.")
     if ready.satisfied and ready.owes_hooks:
@@ -203,9 +213,9 @@ def _phase_after_preflight(ready: Preparation) -> tuple[State, Wait]:
 
 
 def _blocked_reboot(ready: Preparation) -> Finding | None:
-    """A deferred finding if the reboot is blocked.
+    """A deferred finding if a package manager or a shutdown inhibitor blocks the reboot, and otherwise None.
 
-    The finding keeps this host from getting a slot and being drained, while other hosts go ahead.
+    The finding keeps the coordinator from draining this host, while other hosts go ahead.
     """
     if not ready.reboot_blockers:
         return None
@@ -230,6 +240,7 @@ def _missing_directory(memory: SpecMemory, upgrade: str | None = None) -> Wait |
 
 
 def _message(phase: State, wait: Wait | None, journal: Journal, k0s: K0s) -> str:
+    """The one-line summary in the Host's status."""
     if phase is State.ROLLED_BACK:
         return journal.message
     if wait:
@@ -238,6 +249,7 @@ def _message(phase: State, wait: Wait | None, journal: Journal, k0s: K0s) -> str
 
 
 def _step_status(host: Host | None, journal: Journal, ready: Preparation | None) -> StepStatus | None:
+    """The value for `status.step`: how far this host has come with the version and config that it was given."""
     step = host.spec.step if host else None
     if journal.attempt and not journal.attempt.local:
         step = journal.attempt.step
@@ -251,6 +263,7 @@ def _step_status(host: Host | None, journal: Journal, ready: Preparation | None)
 
 
 def _status_of_preparation(ready: Preparation) -> StepStatus:
+    """The value for `status.step`, from the results of the downloads and the preflight."""
     staged, blocked = ready.staging.staged(ready.step.version), _blocked_reboot(ready)
     findings = ready.findings or ()
     return StepStatus(

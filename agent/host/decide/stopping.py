@@ -73,10 +73,12 @@ def is_untouched(attempt: Attempt, timers: Timers, facts: Facts) -> bool:
 
 
 def _stop_is_not_begun(timers: Timers, facts: Facts) -> bool:
+    """Whether the agent has yet to ask k0s to stop, and the init system is neither starting nor stopping it."""
     return timers.stop_asked is None and not facts.service.changing
 
 
 def _is_down(facts: Facts) -> bool:
+    """Whether k0s and the programs that it started have all exited, and the init system will not start it again."""
     service = facts.service
     return facts.process is None and not service.active and not service.changing and not facts.leftovers
 
@@ -141,6 +143,7 @@ def _protect_data(attempt: Attempt, timers: Timers, facts: Facts) -> Transition 
 
 
 def _is_only_etcd_member(attempt: Attempt, facts: Facts) -> bool:
+    """Whether this host was etcd's only member before the restart, and etcd has reported no other since."""
     return attempt.before is not None and len(attempt.before.etcd_peers) == 1 and facts.members in (None, 1)
 
 
@@ -172,6 +175,7 @@ def _bring_down(attempt: Attempt, timers: Timers, facts: Facts) -> Transition:
 
 
 def _way_to_stop(timers: Timers, facts: Facts, asked: float) -> Effect | None:
+    """The next way to stop k0s: through the init system, by SIGTERM, or by SIGKILL. None means to keep waiting."""
     if facts.process and facts.now - asked >= STOP_TIMEOUT:
         return Effect.KILL
     if facts.service.changing:

@@ -114,6 +114,7 @@ def allowed(attempt: Attempt, transition: Transition, facts: Facts) -> Transitio
 
 
 def enter(attempt: Attempt, state: AttemptState, facts: Facts) -> Attempt:
+    """The attempt in a new state, with that state's timeout counting from now."""
     return replace(attempt, state=state, state_began=facts.now)
 
 

@@ -40,7 +40,10 @@ _NOT_RUNNING = "k0s is not running"
 
 
 def judge(attempt: Attempt, timers: Timers, facts: Facts) -> Transition:
-    """The next transition from Verify, Probation or VerifyOld."""
+    """Decide whether a restarted k0s is accepted, is watched for longer, or is given up.
+
+    This serves the new k0s, which must stay healthy through a probation period, and the old k0s after a rollback.
+    """
     if not facts.api_answers:
         if attempt.asked and facts.now >= attempt.state_began + UNVERIFIED_AFTER:
             doubt = "no API server answers, and a worker cannot start, or be verified, without one"
@@ -129,7 +132,10 @@ def _unhealthy(attempt: Attempt, timers: Timers, facts: Facts, problem: str) -> 
 
 
 def _count_lapse(timers: Timers, facts: Facts) -> Timers:
-    """Start probation again if k0s was healthy and its present trouble is more than a blip."""
+    """Restart the period for which k0s must stay healthy, if it was healthy and its trouble is more than brief.
+
+    Each such restart counts as a lapse, and too many lapses roll the host back.
+    """
     unhealthy_for = sum(length for _, length in _blips(timers, facts.now))
     if timers.healthy_since is None or not (facts.crashed or unhealthy_for >= BLIP or not facts.api_answers):
         return timers
@@ -160,6 +166,7 @@ def _health_deadline(attempt: Attempt, timers: Timers, facts: Facts, failing_sin
 
 
 def _wait_for_health(attempt: Attempt, facts: Facts, problem: str, deadline: float) -> TimedWait:
+    """The wait to report while a restarted k0s is unhealthy, with what the host will do at the deadline."""
     then = "waits for a person" if attempt.going_back else "puts the old k0s back"
     if attempt.local or (attempt.asked and not facts.api_answers):
         then = "says what it could not verify"
@@ -247,6 +254,7 @@ def _repaired(attempt: Attempt, facts: Facts) -> Transition:
 
 
 def _how_to_repair(attempt: Attempt, facts: Facts) -> str:
+    """The remedy to report for a stranded host: one that has failed, and cannot safely roll back by itself."""
     assert attempt.before is not None
     remedy = facts.remedy or f"Fix k0s on this host: the old binary is {attempt.before.kept.binary}."
     if attempt.local:

@@ -159,6 +159,7 @@ def import_bundles(
 
 
 def _await_import(wanted: dict[str, str], install: Install, k0s: Path, patience: float) -> None:
+    """Wait up to `patience` seconds until containerd has every wanted image."""
     deadline = time.monotonic() + patience
     while missing := _missing_images(wanted, install, k0s):
         if time.monotonic() >= deadline:
@@ -198,6 +199,7 @@ def _copy_unnamed(source: Path, target: Path) -> None:
 
 
 def _import(path: Path, install: Install, k0s: Path, timeout: float) -> None:
+    """Import a bundle with `k0s ctr`, for a k0s that is too old to watch its images folder."""
     finished = _ctr(install, k0s, "images", "import", "--no-unpack", str(path), timeout=timeout)
     if finished.status:
         raise AgentError(
@@ -237,6 +239,8 @@ def images_in(path: Path, origin: str, arch: str) -> dict[str, str]:
 
 
 class _ArchiveReader:
+    """Lists the images in an OCI or Docker archive, and refuses one that is incomplete for this architecture."""
+
     def __init__(self, archive: tarfile.TarFile, arch: str) -> None:
         self._archive, self._arch = archive, arch
         self._files: dict[str, tarfile.TarInfo] = {}
@@ -294,6 +298,7 @@ class _ArchiveReader:
         return self._runnable.get(digest, False)
 
     def _is_whole(self, config: str, layers: tuple[str, ...]) -> bool:
+        """Whether the archive has an image's config and all its layers, and the image is for this architecture."""
         whole = all(name in self._files for name in (config, *layers))
         return whole and self._read(config, _Config).architecture in ("", self._arch)
 

@@ -63,6 +63,7 @@ def _config_in_effect(install: Install) -> Json:
 
 
 def _images_named_by(binary: Path, spec: Json, install: Install) -> set[str]:
+    """The system images that this k0s binary would run with this config and this host's flags."""
     disabled = install.disabled_components
     disabled |= set() if install.runs_konnectivity else {"konnectivity-server"}
     names = _run_list_images(binary, _marked_unused(spec, list(system.unused_images(spec, disabled))))

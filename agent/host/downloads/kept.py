@@ -69,7 +69,7 @@ def remember(
     if incoming is None:
         return
     previous, path = Path(kept.binary), kept_file(binary, kept.sha256)
-    record, going_back = _record(binary), is_older(incoming.k0s, running.k0s)
+    record, going_back = _load_record(binary), is_older(incoming.k0s, running.k0s)
     older = [each for each in record.entries if each.components.k0s != running.k0s]
     with placement.explained(f"keep {binary} for going back"):
         if previous.is_symlink():
@@ -86,7 +86,8 @@ def remember(
         write_durably(record_file(binary), msgspec.json.encode(Record(FORMAT, entries, good)), 0o644)
 
 
-def _record(binary: Path) -> Record:
+def _load_record(binary: Path) -> Record:
+    """Read the list of the old k0s binaries that are kept for a rollback. It is empty if it cannot be read."""
     with suppress(OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         record = msgspec.json.decode(read_bounded(record_file(binary), 1 << 20), type=Record)
         return record if record.format == FORMAT else Record()
@@ -95,16 +96,17 @@ def _record(binary: Path) -> Record:
 
 def previous_binary(binary: Path, running: str) -> KeptBinary | None:
     """Return the binary that ran before version `running`. After a rollback, that is the newer version."""
-    return _before(_record(binary), running)
+    return _previous_entry(_load_record(binary), running)
 
 
 def last_good_version(binary: Path) -> str | None:
     """Return the host's last good version, as the coordinator named it when the binary was last replaced."""
-    entry = _record(binary).last_good
+    entry = _load_record(binary).last_good
     return entry.components.k0s if entry else None
 
 
-def _before(record: Record, running: str) -> KeptBinary | None:
+def _previous_entry(record: Record, running: str) -> KeptBinary | None:
+    """The newest kept binary whose version is not `running`, or None if there is none or its file is gone."""
     entry = next((each for each in record.entries if each.components.k0s != running), None)
     return entry if entry and Path(entry.path).is_file() else None
 
@@ -114,11 +116,11 @@ def files_to_keep(binary: Path, running: str) -> set[Path]:
 
     While k0s is down, `running` is empty and either entry could be the rollback target, so both are kept.
     """
-    record = _record(binary)
+    record = _load_record(binary)
     if not record.entries and record_file(binary).exists():
         # The record is unreadable, perhaps because a newer agent wrote it, so keep every kept binary.
         return {record_file(binary), *record_file(binary).parent.glob("kept-*")}
-    entries = (_before(record, running),) if running else record.entries
+    entries = (_previous_entry(record, running),) if running else record.entries
     return {
         record_file(binary),
         *(kept_file(binary, each.sha256) for each in (*entries, record.last_good) if each),
@@ -127,11 +129,12 @@ def files_to_keep(binary: Path, running: str) -> set[Path]:
 
 def older_binaries(binary: Path, running: str) -> list[KeptBinary]:
     """Return the kept binaries that are older than `running`: the previous one first, then the last good one."""
-    return _older(_record(binary), running)
+    return _older_entries(_load_record(binary), running)
 
 
-def _older(record: Record, running: str) -> list[KeptBinary]:
-    entries = filter(None, (_before(record, running), record.last_good))
+def _older_entries(record: Record, running: str) -> list[KeptBinary]:
+    """The kept binaries that are older than `running` and still on disk: the previous one, then the last good one."""
+    entries = filter(None, (_previous_entry(record, running), record.last_good))
     usable = (
         each for each in entries if is_older(each.components.k0s, running) and Path(each.path).is_file()
     )
@@ -144,8 +147,8 @@ def all_kept(install: Install, running: str) -> list[KeptStatus]:
     This runs no program, so the host's loop can call it on every pass.
     """
     with suppress(OSError):
-        record = _record(Path(install.binary))
-        return [_status(each, record, install, running) for each in _older(record, running)]
+        record = _load_record(Path(install.binary))
+        return [_status(each, record, install, running) for each in _older_entries(record, running)]
     return []
 
 
@@ -170,6 +173,7 @@ def kept_status(install: Install, running: str, version: str | None = None) -> K
 
 
 def _status(entry: KeptBinary, record: Record, install: Install, running: str) -> KeptStatus:
+    """Describe a kept binary for the Host's status, with any danger or side effect of rolling back to it."""
     now, then = Version.parse(running), Version.parse(entry.components.k0s)
     danger = _etcd_danger(entry, record, running)
     danger = danger if danger and _may_run_etcd(install) else ""
@@ -180,6 +184,7 @@ def _status(entry: KeptBinary, record: Record, install: Install, running: str) -
 
 
 def _etcd_danger(entry: KeptBinary, record: Record, running: str) -> str:
+    """Why the kept binary's etcd may be unable to open the data of the running k0s. Empty if it can."""
     old = Minor.of(entry.components.etcd)
     # Use only an entry whose successor is the running version: someone may have installed another k0s since.
     known = (each.successor for each in (entry, *record.entries) if each.successor.k0s == running)
@@ -190,6 +195,7 @@ def _etcd_danger(entry: KeptBinary, record: Record, running: str) -> str:
 
 
 def _may_run_etcd(install: Install) -> bool:
+    """Whether k0s runs etcd on this host. A controller whose k0s.yaml cannot be read is assumed to."""
     if not install.role.controls:
         return False
     changed = 0
@@ -200,8 +206,9 @@ def _may_run_etcd(install: Install) -> bool:
 
 @lru_cache(maxsize=1)
 def _config_has_etcd(install: bytes, changed: int) -> bool:
-    """Whether k0s manages etcd here. Parsing YAML is slow, so the answer is cached by the file's mtime,
-    `changed`.
+    """Whether k0s manages etcd on this host, given its `Install` as JSON, which can serve as a cache key.
+
+    Parsing YAML is slow, so the answer is cached until k0s.yaml's mtime, `changed`, is different.
     """
     try:
         return uses_etcd(msgspec.json.decode(install, type=Install))
@@ -278,6 +285,10 @@ def _files_of_step(install: Install, step: Step, running: str) -> dict[str, set[
 
 
 def _remove_obsolete_bundles(install: Install, running: str, wanted: Collection[str]) -> None:
+    """Delete the image bundles of k0s versions that the host neither runs nor can roll back to.
+
+    `wanted` has the SHA-256 of each download that the current upgrade needs. Those bundles stay.
+    """
     binary, images = Path(install.binary), images_folder(install.data_dir)
     kept = filter(None, (previous_binary(binary, running), *older_binaries(binary, running)))
     for each in obsolete(placed_in(images), (running, *(each.components.k0s for each in kept))):

@@ -44,11 +44,13 @@ def read_releases(url: str, config: Config) -> tuple[Release, ...]:
 
 
 def read_proven(url: str, config: Config) -> Proven:
+    """Download the list of k0s releases that another cluster has completed, for an Upgrade's `provenBy`."""
     data = Remote(config.allowed_urls, config.downloads).read(url, SIZE_LIMIT)
     return proven_in(decode(data, mask(url)), mask(url))
 
 
 def releases_in(data: bytes, source: str) -> tuple[Release, ...]:
+    """Parse a list of releases, which is either k0s's versions.json or Autopilot's index.yaml."""
     if is_html(data):
         raise BadInput(f"{source} is an HTML page, not a list of releases")
     match load_written(decode(data, source), source):

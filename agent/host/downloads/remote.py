@@ -135,6 +135,8 @@ class ProxyTransport(httpx.BaseTransport):
 
 @dataclass(frozen=True)
 class Remote:
+    """Reads URLs that are under the `allowed` prefixes, with this host's proxy, CAs and credentials."""
+
     allowed: Sequence[str]
     settings: Downloads
 
@@ -180,6 +182,10 @@ class Remote:
             )
 
     def _get(self, client: httpx.Client, url: str, offset: int, keep_tls: bool) -> httpx.Response:
+        """Send a GET and follow its redirects, checking each URL against the allowed prefixes.
+
+        With `keep_tls`, a redirect from https to http is refused.
+        """
         request = client.build_request("GET", url, headers={"Range": f"bytes={offset}-"} if offset else {})
         for _ in range(_MOST_REDIRECTS + 1):
             if login := authorization(request.url, self.settings):
@@ -227,6 +233,10 @@ def _range_start(response: httpx.Response) -> int | None:
 
 
 def _body(response: httpx.Response, url: str, offset: int, via: str) -> Body:
+    """The content of a response to a request from `offset` on.
+
+    Raises if the status is not a success. `via` names the proxy that was used, for the error message.
+    """
     code = response.status_code
     start = offset if code == 206 and _range_start(response) == offset else 0
     if code != 200 and not start:
@@ -242,6 +252,7 @@ def _body(response: httpx.Response, url: str, offset: int, via: str) -> Body:
 
 @contextmanager
 def _explained(url: str, transport: ProxyTransport) -> Iterator[None]:
+    """Turn the HTTP library's errors into an AgentError that names the URL, without its secrets, and a remedy."""
     remedy = "Check the server, and this host's network and proxy settings."
     try:
         yield
@@ -300,6 +311,7 @@ def _entries(text: str) -> tuple[str, ...]:
 
 
 def _covers(entry: str, url: httpx.URL) -> bool:
+    """Whether one entry of NO_PROXY, which may be a domain, an address or a CIDR, matches the URL."""
     entry = entry.removeprefix(f"{url.scheme}://")
     if found := re.fullmatch(r"(\[.*\]|[^:]*):([0-9]{1,5})", entry):
         if int(found[2]) != (url.port or {"http": 80, "https": 443}.get(url.scheme)):

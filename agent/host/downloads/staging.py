@@ -35,6 +35,8 @@ _NAME = re.compile(r"k0s-agent-([0-9]{6})-(?:(v.+)-)?([0-9a-f]{64})\.tar")
 
 
 class Placed(NamedTuple):
+    """An image bundle that the agent has put into k0s's images folder, as its file name describes it."""
+
     generation: int
     # The k0s version that the bundle came with, or None if it came with none.
     version: str | None
@@ -59,10 +61,12 @@ def bundle_file(install: Install, sha256: str, unsigned: bool = False) -> Path:
 
 
 def staged_file(binary: Path, sha256: str) -> Path:
+    """Where a downloaded k0s binary waits until it replaces `binary`."""
     return placement.staging_folder(binary) / f"k0s-{sha256}"
 
 
 def kept_file(binary: Path, sha256: str) -> Path:
+    """Where an old k0s binary is kept for a rollback."""
     return placement.staging_folder(binary) / f"kept-{sha256}"
 
 
@@ -133,6 +137,7 @@ def images_folder(data_dir: str) -> Path:
 
 
 def placed_in(folder: Path) -> list[Placed]:
+    """The image bundles that the agent has put into k0s's images folder, oldest first."""
     with suppress(OSError):
         found = filter(None, (_NAME.fullmatch(path.name) for path in folder.iterdir()))
         placed = (Placed(int(each[1]), each[2], each[3]) for each in found)
@@ -141,9 +146,10 @@ def placed_in(folder: Path) -> list[Placed]:
 
 
 def places_for(wanted: Iterable[str], version: str, placed: Collection[Placed]) -> dict[str, Placed]:
-    """Choose a file name for each of the `wanted` digests.
+    """Choose a file name in k0s's images folder for each bundle, given by its SHA-256 in `wanted`.
 
-    The result stays the same after some or all of those files are in place, so a retry uses the same names.
+    Bundles that arrive together share a generation number. The result stays the same after some or all of the
+    files are in place, so a retry uses the same names.
     """
     newest = max((each.generation for each in placed), default=0)
     current = {each.sha256: each for each in placed if each.generation == newest}

@@ -1,4 +1,4 @@
-"""Downloads a large file, with resumption and a size limit, and checks it against its checksum."""
+"""Downloads a large file, with resumption and a size limit, and checks its checksum and its signature."""
 
 import hashlib
 import os
@@ -141,9 +141,7 @@ class _Download:
     sized: bool = True
 
     def complete(self, sha256: str) -> tuple[str, bool]:
-        """Fetch the rest of the file. Returns its SHA-256, and whether it includes data from an earlier
-        download.
-        """
+        """Fetch the rest of the file. Returns its SHA-256, and whether it includes data from an earlier download."""
         file = self.file
         file.seek(0)
         digest = hashlib.file_digest(file, "sha256")
@@ -215,6 +213,7 @@ def check_architecture(path: Path, url: str, arch: str) -> None:
 
 
 def expected_sha256(source: Source, remote: Remote) -> str:
+    """The SHA-256 that a download must have: the one given with its URL, or else the one in its checksum file."""
     if re.fullmatch(_HASH, source.sha256):
         return source.sha256.lower()
     if source.sha256 or not source.checksums_url:
@@ -257,6 +256,7 @@ class Proof:
 
     @property
     def sum_file(self) -> Path:
+        """The file that caches the SHA-256 which was read from the mirror's checksum file for this download."""
         key = "\n".join((self.run, self.source.url, self.source.checksums_url))
         return self.folder / f"sum-{hashlib.sha256(key.encode()).hexdigest()}"
 
@@ -269,9 +269,7 @@ class Proof:
         return text.lower() if re.fullmatch("[0-9a-fA-F]{64}", text) else None
 
     def obtain(self, config: Config, remote: Remote) -> tuple[str, bytes]:
-        """Return the SHA-256 that the file must have, and a signature to pass to `confirm` if this host needs
-        one.
-        """
+        """Return the SHA-256 that the file must have, and its signature, which is empty if this host requires none."""
         sha256 = self.known_sha256() or expected_sha256(self.source, remote)
         if not config.trusted_keys:
             return sha256, b""
@@ -294,6 +292,7 @@ class Proof:
         return check_signature(self.source.url, sha256, keys, remote, signature, file)
 
     def save(self, sha256: str, signature: bytes) -> None:
+        """Save the checksum and the signature of a verified download, so that the mirror need not be asked again."""
         if self.known_sha256() != sha256:
             write_durably(self.sum_file, sha256.encode())
         if signature and signature != _saved(self.signature_file(sha256)):
@@ -301,6 +300,7 @@ class Proof:
 
 
 def _saved(path: Path) -> bytes:
+    """The content of a cached checksum or signature. It is empty if the file cannot be read."""
     with suppress(OSError):
         return read_bounded(path, 1 << 20)
     return b""

@@ -68,6 +68,7 @@ def check_list_trusted(release_list: str | None, config: Config, bundle: str | N
 
 
 def is_under(url: httpx.URL, prefix: httpx.URL) -> bool:
+    """Whether the URL has the prefix's scheme, host and port, and its path begins with the prefix's whole segments."""
     segments, wanted = _segments(url), _segments(prefix)
     # Plain dot segments are resolved by now. Encoded ones are not, and a server may resolve them.
     if any(segment.partition(";")[0] == ".." for segment in segments):

@@ -30,6 +30,7 @@ _MOST_FIELDS = 64
 
 
 def observe_files(host: Host, journal: Journal, k0s: K0s, ready: Preparation | None, config: Config) -> Files:
+    """Compare this host's files and its running k0s with what the Host's spec asks for."""
     if k0s.install is None:
         return Files()
     step, running, data_dir = host.spec.step, k0s.running, Path(k0s.install.data_dir)
@@ -89,6 +90,7 @@ class ConfigComparison:
         self._found: tuple[ConfigStatus, ...] = ()
 
     def statuses(self, host: Host | None, install: Install | None) -> tuple[ConfigStatus, ...]:
+        """For each Upgrade that has a `spec.config`, the fields in which this host's k0s.yaml differs from that."""
         if host is None or install is None:
             return host.status.configs if host else ()
         wanted = host.spec.configs
@@ -102,6 +104,7 @@ class ConfigComparison:
 
 
 def _identity(path: Path) -> tuple[int, int, int] | None:
+    """A value that changes whenever the file is edited or replaced. None if the file is missing."""
     try:
         found = os.stat(path)
     except OSError:
@@ -110,6 +113,7 @@ def _identity(path: Path) -> tuple[int, int, int] | None:
 
 
 def _compared(wanted: tuple[WantedConfig, ...], install: Install) -> tuple[ConfigStatus, ...]:
+    """For each Upgrade, list the fields of k0s.yaml that it has yet to change, and those that it has changed."""
     try:
         spec = startup_config(install)
     except AgentError:

@@ -86,6 +86,7 @@ def _not_ready(wanted: DirectorySet, faults: list[AgentError]) -> DirectoryStatu
 
 
 def _check_allowed(directory: Directory, config: Config, data_dir: Path) -> None:
+    """Refuse a directory whose path is malformed, is reserved, or is outside this host's `allowedDirectories`."""
     path = PurePosixPath(directory.path)
     if path.root != "/" or ".." in path.parts or not directory.path.isprintable():
         raise AgentError(f"{directory.path!r} is not a plain absolute path", "Correct the Upgrade.")
@@ -101,6 +102,7 @@ def _check_allowed(directory: Directory, config: Config, data_dir: Path) -> None
 
 
 def _check_not_reserved(path: PurePosixPath, data_dir: Path) -> None:
+    """Refuse a path among the agent's own files, or among k0s's keys and manifests."""
     of_k0s = [Path(root, name) for root in (data_dir, DEFAULT_DATA_DIR) for name in ("pki", "manifests")]
     for reserved in (CONFIG_FILE.parent, STATE_DIR, RUN_DIR, *of_k0s):
         if path.is_relative_to(reserved) or path.is_relative_to(os.path.realpath(reserved)):
@@ -171,6 +173,7 @@ def _access(directory: Directory) -> Access:
 
 
 def _id(directory: Directory, kind: str, name: str, look_up: Callable[[str], int]) -> int:
+    """The numeric id of a user or a group, which the Upgrade gives by name or by number."""
     try:
         return int(name) if name.isdecimal() and int(name) < _NO_ID else look_up(name)
     except (KeyError, ValueError):
@@ -200,6 +203,7 @@ def _open_directory(path: PurePosixPath, create: Access | None = None) -> Iterat
 
 
 def _enter(parent: int, path: PurePosixPath) -> int:
+    """Open a subdirectory of the open directory `parent`, refusing a symlink."""
     try:
         return os.open(path.name, _OPEN, dir_fd=parent)
     except NotADirectoryError:

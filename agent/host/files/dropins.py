@@ -48,6 +48,7 @@ def original_of(path: Path) -> Path:
 
 
 def has_original(path: Path) -> bool:
+    """Whether the agent has saved this drop-in's version 2 file, which a return to containerd 1 puts back."""
     return _sha256(placement.content_of(path, original_of(path))) is not None
 
 
@@ -63,6 +64,7 @@ def custom_config() -> str | None:
 
 
 def imported_by(config: str, drop_ins: Iterable[Path]) -> list[Path]:
+    """The drop-ins that match the `imports` patterns in the text of containerd.toml."""
     imports = parsed(config).get("imports")
     patterns = [
         os.path.normpath(paths.CONTAINERD_CONFIG.parent / str(each))
@@ -89,24 +91,36 @@ def swaps_for(install: Install, running: str, target: str) -> tuple[Swap, ...]:
             continue
         if has_containerd_2(comes):
             swaps.append(
-                Swap(str(path), DropInVersion(present, str(original)), _newer(path, coming), str(supplied))
+                Swap(
+                    str(path),
+                    DropInVersion(present, str(original)),
+                    _version_3_file(path, coming),
+                    str(supplied),
+                )
             )
         else:
-            swaps.append(Swap(str(path), _newer(path, present), DropInVersion(coming, str(original))))
+            swaps.append(
+                Swap(str(path), _version_3_file(path, present), DropInVersion(coming, str(original)))
+            )
     return tuple(swaps)
 
 
 def as_if_made(swaps: Iterable[Swap]) -> tuple[Swap, ...]:
-    """Return the inverse swaps, so that calling `restore` on them has the effect of the given swaps."""
+    """Return the inverse swaps, so that calling `restore` on them has the effect of the given swaps.
+
+    A local rollback needs this, because it runs as the undoing of an upgrade.
+    """
     return tuple(Swap(swap.path, swap.new, swap.old) for swap in swaps)
 
 
-def _newer(path: Path, sha256: str) -> DropInVersion:
+def _version_3_file(path: Path, sha256: str) -> DropInVersion:
+    """Describe a drop-in's content for containerd 2, with the path where that is stored while not in use."""
     # The name includes the content's hash, so that setting a file aside never overwrites an edited version.
     return DropInVersion(sha256, str(placement.staging_folder(path) / f"{path.name}.v3-{sha256[:12]}"))
 
 
 def is_new(swap: Swap) -> bool:
+    """Whether the drop-in already has the content that the new k0s needs."""
     return _sha256(Path(swap.path)) == swap.new.sha256
 
 
@@ -121,6 +135,7 @@ def is_old(swap: Swap) -> bool:
 
 
 def install(swaps: Iterable[Swap]) -> None:
+    """Give each containerd drop-in the content that the new k0s needs. Call this only while k0s is stopped."""
     for swap in swaps:
         path = Path(swap.path)
         with placement.explained(f"replace {path}"):
@@ -137,15 +152,20 @@ def install(swaps: Iterable[Swap]) -> None:
 
 
 def restore(swaps: Iterable[Swap]) -> None:
+    """Give each containerd drop-in its old content back. Call this only while k0s is stopped."""
     for swap in swaps:
         path = Path(swap.path)
         with placement.explained(f"restore {path}"):
             if not is_old(swap):
                 present = _sha256(path) or ""
-                _exchange(path, swap.new if is_new(swap) else _newer(path, present), swap.old)
+                _exchange(path, swap.new if is_new(swap) else _version_3_file(path, present), swap.old)
 
 
 def _exchange(path: Path, leaving: DropInVersion, coming: DropInVersion, origin: str = "") -> None:
+    """Put the `coming` content at the drop-in's path once its checksum is verified, and set the present file aside.
+
+    `origin` is the operator's file that the content was copied from, for the error message.
+    """
     if _sha256(placement.content_of(path, Path(coming.aside))) != coming.sha256:
         raise AgentError(
             f"cannot replace {path}: {origin or coming.aside} is gone or was changed",

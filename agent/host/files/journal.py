@@ -51,6 +51,7 @@ def save_journal(path: Path, journal: Journal) -> None:
 
 
 def decode_journal(data: bytes) -> Journal:
+    """Decode the journal, and tell the states of a rollback from those that are stored under the same names."""
     journal = msgspec.json.decode(data, type=Journal)
     attempt = journal.attempt
     if attempt and attempt.failure and attempt.state in _AFTER_A_FAILURE:
@@ -59,6 +60,7 @@ def decode_journal(data: bytes) -> Journal:
 
 
 def encode_journal(journal: Journal) -> bytes:
+    """Encode the journal in format 1, which stores three states of a rollback under the names of forward states."""
     attempt = journal.attempt
     if attempt and attempt.state in _STORED_AS:
         # Without a failure, the rollback would be read back as an upgrade.

@@ -108,11 +108,16 @@ def load_old_values(upgrade: str) -> OldValues | None:
 
 
 def undo_of(upgrade: str, series: str) -> Json | None:
+    """The change that puts back the values of k0s.yaml from before an Upgrade's series of config changes.
+
+    None if this host has not saved them, or has saved those of another series.
+    """
     record = load_old_values(upgrade)
     return record.undo if record and record.series == series else None
 
 
 def require_old_values(upgrade: str, series: str) -> None:
+    """Raise AgentError unless this host still has the old values with which to undo an Upgrade's config changes."""
     if undo_of(upgrade, series) is None:
         raise AgentError(
             f"{old_values_file(upgrade)} no longer has the old values of k0s.yaml",

@@ -36,23 +36,28 @@ _latest: Loaded | None = None
 
 
 def loaded_by(install: Install, k0s: Process) -> Loaded | None:
-    """Return what this process has loaded, or None if it runs no kubelet yet. Call this soon after each start."""
+    """The worker ConfigMap as this k0s process loaded it, or None if the process runs no kubelet yet.
+
+    Call this soon after each start, before k0s can overwrite its own copy.
+    """
     global _latest
     if not install.role.runs_kubelet:
         return None
     if _latest is None or _latest.k0s != k0s:
-        _latest = _stored(k0s) or _first_look(install, k0s)
+        _latest = _stored(k0s) or _copy_from_k0s(install, k0s)
     return _latest
 
 
 def _stored(k0s: Process) -> Loaded | None:
+    """The agent's saved copy of the worker ConfigMap, if it was made for this k0s process."""
     with suppress(OSError, msgspec.DecodeError, UnicodeDecodeError):
         found = msgspec.json.decode(read_bounded(paths.LOADED_CONFIG_FILE, 4 << 20), type=Loaded)
         return found if found.k0s == k0s else None
     return None
 
 
-def _first_look(install: Install, k0s: Process) -> Loaded | None:
+def _copy_from_k0s(install: Install, k0s: Process) -> Loaded | None:
+    """Read the worker ConfigMap that k0s wrote to disk as it started, and save a copy. None until a kubelet runs."""
     if (kubelet := child(install, k0s, "kubelet")) is None:
         return None
     path, data = Path(install.data_dir, "worker-profile.yaml"), None
@@ -67,6 +72,7 @@ def _first_look(install: Install, k0s: Process) -> Loaded | None:
 
 
 def _has_own_pause_image(install: Install) -> bool:
+    """Whether the container runtime may take its pause image from the operator's config, and not from k0s."""
     with suppress(AgentError, OSError):
         if install.flag("cri-socket") or dropins.custom_config() is not None:
             return True

@@ -34,6 +34,7 @@ _IMMUTABLE_OR_APPEND_ONLY = 0x10 | 0x20
 
 
 def staging_folder(binary: Path) -> Path:
+    """The agent's folder beside a file, which holds the file's next and previous versions on the same file system."""
     return binary.parent / ".k0s-agent"
 
 
@@ -43,6 +44,7 @@ def scratch_folder(binary: Path) -> Path:
 
 
 def make_staging_folder(binary: Path) -> Path:
+    """Create the agent's folder beside a file, and refuse an existing one that another user could write to."""
     folder = staging_folder(binary)
     with suppress(FileExistsError):
         folder.mkdir(0o755)
@@ -55,7 +57,10 @@ def make_staging_folder(binary: Path) -> Path:
 
 
 def cannot_replace(binary: Path, runs: bool = True) -> AgentError | None:
-    """Return why renaming over this file would fail or be wrong, or None if it can be replaced. Read-only."""
+    """Return why renaming over this file would fail or be wrong, or None if it can be replaced.
+
+    Pass `runs=False` for a file that is not a program. Nothing is changed.
+    """
     folder = Path(os.path.realpath(binary.parent))
     managed = "Upgrade k0s through the operating system, or run it from a writable directory."
     for store in _STORES:
@@ -117,7 +122,7 @@ def keep_binary(binary: Path, running_exe: Path) -> Kept:
     with explained(f"keep {binary} for a rollback"):
         make_staging_folder(binary)
         sha256 = sha256_of(running_exe)
-        if _holds(binary, sha256):
+        if _has_sha256(binary, sha256):
             _link(binary, _beside(binary, _NEXT))
         else:
             _copy(running_exe, _beside(binary, _NEXT))
@@ -125,6 +130,7 @@ def keep_binary(binary: Path, running_exe: Path) -> Kept:
 
 
 def keep_config(config_file: Path, kept: Kept) -> Kept:
+    """Save a copy of k0s.yaml for a rollback, and return `kept` with that copy recorded."""
     config = _real(config_file)
     if not config.exists():
         return replace(kept, config_was_missing=True)
@@ -197,13 +203,14 @@ def restore_config(config_file: Path, kept: Kept) -> None:
 
 
 def _put_back(path: Path, previous: Path, sha256: str) -> None:
-    if _holds(path, sha256):
+    """Restore the file with this SHA-256 at `path`, from `previous` or from any other saved copy that is intact."""
+    if _has_sha256(path, sha256):
         sync_folder(path.parent)
         return
     spare = previous.with_suffix(_SPARE)
     # Any copy with the right checksum will do, including the binaries kept for a later rollback (kept-*).
     copies = (previous, spare, *sorted(previous.parent.glob("kept-*")))
-    found = next((each for each in copies if _holds(content_of(path, each), sha256)), None)
+    found = next((each for each in copies if _has_sha256(content_of(path, each), sha256)), None)
     if found is None:
         raise AgentError(
             f"cannot restore {path}: {content_of(path, previous)} is gone or was changed",
@@ -279,7 +286,7 @@ def _attribute(path: Path, name: str) -> bytes:
         raise
 
 
-def _holds(path: Path, sha256: str) -> bool:
+def _has_sha256(path: Path, sha256: str) -> bool:
     # Treat an unreadable file as different, so that a damaged new file cannot block a rollback.
     with suppress(OSError):
         return sha256_of(path) == sha256
@@ -292,6 +299,7 @@ def _real(config_file: Path) -> Path:
 
 
 def _beside(path: Path, suffix: str) -> Path:
+    """The path in the staging folder of a version of this file, such as `.next` or `.previous`."""
     return staging_folder(path) / f"{path.name}{suffix}"
 
 

@@ -96,6 +96,7 @@ def on_disk(attempt: Attempt, before: Before) -> OnDisk:
 
 
 def _each_on_disk(attempt: Attempt, before: Before) -> Iterator[OnDisk]:
+    """For each file that the restart may change, whether it now has its old content or its new content."""
     kept = before.kept
     yield _compare(
         attempt.install.binary, kept.sha256, attempt.staged.sha256 if attempt.staged else kept.sha256
@@ -177,6 +178,7 @@ def stale_checkpoints(attempt: Attempt) -> tuple[Checkpoint, ...]:
 
 
 def _policy_in(checkpoint: Path) -> str | None:
+    """The policy that a checkpoint of the kubelet's CPU or memory manager names, or None if it cannot be read."""
     with suppress(OSError, msgspec.DecodeError, UnicodeDecodeError):
         data = read_bounded(checkpoint, _LARGEST_CHECKPOINT)
         return msgspec.json.decode(data, type=_CheckpointContent).policy_name
@@ -184,6 +186,7 @@ def _policy_in(checkpoint: Path) -> str | None:
 
 
 def _checkpoint_suits(policy: str | None, path: Path) -> bool:
+    """Whether a kubelet with this CPU or memory manager policy could start: the checkpoint is absent or names it."""
     return not path.exists() or _policy_in(path) == policy
 
 

@@ -46,6 +46,7 @@ def edited(text: str, wanted: Json) -> str:
 
 
 def _spliced(text: str, splices: list[_Splice], newline: str) -> str:
+    """The text with each splice's range replaced by its new text, in the file's own line ending."""
     result, done = "", 0
     for start, end, new in sorted(splices, key=lambda splice: splice.start):
         # A splice that overlaps an earlier one is left to the next pass.
@@ -56,6 +57,7 @@ def _spliced(text: str, splices: list[_Splice], newline: str) -> str:
 
 
 def _first_content(text: str, root: YamlNode | None, wanted: Json) -> _Splice:
+    """The splice that writes the whole document into a text that has none yet."""
     start, end = (root.start, root.end) if root else (len(text), len(text))
     return _Splice(start, end, ("\n" if _column(text, start) else "") + _block(wanted, 0) + "\n")
 
@@ -81,6 +83,7 @@ def _changes(text: str, node: YamlNode, wanted: Any) -> list[_Splice]:
 
 
 def _mapping_changes(text: str, node: YamlNode, wanted: Json) -> Iterator[_Splice]:
+    """The splices that turn a mapping into `wanted`, entry by entry. There are none if it must be rewritten whole."""
     entries = {key.text: (key, child) for key, child in node.entries()}
     removed, changed, added = _differences(node.value, wanted)
     # k0s refuses a key that overrides one merged in with `<<`, so such a mapping is rewritten in full.
@@ -112,6 +115,7 @@ def _remove_entry(text: str, key: YamlNode, value: YamlNode, column: int) -> _Sp
 
 
 def _list_changes(text: str, node: YamlNode, wanted: list[Any]) -> Iterator[_Splice]:
+    """The splices that change a list's items and append new ones. There are none if the list gets shorter."""
     if len(wanted) < len(node.children):
         return
     for child, value in zip(node.children, wanted, strict=False):
@@ -122,6 +126,7 @@ def _list_changes(text: str, node: YamlNode, wanted: list[Any]) -> Iterator[_Spl
 
 
 def _append(text: str, node: YamlNode, added: Json | list[Any], column: int) -> _Splice:
+    """The splice that adds entries to the end of a mapping or a list, in that collection's style."""
     if not node.block:
         end = node.children[-1].end
         return _Splice(end, end, f", {_flow(added)[1:-1]}")
@@ -150,6 +155,7 @@ def _new_value(text: str, parent: YamlNode, key: YamlNode, old: YamlNode, value:
 
 
 def _rewrite(text: str, old: YamlNode, value: Any) -> _Splice:
+    """The splice that replaces a whole node, keeping its block style or its quotes where possible."""
     if old.block and isinstance(value, dict | list):
         return _Splice(old.start, old.end, _block(value, _column(text, old.start)) or _flow(value))
     if isinstance(value, str) and old.style == "'" and value.isprintable():
@@ -159,6 +165,7 @@ def _rewrite(text: str, old: YamlNode, value: Any) -> _Splice:
 
 
 def _entry_end(text: str, key: YamlNode, child: YamlNode) -> int:
+    """The offset at which a mapping's entry ends: after its value or, if it has none, after the colon."""
     return child.end if child.start < child.end else text.index(":", key.end) + 1
 
 
@@ -174,6 +181,7 @@ def _dash_column(text: str, node: YamlNode) -> int:
 
 
 def _opens_line(text: str, place: int) -> bool:
+    """Whether only blanks come before this offset on its line."""
     return not text[place - _column(text, place) : place].strip()
 
 
@@ -205,6 +213,7 @@ def _block(value: Json | list[Any], column: int) -> str:
 
 
 def _after_key(value: Any, column: int) -> str:
+    """The text that follows `key:` for this value, where the key is at `column`."""
     if not _takes_lines(value):
         return f" {_scalar(value)}"
     indent = " " * (column + 2)
@@ -217,11 +226,13 @@ def _after_key(value: Any, column: int) -> str:
 
 
 def _scalar(value: Any) -> str:
+    """The value as YAML on one line, without quotes if every reader would still take it for the same string."""
     plain = isinstance(value, str) and _PLAIN.fullmatch(value) and plain_value(value) == value
     return str(value) if plain else _flow(value)
 
 
 def _flow(value: Any) -> str:
+    """The value in YAML's one-line flow style."""
     # JSON is valid YAML once it has no surrogate pairs and no unescaped control characters.
     text = json.dumps(value, ensure_ascii=False)
     return "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in text)

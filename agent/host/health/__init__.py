@@ -72,6 +72,10 @@ class Evidence:
 
 
 def take_baseline(install: Install, client: Client, k0s: Process | None = None) -> Baseline:
+    """Record what works before k0s is restarted, so that the new k0s is blamed only for what stops working.
+
+    Pass the `k0s` process on a controller, to include its scheduler, controller manager and tunnels.
+    """
     try:
         floating = virtual_ips(startup_config(install)) if install.role.controls else []
         resident = node.resident_pods(client, install.name) if install.role.runs_kubelet else []
@@ -98,7 +102,7 @@ def routine_problem(install: Install, k0s: Process) -> str | None:
             return problem
         return _NO_KUBELET if install.role.runs_kubelet and not child(install, k0s, "kubelet") else None
 
-    return _attempt(probe)
+    return _problem_from(probe)
 
 
 def _node_problem(name: str, node: Node | None, kubernetes: str) -> str | None:
@@ -134,7 +138,7 @@ class _CachedProbe:
 
     def __call__(self) -> str | None:
         if time.monotonic() >= self._due:
-            self._answer = _attempt(self._probe)
+            self._answer = _problem_from(self._probe)
             self._due = time.monotonic() + self._seconds
         return self._answer
 
@@ -156,12 +160,12 @@ class Examiner:
         network: Callable[[], Network] | None = None,
         booted: bool = False,
     ) -> None:
-        """`proven` is the SHA-256 of a binary that has run on a canary.
+        """`version` and `kubernetes` are the versions that k0s and its kubelet must report.
 
-        While k0s is starting, that digest identifies the version in place of the status socket.
-
-        `booted` is true if the host has booted since the baseline. Node and pod status from before the boot
-        is then ignored.
+        `proven` is the SHA-256 of the binary, if the rollout's first worker (the canary) has already run it.
+        While k0s is starting, that digest identifies the version in place of the status socket. `booted` is true
+        if the host has booted since the baseline, in which case Node and pod status from before the boot is
+        ignored.
         """
         self._booted = booted
         self._install, self._client, self._baseline = install, client, baseline
@@ -188,12 +192,13 @@ class Examiner:
         self._tunnels = _CachedProbe(Tunnels(self._client).problem, 1)
 
     def examine(self, k0s: Process) -> Evidence:
+        """Probe the restarted k0s once, and return what is wrong with it, if anything is."""
         if k0s != self._k0s:
             self._begin(k0s)
         if respawned := self._respawned(k0s):
             return Evidence(f"the {respawned} exited, and k0s started it again", crashed=True)
-        labels = _attempt(lambda: self._labels.restore(k0s))
-        problem = _attempt(lambda: self._first_problem(k0s))
+        labels = _problem_from(lambda: self._labels.restore(k0s))
+        problem = _problem_from(lambda: self._first_problem(k0s))
         if problem and self._install.role is Role.WORKER and (silent := silence(self._client)):
             # If this host has lost its own network, report that instead: waiting for the API would never end.
             lost = self._network()
@@ -214,6 +219,7 @@ class Examiner:
         return " and the ".join(changed) if self._was_healthy else None
 
     def _first_problem(self, k0s: Process) -> str | None:
+        """The first thing that is wrong, going from k0s itself through the API server, etcd and kubelet to the pods."""
         role = self._install.role
         try:
             if problem := self._identity_problem(k0s):
@@ -236,6 +242,10 @@ class Examiner:
         return self._tunnels() if self._baseline.tunnels and self._install.runs_konnectivity else None
 
     def _identity_problem(self, k0s: Process) -> str | None:
+        """A problem if the status socket shows another process or another version than the expected one.
+
+        A binary that another worker has already run is not required to answer while it is still starting.
+        """
         # Ask only once per process: each request makes k0s call the API, and a process never changes its version.
         if not self._identified:
             starting = self._proven is not None and is_starting(k0s, self._proven)
@@ -258,6 +268,7 @@ class Examiner:
         return etcd_view(self._install).problem if uses_etcd(self._install) else None
 
     def _kubelet_problem(self, k0s: Process) -> str | None:
+        """Why the new kubelet does not yet work, judging by its process, its Node and its Lease. None if it does."""
         kubelet = child(self._install, k0s, "kubelet")
         if kubelet is None:
             return _NO_KUBELET
@@ -272,6 +283,7 @@ class Examiner:
         )
 
     def _pods_problem(self) -> str | None:
+        """Names this Node's DaemonSet pods and static pods that were Ready before the restart, and are not now."""
         resident = node.resident_pods(self._client, self._install.name)
         if self._booted:
             resident = [node.as_seen_since(earliest_boot_time(), pod) for pod in resident]
@@ -288,6 +300,7 @@ class Examiner:
         return f"pods that were Ready before the restart are not: {names}" if broken else None
 
     def _network_problem(self) -> str | None:
+        """Names the addresses and default routes that the host had before the restart, and has lost."""
         self._network_lost = False
         lost = self._read_network().lacks(self._baseline.network) if self._baseline.network else []
         self._network_lost = bool(lost)
@@ -360,7 +373,7 @@ def own_api_problem(install: Install) -> str | None:
     return f"this controller's API server is not ready: {cause}" if cause else None
 
 
-def _attempt(probe: Callable[[], str | None]) -> str | None:
+def _problem_from(probe: Callable[[], str | None]) -> str | None:
     """Run a probe, and return its problem. An exception is reported as a problem too."""
     try:
         return probe()

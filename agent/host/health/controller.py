@@ -67,15 +67,18 @@ class LeaderElectedPrograms:
 
 
 def _enabled(install: Install) -> list[str]:
+    """Which of kube-scheduler and kube-controller-manager this host should run."""
     disabled = install.disabled_components
     return [name for name in system.ELECTED if install.role.controls and name not in disabled]
 
 
 def _lease_of(name: str) -> str:
+    """The name under which the record of what was broken before a restart lists a program's leader Lease."""
     return f"Lease {name}"
 
 
 def _program(install: Install, name: str, process: Process | None) -> Program:
+    """The status of the scheduler or the controller manager, with its last logged error if it does not serve."""
     words = command_line(process)[1:] if process else []
     flags = {flag.lstrip("-"): value for flag, _, value in (word.partition("=") for word in words)}
     if process and _serves(flags.get("bind-address", ""), flags.get("secure-port", _PORTS[name])):
@@ -87,6 +90,7 @@ def _program(install: Install, name: str, process: Process | None) -> Program:
 
 
 def _serves(address: str, port: str) -> bool:
+    """Whether a program answers on /healthz. One whose port is turned off cannot be asked, and counts as serving."""
     if port == "0":
         return True
     host = "127.0.0.1" if address in ("", "0.0.0.0", "::") else address

@@ -137,6 +137,8 @@ class InstalledVersion:
 
 
 class Monitor:
+    """Inspects k0s at intervals in a background thread, and holds the result of the latest inspection (a look)."""
+
     def __init__(self, wake: Callable[[], None], reboot: RebootSettings | None = None) -> None:
         self.install: Install | None = None
         self.machine: Machine | None = None
@@ -160,14 +162,14 @@ class Monitor:
         self._expiries_of: Process | None = None
         # The earliest expiry among the certificates that k0s issues, with the process that it was read for.
         self._issued: tuple[Process | None, float | None] = (None, None)
-        self._cut_off = False
+        self._api_or_etcd_down = False
         self._installed = InstalledVersion(wake)
         self._signals = RebootSignals(reboot or RebootSettings())
         # The etcd version that each k0s version contains.
         self._etcd_versions: dict[str, str] = {}
         self._components_job = BackgroundJob(_READ_VERSIONS, wake)
         self._latest, self._asked = K0s(), 0
-        self._probe = Probe(wake, self._unseen)
+        self._probe = Probe(wake, self._failed_look)
 
     @property
     def version(self) -> str:
@@ -181,9 +183,10 @@ class Monitor:
         return self._etcd_versions.get(self.version, "") if self.etcd else ""
 
     def latest(self, look: int, quick: bool) -> K0s:
-        """The result of the last finished look at k0s.
+        """The result of the last finished inspection of k0s (a look).
 
-        This starts a new look if one is due, or if the request counter `look` has risen.
+        A new one starts if it is due, or if the caller has raised the counter `look` to ask for one. With
+        `quick`, a routine inspection only checks whether the process has exited.
         """
         self._asked = look
         for _ in range(2):
@@ -199,6 +202,10 @@ class Monitor:
         return self._latest
 
     def _observe(self, look: int, thorough: bool, quick: bool) -> K0s:
+        """Inspect k0s if that is due, and return all that is known of it as one value.
+
+        This runs in a background thread.
+        """
         began, due = uptime(), self._due
         next_at = self.refresh(thorough=thorough, quick=quick) + uptime()
         at = self._latest.at if self._due == due else began
@@ -209,10 +216,16 @@ class Monitor:
         kept, also_kept = next(ways_back, None), next(ways_back, None)
         found = K0s(look, at, next_at, self.install, self.machine, self.process, self.version, self.problem)
         found = replace(found, etcd=self.etcd, etcd_version=self.etcd_version, also_kept=also_kept)
-        found = replace(found, starting=self.problem is _STARTING, installed=installed, cut_off=self._cut_off)
+        found = replace(
+            found,
+            starting=self.problem is _STARTING,
+            installed=installed,
+            api_or_etcd_down=self._api_or_etcd_down,
+        )
         return replace(found, programs=self.programs, pins=self.pins, kept=kept, upkeep=self._upkeep())
 
     def _upkeep(self) -> Upkeep:
+        """The facts from which the coordinator tells whether this host needs a restart or a reboot."""
         was, process, install = self._latest.upkeep or Upkeep(), self.process, self.install
         loaded = loaded_by(install, process) if install and process else None
         return Upkeep(
@@ -225,7 +238,8 @@ class Monitor:
             own_pause_image=(loaded and loaded.own_pause_image) or None,
         )
 
-    def _unseen(self, cause: str) -> K0s:
+    def _failed_look(self, cause: str) -> K0s:
+        """The result to report when the inspection of k0s has itself raised an exception."""
         problem = AgentError(cause, "Report this as a fault of k0s-agent.")
         return K0s(self._asked, uptime(), install=self.install, machine=self.machine, problem=problem)
 
@@ -274,6 +288,10 @@ class Monitor:
         return None
 
     def _current_install(self) -> Install:
+        """How k0s is installed.
+
+        While k0s runs, its service's files are read again only every REREAD_INSTALL seconds.
+        """
         if self.install and self.process and uptime() < self._install_due:
             return self.install
         try:
@@ -290,6 +308,10 @@ class Monitor:
         return self.install
 
     def _find_process(self, install: Install) -> Process:
+        """Find the running k0s, and start a thread that wakes the loop when it exits.
+
+        Raises if k0s is not running.
+        """
         name = install.service
         service = service_for(install.init, name).state()
         self.process = find_process(install, service.pid)
@@ -329,8 +351,9 @@ class Monitor:
         return True
 
     def _check_health(self, install: Install, process: Process) -> None:
+        """Note the state of etcd and the other programs, and raise AgentError if one of them does not work."""
         problem = routine_problem(install, process)
-        self._cut_off = bool(problem and install.role.controls and own_api_problem(install))
+        self._api_or_etcd_down = bool(problem and install.role.controls and own_api_problem(install))
         config = startup_config(install)
         self.pins = image_pins(config)
         if runs_etcd(install.role, config):
@@ -339,7 +362,7 @@ class Monitor:
                 members = tuple(sorted(each.name for each in view.members))
                 self.etcd = EtcdStatus(view.member, view.leader, members)
             problem = problem or view.problem
-            self._cut_off |= not view.healthy
+            self._api_or_etcd_down |= not view.healthy
         self.programs = controller.programs(install, process)
         if problem:
             raise AgentError(problem, _see_log(install))
@@ -348,12 +371,14 @@ class Monitor:
                 raise ProgramDown(program.problem, _see_log(install))
 
     def _name_problem(self) -> AgentError | None:
+        """The problem to report if the host's name is no longer the one by which the cluster knows it."""
         if self.install is None:
             return None
         certified = joined_as(self.install, self.process) if self.process else None
         return renamed(self.install, self.name_before_boot or certified)
 
     def _await_exit(self, process: Process) -> None:
+        """Block until the k0s process exits, and then wake the host's loop."""
         # On a kernel without pidfd, the next periodic look notices the exit.
         with contextlib.suppress(OSError):
             handle = os.pidfd_open(process.pid)
@@ -370,6 +395,7 @@ class Monitor:
             self._etcd_versions[found.k0s] = found.etcd
 
     def _read_expiries(self) -> None:
+        """Have a child process read the certificates' expiry times when that is due, and take its result."""
         if not self._expiries_job.running:
             self._expiries_of = self.process
         may_start = not self.problem and uptime() >= self._expiries_due

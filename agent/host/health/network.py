@@ -62,6 +62,7 @@ class Network(Data, frozen=True):
         return [each for each in wanted if each not in present]
 
     def _may_move(self, address: Address) -> bool:
+        """Whether the address is temporary or floats between hosts, so that losing it is no fault of a restart."""
         if address.flags & _PASSING_FLAGS:
             return True
         # kube-vip and similar tools add a floating address as a /32 or /128 beside the interface's own address.

@@ -86,6 +86,7 @@ NODE_POD = Kind("v1", "Pod", "pods", NodePod)
 
 
 def resident_pods(client: Client, node: str) -> list[NodePod]:
+    """The pods that stay on the Node through a drain: DaemonSet pods and static pods."""
     return [pod for pod in client.list(NODE_POD, fields=f"spec.nodeName={node}") if pod.lineage]
 
 
@@ -102,11 +103,12 @@ def as_seen_since(boot: float, pod: NodePod) -> NodePod:
 
 
 def ready_lineages(pods: Iterable[NodePod]) -> tuple[str, ...]:
+    """The names of the DaemonSets and static pods that have a Ready pod among `pods`."""
     return tuple(sorted({pod.lineage for pod in pods if pod.ready and pod.lineage}))
 
 
 def not_back(pods: Collection[NodePod], were_ready: Collection[str]) -> list[NodePod]:
-    """The pods of each lineage in `were_ready` that now has pods on this Node, but none that is Ready."""
+    """The pods of each DaemonSet or static pod in `were_ready` that has pods on this Node, but none that is Ready."""
     missing = set(were_ready).difference(ready_lineages(pods))
     return [pod for pod in pods if pod.lineage in missing]
 
@@ -119,6 +121,7 @@ def is_being_replaced(pod: NodePod, seen_ready: Collection[str]) -> bool:
 
 
 def system_revisions(pods: Iterable[NodePod]) -> dict[str, str]:
+    """The revision of each Ready pod of k0s's own DaemonSets, by DaemonSet, to recognise a later rollout of it."""
     own = (pod for pod in pods if pod.ready and pod.daemon_set in system.DAEMON_SETS)
     return {pod.lineage: pod.metadata.labels.get(_REVISION, "") for pod in own if pod.lineage}
 

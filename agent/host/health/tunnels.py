@@ -65,6 +65,10 @@ class Tunnels:
         self._last_connected: float | None = None
 
     def problem(self) -> str | None:
+        """Why the konnectivity server should have a tunnel to a Node and has none.
+
+        The result is None while the agents reconnect, or if no agent could connect.
+        """
         server = _ask_server()
         if server is _Server.CONNECTED:
             self._last_connected = uptime()

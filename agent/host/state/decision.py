@@ -179,6 +179,8 @@ class Need(NamedTuple):
 
 
 class Staging(Struct, frozen=True):
+    """The progress of the downloads, verifications and imports (the needs) that must precede a restart."""
+
     # The needs that are met, each with the result of the child process that met it.
     met: Mapping[Need, object] = {}
     missing: tuple[Need, ...] = ()
@@ -197,6 +199,7 @@ class Staging(Struct, frozen=True):
         return self.error if isinstance(self.error, BadInput) else None
 
     def staged(self, version: str) -> Staged | None:
+        """The verified binary of this k0s version, or None if it is not ready yet."""
         found = (result for need, result in self.met.items() if need.version == version)
         return next((each for each in found if isinstance(each, Staged)), None)
 
@@ -257,15 +260,17 @@ class Look(Struct, frozen=True):
     asked: float | None = None
 
     def again(self, seen: Observation) -> "Look":
+        """A request for a new inspection of k0s, which makes all earlier results stale."""
         return Look(self.number + 1, seen.uptime)
 
     def renewed(self, seen: Observation) -> "Look":
-        """This request, or a new one if its result has become too old."""
+        """This request for an inspection of k0s, or a new request if the last result has become too old."""
         if seen.k0s.look >= self.number and seen.uptime >= seen.k0s.at + LOOK_LASTS:
             return self.again(seen)
         return Look(self.number, seen.uptime) if self.asked is None else self
 
     def is_pending(self, seen: Observation) -> bool:
+        """Whether the requested inspection of k0s has neither finished nor timed out."""
         return seen.k0s.look < self.number and seen.uptime < (self.asked or 0.0) + LOOK_PATIENCE
 
     def result(self, seen: Observation) -> K0s:

@@ -239,6 +239,7 @@ class Watch(Data):
 
 
 def run_of(step: Step | None) -> str:
+    """Identifies the run of an Upgrade that a step belongs to, as `name/number`. Empty if there is no step."""
     return f"{step.upgrade}/{step.run}" if step else ""
 
 
@@ -267,6 +268,7 @@ class Journal(Data):
 
     @property
     def message(self) -> str:
+        """Why the restart under way has failed, or else how the last restart or local rollback ended."""
         if self.attempt:
             return self.attempt.failure
         ended = self.undone or self.outcome

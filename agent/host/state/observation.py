@@ -22,6 +22,8 @@ class ProgramDown(AgentError):
 
 
 class Running(Struct, frozen=True):
+    """The k0s that an upgrade or a rollback starts from: how it is installed, its process and its version."""
+
     install: Install
     # None for a step that repairs a failed release. Such a step uses the installed binary, running or not.
     process: Process | None
@@ -59,10 +61,11 @@ class K0s(Struct, frozen=True):
     # The version of the installed binary, which is known even while k0s is down.
     installed: str | None = None
     # On a controller, whether the `problem` is that its API server or its etcd member is not working.
-    cut_off: bool = False
+    api_or_etcd_down: bool = False
 
     @property
     def running(self) -> Running | None:
+        """The running k0s, or None unless its installation, its process and its version are all known."""
         if self.install and self.process and self.version:
             return Running(self.install, self.process, self.version, self.upkeep or api.Upkeep())
         return None
@@ -216,5 +219,5 @@ class Observation(Struct, frozen=True):
         return otherwise if self.unwritable else changed
 
     def on_disk(self, decided: Journal) -> Journal:
-        """The journal that is on disk after a pass that has decided on this one."""
+        """The journal that will be on disk after this pass: `decided`, or the old one if the file cannot be written."""
         return self.if_writable(decided, otherwise=self.journal)

@@ -7,6 +7,8 @@ from agent.k0s.install import Components
 
 
 class Staged(Data, frozen=True):
+    """A k0s binary on this host's disk, with its checksum and the versions that it reports."""
+
     path: str
     sha256: str
     size: int
@@ -24,6 +26,8 @@ class StagedBundle(Data, frozen=True):
 
 
 class Reply(msgspec.Struct, frozen=True):
+    """The daemon's answer to `agentctl rollback --local`."""
+
     message: str
     refused: bool = False
     remedy: str = ""

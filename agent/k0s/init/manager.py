@@ -35,6 +35,7 @@ class InstalledService(NamedTuple):
     path: str
 
     def launch(self, tree: Tree) -> Launch:
+        """Work out from the service's files which command it runs, behind any wrapper scripts."""
         if not tree.is_file(self.path):
             raise AgentError(f"{self.path} does not lead to a file", "Restore the file, or remove the link.")
         read = read_unit if self.init == "systemd" else read_script
@@ -202,6 +203,7 @@ def _services(tree: Tree) -> Iterator[InstalledService]:
 
 
 def _mentions(tree: Tree, service: InstalledService, word: str) -> bool:
+    """Whether `word` is in the service's name, in its file, or in a script that its command names."""
     text = tree.head(service.path, _BYTES_SEARCHED)
     if word in service.name or word.encode() in text:
         return True

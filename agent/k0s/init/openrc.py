@@ -95,6 +95,7 @@ class OpenrcService:
         return last_lines(text, lines)
 
     def _want(self, verb: str) -> None:
+        """Ask the worker thread to "start" or "stop" the service, in place of any request that it has not begun."""
         with self._lock:
             self._wanted = verb
             if not self._working:
@@ -138,6 +139,7 @@ class OpenrcService:
         return f"`{' '.join(argv)}` failed: {describe_exit(status)}" if status else None
 
     def _look(self) -> _Seen:
+        """Read the service's state from OpenRC's files under /run/openrc, and from its processes."""
         moving = self._has("starting") or self._has("stopping")
         locked = moving and self._locked()
         running, child, pids_written = self._processes()
@@ -188,6 +190,7 @@ class OpenrcService:
             return False
 
     def _has(self, mark: str) -> bool:
+        """Whether OpenRC records the service in this state, such as "started" or "failed"."""
         return os.path.lexists(self._path(mark))
 
     def _path(self, folder: str) -> Path:
@@ -226,7 +229,8 @@ def is_in_runlevel(tree: Tree, name: str) -> bool:
 
 
 def read_script(tree: Tree, name: str, path: str) -> Launch:
-    shell = _follow(tree, name, path)
+    """Work out the command, environment and directory that an OpenRC script gives its service, without running it."""
+    shell = _interpret_script(tree, name, path)
     if "start" in shell.functions:
         raise Opaque(
             f"{path} has a start() function of its own, so what it runs cannot be read from it",
@@ -258,7 +262,7 @@ def log_files(tree: Tree, name: str) -> list[str]:
     """Return the files that receive the service's standard output and standard error, in that order."""
     try:
         path = script_path(tree, name) or ""
-        shell = _follow(tree, name, path)
+        shell = _interpret_script(tree, name, path)
         # k0s's script names the logs after the file that its command resolves to. It uses a command
         # substitution for that, which the agent reads as UNKNOWN, so the name is worked out here.
         program = os.path.basename(tree.real("".join(_words(shell, "command", path)[:1])))
@@ -273,7 +277,8 @@ def log_files(tree: Tree, name: str) -> list[str]:
     return list(dict.fromkeys(files)) or ["/var/log/k0s.log", "/var/log/k0s.err"]
 
 
-def _follow(tree: Tree, name: str, path: str) -> Shell:
+def _interpret_script(tree: Tree, name: str, path: str) -> Shell:
+    """Interpret OpenRC's config files and then the service's script, to learn the variables that they set."""
     shell = Shell(tree, {"RC_SVCNAME": name, "SVCNAME": name, "RC_SERVICE": path})
     for file in ("/etc/rc.conf", *tree.glob("/etc/rc.conf.d/*.conf"), *_conf_files(tree, name, path), path):
         shell.source(file)
@@ -288,6 +293,7 @@ def _conf_files(tree: Tree, name: str, path: str) -> list[str]:
 
 
 def _words(shell: Shell, variable: str, path: str) -> list[str]:
+    """The words in one of the script's variables. Raises Opaque if only running the script would tell them."""
     source = shell.sources.get(variable, path)
     words = shell.split(shell.variables.get(variable, ""), f"{variable} (set at {source})")
     if words is None or any(UNKNOWN in word for word in words):

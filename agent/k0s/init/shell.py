@@ -40,14 +40,18 @@ class _Block:
 
 
 def _all(*values: Maybe) -> Maybe:
+    """Logical `and`, where None stands for unknown."""
     return False if False in values else None if None in values else True
 
 
 def _not(value: Maybe) -> Maybe:
+    """Logical `not`, where None stands for unknown."""
     return None if value is None else not value
 
 
 class Shell:
+    """Tracks the variables and the final `exec` of a shell script, as far as they can be known without running it."""
+
     def __init__(self, tree: Tree, env: dict[str, str], arguments: tuple[str, ...] = ()) -> None:
         # Only some shells set these variables automatically, so their values are unknown unless `env` has them.
         self.variables = dict.fromkeys(("HOSTNAME", "HOME", "PWD", "RANDOM"), UNKNOWN) | env
@@ -80,10 +84,11 @@ class Shell:
         self.follow(self._tree.read(path), path)
 
     def follow(self, text: str, path: str) -> None:
+        """Interpret a script's text, command by command. `path` names the script in errors."""
         depth = len(self._blocks)
         before, function = "\n", None
         for command in commands(text, path):
-            self._admit(command)
+            self._check_limits(command)
             words = list(command.words)
             while words and words[0] in _KEYWORDS:
                 self._keyword(words.pop(0), function)
@@ -113,10 +118,11 @@ class Shell:
         first, *others = commands(re.sub(r"[ \t\n]+", " ", text), source)
         if first.end != "\n" or any(each.words for each in others):
             return None
-        self._admit(first)
+        self._check_limits(first)
         return Expander(dict(self.variables), self._allowance).fields(first.words)
 
-    def _admit(self, command: ShellCommand) -> None:
+    def _check_limits(self, command: ShellCommand) -> None:
+        """Count a command against the limits on a script's size and nesting, and raise if one is exceeded."""
         self._allowance.source = command.source
         self._allowance.spend(words=len(command.words))
         if len(self._blocks) > MOST_BLOCKS:
@@ -125,6 +131,10 @@ class Shell:
             )
 
     def _keyword(self, word: str, function: str | None) -> None:
+        """Open, switch or close a block for a shell keyword, noting whether the block's commands would run.
+
+        `function` is the name of the function that has just been declared, if one has.
+        """
         block = self._blocks[-1] if self._blocks else _Block(True)
         match word:
             case "{" if function:
@@ -142,6 +152,10 @@ class Shell:
                 self._status = None
 
     def _step(self, command: ShellCommand, before: str) -> None:
+        """Interpret one command, unless it certainly would not run.
+
+        `before` is the operator in front of it, such as `&&`.
+        """
         chained = {"&&": self._status, "||": _not(self._status), "|": False}.get(before, True)
         if command.words[0] in ("for", "case"):
             self._blocks.append(_Block(None))
@@ -205,6 +219,10 @@ class Shell:
         return any(block.kind == "function" for block in self._blocks)
 
     def _builtin(self, argv: list[str], command: ShellCommand, certain: bool) -> Maybe:
+        """Apply the effect of a builtin such as `.`, `cd` or `exec`.
+
+        Returns a test's result, or None if that is unknown.
+        """
         match argv:
             case ["." | "source", path, *_]:
                 self._include(path, command, certain)
@@ -224,6 +242,10 @@ class Shell:
         return None
 
     def _include(self, path: str, command: ShellCommand, certain: bool) -> None:
+        """Interpret a file that the script sources.
+
+        Unless the command is `certain` to run, what it sets is unknown.
+        """
         if UNKNOWN in path or not path.startswith("/"):
             raise _cannot_follow(command)
         if certain and not self._tree.is_file(path):
@@ -241,12 +263,14 @@ class Shell:
                 self._export_all = switch.startswith("-")
 
     def _forget(self, names: list[str], source: str, remove: bool) -> None:
+        """Mark variables as unknown, as after `read`. With `remove`, delete them, as `unset` does."""
         for name in names:
             self._assign(name, UNKNOWN, source)
             if remove:
                 self.variables.pop(name, None)
 
     def _test(self, words: list[str]) -> Maybe:
+        """Evaluate the arguments of `test` or `[`. None if the result cannot be known."""
         # POSIX defines `test` for at most four arguments.
         if len(words) > 4 or any(UNKNOWN in word for word in words):
             return None
@@ -297,7 +321,7 @@ def unwrapped(tree: Tree, launch: Launch) -> Launch:
         elif name in _SHELLS:
             launch = _through_shell(tree, launch)
         else:
-            program = _located(tree, launch, search)
+            program = _full_path(tree, launch, search)
             if not _is_wrapper(tree, program):
                 return replace(launch, argv=(program, *launch.argv[1:]))
             launch = _through_script(tree, launch, program, launch.argv[1:])
@@ -306,13 +330,15 @@ def unwrapped(tree: Tree, launch: Launch) -> Launch:
 
 
 def _is_wrapper(tree: Tree, program: str) -> bool:
+    """Whether the program is a shell script, which must be read to find the program that it starts."""
     if not _SHEBANG.match(tree.head(program, 128)):
         return program.endswith(".sh")
     # In a copied tree, a stub script named k0s may stand in for the binary. It is a wrapper only if it execs.
     return tree.live or os.path.basename(program) != "k0s" or "exec " in tree.read(program)
 
 
-def _located(tree: Tree, launch: Launch, search: str) -> str:
+def _full_path(tree: Tree, launch: Launch, search: str) -> str:
+    """The full path of the command's program. A bare name is looked up in `search`, which has the form of PATH."""
     program = launch.argv[0]
     if "/" in program:
         return os.path.normpath(os.path.join(launch.directory, program))
@@ -328,6 +354,7 @@ def _located(tree: Tree, launch: Launch, search: str) -> str:
 
 
 def _through_env(launch: Launch) -> Launch:
+    """The command that `env ...` would run, with the environment that it would have."""
     env, words = dict(launch.env), list(launch.argv[1:])
     while words and (words[0].startswith("-") or "=" in words[0]):
         word = words.pop(0)
@@ -344,6 +371,7 @@ def _through_env(launch: Launch) -> Launch:
 
 
 def _through_shell(tree: Tree, launch: Launch) -> Launch:
+    """The command that `sh -c ...` or `sh SCRIPT` would finally exec."""
     words, options = list(launch.argv[1:]), ""
     while words and words[0].startswith("-"):
         options += words.pop(0)
@@ -364,12 +392,14 @@ def _through_shell(tree: Tree, launch: Launch) -> Launch:
 
 
 def _through_script(tree: Tree, launch: Launch, script: str, arguments: tuple[str, ...]) -> Launch:
+    """The command that a wrapper script would finally exec."""
     if not tree.is_file(script):
         raise AgentError(f"{script} starts k0s through a wrapper, and is missing", "Restore the file.")
     return _follow(tree, launch, tree.read(script), script, arguments)
 
 
 def _follow(tree: Tree, launch: Launch, text: str, source: str, arguments: tuple[str, ...]) -> Launch:
+    """Interpret shell text, and return the command that it execs. Raises Opaque if it has no `exec`."""
     shell = Shell(tree, {"PATH": SYSTEM_PATH} | launch.env, arguments)
     shell.follow(text, source)
     if shell.exec is None:

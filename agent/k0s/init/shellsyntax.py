@@ -58,6 +58,7 @@ class Allowance:
 
 
 def commands(text: str, path: str) -> Iterator[ShellCommand]:
+    """Split a script into simple commands, dropping comments, redirections and here-documents."""
     text += "\n\n"
     at, line, counted = 0, 1, 0
     words: list[str] = []
@@ -125,11 +126,13 @@ class Expander:
         return _unmarked(self._expand(word, quoted=False, split=False))
 
     def fields(self, words: list[str]) -> list[str]:
+        """Expand a command's words and split the results, to get the arguments that a shell would pass."""
         kept = [word for word in words if self._arguments or word not in ('"$@"', '"${@}"')]
         expanded = _BREAK.join(self._expand(word, quoted=False, split=True) for word in kept)
         return [_unmarked(field) for field in expanded.split(_BREAK) if field]
 
     def _expand(self, text: str, *, quoted: bool, split: bool) -> str:
+        """Expand the quotes and variables in a text. The result still has the markers _BREAK and _QUOTED."""
         result, at = "", 0
         while at < len(text):
             try:
@@ -187,6 +190,7 @@ class Expander:
         return "".join(self._expand(p, quoted=False, split=True) if p.strip() else _BREAK for p in parts)
 
     def _lookup(self, name: str) -> str | None:
+        """The value of a variable or a positional parameter, or None if it is unset. `$0` is never known."""
         if name in ("@", "*"):
             return (_BREAK if name == "@" else " ").join(self._arguments)
         if re.fullmatch("[0-9]{1,3}", name):
@@ -195,4 +199,5 @@ class Expander:
 
 
 def _unmarked(text: str) -> str:
+    """The text without the markers that expansion uses for quotes and word breaks."""
     return text.replace(_QUOTED, "").replace(_BREAK, " ")

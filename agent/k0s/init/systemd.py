@@ -44,6 +44,7 @@ class SystemdService:
         )
 
     def dependents(self) -> tuple[str, ...]:
+        """The running units that systemd would stop together with this one, directly or through other units."""
         seen, running, waiting = {self._unit}, [], [self._unit]
         while waiting:
             unit = waiting.pop()
@@ -118,6 +119,7 @@ def _crashed(shown: dict[str, str]) -> bool:
 
 
 def _exit_of(shown: dict[str, str]) -> str | None:
+    """Describe how the unit's process last ended, from the properties of `systemctl show`. None if it has not."""
     if shown.get("ConditionResult") == "no" and shown.get("ConditionTimestampMonotonic", "0") != "0":
         return "not started, because a condition of the unit is not met"
     status = int(shown.get("ExecMainStatus") or 0)

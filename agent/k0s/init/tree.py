@@ -21,9 +21,7 @@ _DEEPEST_PATTERN = 64
 
 @dataclass
 class Tree:
-    """A host's file system under `root`. Use a new Tree each time a service is read, since MOST_READ is per
-    Tree.
-    """
+    """A host's file system under `root`. Use a new Tree each time a service is read, since MOST_READ is per Tree."""
 
     root: Path
     _read: int = field(default=0, init=False)
@@ -33,6 +31,7 @@ class Tree:
 
     @property
     def live(self) -> bool:
+        """Whether this is the running host's own file system, and not a copy of some host's files."""
         return self.root.resolve() == Path("/")
 
     def real(self, path: str) -> str:
@@ -60,6 +59,7 @@ class Tree:
         return "/" + "/".join(done)
 
     def resolve(self, path: str) -> Path:
+        """The path under `root` at which to open a path of that host."""
         return self.root / self.real(path)[1:]
 
     def has(self, path: str) -> bool:
@@ -93,8 +93,9 @@ class Tree:
         return found
 
     def head(self, path: str, size: int) -> bytes:
-        """Return the file's first `size` bytes, or b"" unless it is a regular file: a pipe or device could
-        block.
+        """Return the file's first `size` bytes.
+
+        Anything but a regular file gives b"", since reading a pipe or a device could block.
         """
         if not self.is_file(path):
             return b""
@@ -105,6 +106,7 @@ class Tree:
             raise _unreadable(path, error) from None
 
     def read(self, path: str) -> str:
+        """Return a file's text, which is empty if the file is missing, and record its SHA-256 in `digests`."""
         data = self.head(path, LARGEST_FILE + 1)
         if len(data) > LARGEST_FILE:
             raise AgentError(f"{path} is larger than 1 MiB", "Check that it is the right file.")

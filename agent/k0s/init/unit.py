@@ -91,6 +91,7 @@ def is_enabled(tree: Tree, name: str) -> bool:
 
 
 def read_unit(tree: Tree, name: str, path: str) -> Launch:
+    """Work out the command, environment, directory and user that systemd would give a service."""
     settings = _settings(tree, name, path)
     specifiers = _specifiers(tree, name)
 
@@ -113,6 +114,7 @@ def read_unit(tree: Tree, name: str, path: str) -> Launch:
 
 
 def _settings(tree: Tree, name: str, path: str) -> _Settings:
+    """The [Service] settings of a unit and its drop-ins. As in systemd, an empty value clears the earlier ones."""
     drop_ins: dict[str, str] = {}
     # The drop-ins of a-.service apply to a-b.service too.
     prefixes = [name[: at + 1] for at in reversed(range(len(name))) if name[at] == "-"]
@@ -133,6 +135,7 @@ def _settings(tree: Tree, name: str, path: str) -> _Settings:
 
 
 def _specifiers(tree: Tree, name: str) -> dict[str, str]:
+    """The values of systemd's `%` specifiers for this unit, by letter."""
     hostname = tree.hostname()[:255] or UNKNOWN
     return {
         **_FIXED_SPECIFIERS,
@@ -161,6 +164,8 @@ def _only_start(starts: list[Setting], path: str) -> Setting:
 
 
 def _environment(tree: Tree, settings: _Settings, specifiers: dict[str, str]) -> dict[str, str]:
+    """The environment that systemd builds from Environment=, EnvironmentFile= and UnsetEnvironment=."""
+
     def words(key: str) -> list[str]:
         split = (word for each in settings[key] for word in split_words(each.value, each.source))
         return [_with_specifiers(word, specifiers) for word in split]
@@ -255,6 +260,7 @@ def service_settings(text: str, path: str) -> Iterator[Setting]:
 
 
 def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
+    """A unit file's lines with continuations joined and comments dropped, each with its first line's number."""
     joined, first = "", 0
     for number, line in enumerate([*text.split("\n"), ""], 1):
         # systemd drops a comment even within a continued line, and a backslash does not continue a comment.

@@ -114,7 +114,7 @@ def test_the_verdict_waits_until_the_init_system_has_noticed_the_exit():
 
 
 def test_a_controller_that_had_lost_etcd_is_excused_and_watched_again_once_it_is_healthy():
-    journal = after_a_pass(watching(), replace(RUNS_NEW, problem=ILL, cut_off=True))
+    journal = after_a_pass(watching(), replace(RUNS_NEW, problem=ILL, api_or_etcd_down=True))
     journal = after_a_pass(journal, GONE, CRASHED)
     respawned = ServiceState(active=True, pid=THIRD.pid, respawns=1)
     journal = after_a_pass(journal, RESTARTED, WatchFacts(respawned))

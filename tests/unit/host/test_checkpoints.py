@@ -74,7 +74,7 @@ def test_a_kubelet_that_has_gone_when_a_probation_of_no_time_ends_is_rolled_back
     def move_after(seconds):
         return gist(
             states.decide(
-                attempt, Timers(failing_since=0), facts._with_proof(seen(seconds, process=NEW), proof)
+                attempt, Timers(failing_since=0), facts._with_shortfall(seen(seconds, process=NEW), proof)
             )
         )
 
