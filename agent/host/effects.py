@@ -59,7 +59,7 @@ def _perform(action: Perform) -> None:
         # After an unclean exit k0s leaves its runtime config behind, and another version may conclude from it
         # that k0s is still running.
         (install.run_dir / "k0s.yaml").unlink(missing_ok=True)
-        if effect is Effect.RESTORE:
+        if effect is Effect.REVERT:
             swap.restore(attempt, before)
         else:
             swap.install(attempt, before)

@@ -24,35 +24,26 @@ from agent.runtime import paths
 from agent.runtime.files import known_digests
 from agent.runtime.supervision import start_logging
 
+_Download = (
+    tasks.Stage
+    | tasks.StageKept
+    | tasks.FetchBundle
+    | tasks.ImportBundles
+    | tasks.ListImages
+    | tasks.GetImages
+    | tasks.ReadReleases
+    | tasks.ReadProven
+)
+
 _told_at = 0.0
 
 
 def perform(task: tasks.Task) -> object:
     """Carry out one task in this child process, and return its result."""
     # Modules that are slow to load are imported only by the tasks that need them.
+    if isinstance(task, _Download):
+        return _download(task)
     match task:
-        case tasks.Stage():
-            check_list_trusted(task.release_list, task.config)
-            return stage(task.source, task.version, Path(task.binary), task.config, _tell_progress, task.run)
-        case tasks.StageKept():
-            return stage_kept(Path(task.binary), task.running, task.version, task.sha256)
-        case tasks.FetchBundle():
-            from agent.host.downloads.bundles import fetch_bundle
-
-            check_list_trusted(task.release_list, task.config, task.source.url)
-            return fetch_bundle(task.source, task.install, task.config, _tell_progress, task.run)
-        case tasks.ImportBundles():
-            from agent.host.downloads.bundles import import_bundles
-
-            return import_bundles(task.bundles, task.version, task.install, Path(task.k0s), task.running)
-        case tasks.ListImages():
-            from agent.host.downloads.images import list_images
-
-            return list_images(task.install, task.binaries, task.target, task.config)
-        case tasks.GetImages():
-            from agent.host.downloads.images import endpoint_of, get_images
-
-            return get_images(task.wanted, endpoint_of(task.install))
         case tasks.CreateDirectories():
             return provide(task.wanted, task.config, Path(task.data_dir))
         case tasks.Check():
@@ -71,18 +62,10 @@ def perform(task: tasks.Task) -> object:
             from agent.host.files.datastore import back_up
 
             return str(back_up(task.install, paths.BACKUPS_DIR, task.migrates))
-        case tasks.ReadReleases():
-            from agent.host.downloads.releaselist import read_releases
-
-            return read_releases(task.url, task.config)
         case tasks.Notify():
             from agent.host.notify import send
 
             return send(task.url, task.notification, task.config.downloads)
-        case tasks.ReadProven():
-            from agent.host.downloads.releaselist import read_proven
-
-            return read_proven(task.url, task.config)
         case tasks.Reboot():
             from agent.host.checks.reboot import reboot_if_safe
 
@@ -109,6 +92,41 @@ def perform(task: tasks.Task) -> object:
             from agent.host.health import network
 
             return network.read_network()
+
+
+def _download(task: _Download) -> object:
+    """Carry out a task that brings a binary, images or a list of releases onto the host."""
+    match task:
+        case tasks.Stage():
+            check_list_trusted(task.release_list, task.config)
+            return stage(task.source, task.version, Path(task.binary), task.config, _tell_progress, task.run)
+        case tasks.StageKept():
+            return stage_kept(Path(task.binary), task.running, task.version, task.sha256)
+        case tasks.FetchBundle():
+            from agent.host.downloads.bundles import fetch_bundle
+
+            check_list_trusted(task.release_list, task.config, task.source.url)
+            return fetch_bundle(task.source, task.install, task.config, _tell_progress, task.run)
+        case tasks.ImportBundles():
+            from agent.host.downloads.bundles import import_bundles
+
+            return import_bundles(task.bundles, task.version, task.install, Path(task.k0s), task.running)
+        case tasks.ListImages():
+            from agent.host.downloads.images import list_images
+
+            return list_images(task.install, task.binaries, task.target, task.config)
+        case tasks.GetImages():
+            from agent.host.downloads.images import endpoint_of, get_images
+
+            return get_images(task.wanted, endpoint_of(task.install))
+        case tasks.ReadReleases():
+            from agent.host.downloads.releaselist import read_releases
+
+            return read_releases(task.url, task.config)
+        case tasks.ReadProven():
+            from agent.host.downloads.releaselist import read_proven
+
+            return read_proven(task.url, task.config)
 
 
 def _tell_progress(done: int, total: int) -> None:

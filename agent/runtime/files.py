@@ -84,16 +84,16 @@ def sync_folder(path: Path) -> None:
         os.close(descriptor)
 
 
-def sha256_of(path: Path, *, wary: bool = False) -> str:
+def sha256_of(path: Path, *, check_ctime: bool = False) -> str:
     """Return the file's SHA-256, which is cached until the file changes.
 
-    `/proc/PID/exe` works, even if the binary was deleted. With `wary`, the ctime must be unchanged too. That
+    `/proc/PID/exe` works, even if the binary was deleted. With `check_ctime`, the ctime must be unchanged too. That
     detects an edit whose mtime was set back, but also hashes the file again after a mere link or rename.
     """
     with open_regular(path) as file:
         status = os.fstat(file.fileno())
         key = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
-        if (known := _digests.get(key)) and (not wary or known.ctime == status.st_ctime_ns):
+        if (known := _digests.get(key)) and (not check_ctime or known.ctime == status.st_ctime_ns):
             return known.sha256
         began = time.time()
         sha256 = hashlib.file_digest(file, "sha256").hexdigest()
@@ -118,4 +118,4 @@ def hash_ahead(*paths: Path) -> None:
     """Fill the cache of `sha256_of` ahead of need. This is meant to run in a background thread."""
     for path in paths:
         with suppress(OSError):
-            sha256_of(path, wary=True)
+            sha256_of(path, check_ctime=True)

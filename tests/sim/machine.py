@@ -341,8 +341,8 @@ class Machine(ClusterComputer):
         if action.effect is Effect.START:
             promises.opening_data(self)
             self.start_k0s()
-        elif action.effect in (Effect.INSTALL, Effect.RESTORE):
-            files = self.old if action.effect is Effect.RESTORE else self.new
+        elif action.effect in (Effect.INSTALL, Effect.REVERT):
+            files = self.old if action.effect is Effect.REVERT else self.new
             promises.placing(self, files[0])
             self.files = files
         else:

@@ -66,7 +66,7 @@ def last_check(attempt: Attempt, endpoints: tuple[str, ...]) -> Before:
         baseline = meanwhile.submit(_baseline, install, endpoints, repair)
         dependents = meanwhile.submit(_dependents, install)
         meanwhile.submit(hash_ahead, Path(install.binary))
-        if staged and sha256_of(Path(staged.path), wary=True) != staged.sha256:
+        if staged and sha256_of(Path(staged.path), check_ctime=True) != staged.sha256:
             raise AgentError(f"{staged.path} was changed after it was staged")
         if install.runs_konnectivity:
             # The baseline may wait for a tunnel, and the preflight must be fresh when k0s is stopped.

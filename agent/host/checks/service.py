@@ -90,7 +90,7 @@ def _other_binary(context: Context) -> Verdict | None:
             f"{install.service} now names {binary}, but systemd would still start another file",
             "Run `systemctl daemon-reload`.",
         )
-    if sha256_of(binary, wary=True) in (sha256_of(process.exe), staged and staged.sha256):
+    if sha256_of(binary, check_ctime=True) in (sha256_of(process.exe), staged and staged.sha256):
         return None
     if staged is None and context.subject.version and components(binary).k0s == context.subject.version:
         return warning(f"{binary} is {context.subject.version} already, but that is not yet what runs")

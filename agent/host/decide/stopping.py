@@ -64,7 +64,7 @@ def stop_new(attempt: Attempt, timers: Timers, facts: Facts) -> Transition:
             return Transition(enter(attempt, AttemptState.START_OLD, facts))
     elif protection := _protect_data(attempt, timers, facts):
         return protection
-    return _stop_then_swap(attempt, timers, facts, Effect.RESTORE)
+    return _stop_then_swap(attempt, timers, facts, Effect.REVERT)
 
 
 def is_untouched(attempt: Attempt, timers: Timers, facts: Facts) -> bool:

@@ -239,7 +239,7 @@ def stage_kept(binary: Path, running: str, version: str = "", sha256: str = "") 
     with placement.explained(f"stage {name}"):
         if Path(entry.path) != path:
             placement.add_copy(Path(entry.path), path)
-        if (found := sha256_of(path, wary=True)) != entry.sha256:
+        if (found := sha256_of(path, check_ctime=True)) != entry.sha256:
             raise BadInput(
                 f"{name} was changed: {entry.path} has SHA-256 {found}, not {entry.sha256}",
                 "Put the original file back there.",

@@ -93,7 +93,7 @@ def stage(
         if not path.exists() and (kept := kept_file(binary, sha256)).exists():
             # The host rolled back from this binary earlier and still has it, so reuse that file.
             placement.add_hard_link(kept, path)
-        if path.is_file() and sha256_of(path, wary=True) == sha256:
+        if path.is_file() and sha256_of(path, check_ctime=True) == sha256:
             signature = proof.confirm(path, sha256, signature, config, remote)
         else:
             fetch(remote, source.url, sha256, partial, progress, BINARY)

@@ -38,7 +38,7 @@ class Effect(Enum):
     KILL = auto()
     INSTALL = auto()
     # Put the old files back.
-    RESTORE = auto()
+    REVERT = auto()
     START = auto()
     HOOKS = auto()
     RESTORE_BACKUP = auto()

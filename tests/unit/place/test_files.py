@@ -58,4 +58,4 @@ def test_a_wary_hash_sees_a_change_whose_mtime_was_set_back(tmp_path, monkeypatc
             pass
         os.utime(path, (1, 1))
         changed = path.stat().st_ctime_ns
-        assert sha256_of(path, wary=True) == hashlib.sha256(data).hexdigest()
+        assert sha256_of(path, check_ctime=True) == hashlib.sha256(data).hexdigest()
